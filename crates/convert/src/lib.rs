@@ -1,0 +1,1 @@
+//! Sources, the model cache, recipes and the conversion pipeline.

@@ -1,0 +1,1 @@
+//! Runs a graph with SIMD kernels and threads.

@@ -1,0 +1,1 @@
+//! Loads a model and generates from it: scheduler, sampler and evaluation.

@@ -1,0 +1,1 @@
+//! Runs a graph through wgpu.

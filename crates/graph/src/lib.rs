@@ -1,0 +1,1 @@
+//! The operations, the graph builder, the device interface and the scalar interpreter.

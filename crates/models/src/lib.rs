@@ -1,0 +1,1 @@
+//! The model families: config, tensor description and forward graph.

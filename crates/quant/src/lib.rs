@@ -1,0 +1,1 @@
+//! Block types: layout, encoding and decoding.

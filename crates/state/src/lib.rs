@@ -1,0 +1,1 @@
+//! Pages of state, and the sequences that hold them.
