@@ -1,0 +1,23 @@
+//! GGUF: ordered metadata, a table of tensors, and their aligned data.
+
+mod header;
+mod metadata;
+mod reader;
+mod tensor;
+mod value;
+mod writer;
+
+pub use metadata::Metadata;
+pub use reader::{File, split_name};
+pub use tensor::{TensorInfo, TensorType};
+pub use value::{Array, Value};
+pub use writer::{TensorSpec, Writer};
+
+const MAGIC: &[u8; 4] = b"GGUF";
+const VERSION: u32 = 3;
+
+/// The multiple of bytes at which tensors start. `None` if the metadata asks for an impossible one.
+fn alignment(metadata: &Metadata) -> Option<usize> {
+    let asked = metadata.get("general.alignment").map_or(Some(32), Value::as_u64)?;
+    (asked.is_power_of_two() && asked <= 1 << 30).then_some(asked as usize)
+}

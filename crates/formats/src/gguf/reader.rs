@@ -1,0 +1,130 @@
+//! An open GGUF model: one mapped file, or all the parts of a split set.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use super::{Metadata, TensorInfo, Value, header};
+use crate::Error;
+use crate::mapped::Mapped;
+
+#[derive(Debug)]
+pub struct File {
+    path: PathBuf,
+    parts: Vec<Mapped>,
+    metadata: Metadata,
+    tensors: Vec<TensorInfo>,
+    by_name: HashMap<String, usize>,
+}
+
+/// Splits `NAME-00002-of-00003.gguf` into `NAME`, the part's number and the number of parts.
+pub fn split_name(file_name: &str) -> Option<(&str, u64, u64)> {
+    let (rest, parts) = file_name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (name, part) = rest.rsplit_once('-')?;
+    let number = |digits: &str| digits.parse().ok().filter(|_| digits.len() == 5);
+    Some((name, number(part)?, number(parts)?))
+}
+
+impl File {
+    /// Maps and checks a file. Given the first part of a split set, it opens the others too.
+    pub fn open(path: impl AsRef<Path>) -> Result<File, Error> {
+        let path = path.as_ref();
+        let mut file = File {
+            path: path.to_owned(),
+            parts: Vec::new(),
+            metadata: Metadata::default(),
+            tensors: Vec::new(),
+            by_name: HashMap::new(),
+        };
+        file.metadata = file.add_part(path)?;
+        let number = |key| file.metadata.get(key).and_then(Value::as_u64);
+        if let Some(parts @ 2..) = number("split.count") {
+            if let Some(index @ 1..) = number("split.no") {
+                return Err(Error::NotFirstPart {
+                    path: path.to_owned(),
+                    part: index.saturating_add(1),
+                    parts,
+                });
+            }
+            file.add_later_parts(parts, number("split.tensors.count"))?;
+        }
+        Ok(file)
+    }
+
+    fn add_later_parts(&mut self, parts: u64, tensor_count: Option<u64>) -> Result<(), Error> {
+        let first = self.path.clone();
+        let wrong =
+            |path: &Path, reason: String| Error::wrong_format(path, "a usable part of a split model", reason);
+        let Some((name, ..)) = first.file_name().and_then(|name| split_name(name.to_str()?)) else {
+            let reason =
+                format!("its name must end in `-00001-of-{parts:05}.gguf` for the others to be found");
+            return Err(wrong(&first, reason));
+        };
+        for index in 1..parts {
+            let path = first.with_file_name(format!("{name}-{:05}-of-{parts:05}.gguf", index + 1));
+            if !path.exists() {
+                return Err(Error::MissingPart { path, listed_in: first });
+            }
+            if self.add_part(&path)?.get("split.no").and_then(Value::as_u64) != Some(index) {
+                return Err(wrong(&path, "its header gives it another place in the set".into()));
+            }
+        }
+        match tensor_count {
+            Some(count) if count != self.tensors.len() as u64 => Err(wrong(
+                &first,
+                format!("it counts {count} tensors, and the parts hold {}", self.tensors.len()),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    fn add_part(&mut self, path: &Path) -> Result<Metadata, Error> {
+        let map = Mapped::open(path)?;
+        let header = header::parse(path, &map, self.parts.len())?;
+        map.release(0..header.len);
+        for tensor in header.tensors {
+            if self.by_name.insert(tensor.name.clone(), self.tensors.len()).is_some() {
+                let (offset, reason) =
+                    (tensor.range.start as u64, format!("tensor `{}` appears twice", tensor.name));
+                return Err(Error::Damaged { path: path.to_owned(), offset, reason });
+            }
+            self.tensors.push(tensor);
+        }
+        self.parts.push(map);
+        Ok(header.metadata)
+    }
+
+    /// The path that was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The size of all the parts together.
+    pub fn size(&self) -> u64 {
+        self.parts.iter().map(|part| part.len() as u64).sum()
+    }
+
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    /// Every tensor, in the files' order.
+    pub fn tensors(&self) -> &[TensorInfo] {
+        &self.tensors
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&TensorInfo> {
+        self.by_name.get(name).map(|index| &self.tensors[*index])
+    }
+
+    /// The bytes of one of this file's tensors.
+    pub fn data(&self, tensor: &TensorInfo) -> &[u8] {
+        &self.parts[tensor.part][tensor.range.clone()]
+    }
+
+    /// Drops a range of [`File::data`] from resident memory. It stays readable.
+    pub fn release(&self, tensor: &TensorInfo, range: Range<usize>) {
+        let place = |offset: usize| tensor.range.start + offset.min(tensor.bytes());
+        self.parts[tensor.part].release(place(range.start)..place(range.end));
+    }
+}

@@ -1,0 +1,90 @@
+//! Writes a GGUF file front to back: the header first, then each tensor's bytes as they come.
+
+use std::collections::VecDeque;
+use std::io::{self, Read, Write};
+
+use super::value::Field;
+use super::{MAGIC, Metadata, TensorType, VERSION, alignment};
+
+/// A tensor to be written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorSpec {
+    pub name: String,
+    /// Outermost axis first.
+    pub shape: Vec<usize>,
+    pub ty: TensorType,
+}
+
+pub struct Writer<W> {
+    out: W,
+    alignment: usize,
+    written: usize,
+    /// The bytes that each unfinished tensor still lacks.
+    lacking: VecDeque<usize>,
+}
+
+fn misuse(reason: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, reason.into())
+}
+
+impl<W: Write> Writer<W> {
+    /// Writes the header.
+    pub fn new(mut out: W, metadata: &Metadata, tensors: &[TensorSpec]) -> io::Result<Writer<W>> {
+        let alignment =
+            alignment(metadata).ok_or_else(|| misuse("`general.alignment` is not a power of two"))?;
+        let mut header = MAGIC.to_vec();
+        VERSION.write(&mut header);
+        (tensors.len() as u64).write(&mut header);
+        (metadata.iter().len() as u64).write(&mut header);
+        for (key, value) in metadata.iter() {
+            key.to_owned().write(&mut header);
+            value.write(&mut header);
+        }
+        let (mut offset, mut lacking) = (0, VecDeque::new());
+        for TensorSpec { name, shape, ty } in tensors {
+            let bytes =
+                ty.bytes(shape).ok_or_else(|| misuse(format!("`{name}` cannot be {shape:?} in {ty}")))?;
+            name.write(&mut header);
+            (shape.len() as u32).write(&mut header);
+            shape.iter().rev().for_each(|axis| (*axis as u64).write(&mut header));
+            ty.id().write(&mut header);
+            offset.write(&mut header);
+            offset += bytes.next_multiple_of(alignment) as u64;
+            lacking.extend((bytes > 0).then_some(bytes));
+        }
+        out.write_all(&header)?;
+        let mut writer = Writer { out, alignment, written: header.len(), lacking };
+        writer.pad()?;
+        Ok(writer)
+    }
+
+    /// Appends bytes to the first unfinished tensor. They must not run past its end.
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        let lacking = self.lacking.front_mut().filter(|lacking| **lacking >= bytes.len());
+        *lacking.ok_or_else(|| misuse("more bytes than the tensor holds"))? -= bytes.len();
+        self.out.write_all(bytes)?;
+        self.written += bytes.len();
+        if self.lacking.pop_front_if(|lacking| *lacking == 0).is_some() {
+            self.pad()?;
+        }
+        Ok(())
+    }
+
+    /// Checks that every tensor is complete, and hands back the output.
+    pub fn finish(mut self) -> io::Result<W> {
+        if !self.lacking.is_empty() {
+            return Err(misuse(format!("{} tensors are incomplete", self.lacking.len())));
+        }
+        self.out.flush()?;
+        Ok(self.out)
+    }
+
+    fn pad(&mut self) -> io::Result<()> {
+        let padding = self.written.next_multiple_of(self.alignment) - self.written;
+        self.written += padding;
+        io::copy(&mut io::repeat(0).take(padding as u64), &mut self.out).map(drop)
+    }
+}

@@ -1,0 +1,55 @@
+//! A file mapped for reading, whose pages can be given back once they have been used.
+
+use std::io;
+use std::ops::{Deref, Range};
+use std::path::Path;
+
+use memmap2::Mmap;
+
+use crate::Error;
+
+#[derive(Debug)]
+pub struct Mapped(Mmap);
+
+impl Mapped {
+    #[allow(unsafe_code)]
+    pub fn open(path: &Path) -> Result<Mapped, Error> {
+        let failed = Error::reading(path);
+        // Opening a named pipe would wait for a writer.
+        if !path.metadata().map_err(&failed)?.is_file() {
+            return Err(failed(io::Error::other("it is a folder or a device, not a file")));
+        }
+        let file = std::fs::File::open(path).map_err(&failed)?;
+        // SAFETY: the mapping is read-only, and hf2q replaces files by renaming, never in place. As with
+        // any mapped file, another program must not rewrite it while it is open.
+        let map = unsafe { Mmap::map(&file) }.map_err(&failed)?;
+        if map.starts_with(b"version https://git-lfs") {
+            return Err(Error::LfsPointer { path: path.to_owned() });
+        }
+        Ok(Mapped(map))
+    }
+
+    /// Drops the pages that hold `range` from resident memory. Reading them again still works.
+    #[cfg(unix)]
+    #[allow(unsafe_code)]
+    pub fn release(&self, range: Range<usize>) {
+        if range.start < range.end && range.end <= self.0.len() {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: the range lies in a shared, read-only mapping of a file, so a dropped page comes
+            // back with the same bytes. A refusal only leaves the pages resident.
+            let _ = unsafe { self.0.unchecked_advise_range(advice, range.start, range.len()) };
+        }
+    }
+
+    /// Windows trims unused mapped pages by itself.
+    #[cfg(not(unix))]
+    pub fn release(&self, _range: Range<usize>) {}
+}
+
+impl Deref for Mapped {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
