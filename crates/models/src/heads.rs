@@ -1,0 +1,37 @@
+//! The number and the size of a model's attention heads.
+
+use crate::Error;
+use crate::keys::Keys;
+
+const MAX_HEADS: usize = 1 << 12;
+const MAX_HEAD_DIM: usize = 1 << 12;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Heads {
+    pub q: usize,
+    pub kv: usize,
+    pub dim: usize,
+}
+
+impl Heads {
+    /// Without a setting of their own, there are `default_kv` key heads, or one for each query head.
+    pub fn read(k: &mut Keys, hidden: usize, default_kv: Option<usize>) -> Result<Heads, Error> {
+        const KV: (&str, &str) = ("num_key_value_heads", "attention.head_count_kv");
+        const DIM: (&str, &str) = ("head_dim", "attention.key_length");
+        let q = k.count("num_attention_heads", "attention.head_count", None, MAX_HEADS)?;
+        let kv = k.count(KV.0, KV.1, default_kv.or(Some(q)), MAX_HEADS)?;
+        if !q.is_multiple_of(kv) {
+            return Err(k.invalid(KV.0, KV.1, kv, format!("a divisor of the {q} query heads")));
+        }
+        let dim = k.count(DIM.0, DIM.1, Some(hidden / q), MAX_HEAD_DIM)?;
+        if !dim.is_multiple_of(2) {
+            return Err(k.invalid(DIM.0, DIM.1, dim, "even, since the rope turns pairs of channels"));
+        }
+        match k.get_or(DIM.0, "attention.value_length", dim)? {
+            value_dim if value_dim == dim => Ok(Heads { q, kv, dim }),
+            value_dim => {
+                Err(Error::unsupported(format!("keys of {dim} channels with values of {value_dim}")))
+            }
+        }
+    }
+}

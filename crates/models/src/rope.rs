@@ -1,0 +1,133 @@
+//! A rope's settings, and the frequencies that they come to. transformers is the reference.
+
+use std::f64::consts::TAU;
+use std::iter::zip;
+
+use hf2q_graph::{Pairs, Rope};
+
+use crate::Error;
+use crate::keys::Keys;
+use crate::tensors::Tensors;
+
+const TYPE: &str = "rope.scaling.type";
+const FACTOR: (&str, &str) = ("rope_parameters.factor", "rope.scaling.factor");
+const ORIGINAL: (&str, &str) =
+    ("rope_parameters.original_max_position_embeddings", "rope.scaling.original_context_length");
+
+#[derive(Debug)]
+pub struct RopeSettings {
+    scaled: Rope,
+    /// Llama 3's scaling, which a GGUF file holds as a tensor of divisors and not as keys.
+    divisors: Option<Vec<f32>>,
+}
+
+impl RopeSettings {
+    /// A rope over all `channels` of a head, in a model trained on `context` tokens.
+    pub fn read(k: &mut Keys, pairs: Pairs, channels: usize, context: usize) -> Result<RopeSettings, Error> {
+        let share = k.config_only::<f32>("rope_parameters.partial_rotary_factor")?.unwrap_or(1.0);
+        if k.get_or("head_dim", "rope.dimension_count", channels)? != channels || share != 1.0 {
+            return Err(Error::unsupported("a rope over only a part of each head"));
+        }
+        let base = k.get_or("rope_parameters.rope_theta", "rope.freq_base", 10_000.0)?;
+        let mut settings = RopeSettings { scaled: Rope::new(pairs, channels, base), divisors: None };
+        let rope = &mut settings.scaled;
+
+        // A GGUF file may give a factor and no type, and the oldest have another name for it.
+        let stored = k.gguf_only(FACTOR.1)?.or(k.gguf_only("rope.scale_linear")?);
+        let kind = k.peek::<String>("rope_parameters.rope_type", TYPE)?;
+        match kind.map(|kind| kind.to_lowercase()).as_deref() {
+            Some("default" | "none") => {}
+            None if stored.is_none() => {}
+            None | Some("linear") => {
+                if let Some(factor) =
+                    stored.or(k.config_only(FACTOR.0)?).filter(|factor: &f32| *factor != 0.0)
+                {
+                    k.record(TYPE, "linear".to_owned());
+                    k.record(FACTOR.1, factor);
+                    rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
+                }
+            }
+            Some("yarn") => scale_by_yarn(k, rope, base, context)?,
+            Some("llama3") if !k.is_gguf() => settings.divisors = Some(llama3_divisors(k, rope, context)?),
+            Some(other) => return Err(Error::unsupported(format!("the rope scaling {other:?}"))),
+        }
+        settings.scaled.gain *= k.gguf_only("rope.scaling.attn_factor")?.unwrap_or(1.0);
+        Ok(settings)
+    }
+
+    /// Claims the tensor of divisors, if there is one, and gives the finished rope.
+    pub fn resolve<W>(&self, t: &mut Tensors<W>) -> Result<Rope, Error> {
+        let mut rope = self.scaled.clone();
+        let divisors = t.computed("rope_freqs", rope.frequencies.len(), self.divisors.as_deref())?;
+        for (frequency, divisor) in zip(&mut rope.frequencies, divisors.unwrap_or_default()) {
+            *frequency /= divisor;
+        }
+        if !rope.frequencies.iter().chain([&rope.gain]).all(|x| x.is_finite()) {
+            return Err(Error::unsupported("rope settings that give an infinite or undefined frequency"));
+        }
+        Ok(rope)
+    }
+}
+
+/// Slow pairs are stretched by the whole factor, fast ones not at all, and those between by a blend.
+///
+/// The bytes must be the converter's, so each step rounds as PyTorch's does: there, a number
+/// divided by a tensor is the number times the tensor's reciprocal.
+fn llama3_divisors(k: &Keys, rope: &Rope, context: usize) -> Result<Vec<f32>, Error> {
+    let setting = |name, default: f32| k.config_only(name).map(|value| value.unwrap_or(default));
+    let factor = setting(FACTOR.0, 8.0)?;
+    let low = setting("rope_parameters.low_freq_factor", 1.0)?;
+    let high = setting("rope_parameters.high_freq_factor", 4.0)?;
+    let original = setting(ORIGINAL.0, context as f32)?;
+    let divisor = |frequency: &f32| match frequency.recip() * TAU as f32 {
+        wavelength if wavelength < original / high => 1.0,
+        wavelength if wavelength > original / low => factor,
+        wavelength => {
+            let blend = (wavelength.recip() * original - low) / (high - low);
+            ((1.0 - blend) / factor + blend).recip()
+        }
+    };
+    Ok(rope.frequencies.iter().map(divisor).collect())
+}
+
+/// YaRN blends by the pair's index, between the pair that turns `beta_fast` times over the original
+/// context and the one that turns `beta_slow` times. It also sharpens attention.
+fn scale_by_yarn(k: &mut Keys, rope: &mut Rope, base: f32, context: usize) -> Result<(), Error> {
+    if k.gguf_only::<f32>("rope.scaling.yarn_ext_factor")?.is_some_and(|mix| mix != 1.0) {
+        return Err(Error::unsupported("YaRN with an extrapolation factor"));
+    }
+    k.record(TYPE, "yarn".to_owned());
+    let original = k.count(ORIGINAL.0, ORIGINAL.1, Some(context), u32::MAX as usize)?;
+    let factor = k.get_or(FACTOR.0, FACTOR.1, context as f32 / original as f32)?;
+    let truncate = k.optional("rope_parameters.truncate", "rope.scaling.yarn_truncate")?.unwrap_or(true);
+
+    let channels = 2.0 * rope.frequencies.len() as f64;
+    let mut pair_that_turns = |name: &str, default: f32| -> Result<f64, Error> {
+        let turns = k.optional(&format!("rope_parameters.{name}"), &format!("rope.scaling.yarn_{name}"))?;
+        let turns = f64::from(turns.filter(|turns| *turns != 0.0).unwrap_or(default));
+        Ok(channels * (original as f64 / (turns * TAU)).ln() / (2.0 * f64::from(base).ln()))
+    };
+    let (first, last) = (pair_that_turns("beta_fast", 32.0)?, pair_that_turns("beta_slow", 1.0)?);
+    let (first, last) = if truncate { (first.floor(), last.ceil()) } else { (first, last) };
+    let (first, last) = (first.max(0.0), last.min(channels - 1.0));
+    let span = if last == first { 0.001 } else { last - first };
+    for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
+        let stretched = ((pair as f64 - first) / span).clamp(0.0, 1.0) as f32;
+        *frequency = *frequency / factor * stretched + *frequency * (1.0 - stretched);
+    }
+    rope.gain = yarn_gain(k, factor)?;
+    Ok(())
+}
+
+fn yarn_gain(k: &mut Keys, factor: f32) -> Result<f32, Error> {
+    const GAIN: &str = "rope.scaling.yarn_attn_factor";
+    let gain = |strength: f32| 1.0 + 0.1 * f64::from(strength) * f64::from(factor.max(1.0)).ln();
+    let strength =
+        |name| k.config_only::<f32>(name).map(|strength| strength.filter(|strength| *strength != 0.0));
+    let strengths = strength("rope_parameters.mscale")?.zip(strength("rope_parameters.mscale_all_dim")?);
+    Ok(match (k.optional("rope_parameters.attention_factor", GAIN)?, strengths) {
+        (Some(given), _) => given,
+        (None, Some((own, shared))) => k.record(GAIN, (gain(own) / gain(shared)) as f32),
+        (None, None) => gain(1.0) as f32,
+    })
+}
