@@ -1,0 +1,45 @@
+//! What can go wrong with a vocabulary or a chat template.
+
+use std::path::PathBuf;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Format(#[from] hf2q_formats::Error),
+    #[error("cannot read {path}: {source}")]
+    Read { path: PathBuf, source: std::io::Error },
+    #[error("{path} is damaged: {reason}. Download it again")]
+    Damaged { path: PathBuf, reason: String },
+    #[error(
+        "{folder} has neither tokenizer.json nor tokenizer.model. Copy the tokenizer's files there \
+         from the model that this one was made from"
+    )]
+    NoTokenizerFile { folder: PathBuf },
+    #[error(
+        "GGUF cannot express the {part} of {path}, so the converted model would read text wrongly. \
+         Use a checkpoint with a Llama, Mistral, Qwen, SmolLM or GPT-2 tokenizer. The rules are: {rules}"
+    )]
+    UnknownRules { path: PathBuf, part: &'static str, rules: String },
+    #[error(
+        "the tokenizer gives `{token}` the id {id}, but the model has embeddings for only {rows} \
+         tokens. Use the tokenizer that the model was trained with"
+    )]
+    TokenBeyondEmbedding { token: String, id: usize, rows: usize },
+    #[error("a vocabulary of {size} tokens is outside the range 1 to {limit}. Check `vocab_size`")]
+    VocabularySize { size: usize, limit: usize },
+    #[error("the model has no tokenizer, so it cannot read text. Convert a checkpoint that has one")]
+    NoTokenizer,
+    #[error("the model's `{key}` {problem}. Remake the file with `hf2q convert`")]
+    Metadata { key: &'static str, problem: String },
+    #[error("cannot tokenize the text: {0}")]
+    Tokenize(String),
+    #[error("the chat template is not valid Jinja: {0}. Pass another with `--chat-template FILE`")]
+    TemplateSyntax(String),
+    /// The template called `raise_exception`: the fault is in the conversation.
+    #[error("the model's chat template refuses these messages: {0}")]
+    TemplateRefused(String),
+    #[error("the chat template failed on these messages: {0}")]
+    TemplateFailed(String),
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,142 @@
+//! Chat templates, rendered as transformers renders them.
+//! Invariant: rendering ends, within a fixed number of instructions and bytes of output.
+
+mod jinja;
+mod json;
+
+use std::error::Error as _;
+use std::io;
+use std::path::Path;
+
+use hf2q_formats::gguf::Metadata;
+use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value as Json};
+
+use crate::vocab::{files, keys};
+use crate::{Error, Result};
+
+const NAME: &str = "chat template";
+/// Some templates scan all later messages for each message, and this lets them have a few thousand.
+const MAX_INSTRUCTIONS: u64 = 100_000_000;
+const MAX_OUTPUT: usize = 64 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    System,
+    User,
+    Assistant,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Message {
+    pub role: Role,
+    pub content: String,
+}
+
+/// The variables that a template reads. None of their strings can become a control token.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Chat(Map<String, Json>);
+
+impl Chat {
+    /// A conversation in which the assistant speaks next. Its leading system messages become one,
+    /// because many templates allow no more.
+    pub fn new(mut messages: Vec<Message>) -> Self {
+        let leading = messages.iter().take_while(|message| message.role == Role::System).count();
+        if leading > 1 {
+            let texts: Vec<_> = messages.drain(..leading).map(|message| message.content).collect();
+            messages.insert(0, Message { role: Role::System, content: texts.join("\n\n") });
+        }
+        let mut chat = Self(Map::new());
+        chat.set("messages", serde_json::json!(messages));
+        chat.set("add_generation_prompt", true);
+        chat
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Into<Json>) {
+        self.0.insert(name.to_owned(), value.into());
+    }
+
+    pub(crate) fn map_strings(&self, change: &dyn Fn(&str) -> String) -> Self {
+        Self(map_entries(&self.0, change))
+    }
+}
+
+fn map_entries(entries: &Map<String, Json>, change: &dyn Fn(&str) -> String) -> Map<String, Json> {
+    entries.iter().map(|(key, value)| (change(key), map_value(value, change))).collect()
+}
+
+fn map_value(value: &Json, change: &dyn Fn(&str) -> String) -> Json {
+    match value {
+        Json::String(text) => change(text).into(),
+        Json::Array(items) => items.iter().map(|item| map_value(item, change)).collect(),
+        Json::Object(entries) => map_entries(entries, change).into(),
+        other => other.clone(),
+    }
+}
+
+#[derive(Clone)]
+pub struct ChatTemplate(Environment<'static>);
+
+impl ChatTemplate {
+    pub fn new(source: &str) -> Result<Self> {
+        let invalid = |error: minijinja::Error| Error::TemplateSyntax(error.to_string());
+        let mut env = jinja::environment().map_err(invalid)?;
+        env.set_fuel(Some(MAX_INSTRUCTIONS));
+        env.add_template_owned(NAME, jinja::portable(source)).map_err(invalid)?;
+        Ok(Self(env))
+    }
+
+    pub fn from_file(path: &Path) -> Result<Self> {
+        let absent = || Error::Read { path: path.to_owned(), source: io::ErrorKind::NotFound.into() };
+        Self::new(&files::text(path)?.ok_or_else(absent)?)
+    }
+
+    /// The model's own template, if it has one.
+    pub fn from_metadata(metadata: &Metadata) -> Result<Option<Self>> {
+        keys::text(metadata, keys::TEMPLATE).map(Self::new).transpose()
+    }
+
+    pub fn render(&self, chat: &Chat) -> Result<String> {
+        let mut variables = chat.clone();
+        for name in ["tools", "documents"] {
+            variables.0.entry(name).or_insert(Json::Null);
+        }
+        let mut output = Bounded(Vec::new());
+        let template = self.0.get_template(NAME).map_err(render_error)?;
+        template.render_captured_to(Serde(&variables), &mut output).map_err(render_error)?;
+        String::from_utf8(output.0).map_err(|error| Error::TemplateFailed(error.to_string()))
+    }
+}
+
+fn render_error(error: minijinja::Error) -> Error {
+    let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
+    match (causes.find_map(|cause| cause.downcast_ref::<jinja::Raised>()), error.kind()) {
+        (Some(raised), _) => Error::TemplateRefused(raised.0.clone()),
+        (_, ErrorKind::OutOfFuel) => Error::TemplateFailed("it ran too long".to_owned()),
+        (_, ErrorKind::WriteFailure) => {
+            Error::TemplateFailed(format!("it wrote over {} MiB", MAX_OUTPUT >> 20))
+        }
+        _ => Error::TemplateFailed(error.to_string()),
+    }
+}
+
+struct Bounded(Vec<u8>);
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_OUTPUT {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests;

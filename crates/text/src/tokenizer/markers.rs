@@ -1,0 +1,101 @@
+//! Tokens that are found by their spelling, before any merging, and the shield that hides a
+//! control token's spelling in a message.
+//! Invariant: no marker's control spelling survives `shield`, and `unshield` gives the text back.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+use aho_corasick::{AhoCorasick, Input, MatchKind};
+
+use crate::{Error, Result};
+
+/// A noncharacter, which Unicode sets aside for a program's own use. A hidden character is
+/// written as its number in hexadecimal, between two of these.
+pub(crate) const SHIELD: char = '\u{fdd0}';
+
+pub(super) enum Part<'t> {
+    Marker(u32),
+    /// Text, and whether it is the very start of the input.
+    Text(&'t str, bool),
+}
+
+pub(super) struct Markers {
+    finder: AhoCorasick,
+    /// In order of spelling.
+    tokens: Vec<(String, u32)>,
+}
+
+impl Markers {
+    pub fn new<'a>(tokens: impl Iterator<Item = (&'a str, u32)>) -> Result<Self> {
+        let tokens = tokens.filter(|(text, _)| !text.is_empty());
+        let mut tokens: Vec<_> = tokens.map(|(text, id)| (text.to_owned(), id)).collect();
+        tokens.sort();
+        let finder = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .build(tokens.iter().map(|(text, _)| text))
+            .map_err(|error| Error::Tokenize(error.to_string()))?;
+        Ok(Self { finder, tokens })
+    }
+
+    /// The first marker that is spelled `text` or sorts after it.
+    fn at_or_after(&self, text: &str) -> Option<&(String, u32)> {
+        self.tokens.get(self.tokens.partition_point(|(marker, _)| marker.as_str() < text))
+    }
+
+    pub fn id(&self, text: &str) -> Option<u32> {
+        self.at_or_after(text).filter(|(marker, _)| marker == text).map(|&(_, id)| id)
+    }
+
+    pub fn split<'t>(&self, text: &'t str, mut part: impl FnMut(Part<'t>) -> Result<()>) -> Result<()> {
+        let mut at = 0;
+        for found in self.finder.find_iter(text) {
+            if found.start() > at {
+                part(Part::Text(&text[at..found.start()], at == 0))?;
+            }
+            part(Part::Marker(self.tokens[found.pattern().as_usize()].1))?;
+            at = found.end();
+        }
+        if at < text.len() { part(Part::Text(&text[at..], at == 0)) } else { Ok(()) }
+    }
+
+    /// Hides the first character of every marker in `text`, and of a marker that the end of `text`
+    /// begins, since a template may trim this text and put another right after it.
+    pub fn shield(&self, text: &str) -> String {
+        let find = |from: usize| self.finder.find(Input::new(text).range(from..)).map(|found| found.start());
+        let (mut next, end) = (find(0), text.trim_end().len());
+        let mut shielded = String::with_capacity(text.len());
+        for (at, c) in text.char_indices() {
+            let whole = next == Some(at);
+            if whole {
+                next = find(at + c.len_utf8());
+            }
+            let begun = at < end && end - at < self.finder.max_pattern_len() && {
+                let tail = &text[at..end];
+                self.at_or_after(tail).is_some_and(|(marker, _)| marker.starts_with(tail))
+            };
+            if whole || begun || c == SHIELD {
+                let _ = write!(shielded, "{SHIELD}{:x}{SHIELD}", u32::from(c));
+            } else {
+                shielded.push(c);
+            }
+        }
+        shielded
+    }
+}
+
+pub(super) fn unshield(text: &str) -> Cow<'_, str> {
+    if !text.contains(SHIELD) {
+        return text.into();
+    }
+    let (mut plain, mut rest) = (String::with_capacity(text.len()), text);
+    while let Some((before, after)) = rest.split_once(SHIELD) {
+        plain.push_str(before);
+        let hidden = after
+            .split_once(SHIELD)
+            .and_then(|(digits, rest)| Some((char::from_u32(u32::from_str_radix(digits, 16).ok()?)?, rest)));
+        let (c, after) = hidden.unwrap_or((SHIELD, after));
+        plain.push(c);
+        rest = after;
+    }
+    (plain + rest).into()
+}

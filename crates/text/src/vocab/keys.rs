@@ -1,0 +1,46 @@
+//! The `tokenizer.*` keys of a GGUF, and typed ways to read them.
+
+use hf2q_formats::gguf::{Metadata, Value};
+
+pub const MODEL: &str = "tokenizer.ggml.model";
+pub const PRE: &str = "tokenizer.ggml.pre";
+pub const TOKENS: &str = "tokenizer.ggml.tokens";
+pub const KINDS: &str = "tokenizer.ggml.token_type";
+pub const SCORES: &str = "tokenizer.ggml.scores";
+pub const MERGES: &str = "tokenizer.ggml.merges";
+pub const BOS: &str = "tokenizer.ggml.bos_token_id";
+pub const EOS: &str = "tokenizer.ggml.eos_token_id";
+/// Every id that ends generation. It is written when there are several.
+pub const END_IDS: &str = "tokenizer.ggml.eos_token_ids";
+pub const END_OF_TURN: &str = "tokenizer.ggml.eot_token_id";
+pub const END_OF_MESSAGE: &str = "tokenizer.ggml.eom_token_id";
+pub const UNKNOWN: &str = "tokenizer.ggml.unknown_token_id";
+/// The format spells it so.
+pub const SEPARATOR: &str = "tokenizer.ggml.seperator_token_id";
+pub const PADDING: &str = "tokenizer.ggml.padding_token_id";
+pub const MASK: &str = "tokenizer.ggml.mask_token_id";
+pub const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
+pub const ADD_EOS: &str = "tokenizer.ggml.add_eos_token";
+pub const ADD_SPACE: &str = "tokenizer.ggml.add_space_prefix";
+pub const CLEAN_SPACES: &str = "tokenizer.ggml.clean_spaces";
+pub const NFC: &str = "tokenizer.ggml.normalizer.nfc";
+pub const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
+pub const TEMPLATE: &str = "tokenizer.chat_template";
+pub const TEMPLATE_NAMES: &str = "tokenizer.chat_templates";
+
+pub fn text<'m>(metadata: &'m Metadata, key: &str) -> Option<&'m str> {
+    metadata.get(key)?.as_str()
+}
+
+pub fn flag(metadata: &Metadata, key: &str) -> Option<bool> {
+    metadata.get(key)?.as_bool()
+}
+
+pub fn id(metadata: &Metadata, key: &str) -> Option<u32> {
+    metadata.get(key)?.as_u64()?.try_into().ok()
+}
+
+pub fn ids(metadata: &Metadata, key: &str) -> Vec<u32> {
+    let ids = metadata.get(key).and_then(Value::as_ints).unwrap_or_default();
+    ids.into_iter().filter_map(|id| id.try_into().ok()).collect()
+}

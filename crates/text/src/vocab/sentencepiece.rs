@@ -1,0 +1,100 @@
+//! Reads `tokenizer.model`: the few fields of SentencePiece's protocol buffer that GGUF keeps.
+
+use std::path::Path;
+
+use super::{Kind, Prefix, Scheme, Table, files};
+use crate::{Error, Result};
+
+const BPE: u64 = 2;
+
+enum Field<'a> {
+    Integer(u64),
+    Float(f32),
+    Bytes(&'a [u8]),
+    Other,
+}
+
+fn varint(input: &mut &[u8]) -> Option<u64> {
+    let length = input.iter().take(10).position(|byte| byte & 0x80 == 0)? + 1;
+    let digits = input.split_off(..length)?;
+    Some(digits.iter().rev().fold(0, |sum, byte| sum << 7 | u64::from(byte & 0x7f)))
+}
+
+/// A message's fields with their numbers, or `None` if it is malformed.
+fn fields(mut input: &[u8]) -> Option<Vec<(u64, Field<'_>)>> {
+    let mut fields = Vec::new();
+    while !input.is_empty() {
+        let tag = varint(&mut input)?;
+        let field = match tag & 7 {
+            0 => Field::Integer(varint(&mut input)?),
+            1 => input.split_off(..8).map(|_| Field::Other)?,
+            2 => {
+                let length = usize::try_from(varint(&mut input)?).ok()?;
+                Field::Bytes(input.split_off(..length)?)
+            }
+            5 => Field::Float(f32::from_le_bytes(input.split_off(..4)?.try_into().ok()?)),
+            _ => return None,
+        };
+        fields.push((tag >> 3, field));
+    }
+    Some(fields)
+}
+
+#[derive(Default)]
+struct Model {
+    pieces: Vec<(String, Kind, f32)>,
+    is_bpe: bool,
+    rewrites_characters: bool,
+    omits_prefix: bool,
+}
+
+fn piece(message: &[u8]) -> Option<(String, Kind, f32)> {
+    let (mut text, mut kind, mut score) = (None, Kind::Normal, 0.0);
+    for field in fields(message)? {
+        match field {
+            (1, Field::Bytes(bytes)) => text = Some(str::from_utf8(bytes).ok()?.to_owned()),
+            (2, Field::Float(value)) => score = value,
+            (3, Field::Integer(code)) => kind = Kind::from_code(code),
+            _ => {}
+        }
+    }
+    // Other converters write SentencePiece's own user-defined pieces as normal ones.
+    Some((text?, if kind == Kind::UserDefined { Kind::Normal } else { kind }, score))
+}
+
+fn parse(bytes: &[u8]) -> Option<Model> {
+    let mut model = Model::default();
+    for field in fields(bytes)? {
+        match field {
+            (1, Field::Bytes(message)) => model.pieces.push(piece(message)?),
+            (2, Field::Bytes(trainer)) => {
+                model.is_bpe = fields(trainer)?.iter().any(|field| matches!(field, (3, Field::Integer(BPE))));
+            }
+            (3, Field::Bytes(normalizer)) => {
+                let normalizer = fields(normalizer)?;
+                model.rewrites_characters =
+                    normalizer.iter().any(|f| matches!(f, (2, Field::Bytes([_, ..]))));
+                model.omits_prefix = normalizer.iter().any(|f| matches!(f, (3, Field::Integer(0))));
+            }
+            _ => {}
+        }
+    }
+    (!model.pieces.is_empty()).then_some(model)
+}
+
+pub(super) fn table(path: &Path, bytes: &[u8], rows: usize) -> Result<Table> {
+    let model = parse(bytes).ok_or_else(|| files::damaged(path, "it is not a SentencePiece model"))?;
+    if !model.is_bpe || model.rewrites_characters {
+        let rules = if model.is_bpe { "a table that rewrites characters" } else { "a model other than BPE" };
+        return Err(Error::UnknownRules { path: path.to_owned(), part: "model", rules: rules.to_owned() });
+    }
+    if let Some((token, ..)) = model.pieces.get(rows) {
+        return Err(Error::TokenBeyondEmbedding { token: token.clone(), id: rows, rows });
+    }
+    let prefix = if model.omits_prefix { Prefix::Never } else { Prefix::EveryPart };
+    let mut table = Table::new(Scheme::SentencePiece { prefix }, rows);
+    for (id, (text, kind, score)) in model.pieces.into_iter().enumerate() {
+        table.put(id, text, kind, score);
+    }
+    Ok(table)
+}
