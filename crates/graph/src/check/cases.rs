@@ -1,0 +1,165 @@
+//! The table of cases. Each row says why it is there; a new bug adds a row.
+
+use hf2q_quant::BlockType;
+
+use super::Random;
+use crate::{Activation, Builder, Graph, KvType, Mask, Pairs, Rope, Tap, Value};
+
+pub struct Case {
+    pub name: String,
+    pub graph: Graph,
+    pub kv_type: KvType,
+    /// For each step, the rows that each sequence adds.
+    pub steps: Vec<Vec<usize>>,
+    /// The largest NMSE against the interpreter.
+    pub tolerance: f64,
+}
+
+/// Sums in f32, in any order.
+const F32_SUMS: f64 = 1e-10;
+/// A device may round operands to 16 bits, unless all weights and the state are f32.
+const HALF_OPERANDS: f64 = 2e-6;
+/// Rounding a normal input to 8 bits in runs of 256 costs about 5e-5.
+const INT8_INPUTS: f64 = 1.5e-4;
+
+fn matmul_tolerance(ty: BlockType) -> f64 {
+    match ty {
+        BlockType::F32 => F32_SUMS,
+        ty if ty.is_float() => HALF_OPERANDS,
+        _ => INT8_INPUTS,
+    }
+}
+
+fn case(
+    name: String,
+    tolerance: f64,
+    forward: impl for<'g> FnOnce(&'g Builder, &mut Random) -> Value<'g>,
+) -> Case {
+    case_of(name, tolerance, Graph::build(|g| forward(g, &mut Random::new(7))))
+}
+
+fn case_of(name: String, tolerance: f64, graph: Graph) -> Case {
+    // Decode, each size of a few rows, the largest exact step, and two tiled steps with ragged edges.
+    let steps =
+        [vec![1], vec![2], vec![1, 2], vec![2, 1, 1], vec![7], vec![9, 7], vec![17], vec![40, 1, 26]].into();
+    Case { name, graph, kv_type: KvType::F32, steps, tolerance }
+}
+
+pub fn cases() -> Vec<Case> {
+    let mut cases = row_cases();
+    cases.extend(BlockType::ALL.into_iter().flat_map(weight_cases));
+    cases.extend(KvType::ALL.into_iter().flat_map(attention_cases));
+    for (ty, kv_type, tolerance) in [
+        (BlockType::F32, KvType::F32, 1e-9),
+        (BlockType::Q8_0, KvType::F16, 2e-3),
+        (BlockType::Q4K, KvType::F16, 2e-3),
+    ] {
+        cases.push(Case {
+            kv_type,
+            ..case_of(format!("decoder, {ty}"), tolerance, decoder(ty).with_taps(&[]))
+        });
+    }
+    cases
+}
+
+fn row_cases() -> Vec<Case> {
+    let mut cases = vec![
+        case("norm of a row".into(), F32_SUMS, |g, r| g.input(576).rms_norm(&r.vector(576), 1e-5)),
+        case("norm of each head".into(), F32_SUMS, |g, r| g.input(120).heads(3).rms_norm(&r.vector(40), 0.5)),
+        case("bias and sum, with nothing to fuse".into(), F32_SUMS, |g, r| {
+            let x = g.input(70);
+            (x + x.bias(Some(&r.vector(70)))).output_rows()
+        }),
+        case("gate, with nothing to fuse".into(), F32_SUMS, |g, r| {
+            let x = g.input(70);
+            x.gate(Activation::Silu, x.bias(Some(&r.vector(70))))
+        }),
+        case("gate far into both tails".into(), F32_SUMS, |g, r| {
+            let x = g.input(64);
+            let huge = crate::Weight::encode("huge", BlockType::F32, [1, 64], &r.values(64, 200.0));
+            x.bias(Some(&huge)).gate(Activation::Silu, x)
+        }),
+    ];
+    for (pairs, turned) in
+        [(Pairs::Adjacent, 64), (Pairs::Halves, 64), (Pairs::Adjacent, 24), (Pairs::Halves, 24)]
+    {
+        let rope = Rope { gain: 1.2, ..Rope::new(pairs, turned, 1e4) };
+        cases.push(case(format!("rope, {pairs:?} over {turned} of 64"), F32_SUMS, |g, _| {
+            g.input(192).heads(3).rope(&rope)
+        }));
+    }
+    cases
+}
+
+fn weight_cases(ty: BlockType) -> Vec<Case> {
+    let tolerance = matmul_tolerance(ty);
+    let odd_width = if ty.is_float() { 74 } else { 3 * ty.block_len() };
+    let shapes = [("whole tiles", [128, 256]), ("ragged tiles", [37, odd_width]), ("long rows", [18, 2304])];
+    let matmul = |(why, shape): (&str, [usize; 2])| {
+        case(format!("matmul, {why}, {ty}"), tolerance, |g, r| g.input(shape[1]).matmul(&r.matrix(ty, shape)))
+    };
+    let mut cases: Vec<Case> = shapes.map(matmul).into();
+    cases.push(case(format!("embed, {ty}"), F32_SUMS, |g, r| g.embed(&r.matrix(ty, [50, 512]))));
+    cases.push(case(format!("matmuls of two types, with a residual, {ty}"), tolerance, |g, r| {
+        let x = g.input(256);
+        x + x.matmul(&r.matrix(ty, [256, 256])) + x.matmul(&r.matrix(BlockType::F32, [256, 256]))
+    }));
+    // The error of both factors, and the slope of the activation.
+    cases.push(case(format!("norm, gate and up, {ty}"), 4.0 * tolerance, |g, r| {
+        let x = g.input(256).rms_norm(&r.vector(256), 1e-5);
+        x.matmul(&r.matrix(ty, [72, 256])).gate(Activation::Silu, x.matmul(&r.matrix(ty, [72, 256])))
+    }));
+    cases
+}
+
+fn attention_cases(kv_type: KvType) -> Vec<Case> {
+    let shapes = [
+        ("one query head a key head", [2, 2, 64], Mask::Causal),
+        ("groups of three", [6, 2, 64], Mask::Causal),
+        ("groups of four large heads", [4, 1, 128], Mask::Causal),
+        ("a group larger than a tile, of odd size", [10, 1, 20], Mask::Causal),
+        ("a window inside a page", [4, 2, 32], Mask::Window(9)),
+        ("a window over pages", [2, 1, 80], Mask::Window(100)),
+    ];
+    let tolerance = if kv_type == KvType::F32 { F32_SUMS } else { HALF_OPERANDS };
+    let attention = |(why, [heads, log_heads, dim], mask): (&str, [usize; 3], Mask)| {
+        let case = case(format!("attention, {why}, {kv_type}"), tolerance, |g, r| {
+            let x = g.input(32);
+            let mut project = |heads| x.matmul(&r.matrix(BlockType::F32, [heads * dim, 32])).heads(heads);
+            project(heads).attend(g.log(project(log_heads), project(log_heads)), mask)
+        });
+        // Prompts that end on, before and after a page's edge, then decoding beside a prompt and at depth.
+        let steps =
+            [vec![64, 63, 1], vec![1, 1, 1], vec![1, 2, 70, 5], vec![250], vec![1], vec![3, 1, 0, 9]].into();
+        Case { kv_type, steps, ..case }
+    };
+    shapes.map(attention).into()
+}
+
+/// A decoder of three layers with every operation and a tied head, tapped after each layer.
+pub fn decoder(ty: BlockType) -> Graph {
+    let (width, ffn, head_dim, heads, log_heads) = (256, 512, 64, 4, 2);
+    let r = &mut Random::new(11);
+    let rope = Rope::new(Pairs::Adjacent, head_dim, 1e4);
+    let table = r.matrix(ty, [100, width]);
+    Graph::build(|g| {
+        let mut x = g.embed(&table);
+        g.tap(Tap::Embedding, x);
+        for (layer, mask) in [Mask::Causal, Mask::Window(24), Mask::Causal].into_iter().enumerate() {
+            let bias = (layer == 1).then(|| r.vector(log_heads * head_dim));
+            let h = x.rms_norm(&r.vector(width), 1e-5);
+            let q = h.matmul(&r.matrix(ty, [heads * head_dim, width])).heads(heads).rope(&rope);
+            let k = h.matmul(&r.matrix(ty, [log_heads * head_dim, width])).bias(bias.as_ref());
+            let v = h.matmul(&r.matrix(ty, [log_heads * head_dim, width])).heads(log_heads);
+            let log = g.log(k.heads(log_heads).rope(&rope), v);
+            x += q.attend(log, mask).matmul(&r.matrix(ty, [width, heads * head_dim]));
+
+            let h = x.rms_norm(&r.vector(width), 1e-5);
+            let gate = h.matmul(&r.matrix(ty, [ffn, width]));
+            let up = h.matmul(&r.matrix(ty, [ffn, width]));
+            x += gate.gate(Activation::Silu, up).matmul(&r.matrix(ty, [width, ffn]));
+            g.tap(Tap::Block(layer), x);
+        }
+        x.output_rows().rms_norm(&r.vector(width), 1e-5).matmul(&table)
+    })
+}

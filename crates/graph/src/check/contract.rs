@@ -1,0 +1,98 @@
+//! What the engine relies on beyond arithmetic: taps, output rows, ranges of layers and shared state.
+
+use hf2q_quant::BlockType;
+
+use super::{Random, Trial, decoder, nmse};
+use crate::{Batch, Device, Error, Graph, Interpreter, KvType, Mask, Tap};
+
+type Clause = fn(&dyn Device) -> Result<[Vec<f32>; 2], Error>;
+
+/// Checks each clause, in f32.
+pub fn contract(device: &dyn Device) -> Result<(), String> {
+    let clauses: [(&str, Clause); 4] = [
+        ("taps hold the interpreter's values", taps),
+        ("some output rows are those of all", some_outputs),
+        ("ranges of layers chain to the whole", layer_ranges),
+        ("a graph reads another's state", shared_state),
+    ];
+    for (name, clause) in clauses {
+        let [got, want] = clause(device).map_err(|error| format!("{name}, on {device}: {error}"))?;
+        let error = nmse(&got, &want);
+        if want.is_empty() || error.is_nan() || error > 1e-9 {
+            return Err(format!("{name}, on {device}: NMSE {error:e} over {} values", want.len()));
+        }
+    }
+    Ok(())
+}
+
+fn trial(device: &dyn Device, graph: &Graph) -> Result<Trial, Error> {
+    Trial::new(device, graph, KvType::F32)
+}
+
+fn taps(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
+    let graph = decoder(BlockType::F32);
+    let read = |device| {
+        let mut trial = trial(device, &graph)?;
+        trial.run(&[vec![20], vec![2, 3]])?;
+        let mut values = Vec::new();
+        for (tap, _) in graph.taps() {
+            values.extend_from_slice(trial.plan().tap(*tap)?);
+        }
+        Ok(values)
+    };
+    Ok([read(device)?, read(&Interpreter)?])
+}
+
+fn some_outputs(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
+    let graph = decoder(BlockType::F32);
+    let all = trial(device, &graph)?.run(&[vec![45]])?.swap_remove(0);
+    let wanted = |index| index >= 20 && index % 8 == 4;
+    let want =
+        all.chunks(all.len() / 45).enumerate().filter(|(index, _)| wanted(*index)).flat_map(|(_, row)| row);
+
+    let mut trial = trial(device, &graph.with_taps(&[]))?;
+    let mut got = Vec::new();
+    // The first step has no output at all.
+    for rows in [20, 24, 1] {
+        let batch = trial.next_batch(&[rows], wanted);
+        got.extend_from_slice(trial.plan().run(&batch)?);
+    }
+    Ok([got, want.copied().collect()])
+}
+
+fn layer_ranges(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
+    let graph = decoder(BlockType::F32);
+    let mut whole = trial(device, &graph)?;
+    let first = whole.next_batch(&[6], |_| true);
+    let want = whole.plan().run(&first)?.to_vec();
+
+    let mut batch = first.clone();
+    let mut rows = Vec::new();
+    for layer in 0..3 {
+        let part = graph.layers(layer..layer + 1).ok_or(Error::NoSuchTap(Tap::Block(layer)))?;
+        rows = trial(device, &part)?.plan().run(&batch)?.to_vec();
+        batch = Batch::default();
+        batch.begin_sequence(0, first.pages());
+        for (row, &position) in rows.chunks(rows.len() / 6).zip(first.positions()) {
+            batch.push_ready(row, position, true);
+        }
+    }
+    Ok([rows, want])
+}
+
+fn shared_state(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
+    let projection = Random::new(3).matrix(BlockType::F32, [64, 64]);
+    let writer = Graph::build(|g| {
+        let x = g.input(64);
+        x.attend(g.log(x.matmul(&projection), x), Mask::Causal).matmul(&projection)
+    });
+    let reader =
+        Graph::build(|g| g.input(64).attend(g.logs_of(&writer)[0], Mask::Causal).matmul(&projection));
+    let state = device.state(&Trial::layout(&writer, KvType::F32))?;
+    let run = |graph| {
+        let plan = device.plan(graph, &state, Trial::LIMITS)?;
+        Ok(Trial::with_plan(graph, plan).run(&[vec![5, 3]])?.concat())
+    };
+    let want = run(&writer)?;
+    Ok([run(&reader)?, want])
+}

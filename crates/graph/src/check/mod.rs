@@ -1,0 +1,131 @@
+//! Holds a device to the interpreter and to the rules of exactness. Each device's tests run the same table.
+
+mod cases;
+mod contract;
+mod random;
+
+pub use cases::{Case, cases, decoder};
+pub use contract::contract;
+pub use random::Random;
+
+use std::iter::zip;
+use std::ops::Range;
+
+use crate::{Batch, Device, Error, Graph, Interpreter, KvType, Op, PAGE_ROWS, Plan, PlanLimits, StateLayout};
+
+/// The squared error, as a share of the squared reference. NaN if either side holds one.
+pub fn nmse(got: &[f32], want: &[f32]) -> f64 {
+    assert_eq!(got.len(), want.len(), "lengths of the two results");
+    let error: f64 = zip(got, want).map(|(&got, &want)| (f64::from(got) - f64::from(want)).powi(2)).sum();
+    error / want.iter().map(|&want| f64::from(want).powi(2)).sum::<f64>().max(f64::MIN_POSITIVE)
+}
+
+/// Runs a case on `device` and on the interpreter, and says where they part.
+pub fn against_interpreter(device: &dyn Device, case: &Case) -> Result<(), String> {
+    let run = |device: &dyn Device| {
+        Trial::new(device, &case.graph, case.kv_type)
+            .and_then(|mut trial| trial.run(&case.steps))
+            .map_err(|error| format!("{} on {device}: {error}", case.name))
+    };
+    for (sequence, (got, want)) in zip(run(device)?, run(&Interpreter)?).enumerate() {
+        let error = nmse(&got, &want);
+        if error.is_nan() || error > case.tolerance {
+            let (name, tolerance) = (&case.name, case.tolerance);
+            return Err(format!(
+                "{name} on {device}, sequence {sequence}: NMSE {error:e} is over {tolerance:e}"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Seeded sequences fed to one plan. A row's input depends only on its sequence and index, so two
+/// ways of cutting the same rows into steps can be compared.
+pub struct Trial {
+    plan: Box<dyn Plan>,
+    input_width: usize,
+    vocabulary: Option<usize>,
+    output_width: usize,
+    lengths: [usize; Self::SEQUENCES],
+}
+
+impl Trial {
+    pub const SEQUENCES: usize = 4;
+    pub const PAGES_EACH: usize = 10;
+    pub const LIMITS: PlanLimits = PlanLimits { rows: 320, outputs: 320, sequences: Self::SEQUENCES };
+
+    pub fn layout(graph: &Graph, kv_type: KvType) -> StateLayout {
+        StateLayout { logs: graph.logs().to_vec(), kv_type, pages: Self::SEQUENCES * Self::PAGES_EACH }
+    }
+
+    pub fn new(device: &dyn Device, graph: &Graph, kv_type: KvType) -> Result<Self, Error> {
+        let plan = device.plan(graph, &device.state(&Self::layout(graph, kv_type))?, Self::LIMITS)?;
+        Ok(Self::with_plan(graph, plan))
+    }
+
+    /// For a plan made with [`Trial::LIMITS`], on a state of [`Trial::layout`].
+    pub fn with_plan(graph: &Graph, plan: Box<dyn Plan>) -> Self {
+        let input = graph.nodes().iter().find(|node| matches!(node.op, Op::Embed { .. }));
+        let input = input.expect("a planned graph has an input");
+        Self {
+            plan,
+            input_width: input.width,
+            vocabulary: input.op.weight().map(crate::Weight::rows),
+            output_width: graph.node(graph.output()).width,
+            lengths: [0; Self::SEQUENCES],
+        }
+    }
+
+    pub fn plan(&mut self) -> &mut dyn Plan {
+        self.plan.as_mut()
+    }
+
+    /// Each step lists how many rows each sequence adds. Returns each sequence's output for all its rows.
+    pub fn run(&mut self, steps: &[Vec<usize>]) -> Result<Vec<Vec<f32>>, Error> {
+        let mut outputs = vec![Vec::new(); Self::SEQUENCES];
+        for step in steps {
+            let batch = self.next_batch(step, |_| true);
+            let mut rest = self.plan.run(&batch)?;
+            for (output, rows) in zip(&mut outputs, step) {
+                let (own, others) = rest.split_at(rows * self.output_width);
+                output.extend_from_slice(own);
+                rest = others;
+            }
+        }
+        Ok(outputs)
+    }
+
+    /// The batch that adds `step[s]` rows to sequence `s`. `output` is asked about each row's index.
+    pub fn next_batch(&mut self, step: &[usize], output: impl Fn(usize) -> bool) -> Batch {
+        let mut batch = Batch::default();
+        for (sequence, &rows) in step.iter().enumerate().filter(|(_, rows)| **rows > 0) {
+            let first = self.lengths[sequence];
+            self.lengths[sequence] += rows;
+            self.push_rows(&mut batch, sequence, first..first + rows, &output);
+        }
+        batch
+    }
+
+    fn push_rows(
+        &self,
+        batch: &mut Batch,
+        sequence: usize,
+        indices: Range<usize>,
+        output: impl Fn(usize) -> bool,
+    ) {
+        // Pages run backwards and interleave, and positions are not indices, so that neither can be assumed.
+        let page = |nth| ((Self::PAGES_EACH - 1 - nth) * Self::SEQUENCES + sequence) as u32;
+        let pages: Vec<u32> = (0..indices.end.div_ceil(PAGE_ROWS)).map(page).collect();
+        batch.begin_sequence(indices.start, &pages);
+        for index in indices {
+            let mut random = Random::new((sequence << 32 | index) as u64);
+            let position = (index + index / 5 + 30_000 * sequence) as u32;
+            match self.vocabulary {
+                Some(tokens) if index % 7 != 3 => {
+                    batch.push_token(random.below(tokens) as u32, position, output(index))
+                }
+                _ => batch.push_ready(&random.values(self.input_width, 1.0), position, output(index)),
+            }
+        }
+    }
+}

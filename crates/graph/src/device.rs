@@ -1,0 +1,80 @@
+//! What the engine asks of a processor or a GPU.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use crate::{Batch, Graph, KvType, LogShape, Rows, State, StateLayout, Tap};
+
+/// Displays as a short description, such as `cpu (avx2, 8 threads)`.
+pub trait Device: Display + Send + Sync {
+    /// The bytes that weights, state and plans may take together.
+    fn memory(&self) -> u64;
+
+    /// The most pages that one state can have, for a reason other than memory.
+    fn max_pages(&self, _logs: &[LogShape], _kv_type: KvType) -> usize {
+        usize::MAX
+    }
+
+    fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, Error>;
+
+    /// Fuses neighbours, picks kernels, assigns buffers and repacks weights, once.
+    fn plan(&self, graph: &Graph, state: &Arc<dyn State>, limits: PlanLimits)
+    -> Result<Box<dyn Plan>, Error>;
+}
+
+pub trait Plan: Send {
+    /// Runs one step and returns the graph's output, row after row.
+    ///
+    /// It writes only the entries of the batch's own rows, so a step that failed can be run again.
+    fn run(&mut self, batch: &Batch) -> Result<&[f32], Error>;
+
+    /// The tapped value in the last step, row after row.
+    fn tap(&mut self, tap: Tap) -> Result<&[f32], Error>;
+}
+
+/// The largest step that a plan must take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PlanLimits {
+    pub rows: usize,
+    pub outputs: usize,
+    pub sequences: usize,
+}
+
+impl PlanLimits {
+    pub fn row_count(self, rows: Rows) -> usize {
+        match rows {
+            Rows::All => self.rows,
+            Rows::Output => self.outputs,
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "token {token} is outside the model's vocabulary of {vocabulary}: use ids from this model's tokenizer"
+    )]
+    UnknownToken { token: u32, vocabulary: usize },
+    #[error("a step has {found} {what}, but its plan takes at most {most}")]
+    TooMany { what: &'static str, found: usize, most: usize },
+    #[error("a step cannot run: {0}")]
+    BadBatch(&'static str),
+    #[error("the state was made for another device or graph")]
+    ForeignState,
+    #[error("the plan has no tap named {0}")]
+    NoSuchTap(Tap),
+    #[error("this device cannot run {0}: try another --device")]
+    Unsupported(String),
+    #[error("could not allocate {bytes} bytes for {what}: lower --ctx, or use a smaller preset")]
+    OutOfMemory { what: String, bytes: u64 },
+    #[error("the device failed: {0}")]
+    Failed(String),
+}
+
+/// The machine's memory, or the container's limit where that is lower.
+pub fn host_memory() -> u64 {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    let limit = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+    system.total_memory().min(limit)
+}

@@ -1,0 +1,102 @@
+//! A finished forward pass: nodes in the order that they run.
+
+use std::collections::HashSet;
+use std::fmt;
+
+use crate::{LogId, LogShape, Node, Op, ValueId, Weight};
+
+/// A name for a value that can be read after a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Tap {
+    /// The rows as they enter the first layer.
+    Embedding,
+    /// The rows as they leave a layer. A graph is cut between devices at these.
+    Block(usize),
+    Named(&'static str),
+}
+
+impl fmt::Display for Tap {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Embedding => f.write_str("embedding"),
+            Self::Block(layer) => write!(f, "block_{layer}"),
+            Self::Named(name) => f.write_str(name),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Graph {
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) logs: Vec<LogShape>,
+    pub(crate) taps: Vec<(Tap, ValueId)>,
+    pub(crate) output: ValueId,
+}
+
+impl Graph {
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn node(&self, id: ValueId) -> &Node {
+        &self.nodes[id.0]
+    }
+
+    pub fn logs(&self) -> &[LogShape] {
+        &self.logs
+    }
+
+    /// The log that a `Log` node stands for, such as the one that an `Attend` node reads.
+    pub fn log_of(&self, id: ValueId) -> (LogId, LogShape) {
+        match self.node(id).op {
+            Op::Log { log, .. } => (log, self.logs[log.0]),
+            _ => unreachable!("the builder attends only to logs"),
+        }
+    }
+
+    /// The values that a plan keeps readable. [`Graph::with_taps`] drops those that nobody wants.
+    pub fn taps(&self) -> &[(Tap, ValueId)] {
+        &self.taps
+    }
+
+    pub fn tapped(&self, tap: Tap) -> Option<ValueId> {
+        self.taps.iter().find(|(name, _)| *name == tap).map(|(_, id)| *id)
+    }
+
+    pub fn output(&self) -> ValueId {
+        self.output
+    }
+
+    /// The values that outlive a step: the output and the taps.
+    pub fn kept(&self) -> Vec<ValueId> {
+        self.taps.iter().map(|(_, id)| *id).chain([self.output]).collect()
+    }
+
+    /// For each value, how often it is read. Outliving the step counts as a read, so a planner may
+    /// fuse away any value whose count is 1.
+    pub fn read_counts(&self) -> Vec<usize> {
+        let mut counts = vec![0; self.nodes.len()];
+        for id in self.nodes.iter().flat_map(|node| node.op.inputs()).chain(self.kept()) {
+            counts[id.0] += 1;
+        }
+        counts
+    }
+
+    /// Each weight once, however many nodes use it.
+    pub fn weights(&self) -> impl Iterator<Item = &Weight> {
+        let mut seen = HashSet::new();
+        self.nodes
+            .iter()
+            .filter_map(|node| node.op.weight())
+            .filter(move |weight| seen.insert(weight.identity()))
+    }
+
+    pub fn weight_bytes(&self) -> u64 {
+        self.weights().map(|weight| weight.bytes().len() as u64).sum()
+    }
+
+    /// Whether every weight is f32, so that the whole pass should be.
+    pub fn is_f32(&self) -> bool {
+        self.weights().all(|weight| weight.ty() == hf2q_quant::BlockType::F32)
+    }
+}

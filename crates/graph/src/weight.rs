@@ -1,0 +1,151 @@
+//! Weights as a graph sees them: a matrix of blocks, in bytes that something else owns.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use hf2q_quant::BlockType;
+
+/// Where a weight's bytes live: usually a range of a mapped file.
+pub trait WeightBytes: Send + Sync {
+    fn bytes(&self) -> &[u8];
+
+    /// Says that a device has its own copy of this part of [`bytes`](Self::bytes), so it need not
+    /// stay in memory. It must still read the same afterwards.
+    fn release(&self, _range: Range<usize>) {}
+}
+
+impl WeightBytes for Vec<u8> {
+    fn bytes(&self) -> &[u8] {
+        self
+    }
+}
+
+/// A matrix of `rows` outputs by `columns` inputs, row after row. A vector has one row.
+/// Clones are the same weight, and share their packed form on a device.
+#[derive(Clone)]
+pub struct Weight(Arc<Stored>);
+
+struct Stored {
+    identity: u64,
+    name: String,
+    ty: BlockType,
+    shape: [usize; 2],
+    bytes: Box<dyn WeightBytes>,
+}
+
+impl Weight {
+    /// # Panics
+    /// If `bytes` does not hold exactly that shape. A reader checks its file before it gets here.
+    pub fn new(name: &str, ty: BlockType, shape: [usize; 2], bytes: impl WeightBytes + 'static) -> Self {
+        static NEXT_IDENTITY: AtomicU64 = AtomicU64::new(0);
+        let [rows, columns] = shape;
+        assert!(columns.is_multiple_of(ty.block_len()), "{name}: {columns} columns of {ty}");
+        assert_eq!(bytes.bytes().len(), rows * ty.row_bytes(columns), "{name}: bytes of {shape:?}");
+        let identity = NEXT_IDENTITY.fetch_add(1, Ordering::Relaxed);
+        Self(Arc::new(Stored { identity, name: name.to_owned(), ty, shape, bytes: Box::new(bytes) }))
+    }
+
+    /// Encodes `values` as a weight that owns its bytes.
+    pub fn encode(name: &str, ty: BlockType, shape: [usize; 2], values: &[f32]) -> Self {
+        let mut bytes = vec![0; shape[0] * ty.row_bytes(shape[1])];
+        ty.encode(values, &mut bytes);
+        Self::new(name, ty, shape, bytes)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub fn ty(&self) -> BlockType {
+        self.0.ty
+    }
+
+    pub fn rows(&self) -> usize {
+        self.0.shape[0]
+    }
+
+    pub fn columns(&self) -> usize {
+        self.0.shape[1]
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.ty().row_bytes(self.columns())
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.0.bytes.bytes()
+    }
+
+    pub fn row(&self, row: usize) -> &[u8] {
+        &self.bytes()[row * self.row_bytes()..][..self.row_bytes()]
+    }
+
+    pub fn decode_row(&self, row: usize, values: &mut [f32]) {
+        self.ty().decode(self.row(row), values);
+    }
+
+    pub fn decode(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows() * self.columns()];
+        self.ty().decode(self.bytes(), &mut values);
+        values
+    }
+
+    /// Lets these rows leave memory, once a device has its own copy.
+    pub fn release_rows(&self, rows: Range<usize>) {
+        self.0.bytes.release(rows.start * self.row_bytes()..rows.end * self.row_bytes());
+    }
+
+    pub(crate) fn identity(&self) -> u64 {
+        self.0.identity
+    }
+}
+
+impl fmt::Debug for Weight {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} ({} {:?})", self.name(), self.ty(), self.0.shape)
+    }
+}
+
+/// A device's own form of each weight, shared by its plans and freed with the last of them.
+pub struct PackedWeights<T>(Mutex<HashMap<u64, Weak<T>>>);
+
+impl<T> Default for PackedWeights<T> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<T> PackedWeights<T> {
+    pub fn get_or_pack<E>(&self, weight: &Weight, pack: impl FnOnce() -> Result<T, E>) -> Result<Arc<T>, E> {
+        let mut packed = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(found) = packed.get(&weight.identity()).and_then(Weak::upgrade) {
+            return Ok(found);
+        }
+        let made = Arc::new(pack()?);
+        packed.retain(|_, held| held.strong_count() > 0);
+        packed.insert(weight.identity(), Arc::downgrade(&made));
+        Ok(made)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_weight_is_packed_once_while_a_plan_holds_it() {
+        let weight = Weight::encode("w", BlockType::F32, [1, 1], &[1.0]);
+        let namesake = Weight::encode("w", BlockType::F32, [1, 1], &[1.0]);
+        let packed = PackedWeights::default();
+        let pack = |weight: &Weight, mark| packed.get_or_pack(weight, || Ok::<_, ()>(mark)).unwrap();
+
+        let first = pack(&weight, 1);
+        assert_eq!(*pack(&weight.clone(), 2), 1);
+        assert_eq!(*pack(&namesake, 3), 3);
+        drop(first);
+        assert_eq!(*pack(&weight, 4), 4);
+    }
+}
