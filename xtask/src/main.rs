@@ -1,1 +1,31 @@
-fn main() {}
+//! Conformance checks and comparisons with the peers. Run it as `cargo xtask`.
+
+mod conformance;
+mod peers;
+mod process;
+mod workspace;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+#[derive(Parser)]
+#[command(name = "cargo xtask")]
+enum Task {
+    Conformance(conformance::Args),
+}
+
+fn main() -> ExitCode {
+    let done = match Task::parse() {
+        Task::Conformance(args) => conformance::run(&args),
+    };
+    match done {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! The peers' folder, as `conformance/install-peers` lays it out.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::process::Run;
+use crate::{Result, workspace};
+
+pub const SMALL_MODEL: &str = "SmolLM2-135M-Instruct";
+pub const LARGE_MODEL: &str = "SmolLM2-1.7B-Instruct";
+
+#[derive(clap::Args)]
+pub struct Peers {
+    /// Where the peers and their results are kept; what is missing is installed [default: ~/.cache/hf2q-dev/peers]
+    #[arg(long = "peers", value_name = "DIR")]
+    folder: Option<PathBuf>,
+}
+
+impl Peers {
+    pub fn folder(&self) -> PathBuf {
+        self.folder
+            .clone()
+            .unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache/hf2q-dev/peers"))
+    }
+
+    /// Installs the named parts, or all of them, unless they are already there.
+    pub fn install(&self, parts: &[&str]) -> Result<()> {
+        Command::new("bash")
+            .arg(workspace::root().join("conformance/install-peers"))
+            .arg(self.folder())
+            .args(parts)
+            .shown()
+    }
+
+    /// One of llama.cpp's programs, such as `llama-bench`.
+    pub fn llama(&self, program: &str) -> Command {
+        Command::new(self.folder().join("build/bin").join(program))
+    }
+
+    pub fn llama_source(&self) -> PathBuf {
+        self.folder().join("llama.cpp")
+    }
+
+    /// Runs a script with the peers' packages. A relative path is inside `conformance/`.
+    pub fn python(&self, script: impl AsRef<Path>) -> Command {
+        let mut python = Command::new(self.folder().join("venv/bin/python"));
+        python.arg(workspace::root().join("conformance").join(script)).env("PYTHONDONTWRITEBYTECODE", "1");
+        python
+    }
+
+    /// A real checkpoint's folder.
+    pub fn checkpoint(&self, name: &str) -> PathBuf {
+        self.folder().join("models").join(name)
+    }
+
+    /// A file or folder that only a peer's work goes into, and so is made once. `make` fills a
+    /// path that gets its final name only if it succeeds.
+    pub fn result(&self, name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+        let results = self.folder().join("results");
+        let path = results.join(name);
+        if !path.exists() {
+            std::fs::create_dir_all(&results)?;
+            let unfinished = tempfile::tempdir_in(&results)?;
+            make(&unfinished.path().join(name))?;
+            std::fs::rename(unfinished.path().join(name), &path)?;
+        }
+        Ok(path)
+    }
+}
