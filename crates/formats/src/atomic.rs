@@ -13,6 +13,9 @@ use tempfile::{Builder, NamedTempFile, TempPath};
 
 use crate::Error;
 
+const PREFIX: &str = ".hf2q-";
+const SUFFIX: &str = ".partial";
+
 /// The hidden names of the files being written.
 static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
@@ -24,6 +27,15 @@ fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
 pub fn remove_unfinished() {
     for path in unfinished().drain(..) {
         let _ = std::fs::remove_file(path);
+    }
+}
+
+/// Removes what killed processes left in `folder`. The caller must be the only one that writes there.
+pub fn remove_abandoned(folder: &Path) {
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        if entry.file_name().to_str().is_some_and(|name| name.starts_with(PREFIX) && name.ends_with(SUFFIX)) {
+            let _ = std::fs::remove_file(entry.path());
+        }
     }
 }
 
@@ -101,7 +113,7 @@ fn folder_of(target: &Path) -> &Path {
 
 /// Calls `make` with a fresh hidden name in the target's folder.
 fn beside<F>(target: &Path, make: impl FnMut(&Path) -> io::Result<F>) -> io::Result<NamedTempFile<F>> {
-    Builder::new().prefix(".hf2q-").suffix(".partial").make_in(folder_of(target), make)
+    Builder::new().prefix(PREFIX).suffix(SUFFIX).make_in(folder_of(target), make)
 }
 
 #[cfg(target_os = "linux")]
@@ -148,6 +160,10 @@ mod tests {
             remove_unfinished();
             assert_eq!(state(), (b"old".to_vec(), 1));
             drop(interrupted);
+
+            std::mem::forget(create(&target).unwrap());
+            remove_abandoned(folder.path());
+            assert_eq!(state(), (b"old".to_vec(), 1));
 
             let mut file = create(&target).unwrap();
             file.write_all(b"new").unwrap();

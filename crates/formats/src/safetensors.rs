@@ -23,7 +23,8 @@ pub struct Tensor {
     /// Outermost axis first.
     pub shape: Vec<usize>,
     dtype: Dtype,
-    shard: usize,
+    /// Which of [`Checkpoint::paths`] holds it.
+    pub shard: usize,
     bytes: Range<usize>,
 }
 

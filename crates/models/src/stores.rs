@@ -15,9 +15,7 @@ fn missing(name: &str) -> Error {
 }
 
 fn check_shape(name: &str, found: &[usize], row: &Row) -> Result<(), Error> {
-    // GGML pads every shape with outer axes of 1, and its writers may add or drop them.
-    let trimmed = |shape: &[usize]| shape.iter().copied().skip_while(|axis| *axis == 1).collect::<Vec<_>>();
-    if trimmed(found) != trimmed(&row.shape) {
+    if !gguf::same_shape(found, &row.shape) {
         return Err(Error::WrongShape {
             name: name.to_owned(),
             found: found.to_vec(),

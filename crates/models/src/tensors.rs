@@ -59,6 +59,12 @@ pub enum Origin {
     Computed(Vec<f32>),
 }
 
+impl Origin {
+    pub fn transform(&self) -> Transform {
+        if let Origin::Checkpoint { transform, .. } = self { *transform } else { Transform::Keep }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Row {
     /// The name in a GGUF file.

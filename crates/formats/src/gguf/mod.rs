@@ -1,5 +1,6 @@
 //! GGUF: ordered metadata, a table of tensors, and their aligned data.
 
+pub mod diff;
 mod header;
 mod metadata;
 mod reader;
@@ -9,7 +10,7 @@ mod writer;
 
 pub use metadata::Metadata;
 pub use reader::{File, split_name};
-pub use tensor::{TensorInfo, TensorType};
+pub use tensor::{TensorInfo, TensorType, same_shape};
 pub use value::{Array, Value};
 pub use writer::{TensorSpec, Writer};
 

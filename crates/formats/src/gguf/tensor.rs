@@ -64,6 +64,12 @@ impl fmt::Display for TensorType {
     }
 }
 
+/// Whether two shapes are equal but for outer axes of 1, which GGML's writers may add or drop.
+pub fn same_shape(a: &[usize], b: &[usize]) -> bool {
+    let is_padding = |axis: &&usize| **axis == 1;
+    a.iter().skip_while(is_padding).eq(b.iter().skip_while(is_padding))
+}
+
 /// A tensor of an open [`File`](super::File).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorInfo {

@@ -19,6 +19,7 @@ pub struct Writer<W> {
     out: W,
     alignment: usize,
     written: usize,
+    size: u64,
     /// The bytes that each unfinished tensor still lacks.
     lacking: VecDeque<usize>,
 }
@@ -53,9 +54,19 @@ impl<W: Write> Writer<W> {
             lacking.extend((bytes > 0).then_some(bytes));
         }
         out.write_all(&header)?;
-        let mut writer = Writer { out, alignment, written: header.len(), lacking };
+        let size = header.len().next_multiple_of(alignment) as u64 + offset;
+        let mut writer = Writer { out, alignment, written: header.len(), size, lacking };
         writer.pad()?;
         Ok(writer)
+    }
+
+    /// The size that the finished file will have.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    pub fn written(&self) -> u64 {
+        self.written as u64
     }
 
     /// Appends bytes to the first unfinished tensor. They must not run past its end.

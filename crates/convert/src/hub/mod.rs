@@ -1,0 +1,106 @@
+//! The Hugging Face Hub, and the cache that its other clients share.
+//!
+//! Invariant: nothing that the Hub says becomes a path until it has been checked to stay inside the
+//! repository's folder, and a file gets its name there only after its size and hash were right.
+
+mod client;
+mod download;
+mod gguf;
+mod snapshot;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use client::Client;
+use hf2q_formats::safetensors::stays_inside;
+pub use snapshot::Snapshot;
+
+use crate::cache::user_cache;
+use crate::{Error, RepoName, Result, folder};
+
+const MAIN: &str = "main";
+
+#[derive(Clone)]
+pub struct Hub {
+    client: Client,
+    cache: PathBuf,
+    offline: bool,
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// A path from the environment, where Python's client also expands a leading `~`.
+fn path_variable(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(std::env::var_os(name).filter(|value| !value.is_empty())?);
+    let in_home = path.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
+    in_home.or(Some(path))
+}
+
+fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn is_commit(text: &str) -> bool {
+    is_hex(text, 40)
+}
+
+impl Hub {
+    /// Reads the variables that the Hub's own tools read.
+    pub fn from_env() -> Result<Hub> {
+        let home = path_variable("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")));
+        let cache = path_variable("HF_HUB_CACHE").or_else(|| Some(home.as_ref()?.join("hub")));
+        let token_file = path_variable("HF_TOKEN_PATH").or_else(|| Some(home.as_ref()?.join("token")));
+        let saved = || {
+            Some(std::fs::read_to_string(token_file?).ok()?.trim_start_matches('\u{feff}').trim().to_owned())
+        };
+        let token = variable("HF_TOKEN").or_else(saved).filter(|token| !token.is_empty());
+        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        let patience = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
+        let patience = Duration::from_secs(patience.unwrap_or(30).max(1).into());
+        let is_true = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
+        Ok(Hub {
+            client: Client::new(&endpoint, token, patience),
+            cache: cache.ok_or(Error::NoHome { what: "downloads", remedy: "Set HF_HOME" })?,
+            offline: variable("HF_HUB_OFFLINE").is_some_and(is_true),
+        })
+    }
+
+    /// What the cache holds of a revision, if anything. This never touches the network.
+    pub fn local(&self, repo: &RepoName, revision: Option<&str>) -> Option<Snapshot> {
+        let revision = Some(revision.unwrap_or(MAIN)).filter(|revision| stays_inside(revision))?;
+        let root = self.cache.join(repo.as_folder());
+        let commit =
+            std::fs::read_to_string(root.join("refs").join(revision)).unwrap_or_else(|_| revision.into());
+        let commit = Some(commit.trim()).filter(|commit| is_commit(commit))?;
+        let files = folder::list(&root.join("snapshots").join(commit));
+        let hub = Hub { offline: true, ..self.clone() };
+        (!files.is_empty()).then(|| Snapshot::new(hub, repo, revision, commit, files))
+    }
+
+    /// The revision as the Hub has it now. Failing that, a whole copy in the cache.
+    pub fn latest(&self, repo: &RepoName, revision: Option<&str>) -> Result<Snapshot> {
+        let revision = revision.unwrap_or(MAIN);
+        if !stays_inside(revision) {
+            return Err(Error::RevisionNotFound { repo: repo.to_string(), revision: revision.into() });
+        }
+        if self.offline {
+            return self.local(repo, Some(revision)).ok_or_else(|| self.offline_error(repo));
+        }
+        match self.client.list(repo, revision) {
+            Ok((commit, files)) => Ok(Snapshot::new(self.clone(), repo, revision, &commit, files)),
+            Err(error) => {
+                let Some(local) = self.local(repo, Some(revision)).filter(Snapshot::has_weights) else {
+                    return Err(error);
+                };
+                tracing::warn!("using the copy of {repo} in {}, because {error}", self.cache.display());
+                Ok(local)
+            }
+        }
+    }
+
+    fn offline_error(&self, repo: &RepoName) -> Error {
+        Error::Offline { repo: repo.to_string(), cache: self.cache.clone() }
+    }
+}
