@@ -1,1 +1,104 @@
 //! Runs a graph with SIMD kernels and threads.
+//!
+//! Invariant: a row's result does not depend on the rows beside it, on how a prompt is cut into
+//! steps, or on the number of threads. Every float sum has a fixed order.
+
+#![expect(unsafe_code, reason = "intrinsics, and threads that write parts of one buffer")]
+
+mod attention;
+mod bandwidth;
+mod float_tile;
+mod matmul;
+mod memory;
+mod planner;
+mod pool;
+mod program;
+mod row_ops;
+mod simd;
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use hf2q_graph::{
+    Device, Error, Graph, PackedWeights, Plan, PlanLimits, State, StateLayout, host_memory, own_state,
+};
+pub use hf2q_quant::Isa;
+
+use crate::attention::Logs;
+use crate::matmul::Panels;
+use crate::pool::Pool;
+use crate::program::Program;
+use crate::simd::Dispatch;
+
+const _: () = assert!(cfg!(target_endian = "little"), "panels are read as little-endian words");
+
+pub const MAX_THREADS: usize = 1024;
+
+pub struct Cpu {
+    dispatch: Dispatch,
+    threads: usize,
+    /// Started by the first plan, since a CPU may be opened only as a fallback.
+    machine: OnceLock<Arc<Machine>>,
+    panels: PackedWeights<Panels>,
+}
+
+/// What every job needs.
+struct Machine {
+    dispatch: Dispatch,
+    pool: Pool,
+}
+
+impl Cpu {
+    /// Uses the best instruction set within `cap`, and by default every core that the process may use.
+    pub fn new(cap: Option<Isa>, threads: Option<usize>) -> Self {
+        let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+        let threads = threads.clamp(1, MAX_THREADS);
+        Self {
+            dispatch: Dispatch::best(cap),
+            threads,
+            machine: OnceLock::new(),
+            panels: PackedWeights::default(),
+        }
+    }
+
+    /// Measures the bytes a second that these threads can read from memory.
+    pub fn read_bandwidth(&self) -> Result<f64, Error> {
+        bandwidth::measure(self.machine())
+    }
+
+    fn machine(&self) -> &Arc<Machine> {
+        self.machine
+            .get_or_init(|| Arc::new(Machine { dispatch: self.dispatch, pool: Pool::new(self.threads) }))
+    }
+}
+
+impl fmt::Display for Cpu {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let plural = if self.threads == 1 { "" } else { "s" };
+        write!(f, "cpu ({}, {} thread{plural})", self.dispatch.isa(), self.threads)
+    }
+}
+
+impl Device for Cpu {
+    /// An eighth is left to the system and other programs.
+    fn memory(&self) -> u64 {
+        host_memory() / 8 * 7
+    }
+
+    fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, Error> {
+        Ok(Arc::new(Logs::new(layout)?))
+    }
+
+    fn plan(
+        &self,
+        graph: &Graph,
+        state: &Arc<dyn State>,
+        limits: PlanLimits,
+    ) -> Result<Box<dyn Plan>, Error> {
+        let machine = self.machine();
+        let tasks = planner::plan(graph, |weight| {
+            self.panels.get_or_pack(weight, || Panels::pack(weight, &machine.pool))
+        })?;
+        Ok(Box::new(Program::new(machine.clone(), graph, tasks, own_state(state)?, limits)?))
+    }
+}

@@ -49,10 +49,12 @@ pub fn cases() -> Vec<Case> {
     let mut cases = row_cases();
     cases.extend(BlockType::ALL.into_iter().flat_map(weight_cases));
     cases.extend(KvType::ALL.into_iter().flat_map(attention_cases));
+    // Rounding the interpreter's own inputs to 8 bits moves this decoder by 1.0e-3 in runs of 32, and
+    // by 2.7e-3 in runs of 256.
     for (ty, kv_type, tolerance) in [
         (BlockType::F32, KvType::F32, 1e-9),
         (BlockType::Q8_0, KvType::F16, 2e-3),
-        (BlockType::Q4K, KvType::F16, 2e-3),
+        (BlockType::Q4K, KvType::F16, 4e-3),
     ] {
         cases.push(Case {
             kv_type,

@@ -1,0 +1,44 @@
+//! Measures how fast the compute threads can read memory, which bounds decoding.
+
+use std::time::Instant;
+
+use hf2q_graph::Error;
+
+use crate::Machine;
+use crate::memory::Region;
+use crate::simd::{Kernel, LANES, Simd};
+
+/// Larger than the caches of all but the largest servers.
+const BYTES: usize = 512 << 20;
+const ITEM_VECTORS: usize = 1 << 15;
+/// One stream does not keep enough requests in flight.
+const STREAMS: usize = 4;
+
+/// The best of a few passes, in bytes a second.
+pub fn measure(machine: &Machine) -> Result<f64, Error> {
+    let mut memory = Region::for_streaming::<u8>(BYTES, "measuring the memory's speed")?;
+    let vectors = memory.view_mut::<[u32; LANES]>();
+    machine.pool.for_each_chunk(vectors, ITEM_VECTORS, |_, vectors| vectors.fill([1; LANES]));
+    let pass = |_| {
+        let start = Instant::now();
+        machine.pool.for_each_chunk(vectors, ITEM_VECTORS, |_, vectors| machine.dispatch.run(Read(vectors)));
+        BYTES as f64 / start.elapsed().as_secs_f64()
+    };
+    Ok((0..8).map(pass).fold(0.0, f64::max))
+}
+
+struct Read<'a>(&'a [[u32; LANES]]);
+
+impl Kernel for Read<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let length = self.0.len() / STREAMS;
+        let mut sum = s.int_splat(0);
+        for at in 0..length {
+            for stream in 0..STREAMS {
+                sum = s.int_add(sum, s.int_load(&self.0[stream * length + at]));
+            }
+        }
+        std::hint::black_box(s.int_store(sum));
+    }
+}

@@ -1,0 +1,139 @@
+//! The small instruction set that kernels are written over, and the choice of its implementation.
+//!
+//! Invariant: each float primitive is one IEEE operation on each lane, and integer sums are exact,
+//! so every implementation with a fused multiply-add gives the same bits.
+//!
+//! Code that calls a primitive must be `#[inline(always)]` and outside any closure. Out of line it
+//! would be compiled without the caller's target features.
+
+pub mod math;
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use hf2q_quant::Isa;
+
+pub const LANES: usize = 16;
+
+/// Sixteen lanes, in as many registers as that takes. A value proves that the processor can run it.
+pub trait Simd: Copy {
+    type F32: Copy;
+    /// Lanes of 32 bits: an i32, two i16 or four bytes, as each primitive says.
+    type Int: Copy;
+
+    /// How many vectors of sums a kernel can keep in registers beside its operands.
+    const ACCUMULATORS: usize;
+    /// Whether a partial sum of [`dot4`](Self::dot4) is an i32. Otherwise it is two wrapping i16,
+    /// for a lane's first and last two bytes, and codes must be below 128.
+    const WIDE_DOT: bool;
+
+    fn splat(self, value: f32) -> Self::F32;
+    fn load(self, values: &[f32; LANES]) -> Self::F32;
+    fn store(self, lanes: Self::F32) -> [f32; LANES];
+    fn load_f16(self, bits: &[u16; LANES]) -> Self::F32;
+    fn load_bf16(self, bits: &[u16; LANES]) -> Self::F32;
+    fn store_f16(self, lanes: Self::F32) -> [u16; LANES];
+    fn add(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    fn sub(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    fn mul(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    fn div(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    /// `b` if either is NaN, as for `min`.
+    fn max(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    fn min(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::F32, b: Self::F32, c: Self::F32) -> Self::F32;
+
+    fn to_f32(self, lanes: Self::Int) -> Self::F32;
+    /// To the nearest i32, ties to even.
+    fn round(self, lanes: Self::F32) -> Self::Int;
+    fn as_f32(self, bits: Self::Int) -> Self::F32;
+
+    fn int_splat(self, word: u32) -> Self::Int;
+    fn int_load(self, words: &[u32; LANES]) -> Self::Int;
+    fn int_store(self, lanes: Self::Int) -> [u32; LANES];
+    /// Each lane must fit.
+    fn store_i8(self, lanes: Self::Int) -> [i8; LANES];
+    fn int_add(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn or(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn shift_left(self, lanes: Self::Int, bits: usize) -> Self::Int;
+    fn shift_right(self, lanes: Self::Int, bits: usize) -> Self::Int;
+
+    /// Adds to each lane's partial sum the products of its four unsigned `codes` with four signed `inputs`.
+    fn dot4(self, partial: Self::Int, codes: Self::Int, inputs: Self::Int) -> Self::Int;
+    /// The products of each lane's two i16 in `a` with those in `b`, added as an i32.
+    fn dot2(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    /// One signed byte of each lane, in the form that [`scale_partial`](Self::scale_partial) takes.
+    fn multiplier(self, lanes: Self::Int, byte: usize) -> Self::Int;
+    /// A partial sum times a multiplier, as an i32.
+    fn scale_partial(self, partial: Self::Int, multiplier: Self::Int) -> Self::Int;
+
+    /// Asks for the cache line at `address`, which need not be valid.
+    fn prefetch<T>(self, address: *const T);
+}
+
+/// Work that is compiled once for each instruction set.
+pub trait Kernel {
+    /// Must be `#[inline(always)]`.
+    fn run<S: Simd>(self, s: S);
+}
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub struct Dispatch(Isa);
+
+impl Dispatch {
+    pub fn best(cap: Option<Isa>) -> Self {
+        Self(Isa::best(cap))
+    }
+
+    pub fn isa(self) -> Isa {
+        self.0
+    }
+
+    pub fn run(self, kernel: impl Kernel) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: `Isa::best` returns only a level whose every feature it found on this processor.
+        unsafe {
+            match self.0 {
+                Isa::Avx2 => return x86::run_avx2(kernel),
+                Isa::Avx2Vnni => return x86::run_avx2_vnni(kernel),
+                Isa::Avx512 => return x86::run_avx512(kernel),
+                Isa::Avx512Vnni => return x86::run_avx512_vnni(kernel),
+                Isa::Portable => {}
+            }
+        }
+        portable::run(kernel);
+    }
+}
+
+/// The vector that starts at `at`.
+#[inline(always)]
+pub fn lanes<T>(values: &[T], at: usize) -> &[T; LANES] {
+    values[at..at + LANES].try_into().expect("the slice has that length")
+}
+
+#[inline(always)]
+pub fn lanes_mut<T>(values: &mut [T], at: usize) -> &mut [T; LANES] {
+    (&mut values[at..at + LANES]).try_into().expect("the slice has that length")
+}
+
+/// Loads up to a vector's worth, with zeros after them.
+#[inline(always)]
+pub fn load_part<S: Simd>(s: S, values: &[f32]) -> S::F32 {
+    if let Some(whole) = values.first_chunk() {
+        return s.load(whole);
+    }
+    let mut padded = [0.0; LANES];
+    padded[..values.len()].copy_from_slice(values);
+    s.load(&padded)
+}
+
+/// Stores as many lanes as `values` has room for.
+#[inline(always)]
+pub fn store_part<S: Simd>(s: S, lanes: S::F32, values: &mut [f32]) {
+    match values.first_chunk_mut() {
+        Some(whole) => *whole = s.store(lanes),
+        None => values.copy_from_slice(&s.store(lanes)[..values.len()]),
+    }
+}

@@ -1,0 +1,147 @@
+//! The instruction set as loops over arrays, which the compiler vectorises for its target.
+
+use std::array::from_fn;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::{Kernel, LANES, Simd};
+
+#[derive(Clone, Copy)]
+struct Portable;
+
+#[inline(never)]
+pub fn run(kernel: impl Kernel) {
+    kernel.run(Portable);
+}
+
+/// Without the instruction, `mul_add` is a slow library call.
+const HAS_FMA: bool = cfg!(any(target_arch = "aarch64", target_feature = "fma"));
+
+macro_rules! lane_wise {
+    ($($name:ident($($arg:ident: $ty:ident),+) -> $out:ident $body:block)+) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: Self::$ty),+) -> Self::$out {
+            let mut result = [Default::default(); LANES];
+            for (lane, result) in result.iter_mut().enumerate() {
+                $(let $arg = $arg[lane];)+
+                *result = $body;
+            }
+            result
+        }
+    )+};
+}
+
+impl Simd for Portable {
+    type F32 = [f32; LANES];
+    type Int = [u32; LANES];
+
+    const ACCUMULATORS: usize = 4;
+    const WIDE_DOT: bool = false;
+
+    lane_wise! {
+        add(a: F32, b: F32) -> F32 { a + b }
+        sub(a: F32, b: F32) -> F32 { a - b }
+        mul(a: F32, b: F32) -> F32 { a * b }
+        div(a: F32, b: F32) -> F32 { a / b }
+        max(a: F32, b: F32) -> F32 { if a > b { a } else { b } }
+        min(a: F32, b: F32) -> F32 { if a < b { a } else { b } }
+        mul_add(a: F32, b: F32, c: F32) -> F32 { if HAS_FMA { a.mul_add(b, c) } else { a * b + c } }
+        to_f32(lanes: Int) -> F32 { lanes as i32 as f32 }
+        round(lanes: F32) -> Int { lanes.round_ties_even() as i32 as u32 }
+        as_f32(bits: Int) -> F32 { f32::from_bits(bits) }
+        int_add(a: Int, b: Int) -> Int { a.wrapping_add(b) }
+        and(a: Int, b: Int) -> Int { a & b }
+        or(a: Int, b: Int) -> Int { a | b }
+        dot2(a: Int, b: Int) -> Int {
+            let low = i32::from(a as i16) * i32::from(b as i16);
+            low.wrapping_add((a as i32 >> 16) * (b as i32 >> 16)) as u32
+        }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::F32 {
+        [value; LANES]
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Self::F32 {
+        *values
+    }
+
+    #[inline(always)]
+    fn store(self, lanes: Self::F32) -> [f32; LANES] {
+        lanes
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bits: &[u16; LANES]) -> Self::F32 {
+        let mut values = [0.0; LANES];
+        bits.map(f16::from_bits).convert_to_f32_slice(&mut values);
+        values
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, bits: &[u16; LANES]) -> Self::F32 {
+        from_fn(|lane| f32::from_bits(u32::from(bits[lane]) << 16))
+    }
+
+    #[inline(always)]
+    fn store_f16(self, lanes: Self::F32) -> [u16; LANES] {
+        lanes.map(|value| f16::from_f32(value).to_bits())
+    }
+
+    #[inline(always)]
+    fn int_splat(self, word: u32) -> Self::Int {
+        [word; LANES]
+    }
+
+    #[inline(always)]
+    fn int_load(self, words: &[u32; LANES]) -> Self::Int {
+        *words
+    }
+
+    #[inline(always)]
+    fn int_store(self, lanes: Self::Int) -> [u32; LANES] {
+        lanes
+    }
+
+    #[inline(always)]
+    fn store_i8(self, lanes: Self::Int) -> [i8; LANES] {
+        lanes.map(|lane| lane as i8)
+    }
+
+    #[inline(always)]
+    fn shift_left(self, lanes: Self::Int, bits: usize) -> Self::Int {
+        from_fn(|lane| lanes[lane] << bits)
+    }
+
+    #[inline(always)]
+    fn shift_right(self, lanes: Self::Int, bits: usize) -> Self::Int {
+        from_fn(|lane| lanes[lane] >> bits)
+    }
+
+    /// In 16-bit lanes, which every vector unit can multiply.
+    #[inline(always)]
+    fn dot4(self, partial: Self::Int, codes: Self::Int, inputs: Self::Int) -> Self::Int {
+        let [mut sums, codes, inputs]: [[i16; 2 * LANES]; 3] = bytemuck::cast([partial, codes, inputs]);
+        for (lane, sum) in sums.iter_mut().enumerate() {
+            let low = (codes[lane] & 0xff).wrapping_mul(inputs[lane] << 8 >> 8);
+            *sum = sum.wrapping_add(low).wrapping_add((codes[lane] >> 8).wrapping_mul(inputs[lane] >> 8));
+        }
+        bytemuck::cast(sums)
+    }
+
+    #[inline(always)]
+    fn multiplier(self, lanes: Self::Int, byte: usize) -> Self::Int {
+        from_fn(|lane| u32::from((lanes[lane] >> (8 * byte)) as i8 as u16) * 0x1_0001)
+    }
+
+    #[inline(always)]
+    fn scale_partial(self, partial: Self::Int, multiplier: Self::Int) -> Self::Int {
+        self.dot2(partial, multiplier)
+    }
+
+    #[inline(always)]
+    fn prefetch<T>(self, _address: *const T) {}
+}

@@ -1,0 +1,212 @@
+//! The instruction set in AVX2, as pairs of registers, and in AVX-512, each with and without VNNI.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{Kernel, LANES, Simd};
+
+/// Only the `run_` functions below make these, and they can be called only with the features.
+#[derive(Clone, Copy)]
+struct Avx2<const VNNI: bool>;
+
+#[derive(Clone, Copy)]
+struct Avx512<const VNNI: bool>;
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn run_avx2(kernel: impl Kernel) {
+    kernel.run(Avx2::<false>);
+}
+
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+pub fn run_avx2_vnni(kernel: impl Kernel) {
+    kernel.run(Avx2::<true>);
+}
+
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl")]
+pub fn run_avx512(kernel: impl Kernel) {
+    kernel.run(Avx512::<false>);
+}
+
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
+pub fn run_avx512_vnni(kernel: impl Kernel) {
+    kernel.run(Avx512::<true>);
+}
+
+macro_rules! primitives {
+    ($($name:ident($($arg:ident: $ty:ty),*) -> $out:ty $body:block)+) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $ty),*) -> $out {
+            // SAFETY: `self` proves the target features. No body touches memory except through a
+            // reference, and each `transmute` is between plain numbers of one size.
+            unsafe { $body }
+        }
+    )+};
+}
+
+/// Evaluates an expression for each of AVX2's two registers.
+macro_rules! both {
+    ($($arg:ident),+ => $body:expr) => {
+        [{ $(let $arg = $arg[0];)+ $body }, { $(let $arg = $arg[1];)+ $body }]
+    };
+}
+
+/// For `pshufb`: copies a lane's `byte` to the high half of both its i16, and clears the low halves.
+const fn spread_byte(byte: usize) -> [u32; LANES] {
+    let mut pattern = [0; LANES];
+    let mut lane = 0;
+    while lane < LANES {
+        pattern[lane] = 0x0080_0080 | (0x0100_0100 * (lane % 4 * 4 + byte) as u32);
+        lane += 1;
+    }
+    pattern
+}
+
+const SPREAD_BYTE: [[u32; LANES]; 4] = [spread_byte(0), spread_byte(1), spread_byte(2), spread_byte(3)];
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    type F32 = [__m256; 2];
+    type Int = [__m256i; 2];
+
+    const ACCUMULATORS: usize = 4;
+    const WIDE_DOT: bool = VNNI;
+
+    primitives! {
+        splat(value: f32) -> Self::F32 { [_mm256_set1_ps(value); 2] }
+        load(values: &[f32; LANES]) -> Self::F32 { [_mm256_loadu_ps(values.as_ptr()), _mm256_loadu_ps(values[8..].as_ptr())] }
+        store(lanes: Self::F32) -> [f32; LANES] { transmute::<Self::F32, [f32; LANES]>(lanes) }
+        load_f16(bits: &[u16; LANES]) -> Self::F32 {
+            let bits = [bits.as_ptr(), bits[8..].as_ptr()];
+            both!(bits => _mm256_cvtph_ps(_mm_loadu_si128(bits.cast())))
+        }
+        load_bf16(bits: &[u16; LANES]) -> Self::F32 {
+            let bits = [bits.as_ptr(), bits[8..].as_ptr()];
+            both!(bits => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(bits.cast())))))
+        }
+        store_f16(lanes: Self::F32) -> [u16; LANES] {
+            transmute::<[__m128i; 2], [u16; LANES]>(both!(lanes => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(lanes)))
+        }
+        add(a: Self::F32, b: Self::F32) -> Self::F32 { both!(a, b => _mm256_add_ps(a, b)) }
+        sub(a: Self::F32, b: Self::F32) -> Self::F32 { both!(a, b => _mm256_sub_ps(a, b)) }
+        mul(a: Self::F32, b: Self::F32) -> Self::F32 { both!(a, b => _mm256_mul_ps(a, b)) }
+        div(a: Self::F32, b: Self::F32) -> Self::F32 { both!(a, b => _mm256_div_ps(a, b)) }
+        max(a: Self::F32, b: Self::F32) -> Self::F32 { both!(a, b => _mm256_max_ps(a, b)) }
+        min(a: Self::F32, b: Self::F32) -> Self::F32 { both!(a, b => _mm256_min_ps(a, b)) }
+        mul_add(a: Self::F32, b: Self::F32, c: Self::F32) -> Self::F32 { both!(a, b, c => _mm256_fmadd_ps(a, b, c)) }
+        to_f32(lanes: Self::Int) -> Self::F32 { both!(lanes => _mm256_cvtepi32_ps(lanes)) }
+        round(lanes: Self::F32) -> Self::Int { both!(lanes => _mm256_cvtps_epi32(lanes)) }
+        as_f32(bits: Self::Int) -> Self::F32 { both!(bits => _mm256_castsi256_ps(bits)) }
+        int_splat(word: u32) -> Self::Int { [_mm256_set1_epi32(word as i32); 2] }
+        int_load(words: &[u32; LANES]) -> Self::Int {
+            [_mm256_loadu_si256(words.as_ptr().cast()), _mm256_loadu_si256(words[8..].as_ptr().cast())]
+        }
+        int_store(lanes: Self::Int) -> [u32; LANES] { transmute::<Self::Int, [u32; LANES]>(lanes) }
+        store_i8(lanes: Self::Int) -> [i8; LANES] {
+            let shorts = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(lanes[0], lanes[1]));
+            let bytes = _mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256::<1>(shorts));
+            transmute::<__m128i, [i8; LANES]>(bytes)
+        }
+        int_add(a: Self::Int, b: Self::Int) -> Self::Int { both!(a, b => _mm256_add_epi32(a, b)) }
+        and(a: Self::Int, b: Self::Int) -> Self::Int { both!(a, b => _mm256_and_si256(a, b)) }
+        or(a: Self::Int, b: Self::Int) -> Self::Int { both!(a, b => _mm256_or_si256(a, b)) }
+        shift_left(lanes: Self::Int, bits: usize) -> Self::Int {
+            both!(lanes => _mm256_sll_epi32(lanes, _mm_cvtsi32_si128(bits as i32)))
+        }
+        shift_right(lanes: Self::Int, bits: usize) -> Self::Int {
+            both!(lanes => _mm256_srl_epi32(lanes, _mm_cvtsi32_si128(bits as i32)))
+        }
+        dot4(partial: Self::Int, codes: Self::Int, inputs: Self::Int) -> Self::Int {
+            if VNNI {
+                both!(partial, codes, inputs => _mm256_dpbusd_avx_epi32(partial, codes, inputs))
+            } else {
+                both!(partial, codes, inputs => _mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, inputs)))
+            }
+        }
+        dot2(a: Self::Int, b: Self::Int) -> Self::Int { both!(a, b => _mm256_madd_epi16(a, b)) }
+        multiplier(lanes: Self::Int, byte: usize) -> Self::Int {
+            if VNNI {
+                let on_top = Self.shift_left(lanes, 24 - 8 * byte);
+                both!(on_top => _mm256_srai_epi32::<24>(on_top))
+            } else {
+                let pattern = Self.int_load(&SPREAD_BYTE[byte])[0];
+                both!(lanes => _mm256_srai_epi16::<8>(_mm256_shuffle_epi8(lanes, pattern)))
+            }
+        }
+        scale_partial(partial: Self::Int, multiplier: Self::Int) -> Self::Int {
+            if VNNI { both!(partial, multiplier => _mm256_mullo_epi32(partial, multiplier)) } else { Self.dot2(partial, multiplier) }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch<T>(self, address: *const T) {
+        prefetch(address);
+    }
+}
+
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
+    type F32 = __m512;
+    type Int = __m512i;
+
+    const ACCUMULATORS: usize = 16;
+    const WIDE_DOT: bool = VNNI;
+
+    primitives! {
+        splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        load(values: &[f32; LANES]) -> __m512 { _mm512_loadu_ps(values.as_ptr()) }
+        store(lanes: __m512) -> [f32; LANES] { transmute::<__m512, [f32; LANES]>(lanes) }
+        load_f16(bits: &[u16; LANES]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(bits.as_ptr().cast())) }
+        load_bf16(bits: &[u16; LANES]) -> __m512 {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(bits.as_ptr().cast()))))
+        }
+        store_f16(lanes: __m512) -> [u16; LANES] {
+            transmute::<__m256i, [u16; LANES]>(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(lanes))
+        }
+        add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        to_f32(lanes: __m512i) -> __m512 { _mm512_cvtepi32_ps(lanes) }
+        round(lanes: __m512) -> __m512i { _mm512_cvtps_epi32(lanes) }
+        as_f32(bits: __m512i) -> __m512 { _mm512_castsi512_ps(bits) }
+        int_splat(word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
+        int_load(words: &[u32; LANES]) -> __m512i { _mm512_loadu_si512(words.as_ptr().cast()) }
+        int_store(lanes: __m512i) -> [u32; LANES] { transmute::<__m512i, [u32; LANES]>(lanes) }
+        store_i8(lanes: __m512i) -> [i8; LANES] { transmute::<__m128i, [i8; LANES]>(_mm512_cvtsepi32_epi8(lanes)) }
+        int_add(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        shift_left(lanes: __m512i, bits: usize) -> __m512i { _mm512_sll_epi32(lanes, _mm_cvtsi32_si128(bits as i32)) }
+        shift_right(lanes: __m512i, bits: usize) -> __m512i { _mm512_srl_epi32(lanes, _mm_cvtsi32_si128(bits as i32)) }
+        dot4(partial: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
+            if VNNI {
+                _mm512_dpbusd_epi32(partial, codes, inputs)
+            } else {
+                _mm512_add_epi16(partial, _mm512_maddubs_epi16(codes, inputs))
+            }
+        }
+        dot2(a: __m512i, b: __m512i) -> __m512i { _mm512_madd_epi16(a, b) }
+        multiplier(lanes: __m512i, byte: usize) -> __m512i {
+            if VNNI {
+                _mm512_srai_epi32::<24>(Self.shift_left(lanes, 24 - 8 * byte))
+            } else {
+                _mm512_srai_epi16::<8>(_mm512_shuffle_epi8(lanes, Self.int_load(&SPREAD_BYTE[byte])))
+            }
+        }
+        scale_partial(partial: __m512i, multiplier: __m512i) -> __m512i {
+            if VNNI { _mm512_mullo_epi32(partial, multiplier) } else { _mm512_madd_epi16(partial, multiplier) }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch<T>(self, address: *const T) {
+        prefetch(address);
+    }
+}
+
+#[inline(always)]
+fn prefetch<T>(address: *const T) {
+    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+}
