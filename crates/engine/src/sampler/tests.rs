@@ -1,0 +1,142 @@
+use hf2q_formats::gguf::Metadata;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+fn sampler(sampling: Sampling, prompt: &[u32]) -> Sampler {
+    Sampler::new(sampling.resolve(&Sampling::default()).unwrap(), prompt)
+}
+
+fn pick(sampler: &Sampler, logits: &[f32], position: usize) -> Option<u32> {
+    sampler.sample(logits, &[], position, &mut Scratch::default())
+}
+
+/// The definition: sort everything, cut three times, add noise to all that is left.
+fn by_sorting(s: &Resolved, logits: &[f32], position: u32) -> u32 {
+    let best = logits.iter().copied().fold(f32::MIN, f32::max);
+    let mut all: Vec<_> = (0u32..).zip(logits.iter().map(|logit| (logit - best) / s.temperature)).collect();
+    all.sort_by(|a, b| b.1.total_cmp(&a.1));
+    all.truncate(if s.top_k == 0 { usize::MAX } else { s.top_k });
+    let total: f64 = all.iter().map(|c| f64::from(c.1).exp()).sum();
+    let mut before = 0.0;
+    all.retain(|c| {
+        let keep = before == 0.0 || before < total * f64::from(s.top_p);
+        before += f64::from(c.1).exp();
+        keep && c.1.exp() >= s.min_p
+    });
+    let noisy = |c: &(u32, f32)| c.1 + noise::gumbel(Noise::new(s.seed, position).bits(c.0));
+    all.iter().min_by(|a, b| noisy(b).total_cmp(&noisy(a))).unwrap().0
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn the_shortcuts_pick_what_a_full_sort_picks(
+        halves in prop::collection::vec(-30i8..10, 1..200),
+        temperature in 0.1f32..4.0,
+        top_k in prop::option::of(0usize..50),
+        top_p in prop::option::of(0f32..1.0),
+        min_p in prop::option::of(0f32..0.5),
+        seed: u64,
+    ) {
+        let logits: Vec<_> = halves.iter().map(|&half| f32::from(half) / 2.0).collect();
+        let sampling = Sampling { temperature: Some(temperature), top_k, top_p, min_p, seed: Some(seed), ..Sampling::default() };
+        let sampler = sampler(sampling, &[]);
+        for position in 0..8 {
+            prop_assert_eq!(pick(&sampler, &logits, position), Some(by_sorting(&sampler.settings, &logits, position as u32)));
+        }
+    }
+}
+
+#[test]
+fn tokens_come_as_often_as_their_probability_over_positions_and_over_seeds() {
+    let shares = [0.5f32, 0.25, 0.15, 0.09, 0.01];
+    let (logits, draws) = (shares.map(f32::ln), 20_000);
+    for vary_seed in [false, true] {
+        let mut counts = [0f32; 5];
+        for i in 0..draws {
+            let (seed, position) = if vary_seed { (i as u64, 9) } else { (9, i) };
+            let sampler = sampler(Sampling { seed: Some(seed), ..Sampling::default() }, &[]);
+            counts[pick(&sampler, &logits, position).unwrap() as usize] += 1.0;
+        }
+        let expected = shares.map(|share| share * draws as f32);
+        let chi_squared: f32 =
+            counts.iter().zip(expected).map(|(got, want)| (got - want).powi(2) / want).sum();
+        // The 99.9th percentile for four degrees of freedom.
+        assert!(chi_squared < 18.5, "{counts:?}");
+    }
+}
+
+#[test]
+fn the_noise_is_the_documented_function() {
+    // Computed apart from this code, from the formula in the module's header.
+    assert_eq!(Noise::new(0, 0).bits(0), 0x41f3_9e5e);
+    assert_eq!(Noise::new(0x0123_4567_89ab_cdef, 77).bits(128_000), 0x0310_b958);
+    assert!(noise::gumbel(u32::MAX) - noise::gumbel(0) < noise::RANGE);
+    for ones in 0..32 {
+        let highest = !(1u32 << (31 - ones));
+        assert!(noise::gumbel(highest) < noise::ceiling(highest), "{highest:x}");
+    }
+}
+
+#[test]
+fn greedy_takes_the_first_maximum_after_penalties() {
+    let greedy = Sampling { temperature: Some(0.0), ..Sampling::default() };
+    let repeat = Sampling { repetition_penalty: Some(2.0), ..greedy };
+    let cases = [
+        ("a tie", greedy, [1.0, 3.0, 3.0], 1),
+        ("repetition divides, and counts the prompt", repeat, [3.0, 3.0, 2.0], 2),
+        ("repetition multiplies below zero", repeat, [-1.0, -1.0, -1.5], 2),
+        (
+            "presence ignores the prompt",
+            Sampling { presence_penalty: Some(1.0), ..greedy },
+            [2.5, 3.0, 2.0],
+            0,
+        ),
+        ("presence counts once", Sampling { presence_penalty: Some(0.6), ..greedy }, [0.0, 3.0, 2.0], 1),
+        (
+            "frequency counts each time",
+            Sampling { frequency_penalty: Some(0.6), ..greedy },
+            [0.0, 3.0, 2.0],
+            2,
+        ),
+    ];
+    for (why, sampling, logits, want) in cases {
+        let mut sampler = sampler(sampling, &[0]);
+        sampler.accept(1);
+        sampler.accept(1);
+        assert_eq!(pick(&sampler, &logits, 0), Some(want), "{why}");
+    }
+}
+
+#[test]
+fn banned_tokens_and_broken_logits_are_never_picked() {
+    for (temperature, top_p) in [(0.0, 1.0), (1e-40, 1.0), (100.0, 1.0), (1.0, 0.0), (1.0, 0.9)] {
+        let sampler = sampler(
+            Sampling { temperature: Some(temperature), top_p: Some(top_p), ..Sampling::default() },
+            &[],
+        );
+        let sample = |logits: &[f32]| sampler.sample(logits, &[1, 99], 0, &mut Scratch::default());
+        assert_eq!(sample(&[f32::NAN, 9.0, -3.0, f32::NEG_INFINITY]), Some(2));
+        assert_eq!(sample(&[0.0, 0.0, f32::INFINITY]), Some(2));
+        assert_eq!(sample(&[f32::NAN, 1.0]), None);
+    }
+}
+
+#[test]
+fn a_request_outranks_the_model_which_outranks_the_fallback() {
+    let mut metadata = Metadata::default();
+    let resolved =
+        |metadata: &Metadata, sampling: Sampling| sampling.resolve(&Sampling::from_metadata(metadata));
+    assert_eq!(resolved(&metadata, Sampling::default()).unwrap().temperature, 0.7);
+    metadata.set("general.sampling.top_k", 20i32);
+    metadata.set("general.sampling.top_p", 0.5f32);
+    metadata.set("general.sampling.min_p", 7f32);
+    let s = resolved(&metadata, Sampling { top_p: Some(0.9), ..Sampling::default() }).unwrap();
+    assert_eq!((s.temperature, s.top_k, s.top_p, s.min_p), (1.0, 20, 0.9, 0.0));
+    let error =
+        resolved(&metadata, Sampling { temperature: Some(f32::NAN), ..Sampling::default() }).unwrap_err();
+    assert_eq!(error.name, "temperature");
+}
