@@ -1,0 +1,85 @@
+//! A request's JSON object, read within limits of size and time, whatever its `Content-Type`.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use futures_util::StreamExt;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::error::ApiError;
+
+/// About four million tokens of text.
+const MAX_BYTES: usize = 16 << 20;
+/// Many clients read no answer until they have sent everything, so this much is read and dropped.
+const MAX_DISCARDED: usize = 16 * MAX_BYTES;
+const MAX_TIME: Duration = Duration::from_secs(60);
+
+pub(crate) struct JsonBody(Value);
+
+impl<S: Sync> FromRequest<S> for JsonBody {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        let bytes = tokio::time::timeout(MAX_TIME, read(request.into_body())).await.map_err(|_| {
+            let message = format!("the request's body took over {} seconds to arrive", MAX_TIME.as_secs());
+            ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
+        })??;
+        let malformed = |message: String| ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", message);
+        match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
+            Ok(Value::Object(mut fields)) => {
+                fields.retain(|_, value| !value.is_null());
+                Ok(Self(fields.into()))
+            }
+            Ok(_) => Err(malformed("the request's body must be a JSON object".to_owned())),
+            Err(error) => Err(malformed(format!("the request's body is not valid JSON: {error}"))),
+        }
+    }
+}
+
+async fn read(body: Body) -> Result<Vec<u8>, ApiError> {
+    let (mut parts, mut bytes, mut size) = (body.into_data_stream(), Vec::new(), 0);
+    while size <= MAX_DISCARDED
+        && let Some(part) = parts.next().await
+    {
+        let broken = |error| {
+            ApiError::new(StatusCode::BAD_REQUEST, "invalid_body", format!("cannot read the body: {error}"))
+        };
+        let part = part.map_err(broken)?;
+        size += part.len();
+        if size <= MAX_BYTES {
+            bytes.extend_from_slice(&part);
+        }
+    }
+    if size > MAX_BYTES {
+        let message = format!("the request's body is over {} MiB. Send less", MAX_BYTES >> 20);
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
+    }
+    Ok(bytes)
+}
+
+impl JsonBody {
+    /// A field. One that is null counts as absent.
+    pub fn get(&self, name: &str) -> Option<&Value> {
+        self.0.get(name)
+    }
+
+    /// The fields that `T` knows. An error names the path to the value at fault.
+    pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T, ApiError> {
+        serde_path_to_error::deserialize(&self.0).map_err(|error| {
+            // Serde names Rust's types, which mean nothing to a client.
+            let plain = [
+                ("expected f32", "expected a number"),
+                ("expected i64", "expected an integer"),
+                ("expected u64", "expected an integer from 0 up"),
+                ("expected a nonzero usize", "expected an integer from 1 up"),
+                ("expected a sequence", "expected an array"),
+            ];
+            let problem =
+                plain.iter().fold(error.inner().to_string(), |text, (rust, plain)| text.replace(rust, plain));
+            ApiError::invalid(&error.path().to_string(), problem)
+        })
+    }
+}

@@ -1,0 +1,117 @@
+//! An error for a client, in OpenAI's shape.
+//! Invariant: a request that can never succeed gets a 4xx, because clients repeat after a 5xx.
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use hf2q_engine::{Failure, Refusal};
+use serde_json::{Value, json};
+
+/// A message may quote the request, but not megabytes of it.
+const MAX_MESSAGE: usize = 600;
+
+#[derive(Debug)]
+pub(crate) struct ApiError {
+    status: StatusCode,
+    code: &'static str,
+    message: String,
+    param: Option<String>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
+        let mut message = message.to_string();
+        if message.len() > MAX_MESSAGE {
+            let cut = message.floor_char_boundary(MAX_MESSAGE / 2)
+                ..message.floor_char_boundary(message.len() - MAX_MESSAGE / 2);
+            message.replace_range(cut, "…");
+        }
+        Self { status, code, message, param: None }
+    }
+
+    fn bad_parameter(code: &'static str, param: &str, message: impl ToString) -> Self {
+        Self { param: Some(param.to_owned()), ..Self::new(StatusCode::BAD_REQUEST, code, message) }
+    }
+
+    pub fn invalid(param: &str, problem: impl std::fmt::Display) -> Self {
+        Self::bad_parameter("invalid_value", param, format!("`{param}` is not valid: {problem}"))
+    }
+
+    pub fn missing(param: &str) -> Self {
+        Self::bad_parameter("missing_required_parameter", param, format!("`{param}` is required"))
+    }
+
+    /// For what would change the answer, and so cannot be ignored.
+    pub fn unsupported(param: &str, what: &str) -> Self {
+        let message = format!("`{param}` asks for {what}, which this server does not support. Leave it out");
+        Self::bad_parameter("unsupported_parameter", param, message)
+    }
+
+    /// `prompt_param` is the protocol's name for the prompt.
+    pub fn refused(refusal: Refusal, prompt_param: &str) -> Self {
+        match &refusal {
+            Refusal::Sampling(error) => Self::bad_parameter("invalid_value", error.name, &refusal),
+            Refusal::Stops => Self::bad_parameter("invalid_value", "stop", refusal),
+            Refusal::TooLong { .. } => Self::bad_parameter("context_length_exceeded", prompt_param, refusal),
+            Refusal::Text(_)
+            | Refusal::NoTemplate
+            | Refusal::BrokenTemplate(_)
+            | Refusal::EmptyPrompt
+            | Refusal::UnknownToken { .. } => Self::bad_parameter("invalid_prompt", prompt_param, refusal),
+            Refusal::QueueFull { .. } => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", refusal),
+            Refusal::Stopped => Self::stopped(),
+        }
+    }
+
+    pub fn stopped() -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", Refusal::Stopped)
+    }
+
+    pub fn body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+    }
+}
+
+impl From<Failure> for ApiError {
+    fn from(failure: Failure) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "generation_failed", failure)
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.body())).into_response();
+        let extra = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, HeaderValue::from_static("1"))),
+            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+            _ => None,
+        };
+        response.headers_mut().extend(extra);
+        response
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_queue_says_when_to_come_back() {
+        let response = ApiError::refused(Refusal::QueueFull { waiting: 9 }, "prompt").into_response();
+        assert_eq!(response.status(), 429);
+        assert_eq!(response.headers()["retry-after"], "1");
+    }
+
+    #[test]
+    fn a_long_quotation_loses_its_middle() {
+        let message = ApiError::invalid("seed", format!("{}, expected an integer", "é".repeat(9999))).message;
+        assert!(message.len() < 700 && message.starts_with("`seed`") && message.ends_with("an integer"));
+    }
+}
