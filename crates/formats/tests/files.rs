@@ -1,0 +1,184 @@
+use std::path::{Path, PathBuf};
+
+use hf2q_formats::gguf::{File, Metadata, TensorSpec, TensorType, Value, Writer};
+use hf2q_formats::safetensors::{self, Checkpoint};
+use hf2q_formats::{Error, npy};
+use hf2q_quant::BlockType;
+use proptest::prelude::*;
+
+fn spec(name: &str, shape: &[usize], id: u32) -> TensorSpec {
+    TensorSpec { name: name.into(), shape: shape.to_vec(), ty: TensorType::from_id(id).unwrap() }
+}
+
+fn contents(tensor: &TensorSpec) -> Vec<u8> {
+    (0..tensor.ty.bytes(&tensor.shape).unwrap()).map(|index| index as u8).collect()
+}
+
+fn gguf(metadata: &Metadata, tensors: &[TensorSpec]) -> Vec<u8> {
+    let mut writer = Writer::new(Vec::new(), metadata, tensors).unwrap();
+    let size = writer.size();
+    tensors
+        .iter()
+        .for_each(|tensor| contents(tensor).chunks(7).for_each(|piece| writer.write(piece).unwrap()));
+    let bytes = writer.finish().unwrap();
+    assert_eq!(bytes.len() as u64, size);
+    bytes
+}
+
+fn sample() -> (Metadata, [TensorSpec; 3]) {
+    let mut metadata = Metadata::default();
+    metadata.set("z.text", "héllo");
+    metadata.set("a.count", 7_u16);
+    metadata.set("negative", -1_i64);
+    metadata.set("flag", true);
+    metadata.set("words", vec!["a".to_owned(), String::new()]);
+    metadata.set("scores", vec![0.5_f32, -2.0]);
+    (metadata, [spec("matrix", &[3, 32], 8), spec("two_bits", &[256], 10), spec("vector", &[8], 0)])
+}
+
+fn save(folder: &Path, name: &str, bytes: &[u8]) -> PathBuf {
+    std::fs::write(folder.join(name), bytes).unwrap();
+    folder.join(name)
+}
+
+fn open(bytes: &[u8]) -> Result<Vec<usize>, Error> {
+    let folder = tempfile::tempdir().unwrap();
+    let file = File::open(save(folder.path(), "model.gguf", bytes))?;
+    Ok(file.tensors().iter().map(|tensor| file.data(tensor).len()).collect())
+}
+
+#[test]
+fn a_gguf_file_reads_back_as_it_was_written() {
+    let (folder, (metadata, tensors)) = (tempfile::tempdir().unwrap(), sample());
+    let file = File::open(save(folder.path(), "model.gguf", &gguf(&metadata, &tensors))).unwrap();
+    assert!(file.metadata().iter().eq(metadata.iter()));
+    assert_eq!(file.metadata().get("negative").map(|n| (n.as_i64(), n.as_u64())), Some((Some(-1), None)));
+    assert_eq!(file.metadata().get("scores").and_then(Value::as_floats), Some(vec![0.5, -2.0]));
+    for written in &tensors {
+        let tensor = file.tensor(&written.name).unwrap();
+        file.release(tensor, 0..usize::MAX);
+        assert_eq!(
+            (&tensor.shape, tensor.ty, file.data(tensor)),
+            (&written.shape, written.ty, &contents(written)[..])
+        );
+    }
+    let refusal = file.tensor("two_bits").unwrap().block_type().unwrap_err().to_string();
+    assert!(refusal.contains("`two_bits` has type q2_k"), "{refusal}");
+}
+
+#[test]
+fn the_writer_refuses_too_many_bytes_and_too_few() {
+    let mut writer = Writer::new(Vec::new(), &Metadata::default(), &[spec("vector", &[2], 0)]).unwrap();
+    assert!(writer.write(&[0; 9]).is_err());
+    writer.write(&[0; 7]).unwrap();
+    assert!(writer.finish().is_err());
+}
+
+#[test]
+fn a_file_cut_anywhere_is_refused() {
+    let (metadata, tensors) = sample();
+    let bytes = gguf(&metadata, &tensors);
+    for end in 0..bytes.len() {
+        assert!(open(&bytes[..end]).unwrap_err().to_string().contains("model.gguf"), "cut at {end}");
+    }
+    assert!(
+        matches!(open(&bytes[..bytes.len() - 1]), Err(Error::Truncated { tensor, .. }) if tensor == "vector")
+    );
+}
+
+#[test]
+fn a_huge_length_is_refused_at_its_offset() {
+    let bytes =
+        [&b"GGUF\x03\0\0\0"[..], &0_u64.to_le_bytes(), &1_u64.to_le_bytes(), &(1_u64 << 63).to_le_bytes()];
+    assert!(matches!(open(&bytes.concat()), Err(Error::Damaged { offset: 24, .. })));
+    assert!(matches!(open(b"version https://git-lfs.github.com/spec/v1\n"), Err(Error::LfsPointer { .. })));
+}
+
+#[test]
+fn a_split_set_opens_from_its_first_part() {
+    let folder = tempfile::tempdir().unwrap();
+    let part = |index: u16, tensor: &str| {
+        let mut metadata = Metadata::default();
+        metadata.set("split.no", index);
+        metadata.set("split.count", 2_u16);
+        let name = format!("m-{:05}-of-00002.gguf", index + 1);
+        save(folder.path(), &name, &gguf(&metadata, &[spec(tensor, &[4], 0)]))
+    };
+    let first = part(0, "a");
+    assert!(
+        matches!(File::open(&first), Err(Error::MissingPart { path, .. }) if path.ends_with("m-00002-of-00002.gguf"))
+    );
+    assert!(matches!(File::open(part(1, "a")), Err(Error::NotFirstPart { part: 2, .. })));
+    assert!(File::open(&first).unwrap_err().to_string().contains("`a` appears twice"));
+    part(1, "b");
+    let file = File::open(&first).unwrap();
+    assert_eq!(file.data(file.tensor("b").unwrap()), contents(&spec("b", &[4], 0)));
+}
+
+#[test]
+fn an_index_names_its_shards_freely_but_only_inside_its_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let shard = |file: &str, tensor: &str| {
+        safetensors::write(
+            &folder.path().join(file),
+            BlockType::F16,
+            &[(tensor.into(), vec![2], vec![1.0, 2.0])],
+        )
+        .unwrap();
+    };
+    let open_with = |second: &str| {
+        let index =
+            format!("\u{feff}{{\"weight_map\": {{\"a\": \"one.safetensors\",\r\n\"b\": {second:?}}}}}");
+        save(folder.path(), safetensors::INDEX, index.as_bytes());
+        Checkpoint::open(folder.path())
+    };
+    shard("one.safetensors", "a");
+    assert!(
+        matches!(open_with("mtp.safetensors"), Err(Error::MissingPart { path, .. }) if path.ends_with("mtp.safetensors"))
+    );
+    for outside in ["../one.safetensors", "/one.safetensors", "C:one", "a\\b", ""] {
+        assert!(open_with(outside).unwrap_err().to_string().contains("outside its folder"), "{outside}");
+    }
+    shard("mtp.safetensors", "b");
+    let checkpoint = open_with("mtp.safetensors").unwrap();
+    assert_eq!(checkpoint.data(&checkpoint.tensors()["b"]), [0x00, 0x3c, 0x00, 0x40]);
+}
+
+#[test]
+fn npy_files_round_trip_and_widen() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("x.npy");
+    for shape in [&[2, 1][..], &[2]] {
+        npy::write(&path, shape, &[1.5, -2.0]).unwrap();
+        assert_eq!(npy::read(&path).unwrap(), (shape.to_vec(), vec![1.5, -2.0]));
+    }
+    let read = |descr: &str, shape: &str, data: &[u8]| {
+        let header = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': {shape}, }}\n");
+        let bytes =
+            [b"\x93NUMPY\x01\0", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), data].concat();
+        npy::read(&save(folder.path(), "y.npy", &bytes)).map(|(_, values)| values)
+    };
+    assert_eq!(read("<f8", "(1,)", &0.25_f64.to_le_bytes()).unwrap(), [0.25]);
+    assert_eq!(read("<f2", "()", &[0x00, 0x3c]).unwrap(), [1.0]);
+    assert!(read("<i4", "(1,)", &[0; 4]).unwrap_err().to_string().contains("<i4"));
+    assert!(read("<f4", "(4611686018427387905, 1)", &[0; 4]).is_err());
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 1000, rng_seed: prop::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_damaged_header_is_refused_or_stays_inside_the_file(
+        changes in prop::collection::vec((4..320_usize, prop_oneof![Just(0), Just(255), any::<u8>()], 1..9_usize), 1..4),
+    ) {
+        let (metadata, tensors) = sample();
+        let mut bytes = gguf(&metadata, &tensors);
+        for (at, byte, run) in changes {
+            bytes[at..at + run].fill(byte);
+        }
+        match open(&bytes) {
+            Ok(sizes) => prop_assert!(sizes.iter().sum::<usize>() <= bytes.len()),
+            Err(error) => prop_assert!(error.to_string().contains("model.gguf")),
+        }
+    }
+}

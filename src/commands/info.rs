@@ -1,0 +1,176 @@
+//! `hf2q info`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::process::ExitCode;
+
+use hf2q_convert::{ConvertOptions, Error, Location, ModelName, Preset, ResolveOptions};
+use hf2q_formats::gguf::{self, Metadata, TensorSpec, TensorType, Value};
+use indicatif::{HumanBytes, HumanCount};
+use serde::Serialize;
+use serde_json::json;
+
+use super::convert::failure;
+use crate::failure::{Failure, Outcome};
+use crate::{output, progress};
+
+/// Show a model's settings, metadata and tensors
+///
+/// For a checkpoint, it shows the file that `convert` would make, and makes nothing.
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  hf2q info model-q4_k_m.gguf --json")]
+#[command(group = clap::ArgGroup::new("source").required(true))]
+pub struct Args {
+    /// A GGUF file, a checkpoint folder, or a Hub name with an optional preset (owner/name:q4_k_m)
+    #[arg(group = "source")]
+    model: Option<String>,
+
+    /// The same as MODEL
+    #[arg(long = "model", value_name = "MODEL", group = "source")]
+    model_flag: Option<String>,
+
+    /// List every tensor too
+    #[arg(long)]
+    tensors: bool,
+
+    /// Print one JSON value, with every tensor
+    #[arg(long)]
+    json: bool,
+}
+
+/// A tensor as it is shown.
+#[derive(Serialize)]
+pub struct Listed<'a> {
+    name: &'a str,
+    #[serde(rename = "type")]
+    ty: &'static str,
+    shape: &'a [usize],
+    bytes: usize,
+}
+
+impl<'a> Listed<'a> {
+    fn new(name: &'a str, ty: TensorType, shape: &'a [usize]) -> Self {
+        Listed { name, ty: ty.name(), shape, bytes: ty.bytes(shape).unwrap_or_default() }
+    }
+}
+
+impl<'a> From<&'a TensorSpec> for Listed<'a> {
+    fn from(tensor: &'a TensorSpec) -> Self {
+        Listed::new(&tensor.name, tensor.ty, &tensor.shape)
+    }
+}
+
+pub fn tensor_table(tensors: &[Listed]) -> String {
+    let row =
+        |t: &Listed| format!("{:<32} {:<8} {:<18} {:>12}\n", t.name, t.ty, format!("{:?}", t.shape), t.bytes);
+    let heading = format!("{:<32} {:<8} {:<18} {:>12}\n", "tensor", "type", "shape", "bytes");
+    heading + &tensors.iter().map(row).collect::<String>()
+}
+
+/// A value on one line of a terminal.
+pub fn brief(value: &Value) -> String {
+    const WIDTH: usize = 100;
+    let text = value.to_string();
+    text.char_indices().nth(WIDTH).map_or_else(|| text.clone(), |(end, _)| format!("{}…", &text[..end]))
+}
+
+#[derive(Default, Serialize)]
+struct TypeTotal {
+    tensors: usize,
+    bytes: u64,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let text = args.model.as_ref().or(args.model_flag.as_ref()).expect("clap requires one of the two");
+    let model = ModelName::parse(text)?;
+    if !matches!(model.location, Location::File(_)) {
+        let dry_run = ConvertOptions { dry_run: true, ..ConvertOptions::default() };
+        match progress::shown(|report| hf2q_convert::convert(&model, &dry_run, report)) {
+            Ok(made) => {
+                return show(
+                    args,
+                    None,
+                    made.bytes,
+                    &made.metadata,
+                    made.tensors.iter().map(Listed::from).collect(),
+                );
+            }
+            // It may be a repository of GGUF files.
+            Err(Error::NotInRepo { .. } | Error::UnknownPreset { .. } | Error::Offline { .. }) => {}
+            Err(error) => return Err(failure(error)),
+        }
+    }
+    let found = progress::shown(|report| hf2q_convert::resolve(text, &ResolveOptions::default(), report));
+    let file = gguf::File::open(found.map_err(failure)?.path)?;
+    let tensors = file.tensors().iter().map(|tensor| Listed::new(&tensor.name, tensor.ty, &tensor.shape));
+    show(args, Some(file.path()), file.size(), file.metadata(), tensors.collect())
+}
+
+fn show(args: &Args, path: Option<&Path>, bytes: u64, metadata: &Metadata, tensors: Vec<Listed>) -> Outcome {
+    let architecture = metadata.get("general.architecture").and_then(Value::as_str);
+    let setting = |name: &str| metadata.get(&format!("{}.{name}", architecture?))?.as_u64();
+    let file_type = metadata.get("general.file_type").and_then(Value::as_u64);
+    let preset = Preset::ALL.into_iter().find(|preset| file_type == Some(preset.file_type().into()));
+    let tokens =
+        metadata.get("tokenizer.ggml.tokens").and_then(Value::as_array).map(|tokens| tokens.len() as u64);
+    let parameters: u64 = tensors.iter().map(|tensor| tensor.shape.iter().product::<usize>() as u64).sum();
+    let mut types = BTreeMap::<_, TypeTotal>::new();
+    for tensor in &tensors {
+        let total = types.entry(tensor.ty).or_default();
+        total.tensors += 1;
+        total.bytes += tensor.bytes as u64;
+    }
+    let mut summary = json!({
+        "path": path.map(Path::to_string_lossy),
+        "name": metadata.get("general.name").and_then(Value::as_str),
+        "architecture": architecture,
+        "preset": preset.map(Preset::name),
+        "parameters": parameters,
+        "bytes": bytes,
+        "layers": setting("block_count"),
+        "context_length": setting("context_length"),
+        "vocab_size": tokens.or(setting("vocab_size")),
+        "chat_template": metadata.get("tokenizer.chat_template").is_some(),
+    });
+    if args.json {
+        summary["types"] = json!(types);
+        summary["metadata"] = metadata.iter().map(|(key, value)| (key, value_json(value))).collect();
+        summary["tensors"] = json!(tensors);
+        output::json(&summary)?;
+    } else {
+        summary["parameters"] = HumanCount(parameters).to_string().into();
+        summary["bytes"] = format!("{} ({})", HumanCount(bytes), HumanBytes(bytes)).into();
+        print_summary(&summary, &types, metadata)?;
+        if args.tensors {
+            output::text(format!("\n{}", tensor_table(&tensors)))?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A long array, such as a vocabulary, is given only by its type and length.
+pub fn value_json(value: &Value) -> serde_json::Value {
+    const LONGEST: usize = 1024;
+    match value.as_array() {
+        Some(array) if array.len() > LONGEST => json!({ "type": value.type_name(), "length": array.len() }),
+        _ => json!(value),
+    }
+}
+
+fn print_summary(
+    summary: &serde_json::Value,
+    types: &BTreeMap<&str, TypeTotal>,
+    metadata: &Metadata,
+) -> Result<(), Failure> {
+    for (name, value) in summary.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+        let value =
+            value.as_str().map_or_else(|| value.to_string(), |text| text.replace(char::is_control, " "));
+        output::line(format!("{:<15} {value}", name.replace('_', " ")))?;
+    }
+    output::line(format!("\n{:<8} {:>7} {:>12}", "type", "tensors", "size"))?;
+    for (ty, total) in types {
+        output::line(format!("{ty:<8} {:>7} {:>12}", total.tensors, HumanBytes(total.bytes).to_string()))?;
+    }
+    output::line("")?;
+    metadata.iter().try_for_each(|(key, value)| output::line(format!("{key:<44} {}", brief(value))))
+}

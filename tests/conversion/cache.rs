@@ -1,0 +1,51 @@
+use std::path::PathBuf;
+
+use hf2q_convert::{Error, ResolveOptions, resolve};
+
+use crate::{User, files, narrow};
+
+#[test]
+fn a_folder_is_converted_once_and_again_when_it_changes() {
+    let user = User::with(&narrow(1));
+    let stamps = || -> Vec<_> {
+        user.kept(".gguf")
+            .into_iter()
+            .map(|path| (path.metadata().unwrap().modified().unwrap(), path))
+            .collect()
+    };
+    user.runs("tiny");
+    let first = stamps();
+    assert!(first.len() == 1 && first[0].1.starts_with(user.home.path().join(".cache/hf2q/v1")));
+    user.runs("tiny:q8_0");
+    assert_eq!(stamps(), first);
+
+    narrow(2).write_checkpoint(&user.path("tiny")).unwrap();
+    user.runs("tiny");
+    let second = stamps();
+    assert!(second.len() == 1 && second[0].1 != first[0].1);
+
+    std::fs::write(&second[0].1, "damaged").unwrap();
+    user.runs("tiny");
+    user.runs("tiny:f16 --cache-dir elsewhere");
+    assert!(files(&user.path("elsewhere")).iter().any(|path| path.ends_with("f16.gguf")));
+}
+
+#[test]
+fn the_best_preset_that_fits_is_chosen() {
+    let user = User::with(&hf2q_convert::tiny::Tiny::default());
+    let chosen = |tag: &str, memory: u64| -> Result<PathBuf, Error> {
+        let options = ResolveOptions {
+            memory: Some(memory),
+            cache_dir: Some(user.path("cache")),
+            ..Default::default()
+        };
+        let found = resolve(&format!("{}{tag}", user.path("tiny").display()), &options, &|_| {})?;
+        assert_eq!(found.id, "tiny");
+        Ok(found.path.file_name().unwrap().into())
+    };
+    // The weights take 0.98 MB in q8_0, 0.76 MB in q6_k and 0.54 MB in q4_0.
+    assert_eq!(chosen("", u64::MAX).unwrap().as_os_str(), "q8_0.gguf");
+    assert_eq!(chosen("", 1_000_000).unwrap().as_os_str(), "q6_k.gguf");
+    assert!(matches!(chosen("", 600_000), Err(Error::TooLarge { .. })));
+    assert_eq!(chosen(":f16", 600_000).unwrap().as_os_str(), "f16.gguf");
+}
