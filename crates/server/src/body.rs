@@ -15,6 +15,8 @@ use crate::error::ApiError;
 const MAX_BYTES: usize = 16 << 20;
 /// Many clients read no answer until they have sent everything, so this much is read and dropped.
 const MAX_DISCARDED: usize = 16 * MAX_BYTES;
+/// A parsed value takes dozens of times the two bytes that can spell it.
+const MAX_VALUES: usize = 2_000_000;
 const MAX_TIME: Duration = Duration::from_secs(60);
 
 pub(crate) struct JsonBody(Value);
@@ -53,11 +55,26 @@ async fn read(body: Body) -> Result<Vec<u8>, ApiError> {
             bytes.extend_from_slice(&part);
         }
     }
-    if size > MAX_BYTES {
-        let message = format!("the request's body is over {} MiB. Send less", MAX_BYTES >> 20);
+    if size > MAX_BYTES || count_values(&bytes) > MAX_VALUES {
+        let message =
+            format!("the request's body is over {} MiB or {MAX_VALUES} values. Send less", MAX_BYTES >> 20);
         return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
     }
     Ok(bytes)
+}
+
+/// Every value inside another follows a comma or an opening bracket that is outside a string.
+fn count_values(json: &[u8]) -> usize {
+    let (mut count, mut in_string, mut bytes) = (0, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            b',' | b'[' | b'{' if !in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 impl JsonBody {
@@ -81,5 +98,13 @@ impl JsonBody {
                 plain.iter().fold(error.inner().to_string(), |text, (rust, plain)| text.replace(rust, plain));
             ApiError::invalid(&error.path().to_string(), problem)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn punctuation_in_a_string_is_not_a_value() {
+        assert_eq!(super::count_values(br#"{"a,": ["[,\",{\\", 2]}"#), 3);
     }
 }
