@@ -1,0 +1,141 @@
+//! Finds the best adapter, and what its kernels may rely on.
+
+use wgpu::{Adapter, Backend, Backends, CooperativeScalarType, DeviceType, Features};
+
+use crate::Error;
+
+/// Turns off what an adapter has, so that it runs the kernels of a lesser one.
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// Whether narrow steps may use int8 dot products.
+    pub int8_dots: bool,
+    /// Whether wide steps may use cooperative matrices, and with them subgroups and f16.
+    pub matrices: bool,
+    /// Whether matrices may be loaded from arrays of vectors, which Metal cannot do.
+    pub packed_tiles: bool,
+    /// The largest buffer that a kernel may read.
+    pub binding_bytes: u64,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        // Kernels index f16 values with 32 bits.
+        Self { int8_dots: true, matrices: true, packed_tiles: true, binding_bytes: 1 << 32 }
+    }
+}
+
+/// Square matrices of f16 that a subgroup multiplies into f32.
+#[derive(Clone, Copy, Debug)]
+pub struct Matrix {
+    pub size: usize,
+    pub subgroup: usize,
+}
+
+/// Everything that the choice of a kernel depends on, besides the graph.
+#[derive(Clone, Copy, Debug)]
+pub struct Abilities {
+    pub int8_dots: bool,
+    pub matrix: Option<Matrix>,
+    pub packed_tiles: bool,
+    /// Whether to write loops out in full. A software renderer would spend minutes compiling that.
+    pub unroll: bool,
+    pub workgroup_bytes: usize,
+    pub binding_bytes: u64,
+}
+
+pub const MATRIX_FEATURES: Features =
+    Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
+
+impl Abilities {
+    pub fn of(adapter: &Adapter, options: Options) -> Self {
+        let (info, limits) = (adapter.get_info(), adapter.limits());
+        let is_metal = info.backend == Backend::Metal;
+        Self {
+            int8_dots: options.int8_dots && !is_metal,
+            matrix: matrix_of(adapter).filter(|_| options.matrices),
+            packed_tiles: options.packed_tiles && !is_metal,
+            unroll: info.device_type != DeviceType::Cpu,
+            workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
+            binding_bytes: options
+                .binding_bytes
+                .min(limits.max_storage_buffer_binding_size)
+                .min(limits.max_buffer_size),
+        }
+    }
+}
+
+fn matrix_of(adapter: &Adapter) -> Option<Matrix> {
+    let info = adapter.get_info();
+    // The kernels need to know the size. wgpu reports a range on Metal, but Apple's GPUs all have 32.
+    let subgroup = match info.backend {
+        Backend::Metal => info.name.starts_with("Apple").then_some(32),
+        _ => (info.subgroup_min_size == info.subgroup_max_size).then_some(info.subgroup_min_size as usize),
+    }?;
+    let shapes = adapter.cooperative_matrix_properties();
+    let has_shape = |size: usize| {
+        shapes.iter().any(|shape| {
+            [shape.m_size, shape.n_size, shape.k_size] == [size as u32; 3]
+                && (shape.ab_type, shape.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+        })
+    };
+    let size = [16, 8].into_iter().find(|&size| has_shape(size) && (size..=32).contains(&subgroup))?;
+    adapter.features().contains(MATRIX_FEATURES).then_some(Matrix { size, subgroup })
+}
+
+pub fn best(allow_software: bool) -> Result<Adapter, Error> {
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+        backends: Backends::PRIMARY,
+        flags: wgpu::InstanceFlags::empty(),
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    });
+    let rank = |adapter: &Adapter| {
+        let info = adapter.get_info();
+        let kind = match info.device_type {
+            DeviceType::DiscreteGpu => 0,
+            DeviceType::IntegratedGpu => 1,
+            DeviceType::VirtualGpu | DeviceType::Other => 2,
+            DeviceType::Cpu => 3,
+        };
+        // Where one card has both, only Vulkan gives its matrix units.
+        (kind, info.backend == Backend::Dx12, std::cmp::Reverse(memory(adapter)))
+    };
+    let adapters = pollster::block_on(instance.enumerate_adapters(Backends::PRIMARY));
+    let adapter = adapters.into_iter().min_by_key(rank).ok_or(Error::NoAdapter)?;
+    let info = adapter.get_info();
+    if info.device_type == DeviceType::Cpu && !allow_software {
+        return Err(Error::OnlySoftware { name: info.name });
+    }
+    Ok(adapter)
+}
+
+/// The card's own memory, or the share of the machine's that a GPU without any may take.
+pub fn memory(adapter: &Adapter) -> u64 {
+    let (info, host) = (adapter.get_info(), hf2q_graph::host_memory());
+    match (vulkan_heap(adapter), info.device_type) {
+        (Some(heap), DeviceType::IntegratedGpu | DeviceType::Cpu) => heap.min(host),
+        (Some(heap), _) => heap,
+        // macOS lets the GPU hold at least two thirds of unified memory.
+        (None, _) if info.backend == Backend::Metal => host / 3 * 2,
+        // Windows lends any adapter up to half.
+        (None, _) => host / 2,
+    }
+}
+
+#[cfg(any(target_os = "linux", windows))]
+#[allow(unsafe_code)]
+fn vulkan_heap(adapter: &Adapter) -> Option<u64> {
+    const DEVICE_LOCAL: u32 = 1;
+    // SAFETY: the handles are live while `adapter` is, and the query neither changes nor destroys them.
+    let properties = unsafe {
+        let adapter = adapter.as_hal::<wgpu::hal::api::Vulkan>()?;
+        let instance = adapter.shared_instance().raw_instance();
+        instance.get_physical_device_memory_properties(adapter.raw_physical_device())
+    };
+    let heaps = properties.memory_heaps_as_slice().iter();
+    heaps.filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0).map(|heap| heap.size).max()
+}
+
+#[cfg(not(any(target_os = "linux", windows)))]
+fn vulkan_heap(_: &Adapter) -> Option<u64> {
+    None
+}

@@ -1,0 +1,126 @@
+//! An open device. Invariant: whatever wgpu reports comes back as an [`Error`], not as its default panic.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, OnceLock};
+
+use hf2q_graph::{Error, PackedWeights};
+use wgpu::{Buffer, BufferUsages, ErrorFilter};
+
+use crate::adapter::{self, Abilities, MATRIX_FEATURES, Options};
+use crate::shaders::Shaders;
+
+pub struct Context {
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub abilities: Abilities,
+    pub memory: u64,
+    pub shaders: Shaders,
+    /// Each matrix's pieces.
+    pub matrices: PackedWeights<Vec<Buffer>>,
+    pub vectors: PackedWeights<Buffer>,
+    /// Why the device can no longer be used.
+    fault: Arc<OnceLock<String>>,
+}
+
+impl Context {
+    pub fn open(adapter: &wgpu::Adapter, options: Options) -> Result<Self, crate::Error> {
+        let abilities = Abilities::of(adapter, options);
+        let descriptor = wgpu::DeviceDescriptor {
+            required_features: abilities.matrix.map(|_| MATRIX_FEATURES).unwrap_or_default(),
+            required_limits: adapter.limits(),
+            #[allow(unsafe_code)]
+            // SAFETY: the only experimental feature is cooperative matrices, in a shape that the adapter lists.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+            ..Default::default()
+        };
+        let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
+            .map_err(|cause| crate::Error::Refused { name: adapter.get_info().name, cause: cause.to_string() })?;
+
+        let fault = Arc::new(OnceLock::new());
+        let (lost, uncaught) = (fault.clone(), fault.clone());
+        device.set_device_lost_callback(move |_, why| _ = lost.set(format!("it was lost ({why})")));
+        device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| _ = uncaught.set(error.to_string())));
+        Ok(Self {
+            device,
+            queue,
+            abilities,
+            memory: adapter::memory(adapter),
+            shaders: Shaders::default(),
+            matrices: PackedWeights::default(),
+            vectors: PackedWeights::default(),
+            fault,
+        })
+    }
+
+    /// Runs `work`, and fails if wgpu objected to any of it. `what` and `bytes` describe a lack of memory.
+    pub fn checked<T>(&self, what: &str, bytes: u64, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+        let [invalid, internal, exhausted] = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory]
+            .map(|filter| self.device.push_error_scope(filter));
+        let result = work();
+        let [exhausted, internal, invalid] = [exhausted, internal, invalid].map(|scope| pollster::block_on(scope.pop()));
+        if exhausted.is_some() {
+            return Err(Error::OutOfMemory { what: what.to_owned(), bytes });
+        }
+        match self.fault.get().cloned().or_else(|| internal.or(invalid).map(|error| error.to_string())) {
+            Some(fault) => Err(Error::Failed(fault)),
+            None => result,
+        }
+    }
+
+    /// A buffer of zeros that kernels can read and write.
+    pub fn storage(&self, what: &str, bytes: u64) -> Result<Buffer, Error> {
+        if bytes > self.abilities.binding_bytes {
+            let what = format!("{what}, since this GPU's buffers hold at most {}", self.abilities.binding_bytes);
+            return Err(Error::OutOfMemory { what, bytes });
+        }
+        self.buffer(what, bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC)
+    }
+
+    /// A buffer that the host can read.
+    pub fn readable(&self, what: &str, bytes: u64) -> Result<Buffer, Error> {
+        self.buffer(what, bytes, BufferUsages::MAP_READ)
+    }
+
+    fn buffer(&self, what: &str, bytes: u64, usage: BufferUsages) -> Result<Buffer, Error> {
+        let descriptor = wgpu::BufferDescriptor {
+            label: Some(what),
+            // A binding must hold at least one element.
+            size: bytes.max(16),
+            usage: usage | BufferUsages::COPY_DST,
+            mapped_at_creation: false,
+        };
+        self.checked(what, bytes, || Ok(self.device.create_buffer(&descriptor)))
+    }
+
+    /// Waits for everything that was submitted.
+    pub fn wait(&self) -> Result<(), Error> {
+        // wgpu panics here if the device is lost during the wait.
+        match catch_unwind(AssertUnwindSafe(|| self.device.poll(wgpu::PollType::wait_indefinitely()))) {
+            Ok(polled) => polled.map(drop).map_err(|error| Error::Failed(error.to_string())),
+            Err(_) => Err(Error::Failed(self.fault.get_or_init(|| "it stopped answering".to_owned()).clone())),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU or lavapipe"]
+    fn faults_become_errors() {
+        let context = Context::open(&adapter::best(true).unwrap(), Options::default()).unwrap();
+        let buffer = context.storage("a test", 16).unwrap();
+        let write = |offset| {
+            context.checked("a test", 4, || {
+                context.queue.write_buffer(&buffer, offset, &[0; 4]);
+                context.queue.submit([]);
+                context.wait()
+            })
+        };
+        assert!(matches!(write(16), Err(Error::Failed(_))));
+        write(0).expect("a refused call leaves the device usable");
+        context.device.destroy();
+        assert!(matches!(write(0), Err(Error::Failed(_))));
+    }
+}

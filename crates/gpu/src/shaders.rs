@@ -1,0 +1,120 @@
+//! Renders the templates in `wgsl`, and compiles each distinct kernel once.
+
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use hf2q_graph::Error;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Environment, UndefinedBehavior};
+
+use crate::kernel::Kernel;
+
+macro_rules! files {
+    ($($name:literal),* $(,)?) => { [$(($name, include_str!(concat!("wgsl/", $name)))),*] };
+}
+
+/// Each is rendered after `PRELUDE`.
+const KERNELS: [(&str, &str); 8] = files![
+    "attend_matrix.wgsl",
+    "attend_span.wgsl",
+    "map.wgsl",
+    "matmul_matrix.wgsl",
+    "matmul_plain.wgsl",
+    "matvec.wgsl",
+    "norm.wgsl",
+    "stage.wgsl",
+];
+const PRELUDE: &str = concat!(include_str!("wgsl/common.wgsl"), include_str!("wgsl/tail.wgsl"));
+const INCLUDES: [(&str, &str); 9] = files![
+    "blocks/affine.wgsl",
+    "blocks/f32.wgsl",
+    "blocks/half.wgsl",
+    "blocks/q6_k.wgsl",
+    "blocks/q8_0.wgsl",
+    "blocks/simple.wgsl",
+    "reduce.wgsl",
+    "spans.wgsl",
+    "weights.wgsl",
+];
+
+static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::new(|| {
+    let mut templates = Environment::new();
+    templates.set_syntax(SyntaxConfig::builder().line_statement_prefix("#").build()?);
+    templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+    for (name, source) in INCLUDES {
+        templates.add_template(name, source)?;
+    }
+    for (name, source) in KERNELS {
+        templates.add_template_owned(name, [PRELUDE, source].concat())?;
+    }
+    Ok(templates)
+});
+
+pub fn source_of(kernel: &Kernel) -> Result<String, Error> {
+    let failed = |error: &minijinja::Error| Error::Failed(format!("a kernel's template is faulty: {error:#}"));
+    let template = TEMPLATES.as_ref().map_err(failed)?.get_template(kernel.template);
+    template.and_then(|template| template.render(&kernel.arguments)).map_err(|error| failed(&error))
+}
+
+#[derive(Clone)]
+pub struct Pipeline {
+    pub pipeline: wgpu::ComputePipeline,
+    pub layout: wgpu::BindGroupLayout,
+}
+
+/// By template and arguments, which are the same from layer to layer.
+#[derive(Default)]
+pub struct Shaders(Mutex<HashMap<(&'static str, String), Pipeline>>);
+
+impl Shaders {
+    pub fn pipeline(&self, context: &crate::Context, kernel: &Kernel) -> Result<Pipeline, Error> {
+        let key = (kernel.template, kernel.arguments.to_string());
+        let compiled = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(found) = compiled().get(&key) {
+            return Ok(found.clone());
+        }
+        let source = source_of(kernel)?;
+        let bytes = source.len() as u64;
+        let pipeline = context.checked("a kernel", bytes, || Ok(compile(&context.device, kernel, source)))?;
+        compiled().insert(key, pipeline.clone());
+        Ok(pipeline)
+    }
+}
+
+fn compile(device: &wgpu::Device, kernel: &Kernel, source: String) -> Pipeline {
+    let label = Some(kernel.template);
+    let descriptor = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
+    #[allow(unsafe_code)]
+    // SAFETY: the source is our own. Its indices follow from the sizes that its buffers are made with and
+    // from a batch that `BatchRules` passed, its loops are bounded by the same, and no divisor is zero.
+    let module = unsafe { device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) };
+
+    let entries: Vec<_> = (0..)
+        .zip(&kernel.bindings)
+        .map(|(binding, bound)| wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer {
+                ty: wgpu::BufferBindingType::Storage { read_only: !bound.is_written },
+                has_dynamic_offset: false,
+                // Stated here, it is not checked at each dispatch.
+                min_binding_size: wgpu::BufferSize::new(16),
+            },
+            count: None,
+        })
+        .collect();
+    let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
+    let layouts = wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
+    let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+        label,
+        layout: Some(&device.create_pipeline_layout(&layouts)),
+        module: &module,
+        entry_point: None,
+        compilation_options: wgpu::PipelineCompilationOptions {
+            zero_initialize_workgroup_memory: false,
+            ..Default::default()
+        },
+        cache: None,
+    });
+    Pipeline { pipeline, layout }
+}

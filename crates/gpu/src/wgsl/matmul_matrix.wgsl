@@ -1,0 +1,164 @@
+// Products for a wide step, on matrix units. A workgroup makes a tile of rows by outputs, two runs
+// deep at a time: while it multiplies one pair, it decodes the next and fetches the one after.
+#include "weights.wgsl"
+
+const TILE_ROWS = {{ tile_rows }}u;
+const TILE_OUTPUTS = {{ tile_outputs }}u;
+const SUBGROUP = {{ subgroup }}u;
+const STEPS = {{ steps }}u;
+// The matrices that a subgroup holds, and the subgroups across the tile.
+const DOWN = {{ down }}u;
+const ACROSS = {{ across }}u;
+const SUBGROUPS_ACROSS = TILE_OUTPUTS / (ACROSS * MATRIX);
+
+// A line is 32 values of a row or an output, and 8 of padding, which spreads lines over the banks.
+// There are two tiles, each with the rows' lines and then the outputs'.
+const LINES = TILE_ROWS + TILE_OUTPUTS;
+#if packed_tiles
+const EIGHT = 1u;
+var<workgroup> tiles: array<vec4<u32>, 2u * LINES * STRIDE>;
+
+fn put(nth: u32, values: vec4<u32>) { tiles[nth] = values; }
+#else
+const EIGHT = 8u;
+var<workgroup> tiles: array<f16, 2u * LINES * STRIDE>;
+
+fn put(nth: u32, values: vec4<u32>) {
+    #for i in range(8)
+    tiles[nth + {{ i }}u] = bitcast<vec2<f16>>(values[{{ i // 2 }}])[{{ i % 2 }}];
+    #endfor
+}
+#endif
+const STRIDE = 5u * EIGHT;
+
+// One matrix for each subgroup.
+var<workgroup> results: array<f32, THREADS / SUBGROUP * MATRIX * MATRIX>;
+
+fn source(at: At) -> f32 { return results[at.cell] * {{ factors }}[at.row]; }
+
+struct Halves { first: vec4<u32>, second: vec4<u32> }
+
+fn put_run(line: u32, nth: u32, halves: Halves) {
+    put(line * STRIDE + 2u * nth * EIGHT, halves.first);
+    put(line * STRIDE + (2u * nth + 1u) * EIGHT, halves.second);
+}
+
+fn fetch_operand(row: u32, run: u32) -> Halves {
+    let nth = 2u * (run * {{ operand_rows }}u + row);
+    return Halves({{ operand }}[nth], {{ operand }}[nth + 1u]);
+}
+
+// In f16, 0x6400 plus a byte is 1024 plus that byte, which is cheaper than a conversion.
+fn scaled(codes: u32, scale: vec2<f16>, offset: vec2<f16>) -> vec2<u32> {
+    let even = bitcast<vec2<f16>>((codes & 0x00ff00ffu) ^ 0x64806480u) - 1152.0h;
+    let odd = bitcast<vec2<f16>>(((codes >> 8u) & 0x00ff00ffu) ^ 0x64806480u) - 1152.0h;
+    return vec2(bitcast<u32>(fma(even, scale, offset)), bitcast<u32>(fma(odd, scale, offset)));
+}
+
+// Each four values are in the order 0, 2, 1, 3, as the operand's are.
+#for weight in weights
+#set w = weight.name
+fn halves_{{ w }}(fetched: Fetched_{{ w }}, run: u32) -> Halves {
+    let decoded = decode_{{ w }}(fetched, run);
+    #if not weight.is_float
+    let scale = vec2(f16(decoded.scale));
+    let offset = vec2(f16(-decoded.offset));
+    #endif
+    #for i in range(4)
+    #if weight.is_float
+    let four_{{ i }} = vec2(pack2x16float(decoded[{{ i }}].xz), pack2x16float(decoded[{{ i }}].yw));
+    #else
+    let four_{{ i }} = scaled(decoded.codes[{{ i }}], scale, offset);
+    #endif
+    #endfor
+    return Halves(vec4(four_0, four_1), vec4(four_2, four_3));
+}
+#endfor
+
+#set row_jobs = 2 * tile_rows // threads
+#set output_jobs = 2 * tile_outputs // threads
+
+#macro fetch(part, step)
+#call repeat("nth", row_jobs)
+let job = nth * THREADS + thread;
+next_rows[nth] = fetch_operand(first_row + job % TILE_ROWS, 2u * {{ step }} + job / TILE_ROWS);
+#endcall
+#call repeat("nth", output_jobs)
+let job = nth * THREADS + thread;
+let output = min(tile * TILE_OUTPUTS + job % TILE_OUTPUTS, {{ part.outputs - 1 }}u);
+let run = 2u * {{ step }} + job / TILE_OUTPUTS;
+next_outputs[nth] = fetch_{{ part.weights[0] }}(place_{{ part.weights[0] }}(output, run / 16u), run % 16u);
+#endcall
+#endmacro
+
+#macro fill(part, step)
+#call repeat("nth", row_jobs)
+let job = nth * THREADS + thread;
+put_run({{ step }} % 2u * LINES + job % TILE_ROWS, job / TILE_ROWS, next_rows[nth]);
+#endcall
+#call repeat("nth", output_jobs)
+let job = nth * THREADS + thread;
+let halves = halves_{{ part.weights[0] }}(next_outputs[nth], (2u * {{ step }} + job / TILE_OUTPUTS) % 16u);
+put_run({{ step }} % 2u * LINES + TILE_ROWS + job % TILE_OUTPUTS, job / TILE_OUTPUTS, halves);
+#endcall
+#endmacro
+
+#for part in parts
+#set id = loop.index0
+fn part_{{ id }}(first_row: u32, tile: u32, subgroup: u32, lane: u32) {
+    let thread = subgroup * SUBGROUP + lane;
+    let own_row = subgroup / SUBGROUPS_ACROSS * DOWN * MATRIX;
+    let own_output = subgroup % SUBGROUPS_ACROSS * ACROSS * MATRIX;
+    #for nth in range(down * across)
+    var sums_{{ nth }}: Sums;
+    #endfor
+    var next_rows: array<Halves, {{ row_jobs }}>;
+    var next_outputs: array<Fetched_{{ part.weights[0] }}, {{ output_jobs }}>;
+    {{ fetch(part, "0u") }}
+    {{ fill(part, "0u") }}
+    {{ fetch(part, "min(1u, STEPS - 1u)") }}
+    workgroupBarrier();
+
+    for (var step = 0u; step < STEPS; step++) {
+        {{ fill(part, "(step + 1u)") }}
+        {{ fetch(part, "min(step + 2u, STEPS - 1u)") }}
+        #call repeat("depth", 32 // matrix)
+        let first = step % 2u * LINES * STRIDE + depth * MATRIX / 8u * EIGHT;
+        #for j in range(across)
+        let right_{{ j }} = coopLoad<Right>(&tiles[first + (TILE_ROWS + own_output + {{ j }}u * MATRIX) * STRIDE], STRIDE);
+        #endfor
+        #for i in range(down)
+        let left_{{ i }} = coopLoadT<Left>(&tiles[first + (own_row + {{ i }}u * MATRIX) * STRIDE], STRIDE);
+        #for j in range(across)
+        sums_{{ i * across + j }} = coopMultiplyAdd(left_{{ i }}, right_{{ j }}, sums_{{ i * across + j }});
+        #endfor
+        #endfor
+        #endcall
+        workgroupBarrier();
+    }
+
+    let first_cell = subgroup * MATRIX * MATRIX;
+    for (var nth = 0u; nth < DOWN * ACROSS; nth++) {
+        #for nth in range(down * across)
+        if nth == {{ nth }}u { coopStoreT(sums_{{ nth }}, &results[first_cell], MATRIX); }
+        #endfor
+        workgroupBarrier();
+        #call repeat("turn", matrix * matrix // subgroup)
+        let cell = turn * SUBGROUP + lane;
+        let row = first_row + own_row + nth / ACROSS * MATRIX + cell / MATRIX;
+        let output = tile * TILE_OUTPUTS + own_output + nth % ACROSS * MATRIX + cell % MATRIX;
+        finish_{{ id }}(At(row, {{ part.first_output }}u + output, first_cell + cell), row < row_count());
+        #endcall
+        workgroupBarrier();
+    }
+}
+#endfor
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) group: vec3<u32>,
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(subgroup_invocation_id) lane: u32,
+) {
+    {{ each_part("group.x * TILE_ROWS", "subgroup, lane") }}
+}

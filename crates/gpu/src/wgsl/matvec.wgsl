@@ -1,0 +1,105 @@
+// Products for a narrow step. A workgroup makes 16 outputs for `ROWS` rows, and a thread takes one
+// output's share of the spans. Each row's sum has the same order whatever `ROWS` is.
+//
+// A span of the operand is 16 runs of values (int8 codes and then each run's scale and sum, or f32),
+// and then each run's sum of squares, from which a fused norm is applied to the result.
+#include "weights.wgsl"
+
+const ROWS = {{ rows }}u;
+const SPANS = {{ spans }}u;
+const SPAN_WORDS = {{ span_words }}u;
+const SPLITS = THREADS / 16u;
+
+// For each of a part's weights, each row and each thread.
+var<workgroup> partial_sums: array<f32, 2u * ROWS * THREADS>;
+var<workgroup> partial_squares: array<f32, ROWS * SPLITS>;
+var<workgroup> results: array<f32, ROWS * 16u>;
+
+fn source(at: At) -> f32 { return results[at.cell]; }
+
+fn floats(nth: u32) -> vec4<f32> { return bitcast<vec4<f32>>({{ operand }}[nth]); }
+
+#for part in parts
+fn part_{{ loop.index0 }}(first_row: u32, tile: u32, thread: u32) {
+    let output = 16u * tile + thread % 16u;
+    var sums: array<f32, 2u * ROWS>;
+    var squares: array<vec4<f32>, ROWS>;
+    for (var span = thread / 16u; span < SPANS; span += SPLITS) {
+        let first_word = (first_row * SPANS + span) * SPAN_WORDS;
+        #call repeat("run", 16)
+        #for w in part.weights
+        let {{ w }}_run = {{ "decode" if int8 else "values" }}_{{ w }}(fetch_{{ w }}(place_{{ w }}(output, span), run), run);
+        #endfor
+        #call repeat("row", rows)
+        let x = first_word + row * SPANS * SPAN_WORDS;
+        #if int8
+        let codes = {{ operand }}[x + run];
+        let lines = floats(x + 16u + run / 2u);
+        let line = select(lines.xy, lines.zw, run % 2u == 1u);
+        #else
+        let values = mat4x4(floats(x + 4u * run), floats(x + 4u * run + 1u), floats(x + 4u * run + 2u), floats(x + 4u * run + 3u));
+        #endif
+        #for w in part.weights
+        {
+            var sum = sums[{{ loop.index0 }}u * ROWS + row];
+            #if int8
+            let w = {{ w }}_run;
+            let whole = dot4I8Packed(w.codes.x, codes.x) + dot4I8Packed(w.codes.y, codes.y)
+                + dot4I8Packed(w.codes.z, codes.z) + dot4I8Packed(w.codes.w, codes.w);
+            sum = fma(w.scale * line.x, f32(whole), fma(-w.offset, line.y, sum));
+            #else
+            #for i in range(16)
+            sum = fma({{ w }}_run[{{ i // 4 }}][{{ i % 4 }}], values[{{ i // 4 }}][{{ i % 4 }}], sum);
+            #endfor
+            #endif
+            sums[{{ loop.index0 }}u * ROWS + row] = sum;
+        }
+        #endfor
+        #endcall
+        #endcall
+        #if eps
+        #call repeat("row", rows)
+        let end = first_word + (row * SPANS + 1u) * SPAN_WORDS;
+        squares[row] += (floats(end - 4u) + floats(end - 3u)) + (floats(end - 2u) + floats(end - 1u));
+        #endcall
+        #endif
+    }
+    #call repeat("nth", rows * (part.weights | length))
+    partial_sums[nth * THREADS + thread] = sums[nth];
+    #endcall
+    #if eps
+    if thread % 16u == 0u {
+        #call repeat("row", rows)
+        partial_squares[row * SPLITS + thread / 16u] = (squares[row].x + squares[row].y) + (squares[row].z + squares[row].w);
+        #endcall
+    }
+    #endif
+    workgroupBarrier();
+
+    let row = thread / 16u;
+    if row < ROWS {
+        var total = vec3(0.0);
+        #call repeat("split", threads // 16)
+        let nth = row * THREADS + 16u * split + thread % 16u;
+        total.x += partial_sums[nth];
+        #if part.activation
+        total.y += partial_sums[ROWS * THREADS + nth];
+        #endif
+        #if eps
+        total.z += partial_squares[row * SPLITS + split];
+        #endif
+        #endcall
+        #if eps
+        total *= inverseSqrt(fma(total.z, 1.0 / {{ columns }}.0, {{ eps }}));
+        #endif
+        results[thread] = {{ part.activation ~ "(total.x) * total.y" if part.activation else "total.x" }};
+    }
+    workgroupBarrier();
+    finish_{{ loop.index0 }}(At(first_row + row, {{ part.first_output }}u + output, thread), row < ROWS && first_row + row < row_count());
+}
+#endfor
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    {{ each_part("group.x * ROWS", "thread") }}
+}
