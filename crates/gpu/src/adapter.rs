@@ -11,7 +11,7 @@ pub struct Options {
     pub int8_dots: bool,
     /// Whether wide steps may use cooperative matrices, and with them subgroups and f16.
     pub matrices: bool,
-    /// Whether matrices may be loaded from arrays of vectors, which Metal cannot do.
+    /// Whether matrices may be loaded from arrays of vectors, which is faster on NVIDIA's driver.
     pub packed_tiles: bool,
     /// The largest buffer that a kernel may read.
     pub binding_bytes: u64,
@@ -43,17 +43,19 @@ pub struct Abilities {
     pub binding_bytes: u64,
 }
 
+const NVIDIA: u32 = 0x10de;
+
 pub const MATRIX_FEATURES: Features =
     Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
 
 impl Abilities {
     pub fn of(adapter: &Adapter, options: Options) -> Self {
         let (info, limits) = (adapter.get_info(), adapter.limits());
-        let is_metal = info.backend == Backend::Metal;
         Self {
-            int8_dots: options.int8_dots && !is_metal,
+            int8_dots: options.int8_dots && info.backend != Backend::Metal,
             matrix: matrix_of(adapter).filter(|_| options.matrices),
-            packed_tiles: options.packed_tiles && !is_metal,
+            // lavapipe, for one, computes wrong addresses for such loads.
+            packed_tiles: options.packed_tiles && info.vendor == NVIDIA,
             unroll: info.device_type != DeviceType::Cpu,
             workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
             binding_bytes: options

@@ -33,8 +33,9 @@ impl Context {
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             ..Default::default()
         };
-        let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
-            .map_err(|cause| crate::Error::Refused { name: adapter.get_info().name, cause: cause.to_string() })?;
+        let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).map_err(|cause| {
+            crate::Error::Refused { name: adapter.get_info().name, cause: cause.to_string() }
+        })?;
 
         let fault = Arc::new(OnceLock::new());
         let (lost, uncaught) = (fault.clone(), fault.clone());
@@ -53,11 +54,18 @@ impl Context {
     }
 
     /// Runs `work`, and fails if wgpu objected to any of it. `what` and `bytes` describe a lack of memory.
-    pub fn checked<T>(&self, what: &str, bytes: u64, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-        let [invalid, internal, exhausted] = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory]
-            .map(|filter| self.device.push_error_scope(filter));
+    pub fn checked<T>(
+        &self,
+        what: &str,
+        bytes: u64,
+        work: impl FnOnce() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let [invalid, internal, exhausted] =
+            [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory]
+                .map(|filter| self.device.push_error_scope(filter));
         let result = work();
-        let [exhausted, internal, invalid] = [exhausted, internal, invalid].map(|scope| pollster::block_on(scope.pop()));
+        let [exhausted, internal, invalid] =
+            [exhausted, internal, invalid].map(|scope| pollster::block_on(scope.pop()));
         if exhausted.is_some() {
             return Err(Error::OutOfMemory { what: what.to_owned(), bytes });
         }
@@ -70,7 +78,8 @@ impl Context {
     /// A buffer of zeros that kernels can read and write.
     pub fn storage(&self, what: &str, bytes: u64) -> Result<Buffer, Error> {
         if bytes > self.abilities.binding_bytes {
-            let what = format!("{what}, since this GPU's buffers hold at most {}", self.abilities.binding_bytes);
+            let what =
+                format!("{what}, since this GPU's buffers hold at most {}", self.abilities.binding_bytes);
             return Err(Error::OutOfMemory { what, bytes });
         }
         self.buffer(what, bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC)
@@ -97,7 +106,9 @@ impl Context {
         // wgpu panics here if the device is lost during the wait.
         match catch_unwind(AssertUnwindSafe(|| self.device.poll(wgpu::PollType::wait_indefinitely()))) {
             Ok(polled) => polled.map(drop).map_err(|error| Error::Failed(error.to_string())),
-            Err(_) => Err(Error::Failed(self.fault.get_or_init(|| "it stopped answering".to_owned()).clone())),
+            Err(_) => {
+                Err(Error::Failed(self.fault.get_or_init(|| "it stopped answering".to_owned()).clone()))
+            }
         }
     }
 }

@@ -69,7 +69,11 @@ impl<'g> Fuser<'g> {
             Op::RmsNorm { .. } if self.absorbed_norm(id).is_some() => {}
             Op::RmsNorm { x, gain, eps } => {
                 self.take(id);
-                self.tasks.push(Task::Norm { x: *x, norm: Norm { gain: gain.clone(), eps: *eps }, result: id });
+                self.tasks.push(Task::Norm {
+                    x: *x,
+                    norm: Norm { gain: gain.clone(), eps: *eps },
+                    result: id,
+                });
             }
             Op::Matmul { x, .. } => self.products(id, *x),
             Op::Bias { x, .. } | Op::Gated { up: x, .. } | Op::Add { a: x, .. } | Op::Rope { x, .. } => {
@@ -84,7 +88,9 @@ impl<'g> Fuser<'g> {
                     }
                 }
             }
-            Op::Attend { q, log, attention } => self.attend(id, Attend { q: *q, log: *log, attention: *attention }),
+            Op::Attend { q, log, attention } => {
+                self.attend(id, Attend { q: *q, log: *log, attention: *attention })
+            }
         }
     }
 
@@ -115,7 +121,8 @@ impl<'g> Fuser<'g> {
     /// The input and the parameters of a norm of whole rows that only products read.
     fn absorbed_norm(&self, id: ValueId) -> Option<(ValueId, Norm)> {
         let Op::RmsNorm { x, gain, eps } = self.op(id) else { return None };
-        let feeds_products = self.readers[id.0].iter().all(|&reader| matches!(self.op(reader), Op::Matmul { .. }));
+        let feeds_products =
+            self.readers[id.0].iter().all(|&reader| matches!(self.op(reader), Op::Matmul { .. }));
         (feeds_products && !self.kept.contains(&id) && gain.columns() == self.graph.node(id).width)
             .then(|| (*x, Norm { gain: gain.clone(), eps: *eps }))
     }
@@ -154,8 +161,11 @@ impl<'g> Fuser<'g> {
         let mut appends = Vec::new();
         for &reader in &self.readers[value.0] {
             if let Op::Log { log, append: Some((keys, values)) } = *self.op(reader) {
-                let sides = [(keys, Side::Keys), (values, Side::Values)].into_iter().filter(|(x, _)| *x == value);
-                appends.extend(sides.map(|(_, side)| (log, side)).filter(|append| self.appended.insert(*append)));
+                let sides =
+                    [(keys, Side::Keys), (values, Side::Values)].into_iter().filter(|(x, _)| *x == value);
+                appends.extend(
+                    sides.map(|(_, side)| (log, side)).filter(|append| self.appended.insert(*append)),
+                );
             }
         }
         Tail { steps, value, is_stored: true, appends, operand: None }
@@ -173,9 +183,11 @@ impl<'g> Fuser<'g> {
 
     fn attend(&mut self, id: ValueId, attend: Attend) {
         let (_, shape) = self.graph.log_of(attend.log);
-        let fits = |size| Side::BOTH.iter().all(|side| {
-            side.dim(shape).is_multiple_of(size) && side.dim(shape) <= LARGEST_MATRIX_HEAD
-        });
+        let fits = |size| {
+            Side::BOTH
+                .iter()
+                .all(|side| side.dim(shape).is_multiple_of(size) && side.dim(shape) <= LARGEST_MATRIX_HEAD)
+        };
         let has_matrices = self.abilities.matrix.is_some_and(|matrix| fits(matrix.size));
         if has_matrices && self.is_wide(id) && self.kv_type == KvType::F16 {
             self.take(id);
@@ -209,7 +221,8 @@ impl<'g> Fuser<'g> {
         let operand = self.operand(input, precision);
         let mut parts = Vec::new();
         for id in self.readers[input.0].clone() {
-            if parts.len() == MOST_PARTS || self.precision(id) != Some(precision) || self.awaits_this_task(id) {
+            if parts.len() == MOST_PARTS || self.precision(id) != Some(precision) || self.awaits_this_task(id)
+            {
                 continue;
             }
             let weight = self.waiting_product(id).expect("it has a precision").clone();
@@ -248,7 +261,9 @@ impl<'g> Fuser<'g> {
     /// Has `input` made into an operand: by the kernel that computes it, where that can be done.
     fn operand(&mut self, input: ValueId, precision: Precision) -> Operand {
         let turn = match &self.last_operand {
-            Some((last, operand)) if *last == input && operand.precision == precision => return operand.clone(),
+            Some((last, operand)) if *last == input && operand.precision == precision => {
+                return operand.clone();
+            }
             Some((_, operand)) => !operand.turn,
             None => false,
         };

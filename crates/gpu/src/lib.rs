@@ -34,7 +34,9 @@ pub enum Error {
          or use --device cpu"
     )]
     NoAdapter,
-    #[error("the only GPU, {name}, is a software renderer: use --device cpu, which is faster, or --device gpu")]
+    #[error(
+        "the only GPU, {name}, is a software renderer: use --device cpu, which is faster, or --device gpu"
+    )]
     OnlySoftware { name: String },
     #[error("{name} could not be opened ({cause}): update its driver, or use --device cpu")]
     Refused { name: String, cause: String },

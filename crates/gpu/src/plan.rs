@@ -30,7 +30,12 @@ pub struct GpuPlan {
 }
 
 impl GpuPlan {
-    pub fn new(context: &Arc<Context>, graph: &Graph, state: &Arc<dyn State>, limits: PlanLimits) -> Result<Self, Error> {
+    pub fn new(
+        context: &Arc<Context>,
+        graph: &Graph,
+        state: &Arc<dyn State>,
+        limits: PlanLimits,
+    ) -> Result<Self, Error> {
         let logs: Arc<Logs> = own_state(state)?;
         if !logs.is_on(context) {
             return Err(Error::ForeignState);
@@ -40,15 +45,24 @@ impl GpuPlan {
         let input = graph.nodes().iter().position(|node| matches!(node.op, Op::Embed { .. }));
         let input = ValueId(input.expect("the rules found an input"));
         let step = StepLayout::new(graph, context.abilities);
-        let step_buffer = context.storage("a step's description", 4 * step.most_words(limits, layout.pages) as u64)?;
+        let step_buffer =
+            context.storage("a step's description", 4 * step.most_words(limits, layout.pages) as u64)?;
         let mut memory = Memory::new(context.clone(), logs, step_buffer);
 
         let program = |mode| {
-            let target = Target { graph, abilities: context.abilities, kv_type: layout.kv_type, mode, limits, step: &step };
+            let target = Target {
+                graph,
+                abilities: context.abilities,
+                kv_type: layout.kv_type,
+                mode,
+                limits,
+                step: &step,
+            };
             Program::new(target, input, &mut memory)
         };
         let modes = Mode::up_to(limits.rows, limits.outputs);
-        let programs = context.checked("a plan", graph.weight_bytes(), || modes.into_iter().map(program).collect())?;
+        let programs =
+            context.checked("a plan", graph.weight_bytes(), || modes.into_iter().map(program).collect())?;
         Ok(Self {
             graph: graph.clone(),
             rules,
@@ -66,7 +80,10 @@ impl GpuPlan {
 
     fn program(&self) -> &Program {
         let mode = Mode::of(self.shape.rows, self.shape.outputs);
-        self.programs.iter().find(|program| program.mode == mode).expect("every mode within the limits is planned")
+        self.programs
+            .iter()
+            .find(|program| program.mode == mode)
+            .expect("every mode within the limits is planned")
     }
 
     fn bytes_of(&self, id: ValueId) -> u64 {
@@ -85,7 +102,11 @@ impl GpuPlan {
             batch.embed(row, input.op.weight(), values);
         }
         context.queue.write_buffer(&self.memory.step, 0, bytemuck::cast_slice(&self.words));
-        context.queue.write_buffer(self.program().values.buffer(self.input), 0, bytemuck::cast_slice(&self.rows));
+        context.queue.write_buffer(
+            self.program().values.buffer(self.input),
+            0,
+            bytemuck::cast_slice(&self.rows),
+        );
 
         let submit = |commands| _ = context.queue.submit([commands]);
         if self.ahead.is_empty() {
@@ -112,7 +133,8 @@ impl GpuPlan {
         }
 
         context.wait()?;
-        let failed = |error: &dyn std::error::Error| Error::Failed(format!("its result could not be read: {error}"));
+        let failed =
+            |error: &dyn std::error::Error| Error::Failed(format!("its result could not be read: {error}"));
         mapped.recv().map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
         let copied = self.readable.get_mapped_range(..).map(|view| {
             self.rows.clear();
@@ -122,7 +144,10 @@ impl GpuPlan {
         copied.map_err(|error| failed(&error))
     }
 
-    fn checked(&mut self, work: impl FnOnce(&mut Self, &Context) -> Result<(), Error>) -> Result<&[f32], Error> {
+    fn checked(
+        &mut self,
+        work: impl FnOnce(&mut Self, &Context) -> Result<(), Error>,
+    ) -> Result<&[f32], Error> {
         let context = self.memory.context.clone();
         let result = context.checked("a step", self.memory.step.size(), || work(self, &context));
         if result.is_err() {

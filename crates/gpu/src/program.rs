@@ -37,7 +37,15 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(context: Arc<Context>, logs: Arc<Logs>, step: Buffer) -> Self {
-        Self { context, logs, step, values: HashMap::new(), scratch: HashMap::new(), matrices: vec![], vectors: vec![] }
+        Self {
+            context,
+            logs,
+            step,
+            values: HashMap::new(),
+            scratch: HashMap::new(),
+            matrices: vec![],
+            vectors: vec![],
+        }
     }
 
     fn values(&mut self, lengths: &[usize]) -> Result<Vec<Buffer>, Error> {
@@ -54,14 +62,18 @@ impl Memory {
             Resource::Step => self.step.clone(),
             Resource::Value(id) => values.buffer(*id).clone(),
             Resource::Log(log, side) => self.logs.buffer(*log, *side).clone(),
-            Resource::Scratch(scratch, bytes) => get_or_allocate(context, self.scratch.entry((*scratch, *bytes)), *bytes)?,
+            Resource::Scratch(scratch, bytes) => {
+                get_or_allocate(context, self.scratch.entry((*scratch, *bytes)), *bytes)?
+            }
             Resource::Vector(weight) => {
-                let vector = context.vectors.get_or_pack(weight, || weights::upload_vector(context, weight))?;
+                let vector =
+                    context.vectors.get_or_pack(weight, || weights::upload_vector(context, weight))?;
                 self.vectors.push(vector.clone());
                 Buffer::clone(&vector)
             }
             Resource::Piece(weight, piece) => {
-                let pieces = context.matrices.get_or_pack(weight, || weights::upload_matrix(context, weight))?;
+                let pieces =
+                    context.matrices.get_or_pack(weight, || weights::upload_matrix(context, weight))?;
                 self.matrices.push(pieces.clone());
                 pieces[*piece].clone()
             }
@@ -149,11 +161,13 @@ impl Dispatch {
     fn new(kernel: &Kernel, memory: &mut Memory, values: &Values) -> Result<Self, Error> {
         let buffers = kernel.bindings.iter().map(|binding| memory.buffer(&binding.resource, values));
         let buffers = buffers.collect::<Result<Vec<_>, _>>()?;
-        let entry = |(binding, buffer)| wgpu::BindGroupEntry { binding, resource: Buffer::as_entire_binding(buffer) };
+        let entry =
+            |(binding, buffer)| wgpu::BindGroupEntry { binding, resource: Buffer::as_entire_binding(buffer) };
         let entries: Vec<_> = (0..).zip(&buffers).map(entry).collect();
         let context = &memory.context;
         let compiled = context.shaders.pipeline(context, kernel)?;
-        let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &compiled.layout, entries: &entries };
+        let descriptor =
+            wgpu::BindGroupDescriptor { label: None, layout: &compiled.layout, entries: &entries };
         let bindings = context.device.create_bind_group(&descriptor);
         Ok(Self { pipeline: compiled.pipeline, bindings, launch: kernel.launch })
     }

@@ -51,7 +51,8 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
 });
 
 pub fn source_of(kernel: &Kernel) -> Result<String, Error> {
-    let failed = |error: &minijinja::Error| Error::Failed(format!("a kernel's template is faulty: {error:#}"));
+    let failed =
+        |error: &minijinja::Error| Error::Failed(format!("a kernel's template is faulty: {error:#}"));
     let template = TEMPLATES.as_ref().map_err(failed)?.get_template(kernel.template);
     template.and_then(|template| template.render(&kernel.arguments)).map_err(|error| failed(&error))
 }
@@ -87,7 +88,8 @@ fn compile(device: &wgpu::Device, kernel: &Kernel, source: String) -> Pipeline {
     #[allow(unsafe_code)]
     // SAFETY: the source is our own. Its indices follow from the sizes that its buffers are made with and
     // from a batch that `BatchRules` passed, its loops are bounded by the same, and no divisor is zero.
-    let module = unsafe { device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) };
+    let module =
+        unsafe { device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) };
 
     let entries: Vec<_> = (0..)
         .zip(&kernel.bindings)
@@ -103,8 +105,10 @@ fn compile(device: &wgpu::Device, kernel: &Kernel, source: String) -> Pipeline {
             count: None,
         })
         .collect();
-    let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
-    let layouts = wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
+    let layout =
+        device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
+    let layouts =
+        wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
     let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
         label,
         layout: Some(&device.create_pipeline_layout(&layouts)),

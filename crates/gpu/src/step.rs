@@ -80,7 +80,8 @@ impl StepLayout {
             for row in segment.rows.clone() {
                 let index = segment.index_of(row);
                 let own_turns = turns_at + row * self.turn_words();
-                let record = [index, pages_at + segment.pages.start, batch.slot_of(segment, index), own_turns];
+                let record =
+                    [index, pages_at + segment.pages.start, batch.slot_of(segment, index), own_turns];
                 words.extend(record.map(|word| word as u32));
                 pages = pages.max(index / PAGE_ROWS + 1);
             }

@@ -51,14 +51,27 @@ impl Mode {
 }
 
 pub enum Task {
-    Map { source: Source, tail: Tail },
-    Norm { x: ValueId, norm: Norm, result: ValueId },
+    Map {
+        source: Source,
+        tail: Tail,
+    },
+    Norm {
+        x: ValueId,
+        norm: Norm,
+        result: ValueId,
+    },
     /// Makes a wide step's operand. In a narrow step a [`Tail`] does.
     Stage(Operand),
-    Products { operand: Operand, parts: Vec<Part> },
+    Products {
+        operand: Operand,
+        parts: Vec<Part>,
+    },
     /// Leaves each span's result for a [`Source::Merge`].
     AttendSpans(Attend),
-    AttendTiles { attend: Attend, result: ValueId },
+    AttendTiles {
+        attend: Attend,
+        result: ValueId,
+    },
 }
 
 pub enum Source {
@@ -132,7 +145,9 @@ impl Task {
 
     pub fn access(&self) -> Access {
         let (read, written, tails) = match self {
-            Self::Map { source: Source::Load(x) | Source::OutputRows(x), tail } => (Some(*x), None, vec![tail]),
+            Self::Map { source: Source::Load(x) | Source::OutputRows(x), tail } => {
+                (Some(*x), None, vec![tail])
+            }
             Self::Map { source: Source::Merge(_), tail } => (None, None, vec![tail]),
             Self::Norm { x, result, .. } => (Some(*x), Some(*result), vec![]),
             Self::Stage(operand) => (Some(operand.x), None, vec![]),

@@ -65,7 +65,11 @@ pub fn upload_matrix(context: &Context, weight: &Weight) -> Result<Vec<Buffer>, 
             context.checked(weight.name(), buffer.size(), || {
                 // The last chunk was copied while this one was packed.
                 context.wait()?;
-                context.queue.write_buffer(&buffer, packed_bytes(weight, first - piece.start) as u64, &packed);
+                context.queue.write_buffer(
+                    &buffer,
+                    packed_bytes(weight, first - piece.start) as u64,
+                    &packed,
+                );
                 context.queue.submit([]);
                 Ok(())
             })?;
@@ -95,7 +99,9 @@ fn pack(weight: &Weight, rows: Range<usize>, packed: &mut Vec<u8>) {
         for (span, tile) in weight.row(row).chunks(span_bytes).zip(tiles) {
             let (words, rest) = gather(ty, span, &mut gathered).as_chunks::<WORD>();
             let (word_lines, rest_line) = tile.split_at_mut(TILE_ROWS * WORD * words.len());
-            for (word, line) in words.iter().zip(word_lines.as_chunks_mut::<WORD>().0.chunks_exact_mut(TILE_ROWS)) {
+            for (word, line) in
+                words.iter().zip(word_lines.as_chunks_mut::<WORD>().0.chunks_exact_mut(TILE_ROWS))
+            {
                 line[lane] = *word;
             }
             rest_line[lane * rest.len()..][..rest.len()].copy_from_slice(rest);

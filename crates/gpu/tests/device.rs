@@ -2,7 +2,9 @@
 
 use hf2q_gpu::{Gpu, Options};
 use hf2q_graph::check::{self, Case, Random, Trial};
-use hf2q_graph::{Activation, Device, Error, Graph, KvType, LogShape, Mask, Pairs, Rope, StateLayout, Weight};
+use hf2q_graph::{
+    Activation, Device, Error, Graph, KvType, LogShape, Mask, Pairs, Rope, StateLayout, Weight,
+};
 use hf2q_quant::BlockType;
 
 fn open(options: Options) -> Gpu {
@@ -53,7 +55,10 @@ fn the_kernels_for_metal_match_the_interpreter() {
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
 fn the_plain_kernels_match_the_interpreter() {
-    assert_passes(plain(), cases_named(&["matmul, ragged tiles", "attention, a window over pages", "decoder, q8_0"]));
+    assert_passes(
+        plain(),
+        cases_named(&["matmul, ragged tiles", "attention, a window over pages", "decoder, q8_0"]),
+    );
 }
 
 #[test]
@@ -124,9 +129,8 @@ fn heads_with_their_own_norms_and_ropes_match_the_interpreter() {
     let ropes = [Rope::new(Pairs::Halves, 32, 1e4), Rope::new(Pairs::Halves, 16, 1e6)];
     let graph = Graph::build(|g| {
         let x = g.input(64);
-        let [q, k, v] = [[4, 32], [2, 32], [2, 48]].map(|[heads, dim]| {
-            x.matmul(&r.matrix(BlockType::F32, [heads * dim, 64])).heads(heads)
-        });
+        let [q, k, v] = [[4, 32], [2, 32], [2, 48]]
+            .map(|[heads, dim]| x.matmul(&r.matrix(BlockType::F32, [heads * dim, 64])).heads(heads));
         let q = q.rms_norm(&r.vector(32), 1e-6).rope(&ropes[0]);
         q.attend(g.log(k.rope(&ropes[1]), v), Mask::Causal)
     });

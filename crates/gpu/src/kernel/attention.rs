@@ -18,7 +18,9 @@ const LARGEST_HEAD: usize = 512;
 pub(super) fn spans(target: Target, attend: &Attend) -> Result<Kernel, Error> {
     let mut draft = Draft::new(target, attend.q);
     let (_, shape) = target.graph.log_of(attend.log);
-    if let Some(dim) = Side::BOTH.map(|side| side.dim(shape)).into_iter().find(|dim| dim % 4 != 0 || *dim > LARGEST_HEAD) {
+    if let Some(dim) =
+        Side::BOTH.map(|side| side.dim(shape)).into_iter().find(|dim| dim % 4 != 0 || *dim > LARGEST_HEAD)
+    {
         return Err(Error::Unsupported(format!(
             "attention heads of {dim} channels (it takes multiples of 4, up to {LARGEST_HEAD})"
         )));
@@ -33,7 +35,13 @@ pub(super) fn spans(target: Target, attend: &Attend) -> Result<Kernel, Error> {
         ..inputs(&mut draft, attend, if half { "vec2<u32>" } else { "vec4<f32>" })
     };
     let across = shape.heads * (attend.attention.heads / shape.heads).div_ceil(4);
-    Ok(draft.finish("attend_span.wgsl", SPAN_THREADS, (Grid::Spans { most }, across), work(attend, shape), arguments))
+    Ok(draft.finish(
+        "attend_span.wgsl",
+        SPAN_THREADS,
+        (Grid::Spans { most }, across),
+        work(attend, shape),
+        arguments,
+    ))
 }
 
 /// The arguments with which `map.wgsl` merges what [`spans`] wrote.
@@ -51,7 +59,13 @@ pub(super) fn tiles(target: Target, attend: &Attend, result: ValueId) -> Kernel 
         ..inputs(&mut draft, attend, "f16")
     };
     let work = work(attend, target.graph.log_of(attend.log).1);
-    draft.finish("attend_matrix.wgsl", 4 * matrix.subgroup, (Grid::QueryTiles, attend.attention.heads), work, arguments)
+    draft.finish(
+        "attend_matrix.wgsl",
+        4 * matrix.subgroup,
+        (Grid::QueryTiles, attend.attention.heads),
+        work,
+        arguments,
+    )
 }
 
 /// The most spans of a row, and the buffer for their results.

@@ -41,7 +41,12 @@ pub enum Resource {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scratch {
     /// Only operands of one layout share a buffer, so that its padding stays zero.
-    Operand { precision: Precision, width: usize, is_wide: bool, turn: bool },
+    Operand {
+        precision: Precision,
+        width: usize,
+        is_wide: bool,
+        turn: bool,
+    },
     Factors,
     Partials,
 }
@@ -122,7 +127,8 @@ impl<'a> Draft<'a> {
     /// For a kernel over the rows that `value` has.
     fn new(target: Target<'a>, value: ValueId) -> Self {
         let rows = target.graph.node(value).rows;
-        let mut draft = Self { target, rows, bindings: Vec::new(), declarations: Vec::new(), tails: Vec::new() };
+        let mut draft =
+            Self { target, rows, bindings: Vec::new(), declarations: Vec::new(), tails: Vec::new() };
         draft.bind("batch".to_owned(), Resource::Step, "u32", false);
         draft
     }
@@ -146,7 +152,14 @@ impl<'a> Draft<'a> {
         name
     }
 
-    fn finish(self, template: &'static str, threads: usize, tiling: (Grid, usize), work: usize, own: Value) -> Kernel {
+    fn finish(
+        self,
+        template: &'static str,
+        threads: usize,
+        tiling: (Grid, usize),
+        work: usize,
+        own: Value,
+    ) -> Kernel {
         let arguments = context! {
             threads,
             page_rows => PAGE_ROWS,
@@ -157,7 +170,12 @@ impl<'a> Draft<'a> {
             ..own
         };
         let (grid, across) = tiling;
-        Kernel { template, arguments, bindings: self.bindings, launch: Launch { rows: self.rows, grid, across, work } }
+        Kernel {
+            template,
+            arguments,
+            bindings: self.bindings,
+            launch: Launch { rows: self.rows, grid, across, work },
+        }
     }
 }
 

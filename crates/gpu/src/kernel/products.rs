@@ -32,7 +32,8 @@ impl Tiling {
         let rows = if width == Width::One { 1 } else { FEW_ROWS };
         // Splits take equal shares, and there is one for each row to finish.
         let splits = spans.div_ceil(spans.div_ceil(MOST_SPLITS)).max(FEW_ROWS);
-        let arguments = context! { rows, int8 => precision == Precision::Int8, span_words => span_words(precision) };
+        let arguments =
+            context! { rows, int8 => precision == Precision::Int8, span_words => span_words(precision) };
         Self { template: "matvec.wgsl", threads: TILE_ROWS * splits, rows, outputs: TILE_ROWS, arguments }
     }
 
@@ -44,7 +45,8 @@ impl Tiling {
         let matrix = abilities.matrix.expect("operands are f16 only where there are matrices");
         // The tile, and the share of it that a subgroup holds.
         let is_roomy = matrix.size == 16 && abilities.workgroup_bytes >= 48 << 10;
-        let ([rows, outputs], [down, across]) = if is_roomy { ([128, 128], [64, 32]) } else { ([64, 64], [32, 32]) };
+        let ([rows, outputs], [down, across]) =
+            if is_roomy { ([128, 128], [64, 32]) } else { ([64, 64], [32, 32]) };
         let arguments = context! {
             matrix => matrix.size,
             subgroup => matrix.subgroup,
@@ -176,7 +178,8 @@ fn buffer_of(draft: &Draft, operand: &Operand) -> Resource {
         (false, precision) => 16 * span_words(precision) * width.div_ceil(SPAN),
     };
     // A wide operand has a kernel to itself, so one buffer is enough.
-    let scratch = Scratch::Operand { precision: operand.precision, width, is_wide, turn: operand.turn && !is_wide };
+    let scratch =
+        Scratch::Operand { precision: operand.precision, width, is_wide, turn: operand.turn && !is_wide };
     Resource::Scratch(scratch, operand_rows(draft) * row_bytes)
 }
 

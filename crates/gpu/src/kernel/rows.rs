@@ -19,7 +19,13 @@ pub(super) fn map(target: Target, source: &Source, tail: &Tail) -> Kernel {
     };
     draft.add_tail(tail);
     let width = target.graph.node(tail.value).width;
-    draft.finish("map.wgsl", MAP_THREADS, (Grid::Rows { each: 1 }, width.div_ceil(MAP_THREADS)), width, arguments)
+    draft.finish(
+        "map.wgsl",
+        MAP_THREADS,
+        (Grid::Rows { each: 1 }, width.div_ceil(MAP_THREADS)),
+        width,
+        arguments,
+    )
 }
 
 pub(super) fn norm(target: Target, x: ValueId, norm: &Norm, result: ValueId) -> Kernel {
@@ -66,8 +72,12 @@ impl Draft<'_> {
 
     fn step(&mut self, step: &Step) -> Value {
         match step {
-            Step::Bias(bias) => context! { kind => "bias", other => self.read(Resource::Vector(bias.clone()), "f32") },
-            Step::Add(other) => context! { kind => "add", other => self.read(Resource::Value(*other), "f32") },
+            Step::Bias(bias) => {
+                context! { kind => "bias", other => self.read(Resource::Vector(bias.clone()), "f32") }
+            }
+            Step::Add(other) => {
+                context! { kind => "add", other => self.read(Resource::Value(*other), "f32") }
+            }
             Step::GateBy(gate, activation) => context! {
                 kind => "gate",
                 other => self.read(Resource::Value(*gate), "f32"),

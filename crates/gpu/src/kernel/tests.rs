@@ -51,16 +51,21 @@ fn check(kernel: &Kernel, abilities: Abilities) -> Result<(), String> {
     let variables = module.global_variables.iter().filter(|(handle, variable)| {
         variable.space == naga::AddressSpace::WorkGroup && !info.get_entry_point(0)[*handle].is_empty()
     });
-    let bytes: u32 = variables.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx())).sum();
+    let bytes: u32 =
+        variables.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx())).sum();
     let threads = module.entry_points[0].workgroup_size[0];
     if bytes as usize > abilities.workgroup_bytes || threads > 256 || kernel.bindings.len() > MOST_BINDINGS {
-        return Err(format!("{bytes} shared bytes, {threads} threads and {} bindings", kernel.bindings.len()));
+        return Err(format!(
+            "{bytes} shared bytes, {threads} threads and {} bindings",
+            kernel.bindings.len()
+        ));
     }
     // Metal has no larger matrices.
     if abilities.matrix.is_none_or(|matrix| matrix.size == 8) {
-        let options = msl::Options { lang_version: (3, 0), fake_missing_bindings: true, ..Default::default() };
-        let (_, translation) =
-            msl::write_string(&module, &info, &options, &Default::default()).map_err(|error| error.to_string())?;
+        let options =
+            msl::Options { lang_version: (3, 0), fake_missing_bindings: true, ..Default::default() };
+        let (_, translation) = msl::write_string(&module, &info, &options, &Default::default())
+            .map_err(|error| error.to_string())?;
         translation.entry_point_names[0].as_ref().map_err(|error| error.to_string())?;
     }
     Ok(())
@@ -74,7 +79,8 @@ fn check_every_kernel(abilities: Abilities) {
                 // Sizes change only a kernel's constants.
                 let argument = |name| kernel.arguments.get_attr(name).unwrap().to_string();
                 let tails = argument("tails").replace(|c: char| c.is_ascii_digit(), "");
-                let variant = ["weights", "rows", "eps", "key_dim", "half", "element", "gather"].map(argument);
+                let variant =
+                    ["weights", "rows", "eps", "key_dim", "half", "element", "gather"].map(argument);
                 if seen.insert((kernel.template, tails, variant))
                     && let Err(fault) = check(&kernel, abilities)
                 {
