@@ -8,21 +8,22 @@ use crate::Machine;
 use crate::memory::Region;
 use crate::simd::{Kernel, LANES, Simd};
 
-/// Larger than the caches of all but the largest servers.
-const BYTES: usize = 512 << 20;
+/// Larger than the caches of all but the largest servers, so more would measure the same.
+const MAX_BYTES: usize = 512 << 20;
 const ITEM_VECTORS: usize = 1 << 15;
 /// One stream does not keep enough requests in flight.
 const STREAMS: usize = 4;
 
 /// The best of a few passes, in bytes a second.
-pub fn measure(machine: &Machine) -> Result<f64, Error> {
-    let mut memory = Region::for_streaming::<u8>(BYTES, "measuring the memory's speed")?;
+pub fn measure(machine: &Machine, bytes: usize) -> Result<f64, Error> {
+    let bytes = bytes.clamp(1, MAX_BYTES).next_multiple_of(STREAMS * size_of::<[u32; LANES]>());
+    let mut memory = Region::for_streaming::<u8>(bytes, "measuring the memory's speed")?;
     let vectors = memory.view_mut::<[u32; LANES]>();
     machine.pool.for_each_chunk(vectors, ITEM_VECTORS, |_, vectors| vectors.fill([1; LANES]));
     let pass = |_| {
         let start = Instant::now();
         machine.pool.for_each_chunk(vectors, ITEM_VECTORS, |_, vectors| machine.dispatch.run(Read(vectors)));
-        BYTES as f64 / start.elapsed().as_secs_f64()
+        bytes as f64 / start.elapsed().as_secs_f64()
     };
     Ok((0..8).map(pass).fold(0.0, f64::max))
 }

@@ -61,9 +61,9 @@ impl Cpu {
         }
     }
 
-    /// Measures the bytes a second that these threads can read from memory.
-    pub fn read_bandwidth(&self) -> Result<f64, Error> {
-        bandwidth::measure(self.machine())
+    /// Measures the bytes a second that these threads can read from memory of this size.
+    pub fn read_bandwidth(&self, bytes: usize) -> Result<f64, Error> {
+        bandwidth::measure(self.machine(), bytes)
     }
 
     fn machine(&self) -> &Arc<Machine> {

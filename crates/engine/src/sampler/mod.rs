@@ -3,17 +3,18 @@
 //! Invariant: the token depends only on the logits, the settings, the earlier tokens and the
 //! position. Ties go to the lowest id.
 
+mod filter;
 mod noise;
 mod options;
 #[cfg(test)]
 mod tests;
 
-use std::cmp::Ordering;
 use std::collections::HashMap;
 
 pub(crate) use self::options::Resolved;
 pub use self::options::{OutOfRange, Sampling};
 
+use self::filter::Candidate;
 use self::noise::Noise;
 
 /// Logits are scanned this many at a time, so that the common case compiles to vector code.
@@ -31,19 +32,6 @@ pub(crate) struct Sampler {
 pub(crate) struct Scratch {
     scores: Vec<f32>,
     candidates: Vec<Candidate>,
-}
-
-#[derive(Clone, Copy)]
-struct Candidate {
-    token: u32,
-    /// The log of its probability over that of the likeliest token.
-    score: f32,
-    /// `exp(score)` in fixed point, so that sums do not depend on their order. Only top-p sets it.
-    weight: u64,
-}
-
-fn likeliest_first(a: &Candidate, b: &Candidate) -> Ordering {
-    b.score.total_cmp(&a.score).then(a.token.cmp(&b.token))
 }
 
 impl Sampler {
@@ -77,19 +65,15 @@ impl Sampler {
         if s.temperature == 0.0 || s.top_k == 1 || best.is_infinite() {
             return Some(likeliest);
         }
-        let min_score = s.min_p.ln();
-        // Top-p measures against everything that top-k kept, so min-p must wait for it.
-        let floor = if s.top_p < 1.0 { -noise::RANGE } else { min_score.max(-noise::RANGE) };
-        gather(scores, best, s.temperature, floor, candidates);
-        if (1..candidates.len()).contains(&s.top_k) {
-            candidates.select_nth_unstable_by(s.top_k, likeliest_first);
-            candidates.truncate(s.top_k);
+        scores.iter_mut().for_each(|score| *score = (*score - best) / s.temperature);
+        let mut draw = Draw::new(Noise::new(s.seed, position as u32), s.min_p.ln(), likeliest);
+        if s.top_k == 0 && s.top_p == 1.0 {
+            draw.offer_all(scores);
+        } else {
+            filter::keep(scores, s.top_k, s.top_p, candidates);
+            candidates.iter().for_each(|candidate| draw.offer(candidate.token, candidate.score));
         }
-        if s.top_p < 1.0 {
-            keep_nucleus(candidates, s.top_p);
-            candidates.retain(|candidate| candidate.score >= min_score);
-        }
-        Some(draw(candidates, Noise::new(s.seed, position as u32)).unwrap_or(likeliest))
+        Some(draw.winner)
     }
 
     fn penalise(&self, scores: &mut [f32], banned: &[u32]) {
@@ -114,10 +98,15 @@ fn any(block: &[f32], passes: impl Fn(f32) -> bool) -> bool {
     block.iter().fold(false, |any, &score| any | passes(score))
 }
 
-/// NaN compares as false, so it never wins here and is never gathered below.
+/// Each block of scores, with the id of its first token.
+fn blocks(scores: &[f32]) -> impl Iterator<Item = (u32, &[f32])> {
+    (0..).step_by(BLOCK).zip(scores.chunks(BLOCK))
+}
+
+/// NaN compares as false, so it never wins here, and passes no later test either.
 fn first_maximum(scores: &[f32]) -> Option<(u32, f32)> {
     let (mut token, mut best) = (None, f32::NEG_INFINITY);
-    for (first, block) in (0..).step_by(BLOCK).zip(scores.chunks(BLOCK)) {
+    for (first, block) in blocks(scores) {
         if any(block, |score| score > best) {
             for (id, &score) in (first..).zip(block) {
                 if score > best {
@@ -129,57 +118,39 @@ fn first_maximum(scores: &[f32]) -> Option<(u32, f32)> {
     Some((token?, best))
 }
 
-fn gather(scores: &[f32], best: f32, temperature: f32, floor: f32, candidates: &mut Vec<Candidate>) {
-    candidates.clear();
-    let scaled = |score: f32| (score - best) / temperature;
-    for (first, block) in (0..).step_by(BLOCK).zip(scores.chunks(BLOCK)) {
-        if any(block, |score| scaled(score) >= floor) {
-            let all = (first..).zip(block).map(|(token, &score)| Candidate {
-                token,
-                score: scaled(score),
-                weight: 0,
-            });
-            candidates.extend(all.filter(|candidate| candidate.score >= floor));
-        }
-    }
+/// The leader among the tokens offered so far. A score is the log of a token's probability over
+/// that of the likeliest one, which every filter keeps and which therefore leads at the start.
+struct Draw {
+    noise: Noise,
+    min_score: f32,
+    winner: u32,
+    best: f32,
 }
 
-/// Keeps the fewest likeliest candidates that hold `share` of the probability, and at least one.
-/// It halves the range in which the last of them lies, so it takes linear time.
-fn keep_nucleus(candidates: &mut Vec<Candidate>, share: f32) {
-    let total = |candidates: &[Candidate]| candidates.iter().map(|candidate| candidate.weight).sum::<u64>();
-    for candidate in candidates.iter_mut() {
-        candidate.weight = (candidate.score.exp() * (1u64 << 36) as f32) as i64 as u64;
+impl Draw {
+    fn new(noise: Noise, min_score: f32, likeliest: u32) -> Self {
+        Self { noise, min_score, winner: likeliest, best: noise::gumbel(noise.bits(likeliest)) }
     }
-    let all = total(candidates);
-    let mut needed = (all as f64 * f64::from(share)) as u64;
-    // Together, those below this weight hold less than is to be cut.
-    let negligible = all.saturating_sub(needed) / candidates.len().max(1) as u64;
-    candidates.retain(|candidate| candidate.weight >= negligible);
-    let (mut start, mut end) = (0, candidates.len());
-    while end - start > 1 {
-        let half = (end - start) / 2;
-        let likelier = total(candidates[start..end].select_nth_unstable_by(half, likeliest_first).0);
-        if likelier >= needed {
-            end = start + half;
-        } else {
-            start += half;
-            needed -= likelier;
-        }
-    }
-    candidates.truncate(end);
-}
 
-fn draw(candidates: &[Candidate], noise: Noise) -> Option<u32> {
-    let (mut winner, mut best) = (None, f32::NEG_INFINITY);
-    for &Candidate { token, score, .. } in candidates {
-        let bits = noise.bits(token);
-        if score + noise::ceiling(bits) >= best {
+    fn offer(&mut self, token: u32, score: f32) {
+        let bits = self.noise.bits(token);
+        if score >= self.min_score && score + noise::ceiling(bits) >= self.best {
             let noisy = score + noise::gumbel(bits);
-            if noisy > best || (noisy == best && Some(token) < winner) {
-                (winner, best) = (Some(token), noisy);
+            if noisy > self.best || (noisy == self.best && token < self.winner) {
+                (self.winner, self.best) = (token, noisy);
             }
         }
     }
-    winner
+
+    /// Passes over each block in which no score could win even with the block's highest noise.
+    fn offer_all(&mut self, scores: &[f32]) {
+        let floor = self.min_score.max(-noise::RANGE);
+        for (first, block) in blocks(scores).filter(|(_, block)| any(block, |score| score >= floor)) {
+            let highest = (0..BLOCK as u32).fold(0, |highest, i| self.noise.bits(first + i).max(highest));
+            let needed = self.best - noise::ceiling(highest);
+            if any(block, |score| score >= needed) {
+                (first..).zip(block).for_each(|(token, &score)| self.offer(token, score));
+            }
+        }
+    }
 }

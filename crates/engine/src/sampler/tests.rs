@@ -82,6 +82,14 @@ fn the_noise_is_the_documented_function() {
 }
 
 #[test]
+fn a_weight_is_the_exponential() {
+    for score in (0..=1950).map(|step| step as f32 / -100.0) {
+        assert!((filter::weight(score) / score.exp() - 1.0).abs() < 5e-6, "{score}");
+    }
+    assert_eq!([-20.0, f32::MIN, f32::NEG_INFINITY, f32::NAN].map(filter::weight), [0.0; 4]);
+}
+
+#[test]
 fn greedy_takes_the_first_maximum_after_penalties() {
     let greedy = Sampling { temperature: Some(0.0), ..Sampling::default() };
     let repeat = Sampling { repetition_penalty: Some(2.0), ..greedy };

@@ -1,0 +1,40 @@
+//! Why a model could not be loaded or run.
+
+use std::path::PathBuf;
+
+use crate::Size;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    File(#[from] hf2q_formats::Error),
+    #[error(transparent)]
+    Model(#[from] hf2q_models::Error),
+    #[error(transparent)]
+    Text(#[from] hf2q_text::Error),
+    #[error(transparent)]
+    Device(#[from] hf2q_graph::Error),
+    #[error(transparent)]
+    Gpu(#[from] hf2q_gpu::Error),
+    #[error(transparent)]
+    OutOfPages(#[from] hf2q_state::OutOfPages),
+    #[error(
+        "the model needs {needed} for a context of {context} tokens, but {device} may use {available}: \
+         use a smaller preset, lower --ctx or raise --memory"
+    )]
+    DoesNotFit { device: String, context: usize, needed: Size, available: Size },
+    #[error("{device} can hold a context of at most {most} tokens for this model, not {context}: lower --ctx")]
+    ContextTooLarge { device: String, context: usize, most: usize },
+    #[error("{tokens} tokens do not fit in the context of {context}: shorten the input or raise --ctx")]
+    ContextFull { tokens: usize, context: usize },
+    #[error("the text has {tokens} tokens, less than one chunk of {chunk}: give a longer text or lower --ctx")]
+    TextTooShort { tokens: usize, chunk: usize },
+    #[error("a chunk of {0} tokens leaves nothing to score: raise --ctx to 4 or more")]
+    ChunkTooShort(usize),
+    #[error("the two models cut the text into different tokens: compare a model with one made from the same checkpoint")]
+    DifferentVocabularies,
+    #[error("{path} has the shape {found:?}, not {wanted:?}: make the dump from the same model and tokens")]
+    DumpShape { path: PathBuf, found: Vec<usize>, wanted: Vec<usize> },
+    #[error("the model gave logits that are not finite: its weights are damaged, so convert it again")]
+    NotFinite,
+}

@@ -1,0 +1,45 @@
+//! A GGUF file and the graph that it describes. Opening one maps the file and reads no weight.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use hf2q_formats::gguf::{self, Metadata};
+use hf2q_graph::Graph;
+use hf2q_models::Loaded;
+use hf2q_text::Tokenizer;
+
+use crate::Error;
+
+pub struct Model {
+    file: Arc<gguf::File>,
+    loaded: Loaded,
+}
+
+impl Model {
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let file = Arc::new(gguf::File::open(path)?);
+        Ok(Self { loaded: hf2q_models::load(&file)?, file })
+    }
+
+    pub fn metadata(&self) -> &Metadata {
+        self.file.metadata()
+    }
+
+    pub fn graph(&self) -> &Graph {
+        &self.loaded.graph
+    }
+
+    /// The length of a row of logits.
+    pub fn vocab_size(&self) -> usize {
+        self.loaded.vocab_size
+    }
+
+    pub fn trained_context(&self) -> usize {
+        self.loaded.trained_context
+    }
+
+    /// Builds the tokenizer, which takes a noticeable time for a large vocabulary.
+    pub fn tokenizer(&self) -> Result<Tokenizer, Error> {
+        Ok(Tokenizer::from_metadata(self.metadata())?)
+    }
+}

@@ -1,0 +1,91 @@
+//! Where and how models run: the user's settings, and the device that they open.
+
+use std::str::FromStr;
+
+use hf2q_cpu::{Cpu, Isa};
+use hf2q_gpu::Gpu;
+use hf2q_graph::{Device, Interpreter, KvType};
+
+use crate::{Error, Size};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DeviceKind {
+    /// A hardware GPU if there is one that the model fits, otherwise the CPU.
+    #[default]
+    Auto,
+    Cpu,
+    /// Any adapter, even a software one.
+    Gpu,
+    /// The scalar interpreter.
+    Reference,
+}
+
+impl FromStr for DeviceKind {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name.trim().to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "gpu" => Ok(Self::Gpu),
+            "reference" => Ok(Self::Reference),
+            _ => Err(format!("`{name}` is not a device: use auto, cpu, gpu or reference")),
+        }
+    }
+}
+
+/// `None` leaves a choice to the engine.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    pub device: DeviceKind,
+    /// By default, every core that the process may use.
+    pub threads: Option<usize>,
+    /// Caps the CPU's instruction set.
+    pub isa: Option<Isa>,
+    /// The longest sequence. By default the trained length, cut to fit memory.
+    pub context: Option<usize>,
+    /// What weights, state and buffers may take together. By default the device's memory.
+    pub memory: Option<Size>,
+    /// By default f16, and f32 for a model whose weights are all f32.
+    pub kv_type: Option<KvType>,
+}
+
+/// An open device, and the settings under which models are planned on it.
+pub struct Compute {
+    pub(crate) settings: Settings,
+    pub(crate) device: Box<dyn Device>,
+    /// Takes a model that does not fit a GPU which the user did not ask for.
+    pub(crate) fallback: Option<Cpu>,
+}
+
+impl Compute {
+    pub fn open(settings: Settings) -> Result<Self, Error> {
+        let cpu = || Cpu::new(settings.isa, settings.threads);
+        let (device, fallback): (Box<dyn Device>, _) = match settings.device {
+            DeviceKind::Cpu => (Box::new(cpu()), None),
+            DeviceKind::Gpu => (Box::new(Gpu::open(true)?), None),
+            DeviceKind::Reference => (Box::new(Interpreter), None),
+            DeviceKind::Auto => match Gpu::open(false) {
+                Ok(gpu) => (Box::new(gpu), Some(cpu())),
+                Err(error) => {
+                    tracing::debug!("running on the CPU: {error}");
+                    (Box::new(cpu()), None)
+                }
+            },
+        };
+        Ok(Self { settings, device, fallback })
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The bytes that a model may take.
+    pub fn memory(&self) -> u64 {
+        self.memory_of(self.device.as_ref())
+    }
+
+    pub(crate) fn memory_of(&self, device: &dyn Device) -> u64 {
+        self.settings.memory.map_or_else(|| device.memory(), |size| size.0)
+    }
+}

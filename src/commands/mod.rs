@@ -1,0 +1,10 @@
+//! One module for each command, with its `Args` and its `run`.
+
+pub mod bench;
+pub mod convert;
+pub mod diff;
+pub mod eval;
+pub mod generate;
+pub mod info;
+pub mod parity;
+pub mod serve;

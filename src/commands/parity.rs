@@ -1,0 +1,104 @@
+//! `hf2q parity`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use hf2q_engine::parity::{Comparison, Tolerance, Trace};
+use hf2q_engine::{Compute, DeviceKind, Settings};
+use serde_json::json;
+
+use crate::failure::{Failure, Outcome};
+use crate::model_args::{ModelArgs, Opened};
+use crate::output;
+
+/// Dump each layer's output and the logits, or compare them with a reference
+///
+/// With neither --dump nor --against, the device is compared with the scalar interpreter.
+/// Exits with 1 if a stage is outside the tolerance.
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  hf2q parity model-f32.gguf --prompt 'Hello there' --device gpu")]
+pub struct Args {
+    /// Token ids, such as 1,2,3
+    #[arg(long, value_name = "IDS", value_parser = token_ids, required_unless_present = "prompt", conflicts_with = "prompt")]
+    tokens: Option<TokenIds>,
+
+    /// Text to tokenize, with no chat template
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+
+    /// Write logits.npy, and one file for each tap, into this folder
+    #[arg(long, value_name = "DIR")]
+    dump: Option<PathBuf>,
+
+    /// Compare with logits.npy, and any taps, in this folder
+    #[arg(long, value_name = "DIR")]
+    against: Option<PathBuf>,
+
+    /// The largest difference allowed in a logit [default: 0.002 in f32; otherwise an NMSE of 0.01]
+    #[arg(long)]
+    tolerance: Option<f64>,
+
+    /// Print one JSON value
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+#[derive(Clone)]
+struct TokenIds(Vec<u32>);
+
+/// Takes a list as Python or NumPy prints it, too.
+fn token_ids(list: &str) -> Result<TokenIds, String> {
+    let words = list.split(|c: char| c.is_whitespace() || ",[]".contains(c)).filter(|word| !word.is_empty());
+    let id = |word: &str| word.parse().map_err(|_| format!("`{word}` is not a token id: write them as 1,2,3"));
+    words.map(id).collect::<Result<_, _>>().map(TokenIds)
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let Opened { compute, model, .. } = args.model.open()?;
+    let tokens = match (&args.tokens, &args.prompt) {
+        (Some(TokenIds(tokens)), _) => tokens.clone(),
+        (None, prompt) => model.tokenizer()?.encode_prompt(prompt.as_deref().unwrap_or_default())?,
+    };
+    if tokens.is_empty() {
+        return Err(Failure::usage("there are no tokens to run: give --tokens or --prompt something"));
+    }
+    let trace = Trace::run(&model, &compute, &tokens)?;
+    // Read before writing, in case both name the same folder.
+    let reference = match (&args.against, &args.dump) {
+        (Some(folder), _) => Some(trace.read_counterpart(folder)?),
+        (None, Some(_)) => None,
+        (None, None) => {
+            let interpreter = Compute::open(Settings { device: DeviceKind::Reference, ..compute.settings().clone() })?;
+            Some(Trace::run(&model, &interpreter, &tokens)?)
+        }
+    };
+    if let Some(folder) = &args.dump {
+        trace.write(folder)?;
+        tracing::info!("wrote {} files to {}", trace.stages.len(), folder.display());
+    }
+    let tolerance = args.tolerance.map_or_else(|| Tolerance::usual(&model, &compute), Tolerance::MaxDifference);
+    let stages = reference.map(|reference| trace.compare(&reference, tolerance)).unwrap_or_default();
+    let same = stages.iter().all(|stage| stage.within_tolerance);
+    if args.json {
+        let same = (!stages.is_empty()).then_some(same);
+        output::json(&json!({ "tokens": tokens, "tolerance": tolerance, "stages": stages, "same": same }))?;
+    } else if !stages.is_empty() {
+        print_table(&stages)?;
+    }
+    Ok(if same { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn print_table(stages: &[Comparison]) -> Result<(), Failure> {
+    output::line(format!("{:<14} {:>14} {:>10}", "stage", "max difference", "NMSE"))?;
+    for Comparison { name, max_difference, nmse, within_tolerance } in stages {
+        let verdict = if *within_tolerance { "" } else { "  differs" };
+        output::line(format!("{name:<14} {max_difference:>14.3e} {nmse:>10.2e}{verdict}"))?;
+    }
+    output::line(match stages.iter().find(|stage| !stage.within_tolerance) {
+        Some(first) => format!("different, from {}", first.name),
+        None => "the same, within the tolerance".to_owned(),
+    })
+}

@@ -1,0 +1,43 @@
+//! How a command ends: 0 for success, 1 for a failure or a difference found, 2 for bad usage.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::process::ExitCode;
+
+pub type Outcome = Result<ExitCode, Failure>;
+
+/// `?` turns any error into one with status 1.
+#[derive(Debug)]
+pub struct Failure {
+    message: Option<String>,
+    status: u8,
+}
+
+impl Failure {
+    pub fn new(message: impl Display) -> Self {
+        Self { message: Some(message.to_string()), status: 1 }
+    }
+
+    pub fn usage(message: impl Display) -> Self {
+        Self { status: 2, ..Self::new(message) }
+    }
+
+    /// Whatever read our output has left, as `head` does, which calls for no message.
+    pub fn reader_left() -> Self {
+        Self { message: None, status: 1 }
+    }
+
+    pub fn report(self) -> ExitCode {
+        if let Some(message) = self.message {
+            // With standard error closed there is nowhere left to say so.
+            let _ = writeln!(std::io::stderr(), "error: {message}");
+        }
+        ExitCode::from(self.status)
+    }
+}
+
+impl<E: std::error::Error> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::new(error)
+    }
+}

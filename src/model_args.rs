@@ -1,0 +1,90 @@
+//! The arguments of every command that runs a model, and the way from them to an open one.
+
+use std::path::PathBuf;
+
+use clap::builder::RangedU64ValueParser;
+use hf2q_convert::{ResolveOptions, Workers};
+use hf2q_engine::{Compute, DeviceKind, Isa, KvType, MAX_CONTEXT, MAX_THREADS, Model, Settings, Size};
+
+use crate::commands::convert;
+use crate::failure::Failure;
+use crate::progress;
+
+/// Parses a count, and refuses one outside the range.
+pub fn count(range: std::ops::RangeInclusive<usize>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(*range.start() as u64..=*range.end() as u64)
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct ModelArgs {
+    /// A GGUF file, a checkpoint folder, or a Hub name with an optional preset (owner/name:q4_k_m)
+    #[arg(required_unless_present = "model_flag")]
+    model: Option<String>,
+
+    /// The same as MODEL
+    #[arg(long = "model", value_name = "MODEL", conflicts_with = "model")]
+    model_flag: Option<String>,
+
+    /// auto, cpu, gpu, or reference (the scalar interpreter)
+    #[arg(long, default_value = "auto", help_heading = RUNNING)]
+    device: DeviceKind,
+
+    /// CPU threads [default: every core that the process may use]
+    #[arg(long, short, value_name = "N", value_parser = count(1..=MAX_THREADS), help_heading = RUNNING)]
+    threads: Option<usize>,
+
+    /// Caps the instruction set: portable, avx2, avx2-vnni, avx512 or avx512-vnni
+    #[arg(long, value_name = "NAME", help_heading = RUNNING)]
+    isa: Option<Isa>,
+
+    /// The most tokens in a sequence [default: the trained length, cut to fit memory]
+    #[arg(long, value_name = "TOKENS", value_parser = count(1..=MAX_CONTEXT), help_heading = RUNNING)]
+    ctx: Option<usize>,
+
+    /// What weights, state and buffers may take, such as 12GB [default: from the device]
+    #[arg(long, value_name = "SIZE", help_heading = RUNNING)]
+    memory: Option<Size>,
+
+    /// How keys and values are stored: f16 or f32 [default: f16, and f32 for an f32 file]
+    #[arg(long, value_name = "TYPE", help_heading = RUNNING)]
+    kv_type: Option<KvType>,
+
+    /// Where converted checkpoints are kept [default: ~/.cache/hf2q]
+    #[arg(long, value_name = "DIR", help_heading = RUNNING)]
+    cache_dir: Option<PathBuf>,
+}
+
+const RUNNING: &str = "Running the model";
+
+pub struct Opened {
+    pub compute: Compute,
+    pub model: Model,
+    /// The Hub name, or the file's stem.
+    pub id: String,
+}
+
+impl ModelArgs {
+    /// Opens the device and the model, which is first downloaded and converted if it needs to be.
+    pub fn open(&self) -> Result<Opened, Failure> {
+        let compute = Compute::open(Settings {
+            device: self.device,
+            threads: self.threads,
+            isa: self.isa,
+            context: self.ctx,
+            memory: self.memory,
+            kv_type: self.kv_type,
+        })?;
+        let name = self.model.as_ref().or(self.model_flag.as_ref()).expect("clap requires one of the two");
+        let (model, id) = self.open_named(name, &compute)?;
+        Ok(Opened { compute, model, id })
+    }
+
+    /// Opens any MODEL, such as the base of a comparison, and gives its id.
+    pub fn open_named(&self, name: &str, compute: &Compute) -> Result<(Model, String), Failure> {
+        let workers = Workers { threads: self.threads, isa: self.isa };
+        let options = ResolveOptions { memory: Some(compute.memory()), cache_dir: self.cache_dir.clone(), workers };
+        let found = progress::shown(|report| hf2q_convert::resolve(name, &options, report)).map_err(convert::failure)?;
+        Ok((Model::open(&found.path)?, found.id))
+    }
+}
