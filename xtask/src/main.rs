@@ -1,5 +1,6 @@
 //! Conformance checks and comparisons with the peers. Run it as `cargo xtask`.
 
+mod compare;
 mod conformance;
 mod peers;
 mod process;
@@ -15,11 +16,13 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 #[command(name = "cargo xtask")]
 enum Task {
     Conformance(conformance::Args),
+    Compare(compare::Args),
 }
 
 fn main() -> ExitCode {
     let done = match Task::parse() {
         Task::Conformance(args) => conformance::run(&args),
+        Task::Compare(args) => compare::run(&args),
     };
     match done {
         Ok(()) => ExitCode::SUCCESS,

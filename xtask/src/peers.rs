@@ -48,6 +48,13 @@ impl Peers {
         python
     }
 
+    /// The environment in which lavapipe is the only Vulkan driver.
+    pub fn lavapipe(&self) -> [(&'static str, PathBuf); 2] {
+        let prefix = self.folder().join("lavapipe");
+        let driver = format!("share/vulkan/icd.d/lvp_icd.{}.json", std::env::consts::ARCH);
+        [("VK_DRIVER_FILES", prefix.join(driver)), ("LD_LIBRARY_PATH", prefix.join("lib"))]
+    }
+
     /// A real checkpoint's folder.
     pub fn checkpoint(&self, name: &str) -> PathBuf {
         self.folder().join("models").join(name)

@@ -1,5 +1,8 @@
 //! Checks the release binary against the real peers, on real models.
 
+mod conversion;
+mod logits;
+mod perplexity;
 mod serving;
 mod text;
 
@@ -17,6 +20,14 @@ use crate::{Result, workspace};
 type Check = fn(&Context) -> Result<()>;
 
 const CHECKS: &[(&str, Check)] = &[
+    ("conversion-tiny", conversion::tiny_models),
+    ("conversion-tiny-logits", conversion::tiny_logits),
+    ("conversion-small", conversion::small_model),
+    ("conversion-large", conversion::large_model),
+    ("conversion-random", conversion::random_weights),
+    ("logits", logits::real_model),
+    ("gpu-kernels", logits::gpu_kernels),
+    ("perplexity", perplexity::large_model),
     ("text-ids", text::ids),
     ("text-published-ids", text::published_ids),
     ("text-templates", text::templates),
@@ -48,10 +59,10 @@ impl Context<'_> {
         &self.binary
     }
 
-    /// The product, with a model cache of its own.
+    /// The product, with a model cache of its own and lavapipe as its GPU.
     pub fn hf2q(&self) -> Command {
         let mut hf2q = Command::new(&self.binary);
-        hf2q.env("XDG_CACHE_HOME", self.scratch("cache"));
+        hf2q.env("XDG_CACHE_HOME", self.scratch("cache")).envs(self.peers.lavapipe());
         hf2q
     }
 
