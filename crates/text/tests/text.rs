@@ -196,6 +196,10 @@ fn a_sentencepiece_model_merges_by_score() {
         Folder::empty().file("tokenizer.model", bytes).file("config.json", r#"{"bos_token_id": 1}"#)
     };
     assert_eq!(folder(&model).tokenizer(7).encode_prompt("ab a??").unwrap(), [1, 2, 6, 5, 0]);
+    let beside = with(byte_fallback(), "/model/merges", json!(["▁ a", "a b"]));
+    let beside = with(beside, "/added_tokens", json!([])).to_string();
+    let both = folder(&model).file("tokenizer.json", beside).tokenizer(400);
+    assert_eq!(both.encode_plain("ab").unwrap(), [5, 4], "the merges of tokenizer.json outrank the scores");
     assert!(matches!(folder(&model[..model.len() - 1]).export(7), Err(Error::Damaged { .. })));
     assert!(matches!(Folder::empty().export(7), Err(Error::NoTokenizerFile { .. })));
     for_any((0..model.len(), any::<u8>()), |(at, byte)| {

@@ -73,9 +73,11 @@ impl Checkpoint<'_> {
         let mut table = match (model, &self.tokenizer) {
             (Some(model), tokenizer) => {
                 let mut table = sentencepiece::table(&model_path, &model, rows)?;
-                if let Some(scheme) = tokenizer.as_ref().and_then(|file| file.byte_fallback(&json_path).ok())
+                // transformers goes by `tokenizer.json`, whose merges may be in another order than the scores.
+                if let Some(file) = tokenizer
+                    && let Ok(scheme) = file.byte_fallback(&json_path)
                 {
-                    table.scheme = scheme;
+                    (table.scheme, table.merges) = (scheme, file.merges());
                 }
                 table
             }
@@ -161,10 +163,15 @@ impl Checkpoint<'_> {
         let add_bos = wrappers.map(|[first, _]| first.is_some()).or(flag("add_bos_token"));
         let add_eos = wrappers.map(|[_, last]| last.is_some()).or(flag("add_eos_token"));
         let byte_level = matches!(table.scheme, Scheme::ByteLevel { .. });
+        let add_sep = self.tokenizer.as_ref().and_then(TokenizerFile::separator).map(|between| {
+            let named = |key: &str| spelling(&self.tokenizer_config[key]) == Some(between);
+            (named("sep_token") || named("eos_token")) && add_eos != Some(true)
+        });
         let flags = [
             // Without the key, readers add BOS for some byte-level rules, though this tokenizer does not.
             (keys::ADD_BOS, add_bos.or(byte_level.then_some(false))),
             (keys::ADD_EOS, add_eos),
+            (keys::ADD_SEPARATOR, add_sep),
             (keys::CLEAN_SPACES, flag("clean_up_tokenization_spaces")),
             (keys::ADD_SPACE, flag("add_prefix_space").filter(|_| byte_level)),
         ];

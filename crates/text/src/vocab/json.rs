@@ -85,6 +85,10 @@ impl TokenizerFile {
         steps(&self.pre_tokenizer).iter().any(|step| step["type"] == "ByteLevel")
     }
 
+    pub fn merges(&self) -> Vec<String> {
+        self.model.merges.iter().map(Merge::line).collect()
+    }
+
     /// The base vocabulary, without the added tokens.
     pub fn table(&self, path: &Path, rows: usize) -> Result<Table> {
         let model = &self.model;
@@ -109,7 +113,7 @@ impl TokenizerFile {
         if let Some((token, &id)) = entries.iter().max_by_key(|(_, id)| **id).filter(|(_, id)| **id >= rows) {
             return Err(Error::TokenBeyondEmbedding { token: token.clone(), id, rows });
         }
-        table.merges = model.merges.iter().map(Merge::line).collect();
+        table.merges = self.merges();
         // Readers of SentencePiece vocabularies go by scores, so a piece scores by its first merge.
         let mut ranks = HashMap::new();
         if !byte_level {
@@ -171,6 +175,12 @@ impl TokenizerFile {
             _ => return Err(unknown(path, "pre-tokenizer", &self.pre_tokenizer)),
         }
         Ok(Scheme::SentencePiece { prefix })
+    }
+
+    /// The token put between the two texts of a pair.
+    pub fn separator(&self) -> Option<&str> {
+        let parts = steps(&self.post_processor).into_iter().find_map(|step| step["pair"].as_array())?;
+        parts.iter().skip_while(|part| part["Sequence"]["id"] != "A").nth(1)?["SpecialToken"]["id"].as_str()
     }
 
     /// The tokens put before and after every text, or `None` if the post-processor does not say.

@@ -21,6 +21,7 @@ pub const PADDING: &str = "tokenizer.ggml.padding_token_id";
 pub const MASK: &str = "tokenizer.ggml.mask_token_id";
 pub const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
 pub const ADD_EOS: &str = "tokenizer.ggml.add_eos_token";
+pub const ADD_SEPARATOR: &str = "tokenizer.ggml.add_sep_token";
 pub const ADD_SPACE: &str = "tokenizer.ggml.add_space_prefix";
 pub const CLEAN_SPACES: &str = "tokenizer.ggml.clean_spaces";
 pub const NFC: &str = "tokenizer.ggml.normalizer.nfc";
