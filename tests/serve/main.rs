@@ -55,7 +55,7 @@ fn a_stream_says_what_the_whole_reply_says() {
         let plain = server.post(route, &request(json!({"stream": true}))).chunks();
         assert!(plain.len() == chunks.len() && plain.iter().all(|chunk| chunk.get("usage").is_none()));
 
-        let stop = text.matches(char::is_alphanumeric).last().unwrap();
+        let stop = text.matches(char::is_alphanumeric).next_back().unwrap();
         let stopped = &server.post(route, &request(json!({"stop": stop}))).json(200)["choices"][0];
         assert_eq!(stopped.pointer(whole_text).unwrap(), text.split(stop).next().unwrap());
         assert_eq!(stopped["finish_reason"], "stop");
