@@ -64,7 +64,8 @@ def convert(peers: Path, checkpoint: Path, out: Path, presets: list[str], keep: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("list", help="print the listings, as a JSON array").add_argument("files", nargs="+", type=Path)
+    reading = commands.add_parser("list", help="print the listings, as a JSON array")
+    reading.add_argument("files", nargs="+", type=Path)
     making = commands.add_parser("convert", help="make the listings that OUT does not hold yet")
     for name in ("peers", "checkpoint", "out"):
         making.add_argument(name, type=Path)

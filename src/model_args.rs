@@ -17,7 +17,7 @@ pub fn count(range: std::ops::RangeInclusive<usize>) -> RangedU64ValueParser<usi
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub struct ModelArgs {
+pub struct NameArgs {
     /// A GGUF file, a checkpoint folder, or a Hub name with an optional preset (owner/name:q4_k_m)
     #[arg(required_unless_present = "model_flag")]
     model: Option<String>,
@@ -25,6 +25,19 @@ pub struct ModelArgs {
     /// The same as MODEL
     #[arg(long = "model", value_name = "MODEL", conflicts_with = "model")]
     model_flag: Option<String>,
+}
+
+impl NameArgs {
+    pub fn get(&self) -> &str {
+        self.model.as_ref().or(self.model_flag.as_ref()).expect("clap requires one of the two")
+    }
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct ModelArgs {
+    #[command(flatten)]
+    name: NameArgs,
 
     /// auto, cpu, gpu, or reference (the scalar interpreter)
     #[arg(long, default_value = "auto", help_heading = RUNNING)]
@@ -75,7 +88,7 @@ impl ModelArgs {
             memory: self.memory,
             kv_type: self.kv_type,
         })?;
-        let name = self.model.as_ref().or(self.model_flag.as_ref()).expect("clap requires one of the two");
+        let name = self.name.get();
         let (model, id) = self.open_named(name, &compute)?;
         Ok(Opened { compute, model, id })
     }

@@ -12,6 +12,7 @@ use serde_json::json;
 
 use super::convert::failure;
 use crate::failure::{Failure, Outcome};
+use crate::model_args::NameArgs;
 use crate::{output, progress};
 
 /// Show a model's settings, metadata and tensors
@@ -19,15 +20,9 @@ use crate::{output, progress};
 /// For a checkpoint, it shows the file that `convert` would make, and makes nothing.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  hf2q info model-q4_k_m.gguf --json")]
-#[command(group = clap::ArgGroup::new("source").required(true))]
 pub struct Args {
-    /// A GGUF file, a checkpoint folder, or a Hub name with an optional preset (owner/name:q4_k_m)
-    #[arg(group = "source")]
-    model: Option<String>,
-
-    /// The same as MODEL
-    #[arg(long = "model", value_name = "MODEL", group = "source")]
-    model_flag: Option<String>,
+    #[command(flatten)]
+    name: NameArgs,
 
     /// List every tensor too
     #[arg(long)]
@@ -81,7 +76,7 @@ struct TypeTotal {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let text = args.model.as_ref().or(args.model_flag.as_ref()).expect("clap requires one of the two");
+    let text = args.name.get();
     let model = ModelName::parse(text)?;
     if !matches!(model.location, Location::File(_)) {
         let dry_run = ConvertOptions { dry_run: true, ..ConvertOptions::default() };

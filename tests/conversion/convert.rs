@@ -118,7 +118,7 @@ fn an_unknown_architecture_is_named() {
 
 #[test]
 fn bad_tensors_are_named_and_the_old_output_stays() {
-    type Tensors = Vec<(String, Vec<usize>, Vec<f32>)>;
+    type Tensors = Vec<safetensors::NamedValues>;
     let user = User::with(&narrow(1));
     std::fs::write(user.path("m.gguf"), "old").unwrap();
     let save = |edit: fn(&mut Tensors)| {

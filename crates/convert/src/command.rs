@@ -56,7 +56,8 @@ pub fn convert(model: &ModelName, options: &ConvertOptions, report: Report) -> R
     }
     let path = output_path(&folder, preset, options)?;
 
-    let reads_weights = !options.random_weights && !(options.dry_run && snapshot.is_some());
+    let config_decides = options.random_weights || options.dry_run && snapshot.is_some();
+    let reads_weights = !config_decides;
     if let Some(snapshot) = snapshot.filter(|_| reads_weights) {
         snapshot.fetch_weights(report)?;
     }

@@ -49,7 +49,7 @@ fn write_json(folder: &Path, name: &str, value: &Json) -> Result<()> {
 
 impl Tiny {
     /// Each tensor's name in the checkpoint, its shape and its values.
-    pub fn tensors(&self) -> Result<Vec<(String, Vec<usize>, Vec<f32>)>> {
+    pub fn tensors(&self) -> Result<Vec<safetensors::NamedValues>> {
         let rows = hf2q_models::describe(&self.config, None)?.rows;
         let tensors = rows.iter().filter_map(|row| {
             let Origin::Checkpoint { name, .. } = &row.origin else { return None };

@@ -156,8 +156,11 @@ impl Checkpoint {
     }
 }
 
-/// Writes one safetensors file of `(name, shape, values)`, stored as the float type `ty`.
-pub fn write(path: &Path, ty: BlockType, tensors: &[(String, Vec<usize>, Vec<f32>)]) -> Result<(), Error> {
+/// A tensor's name, shape and values.
+pub type NamedValues = (String, Vec<usize>, Vec<f32>);
+
+/// Writes one safetensors file, stored as the float type `ty`.
+pub fn write(path: &Path, ty: BlockType, tensors: &[NamedValues]) -> Result<(), Error> {
     let refused = |reason: String| Error::writing(path)(std::io::Error::other(reason));
     let (_, dtype) =
         FLOATS.iter().find(|(float, _)| *float == ty).ok_or_else(|| refused(format!("{ty} is no float")))?;
