@@ -35,6 +35,8 @@ class Variant:
     config: dict[str, Any]
     dtype: torch.dtype = torch.bfloat16
     shard_size: str = "1GB"
+    # Scales what each layer adds. At 1, eighty layers amplify rounding until f32 is no reference.
+    layer_gain: float = 1.0
 
 
 def llama3_rope(factor: float) -> dict[str, Any]:
@@ -56,7 +58,8 @@ VARIANTS = {
             "num_key_value_heads": 1,
             "intermediate_size": 32,
             "tie_word_embeddings": True,
-        }
+        },
+        layer_gain=1 / 64,
     ),
     # Stored in f32, which is rounded before it is quantized. No block divides its feed-forward width.
     "biased": Variant(
@@ -115,6 +118,8 @@ def write(folder: Path, variant: Variant, tokenizer: Path) -> None:
         else:
             weight.normal_(0.0, weight.shape[1] ** -0.5)
             add_awkward_rows(weight)
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            weight *= variant.layer_gain
     model.to(variant.dtype).save_pretrained(folder, max_shard_size=variant.shard_size)
     # Saving rewrites the config in the newest spelling, and published checkpoints have the older ones.
     (folder / "config.json").write_text(config, encoding="utf-8")

@@ -43,7 +43,7 @@ fn real_model(context: &Context, name: &str) -> Result<()> {
         let mut peer = context.peers.llama("llama-completion");
         peer.args([
             "-p",
-            "The capital of France is",
+            "Monday, Tuesday, Wednesday,",
             "-n",
             "6",
             "-c",
@@ -54,7 +54,7 @@ fn real_model(context: &Context, name: &str) -> Result<()> {
             "--no-warmup",
         ]);
         let text = peer.arg("-m").arg(&file).text()?;
-        if !text.contains("Paris") {
+        if !text.contains("Thursday") {
             return Err(format!("on our {preset} file, llama.cpp wrote {text:?}").into());
         }
         println!("  {preset}: all {tensors} tensors are equal, and llama.cpp writes {:?}", text.trim());
