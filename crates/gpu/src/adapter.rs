@@ -11,7 +11,7 @@ pub struct Options {
     pub int8_dots: bool,
     /// Whether wide steps may use cooperative matrices, and with them subgroups and f16.
     pub matrices: bool,
-    /// Whether matrices may be loaded from arrays of vectors, which is faster on NVIDIA's driver.
+    /// Whether matrices may be loaded from arrays of vectors, which Metal cannot do.
     pub packed_tiles: bool,
     /// The largest buffer that a kernel may read.
     pub binding_bytes: u64,
@@ -31,6 +31,13 @@ pub struct Matrix {
     pub subgroup: usize,
 }
 
+impl Matrix {
+    /// The workgroup memory that the kernels for this size may take.
+    pub fn workgroup_bytes(self) -> u32 {
+        if self.size == 16 { 48 << 10 } else { 32 << 10 }
+    }
+}
+
 /// Everything that the choice of a kernel depends on, besides the graph.
 #[derive(Clone, Copy, Debug)]
 pub struct Abilities {
@@ -39,11 +46,8 @@ pub struct Abilities {
     pub packed_tiles: bool,
     /// Whether to write loops out in full. A software renderer would spend minutes compiling that.
     pub unroll: bool,
-    pub workgroup_bytes: usize,
     pub binding_bytes: u64,
 }
-
-const NVIDIA: u32 = 0x10de;
 
 pub const MATRIX_FEATURES: Features =
     Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
@@ -54,10 +58,8 @@ impl Abilities {
         Self {
             int8_dots: options.int8_dots && info.backend != Backend::Metal,
             matrix: matrix_of(adapter).filter(|_| options.matrices),
-            // lavapipe, for one, computes wrong addresses for such loads.
-            packed_tiles: options.packed_tiles && info.vendor == NVIDIA,
+            packed_tiles: options.packed_tiles && info.backend != Backend::Metal,
             unroll: info.device_type != DeviceType::Cpu,
-            workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
             binding_bytes: options
                 .binding_bytes
                 .min(limits.max_storage_buffer_binding_size)
@@ -80,8 +82,12 @@ fn matrix_of(adapter: &Adapter) -> Option<Matrix> {
                 && (shape.ab_type, shape.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
         })
     };
-    let size = [16, 8].into_iter().find(|&size| has_shape(size) && (size..=32).contains(&subgroup))?;
-    adapter.features().contains(MATRIX_FEATURES).then_some(Matrix { size, subgroup })
+    let room = adapter.limits().max_compute_workgroup_storage_size;
+    let suits = |matrix: &Matrix| {
+        has_shape(matrix.size) && (matrix.size..=32).contains(&subgroup) && matrix.workgroup_bytes() <= room
+    };
+    let matrix = [16, 8].map(|size| Matrix { size, subgroup }).into_iter().find(suits)?;
+    adapter.features().contains(MATRIX_FEATURES).then_some(matrix)
 }
 
 pub fn best(allow_software: bool) -> Result<Adapter, Error> {

@@ -13,8 +13,8 @@ use crate::task::{Attend, Mode, Norm, Operand, Part, Precision, Source, Step, Ta
 /// Each part of a kernel takes a few bindings, and Metal has 31.
 const MOST_PARTS: usize = 3;
 const MOST_STEPS: usize = 3;
-/// Wider heads would not fit in a subgroup's registers.
-const LARGEST_MATRIX_HEAD: usize = 256;
+/// The sizes of heads that are whole matrices, and of which a page fits in a workgroup's memory.
+const MATRIX_HEADS: [usize; 8] = [16, 32, 48, 64, 80, 96, 112, 128];
 
 pub fn fuse(graph: &Graph, abilities: Abilities, kv_type: KvType, mode: Mode) -> Vec<Task> {
     let count = graph.nodes().len();
@@ -31,7 +31,7 @@ pub fn fuse(graph: &Graph, abilities: Abilities, kv_type: KvType, mode: Mode) ->
         kept: graph.kept(),
         task_of: vec![None; count],
         appended: HashSet::new(),
-        last_operand: None,
+        turn: false,
         tasks: Vec::new(),
     };
     for index in 0..count {
@@ -57,8 +57,8 @@ struct Fuser<'g> {
     /// For each node that has been taken, the number of tasks after which its value exists.
     task_of: Vec<Option<usize>>,
     appended: HashSet<(LogId, Side)>,
-    /// With the products' input in the graph.
-    last_operand: Option<(ValueId, Operand)>,
+    /// That of the last operand.
+    turn: bool,
     tasks: Vec<Task>,
 }
 
@@ -183,13 +183,8 @@ impl<'g> Fuser<'g> {
 
     fn attend(&mut self, id: ValueId, attend: Attend) {
         let (_, shape) = self.graph.log_of(attend.log);
-        let fits = |size| {
-            Side::BOTH
-                .iter()
-                .all(|side| side.dim(shape).is_multiple_of(size) && side.dim(shape) <= LARGEST_MATRIX_HEAD)
-        };
-        let has_matrices = self.abilities.matrix.is_some_and(|matrix| fits(matrix.size));
-        if has_matrices && self.is_wide(id) && self.kv_type == KvType::F16 {
+        let fits = Side::BOTH.iter().all(|side| MATRIX_HEADS.contains(&side.dim(shape)));
+        if fits && self.abilities.matrix.is_some() && self.is_wide(id) && self.kv_type == KvType::F16 {
             self.take(id);
             self.tasks.push(Task::AttendTiles { attend, result: id });
         } else {
@@ -221,8 +216,7 @@ impl<'g> Fuser<'g> {
         let operand = self.operand(input, precision);
         let mut parts = Vec::new();
         for id in self.readers[input.0].clone() {
-            if parts.len() == MOST_PARTS || self.precision(id) != Some(precision) || self.awaits_this_task(id)
-            {
+            if parts.len() == MOST_PARTS || self.precision(id) != Some(precision) {
                 continue;
             }
             let weight = self.waiting_product(id).expect("it has a precision").clone();
@@ -240,13 +234,6 @@ impl<'g> Fuser<'g> {
         self.tasks.push(Task::Products { operand, parts });
     }
 
-    /// Whether a product's reader also needs a value of the task being made, and so could join it in the next.
-    fn awaits_this_task(&self, product: ValueId) -> bool {
-        let Some(reader) = self.sole_reader(product).map(|reader| self.op(reader)) else { return false };
-        matches!(reader, Op::Add { .. } | Op::Gated { .. })
-            && reader.inputs().iter().any(|&input| self.task_of[input.0].is_some() && !self.exists(input))
-    }
-
     /// In a narrow step, the product of the same input and type that `gate` gates, and their result.
     fn up_of(&self, gate: ValueId) -> Option<(ValueId, ValueId, Activation)> {
         let gated = self.sole_reader(gate).filter(|_| !self.is_wide(gate))?;
@@ -260,16 +247,9 @@ impl<'g> Fuser<'g> {
 
     /// Has `input` made into an operand: by the kernel that computes it, where that can be done.
     fn operand(&mut self, input: ValueId, precision: Precision) -> Operand {
-        let turn = match &self.last_operand {
-            Some((last, operand)) if *last == input && operand.precision == precision => {
-                return operand.clone();
-            }
-            Some((_, operand)) => !operand.turn,
-            None => false,
-        };
+        self.turn = !self.turn;
         let (x, norm) = self.absorbed_norm(input).map_or((input, None), |(x, norm)| (x, Some(norm)));
-        let operand = Operand { x, norm, precision, turn };
-        self.last_operand = Some((input, operand.clone()));
+        let operand = Operand { x, norm, precision, turn: self.turn };
         if self.is_wide(x) {
             self.tasks.push(Task::Stage(operand.clone()));
         } else {

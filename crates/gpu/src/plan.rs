@@ -1,16 +1,20 @@
 //! Runs steps: uploads the batch, submits the program for its size, and reads the result back.
 
 use std::sync::{Arc, mpsc};
+use std::thread;
 
 use hf2q_graph::{Batch, BatchRules, Error, Graph, Op, Plan, PlanLimits, State, Tap, ValueId, own_state};
 use wgpu::{Buffer, CommandBuffer};
 
 use crate::context::Context;
 use crate::kernel::Target;
-use crate::program::{Memory, Program};
+use crate::program::{Memory, Outline, Program};
 use crate::state::Logs;
 use crate::step::{Shape, StepLayout};
 use crate::task::{Mode, NARROW_ROWS};
+
+/// The rows that one thread embeds, while the GPU waits.
+const THREAD_ROWS: usize = 128;
 
 pub struct GpuPlan {
     graph: Graph,
@@ -49,20 +53,16 @@ impl GpuPlan {
             context.storage("a step's description", 4 * step.most_words(limits, layout.pages) as u64)?;
         let mut memory = Memory::new(context.clone(), logs, step_buffer);
 
-        let program = |mode| {
-            let target = Target {
-                graph,
-                abilities: context.abilities,
-                kv_type: layout.kv_type,
-                mode,
-                limits,
-                step: &step,
-            };
-            Program::new(target, input, &mut memory)
-        };
-        let modes = Mode::up_to(limits.rows, limits.outputs);
-        let programs =
-            context.checked("a plan", graph.weight_bytes(), || modes.into_iter().map(program).collect())?;
+        let (abilities, kv_type) = (context.abilities, layout.kv_type);
+        let outline =
+            |mode| Outline::new(Target { graph, abilities, kv_type, mode, limits, step: &step }, input);
+        let outlines = Mode::up_to(limits.rows, limits.outputs).into_iter().map(outline);
+        let outlines = outlines.collect::<Result<Vec<_>, _>>()?;
+        let bind = || outlines.iter().map(|outline| Program::new(outline, &mut memory)).collect();
+        let kernels = outlines.iter().flat_map(|outline| &outline.kernels);
+        let programs = context
+            .shaders
+            .compiling(context, kernels, || context.checked("a plan", graph.weight_bytes(), bind))?;
         Ok(Self {
             graph: graph.clone(),
             rules,
@@ -92,14 +92,26 @@ impl GpuPlan {
     }
 
     fn submit(&mut self, context: &Context, batch: &Batch) {
-        let shape = self.step.describe(batch, &mut self.words);
+        let input = self.graph.node(self.input);
+        self.rows.resize(batch.tokens().len() * input.width, 0.0);
+        let embed = |first: usize, rows: &mut [f32]| {
+            for (row, values) in (first..).zip(rows.chunks_mut(input.width)) {
+                batch.embed(row, input.op.weight(), values);
+            }
+        };
+        let shape = if batch.tokens().len() <= THREAD_ROWS {
+            embed(0, &mut self.rows);
+            self.step.describe(batch, &mut self.words)
+        } else {
+            thread::scope(|scope| {
+                for (nth, rows) in self.rows.chunks_mut(THREAD_ROWS * input.width).enumerate() {
+                    scope.spawn(move || embed(nth * THREAD_ROWS, rows));
+                }
+                self.step.describe(batch, &mut self.words)
+            })
+        };
         if std::mem::replace(&mut self.shape, shape) != shape {
             self.ahead.clear();
-        }
-        let input = self.graph.node(self.input);
-        self.rows.resize(shape.rows * input.width, 0.0);
-        for (row, values) in self.rows.chunks_mut(input.width).enumerate() {
-            batch.embed(row, input.op.weight(), values);
         }
         context.queue.write_buffer(&self.memory.step, 0, bytemuck::cast_slice(&self.words));
         context.queue.write_buffer(

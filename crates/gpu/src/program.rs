@@ -105,6 +105,29 @@ struct Dispatch {
     launch: Launch,
 }
 
+/// A program before it touches the device.
+pub struct Outline {
+    mode: Mode,
+    homes: Buffers,
+    pub kernels: Vec<Kernel>,
+}
+
+impl Outline {
+    /// `input` is the value that the host writes before each step.
+    pub fn new(target: Target, input: ValueId) -> Result<Self, Error> {
+        let tasks = fuse(target.graph, target.abilities, target.kv_type, target.mode);
+        let upload = Access { reads: Vec::new(), writes: vec![input] };
+        let accesses: Vec<Access> = iter::once(upload).chain(tasks.iter().map(Task::access)).collect();
+        let (rows, outputs) = (target.capacity(Rows::All), target.capacity(Rows::Output));
+        let homes = Buffers::assign(target.graph, PlanLimits { rows, outputs, ..target.limits }, &accesses);
+        let mut kernels = Vec::new();
+        for task in &tasks {
+            kernels.extend(target.kernels(task)?);
+        }
+        Ok(Self { mode: target.mode, homes, kernels })
+    }
+}
+
 pub struct Program {
     pub mode: Mode,
     pub values: Values,
@@ -112,22 +135,10 @@ pub struct Program {
 }
 
 impl Program {
-    /// `input` is the value that the host writes before each step.
-    pub fn new(target: Target, input: ValueId, memory: &mut Memory) -> Result<Self, Error> {
-        let tasks = fuse(target.graph, target.abilities, target.kv_type, target.mode);
-        let upload = Access { reads: Vec::new(), writes: vec![input] };
-        let accesses: Vec<Access> = iter::once(upload).chain(tasks.iter().map(Task::access)).collect();
-        let (rows, outputs) = (target.capacity(Rows::All), target.capacity(Rows::Output));
-        let homes = Buffers::assign(target.graph, PlanLimits { rows, outputs, ..target.limits }, &accesses);
-        let values = Values { buffers: memory.values(&homes.lengths)?, homes };
-
-        let mut dispatches = Vec::new();
-        for task in &tasks {
-            for kernel in target.kernels(task)? {
-                dispatches.push(Dispatch::new(&kernel, memory, &values)?);
-            }
-        }
-        Ok(Self { mode: target.mode, values, dispatches })
+    pub fn new(outline: &Outline, memory: &mut Memory) -> Result<Self, Error> {
+        let values = Values { buffers: memory.values(&outline.homes.lengths)?, homes: outline.homes.clone() };
+        let dispatches = outline.kernels.iter().map(|kernel| Dispatch::new(kernel, memory, &values));
+        Ok(Self { mode: outline.mode, dispatches: dispatches.collect::<Result<_, _>>()?, values })
     }
 
     /// The step's submissions, each encoded when it is asked for.

@@ -1,12 +1,15 @@
 //! Renders the templates in `wgsl`, and compiles each distinct kernel once.
 
-use std::collections::HashMap;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::thread;
 
 use hf2q_graph::Error;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, UndefinedBehavior};
 
+use crate::context::Context;
 use crate::kernel::Kernel;
 
 macro_rules! files {
@@ -63,22 +66,51 @@ pub struct Pipeline {
     pub layout: wgpu::BindGroupLayout,
 }
 
-/// By template and arguments, which are the same from layer to layer.
+/// A template and its arguments, which are the same from layer to layer.
+type Key = (&'static str, String);
+
+fn key_of(kernel: &Kernel) -> Key {
+    (kernel.template, kernel.arguments.to_string())
+}
+
+/// An entry is locked while its kernel compiles.
 #[derive(Default)]
-pub struct Shaders(Mutex<HashMap<(&'static str, String), Pipeline>>);
+pub struct Shaders(Mutex<HashMap<Key, Arc<Mutex<Option<Pipeline>>>>>);
 
 impl Shaders {
-    pub fn pipeline(&self, context: &crate::Context, kernel: &Kernel) -> Result<Pipeline, Error> {
-        let key = (kernel.template, kernel.arguments.to_string());
-        let compiled = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(found) = compiled().get(&key) {
-            return Ok(found.clone());
+    pub fn pipeline(&self, context: &Context, kernel: &Kernel) -> Result<Pipeline, Error> {
+        let entry =
+            self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(key_of(kernel)).or_default().clone();
+        let mut compiled = entry.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(pipeline) = &*compiled {
+            return Ok(pipeline.clone());
         }
         let source = source_of(kernel)?;
         let bytes = source.len() as u64;
         let pipeline = context.checked("a kernel", bytes, || Ok(compile(&context.device, kernel, source)))?;
-        compiled().insert(key, pipeline.clone());
-        Ok(pipeline)
+        Ok(compiled.insert(pipeline).clone())
+    }
+
+    /// Runs `work` while other threads compile `kernels`. A fault comes out when `work` asks for that kernel.
+    pub fn compiling<'k, T>(
+        &self,
+        context: &Context,
+        kernels: impl Iterator<Item = &'k Kernel>,
+        work: impl FnOnce() -> T,
+    ) -> T {
+        let mut seen = HashSet::new();
+        let distinct: Vec<&Kernel> = kernels.filter(|kernel| seen.insert(key_of(kernel))).collect();
+        let next = AtomicUsize::new(0);
+        thread::scope(|scope| {
+            for _ in 0..thread::available_parallelism().map_or(1, usize::from).min(distinct.len()) {
+                scope.spawn(|| {
+                    while let Some(kernel) = distinct.get(next.fetch_add(1, Ordering::Relaxed)) {
+                        _ = self.pipeline(context, kernel);
+                    }
+                });
+            }
+            work()
+        })
     }
 }
 

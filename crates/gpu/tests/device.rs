@@ -1,5 +1,7 @@
 //! Holds each set of kernels to the interpreter and to the rules of exactness.
 
+use std::thread;
+
 use hf2q_gpu::{Gpu, Options};
 use hf2q_graph::check::{self, Case, Random, Trial};
 use hf2q_graph::{
@@ -24,10 +26,19 @@ fn plain() -> Options {
 }
 
 fn assert_passes(options: Options, cases: impl IntoIterator<Item = Case>) {
-    let gpu = open(options);
-    let results: Vec<_> = cases.into_iter().map(|case| check::against_interpreter(&gpu, &case)).collect();
-    assert!(!results.is_empty());
-    let faults: Vec<_> = results.into_iter().filter_map(Result::err).collect();
+    let cases: Vec<Case> = cases.into_iter().collect();
+    assert!(!cases.is_empty());
+    // Most of the time goes into compiling kernels, which devices do side by side.
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(8).min(cases.len());
+    let faults_from = |first| -> Vec<String> {
+        let gpu = open(options);
+        let own = cases[first..].iter().step_by(threads);
+        own.filter_map(|case| check::against_interpreter(&gpu, case).err()).collect()
+    };
+    let faults: Vec<String> = thread::scope(|scope| {
+        let workers: Vec<_> = (0..threads).map(|first| scope.spawn(move || faults_from(first))).collect();
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    });
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 

@@ -55,8 +55,9 @@ pub(super) fn tiles(target: Target, attend: &Attend, result: ValueId) -> Kernel 
     let matrix = target.abilities.matrix.expect("tiles are chosen only where there are matrices");
     let arguments = context! {
         matrix => matrix.size,
+        packed_tiles => target.abilities.packed_tiles,
         result => draft.write(Resource::Value(result), "f32"),
-        ..inputs(&mut draft, attend, "f16")
+        ..inputs(&mut draft, attend, "vec4<f16>")
     };
     let work = work(attend, target.graph.log_of(attend.log).1);
     draft.finish(

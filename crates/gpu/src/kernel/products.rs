@@ -44,9 +44,11 @@ impl Tiling {
     fn matrix(abilities: Abilities) -> Self {
         let matrix = abilities.matrix.expect("operands are f16 only where there are matrices");
         // The tile, and the share of it that a subgroup holds.
-        let is_roomy = matrix.size == 16 && abilities.workgroup_bytes >= 48 << 10;
-        let ([rows, outputs], [down, across]) =
-            if is_roomy { ([128, 128], [64, 32]) } else { ([64, 64], [32, 32]) };
+        let ([rows, outputs], [down, across]) = match (matrix.size, matrix.subgroup) {
+            (16, 32) => ([128, 128], [64, 32]),
+            (_, 32) => ([64, 64], [32, 32]),
+            _ => ([32, 32], [16, 16]),
+        };
         let arguments = context! {
             matrix => matrix.size,
             subgroup => matrix.subgroup,

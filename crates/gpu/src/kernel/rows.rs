@@ -1,12 +1,11 @@
 //! Tails, and the kernels that take rows value by value.
 
-use hf2q_graph::{Activation, KvType, Pairs, ValueId};
+use hf2q_graph::{Activation, KvType, LogId, Pairs, ValueId};
 use minijinja::{Value, context};
 
 use super::{Draft, Grid, Kernel, Resource, Target, attention, literal, products};
-use crate::task::{Norm, Source, Step, Tail};
-
-const MAP_THREADS: usize = 64;
+use crate::state::Side;
+use crate::task::{Norm, Source, Step, Tail, Width};
 
 pub(super) fn map(target: Target, source: &Source, tail: &Tail) -> Kernel {
     let mut draft = Draft::new(target, tail.value);
@@ -19,13 +18,9 @@ pub(super) fn map(target: Target, source: &Source, tail: &Tail) -> Kernel {
     };
     draft.add_tail(tail);
     let width = target.graph.node(tail.value).width;
-    draft.finish(
-        "map.wgsl",
-        MAP_THREADS,
-        (Grid::Rows { each: 1 }, width.div_ceil(MAP_THREADS)),
-        width,
-        arguments,
-    )
+    // A narrow step needs small workgroups to spread over the GPU.
+    let threads = if draft.width() == Width::Wide { 256 } else { 64 };
+    draft.finish("map.wgsl", threads, (Grid::Rows { each: 1 }, width.div_ceil(threads)), width, arguments)
 }
 
 pub(super) fn norm(target: Target, x: ValueId, norm: &Norm, result: ValueId) -> Kernel {
@@ -54,7 +49,7 @@ impl Draft<'_> {
     pub(super) fn add_tail(&mut self, tail: &Tail) {
         let Target { graph, kv_type, .. } = self.target;
         let steps: Value = tail.steps.iter().map(|step| self.step(step)).collect();
-        let append = |&(log, side): &(hf2q_graph::LogId, crate::state::Side)| {
+        let append = |&(log, side): &(LogId, Side)| {
             let shape = graph.logs()[log.0];
             let name = self.write(Resource::Log(log, side), "u32");
             context! { name, heads => shape.heads, dim => side.dim(shape), half => kv_type == KvType::F16 }

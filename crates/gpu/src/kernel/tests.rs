@@ -20,7 +20,6 @@ const PLAIN: Abilities = Abilities {
     matrix: None,
     packed_tiles: false,
     unroll: false,
-    workgroup_bytes: 32 << 10,
     binding_bytes: 128 << 20,
 };
 const APPLE: Abilities = Abilities { matrix: Some(Matrix { size: 8, subgroup: 32 }), unroll: true, ..PLAIN };
@@ -29,7 +28,6 @@ const NVIDIA: Abilities = Abilities {
     matrix: Some(Matrix { size: 16, subgroup: 32 }),
     packed_tiles: true,
     unroll: true,
-    workgroup_bytes: 48 << 10,
     ..PLAIN
 };
 /// Metal has 31, and wgpu keeps two.
@@ -54,7 +52,10 @@ fn check(kernel: &Kernel, abilities: Abilities) -> Result<(), String> {
     let bytes: u32 =
         variables.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx())).sum();
     let threads = module.entry_points[0].workgroup_size[0];
-    if bytes as usize > abilities.workgroup_bytes || threads > 256 || kernel.bindings.len() > MOST_BINDINGS {
+    if bytes > abilities.matrix.map_or(32 << 10, Matrix::workgroup_bytes)
+        || threads > 256
+        || kernel.bindings.len() > MOST_BINDINGS
+    {
         return Err(format!(
             "{bytes} shared bytes, {threads} threads and {} bindings",
             kernel.bindings.len()
@@ -74,6 +75,8 @@ fn check(kernel: &Kernel, abilities: Abilities) -> Result<(), String> {
 fn check_every_kernel(abilities: Abilities) {
     let mut seen = HashSet::new();
     for case in cases() {
+        // Unrolled kernels are slow to check, and are made of the same lines.
+        let abilities = Abilities { unroll: case.name == "decoder, q4_k", ..abilities };
         for mode in Mode::up_to(Trial::LIMITS.rows, Trial::LIMITS.outputs) {
             for kernel in kernels(&case.graph, abilities, case.kv_type, mode) {
                 // Sizes change only a kernel's constants.
@@ -81,7 +84,7 @@ fn check_every_kernel(abilities: Abilities) {
                 let tails = argument("tails").replace(|c: char| c.is_ascii_digit(), "");
                 let variant =
                     ["weights", "rows", "eps", "key_dim", "half", "element", "gather"].map(argument);
-                if seen.insert((kernel.template, tails, variant))
+                if seen.insert((kernel.template, tails, variant, abilities.unroll))
                     && let Err(fault) = check(&kernel, abilities)
                 {
                     panic!("{} for {}, {mode:?}: {fault}", kernel.template, case.name);

@@ -6,6 +6,9 @@ alias Left = coop_mat{{ matrix }}x{{ matrix }}<f16, A>;
 alias Right = coop_mat{{ matrix }}x{{ matrix }}<f16, B>;
 alias Sums = coop_mat{{ matrix }}x{{ matrix }}<f32, C>;
 const MATRIX = {{ matrix }}u;
+// An element of an array that matrices are loaded from, and the values in it.
+alias Packed = {{ "vec4<f16>" if packed_tiles else "f16" }};
+const PACK = {{ 4 if packed_tiles else 1 }}u;
 #endif
 
 #for binding in bindings
@@ -33,6 +36,9 @@ fn divide_up(count: u32, each: u32) -> u32 { return (count + each - 1u) / each; 
 // The bound keeps the exponential finite, which fast-math compilers assume.
 fn silu(x: f32) -> f32 { return x / (1.0 + exp(min(-x, 80.0))); }
 
+// A loop's bound. Where loops should stay loops, it hides behind a zero from the step.
+fn bound(count: u32) -> u32 { return count{{ "" if unroll else " + (batch[0] >> 31u)" }}; }
+
 // A loop of fixed length, written out in full where that is faster.
 #macro repeat(name, count)
 #if unroll
@@ -43,10 +49,23 @@ let {{ name }} = {{ i }}u;
 }
 #endfor
 #else
-for (var {{ name }} = 0u; {{ name }} < {{ count }}u; {{ name }}++) {
+for (var {{ name }} = 0u; {{ name }} < bound({{ count }}u); {{ name }}++) {
 {{ caller() }}
 }
 #endif
+#endmacro
+
+// Defines `put_NAME`, which writes four values from the `nth` on in an array of `Packed`.
+#macro putter(name)
+fn put_{{ name }}(nth: u32, values: vec4<f16>) {
+    #if packed_tiles
+    {{ name }}[nth / 4u] = values;
+    #else
+    #call repeat("i", 4)
+    {{ name }}[nth + i] = values[i];
+    #endcall
+    #endif
+}
 #endmacro
 
 // Hands a workgroup to the part whose tiles hold it.

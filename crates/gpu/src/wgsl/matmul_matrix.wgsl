@@ -14,33 +14,23 @@ const SUBGROUPS_ACROSS = TILE_OUTPUTS / (ACROSS * MATRIX);
 // A line is 32 values of a row or an output, and 8 of padding, which spreads lines over the banks.
 // There are two tiles, each with the rows' lines and then the outputs'.
 const LINES = TILE_ROWS + TILE_OUTPUTS;
-#if packed_tiles
-const EIGHT = 1u;
-var<workgroup> tiles: array<vec4<u32>, 2u * LINES * STRIDE>;
-
-fn put(nth: u32, values: vec4<u32>) { tiles[nth] = values; }
-#else
-const EIGHT = 8u;
-var<workgroup> tiles: array<f16, 2u * LINES * STRIDE>;
-
-fn put(nth: u32, values: vec4<u32>) {
-    #for i in range(8)
-    tiles[nth + {{ i }}u] = bitcast<vec2<f16>>(values[{{ i // 2 }}])[{{ i % 2 }}];
-    #endfor
-}
-#endif
-const STRIDE = 5u * EIGHT;
+const STRIDE = 40u / PACK;
+var<workgroup> tiles: array<Packed, 2u * LINES * STRIDE>;
+{{ putter("tiles") }}
 
 // One matrix for each subgroup.
 var<workgroup> results: array<f32, THREADS / SUBGROUP * MATRIX * MATRIX>;
 
 fn source(at: At) -> f32 { return results[at.cell] * {{ factors }}[at.row]; }
 
+fn below(at: At, turn: u32) -> At { return At(at.row + turn * SUBGROUP / MATRIX, at.column, at.cell + turn * SUBGROUP); }
+
 struct Halves { first: vec4<u32>, second: vec4<u32> }
 
 fn put_run(line: u32, nth: u32, halves: Halves) {
-    put(line * STRIDE + 2u * nth * EIGHT, halves.first);
-    put(line * STRIDE + (2u * nth + 1u) * EIGHT, halves.second);
+    #for four in ["first.xy", "first.zw", "second.xy", "second.zw"]
+    put_tiles(40u * line + 16u * nth + {{ 4 * loop.index0 }}u, bitcast<vec4<f16>>(halves.{{ four }}));
+    #endfor
 }
 
 fn fetch_operand(row: u32, run: u32) -> Halves {
@@ -105,13 +95,24 @@ put_run({{ step }} % 2u * LINES + TILE_ROWS + job % TILE_OUTPUTS, job / TILE_OUT
 
 #for part in parts
 #set id = loop.index0
+// All the values come before any write, so that their loads overlap.
+fn finish_matrix_{{ id }}(corner: vec2<u32>, first_cell: u32, lane: u32) {
+    #set turns = matrix * matrix // subgroup
+    let first = At(corner.x + lane / MATRIX, {{ part.first_output }}u + corner.y + lane % MATRIX, first_cell + lane);
+    var values: array<f32, {{ turns }}>;
+    #call repeat("turn", turns)
+    values[turn] = value_{{ id }}(below(first, turn));
+    #endcall
+    #call repeat("turn", turns)
+    write_{{ id }}(below(first, turn), values[turn]);
+    #endcall
+}
+
 fn part_{{ id }}(first_row: u32, tile: u32, subgroup: u32, lane: u32) {
     let thread = subgroup * SUBGROUP + lane;
     let own_row = subgroup / SUBGROUPS_ACROSS * DOWN * MATRIX;
     let own_output = subgroup % SUBGROUPS_ACROSS * ACROSS * MATRIX;
-    #for nth in range(down * across)
-    var sums_{{ nth }}: Sums;
-    #endfor
+    var sums: array<Sums, DOWN * ACROSS>;
     var next_rows: array<Halves, {{ row_jobs }}>;
     var next_outputs: array<Fetched_{{ part.weights[0] }}, {{ output_jobs }}>;
     {{ fetch(part, "0u") }}
@@ -119,38 +120,36 @@ fn part_{{ id }}(first_row: u32, tile: u32, subgroup: u32, lane: u32) {
     {{ fetch(part, "min(1u, STEPS - 1u)") }}
     workgroupBarrier();
 
-    for (var step = 0u; step < STEPS; step++) {
-        {{ fill(part, "(step + 1u)") }}
-        {{ fetch(part, "min(step + 2u, STEPS - 1u)") }}
+    for (var step = 0u; step < bound(STEPS); step++) {
         #call repeat("depth", 32 // matrix)
-        let first = step % 2u * LINES * STRIDE + depth * MATRIX / 8u * EIGHT;
-        #for j in range(across)
-        let right_{{ j }} = coopLoad<Right>(&tiles[first + (TILE_ROWS + own_output + {{ j }}u * MATRIX) * STRIDE], STRIDE);
-        #endfor
-        #for i in range(down)
-        let left_{{ i }} = coopLoadT<Left>(&tiles[first + (own_row + {{ i }}u * MATRIX) * STRIDE], STRIDE);
-        #for j in range(across)
-        sums_{{ i * across + j }} = coopMultiplyAdd(left_{{ i }}, right_{{ j }}, sums_{{ i * across + j }});
-        #endfor
-        #endfor
+        let first = step % 2u * LINES * STRIDE + depth * MATRIX / PACK;
+        var rights: array<Right, ACROSS>;
+        #call repeat("j", across)
+        rights[j] = coopLoad<Right>(&tiles[first + (TILE_ROWS + own_output + j * MATRIX) * STRIDE], STRIDE);
+        #endcall
+        #call repeat("i", down)
+        let left = coopLoadT<Left>(&tiles[first + (own_row + i * MATRIX) * STRIDE], STRIDE);
+        #call repeat("j", across)
+        sums[i * ACROSS + j] = coopMultiplyAdd(left, rights[j], sums[i * ACROSS + j]);
+        #endcall
+        #endcall
+        // Halfway, so that decoding overlaps products that are under way.
+        if (depth + 1u) * MATRIX == 16u {
+            {{ fill(part, "(step + 1u)") }}
+            {{ fetch(part, "min(step + 2u, STEPS - 1u)") }}
+        }
         #endcall
         workgroupBarrier();
     }
 
     let first_cell = subgroup * MATRIX * MATRIX;
-    for (var nth = 0u; nth < DOWN * ACROSS; nth++) {
-        #for nth in range(down * across)
-        if nth == {{ nth }}u { coopStoreT(sums_{{ nth }}, &results[first_cell], MATRIX); }
-        #endfor
-        workgroupBarrier();
-        #call repeat("turn", matrix * matrix // subgroup)
-        let cell = turn * SUBGROUP + lane;
-        let row = first_row + own_row + nth / ACROSS * MATRIX + cell / MATRIX;
-        let output = tile * TILE_OUTPUTS + own_output + nth % ACROSS * MATRIX + cell % MATRIX;
-        finish_{{ id }}(At(row, {{ part.first_output }}u + output, first_cell + cell), row < row_count());
-        #endcall
-        workgroupBarrier();
-    }
+    #call repeat("nth", down * across)
+    coopStoreT(sums[nth], &results[first_cell], MATRIX);
+    workgroupBarrier();
+    let corner = vec2(first_row + own_row + nth / ACROSS * MATRIX, tile * TILE_OUTPUTS + own_output + nth % ACROSS * MATRIX);
+    finish_matrix_{{ id }}(corner, first_cell, lane);
+    workgroupBarrier();
+    #endcall
 }
 #endfor
 

@@ -13,11 +13,12 @@ fn source(at: At) -> f32 { return results[at.cell] * {{ factors }}[at.row]; }
 
 #for part in parts
 #set w = part.weights[0]
-fn part_{{ loop.index0 }}(first_row: u32, tile: u32, thread: u32) {
+#set id = loop.index0
+fn part_{{ id }}(first_row: u32, tile: u32, thread: u32) {
     let line = thread % TILE;
     let nth_run = thread / TILE % 2u;
     var sums: array<vec4<f32>, 4>;
-    for (var step = 0u; step < {{ steps }}u; step++) {
+    for (var step = 0u; step < bound({{ steps }}u); step++) {
         let run = 2u * step + nth_run;
         if thread < 2u * TILE {
             let place = place_{{ w }}(min(tile * TILE + line, {{ part.outputs - 1 }}u), run / 16u);
@@ -35,26 +36,26 @@ fn part_{{ loop.index0 }}(first_row: u32, tile: u32, thread: u32) {
         #call repeat("four", 8)
         let first = four * TILE + thread % 16u;
         let weights = mat4x4(output_tile[first], output_tile[first + 16u], output_tile[first + 32u], output_tile[first + 48u]);
-        #for i in range(4)
-        sums[{{ i }}] += row_tile[four * TILE + {{ 16 * i }}u + thread / 16u] * weights;
-        #endfor
+        #call repeat("i", 4)
+        sums[i] += row_tile[four * TILE + 16u * i + thread / 16u] * weights;
+        #endcall
         #endcall
         workgroupBarrier();
     }
 
     let first_cell = thread / 16u * TILE;
-    for (var i = 0u; i < 4u; i++) {
-        #for j in range(4)
-        results[first_cell + {{ 16 * j }}u + thread % 16u] = sums[i][{{ j }}];
-        #endfor
-        workgroupBarrier();
-        let row = first_row + 16u * i + thread / 16u;
-        for (var output = thread % 16u; output < TILE; output += 16u) {
-            let at = At(row, {{ part.first_output }}u + tile * TILE + output, first_cell + output);
-            finish_{{ loop.index0 }}(at, row < row_count());
-        }
-        workgroupBarrier();
+    #call repeat("i", 4)
+    #call repeat("j", 4)
+    results[first_cell + 16u * j + thread % 16u] = sums[i][j];
+    #endcall
+    workgroupBarrier();
+    let row = first_row + 16u * i + thread / 16u;
+    for (var output = thread % 16u; output < TILE; output += 16u) {
+        let at = At(row, {{ part.first_output }}u + tile * TILE + output, first_cell + output);
+        finish_{{ id }}(at, row < row_count());
     }
+    workgroupBarrier();
+    #endcall
 }
 #endfor
 

@@ -19,6 +19,32 @@ fn source(at: At) -> f32 { return results[at.cell]; }
 
 fn floats(nth: u32) -> vec4<f32> { return bitcast<vec4<f32>>({{ operand }}[nth]); }
 
+#if int8
+struct Inputs { codes: vec4<u32>, scale: f32, sum: f32 }
+
+fn inputs_of(span: u32, run: u32) -> Inputs {
+    let lines = floats(span + 16u + run / 2u);
+    let line = select(lines.xy, lines.zw, run % 2u == 1u);
+    return Inputs({{ operand }}[span + run], line.x, line.y);
+}
+
+fn add_run(sum: f32, w: Run, x: Inputs) -> f32 {
+    let whole = dot4I8Packed(w.codes.x, x.codes.x) + dot4I8Packed(w.codes.y, x.codes.y)
+        + dot4I8Packed(w.codes.z, x.codes.z) + dot4I8Packed(w.codes.w, x.codes.w);
+    return fma(w.scale * x.scale, f32(whole), fma(-w.offset, x.sum, sum));
+}
+#else
+fn inputs_of(span: u32, run: u32) -> mat4x4<f32> {
+    let first = span + 4u * run;
+    return mat4x4(floats(first), floats(first + 1u), floats(first + 2u), floats(first + 3u));
+}
+
+fn add_run(sum: f32, w: mat4x4<f32>, x: mat4x4<f32>) -> f32 {
+    let lanes = fma(w[3], x[3], fma(w[2], x[2], fma(w[1], x[1], w[0] * x[0])));
+    return sum + ((lanes.x + lanes.y) + (lanes.z + lanes.w));
+}
+#endif
+
 #for part in parts
 fn part_{{ loop.index0 }}(first_row: u32, tile: u32, thread: u32) {
     let output = 16u * tile + thread % 16u;
@@ -31,29 +57,9 @@ fn part_{{ loop.index0 }}(first_row: u32, tile: u32, thread: u32) {
         let {{ w }}_run = {{ "decode" if int8 else "values" }}_{{ w }}(fetch_{{ w }}(place_{{ w }}(output, span), run), run);
         #endfor
         #call repeat("row", rows)
-        let x = first_word + row * SPANS * SPAN_WORDS;
-        #if int8
-        let codes = {{ operand }}[x + run];
-        let lines = floats(x + 16u + run / 2u);
-        let line = select(lines.xy, lines.zw, run % 2u == 1u);
-        #else
-        let values = mat4x4(floats(x + 4u * run), floats(x + 4u * run + 1u), floats(x + 4u * run + 2u), floats(x + 4u * run + 3u));
-        #endif
+        let inputs = inputs_of(first_word + row * SPANS * SPAN_WORDS, run);
         #for w in part.weights
-        {
-            var sum = sums[{{ loop.index0 }}u * ROWS + row];
-            #if int8
-            let w = {{ w }}_run;
-            let whole = dot4I8Packed(w.codes.x, codes.x) + dot4I8Packed(w.codes.y, codes.y)
-                + dot4I8Packed(w.codes.z, codes.z) + dot4I8Packed(w.codes.w, codes.w);
-            sum = fma(w.scale * line.x, f32(whole), fma(-w.offset, line.y, sum));
-            #else
-            #for i in range(16)
-            sum = fma({{ w }}_run[{{ i // 4 }}][{{ i % 4 }}], values[{{ i // 4 }}][{{ i % 4 }}], sum);
-            #endfor
-            #endif
-            sums[{{ loop.index0 }}u * ROWS + row] = sum;
-        }
+        sums[{{ loop.index0 }}u * ROWS + row] = add_run(sums[{{ loop.index0 }}u * ROWS + row], {{ w }}_run, inputs);
         #endfor
         #endcall
         #endcall

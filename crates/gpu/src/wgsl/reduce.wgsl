@@ -4,7 +4,7 @@ var<workgroup> extents: array<vec2<f32>, THREADS>;
 fn sum_and_peak(thread: u32, own: vec2<f32>) -> vec2<f32> {
     extents[thread] = own;
     workgroupBarrier();
-    for (var apart = THREADS / 2u; apart > 0u; apart /= 2u) {
+    for (var apart = bound(THREADS / 2u); apart > 0u; apart /= 2u) {
         if thread < apart {
             let a = extents[thread];
             let b = extents[thread + apart];

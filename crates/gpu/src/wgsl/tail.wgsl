@@ -68,31 +68,40 @@ fn write_run_{{ id }}(at: At) {
 }
 #endif
 
+// Any value at all, for a place beyond the last row or column.
+fn value_{{ id }}(at: At) -> f32 {
+    return value_{{ id }}_{{ tail.steps | length }}(At(min(at.row, row_count() - 1u), min(at.column, {{ tail.width - 1 }}u), at.cell));
+}
+
+fn write_{{ id }}(at: At, value: f32) {
+    if at.row >= row_count() || at.column >= {{ tail.width }}u { return; }
+    #if tail.store
+    {{ tail.store }}[at.row * {{ tail.width }}u + at.column] = value;
+    #endif
+    #for log in tail.appends
+    {
+        let slot = slot_of(at.row);
+        let entry = (slot / PAGE_ROWS * {{ log.heads }}u + at.column / {{ log.dim }}u) * PAGE_ROWS + slot % PAGE_ROWS;
+        let place = entry * {{ log.dim }}u + at.column % {{ log.dim }}u;
+        #if log.half
+        if at.column % 2u == 0u {
+            let pair = vec2(value, value_{{ id }}(moved(at, at.column + 1u)));
+            {{ log.name }}[place / 2u] = pack2x16float(clamp(pair, vec2(-LARGEST_F16), vec2(LARGEST_F16)));
+        }
+        #else
+        {{ log.name }}[place] = bitcast<u32>(value);
+        #endif
+    }
+    #endfor
+}
+
 // Every thread calls this together. Those that hold no value say so.
-#set last = "value_" ~ id ~ "_" ~ (tail.steps | length)
 fn finish_{{ id }}(at: At, has_value: bool) {
     let inside = has_value && at.column < {{ tail.width }}u;
     var value = 0.0;
     if inside {
-        value = {{ last }}(at);
-        #if tail.store
-        {{ tail.store }}[at.row * {{ tail.width }}u + at.column] = value;
-        #endif
-        #for log in tail.appends
-        {
-            let slot = slot_of(at.row);
-            let entry = (slot / PAGE_ROWS * {{ log.heads }}u + at.column / {{ log.dim }}u) * PAGE_ROWS + slot % PAGE_ROWS;
-            let place = entry * {{ log.dim }}u + at.column % {{ log.dim }}u;
-            #if log.half
-            if at.column % 2u == 0u {
-                let pair = vec2(value, {{ last }}(moved(at, at.column + 1u)));
-                {{ log.name }}[place / 2u] = pack2x16float(clamp(pair, vec2(-LARGEST_F16), vec2(LARGEST_F16)));
-            }
-            #else
-            {{ log.name }}[place] = bitcast<u32>(value);
-            #endif
-        }
-        #endfor
+        value = value_{{ id }}(at);
+        write_{{ id }}(at, value);
     }
     #if tail.operand
     #if tail.operand.gain
