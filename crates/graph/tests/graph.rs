@@ -26,7 +26,7 @@ fn the_interpreter_gives_values_worked_out_from_the_formulas() {
     };
     let e = std::f32::consts::E;
     let rows: &[&[f32]] = &[&[1.0, 2.0, 3.0, 4.0], &[1.0, 2.0, 3.0, 4.0]];
-    let cases: [(Graph, &[&[f32]], Vec<f32>); 6] = [
+    let cases: [(_, &[&[f32]], _); _] = [
         (
             Graph::build(|g| g.input(2).matmul(&weight([2, 2], &[1.0, 2.0, 3.0, 4.0]))),
             &[&[5.0, 6.0]],

@@ -146,10 +146,11 @@ impl<E: Stored> Kernel for Typed<'_, E> {
         );
 
         let seen_by_any = attention.mask.first_seen(first_index)..first_index + rows.len();
-        for nth_page in seen_by_any.start / PAGE_ROWS..seen_by_any.end.div_ceil(PAGE_ROWS) {
+        let pages = pages[..seen_by_any.end.div_ceil(PAGE_ROWS)].iter().enumerate();
+        for (nth_page, &page) in pages.skip(seen_by_any.start / PAGE_ROWS) {
             let in_page = |index: usize| index.saturating_sub(nth_page * PAGE_ROWS).min(PAGE_ROWS);
             let entries = in_page(seen_by_any.start)..in_page(seen_by_any.end);
-            let (keys, values) = log.page::<E>(pages[nth_page], head);
+            let (keys, values) = log.page::<E>(page, head);
 
             let operands = Operands {
                 scalars: scaled,

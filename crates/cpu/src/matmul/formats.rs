@@ -6,7 +6,7 @@
 use hf2q_quant::BlockType;
 
 use super::inputs::{Rounding, by_32, by_256};
-use super::panels::half_fields;
+use super::panels::{block_words, half_fields};
 use crate::simd::{LANES, Simd, lanes};
 
 /// A block's factors are vectors, at these places.
@@ -22,6 +22,8 @@ pub type Factors = [[u32; LANES]];
 pub trait Format {
     const TYPE: BlockType;
     const ROUNDING: Rounding = if Self::TYPE.block_len() == 32 { Rounding::By32 } else { Rounding::By256 };
+    const BLOCK_WORDS: usize = block_words(Self::TYPE);
+    const INPUT_WORDS: usize = Self::ROUNDING.block_words();
     const GROUPS: usize = 1;
     const QUADS: usize = 8;
     /// The quads that a narrow partial sum can take before it must be widened.
@@ -62,12 +64,24 @@ pub trait Format {
     /// From each byte of the block's `word`, the `mask` of the bits from `shift` up.
     #[inline(always)]
     fn bits<S: Simd>(s: S, block: &[u32], word: usize, shift: usize, mask: u8) -> S::Int {
-        let words = s.int_load(lanes(block, half_fields(Self::TYPE) * LANES / 2 + word * LANES));
+        let words = s.int_load(lanes(block, const { half_fields(Self::TYPE) * LANES / 2 } + word * LANES));
         s.and(s.shift_right(words, shift), s.int_splat(u32::from(mask) * 0x0101_0101))
     }
 }
 
-/// Q4_0, Q4_1, Q5_0 and Q5_1: a byte holds columns `j` and `j + 16`, after any word of fifth bits.
+/// A quad of the group of 4-bit or 5-bit codes that starts at the word `first`.
+#[inline(always)]
+fn nibble_codes<S: Simd, F: Format, const BITS: usize>(
+    s: S,
+    block: &[u32],
+    first: usize,
+    quad: usize,
+) -> S::Int {
+    let low = F::bits(s, block, first + BITS - 4 + quad % 4, quad / 4 * 4, 0xf);
+    if BITS == 4 { low } else { s.or(low, s.shift_left(F::bits(s, block, first, quad, 1), 4)) }
+}
+
+/// Q4_0, Q4_1, Q5_0 and Q5_1: one group.
 pub struct Nibbles<const BITS: usize, const MINS: bool>;
 
 impl<const BITS: usize, const MINS: bool> Format for Nibbles<BITS, MINS> {
@@ -81,8 +95,7 @@ impl<const BITS: usize, const MINS: bool> Format for Nibbles<BITS, MINS> {
 
     #[inline(always)]
     fn codes<S: Simd>(s: S, block: &[u32], _group: usize, quad: usize) -> S::Int {
-        let low = Self::bits(s, block, BITS - 4 + quad % 4, quad / 4 * 4, 0xf);
-        if BITS == 4 { low } else { s.or(low, s.shift_left(Self::bits(s, block, 0, quad, 1), 4)) }
+        nibble_codes::<S, Self, BITS>(s, block, 0, quad)
     }
 
     #[inline(always)]
@@ -139,8 +152,7 @@ impl Format for Q8Nibbles {
     }
 }
 
-/// Q4_K and Q5_K: three words of 6-bit multipliers and minimums, any eight words of fifth bits, then
-/// eight words for each two groups.
+/// Q4_K and Q5_K: three words of 6-bit multipliers and minimums, then eight groups.
 pub struct AffineK<const BITS: usize>;
 
 impl<const BITS: usize> Format for AffineK<BITS> {
@@ -170,12 +182,11 @@ impl<const BITS: usize> Format for AffineK<BITS> {
 
     #[inline(always)]
     fn codes<S: Simd>(s: S, block: &[u32], group: usize, quad: usize) -> S::Int {
-        let low = Self::bits(s, block, 3 + 8 * (BITS - 4) + group / 2 * 8 + quad, group % 2 * 4, 0xf);
-        if BITS == 4 { low } else { s.or(low, s.shift_left(Self::bits(s, block, 3 + quad, group, 1), 4)) }
+        nibble_codes::<S, Self, BITS>(s, block, 3 + group * BITS, quad)
     }
 }
 
-/// Q6_K: 32 words of low nibbles, 16 of top bit pairs, then a signed multiplier for each 16 columns.
+/// Q6_K: four words of signed multipliers, then sixteen groups.
 pub struct Q6K;
 
 impl Format for Q6K {
@@ -186,17 +197,22 @@ impl Format for Q6K {
 
     #[inline(always)]
     fn group_factors<S: Simd>(s: S, block: &[u32], factors: &mut Factors) {
-        for group in 0..16 {
-            factors[MULTIPLIERS + group] =
-                s.int_store(s.multiplier(Self::bits(s, block, 48 + group / 4, 0, 0xff), group % 4));
+        for word in 0..4 {
+            let bytes = Self::bits(s, block, word, 0, 0xff);
+            for byte in 0..4 {
+                factors[MULTIPLIERS + 4 * word + byte] = s.int_store(s.multiplier(bytes, byte));
+            }
         }
     }
 
     #[inline(always)]
     fn codes<S: Simd>(s: S, block: &[u32], group: usize, quad: usize) -> S::Int {
-        let low = Self::bits(s, block, group / 8 * 16 + group % 4 * 4 + quad, group / 4 % 2 * 4, 0xf);
-        let top = Self::bits(s, block, 32 + group / 8 * 8 + group % 2 * 4 + quad, group % 8 / 2 * 2, 3);
-        s.or(low, s.shift_left(top, 4))
+        let first = 4 + 3 * group;
+        if quad < 3 {
+            return Self::bits(s, block, first + quad, 0, 0x3f);
+        }
+        let low = s.or(Self::bits(s, block, first, 6, 0x03), Self::bits(s, block, first + 1, 4, 0x0c));
+        s.or(low, Self::bits(s, block, first + 2, 2, 0x30))
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@ mod formats;
 mod inputs;
 mod panels;
 mod quantized;
+mod regroup;
 
 use std::iter::zip;
 use std::ops::Range;
@@ -22,8 +23,8 @@ use crate::Machine;
 use crate::memory::{Disjoint, Region};
 use crate::simd::{Dispatch, Kernel, LANES, Simd, load_part, math, store_part};
 
-/// A panel is unpacked this many columns at a time, which fills most of a first-level cache.
-const SLAB_COLUMNS: usize = 1024;
+/// A panel is unpacked this many columns at a time, which leaves room for the inputs in a first-level cache.
+const SLAB_COLUMNS: usize = 512;
 /// An item's rows of one slab stay in the second-level cache while its panels pass over them.
 const ITEM_ROWS: usize = 256;
 const ITEM_PANELS: usize = 8;

@@ -1,13 +1,15 @@
 //! Weights repacked so that a lane is a weight row.
 //!
 //! A panel is 16 rows. Each of its blocks is the 16 GGUF blocks transposed: first each f16 field, as
-//! 16 halves, then each 4-byte word of the rest, as 16 words. It is no larger than the original.
+//! 16 halves, then each 4-byte word of the rest, regrouped, as 16 words. It is no larger than the original.
 
+use std::iter::zip;
 use std::ops::Range;
 
 use hf2q_graph::{Error, Weight};
 use hf2q_quant::BlockType;
 
+use super::regroup::{MAX_WORDS, regroup};
 use crate::memory::Region;
 use crate::pool::Pool;
 use crate::simd::LANES;
@@ -51,10 +53,7 @@ impl Panels {
             let piece_rows = first_row..rows.min(first_row + piece_panels * LANES);
             for row in piece_rows.clone() {
                 let panel = &mut panels[(row - first_row) / LANES * panel_bytes..][..panel_bytes];
-                let blocks = weight.row(row).chunks_exact(ty.block_bytes());
-                for (source, target) in blocks.zip(panel.chunks_exact_mut(ty.block_bytes() * LANES)) {
-                    place_block(ty, source, row % LANES, target);
-                }
+                place_row(ty, weight.row(row), row % LANES, panel);
             }
             weight.release_rows(piece_rows);
         });
@@ -76,35 +75,34 @@ impl Panels {
     }
 }
 
-#[inline]
-fn place_block(ty: BlockType, source: &[u8], lane: usize, target: &mut [u8]) {
-    let half_bytes = 2 * half_fields(ty);
-    let (halves, words) = match ty {
-        BlockType::Q6K => (&source[source.len() - half_bytes..], &source[..source.len() - half_bytes]),
-        _ => source.split_at(half_bytes),
-    };
-    let (half_lines, word_lines) = target.split_at_mut(half_bytes * LANES);
-    for (half, line) in halves.as_chunks::<2>().0.iter().zip(half_lines.as_chunks_mut::<{ 2 * LANES }>().0) {
-        line.as_chunks_mut().0[lane] = *half;
+/// Writes one row into its lane of a panel.
+fn place_row(ty: BlockType, row: &[u8], lane: usize, panel: &mut [u8]) {
+    // With the type a constant in each arm, the loops over a block unroll.
+    macro_rules! for_types {
+        ($($ty:ident)+) => { match ty { $(BlockType::$ty => place_blocks(BlockType::$ty, row, lane, panel),)+ } };
     }
-    // Kernels take unsigned codes, so Q8_0's get 128 added.
-    let sign_bits = if ty == BlockType::Q8_0 { 0x8080_8080 } else { 0 };
-    let word_lines = word_lines.as_chunks_mut::<{ 4 * LANES }>().0;
-    for (word, line) in words.as_chunks::<4>().0.iter().zip(word_lines.iter_mut()) {
-        line.as_chunks_mut().0[lane] = (u32::from_le_bytes(*word) ^ sign_bits).to_le_bytes();
-    }
-    if matches!(ty, BlockType::Q5_0 | BlockType::Q5_1) {
-        let fifth_bits = &mut word_lines[0].as_chunks_mut().0[lane];
-        *fifth_bits = by_quad(u32::from_le_bytes(*fifth_bits));
-    }
+    for_types!(F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q4K Q5K Q6K);
 }
 
-/// Moves column `4q + b`'s bit to bit `q` of byte `b`, so that one shift lines up a quad's four.
-fn by_quad(bits: u32) -> [u8; 4] {
-    [0, 1, 2, 3].map(|byte| {
-        let every_fourth = bits >> byte & 0x1111_1111;
-        let pairs = (every_fourth | every_fourth >> 3) & 0x0303_0303;
-        let fours = (pairs | pairs >> 6) & 0x000f_000f;
-        (fours | fours >> 12) as u8
-    })
+#[inline(always)]
+fn place_blocks(ty: BlockType, row: &[u8], lane: usize, panel: &mut [u8]) {
+    let half_bytes = 2 * half_fields(ty);
+    let mut words = [0; MAX_WORDS];
+    for (source, target) in
+        zip(row.chunks_exact(ty.block_bytes()), panel.chunks_exact_mut(ty.block_bytes() * LANES))
+    {
+        let (halves, rest) = match ty {
+            BlockType::Q6K => (&source[source.len() - half_bytes..], &source[..source.len() - half_bytes]),
+            _ => source.split_at(half_bytes),
+        };
+        let (half_lines, word_lines) = target.split_at_mut(half_bytes * LANES);
+        for (half, line) in zip(halves.as_chunks::<2>().0, half_lines.as_chunks_mut::<{ 2 * LANES }>().0) {
+            line.as_chunks_mut().0[lane] = *half;
+        }
+        bytemuck::cast_slice_mut(&mut words)[..rest.len()].copy_from_slice(rest);
+        regroup(ty, &mut words);
+        for (word, line) in zip(&words, word_lines.as_chunks_mut::<{ 4 * LANES }>().0) {
+            line.as_chunks_mut().0[lane] = word.to_le_bytes();
+        }
+    }
 }

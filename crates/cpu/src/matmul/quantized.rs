@@ -7,7 +7,6 @@ use std::marker::PhantomData;
 
 use super::formats::{Factors, Format, MAX_FACTORS, MIN_SCALE, MINS, MULTIPLIERS, SCALE};
 use super::inputs::{Rounding, TILE_ROWS, by_32, by_256};
-use super::panels::block_words;
 use super::{Product, SLAB_COLUMNS, Sums};
 use crate::simd::{Kernel, LANES, Simd};
 
@@ -16,6 +15,18 @@ pub const UNPACKED_VECTORS: usize = SLAB_COLUMNS / 32 * 20;
 
 /// How far ahead of the block being read a panel is prefetched.
 const PREFETCH_WORDS: usize = 512;
+
+/// A loop over a group's quads, written out. The compiler would leave it rolled, and then each shift
+/// in it would be computed.
+macro_rules! for_each_quad {
+    ($quad:ident, $body:block) => { for_each_quad!($quad, $body, 0 1 2 3 4 5 6 7) };
+    ($quad:ident, $body:block, $($nth:literal)+) => {$(
+        if const { $nth < F::QUADS } {
+            let $quad: usize = $nth;
+            $body
+        }
+    )+};
+}
 
 /// `Narrow` and `Wide` are the formats for the two kinds of dot product.
 pub struct Quantized<'a, Narrow, Wide = Narrow> {
@@ -54,12 +65,11 @@ fn multiply<S: Simd, F: Format>(s: S, product: Product<u32>, unpacked: &mut [[u3
     for first in (0..blocks).step_by(slab_blocks) {
         let count = slab_blocks.min(blocks - first);
         let input = |row: usize| {
-            &inputs[row / TILE_ROWS * tile_words
-                + (first * TILE_ROWS + row % TILE_ROWS) * F::ROUNDING.block_words()..]
+            &inputs[row / TILE_ROWS * tile_words + (first * TILE_ROWS + row % TILE_ROWS) * F::INPUT_WORDS..]
         };
         for (panel, sums) in panels.clone().zip(sums.chunks_exact_mut(rows)) {
-            let packed = &weights.panels(panel..panel + 1)[first * block_words(F::TYPE)..]
-                [..count * block_words(F::TYPE)];
+            let packed =
+                &weights.panels(panel..panel + 1)[first * F::BLOCK_WORDS..][..count * F::BLOCK_WORDS];
             if unpacked_rows > 0 {
                 let unpacked = &mut unpacked[..count * unpacked_vectors::<F>()];
                 unpack::<S, F>(s, packed, unpacked);
@@ -91,7 +101,7 @@ const fn unpacked_vectors<F: Format>() -> usize {
 #[inline(always)]
 fn unpack<S: Simd, F: Format>(s: S, packed: &[u32], unpacked: &mut [[u32; LANES]]) {
     for (block, target) in
-        packed.chunks_exact(block_words(F::TYPE)).zip(unpacked.chunks_exact_mut(unpacked_vectors::<F>()))
+        packed.chunks_exact(F::BLOCK_WORDS).zip(unpacked.chunks_exact_mut(unpacked_vectors::<F>()))
     {
         F::factors(s, block, target);
         for group in 0..F::GROUPS {
@@ -106,7 +116,7 @@ fn unpack<S: Simd, F: Format>(s: S, packed: &[u32], unpacked: &mut [[u32; LANES]
 /// Each group asks for its share of a later block, so that requests reach memory evenly.
 #[inline(always)]
 fn prefetch_ahead<S: Simd, F: Format>(s: S, block: &[u32], group: usize) {
-    let share = block_words(F::TYPE) / F::GROUPS;
+    let share = F::BLOCK_WORDS / F::GROUPS;
     for line in 0..share.div_ceil(LANES) {
         s.prefetch(block.as_ptr().wrapping_add(PREFETCH_WORDS + group * share + line * LANES));
     }
@@ -122,7 +132,7 @@ enum Codes<'a> {
 fn packed_tile<S: Simd, F: Format, const ROWS: usize>(s: S, packed: &[u32], inputs: &[u32], sums: &mut Sums) {
     let mut factors = [[0; LANES]; MAX_FACTORS];
     let sums = &mut sums[..ROWS];
-    for (index, block) in packed.chunks_exact(block_words(F::TYPE)).enumerate() {
+    for (index, block) in packed.chunks_exact(F::BLOCK_WORDS).enumerate() {
         F::factors(s, block, &mut factors);
         add_block::<S, F, ROWS>(
             s,
@@ -156,7 +166,7 @@ fn unpacked_tile<S: Simd, F: Format, const ROWS: usize>(
 
 #[inline(always)]
 fn block_inputs<F: Format, const ROWS: usize>(inputs: &[u32], block: usize) -> &[u32] {
-    &inputs[block * TILE_ROWS * F::ROUNDING.block_words()..][..ROWS * F::ROUNDING.block_words()]
+    &inputs[block * TILE_ROWS * F::INPUT_WORDS..][..ROWS * F::INPUT_WORDS]
 }
 
 #[inline(always)]
@@ -167,42 +177,28 @@ fn add_block<S: Simd, F: Format, const ROWS: usize>(
     inputs: &[u32],
     sums: &mut Sums,
 ) {
-    let words = F::ROUNDING.block_words();
+    let words = F::INPUT_WORDS;
     let mut totals = [s.int_splat(0); ROWS];
     for group in 0..F::GROUPS {
         if let Codes::Packed(block) = codes {
             prefetch_ahead::<S, F>(s, block, group);
         }
-        let run = if S::WIDE_DOT { F::QUADS } else { F::NARROW_QUADS };
-        for nth_run in 0..F::QUADS / run {
-            let mut partials = [s.int_splat(0); ROWS];
-            if let Some(start) = F::start(group) {
-                for (row, partial) in partials.iter_mut().enumerate() {
-                    *partial = s.int_splat(inputs[row * words + start]);
-                }
-            }
-            for quad in nth_run * run..(nth_run + 1) * run {
-                let codes = match codes {
-                    Codes::Packed(block) => F::codes(s, block, group, quad),
-                    Codes::Unpacked(vectors) => s.int_load(&vectors[group * F::QUADS + quad]),
-                };
-                for (row, partial) in partials.iter_mut().enumerate() {
-                    *partial = s.dot4(
-                        *partial,
-                        codes,
-                        s.int_splat(inputs[row * words + F::first_input(group) + quad]),
-                    );
-                }
-            }
-            let multiplier = if F::GROUPS > 1 {
-                s.int_load(&factors[MULTIPLIERS + group])
-            } else {
-                s.multiplier(s.int_splat(1), 0)
-            };
-            for (row, total) in totals.iter_mut().enumerate() {
-                *total = s.int_add(*total, s.scale_partial(partials[row], multiplier));
+        let mut partials = [s.int_splat(0); ROWS];
+        if let Some(start) = F::start(group) {
+            for (row, partial) in partials.iter_mut().enumerate() {
+                *partial = s.int_splat(inputs[row * words + start]);
             }
         }
+        for_each_quad!(quad, {
+            let codes = match codes {
+                Codes::Packed(block) => F::codes(s, block, group, quad),
+                Codes::Unpacked(vectors) => s.int_load(&vectors[group * F::QUADS + quad]),
+            };
+            add_quad(s, codes, &inputs[F::first_input(group) + quad..], words, &mut partials);
+            if (quad + 1).is_multiple_of(if S::WIDE_DOT { F::QUADS } else { F::NARROW_QUADS }) {
+                widen::<S, F, ROWS>(s, factors, group, &mut partials, &mut totals);
+            }
+        });
     }
     for (row, sum) in sums.iter_mut().enumerate() {
         *sum = s.store(add_scaled::<S, F>(
@@ -212,6 +208,40 @@ fn add_block<S: Simd, F: Format, const ROWS: usize>(
             &inputs[row * words..][..words],
             s.load(sum),
         ));
+    }
+}
+
+/// `inputs` starts at the first row's quad, and each row's is `words` after the last.
+#[inline(always)]
+fn add_quad<S: Simd, const ROWS: usize>(
+    s: S,
+    codes: S::Int,
+    inputs: &[u32],
+    words: usize,
+    partials: &mut [S::Int; ROWS],
+) {
+    for (row, partial) in partials.iter_mut().enumerate() {
+        *partial = s.dot4(*partial, codes, s.int_splat(inputs[row * words]));
+    }
+}
+
+/// Moves the partial sums into the totals, times their group's multiplier.
+#[inline(always)]
+fn widen<S: Simd, F: Format, const ROWS: usize>(
+    s: S,
+    factors: &Factors,
+    group: usize,
+    partials: &mut [S::Int; ROWS],
+    totals: &mut [S::Int; ROWS],
+) {
+    let multiplier = if F::GROUPS > 1 {
+        s.int_load(&factors[MULTIPLIERS + group])
+    } else {
+        s.multiplier(s.int_splat(1), 0)
+    };
+    for (row, total) in totals.iter_mut().enumerate() {
+        *total = s.int_add(*total, s.scale_partial(partials[row], multiplier));
+        partials[row] = s.int_splat(0);
     }
 }
 

@@ -1,5 +1,6 @@
 //! The instruction set in AVX2, as pairs of registers, and in AVX-512, each with and without VNNI.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -49,6 +50,23 @@ macro_rules! both {
         [{ $(let $arg = $arg[0];)+ $body }, { $(let $arg = $arg[1];)+ $body }]
     };
 }
+
+/// Keeps a chain of sums as it was written. The compiler would make it a tree, which needs more
+/// registers than there are.
+macro_rules! pin {
+    ($name:ident, $feature:literal, $vector:ty, $class:ident) => {
+        #[inline]
+        #[target_feature(enable = $feature)]
+        fn $name(mut sum: $vector) -> $vector {
+            // SAFETY: the template is a comment.
+            unsafe { asm!("/* {0} */", inout($class) sum, options(nomem, nostack, preserves_flags)) };
+            sum
+        }
+    };
+}
+
+pin!(pin_256, "avx2", __m256i, ymm_reg);
+pin!(pin_512, "avx512f", __m512i, zmm_reg);
 
 /// For `pshufb`: copies a lane's `byte` to the high half of both its i16, and clears the low halves.
 const fn spread_byte(byte: usize) -> [u32; LANES] {
@@ -118,7 +136,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             if VNNI {
                 both!(partial, codes, inputs => _mm256_dpbusd_avx_epi32(partial, codes, inputs))
             } else {
-                both!(partial, codes, inputs => _mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, inputs)))
+                both!(partial, codes, inputs => pin_256(_mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, inputs))))
             }
         }
         dot2(a: Self::Int, b: Self::Int) -> Self::Int { both!(a, b => _mm256_madd_epi16(a, b)) }
@@ -183,7 +201,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             if VNNI {
                 _mm512_dpbusd_epi32(partial, codes, inputs)
             } else {
-                _mm512_add_epi16(partial, _mm512_maddubs_epi16(codes, inputs))
+                pin_512(_mm512_add_epi16(partial, _mm512_maddubs_epi16(codes, inputs)))
             }
         }
         dot2(a: __m512i, b: __m512i) -> __m512i { _mm512_madd_epi16(a, b) }
