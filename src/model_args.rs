@@ -96,8 +96,15 @@ impl ModelArgs {
     /// Opens any MODEL, such as the base of a comparison, and gives its id.
     pub fn open_named(&self, name: &str, compute: &Compute) -> Result<(Model, String), Failure> {
         let workers = Workers { threads: self.threads, isa: self.isa };
-        let options = ResolveOptions { memory: Some(compute.memory()), cache_dir: self.cache_dir.clone(), workers };
-        let found = progress::shown(|report| hf2q_convert::resolve(name, &options, report)).map_err(convert::failure)?;
+        let resolve = |memory| {
+            let options = ResolveOptions { memory: Some(memory), cache_dir: self.cache_dir.clone(), workers };
+            progress::shown(|report| hf2q_convert::resolve(name, &options, report))
+        };
+        let found = match (resolve(compute.memory()), compute.fallback_memory()) {
+            (Err(hf2q_convert::Error::TooLarge { .. }), Some(memory)) => resolve(memory),
+            (found, _) => found,
+        };
+        let found = found.map_err(convert::failure)?;
         Ok((Model::open(&found.path)?, found.id))
     }
 }

@@ -65,7 +65,11 @@ pub fn run(model: &Model, compute: &Compute, options: Options) -> Result<Report,
     drop(runner);
     let cpu = Cpu::new(compute.settings.isa, compute.settings.threads);
     let decode_tps = median(&decode_samples);
-    let share = |tps: f64| Ok::<_, Error>((tps / options.sequences as f64 * step_bytes / cpu.read_bandwidth(step_bytes as usize)?).min(1.0));
+    let share = |tps: f64| {
+        Ok::<_, Error>(
+            (tps / options.sequences as f64 * step_bytes / cpu.read_bandwidth(step_bytes as usize)?).min(1.0),
+        )
+    };
     let bandwidth_share = decode_tps.filter(|_| device == cpu.to_string()).map(share).transpose()?;
     let prefill_tps = median(&prefill_samples);
     Ok(Report { device, prefill_tps, decode_tps, prefill_samples, decode_samples, bandwidth_share })
@@ -108,6 +112,9 @@ mod tests {
 
     #[test]
     fn the_median_of_an_even_count_is_between_the_middle_two() {
-        assert_eq!([median(&[]), median(&[3.0, 9.0, 1.0]), median(&[4.0, 1.0, 9.0, 2.0])], [None, Some(3.0), Some(3.0)]);
+        assert_eq!(
+            [median(&[]), median(&[3.0, 9.0, 1.0]), median(&[4.0, 1.0, 9.0, 2.0])],
+            [None, Some(3.0), Some(3.0)]
+        );
     }
 }

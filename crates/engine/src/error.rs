@@ -23,15 +23,21 @@ pub enum Error {
          use a smaller preset, lower --ctx or raise --memory"
     )]
     DoesNotFit { device: String, context: usize, needed: Size, available: Size },
-    #[error("{device} can hold a context of at most {most} tokens for this model, not {context}: lower --ctx")]
+    #[error(
+        "{device} can hold a context of at most {most} tokens for this model, not {context}: lower --ctx"
+    )]
     ContextTooLarge { device: String, context: usize, most: usize },
     #[error("{tokens} tokens do not fit in the context of {context}: shorten the input or raise --ctx")]
     ContextFull { tokens: usize, context: usize },
-    #[error("the text has {tokens} tokens, less than one chunk of {chunk}: give a longer text or lower --ctx")]
+    #[error(
+        "the text has {tokens} tokens, less than one chunk of {chunk}: give a longer text or lower --ctx"
+    )]
     TextTooShort { tokens: usize, chunk: usize },
     #[error("a chunk of {0} tokens leaves nothing to score: raise --ctx to 4 or more")]
     ChunkTooShort(usize),
-    #[error("the two models cut the text into different tokens: compare a model with one made from the same checkpoint")]
+    #[error(
+        "the two models cut the text into different tokens: compare a model with one made from the same checkpoint"
+    )]
     DifferentVocabularies,
     #[error("{path} has the shape {found:?}, not {wanted:?}: make the dump from the same model and tokens")]
     DumpShape { path: PathBuf, found: Vec<usize>, wanted: Vec<usize> },

@@ -57,7 +57,8 @@ pub fn run(
             let end = (start + STEP_ROWS).min(length - 1);
             let targets = &chunk[(length / 2).clamp(start, end) + 1..=end];
             let rows = reader.read(start, &chunk[start..end], targets.len())?;
-            let base_rows = base_reader.as_mut().map(|base| base.read(start, &chunk[start..end], targets.len()));
+            let base_rows =
+                base_reader.as_mut().map(|base| base.read(start, &chunk[start..end], targets.len()));
             let mut base_rows = base_rows.transpose()?;
             for (row, &target) in zip(rows, targets) {
                 tally.add(row, base_rows.as_mut().and_then(Iterator::next), target as usize)?;
@@ -95,10 +96,18 @@ impl Reader {
     }
 
     /// Reads `tokens` from index `start`, and returns the logits of the last `outputs` of them.
-    fn read(&mut self, start: usize, tokens: &[u32], outputs: usize) -> Result<std::slice::Chunks<'_, f32>, Error> {
+    fn read(
+        &mut self,
+        start: usize,
+        tokens: &[u32],
+        outputs: usize,
+    ) -> Result<std::slice::Chunks<'_, f32>, Error> {
         self.sequence.truncate(start);
         let vocab_size = self.runner.vocab_size();
-        Ok(self.runner.step(&mut [Feed { sequence: &mut self.sequence, tokens, outputs }])?.chunks(vocab_size))
+        Ok(self
+            .runner
+            .step(&mut [Feed { sequence: &mut self.sequence, tokens, outputs }])?
+            .chunks(vocab_size))
     }
 }
 
@@ -110,7 +119,8 @@ struct Distribution<'a> {
 
 impl<'a> Distribution<'a> {
     fn new(logits: &'a [f32]) -> Result<Self, Error> {
-        let top = (0..logits.len()).fold(0, |top, token| if logits[token] > logits[top] { token } else { top });
+        let top =
+            (0..logits.len()).fold(0, |top, token| if logits[token] > logits[top] { token } else { top });
         let total: f64 = logits.iter().map(|logit| f64::from((logit - logits[top]).exp())).sum();
         let log_total = f64::from(logits[top]) + total.ln();
         if log_total.is_finite() { Ok(Self { logits, log_total, top }) } else { Err(Error::NotFinite) }
@@ -141,7 +151,9 @@ struct Tally {
 impl Tally {
     fn add(&mut self, logits: &[f32], base_logits: Option<&[f32]>, target: usize) -> Result<(), Error> {
         if target >= logits.len() {
-            return Err(hf2q_graph::Error::UnknownToken { token: target as u32, vocabulary: logits.len() }.into());
+            return Err(
+                hf2q_graph::Error::UnknownToken { token: target as u32, vocabulary: logits.len() }.into()
+            );
         }
         let own = Distribution::new(logits)?;
         self.tokens += 1;

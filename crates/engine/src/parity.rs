@@ -55,15 +55,21 @@ impl Trace {
     pub fn run(model: &Model, compute: &Compute, tokens: &[u32]) -> Result<Self, Error> {
         let graph = model.graph();
         let taps: Vec<Tap> = graph.taps().iter().map(|(tap, _)| *tap).collect();
-        let named = graph.taps().iter().map(|(tap, id)| (tap.to_string(), *id)).chain([(LOGITS.into(), graph.output())]);
-        let stage = |(name, id)| Stage { name, shape: vec![tokens.len(), graph.node(id).width], values: Vec::new() };
+        let named = graph
+            .taps()
+            .iter()
+            .map(|(tap, id)| (tap.to_string(), *id))
+            .chain([(LOGITS.into(), graph.output())]);
+        let stage =
+            |(name, id)| Stage { name, shape: vec![tokens.len(), graph.node(id).width], values: Vec::new() };
         let mut stages: Vec<Stage> = named.map(stage).collect();
 
         let workload = Workload { sequences: 1, outputs: tokens.len(), length: Some(tokens.len()), taps };
         let mut runner = Runner::new(model, compute, &workload)?;
         let mut sequence = runner.pool().sequence();
         for tokens in tokens.chunks(STEP_ROWS) {
-            let logits = runner.step(&mut [Feed { sequence: &mut sequence, tokens, outputs: tokens.len() }])?;
+            let logits =
+                runner.step(&mut [Feed { sequence: &mut sequence, tokens, outputs: tokens.len() }])?;
             stages[workload.taps.len()].values.extend_from_slice(logits);
             for (stage, &tap) in zip(&mut stages, &workload.taps) {
                 stage.values.extend_from_slice(runner.tap(tap)?);
@@ -98,7 +104,9 @@ impl Trace {
 
     /// Compares each stage that both traces have.
     pub fn compare(&self, reference: &Self, tolerance: Tolerance) -> Vec<Comparison> {
-        let compare = |want: &Stage| Some(self.stages.iter().find(|own| own.name == want.name)?.compare(want, tolerance));
+        let compare = |want: &Stage| {
+            Some(self.stages.iter().find(|own| own.name == want.name)?.compare(want, tolerance))
+        };
         reference.stages.iter().filter_map(compare).collect()
     }
 }
@@ -110,10 +118,13 @@ impl Stage {
 
     fn compare(&self, want: &Self, tolerance: Tolerance) -> Comparison {
         // In the total order a NaN is above every number, so that it cannot hide.
-        let largest = |values: &mut dyn Iterator<Item = f32>| values.map(f32::abs).max_by(f32::total_cmp).map_or(0.0, f64::from);
+        let largest = |values: &mut dyn Iterator<Item = f32>| {
+            values.map(f32::abs).max_by(f32::total_cmp).map_or(0.0, f64::from)
+        };
         let max_difference = largest(&mut zip(&self.values, &want.values).map(|(got, want)| got - want));
         let nmse = nmse(&self.values, &want.values);
-        let scale = if self.name == LOGITS { 1.0 } else { largest(&mut want.values.iter().copied()).max(1.0) };
+        let scale =
+            if self.name == LOGITS { 1.0 } else { largest(&mut want.values.iter().copied()).max(1.0) };
         let within_tolerance = match tolerance {
             Tolerance::MaxDifference(limit) => max_difference <= limit * scale,
             Tolerance::Nmse(limit) => nmse <= limit,

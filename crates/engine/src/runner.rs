@@ -68,7 +68,8 @@ impl Runner {
 
     fn on(device: &dyn Device, model: &Model, compute: &Compute, workload: &Workload) -> Result<Self, Error> {
         let graph = model.graph().with_taps(&workload.taps);
-        let [outputs, sequences] = [workload.outputs, workload.sequences].map(|most| most.clamp(1, STEP_ROWS));
+        let [outputs, sequences] =
+            [workload.outputs, workload.sequences].map(|most| most.clamp(1, STEP_ROWS));
         let limits = PlanLimits { rows: STEP_ROWS, outputs, sequences };
         let placement = Placement::new(device, &graph, limits, model.trained_context(), compute, workload)?;
         let plan = device.plan(&graph, &device.state(&placement.layout)?, limits)?;
@@ -140,7 +141,8 @@ impl Placement {
         compute: &Compute,
         workload: &Workload,
     ) -> Result<Self, Error> {
-        let kv_type = compute.settings.kv_type.unwrap_or(if graph.is_f32() { KvType::F32 } else { KvType::F16 });
+        let kv_type =
+            compute.settings.kv_type.unwrap_or(if graph.is_f32() { KvType::F32 } else { KvType::F16 });
         let mut layout = StateLayout { logs: graph.logs().to_vec(), kv_type, pages: 0 };
         let budget = Budget {
             available: compute.memory_of(device),
@@ -164,7 +166,9 @@ impl Placement {
             return Err(Error::ContextTooLarge { device, context: held, most: budget.longest_context() });
         }
         if context > trained {
-            tracing::warn!("a context of {context} is past the {trained} tokens that the model was trained on");
+            tracing::warn!(
+                "a context of {context} is past the {trained} tokens that the model was trained on"
+            );
         } else if asked.is_none() && context < trained {
             tracing::info!("the context is cut from {trained} to {context} tokens to fit in memory");
         }

@@ -85,6 +85,11 @@ impl Compute {
         self.memory_of(self.device.as_ref())
     }
 
+    /// The bytes that a model may take if it does not fit in [`memory`](Self::memory) and the CPU may take it.
+    pub fn fallback_memory(&self) -> Option<u64> {
+        self.fallback.as_ref().map(|cpu| self.memory_of(cpu))
+    }
+
     pub(crate) fn memory_of(&self, device: &dyn Device) -> u64 {
         self.settings.memory.map_or_else(|| device.memory(), |size| size.0)
     }

@@ -22,10 +22,17 @@ impl FromStr for Size {
             _ => (unit, 1000f64),
         };
         let power = PREFIXES.iter().position(|known| *known == prefix);
-        let bytes = number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * base.powi(power as i32));
+        let bytes = number
+            .trim()
+            .parse::<f64>()
+            .ok()
+            .zip(power)
+            .map(|(number, power)| number * base.powi(power as i32));
         match bytes {
             Some(bytes) if (1.0..u64::MAX as f64).contains(&bytes) => Ok(Self(bytes.round() as u64)),
-            _ => Err(format!("`{text}` is not a size: write bytes, or a number and a unit such as 900M, 12GB or 1.5GiB")),
+            _ => Err(format!(
+                "`{text}` is not a size: write bytes, or a number and a unit such as 900M, 12GB or 1.5GiB"
+            )),
         }
     }
 }
@@ -48,7 +55,13 @@ mod tests {
 
     #[test]
     fn sizes_are_read_as_people_write_them() {
-        let sizes = [("4096", 4096), ("900M", 900_000_000), ("12GB", 12_000_000_000), (" 1.5 gib", 3 << 29), ("7b", 7)];
+        let sizes = [
+            ("4096", 4096),
+            ("900M", 900_000_000),
+            ("12GB", 12_000_000_000),
+            (" 1.5 gib", 3 << 29),
+            ("7b", 7),
+        ];
         for (text, bytes) in sizes {
             assert_eq!(text.parse(), Ok(Size(bytes)), "{text}");
         }
