@@ -145,7 +145,12 @@ fn heads_with_their_own_norms_and_ropes_match_the_interpreter() {
         let q = q.rms_norm(&r.vector(32), 1e-6).rope(&ropes[0]);
         q.attend(g.log(k.rope(&ropes[1]), v), Mask::Causal)
     });
-    assert_passes(best(), [case("norms and ropes of heads", 2e-6, graph)]);
+    let rope = Rope::new(Pairs::Adjacent, 16, 1e4);
+    let short = Graph::build(|g| g.input(32).matmul(&r.matrix(BlockType::F16, [16, 32])).rope(&rope));
+    assert_passes(
+        best(),
+        [case("norms and ropes of heads", 2e-6, graph), case("rope, short of a tile", 2e-6, short)],
+    );
 }
 
 #[test]

@@ -68,9 +68,11 @@ fn write_run_{{ id }}(at: At) {
 }
 #endif
 
-// Any value at all, for a place beyond the last row or column.
+// Any value at all, for a place beyond the last row or column. An even column stands in for an even
+// one, so that rope finds its partner's cell inside the workgroup.
 fn value_{{ id }}(at: At) -> f32 {
-    return value_{{ id }}_{{ tail.steps | length }}(At(min(at.row, row_count() - 1u), min(at.column, {{ tail.width - 1 }}u), at.cell));
+    let column = select(at.column % {{ [2, tail.width] | min }}u, at.column, at.column < {{ tail.width }}u);
+    return value_{{ id }}_{{ tail.steps | length }}(At(min(at.row, row_count() - 1u), column, at.cell));
 }
 
 fn write_{{ id }}(at: At, value: f32) {
