@@ -21,7 +21,8 @@ pub fn read_text(source: impl Read, name: &str) -> Result<String, Failure> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err(Failure::new(format!("{name} is over the limit of 1 GiB: give a part of it")));
     }
-    let text = decode(bytes).ok_or_else(|| Failure::new(format!("{name} is not UTF-8 text: save it as UTF-8")))?;
+    let text =
+        decode(bytes).ok_or_else(|| Failure::new(format!("{name} is not UTF-8 text: save it as UTF-8")))?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 

@@ -17,7 +17,7 @@ const MAY_USE: [(&str, &[&str]); 13] = [
     ("convert", &["engine", "formats", "models", "quant", "text"]),
     ("server", &["engine", "text"]),
     ("hf2q", &["convert", "engine", "formats", "server"]),
-    ("xtask", &[]),
+    ("xtask", &["formats", "text"]),
 ];
 
 #[test]
@@ -28,7 +28,8 @@ fn each_crate_uses_only_the_crates_below_it() {
     let packages = metadata["packages"].as_array().unwrap();
     assert_eq!(packages.len(), MAY_USE.len(), "each crate has a row");
 
-    let short_name = |package: &Value| package["name"].as_str().unwrap().trim_start_matches("hf2q-").to_owned();
+    let short_name =
+        |package: &Value| package["name"].as_str().unwrap().trim_start_matches("hf2q-").to_owned();
     for package in packages {
         let name = short_name(package);
         let (_, allowed) = MAY_USE.iter().find(|(row, _)| *row == name).expect("each crate has a row");

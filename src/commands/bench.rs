@@ -47,7 +47,8 @@ pub fn run(args: &Args) -> Outcome {
         return Err(Failure::usage("-p 0 and -n 0 leave nothing to measure: raise one of them"));
     }
     let opened = args.model.open()?;
-    let report = bench::run(&opened.model, &opened.compute, Options { prompt, generate, depth, sequences, repeats })?;
+    let report =
+        bench::run(&opened.model, &opened.compute, Options { prompt, generate, depth, sequences, repeats })?;
     if args.json {
         output::json(&report)?;
         return Ok(ExitCode::SUCCESS);
@@ -60,7 +61,9 @@ pub fn run(args: &Args) -> Outcome {
     for (name, tokens, median, samples) in tests {
         let Some(median) = median else { continue };
         let [lowest, highest] = [f64::min, f64::max].map(|pick| samples.iter().copied().fold(median, pick));
-        output::line(format!("{name:<7} {tokens:>6}  {median:>10.2} tokens/s  ({lowest:.2} to {highest:.2})"))?;
+        output::line(format!(
+            "{name:<7} {tokens:>6}  {median:>10.2} tokens/s  ({lowest:.2} to {highest:.2})"
+        ))?;
     }
     if let Some(share) = report.bandwidth_share {
         output::line(format!("decoding reads at {:.0}% of the memory's speed", 100.0 * share))?;

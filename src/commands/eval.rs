@@ -15,7 +15,9 @@ use crate::{input, output};
 /// As in llama-perplexity, the text is cut into chunks of --ctx tokens (512 by default), and the
 /// second half of each chunk is scored.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  hf2q eval model-q4_k_m.gguf --text wiki.txt --base model-f16.gguf --chunks 20")]
+#[command(
+    after_help = "Example:\n  hf2q eval model-q4_k_m.gguf --text wiki.txt --base model-f16.gguf --chunks 20"
+)]
 pub struct Args {
     /// The text to score
     #[arg(long, value_name = "FILE")]
@@ -44,10 +46,17 @@ pub fn run(args: &Args) -> Outcome {
     let base = base.as_ref().map(|(model, _)| model);
 
     let bar = ProgressBar::no_length();
-    let report = eval::run(&opened.model, base, &opened.compute, &text, args.chunks.unwrap_or(usize::MAX), |done, total| {
-        bar.set_length(total as u64);
-        bar.set_position(done as u64);
-    });
+    let report = eval::run(
+        &opened.model,
+        base,
+        &opened.compute,
+        &text,
+        args.chunks.unwrap_or(usize::MAX),
+        |done, total| {
+            bar.set_length(total as u64);
+            bar.set_position(done as u64);
+        },
+    );
     bar.finish_and_clear();
     let report = report?;
 
@@ -59,7 +68,10 @@ pub fn run(args: &Args) -> Outcome {
     output::line(format!("perplexity       {:.4}", report.perplexity))?;
     if let Some(divergence) = report.divergence {
         output::line(format!("base perplexity  {:.4}", divergence.base_perplexity))?;
-        output::line(format!("KL divergence    {:.6} mean, {:.6} at the 99th percentile", divergence.kl_mean, divergence.kl_p99))?;
+        output::line(format!(
+            "KL divergence    {:.6} mean, {:.6} at the 99th percentile",
+            divergence.kl_mean, divergence.kl_p99
+        ))?;
         output::line(format!("top-1 agreement  {:.2}%", 100.0 * divergence.top1_agreement))?;
     }
     Ok(ExitCode::SUCCESS)

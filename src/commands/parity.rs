@@ -52,7 +52,8 @@ struct TokenIds(Vec<u32>);
 /// Takes a list as Python or NumPy prints it, too.
 fn token_ids(list: &str) -> Result<TokenIds, String> {
     let words = list.split(|c: char| c.is_whitespace() || ",[]".contains(c)).filter(|word| !word.is_empty());
-    let id = |word: &str| word.parse().map_err(|_| format!("`{word}` is not a token id: write them as 1,2,3"));
+    let id =
+        |word: &str| word.parse().map_err(|_| format!("`{word}` is not a token id: write them as 1,2,3"));
     words.map(id).collect::<Result<_, _>>().map(TokenIds)
 }
 
@@ -71,7 +72,8 @@ pub fn run(args: &Args) -> Outcome {
         (Some(folder), _) => Some(trace.read_counterpart(folder)?),
         (None, Some(_)) => None,
         (None, None) => {
-            let interpreter = Compute::open(Settings { device: DeviceKind::Reference, ..compute.settings().clone() })?;
+            let interpreter =
+                Compute::open(Settings { device: DeviceKind::Reference, ..compute.settings().clone() })?;
             Some(Trace::run(&model, &interpreter, &tokens)?)
         }
     };
@@ -79,7 +81,8 @@ pub fn run(args: &Args) -> Outcome {
         trace.write(folder)?;
         tracing::info!("wrote {} files to {}", trace.stages.len(), folder.display());
     }
-    let tolerance = args.tolerance.map_or_else(|| Tolerance::usual(&model, &compute), Tolerance::MaxDifference);
+    let tolerance =
+        args.tolerance.map_or_else(|| Tolerance::usual(&model, &compute), Tolerance::MaxDifference);
     let stages = reference.map(|reference| trace.compare(&reference, tolerance)).unwrap_or_default();
     let same = stages.iter().all(|stage| stage.within_tolerance);
     if args.json {

@@ -65,18 +65,25 @@ type Figures = [Option<f64>; 3];
 pub fn run(args: &Args) -> Result<()> {
     let binary = args.binary.clone().map_or_else(workspace::build_product, Ok)?;
     let scratch = tempfile::tempdir()?;
-    let model = args.model.clone().unwrap_or_else(|| scratch.path().join(format!("{LARGE_MODEL}-q4_k_m.gguf")));
+    let model =
+        args.model.clone().unwrap_or_else(|| scratch.path().join(format!("{LARGE_MODEL}-q4_k_m.gguf")));
     if args.model.is_none() {
         args.peers.install(&["models"])?;
         let checkpoint = args.peers.checkpoint(LARGE_MODEL);
-        Command::new(&binary).arg("convert").arg(checkpoint).args(["--quant", "q4_k_m", "-o"]).arg(&model).captured()?;
+        Command::new(&binary)
+            .arg("convert")
+            .arg(checkpoint)
+            .args(["--quant", "q4_k_m", "-o"])
+            .arg(&model)
+            .captured()?;
     }
     let mut peer = match &args.llama_bench {
         Some(path) => Command::new(path),
         None => args.peers.install(&["llama"]).map(|()| args.peers.llama("llama-bench"))?,
     };
     let threads = args.threads.unwrap_or(std::thread::available_parallelism()?.get());
-    let flags = [("-t", threads), ("-p", args.prompt), ("-n", args.decode), ("-d", args.depth), ("-r", args.repeats)];
+    let flags =
+        [("-t", threads), ("-p", args.prompt), ("-n", args.decode), ("-d", args.depth), ("-r", args.repeats)];
     let flags = flags.map(|(flag, value)| [flag.to_owned(), value.to_string()]).concat();
     let (device, gpu_layers) = if args.gpu { ("gpu", "999") } else { ("cpu", "0") };
     peer.arg("-m").arg(&model).args(&flags).args(["-o", "json", "-ngl", gpu_layers]);
@@ -90,7 +97,11 @@ pub fn run(args: &Args) -> Result<()> {
         let (theirs, their_memory) = measured(&mut peer)?;
         if round == 1 {
             let processor = &theirs[0][if args.gpu { "gpu_info" } else { "cpu_info" }];
-            println!("{} on {processor}; hf2q uses {}", model.file_name().unwrap_or_default().display(), ours["device"]);
+            println!(
+                "{} on {processor}; hf2q uses {}",
+                model.file_name().unwrap_or_default().display(),
+                ours["device"]
+            );
         }
         rounds.push([
             [number(&ours, "/prefill_tps").ok(), number(&ours, "/decode_tps").ok(), Some(our_memory)],
@@ -110,7 +121,9 @@ fn measured(command: &mut Command) -> Result<(Value, f64)> {
     child.stdout.take().ok_or("standard output was not piped")?.read_to_end(&mut printed)?;
     let ended = child.wait4()?;
     if !ended.status.success() {
-        return Err(format!("{command:?} failed, {}\n{}", ended.status, std::io::read_to_string(&mut log)?).into());
+        return Err(
+            format!("{command:?} failed, {}\n{}", ended.status, std::io::read_to_string(&mut log)?).into()
+        );
     }
     Ok((serde_json::from_slice(&printed)?, ended.rusage.maxrss as f64 / 1e6))
 }

@@ -17,7 +17,8 @@ pub fn real_model(context: &Context) -> Result<()> {
         parity.arg("parity").arg(&file).args(["--json", "--tokens", &tokens, "--tolerance", MAX_DIFFERENCE]);
         let report = parity.arg("--device").args(device).arg("--against").arg(&reference).json()?;
         let stages = report["stages"].as_array().ok_or("parity printed no stages")?;
-        let logits = stages.iter().find(|stage| stage["name"] == "logits").ok_or("parity compared no logits")?;
+        let logits =
+            stages.iter().find(|stage| stage["name"] == "logits").ok_or("parity compared no logits")?;
         let (difference, device) = (number(logits, "/max_difference")?, device.join(" "));
         println!("  {device}: logits within {difference:.1e}, and {} taps agree", stages.len() - 1);
     }
@@ -28,7 +29,8 @@ pub fn real_model(context: &Context) -> Result<()> {
 pub fn gpu_kernels(context: &Context) -> Result<()> {
     let mut tests = workspace::cargo();
     tests.args(["test", "--workspace", "--tests", "--", "--ignored"]).envs(context.peers.lavapipe());
-    let passed = tests.text()?.lines().filter(|line| line.starts_with("test ") && line.ends_with("... ok")).count();
+    let passed =
+        tests.text()?.lines().filter(|line| line.starts_with("test ") && line.ends_with("... ok")).count();
     println!("  {passed} tests pass on lavapipe");
     if passed > 0 { Ok(()) } else { Err("no test ran".into()) }
 }

@@ -55,10 +55,6 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
-    pub fn binary(&self) -> &Path {
-        &self.binary
-    }
-
     /// The product, with a model cache of its own and lavapipe as its GPU.
     pub fn hf2q(&self) -> Command {
         let mut hf2q = Command::new(&self.binary);

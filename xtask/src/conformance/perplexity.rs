@@ -19,10 +19,14 @@ pub fn large_model(context: &Context) -> Result<()> {
     let ours = number(&eval.json()?, "/perplexity")?;
 
     let mut peer = context.peers.llama("llama-perplexity");
-    peer.args(["-c", "512", "-b", "512", "--no-escape", "--chunks", CHUNKS, "-m"]).arg(&file).arg("-f").arg(&text);
+    peer.args(["-c", "512", "-b", "512", "--no-escape", "--chunks", CHUNKS, "-m"])
+        .arg(&file)
+        .arg("-f")
+        .arg(&text);
     let output = peer.captured()?;
     let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    let estimate = log.split_once("Final estimate: PPL = ").and_then(|(_, rest)| rest.split_whitespace().next());
+    let estimate =
+        log.split_once("Final estimate: PPL = ").and_then(|(_, rest)| rest.split_whitespace().next());
     let theirs: f64 = estimate.ok_or("llama-perplexity printed no estimate")?.parse()?;
 
     let gap = ours / theirs - 1.0;

@@ -1,9 +1,10 @@
-//! `convert`, `info` and `diff`, and the ways to name a model, through the binary.
+//! The commands that convert, inspect and measure, and the ways to name a model, through the binary.
 
 mod cache;
 mod convert;
 mod hub;
 mod inspect;
+mod measure;
 mod mock_hub;
 
 use std::path::{Path, PathBuf};
