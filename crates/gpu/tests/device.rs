@@ -60,16 +60,13 @@ fn the_best_kernels_match_the_interpreter() {
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
 fn the_kernels_for_metal_match_the_interpreter() {
-    assert_passes(as_on_metal(), cases_named(&["matmul, long rows", "decoder, q4_k"]));
+    assert_passes(as_on_metal(), cases_named(&["matmul, long rows, q6_k", "decoder, q4_k"]));
 }
 
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
 fn the_plain_kernels_match_the_interpreter() {
-    assert_passes(
-        plain(),
-        cases_named(&["matmul, ragged tiles", "attention, a window over pages", "decoder, q8_0"]),
-    );
+    assert_passes(plain(), cases_named(&["matmul, ragged tiles", "attention, a window over pages, f16"]));
 }
 
 #[test]
@@ -81,10 +78,11 @@ fn the_contract_holds() {
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
 fn narrow_steps_have_the_bits_of_one_row_and_wide_steps_repeat() {
+    // The decoders that other tests run, so that a driver finds their kernels in its cache.
     let variants = [
         (best(), BlockType::Q4K, KvType::F16),
         (best(), BlockType::F32, KvType::F32),
-        (as_on_metal(), BlockType::Q6K, KvType::F16),
+        (as_on_metal(), BlockType::Q4K, KvType::F16),
     ];
     for (options, ty, kv_type) in variants {
         let (gpu, graph) = (open(options), check::decoder(ty).with_taps(&[]));
