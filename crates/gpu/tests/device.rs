@@ -87,8 +87,8 @@ fn narrow_steps_have_the_bits_of_one_row_and_wide_steps_repeat() {
     for (options, ty, kv_type) in variants {
         let (gpu, graph) = (open(options), check::decoder(ty).with_taps(&[]));
         let run = |steps: &[Vec<usize>]| -> Vec<Vec<u32>> {
-            // The prompts end just before a page's edge, and at different depths.
-            let steps = [&[vec![120, 58]], steps].concat();
+            // One prompt ends just before a page's edge, so that later rows differ in their spans.
+            let steps = [&[vec![57, 2]], steps].concat();
             let outputs = Trial::new(&gpu, &graph, kv_type).unwrap().run(&steps).unwrap();
             outputs.iter().map(|rows| rows.iter().map(|value| value.to_bits()).collect()).collect()
         };
