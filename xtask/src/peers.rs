@@ -49,10 +49,14 @@ impl Peers {
     }
 
     /// The environment in which lavapipe is the only Vulkan driver.
-    pub fn lavapipe(&self) -> [(&'static str, PathBuf); 2] {
+    pub fn lavapipe(&self) -> [(&'static str, PathBuf); 3] {
         let prefix = self.folder().join("lavapipe");
         let driver = format!("share/vulkan/icd.d/lvp_icd.{}.json", std::env::consts::ARCH);
-        [("VK_DRIVER_FILES", prefix.join(driver)), ("LD_LIBRARY_PATH", prefix.join("lib"))]
+        [
+            ("VK_DRIVER_FILES", prefix.join(driver)),
+            ("LD_LIBRARY_PATH", prefix.join("lib")),
+            ("MESA_SHADER_CACHE_DIR", prefix.join("cache")),
+        ]
     }
 
     /// A real checkpoint's folder.

@@ -13,6 +13,8 @@ const MAX_BYTES: usize = 512 << 20;
 const ITEM_VECTORS: usize = 1 << 15;
 /// One stream does not keep enough requests in flight.
 const STREAMS: usize = 4;
+/// The processor's own prefetching falls short of what a kernel reaches with this.
+const PREFETCH_VECTORS: usize = 16;
 
 /// The best of a few passes, in bytes a second.
 pub fn measure(machine: &Machine, bytes: usize) -> Result<f64, Error> {
@@ -37,7 +39,9 @@ impl Kernel for Read<'_> {
         let mut sum = s.int_splat(0);
         for at in 0..length {
             for stream in 0..STREAMS {
-                sum = s.int_add(sum, s.int_load(&self.0[stream * length + at]));
+                let vector = &self.0[stream * length + at];
+                s.prefetch(std::ptr::from_ref(vector).wrapping_add(PREFETCH_VECTORS));
+                sum = s.int_add(sum, s.int_load(vector));
             }
         }
         std::hint::black_box(s.int_store(sum));

@@ -29,6 +29,8 @@ pub fn real_model(context: &Context) -> Result<()> {
 pub fn gpu_kernels(context: &Context) -> Result<()> {
     let mut tests = workspace::cargo();
     tests.args(["test", "--workspace", "--tests", "--", "--ignored"]).envs(context.peers.lavapipe());
+    // The cases are small, so lavapipe would spend longer optimising their kernels than running them.
+    tests.env("GALLIVM_PERF", "nopt");
     let passed =
         tests.text()?.lines().filter(|line| line.starts_with("test ") && line.ends_with("... ok")).count();
     println!("  {passed} tests pass on lavapipe");
