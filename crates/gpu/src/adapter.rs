@@ -116,12 +116,13 @@ pub fn best(allow_software: bool) -> Result<Adapter, Error> {
     Ok(adapter)
 }
 
-/// The card's own memory, or the share of the machine's that a GPU without any may take.
+/// Most of the card's own memory, or the share of the machine's that a GPU without any may take.
 pub fn memory(adapter: &Adapter) -> u64 {
     let (info, host) = (adapter.get_info(), hf2q_graph::host_memory());
     match (vulkan_heap(adapter), info.device_type) {
-        (Some(heap), DeviceType::IntegratedGpu | DeviceType::Cpu) => heap.min(host),
-        (Some(heap), _) => heap,
+        // A context that is cut to fit fills all of this, so the driver and the display need the rest.
+        (Some(heap), DeviceType::IntegratedGpu | DeviceType::Cpu) => heap.min(host) / 8 * 7,
+        (Some(heap), _) => heap / 8 * 7,
         // macOS lets the GPU hold at least two thirds of unified memory.
         (None, _) if info.backend == Backend::Metal => host / 3 * 2,
         // Windows lends any adapter up to half.
