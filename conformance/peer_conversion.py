@@ -11,14 +11,18 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import gguf
+import numpy as np
 
 FLOAT_PRESETS = ("f32", "f16", "bf16")
 
 
 def listing(path: Path) -> str:
-    reader = gguf.GGUFReader(path)
+    # The reader takes a slice for each token, and slices of a memmap cost many times those of a plain array.
+    with mock.patch("numpy.memmap", return_value=np.asarray(np.memmap(path, mode="r"))):
+        reader = gguf.GGUFReader(path)
     tensors = {
         tensor.name: f"{tensor.tensor_type.name} {tensor.shape.tolist()} {hashlib.sha256(tensor.data).hexdigest()}"
         for tensor in reader.tensors
@@ -37,28 +41,20 @@ def run(*command: str | Path) -> None:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stderr[-2000:]}")
 
 
-def convert(peers: Path, checkpoint: Path, out: Path, presets: list[str], keep: list[str]) -> None:
-    """Leaves `PRESET.json` in `out` for each preset, and `PRESET.gguf` for those to keep."""
+def convert(peers: Path, checkpoint: Path, out: Path, presets: list[str]) -> None:
+    """Leaves the listing `PRESET.json` in `out` for each preset."""
     converter = (sys.executable, peers / "llama.cpp/convert_hf_to_gguf.py", checkpoint)
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out) as scratch:
         wide, made = Path(scratch, "wide.gguf"), Path(scratch, "made.gguf")
+        run(*converter, "--outtype", "auto", "--outfile", wide)
         for preset in presets:
-            listed, kept = out / f"{preset}.json", out / f"{preset}.gguf"
-            if listed.exists() and (preset not in keep or kept.exists()):
-                continue
             if preset in FLOAT_PRESETS:
                 run(*converter, "--outtype", preset, "--outfile", made)
             else:
-                if not wide.exists():
-                    run(*converter, "--outtype", "auto", "--outfile", wide)
                 run(peers / "build/bin/llama-quantize", wide, made, preset)
-            unfinished = Path(scratch, "listing.json")
-            unfinished.write_text(listing(made), encoding="utf-8")
-            if preset in keep:
-                made.replace(kept)
-            made.unlink(missing_ok=True)
-            unfinished.replace(listed)
+            (out / f"{preset}.json").write_text(listing(made), encoding="utf-8")
+            made.unlink()
 
 
 def main() -> None:
@@ -66,16 +62,15 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     reading = commands.add_parser("list", help="print the listings, as a JSON array")
     reading.add_argument("files", nargs="+", type=Path)
-    making = commands.add_parser("convert", help="make the listings that OUT does not hold yet")
+    making = commands.add_parser("convert", help="write a listing for each preset into OUT")
     for name in ("peers", "checkpoint", "out"):
         making.add_argument(name, type=Path)
     making.add_argument("presets", nargs="+")
-    making.add_argument("--keep", action="append", default=[], metavar="PRESET")
     args = parser.parse_args()
     if args.command == "list":
         print(f"[{','.join(listing(file) for file in args.files)}]")
     else:
-        convert(args.peers, args.checkpoint, args.out, args.presets, args.keep)
+        convert(args.peers, args.checkpoint, args.out, args.presets)
 
 
 if __name__ == "__main__":

@@ -151,16 +151,12 @@ fn tiny_checkpoints(context: &Context) -> Result<Vec<PathBuf>> {
     }
 }
 
-/// A folder with the listing of the peer's file for each preset, and its q4_k_m file.
+/// A folder with the listing of the peer's file for each preset.
 fn peer_listings(context: &Context, checkpoint: &Path, name: &str) -> Result<PathBuf> {
     let peers = context.peers;
     peers.result(&format!("{name}-converted"), |out| {
         let mut script = peers.python(PEER_SCRIPT);
-        script
-            .arg("convert")
-            .args([&peers.folder(), checkpoint, out])
-            .args(PRESETS)
-            .args(["--keep", "q4_k_m"]);
+        script.arg("convert").args([&peers.folder(), checkpoint, out]).args(PRESETS);
         script.captured().map(drop)
     })
 }
