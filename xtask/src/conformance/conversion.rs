@@ -12,6 +12,14 @@ use crate::Result;
 use crate::peers::{LARGE_MODEL, SMALL_MODEL};
 use crate::process::Run;
 
+pub const CHECKS: super::Checks = &[
+    ("conversion-tiny", tiny_models),
+    ("conversion-tiny-logits", tiny_logits),
+    ("conversion-small", small_model),
+    ("conversion-large", large_model),
+    ("conversion-random", random_weights),
+];
+
 const PRESETS: [&str; 8] = ["f32", "f16", "bf16", "q8_0", "q4_0", "q4_k_m", "q5_k_m", "q6_k"];
 const PEER_SCRIPT: &str = "peer_conversion.py";
 const TINY_SCRIPT: &str = include_str!("../../../conformance/tiny_checkpoints.py");
@@ -26,11 +34,11 @@ const COMPARED_KEYS: [&str; 6] = [
     "general.sampling.",
 ];
 
-pub fn small_model(context: &Context) -> Result<()> {
+fn small_model(context: &Context) -> Result<()> {
     real_model(context, SMALL_MODEL)
 }
 
-pub fn large_model(context: &Context) -> Result<()> {
+fn large_model(context: &Context) -> Result<()> {
     real_model(context, LARGE_MODEL)
 }
 
@@ -66,7 +74,7 @@ fn real_model(context: &Context, name: &str) -> Result<()> {
 }
 
 /// Llama 3 and Mistral, biases, the 70B rule, f16 and f32 sources, and awkward blocks.
-pub fn tiny_models(context: &Context) -> Result<()> {
+fn tiny_models(context: &Context) -> Result<()> {
     for checkpoint in tiny_checkpoints(context)? {
         let name = checkpoint.file_name().unwrap_or_default().to_string_lossy();
         let listings = peer_listings(context, &checkpoint, &format!("{}-{name}", tiny_name()))?;
@@ -92,7 +100,7 @@ pub fn tiny_models(context: &Context) -> Result<()> {
 }
 
 /// The scaled ropes, the window and the biases, against transformers. `parity` holds f32 logits to 2e-3.
-pub fn tiny_logits(context: &Context) -> Result<()> {
+fn tiny_logits(context: &Context) -> Result<()> {
     for checkpoint in tiny_checkpoints(context)? {
         let reference = checkpoint.join("reference");
         let tokens = std::fs::read_to_string(reference.join("tokens.txt"))?;
@@ -109,7 +117,7 @@ pub fn tiny_logits(context: &Context) -> Result<()> {
 }
 
 /// A file made from a config alone has no tokenizer, and both benchmarks must still run it.
-pub fn random_weights(context: &Context) -> Result<()> {
+fn random_weights(context: &Context) -> Result<()> {
     let (config, file) = (context.scratch("shape.json"), context.scratch("random.gguf"));
     std::fs::copy(context.peers.checkpoint(LARGE_MODEL).join("config.json"), &config)?;
     let flags = ["--random-weights", "--layers", "2", "--quant", "q4_k_m", "-o"];

@@ -1,13 +1,15 @@
-//! Each device's arithmetic: a real model against transformers, and the GPU's kernels on lavapipe.
+//! Each device's arithmetic on a real model, against transformers.
 
 use super::Context;
+use crate::Result;
 use crate::peers::SMALL_MODEL;
 use crate::process::{Run, number};
-use crate::{Result, workspace};
+
+pub const CHECKS: super::Checks = &[("logits", real_model)];
 
 const MAX_DIFFERENCE: &str = "2e-3";
 
-pub fn real_model(context: &Context) -> Result<()> {
+fn real_model(context: &Context) -> Result<()> {
     let (checkpoint, reference) = (context.peers.checkpoint(SMALL_MODEL), context.scratch("transformers"));
     context.peers.python("peer_logits.py").args([&checkpoint, &reference]).captured()?;
     let tokens = std::fs::read_to_string(reference.join("tokens.txt"))?;
@@ -23,16 +25,4 @@ pub fn real_model(context: &Context) -> Result<()> {
         println!("  {device}: logits within {difference:.1e}, and {} taps agree", stages.len() - 1);
     }
     Ok(())
-}
-
-/// The tests that need an adapter, which a plain `cargo test` leaves out.
-pub fn gpu_kernels(context: &Context) -> Result<()> {
-    let mut tests = workspace::cargo();
-    tests.args(["test", "--workspace", "--tests", "--", "--ignored"]).envs(context.peers.lavapipe());
-    // The cases are small, so lavapipe would spend longer optimising their kernels than running them.
-    tests.env("GALLIVM_PERF", "nopt");
-    let passed =
-        tests.text()?.lines().filter(|line| line.starts_with("test ") && line.ends_with("... ok")).count();
-    println!("  {passed} tests pass on lavapipe");
-    if passed > 0 { Ok(()) } else { Err("no test ran".into()) }
 }

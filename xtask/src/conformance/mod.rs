@@ -1,9 +1,15 @@
 //! Checks the release binary against the real peers, on real models.
 
 mod conversion;
+mod embeddings;
+mod encoders;
+mod families;
+mod gpu;
 mod logits;
+mod mlx;
 mod perplexity;
 mod serving;
+mod sources;
 mod text;
 
 use std::path::{Path, PathBuf};
@@ -19,19 +25,20 @@ use crate::{Result, workspace};
 /// A check prints what it measured, and fails if that misses its bar.
 type Check = fn(&Context) -> Result<()>;
 
-const CHECKS: &[(&str, Check)] = &[
-    ("conversion-tiny", conversion::tiny_models),
-    ("conversion-tiny-logits", conversion::tiny_logits),
-    ("conversion-small", conversion::small_model),
-    ("conversion-large", conversion::large_model),
-    ("conversion-random", conversion::random_weights),
-    ("logits", logits::real_model),
-    ("gpu-kernels", logits::gpu_kernels),
-    ("perplexity", perplexity::large_model),
-    ("text-ids", text::ids),
-    ("text-published-ids", text::published_ids),
-    ("text-templates", text::templates),
-    ("serving-openai", serving::openai),
+type Checks = &'static [(&'static str, Check)];
+
+const GROUPS: &[Checks] = &[
+    conversion::CHECKS,
+    encoders::CHECKS,
+    sources::CHECKS,
+    mlx::CHECKS,
+    logits::CHECKS,
+    gpu::CHECKS,
+    families::CHECKS,
+    embeddings::CHECKS,
+    perplexity::CHECKS,
+    text::CHECKS,
+    serving::CHECKS,
 ];
 
 /// Check the product against llama.cpp, transformers, tokenizers and the OpenAI SDK
@@ -44,12 +51,17 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
 
+    /// Run every case, where the default is a sample that suits CI
+    #[arg(long)]
+    thorough: bool,
+
     #[command(flatten)]
     peers: Peers,
 }
 
 pub struct Context<'a> {
     pub peers: &'a Peers,
+    pub thorough: bool,
     binary: PathBuf,
     scratch: TempDir,
 }
@@ -93,16 +105,22 @@ impl Context<'_> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    let all = || GROUPS.iter().copied().flatten();
     let is_wanted = |name: &str| args.only.is_empty() || args.only.iter().any(|part| name.contains(part));
-    let checks: Vec<_> = CHECKS.iter().filter(|(name, _)| is_wanted(name)).collect();
+    let checks: Vec<_> = all().filter(|(name, _)| is_wanted(name)).collect();
     if checks.is_empty() {
-        let names: Vec<&str> = CHECKS.iter().map(|(name, _)| *name).collect();
+        let names: Vec<&str> = all().map(|(name, _)| *name).collect();
         return Err(format!("no check has such a name; they are: {}", names.join(", ")).into());
     }
     args.peers.install(&[])?;
     let binary =
         args.binary.as_ref().map_or_else(workspace::build_product, |path| Ok(path.canonicalize()?))?;
-    let context = Context { peers: &args.peers, binary, scratch: tempfile::tempdir_in(args.peers.folder())? };
+    let context = Context {
+        peers: &args.peers,
+        thorough: args.thorough,
+        binary,
+        scratch: tempfile::tempdir_in(args.peers.folder())?,
+    };
 
     let mut failed = Vec::new();
     for (name, check) in &checks {

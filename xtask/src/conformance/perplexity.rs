@@ -5,10 +5,12 @@ use crate::Result;
 use crate::peers::LARGE_MODEL;
 use crate::process::{Run, number};
 
+pub const CHECKS: super::Checks = &[("perplexity", large_model)];
+
 const CHUNKS: &str = "8";
 const MAX_GAP: f64 = 0.005;
 
-pub fn large_model(context: &Context) -> Result<()> {
+fn large_model(context: &Context) -> Result<()> {
     let file = context.converted(&context.peers.checkpoint(LARGE_MODEL), "q4_k_m")?;
     let text = context
         .outside_data("data/wikitext-2-valid.txt")

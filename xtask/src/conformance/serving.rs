@@ -8,6 +8,8 @@ use crate::Result;
 use crate::peers::SMALL_MODEL;
 use crate::process::Run;
 
+pub const CHECKS: super::Checks = &[("serving-openai", openai)];
+
 struct Server(Child);
 
 impl Drop for Server {
@@ -16,7 +18,7 @@ impl Drop for Server {
     }
 }
 
-pub fn openai(context: &Context) -> Result<()> {
+fn openai(context: &Context) -> Result<()> {
     let checkpoint = context.peers.checkpoint(SMALL_MODEL);
     let mut serve = context.hf2q();
     serve.arg("serve").arg(&checkpoint).args(["--port", "0", "--device", "cpu"]);

@@ -12,6 +12,9 @@ use crate::Result;
 use crate::peers::SMALL_MODEL;
 use crate::process::{Run, number};
 
+pub const CHECKS: super::Checks =
+    &[("text-ids", ids), ("text-published-ids", published_ids), ("text-templates", templates)];
+
 const CHECKPOINTS: [&str; 4] = ["smollm2", "llama3", "llama2-model", "llama2-json"];
 
 /// The vocabularies in llama.cpp's sources that come with expected ids, and whose rules we know.
@@ -76,7 +79,7 @@ fn exported(checkpoint: &Path) -> Result<Metadata> {
     Ok(metadata)
 }
 
-pub fn ids(context: &Context) -> Result<()> {
+fn ids(context: &Context) -> Result<()> {
     let peers = context.peers;
     let checkpoints = peers.result("vocabularies", |out| {
         let mut script = peers.python("peer_vocabularies.py");
@@ -103,7 +106,7 @@ pub fn ids(context: &Context) -> Result<()> {
     verdict(&faults)
 }
 
-pub fn published_ids(context: &Context) -> Result<()> {
+fn published_ids(context: &Context) -> Result<()> {
     let mut faults = Vec::new();
     for name in PUBLISHED {
         let path =
@@ -127,7 +130,7 @@ struct Rendering {
     text: Option<String>,
 }
 
-pub fn templates(context: &Context) -> Result<()> {
+fn templates(context: &Context) -> Result<()> {
     let peers = context.peers;
     let mut files = vec![peers.checkpoint(SMALL_MODEL).join("tokenizer_config.json")];
     for name in ["meta-llama-Llama-3.1-8B-Instruct", "mistralai-Mistral-Nemo-Instruct-2407"] {

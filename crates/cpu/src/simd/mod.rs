@@ -91,6 +91,15 @@ impl Dispatch {
         self.0
     }
 
+    /// A fifth of the compile time, for work on other crates.
+    #[cfg(avx2_only)]
+    pub fn run(self, kernel: impl Kernel) {
+        assert!(Isa::Avx2.is_supported());
+        // SAFETY: the line above found every feature of the level.
+        unsafe { x86::run_avx2(kernel) }
+    }
+
+    #[cfg(not(avx2_only))]
     pub fn run(self, kernel: impl Kernel) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: `Isa::best` returns only a level whose every feature it found on this processor.
