@@ -16,6 +16,30 @@ const MOST_STEPS: usize = 3;
 /// The sizes of heads that are whole matrices, and of which a page fits in a workgroup's memory.
 const MATRIX_HEADS: [usize; 8] = [16, 32, 48, 64, 80, 96, 112, 128];
 
+pub fn supported(graph: &Graph) -> Result<(), hf2q_graph::Error> {
+    for node in graph.nodes() {
+        let is_known = match &node.op {
+            Op::Matmul { weight, .. } => !crate::weights::format_of(weight.ty()).0.is_empty(),
+            Op::Gated { activation, .. } => *activation == Activation::Silu,
+            Op::Attend { attention, .. } => {
+                matches!(attention.mask, hf2q_graph::Mask::Causal | hf2q_graph::Mask::Window(_))
+            }
+            Op::Embed { .. }
+            | Op::RmsNorm { .. }
+            | Op::Bias { .. }
+            | Op::Add { .. }
+            | Op::Rope { .. }
+            | Op::Log { .. }
+            | Op::OutputRows { .. } => true,
+            _ => false,
+        };
+        if !is_known {
+            return Err(hf2q_graph::Error::Unsupported(format!("{:?}", node.op)));
+        }
+    }
+    Ok(())
+}
+
 pub fn fuse(graph: &Graph, abilities: Abilities, kv_type: KvType, mode: Mode) -> Vec<Task> {
     let count = graph.nodes().len();
     let mut readers = vec![Vec::new(); count];
@@ -67,7 +91,7 @@ impl<'g> Fuser<'g> {
         match self.op(id) {
             Op::Embed { .. } => self.task_of[id.0] = Some(0),
             Op::RmsNorm { .. } if self.absorbed_norm(id).is_some() => {}
-            Op::RmsNorm { x, gain, eps } => {
+            Op::RmsNorm { x, gain, eps, .. } => {
                 self.take(id);
                 self.tasks.push(Task::Norm {
                     x: *x,
@@ -79,18 +103,19 @@ impl<'g> Fuser<'g> {
             Op::Bias { x, .. } | Op::Gated { up: x, .. } | Op::Add { a: x, .. } | Op::Rope { x, .. } => {
                 self.map(Source::Load(*x), id, self.step(id, *x));
             }
-            Op::OutputRows { x } => self.map(Source::OutputRows(*x), id, None),
+            Op::OutputRows { x, .. } => self.map(Source::OutputRows(*x), id, None),
             Op::Log { append: None, .. } => {}
-            Op::Log { log, append: Some((keys, values)) } => {
+            Op::Log { log, append: Some((keys, values)), .. } => {
                 for (x, side) in [(*keys, Side::Keys), (*values, Side::Values)] {
                     if self.appended.insert((*log, side)) {
                         self.copy(x, vec![(*log, side)], None);
                     }
                 }
             }
-            Op::Attend { q, log, attention } => {
+            Op::Attend { q, log, attention, .. } => {
                 self.attend(id, Attend { q: *q, log: *log, attention: *attention })
             }
+            _ => unreachable!("`supported` has passed the graph"),
         }
     }
 
@@ -120,7 +145,7 @@ impl<'g> Fuser<'g> {
 
     /// The input and the parameters of a norm of whole rows that only products read.
     fn absorbed_norm(&self, id: ValueId) -> Option<(ValueId, Norm)> {
-        let Op::RmsNorm { x, gain, eps } = self.op(id) else { return None };
+        let Op::RmsNorm { x, gain, eps, .. } = self.op(id) else { return None };
         let feeds_products =
             self.readers[id.0].iter().all(|&reader| matches!(self.op(reader), Op::Matmul { .. }));
         (feeds_products && !self.kept.contains(&id) && gain.columns() == self.graph.node(id).width)
@@ -132,8 +157,8 @@ impl<'g> Fuser<'g> {
         let existing = |other| Some(other).filter(|&other| self.exists(other));
         match self.op(id) {
             Op::Bias { bias, .. } => Some(Step::Bias(bias.clone())),
-            Op::Add { a, b } => existing(if *a == input { *b } else { *a }).map(Step::Add),
-            Op::Gated { gate, up, activation } if *up == input => {
+            Op::Add { a, b, .. } => existing(if *a == input { *b } else { *a }).map(Step::Add),
+            Op::Gated { gate, up, activation, .. } if *up == input => {
                 existing(*gate).map(|gate| Step::GateBy(gate, *activation))
             }
             Op::Rope { head_dim, rope, .. } => Some(Step::Rope { head_dim: *head_dim, rope: rope.clone() }),
@@ -160,7 +185,7 @@ impl<'g> Fuser<'g> {
         }
         let mut appends = Vec::new();
         for &reader in &self.readers[value.0] {
-            if let Op::Log { log, append: Some((keys, values)) } = *self.op(reader) {
+            if let Op::Log { log, append: Some((keys, values)), .. } = *self.op(reader) {
                 let sides =
                     [(keys, Side::Keys), (values, Side::Values)].into_iter().filter(|(x, _)| *x == value);
                 appends.extend(

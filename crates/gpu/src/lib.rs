@@ -5,6 +5,8 @@
 //!
 //! Invariant: in a step of up to 16 rows, a row has the same bits as in a step of one.
 
+#![allow(unreachable_patterns)]
+
 mod adapter;
 mod context;
 mod fuse;

@@ -44,6 +44,7 @@ impl GpuPlan {
         if !logs.is_on(context) {
             return Err(Error::ForeignState);
         }
+        crate::fuse::supported(graph)?;
         let layout = state.layout();
         let rules = BatchRules::new(graph, layout, limits)?;
         let input = graph.nodes().iter().position(|node| matches!(node.op, Op::Embed { .. }));

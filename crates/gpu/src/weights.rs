@@ -34,6 +34,7 @@ pub fn format_of(ty: BlockType) -> (&'static str, &'static [usize]) {
         BlockType::Q8_0 => ("q8_0.wgsl", &[2]),
         BlockType::Q4K | BlockType::Q5K => ("affine.wgsl", &[]),
         BlockType::Q6K => ("q6_k.wgsl", &[]),
+        _ => ("", &[]),
     }
 }
 

@@ -89,10 +89,11 @@ fn inputs(draft: &mut Draft, attend: &Attend, log_element: &str) -> Value {
 }
 
 fn sizes(target: Target, attend: &Attend) -> Value {
-    let (_, LogShape { heads: log_heads, key_dim, value_dim }) = target.graph.log_of(attend.log);
+    let (_, LogShape { heads: log_heads, key_dim, value_dim, .. }) = target.graph.log_of(attend.log);
     let window = match attend.attention.mask {
         Mask::Causal => None,
         Mask::Window(entries) => u32::try_from(entries).ok(),
+        _ => unreachable!("`supported` has passed the graph"),
     };
     context! { heads => attend.attention.heads, log_heads, key_dim, value_dim, window }
 }

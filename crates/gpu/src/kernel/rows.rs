@@ -42,6 +42,7 @@ pub(super) fn norm(target: Target, x: ValueId, norm: &Norm, result: ValueId) -> 
 pub(super) fn function_of(activation: Activation) -> &'static str {
     match activation {
         Activation::Silu => "silu",
+        _ => unreachable!("`supported` has passed the graph"),
     }
 }
 

@@ -74,7 +74,7 @@ fn check(kernel: &Kernel, abilities: Abilities) -> Result<(), String> {
 
 fn check_every_kernel(abilities: Abilities) {
     let mut seen = HashSet::new();
-    for case in cases() {
+    for case in cases().into_iter().filter(|case| crate::fuse::supported(&case.graph).is_ok()) {
         // Unrolled kernels are slow to check, and are made of the same lines.
         let abilities = Abilities { unroll: case.name == "decoder, q4_k", ..abilities };
         for mode in Mode::up_to(Trial::LIMITS.rows, Trial::LIMITS.outputs) {
