@@ -4,6 +4,7 @@
 //! steps, or on the number of threads. Every float sum has a fixed order.
 
 #![expect(unsafe_code, reason = "intrinsics, and threads that write parts of one buffer")]
+#![allow(unreachable_patterns, clippy::rest_pat_in_fully_bound_structs)]
 
 mod attention;
 mod bandwidth;

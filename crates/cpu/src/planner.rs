@@ -110,22 +110,23 @@ impl<'a, Pack: Fn(&Weight) -> Result<Arc<Panels>, Error>> Planner<'a, Pack> {
         let task = match *op {
             Op::Matmul { x, .. } => return self.add_matmuls(id, x),
             Op::Log { append: None, .. } => return Ok(()),
-            Op::Log { log, append: Some((keys, values)) } => {
+            Op::Log { log, append: Some((keys, values)), .. } => {
                 access.writes.clear();
                 Task::Append { log, keys, values }
             }
-            Op::Attend { q, log, attention } => {
+            Op::Attend { q, log, attention, .. } => {
                 Task::Attend { q, log: self.graph.log_of(log).0, attention, result: id }
             }
-            Op::Embed { ref table } => rows(RowTask::Embed(table.clone())),
-            Op::RmsNorm { x, ref gain, eps } => rows(RowTask::RmsNorm { x, gain: gain.decode(), eps }),
-            Op::Bias { x, ref bias } => rows(RowTask::Bias { x, bias: bias.decode() }),
-            Op::Gated { gate, up, activation } => rows(RowTask::Gated { gate, up, activation }),
-            Op::Add { a, b } => rows(RowTask::Add(a, b)),
-            Op::Rope { x, head_dim, ref rope } => {
+            Op::Embed { ref table, .. } => rows(RowTask::Embed(table.clone())),
+            Op::RmsNorm { x, ref gain, eps, .. } => rows(RowTask::RmsNorm { x, gain: gain.decode(), eps }),
+            Op::Bias { x, ref bias, .. } => rows(RowTask::Bias { x, bias: bias.decode() }),
+            Op::Gated { gate, up, activation, .. } => rows(RowTask::Gated { gate, up, activation }),
+            Op::Add { a, b, .. } => rows(RowTask::Add(a, b)),
+            Op::Rope { x, head_dim, ref rope, .. } => {
                 rows(RowTask::Rope { x, head_dim, rope: self.rope_index(rope) })
             }
-            Op::OutputRows { x } => rows(RowTask::Gather(x)),
+            Op::OutputRows { x, .. } => rows(RowTask::Gather(x)),
+            _ => return Err(Error::Unsupported(format!("{op:?}"))),
         };
         self.planned.tasks.push(task);
         self.planned.accesses.push(access);
@@ -169,8 +170,8 @@ impl<'a, Pack: Fn(&Weight) -> Result<Arc<Panels>, Error>> Planner<'a, Pack> {
         let fusable = |id: ValueId| self.unplanned_matmul(id, x).filter(|_| self.read_counts[id.0] == 1);
         match self.graph.node(reader).op {
             // The residual must exist before the job starts.
-            Op::Add { a, b } if a.min(b) < first => part(weight, FinishTask::Add(a.min(b)), reader),
-            Op::Gated { gate, up, activation } => {
+            Op::Add { a, b, .. } if a.min(b) < first => part(weight, FinishTask::Add(a.min(b)), reader),
+            Op::Gated { gate, up, activation, .. } => {
                 let Some((gate_weight, up_weight)) = fusable(gate).zip(fusable(up)) else {
                     return part(weight, FinishTask::Store, id);
                 };
@@ -185,7 +186,7 @@ impl<'a, Pack: Fn(&Weight) -> Result<Arc<Panels>, Error>> Planner<'a, Pack> {
 
     fn unplanned_matmul(&self, id: ValueId, input: ValueId) -> Option<&'a Weight> {
         match &self.graph.node(id).op {
-            Op::Matmul { x, weight } if *x == input && !self.is_planned[id.0] => Some(weight),
+            Op::Matmul { x, weight, .. } if *x == input && !self.is_planned[id.0] => Some(weight),
             _ => None,
         }
     }

@@ -186,6 +186,7 @@ impl<'a> Product<'a, f32> {
             BlockType::Q4K => quantized!(AffineK<4>),
             BlockType::Q5K => quantized!(AffineK<5>),
             BlockType::Q6K => quantized!(Q6K),
+            _ => unreachable!("packing refuses it"),
         }
     }
 }

@@ -37,6 +37,7 @@ pub const fn half_fields(ty: BlockType) -> usize {
         | BlockType::Q8_0
         | BlockType::Q6K => 1,
         BlockType::Q4_1 | BlockType::Q5_1 | BlockType::Q4K | BlockType::Q5K => 2,
+        _ => 0,
     }
 }
 
@@ -45,6 +46,9 @@ impl Panels {
         // The source is released after each piece, so that the two copies are never both in memory.
         const PIECE_BYTES: usize = 2 << 20;
         let (ty, rows, columns) = (weight.ty(), weight.rows(), weight.columns());
+        if half_fields(ty) == 0 && ty != BlockType::F32 {
+            return Err(Error::Unsupported(ty.to_string()));
+        }
         let panel_bytes = weight.row_bytes() * LANES;
         let piece_panels = PIECE_BYTES.div_ceil(panel_bytes);
         let mut words = Region::for_streaming::<u8>(rows.div_ceil(LANES) * panel_bytes, weight.name())?;
@@ -79,7 +83,7 @@ impl Panels {
 fn place_row(ty: BlockType, row: &[u8], lane: usize, panel: &mut [u8]) {
     // With the type a constant in each arm, the loops over a block unroll.
     macro_rules! for_types {
-        ($($ty:ident)+) => { match ty { $(BlockType::$ty => place_blocks(BlockType::$ty, row, lane, panel),)+ } };
+        ($($ty:ident)+) => { match ty { $(BlockType::$ty => place_blocks(BlockType::$ty, row, lane, panel),)+ _ => {} } };
     }
     for_types!(F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q4K Q5K Q6K);
 }

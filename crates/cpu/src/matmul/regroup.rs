@@ -26,6 +26,7 @@ pub fn regroup(ty: BlockType, words: &mut [u32; MAX_WORDS]) {
         BlockType::Q4K => affine_k::<4>(words),
         BlockType::Q5K => affine_k::<5>(words),
         BlockType::Q6K => q6_k(words),
+        _ => {}
     }
 }
 

@@ -29,6 +29,7 @@ pub fn exp<S: Simd>(s: S, x: S::F32) -> S::F32 {
 pub fn gated<S: Simd>(s: S, activation: Activation, gate: S::F32, up: S::F32) -> S::F32 {
     match activation {
         Activation::Silu => s.mul(s.div(gate, s.add(s.splat(1.0), exp(s, s.sub(s.splat(0.0), gate)))), up),
+        _ => unimplemented!("{activation:?}"),
     }
 }
 
