@@ -8,15 +8,26 @@ use crate::Error;
 use crate::mapped::Mapped;
 
 /// The largest `tokenizer.json` and shard index in use are about 35 MB.
-const MAX_BYTES: usize = 256 << 20;
+const MAX_BYTES: u64 = 256 << 20;
 
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
-    let invalid =
-        |reason: String| Error::wrong_format(path, "the JSON that a checkpoint keeps there", reason);
     let bytes = Mapped::open(path)?;
-    if bytes.len() > MAX_BYTES {
-        return Err(invalid(format!("it is larger than {} MiB", MAX_BYTES >> 20)));
+    check_size(path, bytes.len() as u64)?;
+    parse(path, &bytes)
+}
+
+pub(crate) fn check_size(path: &Path, size: u64) -> Result<(), Error> {
+    if size > MAX_BYTES {
+        return Err(invalid(path, format!("it is larger than {} MiB", MAX_BYTES >> 20)));
     }
-    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    serde_json::from_slice(text).map_err(|error| invalid(error.to_string()))
+    Ok(())
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    serde_json::from_slice(text).map_err(|error| invalid(path, error.to_string()))
+}
+
+fn invalid(path: &Path, reason: String) -> Error {
+    Error::wrong_format(path, "the JSON that a checkpoint keeps there", reason)
 }

@@ -4,6 +4,7 @@
 //! used, so a damaged file gives an [`Error`], never a panic or a large allocation.
 
 pub mod atomic;
+pub mod checkpoint;
 mod error;
 pub mod gguf;
 pub mod json;

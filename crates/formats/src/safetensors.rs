@@ -46,18 +46,21 @@ const FLOATS: [(BlockType, Dtype); 3] =
 /// A shard index: which file holds each tensor.
 #[derive(Debug, serde::Deserialize)]
 pub struct Index {
-    weight_map: BTreeMap<String, String>,
+    pub(crate) weight_map: BTreeMap<String, String>,
 }
 
 impl Index {
     /// Reads an index, and refuses one that points outside its folder.
     pub fn read(path: &Path) -> Result<Index, Error> {
-        let index: Index = json::read(path)?;
-        match index.weight_map.values().find(|name| !stays_inside(name)) {
+        json::read::<Index>(path)?.checked(path)
+    }
+
+    pub(crate) fn checked(self, path: &Path) -> Result<Index, Error> {
+        match self.weight_map.values().find(|name| !stays_inside(name)) {
             Some(name) => {
                 Err(Error::wrong_format(path, "a shard index", format!("{name:?} is outside its folder")))
             }
-            None => Ok(index),
+            None => Ok(self),
         }
     }
 

@@ -1,0 +1,215 @@
+//! A logical tensor: the values that the model computes with, however the files hold them.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use hf2q_quant::BlockType;
+
+use super::Element;
+use super::raw::Raw;
+use crate::Error;
+
+/// A family of quantized layouts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scheme {
+    /// Eight-bit floats, with a scale for the tensor, each row or each tile.
+    Fp8,
+    Mxfp4,
+    Nvfp4,
+    Gptq,
+    Awq,
+    /// The integer layouts of compressed-tensors.
+    CompressedInt,
+    /// MLX's codes, with a scale and a bias for each group.
+    MlxAffine,
+}
+
+/// How a tensor is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Storage {
+    Plain(Element),
+    /// `bits` is the width of one code, without the scales.
+    Quantized {
+        scheme: Scheme,
+        bits: u8,
+    },
+}
+
+impl fmt::Display for Storage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Storage::Plain(element) => element.fmt(f),
+            Storage::Quantized { scheme, bits } => match scheme {
+                Scheme::Fp8 => f.write_str("FP8"),
+                Scheme::Mxfp4 => f.write_str("MXFP4"),
+                Scheme::Nvfp4 => f.write_str("NVFP4"),
+                Scheme::Gptq => write!(f, "{bits}-bit GPTQ"),
+                Scheme::Awq => write!(f, "{bits}-bit AWQ"),
+                Scheme::CompressedInt => write!(f, "{bits}-bit compressed-tensors"),
+                Scheme::MlxAffine => write!(f, "{bits}-bit MLX"),
+            },
+        }
+    }
+}
+
+/// Some elements of a stored tensor that decoding reads.
+pub(super) struct Span<'a> {
+    pub raw: &'a Raw,
+    pub elements: Range<usize>,
+    /// Whether other rows need them too.
+    pub is_shared: bool,
+}
+
+/// Turns stored tensors into values. Ranges count units, and lie within the tensor.
+pub(super) trait Decoder: Send + Sync {
+    /// The values that can only be decoded together: one, or a row.
+    fn unit(&self) -> usize;
+
+    fn decode(&self, units: Range<usize>, out: &mut [f32]) -> Result<(), Error>;
+
+    fn spans(&self, units: Range<usize>) -> Vec<Span<'_>>;
+
+    /// The stored tensor whose elements are the values, if there is one.
+    fn stored(&self) -> Option<&Raw> {
+        None
+    }
+
+    fn exact_type(&self) -> Option<BlockType> {
+        self.stored()?.element.block_type()
+    }
+
+    /// Called only if there is an exact type.
+    fn blocks(&self, units: Range<usize>, out: &mut [u8]) -> Result<(), Error> {
+        out.copy_from_slice(&self.stored().expect("the exact type is a stored one").bytes(units)?);
+        Ok(())
+    }
+
+    fn global_scale(&self) -> Result<Option<f32>, Error> {
+        Ok(None)
+    }
+
+    fn input_scale(&self) -> Result<Option<f32>, Error> {
+        Ok(None)
+    }
+}
+
+/// A tensor of a checkpoint. Ranges count its values in row-major order, and any thread may read any range.
+#[derive(Clone)]
+pub struct Tensor {
+    /// Outermost axis first.
+    pub shape: Vec<usize>,
+    pub storage: Storage,
+    /// Which of the checkpoint's `paths` holds it, or holds its codes.
+    pub shard: usize,
+    /// Its place when the files are read one by one: safetensors by name, PyTorch's as they were saved.
+    pub order: usize,
+    pub(super) decoder: Arc<dyn Decoder>,
+}
+
+impl Tensor {
+    /// How many values it has.
+    pub fn values(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The stored type, if that is plain f32, f16 or bf16.
+    pub fn float_type(&self) -> Option<BlockType> {
+        if let Storage::Plain(element) = self.storage { element.block_type() } else { None }
+    }
+
+    /// Whether it holds integers, such as a table of experts, and not weights.
+    pub fn is_integer(&self) -> bool {
+        matches!(self.storage, Storage::Plain(element) if !element.is_float())
+    }
+
+    /// The bytes that it takes in the files, with its scales.
+    pub fn stored_bytes(&self) -> u64 {
+        let spans = self.spans(0..self.values());
+        spans.iter().map(|span| (span.elements.len() * span.raw.element.bytes()) as u64).sum()
+    }
+
+    /// Fills `out` with the values from `start` on. Many whole rows at a time are the fastest.
+    ///
+    /// # Panics
+    /// If they reach past the tensor's end.
+    pub fn read(&self, start: usize, out: &mut [f32]) -> Result<(), Error> {
+        let (units, unit) = (self.units(start..start + out.len()), self.decoder.unit());
+        if out.is_empty() {
+            return Ok(());
+        }
+        if units.len() * unit == out.len() {
+            return self.decoder.decode(units, out);
+        }
+        let mut whole = vec![0.0; units.len() * unit];
+        self.decoder.decode(units, &mut whole)?;
+        out.copy_from_slice(&whole[start % unit..][..out.len()]);
+        Ok(())
+    }
+
+    /// Some values of a table of integers, exactly. Floats are cut to integers.
+    pub fn read_integers(&self, values: Range<usize>) -> Result<Vec<i64>, Error> {
+        if let Some(raw) = self.decoder.stored().filter(|raw| !raw.element.is_float()) {
+            return Ok(raw.element.integers(&raw.bytes(self.units(values))?).collect());
+        }
+        let mut floats = vec![0.0; values.len()];
+        self.read(values.start, &mut floats)?;
+        Ok(floats.into_iter().map(|value| value as i64).collect())
+    }
+
+    /// The GGUF type that holds the values without loss, once multiplied by [`Tensor::global_scale`].
+    pub fn exact_type(&self) -> Option<BlockType> {
+        self.decoder.exact_type()
+    }
+
+    /// Fills `out` with whole rows as blocks of the exact type.
+    ///
+    /// # Panics
+    /// If there is no exact type, or `values` and `out` are not the same whole rows.
+    pub fn read_blocks(&self, values: Range<usize>, out: &mut [u8]) -> Result<(), Error> {
+        let ty = self.exact_type().expect("only a tensor with an exact type has blocks");
+        let units = self.units(values.clone());
+        assert!(units.len() * self.decoder.unit() == values.len() && out.len() == ty.row_bytes(values.len()));
+        self.decoder.blocks(units, out)
+    }
+
+    /// The factor that the exact type's blocks leave out. [`Tensor::read`] includes it.
+    pub fn global_scale(&self) -> Result<Option<f32>, Error> {
+        self.decoder.global_scale()
+    }
+
+    /// The scale with which the source's engine quantizes this matrix's input, if it has a single one.
+    pub fn input_scale(&self) -> Result<Option<f32>, Error> {
+        self.decoder.input_scale()
+    }
+
+    /// Tells the files that these values will be read soon.
+    pub fn announce(&self, values: Range<usize>) {
+        for span in self.spans(values) {
+            span.raw.file.announce(span.raw.extent(span.elements));
+        }
+    }
+
+    /// Drops these values' bytes from memory. Bytes that later rows share go when the range reaches the end.
+    pub fn release(&self, values: Range<usize>) {
+        let is_last = values.end == self.values();
+        for span in self.spans(values).into_iter().filter(|span| is_last || !span.is_shared) {
+            span.raw.file.release(span.raw.extent(span.elements));
+        }
+    }
+
+    fn spans(&self, values: Range<usize>) -> Vec<Span<'_>> {
+        if values.is_empty() { Vec::new() } else { self.decoder.spans(self.units(values)) }
+    }
+
+    fn units(&self, values: Range<usize>) -> Range<usize> {
+        assert!(values.end <= self.values(), "values {values:?} are outside a tensor of {:?}", self.shape);
+        values.start / self.decoder.unit()..values.end.div_ceil(self.decoder.unit())
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.storage, self.shape)
+    }
+}
