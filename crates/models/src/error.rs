@@ -25,7 +25,9 @@ pub enum Error {
     )]
     WrongShape { name: String, found: Vec<usize>, expected: Vec<usize> },
 
-    #[error("tensor `{name}` holds {found}. hf2q converts f32, f16 and bf16: use the unquantized checkpoint")]
+    #[error(
+        "tensor `{name}` holds {found}, with no scales that hf2q can read. Use the unquantized checkpoint"
+    )]
     WrongType { name: String, found: String },
 
     #[error(

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use hf2q_formats::gguf;
-use hf2q_formats::safetensors::Checkpoint;
 use hf2q_graph::{Builder, Graph, Value, Weight};
-use serde_json::Value as Json;
 
 use crate::keys::Keys;
-use crate::stores::{ConfigAlone, GgufStore};
+use crate::outline::Outline;
+use crate::stores::{GgufStore, Store};
 use crate::tensors::Tensors;
 use crate::{Description, Error, Loaded};
 
@@ -16,13 +15,6 @@ use crate::{Description, Error, Loaded};
 pub struct Class {
     pub name: &'static str,
     pub model_type: &'static str,
-}
-
-/// What the code outside a family needs from its config.
-pub struct Outline {
-    pub trained_context: usize,
-    pub vocab_size: usize,
-    pub favours_values: bool,
 }
 
 /// A family, implemented by its validated config.
@@ -43,30 +35,30 @@ pub trait Family: Sized {
 pub struct Entry {
     pub architecture: &'static str,
     pub classes: &'static [Class],
-    pub describe: fn(&Json, &'static str, Option<&Checkpoint>) -> Result<Description, Error>,
+    pub describe: fn(Keys, &dyn Store<Weight = ()>) -> Result<Description, Error>,
+    pub describe_gguf: fn(Keys, &dyn Store<Weight = Weight>) -> Result<Description, Error>,
     pub load: fn(&Arc<gguf::File>) -> Result<Loaded, Error>,
 }
 
 impl Entry {
     pub const fn of<F: Family>() -> Entry {
-        Entry { architecture: F::ARCHITECTURE, classes: F::CLASSES, describe: describe::<F>, load: load::<F> }
+        Entry {
+            architecture: F::ARCHITECTURE,
+            classes: F::CLASSES,
+            describe: describe::<F, ()>,
+            describe_gguf: describe::<F, Weight>,
+            load: load::<F>,
+        }
     }
 }
 
-fn describe<F: Family>(
-    json: &Json,
-    model_type: &'static str,
-    weights: Option<&Checkpoint>,
-) -> Result<Description, Error> {
-    let mut keys = Keys::of_config(F::ARCHITECTURE, json, model_type);
-    if let Some(method) = keys.config_only::<String>("quantization_config.quant_method")? {
-        return Err(Error::unsupported(format!("weights already quantized with {method:?}")));
-    }
+fn describe<F: Family, W>(mut keys: Keys, store: &dyn Store<Weight = W>) -> Result<Description, Error> {
     let config = F::config(&mut keys)?;
-    let mut tensors = weights.map_or_else(|| Tensors::new(&ConfigAlone), |weights| Tensors::new(weights));
+    let mut tensors = Tensors::new(store);
     config.weights(&mut tensors)?;
-    let Outline { vocab_size, favours_values, .. } = config.outline();
-    Ok(Description { metadata: keys.into_metadata(), rows: tensors.finish()?, vocab_size, favours_values })
+    let Outline { vocab_size, favours_values, keeps_stored_types, tokenizer, .. } = config.outline();
+    let (metadata, rows) = (keys.into_metadata(), tensors.finish()?);
+    Ok(Description { metadata, rows, vocab_size, favours_values, keeps_stored_types, tokenizer })
 }
 
 fn load<F: Family>(file: &Arc<gguf::File>) -> Result<Loaded, Error> {
@@ -75,6 +67,6 @@ fn load<F: Family>(file: &Arc<gguf::File>) -> Result<Loaded, Error> {
     let mut tensors = Tensors::new(&store);
     let weights = config.weights(&mut tensors)?;
     tensors.finish()?;
-    let Outline { trained_context, vocab_size, .. } = config.outline();
-    Ok(Loaded { graph: Graph::build(|g| config.forward(g, &weights)), trained_context, vocab_size })
+    let Outline { trained_context, vocab_size, pooling, .. } = config.outline();
+    Ok(Loaded { graph: Graph::build(|g| config.forward(g, &weights)), trained_context, vocab_size, pooling })
 }

@@ -3,9 +3,13 @@
 //! Invariant: each setting that was read, or that took its default, is recorded under its GGUF name.
 //! That record is what conversion writes, so loading the result gives the same config.
 
+use std::path::Path;
+
 use hf2q_formats::gguf::{self, Metadata, Value};
+use hf2q_formats::{json, safetensors};
 use serde_json::Value as Json;
 
+use crate::setting::{Item, Setting, value_of};
 use crate::{ARCHITECTURE, Error};
 
 pub const CONFIG: &str = "config.json";
@@ -15,64 +19,8 @@ pub const MAX_LAYERS: usize = 1 << 10;
 pub const MAX_WIDTH: usize = 1 << 20;
 const MAX_VOCAB: usize = 1 << 22;
 
-/// A type of setting.
-pub trait Setting: Sized {
-    const EXPECTED: &'static str;
-    fn from_value(value: &Value) -> Option<Self>;
-    fn to_value(&self) -> Value;
-}
-
-impl Setting for usize {
-    const EXPECTED: &'static str = "a whole number below 2^32";
-
-    fn from_value(value: &Value) -> Option<usize> {
-        // Some tools save 8192 as 8192.0.
-        value.as_f64().filter(|x| x.fract() == 0.0 && (0.0..=u32::MAX.into()).contains(x)).map(|x| x as usize)
-    }
-
-    fn to_value(&self) -> Value {
-        Value::U32(*self as u32)
-    }
-}
-
-impl Setting for f32 {
-    const EXPECTED: &'static str = "a number that is finite and not negative";
-
-    fn from_value(value: &Value) -> Option<f32> {
-        value.as_f64().map(|x| x as f32).filter(|x| x.is_finite() && *x >= 0.0)
-    }
-
-    fn to_value(&self) -> Value {
-        Value::F32(*self)
-    }
-}
-
-impl Setting for bool {
-    const EXPECTED: &'static str = "true or false";
-
-    fn from_value(value: &Value) -> Option<bool> {
-        value.as_bool()
-    }
-
-    fn to_value(&self) -> Value {
-        Value::Bool(*self)
-    }
-}
-
-impl Setting for String {
-    const EXPECTED: &'static str = "a string";
-
-    fn from_value(value: &Value) -> Option<String> {
-        value.as_str().map(str::to_owned)
-    }
-
-    fn to_value(&self) -> Value {
-        Value::String(self.clone())
-    }
-}
-
 enum Source<'a> {
-    Config { json: Json, model_type: &'static str },
+    Config { json: Json, model_type: &'static str, folder: Option<&'a Path>, tensors: Vec<&'a str> },
     Gguf(&'a gguf::File),
 }
 
@@ -84,10 +32,18 @@ pub struct Keys<'a> {
 }
 
 impl<'a> Keys<'a> {
-    pub fn of_config(architecture: &'static str, json: &Json, model_type: &'static str) -> Keys<'a> {
+    /// `tensors` are the checkpoint's names: none, if there is only a config.
+    pub fn of_config(
+        architecture: &'static str,
+        json: &Json,
+        model_type: &'static str,
+        folder: Option<&'a Path>,
+        tensors: Vec<&'a str>,
+    ) -> Keys<'a> {
         let mut record = Metadata::default();
         record.set(ARCHITECTURE, architecture);
-        Keys { architecture, source: Source::Config { json: gather_rope(json), model_type }, record }
+        let json = gather_rope(&gather_text(json));
+        Keys { architecture, source: Source::Config { json, model_type, folder, tensors }, record }
     }
 
     pub fn of_gguf(architecture: &'static str, file: &'a gguf::File) -> Keys<'a> {
@@ -105,9 +61,42 @@ impl<'a> Keys<'a> {
     /// The whole of `config.json`, if it is the source and has this `model_type`.
     pub fn config_of(&self, wanted: &str) -> Option<&Json> {
         match &self.source {
-            Source::Config { json, model_type } if *model_type == wanted => Some(json),
+            Source::Config { json, model_type, .. } if *model_type == wanted => Some(json),
             _ => None,
         }
+    }
+
+    /// The whole of `config.json`, or null for a GGUF file.
+    pub fn json(&self) -> &Json {
+        if let Source::Config { json, .. } = &self.source { json } else { &Json::Null }
+    }
+
+    /// Where `config.json` has no `usual`, the setting `other` stands for it. Both may be dotted paths.
+    pub fn respell(&mut self, usual: &str, other: &str) {
+        let Source::Config { json, .. } = &mut self.source else { return };
+        let value = at(json, other).clone();
+        let (parent, name) = usual.rsplit_once('.').unwrap_or(("", usual));
+        let pointer: String = parent.split_terminator('.').flat_map(|name| ["/", name]).collect();
+        if let Some(Json::Object(object)) = json.pointer_mut(&pointer)
+            && object.get(name).is_none_or(Json::is_null)
+        {
+            object.insert(name.into(), value);
+        }
+    }
+
+    /// The names of the checkpoint's tensors, for a setting that they decide. `None` without a checkpoint.
+    pub fn tensor_names(&self) -> Option<&[&str]> {
+        match &self.source {
+            Source::Config { tensors, .. } if !tensors.is_empty() => Some(tensors),
+            _ => None,
+        }
+    }
+
+    /// A JSON file of the checkpoint, such as `1_Pooling/config.json`, if it is there.
+    pub fn side_file(&self, name: &str) -> Result<Option<Json>, Error> {
+        let Source::Config { folder: Some(folder), .. } = self.source else { return Ok(None) };
+        let path = Some(folder.join(name)).filter(|path| safetensors::stays_inside(name) && path.exists());
+        Ok(path.map(|path| json::read(&path)).transpose()?)
     }
 
     /// A setting that is not recorded, since conversion has no need to write it.
@@ -117,12 +106,12 @@ impl<'a> Keys<'a> {
         };
         match &self.source {
             Source::Gguf(file) => file.metadata().get(&self.gguf_key(gguf)).map(parsed).transpose(),
-            Source::Config { json, .. } => match config.split('.').fold(json, |json, name| &json[name]) {
+            Source::Config { json, .. } => match at(json, config) {
                 Json::Null => Ok(None),
-                Json::Bool(flag) => parsed(&Value::Bool(*flag)).map(Some),
-                Json::String(text) => parsed(&Value::String(text.clone())).map(Some),
-                Json::Number(number) => parsed(&Value::F64(number.as_f64().unwrap_or(f64::NAN))).map(Some),
-                _ => Err(self.invalid(config, gguf, "a list or an object", T::EXPECTED)),
+                found => match value_of(found) {
+                    Some(value) => parsed(&value).map(Some),
+                    None => Err(self.invalid(config, gguf, "a mixed list or an object", T::EXPECTED)),
+                },
             },
         }
     }
@@ -143,6 +132,33 @@ impl<'a> Keys<'a> {
         value
     }
 
+    /// Records a value under a whole key, such as one of the tokenizer's.
+    pub fn record_key(&mut self, key: &str, value: impl Into<Value>) {
+        self.record.set(key, value);
+    }
+
+    /// A setting for each layer, given once for all or as a list, which may be longer. It is not recorded.
+    pub fn by_layer<T: Item + Clone>(
+        &self,
+        config: &str,
+        gguf: &str,
+        layers: usize,
+    ) -> Result<Option<Vec<T>>, Error> {
+        if let Ok(one) = self.peek::<T>(config, gguf) {
+            return Ok(one.map(|one| vec![one; layers]));
+        }
+        let list: Vec<T> = self.peek(config, gguf)?.unwrap_or_default();
+        let short = || {
+            self.invalid(
+                config,
+                gguf,
+                format!("a list of {}", list.len()),
+                format!("as long as the {layers} layers"),
+            )
+        };
+        list.get(..layers).map(|list| Some(list.to_vec())).ok_or_else(short)
+    }
+
     pub fn optional<T: Setting>(&mut self, config: &str, gguf: &str) -> Result<Option<T>, Error> {
         Ok(self.peek(config, gguf)?.map(|value| self.record(gguf, value)))
     }
@@ -153,10 +169,7 @@ impl<'a> Keys<'a> {
     }
 
     pub fn get<T: Setting>(&mut self, config: &str, gguf: &str) -> Result<T, Error> {
-        self.optional(config, gguf)?.ok_or_else(|| {
-            let (file, key) = self.locate(config, gguf);
-            Error::MissingKey { file, key }
-        })
+        self.optional(config, gguf)?.ok_or_else(|| self.missing(config, gguf))
     }
 
     /// A count from 1 to `limit`. It is required unless it has a default.
@@ -188,6 +201,11 @@ impl<'a> Keys<'a> {
         rows.ok_or_else(|| Error::unsupported(format!("an embedding of shape {:?}", table.shape)))
     }
 
+    pub fn missing(&self, config: &str, gguf: &str) -> Error {
+        let (file, key) = self.locate(config, gguf);
+        Error::MissingKey { file, key }
+    }
+
     pub fn invalid(
         &self,
         config: &str,
@@ -209,6 +227,22 @@ impl<'a> Keys<'a> {
     fn gguf_key(&self, name: &str) -> String {
         format!("{}.{name}", self.architecture)
     }
+}
+
+fn at<'j>(json: &'j Json, path: &str) -> &'j Json {
+    path.split('.').fold(json, |json, name| &json[name])
+}
+
+/// Lifts the language model's settings out of a config that also has an image tower's.
+fn gather_text(json: &Json) -> Json {
+    let mut config = json.as_object().cloned().unwrap_or_default();
+    for (name, value) in json["text_config"].as_object().into_iter().flatten() {
+        // The outer model owns the output head.
+        if name != "tie_word_embeddings" || json[name].is_null() {
+            config.insert(name.clone(), value.clone());
+        }
+    }
+    config.into()
 }
 
 /// Gathers the older spellings of the rope's settings under `rope_parameters`, as transformers does.

@@ -3,23 +3,56 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use hf2q_formats::checkpoint::Checkpoint;
 use hf2q_formats::gguf::{self, TensorInfo};
-use hf2q_formats::safetensors::Checkpoint;
+use hf2q_formats::safetensors;
 use hf2q_graph::{Weight, WeightBytes};
 
 use crate::Error;
-use crate::tensors::{Origin, Row, Store};
+use crate::row::{Role, Row};
+
+/// Where a description's tensors are looked up.
+pub trait Store {
+    type Weight;
+
+    /// Whether the store has a tensor that may be absent. `expected` is what the config says.
+    fn has(&self, row: &Row, expected: bool) -> bool;
+    /// Checks a row against its tensors.
+    fn bind(&self, row: &Row) -> Result<Self::Weight, Error>;
+    fn names(&self) -> Vec<&str>;
+
+    /// The names in this store that a row claims.
+    fn names_of(&self, row: &Row) -> Vec<String> {
+        row.sources().into_iter().map(|source| source.name).collect()
+    }
+
+    fn is_gguf(&self) -> bool {
+        false
+    }
+
+    /// The shape of a checkpoint's tensor.
+    fn source_shape(&self, _name: &str) -> Option<&[usize]> {
+        None
+    }
+
+    /// The values of a computed row, if the store keeps them.
+    fn values(&self, _row: &Row) -> Result<Option<Vec<f32>>, Error> {
+        Ok(None)
+    }
+}
 
 fn missing(name: &str) -> Error {
     Error::MissingTensor { name: name.to_owned() }
 }
 
-fn check_shape(name: &str, found: &[usize], row: &Row) -> Result<(), Error> {
-    if !gguf::same_shape(found, &row.shape) {
+/// Axes of 1 move no value, and writers differ in where they put them.
+fn check_shape(name: &str, found: &[usize], expected: &[usize]) -> Result<(), Error> {
+    let counts = |axis: &&usize| **axis != 1;
+    if !found.iter().filter(counts).eq(expected.iter().filter(counts)) {
         return Err(Error::WrongShape {
             name: name.to_owned(),
             found: found.to_vec(),
-            expected: row.shape.clone(),
+            expected: expected.to_vec(),
         });
     }
     Ok(())
@@ -30,10 +63,6 @@ pub struct ConfigAlone;
 
 impl Store for ConfigAlone {
     type Weight = ();
-
-    fn name_of<'r>(&self, _row: &'r Row) -> Option<&'r str> {
-        None
-    }
 
     fn has(&self, _row: &Row, expected: bool) -> bool {
         expected
@@ -46,26 +75,56 @@ impl Store for ConfigAlone {
     fn names(&self) -> Vec<&str> {
         Vec::new()
     }
+
+    fn names_of(&self, _row: &Row) -> Vec<String> {
+        Vec::new()
+    }
 }
 
 impl Store for Checkpoint {
     type Weight = ();
 
-    fn name_of<'r>(&self, row: &'r Row) -> Option<&'r str> {
-        if let Origin::Checkpoint { name, .. } = &row.origin { Some(name) } else { None }
-    }
-
     fn has(&self, row: &Row, _expected: bool) -> bool {
-        self.name_of(row).is_some_and(|name| self.tensors().contains_key(name))
+        let first = row.assembly().and_then(|assembly| assembly.tensors().next());
+        first.is_some_and(|(name, _)| self.tensors().contains_key(&name))
     }
 
     fn bind(&self, row: &Row) -> Result<(), Error> {
-        let Some(name) = self.name_of(row) else { return Ok(()) };
-        let tensor = self.tensors().get(name).ok_or_else(|| missing(name))?;
-        if tensor.block_type().is_none() {
-            return Err(Error::WrongType { name: name.to_owned(), found: tensor.type_name() });
+        for (name, shape) in row.assembly().into_iter().flat_map(|assembly| assembly.tensors()) {
+            let tensor = self.tensors().get(&name).ok_or_else(|| missing(&name))?;
+            if tensor.is_integer() && !matches!(row.role, Role::ExpertTable { .. }) {
+                return Err(Error::WrongType { name, found: tensor.storage.to_string() });
+            }
+            check_shape(&name, &tensor.shape, shape)?;
         }
-        check_shape(name, &tensor.shape, row)
+        Ok(())
+    }
+
+    fn names(&self) -> Vec<&str> {
+        self.tensors().keys().map(String::as_str).collect()
+    }
+
+    fn source_shape(&self, name: &str) -> Option<&[usize]> {
+        self.tensors().get(name).map(|tensor| &tensor.shape[..])
+    }
+}
+
+impl Store for safetensors::Checkpoint {
+    type Weight = ();
+
+    fn has(&self, row: &Row, _expected: bool) -> bool {
+        row.sources().iter().all(|source| self.tensors().contains_key(&source.name))
+    }
+
+    fn bind(&self, row: &Row) -> Result<(), Error> {
+        for source in row.sources() {
+            let tensor = self.tensors().get(&source.name).ok_or_else(|| missing(&source.name))?;
+            if tensor.block_type().is_none() {
+                return Err(Error::WrongType { name: source.name, found: tensor.type_name() });
+            }
+            check_shape(&source.name, &tensor.shape, &source.shape)?;
+        }
+        Ok(())
     }
 
     fn names(&self) -> Vec<&str> {
@@ -78,17 +137,13 @@ pub struct GgufStore<'a>(pub &'a Arc<gguf::File>);
 impl Store for GgufStore<'_> {
     type Weight = Weight;
 
-    fn name_of<'r>(&self, row: &'r Row) -> Option<&'r str> {
-        Some(&row.name)
-    }
-
     fn has(&self, row: &Row, _expected: bool) -> bool {
         self.0.tensor(&row.name).is_some()
     }
 
     fn bind(&self, row: &Row) -> Result<Weight, Error> {
         let tensor = self.0.tensor(&row.name).ok_or_else(|| missing(&row.name))?;
-        check_shape(&row.name, &tensor.shape, row)?;
+        check_shape(&row.name, &tensor.shape, &row.shape)?;
         let columns = row.shape.last().copied().unwrap_or(1);
         let ty = tensor.block_type()?;
         if !columns.is_multiple_of(ty.block_len()) {
@@ -98,12 +153,20 @@ impl Store for GgufStore<'_> {
         Ok(Weight::new(&row.name, ty, [tensor.elements() / columns, columns], bytes))
     }
 
-    fn values(&self, row: &Row) -> Result<Option<Vec<f32>>, Error> {
-        self.has(row, false).then(|| self.bind(row).map(|weight| weight.decode())).transpose()
-    }
-
     fn names(&self) -> Vec<&str> {
         self.0.tensors().iter().map(|tensor| tensor.name.as_str()).collect()
+    }
+
+    fn names_of(&self, row: &Row) -> Vec<String> {
+        vec![row.name.clone()]
+    }
+
+    fn is_gguf(&self) -> bool {
+        true
+    }
+
+    fn values(&self, row: &Row) -> Result<Option<Vec<f32>>, Error> {
+        self.has(row, false).then(|| self.bind(row).map(|weight| weight.decode())).transpose()
     }
 }
 

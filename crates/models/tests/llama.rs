@@ -125,7 +125,6 @@ fn a_config_that_would_be_computed_wrongly_is_refused_by_name() {
         (json!({ "rope_scaling": { "type": "longrope" } }), "longrope"),
         (json!({ "rope_theta": 0 }), "infinite or undefined frequency"),
         (json!({ "partial_rotary_factor": 0.5 }), "part of each head"),
-        (json!({ "quantization_config": { "quant_method": "gptq" } }), "gptq"),
         (json!({ "num_key_value_heads": 3 }), "a divisor of the 8 query heads"),
         (json!({ "num_attention_heads": 0 }), "`num_attention_heads` in config.json is 0"),
         (json!({ "num_hidden_layers": 4_000_000_000_u32 }), "from 1 to 1024"),

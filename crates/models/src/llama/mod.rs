@@ -8,8 +8,9 @@ pub use config::Llama;
 use hf2q_graph::{Builder, Value, Weight};
 
 use crate::Error;
-use crate::family::{Class, Family, Outline};
+use crate::family::{Class, Family};
 use crate::keys::Keys;
+use crate::outline::Outline;
 use crate::tensors::Tensors;
 
 impl Family for Llama {
@@ -28,7 +29,12 @@ impl Family for Llama {
     fn outline(&self) -> Outline {
         // This is how `llama-quantize` recognises a 70B model.
         let favours_values = self.layers == 80 && self.heads.kv < self.heads.q;
-        Outline { trained_context: self.context, vocab_size: self.vocab, favours_values }
+        Outline {
+            trained_context: self.context,
+            vocab_size: self.vocab,
+            favours_values,
+            ..Outline::default()
+        }
     }
 
     fn weights<W>(&self, tensors: &mut Tensors<W>) -> Result<Self::Weights<W>, Error> {

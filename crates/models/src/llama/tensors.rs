@@ -4,8 +4,8 @@ use hf2q_graph::Rope;
 
 use super::Llama;
 use crate::Error;
-use crate::tensors::Role::{AttnK, AttnOut, AttnQ, AttnV, Embedding, FfnDown, FfnGate, FfnUp, Norm, Output};
-use crate::tensors::Transform::{Keep, PairHalves};
+use crate::origin::Transform::{Keep, PairHalves};
+use crate::row::Role::{AttnK, AttnOut, AttnQ, AttnV, Embedding, FfnDown, FfnGate, FfnUp, Norm, Output};
 use crate::tensors::{Linear, Tensors};
 
 pub struct Weights<W> {

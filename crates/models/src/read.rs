@@ -1,0 +1,138 @@
+//! Reads a GGUF tensor's rows from a checkpoint. Any thread may read any range of rows.
+//!
+//! Invariant: a read holds little more than the rows asked for, however the tensor is assembled.
+
+use std::ops::Range;
+
+use hf2q_formats::checkpoint::{Checkpoint, Tensor};
+
+use crate::Error;
+use crate::origin::{Assembly, Map, Origin, Span, Transform};
+use crate::row::Row;
+
+fn find<'c>(checkpoint: &'c Checkpoint, name: &str) -> Result<&'c Tensor, Error> {
+    checkpoint.tensors().get(name).ok_or_else(|| Error::MissingTensor { name: name.to_owned() })
+}
+
+impl Row {
+    /// Ranges that start and end at multiples of this many rows read nothing twice.
+    pub fn period(&self) -> usize {
+        let orders = self.assembly().into_iter().flat_map(|assembly| &assembly.parts).map(|part| part.order);
+        orders.filter(|order| order.scatters()).map(Transform::period).max().unwrap_or(1)
+    }
+
+    /// Fills `out` with these rows, as the GGUF file should hold them.
+    pub fn read(
+        &self,
+        checkpoint: &Checkpoint,
+        rows: Range<usize>,
+        mut out: &mut [f32],
+    ) -> Result<(), Error> {
+        let width = self.width();
+        let assembly = match &self.origin {
+            Origin::Checkpoint { assembly, .. } => assembly,
+            Origin::Computed(values) => {
+                out.copy_from_slice(&values[rows.start * width..rows.end * width]);
+                return Ok(());
+            }
+        };
+        for span in assembly.spans(rows) {
+            let values;
+            (values, out) = out.split_at_mut(span.rows.len() * width);
+            read_span(find(checkpoint, &span.tensor)?, &span, width, values)?;
+            reorder_columns(assembly.columns, width, values);
+            assembly.map.apply(values);
+        }
+        Ok(())
+    }
+
+    /// The checkpoint's tensors behind this row, in the order that they are first read.
+    pub fn stored<'c>(&self, checkpoint: &'c Checkpoint) -> Vec<&'c Tensor> {
+        let tensors = self.assembly().into_iter().flat_map(Assembly::tensors);
+        tensors.filter_map(|(name, _)| checkpoint.tensors().get(&name)).collect()
+    }
+
+    /// Whether the sources have one exact type, and their rows are only moved, so that [`Row::read_blocks`]
+    /// applies. The type, and any global scale that its blocks leave out, are those of [`Row::stored`].
+    pub fn has_blocks(&self, checkpoint: &Checkpoint) -> bool {
+        let only_moves =
+            |assembly: &Assembly| assembly.columns == Transform::Keep && assembly.map == Map::Keep;
+        let stored = self.stored(checkpoint);
+        let ty = stored.first().and_then(|tensor| tensor.exact_type());
+        self.assembly().is_some_and(only_moves)
+            && ty.is_some_and(|ty| self.width().is_multiple_of(ty.block_len()))
+            && stored.iter().all(|tensor| tensor.exact_type() == ty)
+    }
+
+    /// Fills `out` with these rows as the sources' own blocks.
+    ///
+    /// # Panics
+    /// Unless [`Row::has_blocks`], and `out` has the size of the rows.
+    pub fn read_blocks(
+        &self,
+        checkpoint: &Checkpoint,
+        rows: Range<usize>,
+        mut out: &mut [u8],
+    ) -> Result<(), Error> {
+        let (width, row_bytes) = (self.width(), out.len() / rows.len().max(1));
+        for span in self.assembly().expect("a computed row has no blocks").spans(rows) {
+            let tensor = find(checkpoint, &span.tensor)?;
+            for run in span.runs() {
+                let blocks;
+                (blocks, out) = out.split_at_mut(run.len() * row_bytes);
+                tensor.read_blocks(run.start * width..run.end * width, blocks)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells the checkpoint's files that these rows will be read soon.
+    pub fn announce(&self, checkpoint: &Checkpoint, rows: Range<usize>) {
+        self.visit(checkpoint, rows, Tensor::announce);
+    }
+
+    /// Lets the sources of these rows leave memory. They stay readable.
+    pub fn release(&self, checkpoint: &Checkpoint, rows: Range<usize>) {
+        self.visit(checkpoint, rows, Tensor::release);
+    }
+
+    fn visit(&self, checkpoint: &Checkpoint, rows: Range<usize>, visit: fn(&Tensor, Range<usize>)) {
+        let width = self.width();
+        for span in self.assembly().map(|assembly| assembly.spans(rows)).unwrap_or_default() {
+            let Some(tensor) = checkpoint.tensors().get(&span.tensor) else { continue };
+            let whole = span.part.order.scatters() || span.rows == (0..span.part.rows.len());
+            let ranges = if whole { vec![span.extent()] } else { span.runs().collect() };
+            ranges.into_iter().for_each(|rows| visit(tensor, rows.start * width..rows.end * width));
+        }
+    }
+}
+
+fn read_span(tensor: &Tensor, span: &Span, width: usize, mut out: &mut [f32]) -> Result<(), Error> {
+    // Some storages decode a lone row slowly, so scattered rows are read together.
+    let together = if span.part.order.scatters() { span.extent() } else { 0..0 };
+    let mut held = vec![0.0; together.len() * width];
+    tensor.read(together.start * width, &mut held)?;
+    for run in span.runs() {
+        let values;
+        (values, out) = out.split_at_mut(run.len() * width);
+        if held.is_empty() {
+            tensor.read(run.start * width, values)?;
+        } else {
+            values.copy_from_slice(&held[(run.start - together.start) * width..][..values.len()]);
+        }
+    }
+    Ok(())
+}
+
+fn reorder_columns(order: Transform, width: usize, values: &mut [f32]) {
+    if order == Transform::Keep {
+        return;
+    }
+    let (mut source, run) = (vec![0.0; width], order.run_from(0));
+    for row in values.chunks_exact_mut(width) {
+        source.copy_from_slice(row);
+        for (index, columns) in row.chunks_exact_mut(run).enumerate() {
+            columns.copy_from_slice(&source[order.source_row(index * run)..][..run]);
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! One row of the tensor description: a GGUF tensor, what it is for, and where it comes from.
+
+use crate::origin::{Assembly, Map, Origin, Part, Transform, width_of};
+
+/// What a tensor is for. A quantization recipe sees nothing else of the model.
+/// The matrices of routed experts have the roles of a dense layer's, and three axes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Embedding,
+    Output,
+    AttnQ,
+    AttnK,
+    /// Values, alone or in one matrix with queries and keys.
+    AttnV,
+    AttnOut,
+    /// A gate, alone or in one matrix with its up projection.
+    FfnGate,
+    FfnUp,
+    FfnDown,
+    SharedGate,
+    SharedUp,
+    SharedDown,
+    /// Any other matrix that may be quantized.
+    Matrix,
+    /// A matrix that keeps 16 bits in a quantized file.
+    Unquantized,
+    /// It weighs experts, and stays f32.
+    Router,
+    /// Any other matrix that stays f32.
+    Precise,
+    /// For each token, some numbers below `experts`. It is stored as i32.
+    ExpertTable {
+        experts: usize,
+    },
+    /// A gain or a scale, near 1.
+    Norm,
+    /// A vector near 0.
+    Bias,
+    /// Negative rates of decay.
+    Decay,
+    /// Numbers that follow from the config, and were not trained.
+    Constant,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Row {
+    /// The name in a GGUF file.
+    pub name: String,
+    pub origin: Origin,
+    /// Outermost axis first: a matrix is `[outputs, inputs]`.
+    pub shape: Vec<usize>,
+    pub role: Role,
+    /// The layer that holds it, if one does.
+    pub layer: Option<usize>,
+}
+
+/// A tensor of the checkpoint that a row reads.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SourceTensor {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub typical: Typical,
+}
+
+/// Random values that keep activations finite, and spread tokens over the experts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Typical {
+    Bell {
+        mean: f32,
+        deviation: f32,
+    },
+    /// Whole numbers below this one, which differ within a row.
+    Below(usize),
+}
+
+impl Row {
+    /// The values in one row. A vector counts as a column, since transforms move its elements.
+    pub fn width(&self) -> usize {
+        width_of(&self.shape)
+    }
+
+    /// The number of rows, those of all experts together.
+    pub fn height(&self) -> usize {
+        self.shape.iter().product::<usize>() / self.width()
+    }
+
+    /// What the GGUF tensor might hold. A matrix keeps the size of its input.
+    pub fn typical(&self) -> Typical {
+        let (mean, deviation) = match (self.role, &self.shape[..]) {
+            (Role::ExpertTable { experts }, _) => return Typical::Below(experts),
+            (Role::Norm, _) => (1.0, 0.1),
+            (Role::Decay, _) => (-0.5, 0.1),
+            (_, [_, .., columns]) => (0.0, (*columns as f32).sqrt().recip()),
+            _ => (0.0, 0.1),
+        };
+        Typical::Bell { mean, deviation }
+    }
+
+    /// The checkpoint's tensors that this row reads. Two rows may read the same one.
+    pub fn sources(&self) -> Vec<SourceTensor> {
+        let Some(assembly) = self.assembly() else { return Vec::new() };
+        let typical = match (self.typical(), assembly.map) {
+            (Typical::Bell { mean, deviation }, Map::PlusOne) => {
+                Typical::Bell { mean: mean - 1.0, deviation }
+            }
+            (Typical::Bell { mean, deviation }, Map::NegatedExp) => {
+                Typical::Bell { mean: (-mean).ln(), deviation: deviation / -mean }
+            }
+            (typical, _) => typical,
+        };
+        assembly
+            .tensors()
+            .map(|(name, shape)| SourceTensor { name, shape: shape.to_vec(), typical })
+            .collect()
+    }
+
+    pub(crate) fn assembly(&self) -> Option<&Assembly> {
+        if let Origin::Checkpoint { assembly, .. } = &self.origin { Some(assembly) } else { None }
+    }
+
+    /// Puts the rows from `first` on in another order.
+    pub(crate) fn reordered(self, first: usize, order: Transform) -> Row {
+        self.edit(|assembly| {
+            let Some(whole) = assembly.parts.pop() else { return };
+            let kept = Part { rows: 0..first, ..whole.clone() };
+            let moved = Part { rows: first..whole.rows.end, order, ..whole };
+            assembly.parts.extend([kept, moved].into_iter().filter(|part| !part.rows.is_empty()));
+        })
+    }
+
+    pub(crate) fn with_columns(self, order: Transform) -> Row {
+        self.edit(|assembly| assembly.columns = order)
+    }
+
+    pub(crate) fn mapped(self, map: Map) -> Row {
+        self.edit(|assembly| assembly.map = map)
+    }
+
+    /// The checkpoint has the same values under this shape.
+    pub(crate) fn reshaped_from(self, shape: &[usize]) -> Row {
+        self.edit(|assembly| assembly.parts.iter_mut().for_each(|part| part.shape = shape.to_vec()))
+    }
+
+    /// This matrix with the rows of another below it, under a new name.
+    pub(crate) fn joined(&self, below: &Row, name: String) -> Row {
+        let shape = vec![self.height() + below.height(), self.width()];
+        let parts = below.assembly().into_iter().flat_map(|below| below.parts.clone());
+        Row { name, shape, ..self.clone() }.edit(|assembly| assembly.parts.extend(parts))
+    }
+
+    /// Each expert's matrix is these parts, one below the other.
+    pub(crate) fn stacked_from(self, parts: Vec<Part>) -> Row {
+        let experts = self.shape[0];
+        self.edit(|assembly| *assembly = Assembly { experts, ..Assembly::of(parts) })
+    }
+
+    pub(crate) fn edit(mut self, change: impl FnOnce(&mut Assembly)) -> Row {
+        if let Origin::Checkpoint { name, assembly } = &mut self.origin {
+            change(assembly);
+            *name = assembly.parts[0].tensor_of(0);
+        }
+        self
+    }
+}

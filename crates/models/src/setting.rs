@@ -1,0 +1,114 @@
+//! The types that a setting can have, and their forms in JSON and in GGUF metadata.
+
+use hf2q_formats::gguf::Value;
+use serde_json::Value as Json;
+
+/// A type of setting.
+pub trait Setting: Sized {
+    const EXPECTED: &'static str;
+    fn from_value(value: &Value) -> Option<Self>;
+    fn to_value(&self) -> Value;
+}
+
+impl Setting for usize {
+    const EXPECTED: &'static str = "a whole number below 2^32";
+
+    fn from_value(value: &Value) -> Option<usize> {
+        // Some tools save 8192 as 8192.0.
+        value.as_f64().filter(|x| x.fract() == 0.0 && (0.0..=u32::MAX.into()).contains(x)).map(|x| x as usize)
+    }
+
+    fn to_value(&self) -> Value {
+        Value::U32(*self as u32)
+    }
+}
+
+impl Setting for f32 {
+    const EXPECTED: &'static str = "a number that is finite and not negative";
+
+    fn from_value(value: &Value) -> Option<f32> {
+        value.as_f64().map(|x| x as f32).filter(|x| x.is_finite() && *x >= 0.0)
+    }
+
+    fn to_value(&self) -> Value {
+        Value::F32(*self)
+    }
+}
+
+impl Setting for bool {
+    const EXPECTED: &'static str = "true or false";
+
+    fn from_value(value: &Value) -> Option<bool> {
+        value.as_bool()
+    }
+
+    fn to_value(&self) -> Value {
+        Value::Bool(*self)
+    }
+}
+
+impl Setting for String {
+    const EXPECTED: &'static str = "a string";
+
+    fn from_value(value: &Value) -> Option<String> {
+        value.as_str().map(str::to_owned)
+    }
+
+    fn to_value(&self) -> Value {
+        Value::String(self.clone())
+    }
+}
+
+/// A type that a list of settings can hold.
+pub trait Item: Setting {
+    fn to_array(items: &[Self]) -> Value;
+}
+
+impl Item for usize {
+    fn to_array(items: &[usize]) -> Value {
+        items.iter().map(|item| *item as i32).collect::<Vec<_>>().into()
+    }
+}
+
+macro_rules! plain_items {
+    ($($ty:ty),*) => {$(
+        impl Item for $ty {
+            fn to_array(items: &[$ty]) -> Value {
+                items.to_vec().into()
+            }
+        }
+    )*};
+}
+
+plain_items!(f32, bool, String);
+
+impl<T: Item> Setting for Vec<T> {
+    const EXPECTED: &'static str = "a list of the usual kind";
+
+    fn from_value(value: &Value) -> Option<Vec<T>> {
+        value.as_array()?.iter().map(|item| T::from_value(&item)).collect()
+    }
+
+    fn to_value(&self) -> Value {
+        T::to_array(self)
+    }
+}
+
+/// A JSON scalar, or a list of scalars of one kind.
+pub fn value_of(json: &Json) -> Option<Value> {
+    fn list<T>(items: &[Json], read: impl Fn(&Json) -> Option<T>) -> Option<Value>
+    where
+        Value: From<Vec<T>>,
+    {
+        items.iter().map(read).collect::<Option<Vec<T>>>().map(Value::from)
+    }
+    match json {
+        Json::Bool(flag) => Some((*flag).into()),
+        Json::String(text) => Some(text.as_str().into()),
+        Json::Number(number) => number.as_f64().map(Value::from),
+        Json::Array(items) => list(items, Json::as_f64)
+            .or_else(|| list(items, Json::as_bool))
+            .or_else(|| list(items, |item| item.as_str().map(str::to_owned))),
+        Json::Null | Json::Object(_) => None,
+    }
+}
