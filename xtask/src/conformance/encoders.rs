@@ -1,0 +1,1 @@
+pub const CHECKS: super::Checks = &[];
