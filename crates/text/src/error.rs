@@ -11,13 +11,13 @@ pub enum Error {
     #[error("{path} is damaged: {reason}. Download it again")]
     Damaged { path: PathBuf, reason: String },
     #[error(
-        "{folder} has neither tokenizer.json nor tokenizer.model. Copy the tokenizer's files there \
+        "{folder} has no tokenizer.json, tokenizer.model or vocab.txt. Copy the tokenizer's files there \
          from the model that this one was made from"
     )]
     NoTokenizerFile { folder: PathBuf },
     #[error(
         "GGUF cannot express the {part} of {path}, so the converted model would read text wrongly. \
-         Use a checkpoint with a Llama, Mistral, Qwen, SmolLM or GPT-2 tokenizer. The rules are: {rules}"
+         Use a checkpoint with a tokenizer of a supported family. The rules are: {rules}"
     )]
     UnknownRules { path: PathBuf, part: &'static str, rules: String },
     #[error(
@@ -31,6 +31,16 @@ pub enum Error {
     NoTokenizer,
     #[error("the model's `{key}` {problem}. Remake the file with `hf2q convert`")]
     Metadata { key: &'static str, problem: String },
+    #[error(
+        "the tokenizer does not give its text back: {text:?} returns as {returned:?}. Copy the tokenizer's \
+         files again from the model that this one was made from"
+    )]
+    RoundTrip { text: String, returned: String },
+    #[error(
+        "the checkpoint's chat template does not render: {0}. Put one that does in the checkpoint's \
+         chat_template.jinja"
+    )]
+    CheckpointTemplate(String),
     #[error("cannot tokenize the text: {0}")]
     Tokenize(String),
     #[error("the chat template is not valid Jinja: {0}. Pass another with `--chat-template FILE`")]

@@ -1,9 +1,9 @@
-//! Byte-pair merging of one word. This is the only module that names the `tokenizers` crate.
+//! Byte-pair merging of one word, by the `tokenizers` crate.
 
 use std::cmp::Reverse;
 
+use tokenizers::Model;
 use tokenizers::models::bpe::{BPE, Vocab};
-use tokenizers::{Model, NormalizedString};
 
 use crate::{Error, Result};
 
@@ -81,11 +81,4 @@ impl Merger {
 
 fn failed(error: tokenizers::Error) -> Error {
     Error::Tokenize(error.to_string())
-}
-
-/// Unicode's composed form, NFC.
-pub(super) fn compose(text: &str) -> String {
-    // Line by line, since the library keeps two offsets for every byte. Nothing composes across lines.
-    let line = |line: &str| NormalizedString::from(line).nfc().get().to_owned();
-    text.split_inclusive('\n').map(line).collect()
 }

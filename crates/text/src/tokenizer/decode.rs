@@ -14,7 +14,7 @@ impl Detokenizer {
     /// For tokens that start a text, such as a reply, where `default` is for tokens that continue
     /// one. SentencePiece puts a space before a text, and this takes it off again.
     pub fn for_new_text(tokenizer: &Tokenizer) -> Self {
-        Self { pending: Vec::new(), drop_space: tokenizer.prefixes_space() }
+        Self { pending: Vec::new(), drop_space: tokenizer.words.prefixes_space() }
     }
 
     /// The text that this token completes. A control token has none.

@@ -7,6 +7,7 @@ use std::fmt::Write;
 
 use aho_corasick::{AhoCorasick, Input, MatchKind};
 
+use crate::vocab::Edges;
 use crate::{Error, Result};
 
 /// A noncharacter, which Unicode sets aside for a program's own use. A hidden character is
@@ -23,10 +24,11 @@ pub(super) struct Markers {
     finder: AhoCorasick,
     /// In order of spelling.
     tokens: Vec<(String, u32)>,
+    edges: Edges,
 }
 
 impl Markers {
-    pub fn new<'a>(tokens: impl Iterator<Item = (&'a str, u32)>) -> Result<Self> {
+    pub fn new<'a>(tokens: impl Iterator<Item = (&'a str, u32)>, edges: &Edges) -> Result<Self> {
         let tokens = tokens.filter(|(text, _)| !text.is_empty());
         let mut tokens: Vec<_> = tokens.map(|(text, id)| (text.to_owned(), id)).collect();
         tokens.sort();
@@ -34,7 +36,7 @@ impl Markers {
             .match_kind(MatchKind::LeftmostLongest)
             .build(tokens.iter().map(|(text, _)| text))
             .map_err(|error| Error::Tokenize(error.to_string()))?;
-        Ok(Self { finder, tokens })
+        Ok(Self { finder, tokens, edges: edges.clone() })
     }
 
     /// The first marker that is spelled `text` or sorts after it.
@@ -46,14 +48,32 @@ impl Markers {
         self.at_or_after(text).filter(|(marker, _)| marker == text).map(|&(_, id)| id)
     }
 
+    pub fn occur_in(&self, text: &str) -> bool {
+        self.finder.is_match(text)
+    }
+
     pub fn split<'t>(&self, text: &'t str, mut part: impl FnMut(Part<'t>) -> Result<()>) -> Result<()> {
         let mut at = 0;
         for found in self.finder.find_iter(text) {
-            if found.start() > at {
-                part(Part::Text(&text[at..found.start()], at == 0))?;
+            let id = self.tokens[found.pattern().as_usize()].1;
+            let (before, after) = (&text[..found.start()], &text[found.end()..]);
+            let in_word = |c: char| c.is_alphanumeric() || c == '_';
+            if self.edges.single_word.contains(&id)
+                && (before.ends_with(in_word) || after.starts_with(in_word))
+            {
+                continue;
             }
-            part(Part::Marker(self.tokens[found.pattern().as_usize()].1))?;
-            at = found.end();
+            // The marker before this one may have absorbed white space that this one is made of.
+            let between = before.get(at..).unwrap_or_default();
+            let between = if self.edges.lstrip.contains(&id) { between.trim_end() } else { between };
+            if !between.is_empty() {
+                part(Part::Text(between, at == 0))?;
+            }
+            part(Part::Marker(id))?;
+            at = at.max(found.end());
+            if self.edges.rstrip.contains(&id) {
+                at = text.len() - text[at..].trim_start().len();
+            }
         }
         if at < text.len() { part(Part::Text(&text[at..], at == 0)) } else { Ok(()) }
     }

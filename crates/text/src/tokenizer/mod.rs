@@ -5,6 +5,9 @@ pub(crate) mod alphabet;
 mod bpe;
 mod decode;
 mod markers;
+mod normalize;
+mod wordpiece;
+mod words;
 
 use std::borrow::Cow;
 
@@ -13,40 +16,33 @@ use hf2q_formats::gguf::Metadata;
 pub use self::decode::Detokenizer;
 pub(crate) use self::markers::SHIELD;
 
-use self::alphabet::SPACE;
-use self::bpe::{Merger, Options, Pieces};
 use self::markers::{Markers, Part};
-use crate::split::{self, Pattern};
-use crate::vocab::{Kind, Prefix, Scheme, Table, keys};
+use self::words::Words;
+use crate::vocab::{Kind, Scheme, Table, keys};
 use crate::{Chat, ChatTemplate, Result};
 
 /// Control tokens that end a turn. Many files list only one of those that their model uses.
-const END_SPELLINGS: [&str; 8] = [
+const END_SPELLINGS: [&str; 12] = [
     "</s>",
     "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
     "<|end_of_text|>",
     "<|endoftext|>",
     "<|end|>",
     "<|eom_id|>",
     "<|eot_id|>",
     "<|im_end|>",
+    "<｜end▁of▁sentence｜>",
+    "[e~[",
 ];
+/// Gemma writes this after its tool calls, and waits. It is not a control token.
+const AWAITS_TOOLS: &str = "<|tool_response>";
 
-enum Words {
-    ByteLevel {
-        patterns: Vec<Pattern>,
-        composes: bool,
-    },
-    /// `apart` says that no piece has a space after a letter, so words can be merged one at a time.
-    SentencePiece {
-        prefix: Prefix,
-        apart: bool,
-    },
-}
+const CONTROL: [Kind; 2] = [Kind::Control, Kind::Unknown];
 
 pub struct Tokenizer {
     words: Words,
-    merger: Merger,
     all_markers: Markers,
     control_markers: Markers,
     text_markers: Markers,
@@ -54,6 +50,7 @@ pub struct Tokenizer {
     bytes: Vec<u8>,
     starts: Vec<usize>,
     bos_to_add: Option<u32>,
+    eos_to_add: Option<u32>,
     bos_spelling: Option<String>,
     eos_spelling: Option<String>,
     end_ids: Vec<u32>,
@@ -67,42 +64,40 @@ impl Tokenizer {
         let id = |key| keys::id(metadata, key).filter(exists);
         let spelling = |key| id(key).map(|id| table.tokens[id as usize].clone());
 
-        let (words, merger, adds_bos) = match table.scheme {
-            Scheme::ByteLevel { rules, composes } => {
-                let options = Options { whole_words: rules.whole_words, byte_fallback: false, unknown: None };
-                let words = Words::ByteLevel { patterns: Pattern::compile(rules), composes };
-                (words, merger(&table, &options)?, rules.adds_bos)
-            }
-            Scheme::SentencePiece { prefix } => {
-                let named = id(keys::UNKNOWN).map(|id| (table.tokens[id as usize].as_str(), id));
-                let unknown = named.or(table.of_kind(&[Kind::Unknown]).next());
-                let options = Options { whole_words: false, byte_fallback: true, unknown };
-                let mut pieces = table.of_kind(&[Kind::Normal]);
-                let apart = pieces.all(|(piece, _)| !piece.trim_start_matches(SPACE).contains(SPACE));
-                (Words::SentencePiece { prefix, apart }, merger(&table, &options)?, true)
-            }
+        let unknown = id(keys::UNKNOWN).or(table.of_kind(&[Kind::Unknown]).next().map(|(_, id)| id));
+        let words = Words::new(&table, unknown)?;
+        let wordpiece = matches!(table.scheme, Scheme::WordPiece(_));
+        let adds_bos = !matches!(table.scheme, Scheme::ByteLevel { rules, .. } if !rules.adds_bos);
+        // Older files of BERT name its two wrappers by other keys.
+        let wrapper = |key, older_key, flag, default| {
+            let id = id(key).or(id(older_key).filter(|_| wordpiece));
+            id.filter(|_| keys::flag(metadata, flag).unwrap_or(default))
         };
+        // WordPiece finds its added words by itself.
+        let in_text: &[Kind] = if wordpiece { &[] } else { &[Kind::UserDefined] };
+        let markers = |kinds: &[Kind]| Markers::new(table.of_kind(kinds), &table.edges);
+        let (control_markers, text_markers) = (markers(&CONTROL)?, markers(in_text)?);
         let (mut bytes, mut starts) = (Vec::new(), vec![0]);
         for (token, &kind) in table.tokens.iter().zip(&table.kinds) {
-            bytes.extend(token_bytes(token, kind, &words));
+            bytes.extend(words.bytes(token, kind));
             starts.push(bytes.len());
         }
-        let control_markers = Markers::new(table.of_kind(&[Kind::Control, Kind::Unknown]))?;
         let mut end_ids: Vec<_> =
             [keys::EOS, keys::END_OF_TURN, keys::END_OF_MESSAGE].map(id).into_iter().flatten().collect();
         end_ids.extend(keys::ids(metadata, keys::END_IDS).into_iter().filter(exists));
         end_ids.extend(END_SPELLINGS.iter().filter_map(|text| control_markers.id(text)));
+        end_ids.extend(text_markers.id(AWAITS_TOOLS));
         end_ids.sort_unstable();
         end_ids.dedup();
         Ok(Self {
             words,
-            merger,
-            all_markers: Markers::new(table.of_kind(&[Kind::Control, Kind::Unknown, Kind::UserDefined]))?,
+            all_markers: markers(&[&CONTROL, in_text].concat())?,
             control_markers,
-            text_markers: Markers::new(table.of_kind(&[Kind::UserDefined]))?,
+            text_markers,
             bytes,
             starts,
-            bos_to_add: id(keys::BOS).filter(|_| keys::flag(metadata, keys::ADD_BOS).unwrap_or(adds_bos)),
+            bos_to_add: wrapper(keys::BOS, keys::CLASS, keys::ADD_BOS, adds_bos),
+            eos_to_add: wrapper(keys::EOS, keys::SEPARATOR, keys::ADD_EOS, wordpiece),
             bos_spelling: spelling(keys::BOS),
             eos_spelling: spelling(keys::EOS),
             unused_ids: table
@@ -115,8 +110,16 @@ impl Tokenizer {
     }
 
     /// A raw prompt: control tokens are read, and BOS comes first, once, if the model wants it.
+    /// No model continues a text in WordPiece, so there the closing token comes too.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.with_bos(self.encode(text, &self.all_markers, |text| text.into())?))
+        let mut ids = self.with_bos(self.encode_bare(text)?);
+        ids.extend(self.eos_to_add.filter(|_| matches!(self.words, Words::WordPiece(_))));
+        Ok(ids)
+    }
+
+    /// Control tokens are read, and nothing is added.
+    pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode(text, &self.all_markers, |text| text.into())
     }
 
     /// Text as text: no control token is read, and no BOS is added.
@@ -149,6 +152,11 @@ impl Tokenizer {
         self.bos_to_add
     }
 
+    /// The token that closes a whole text, such as one to embed, if the model wants one.
+    pub fn eos_to_add(&self) -> Option<u32> {
+        self.eos_to_add
+    }
+
     pub fn vocab_size(&self) -> usize {
         self.starts.len() - 1
     }
@@ -176,8 +184,15 @@ impl Tokenizer {
         }
     }
 
-    fn prefixes_space(&self) -> bool {
-        matches!(self.words, Words::SentencePiece { prefix, .. } if prefix != Prefix::Never)
+    /// Whether `returned` is all that the tokens of `text` can keep of it.
+    pub(crate) fn is_kept(&self, text: &str, returned: &str) -> bool {
+        let letters = |text: &str| text.split_whitespace().collect::<String>();
+        match &self.words {
+            Words::WordPiece(pieces) => letters(&pieces.fold(text)) == letters(returned),
+            // A marker may absorb the spaces beside it, or get one after it.
+            _ if self.text_markers.occur_in(text) => letters(text) == letters(returned),
+            _ => text == returned,
+        }
     }
 
     fn with_bos(&self, mut ids: Vec<u32>) -> Vec<u32> {
@@ -194,74 +209,8 @@ impl Tokenizer {
                 ids.push(id);
                 Ok(())
             }
-            Part::Text(text, first) => match &self.words {
-                Words::ByteLevel { patterns, composes } => {
-                    self.encode_bytes(&restore(text), patterns, *composes, &mut ids)
-                }
-                Words::SentencePiece { prefix, apart } => {
-                    let text = restore(text);
-                    self.encode_pieces(&text, prefix.applies(&text, first), *apart, &mut ids)
-                }
-            },
+            Part::Text(text, first) => self.words.encode(&restore(text), first, &mut ids),
         })?;
         Ok(ids)
-    }
-
-    fn encode_bytes(
-        &self,
-        text: &str,
-        patterns: &[Pattern],
-        composes: bool,
-        ids: &mut Vec<u32>,
-    ) -> Result<()> {
-        let text = if composes && !text.is_ascii() { Cow::Owned(bpe::compose(text)) } else { text.into() };
-        let (mut spelled, mut result) = (String::new(), Ok(()));
-        split::words(patterns, &text, &mut |word| {
-            spelled.clear();
-            spelled.extend(word.bytes().map(alphabet::char_of));
-            if let Err(error) = self.merger.merge(&spelled, ids) {
-                result = Err(error);
-            }
-        });
-        result
-    }
-
-    fn encode_pieces(&self, text: &str, prefix: bool, apart: bool, ids: &mut Vec<u32>) -> Result<()> {
-        let mut word = String::new();
-        for c in
-            prefix.then_some(SPACE).into_iter().chain(text.chars().map(|c| if c == ' ' { SPACE } else { c }))
-        {
-            if apart && c == SPACE && !word.ends_with(SPACE) {
-                self.merger.merge(&word, ids)?;
-                word.clear();
-            }
-            word.push(c);
-        }
-        self.merger.merge(&word, ids)
-    }
-}
-
-fn merger(table: &Table, options: &Options) -> Result<Merger> {
-    let pieces = Pieces::new(table.of_kind(&[Kind::Normal, Kind::Byte, Kind::UserDefined]));
-    let merges = if table.merges.is_empty() && options.byte_fallback {
-        // Some converters give every piece the same score. Ids are then the best guide to the order.
-        let mut scores = table.of_kind(&[Kind::Normal]).map(|(_, id)| table.scores[id as usize]);
-        let first = scores.next();
-        let flat = scores.all(|score| Some(score) == first);
-        let score = |id: u32| if flat { -(id as f32) } else { table.scores[id as usize] };
-        pieces.scored_merges(table.of_kind(&[Kind::Normal]).map(|(piece, id)| (piece, score(id))))
-    } else {
-        pieces.listed_merges(&table.merges)
-    };
-    Merger::new(pieces, merges, options)
-}
-
-fn token_bytes(token: &str, kind: Kind, words: &Words) -> Vec<u8> {
-    match (kind, words) {
-        (Kind::Control | Kind::Unknown | Kind::Unused, _) => Vec::new(),
-        (Kind::UserDefined, _) => token.into(),
-        (_, Words::ByteLevel { .. }) => alphabet::bytes_of(token).unwrap_or_else(|| token.into()),
-        (Kind::Byte, Words::SentencePiece { .. }) => alphabet::fallback_byte(token).into_iter().collect(),
-        (Kind::Normal, Words::SentencePiece { .. }) => token.replace(SPACE, " ").into(),
     }
 }

@@ -6,7 +6,8 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::{Kind, Prefix, Scheme, Table, files};
+use super::entries::{Entries, Merge};
+use super::{Folding, Kind, Prefix, Scheme, Table, files, wordpiece};
 use crate::split::{self, Rules};
 use crate::tokenizer::alphabet::{SPACE, fallback_byte};
 use crate::{Error, Result};
@@ -24,7 +25,7 @@ pub(super) struct TokenizerFile {
     model: Model,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub(super) struct AddedToken {
     #[serde(default)]
     pub id: usize,
@@ -35,6 +36,8 @@ pub(super) struct AddedToken {
     pub lstrip: bool,
     #[serde(default)]
     pub rstrip: bool,
+    #[serde(default)]
+    pub single_word: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -48,23 +51,6 @@ struct Model {
     ignore_merges: bool,
     continuing_subword_prefix: Option<String>,
     end_of_word_suffix: Option<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(untagged)]
-enum Entries {
-    #[default]
-    Absent,
-    Ids(HashMap<String, usize>),
-    /// A unigram model's list, read only so that the error can name the algorithm.
-    Scored(Vec<serde::de::IgnoredAny>),
-}
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Merge {
-    Line(String),
-    Pair(String, String),
 }
 
 /// The steps of a normalizer, pre-tokenizer or post-processor, with sequences flattened.
@@ -86,47 +72,76 @@ impl TokenizerFile {
     }
 
     pub fn merges(&self) -> Vec<String> {
-        self.model.merges.iter().map(Merge::line).collect()
+        self.model.merges.iter().map(|merge| merge.0.clone()).collect()
     }
 
     /// The base vocabulary, without the added tokens.
     pub fn table(&self, path: &Path, rows: usize) -> Result<Table> {
-        let model = &self.model;
-        let affixed = [&model.continuing_subword_prefix, &model.end_of_word_suffix]
-            .iter()
-            .any(|affix| affix.as_ref().is_some_and(|affix| !affix.is_empty()));
-        let algorithm = model.algorithm.as_deref().unwrap_or("BPE");
-        let entries = match &model.vocab {
-            Entries::Ids(entries) if algorithm == "BPE" && !affixed => entries,
-            Entries::Ids(_) if affixed => {
-                return Err(unknown(path, "model", format!("{algorithm} with affixes")));
-            }
-            Entries::Ids(_) => return Err(unknown(path, "model", algorithm)),
-            Entries::Scored(list) => {
-                return Err(unknown(path, "model", format!("Unigram of {}", list.len())));
-            }
+        let entries = match &self.model.vocab {
+            Entries::Ids(entries) => entries,
+            Entries::Scored => return Err(unknown(path, "model", "Unigram")),
             Entries::Absent => return Err(files::damaged(path, "it has no `model.vocab`")),
         };
-        let byte_level = self.is_byte_level();
-        let mut table =
-            Table::new(if byte_level { self.byte_level(path)? } else { self.byte_fallback(path)? }, rows);
-        if let Some((token, &id)) = entries.iter().max_by_key(|(_, id)| **id).filter(|(_, id)| **id >= rows) {
-            return Err(Error::TokenBeyondEmbedding { token: token.clone(), id, rows });
+        let mut table = Table::new(self.scheme(path)?, rows);
+        if let Some((token, id)) = entries.iter().max_by_key(|(_, id)| *id).filter(|(_, id)| *id >= rows) {
+            return Err(Error::TokenBeyondEmbedding { token: token.clone(), id: *id, rows });
         }
         table.merges = self.merges();
         // Readers of SentencePiece vocabularies go by scores, so a piece scores by its first merge.
         let mut ranks = HashMap::new();
-        if !byte_level {
+        if matches!(table.scheme, Scheme::SentencePiece { .. }) {
             ranks.extend(
                 table.merges.iter().enumerate().rev().map(|(rank, line)| (line.replace(' ', ""), rank)),
             );
         }
-        let last = table.merges.len();
-        for (token, &id) in entries {
-            let kind = if !byte_level && fallback_byte(token).is_some() { Kind::Byte } else { Kind::Normal };
-            table.put(id, token.clone(), kind, -(*ranks.get(token).unwrap_or(&last) as f32));
+        let (last, byte_level) = (table.merges.len(), self.is_byte_level());
+        for (token, id) in entries {
+            let is_byte = self.model.byte_fallback && !byte_level && fallback_byte(token).is_some();
+            let kind = if is_byte { Kind::Byte } else { Kind::Normal };
+            table.put(*id, token.clone(), kind, -(*ranks.get(token).unwrap_or(&last) as f32));
         }
         Ok(table)
+    }
+
+    fn scheme(&self, path: &Path) -> Result<Scheme> {
+        let model = &self.model;
+        let [prefix, suffix] = [&model.continuing_subword_prefix, &model.end_of_word_suffix]
+            .map(|affix| affix.as_deref().unwrap_or(""));
+        // The oldest files do not name their algorithm.
+        let implied =
+            if prefix == wordpiece::CONTINUES && model.merges.is_empty() { "WordPiece" } else { "BPE" };
+        match (model.algorithm.as_deref().unwrap_or(implied), prefix, suffix) {
+            ("WordPiece", wordpiece::CONTINUES, "") => self.wordpiece(path),
+            ("BPE", "", "") if self.is_byte_level() => self.byte_level(path),
+            ("BPE", "", "") => self.byte_fallback(path),
+            (algorithm, "", "") => Err(unknown(path, "model", algorithm)),
+            (algorithm, ..) => {
+                Err(unknown(path, "model", format!("{algorithm} with the affix `{prefix}{suffix}`")))
+            }
+        }
+    }
+
+    fn wordpiece(&self, path: &Path) -> Result<Scheme> {
+        if !matches!(steps(&self.pre_tokenizer)[..], [step] if step["type"] == "BertPreTokenizer") {
+            return Err(unknown(path, "pre-tokenizer", &self.pre_tokenizer));
+        }
+        match steps(&self.normalizer)[..] {
+            [step]
+                if step["type"] == "BertNormalizer"
+                    && step["clean_text"] != false
+                    && step["handle_chinese_chars"] != false =>
+            {
+                let (lowercase, strip_accents) =
+                    (step["lowercase"] != false, step["strip_accents"].as_bool());
+                Ok(Scheme::WordPiece(Folding { lowercase, strip_accents }))
+            }
+            _ => Err(unknown(path, "normalizer", &self.normalizer)),
+        }
+    }
+
+    /// Gemma cuts at spaces after it has replaced them all, and so never cuts.
+    pub fn is_gemma(&self) -> bool {
+        matches!(steps(&self.pre_tokenizer)[..], [step] if step["type"] == "Split" && step["pattern"]["String"] == " ")
     }
 
     fn byte_level(&self, path: &Path) -> Result<Scheme> {
@@ -166,6 +181,7 @@ impl TokenizerFile {
         }
         match steps(&self.pre_tokenizer)[..] {
             [] if escapes => {}
+            [_] if escapes && prefix == Prefix::Never && self.is_gemma() => return Ok(Scheme::Characters),
             [step]
                 if step["type"] == "Metaspace" && step["replacement"] == space && step["split"] == false =>
             {
@@ -190,8 +206,13 @@ impl TokenizerFile {
             Some(parts) => {
                 Some([parts.first(), parts.last()].map(|part| part?["SpecialToken"]["id"].as_str()))
             }
-            None => steps.iter().any(|step| step["type"] == "ByteLevel").then_some([None, None]),
+            None => self.ends_in_bytes().then_some([None, None]),
         }
+    }
+
+    /// Whether the post-processor has a byte-level step, which adds no token.
+    pub fn ends_in_bytes(&self) -> bool {
+        steps(&self.post_processor).iter().any(|step| step["type"] == "ByteLevel")
     }
 }
 
@@ -216,14 +237,4 @@ fn split_patterns(steps: &[&Json]) -> Option<Vec<String>> {
         patterns.push(split::GPT2.to_owned());
     }
     Some(patterns)
-}
-
-impl Merge {
-    fn line(&self) -> String {
-        match self {
-            Self::Line(line) => line.clone(),
-            // A space separates the parts, so GGUF spells one inside a part as byte-level BPE does.
-            Self::Pair(left, right) => format!("{} {}", left.replace(' ', "Ġ"), right.replace(' ', "Ġ")),
-        }
-    }
 }

@@ -18,6 +18,8 @@ pub const UNKNOWN: &str = "tokenizer.ggml.unknown_token_id";
 /// The format spells it so.
 pub const SEPARATOR: &str = "tokenizer.ggml.seperator_token_id";
 pub const PADDING: &str = "tokenizer.ggml.padding_token_id";
+/// Older files of BERT name its first token so.
+pub const CLASS: &str = "tokenizer.ggml.cls_token_id";
 pub const MASK: &str = "tokenizer.ggml.mask_token_id";
 pub const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
 pub const ADD_EOS: &str = "tokenizer.ggml.add_eos_token";
@@ -25,7 +27,13 @@ pub const ADD_SEPARATOR: &str = "tokenizer.ggml.add_sep_token";
 pub const ADD_SPACE: &str = "tokenizer.ggml.add_space_prefix";
 pub const CLEAN_SPACES: &str = "tokenizer.ggml.clean_spaces";
 pub const NFC: &str = "tokenizer.ggml.normalizer.nfc";
+pub const LOWERCASE: &str = "tokenizer.ggml.normalizer.lowercase";
+pub const STRIP_ACCENTS: &str = "tokenizer.ggml.normalizer.strip_accents";
 pub const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
+/// GGUF has no keys for these three habits of an added token, so other readers do not know them.
+pub const LSTRIP_IDS: &str = "tokenizer.hf2q.lstrip_token_ids";
+pub const RSTRIP_IDS: &str = "tokenizer.hf2q.rstrip_token_ids";
+pub const SINGLE_WORD_IDS: &str = "tokenizer.hf2q.single_word_token_ids";
 pub const TEMPLATE: &str = "tokenizer.chat_template";
 pub const TEMPLATE_NAMES: &str = "tokenizer.chat_templates";
 
@@ -44,4 +52,8 @@ pub fn id(metadata: &Metadata, key: &str) -> Option<u32> {
 pub fn ids(metadata: &Metadata, key: &str) -> Vec<u32> {
     let ids = metadata.get(key).and_then(Value::as_ints).unwrap_or_default();
     ids.into_iter().filter_map(|id| id.try_into().ok()).collect()
+}
+
+pub fn set_ids(metadata: &mut Metadata, key: &str, ids: impl IntoIterator<Item = u32>) {
+    metadata.set(key, ids.into_iter().map(|id| id as i32).collect::<Vec<_>>());
 }

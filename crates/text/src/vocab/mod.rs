@@ -2,17 +2,23 @@
 //! Invariant: a `Table` has a spelling, a kind and a score for every row of the embedding.
 
 mod checkpoint;
+mod entries;
 pub(crate) mod files;
 mod json;
 pub(crate) mod keys;
+mod scheme;
 mod sentencepiece;
+mod special;
+mod templates;
+mod wordpiece;
+
+use std::collections::BTreeSet;
 
 use hf2q_formats::gguf::{Metadata, Value};
 
 pub use self::checkpoint::export;
+pub(crate) use self::scheme::{Folding, Prefix, Scheme};
 
-use crate::split::Rules;
-use crate::tokenizer::alphabet::SPACE;
 use crate::{Error, Result};
 
 /// Sixteen times the largest published vocabulary.
@@ -41,45 +47,6 @@ impl Kind {
     }
 }
 
-/// Where a SentencePiece tokenizer puts a space before text. Markers cut a text into parts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Prefix {
-    Never,
-    EveryPart,
-    EveryPartWithoutOne,
-    FirstPartWithoutOne,
-}
-
-impl Prefix {
-    const NAMES: [(&str, Self); 3] =
-        [("never", Self::Never), ("always", Self::EveryPartWithoutOne), ("first", Self::FirstPartWithoutOne)];
-
-    fn named(name: &str) -> Option<Self> {
-        Self::NAMES.iter().find(|(known, _)| *known == name).map(|&(_, prefix)| prefix)
-    }
-
-    pub fn applies(self, part: &str, first: bool) -> bool {
-        match self {
-            Self::Never => false,
-            Self::EveryPart => true,
-            Self::EveryPartWithoutOne => !part.starts_with([' ', SPACE]),
-            Self::FirstPartWithoutOne => first && !part.starts_with([' ', SPACE]),
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Scheme {
-    /// `composes` says that text is first put in Unicode's composed form.
-    ByteLevel {
-        rules: &'static Rules,
-        composes: bool,
-    },
-    SentencePiece {
-        prefix: Prefix,
-    },
-}
-
 pub(crate) struct Table {
     pub scheme: Scheme,
     pub tokens: Vec<String>,
@@ -87,36 +54,40 @@ pub(crate) struct Table {
     pub scores: Vec<f32>,
     /// `left right`, the first to apply first.
     pub merges: Vec<String>,
+    pub edges: Edges,
+}
+
+/// The added tokens that care about the text beside them.
+#[derive(Clone, Default)]
+pub(crate) struct Edges {
+    /// These absorb the white space before them.
+    pub lstrip: BTreeSet<u32>,
+    /// These absorb the white space after them.
+    pub rstrip: BTreeSet<u32>,
+    /// These are not found inside a longer word.
+    pub single_word: BTreeSet<u32>,
+}
+
+impl Edges {
+    const KEYS: [&str; 3] = [keys::LSTRIP_IDS, keys::RSTRIP_IDS, keys::SINGLE_WORD_IDS];
+
+    fn read(metadata: &Metadata) -> Self {
+        let [lstrip, rstrip, single_word] =
+            Self::KEYS.map(|key| BTreeSet::from_iter(keys::ids(metadata, key)));
+        Self { lstrip, rstrip, single_word }
+    }
+
+    fn write(&self, metadata: &mut Metadata) {
+        for (key, ids) in Self::KEYS.into_iter().zip([&self.lstrip, &self.rstrip, &self.single_word]) {
+            if !ids.is_empty() {
+                keys::set_ids(metadata, key, ids.iter().copied());
+            }
+        }
+    }
 }
 
 fn invalid(key: &'static str, problem: impl Into<String>) -> Error {
     Error::Metadata { key, problem: problem.into() }
-}
-
-impl Scheme {
-    fn read(metadata: &Metadata) -> Result<Self> {
-        match keys::text(metadata, keys::MODEL) {
-            Some("gpt2") => {
-                let name = keys::text(metadata, keys::PRE).ok_or_else(|| invalid(keys::PRE, "is missing"))?;
-                let unknown =
-                    || invalid(keys::PRE, format!("is `{name}`, not one of {}", Rules::main_names()));
-                let rules = Rules::named(name).ok_or_else(unknown)?;
-                Ok(Self::ByteLevel {
-                    rules,
-                    composes: keys::flag(metadata, keys::NFC).unwrap_or(rules.composes),
-                })
-            }
-            Some("llama") if keys::flag(metadata, keys::ADD_SPACE) == Some(false) => {
-                Ok(Self::SentencePiece { prefix: Prefix::Never })
-            }
-            Some("llama") => {
-                let named = keys::text(metadata, keys::PREPEND_SCHEME).and_then(Prefix::named);
-                Ok(Self::SentencePiece { prefix: named.unwrap_or(Prefix::EveryPart) })
-            }
-            None | Some("none" | "no_vocab") => Err(Error::NoTokenizer),
-            Some(other) => Err(invalid(keys::MODEL, format!("is `{other}`, not `gpt2` or `llama`"))),
-        }
-    }
 }
 
 impl Table {
@@ -128,6 +99,7 @@ impl Table {
             kinds: vec![Kind::Unused; rows],
             scores: vec![UNUSED_SCORE; rows],
             merges: Vec::new(),
+            edges: Edges::default(),
         }
     }
 
@@ -154,9 +126,9 @@ impl Table {
             return Err(invalid(keys::TOKENS, format!("has a token of over {MAX_TOKEN_LENGTH} bytes")));
         }
         let kinds = column(metadata, keys::KINDS, Value::as_ints, Kind::Normal as i64, tokens.len())?;
-        let merges = match (strings(keys::MERGES), scheme) {
-            (None, Scheme::ByteLevel { .. }) => return Err(invalid(keys::MERGES, "is missing")),
-            (merges, _) => merges.unwrap_or_default().to_vec(),
+        let merges = match strings(keys::MERGES) {
+            None if scheme.needs_merges() => return Err(invalid(keys::MERGES, "is missing")),
+            merges => merges.unwrap_or_default().to_vec(),
         };
         Ok(Self {
             scheme,
@@ -164,33 +136,21 @@ impl Table {
             kinds: kinds.into_iter().map(|code| Kind::from_code(code as u64)).collect(),
             scores: column(metadata, keys::SCORES, Value::as_floats, 0.0, tokens.len())?,
             merges,
+            edges: Edges::read(metadata),
         })
     }
 
     fn write(&self, metadata: &mut Metadata) {
-        match self.scheme {
-            Scheme::ByteLevel { rules, composes } => {
-                metadata.set(keys::MODEL, "gpt2");
-                metadata.set(keys::PRE, rules.names[0]);
-                if composes || rules.composes {
-                    metadata.set(keys::NFC, composes);
-                }
-            }
-            Scheme::SentencePiece { prefix } => {
-                metadata.set(keys::MODEL, "llama");
-                metadata.set(keys::PRE, "default");
-                metadata.set(keys::SCORES, self.scores.clone());
-                metadata.set(keys::ADD_SPACE, prefix != Prefix::Never);
-                if let Some(&(name, _)) = Prefix::NAMES.iter().find(|(_, known)| *known == prefix) {
-                    metadata.set(keys::PREPEND_SCHEME, name);
-                }
-            }
+        self.scheme.write(metadata);
+        if matches!(self.scheme, Scheme::SentencePiece { .. } | Scheme::Characters) {
+            metadata.set(keys::SCORES, self.scores.clone());
         }
         metadata.set(keys::TOKENS, self.tokens.clone());
         metadata.set(keys::KINDS, self.kinds.iter().map(|&kind| kind as i32).collect::<Vec<_>>());
-        if !self.merges.is_empty() || matches!(self.scheme, Scheme::ByteLevel { .. }) {
+        if !self.merges.is_empty() || self.scheme.needs_merges() {
             metadata.set(keys::MERGES, self.merges.clone());
         }
+        self.edges.write(metadata);
     }
 }
 

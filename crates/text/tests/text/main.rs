@@ -2,31 +2,17 @@
 //! reading the same `tokenizer.json` as the oracle.
 
 mod common;
+mod families;
+mod self_check;
 
-use common::{CHATML, Folder, byte_fallback, byte_level, split};
+use crate::common::{CHATML, Folder, byte_fallback, byte_level, for_any, smollm, split, with};
 use hf2q_formats::gguf::Value;
 use hf2q_text::{Chat, ChatTemplate, Detokenizer, Error, Message, Role, Tokenizer};
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
 use serde_json::{Value as Json, json};
 
 const TEXT: &str = "( |  |\n|\t|the|he|in|'s|1|2024|!|é|e\u{301}|語|🦀|<|\\|>|im_end|<\\|im_end\\|>|<s>|<think>|\u{fdd0}|3c){0,12}";
 const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-
-fn for_any<S: Strategy>(strategy: S, check: impl Fn(S::Value) -> Result<(), TestCaseError>) {
-    let config =
-        Config { cases: 150, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() };
-    TestRunner::new(config).run(&strategy, check).unwrap();
-}
-
-fn with(mut file: Json, pointer: &str, value: Json) -> Json {
-    *file.pointer_mut(pointer).unwrap() = value;
-    file
-}
-
-fn smollm() -> Json {
-    byte_level(json!([{"type": "Digits", "individual_digits": true}]), true)
-}
 
 fn metaspace(scheme: &str) -> Json {
     let step = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
@@ -69,7 +55,9 @@ fn rules_that_gguf_cannot_express_are_quoted() {
     let cases = [
         (byte_level(split("[a-q]+"), false), "[a-q]+"),
         (with(smollm(), "/normalizer", json!({"type": "Lowercase"})), "Lowercase"),
-        (with(smollm(), "/model/type", json!("WordPiece")), "WordPiece"),
+        (with(smollm(), "/model/type", json!("WordLevel")), "WordLevel"),
+        (with(smollm(), "/model/vocab", json!([["a", -1.0]])), "Unigram"),
+        (with(common::wordpiece(true, None), "/normalizer", json!({"type": "NFKC"})), "NFKC"),
         (with(byte_fallback(), "/pre_tokenizer", json!({"type": "Whitespace"})), "Whitespace"),
     ];
     for (file, quoted) in cases {

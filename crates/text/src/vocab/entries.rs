@@ -1,0 +1,72 @@
+//! The two long lists of `tokenizer.json`, each of which comes in two shapes.
+//! They are read in one pass: an untagged enum would first copy them, which takes twice the time.
+
+use std::fmt;
+
+use serde::de::{Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+#[derive(Default)]
+pub(super) enum Entries {
+    #[default]
+    Absent,
+    Ids(Vec<(String, usize)>),
+    /// A unigram model's list, known only so that the error can name the algorithm.
+    Scored,
+}
+
+/// `left right`.
+pub(super) struct Merge(pub String);
+
+struct EntriesVisitor;
+
+impl<'de> Visitor<'de> for EntriesVisitor {
+    type Value = Entries;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a map from tokens to ids")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Entries, A::Error> {
+        std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Entries::Ids)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Entries, A::Error> {
+        IgnoredAny.visit_seq(list).map(|_| Entries::Scored)
+    }
+}
+
+impl<'de> Deserialize<'de> for Entries {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(EntriesVisitor)
+    }
+}
+
+struct MergeVisitor;
+
+impl<'de> Visitor<'de> for MergeVisitor {
+    type Value = Merge;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a merge, as a string or a pair of them")
+    }
+
+    fn visit_str<E: Error>(self, line: &str) -> Result<Merge, E> {
+        Ok(Merge(line.to_owned()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut pair: A) -> Result<Merge, A::Error> {
+        let mut part = |read| {
+            let part: String = pair.next_element()?.ok_or_else(|| Error::invalid_length(read, &self))?;
+            // A space separates the parts, so GGUF spells one inside a part as byte-level BPE does.
+            Ok(if part.contains(' ') { part.replace(' ', "Ġ") } else { part })
+        };
+        Ok(Merge([part(0)?, part(1)?].join(" ")))
+    }
+}
+
+impl<'de> Deserialize<'de> for Merge {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(MergeVisitor)
+    }
+}
