@@ -4,12 +4,17 @@
 //! has no name until then, so not even a killed process leaves it behind. Elsewhere it has a hidden
 //! name, which is removed on drop and by [`remove_unfinished`].
 
-use std::fs::File;
-use std::io::{self, Write};
+mod set;
+mod writeback;
+
+use std::fs::{File, Permissions};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use set::{commit_new_folder, commit_set};
 use tempfile::{Builder, NamedTempFile, TempPath};
+use writeback::Writeback;
 
 use crate::Error;
 
@@ -46,10 +51,43 @@ pub fn write(target: &Path, bytes: &[u8]) -> Result<(), Error> {
     file.commit()
 }
 
+/// The bytes that can still be written at `path`, which need not exist. `None` if the system does not say.
+pub fn free_space(path: &Path) -> Option<u64> {
+    #[cfg(unix)]
+    if let Ok(disk) = rustix::fs::statvfs(nearest_existing(path)) {
+        // Some network and user-space file systems report no blocks at all.
+        return (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize));
+    }
+    None
+}
+
+/// Whether files at both paths would take their room from one disk. In doubt, they would.
+pub fn share_a_disk(first: &Path, second: &Path) -> bool {
+    #[cfg(unix)]
+    if let [Ok(first), Ok(second)] = [first, second].map(|path| nearest_existing(path).metadata()) {
+        use std::os::unix::fs::MetadataExt;
+        return first.dev() == second.dev();
+    }
+    true
+}
+
+#[cfg(unix)]
+fn nearest_existing(path: &Path) -> &Path {
+    path.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."))
+}
+
+/// What becomes of a file that already has the target's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Existing {
+    Replace,
+    /// It stays, however late it appeared, and the commit fails with [`io::ErrorKind::AlreadyExists`].
+    Keep,
+}
+
 /// A file under construction. Dropping it before [`AtomicFile::commit`] discards it.
 #[derive(Debug)]
 pub struct AtomicFile {
-    file: File,
+    file: Mutex<Writeback>,
     hidden: Option<HiddenName>,
     target: PathBuf,
 }
@@ -70,7 +108,7 @@ impl AtomicFile {
         }
         #[cfg(target_os = "linux")]
         if let Some(file) = nameless::create(folder_of(target)) {
-            return Ok(AtomicFile { file, hidden: None, target: target.to_owned() });
+            return Ok(AtomicFile::new(file, None, target));
         }
         AtomicFile::create_hidden(target)
     }
@@ -79,31 +117,86 @@ impl AtomicFile {
         let made = beside(target, |path| File::create_new(path)).map_err(Error::writing(target))?;
         let (file, path) = made.into_parts();
         unfinished().push(path.to_path_buf());
-        Ok(AtomicFile { file, hidden: Some(HiddenName(path)), target: target.to_owned() })
+        Ok(AtomicFile::new(file, Some(HiddenName(path)), target))
+    }
+
+    /// A file for [`commit_new_folder`], whose target's folder does not exist yet.
+    pub fn create_ahead(target: &Path) -> Result<AtomicFile, Error> {
+        let stand_in = folder_of(folder_of(target)).join(PREFIX);
+        Ok(AtomicFile { target: target.to_owned(), ..AtomicFile::create(&stand_in)? })
+    }
+
+    fn new(file: File, hidden: Option<HiddenName>, target: &Path) -> AtomicFile {
+        AtomicFile { file: Mutex::new(Writeback::new(file)), hidden, target: target.to_owned() }
+    }
+
+    fn file(&self) -> MutexGuard<'_, Writeback> {
+        self.file.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn target(&self) -> &Path {
+        &self.target
+    }
+
+    /// Writes at any place, from any thread. What is never written reads as zeros.
+    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+        let mut file = self.file();
+        let placed = file.get().seek(SeekFrom::Start(offset));
+        placed.and_then(|_| file.write_all(bytes)).map_err(Error::writing(&self.target))
+    }
+
+    pub fn set_len(&self, size: u64) -> Result<(), Error> {
+        self.file().get().set_len(size).map_err(Error::writing(&self.target))
+    }
+
+    pub fn set_permissions(&self, permissions: Permissions) -> Result<(), Error> {
+        self.file().get().set_permissions(permissions).map_err(Error::writing(&self.target))
     }
 
     /// Puts the file on disk and in the target's place.
     pub fn commit(self) -> Result<(), Error> {
+        commit_set(vec![self], &[], Existing::Replace)
+    }
+
+    fn sync(&self) -> Result<(), Error> {
+        self.file().sync().map_err(Error::writing(&self.target))
+    }
+
+    /// Gives the file, which has been synced, the name `path`.
+    fn place(self, path: &Path, existing: Existing) -> Result<(), Error> {
         let AtomicFile { file, hidden, target } = self;
         let failed = Error::writing(&target);
-        file.sync_all().map_err(&failed)?;
+        let file = file.into_inner().unwrap_or_else(PoisonError::into_inner);
         #[cfg(target_os = "linux")]
         if hidden.is_none() {
-            let linked = beside(&target, |path| nameless::link(&file, path)).map_err(&failed)?;
-            return linked.persist(&target).map_err(|refused| failed(refused.error));
+            return match nameless::link(file.get(), path) {
+                Err(taken)
+                    if taken.kind() == io::ErrorKind::AlreadyExists && existing == Existing::Replace =>
+                {
+                    let linked = beside(path, |path| nameless::link(file.get(), path)).map_err(&failed)?;
+                    linked.persist(path).map_err(|refused| failed(refused.error))
+                }
+                linked => linked.map_err(&failed),
+            };
         }
         drop(file);
-        hidden.map_or(Ok(()), |hidden| std::fs::rename(&hidden.0, &target).map_err(&failed))
+        let Some(HiddenName(name)) = &hidden else { return Ok(()) };
+        match existing {
+            Existing::Replace => std::fs::rename(name, path),
+            Existing::Keep => TempPath::try_from_path(name.to_path_buf())
+                .and_then(|name| name.persist_noclobber(path).map_err(|refused| refused.error)),
+        }
+        .map_err(&failed)
     }
 }
 
 impl Write for AtomicFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file.write(bytes)
+        self.file().write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.file.flush()
+        self.file().flush()
     }
 }
 
@@ -145,6 +238,15 @@ mod tests {
     use super::*;
 
     #[test]
+    #[cfg(unix)]
+    fn a_path_that_does_not_exist_yet_has_its_folders_disk() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("not/made/yet");
+        assert!(free_space(&path).is_some_and(|bytes| bytes > 0) && share_a_disk(&path, folder.path()));
+        assert!(!share_a_disk(&path, Path::new("/dev")));
+    }
+
+    #[test]
     fn the_target_is_the_old_file_or_the_whole_new_one() {
         for create in [AtomicFile::create, AtomicFile::create_hidden] {
             let folder = tempfile::tempdir().unwrap();
@@ -171,6 +273,15 @@ mod tests {
             assert_eq!(state(), (b"new".to_vec(), 1));
             assert_eq!(target.metadata().unwrap().permissions(), ordinary);
             assert!(AtomicFile::create(folder.path()).is_err());
+
+            std::fs::remove_file(&target).unwrap();
+            let outrun = create(&target).unwrap();
+            std::fs::write(&target, b"rival").unwrap();
+            let refusal = commit_set(vec![outrun], &[], Existing::Keep).unwrap_err();
+            assert!(
+                matches!(refusal, Error::Write { cause, .. } if cause.kind() == io::ErrorKind::AlreadyExists)
+            );
+            assert_eq!(state(), (b"rival".to_vec(), 1));
         }
     }
 }

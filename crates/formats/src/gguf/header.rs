@@ -3,6 +3,7 @@
 //! Invariant: a count is believed only if that many items fit in the bytes that are left, and each
 //! tensor that comes out lies inside the file, aligned and apart from the others.
 
+use std::ops::Range;
 use std::path::Path;
 
 use super::value::Field;
@@ -19,6 +20,12 @@ const MAX_AXES: u32 = 4;
 pub(super) struct Fault {
     offset: usize,
     reason: String,
+}
+
+impl Fault {
+    fn in_file(self, path: &Path) -> Error {
+        Error::Damaged { path: path.to_owned(), offset: self.offset as u64, reason: self.reason }
+    }
 }
 
 pub(super) struct Cursor<'a> {
@@ -78,29 +85,56 @@ pub(super) struct Header {
     pub len: usize,
 }
 
-/// Parses `bytes`, the whole of part number `part`.
-pub(super) fn parse(path: &Path, bytes: &[u8], part: usize) -> Result<Header, Error> {
+/// Where the entries of a header lie, for copying them unread.
+pub(super) struct Spans {
+    pub metadata: Metadata,
+    /// Each key with its value, in order.
+    pub keys: Vec<Range<usize>>,
+    /// The table of tensors.
+    pub tensors: Range<usize>,
+    pub alignment: usize,
+}
+
+/// Checks the format and its version, and reads what follows them with `read`.
+fn read_with<T>(
+    path: &Path,
+    bytes: &[u8],
+    read: impl FnOnce(&mut Cursor) -> Result<T, Fault>,
+) -> Result<T, Error> {
     let wrong = |reason: String| Error::wrong_format(path, "a GGUF file that hf2q can read", reason);
     if !bytes.starts_with(MAGIC) {
         return Err(wrong(
             if bytes.is_empty() { "it is empty" } else { "it does not start with `GGUF`" }.into(),
         ));
     }
-    let damaged =
-        |Fault { offset, reason }| Error::Damaged { path: path.to_owned(), offset: offset as u64, reason };
     let mut cursor = Cursor { bytes: &bytes[..bytes.len().min(MAX_HEADER_BYTES)], offset: MAGIC.len() };
-    match u32::read(&mut cursor).map_err(damaged)? {
-        2 | VERSION => {}
-        other if other.swap_bytes() <= VERSION && other != 0 => return Err(wrong("it is big-endian".into())),
-        other => return Err(wrong(format!("its version is {other}, not 2 or 3"))),
+    match u32::read(&mut cursor).map_err(|fault| fault.in_file(path))? {
+        2 | VERSION => read(&mut cursor).map_err(|fault| fault.in_file(path)),
+        other if other.swap_bytes() <= VERSION && other != 0 => Err(wrong("it is big-endian".into())),
+        other => Err(wrong(format!("its version is {other}, not 2 or 3"))),
     }
-    let header = read_tables(&mut cursor, part).map_err(damaged)?;
+}
+
+/// Unlike [`parse`], this takes tensors of types that have yet to be invented.
+pub(super) fn spans(path: &Path, bytes: &[u8]) -> Result<Spans, Error> {
+    read_with(path, bytes, |cursor| {
+        let count = cursor.entries("tensors")?;
+        let mut spans = read_keys(cursor)?;
+        (0..count).try_for_each(|_| read_entry(cursor).map(drop))?;
+        spans.tensors.end = cursor.offset;
+        Ok(spans)
+    })
+}
+
+/// Parses `bytes`, the whole of part number `part`.
+pub(super) fn parse(path: &Path, bytes: &[u8], part: usize) -> Result<Header, Error> {
+    let header = read_with(path, bytes, |cursor| read_tables(cursor, part))?;
 
     let mut placed: Vec<_> = header.tensors.iter().filter(|tensor| tensor.bytes() > 0).collect();
     placed.sort_by_key(|tensor| tensor.range.start);
     if let Some([first, second]) = placed.array_windows().find(|[a, b]| a.range.end > b.range.start) {
         let reason = format!("tensors `{}` and `{}` overlap", first.name, second.name);
-        return Err(damaged(Fault { offset: second.range.start, reason }));
+        return Err(Fault { offset: second.range.start, reason }.in_file(path));
     }
     if let Some(tensor) = header.tensors.iter().find(|tensor| tensor.range.end > bytes.len()) {
         let (found, needed) = (bytes.len() as u64, tensor.range.end as u64);
@@ -109,18 +143,25 @@ pub(super) fn parse(path: &Path, bytes: &[u8], part: usize) -> Result<Header, Er
     Ok(header)
 }
 
-fn read_tables(cursor: &mut Cursor, part: usize) -> Result<Header, Fault> {
-    let (tensor_count, key_count) = (cursor.entries("tensors")?, cursor.entries("keys")?);
-    let mut metadata = Metadata::default();
-    for _ in 0..key_count {
+fn read_keys(cursor: &mut Cursor) -> Result<Spans, Fault> {
+    let (mut metadata, mut keys) = (Metadata::default(), Vec::new());
+    for _ in 0..cursor.entries("keys")? {
+        let start = cursor.offset;
         let key = read_name(cursor)?;
         if metadata.get(&key).is_some() {
             return Err(cursor.fault(format!("key `{key}` appears twice")));
         }
         metadata.set(key, Value::read(cursor)?);
+        keys.push(start..cursor.offset);
     }
     let alignment = alignment(&metadata)
         .ok_or_else(|| cursor.fault("`general.alignment` is not a power of two".into()))?;
+    Ok(Spans { metadata, keys, tensors: cursor.offset..cursor.offset, alignment })
+}
+
+fn read_tables(cursor: &mut Cursor, part: usize) -> Result<Header, Fault> {
+    let tensor_count = cursor.entries("tensors")?;
+    let Spans { metadata, alignment, .. } = read_keys(cursor)?;
     let mut tensors =
         (0..tensor_count).map(|_| read_tensor(cursor, part, alignment)).collect::<Result<Vec<_>, _>>()?;
     let len = cursor.offset.next_multiple_of(alignment);
@@ -130,18 +171,22 @@ fn read_tables(cursor: &mut Cursor, part: usize) -> Result<Header, Fault> {
     Ok(Header { metadata, tensors, len })
 }
 
-/// A key or a tensor's name. These reach terminals, in listings and in errors.
-fn read_name(cursor: &mut Cursor) -> Result<String, Fault> {
+/// Whether it can be a key or a tensor's name. These reach terminals, in listings and in errors.
+pub(super) fn is_name(name: &str) -> bool {
     const MAX_NAME_BYTES: usize = 65_535;
+    name.len() <= MAX_NAME_BYTES && !name.contains(char::is_control)
+}
+
+fn read_name(cursor: &mut Cursor) -> Result<String, Fault> {
     let name = String::read(cursor)?;
-    if name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+    if !is_name(&name) {
         return Err(cursor.fault("a name is too long or holds control characters".into()));
     }
     Ok(name)
 }
 
-/// Reads one entry. Its range counts from the start of the data.
-fn read_tensor(cursor: &mut Cursor, part: usize, alignment: usize) -> Result<TensorInfo, Fault> {
+/// A tensor's name, shape, type number and offset.
+fn read_entry(cursor: &mut Cursor) -> Result<(String, Vec<usize>, u32, usize), Fault> {
     let name = read_name(cursor)?;
     let axes = u32::read(cursor)?;
     if axes > MAX_AXES {
@@ -150,8 +195,12 @@ fn read_tensor(cursor: &mut Cursor, part: usize, alignment: usize) -> Result<Ten
     let size = |cursor: &mut Cursor| Ok(usize::try_from(u64::read(cursor)?).unwrap_or(usize::MAX));
     let mut shape = (0..axes).map(|_| size(cursor)).collect::<Result<Vec<_>, Fault>>()?;
     shape.reverse();
-    let (id, start) = (u32::read(cursor)?, size(cursor)?);
+    Ok((name, shape, u32::read(cursor)?, size(cursor)?))
+}
 
+/// Reads one entry. Its range counts from the start of the data.
+fn read_tensor(cursor: &mut Cursor, part: usize, alignment: usize) -> Result<TensorInfo, Fault> {
+    let (name, shape, id, start) = read_entry(cursor)?;
     let fault = |problem: String| cursor.fault(format!("tensor `{name}` {problem}"));
     let ty =
         TensorType::from_id(id).ok_or_else(|| fault(format!("has type {id}, which hf2q does not know")))?;

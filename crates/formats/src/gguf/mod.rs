@@ -2,23 +2,33 @@
 
 pub mod diff;
 mod header;
+mod layout;
 mod metadata;
+mod output;
+pub mod patch;
 mod reader;
 mod tensor;
+mod text;
 mod value;
 mod writer;
 
+pub use layout::{Layout, Part};
 pub use metadata::Metadata;
-pub use reader::{File, split_name};
+pub use output::Output;
+pub use reader::{File, part_name, split_name};
 pub use tensor::{TensorInfo, TensorType, same_shape};
 pub use value::{Array, Value};
 pub use writer::{TensorSpec, Writer};
 
 const MAGIC: &[u8; 4] = b"GGUF";
 const VERSION: u32 = 3;
+const ALIGNMENT: &str = "general.alignment";
+const SPLIT_NO: &str = "split.no";
+const SPLIT_COUNT: &str = "split.count";
+const SPLIT_TENSORS: &str = "split.tensors.count";
 
 /// The multiple of bytes at which tensors start. `None` if the metadata asks for an impossible one.
 fn alignment(metadata: &Metadata) -> Option<usize> {
-    let asked = metadata.get("general.alignment").map_or(Some(32), Value::as_u64)?;
+    let asked = metadata.get(ALIGNMENT).map_or(Some(32), Value::as_u64)?;
     (asked.is_power_of_two() && asked <= 1 << 30).then_some(asked as usize)
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::{Metadata, TensorInfo, Value, header};
+use super::{Metadata, SPLIT_COUNT, SPLIT_NO, SPLIT_TENSORS, TensorInfo, Value, header};
 use crate::Error;
 use crate::mapped::Mapped;
 
@@ -25,6 +25,11 @@ pub fn split_name(file_name: &str) -> Option<(&str, u64, u64)> {
     Some((name, number(part)?, number(parts)?))
 }
 
+/// The reverse of [`split_name`]. Parts count from 1.
+pub fn part_name(name: &str, part: u64, parts: u64) -> String {
+    format!("{name}-{part:05}-of-{parts:05}.gguf")
+}
+
 impl File {
     /// Maps and checks a file. Given the first part of a split set, it opens the others too.
     pub fn open(path: impl AsRef<Path>) -> Result<File, Error> {
@@ -38,15 +43,15 @@ impl File {
         };
         file.metadata = file.add_part(path)?;
         let number = |key| file.metadata.get(key).and_then(Value::as_u64);
-        if let Some(parts @ 2..) = number("split.count") {
-            if let Some(index @ 1..) = number("split.no") {
+        if let Some(parts @ 2..) = number(SPLIT_COUNT) {
+            if let Some(index @ 1..) = number(SPLIT_NO) {
                 return Err(Error::NotFirstPart {
                     path: path.to_owned(),
                     part: index.saturating_add(1),
                     parts,
                 });
             }
-            file.add_later_parts(parts, number("split.tensors.count"))?;
+            file.add_later_parts(parts, number(SPLIT_TENSORS))?;
         }
         Ok(file)
     }
@@ -61,11 +66,11 @@ impl File {
             return Err(wrong(&first, reason));
         };
         for index in 1..parts {
-            let path = first.with_file_name(format!("{name}-{:05}-of-{parts:05}.gguf", index + 1));
+            let path = first.with_file_name(part_name(name, index + 1, parts));
             if !path.exists() {
                 return Err(Error::MissingPart { path, listed_in: first });
             }
-            if self.add_part(&path)?.get("split.no").and_then(Value::as_u64) != Some(index) {
+            if self.add_part(&path)?.get(SPLIT_NO).and_then(Value::as_u64) != Some(index) {
                 return Err(wrong(&path, "its header gives it another place in the set".into()));
             }
         }

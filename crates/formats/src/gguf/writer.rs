@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
+use std::ops::Range;
 
 use super::value::Field;
 use super::{MAGIC, Metadata, TensorType, VERSION, alignment};
@@ -24,37 +25,66 @@ pub struct Writer<W> {
     lacking: VecDeque<usize>,
 }
 
-fn misuse(reason: impl Into<String>) -> io::Error {
+pub(super) fn misuse(reason: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, reason.into())
+}
+
+impl TensorSpec {
+    pub(super) fn bytes(&self) -> io::Result<usize> {
+        let TensorSpec { name, shape, ty } = self;
+        ty.bytes(shape).ok_or_else(|| misuse(format!("`{name}` cannot be {shape:?} in {ty}")))
+    }
+
+    /// Appends the tensor's entry in the header's table.
+    pub(super) fn write_entry(&self, offset: u64, header: &mut Vec<u8>) {
+        self.name.write(header);
+        (self.shape.len() as u32).write(header);
+        self.shape.iter().rev().for_each(|axis| (*axis as u64).write(header));
+        self.ty.id().write(header);
+        offset.write(header);
+    }
+}
+
+/// One file's header, and what follows from it.
+#[derive(Debug)]
+pub(super) struct Encoded {
+    /// Without the padding after it.
+    pub header: Vec<u8>,
+    pub alignment: usize,
+    /// Where each tensor lies in the file.
+    pub places: Vec<Range<u64>>,
+    pub size: u64,
+}
+
+pub(super) fn encode(metadata: &Metadata, tensors: &[TensorSpec]) -> io::Result<Encoded> {
+    let alignment = alignment(metadata).ok_or_else(|| misuse("`general.alignment` is not a power of two"))?;
+    let mut header = MAGIC.to_vec();
+    VERSION.write(&mut header);
+    (tensors.len() as u64).write(&mut header);
+    (metadata.iter().len() as u64).write(&mut header);
+    for (key, value) in metadata.iter() {
+        key.to_owned().write(&mut header);
+        value.write(&mut header);
+    }
+    let (mut offset, mut places) = (0, Vec::new());
+    for tensor in tensors {
+        let bytes = tensor.bytes()?;
+        tensor.write_entry(offset, &mut header);
+        places.push(offset..offset + bytes as u64);
+        offset += bytes.next_multiple_of(alignment) as u64;
+    }
+    let start = header.len().next_multiple_of(alignment) as u64;
+    let places = places.into_iter().map(|place| start + place.start..start + place.end).collect();
+    Ok(Encoded { header, alignment, places, size: start + offset })
 }
 
 impl<W: Write> Writer<W> {
     /// Writes the header.
     pub fn new(mut out: W, metadata: &Metadata, tensors: &[TensorSpec]) -> io::Result<Writer<W>> {
-        let alignment =
-            alignment(metadata).ok_or_else(|| misuse("`general.alignment` is not a power of two"))?;
-        let mut header = MAGIC.to_vec();
-        VERSION.write(&mut header);
-        (tensors.len() as u64).write(&mut header);
-        (metadata.iter().len() as u64).write(&mut header);
-        for (key, value) in metadata.iter() {
-            key.to_owned().write(&mut header);
-            value.write(&mut header);
-        }
-        let (mut offset, mut lacking) = (0, VecDeque::new());
-        for TensorSpec { name, shape, ty } in tensors {
-            let bytes =
-                ty.bytes(shape).ok_or_else(|| misuse(format!("`{name}` cannot be {shape:?} in {ty}")))?;
-            name.write(&mut header);
-            (shape.len() as u32).write(&mut header);
-            shape.iter().rev().for_each(|axis| (*axis as u64).write(&mut header));
-            ty.id().write(&mut header);
-            offset.write(&mut header);
-            offset += bytes.next_multiple_of(alignment) as u64;
-            lacking.extend((bytes > 0).then_some(bytes));
-        }
+        let Encoded { header, alignment, places, size } = encode(metadata, tensors)?;
+        let lacking = places.iter().map(|place| (place.end - place.start) as usize);
+        let lacking = lacking.filter(|bytes| *bytes > 0).collect();
         out.write_all(&header)?;
-        let size = header.len().next_multiple_of(alignment) as u64 + offset;
         let mut writer = Writer { out, alignment, written: header.len(), size, lacking };
         writer.pad()?;
         Ok(writer)
