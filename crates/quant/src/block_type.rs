@@ -1,6 +1,7 @@
 //! The table of block types, and the choice of an encoder's instruction set.
 
 use std::fmt;
+use std::str::FromStr;
 
 use crate::{Isa, affine, float, q6_k, simple};
 
@@ -18,6 +19,26 @@ pub enum BlockType {
     Q4K,
     Q5K,
     Q6K,
+    F8E4M3,
+    Q2K,
+    Q3K,
+    IQ4NL,
+    IQ4XS,
+    IQ3S,
+    IQ3XXS,
+    IQ2S,
+    IQ2XS,
+    IQ2XXS,
+    IQ1M,
+    IQ1S,
+    TQ1_0,
+    TQ2_0,
+    Q1_0,
+    Q2_0,
+    MXFP4,
+    NVFP4,
+    /// Whole numbers, for tables such as a token's experts. Never the type of a matrix product.
+    I32,
 }
 
 struct Layout {
@@ -28,9 +49,13 @@ struct Layout {
 }
 
 impl BlockType {
-    pub const ALL: [BlockType; 11] = {
+    /// Every type that weights can have, which leaves out [`BlockType::I32`].
+    pub const ALL: [BlockType; 29] = {
         use BlockType::*;
-        [F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4K, Q5K, Q6K]
+        [
+            F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4K, Q5K, Q6K, F8E4M3, Q2K, Q3K, IQ4NL, IQ4XS,
+            IQ3S, IQ3XXS, IQ2S, IQ2XS, IQ2XXS, IQ1M, IQ1S, TQ1_0, TQ2_0, Q1_0, Q2_0, MXFP4, NVFP4,
+        ]
     };
 
     const fn layout(self) -> Layout {
@@ -46,6 +71,25 @@ impl BlockType {
             Self::Q4K => ("q4_k", 12, 256, 144),
             Self::Q5K => ("q5_k", 13, 256, 176),
             Self::Q6K => ("q6_k", 14, 256, 210),
+            Self::F8E4M3 => ("f8_e4m3", 43, 1, 1),
+            Self::Q2K => ("q2_k", 10, 256, 84),
+            Self::Q3K => ("q3_k", 11, 256, 110),
+            Self::IQ4NL => ("iq4_nl", 20, 32, 18),
+            Self::IQ4XS => ("iq4_xs", 23, 256, 136),
+            Self::IQ3S => ("iq3_s", 21, 256, 110),
+            Self::IQ3XXS => ("iq3_xxs", 18, 256, 98),
+            Self::IQ2S => ("iq2_s", 22, 256, 82),
+            Self::IQ2XS => ("iq2_xs", 17, 256, 74),
+            Self::IQ2XXS => ("iq2_xxs", 16, 256, 66),
+            Self::IQ1M => ("iq1_m", 29, 256, 56),
+            Self::IQ1S => ("iq1_s", 19, 256, 50),
+            Self::TQ1_0 => ("tq1_0", 34, 256, 54),
+            Self::TQ2_0 => ("tq2_0", 35, 256, 66),
+            Self::Q1_0 => ("q1_0", 41, 128, 18),
+            Self::Q2_0 => ("q2_0", 42, 64, 18),
+            Self::MXFP4 => ("mxfp4", 39, 32, 17),
+            Self::NVFP4 => ("nvfp4", 40, 64, 36),
+            Self::I32 => ("i32", 26, 1, 4),
         };
         Layout { name, id, len, bytes }
     }
@@ -89,7 +133,20 @@ impl BlockType {
             }
             index += 1;
         }
-        None
+        if id == Self::I32.id() { Some(Self::I32) } else { None }
+    }
+
+    /// Whether column importances change the encoding.
+    pub const fn uses_imatrix(self) -> bool {
+        use BlockType::*;
+        self.needs_imatrix()
+            || matches!(self, Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q2K | Q3K | Q4K | Q5K | Q6K | IQ4NL | IQ4XS | IQ3S)
+    }
+
+    /// Whether the type is too coarse to be of use without column importances. It still encodes.
+    pub const fn needs_imatrix(self) -> bool {
+        use BlockType::*;
+        matches!(self, IQ3XXS | IQ2S | IQ2XS | IQ2XXS | IQ1M | IQ1S)
     }
 
     /// Decodes whole blocks, at any alignment.
@@ -110,6 +167,7 @@ impl BlockType {
             Self::Q4K => affine::decode::<4>(bytes, values),
             Self::Q5K => affine::decode::<5>(bytes, values),
             Self::Q6K => q6_k::decode(bytes, values),
+            _ => unimplemented!("decoding {self}"),
         }
     }
 
@@ -134,6 +192,18 @@ impl BlockType {
             Isa::Avx512 | Isa::Avx512Vnni => unsafe { self.encode_avx512(values, bytes) },
             _ => self.encode_inline(values, bytes),
         }
+    }
+
+    /// [`BlockType::encode_capped`] for whole rows, with the importance of each of a row's columns.
+    pub fn encode_weighted(
+        self,
+        cap: Option<Isa>,
+        values: &[f32],
+        importance: Option<&[f32]>,
+        bytes: &mut [u8],
+    ) {
+        assert!(importance.is_none() || !self.uses_imatrix(), "weighted {self} is not implemented");
+        self.encode_capped(cap, values, bytes);
     }
 
     #[cfg(target_arch = "x86_64")]
@@ -163,6 +233,7 @@ impl BlockType {
             Self::Q4K => affine::encode::<4>(values, bytes),
             Self::Q5K => affine::encode::<5>(values, bytes),
             Self::Q6K => q6_k::encode(values, bytes),
+            _ => unimplemented!("encoding {self}"),
         }
     }
 
@@ -177,5 +248,20 @@ impl BlockType {
 impl fmt::Display for BlockType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
+    }
+}
+
+/// A name that is no [`BlockType`]'s.
+#[derive(Debug, thiserror::Error)]
+#[error("`{0}` is not a tensor type: use one of {names}", names = BlockType::ALL.map(BlockType::name).join(", "))]
+pub struct UnknownBlockType(pub String);
+
+impl FromStr for BlockType {
+    type Err = UnknownBlockType;
+
+    /// Reads the name of one of [`BlockType::ALL`], in any letter case.
+    fn from_str(text: &str) -> Result<BlockType, UnknownBlockType> {
+        let named = |ty: &BlockType| ty.name().eq_ignore_ascii_case(text.trim());
+        BlockType::ALL.into_iter().find(named).ok_or_else(|| UnknownBlockType(text.to_owned()))
     }
 }

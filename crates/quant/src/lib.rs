@@ -5,6 +5,7 @@
 
 mod affine;
 mod block_type;
+mod distortion;
 mod float;
 mod isa;
 mod lanes;
@@ -12,5 +13,6 @@ mod q6_k;
 mod simple;
 
 pub use affine::unpack_k_scales;
-pub use block_type::BlockType;
+pub use block_type::{BlockType, UnknownBlockType};
+pub use distortion::Distortion;
 pub use isa::{Isa, UnknownIsa};

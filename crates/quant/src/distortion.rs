@@ -1,0 +1,77 @@
+//! How far an encoding strays from its source, and how far a sound one may.
+
+use std::iter::zip;
+use std::ops::AddAssign;
+
+use crate::BlockType;
+
+/// The squared error and the squared source of some rows. Those of several pieces add up.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Distortion {
+    error: f64,
+    signal: f64,
+}
+
+impl Distortion {
+    /// The root of the squared error over the squared source: 0 if exact, 1 for a decoding of all
+    /// zeros, about 1.4 for unrelated values, and infinite if a decoded value is not finite.
+    pub fn relative(self) -> f64 {
+        match self.error {
+            0.0 => 0.0,
+            error if error.is_finite() => (error / self.signal).sqrt(),
+            _ => f64::INFINITY,
+        }
+    }
+}
+
+impl AddAssign for Distortion {
+    fn add_assign(&mut self, other: Distortion) {
+        self.error += other.error;
+        self.signal += other.signal;
+    }
+}
+
+impl BlockType {
+    /// Compares whole rows with their decoding, each column counting by the importance that the
+    /// encoder was given. What is too small for the type's scales to express is forgiven.
+    pub fn distortion(self, values: &[f32], decoded: &[f32], importance: Option<&[f32]>) -> Distortion {
+        let importance = importance.filter(|_| self.uses_imatrix()).unwrap_or(&[1.0]);
+        let (mut sums, resolution) = (Distortion::default(), self.resolution());
+        for ((x, y), weight) in zip(zip(values, decoded), importance.iter().cycle()) {
+            let miss = (x - y).abs();
+            let miss = if miss < resolution { 0.0 } else { f64::from(miss - resolution) };
+            sums.error += f64::from(*weight) * miss * miss;
+            sums.signal += f64::from(*weight) * f64::from(*x) * f64::from(*x);
+        }
+        sums
+    }
+
+    /// Half of the least scale that the type stores, times the greatest multiple of it.
+    fn resolution(self) -> f32 {
+        match self {
+            Self::F32 | Self::I32 => 0.0,
+            Self::F16 | Self::BF16 => 0.5 / (1 << 24) as f32,
+            Self::F8E4M3 => 0.5 / 512.0,
+            Self::NVFP4 => 6.0 * 0.5 / 512.0,
+            _ => 4096.0 * 0.5 / (1 << 24) as f32,
+        }
+    }
+
+    /// The greatest [`Distortion::relative`] that a sound encoding of a tensor has. It leaves room for
+    /// heavy tails, outliers and lopsided importances, and is below what misplaced codes give.
+    pub const fn max_error(self) -> f64 {
+        use BlockType::*;
+        match self {
+            F32 | I32 => 0.0,
+            F16 => 0.001,
+            BF16 => 0.004,
+            Q8_0 | F8E4M3 => 0.07,
+            Q6K => 0.25,
+            Q5_0 | Q5_1 | Q5K => 0.35,
+            Q4_0 | Q4_1 | Q4K | IQ4NL | IQ4XS | MXFP4 | NVFP4 => 0.5,
+            Q3K | IQ3S | IQ3XXS => 0.75,
+            Q2K | IQ2S | IQ2XS | IQ2XXS => 0.95,
+            IQ1M | IQ1S | TQ1_0 | TQ2_0 | Q1_0 | Q2_0 => 1.1,
+        }
+    }
+}
