@@ -1,12 +1,9 @@
-"""Prints sample texts with the ids that a checkpoint's own tokenizer gives them, as a JSON array.
+"""Sample texts, with the ids that a checkpoint's own tokenizer gives them.
 
 The oracle is the `tokenizers` package, or `sentencepiece` for a folder without `tokenizer.json`.
 """
 
-import argparse
-import json
 import random
-import sys
 from pathlib import Path
 
 import sentencepiece
@@ -21,11 +18,12 @@ SAMPLES = {
     "other scripts": "Ελληνικά, по-русски, مرحبا بالعالم, नमस्ते दुनिया, ภาษาไทย, Việt, cafe\u0301, İſ'ſ",
     "white space": "  a \t b\u00a0c\u2003 \n \n\t\n   \x0b\x0c\x85\x1c d\u2028 \u200b  ",
     "control bytes": "a\x00b\x04\x7f\x1b[0m\ufffd\ufdd0\ufeff",
+    "accents": "Kyōto Kyoto façade",
     "empty": "",
     "a run of letters": "Z" * 131_072,
     "a run of spaces": " " * 131_072 + "x",
 }
-MARKERS = "a</s> b<s>c<|im_start|>user\nhi <|im_end|>\n<|start_header_id|> c<|eot_id|><|im_end"
+MARKERS = "a</s> b<s>c<|im_start|>user\nhi <|im_end|>\n<|start_header_id|> c<|eot_id|><|turn>[SEP] <think><|im_end"
 
 
 def mixtures(count: int) -> dict[str, str]:
@@ -39,24 +37,17 @@ def mixtures(count: int) -> dict[str, str]:
     return {f"mixture {i}": "".join(slice_() for _ in range(20)) for i in range(count)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", type=Path)
-    parser.add_argument("texts", nargs="*", type=Path)
-    args = parser.parse_args()
-    samples = SAMPLES | mixtures(300) | {path.name: path.read_text(encoding="utf-8") for path in args.texts}
-    if (args.checkpoint / "tokenizer.json").exists():
-        samples["markers"] = MARKERS
-        tokenizer = tokenizers.Tokenizer.from_file(str(args.checkpoint / "tokenizer.json"))
-        ids = [tokenizer.encode(text).ids for text in samples.values()]
+def samples(checkpoint: Path, long_text: str) -> list[dict[str, object]]:
+    texts = SAMPLES | mixtures(300) | {"a long text": long_text}
+    if (checkpoint / "tokenizer.json").exists():
+        texts["markers"] = MARKERS
+        tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        ids = [tokenizer.encode(text).ids for text in texts.values()]
     else:
-        model = sentencepiece.SentencePieceProcessor(model_file=str(args.checkpoint / "tokenizer.model"))
+        model = sentencepiece.SentencePieceProcessor(model_file=str(checkpoint / "tokenizer.model"))
         # SentencePiece reads no markers, and the outside text holds `<unk>`.
-        samples = {name: text.replace("<unk>", "unknown") for name, text in samples.items()}
-        ids = [model.encode(text, add_bos=True) for text in samples.values()]
-    rows = zip(samples.items(), ids, strict=True)
-    json.dump([{"name": name, "text": text, "ids": ids} for (name, text), ids in rows], sys.stdout)
-
-
-if __name__ == "__main__":
-    main()
+        texts = {name: text.replace("<unk>", "unknown") for name, text in texts.items()}
+        ids = [model.encode(text, add_bos=True) for text in texts.values()]
+    return [{"name": name, "text": text, "ids": ids} for (name, text), ids in zip(texts.items(), ids, strict=True)]

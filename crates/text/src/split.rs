@@ -74,7 +74,7 @@ static KNOWN: &[Rules] = &[
     },
     rules(&["smaug-bpe", "dbrx"], &[LLAMA3]),
     Rules { composes: true, ..rules(&["qwen2", "deepseek-r1-qwen", "megrez"], &[QWEN2]) },
-    Rules { composes: true, ..rules(&["qwen35"], &[QWEN35]) },
+    rules(&["qwen35"], &[QWEN35]),
     Rules { whole_words: true, adds_bos: true, ..rules(&["tekken", "pixtral"], &[TEKKEN]) },
     Rules { whole_words: true, ..rules(&["gpt-4o", "llama4"], &[O200K]) },
     rules(&["minimax-m2"], &[O200K]),

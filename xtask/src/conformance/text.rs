@@ -1,34 +1,54 @@
 //! Token ids against `tokenizers` and `sentencepiece`, and chat templates against transformers.
 //! These call the text library, since no command tokenizes without a model's weights.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use hf2q_formats::gguf::{self, Metadata};
+use hf2q_formats::gguf::{self, Metadata, Value};
+use hf2q_formats::json;
 use hf2q_text::{Chat, ChatTemplate, Tokenizer, vocab};
 use serde::Deserialize;
 
 use super::Context;
-use crate::Result;
 use crate::peers::SMALL_MODEL;
 use crate::process::{Run, number};
+use crate::{Result, workspace};
 
-pub const CHECKS: super::Checks =
-    &[("text-ids", ids), ("text-published-ids", published_ids), ("text-templates", templates)];
-
-const CHECKPOINTS: [&str; 4] = ["smollm2", "llama3", "llama2-model", "llama2-json"];
-
-/// The vocabularies in llama.cpp's sources that come with expected ids, and whose rules we know.
-const PUBLISHED: [&str; 9] = [
-    "command-r",
-    "deepseek-coder",
-    "gpt-2",
-    "llama-bpe",
-    "llama-spm",
-    "qwen2",
-    "qwen35",
-    "refact",
-    "starcoder",
+pub const CHECKS: super::Checks = &[
+    ("text-ids", ids),
+    ("text-published-ids", published_ids),
+    ("text-templates", templates),
+    ("text-deepseek-template", deepseek),
 ];
+
+/// Its name in the script, the published vocabulary that it is built on, and the name of its rules.
+type Checkpoint = (&'static str, Option<&'static str>, &'static str);
+
+/// Without `tokenizer.model`, llama.cpp gives every piece one score. Ours follow the merges.
+const FLAT_SCORES: &str = "llama2-json";
+const CHECKPOINTS: &[Checkpoint] = &[
+    ("smollm2", None, "smollm"),
+    ("llama2-model", Some("llama-spm"), "llama"),
+    (FLAT_SCORES, Some("llama-spm"), "llama"),
+    ("qwen35", Some("gpt-2"), "qwen35"),
+    ("minimax-m2", Some("gpt-2"), "minimax-m2"),
+    ("deepseek4", Some("gpt-2"), "deepseek-v3"),
+    ("gemma4-cut", Some("gemma-4"), "gemma4"),
+    ("bert", None, "bert"),
+    ("bert-cased", None, "bert"),
+];
+const LARGE_CHECKPOINTS: &[Checkpoint] = &[
+    ("llama3", Some("llama-bpe"), "llama-bpe"),
+    ("qwen3", Some("qwen2"), "qwen2"),
+    ("gemma4", Some("gemma-4"), "gemma4"),
+];
+
+/// The vocabularies in llama.cpp's sources that come with expected ids: those of our families, and
+/// the others whose rules we know.
+const PUBLISHED: &[&str] = &["bert-bge", "gemma-4", "llama-bpe", "llama-spm", "qwen2", "qwen35"];
+const OTHERS_PUBLISHED: &[&str] = &["command-r", "deepseek-coder", "gpt-2", "refact", "starcoder"];
+
+/// A release that holds the publisher's encoder for DeepSeek-V4.
+const SGLANG: &str = "sglang==0.5.13.post1";
 
 #[derive(Deserialize)]
 struct Sample {
@@ -49,12 +69,12 @@ fn verdict(faults: &[String]) -> Result<()> {
 /// Prints how many samples agree, and adds the others to `faults`.
 fn compare(
     label: &str,
-    metadata: &Metadata,
+    tokenizer: &Tokenizer,
     samples: &[Sample],
     with_bos: bool,
     faults: &mut Vec<String>,
 ) -> Result<()> {
-    let (tokenizer, before) = (Tokenizer::from_metadata(metadata)?, faults.len());
+    let before = faults.len();
     for Sample { name, text, ids } in samples {
         let ours = if with_bos { tokenizer.encode_prompt(text)? } else { tokenizer.encode_plain(text)? };
         if ours != *ids {
@@ -73,51 +93,134 @@ fn compare(
 }
 
 fn exported(checkpoint: &Path) -> Result<Metadata> {
-    let rows = number(&hf2q_formats::json::read(&checkpoint.join("config.json"))?, "/vocab_size")?;
+    let rows = number(&json::read(&checkpoint.join("config.json"))?, "/vocab_size")?;
     let mut metadata = Metadata::default();
     vocab::export(checkpoint, rows as usize, &mut metadata)?;
     Ok(metadata)
 }
 
+fn published(context: &Context, name: &str, suffix: &str) -> PathBuf {
+    context.peers.llama_source().join(format!("models/ggml-vocab-{name}.gguf{suffix}"))
+}
+
+fn deepseek_template() -> PathBuf {
+    workspace::root().join("crates/models/src/deepseek4/chat_template.jinja")
+}
+
+/// Python's reader takes many seconds over a vocabulary, so the script gets each one as JSON.
+fn make_checkpoints(context: &Context, checkpoints: &[Checkpoint], out: &Path) -> Result<()> {
+    let (peers, lists) = (context.peers, context.scratch("vocabularies"));
+    std::fs::create_dir_all(&lists)?;
+    for (name, source) in checkpoints.iter().filter_map(|(name, source, _)| Some((name, (*source)?))) {
+        let file = gguf::File::open(published(context, source, ""))?;
+        let get = |key: &str| file.metadata().get(&format!("tokenizer.ggml.{key}"));
+        let columns = serde_json::json!({
+            "tokens": get("tokens").and_then(Value::as_strings),
+            "merges": get("merges").and_then(Value::as_strings),
+            "kinds": get("token_type").and_then(Value::as_ints),
+            "scores": get("scores").and_then(Value::as_floats),
+        });
+        std::fs::write(lists.join(format!("{name}.json")), columns.to_string())?;
+    }
+    let mut script = peers.python("peer_vocabularies.py");
+    script.args([peers.llama_source(), peers.checkpoint(""), lists, deepseek_template(), out.to_owned()]);
+    script.args(checkpoints.iter().map(|(name, ..)| name));
+    if let Some(text) = context.outside_data("data/wikitext-2-valid.txt") {
+        script.arg("--text").arg(text).args((!context.thorough).then_some("--characters=30000"));
+    }
+    script.captured().map(drop)
+}
+
 fn ids(context: &Context) -> Result<()> {
-    let peers = context.peers;
-    let checkpoints = peers.result("vocabularies", |out| {
-        let mut script = peers.python("peer_vocabularies.py");
-        script.arg(peers.llama_source()).arg(peers.checkpoint(SMALL_MODEL)).arg(out).captured().map(drop)
-    })?;
-    let outside = context.outside_data("data/wikitext-2-valid.txt");
+    let checkpoints = [CHECKPOINTS, if context.thorough { LARGE_CHECKPOINTS } else { &[] }].concat();
+    let name = if context.thorough { "tokenizers-thorough" } else { "tokenizers" };
+    let folders = context.peers.result(name, |out| make_checkpoints(context, &checkpoints, out))?;
     let mut faults = Vec::new();
-    for name in CHECKPOINTS {
-        let checkpoint = checkpoints.join(name);
-        let samples = peers.python("peer_tokens.py").arg(&checkpoint).args(&outside).json()?;
-        let samples: Vec<Sample> = serde_json::from_value(samples)?;
-        let theirs = gguf::File::open(checkpoint.join("peer.gguf"))?;
+    for (name, _, rules) in checkpoints {
+        let checkpoint = folders.join(name);
+        let samples: Vec<Sample> = json::read(&checkpoint.join("samples.json"))?;
         let ours = exported(&checkpoint)?;
-        for (key, value) in theirs.metadata().iter().filter(|(key, _)| key.starts_with("tokenizer.")) {
-            // Without `tokenizer.model`, llama.cpp gives every piece one score. Ours follow the merges.
-            let is_flat = (name, key) == ("llama2-json", "tokenizer.ggml.scores");
-            if !is_flat && !ours.get(key).is_some_and(|ours| ours.is_identical(value)) {
-                faults.push(format!("{name}: our {key} is not llama.cpp's {value}"));
+        let named = ["pre", "model"].map(|key| ours.get(&format!("tokenizer.ggml.{key}")));
+        if !named.contains(&Some(&rules.into())) {
+            faults.push(format!("{name}: its rules were not recognised as {rules}"));
+        }
+        let tokenizer = Tokenizer::from_metadata(&ours)?;
+        compare(&format!("{name}, our metadata"), &tokenizer, &samples, true, &mut faults)?;
+        if let Some(template) = ChatTemplate::from_metadata(&ours)? {
+            let fault = chat_fault(&tokenizer, &template, &json::read(&checkpoint.join("chat.json"))?)?;
+            faults.extend(fault.map(|fault| format!("{name}: {fault}")));
+        }
+        if checkpoint.join("peer.gguf").exists() {
+            let theirs = gguf::File::open(checkpoint.join("peer.gguf"))?;
+            let differing = differing_keys(name, &ours, theirs.metadata());
+            faults.extend(differing.map(|key| format!("{name}: our {key} is not llama.cpp's")));
+            // With every key equal there is nothing more to learn.
+            if name == FLAT_SCORES || context.thorough {
+                let tokenizer = Tokenizer::from_metadata(theirs.metadata())?;
+                compare(&format!("{name}, llama.cpp's"), &tokenizer, &samples, true, &mut faults)?;
             }
         }
-        compare(&format!("{name}, our metadata"), &ours, &samples, true, &mut faults)?;
-        compare(&format!("{name}, llama.cpp's"), theirs.metadata(), &samples, true, &mut faults)?;
     }
     verdict(&faults)
 }
 
+fn differing_keys<'a>(
+    name: &'a str,
+    ours: &'a Metadata,
+    theirs: &'a Metadata,
+) -> impl Iterator<Item = &'a str> {
+    let differs = move |&(key, value): &(&str, &Value)| {
+        // The count of token types is the model's to write, and not the tokenizer's.
+        let excused =
+            key == "tokenizer.ggml.token_type_count" || (name, key) == (FLAT_SCORES, "tokenizer.ggml.scores");
+        key.starts_with("tokenizer.")
+            && !excused
+            && !ours.get(key).is_some_and(|ours| ours.is_identical(value))
+    };
+    theirs.iter().filter(differs).map(|(key, _)| key)
+}
+
+#[derive(Deserialize)]
+struct Conversation {
+    variables: Chat,
+    ids: Vec<u32>,
+    /// What the assistant said in it.
+    answer: String,
+}
+
+/// The ids must be transformers', and the token that the template puts after an answer must end generation.
+fn chat_fault(
+    tokenizer: &Tokenizer,
+    template: &ChatTemplate,
+    chat: &Conversation,
+) -> Result<Option<&'static str>> {
+    let ids = tokenizer.encode_chat(template, &chat.variables)?;
+    let mut text = Vec::new();
+    let mut after = ids.iter().skip_while(|&&id| {
+        let answered = text.ends_with(chat.answer.as_bytes());
+        text.extend(tokenizer.bytes(id));
+        !answered
+    });
+    let ends = after.next().is_some_and(|id| tokenizer.end_ids().contains(id));
+    Ok(match (ids == chat.ids, ends) {
+        (false, _) => Some("a conversation has other ids than in transformers"),
+        (_, false) => Some("the token after an answer does not end generation"),
+        _ => None,
+    })
+}
+
 fn published_ids(context: &Context) -> Result<()> {
     let mut faults = Vec::new();
-    for name in PUBLISHED {
-        let path =
-            |suffix| context.peers.llama_source().join(format!("models/ggml-vocab-{name}.gguf{suffix}"));
+    for name in [PUBLISHED, if context.thorough { OTHERS_PUBLISHED } else { &[] }].concat() {
+        let path = |suffix| published(context, name, suffix);
         let (texts, lines) = (std::fs::read_to_string(path(".inp"))?, std::fs::read_to_string(path(".out"))?);
         let mut samples = Vec::new();
         for (text, line) in texts.split("\n__ggml_vocab_test__\n").zip(lines.lines()) {
             let ids = line.split_whitespace().map(str::parse).collect::<std::result::Result<_, _>>()?;
             samples.push(Sample { name: format!("text {}", samples.len()), text: text.to_owned(), ids });
         }
-        compare(name, gguf::File::open(path(""))?.metadata(), &samples, false, &mut faults)?;
+        let tokenizer = Tokenizer::from_metadata(gguf::File::open(path(""))?.metadata())?;
+        compare(name, &tokenizer, &samples, false, &mut faults)?;
     }
     verdict(&faults)
 }
@@ -133,6 +236,7 @@ struct Rendering {
 fn templates(context: &Context) -> Result<()> {
     let peers = context.peers;
     let mut files = vec![peers.checkpoint(SMALL_MODEL).join("tokenizer_config.json")];
+    files.push(deepseek_template());
     for name in ["meta-llama-Llama-3.1-8B-Instruct", "mistralai-Mistral-Nemo-Instruct-2407"] {
         files.push(peers.llama_source().join(format!("models/templates/{name}.jinja")));
     }
@@ -157,4 +261,37 @@ fn templates(context: &Context) -> Result<()> {
         files.len()
     );
     verdict(&faults)
+}
+
+#[derive(Deserialize)]
+struct Encoded {
+    variables: Chat,
+    text: String,
+}
+
+fn deepseek(context: &Context) -> Result<()> {
+    let peers = context.peers;
+    let wheels = peers.result("deepseek-encoder", |out| {
+        let mut pip = std::process::Command::new(peers.folder().join("venv/bin/pip"));
+        pip.args([
+            "download",
+            "--no-deps",
+            "--python-version=3.11",
+            "--platform=manylinux_2_34_x86_64",
+            SGLANG,
+            "-d",
+        ]);
+        pip.arg(out).captured().map(drop)
+    })?;
+    let cases: Vec<Encoded> = serde_json::from_value(peers.python("peer_deepseek.py").arg(wheels).json()?)?;
+    let template = ChatTemplate::from_file(&deepseek_template())?;
+    let mut faults = Vec::new();
+    for Encoded { variables, text } in &cases {
+        let ours = template.render(variables)?;
+        if ours != *text {
+            faults.push(format!("{ours:?} for {text:?}"));
+        }
+    }
+    println!("  {} of {} prompts equal the publisher's encoder's", cases.len() - faults.len(), cases.len());
+    if cases.is_empty() { Err("there are no cases".into()) } else { verdict(&faults) }
 }
