@@ -3,32 +3,46 @@
 use std::sync::{Mutex, PoisonError};
 
 use hf2q_convert::{Progress, Report, Stage};
-use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
 const TEMPLATE: &str = "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
 /// Smaller files are done before a line about them could be read.
 const WORTH_A_LINE: u64 = 8 << 20;
+/// The status of a process that Ctrl-C has ended.
+const INTERRUPTED: i32 = 130;
 
-/// Runs `work`, and shows what it reports. No bar outlives it.
+/// Makes Ctrl-C remove the files that are being written, before it ends the process.
+pub fn tidy_on_interrupt() {
+    // This fails only where Ctrl-C is ignored, as in a script's background job, and then it must stay so.
+    let _ = ctrlc::try_set_handler(|| {
+        hf2q_formats::atomic::remove_unfinished();
+        std::process::exit(INTERRUPTED);
+    });
+}
+
+/// Runs `work`, and shows what it reports, with a bar for each stage under way. No bar outlives it.
 pub fn shown<T>(work: impl FnOnce(Report) -> T) -> T {
-    let current = Mutex::new(None);
+    let display = MultiProgress::new();
+    let bars = Mutex::new(Vec::<(Stage, ProgressBar)>::new());
     work(&|progress| {
-        let mut current = current.lock().unwrap_or_else(PoisonError::into_inner);
-        if progress.done < progress.total {
-            current.get_or_insert_with(|| start(progress)).set_position(progress.done);
+        let mut bars = bars.lock().unwrap_or_else(PoisonError::into_inner);
+        if progress.done >= progress.total {
+            bars.retain(|(stage, _)| *stage != progress.stage);
+        } else if let Some((_, bar)) = bars.iter().find(|(stage, _)| *stage == progress.stage) {
+            bar.set_position(progress.done);
         } else {
-            *current = None;
+            bars.push((progress.stage, start(&display, progress)));
         }
     })
 }
 
-fn start(Progress { stage, name, done, total }: Progress) -> ProgressBar {
+fn start(display: &MultiProgress, Progress { stage, name, done, total }: Progress) -> ProgressBar {
     let verb = match stage {
         Stage::Download => "downloading",
         Stage::Convert => "converting to",
     };
     let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
-    let bar = ProgressBar::new(total).with_style(style).with_message(format!("{verb} {name}"));
+    let bar = display.add(ProgressBar::new(total).with_style(style).with_message(format!("{verb} {name}")));
     if bar.is_hidden() && total >= WORTH_A_LINE {
         tracing::info!("{verb} {name} ({})", HumanBytes(total));
     }

@@ -1,0 +1,126 @@
+//! `hf2q gguf-patch`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use hf2q_engine::ChatTemplate;
+use hf2q_formats::gguf::patch::Patch;
+use hf2q_formats::gguf::{Metadata, Value};
+
+use super::info::brief;
+use crate::failure::{Failure, Outcome};
+use crate::{input, output, progress};
+
+const TEMPLATE: &str = "tokenizer.chat_template";
+
+/// Change a GGUF file's metadata, and leave its tensors as they are
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  hf2q gguf-patch model.gguf --set tokenizer.ggml.eos_token_id=2 --chat-template fixed.jinja"
+)]
+#[command(group = clap::ArgGroup::new("changes").required(true).multiple(true))]
+pub struct Args {
+    /// A GGUF file, or the first of a split set
+    file: PathBuf,
+
+    /// Set a key, in the type that it has. KEY:TYPE=VALUE names a type, such as u32, f32, bool, string
+    /// or [i32]; an array is JSON
+    #[arg(long, value_name = "KEY=VALUE", group = "changes", value_parser = assignment)]
+    set: Vec<Assignment>,
+
+    /// Remove a key
+    #[arg(long, value_name = "KEY", group = "changes")]
+    remove: Vec<String>,
+
+    /// Use this Jinja file as the chat template
+    #[arg(long, value_name = "FILE", group = "changes")]
+    chat_template: Option<PathBuf>,
+
+    /// The file to write, or a folder for it [default: FILE itself, which is replaced in one step]
+    #[arg(long, short, value_name = "PATH")]
+    output: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+struct Assignment {
+    key: String,
+    type_name: Option<String>,
+    text: String,
+}
+
+fn assignment(argument: &str) -> Result<Assignment, String> {
+    let (left, text) = argument.split_once('=').ok_or("write it as KEY=VALUE or KEY:TYPE=VALUE")?;
+    let (key, type_name) = left.rsplit_once(':').map_or((left, None), |(key, name)| (key, Some(name.trim())));
+    if let Some(name) = type_name {
+        let item = name.strip_prefix('[').and_then(|name| name.strip_suffix(']')).unwrap_or(name);
+        if !Value::TYPE_NAMES.iter().any(|known| known.eq_ignore_ascii_case(item)) {
+            let known = Value::TYPE_NAMES.join(", ");
+            return Err(format!("`{name}` is not a type. Use one of {known}, or one of them in brackets"));
+        }
+    }
+    Ok(Assignment { key: key.trim().into(), type_name: type_name.map(str::to_owned), text: text.into() })
+}
+
+impl Assignment {
+    fn value(&self, metadata: &Metadata) -> Result<Value, Failure> {
+        let Assignment { key, type_name, text } = self;
+        let Some(type_name) = type_name.as_deref().or(metadata.get(key).map(Value::type_name)) else {
+            // Readers refuse a number where they expect a name, and names such as `1.5` are common.
+            let is_label = ["general.name", "general.version"].contains(&key.as_str());
+            return Ok(if is_label { text.as_str().into() } else { Value::guess(text) });
+        };
+        Value::parse(type_name, text).ok_or_else(|| {
+            Failure::usage(format!(
+                "`{key}` has type {type_name}, which cannot hold {text:?}. Give another value, or another type \
+                 as `{key}:TYPE=VALUE`"
+            ))
+        })
+    }
+}
+
+fn changes<'a>(args: &'a Args, metadata: &Metadata) -> Result<Vec<(&'a str, Option<Value>)>, Failure> {
+    let mut changes = Vec::new();
+    for key in &args.remove {
+        if metadata.get(key).is_none() {
+            let file = args.file.display();
+            return Err(Failure::new(format!("{file} has no key `{key}`. `hf2q info` lists its keys")));
+        }
+        changes.push((key.as_str(), None));
+    }
+    for assignment in &args.set {
+        changes.push((assignment.key.as_str(), Some(assignment.value(metadata)?)));
+    }
+    if let Some(path) = &args.chat_template {
+        let source = input::text_file(path)?;
+        if source.trim().is_empty() {
+            return Err(Failure::new(format!("{} is empty. Name a Jinja template", path.display())));
+        }
+        ChatTemplate::new(&source).map_err(|error| Failure::new(format!("{}: {error}", path.display())))?;
+        changes.push((TEMPLATE, Some(source.into())));
+    }
+    Ok(changes)
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let mut patch = Patch::open(&args.file)?;
+    let mut notes = Vec::new();
+    for (key, value) in changes(args, patch.metadata())? {
+        notes.push(match (patch.metadata().get(key), &value) {
+            (_, None) => format!("removed {key}"),
+            (None, Some(new)) => format!("added {key}: {} {}", new.type_name(), brief(new)),
+            (Some(old), Some(new)) => format!("changed {key}: {} to {}", brief(old), brief(new)),
+        });
+        patch.change(key, value).map_err(Failure::usage)?;
+    }
+    let target = match &args.output {
+        Some(folder) if folder.is_dir() || folder.to_string_lossy().ends_with(std::path::is_separator) => {
+            folder.join(args.file.file_name().unwrap_or_default())
+        }
+        other => other.as_ref().unwrap_or(&args.file).clone(),
+    };
+    progress::tidy_on_interrupt();
+    let written = patch.write(&target)?;
+    notes.iter().for_each(|note| tracing::info!("{note}"));
+    output::line(written.display())?;
+    Ok(ExitCode::SUCCESS)
+}
