@@ -2,7 +2,25 @@
 
 use std::ops::Range;
 
-use crate::{Error, Graph, Op, PAGE_ROWS, PlanLimits, Rows, StateLayout};
+use crate::{Key, LogShape, PAGE_ROWS, Rows, Weight};
+
+/// Where a sequence's state is.
+#[derive(Clone, Copy, Debug)]
+pub struct Seat<'a> {
+    /// From the sequence's start. They must also cover the rows to come.
+    pub pages: &'a [u32],
+    /// As many, if any log has a window. Those behind every window may hold any page's number.
+    pub window_pages: &'a [u32],
+    pub folds: FoldSlots,
+}
+
+/// A step reads each fold in one slot and writes all of it to another, so that it can be run again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FoldSlots {
+    /// Not read by a step that starts its sequence, which begins with zeros.
+    pub from: u32,
+    pub to: u32,
+}
 
 /// Consecutive rows of one sequence.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,12 +31,24 @@ pub struct Segment {
     pub first_index: usize,
     /// The sequence's pages from its start, as a range of [`Batch::pages`].
     pub pages: Range<usize>,
+    pub window_pages: Range<usize>,
+    pub folds: FoldSlots,
 }
 
 impl Segment {
     /// The index in the sequence's state of a row of the batch.
     pub fn index_of(&self, row: usize) -> usize {
         self.first_index + (row - self.rows.start)
+    }
+
+    /// The sequence's length after the step.
+    pub fn end_index(&self) -> usize {
+        self.first_index.saturating_add(self.rows.len())
+    }
+
+    /// The sequence's pages in a log, as a range of [`Batch::pages`].
+    pub fn pages_in(&self, log: LogShape) -> Range<usize> {
+        if log.window.is_some() { self.window_pages.clone() } else { self.pages.clone() }
     }
 }
 
@@ -27,8 +57,9 @@ impl Segment {
 pub struct Batch {
     tokens: Vec<u32>,
     positions: Vec<u32>,
-    ready_rows: Vec<u32>,
-    ready_values: Vec<f32>,
+    token_types: Vec<u32>,
+    pub(crate) ready_rows: Vec<u32>,
+    pub(crate) ready_values: Vec<f32>,
     outputs: Vec<u32>,
     segments: Vec<Segment>,
     pages: Vec<u32>,
@@ -38,6 +69,7 @@ impl Batch {
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.positions.clear();
+        self.token_types.clear();
         self.ready_rows.clear();
         self.ready_values.clear();
         self.outputs.clear();
@@ -45,11 +77,19 @@ impl Batch {
         self.pages.clear();
     }
 
-    /// Starts the rows of a sequence that holds `first_index` entries. `pages` must also cover the rows to come.
+    /// Starts the rows of a sequence that holds `first_index` rows.
+    pub fn begin_seated(&mut self, first_index: usize, seat: Seat) {
+        let [pages, window_pages] = [seat.pages, seat.window_pages].map(|list| {
+            self.pages.extend_from_slice(list);
+            self.pages.len() - list.len()..self.pages.len()
+        });
+        let rows = self.tokens.len()..self.tokens.len();
+        self.segments.push(Segment { rows, first_index, pages, window_pages, folds: seat.folds });
+    }
+
+    /// [`Batch::begin_seated`], for a graph with neither windows nor folds.
     pub fn begin_sequence(&mut self, first_index: usize, pages: &[u32]) {
-        let (row, page) = (self.tokens.len(), self.pages.len());
-        self.segments.push(Segment { rows: row..row, first_index, pages: page..page + pages.len() });
-        self.pages.extend_from_slice(pages);
+        self.begin_seated(first_index, Seat { pages, window_pages: &[], folds: FoldSlots::default() });
     }
 
     /// Adds a row to the sequence last begun. `position` turns its rope, and need not be its index.
@@ -60,6 +100,12 @@ impl Batch {
         }
         self.tokens.push(token);
         self.positions.push(position);
+        self.token_types.push(0);
+    }
+
+    /// Gives the last row a token type other than 0.
+    pub fn set_token_type(&mut self, token_type: u32) {
+        *self.token_types.last_mut().expect("there is a row") = token_type;
     }
 
     /// Adds a row that is already embedded. Its token is 0.
@@ -82,6 +128,10 @@ impl Batch {
 
     pub fn positions(&self) -> &[u32] {
         &self.positions
+    }
+
+    pub fn token_types(&self) -> &[u32] {
+        &self.token_types
     }
 
     /// The embedding of `row`, if it came ready.
@@ -109,69 +159,37 @@ impl Batch {
         &self.pages[segment.pages.clone()]
     }
 
+    pub fn pages_in(&self, segment: &Segment, log: LogShape) -> &[u32] {
+        &self.pages[segment.pages_in(log)]
+    }
+
+    /// The segment that holds a row.
+    pub fn segment_of(&self, row: usize) -> &Segment {
+        &self.segments[self.segments.partition_point(|segment| segment.rows.end <= row)]
+    }
+
+    /// Writes the value of a `Lookup` node for one row.
+    pub fn look_up(&self, row: usize, table: &Weight, key: Key, values: &mut [f32]) {
+        let found = match key {
+            Key::Token => self.tokens[row] as usize,
+            Key::Position => self.positions[row] as usize,
+            Key::TokenType => self.token_types[row] as usize,
+            Key::Phase => self.segment_of(row).index_of(row) % table.rows(),
+        };
+        table.decode_row(found, values);
+    }
+
     /// Where a row's entry goes: its page times [`PAGE_ROWS`], plus its place in the page.
     pub fn slot_of(&self, segment: &Segment, index: usize) -> usize {
         self.pages_of(segment)[index / PAGE_ROWS] as usize * PAGE_ROWS + index % PAGE_ROWS
     }
 
     /// Writes the value of an `Embed` node for one row.
-    pub fn embed(&self, row: usize, table: Option<&crate::Weight>, values: &mut [f32]) {
+    pub fn embed(&self, row: usize, table: Option<&Weight>, values: &mut [f32]) {
         match (self.ready(row), table) {
             (Some(ready), _) => values.copy_from_slice(ready),
             (None, Some(table)) => table.decode_row(self.tokens[row] as usize, values),
             (None, None) => unreachable!("BatchRules refuses a token where there is no table"),
-        }
-    }
-}
-
-/// What a plan can take. Kernels index without checks of their own, so every step passes these first.
-#[derive(Clone, Debug)]
-pub struct BatchRules {
-    limits: PlanLimits,
-    pages: usize,
-    input_width: usize,
-    vocabulary: Option<usize>,
-}
-
-impl BatchRules {
-    pub fn new(graph: &Graph, layout: &StateLayout, limits: PlanLimits) -> Result<Self, Error> {
-        if !layout.logs.starts_with(graph.logs()) {
-            return Err(Error::ForeignState);
-        }
-        let mut inputs = graph.nodes().iter().filter_map(|node| match &node.op {
-            Op::Embed { table } => Some((node.width, table.as_ref().map(crate::Weight::rows))),
-            _ => None,
-        });
-        let (Some((input_width, vocabulary)), None) = (inputs.next(), inputs.next()) else {
-            return Err(Error::Unsupported("a graph without exactly one input".to_owned()));
-        };
-        Ok(Self { limits, pages: layout.pages, input_width, vocabulary })
-    }
-
-    pub fn check(&self, batch: &Batch) -> Result<(), Error> {
-        let within = |what, found, most| {
-            if found <= most { Ok(()) } else { Err(Error::TooMany { what, found, most }) }
-        };
-        let require = |holds, fault| if holds { Ok(()) } else { Err(Error::BadBatch(fault)) };
-        within("rows", batch.tokens.len(), self.limits.rows)?;
-        within("output rows", batch.outputs.len(), self.limits.outputs)?;
-        within("sequences", batch.segments.len(), self.limits.sequences)?;
-        require(!batch.tokens.is_empty(), "it has no rows")?;
-        require(batch.pages.iter().all(|&page| (page as usize) < self.pages), "a page is outside the state")?;
-        for segment in &batch.segments {
-            within("pages in a sequence", segment.pages.len(), self.pages)?;
-            require(!segment.rows.is_empty(), "a sequence has no rows")?;
-            let end = segment.first_index.saturating_add(segment.rows.len());
-            require(end <= segment.pages.len() * PAGE_ROWS, "a sequence's pages do not cover its rows")?;
-        }
-        let ready = batch.ready_rows.len();
-        require(batch.ready_values.len() == ready * self.input_width, "a ready row has the wrong width")?;
-        let Some(vocabulary) = self.vocabulary else {
-            return require(ready == batch.tokens.len(), "this graph takes only ready rows");
-        };
-        match batch.tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            Some(&token) => Err(Error::UnknownToken { token, vocabulary }),
-            None => Ok(()),
         }
     }
 }

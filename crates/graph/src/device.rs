@@ -1,9 +1,10 @@
 //! What the engine asks of a processor or a GPU.
 
 use std::fmt::Display;
+use std::iter::zip;
 use std::sync::Arc;
 
-use crate::{Batch, Graph, KvType, LogShape, Rows, State, StateLayout, Tap};
+use crate::{Batch, Graph, KvType, LogShape, Rows, State, StateLayout, Tap, first_maximum};
 
 /// Displays as a short description, such as `cpu (avx2, 8 threads)`.
 pub trait Device: Display + Send + Sync {
@@ -25,8 +26,17 @@ pub trait Device: Display + Send + Sync {
 pub trait Plan: Send {
     /// Runs one step and returns the graph's output, row after row.
     ///
-    /// It writes only the entries of the batch's own rows, so a step that failed can be run again.
+    /// It writes only its own rows' entries and its spare fold slots, so a step that failed can be run again.
     fn run(&mut self, batch: &Batch) -> Result<&[f32], Error>;
+
+    /// Runs one step, and puts the index of each output row's [`first_maximum`] in `choices`. A device with
+    /// its own memory chooses there, so that the rows need not come back.
+    fn run_greedy(&mut self, batch: &Batch, choices: &mut [u32]) -> Result<(), Error> {
+        let output = self.run(batch)?;
+        let width = (output.len() / choices.len().max(1)).max(1);
+        zip(choices, output.chunks(width)).for_each(|(choice, row)| *choice = first_maximum(row));
+        Ok(())
+    }
 
     /// The tapped value in the last step, row after row.
     fn tap(&mut self, tap: Tap) -> Result<&[f32], Error>;

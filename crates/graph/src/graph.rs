@@ -12,7 +12,11 @@ pub enum Tap {
     Embedding,
     /// The rows as they leave a layer. A graph is cut between devices at these.
     Block(usize),
+    /// A value inside a layer.
+    Stage(usize, &'static str),
     Named(&'static str),
+    /// A value that [`Graph::with_matmul_inputs`] has tapped.
+    Value(usize),
 }
 
 impl fmt::Display for Tap {
@@ -20,6 +24,8 @@ impl fmt::Display for Tap {
         match self {
             Self::Embedding => f.write_str("embedding"),
             Self::Block(layer) => write!(f, "block_{layer}"),
+            Self::Stage(layer, name) => write!(f, "block_{layer}_{name}"),
+            Self::Value(number) => write!(f, "value_{number}"),
             Self::Named(name) => f.write_str(name),
         }
     }
@@ -29,6 +35,7 @@ impl fmt::Display for Tap {
 pub struct Graph {
     pub(crate) nodes: Vec<Node>,
     pub(crate) logs: Vec<LogShape>,
+    pub(crate) folds: Vec<usize>,
     pub(crate) taps: Vec<(Tap, ValueId)>,
     pub(crate) output: ValueId,
 }
@@ -44,6 +51,11 @@ impl Graph {
 
     pub fn logs(&self) -> &[LogShape] {
         &self.logs
+    }
+
+    /// The f32 values in each fold.
+    pub fn folds(&self) -> &[usize] {
+        &self.folds
     }
 
     /// The log that a `Log` node stands for, such as the one that an `Attend` node reads.
@@ -87,7 +99,7 @@ impl Graph {
         let mut seen = HashSet::new();
         self.nodes
             .iter()
-            .filter_map(|node| node.op.weight())
+            .flat_map(|node| node.op.weights())
             .filter(move |weight| seen.insert(weight.identity()))
     }
 
@@ -97,6 +109,8 @@ impl Graph {
 
     /// Whether every weight is f32, so that the whole pass should be.
     pub fn is_f32(&self) -> bool {
-        self.weights().all(|weight| weight.ty() == hf2q_quant::BlockType::F32)
+        // A table of experts' numbers holds integers.
+        let computed = self.nodes.iter().filter(|node| !matches!(node.op, Op::Lookup { .. }));
+        computed.flat_map(|node| node.op.weights()).all(|weight| weight.ty() == hf2q_quant::BlockType::F32)
     }
 }

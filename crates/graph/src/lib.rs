@@ -9,21 +9,30 @@ mod buffers;
 mod builder;
 pub mod check;
 mod device;
+mod function;
 mod graph;
 mod interpreter;
 mod op;
+mod parameters;
 mod rewrite;
 mod rope;
+mod rules;
 mod state;
 mod weight;
 
-pub use batch::{Batch, BatchRules, Segment};
+pub use batch::{Batch, FoldSlots, Seat, Segment};
 pub use buffers::{Access, Buffers};
-pub use builder::{Builder, Log, Value};
+pub use builder::{Builder, Compressed, Log, Route, Shares, Value};
 pub use device::{Device, Error, Plan, PlanLimits, host_memory};
+pub use function::{Activation, Function, first_maximum};
 pub use graph::{Graph, Tap};
 pub use interpreter::Interpreter;
-pub use op::{Activation, Attention, Mask, Node, Op, Rows, ValueId};
+pub use op::{Node, Op, Rows, ValueId};
+pub use parameters::{
+    Attention, Compression, DeltaRule, HyperConnection, Key, LatentAttention, Mask, Routing, Score,
+};
+pub use rewrite::MatmulInput;
 pub use rope::{Pairs, Rope};
-pub use state::{KvType, LogId, LogShape, PAGE_ROWS, State, StateLayout, own_state};
+pub use rules::BatchRules;
+pub use state::{FoldId, KvType, LogId, LogShape, PAGE_ROWS, State, StateLayout, own_state};
 pub use weight::{PackedWeights, Weight, WeightBytes};

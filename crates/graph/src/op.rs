@@ -1,9 +1,14 @@
 //! The operations. A value is a matrix of f32 with a row for each row of the step.
-//! Invariant: a node's inputs come before it, and only `Log` changes anything but its own value.
+//! Invariant: a node's inputs come before it, and only `Log` and the operations with a fold change
+//! anything but their own value.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{LogId, Rope, Weight};
+use crate::{
+    Activation, Attention, Compression, DeltaRule, FoldId, Function, HyperConnection, Key, LatentAttention,
+    LogId, Rope, Routing, Weight,
+};
 
 /// The value that a node computes, which is also the node's index in its graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -30,8 +35,19 @@ pub enum Op {
     Embed {
         table: Option<Weight>,
     },
+    /// A row of `table`, which stays on the host: see [`Batch::look_up`](crate::Batch::look_up).
+    Lookup {
+        table: Weight,
+        key: Key,
+    },
     /// `x / sqrt(mean(x²) + eps) * gain`, over each run of as many channels as `gain` has.
     RmsNorm {
+        x: ValueId,
+        gain: Weight,
+        eps: f32,
+    },
+    /// `RmsNorm` of the whole row less its mean.
+    LayerNorm {
         x: ValueId,
         gain: Weight,
         eps: f32,
@@ -56,6 +72,78 @@ pub enum Op {
         a: ValueId,
         b: ValueId,
     },
+    Map {
+        x: ValueId,
+        function: Function,
+    },
+    /// These channels of each run of `run` channels.
+    Slice {
+        x: ValueId,
+        run: usize,
+        channels: Range<usize>,
+    },
+    /// The channels of `a`, then those of `b`.
+    Concat {
+        a: ValueId,
+        b: ValueId,
+    },
+    /// Cuts `x` into runs as wide as the result, and sums them. Run `i` counts `shares[first_share + i]` times.
+    Mix {
+        x: ValueId,
+        shares: ValueId,
+        first_share: usize,
+    },
+    /// The numbers of the chosen experts, then their shares. If `fixed` is given it holds the numbers, each
+    /// of which is clamped to those that exist.
+    Route {
+        logits: ValueId,
+        fixed: Option<ValueId>,
+        routing: Routing,
+    },
+    /// For each expert of a `route` in turn, an input times the transpose of that expert's rows of `weight`.
+    /// `x` is one input for all of them, or one for each.
+    RoutedMatmul {
+        x: ValueId,
+        route: ValueId,
+        weight: Weight,
+        experts: usize,
+    },
+    /// Multiplies each chosen expert's run of `x` by that expert's entry in `scales`.
+    ExpertScale {
+        x: ValueId,
+        route: ValueId,
+        scales: Weight,
+    },
+    /// `silu(Σ taps[channel][i] · x[row - (n - 1) + i])` for `n` taps, with zeros before a sequence's start.
+    /// The fold holds the last `n - 1` rows.
+    Conv {
+        x: ValueId,
+        taps: Weight,
+        fold: FoldId,
+    },
+    Delta {
+        qkv: ValueId,
+        alpha: ValueId,
+        beta: ValueId,
+        rule: DeltaRule,
+        fold: FoldId,
+    },
+    Compress {
+        values: ValueId,
+        scores: ValueId,
+        compression: Compression,
+    },
+    /// The shares of a [`HyperConnection`].
+    HyperShares {
+        logits: ValueId,
+        connection: HyperConnection,
+    },
+    /// Stream `j` becomes `write[j]·update + Σ carry[i][j]·stream i`, by the shares of a `HyperShares`.
+    HyperWrite {
+        streams: ValueId,
+        update: ValueId,
+        shares: ValueId,
+    },
     /// Turns each head by the row's position.
     Rope {
         x: ValueId,
@@ -64,6 +152,7 @@ pub enum Op {
     },
     /// Stores each row's keys and values at its index in its sequence's pages, rounded to the
     /// state's type. With nothing to append, it names a log that another graph writes. It has no width.
+    /// A log with a stride stores only the rows that end a block, and a latent log only the keys.
     Log {
         log: LogId,
         append: Option<(ValueId, ValueId)>,
@@ -74,42 +163,27 @@ pub enum Op {
         log: ValueId,
         attention: Attention,
     },
+    /// One softmax over a window of `recent`, and over the entries of `compressed` whose blocks have ended
+    /// by this row: all of them, or those that a `Select` has `chosen`.
+    AttendLatent {
+        q: ValueId,
+        recent: ValueId,
+        compressed: Option<ValueId>,
+        chosen: Option<ValueId>,
+        attention: LatentAttention,
+    },
+    /// Scores the entries of a latent log whose blocks have ended by this row, by `Σ shares[h]·relu(q[h]·entry)`
+    /// over the heads. The result is the numbers of the best, as many as it is wide, in rising order. A tie goes to
+    /// the lower number. If there are too few entries, -1 follows them.
+    Select {
+        q: ValueId,
+        shares: ValueId,
+        log: ValueId,
+    },
     /// Keeps the rows whose output is wanted.
     OutputRows {
         x: ValueId,
     },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Activation {
-    Silu,
-}
-
-/// Query head `i` reads the log's head `i / (heads / log heads)`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Attention {
-    pub heads: usize,
-    /// Multiplies each score.
-    pub scale: f32,
-    pub mask: Mask,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Mask {
-    /// A row sees itself and everything before it.
-    Causal,
-    /// A row sees this many entries, ending with itself.
-    Window(usize),
-}
-
-impl Mask {
-    /// The first index in its sequence that the row at `index` sees.
-    pub fn first_seen(self, index: usize) -> usize {
-        match self {
-            Self::Causal => 0,
-            Self::Window(entries) => (index + 1).saturating_sub(entries),
-        }
-    }
 }
 
 impl Op {
@@ -119,27 +193,76 @@ impl Op {
 
     pub(crate) fn inputs_mut(&mut self) -> Vec<&mut ValueId> {
         match self {
-            Self::Embed { .. } | Self::Log { append: None, .. } => vec![],
+            Self::Embed { .. } | Self::Lookup { .. } | Self::Log { append: None, .. } => vec![],
             Self::RmsNorm { x, .. }
+            | Self::LayerNorm { x, .. }
             | Self::Matmul { x, .. }
             | Self::Bias { x, .. }
+            | Self::Map { x, .. }
+            | Self::Slice { x, .. }
+            | Self::Conv { x, .. }
+            | Self::HyperShares { logits: x, .. }
             | Self::Rope { x, .. }
             | Self::OutputRows { x } => vec![x],
             Self::Gated { gate: a, up: b, .. }
             | Self::Add { a, b }
+            | Self::Concat { a, b }
+            | Self::Mix { x: a, shares: b, .. }
+            | Self::RoutedMatmul { x: a, route: b, .. }
+            | Self::ExpertScale { x: a, route: b, .. }
+            | Self::Compress { values: a, scores: b, .. }
             | Self::Log { append: Some((a, b)), .. }
             | Self::Attend { q: a, log: b, .. } => vec![a, b],
+            Self::Delta { qkv: a, alpha: b, beta: c, .. }
+            | Self::HyperWrite { streams: a, update: b, shares: c }
+            | Self::Select { q: a, shares: b, log: c } => vec![a, b, c],
+            Self::Route { logits, fixed, .. } => [logits].into_iter().chain(fixed).collect(),
+            Self::AttendLatent { q, recent, compressed, chosen, .. } => {
+                [q, recent].into_iter().chain(compressed).chain(chosen).collect()
+            }
         }
     }
 
+    /// The first of [`Op::weights`].
     pub fn weight(&self) -> Option<&Weight> {
+        self.weights().first().copied()
+    }
+
+    pub fn weights(&self) -> Vec<&Weight> {
         match self {
-            Self::Embed { table } => table.as_ref(),
-            Self::RmsNorm { gain: weight, .. }
+            Self::Embed { table } => table.iter().collect(),
+            Self::Lookup { table: weight, .. }
+            | Self::RmsNorm { gain: weight, .. }
+            | Self::LayerNorm { gain: weight, .. }
             | Self::Matmul { weight, .. }
-            | Self::Bias { bias: weight, .. } => Some(weight),
+            | Self::RoutedMatmul { weight, .. }
+            | Self::ExpertScale { scales: weight, .. }
+            | Self::Conv { taps: weight, .. }
+            | Self::Bias { bias: weight, .. } => vec![weight],
+            Self::Route { routing, .. } => routing.bias.iter().chain(&routing.expert_scales).collect(),
+            Self::Delta { rule, .. } => vec![&rule.decay_rate, &rule.decay_bias],
+            Self::HyperShares { connection, .. } => vec![&connection.scales, &connection.base],
+            Self::AttendLatent { attention, .. } => vec![&attention.sinks],
+            _ => vec![],
+        }
+    }
+
+    pub(crate) fn fold_mut(&mut self) -> Option<&mut FoldId> {
+        match self {
+            Self::Conv { fold, .. } | Self::Delta { fold, .. } => Some(fold),
+            Self::Compress { compression, .. } => Some(&mut compression.fold),
             _ => None,
         }
+    }
+
+    pub fn writes_state(&self) -> bool {
+        matches!(
+            self,
+            Self::Log { append: Some(_), .. }
+                | Self::Conv { .. }
+                | Self::Delta { .. }
+                | Self::Compress { .. }
+        )
     }
 
     /// Whether a row of the result needs only that row of the inputs, and not its place in the step.
@@ -147,10 +270,20 @@ impl Op {
         matches!(
             self,
             Self::RmsNorm { .. }
+                | Self::LayerNorm { .. }
                 | Self::Matmul { .. }
                 | Self::Bias { .. }
                 | Self::Gated { .. }
                 | Self::Add { .. }
+                | Self::Map { .. }
+                | Self::Slice { .. }
+                | Self::Concat { .. }
+                | Self::Mix { .. }
+                | Self::Route { .. }
+                | Self::RoutedMatmul { .. }
+                | Self::ExpertScale { .. }
+                | Self::HyperShares { .. }
+                | Self::HyperWrite { .. }
         )
     }
 }

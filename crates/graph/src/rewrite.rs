@@ -3,7 +3,20 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::{Graph, LogId, Node, Op, Rows, Tap, ValueId};
+use crate::{FoldId, Graph, LogId, Node, Op, Rows, Tap, ValueId, Weight};
+
+/// Where to read what a weight multiplies.
+#[derive(Clone, Debug)]
+pub struct MatmulInput {
+    /// Slices of one tensor share its name, and each is listed.
+    pub weight: Weight,
+    /// A row holds one run of the weight's columns, or one for each chosen expert.
+    pub input: Tap,
+    /// 1 for a plain matrix.
+    pub experts: usize,
+    /// A row holds the numbers of its experts, and then as many shares.
+    pub route: Option<Tap>,
+}
 
 impl Graph {
     /// The graph with only the `wanted` taps, and only the work that they, the output and the state
@@ -13,9 +26,34 @@ impl Graph {
         Self { taps, ..self.clone() }.pruned()
     }
 
+    /// The graph with a tap on what each `wanted` weight multiplies, and no others.
+    pub fn with_matmul_inputs(&self, wanted: impl Fn(&Weight) -> bool) -> (Self, Vec<MatmulInput>) {
+        let mut tapped = Self { taps: Vec::new(), ..self.clone() };
+        let mut tap = |id: ValueId| {
+            if tapped.tapped(Tap::Value(id.0)).is_none() {
+                tapped.taps.push((Tap::Value(id.0), id));
+            }
+            Tap::Value(id.0)
+        };
+        let mut inputs = Vec::new();
+        for node in &self.nodes {
+            let (x, weight, experts, route) = match &node.op {
+                Op::Matmul { x, weight } => (x, weight, 1, None),
+                Op::RoutedMatmul { x, route, weight, experts } => (x, weight, *experts, Some(*route)),
+                _ => continue,
+            };
+            if wanted(weight) {
+                let (input, route) = (tap(*x), route.map(&mut tap));
+                inputs.push(MatmulInput { weight: weight.clone(), input, experts, route });
+            }
+        }
+        (tapped.pruned(), inputs)
+    }
+
     /// These layers alone, with a state of their own. Unless they are the first, they take every row
     /// as a ready embedding; unless they are the last, their output is every row of the last of them.
-    /// `None` if the range is empty or goes past the graph's [`Tap::Block`]s.
+    /// `None` if the range is empty, goes past the graph's [`Tap::Block`]s, or needs more of the layers
+    /// before it than their last rows.
     pub fn layers(&self, layers: Range<usize>) -> Option<Self> {
         let block = |layer| self.tapped(Tap::Block(layer));
         let end = block(layers.clone().next_back()?)?;
@@ -34,16 +72,21 @@ impl Graph {
         let inside = first..=part.output.0;
         part.taps.retain(|(_, id)| inside.contains(&id.0));
         part.logs.clear();
+        part.folds.clear();
         for (index, node) in part.nodes.iter_mut().enumerate() {
-            let Op::Log { log, append } = &mut node.op else { continue };
-            if inside.contains(&index) {
+            if !inside.contains(&index) && node.op.writes_state() {
+                // Pruning drops this stand-in, unless the range depends on state outside it.
+                node.op = Op::Embed { table: None };
+            } else if let Some(fold) = node.op.fold_mut() {
+                part.folds.push(self.folds[fold.0]);
+                *fold = FoldId(part.folds.len() - 1);
+            } else if let Op::Log { log, .. } = &mut node.op {
                 part.logs.push(self.logs[log.0]);
                 *log = LogId(part.logs.len() - 1);
-            } else {
-                *append = None;
             }
         }
-        Some(part.pruned())
+        let part = part.pruned();
+        (part.nodes.iter().filter(|node| matches!(node.op, Op::Embed { .. })).count() == 1).then_some(part)
     }
 
     /// The rows of each value that something reads, if any.
@@ -53,7 +96,7 @@ impl Graph {
             needed[id.0] = Some(self.node(id).rows);
         }
         for (index, node) in self.nodes.iter().enumerate().rev() {
-            if matches!(node.op, Op::Log { append: Some(_), .. }) {
+            if node.op.writes_state() {
                 needed[index] = Some(Rows::All);
             }
             let Some(rows) = &mut needed[index] else { continue };
@@ -93,6 +136,6 @@ impl Graph {
         }
         let new_id = |id: ValueId| moved[&(id, self.node(id).rows)];
         let taps = self.taps.iter().map(|&(tap, id)| (tap, new_id(id))).collect();
-        Self { nodes, logs: self.logs.clone(), taps, output: new_id(self.output) }
+        Self { nodes, logs: self.logs.clone(), folds: self.folds.clone(), taps, output: new_id(self.output) }
     }
 }

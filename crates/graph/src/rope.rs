@@ -10,7 +10,7 @@ pub enum Pairs {
     Halves,
 }
 
-/// Turns the first `2 * frequencies.len()` channels of each head, and leaves the rest alone.
+/// Turns `2 * frequencies.len()` channels of each head, and leaves the rest alone.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     pub pairs: Pairs,
@@ -18,6 +18,10 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// Multiplies both cosine and sine. It is 1 except under YaRN.
     pub gain: f32,
+    /// Where in a head the turned channels start. It is even.
+    pub first_channel: usize,
+    /// A row is turned as if it were this many positions earlier.
+    pub lag: u32,
 }
 
 impl Rope {
@@ -27,20 +31,32 @@ impl Rope {
             let exponent = (2 * pair) as f32 / channels as f32;
             1.0 / f64::from(base).powf(f64::from(exponent)) as f32
         };
-        Self { pairs, frequencies: (0..channels / 2).map(frequency).collect(), gain: 1.0 }
+        Self {
+            pairs,
+            frequencies: (0..channels / 2).map(frequency).collect(),
+            gain: 1.0,
+            first_channel: 0,
+            lag: 0,
+        }
+    }
+
+    /// The rope that turns back by as much.
+    pub fn reversed(&self) -> Self {
+        Self { frequencies: self.frequencies.iter().map(|frequency| -frequency).collect(), ..self.clone() }
     }
 
     pub fn channels_of(&self, pair: usize) -> (usize, usize) {
-        match self.pairs {
+        let (a, b) = match self.pairs {
             Pairs::Adjacent => (2 * pair, 2 * pair + 1),
             Pairs::Halves => (pair, pair + self.frequencies.len()),
-        }
+        };
+        (self.first_channel + a, self.first_channel + b)
     }
 
     /// Writes `[cos, sin]` for each pair at `position`.
     pub fn turns(&self, position: u32, turns: &mut [[f32; 2]]) {
         for (turn, frequency) in turns.iter_mut().zip(&self.frequencies) {
-            let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
+            let (sin, cos) = f64::from(position.saturating_sub(self.lag) as f32 * frequency).sin_cos();
             *turn = [cos as f32 * self.gain, sin as f32 * self.gain];
         }
     }

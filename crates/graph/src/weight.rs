@@ -23,10 +23,25 @@ impl WeightBytes for Vec<u8> {
     }
 }
 
+struct Part {
+    whole: Weight,
+    bytes: Range<usize>,
+}
+
+impl WeightBytes for Part {
+    fn bytes(&self) -> &[u8] {
+        &self.whole.bytes()[self.bytes.clone()]
+    }
+
+    fn release(&self, range: Range<usize>) {
+        self.whole.0.bytes.release(self.bytes.start + range.start..self.bytes.start + range.end);
+    }
+}
+
 /// A matrix of `rows` outputs by `columns` inputs, row after row. A vector has one row.
 /// Clones are the same weight, and share their packed form on a device.
 #[derive(Clone)]
-pub struct Weight(Arc<Stored>);
+pub struct Weight(Arc<Stored>, Arc<[f32]>);
 
 struct Stored {
     identity: u64,
@@ -45,7 +60,10 @@ impl Weight {
         assert!(columns.is_multiple_of(ty.block_len()), "{name}: {columns} columns of {ty}");
         assert_eq!(bytes.bytes().len(), rows * ty.row_bytes(columns), "{name}: bytes of {shape:?}");
         let identity = NEXT_IDENTITY.fetch_add(1, Ordering::Relaxed);
-        Self(Arc::new(Stored { identity, name: name.to_owned(), ty, shape, bytes: Box::new(bytes) }))
+        Self(
+            Arc::new(Stored { identity, name: name.to_owned(), ty, shape, bytes: Box::new(bytes) }),
+            Arc::default(),
+        )
     }
 
     /// Encodes `values` as a weight that owns its bytes.
@@ -53,6 +71,28 @@ impl Weight {
         let mut bytes = vec![0; shape[0] * ty.row_bytes(shape[1])];
         ty.encode(values, &mut bytes);
         Self::new(name, ty, shape, bytes)
+    }
+
+    /// Some of the rows, as a weight of the same name over the same bytes.
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        let bytes = rows.start * self.row_bytes()..rows.end * self.row_bytes();
+        let part = Part { whole: self.clone(), bytes };
+        Self::new(self.name(), self.ty(), [rows.len(), self.columns()], part).with_factors(self.factors())
+    }
+
+    /// Adds the global scale that NVFP4 and FP8 files keep beside a matrix: one, or one for each expert. The
+    /// builder applies it to each product, so devices and [`Weight::decode`] see only the stored blocks.
+    pub fn with_factors(self, factors: &[f32]) -> Self {
+        Self(self.0, factors.into())
+    }
+
+    pub(crate) fn factors(&self) -> &[f32] {
+        &self.1
+    }
+
+    pub(crate) fn factor(&self) -> f32 {
+        assert!(self.1.len() <= 1, "{self:?} has a factor for each expert");
+        self.1.first().copied().unwrap_or(1.0)
     }
 
     pub fn name(&self) -> &str {

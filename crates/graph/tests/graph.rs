@@ -2,12 +2,12 @@ use hf2q_graph::check::{self, Trial};
 use hf2q_graph::{
     Access, Batch, Buffers, Device, Error, Graph, Interpreter, KvType, Mask, Op, Pairs, Rope, Rows, Tap,
 };
-use hf2q_graph::{PlanLimits, ValueId, Weight};
+use hf2q_graph::{FoldSlots, PlanLimits, Seat, ValueId, Weight};
 use hf2q_quant::BlockType;
 
 fn run_rows(graph: &Graph, rows: &[&[f32]]) -> Vec<f32> {
     let mut batch = Batch::default();
-    batch.begin_sequence(0, &[0]);
+    batch.begin_seated(0, Seat { pages: &[0], window_pages: &[0], folds: FoldSlots { from: 0, to: 1 } });
     for (position, row) in rows.iter().enumerate() {
         batch.push_ready(row, position as u32, true);
     }
@@ -17,7 +17,8 @@ fn run_rows(graph: &Graph, rows: &[&[f32]]) -> Vec<f32> {
 #[test]
 fn the_interpreter_gives_values_worked_out_from_the_formulas() {
     let weight = |shape, values: &[f32]| Weight::encode("w", BlockType::F32, shape, values);
-    let quarter_turn = |pairs| Rope { pairs, frequencies: vec![std::f32::consts::FRAC_PI_2, 0.0], gain: 1.0 };
+    let quarter_turn =
+        |pairs| Rope { frequencies: vec![std::f32::consts::FRAC_PI_2, 0.0], ..Rope::new(pairs, 4, 1.0) };
     let attention = |mask| {
         Graph::build(|g| {
             let x = g.input(1);
@@ -110,7 +111,7 @@ fn a_bad_batch_is_refused_before_it_runs() {
         Interpreter.plan(&graph, &state, PlanLimits { rows: 2, outputs: 1, sequences: 1 }).unwrap();
     let mut refusal = |first_index, pages: &[u32], tokens: &[u32], output| {
         let mut batch = Batch::default();
-        batch.begin_sequence(first_index, pages);
+        batch.begin_seated(first_index, Seat { pages, window_pages: &[0], folds: FoldSlots::default() });
         tokens.iter().for_each(|&token| batch.push_token(token, 0, output));
         plan.run(&batch).unwrap_err()
     };
@@ -120,4 +121,62 @@ fn a_bad_batch_is_refused_before_it_runs() {
     assert!(matches!(refusal(0, &[40], &[1], true), Error::BadBatch(_)));
     assert!(matches!(refusal(63, &[0], &[1, 2], false), Error::BadBatch(_)));
     assert!(matches!(refusal(0, &[0], &[], false), Error::BadBatch(_)));
+}
+
+#[test]
+fn the_interpreter_gives_a_row_the_same_bits_however_its_sequence_is_cut() {
+    for graph in [check::hybrid(), check::sparse()] {
+        let run =
+            |steps: &[Vec<usize>]| Trial::new(&Interpreter, &graph, KvType::F32).unwrap().run(steps).unwrap();
+        let whole = run(&[vec![150, 9]]);
+        assert!(whole.concat().iter().all(|x| x.is_finite()));
+        assert_eq!(whole, run(&[vec![1, 2], vec![2], vec![63, 7], vec![1], vec![83]]));
+    }
+}
+
+#[test]
+fn a_log_has_a_window_only_if_all_its_readers_do() {
+    let window = |masks: [Mask; 2]| {
+        let graph = Graph::build(|g| {
+            let x = g.input(1);
+            let log = g.log(x, x);
+            x.attend(log, masks[0]) + x.attend(log, masks[1])
+        });
+        graph.logs()[0].window
+    };
+    assert_eq!(window([Mask::Window(5), Mask::Window(9)]), Some(9));
+    assert_eq!(window([Mask::Window(5), Mask::Causal]), None);
+}
+
+#[test]
+fn a_range_of_layers_cannot_read_a_log_outside_it() {
+    let graph = Graph::build(|g| {
+        let x = g.input(1);
+        let log = g.log(x, x);
+        (0..2).fold(x, |x, layer| x.attend(log, Mask::Causal).tapped(Tap::Block(layer)))
+    });
+    assert!(graph.layers(0..1).is_some() && graph.layers(1..2).is_none());
+    assert_eq!(check::hybrid().layers(1..2).unwrap().folds(), []);
+}
+
+#[test]
+fn what_a_weight_multiplies_can_be_read_for_every_row() {
+    let (graph, inputs) = check::hybrid().with_matmul_inputs(|weight| weight.rows() == 40 * 64);
+    let mut trial = Trial::new(&Interpreter, &graph, KvType::F32).unwrap();
+    let batch = trial.next_batch(&[5], |_| false);
+    trial.plan().run(&batch).unwrap();
+    assert_eq!(inputs.len(), 2);
+    for input in inputs {
+        assert_eq!(trial.plan().tap(input.input).unwrap().len(), 5 * 4 * 32);
+        assert_eq!(trial.plan().tap(input.route.unwrap()).unwrap().len(), 5 * 2 * 4);
+    }
+}
+
+#[test]
+fn every_case_runs_and_has_a_result_worth_comparing() {
+    for case in check::operation_cases() {
+        let mut trial = Trial::new(&Interpreter, &case.graph, case.kv_type).unwrap();
+        let results = trial.run(&case.steps).unwrap().concat();
+        assert!(results.iter().all(|x| x.is_finite()) && results.iter().any(|&x| x != 0.0), "{}", case.name);
+    }
 }

@@ -111,7 +111,7 @@ struct AppendHead<'a, E> {
 impl<E: Stored> Kernel for AppendHead<'_, E> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let LogShape { heads, key_dim, value_dim } = self.shape;
+        let LogShape { heads, key_dim, value_dim, .. } = self.shape;
         for segment in self.batch.segments() {
             for row in segment.rows.clone() {
                 let slot = self.batch.slot_of(segment, segment.index_of(row));

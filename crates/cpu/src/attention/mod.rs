@@ -124,7 +124,7 @@ impl<E: Stored> Kernel for Typed<'_, E> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let Item { attention, log, head, rows, first_index, pages, queries, output, scratch } = self.0;
-        let LogShape { heads, key_dim, value_dim } = log.shape;
+        let LogShape { heads, key_dim, value_dim, .. } = log.shape;
         let group = attention.heads / heads;
         let (count, value_runs) = (rows.len() * group, value_dim.div_ceil(LANES));
         // Where a query is among the heads of all rows.

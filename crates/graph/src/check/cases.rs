@@ -3,6 +3,7 @@
 use hf2q_quant::BlockType;
 
 use super::Random;
+use super::layers::{expert_case, layer_cases};
 use crate::{Activation, Builder, Graph, KvType, Mask, Pairs, Rope, Tap, Value};
 
 pub struct Case {
@@ -16,21 +17,21 @@ pub struct Case {
 }
 
 /// Sums in f32, in any order.
-const F32_SUMS: f64 = 1e-10;
+pub(super) const F32_SUMS: f64 = 1e-10;
 /// A device may round operands to 16 bits, unless all weights and the state are f32.
-const HALF_OPERANDS: f64 = 2e-6;
+pub(super) const HALF_OPERANDS: f64 = 2e-6;
 /// Rounding a normal input to 8 bits in runs of 256 costs about 5e-5.
 const INT8_INPUTS: f64 = 1.5e-4;
 
-fn matmul_tolerance(ty: BlockType) -> f64 {
+pub(super) fn matmul_tolerance(ty: BlockType) -> f64 {
     match ty {
         BlockType::F32 => F32_SUMS,
-        ty if ty.is_float() => HALF_OPERANDS,
+        BlockType::F16 | BlockType::BF16 | BlockType::F8E4M3 => HALF_OPERANDS,
         _ => INT8_INPUTS,
     }
 }
 
-fn case(
+pub(super) fn case(
     name: String,
     tolerance: f64,
     forward: impl for<'g> FnOnce(&'g Builder, &mut Random) -> Value<'g>,
@@ -38,7 +39,7 @@ fn case(
     case_of(name, tolerance, Graph::build(|g| forward(g, &mut Random::new(7))))
 }
 
-fn case_of(name: String, tolerance: f64, graph: Graph) -> Case {
+pub(super) fn case_of(name: String, tolerance: f64, graph: Graph) -> Case {
     // Decode, each size of a few rows, the largest exact step, and two tiled steps with ragged edges.
     let steps =
         [vec![1], vec![2], vec![1, 2], vec![2, 1, 1], vec![7], vec![9, 7], vec![17], vec![40, 1, 26]].into();
@@ -46,9 +47,14 @@ fn case_of(name: String, tolerance: f64, graph: Graph) -> Case {
 }
 
 pub fn cases() -> Vec<Case> {
+    operation_cases().into_iter().chain(BlockType::ALL.into_iter().flat_map(weight_cases)).collect()
+}
+
+/// The cases that are not repeated for each block type.
+pub fn operation_cases() -> Vec<Case> {
     let mut cases = row_cases();
-    cases.extend(BlockType::ALL.into_iter().flat_map(weight_cases));
     cases.extend(KvType::ALL.into_iter().flat_map(attention_cases));
+    cases.extend(layer_cases());
     // Rounding the interpreter's own inputs to 8 bits moves this decoder by 1.0e-3 in runs of 32, and
     // by 2.7e-3 in runs of 256.
     for (ty, kv_type, tolerance) in [
@@ -90,10 +96,14 @@ fn row_cases() -> Vec<Case> {
             g.input(192).heads(3).rope(&rope)
         }));
     }
+    let last_channels = Rope { first_channel: 48, lag: 3, ..Rope::new(Pairs::Adjacent, 16, 1e4) }.reversed();
+    cases.push(case("rope, backwards over the last channels".into(), F32_SUMS, |g, _| {
+        g.input(192).heads(3).rope(&last_channels)
+    }));
     cases
 }
 
-fn weight_cases(ty: BlockType) -> Vec<Case> {
+pub fn weight_cases(ty: BlockType) -> Vec<Case> {
     let tolerance = matmul_tolerance(ty);
     let odd_width = if ty.is_float() { 74 } else { 3 * ty.block_len() };
     let shapes = [("whole tiles", [128, 256]), ("ragged tiles", [37, odd_width]), ("long rows", [18, 2304])];
@@ -111,6 +121,7 @@ fn weight_cases(ty: BlockType) -> Vec<Case> {
         let x = g.input(256).rms_norm(&r.vector(256), 1e-5);
         x.matmul(&r.matrix(ty, [72, 256])).gate(Activation::Silu, x.matmul(&r.matrix(ty, [72, 256])))
     }));
+    cases.push(expert_case(ty));
     cases
 }
 
@@ -122,6 +133,9 @@ fn attention_cases(kv_type: KvType) -> Vec<Case> {
         ("a group larger than a tile, of odd size", [10, 1, 20], Mask::Causal),
         ("a window inside a page", [4, 2, 32], Mask::Window(9)),
         ("a window over pages", [2, 1, 80], Mask::Window(100)),
+        ("the largest heads", [4, 1, 512], Mask::Causal),
+        ("large heads in a window", [2, 1, 256], Mask::Window(70)),
+        ("an encoder's", [3, 3, 32], Mask::Whole),
     ];
     let tolerance = if kv_type == KvType::F32 { F32_SUMS } else { HALF_OPERANDS };
     let attention = |(why, [heads, log_heads, dim], mask): (&str, [usize; 3], Mask)| {
@@ -130,12 +144,16 @@ fn attention_cases(kv_type: KvType) -> Vec<Case> {
             let mut project = |heads| x.matmul(&r.matrix(BlockType::F32, [heads * dim, 32])).heads(heads);
             project(heads).attend(g.log(project(log_heads), project(log_heads)), mask)
         });
-        // Prompts that end on, before and after a page's edge, then decoding beside a prompt and at depth.
-        let steps =
-            [vec![64, 63, 1], vec![1, 1, 1], vec![1, 2, 70, 5], vec![250], vec![1], vec![3, 1, 0, 9]].into();
-        Case { kv_type, steps, ..case }
+        Case { kv_type, steps: steps_over_pages(), ..case }
     };
     shapes.map(attention).into()
+}
+
+/// Prompts that end on, before and after a page's edge, then decoding beside a prompt, and at a depth
+/// where a window's pages are used again.
+pub(super) fn steps_over_pages() -> Vec<Vec<usize>> {
+    [vec![64, 63, 1], vec![1, 1, 1], vec![1, 2, 70, 5], vec![250], vec![1], vec![200], vec![3, 1, 0, 9]]
+        .into()
 }
 
 /// A decoder of three layers with every operation and a tied head, tapped after each layer.

@@ -2,18 +2,20 @@
 
 use hf2q_quant::BlockType;
 
-use super::{Random, Trial, decoder, nmse};
-use crate::{Batch, Device, Error, Graph, Interpreter, KvType, Mask, Tap};
+use super::{Random, Trial, decoder, hybrid, nmse, sparse};
+use crate::{Batch, Device, Error, FoldSlots, Graph, Interpreter, KvType, Mask, Seat, Tap};
 
 type Clause = fn(&dyn Device) -> Result<[Vec<f32>; 2], Error>;
 
 /// Checks each clause, in f32.
 pub fn contract(device: &dyn Device) -> Result<(), String> {
-    let clauses: [(&str, Clause); 4] = [
+    let clauses: [(&str, Clause); _] = [
         ("taps hold the interpreter's values", taps),
         ("some output rows are those of all", some_outputs),
         ("ranges of layers chain to the whole", layer_ranges),
         ("a graph reads another's state", shared_state),
+        ("a step with folds can be run again", repeated_step),
+        ("greedy choice takes the first maximum", greedy_choice),
     ];
     for (name, clause) in clauses {
         let [got, want] = clause(device).map_err(|error| format!("{name}, on {device}: {error}"))?;
@@ -72,7 +74,8 @@ fn layer_ranges(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
         let part = graph.layers(layer..layer + 1).ok_or(Error::NoSuchTap(Tap::Block(layer)))?;
         rows = trial(device, &part)?.plan().run(&batch)?.to_vec();
         batch = Batch::default();
-        batch.begin_sequence(0, first.pages());
+        let pages = first.pages_of(&first.segments()[0]);
+        batch.begin_seated(0, Seat { pages, window_pages: &[0], folds: FoldSlots::default() });
         for (row, &position) in rows.chunks(rows.len() / 6).zip(first.positions()) {
             batch.push_ready(row, position, true);
         }
@@ -95,4 +98,35 @@ fn shared_state(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
     };
     let want = run(&writer)?;
     Ok([run(&reader)?, want])
+}
+
+fn repeated_step(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
+    let mut runs = [Vec::new(), Vec::new()];
+    for graph in [hybrid(), sparse()] {
+        let mut trial = trial(device, &graph)?;
+        trial.run(&[vec![6, 2]])?;
+        let batch = trial.next_batch(&[3, 1], |_| true);
+        for run in &mut runs {
+            run.extend_from_slice(trial.plan().run(&batch)?);
+        }
+    }
+    Ok(runs)
+}
+
+fn greedy_choice(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
+    const WIDTH: usize = 3001;
+    let peaks: [&[usize]; 4] = [&[0, 1], &[3000], &[70, 1030, 2999], &[1029, 1030, 2050]];
+    let mut batch = Batch::default();
+    batch.begin_sequence(0, &[0]);
+    for peaks in peaks {
+        let row: Vec<f32> = (0..WIDTH).map(|at| if peaks.contains(&at) { -1.0 } else { -2.0 }).collect();
+        batch.push_ready(&row, 0, true);
+    }
+    batch.push_ready(&[f32::NEG_INFINITY; WIDTH], 0, true);
+    let mut choices = [0; 5];
+    trial(device, &Graph::build(|g| g.input(WIDTH).output_rows()))?
+        .plan()
+        .run_greedy(&batch, &mut choices)?;
+    let want = peaks.iter().map(|peaks| peaks[0] as f32).chain([-1.0]);
+    Ok([choices.map(|choice| choice as i32 as f32).into(), want.collect()])
 }

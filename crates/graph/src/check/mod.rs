@@ -2,16 +2,21 @@
 
 mod cases;
 mod contract;
+mod layers;
 mod random;
 
-pub use cases::{Case, cases, decoder};
+pub use cases::{Case, cases, decoder, operation_cases, weight_cases};
 pub use contract::contract;
+pub use layers::{hybrid, sparse};
 pub use random::Random;
 
 use std::iter::zip;
 use std::ops::Range;
 
-use crate::{Batch, Device, Error, Graph, Interpreter, KvType, Op, PAGE_ROWS, Plan, PlanLimits, StateLayout};
+use crate::{
+    Batch, Device, Error, FoldSlots, Graph, Interpreter, KvType, Op, PAGE_ROWS, Plan, PlanLimits, Seat,
+    StateLayout,
+};
 
 /// The squared error, as a share of the squared reference. NaN if either side holds one.
 pub fn nmse(got: &[f32], want: &[f32]) -> f64 {
@@ -46,7 +51,9 @@ pub struct Trial {
     input_width: usize,
     vocabulary: Option<usize>,
     output_width: usize,
+    window: Option<usize>,
     lengths: [usize; Self::SEQUENCES],
+    steps_taken: [u32; Self::SEQUENCES],
 }
 
 impl Trial {
@@ -55,7 +62,15 @@ impl Trial {
     pub const LIMITS: PlanLimits = PlanLimits { rows: 320, outputs: 320, sequences: Self::SEQUENCES };
 
     pub fn layout(graph: &Graph, kv_type: KvType) -> StateLayout {
-        StateLayout { logs: graph.logs().to_vec(), kv_type, pages: Self::SEQUENCES * Self::PAGES_EACH }
+        let empty = StateLayout::empty(graph, kv_type);
+        let window_pages = Self::SEQUENCES * empty.window().map_or(0, Self::window_pages_each);
+        let (pages, fold_slots) = (Self::SEQUENCES * Self::PAGES_EACH, 2 * Self::SEQUENCES);
+        StateLayout { pages, window_pages, fold_slots, ..empty }
+    }
+
+    /// As few as a window and a step can need, so that a long sequence uses them again.
+    fn window_pages_each(window: usize) -> usize {
+        (window + Self::LIMITS.rows).div_ceil(PAGE_ROWS) + 1
     }
 
     pub fn new(device: &dyn Device, graph: &Graph, kv_type: KvType) -> Result<Self, Error> {
@@ -72,7 +87,9 @@ impl Trial {
             input_width: input.width,
             vocabulary: input.op.weight().map(crate::Weight::rows),
             output_width: graph.node(graph.output()).width,
+            window: StateLayout::empty(graph, KvType::F32).window(),
             lengths: [0; Self::SEQUENCES],
+            steps_taken: [0; Self::SEQUENCES],
         }
     }
 
@@ -102,6 +119,7 @@ impl Trial {
             let first = self.lengths[sequence];
             self.lengths[sequence] += rows;
             self.push_rows(&mut batch, sequence, first..first + rows, &output);
+            self.steps_taken[sequence] += 1;
         }
         batch
     }
@@ -116,7 +134,15 @@ impl Trial {
         // Pages run backwards and interleave, and positions are not indices, so that neither can be assumed.
         let page = |nth| ((Self::PAGES_EACH - 1 - nth) * Self::SEQUENCES + sequence) as u32;
         let pages: Vec<u32> = (0..indices.end.div_ceil(PAGE_ROWS)).map(page).collect();
-        batch.begin_sequence(indices.start, &pages);
+        let window_page = |nth: usize, window| match (nth + 1) * PAGE_ROWS + window <= indices.start + 1 {
+            true => 0,
+            false => (nth % Self::window_pages_each(window) * Self::SEQUENCES + sequence) as u32,
+        };
+        let window_pages: Vec<u32> =
+            (0..pages.len()).filter_map(|nth| Some(window_page(nth, self.window?))).collect();
+        let [from, to] = [0, 1].map(|next| 2 * sequence as u32 + (self.steps_taken[sequence] + next) % 2);
+        let seat = Seat { pages: &pages, window_pages: &window_pages, folds: FoldSlots { from, to } };
+        batch.begin_seated(indices.start, seat);
         for index in indices {
             let mut random = Random::new((sequence << 32 | index) as u64);
             let position = (index + index / 5 + 30_000 * sequence) as u32;
@@ -126,6 +152,7 @@ impl Trial {
                 }
                 _ => batch.push_ready(&random.values(self.input_width, 1.0), position, output(index)),
             }
+            batch.set_token_type(index as u32 % 3 / 2);
         }
     }
 }

@@ -1,0 +1,119 @@
+//! Records a forward pass. The number of rows stays symbolic.
+//! A family validates its config and tensors first, so a mismatch of shapes here is a bug and panics.
+
+mod attention;
+mod experts;
+mod recurrent;
+mod rows;
+mod streams;
+
+use std::cell::RefCell;
+
+pub use attention::{Compressed, Log};
+pub use experts::Route;
+pub use streams::Shares;
+
+use crate::{Graph, Key, LogShape, Node, Op, Rows, Tap, ValueId, Weight};
+
+#[derive(Default)]
+pub struct Builder {
+    nodes: RefCell<Vec<Node>>,
+    logs: RefCell<Vec<LogShape>>,
+    folds: RefCell<Vec<usize>>,
+    taps: RefCell<Vec<(Tap, ValueId)>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Value<'g> {
+    builder: &'g Builder,
+    id: ValueId,
+    width: usize,
+    rows: Rows,
+    heads: usize,
+}
+
+impl Graph {
+    /// Records `forward`, whose result is the graph's output.
+    pub fn build(forward: impl for<'g> FnOnce(&'g Builder) -> Value<'g>) -> Self {
+        let builder = Builder::default();
+        let output = forward(&builder).id;
+        let Builder { nodes, logs, folds, taps } = builder;
+        let (nodes, mut logs) = (nodes.into_inner(), logs.into_inner());
+        attention::find_windows(&nodes, &mut logs);
+        Self { nodes, logs, folds: folds.into_inner(), taps: taps.into_inner(), output }
+    }
+}
+
+impl Builder {
+    /// The step's rows: each is its token's row of `table`, or a ready embedding.
+    pub fn embed(&self, table: &Weight) -> Value<'_> {
+        assert_eq!(table.factor(), 1.0, "ready rows would be scaled too");
+        self.push(Op::Embed { table: Some(table.clone()) }, table.columns(), Rows::All)
+    }
+
+    /// The step's rows, for a graph that takes only ready embeddings.
+    pub fn input(&self, width: usize) -> Value<'_> {
+        self.push(Op::Embed { table: None }, width, Rows::All)
+    }
+
+    pub fn look_up(&self, table: &Weight, key: Key) -> Value<'_> {
+        self.push(Op::Lookup { table: table.clone(), key }, table.columns(), Rows::All) * table.factor()
+    }
+
+    pub fn tap(&self, tap: Tap, value: Value) {
+        self.taps.borrow_mut().push((tap, value.id));
+    }
+
+    fn push(&self, op: Op, width: usize, rows: Rows) -> Value<'_> {
+        let mut nodes = self.nodes.borrow_mut();
+        nodes.push(Node { op, width, rows });
+        Value { builder: self, id: ValueId(nodes.len() - 1), width, rows, heads: 1 }
+    }
+}
+
+impl<'g> Value<'g> {
+    /// The same value, seen as `heads` equal runs of channels.
+    pub fn heads(self, heads: usize) -> Self {
+        assert!(heads > 0 && self.width.is_multiple_of(heads), "{heads} heads in {}", self.width);
+        Self { heads, ..self }
+    }
+
+    pub fn width(self) -> usize {
+        self.width
+    }
+
+    pub fn builder(self) -> &'g Builder {
+        self.builder
+    }
+
+    /// The same value, under a name.
+    pub fn tapped(self, tap: Tap) -> Self {
+        self.builder.tap(tap, self);
+        self
+    }
+
+    pub fn output_rows(self) -> Self {
+        assert_eq!(self.rows, Rows::All, "the output rows are already chosen");
+        self.builder.push(Op::OutputRows { x: self.id }, self.width, Rows::Output).heads(self.heads)
+    }
+
+    fn head_dim(self) -> usize {
+        self.width / self.heads
+    }
+
+    fn then(self, op: Op, width: usize) -> Self {
+        self.builder.push(op, width, self.rows)
+    }
+
+    fn same_shape(self, op: Op) -> Self {
+        self.then(op, self.width).heads(self.heads)
+    }
+
+    fn assert_shape(self, width: usize, rows: Rows) {
+        assert_eq!((self.width, self.rows), (width, rows), "the shape of an operand");
+    }
+}
+
+fn assert_vector(weight: &Weight, length: usize) {
+    assert_eq!([weight.rows(), weight.columns()], [1, length], "{weight:?}");
+}

@@ -1,0 +1,47 @@
+//! Operations that carry a fold from step to step.
+
+use super::{Builder, Value, assert_vector};
+use crate::{Compression, DeltaRule, FoldId, Op, Rows, Weight};
+
+impl Builder {
+    fn fold(&self, values: usize) -> FoldId {
+        let mut folds = self.folds.borrow_mut();
+        folds.push(values);
+        FoldId(folds.len() - 1)
+    }
+}
+
+impl Value<'_> {
+    /// A causal convolution of each channel with its row of `taps`, and then SiLU.
+    pub fn conv_silu(self, taps: &Weight) -> Self {
+        self.assert_shape(taps.rows(), Rows::All);
+        assert!(taps.columns() > 1, "{taps:?}");
+        let fold = self.builder.fold((taps.columns() - 1) * self.width);
+        self.same_shape(Op::Conv { x: self.id, taps: taps.clone(), fold })
+    }
+
+    /// `alpha` and `beta` come straight from their projections. The result has the value heads.
+    pub fn delta_rule(self, alpha: Self, beta: Self, rule: DeltaRule) -> Self {
+        let DeltaRule { key_heads, value_heads, key_dim, value_dim, .. } = rule;
+        assert!(value_heads.is_multiple_of(key_heads), "value heads divide among key heads");
+        self.assert_shape(2 * key_heads * key_dim + value_heads * value_dim, Rows::All);
+        [alpha, beta].iter().for_each(|gate| gate.assert_shape(value_heads, Rows::All));
+        [&rule.decay_rate, &rule.decay_bias].iter().for_each(|weight| assert_vector(weight, value_heads));
+        let fold = self.builder.fold(value_heads * key_dim * value_dim);
+        let op = Op::Delta { qkv: self.id, alpha: alpha.id, beta: beta.id, rule, fold };
+        self.then(op, value_heads * value_dim).heads(value_heads)
+    }
+
+    /// See [`Compression`].
+    pub fn compress(self, scores: Self, stride: usize, overlap: bool) -> Self {
+        assert!(stride > 1, "a block has several rows");
+        [self, scores].iter().for_each(|input| input.assert_shape(self.width, Rows::All));
+        let blocks = 1 + usize::from(overlap);
+        let fold = self.builder.fold((blocks * stride - 1) * 2 * self.width);
+        let compression = Compression { stride, overlap, fold };
+        self.then(
+            Op::Compress { values: self.id, scores: scores.id, compression },
+            self.heads(blocks).head_dim(),
+        )
+    }
+}

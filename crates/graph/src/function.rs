@@ -1,0 +1,64 @@
+//! Functions of one number. Their `apply` methods define them.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Activation {
+    Silu,
+    /// The exact form, with the error function.
+    Gelu,
+    GeluTanh,
+    Sigmoid,
+    Tanh,
+}
+
+impl Activation {
+    pub const ALL: [Self; 5] = [Self::Silu, Self::Gelu, Self::GeluTanh, Self::Sigmoid, Self::Tanh];
+
+    pub fn apply(self, x: f32) -> f32 {
+        let x = f64::from(x);
+        (match self {
+            Self::Silu => x * sigmoid(x),
+            Self::Gelu => 0.5 * x * (1.0 + libm::erf(x * FRAC_1_SQRT_2)),
+            Self::GeluTanh => 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()),
+            Self::Sigmoid => sigmoid(x),
+            Self::Tanh => x.tanh(),
+        }) as f32
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Function {
+    Activate(Activation),
+    Scale(f32),
+    /// `cap * tanh(x / cap)`.
+    SoftCap(f32),
+    /// Both ends are finite.
+    Clamp(f32, f32),
+}
+
+impl Function {
+    pub fn apply(self, x: f32) -> f32 {
+        match self {
+            Self::Activate(activation) => activation.apply(x),
+            Self::Scale(factor) => x * factor,
+            Self::SoftCap(cap) => cap * Activation::Tanh.apply(x / cap),
+            Self::Clamp(low, high) => x.max(low).min(high),
+        }
+    }
+}
+
+pub(crate) fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+pub(crate) fn softplus(x: f64) -> f64 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}
+
+/// The index of the first maximum. It is `u32::MAX` if there is nothing but NaN and minus infinity.
+pub fn first_maximum(values: &[f32]) -> u32 {
+    let highest = values.iter().fold(f32::NEG_INFINITY, |highest, &x| if x > highest { x } else { highest });
+    let first = values.iter().position(|&x| x == highest && x > f32::NEG_INFINITY);
+    first.map_or(u32::MAX, |index| index as u32)
+}

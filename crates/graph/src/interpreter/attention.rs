@@ -1,0 +1,125 @@
+//! Logs, and the operations that read them.
+
+use std::iter::zip;
+
+use half::f16;
+
+use super::{Kept, Step, dot, highest, softmax, weighted_sum};
+use crate::{Attention, Error, KvType, LatentAttention, LogId, Mask, ValueId};
+
+pub struct Entry {
+    keys: Vec<f32>,
+    values: Vec<f32>,
+}
+
+impl Step<'_> {
+    pub(super) fn append(&self, log: LogId, inputs: [ValueId; 2], kept: &mut Kept) {
+        let round = |&x: &f32| match self.kv_type {
+            KvType::F32 => x,
+            KvType::F16 => f16::from_f32(x.clamp(f16::MIN.to_f32(), f16::MAX.to_f32())).to_f32(),
+        };
+        let shape = self.graph.logs()[log.0];
+        for (row, index) in self.indices() {
+            let Some(entry) = shape.entry_of(index) else { continue };
+            let [keys, values] = inputs.map(|id| self.row(id, row).iter().map(round).collect());
+            let slot = shape.slot(self.batch.pages_in(self.batch.segment_of(row), shape), entry);
+            kept.entries.insert((log, slot), Entry { keys, values });
+        }
+    }
+
+    pub(super) fn attend(
+        &self,
+        q: ValueId,
+        log: ValueId,
+        attention: &Attention,
+        kept: &Kept,
+    ) -> Result<Vec<f32>, Error> {
+        let (_, shape) = self.graph.log_of(log);
+        let mut result = Vec::new();
+        for (row, index) in self.indices() {
+            let seen = attention.mask.seen(index, self.batch.segment_of(row).end_index());
+            let seen = self.entries(log, row, seen, kept)?;
+            for (head, query) in self.row(q, row).chunks(shape.key_dim).enumerate() {
+                let head = head / (attention.heads / shape.heads);
+                let scores = seen.iter().map(|entry| dot(query, &entry.keys[head * shape.key_dim..]));
+                let shares = softmax(scores.map(|score| score * f64::from(attention.scale)));
+                let values = seen.iter().map(|entry| &entry.values[head * shape.value_dim..]);
+                result.extend(weighted_sum(zip(shares, values), shape.value_dim));
+            }
+        }
+        Ok(result)
+    }
+
+    pub(super) fn attend_latent(
+        &self,
+        q: ValueId,
+        recent: ValueId,
+        compressed: Option<ValueId>,
+        chosen: Option<ValueId>,
+        attention: &LatentAttention,
+        kept: &Kept,
+    ) -> Result<Vec<f32>, Error> {
+        let (dim, sinks) = (self.graph.log_of(recent).1.key_dim, attention.sinks.decode());
+        let mut result = Vec::new();
+        for (row, index) in self.indices() {
+            let mut seen = self.entries(recent, row, Mask::Window(attention.window).seen(index, 0), kept)?;
+            if let Some(log) = compressed {
+                let is_chosen =
+                    |&entry: &usize| chosen.is_none_or(|ids| self.row(ids, row).contains(&(entry as f32)));
+                let ended = 0..self.graph.log_of(log).1.entries_at(index);
+                seen.extend(self.entries(log, row, ended.filter(is_chosen), kept)?);
+            }
+            for (query, &sink) in zip(self.row(q, row).chunks(dim), &sinks) {
+                let scores = seen.iter().map(|entry| dot(query, &entry.keys) * f64::from(attention.scale));
+                let shares = softmax(scores.chain([f64::from(sink)]));
+                result.extend(weighted_sum(zip(shares, seen.iter().map(|entry| &entry.keys[..])), dim));
+            }
+        }
+        Ok(result)
+    }
+
+    pub(super) fn select(
+        &self,
+        q: ValueId,
+        shares: ValueId,
+        log: ValueId,
+        most: usize,
+        kept: &Kept,
+    ) -> Result<Vec<f32>, Error> {
+        let (_, shape) = self.graph.log_of(log);
+        let mut result = Vec::new();
+        for (row, index) in self.indices() {
+            let score = |entry: &&Entry| {
+                let heads = zip(self.row(q, row).chunks(shape.key_dim), self.row(shares, row));
+                heads.map(|(query, &share)| f64::from(share) * dot(query, &entry.keys).max(0.0)).sum()
+            };
+            let scores: Vec<f64> =
+                self.entries(log, row, 0..shape.entries_at(index), kept)?.iter().map(score).collect();
+            let mut best = highest(&scores, most);
+            best.sort_unstable();
+            result.extend(best.into_iter().map(|entry| entry as f32));
+            result.resize((row + 1) * most, -1.0);
+        }
+        Ok(result)
+    }
+
+    /// Each row, with its index in its sequence.
+    fn indices(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.batch.segments().iter().flat_map(|segment| zip(segment.rows.clone(), segment.first_index..))
+    }
+
+    /// Some entries of the sequence that `row` is in.
+    fn entries<'k>(
+        &self,
+        log: ValueId,
+        row: usize,
+        numbers: impl Iterator<Item = usize>,
+        kept: &'k Kept,
+    ) -> Result<Vec<&'k Entry>, Error> {
+        let (log, shape) = self.graph.log_of(log);
+        let pages = self.batch.pages_in(self.batch.segment_of(row), shape);
+        let entries: Option<_> =
+            numbers.map(|entry| kept.entries.get(&(log, shape.slot(pages, entry)))).collect();
+        entries.ok_or(Error::BadBatch("a row attends to an entry that no step wrote"))
+    }
+}

@@ -1,0 +1,57 @@
+//! Routing, and the products of the experts that it chose.
+
+use std::iter::zip;
+
+use super::{highest, rows, softmax};
+use crate::function::{sigmoid, softplus};
+use crate::{Routing, Score, Weight};
+
+pub fn route(logits: &[f32], fixed: Option<&[f32]>, routing: &Routing) -> Vec<f32> {
+    let experts = logits.len();
+    let logits = logits.iter().map(|&logit| f64::from(logit));
+    let scores: Vec<f64> = match routing.score {
+        Score::Softmax => softmax(logits),
+        Score::Sigmoid => logits.map(sigmoid).collect(),
+        Score::SqrtSoftplus => logits.map(|logit| softplus(logit).sqrt()).collect(),
+    };
+    let or_all =
+        |weight: &Option<Weight>, value| weight.as_ref().map_or(vec![value; experts], Weight::decode);
+    let chosen = match fixed {
+        Some(numbers) => numbers.iter().map(|&number| (number as usize).min(experts - 1)).collect(),
+        None => {
+            let biased =
+                zip(&scores, or_all(&routing.bias, 0.0)).map(|(score, bias)| score + f64::from(bias));
+            highest(&biased.collect::<Vec<_>>(), routing.chosen)
+        }
+    };
+    let sum = chosen.iter().map(|&expert| scores[expert]).sum::<f64>() + f64::from(Routing::SUM_FLOOR);
+    let total = if routing.normalise { sum } else { 1.0 };
+    let own_scales = or_all(&routing.expert_scales, 1.0);
+    let shares =
+        chosen.iter().map(|&expert| (scores[expert] / total) as f32 * routing.scale * own_scales[expert]);
+    chosen.iter().map(|&expert| expert as f32).chain(shares).collect()
+}
+
+pub fn routed_matmul(x: &[f32], route: &[f32], chosen: usize, weight: &Weight, experts: usize) -> Vec<f32> {
+    let (columns, outputs) = (weight.columns(), weight.rows() / experts);
+    // A pick is one row's choice of one expert.
+    let picks: Vec<usize> =
+        route.chunks(2 * chosen).flat_map(|row| &row[..chosen]).map(|&n| n as usize).collect();
+    let picks_an_input = if x.len() == picks.len() * columns { 1 } else { chosen };
+    let mut result = vec![0.0; picks.len() * outputs];
+    for expert in 0..experts {
+        let own = || (0..picks.len()).filter(|&pick| picks[pick] == expert);
+        let inputs: Vec<f32> =
+            own().flat_map(|pick| &x[pick / picks_an_input * columns..][..columns]).copied().collect();
+        let products = rows::matmul(&inputs, &weight.slice(expert * outputs..(expert + 1) * outputs));
+        for (pick, product) in zip(own(), products.chunks(outputs)) {
+            result[pick * outputs..][..outputs].copy_from_slice(product);
+        }
+    }
+    result
+}
+
+pub fn scale(x: &[f32], route: &[f32], scales: &[f32]) -> Vec<f32> {
+    let runs = zip(x.chunks(x.len() / (route.len() / 2)), route);
+    runs.flat_map(|(run, &expert)| run.iter().map(move |x| x * scales[expert as usize])).collect()
+}

@@ -1,0 +1,213 @@
+//! The scalar interpreter, which defines each operation. It decodes weights to f32, sums in f64 and
+//! fuses nothing: it is there to be read and trusted, and every kernel is tested against it.
+
+mod attention;
+mod experts;
+mod recurrent;
+mod rows;
+mod streams;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::iter::zip;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use crate::{
+    Batch, BatchRules, Device, Error, FoldId, Graph, KvType, LogId, Node, Op, Plan, PlanLimits, State,
+    StateLayout, Tap, ValueId, host_memory, own_state,
+};
+
+pub struct Interpreter;
+
+impl fmt::Display for Interpreter {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("reference (scalar interpreter)")
+    }
+}
+
+impl Device for Interpreter {
+    fn memory(&self) -> u64 {
+        host_memory()
+    }
+
+    fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, Error> {
+        Ok(Arc::new(Store { layout: layout.clone(), kept: Mutex::default() }))
+    }
+
+    fn plan(
+        &self,
+        graph: &Graph,
+        state: &Arc<dyn State>,
+        limits: PlanLimits,
+    ) -> Result<Box<dyn Plan>, Error> {
+        let rules = BatchRules::new(graph, state.layout(), limits)?;
+        let values = vec![Vec::new(); graph.nodes().len()];
+        Ok(Box::new(Program { graph: graph.clone(), store: own_state(state)?, rules, values }))
+    }
+}
+
+struct Store {
+    layout: StateLayout,
+    kept: Mutex<Kept>,
+}
+
+/// Both by slot.
+#[derive(Default)]
+struct Kept {
+    entries: HashMap<(LogId, usize), attention::Entry>,
+    folds: HashMap<(FoldId, u32), Vec<f32>>,
+}
+
+impl State for Store {
+    fn layout(&self) -> &StateLayout {
+        &self.layout
+    }
+}
+
+struct Program {
+    graph: Graph,
+    store: Arc<Store>,
+    rules: BatchRules,
+    values: Vec<Vec<f32>>,
+}
+
+impl Plan for Program {
+    fn run(&mut self, batch: &Batch) -> Result<&[f32], Error> {
+        self.rules.check(batch)?;
+        let mut kept = self.store.kept.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut reads_left = self.graph.read_counts();
+        for (index, node) in self.graph.nodes().iter().enumerate() {
+            let step =
+                Step { graph: &self.graph, values: &self.values, batch, kv_type: self.store.layout.kv_type };
+            self.values[index] = step.evaluate(node, &mut kept)?;
+            for input in node.op.inputs() {
+                reads_left[input.0] -= 1;
+                if reads_left[input.0] == 0 {
+                    self.values[input.0] = Vec::new();
+                }
+            }
+        }
+        Ok(&self.values[self.graph.output().0])
+    }
+
+    fn tap(&mut self, tap: Tap) -> Result<&[f32], Error> {
+        Ok(&self.values[self.graph.tapped(tap).ok_or(Error::NoSuchTap(tap))?.0])
+    }
+}
+
+/// A step, with the values that it has computed so far.
+struct Step<'a> {
+    graph: &'a Graph,
+    values: &'a [Vec<f32>],
+    batch: &'a Batch,
+    kv_type: KvType,
+}
+
+impl Step<'_> {
+    fn evaluate(&self, node: &Node, kept: &mut Kept) -> Result<Vec<f32>, Error> {
+        let (batch, width) = (self.batch, node.width);
+        let value = |id: &ValueId| self.values[id.0].as_slice();
+        let each_row =
+            |result: &dyn Fn(usize) -> Vec<f32>| (0..batch.row_count(node.rows)).flat_map(result).collect();
+        let filled = |fill: &dyn Fn(usize, &mut [f32])| {
+            let mut rows = vec![0.0; batch.row_count(node.rows) * width];
+            rows.chunks_mut(width).enumerate().for_each(|(row, values)| fill(row, values));
+            rows
+        };
+        Ok(match &node.op {
+            Op::Embed { table } => filled(&|row, values| batch.embed(row, table.as_ref(), values)),
+            Op::Lookup { table, key } => filled(&|row, values| batch.look_up(row, table, *key, values)),
+            Op::RmsNorm { x, gain, eps } => rows::rms_norm(value(x), &gain.decode(), *eps),
+            Op::LayerNorm { x, gain, eps } => {
+                rows::rms_norm(&rows::centred(value(x), width), &gain.decode(), *eps)
+            }
+            Op::Matmul { x, weight } => rows::matmul(value(x), weight),
+            Op::Bias { x, bias } => zip(value(x), bias.decode().iter().cycle()).map(|(x, b)| x + b).collect(),
+            Op::Gated { gate, up, activation } => {
+                zip(value(gate), value(up)).map(|(&gate, up)| activation.apply(gate) * up).collect()
+            }
+            Op::Add { a, b } => zip(value(a), value(b)).map(|(a, b)| a + b).collect(),
+            Op::Map { x, function } => value(x).iter().map(|&x| function.apply(x)).collect(),
+            Op::Slice { x, run, channels } => {
+                value(x).chunks(*run).flat_map(|run| &run[channels.clone()]).copied().collect()
+            }
+            Op::Concat { a, b } => each_row(&|row| [self.row(*a, row), self.row(*b, row)].concat()),
+            Op::Mix { x, shares, first_share } => each_row(&|row| {
+                let shares = self.row(*shares, row)[*first_share..].iter().map(|&share| f64::from(share));
+                weighted_sum(zip(shares, self.row(*x, row).chunks(width)), width)
+            }),
+            Op::Route { logits, fixed, routing } => each_row(&|row| {
+                experts::route(self.row(*logits, row), fixed.map(|fixed| self.row(fixed, row)), routing)
+            }),
+            Op::RoutedMatmul { x, route, weight, experts } => experts::routed_matmul(
+                value(x),
+                value(route),
+                self.graph.node(*route).width / 2,
+                weight,
+                *experts,
+            ),
+            Op::ExpertScale { x, route, scales } => {
+                each_row(&|row| experts::scale(self.row(*x, row), self.row(*route, row), &scales.decode()))
+            }
+            Op::Conv { x, taps, fold } => self.conv(*x, taps, *fold, kept)?,
+            Op::Delta { qkv, alpha, beta, rule, fold } => {
+                self.delta([*qkv, *alpha, *beta], rule, *fold, kept)?
+            }
+            Op::Compress { values, scores, compression } => {
+                self.compress([*values, *scores], *compression, kept)?
+            }
+            Op::HyperShares { logits, connection } => {
+                each_row(&|row| streams::shares(self.row(*logits, row), connection))
+            }
+            Op::HyperWrite { streams, update, shares } => each_row(&|row| {
+                streams::write(self.row(*streams, row), self.row(*update, row), self.row(*shares, row))
+            }),
+            Op::Rope { x, head_dim, rope } => {
+                each_row(&|row| rows::rotate(self.row(*x, row), *head_dim, rope, batch.positions()[row]))
+            }
+            Op::Log { log, append } => {
+                append.iter().for_each(|&(keys, values)| self.append(*log, [keys, values], kept));
+                Vec::new()
+            }
+            Op::Attend { q, log, attention } => self.attend(*q, *log, attention, kept)?,
+            Op::AttendLatent { q, recent, compressed, chosen, attention } => {
+                self.attend_latent(*q, *recent, *compressed, *chosen, attention, kept)?
+            }
+            Op::Select { q, shares, log } => self.select(*q, *shares, *log, width, kept)?,
+            Op::OutputRows { x } => each_row(&|row| self.row(*x, batch.outputs()[row] as usize).to_vec()),
+        })
+    }
+
+    fn row(&self, id: ValueId, row: usize) -> &[f32] {
+        let width = self.graph.node(id).width;
+        &self.values[id.0][row * width..][..width]
+    }
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    zip(a, b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+fn weighted_sum<'a>(terms: impl Iterator<Item = (f64, &'a [f32])>, width: usize) -> Vec<f32> {
+    let mut sums = vec![0.0; width];
+    for (share, run) in terms {
+        zip(&mut sums, run).for_each(|(sum, &x)| *sum += share * f64::from(x));
+    }
+    sums.into_iter().map(|sum| sum as f32).collect()
+}
+
+fn softmax(scores: impl Iterator<Item = f64>) -> Vec<f64> {
+    let scores: Vec<f64> = scores.collect();
+    let highest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let total: f64 = scores.iter().map(|score| (score - highest).exp()).sum();
+    scores.iter().map(|score| (score - highest).exp() / total).collect()
+}
+
+/// The indices of the `most` highest scores, the highest first and the lower index in a tie.
+fn highest(scores: &[f64], most: usize) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..scores.len()).collect();
+    // Adding zero makes the two zeros equal.
+    order.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
+    order.truncate(most);
+    order
+}

@@ -1,0 +1,118 @@
+//! The operations that carry a fold, a row at a time.
+
+use std::iter::zip;
+
+use super::{Kept, Step, dot, softmax, weighted_sum};
+use crate::function::{sigmoid, softplus};
+use crate::{Activation, Compression, DeltaRule, Error, FoldId, ValueId, Weight};
+
+impl Step<'_> {
+    /// Calls `advance` with the fold, the row and its index, for each row in order.
+    fn scan(
+        &self,
+        fold: FoldId,
+        kept: &mut Kept,
+        mut advance: impl FnMut(&mut Vec<f32>, usize, usize) -> Vec<f32>,
+    ) -> Result<Vec<f32>, Error> {
+        let mut result = Vec::new();
+        for segment in self.batch.segments() {
+            let mut values = match segment.first_index {
+                0 => vec![0.0; self.graph.folds()[fold.0]],
+                _ => {
+                    let found = kept.folds.get(&(fold, segment.folds.from));
+                    found.ok_or(Error::BadBatch("a row continues a fold that no step wrote"))?.clone()
+                }
+            };
+            for row in segment.rows.clone() {
+                result.extend(advance(&mut values, row, segment.index_of(row)));
+            }
+            kept.folds.insert((fold, segment.folds.to), values);
+        }
+        Ok(result)
+    }
+
+    pub(super) fn conv(
+        &self,
+        x: ValueId,
+        taps: &Weight,
+        fold: FoldId,
+        kept: &mut Kept,
+    ) -> Result<Vec<f32>, Error> {
+        let (width, weights) = (taps.rows(), taps.decode());
+        self.scan(fold, kept, |recent, row, _| {
+            recent.extend_from_slice(self.row(x, row));
+            let channel = |(channel, taps): (usize, &[f32])| {
+                let inputs: Vec<f32> = recent[channel..].iter().step_by(width).copied().collect();
+                Activation::Silu.apply(dot(taps, &inputs) as f32)
+            };
+            let result = weights.chunks(taps.columns()).enumerate().map(channel).collect();
+            recent.drain(..width);
+            result
+        })
+    }
+
+    pub(super) fn delta(
+        &self,
+        [qkv, alpha, beta]: [ValueId; 3],
+        rule: &DeltaRule,
+        fold: FoldId,
+        kept: &mut Kept,
+    ) -> Result<Vec<f32>, Error> {
+        let DeltaRule { key_heads, key_dim, value_dim, .. } = *rule;
+        let (rates, biases) = (rule.decay_rate.decode(), rule.decay_bias.decode());
+        let unit = |x: &[f32]| {
+            let length = (dot(x, x) + f64::from(DeltaRule::EPS)).sqrt();
+            x.iter().map(|&x| f64::from(x) / length).collect::<Vec<f64>>()
+        };
+        self.scan(fold, kept, |matrices, row, _| {
+            let (queries, rest) = self.row(qkv, row).split_at(key_heads * key_dim);
+            let (keys, values) = rest.split_at(key_heads * key_dim);
+            let mut result = Vec::new();
+            for (head, (matrix, v)) in
+                zip(matrices.chunks_mut(key_dim * value_dim), values.chunks(value_dim)).enumerate()
+            {
+                let [q, k] =
+                    [queries, keys].map(|heads| unit(&heads[head % key_heads * key_dim..][..key_dim]));
+                let time = softplus(f64::from(self.row(alpha, row)[head]) + f64::from(biases[head]));
+                let decay = (f64::from(rates[head]) * time).exp();
+                let strength = sigmoid(f64::from(self.row(beta, row)[head]));
+
+                let recalled =
+                    weighted_sum(zip(k.iter().map(|k| k * decay), matrix.chunks(value_dim)), value_dim);
+                for (line, k) in zip(matrix.chunks_mut(value_dim), &k) {
+                    for (s, (&v, &recalled)) in zip(line, zip(v, &recalled)) {
+                        *s = (f64::from(*s) * decay + k * strength * (f64::from(v) - f64::from(recalled)))
+                            as f32;
+                    }
+                }
+                let q = q.iter().map(|q| q / (key_dim as f64).sqrt());
+                result.extend(weighted_sum(zip(q, matrix.chunks(value_dim)), value_dim));
+            }
+            result
+        })
+    }
+
+    pub(super) fn compress(
+        &self,
+        [values, scores]: [ValueId; 2],
+        compression: Compression,
+        kept: &mut Kept,
+    ) -> Result<Vec<f32>, Error> {
+        let (stride, reach, input_width) =
+            (compression.stride, compression.reach(), self.graph.node(values).width);
+        let width = input_width * stride / reach;
+        self.scan(compression.fold, kept, |recent, row, index| {
+            recent.extend([self.row(values, row), self.row(scores, row)].concat());
+            let pool = |channel: usize| {
+                let slots = reach.saturating_sub(index + 1)..reach;
+                let places = slots.map(|slot| slot * 2 * input_width + slot / stride * width + channel);
+                let shares = softmax(places.clone().map(|place| f64::from(recent[place + input_width])));
+                zip(shares, places).map(|(share, place)| share * f64::from(recent[place])).sum::<f64>() as f32
+            };
+            let ends_block = (index + 1).is_multiple_of(stride);
+            let result = if ends_block { (0..width).map(pool).collect() } else { vec![0.0; width] };
+            recent.drain(..2 * input_width);
+            result
+        })
+    }
+}

@@ -1,0 +1,53 @@
+//! Norms, products and rope.
+
+use std::iter::zip;
+
+use super::dot;
+use crate::{Rope, Weight};
+
+pub fn rms_norm(x: &[f32], gain: &[f32], eps: f32) -> Vec<f32> {
+    let mut result = Vec::with_capacity(x.len());
+    for run in x.chunks(gain.len()) {
+        let scale = (dot(run, run) / run.len() as f64 + f64::from(eps)).sqrt().recip() as f32;
+        result.extend(zip(run, gain).map(|(x, gain)| x * scale * gain));
+    }
+    result
+}
+
+/// Each row less its mean.
+pub fn centred(x: &[f32], width: usize) -> Vec<f32> {
+    let mut result = Vec::with_capacity(x.len());
+    for row in x.chunks(width) {
+        let mean = row.iter().map(|&x| f64::from(x)).sum::<f64>() / width as f64;
+        result.extend(row.iter().map(|&x| (f64::from(x) - mean) as f32));
+    }
+    result
+}
+
+pub fn matmul(x: &[f32], weight: &Weight) -> Vec<f32> {
+    let mut result = vec![0.0; x.len() / weight.columns() * weight.rows()];
+    if result.is_empty() {
+        return result;
+    }
+    let mut weights = vec![0.0; weight.columns()];
+    for output in 0..weight.rows() {
+        weight.decode_row(output, &mut weights);
+        for (x, result) in zip(x.chunks(weight.columns()), result.chunks_mut(weight.rows())) {
+            result[output] = dot(x, &weights) as f32;
+        }
+    }
+    result
+}
+
+pub fn rotate(row: &[f32], head_dim: usize, rope: &Rope, position: u32) -> Vec<f32> {
+    let mut turns = vec![[0.0; 2]; rope.frequencies.len()];
+    rope.turns(position, &mut turns);
+    let mut result = row.to_vec();
+    for head in result.chunks_mut(head_dim) {
+        for (pair, [cos, sin]) in turns.iter().enumerate() {
+            let (a, b) = rope.channels_of(pair);
+            (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
+        }
+    }
+    result
+}

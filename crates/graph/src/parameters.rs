@@ -1,0 +1,158 @@
+//! The parameters of the larger operations, each with the formula that it stands for.
+
+use std::ops::Range;
+
+use crate::{FoldId, Weight};
+
+/// Which row of a table a row of the step looks up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Key {
+    Token,
+    Position,
+    /// Which of a pair of texts the token is in.
+    TokenType,
+    /// The row's index in its sequence, modulo the table's rows. A table of one row is a constant.
+    Phase,
+}
+
+/// Query head `i` reads the log's head `i / (heads / log heads)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Attention {
+    pub heads: usize,
+    /// Multiplies each score.
+    pub scale: f32,
+    pub mask: Mask,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Mask {
+    /// A row sees itself and everything before it.
+    Causal,
+    /// A row sees this many entries, ending with itself.
+    Window(usize),
+    /// A row sees its whole sequence, as far as the step takes it. An encoder's input is one step.
+    Whole,
+}
+
+impl Mask {
+    /// The first index in its sequence that the row at `index` sees.
+    pub fn first_seen(self, index: usize) -> usize {
+        match self {
+            Self::Causal | Self::Whole => 0,
+            Self::Window(entries) => (index + 1).saturating_sub(entries),
+        }
+    }
+
+    /// What the row at `index` sees, of a sequence that has `length` entries after the step.
+    pub fn seen(self, index: usize, length: usize) -> Range<usize> {
+        self.first_seen(index)..if self == Self::Whole { length } else { index + 1 }
+    }
+}
+
+/// Attention over latent logs, whose one vector is the key and the value of every head:
+/// `Σ exp(scale·q·e)·e / (exp(sink) + Σ exp(scale·q·e))`.
+#[derive(Clone, Debug)]
+pub struct LatentAttention {
+    pub heads: usize,
+    pub scale: f32,
+    /// The recent entries that a row sees, ending with its own.
+    pub window: usize,
+    /// One for each head.
+    pub sinks: Weight,
+}
+
+/// How a router's logits become scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Score {
+    Softmax,
+    Sigmoid,
+    SqrtSoftplus,
+}
+
+/// Chooses the experts with the highest `score + bias`, the highest first and the lower number in a tie.
+/// An expert's share is its score, over the sum of the chosen scores if `normalise`, times `scale` and
+/// its own entry in `expert_scales`.
+#[derive(Clone, Debug)]
+pub struct Routing {
+    pub chosen: usize,
+    pub score: Score,
+    pub bias: Option<Weight>,
+    pub normalise: bool,
+    pub scale: f32,
+    pub expert_scales: Option<Weight>,
+}
+
+impl Routing {
+    /// Added to the sum of the chosen scores, which can underflow.
+    pub const SUM_FLOOR: f32 = 1e-20;
+
+    /// A softmax, normalised again over the chosen.
+    pub fn top(chosen: usize) -> Self {
+        Self { chosen, score: Score::Softmax, bias: None, normalise: true, scale: 1.0, expert_scales: None }
+    }
+}
+
+/// The gated delta rule. A row holds every query head, then every key head, then every value head.
+/// Queries and keys are divided by `√(Σx² + EPS)`, and queries by `√key_dim` too. Value head `i` uses key
+/// head `i % key_heads`, and has a matrix `S` of `key_dim` by `value_dim` in the fold. For each row:
+///
+/// ```text
+/// S *= exp(decay_rate[i] · softplus(alpha[i] + decay_bias[i]))
+/// S += k ⊗ sigmoid(beta[i]) · (v − Sᵀk)
+/// result = Sᵀq
+/// ```
+#[derive(Clone, Debug)]
+pub struct DeltaRule {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    pub decay_rate: Weight,
+    pub decay_bias: Weight,
+}
+
+impl DeltaRule {
+    pub const EPS: f32 = 1e-6;
+}
+
+/// Pools each block of `stride` rows into the block's last row, by a softmax of the scores in each
+/// channel. Other rows get zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Compression {
+    pub stride: usize,
+    /// The inputs are twice as wide as the result. The pool takes the first half of the channels from
+    /// the block before, if there is one, and the second half from this block.
+    pub overlap: bool,
+    /// The values and scores of the last `reach() - 1` rows.
+    pub fold: FoldId,
+}
+
+impl Compression {
+    /// The rows in a pool.
+    pub fn reach(self) -> usize {
+        self.stride * (1 + usize::from(self.overlap))
+    }
+}
+
+/// How several residual streams are read and written, from logits `m`, for `n` streams:
+///
+/// ```text
+/// read[i]     = sigmoid(scales[0]·m[i] + base[i]) + eps
+/// write[j]    = 2·sigmoid(scales[1]·m[n+j] + base[n+j])
+/// carry[i][j] = softmax over j of (scales[2]·m[2n+ni+j] + base[2n+ni+j]), + eps
+/// ```
+///
+/// `carry` is divided by its sums over `i`; then, `iterations - 1` times, by those over `j` and over `i`.
+/// Each sum has `eps` added. The result is laid out like `m`. An `m` of width `n` gives `read` alone.
+#[derive(Clone, Debug)]
+pub struct HyperConnection {
+    pub streams: usize,
+    pub scales: Weight,
+    pub base: Weight,
+    pub iterations: usize,
+    pub eps: f32,
+}
+
+impl HyperConnection {
+    pub const MAX_STREAMS: usize = 8;
+}
