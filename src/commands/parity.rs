@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use hf2q_engine::parity::{Comparison, Tolerance, Trace};
-use hf2q_engine::{Compute, DeviceKind, Settings};
+use hf2q_engine::{Compute, DeviceKind, STEP_ROWS, Settings};
 use serde_json::json;
 
 use crate::failure::{Failure, Outcome};
-use crate::model_args::{ModelArgs, Opened};
+use crate::model_args::{ModelArgs, Opened, count};
 use crate::output;
 
 /// Dump each layer's output and the logits, or compare them with a reference
@@ -38,6 +38,10 @@ pub struct Args {
     #[arg(long)]
     tolerance: Option<f64>,
 
+    /// Tokens a step; 1 runs them as decoding does
+    #[arg(long, value_name = "N", default_value_t = STEP_ROWS, value_parser = count(1..=STEP_ROWS))]
+    chunk: usize,
+
     /// Print one JSON value
     #[arg(long)]
     json: bool,
@@ -66,7 +70,7 @@ pub fn run(args: &Args) -> Outcome {
     if tokens.is_empty() {
         return Err(Failure::usage("there are no tokens to run: give --tokens or --prompt something"));
     }
-    let trace = Trace::run(&model, &compute, &tokens)?;
+    let trace = Trace::run_in_chunks(&model, &compute, &tokens, args.chunk)?;
     // Read before writing, in case both name the same folder.
     let reference = match (&args.against, &args.dump) {
         (Some(folder), _) => Some(trace.read_counterpart(folder)?),
@@ -95,10 +99,11 @@ pub fn run(args: &Args) -> Outcome {
 }
 
 fn print_table(stages: &[Comparison]) -> Result<(), Failure> {
-    output::line(format!("{:<14} {:>14} {:>10}", "stage", "max difference", "NMSE"))?;
+    let width = stages.iter().map(|stage| stage.name.len()).fold(14, usize::max);
+    output::line(format!("{:<width$} {:>14} {:>10}", "stage", "max difference", "NMSE"))?;
     for Comparison { name, max_difference, nmse, within_tolerance } in stages {
         let verdict = if *within_tolerance { "" } else { "  differs" };
-        output::line(format!("{name:<14} {max_difference:>14.3e} {nmse:>10.2e}{verdict}"))?;
+        output::line(format!("{name:<width$} {max_difference:>14.3e} {nmse:>10.2e}{verdict}"))?;
     }
     output::line(match stages.iter().find(|stage| !stage.within_tolerance) {
         Some(first) => format!("different, from {}", first.name),

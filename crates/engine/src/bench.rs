@@ -4,7 +4,7 @@
 use std::time::Instant;
 
 use hf2q_cpu::Cpu;
-use hf2q_graph::PAGE_ROWS;
+use hf2q_graph::Op;
 use hf2q_state::Sequence;
 use serde::Serialize;
 
@@ -41,6 +41,7 @@ pub fn run(model: &Model, compute: &Compute, options: Options) -> Result<Report,
     let mut runner = Runner::new(model, compute, &Workload { length, ..Workload::generation(sequences) })?;
     let mut sequences: Vec<Sequence> = (0..sequences).map(|_| runner.pool().sequence()).collect();
     advance(&mut runner, &mut sequences, depth)?;
+    sequences.iter_mut().for_each(Sequence::mark);
 
     let mut test = |steps: usize, tokens: usize| -> Result<Vec<f64>, Error> {
         let mut speeds = Vec::new();
@@ -90,14 +91,24 @@ fn advance(runner: &mut Runner, sequences: &mut [Sequence], count: usize) -> Res
     Ok(())
 }
 
-/// What the average decoding step must read: each multiplied weight, and the sequences' entries.
+/// What the average decoding step must read: each multiplied weight, and the sequences' state.
 fn step_bytes(model: &Model, runner: &Runner, options: Options) -> f64 {
-    let multiplied = model.graph().nodes().iter().filter_map(|node| match &node.op {
-        hf2q_graph::Op::Matmul { weight, .. } => Some(weight.bytes().len()),
-        _ => None,
+    let (graph, layout) = (model.graph(), runner.layout());
+    let multiplied = graph.nodes().iter().map(|node| match &node.op {
+        Op::Matmul { weight, .. } => weight.bytes().len() as f64,
+        Op::RoutedMatmul { route, weight, experts, .. } => {
+            // Each sequence is taken to choose its experts at random.
+            let passed_over = 1.0 - (graph.node(*route).width / 2) as f64 / *experts as f64;
+            weight.bytes().len() as f64 * (1.0 - passed_over.powi(options.sequences as i32))
+        }
+        _ => 0.0,
     });
-    let entries = options.sequences * (options.depth + options.generate / 2);
-    multiplied.sum::<usize>() as f64 + entries as f64 * runner.layout().page_bytes() as f64 / PAGE_ROWS as f64
+    let length = options.depth + options.generate / 2;
+    let logged = layout.logs.iter().map(|log| {
+        log.window.unwrap_or(length).min(length) / log.stride * log.heads * (log.key_dim + log.value_dim)
+    });
+    let state = logged.sum::<usize>() * layout.kv_type.bytes() + 4 * layout.folds.iter().sum::<usize>();
+    multiplied.sum::<f64>() + (options.sequences * state) as f64
 }
 
 fn median(samples: &[f64]) -> Option<f64> {

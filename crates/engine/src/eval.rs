@@ -69,7 +69,12 @@ pub fn run(
     Ok(tally.report(chunks.len()))
 }
 
-fn chunks_of(model: &Model, text: &str, length: usize, max_chunks: usize) -> Result<Vec<Vec<u32>>, Error> {
+pub(crate) fn chunks_of(
+    model: &Model,
+    text: &str,
+    length: usize,
+    max_chunks: usize,
+) -> Result<Vec<Vec<u32>>, Error> {
     if length < 4 {
         return Err(Error::ChunkTooShort(length));
     }

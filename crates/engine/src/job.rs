@@ -137,10 +137,23 @@ impl Job {
     /// Takes the logits that follow its last token.
     pub fn advance(&mut self, logits: &[f32], scratch: &mut Scratch) {
         let logits = &logits[..logits.len().min(self.tokenizer.vocab_size())];
-        let Some(id) = self.sampler.sample(logits, self.tokenizer.unused_ids(), self.tokens.len(), scratch)
-        else {
-            return self.end(Event::Failed(Failure::NoToken));
-        };
+        match self.sampler.sample(logits, self.tokenizer.unused_ids(), self.tokens.len(), scratch) {
+            Some(id) => self.take(id),
+            None => self.end(Event::Failed(Failure::NoToken)),
+        }
+    }
+
+    /// Whether its next token is the first maximum of the logits, provided that it [may choose](Self::may_choose) that.
+    pub fn is_greedy(&self) -> bool {
+        self.sampler.is_greedy()
+    }
+
+    pub fn may_choose(&self, id: u32) -> bool {
+        (id as usize) < self.tokenizer.vocab_size() && !self.tokenizer.unused_ids().contains(&id)
+    }
+
+    /// Takes its next token.
+    pub fn take(&mut self, id: u32) {
         self.sampler.accept(id);
         self.tokens.push(id);
         self.generated += 1;

@@ -12,6 +12,7 @@ mod job;
 mod memory;
 mod model;
 pub mod parity;
+mod placement;
 mod request;
 mod runner;
 mod sampler;

@@ -7,7 +7,7 @@ pub const MAX_CONTEXT: usize = 1 << 24;
 
 pub(crate) struct Budget {
     pub available: u64,
-    /// Weights and buffers.
+    /// Weights, buffers, and the state that does not grow.
     pub fixed: u64,
     pub page_bytes: u64,
     /// The device's own limit.

@@ -29,6 +29,11 @@ impl Model {
         &self.loaded.graph
     }
 
+    /// The same model, computing another graph of its weights.
+    pub(crate) fn with_graph(&self, graph: Graph) -> Self {
+        Self { file: Arc::clone(&self.file), loaded: Loaded { graph, ..self.loaded } }
+    }
+
     /// The length of a row of logits.
     pub fn vocab_size(&self) -> usize {
         self.loaded.vocab_size

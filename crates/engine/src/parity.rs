@@ -53,6 +53,16 @@ impl Tolerance {
 
 impl Trace {
     pub fn run(model: &Model, compute: &Compute, tokens: &[u32]) -> Result<Self, Error> {
+        Self::run_in_chunks(model, compute, tokens, STEP_ROWS)
+    }
+
+    /// Gives the model `chunk` tokens a step, up to [`STEP_ROWS`].
+    pub fn run_in_chunks(
+        model: &Model,
+        compute: &Compute,
+        tokens: &[u32],
+        chunk: usize,
+    ) -> Result<Self, Error> {
         let graph = model.graph();
         let taps: Vec<Tap> = graph.taps().iter().map(|(tap, _)| *tap).collect();
         let named = graph
@@ -67,7 +77,7 @@ impl Trace {
         let workload = Workload { sequences: 1, outputs: tokens.len(), length: Some(tokens.len()), taps };
         let mut runner = Runner::new(model, compute, &workload)?;
         let mut sequence = runner.pool().sequence();
-        for tokens in tokens.chunks(STEP_ROWS) {
+        for tokens in tokens.chunks(chunk.clamp(1, STEP_ROWS)) {
             let logits =
                 runner.step(&mut [Feed { sequence: &mut sequence, tokens, outputs: tokens.len() }])?;
             stages[workload.taps.len()].values.extend_from_slice(logits);

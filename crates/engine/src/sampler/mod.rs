@@ -40,6 +40,11 @@ impl Sampler {
         Self { settings, counts: penalised.iter().map(|&token| (token, 0)).collect() }
     }
 
+    /// Whether the next token is the first maximum of the logits as they are.
+    pub fn is_greedy(&self) -> bool {
+        (self.settings.temperature == 0.0 || self.settings.top_k == 1) && self.counts.is_empty()
+    }
+
     /// Records a token of the output.
     pub fn accept(&mut self, token: u32) {
         let s = &self.settings;

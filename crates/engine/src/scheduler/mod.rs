@@ -6,6 +6,7 @@
 mod tests;
 
 use std::collections::VecDeque;
+use std::iter::zip;
 
 use hf2q_graph::PAGE_ROWS;
 use hf2q_state::{PagePool, Sequence};
@@ -25,6 +26,13 @@ pub(crate) trait Stepper {
 
     /// As [`Runner::step`].
     fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32], Error>;
+
+    /// As [`Runner::step_greedy`].
+    fn step_greedy(
+        &mut self,
+        feeds: &mut [Feed],
+        allowed: &dyn Fn(u32) -> bool,
+    ) -> Result<Option<&[u32]>, Error>;
 }
 
 impl Stepper for Runner {
@@ -34,6 +42,14 @@ impl Stepper for Runner {
 
     fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32], Error> {
         self.step(feeds)
+    }
+
+    fn step_greedy(
+        &mut self,
+        feeds: &mut [Feed],
+        allowed: &dyn Fn(u32) -> bool,
+    ) -> Result<Option<&[u32]>, Error> {
+        self.step_greedy(feeds, allowed)
     }
 }
 
@@ -85,7 +101,11 @@ impl<M: Stepper> Scheduler<M> {
         self.fit_pool();
         if !self.running.is_empty() {
             self.share_rows();
-            self.run();
+            if let Err(error) = self.run() {
+                for slot in self.running.iter_mut().filter(|slot| slot.rows > 0) {
+                    slot.job.end(Event::Failed(Failure::Step(error.to_string())));
+                }
+            }
         }
     }
 
@@ -123,26 +143,29 @@ impl<M: Stepper> Scheduler<M> {
         }
     }
 
-    fn run(&mut self) {
+    fn run(&mut self) -> Result<(), Error> {
         let mut feeds = Vec::with_capacity(self.running.len());
+        let mut choosing = Vec::new();
         for slot in self.running.iter_mut().filter(|slot| slot.rows > 0) {
-            let outputs = usize::from(slot.rows == slot.unread());
+            let is_read = slot.rows == slot.unread();
             let tokens = &slot.job.tokens()[slot.sequence.len()..][..slot.rows];
-            feeds.push(Feed { sequence: &mut slot.sequence, tokens, outputs });
+            choosing.extend(is_read.then_some(&slot.job));
+            feeds.push(Feed { sequence: &mut slot.sequence, tokens, outputs: usize::from(is_read) });
         }
-        let outputs: usize = feeds.iter().map(|feed| feed.outputs).sum();
-        match self.model.step(&mut feeds) {
-            Ok(logits) => {
-                let width = logits.len() / outputs.max(1);
-                for (row, slot) in self.running.iter_mut().filter(|slot| slot.unread() == 0).enumerate() {
-                    slot.job.advance(&logits[row * width..][..width], &mut self.scratch);
-                }
-            }
-            Err(error) => {
-                for slot in self.running.iter_mut().filter(|slot| slot.rows > 0) {
-                    slot.job.end(Event::Failed(Failure::Step(error.to_string())));
-                }
-            }
+        let outputs = choosing.len();
+        let is_read = |slot: &&mut Slot| slot.unread() == 0;
+        if let Some(job) = choosing.first()
+            && choosing.iter().all(|job| job.is_greedy())
+            && let Some(choices) = self.model.step_greedy(&mut feeds, &|id| job.may_choose(id))?
+        {
+            zip(self.running.iter_mut().filter(is_read), choices).for_each(|(slot, &id)| slot.job.take(id));
+            return Ok(());
         }
+        let logits = self.model.step(&mut feeds)?;
+        let rows = logits.chunks((logits.len() / outputs.max(1)).max(1));
+        for (slot, logits) in zip(self.running.iter_mut().filter(is_read), rows) {
+            slot.job.advance(logits, &mut self.scratch);
+        }
+        Ok(())
     }
 }

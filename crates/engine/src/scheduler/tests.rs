@@ -36,6 +36,7 @@ struct Scripted {
     pool: PagePool,
     state: Vec<u32>,
     logits: Vec<f32>,
+    choices: Vec<u32>,
     /// Makes the logits that follow a history.
     script: fn(&[u32]) -> [f32; 8],
     /// Each step's rows, by sequence.
@@ -66,7 +67,14 @@ fn cycling(history: &[u32]) -> [f32; 8] {
 impl Scripted {
     fn new(pages: usize, script: fn(&[u32]) -> [f32; 8]) -> Self {
         let pool = PagePool::new(pages as u32);
-        Self { pool, state: vec![0; pages * PAGE_ROWS], logits: Vec::new(), script, steps: Vec::new() }
+        Self {
+            pool,
+            state: vec![0; pages * PAGE_ROWS],
+            logits: Vec::new(),
+            choices: Vec::new(),
+            script,
+            steps: Vec::new(),
+        }
     }
 }
 
@@ -97,6 +105,19 @@ impl Stepper for Scripted {
             sequence.commit(tokens.len());
         }
         Ok(&self.logits)
+    }
+
+    fn step_greedy(
+        &mut self,
+        feeds: &mut [Feed],
+        allowed: &dyn Fn(u32) -> bool,
+    ) -> Result<Option<&[u32]>, Error> {
+        self.choices = self.step(feeds)?.chunks(8).map(hf2q_graph::first_maximum).collect();
+        if self.choices.iter().all(|&choice| allowed(choice)) {
+            return Ok(Some(&self.choices));
+        }
+        feeds.iter_mut().for_each(|feed| feed.sequence.truncate(feed.sequence.len() - feed.tokens.len()));
+        Ok(None)
     }
 }
 
