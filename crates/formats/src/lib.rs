@@ -1,4 +1,4 @@
-//! GGUF, safetensors and npy files.
+//! GGUF and npy files, and checkpoints: safetensors or PyTorch's, plain, quantized or with an adapter.
 //!
 //! Invariant: every length and offset in a file is checked against the file's size before it is
 //! used, so a damaged file gives an [`Error`], never a panic or a large allocation.
@@ -13,3 +13,8 @@ pub mod npy;
 pub mod safetensors;
 
 pub use error::Error;
+
+/// The unsigned number in up to eight bytes.
+fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rfold(0, |sum, byte| sum << 8 | u64::from(*byte))
+}

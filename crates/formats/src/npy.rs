@@ -67,7 +67,6 @@ fn parse(bytes: &[u8]) -> Result<(Vec<usize>, Vec<f32>), String> {
 fn split(bytes: &[u8]) -> Option<(&str, &[u8])> {
     let ([major, _], rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
     let (length, rest) = rest.split_at_checked(if *major == 1 { 2 } else { 4 })?;
-    let (header, data) =
-        rest.split_at_checked(length.iter().rfold(0, |sum, byte| sum << 8 | usize::from(*byte)))?;
+    let (header, data) = rest.split_at_checked(crate::little_endian(length) as usize)?;
     Some((str::from_utf8(header).ok()?, data))
 }

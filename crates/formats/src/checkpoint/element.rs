@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::iter::zip;
+use std::sync::LazyLock;
 
 use hf2q_quant::BlockType;
 
@@ -60,7 +61,9 @@ impl Element {
             Element::BF16 => BlockType::BF16.decode(bytes, out),
             Element::F64 => map(bytes, out, |bytes| f64::from_le_bytes(bytes) as f32),
             Element::I8 => map(bytes, out, |bytes| i8::from_le_bytes(bytes).into()),
-            Element::E4M3 | Element::E5M2 | Element::E8M0 => out.fill(f32::NAN),
+            Element::E4M3 => look_up(&E4M3, bytes, out),
+            Element::E5M2 => look_up(&E5M2, bytes, out),
+            Element::E8M0 => look_up(&E8M0, bytes, out),
             _ => zip(out, self.integers(bytes)).for_each(|(out, integer)| *out = integer as f32),
         }
     }
@@ -69,9 +72,44 @@ impl Element {
     pub(super) fn integers(self, bytes: &[u8]) -> impl Iterator<Item = i64> {
         let is_signed = matches!(self, Element::I32 | Element::I16 | Element::I8);
         let spare = if is_signed { 64 - 8 * self.bytes() } else { 0 };
-        let join = |bytes: &[u8]| bytes.iter().rfold(0, |sum, byte| sum << 8 | i64::from(*byte));
-        bytes.chunks_exact(self.bytes()).map(move |bytes| join(bytes) << spare >> spare)
+        bytes
+            .chunks_exact(self.bytes())
+            .map(move |bytes| (crate::little_endian(bytes) as i64) << spare >> spare)
     }
+}
+
+type Table<T> = LazyLock<[T; 256]>;
+
+static E4M3: Table<f32> = LazyLock::new(|| {
+    std::array::from_fn(|byte| if byte & 0x7f == 0x7f { f32::NAN } else { small_float(byte, 4, 3) })
+});
+static E5M2: Table<f32> = LazyLock::new(|| {
+    std::array::from_fn(|byte| {
+        // It is the high byte of an f16.
+        let mut value = [0.0];
+        BlockType::F16.decode(&[0, byte as u8], &mut value);
+        value[0]
+    })
+});
+static E8M0: Table<f32> = LazyLock::new(|| {
+    std::array::from_fn(|byte| if byte == 255 { f32::NAN } else { 2_f64.powi(byte as i32 - 127) as f32 })
+});
+/// The two four-bit floats of a byte, the low half first.
+pub(super) static E2M1_PAIRS: Table<[f32; 2]> =
+    LazyLock::new(|| std::array::from_fn(|byte| [byte & 15, byte >> 4].map(|code| small_float(code, 2, 1))));
+
+/// A sign, an exponent and a fraction of so many bits, with no infinity.
+fn small_float(code: usize, exponent_bits: u32, fraction_bits: u32) -> f32 {
+    let (exponent, fraction) =
+        (code >> fraction_bits & ((1 << exponent_bits) - 1), code & ((1 << fraction_bits) - 1));
+    let significand = fraction + (usize::from(exponent > 0) << fraction_bits);
+    let power = exponent.max(1) as i32 + 1 - (1 << (exponent_bits - 1)) - fraction_bits as i32;
+    let magnitude = significand as f32 * 2_f32.powi(power);
+    if code >> (exponent_bits + fraction_bits) == 0 { magnitude } else { -magnitude }
+}
+
+fn look_up(table: &[f32; 256], bytes: &[u8], out: &mut [f32]) {
+    map(bytes, out, |[byte]| table[usize::from(byte)]);
 }
 
 fn map<const N: usize>(bytes: &[u8], out: &mut [f32], value: impl Fn([u8; N]) -> f32) {

@@ -20,6 +20,15 @@ pub trait Bytes: Send + Sync {
     /// Exactly these bytes. Many threads read at once, and a read may be as short as a few bytes.
     fn read(&self, range: Range<u64>) -> Result<Cow<'_, [u8]>, Error>;
 
+    /// Fills `out` with runs of `len` bytes, the first at `start` and each `stride` after the one before.
+    fn read_strided(&self, start: u64, stride: u64, len: usize, out: &mut [u8]) -> Result<(), Error> {
+        for (out, index) in out.chunks_exact_mut(len).zip(0..) {
+            let at = start + index * stride;
+            out.copy_from_slice(&self.read(at..at + len as u64)?);
+        }
+        Ok(())
+    }
+
     /// Says that these bytes will be read soon. Ranges come in the order of their use, and may repeat.
     fn announce(&self, _range: Range<u64>) {}
 

@@ -3,30 +3,53 @@
 //! Invariant: opening reads headers and settings alone. Once it has returned, every shard exists and
 //! is whole, and every tensor's parts fit together.
 
+mod adapter;
 mod element;
 mod files;
 mod layout;
+mod pytorch;
+mod quantized;
 mod raw;
 mod safetensors;
 mod tensor;
+mod view;
+mod wide;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use adapter::Adapter;
 pub use element::Element;
 pub use files::{Bytes, Files, LocalFolder};
+use hf2q_quant::BlockType;
 pub use layout::{ADAPTER_CONFIG, Needed};
 pub use tensor::{Scheme, Storage, Tensor};
+pub use view::View;
 
 use crate::Error;
 use layout::Layout;
+use raw::Raw;
 
 #[derive(Clone, Debug, Default)]
 pub struct Checkpoint {
+    folder: PathBuf,
     tensors: BTreeMap<String, Tensor>,
     paths: Vec<PathBuf>,
+    half_type: Option<BlockType>,
     is_mlx: bool,
+}
+
+fn unreadable(path: &Path, reason: String) -> Error {
+    Error::wrong_format(path, "a checkpoint that hf2q can read", reason)
+}
+
+/// One file's tensors in their order, and whether MLX wrote it.
+fn read_shard(file: &Arc<dyn Bytes>, name: &str) -> Result<(Vec<(String, Raw)>, bool), Error> {
+    match [".bin", ".pt", ".pth"].iter().any(|ending| name.to_lowercase().ends_with(ending)) {
+        true => Ok((pytorch::read(file)?, false)),
+        false => safetensors::read(file),
+    }
 }
 
 impl Checkpoint {
@@ -35,32 +58,62 @@ impl Checkpoint {
     }
 
     pub fn open_from(files: &dyn Files) -> Result<Checkpoint, Error> {
-        let layout = Layout::find(files)?;
+        let (folder, layout) = (files.path(), Layout::find(files)?);
         if layout.shards.is_empty() {
-            let remedy = "Download the checkpoint's weights into it";
-            return Err(Error::NoWeights { folder: files.path().to_owned(), remedy });
+            let remedy = match files.names().iter().any(|name| name == ADAPTER_CONFIG) {
+                true => "It is an adapter, which must be merged into its base",
+                false => "It has no `pytorch_model.bin` either. Download the checkpoint's weights into it",
+            };
+            return Err(Error::NoWeights { folder: folder.to_owned(), remedy });
         }
-        let mut checkpoint = Checkpoint::default();
-        for (shard, name) in layout.shards.iter().enumerate() {
+        let mut checkpoint = Checkpoint { folder: folder.to_owned(), ..Checkpoint::default() };
+        for name in &layout.shards {
             let file = files.open(name)?.ok_or_else(|| Error::MissingPart {
-                path: files.path().join(name),
-                listed_in: files.path().join(layout.index.unwrap_or_default()),
+                path: folder.join(name),
+                listed_in: layout
+                    .index
+                    .map_or("the numbering of the shards".into(), |index| folder.join(index)),
             })?;
-            let (stored, is_mlx) = safetensors::read(&file)?;
-            checkpoint.is_mlx |= is_mlx;
-            checkpoint.paths.push(file.path().to_owned());
-            // A stale copy in another shard yields to the one that the index names.
-            for (tensor, raw) in stored {
-                if layout.homes.get(&tensor).is_none_or(|home| home == name) {
-                    let (shape, storage) = (raw.shape.clone(), Storage::Plain(raw.element));
-                    let order = checkpoint.tensors.len();
-                    checkpoint
-                        .tensors
-                        .insert(tensor, Tensor { shape, storage, shard, order, decoder: Arc::new(raw) });
-                }
-            }
+            checkpoint.add_shard(&file, name, &layout)?;
         }
+        quantized::assemble(folder, &quantized::Settings::read(files)?, &mut checkpoint.tensors)?;
+        let is_affine =
+            |tensor: &Tensor| matches!(tensor.storage, Storage::Quantized { scheme: Scheme::MlxAffine, .. });
+        checkpoint.is_mlx |= checkpoint.tensors.values().any(is_affine);
         Ok(checkpoint)
+    }
+
+    fn add_shard(&mut self, file: &Arc<dyn Bytes>, file_name: &str, layout: &Layout) -> Result<(), Error> {
+        let (stored, is_mlx) = read_shard(file, file_name)?;
+        // A stale copy in another shard yields to the one that the index names.
+        for (name, raw) in stored {
+            if layout.homes.get(&name).is_some_and(|home| home != file_name) {
+                continue;
+            }
+            if let Some(first) = self.tensors.get(&name).filter(|_| layout.index.is_none()) {
+                let both = format!(
+                    "both {} and {file_name}",
+                    self.paths.get(first.shard).map_or(file.path(), PathBuf::as_path).display()
+                );
+                return Err(unreadable(
+                    &self.folder,
+                    format!("`{name}` is in {both}. Remove the file that is stale"),
+                ));
+            }
+            let half_type =
+                raw.element.block_type().filter(|ty| *ty != BlockType::F32 && raw.shape.len() > 1);
+            self.half_type = self.half_type.or(half_type);
+            self.tensors.insert(name, Tensor::of(raw, self.paths.len(), self.tensors.len()));
+        }
+        self.paths.push(file.path().to_owned());
+        self.is_mlx |= is_mlx;
+        Ok(())
+    }
+
+    /// The type of the first f16 or bf16 matrix in the files, scales included. llama.cpp's converter
+    /// rounds every matrix to this type, or to f16 if there is none.
+    pub fn half_type(&self) -> Option<BlockType> {
+        self.half_type
     }
 
     /// The files that hold the weights.

@@ -6,7 +6,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use super::raw::Raw;
-use super::{Bytes, Element};
+use super::{Bytes, Element, unreadable};
 use crate::Error;
 
 /// The limit of the format's own library.
@@ -43,11 +43,11 @@ pub(super) fn read(file: &Arc<dyn Bytes>) -> Result<(Vec<(String, Raw)>, bool), 
             }
             (dtype, _) => element(dtype).ok_or_else(|| {
                 let reason = format!("`{name}` has type {dtype}. Save the model again in bf16");
-                Error::wrong_format(file.path(), "a checkpoint that hf2q can read", reason)
+                unreadable(file.path(), reason)
             })?,
         };
         let start = start + info.data_offsets.0 as u64;
-        tensors.push((name, Raw { file: file.clone(), start, element, shape }));
+        tensors.push((name, Raw { file: file.clone(), start, element, shape, strides: None }));
     }
     tensors.sort_by(|a, b| a.0.cmp(&b.0));
     let format = header.metadata().as_ref().and_then(|metadata| metadata.get("format"));

@@ -70,6 +70,9 @@ pub(super) trait Decoder: Send + Sync {
 
     fn spans(&self, units: Range<usize>) -> Vec<Span<'_>>;
 
+    /// Drops what was kept from one read to the next.
+    fn forget(&self) {}
+
     /// The stored tensor whose elements are the values, if there is one.
     fn stored(&self) -> Option<&Raw> {
         None
@@ -85,8 +88,13 @@ pub(super) trait Decoder: Send + Sync {
         Ok(())
     }
 
-    fn global_scale(&self) -> Result<Option<f32>, Error> {
-        Ok(None)
+    /// Whether there is an exact type, and its blocks leave out a factor.
+    fn has_global_scale(&self) -> bool {
+        false
+    }
+
+    fn global_scale(&self) -> Result<f32, Error> {
+        Ok(1.0)
     }
 
     fn input_scale(&self) -> Result<Option<f32>, Error> {
@@ -108,6 +116,22 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    pub(super) fn of(raw: Raw, shard: usize, order: usize) -> Tensor {
+        Tensor {
+            shape: raw.shape.clone(),
+            storage: Storage::Plain(raw.element),
+            shard,
+            order,
+            decoder: Arc::new(raw),
+        }
+    }
+
+    /// Its shard, and the byte at which it starts there. Sorting by this reads the files front to back.
+    pub fn position(&self) -> (usize, u64) {
+        let spans = self.spans(0..self.values().min(1));
+        (self.shard, spans.first().map_or(0, |span| span.raw.extent(span.elements.clone()).start))
+    }
+
     /// How many values it has.
     pub fn values(&self) -> usize {
         self.shape.iter().product()
@@ -175,7 +199,7 @@ impl Tensor {
 
     /// The factor that the exact type's blocks leave out. [`Tensor::read`] includes it.
     pub fn global_scale(&self) -> Result<Option<f32>, Error> {
-        self.decoder.global_scale()
+        self.decoder.has_global_scale().then(|| self.decoder.global_scale()).transpose()
     }
 
     /// The scale with which the source's engine quantizes this matrix's input, if it has a single one.
@@ -196,9 +220,12 @@ impl Tensor {
         for span in self.spans(values).into_iter().filter(|span| is_last || !span.is_shared) {
             span.raw.file.release(span.raw.extent(span.elements));
         }
+        if is_last {
+            self.decoder.forget();
+        }
     }
 
-    fn spans(&self, values: Range<usize>) -> Vec<Span<'_>> {
+    pub(super) fn spans(&self, values: Range<usize>) -> Vec<Span<'_>> {
         if values.is_empty() { Vec::new() } else { self.decoder.spans(self.units(values)) }
     }
 
