@@ -7,4 +7,5 @@ pub mod eval;
 pub mod generate;
 pub mod info;
 pub mod parity;
+pub mod patch;
 pub mod serve;

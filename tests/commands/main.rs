@@ -6,6 +6,7 @@ mod hub;
 mod inspect;
 mod measure;
 mod mock_hub;
+mod patch;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
