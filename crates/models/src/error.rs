@@ -37,6 +37,11 @@ pub enum Error {
     )]
     UnclaimedTensor { name: String, count: usize },
 
+    #[error(
+        "tensor `{name}` must hold i32 numbers below {experts}, the count of experts. Convert the model again"
+    )]
+    BadExpertTable { name: String, experts: usize },
+
     #[error(transparent)]
     Format(#[from] hf2q_formats::Error),
 }

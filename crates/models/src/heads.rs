@@ -3,8 +3,8 @@
 use crate::Error;
 use crate::keys::Keys;
 
-const MAX_HEADS: usize = 1 << 12;
-const MAX_HEAD_DIM: usize = 1 << 12;
+pub const MAX_HEADS: usize = 1 << 12;
+pub const MAX_HEAD_DIM: usize = 1 << 12;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Heads {

@@ -9,6 +9,7 @@ use hf2q_formats::gguf::{self, Metadata, Value};
 use hf2q_formats::{json, safetensors};
 use serde_json::Value as Json;
 
+use crate::family::Class;
 use crate::setting::{Item, Setting, value_of};
 use crate::{ARCHITECTURE, Error};
 
@@ -34,12 +35,12 @@ pub struct Keys<'a> {
 impl<'a> Keys<'a> {
     /// `tensors` are the checkpoint's names: none, if there is only a config.
     pub fn of_config(
-        architecture: &'static str,
+        class: &Class,
         json: &Json,
-        model_type: &'static str,
         folder: Option<&'a Path>,
         tensors: Vec<&'a str>,
     ) -> Keys<'a> {
+        let Class { architecture, model_type, .. } = *class;
         let mut record = Metadata::default();
         record.set(ARCHITECTURE, architecture);
         let json = gather_rope(&gather_text(json));
@@ -52,6 +53,10 @@ impl<'a> Keys<'a> {
 
     pub fn into_metadata(self) -> Metadata {
         self.record
+    }
+
+    pub fn architecture(&self) -> &'static str {
+        self.architecture
     }
 
     pub fn is_gguf(&self) -> bool {
@@ -73,14 +78,18 @@ impl<'a> Keys<'a> {
 
     /// Where `config.json` has no `usual`, the setting `other` stands for it. Both may be dotted paths.
     pub fn respell(&mut self, usual: &str, other: &str) {
+        self.assume(usual, at(self.json(), other).clone());
+    }
+
+    /// Gives a setting that `config.json` leaves out its default in transformers.
+    pub fn assume(&mut self, usual: &str, value: impl Into<Json>) {
         let Source::Config { json, .. } = &mut self.source else { return };
-        let value = at(json, other).clone();
         let (parent, name) = usual.rsplit_once('.').unwrap_or(("", usual));
         let pointer: String = parent.split_terminator('.').flat_map(|name| ["/", name]).collect();
         if let Some(Json::Object(object)) = json.pointer_mut(&pointer)
             && object.get(name).is_none_or(Json::is_null)
         {
-            object.insert(name.into(), value);
+            object.insert(name.into(), value.into());
         }
     }
 
@@ -159,6 +168,15 @@ impl<'a> Keys<'a> {
         list.get(..layers).map(|list| Some(list.to_vec())).ok_or_else(short)
     }
 
+    /// Records a setting for each layer: as one value if they are all the same, unless `as_list`.
+    pub fn record_by_layer(&mut self, gguf: &str, values: Vec<usize>, as_list: bool) -> Vec<usize> {
+        if as_list || values.iter().any(|value| *value != values[0]) {
+            return self.record(gguf, values);
+        }
+        self.record(gguf, values[0]);
+        values
+    }
+
     pub fn optional<T: Setting>(&mut self, config: &str, gguf: &str) -> Result<Option<T>, Error> {
         Ok(self.peek(config, gguf)?.map(|value| self.record(gguf, value)))
     }
@@ -188,6 +206,14 @@ impl<'a> Keys<'a> {
             return Err(self.invalid(config, gguf, count, format!("from 1 to {limit}")));
         }
         Ok(count)
+    }
+
+    /// A count from 0, which is its default, to `limit`.
+    pub fn up_to(&mut self, config: &str, gguf: &str, limit: usize) -> Result<usize, Error> {
+        match self.get_or(config, gguf, 0)? {
+            count if count <= limit => Ok(count),
+            count => Err(self.invalid(config, gguf, count, format!("at most {limit}"))),
+        }
     }
 
     /// The rows of the embedding. Older GGUF files have no key for it, so there the tensor decides.

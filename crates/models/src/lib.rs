@@ -4,13 +4,19 @@
 //! one for its tensors, so they cannot disagree. What a family would compute wrongly is refused by
 //! name before any graph is built.
 
+mod blocks;
+mod deepseek4;
 mod error;
 mod family;
+mod gemma4;
 mod heads;
 mod keys;
 mod llama;
+mod minimax;
 mod origin;
 mod outline;
+mod qwen3;
+mod qwen35;
 mod read;
 mod rope;
 mod row;
@@ -28,10 +34,10 @@ use hf2q_graph::Graph;
 use serde_json::Value as Json;
 
 pub use error::Error;
-use family::Entry;
+use family::{Class, Entry};
 use keys::Keys;
 pub use origin::{Assembly, Origin, Transform};
-pub use outline::{Pooling, TokenizerHints};
+pub use outline::Pooling;
 pub use row::{Role, Row, SourceTensor, Typical};
 use stores::{ConfigAlone, GgufStore, Store};
 
@@ -39,6 +45,11 @@ use stores::{ConfigAlone, GgufStore, Store};
 #[rustfmt::skip]
 const FAMILIES: &[Entry] = &[
     Entry::of::<llama::Llama>(),
+    Entry::of::<qwen3::Qwen3>(),
+    Entry::of::<qwen35::Qwen35>(),
+    Entry::of::<gemma4::Gemma4>(),
+    Entry::of::<minimax::MiniMax>(),
+    Entry::of::<deepseek4::DeepSeek4>(),
 ];
 
 const ARCHITECTURE: &str = "general.architecture";
@@ -63,18 +74,18 @@ pub struct Description {
     pub favours_values: bool,
     /// Whether the publisher chose each tensor's type, so that a preset of floats does not change it.
     pub keeps_stored_types: bool,
-    pub tokenizer: TokenizerHints,
 }
 
 /// Builds the forward graph of a GGUF file. The weights stay in the file's mapping.
 pub fn load(file: &Arc<gguf::File>) -> Result<Loaded, Error> {
-    (family_of(file)?.load)(file)
+    let (family, keys) = family_of(file)?;
+    (family.load)(keys, &GgufStore(file))
 }
 
 /// Describes a GGUF file. Its rows are read by their own names, whatever their origins say.
 pub fn describe_gguf(file: &Arc<gguf::File>) -> Result<Description, Error> {
-    let family = family_of(file)?;
-    (family.describe_gguf)(Keys::of_gguf(family.architecture, file), &GgufStore(file))
+    let (family, keys) = family_of(file)?;
+    (family.describe_gguf)(keys, &GgufStore(file))
 }
 
 /// Describes the checkpoint with this `config.json`, and checks `weights` against the description.
@@ -100,24 +111,27 @@ fn describe_in(
     let (class, model_type) = (config["architectures"][0].as_str(), config["model_type"].as_str());
     let name = class.or(model_type);
     let name = name.ok_or_else(|| Error::MissingKey { file: keys::CONFIG, key: "architectures".into() })?;
-    let classes =
-        || FAMILIES.iter().flat_map(|family| family.classes.iter().map(move |class| (family, class)));
     let (family, class) = classes()
         .find(|(_, class)| name == class.name || name == class.model_type)
         .ok_or_else(|| unknown(name, classes().map(|(_, class)| class.name)))?;
-    (family.describe)(
-        Keys::of_config(family.architecture, config, class.model_type, folder, store.names()),
-        store,
-    )
+    (family.describe)(Keys::of_config(class, config, folder, store.names()), store)
 }
 
-fn family_of(file: &gguf::File) -> Result<&'static Entry, Error> {
+fn family_of(file: &gguf::File) -> Result<(&'static Entry, Keys<'_>), Error> {
     let name = file.metadata().get(ARCHITECTURE).and_then(gguf::Value::as_str);
     let name = name.ok_or_else(|| Error::MissingKey { file: "the GGUF file", key: ARCHITECTURE.into() })?;
-    let family = FAMILIES.iter().find(|family| family.architecture == name);
-    family.ok_or_else(|| unknown(name, FAMILIES.iter().map(|family| family.architecture)))
+    let (family, class) = classes()
+        .find(|(_, class)| class.architecture == name)
+        .ok_or_else(|| unknown(name, classes().map(|(_, class)| class.architecture)))?;
+    Ok((family, Keys::of_gguf(class.architecture, file)))
+}
+
+fn classes() -> impl Iterator<Item = (&'static Entry, &'static Class)> {
+    FAMILIES.iter().flat_map(|family| family.classes.iter().map(move |class| (family, class)))
 }
 
 fn unknown(name: &str, known: impl Iterator<Item = &'static str>) -> Error {
-    Error::UnknownArchitecture { name: name.to_owned(), known: known.collect() }
+    let mut known: Vec<_> = known.collect();
+    known.dedup();
+    Error::UnknownArchitecture { name: name.to_owned(), known }
 }

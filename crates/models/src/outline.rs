@@ -10,17 +10,6 @@ pub enum Pooling {
     Rank,
 }
 
-/// What a family knows of its tokenizer that the tokenizer's files do not say.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct TokenizerHints {
-    /// `tokenizer.ggml.model`, where llama.cpp goes by the family and not by the files.
-    pub model: Option<&'static str>,
-    /// Special tokens that decoded text must show, because replies are parsed by them.
-    pub visible: &'static [&'static str],
-    /// The chat template of a checkpoint that brings none.
-    pub template: Option<&'static str>,
-}
-
 #[derive(Default)]
 pub struct Outline {
     pub trained_context: usize,
@@ -29,5 +18,4 @@ pub struct Outline {
     pub pooling: Option<Pooling>,
     pub favours_values: bool,
     pub keeps_stored_types: bool,
-    pub tokenizer: TokenizerHints,
 }

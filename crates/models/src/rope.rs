@@ -10,6 +10,8 @@ use crate::keys::Keys;
 use crate::tensors::Tensors;
 
 const TYPE: &str = "rope.scaling.type";
+const SHARE: &str = "rope_parameters.partial_rotary_factor";
+pub const CHANNELS: &str = "rope.dimension_count";
 const FACTOR: (&str, &str) = ("rope_parameters.factor", "rope.scaling.factor");
 const ORIGINAL: (&str, &str) =
     ("rope_parameters.original_max_position_embeddings", "rope.scaling.original_context_length");
@@ -24,12 +26,55 @@ pub struct RopeSettings {
 impl RopeSettings {
     /// A rope over all `channels` of a head, in a model trained on `context` tokens.
     pub fn read(k: &mut Keys, pairs: Pairs, channels: usize, context: usize) -> Result<RopeSettings, Error> {
-        let share = k.config_only::<f32>("rope_parameters.partial_rotary_factor")?.unwrap_or(1.0);
-        if k.get_or("head_dim", "rope.dimension_count", channels)? != channels || share != 1.0 {
+        let share = k.config_only::<f32>(SHARE)?.unwrap_or(1.0);
+        if k.get_or("head_dim", CHANNELS, channels)? != channels || share != 1.0 {
             return Err(Error::unsupported("a rope over only a part of each head"));
         }
-        let base = k.get_or("rope_parameters.rope_theta", "rope.freq_base", 10_000.0)?;
-        let mut settings = RopeSettings { scaled: Rope::new(pairs, channels, base), divisors: None };
+        let base = Self::base(k)?;
+        Self::scaled(k, pairs, channels, base, context)
+    }
+
+    /// A rope over the first channels of each head: `usual` many, unless the settings say otherwise.
+    pub fn partial(
+        k: &mut Keys,
+        head_dim: usize,
+        usual: usize,
+        context: usize,
+    ) -> Result<RopeSettings, Error> {
+        let given = k.config_only::<f32>(SHARE)?.map(|share| (head_dim as f32 * share) as usize);
+        let given = given.or(k.gguf_only(CHANNELS)?);
+        let channels = Self::channels(k, SHARE, given.unwrap_or(usual), head_dim)?;
+        let base = Self::base(k)?;
+        Self::scaled(k, Pairs::Halves, channels, base, context)
+    }
+
+    /// Checks and records how many channels turn. `config` is the setting that they follow from.
+    pub fn channels(k: &mut Keys, config: &str, channels: usize, head_dim: usize) -> Result<usize, Error> {
+        if !(2..=head_dim).contains(&channels) || !channels.is_multiple_of(2) {
+            let expected = format!("an even number of channels from 2 to {head_dim}");
+            return Err(k.invalid(config, CHANNELS, format!("{channels} channels"), expected));
+        }
+        Ok(k.record(CHANNELS, channels))
+    }
+
+    pub fn base(k: &mut Keys) -> Result<f32, Error> {
+        k.get_or("rope_parameters.rope_theta", "rope.freq_base", 10_000.0)
+    }
+
+    /// A rope that no setting scales. A GGUF file holds its `divisors`, if it has any.
+    pub fn fixed(rope: Rope, divisors: Option<Vec<f32>>) -> RopeSettings {
+        RopeSettings { scaled: rope, divisors }
+    }
+
+    /// A rope with the scaling that the settings name.
+    pub fn scaled(
+        k: &mut Keys,
+        pairs: Pairs,
+        channels: usize,
+        base: f32,
+        context: usize,
+    ) -> Result<RopeSettings, Error> {
+        let mut settings = RopeSettings::fixed(Rope::new(pairs, channels, base), None);
         let rope = &mut settings.scaled;
 
         // A GGUF file may give a factor and no type, and the oldest have another name for it.
@@ -57,16 +102,22 @@ impl RopeSettings {
 
     /// Claims the tensor of divisors, if there is one, and gives the finished rope.
     pub fn resolve<W>(&self, t: &mut Tensors<W>) -> Result<Rope, Error> {
+        // Old checkpoints saved the frequencies, which follow from the config.
+        t.skip(".rotary_emb.inv_freq");
         let mut rope = self.scaled.clone();
         let divisors = t.computed("rope_freqs", rope.frequencies.len(), self.divisors.as_deref())?;
         for (frequency, divisor) in zip(&mut rope.frequencies, divisors.unwrap_or_default()) {
             *frequency /= divisor;
         }
-        if !rope.frequencies.iter().chain([&rope.gain]).all(|x| x.is_finite()) {
-            return Err(Error::unsupported("rope settings that give an infinite or undefined frequency"));
-        }
-        Ok(rope)
+        finite(rope)
     }
+}
+
+pub fn finite(rope: Rope) -> Result<Rope, Error> {
+    if !rope.frequencies.iter().chain([&rope.gain]).all(|x| x.is_finite()) {
+        return Err(Error::unsupported("rope settings that give an infinite or undefined frequency"));
+    }
+    Ok(rope)
 }
 
 /// Slow pairs are stretched by the whole factor, fast ones not at all, and those between by a blend.

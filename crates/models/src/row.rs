@@ -114,6 +114,16 @@ impl Row {
             .collect()
     }
 
+    /// The GGUF name of a scale of this `kind`, if this is a matrix that may have one.
+    pub(crate) fn companion(&self, kind: &str) -> Option<String> {
+        let is_multiplied = self.shape.len() > 1
+            && !matches!(
+                self.role,
+                Role::Embedding | Role::Router | Role::Precise | Role::ExpertTable { .. }
+            );
+        self.name.strip_suffix("weight").filter(|_| is_multiplied).map(|stem| format!("{stem}{kind}"))
+    }
+
     pub(crate) fn assembly(&self) -> Option<&Assembly> {
         if let Origin::Checkpoint { assembly, .. } = &self.origin { Some(assembly) } else { None }
     }

@@ -7,6 +7,7 @@ use hf2q_formats::checkpoint::Checkpoint;
 use hf2q_formats::gguf::{self, TensorInfo};
 use hf2q_formats::safetensors;
 use hf2q_graph::{Weight, WeightBytes};
+use hf2q_quant::BlockType;
 
 use crate::Error;
 use crate::row::{Role, Row};
@@ -20,6 +21,8 @@ pub trait Store {
     /// Checks a row against its tensors.
     fn bind(&self, row: &Row) -> Result<Self::Weight, Error>;
     fn names(&self) -> Vec<&str>;
+    /// Some rows of a weight.
+    fn slice(&self, weight: &Self::Weight, rows: Range<usize>) -> Self::Weight;
 
     /// The names in this store that a row claims.
     fn names_of(&self, row: &Row) -> Vec<String> {
@@ -30,9 +33,14 @@ pub trait Store {
         false
     }
 
-    /// The shape of a checkpoint's tensor.
-    fn source_shape(&self, _name: &str) -> Option<&[usize]> {
-        None
+    /// Whether this is a checkpoint with a tensor of that name.
+    fn has_source(&self, _name: &str) -> bool {
+        false
+    }
+
+    /// Gives a matrix the factors that the store keeps beside it, if there are any.
+    fn scaled(&self, weight: Self::Weight, _row: &Row) -> Result<Self::Weight, Error> {
+        Ok(weight)
     }
 
     /// The values of a computed row, if the store keeps them.
@@ -64,6 +72,8 @@ pub struct ConfigAlone;
 impl Store for ConfigAlone {
     type Weight = ();
 
+    fn slice(&self, (): &(), _rows: Range<usize>) {}
+
     fn has(&self, _row: &Row, expected: bool) -> bool {
         expected
     }
@@ -83,6 +93,8 @@ impl Store for ConfigAlone {
 
 impl Store for Checkpoint {
     type Weight = ();
+
+    fn slice(&self, (): &(), _rows: Range<usize>) {}
 
     fn has(&self, row: &Row, _expected: bool) -> bool {
         let first = row.assembly().and_then(|assembly| assembly.tensors().next());
@@ -104,13 +116,15 @@ impl Store for Checkpoint {
         self.tensors().keys().map(String::as_str).collect()
     }
 
-    fn source_shape(&self, name: &str) -> Option<&[usize]> {
-        self.tensors().get(name).map(|tensor| &tensor.shape[..])
+    fn has_source(&self, name: &str) -> bool {
+        self.tensors().contains_key(name)
     }
 }
 
 impl Store for safetensors::Checkpoint {
     type Weight = ();
+
+    fn slice(&self, (): &(), _rows: Range<usize>) {}
 
     fn has(&self, row: &Row, _expected: bool) -> bool {
         row.sources().iter().all(|source| self.tensors().contains_key(&source.name))
@@ -145,6 +159,9 @@ impl Store for GgufStore<'_> {
         let tensor = self.0.tensor(&row.name).ok_or_else(|| missing(&row.name))?;
         check_shape(&row.name, &tensor.shape, &row.shape)?;
         let columns = row.shape.last().copied().unwrap_or(1);
+        if let Role::ExpertTable { experts } = row.role {
+            return expert_table(self.0, tensor, [row.height(), columns], experts);
+        }
         let ty = tensor.block_type()?;
         if !columns.is_multiple_of(ty.block_len()) {
             return Err(Error::unsupported(format!("rows of {columns} in {ty}, in `{}`", row.name)));
@@ -158,16 +175,51 @@ impl Store for GgufStore<'_> {
     }
 
     fn names_of(&self, row: &Row) -> Vec<String> {
-        vec![row.name.clone()]
+        // The other three are for engines that quantize inputs and caches as the publisher's does.
+        let beside =
+            ["scale", "input_scale", "k_scale", "v_scale"].into_iter().filter_map(|kind| row.companion(kind));
+        beside.chain([row.name.clone()]).collect()
+    }
+
+    fn scaled(&self, weight: Weight, row: &Row) -> Result<Weight, Error> {
+        let Some(tensor) = row.companion("scale").and_then(|name| self.0.tensor(&name)) else {
+            return Ok(weight);
+        };
+        let count = if row.shape.len() == 3 && tensor.elements() > 1 { row.shape[0] } else { 1 };
+        let factors = Row { name: tensor.name.clone(), shape: vec![count], role: Role::Norm, ..row.clone() };
+        Ok(weight.with_factors(&self.bind(&factors)?.decode()))
     }
 
     fn is_gguf(&self) -> bool {
         true
     }
 
+    fn slice(&self, weight: &Weight, rows: Range<usize>) -> Weight {
+        weight.slice(rows)
+    }
+
     fn values(&self, row: &Row) -> Result<Option<Vec<f32>>, Error> {
         self.has(row, false).then(|| self.bind(row).map(|weight| weight.decode())).transpose()
     }
+}
+
+/// A graph holds experts' numbers as floats. Kernels index by them, so each is checked here.
+fn expert_table(
+    file: &gguf::File,
+    tensor: &TensorInfo,
+    shape: [usize; 2],
+    experts: usize,
+) -> Result<Weight, Error> {
+    let numbers = file.data(tensor).as_chunks().0.iter().map(|bytes| u32::from_le_bytes(*bytes));
+    if tensor.ty.name() != "i32" || numbers.clone().any(|number| number as usize >= experts) {
+        return Err(Error::BadExpertTable { name: tensor.name.clone(), experts });
+    }
+    Ok(Weight::encode(
+        &tensor.name,
+        BlockType::F32,
+        shape,
+        &numbers.map(|number| number as f32).collect::<Vec<_>>(),
+    ))
 }
 
 struct MappedTensor {

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use hf2q_graph::{Value, Weight};
 
 use crate::Error;
-use crate::origin::{Assembly, Origin, Part, Transform};
+use crate::origin::{Assembly, EXPERT, Origin, Part, Transform};
 use crate::row::{Role, Row};
 use crate::stores::Store;
 
@@ -174,7 +174,7 @@ impl<'a, W> Tensors<'a, W> {
     }
 
     /// A GGUF name in this layer.
-    pub fn name(&self, name: &str) -> String {
+    fn name(&self, name: &str) -> String {
         format!("{}{name}", self.place.prefix)
     }
 
@@ -188,14 +188,20 @@ impl<'a, W> Tensors<'a, W> {
         if self.store.is_gguf() { self.store.has(row, preferred) } else { preferred }
     }
 
-    /// The shape that the checkpoint gives a row's first source, if there is a checkpoint.
-    pub fn source_shape(&self, row: &Row) -> Option<&[usize]> {
-        self.store.source_shape(&self.respelled(row.clone()).assembly()?.parts[0].tensor_of(0))
+    /// Whether there is a checkpoint, and it has this tensor.
+    pub fn has_source(&self, part: &Part) -> bool {
+        self.spelling_of(part).is_some()
     }
 
     pub fn claim(&mut self, row: Row) -> Result<W, Error> {
         let row = self.respelled(row);
-        let weight = self.store.bind(&row)?;
+        let mut weight = self.store.bind(&row)?;
+        // A family that has claimed a matrix's scale applies it itself.
+        let (scale, mut in_layer) =
+            (row.companion("scale"), self.rows.iter().rev().take_while(|other| other.layer == row.layer));
+        if !in_layer.any(|other| Some(&other.name) == scale.as_ref()) {
+            weight = self.store.scaled(weight, &row)?;
+        }
         self.rows.push(row);
         Ok(weight)
     }
@@ -204,10 +210,21 @@ impl<'a, W> Tensors<'a, W> {
         self.has(&row, expected).then(|| self.claim(row)).transpose()
     }
 
-    /// Claims a tensor that checkpoints lay out in several ways. `usual` is the one that an error names.
-    pub fn claim_any(&mut self, usual: Row, others: impl IntoIterator<Item = Row>) -> Result<W, Error> {
-        let other = others.into_iter().find(|row| self.has(row, false));
-        self.claim(other.unwrap_or(usual))
+    /// Claims a tensor if it is there, or if it is `required`.
+    pub fn claim_or_do_without(&mut self, row: Row, required: bool) -> Result<Option<W>, Error> {
+        (required || self.has(&row, false)).then(|| self.claim(row)).transpose()
+    }
+
+    /// Claims two matrices of one input, which a GGUF file may hold as one under the name `fused`.
+    /// Conversion joins them if `fuse`. The first one's role is the whole's.
+    pub fn claim_pair(&mut self, above: Row, below: Row, fused: &str, fuse: bool) -> Result<(W, W), Error> {
+        let fused = above.joined(&below, self.name(&format!("{fused}.weight")));
+        if !self.has_form(&fused, fuse) {
+            return Ok((self.claim(above)?, self.claim(below)?));
+        }
+        let (middle, end) = (above.height(), fused.height());
+        let whole = self.claim(fused)?;
+        Ok((self.store.slice(&whole, 0..middle), self.store.slice(&whole, middle..end)))
     }
 
     /// The rows, unless the store has a tensor that none of them claims.
@@ -223,24 +240,23 @@ impl<'a, W> Tensors<'a, W> {
         }
     }
 
-    /// Gives each source the first of its spellings that the checkpoint has.
     fn respelled(&self, row: Row) -> Row {
         row.edit(|assembly| {
             for part in &mut assembly.parts {
-                let mut spellings = vec![part.clone()];
-                for (usual, other) in &self.aliases {
-                    let respell =
-                        |part: &Part| Part { tensor: part.tensor.replacen(usual, other, 1), ..part.clone() };
-                    let more: Vec<_> =
-                        spellings.iter().filter(|part| part.tensor.contains(usual)).map(respell).collect();
-                    spellings.extend(more);
-                }
-                if let Some(found) =
-                    spellings.into_iter().find(|part| self.store.source_shape(&part.tensor_of(0)).is_some())
-                {
-                    *part = found;
+                if let Some(tensor) = self.spelling_of(part) {
+                    part.tensor = tensor;
                 }
             }
         })
+    }
+
+    /// The first of a source's spellings that the checkpoint has.
+    fn spelling_of(&self, part: &Part) -> Option<String> {
+        let mut spellings = vec![part.tensor.clone()];
+        for (usual, other) in &self.aliases {
+            let affected = spellings.iter().filter(|name| name.contains(usual));
+            spellings.extend(affected.map(|name| name.replacen(usual, other, 1)).collect::<Vec<_>>());
+        }
+        spellings.into_iter().find(|name| self.store.has_source(&name.replace(EXPERT, "0")))
     }
 }

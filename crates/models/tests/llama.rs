@@ -154,7 +154,7 @@ fn a_file_that_would_be_computed_wrongly_is_refused_by_name() {
     }
     let tensors = [
         (spec("blk.0.attn_q_norm.weight", &[32], 0), "no place for tensor `blk.0.attn_q_norm.weight`"),
-        (spec("output.weight", &[10, 256], 10), "has type q2_k"),
+        (spec("output.weight", &[10, 256], 25), "has type i16"),
         (spec("rope_freqs.weight", &[16], 0), "infinite or undefined frequency"),
     ];
     for (tensor, words) in tensors {

@@ -3,23 +3,18 @@
 use hf2q_graph::{Mask, Pairs};
 
 use crate::Error;
+use crate::blocks::{Gating, Trunk};
 use crate::heads::Heads;
-use crate::keys::{Keys, MAX_LAYERS, MAX_WIDTH};
+use crate::keys::{Keys, MAX_WIDTH};
 use crate::rope::RopeSettings;
 
 #[derive(Debug)]
 pub struct Llama {
-    pub layers: usize,
-    pub context: usize,
-    pub hidden: usize,
+    pub trunk: Trunk,
     pub ffn: usize,
     pub heads: Heads,
     pub rope: RopeSettings,
-    pub eps: f32,
-    pub vocab: usize,
     pub mask: Mask,
-    /// Whether the model must have an output head of its own.
-    pub untied: bool,
     pub attention_bias: bool,
     pub ffn_bias: bool,
 }
@@ -30,23 +25,14 @@ pub fn config(k: &mut Keys) -> Result<Llama, Error> {
     let default_context = if mistral.is_some() { 131_072 } else { 2048 };
     let default_kv = mistral.is_some_and(|json| json.get("num_key_value_heads").is_none()).then_some(8);
 
-    let layers = k.count("num_hidden_layers", "block_count", None, MAX_LAYERS)?;
-    let context =
-        k.count("max_position_embeddings", "context_length", Some(default_context), u32::MAX as usize)?;
-    let hidden = k.count("hidden_size", "embedding_length", None, MAX_WIDTH)?;
-    let ffn = k.count("intermediate_size", "feed_forward_length", None, MAX_WIDTH)?;
-    let heads = Heads::read(k, hidden, default_kv)?;
+    let trunk = Trunk::read(k, default_context)?;
+    let heads = Heads::read(k, trunk.hidden, default_kv)?;
     Ok(Llama {
-        layers,
-        context,
-        hidden,
-        ffn,
+        trunk,
+        ffn: k.count("intermediate_size", "feed_forward_length", None, MAX_WIDTH)?,
         heads,
-        rope: RopeSettings::read(k, Pairs::Adjacent, heads.dim, context)?,
-        eps: k.get_or("rms_norm_eps", "attention.layer_norm_rms_epsilon", 1e-6)?,
-        vocab: k.vocab_size()?,
+        rope: RopeSettings::read(k, Pairs::Adjacent, heads.dim, trunk.context)?,
         mask: mask(k)?,
-        untied: !k.config_only("tie_word_embeddings")?.unwrap_or(k.is_gguf()),
         attention_bias: k.config_only("attention_bias")?.unwrap_or(false),
         ffn_bias: k.config_only("mlp_bias")?.unwrap_or(false),
     })
@@ -57,15 +43,7 @@ fn refuse_variants(k: &Keys) -> Result<(), Error> {
     if let Some(experts @ 1..) = k.peek::<usize>("num_local_experts", "expert_count")? {
         return Err(Error::unsupported(format!("a mixture of {experts} experts")));
     }
-    if k.peek("is_causal", "attention.causal")? == Some(false) {
-        return Err(Error::unsupported("attention that is not causal"));
-    }
-    match k.peek::<String>("hidden_act", "hidden_activation")? {
-        Some(name) if !["silu", "swish", "swiglu"].contains(&name.to_lowercase().as_str()) => {
-            Err(Error::unsupported(format!("the activation {name:?}")))
-        }
-        _ => Ok(()),
-    }
+    Gating::SILU.require(k, "hidden_act")
 }
 
 /// Only Mistral has a window. It is 4096 if the key is absent, and there is none if the key is null.

@@ -1,23 +1,22 @@
 //! The forward pass. It runs once, at load.
 
-use hf2q_graph::{Activation, Builder, Tap, Value, Weight};
+use hf2q_graph::{Builder, Tap, Value, Weight};
 
 use super::Llama;
 use super::tensors::Weights;
+use crate::blocks::{ATTENTION, FFN, Gating};
 
 pub fn forward<'g>(g: &'g Builder, c: &Llama, w: &Weights<Weight>) -> Value<'g> {
-    let mut x = g.embed(&w.embed);
-    g.tap(Tap::Embedding, x);
+    let mut x = g.embed(&w.head.embed).tapped(Tap::Embedding);
     for (i, b) in w.blocks.iter().enumerate() {
-        let h = x.rms_norm(&b.attn_norm, c.eps);
-        let (q, k, v) = (b.q.apply(h), b.k.apply(h), b.v.apply(h));
+        let (q, k, v) = b.attn.apply(x.rms_norm(&b.attn_norm, c.trunk.eps));
         let q = q.heads(c.heads.q).rope(&w.rope);
         let k = k.heads(c.heads.kv).rope(&w.rope);
-        x += b.out.apply(q.attend(g.log(k, v.heads(c.heads.kv)), c.mask));
+        let attended = q.attend(g.log(k, v.heads(c.heads.kv)), c.mask);
+        x += b.attn.out.apply(attended).tapped(Tap::Stage(i, ATTENTION));
 
-        let h = x.rms_norm(&b.ffn_norm, c.eps);
-        x += b.down.apply(b.gate.apply(h).gate(Activation::Silu, b.up.apply(h)));
+        x += b.ffn.apply(x.rms_norm(&b.ffn_norm, c.trunk.eps), Gating::SILU).tapped(Tap::Stage(i, FFN));
         g.tap(Tap::Block(i), x);
     }
-    x.output_rows().rms_norm(&w.norm, c.eps).matmul(w.head.as_ref().unwrap_or(&w.embed))
+    w.head.logits(x.output_rows())
 }

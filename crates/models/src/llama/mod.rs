@@ -14,11 +14,11 @@ use crate::outline::Outline;
 use crate::tensors::Tensors;
 
 impl Family for Llama {
-    const ARCHITECTURE: &'static str = "llama";
+    #[rustfmt::skip]
     const CLASSES: &'static [Class] = &[
-        Class { name: "LlamaForCausalLM", model_type: "llama" },
-        Class { name: "LLaMAForCausalLM", model_type: "llama" },
-        Class { name: "MistralForCausalLM", model_type: "mistral" },
+        Class { name: "LlamaForCausalLM", model_type: "llama", architecture: "llama" },
+        Class { name: "LLaMAForCausalLM", model_type: "llama", architecture: "llama" },
+        Class { name: "MistralForCausalLM", model_type: "mistral", architecture: "llama" },
     ];
     type Weights<W> = tensors::Weights<W>;
 
@@ -28,13 +28,8 @@ impl Family for Llama {
 
     fn outline(&self) -> Outline {
         // This is how `llama-quantize` recognises a 70B model.
-        let favours_values = self.layers == 80 && self.heads.kv < self.heads.q;
-        Outline {
-            trained_context: self.context,
-            vocab_size: self.vocab,
-            favours_values,
-            ..Outline::default()
-        }
+        let favours_values = self.trunk.layers == 80 && self.heads.kv < self.heads.q;
+        Outline { favours_values, ..self.trunk.outline() }
     }
 
     fn weights<W>(&self, tensors: &mut Tensors<W>) -> Result<Self::Weights<W>, Error> {

@@ -1,0 +1,54 @@
+//! The four matrices of attention.
+
+use hf2q_graph::{Value, Weight};
+
+use crate::Error;
+use crate::heads::Heads;
+use crate::origin::Transform::{self, Keep};
+use crate::row::Role::{AttnK, AttnOut, AttnQ, AttnV};
+use crate::tensors::{Linear, Tensors};
+
+pub struct Projections<W> {
+    q: Linear<W>,
+    k: Linear<W>,
+    v: Linear<W>,
+    pub out: Linear<W>,
+}
+
+/// How a family's matrices differ from the plainest.
+#[derive(Clone, Copy)]
+pub struct Variation {
+    /// The order of the rows of queries and keys.
+    pub order: Transform,
+    /// Whether each head's query is followed by a gate of the same size.
+    pub gated: bool,
+    /// Whether queries, keys and values have biases, if there is only a config to say so.
+    pub biased: bool,
+    pub biased_output: bool,
+}
+
+impl Variation {
+    pub const PLAIN: Variation = Variation { order: Keep, gated: false, biased: false, biased_output: false };
+}
+
+impl<W> Projections<W> {
+    #[rustfmt::skip]
+    pub fn describe(t: &mut Tensors<W>, d: usize, heads: Heads, variation: Variation) -> Result<Self, Error> {
+        let Variation { order, gated, biased, biased_output } = variation;
+        let (o, kv) = (heads.q * heads.dim, heads.kv * heads.dim);
+        let q = if gated { 2 * o } else { o };
+        Ok(Projections {
+            q:   t.linear("self_attn.q_proj", "attn_q",      [q, d],  AttnQ,   order, biased)?,
+            k:   t.linear("self_attn.k_proj", "attn_k",      [kv, d], AttnK,   order, biased)?,
+            v:   t.linear("self_attn.v_proj", "attn_v",      [kv, d], AttnV,   Keep,  biased)?,
+            out: t.linear("self_attn.o_proj", "attn_output", [d, o],  AttnOut, Keep,  biased_output)?,
+        })
+    }
+}
+
+impl Projections<Weight> {
+    /// The queries, keys and values, not yet cut into heads.
+    pub fn apply<'g>(&self, h: Value<'g>) -> (Value<'g>, Value<'g>, Value<'g>) {
+        (self.q.apply(h), self.k.apply(h), self.v.apply(h))
+    }
+}

@@ -1,0 +1,133 @@
+//! Routed experts: their settings, their layouts in checkpoints, and their weighted sum.
+
+use hf2q_graph::{Route, Score, Value, Weight};
+
+use super::Gating;
+use crate::Error;
+use crate::keys::Keys;
+use crate::origin::{EXPERT, Part};
+use crate::row::Role::{FfnDown, FfnGate, FfnUp};
+use crate::tensors::Tensors;
+
+const MAX_EXPERTS: usize = 1 << 12;
+const MAX_EXPERT_WIDTH: usize = 1 << 16;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Mixture {
+    pub experts: usize,
+    /// How many of them a token uses.
+    pub chosen: usize,
+    pub width: usize,
+}
+
+impl Mixture {
+    /// `names` are the three settings' in `config.json`.
+    pub fn read(k: &mut Keys, names: [&str; 3]) -> Result<Mixture, Error> {
+        // transformers saves every family's count under this name.
+        k.respell(names[0], "num_local_experts");
+        let experts = k.count(names[0], "expert_count", None, MAX_EXPERTS)?;
+        let chosen = k.count(names[1], "expert_used_count", None, experts)?;
+        // The oldest files have only the width of all the chosen experts together.
+        let implied = k.gguf_only::<usize>("feed_forward_length").ok().flatten().map(|all| all / chosen);
+        let width = k.count(names[2], "expert_feed_forward_length", implied, MAX_EXPERT_WIDTH)?;
+        Ok(Mixture { experts, chosen, width })
+    }
+
+    /// Records how the router scores, and refuses a model that says otherwise.
+    pub fn require_score(k: &mut Keys, score: Score) -> Result<(), Error> {
+        const KEYS: (&str, &str) = ("scoring_func", "expert_gating_func");
+        let (name, number) = match score {
+            Score::Softmax => ("softmax", 1),
+            Score::Sigmoid => ("sigmoid", 2),
+            Score::SqrtSoftplus => ("sqrtsoftplus", 4),
+        };
+        if let Some(other) =
+            k.config_only::<String>(KEYS.0)?.filter(|given| !given.eq_ignore_ascii_case(name))
+        {
+            return Err(Error::unsupported(format!("a router that scores by {other:?}")));
+        }
+        match k.gguf_only(KEYS.1)?.unwrap_or(number) {
+            given if given == k.record::<usize>(KEYS.1, number) => Ok(()),
+            given => Err(k.invalid(KEYS.0, KEYS.1, given, format!("{number}, for {name}"))),
+        }
+    }
+}
+
+/// How a family stores its experts. The other ways are read too.
+pub struct ExpertLayout {
+    /// The module that holds them in a checkpoint.
+    pub source: &'static str,
+    /// The names of one expert's gate, up and down matrices.
+    pub matrices: [&'static str; 3],
+    /// Whether the publisher packs them all into `gate_up_proj` and `down_proj`.
+    pub packed: bool,
+    /// Whether conversion writes gate and up as one tensor.
+    pub fused: bool,
+}
+
+impl ExpertLayout {
+    pub const MATRICES: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
+    pub const NUMBERED_MATRICES: [&str; 3] = ["w1", "w3", "w2"];
+
+    /// Where one expert's gate, up and down matrices are.
+    fn parts<W>(&self, t: &Tensors<W>, m: Mixture, d: usize) -> [Part; 3] {
+        let (source, f) = (self.source, m.width);
+        let apart = |matrix: usize, shape: [usize; 2]| {
+            t.part(&format!("{source}.{EXPERT}.{}.weight", self.matrices[matrix]), &shape)
+        };
+        let packed = |suffix: &str| {
+            let gate_up = t.part(&format!("{source}.gate_up_proj{suffix}"), &[m.experts, 2 * f, d]);
+            let down = t.part(&format!("{source}.down_proj{suffix}"), &[m.experts, d, f]);
+            let half = |rows| Part { rows, stride: 2 * f, ..gate_up.clone() };
+            [half(0..f), half(f..2 * f), Part { rows: 0..d, stride: d, ..down }]
+        };
+        let apart = [apart(0, [f, d]), apart(1, [f, d]), apart(2, [d, f])];
+        let layouts = [apart, packed(""), packed(".weight")];
+        let found = layouts.iter().find(|[.., down]| t.has_source(down));
+        found.unwrap_or(&layouts[usize::from(self.packed)]).clone()
+    }
+}
+
+enum GateUp<W> {
+    Apart(W, W),
+    /// Each expert's gate rows, then its up rows.
+    Fused(W),
+}
+
+pub struct Experts<W> {
+    gate_up: GateUp<W>,
+    down: W,
+    width: usize,
+}
+
+impl<W> Experts<W> {
+    pub fn describe(t: &mut Tensors<W>, layout: &ExpertLayout, m: Mixture, d: usize) -> Result<Self, Error> {
+        let ([gate, up, down], f) = (layout.parts(t, m, d), m.width);
+        let row = |name, [rows, columns]: [usize; 2], role, parts| {
+            t.row("", name, [m.experts, rows, columns], role).stacked_from(parts)
+        };
+        let fused = row("ffn_gate_up_exps", [2 * f, d], FfnGate, vec![gate.clone(), up.clone()]);
+        let gate = row("ffn_gate_exps", [f, d], FfnGate, vec![gate]);
+        let up = row("ffn_up_exps", [f, d], FfnUp, vec![up]);
+        let down = row("ffn_down_exps", [d, f], FfnDown, vec![down]);
+        let gate_up = if t.has_form(&fused, layout.fused) {
+            GateUp::Fused(t.claim(fused)?)
+        } else {
+            GateUp::Apart(t.claim(gate)?, t.claim(up)?)
+        };
+        Ok(Experts { gate_up, down: t.claim(down)?, width: f })
+    }
+}
+
+impl Experts<Weight> {
+    pub fn apply<'g>(&self, h: Value<'g>, route: Route<'g>, gating: Gating) -> Value<'g> {
+        let (gate, up) = match &self.gate_up {
+            GateUp::Apart(gate, up) => (h.routed_matmul(route, gate), h.routed_matmul(route, up)),
+            GateUp::Fused(both) => {
+                let both = h.routed_matmul(route, both);
+                (both.slice(0..self.width), both.slice(self.width..2 * self.width))
+            }
+        };
+        gating.apply(gate, up).routed_matmul(route, &self.down).combine(route)
+    }
+}

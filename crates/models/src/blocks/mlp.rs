@@ -1,0 +1,78 @@
+//! The gated feed-forward network: `down·(activation(gate·h) ⊙ up·h)`.
+
+use hf2q_graph::{Activation, Value, Weight};
+
+use crate::Error;
+use crate::keys::Keys;
+use crate::origin::Transform::Keep;
+use crate::row::Role::{FfnDown, FfnGate, FfnUp, SharedDown, SharedGate, SharedUp};
+use crate::tensors::{Linear, Tensors};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Gating {
+    pub activation: Activation,
+    /// A ceiling on the gate, and on the size of the up projection.
+    pub limit: Option<f32>,
+}
+
+impl Gating {
+    pub const SILU: Gating = Gating { activation: Activation::Silu, limit: None };
+    pub const GELU: Gating = Gating { activation: Activation::GeluTanh, limit: None };
+
+    /// Refuses a model whose setting `config` names another activation than this one.
+    pub fn require(self, k: &Keys, config: &str) -> Result<(), Error> {
+        let names = match self.activation {
+            Activation::Silu => ["silu", "swish", "swiglu"],
+            _ => ["gelu_pytorch_tanh", "gelu_new", "geglu"],
+        };
+        match k.peek::<String>(config, "hidden_activation")? {
+            Some(name) if !names.contains(&name.to_lowercase().as_str()) => {
+                Err(Error::unsupported(format!("the activation {name:?}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn apply<'g>(self, gate: Value<'g>, up: Value<'g>) -> Value<'g> {
+        match self.limit {
+            None => gate.gate(self.activation, up),
+            Some(limit) => {
+                gate.clamp(f32::NEG_INFINITY, limit).gate(self.activation, up.clamp(-limit, limit))
+            }
+        }
+    }
+}
+
+pub struct Mlp<W> {
+    gate: Linear<W>,
+    up: Linear<W>,
+    down: Linear<W>,
+}
+
+impl<W> Mlp<W> {
+    /// A layer's own network, of width `f`. `biased` decides when there is only a config.
+    #[rustfmt::skip]
+    pub fn dense(t: &mut Tensors<W>, d: usize, f: usize, biased: bool) -> Result<Self, Error> {
+        Ok(Mlp {
+            gate: t.linear("mlp.gate_proj", "ffn_gate", [f, d], FfnGate, Keep, biased)?,
+            up:   t.linear("mlp.up_proj",   "ffn_up",   [f, d], FfnUp,   Keep, biased)?,
+            down: t.linear("mlp.down_proj", "ffn_down", [d, f], FfnDown, Keep, biased)?,
+        })
+    }
+
+    /// The expert that every token uses. `sources` name its gate, up and down matrices.
+    #[rustfmt::skip]
+    pub fn shared(t: &mut Tensors<W>, sources: [&str; 3], d: usize, f: usize) -> Result<Self, Error> {
+        Ok(Mlp {
+            gate: t.linear(sources[0], "ffn_gate_shexp", [f, d], SharedGate, Keep, false)?,
+            up:   t.linear(sources[1], "ffn_up_shexp",   [f, d], SharedUp,   Keep, false)?,
+            down: t.linear(sources[2], "ffn_down_shexp", [d, f], SharedDown, Keep, false)?,
+        })
+    }
+}
+
+impl Mlp<Weight> {
+    pub fn apply<'g>(&self, h: Value<'g>, gating: Gating) -> Value<'g> {
+        self.down.apply(gating.apply(self.gate.apply(h), self.up.apply(h)))
+    }
+}

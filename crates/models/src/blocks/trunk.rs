@@ -1,0 +1,91 @@
+//! What every decoder has: its main sizes, an embedding, and an output head.
+
+use hf2q_graph::{Tap, Value, Weight};
+
+use crate::Error;
+use crate::keys::{Keys, MAX_LAYERS, MAX_WIDTH};
+use crate::origin::Map;
+use crate::outline::Outline;
+use crate::row::Role::{Embedding, Norm, Output};
+use crate::tensors::Tensors;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Trunk {
+    pub layers: usize,
+    pub context: usize,
+    pub hidden: usize,
+    pub vocab: usize,
+    pub eps: f32,
+    /// Whether the model must have an output head of its own.
+    untied: bool,
+}
+
+/// The embedding, and the head that may be tied to it.
+pub struct Head<W> {
+    pub embed: W,
+    norm: W,
+    output: Option<W>,
+    eps: f32,
+}
+
+impl Trunk {
+    pub fn read(k: &mut Keys, default_context: usize) -> Result<Trunk, Error> {
+        if k.peek("is_causal", "attention.causal")? == Some(false) {
+            return Err(Error::unsupported("attention that is not causal"));
+        }
+        Ok(Trunk {
+            layers: k.count("num_hidden_layers", "block_count", None, MAX_LAYERS)?,
+            context: k.count(
+                "max_position_embeddings",
+                "context_length",
+                Some(default_context),
+                u32::MAX as usize,
+            )?,
+            hidden: k.count("hidden_size", "embedding_length", None, MAX_WIDTH)?,
+            vocab: k.vocab_size()?,
+            eps: k.get_or("rms_norm_eps", "attention.layer_norm_rms_epsilon", 1e-6)?,
+            untied: !k.config_only("tie_word_embeddings")?.unwrap_or(k.is_gguf()),
+        })
+    }
+
+    pub fn outline(&self) -> Outline {
+        Outline { trained_context: self.context, vocab_size: self.vocab, ..Outline::default() }
+    }
+
+    /// For each of the first `layers`, whether it is of the kind `special` and not `full_attention`.
+    /// A GGUF file has the answers as a list. It is not recorded.
+    pub fn kinds(k: &Keys, special: &str, gguf: &str, layers: usize) -> Result<Option<Vec<bool>>, Error> {
+        if k.is_gguf() {
+            return k.by_layer("", gguf, layers);
+        }
+        let kinds = k.by_layer::<String>("layer_types", "", layers)?;
+        let is_special = |kind: String| match kind.as_str() {
+            "full_attention" => Ok(false),
+            kind if kind == special => Ok(true),
+            kind => Err(Error::unsupported(format!("a layer of the kind {kind:?}"))),
+        };
+        kinds.map(|kinds| kinds.into_iter().map(is_special).collect()).transpose()
+    }
+
+    /// The head under its usual names.
+    pub fn head<W>(&self, t: &mut Tensors<W>) -> Result<Head<W>, Error> {
+        self.head_from(t, ["model.embed_tokens", "model.norm", "lm_head"], Map::Keep)
+    }
+
+    pub fn head_from<W>(&self, t: &mut Tensors<W>, sources: [&str; 3], gain: Map) -> Result<Head<W>, Error> {
+        let ([embed, norm, output], table) = (sources, [self.vocab, self.hidden]);
+        Ok(Head {
+            embed: t.weight(embed, "token_embd", table, Embedding)?,
+            norm: t.claim(t.row(norm, "output_norm", [self.hidden], Norm).mapped(gain))?,
+            output: t.claim_or_do_without(t.row(output, "output", table, Output), self.untied)?,
+            eps: self.eps,
+        })
+    }
+}
+
+impl Head<Weight> {
+    pub fn logits<'g>(&self, x: Value<'g>) -> Value<'g> {
+        let normed = x.rms_norm(&self.norm, self.eps).tapped(Tap::Named("norm"));
+        normed.matmul(self.output.as_ref().unwrap_or(&self.embed))
+    }
+}

@@ -1,0 +1,88 @@
+//! The forward pass. It runs once, at load.
+
+use std::iter::zip;
+
+use hf2q_graph::{
+    Builder, Compressed, HyperConnection, Key, Log, Rope, Routing, Score, Shares, Tap, Value, Weight,
+};
+
+use super::DeepSeek4;
+use super::config::{INDEXED_RATIO, Layer, Streams};
+use super::tensors::{Attention, Choice, Compressor, Connection, Ffn, Weights};
+use crate::blocks::{ATTENTION, FFN};
+
+pub fn forward<'g>(g: &'g Builder, c: &DeepSeek4, w: &Weights<Weight>) -> Value<'g> {
+    let eps = c.trunk.eps;
+    let mut x = g.embed(&w.head.embed).repeat(c.streams.count).tapped(Tap::Embedding);
+    for (i, (layer, b)) in zip(&c.layers, &w.blocks).enumerate() {
+        let rope = if layer.ratio == 0 { &c.window_rope } else { &w.compressed_rope };
+        let shares = connect(x, c, &b.attn_connection);
+        let h = x.read_streams(shares).rms_norm(&b.attn_norm, eps);
+        x = x.write_streams(
+            attention(h, c, &b.attn, layer.ratio, rope).tapped(Tap::Stage(i, ATTENTION)),
+            shares,
+        );
+
+        let shares = connect(x, c, &b.ffn_connection);
+        let h = x.read_streams(shares).rms_norm(&b.ffn_norm, eps);
+        x = x.write_streams(ffn(h, c, &b.ffn, layer).tapped(Tap::Stage(i, FFN)), shares);
+        g.tap(Tap::Block(i), x);
+    }
+    let x = x.output_rows();
+    w.head.logits(x.read_streams(connect(x, c, &w.head_connection)))
+}
+
+fn connect<'g>(x: Value<'g>, c: &DeepSeek4, w: &Connection<Weight>) -> Shares<'g> {
+    let Streams { count: streams, iterations, eps } = c.streams;
+    let connection =
+        HyperConnection { streams, scales: w.scales.clone(), base: w.base.clone(), iterations, eps };
+    x.rms(c.trunk.eps).matmul(&w.logits).hyper_shares(connection)
+}
+
+/// One vector for each token is the key and the value of every head.
+fn attention<'g>(h: Value<'g>, c: &DeepSeek4, w: &Attention<Weight>, ratio: usize, rope: &Rope) -> Value<'g> {
+    let (eps, turn) = (c.trunk.eps, at_end(rope, c.heads.dim));
+    let (low_rank, kv) = (h.matmul(&w.q_a).rms_norm(&w.q_norm, eps), h.matmul(&w.kv));
+    let q = low_rank.matmul(&w.q_b).heads(c.heads.q).rms(eps).rope(&turn);
+    let recent = h.builder().latent_log(kv.rms_norm(&w.kv_norm, eps).rope(&turn), 1);
+
+    let compressed = match (w.compressor.as_ref().map(|w| compress(h, w, ratio, rope, eps)), &w.indexer) {
+        (None, _) => Compressed::None,
+        (Some(entries), None) => Compressed::All(entries),
+        (Some(entries), Some(indexer)) => {
+            let keys = compress(h, &indexer.compressor, ratio, rope, eps);
+            let q = low_rank.matmul(&indexer.q).heads(c.indexer.heads).rope(&at_end(rope, c.indexer.dim));
+            // The paper divides the scores by a constant, which changes no choice.
+            Compressed::Chosen(entries, q.select(h.matmul(&indexer.shares), keys, c.indexer.selected))
+        }
+    };
+    // The values were turned with the keys, so the result is turned back.
+    let attended = q.attend_latent(recent, c.window, compressed, &w.sinks).rope(&turn.reversed());
+    attended.grouped_matmul(c.output_groups, &w.out_a).matmul(&w.out_b)
+}
+
+/// Pools each block of `ratio` tokens into one entry, which has the position of the block's first token.
+fn compress(h: Value, w: &Compressor<Weight>, ratio: usize, rope: &Rope, eps: f32) -> Log {
+    let g = h.builder();
+    let (values, scores) =
+        (h.matmul(&w.values), h.matmul(&w.scores) + g.look_up(&w.place_scores, Key::Phase));
+    let entries = values.compress(scores, ratio, ratio == INDEXED_RATIO).rms_norm(&w.norm, eps);
+    g.latent_log(entries.rope(&Rope { lag: ratio as u32 - 1, ..at_end(rope, entries.width()) }), ratio)
+}
+
+/// The rope on the last channels of a head.
+fn at_end(rope: &Rope, head_dim: usize) -> Rope {
+    Rope { first_channel: head_dim - 2 * rope.frequencies.len(), ..rope.clone() }
+}
+
+fn ffn<'g>(h: Value<'g>, c: &DeepSeek4, w: &Ffn<Weight>, layer: &Layer) -> Value<'g> {
+    let (score, normalise, scale) = (Score::SqrtSoftplus, c.normalise, c.expert_scale);
+    let routing = Routing { score, normalise, scale, ..Routing::top(c.mixture.chosen) };
+    let route = match &w.choice {
+        Choice::ByToken { table } => h.matmul(&w.router).route_by_token(table, routing),
+        Choice::ByScore { bias } => {
+            h.matmul(&w.router).route(Routing { bias: Some(bias.clone()), ..routing })
+        }
+    };
+    w.experts.apply(h, route, layer.routed_gating) + w.shared.apply(h, layer.shared_gating)
+}

@@ -1,0 +1,38 @@
+//! DeepSeek-V4: several residual streams, and attention over a short window beside a compressed past.
+
+mod config;
+mod forward;
+mod tensors;
+
+pub use config::DeepSeek4;
+use hf2q_graph::{Builder, Value, Weight};
+
+use crate::Error;
+use crate::family::{Class, Family};
+use crate::keys::Keys;
+use crate::outline::Outline;
+use crate::tensors::Tensors;
+
+impl Family for DeepSeek4 {
+    #[rustfmt::skip]
+    const CLASSES: &'static [Class] = &[
+        Class { name: "DeepseekV4ForCausalLM", model_type: "deepseek_v4", architecture: "deepseek4" },
+    ];
+    type Weights<W> = tensors::Weights<W>;
+
+    fn config(keys: &mut Keys) -> Result<DeepSeek4, Error> {
+        config::config(keys)
+    }
+
+    fn outline(&self) -> Outline {
+        Outline { keeps_stored_types: true, ..self.trunk.outline() }
+    }
+
+    fn weights<W>(&self, tensors: &mut Tensors<W>) -> Result<Self::Weights<W>, Error> {
+        tensors::weights(tensors, self)
+    }
+
+    fn forward<'g>(&self, g: &'g Builder, weights: &Self::Weights<Weight>) -> Value<'g> {
+        forward::forward(g, self, weights)
+    }
+}

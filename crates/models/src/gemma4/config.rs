@@ -1,0 +1,179 @@
+//! The settings, from either file. The defaults are those of transformers.
+
+use hf2q_graph::{Mask, Pairs, Rope};
+
+use crate::Error;
+use crate::blocks::{Gating, Mixture, Trunk};
+use crate::heads::{Heads, MAX_HEAD_DIM, MAX_HEADS};
+use crate::keys::{Keys, MAX_WIDTH};
+use crate::rope::{self, RopeSettings};
+
+#[derive(Debug)]
+pub struct Gemma4 {
+    pub trunk: Trunk,
+    pub layers: Vec<Layer>,
+    pub sliding_rope: Rope,
+    pub full_rope: RopeSettings,
+    /// Whether a full layer may take its values from its key matrix.
+    pub keys_as_values: bool,
+    pub mixture: Option<Mixture>,
+    /// The width of each layer's own embedding, or 0.
+    pub per_layer: usize,
+    pub soft_cap: Option<f32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Layer {
+    pub mask: Mask,
+    pub heads: Heads,
+    pub ffn: usize,
+    /// The earlier layer whose keys and values it reads, if it makes none.
+    pub borrows_from: Option<usize>,
+}
+
+pub fn config(k: &mut Keys) -> Result<Gemma4, Error> {
+    k.assume("tie_word_embeddings", true);
+    k.assume("hidden_size_per_layer_input", 256);
+    k.respell("moe_intermediate_size", "expert_intermediate_size");
+    Gating::GELU.require(k, "hidden_activation")?;
+    if k.json()["use_bidirectional_attention"] == "all" {
+        return Err(Error::unsupported("attention that is not causal"));
+    }
+    let trunk = Trunk::read(k, 131_072)?;
+    let slides = slides(k, trunk.layers)?;
+    lift_full_layer(k, &slides);
+    let dims = [head_dim(k, "global_head_dim", "", 512)?, head_dim(k, "head_dim", "_swa", 256)?];
+    let has_experts =
+        k.json()["enable_moe_block"] == true || k.gguf_only("expert_count")?.unwrap_or(0_usize) > 0;
+    let experts = ["num_experts", "top_k_experts", "moe_intermediate_size"];
+    Ok(Gemma4 {
+        trunk,
+        layers: layers(k, &slides, dims)?,
+        sliding_rope: sliding_rope(k, dims[1])?,
+        full_rope: full_rope(k, dims[0])?,
+        keys_as_values: k.config_only("attention_k_eq_v")?.unwrap_or(k.is_gguf()),
+        mixture: has_experts.then(|| Mixture::read(k, experts)).transpose()?,
+        per_layer: k.up_to(
+            "hidden_size_per_layer_input",
+            "embedding_length_per_layer_input",
+            MAX_HEAD_DIM,
+        )?,
+        soft_cap: Some(k.get_or("final_logit_softcapping", "final_logit_softcapping", 0.0)?)
+            .filter(|cap| *cap > 0.0),
+    })
+}
+
+fn slides(k: &mut Keys, layers: usize) -> Result<Vec<bool>, Error> {
+    const PATTERN: &str = "attention.sliding_window_pattern";
+    let usual = || (1..=layers).map(|number| !number.is_multiple_of(6) && number != layers).collect();
+    let slides = Trunk::kinds(k, "sliding_attention", PATTERN, layers)?.unwrap_or_else(usual);
+    Ok(k.record(PATTERN, slides))
+}
+
+/// A recent config lists each full layer's sizes, where the published ones have two `global` settings.
+fn lift_full_layer(k: &mut Keys, slides: &[bool]) {
+    let is_full =
+        |number: &str| number.parse().ok().and_then(|layer: usize| slides.get(layer)) == Some(&false);
+    let listed = k.json()["per_layer_config"].as_object().into_iter().flatten();
+    let full = listed
+        .filter(|(number, _)| is_full(number))
+        .map(|(_, sizes)| sizes.clone())
+        .next()
+        .unwrap_or_default();
+    k.assume("global_head_dim", full["head_dim"].clone());
+    k.assume("full_key_value_heads", full["num_key_value_heads"].clone());
+    if k.json()["attention_k_eq_v"] == true {
+        k.respell("full_key_value_heads", "num_global_key_value_heads");
+    }
+}
+
+/// The size of keys and of values, all of whose channels the rope covers.
+fn head_dim(k: &mut Keys, config: &str, suffix: &str, default: usize) -> Result<usize, Error> {
+    let key = format!("attention.key_length{suffix}");
+    let dim = k.count(config, &key, Some(default), MAX_HEAD_DIM)?;
+    if !dim.is_multiple_of(2) {
+        return Err(k.invalid(config, &key, dim, "even, since the rope turns pairs of channels"));
+    }
+    for same in ["attention.value_length", rope::CHANNELS].map(|name| format!("{name}{suffix}")) {
+        let found = k.get_or(config, &same, dim)?;
+        if found != dim {
+            return Err(k.invalid(config, &same, found, format!("{dim}, the size of a key")));
+        }
+    }
+    Ok(dim)
+}
+
+fn layers(k: &mut Keys, slides: &[bool], dims: [usize; 2]) -> Result<Vec<Layer>, Error> {
+    const SHARED: (&str, &str) = ("num_kv_shared_layers", "attention.shared_kv_layers");
+    let window = k.count("sliding_window", "attention.sliding_window", Some(512), u32::MAX as usize)?;
+    let q = k.count("num_attention_heads", "attention.head_count", None, MAX_HEADS)?;
+    let shared = k.up_to(SHARED.0, SHARED.1, slides.len())?;
+    let unshared = slides.len() - shared;
+    let (kv, ffn) = (key_heads(k, slides, q)?, ffn_widths(k, slides.len(), unshared)?);
+    let layer = |(index, &slide): (usize, &bool)| {
+        let lender = || slides[..unshared].iter().rposition(|other| *other == slide);
+        let too_many =
+            || k.invalid(SHARED.0, SHARED.1, shared, "few enough to leave a layer of each kind unshared");
+        Ok(Layer {
+            mask: if slide { Mask::Window(window) } else { Mask::Causal },
+            heads: Heads { q, kv: kv[index], dim: dims[usize::from(slide)] },
+            ffn: ffn[index],
+            borrows_from: (index >= unshared).then(|| lender().ok_or_else(too_many)).transpose()?,
+        })
+    };
+    slides.iter().enumerate().map(layer).collect()
+}
+
+fn key_heads(k: &mut Keys, slides: &[bool], q: usize) -> Result<Vec<usize>, Error> {
+    const KEYS: (&str, &str) = ("num_key_value_heads", "attention.head_count_kv");
+    let mut heads: Vec<usize> = k.by_layer(KEYS.0, KEYS.1, slides.len())?.unwrap_or(vec![4; slides.len()]);
+    let full = k.config_only("full_key_value_heads")?;
+    for (heads, _) in heads.iter_mut().zip(slides).filter(|(_, slide)| !**slide) {
+        *heads = full.unwrap_or(*heads);
+    }
+    match heads.iter().find(|heads| !q.is_multiple_of(**heads)) {
+        Some(heads) => Err(k.invalid(KEYS.0, KEYS.1, heads, format!("a divisor of the {q} query heads"))),
+        None => Ok(k.record_by_layer(KEYS.1, heads, full.is_some())),
+    }
+}
+
+fn ffn_widths(k: &mut Keys, layers: usize, unshared: usize) -> Result<Vec<usize>, Error> {
+    const KEYS: (&str, &str) = ("intermediate_size", "feed_forward_length");
+    let mut widths: Vec<usize> =
+        k.by_layer(KEYS.0, KEYS.1, layers)?.ok_or_else(|| k.missing(KEYS.0, KEYS.1))?;
+    let doubles = k.config_only("use_double_wide_mlp")? == Some(true);
+    if doubles {
+        widths[unshared..].iter_mut().for_each(|width| *width *= 2);
+    }
+    match widths.iter().find(|width| !(1..=MAX_WIDTH).contains(width)) {
+        Some(width) => Err(k.invalid(KEYS.0, KEYS.1, width, format!("from 1 to {MAX_WIDTH}"))),
+        None => Ok(k.record_by_layer(KEYS.1, widths, doubles)),
+    }
+}
+
+/// The base of one kind of layer's rope, which must be of the type `ty` and not scaled.
+fn rope_base(k: &mut Keys, kind: &str, ty: &str, gguf: &str, default: f32) -> Result<f32, Error> {
+    let given = &k.json()["rope_parameters"][kind];
+    let is_scaled = given["factor"].as_f64().is_some_and(|factor| factor != 1.0)
+        || k.gguf_only::<String>("rope.scaling.type")?.is_some_and(|scaling| scaling != "none");
+    if is_scaled || given["rope_type"].as_str().is_some_and(|given| given != ty) {
+        return Err(Error::unsupported(format!(
+            "a rope other than the unscaled {ty:?} one in {kind} layers"
+        )));
+    }
+    k.get_or(&format!("rope_parameters.{kind}.rope_theta"), gguf, default)
+}
+
+fn sliding_rope(k: &mut Keys, dim: usize) -> Result<Rope, Error> {
+    let base = rope_base(k, "sliding_attention", "default", "rope.freq_base_swa", 1e4)?;
+    rope::finite(Rope::new(Pairs::Halves, dim, base))
+}
+
+/// Only the fastest pairs turn. A GGUF file stills the others by dividing their frequencies by a huge number.
+fn full_rope(k: &mut Keys, dim: usize) -> Result<RopeSettings, Error> {
+    let base = rope_base(k, "full_attention", "proportional", "rope.freq_base", 1e6)?;
+    let share = k.config_only("rope_parameters.full_attention.partial_rotary_factor")?.unwrap_or(0.25);
+    let turning = (dim as f32 * share / 2.0) as usize;
+    let divisors = (0..dim / 2).map(|pair| if pair < turning { 1.0 } else { 1e30 }).collect();
+    Ok(RopeSettings::fixed(Rope::new(Pairs::Halves, dim, base), Some(divisors).filter(|_| !k.is_gguf())))
+}

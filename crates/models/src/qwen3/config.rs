@@ -1,0 +1,58 @@
+//! The settings, from either file. The defaults are those of transformers.
+
+use hf2q_graph::Pairs;
+
+use crate::Error;
+use crate::blocks::{FeedForwardSettings, Trunk};
+use crate::heads::Heads;
+use crate::keys::Keys;
+use crate::rope::RopeSettings;
+
+#[derive(Debug)]
+pub struct Qwen3 {
+    pub trunk: Trunk,
+    pub heads: Heads,
+    pub rope: RopeSettings,
+    pub ffn: FeedForwardSettings,
+    /// Whether queries and keys are normalised, as they are since Qwen3.
+    pub normed: bool,
+    pub attention_bias: bool,
+}
+
+pub fn config(k: &mut Keys) -> Result<Qwen3, Error> {
+    let (normed, has_experts) = (k.architecture().starts_with("qwen3"), k.architecture().ends_with("moe"));
+    if normed && !has_experts {
+        k.assume("head_dim", 128);
+    }
+    let trunk = Trunk::read(k, 32_768)?;
+    refuse_window(k, trunk.layers, has_experts)?;
+    let heads = Heads::read(k, trunk.hidden, None)?;
+    Ok(Qwen3 {
+        trunk,
+        heads,
+        rope: RopeSettings::read(k, Pairs::Halves, heads.dim, trunk.context)?,
+        ffn: if has_experts { mixture(k, normed)? } else { FeedForwardSettings::dense(k)? },
+        normed,
+        attention_bias: k.config_only("attention_bias")?.unwrap_or(false),
+    })
+}
+
+/// Qwen2 has a shared expert. Unless a GGUF file says otherwise, only Qwen3 normalises the experts' shares.
+fn mixture(k: &mut Keys, is_qwen3: bool) -> Result<FeedForwardSettings, Error> {
+    const NORMALISE: &str = "expert_weights_norm";
+    let normalise = k.peek("norm_topk_prob", NORMALISE)?.unwrap_or(is_qwen3 && k.is_gguf());
+    if normalise != is_qwen3 {
+        k.record(NORMALISE, normalise);
+    }
+    FeedForwardSettings::mixture(k, normalise, !is_qwen3)
+}
+
+/// No published model turns its window on, and a GGUF file cannot say which layers have it.
+fn refuse_window(k: &Keys, layers: usize, has_experts: bool) -> Result<(), Error> {
+    let is_on =
+        k.json()["use_sliding_window"] == true && k.json().get("sliding_window").is_none_or(|w| !w.is_null());
+    if is_on && (has_experts || k.config_only("max_window_layers")?.unwrap_or(28) < layers) {
+        return Err(Error::unsupported("a sliding window (`use_sliding_window`)"));
+    }
+    Ok(())
+}

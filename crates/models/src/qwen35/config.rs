@@ -1,0 +1,145 @@
+//! The settings, from either file. The defaults are those of transformers.
+
+use crate::Error;
+use crate::blocks::{FeedForwardSettings, Gating, Trunk};
+use crate::heads::{Heads, MAX_HEAD_DIM, MAX_HEADS};
+use crate::keys::{Keys, MAX_LAYERS};
+use crate::rope::RopeSettings;
+
+const MAX_TAPS: usize = 64;
+
+#[derive(Debug)]
+pub struct Qwen35 {
+    /// Its layers leave out the draft blocks.
+    pub trunk: Trunk,
+    /// The blocks after the layers that predict a further token. The forward pass does not run them.
+    pub draft_blocks: usize,
+    /// For each layer, whether it is a Gated DeltaNet and not attention.
+    pub recurrent: Vec<bool>,
+    pub heads: Heads,
+    pub rope: RopeSettings,
+    pub delta: Delta,
+    pub ffn: FeedForwardSettings,
+    /// Whether conversion joins the DeltaNet's four input matrices into two.
+    pub fuse: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Delta {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// The length of the convolution.
+    pub taps: usize,
+}
+
+pub fn config(k: &mut Keys) -> Result<Qwen35, Error> {
+    k.assume("head_dim", 256);
+    Gating::SILU.require(k, "output_gate_type")?;
+    let has_experts = k.architecture().ends_with("moe");
+    let mut trunk = Trunk::read(k, 32_768)?;
+    let draft_blocks = draft_blocks(k, &mut trunk)?;
+    let heads = Heads::read(k, trunk.hidden, None)?;
+    record_axes(k)?;
+    Ok(Qwen35 {
+        trunk,
+        draft_blocks,
+        recurrent: recurrent(k, trunk.layers, draft_blocks)?,
+        heads,
+        rope: RopeSettings::partial(k, heads.dim, heads.dim / 4, trunk.context)?,
+        delta: delta(k)?,
+        ffn: if has_experts {
+            FeedForwardSettings::mixture(k, true, true)?
+        } else {
+            FeedForwardSettings::dense(k)?
+        },
+        // As in llama.cpp's converter: a quantized source may have a scale for each matrix.
+        fuse: !has_experts
+            && k.json()["quantization_config"].as_object().is_none_or(|given| given.is_empty()),
+    })
+}
+
+/// A checkpoint's tensors decide, since fine-tunes drop the block and keep the setting, or the reverse.
+/// A GGUF file counts these blocks among its layers.
+fn draft_blocks(k: &mut Keys, trunk: &mut Trunk) -> Result<usize, Error> {
+    const KEYS: (&str, &str) = ("mtp_num_hidden_layers", "nextn_predict_layers");
+    let declared = k.peek(KEYS.0, KEYS.1)?.unwrap_or(0);
+    let number = |name: &&str| name.split_once("mtp.layers.")?.1.split_once('.')?.0.parse::<u16>().ok();
+    let found = k
+        .tensor_names()
+        .map(|names| names.iter().filter_map(number).max().map_or(0, |last| usize::from(last) + 1));
+    if found == Some(0) && declared > 0 {
+        tracing::warn!(
+            "the config declares an MTP block, but there are no `mtp.*` tensors: the file will have no draft layer"
+        );
+    }
+    let blocks = found.unwrap_or(declared);
+    let most = if k.is_gguf() { trunk.layers - 1 } else { MAX_LAYERS - trunk.layers };
+    if blocks > most {
+        return Err(k.invalid(KEYS.0, KEYS.1, blocks, format!("at most {most}")));
+    }
+    if k.is_gguf() {
+        trunk.layers -= blocks;
+    }
+    if blocks > 0 {
+        k.record("block_count", trunk.layers + blocks);
+        k.record(KEYS.1, blocks);
+    }
+    Ok(blocks)
+}
+
+fn recurrent(k: &mut Keys, layers: usize, draft_blocks: usize) -> Result<Vec<bool>, Error> {
+    const LIST: &str = "attention.recurrent_layers";
+    let interval = k.count("full_attention_interval", "full_attention_interval", Some(4), MAX_LAYERS)?;
+    let Some(listed) = Trunk::kinds(k, "linear_attention", LIST, layers)? else {
+        return Ok((1..=layers).map(|number| !number.is_multiple_of(interval)).collect());
+    };
+    k.record(LIST, [&listed[..], &vec![false; draft_blocks]].concat());
+    Ok(listed)
+}
+
+/// The rope deals its pairs among three axes: time, height and width. A text token has the same
+/// position on all three, which is the ordinary rope.
+fn record_axes(k: &mut Keys) -> Result<(), Error> {
+    const SECTIONS: &str = "rope.dimension_sections";
+    let mut pairs: Vec<usize> =
+        k.peek("rope_parameters.mrope_section", SECTIONS)?.unwrap_or(vec![11, 11, 10]);
+    pairs.resize(4, 0);
+    k.record(SECTIONS, pairs);
+    Ok(())
+}
+
+fn delta(k: &mut Keys) -> Result<Delta, Error> {
+    const VALUE_HEADS: (&str, &str) = ("linear_num_value_heads", "ssm.time_step_rank");
+    const VALUE_DIM: (&str, &str) = ("linear_value_head_dim", "ssm.inner_size");
+    const TAPS: (&str, &str) = ("linear_conv_kernel_dim", "ssm.conv_kernel");
+    let key_heads = k.count("linear_num_key_heads", "ssm.group_count", Some(16), MAX_HEADS)?;
+    let value_heads = k.count(VALUE_HEADS.0, VALUE_HEADS.1, Some(32), MAX_HEADS)?;
+    if !value_heads.is_multiple_of(key_heads) {
+        return Err(k.invalid(
+            VALUE_HEADS.0,
+            VALUE_HEADS.1,
+            value_heads,
+            format!("a multiple of the {key_heads} key heads"),
+        ));
+    }
+    let key_dim = k.count("linear_key_head_dim", "ssm.state_size", Some(128), MAX_HEAD_DIM)?;
+    // A GGUF file gives the width of all the value heads together.
+    let heads_counted = if k.is_gguf() { value_heads } else { 1 };
+    let given = k.count(VALUE_DIM.0, VALUE_DIM.1, Some(128 * heads_counted), MAX_HEAD_DIM * heads_counted)?;
+    if !given.is_multiple_of(heads_counted) {
+        return Err(k.invalid(
+            VALUE_DIM.0,
+            VALUE_DIM.1,
+            given,
+            format!("a multiple of the {value_heads} value heads"),
+        ));
+    }
+    let value_dim = given / heads_counted;
+    k.record(VALUE_DIM.1, value_heads * value_dim);
+    match k.count(TAPS.0, TAPS.1, Some(4), MAX_TAPS)? {
+        1 => Err(k.invalid(TAPS.0, TAPS.1, 1, "at least 2")),
+        taps => Ok(Delta { key_heads, value_heads, key_dim, value_dim, taps }),
+    }
+}

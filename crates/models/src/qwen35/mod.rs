@@ -1,0 +1,41 @@
+//! Qwen3.5, 3.6 and 3.8, dense and with experts: Gated DeltaNet layers, with gated attention in every fourth.
+
+mod config;
+mod forward;
+mod tensors;
+
+pub use config::Qwen35;
+use hf2q_graph::{Builder, Value, Weight};
+
+use crate::Error;
+use crate::family::{Class, Family};
+use crate::keys::Keys;
+use crate::outline::Outline;
+use crate::tensors::Tensors;
+
+impl Family for Qwen35 {
+    #[rustfmt::skip]
+    const CLASSES: &'static [Class] = &[
+        Class { name: "Qwen3_5ForConditionalGeneration", model_type: "qwen3_5", architecture: "qwen35" },
+        Class { name: "Qwen3_5ForCausalLM", model_type: "qwen3_5_text", architecture: "qwen35" },
+        Class { name: "Qwen3_5MoeForConditionalGeneration", model_type: "qwen3_5_moe", architecture: "qwen35moe" },
+        Class { name: "Qwen3_5MoeForCausalLM", model_type: "qwen3_5_moe_text", architecture: "qwen35moe" },
+    ];
+    type Weights<W> = tensors::Weights<W>;
+
+    fn config(keys: &mut Keys) -> Result<Qwen35, Error> {
+        config::config(keys)
+    }
+
+    fn outline(&self) -> Outline {
+        self.trunk.outline()
+    }
+
+    fn weights<W>(&self, tensors: &mut Tensors<W>) -> Result<Self::Weights<W>, Error> {
+        tensors::weights(tensors, self)
+    }
+
+    fn forward<'g>(&self, g: &'g Builder, weights: &Self::Weights<Weight>) -> Value<'g> {
+        forward::forward(g, self, weights)
+    }
+}
