@@ -69,8 +69,11 @@ impl Peers {
     pub fn result(&self, name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
         let results = self.folder().join("results");
         let path = results.join(name);
+        std::fs::create_dir_all(&results)?;
+        // Another check may be making it.
+        let lock = std::fs::File::create(results.join(format!(".{name}.lock")))?;
+        lock.lock()?;
         if !path.exists() {
-            std::fs::create_dir_all(&results)?;
             let unfinished = tempfile::tempdir_in(&results)?;
             make(&unfinished.path().join(name))?;
             std::fs::rename(unfinished.path().join(name), &path)?;

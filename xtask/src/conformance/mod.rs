@@ -5,6 +5,7 @@ mod embeddings;
 mod encoders;
 mod families;
 mod gpu;
+mod lanes;
 mod logits;
 mod mlx;
 mod perplexity;
@@ -12,6 +13,7 @@ mod serving;
 mod sources;
 mod text;
 
+use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
@@ -26,6 +28,9 @@ use crate::{Result, workspace};
 type Check = fn(&Context) -> Result<()>;
 
 type Checks = &'static [(&'static str, Check)];
+
+/// A check can take several gigabytes.
+const MAX_LANES: usize = 4;
 
 const GROUPS: &[Checks] = &[
     conversion::CHECKS,
@@ -55,8 +60,22 @@ pub struct Args {
     #[arg(long)]
     thorough: bool,
 
+    /// Checks to run at once [default: one for each core, up to 4]
+    #[arg(long, short)]
+    jobs: Option<NonZero<usize>>,
+
+    /// Run the check of exactly this name, in this process
+    #[arg(long, hide = true)]
+    alone: Option<String>,
+
     #[command(flatten)]
     peers: Peers,
+}
+
+impl Args {
+    fn binary(&self) -> Result<PathBuf> {
+        self.binary.as_ref().map_or_else(workspace::build_product, |path| Ok(path.canonicalize()?))
+    }
 }
 
 pub struct Context<'a> {
@@ -74,12 +93,12 @@ impl Context<'_> {
         hf2q
     }
 
-    /// A path that is removed when the run ends.
+    /// A path that is removed when the check ends.
     pub fn scratch(&self, name: &str) -> PathBuf {
         self.scratch.path().join(name)
     }
 
-    /// Our conversion of a checkpoint, made once in a run. A check may remove a large one.
+    /// Our conversion of a checkpoint, made once in a check.
     pub fn converted(&self, checkpoint: &Path, preset: &str) -> Result<PathBuf> {
         let name = checkpoint.file_name().ok_or("a checkpoint's folder has a name")?.to_string_lossy();
         let path = self.scratch(&format!("{name}-{preset}.gguf"));
@@ -106,34 +125,37 @@ impl Context<'_> {
 
 pub fn run(args: &Args) -> Result<()> {
     let all = || GROUPS.iter().copied().flatten();
-    let is_wanted = |name: &str| args.only.is_empty() || args.only.iter().any(|part| name.contains(part));
-    let checks: Vec<_> = all().filter(|(name, _)| is_wanted(name)).collect();
-    if checks.is_empty() {
-        let names: Vec<&str> = all().map(|(name, _)| *name).collect();
-        return Err(format!("no check has such a name; they are: {}", names.join(", ")).into());
+    if let Some((name, check)) = all().find(|(name, _)| Some(*name) == args.alone.as_deref()) {
+        return run_alone(args, name, *check);
+    }
+    let is_wanted = |name: &&str| args.only.is_empty() || args.only.iter().any(|part| name.contains(part));
+    let names = || all().map(|(name, _)| *name);
+    let wanted: Vec<&str> = names().filter(is_wanted).collect();
+    if wanted.is_empty() {
+        return Err(format!(
+            "no check has such a name; they are: {}",
+            names().collect::<Vec<_>>().join(", ")
+        )
+        .into());
     }
     args.peers.install(&[])?;
-    let binary =
-        args.binary.as_ref().map_or_else(workspace::build_product, |path| Ok(path.canonicalize()?))?;
-    let context = Context {
-        peers: &args.peers,
-        thorough: args.thorough,
-        binary,
-        scratch: tempfile::tempdir_in(args.peers.folder())?,
-    };
-
-    let mut failed = Vec::new();
-    for (name, check) in &checks {
-        println!("{name}");
-        let start = Instant::now();
-        match check(&context) {
-            Ok(()) => println!("  ok, in {:.0?}", start.elapsed()),
-            Err(error) => {
-                println!("  FAILED: {error}");
-                failed.push(*name);
-            }
-        }
-    }
-    println!("conformance: {} passed, {} failed", checks.len() - failed.len(), failed.len());
+    let (xtask, binary) = (std::env::current_exe()?, args.binary()?);
+    let lanes = args.jobs.map_or_else(std::thread::available_parallelism, Ok)?.get().min(MAX_LANES);
+    let failed = lanes::run(&wanted, lanes, |name| {
+        let mut alone = Command::new(&xtask);
+        alone.args(["conformance", "--alone", name, "--binary"]).arg(&binary);
+        alone.arg("--peers").arg(args.peers.folder()).args(args.thorough.then_some("--thorough"));
+        alone
+    });
+    println!("conformance: {} passed, {} failed", wanted.len() - failed.len(), failed.len());
     if failed.is_empty() { Ok(()) } else { Err(format!("these checks failed: {}", failed.join(", ")).into()) }
+}
+
+fn run_alone(args: &Args, name: &str, check: Check) -> Result<()> {
+    let (binary, scratch) = (args.binary()?, tempfile::tempdir_in(args.peers.folder())?);
+    println!("{name}");
+    let start = Instant::now();
+    check(&Context { peers: &args.peers, thorough: args.thorough, binary, scratch })?;
+    println!("  ok, in {:.0?}", start.elapsed());
+    Ok(())
 }
