@@ -1,85 +1,130 @@
+use std::process::Stdio;
+
 use hf2q_convert::Preset;
+use hf2q_convert::tiny::Tiny;
 use sha2::{Digest, Sha256};
 
-use crate::mock_hub::{COMMIT, Fault, MockHub, hex};
+use crate::mock_hub::{COMMIT, MockHub, eventually, hex};
 use crate::{User, narrow};
 
-const SHARDS: [&str; 3] = [
+pub const SHARDS: [&str; 3] = [
     "model-00001-of-00003.safetensors",
     "model-00002-of-00003.safetensors",
     "model-00003-of-00003.safetensors",
 ];
 const REPO_FOLDER: &str = ".cache/huggingface/hub/models--org--tiny";
 
-fn user_and_hub() -> (User, MockHub) {
-    let mut user = User::with(&narrow(3));
+pub fn hub_with(tiny: &Tiny) -> (User, MockHub) {
+    let mut user = User::with(tiny);
     let hub = MockHub::start(&user.path("tiny"));
     user.variables = vec![("HF_ENDPOINT", format!("{}/", hub.url))];
     (user, hub)
 }
 
-fn assert_converts_as_the_folder_does(user: &User) {
-    user.exits(0, "convert org/tiny -o from-hub.gguf");
-    user.exits(0, "convert tiny -o from-folder.gguf");
-    assert!(user.read("from-hub.gguf") == user.read("from-folder.gguf"));
+pub fn user_and_hub() -> (User, MockHub) {
+    hub_with(&narrow(3))
+}
+
+/// Shards of several chunks each.
+pub fn user_and_wide_hub() -> (User, MockHub) {
+    hub_with(&Tiny { shards: 3, ..Tiny::default() })
+}
+
+pub fn assert_converts_as_the_folder_does(user: &User, flags: &str) {
+    user.exits(0, &format!("convert org/tiny:bf16 -o from-hub.gguf{flags}"));
+    user.exits(0, "convert tiny:bf16 -o from-folder.gguf");
+    user.exits(0, "diff from-hub.gguf from-folder.gguf");
     assert!(user.kept(".incomplete").is_empty());
+}
+
+/// The length of a shard's header.
+pub fn header_bytes(hub: &MockHub, shard: &str) -> usize {
+    8 + u64::from_le_bytes(*hub.state().files[shard].first_chunk().unwrap()) as usize
+}
+
+fn blob_name(hub: &MockHub, shard: &str) -> String {
+    hex(&Sha256::digest(&hub.state().files[shard]))
 }
 
 #[test]
 fn only_the_needed_files_are_fetched_once_into_the_standard_cache() {
     let (user, hub) = user_and_hub();
+    let needed: Vec<_> = hub.state().files.keys().cloned().collect();
     for unwanted in
         ["pytorch_model.bin", "consolidated.safetensors", "additional_chat_templates/../../../../x.jinja"]
     {
         hub.state().files.insert(unwanted.into(), vec![0; 20]);
     }
-    user.exits(0, "convert org/tiny --dry-run");
-    assert_eq!(hub.state().downloads.len(), 3);
-    assert_converts_as_the_folder_does(&user);
+    assert_converts_as_the_folder_does(&user, "");
     user.exits(0, "convert --repo org/tiny:f16 --revision refs/pr/1");
-    assert_eq!(hub.state().downloads.len(), 7);
+    assert!(needed.iter().all(|name| hub.sent(name) == hub.size(name)));
+    assert_eq!(hub.state().sent.len(), needed.len());
 
     let cached = |name: &str| std::fs::read(user.home.path().join(REPO_FOLDER).join(name)).unwrap();
     let shard = user.read(&format!("tiny/{}", SHARDS[0]));
     assert!(cached("refs/main") == COMMIT.as_bytes() && cached("refs/refs/pr/1") == COMMIT.as_bytes());
     assert!(cached(&format!("snapshots/{COMMIT}/{}", SHARDS[0])) == shard);
-    assert!(cached(&format!("blobs/{}", hex(&Sha256::digest(&shard)))) == shard);
+    assert!(cached(&format!("blobs/{}", blob_name(&hub, SHARDS[0]))) == shard);
 }
 
 #[test]
-fn a_broken_transfer_resumes_or_starts_afresh() {
+fn another_clients_blobs_half_files_and_locks_are_respected() {
     let (user, hub) = user_and_hub();
-    let half = |shard: &str| hub.state().files[shard].len() / 2;
-    hub.state().faults.insert(SHARDS[0], vec![Fault::Busy, Fault::Cut]);
-    hub.state().faults.insert(SHARDS[1], vec![Fault::Cut, Fault::IgnoreRange]);
-    assert_converts_as_the_folder_does(&user);
-    assert_eq!(hub.starts(SHARDS[0]), [0, 0, half(SHARDS[0])]);
-    assert_eq!(hub.starts(SHARDS[1]), [0, half(SHARDS[1])]);
+    let (blobs, locks) = (REPO_FOLDER.to_owned() + "/blobs", REPO_FOLDER.replace("hub/", "hub/.locks/"));
+    let [blobs, locks] = [blobs, locks].map(|folder| user.home.path().join(folder));
+    [&blobs, &locks].iter().for_each(|folder| std::fs::create_dir_all(folder).unwrap());
+    let [whole, half, locked] =
+        SHARDS.map(|shard| (blob_name(&hub, shard), user.read(&format!("tiny/{shard}"))));
+    std::fs::write(blobs.join(whole.0), whole.1).unwrap();
+    std::fs::write(blobs.join(half.0 + ".incomplete"), &half.1[..1000]).unwrap();
+    let lock = std::fs::File::create(locks.join(format!("{}.lock", locked.0))).unwrap();
+    lock.lock().unwrap();
+
+    let mut child =
+        user.command("convert org/tiny").stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    eventually(|| !user.kept(SHARDS[1]).is_empty());
+    std::fs::write(blobs.join(locked.0), locked.1).unwrap();
+    drop(lock);
+    assert!(child.wait().unwrap().success());
+    assert_converts_as_the_folder_does(&user, "");
+    assert_eq!(SHARDS.map(|shard| hub.sent(shard)), [0, half.1.len() - 1000, 0]);
 }
 
 #[test]
-fn the_next_run_resumes_a_download_that_failed() {
+fn a_dry_run_reads_the_headers_alone() {
     let (user, hub) = user_and_hub();
-    hub.state().faults.insert(SHARDS[1], [&[Fault::Cut][..], &[Fault::Busy; 4]].concat());
-    user.is_refused(1, "convert org/tiny", "503");
-    assert!(user.kept(SHARDS[1]).is_empty() && user.kept(".incomplete").len() == 1);
-    assert_converts_as_the_folder_does(&user);
-    let half = hub.state().files[SHARDS[1]].len() / 2;
-    assert_eq!(hub.starts(SHARDS[1]).last(), Some(&half));
+    let planned = user.json("convert org/tiny --dry-run");
+    assert_eq!(SHARDS.map(|shard| hub.sent(shard)), SHARDS.map(|shard| header_bytes(&hub, shard)));
+    assert!(user.kept(".safetensors").is_empty() && user.kept(".incomplete").is_empty());
+    let written = user.json("convert org/tiny");
+    assert_eq!(planned["tensors"], written["tensors"]);
+    assert_eq!(planned["bytes"], user.read(written["path"].as_str().unwrap()).len());
 }
 
 #[test]
-fn a_corrupt_file_alone_is_fetched_again() {
-    let (user, hub) = user_and_hub();
-    hub.state().faults.insert("config.json", vec![Fault::FlipByte]);
-    hub.state().faults.insert(SHARDS[1], vec![Fault::FlipByte; 4]);
-    user.is_refused(1, "convert org/tiny", SHARDS[1]);
-    assert_eq!(SHARDS.map(|shard| user.kept(shard).len()), [1, 0, 0]);
-    assert_converts_as_the_folder_does(&user);
-    assert_eq!(SHARDS.map(|shard| hub.starts(shard).len()), [1, 5, 1]);
-    assert_eq!(hub.starts("config.json").len(), 2);
+fn conversion_and_its_refusals_do_not_wait_for_the_last_shard() {
+    let (user, hub) = user_and_wide_hub();
+    let header = header_bytes(&hub, SHARDS[2]);
+    hub.state().silent_from.insert(SHARDS[2], header);
+    let start = header_bytes(&hub, SHARDS[0]);
+    hub.state().files.get_mut(SHARDS[0]).unwrap()[start..].fill(0xff);
+    user.is_refused(1, "convert org/tiny", "NaN");
+
+    // The other chunks of a file are asked for while its first is still under way.
+    let is_later_chunk =
+        |(name, range): &(String, std::ops::Range<usize>)| name == SHARDS[2] && range.start > header;
+    assert!(hub.state().sent.iter().any(is_later_chunk));
 }
 
+#[test]
+fn streaming_keeps_no_weights_and_fetches_them_once() {
+    let (user, hub) = user_and_wide_hub();
+    assert_converts_as_the_folder_does(&user, " --stream");
+    assert_eq!(SHARDS.map(|shard| hub.sent(shard)), SHARDS.map(|shard| hub.size(shard)));
+    assert!(user.kept("").iter().all(|path| path.metadata().unwrap().len() < 100_000));
+}
+
+/// DL3.
 #[test]
 fn a_gated_model_needs_its_token_only_once() {
     let (user, hub) = user_and_hub();
@@ -89,6 +134,7 @@ fn a_gated_model_needs_its_token_only_once() {
     std::fs::create_dir_all(token_file.parent().unwrap()).unwrap();
     std::fs::write(&token_file, "secret\r\n").unwrap();
     user.exits(0, "convert org/tiny");
+    assert_eq!(hub.state().leaked_tokens, 0);
 
     std::fs::remove_file(token_file).unwrap();
     hub.state().down = true;
@@ -117,7 +163,7 @@ fn what_the_hub_cannot_give_is_named_before_any_weights_are_fetched() {
     std::fs::remove_dir_all(user.home.path().join(REPO_FOLDER)).unwrap();
     hub.state().files.insert("config.json".into(), br#"{"model_type": "gpt2"}"#.into());
     user.is_refused(1, "convert org/tiny", "`gpt2` is not supported");
-    assert!(hub.starts(SHARDS[0]).is_empty());
+    assert_eq!(hub.sent(SHARDS[0]), 0);
 
     let requests = hub.state().requests;
     user.variables.push(("HF_HUB_OFFLINE", "True".into()));
@@ -137,5 +183,5 @@ fn a_repository_of_gguf_files_is_used_as_it_is() {
     assert_eq!(user.json("info org/tiny")["preset"], "q4_0");
     hub.state().down = true;
     user.runs("org/tiny:q4_0");
-    assert_eq!(hub.state().downloads, [("tiny-Q4_0.gguf".into(), 0)]);
+    assert_eq!([hub.sent("tiny-Q4_0.gguf"), hub.sent("tiny-F16.gguf")], [user.read("m.gguf").len(), 0]);
 }

@@ -1,47 +1,29 @@
-//! The three requests that the Hub is asked: a repository's listing, a file's identity, and its bytes.
+//! Requests to the Hub: their token, their redirects, and what their answers mean.
 //!
-//! Invariant: the token goes to the endpoint's host and to no other.
+//! Invariant: the token goes to the endpoint's scheme, host and port, and to no other.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use hf2q_formats::safetensors::stays_inside;
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::{HeaderMap, Response};
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, Body, RequestBuilder};
+use ureq::Body;
+use ureq::http::{HeaderMap, Method, Request, Response, Uri};
 
 use super::is_commit;
+use super::retry::{Retries, Setback, asked_wait};
+use super::route::Routes;
 use crate::{Error, RepoName, Result};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// The waits before each further try. They add up to under two seconds, so a dead end fails quickly.
-pub const BACK_OFF: [Duration; 3] =
-    [Duration::from_millis(100), Duration::from_millis(400), Duration::from_millis(1400)];
+/// The listing is the first request, so a dead end fails this quickly.
+const LISTING_PATIENCE: Duration = Duration::from_secs(2);
 /// A listing of 100,000 files is about 10 MB.
 const MAX_LISTING_BYTES: u64 = 64 << 20;
+const MAX_REDIRECTS: usize = 10;
 
-#[derive(Clone)]
 pub struct Client {
-    agent: Agent,
+    routes: Routes,
     endpoint: String,
     token: Option<String>,
-}
-
-/// One file of one commit.
-#[derive(Clone, Copy)]
-pub struct Remote<'a> {
-    pub repo: &'a RepoName,
-    pub commit: &'a str,
-    pub name: &'a str,
-}
-
-/// What the Hub says of a file before it is fetched.
-pub struct Identity {
-    /// Git's SHA-1 of a small file, or the SHA-256 of a large one. A mirror may give anything.
-    pub etag: String,
-    pub size: u64,
+    patience: Duration,
 }
 
 #[derive(serde::Deserialize)]
@@ -67,8 +49,9 @@ pub fn header<'h>(headers: &'h HeaderMap, name: &str) -> Option<&'h str> {
     headers.get(name)?.to_str().ok()
 }
 
-/// A failure to fetch `url`. A mirror's address may hold a password, which is left out.
+/// A failure to fetch `url`. A mirror's address may hold a password, and a store's a signature: both are left out.
 pub fn network(url: &str, cause: impl ToString) -> Error {
+    let url = url.split('?').next().unwrap_or_default();
     let url = match url.split_once("://") {
         Some((scheme, rest)) => {
             format!("{scheme}://{}", rest.rsplit_once('@').map_or(rest, |(_, host)| host))
@@ -78,122 +61,161 @@ pub fn network(url: &str, cause: impl ToString) -> Error {
     Error::Network { url, cause: cause.to_string() }
 }
 
+/// The scheme and the authority of an address.
+fn origin(url: &str) -> &str {
+    let start = url.find("://").map_or(0, |place| place + "://".len());
+    &url[..url[start..].find(['/', '?', '#']).map_or(url.len(), |length| start + length)]
+}
+
+fn redirected(from: &str, location: &str) -> String {
+    if location.parse::<Uri>().is_ok_and(|address| address.scheme().is_some()) {
+        location.to_owned()
+    } else if location.starts_with("//") {
+        format!("{}{location}", from.split("//").next().unwrap_or_default())
+    } else if location.starts_with('/') {
+        format!("{}{location}", origin(from))
+    } else {
+        let path = from[origin(from).len()..].split('?').next().unwrap_or_default();
+        format!("{}{}/{location}", origin(from), path.rsplit_once('/').unwrap_or_default().0)
+    }
+}
+
+fn setback(url: &str, error: ureq::Error) -> Setback {
+    use ureq::Error::{ConnectProxyFailed, ConnectionFailed, HostNotFound, Io, Protocol, Rustls, Timeout};
+    let tls = match &error {
+        Rustls(cause) => Some(cause),
+        Io(cause) => cause.get_ref().and_then(|cause| cause.downcast_ref()),
+        _ => None,
+    };
+    match (tls, &error) {
+        (Some(cause @ rustls::Error::InvalidCertificate(_)), _) => {
+            let remedy = "If your network has an authority of its own, name its certificate in SSL_CERT_FILE";
+            network(url, format!("{cause}. {remedy}")).into()
+        }
+        (_, ConnectProxyFailed(cause)) if cause.contains(" 40") => network(url, error).into(),
+        (
+            None,
+            Io(_) | Timeout(_) | HostNotFound | ConnectionFailed | ConnectProxyFailed(_) | Protocol(_),
+        ) => Setback::passing(error),
+        _ => network(url, error).into(),
+    }
+}
+
+/// Turns a refusal into its error. `absent` is what a 404 means.
+pub fn check(
+    response: &Response<Body>,
+    url: &str,
+    repo: &RepoName,
+    absent: impl FnOnce() -> Error,
+) -> Result<(), Setback> {
+    let gated = header(response.headers(), "x-error-code") == Some("GatedRepo");
+    let cause = || format!("the server answered {}", response.status());
+    Err(match response.status().as_u16() {
+        200..=399 => return Ok(()),
+        // The Hub answers 401 for a name that does not exist, so as not to reveal private ones.
+        401 if !gated => Error::RepoNotFound { repo: repo.to_string() }.into(),
+        401 | 403 => {
+            Error::Denied { repo: repo.to_string(), page: format!("https://huggingface.co/{repo}") }.into()
+        }
+        404 => absent().into(),
+        408 | 429 | 500.. => Setback::Passing { cause: cause(), asked: asked_wait(response.headers()) },
+        _ => network(url, cause()).into(),
+    })
+}
+
 impl Client {
-    /// `patience` is how long the Hub may stay silent.
+    /// `patience` is how long the Hub may stay silent, or keep failing.
     pub fn new(endpoint: &str, token: Option<String>, patience: Duration) -> Client {
-        #[expect(
-            deprecated,
-            reason = "the provider with post-quantum algorithms needs a C and CMake toolchain"
-        )]
-        let provider = rustls::crypto::ring::default_provider();
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(provider));
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("hf2q/", env!("CARGO_PKG_VERSION")))
-            .accept_encoding("identity")
-            .http_status_as_error(false)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_per_read(Some(patience));
-        Client { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/').to_owned(), token }
+        let scheme = if endpoint.contains("://") { "" } else { "https://" };
+        let endpoint = format!("{scheme}{}", endpoint.trim_end_matches('/'));
+        Client { routes: Routes::from_env(patience), endpoint, token, patience }
+    }
+
+    /// For a request about a file. One that stalls uses up the patience at once, and deserves more tries.
+    pub fn retries(&self) -> Retries {
+        Retries::new(self.patience, 3)
     }
 
     /// The commit that a revision names, and those of its files whose names are safe to use.
     pub fn list(&self, repo: &RepoName, revision: &str) -> Result<(String, Vec<String>)> {
         let url = format!("{}/api/models/{repo}/revision/{}", self.endpoint, segment(revision));
-        let mut response = self.send(&url, || self.agent.get(&url))?;
-        if header(response.headers(), "x-error-code") == Some("RevisionNotFound") {
-            return Err(Error::RevisionNotFound { repo: repo.to_string(), revision: revision.into() });
-        }
-        self.check(&response, &url, repo, || Error::RepoNotFound { repo: repo.to_string() })?;
-        let body = response.body_mut().with_config().limit(MAX_LISTING_BYTES).read_to_vec();
-        let listing = serde_json::from_slice::<Listing>(&body.map_err(|error| network(&url, error))?).ok();
-        let listing = listing.filter(|listing| is_commit(&listing.sha));
+        let body = Retries::new(LISTING_PATIENCE, 0).run(&url, |_| {
+            let (mut response, _) = self.follow(Method::GET, &url, None, |_| false)?;
+            if header(response.headers(), "x-error-code") == Some("RevisionNotFound") {
+                return Err(
+                    Error::RevisionNotFound { repo: repo.to_string(), revision: revision.into() }.into()
+                );
+            }
+            check(&response, &url, repo, || Error::RepoNotFound { repo: repo.to_string() })?;
+            let body = response.body_mut().with_config().limit(MAX_LISTING_BYTES).read_to_vec();
+            body.map_err(|error| setback(&url, error))
+        })?;
+        let listing = serde_json::from_slice::<Listing>(&body).ok().filter(|listing| is_commit(&listing.sha));
         let Listing { sha, siblings } =
             listing.ok_or_else(|| network(&url, "the answer is not a listing of files"))?;
         Ok((sha, siblings.into_iter().map(|file| file.rfilename).filter(|name| stays_inside(name)).collect()))
     }
 
-    pub fn identify(&self, file: Remote) -> Result<Identity> {
-        let url = self.url(file);
-        // The Hub names a large file's hash as it redirects. The store behind it has tags of its own.
-        let first = self.send(&url, || self.agent.head(&url).config().max_redirects(0).build())?;
-        self.check_file(&first, &url, file)?;
-        let followed = (first.status().is_redirection() && !first.headers().contains_key("x-linked-size"))
-            .then(|| self.send(&url, || self.agent.head(&url)))
-            .transpose()?;
-        let last = followed.as_ref().unwrap_or(&first);
-        self.check_file(last, &url, file)?;
-        let field = |linked, plain| header(first.headers(), linked).or_else(|| header(last.headers(), plain));
-        let etag =
-            field("x-linked-etag", "etag").map(|etag| etag.trim_start_matches("W/").trim_matches('"').into());
-        let size = field("x-linked-size", "content-length").and_then(|size| size.parse().ok());
-        let identity = etag.zip(size).map(|(etag, size)| Identity { etag, size });
-        identity.ok_or_else(|| network(&url, "the answer gives no ETag or no size"))
-    }
-
-    /// Asks for the file from byte `start`. The answer may hold the whole file all the same.
-    pub fn get(&self, file: Remote, start: u64) -> Result<Response<Body>> {
-        let url = self.url(file);
-        let response = self.send(&url, || match start {
-            0 => self.agent.get(&url),
-            _ => self.agent.get(&url).header("range", format!("bytes={start}-")),
-        })?;
-        self.check_file(&response, &url, file).map(|()| response)
-    }
-
-    pub fn url(&self, Remote { repo, commit, name }: Remote) -> String {
+    pub fn url(&self, repo: &RepoName, commit: &str, name: &str) -> String {
         let path: Vec<_> = name.split('/').map(segment).collect();
         format!("{}/{repo}/resolve/{commit}/{}", self.endpoint, path.join("/"))
     }
 
-    /// Sends a request, and again after a broken connection or a busy server.
-    fn send(&self, url: &str, request: impl Fn() -> RequestBuilder<WithoutBody>) -> Result<Response<Body>> {
-        let mut waits = BACK_OFF.iter();
-        loop {
-            let result = match &self.token {
-                Some(token) => request().header("authorization", format!("Bearer {token}")).call(),
-                None => request().call(),
-            };
-            let passing = match &result {
-                Ok(response) => response.status().is_server_error() || response.status() == 429,
-                Err(error) => matches!(error, ureq::Error::Io(_)),
-            };
-            match waits.next().filter(|_| passing) {
-                Some(wait) => std::thread::sleep(*wait),
-                None => return result.map_err(|error| network(url, error)),
-            }
-        }
-    }
-
-    fn check_file(&self, response: &Response<Body>, url: &str, file: Remote) -> Result<()> {
-        let remedy = "It is listed, but the Hub does not serve it. Try again later";
-        self.check(response, url, file.repo, || Error::NotInRepo {
-            repo: file.repo.to_string(),
-            file: file.name.into(),
-            remedy,
-        })
-    }
-
-    fn check(
+    /// Follows redirects, unless one `is_enough`. Gives the last answer and its address.
+    pub fn follow(
         &self,
-        response: &Response<Body>,
+        method: Method,
         url: &str,
-        repo: &RepoName,
-        absent: impl Fn() -> Error,
-    ) -> Result<()> {
-        let gated = header(response.headers(), "x-error-code") == Some("GatedRepo");
-        match response.status().as_u16() {
-            200..=399 => Ok(()),
-            // The Hub answers 401 for a name that does not exist, so as not to reveal private ones.
-            401 if !gated => Err(Error::RepoNotFound { repo: repo.to_string() }),
-            401 | 403 => {
-                Err(Error::Denied { repo: repo.to_string(), page: format!("https://huggingface.co/{repo}") })
+        range: Option<&str>,
+        mut is_enough: impl FnMut(&HeaderMap) -> bool,
+    ) -> Result<(Response<Body>, String), Setback> {
+        let mut at = url.to_owned();
+        for _ in 0..=MAX_REDIRECTS {
+            let mut response = self.send(method.clone(), &at, range)?;
+            if is_enough(response.headers()) || !response.status().is_redirection() {
+                return Ok((response, at));
             }
-            404 => Err(absent()),
-            _ => Err(network(url, format!("the server answered {}", response.status()))),
+            let location = header(response.headers(), "location");
+            at = redirected(&at, location.ok_or_else(|| network(&at, "its redirect names no address"))?);
+            // Only a connection whose answer was read to its end can be used again.
+            let _ = response.body_mut().read_to_vec();
         }
+        Err(network(url, "it redirects in a circle").into())
+    }
+
+    fn send(&self, method: Method, url: &str, range: Option<&str>) -> Result<Response<Body>, Setback> {
+        let address: Uri = url.parse().map_err(|error| network(url, error))?;
+        let agent = self.routes.to(&address).as_ref().map_err(|fault| network(url, fault))?;
+        let mut request = Request::builder().method(method).uri(address);
+        if let Some(range) = range {
+            request = request.header("range", range);
+        }
+        if let Some(token) = &self.token
+            && origin(url).eq_ignore_ascii_case(origin(&self.endpoint))
+        {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        let request =
+            request.body(()).map_err(|_| network(url, "the token holds a line break or the like"))?;
+        agent.run(request).map_err(|error| setback(url, error))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_redirect_is_read_against_its_own_address() {
+        for (location, address) in [
+            ("http://store.test/x?sig=1", "http://store.test/x?sig=1"),
+            ("//store.test/x", "https://store.test/x"),
+            ("/x?next=http://a.test", "https://hub.test:8/x?next=http://a.test"),
+            ("x/y", "https://hub.test:8/a/x/y"),
+        ] {
+            assert_eq!(redirected("https://hub.test:8/a/b?c=/d", location), address);
+        }
+        let message = network("https://me:secret@hub.test/a?signature", "it broke").to_string();
+        assert!(message.contains("https://hub.test/a: it broke"), "{message}");
     }
 }

@@ -1,142 +1,293 @@
-//! Downloads one file into the cache's `blobs`, resuming what an earlier run left.
+//! Downloads files into the cache over several connections, first the chunks that readers wait for.
 //!
-//! Invariant: bytes gather in `NAME.incomplete`, and become `NAME` only once they have the right hash.
+//! Invariant: a file gets its name only once it has the right hash. No thread waits for another
+//! process's lock, so two processes that want the same files cannot block each other.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Seek, Write};
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::ops::Range;
+use std::sync::{Condvar, Mutex, MutexGuard};
+use std::time::Duration;
 
 use hf2q_formats::Error as FileError;
-use sha1::Sha1;
-use sha2::{Digest, Sha256};
 
-use super::client::{BACK_OFF, Client, Identity, Remote, header, network};
-use super::is_hex;
-use crate::cache::{hex, lock};
-use crate::{Error, Progress, Report, Result, Stage};
+use super::blob::Blob;
+use super::remote::{Arrival, Checksum};
+use super::transfer::{TRIES, Transfer, called_off};
+use super::{held, wait};
+use crate::{Error, Result};
 
-/// How often a whole file is fetched before a wrong hash is given up on.
-const TRIES: usize = 3;
-const BUFFER_BYTES: usize = 1 << 20;
+/// How often another process's lock is tried.
+const POLL: Duration = Duration::from_millis(200);
+const HASH_STEP_BYTES: u64 = 1 << 20;
 
-struct Download<'a> {
-    client: &'a Client,
-    remote: Remote<'a>,
-    identity: Identity,
-    partial: PathBuf,
-    report: Report<'a>,
+pub struct Download {
+    blobs: Vec<Blob>,
+    state: Mutex<State>,
+    /// Wakes readers.
+    arrived: Condvar,
+    /// Wakes connections.
+    has_work: Condvar,
 }
 
-/// Makes sure that the cache holds the file's blob, and gives the blob's name.
-pub fn fetch(client: &Client, cache: &Path, remote: Remote, report: Report) -> Result<String> {
-    let identity = client.identify(remote)?;
-    let Identity { etag, size } = &identity;
-    // A tag that is no hash may mean nothing beyond its own address.
-    let is_hash = is_hex(etag, 40) || is_hex(etag, 64);
-    let name = if is_hash {
-        etag.clone()
-    } else {
-        hex(&Sha256::digest(format!("{} {etag}", client.url(remote)))[..16])
-    };
-    let blobs = cache.join(remote.repo.as_folder()).join("blobs");
-    let blob = blobs.join(&name);
-    let _held = lock(&cache.join(".locks").join(remote.repo.as_folder()).join(format!("{name}.lock")))?;
-    if !blob.metadata().is_ok_and(|found| found.len() == *size) {
-        fs::create_dir_all(&blobs).map_err(FileError::writing(&blobs))?;
-        let download =
-            Download { client, remote, identity, partial: blobs.join(format!("{name}.incomplete")), report };
-        download.run()?;
-        fs::rename(&download.partial, &blob).map_err(FileError::writing(&blob))?;
-    }
-    Ok(name)
+/// A file's index and a chunk's.
+type Chunk = (usize, usize);
+
+#[derive(Default)]
+struct State {
+    files: Vec<Gathering>,
+    fetching: Vec<Chunk>,
+    awaited: Vec<Chunk>,
+    /// Where reading last had to wait. It will probably go on from there.
+    focus: Chunk,
+    /// Whether someone has read bytes of a file whose hash was then wrong.
+    misled: bool,
+    failure: Option<Error>,
+    is_stopped: bool,
 }
 
-impl Download<'_> {
-    fn run(&self) -> Result<()> {
-        let failed = FileError::writing(&self.partial);
-        for _ in 0..TRIES {
-            let opened =
-                File::options().create(true).truncate(false).read(true).write(true).open(&self.partial);
-            let mut file = opened.map_err(&failed)?;
-            self.complete(&mut file)?;
-            if self.is_right(&mut file).map_err(&failed)? {
-                return Ok(file.sync_all().map_err(&failed)?);
-            }
-            drop(file);
-            fs::remove_file(&self.partial).map_err(&failed)?;
-        }
-        Err(Error::Corrupt { repo: self.remote.repo.to_string(), file: self.remote.name.into() })
+#[derive(Default)]
+struct Gathering {
+    phase: Phase,
+    lock: Option<File>,
+    /// The count of each chunk's first bytes that are on disk.
+    held: Vec<u32>,
+    /// The hash of the first `hashed` chunks, unless a thread has taken it.
+    checksum: Option<Checksum>,
+    hashed: usize,
+    /// Until a server has kept to a range, a second request might only bring the whole file again.
+    serves_ranges: bool,
+    was_read: bool,
+    wrong_hashes: usize,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Phase {
+    #[default]
+    Untouched,
+    LockedByAnother,
+    Open,
+    Whole,
+    Corrupt,
+}
+
+enum Job {
+    Fetch(Chunk, Range<u64>),
+    Hash(usize, Range<usize>, Checksum),
+}
+
+impl Gathering {
+    /// The part of a chunk that has yet to arrive.
+    fn lacking(&self, blob: &Blob, index: usize) -> Range<u64> {
+        let chunk = blob.chunk(index);
+        chunk.start + u64::from(self.held[index])..chunk.end
     }
 
-    /// Fetches until the file is long enough. A broken transfer is tried again for as long as it gains ground.
-    fn complete(&self, file: &mut File) -> Result<()> {
-        let (mut furthest, mut waits) = (0, BACK_OFF.iter());
-        loop {
-            let have = file.seek(io::SeekFrom::End(0)).map_err(FileError::writing(&self.partial))?;
-            if have >= self.identity.size {
-                return Ok(());
-            }
-            if have > furthest {
-                (furthest, waits) = (have, BACK_OFF.iter());
-            }
-            if let Err(cause) = self.transfer(file, have)? {
-                std::thread::sleep(
-                    *waits.next().ok_or_else(|| network(&self.client.url(self.remote), cause))?,
-                );
-            }
-        }
+    fn begin(&mut self, blob: &Blob) -> Result<()> {
+        (self.held, self.checksum, self.hashed) = (blob.resume()?, Some(blob.remote.checksum()), 0);
+        self.phase = Phase::Open;
+        Ok(())
     }
 
-    /// One request. The inner error is a transfer that broke off.
-    fn transfer(&self, file: &mut File, have: u64) -> Result<io::Result<()>> {
-        let failed = FileError::writing(&self.partial);
-        let response = self.client.get(self.remote, have)?;
-        let range = header(response.headers(), "content-range").filter(|_| response.status() == 206);
-        let start =
-            range.map_or(Some(0), |range| range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok());
-        let Some(mut done) = start.filter(|start| *start <= have) else {
-            return Ok(Err(io::Error::other("the server sent another range than was asked for")));
-        };
-        file.set_len(done).and_then(|()| file.seek(io::SeekFrom::End(0))).map_err(&failed)?;
+    fn end(&mut self, phase: Phase) {
+        (self.phase, self.lock) = (phase, None);
+    }
 
-        let total = self.identity.size;
-        let mut body = response.into_body().into_reader().take(total - done);
-        let mut buffer = vec![0; BUFFER_BYTES];
-        loop {
-            (self.report)(Progress { stage: Stage::Download, name: self.remote.name, done, total });
-            match body.read(&mut buffer) {
-                Ok(0) if done == total => return Ok(Ok(())),
-                Ok(0) => return Ok(Err(io::ErrorKind::UnexpectedEof.into())),
-                Ok(count) => {
-                    file.write_all(&buffer[..count]).map_err(&failed)?;
-                    done += count as u64;
+    fn try_open(&mut self, blob: &Blob) -> Result<()> {
+        self.lock = blob.try_lock()?;
+        if self.lock.is_none() {
+            if std::mem::replace(&mut self.phase, Phase::LockedByAnother) == Phase::Untouched {
+                tracing::info!("waiting for another download of {}", blob.remote.name);
+            }
+            Ok(())
+        } else if blob.is_whole() {
+            blob.publish().map(|()| self.end(Phase::Whole))
+        } else {
+            self.begin(blob)
+        }
+    }
+}
+
+impl Download {
+    pub fn new(blobs: Vec<Blob>) -> Download {
+        let state = State { files: blobs.iter().map(|_| Gathering::default()).collect(), ..State::default() };
+        Download { blobs, state: Mutex::new(state), arrived: Condvar::new(), has_work: Condvar::new() }
+    }
+
+    fn next_job(&self, state: &mut State) -> Result<Option<Job>> {
+        for (index, (blob, file)) in self.blobs.iter().zip(&mut state.files).enumerate() {
+            if matches!(file.phase, Phase::Untouched | Phase::LockedByAnother) {
+                file.try_open(blob)?;
+                self.arrived.notify_all();
+            }
+            if file.phase == Phase::Open {
+                let chunks = blob.chunks();
+                let end = (file.hashed..chunks).find(|chunk| !file.lacking(blob, *chunk).is_empty());
+                let is_ready = match end {
+                    Some(end) => end > file.hashed,
+                    None => state.fetching.iter().all(|(fetched, _)| *fetched != index),
+                };
+                if let Some(checksum) = file.checksum.take_if(|_| is_ready) {
+                    return Ok(Some(Job::Hash(index, file.hashed..end.unwrap_or(chunks), checksum)));
                 }
-                Err(error) => return Ok(Err(error)),
+            }
+        }
+        let is_open = |file: &usize| state.files[*file].phase == Phase::Open;
+        let open = || (0..self.blobs.len()).filter(is_open);
+        let all = || open().flat_map(|file| (0..self.blobs[file].chunks()).map(move |chunk| (file, chunk)));
+        // A file's first chunk has its header, and nothing can be converted before every header is read.
+        let heads = open().filter(|file| self.blobs[*file].chunks() > 0).map(|file| (file, 0));
+        let awaited = state.awaited.iter().copied().filter(|(file, _)| is_open(file));
+        let mut order = awaited.chain(heads).chain(all().filter(|chunk| *chunk >= state.focus)).chain(all());
+        let found = order.find_map(|(file, chunk)| {
+            let is_in_the_way =
+                |other: &Chunk| other.0 == file && (other.1 == chunk || !state.files[file].serves_ranges);
+            let lacking = state.files[file].lacking(&self.blobs[file], chunk);
+            (!lacking.is_empty() && !state.fetching.iter().any(is_in_the_way))
+                .then_some(((file, chunk), lacking))
+        });
+        state.fetching.extend(found.as_ref().map(|(chunk, _)| *chunk));
+        Ok(found.map(|(chunk, lacking)| Job::Fetch(chunk, lacking)))
+    }
+
+    fn fetch(&self, chunk @ (index, _): Chunk, lacking: Range<u64>) -> Result<()> {
+        let mut writer = self.blobs[index].writer()?;
+        self.blobs[index].remote.transfer(lacking, |Arrival { offset, bytes, is_ranged }| {
+            let mut state = held(&self.state);
+            if !state.is_stopped && !bytes.is_empty() {
+                let file = &mut state.files[index];
+                writer.put(&mut file.held, offset, bytes)?;
+                if !std::mem::replace(&mut file.serves_ranges, is_ranged) && is_ranged {
+                    self.has_work.notify_all();
+                }
+                self.arrived.notify_all();
+            }
+            Ok(!state.is_stopped)
+        })?;
+        held(&self.state).fetching.retain(|other| *other != chunk);
+        Ok(())
+    }
+
+    fn hash(&self, index: usize, chunks: Range<usize>, mut checksum: Checksum) -> Result<()> {
+        let blob = &self.blobs[index];
+        let end = blob.remote.size.min(chunks.end as u64 * blob.chunk_bytes);
+        for start in (chunks.start as u64 * blob.chunk_bytes..end).step_by(HASH_STEP_BYTES as usize) {
+            checksum.update(&blob.read(start..end.min(start + HASH_STEP_BYTES))?);
+        }
+        if chunks.end == blob.chunks()
+            && blob.remote.matches(std::mem::replace(&mut checksum, Checksum::Unknown))
+        {
+            blob.finish().and_then(|()| blob.publish())?;
+            held(&self.state).files[index].end(Phase::Whole);
+            return Ok(());
+        }
+        let state = &mut *held(&self.state);
+        let file = &mut state.files[index];
+        if chunks.end < blob.chunks() || state.is_stopped {
+            (file.checksum, file.hashed) = (Some(checksum), chunks.end);
+            return Ok(());
+        }
+        tracing::warn!("{} arrived with the wrong hash", blob.remote.name);
+        state.misled |= std::mem::take(&mut file.was_read);
+        file.wrong_hashes += 1;
+        blob.discard();
+        if file.wrong_hashes < TRIES {
+            return file.begin(blob);
+        }
+        file.end(Phase::Corrupt);
+        Ok(())
+    }
+
+    fn wait_for<'a>(&self, mut state: MutexGuard<'a, State>, chunk: Chunk) -> MutexGuard<'a, State> {
+        state.awaited.push(chunk);
+        if let Some(first) = state.awaited.iter().filter(|(_, chunk)| *chunk > 0).min() {
+            state.focus = *first;
+        }
+        let mut state = wait(&self.arrived, state);
+        if let Some(place) = state.awaited.iter().position(|other| *other == chunk) {
+            state.awaited.remove(place);
+        }
+        state
+    }
+}
+
+impl Transfer for Download {
+    fn serve(&self) {
+        let mut state = held(&self.state);
+        while !state.is_stopped {
+            let Some(job) = self.next_job(&mut state).transpose() else {
+                state =
+                    self.has_work.wait_timeout(state, POLL).unwrap_or_else(|poison| poison.into_inner()).0;
+                continue;
+            };
+            drop(state);
+            let outcome = job.and_then(|job| match job {
+                Job::Fetch(chunk, lacking) => self.fetch(chunk, lacking),
+                Job::Hash(file, chunks, checksum) => self.hash(file, chunks, checksum),
+            });
+            state = held(&self.state);
+            if let Err(error) = outcome {
+                state.failure.get_or_insert(error);
+                state.is_stopped = true;
+            }
+            self.has_work.notify_all();
+            self.arrived.notify_all();
+        }
+    }
+
+    fn read(&self, index: usize, range: Range<u64>) -> Result<Vec<u8>, FileError> {
+        let (blob, mut state) = (&self.blobs[index], held(&self.state));
+        let chunks = (range.start / blob.chunk_bytes) as usize..range.end.div_ceil(blob.chunk_bytes) as usize;
+        loop {
+            let file = &state.files[index];
+            if state.is_stopped || state.misled || file.phase == Phase::Corrupt {
+                return Err(called_off(&blob.remote.name));
+            }
+            let is_lacking = |chunk: &usize| match file.phase {
+                Phase::Open => file.lacking(blob, *chunk).start < range.end.min(blob.chunk(*chunk).end),
+                other => other != Phase::Whole,
+            };
+            match chunks.clone().find(is_lacking) {
+                Some(chunk) => state = self.wait_for(state, (index, chunk)),
+                None => break,
+            }
+        }
+        state.files[index].was_read = true;
+        drop(state);
+        blob.read(range)
+    }
+
+    fn verify(&self, files: &[usize]) -> Result<bool> {
+        let mut state = held(&self.state);
+        loop {
+            let is_over = |file: &Gathering| matches!(file.phase, Phase::Whole | Phase::Corrupt);
+            let corrupt = state.files.iter().position(|file| file.phase == Phase::Corrupt);
+            match (state.failure.take(), corrupt) {
+                (Some(error), _) => return Err(error),
+                // The other files are finished first, so that the next run needs only this one.
+                (_, Some(file)) if state.files.iter().all(is_over) => {
+                    return Err(self.blobs[file].remote.corrupt());
+                }
+                (_, None) if state.misled || files.iter().all(|file| is_over(&state.files[*file])) => {
+                    return Ok(!std::mem::take(&mut state.misled));
+                }
+                _ => state = wait(&self.arrived, state),
             }
         }
     }
 
-    fn is_right(&self, file: &mut File) -> io::Result<bool> {
-        let Identity { etag, size } = &self.identity;
-        if file.metadata()?.len() != *size {
-            return Ok(false);
-        }
-        let hash = match etag {
-            _ if is_hex(etag, 64) => digest(Sha256::new(), file)?,
-            _ if is_hex(etag, 40) => digest(Sha1::new_with_prefix(format!("blob {size}\0")), file)?,
-            _ => return Ok(true),
+    fn bytes_done(&self) -> u64 {
+        let done = |(blob, file): (&Blob, &Gathering)| match file.phase {
+            Phase::Whole => blob.remote.size,
+            _ => file.held.iter().map(|count| u64::from(*count)).sum(),
         };
-        Ok(hash.eq_ignore_ascii_case(etag))
+        self.blobs.iter().zip(&held(&self.state).files).map(done).sum()
     }
-}
 
-fn digest(mut hash: impl Digest, file: &mut File) -> io::Result<String> {
-    let mut buffer = vec![0; BUFFER_BYTES];
-    file.rewind()?;
-    loop {
-        match file.read(&mut buffer)? {
-            0 => return Ok(hex(&hash.finalize())),
-            count => hash.update(&buffer[..count]),
-        }
+    fn stop(&self) {
+        let mut state = held(&self.state);
+        state.is_stopped = true;
+        // A thread that has taken a checksum may yet rename its file, so that lock goes only with it.
+        state.files.iter_mut().filter(|file| file.checksum.is_some()).for_each(|file| file.lock = None);
+        self.has_work.notify_all();
     }
 }

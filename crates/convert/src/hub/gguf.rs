@@ -1,6 +1,6 @@
 //! Chooses among the GGUF files of a repository, by their names.
 
-use hf2q_formats::gguf::split_name;
+use hf2q_formats::gguf::{part_name, split_name};
 
 use crate::Preset;
 
@@ -43,9 +43,7 @@ fn ends_with_tag(name: &str, tag: &str) -> bool {
 
 fn parts(first: &str) -> Vec<String> {
     match split_name(first) {
-        Some((stem, _, count @ 1..)) => {
-            (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}.gguf")).collect()
-        }
+        Some((stem, _, count @ 1..)) => (1..=count).map(|part| part_name(stem, part, count)).collect(),
         _ => vec![first.to_owned()],
     }
 }

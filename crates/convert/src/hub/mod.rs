@@ -3,26 +3,37 @@
 //! Invariant: nothing that the Hub says becomes a path until it has been checked to stay inside the
 //! repository's folder, and a file gets its name there only after its size and hash were right.
 
+mod blob;
 mod client;
 mod download;
 mod gguf;
+mod remote;
+mod retry;
+mod route;
 mod snapshot;
+mod stream;
+mod transfer;
+mod weights;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use client::Client;
+use hf2q_formats::Error as FileError;
 use hf2q_formats::safetensors::stays_inside;
-pub use snapshot::Snapshot;
+pub use snapshot::{Fetch, Snapshot};
 
 use crate::cache::user_cache;
 use crate::{Error, RepoName, Result, folder};
 
 const MAIN: &str = "main";
+/// How many requests are under way at once.
+const CONNECTIONS: usize = 8;
 
 #[derive(Clone)]
 pub struct Hub {
-    client: Client,
+    client: Arc<Client>,
     cache: PathBuf,
     offline: bool,
 }
@@ -46,24 +57,40 @@ fn is_commit(text: &str) -> bool {
     is_hex(text, 40)
 }
 
+fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn wait<'a, T>(change: &Condvar, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
+    change.wait(guard).unwrap_or_else(PoisonError::into_inner)
+}
+
+fn make_parent(path: &Path) -> Result<()> {
+    Ok(path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(FileError::writing(path))?)
+}
+
 impl Hub {
     /// Reads the variables that the Hub's own tools read.
     pub fn from_env() -> Result<Hub> {
         let home = path_variable("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")));
-        let cache = path_variable("HF_HUB_CACHE").or_else(|| Some(home.as_ref()?.join("hub")));
+        let cache = path_variable("HF_HUB_CACHE").or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"));
+        let cache = cache.or_else(|| Some(home.as_ref()?.join("hub")));
         let token_file = path_variable("HF_TOKEN_PATH").or_else(|| Some(home.as_ref()?.join("token")));
         let saved = || {
             Some(std::fs::read_to_string(token_file?).ok()?.trim_start_matches('\u{feff}').trim().to_owned())
         };
-        let token = variable("HF_TOKEN").or_else(saved).filter(|token| !token.is_empty());
+        let token = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN"));
+        let token = token.or_else(saved).filter(|token| !token.is_empty());
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let patience = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
         let patience = Duration::from_secs(patience.unwrap_or(30).max(1).into());
         let is_true = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
         Ok(Hub {
-            client: Client::new(&endpoint, token, patience),
+            client: Arc::new(Client::new(&endpoint, token, patience)),
             cache: cache.ok_or(Error::NoHome { what: "downloads", remedy: "Set HF_HOME" })?,
-            offline: variable("HF_HUB_OFFLINE").is_some_and(is_true),
+            offline: variable("HF_HUB_OFFLINE")
+                .or_else(|| variable("TRANSFORMERS_OFFLINE"))
+                .is_some_and(is_true),
         })
     }
 

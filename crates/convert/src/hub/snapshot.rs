@@ -3,16 +3,37 @@
 //! Invariant: the weights are fetched last, and the revision is recorded after them. So a snapshot
 //! that the cache can find by its revision, with all its weights, lacks nothing.
 
+use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
-use hf2q_formats::safetensors::{INDEX, Index, SINGLE};
+use hf2q_formats::checkpoint::{ADAPTER_CONFIG, Files, LocalFolder, Needed};
 use hf2q_formats::{Error as FileError, atomic};
 
-use super::client::Remote;
-use super::{Hub, download, gguf};
+use super::blob::Blob;
+use super::download::Download;
+use super::remote::Remote;
+use super::stream::Stream;
+use super::transfer::{Transfer, during, in_parallel};
+use super::weights::{self, Listed};
+use super::{Hub, gguf, held, make_parent};
 use crate::folder::{CONFIG, Folder, TOKENIZER_CONFIG, TOKENIZERS, is_small_input};
 use crate::{Error, RepoName, Report, Result};
+
+/// What a download leaves free for everything else.
+const SPARE_BYTES: u64 = 256 << 20;
+
+/// How to get at the weights that are not in the cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fetch {
+    /// Ask for just the bytes that are read. This suits planning.
+    Headers,
+    /// Download them into the cache, and read them as they arrive.
+    Download,
+    /// Read them by ranges, and store nothing.
+    Stream,
+}
 
 pub struct Snapshot {
     hub: Hub,
@@ -20,6 +41,7 @@ pub struct Snapshot {
     revision: String,
     commit: String,
     files: Vec<String>,
+    identified: Mutex<HashMap<String, Arc<Remote>>>,
 }
 
 impl Snapshot {
@@ -30,17 +52,37 @@ impl Snapshot {
         commit: &str,
         files: Vec<String>,
     ) -> Snapshot {
-        Snapshot { hub, repo: repo.clone(), revision: revision.into(), commit: commit.into(), files }
+        let (repo, identified) = (repo.clone(), Mutex::default());
+        Snapshot { hub, repo, revision: revision.into(), commit: commit.into(), files, identified }
+    }
+
+    pub fn repo(&self) -> &RepoName {
+        &self.repo
+    }
+
+    pub fn commit(&self) -> &str {
+        &self.commit
+    }
+
+    /// Its folder in the cache.
+    pub fn path(&self) -> PathBuf {
+        self.root().join("snapshots").join(&self.commit)
     }
 
     pub fn lists_weights(&self) -> bool {
-        self.lists(SINGLE) || self.lists(INDEX)
+        self.indexes().next().is_some() || self.needed().is_ok_and(|needed| !needed.shards.is_empty())
+    }
+
+    /// Whether it is a LoRA adapter, with no model of its own.
+    pub fn is_adapter(&self) -> bool {
+        self.indexes().next().is_none() && self.needed().is_ok_and(|needed| needed.is_adapter)
     }
 
     /// Whether the config and all the weights are on disk.
     pub fn has_weights(&self) -> bool {
         let on_disk = |name: &str| self.path().join(name).is_file();
-        on_disk(CONFIG) && self.weight_files().is_ok_and(|names| names.iter().all(|name| on_disk(name)))
+        on_disk(if self.is_adapter() { ADAPTER_CONFIG } else { CONFIG })
+            && self.shards().is_ok_and(|names| names.iter().all(|name| on_disk(name)))
     }
 
     /// Whether the tokenizer is too. Another client may have fetched the model without it.
@@ -53,25 +95,68 @@ impl Snapshot {
         let remedy =
             "It is not a checkpoint. If it holds GGUF files, run it by its name without converting it";
         self.require(CONFIG, remedy)?;
-        self.fetch(CONFIG, report)?;
+        self.download(&[CONFIG.into()], report)?;
         let mut folder = Folder::open(&self.path())?;
         folder.name = self.repo.short().to_owned();
-        hf2q_models::describe(&folder.config, None)?;
-        self.files
-            .iter()
-            .filter(|name| is_small_input(name))
-            .try_for_each(|name| self.fetch(name, report))?;
+        self.fetch_small(report)?;
+        hf2q_models::describe_checkpoint(&folder.config, Some(&self.path()), None)?;
         Ok(folder)
     }
 
+    /// Fetches all that conversion reads but the weights.
+    pub fn fetch_small(&self, report: Report) -> Result<()> {
+        let small = self.files.iter().filter(|name| is_small_input(name));
+        self.download(&small.chain(self.indexes()).cloned().collect::<Vec<_>>(), report)?;
+        self.download(&self.needed()?.small, report)
+    }
+
+    /// Downloads the weights, after the small files.
     pub fn fetch_weights(&self, report: Report) -> Result<()> {
-        if !self.lists(SINGLE) && self.lists(INDEX) {
-            self.fetch(INDEX, report)?;
+        self.fetch_last(&self.shards()?, report)
+    }
+
+    /// Runs `work` on the checkpoint's files, after the small ones have been fetched. Unless only headers
+    /// are read, success means that every shard has the right hash. If `work` has read bytes of one that
+    /// had not, it is run again, so it must leave its result uncommitted.
+    pub fn with_weights<T>(
+        &self,
+        fetch: Fetch,
+        report: Report,
+        mut work: impl FnMut(&dyn Files) -> Result<T>,
+    ) -> Result<T> {
+        let remotes = self.absent(&self.shards()?)?;
+        let transfer: Arc<dyn Transfer> = match fetch {
+            Fetch::Headers => return weights::peek(self.listed(), &remotes, work),
+            _ if remotes.is_empty() => return work(&self.listed()).inspect(|_| self.record_revision()),
+            Fetch::Download => Arc::new(self.downloader(&remotes)?),
+            Fetch::Stream => Arc::new(Stream::new(remotes.clone())),
+        };
+        let lend = || weights::lend(self.listed(), &remotes, &transfer, work);
+        let outcome = during(&transfer, &self.label(&remotes), total(&remotes), report, lend);
+        if self.has_weights() {
+            self.record_revision();
         }
-        let names = self.weight_files()?;
-        let remedy = "hf2q needs all of a checkpoint's weights, as safetensors. Try another repository or `--revision`";
-        names.iter().try_for_each(|name| self.require(name, remedy))?;
-        self.fetch_last(&names, report)
+        outcome
+    }
+
+    /// The bytes of weights that a download would still fetch.
+    pub fn missing_bytes(&self) -> Result<u64> {
+        Ok(self.blobs(&self.absent(&self.shards()?)?).iter().map(Blob::missing_bytes).sum())
+    }
+
+    /// Downloading, unless the disk cannot hold the weights beside an output of about this size.
+    pub fn how_to_fetch(&self, output: &Path, output_bytes: u64) -> Result<Fetch> {
+        let (missing, root) = (self.missing_bytes()?, self.root());
+        let beside = if atomic::share_a_disk(&root, output) { output_bytes } else { 0 };
+        let needed = missing.saturating_add(beside).saturating_add(SPARE_BYTES.min(missing));
+        if missing == 0 || atomic::free_space(&root).is_none_or(|free| free >= needed) {
+            return Ok(Fetch::Download);
+        }
+        tracing::info!(
+            "the disk has no room for {} of weights, so they are streamed and not kept",
+            gigabytes(missing)
+        );
+        Ok(Fetch::Stream)
     }
 
     /// The parts of each GGUF model that `tag` could mean, the best first. Empty if there is no GGUF file.
@@ -90,25 +175,31 @@ impl Snapshot {
     }
 
     pub fn size_of(&self, names: &[String]) -> Result<u64> {
-        names.iter().try_fold(0_u64, |sum, name| {
-            let size = match self.path().join(name).metadata() {
-                Ok(found) => found.len(),
-                Err(_) => self.hub.client.identify(self.remote(name)?)?.size,
-            };
-            Ok(sum.saturating_add(size))
-        })
+        let cached = names.iter().filter_map(|name| self.path().join(name).metadata().ok());
+        Ok(cached.map(|found| found.len()).sum::<u64>() + total(&self.absent(names)?))
     }
 
     fn root(&self) -> PathBuf {
         self.hub.cache.join(self.repo.as_folder())
     }
 
-    fn path(&self) -> PathBuf {
-        self.root().join("snapshots").join(&self.commit)
-    }
-
     fn lists(&self, name: &str) -> bool {
         self.files.iter().any(|file| file == name)
+    }
+
+    fn listed(&self) -> Listed {
+        Listed { folder: LocalFolder(self.path()), names: self.files.clone(), absent: HashMap::new() }
+    }
+
+    fn indexes(&self) -> impl Iterator<Item = &String> {
+        let is_index = |name: &&String| {
+            matches!(name.as_str(), "model.safetensors.index.json" | "pytorch_model.bin.index.json")
+        };
+        self.files.iter().filter(is_index)
+    }
+
+    fn needed(&self) -> Result<Needed> {
+        Ok(Needed::of(&self.listed())?)
     }
 
     fn require(&self, name: &str, remedy: &'static str) -> Result<()> {
@@ -119,63 +210,93 @@ impl Snapshot {
         }
     }
 
-    fn weight_files(&self) -> Result<Vec<String>> {
-        if self.lists(SINGLE) || !self.lists(INDEX) {
-            return Ok(vec![SINGLE.into()]);
+    fn shards(&self) -> Result<Vec<String>> {
+        let mut names = self.needed()?.shards;
+        if names.is_empty() {
+            names.push(hf2q_formats::safetensors::SINGLE.into());
         }
-        Ok(Index::read(&self.path().join(INDEX))?.shards().into_iter().map(str::to_owned).collect())
+        let remedy = "hf2q needs all of a checkpoint's weights. Try another repository or `--revision`";
+        names.iter().try_for_each(|name| self.require(name, remedy)).map(|()| names)
     }
 
-    fn remote<'a>(&'a self, name: &'a str) -> Result<Remote<'a>> {
-        if self.hub.offline {
+    /// Those of the files that are not in the snapshot's folder.
+    fn absent(&self, names: &[String]) -> Result<Vec<Arc<Remote>>> {
+        let mut names: Vec<_> = names.iter().filter(|name| !self.path().join(name).is_file()).collect();
+        names.sort();
+        names.dedup();
+        if self.hub.offline && !names.is_empty() {
             return Err(self.hub.offline_error(&self.repo));
         }
-        Ok(Remote { repo: &self.repo, commit: &self.commit, name })
+        in_parallel(&names, |name| {
+            if let Some(known) = held(&self.identified).get(*name) {
+                return Ok(Arc::clone(known));
+            }
+            let remote = Arc::new(Remote::identify(&self.hub.client, &self.repo, &self.commit, name)?);
+            held(&self.identified).insert((*name).clone(), Arc::clone(&remote));
+            Ok(remote)
+        })
+    }
+
+    fn blobs(&self, remotes: &[Arc<Remote>]) -> Vec<Blob> {
+        let blob = |remote: &Arc<Remote>| {
+            Blob::new(&self.hub.cache, &self.repo, self.path().join(&remote.name), Arc::clone(remote))
+        };
+        remotes.iter().map(blob).collect()
+    }
+
+    fn downloader(&self, remotes: &[Arc<Remote>]) -> Result<Download> {
+        let blobs = self.blobs(remotes);
+        let missing = blobs.iter().map(Blob::missing_bytes).sum();
+        if let Some(free) = atomic::free_space(&self.root()).filter(|free| *free < missing) {
+            let (missing, free) = (gigabytes(missing), gigabytes(free));
+            let reason =
+                format!("the download needs {missing}, and {free} is free. Make room, or move HF_HOME");
+            let full = std::io::Error::new(std::io::ErrorKind::StorageFull, reason);
+            return Err(FileError::writing(&self.root())(full).into());
+        }
+        Ok(Download::new(blobs))
+    }
+
+    fn label(&self, remotes: &[Arc<Remote>]) -> String {
+        if let [only] = remotes {
+            only.name.clone()
+        } else {
+            format!("{} files of {}", remotes.len(), self.repo)
+        }
+    }
+
+    fn download(&self, names: &[String], report: Report) -> Result<()> {
+        let remotes = self.absent(names)?;
+        if remotes.is_empty() {
+            return Ok(());
+        }
+        let (transfer, all): (Arc<dyn Transfer>, Vec<_>) =
+            (Arc::new(self.downloader(&remotes)?), (0..remotes.len()).collect());
+        during(&transfer, &self.label(&remotes), total(&remotes), report, || transfer.verify(&all).map(drop))
     }
 
     fn fetch_last(&self, names: &[String], report: Report) -> Result<()> {
-        names.iter().try_for_each(|name| self.fetch(name, report))?;
+        self.download(names, report).map(|()| self.record_revision())
+    }
+
+    /// A cache that is mounted read-only can still be converted from.
+    fn record_revision(&self) {
         let reference = self.root().join("refs").join(&self.revision);
+        let record =
+            || make_parent(&reference).and_then(|()| Ok(atomic::write(&reference, self.commit.as_bytes())?));
         if self.revision != self.commit
             && !fs::read_to_string(&reference).is_ok_and(|old| old.trim() == self.commit)
+            && let Err(error) = record()
         {
-            make_parent(&reference)?;
-            atomic::write(&reference, self.commit.as_bytes())?;
+            tracing::warn!("{} will not be found without the network: {error}", self.repo);
         }
-        Ok(())
-    }
-
-    fn fetch(&self, name: &str, report: Report) -> Result<()> {
-        let path = self.path().join(name);
-        if path.is_file() {
-            return Ok(());
-        }
-        let blob = download::fetch(&self.hub.client, &self.hub.cache, self.remote(name)?, report)?;
-        make_parent(&path)?;
-        let up = "../".repeat(name.split('/').count() + 1);
-        let blob_path = self.root().join("blobs").join(&blob);
-        // Another process may have made the same link meanwhile, or one may be left from a deleted blob.
-        if !path.is_file() {
-            let _ = fs::remove_file(&path);
-            link(Path::new(&format!("{up}blobs/{blob}")), &path)
-                .or_else(|_| if path.is_file() { Ok(()) } else { fs::rename(&blob_path, &path) })
-                .map_err(FileError::writing(&path))?;
-        }
-        Ok(())
     }
 }
 
-fn make_parent(path: &Path) -> Result<()> {
-    Ok(path.parent().map_or(Ok(()), fs::create_dir_all).map_err(FileError::writing(path))?)
+fn total(remotes: &[Arc<Remote>]) -> u64 {
+    remotes.iter().map(|remote| remote.size).sum()
 }
 
-#[cfg(unix)]
-fn link(blob: &Path, name: &Path) -> std::io::Result<()> {
-    std::os::unix::fs::symlink(blob, name)
-}
-
-/// Windows allows symbolic links only to some users.
-#[cfg(not(unix))]
-fn link(blob: &Path, name: &Path) -> std::io::Result<()> {
-    fs::hard_link(name.with_file_name("").join(blob), name)
+fn gigabytes(bytes: u64) -> String {
+    format!("{:.2} GB", bytes as f64 / 1e9)
 }
