@@ -2,7 +2,9 @@
 
 mod cache;
 mod convert;
+mod faults;
 mod hub;
+mod hub_routes;
 mod inspect;
 mod measure;
 mod mock_hub;
