@@ -1,9 +1,7 @@
-//! The table of block types, and the choice of an encoder's instruction set.
+//! The table of block types.
 
 use std::fmt;
 use std::str::FromStr;
-
-use crate::{Isa, affine, float, q6_k, simple};
 
 /// How the values of a row are stored. The layouts are GGML's, little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -147,101 +145,6 @@ impl BlockType {
     pub const fn needs_imatrix(self) -> bool {
         use BlockType::*;
         matches!(self, IQ3XXS | IQ2S | IQ2XS | IQ2XXS | IQ1M | IQ1S)
-    }
-
-    /// Decodes whole blocks, at any alignment.
-    ///
-    /// # Panics
-    /// If the two slices do not hold the same number of whole blocks.
-    pub fn decode(self, bytes: &[u8], values: &mut [f32]) {
-        self.assert_whole_blocks(values.len(), bytes.len());
-        match self {
-            Self::F32 => float::decode_f32(bytes, values),
-            Self::F16 => float::decode_f16(bytes, values),
-            Self::BF16 => float::decode_bf16(bytes, values),
-            Self::Q4_0 => simple::decode_centred::<4>(bytes, values),
-            Self::Q4_1 => simple::decode_offset::<4>(bytes, values),
-            Self::Q5_0 => simple::decode_centred::<5>(bytes, values),
-            Self::Q5_1 => simple::decode_offset::<5>(bytes, values),
-            Self::Q8_0 => simple::decode_q8_0(bytes, values),
-            Self::Q4K => affine::decode::<4>(bytes, values),
-            Self::Q5K => affine::decode::<5>(bytes, values),
-            Self::Q6K => q6_k::decode(bytes, values),
-            _ => unimplemented!("decoding {self}"),
-        }
-    }
-
-    /// Encodes whole blocks, at any alignment.
-    ///
-    /// # Panics
-    /// If the two slices do not hold the same number of whole blocks.
-    pub fn encode(self, values: &[f32], bytes: &mut [u8]) {
-        self.encode_capped(None, values, bytes);
-    }
-
-    /// [`BlockType::encode`], with no vectors wider than `cap`'s. The bytes are the same.
-    #[allow(unsafe_code)]
-    pub fn encode_capped(self, cap: Option<Isa>, values: &[f32], bytes: &mut [u8]) {
-        self.assert_whole_blocks(values.len(), bytes.len());
-        match Isa::best(cap) {
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: `Isa::best` returns only a supported level, and these two include AVX2.
-            Isa::Avx2 | Isa::Avx2Vnni => unsafe { self.encode_avx2(values, bytes) },
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: `Isa::best` returns only a supported level, and these two include F, BW and VL.
-            Isa::Avx512 | Isa::Avx512Vnni => unsafe { self.encode_avx512(values, bytes) },
-            _ => self.encode_inline(values, bytes),
-        }
-    }
-
-    /// [`BlockType::encode_capped`] for whole rows, with the importance of each of a row's columns.
-    pub fn encode_weighted(
-        self,
-        cap: Option<Isa>,
-        values: &[f32],
-        importance: Option<&[f32]>,
-        bytes: &mut [u8],
-    ) {
-        assert!(importance.is_none() || !self.uses_imatrix(), "weighted {self} is not implemented");
-        self.encode_capped(cap, values, bytes);
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx2")]
-    fn encode_avx2(self, values: &[f32], bytes: &mut [u8]) {
-        self.encode_inline(values, bytes);
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-    fn encode_avx512(self, values: &[f32], bytes: &mut [u8]) {
-        self.encode_inline(values, bytes);
-    }
-
-    // Out of line, this and all that it calls would be compiled without the caller's features.
-    #[inline(always)]
-    fn encode_inline(self, values: &[f32], bytes: &mut [u8]) {
-        match self {
-            Self::F32 => float::encode_f32(values, bytes),
-            Self::F16 => float::encode_f16(values, bytes),
-            Self::BF16 => float::encode_bf16(values, bytes),
-            Self::Q4_0 => simple::encode_centred::<4>(values, bytes),
-            Self::Q4_1 => simple::encode_offset::<4>(values, bytes),
-            Self::Q5_0 => simple::encode_centred::<5>(values, bytes),
-            Self::Q5_1 => simple::encode_offset::<5>(values, bytes),
-            Self::Q8_0 => simple::encode_q8_0(values, bytes),
-            Self::Q4K => affine::encode::<4>(values, bytes),
-            Self::Q5K => affine::encode::<5>(values, bytes),
-            Self::Q6K => q6_k::encode(values, bytes),
-            _ => unimplemented!("encoding {self}"),
-        }
-    }
-
-    fn assert_whole_blocks(self, values: usize, bytes: usize) {
-        assert!(
-            values.is_multiple_of(self.block_len()) && bytes == self.row_bytes(values),
-            "{values} values and {bytes} bytes are not the same whole blocks of {self}"
-        );
     }
 }
 

@@ -4,6 +4,9 @@ use std::iter::zip;
 use std::ops::AddAssign;
 
 use crate::BlockType;
+use crate::types::iq1;
+
+const F16_EXPONENT: u16 = 0x7c00;
 
 /// The squared error and the squared source of some rows. Those of several pieces add up.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -44,6 +47,38 @@ impl BlockType {
             sums.signal += f64::from(*weight) * f64::from(*x) * f64::from(*x);
         }
         sums
+    }
+
+    /// Whether no float or scale in these whole blocks is infinite or NaN. It decodes nothing.
+    pub fn is_finite(self, bytes: &[u8]) -> bool {
+        use BlockType::*;
+        // Each test is of the exponent in a 16-bit word. Without an early exit, the loops vectorise.
+        let words = |exponent: u16, bytes: &[u8]| {
+            bytes
+                .as_chunks()
+                .0
+                .iter()
+                .fold(true, |all, word| all & (!u16::from_le_bytes(*word) & exponent != 0))
+        };
+        let blocks = || bytes.chunks_exact(self.block_bytes());
+        let halves =
+            |at: usize, count: usize| blocks().all(|block| words(F16_EXPONENT, &block[at..at + 2 * count]));
+        let e4m3s = |bytes: &[u8]| bytes.iter().fold(true, |all, byte| all & (byte & 0x7f != 0x7f));
+        match self {
+            I32 => true,
+            F32 => bytes.as_chunks().0.iter().fold(true, |all, x| all & f32::from_le_bytes(*x).is_finite()),
+            F16 => words(F16_EXPONENT, bytes),
+            BF16 => words(0x7f80, bytes),
+            F8E4M3 => e4m3s(bytes),
+            NVFP4 => blocks().all(|block| e4m3s(&block[..4])),
+            MXFP4 => blocks().all(|block| block[0] != 0xff),
+            Q4_1 | Q5_1 | Q4K | Q5K => halves(0, 2),
+            Q2K => halves(self.block_bytes() - 4, 2),
+            Q3K | Q6K | TQ1_0 | TQ2_0 => halves(self.block_bytes() - 2, 1),
+            IQ1M => blocks().all(|block| iq1::m_unit(block).is_finite()),
+            Q4_0 | Q5_0 | Q8_0 | Q1_0 | Q2_0 | IQ4NL | IQ4XS | IQ3S | IQ3XXS | IQ2S | IQ2XS | IQ2XXS
+            | IQ1S => halves(0, 1),
+        }
     }
 
     /// Half of the least scale that the type stores, times the greatest multiple of it.

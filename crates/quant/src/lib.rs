@@ -3,16 +3,19 @@
 //! Invariant: an encoder's bytes depend on its input alone. They equal `llama-quantize`'s on every
 //! processor, so the encoders never fuse a multiply with an add and never reorder a sum.
 
-mod affine;
+mod bits;
 mod block_type;
+pub mod codebook;
+mod codec;
 mod distortion;
-mod float;
 mod isa;
 mod lanes;
-mod q6_k;
-mod simple;
+mod search;
+mod types;
 
-pub use affine::unpack_k_scales;
 pub use block_type::{BlockType, UnknownBlockType};
 pub use distortion::Distortion;
 pub use isa::{Isa, UnknownIsa};
+pub use types::affine::unpack_k_scales;
+pub use types::float::e4m3;
+pub use types::fp4::{e2m1, e8m0, pack_mxfp4, pack_nvfp4};

@@ -1,4 +1,5 @@
-//! The types with blocks of 32, whose scale comes straight from the block's extremes.
+//! The types with blocks of 32, whose scale comes straight from the block's extremes, or from a search
+//! if there are importances.
 //!
 //! A block is an f16 scale, an f16 minimum (`q4_1`, `q5_1`), a word of fifth bits (`q5_0`, `q5_1`),
 //! and 16 bytes that hold code `j` in the low nibble and code `j + 16` in the high one. `q8_0` is an
@@ -6,8 +7,12 @@
 
 use std::iter::zip;
 
-use crate::float::{read_f16, write_f16};
-use crate::lanes::nearest;
+use crate::bits::{self, read_f16, scale_centred, write_f16};
+use crate::lanes::{self, nearest};
+use crate::search::centred::FitCentred;
+use crate::search::line::{FitLines, Tries};
+use crate::search::rounding::Round;
+use crate::search::{Rows, Source, Weights, greatest_magnitude, reciprocal};
 
 const LEN: usize = 32;
 const Q8_0_BYTES: usize = 2 + LEN;
@@ -19,23 +24,17 @@ const fn code_bytes(bits: usize) -> usize {
 #[inline(always)]
 fn unpack<const BITS: usize>(packed: &[u8]) -> [u8; LEN] {
     let (fifths, nibbles) = packed.split_at(code_bytes(BITS) - LEN / 2);
-    let fifths = fifths.first_chunk().map_or(0, |word| u32::from_le_bytes(*word));
-    std::array::from_fn(|j| (nibbles[j % 16] >> (j / 16 * 4) & 15) | ((fifths >> j & 1) as u8) << 4)
+    let mut codes = [0; LEN];
+    bits::unpack::<1, 1>(fifths, 4, &mut codes);
+    bits::unpack::<4, 16>(nibbles, 0, &mut codes);
+    codes
 }
 
 #[inline(always)]
 fn pack<const BITS: usize>(codes: &[u8; LEN], packed: &mut [u8]) {
     let (fifths, nibbles) = packed.split_at_mut(code_bytes(BITS) - LEN / 2);
-    for (j, byte) in nibbles[..16].iter_mut().enumerate() {
-        *byte = codes[j] & 15 | codes[j + 16] << 4;
-    }
-    if let Some(fifths) = fifths.first_chunk_mut() {
-        let mut word = 0;
-        for (j, code) in codes.iter().enumerate() {
-            word |= u32::from(code >> 4) << j;
-        }
-        *fifths = word.to_le_bytes();
-    }
+    bits::pack::<1, 1>(codes, 4, fifths);
+    bits::pack::<4, 16>(codes, 0, nibbles);
 }
 
 /// Rounds down. A cast would saturate, which keeps the loop from being vectorised.
@@ -43,11 +42,6 @@ fn pack<const BITS: usize>(codes: &[u8; LEN], packed: &mut [u8]) {
 fn floor(value: f32) -> i32 {
     let near = nearest(value);
     near - i32::from(near as f32 > value)
-}
-
-#[inline(always)]
-fn reciprocal(scale: f32) -> f32 {
-    if scale == 0.0 { 0.0 } else { 1.0 / scale }
 }
 
 /// The codes `floor((x - origin) / scale + shift)`. All are zero if `1 / scale` overflows.
@@ -62,14 +56,21 @@ fn codes<const BITS: usize>(block: &[f32; LEN], origin: f32, scale: f32, shift: 
     codes
 }
 
+/// The least and the greatest value. The first wins a tie between zeros.
 #[inline(always)]
-fn greatest_magnitude(block: &[f32; LEN]) -> f32 {
-    // Magnitudes order as their bits do, and an integer maximum may be taken in any order.
-    let mut bits = 0;
+fn range(block: &[f32; LEN]) -> (f32, f32) {
+    // With this applied floats order as integers, whose extremes may be taken in any order.
+    let ordered = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
+    let (mut low, mut high) = (i32::MAX, i32::MIN);
     for x in block {
-        bits = x.abs().to_bits().max(bits);
+        let key = ordered(x.to_bits() as i32);
+        (low, high) = (low.min(key), high.max(key));
     }
-    f32::from_bits(bits)
+    let value = |key: i32| match f32::from_bits(ordered(key) as u32) {
+        0.0 => block.iter().copied().find(|x| *x == 0.0).unwrap_or(0.0),
+        other => other,
+    };
+    (value(low), value(high))
 }
 
 /// `q4_0` and `q5_0`: the value of the greatest magnitude gets code 0, and zero the middle code.
@@ -90,12 +91,40 @@ pub fn encode_centred<const BITS: usize>(values: &[f32], bytes: &mut [u8]) {
 }
 
 pub fn decode_centred<const BITS: usize>(bytes: &[u8], values: &mut [f32]) {
-    let middle = (1 << (BITS - 1)) as f32;
     for (block, out) in zip(bytes.chunks_exact(2 + code_bytes(BITS)), values.chunks_exact_mut(LEN)) {
-        let scale = read_f16(block);
-        for (value, code) in zip(out, unpack::<BITS>(&block[2..])) {
-            *value = (f32::from(code) - middle) * scale;
-        }
+        scale_centred(&unpack::<BITS>(&block[2..]), 1 << (BITS - 1), read_f16(block), out);
+    }
+}
+
+/// The blocks of `rows`, weighted by the variance of the whole row.
+fn weighted<'a>(rows: Rows<'a>, importance: &'a [f32]) -> Source<'a> {
+    rows.in_groups(LEN, Weights::Scaled(importance, rows.variances(importance.len(), 1.0)))
+}
+
+pub fn search_centred<const BITS: usize>(rows: Rows, importance: &[f32], bytes: &mut [u8]) {
+    let middle = 1 << (BITS - 1);
+    let fits = lanes::run(rows.isa, FitCentred { source: &weighted(rows, importance), middle });
+    let rules: Vec<_> = fits.iter().map(|fit| fit.rounding).collect();
+    let codes = lanes::run(rows.isa, Round { values: rows.values, rules: &rules, middle, count: 1 << BITS });
+    for ((fit, codes), out) in
+        zip(zip(fits, codes.as_chunks().0), bytes.chunks_exact_mut(2 + code_bytes(BITS)))
+    {
+        write_f16(fit.scale, out);
+        pack::<BITS>(codes, &mut out[2..]);
+    }
+}
+
+pub fn search_offset<const BITS: usize>(rows: Rows, importance: &[f32], bytes: &mut [u8]) {
+    let (source, count) = (weighted(rows, importance), 1 << BITS);
+    let lines = lanes::run(rows.isa, FitLines { source: &source, top: count - 1, tries: Tries::WEIGHTED });
+    let rules: Vec<_> = lines.iter().map(|line| line.rounding).collect();
+    let codes = lanes::run(rows.isa, Round { values: rows.values, rules: &rules, middle: 0, count });
+    for ((line, codes), out) in
+        zip(zip(lines, codes.as_chunks().0), bytes.chunks_exact_mut(4 + code_bytes(BITS)))
+    {
+        write_f16(line.scale, out);
+        write_f16(line.floor, &mut out[2..]);
+        pack::<BITS>(codes, &mut out[4..]);
     }
 }
 
@@ -103,11 +132,7 @@ pub fn decode_centred<const BITS: usize>(bytes: &[u8], values: &mut [f32]) {
 #[inline(always)]
 pub fn encode_offset<const BITS: usize>(values: &[f32], bytes: &mut [u8]) {
     for (block, out) in zip(values.as_chunks::<LEN>().0, bytes.chunks_exact_mut(4 + code_bytes(BITS))) {
-        let (mut low, mut high) = (block[0], block[0]);
-        for &x in block {
-            low = if x < low { x } else { low };
-            high = if x > high { x } else { high };
-        }
+        let (low, high) = range(block);
         let scale = (high - low) / ((1 << BITS) - 1) as f32;
         write_f16(scale, out);
         write_f16(low, &mut out[2..]);
@@ -127,7 +152,7 @@ pub fn decode_offset<const BITS: usize>(bytes: &[u8], values: &mut [f32]) {
 /// `q8_0`, the one type that rounds ties away from zero.
 #[inline(always)]
 pub fn encode_q8_0(values: &[f32], bytes: &mut [u8]) {
-    for (block, out) in zip(values.as_chunks().0, bytes.as_chunks_mut::<Q8_0_BYTES>().0) {
+    for (block, out) in zip(values.as_chunks::<LEN>().0, bytes.as_chunks_mut::<Q8_0_BYTES>().0) {
         let scale = greatest_magnitude(block) / 127.0;
         let gain = Some(reciprocal(scale)).filter(|gain| gain.is_finite()).unwrap_or(0.0);
         write_f16(scale, out);

@@ -1,0 +1,198 @@
+//! Sixteen independent groups of weights side by side, one group a lane.
+//!
+//! Invariant: no arithmetic here combines two lanes. A sum over a group therefore runs in index
+//! order whatever the width of the registers, and every instruction set gives the same bits.
+
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Not, Sub};
+
+use crate::Isa;
+
+pub const LANES: usize = 16;
+
+/// Adding 1.5·2²³ leaves the nearest integer, ties to even, in the low bits of the mantissa.
+const ROUNDER: f32 = 12_582_912.0;
+/// From this magnitude on, [`nearest`] wraps.
+pub const WRAP: f32 = 4_194_304.0;
+
+/// The nearest integer, ties to even. Beyond ±2²² it wraps, exactly as GGML's rounding does.
+#[inline(always)]
+pub fn nearest(value: f32) -> i32 {
+    ((value + ROUNDER).to_bits() & 0x7f_ffff) as i32 - 0x40_0000
+}
+
+/// Implements operators for a type of lanes, each from an expression in its two operands.
+macro_rules! operators {
+    ($lanes:ident, |$a:ident, $b:ident| { $($name:ident $method:ident => $value:expr;)+ }) => {$(
+        impl std::ops::$name for $lanes {
+            type Output = $lanes;
+
+            #[inline(always)]
+            fn $method(self, $b: $lanes) -> $lanes {
+                let $a = self;
+                $value
+            }
+        }
+    )+};
+}
+
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+/// Work that is written once and compiled for each instruction set.
+pub trait Kernel {
+    type Output;
+
+    /// This, and all that it does with lanes, must be `#[inline(always)]` and outside closures:
+    /// out of line, it would be compiled without the caller's target features.
+    fn run<V: Lanes>(self) -> Self::Output;
+}
+
+/// Runs `kernel` with the widest vectors that the processor has, up to `cap`'s.
+pub fn run<K: Kernel>(cap: Isa, kernel: K) -> K::Output {
+    match cap {
+        #[cfg(target_arch = "x86_64")]
+        cap if cap != Isa::Portable => x86::run(cap, kernel),
+        _ => portable::run(kernel),
+    }
+}
+
+/// One number for each group.
+pub trait Lanes:
+    Copy
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+    + BitAnd<Output = Self>
+    + BitOr<Output = Self>
+    + BitXor<Output = Self>
+{
+    fn splat(value: f32) -> Self;
+    fn load(values: &[f32; LANES]) -> Self;
+    /// Element `i` of the result has `rows[lane][i]` in each lane.
+    fn deal(rows: &[&[f32; 8]; LANES]) -> [Self; 8];
+    fn to_array(self) -> [f32; LANES];
+    /// Whole numbers from 0 to 255, as bytes.
+    fn to_bytes(self) -> [u8; LANES];
+    fn sqrt(self) -> Self;
+    /// The nearest integer from `low`, which is negative or -0, to `high`.
+    fn level(self, low: f32, high: f32) -> Self;
+    /// The whole number in `count` bits of each lane, from bit `first`.
+    fn field(self, first: u32, count: u32) -> Self;
+    fn above(self, other: Self) -> Mask<Self>;
+    fn equals(self, other: Self) -> Mask<Self>;
+    fn select(mask: Mask<Self>, yes: Self, no: Self) -> Self;
+    /// Bit `lane` is set if the lane is negative or -0.
+    fn sign_bits(self) -> u32;
+
+    #[inline(always)]
+    fn zero() -> Self {
+        Self::splat(0.0)
+    }
+
+    #[inline(always)]
+    fn abs(self) -> Self {
+        self & Self::splat(f32::from_bits(u32::MAX >> 1))
+    }
+
+    #[inline(always)]
+    fn negated(self) -> Self {
+        self ^ Self::splat(-0.0)
+    }
+
+    #[inline(always)]
+    fn is_positive(self) -> Mask<Self> {
+        self.above(Self::zero())
+    }
+
+    #[inline(always)]
+    fn below(self, limit: f32) -> Mask<Self> {
+        Self::splat(limit).above(self)
+    }
+
+    /// The lesser of the two. A tie or a NaN leaves `self`.
+    #[inline(always)]
+    fn at_most(self, limit: Self) -> Self {
+        self.above(limit).pick(limit, self)
+    }
+
+    /// The greater of the two. A tie or a NaN leaves `self`.
+    #[inline(always)]
+    fn at_least(self, limit: Self) -> Self {
+        limit.above(self).pick(limit, self)
+    }
+
+    /// [`nearest`], which wraps.
+    #[inline(always)]
+    fn nearest(self) -> Self {
+        (self + Self::splat(ROUNDER)).field(0, 23) - Self::splat(WRAP)
+    }
+
+    /// [`nearest`], modulo 256.
+    #[inline(always)]
+    fn nearest_byte(self) -> Self {
+        (self + Self::splat(ROUNDER)).field(0, 8)
+    }
+}
+
+/// All ones in the lanes where a comparison held, and zeros in the rest.
+#[derive(Clone, Copy)]
+pub struct Mask<V>(V);
+
+impl<V: Lanes> Mask<V> {
+    #[inline(always)]
+    pub fn none() -> Self {
+        Mask(V::zero())
+    }
+
+    /// `yes` where the comparison held, and `no` elsewhere.
+    #[inline(always)]
+    pub fn pick(self, yes: V, no: V) -> V {
+        V::select(self, yes, no)
+    }
+
+    /// `yes` where the comparison held, and zero elsewhere.
+    #[inline(always)]
+    pub fn keep(self, yes: V) -> V {
+        self.0 & yes
+    }
+
+    /// Bit `lane` is set if the comparison held there.
+    #[inline(always)]
+    pub fn bits(self) -> u32 {
+        self.0.sign_bits()
+    }
+
+    #[inline(always)]
+    pub fn any(self) -> bool {
+        self.bits() != 0
+    }
+}
+
+impl<V: Lanes> BitAnd for Mask<V> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitand(self, other: Self) -> Self {
+        Mask(self.0 & other.0)
+    }
+}
+
+impl<V: Lanes> BitOr for Mask<V> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitor(self, other: Self) -> Self {
+        Mask(self.0 | other.0)
+    }
+}
+
+impl<V: Lanes> Not for Mask<V> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn not(self) -> Self {
+        Mask(self.0 ^ V::splat(f32::from_bits(u32::MAX)))
+    }
+}

@@ -1,0 +1,104 @@
+//! Lanes as an array, which the compiler vectorises with what the target guarantees, such as NEON.
+
+use super::{Kernel, LANES, Lanes, Mask, ROUNDER};
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Portable([f32; LANES]);
+
+#[inline(never)]
+pub fn run<K: Kernel>(kernel: K) -> K::Output {
+    kernel.run::<Portable>()
+}
+
+macro_rules! each {
+    ($lane:ident => $value:expr) => {{
+        let mut out = [0.0; LANES];
+        let mut $lane = 0;
+        while $lane < LANES {
+            out[$lane] = $value;
+            $lane += 1;
+        }
+        Portable(out)
+    }};
+}
+
+operators!(Portable, |a, b| {
+    Add add => each!(i => a.0[i] + b.0[i]);
+    Sub sub => each!(i => a.0[i] - b.0[i]);
+    Mul mul => each!(i => a.0[i] * b.0[i]);
+    Div div => each!(i => a.0[i] / b.0[i]);
+    BitAnd bitand => each!(i => f32::from_bits(a.0[i].to_bits() & b.0[i].to_bits()));
+    BitOr bitor => each!(i => f32::from_bits(a.0[i].to_bits() | b.0[i].to_bits()));
+    BitXor bitxor => each!(i => f32::from_bits(a.0[i].to_bits() ^ b.0[i].to_bits()));
+});
+
+#[inline(always)]
+fn ones_if(held: bool) -> f32 {
+    f32::from_bits(if held { u32::MAX } else { 0 })
+}
+
+impl Lanes for Portable {
+    #[inline(always)]
+    fn splat(value: f32) -> Self {
+        Portable([value; LANES])
+    }
+
+    #[inline(always)]
+    fn load(values: &[f32; LANES]) -> Self {
+        Portable(*values)
+    }
+
+    fn deal(rows: &[&[f32; 8]; LANES]) -> [Self; 8] {
+        std::array::from_fn(|column| each!(i => rows[i][column]))
+    }
+
+    #[inline(always)]
+    fn to_array(self) -> [f32; LANES] {
+        self.0
+    }
+
+    #[inline(always)]
+    fn to_bytes(self) -> [u8; LANES] {
+        self.0.map(|value| (value + ROUNDER).to_bits() as u8)
+    }
+
+    #[inline(always)]
+    fn sqrt(self) -> Self {
+        each!(i => self.0[i].sqrt())
+    }
+
+    #[inline(always)]
+    fn level(self, low: f32, high: f32) -> Self {
+        each!(i => {
+            let raised = if self.0[i] > low { self.0[i] } else { low };
+            (if raised < high { raised } else { high }) + ROUNDER - ROUNDER
+        })
+    }
+
+    #[inline(always)]
+    fn field(self, first: u32, count: u32) -> Self {
+        let mask = (1 << count) - 1;
+        each!(i => (self.0[i].to_bits() >> first & mask) as i32 as f32)
+    }
+
+    #[inline(always)]
+    fn above(self, other: Self) -> Mask<Self> {
+        Mask(each!(i => ones_if(self.0[i] > other.0[i])))
+    }
+
+    #[inline(always)]
+    fn equals(self, other: Self) -> Mask<Self> {
+        Mask(each!(i => ones_if(self.0[i] == other.0[i])))
+    }
+
+    #[inline(always)]
+    fn select(Mask(mask): Mask<Self>, yes: Self, no: Self) -> Self {
+        (yes ^ no) & mask ^ no
+    }
+
+    #[inline(always)]
+    fn sign_bits(self) -> u32 {
+        self.0.iter().enumerate().fold(0, |bits, (lane, value)| bits | value.to_bits() >> 31 << lane)
+    }
+}

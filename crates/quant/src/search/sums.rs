@@ -1,0 +1,38 @@
+//! Long sums in index order, sixteen at a time.
+
+use super::groups::{deal, starts};
+use crate::lanes::{Kernel, LANES, Lanes};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Term {
+    Square,
+    Magnitude,
+}
+
+/// Sums each run of `span` values, a multiple of eight.
+pub struct Sums<'a> {
+    pub values: &'a [f32],
+    pub span: usize,
+    pub term: Term,
+}
+
+impl Kernel for Sums<'_> {
+    type Output = Vec<f32>;
+
+    #[inline(always)]
+    fn run<V: Lanes>(self) -> Vec<f32> {
+        let count = self.values.len() / self.span;
+        let mut sums = Vec::with_capacity(count + LANES);
+        for first in (0..count).step_by(LANES) {
+            let (starts, mut sum) = (starts(first, count, self.span), V::zero());
+            for offset in (0..self.span).step_by(8) {
+                for &x in &deal::<V>(self.values, &starts, offset) {
+                    sum = sum + if self.term == Term::Square { x * x } else { x.abs() };
+                }
+            }
+            sums.extend(sum.to_array());
+        }
+        sums.truncate(count);
+        sums
+    }
+}

@@ -1,0 +1,177 @@
+//! The IQ2 and IQ3 types. A weight is a magnitude from a codebook point, a sign, and its group's
+//! scale, which is an odd multiple (stored in 4 bits) of the block's f16 unit.
+//!
+//! | type | after the unit |
+//! | --- | --- |
+//! | `iq2_xxs` | for each 32 weights, four indices, then a word of four 7-bit signs and the multiple |
+//! | `iq2_xs` | for each 8, 9 bits of index and 7 of signs; a multiple for each 16 |
+//! | `iq2_s` | 32 low bytes of indices, 32 bytes of signs, the indices' high bit pairs; a multiple for each 16 |
+//! | `iq3_xxs` | 64 indices; for each 32 weights, a word as in `iq2_xxs` |
+//! | `iq3_s` | 64 low bytes of indices, their ninth bits, 32 bytes of signs; a multiple for each 32 |
+
+use std::iter::zip;
+
+use super::LEN;
+use crate::bits::{pack, read_f16, spread_bits, unpack, write_f16};
+use crate::codebook::{self, signs};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Iq2Xxs,
+    Iq2Xs,
+    Iq2S,
+    Iq3Xxs,
+    Iq3S,
+}
+
+/// A block's fields, a byte each. A type with fewer indices or multiples uses the first.
+struct Fields {
+    low_indices: [u8; 64],
+    high_indices: [u8; 64],
+    signs: [u8; 32],
+    multiples: [u8; 16],
+}
+
+impl Fields {
+    const ZERO: Fields =
+        Fields { low_indices: [0; 64], high_indices: [0; 64], signs: [0; 32], multiples: [0; 16] };
+
+    fn read_word(&mut self, group: usize, word: &[u8]) {
+        let word = u32::from_le_bytes(word.as_chunks().0[0]);
+        (0..4).for_each(|nth| self.signs[4 * group + nth] = signs((word >> (7 * nth)) as u8));
+        self.multiples[group] = (word >> 28) as u8;
+    }
+
+    fn word(&self, group: usize) -> [u8; 4] {
+        let signs = self.signs[4 * group..][..4].iter().rev();
+        signs
+            .fold(u32::from(self.multiples[group]), |word, signs| word << 7 | u32::from(signs & 0x7f))
+            .to_le_bytes()
+    }
+
+    /// Reads what follows the unit.
+    #[inline(always)]
+    fn read(kind: Kind, body: &[u8]) -> Fields {
+        let mut fields = Fields::ZERO;
+        match kind {
+            Kind::Iq2Xxs => {
+                for (group, bytes) in body.chunks_exact(8).enumerate() {
+                    fields.low_indices[4 * group..][..4].copy_from_slice(&bytes[..4]);
+                    fields.read_word(group, &bytes[4..]);
+                }
+            }
+            Kind::Iq2Xs => {
+                for (nth, &[low, high]) in body[..64].as_chunks().0.iter().enumerate() {
+                    (fields.low_indices[nth], fields.high_indices[nth]) = (low, high & 1);
+                    fields.signs[nth] = signs(high >> 1);
+                }
+                unpack::<4, 1>(&body[64..], 0, &mut fields.multiples);
+            }
+            Kind::Iq2S => {
+                fields.low_indices[..32].copy_from_slice(&body[..32]);
+                fields.signs.copy_from_slice(&body[32..64]);
+                unpack::<2, 1>(&body[64..72], 0, &mut fields.high_indices);
+                unpack::<4, 1>(&body[72..], 0, &mut fields.multiples);
+            }
+            Kind::Iq3Xxs => {
+                fields.low_indices.copy_from_slice(&body[..64]);
+                body[64..]
+                    .chunks_exact(4)
+                    .enumerate()
+                    .for_each(|(group, word)| fields.read_word(group, word));
+            }
+            Kind::Iq3S => {
+                fields.low_indices.copy_from_slice(&body[..64]);
+                unpack::<1, 1>(&body[64..72], 0, &mut fields.high_indices);
+                fields.signs.copy_from_slice(&body[72..104]);
+                unpack::<4, 1>(&body[104..], 0, &mut fields.multiples);
+            }
+        }
+        fields
+    }
+
+    fn write(&self, kind: Kind, body: &mut [u8]) {
+        match kind {
+            Kind::Iq2Xxs => {
+                for (group, bytes) in body.chunks_exact_mut(8).enumerate() {
+                    bytes[..4].copy_from_slice(&self.low_indices[4 * group..][..4]);
+                    bytes[4..].copy_from_slice(&self.word(group));
+                }
+            }
+            Kind::Iq2Xs => {
+                for (nth, pair) in body[..64].as_chunks_mut().0.iter_mut().enumerate() {
+                    *pair = [self.low_indices[nth], self.high_indices[nth] | self.signs[nth] << 1];
+                }
+                pack::<4, 1>(&self.multiples, 0, &mut body[64..]);
+            }
+            Kind::Iq2S => {
+                body[..32].copy_from_slice(&self.low_indices[..32]);
+                body[32..64].copy_from_slice(&self.signs);
+                pack::<2, 1>(&self.high_indices, 0, &mut body[64..72]);
+                pack::<4, 1>(&self.multiples, 0, &mut body[72..]);
+            }
+            Kind::Iq3Xxs => {
+                body[..64].copy_from_slice(&self.low_indices);
+                body[64..]
+                    .as_chunks_mut()
+                    .0
+                    .iter_mut()
+                    .enumerate()
+                    .for_each(|(group, word)| *word = self.word(group));
+            }
+            Kind::Iq3S => {
+                body[..64].copy_from_slice(&self.low_indices);
+                pack::<1, 1>(&self.high_indices, 0, &mut body[64..72]);
+                body[72..104].copy_from_slice(&self.signs);
+                pack::<4, 1>(&self.multiples, 0, &mut body[104..]);
+            }
+        }
+    }
+}
+
+impl Kind {
+    /// The weights that share a scale.
+    fn group(self) -> usize {
+        if matches!(self, Kind::Iq2Xs | Kind::Iq2S) { 16 } else { 32 }
+    }
+
+    pub fn decode(self, block_bytes: usize, bytes: &[u8], values: &mut [f32]) {
+        let blocks = zip(bytes.chunks_exact(block_bytes), values.as_chunks_mut().0);
+        match self {
+            Kind::Iq2Xxs => self.decode_blocks(&codebook::IQ2_XXS, 0.125, blocks),
+            Kind::Iq2Xs => self.decode_blocks(&codebook::IQ2_XS, 0.125, blocks),
+            Kind::Iq2S => self.decode_blocks(&codebook::IQ2_S, 0.125, blocks),
+            Kind::Iq3Xxs => self.decode_blocks(&codebook::IQ3_XXS, 0.25, blocks),
+            Kind::Iq3S => self.decode_blocks(&codebook::IQ3_S, 1.0, blocks),
+        }
+    }
+
+    /// `least` is what a magnitude of one in `points` is worth.
+    fn decode_blocks<'a, const N: usize>(
+        self,
+        points: &[[u8; N]],
+        least: f32,
+        blocks: impl Iterator<Item = (&'a [u8], &'a mut [f32; LEN])>,
+    ) {
+        for (block, out) in blocks {
+            let (unit, fields, mut codes) =
+                (read_f16(block) * least, Fields::read(self, &block[2..]), [0; LEN]);
+            for (point, (low, high)) in
+                zip(codes.as_chunks_mut().0, zip(fields.low_indices, fields.high_indices))
+            {
+                *point = points[usize::from(u16::from_le_bytes([low, high]))];
+            }
+            for (codes, signs) in zip(codes.as_chunks_mut().0, fields.signs) {
+                // No magnitude is zero, so negating the bytes carries nothing between them.
+                let negative = spread_bits(signs);
+                *codes = ((u64::from_le_bytes(*codes) ^ (negative * 0xff)) + negative).to_le_bytes();
+            }
+            for (nth, (codes, out)) in zip(codes.as_chunks::<16>().0, out.as_chunks_mut::<16>().0).enumerate()
+            {
+                let scale = unit
+                    * f32::from(2 * fields.multiples[if self.group() == 16 { nth } else { nth / 2 }] + 1);
+                zip(out, codes).for_each(|(value, code)| *value = scale * f32::from(code.cast_signed()));
+            }
+        }
+    }
+}
