@@ -7,6 +7,7 @@ pub mod atomic;
 pub mod checkpoint;
 mod error;
 pub mod gguf;
+pub mod imatrix;
 pub mod json;
 mod mapped;
 pub mod npy;

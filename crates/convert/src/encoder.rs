@@ -1,0 +1,130 @@
+//! Turns some rows of a tensor into the file's bytes, and checks them on the way.
+//!
+//! Invariant: every value that is read and every block that is written is finite, or there is an error.
+
+use std::ops::Range;
+
+use hf2q_formats::imatrix::Entry;
+use hf2q_quant::{BlockType, Distortion, Isa};
+
+use crate::plan::{Planned, Reading};
+use crate::source::Source;
+use crate::{Error, Result};
+
+/// The least magnitude that rounds to infinity in f16.
+const F16_OVERFLOW: f32 = 65_520.0;
+/// A piece of about this many values stays in a core's cache from decoding to encoding.
+const PIECE_VALUES: usize = 1 << 15;
+
+/// How many of the tensor's rows are encoded at a time.
+pub fn piece_rows(tensor: &Planned) -> usize {
+    PIECE_VALUES.div_ceil(tensor.row.width()).next_multiple_of(tensor.row.period())
+}
+
+/// One thread's buffers.
+pub struct Encoder<'a> {
+    source: &'a dyn Source,
+    isa: Option<Isa>,
+    values: Vec<f32>,
+    decoded: Vec<f32>,
+    blocks: Vec<u8>,
+    importance: Vec<f32>,
+}
+
+/// The first `len` items, with no time spent on clearing them.
+fn first<T: Clone + Default>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
+    buffer.resize(len.max(buffer.len()), T::default());
+    &mut buffer[..len]
+}
+
+fn is_finite(ty: BlockType, bytes: &[u8], decoded: &mut Vec<f32>) -> bool {
+    bytes.chunks(ty.row_bytes(PIECE_VALUES)).all(|blocks| {
+        let decoded = first(decoded, blocks.len() / ty.block_bytes() * ty.block_len());
+        ty.decode(blocks, decoded);
+        decoded.iter().fold(true, |all, x| all & x.is_finite())
+    })
+}
+
+/// Which rows are decoded again, to measure the error.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Measure {
+    /// The first row of every second piece.
+    Sample,
+    All,
+}
+
+impl<'a> Encoder<'a> {
+    pub fn new(source: &'a dyn Source, isa: Option<Isa>) -> Encoder<'a> {
+        Encoder { source, isa, values: vec![], decoded: vec![], blocks: vec![], importance: vec![] }
+    }
+
+    /// Fills `out` with `rows`, which belong to one expert.
+    pub fn encode(
+        &mut self,
+        tensor: &Planned,
+        entry: Option<&Entry>,
+        rows: Range<usize>,
+        measure: Measure,
+        out: &mut [u8],
+    ) -> Result<Distortion> {
+        let (row, ty) = (&*tensor.row, tensor.ty);
+        let (width, mut distortion) = (row.width(), Distortion::default());
+        if tensor.is_copied() {
+            self.source.read_blocks(row, rows, ty, out)?;
+            let damaged = || Error::NotFinite { tensor: self.source.name_of(row).to_owned() };
+            return if is_finite(ty, out, &mut self.decoded) { Ok(distortion) } else { Err(damaged()) };
+        }
+        let expert = rows.start / (row.height() / tensor.experts());
+        self.importance.clear();
+        self.importance.extend(entry.iter().flat_map(|entry| entry.weights(expert, width)));
+
+        let step = piece_rows(tensor);
+        for (index, out) in out.chunks_mut(ty.row_bytes(step * width)).enumerate() {
+            let start = rows.start + index * step;
+            let count = self.read(tensor, start..rows.end.min(start + step))?;
+            let (values, importance) = (&self.values[..count], entry.map(|_| &self.importance[..]));
+            ty.encode_weighted(self.isa, values, importance, out);
+            if !is_finite(ty, out, &mut self.decoded) {
+                return Err(Error::Overflow { tensor: row.name.clone(), ty });
+            }
+            if measure == Measure::All || index % 2 == 0 {
+                let values = if measure == Measure::All { values } else { &values[..width] };
+                let decoded = first(&mut self.decoded, values.len());
+                ty.decode(&out[..ty.row_bytes(values.len())], decoded);
+                distortion += ty.distortion(values, decoded, importance);
+            }
+        }
+        Ok(distortion)
+    }
+
+    /// Leaves the rows' values, rounded as planned, at the start of the buffer, and counts them.
+    fn read(&mut self, tensor: &Planned, rows: Range<usize>) -> Result<usize> {
+        let values = first(&mut self.values, rows.len() * tensor.row.width());
+        let rounding = match tensor.reading {
+            Reading::Values(rounding) => self.source.read(&tensor.row, rows, values).map(|()| rounding)?,
+            Reading::Blocks(held) => {
+                let blocks = first(&mut self.blocks, held.row_bytes(values.len()));
+                self.source.read_blocks(&tensor.row, rows, held, blocks)?;
+                held.decode(blocks, values);
+                None
+            }
+        };
+
+        let meets_f16 = [rounding, Some(tensor.ty)].contains(&Some(BlockType::F16));
+        let limit = if meets_f16 { F16_OVERFLOW } else { f32::INFINITY };
+        // With no early exit, this loop becomes vector code. A NaN is below no limit.
+        if !values.iter().fold(true, |all, x| all & (x.abs() < limit)) {
+            let tensor = self.source.name_of(&tensor.row).to_owned();
+            return Err(match values.iter().map(|x| x.abs()).max_by(f32::total_cmp) {
+                Some(magnitude) if magnitude.is_finite() => Error::TooLargeForF16 { tensor, magnitude },
+                _ => Error::NotFinite { tensor },
+            });
+        }
+        if let Some(narrow) = rounding {
+            let rounded = first(&mut self.blocks, narrow.row_bytes(values.len()));
+            narrow.encode_capped(self.isa, values, rounded);
+            narrow.decode(rounded, values);
+        }
+        Ok(values.len())
+    }
+}

@@ -1,0 +1,134 @@
+//! A model that is open for conversion, whatever its source.
+
+use std::sync::Arc;
+
+use hf2q_formats::checkpoint::{Checkpoint, Storage};
+use hf2q_formats::gguf::{self, Metadata, Value};
+use hf2q_models::{Description, Row};
+
+use crate::folder::Folder;
+use crate::recipe::takes_float_type;
+use crate::source::{GgufFile, Held, RandomWeights, Source, Weights};
+use crate::{Preset, Result, general, provenance};
+
+/// One of the architecture's own keys, such as `block_count`.
+pub fn setting<'m>(metadata: &'m Metadata, key: &str) -> Option<&'m Value> {
+    metadata.get(&format!("{}.{key}", metadata.get("general.architecture")?.as_str()?))
+}
+
+/// What the weights are read from.
+#[derive(Clone, Copy)]
+pub enum Input<'a> {
+    Checkpoint(&'a Folder, &'a Checkpoint),
+    /// The config alone decides the tensors, and their values are noise.
+    Config(&'a Folder),
+    Gguf(&'a Arc<gguf::File>),
+}
+
+pub struct Model<'a> {
+    pub name: String,
+    /// Its rows are in the order of the file.
+    pub description: Description,
+    pub input: Input<'a>,
+    pub source: Box<dyn Source + 'a>,
+}
+
+impl<'a> Model<'a> {
+    /// Fails unless each of the source's tensors has its place.
+    pub fn open(input: Input<'a>) -> Result<Model<'a>> {
+        let describe = |folder: &Folder, weights| {
+            hf2q_models::describe_checkpoint(&folder.config, folder.path.as_deref(), weights)
+        };
+        let (name, mut description, source): (_, _, Box<dyn Source>) = match input {
+            Input::Checkpoint(folder, checkpoint) => {
+                let description = describe(folder, Some(checkpoint))?;
+                let weights = Weights::new(checkpoint, description.keeps_stored_types);
+                (folder.name.clone(), description, Box::new(weights))
+            }
+            Input::Config(folder) => (folder.name.clone(), describe(folder, None)?, Box::<RandomWeights>::default()),
+            Input::Gguf(file) => (name_of(file), describe_gguf(file)?, Box::new(GgufFile(Arc::clone(file)))),
+        };
+        description.rows.sort_by(|a, b| (a.layer, &a.name).cmp(&(b.layer, &b.name)));
+        Ok(Model { name, description, input, source })
+    }
+
+    pub fn rows(&self) -> &[Row] {
+        &self.description.rows
+    }
+
+    /// Every key that does not depend on the recipe. It takes a while, since it reads the tokenizer.
+    pub fn metadata(&self) -> Result<Metadata> {
+        let mut metadata = self.description.metadata.clone();
+        match self.input {
+            Input::Checkpoint(folder, _) | Input::Config(folder) => {
+                general::describe(folder, self.rows(), &mut metadata)?;
+                let is_needed = matches!(self.input, Input::Checkpoint(..));
+                match folder.tokenizer().or(folder.path.as_deref().filter(|_| is_needed)) {
+                    Some(path) => hf2q_text::vocab::export(path, self.description.vocab_size, &mut metadata)?,
+                    None => metadata.set("tokenizer.ggml.model", "none"),
+                }
+                provenance::record_folder(folder, !is_needed, &mut metadata);
+            }
+            Input::Gguf(file) => provenance::record_gguf(file.path(), &mut metadata),
+        }
+        Ok(metadata)
+    }
+
+    /// How the source is quantized, in words, if it is.
+    pub fn quantization(&self) -> Option<String> {
+        match self.input {
+            Input::Checkpoint(_, checkpoint) => checkpoint.quantization().map(|storage| storage.to_string()),
+            Input::Config(_) => None,
+            Input::Gguf(_) => {
+                let held = |row| Some((self.source.held(row, None).ok()?, row.height() * row.width()));
+                let quantized = self.rows().iter().filter_map(held).filter(|(held, _)| held.is_quantized);
+                let (largest, _) = quantized.max_by_key(|(_, values)| *values)?;
+                let preset = Preset::of_file(&self.description.metadata).filter(|p| p.float_type().is_none());
+                Some(preset.map_or(largest.ty.name(), Preset::name).to_owned())
+            }
+        }
+    }
+
+    /// The preset of a quantized source for which none is named: its own blocks, or else as few bits.
+    pub fn preset_of_source(&self) -> Result<Option<Preset>> {
+        let Input::Checkpoint(_, checkpoint) = self.input else {
+            return Ok(self.quantization().map(|_| Preset::Copy));
+        };
+        let Some(Storage::Quantized { bits, .. }) = checkpoint.quantization() else { return Ok(None) };
+        let (mut kept, mut widened) = (0, 0);
+        for row in self.rows().iter().filter(|row| takes_float_type(row)) {
+            let Held { ty, has_blocks, is_quantized, .. } = self.source.held(row, None)?;
+            let sum = if has_blocks || !ty.is_float() { &mut kept } else { &mut widened };
+            *sum += if is_quantized { row.height() * row.width() } else { 0 };
+        }
+        // A few matrices that must be decoded are no reason to quantize all the others again.
+        Ok(Some(if widened * 10 <= kept { Preset::Copy } else { Preset::for_codes_of(bits) }))
+    }
+}
+
+/// The file's own keys, and a row for each of its tensors.
+fn describe_gguf(file: &Arc<gguf::File>) -> Result<Description> {
+    let mut description = hf2q_models::describe_gguf(file)?;
+    description.metadata = file.metadata().clone();
+    description.metadata.remove("general.alignment");
+    // A family passes over the tensors that it does not compute with, and another engine may need them.
+    description.rows.retain(|row| file.tensor(&row.name).is_some());
+    let described: std::collections::HashSet<_> = description.rows.iter().map(|row| row.name.clone()).collect();
+    let others = file.tensors().iter().filter(|tensor| !described.contains(&tensor.name) && tensor.elements() > 0);
+    description.rows.extend(others.map(|tensor| Row {
+        name: tensor.name.clone(),
+        origin: hf2q_models::Origin::Computed(Vec::new()),
+        shape: tensor.shape.clone(),
+        role: hf2q_models::Role::Precise,
+        layer: tensor.name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok()),
+    }));
+    Ok(description)
+}
+
+/// The file's name, less its part number and the preset that ends it.
+fn name_of(file: &gguf::File) -> String {
+    let stem = crate::resolve::stem(file.path());
+    let preset_starts = stem.match_indices(['-', '.']).map(|(at, _)| at).filter(|at| *at > 0);
+    let end = preset_starts.into_iter().find(|at| stem[at + 1..].parse::<Preset>().is_ok());
+    stem[..end.unwrap_or(stem.len())].to_owned()
+}

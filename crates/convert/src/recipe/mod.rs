@@ -1,0 +1,222 @@
+//! Gives each tensor its type, by `llama-quantize`'s rules or by an APEX tier.
+//!
+//! Invariant: a preset sees a tensor's role, place and width, and never its name or its family.
+
+mod apex;
+mod overrides;
+mod standard;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+
+use apex::Tier;
+use hf2q_formats::gguf::Value;
+use hf2q_models::{Description, Role, Row};
+use hf2q_quant::BlockType;
+pub use overrides::Override;
+
+use crate::model::setting;
+use crate::{Error, Preset, Result};
+
+/// What the user has chosen.
+#[derive(Clone, Copy)]
+pub struct Recipe<'a> {
+    pub preset: Preset,
+    pub overrides: &'a [Override],
+    pub has_imatrix: bool,
+}
+
+/// What the rules know of the whole model.
+struct Facts {
+    /// Those for drafting too.
+    blocks: usize,
+    experts: usize,
+    /// Whether four or more query heads share a key head, so that value matrices are cheap to widen.
+    has_few_key_heads: bool,
+    favours_values: bool,
+    has_imatrix: bool,
+    is_tied: bool,
+}
+
+/// The matrices that the rules tell apart.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Kind {
+    Head,
+    Embedding,
+    Query,
+    Key,
+    Value,
+    AttentionOut,
+    Gate,
+    Up,
+    Down,
+    Other,
+}
+
+/// Where a matrix lies among those of its kind.
+#[derive(Clone, Copy)]
+struct Place {
+    index: usize,
+    count: usize,
+}
+
+impl Place {
+    fn is_early(self) -> bool {
+        self.index < self.count / 8
+    }
+
+    fn is_late(self) -> bool {
+        self.index >= 7 * self.count / 8
+    }
+
+    /// The first and the last eighth, and every third one between them.
+    fn is_sensitive(self) -> bool {
+        self.is_early() || self.is_late() || (self.index - self.count / 8) % 3 == 2
+    }
+}
+
+impl Facts {
+    fn of(model: &Description, has_imatrix: bool) -> Facts {
+        // Where layers differ, the first one counts.
+        let first = |value: &Value| value.as_u64().or_else(|| value.as_array()?.iter().next()?.as_u64());
+        let number = |key| setting(&model.metadata, key).and_then(first).map(|number| number as usize);
+        let sharing = || number("attention.head_count")?.checked_div(number("attention.head_count_kv")?);
+        Facts {
+            blocks: number("block_count").unwrap_or(0),
+            experts: number("expert_count").unwrap_or(0),
+            has_few_key_heads: sharing() >= Some(4),
+            favours_values: model.favours_values,
+            has_imatrix,
+            is_tied: model.rows.iter().all(|row| row.role != Role::Output),
+        }
+    }
+
+    /// `None` for a tensor that is never quantized.
+    fn kind_of(&self, row: &Row) -> Option<Kind> {
+        let kind = match row.role {
+            Role::Output => Kind::Head,
+            Role::Embedding if self.is_tied => Kind::Head,
+            Role::Embedding => Kind::Embedding,
+            Role::AttnQ => Kind::Query,
+            Role::AttnK => Kind::Key,
+            Role::AttnV => Kind::Value,
+            Role::AttnOut => Kind::AttentionOut,
+            Role::FfnGate | Role::SharedGate => Kind::Gate,
+            Role::FfnUp | Role::SharedUp => Kind::Up,
+            Role::FfnDown | Role::SharedDown => Kind::Down,
+            Role::Matrix => Kind::Other,
+            _ => return None,
+        };
+        (row.shape.len() > 1 && row.height() > 1).then_some(kind)
+    }
+}
+
+/// Whether the tensor is a stack of routed experts.
+pub fn is_routed(row: &Row) -> bool {
+    row.shape.len() == 3 && matches!(row.role, Role::FfnGate | Role::FfnUp | Role::FfnDown)
+}
+
+/// How many matrices the tensor holds.
+pub fn experts_in(row: &Row) -> usize {
+    row.shape.iter().rev().skip(2).product()
+}
+
+/// Whether the tensor is a matrix that has a preset's float type, and not always f32.
+pub fn takes_float_type(row: &Row) -> bool {
+    use Role::*;
+    row.shape.len() > 1 && !matches!(row.role, Router | Precise | ExpertTable { .. } | Norm | Bias | Decay | Constant)
+}
+
+/// The other types need a scale for the whole tensor, and come only from sources that hold them.
+fn is_encoded_from_values(ty: BlockType) -> bool {
+    !matches!(ty, BlockType::NVFP4 | BlockType::F8E4M3)
+}
+
+impl Recipe<'_> {
+    pub fn plain(preset: Preset) -> Recipe<'static> {
+        Recipe { preset, overrides: &[], has_imatrix: false }
+    }
+
+    /// The type of each of the model's rows, which must be in the file's order. `None` keeps the source's.
+    pub fn types(&self, model: &Description) -> Result<Vec<Option<BlockType>>> {
+        if !self.quantizes() {
+            return Ok(model.rows.iter().map(|row| self.unquantized_type(row)).collect());
+        }
+        let (facts, tier) = (Facts::of(model, self.has_imatrix), Tier::of(self.preset));
+        if tier.is_some() && !model.rows.iter().any(is_routed) {
+            return Err(Error::NotAMixture { preset: self.preset });
+        }
+        let values = model.rows.iter().filter(|row| row.role == Role::AttnV).count();
+        let mut seen = HashMap::new();
+        let mut wanted = |row: &Row, kind: Kind| {
+            // As in `llama-quantize`, an overridden matrix is not counted, so it shifts the later ones.
+            if let Some(matching) = self.overrides.iter().find(|each| each.matches(&row.name)) {
+                return matching.ty;
+            }
+            let counted = *seen.entry(kind).and_modify(|count| *count += 1).or_insert(0);
+            let goes_by_layer = facts.experts > 1 && !standard::is_under_three_bits(self.preset);
+            let place = match kind {
+                Kind::Value => Place { index: counted, count: values },
+                _ => Place { index: row.layer.filter(|_| goes_by_layer).unwrap_or(counted), count: facts.blocks },
+            };
+            match &tier {
+                Some(tier) => tier.wanted(row, facts.blocks),
+                None if self.preset == Preset::Mxfp4Moe && is_routed(row) => BlockType::MXFP4,
+                None => standard::wanted(self.preset, &facts, kind, place, row.width()),
+            }
+        };
+        let type_of = |row| facts.kind_of(row).map(|kind| fitting(wanted(row, kind), row)).transpose();
+        model.rows.iter().map(type_of).collect()
+    }
+
+    /// Whether the preset is refused without an importance matrix, whatever types it gives.
+    pub fn always_needs_imatrix(&self) -> bool {
+        Tier::of(self.preset).is_some_and(|tier| tier.needs_imatrix)
+    }
+
+    /// Whether encoding this tensor as `ty` is refused without its importances.
+    pub fn needs_importance(&self, row: &Row, ty: BlockType) -> bool {
+        let is_coarse = ty.needs_imatrix() || self.preset == Preset::Q2KS && ty == BlockType::Q2K;
+        is_coarse && !matches!(row.role, Role::Embedding | Role::Output)
+    }
+
+    /// Warns of each override that changes nothing, since that is seldom what was meant.
+    pub fn warn_of_idle_overrides(&self, model: &Description) {
+        if !self.quantizes() && !self.overrides.is_empty() {
+            return tracing::warn!("as in llama-quantize, `--tensor-type` has no effect under {}", self.preset);
+        }
+        let facts = Facts::of(model, self.has_imatrix);
+        let matrices = model.rows.iter().filter(|row| facts.kind_of(row).is_some());
+        let used: Vec<_> = matrices.filter_map(|row| self.overrides.iter().position(|o| o.matches(&row.name))).collect();
+        for (_, idle) in self.overrides.iter().enumerate().filter(|(index, _)| !used.contains(index)) {
+            tracing::warn!("`--tensor-type {idle}` matches no matrix that is left to quantize. `--dry-run` lists the names");
+        }
+    }
+
+    fn quantizes(&self) -> bool {
+        self.preset != Preset::Copy && self.preset.float_type().is_none()
+    }
+
+    fn unquantized_type(&self, row: &Row) -> Option<BlockType> {
+        let widens = self.preset == Preset::F32 && !matches!(row.role, Role::ExpertTable { .. });
+        self.preset.float_type().filter(|_| widens || takes_float_type(row))
+    }
+}
+
+/// `wanted`, or a type at least as faithful whose blocks divide the row.
+fn fitting(wanted: BlockType, row: &Row) -> Result<BlockType> {
+    use BlockType::*;
+    let divides = |ty: BlockType| row.width().is_multiple_of(ty.block_len());
+    let narrower_blocks = match wanted {
+        _ if divides(wanted) => wanted,
+        Q6K => Q8_0,
+        Q5K => Q5_1,
+        Q4K => Q5_0,
+        Q3K | Q2K | Q2_0 | TQ2_0 | TQ1_0 => Q4_0,
+        IQ4XS | IQ3S | IQ3XXS | IQ2S | IQ2XS | IQ2XXS | IQ1M | IQ1S => IQ4NL,
+        Q1_0 => return Err(Error::NoFallback { tensor: row.name.clone(), columns: row.width(), ty: wanted }),
+        other => other,
+    };
+    Ok(if divides(narrower_blocks) { narrower_blocks } else { F16 })
+}

@@ -1,0 +1,108 @@
+//! A checkpoint's values, on their way into a GGUF file.
+//!
+//! llama.cpp quantizes from the file that its converter writes, mostly in 16 bits, and not from the
+//! checkpoint. To give the same bytes, a matrix is first rounded to the type that it would have there.
+
+use std::ops::Range;
+
+use hf2q_formats::Error as FileError;
+use hf2q_formats::checkpoint::{Checkpoint, Scheme, Storage, Tensor};
+use hf2q_models::{Origin, Role, Row};
+use hf2q_quant::BlockType;
+
+use super::{Held, Source};
+use crate::Result;
+use crate::recipe::{experts_in, takes_float_type};
+
+pub struct Weights<'a> {
+    checkpoint: &'a Checkpoint,
+    /// The type of an ordinary matrix in the converter's file.
+    half: BlockType,
+    keeps_stored_types: bool,
+}
+
+impl<'a> Weights<'a> {
+    pub fn new(checkpoint: &'a Checkpoint, keeps_stored_types: bool) -> Weights<'a> {
+        Weights { checkpoint, half: checkpoint.half_type().unwrap_or(BlockType::F16), keeps_stored_types }
+    }
+}
+
+/// One factor for each expert, or `None` if the parts of one expert disagree. An absent factor is 1.
+fn factors(row: &Row, stored: &[&Tensor], of: fn(&Tensor) -> Result<Option<f32>, FileError>) -> Result<Option<Vec<f32>>> {
+    let each = stored.iter().map(|tensor| Ok(of(tensor)?.unwrap_or(1.0))).collect::<Result<Vec<_>>>()?;
+    let experts = experts_in(row);
+    let of_expert = |expert: usize| {
+        let own = &each[expert * each.len() / experts..((expert + 1) * each.len()).div_ceil(experts)];
+        own.iter().all(|factor| *factor == own[0]).then(|| own[0])
+    };
+    Ok((0..experts).map(of_expert).collect())
+}
+
+/// The tensors that must go beside the source's blocks, or `None` if no such tensors can complete them.
+fn companions(row: &Row, stored: &[&Tensor]) -> Result<Option<Vec<(&'static str, Vec<f32>)>>> {
+    let Some(scales) = factors(row, stored, Tensor::global_scale)? else { return Ok(None) };
+    let input_scales = factors(row, stored, Tensor::input_scale)?.unwrap_or_default();
+    let mut companions = vec![("scale", scales), ("input_scale", input_scales)];
+    companions.retain(|(_, values)| values.iter().any(|value| (value - 1.0).abs() >= 1e-6));
+    // A factor scales a product, and a table is not multiplied.
+    let is_multiplied = takes_float_type(row) && row.role != Role::Embedding;
+    Ok((is_multiplied || companions.is_empty()).then_some(companions))
+}
+
+impl Source for Weights<'_> {
+    fn held(&self, row: &Row, wanted: Option<BlockType>) -> Result<Held> {
+        let stored = row.stored(self.checkpoint);
+        let companions = if row.has_blocks(self.checkpoint) { companions(row, &stored)? } else { None };
+        let exact = companions.as_ref().and_then(|_| stored[0].exact_type());
+        let scheme = stored.iter().find_map(|tensor| match tensor.storage {
+            Storage::Quantized { scheme, .. } => Some(scheme),
+            Storage::Plain(_) => None,
+        });
+        let published = match scheme {
+            _ if !self.keeps_stored_types || row.shape.len() < 2 => None,
+            Some(Scheme::Fp8) if row.width().is_multiple_of(BlockType::Q8_0.block_len()) => Some(BlockType::Q8_0),
+            _ => exact.filter(|ty| *ty != BlockType::F16),
+        };
+        let converted = match (row.role, published, exact) {
+            (Role::ExpertTable { .. }, ..) => BlockType::I32,
+            (_, Some(published), _) => published,
+            _ if !takes_float_type(row) => BlockType::F32,
+            (.., Some(kept @ (BlockType::MXFP4 | BlockType::NVFP4 | BlockType::F8E4M3))) => kept,
+            _ => self.half,
+        };
+        // The converter decodes integer codes even where a block type holds them.
+        let is_kept = scheme.is_some() && published.is_none() && takes_float_type(row);
+        let ty = exact.filter(|_| is_kept).unwrap_or(converted);
+        let is_lossy = exact != Some(converted) && ![BlockType::F32, BlockType::I32].contains(&converted);
+        let rounding = is_lossy.then_some(converted).filter(|_| wanted.unwrap_or(ty) != converted);
+        let has_blocks = exact == Some(ty);
+        let factors = companions.filter(|_| has_blocks).unwrap_or_default();
+        Ok(Held { ty, has_blocks, factors, rounding, is_quantized: scheme.is_some() })
+    }
+
+    fn read(&self, row: &Row, rows: Range<usize>, out: &mut [f32]) -> Result<()> {
+        Ok(row.read(self.checkpoint, rows, out)?)
+    }
+
+    fn read_blocks(&self, row: &Row, rows: Range<usize>, _ty: BlockType, out: &mut [u8]) -> Result<()> {
+        Ok(row.read_blocks(self.checkpoint, rows, out)?)
+    }
+
+    fn name_of<'r>(&self, row: &'r Row) -> &'r str {
+        if let Origin::Checkpoint { name, .. } = &row.origin { name } else { &row.name }
+    }
+
+    fn positions(&self, row: &Row, experts: usize) -> Vec<(usize, u64)> {
+        let stored = row.stored(self.checkpoint);
+        let position = |expert| stored.get(expert * stored.len() / experts).map(|tensor| tensor.position());
+        (0..experts).map(|expert| position(expert).unwrap_or_default()).collect()
+    }
+
+    fn announce(&self, row: &Row, rows: Range<usize>) {
+        row.announce(self.checkpoint, rows);
+    }
+
+    fn release(&self, row: &Row, rows: Range<usize>) {
+        row.release(self.checkpoint, rows);
+    }
+}

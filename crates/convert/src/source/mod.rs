@@ -1,0 +1,65 @@
+//! Where a conversion's values come from: a checkpoint, a GGUF file, or seeded noise.
+
+mod checkpoint;
+mod gguf;
+mod random;
+
+use std::ops::Range;
+
+pub use checkpoint::Weights;
+pub use gguf::GgufFile;
+use hf2q_models::Row;
+use hf2q_quant::BlockType;
+pub use random::{Noise, RandomWeights};
+
+use crate::Result;
+
+/// How a source holds a tensor.
+#[derive(Clone, Debug)]
+pub struct Held {
+    /// The type that it has where no preset changes it: in a GGUF file, or in the one that llama.cpp's
+    /// converter would write.
+    pub ty: BlockType,
+    /// Whether the source has it as blocks of that type, which [`Source::read_blocks`] gives.
+    pub has_blocks: bool,
+    /// The small tensors that go beside those blocks, by the ending that takes the place of `weight`.
+    /// They hold what the blocks leave out and [`Source::read`] includes.
+    pub factors: Vec<(&'static str, Vec<f32>)>,
+    /// The type that its values are rounded to before they are quantized.
+    pub rounding: Option<BlockType>,
+    /// Whether the source has already quantized it.
+    pub is_quantized: bool,
+}
+
+impl Held {
+    fn plain(ty: BlockType, has_blocks: bool) -> Held {
+        Held { ty, has_blocks, factors: Vec::new(), rounding: None, is_quantized: false }
+    }
+}
+
+/// Ranges count a tensor's rows, those of all experts together. Any thread may read any range.
+pub trait Source: Sync {
+    /// `wanted` is the type that the recipe gives the tensor, if it gives one.
+    fn held(&self, row: &Row, wanted: Option<BlockType>) -> Result<Held>;
+
+    fn read(&self, row: &Row, rows: Range<usize>, out: &mut [f32]) -> Result<()>;
+
+    /// Fills `out` with the rows as blocks of `ty`, the type in which they are held.
+    fn read_blocks(&self, row: &Row, rows: Range<usize>, ty: BlockType, out: &mut [u8]) -> Result<()>;
+
+    /// What messages call the tensor.
+    fn name_of<'r>(&self, row: &'r Row) -> &'r str {
+        &row.name
+    }
+
+    /// The file and the byte at which each of the tensor's `experts` lies, so that files are read front to back.
+    fn positions(&self, _row: &Row, experts: usize) -> Vec<(usize, u64)> {
+        vec![(0, 0); experts]
+    }
+
+    /// Says that these rows will be read soon.
+    fn announce(&self, _row: &Row, _rows: Range<usize>) {}
+
+    /// Says that these rows will not be read again.
+    fn release(&self, _row: &Row, _rows: Range<usize>) {}
+}
