@@ -7,6 +7,7 @@ pub mod bench;
 mod engine;
 mod error;
 pub mod eval;
+pub mod imatrix;
 mod events;
 mod job;
 mod memory;
