@@ -40,6 +40,7 @@ fn start(display: &MultiProgress, Progress { stage, name, done, total }: Progres
     let verb = match stage {
         Stage::Download => "downloading",
         Stage::Convert => "converting to",
+        Stage::Calibrate => "running",
     };
     let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
     let bar = display.add(ProgressBar::new(total).with_style(style).with_message(format!("{verb} {name}")));

@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use hf2q_convert::{ConvertOptions, ModelName, Preset, Workers};
-use hf2q_engine::{Isa, MAX_THREADS};
+use hf2q_convert::{
+    Checked, ConvertOptions, Converted, DEFAULT_CHUNK, ImatrixSource, ModelName, Override, Unreached, Workers,
+};
+use hf2q_engine::{Isa, MAX_CONTEXT, MAX_THREADS, Size};
 use indicatif::HumanBytes;
 use serde_json::json;
 
@@ -13,19 +15,19 @@ use crate::failure::{Failure, Outcome};
 use crate::model_args::count;
 use crate::{output, progress};
 
-/// The status of a process that Ctrl-C has ended.
-const INTERRUPTED: i32 = 130;
+const RECIPE: &str = "Choosing the types";
+const SOURCE: &str = "Reading the source";
+const EXAMPLES: &str = "Examples:
+  hf2q convert HuggingFaceTB/SmolLM2-135M-Instruct --quant q4_k_m -o models/
+  hf2q convert ./my-fine-tune --quant iq3_xs --imatrix-corpus calibration.txt";
 
 /// Convert a checkpoint to a GGUF file
 ///
 /// The tensors are byte for byte those of llama.cpp's converter and llama-quantize.
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  hf2q convert HuggingFaceTB/SmolLM2-135M-Instruct --quant q4_k_m -o models/"
-)]
-#[command(group = clap::ArgGroup::new("source").required(true))]
+#[command(after_help = EXAMPLES, group = clap::ArgGroup::new("source").required(true))]
 pub struct Args {
-    /// A checkpoint folder or a Hub name, with an optional preset (owner/name:q4_k_m)
+    /// A checkpoint or LoRA folder, a Hub name or a GGUF file, with an optional preset (owner/name:q4_k_m)
     #[arg(group = "source")]
     model: Option<String>,
 
@@ -37,33 +39,21 @@ pub struct Args {
     #[arg(long, value_name = "NAME", group = "source")]
     repo: Option<String>,
 
-    /// f32, f16, bf16, q8_0, q6_k, q5_k_m, q4_k_m or q4_0 [default: q8_0]
-    #[arg(long, short, value_name = "PRESET")]
-    quant: Option<Preset>,
-
     /// The file to write, or a folder for it [default: NAME-PRESET.gguf]
     #[arg(long, short, value_name = "PATH")]
     output: Option<PathBuf>,
 
-    /// A branch, tag or commit on the Hub [default: main]
-    #[arg(long)]
-    revision: Option<String>,
-
-    /// Fill the model with seeded noise, to measure speed; MODEL may then be a config.json alone
-    #[arg(long)]
-    random_weights: bool,
-
-    /// The number of layers, with --random-weights
-    #[arg(long, value_name = "N", requires = "random_weights", value_parser = count(1..=1024))]
-    layers: Option<usize>,
-
-    /// Print each tensor's type and the file's size, without writing it or downloading weights
-    #[arg(long)]
-    dry_run: bool,
+    /// Write a larger model in parts of at most this size, such as 4GB
+    #[arg(long, value_name = "SIZE")]
+    split_size: Option<Size>,
 
     /// Fail if the output exists
     #[arg(long)]
     no_clobber: bool,
+
+    /// Print each tensor's type, the exact size and the disk needed, and neither write nor download weights
+    #[arg(long)]
+    dry_run: bool,
 
     /// Threads to encode with [default: every core that the process may use]
     #[arg(long, short, value_name = "N", value_parser = count(1..=MAX_THREADS))]
@@ -76,6 +66,56 @@ pub struct Args {
     /// Print one JSON value
     #[arg(long)]
     json: bool,
+
+    /// A preset of llama-quantize, such as q8_0, q4_k_m or iq3_xs, or an APEX tier, such as apex-quality
+    /// [default: q8_0, or as few bits as a quantized source has]
+    #[arg(long, short, value_name = "PRESET", help_heading = RECIPE)]
+    quant: Option<String>,
+
+    /// The type of the matrices whose names match a regular expression; repeat it, and the first match wins
+    #[arg(long, value_name = "PATTERN=TYPE", help_heading = RECIPE)]
+    tensor_type: Vec<Override>,
+
+    /// An importance matrix, in either of llama.cpp's formats
+    #[arg(long, value_name = "FILE", conflicts_with = "imatrix_corpus", help_heading = RECIPE)]
+    imatrix: Option<PathBuf>,
+
+    /// Collect an importance matrix by running the model on this text
+    #[arg(long, value_name = "FILE", help_heading = RECIPE)]
+    imatrix_corpus: Option<PathBuf>,
+
+    /// Save the collected matrix, in llama.cpp's GGUF format
+    #[arg(long, value_name = "FILE", requires = "imatrix_corpus", conflicts_with = "imatrix", help_heading = RECIPE)]
+    imatrix_out: Option<PathBuf>,
+
+    /// Tokens in each chunk of the text [default: 512]
+    #[arg(long, value_name = "TOKENS", requires = "imatrix_corpus", conflicts_with = "imatrix")]
+    #[arg(value_parser = count(4..=MAX_CONTEXT), help_heading = RECIPE)]
+    imatrix_n_ctx: Option<usize>,
+
+    /// A branch, tag or commit on the Hub [default: main]
+    #[arg(long, help_heading = SOURCE)]
+    revision: Option<String>,
+
+    /// Read the Hub's weights by ranges and keep none [default: only if the disk cannot hold them]
+    #[arg(long, help_heading = SOURCE)]
+    stream: bool,
+
+    /// The checkpoint to merge a LoRA adapter into [default: the one that the adapter names]
+    #[arg(long, value_name = "MODEL", help_heading = SOURCE)]
+    base: Option<String>,
+
+    /// Convert the language model alone, without a checkpoint's image or audio tower, as is always done
+    #[arg(long, help_heading = SOURCE)]
+    text_only: bool,
+
+    /// Fill the model with seeded noise, to measure speed; MODEL may then be a config.json alone
+    #[arg(long, help_heading = SOURCE)]
+    random_weights: bool,
+
+    /// The number of layers, with --random-weights
+    #[arg(long, value_name = "N", requires = "random_weights", value_parser = count(1..=1024), help_heading = SOURCE)]
+    layers: Option<usize>,
 }
 
 /// Gives a fault in the command line its own status.
@@ -83,41 +123,100 @@ pub fn failure(error: hf2q_convert::Error) -> Failure {
     if error.is_usage() { Failure::usage(error) } else { Failure::new(error) }
 }
 
-pub fn run(args: &Args) -> Outcome {
-    let model = match args.model.as_ref().or(args.model_flag.as_ref()) {
-        Some(model) => ModelName::parse(model),
-        None => ModelName::on_hub(args.repo.as_deref().unwrap_or_default()),
-    };
-    let options = ConvertOptions {
-        preset: args.quant,
-        output: args.output.clone(),
-        revision: args.revision.clone(),
-        random_weights: args.random_weights,
-        layers: args.layers,
-        dry_run: args.dry_run,
-        no_clobber: args.no_clobber,
-        workers: Workers { threads: args.threads, isa: args.isa },
-    };
-    // This fails only where Ctrl-C is ignored, as in a script's background job, and then it must stay so.
-    let _ = ctrlc::try_set_handler(|| {
-        hf2q_formats::atomic::remove_unfinished();
-        std::process::exit(INTERRUPTED);
-    });
-    let made = progress::shown(|report| hf2q_convert::convert(&model?, &options, report)).map_err(failure)?;
+impl Args {
+    fn model(&self) -> hf2q_convert::Result<ModelName> {
+        match self.model.as_ref().or(self.model_flag.as_ref()) {
+            Some(model) => ModelName::parse(model),
+            None => ModelName::on_hub(self.repo.as_deref().unwrap_or_default()),
+        }
+    }
 
+    fn options(&self) -> hf2q_convert::Result<ConvertOptions> {
+        let corpus = self.imatrix_corpus.clone().map(|text| ImatrixSource::Corpus {
+            text,
+            chunk: self.imatrix_n_ctx.unwrap_or(DEFAULT_CHUNK),
+            output: self.imatrix_out.clone(),
+        });
+        Ok(ConvertOptions {
+            preset: self.quant.as_deref().map(str::parse).transpose()?,
+            tensor_types: self.tensor_type.clone(),
+            imatrix: self.imatrix.clone().map(ImatrixSource::File).or(corpus),
+            output: self.output.clone(),
+            split_size: self.split_size.map(|size| size.0),
+            revision: self.revision.clone(),
+            base: self.base.as_deref().map(ModelName::parse).transpose()?.map(|base| base.location),
+            stream: self.stream,
+            random_weights: self.random_weights,
+            layers: self.layers,
+            dry_run: self.dry_run,
+            no_clobber: self.no_clobber,
+            workers: Workers { threads: self.threads, isa: self.isa },
+        })
+    }
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let (options, model) = (args.options().map_err(failure)?, args.model().map_err(failure)?);
+    progress::tidy_on_interrupt();
+    let made = progress::shown(|report| hf2q_convert::convert(&model, &options, report)).map_err(failure)?;
+
+    warn_of_unreached(&made.unreached);
+    if let Some(checked) = &made.checked {
+        tracing::info!("self-check passed: {}", findings(checked));
+        tracing::info!("wrote {} tensors in {}, {}", made.tensors.len(), made.preset, HumanBytes(made.bytes));
+    }
     let tensors: Vec<_> = made.tensors.iter().map(Listed::from).collect();
-    let path = made.path.display();
     if args.json {
-        let (path, preset) = (path.to_string(), made.preset.name());
-        output::json(
-            &json!({ "path": path, "written": !args.dry_run, "preset": preset, "bytes": made.bytes, "tensors": tensors }),
-        )?;
+        let parts: Vec<_> = made.parts.iter().map(|part| part.to_string_lossy()).collect();
+        output::json(&json!({
+            "path": parts[0], "written": !args.dry_run, "preset": made.preset.name(), "bytes": made.bytes,
+            "parts": parts, "download_bytes": made.download_bytes, "disk_bytes": made.disk_bytes,
+            "unreached_experts": made.unreached, "tensors": tensors,
+        }))?;
     } else if args.dry_run {
         output::text(tensor_table(&tensors))?;
-        output::line(format!("\nwould write {path}: {} bytes ({})", made.bytes, HumanBytes(made.bytes)))?;
+        output::text(forecast(&made))?;
     } else {
-        tracing::info!("wrote {} tensors in {}, {}", tensors.len(), made.preset, HumanBytes(made.bytes));
-        output::line(path)?;
+        output::line(made.path.display())?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn forecast(made: &Converted) -> String {
+    let size = |bytes: u64| format!("{bytes} bytes ({})", HumanBytes(bytes));
+    let parts = if made.parts.len() > 1 { format!(" in {} parts", made.parts.len()) } else { String::new() };
+    let mut text = format!("\nwould write {}: {}{parts}\n", made.path.display(), size(made.bytes));
+    if made.download_bytes > 0 {
+        text += &format!("would download {}\n", size(made.download_bytes));
+    }
+    text + &format!("disk needed: {}\n", size(made.disk_bytes))
+}
+
+fn findings(checked: &Checked) -> String {
+    let error = checked.worst.as_ref().map_or("exact".into(), |(name, ty, error)| {
+        format!("error at most {:.2}% ({name}, {ty})", 100.0 * error)
+    });
+    let text = [(checked.tokenizer, ", tokenizer round-trips"), (checked.template, ", template renders")];
+    let text: String = text.into_iter().filter_map(|(passed, words)| passed.then_some(words)).collect();
+    format!("all tensors claimed and finite, {error}{text}")
+}
+
+/// A layer's stacks of experts share a router, so each layer gets one line.
+fn warn_of_unreached(unreached: &[Unreached]) {
+    let layer = |stack: &Unreached| stack.tensor.split('.').take(2).collect::<Vec<_>>().join(".");
+    for stacks in unreached.chunk_by(|a, b| layer(a) == layer(b) && a.experts == b.experts) {
+        let Unreached { experts, of, .. } = &stacks[0];
+        let shown = &experts[..experts.len().min(16)];
+        let more = if shown.len() < experts.len() { " and more" } else { "" };
+        tracing::warn!(
+            "the text never reached {} of {of} experts in {}: {shown:?}{more}",
+            experts.len(),
+            layer(&stacks[0])
+        );
+    }
+    if !unreached.is_empty() {
+        tracing::warn!(
+            "those experts are quantized with equal importances. A longer, more varied text reaches more"
+        );
+    }
 }

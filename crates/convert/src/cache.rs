@@ -7,18 +7,24 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use hf2q_formats::{Error as FileError, atomic, json};
-use serde_json::Value as Json;
+use hf2q_formats::atomic::Existing;
+use hf2q_formats::gguf::{Layout, Output};
+use hf2q_formats::{Error as FileError, atomic};
 use sha2::{Digest, Sha256};
 
-use crate::folder::{CONFIG, Folder};
-use crate::pipeline::{self, Workers};
+use crate::folder::{CARD, CONFIG, Folder};
+use crate::found::Found;
+use crate::hub::Fetch;
+use crate::model::{Input, Model};
+use crate::pipeline::{Job, Workers};
 use crate::plan::Plan;
-use crate::weights::Weights;
+use crate::recipe::Recipe;
 use crate::{Error, Preset, RepoName, Report, Result};
 
 /// Raise this when a conversion's output changes in a way that old files must not survive.
 const VERSION: &str = "v1";
+/// A file with the name of the widest preset that a quantized checkpoint gets unasked.
+const WIDEST: &str = "widest";
 
 /// The user's cache folder, by the XDG rules on every system, as the Hub's own tools have it.
 pub fn user_cache() -> Option<PathBuf> {
@@ -59,7 +65,8 @@ impl Entry {
         let place = path.canonicalize().map_err(FileError::reading(path))?;
         let lineage = format!("local--{}--", hex(&Sha256::digest(place.as_os_str().as_encoded_bytes())[..8]));
         let mut stamp = Sha256::new();
-        for input in folder.inputs() {
+        // A new model card is no reason to convert again.
+        for input in folder.inputs().into_iter().filter(|input| !input.ends_with(CARD)) {
             let found = input.metadata().map_err(FileError::reading(&input))?;
             let changed =
                 found.modified().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
@@ -71,8 +78,13 @@ impl Entry {
     }
 
     /// The checkpoint's config, if it has been converted before.
-    pub fn config(&self) -> Option<Json> {
-        json::read(&self.path.join(CONFIG)).ok()
+    pub fn config(&self) -> Option<Folder> {
+        Folder::open(&self.path).ok()
+    }
+
+    /// The widest preset to choose, if the checkpoint is quantized and has been converted before.
+    pub fn widest(&self) -> Option<Preset> {
+        fs::read_to_string(self.path.join(WIDEST)).ok()?.parse().ok()
     }
 
     /// The converted file, if it is there and whole.
@@ -80,21 +92,55 @@ impl Entry {
         Some(self.file(preset)).filter(|path| hf2q_formats::gguf::File::open(path).is_ok())
     }
 
-    /// Converts the checkpoint, unless that has been done.
-    pub fn fill(&self, folder: &Folder, preset: Preset, workers: Workers, report: Report) -> Result<PathBuf> {
-        if let Some(path) = self.find(preset) {
+    /// Converts the checkpoint, unless that has been done. `choose` is given the widest preset that suits the
+    /// source, and picks one.
+    pub fn fill(
+        &self,
+        found: &Found,
+        choose: impl Fn(Option<Preset>) -> Result<Preset>,
+        workers: Workers,
+        report: Report,
+    ) -> Result<PathBuf> {
+        let Found { folder, snapshot, .. } = found;
+        let widest = found.with_weights(Fetch::Headers, report, |weights| {
+            Model::open(Input::Checkpoint(folder, weights))?.preset_of_source()
+        })?;
+        let preset = choose(widest)?;
+        let path = self.file(preset);
+        let sketch = Model::open(Input::Config(folder))?;
+        let sketch = Plan::new(&sketch, Recipe::plain(preset))?;
+        sketch.require_imatrix().map_err(|_| Error::NeedsConvert { preset })?;
+        let _held = lock(&self.path.join("lock"))?;
+        if self.find(preset).is_some() {
             return Ok(path);
         }
-        let checkpoint = folder.weights()?;
-        let plan = Plan::new(folder, Some(&checkpoint), preset)?;
-        let _held = lock(&self.path.join("lock"))?;
-        if self.find(preset).is_none() {
-            atomic::remove_abandoned(&self.path);
-            pipeline::run(&plan, &Weights::new(&checkpoint, preset), &self.file(preset), workers, report)?;
-            atomic::write(&self.path.join(CONFIG), folder.config.to_string().as_bytes())?;
-            self.remove_earlier_states();
-        }
-        Ok(self.file(preset))
+        atomic::remove_abandoned(&self.path);
+        let fetch =
+            snapshot.as_ref().map_or(Ok(Fetch::Download), |hub| hub.how_to_fetch(&path, sketch.bytes()))?;
+        let output = found.with_weights(fetch, report, |weights| {
+            let model = Model::open(Input::Checkpoint(folder, weights))?;
+            let plan = Plan::new(&model, Recipe::plain(preset))?;
+            plan.warn_of_requantizing();
+            let metadata = plan.metadata(model.metadata()?, None);
+            let layout = Layout::new(&path, &metadata, &plan.specs(), None)?;
+            if let Some(free) = atomic::free_space(&path).filter(|free| *free < layout.size()) {
+                return Err(Error::DiskTooSmall {
+                    path: path.clone(),
+                    needed: layout.size(),
+                    free,
+                    flag: "--cache-dir",
+                });
+            }
+            let output = Output::create(layout, Existing::Replace)?;
+            let job = Job { plan: &plan, imatrix: None, metadata: Some(&metadata), workers, report };
+            job.run(&|tensor, offset, bytes| output.write_at(tensor, offset, bytes))?;
+            Ok(output)
+        })?;
+        output.commit()?;
+        widest.map_or(Ok(()), |preset| atomic::write(&self.path.join(WIDEST), preset.name().as_bytes()))?;
+        atomic::write(&self.path.join(CONFIG), folder.config.to_string().as_bytes())?;
+        self.remove_earlier_states();
+        Ok(path)
     }
 
     fn file(&self, preset: Preset) -> PathBuf {

@@ -107,13 +107,21 @@ impl<'a> Calibration<'a> {
         let Corpus { name, text, chunk, output } = self.corpus;
         match self.runner.recipe.preset {
             Preset::Copy => tracing::info!("collecting the importance matrix from {name}"),
-            preset => tracing::warn!("collecting the importance matrix on a {preset} model, since no wider one fits"),
+            preset => tracing::warn!(
+                "collecting the importance matrix on a {preset} model, since no wider one fits"
+            ),
         }
-        let scratch = self.ready_made().is_none().then(|| self.write_scratch(metadata, report)).transpose()?;
+        let scratch =
+            self.ready_made().is_none().then(|| self.write_scratch(metadata, report)).transpose()?;
         let path = scratch.as_ref().map(Scratch::path).or(self.ready_made()).unwrap_or(&self.folder);
         let total = text.len() as u64;
         let progress = |done: usize, chunks: usize| {
-            report(Progress { stage: Stage::Calibrate, name, done: total * done as u64 / chunks as u64, total });
+            report(Progress {
+                stage: Stage::Calibrate,
+                name,
+                done: total * done as u64 / chunks as u64,
+                total,
+            });
         };
         let mut imatrix = hf2q_engine::Model::open(path)
             .and_then(|model| hf2q_engine::imatrix::collect(&model, &self.compute, text, *chunk, progress))
@@ -165,7 +173,9 @@ fn complete(imatrix: &mut Imatrix, plan: &Plan) {
     }
     if let Some(first) = idle.first() {
         let count = idle.len();
-        tracing::warn!("{count} of the matrices, such as `{first}`, multiply no text, so their columns count alike");
+        tracing::warn!(
+            "{count} of the matrices, such as `{first}`, multiply no text, so their columns count alike"
+        );
     }
 }
 
@@ -179,7 +189,8 @@ struct Scratch {
 impl Scratch {
     fn create(folder: &Path) -> io::Result<Scratch> {
         std::fs::create_dir_all(folder)?;
-        let (file, name) = tempfile::Builder::new().prefix(".hf2q-").suffix(".partial").tempfile_in(folder)?.into_parts();
+        let (file, name) =
+            tempfile::Builder::new().prefix(".hf2q-").suffix(".partial").tempfile_in(folder)?.into_parts();
         #[cfg(unix)]
         {
             let path = PathBuf::from(format!("/dev/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&file)));

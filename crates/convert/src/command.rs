@@ -1,117 +1,260 @@
-//! `convert`: finds the checkpoint, settles the preset and the output's path, and runs the pipeline.
+//! `convert`: finds the source, settles the recipe and the output's paths, and runs the pipeline.
 //!
-//! Invariant: whatever can be refused without the weights is refused before they are downloaded.
+//! Invariant: whatever can be refused without the weights is refused before they are downloaded, and
+//! the output gets its name only after the self-check and the download's hashes have passed.
 
+use std::io::Read;
 use std::path::{Path, PathBuf, is_separator};
+use std::sync::Arc;
 
-use hf2q_formats::Error as FileError;
-use hf2q_formats::gguf::{Metadata, TensorSpec};
+use hf2q_formats::atomic::{self, Existing};
+use hf2q_formats::gguf::{self, Layout, Metadata, Output};
+use hf2q_formats::imatrix::Imatrix;
 
-use crate::folder::Folder;
-use crate::hub::{Hub, Snapshot};
-use crate::pipeline::{self, Workers};
+use crate::calibrate::Calibration;
+use crate::found::{Found, Search};
+use crate::hub::Fetch;
+use crate::importance::{self, Importance};
+use crate::model::{Input, Model};
+use crate::pipeline::Job;
 use crate::plan::Plan;
-use crate::random::RandomWeights;
-use crate::weights::Weights;
-use crate::{Error, Location, ModelName, Preset, Report, Result};
+use crate::recipe::Recipe;
+use crate::{
+    ConvertOptions, Converted, Error, ImatrixSource, Location, ModelName, Preset, Report, Result, layers,
+};
 
-#[derive(Clone, Debug, Default)]
-pub struct ConvertOptions {
-    /// q8_0, if neither this nor the model's name gives one.
-    pub preset: Option<Preset>,
-    /// A file, or a folder for `NAME-PRESET.gguf`. The current folder, if not given.
-    pub output: Option<PathBuf>,
-    /// A branch, tag or commit on the Hub.
-    pub revision: Option<String>,
-    pub random_weights: bool,
-    /// Replaces the config's number of layers, for random weights.
-    pub layers: Option<usize>,
-    /// Plans the file, and neither writes it nor downloads weights.
-    pub dry_run: bool,
-    pub no_clobber: bool,
-    pub workers: Workers,
-}
+/// A conversion's result, and its files unless it was a dry run.
+type Made = (Converted, Option<Output>);
 
-/// The file that was written, or that a dry run would write.
-#[derive(Debug)]
-pub struct Converted {
-    pub path: PathBuf,
-    pub preset: Preset,
-    pub metadata: Metadata,
-    pub tensors: Vec<TensorSpec>,
-    pub bytes: u64,
+struct Request<'a> {
+    options: &'a ConvertOptions,
+    preset: Option<Preset>,
+    importance: Option<Importance>,
+    /// The files that no output may replace.
+    inputs: Vec<PathBuf>,
+    download_bytes: u64,
+    is_streamed: bool,
+    report: Report<'a>,
 }
 
 pub fn convert(model: &ModelName, options: &ConvertOptions, report: Report) -> Result<Converted> {
-    let preset = match (model.preset()?, options.preset) {
-        (Some(named), Some(flagged)) if named != flagged => return Err(Error::TwoPresets { named, flagged }),
-        (named, flagged) => named.or(flagged).unwrap_or(Preset::Q8_0),
-    };
-    if options.layers.is_some() && !options.random_weights {
-        return Err(Error::Usage("`--layers` needs `--random-weights`: a trained model cannot lose layers"));
-    }
-    let (mut folder, snapshot) = find(&model.location, options.revision.as_deref(), report)?;
-    if let (Some(layers), Some(config)) = (options.layers, folder.config.as_object_mut()) {
-        config.insert("num_hidden_layers".into(), layers.into());
-    }
-    let path = output_path(&folder, preset, options)?;
-
-    let config_decides = options.random_weights || options.dry_run && snapshot.is_some();
-    let reads_weights = !config_decides;
-    if let Some(snapshot) = snapshot.filter(|_| reads_weights) {
-        snapshot.fetch_weights(report)?;
-    }
-    let checkpoint = reads_weights.then(|| folder.weights()).transpose()?;
-    let plan = Plan::new(&folder, checkpoint.as_ref(), preset)?;
-    let bytes = plan.start(std::io::sink()).map_err(FileError::writing(&path))?.size();
-    match &checkpoint {
-        _ if options.dry_run => {}
-        Some(checkpoint) => {
-            pipeline::run(&plan, &Weights::new(checkpoint, preset), &path, options.workers, report)?
-        }
-        None => pipeline::run(&plan, &RandomWeights::new(&plan), &path, options.workers, report)?,
-    }
-    Ok(Converted { path, preset, tensors: plan.specs(), metadata: plan.metadata, bytes })
+    let mut request = Request::new(model, options, report)?;
+    let (converted, output) = match &model.location {
+        Location::File(path) if is_gguf(path) => request.of_gguf(path),
+        location => request.of_checkpoint(location),
+    }?;
+    output.map_or(Ok(()), Output::commit)?;
+    Ok(converted)
 }
 
-fn find(location: &Location, revision: Option<&str>, report: Report) -> Result<(Folder, Option<Snapshot>)> {
-    match location {
-        Location::Hub(repo) => {
-            let snapshot = Hub::from_env()?.latest(repo, revision)?;
-            Ok((snapshot.fetch_folder(report)?, Some(snapshot)))
+fn is_gguf(path: &Path) -> bool {
+    let mut magic = [0; 4];
+    let starts = || std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut magic));
+    path.is_file().then(starts).is_some_and(|read| read.is_ok()) && magic == *b"GGUF"
+}
+
+impl<'a> Request<'a> {
+    fn new(model: &ModelName, options: &'a ConvertOptions, report: Report<'a>) -> Result<Request<'a>> {
+        let preset = match (model.preset()?, options.preset) {
+            (Some(named), Some(flagged)) if named != flagged => {
+                return Err(Error::TwoPresets { named, flagged });
+            }
+            (named, flagged) => named.or(flagged),
+        };
+        if options.layers.is_some() && !options.random_weights {
+            return Err(Error::Usage(
+                "`--layers` needs `--random-weights`: a trained model cannot lose layers",
+            ));
         }
-        _ if revision.is_some() => {
-            Err(Error::Usage("`--revision` applies to a Hub name, not to a local path"))
+        let importance = options.imatrix.as_ref().map(Importance::read).transpose()?;
+        let inputs = options.imatrix.iter().map(|source| source.input().to_owned()).collect();
+        Ok(Request {
+            options,
+            preset,
+            importance,
+            inputs,
+            download_bytes: 0,
+            is_streamed: options.stream,
+            report,
+        })
+    }
+
+    fn of_gguf(&mut self, path: &Path) -> Result<Made> {
+        let ConvertOptions { revision, base, random_weights, .. } = self.options;
+        if revision.is_some() || base.is_some() || *random_weights {
+            return Err(Error::Usage(
+                "`--revision`, `--base` and `--random-weights` do not apply to a GGUF file",
+            ));
         }
-        Location::Folder(path) => Ok((Folder::open(path)?, None)),
-        Location::File(path)
-            if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json")) =>
+        let file = Arc::new(gguf::File::open(path)?);
+        self.inputs.extend(crate::folder::gguf_parts(path));
+        self.make(&Model::open(Input::Gguf(&file))?)
+    }
+
+    fn of_checkpoint(&mut self, location: &Location) -> Result<Made> {
+        let (options, report) = (self.options, self.report);
+        let (revision, base) = (options.revision.as_deref(), options.base.as_ref());
+        let mut found = Found::find(location, Search { revision, base, prefers_cached: false, report })?;
+        self.inputs.extend(found.folder.inputs());
+        if options.random_weights {
+            options.layers.inspect(|depth| layers::set_depth(&mut found.folder.config, *depth));
+            return self.make(&Model::open(Input::Config(&found.folder))?);
+        }
+        let fetch = self.how_to_fetch(&found)?;
+        found.with_weights(fetch, report, |weights| {
+            self.make(&Model::open(Input::Checkpoint(&found.folder, weights))?)
+        })
+    }
+
+    /// Plans from the config alone, so that a request which must fail does so before any weight is asked for.
+    fn how_to_fetch(&mut self, found: &Found) -> Result<Fetch> {
+        let Some(snapshot) = &found.snapshot else { return Ok(Fetch::Download) };
+        let sketch = Model::open(Input::Config(&found.folder))?;
+        let plan = Plan::new(&sketch, self.recipe(self.preset.unwrap_or(Preset::Q8_0)))?;
+        if !self.options.dry_run {
+            plan.require_imatrix()?;
+        }
+        self.download_bytes = snapshot.missing_bytes()?;
+        let path = self.output_path(&plan);
+        let fetch = match (self.options.stream, &self.importance) {
+            (true, _) => Fetch::Stream,
+            (_, Some(Importance::ToCollect(_))) => snapshot.how_to_fetch(
+                &path,
+                plan.bytes().max(Plan::new(&sketch, Recipe::plain(Preset::Copy))?.bytes()),
+            )?,
+            _ => snapshot.how_to_fetch(&path, plan.bytes())?,
+        };
+        self.is_streamed = fetch == Fetch::Stream;
+        Ok(if self.options.dry_run { Fetch::Headers } else { fetch })
+    }
+
+    fn recipe(&self, preset: Preset) -> Recipe<'a> {
+        Recipe { preset, overrides: &self.options.tensor_types, has_imatrix: self.importance.is_some() }
+    }
+
+    fn make(&self, model: &Model) -> Result<Made> {
+        let ConvertOptions { dry_run, no_clobber, workers, .. } = *self.options;
+        let plan = self.plan(model)?;
+        let (path, own_keys) = (self.output_path(&plan), model.metadata()?);
+        let (mut metadata, mut layout) = self.lay_out(&plan, &path, &own_keys, None)?;
+        self.check_outputs(&layout)?;
+        let calibration = match &self.importance {
+            Some(Importance::ToCollect(corpus)) => {
+                corpus.check_length(&own_keys)?;
+                Some(Calibration::new(corpus, model, &path, workers)?)
+            }
+            _ => None,
+        };
+        let needed = layout.size().max(calibration.as_ref().map_or(0, Calibration::scratch_bytes));
+        if let Some(free) = atomic::free_space(&path).filter(|free| *free < needed) {
+            self.refuse_unless_dry(Error::DiskTooSmall { path: path.clone(), needed, free, flag: "-o" })?;
+        }
+
+        let run = |calibration: Calibration| calibration.run(&own_keys, &plan, self.report);
+        let collected = calibration.filter(|_| !dry_run).map(run).transpose()?;
+        if collected.is_some() {
+            (metadata, layout) = self.lay_out(&plan, &path, &own_keys, collected.as_ref())?;
+        }
+        drop(own_keys);
+        let imatrix = collected.as_ref().or(self.importance.as_ref().and_then(Importance::ready));
+        let parts: Vec<_> = layout.parts().iter().map(|part| part.path.clone()).collect();
+        let mut converted = Converted {
+            path: parts[0].clone(),
+            parts,
+            preset: plan.recipe.preset,
+            metadata,
+            tensors: plan.specs(),
+            bytes: layout.size(),
+            download_bytes: self.download_bytes,
+            disk_bytes: needed + if self.is_streamed { 0 } else { self.download_bytes },
+            unreached: imatrix.map(|imatrix| importance::unreached(imatrix, &plan)).unwrap_or_default(),
+            checked: None,
+        };
+        if dry_run {
+            return Ok((converted, None));
+        }
+        let output = Output::create(layout, if no_clobber { Existing::Keep } else { Existing::Replace })?;
+        let job =
+            Job { plan: &plan, imatrix, metadata: Some(&converted.metadata), workers, report: self.report };
+        converted.checked = Some(job.run(&|tensor, offset, bytes| output.write_at(tensor, offset, bytes))?);
+        Ok((converted, Some(output)))
+    }
+
+    fn plan<'m>(&'m self, model: &'m Model) -> Result<Plan<'m>> {
+        let unasked = || Ok::<_, Error>(model.preset_of_source()?.unwrap_or(Preset::Q8_0));
+        let plan = Plan::new(model, self.recipe(self.preset.map_or_else(unasked, Ok)?))?;
+        // Noise has no important columns.
+        if !self.options.random_weights {
+            plan.require_imatrix().or_else(|error| self.refuse_unless_dry(error))?;
+        }
+        if let Some(imatrix) = self.importance.as_ref().and_then(Importance::ready) {
+            importance::check(imatrix, &plan)?;
+        }
+        plan.recipe.warn_of_idle_overrides(&model.description);
+        plan.warn_of_requantizing();
+        Ok(plan)
+    }
+
+    /// A dry run still shows the plan, which is what helps to choose another.
+    fn refuse_unless_dry(&self, error: Error) -> Result<()> {
+        if !self.options.dry_run {
+            return Err(error);
+        }
+        tracing::warn!("{error}");
+        Ok(())
+    }
+
+    fn output_path(&self, plan: &Plan) -> PathBuf {
+        let name = format!("{}.gguf", plan.name());
+        let is_folder = |path: &Path| path.is_dir() || path.to_string_lossy().ends_with(is_separator);
+        match &self.options.output {
+            None => name.into(),
+            Some(path) if is_folder(path) => path.join(name),
+            Some(path) => path.clone(),
+        }
+    }
+
+    fn lay_out(
+        &self,
+        plan: &Plan,
+        path: &Path,
+        keys: &Metadata,
+        collected: Option<&Imatrix>,
+    ) -> Result<(Metadata, Layout)> {
+        let summary = self.importance.as_ref().map(|importance| importance.summary(collected));
+        let metadata = plan.metadata(keys.clone(), summary.as_ref());
+        let layout = Layout::new(path, &metadata, &plan.specs(), self.options.split_size)?;
+        Ok((metadata, layout))
+    }
+
+    fn check_outputs(&self, layout: &Layout) -> Result<()> {
+        let imatrix = self.options.imatrix.as_ref().and_then(ImatrixSource::output);
+        if imatrix.is_some_and(|imatrix| layout.parts().iter().any(|part| is_same_place(&part.path, imatrix)))
         {
-            Ok((Folder::of_config(path)?, None))
+            return Err(Error::Usage("`--imatrix-out` and the model need different paths"));
         }
-        Location::File(path) => {
-            let remedy =
-                "name the folder that holds config.json and the safetensors files. A GGUF file runs as it is";
-            Err(Error::NotACheckpoint { path: path.clone(), remedy })
+        let imatrix = imatrix.filter(|path| path.symlink_metadata().is_ok()).map(Path::to_owned);
+        for path in layout.displaced().into_iter().chain(imatrix) {
+            if self.inputs.iter().any(|input| is_same_place(input, &path)) {
+                return Err(Error::OutputIsSource { path });
+            }
+            if self.options.no_clobber {
+                return Err(Error::OutputExists { path });
+            }
+            if path.is_dir() {
+                return Err(Error::Usage("an output's path is a folder. Name a file"));
+            }
         }
+        Ok(())
     }
 }
 
-fn output_path(folder: &Folder, preset: Preset, options: &ConvertOptions) -> Result<PathBuf> {
-    let name = format!("{}-{preset}.gguf", folder.name);
-    let is_folder = |path: &Path| path.is_dir() || path.to_string_lossy().ends_with(is_separator);
-    let path = match &options.output {
-        None => name.into(),
-        Some(path) if is_folder(path) => path.join(name),
-        Some(path) => path.clone(),
+/// Neither file need exist.
+fn is_same_place(a: &Path, b: &Path) -> bool {
+    let real = |path: &Path| {
+        let whole = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+        let in_real_folder = || Some(whole.parent()?.canonicalize().ok()?.join(whole.file_name()?));
+        whole.canonicalize().ok().or_else(in_real_folder).unwrap_or_else(|| whole.clone())
     };
-    if let Ok(real) = path.canonicalize()
-        && folder.inputs().iter().any(|input| input.canonicalize().is_ok_and(|input| input == real))
-    {
-        return Err(Error::OutputIsSource { path });
-    }
-    if options.no_clobber && path.symlink_metadata().is_ok() {
-        return Err(Error::OutputExists { path });
-    }
-    Ok(path)
+    real(a) == real(b)
 }

@@ -37,14 +37,6 @@ fn first<T: Clone + Default>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
     &mut buffer[..len]
 }
 
-fn is_finite(ty: BlockType, bytes: &[u8], decoded: &mut Vec<f32>) -> bool {
-    bytes.chunks(ty.row_bytes(PIECE_VALUES)).all(|blocks| {
-        let decoded = first(decoded, blocks.len() / ty.block_bytes() * ty.block_len());
-        ty.decode(blocks, decoded);
-        decoded.iter().fold(true, |all, x| all & x.is_finite())
-    })
-}
-
 /// Which rows are decoded again, to measure the error.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Measure {
@@ -72,7 +64,7 @@ impl<'a> Encoder<'a> {
         if tensor.is_copied() {
             self.source.read_blocks(row, rows, ty, out)?;
             let damaged = || Error::NotFinite { tensor: self.source.name_of(row).to_owned() };
-            return if is_finite(ty, out, &mut self.decoded) { Ok(distortion) } else { Err(damaged()) };
+            return if ty.is_finite(out) { Ok(distortion) } else { Err(damaged()) };
         }
         let expert = rows.start / (row.height() / tensor.experts());
         self.importance.clear();
@@ -84,7 +76,7 @@ impl<'a> Encoder<'a> {
             let count = self.read(tensor, start..rows.end.min(start + step))?;
             let (values, importance) = (&self.values[..count], entry.map(|_| &self.importance[..]));
             ty.encode_weighted(self.isa, values, importance, out);
-            if !is_finite(ty, out, &mut self.decoded) {
+            if !ty.is_finite(out) {
                 return Err(Error::Overflow { tensor: row.name.clone(), ty });
             }
             if measure == Measure::All || index % 2 == 0 {

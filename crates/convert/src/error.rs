@@ -2,6 +2,9 @@
 
 use std::path::PathBuf;
 
+use hf2q_engine::Size;
+use hf2q_quant::BlockType;
+
 use crate::Preset;
 
 #[derive(Debug, thiserror::Error)]
@@ -11,6 +14,62 @@ pub enum Error {
 
     #[error("the model's name asks for {named} and `--quant` for {flagged}. Give only one")]
     TwoPresets { named: Preset, flagged: Preset },
+
+    #[error("cannot use `{text}`: {reason}. An example is `ffn_down=q6_k`")]
+    BadOverride { text: String, reason: String },
+
+    #[error(
+        "{preset} needs an importance matrix{}. Add `--imatrix-corpus TEXT` to collect one, or `--imatrix FILE`",
+        .tensor.as_ref().map_or(String::new(), |(name, ty)| format!(", since `{name}` would be {ty}"))
+    )]
+    NeedsImatrix { preset: Preset, tensor: Option<(String, BlockType)> },
+
+    #[error(
+        "{preset} needs an importance matrix. Make the file with `hf2q convert --imatrix-corpus TEXT`, and run that"
+    )]
+    NeedsConvert { preset: Preset },
+
+    #[error(
+        "the importance matrix has no entry for `{tensor}`, and {ty} needs one. Collect another with \
+         `--imatrix-corpus`, or give the tensor a wider type with `--tensor-type`"
+    )]
+    NoImportance { tensor: String, ty: BlockType },
+
+    #[error(
+        "the importance matrix has {found} values for `{tensor}`, which needs {expected}. Use one that was made \
+         for this model"
+    )]
+    ImportanceSize { tensor: String, found: usize, expected: usize },
+
+    #[error(
+        "{preset} is for mixtures of experts, and this model is dense. Use another preset, such as q4_k_m"
+    )]
+    NotAMixture { preset: Preset },
+
+    #[error(
+        "`{tensor}` has rows of {columns}, which {ty}'s blocks of {} do not divide. Use another preset, or give \
+         such tensors another type with `--tensor-type`",
+        .ty.block_len()
+    )]
+    NoFallback { tensor: String, columns: usize, ty: BlockType },
+
+    #[error(
+        "{path} needs {} of disk, and only {} is free. Free some space, or choose another disk with `{flag}`",
+        Size(*needed), Size(*free)
+    )]
+    DiskTooSmall { path: PathBuf, needed: u64, free: u64, flag: &'static str },
+
+    #[error("{path} is not a text in UTF-8 or UTF-16 of at most {}. Give `--imatrix-corpus` a plain text", Size(*limit))]
+    BadCorpus { path: PathBuf, limit: u64 },
+
+    #[error(
+        "the text has {tokens} tokens, less than one chunk of {chunk}. Give `--imatrix-corpus` a longer text, or \
+         lower `--imatrix-n-ctx`"
+    )]
+    CorpusTooShort { tokens: usize, chunk: usize },
+
+    #[error("cannot collect the importance matrix: {0}")]
+    Calibration(#[source] hf2q_engine::Error),
 
     #[error("{0}")]
     Usage(&'static str),
@@ -24,10 +83,21 @@ pub enum Error {
     #[error("{path} is not a checkpoint: {remedy}")]
     NotACheckpoint { path: PathBuf, remedy: &'static str },
 
+    #[error(
+        "{adapter} is a LoRA adapter, and {}. Name the checkpoint that it was trained on with `--base`",
+        .base.as_ref().map_or("it names no base".into(), |base| format!("its base `{base}` is no folder here"))
+    )]
+    NoBase { adapter: PathBuf, base: Option<String> },
+
+    #[error("cannot open the base of the LoRA adapter {adapter}, which `--base` can replace: {cause}")]
+    Base { adapter: PathBuf, cause: Box<Error> },
+
     #[error("{path} exists, and `--no-clobber` keeps it. Choose another path with `-o`")]
     OutputExists { path: PathBuf },
 
-    #[error("{path} is one of the checkpoint's own files. Choose another path with `-o`")]
+    #[error(
+        "{path} is one of the checkpoint's own files, or another input. Choose another path for the output"
+    )]
     OutputIsSource { path: PathBuf },
 
     #[error(
@@ -37,6 +107,19 @@ pub enum Error {
 
     #[error("tensor `{tensor}` holds {magnitude:e}, which is too large for f16. Use the preset bf16 or f32")]
     TooLargeForF16 { tensor: String, magnitude: f32 },
+
+    #[error(
+        "tensor `{tensor}` would hold a NaN or an infinity as {ty}: its values or their importances are beyond \
+         that type's scales. Give it the type bf16 with `--tensor-type`"
+    )]
+    Overflow { tensor: String, ty: BlockType },
+
+    #[error(
+        "the self-check failed: tensor `{tensor}` has a relative error of {error:.3} as {ty}, whose limit is {}. \
+         Give it a wider type with `--tensor-type`",
+        .ty.max_error()
+    )]
+    Distorted { tensor: String, ty: BlockType, error: f64 },
 
     #[error(
         "the smallest form of {model} takes {:.2} GB, which leaves too little of the device's {:.2} GB. Choose a \
@@ -49,7 +132,7 @@ pub enum Error {
     NoHome { what: &'static str, remedy: &'static str },
 
     #[error("cannot start the conversion's threads: {0}. Ask for fewer with `--threads`")]
-    Threads(#[from] rayon::ThreadPoolBuildError),
+    Threads(std::io::Error),
 
     #[error(
         "`{repo}` is not a local path, and the Hub has no such model. Check the spelling. If the model is \
@@ -102,6 +185,7 @@ pub enum Error {
 impl Error {
     /// Whether the fault is in the command line alone.
     pub fn is_usage(&self) -> bool {
-        matches!(self, Error::UnknownPreset { .. } | Error::TwoPresets { .. } | Error::Usage(_))
+        use Error::*;
+        matches!(self, UnknownPreset { .. } | TwoPresets { .. } | BadOverride { .. } | Usage(_))
     }
 }

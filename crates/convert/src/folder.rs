@@ -2,31 +2,32 @@
 
 use std::path::{Path, PathBuf};
 
-use hf2q_formats::safetensors::{self, Checkpoint};
-use hf2q_formats::{Error as FileError, json};
-use serde_json::Value as Json;
+use hf2q_formats::checkpoint::{LocalFolder, Needed};
+use hf2q_formats::{gguf, json, safetensors};
+use serde_json::{Map, Value as Json};
 
+use crate::provenance::Identity;
 use crate::{Error, Result};
 
 pub const CONFIG: &str = "config.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-/// A checkpoint has a tokenizer if it has either of these.
-pub const TOKENIZERS: [&str; 2] = ["tokenizer.json", "tokenizer.model"];
+pub const CARD: &str = "README.md";
+/// A checkpoint has a tokenizer if it has any of these.
+pub const TOKENIZERS: [&str; 3] = ["tokenizer.json", "tokenizer.model", "vocab.txt"];
 const MORE_TEMPLATES: &str = "additional_chat_templates";
 
 /// Whether conversion reads the file of this name, and it is not one of the weights' files.
 pub fn is_small_input(name: &str) -> bool {
+    let text = ["added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"];
     let others =
-        ["added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"];
-    [CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG]
-        .iter()
-        .chain(&TOKENIZERS)
-        .chain(&others)
-        .any(|known| *known == name)
-        || name
-            .split_once('/')
-            .is_some_and(|(folder, file)| folder == MORE_TEMPLATES && file.ends_with(".jinja"))
+        [CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, CARD, "modules.json", "sentence_bert_config.json"];
+    match name.split_once('/') {
+        Some((MORE_TEMPLATES, file)) => file.ends_with(".jinja"),
+        // The modules of sentence-transformers, such as `1_Pooling`.
+        Some((module, file)) => file == CONFIG && module.starts_with(|c: char| c.is_ascii_digit()),
+        None => TOKENIZERS.contains(&name) || text.contains(&name) || others.contains(&name),
+    }
 }
 
 /// The files in `folder` and in the folders just inside it, as a repository would list them.
@@ -45,13 +46,35 @@ pub fn list(folder: &Path) -> Vec<String> {
     files
 }
 
+/// The files of the split GGUF model that starts with this one, or this one alone.
+pub fn gguf_parts(first: &Path) -> Vec<PathBuf> {
+    match first.file_name().and_then(|name| gguf::split_name(name.to_str()?)) {
+        Some((stem, _, parts @ 1..)) => {
+            (1..=parts).map(|part| first.with_file_name(gguf::part_name(stem, part, parts))).collect()
+        }
+        _ => vec![first.to_owned()],
+    }
+}
+
+/// The part of a config that describes the language model.
+pub fn text_settings(config: &mut Json) -> Option<&mut Map<String, Json>> {
+    if config["text_config"].is_object() {
+        config["text_config"].as_object_mut()
+    } else {
+        config.as_object_mut()
+    }
+}
+
 pub struct Folder {
     /// What the model is called.
     pub name: String,
+    pub identity: Identity,
     pub config: Json,
     config_path: PathBuf,
     /// Where the other files are. A config under another name stands alone.
     pub path: Option<PathBuf>,
+    /// The folder of an adapter to merge, whose small files win over the checkpoint's.
+    pub adapter: Option<PathBuf>,
 }
 
 impl Folder {
@@ -61,14 +84,7 @@ impl Folder {
                 "it has no config.json. Name the folder that holds that file, or else a GGUF file itself";
             return Err(Error::NotACheckpoint { path: path.to_owned(), remedy });
         }
-        // `.` has no name of its own.
-        let whole = path.canonicalize().map_err(FileError::reading(path))?;
-        let name = path
-            .file_name()
-            .or(whole.file_name())
-            .map_or("model".into(), |name| name.to_string_lossy().into());
-        let config_path = path.join(CONFIG);
-        Ok(Folder { name, config: json::read(&config_path)?, config_path, path: Some(path.to_owned()) })
+        Folder::new(Identity::of_folder(path), path.join(CONFIG), Some(path.to_owned()))
     }
 
     pub fn of_config(file: &Path) -> Result<Folder> {
@@ -78,31 +94,48 @@ impl Folder {
             );
         }
         let name = file.file_stem().unwrap_or_default().to_string_lossy().into();
-        Ok(Folder { name, config: json::read(file)?, config_path: file.to_owned(), path: None })
+        Folder::new(Identity { name, revision: None }, file.to_owned(), None)
     }
 
-    /// One of the checkpoint's files, if it is there.
+    fn new(identity: Identity, config_path: PathBuf, path: Option<PathBuf>) -> Result<Folder> {
+        let (name, config) = (identity.short(), json::read(&config_path)?);
+        Ok(Folder { name, identity, config, config_path, path, adapter: None })
+    }
+
+    /// One of the checkpoint's small files, if it is there.
     pub fn file(&self, name: &str) -> Option<PathBuf> {
-        self.path.as_ref().map(|path| path.join(name)).filter(|file| file.exists())
+        self.adapter.iter().chain(&self.path).map(|path| path.join(name)).find(|file| file.exists())
     }
 
-    pub fn weights(&self) -> Result<Checkpoint> {
+    /// The folder with the tokenizer, if there is one.
+    pub fn tokenizer(&self) -> Option<&Path> {
+        let has_one = |folder: &&PathBuf| TOKENIZERS.iter().any(|name| folder.join(name).exists());
+        self.adapter.iter().chain(&self.path).find(has_one).map(PathBuf::as_path)
+    }
+
+    /// The folder with the weights.
+    pub fn weights(&self) -> Result<&Path> {
         let remedy = "it is only a config. Name a checkpoint's folder, or add `--random-weights`";
-        let alone = || Error::NotACheckpoint { path: self.config_path.clone(), remedy };
-        Ok(Checkpoint::open(self.path.as_ref().ok_or_else(alone)?)?)
+        self.path.as_deref().ok_or_else(|| Error::NotACheckpoint { path: self.config_path.clone(), remedy })
     }
 
     /// Every file that a conversion could read, in a fixed order.
     pub fn inputs(&self) -> Vec<PathBuf> {
-        let mut names = self.path.as_deref().map(list).unwrap_or_default();
-        names.retain(|name| {
-            is_small_input(name) || [safetensors::SINGLE, safetensors::INDEX].contains(&name.as_str())
-        });
-        if let Some(index) =
-            self.file(safetensors::INDEX).and_then(|path| safetensors::Index::read(&path).ok())
-        {
-            names.extend(index.shards().into_iter().map(str::to_owned));
-        }
-        names.iter().filter_map(|name| self.file(name)).chain([self.config_path.clone()]).collect()
+        let files = self.path.iter().chain(&self.adapter).flat_map(|folder| inputs_in(folder));
+        files.chain([self.config_path.clone()]).collect()
     }
+}
+
+/// The model cache stamps these files in this order, so a change here makes its entries stale.
+fn inputs_in(folder: &Path) -> Vec<PathBuf> {
+    let mut names = list(folder);
+    names.retain(|name| {
+        is_small_input(name) || [safetensors::SINGLE, safetensors::INDEX].contains(&name.as_str())
+    });
+    if let Ok(index) = safetensors::Index::read(&folder.join(safetensors::INDEX)) {
+        names.extend(index.shards().into_iter().map(str::to_owned));
+    }
+    let Needed { small, shards, .. } = Needed::of(&LocalFolder(folder.to_owned())).unwrap_or_default();
+    let others: Vec<_> = small.into_iter().chain(shards).filter(|name| !names.contains(name)).collect();
+    names.iter().chain(&others).map(|name| folder.join(name)).filter(|path| path.exists()).collect()
 }

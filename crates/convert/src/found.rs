@@ -31,7 +31,9 @@ pub struct Found {
 impl Found {
     pub fn find(location: &Location, search: Search) -> Result<Found> {
         let found = match location {
-            Location::Hub(repo) => Found::of_snapshot(Hub::from_env()?.latest(repo, search.revision)?, search),
+            Location::Hub(repo) => {
+                Found::of_snapshot(Hub::from_env()?.latest(repo, search.revision)?, search)
+            }
             _ if search.revision.is_some() => {
                 Err(Error::Usage("`--revision` applies to a Hub name, not to a local path"))
             }
@@ -48,7 +50,11 @@ impl Found {
 
     pub fn of_snapshot(snapshot: Snapshot, search: Search) -> Result<Found> {
         if !snapshot.is_adapter() {
-            return Ok(Found { folder: snapshot.fetch_folder(search.report)?, snapshot: Some(snapshot), adapter: None });
+            return Ok(Found {
+                folder: snapshot.fetch_folder(search.report)?,
+                snapshot: Some(snapshot),
+                adapter: None,
+            });
         }
         snapshot.fetch_small(search.report)?;
         snapshot.fetch_weights(search.report)?;
@@ -57,7 +63,8 @@ impl Found {
 
     /// A checkpoint that is no adapter.
     fn of_model(location: &Location, search: Search) -> Result<Found> {
-        let is_json = |path: &Path| path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
+        let is_json =
+            |path: &Path| path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
         let (folder, snapshot) = match location {
             Location::Hub(repo) => {
                 let hub = Hub::from_env()?;
@@ -87,10 +94,8 @@ impl Found {
         let no_base = || Error::NoBase { adapter: path.to_owned(), base: adapter.base().map(str::to_owned) };
         let base = search.base.cloned().or_else(named).ok_or_else(no_base)?;
         let revision = adapter.revision().filter(|_| search.base.is_none());
-        let mut found = Found::of_model(&base, Search { revision, ..search }).map_err(|cause| Error::Base {
-            adapter: path.to_owned(),
-            cause: Box::new(cause),
-        })?;
+        let mut found = Found::of_model(&base, Search { revision, ..search })
+            .map_err(|cause| Error::Base { adapter: path.to_owned(), cause: Box::new(cause) })?;
 
         let folder = &mut found.folder;
         (folder.name, folder.adapter) = (Identity::of_folder(path).short(), Some(path.to_owned()));

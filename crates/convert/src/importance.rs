@@ -74,10 +74,15 @@ impl Importance {
     pub fn summary(&self, collected: Option<&Imatrix>) -> Summary {
         let text = |path: &Path| path.to_string_lossy().into_owned();
         let (imatrix, file, dataset) = match self {
-            Importance::Read(imatrix, path) => (Some(imatrix), Some(text(path)), imatrix.datasets.first().cloned()),
-            Importance::ToCollect(corpus) => (collected, corpus.output.as_deref().map(text), Some(corpus.name.clone())),
+            Importance::Read(imatrix, path) => {
+                (Some(imatrix), Some(text(path)), imatrix.datasets.first().cloned())
+            }
+            Importance::ToCollect(corpus) => {
+                (collected, corpus.output.as_deref().map(text), Some(corpus.name.clone()))
+            }
         };
-        let (entries, chunks) = imatrix.map_or((0, 1), |imatrix| (imatrix.entries.len() as u32, imatrix.chunks));
+        let (entries, chunks) =
+            imatrix.map_or((0, 1), |imatrix| (imatrix.entries.len() as u32, imatrix.chunks));
         Summary { file, dataset, entries, chunks }
     }
 }
@@ -119,7 +124,11 @@ pub fn unreached(imatrix: &Imatrix, plan: &Plan) -> Vec<Unreached> {
     let of_tensor = |tensor: &Planned| {
         let counts = &imatrix.entries.get(&tensor.row.name).filter(|_| is_routed(&tensor.row))?.counts;
         let experts: Vec<_> = (0..counts.len()).filter(|expert| counts[*expert] == 0).collect();
-        (!experts.is_empty()).then(|| Unreached { tensor: tensor.row.name.clone(), experts, of: counts.len() })
+        (!experts.is_empty()).then(|| Unreached {
+            tensor: tensor.row.name.clone(),
+            experts,
+            of: counts.len(),
+        })
     };
     plan.tensors.iter().filter_map(of_tensor).collect()
 }

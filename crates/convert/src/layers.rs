@@ -29,7 +29,8 @@ pub fn set_depth(config: &mut Json, layers: usize) {
     }
     if let Some((sharing, old)) = settings.get(SHARING).and_then(Json::as_u64).zip(old) {
         let scaled = (sharing as usize).saturating_mul(layers) / old.max(1);
-        settings.insert(SHARING.into(), scaled.min(layers.saturating_sub(first_of_each_kind(settings))).into());
+        settings
+            .insert(SHARING.into(), scaled.min(layers.saturating_sub(first_of_each_kind(settings))).into());
     }
 }
 
@@ -51,11 +52,17 @@ mod tests {
             let kinds: Vec<_> = kinds.chars().collect();
             json!({ "text_config": { "num_hidden_layers": layers, "layer_types": kinds, SHARING: sharing } })
         };
-        let compressed = |layers, ratios: &[u32]| json!({ "num_hidden_layers": layers, "compress_ratios": ratios });
+        let compressed =
+            |layers, ratios: &[u32]| json!({ "num_hidden_layers": layers, "compress_ratios": ratios });
         let cases = [
             ("both kinds keep their own state", sliding(9, "ssfssfssf", 6), 4, sliding(4, "ssfs", 1)),
             ("deeper", sliding(3, "ssf", 0), 7, sliding(7, "ssfssfs", 0)),
-            ("the drafting block's item stays last", compressed(3, &[4, 128, 4, 0]), 2, compressed(2, &[4, 128, 0])),
+            (
+                "the drafting block's item stays last",
+                compressed(3, &[4, 128, 4, 0]),
+                2,
+                compressed(2, &[4, 128, 0]),
+            ),
             ("another spelling", json!({ "n_layer": 12 }), 2, json!({ "n_layer": 2 })),
         ];
         for (why, mut config, layers, expected) in cases {

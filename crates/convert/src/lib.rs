@@ -1,30 +1,40 @@
 //! Sources, the model cache, recipes and the conversion pipeline.
 //!
 //! [`convert`] is the command of that name, and [`resolve`] turns any `MODEL` into a GGUF file to run.
-//! Invariant: the bytes of a converted file depend only on the checkpoint and the preset, never on
-//! the processor or the thread count.
+//! Invariant: the bytes of a converted file depend only on the source, the recipe and the importance
+//! matrix, never on the processor or the thread count.
 
 mod cache;
+mod calibrate;
 mod command;
+mod encoder;
 mod error;
 mod folder;
+mod found;
 mod general;
 mod hub;
+mod importance;
+mod layers;
+mod model;
 mod name;
+mod options;
 mod pipeline;
 mod plan;
 mod preset;
-mod random;
+mod provenance;
 mod recipe;
 mod resolve;
+mod source;
 pub mod tiny;
-mod weights;
 
-pub use command::{ConvertOptions, Converted, convert};
+pub use command::convert;
 pub use error::Error;
+pub use importance::{DEFAULT_CHUNK, ImatrixSource, Unreached};
 pub use name::{Location, ModelName, RepoName};
-pub use pipeline::Workers;
+pub use options::{ConvertOptions, Converted};
+pub use pipeline::{Checked, Workers};
 pub use preset::Preset;
+pub use recipe::Override;
 pub use resolve::{ResolveOptions, Resolved, resolve};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -42,6 +52,8 @@ pub struct Progress<'a> {
 pub enum Stage {
     Download,
     Convert,
+    /// Collecting an importance matrix, counted in bytes of its text.
+    Calibrate,
 }
 
 /// Receives [`Progress`].

@@ -45,7 +45,9 @@ impl<'a> Model<'a> {
                 let weights = Weights::new(checkpoint, description.keeps_stored_types);
                 (folder.name.clone(), description, Box::new(weights))
             }
-            Input::Config(folder) => (folder.name.clone(), describe(folder, None)?, Box::<RandomWeights>::default()),
+            Input::Config(folder) => {
+                (folder.name.clone(), describe(folder, None)?, Box::<RandomWeights>::default())
+            }
             Input::Gguf(file) => (name_of(file), describe_gguf(file)?, Box::new(GgufFile(Arc::clone(file)))),
         };
         description.rows.sort_by(|a, b| (a.layer, &a.name).cmp(&(b.layer, &b.name)));
@@ -113,8 +115,10 @@ fn describe_gguf(file: &Arc<gguf::File>) -> Result<Description> {
     description.metadata.remove("general.alignment");
     // A family passes over the tensors that it does not compute with, and another engine may need them.
     description.rows.retain(|row| file.tensor(&row.name).is_some());
-    let described: std::collections::HashSet<_> = description.rows.iter().map(|row| row.name.clone()).collect();
-    let others = file.tensors().iter().filter(|tensor| !described.contains(&tensor.name) && tensor.elements() > 0);
+    let described: std::collections::HashSet<_> =
+        description.rows.iter().map(|row| row.name.clone()).collect();
+    let others =
+        file.tensors().iter().filter(|tensor| !described.contains(&tensor.name) && tensor.elements() > 0);
     description.rows.extend(others.map(|tensor| Row {
         name: tensor.name.clone(),
         origin: hf2q_models::Origin::Computed(Vec::new()),

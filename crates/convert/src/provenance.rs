@@ -48,7 +48,10 @@ impl Identity {
         {
             return Identity { name: repo.replace("--", "/"), revision: Some(commit.to_string()) };
         }
-        Identity { name: whole.file_name().map_or("model".into(), |name| name.to_string_lossy().into()), revision: None }
+        Identity {
+            name: whole.file_name().map_or("model".into(), |name| name.to_string_lossy().into()),
+            revision: None,
+        }
     }
 
     /// The name without its owner.
@@ -90,7 +93,12 @@ pub fn record_gguf(path: &Path, metadata: &mut Metadata) {
 }
 
 /// Replaces what a GGUF source said of its own making.
-pub fn record_recipe(recipe: &Recipe, requantized: Option<String>, imatrix: Option<&Summary>, metadata: &mut Metadata) {
+pub fn record_recipe(
+    recipe: &Recipe,
+    requantized: Option<String>,
+    imatrix: Option<&Summary>,
+    metadata: &mut Metadata,
+) {
     for key in [TENSOR_TYPES, IMATRIX_FILE, IMATRIX_DATASET, IMATRIX_ENTRIES, IMATRIX_CHUNKS] {
         metadata.remove(key);
     }

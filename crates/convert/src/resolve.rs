@@ -4,12 +4,13 @@
 
 use std::path::{Path, PathBuf};
 
-use serde_json::Value as Json;
-
 use crate::cache::Entry;
 use crate::folder::Folder;
+use crate::found::{Found, Search};
 use crate::hub::{Hub, Snapshot};
-use crate::plan::weight_bytes;
+use crate::model::{Input, Model, setting};
+use crate::plan::Plan;
+use crate::recipe::Recipe;
 use crate::{Error, Location, ModelName, Preset, RepoName, Report, Result, Workers};
 
 #[derive(Clone, Debug, Default)]
@@ -37,16 +38,17 @@ pub fn resolve(model: &str, options: &ResolveOptions, report: Report) -> Result<
         }
         Location::File(path) => Ok(Resolved { path: path.clone(), id: stem(path) }),
         Location::Folder(path) => {
-            let folder = Folder::open(path)?;
-            let entry = Entry::of_folder(options.cache_dir.as_deref(), path, &folder)?;
-            let path = entry.fill(&folder, request.preset(&folder.config)?, options.workers, report)?;
-            Ok(Resolved { path, id: folder.name })
+            let found = Found::find(&name.location, request.search())?;
+            let entry = Entry::of_folder(options.cache_dir.as_deref(), path, &found.folder)?;
+            let path = request.cached(&entry).map_or_else(|| request.converted(&found, &entry), Ok)?;
+            Ok(Resolved { path, id: found.folder.name })
         }
         Location::Hub(repo) => Ok(Resolved { path: request.on_hub(repo)?, id: repo.to_string() }),
     }
 }
 
-fn stem(path: &Path) -> String {
+/// A GGUF file's name, less its ending and its part number.
+pub(crate) fn stem(path: &Path) -> String {
     let whole = path.file_name().and_then(|name| hf2q_formats::gguf::split_name(name.to_str()?));
     whole.map_or_else(
         || path.file_stem().unwrap_or_default().to_string_lossy().into(),
@@ -64,23 +66,24 @@ struct Request<'a> {
 impl Request<'_> {
     fn on_hub(&self, repo: &RepoName) -> Result<PathBuf> {
         let entry = Entry::of_repo(self.options.cache_dir.as_deref(), repo)?;
-        if let Some(path) = entry.config().and_then(|config| entry.find(self.preset(&config).ok()?)) {
+        if let Some(path) = self.cached(&entry) {
             return Ok(path);
         }
+        let converted = |snapshot| self.converted(&Found::of_snapshot(snapshot, self.search())?, &entry);
         let hub = Hub::from_env()?;
         if let Some(local) = hub.local(repo, None) {
             if let Ok(Some(path)) = self.ready_made(&local) {
                 return Ok(path);
             }
             if local.has_whole_checkpoint() && self.name.preset().is_ok() {
-                return self.converted(&local, &entry);
+                return converted(local);
             }
         }
         let snapshot = hub.latest(repo, None)?;
         match self.ready_made(&snapshot) {
             Ok(Some(path)) => Ok(path),
-            Ok(None) => self.converted(&snapshot, &entry),
-            Err(Error::NoSuchGguf { .. }) if snapshot.lists_weights() => self.converted(&snapshot, &entry),
+            Ok(None) => converted(snapshot),
+            Err(Error::NoSuchGguf { .. }) if snapshot.lists_weights() => converted(snapshot),
             Err(error) => Err(error),
         }
     }
@@ -96,19 +99,33 @@ impl Request<'_> {
         snapshot.fetch_gguf(chosen, self.report).map(Some)
     }
 
-    fn converted(&self, snapshot: &Snapshot, entry: &Entry) -> Result<PathBuf> {
-        let folder = snapshot.fetch_folder(self.report)?;
-        let preset = self.preset(&folder.config)?;
-        snapshot.fetch_weights(self.report)?;
-        entry.fill(&folder, preset, self.options.workers, self.report)
+    fn search(&self) -> Search<'_> {
+        Search { revision: None, base: None, prefers_cached: true, report: self.report }
     }
 
-    fn preset(&self, config: &Json) -> Result<Preset> {
-        if let Some(named) = self.name.preset()? {
-            return Ok(named);
+    /// The file of an earlier conversion, found without the checkpoint.
+    fn cached(&self, entry: &Entry) -> Option<PathBuf> {
+        entry.find(self.preset(&entry.config()?, entry.widest()).ok()?)
+    }
+
+    fn converted(&self, found: &Found, entry: &Entry) -> Result<PathBuf> {
+        self.name.preset()?;
+        entry.fill(found, |widest| self.preset(&found.folder, widest), self.options.workers, self.report)
+    }
+
+    /// The named preset, or else the best that fits and is no wider than `widest`.
+    fn preset(&self, folder: &Folder, widest: Option<Preset>) -> Result<Preset> {
+        if let Some(settled) = self.name.preset()?.or(widest.filter(|widest| *widest == Preset::Copy)) {
+            return Ok(settled);
         }
-        let model = hf2q_models::describe(config, None)?;
-        self.first_that_fits(Preset::automatic(), |preset| Ok(weight_bytes(&model, *preset)))
+        let model = Model::open(Input::Config(folder))?;
+        // Embeddings are compared with one another, and q8_0 moves them too far.
+        let is_encoder = setting(&model.description.metadata, "attention.causal") == Some(&false.into());
+        let best = widest.unwrap_or(if is_encoder { Preset::F16 } else { Preset::Q8_0 });
+        let rank = |preset: Preset| Preset::ALL.iter().position(|each| *each == preset);
+        let choices =
+            [best].into_iter().chain(Preset::automatic().filter(|preset| rank(*preset) > rank(best)));
+        self.first_that_fits(choices, |preset| Ok(Plan::new(&model, Recipe::plain(*preset))?.bytes()))
     }
 
     /// Weights fit if they leave a fifth of the memory for the state and the buffers.

@@ -1,16 +1,17 @@
-//! A tiny, seeded Llama checkpoint with a tokenizer and a chat template, for tests.
+//! A tiny, seeded checkpoint with a tokenizer and a chat template, for tests. It is a Llama by default.
 //!
 //! It runs in milliseconds and writes nonsense. Token `b` is byte `b`, and the markers follow.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use hf2q_formats::{Error as FileError, atomic, safetensors};
-use hf2q_models::Origin;
+use hf2q_models::SourceTensor;
 use hf2q_quant::BlockType;
 use serde_json::{Map, Value as Json, json};
 
 use crate::folder::{CONFIG, TOKENIZER_CONFIG, TOKENIZERS};
-use crate::random::Noise;
+use crate::source::Noise;
 use crate::{ConvertOptions, Location, ModelName, Preset, Result};
 
 /// The special tokens, from id 256. The last one ends a turn.
@@ -50,16 +51,15 @@ fn write_json(folder: &Path, name: &str, value: &Json) -> Result<()> {
 impl Tiny {
     /// Each tensor's name in the checkpoint, its shape and its values.
     pub fn tensors(&self) -> Result<Vec<safetensors::NamedValues>> {
-        let rows = hf2q_models::describe(&self.config, None)?.rows;
-        let tensors = rows.iter().filter_map(|row| {
-            let Origin::Checkpoint { name, .. } = &row.origin else { return None };
-            Some((
-                name.clone(),
-                row.shape.clone(),
-                Noise::seeded(name).values(row, row.shape.iter().product()),
-            ))
-        });
-        Ok(tensors.collect())
+        let rows = hf2q_models::describe_checkpoint(&self.config, None, None)?.rows;
+        let mut seen = HashSet::new();
+        let sources =
+            rows.iter().flat_map(|row| row.sources()).filter(|source| seen.insert(source.name.clone()));
+        let filled = |SourceTensor { name, shape, typical }| {
+            let values = Noise::seeded(&name).values(typical, shape[shape.len() - 1], shape.iter().product());
+            (name, shape, values)
+        };
+        Ok(sources.map(filled).collect())
     }
 
     /// Writes the checkpoint's files into `folder`, which is made if need be.

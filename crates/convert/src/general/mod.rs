@@ -54,7 +54,8 @@ pub fn describe(folder: &Folder, rows: &[Row], metadata: &mut Metadata) -> Resul
     for id in trained_as.into_iter().chain([folder.name.as_str()]).map(|id| ModelId::parse(id, parameters)) {
         let ModelId { organization, name, basename, size_label, finetune, version } = id;
         let keys = ["name", "version", "organization", "finetune", "basename", "size_label"];
-        for (key, part) in keys.into_iter().zip([name, version, organization, finetune, basename, size_label]) {
+        for (key, part) in keys.into_iter().zip([name, version, organization, finetune, basename, size_label])
+        {
             fill(metadata, key, part);
         }
     }
@@ -100,7 +101,10 @@ fn card_of(folder: &Folder) -> FrontMatter {
         Ok(FrontMatter::parse(&String::from_utf8_lossy(&bytes))?)
     };
     read().unwrap_or_else(|error| {
-        tracing::warn!("leaving out the licence and the tags, since {} is unreadable: {error}", path.display());
+        tracing::warn!(
+            "leaving out the licence and the tags, since {} is unreadable: {error}",
+            path.display()
+        );
         FrontMatter::default()
     })
 }
@@ -118,7 +122,8 @@ fn list_sources(key: &str, ids: &[String], parameters: u64, metadata: &mut Metad
             (id.as_str(), id.parse().map(|repo| page_of(&repo)).unwrap_or_default())
         };
         let ModelId { name, version, organization, .. } = ModelId::parse(name, parameters);
-        let parts = [("name", name), ("version", version), ("organization", organization), ("repo_url", address)];
+        let parts =
+            [("name", name), ("version", version), ("organization", organization), ("repo_url", address)];
         for (part, text) in parts {
             fill(metadata, &format!("{key}.{index}.{part}"), text);
         }
@@ -131,7 +136,9 @@ fn page_of(repo: &RepoName) -> String {
 
 /// Such as `1.7B`. A mixture counts one expert, and says how many there are, as in `8x7.2B`.
 fn measured_size(rows: &[Row]) -> String {
-    let size = model_id::size_label(rows.iter().map(|row| (row.height() * row.width() / experts_in(row)) as u64).sum());
+    let size = model_id::size_label(
+        rows.iter().map(|row| (row.height() * row.width() / experts_in(row)) as u64).sum(),
+    );
     match rows.iter().map(experts_in).max() {
         Some(experts @ 2..) => format!("{experts}x{size}"),
         _ => size,
@@ -149,7 +156,15 @@ fn sampling(generation: &Json, metadata: &mut Metadata) {
         }
     }
     let renamed = [("temperature", "temp"), ("repetition_penalty", "penalty_repeat")];
-    let same = ["top_p", "min_p", "xtc_probability", "xtc_threshold", "penalty_repeat", "mirostat_tau", "mirostat_eta"];
+    let same = [
+        "top_p",
+        "min_p",
+        "xtc_probability",
+        "xtc_threshold",
+        "penalty_repeat",
+        "mirostat_tau",
+        "mirostat_eta",
+    ];
     for (source, name) in renamed.into_iter().chain(same.map(|name| (name, name))) {
         if let Some(value) = generation[source].as_f64() {
             metadata.set(key(name), value as f32);

@@ -43,8 +43,10 @@ impl ModelId {
             *kind == Word::Version || *kind == Word::Other && text.starts_with(char::is_alphabetic)
         };
         // A version is part of the base's name, as in `Llama-3.1-8B`, unless nothing follows it.
-        let without_versions = words.iter().rposition(|(kind, _)| *kind != Word::Version).map_or(0, |at| at + 1);
-        let (base, rest) = words.split_at(words.iter().position(|w| !may_be_base(w)).unwrap_or(without_versions));
+        let without_versions =
+            words.iter().rposition(|(kind, _)| *kind != Word::Version).map_or(0, |at| at + 1);
+        let (base, rest) =
+            words.split_at(words.iter().position(|w| !may_be_base(w)).unwrap_or(without_versions));
         let of = |kinds: &[Word]| -> Vec<&str> {
             rest.iter().filter(|(kind, _)| kinds.contains(kind)).map(|(_, text)| text.as_str()).collect()
         };
@@ -81,7 +83,8 @@ fn classify(word: &str, is_first: bool, parameters: u64) -> (Word, String) {
     });
     let kind = if ["", "v", "iter"].iter().any(|prefix| lower.strip_prefix(prefix).is_some_and(is_dotted)) {
         Word::Version
-    } else if is_quantization || is_one_of(&["f16", "f32", "fp16", "fp32", "bf16", "bf32", "bfp16", "bfp32"]) {
+    } else if is_quantization || is_one_of(&["f16", "f32", "fp16", "fp32", "bf16", "bf32", "bfp16", "bfp32"])
+    {
         Word::Format
     } else if is_first {
         Word::Other
@@ -103,14 +106,16 @@ fn sized(word: &str, parameters: u64) -> Option<(Word, String)> {
     let unit = word[number.len()..].chars().next()?.to_ascii_uppercase();
     let number = number.replace('_', ".");
     let (prefix, count) = number.split_at(number.find(['a', 'A', 'x', 'X']).map_or(0, |at| at + 1));
-    let is_prefix = ["", "a", "A"].contains(&prefix) || prefix.strip_suffix(['x', 'X']).is_some_and(is_digits);
+    let is_prefix =
+        ["", "a", "A"].contains(&prefix) || prefix.strip_suffix(['x', 'X']).is_some_and(is_digits);
     let number = match tenths {
         _ if !is_prefix || !is_dotted(count) || count.matches('.').count() > 1 => return None,
         "" => number,
         _ if tenths.len() == 1 && is_digits(tenths) => format!("{number}.{tenths}"),
         _ => return None,
     };
-    let claimed = number.parse::<f64>().ok().zip(" KMBT".find(unit)).map(|(n, power)| n * 1e3_f64.powi(power as i32));
+    let claimed =
+        number.parse::<f64>().ok().zip(" KMBT".find(unit)).map(|(n, power)| n * 1e3_f64.powi(power as i32));
     Some(match claimed {
         Some(claimed) if (claimed - parameters as f64).abs() > (7 * parameters / 8) as f64 => {
             (Word::Tuning, format!("{number}{}", unit.to_ascii_lowercase()))
@@ -122,12 +127,14 @@ fn sized(word: &str, parameters: u64) -> Option<(Word, String)> {
 /// Spaces for dashes, and capitals for the words that have none and are no numbers.
 fn title(text: &str) -> String {
     let capitalized = |word: &str| {
-        let is_number = word.starts_with(|c: char| c.is_ascii_digit()) || word.strip_prefix('v').is_some_and(is_dotted);
+        let is_number =
+            word.starts_with(|c: char| c.is_ascii_digit()) || word.strip_prefix('v').is_some_and(is_dotted);
         if is_number || word.contains(char::is_uppercase) {
             return word.to_owned();
         }
         let runs = word.split_inclusive(|c: char| !c.is_alphabetic());
-        runs.flat_map(|run| run.chars().take(1).flat_map(char::to_uppercase).chain(run.chars().skip(1))).collect()
+        runs.flat_map(|run| run.chars().take(1).flat_map(char::to_uppercase).chain(run.chars().skip(1)))
+            .collect()
     };
     text.replace('-', " ").split_whitespace().map(capitalized).collect::<Vec<_>>().join(" ")
 }
@@ -148,7 +155,11 @@ mod tests {
     fn names_come_apart_as_in_llama_cpp() {
         // The name, millions of parameters, and then organization, name, base, size, tuning and version.
         let cases = [
-            ("Qwen/Qwen3-30B-A3B-Instruct-2507", 30_000, "Qwen|Qwen3 30B A3B Instruct 2507|Qwen3|30B-A3B|Instruct|2507"),
+            (
+                "Qwen/Qwen3-30B-A3B-Instruct-2507",
+                30_000,
+                "Qwen|Qwen3 30B A3B Instruct 2507|Qwen3|30B-A3B|Instruct|2507",
+            ),
             ("meta-llama/Llama-3.1-8B", 8_000, "Meta Llama|Llama 3.1 8B|Llama-3.1|8B||"),
             ("Mixtral-8x7B-v0.1", 46_000, "|Mixtral 8x7B v0.1|Mixtral|8x7B||v0.1"),
             ("Phi-3-mini-128k-instruct", 3_800, "|Phi 3 Mini 128k Instruct|Phi-3|mini|128k-instruct|"),

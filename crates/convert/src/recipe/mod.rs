@@ -125,7 +125,8 @@ pub fn experts_in(row: &Row) -> usize {
 /// Whether the tensor is a matrix that has a preset's float type, and not always f32.
 pub fn takes_float_type(row: &Row) -> bool {
     use Role::*;
-    row.shape.len() > 1 && !matches!(row.role, Router | Precise | ExpertTable { .. } | Norm | Bias | Decay | Constant)
+    row.shape.len() > 1
+        && !matches!(row.role, Router | Precise | ExpertTable { .. } | Norm | Bias | Decay | Constant)
 }
 
 /// The other types need a scale for the whole tensor, and come only from sources that hold them.
@@ -158,7 +159,10 @@ impl Recipe<'_> {
             let goes_by_layer = facts.experts > 1 && !standard::is_under_three_bits(self.preset);
             let place = match kind {
                 Kind::Value => Place { index: counted, count: values },
-                _ => Place { index: row.layer.filter(|_| goes_by_layer).unwrap_or(counted), count: facts.blocks },
+                _ => Place {
+                    index: row.layer.filter(|_| goes_by_layer).unwrap_or(counted),
+                    count: facts.blocks,
+                },
             };
             match &tier {
                 Some(tier) => tier.wanted(row, facts.blocks),
@@ -184,13 +188,19 @@ impl Recipe<'_> {
     /// Warns of each override that changes nothing, since that is seldom what was meant.
     pub fn warn_of_idle_overrides(&self, model: &Description) {
         if !self.quantizes() && !self.overrides.is_empty() {
-            return tracing::warn!("as in llama-quantize, `--tensor-type` has no effect under {}", self.preset);
+            return tracing::warn!(
+                "as in llama-quantize, `--tensor-type` has no effect under {}",
+                self.preset
+            );
         }
         let facts = Facts::of(model, self.has_imatrix);
         let matrices = model.rows.iter().filter(|row| facts.kind_of(row).is_some());
-        let used: Vec<_> = matrices.filter_map(|row| self.overrides.iter().position(|o| o.matches(&row.name))).collect();
+        let used: Vec<_> =
+            matrices.filter_map(|row| self.overrides.iter().position(|o| o.matches(&row.name))).collect();
         for (_, idle) in self.overrides.iter().enumerate().filter(|(index, _)| !used.contains(index)) {
-            tracing::warn!("`--tensor-type {idle}` matches no matrix that is left to quantize. `--dry-run` lists the names");
+            tracing::warn!(
+                "`--tensor-type {idle}` matches no matrix that is left to quantize. `--dry-run` lists the names"
+            );
         }
     }
 

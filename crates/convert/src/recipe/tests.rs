@@ -27,7 +27,11 @@ fn check(model: &Description, cases: &[(&str, &str, &str, BlockType)]) {
         let preset = words.next().unwrap();
         let overrides: Vec<Override> = words.map(|word| word.parse().unwrap()).collect();
         let has_imatrix = preset.ends_with('+');
-        let recipe = Recipe { preset: preset.trim_end_matches('+').parse().unwrap(), overrides: &overrides, has_imatrix };
+        let recipe = Recipe {
+            preset: preset.trim_end_matches('+').parse().unwrap(),
+            overrides: &overrides,
+            has_imatrix,
+        };
         assert_eq!(type_of(model, recipe, name), Some(*expected), "{why}");
     }
 }
@@ -66,7 +70,10 @@ fn dense_models_get_llama_quantizes_types() {
 #[test]
 fn the_models_shape_changes_the_types() {
     let seventy = |key_heads| described(json!({ "num_hidden_layers": 80, "num_key_value_heads": key_heads }));
-    check(&seventy(2), &[("70B", "q4_k_m", "blk.10.attn_v", Q5K), ("not q4_0", "q4_0", "blk.10.attn_v", Q4_0)]);
+    check(
+        &seventy(2),
+        &[("70B", "q4_k_m", "blk.10.attn_v", Q5K), ("not q4_0", "q4_0", "blk.10.attn_v", Q4_0)],
+    );
     check(&seventy(4), &[("65B has no shared heads", "q4_k_m", "blk.10.attn_v", Q4K)]);
     check(&described(json!({ "num_key_value_heads": 1 })), &[("four to one", "q2_k", "blk.9.attn_v", Q4K)]);
     check(&described(json!({ "num_key_value_heads": 2 })), &[("two to one", "q2_k", "blk.9.attn_v", Q3K)]);
@@ -79,8 +86,14 @@ fn types_fall_back_where_their_blocks_do_not_divide_a_row() {
     let narrow = described(json!({ "hidden_size": 576 }));
     let fallbacks = [("q6_k", Q8_0), ("q5_k_m", Q5_1), ("q4_k_m", Q5_0), ("q2_k", Q4_0), ("iq2_xs+", IQ4NL)];
     check(&narrow, &fallbacks.map(|(preset, ty)| (preset, preset, "blk.0.attn_q", ty)));
-    check(&narrow, &[("a narrow head", "iq2_xs+", "output", Q8_0), ("it fits", "q2_0", "blk.0.attn_q", Q2_0)]);
-    assert!(matches!(Recipe::plain(Preset::Q1_0).types(&narrow), Err(Error::NoFallback { columns: 576, .. })));
+    check(
+        &narrow,
+        &[("a narrow head", "iq2_xs+", "output", Q8_0), ("it fits", "q2_0", "blk.0.attn_q", Q2_0)],
+    );
+    assert!(matches!(
+        Recipe::plain(Preset::Q1_0).types(&narrow),
+        Err(Error::NoFallback { columns: 576, .. })
+    ));
 }
 
 #[test]
@@ -88,14 +101,23 @@ fn vectors_are_never_quantized_and_apex_needs_experts() {
     let dense = described(json!({}));
     let overrides = ["norm=q8_0".parse().unwrap()];
     for preset in [Preset::BF16, Preset::Q4KM, Preset::Copy] {
-        assert_eq!(type_of(&dense, Recipe { overrides: &overrides, ..Recipe::plain(preset) }, "output_norm"), None);
+        assert_eq!(
+            type_of(&dense, Recipe { overrides: &overrides, ..Recipe::plain(preset) }, "output_norm"),
+            None
+        );
     }
     assert!(matches!(Recipe::plain(Preset::ApexQuality).types(&dense), Err(Error::NotAMixture { .. })));
 }
 
 #[test]
 fn a_bad_override_is_explained() {
-    let cases = [("ffn", "needs a pattern"), ("=q8_0", "needs a pattern"), ("a=q4_k_m", "q4_k"), ("(=f16", "regular"), ("a=nvfp4", "none of")];
+    let cases = [
+        ("ffn", "needs a pattern"),
+        ("=q8_0", "needs a pattern"),
+        ("a=q4_k_m", "q4_k"),
+        ("(=f16", "regular"),
+        ("a=nvfp4", "none of"),
+    ];
     for (text, words) in cases {
         let message = text.parse::<Override>().unwrap_err().to_string();
         assert!(message.contains(words), "{text}: {message}");

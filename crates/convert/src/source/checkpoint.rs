@@ -28,7 +28,11 @@ impl<'a> Weights<'a> {
 }
 
 /// One factor for each expert, or `None` if the parts of one expert disagree. An absent factor is 1.
-fn factors(row: &Row, stored: &[&Tensor], of: fn(&Tensor) -> Result<Option<f32>, FileError>) -> Result<Option<Vec<f32>>> {
+fn factors(
+    row: &Row,
+    stored: &[&Tensor],
+    of: fn(&Tensor) -> Result<Option<f32>, FileError>,
+) -> Result<Option<Vec<f32>>> {
     let each = stored.iter().map(|tensor| Ok(of(tensor)?.unwrap_or(1.0))).collect::<Result<Vec<_>>>()?;
     let experts = experts_in(row);
     let of_expert = |expert: usize| {
@@ -60,7 +64,9 @@ impl Source for Weights<'_> {
         });
         let published = match scheme {
             _ if !self.keeps_stored_types || row.shape.len() < 2 => None,
-            Some(Scheme::Fp8) if row.width().is_multiple_of(BlockType::Q8_0.block_len()) => Some(BlockType::Q8_0),
+            Some(Scheme::Fp8) if row.width().is_multiple_of(BlockType::Q8_0.block_len()) => {
+                Some(BlockType::Q8_0)
+            }
             _ => exact.filter(|ty| *ty != BlockType::F16),
         };
         let converted = match (row.role, published, exact) {
@@ -94,7 +100,8 @@ impl Source for Weights<'_> {
 
     fn positions(&self, row: &Row, experts: usize) -> Vec<(usize, u64)> {
         let stored = row.stored(self.checkpoint);
-        let position = |expert| stored.get(expert * stored.len() / experts).map(|tensor| tensor.position());
+        let position =
+            |expert: usize| stored.get(expert * stored.len() / experts).map(|tensor| tensor.position());
         (0..experts).map(|expert| position(expert).unwrap_or_default()).collect()
     }
 

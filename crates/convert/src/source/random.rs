@@ -94,7 +94,8 @@ impl Source for RandomWeights {
             _ if takes_float_type(row) => BlockType::BF16,
             _ => BlockType::F32,
         };
-        let is_pooled = matches!((&row.origin, row.typical()), (Origin::Checkpoint { .. }, Typical::Bell { .. }));
+        let is_pooled =
+            matches!((&row.origin, row.typical()), (Origin::Checkpoint { .. }, Typical::Bell { .. }));
         Ok(Held::plain(wanted.unwrap_or(unchanged), is_pooled))
     }
 
@@ -110,7 +111,9 @@ impl Source for RandomWeights {
     }
 
     fn read_blocks(&self, row: &Row, rows: Range<usize>, ty: BlockType, out: &mut [u8]) -> Result<()> {
-        let bell @ Typical::Bell { mean, deviation } = typical(row) else { unreachable!("only bells are pooled") };
+        let bell @ Typical::Bell { mean, deviation } = typical(row) else {
+            unreachable!("only bells are pooled")
+        };
         let kind = (mean.to_bits(), deviation.to_bits(), ty);
         let pool = Arc::clone(self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(kind).or_default());
         let pool = pool.get_or_init(|| {
