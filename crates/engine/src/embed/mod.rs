@@ -1,0 +1,187 @@
+//! Embeddings and reranking: the handle through which any number of threads use one encoder.
+//! Invariant: an input is never cut into steps, since each of its rows sees all the others.
+
+mod intake;
+mod pass;
+mod pool;
+mod queue;
+mod request;
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, TryRecvError};
+use std::thread::{self, JoinHandle};
+
+use hf2q_graph::{Key, Op};
+use hf2q_models::Pooling;
+
+use self::intake::Intake;
+pub(crate) use self::pass::Pass;
+use self::queue::{Job, Placed, Queue};
+pub use self::request::{Answer, Fault, MAX_INPUTS, Passage, Request, Task};
+use crate::{Compute, Error, Model, Size};
+
+/// The most requests that may be in progress.
+const QUEUE: usize = 256;
+
+/// The tokens of one input. In a pair, the second text starts at `second`.
+pub(crate) struct Input {
+    pub tokens: Vec<u32>,
+    pub second: Option<usize>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    Engine(#[from] Error),
+    #[error(
+        "this model generates text, and makes no embeddings: use one such as sentence-transformers/all-MiniLM-L6-v2"
+    )]
+    Generates,
+    #[error("this model is a classifier of {0} labels, but reranking needs a cross-encoder with one")]
+    Labels(usize),
+}
+
+/// Dropping it stops the worker after its step. Requests that were not done get no answer.
+pub struct Embedder {
+    intake: Intake,
+    pooling: Pooling,
+    width: usize,
+    bytes: u64,
+    /// Each request in progress holds a clone.
+    places: Arc<()>,
+    jobs: Option<mpsc::Sender<Job>>,
+    worker: Option<JoinHandle<()>>,
+}
+
+/// A request in progress. Dropping it cancels the request before the next step.
+pub struct Ticket {
+    _caller: Arc<()>,
+}
+
+impl Embedder {
+    /// Plans the model on the device, and starts the worker.
+    pub fn start(model: &Model, compute: &Compute) -> Result<Self, StartError> {
+        let (graph, pooling) = (model.graph(), model.pooling().ok_or(StartError::Generates)?);
+        let width = graph.node(graph.output()).width;
+        if pooling == Pooling::Rank && width != 1 {
+            return Err(StartError::Labels(width));
+        }
+        let (tokenizer, pass) = (model.tokenizer()?, Pass::new(model, compute, &[])?);
+        tracing::info!("{pass}");
+        let marks_second = (graph.nodes().iter())
+            .any(|node| matches!(&node.op, Op::Lookup { table, key: Key::TokenType } if table.rows() > 1));
+        let (intake, bytes) = (Intake { tokenizer, context: pass.context, marks_second }, pass.bytes);
+        let (jobs, arrivals) = mpsc::channel();
+        let worker = thread::spawn(move || work(pass, pooling, width, &arrivals));
+        Ok(Self {
+            intake,
+            pooling,
+            width,
+            bytes,
+            places: Arc::default(),
+            jobs: Some(jobs),
+            worker: Some(worker),
+        })
+    }
+
+    /// Checks and tokenizes a request on this thread, and queues it. The worker calls `reply`.
+    pub fn submit(
+        &self,
+        Request { task, truncate }: Request,
+        reply: impl FnOnce(Result<Answer, Fault>) + Send + 'static,
+    ) -> Result<Ticket, Fault> {
+        let place = self.places.clone();
+        if Arc::strong_count(&place) > QUEUE + 1 {
+            return Err(Fault::QueueFull { waiting: QUEUE });
+        }
+        let (inputs, dimensions) = match task {
+            Task::Embed { .. } if self.reranks() => return Err(Fault::Reranks),
+            Task::Embed { inputs, dimensions } => match dimensions.map_or(self.width, usize::from) {
+                asked if asked > self.width => return Err(Fault::Dimensions { asked, width: self.width }),
+                asked => (self.intake.passages(inputs, truncate)?, asked),
+            },
+            Task::Rerank { .. } if !self.reranks() => return Err(Fault::Embeds),
+            Task::Rerank { query, documents } => (self.intake.pairs(&query, documents, truncate)?, 1),
+        };
+        let caller = Arc::new(());
+        let reply = move |answer| {
+            drop(place);
+            reply(answer);
+        };
+        let job = Job::new(inputs, dimensions, Arc::downgrade(&caller), Box::new(reply));
+        self.jobs.as_ref().and_then(|jobs| jobs.send(job).ok()).ok_or(Fault::Stopped)?;
+        Ok(Ticket { _caller: caller })
+    }
+
+    /// Submits a request, and waits for its answer.
+    pub fn run(&self, request: Request) -> Result<Answer, Fault> {
+        let (sender, answers) = mpsc::channel();
+        let _ticket = self.submit(request, move |answer| drop(sender.send(answer)))?;
+        answers.recv().unwrap_or(Err(Fault::Stopped))
+    }
+
+    /// Whether this is a cross-encoder.
+    pub fn reranks(&self) -> bool {
+        self.pooling == Pooling::Rank
+    }
+
+    /// The length of a whole embedding.
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    /// The most tokens in an input.
+    pub fn context(&self) -> usize {
+        self.intake.context
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.worker.as_ref().is_some_and(|worker| !worker.is_finished())
+    }
+
+    /// Takes what this model uses out of the memory that the settings allow, for the models after it.
+    pub fn claim_memory(&self, compute: &mut Compute) {
+        let limit = &mut compute.settings.memory;
+        *limit = limit.map(|Size(limit)| Size(limit.saturating_sub(self.bytes)));
+    }
+}
+
+impl Drop for Embedder {
+    fn drop(&mut self) {
+        // The closed channel is what tells the worker to stop. A panic there was already printed.
+        self.jobs = None;
+        drop(self.worker.take().map(JoinHandle::join));
+    }
+}
+
+fn work(mut pass: Pass, pooling: Pooling, width: usize, arrivals: &Receiver<Job>) {
+    let mut queue = Queue::default();
+    loop {
+        let arrival =
+            if queue.is_empty() { arrivals.recv().map_err(TryRecvError::from) } else { arrivals.try_recv() };
+        match arrival {
+            Ok(job) => queue.add(job),
+            Err(TryRecvError::Empty) => {
+                queue.step(pass.rows, |placed| vectors(&mut pass, pooling, width, placed))
+            }
+            Err(TryRecvError::Disconnected) => return,
+        }
+    }
+}
+
+fn vectors(
+    pass: &mut Pass,
+    pooling: Pooling,
+    width: usize,
+    placed: &[Placed],
+) -> Result<Vec<Vec<f32>>, Fault> {
+    let wanted = |length| pool::wanted(pooling, length);
+    let rows = pass.run(placed.iter().map(|placed| &placed.input), wanted);
+    let mut rows = rows.map_err(|error| Fault::Step(error.to_string()))?;
+    let vector = |Placed { input, dimensions, .. }: &Placed| {
+        let own;
+        (own, rows) = rows.split_at(wanted(input.tokens.len()).len() * width);
+        pool::pool(pooling, own, width, *dimensions)
+    };
+    Ok(placed.iter().map(vector).collect())
+}

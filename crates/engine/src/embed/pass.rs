@@ -1,0 +1,95 @@
+//! An encoder planned on a device: whole inputs in, their rows out.
+//! Invariant: nothing outlives a step, so every step takes its pages from the first on.
+
+use std::fmt;
+use std::ops::Range;
+
+use hf2q_graph::{Batch, Buffers, Device, KvType, PAGE_ROWS, Plan, PlanLimits, StateLayout, Tap};
+
+use super::Input;
+use crate::{Compute, Error, Model, STEP_ROWS, Size};
+
+/// The most inputs in a step. Each takes at least a page.
+pub(super) const STEP_INPUTS: usize = 32;
+/// A step holds a whole input, so its buffers grow with the context. `--ctx` may ask for more.
+const USUAL_CONTEXT: usize = 8192;
+
+/// Displays as a line on where the model runs.
+pub(crate) struct Pass {
+    plan: Box<dyn Plan>,
+    batch: Batch,
+    pages: Vec<u32>,
+    device: String,
+    /// The most tokens in one input, and in one step.
+    pub context: usize,
+    pub rows: usize,
+    /// What weights, state and buffers take.
+    pub bytes: u64,
+}
+
+impl Pass {
+    pub fn new(model: &Model, compute: &Compute, taps: &[Tap]) -> Result<Self, Error> {
+        match (Self::on(compute.device.as_ref(), model, compute, taps), &compute.fallback) {
+            (Err(error), Some(cpu)) => {
+                tracing::warn!("embedding on the CPU, since {error}");
+                Self::on(cpu, model, compute, taps)
+            }
+            (planned, _) => planned,
+        }
+    }
+
+    fn on(device: &dyn Device, model: &Model, compute: &Compute, taps: &[Tap]) -> Result<Self, Error> {
+        let graph = model.graph().with_taps(taps);
+        let context = compute.settings.context.unwrap_or(USUAL_CONTEXT).min(model.trained_context());
+        let rows = context.max(STEP_ROWS);
+        let limits = PlanLimits { rows, outputs: rows, sequences: STEP_INPUTS };
+        let kv_type =
+            compute.settings.kv_type.unwrap_or(if graph.is_f32() { KvType::F32 } else { KvType::F16 });
+        let layout = StateLayout {
+            pages: rows.div_ceil(PAGE_ROWS) + STEP_INPUTS,
+            ..StateLayout::empty(&graph, kv_type)
+        };
+        let bytes = graph.weight_bytes() + Buffers::unfused_bytes(&graph, limits) + layout.bytes();
+        let available = compute.memory_of(device);
+        if bytes > available {
+            let (needed, available) = (Size(bytes), Size(available));
+            return Err(Error::DoesNotFit { device: device.to_string(), context, needed, available });
+        }
+        let plan = device.plan(&graph, &device.state(&layout)?, limits)?;
+        let pages = (0..layout.pages as u32).collect();
+        Ok(Self { plan, batch: Batch::default(), pages, device: device.to_string(), context, rows, bytes })
+    }
+
+    /// Returns the rows that are `wanted` of an input of each length, one input after another.
+    pub fn run<'i>(
+        &mut self,
+        inputs: impl IntoIterator<Item = &'i Input>,
+        wanted: impl Fn(usize) -> Range<usize>,
+    ) -> Result<&[f32], Error> {
+        self.batch.clear();
+        let mut free = &self.pages[..];
+        for Input { tokens, second } in inputs {
+            let too_long = || Error::ContextFull { tokens: tokens.len(), context: self.context };
+            let pages =
+                free.split_off(..tokens.len().div_ceil(PAGE_ROWS)).filter(|_| tokens.len() <= self.context);
+            self.batch.begin_sequence(0, pages.ok_or_else(too_long)?);
+            let wanted = wanted(tokens.len());
+            for (index, &token) in tokens.iter().enumerate() {
+                self.batch.push_token(token, index as u32, wanted.contains(&index));
+                self.batch.set_token_type(u32::from(second.is_some_and(|second| index >= second)));
+            }
+        }
+        Ok(self.plan.run(&self.batch)?)
+    }
+
+    /// The value of one of the taps in the last step.
+    pub fn tap(&mut self, tap: Tap) -> Result<&[f32], Error> {
+        Ok(self.plan.tap(tap)?)
+    }
+}
+
+impl fmt::Display for Pass {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}, inputs of up to {} tokens", self.device, self.context)
+    }
+}

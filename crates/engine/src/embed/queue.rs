@@ -1,0 +1,169 @@
+//! Packs the inputs of all waiting requests into steps.
+//! Invariant: requests take turns, and a request whose turn opens a step always gets an input in.
+
+use std::collections::VecDeque;
+use std::sync::Weak;
+
+use super::pass::STEP_INPUTS;
+use super::{Answer, Fault, Input};
+
+pub(super) type Reply = Box<dyn FnOnce(Result<Answer, Fault>) + Send>;
+
+pub(super) struct Job {
+    /// With their indices, shortest first.
+    waiting: Vec<(usize, Input)>,
+    dimensions: usize,
+    answer: Answer,
+    fault: Option<Fault>,
+    /// Gone when the caller has left.
+    caller: Weak<()>,
+    reply: Reply,
+}
+
+impl Job {
+    pub fn new(inputs: Vec<Input>, dimensions: usize, caller: Weak<()>, reply: Reply) -> Self {
+        let tokens = inputs.iter().map(|input| input.tokens.len()).sum();
+        let answer = Answer { vectors: vec![Vec::new(); inputs.len()], tokens };
+        let mut waiting: Vec<_> = inputs.into_iter().enumerate().collect();
+        waiting.sort_by_key(|(_, input)| input.tokens.len());
+        Self { waiting, dimensions, answer, fault: None, caller, reply }
+    }
+
+    /// The longest input that fits.
+    fn take(&mut self, room: usize) -> Option<(usize, Input)> {
+        let fitting = self.waiting.partition_point(|(_, input)| input.tokens.len() <= room);
+        Some(self.waiting.remove(fitting.checked_sub(1)?))
+    }
+}
+
+/// An input in a step, and the width that its vector is to have.
+pub(super) struct Placed {
+    pub input: Input,
+    pub dimensions: usize,
+    job: usize,
+    index: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Queue(VecDeque<Job>);
+
+impl Queue {
+    pub fn add(&mut self, job: Job) {
+        self.0.push_back(job);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Fills a step of `rows`, which no input exceeds, has `run` make its vectors, and answers who is done.
+    pub fn step(&mut self, rows: usize, run: impl FnOnce(&[Placed]) -> Result<Vec<Vec<f32>>, Fault>) {
+        self.0.retain(|job| job.caller.strong_count() > 0);
+        let placed = self.pack(rows);
+        if placed.is_empty() {
+            return;
+        }
+        match run(&placed) {
+            Ok(vectors) => {
+                for (placed, vector) in placed.iter().zip(vectors) {
+                    let job = &mut self.0[placed.job];
+                    if !vector.iter().all(|x| x.is_finite()) {
+                        job.fault = Some(Fault::NotFinite);
+                    }
+                    job.answer.vectors[placed.index] = vector;
+                }
+            }
+            Err(fault) => placed.iter().for_each(|placed| self.0[placed.job].fault = Some(fault.clone())),
+        }
+        self.0.rotate_left(1);
+        for job in std::mem::take(&mut self.0) {
+            match job.fault {
+                Some(fault) => (job.reply)(Err(fault)),
+                None if job.waiting.is_empty() => (job.reply)(Ok(job.answer)),
+                None => self.0.push_back(job),
+            }
+        }
+    }
+
+    fn pack(&mut self, mut room: usize) -> Vec<Placed> {
+        let mut placed = Vec::new();
+        loop {
+            let before = placed.len();
+            for (number, job) in self.0.iter_mut().enumerate() {
+                if placed.len() < STEP_INPUTS
+                    && let Some((index, input)) = job.take(room)
+                {
+                    room -= input.tokens.len();
+                    placed.push(Placed { input, dimensions: job.dimensions, job: number, index });
+                }
+            }
+            if placed.len() == before {
+                return placed;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, mpsc};
+
+    use super::*;
+
+    /// Adds a request whose inputs have these lengths.
+    fn ask(queue: &mut Queue, lengths: &[usize]) -> (Arc<()>, mpsc::Receiver<Result<Answer, Fault>>) {
+        let (caller, (sender, answers)) = (Arc::new(()), mpsc::channel());
+        let inputs = lengths.iter().map(|&length| Input { tokens: vec![0; length], second: None }).collect();
+        queue.add(Job::new(
+            inputs,
+            1,
+            Arc::downgrade(&caller),
+            Box::new(move |answer| drop(sender.send(answer))),
+        ));
+        (caller, answers)
+    }
+
+    /// Runs a step in which an input's vector is its length, and returns those lengths.
+    fn step(queue: &mut Queue) -> Vec<usize> {
+        let mut lengths = Vec::new();
+        queue.step(100, |placed| {
+            lengths.extend(placed.iter().map(|placed| placed.input.tokens.len()));
+            Ok(lengths.iter().map(|&length| vec![length as f32]).collect())
+        });
+        lengths
+    }
+
+    #[test]
+    fn steps_are_filled_and_answers_keep_their_order() {
+        let mut queue = Queue::default();
+        let (_caller, answers) = ask(&mut queue, &[30, 60, 70, 40]);
+        assert_eq!([step(&mut queue), step(&mut queue)], [[70, 30], [60, 40]]);
+        let vectors = vec![vec![30.0], vec![60.0], vec![70.0], vec![40.0]];
+        assert_eq!(answers.try_recv(), Ok(Ok(Answer { vectors, tokens: 200 })));
+
+        let _many = ask(&mut queue, &[1; 40]);
+        assert_eq!(step(&mut queue).len(), STEP_INPUTS);
+    }
+
+    #[test]
+    fn a_large_request_holds_up_no_other_and_stops_when_its_caller_leaves() {
+        let mut queue = Queue::default();
+        let (bulk, _) = ask(&mut queue, &[100; 50]);
+        let (_caller, answers) = ask(&mut queue, &[5]);
+        assert_eq!([step(&mut queue), step(&mut queue)], [[100], [5]]);
+        assert!(answers.try_recv().is_ok());
+        drop(bulk);
+        assert!(step(&mut queue).is_empty() && queue.is_empty());
+    }
+
+    #[test]
+    fn a_failure_reaches_only_the_requests_that_it_touched() {
+        let mut queue = Queue::default();
+        let asked = [100, 100, 100].map(|length| ask(&mut queue, &[length]));
+        queue.step(100, |_| Err(Fault::Step("lost".into())));
+        queue.step(100, |_| Ok(vec![vec![f32::NAN]]));
+        step(&mut queue);
+        let faults = asked.map(|(_, answers)| answers.try_recv().unwrap().err());
+        assert_eq!(faults, [Some(Fault::Step("lost".into())), Some(Fault::NotFinite), None]);
+    }
+}
