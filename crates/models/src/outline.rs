@@ -4,6 +4,8 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pooling {
     Mean,
+    /// A mean that is centred on 0 before it is cut to fewer dimensions, as in Matryoshka training.
+    NestedMean,
     First,
     Last,
     /// The first row holds a cross-encoder's scores.
