@@ -3,58 +3,109 @@
 
 use std::ops::Range;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-use crate::simd::{LANES, Simd};
+use crate::simd::{Kernel, LANES, Simd};
 
 /// A type that is stored, and widened to f32 when it is read.
 pub trait Element: Pod + Send + Sync {
     fn load<S: Simd>(s: S, lanes: &[Self; LANES]) -> S::F32;
 }
 
-impl Element for f32 {
-    #[inline(always)]
-    fn load<S: Simd>(s: S, lanes: &[Self; LANES]) -> S::F32 {
-        s.load(lanes)
-    }
+/// E4M3.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct F8(u8);
+
+macro_rules! elements {
+    ($($ty:ty: $load:ident),+) => {$(
+        impl Element for $ty {
+            #[inline(always)]
+            fn load<S: Simd>(s: S, lanes: &[Self; LANES]) -> S::F32 {
+                s.$load(bytemuck::cast_ref(lanes))
+            }
+        }
+    )+};
 }
 
-impl Element for f16 {
-    #[inline(always)]
-    fn load<S: Simd>(s: S, lanes: &[Self; LANES]) -> S::F32 {
-        s.load_f16(bytemuck::cast_ref(lanes))
-    }
-}
+elements!(f32: load, f16: load_f16, bf16: load_bf16, F8: load_f8);
 
-impl Element for bf16 {
-    #[inline(always)]
-    fn load<S: Simd>(s: S, lanes: &[Self; LANES]) -> S::F32 {
-        s.load_bf16(bytemuck::cast_ref(lanes))
+/// Rows that follow each other, for [`FloatProduct::rows`].
+pub static IN_TURN: [u32; 64] = {
+    let mut rows = [0; 64];
+    let mut row = 0;
+    while row < rows.len() {
+        rows[row] = row as u32;
+        row += 1;
     }
-}
+    rows
+};
 
-/// The operands of `result[row][column] = Σ scalars[row][term] · vectors[column][term]`.
-pub struct Operands<'a, E> {
+/// `result[nth][column] = Σ scalars[rows[nth]][term] · vectors[column][term]`.
+pub struct FloatProduct<'a, E> {
     pub scalars: &'a [f32],
+    pub rows: &'a [u32],
     pub row_stride: usize,
     pub vectors: &'a [[E; LANES]],
+    pub columns: Range<usize>,
     pub column_stride: usize,
     pub terms: Range<usize>,
+    pub results: Results<'a>,
 }
 
-impl<E: Element> Operands<'_, E> {
+pub struct Results<'a> {
+    pub vectors: &'a mut [[f32; LANES]],
+    /// Of a row and of a column.
+    pub strides: [usize; 2],
+    /// For each row, the weights of what is there and of the result. Without them the result replaces it.
+    pub merge: Option<&'a [[f32; 2]]>,
+}
+
+impl<E: Element> Kernel for FloatProduct<'_, E> {
+    /// Takes the largest tiles that fit the registers.
+    #[inline(always)]
+    fn run<S: Simd>(mut self, s: S) {
+        let mut row = 0;
+        while row < self.rows.len() {
+            row += match self.rows.len() - row {
+                1 => self.strip::<S, 1, 4>(s, row),
+                2 => self.strip::<S, 2, 2>(s, row),
+                3 => self.strip::<S, 3, 2>(s, row),
+                _ if const { S::ACCUMULATORS >= 16 } => self.strip::<S, 4, 4>(s, row),
+                4 | 5 | 8 => self.strip::<S, 4, 1>(s, row),
+                _ => self.strip::<S, 6, 1>(s, row),
+            };
+        }
+    }
+}
+
+impl<E: Element> FloatProduct<'_, E> {
+    /// Returns `ROWS`.
+    #[inline(always)]
+    fn strip<S: Simd, const ROWS: usize, const COLUMNS: usize>(&mut self, s: S, row: usize) -> usize {
+        let mut columns = self.columns.clone();
+        while const { COLUMNS > 1 } && columns.len() >= COLUMNS {
+            self.tile::<S, ROWS, COLUMNS>(s, row, columns.start);
+            columns.start += COLUMNS;
+        }
+        for column in columns {
+            self.tile::<S, ROWS, 1>(s, row, column);
+        }
+        ROWS
+    }
+
     #[inline(always)]
     fn tile<S: Simd, const ROWS: usize, const COLUMNS: usize>(
-        &self,
+        &mut self,
         s: S,
         first_row: usize,
         first_column: usize,
-    ) -> [[S::F32; COLUMNS]; ROWS] {
+    ) {
         let count = self.terms.len();
         let mut scalars = [&[][..]; ROWS];
-        for (row, scalars) in scalars.iter_mut().enumerate() {
-            *scalars = &self.scalars[(first_row + row) * self.row_stride + self.terms.start..][..count];
+        for (scalars, &row) in scalars.iter_mut().zip(&self.rows[first_row..][..ROWS]) {
+            *scalars = &self.scalars[row as usize * self.row_stride + self.terms.start..][..count];
         }
         let mut vectors = [&[][..]; COLUMNS];
         for (column, vectors) in vectors.iter_mut().enumerate() {
@@ -74,63 +125,24 @@ impl<E: Element> Operands<'_, E> {
                 }
             }
         }
-        sums
-    }
-
-    /// Computes every result with the largest tiles that fit the registers, and hands each to `sink`.
-    #[inline(always)]
-    pub fn for_each<S: Simd>(&self, s: S, rows: usize, columns: Range<usize>, sink: &mut impl Sink) {
-        let is_roomy = S::ACCUMULATORS >= 16;
-        let mut row = 0;
-        while row < rows {
-            row += match rows - row {
-                1 => self.strip::<S, 1, 4>(s, row, columns.clone(), sink),
-                2 => self.strip::<S, 2, 2>(s, row, columns.clone(), sink),
-                3 => self.strip::<S, 3, 2>(s, row, columns.clone(), sink),
-                _ if is_roomy => self.strip::<S, 4, 4>(s, row, columns.clone(), sink),
-                4 | 5 => self.strip::<S, 4, 1>(s, row, columns.clone(), sink),
-                _ => self.strip::<S, 6, 1>(s, row, columns.clone(), sink),
-            };
+        for (row, sums) in sums.into_iter().enumerate() {
+            for (column, sum) in sums.into_iter().enumerate() {
+                self.results.take(s, first_row + row, first_column + column, sum);
+            }
         }
-    }
-
-    /// Returns `ROWS`.
-    #[inline(always)]
-    fn strip<S: Simd, const ROWS: usize, const COLUMNS: usize>(
-        &self,
-        s: S,
-        row: usize,
-        mut columns: Range<usize>,
-        sink: &mut impl Sink,
-    ) -> usize {
-        while COLUMNS > 1 && columns.len() >= COLUMNS {
-            drain(s, self.tile::<S, ROWS, COLUMNS>(s, row, columns.start), row, columns.start, sink);
-            columns.start += COLUMNS;
-        }
-        for column in columns {
-            drain(s, self.tile::<S, ROWS, 1>(s, row, column), row, column, sink);
-        }
-        ROWS
     }
 }
 
-/// Takes results. It is not a closure, which would be compiled without the target features.
-pub trait Sink {
-    /// Must be `#[inline(always)]`.
-    fn take<S: Simd>(&mut self, s: S, row: usize, column: usize, result: S::F32);
-}
-
-#[inline(always)]
-fn drain<S: Simd, const ROWS: usize, const COLUMNS: usize>(
-    s: S,
-    tile: [[S::F32; COLUMNS]; ROWS],
-    first_row: usize,
-    first_column: usize,
-    sink: &mut impl Sink,
-) {
-    for (row, results) in tile.iter().enumerate() {
-        for (column, result) in results.iter().enumerate() {
-            sink.take(s, first_row + row, first_column + column, *result);
-        }
+impl Results<'_> {
+    #[inline(always)]
+    fn take<S: Simd>(&mut self, s: S, row: usize, column: usize, result: S::F32) {
+        let target = &mut self.vectors[row * self.strides[0] + column * self.strides[1]];
+        *target = s.store(match self.merge {
+            Some(weights) => {
+                let [earlier, own] = weights[row];
+                s.mul_add(result, s.splat(own), s.mul(s.load(target), s.splat(earlier)))
+            }
+            None => result,
+        });
     }
 }

@@ -4,7 +4,6 @@
 //! steps, or on the number of threads. Every float sum has a fixed order.
 
 #![expect(unsafe_code, reason = "intrinsics, and threads that write parts of one buffer")]
-#![allow(unreachable_patterns, clippy::rest_pat_in_fully_bound_structs)]
 
 mod attention;
 mod bandwidth;
@@ -14,8 +13,11 @@ mod memory;
 mod planner;
 mod pool;
 mod program;
-mod row_ops;
+mod recurrent;
+mod rows;
 mod simd;
+mod store;
+mod values;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -25,11 +27,11 @@ use hf2q_graph::{
 };
 pub use hf2q_quant::Isa;
 
-use crate::attention::Logs;
 use crate::matmul::Panels;
 use crate::pool::Pool;
 use crate::program::Program;
 use crate::simd::Dispatch;
+use crate::store::Store;
 
 const _: () = assert!(cfg!(target_endian = "little"), "panels are read as little-endian words");
 
@@ -87,7 +89,7 @@ impl Device for Cpu {
     }
 
     fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, Error> {
-        Ok(Arc::new(Logs::new(layout)?))
+        Ok(Arc::new(Store::new(layout)?))
     }
 
     fn plan(
@@ -97,8 +99,12 @@ impl Device for Cpu {
         limits: PlanLimits,
     ) -> Result<Box<dyn Plan>, Error> {
         let machine = self.machine();
-        let tasks = planner::plan(graph, |weight| {
-            self.panels.get_or_pack(weight, || Panels::pack(weight, &machine.pool))
+        let tasks = planner::plan(graph, |weight, matrices| {
+            let panels = self.panels.get_or_pack(weight, || Panels::pack(weight, matrices, &machine.pool))?;
+            match panels.matrices == matrices {
+                true => Ok(panels),
+                false => Err(Error::Unsupported(format!("{weight:?}, cut into experts in two ways"))),
+            }
         })?;
         Ok(Box::new(Program::new(machine.clone(), graph, tasks, own_state(state)?, limits)?))
     }

@@ -44,6 +44,12 @@ fn map(bytes: usize, what: &str) -> Result<MmapMut, Error> {
         .map_err(|_| Error::OutOfMemory { what: what.to_owned(), bytes: bytes as u64 })
 }
 
+/// Takes the first `len` values of a scratch buffer that the plan made large enough.
+#[inline(always)]
+pub fn carve<'a, T>(room: &mut &'a mut [T], len: usize) -> &'a mut [T] {
+    room.split_off_mut(..len).expect("the plan made room")
+}
+
 /// A slice that several threads write at once, each in parts of its own.
 pub struct Disjoint<'a, T> {
     start: *mut T,
@@ -52,11 +58,20 @@ pub struct Disjoint<'a, T> {
 }
 
 // SAFETY: it stands for a `&mut [T]`, and `part` makes its callers keep their parts apart.
-unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+unsafe impl<T: Send + Sync> Sync for Disjoint<'_, T> {}
 
 impl<'a, T> Disjoint<'a, T> {
     pub fn new(slice: &'a mut [T]) -> Self {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// While the result lives, no [`part`](Self::part) may overlap it.
+    #[inline(always)]
+    pub unsafe fn read(&self, start: usize, len: usize) -> &'a [T] {
+        assert!(start <= self.len && len <= self.len - start, "a part lies inside the slice");
+        // SAFETY: the range is inside the borrowed slice, and nothing writes it.
+        unsafe { std::slice::from_raw_parts(self.start.add(start), len) }
     }
 
     /// # Safety

@@ -3,60 +3,36 @@
 
 use std::sync::Arc;
 
-use hf2q_graph::{Access, Activation, Attention, Error, Graph, LogId, Op, Rope, ValueId, Weight};
+use hf2q_graph::{Access, Activation, Error, Graph, Op, Rope, ValueId, Weight};
 
-use crate::matmul::Panels;
-
-/// The most results of one matmul job.
-pub const MAX_PARTS: usize = 4;
+use crate::matmul::{MAX_PARTS, Panels};
 
 pub enum Task {
-    /// One row at a time.
-    Rows {
-        op: RowTask,
-        result: ValueId,
+    /// One node, as the graph has it.
+    Node {
+        id: ValueId,
+        prepared: Prepared,
     },
     Matmul {
-        x: ValueId,
+        input: MatmulInput,
         parts: Vec<PartTask>,
-    },
-    Append {
-        log: LogId,
-        keys: ValueId,
-        values: ValueId,
-    },
-    Attend {
-        q: ValueId,
-        log: LogId,
-        attention: Attention,
-        result: ValueId,
     },
 }
 
-pub enum RowTask {
-    Embed(Option<Weight>),
-    RmsNorm {
-        x: ValueId,
-        gain: Vec<f32>,
-        eps: f32,
-    },
-    Bias {
-        x: ValueId,
-        bias: Vec<f32>,
-    },
-    Gated {
-        gate: ValueId,
-        up: ValueId,
-        activation: Activation,
-    },
-    Add(ValueId, ValueId),
-    /// `rope` is an index into [`Tasks::ropes`].
-    Rope {
-        x: ValueId,
-        head_dim: usize,
-        rope: usize,
-    },
-    Gather(ValueId),
+/// What a node needs beside its inputs.
+#[derive(Default)]
+pub struct Prepared {
+    /// Its small weights in f32, in the order of its fields. A convolution's are transposed.
+    pub constants: Vec<Vec<f32>>,
+    /// An index into [`Tasks::ropes`].
+    pub rope: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct MatmulInput {
+    pub x: ValueId,
+    pub route: Option<ValueId>,
+    matrices: usize,
 }
 
 pub struct PartTask {
@@ -74,24 +50,41 @@ pub enum FinishTask {
 pub struct Tasks {
     pub tasks: Vec<Task>,
     pub accesses: Vec<Access>,
+    /// For each value, whether it is an `OutputRows` that nothing writes: its readers look through it.
+    pub is_view: Vec<bool>,
     /// Each distinct rope once, so that a step computes its turns once.
     pub ropes: Vec<Arc<Rope>>,
 }
 
-pub fn plan(graph: &Graph, pack: impl Fn(&Weight) -> Result<Arc<Panels>, Error>) -> Result<Tasks, Error> {
+/// `pack` is given a weight and the number of matrices in it.
+pub fn plan(
+    graph: &Graph,
+    pack: impl Fn(&Weight, usize) -> Result<Arc<Panels>, Error>,
+) -> Result<Tasks, Error> {
     let mut planner = Planner {
         graph,
         pack,
         read_counts: graph.read_counts(),
         is_planned: vec![false; graph.nodes().len()],
-        planned: Tasks { tasks: Vec::new(), accesses: Vec::new(), ropes: Vec::new() },
+        planned: Tasks { tasks: Vec::new(), accesses: Vec::new(), is_view: views(graph), ropes: Vec::new() },
     };
     for id in (0..graph.nodes().len()).map(ValueId) {
-        if !planner.is_planned[id.0] {
+        if !planner.is_planned[id.0] && !planner.planned.is_view[id.0] {
             planner.add(id)?;
         }
     }
     Ok(planner.planned)
+}
+
+/// Only row jobs can look through a view. A sum is not always one, since a product may take it over.
+fn views(graph: &Graph) -> Vec<bool> {
+    let mut is_view: Vec<bool> =
+        graph.nodes().iter().map(|node| matches!(node.op, Op::OutputRows { .. })).collect();
+    let whole_readers = graph.nodes().iter().filter(|node| {
+        matmul(&node.op).is_some() || matches!(node.op, Op::Add { .. } | Op::OutputRows { .. })
+    });
+    whole_readers.flat_map(|node| node.op.inputs()).chain(graph.kept()).for_each(|id| is_view[id.0] = false);
+    is_view
 }
 
 struct Planner<'a, Pack> {
@@ -102,34 +95,40 @@ struct Planner<'a, Pack> {
     planned: Tasks,
 }
 
-impl<'a, Pack: Fn(&Weight) -> Result<Arc<Panels>, Error>> Planner<'a, Pack> {
+impl<'a, Pack: Fn(&Weight, usize) -> Result<Arc<Panels>, Error>> Planner<'a, Pack> {
     fn add(&mut self, id: ValueId) -> Result<(), Error> {
-        let op = &self.graph.node(id).op;
-        let mut access = Access { reads: op.inputs(), writes: vec![id] };
-        let rows = |op| Task::Rows { op, result: id };
-        let task = match *op {
-            Op::Matmul { x, .. } => return self.add_matmuls(id, x),
-            Op::Log { append: None, .. } => return Ok(()),
-            Op::Log { log, append: Some((keys, values)), .. } => {
-                access.writes.clear();
-                Task::Append { log, keys, values }
+        let node = self.graph.node(id);
+        if let Some((input, _)) = matmul(&node.op) {
+            return self.add_matmuls(id, input);
+        }
+        let mut prepared = Prepared::default();
+        match &node.op {
+            Op::Embed { .. } | Op::Lookup { .. } => {}
+            Op::Rope { rope, .. } => prepared.rope = self.rope_index(rope),
+            Op::Conv { taps, .. } => {
+                let (values, count) = (taps.decode(), taps.columns());
+                prepared
+                    .constants
+                    .extend((0..count).map(|tap| values[tap..].iter().step_by(count).copied().collect()));
             }
-            Op::Attend { q, log, attention, .. } => {
-                Task::Attend { q, log: self.graph.log_of(log).0, attention, result: id }
+            Op::Route { logits, routing, .. } => {
+                let or_all = |weight: &Option<Weight>, value| {
+                    weight
+                        .as_ref()
+                        .map_or_else(|| vec![value; self.graph.node(*logits).width], Weight::decode)
+                };
+                prepared.constants = vec![or_all(&routing.bias, 0.0), or_all(&routing.expert_scales, 1.0)];
             }
-            Op::Embed { ref table, .. } => rows(RowTask::Embed(table.clone())),
-            Op::RmsNorm { x, ref gain, eps, .. } => rows(RowTask::RmsNorm { x, gain: gain.decode(), eps }),
-            Op::Bias { x, ref bias, .. } => rows(RowTask::Bias { x, bias: bias.decode() }),
-            Op::Gated { gate, up, activation, .. } => rows(RowTask::Gated { gate, up, activation }),
-            Op::Add { a, b, .. } => rows(RowTask::Add(a, b)),
-            Op::Rope { x, head_dim, ref rope, .. } => {
-                rows(RowTask::Rope { x, head_dim, rope: self.rope_index(rope) })
-            }
-            Op::OutputRows { x, .. } => rows(RowTask::Gather(x)),
-            _ => return Err(Error::Unsupported(format!("{op:?}"))),
+            op => prepared.constants.extend(op.weights().into_iter().map(Weight::decode)),
+        }
+        let writes = if matches!(node.op, Op::Log { .. }) { vec![] } else { vec![id] };
+        self.planned.tasks.push(Task::Node { id, prepared });
+        let behind = |id: ValueId| match self.planned.is_view[id.0] {
+            true => self.graph.node(id).op.inputs(),
+            false => vec![id],
         };
-        self.planned.tasks.push(task);
-        self.planned.accesses.push(access);
+        let reads = node.op.inputs().into_iter().flat_map(behind).collect();
+        self.planned.accesses.push(Access { reads, writes });
         Ok(())
     }
 
@@ -142,12 +141,12 @@ impl<'a, Pack: Fn(&Weight) -> Result<Arc<Panels>, Error>> Planner<'a, Pack> {
     }
 
     /// Plans the matmul `first`, together with later ones of the same input.
-    fn add_matmuls(&mut self, first: ValueId, x: ValueId) -> Result<(), Error> {
+    fn add_matmuls(&mut self, first: ValueId, input: MatmulInput) -> Result<(), Error> {
         let mut parts = Vec::new();
-        let mut access = Access { reads: vec![x], writes: Vec::new() };
+        let mut access = Access { reads: self.graph.node(first).op.inputs(), writes: Vec::new() };
         for id in (first.0..self.graph.nodes().len()).map(ValueId) {
-            let Some(weight) = self.unplanned_matmul(id, x) else { continue };
-            let part = self.part(id, weight, x, first)?;
+            let Some(weight) = self.unplanned_matmul(id, input) else { continue };
+            let part = self.part(id, weight, input, first)?;
             if let FinishTask::Add(residual) = part.finish {
                 access.reads.push(residual);
             }
@@ -159,24 +158,35 @@ impl<'a, Pack: Fn(&Weight) -> Result<Arc<Panels>, Error>> Planner<'a, Pack> {
                 break;
             }
         }
-        self.planned.tasks.push(Task::Matmul { x, parts });
+        self.planned.tasks.push(Task::Matmul { input, parts });
         self.planned.accesses.push(access);
         Ok(())
     }
 
-    fn part(&mut self, id: ValueId, weight: &Weight, x: ValueId, first: ValueId) -> Result<PartTask, Error> {
-        let part = |weight, finish, result| Ok(PartTask { weights: (self.pack)(weight)?, finish, result });
+    fn part(
+        &mut self,
+        id: ValueId,
+        weight: &Weight,
+        input: MatmulInput,
+        first: ValueId,
+    ) -> Result<PartTask, Error> {
+        let part = |weight, finish, result| {
+            Ok(PartTask { weights: (self.pack)(weight, input.matrices)?, finish, result })
+        };
         let Some(reader) = self.only_reader(id) else { return part(weight, FinishTask::Store, id) };
-        let fusable = |id: ValueId| self.unplanned_matmul(id, x).filter(|_| self.read_counts[id.0] == 1);
+        let fusable = |id: ValueId| self.unplanned_matmul(id, input).filter(|_| self.read_counts[id.0] == 1);
         match self.graph.node(reader).op {
             // The residual must exist before the job starts.
-            Op::Add { a, b, .. } if a.min(b) < first => part(weight, FinishTask::Add(a.min(b)), reader),
-            Op::Gated { gate, up, activation, .. } => {
+            Op::Add { a, b } if a.min(b) < first => part(weight, FinishTask::Add(a.min(b)), reader),
+            Op::Gated { gate, up, activation } => {
                 let Some((gate_weight, up_weight)) = fusable(gate).zip(fusable(up)) else {
                     return part(weight, FinishTask::Store, id);
                 };
-                let fused =
-                    part(gate_weight, FinishTask::Gate { up: (self.pack)(up_weight)?, activation }, reader);
+                let fused = part(
+                    gate_weight,
+                    FinishTask::Gate { up: (self.pack)(up_weight, input.matrices)?, activation },
+                    reader,
+                );
                 self.is_planned[gate.max(up).0] = true;
                 fused
             }
@@ -184,11 +194,9 @@ impl<'a, Pack: Fn(&Weight) -> Result<Arc<Panels>, Error>> Planner<'a, Pack> {
         }
     }
 
-    fn unplanned_matmul(&self, id: ValueId, input: ValueId) -> Option<&'a Weight> {
-        match &self.graph.node(id).op {
-            Op::Matmul { x, weight, .. } if *x == input && !self.is_planned[id.0] => Some(weight),
-            _ => None,
-        }
+    fn unplanned_matmul(&self, id: ValueId, input: MatmulInput) -> Option<&'a Weight> {
+        let (own_input, weight) = matmul(&self.graph.node(id).op)?;
+        (own_input == input && !self.is_planned[id.0]).then_some(weight)
     }
 
     fn only_reader(&self, id: ValueId) -> Option<ValueId> {
@@ -196,5 +204,15 @@ impl<'a, Pack: Fn(&Weight) -> Result<Arc<Panels>, Error>> Planner<'a, Pack> {
         later
             .find(|&reader| self.graph.node(reader).op.inputs().contains(&id))
             .filter(|_| self.read_counts[id.0] == 1)
+    }
+}
+
+fn matmul(op: &Op) -> Option<(MatmulInput, &Weight)> {
+    match *op {
+        Op::Matmul { x, ref weight } => Some((MatmulInput { x, route: None, matrices: 1 }, weight)),
+        Op::RoutedMatmul { x, route, ref weight, experts } => {
+            Some((MatmulInput { x, route: Some(route), matrices: experts }, weight))
+        }
+        _ => None,
     }
 }

@@ -59,7 +59,12 @@ impl Pool {
     }
 
     /// Calls `work` once for each of `0..items`, with the scratch of the thread that took the item.
-    pub fn for_each<T: Send>(&self, items: usize, scratch: &mut [T], work: impl Fn(&mut T, usize) + Sync) {
+    pub fn for_each<T: Send + Sync>(
+        &self,
+        items: usize,
+        scratch: &mut [T],
+        work: impl Fn(&mut T, usize) + Sync,
+    ) {
         if items <= 1 || self.workers.is_empty() {
             return (0..items).for_each(|item| work(&mut scratch[0], item));
         }
@@ -77,7 +82,7 @@ impl Pool {
     }
 
     /// Calls `work` for each run of `chunk` values, the last perhaps shorter, with its number.
-    pub fn for_each_chunk<T: Send>(
+    pub fn for_each_chunk<T: Send + Sync>(
         &self,
         values: &mut [T],
         chunk: usize,

@@ -4,39 +4,40 @@ use std::iter::zip;
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
-use hf2q_graph::{
-    Batch, BatchRules, Buffers, Error, Graph, Op, Plan, PlanLimits, Rope, Rows, State, Tap, ValueId,
-};
+use hf2q_graph::{Batch, BatchRules, Error, Graph, Op, Plan, PlanLimits, State, Tap, ValueId};
 
 use crate::Machine;
-use crate::attention::{self, Logs};
-use crate::matmul::{self, Finish, Part};
+use crate::attention::latent::{self, Latent};
+use crate::attention::paged;
+use crate::attention::select::{self, Ranks};
+use crate::matmul::{self, Finish, MAX_PARTS, Panels, Part, Route};
 use crate::memory::{Disjoint, Region};
-use crate::planner::{FinishTask, MAX_PARTS, PartTask, RowTask, Task, Tasks};
-use crate::row_ops::{Row, RowOp};
-
-/// A row job of fewer values than this is not worth sharing out.
-const ITEM_VALUES: usize = 1 << 14;
+use crate::planner::{FinishTask, MatmulInput, PartTask, Prepared, Task, Tasks};
+use crate::recurrent::delta::{self, Delta};
+use crate::recurrent::{compress, convolve};
+use crate::rows::{RowJob, Turns};
+use crate::simd::{LANES, Vector};
+use crate::store::Store;
+use crate::values::Values;
 
 pub struct Program {
     machine: Arc<Machine>,
-    logs: Arc<Logs>,
+    store: Arc<Store>,
     rules: BatchRules,
     tasks: Vec<Task>,
     values: Values,
-    /// Each rope, and the step's turns for each row.
-    turns: Vec<(Arc<Rope>, Vec<[f32; 2]>)>,
+    turns: Vec<Turns>,
     products: matmul::Workspace,
-    attention: attention::Workspace,
+    ranks: Ranks,
+    scratch: Vec<Region>,
 }
 
-struct Values {
-    graph: Graph,
-    homes: Buffers,
-    /// A buffer is taken out while a task writes it, so that no task can read it at the same time.
-    buffers: Vec<Option<Region>>,
-    all_rows: usize,
-    output_rows: usize,
+/// What each job of a step is given.
+pub struct Step<'a> {
+    pub machine: &'a Machine,
+    pub batch: &'a Batch,
+    /// For each thread, as many vectors as any job needs.
+    pub scratch: &'a mut [Region],
 }
 
 impl Program {
@@ -44,154 +45,157 @@ impl Program {
         machine: Arc<Machine>,
         graph: &Graph,
         planned: Tasks,
-        logs: Arc<Logs>,
+        store: Arc<Store>,
         limits: PlanLimits,
     ) -> Result<Self, Error> {
-        let rules = BatchRules::new(graph, logs.layout(), limits)?;
-        let homes = Buffers::assign(graph, limits, &planned.accesses);
-        let buffers = homes
-            .lengths
-            .iter()
-            .map(|&len| Region::new::<f32>(len, "a value").map(Some))
-            .collect::<Result<_, _>>()?;
-        let (mut columns, mut attentions) = (0, Vec::new());
-        for node in graph.nodes() {
-            match &node.op {
-                Op::Matmul { weight, .. } => columns = columns.max(weight.columns()),
-                Op::Attend { log, attention, .. } => attentions.push((*attention, graph.log_of(*log).1)),
-                _ => {}
-            }
-        }
-        let with_turns =
-            |rope: Arc<Rope>| (rope.clone(), vec![[0.0; 2]; limits.rows * rope.frequencies.len()]);
+        let threads = machine.pool.threads();
+        let vectors = graph.nodes().iter().map(|node| scratch_vectors(graph, &node.op)).max().unwrap_or(0);
+        let ranked = graph.nodes().iter().filter_map(|node| match node.op {
+            Op::Select { log, .. } => Some(graph.log_of(log).1),
+            _ => None,
+        });
+        let products: Vec<_> =
+            planned.tasks.iter().filter_map(|task| product_size(graph, limits, task)).collect();
         Ok(Self {
-            products: matmul::Workspace::new(machine.pool.threads(), limits.rows, columns)?,
-            attention: attention::Workspace::new(machine.pool.threads(), &attentions)?,
-            turns: planned.ropes.into_iter().map(with_turns).collect(),
-            values: Values { graph: graph.clone(), homes, buffers, all_rows: 0, output_rows: 0 },
+            rules: BatchRules::new(graph, store.layout(), limits)?,
+            values: Values::new(graph, limits, &planned)?,
+            products: matmul::Workspace::new(threads, &products)?,
+            ranks: Ranks::new(store.layout(), ranked)?,
+            scratch: (0..threads)
+                .map(|_| Region::new::<Vector>(vectors, "scratch"))
+                .collect::<Result<_, _>>()?,
+            turns: planned.ropes.into_iter().map(|rope| Turns::new(rope, limits.rows)).collect(),
             tasks: planned.tasks,
             machine,
-            logs,
-            rules,
+            store,
         })
     }
+}
+
+fn scratch_vectors(graph: &Graph, op: &Op) -> usize {
+    let shape = |log| graph.log_of(log).1;
+    match *op {
+        Op::Attend { log, .. } => paged::scratch_vectors(shape(log)),
+        Op::AttendLatent { recent, .. } => latent::scratch_vectors(shape(recent).key_dim),
+        Op::Select { shares, log, .. } => {
+            select::scratch_vectors(graph.node(shares).width, shape(log).key_dim)
+        }
+        Op::Delta { ref rule, .. } => delta::scratch_vectors(rule),
+        Op::Route { logits, .. } => 2 * graph.node(logits).width.div_ceil(LANES),
+        _ => 0,
+    }
+}
+
+/// A matmul task, as [`matmul::Workspace::new`] takes it.
+fn product_size<'a>(graph: &Graph, limits: PlanLimits, task: &'a Task) -> Option<(usize, Vec<&'a Panels>)> {
+    let Task::Matmul { input, parts } = task else { return None };
+    let chosen = input.route.map_or(1, |route| graph.node(route).width / 2);
+    let ups = parts.iter().filter_map(|part| match &part.finish {
+        FinishTask::Gate { up, .. } => Some(&**up),
+        _ => None,
+    });
+    let weights = parts.iter().map(|part| &*part.weights).chain(ups).collect();
+    Some((limits.row_count(graph.node(input.x).rows) * chosen, weights))
 }
 
 impl Plan for Program {
     fn run(&mut self, batch: &Batch) -> Result<&[f32], Error> {
         self.rules.check(batch)?;
-        let Self { machine, logs, values, turns, products, attention: workspace, .. } = self;
-        (values.all_rows, values.output_rows) = (batch.row_count(Rows::All), batch.row_count(Rows::Output));
-        for (rope, turns) in turns.iter_mut() {
-            let pairs = rope.frequencies.len();
-            zip(turns.chunks_mut(pairs.max(1)), batch.positions())
-                .for_each(|(turns, &position)| rope.turns(position, turns));
-        }
+        let Self { machine, store, values, turns, products, ranks, scratch, .. } = self;
+        values.begin_step(batch);
+        turns.iter_mut().for_each(|turns| turns.begin_step(machine, batch));
         for task in &self.tasks {
             match *task {
-                Task::Rows { ref op, result } => values.write(result, |values, target| {
-                    RowJob { machine, values, batch, turns, width: values.graph.node(result).width }
-                        .run(op, target);
-                }),
-                Task::Matmul { x, ref parts } => values.multiply(machine, products, x, parts),
-                Task::Append { log, keys, values: entries } => {
-                    logs.append(machine, log, batch, values.get(keys), values.get(entries))
-                }
-                Task::Attend { q, log, attention, result } => values.write(result, |values, target| {
-                    workspace.attend(machine, attention, &logs.read(log), batch, values.get(q), target);
-                }),
+                Task::Matmul { input, ref parts } => multiply(machine, values, products, input, parts),
+                Task::Node { id, ref prepared } => match values.graph().node(id).op {
+                    Op::Log { append: None, .. } => {}
+                    Op::Log { log, append: Some((keys, entries)) } => {
+                        store.write(log).append(machine, batch, values.get(keys), values.get(entries));
+                    }
+                    _ => values.write(id, |values, target| {
+                        let job = NodeJob { id, prepared, values, store, turns };
+                        job.run(Step { machine, batch, scratch }, ranks, target);
+                    }),
+                },
             }
         }
-        Ok(values.get(values.graph.output()))
+        Ok(values.get(values.graph().output()))
     }
 
     fn tap(&mut self, tap: Tap) -> Result<&[f32], Error> {
-        Ok(self.values.get(self.values.graph.tapped(tap).ok_or(Error::NoSuchTap(tap))?))
+        Ok(self.values.get(self.values.graph().tapped(tap).ok_or(Error::NoSuchTap(tap))?))
     }
 }
 
-impl Values {
-    fn len(&self, id: ValueId) -> usize {
-        let node = self.graph.node(id);
-        node.width * if node.rows == Rows::All { self.all_rows } else { self.output_rows }
-    }
-
-    fn get(&self, id: ValueId) -> &[f32] {
-        &self.buffers[self.homes.home(id)].as_ref().expect("no task reads what it writes").view()
-            [..self.len(id)]
-    }
-
-    fn take(&mut self, id: ValueId) -> Region {
-        self.buffers[self.homes.home(id)].take().expect("no two results share a buffer")
-    }
-
-    fn write(&mut self, id: ValueId, write: impl FnOnce(&Self, &mut [f32])) {
-        let mut buffer = self.take(id);
-        write(self, &mut buffer.view_mut()[..self.len(id)]);
-        self.buffers[self.homes.home(id)] = Some(buffer);
-    }
-
-    fn multiply(
-        &mut self,
-        machine: &Machine,
-        workspace: &mut matmul::Workspace,
-        x: ValueId,
-        tasks: &[PartTask],
-    ) {
-        let mut buffers: ArrayVec<Region, MAX_PARTS> =
-            tasks.iter().map(|task| self.take(task.result)).collect();
-        let parts = zip(tasks, &mut buffers).map(|(task, buffer)| {
-            let finish = match &task.finish {
-                FinishTask::Store => Finish::Store,
-                FinishTask::Add(residual) => Finish::Add(self.get(*residual)),
-                FinishTask::Gate { up, activation } => Finish::Gate { up, activation: *activation },
-            };
-            Part { weights: &task.weights, finish, output: Disjoint::new(buffer.view_mut()) }
-        });
-        workspace.multiply(machine, self.get(x), &parts.collect::<ArrayVec<Part, MAX_PARTS>>());
-        for (task, buffer) in zip(tasks, buffers) {
-            self.buffers[self.homes.home(task.result)] = Some(buffer);
-        }
-    }
-}
-
-struct RowJob<'a> {
-    machine: &'a Machine,
-    values: &'a Values,
-    batch: &'a Batch,
-    turns: &'a [(Arc<Rope>, Vec<[f32; 2]>)],
-    width: usize,
-}
-
-impl RowJob<'_> {
-    fn run(&self, task: &RowTask, target: &mut [f32]) {
-        let item_rows = ITEM_VALUES.div_ceil(self.width);
-        self.machine.pool.for_each_chunk(target, item_rows * self.width, |item, rows| {
-            for (row, target) in zip(item * item_rows.., rows.chunks_exact_mut(self.width)) {
-                self.run_row(task, row, target);
-            }
-        });
-    }
-
-    fn run_row(&self, task: &RowTask, row: usize, target: &mut [f32]) {
-        let row_of = |id, row: usize| &self.values.get(id)[row * self.width..][..self.width];
-        let op = match *task {
-            RowTask::Embed(ref table) => return self.batch.embed(row, table.as_ref(), target),
-            RowTask::Gather(x) => {
-                return target.copy_from_slice(row_of(x, self.batch.outputs()[row] as usize));
-            }
-            RowTask::RmsNorm { x, ref gain, eps } => RowOp::RmsNorm { x: row_of(x, row), gain, eps },
-            RowTask::Bias { x, ref bias } => RowOp::Add(row_of(x, row), bias),
-            RowTask::Add(a, b) => RowOp::Add(row_of(a, row), row_of(b, row)),
-            RowTask::Gated { gate, up, activation } => {
-                RowOp::Gated { gate: row_of(gate, row), up: row_of(up, row), activation }
-            }
-            RowTask::Rope { x, head_dim, rope } => {
-                let (rope, turns) = &self.turns[rope];
-                let turns = &turns[row * rope.frequencies.len()..][..rope.frequencies.len()];
-                RowOp::Rope { x: row_of(x, row), head_dim, pairs: rope.pairs, turns }
-            }
+fn multiply(
+    machine: &Machine,
+    values: &mut Values,
+    workspace: &mut matmul::Workspace,
+    input: MatmulInput,
+    tasks: &[PartTask],
+) {
+    let mut buffers: ArrayVec<Region, MAX_PARTS> =
+        tasks.iter().map(|task| values.take(task.result)).collect();
+    let parts = zip(tasks, &mut buffers).map(|(task, buffer)| {
+        let finish = match &task.finish {
+            FinishTask::Store => Finish::Store,
+            FinishTask::Add(residual) => Finish::Add(values.get(*residual)),
+            FinishTask::Gate { up, activation } => Finish::Gate { up, activation: *activation },
         };
-        self.machine.dispatch.run(Row(op, target));
+        Part { weights: &task.weights, finish, output: Disjoint::new(buffer.view_mut()) }
+    });
+    let route =
+        input.route.map(|id| Route { rows: values.get(id), chosen: values.graph().node(id).width / 2 });
+    workspace.multiply(machine, values.get(input.x), route, &parts.collect::<ArrayVec<Part, MAX_PARTS>>());
+    zip(tasks, buffers).for_each(|(task, buffer)| values.put_back(task.result, buffer));
+}
+
+struct NodeJob<'a> {
+    id: ValueId,
+    prepared: &'a Prepared,
+    values: &'a Values,
+    store: &'a Store,
+    turns: &'a [Turns],
+}
+
+impl NodeJob<'_> {
+    fn run(self, step: Step, ranks: &mut Ranks, target: &mut [f32]) {
+        let Self { id, prepared, values, store, turns } = self;
+        let (node, constants) = (values.graph().node(id), &prepared.constants);
+        let get = |id| values.get(id);
+        let read = |log| store.read(values.graph().log_of(log).0);
+        match node.op {
+            Op::Attend { q, log, attention } => paged::attend(step, attention, &read(log), get(q), target),
+            Op::AttendLatent { q, recent: own, compressed, chosen, ref attention } => {
+                // One thread must not lock a log twice.
+                let (recent, other) = (&*read(own), compressed.filter(|&log| log != own).map(read));
+                let compressed = compressed.map(|_| other.as_deref().unwrap_or(recent));
+                Latent {
+                    attention,
+                    sinks: &constants[0],
+                    queries: get(q),
+                    recent,
+                    compressed,
+                    chosen: chosen.map(get),
+                }
+                .run(step, target);
+            }
+            Op::Select { q, shares, log } => {
+                select::select(step, ranks, &read(log), get(q), get(shares), target)
+            }
+            Op::Conv { x, fold, .. } => {
+                store.with_fold(fold, |fold| convolve(step, fold, get(x), constants, target))
+            }
+            Op::Compress { values, scores, compression } => store.with_fold(compression.fold, |fold| {
+                compress(step, fold, [values, scores].map(get), compression, target);
+            }),
+            Op::Delta { qkv, alpha, beta, ref rule, fold } => {
+                let [qkv, alpha, beta] = [qkv, alpha, beta].map(get);
+                let delta =
+                    Delta { rule, decay_rate: &constants[0], decay_bias: &constants[1], qkv, alpha, beta };
+                store.with_fold(fold, |fold| delta.run(step, fold, target));
+            }
+            _ => RowJob { node, constants, values, turns: turns.get(prepared.rope) }.run(step, target),
+        }
     }
 }

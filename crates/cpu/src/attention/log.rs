@@ -1,22 +1,16 @@
 //! Keys and values in pages, laid out so that both of attention's products need no sum across lanes.
 //!
 //! For each page and head, keys are `[16 entries][channel]` vectors with an entry in each lane, and
-//! values are `[16 channels][entry]` vectors with a channel in each lane.
-
-use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+//! values are `[16 channels][entry]` vectors with a channel in each lane. A latent log, whose
+//! entries are read in any order, has each entry's vectors together.
 
 use half::f16;
-use hf2q_graph::{Batch, Error, KvType, LogId, LogShape, PAGE_ROWS, State, StateLayout};
+use hf2q_graph::{Batch, Error, KvType, LogShape, PAGE_ROWS};
 
 use crate::Machine;
 use crate::float_tile::Element;
 use crate::memory::{Disjoint, Region};
 use crate::simd::{Kernel, LANES, Simd, load_part};
-
-pub struct Logs {
-    layout: StateLayout,
-    logs: Vec<RwLock<Log>>,
-}
 
 pub struct Log {
     pub shape: LogShape,
@@ -45,35 +39,6 @@ impl Stored for f16 {
     }
 }
 
-impl Logs {
-    pub fn new(layout: &StateLayout) -> Result<Self, Error> {
-        let log = |&shape: &LogShape| {
-            let page_bytes = shape.heads * head_vectors(shape) * LANES * layout.kv_type.bytes();
-            let vectors = Region::new::<u8>(page_bytes.saturating_mul(layout.pages), "keys and values")?;
-            Ok(RwLock::new(Log { shape, kv_type: layout.kv_type, vectors }))
-        };
-        Ok(Self { layout: layout.clone(), logs: layout.logs.iter().map(log).collect::<Result<_, Error>>()? })
-    }
-
-    pub fn read(&self, log: LogId) -> RwLockReadGuard<'_, Log> {
-        self.logs[log.0].read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn append(&self, machine: &Machine, log: LogId, batch: &Batch, keys: &[f32], values: &[f32]) {
-        let mut log = self.logs[log.0].write().unwrap_or_else(PoisonError::into_inner);
-        match log.kv_type {
-            KvType::F32 => log.append::<f32>(machine, batch, keys, values),
-            KvType::F16 => log.append::<f16>(machine, batch, keys, values),
-        }
-    }
-}
-
-impl State for Logs {
-    fn layout(&self) -> &StateLayout {
-        &self.layout
-    }
-}
-
 fn key_vectors(shape: LogShape) -> usize {
     PAGE_ROWS / LANES * shape.key_dim
 }
@@ -83,6 +48,22 @@ fn head_vectors(shape: LogShape) -> usize {
 }
 
 impl Log {
+    pub fn new(shape: LogShape, kv_type: KvType, pages: usize) -> Result<Self, Error> {
+        let page_vectors = match shape.is_latent() {
+            true => shape.page_entries() * shape.key_dim.div_ceil(LANES),
+            false => shape.heads * head_vectors(shape),
+        };
+        let bytes = (page_vectors * LANES * kv_type.bytes()).saturating_mul(pages);
+        Ok(Self { shape, kv_type, vectors: Region::new::<u8>(bytes, "keys and values")? })
+    }
+
+    /// An entry of a latent log, in the sequence that has these pages.
+    #[inline(always)]
+    pub fn entry<E: Stored>(&self, pages: &[u32], entry: usize) -> &[[E; LANES]] {
+        let vectors = self.shape.key_dim.div_ceil(LANES);
+        &self.vectors.view()[self.shape.slot(pages, entry) * vectors..][..vectors]
+    }
+
     /// One head's keys and values in one page.
     #[inline(always)]
     pub fn page<E: Stored>(&self, page: u32, head: usize) -> (&[[E; LANES]], &[[E; LANES]]) {
@@ -91,7 +72,14 @@ impl Log {
             .split_at(key_vectors(self.shape))
     }
 
-    fn append<E: Stored>(&mut self, machine: &Machine, batch: &Batch, keys: &[f32], values: &[f32]) {
+    pub fn append(&mut self, machine: &Machine, batch: &Batch, keys: &[f32], values: &[f32]) {
+        match self.kv_type {
+            KvType::F32 => self.append_as::<f32>(machine, batch, keys, values),
+            KvType::F16 => self.append_as::<f16>(machine, batch, keys, values),
+        }
+    }
+
+    fn append_as<E: Stored>(&mut self, machine: &Machine, batch: &Batch, keys: &[f32], values: &[f32]) {
         let (shape, vectors) = (self.shape, &Disjoint::new(self.vectors.view_mut::<[E; LANES]>()));
         machine.pool.for_each(shape.heads, &mut [(); crate::MAX_THREADS], |(), head| {
             machine.dispatch.run(AppendHead { shape, vectors, head, batch, keys, values });
@@ -114,14 +102,24 @@ impl<E: Stored> Kernel for AppendHead<'_, E> {
         let LogShape { heads, key_dim, value_dim, .. } = self.shape;
         for segment in self.batch.segments() {
             for row in segment.rows.clone() {
-                let slot = self.batch.slot_of(segment, segment.index_of(row));
+                let Some(entry) = self.shape.entry_of(segment.index_of(row)) else { continue };
+                let slot = self.shape.slot(self.batch.pages_in(segment, self.shape), entry);
+                let key = &self.keys[(row * heads + self.head) * key_dim..][..key_dim];
+                if self.shape.is_latent() {
+                    let len = key_dim.div_ceil(LANES);
+                    // SAFETY: a latent log has one head, so this is the only item.
+                    let target = unsafe { self.vectors.part(slot * len, len) };
+                    for (vector, channels) in target.iter_mut().zip(key.chunks(LANES)) {
+                        *vector = E::store(s, load_part(s, channels));
+                    }
+                    continue;
+                }
                 let (page, entry) = (slot / PAGE_ROWS, slot % PAGE_ROWS);
                 let len = head_vectors(self.shape);
                 // SAFETY: one item writes each head, and heads do not overlap in any page.
                 let target = unsafe { self.vectors.part((page * heads + self.head) * len, len) };
                 let (keys, values) = target.split_at_mut(key_vectors(self.shape));
 
-                let key = &self.keys[(row * heads + self.head) * key_dim..][..key_dim];
                 let keys = &mut keys[entry / LANES * key_dim..][..key_dim];
                 for (channels, vectors) in key.chunks(LANES).zip(keys.chunks_mut(LANES)) {
                     for (vector, channel) in vectors.iter_mut().zip(E::store(s, load_part(s, channels))) {

@@ -1,118 +1,95 @@
-//! A matmul's input rows, rounded to 8 bits in blocks as long as the weights' own.
+//! A matmul's input rows, rounded to 8 bits in blocks.
 //!
 //! Rows are stored a tile at a time, and within a tile block by block, so that a kernel reads one
-//! stream. After a block's codes come its scale and the sums that the weight formats need.
+//! stream. After a block's codes come its scale and the sums that the weights' format needs.
 
+use super::placement::NO_ROW;
 use crate::simd::{Kernel, LANES, Simd, lanes, math};
 
 /// The most rows that a kernel takes at once.
 pub const TILE_ROWS: usize = 8;
 
-/// The two lengths of block.
+/// The offset of codes that take a whole byte.
+pub const BYTE_OFFSET: u8 = 128;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rounding {
-    By32,
-    By256,
+pub struct Rounding {
+    /// Those that share a scale: 16, 32 or 256.
+    pub columns: usize,
+    /// Those that share a sum: 16 or 32.
+    pub group_columns: usize,
+    pub sums: InputSums,
 }
 
-/// Where things are in a block of 32, in words.
-pub mod by_32 {
-    /// The scale times the sum of the codes, for weights with a minimum.
-    pub const SUM: usize = 9;
-    /// The partial sum to start from, for weights whose codes are offset by 8, 16 and 128.
-    pub const START_8: usize = 10;
-    pub const START_16: usize = 11;
-    pub const START_128: usize = 12;
-    pub const WORDS: usize = 13;
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InputSums {
+    /// For each group, the partial sum to start from when the weights' codes have this offset.
+    Starts { offset: u8 },
+    /// For weights with minimums. With one group, the scale times the codes' sum. With more, the
+    /// groups' sums as pairs of i16: 0 and 2, 1 and 3, 4 and 6, and so on.
+    Plain,
 }
 
-/// Where things are in a block of 256, in words.
-pub mod by_256 {
-    /// The sums of each 32 codes as pairs of i16: groups 0 and 2, 1 and 3, 4 and 6, 5 and 7.
-    pub const SUMS: usize = 65;
-    /// For each 16 codes, the partial sum to start from for weights whose codes are offset by 32.
-    pub const STARTS_32: usize = 69;
-    pub const WORDS: usize = 85;
+/// The words of a rounded block.
+pub const fn block_words(columns: usize, groups: usize, has_mins: bool) -> usize {
+    columns / 4 + 1 + if has_mins { groups.div_ceil(2) } else { groups }
 }
 
 impl Rounding {
-    pub const ALL: [Self; 2] = [Self::By32, Self::By256];
-
-    pub const fn columns(self) -> usize {
-        match self {
-            Self::By32 => 32,
-            Self::By256 => 256,
-        }
-    }
-
-    /// The word that holds a block's scale, which follows its codes.
-    pub const fn scale_word(self) -> usize {
-        self.columns() / 4
-    }
-
     pub const fn block_words(self) -> usize {
-        match self {
-            Self::By32 => by_32::WORDS,
-            Self::By256 => by_256::WORDS,
-        }
+        block_words(self.columns, self.columns / self.group_columns, matches!(self.sums, InputSums::Plain))
     }
 
     pub const fn tile_words(self, columns: usize) -> usize {
-        columns / self.columns() * TILE_ROWS * self.block_words()
+        columns / self.columns * TILE_ROWS * self.block_words()
     }
 }
 
-/// Rounds up to [`TILE_ROWS`] rows into one tile.
+/// Rounds some rows of `x` into one tile.
 pub struct RoundTile<'a> {
     pub rounding: Rounding,
-    pub rows: &'a [f32],
+    pub x: &'a [f32],
     pub columns: usize,
+    pub rows: &'a [u32],
     pub tile: &'a mut [u32],
 }
 
 impl Kernel for RoundTile<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
+        match (self.rounding.columns, self.rounding.group_columns) {
+            (16, _) => self.round::<S, 16, 1>(s),
+            (32, _) => self.round::<S, 32, 1>(s),
+            (_, 32) => self.round::<S, 256, 8>(s),
+            _ => self.round::<S, 256, 16>(s),
+        }
+    }
+}
+
+impl RoundTile<'_> {
+    #[inline(always)]
+    fn round<S: Simd, const COLUMNS: usize, const GROUPS: usize>(self, s: S) {
         let words = self.rounding.block_words();
-        for (row, values) in self.rows.chunks_exact(self.columns).enumerate() {
-            for (block, values) in values.chunks_exact(self.rounding.columns()).enumerate() {
-                let target = &mut self.tile[(block * TILE_ROWS + row) * words..][..words];
-                match self.rounding {
-                    Rounding::By32 => round_32(s, values, target),
-                    Rounding::By256 => round_256(s, values, target),
+        for (nth, &row) in self.rows.iter().take_while(|&&row| row != NO_ROW).enumerate() {
+            let blocks = self.x[row as usize * self.columns..][..self.columns].as_chunks::<COLUMNS>().0;
+            for (block, values) in blocks.iter().enumerate() {
+                let target = &mut self.tile[(block * TILE_ROWS + nth) * words..][..words];
+                let (codes, rest) = target.split_at_mut(COLUMNS / 4);
+                let scale = round_codes(s, values, codes);
+                rest[0] = scale.to_bits();
+                let mut sums = [[0; 2]; GROUPS];
+                for (sums, quads) in sums.iter_mut().zip(codes.chunks_exact(COLUMNS / 4 / GROUPS)) {
+                    *sums = half_sums(quads);
                 }
+                write_sums::<S, GROUPS>(self.rounding.sums, scale, sums, &mut rest[1..]);
             }
         }
     }
 }
 
+/// Writes the codes, from -127 to 127, and returns the scale.
 #[inline(always)]
-fn round_32<S: Simd>(s: S, values: &[f32], target: &mut [u32]) {
-    let scale = round_codes::<S, 32>(s, values, target);
-    let sums = half_sums(&target[..8]);
-    target[by_32::SUM] = (scale * (sums[0] + sums[1]) as f32).to_bits();
-    for (word, offset) in [(by_32::START_8, 8), (by_32::START_16, 16), (by_32::START_128, 128)] {
-        target[word] = start::<S>(sums, offset);
-    }
-}
-
-#[inline(always)]
-fn round_256<S: Simd>(s: S, values: &[f32], target: &mut [u32]) {
-    round_codes::<S, 256>(s, values, target);
-    let mut totals = [0; 8];
-    for group in 0..16 {
-        let sums = half_sums(&target[4 * group..][..4]);
-        target[by_256::STARTS_32 + group] = start::<S>(sums, 32);
-        totals[group / 2] += sums[0] + sums[1];
-    }
-    for (word, first) in [0, 1, 4, 5].into_iter().enumerate() {
-        target[by_256::SUMS + word] = pair(totals[first], totals[first + 2]);
-    }
-}
-
-/// Writes the codes, from -127 to 127, and the scale, which it also returns.
-#[inline(always)]
-fn round_codes<S: Simd, const COLUMNS: usize>(s: S, values: &[f32], target: &mut [u32]) -> f32 {
+fn round_codes<S: Simd, const COLUMNS: usize>(s: S, values: &[f32; COLUMNS], codes: &mut [u32]) -> f32 {
     let (mut largest, mut poison) = (s.splat(0.0), s.splat(0.0));
     for at in (0..COLUMNS).step_by(LANES) {
         let x = s.load(lanes(values, at));
@@ -122,14 +99,11 @@ fn round_codes<S: Simd, const COLUMNS: usize>(s: S, values: &[f32], target: &mut
     let largest = math::max_lanes(s, largest);
     // Below this the inverse would overflow, and the block is as good as zero.
     let inverse = s.splat(if largest > 1e-30 { 127.0 / largest } else { 0.0 });
-    let codes: &mut [[i8; LANES]] = bytemuck::cast_slice_mut(&mut target[..COLUMNS / 4]);
-    for (vector, codes) in codes.iter_mut().enumerate() {
+    for (vector, codes) in bytemuck::cast_slice_mut::<_, [i8; LANES]>(codes).iter_mut().enumerate() {
         *codes = s.store_i8(s.round(s.mul(s.load(lanes(values, vector * LANES)), inverse)));
     }
     // A code cannot hold a NaN, so the scale carries it on, and a damaged model shows in its logits.
-    let scale = largest / 127.0 + math::sum_lanes(s, poison);
-    target[COLUMNS / 4] = scale.to_bits();
-    scale
+    largest / 127.0 + math::sum_lanes(s, poison)
 }
 
 /// The sums of the first two and of the last two codes of each quad.
@@ -144,14 +118,35 @@ fn half_sums(quads: &[u32]) -> [i32; 2] {
     [both & 0xffff, both >> 16].map(|sum| sum as i32 - 256 * quads.len() as i32)
 }
 
-/// Starting from this, a dot product with unsigned codes ends as one with `code - offset`. That always
-/// fits an i16, so a narrow partial sum may wrap on the way there.
 #[inline(always)]
-fn start<S: Simd>(sums: [i32; 2], offset: i32) -> u32 {
-    if S::WIDE_DOT {
-        (-offset * (sums[0] + sums[1])) as u32
-    } else {
-        pair(-offset * sums[0], -offset * sums[1])
+fn write_sums<S: Simd, const GROUPS: usize>(
+    kind: InputSums,
+    scale: f32,
+    sums: [[i32; 2]; GROUPS],
+    target: &mut [u32],
+) {
+    let total = |group: usize| sums[group][0] + sums[group][1];
+    match kind {
+        // From its start, a dot product with unsigned codes ends as one with `code - offset`. That
+        // always fits an i16, so a narrow partial sum may wrap on the way there.
+        InputSums::Starts { offset } => {
+            // A narrow dot product takes a byte as two nibbles, and the high one has the offset.
+            let offset = if offset == BYTE_OFFSET && !S::WIDE_DOT { -8 } else { -i32::from(offset) };
+            for (target, [low, high]) in target.iter_mut().zip(sums) {
+                *target = if S::WIDE_DOT {
+                    (offset * (low + high)) as u32
+                } else {
+                    pair(offset * low, offset * high)
+                };
+            }
+        }
+        InputSums::Plain if GROUPS == 1 => target[0] = (scale * total(0) as f32).to_bits(),
+        InputSums::Plain => {
+            for (nth, target) in target[..GROUPS / 2].iter_mut().enumerate() {
+                let first = nth / 2 * 4 + nth % 2;
+                *target = pair(total(first), total(first + 2));
+            }
+        }
     }
 }
 

@@ -1,42 +1,40 @@
-//! Matrix products: cuts them into items for the threads, and finishes each as the plan has fused it.
+//! Matrix products, plain and routed: cuts them into items for the threads, and finishes each as the
+//! plan has fused it.
 
 mod float;
 mod formats;
 mod inputs;
 mod panels;
+mod placement;
 mod quantized;
-mod regroup;
 
-use std::iter::zip;
+use std::iter::{repeat_n, zip};
 use std::ops::Range;
 
-use half::{bf16, f16};
+use arrayvec::ArrayVec;
 use hf2q_graph::{Activation, Error};
-use hf2q_quant::BlockType;
 
-use self::float::Float;
-use self::formats::{AffineK, Nibbles, Q6K, Q8Bytes, Q8Nibbles};
 use self::inputs::{RoundTile, Rounding, TILE_ROWS};
+use self::panels::Method;
 pub use self::panels::Panels;
-use self::quantized::{Quantized, UNPACKED_VECTORS};
+use self::placement::{BUNDLE_ROWS, Bundle, Placement};
+use self::quantized::{SMALL_TILE_ROWS, UNPACKED_VECTORS};
 use crate::Machine;
-use crate::memory::{Disjoint, Region};
+use crate::memory::{Disjoint, Region, carve};
 use crate::simd::{Dispatch, Kernel, LANES, Simd, load_part, math, store_part};
 
-/// A panel is unpacked this many columns at a time, which leaves room for the inputs in a first-level cache.
-const SLAB_COLUMNS: usize = 512;
-/// An item's rows of one slab stay in the second-level cache while its panels pass over them.
-const ITEM_ROWS: usize = 256;
+/// The most results of one job.
+pub const MAX_PARTS: usize = 4;
+
 const ITEM_PANELS: usize = 8;
 
 /// A vector of sums for each panel and row, a panel's rows together.
 type Sums = [[f32; LANES]];
 
-/// One item: adds the products of some panels with the first `rows` of `inputs` to `sums`.
-struct Product<'a, T> {
+/// Adds the products of some panels with some rows to `sums`, in which each panel has an equal share.
+struct Product<'a> {
     weights: &'a Panels,
     panels: Range<usize>,
-    inputs: &'a [T],
     rows: usize,
     sums: &'a mut Sums,
 }
@@ -59,10 +57,18 @@ pub enum Finish<'a> {
     },
 }
 
+/// The value of a `Route` node.
+#[derive(Clone, Copy)]
+pub struct Route<'a> {
+    pub rows: &'a [f32],
+    pub chosen: usize,
+}
+
 /// The memory that products work in.
 pub struct Workspace {
-    /// The input, for each [`Rounding`].
-    rounded: [Region; 2],
+    placement: Placement,
+    /// The input, in each rounding that a job needs.
+    rounded: Region,
     threads: Vec<Scratch>,
 }
 
@@ -72,49 +78,69 @@ struct Scratch {
 }
 
 impl Workspace {
-    pub fn new(threads: usize, rows: usize, columns: usize) -> Result<Self, Error> {
-        let rounded =
-            |by: Rounding| Region::new::<u32>(rows.div_ceil(TILE_ROWS) * by.tile_words(columns), "inputs");
+    /// Each job is given as the most products of a row that it can have, and its weights.
+    pub fn new(threads: usize, jobs: &[(usize, Vec<&Panels>)]) -> Result<Self, Error> {
+        let (mut most_places, mut matrices, mut words) = (0, 0, 0);
+        for (slots, weights) in jobs {
+            let places = Placement::most_places(*slots, weights[0].matrices);
+            let roundings = roundings(weights.iter().copied());
+            let tile_words: usize = roundings.iter().map(|by| by.tile_words(weights[0].columns)).sum();
+            most_places = places.max(most_places);
+            matrices = weights[0].matrices.max(matrices);
+            words = (places / TILE_ROWS * tile_words).max(words);
+        }
         let scratch = |_| {
             let unpacked = Region::new::<[u32; LANES]>(UNPACKED_VECTORS, "unpacked weights")?;
-            Ok(Scratch { unpacked, sums: Region::new::<[f32; LANES]>(2 * ITEM_PANELS * ITEM_ROWS, "sums")? })
+            Ok(Scratch {
+                unpacked,
+                sums: Region::new::<[f32; LANES]>(2 * ITEM_PANELS * BUNDLE_ROWS, "sums")?,
+            })
         };
-        let threads = (0..threads).map(scratch).collect::<Result<_, Error>>()?;
-        Ok(Self { rounded: [rounded(Rounding::By32)?, rounded(Rounding::By256)?], threads })
+        Ok(Self {
+            placement: Placement::new(most_places, matrices),
+            rounded: Region::new::<u32>(words, "inputs")?,
+            threads: (0..threads).map(scratch).collect::<Result<_, Error>>()?,
+        })
     }
 
-    /// Multiplies each row of `x` by every part's weights.
-    pub fn multiply(&mut self, machine: &Machine, x: &[f32], parts: &[Part]) {
-        let columns = parts[0].weights.columns;
-        let rows = x.len() / columns;
-        for (rounding, rounded) in zip(Rounding::ALL, &mut self.rounded) {
-            if parts
-                .iter()
-                .flat_map(Part::matrices)
-                .any(|weights| weights.ty.block_len() == rounding.columns())
-            {
-                round(machine, rounding, x, columns, rounded.view_mut());
+    /// Multiplies each row of `x` by every part's weights, or by those of the experts on its route.
+    pub fn multiply(&mut self, machine: &Machine, x: &[f32], route: Option<Route>, parts: &[Part]) {
+        let Self { placement, rounded, threads } = self;
+        let Panels { matrices, columns, .. } = *parts[0].weights;
+        match route {
+            _ if x.is_empty() => return,
+            None => placement.sort(1, repeat_n(0, x.len() / columns), 1),
+            Some(Route { rows, chosen }) => {
+                let experts = rows.chunks_exact(2 * chosen).flat_map(|row| &row[..chosen]);
+                let fan_out = rows.len() / 2 / (x.len() / columns);
+                placement.sort(matrices, experts.map(|&expert| expert as usize), fan_out);
             }
         }
-        let inputs = Inputs { floats: x, rounded: self.rounded.each_ref().map(Region::view) };
+
+        let mut inputs = Inputs { placement, floats: x, rounded: ArrayVec::new() };
+        let mut room = rounded.view_mut::<u32>();
+        for rounding in roundings(parts.iter().flat_map(Part::matrices)) {
+            let (tile_words, tiles) =
+                (rounding.tile_words(columns), placement.sources.as_chunks::<TILE_ROWS>().0);
+            let words = carve(&mut room, tiles.len() * tile_words);
+            machine.pool.for_each_chunk(words, tile_words, |index, tile| {
+                machine.dispatch.run(RoundTile { rounding, x, columns, rows: &tiles[index], tile });
+            });
+            inputs.rounded.push((rounding, words));
+        }
 
         // Several items for each thread, so that a slow one holds up little.
-        let row_items = rows.div_ceil(ITEM_ROWS);
+        let bundles = &placement.bundles;
         let panels: usize = parts.iter().map(|part| part.weights.count()).sum();
-        let item_panels = (panels * row_items / (4 * machine.pool.threads())).clamp(1, ITEM_PANELS);
-        let items_of = |part: &Part| part.weights.count().div_ceil(item_panels) * row_items;
-        machine.pool.for_each(parts.iter().map(items_of).sum(), &mut self.threads, |scratch, mut item| {
+        let item_panels = (panels * bundles.len() / (4 * machine.pool.threads())).clamp(1, ITEM_PANELS);
+        let items_of = |part: &Part| part.weights.count().div_ceil(item_panels);
+        let bundle_items: usize = parts.iter().map(items_of).sum();
+        machine.pool.for_each(bundles.len() * bundle_items, threads, |scratch, item| {
+            let (bundle, mut item) = (&bundles[item / bundle_items], item % bundle_items);
             for part in parts {
                 if item < items_of(part) {
-                    let (panel, row) = (item / row_items * item_panels, item % row_items * ITEM_ROWS);
-                    let panels = panel..part.weights.count().min(panel + item_panels);
-                    return part.run(
-                        machine.dispatch,
-                        &inputs,
-                        panels,
-                        row..rows.min(row + ITEM_ROWS),
-                        scratch,
-                    );
+                    let panels = item * item_panels..part.weights.count().min((item + 1) * item_panels);
+                    return part.run(machine.dispatch, &inputs, bundle, panels, scratch);
                 }
                 item -= items_of(part);
             }
@@ -122,18 +148,21 @@ impl Workspace {
     }
 }
 
-fn round(machine: &Machine, rounding: Rounding, x: &[f32], columns: usize, rounded: &mut [u32]) {
-    let tile_words = rounding.tile_words(columns);
-    let rounded = &mut rounded[..x.len().div_ceil(TILE_ROWS * columns) * tile_words];
-    machine.pool.for_each_chunk(rounded, tile_words, |index, tile| {
-        let rows = &x[index * TILE_ROWS * columns..x.len().min((index + 1) * TILE_ROWS * columns)];
-        machine.dispatch.run(RoundTile { rounding, rows, columns, tile });
-    });
+/// Each that these weights need, once.
+fn roundings<'a>(weights: impl Iterator<Item = &'a Panels>) -> ArrayVec<Rounding, { 2 * MAX_PARTS }> {
+    let mut roundings = ArrayVec::new();
+    for rounding in weights.filter_map(Panels::rounding) {
+        if !roundings.contains(&rounding) {
+            roundings.push(rounding);
+        }
+    }
+    roundings
 }
 
 struct Inputs<'a> {
+    placement: &'a Placement,
     floats: &'a [f32],
-    rounded: [&'a [u32]; 2],
+    rounded: ArrayVec<(Rounding, &'a [u32]), { 2 * MAX_PARTS }>,
 }
 
 impl Part<'_> {
@@ -146,48 +175,30 @@ impl Part<'_> {
         &self,
         dispatch: Dispatch,
         inputs: &Inputs,
+        bundle: &Bundle,
         panels: Range<usize>,
-        rows: Range<usize>,
         scratch: &mut Scratch,
     ) {
-        let count = panels.len() * rows.len();
+        let (places, first_panel) = (bundle.places.clone(), bundle.matrix * self.weights.count());
+        let count = panels.len() * places.len().next_multiple_of(SMALL_TILE_ROWS);
         let sums = &mut scratch.sums.view_mut()[..2 * count];
         for (weights, sums) in zip(self.matrices(), sums.chunks_exact_mut(count)) {
             sums.fill([0.0; LANES]);
-            let floats = &inputs.floats[rows.start * weights.columns..];
-            let product = Product { weights, panels: panels.clone(), inputs: floats, rows: rows.len(), sums };
-            let tile = rows.start / TILE_ROWS;
-            let rounded =
-                |by: Rounding| &inputs.rounded[by as usize][tile * by.tile_words(weights.columns)..];
-            product.run(dispatch, rounded, scratch.unpacked.view_mut());
+            let panels = first_panel + panels.start..first_panel + panels.end;
+            let product = Product { weights, panels, rows: places.len(), sums };
+            match weights.method() {
+                Method::Float(multiply) => {
+                    multiply(dispatch, product, inputs.floats, &inputs.placement.sources[places.clone()]);
+                }
+                Method::Quantized(kernels) => {
+                    let found = inputs.rounded.iter().find(|(rounding, _)| *rounding == kernels.rounding);
+                    let (rounding, words) = found.expect("the job rounded its input for each part");
+                    let words = &words[places.start / TILE_ROWS * rounding.tile_words(weights.columns)..];
+                    kernels.multiply(dispatch, product, words, scratch.unpacked.view_mut());
+                }
+            }
         }
-        dispatch.run(Finishing { part: self, panels, rows, sums });
-    }
-}
-
-impl<'a> Product<'a, f32> {
-    fn run(self, dispatch: Dispatch, rounded: impl Fn(Rounding) -> &'a [u32], unpacked: &mut [[u32; LANES]]) {
-        macro_rules! quantized {
-            ($narrow:ty $(, $wide:ty)?) => {{
-                let Self { weights, panels, rows, sums, .. } = self;
-                let inputs = rounded(<$narrow as formats::Format>::ROUNDING);
-                dispatch.run(Quantized::<$narrow $(, $wide)?>::new(Product { weights, panels, inputs, rows, sums }, unpacked))
-            }};
-        }
-        match self.weights.ty {
-            BlockType::F32 => dispatch.run(Float::<f32>::new(self)),
-            BlockType::F16 => dispatch.run(Float::<f16>::new(self)),
-            BlockType::BF16 => dispatch.run(Float::<bf16>::new(self)),
-            BlockType::Q4_0 => quantized!(Nibbles<4, false>),
-            BlockType::Q4_1 => quantized!(Nibbles<4, true>),
-            BlockType::Q5_0 => quantized!(Nibbles<5, false>),
-            BlockType::Q5_1 => quantized!(Nibbles<5, true>),
-            BlockType::Q8_0 => quantized!(Q8Nibbles, Q8Bytes),
-            BlockType::Q4K => quantized!(AffineK<4>),
-            BlockType::Q5K => quantized!(AffineK<5>),
-            BlockType::Q6K => quantized!(Q6K),
-            _ => unreachable!("packing refuses it"),
-        }
+        dispatch.run(Finishing { part: self, panels, slots: &inputs.placement.slots[places], sums });
     }
 }
 
@@ -195,7 +206,7 @@ impl<'a> Product<'a, f32> {
 struct Finishing<'a> {
     part: &'a Part<'a>,
     panels: Range<usize>,
-    rows: Range<usize>,
+    slots: &'a [u32],
     sums: &'a Sums,
 }
 
@@ -204,17 +215,20 @@ impl Kernel for Finishing<'_> {
     fn run<S: Simd>(self, s: S) {
         let width = self.part.weights.rows;
         let (sums, ups) = self.sums.split_at(self.sums.len() / 2);
-        for (nth_row, row) in self.rows.clone().enumerate() {
+        let stride = sums.len() / self.panels.len();
+        for (nth_row, &slot) in self.slots.iter().enumerate() {
             for (nth_panel, panel) in self.panels.clone().enumerate() {
-                let (at, len) = (row * width + panel * LANES, LANES.min(width - panel * LANES));
-                let index = nth_panel * self.rows.len() + nth_row;
+                let (at, len) = (slot as usize * width + panel * LANES, LANES.min(width - panel * LANES));
+                let index = nth_panel * stride + nth_row;
                 let sum = s.load(&sums[index]);
                 let result = match self.part.finish {
                     Finish::Store => sum,
                     Finish::Add(residual) => s.add(sum, load_part(s, &residual[at..at + len])),
-                    Finish::Gate { activation, .. } => math::gated(s, activation, sum, s.load(&ups[index])),
+                    Finish::Gate { activation, .. } => {
+                        s.mul(math::activate(s, activation, sum), s.load(&ups[index]))
+                    }
                 };
-                // SAFETY: an item is the only one with these rows of these panels.
+                // SAFETY: an item is the only one with these slots of these panels.
                 store_part(s, result, unsafe { self.part.output.part(at, len) });
             }
         }

@@ -1,112 +1,158 @@
-//! Weights repacked so that a lane is a weight row.
-//!
-//! A panel is 16 rows. Each of its blocks is the 16 GGUF blocks transposed: first each f16 field, as
-//! 16 halves, then each 4-byte word of the rest, regrouped, as 16 words. It is no larger than the original.
+//! Weights repacked so that a lane is a weight row. A panel is 16 rows, and about as large as they were.
 
 use std::iter::zip;
 use std::ops::Range;
 
+use half::{bf16, f16};
 use hf2q_graph::{Error, Weight};
 use hf2q_quant::BlockType;
 
-use super::regroup::{MAX_WORDS, regroup};
+use super::formats::{self, Format, Indexed};
+use super::inputs::Rounding;
+use super::quantized::Kernels;
+use super::{Product, float};
+use crate::float_tile::{Element, F8};
 use crate::memory::Region;
 use crate::pool::Pool;
-use crate::simd::LANES;
+use crate::simd::{Dispatch, LANES};
 
+/// One matrix, or several of a size, each starting a new panel.
 pub struct Panels {
-    pub ty: BlockType,
+    pub matrices: usize,
+    /// Of each matrix.
     pub rows: usize,
     pub columns: usize,
+    form: &'static Form,
     words: Region,
 }
 
-/// The words of one block of a panel.
-pub const fn block_words(ty: BlockType) -> usize {
-    ty.block_bytes() * LANES / 4
+/// How a type is stored in a panel, and multiplied.
+struct Form {
+    block_columns: usize,
+    block_words: usize,
+    /// Takes a row, the bytes of its blocks, a lane and the panel.
+    place_row: fn(&[u8], usize, usize, &mut [u32]),
+    method: Method,
 }
 
-/// How many f16 fields a block has. They come first in a GGUF block, except in Q6_K.
-pub const fn half_fields(ty: BlockType) -> usize {
-    match ty {
-        BlockType::F32 => 0,
-        BlockType::F16
-        | BlockType::BF16
-        | BlockType::Q4_0
-        | BlockType::Q5_0
-        | BlockType::Q8_0
-        | BlockType::Q6K => 1,
-        BlockType::Q4_1 | BlockType::Q5_1 | BlockType::Q4K | BlockType::Q5K => 2,
-        _ => 0,
+pub(super) enum Method {
+    Float(fn(Dispatch, Product, &[f32], &[u32])),
+    Quantized(Kernels),
+}
+
+impl Form {
+    fn of(ty: BlockType) -> Option<&'static Self> {
+        macro_rules! forms {
+            ($($float:ident $element:ty),+; $($quantized:ident $format:ty),+) => {
+                match ty {
+                    $(BlockType::$float => Some(const { &Self::float::<$element>() }),)+
+                    $(BlockType::$quantized => Some(const { &Self::quantized::<$format>() }),)+
+                    BlockType::I32 => None,
+                }
+            };
+        }
+        use formats::*;
+        forms! {
+            F32 f32, F16 f16, BF16 bf16, F8E4M3 F8;
+            Q1_0 Q1_0, Q2_0 Q2_0, Q4_0 Q4_0, Q4_1 Q4_1, Q5_0 Q5_0, Q5_1 Q5_1, Q8_0 Q8_0,
+            Q2K Q2K, Q3K Q3K, Q4K Q4K, Q5K Q5K, Q6K Q6K,
+            IQ1S Indexed<Iq1S>, IQ1M Indexed<Iq1M>, IQ2XXS Indexed<Iq2Xxs>, IQ2XS Indexed<Iq2Xs>,
+            IQ2S Indexed<Iq2S>, IQ3XXS Indexed<Iq3Xxs>, IQ3S Indexed<Iq3S>, IQ4NL Iq4Nl, IQ4XS Iq4Xs,
+            TQ1_0 Tq1_0, TQ2_0 Tq2_0, MXFP4 Mxfp4, NVFP4 Nvfp4
+        }
+    }
+
+    const fn float<E: Element>() -> Self {
+        Self {
+            block_columns: 1,
+            block_words: size_of::<[E; LANES]>() / 4,
+            place_row: place_floats::<E>,
+            method: Method::Float(float::multiply::<E>),
+        }
+    }
+
+    const fn quantized<F: Format>() -> Self {
+        Self {
+            block_columns: F::COLUMNS,
+            block_words: F::BLOCK_WORDS,
+            place_row: formats::place_row::<F>,
+            method: Method::Quantized(Kernels::of::<F, F::Shape>()),
+        }
+    }
+
+    fn words(&self, columns: usize) -> usize {
+        columns / self.block_columns * self.block_words
+    }
+}
+
+fn place_floats<E: Element>(row: &[u8], _block_bytes: usize, lane: usize, panel: &mut [u32]) {
+    for (stored, line) in
+        zip(row.chunks_exact(size_of::<E>()), bytemuck::cast_slice_mut::<_, [E; LANES]>(panel))
+    {
+        line[lane] = bytemuck::pod_read_unaligned(stored);
     }
 }
 
 impl Panels {
-    pub fn pack(weight: &Weight, pool: &Pool) -> Result<Self, Error> {
+    pub fn pack(weight: &Weight, matrices: usize, pool: &Pool) -> Result<Self, Error> {
         // The source is released after each piece, so that the two copies are never both in memory.
-        const PIECE_BYTES: usize = 2 << 20;
-        let (ty, rows, columns) = (weight.ty(), weight.rows(), weight.columns());
-        if half_fields(ty) == 0 && ty != BlockType::F32 {
-            return Err(Error::Unsupported(ty.to_string()));
-        }
-        let panel_bytes = weight.row_bytes() * LANES;
-        let piece_panels = PIECE_BYTES.div_ceil(panel_bytes);
-        let mut words = Region::for_streaming::<u8>(rows.div_ceil(LANES) * panel_bytes, weight.name())?;
-        pool.for_each_chunk(words.view_mut::<u8>(), piece_panels * panel_bytes, |piece, panels| {
-            let first_row = piece * piece_panels * LANES;
-            let piece_rows = first_row..rows.min(first_row + piece_panels * LANES);
-            for row in piece_rows.clone() {
-                let panel = &mut panels[(row - first_row) / LANES * panel_bytes..][..panel_bytes];
-                place_row(ty, weight.row(row), row % LANES, panel);
+        const PIECE_WORDS: usize = 1 << 19;
+        let (ty, rows, columns) = (weight.ty(), weight.rows() / matrices, weight.columns());
+        let form = Form::of(ty).ok_or_else(|| Error::Unsupported(format!("a product with {weight:?}")))?;
+        let (count, panel_words) = (rows.div_ceil(LANES), form.words(columns));
+        let first_row = |panel: usize| panel / count * rows + panel % count * LANES;
+        let piece_panels = PIECE_WORDS.div_ceil(panel_words);
+        let mut words = Region::for_streaming::<u32>(matrices * count * panel_words, weight.name())?;
+        pool.for_each_chunk(words.view_mut(), piece_panels * panel_words, |piece, targets| {
+            let panels = piece * piece_panels..piece * piece_panels + targets.len() / panel_words;
+            for (panel, target) in zip(panels.clone(), targets.chunks_exact_mut(panel_words)) {
+                for (lane, row) in (first_row(panel)..first_row(panel + 1)).enumerate() {
+                    (form.place_row)(weight.row(row), ty.block_bytes(), lane, target);
+                }
             }
-            weight.release_rows(piece_rows);
+            weight.release_rows(first_row(panels.start)..first_row(panels.end));
         });
         // Reading one piece may have mapped the edges of its neighbours again.
-        weight.release_rows(0..rows);
-        Ok(Self { ty, rows, columns, words })
+        weight.release_rows(0..weight.rows());
+        Ok(Self { matrices, rows, columns, form, words })
     }
 
+    /// The panels of each matrix.
     pub fn count(&self) -> usize {
         self.rows.div_ceil(LANES)
     }
 
-    pub fn panel_words(&self) -> usize {
-        self.columns / self.ty.block_len() * block_words(self.ty)
+    pub(super) fn method(&self) -> &Method {
+        &self.form.method
     }
 
+    /// What its inputs need, unless they stay floats.
+    pub(super) fn rounding(&self) -> Option<Rounding> {
+        if let Method::Quantized(kernels) = self.method() { Some(kernels.rounding) } else { None }
+    }
+
+    /// Panels are numbered through all the matrices.
     pub fn panels(&self, panels: Range<usize>) -> &[u32] {
-        &self.words.view()[panels.start * self.panel_words()..panels.end * self.panel_words()]
+        let panel_words = self.form.words(self.columns);
+        &self.words.view()[panels.start * panel_words..panels.end * panel_words]
+    }
+
+    pub fn slab(&self, panel: usize, columns: Range<usize>) -> &[u32] {
+        &self.panels(panel..panel + 1)[self.form.words(columns.start)..self.form.words(columns.end)]
     }
 }
 
-/// Writes one row into its lane of a panel.
-fn place_row(ty: BlockType, row: &[u8], lane: usize, panel: &mut [u8]) {
-    // With the type a constant in each arm, the loops over a block unroll.
-    macro_rules! for_types {
-        ($($ty:ident)+) => { match ty { $(BlockType::$ty => place_blocks(BlockType::$ty, row, lane, panel),)+ _ => {} } };
-    }
-    for_types!(F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q4K Q5K Q6K);
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-#[inline(always)]
-fn place_blocks(ty: BlockType, row: &[u8], lane: usize, panel: &mut [u8]) {
-    let half_bytes = 2 * half_fields(ty);
-    let mut words = [0; MAX_WORDS];
-    for (source, target) in
-        zip(row.chunks_exact(ty.block_bytes()), panel.chunks_exact_mut(ty.block_bytes() * LANES))
-    {
-        let (halves, rest) = match ty {
-            BlockType::Q6K => (&source[source.len() - half_bytes..], &source[..source.len() - half_bytes]),
-            _ => source.split_at(half_bytes),
-        };
-        let (half_lines, word_lines) = target.split_at_mut(half_bytes * LANES);
-        for (half, line) in zip(halves.as_chunks::<2>().0, half_lines.as_chunks_mut::<{ 2 * LANES }>().0) {
-            line.as_chunks_mut().0[lane] = *half;
-        }
-        bytemuck::cast_slice_mut(&mut words)[..rest.len()].copy_from_slice(rest);
-        regroup(ty, &mut words);
-        for (word, line) in zip(&words, word_lines.as_chunks_mut::<{ 4 * LANES }>().0) {
-            line.as_chunks_mut().0[lane] = word.to_le_bytes();
+    #[test]
+    fn every_type_stays_about_as_small_as_in_its_file() {
+        for ty in BlockType::ALL {
+            let form = Form::of(ty).unwrap();
+            let bytes = form.block_words * 4 / LANES;
+            assert_eq!(form.block_columns, ty.block_len(), "{ty}");
+            assert!(bytes * 100 <= ty.block_bytes() * 108, "{ty}: {bytes} bytes a block");
         }
     }
 }

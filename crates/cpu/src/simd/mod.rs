@@ -15,6 +15,8 @@ use hf2q_quant::Isa;
 
 pub const LANES: usize = 16;
 
+pub type Vector = [f32; LANES];
+
 /// Sixteen lanes, in as many registers as that takes. A value proves that the processor can run it.
 pub trait Simd: Copy {
     type F32: Copy;
@@ -32,6 +34,7 @@ pub trait Simd: Copy {
     fn store(self, lanes: Self::F32) -> [f32; LANES];
     fn load_f16(self, bits: &[u16; LANES]) -> Self::F32;
     fn load_bf16(self, bits: &[u16; LANES]) -> Self::F32;
+    fn load_f8(self, e4m3: &[u8; LANES]) -> Self::F32;
     fn store_f16(self, lanes: Self::F32) -> [u16; LANES];
     fn add(self, a: Self::F32, b: Self::F32) -> Self::F32;
     fn sub(self, a: Self::F32, b: Self::F32) -> Self::F32;
@@ -50,14 +53,21 @@ pub trait Simd: Copy {
 
     fn int_splat(self, word: u32) -> Self::Int;
     fn int_load(self, words: &[u32; LANES]) -> Self::Int;
+    /// A byte in each lane, with zeros above it.
+    fn load_bytes(self, bytes: &[u8; LANES]) -> Self::Int;
     fn int_store(self, lanes: Self::Int) -> [u32; LANES];
     /// Each lane must fit.
     fn store_i8(self, lanes: Self::Int) -> [i8; LANES];
     fn int_add(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn int_mul(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn or(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn shift_left(self, lanes: Self::Int, bits: usize) -> Self::Int;
     fn shift_right(self, lanes: Self::Int, bits: usize) -> Self::Int;
+    /// The table's entry for each byte, which must be below 16.
+    fn lookup(self, table: &[u8; 16], bytes: Self::Int) -> Self::Int;
+    /// The table's entry for each lane. Its length must be a power of two, and higher bits are ignored.
+    fn gather(self, table: &[u32], indices: Self::Int) -> Self::Int;
 
     /// Adds to each lane's partial sum the products of its four unsigned `codes` with four signed `inputs`.
     fn dot4(self, partial: Self::Int, codes: Self::Int, inputs: Self::Int) -> Self::Int;
@@ -70,6 +80,15 @@ pub trait Simd: Copy {
 
     /// Asks for the cache line at `address`, which need not be valid.
     fn prefetch<T>(self, address: *const T);
+}
+
+/// An E4M3 number is worth this many times the f16 with the same sign, exponent and mantissa.
+const F8_FACTOR: f32 = 256.0;
+
+#[inline(always)]
+fn index_mask(table: &[u32]) -> u32 {
+    assert!(table.len().is_power_of_two() && table.len() <= 1 << 16);
+    table.len() as u32 - 1
 }
 
 /// Work that is compiled once for each instruction set.
@@ -89,6 +108,11 @@ impl Dispatch {
 
     pub fn isa(self) -> Isa {
         self.0
+    }
+
+    /// The rows of the largest int8 tile.
+    pub fn tile_rows(self) -> usize {
+        if matches!(self.0, Isa::Avx512 | Isa::Avx512Vnni) { 8 } else { 4 }
     }
 
     /// A fifth of the compile time, for work on other crates.
@@ -115,6 +139,20 @@ impl Dispatch {
         portable::run(kernel);
     }
 }
+
+/// A loop of up to 8 turns, written out, with its counter a constant. The compiler would leave it
+/// rolled, and then each shift in it would be computed.
+macro_rules! unrolled {
+    ($counter:ident in $count:expr => $body:block) => { unrolled!($counter, $count, $body, 0 1 2 3 4 5 6 7) };
+    ($counter:ident, $count:expr, $body:block, $($nth:literal)+) => {$(
+        if const { $nth < $count } {
+            #[allow(non_upper_case_globals)]
+            const $counter: usize = $nth;
+            $body
+        }
+    )+};
+}
+pub(crate) use unrolled;
 
 /// The vector that starts at `at`.
 #[inline(always)]

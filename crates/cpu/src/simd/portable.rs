@@ -5,7 +5,7 @@ use std::array::from_fn;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::{Kernel, LANES, Simd};
+use super::{F8_FACTOR, Kernel, LANES, Simd, index_mask};
 
 #[derive(Clone, Copy)]
 struct Portable;
@@ -17,6 +17,27 @@ pub fn run(kernel: impl Kernel) {
 
 /// Without the instruction, `mul_add` is a slow library call.
 const HAS_FMA: bool = cfg!(any(target_arch = "aarch64", target_feature = "fma"));
+
+/// No compiler finds this instruction from a loop.
+#[cfg(target_arch = "aarch64")]
+#[inline(always)]
+fn lookup(table: &[u8; 16], bytes: [[u8; 16]; 4]) -> [[u8; 16]; 4] {
+    use std::arch::aarch64::{vld1q_u8, vqtbl1q_u8, vst1q_u8};
+    bytes.map(|mut bytes| {
+        // SAFETY: AArch64 always has NEON, and each pointer is to 16 bytes.
+        unsafe {
+            vst1q_u8(bytes.as_mut_ptr(), vqtbl1q_u8(vld1q_u8(table.as_ptr()), vld1q_u8(bytes.as_ptr())))
+        };
+        bytes
+    })
+}
+
+#[cfg(not(target_arch = "aarch64"))]
+#[inline(never)]
+fn lookup(table: &[u8; 16], mut bytes: [[u8; 16]; 4]) -> [[u8; 16]; 4] {
+    bytes.as_flattened_mut().iter_mut().for_each(|byte| *byte = table[usize::from(*byte & 0xf)]);
+    bytes
+}
 
 macro_rules! lane_wise {
     ($($name:ident($($arg:ident: $ty:ident),+) -> $out:ident $body:block)+) => {$(
@@ -51,6 +72,7 @@ impl Simd for Portable {
         round(lanes: F32) -> Int { lanes.round_ties_even() as i32 as u32 }
         as_f32(bits: Int) -> F32 { f32::from_bits(bits) }
         int_add(a: Int, b: Int) -> Int { a.wrapping_add(b) }
+        int_mul(a: Int, b: Int) -> Int { a.wrapping_mul(b) }
         and(a: Int, b: Int) -> Int { a & b }
         or(a: Int, b: Int) -> Int { a | b }
         dot2(a: Int, b: Int) -> Int {
@@ -84,6 +106,29 @@ impl Simd for Portable {
     #[inline(always)]
     fn load_bf16(self, bits: &[u16; LANES]) -> Self::F32 {
         from_fn(|lane| f32::from_bits(u32::from(bits[lane]) << 16))
+    }
+
+    #[inline(always)]
+    fn load_f8(self, e4m3: &[u8; LANES]) -> Self::F32 {
+        let half = |byte: u8| {
+            if byte & 0x7f == 0x7f { f16::NAN.to_bits() } else { (byte as i8 as u16) << 7 & !0x4000 }
+        };
+        self.mul(self.load_f16(&e4m3.map(half)), self.splat(F8_FACTOR))
+    }
+
+    #[inline(always)]
+    fn load_bytes(self, bytes: &[u8; LANES]) -> Self::Int {
+        bytes.map(u32::from)
+    }
+
+    #[inline(always)]
+    fn lookup(self, table: &[u8; 16], bytes: Self::Int) -> Self::Int {
+        bytemuck::cast(lookup(table, bytemuck::cast(bytes)))
+    }
+
+    #[inline(always)]
+    fn gather(self, table: &[u32], indices: Self::Int) -> Self::Int {
+        indices.map(|index| table[(index & index_mask(table)) as usize])
     }
 
     #[inline(always)]

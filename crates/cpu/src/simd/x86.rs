@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Kernel, LANES, Simd};
+use super::{F8_FACTOR, Kernel, LANES, Simd, index_mask};
 
 /// Only the `run_` functions below make these, and they can be called only with the features.
 #[derive(Clone, Copy)]
@@ -13,21 +13,25 @@ struct Avx2<const VNNI: bool>;
 #[derive(Clone, Copy)]
 struct Avx512<const VNNI: bool>;
 
+#[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn run_avx2(kernel: impl Kernel) {
     kernel.run(Avx2::<false>);
 }
 
+#[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
 pub fn run_avx2_vnni(kernel: impl Kernel) {
     kernel.run(Avx2::<true>);
 }
 
+#[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl")]
 pub fn run_avx512(kernel: impl Kernel) {
     kernel.run(Avx512::<false>);
 }
 
+#[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
 pub fn run_avx512_vnni(kernel: impl Kernel) {
     kernel.run(Avx512::<true>);
@@ -38,7 +42,8 @@ macro_rules! primitives {
         #[inline(always)]
         fn $name(self, $($arg: $ty),*) -> $out {
             // SAFETY: `self` proves the target features. No body touches memory except through a
-            // reference, and each `transmute` is between plain numbers of one size.
+            // reference, a gather's indices are masked to its table, and each `transmute` is
+            // between plain numbers of one size.
             unsafe { $body }
         }
     )+};
@@ -67,6 +72,18 @@ macro_rules! pin {
 
 pin!(pin_256, "avx2", __m256i, ymm_reg);
 pin!(pin_512, "avx512f", __m512i, zmm_reg);
+
+/// Moves each number's bits to an f16's places. A NaN, whose bits are all set, carries into the exponent.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn f8_as_f16(e4m3: &[u8; LANES]) -> __m256i {
+    let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(bytemuck::cast(*e4m3)));
+    let bits = _mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted);
+    _mm256_or_si256(
+        bits,
+        _mm256_and_si256(_mm256_add_epi16(bits, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000)),
+    )
+}
 
 /// For `pshufb`: copies a lane's `byte` to the high half of both its i16, and clears the low halves.
 const fn spread_byte(byte: usize) -> [u32; LANES] {
@@ -100,6 +117,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let bits = [bits.as_ptr(), bits[8..].as_ptr()];
             both!(bits => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(bits.cast())))))
         }
+        load_f8(e4m3: &[u8; LANES]) -> Self::F32 {
+            let halves = transmute::<__m256i, [__m128i; 2]>(f8_as_f16(e4m3));
+            both!(halves => _mm256_mul_ps(_mm256_cvtph_ps(halves), _mm256_set1_ps(F8_FACTOR)))
+        }
+        load_bytes(bytes: &[u8; LANES]) -> Self::Int {
+            let bytes = [bytes.as_ptr(), bytes[8..].as_ptr()];
+            both!(bytes => _mm256_cvtepu8_epi32(_mm_loadl_epi64(bytes.cast())))
+        }
         store_f16(lanes: Self::F32) -> [u16; LANES] {
             transmute::<[__m128i; 2], [u16; LANES]>(both!(lanes => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(lanes)))
         }
@@ -124,6 +149,15 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             transmute::<__m128i, [i8; LANES]>(bytes)
         }
         int_add(a: Self::Int, b: Self::Int) -> Self::Int { both!(a, b => _mm256_add_epi32(a, b)) }
+        int_mul(a: Self::Int, b: Self::Int) -> Self::Int { both!(a, b => _mm256_mullo_epi32(a, b)) }
+        lookup(table: &[u8; 16], bytes: Self::Int) -> Self::Int {
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+            both!(bytes => _mm256_shuffle_epi8(table, bytes))
+        }
+        gather(table: &[u32], indices: Self::Int) -> Self::Int {
+            let indices = Self.and(indices, Self.int_splat(index_mask(table)));
+            both!(indices => _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices))
+        }
         and(a: Self::Int, b: Self::Int) -> Self::Int { both!(a, b => _mm256_and_si256(a, b)) }
         or(a: Self::Int, b: Self::Int) -> Self::Int { both!(a, b => _mm256_or_si256(a, b)) }
         shift_left(lanes: Self::Int, bits: usize) -> Self::Int {
@@ -175,6 +209,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         load_bf16(bits: &[u16; LANES]) -> __m512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(bits.as_ptr().cast()))))
         }
+        load_f8(e4m3: &[u8; LANES]) -> __m512 { _mm512_mul_ps(_mm512_cvtph_ps(f8_as_f16(e4m3)), _mm512_set1_ps(F8_FACTOR)) }
+        load_bytes(bytes: &[u8; LANES]) -> __m512i { _mm512_cvtepu8_epi32(_mm_loadu_si128(bytes.as_ptr().cast())) }
         store_f16(lanes: __m512) -> [u16; LANES] {
             transmute::<__m256i, [u16; LANES]>(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(lanes))
         }
@@ -193,6 +229,13 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         int_store(lanes: __m512i) -> [u32; LANES] { transmute::<__m512i, [u32; LANES]>(lanes) }
         store_i8(lanes: __m512i) -> [i8; LANES] { transmute::<__m128i, [i8; LANES]>(_mm512_cvtsepi32_epi8(lanes)) }
         int_add(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        int_mul(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi32(a, b) }
+        lookup(table: &[u8; 16], bytes: __m512i) -> __m512i {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), bytes)
+        }
+        gather(table: &[u32], indices: __m512i) -> __m512i {
+            _mm512_i32gather_epi32::<4>(Self.and(indices, Self.int_splat(index_mask(table))), table.as_ptr().cast())
+        }
         and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         shift_left(lanes: __m512i, bits: usize) -> __m512i { _mm512_sll_epi32(lanes, _mm_cvtsi32_si128(bits as i32)) }

@@ -1,0 +1,73 @@
+//! Scores a latent log's entries against one row's heads. A lane is a head, so entries can come in any order.
+
+use std::iter::zip;
+
+use super::log::Stored;
+use crate::float_tile::{FloatProduct, IN_TURN, Results};
+use crate::memory::carve;
+use crate::simd::{Dispatch, LANES, Simd, Vector};
+
+/// The entries that are widened to f32 at once: whole tiles, which stay in the first-level cache.
+pub const BATCH_ENTRIES: usize = 12;
+
+pub struct Scorer<'a> {
+    dim: usize,
+    /// `[16 heads][channel]`.
+    queries: &'a [Vector],
+    entries: &'a mut [Vector],
+}
+
+impl<'a> Scorer<'a> {
+    pub fn scratch_vectors(heads: usize, dim: usize) -> usize {
+        heads.div_ceil(LANES) * dim + BATCH_ENTRIES * dim.div_ceil(LANES)
+    }
+
+    #[inline(always)]
+    pub fn new(heads: &[f32], dim: usize, scale: f32, room: &mut &'a mut [Vector]) -> Self {
+        let queries = carve(room, heads.len().div_ceil(LANES * dim) * dim);
+        for (heads, vectors) in zip(heads.chunks(LANES * dim), queries.chunks_exact_mut(dim)) {
+            if heads.len() < LANES * dim {
+                vectors.fill([0.0; LANES]);
+            }
+            for (lane, head) in zip(0..LANES, heads.chunks_exact(dim)) {
+                zip(&mut *vectors, head).for_each(|(vector, value)| vector[lane] = value * scale);
+            }
+        }
+        Self { dim, queries, entries: carve(room, BATCH_ENTRIES * dim.div_ceil(LANES)) }
+    }
+
+    pub fn head_vectors(&self) -> usize {
+        self.queries.len() / self.dim
+    }
+
+    /// Writes `[entry][16 heads]`.
+    #[inline(always)]
+    pub fn score<S: Simd, E: Stored>(
+        &mut self,
+        s: S,
+        dispatch: Dispatch,
+        entries: &[&[[E; LANES]]],
+        scores: &mut [Vector],
+    ) {
+        let (runs, head_vectors) = (self.dim.div_ceil(LANES), self.head_vectors());
+        for (entries, scores) in
+            zip(entries.chunks(BATCH_ENTRIES), scores.chunks_mut(BATCH_ENTRIES * head_vectors))
+        {
+            for (entry, widened) in zip(entries, self.entries.chunks_exact_mut(runs)) {
+                for (stored, widened) in zip(*entry, widened) {
+                    *widened = s.store(E::load(s, stored));
+                }
+            }
+            dispatch.run(FloatProduct {
+                scalars: self.entries.as_flattened(),
+                rows: &IN_TURN[..entries.len()],
+                row_stride: runs * LANES,
+                vectors: self.queries,
+                columns: 0..head_vectors,
+                column_stride: self.dim,
+                terms: 0..self.dim,
+                results: Results { vectors: scores, strides: [head_vectors, 1], merge: None },
+            });
+        }
+    }
+}

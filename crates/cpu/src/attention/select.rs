@@ -1,0 +1,113 @@
+//! Chooses each row's best entries of a latent log. Rows are taken in waves: threads first score
+//! stretches of the wave's entries, and then each ranks a row.
+
+use std::iter::zip;
+
+use arrayvec::ArrayVec;
+use hf2q_graph::{Error, LogShape, StateLayout};
+
+use super::log::{Log, Stored};
+use super::scorer::{BATCH_ENTRIES, Scorer};
+use super::{Reader, run_reader};
+use crate::memory::{Disjoint, Region};
+use crate::program::Step;
+use crate::simd::{Dispatch, LANES, Simd, Vector, load_part, math};
+
+const ITEM_ENTRIES: usize = 32 * BATCH_ENTRIES;
+const WAVE_ROWS: usize = 16;
+
+/// For each row of a wave and each entry, a number that is lower for a better entry, and ends in its index.
+pub struct Ranks(Region);
+
+impl Ranks {
+    pub fn new(layout: &StateLayout, logs: impl Iterator<Item = LogShape>) -> Result<Self, Error> {
+        let entries = logs.map(|log| layout.pages_of(log) * log.page_entries()).max().unwrap_or(0);
+        Region::new::<u64>(WAVE_ROWS * entries, "the scores of entries").map(Self)
+    }
+}
+
+pub fn scratch_vectors(heads: usize, dim: usize) -> usize {
+    Scorer::scratch_vectors(heads, dim) + BATCH_ENTRIES * heads.div_ceil(LANES)
+}
+
+pub fn select(step: Step, ranks: &mut Ranks, log: &Log, queries: &[f32], shares: &[f32], output: &mut [f32]) {
+    let Step { machine, batch, scratch } = step;
+    let rows = batch.tokens().len();
+    let (most, heads, dim) = (output.len() / rows, shares.len() / rows, log.shape.key_dim);
+    let ended = |row: usize| log.shape.entries_at(batch.segment_of(row).index_of(row));
+    let scored = |row: usize| if ended(row) > most { ended(row) } else { 0 };
+    let ranks = &Disjoint::new(ranks.0.view_mut::<u64>());
+    for (first_row, output) in zip((0..).step_by(WAVE_ROWS), output.chunks_mut(WAVE_ROWS * most)) {
+        let wave = output.len() / most;
+        let longest = (first_row..first_row + wave).map(scored).max().unwrap_or(0);
+        machine.pool.for_each(wave * longest.div_ceil(ITEM_ENTRIES), scratch, |scratch, item| {
+            let (nth, first) = (item % wave, item / wave * ITEM_ENTRIES);
+            let row = first_row + nth;
+            let count = scored(row).saturating_sub(first).min(ITEM_ENTRIES);
+            if count > 0 {
+                let stretch = Stretch {
+                    log,
+                    pages: batch.pages_in(batch.segment_of(row), log.shape),
+                    queries: &queries[row * heads * dim..][..heads * dim],
+                    shares: &shares[row * heads..][..heads],
+                    first,
+                    // SAFETY: an item is the only one with these entries of this row.
+                    ranks: unsafe { ranks.part(nth * longest + first, count) },
+                    room: scratch.view_mut(),
+                };
+                run_reader(machine.dispatch, log.kv_type, stretch);
+            }
+        });
+        machine.pool.for_each_chunk(output, most, |nth, chosen| match scored(first_row + nth) {
+            0 => {
+                let count = ended(first_row + nth);
+                zip(chosen, 0..)
+                    .for_each(|(chosen, entry)| *chosen = if entry < count { entry as f32 } else { -1.0 });
+            }
+            // SAFETY: an item is the only one with this row.
+            count => choose(unsafe { ranks.part(nth * longest, count) }, chosen),
+        });
+    }
+}
+
+fn choose(ranks: &mut [u64], chosen: &mut [f32]) {
+    let (best, ..) = ranks.select_nth_unstable(chosen.len());
+    best.sort_unstable_by_key(|&rank| rank as u32);
+    zip(chosen, best).for_each(|(chosen, rank)| *chosen = *rank as u32 as f32);
+}
+
+fn rank(score: f32, entry: usize) -> u64 {
+    // Adding zero makes the two zeros equal. Negative numbers' bits already rise as they get worse.
+    let bits = (score + 0.0).to_bits();
+    u64::from(if bits >> 31 == 0 { bits ^ (u32::MAX >> 1) } else { bits }) << 32 | entry as u64
+}
+
+struct Stretch<'a> {
+    log: &'a Log,
+    pages: &'a [u32],
+    queries: &'a [f32],
+    shares: &'a [f32],
+    first: usize,
+    ranks: &'a mut [u64],
+    room: &'a mut [Vector],
+}
+
+impl Reader for Stretch<'_> {
+    #[inline(always)]
+    fn run<S: Simd, E: Stored>(self, s: S, dispatch: Dispatch) {
+        let Self { log, pages, queries, shares, first, ranks, mut room } = self;
+        let mut scorer = Scorer::new(queries, log.shape.key_dim, 1.0, &mut room);
+        for (first, ranks) in zip((first..).step_by(BATCH_ENTRIES), ranks.chunks_mut(BATCH_ENTRIES)) {
+            let entries: ArrayVec<_, BATCH_ENTRIES> =
+                (first..first + ranks.len()).map(|entry| log.entry::<E>(pages, entry)).collect();
+            scorer.score(s, dispatch, &entries, room);
+            for (nth, (target, scores)) in zip(ranks, room.chunks_exact(scorer.head_vectors())).enumerate() {
+                let mut sums = s.splat(0.0);
+                for (scores, shares) in zip(scores, shares.chunks(LANES)) {
+                    sums = s.mul_add(s.max(s.load(scores), s.splat(0.0)), load_part(s, shares), sums);
+                }
+                *target = rank(math::sum_lanes(s, sums), first + nth);
+            }
+        }
+    }
+}

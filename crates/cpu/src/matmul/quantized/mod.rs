@@ -1,0 +1,133 @@
+//! The int8 products. A row or two stream a panel as it is stored. More rows unpack it a slab at a time.
+//!
+//! Invariant: a lane is a weight row, sums within a block are integers, and blocks are added in order.
+//! So a result does not depend on the tile that it was in, or on whether its weights were unpacked first.
+
+mod block;
+mod packed;
+pub mod shapes;
+mod tiles;
+
+use self::shapes::{Shape, Vectors};
+use self::tiles::PREFETCH_COLUMNS;
+pub use self::tiles::SMALL_TILE_ROWS;
+use super::formats::Format;
+use super::inputs::{InputSums, Rounding, TILE_ROWS};
+use super::{Product, Sums};
+use crate::simd::{Dispatch, LANES};
+
+/// A panel is unpacked this many columns at a time, which leaves room for the inputs in a first-level cache.
+const SLAB_COLUMNS: usize = 512;
+
+/// Vectors in an unpacked slab. The most is for bytes as nibbles: 16 of codes and 3 of factors for 32 columns.
+pub const UNPACKED_VECTORS: usize = SLAB_COLUMNS / 32 * 19;
+
+/// With more rows, unpacking pays.
+const STREAMED_ROWS: usize = 2;
+
+/// One type's kernels.
+#[derive(Clone, Copy)]
+pub struct Kernels {
+    pub rounding: Rounding,
+    unpack: fn(Dispatch, &[u32], &mut Vectors, Ahead),
+    tiles: fn(Dispatch, &Vectors, Slab, Ahead),
+    stream: Option<fn(Dispatch, &[u32], Slab)>,
+}
+
+/// Some blocks of the rows that a panel is multiplied with, and the rows' sums.
+struct Slab<'a> {
+    blocks: usize,
+    rows: usize,
+    inputs: Tiled<'a>,
+    sums: &'a mut Sums,
+}
+
+/// Rounded rows, from a slab's first block on.
+#[derive(Clone, Copy)]
+struct Tiled<'a> {
+    words: &'a [u32],
+    tile_words: usize,
+}
+
+impl<'a> Tiled<'a> {
+    #[inline(always)]
+    fn of<H: Shape>(self, row: usize) -> &'a [u32] {
+        &self.words[row / TILE_ROWS * self.tile_words + row % TILE_ROWS * H::INPUT_WORDS..]
+    }
+}
+
+/// Cache lines of the next slab. Kernels ask for them as they work, so that memory is never idle.
+#[derive(Clone, Copy)]
+struct Ahead {
+    start: *const u32,
+    lines: usize,
+}
+
+impl Ahead {
+    /// The start of the next `lines`. When none are left it stays put, so asking again costs no traffic.
+    #[inline(always)]
+    fn take(&mut self, lines: usize) -> *const u32 {
+        let (start, taken) = (self.start, lines.min(self.lines));
+        *self = Self { start: start.wrapping_add(taken * LANES), lines: self.lines - taken };
+        start
+    }
+}
+
+impl Kernels {
+    pub const fn of<F: Format<Shape = H>, H: Shape>() -> Self {
+        let sums = if H::HAS_MINS { InputSums::Plain } else { InputSums::Starts { offset: F::OFFSET } };
+        Self {
+            rounding: Rounding { columns: H::COLUMNS, group_columns: 4 * H::QUADS, sums },
+            unpack: packed::unpack::<F>,
+            tiles: tiles::multiply::<H>,
+            stream: if F::IS_STREAMED { Some(packed::stream::<F>) } else { None },
+        }
+    }
+
+    /// `inputs` starts at the tile of the product's first row.
+    pub(super) fn multiply(
+        &self,
+        dispatch: Dispatch,
+        product: Product,
+        inputs: &[u32],
+        unpacked: &mut Vectors,
+    ) {
+        let Product { weights, panels, rows, sums } = product;
+        let (columns, rounding) = (weights.columns, self.rounding);
+        let stream = self.stream.filter(|_| rows <= STREAMED_ROWS);
+        let slab_columns = if stream.is_some() && rows == 1 { columns } else { SLAB_COLUMNS };
+        // Few rows stay in cache whole, and then each panel is read from start to end.
+        let sweep_columns = if rows * columns <= 1 << 17 { columns } else { slab_columns };
+        let tile_words = rounding.tile_words(columns);
+        let stride = sums.len() / panels.len();
+
+        let mut slabs = (0..columns).step_by(sweep_columns).flat_map(|sweep| {
+            let firsts = (sweep..columns.min(sweep + sweep_columns)).step_by(slab_columns);
+            panels.clone().flat_map(move |panel| firsts.clone().map(move |first| (panel, first)))
+        });
+        let words_of =
+            |(panel, first): (usize, usize)| weights.slab(panel, first..columns.min(first + slab_columns));
+        let mut next = slabs.next().map(|slab| (slab, words_of(slab)));
+        while let Some(((panel, first), packed)) = next {
+            next = slabs.next().map(|slab| (slab, words_of(slab)));
+            let slab_columns = slab_columns.min(columns - first);
+            let slab = Slab {
+                blocks: slab_columns / rounding.columns,
+                rows,
+                inputs: Tiled { words: &inputs[rounding.tile_words(first)..], tile_words },
+                sums: &mut sums[(panel - panels.start) * stride..][..stride],
+            };
+            if let Some(stream) = stream {
+                stream(dispatch, packed, slab);
+                continue;
+            }
+            // After the last slab comes the next item's first.
+            let start = next.map_or(packed.as_ptr_range().end, |(_, words)| words.as_ptr());
+            let mut ahead = Ahead { start, lines: packed.len().div_ceil(LANES) };
+            let by_tiles = rows.div_ceil(dispatch.tile_rows()) * slab_columns / PREFETCH_COLUMNS;
+            let lines = ahead.lines.saturating_sub(by_tiles);
+            (self.unpack)(dispatch, packed, unpacked, Ahead { start: ahead.take(lines), lines });
+            (self.tiles)(dispatch, unpacked, slab, ahead);
+        }
+    }
+}

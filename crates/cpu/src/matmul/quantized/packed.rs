@@ -1,0 +1,154 @@
+//! The two kernels that read a panel as it is stored, and so are compiled for each type: one unpacks a
+//! slab for the tiles, and one multiplies it with a row directly.
+
+use std::marker::PhantomData;
+
+use super::block::{Codes, add_block};
+use super::shapes::{MAX_FACTORS, MIN_SCALE, MULTIPLIERS, SCALE, Shape, Vectors, passes, unpacked_vectors};
+use super::{Ahead, Slab};
+use crate::matmul::formats::{Block, Format};
+use crate::matmul::inputs::TILE_ROWS;
+use crate::simd::{Dispatch, Kernel, LANES, Simd, unrolled};
+
+/// How far ahead of the block being read a streamed panel is prefetched.
+const PREFETCH_WORDS: usize = 512;
+
+/// Asks for all of `ahead` on the way.
+pub fn unpack<F: Format>(dispatch: Dispatch, packed: &[u32], unpacked: &mut Vectors, ahead: Ahead) {
+    dispatch.run(Unpack::<F> { packed, unpacked, ahead, format: PhantomData });
+}
+
+pub fn stream<F: Format>(dispatch: Dispatch, packed: &[u32], slab: Slab) {
+    dispatch.run(Stream::<F> { packed, slab, format: PhantomData });
+}
+
+struct Unpack<'a, F> {
+    packed: &'a [u32],
+    unpacked: &'a mut Vectors,
+    ahead: Ahead,
+    format: PhantomData<F>,
+}
+
+impl<F: Format<Shape = H>, H: Shape> Kernel for Unpack<'_, F> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Self { packed, unpacked, mut ahead, .. } = self;
+        let parts = F::COLUMNS / H::COLUMNS;
+        let run_lines = ahead.lines.div_ceil(packed.len() / F::BLOCK_WORDS * parts * H::RUNS);
+        let targets = unpacked.chunks_exact_mut(parts * const { unpacked_vectors::<S, H>() });
+        for (block, targets) in packed.chunks_exact(F::BLOCK_WORDS).zip(targets) {
+            let block = Block::new::<F>(block);
+            for (part, target) in targets.chunks_exact_mut(const { unpacked_vectors::<S, H>() }).enumerate() {
+                let (factors, codes) = target.split_at_mut(H::FACTORS);
+                write_factors::<S, F, H>(s, block, part, factors);
+                for (run, target) in codes.chunks_exact_mut(codes.len() / H::RUNS).enumerate() {
+                    let next = ahead.take(run_lines);
+                    for line in 0..run_lines {
+                        s.prefetch(next.wrapping_add(line * LANES));
+                    }
+                    unpack_run::<S, F, H>(s, block, part * H::RUNS + run, target);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn unpack_run<S: Simd, F: Format, H: Shape>(s: S, block: Block, run: usize, target: &mut Vectors) {
+    unrolled!(pair in H::RUN_GROUPS * H::QUADS / 2 => {
+        // Two quads before any store, so that they can share a look-up in a codebook.
+        let codes = [F::codes(s, block, run, 2 * pair), F::codes(s, block, run, 2 * pair + 1)];
+        unrolled!(pass in passes::<S, H>() => {
+            let at = (2 * pair / H::QUADS * const { passes::<S, H>() } + pass) * H::QUADS + 2 * pair % H::QUADS;
+            target[at] = s.int_store(operand::<S, F>(s, codes[0], pass));
+            target[at + 1] = s.int_store(operand::<S, F>(s, codes[1], pass));
+        });
+    });
+}
+
+struct Stream<'a, F> {
+    packed: &'a [u32],
+    slab: Slab<'a>,
+    format: PhantomData<F>,
+}
+
+impl<F: Format<Shape = H>, H: Shape> Kernel for Stream<'_, F> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let mut factors = [[0; LANES]; MAX_FACTORS];
+        for (row, sum) in self.slab.sums[..self.slab.rows].iter_mut().enumerate() {
+            let (inputs, mut sums) = (self.slab.inputs.of::<H>(row), [*sum]);
+            for (index, words) in self.packed.chunks_exact(F::BLOCK_WORDS).enumerate() {
+                write_factors::<S, F, H>(s, Block::new::<F>(words), 0, &mut factors);
+                let inputs = &inputs[index * TILE_ROWS * H::INPUT_WORDS..];
+                add_block::<S, H, _, 1>(s, Packed::<F>(words, PhantomData), &factors, inputs, &mut sums);
+            }
+            [*sum] = sums;
+        }
+    }
+}
+
+struct Packed<'a, F>(&'a [u32], PhantomData<F>);
+
+impl<F: Format<Shape = H>, H: Shape> Codes for Packed<'_, F> {
+    const TURN_GROUPS: usize = H::RUN_GROUPS;
+
+    /// Each run asks for its share of a later block, so that requests reach memory evenly.
+    #[inline(always)]
+    fn begin_turn<S: Simd>(&mut self, s: S, run: usize) {
+        let share = F::BLOCK_WORDS / H::RUNS;
+        for line in 0..share.div_ceil(LANES) {
+            s.prefetch(self.0.as_ptr().wrapping_add(PREFETCH_WORDS + run * share + line * LANES));
+        }
+    }
+
+    #[inline(always)]
+    fn quad<S: Simd>(&self, s: S, run: usize, nth: usize, pass: usize, quad: usize) -> S::Int {
+        operand::<S, F>(s, F::codes(s, Block::new::<F>(self.0), run, nth * H::QUADS + quad), pass)
+    }
+}
+
+#[inline(always)]
+fn write_factors<S: Simd, F: Format, H: Shape>(s: S, block: Block, part: usize, factors: &mut Vectors) {
+    factors[SCALE] = bytemuck::cast(s.store(F::scale(s, block, part)));
+    if const { H::HAS_MINS } {
+        // Types with one group add their minimums, and the others subtract them.
+        let sign = s.splat(if H::GROUPS > 1 { -1.0 } else { 1.0 });
+        factors[MIN_SCALE] = bytemuck::cast(s.store(s.mul(block.half(s, 1), sign)));
+    }
+    unrolled!(four in H::GROUPS / 4 => {
+        let multipliers = F::multipliers(s, block, four);
+        unrolled!(byte in 4 => {
+            factors[MULTIPLIERS + 4 * four + byte] = s.int_store(s.multiplier(multipliers, byte));
+        });
+        if const { H::HAS_MINS } {
+            let (mins, mask) = (F::mins(s, block, four), s.int_splat(0x00ff_00ff));
+            factors[H::MINS + 2 * four] = s.int_store(s.and(mins, mask));
+            factors[H::MINS + 2 * four + 1] = s.int_store(s.and(s.shift_right(mins, 8), mask));
+        }
+    });
+}
+
+/// What a dot product takes for these codes in one pass.
+#[inline(always)]
+fn operand<S: Simd, F: Format>(s: S, codes: S::Int, pass: usize) -> S::Int {
+    if const { F::VALUES.is_some() } {
+        s.lookup(&const { &operand_tables::<S, F>() }[pass], codes)
+    } else if const { passes::<S, F::Shape>() == 2 } {
+        s.and(s.shift_right(codes, 4 * pass), s.int_splat(0x0f0f_0f0f))
+    } else {
+        codes
+    }
+}
+
+const fn operand_tables<S: Simd, F: Format>() -> [[u8; 16]; 2] {
+    let mut tables = [[0; 16]; 2];
+    let mut code = 0;
+    while let (Some(values), 0..16) = (F::VALUES, code) {
+        let byte = F::OFFSET.wrapping_add_signed(values[code]);
+        tables[0][code] = if passes::<S, F::Shape>() == 2 { byte & 0xf } else { byte };
+        tables[1][code] = byte >> 4;
+        code += 1;
+    }
+    tables
+}

@@ -1,0 +1,71 @@
+//! The few kinds of arithmetic that all quantized types come down to. Types of one shape share its tiles.
+//!
+//! A block is cut into groups of quads, four columns each. Its product is
+//! `scale · Σ multiplier · (start + codes · inputs) + min_scale · Σ min · input sum`, with each sum in integers.
+
+use crate::matmul::inputs;
+use crate::simd::{LANES, Simd};
+
+/// A block's factors are vectors, at these places. Any minimums follow the multipliers, in pairs.
+pub const SCALE: usize = 0;
+pub const MIN_SCALE: usize = 1;
+pub const MULTIPLIERS: usize = 2;
+pub const MAX_FACTORS: usize = MULTIPLIERS + 16 + 8;
+
+pub type Vectors = [[u32; LANES]];
+
+pub trait Shape {
+    const COLUMNS: usize;
+    /// The quads of a group.
+    const QUADS: usize;
+    /// The quads that a narrow partial sum can take before it must be widened. Their product with the
+    /// largest weight may be 129.
+    const NARROW_QUADS: usize = Self::QUADS;
+    /// Otherwise codes have an offset, and each group's sum has a start.
+    const HAS_MINS: bool = false;
+    /// Codes take whole bytes. They would overflow a narrow dot product, which takes the low nibbles and
+    /// then the high ones.
+    const HAS_BYTES: bool = false;
+
+    const GROUPS: usize = Self::COLUMNS / 4 / Self::QUADS;
+    /// Formats deal in runs of 32 columns, or the whole block where that is shorter.
+    const RUNS: usize = Self::COLUMNS.div_ceil(32);
+    const RUN_GROUPS: usize = Self::GROUPS / Self::RUNS;
+    const MINS: usize = MULTIPLIERS + if Self::GROUPS > 1 { Self::GROUPS } else { 0 };
+    const MIN_PAIRS: usize = if Self::HAS_MINS { Self::GROUPS / 2 } else { 0 };
+    const FACTORS: usize = Self::MINS + Self::MIN_PAIRS;
+    const INPUT_WORDS: usize = inputs::block_words(Self::COLUMNS, Self::GROUPS, Self::HAS_MINS);
+}
+
+/// How often each group's inputs are multiplied.
+pub const fn passes<S: Simd, H: Shape>() -> usize {
+    if H::HAS_BYTES && !S::WIDE_DOT { 2 } else { 1 }
+}
+
+/// An unpacked block is its factors, then for each group and pass a vector of codes for each quad.
+pub const fn unpacked_vectors<S: Simd, H: Shape>() -> usize {
+    H::FACTORS + H::GROUPS * passes::<S, H>() * H::QUADS
+}
+
+macro_rules! shapes {
+    ($($name:ident { $($constant:ident: $ty:ty = $value:expr),+ })+) => {$(
+        pub struct $name;
+
+        impl Shape for $name {
+            $(const $constant: $ty = $value;)+
+        }
+    )+};
+}
+
+shapes! {
+    Centred16     { COLUMNS: usize = 16,  QUADS: usize = 4 }
+    Centred32     { COLUMNS: usize = 32,  QUADS: usize = 8 }
+    Bytes32       { COLUMNS: usize = 32,  QUADS: usize = 8, HAS_BYTES: bool = true }
+    Affine32      { COLUMNS: usize = 32,  QUADS: usize = 8, HAS_MINS: bool = true, NARROW_QUADS: usize = 4 }
+    Centred16x16  { COLUMNS: usize = 256, QUADS: usize = 4 }
+    Bytes16x16    { COLUMNS: usize = 256, QUADS: usize = 4, HAS_BYTES: bool = true }
+    Bytes8x32     { COLUMNS: usize = 256, QUADS: usize = 8, HAS_BYTES: bool = true }
+    Affine16x16   { COLUMNS: usize = 256, QUADS: usize = 4, HAS_MINS: bool = true }
+    Affine8x32    { COLUMNS: usize = 256, QUADS: usize = 8, HAS_MINS: bool = true }
+    Affine8x32Big { COLUMNS: usize = 256, QUADS: usize = 8, HAS_MINS: bool = true, NARROW_QUADS: usize = 4 }
+}

@@ -1,0 +1,136 @@
+//! Convolution and compression. Their folds hold only the last rows of their inputs, so rows run in parallel.
+
+use std::iter::zip;
+
+use hf2q_graph::{Activation, Compression, Segment};
+
+use super::Fold;
+use crate::program::Step;
+use crate::simd::{Kernel, LANES, Simd, load_part, math, store_part};
+
+/// An input's rows in this step, and those before it.
+#[derive(Clone, Copy)]
+struct History<'a> {
+    x: &'a [f32],
+    width: usize,
+    fold: &'a Fold<'a>,
+    /// Where in a slot the kept rows start.
+    start: usize,
+    kept: usize,
+}
+
+impl History<'_> {
+    #[inline(always)]
+    fn row(&self, segment: &Segment, index: usize) -> &[f32] {
+        let rows = match index.checked_sub(segment.first_index) {
+            Some(nth) => &self.x[(segment.rows.start + nth) * self.width..],
+            None => &self.fold.before(segment)
+                [self.start + (self.kept + index - segment.first_index) * self.width..],
+        };
+        &rows[..self.width]
+    }
+
+    /// Keeps the last rows that exist, if `row` ends its segment.
+    fn keep_after(&self, segment: &Segment, row: usize) {
+        if row + 1 == segment.rows.end {
+            // SAFETY: one item has the segment's last row, and each history has its own part of the slot.
+            let rows = unsafe { self.fold.after(segment, self.start, self.kept * self.width) };
+            for (target, index) in zip(rows.rchunks_exact_mut(self.width), (0..segment.end_index()).rev()) {
+                target.copy_from_slice(self.row(segment, index));
+            }
+        }
+    }
+}
+
+/// `taps` has each tap's weight for every channel.
+pub fn convolve(step: Step, fold: &Fold, x: &[f32], taps: &[Vec<f32>], output: &mut [f32]) {
+    let history = History { x, width: taps[0].len(), fold, start: 0, kept: taps.len() - 1 };
+    step.machine.pool.for_each_chunk(output, history.width, |row, target| {
+        let segment = step.batch.segment_of(row);
+        step.machine.dispatch.run(Convolve { history, taps, segment, index: segment.index_of(row), target });
+        history.keep_after(segment, row);
+    });
+}
+
+struct Convolve<'a> {
+    history: History<'a>,
+    taps: &'a [Vec<f32>],
+    segment: &'a Segment,
+    index: usize,
+    target: &'a mut [f32],
+}
+
+impl Kernel for Convolve<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        self.target.fill(0.0);
+        for (taps, index) in zip(self.taps.iter().rev(), (0..self.index + 1).rev()) {
+            for (sum, (tap, x)) in zip(&mut *self.target, zip(taps, self.history.row(self.segment, index))) {
+                *sum += tap * x;
+            }
+        }
+        for sums in self.target.chunks_mut(LANES) {
+            store_part(s, math::activate(s, Activation::Silu, load_part(s, sums)), sums);
+        }
+    }
+}
+
+pub fn compress(
+    step: Step,
+    fold: &Fold,
+    [values, scores]: [&[f32]; 2],
+    compression: Compression,
+    output: &mut [f32],
+) {
+    let (rows, kept) = (step.batch.tokens().len(), compression.reach() - 1);
+    let values = History { x: values, width: values.len() / rows, fold, start: 0, kept };
+    let scores = History { x: scores, start: kept * values.width, ..values };
+    step.machine.pool.for_each_chunk(output, output.len() / rows, |row, target| {
+        let segment = step.batch.segment_of(row);
+        match segment.index_of(row) + 1 {
+            end if end.is_multiple_of(compression.stride) => {
+                step.machine.dispatch.run(Pool { values, scores, compression, segment, end, target });
+            }
+            _ => target.fill(0.0),
+        }
+        values.keep_after(segment, row);
+        scores.keep_after(segment, row);
+    });
+}
+
+/// Pools the block that ends before the index `end`.
+struct Pool<'a> {
+    values: History<'a>,
+    scores: History<'a>,
+    compression: Compression,
+    segment: &'a Segment,
+    end: usize,
+    target: &'a mut [f32],
+}
+
+impl Kernel for Pool<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Self { values, scores, compression, segment, end, target } = self;
+        let (indices, second_half) =
+            (end.saturating_sub(compression.reach())..end, values.width - target.len());
+        for (run, target) in target.chunks_mut(LANES).enumerate() {
+            let channels = |index: usize| {
+                let first = run * LANES + if index + compression.stride >= end { second_half } else { 0 };
+                first..first + target.len()
+            };
+            let mut highest = s.splat(f32::NEG_INFINITY);
+            for index in indices.clone() {
+                highest = s.max(highest, load_part(s, &scores.row(segment, index)[channels(index)]));
+            }
+            let (mut sum, mut total) = (s.splat(0.0), s.splat(0.0));
+            for index in indices.clone() {
+                let share =
+                    math::exp(s, s.sub(load_part(s, &scores.row(segment, index)[channels(index)]), highest));
+                sum = s.mul_add(share, load_part(s, &values.row(segment, index)[channels(index)]), sum);
+                total = s.add(total, share);
+            }
+            store_part(s, s.div(sum, total), target);
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Norms, sums and functions of one row.
+
+use std::iter::zip;
+
+use hf2q_graph::{Activation, Function};
+
+use super::Turns;
+use crate::simd::{Kernel, LANES, Simd, load_part, math, store_part};
+
+pub enum RowOp<'a> {
+    RmsNorm { x: &'a [f32], gain: &'a [f32], eps: f32 },
+    LayerNorm { x: &'a [f32], gain: &'a [f32], eps: f32 },
+    Add(&'a [f32], &'a [f32]),
+    Gated { gate: &'a [f32], up: &'a [f32], activation: Activation },
+    Map(&'a [f32], Function),
+    Mix { x: &'a [f32], shares: &'a [f32] },
+    ExpertScale { x: &'a [f32], route: &'a [f32], scales: &'a [f32] },
+    WriteStreams { streams: &'a [f32], update: &'a [f32], shares: &'a [f32] },
+    Rope { x: &'a [f32], head_dim: usize, turns: &'a Turns, row: usize },
+}
+
+pub struct Row<'a>(pub RowOp<'a>, pub &'a mut [f32]);
+
+impl Kernel for Row<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Self(op, result) = self;
+        match op {
+            RowOp::RmsNorm { x, gain, eps } => {
+                for (x, result) in zip(x.chunks_exact(gain.len()), result.chunks_exact_mut(gain.len())) {
+                    let scale = inverse_rms(s, x, eps);
+                    for (result, (x, gain)) in zip(result, zip(x, gain)) {
+                        *result = x * scale * gain;
+                    }
+                }
+            }
+            RowOp::LayerNorm { x, gain, eps } => {
+                let mean = math::sum(s, x) / x.len() as f32;
+                for (result, x) in zip(&mut *result, x) {
+                    *result = x - mean;
+                }
+                let scale = inverse_rms(s, result, eps);
+                for (result, gain) in zip(result, gain) {
+                    *result = *result * scale * gain;
+                }
+            }
+            RowOp::Add(a, b) => {
+                for (result, (a, b)) in zip(result, zip(a, b)) {
+                    *result = a + b;
+                }
+            }
+            RowOp::Gated { gate, up, activation } => {
+                activate(s, gate, 1.0, activation, result);
+                for (result, up) in zip(result, up) {
+                    *result *= up;
+                }
+            }
+            RowOp::Map(x, Function::Activate(activation)) => activate(s, x, 1.0, activation, result),
+            RowOp::Map(x, Function::SoftCap(cap)) => {
+                activate(s, x, cap.recip(), Activation::Tanh, result);
+                for result in result {
+                    *result *= cap;
+                }
+            }
+            RowOp::Map(x, Function::Scale(factor)) => scale(x, factor, result),
+            RowOp::Map(x, Function::Clamp(low, high)) => {
+                for (result, x) in zip(result, x) {
+                    *result = x.max(low).min(high);
+                }
+            }
+            RowOp::Mix { x, shares } => weighted_sum(zip(shares, x.chunks_exact(result.len())), result),
+            RowOp::ExpertScale { x, route, scales } => {
+                let run = x.len() / (route.len() / 2);
+                for ((result, x), &expert) in
+                    zip(zip(result.chunks_exact_mut(run), x.chunks_exact(run)), route)
+                {
+                    scale(x, scales[expert as usize], result);
+                }
+            }
+            RowOp::WriteStreams { streams, update, shares } => {
+                let count = streams.len() / update.len();
+                for (stream, result) in result.chunks_exact_mut(update.len()).enumerate() {
+                    // After the shares of reading comes a row for the update, and then one for each stream.
+                    let sources = [update].into_iter().chain(streams.chunks_exact(update.len()));
+                    weighted_sum(zip(shares[count + stream..].iter().step_by(count), sources), result);
+                }
+            }
+            RowOp::Rope { x, head_dim, turns, row } => {
+                result.copy_from_slice(x);
+                for head in result.chunks_exact_mut(head_dim) {
+                    turns.rotate(row, head);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn inverse_rms<S: Simd>(s: S, x: &[f32], eps: f32) -> f32 {
+    (math::sum_of_squares(s, x) / x.len() as f32 + eps).sqrt().recip()
+}
+
+#[inline(always)]
+fn scale(x: &[f32], factor: f32, result: &mut [f32]) {
+    for (result, x) in zip(result, x) {
+        *result = x * factor;
+    }
+}
+
+#[inline(always)]
+fn activate<S: Simd>(s: S, x: &[f32], factor: f32, activation: Activation, result: &mut [f32]) {
+    for (result, x) in zip(result.chunks_mut(LANES), x.chunks(LANES)) {
+        store_part(s, math::activate(s, activation, s.mul(load_part(s, x), s.splat(factor))), result);
+    }
+}
+
+#[inline(always)]
+fn weighted_sum<'a>(terms: impl Iterator<Item = (&'a f32, &'a [f32])>, result: &mut [f32]) {
+    result.fill(0.0);
+    for (&share, run) in terms {
+        for (sum, x) in zip(&mut *result, run) {
+            *sum += share * x;
+        }
+    }
+}

@@ -1,0 +1,96 @@
+use hf2q_cpu::{Cpu, Isa};
+use hf2q_graph::check::{self, Random, Trial};
+use hf2q_graph::{Compressed, Device, Graph, Interpreter, KvType};
+use hf2q_quant::BlockType;
+
+use crate::{every_isa, supported_isas};
+
+fn bits(device: &dyn Device, graph: &Graph, kv_type: KvType, steps: &[Vec<usize>]) -> Vec<u32> {
+    Trial::new(device, graph, kv_type)
+        .unwrap()
+        .run(steps)
+        .unwrap()
+        .concat()
+        .iter()
+        .map(|x| x.to_bits())
+        .collect()
+}
+
+/// Seeded ways of cutting sequences of these lengths into ragged steps.
+fn random_steps(random: &mut Random, mut lengths: [usize; 3]) -> Vec<Vec<usize>> {
+    let mut steps = Vec::new();
+    while lengths != [0; 3] {
+        let longest = [2, 6, 20, 100][random.below(4)];
+        let step = lengths.map(|left| random.below(longest).min(left));
+        lengths = [0, 1, 2].map(|sequence| lengths[sequence] - step[sequence]);
+        steps.extend((step != [0; 3]).then(|| step.to_vec()));
+    }
+    steps
+}
+
+/// More heads than an item of latent attention takes, and more entries than an item of selection.
+fn wide_selection() -> Graph {
+    let r = &mut Random::new(3);
+    Graph::build(|g| {
+        let x = g.input(70 * 8);
+        let (queries, log) = (x.heads(70), g.latent_log(x.slice(0..8), 1));
+        let chosen = queries.select(x.slice(8..78), log, 75);
+        chosen.concat(queries.attend_latent(log, 5, Compressed::Chosen(log, chosen), &r.vector(70)))
+    })
+}
+
+pub fn graphs() -> [(&'static str, Graph); 6] {
+    [
+        ("f16 decoder", check::decoder(BlockType::F16)),
+        ("q8_0 decoder", check::decoder(BlockType::Q8_0)),
+        ("q4_k decoder", check::decoder(BlockType::Q4K)),
+        ("hybrid", check::hybrid()),
+        ("sparse", check::sparse()),
+        ("wide selection", wide_selection()),
+    ]
+}
+
+#[test]
+fn a_row_does_not_depend_on_its_step_or_the_threads() {
+    let lengths = [200, 70, 30];
+    let mut random = Random::new(5);
+    for (nth, (name, graph)) in graphs().into_iter().enumerate() {
+        let (graph, kv_type) = (graph.with_taps(&[]), KvType::ALL[nth % 2]);
+        for isa in supported_isas() {
+            let whole = bits(&Cpu::new(Some(isa), Some(1)), &graph, kv_type, &[lengths.to_vec()]);
+            let steps = random_steps(&mut random, lengths);
+            let cpu = Cpu::new(Some(isa), Some(2 + random.below(6)));
+            assert!(bits(&cpu, &graph, kv_type, &steps) == whole, "{name} on {cpu}, in steps {steps:?}");
+        }
+    }
+}
+
+#[test]
+fn neither_taps_nor_the_vector_instructions_change_a_bit() {
+    for (name, graph) in graphs() {
+        let steps = [vec![21], vec![1, 2]];
+        let want = bits(&Cpu::new(None, Some(1)), &graph, KvType::F16, &steps);
+        // The portable path may lack a fused multiply-add, so it stands in only where it is the best.
+        for cap in Isa::ALL.into_iter().filter(|&isa| isa != Isa::Portable) {
+            let cpu = Cpu::new(Some(cap), Some(1));
+            assert!(bits(&cpu, &graph.with_taps(&[]), KvType::F16, &steps) == want, "{name} on {cpu}");
+        }
+    }
+}
+
+#[test]
+fn selection_over_several_items_matches_the_interpreter() {
+    let graph = wide_selection();
+    let run = |device: &dyn Device| {
+        Trial::new(device, &graph, KvType::F32)
+            .unwrap()
+            .run(&[vec![300], vec![120], vec![1]])
+            .unwrap()
+            .concat()
+    };
+    let want = run(&Interpreter);
+    for cpu in every_isa() {
+        let worst = run(&cpu).iter().zip(&want).map(|(got, want)| (got - want).abs()).max_by(f32::total_cmp);
+        assert!(worst < Some(1e-4), "{cpu}: {worst:?}");
+    }
+}
