@@ -26,7 +26,7 @@ pub struct Args {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
 
-    /// Write logits.npy, and one file for each tap, into this folder
+    /// Write logits.npy (an encoder's embeddings.npy), and one file for each tap, into this folder
     #[arg(long, value_name = "DIR")]
     dump: Option<PathBuf>,
 

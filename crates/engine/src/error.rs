@@ -41,6 +41,11 @@ pub enum Error {
     DifferentVocabularies,
     #[error("{path} has the shape {found:?}, not {wanted:?}: make the dump from the same model and tokens")]
     DumpShape { path: PathBuf, found: Vec<usize>, wanted: Vec<usize> },
+    #[error(
+        "this model is an encoder, which predicts no tokens: run `hf2q serve` on it, and call /v1/embeddings or \
+         /v1/rerank"
+    )]
+    Encoder,
     #[error("the model gave logits that are not finite: its weights are damaged, so convert it again")]
     NotFinite,
 }

@@ -1,9 +1,11 @@
 //! Loads a model and generates from it: the library that other programs embed.
 //!
 //! [`Compute`] opens a device, [`Model`] opens a GGUF file, and a [`Runner`] plans the one on the
-//! other and turns tokens into logits. An [`Engine`] drives a runner for many requests at once.
+//! other and turns tokens into logits. An [`Engine`] drives a runner for many requests at once, and
+//! an [`embed::Embedder`] does the same for an encoder.
 
 pub mod bench;
+pub mod embed;
 mod engine;
 mod error;
 pub mod eval;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hf2q_formats::gguf::{self, Metadata};
 use hf2q_graph::Graph;
-use hf2q_models::Loaded;
+use hf2q_models::{Loaded, Pooling};
 use hf2q_text::Tokenizer;
 
 use crate::Error;
@@ -41,6 +41,15 @@ impl Model {
 
     pub fn trained_context(&self) -> usize {
         self.loaded.trained_context
+    }
+
+    /// Whether this model embeds or reranks, and so cannot generate.
+    pub fn embeds(&self) -> bool {
+        self.pooling().is_some()
+    }
+
+    pub(crate) fn pooling(&self) -> Option<Pooling> {
+        self.loaded.pooling
     }
 
     /// Builds the tokenizer, which takes a noticeable time for a large vocabulary.

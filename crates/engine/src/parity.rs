@@ -6,11 +6,15 @@ use std::path::{Path, PathBuf};
 use hf2q_formats::npy;
 use hf2q_graph::check::nmse;
 use hf2q_graph::{KvType, Tap};
+use hf2q_models::Pooling;
 use serde::Serialize;
 
+use crate::embed::{Input, Pass};
 use crate::{Compute, Error, Feed, Model, Runner, STEP_ROWS, Workload};
 
 const LOGITS: &str = "logits";
+/// An encoder's last rows. A cross-encoder has logits too.
+const EMBEDDINGS: &str = "embeddings";
 
 /// Each tap in the order of the pass, then the logits.
 pub struct Trace {
@@ -56,7 +60,7 @@ impl Trace {
         Self::run_in_chunks(model, compute, tokens, STEP_ROWS)
     }
 
-    /// Gives the model `chunk` tokens a step, up to [`STEP_ROWS`].
+    /// Gives the model `chunk` tokens a step, up to [`STEP_ROWS`]. An encoder gets them all at once.
     pub fn run_in_chunks(
         model: &Model,
         compute: &Compute,
@@ -65,15 +69,25 @@ impl Trace {
     ) -> Result<Self, Error> {
         let graph = model.graph();
         let taps: Vec<Tap> = graph.taps().iter().map(|(tap, _)| *tap).collect();
+        let last = if matches!(model.pooling(), None | Some(Pooling::Rank)) { LOGITS } else { EMBEDDINGS };
         let named = graph
             .taps()
             .iter()
             .map(|(tap, id)| (tap.to_string(), *id))
-            .chain([(LOGITS.into(), graph.output())]);
+            .chain([(last.into(), graph.output())]);
         let stage =
             |(name, id)| Stage { name, shape: vec![tokens.len(), graph.node(id).width], values: Vec::new() };
         let mut stages: Vec<Stage> = named.map(stage).collect();
 
+        if model.embeds() {
+            let mut pass = Pass::new(model, compute, &taps)?;
+            let input = Input { tokens: tokens.to_vec(), second: None };
+            stages[taps.len()].values = pass.run([&input], |length| 0..length)?.to_vec();
+            for (stage, &tap) in zip(&mut stages, &taps) {
+                stage.values = pass.tap(tap)?.to_vec();
+            }
+            return Ok(Self { stages });
+        }
         let workload = Workload { sequences: 1, outputs: tokens.len(), length: Some(tokens.len()), taps };
         let mut runner = Runner::new(model, compute, &workload)?;
         let mut sequence = runner.pool().sequence();
@@ -100,7 +114,7 @@ impl Trace {
     /// Reads the logits from a folder, and those of this trace's taps that are there.
     pub fn read_counterpart(&self, folder: &Path) -> Result<Self, Error> {
         let mut stages = Vec::new();
-        for own in self.stages.iter().filter(|own| own.name == LOGITS || own.path_in(folder).exists()) {
+        for own in self.stages.iter().filter(|own| own.is_result() || own.path_in(folder).exists()) {
             let path = own.path_in(folder);
             let (found, values) = npy::read(&path)?;
             // A dump straight from PyTorch starts with a batch of one.
@@ -122,6 +136,10 @@ impl Trace {
 }
 
 impl Stage {
+    fn is_result(&self) -> bool {
+        [LOGITS, EMBEDDINGS].contains(&self.name.as_str())
+    }
+
     fn path_in(&self, folder: &Path) -> PathBuf {
         folder.join(format!("{}.npy", self.name))
     }
@@ -133,8 +151,7 @@ impl Stage {
         };
         let max_difference = largest(&mut zip(&self.values, &want.values).map(|(got, want)| got - want));
         let nmse = nmse(&self.values, &want.values);
-        let scale =
-            if self.name == LOGITS { 1.0 } else { largest(&mut want.values.iter().copied()).max(1.0) };
+        let scale = if self.is_result() { 1.0 } else { largest(&mut want.values.iter().copied()).max(1.0) };
         let within_tolerance = match tolerance {
             Tolerance::MaxDifference(limit) => max_difference <= limit * scale,
             Tolerance::Nmse(limit) => nmse <= limit,

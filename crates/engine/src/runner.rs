@@ -52,6 +52,9 @@ pub struct Runner {
 
 impl Runner {
     pub fn new(model: &Model, compute: &Compute, workload: &Workload) -> Result<Self, Error> {
+        if model.embeds() {
+            return Err(Error::Encoder);
+        }
         let planned = Self::on(compute.device.as_ref(), model, compute, workload);
         match (planned, &compute.fallback) {
             (Err(error), Some(cpu)) => {
