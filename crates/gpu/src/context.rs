@@ -85,6 +85,12 @@ impl Context {
         self.buffer(what, bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC)
     }
 
+    pub fn filled(&self, what: &str, words: &[u32]) -> Result<Buffer, Error> {
+        let buffer = self.storage(what, size_of_val(words) as u64)?;
+        self.queue.write_buffer(&buffer, 0, bytemuck::cast_slice(words));
+        Ok(buffer)
+    }
+
     /// A buffer that the host can read.
     pub fn readable(&self, what: &str, bytes: u64) -> Result<Buffer, Error> {
         self.buffer(what, bytes, BufferUsages::MAP_READ)

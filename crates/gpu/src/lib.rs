@@ -5,10 +5,9 @@
 //!
 //! Invariant: in a step of up to 16 rows, a row has the same bits as in a step of one.
 
-#![allow(unreachable_patterns)]
-
 mod adapter;
 mod context;
+mod format;
 mod fuse;
 mod kernel;
 mod plan;
@@ -85,7 +84,7 @@ impl Device for Gpu {
     }
 
     fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, hf2q_graph::Error> {
-        Ok(Arc::new(state::Logs::new(&self.context, layout)?))
+        Ok(Arc::new(state::Store::new(&self.context, layout)?))
     }
 
     fn plan(

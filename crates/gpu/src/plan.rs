@@ -1,25 +1,23 @@
 //! Runs steps: uploads the batch, submits the program for its size, and reads the result back.
 
 use std::sync::{Arc, mpsc};
-use std::thread;
 
 use hf2q_graph::{Batch, BatchRules, Error, Graph, Op, Plan, PlanLimits, State, Tap, ValueId, own_state};
-use wgpu::{Buffer, CommandBuffer};
+use wgpu::{Buffer, CommandBuffer, CommandEncoder};
 
 use crate::context::Context;
-use crate::kernel::Target;
+use crate::fuse::is_uploaded;
+use crate::kernel::Setting;
 use crate::program::{Memory, Outline, Program};
-use crate::state::Logs;
-use crate::step::{Shape, StepLayout};
+use crate::state::Store;
+use crate::step::{Shape, StepLayout, fill_rows};
 use crate::task::{Mode, NARROW_ROWS};
-
-/// The rows that one thread embeds, while the GPU waits.
-const THREAD_ROWS: usize = 128;
 
 pub struct GpuPlan {
     graph: Graph,
     rules: BatchRules,
-    input: ValueId,
+    /// The values that the host writes before each step.
+    inputs: Vec<ValueId>,
     step: StepLayout,
     memory: Memory,
     programs: Vec<Program>,
@@ -40,23 +38,23 @@ impl GpuPlan {
         state: &Arc<dyn State>,
         limits: PlanLimits,
     ) -> Result<Self, Error> {
-        let logs: Arc<Logs> = own_state(state)?;
-        if !logs.is_on(context) {
+        let store: Arc<Store> = own_state(state)?;
+        if !store.is_on(context) {
             return Err(Error::ForeignState);
         }
-        crate::fuse::supported(graph)?;
         let layout = state.layout();
         let rules = BatchRules::new(graph, layout, limits)?;
-        let input = graph.nodes().iter().position(|node| matches!(node.op, Op::Embed { .. }));
-        let input = ValueId(input.expect("the rules found an input"));
+        let inputs: Vec<_> =
+            (0..graph.nodes().len()).map(ValueId).filter(|&id| is_uploaded(&graph.node(id).op)).collect();
         let step = StepLayout::new(graph, context.abilities);
         let step_buffer =
             context.storage("a step's description", 4 * step.most_words(limits, layout.pages) as u64)?;
-        let mut memory = Memory::new(context.clone(), logs, step_buffer);
+        let mut memory = Memory::new(context.clone(), store, step_buffer);
 
-        let (abilities, kv_type) = (context.abilities, layout.kv_type);
-        let outline =
-            |mode| Outline::new(Target { graph, abilities, kv_type, mode, limits, step: &step }, input);
+        let (abilities, kv_type, pages) = (context.abilities, layout.kv_type, layout.pages);
+        let outline = |mode| {
+            Outline::new(Setting { graph, abilities, kv_type, pages, mode, limits, step: &step }, &inputs)
+        };
         let outlines = Mode::up_to(limits.rows, limits.outputs).into_iter().map(outline);
         let outlines = outlines.collect::<Result<Vec<_>, _>>()?;
         let bind = || outlines.iter().map(|outline| Program::new(outline, &mut memory)).collect();
@@ -67,7 +65,7 @@ impl GpuPlan {
         Ok(Self {
             graph: graph.clone(),
             rules,
-            input,
+            inputs,
             step,
             memory,
             programs,
@@ -79,47 +77,33 @@ impl GpuPlan {
         })
     }
 
-    fn program(&self) -> &Program {
+    fn program_at(&self) -> usize {
         let mode = Mode::of(self.shape.rows, self.shape.outputs);
         self.programs
             .iter()
-            .find(|program| program.mode == mode)
+            .position(|program| program.mode == mode)
             .expect("every mode within the limits is planned")
     }
 
-    fn bytes_of(&self, id: ValueId) -> u64 {
-        let node = self.graph.node(id);
-        4 * (node.width * self.shape.row_count(node.rows)) as u64
+    fn program(&self) -> &Program {
+        &self.programs[self.program_at()]
     }
 
     fn submit(&mut self, context: &Context, batch: &Batch) {
-        let input = self.graph.node(self.input);
-        self.rows.resize(batch.tokens().len() * input.width, 0.0);
-        let embed = |first: usize, rows: &mut [f32]| {
-            for (row, values) in (first..).zip(rows.chunks_mut(input.width)) {
-                batch.embed(row, input.op.weight(), values);
-            }
-        };
-        let shape = if batch.tokens().len() <= THREAD_ROWS {
-            embed(0, &mut self.rows);
-            self.step.describe(batch, &mut self.words)
-        } else {
-            thread::scope(|scope| {
-                for (nth, rows) in self.rows.chunks_mut(THREAD_ROWS * input.width).enumerate() {
-                    scope.spawn(move || embed(nth * THREAD_ROWS, rows));
-                }
-                self.step.describe(batch, &mut self.words)
-            })
-        };
+        let shape = self.step.describe(batch, &mut self.words);
         if std::mem::replace(&mut self.shape, shape) != shape {
             self.ahead.clear();
         }
         context.queue.write_buffer(&self.memory.step, 0, bytemuck::cast_slice(&self.words));
-        context.queue.write_buffer(
-            self.program().values.buffer(self.input),
-            0,
-            bytemuck::cast_slice(&self.rows),
-        );
+        for &id in &self.inputs {
+            let node = self.graph.node(id);
+            self.rows.resize(shape.rows * node.width, 0.0);
+            fill_rows(&mut self.rows, node.width, |row, values| match &node.op {
+                Op::Lookup { table, key } => batch.look_up(row, table, *key, values),
+                embed => batch.embed(row, embed.weight(), values),
+            });
+            context.queue.write_buffer(self.program().values.buffer(id), 0, bytemuck::cast_slice(&self.rows));
+        }
 
         let submit = |commands| _ = context.queue.submit([commands]);
         if self.ahead.is_empty() {
@@ -131,12 +115,32 @@ impl GpuPlan {
 
     /// Waits for the step, and puts one of its values in `rows`.
     fn read(&mut self, context: &Context, id: ValueId) -> Result<(), Error> {
-        let bytes = self.bytes_of(id);
+        let (node, buffer) = (self.graph.node(id), self.program().values.buffer(id).clone());
+        let encoder = context.device.create_command_encoder(&Default::default());
+        self.read_after(context, encoder, &buffer, node.width * self.shape.row_count(node.rows))
+    }
+
+    /// Waits for the step, and puts the bits of its greedy choices in `rows`.
+    fn choose(&mut self, context: &Context) -> Result<(), Error> {
+        let (at, mut encoder) =
+            (self.program_at(), context.device.create_command_encoder(&Default::default()));
+        let choices = self.programs[at].choose(&mut self.memory, &mut encoder, self.shape)?;
+        let rows = self.shape.row_count(self.graph.node(self.graph.output()).rows);
+        self.read_after(context, encoder, &choices, rows)
+    }
+
+    fn read_after(
+        &mut self,
+        context: &Context,
+        mut encoder: CommandEncoder,
+        buffer: &Buffer,
+        words: usize,
+    ) -> Result<(), Error> {
+        let bytes = 4 * words as u64;
         if self.readable.size() < bytes {
             self.readable = context.readable("a step's result", bytes)?;
         }
-        let mut encoder = context.device.create_command_encoder(&Default::default());
-        encoder.copy_buffer_to_buffer(self.program().values.buffer(id), 0, &self.readable, 0, bytes);
+        encoder.copy_buffer_to_buffer(buffer, 0, &self.readable, 0, bytes);
         context.queue.submit([encoder.finish()]);
         let (sender, mapped) = mpsc::sync_channel(1);
         self.readable.map_async(wgpu::MapMode::Read, .., move |result| _ = sender.send(result));
@@ -177,6 +181,16 @@ impl Plan for GpuPlan {
             plan.submit(context, batch);
             plan.read(context, plan.graph.output())
         })
+    }
+
+    fn run_greedy(&mut self, batch: &Batch, choices: &mut [u32]) -> Result<(), Error> {
+        self.rules.check(batch)?;
+        let chosen = self.checked(|plan, context| {
+            plan.submit(context, batch);
+            plan.choose(context)
+        })?;
+        choices.iter_mut().zip(bytemuck::cast_slice(chosen)).for_each(|(choice, chosen)| *choice = *chosen);
+        Ok(())
     }
 
     fn tap(&mut self, tap: Tap) -> Result<&[f32], Error> {

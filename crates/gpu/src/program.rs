@@ -6,14 +6,13 @@ use std::iter;
 use std::sync::Arc;
 
 use hf2q_graph::{Access, Buffers, Error, PlanLimits, Rows, ValueId};
-use wgpu::{Buffer, CommandBuffer};
+use wgpu::{Buffer, CommandBuffer, CommandEncoder, ComputePass};
 
 use crate::context::Context;
-use crate::fuse::fuse;
-use crate::kernel::{Kernel, Launch, Resource, Scratch, Target};
-use crate::state::Logs;
+use crate::kernel::{Kernel, Launch, Resource, Scratch, Setting};
+use crate::state::Store;
 use crate::step::Shape;
-use crate::task::{Mode, Task};
+use crate::task::Mode;
 use crate::weights;
 
 /// A submission ends after this many multiplications: a fraction of a second on a slow GPU, where a
@@ -25,24 +24,26 @@ const FIRST_DISPATCHES: usize = 12;
 /// The buffers of a plan. Its programs share them, since only one runs at a time.
 pub struct Memory {
     pub context: Arc<Context>,
-    pub logs: Arc<Logs>,
+    pub store: Arc<Store>,
     pub step: Buffer,
     /// By length, and by place among a program's buffers of that length.
     values: HashMap<(usize, usize), Buffer>,
     scratch: HashMap<(Scratch, usize), Buffer>,
+    constants: HashMap<Vec<u32>, Buffer>,
     /// Held so that other plans find them on the device.
     matrices: Vec<Arc<Vec<Buffer>>>,
     vectors: Vec<Arc<Buffer>>,
 }
 
 impl Memory {
-    pub fn new(context: Arc<Context>, logs: Arc<Logs>, step: Buffer) -> Self {
+    pub fn new(context: Arc<Context>, store: Arc<Store>, step: Buffer) -> Self {
         Self {
             context,
-            logs,
+            store,
             step,
             values: HashMap::new(),
             scratch: HashMap::new(),
+            constants: HashMap::new(),
             matrices: vec![],
             vectors: vec![],
         }
@@ -61,7 +62,12 @@ impl Memory {
         Ok(match resource {
             Resource::Step => self.step.clone(),
             Resource::Value(id) => values.buffer(*id).clone(),
-            Resource::Log(log, side) => self.logs.buffer(*log, *side).clone(),
+            Resource::Log(log, side) => self.store.log(*log, *side).clone(),
+            Resource::Fold(fold) => self.store.fold(*fold).clone(),
+            Resource::Constants(words) => match self.constants.entry(words.clone()) {
+                Entry::Occupied(entry) => entry.get().clone(),
+                Entry::Vacant(entry) => entry.insert(context.filled("a kernel's constants", words)?).clone(),
+            },
             Resource::Scratch(scratch, bytes) => {
                 get_or_allocate(context, self.scratch.entry((*scratch, *bytes)), *bytes)?
             }
@@ -110,35 +116,60 @@ pub struct Outline {
     mode: Mode,
     homes: Buffers,
     pub kernels: Vec<Kernel>,
+    choosers: Choosers,
 }
 
 impl Outline {
-    /// `input` is the value that the host writes before each step.
-    pub fn new(target: Target, input: ValueId) -> Result<Self, Error> {
-        let tasks = fuse(target.graph, target.abilities, target.kv_type, target.mode);
-        let upload = Access { reads: Vec::new(), writes: vec![input] };
-        let accesses: Vec<Access> = iter::once(upload).chain(tasks.iter().map(Task::access)).collect();
-        let (rows, outputs) = (target.capacity(Rows::All), target.capacity(Rows::Output));
-        let homes = Buffers::assign(target.graph, PlanLimits { rows, outputs, ..target.limits }, &accesses);
-        let mut kernels = Vec::new();
-        for task in &tasks {
-            kernels.extend(target.kernels(task)?);
-        }
-        Ok(Self { mode: target.mode, homes, kernels })
+    /// `inputs` are the values that the host writes before each step.
+    pub fn new(setting: Setting, inputs: &[ValueId]) -> Result<Self, Error> {
+        let (fusion, kernels) = setting.kernels()?;
+        let upload = Access { reads: Vec::new(), writes: inputs.to_vec() };
+        let accesses: Vec<Access> = iter::once(upload).chain(fusion.accesses).collect();
+        let (rows, outputs) = (setting.capacity(Rows::All), setting.capacity(Rows::Output));
+        let homes = Buffers::assign(setting.graph, PlanLimits { rows, outputs, ..setting.limits }, &accesses);
+        Ok(Self { mode: setting.mode, homes, kernels, choosers: Arc::new(setting.choosers()) })
     }
 }
+
+/// The kernels that find the first maximum of each row of the output.
+type Choosers = Arc<[Kernel; 2]>;
 
 pub struct Program {
     pub mode: Mode,
     pub values: Values,
     dispatches: Vec<Dispatch>,
+    choosers: Choosers,
+    /// Bound by the first step that wants them.
+    choosing: Vec<Dispatch>,
 }
 
 impl Program {
     pub fn new(outline: &Outline, memory: &mut Memory) -> Result<Self, Error> {
         let values = Values { buffers: memory.values(&outline.homes.lengths)?, homes: outline.homes.clone() };
-        let dispatches = outline.kernels.iter().map(|kernel| Dispatch::new(kernel, memory, &values));
-        Ok(Self { mode: outline.mode, dispatches: dispatches.collect::<Result<_, _>>()?, values })
+        let dispatches = Dispatch::each(&outline.kernels, memory, &values)?;
+        Ok(Self {
+            mode: outline.mode,
+            values,
+            dispatches,
+            choosers: outline.choosers.clone(),
+            choosing: Vec::new(),
+        })
+    }
+
+    /// Encodes the greedy choice, and returns the buffer that will hold it.
+    pub fn choose(
+        &mut self,
+        memory: &mut Memory,
+        encoder: &mut CommandEncoder,
+        shape: Shape,
+    ) -> Result<Buffer, Error> {
+        if self.choosing.is_empty() {
+            self.choosing = Dispatch::each(&*self.choosers, memory, &self.values)?;
+        }
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        self.choosing.iter().for_each(|dispatch| dispatch.encode(&mut pass, shape));
+        let choices = self.choosers[1].bindings.iter().find(|binding| binding.is_written);
+        memory.buffer(&choices.expect("the last kernel writes the choices").resource, &self.values)
     }
 
     /// The step's submissions, each encoded when it is asked for.
@@ -152,10 +183,7 @@ impl Program {
             let mut pass = encoder.begin_compute_pass(&Default::default());
             let mut work = 0;
             for dispatch in waiting.by_ref().take(most) {
-                let [x, y, z] = dispatch.launch.workgroups(shape);
-                pass.set_pipeline(&dispatch.pipeline);
-                pass.set_bind_group(0, &dispatch.bindings, &[]);
-                pass.dispatch_workgroups(x, y, z);
+                dispatch.encode(&mut pass, shape);
                 work += dispatch.launch.multiplications(shape);
                 if work >= SUBMISSION_WORK {
                     break;
@@ -169,6 +197,17 @@ impl Program {
 }
 
 impl Dispatch {
+    fn each(kernels: &[Kernel], memory: &mut Memory, values: &Values) -> Result<Vec<Self>, Error> {
+        kernels.iter().map(|kernel| Self::new(kernel, memory, values)).collect()
+    }
+
+    fn encode(&self, pass: &mut ComputePass, shape: Shape) {
+        let [x, y, z] = self.launch.workgroups(shape);
+        pass.set_pipeline(&self.pipeline);
+        pass.set_bind_group(0, &self.bindings, &[]);
+        pass.dispatch_workgroups(x, y, z);
+    }
+
     fn new(kernel: &Kernel, memory: &mut Memory, values: &Values) -> Result<Self, Error> {
         let buffers = kernel.bindings.iter().map(|binding| memory.buffer(&binding.resource, values));
         let buffers = buffers.collect::<Result<Vec<_>, _>>()?;

@@ -17,25 +17,50 @@ macro_rules! files {
 }
 
 /// Each is rendered after `PRELUDE`.
-const KERNELS: [(&str, &str); 8] = files![
+const KERNELS: &[(&str, &str)] = &files![
     "attend_matrix.wgsl",
     "attend_span.wgsl",
+    "delta.wgsl",
+    "greedy.wgsl",
+    "group.wgsl",
+    "hyper_shares.wgsl",
     "map.wgsl",
     "matmul_matrix.wgsl",
     "matmul_plain.wgsl",
     "matvec.wgsl",
     "norm.wgsl",
+    "route.wgsl",
+    "select.wgsl",
     "stage.wgsl",
 ];
-const PRELUDE: &str = concat!(include_str!("wgsl/common.wgsl"), include_str!("wgsl/tail.wgsl"));
-const INCLUDES: [(&str, &str); 9] = files![
+const PRELUDE: &str = concat!(
+    include_str!("wgsl/common.wgsl"),
+    include_str!("wgsl/functions.wgsl"),
+    include_str!("wgsl/formulas.wgsl"),
+    include_str!("wgsl/tail.wgsl")
+);
+const INCLUDES: &[(&str, &str)] = &files![
     "blocks/affine.wgsl",
     "blocks/f32.wgsl",
+    "blocks/f8.wgsl",
+    "blocks/fp4.wgsl",
     "blocks/half.wgsl",
+    "blocks/iq1.wgsl",
+    "blocks/iq4.wgsl",
+    "blocks/pairs.wgsl",
     "blocks/q6_k.wgsl",
     "blocks/q8_0.wgsl",
+    "blocks/signed_grid.wgsl",
     "blocks/simple.wgsl",
+    "blocks/tiny.wgsl",
+    "blocks/tq1_0.wgsl",
+    "entries.wgsl",
+    "history.wgsl",
+    "lines.wgsl",
+    "parts.wgsl",
+    "picks.wgsl",
     "reduce.wgsl",
+    "scan.wgsl",
     "spans.wgsl",
     "weights.wgsl",
 ];
@@ -44,10 +69,10 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
     let mut templates = Environment::new();
     templates.set_syntax(SyntaxConfig::builder().line_statement_prefix("#").build()?);
     templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
-    for (name, source) in INCLUDES {
+    for &(name, source) in INCLUDES {
         templates.add_template(name, source)?;
     }
-    for (name, source) in KERNELS {
+    for &(name, source) in KERNELS {
         templates.add_template_owned(name, [PRELUDE, source].concat())?;
     }
     Ok(templates)

@@ -1,17 +1,21 @@
 //! Describes a batch to the kernels, in the words that `common.wgsl` reads.
 //!
-//! Four words come first: the counts of rows and of output rows, and where the lists of output rows
-//! and of query tiles start. Then each row has four: its index, where its sequence's pages start, its
-//! slot, and where its rope's turns start.
+//! Eight words come first: the counts of rows and of output rows, and where the lists of output rows,
+//! of query tiles and of segments start. Then each row has eight: its index; where its rope's turns start;
+//! where its sequence's pages start, and its slot; the same two for window pages; and its segment.
 
 use std::sync::Arc;
+use std::thread;
 
 use hf2q_graph::{Batch, Graph, Op, PAGE_ROWS, PlanLimits, Rope, Rows};
 
 use crate::adapter::Abilities;
 
-const HEADER_WORDS: usize = 4;
-const ROW_WORDS: usize = 4;
+const HEADER_WORDS: usize = 8;
+const ROW_WORDS: usize = 8;
+const SEGMENT_WORDS: usize = 4;
+/// The rows that one thread prepares, while the GPU waits.
+const THREAD_ROWS: usize = 64;
 
 /// All that the sizes of a step's dispatches depend on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,6 +25,7 @@ pub struct Shape {
     /// The most pages that any row sees.
     pub pages: usize,
     pub query_tiles: usize,
+    pub segments: usize,
 }
 
 impl Shape {
@@ -41,10 +46,10 @@ pub struct StepLayout {
 
 impl StepLayout {
     pub fn new(graph: &Graph, abilities: Abilities) -> Self {
-        let mut ropes = Vec::new();
+        let mut ropes: Vec<Arc<Rope>> = Vec::new();
         for node in graph.nodes() {
             if let Op::Rope { rope, .. } = &node.op
-                && !ropes.contains(rope)
+                && !ropes.iter().any(|other| turn_alike(other, rope))
             {
                 ropes.push(rope.clone());
             }
@@ -53,8 +58,12 @@ impl StepLayout {
     }
 
     /// The place of a rope's first turn among a row's.
-    pub fn first_turn(&self, rope: &Arc<Rope>) -> usize {
-        self.ropes.iter().take_while(|other| *other != rope).map(|other| other.frequencies.len()).sum()
+    pub fn first_turn(&self, rope: &Rope) -> usize {
+        self.ropes
+            .iter()
+            .take_while(|other| !turn_alike(other, rope))
+            .map(|other| other.frequencies.len())
+            .sum()
     }
 
     fn turn_words(&self) -> usize {
@@ -63,7 +72,9 @@ impl StepLayout {
 
     pub fn most_words(&self, limits: PlanLimits, pages: usize) -> usize {
         // A row may also be an output, and a tile of its own.
-        HEADER_WORDS + limits.rows * (ROW_WORDS + self.turn_words() + 3) + limits.sequences * pages
+        HEADER_WORDS
+            + limits.rows * (ROW_WORDS + self.turn_words() + 3)
+            + limits.sequences * (2 * pages + SEGMENT_WORDS)
     }
 
     pub fn describe(&self, batch: &Batch, words: &mut Vec<u32>) -> Shape {
@@ -71,36 +82,71 @@ impl StepLayout {
         let turns_at = HEADER_WORDS + rows * ROW_WORDS;
         let pages_at = turns_at + rows * self.turn_words();
         let outputs_at = pages_at + batch.pages().len();
-        let tiles_at = outputs_at + outputs;
+        let segments_at = outputs_at + outputs;
+        let tiles_at = segments_at + batch.segments().len() * SEGMENT_WORDS;
         words.clear();
-        words.extend([rows, outputs, outputs_at, tiles_at].map(|word| word as u32));
+        words.extend([rows, outputs, outputs_at, tiles_at, segments_at, 0, 0, 0].map(|word| word as u32));
 
-        let mut pages = 0;
-        for segment in batch.segments() {
+        for (nth, segment) in batch.segments().iter().enumerate() {
             for row in segment.rows.clone() {
                 let index = segment.index_of(row);
-                let own_turns = turns_at + row * self.turn_words();
-                let record =
-                    [index, pages_at + segment.pages.start, batch.slot_of(segment, index), own_turns];
-                words.extend(record.map(|word| word as u32));
-                pages = pages.max(index / PAGE_ROWS + 1);
+                words.extend([index, turns_at + row * self.turn_words()].map(|word| word as u32));
+                for list in [&segment.pages, &segment.window_pages] {
+                    let page =
+                        batch.pages()[list.clone()].get(index / PAGE_ROWS).map_or(0, |&page| page as usize);
+                    words.extend(
+                        [pages_at + list.start, page * PAGE_ROWS + index % PAGE_ROWS].map(|word| word as u32),
+                    );
+                }
+                words.extend([nth as u32, 0]);
             }
         }
-        for &position in batch.positions() {
+        words.resize(pages_at, 0);
+        fill_rows(&mut words[turns_at..], self.turn_words(), |row, mut rest| {
             for rope in &self.ropes {
-                let start = words.len();
-                words.resize(start + 2 * rope.frequencies.len(), 0);
-                rope.turns(position, bytemuck::cast_slice_mut(&mut words[start..]));
+                let turns =
+                    rest.split_off_mut(..2 * rope.frequencies.len()).expect("a row has every rope's turns");
+                rope.turns(batch.positions()[row], bytemuck::cast_slice_mut(turns));
             }
-        }
+        });
         words.extend_from_slice(batch.pages());
         words.extend_from_slice(batch.outputs());
+        for segment in batch.segments() {
+            words.extend([
+                segment.rows.start as u32,
+                segment.rows.len() as u32,
+                segment.folds.from,
+                segment.folds.to,
+            ]);
+        }
         for segment in batch.segments() {
             // The latest rows have the most work, so they start first.
             for first in segment.rows.clone().step_by(self.query_tile).rev() {
                 words.extend([first as u32, self.query_tile.min(segment.rows.end - first) as u32]);
             }
         }
-        Shape { rows, outputs, pages, query_tiles: (words.len() - tiles_at) / 2 }
+        let longest = batch.segments().iter().map(|segment| segment.end_index()).max().unwrap_or(0);
+        let (pages, segments) = (longest.div_ceil(PAGE_ROWS), batch.segments().len());
+        Shape { rows, outputs, pages, query_tiles: (words.len() - tiles_at) / 2, segments }
     }
+}
+
+/// Whether two ropes have the same turns, whichever channels they apply them to.
+fn turn_alike(a: &Rope, b: &Rope) -> bool {
+    (&a.frequencies, a.gain, a.lag) == (&b.frequencies, b.gain, b.lag)
+}
+
+/// Calls `fill` with each row and its number, on several threads if there are many.
+pub fn fill_rows<T: Send>(rows: &mut [T], width: usize, fill: impl Fn(usize, &mut [T]) + Sync) {
+    let fill_from = &|first: usize, rows: &mut [T]| {
+        (first..).zip(rows.chunks_mut(width.max(1))).for_each(|(row, values)| fill(row, values));
+    };
+    if rows.len() <= 2 * THREAD_ROWS * width {
+        return fill_from(0, rows);
+    }
+    thread::scope(|scope| {
+        for (nth, rows) in rows.chunks_mut(THREAD_ROWS * width).enumerate() {
+            scope.spawn(move || fill_from(nth * THREAD_ROWS, rows));
+        }
+    });
 }

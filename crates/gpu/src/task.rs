@@ -1,8 +1,6 @@
 //! The units of work that a graph is fused into. Most are one dispatch.
 
-use std::sync::Arc;
-
-use hf2q_graph::{Access, Activation, Attention, LogId, Rope, Rows, ValueId, Weight};
+use hf2q_graph::{LogId, Rows, ValueId, Weight};
 
 use crate::state::Side;
 
@@ -51,40 +49,27 @@ impl Mode {
 }
 
 pub enum Task {
-    Map {
-        source: Source,
-        tail: Tail,
-    },
-    Norm {
-        x: ValueId,
-        norm: Norm,
-        result: ValueId,
-    },
-    /// Makes a wide step's operand. In a narrow step a [`Tail`] does.
+    /// A thread for each value of the tail. It has an origin if it merges attention's spans, convolves or pools.
+    Map(Tail),
+    /// Norms that do not depend on each other. Each is the origin of its tail.
+    Norms(Vec<Tail>),
+    /// Makes a tiled operand. A [`Tail`] makes any other.
     Stage(Operand),
-    Products {
-        operand: Operand,
-        parts: Vec<Part>,
-    },
-    /// Leaves each span's result for a [`Source::Merge`].
-    AttendSpans(Attend),
-    AttendTiles {
-        attend: Attend,
-        result: ValueId,
-    },
+    /// Sorts the picks of a route by expert, for tiled products of this precision.
+    Group(Routed, Precision),
+    /// The origins of a tail are one product, or a gate's and its up's.
+    Products { operand: Operand, routed: Option<Routed>, tails: Vec<Tail> },
+    /// Leaves each span's result for a `Map` to merge.
+    AttendSpans(ValueId),
+    /// A node whose kernel is its own, and only stores its value.
+    Alone(ValueId),
 }
 
-pub enum Source {
-    Load(ValueId),
-    OutputRows(ValueId),
-    Merge(Attend),
-}
-
-#[derive(Clone, Copy)]
-pub struct Attend {
-    pub q: ValueId,
-    pub log: ValueId,
-    pub attention: Attention,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Routed {
+    pub route: ValueId,
+    pub chosen: usize,
+    pub experts: usize,
 }
 
 #[derive(Clone)]
@@ -100,66 +85,57 @@ pub enum Precision {
     F32,
 }
 
-/// The input of products, in their own layout. A norm's gain is applied to it, and its scale to them.
+/// How products want their input laid out. Only operands of one form share a buffer, so that its
+/// padding stays zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Form {
+    pub precision: Precision,
+    /// Whether it is for the kernels that take tiles of many rows.
+    pub is_tiled: bool,
+    pub columns: usize,
+    /// The lines that a row is cut into: one, or one for each chosen expert.
+    pub runs: usize,
+}
+
+/// The input of products. A norm's gain is applied to it, and its scale to them.
 #[derive(Clone)]
 pub struct Operand {
     pub x: ValueId,
     pub norm: Option<Norm>,
-    pub precision: Precision,
-    /// Alternates, since a task may read one operand while it writes the next.
-    pub turn: bool,
+    pub form: Form,
+    /// Tells apart the operands of one form that are alive together.
+    pub slot: usize,
 }
 
-/// One product, or a gate's with its up's.
-pub struct Part {
-    pub weight: Weight,
-    pub up: Option<(Weight, Activation)>,
-    pub tail: Tail,
-}
-
-/// What a kernel does with each value before the value reaches memory, and where it goes.
+/// A value that a kernel finishes, and where it goes.
 pub struct Tail {
-    pub steps: Vec<Step>,
-    /// What the last step gives.
+    /// The nodes that the kernel itself computes.
+    pub origins: Vec<ValueId>,
+    /// An origin, or a formula of the origins and of what earlier tasks made.
     pub value: ValueId,
+    /// Whether an earlier task stored the value, so that this only passes it on.
+    pub is_copy: bool,
     pub is_stored: bool,
+    /// No workgroup straddles a multiple of this many columns. `None` if the tail can make no operand.
+    pub cut: Option<usize>,
     pub appends: Vec<(LogId, Side)>,
-    pub operand: Option<Operand>,
-}
-
-pub enum Step {
-    Bias(Weight),
-    Add(ValueId),
-    GateBy(ValueId, Activation),
-    Rope { head_dim: usize, rope: Arc<Rope> },
+    pub operands: Vec<Operand>,
 }
 
 impl Task {
-    pub fn tails_mut(&mut self) -> Vec<&mut Tail> {
+    pub fn tails(&self) -> &[Tail] {
         match self {
-            Self::Map { tail, .. } => vec![tail],
-            Self::Products { parts, .. } => parts.iter_mut().map(|part| &mut part.tail).collect(),
-            _ => Vec::new(),
+            Self::Map(tail) => std::slice::from_ref(tail),
+            Self::Norms(tails) | Self::Products { tails, .. } => tails,
+            _ => &[],
         }
     }
 
-    pub fn access(&self) -> Access {
-        let (read, written, tails) = match self {
-            Self::Map { source: Source::Load(x) | Source::OutputRows(x), tail } => {
-                (Some(*x), None, vec![tail])
-            }
-            Self::Map { source: Source::Merge(_), tail } => (None, None, vec![tail]),
-            Self::Norm { x, result, .. } => (Some(*x), Some(*result), vec![]),
-            Self::Stage(operand) => (Some(operand.x), None, vec![]),
-            Self::Products { parts, .. } => (None, None, parts.iter().map(|part| &part.tail).collect()),
-            Self::AttendSpans(attend) => (Some(attend.q), None, vec![]),
-            Self::AttendTiles { attend, result } => (Some(attend.q), Some(*result), vec![]),
-        };
-        let others = tails.iter().flat_map(|tail| &tail.steps).filter_map(|step| match step {
-            Step::Add(other) | Step::GateBy(other, _) => Some(*other),
-            Step::Bias(_) | Step::Rope { .. } => None,
-        });
-        let stored = tails.iter().filter(|tail| tail.is_stored).map(|tail| tail.value);
-        Access { reads: others.chain(read).collect(), writes: stored.chain(written).collect() }
+    pub fn tails_mut(&mut self) -> &mut [Tail] {
+        match self {
+            Self::Map(tail) => std::slice::from_mut(tail),
+            Self::Norms(tails) | Self::Products { tails, .. } => tails,
+            _ => &mut [],
+        }
     }
 }

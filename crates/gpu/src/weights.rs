@@ -2,15 +2,15 @@
 //! bytes. No bit changes: a matrix grows only by its padding to whole spans and tiles.
 //!
 //! A span is 256 values of a row, with each field of its blocks gathered together. A tile is one span
-//! of 16 rows: their first 16-byte words, then their second, and so on, then any bytes left over.
+//! of 16 rows: their first 16-byte words, then their second, and so on, then any bytes left over, four at a time.
 
 use std::ops::Range;
 
 use hf2q_graph::{Error, Weight};
-use hf2q_quant::BlockType;
 use wgpu::Buffer;
 
 use crate::context::Context;
+use crate::format::format_of;
 
 pub const SPAN: usize = 256;
 pub const TILE_ROWS: usize = 16;
@@ -22,29 +22,8 @@ const MOST_PIECE_ROWS: usize = 1 << 18;
 /// How much is in the host's memory at a time.
 const UPLOAD_BYTES: usize = 16 << 20;
 
-/// A type's file in `wgsl/blocks`, and the lengths of the fields that come before a block's codes.
-pub fn format_of(ty: BlockType) -> (&'static str, &'static [usize]) {
-    match ty {
-        BlockType::F32 => ("f32.wgsl", &[]),
-        BlockType::F16 | BlockType::BF16 => ("half.wgsl", &[]),
-        BlockType::Q4_0 => ("simple.wgsl", &[2]),
-        BlockType::Q4_1 => ("simple.wgsl", &[4]),
-        BlockType::Q5_0 => ("simple.wgsl", &[2, 4]),
-        BlockType::Q5_1 => ("simple.wgsl", &[4, 4]),
-        BlockType::Q8_0 => ("q8_0.wgsl", &[2]),
-        BlockType::Q4K | BlockType::Q5K => ("affine.wgsl", &[]),
-        BlockType::Q6K => ("q6_k.wgsl", &[]),
-        _ => ("", &[]),
-    }
-}
-
-/// The size of a tile, in words.
-pub fn tile_words(ty: BlockType) -> usize {
-    TILE_ROWS * ty.row_bytes(SPAN) / WORD
-}
-
 fn packed_bytes(weight: &Weight, rows: usize) -> usize {
-    rows.div_ceil(TILE_ROWS) * weight.columns().div_ceil(SPAN) * tile_words(weight.ty()) * WORD
+    rows.div_ceil(TILE_ROWS) * weight.columns().div_ceil(SPAN) * TILE_ROWS * weight.ty().row_bytes(SPAN)
 }
 
 /// The rows in each of the buffers that hold a matrix.
@@ -56,12 +35,12 @@ pub fn pieces(weight: &Weight, binding_bytes: u64) -> Vec<Range<usize>> {
 
 pub fn upload_matrix(context: &Context, weight: &Weight) -> Result<Vec<Buffer>, Error> {
     let chunk_rows = (UPLOAD_BYTES / packed_bytes(weight, TILE_ROWS)).max(1) * TILE_ROWS;
-    let mut packed = Vec::new();
+    let (fields, mut packed) = (format_of(weight)?.fields, Vec::new());
     let upload = |piece: Range<usize>| {
         let buffer = context.storage(weight.name(), packed_bytes(weight, piece.len()) as u64)?;
         for first in piece.clone().step_by(chunk_rows) {
             let rows = first..piece.end.min(first + chunk_rows);
-            pack(weight, rows.clone(), &mut packed);
+            pack(weight, fields, rows.clone(), &mut packed);
             weight.release_rows(rows);
             context.checked(weight.name(), buffer.size(), || {
                 // The last chunk was copied while this one was packed.
@@ -80,15 +59,12 @@ pub fn upload_matrix(context: &Context, weight: &Weight) -> Result<Vec<Buffer>, 
     pieces(weight, context.abilities.binding_bytes).into_iter().map(upload).collect()
 }
 
-/// A gain or a bias, as f32.
+/// A gain, a bias or a small table, as f32.
 pub fn upload_vector(context: &Context, weight: &Weight) -> Result<Buffer, Error> {
-    let values = weight.decode();
-    let buffer = context.storage(weight.name(), size_of_val(values.as_slice()) as u64)?;
-    context.queue.write_buffer(&buffer, 0, bytemuck::cast_slice(&values));
-    Ok(buffer)
+    context.filled(weight.name(), bytemuck::cast_slice(&weight.decode()))
 }
 
-fn pack(weight: &Weight, rows: Range<usize>, packed: &mut Vec<u8>) {
+fn pack(weight: &Weight, fields: &[(usize, usize)], rows: Range<usize>, packed: &mut Vec<u8>) {
     let ty = weight.ty();
     let (span_bytes, spans) = (ty.row_bytes(SPAN), weight.columns().div_ceil(SPAN));
     packed.clear();
@@ -98,33 +74,42 @@ fn pack(weight: &Weight, rows: Range<usize>, packed: &mut Vec<u8>) {
         let (lane, tile_bytes) = (nth % TILE_ROWS, TILE_ROWS * span_bytes);
         let tiles = packed[nth / TILE_ROWS * spans * tile_bytes..].chunks_exact_mut(tile_bytes);
         for (span, tile) in weight.row(row).chunks(span_bytes).zip(tiles) {
-            let (words, rest) = gather(ty, span, &mut gathered).as_chunks::<WORD>();
+            let (words, rest) = gather(ty.block_bytes(), fields, span, &mut gathered).as_chunks::<WORD>();
             let (word_lines, rest_line) = tile.split_at_mut(TILE_ROWS * WORD * words.len());
             for (word, line) in
                 words.iter().zip(word_lines.as_chunks_mut::<WORD>().0.chunks_exact_mut(TILE_ROWS))
             {
                 line[lane] = *word;
             }
-            rest_line[lane * rest.len()..][..rest.len()].copy_from_slice(rest);
+            for (bytes, line) in rest.chunks(4).zip(rest_line.chunks_mut(4 * TILE_ROWS)) {
+                line[lane * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
+            }
         }
     }
 }
 
 /// A whole span, field after field. Missing blocks are zero.
-fn gather<'a>(ty: BlockType, span: &'a [u8], gathered: &'a mut [u8]) -> &'a [u8] {
-    let (_, fields) = format_of(ty);
+fn gather<'a>(
+    block_bytes: usize,
+    fields: &[(usize, usize)],
+    span: &'a [u8],
+    gathered: &'a mut [u8],
+) -> &'a [u8] {
     if fields.is_empty() && span.len() == gathered.len() {
         return span;
     }
     gathered.fill(0);
-    let codes = ty.block_bytes() - fields.iter().sum::<usize>();
-    let mut offset = 0;
-    for &length in fields.iter().chain([&codes]) {
-        let places = gathered[offset * (SPAN / ty.block_len())..].chunks_exact_mut(length);
-        for (block, place) in span.chunks_exact(ty.block_bytes()).zip(places) {
-            place.copy_from_slice(&block[offset..][..length]);
+    if fields.is_empty() {
+        gathered[..span.len()].copy_from_slice(span);
+    }
+    let (blocks, mut offset) = (gathered.len() / block_bytes, 0);
+    for &(start, end) in fields {
+        for (block, place) in
+            span.chunks_exact(block_bytes).zip(gathered[offset..].chunks_exact_mut(end - start))
+        {
+            place.copy_from_slice(&block[start..end]);
         }
-        offset += length;
+        offset += blocks * (end - start);
     }
     gathered
 }

@@ -1,103 +1,185 @@
-//! The two kernels for attention, and the merging of spans.
+//! The two kernels for attention, and the merging of spans. Each serves plain and latent logs.
 
 use std::f32::consts::LOG2_E;
 
-use hf2q_graph::{Error, KvType, LogShape, Mask, PAGE_ROWS, ValueId};
+use hf2q_graph::{Error, LogShape, Mask, Op, PAGE_ROWS, ValueId, Weight};
 use minijinja::{Value, context};
 
 use super::{Draft, Grid, Kernel, Resource, Scratch, Target, literal};
 use crate::state::Side;
-use crate::task::{Attend, Width};
+use crate::task::Width;
 
 /// How many ways a narrow step splits a row's entries. A wide step has enough rows to fill a GPU.
 const NARROW_SPANS: usize = 32;
 /// Four for each entry of a page.
 const SPAN_THREADS: usize = 4 * PAGE_ROWS;
 const LARGEST_HEAD: usize = 512;
+/// The most channels of a page that fit in a workgroup's memory, beside its scores.
+const LARGEST_SLAB: usize = 128;
 
-pub(super) fn spans(target: Target, attend: &Attend) -> Result<Kernel, Error> {
-    let mut draft = Draft::new(target, attend.q);
-    let (_, shape) = target.graph.log_of(attend.log);
-    if let Some(dim) =
-        Side::BOTH.map(|side| side.dim(shape)).into_iter().find(|dim| dim % 4 != 0 || *dim > LARGEST_HEAD)
-    {
-        return Err(Error::Unsupported(format!(
-            "attention heads of {dim} channels (it takes multiples of 4, up to {LARGEST_HEAD})"
-        )));
+/// An `Attend` or an `AttendLatent` node.
+struct Attend<'g> {
+    q: ValueId,
+    log: ValueId,
+    /// That of `log`, with the values that a latent log's keys stand for.
+    shape: LogShape,
+    heads: usize,
+    scale: f32,
+    mask: Mask,
+    /// Only latent attention has these three.
+    sinks: Option<&'g Weight>,
+    compressed: Option<ValueId>,
+    chosen: Option<ValueId>,
+}
+
+pub(super) fn require_head(dim: usize) -> Result<(), Error> {
+    if dim.is_multiple_of(4) && dim <= LARGEST_HEAD {
+        return Ok(());
     }
-    let half = target.kv_type == KvType::F16;
-    let (most, partials) = partials(&draft, attend);
+    Err(Error::Unsupported(format!(
+        "attention heads of {dim} channels (it takes multiples of 4, up to {LARGEST_HEAD})"
+    )))
+}
+
+impl<'g> Attend<'g> {
+    fn of(target: Target<'g>, id: ValueId) -> Result<Self, Error> {
+        let shape_of = |log| target.setting.graph.log_of(log).1;
+        let attend = match *target.op(id) {
+            Op::Attend { q, log, attention } => {
+                let hf2q_graph::Attention { heads, scale, mask } = attention;
+                Self {
+                    q,
+                    log,
+                    shape: shape_of(log),
+                    heads,
+                    scale,
+                    mask,
+                    sinks: None,
+                    compressed: None,
+                    chosen: None,
+                }
+            }
+            Op::AttendLatent { q, recent: log, compressed, chosen, ref attention } => {
+                let shape = LogShape { value_dim: shape_of(log).key_dim, ..shape_of(log) };
+                let (heads, scale, mask) = (attention.heads, attention.scale, Mask::Window(attention.window));
+                Self { q, log, shape, heads, scale, mask, sinks: Some(&attention.sinks), compressed, chosen }
+            }
+            _ => unreachable!("the node attends"),
+        };
+        Side::BOTH.into_iter().try_for_each(|side| require_head(side.dim(attend.shape)))?;
+        // The kernels work out how many entries were chosen from how many there are.
+        if let Some((chosen, compressed)) = attend.chosen.zip(attend.compressed)
+            && !matches!(*target.op(chosen), Op::Select { log, .. } if shape_of(log).stride == shape_of(compressed).stride)
+        {
+            return Err(Error::Unsupported(
+                "attention to entries that were chosen among other blocks".to_owned(),
+            ));
+        }
+        Ok(attend)
+    }
+
+    fn window(&self) -> Option<usize> {
+        match self.mask {
+            Mask::Causal | Mask::Whole => None,
+            Mask::Window(entries) => Some(entries.min(u32::MAX as usize)),
+        }
+    }
+
+    /// The most entries that a row sees, however long its sequence is.
+    fn most_seen(&self, target: Target) -> Option<usize> {
+        let compressed = if self.compressed.is_some() { target.width_of(self.chosen?) } else { 0 };
+        Some(self.window()? + compressed)
+    }
+
+    /// The arguments of `spans.wgsl`.
+    fn sight(&self, draft: &mut Draft) -> Value {
+        let LogShape { heads: log_heads, key_dim, value_dim, .. } = self.shape;
+        context! {
+            log_heads,
+            key_dim,
+            value_dim,
+            heads => self.heads,
+            window => self.window(),
+            sees_whole => self.mask == Mask::Whole,
+            sinks => self.sinks.map(|sinks| draft.vector(sinks)),
+            stride => self.compressed.map(|log| draft.target.setting.graph.log_of(log).1.stride),
+            most_chosen => self.chosen.map(|chosen| draft.target.width_of(chosen)),
+        }
+    }
+
+    /// Those of `entries.wgsl` too.
+    fn inputs(&self, draft: &mut Draft, element: &str) -> Value {
+        let graph = draft.target.setting.graph;
+        let mut side = |log, side| draft.read(Resource::Log(graph.log_of(log).0, side), element);
+        context! {
+            keys => side(self.log, Side::Keys),
+            values => self.sinks.is_none().then(|| side(self.log, Side::Values)),
+            compressed => self.compressed.map(|log| side(log, Side::Keys)),
+            list => usize::from(self.shape.window.is_some()),
+            q => draft.input(self.q),
+            chosen => self.chosen.map(|chosen| draft.input(chosen)),
+            scale => literal(self.scale * LOG2_E),
+            ..self.sight(draft)
+        }
+    }
+
+    /// The most spans of a row, and the buffer for their results.
+    fn partials(&self, draft: &Draft) -> (usize, Resource) {
+        let pages = self.most_seen(draft.target).map_or(usize::MAX, |seen| seen.div_ceil(PAGE_ROWS) + 1);
+        let spans = if draft.width() == Width::Wide { 1 } else { NARROW_SPANS.min(pages) };
+        let values = draft.capacity() * self.heads * spans * (self.shape.value_dim + 2);
+        (spans, Resource::Scratch(Scratch::Partials, 4 * values))
+    }
+
+    fn work(&self, target: Target) -> [usize; 2] {
+        let each_entry = self.heads * (self.shape.key_dim + self.shape.value_dim);
+        self.most_seen(target).map_or([0, each_entry], |seen| [each_entry * seen, 0])
+    }
+}
+
+pub(super) fn spans(target: Target, id: ValueId) -> Result<Kernel, Error> {
+    let (attend, mut draft) = (Attend::of(target, id)?, Draft::new(target, id));
+    let ((most, partials), element) = (attend.partials(&draft), draft.log_element());
     let arguments = context! {
-        half,
+        half => draft.has_half_logs(),
         most_spans => most,
-        slices => PAGE_ROWS.min(1 << (SPAN_THREADS / (shape.value_dim / 4)).ilog2()),
+        slices => PAGE_ROWS.min(1 << (SPAN_THREADS / (attend.shape.value_dim / 4)).ilog2()),
         partials => draft.write(partials, "f32"),
-        ..inputs(&mut draft, attend, if half { "vec2<u32>" } else { "vec4<f32>" })
+        ..attend.inputs(&mut draft, element)
     };
-    let across = shape.heads * (attend.attention.heads / shape.heads).div_ceil(4);
-    Ok(draft.finish(
-        "attend_span.wgsl",
-        SPAN_THREADS,
-        (Grid::Spans { most }, across),
-        work(attend, shape),
-        arguments,
-    ))
+    // Compressed entries come on top of the window's.
+    let grid = Grid::Spans { most, each_page: 1 + usize::from(attend.compressed.is_some()) };
+    let across = attend.shape.heads * (attend.heads / attend.shape.heads).div_ceil(4);
+    Ok(draft.finish("attend_span.wgsl", SPAN_THREADS, (grid, across), attend.work(target), arguments))
 }
 
 /// The arguments with which `map.wgsl` merges what [`spans`] wrote.
-pub(super) fn merge(draft: &mut Draft, attend: &Attend) -> Value {
-    let (most_spans, partials) = partials(draft, attend);
-    context! { most_spans, partials => draft.read(partials, "f32"), ..sizes(draft.target, attend) }
+pub(super) fn merge(draft: &mut Draft, id: ValueId) -> Result<Value, Error> {
+    let attend = Attend::of(draft.target, id)?;
+    let (most_spans, partials) = attend.partials(draft);
+    Ok(context! { most_spans, partials => draft.read(partials, "f32"), ..attend.sight(draft) })
 }
 
-pub(super) fn tiles(target: Target, attend: &Attend, result: ValueId) -> Kernel {
-    let mut draft = Draft::new(target, attend.q);
-    let matrix = target.abilities.matrix.expect("tiles are chosen only where there are matrices");
+pub(super) fn tiles(target: Target, id: ValueId) -> Result<Kernel, Error> {
+    let (attend, mut draft) = (Attend::of(target, id)?, Draft::new(target, id));
+    let abilities = target.setting.abilities;
+    let matrix = abilities.matrix.expect("tiles are chosen only where there are matrices");
+    let [key_slab, value_slab] = Side::BOTH.map(|side| {
+        let mut slabs = (1..=LARGEST_SLAB / 16).rev().map(|sixteens| 16 * sixteens);
+        slabs.find(|&slab| side.dim(attend.shape).is_multiple_of(slab)).expect("a head is whole matrices")
+    });
     let arguments = context! {
+        key_slab,
+        value_slab,
         matrix => matrix.size,
-        packed_tiles => target.abilities.packed_tiles,
-        result => draft.write(Resource::Value(result), "f32"),
-        ..inputs(&mut draft, attend, "vec4<f16>")
+        packed_tiles => abilities.packed_tiles,
+        result => draft.store(id),
+        ..attend.inputs(&mut draft, "vec4<f16>")
     };
-    let work = work(attend, target.graph.log_of(attend.log).1);
-    draft.finish(
-        "attend_matrix.wgsl",
-        4 * matrix.subgroup,
-        (Grid::QueryTiles, attend.attention.heads),
-        work,
-        arguments,
-    )
-}
-
-/// The most spans of a row, and the buffer for their results.
-fn partials(draft: &Draft, attend: &Attend) -> (usize, Resource) {
-    let spans = if draft.width() == Width::Wide { 1 } else { NARROW_SPANS };
-    let (_, shape) = draft.target.graph.log_of(attend.log);
-    let values = draft.target.capacity(draft.rows) * attend.attention.heads * spans * (shape.value_dim + 2);
-    (spans, Resource::Scratch(Scratch::Partials, 4 * values))
-}
-
-fn inputs(draft: &mut Draft, attend: &Attend, log_element: &str) -> Value {
-    let (log, _) = draft.target.graph.log_of(attend.log);
-    context! {
-        q => draft.read(Resource::Value(attend.q), "f32"),
-        keys => draft.read(Resource::Log(log, Side::Keys), log_element),
-        values => draft.read(Resource::Log(log, Side::Values), log_element),
-        scale => literal(attend.attention.scale * LOG2_E),
-        ..sizes(draft.target, attend)
-    }
-}
-
-fn sizes(target: Target, attend: &Attend) -> Value {
-    let (_, LogShape { heads: log_heads, key_dim, value_dim, .. }) = target.graph.log_of(attend.log);
-    let window = match attend.attention.mask {
-        Mask::Causal => None,
-        Mask::Window(entries) => u32::try_from(entries).ok(),
-        _ => unreachable!("`supported` has passed the graph"),
+    let (grid, tiles) = match attend.sinks {
+        Some(_) => (Grid::Rows { each: 1 }, attend.heads.div_ceil(4 * matrix.size)),
+        None => (Grid::QueryTiles, attend.heads),
     };
-    context! { heads => attend.attention.heads, log_heads, key_dim, value_dim, window }
-}
-
-fn work(attend: &Attend, shape: LogShape) -> usize {
-    attend.attention.heads * (shape.key_dim + shape.value_dim)
+    let tiling = (grid, tiles * (attend.shape.value_dim / value_slab));
+    Ok(draft.finish("attend_matrix.wgsl", 4 * matrix.subgroup, tiling, attend.work(target), arguments))
 }

@@ -2,18 +2,28 @@
 //! Nothing here touches a device, so every variant can be made and checked without one.
 
 mod attention;
+mod choices;
+mod draft;
+mod formulas;
+mod launch;
 mod products;
+mod recurrent;
 mod rows;
 #[cfg(test)]
 mod tests;
 
-use hf2q_graph::{Error, Graph, KvType, LogId, PAGE_ROWS, PlanLimits, Rows, ValueId, Weight};
-use minijinja::{Value, context};
+use hf2q_graph::{Error, FoldId, Graph, KvType, LogId, Op, PlanLimits, Rows, ValueId, Weight};
+use minijinja::Value;
+
+use draft::Draft;
+use launch::Grid;
+pub use launch::Launch;
 
 use crate::adapter::Abilities;
+use crate::fuse::{Fusion, fuse};
 use crate::state::Side;
-use crate::step::{Shape, StepLayout};
-use crate::task::{Mode, NARROW_ROWS, Precision, Task, Width};
+use crate::step::StepLayout;
+use crate::task::{Form, Mode, NARROW_ROWS, Task, Width};
 
 pub struct Kernel {
     pub template: &'static str,
@@ -32,80 +42,53 @@ pub enum Resource {
     Value(ValueId),
     Vector(Weight),
     Piece(Weight, usize),
+    /// A codebook, or a number that would otherwise give each layer a kernel of its own.
+    Constants(Vec<u32>),
     Log(LogId, Side),
+    Fold(FoldId),
     /// With its size in bytes.
     Scratch(Scratch, usize),
 }
 
-/// A buffer that carries something from one kernel to the next.
+/// A buffer that carries something from one kernel to a later one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scratch {
-    /// Only operands of one layout share a buffer, so that its padding stays zero.
-    Operand {
-        precision: Precision,
-        width: usize,
-        is_wide: bool,
-        turn: bool,
-    },
-    Factors,
+    /// These two are by an operand's form and slot.
+    Operand(Form, usize),
+    Factors(Form, usize),
+    Groups,
     Partials,
-}
-
-#[derive(Clone, Copy)]
-pub struct Launch {
-    pub rows: Rows,
-    pub grid: Grid,
-    /// Workgroups across a row.
-    pub across: usize,
-    /// Multiplications for each row, and in attention for each entry too.
-    pub work: usize,
-}
-
-#[derive(Clone, Copy)]
-pub enum Grid {
-    Rows { each: usize },
-    Spans { most: usize },
-    QueryTiles,
-}
-
-impl Launch {
-    pub fn workgroups(self, shape: Shape) -> [u32; 3] {
-        let rows = shape.row_count(self.rows);
-        let counts = match self.grid {
-            Grid::Rows { each } => [rows.div_ceil(each), self.across, 1],
-            Grid::Spans { most } => [rows, self.across, most.min(shape.pages)],
-            Grid::QueryTiles => [1, self.across, shape.query_tiles],
-        };
-        counts.map(|count| count as u32)
-    }
-
-    pub fn multiplications(self, shape: Shape) -> u64 {
-        let entries = if matches!(self.grid, Grid::Rows { .. }) { 1 } else { shape.pages * PAGE_ROWS };
-        self.work as u64 * shape.row_count(self.rows) as u64 * entries as u64
-    }
+    Merits,
+    Winners,
+    Choices,
 }
 
 /// What the kernels of one mode of one plan have in common.
 #[derive(Clone, Copy)]
-pub struct Target<'a> {
+pub struct Setting<'a> {
     pub graph: &'a Graph,
     pub abilities: Abilities,
     pub kv_type: KvType,
+    /// The most that a sequence can have.
+    pub pages: usize,
     pub mode: Mode,
     pub limits: PlanLimits,
     pub step: &'a StepLayout,
 }
 
-impl Target<'_> {
-    pub fn kernels(self, task: &Task) -> Result<Vec<Kernel>, Error> {
-        Ok(match task {
-            Task::Map { source, tail } => vec![rows::map(self, source, tail)],
-            Task::Norm { x, norm, result } => vec![rows::norm(self, *x, norm, *result)],
-            Task::Stage(operand) => vec![products::stage(self, operand)],
-            Task::Products { operand, parts } => products::products(self, operand, parts),
-            Task::AttendSpans(attend) => vec![attention::spans(self, attend)?],
-            Task::AttendTiles { attend, result } => vec![attention::tiles(self, attend, *result)],
-        })
+impl Setting<'_> {
+    pub fn kernels(self) -> Result<(Fusion, Vec<Kernel>), Error> {
+        let fusion = fuse(self.graph, self.abilities, self.kv_type, self.mode);
+        let mut kernels = Vec::new();
+        for task in &fusion.tasks {
+            kernels.extend(Target { setting: self, inlined: &fusion.inlined }.kernels(task)?);
+        }
+        Ok((fusion, kernels))
+    }
+
+    /// The two kernels that find the first maximum of each row of the graph's output.
+    pub fn choosers(self) -> [Kernel; 2] {
+        choices::greedy(Target { setting: self, inlined: &vec![false; self.graph.nodes().len()] })
     }
 
     /// The most rows that a value has in this mode.
@@ -114,72 +97,57 @@ impl Target<'_> {
     }
 }
 
-/// A kernel in the making. Binding a resource gives the name by which the template knows it.
-struct Draft<'a> {
-    target: Target<'a>,
-    rows: Rows,
-    bindings: Vec<Binding>,
-    declarations: Vec<Value>,
-    tails: Vec<Value>,
+/// A setting whose graph has been fused.
+#[derive(Clone, Copy)]
+struct Target<'a> {
+    setting: Setting<'a>,
+    inlined: &'a [bool],
 }
 
-impl<'a> Draft<'a> {
-    /// For a kernel over the rows that `value` has.
-    fn new(target: Target<'a>, value: ValueId) -> Self {
-        let rows = target.graph.node(value).rows;
-        let mut draft =
-            Self { target, rows, bindings: Vec::new(), declarations: Vec::new(), tails: Vec::new() };
-        draft.bind("batch".to_owned(), Resource::Step, "u32", false);
-        draft
+impl<'a> Target<'a> {
+    fn kernels(self, task: &Task) -> Result<Vec<Kernel>, Error> {
+        Ok(match task {
+            Task::Map(tail) => vec![rows::map(self, tail)?],
+            Task::Norms(tails) => vec![rows::norms(self, tails)],
+            Task::Stage(operand) => vec![products::stage(self, operand)],
+            Task::Group(routed, precision) => vec![products::group(self, *routed, *precision)?],
+            Task::Products { operand, routed, tails } => products::products(self, operand, *routed, tails)?,
+            Task::AttendSpans(id) => vec![attention::spans(self, *id)?],
+            Task::Alone(id) => match self.op(*id) {
+                Op::Route { logits, fixed, routing } => {
+                    vec![choices::route(self, *id, *logits, *fixed, routing)?]
+                }
+                Op::Select { q, shares, log } => choices::select(self, *id, [*q, *shares, *log])?,
+                Op::Delta { qkv, alpha, beta, rule, fold } => {
+                    vec![recurrent::delta(self, *id, [*qkv, *alpha, *beta], rule, *fold)?]
+                }
+                Op::HyperShares { logits, connection } => {
+                    vec![rows::hyper_shares(self, *id, *logits, connection)]
+                }
+                _ => vec![attention::tiles(self, *id)?],
+            },
+        })
     }
 
-    fn width(&self) -> Width {
-        self.target.mode.width(self.rows)
+    fn op(self, id: ValueId) -> &'a Op {
+        &self.setting.graph.node(id).op
     }
 
-    fn read(&mut self, resource: Resource, element: &str) -> String {
-        self.bind(format!("in_{}", self.bindings.len()), resource, element, false)
-    }
-
-    fn write(&mut self, resource: Resource, element: &str) -> String {
-        self.bind(format!("out_{}", self.bindings.len()), resource, element, true)
-    }
-
-    fn bind(&mut self, name: String, resource: Resource, element: &str, is_written: bool) -> String {
-        let access = if is_written { "read_write" } else { "read" };
-        self.declarations.push(context! { name => &name, element, access });
-        self.bindings.push(Binding { resource, is_written });
-        name
-    }
-
-    fn finish(
-        self,
-        template: &'static str,
-        threads: usize,
-        tiling: (Grid, usize),
-        work: usize,
-        own: Value,
-    ) -> Kernel {
-        let arguments = context! {
-            threads,
-            page_rows => PAGE_ROWS,
-            count_at => usize::from(self.rows == Rows::Output),
-            unroll => self.target.abilities.unroll,
-            bindings => self.declarations,
-            tails => self.tails,
-            ..own
-        };
-        let (grid, across) = tiling;
-        Kernel {
-            template,
-            arguments,
-            bindings: self.bindings,
-            launch: Launch { rows: self.rows, grid, across, work },
-        }
+    fn width_of(self, id: ValueId) -> usize {
+        self.setting.graph.node(id).width
     }
 }
 
 /// A WGSL literal that reads back as the same f32.
 fn literal(value: f32) -> String {
-    format!("{value:e}f")
+    format!("{:e}f", if value.is_nan() { 0.0 } else { value.clamp(f32::MIN, f32::MAX) })
+}
+
+/// Refuses a size that a kernel has no room for.
+fn require_at_most(found: usize, most: usize, what: &str) -> Result<(), Error> {
+    if found <= most {
+        Ok(())
+    } else {
+        Err(Error::Unsupported(format!("{found} {what} (it takes up to {most})")))
+    }
 }

@@ -1,22 +1,24 @@
-//! The three kernels for products, and the operands that they read.
+//! The three kernels for products, and those that prepare what they read.
 
-use hf2q_graph::Weight;
+use hf2q_graph::{Error, ValueId, Weight};
 use minijinja::{Value, context};
 
-use super::rows::function_of;
-use super::{Draft, Grid, Kernel, Resource, Scratch, Target, literal};
-use crate::adapter::Abilities;
-use crate::task::{Operand, Part, Precision, Width};
+use super::choices::MOST_EXPERTS;
+use super::{Draft, Grid, Kernel, Resource, Scratch, Target, literal, require_at_most};
+use crate::format::{codebook_of, format_of};
+use crate::task::{Form, Operand, Precision, Routed, Tail, Width};
 use crate::weights::{self, SPAN, TILE_ROWS};
 
 /// The rows that a thread sums in a step of a few.
 const FEW_ROWS: usize = 4;
 /// The most threads among which a narrow step divides one output's sum.
 const MOST_SPLITS: usize = 16;
-/// The columns that a wide kernel takes at a time.
+/// The columns that a tiled kernel takes at a time.
 const DEPTH: usize = 32;
-/// Every wide kernel's tile divides this, so that it reads whole tiles of its operand.
+/// Every kernel's tile divides this, so that it reads whole tiles of its operand.
 const OPERAND_ROW_STEP: usize = 128;
+/// An expert that gets fewer picks than this in a full step, on average, has tiles of few rows.
+const FEW_PICKS: usize = 96;
 
 /// A kernel, and the rows and outputs that one of its workgroups makes.
 struct Tiling {
@@ -28,32 +30,42 @@ struct Tiling {
 }
 
 impl Tiling {
-    fn narrow(width: Width, precision: Precision, spans: usize) -> Self {
-        let rows = if width == Width::One { 1 } else { FEW_ROWS };
+    fn narrow(draft: &Draft, form: Form, routed: Option<Routed>) -> Self {
+        let rows = if draft.width() == Width::One || routed.is_some() { 1 } else { FEW_ROWS };
         // Splits take equal shares, and there is one for each row to finish.
-        let splits = spans.div_ceil(spans.div_ceil(MOST_SPLITS)).max(FEW_ROWS);
+        let spans = form.columns.div_ceil(SPAN);
+        let splits =
+            spans.div_ceil(spans.div_ceil(MOST_SPLITS)).max(if routed.is_some() { 2 } else { FEW_ROWS });
         let arguments =
-            context! { rows, int8 => precision == Precision::Int8, span_words => span_words(precision) };
+            context! { int8 => form.precision == Precision::Int8, span_words => span_words(form.precision) };
         Self { template: "matvec.wgsl", threads: TILE_ROWS * splits, rows, outputs: TILE_ROWS, arguments }
     }
 
-    fn plain() -> Self {
-        Self { template: "matmul_plain.wgsl", threads: 256, rows: 64, outputs: 64, arguments: context! {} }
-    }
-
-    fn matrix(abilities: Abilities) -> Self {
-        let matrix = abilities.matrix.expect("operands are f16 only where there are matrices");
+    fn tiled(draft: &Draft, precision: Precision, routed: Option<Routed>) -> Self {
+        let abilities = draft.target.setting.abilities;
+        let Some(matrix) = abilities.matrix.filter(|_| precision == Precision::F16) else {
+            return Self {
+                template: "matmul_plain.wgsl",
+                threads: 256,
+                rows: 64,
+                outputs: 64,
+                arguments: context! {},
+            };
+        };
+        let is_sparse =
+            routed.is_some_and(|routed| draft.capacity() * routed.chosen < FEW_PICKS * routed.experts);
         // The tile, and the share of it that a subgroup holds.
-        let ([rows, outputs], [down, across]) = match (matrix.size, matrix.subgroup) {
-            (16, 32) => ([128, 128], [64, 32]),
-            (_, 32) => ([64, 64], [32, 32]),
+        let ([rows, outputs], [down, across]) = match (matrix.size, matrix.subgroup, is_sparse) {
+            (16, 32, false) => ([128, 128], [64, 32]),
+            (16, 32, true) => ([32, 128], [32, 32]),
+            (_, 32, false) => ([64, 64], [32, 32]),
+            (_, 32, true) => ([32, 64], [16, 32]),
             _ => ([32, 32], [16, 16]),
         };
         let arguments = context! {
             matrix => matrix.size,
             subgroup => matrix.subgroup,
             packed_tiles => abilities.packed_tiles,
-            tile_rows => rows,
             tile_outputs => outputs,
             down => down / matrix.size,
             across => across / matrix.size,
@@ -63,103 +75,156 @@ impl Tiling {
     }
 }
 
-/// One kernel for the first pieces of all the parts, one for their second pieces, and so on.
-pub(super) fn products(target: Target, operand: &Operand, parts: &[Part]) -> Vec<Kernel> {
-    let piece_count = |part: &Part| weights::pieces(&part.weight, target.abilities.binding_bytes).len();
-    let count = parts.iter().map(piece_count).max().unwrap_or(0);
-    (0..count).map(|piece| products_of_piece(target, operand, parts, piece)).collect()
+fn weight_of(target: Target<'_>, product: ValueId) -> &Weight {
+    target.op(product).weight().expect("a product has a weight")
 }
 
-fn products_of_piece(target: Target, operand: &Operand, parts: &[Part], piece: usize) -> Kernel {
-    let mut draft = Draft::new(target, operand.x);
-    let columns = target.graph.node(operand.x).width;
-    let spans = columns.div_ceil(SPAN);
-    let tiling = match (draft.width(), operand.precision) {
-        (Width::Wide, Precision::F16) => Tiling::matrix(target.abilities),
-        (Width::Wide, _) => Tiling::plain(),
-        (width, precision) => Tiling::narrow(width, precision, spans),
+/// One kernel for the first pieces of all the weights, one for their second pieces, and so on.
+pub(super) fn products(
+    target: Target,
+    operand: &Operand,
+    routed: Option<Routed>,
+    tails: &[Tail],
+) -> Result<Vec<Kernel>, Error> {
+    let binding_bytes = target.setting.abilities.binding_bytes;
+    let piece_count = |tail: &Tail| weights::pieces(weight_of(target, tail.origins[0]), binding_bytes).len();
+    let count = tails.iter().map(piece_count).max().unwrap_or(0);
+    (0..count).map(|piece| products_of_piece(target, operand, routed, tails, piece)).collect()
+}
+
+fn products_of_piece(
+    target: Target,
+    operand: &Operand,
+    routed: Option<Routed>,
+    tails: &[Tail],
+    piece: usize,
+) -> Result<Kernel, Error> {
+    let (mut draft, form) = (Draft::new(target, operand.x), operand.form);
+    let tiling = match form.is_tiled {
+        true => Tiling::tiled(&draft, form.precision, routed),
+        false => Tiling::narrow(&draft, form, routed),
     };
 
-    let (mut all_weights, mut part_arguments) = (Vec::new(), Vec::new());
+    let (mut weights, mut parts) = (Vec::new(), Vec::new());
     let (mut tiles, mut work) = (0, 0);
-    for part in parts {
-        let pieces = weights::pieces(&part.weight, target.abilities.binding_bytes);
-        let Some(outputs) = pieces.get(piece) else { continue };
+    for tail in tails {
+        let first = weight_of(target, tail.origins[0]);
+        let pieces = weights::pieces(first, target.setting.abilities.binding_bytes);
+        let Some(rows) = pieces.get(piece) else { continue };
         let mut names = Vec::new();
-        for weight in [&part.weight].into_iter().chain(part.up.as_ref().map(|(up, _)| up)) {
+        for weight in tail.origins.iter().map(|&origin| weight_of(target, origin)) {
             let name = draft.read(Resource::Piece(weight.clone(), piece), "vec4<u32>");
-            all_weights.push(weight_arguments(weight, &name));
+            weights.push(weight_arguments(&mut draft, weight, &name)?);
             names.push(name);
-            work += outputs.len() * columns;
+            work += routed.map_or(rows.len(), |routed| rows.len() * routed.chosen / routed.experts)
+                * form.columns;
         }
-        let first_tile = tiles;
-        tiles += outputs.len().div_ceil(tiling.outputs);
-        part_arguments.push(context! {
-            weights => names,
-            activation => part.up.as_ref().map(|(_, activation)| function_of(*activation)),
-            first_output => outputs.start,
-            outputs => outputs.len(),
-            first_tile,
-            end_tile => tiles,
-        });
-        draft.add_tail(&part.tail);
+        let (first_tile, outputs) =
+            (tiles, routed.map_or(rows.len(), |routed| first.rows() / routed.experts));
+        tiles += outputs.div_ceil(tiling.outputs);
+        parts.push(context! { weights => names, first_row => rows.start, end_row => rows.end, outputs, first_tile, end_tile => tiles });
+        draft.add_tail(tail, &["source", "twin"]);
     }
 
-    let arguments = context! {
-        columns,
-        spans,
-        steps => columns.div_ceil(DEPTH),
+    let (grid, picks) = match routed {
+        None => (Grid::Rows { each: tiling.rows }, context! {}),
+        Some(routed) if form.is_tiled => {
+            let groups = draft.read(groups(&draft, routed, tiling.rows).1, "u32");
+            (Grid::Groups { routed, each: tiling.rows }, context! { groups, ..picks(routed, None) })
+        }
+        Some(routed) => (Grid::Picks(routed), picks(routed, Some(draft.input(routed.route)))),
+    };
+    let own = context! {
+        weights,
+        parts,
+        tile_rows => tiling.rows,
+        columns => form.columns,
+        runs => form.runs,
+        spans => form.columns.div_ceil(SPAN),
+        steps => form.columns.div_ceil(DEPTH),
         eps => operand.norm.as_ref().map(|norm| literal(norm.eps)),
         operand => draft.read(buffer_of(&draft, operand), "vec4<u32>"),
-        operand_rows => operand_rows(&draft),
-        factors => (draft.width() == Width::Wide).then(|| draft.read(factors(&draft), "f32")),
-        weights => all_weights,
-        parts => part_arguments,
-        ..tiling.arguments
+        operand_rows => operand_rows(&draft, form),
+        factors => form.is_tiled.then(|| draft.read(factors(&draft, operand), "f32")),
+        ..picks
     };
-    draft.finish(tiling.template, tiling.threads, (Grid::Rows { each: tiling.rows }, tiles), work, arguments)
+    Ok(draft.finish(
+        tiling.template,
+        tiling.threads,
+        (grid, tiles),
+        [work, 0],
+        context! { ..own, ..tiling.arguments },
+    ))
 }
 
-fn weight_arguments(weight: &Weight, name: &str) -> Value {
+fn weight_arguments(draft: &mut Draft, weight: &Weight, name: &str) -> Result<Value, Error> {
     let ty = weight.ty();
-    context! {
+    Ok(context! {
         name,
         ty => ty.name(),
         is_float => ty.is_float(),
-        snippet => weights::format_of(ty).0,
-        tile_words => weights::tile_words(ty),
-    }
+        snippet => format_of(weight)?.snippet,
+        span_bytes => ty.row_bytes(SPAN),
+        codebook => codebook_of(ty).map(|entries| draft.read(Resource::Constants(entries), "u32")),
+    })
 }
 
-/// The arguments with which a tail writes a narrow step's operand.
+/// The arguments of `picks.wgsl`.
+fn picks(routed: Routed, route: Option<String>) -> Value {
+    context! { routed => context! { route, chosen => routed.chosen, experts => routed.experts } }
+}
+
+/// The most tiles of picks, and the buffer that `group.wgsl` fills.
+fn groups(draft: &Draft, routed: Routed, tile_rows: usize) -> (usize, Resource) {
+    let tiles = Grid::most_groups(routed, draft.capacity(), tile_rows);
+    (tiles, Resource::Scratch(Scratch::Groups, 4 * (3 * tiles + draft.capacity() * routed.chosen)))
+}
+
+pub(super) fn group(target: Target, routed: Routed, precision: Precision) -> Result<Kernel, Error> {
+    require_at_most(routed.experts, MOST_EXPERTS, "experts")?;
+    let mut draft = Draft::new(target, routed.route);
+    let tile_rows = Tiling::tiled(&draft, precision, Some(routed)).rows;
+    let (most_tiles, groups) = groups(&draft, routed, tile_rows);
+    let route = draft.input(routed.route);
+    let arguments = context! { tile_rows, most_tiles, groups => draft.write(groups, "u32"), ..picks(routed, Some(route)) };
+    Ok(draft.finish("group.wgsl", 256, (Grid::Once, 1), [routed.chosen, 0], arguments))
+}
+
+/// The arguments with which a tail writes an operand that is not tiled.
 pub(super) fn narrow_writer(draft: &mut Draft, operand: &Operand) -> Value {
+    let Form { precision, columns, .. } = operand.form;
     context! {
+        columns,
         name => draft.write(buffer_of(draft, operand), "u32"),
-        gain => operand.norm.as_ref().map(|norm| draft.read(Resource::Vector(norm.gain.clone()), "f32")),
-        int8 => operand.precision == Precision::Int8,
-        spans => draft.target.graph.node(operand.x).width.div_ceil(SPAN),
-        span_words => span_words(operand.precision),
+        gain => operand.norm.as_ref().map(|norm| draft.vector(&norm.gain)),
+        int8 => precision == Precision::Int8,
+        spans => columns.div_ceil(SPAN),
+        span_words => span_words(precision),
     }
 }
 
 pub(super) fn stage(target: Target, operand: &Operand) -> Kernel {
     let mut draft = Draft::new(target, operand.x);
-    let width = target.graph.node(operand.x).width;
-    let half = operand.precision == Precision::F16;
+    let Form { precision, columns: width, runs, .. } = operand.form;
+    let half = precision == Precision::F16;
     let element = if width.is_multiple_of(4) { "vec4<f32>" } else { "f32" };
+    let input = match width.is_multiple_of(4) && !target.inlined[operand.x.0] {
+        true => context! { fours => draft.read(Resource::Value(operand.x), element) },
+        false => context! { x => draft.input(operand.x) },
+    };
     let arguments = context! {
         width,
+        runs,
         half,
-        element,
-        x => draft.read(Resource::Value(operand.x), element),
         gain => operand.norm.as_ref().map(|norm| draft.read(Resource::Vector(norm.gain.clone()), element)),
         eps => operand.norm.as_ref().map(|norm| literal(norm.eps)),
         operand => draft.write(buffer_of(&draft, operand), if half { "vec2<u32>" } else { "vec4<f32>" }),
-        operand_rows => operand_rows(&draft),
-        factors => draft.write(factors(&draft), "f32"),
+        operand_rows => operand_rows(&draft, operand.form),
+        factors => draft.write(factors(&draft, operand), "f32"),
+        ..input
     };
-    let threads = width.div_ceil(4).next_power_of_two().min(256);
-    draft.finish("stage.wgsl", threads, (Grid::Rows { each: 1 }, 1), width, arguments)
+    let threads = width.div_ceil(4).next_power_of_two().clamp(16, 256);
+    draft.finish("stage.wgsl", threads, (Grid::Rows { each: 1 }, runs), [runs * width, 0], arguments)
 }
 
 /// The 16-byte words in a span of a narrow operand, as `matvec.wgsl` describes it.
@@ -167,24 +232,20 @@ fn span_words(precision: Precision) -> usize {
     if precision == Precision::Int8 { 16 + 8 + 4 } else { 64 + 4 }
 }
 
-fn operand_rows(draft: &Draft) -> usize {
-    let rows = draft.target.capacity(draft.rows);
-    if draft.width() == Width::Wide { rows.next_multiple_of(OPERAND_ROW_STEP) } else { rows }
+fn operand_rows(draft: &Draft, form: Form) -> usize {
+    (draft.capacity() * form.runs).next_multiple_of(if form.is_tiled { OPERAND_ROW_STEP } else { FEW_ROWS })
 }
 
 fn buffer_of(draft: &Draft, operand: &Operand) -> Resource {
-    let (width, is_wide) = (draft.target.graph.node(operand.x).width, draft.width() == Width::Wide);
-    let row_bytes = match (is_wide, operand.precision) {
-        (true, Precision::F16) => 2 * width.next_multiple_of(DEPTH),
-        (true, _) => 4 * width.next_multiple_of(DEPTH),
-        (false, precision) => 16 * span_words(precision) * width.div_ceil(SPAN),
+    let form = operand.form;
+    let row_bytes = match (form.is_tiled, form.precision) {
+        (true, Precision::F16) => 2 * form.columns.next_multiple_of(DEPTH),
+        (true, _) => 4 * form.columns.next_multiple_of(DEPTH),
+        (false, precision) => 16 * span_words(precision) * form.columns.div_ceil(SPAN),
     };
-    // A wide operand has a kernel to itself, so one buffer is enough.
-    let scratch =
-        Scratch::Operand { precision: operand.precision, width, is_wide, turn: operand.turn && !is_wide };
-    Resource::Scratch(scratch, operand_rows(draft) * row_bytes)
+    Resource::Scratch(Scratch::Operand(form, operand.slot), operand_rows(draft, form) * row_bytes)
 }
 
-fn factors(draft: &Draft) -> Resource {
-    Resource::Scratch(Scratch::Factors, 4 * operand_rows(draft))
+fn factors(draft: &Draft, operand: &Operand) -> Resource {
+    Resource::Scratch(Scratch::Factors(operand.form, operand.slot), 4 * operand_rows(draft, operand.form))
 }

@@ -1,91 +1,81 @@
-//! Tails, and the kernels that take rows value by value.
+//! The kernels that take each row by itself.
 
-use hf2q_graph::{Activation, KvType, LogId, Pairs, ValueId};
-use minijinja::{Value, context};
+use hf2q_graph::{Error, HyperConnection, Op, ValueId};
+use minijinja::context;
 
-use super::{Draft, Grid, Kernel, Resource, Target, attention, literal, products};
-use crate::state::Side;
-use crate::task::{Norm, Source, Step, Tail, Width};
+use super::{Draft, Grid, Kernel, Target, attention, literal, recurrent};
+use crate::task::{Tail, Width};
 
-pub(super) fn map(target: Target, source: &Source, tail: &Tail) -> Kernel {
+pub(super) fn map(target: Target, tail: &Tail) -> Result<Kernel, Error> {
     let mut draft = Draft::new(target, tail.value);
-    let arguments = match source {
-        Source::Load(x) | Source::OutputRows(x) => context! {
-            x => draft.read(Resource::Value(*x), "f32"),
-            gather => matches!(source, Source::OutputRows(_)),
-        },
-        Source::Merge(attend) => attention::merge(&mut draft, attend),
+    let (layers, source) = match tail.origins.first().map(|&origin| (origin, target.op(origin))) {
+        None => (1, context! {}),
+        Some((origin, Op::Attend { .. } | Op::AttendLatent { .. })) => {
+            (1, attention::merge(&mut draft, origin)?)
+        }
+        Some((_, op)) => recurrent::history(&mut draft, op),
     };
-    draft.add_tail(tail);
-    let width = target.graph.node(tail.value).width;
+    draft.add_tail(tail, &["source"]);
+    let width = target.width_of(tail.value);
+    let cut = tail.cut.unwrap_or(width);
     // A narrow step needs small workgroups to spread over the GPU.
     let threads = if draft.width() == Width::Wide { 256 } else { 64 };
-    draft.finish("map.wgsl", threads, (Grid::Rows { each: 1 }, width.div_ceil(threads)), width, arguments)
+    let tiling = (Grid::Layers(layers), width / cut * cut.div_ceil(threads));
+    Ok(draft.finish("map.wgsl", threads, tiling, [width, 0], context! { cut, ..source }))
 }
 
-pub(super) fn norm(target: Target, x: ValueId, norm: &Norm, result: ValueId) -> Kernel {
-    let mut draft = Draft::new(target, x);
-    let (width, length) = (target.graph.node(x).width, norm.gain.columns());
+pub(super) fn norms(target: Target, tails: &[Tail]) -> Kernel {
+    let mut draft = Draft::new(target, tails[0].value);
+    let norm_of = |tail: &Tail| match target.op(tail.origins[0]) {
+        Op::RmsNorm { x, gain, eps } => (*x, gain, *eps, false),
+        Op::LayerNorm { x, gain, eps } => (*x, gain, *eps, true),
+        _ => unreachable!("the origin of a norm's tail is a norm"),
+    };
+    let longest = tails.iter().map(|tail| norm_of(tail).1.columns()).max().unwrap_or(0);
+    let threads = longest.next_power_of_two().clamp(16, 256);
+
+    let (mut parts, mut tiles, mut work) = (Vec::new(), 0, 0);
+    for (nth, tail) in tails.iter().enumerate() {
+        let ((x, gain, eps, is_centred), width) = (norm_of(tail), target.width_of(tail.value));
+        let length = gain.columns();
+        // In a narrow step, several workgroups each measure a long head and finish a share of it.
+        let turns = if draft.width() == Width::Wide { length.div_ceil(threads) } else { 1 };
+        let first_tile = tiles;
+        tiles += width / length * length.div_ceil(turns * threads);
+        work += width;
+        parts.push(context! {
+            x => draft.input(x),
+            gain => draft.vector(gain),
+            eps => literal(eps),
+            is_centred,
+            length,
+            turns,
+            first_tile,
+            end_tile => tiles,
+        });
+        draft.add_tail(tail, &[&format!("source_{nth}")]);
+    }
+    draft.finish("norm.wgsl", threads, (Grid::Rows { each: 1 }, tiles), [work, 0], context! { parts })
+}
+
+pub(super) fn hyper_shares(
+    target: Target,
+    id: ValueId,
+    logits: ValueId,
+    connection: &HyperConnection,
+) -> Kernel {
+    const THREADS: usize = 32;
+    let (mut draft, width) = (Draft::new(target, id), target.width_of(id));
     let arguments = context! {
         width,
-        length,
-        eps => literal(norm.eps),
-        x => draft.read(Resource::Value(x), "f32"),
-        gain => draft.read(Resource::Vector(norm.gain.clone()), "f32"),
-        result => draft.write(Resource::Value(result), "f32"),
+        streams => connection.streams,
+        iterations => connection.iterations,
+        eps => literal(connection.eps),
+        logits => draft.input(logits),
+        scales => draft.vector(&connection.scales),
+        base => draft.vector(&connection.base),
+        result => draft.store(id),
     };
-    let threads = length.next_power_of_two().min(256);
-    draft.finish("norm.wgsl", threads, (Grid::Rows { each: 1 }, width / length), width, arguments)
-}
-
-/// The function in `common.wgsl`.
-pub(super) fn function_of(activation: Activation) -> &'static str {
-    match activation {
-        Activation::Silu => "silu",
-        _ => unreachable!("`supported` has passed the graph"),
-    }
-}
-
-impl Draft<'_> {
-    pub(super) fn add_tail(&mut self, tail: &Tail) {
-        let Target { graph, kv_type, .. } = self.target;
-        let steps: Value = tail.steps.iter().map(|step| self.step(step)).collect();
-        let append = |&(log, side): &(LogId, Side)| {
-            let shape = graph.logs()[log.0];
-            let name = self.write(Resource::Log(log, side), "u32");
-            context! { name, heads => shape.heads, dim => side.dim(shape), half => kv_type == KvType::F16 }
-        };
-        let appends: Value = tail.appends.iter().map(append).collect();
-        let tail = context! {
-            steps,
-            appends,
-            width => graph.node(tail.value).width,
-            store => tail.is_stored.then(|| self.write(Resource::Value(tail.value), "f32")),
-            operand => tail.operand.as_ref().map(|operand| products::narrow_writer(self, operand)),
-        };
-        self.tails.push(tail);
-    }
-
-    fn step(&mut self, step: &Step) -> Value {
-        match step {
-            Step::Bias(bias) => {
-                context! { kind => "bias", other => self.read(Resource::Vector(bias.clone()), "f32") }
-            }
-            Step::Add(other) => {
-                context! { kind => "add", other => self.read(Resource::Value(*other), "f32") }
-            }
-            Step::GateBy(gate, activation) => context! {
-                kind => "gate",
-                other => self.read(Resource::Value(*gate), "f32"),
-                activation => function_of(*activation),
-            },
-            Step::Rope { head_dim, rope } => context! {
-                kind => "rope",
-                head_dim => *head_dim,
-                pairs => rope.frequencies.len(),
-                apart => if rope.pairs == Pairs::Adjacent { 1 } else { rope.frequencies.len() },
-                first_turn => self.target.step.first_turn(rope),
-            },
-        }
-    }
+    let work = [2 * width * connection.iterations, 0];
+    draft.finish("hyper_shares.wgsl", THREADS, (Grid::Rows { each: THREADS }, 1), work, arguments)
 }

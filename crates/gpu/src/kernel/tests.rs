@@ -2,15 +2,14 @@
 
 use std::collections::HashSet;
 
-use hf2q_graph::check::{Trial, cases, decoder};
-use hf2q_graph::{Graph, KvType};
+use hf2q_graph::check::{Trial, decoder, hybrid, operation_cases};
+use hf2q_graph::{Activation, Graph, KvType, Routing, Weight};
 use hf2q_quant::BlockType;
 use naga::back::msl;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
-use super::{Kernel, Target};
+use super::{Kernel, Setting};
 use crate::adapter::{Abilities, Matrix};
-use crate::fuse::fuse;
 use crate::shaders::source_of;
 use crate::step::StepLayout;
 use crate::task::Mode;
@@ -35,8 +34,7 @@ const MOST_BINDINGS: usize = 29;
 
 fn kernels(graph: &Graph, abilities: Abilities, kv_type: KvType, mode: Mode) -> Vec<Kernel> {
     let step = &StepLayout::new(graph, abilities);
-    let target = Target { graph, abilities, kv_type, mode, limits: Trial::LIMITS, step };
-    fuse(graph, abilities, kv_type, mode).iter().flat_map(|task| target.kernels(task).unwrap()).collect()
+    Setting { graph, abilities, kv_type, pages: 40, mode, limits: Trial::LIMITS, step }.kernels().unwrap().1
 }
 
 fn check(kernel: &Kernel, abilities: Abilities) -> Result<(), String> {
@@ -72,41 +70,100 @@ fn check(kernel: &Kernel, abilities: Abilities) -> Result<(), String> {
     Ok(())
 }
 
-fn check_every_kernel(abilities: Abilities) {
+/// Checks each kernel of each graph, leaving out those that differ from another only in sizes.
+fn check_kernels(abilities: Abilities, graphs: impl IntoIterator<Item = (String, Graph, KvType)>) {
     let mut seen = HashSet::new();
-    for case in cases().into_iter().filter(|case| crate::fuse::supported(&case.graph).is_ok()) {
-        // Unrolled kernels are slow to check, and are made of the same lines.
-        let abilities = Abilities { unroll: case.name == "decoder, q4_k", ..abilities };
+    for (name, graph, kv_type) in graphs {
         for mode in Mode::up_to(Trial::LIMITS.rows, Trial::LIMITS.outputs) {
-            for kernel in kernels(&case.graph, abilities, case.kv_type, mode) {
-                // Sizes change only a kernel's constants.
-                let argument = |name| kernel.arguments.get_attr(name).unwrap().to_string();
-                let tails = argument("tails").replace(|c: char| c.is_ascii_digit(), "");
-                let variant =
-                    ["weights", "rows", "eps", "key_dim", "half", "element", "gather"].map(argument);
-                if seen.insert((kernel.template, tails, variant, abilities.unroll))
+            for kernel in kernels(&graph, abilities, kv_type, mode) {
+                let novel =
+                    features(&kernel).into_iter().filter(|feature| seen.insert(feature.clone())).count();
+                if novel > 0
                     && let Err(fault) = check(&kernel, abilities)
                 {
-                    panic!("{} for {}, {mode:?}: {fault}", kernel.template, case.name);
+                    panic!("{} for {name}, {mode:?}: {fault}", kernel.template);
                 }
             }
         }
     }
 }
 
+/// What decides which lines a kernel is made of, and how much of a workgroup's memory it takes.
+fn features(kernel: &Kernel) -> Vec<String> {
+    let argument = |name: &str| kernel.arguments.get_attr(name).unwrap();
+    let outline = |value: minijinja::Value| value.to_string().replace(|c: char| c.is_ascii_digit(), "");
+    let flags = [
+        "routed", "eps", "half", "fours", "history", "sinks", "chosen", "stride", "score", "fixed", "result",
+    ];
+    let sizes = ["key_dim", "tile_rows"].map(|name| argument(name).to_string());
+    let mut features =
+        vec![format!("{} {:?} {sizes:?}", kernel.template, flags.map(|name| outline(argument(name))))];
+    let each = |name| argument(name).try_iter().into_iter().flatten();
+    features.extend(each("formulas").chain(each("tails")).map(outline));
+    features.extend(
+        each("weights").map(|weight| format!("{} {}", kernel.template, weight.get_attr("ty").unwrap())),
+    );
+    features
+}
+
+fn operations() -> impl Iterator<Item = (String, Graph, KvType)> {
+    operation_cases().into_iter().map(|case| (case.name, case.graph, case.kv_type))
+}
+
+fn zeros(ty: BlockType, rows: usize) -> Weight {
+    Weight::new("zeros", ty, [rows, 256], vec![0; rows * ty.row_bytes(256)])
+}
+
+/// Products of every type, as many to a kernel as it takes, and experts with few and with many picks.
+fn products() -> impl Iterator<Item = (String, Graph, KvType)> {
+    let dense = Graph::build(|g| {
+        let x = g.input(256);
+        BlockType::ALL.into_iter().fold(x, |sum, ty| sum + x.matmul(&zeros(ty, 256)))
+    });
+    let routed = [2, 16].map(|experts| {
+        Graph::build(|g| {
+            let x = g.input(256);
+            let route = x.slice(0..experts).route(Routing::top(2));
+            let [gate, up] = [0, 1].map(|_| x.routed_matmul(route, &zeros(BlockType::IQ4XS, experts * 256)));
+            gate.gate(Activation::Silu, up).routed_matmul(route, &zeros(BlockType::MXFP4, experts * 16))
+        })
+    });
+    routed.into_iter().chain([dense]).map(|graph| ("products".to_owned(), graph, KvType::F16))
+}
+
+/// Unrolled kernels are slow to check, and are made of the same lines.
+fn rolled(abilities: Abilities) -> Abilities {
+    Abilities { unroll: false, ..abilities }
+}
+
 #[test]
 fn plain_kernels_are_valid_and_translate_to_metal() {
-    check_every_kernel(Abilities { int8_dots: true, ..PLAIN });
+    check_kernels(Abilities { int8_dots: true, ..PLAIN }, products());
 }
 
 #[test]
 fn apple_kernels_are_valid_and_translate_to_metal() {
-    check_every_kernel(APPLE);
+    check_kernels(rolled(APPLE), operations().chain(products()));
+}
+
+#[test]
+fn unrolled_kernels_are_valid_and_translate_to_metal() {
+    check_kernels(APPLE, operations().filter(|(name, ..)| name == "decoder, q4_k"));
 }
 
 #[test]
 fn nvidia_kernels_are_valid() {
-    check_every_kernel(NVIDIA);
+    let uses_matrices = |(_, _, kv_type): &(String, Graph, KvType)| *kv_type == KvType::F16;
+    check_kernels(rolled(NVIDIA), operations().filter(uses_matrices).chain(products().take(2)));
+}
+
+#[test]
+fn the_greedy_kernels_are_valid_and_translate_to_metal() {
+    let (graph, abilities, mode) = (&hybrid(), APPLE, Mode::of(1, 1));
+    let step = &StepLayout::new(graph, abilities);
+    let setting =
+        Setting { graph, abilities, kv_type: KvType::F32, pages: 1, mode, limits: Trial::LIMITS, step };
+    setting.choosers().iter().for_each(|kernel| check(kernel, abilities).unwrap());
 }
 
 #[test]

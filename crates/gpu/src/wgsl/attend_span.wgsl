@@ -1,9 +1,8 @@
 // Attention in f32 over one span of one row, for four query heads that share a key head. The four
 // are the lanes of each vector. `map.wgsl` merges the spans.
 #include "spans.wgsl"
+#include "entries.wgsl"
 
-const KEY_FOURS = {{ key_dim // 4 }}u;
-const VALUE_FOURS = {{ value_dim // 4 }}u;
 const GROUP = {{ heads // log_heads }}u;
 const CHUNKS = (GROUP + 3u) / 4u;
 // For the values, a thread takes four channels of every `SLICES`th entry.
@@ -16,13 +15,7 @@ var<workgroup> peaks: array<vec4<f32>, 8>;
 var<workgroup> totals: array<vec4<f32>, SLICES>;
 var<workgroup> outputs: array<vec4<f32>, 4u * THREADS>;
 
-#if half
-alias Four = vec2<u32>;
-fn widen(four: Four) -> vec4<f32> { return vec4(unpack2x16float(four.x), unpack2x16float(four.y)); }
-#else
-alias Four = vec4<f32>;
-fn widen(four: Four) -> vec4<f32> { return four; }
-#endif
+{{ log_fours() }}
 
 #set key_turns = (key_dim + 15) // 16
 #set value_turns = page_rows // slices
@@ -30,37 +23,37 @@ fn widen(four: Four) -> vec4<f32> { return four; }
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let row = group.x;
-    let index = index_of(row);
-    let spans = spans_of(index);
+    let seen = seen_by(row);
+    let spans = spans_of(seen);
     if group.z >= spans.y { return; }
     let log_head = group.y / CHUNKS;
     let first_head = log_head * GROUP + group.y % CHUNKS * 4u;
     let heads = min(4u, (log_head + 1u) * GROUP - first_head);
     for (var channel = thread; channel < 4u * KEY_FOURS; channel += THREADS) {
-        let at = (row * {{ heads }}u + first_head + min(vec4(0u, 1u, 2u, 3u), vec4(heads - 1u))) * 4u * KEY_FOURS + channel;
-        queries[channel] = {{ scale }} * vec4({{ q }}[at.x], {{ q }}[at.y], {{ q }}[at.z], {{ q }}[at.w]);
+        let own = first_head + min(vec4(0u, 1u, 2u, 3u), vec4(heads - 1u));
+        queries[channel] = vec4(query_at(row, own.x, channel), query_at(row, own.y, channel), query_at(row, own.z, channel), query_at(row, own.w, channel));
     }
 
     let slice = thread / VALUE_FOURS;
     var highest = vec4(UNSEEN);
     var total = vec4(0.0);
     var sums: array<vec4<f32>, 4>;
-    let first_page = first_seen(index) / PAGE_ROWS + group.z * spans.x;
-    for (var page = first_page; page < min(first_page + spans.x, index / PAGE_ROWS + 1u); page++) {
+    let first_page = seen.x / PAGE_ROWS + group.z * spans.x;
+    for (var page = first_page; page < min(first_page + spans.x, seen.y / PAGE_ROWS + 1u); page++) {
         // Entries that the row does not see may hold anything, so the nearest seen one stands in.
         let first_index = page * PAGE_ROWS;
-        let low = max(first_seen(index), first_index) - first_index;
-        let high = min(index - first_index, PAGE_ROWS - 1u);
-        let first_entry = (page_of(row, page) * {{ log_heads }}u + log_head) * PAGE_ROWS;
+        let low = max(seen.x, first_index) - first_index;
+        let high = min(seen.y - first_index, PAGE_ROWS - 1u);
+        let entries = page_at(row, log_head, page);
         var own_keys: array<Four, {{ key_turns }}>;
         var own_values: array<Four, {{ value_turns }}>;
         #call repeat("turn", key_turns)
         let four = min(4u * turn + thread % 4u, KEY_FOURS - 1u);
-        own_keys[turn] = {{ keys }}[(first_entry + clamp(thread / 4u, low, high)) * KEY_FOURS + four];
+        own_keys[turn] = key_four(entries, clamp(thread / 4u, low, high) * KEY_FOURS + four);
         #endcall
         #call repeat("turn", value_turns)
-        let entry = first_entry + clamp(turn * SLICES + slice, low, high);
-        own_values[turn] = {{ values }}[entry * VALUE_FOURS + thread % VALUE_FOURS];
+        let entry = clamp(turn * SLICES + slice, low, high);
+        own_values[turn] = value_four(entries, entry * VALUE_FOURS + thread % VALUE_FOURS);
         #endcall
         workgroupBarrier();
 

@@ -23,18 +23,32 @@ const LARGEST_F16 = 65504.0;
 fn row_count() -> u32 { return batch[{{ count_at }}]; }
 fn output_row(nth: u32) -> u32 { return batch[batch[2] + nth]; }
 fn query_tile(nth: u32) -> vec2<u32> { return vec2(batch[batch[3] + 2u * nth], batch[batch[3] + 2u * nth + 1u]); }
-fn index_of(row: u32) -> u32 { return batch[4u + 4u * row]; }
-fn page_of(row: u32, nth: u32) -> u32 { return batch[batch[5u + 4u * row] + nth]; }
-fn slot_of(row: u32) -> u32 { return batch[6u + 4u * row]; }
+fn row_word(row: u32, nth: u32) -> u32 { return batch[8u + 8u * row + nth]; }
+fn index_of(row: u32) -> u32 { return row_word(row, 0u); }
 fn turn_of(row: u32, nth: u32) -> vec2<f32> {
-    let at = batch[7u + 4u * row] + 2u * nth;
+    let at = row_word(row, 1u) + 2u * nth;
     return bitcast<vec2<f32>>(vec2(batch[at], batch[at + 1u]));
+}
+// `list` is 1 for a log with a window, and otherwise 0.
+fn page_of(row: u32, list: u32, nth: u32) -> u32 { return batch[row_word(row, 2u + 2u * list) + nth]; }
+fn slot_of(row: u32, list: u32) -> u32 { return row_word(row, 3u + 2u * list); }
+
+// One sequence's rows, and the slots of its folds.
+struct Segment { first_row: u32, rows: u32, old_slot: u32, new_slot: u32 }
+
+fn nth_segment(nth: u32) -> Segment {
+    let at = batch[4] + 4u * nth;
+    return Segment(batch[at], batch[at + 1u], batch[at + 2u], batch[at + 3u]);
+}
+fn segment_of(row: u32) -> Segment { return nth_segment(row_word(row, 6u)); }
+
+// Where an entry of a latent log is, as `LogShape::slot` has it.
+fn latent_slot(row: u32, list: u32, stride: u32, entry: u32) -> u32 {
+    let last = (entry + 1u) * stride - 1u;
+    return page_of(row, list, last / PAGE_ROWS) * divide_up(PAGE_ROWS, stride) + last % PAGE_ROWS / stride;
 }
 
 fn divide_up(count: u32, each: u32) -> u32 { return (count + each - 1u) / each; }
-
-// The bound keeps the exponential finite, which fast-math compilers assume.
-fn silu(x: f32) -> f32 { return x / (1.0 + exp(min(-x, 80.0))); }
 
 // A loop's bound. Where loops should stay loops, it hides behind a zero from the step.
 fn bound(count: u32) -> u32 { return count{{ "" if unroll else " + (batch[0] >> 31u)" }}; }
@@ -68,12 +82,34 @@ fn put_{{ name }}(nth: u32, values: vec4<f16>) {
 }
 #endmacro
 
-// Hands a workgroup to the part whose tiles hold it.
-#macro each_part(first_row, rest)
-#for part in parts
-if group.y < {{ part.end_tile }}u {
-    part_{{ loop.index0 }}({{ first_row }}, group.y - {{ part.first_tile }}u, {{ rest }});
-    return;
+// Defines `Four`, which is four channels of a log's entry, and `widen`.
+#macro log_fours()
+#if half
+alias Four = vec2<u32>;
+fn widen(four: Four) -> vec4<f32> { return vec4(unpack2x16float(four.x), unpack2x16float(four.y)); }
+#else
+alias Four = vec4<f32>;
+fn widen(four: Four) -> vec4<f32> { return four; }
+#endif
+#endmacro
+
+// Defines `NAME(thread, own)`, which joins every thread's value by `join(a, b)`, in a fixed order.
+// All the threads call it together, and there are a multiple of 16.
+#macro reducer(name, type, join)
+var<workgroup> {{ name }}_each: array<{{ type }}, THREADS>;
+var<workgroup> {{ name }}_sixteens: array<{{ type }}, THREADS / 16u>;
+
+fn {{ name }}(thread: u32, own: {{ type }}) -> {{ type }} {
+    {{ name }}_each[thread] = own;
+    workgroupBarrier();
+    if thread < THREADS / 16u {
+        var joined = own;
+        for (var i = 1u; i < bound(16u); i++) { joined = {{ join }}(joined, {{ name }}_each[i * THREADS / 16u + thread]); }
+        {{ name }}_sixteens[thread] = joined;
+    }
+    workgroupBarrier();
+    var joined = {{ name }}_sixteens[0];
+    for (var i = 1u; i < bound(THREADS / 16u); i++) { joined = {{ join }}(joined, {{ name }}_sixteens[i]); }
+    return joined;
 }
-#endfor
 #endmacro

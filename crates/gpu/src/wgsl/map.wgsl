@@ -1,15 +1,16 @@
-// A thread for each value: loads it, gathers it, or merges attention's spans into it, for a tail.
+// A thread for each value of a tail. A row is cut into runs, and no workgroup straddles two.
 #if partials
 #include "spans.wgsl"
 
+// Merges the spans of attention.
 fn source(at: At) -> f32 {
     let head = at.column / {{ value_dim }}u;
-    let spans = spans_of(index_of(at.row)).y;
+    let spans = spans_of(seen_by(at.row)).y;
     var highest = UNSEEN;
     for (var span = 0u; span < spans; span++) {
         highest = max(highest, {{ partials }}[partial_at(at.row, head, span)]);
     }
-    var sums = vec2(0.0);
+    var sums = vec2(sink_share(head, highest), 0.0);
     for (var span = 0u; span < spans; span++) {
         let first = partial_at(at.row, head, span);
         let own = vec2({{ partials }}[first + 1u], {{ partials }}[first + 2u + at.column % {{ value_dim }}u]);
@@ -17,11 +18,20 @@ fn source(at: At) -> f32 {
     }
     return sums.y / sums.x;
 }
-#else
-fn source(at: At) -> f32 { return {{ x }}[{{ "output_row(at.row)" if gather else "at.row" }} * {{ tails[0].width }}u + at.column]; }
+#elif history
+#include "history.wgsl"
 #endif
+
+const CUT = {{ cut }}u;
+const ACROSS = (CUT + THREADS - 1u) / THREADS;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    finish_0(At(group.x, group.y * THREADS + thread, thread), true);
+    let in_run = group.y % ACROSS * THREADS + thread;
+    let at = At(group.x, group.y / ACROSS * CUT + in_run, thread);
+    #if history
+    if in_run < CUT { remember(at, group.z); }
+    if group.z > 0u { return; }
+    #endif
+    finish_0(at, in_run < CUT);
 }

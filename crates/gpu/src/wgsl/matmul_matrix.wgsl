@@ -1,8 +1,8 @@
 // Products for a wide step, on matrix units. A workgroup makes a tile of rows by outputs, two runs
 // deep at a time: while it multiplies one pair, it decodes the next and fetches the one after.
 #include "weights.wgsl"
+#include "lines.wgsl"
 
-const TILE_ROWS = {{ tile_rows }}u;
 const TILE_OUTPUTS = {{ tile_outputs }}u;
 const SUBGROUP = {{ subgroup }}u;
 const STEPS = {{ steps }}u;
@@ -21,9 +21,7 @@ var<workgroup> tiles: array<Packed, 2u * LINES * STRIDE>;
 // One matrix for each subgroup.
 var<workgroup> results: array<f32, THREADS / SUBGROUP * MATRIX * MATRIX>;
 
-fn source(at: At) -> f32 { return results[at.cell] * {{ factors }}[at.row]; }
-
-fn below(at: At, turn: u32) -> At { return At(at.row + turn * SUBGROUP / MATRIX, at.column, at.cell + turn * SUBGROUP); }
+fn source(at: At) -> f32 { return results[at.cell] * factor_of(at); }
 
 struct Halves { first: vec4<u32>, second: vec4<u32> }
 
@@ -65,26 +63,27 @@ fn halves_{{ w }}(fetched: Fetched_{{ w }}, run: u32) -> Halves {
 }
 #endfor
 
-#set row_jobs = 2 * tile_rows // threads
+#set row_jobs = [2 * tile_rows // threads, 1] | max
 #set output_jobs = 2 * tile_outputs // threads
 
 #macro fetch(part, step)
 #call repeat("nth", row_jobs)
 let job = nth * THREADS + thread;
-next_rows[nth] = fetch_operand(first_row + job % TILE_ROWS, 2u * {{ step }} + job / TILE_ROWS);
+next_rows[nth] = fetch_operand(own_row_line, 2u * {{ step }} + job / TILE_ROWS % 2u);
 #endcall
 #call repeat("nth", output_jobs)
 let job = nth * THREADS + thread;
-let output = min(tile * TILE_OUTPUTS + job % TILE_OUTPUTS, {{ part.outputs - 1 }}u);
 let run = 2u * {{ step }} + job / TILE_OUTPUTS;
-next_outputs[nth] = fetch_{{ part.weights[0] }}(place_{{ part.weights[0] }}(output, run / 16u), run % 16u);
+next_outputs[nth] = fetch_{{ part.weights[0] }}(place_{{ part.weights[0] }}(own_weight_row, run / 16u), run % 16u);
 #endcall
 #endmacro
 
 #macro fill(part, step)
 #call repeat("nth", row_jobs)
 let job = nth * THREADS + thread;
-put_run({{ step }} % 2u * LINES + job % TILE_ROWS, job / TILE_ROWS, next_rows[nth]);
+if THREADS <= 2u * TILE_ROWS || job < 2u * TILE_ROWS {
+    put_run({{ step }} % 2u * LINES + job % TILE_ROWS, job / TILE_ROWS, next_rows[nth]);
+}
 #endcall
 #call repeat("nth", output_jobs)
 let job = nth * THREADS + thread;
@@ -96,20 +95,27 @@ put_run({{ step }} % 2u * LINES + TILE_ROWS + job % TILE_OUTPUTS, job / TILE_OUT
 #for part in parts
 #set id = loop.index0
 // All the values come before any write, so that their loads overlap.
-fn finish_matrix_{{ id }}(corner: vec2<u32>, first_cell: u32, lane: u32) {
+fn finish_matrix_{{ id }}(lines: Lines, corner: vec2<u32>, first_cell: u32, lane: u32) {
     #set turns = matrix * matrix // subgroup
-    let first = At(corner.x + lane / MATRIX, {{ part.first_output }}u + corner.y + lane % MATRIX, first_cell + lane);
+    var places: array<At, {{ turns }}>;
     var values: array<f32, {{ turns }}>;
     #call repeat("turn", turns)
-    values[turn] = value_{{ id }}(below(first, turn));
+    let line = corner.x + turn * SUBGROUP / MATRIX + lane / MATRIX;
+    places[turn] = at_{{ id }}(lines, line, corner.y + lane % MATRIX, first_cell + turn * SUBGROUP + lane);
+    values[turn] = value_{{ id }}(places[turn]);
     #endcall
     #call repeat("turn", turns)
-    write_{{ id }}(below(first, turn), values[turn]);
+    write_{{ id }}(places[turn], values[turn]);
     #endcall
 }
 
-fn part_{{ id }}(first_row: u32, tile: u32, subgroup: u32, lane: u32) {
+fn part_{{ id }}(lines: Lines, tile: u32, place: vec2<u32>) {
+    let subgroup = place.x;
+    let lane = place.y;
     let thread = subgroup * SUBGROUP + lane;
+    // The sides of a tile divide the number of threads, so all of a thread's jobs are in these two lines.
+    let own_row_line = operand_row(lines, thread % TILE_ROWS);
+    let own_weight_row = weight_row_{{ id }}(lines, tile * TILE_OUTPUTS + thread % TILE_OUTPUTS);
     let own_row = subgroup / SUBGROUPS_ACROSS * DOWN * MATRIX;
     let own_output = subgroup % SUBGROUPS_ACROSS * ACROSS * MATRIX;
     var sums: array<Sums, DOWN * ACROSS>;
@@ -146,8 +152,8 @@ fn part_{{ id }}(first_row: u32, tile: u32, subgroup: u32, lane: u32) {
     #call repeat("nth", down * across)
     coopStoreT(sums[nth], &results[first_cell], MATRIX);
     workgroupBarrier();
-    let corner = vec2(first_row + own_row + nth / ACROSS * MATRIX, tile * TILE_OUTPUTS + own_output + nth % ACROSS * MATRIX);
-    finish_matrix_{{ id }}(corner, first_cell, lane);
+    let corner = vec2(own_row + nth / ACROSS * MATRIX, tile * TILE_OUTPUTS + own_output + nth % ACROSS * MATRIX);
+    finish_matrix_{{ id }}(lines, corner, first_cell, lane);
     workgroupBarrier();
     #endcall
 }
@@ -159,5 +165,6 @@ fn main(
     @builtin(subgroup_id) subgroup: u32,
     @builtin(subgroup_invocation_id) lane: u32,
 ) {
-    {{ each_part("group.x * TILE_ROWS", "subgroup, lane") }}
+    let thread = vec2(subgroup, lane);
+    #include "parts.wgsl"
 }

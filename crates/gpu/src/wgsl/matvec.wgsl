@@ -1,11 +1,12 @@
-// Products for a narrow step. A workgroup makes 16 outputs for `ROWS` rows, and a thread takes one
+// Products of a few rows. A workgroup makes 16 outputs for `ROWS` rows, and a thread takes one
 // output's share of the spans. Each row's sum has the same order whatever `ROWS` is.
 //
 // A span of the operand is 16 runs of values (int8 codes and then each run's scale and sum, or f32),
 // and then each run's sum of squares, from which a fused norm is applied to the result.
 #include "weights.wgsl"
+#include "lines.wgsl"
 
-const ROWS = {{ rows }}u;
+const ROWS = TILE_ROWS;
 const SPANS = {{ spans }}u;
 const SPAN_WORDS = {{ span_words }}u;
 const SPLITS = THREADS / 16u;
@@ -13,9 +14,10 @@ const SPLITS = THREADS / 16u;
 // For each of a part's weights, each row and each thread.
 var<workgroup> partial_sums: array<f32, 2u * ROWS * THREADS>;
 var<workgroup> partial_squares: array<f32, ROWS * SPLITS>;
-var<workgroup> results: array<f32, ROWS * 16u>;
+var<workgroup> results: array<vec2<f32>, ROWS * 16u>;
 
-fn source(at: At) -> f32 { return results[at.cell]; }
+fn source(at: At) -> f32 { return results[at.cell].x; }
+fn twin(at: At) -> f32 { return results[at.cell].y; }
 
 fn floats(nth: u32) -> vec4<f32> { return bitcast<vec4<f32>>({{ operand }}[nth]); }
 
@@ -46,17 +48,19 @@ fn add_run(sum: f32, w: mat4x4<f32>, x: mat4x4<f32>) -> f32 {
 #endif
 
 #for part in parts
-fn part_{{ loop.index0 }}(first_row: u32, tile: u32, thread: u32) {
+#set id = loop.index0
+fn part_{{ id }}(lines: Lines, tile: u32, thread: u32) {
     let output = 16u * tile + thread % 16u;
+    let weight_row = weight_row_{{ id }}(lines, output);
     var sums: array<f32, 2u * ROWS>;
     var squares: array<vec4<f32>, ROWS>;
     for (var span = thread / 16u; span < SPANS; span += SPLITS) {
-        let first_word = (first_row * SPANS + span) * SPAN_WORDS;
+        let first_word = (operand_row(lines, 0u) * SPANS + span) * SPAN_WORDS;
         #call repeat("run", 16)
         #for w in part.weights
-        let {{ w }}_run = {{ "decode" if int8 else "values" }}_{{ w }}(fetch_{{ w }}(place_{{ w }}(output, span), run), run);
+        let {{ w }}_run = {{ "decode" if int8 else "values" }}_{{ w }}(fetch_{{ w }}(place_{{ w }}(weight_row, span), run), run);
         #endfor
-        #call repeat("row", rows)
+        #call repeat("row", tile_rows)
         let inputs = inputs_of(first_word + row * SPANS * SPAN_WORDS, run);
         #for w in part.weights
         sums[{{ loop.index0 }}u * ROWS + row] = add_run(sums[{{ loop.index0 }}u * ROWS + row], {{ w }}_run, inputs);
@@ -64,18 +68,18 @@ fn part_{{ loop.index0 }}(first_row: u32, tile: u32, thread: u32) {
         #endcall
         #endcall
         #if eps
-        #call repeat("row", rows)
+        #call repeat("row", tile_rows)
         let end = first_word + (row * SPANS + 1u) * SPAN_WORDS;
         squares[row] += (floats(end - 4u) + floats(end - 3u)) + (floats(end - 2u) + floats(end - 1u));
         #endcall
         #endif
     }
-    #call repeat("nth", rows * (part.weights | length))
+    #call repeat("nth", tile_rows * (part.weights | length))
     partial_sums[nth * THREADS + thread] = sums[nth];
     #endcall
     #if eps
     if thread % 16u == 0u {
-        #call repeat("row", rows)
+        #call repeat("row", tile_rows)
         partial_squares[row * SPLITS + thread / 16u] = (squares[row].x + squares[row].y) + (squares[row].z + squares[row].w);
         #endcall
     }
@@ -88,7 +92,7 @@ fn part_{{ loop.index0 }}(first_row: u32, tile: u32, thread: u32) {
         #call repeat("split", threads // 16)
         let nth = row * THREADS + 16u * split + thread % 16u;
         total.x += partial_sums[nth];
-        #if part.activation
+        #if part.weights | length == 2
         total.y += partial_sums[ROWS * THREADS + nth];
         #endif
         #if eps
@@ -98,14 +102,14 @@ fn part_{{ loop.index0 }}(first_row: u32, tile: u32, thread: u32) {
         #if eps
         total *= inverseSqrt(fma(total.z, 1.0 / {{ columns }}.0, {{ eps }}));
         #endif
-        results[thread] = {{ part.activation ~ "(total.x) * total.y" if part.activation else "total.x" }};
+        results[thread] = total.xy;
     }
     workgroupBarrier();
-    finish_{{ loop.index0 }}(At(first_row + row, {{ part.first_output }}u + output, thread), row < ROWS && first_row + row < row_count());
+    finish_{{ id }}(at_{{ id }}(lines, row, output, thread), row < ROWS);
 }
 #endfor
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    {{ each_part("group.x * ROWS", "thread") }}
+    #include "parts.wgsl"
 }

@@ -1,16 +1,4 @@
-var<workgroup> extents: array<vec2<f32>, THREADS>;
+fn add_and_max(a: vec2<f32>, b: vec2<f32>) -> vec2<f32> { return vec2(a.x + b.x, max(a.y, b.y)); }
 
 // The sum of every thread's `x` and the largest `y`.
-fn sum_and_peak(thread: u32, own: vec2<f32>) -> vec2<f32> {
-    extents[thread] = own;
-    workgroupBarrier();
-    for (var apart = bound(THREADS / 2u); apart > 0u; apart /= 2u) {
-        if thread < apart {
-            let a = extents[thread];
-            let b = extents[thread + apart];
-            extents[thread] = vec2(a.x + b.x, max(a.y, b.y));
-        }
-        workgroupBarrier();
-    }
-    return extents[0];
-}
+{{ reducer("sum_and_peak", "vec2<f32>", "add_and_max") }}

@@ -1,16 +1,47 @@
 // Which entries a row sees, and how attention splits them. It depends on the row's own index alone.
+//
+// A row sees a range of positions. In a plain log they are the entries' indices. In latent attention
+// they count from 0: through the window, and then through the compressed entries that the row takes.
 
 // Below any score, in base 2.
 const UNSEEN = -1e30;
 
-fn first_seen(index: u32) -> u32 { return {{ "index + 1u - min(index + 1u, " ~ window ~ "u)" if window else "0u" }}; }
+#if sinks
+fn recent_count(index: u32) -> u32 { return min(index + 1u, {{ window }}u); }
+
+// The first position and the last.
+fn seen_by(row: u32) -> vec2<u32> {
+    let index = index_of(row);
+    #if stride
+    let ended = (index + 1u) / {{ stride }}u;
+    return vec2(0u, recent_count(index) + {{ "min(ended, " ~ most_chosen ~ "u)" if most_chosen else "ended" }} - 1u);
+    #else
+    return vec2(0u, recent_count(index) - 1u);
+    #endif
+}
+
+// What a head's sink adds to the sum of shares, where a score of `unit` has a share of 1.
+fn sink_share(head: u32, unit: f32) -> f32 { return exp2(min({{ sinks }}[head] * LOG2_E - unit, 120.0)); }
+#else
+fn seen_by(row: u32) -> vec2<u32> {
+    #if sees_whole
+    let segment = segment_of(row);
+    return vec2(0u, index_of(segment.first_row) + segment.rows - 1u);
+    #else
+    let index = index_of(row);
+    return vec2({{ "index + 1u - min(index + 1u, " ~ window ~ "u)" if window else "0u" }}, index);
+    #endif
+}
+
+fn sink_share(head: u32, unit: f32) -> f32 { return 0.0; }
+#endif
 
 #if most_spans
 const MOST_SPANS = {{ most_spans }}u;
 
 // The pages in each span, and the number of spans.
-fn spans_of(index: u32) -> vec2<u32> {
-    let pages = index / PAGE_ROWS + 1u - first_seen(index) / PAGE_ROWS;
+fn spans_of(seen: vec2<u32>) -> vec2<u32> {
+    let pages = seen.y / PAGE_ROWS + 1u - seen.x / PAGE_ROWS;
     let each = divide_up(pages, MOST_SPANS);
     return vec2(each, divide_up(pages, each));
 }

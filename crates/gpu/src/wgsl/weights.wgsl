@@ -12,14 +12,76 @@ struct Run { codes: vec4<u32>, scale: f32, offset: f32 }
 
 fn nibbles(bytes: vec4<u32>, shift: u32) -> vec4<u32> { return (bytes >> vec4(shift)) & vec4(0x0f0f0f0fu); }
 
-fn half_of(halves: vec4<u32>, nth: u32) -> f32 { return unpack2x16float(halves[nth / 2u] >> (nth % 2u * 16u)).x; }
+// Fields of a word, by their size and their place.
+fn short_of(word: vec4<u32>, nth: u32) -> u32 { return (word[nth / 2u] >> (nth % 2u * 16u)) & 0xffffu; }
+fn byte_of(word: vec4<u32>, nth: u32) -> u32 { return (word[nth / 4u] >> (nth % 4u * 8u)) & 0xffu; }
+fn nibble_of(word: vec4<u32>, nth: u32) -> u32 { return (word[nth / 8u] >> (nth % 8u * 4u)) & 15u; }
+fn half_of(word: vec4<u32>, nth: u32) -> f32 { return unpack2x16float(short_of(word, nth)).x; }
+
+// The four lowest fields of `size` bits.
+fn split(bits: u32, size: u32) -> vec4<u32> { return (vec4(bits) >> (size * vec4(0u, 1u, 2u, 3u))) & vec4((1u << size) - 1u); }
+
+// The low 16 bits, each as the lowest bit of a byte.
+fn spread(bits: u32) -> vec4<u32> { return (split(bits, 4u) * 0x00204081u) & vec4(0x01010101u); }
+
+// Sixteen signs from two sevens: each eighth makes the count of its byte even.
+fn with_parity(sevens: vec2<u32>) -> u32 {
+    let bytes = sevens | ((countOneBits(sevens) & vec2(1u)) << vec2(7u));
+    return bytes.x | (bytes.y << 8u);
+}
+
+// The E4M3 numbers in bytes 0 and 2. Their bits, moved, are f16 numbers that are 256 times smaller.
+fn e4m3(bytes: u32) -> vec2<f32> {
+    return unpack2x16float(((bytes & 0x00800080u) << 8u) | ((bytes & 0x007f007fu) << 7u)) * 256.0;
+}
+
+// Defines `fetch`, which loads these words as `a`, `b` and so on. `rest` gets the bytes that are left
+// after a span's whole words, as if they were one more.
+#macro fetcher(weight, words)
+#set w = weight.name
+struct Fetched_{{ w }} {
+    #for _ in words
+    {{ "abcd"[loop.index0] }}: vec4<u32>,
+    #endfor
+    rest: vec4<u32>,
+}
+
+fn fetch_{{ w }}(at: Place, run: u32) -> Fetched_{{ w }} {
+    let end = at.first + {{ weight.span_bytes // 16 * 16 }}u;
+    return Fetched_{{ w }}(
+        #for nth in words
+        {{ w }}[word(at, {{ nth }})],
+        #endfor
+        vec4(
+            #for i in range(4)
+            #if weight.span_bytes % 16 >= 4 * i + 4
+            {{ w }}[end + {{ 4 * i }}u + at.lane / 4u][at.lane % 4u],
+            #elif weight.span_bytes % 16 > 4 * i
+            {{ w }}[end + {{ 4 * i }}u + at.lane / 8u][at.lane / 2u % 4u] >> (at.lane % 2u * 16u),
+            #else
+            0u,
+            #endif
+            #endfor
+        ),
+    );
+}
+#endmacro
 
 #for weight in weights
 #set w = weight.name
+#if weight.codebook
+#set book = weight.codebook
+fn entries_{{ w }}(at: vec4<u32>) -> vec4<u32> { return vec4({{ book }}[at.x], {{ book }}[at.y], {{ book }}[at.z], {{ book }}[at.w]); }
+
+// Two entries of eight levels, as 16 bytes.
+fn levels_{{ w }}(at: vec2<u32>) -> vec4<u32> {
+    return (vec2({{ book }}[at.x], {{ book }}[at.y]).xxyy >> vec4(0u, 4u, 0u, 4u)) & vec4(0x0f0f0f0fu);
+}
+#endif
 #include "blocks/" ~ weight.snippet
 
 fn place_{{ w }}(row: u32, span: u32) -> Place {
-    return Place((row / 16u * {{ spans }}u + span) * {{ weight.tile_words }}u, row % 16u);
+    return Place((row / 16u * {{ spans }}u + span) * {{ weight.span_bytes }}u, row % 16u);
 }
 
 fn values_{{ w }}(fetched: Fetched_{{ w }}, run: u32) -> mat4x4<f32> {

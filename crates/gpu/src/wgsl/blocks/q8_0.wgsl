@@ -1,8 +1,4 @@
 // A span is its blocks' scales, then their codes.
-struct Fetched_{{ w }} { scales: vec4<u32>, codes: vec4<u32> }
+{{ fetcher(weight, ["0u", "1u + run"]) }}
 
-fn fetch_{{ w }}(at: Place, run: u32) -> Fetched_{{ w }} {
-    return Fetched_{{ w }}({{ w }}[word(at, 0u)], {{ w }}[word(at, 1u + run)]);
-}
-
-fn decode_{{ w }}(f: Fetched_{{ w }}, run: u32) -> Run { return Run(f.codes, half_of(f.scales, run / 2u), 0.0); }
+fn decode_{{ w }}(f: Fetched_{{ w }}, run: u32) -> Run { return Run(f.b, half_of(f.a, run / 2u), 0.0); }

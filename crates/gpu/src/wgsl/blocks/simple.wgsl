@@ -17,9 +17,7 @@ fn fetch_{{ w }}(at: Place, run: u32) -> Fetched_{{ w }} {
 }
 
 fn decode_{{ w }}(f: Fetched_{{ w }}, run: u32) -> Run {
-    // The product moves each of four bits to the fifth bit of its own byte.
-    let fours = (vec4(f.fifths >> (run % 2u * 16u)) >> vec4(0u, 4u, 8u, 12u)) & vec4(15u);
-    let codes = nibbles(f.nibbles, run % 2u * 4u) | ((fours * 0x02040810u) & vec4(0x10101010u));
+    let codes = nibbles(f.nibbles, run % 2u * 4u) | (spread(f.fifths >> (run % 2u * 16u)) << vec4(4u));
     #if has_minimum
     let line = unpack2x16float(f.scales[run / 2u % 4u]);
     return Run(codes, line.x, -line.y);

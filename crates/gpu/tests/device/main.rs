@@ -1,12 +1,17 @@
 //! Holds each set of kernels to the interpreter and to the rules of exactness.
+//!
+//! A software renderer takes about a second to compile a kernel, so the tests outside `thorough` share
+//! theirs, and take each line of each template through a few of them.
+
+mod fusion;
+mod thorough;
+mod types;
 
 use std::thread;
 
 use hf2q_gpu::{Gpu, Options};
 use hf2q_graph::check::{self, Case, Random, Trial};
-use hf2q_graph::{
-    Activation, Device, Error, Graph, KvType, LogShape, Mask, Pairs, Rope, StateLayout, Weight,
-};
+use hf2q_graph::{Activation, Device, Error, Graph, KvType, LogShape, Mask, Routing, StateLayout, Weight};
 use hf2q_quant::BlockType;
 
 fn open(options: Options) -> Gpu {
@@ -42,8 +47,11 @@ fn assert_passes(options: Options, cases: impl IntoIterator<Item = Case>) {
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
-fn cases_named(names: &[&str]) -> impl Iterator<Item = Case> {
-    check::cases().into_iter().filter(|case| names.iter().any(|name| case.name.starts_with(name)))
+fn cases_named(names: &[&str]) -> Vec<Case> {
+    let cases: Vec<Case> =
+        check::operation_cases().into_iter().filter(|case| names.contains(&&*case.name)).collect();
+    assert_eq!(cases.len(), names.len(), "a name is not a case's");
+    cases
 }
 
 fn case(name: &str, tolerance: f64, graph: Graph) -> Case {
@@ -53,20 +61,32 @@ fn case(name: &str, tolerance: f64, graph: Graph) -> Case {
 
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
-fn the_best_kernels_match_the_interpreter() {
-    assert_passes(best(), check::cases());
+fn a_case_of_each_operation_matches_the_interpreter() {
+    let names = [
+        "layer norm, far from zero",
+        "scale, cap and clamp",
+        "tables by token, type and phase",
+        "factors beside a matrix and beside experts",
+        "Gelu, near zero, in the tails and as a gate",
+        "route by a biased sigmoid",
+        "route through ties",
+        "route by a table, with repeats and numbers out of range",
+        "compress 128 rows",
+        "delta rule, odd heads",
+        "attention, large heads in a window, f16",
+        "attention, an encoder's, f16",
+        "latent attention, more chosen blocks than a page, f16",
+        "hybrid decoder",
+        "sparse decoder",
+        "decoder, q4_k",
+    ];
+    assert_passes(best(), cases_named(&names));
 }
 
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
 fn the_kernels_for_metal_match_the_interpreter() {
-    assert_passes(as_on_metal(), cases_named(&["matmul, long rows, q6_k", "decoder, q4_k"]));
-}
-
-#[test]
-#[ignore = "needs a GPU or lavapipe"]
-fn the_plain_kernels_match_the_interpreter() {
-    assert_passes(plain(), cases_named(&["matmul, ragged tiles", "attention, a window over pages, f16"]));
+    assert_passes(as_on_metal(), cases_named(&["decoder, q4_k"]));
 }
 
 #[test]
@@ -75,27 +95,27 @@ fn the_contract_holds() {
     check::contract(&open(best())).unwrap();
 }
 
+fn assert_narrow_steps_are_exact(options: Options, name: &str) {
+    let (gpu, case) = (open(options), cases_named(&[name]).remove(0));
+    let run = |steps: &[Vec<usize>]| -> Vec<Vec<u32>> {
+        // One prompt ends just before a page's edge, so that later rows differ in their spans.
+        let steps = [&[vec![57, 2]], steps].concat();
+        let outputs = Trial::new(&gpu, &case.graph, case.kv_type).unwrap().run(&steps).unwrap();
+        outputs.iter().map(|rows| rows.iter().map(|value| value.to_bits()).collect()).collect()
+    };
+    let alone = run(&[vec![vec![1]; 18], vec![vec![0, 1]; 16], vec![vec![0, 0, 1]; 3]].concat());
+    assert!(alone == run(&[vec![16], vec![2, 11, 3], vec![0, 5]]), "{name} in long runs on {gpu}");
+    assert!(alone == run(&[vec![3, 4, 1], vec![7, 7, 2], vec![8, 5]]), "{name} in mixed steps on {gpu}");
+}
+
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
 fn narrow_steps_have_the_bits_of_one_row_and_wide_steps_repeat() {
     // The decoders that other tests run, so that a driver finds their kernels in its cache.
-    let variants = [
-        (best(), BlockType::Q4K, KvType::F16),
-        (best(), BlockType::F32, KvType::F32),
-        (as_on_metal(), BlockType::Q4K, KvType::F16),
-    ];
-    for (options, ty, kv_type) in variants {
-        let (gpu, graph) = (open(options), check::decoder(ty).with_taps(&[]));
-        let run = |steps: &[Vec<usize>]| -> Vec<Vec<u32>> {
-            // One prompt ends just before a page's edge, so that later rows differ in their spans.
-            let steps = [&[vec![57, 2]], steps].concat();
-            let outputs = Trial::new(&gpu, &graph, kv_type).unwrap().run(&steps).unwrap();
-            outputs.iter().map(|rows| rows.iter().map(|value| value.to_bits()).collect()).collect()
-        };
-        let alone = run(&[vec![vec![1]; 18], vec![vec![0, 1]; 16], vec![vec![0, 0, 1]; 3]].concat());
-        assert!(alone == run(&[vec![16], vec![2, 11, 3], vec![0, 5]]), "{ty} in long runs on {gpu}");
-        assert!(alone == run(&[vec![3, 4, 1], vec![7, 7, 2], vec![8, 5]]), "{ty} in mixed steps on {gpu}");
+    for name in ["decoder, q4_k", "hybrid decoder", "sparse decoder"] {
+        assert_narrow_steps_are_exact(best(), name);
     }
+    assert_narrow_steps_are_exact(as_on_metal(), "decoder, q4_k");
 }
 
 #[test]
@@ -103,10 +123,14 @@ fn narrow_steps_have_the_bits_of_one_row_and_wide_steps_repeat() {
 fn matrices_larger_than_a_binding_are_split() {
     let r = &mut Random::new(5);
     let graph = Graph::build(|g| {
-        let x = g.input(1024).rms_norm(&r.vector(1024), 1e-5);
+        let input = g.input(1024);
+        let x = input.rms_norm(&r.vector(1024), 1e-5);
         let mut product = |ty| x.matmul(&r.matrix(ty, [600, 1024]));
         let gated = product(BlockType::Q8_0).gate(Activation::Silu, product(BlockType::Q8_0));
-        (gated + product(BlockType::Q4K)).matmul(&r.matrix(BlockType::F16, [300, 600]))
+        // A piece ends inside the third expert.
+        let route = input.slice(0..5).route(Routing::top(2));
+        let experts = x.routed_matmul(route, &r.matrix(BlockType::Q8_0, [5 * 112, 1024]));
+        gated.matmul(&r.matrix(BlockType::F16, [300, 600])).concat(experts)
     });
     let options = Options { binding_bytes: 400_000, ..best() };
     let limits = hf2q_graph::PlanLimits { rows: 80, outputs: 80, ..Trial::LIMITS };
@@ -129,26 +153,6 @@ fn activations_beyond_f16_do_not_overflow() {
         case("huge inputs", tolerance, graph)
     });
     assert_passes(best(), cases);
-}
-
-#[test]
-#[ignore = "needs a GPU or lavapipe"]
-fn heads_with_their_own_norms_and_ropes_match_the_interpreter() {
-    let r = &mut Random::new(5);
-    let ropes = [Rope::new(Pairs::Halves, 32, 1e4), Rope::new(Pairs::Halves, 16, 1e6)];
-    let graph = Graph::build(|g| {
-        let x = g.input(64);
-        let [q, k, v] = [[4, 32], [2, 32], [2, 48]]
-            .map(|[heads, dim]| x.matmul(&r.matrix(BlockType::F32, [heads * dim, 64])).heads(heads));
-        let q = q.rms_norm(&r.vector(32), 1e-6).rope(&ropes[0]);
-        q.attend(g.log(k.rope(&ropes[1]), v), Mask::Causal)
-    });
-    let rope = Rope::new(Pairs::Adjacent, 16, 1e4);
-    let short = Graph::build(|g| g.input(32).matmul(&r.matrix(BlockType::F16, [16, 32])).rope(&rope));
-    assert_passes(
-        best(),
-        [case("norms and ropes of heads", 2e-6, graph), case("rope, short of a tile", 2e-6, short)],
-    );
 }
 
 #[test]
@@ -181,9 +185,10 @@ fn attention_over_more_pages_than_spans_matches_the_interpreter() {
 fn what_does_not_fit_is_an_error() {
     let gpu = open(Options { binding_bytes: 1 << 20, ..best() });
     assert!(gpu.memory() >= 1 << 28);
-    let logs = vec![LogShape { heads: 2, key_dim: 64, value_dim: 128 }];
+    let logs = vec![LogShape::new(2, 64, 128)];
     let most = gpu.max_pages(&logs, KvType::F16);
-    let state = |pages| gpu.state(&StateLayout { logs: logs.clone(), kv_type: KvType::F16, pages });
+    let empty = StateLayout::empty(&Graph::build(|g| g.input(1)), KvType::F16);
+    let state = |pages| gpu.state(&StateLayout { logs: logs.clone(), pages, ..empty.clone() });
     assert!(state(most).is_ok());
     assert!(matches!(state(most + 1), Err(Error::OutOfMemory { .. })));
     assert!(matches!(state(usize::MAX), Err(Error::OutOfMemory { .. })));

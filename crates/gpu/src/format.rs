@@ -1,0 +1,67 @@
+//! How each block type is laid out on the device, and which file of `wgsl/blocks` reads it.
+
+use hf2q_graph::{Error, Weight};
+use hf2q_quant::{BlockType, codebook};
+
+pub struct Format {
+    pub snippet: &'static str,
+    /// The start and end of each field of a block, in the order that a span has them. With none, a
+    /// span is as it is in the file.
+    pub fields: &'static [(usize, usize)],
+}
+
+pub fn format_of(weight: &Weight) -> Result<Format, Error> {
+    use BlockType::*;
+    let (snippet, fields): (_, &[_]) = match weight.ty() {
+        F32 => ("f32.wgsl", &[]),
+        F16 | BF16 => ("half.wgsl", &[]),
+        F8E4M3 => ("f8.wgsl", &[]),
+        Q4_0 => ("simple.wgsl", &[(0, 2), (2, 18)]),
+        Q4_1 => ("simple.wgsl", &[(0, 4), (4, 20)]),
+        Q5_0 => ("simple.wgsl", &[(0, 2), (2, 6), (6, 22)]),
+        Q5_1 => ("simple.wgsl", &[(0, 4), (4, 8), (8, 24)]),
+        Q8_0 => ("q8_0.wgsl", &[(0, 2), (2, 34)]),
+        Q2K | Q3K | TQ2_0 => ("pairs.wgsl", &[]),
+        Q4K | Q5K => ("affine.wgsl", &[]),
+        Q6K => ("q6_k.wgsl", &[]),
+        IQ4NL => ("iq4.wgsl", &[(0, 2), (2, 18)]),
+        IQ4XS => ("iq4.wgsl", &[(8, 136), (0, 8)]),
+        IQ3S => ("signed_grid.wgsl", &[(2, 66), (74, 106), (66, 74), (106, 110), (0, 2)]),
+        IQ3XXS => ("signed_grid.wgsl", &[(2, 98), (0, 2)]),
+        IQ2S => ("signed_grid.wgsl", &[(2, 82), (0, 2)]),
+        IQ2XS => ("signed_grid.wgsl", &[(2, 74), (0, 2)]),
+        IQ2XXS => ("signed_grid.wgsl", &[(2, 66), (0, 2)]),
+        IQ1M => ("iq1.wgsl", &[]),
+        IQ1S => ("iq1.wgsl", &[(2, 50), (0, 2)]),
+        TQ1_0 => ("tq1_0.wgsl", &[]),
+        Q1_0 | Q2_0 => ("tiny.wgsl", &[(2, 18), (0, 2)]),
+        MXFP4 => ("fp4.wgsl", &[(1, 17), (0, 1)]),
+        NVFP4 => ("fp4.wgsl", &[(0, 4), (4, 36)]),
+        I32 => return Err(Error::Unsupported(format!("a product with the integers of {}", weight.name()))),
+    };
+    Ok(Format { snippet, fields })
+}
+
+/// The table in which a type's codes are looked up, with a word for each entry.
+pub fn codebook_of(ty: BlockType) -> Option<Vec<u32>> {
+    // The first four levels are the low nibbles of the word's bytes, and the others the high ones.
+    let levels = |levels: [u8; 8]| u32::from_le_bytes([0, 1, 2, 3].map(|i| levels[i] | levels[i + 4] << 4));
+    // The magnitudes are 8, 25 and 43.
+    let iq2 = |points: &[[u8; 8]]| points.iter().map(|point| levels(point.map(|size| size / 17))).collect();
+    let iq3 = |points: &[[u8; 4]]| points.iter().copied().map(u32::from_le_bytes).collect();
+    let iq4 = |nibble: usize| u32::from(codebook::IQ4[nibble].cast_unsigned());
+    Some(match ty {
+        BlockType::IQ4NL | BlockType::IQ4XS => {
+            (0..256).map(|pair| iq4(pair % 16) | iq4(pair / 16) << 8).collect()
+        }
+        BlockType::IQ3S => iq3(&codebook::IQ3_S),
+        BlockType::IQ3XXS => iq3(&codebook::IQ3_XXS),
+        BlockType::IQ2S => iq2(&codebook::IQ2_S),
+        BlockType::IQ2XS => iq2(&codebook::IQ2_XS),
+        BlockType::IQ2XXS => iq2(&codebook::IQ2_XXS),
+        BlockType::IQ1M | BlockType::IQ1S => {
+            codebook::IQ1.iter().map(|point| levels(point.map(|sign| (sign + 1).cast_unsigned()))).collect()
+        }
+        _ => return None,
+    })
+}

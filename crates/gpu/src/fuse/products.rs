@@ -1,0 +1,181 @@
+//! Groups the products of one input into a task, and has their operand made.
+
+use hf2q_graph::{Op, ValueId, Weight};
+use hf2q_quant::BlockType;
+
+use super::{Fuser, Reach};
+use crate::task::{Form, Norm, Operand, Precision, Routed, Tail, Task};
+use crate::weights::TILE_ROWS;
+
+/// Each weight of a kernel takes a few bindings.
+const MOST_WEIGHTS: usize = 4;
+/// The operands that one task may make, as `tail.wgsl` has room for them.
+const MOST_OPERANDS: usize = 3;
+/// How many tasks back to look for the one that can make an operand.
+const LOOK_BACK: usize = 24;
+/// An f32 matrix with at most these outputs and at least these columns, such as a router's, has too
+/// few tiles to fill a GPU. The narrow kernel splits its sums.
+const THIN: (usize, usize) = (256, 1024);
+
+/// An operand that is in its buffer.
+pub(super) struct Held {
+    /// What its products read: its `x`, or the norm of that.
+    input: ValueId,
+    operand: Operand,
+    /// The last task that reads it.
+    last_use: usize,
+}
+
+/// What the products of one task have in common.
+#[derive(Clone, Copy, PartialEq)]
+struct Kind {
+    form: Form,
+    /// With the rows of the weight.
+    routed: Option<(Routed, usize)>,
+}
+
+impl<'g> Fuser<'g> {
+    /// The input and the parameters of a norm of whole rows that only products read.
+    pub(super) fn absorbed_norm(&self, id: ValueId) -> Option<(ValueId, Norm)> {
+        let Op::RmsNorm { x, gain, eps } = self.op(id) else { return None };
+        let is_product = |&reader: &ValueId| match self.op(reader) {
+            Op::Matmul { weight, .. } => weight.columns() == gain.columns(),
+            Op::RoutedMatmul { weight, route, .. } => weight.columns() == gain.columns() && *route != id,
+            _ => false,
+        };
+        (self.readers[id.0].iter().all(is_product) && !self.kept.contains(&id))
+            .then(|| (*x, Norm { gain: gain.clone(), eps: *eps }))
+    }
+
+    /// The weight of a product that no task has taken yet, and its kind.
+    fn waiting_product(&self, id: ValueId) -> Option<(&'g Weight, Kind)> {
+        let (x, weight, routed) = match self.op(id) {
+            _ if self.task_of[id.0].is_some() => return None,
+            Op::Matmul { x, weight } => (x, weight, None),
+            Op::RoutedMatmul { x, route, weight, experts } => {
+                let chosen = self.graph.node(*route).width / 2;
+                (x, weight, Some((Routed { route: *route, chosen, experts: *experts }, weight.rows())))
+            }
+            _ => return None,
+        };
+        let (ty, columns) = (weight.ty(), weight.columns());
+        let is_thin =
+            ty == BlockType::F32 && routed.is_none() && weight.rows() <= THIN.0 && columns >= THIN.1;
+        let is_tiled = self.is_wide(id) && !is_thin;
+        let precision = match is_tiled {
+            true if self.abilities.matrix.is_some() && ty != BlockType::F32 => Precision::F16,
+            false if self.abilities.int8_dots && !ty.is_float() => Precision::Int8,
+            _ => Precision::F32,
+        };
+        let form = Form { precision, is_tiled, columns, runs: self.graph.node(*x).width / columns };
+        Some((weight, Kind { form, routed }))
+    }
+
+    /// Takes the product `first`, and others of `input` that can share its kernel.
+    pub(super) fn products(&mut self, first: ValueId, input: ValueId) {
+        let (_, kind) = self.waiting_product(first).expect("the first product is waiting");
+        let routed = kind.routed.map(|(routed, _)| routed);
+        if let Some(routed) = routed.filter(|_| kind.form.is_tiled)
+            && self.grouped.replace((routed, kind.form.precision)) != Some((routed, kind.form.precision))
+        {
+            self.tasks.push(Task::Group(routed, kind.form.precision));
+        }
+        let operand = self.operand(input, kind.form);
+
+        self.loads = 0;
+        let mut tails: Vec<Tail> = Vec::new();
+        for id in self.readers[input.0].clone() {
+            let weights: usize = tails.iter().map(|tail| tail.origins.len()).sum();
+            let is_alike = self.waiting_product(id).is_some_and(|(_, own)| own == kind);
+            if weights == MOST_WEIGHTS || !is_alike || self.op(id).inputs()[0] != input {
+                continue;
+            }
+            let width = self.graph.node(id).width;
+            let reach = match routed {
+                None => Reach { neighbours: 2, cut: Some(width) },
+                Some(Routed { chosen, .. }) => Reach {
+                    neighbours: 1,
+                    cut: Some(width / chosen).filter(|cut| cut.is_multiple_of(TILE_ROWS)),
+                },
+            };
+            let twin = if weights + 2 <= MOST_WEIGHTS { self.take_twin(id) } else { None };
+            let (origins, value) = twin.map_or((vec![id], id), |(up, gated)| (vec![id, up], gated));
+            tails.push(self.tail(origins, value, reach));
+        }
+        self.tasks.push(Task::Products { operand, routed, tails });
+    }
+
+    /// A product, and each node after it that only changes it value by value.
+    fn adjusted(&self, product: ValueId) -> Vec<ValueId> {
+        let next = |&id: &ValueId| {
+            let adjusts = |&reader: &ValueId| match *self.op(reader) {
+                Op::Map { x, .. } | Op::Bias { x, .. } | Op::ExpertScale { x, .. } => x == id,
+                _ => false,
+            };
+            self.sole_reader(id).filter(adjusts)
+        };
+        std::iter::successors(Some(product), next).take(3).collect()
+    }
+
+    /// In a narrow kernel, takes `gate` with the like product that it gates. Returns that, and their result.
+    fn take_twin(&mut self, gate: ValueId) -> Option<(ValueId, ValueId)> {
+        let (weight, kind) = self.waiting_product(gate).filter(|(_, kind)| !kind.form.is_tiled)?;
+        let gates = self.adjusted(gate);
+        let gated = self.sole_reader(*gates.last()?).filter(|&id| matches!(self.op(id), Op::Gated { .. }))?;
+        let input = self.op(gate).inputs()[0];
+        let ups = self.readers[input.0].iter().filter(|&&up| up != gate).find_map(|&up| {
+            self.waiting_product(up)
+                .filter(|(own, own_kind)| own.ty() == weight.ty() && *own_kind == kind)?;
+            Some(self.adjusted(up)).filter(|ups| self.sole_reader(ups[ups.len() - 1]) == Some(gated))
+        })?;
+        for chain in [&gates, &ups] {
+            chain.iter().for_each(|&id| self.take(id));
+            chain[1..].iter().for_each(|id| self.inlined[id.0] = true);
+            self.loads += chain.len() - 1;
+        }
+        Some((ups[0], gated))
+    }
+
+    /// Has `input` made into an operand for the next task: by the kernel that computes it, where that can be done.
+    fn operand(&mut self, input: ValueId, form: Form) -> Operand {
+        if let Some(held) =
+            self.operands.iter_mut().find(|held| held.input == input && held.operand.form == form)
+        {
+            held.last_use = self.tasks.len();
+            return held.operand.clone();
+        }
+        let (x, norm) = self.absorbed_norm(input).map_or((input, None), |(x, norm)| (x, Some(norm)));
+        let (task, tail) = self.maker_of(x, form).unwrap_or_else(|| {
+            if !form.is_tiled {
+                self.tasks.push(Task::Map(Tail { cut: Some(form.columns), ..self.copy(x) }));
+            }
+            (self.tasks.len() - usize::from(!form.is_tiled), 0)
+        });
+
+        let is_alike = |held: &Held| held.operand.form == form;
+        let slot = match self.operands.iter().position(|held| is_alike(held) && held.last_use < task) {
+            Some(free) => self.operands.remove(free).operand.slot,
+            None => self.operands.iter().filter(|held| is_alike(held)).count(),
+        };
+        let operand = Operand { x, norm, form, slot };
+        match self.tasks.get_mut(task) {
+            Some(task) => task.tails_mut()[tail].operands.push(operand.clone()),
+            None => self.tasks.push(Task::Stage(operand.clone())),
+        }
+        self.operands.push(Held { input, operand: operand.clone(), last_use: self.tasks.len() });
+        operand
+    }
+
+    /// The task and the tail that finish `x`, if they can also make this operand of it.
+    fn maker_of(&self, x: ValueId, form: Form) -> Option<(usize, usize)> {
+        // A run of an operand is 16 neighbouring threads' values.
+        let suits = |cut: usize| cut == form.columns || (cut | form.columns).is_multiple_of(16);
+        let mut recent =
+            self.tasks.iter().enumerate().rev().take(if self.is_wide(x) { 0 } else { LOOK_BACK });
+        recent.find_map(|(nth, task)| {
+            let tail = task.tails().iter().position(|tail| tail.value == x && tail.cut.is_some_and(suits))?;
+            let made: usize = task.tails().iter().map(|tail| tail.operands.len()).sum();
+            (made < MOST_OPERANDS).then_some((nth, tail))
+        })
+    }
+}

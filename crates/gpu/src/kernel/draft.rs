@@ -1,0 +1,105 @@
+//! A kernel in the making. Binding a resource gives the name by which the template knows it.
+
+use std::collections::HashMap;
+
+use hf2q_graph::{KvType, PAGE_ROWS, Rows, ValueId, Weight};
+use minijinja::{Value, context};
+
+use super::{Binding, Grid, Kernel, Launch, Resource, Target};
+use crate::task::Width;
+
+pub(super) struct Draft<'a> {
+    pub target: Target<'a>,
+    rows: Rows,
+    bindings: Vec<Binding>,
+    declarations: Vec<Value>,
+    /// The WGSL function that gives each value.
+    pub functions: HashMap<ValueId, String>,
+    pub formulas: Vec<Value>,
+    pub tails: Vec<Value>,
+}
+
+impl<'a> Draft<'a> {
+    /// For a kernel over the rows that `value` has.
+    pub fn new(target: Target<'a>, value: ValueId) -> Self {
+        let mut draft = Self {
+            target,
+            rows: target.setting.graph.node(value).rows,
+            bindings: Vec::new(),
+            declarations: Vec::new(),
+            functions: HashMap::new(),
+            formulas: Vec::new(),
+            tails: Vec::new(),
+        };
+        draft.bind("batch".to_owned(), Resource::Step, "u32", false);
+        draft
+    }
+
+    pub fn width(&self) -> Width {
+        self.target.setting.mode.width(self.rows)
+    }
+
+    /// The most rows that the kernel runs on.
+    pub fn capacity(&self) -> usize {
+        self.target.setting.capacity(self.rows)
+    }
+
+    pub fn has_half_logs(&self) -> bool {
+        self.target.setting.kv_type == KvType::F16
+    }
+
+    /// The type of `Four` in `log_fours`.
+    pub fn log_element(&self) -> &'static str {
+        if self.has_half_logs() { "vec2<u32>" } else { "vec4<f32>" }
+    }
+
+    pub fn read(&mut self, resource: Resource, element: &str) -> String {
+        self.bind(format!("in_{}", self.bindings.len()), resource, element, false)
+    }
+
+    pub fn write(&mut self, resource: Resource, element: &str) -> String {
+        self.bind(format!("out_{}", self.bindings.len()), resource, element, true)
+    }
+
+    pub fn vector(&mut self, weight: &Weight) -> String {
+        self.read(Resource::Vector(weight.clone()), "f32")
+    }
+
+    pub fn store(&mut self, value: ValueId) -> String {
+        self.write(Resource::Value(value), "f32")
+    }
+
+    fn bind(&mut self, name: String, resource: Resource, element: &str, is_written: bool) -> String {
+        let access = if is_written { "read_write" } else { "read" };
+        self.declarations.push(context! { name => &name, element, access });
+        self.bindings.push(Binding { resource, is_written });
+        name
+    }
+
+    pub fn finish(
+        self,
+        template: &'static str,
+        threads: usize,
+        tiling: (Grid, usize),
+        work: [usize; 2],
+        own: Value,
+    ) -> Kernel {
+        let arguments = context! {
+            threads,
+            page_rows => PAGE_ROWS,
+            count_at => usize::from(self.rows == Rows::Output),
+            unroll => self.target.setting.abilities.unroll,
+            bindings => self.declarations,
+            formulas => self.formulas,
+            tails => self.tails,
+            ..own
+        };
+        let (grid, across) = tiling;
+        Kernel {
+            template,
+            arguments,
+            bindings: self.bindings,
+            launch: Launch { rows: self.rows, grid, across, work },
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The arguments of `formulas.wgsl` and `tail.wgsl`: how a kernel gets each value, and where its own go.
+
+use hf2q_graph::{Activation, Function, LogId, Op, Pairs, ValueId};
+use minijinja::{Value, context};
+
+use super::{Draft, Resource, literal, products};
+use crate::state::Side;
+use crate::task::Tail;
+
+/// The function in `functions.wgsl`.
+fn function_of(activation: Activation) -> &'static str {
+    match activation {
+        Activation::Silu => "silu",
+        Activation::Gelu => "gelu",
+        Activation::GeluTanh => "gelu_tanh",
+        Activation::Sigmoid => "sigmoid",
+        Activation::Tanh => "fine_tanh",
+    }
+}
+
+impl Draft<'_> {
+    /// The name of a function that gives a value at a place.
+    pub(super) fn input(&mut self, id: ValueId) -> String {
+        self.function(id, self.target.inlined[id.0])
+    }
+
+    /// `sources` are the template's functions that give the tail's origins.
+    pub(super) fn add_tail(&mut self, tail: &Tail, sources: &[&str]) {
+        self.functions.extend(tail.origins.iter().zip(sources).map(|(&id, &name)| (id, name.to_owned())));
+        let value = if tail.is_copy { self.input(tail.value) } else { self.function(tail.value, true) };
+        let appends: Value = tail.appends.iter().map(|&(log, side)| self.append(log, side)).collect();
+        let operands: Value =
+            tail.operands.iter().map(|operand| products::narrow_writer(self, operand)).collect();
+        let store = tail.is_stored.then(|| self.store(tail.value));
+        self.tails
+            .push(context! { value, appends, operands, store, width => self.target.width_of(tail.value) });
+    }
+
+    fn append(&mut self, log: LogId, side: Side) -> Value {
+        let shape = self.target.setting.graph.logs()[log.0];
+        context! {
+            name => self.write(Resource::Log(log, side), "u32"),
+            heads => shape.heads,
+            dim => side.dim(shape),
+            stride => shape.stride,
+            page_entries => shape.page_entries(),
+            list => usize::from(shape.window.is_some()),
+            half => self.has_half_logs(),
+        }
+    }
+
+    fn function(&mut self, id: ValueId, is_computed: bool) -> String {
+        if let Some(name) = self.functions.get(&id) {
+            return name.clone();
+        }
+        let own = match is_computed {
+            true => self.formula(id),
+            false => context! { kind => "load", buffer => self.read(Resource::Value(id), "f32") },
+        };
+        let name = format!("formula_{}", self.formulas.len());
+        self.formulas.push(context! { name => &name, width => self.target.width_of(id), ..own });
+        self.functions.insert(id, name.clone());
+        name
+    }
+
+    fn formula(&mut self, id: ValueId) -> Value {
+        let (target, width) = (self.target, self.target.width_of(id));
+        let of: Vec<String> = target.op(id).inputs().into_iter().map(|x| self.input(x)).collect();
+        let own = match target.op(id) {
+            Op::Lookup { table, .. } => {
+                context! { kind => "phase", buffer => self.vector(table), period => table.rows() }
+            }
+            Op::OutputRows { .. } => context! { kind => "output_rows" },
+            Op::Bias { bias, .. } => context! { kind => "bias", buffer => self.vector(bias) },
+            Op::Add { .. } => context! { kind => "add" },
+            Op::Gated { activation, .. } => context! { kind => "gate", function => function_of(*activation) },
+            Op::Map { function, .. } => self.map(*function),
+            Op::Slice { run, channels, .. } => {
+                context! { kind => "slice", run => *run, first => channels.start, taken => channels.len() }
+            }
+            Op::Concat { a, .. } => context! { kind => "concat", first_width => target.width_of(*a) },
+            Op::Mix { x, first_share, .. } => {
+                context! { kind => "mix", runs => target.width_of(*x) / width, first_share => *first_share }
+            }
+            Op::ExpertScale { route, scales, .. } => context! {
+                kind => "expert_scale",
+                buffer => self.vector(scales),
+                experts => scales.columns(),
+                outputs => 2 * width / target.width_of(*route),
+            },
+            Op::HyperWrite { update, .. } => {
+                context! { kind => "hyper_write", streams => width / target.width_of(*update) }
+            }
+            Op::Rope { head_dim, rope, .. } => context! {
+                kind => "rope",
+                head_dim => *head_dim,
+                first_channel => rope.first_channel,
+                pairs => rope.frequencies.len(),
+                apart => if rope.pairs == Pairs::Adjacent { 1 } else { rope.frequencies.len().max(1) },
+                first_turn => target.setting.step.first_turn(rope),
+            },
+            _ => unreachable!("only formulas are inlined"),
+        };
+        context! { of, ..own }
+    }
+
+    fn map(&mut self, function: Function) -> Value {
+        match function {
+            Function::Activate(activation) => {
+                context! { kind => "activate", function => function_of(activation) }
+            }
+            Function::Scale(factor) => {
+                context! { kind => "scale", buffer => self.read(Resource::Constants(vec![factor.to_bits()]), "f32") }
+            }
+            Function::SoftCap(cap) => context! { kind => "soft_cap", cap => literal(cap) },
+            Function::Clamp(low, high) => {
+                context! { kind => "clamp", low => literal(low), high => literal(high) }
+            }
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The kernels that carry a fold from step to step.
+
+use hf2q_graph::{DeltaRule, Error, FoldId, Op, ValueId};
+use minijinja::{Value, context};
+
+use super::{Draft, Grid, Kernel, Resource, Target, literal, require_at_most};
+
+/// The rows of a fold that one thread writes.
+const LAYER_ROWS: usize = 8;
+/// The columns of a head's matrix that a workgroup of `delta.wgsl` takes.
+const DELTA_COLUMNS: usize = 32;
+const LARGEST_KEY: usize = 512;
+
+/// The layers of workgroups, and the arguments, with which `map.wgsl` convolves or pools.
+pub(super) fn history(draft: &mut Draft, op: &Op) -> (usize, Value) {
+    let (depth, fold, own) = match op {
+        Op::Conv { taps, fold, .. } => (taps.columns() - 1, *fold, context! { taps => draft.vector(taps) }),
+        Op::Compress { compression, .. } => {
+            (compression.reach() - 1, compression.fold, context! { stride => compression.stride })
+        }
+        _ => unreachable!("no other operation looks back"),
+    };
+    let layers = depth.div_ceil(LAYER_ROWS);
+    let history = context! {
+        depth,
+        layers,
+        input_width => draft.target.width_of(op.inputs()[0]),
+        inputs => op.inputs().into_iter().map(|x| draft.input(x)).collect::<Value>(),
+        fold => draft.write(Resource::Fold(fold), "f32"),
+        ..own
+    };
+    (layers, context! { history })
+}
+
+pub(super) fn delta(
+    target: Target,
+    id: ValueId,
+    inputs: [ValueId; 3],
+    rule: &DeltaRule,
+    fold: FoldId,
+) -> Result<Kernel, Error> {
+    let DeltaRule { key_heads, value_heads, key_dim, value_dim, .. } = *rule;
+    require_at_most(key_dim, LARGEST_KEY, "channels in a key of the delta rule")?;
+    let mut draft = Draft::new(target, id);
+    let [qkv, alpha, beta] = inputs.map(|x| draft.input(x));
+    let arguments = context! {
+        key_heads,
+        value_heads,
+        key_dim,
+        value_dim,
+        qkv,
+        alpha,
+        beta,
+        eps => literal(DeltaRule::EPS),
+        decay_rate => draft.vector(&rule.decay_rate),
+        decay_bias => draft.vector(&rule.decay_bias),
+        fold => draft.write(Resource::Fold(fold), "f32"),
+        result => draft.store(id),
+    };
+    let tiling = (Grid::Segments, value_heads * value_dim.div_ceil(DELTA_COLUMNS));
+    Ok(draft.finish(
+        "delta.wgsl",
+        8 * DELTA_COLUMNS,
+        tiling,
+        [4 * value_heads * key_dim * value_dim, 0],
+        arguments,
+    ))
+}

@@ -1,0 +1,67 @@
+// A function for each value that a kernel reads. It loads the value, or computes it from others.
+
+// `cell` is the value's place in the workgroup, where neighbouring columns are neighbours too.
+struct At { row: u32, column: u32, cell: u32 }
+
+fn at_of(row: u32, column: u32) -> At { return At(row, column, 0u); }
+
+fn moved(at: At, column: u32) -> At { return At(at.row, column, at.cell + column - at.column); }
+
+#for f in formulas
+fn {{ f.name }}(at: At) -> f32 {
+    #if f.kind == "load"
+    return {{ f.buffer }}[at.row * {{ f.width }}u + at.column];
+    #elif f.kind == "phase"
+    return {{ f.buffer }}[index_of(at.row) % {{ f.period }}u * {{ f.width }}u + at.column];
+    #elif f.kind == "output_rows"
+    return {{ f.of[0] }}(at_of(output_row(at.row), at.column));
+    #elif f.kind == "bias"
+    return {{ f.of[0] }}(at) + {{ f.buffer }}[at.column];
+    #elif f.kind == "add"
+    return {{ f.of[0] }}(at) + {{ f.of[1] }}(at);
+    #elif f.kind == "gate"
+    return {{ f.function }}({{ f.of[0] }}(at)) * {{ f.of[1] }}(at);
+    #elif f.kind == "activate"
+    return {{ f.function }}({{ f.of[0] }}(at));
+    #elif f.kind == "scale"
+    return {{ f.of[0] }}(at) * {{ f.buffer }}[0];
+    #elif f.kind == "soft_cap"
+    return {{ f.cap }} * fine_tanh({{ f.of[0] }}(at) / {{ f.cap }});
+    #elif f.kind == "clamp"
+    return clamp({{ f.of[0] }}(at), {{ f.low }}, {{ f.high }});
+    #elif f.kind == "slice"
+    return {{ f.of[0] }}(at_of(at.row, at.column / {{ f.taken }}u * {{ f.run }}u + {{ f.first }}u + at.column % {{ f.taken }}u));
+    #elif f.kind == "concat"
+    if at.column < {{ f.first_width }}u { return {{ f.of[0] }}(at); }
+    return {{ f.of[1] }}(at_of(at.row, at.column - {{ f.first_width }}u));
+    #elif f.kind == "mix"
+    var sum = 0.0;
+    for (var i = 0u; i < bound({{ f.runs }}u); i++) {
+        sum = fma({{ f.of[1] }}(at_of(at.row, {{ f.first_share }}u + i)), {{ f.of[0] }}(at_of(at.row, i * {{ f.width }}u + at.column)), sum);
+    }
+    return sum;
+    #elif f.kind == "expert_scale"
+    return {{ f.of[0] }}(at) * {{ f.buffer }}[number({{ f.of[1] }}(at_of(at.row, at.column / {{ f.outputs }}u)), {{ f.experts }}u)];
+    #elif f.kind == "hyper_write"
+    let each = {{ f.width // f.streams }}u;
+    let first_share = {{ f.streams }}u + at.column / each;
+    var sum = {{ f.of[2] }}(at_of(at.row, first_share)) * {{ f.of[1] }}(at_of(at.row, at.column % each));
+    for (var i = 0u; i < bound({{ f.streams }}u); i++) {
+        let share = {{ f.of[2] }}(at_of(at.row, first_share + (i + 1u) * {{ f.streams }}u));
+        sum = fma(share, {{ f.of[0] }}(at_of(at.row, i * each + at.column % each)), sum);
+    }
+    return sum;
+    #elif f.kind == "rope"
+    let value = {{ f.of[0] }}(at);
+    // A channel before the first wraps round to one past the last.
+    let channel = at.column % {{ f.head_dim }}u - {{ f.first_channel }}u;
+    if channel >= {{ 2 * f.pairs }}u { return value; }
+    let apart = {{ f.apart }}u;
+    let is_second = channel / apart % 2u == 1u;
+    let pair = channel / (2u * apart) * apart + channel % apart;
+    let turn = turn_of(at.row, {{ f.first_turn }}u + pair);
+    let partner = {{ f.of[0] }}(moved(at, select(at.column + apart, at.column - apart, is_second)));
+    return fma(value, turn.x, partner * select(-turn.y, turn.y, is_second));
+    #endif
+}
+#endfor
