@@ -11,7 +11,7 @@ const MAX_DIFFERENCE: &str = "2e-3";
 
 fn real_model(context: &Context) -> Result<()> {
     let (checkpoint, reference) = (context.peers.checkpoint(SMALL_MODEL), context.scratch("transformers"));
-    context.peers.python("peer_logits.py").args([&checkpoint, &reference]).captured()?;
+    context.peers.python("../scripts/reference_dump.py").args([&checkpoint, &reference]).captured()?;
     let tokens = std::fs::read_to_string(reference.join("tokens.txt"))?;
     let file = context.converted(&checkpoint, "f32")?;
     for device in [&["reference"][..], &["cpu"], &["cpu", "--isa", "portable"], &["gpu"]] {

@@ -1,0 +1,106 @@
+"""Gemma 4: dense, with experts, and the E series."""
+
+from .checkpoint import EXPERTS, HIDDEN, Checkpoint
+from .parts import decoder_config, experts, mlp, tower, trunk
+from .vocabularies import GEMMA_VOCAB, gemma_tokenizer
+
+PREFIX = "model.language_model"
+KINDS = ["sliding_attention", "sliding_attention", "full_attention"] * 2
+# As in 26B-A4B, 256 does not divide it, so K-quants fall back on the down projections.
+EXPERT_WIDTH = 192
+
+
+def self_attention(c: Checkpoint, layer: str, head: int, keys_as_values: bool) -> None:
+    c.linear(f"{layer}.self_attn.q_proj", 4 * head, HIDDEN)
+    c.linear(f"{layer}.self_attn.o_proj", HIDDEN, 4 * head)
+    c.linear(f"{layer}.self_attn.k_proj", (1 if keys_as_values else 2) * head, HIDDEN)
+    if not keys_as_values:
+        c.linear(f"{layer}.self_attn.v_proj", 2 * head, HIDDEN)
+    c.norm(f"{layer}.self_attn.q_norm", head)
+    # The scores have no scale of their own.
+    c.norm(f"{layer}.self_attn.k_norm", head, 1.5 * head**-0.5)
+
+
+def expert_branch(c: Checkpoint, layer: str) -> None:
+    c.linear(f"{layer}.router.proj", EXPERTS, HIDDEN)
+    c.put(f"{layer}.router.scale", (HIDDEN,), 5.0, 24.0)
+    c.put(f"{layer}.router.per_expert_scale", (EXPERTS,), 0.25, 1.0)
+    experts(c, f"{layer}.experts", EXPERT_WIDTH, packed=True)
+    for name in (
+        "post_feedforward_layernorm_1",
+        "post_feedforward_layernorm_2",
+        "pre_feedforward_layernorm_2",
+    ):
+        c.norm(f"{layer}.{name}", HIDDEN)
+
+
+def per_layer_embeddings(c: Checkpoint, width: int) -> None:
+    c.put(f"{PREFIX}.embed_tokens_per_layer.weight", (GEMMA_VOCAB, len(KINDS) * width), width**-0.5)
+    c.linear(f"{PREFIX}.per_layer_model_projection", len(KINDS) * width, HIDDEN)
+    c.norm(f"{PREFIX}.per_layer_projection_norm", width)
+    for layer in (f"{PREFIX}.layers.{i}" for i in range(len(KINDS))):
+        c.linear(f"{layer}.per_layer_input_gate", width, HIDDEN)
+        c.linear(f"{layer}.per_layer_projection", HIDDEN, width)
+        c.norm(f"{layer}.post_per_layer_input_norm", HIDDEN)
+
+
+def gemma4(c: Checkpoint, moe: bool = False, small: bool = False) -> None:
+    """`small` is the E series: per-layer embeddings, shared keys and values, and E2B's wider networks."""
+    width, shared, per_layer = 320 if moe else 512, 3 if small else 0, 256 if small else 0
+    c.vocab = GEMMA_VOCAB
+    text = decoder_config(c, len(KINDS), 256) | gemma_tokenizer(c)
+    text |= {
+        "model_type": "gemma4_text",
+        "dtype": "bfloat16",
+        "intermediate_size": width,
+        "layer_types": KINDS,
+        "sliding_window": 16,
+        "global_head_dim": 512,
+        "attention_k_eq_v": not small,
+        "num_global_key_value_heads": None if small else 1,
+        "final_logit_softcapping": 30.0,
+        "tie_word_embeddings": True,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "hidden_size_per_layer_input": per_layer,
+        "vocab_size_per_layer_input": GEMMA_VOCAB,
+        "num_kv_shared_layers": shared,
+        "use_double_wide_mlp": small,
+        "use_bidirectional_attention": None if small else "vision",
+        "enable_moe_block": moe,
+        "num_experts": EXPERTS if moe else None,
+        "top_k_experts": 3 if moe else None,
+        "moe_intermediate_size": EXPERT_WIDTH if moe else None,
+        "pad_token_id": 0,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+    }
+    del text["hidden_act"]
+    c.config = {
+        "architectures": ["Gemma4ForConditionalGeneration"],
+        "model_type": "gemma4",
+        "dtype": "bfloat16",
+        "tie_word_embeddings": True,
+        "eos_token_id": [c.tokenizer.token_to_id(token) for token in ("<eos>", "<turn|>")],
+        "text_config": text,
+        "vision_config": None,
+        "audio_config": None,
+    }
+    trunk(c, PREFIX, tied=True)
+    tower(c, "model.vision_tower", "std_bias", (128,))
+    tower(c, "model.embed_vision", "embedding_projection.weight", (HIDDEN, 128))
+    if per_layer:
+        per_layer_embeddings(c, per_layer)
+    for i, kind in enumerate(KINDS):
+        layer, full, borrows = f"{PREFIX}.layers.{i}", kind == "full_attention", i >= len(KINDS) - shared
+        for name in ("input", "post_attention", "pre_feedforward", "post_feedforward"):
+            c.norm(f"{layer}.{name}_layernorm", HIDDEN)
+        c.put(f"{layer}.layer_scalar", (1,), 0.1, 0.8)
+        self_attention(c, layer, 512 if full else 256, full and not small)
+        mlp(c, f"{layer}.mlp", width * (2 if borrows else 1))
+        if moe:
+            expert_branch(c, layer)
+        if borrows:
+            # The checkpoint keeps this layer's own keys and values, which must not be used.
+            c.ignored += (f"layers.{i}.self_attn.k_", f"layers.{i}.self_attn.v_")

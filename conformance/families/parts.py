@@ -1,0 +1,67 @@
+"""The tensors and settings that most decoders share."""
+
+from collections.abc import Callable
+
+from .checkpoint import EXPERTS, HIDDEN, Checkpoint, Config
+
+
+def decoder_config(c: Checkpoint, layers: int, head: int) -> Config:
+    """Four query heads over two key heads."""
+    return {
+        "hidden_size": HIDDEN,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": head,
+        "hidden_act": "silu",
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-6,
+        "attention_bias": False,
+        "tie_word_embeddings": False,
+        "vocab_size": c.vocab,
+    }
+
+
+def trunk(c: Checkpoint, prefix: str = "model", gain: float = 1.0, tied: bool = False) -> None:
+    c.put(f"{prefix}.embed_tokens.weight", (c.vocab, HIDDEN), 0.125 if tied else 1.0)
+    c.norm(f"{prefix}.norm", HIDDEN, gain)
+    if not tied:
+        c.linear("lm_head", c.vocab, HIDDEN, 2.0)
+
+
+def layer_norms(c: Checkpoint, layer: str, gain: float = 1.0) -> None:
+    c.norm(f"{layer}.input_layernorm", HIDDEN, gain)
+    c.norm(f"{layer}.post_attention_layernorm", HIDDEN, gain)
+
+
+def attention(linear: Callable[[str, int, int], None], layer: str, head: int, gated: bool = False) -> None:
+    linear(f"{layer}.self_attn.q_proj", (8 if gated else 4) * head, HIDDEN)
+    linear(f"{layer}.self_attn.k_proj", 2 * head, HIDDEN)
+    linear(f"{layer}.self_attn.v_proj", 2 * head, HIDDEN)
+    linear(f"{layer}.self_attn.o_proj", HIDDEN, 4 * head)
+
+
+def head_norms(c: Checkpoint, layer: str, head: int, gain: float = 1.0) -> None:
+    c.norm(f"{layer}.self_attn.q_norm", head, gain)
+    c.norm(f"{layer}.self_attn.k_norm", head, gain)
+
+
+def mlp(c: Checkpoint, prefix: str, width: int) -> None:
+    c.linear(f"{prefix}.gate_proj", width, HIDDEN)
+    c.linear(f"{prefix}.up_proj", width, HIDDEN)
+    c.linear(f"{prefix}.down_proj", HIDDEN, width)
+
+
+def experts(c: Checkpoint, prefix: str, width: int, packed: bool) -> None:
+    if packed:
+        c.put(f"{prefix}.gate_up_proj", (EXPERTS, 2 * width, HIDDEN), HIDDEN**-0.5)
+        c.put(f"{prefix}.down_proj", (EXPERTS, HIDDEN, width), width**-0.5)
+        return
+    for expert in range(EXPERTS):
+        mlp(c, f"{prefix}.{expert}", width)
+
+
+def tower(c: Checkpoint, prefix: str, tensor: str, shape: tuple[int, ...]) -> None:
+    """One tensor of an image tower, which a text model must pass over."""
+    c.put(f"{prefix}.{tensor}", shape, 0.5)
+    c.ignored += (prefix,)

@@ -1,0 +1,119 @@
+"""Qwen2, Qwen3 and Qwen3.5, each dense and with experts."""
+
+from .checkpoint import EXPERTS, HIDDEN, Checkpoint
+from .parts import attention, decoder_config, experts, head_norms, layer_norms, mlp, tower, trunk
+from .vocabularies import qwen_tokenizer
+
+MIXTURE = {"num_experts": EXPERTS, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
+SHARED = {"shared_expert_intermediate_size": 512}
+
+
+def feed_forward(c: Checkpoint, layer: str, moe: bool, shared: bool, packed: bool = False) -> None:
+    if not moe:
+        mlp(c, f"{layer}.mlp", 512)
+        return
+    c.linear(f"{layer}.mlp.gate", EXPERTS, HIDDEN, 2.0)
+    experts(c, f"{layer}.mlp.experts", 256, packed)
+    if shared:
+        c.linear(f"{layer}.mlp.shared_expert_gate", 1, HIDDEN)
+        mlp(c, f"{layer}.mlp.shared_expert", 512)
+
+
+def qwen(c: Checkpoint, version: int, moe: bool = False, published: str | None = None) -> None:
+    head = 128 if version == 3 else 64
+    ids = qwen_tokenizer(
+        c, "Qwen-Qwen3-0.6B.jinja" if version == 3 else "Qwen-Qwen2.5-7B-Instruct.jinja", published
+    )
+    c.config = decoder_config(c, 4, head) | ids
+    c.config |= {
+        "architectures": [f"Qwen{version}{'Moe' if moe else ''}ForCausalLM"],
+        "model_type": f"qwen{version}{'_moe' if moe else ''}",
+        "intermediate_size": 512,
+        "rope_theta": 1000000.0,
+        "rope_scaling": None,
+        "sliding_window": None,
+        "use_sliding_window": False,
+        "tie_word_embeddings": not moe,
+        "torch_dtype": "bfloat16",
+    }
+    if moe:
+        c.config |= MIXTURE | {
+            "norm_topk_prob": version == 3,
+            "decoder_sparse_step": 1,
+            "mlp_only_layers": [],
+        }
+    if version == 2:
+        del c.config["head_dim"], c.config["attention_bias"]
+        yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+        c.config |= SHARED if moe else {"rope_scaling": yarn}
+    trunk(c, tied=not moe)
+    for layer in (f"model.layers.{i}" for i in range(4)):
+        layer_norms(c, layer)
+        attention(c.linear, layer, head)
+        feed_forward(c, layer, moe, shared=version == 2)
+        if version == 3:
+            head_norms(c, layer, head)
+            continue
+        for part, heads in (("q", 4), ("k", 2), ("v", 2)):
+            c.put(f"{layer}.self_attn.{part}_proj.bias", (heads * head,), 0.5)
+
+
+def delta_net(c: Checkpoint, net: str, key_heads: int, value_heads: int, dim: int) -> None:
+    channels = (2 * key_heads + value_heads) * dim
+    c.linear(f"{net}.in_proj_qkv", channels, HIDDEN)
+    c.linear(f"{net}.in_proj_z", value_heads * dim, HIDDEN)
+    c.linear(f"{net}.in_proj_a", value_heads, HIDDEN)
+    c.linear(f"{net}.in_proj_b", value_heads, HIDDEN)
+    c.linear(f"{net}.out_proj", HIDDEN, value_heads * dim)
+    c.put(f"{net}.conv1d.weight", (channels, 1, 4), 0.5)
+    # The decay is slow, so that old tokens still count.
+    c.put(f"{net}.A_log", (value_heads,), 1.0, -1.5, f32=True)
+    c.put(f"{net}.dt_bias", (value_heads,), 1.0, -1.0)
+    c.norm(f"{net}.norm", dim, f32=True)
+
+
+def qwen35(c: Checkpoint, moe: bool = False) -> None:
+    key_heads, value_heads, dim = 2, 4 if moe else 6, 128
+    kinds, model_type = ["linear_attention"] * 3 + ["full_attention"], "qwen3_5_moe" if moe else "qwen3_5"
+    rope = {"rope_type": "default", "rope_theta": 10000000, "partial_rotary_factor": 0.25}
+    text = decoder_config(c, 4, 256) | qwen_tokenizer(c, "Qwen3.5-4B.jinja")
+    text |= MIXTURE | SHARED if moe else {"intermediate_size": 512}
+    text |= {
+        "model_type": f"{model_type}_text",
+        "dtype": "bfloat16",
+        "layer_types": kinds,
+        "full_attention_interval": 4,
+        "attn_output_gate": True,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": dim,
+        "linear_value_head_dim": dim,
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+        "mtp_num_hidden_layers": 1,
+        "mtp_use_dedicated_embeddings": False,
+        "rope_parameters": {**rope, "mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+    }
+    c.config = {
+        "architectures": [f"Qwen3_5{'Moe' if moe else ''}ForConditionalGeneration"],
+        "model_type": model_type,
+        "tie_word_embeddings": False,
+        "text_config": text,
+        "vision_config": {"depth": 1, "hidden_size": 128, "num_heads": 2, "out_hidden_size": HIDDEN},
+    }
+    trunk(c, "model.language_model", gain=0.0)
+    tower(c, "model.visual", "patch_embed.proj.bias", (128,))
+    layers = [(f"model.language_model.layers.{i}", kind) for i, kind in enumerate(kinds)]
+    for layer, kind in [*layers, ("mtp.layers.0", "full_attention")]:
+        layer_norms(c, layer, 0.0)
+        if kind == "full_attention":
+            attention(c.linear, layer, 256, gated=True)
+            head_norms(c, layer, 256, 0.0)
+        else:
+            delta_net(c, f"{layer}.linear_attn", key_heads, value_heads, dim)
+        # One checkpoint may have both layouts of experts.
+        feed_forward(c, layer, moe, shared=True, packed=not layer.startswith("mtp."))
+    c.linear("mtp.fc", HIDDEN, 2 * HIDDEN)
+    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        c.norm(f"mtp.{name}", HIDDEN, 0.0)
+    # The prompt is longer than the 64 tokens that transformers' delta rule takes at once.
+    c.ignored, c.shards, c.prompt_tokens = (*c.ignored, "mtp."), 2, 80

@@ -1,0 +1,62 @@
+"""Converts checkpoints with llama.cpp's tools, into OUT/NAME-PRESET.gguf. torch is imported only once."""
+
+import argparse
+import importlib
+import multiprocessing
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+
+def convert(peers: Path, checkpoint: Path, outtype: str, file: Path) -> None:
+    """The converter keeps state in its classes, so each conversion has a forked process."""
+    script = peers / "llama.cpp/convert_hf_to_gguf.py"
+    sys.argv = [str(script), str(checkpoint), "--outtype", outtype, "--outfile", str(file)]
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as stop:
+        if stop.code:
+            raise RuntimeError(f"the converter refused {checkpoint}") from stop
+
+
+def quantize(peers: Path, checkpoint: Path, presets: list[str], out: Path) -> None:
+    wide = out / f"{checkpoint.name}-auto.gguf"
+    convert(peers, checkpoint, "auto", wide)
+    for preset in presets:
+        # DeepSeek-V4's file is quantized from the start.
+        command = [peers / "build/bin/llama-quantize", "--allow-requantize", wide]
+        subprocess.run([*command, out / f"{checkpoint.name}-{preset}.gguf", preset, "1"], check=True)
+    wide.unlink()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument(
+        "presets", type=lambda text: text.split(","), help="`f32`, or a list such as q8_0,q4_k_m"
+    )
+    parser.add_argument("checkpoints", nargs="+", type=Path)
+    args = parser.parse_args()
+    args.out.mkdir(parents=True)
+    sys.path[:0] = [str(args.peers / "llama.cpp"), str(args.peers / "llama.cpp/gguf-py")]
+    importlib.import_module("torch").set_num_threads(1)
+    for module in ("transformers.models.auto.tokenization_auto", "conversion"):
+        importlib.import_module(module)
+    with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
+        if args.presets == ["f32"]:
+            direct = [
+                (args.peers, path, "f32", args.out / f"{path.name}-f32.gguf") for path in args.checkpoints
+            ]
+            pool.starmap(convert, direct, chunksize=1)
+        else:
+            pool.starmap(
+                quantize,
+                [(args.peers, path, args.presets, args.out) for path in args.checkpoints],
+                chunksize=1,
+            )
+
+
+if __name__ == "__main__":
+    main()
