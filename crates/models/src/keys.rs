@@ -101,6 +101,12 @@ impl<'a> Keys<'a> {
         }
     }
 
+    /// The shape of a tensor of the GGUF file, for a setting that it decides.
+    pub fn stored_shape(&self, name: &str) -> Option<&[usize]> {
+        let Source::Gguf(file) = self.source else { return None };
+        file.tensor(name).map(|tensor| &tensor.shape[..])
+    }
+
     /// A JSON file of the checkpoint, such as `1_Pooling/config.json`, if it is there.
     pub fn side_file(&self, name: &str) -> Result<Option<Json>, Error> {
         let Source::Config { folder: Some(folder), .. } = self.source else { return Ok(None) };
