@@ -25,7 +25,7 @@ def quantize(peers: Path, checkpoint: Path, presets: list[str], out: Path) -> No
     convert(peers, checkpoint, "auto", wide)
     for preset in presets:
         # DeepSeek-V4's file is quantized from the start.
-        command = [peers / "build/bin/llama-quantize", "--allow-requantize", wide]
+        command: list[str | Path] = [peers / "build/bin/llama-quantize", "--allow-requantize", wide]
         subprocess.run([*command, out / f"{checkpoint.name}-{preset}.gguf", preset, "1"], check=True)
     wide.unlink()
 

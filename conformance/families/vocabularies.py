@@ -10,7 +10,11 @@ import tokenizers
 from .checkpoint import HIDDEN, Checkpoint, Config
 
 GEMMA_VOCAB = 4096
-GEMMA_MARKERS = ['<pad>', '<eos>', '<bos>', '<unk>', '<mask>', '<|tool>', '<tool|>', '<|tool_call>', '<tool_call|>', '<|tool_response>', '<tool_response|>', '<|"|>', '<|think|>', '<|channel>', '<channel|>', '<|turn>', '<turn|>', '<|image>', '<image|>', '<|image|>', '<|audio|>', '<|video|>']
+GEMMA_MARKERS = [
+    *("<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>', "<|think|>", "<|channel>", "<channel|>", "<|turn>"),
+    *("<turn|>", "<|image>", "<image|>", "<|image|>", "<|audio|>", "<|video|>"),
+]
 
 
 def smollm(c: Checkpoint) -> Path:

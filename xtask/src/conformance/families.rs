@@ -1,1 +1,0 @@
-pub const CHECKS: super::Checks = &[];
