@@ -95,26 +95,20 @@ pub fn describe_checkpoint(
     folder: Option<&Path>,
     weights: Option<&Checkpoint>,
 ) -> Result<Description, Error> {
-    describe_in(config, folder, weights.map_or(&ConfigAlone, |weights| weights))
-}
-
-/// As [`describe_checkpoint`], for plain safetensors.
-pub fn describe(config: &Json, weights: Option<&safetensors::Checkpoint>) -> Result<Description, Error> {
-    describe_in(config, None, weights.map_or(&ConfigAlone, |weights| weights))
-}
-
-fn describe_in(
-    config: &Json,
-    folder: Option<&Path>,
-    store: &dyn Store<Weight = ()>,
-) -> Result<Description, Error> {
     let (class, model_type) = (config["architectures"][0].as_str(), config["model_type"].as_str());
     let name = class.or(model_type);
     let name = name.ok_or_else(|| Error::MissingKey { file: keys::CONFIG, key: "architectures".into() })?;
     let (family, class) = classes()
         .find(|(_, class)| name == class.name || name == class.model_type)
         .ok_or_else(|| unknown(name, classes().map(|(_, class)| class.name)))?;
+    let store: &dyn Store<Weight = ()> = weights.map_or(&ConfigAlone, |weights| weights);
     (family.describe)(Keys::of_config(class, config, folder, store.names()), store)
+}
+
+/// As [`describe_checkpoint`], for a folder that is open as plain safetensors.
+pub fn describe(config: &Json, weights: Option<&safetensors::Checkpoint>) -> Result<Description, Error> {
+    let folder = weights.and_then(|weights| weights.paths().first()?.parent());
+    describe_checkpoint(config, folder, folder.map(Checkpoint::open).transpose()?.as_ref())
 }
 
 fn family_of(file: &gguf::File) -> Result<(&'static Entry, Keys<'_>), Error> {

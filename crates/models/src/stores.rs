@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use hf2q_formats::checkpoint::Checkpoint;
 use hf2q_formats::gguf::{self, TensorInfo};
-use hf2q_formats::safetensors;
 use hf2q_graph::{Weight, WeightBytes};
 use hf2q_quant::BlockType;
 
@@ -118,31 +117,6 @@ impl Store for Checkpoint {
 
     fn has_source(&self, name: &str) -> bool {
         self.tensors().contains_key(name)
-    }
-}
-
-impl Store for safetensors::Checkpoint {
-    type Weight = ();
-
-    fn slice(&self, (): &(), _rows: Range<usize>) {}
-
-    fn has(&self, row: &Row, _expected: bool) -> bool {
-        row.sources().iter().all(|source| self.tensors().contains_key(&source.name))
-    }
-
-    fn bind(&self, row: &Row) -> Result<(), Error> {
-        for source in row.sources() {
-            let tensor = self.tensors().get(&source.name).ok_or_else(|| missing(&source.name))?;
-            if tensor.block_type().is_none() {
-                return Err(Error::WrongType { name: source.name, found: tensor.type_name() });
-            }
-            check_shape(&source.name, &tensor.shape, &source.shape)?;
-        }
-        Ok(())
-    }
-
-    fn names(&self) -> Vec<&str> {
-        self.tensors().keys().map(String::as_str).collect()
     }
 }
 
