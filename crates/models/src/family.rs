@@ -3,6 +3,7 @@
 use hf2q_graph::{Builder, Graph, Value, Weight};
 
 use crate::keys::Keys;
+use crate::mlx::MlxLayout;
 use crate::outline::Outline;
 use crate::stores::Store;
 use crate::tensors::Tensors;
@@ -19,6 +20,8 @@ pub struct Class {
 /// A family, implemented by its validated config.
 pub trait Family: Sized {
     const CLASSES: &'static [Class];
+    /// `None` if mlx-lm does not have the family.
+    const MLX: Option<MlxLayout> = None;
     /// `W` is a [`Weight`] when loading, and nothing when describing.
     type Weights<W>;
 
@@ -31,6 +34,7 @@ pub trait Family: Sized {
 /// A family with its types erased, for the registry.
 pub struct Entry {
     pub classes: &'static [Class],
+    pub mlx: Option<MlxLayout>,
     pub describe: fn(Keys, &dyn Store<Weight = ()>) -> Result<Description, Error>,
     pub describe_gguf: fn(Keys, &dyn Store<Weight = Weight>) -> Result<Description, Error>,
     pub load: fn(Keys, &dyn Store<Weight = Weight>) -> Result<Loaded, Error>,
@@ -40,6 +44,7 @@ impl Entry {
     pub const fn of<F: Family>() -> Entry {
         Entry {
             classes: F::CLASSES,
+            mlx: F::MLX,
             describe: describe::<F, ()>,
             describe_gguf: describe::<F, Weight>,
             load: load::<F>,

@@ -13,6 +13,7 @@ mod heads;
 mod keys;
 mod llama;
 mod minimax;
+mod mlx;
 mod origin;
 mod outline;
 mod qwen3;
@@ -36,6 +37,7 @@ use serde_json::Value as Json;
 pub use error::Error;
 use family::{Class, Entry};
 use keys::Keys;
+pub use mlx::{MlxLayout, MlxTensor};
 pub use origin::{Assembly, Origin, Transform};
 pub use outline::Pooling;
 pub use row::{Role, Row, SourceTensor, Typical};
@@ -95,12 +97,7 @@ pub fn describe_checkpoint(
     folder: Option<&Path>,
     weights: Option<&Checkpoint>,
 ) -> Result<Description, Error> {
-    let (class, model_type) = (config["architectures"][0].as_str(), config["model_type"].as_str());
-    let name = class.or(model_type);
-    let name = name.ok_or_else(|| Error::MissingKey { file: keys::CONFIG, key: "architectures".into() })?;
-    let (family, class) = classes()
-        .find(|(_, class)| name == class.name || name == class.model_type)
-        .ok_or_else(|| unknown(name, classes().map(|(_, class)| class.name)))?;
+    let (family, class) = class_of(config)?;
     let store: &dyn Store<Weight = ()> = weights.map_or(&ConfigAlone, |weights| weights);
     (family.describe)(Keys::of_config(class, config, folder, store.names()), store)
 }
@@ -109,6 +106,20 @@ pub fn describe_checkpoint(
 pub fn describe(config: &Json, weights: Option<&safetensors::Checkpoint>) -> Result<Description, Error> {
     let folder = weights.and_then(|weights| weights.paths().first()?.parent());
     describe_checkpoint(config, folder, folder.map(Checkpoint::open).transpose()?.as_ref())
+}
+
+/// The checkpoint's `model_type` and its family's layout in MLX, if mlx-lm has the family.
+pub fn mlx_layout(config: &Json) -> Result<Option<(&'static str, MlxLayout)>, Error> {
+    class_of(config).map(|(family, class)| Some((class.model_type, family.mlx?)))
+}
+
+fn class_of(config: &Json) -> Result<(&'static Entry, &'static Class), Error> {
+    let (class, model_type) = (config["architectures"][0].as_str(), config["model_type"].as_str());
+    let name = class.or(model_type);
+    let name = name.ok_or_else(|| Error::MissingKey { file: keys::CONFIG, key: "architectures".into() })?;
+    classes()
+        .find(|(_, class)| name == class.name || name == class.model_type)
+        .ok_or_else(|| unknown(name, classes().map(|(_, class)| class.name)))
 }
 
 fn family_of(file: &gguf::File) -> Result<(&'static Entry, Keys<'_>), Error> {

@@ -3,6 +3,7 @@
 
 mod config;
 mod forward;
+mod mlx;
 mod tensors;
 
 pub use config::Gemma4;
@@ -11,6 +12,7 @@ use hf2q_graph::{Builder, Value, Weight};
 use crate::Error;
 use crate::family::{Class, Family};
 use crate::keys::Keys;
+use crate::mlx::MlxLayout;
 use crate::outline::Outline;
 use crate::tensors::Tensors;
 
@@ -20,6 +22,7 @@ impl Family for Gemma4 {
         Class { name: "Gemma4ForConditionalGeneration", model_type: "gemma4", architecture: "gemma4" },
         Class { name: "Gemma4ForCausalLM", model_type: "gemma4_text", architecture: "gemma4" },
     ];
+    const MLX: Option<MlxLayout> = Some(mlx::LAYOUT);
     type Weights<W> = tensors::Weights<W>;
 
     fn config(keys: &mut Keys) -> Result<Gemma4, Error> {

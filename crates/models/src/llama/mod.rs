@@ -10,6 +10,7 @@ use hf2q_graph::{Builder, Value, Weight};
 use crate::Error;
 use crate::family::{Class, Family};
 use crate::keys::Keys;
+use crate::mlx::MlxLayout;
 use crate::outline::Outline;
 use crate::tensors::Tensors;
 
@@ -20,6 +21,7 @@ impl Family for Llama {
         Class { name: "LLaMAForCausalLM", model_type: "llama", architecture: "llama" },
         Class { name: "MistralForCausalLM", model_type: "mistral", architecture: "llama" },
     ];
+    const MLX: Option<MlxLayout> = Some(MlxLayout::PLAIN);
     type Weights<W> = tensors::Weights<W>;
 
     fn config(keys: &mut Keys) -> Result<Llama, Error> {

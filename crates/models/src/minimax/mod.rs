@@ -2,6 +2,7 @@
 
 mod config;
 mod forward;
+mod mlx;
 mod tensors;
 
 pub use config::MiniMax;
@@ -10,6 +11,7 @@ use hf2q_graph::{Builder, Value, Weight};
 use crate::Error;
 use crate::family::{Class, Family};
 use crate::keys::Keys;
+use crate::mlx::MlxLayout;
 use crate::outline::Outline;
 use crate::tensors::Tensors;
 
@@ -18,6 +20,7 @@ impl Family for MiniMax {
     const CLASSES: &'static [Class] = &[
         Class { name: "MiniMaxM2ForCausalLM", model_type: "minimax_m2", architecture: "minimax-m2" },
     ];
+    const MLX: Option<MlxLayout> = Some(mlx::LAYOUT);
     type Weights<W> = tensors::Weights<W>;
 
     fn config(keys: &mut Keys) -> Result<MiniMax, Error> {

@@ -2,6 +2,7 @@
 
 mod config;
 mod forward;
+mod mlx;
 mod tensors;
 
 pub use config::Qwen3;
@@ -10,6 +11,7 @@ use hf2q_graph::{Builder, Value, Weight};
 use crate::Error;
 use crate::family::{Class, Family};
 use crate::keys::Keys;
+use crate::mlx::MlxLayout;
 use crate::outline::Outline;
 use crate::tensors::Tensors;
 
@@ -21,6 +23,7 @@ impl Family for Qwen3 {
         Class { name: "Qwen2ForCausalLM", model_type: "qwen2", architecture: "qwen2" },
         Class { name: "Qwen2MoeForCausalLM", model_type: "qwen2_moe", architecture: "qwen2moe" },
     ];
+    const MLX: Option<MlxLayout> = Some(mlx::LAYOUT);
     type Weights<W> = tensors::Weights<W>;
 
     fn config(keys: &mut Keys) -> Result<Qwen3, Error> {

@@ -2,6 +2,7 @@
 
 mod config;
 mod forward;
+mod mlx;
 mod tensors;
 
 pub use config::Qwen35;
@@ -10,6 +11,7 @@ use hf2q_graph::{Builder, Value, Weight};
 use crate::Error;
 use crate::family::{Class, Family};
 use crate::keys::Keys;
+use crate::mlx::MlxLayout;
 use crate::outline::Outline;
 use crate::tensors::Tensors;
 
@@ -21,6 +23,7 @@ impl Family for Qwen35 {
         Class { name: "Qwen3_5MoeForConditionalGeneration", model_type: "qwen3_5_moe", architecture: "qwen35moe" },
         Class { name: "Qwen3_5MoeForCausalLM", model_type: "qwen3_5_moe_text", architecture: "qwen35moe" },
     ];
+    const MLX: Option<MlxLayout> = Some(mlx::LAYOUT);
     type Weights<W> = tensors::Weights<W>;
 
     fn config(keys: &mut Keys) -> Result<Qwen35, Error> {

@@ -1,0 +1,207 @@
+//! How mlx-lm names and lays out a family's tensors, where that differs from the publisher's checkpoint.
+//!
+//! Invariant: [`MlxLayout::undo`] gives back what [`MlxLayout::tensors`] was given, but for what mlx-lm drops.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
+
+use hf2q_formats::checkpoint::{Checkpoint, View};
+
+use crate::{Description, Error};
+
+/// mlx-lm keeps the language model of a multimodal one under this name.
+const WRAPPER: &str = "language_model.";
+const MLX_EXPERTS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
+
+/// A family's differences. The lists of tensors hold the endings of their names.
+#[derive(Clone, Copy, Debug)]
+pub struct MlxLayout {
+    /// Each `model_type` whose tensors are wrapped, and the one under which mlx-lm knows it.
+    pub(crate) wrapped: &'static [(&'static str, &'static str)],
+    /// Fragments of the names that mlx-lm has no use for.
+    pub(crate) dropped: &'static [&'static str],
+    pub(crate) experts: Option<MlxExperts>,
+    /// These are `[channels, 1, taps]` in a checkpoint, and `[channels, taps, 1]` in MLX.
+    pub(crate) convolutions: &'static [&'static str],
+    /// The checkpoint has these gains less 1. The convolutions' shape tells which form a folder has.
+    pub(crate) centred_gains: &'static [&'static str],
+    /// These get 8 bits.
+    pub(crate) routers: &'static [&'static str],
+    /// These keep their stored float type.
+    pub(crate) precise: &'static [&'static str],
+}
+
+/// MLX has one stack for each of the experts' three matrices.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MlxExperts {
+    /// The module that holds them in a checkpoint, one by one or packed, and the one that does in MLX.
+    pub source: &'static str,
+    pub stack: &'static str,
+    /// A checkpoint's names for one expert's gate, up and down matrices.
+    pub matrices: [&'static str; 3],
+}
+
+/// A tensor of an MLX folder, before it is quantized.
+#[derive(Clone, Debug)]
+pub struct MlxTensor {
+    pub view: View,
+    /// Whether it is a matrix of a layer that MLX can quantize.
+    pub is_matrix: bool,
+    pub is_router: bool,
+    pub is_precise: bool,
+}
+
+fn ends_with_any(name: &str, endings: &[&str]) -> bool {
+    endings.iter().any(|ending| name.ends_with(ending))
+}
+
+fn whole(source: &str, name: String, shape: &[usize]) -> View {
+    View {
+        name,
+        shape: shape.to_vec(),
+        parts: vec![(source.to_owned(), 0..shape.iter().product())],
+        add: 0.0,
+    }
+}
+
+impl MlxExperts {
+    pub const USUAL: MlxExperts =
+        MlxExperts { source: "mlp.experts", stack: "mlp.switch_mlp", matrices: MLX_EXPERTS };
+
+    /// The experts' matrices in a tensor: each one's stack, its place there, and its values.
+    fn stacked(&self, name: &str, shape: &[usize]) -> Option<Vec<(String, usize, View)>> {
+        let (layer, rest) = name.split_once(&format!(".{}.", self.source))?;
+        let rest = rest.strip_suffix(".weight").unwrap_or(rest);
+        let matrix = |kind: usize, expert: usize, shape: [usize; 2], values: Range<usize>| {
+            let view = View { parts: vec![(name.to_owned(), values)], ..whole(name, String::new(), &shape) };
+            (format!("{layer}.{}.{}.weight", self.stack, MLX_EXPERTS[kind]), expert, view)
+        };
+        if let (Some((expert, own)), &[rows, columns]) = (rest.split_once('.'), shape) {
+            let kind = self.matrices.iter().position(|known| *known == own)?;
+            return Some(vec![matrix(kind, expert.parse().ok()?, [rows, columns], 0..rows * columns)]);
+        }
+        let (&[experts, rows, columns], kinds) = (shape, if rest == "gate_up_proj" { 0..2 } else { 2..3 })
+        else {
+            return None;
+        };
+        let (count, rows) = (kinds.len(), rows / kinds.len());
+        let packed = |index: usize| {
+            let values = index * rows * columns..(index + 1) * rows * columns;
+            matrix(kinds.start + index % count, index / count, [rows, columns], values)
+        };
+        Some((0..experts * count).map(packed).collect())
+    }
+
+    /// The experts' matrices one by one, if this is a stack of them. `name` is `source` unwrapped.
+    fn unstacked(&self, source: &str, name: &str, shape: &[usize]) -> Option<Vec<View>> {
+        const MAX_EXPERTS: usize = 1 << 16;
+        let (layer, rest) = name.strip_suffix(".weight")?.split_once(&format!(".{}.", self.stack))?;
+        let matrix = self.matrices[MLX_EXPERTS.iter().position(|known| *known == rest)?];
+        let &[experts @ ..=MAX_EXPERTS, rows, columns] = shape else { return None };
+        let expert = |index: usize| View {
+            parts: vec![(source.to_owned(), index * rows * columns..(index + 1) * rows * columns)],
+            ..whole(source, format!("{layer}.{}.{index}.{matrix}.weight", self.source), &[rows, columns])
+        };
+        Some((0..experts).map(expert).collect())
+    }
+}
+
+impl MlxLayout {
+    /// mlx-lm takes the checkpoint as it is.
+    pub(crate) const PLAIN: MlxLayout = MlxLayout {
+        wrapped: &[],
+        dropped: &[],
+        experts: None,
+        convolutions: &[],
+        centred_gains: &[],
+        routers: &[],
+        precise: &[],
+    };
+
+    fn wrapping(&self, model_type: &str) -> Option<&'static str> {
+        self.wrapped.iter().find(|(own, _)| *own == model_type).map(|(_, known)| *known)
+    }
+
+    /// The `model_type` under which mlx-lm knows this one.
+    pub fn model_type<'a>(&self, model_type: &'a str) -> &'a str {
+        self.wrapping(model_type).unwrap_or(model_type)
+    }
+
+    fn is_dropped(&self, name: &str) -> bool {
+        self.dropped.iter().any(|fragment| name.contains(fragment))
+    }
+
+    /// Moves a convolution's axis, and shifts a gain by `add`. Doing it twice, with 1 and -1, changes nothing.
+    fn turn(&self, view: &mut View, add: f32) {
+        if ends_with_any(&view.name, self.convolutions) && view.shape.len() == 3 {
+            view.shape.swap(1, 2);
+        } else if ends_with_any(&view.name, self.centred_gains) {
+            view.add = add;
+        }
+    }
+
+    /// What mlx-lm would make of the checkpoint's tensors that the description claims, in order of name.
+    pub fn tensors(
+        &self,
+        model_type: &str,
+        description: &Description,
+        checkpoint: &Checkpoint,
+    ) -> Vec<MlxTensor> {
+        let claimed: HashSet<_> =
+            description.rows.iter().flat_map(|row| row.sources()).map(|source| source.name).collect();
+        let (mut views, mut stacks) = (Vec::new(), BTreeMap::<String, BTreeMap<usize, View>>::new());
+        for (name, tensor) in
+            checkpoint.tensors().iter().filter(|(name, _)| claimed.contains(*name) && !self.is_dropped(name))
+        {
+            match self.experts.and_then(|experts| experts.stacked(name, &tensor.shape)) {
+                Some(matrices) => matrices.into_iter().for_each(|(stack, expert, view)| {
+                    drop(stacks.entry(stack).or_default().insert(expert, view))
+                }),
+                None => views.push(whole(name, name.clone(), &tensor.shape)),
+            }
+        }
+        for (name, experts) in stacks {
+            let shape = experts.values().take(1).flat_map(|first| first.shape.clone());
+            let shape = [experts.len()].into_iter().chain(shape).collect();
+            views.push(View {
+                name,
+                shape,
+                parts: experts.into_values().flat_map(|view| view.parts).collect(),
+                add: 0.0,
+            });
+        }
+        let wrapper = if self.wrapping(model_type).is_some() { WRAPPER } else { "" };
+        let finish = |mut view: View| {
+            view.name = format!("{wrapper}{}", view.name.replacen(WRAPPER, "", 1));
+            self.turn(&mut view, 1.0);
+            let is = |endings| ends_with_any(&view.name, endings);
+            let is_matrix = view.shape.len() > 1 && is(&[".weight"]) && !is(self.convolutions);
+            MlxTensor { is_matrix, is_router: is(self.routers), is_precise: is(self.precise), view }
+        };
+        let mut tensors: Vec<_> = views.into_iter().map(finish).collect();
+        tensors.sort_by(|a, b| a.view.name.cmp(&b.view.name));
+        tensors
+    }
+
+    /// Gives a folder of mlx-lm's the publisher's layout. Any other checkpoint stays as it is.
+    pub fn undo(&self, checkpoint: Checkpoint) -> Result<Checkpoint, Error> {
+        let tensors = checkpoint.tensors();
+        let is_turned = tensors.iter().any(|(name, tensor)| {
+            ends_with_any(name, self.convolutions) && matches!(tensor.shape[..], [_, taps, 1] if taps > 1)
+        });
+        let is_stacked =
+            self.experts.is_some_and(|experts| tensors.keys().any(|name| name.contains(experts.stack)));
+        let is_wrapped = !self.wrapped.is_empty() && tensors.keys().any(|name| name.starts_with(WRAPPER));
+        if !(is_turned || is_stacked || is_wrapped) {
+            return Ok(checkpoint);
+        }
+        let mut views = Vec::new();
+        for (source, tensor) in tensors.iter().filter(|(name, _)| !self.is_dropped(name)) {
+            let name = source.strip_prefix(WRAPPER).unwrap_or(source);
+            let unstacked = self.experts.and_then(|experts| experts.unstacked(source, name, &tensor.shape));
+            views.extend(unstacked.unwrap_or_else(|| vec![whole(source, name.to_owned(), &tensor.shape)]));
+        }
+        views.iter_mut().filter(|_| is_turned).for_each(|view| self.turn(view, -1.0));
+        Ok(checkpoint.rearranged(views)?)
+    }
+}
