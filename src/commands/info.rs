@@ -36,16 +36,16 @@ pub struct Args {
 /// A tensor as it is shown.
 #[derive(Serialize)]
 pub struct Listed<'a> {
-    name: &'a str,
+    pub name: &'a str,
     #[serde(rename = "type")]
-    ty: &'static str,
-    shape: &'a [usize],
-    bytes: usize,
+    pub ty: String,
+    pub shape: &'a [usize],
+    pub bytes: usize,
 }
 
 impl<'a> Listed<'a> {
     fn new(name: &'a str, ty: TensorType, shape: &'a [usize]) -> Self {
-        Listed { name, ty: ty.name(), shape, bytes: ty.bytes(shape).unwrap_or_default() }
+        Listed { name, ty: ty.name().into(), shape, bytes: ty.bytes(shape).unwrap_or_default() }
     }
 }
 
@@ -56,9 +56,11 @@ impl<'a> From<&'a TensorSpec> for Listed<'a> {
 }
 
 pub fn tensor_table(tensors: &[Listed]) -> String {
-    let row =
-        |t: &Listed| format!("{:<32} {:<8} {:<18} {:>12}\n", t.name, t.ty, format!("{:?}", t.shape), t.bytes);
-    let heading = format!("{:<32} {:<8} {:<18} {:>12}\n", "tensor", "type", "shape", "bytes");
+    let names = tensors.iter().map(|tensor| tensor.name.len()).fold(32, usize::max).min(96);
+    let row = |t: &Listed| {
+        format!("{:<names$} {:<9} {:<18} {:>12}\n", t.name, t.ty, format!("{:?}", t.shape), t.bytes)
+    };
+    let heading = format!("{:<names$} {:<9} {:<18} {:>12}\n", "tensor", "type", "shape", "bytes");
     heading + &tensors.iter().map(row).collect::<String>()
 }
 
@@ -104,14 +106,13 @@ pub fn run(args: &Args) -> Outcome {
 fn show(args: &Args, path: Option<&Path>, bytes: u64, metadata: &Metadata, tensors: Vec<Listed>) -> Outcome {
     let architecture = metadata.get("general.architecture").and_then(Value::as_str);
     let setting = |name: &str| metadata.get(&format!("{}.{name}", architecture?))?.as_u64();
-    let file_type = metadata.get("general.file_type").and_then(Value::as_u64);
-    let preset = Preset::ALL.into_iter().find(|preset| file_type == Some(preset.file_type().into()));
+    let preset = Preset::of_file(metadata);
     let tokens =
         metadata.get("tokenizer.ggml.tokens").and_then(Value::as_array).map(|tokens| tokens.len() as u64);
     let parameters: u64 = tensors.iter().map(|tensor| tensor.shape.iter().product::<usize>() as u64).sum();
     let mut types = BTreeMap::<_, TypeTotal>::new();
     for tensor in &tensors {
-        let total = types.entry(tensor.ty).or_default();
+        let total = types.entry(tensor.ty.as_str()).or_default();
         total.tensors += 1;
         total.bytes += tensor.bytes as u64;
     }
