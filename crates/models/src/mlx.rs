@@ -27,6 +27,8 @@ pub struct MlxLayout {
     pub(crate) centred_gains: &'static [&'static str],
     /// These get 8 bits.
     pub(crate) routers: &'static [&'static str],
+    /// The model types whose routers get no more bits than the rest.
+    pub(crate) plain_routers: &'static [&'static str],
     /// These keep their stored float type.
     pub(crate) precise: &'static [&'static str],
 }
@@ -115,6 +117,7 @@ impl MlxLayout {
         convolutions: &[],
         centred_gains: &[],
         routers: &[],
+        plain_routers: &[],
         precise: &[],
     };
 
@@ -176,7 +179,8 @@ impl MlxLayout {
             self.turn(&mut view, 1.0);
             let is = |endings| ends_with_any(&view.name, endings);
             let is_matrix = view.shape.len() > 1 && is(&[".weight"]) && !is(self.convolutions);
-            MlxTensor { is_matrix, is_router: is(self.routers), is_precise: is(self.precise), view }
+            let is_router = is(self.routers) && !self.plain_routers.contains(&model_type);
+            MlxTensor { is_matrix, is_router, is_precise: is(self.precise), view }
         };
         let mut tensors: Vec<_> = views.into_iter().map(finish).collect();
         tensors.sort_by(|a, b| a.view.name.cmp(&b.view.name));

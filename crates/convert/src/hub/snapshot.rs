@@ -56,14 +56,6 @@ impl Snapshot {
         Snapshot { hub, repo, revision: revision.into(), commit: commit.into(), files, identified }
     }
 
-    pub fn repo(&self) -> &RepoName {
-        &self.repo
-    }
-
-    pub fn commit(&self) -> &str {
-        &self.commit
-    }
-
     /// Its folder in the cache.
     pub fn path(&self) -> PathBuf {
         self.root().join("snapshots").join(&self.commit)

@@ -2,5 +2,9 @@
 
 use crate::mlx::{MlxExperts, MlxLayout};
 
-pub const LAYOUT: MlxLayout =
-    MlxLayout { experts: Some(MlxExperts::USUAL), routers: &["mlp.gate.weight"], ..MlxLayout::PLAIN };
+pub const LAYOUT: MlxLayout = MlxLayout {
+    experts: Some(MlxExperts::USUAL),
+    routers: &["mlp.gate.weight"],
+    plain_routers: &["qwen2_moe"],
+    ..MlxLayout::PLAIN
+};

@@ -15,4 +15,5 @@ pub const LAYOUT: MlxLayout = MlxLayout {
     centred_gains: &["_layernorm.weight", "model.norm.weight", "q_norm.weight", "k_norm.weight"],
     routers: &["mlp.gate.weight", "shared_expert_gate.weight"],
     precise: &["A_log"],
+    ..MlxLayout::PLAIN
 };
