@@ -106,6 +106,13 @@ impl BlockType {
             (Self::Q6K, _) => signed_k::encode_q6_k(rows, bytes),
             (Self::IQ4NL, _) => iq4::encode_nl(rows, bytes),
             (Self::IQ4XS, _) => iq4::encode_xs(rows, bytes),
+            (Self::IQ3S, _) => Kind::Iq3S.encode(self.block_bytes(), rows, bytes),
+            (Self::IQ3XXS, _) => Kind::Iq3Xxs.encode(self.block_bytes(), rows, bytes),
+            (Self::IQ2S, _) => Kind::Iq2S.encode(self.block_bytes(), rows, bytes),
+            (Self::IQ2XS, _) => Kind::Iq2Xs.encode(self.block_bytes(), rows, bytes),
+            (Self::IQ2XXS, _) => Kind::Iq2Xxs.encode(self.block_bytes(), rows, bytes),
+            (Self::IQ1M, _) => iq1::encode_m(rows, bytes),
+            (Self::IQ1S, _) => iq1::encode_s(rows, bytes),
             (Self::Q1_0, _) => ternary::encode_q1_0(rows, bytes),
             _ => lanes::run(rows.isa, Direct { ty: self, values: rows.values, bytes }),
         }

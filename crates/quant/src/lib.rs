@@ -10,6 +10,7 @@ mod codec;
 mod distortion;
 mod isa;
 mod lanes;
+pub mod mlx;
 mod search;
 mod types;
 

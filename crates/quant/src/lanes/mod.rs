@@ -1,6 +1,6 @@
 //! Sixteen independent groups of weights side by side, one group a lane.
 //!
-//! Invariant: no arithmetic here combines two lanes. A sum over a group therefore runs in index
+//! Invariant: nothing here adds two lanes together. A sum over a group therefore runs in index
 //! order whatever the width of the registers, and every instruction set gives the same bits.
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Not, Sub};
@@ -22,11 +22,11 @@ pub fn nearest(value: f32) -> i32 {
 
 /// Implements operators for a type of lanes, each from an expression in its two operands.
 macro_rules! operators {
-    ($lanes:ident, |$a:ident, $b:ident| { $($name:ident $method:ident => $value:expr;)+ }) => {$(
+    ($inline:meta, $lanes:ident, |$a:ident, $b:ident| { $($name:ident $method:ident => $value:expr;)+ }) => {$(
         impl std::ops::$name for $lanes {
             type Output = $lanes;
 
-            #[inline(always)]
+            #[$inline]
             fn $method(self, $b: $lanes) -> $lanes {
                 let $a = self;
                 $value
@@ -49,12 +49,12 @@ pub trait Kernel {
 }
 
 /// Runs `kernel` with the widest vectors that the processor has, up to `cap`'s.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub fn run<K: Kernel>(cap: Isa, kernel: K) -> K::Output {
-    match cap {
-        #[cfg(target_arch = "x86_64")]
-        cap if cap != Isa::Portable => x86::run(cap, kernel),
-        _ => portable::run(kernel),
-    }
+    #[cfg(target_arch = "x86_64")]
+    return x86::run(cap, kernel);
+    #[cfg(not(target_arch = "x86_64"))]
+    return portable::run(kernel);
 }
 
 /// One number for each group.
@@ -72,12 +72,20 @@ pub trait Lanes:
     fn load(values: &[f32; LANES]) -> Self;
     /// Element `i` of the result has `rows[lane][i]` in each lane.
     fn deal(rows: &[&[f32; 8]; LANES]) -> [Self; 8];
-    fn to_array(self) -> [f32; LANES];
-    /// Whole numbers from 0 to 255, as bytes.
-    fn to_bytes(self) -> [u8; LANES];
+    fn as_array(&self) -> &[f32; LANES];
+    fn as_mut_array(&mut self) -> &mut [f32; LANES];
+    /// [`nearest`] plus `middle`, kept between zero and `top`.
+    fn to_codes(self, middle: i32, top: u8) -> [u8; LANES];
     fn sqrt(self) -> Self;
-    /// The nearest integer from `low`, which is negative or -0, to `high`.
-    fn level(self, low: f32, high: f32) -> Self;
+    /// `self·factor + term`, fused or not. Only for a result that is exact, or whose last bit cannot matter.
+    fn estimate_mul_add(self, factor: Self, term: Self) -> Self;
+    /// The nearest integer, ties to even, for magnitudes below [`WRAP`].
+    fn rounded(self) -> Self;
+    /// At least `low`, which is negative or -0. The NaN of an invalid operation becomes `low`.
+    fn raised(self, low: f32) -> Self;
+    /// At most `high`, which is positive.
+    fn lowered(self, high: f32) -> Self;
+
     /// The whole number in `count` bits of each lane, from bit `first`.
     fn field(self, first: u32, count: u32) -> Self;
     fn above(self, other: Self) -> Mask<Self>;
@@ -85,10 +93,30 @@ pub trait Lanes:
     fn select(mask: Mask<Self>, yes: Self, no: Self) -> Self;
     /// Bit `lane` is set if the lane is negative or -0.
     fn sign_bits(self) -> u32;
+    /// The least of all lanes, if none is NaN.
+    fn least(self) -> f32;
+
+    /// One lane's number, in every lane.
+    #[inline(always)]
+    fn broadcast(&self, lane: usize) -> Self {
+        Self::splat(self.as_array()[lane % LANES])
+    }
+
+    /// The first lane that holds `value`, or lane 0.
+    #[inline(always)]
+    fn first_lane_of(self, value: f32) -> usize {
+        self.equals(Self::splat(value)).bits().trailing_zeros() as usize % LANES
+    }
 
     #[inline(always)]
     fn zero() -> Self {
         Self::splat(0.0)
+    }
+
+    /// The nearest integer from `low` to `high`.
+    #[inline(always)]
+    fn level(self, low: f32, high: f32) -> Self {
+        self.raised(low).lowered(high).rounded()
     }
 
     #[inline(always)]
@@ -158,6 +186,17 @@ impl<V: Lanes> Mask<V> {
         self.0 & yes
     }
 
+    /// The lanes where the comparison held.
+    #[inline(always)]
+    pub fn lanes(self) -> impl Iterator<Item = usize> {
+        let mut bits = self.bits();
+        std::iter::from_fn(move || {
+            let lane = (bits != 0).then_some(bits.trailing_zeros() as usize % LANES);
+            bits &= bits.wrapping_sub(1);
+            lane
+        })
+    }
+
     /// Bit `lane` is set if the comparison held there.
     #[inline(always)]
     pub fn bits(self) -> u32 {
@@ -170,23 +209,20 @@ impl<V: Lanes> Mask<V> {
     }
 }
 
-impl<V: Lanes> BitAnd for Mask<V> {
-    type Output = Self;
+macro_rules! mask_operators {
+    ($($name:ident $method:ident),+) => {$(
+        impl<V: Lanes> $name for Mask<V> {
+            type Output = Self;
 
-    #[inline(always)]
-    fn bitand(self, other: Self) -> Self {
-        Mask(self.0 & other.0)
-    }
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Mask(self.0.$method(other.0))
+            }
+        }
+    )+};
 }
 
-impl<V: Lanes> BitOr for Mask<V> {
-    type Output = Self;
-
-    #[inline(always)]
-    fn bitor(self, other: Self) -> Self {
-        Mask(self.0 | other.0)
-    }
-}
+mask_operators!(BitAnd bitand, BitOr bitor, BitXor bitxor);
 
 impl<V: Lanes> Not for Mask<V> {
     type Output = Self;

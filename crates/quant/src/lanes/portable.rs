@@ -1,6 +1,8 @@
 //! Lanes as an array, which the compiler vectorises with what the target guarantees, such as NEON.
+//!
+//! Nothing here needs target features, so nothing is forced inline, which would slow the build.
 
-use super::{Kernel, LANES, Lanes, Mask, ROUNDER};
+use super::{Kernel, LANES, Lanes, Mask, ROUNDER, nearest};
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
@@ -23,7 +25,7 @@ macro_rules! each {
     }};
 }
 
-operators!(Portable, |a, b| {
+operators!(inline, Portable, |a, b| {
     Add add => each!(i => a.0[i] + b.0[i]);
     Sub sub => each!(i => a.0[i] - b.0[i]);
     Mul mul => each!(i => a.0[i] * b.0[i]);
@@ -39,12 +41,12 @@ fn ones_if(held: bool) -> f32 {
 }
 
 impl Lanes for Portable {
-    #[inline(always)]
+    #[inline]
     fn splat(value: f32) -> Self {
         Portable([value; LANES])
     }
 
-    #[inline(always)]
+    #[inline]
     fn load(values: &[f32; LANES]) -> Self {
         Portable(*values)
     }
@@ -53,51 +55,73 @@ impl Lanes for Portable {
         std::array::from_fn(|column| each!(i => rows[i][column]))
     }
 
-    #[inline(always)]
-    fn to_array(self) -> [f32; LANES] {
-        self.0
+    #[inline]
+    fn as_array(&self) -> &[f32; LANES] {
+        &self.0
     }
 
-    #[inline(always)]
-    fn to_bytes(self) -> [u8; LANES] {
-        self.0.map(|value| (value + ROUNDER).to_bits() as u8)
+    #[inline]
+    fn as_mut_array(&mut self) -> &mut [f32; LANES] {
+        &mut self.0
     }
 
-    #[inline(always)]
+    #[inline]
+    fn to_codes(self, middle: i32, top: u8) -> [u8; LANES] {
+        self.0.map(|value| (nearest(value) + middle).clamp(0, i32::from(top)) as u8)
+    }
+
+    #[inline]
+    fn estimate_mul_add(self, factor: Self, term: Self) -> Self {
+        self * factor + term
+    }
+
+    #[inline]
+    fn least(self) -> f32 {
+        self.0.into_iter().fold(f32::INFINITY, f32::min)
+    }
+
+    #[inline]
     fn sqrt(self) -> Self {
         each!(i => self.0[i].sqrt())
     }
 
-    #[inline(always)]
-    fn level(self, low: f32, high: f32) -> Self {
-        each!(i => {
-            let raised = if self.0[i] > low { self.0[i] } else { low };
-            (if raised < high { raised } else { high }) + ROUNDER - ROUNDER
-        })
+    #[inline]
+    fn rounded(self) -> Self {
+        each!(i => self.0[i] + ROUNDER - ROUNDER)
     }
 
-    #[inline(always)]
+    #[inline]
+    fn raised(self, low: f32) -> Self {
+        each!(i => if self.0[i] > low { self.0[i] } else { low })
+    }
+
+    #[inline]
+    fn lowered(self, high: f32) -> Self {
+        each!(i => if self.0[i] < high { self.0[i] } else { high })
+    }
+
+    #[inline]
     fn field(self, first: u32, count: u32) -> Self {
         let mask = (1 << count) - 1;
         each!(i => (self.0[i].to_bits() >> first & mask) as i32 as f32)
     }
 
-    #[inline(always)]
+    #[inline]
     fn above(self, other: Self) -> Mask<Self> {
         Mask(each!(i => ones_if(self.0[i] > other.0[i])))
     }
 
-    #[inline(always)]
+    #[inline]
     fn equals(self, other: Self) -> Mask<Self> {
         Mask(each!(i => ones_if(self.0[i] == other.0[i])))
     }
 
-    #[inline(always)]
+    #[inline]
     fn select(Mask(mask): Mask<Self>, yes: Self, no: Self) -> Self {
         (yes ^ no) & mask ^ no
     }
 
-    #[inline(always)]
+    #[inline]
     fn sign_bits(self) -> u32 {
         self.0.iter().enumerate().fold(0, |bits, (lane, value)| bits | value.to_bits() >> 31 << lane)
     }

@@ -5,9 +5,10 @@
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
-use std::mem::transmute;
 
-use super::{Kernel, LANES, Lanes, Mask, portable};
+use bytemuck::{cast, cast_mut, cast_ref};
+
+use super::{Kernel, LANES, Lanes, Mask, ROUNDER, portable};
 use crate::Isa;
 
 #[derive(Clone, Copy)]
@@ -24,6 +25,12 @@ pub fn run<K: Kernel>(cap: Isa, kernel: K) -> K::Output {
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl")]
     fn avx512<K: Kernel>(kernel: K) -> K::Output {
         kernel.run::<Avx512>()
+    }
+    // A third of the compile time, for work on other crates.
+    if cfg!(avx2_only) {
+        assert!(Isa::Avx2.is_supported());
+        // SAFETY: the line above found the features.
+        return unsafe { avx2(kernel) };
     }
     match Isa::best(Some(cap)) {
         Isa::Portable => portable::run(kernel),
@@ -59,7 +66,15 @@ macro_rules! halves {
 
 const TO_EVEN: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 
-operators!(Avx2, |a, b| {
+const MANTISSA_BIAS: i32 = 0x40_0000;
+
+/// The nearest integers plus [`MANTISSA_BIAS`], in the lanes' bits.
+#[inline(always)]
+fn mantissas<V: Lanes>(lanes: V) -> V {
+    (lanes + V::splat(ROUNDER)) & V::splat(f32::from_bits(0x7f_ffff))
+}
+
+operators!(inline(always), Avx2, |a, b| {
     Add add => halves!(h => _mm256_add_ps(a.0[h], b.0[h]));
     Sub sub => halves!(h => _mm256_sub_ps(a.0[h], b.0[h]));
     Mul mul => halves!(h => _mm256_mul_ps(a.0[h], b.0[h]));
@@ -99,8 +114,7 @@ impl Lanes for Avx2 {
 
     #[inline(always)]
     fn load(values: &[f32; LANES]) -> Self {
-        // SAFETY: both are sixteen floats.
-        Avx2(unsafe { transmute::<[f32; LANES], [__m256; 2]>(*values) })
+        Avx2(cast(*values))
     }
 
     #[inline(always)]
@@ -116,20 +130,26 @@ impl Lanes for Avx2 {
     }
 
     #[inline(always)]
-    fn to_array(self) -> [f32; LANES] {
-        // SAFETY: both are sixteen floats.
-        unsafe { transmute::<[__m256; 2], [f32; LANES]>(self.0) }
+    fn as_array(&self) -> &[f32; LANES] {
+        cast_ref(&self.0)
     }
 
     #[inline(always)]
-    fn to_bytes(self) -> [u8; LANES] {
+    fn as_mut_array(&mut self) -> &mut [f32; LANES] {
+        cast_mut(&mut self.0)
+    }
+
+    #[inline(always)]
+    fn to_codes(self, middle: i32, top: u8) -> [u8; LANES] {
+        let [low, high] = mantissas(self).0;
         let bytes = simd!({
-            let words = _mm256_packs_epi32(_mm256_cvtps_epi32(self.0[0]), _mm256_cvtps_epi32(self.0[1]));
+            let bias = _mm256_set1_epi32(MANTISSA_BIAS - middle);
+            let (low, high) = (_mm256_castps_si256(low), _mm256_castps_si256(high));
+            let words = _mm256_packs_epi32(_mm256_sub_epi32(low, bias), _mm256_sub_epi32(high, bias));
             let quads = _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words));
-            _mm_shuffle_epi32::<0b11_01_10_00>(quads)
+            _mm_min_epu8(_mm_shuffle_epi32::<0b11_01_10_00>(quads), _mm_set1_epi8(top.cast_signed()))
         });
-        // SAFETY: both are sixteen bytes.
-        unsafe { transmute::<__m128i, [u8; LANES]>(bytes) }
+        cast(bytes)
     }
 
     #[inline(always)]
@@ -137,14 +157,36 @@ impl Lanes for Avx2 {
         halves!(h => _mm256_sqrt_ps(self.0[h]))
     }
 
+    #[inline(always)]
+    fn rounded(self) -> Self {
+        halves!(h => _mm256_round_ps::<TO_EVEN>(self.0[h]))
+    }
+
     /// Floats of one sign order as their bits do, and integer minima leave the multipliers free.
     #[inline(always)]
-    fn level(self, low: f32, high: f32) -> Self {
-        let (low, high) = (Self::splat(low), Self::splat(high));
-        halves!(h => {
-            let raised = _mm256_min_epu32(_mm256_castps_si256(self.0[h]), _mm256_castps_si256(low.0[h]));
-            let clamped = _mm256_min_epi32(raised, _mm256_castps_si256(high.0[h]));
-            _mm256_round_ps::<TO_EVEN>(_mm256_castsi256_ps(clamped))
+    fn raised(self, low: f32) -> Self {
+        let low = simd!(_mm256_set1_epi32(low.to_bits() as i32));
+        halves!(h => _mm256_castsi256_ps(_mm256_min_epu32(_mm256_castps_si256(self.0[h]), low)))
+    }
+
+    #[inline(always)]
+    fn lowered(self, high: f32) -> Self {
+        let high = simd!(_mm256_set1_epi32(high.to_bits() as i32));
+        halves!(h => _mm256_castsi256_ps(_mm256_min_epi32(_mm256_castps_si256(self.0[h]), high)))
+    }
+
+    #[inline(always)]
+    fn estimate_mul_add(self, factor: Self, term: Self) -> Self {
+        halves!(h => _mm256_fmadd_ps(self.0[h], factor.0[h], term.0[h]))
+    }
+
+    #[inline(always)]
+    fn least(self) -> f32 {
+        simd!({
+            let eight = _mm256_min_ps(self.0[0], self.0[1]);
+            let four = _mm_min_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_min_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_min_ss(two, _mm_movehdup_ps(two)))
         })
     }
 
@@ -195,7 +237,7 @@ impl Avx512 {
     }
 }
 
-operators!(Avx512, |a, b| {
+operators!(inline(always), Avx512, |a, b| {
     Add add => Avx512(simd!(_mm512_add_ps(a.0, b.0)));
     Sub sub => Avx512(simd!(_mm512_sub_ps(a.0, b.0)));
     Mul mul => Avx512(simd!(_mm512_mul_ps(a.0, b.0)));
@@ -213,8 +255,8 @@ impl Lanes for Avx512 {
 
     #[inline(always)]
     fn load(values: &[f32; LANES]) -> Self {
-        // SAFETY: both are sixteen floats.
-        Avx512(unsafe { transmute::<[f32; LANES], __m512>(*values) })
+        // SAFETY: the module's invariant, and the array holds sixteen values.
+        Avx512(unsafe { _mm512_loadu_ps(values.as_ptr()) })
     }
 
     #[inline(always)]
@@ -230,16 +272,25 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
-    fn to_array(self) -> [f32; LANES] {
-        // SAFETY: both are sixteen floats.
-        unsafe { transmute::<__m512, [f32; LANES]>(self.0) }
+    fn as_array(&self) -> &[f32; LANES] {
+        // SAFETY: both are sixteen floats, and the register is the more strictly aligned.
+        unsafe { &*(&raw const self.0).cast() }
     }
 
     #[inline(always)]
-    fn to_bytes(self) -> [u8; LANES] {
-        let bytes = simd!(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(self.0)));
-        // SAFETY: both are sixteen bytes.
-        unsafe { transmute::<__m128i, [u8; LANES]>(bytes) }
+    fn as_mut_array(&mut self) -> &mut [f32; LANES] {
+        // SAFETY: both are sixteen floats, and the register is the more strictly aligned.
+        unsafe { &mut *(&raw mut self.0).cast() }
+    }
+
+    #[inline(always)]
+    fn to_codes(self, middle: i32, top: u8) -> [u8; LANES] {
+        let bytes = simd!({
+            let codes = _mm512_sub_epi32(mantissas(self).bits(), _mm512_set1_epi32(MANTISSA_BIAS - middle));
+            let bytes = _mm512_cvtusepi32_epi8(_mm512_max_epi32(codes, _mm512_setzero_si512()));
+            _mm_min_epu8(bytes, _mm_set1_epi8(top.cast_signed()))
+        });
+        cast(bytes)
     }
 
     #[inline(always)]
@@ -248,9 +299,28 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
-    fn level(self, low: f32, high: f32) -> Self {
-        let (low, high) = (Self::splat(low).0, Self::splat(high).0);
-        Avx512(simd!(_mm512_roundscale_ps::<TO_EVEN>(_mm512_min_ps(_mm512_max_ps(self.0, low), high))))
+    fn rounded(self) -> Self {
+        Avx512(simd!(_mm512_roundscale_ps::<TO_EVEN>(self.0)))
+    }
+
+    #[inline(always)]
+    fn raised(self, low: f32) -> Self {
+        Avx512(simd!(_mm512_max_ps(self.0, _mm512_set1_ps(low))))
+    }
+
+    #[inline(always)]
+    fn lowered(self, high: f32) -> Self {
+        Avx512(simd!(_mm512_min_ps(self.0, _mm512_set1_ps(high))))
+    }
+
+    #[inline(always)]
+    fn estimate_mul_add(self, factor: Self, term: Self) -> Self {
+        Avx512(simd!(_mm512_fmadd_ps(self.0, factor.0, term.0)))
+    }
+
+    #[inline(always)]
+    fn least(self) -> f32 {
+        simd!(_mm512_reduce_min_ps(self.0))
     }
 
     #[inline(always)]

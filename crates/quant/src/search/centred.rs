@@ -22,11 +22,20 @@ pub struct FitCentred<'a> {
     pub middle: i32,
 }
 
+/// Without `RAISES`, the gain must put no value below the lowest code.
 #[inline(always)]
-fn moments<V: Lanes>(groups: &Groups<V>, weighted: &[V], gain: V, middle: f32) -> Moments<V> {
+fn moments<V: Lanes, const RAISES: bool>(
+    groups: &Groups<V>,
+    weighted: &[V],
+    gain: V,
+    middle: f32,
+) -> Moments<V> {
     let mut moments = Moments::zero();
-    for ((&x, &weight), &weighted) in zip(groups.terms(), weighted) {
-        moments.add(weight, weighted, (gain * x).level(-middle, middle - 1.0));
+    for ((x, weights), weighted) in zip(groups.quads(), weighted.as_chunks::<4>().0) {
+        for i in 0..4 {
+            let exact = if RAISES { (gain * x[i]).raised(-middle) } else { gain * x[i] };
+            moments.add(weights[i], weighted[i], exact.lowered(middle - 1.0).rounded());
+        }
     }
     moments
 }
@@ -44,17 +53,21 @@ impl Kernel for FitCentred<'_> {
             groups.weigh(&mut weighted);
             let peak = groups.peak();
             let mut best_gain = V::splat(-middle) / peak;
-            let mut best = Best::new(moments(&groups, &weighted, best_gain, middle));
+            let mut best = Best::new(moments::<V, false>(&groups, &weighted, best_gain, middle));
             for step in (-9..10).filter(|step| *step != 0) {
                 let gain = V::splat(-(middle + 0.1 * step as f32)) / peak;
-                best_gain = best.offer(moments(&groups, &weighted, gain, middle)).pick(gain, best_gain);
+                let moments = match step {
+                    ..5 => moments::<V, false>(&groups, &weighted, gain, middle),
+                    5.. => moments::<V, true>(&groups, &weighted, gain, middle),
+                };
+                best_gain = best.offer(moments).pick(gain, best_gain);
             }
-            let (peak, scale, gain) = (peak.to_array(), best.scale.to_array(), best_gain.to_array());
-            let weight = groups.total_weight().to_array();
+            let (peak, scale, gain) = (peak.as_array(), best.scale.as_array(), best_gain.as_array());
+            let weight = *groups.total_weight().as_array();
             fits.extend((0..groups.count).map(|lane| {
                 let (scale, rounding) = match peak[lane].abs() < NEGLIGIBLE {
                     true => (0.0, Rounding::LOWEST),
-                    false => (scale[lane], Rounding::times(0.0, gain[lane])),
+                    false => (scale[lane], Rounding::Times { offset: 0.0, gain: gain[lane] }),
                 };
                 Centred { scale, rounding, weight: weight[lane] }
             }));

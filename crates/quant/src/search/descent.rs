@@ -135,12 +135,13 @@ impl Kernel for FitByDescent<'_> {
         for first in source.batches() {
             groups.load(source, first);
             let fit = Descent::fit(&groups, self.codes);
-            scales.extend(&fit.scale().to_array()[..groups.count]);
+            scales.extend(&fit.scale().as_array()[..groups.count]);
             let codes = &mut codes[first * source.group..];
             for (nth, &code) in fit.codes[..source.group].iter().enumerate() {
-                for (group, byte) in
-                    zip(codes.chunks_exact_mut(source.group), fit.live.keep(code + middle).to_bytes())
-                {
+                for (group, byte) in zip(
+                    codes.chunks_exact_mut(source.group),
+                    fit.live.keep(code + middle).to_codes(0, u8::MAX),
+                ) {
                     group[nth] = byte;
                 }
             }

@@ -50,6 +50,24 @@ impl<'a> Rows<'a> {
         self.importance.map(|importance| Weights::Scaled(importance, self.variances(span, multiple)))
     }
 
+    /// Spells out [`Rows::scaled_weights`], or else [`Weights::Square`].
+    pub fn scaled_weights_or_squares(self, span: usize, multiple: f32) -> Vec<f32> {
+        let mut weights: Vec<_> = self.values.iter().map(|x| x * x).collect();
+        if let Some(importance) = self.importance {
+            let spans = zip(weights.chunks_exact_mut(span), importance.chunks_exact(span).cycle());
+            for ((squares, importance), variance) in zip(spans, self.variances(span, multiple).each) {
+                zip(squares, importance)
+                    .for_each(|(square, given)| *square = given * (variance + *square).sqrt());
+            }
+        }
+        weights
+    }
+
+    /// For the types that the reference encodes only with importances.
+    pub fn importance_or_ones(self) -> &'a [f32] {
+        self.importance.unwrap_or(&[1.0; MAX_GROUP])
+    }
+
     pub fn in_groups(self, group: usize, weights: Weights<'a>) -> Source<'a> {
         Source { values: self.values, group, weights }
     }
@@ -123,6 +141,12 @@ impl<V: Lanes> Groups<V> {
     #[inline(always)]
     pub fn terms(&self) -> impl Iterator<Item = (&V, &V)> {
         zip(self.x(), self.weights())
+    }
+
+    /// [`Groups::terms`] in fours, which unrolls the hottest loops.
+    #[inline(always)]
+    pub fn quads(&self) -> impl Iterator<Item = (&[V; 4], &[V; 4])> {
+        zip(self.x().as_chunks().0, self.weights().as_chunks().0)
     }
 
     /// Fills the lanes with the groups from `first`.

@@ -3,6 +3,7 @@
 //! It tries spans of a little under to a little over the top code. Each try rounds the values, fits
 //! a line to the codes by weighted least squares, and replaces the best line if it errs less.
 
+use std::hint::black_box;
 use std::iter::zip;
 
 use super::rounding::Rounding;
@@ -50,6 +51,14 @@ struct Fit<V> {
     floor: V,
     gain: V,
     origin: V,
+}
+
+/// How far from the codes a try puts the values. The nearer, the less rounding has to do.
+#[derive(Clone, Copy)]
+enum Reach {
+    Within,
+    Beyond,
+    Wrapping,
 }
 
 struct Search<V> {
@@ -117,9 +126,11 @@ impl<V: Lanes> Search<V> {
                 error = error + weight * (scale * code + floor - x).abs();
             }
         } else {
-            for ((&x, &weight), &code) in zip(self.groups.terms(), &self.codes) {
-                let miss = scale * code + floor - x;
-                error = error + weight * (miss * miss);
+            for ((x, weights), codes) in zip(self.groups.quads(), self.codes.as_chunks::<4>().0) {
+                for i in 0..4 {
+                    let miss = scale * codes[i] + floor - x[i];
+                    error = error + weights[i] * (miss * miss);
+                }
             }
         }
         error
@@ -127,14 +138,20 @@ impl<V: Lanes> Search<V> {
 
     /// Rounds the values, and returns `Σ w·code`, `Σ w·code²` and `Σ w·code·x`.
     #[inline(always)]
-    fn round<const WRAPS: bool>(&mut self, gain: V, origin: V, top: f32) -> [V; 3] {
+    fn round(&mut self, gain: V, origin: V, top: f32, reach: Reach) -> [V; 3] {
         let (mut wc, mut wcc, mut wcx) = (V::zero(), V::zero(), V::zero());
-        for ((&x, &weight), slot) in zip(self.groups.terms(), &mut self.codes) {
-            let exact = gain * (x - origin);
-            let code = (if WRAPS { exact.nearest() } else { exact }).level(-0.0, top);
-            let weighted = weight * code;
-            (wc, wcc, wcx) = (wc + weighted, wcc + weighted * code, wcx + weighted * x);
-            *slot = code;
+        for ((x, weights), codes) in zip(self.groups.quads(), self.codes.as_chunks_mut::<4>().0) {
+            for i in 0..4 {
+                let exact = gain * (x[i] - origin);
+                let code = match reach {
+                    Reach::Within => exact.rounded(),
+                    Reach::Beyond => exact.level(-0.0, top),
+                    Reach::Wrapping => exact.nearest().level(-0.0, top),
+                };
+                let weighted = weights[i] * code;
+                (wc, wcc, wcx) = (wc + weighted, wcc + weighted * code, wcx + weighted * x[i]);
+                codes[i] = code;
+            }
         }
         [wc, wcc, wcx]
     }
@@ -144,12 +161,15 @@ impl<V: Lanes> Search<V> {
     fn try_span(&mut self, span: f32, top: f32, tries: Tries) {
         let origin = self.best.floor;
         let gain = V::splat(span) / (self.high - origin);
-        let wraps =
-            !tries.saturates && (self.spread & !(gain * (self.low - origin)).abs().below(WRAP - 1.0)).any();
-        let [wc, wcc, wcx] = if wraps {
-            self.round::<true>(gain, origin, top)
+        // The least value lands here, and the greatest at `span`.
+        let start = gain * (self.low - origin);
+        let within = start.above(V::splat(-0.5)) & start.below(top);
+        let [wc, wcc, wcx] = if span < top + 0.49 && !(self.spread & !within).any() {
+            self.round(gain, origin, top, Reach::Within)
+        } else if tries.saturates || !(self.spread & !start.abs().below(WRAP - 1.0)).any() {
+            self.round(gain, origin, top, Reach::Beyond)
         } else {
-            self.round::<false>(gain, origin, top)
+            self.round(gain, origin, top, Reach::Wrapping)
         };
         let determinant = self.w * wcc - wc * wc;
         let floor = (wcc * self.wx - wc * wcx) / determinant;
@@ -162,10 +182,13 @@ impl<V: Lanes> Search<V> {
 
     #[inline(always)]
     fn keep_if_better(&mut self, tries: Tries) {
-        let (tried, best) = (self.tried, self.best);
+        let tried = self.tried;
         let error = self.error(tried, tries);
         let better = self.solved & self.least_error.above(error);
-        self.least_error = better.pick(error, self.least_error);
+        let (best, least_error) = (self.best, self.least_error);
+        // This keeps the picks from becoming masked stores, which are slow on AMD's processors.
+        black_box(&mut *self);
+        self.least_error = better.pick(error, least_error);
         self.best = Fit {
             scale: better.pick(tried.scale, best.scale),
             floor: better.pick(tried.floor, best.floor),
@@ -199,11 +222,15 @@ impl Kernel for FitLines<'_> {
                 }
             }
             for Search { groups, best, w, .. } in &pair {
-                let (scale, floor, weight) = (best.scale.to_array(), best.floor.to_array(), w.to_array());
-                let (gain, origin) = (best.gain.to_array(), best.origin.to_array());
+                let (scale, floor, weight) = (best.scale.as_array(), best.floor.as_array(), w.as_array());
+                let (gain, origin) = (best.gain.as_array(), best.origin.as_array());
                 lines.extend((0..groups.count).map(|lane| {
-                    let rounding = Rounding::times(-origin[lane], gain[lane]);
-                    let rounding = if tries.saturates { rounding.saturating() } else { rounding };
+                    let (offset, gain) = (-origin[lane], gain[lane]);
+                    let rounding = if tries.saturates {
+                        Rounding::Saturating { offset, gain }
+                    } else {
+                        Rounding::Times { offset, gain }
+                    };
                     Line { scale: scale[lane], floor: floor[lane], rounding, weight: weight[lane] }
                 }));
             }

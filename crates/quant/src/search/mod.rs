@@ -4,6 +4,7 @@
 pub mod centred;
 pub mod descent;
 mod groups;
+pub mod lattice;
 pub mod line;
 pub mod rounding;
 pub mod sums;

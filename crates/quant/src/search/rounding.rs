@@ -4,32 +4,25 @@ use std::iter::zip;
 
 use crate::lanes::{Kernel, LANES, Lanes};
 
-/// One group's rule: the integer nearest to `(x + offset)·gain / scale`.
+/// One group's rule: what to round to the nearest integer.
 #[derive(Clone, Copy)]
-pub struct Rounding {
-    offset: f32,
-    gain: f32,
-    scale: f32,
-    /// Magnitudes stop here before they are rounded. Infinite, it lets [`Lanes::nearest`] wrap.
-    limit: f32,
+pub enum Rounding {
+    /// `(x + offset) / scale`.
+    Over { offset: f32, scale: f32 },
+    /// `(x + offset)·gain`.
+    Times { offset: f32, gain: f32 },
+    /// The same, but far from the codes it saturates instead of wrapping.
+    Saturating { offset: f32, gain: f32 },
 }
 
 impl Rounding {
     /// Gives every value the lowest code.
-    pub const LOWEST: Rounding = Rounding::times(f32::NEG_INFINITY, 1.0).saturating();
-
-    pub const fn times(offset: f32, gain: f32) -> Rounding {
-        Rounding { offset, gain, scale: 1.0, limit: f32::INFINITY }
-    }
-
-    pub const fn saturating(self) -> Rounding {
-        Rounding { limit: 256.0, ..self }
-    }
+    pub const LOWEST: Rounding = Rounding::Saturating { offset: f32::NEG_INFINITY, gain: 1.0 };
 
     /// Rounds to a stored scale. Under a scale of zero any code would do, and the reference keeps
     /// those of the search, which `self` gives.
     pub fn or_stored(self, offset: f32, scale: f32) -> Rounding {
-        if scale == 0.0 { self } else { Rounding { offset, gain: 1.0, scale, limit: f32::INFINITY } }
+        if scale == 0.0 { self } else { Rounding::Over { offset, scale } }
     }
 }
 
@@ -49,15 +42,21 @@ impl Kernel for Round<'_> {
     fn run<V: Lanes>(self) -> Vec<u8> {
         let mut codes = vec![0; self.values.len()];
         let group = self.values.len() / self.rules.len();
-        let (middle, top) = (V::splat(self.middle as f32), (self.count - 1) as f32);
-        for (rule, (values, codes)) in
-            zip(self.rules, zip(self.values.chunks(group), codes.chunks_mut(group)))
-        {
-            for (values, codes) in zip(values.as_chunks().0, codes.as_chunks_mut::<LANES>().0) {
-                let exact =
-                    (V::load(values) + V::splat(rule.offset)) * V::splat(rule.gain) / V::splat(rule.scale);
-                let limited = exact.at_most(V::splat(rule.limit)).at_least(V::splat(-rule.limit));
-                *codes = (limited.nearest() + middle).level(-0.0, top).to_bytes();
+        let groups = zip(
+            self.values.as_chunks().0.chunks(group / LANES),
+            codes.as_chunks_mut().0.chunks_mut(group / LANES),
+        );
+        for (rule, (values, codes)) in zip(self.rules, groups) {
+            for (values, codes) in zip(values, codes) {
+                let x = V::load(values);
+                let exact = match *rule {
+                    Rounding::Over { offset, scale } => (x + V::splat(offset)) / V::splat(scale),
+                    Rounding::Times { offset, gain } => (x + V::splat(offset)) * V::splat(gain),
+                    Rounding::Saturating { offset, gain } => {
+                        ((x + V::splat(offset)) * V::splat(gain)).level(-256.0, 256.0)
+                    }
+                };
+                *codes = exact.to_codes(self.middle, (self.count - 1) as u8);
             }
         }
         codes

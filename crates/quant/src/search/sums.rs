@@ -30,7 +30,7 @@ impl Kernel for Sums<'_> {
                     sum = sum + if self.term == Term::Square { x * x } else { x.abs() };
                 }
             }
-            sums.extend(sum.to_array());
+            sums.extend_from_slice(sum.as_array());
         }
         sums.truncate(count);
         sums

@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use super::{Best, Groups, Moments, NEGLIGIBLE, Source};
+use super::{Best, Groups, MAX_GROUP, Moments, NEGLIGIBLE, Source};
 use crate::codebook::IQ4;
 use crate::lanes::{Kernel, LANES, Lanes};
 
@@ -28,6 +28,24 @@ fn moments<V: Lanes>(groups: &Groups<V>, gain: V) -> Moments<V> {
     moments
 }
 
+/// The entries that a value gets at either end of a range of gains, and the boundary between them.
+#[derive(Clone, Copy)]
+struct Bracket<V> {
+    low: V,
+    high: V,
+    boundary: V,
+}
+
+/// [`moments`] for a gain within the brackets' range.
+#[inline(always)]
+fn bracketed_moments<V: Lanes>(groups: &Groups<V>, brackets: &[Bracket<V>], gain: V) -> Moments<V> {
+    let mut moments = Moments::zero();
+    for ((&x, &weight), bracket) in zip(groups.terms(), brackets) {
+        moments.add_code_first(weight, x, bracket.boundary.above(gain * x).pick(bracket.low, bracket.high));
+    }
+    moments
+}
+
 /// Returns each group's scale. One try puts its peak at 127, and fifteen near the lowest entry.
 pub struct FitEntries<'a>(pub &'a Source<'a>);
 
@@ -38,14 +56,26 @@ impl Kernel for FitEntries<'_> {
     fn run<V: Lanes>(self) -> Vec<f32> {
         let (source, lowest) = (self.0, f32::from(IQ4[0]));
         let (mut scales, mut groups) = (Vec::with_capacity(source.groups()), Groups::<V>::new(source));
+        let mut brackets = [Bracket { low: V::zero(), high: V::zero(), boundary: V::zero() }; MAX_GROUP];
         for first in source.batches() {
             groups.load(source, first);
             let peak = groups.peak();
             let mut best = Best::new(moments(&groups, V::splat(1.0) / (peak / V::splat(-lowest))));
-            for step in -7..=7 {
-                best.offer(moments(&groups, V::splat(step as f32 + lowest) / peak));
+            // These gains are so close that no value crosses more than one boundary.
+            let (first_gain, last_gain) = (V::splat(lowest - 7.0) / peak, V::splat(lowest + 7.0) / peak);
+            for (bracket, &x) in zip(&mut brackets, groups.x()) {
+                let (one, other) =
+                    (nearest_entry::<V, false>(first_gain * x), nearest_entry::<V, false>(last_gain * x));
+                *bracket = Bracket {
+                    low: one.at_most(other),
+                    high: one.at_least(other),
+                    boundary: V::splat(0.5) * (one + other),
+                };
             }
-            scales.extend(&(!peak.abs().below(NEGLIGIBLE)).keep(best.scale).to_array()[..groups.count]);
+            for step in -7..8 {
+                best.offer(bracketed_moments(&groups, &brackets, V::splat(step as f32 + lowest) / peak));
+            }
+            scales.extend(&(!peak.abs().below(NEGLIGIBLE)).keep(best.scale).as_array()[..groups.count]);
         }
         scales
     }
@@ -66,7 +96,7 @@ impl Kernel for RoundToEntries<'_> {
         let runs_in_group = self.values.len() / self.gains.len() / LANES;
         for (nth, (values, codes)) in zip(self.values.as_chunks().0, codes.as_chunks_mut().0).enumerate() {
             let gain = V::splat(self.gains[nth / runs_in_group]);
-            *codes = nearest_entry::<V, true>(gain * V::load(values)).to_bytes();
+            *codes = nearest_entry::<V, true>(gain * V::load(values)).to_codes(0, 15);
         }
         codes
     }

@@ -8,14 +8,16 @@
 
 use std::iter::zip;
 
-use super::LEN;
+use super::{LEN, to_odd_multiples};
 use crate::bits::{pack, read_f16, unpack, write_f16};
 use crate::codebook::IQ1;
+use crate::lanes;
+use crate::search::lattice::splits::{FitSplits, SHIFT};
+use crate::search::{Rows, Weights};
 
 const S_BYTES: usize = 50;
 const M_BYTES: usize = 56;
 const POINTS: usize = LEN / 8;
-const SHIFT: f32 = 0.125;
 
 #[inline(always)]
 fn decode_point(low: u8, high: u8, shifts_down: bool, scale: f32, values: &mut [f32; 8]) {
@@ -59,6 +61,74 @@ pub fn decode_m(bytes: &[u8], values: &mut [f32]) {
         for (nth, ((low, nibble), out)) in zip(zip(block, nibbles), out.as_chunks_mut().0).enumerate() {
             let scale = unit * odd_multiple(u16::from_le_bytes(words[nth / 8]), nth / 2 % 4);
             decode_point(*low, nibble, nibble >> 3 == 1, scale, out);
+        }
+    }
+}
+
+pub fn encode_s(rows: Rows, bytes: &mut [u8]) {
+    let source = &rows.in_groups(32, Weights::Scaled(rows.importance_or_ones(), rows.variances(LEN, 2.0)));
+    let found = lanes::run(rows.isa, FitSplits { source, negligible: 1e-12 });
+    for (nth, block) in bytes.as_chunks_mut::<S_BYTES>().0.iter_mut().enumerate() {
+        let (indices, mut multiples) = (&found.indices[nth * POINTS..][..POINTS], [0; 8]);
+        let unit = to_odd_multiples(&found.scales[nth * 8..][..8], 7, &mut multiples);
+        write_f16(unit.unwrap_or(0.0) * 1.125, block);
+        zip(&mut block[2..], indices).for_each(|(low, index)| *low = *index as u8);
+        for (group, word) in block[34..].as_chunks_mut().0.iter_mut().enumerate() {
+            let down = unit.map_or(0, |_| found.signs[nth * POINTS + 4 * group]);
+            let highs = indices[4 * group..][..4].iter().rev();
+            *word = highs
+                .fold(u16::from(multiples[group] | down << 3), |word, index| word << 3 | index >> 8)
+                .to_le_bytes();
+        }
+    }
+}
+
+/// The least-squares unit of an `iq1_m` block whose stored unit is one.
+fn refitted_unit(block: &[u8], values: &[f32], weights: &[f32]) -> Option<f32> {
+    let (mut codes, mut cross, mut square) = ([0.0; LEN], 0.0, 0.0);
+    decode_m(block, &mut codes);
+    for (code, (x, weight)) in zip(codes, zip(values, weights)) {
+        cross += weight * code * x;
+        square += weight * code * code;
+    }
+    (square > 0.0).then(|| cross / square)
+}
+
+fn write_m_unit(unit: f32, block: &mut [u8]) {
+    let mut half = [0; 2];
+    write_f16(unit, &mut half);
+    for (at, byte) in zip([49, 53], half) {
+        block[at] = block[at] & 15 | byte << 4;
+        block[at + 2] = block[at + 2] & 15 | byte & 0xf0;
+    }
+}
+
+pub fn encode_m(rows: Rows, bytes: &mut [u8]) {
+    let weights = rows.scaled_weights_or_squares(LEN, 2.0);
+    let found = lanes::run(
+        rows.isa,
+        FitSplits { source: &rows.in_groups(16, Weights::Given(&weights)), negligible: 1e-7 },
+    );
+    for (nth, block) in bytes.as_chunks_mut::<M_BYTES>().0.iter_mut().enumerate() {
+        let (mut nibbles, mut multiples) = ([0; POINTS], [0; 16]);
+        let unit = to_odd_multiples(&found.scales[nth * 16..][..16], 7, &mut multiples);
+        for point in 0..POINTS {
+            let [low, high] = found.indices[nth * POINTS + point].to_le_bytes();
+            (block[point], nibbles[point]) =
+                (low, high | unit.map_or(0, |_| found.signs[nth * POINTS + point] << 3));
+        }
+        pack::<4, 1>(&nibbles, 0, &mut block[32..48]);
+        for (word, multiples) in zip(block[48..].as_chunks_mut().0, multiples.chunks_exact(4)) {
+            *word = multiples
+                .iter()
+                .rev()
+                .fold(0, |word, multiple| word << 3 | u16::from(*multiple))
+                .to_le_bytes();
+        }
+        if let Some(unit) = unit {
+            write_m_unit(1.0, block);
+            let refitted = refitted_unit(block, &rows.values[nth * LEN..], &weights[nth * LEN..]);
+            write_m_unit(refitted.unwrap_or(unit) * 1.1125, block);
         }
     }
 }

@@ -11,9 +11,13 @@
 
 use std::iter::zip;
 
-use super::LEN;
+use super::{LEN, to_odd_multiples};
 use crate::bits::{pack, read_f16, spread_bits, unpack, write_f16};
 use crate::codebook::{self, signs};
+use crate::lanes;
+use crate::search::lattice::magnitudes::{Again, FitMagnitudes, Plan};
+use crate::search::lattice::{Cells, neighbours};
+use crate::search::{NEGLIGIBLE, Rows, Weights};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -47,6 +51,15 @@ impl Fields {
         signs
             .fold(u32::from(self.multiples[group]), |word, signs| word << 7 | u32::from(signs & 0x7f))
             .to_le_bytes()
+    }
+
+    /// The reference's `iq3_s` leaves no room for the low bytes and signs of a group of zeros, so the
+    /// later groups of such a block decode wrongly. Equal bytes need the same fault.
+    fn close_gaps(&mut self, searched: &[bool]) {
+        for group in (0..8).rev().filter(|group| !searched[*group]) {
+            self.low_indices[8 * group..].rotate_left(8);
+            self.signs[4 * group..].rotate_left(4);
+        }
     }
 
     /// Reads what follows the unit.
@@ -172,6 +185,72 @@ impl Kind {
                     * f32::from(2 * fields.multiples[if self.group() == 16 { nth } else { nth / 2 }] + 1);
                 zip(out, codes).for_each(|(value, code)| *value = scale * f32::from(code.cast_signed()));
             }
+        }
+    }
+
+    fn search(self, rows: Rows) -> Cells {
+        let plan = |table, reach, step, negligible, again| Plan {
+            table,
+            reach,
+            step,
+            even_signs: self.has_even_signs(),
+            negligible,
+            again,
+        };
+        let plan = match self {
+            Kind::Iq2Xxs => plan(&neighbours::IQ2_XXS, 6, 0.1, NEGLIGIBLE, Again::Always),
+            Kind::Iq2Xs => plan(&neighbours::IQ2_XS, 9, 0.1, NEGLIGIBLE, Again::Moved),
+            Kind::Iq2S => plan(&neighbours::IQ2_S, 9, 0.1, 1e-8, Again::Moved),
+            Kind::Iq3Xxs => plan(&neighbours::IQ3_XXS, 15, 0.2, 1e-8, Again::Moved),
+            Kind::Iq3S => plan(&neighbours::IQ3_S, 9, 0.2, f32::from_bits(1), Again::All),
+        };
+        let weights = match self {
+            Kind::Iq2Xxs | Kind::Iq2Xs => {
+                Weights::Scaled(rows.importance_or_ones(), rows.variances(LEN, 1.0))
+            }
+            Kind::Iq2S => rows
+                .scaled_weights(LEN, 2.0)
+                .unwrap_or_else(|| Weights::SquareAndVariance(rows.variances(LEN, 0.5))),
+            Kind::Iq3Xxs | Kind::Iq3S => rows.scaled_weights(LEN, 2.0).unwrap_or(Weights::Square),
+        };
+        let source = &rows.in_groups(self.group(), weights);
+        match self {
+            Kind::Iq3Xxs | Kind::Iq3S => lanes::run(rows.isa, FitMagnitudes::<4> { source, plan }),
+            _ => lanes::run(rows.isa, FitMagnitudes::<8> { source, plan }),
+        }
+    }
+
+    fn has_even_signs(self) -> bool {
+        !matches!(self, Kind::Iq2S | Kind::Iq3S)
+    }
+
+    /// The reference stretches the unit by this much after the search.
+    fn stretch(self) -> f32 {
+        match self {
+            Kind::Iq2Xxs | Kind::Iq2Xs => 1.0,
+            Kind::Iq2S => 0.9875,
+            Kind::Iq3Xxs => 1.0125,
+            Kind::Iq3S => 1.033,
+        }
+    }
+
+    pub fn encode(self, block_bytes: usize, rows: Rows, bytes: &mut [u8]) {
+        let (found, groups) = (self.search(rows), LEN / self.group());
+        let cells = found.indices.len() / (rows.values.len() / LEN);
+        for (nth, block) in bytes.chunks_exact_mut(block_bytes).enumerate() {
+            let mut fields = Fields::ZERO;
+            let unit = to_odd_multiples(&found.scales[nth * groups..][..groups], 15, &mut fields.multiples);
+            if unit.is_some() || !self.has_even_signs() {
+                for (cell, index) in found.indices[nth * cells..][..cells].iter().enumerate() {
+                    [fields.low_indices[cell], fields.high_indices[cell]] = index.to_le_bytes();
+                }
+                fields.signs = found.signs.as_chunks().0[nth];
+            }
+            if self == Kind::Iq3S {
+                fields.close_gaps(&found.searched[nth * groups..][..groups]);
+            }
+            write_f16(unit.unwrap_or(0.0) * self.stretch(), block);
+            fields.write(self, &mut block[2..]);
         }
     }
 }
