@@ -109,7 +109,7 @@ fn range<V: Lanes>(values: &[f32]) -> (f32, f32) {
         let x = V::load(vector);
         (low, high) = (V::select(low.above(x), x, low), V::select(x.above(high), x, high));
     }
-    let (mut low, mut high) = (low.to_array(), high.to_array());
+    let (mut low, mut high) = (*low.as_array(), *high.as_array());
     for half in [8, 4, 2, 1] {
         for lane in 0..half {
             low[lane] = if low[lane] < low[lane + half] { low[lane] } else { low[lane + half] };
@@ -136,7 +136,8 @@ fn round<V: Lanes, const BITS: usize>(values: &[f32], group: usize, out: &mut Gr
     for ((values, codes), (scale, bias)) in zip(groups, zip(&out.scales, &out.biases)) {
         let (scale, bias) = (V::splat(*scale), V::splat(*bias));
         for (vector, codes) in zip(values.as_chunks().0, codes.chunks_exact_mut(LANES / 8 * BITS)) {
-            let levels = ((V::load(vector) - bias) / scale).level(-0.0, ((1 << BITS) - 1) as f32).to_bytes();
+            let levels =
+                ((V::load(vector) - bias) / scale).level(-0.0, ((1 << BITS) - 1) as f32).to_codes(0, u8::MAX);
             for (levels, codes) in zip(levels.as_chunks().0, codes.as_chunks_mut::<BITS>().0) {
                 codes.copy_from_slice(&squeeze::<BITS>(u64::from_le_bytes(*levels)).to_le_bytes()[..BITS]);
             }
