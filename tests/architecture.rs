@@ -17,7 +17,7 @@ const MAY_USE: [(&str, &[&str]); 13] = [
     ("convert", &["engine", "formats", "models", "quant", "text"]),
     ("server", &["engine", "text"]),
     ("hf2q", &["convert", "engine", "formats", "server"]),
-    ("xtask", &["formats", "text"]),
+    ("xtask", &["formats", "quant", "text"]),
 ];
 
 #[test]
