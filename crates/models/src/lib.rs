@@ -4,6 +4,7 @@
 //! one for its tensors, so they cannot disagree. What a family would compute wrongly is refused by
 //! name before any graph is built.
 
+mod bert;
 mod blocks;
 mod deepseek4;
 mod error;
@@ -14,8 +15,10 @@ mod keys;
 mod llama;
 mod minimax;
 mod mlx;
+mod nomic_bert;
 mod origin;
 mod outline;
+mod pooling;
 mod qwen3;
 mod qwen35;
 mod read;
@@ -52,6 +55,8 @@ const FAMILIES: &[Entry] = &[
     Entry::of::<gemma4::Gemma4>(),
     Entry::of::<minimax::MiniMax>(),
     Entry::of::<deepseek4::DeepSeek4>(),
+    Entry::of::<bert::Bert>(),
+    Entry::of::<nomic_bert::NomicBert>(),
 ];
 
 const ARCHITECTURE: &str = "general.architecture";

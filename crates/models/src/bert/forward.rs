@@ -1,0 +1,38 @@
+//! The forward pass. It runs once, at load.
+
+use hf2q_graph::{Activation, Builder, Key, Mask, Tap, Value, Weight};
+
+use super::{LayerNorm, Positions, Qkv, Trunk, Weights};
+
+pub fn forward<'g>(g: &'g Builder, c: &Trunk, w: &Weights<Weight>) -> Value<'g> {
+    let norm = |x: Value<'g>, n: &LayerNorm<Weight>| x.layer_norm(&n.gain, Some(&n.bias), c.eps);
+    let mut x = g.embed(&w.embed) + g.look_up(&w.token_types, Key::TokenType);
+    if let Positions::Table(table) = &w.positions {
+        x += g.look_up(table, Key::Position);
+    }
+    x = norm(x, &w.embed_norm).tapped(Tap::Embedding);
+    for (i, b) in w.blocks.iter().enumerate() {
+        let parts = match &b.qkv {
+            Qkv::Apart(parts) => parts.each_ref().map(|part| part.apply(x)),
+            Qkv::Fused(all) => {
+                let all = all.apply(x);
+                [0, 1, 2].map(|part| all.slice(part * c.hidden..(part + 1) * c.hidden))
+            }
+        };
+        let [mut q, mut k, v] = parts.map(|part| part.heads(c.heads));
+        if let Positions::Rope(rope) = &w.positions {
+            (q, k) = (q.rope(rope), k.rope(rope));
+        }
+        x = norm(x + b.out.apply(q.attend(g.log(k, v), Mask::Whole)), &b.attn_norm);
+
+        let h = match &b.gate {
+            Some(gate) => x.matmul(gate).gate(c.activation, b.up.apply(x)),
+            None => b.up.apply(x).activate(c.activation),
+        };
+        x = norm(x + b.down.apply(h), &b.ffn_norm).tapped(Tap::Block(i));
+    }
+    let x = x.output_rows();
+    let Some(head) = &w.classifier else { return x };
+    let x = x.tapped(Tap::Named("embeddings"));
+    head.output.apply(head.pooler.as_ref().map_or(x, |pooler| pooler.apply(x).activate(Activation::Tanh)))
+}

@@ -1,0 +1,44 @@
+//! BERT: a post-norm encoder whose rows are pooled into an embedding, or scored by a classifier.
+
+mod config;
+mod forward;
+mod tensors;
+
+use hf2q_graph::{Builder, Value, Weight};
+
+pub use self::config::{Bert, Trunk};
+pub use self::forward::forward;
+pub use self::tensors::{Block, LayerNorm, Positions, Qkv, Weights};
+use crate::Error;
+use crate::family::{Class, Family};
+use crate::keys::Keys;
+use crate::outline::Outline;
+use crate::tensors::Tensors;
+
+const CLASSIFIER: &str = "BertForSequenceClassification";
+
+impl Family for Bert {
+    const CLASSES: &'static [Class] = &[
+        Class { name: "BertModel", model_type: "bert", architecture: "bert" },
+        Class { name: "BertForMaskedLM", model_type: "bert", architecture: "bert" },
+        Class { name: "BertForPreTraining", model_type: "bert", architecture: "bert" },
+        Class { name: CLASSIFIER, model_type: "bert", architecture: "bert" },
+    ];
+    type Weights<W> = Weights<W>;
+
+    fn config(keys: &mut Keys) -> Result<Bert, Error> {
+        config::config(keys)
+    }
+
+    fn outline(&self) -> Outline {
+        self.trunk.outline(self.pooling)
+    }
+
+    fn weights<W>(&self, tensors: &mut Tensors<W>) -> Result<Weights<W>, Error> {
+        tensors::weights(tensors, self)
+    }
+
+    fn forward<'g>(&self, g: &'g Builder, weights: &Weights<Weight>) -> Value<'g> {
+        forward(g, &self.trunk, weights)
+    }
+}

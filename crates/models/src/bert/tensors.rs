@@ -1,0 +1,107 @@
+//! The tensors: source name, GGUF name, shape as [outputs, inputs] and role.
+
+use hf2q_graph::Rope;
+
+use super::Bert;
+use crate::Error;
+use crate::origin::Transform::Keep;
+use crate::row::Role::{
+    AttnK, AttnOut, AttnQ, AttnV, Embedding, FfnDown, FfnUp, Matrix, Norm, Precise, Unquantized,
+};
+use crate::tensors::{Linear, Tensors};
+
+pub struct Weights<W> {
+    pub embed: W,
+    pub token_types: W,
+    pub positions: Positions<W>,
+    pub embed_norm: LayerNorm<W>,
+    pub blocks: Vec<Block<W>>,
+    pub classifier: Option<Classifier<W>>,
+}
+
+pub enum Positions<W> {
+    Table(W),
+    Rope(Rope),
+}
+
+pub struct Block<W> {
+    pub qkv: Qkv<W>,
+    pub out: Linear<W>,
+    pub attn_norm: LayerNorm<W>,
+    pub gate: Option<W>,
+    pub up: Linear<W>,
+    pub down: Linear<W>,
+    pub ffn_norm: LayerNorm<W>,
+}
+
+pub enum Qkv<W> {
+    Apart([Linear<W>; 3]),
+    Fused(Linear<W>),
+}
+
+pub struct Classifier<W> {
+    /// llama.cpp's converter leaves it out, though llama.cpp reads it.
+    pub pooler: Option<Linear<W>>,
+    pub output: Linear<W>,
+}
+
+pub struct LayerNorm<W> {
+    pub gain: W,
+    pub bias: W,
+}
+
+impl<W> LayerNorm<W> {
+    pub fn claim(t: &mut Tensors<W>, source: &str, name: &str, width: usize) -> Result<Self, Error> {
+        Ok(Self {
+            gain: t.weight(source, name, [width], Norm)?,
+            bias: t.claim(t.bias_row(source, name, width))?,
+        })
+    }
+}
+
+#[rustfmt::skip]
+pub fn weights<W>(t: &mut Tensors<W>, bert: &Bert) -> Result<Weights<W>, Error> {
+    let c = &bert.trunk;
+    let (d, f) = (c.hidden, c.ffn);
+    t.alias("", "bert.");
+    t.alias(".weight", ".gamma");
+    t.alias(".bias", ".beta");
+    // A buffer of 0, 1, 2…, and the heads of pre-training.
+    for unused in ["embeddings.position_ids", "cls.predictions.", "cls.seq_relationship.", "pooler.dense."] {
+        t.skip(unused);
+    }
+    Ok(Weights {
+        embed:       t.weight("embeddings.word_embeddings",       "token_embd",    [c.vocab, d],       Embedding)?,
+        token_types: t.weight("embeddings.token_type_embeddings", "token_types",   [c.token_types, d], Precise)?,
+        positions: Positions::Table(
+                     t.weight("embeddings.position_embeddings",   "position_embd", [c.context, d],     Precise)?),
+        embed_norm: LayerNorm::claim(t, "embeddings.LayerNorm", "token_embd_norm", d)?,
+        blocks: t.repeat(c.layers, "encoder.layer", "blk", |t| Ok(Block {
+            qkv: if t.has_form(&t.row("", "attn_qkv", [3 * d, d], AttnV), false) {
+                Qkv::Fused(t.linear("", "attn_qkv", [3 * d, d], AttnV, Keep, true)?)
+            } else {
+                Qkv::Apart([
+                    t.linear("attention.self.query", "attn_q", [d, d], AttnQ, Keep, true)?,
+                    t.linear("attention.self.key",   "attn_k", [d, d], AttnK, Keep, true)?,
+                    t.linear("attention.self.value", "attn_v", [d, d], AttnV, Keep, true)?,
+                ])
+            },
+            out:  t.linear("attention.output.dense", "attn_output", [d, d], AttnOut, Keep, true)?,
+            gate: None,
+            up:   t.linear("intermediate.dense",     "ffn_up",      [f, d], FfnUp,   Keep, true)?,
+            down: t.linear("output.dense",           "ffn_down",    [d, f], FfnDown, Keep, true)?,
+            attn_norm: LayerNorm::claim(t, "attention.output.LayerNorm", "attn_output_norm",  d)?,
+            ffn_norm:  LayerNorm::claim(t, "output.LayerNorm",           "layer_output_norm", d)?,
+        }))?,
+        classifier: bert.labels.map(|labels| classifier(t, d, labels)).transpose()?,
+    })
+}
+
+fn classifier<W>(t: &mut Tensors<W>, d: usize, labels: usize) -> Result<Classifier<W>, Error> {
+    let has_pooler = t.has_form(&t.row("pooler.dense", "cls", [d, d], Matrix), true);
+    let pooler =
+        has_pooler.then(|| t.linear("pooler.dense", "cls", [d, d], Matrix, Keep, true)).transpose()?;
+    // `llama-quantize` takes a matrix of one row for a vector.
+    let role = if labels == 1 { Unquantized } else { Matrix };
+    Ok(Classifier { pooler, output: t.linear("classifier", "cls.output", [labels, d], role, Keep, true)? })
+}
