@@ -40,11 +40,17 @@ impl Server {
         let folder = tempfile::tempdir().unwrap();
         let model = folder.path().join("tiny.gguf");
         Tiny::default().write_gguf(&model, "q8_0".parse().unwrap()).unwrap();
-        let process = command.arg(model).args(["--port", "0"]).stdout(Stdio::piped()).spawn().unwrap();
+        Self::serving(command.arg(model), "tiny", folder)
+    }
+
+    /// `command` names the models, which are in `folder` and have these `ids`.
+    pub fn serving(command: &mut Command, ids: &str, folder: TempDir) -> Self {
+        let process = command.args(["--port", "0"]).stdout(Stdio::piped()).spawn().unwrap();
         let mut server = Self { process, address: String::new(), _folder: folder };
         let mut line = String::new();
         BufReader::new(server.process.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-        server.address = line.trim().strip_prefix("serving tiny at http://").expect(&line).to_owned();
+        server.address =
+            line.trim().strip_prefix(&format!("serving {ids} at http://")).expect(&line).to_owned();
         server
     }
 

@@ -1,5 +1,6 @@
 //! `hf2q serve` on a tiny seeded model, over HTTP.
 
+mod encoders;
 mod harness;
 
 use std::io::{Read, Write};

@@ -4,6 +4,7 @@
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use hf2q_engine::embed::Fault;
 use hf2q_engine::{Failure, Refusal};
 use serde_json::{Value, json};
 
@@ -61,6 +62,29 @@ impl ApiError {
             Refusal::QueueFull { .. } => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", refusal),
             Refusal::Stopped => Self::stopped(),
         }
+    }
+
+    /// `param` is the protocol's name for the inputs.
+    pub fn embedding(fault: Fault, param: &str) -> Self {
+        match fault {
+            Fault::Reranks | Fault::Embeds => Self::bad_parameter("model_not_supported", "model", fault),
+            Fault::Dimensions { .. } => Self::bad_parameter("invalid_value", "dimensions", fault),
+            Fault::NoRoom(_) => Self::bad_parameter("invalid_value", "truncate_prompt_tokens", fault),
+            Fault::TooLong { .. } => Self::bad_parameter("context_length_exceeded", param, fault),
+            Fault::Count(_) | Fault::Empty { .. } | Fault::UnknownToken { .. } | Fault::Tokenize(_) => {
+                Self::bad_parameter("invalid_value", param, fault)
+            }
+            Fault::QueueFull { .. } => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", fault),
+            Fault::Step(_) | Fault::NotFinite => {
+                Self::new(StatusCode::INTERNAL_SERVER_ERROR, "embedding_failed", fault)
+            }
+            Fault::Stopped => Self::stopped(),
+        }
+    }
+
+    pub fn unknown_model<'a>(ids: impl Iterator<Item = &'a str>) -> Self {
+        let message = format!("no model has that id. Use `{}`", ids.collect::<Vec<_>>().join("` or `"));
+        Self::new(StatusCode::NOT_FOUND, "model_not_found", message)
     }
 
     pub fn stopped() -> Self {

@@ -4,6 +4,7 @@
 //! `Host` and `Origin`, because both wrap the whole router.
 
 mod body;
+mod embeddings;
 mod error;
 mod guard;
 mod openai;
@@ -26,6 +27,7 @@ use crate::error::ApiError;
 pub use crate::guard::{Access, AllowedOrigin};
 use crate::guard::{Guard, HEALTH};
 use crate::service::Service;
+pub use crate::service::{Models, Served};
 
 /// How long running requests may go on after a signal to stop.
 const DRAIN: Duration = Duration::from_secs(5);
@@ -64,14 +66,22 @@ impl Server {
         Ok(Self { listener, address, guard: Guard::new(access, loopback) })
     }
 
-    /// Serves until Ctrl-C or SIGTERM. `ready` gets the URL once both requests and signals are heard.
+    /// As [`Server::run_models`], for one model that generates text.
     pub fn run(self, engine: Engine, model_id: String, ready: impl FnOnce(&str)) -> Result<(), Error> {
+        self.run_models(
+            Models { generator: Some(Served { id: model_id, model: engine }), ..Models::default() },
+            ready,
+        )
+    }
+
+    /// Serves until Ctrl-C or SIGTERM. `ready` gets the URL once both requests and signals are heard.
+    pub fn run_models(self, models: Models, ready: impl FnOnce(&str)) -> Result<(), Error> {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(IO_THREADS)
             .max_blocking_threads(TOKENIZER_THREADS)
             .enable_all()
             .build()?;
-        let service = Arc::new(Service::new(engine, model_id));
+        let service = Arc::new(Service::new(models));
         let result = runtime.block_on(self.serve(service.clone(), ready));
         // Dropping the connections cancels their requests, so the engine can then stop at once.
         drop(runtime);
@@ -125,6 +135,7 @@ fn router(service: Arc<Service>, guard: Guard) -> Router {
     let routes = Router::new()
         .route(HEALTH, get(health))
         .merge(openai::routes())
+        .merge(embeddings::routes())
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
         .with_state(service);
@@ -134,12 +145,13 @@ fn router(service: Arc<Service>, guard: Guard) -> Router {
 }
 
 async fn health(State(service): State<Arc<Service>>) -> Result<Json<Value>, ApiError> {
-    if service.engine.is_running() { Ok(Json(json!({"status": "ok"}))) } else { Err(ApiError::stopped()) }
+    if service.is_running() { Ok(Json(json!({"status": "ok"}))) } else { Err(ApiError::stopped()) }
 }
 
 async fn unknown_route(method: Method, uri: Uri) -> ApiError {
     let message = format!(
-        "there is no route {method} {}. Use /v1/chat/completions, /v1/completions or /v1/models",
+        "there is no route {method} {}. Use /v1/chat/completions, /v1/completions, /v1/embeddings, \
+         /v1/rerank or /v1/models",
         uri.path()
     );
     ApiError::new(StatusCode::NOT_FOUND, "unknown_url", message)

@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
-use axum::http::StatusCode;
 use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Json, Router};
@@ -21,7 +20,7 @@ use self::options::Options;
 use self::reply::Route;
 use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::service::Service;
+use crate::service::{Models, Served, Service};
 
 /// OpenAI's default for `/v1/completions`.
 const COMPLETION_TOKENS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
@@ -79,27 +78,33 @@ async fn completions(State(service): State<Arc<Service>>, body: JsonBody) -> Res
     reply::answer(service, Route::Completions, options, prompt).await
 }
 
-fn describe(service: &Service) -> Value {
-    json!({
-        "id": service.model_id,
-        "object": "model",
-        "created": service.started,
-        "owned_by": "hf2q",
-        "max_model_len": service.engine.context(),
-    })
+fn describe(service: &Service) -> impl Iterator<Item = Value> {
+    let describe = |id: &str, context: usize, task: &str| {
+        json!({
+            "id": id,
+            "object": "model",
+            "created": service.started,
+            "owned_by": "hf2q",
+            "max_model_len": context,
+            "task": task,
+        })
+    };
+    let Models { generator, embedders } = &service.models;
+    let generator =
+        generator.iter().map(move |Served { id, model }| describe(id, model.context(), "generate"));
+    generator.chain(embedders.iter().map(move |Served { id, model }| {
+        describe(id, model.context(), if model.reranks() { "rerank" } else { "embed" })
+    }))
 }
 
 async fn models(State(service): State<Arc<Service>>) -> Json<Value> {
-    Json(json!({"object": "list", "data": [describe(&service)]}))
+    Json(json!({"object": "list", "data": describe(&service).collect::<Value>()}))
 }
 
 async fn model(
     State(service): State<Arc<Service>>,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
-    if id.is_ok_and(|Path(id)| id == service.model_id) {
-        return Ok(Json(describe(&service)));
-    }
-    let message = format!("no model has that id. This server has `{}`", service.model_id);
-    Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message))
+    let found = id.ok().and_then(|Path(id)| describe(&service).find(|model| model["id"] == id));
+    found.map(Json).ok_or_else(|| ApiError::unknown_model(service.models.ids()))
 }

@@ -46,7 +46,7 @@ pub(super) async fn answer(
         Route::Completions => ("prompt", "cmpl", "text_completion"),
     };
     let id = format!("{id_prefix}-{:016x}", RandomState::new().hash_one(()));
-    let head = json!({"id": id, "object": object, "created": unix_time(), "model": service.model_id});
+    let head = json!({"id": id, "object": object, "created": unix_time(), "model": service.generator()?.id});
     let (prompt_tokens, events) = service.submit(options.into_request(prompt), prompt_param).await?;
     let reply = Reply { route, head, prompt_tokens, streams_usage };
     if streamed { Ok(reply.stream(events)) } else { reply.collect(events).await }

@@ -1,0 +1,62 @@
+//! The routes of encoders: OpenAI's embeddings, and reranking in the shape of Jina and Cohere.
+
+mod rerank;
+mod vectors;
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::routing::post;
+use hf2q_engine::embed::{Answer, Request, Task};
+use serde::{Deserialize, Serialize};
+
+use crate::body::JsonBody;
+use crate::error::ApiError;
+use crate::service::Service;
+
+pub(crate) fn routes() -> Router<Arc<Service>> {
+    Router::new().route("/v1/embeddings", post(vectors::answer)).route("/v1/rerank", post(rerank::answer))
+}
+
+/// The fields that both routes take.
+#[derive(Deserialize)]
+struct Common {
+    model: Option<String>,
+    #[serde(default)]
+    truncate: bool,
+    /// vLLM's: a length, or -1 for the context.
+    truncate_prompt_tokens: Option<i64>,
+}
+
+#[derive(Serialize)]
+struct Usage {
+    prompt_tokens: usize,
+    total_tokens: usize,
+}
+
+/// What both routes' replies hold beside their results.
+#[derive(Serialize)]
+struct Head {
+    object: &'static str,
+    model: String,
+    usage: Usage,
+}
+
+async fn run(service: Arc<Service>, body: JsonBody, task: Task) -> Result<(Head, Vec<Vec<f32>>), ApiError> {
+    let Common { model, truncate, truncate_prompt_tokens } = body.parse()?;
+    drop(body);
+    let invalid = || {
+        ApiError::invalid("truncate_prompt_tokens", "expected an integer from 1 up, or -1 for the context")
+    };
+    let truncate = match truncate_prompt_tokens {
+        None => truncate.then_some(NonZeroUsize::MAX),
+        Some(-1) => Some(NonZeroUsize::MAX),
+        Some(length) => Some(usize::try_from(length).ok().and_then(NonZeroUsize::new).ok_or_else(invalid)?),
+    };
+    let (model, Answer { vectors, tokens }) = service.embed(model, Request { task, truncate }).await?;
+    Ok((
+        Head { object: "list", model, usage: Usage { prompt_tokens: tokens, total_tokens: tokens } },
+        vectors,
+    ))
+}
