@@ -20,7 +20,7 @@ fn hf2q(command: &str, model: &Path) -> Command {
     hf2q
 }
 
-/// Its tokens are [PAD], [UNK], [CLS], [SEP], [MASK], and then the printable ASCII characters as words.
+/// Its tokens are [PAD], [UNK], [CLS], [SEP], [MASK], and then the printable ASCII characters as words and as their ends.
 fn checkpoint(folder: &Path, name: &str) -> PathBuf {
     let class = match name {
         "nomic" => "NomicBertModel",
@@ -29,14 +29,15 @@ fn checkpoint(folder: &Path, name: &str) -> PathBuf {
     };
     let config = json!({
         "architectures": [class], "num_hidden_layers": 2, "hidden_size": WIDTH, "intermediate_size": 64,
-        "num_attention_heads": 2, "max_position_embeddings": CONTEXT, "vocab_size": 99, "id2label": {"0": "LABEL_0"},
+        "num_attention_heads": 2, "max_position_embeddings": CONTEXT, "vocab_size": 193, "id2label": {"0": "LABEL_0"},
     });
     let checkpoint = folder.join(name);
     Tiny { config, ..Tiny::default() }.write_checkpoint(&checkpoint).unwrap();
     for file in ["tokenizer.json", "tokenizer_config.json"] {
         std::fs::remove_file(checkpoint.join(file)).unwrap();
     }
-    let words = ('!'..='~').flat_map(|c| [c, '\n']).collect::<String>();
+    let words =
+        ["", "##"].map(|mark| ('!'..='~').map(|c| format!("{mark}{c}\n")).collect::<String>()).concat();
     std::fs::write(checkpoint.join("vocab.txt"), format!("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n{words}"))
         .unwrap();
     checkpoint
@@ -174,7 +175,7 @@ fn documents_come_back_best_first_beside_a_chat_model() {
         (EMBEDDINGS, json!({}), "input", "missing_required_parameter"),
         (EMBEDDINGS, json!({"input": []}), "input", "invalid_value"),
         (EMBEDDINGS, json!({"input": [[]]}), "input", "invalid_value"),
-        (EMBEDDINGS, json!({"input": [99]}), "input", "invalid_value"),
+        (EMBEDDINGS, json!({"input": [193]}), "input", "invalid_value"),
         (EMBEDDINGS, json!({"input": [-1]}), "input", "invalid_value"),
         (EMBEDDINGS, json!({"input": vec!["a"; 4097]}), "input", "invalid_value"),
         (EMBEDDINGS, json!({"input": ["a", long]}), "input", "context_length_exceeded"),
