@@ -10,6 +10,9 @@ pub const CHECKS: super::Checks = &[("gpu-kernels", gpu_kernels)];
 fn gpu_kernels(context: &Context) -> Result<()> {
     let mut tests = workspace::cargo();
     tests.args(["test", "--workspace", "--tests", "--", "--ignored"]).envs(context.peers.lavapipe());
+    if !context.thorough {
+        tests.args(["--skip", "thorough::"]);
+    }
     // The cases are small, so lavapipe would spend longer optimising their kernels than running them.
     tests.env("GALLIVM_PERF", "nopt");
     let passed =
