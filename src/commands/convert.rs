@@ -1,10 +1,12 @@
 //! `hf2q convert`.
 
-use std::path::PathBuf;
+mod mlx;
+
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use hf2q_convert::{
-    Checked, ConvertOptions, Converted, DEFAULT_CHUNK, ImatrixSource, ModelName, Override, Unreached, Workers,
+    Checked, ConvertOptions, DEFAULT_CHUNK, ImatrixSource, ModelName, Override, Unreached, Workers,
 };
 use hf2q_engine::{Isa, MAX_CONTEXT, MAX_THREADS, Size};
 use indicatif::HumanBytes;
@@ -21,7 +23,7 @@ const EXAMPLES: &str = "Examples:
   hf2q convert HuggingFaceTB/SmolLM2-135M-Instruct --quant q4_k_m -o models/
   hf2q convert ./my-fine-tune --quant iq3_xs --imatrix-corpus calibration.txt";
 
-/// Convert a checkpoint to a GGUF file
+/// Convert a checkpoint to a GGUF file or an MLX folder
 ///
 /// The tensors are byte for byte those of llama.cpp's converter and llama-quantize.
 #[derive(clap::Args)]
@@ -38,6 +40,10 @@ pub struct Args {
     /// A Hub name, even if a folder has the same name
     #[arg(long, value_name = "NAME", group = "source")]
     repo: Option<String>,
+
+    /// A GGUF file, or a folder for mlx-lm
+    #[arg(long, value_enum, ignore_case = true, default_value = "gguf")]
+    format: Format,
 
     /// The file to write, or a folder for it [default: NAME-PRESET.gguf]
     #[arg(long, short, value_name = "PATH")]
@@ -68,9 +74,13 @@ pub struct Args {
     json: bool,
 
     /// A preset of llama-quantize, such as q8_0, q4_k_m or iq3_xs, or an APEX tier, such as apex-quality
-    /// [default: q8_0, or as few bits as a quantized source has]
+    /// [default: q8_0, or as few bits as a quantized source has]. For MLX: q2 to q6, q8, f16, bf16 or f32 [default: q4]
     #[arg(long, short, value_name = "PRESET", help_heading = RECIPE)]
     quant: Option<String>,
+
+    /// For MLX, the weights that share a scale: 32, 64 or 128 [default: 64]
+    #[arg(long, value_name = "N", help_heading = RECIPE)]
+    group_size: Option<usize>,
 
     /// The type of the matrices whose names match a regular expression; repeat it, and the first match wins
     #[arg(long, value_name = "PATTERN=TYPE", help_heading = RECIPE)]
@@ -118,6 +128,12 @@ pub struct Args {
     layers: Option<usize>,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Gguf,
+    Mlx,
+}
+
 /// Gives a fault in the command line its own status.
 pub fn failure(error: hf2q_convert::Error) -> Failure {
     if error.is_usage() { Failure::usage(error) } else { Failure::new(error) }
@@ -138,7 +154,12 @@ impl Args {
             output: self.imatrix_out.clone(),
         });
         Ok(ConvertOptions {
-            preset: self.quant.as_deref().map(str::parse).transpose()?,
+            preset: self
+                .quant
+                .as_deref()
+                .filter(|_| self.format == Format::Gguf)
+                .map(str::parse)
+                .transpose()?,
             tensor_types: self.tensor_type.clone(),
             imatrix: self.imatrix.clone().map(ImatrixSource::File).or(corpus),
             output: self.output.clone(),
@@ -158,6 +179,16 @@ impl Args {
 pub fn run(args: &Args) -> Outcome {
     let (options, model) = (args.options().map_err(failure)?, args.model().map_err(failure)?);
     progress::tidy_on_interrupt();
+    if args.format == Format::Mlx {
+        return mlx::run(
+            &model,
+            mlx::recipe(&model, args.quant.as_deref(), args.group_size)?,
+            &options,
+            args.json,
+        );
+    } else if args.group_size.is_some() {
+        return Err(Failure::usage("`--group-size` applies only to `--format mlx`"));
+    }
     let made = progress::shown(|report| hf2q_convert::convert(&model, &options, report)).map_err(failure)?;
 
     warn_of_unreached(&made.unreached);
@@ -175,21 +206,25 @@ pub fn run(args: &Args) -> Outcome {
         }))?;
     } else if args.dry_run {
         output::text(tensor_table(&tensors))?;
-        output::text(forecast(&made))?;
+        output::text(forecast(
+            &made.path,
+            made.parts.len(),
+            [made.bytes, made.download_bytes, made.disk_bytes],
+        ))?;
     } else {
         output::line(made.path.display())?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn forecast(made: &Converted) -> String {
+pub fn forecast(path: &Path, parts: usize, [bytes, download_bytes, disk_bytes]: [u64; 3]) -> String {
     let size = |bytes: u64| format!("{bytes} bytes ({})", HumanBytes(bytes));
-    let parts = if made.parts.len() > 1 { format!(" in {} parts", made.parts.len()) } else { String::new() };
-    let mut text = format!("\nwould write {}: {}{parts}\n", made.path.display(), size(made.bytes));
-    if made.download_bytes > 0 {
-        text += &format!("would download {}\n", size(made.download_bytes));
+    let parts = if parts > 1 { format!(" in {parts} parts") } else { String::new() };
+    let mut text = format!("\nwould write {}: {}{parts}\n", path.display(), size(bytes));
+    if download_bytes > 0 {
+        text += &format!("would download {}\n", size(download_bytes));
     }
-    text + &format!("disk needed: {}\n", size(made.disk_bytes))
+    text + &format!("disk needed: {}\n", size(disk_bytes))
 }
 
 fn findings(checked: &Checked) -> String {

@@ -114,7 +114,10 @@ impl Found {
         mut work: impl FnMut(&Checkpoint) -> Result<T>,
     ) -> Result<T> {
         let mut open = |files: &dyn Files| {
-            let checkpoint = Checkpoint::open_from(files)?;
+            let mut checkpoint = Checkpoint::open_from(files)?;
+            if let Some((_, layout)) = hf2q_models::mlx_layout(&self.folder.config)? {
+                checkpoint = layout.undo(checkpoint)?;
+            }
             work(&match &self.adapter {
                 Some(adapter) => checkpoint.with_adapter(adapter)?,
                 None => checkpoint,

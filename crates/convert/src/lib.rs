@@ -15,6 +15,7 @@ mod general;
 mod hub;
 mod importance;
 mod layers;
+pub mod mlx;
 mod model;
 mod name;
 mod options;
