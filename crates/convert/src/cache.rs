@@ -120,7 +120,7 @@ impl Entry {
         let output = found.with_weights(fetch, report, |weights| {
             let model = Model::open(Input::Checkpoint(folder, weights))?;
             let plan = Plan::new(&model, Recipe::plain(preset))?;
-            plan.warn_of_requantizing();
+            plan.warn_if_quantized();
             let metadata = plan.metadata(model.metadata()?, None);
             let layout = Layout::new(&path, &metadata, &plan.specs(), None)?;
             if let Some(free) = atomic::free_space(&path).filter(|free| *free < layout.size()) {

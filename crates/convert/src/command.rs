@@ -188,10 +188,10 @@ impl<'a> Request<'a> {
             plan.require_imatrix().or_else(|error| self.refuse_unless_dry(error))?;
         }
         if let Some(imatrix) = self.importance.as_ref().and_then(Importance::ready) {
-            importance::check(imatrix, &plan)?;
+            importance::check(imatrix, &plan).or_else(|error| self.refuse_unless_dry(error))?;
         }
         plan.recipe.warn_of_idle_overrides(&model.description);
-        plan.warn_of_requantizing();
+        plan.warn_if_quantized();
         Ok(plan)
     }
 

@@ -100,7 +100,7 @@ pub fn entry_for<'m>(imatrix: &'m Imatrix, tensor: &Planned) -> Option<&'m Entry
 /// Refuses an importance matrix of another model, or one that lacks an entry which the plan needs.
 pub fn check(imatrix: &Imatrix, plan: &Plan) -> Result<()> {
     let mut lacking = Vec::new();
-    for tensor @ Planned { row, ty, .. } in plan.tensors.iter().filter(|tensor| !tensor.is_copied()) {
+    for tensor @ Planned { row, ty, .. } in plan.encoded() {
         let expected = expected_size(tensor);
         match imatrix.entries.get(&row.name).map(|entry| entry.sums.len()) {
             Some(found) if found != expected && row.role != Role::Embedding => {

@@ -76,35 +76,21 @@ impl<'a> Model<'a> {
         Ok(metadata)
     }
 
-    /// How the source is quantized, in words, if it is.
-    pub fn quantization(&self) -> Option<String> {
-        match self.input {
-            Input::Checkpoint(_, checkpoint) => checkpoint.quantization().map(|storage| storage.to_string()),
-            Input::Config(_) => None,
-            Input::Gguf(_) => {
-                let held = |row| Some((self.source.held(row, None).ok()?, row.height() * row.width()));
-                let quantized = self.rows().iter().filter_map(held).filter(|(held, _)| held.is_quantized);
-                let (largest, _) = quantized.max_by_key(|(_, values)| *values)?;
-                let preset = Preset::of_file(&self.description.metadata).filter(|p| p.float_type().is_none());
-                Some(preset.map_or(largest.ty.name(), Preset::name).to_owned())
-            }
-        }
-    }
-
     /// The preset of a quantized source for which none is named: its own blocks, or else as few bits.
     pub fn preset_of_source(&self) -> Result<Option<Preset>> {
-        let Input::Checkpoint(_, checkpoint) = self.input else {
-            return Ok(self.quantization().map(|_| Preset::Copy));
-        };
-        let Some(Storage::Quantized { bits, .. }) = checkpoint.quantization() else { return Ok(None) };
         let (mut kept, mut widened) = (0, 0);
         for row in self.rows().iter().filter(|row| takes_float_type(row)) {
-            let Held { ty, has_blocks, is_quantized, .. } = self.source.held(row, None)?;
+            let Held { ty, has_blocks, quantization, .. } = self.source.held(row, None)?;
             let sum = if has_blocks || !ty.is_float() { &mut kept } else { &mut widened };
-            *sum += if is_quantized { row.height() * row.width() } else { 0 };
+            *sum += quantization.map_or(0, |_| row.height() * row.width());
         }
         // A few matrices that must be decoded are no reason to quantize all the others again.
-        Ok(Some(if widened * 10 <= kept { Preset::Copy } else { Preset::for_codes_of(bits) }))
+        if let (true, Input::Checkpoint(_, checkpoint)) = (widened * 10 > kept, self.input)
+            && let Some(Storage::Quantized { bits, .. }) = checkpoint.quantization()
+        {
+            return Ok(Some(Preset::for_codes_of(bits)));
+        }
+        Ok((kept > 0).then_some(Preset::Copy))
     }
 }
 

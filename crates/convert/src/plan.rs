@@ -1,7 +1,7 @@
 //! Decides everything about a conversion before a byte is written: types, metadata and size.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::iter::zip;
 
 use hf2q_formats::gguf::{Metadata, TensorSpec};
@@ -12,6 +12,7 @@ use crate::importance::Summary;
 use crate::model::{Input, Model};
 use crate::provenance::{self, FILE_TYPE};
 use crate::recipe::{Recipe, experts_in};
+use crate::source::Held;
 use crate::{Error, Preset, Result};
 
 const QUANTIZATION_VERSION: &str = "general.quantization_version";
@@ -22,8 +23,8 @@ pub struct Planned<'a> {
     pub row: Cow<'a, Row>,
     pub ty: BlockType,
     pub reading: Reading,
-    /// Whether the source has already quantized it.
-    was_quantized: bool,
+    /// How the source has already quantized it, in words, if it has.
+    quantization: Option<String>,
 }
 
 /// How a tensor's bytes come from the source.
@@ -49,10 +50,6 @@ impl Planned<'_> {
         self.ty.row_bytes(self.row.height() * self.row.width()) as u64
     }
 
-    fn is_requantized(&self) -> bool {
-        self.was_quantized && !self.is_copied()
-    }
-
     /// The small tensor whose name is that of `row`, with `ending` for `weight`.
     fn beside(row: &Row, ending: &str, values: Vec<f32>) -> Self {
         let name = format!("{}{ending}", row.name.trim_end_matches("weight"));
@@ -67,7 +64,7 @@ impl Planned<'_> {
             row: Cow::Owned(row),
             ty: BlockType::F32,
             reading: Reading::Values(None),
-            was_quantized: false,
+            quantization: None,
         }
     }
 }
@@ -86,20 +83,19 @@ impl<'a> Plan<'a> {
         let names: HashSet<_> = model.rows().iter().map(|row| &row.name).collect();
         let mut tensors = Vec::new();
         for (row, wanted) in zip(model.rows(), recipe.types(&model.description)?) {
-            let held = model.source.held(row, wanted)?;
-            let ty = wanted.unwrap_or(held.ty);
-            let mut factors: Vec<_> =
-                held.factors.into_iter().map(|(end, values)| Planned::beside(row, end, values)).collect();
-            let is_folded = is_direct || factors.iter().any(|factor| names.contains(&factor.row.name));
-            let reading = match held.has_blocks {
-                true if factors.is_empty() && ty == held.ty || !factors.is_empty() && !is_folded => {
-                    Reading::Blocks(held.ty)
-                }
-                _ => Reading::Values(held.rounding.filter(|_| !is_direct)),
+            let Held { ty: held, has_blocks, factors, rounding, quantization } =
+                model.source.held(row, wanted)?;
+            let factors: Vec<_> =
+                factors.into_iter().map(|(end, values)| Planned::beside(row, end, values)).collect();
+            // Factors go into the values if the file is to hold plain floats, or has another use for their names.
+            let is_folded = factors.iter().any(|factor| is_direct || names.contains(&factor.row.name));
+            let ty = wanted.unwrap_or(if is_folded { BlockType::BF16 } else { held });
+            let reading = match has_blocks && !is_folded && (ty == held || !factors.is_empty()) {
+                true => Reading::Blocks(held),
+                false => Reading::Values(rounding.filter(|_| !is_direct)),
             };
-            let ty = if wanted.is_none() && !factors.is_empty() && is_folded { BlockType::BF16 } else { ty };
-            tensors.push(Planned { row: Cow::Borrowed(row), ty, reading, was_quantized: held.is_quantized });
-            tensors.extend(factors.drain(..).filter(|_| !is_folded));
+            tensors.push(Planned { row: Cow::Borrowed(row), ty, reading, quantization });
+            tensors.extend(factors.into_iter().filter(|_| !is_folded));
         }
         tensors.sort_by(|a, b| (a.row.layer, &a.row.name).cmp(&(b.row.layer, &b.row.name)));
         Ok(Plan { model, recipe, tensors })
@@ -137,22 +133,27 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
-    /// Warns of a source that is already quantized, unless its blocks are only copied.
-    pub fn warn_of_requantizing(&self) {
-        let Some(source) = self.requantized_from() else { return };
-        let outcome = match self
-            .tensors
-            .iter()
-            .filter(|tensor| tensor.is_requantized())
-            .all(|tensor| tensor.ty.is_float())
-        {
-            true => "and a wider type does not bring back what that lost",
-            false => "and quantizing it again adds a second error",
+    pub fn warn_if_quantized(&self) {
+        let name = &self.model.name;
+        let Some(source) = self.requantized_from() else {
+            let Some(source) = quantizations(self.tensors.iter()) else { return };
+            return tracing::warn!(
+                "{name} is already quantized ({source}), and those blocks are kept as they are"
+            );
         };
+        let outcome =
+            match self.encoded().any(|tensor| tensor.quantization.is_some() && !tensor.ty.is_float()) {
+                true => "requantizing adds a second error to the first",
+                false => "requantizing to a wider type does not bring back what was lost",
+            };
         tracing::warn!(
-            "{} is already quantized ({source}), {outcome}. The unquantized checkpoint gives a better file",
-            self.model.name
+            "{name} is already quantized ({source}), and {outcome}. Prefer an unquantized source, if there is one"
         );
+    }
+
+    /// The tensors that are not merely copied.
+    pub fn encoded(&self) -> impl Iterator<Item = &Planned<'a>> {
+        self.tensors.iter().filter(|tensor| !tensor.is_copied())
     }
 
     /// Adds the recipe's keys to the model's.
@@ -169,7 +170,7 @@ impl<'a> Plan<'a> {
     }
 
     fn requantized_from(&self) -> Option<String> {
-        self.model.quantization().filter(|_| self.tensors.iter().any(Planned::is_requantized))
+        quantizations(self.encoded())
     }
 
     /// A copy is known by its narrowest type.
@@ -184,4 +185,10 @@ impl<'a> Plan<'a> {
             (preset, _) => preset.file_type(),
         }
     }
+}
+
+/// The ways in which the source has quantized these tensors, if it has any of them.
+fn quantizations<'t>(tensors: impl Iterator<Item = &'t Planned<'t>>) -> Option<String> {
+    let ways: BTreeSet<_> = tensors.filter_map(|tensor| tensor.quantization.as_deref()).collect();
+    (!ways.is_empty()).then(|| Vec::from_iter(ways).join(", "))
 }

@@ -119,8 +119,9 @@ impl Request<'_> {
             return Ok(settled);
         }
         let model = Model::open(Input::Config(folder))?;
+        let key = |key| setting(&model.description.metadata, key);
         // Embeddings are compared with one another, and q8_0 moves them too far.
-        let is_encoder = setting(&model.description.metadata, "attention.causal") == Some(&false.into());
+        let is_encoder = key("attention.causal") == Some(&false.into()) || key("pooling_type").is_some();
         let best = widest.unwrap_or(if is_encoder { Preset::F16 } else { Preset::Q8_0 });
         let rank = |preset: Preset| Preset::ALL.iter().position(|each| *each == preset);
         let choices =

@@ -58,13 +58,13 @@ impl Source for Weights<'_> {
         let stored = row.stored(self.checkpoint);
         let companions = if row.has_blocks(self.checkpoint) { companions(row, &stored)? } else { None };
         let exact = companions.as_ref().and_then(|_| stored[0].exact_type());
-        let scheme = stored.iter().find_map(|tensor| match tensor.storage {
-            Storage::Quantized { scheme, .. } => Some(scheme),
-            Storage::Plain(_) => None,
-        });
-        let published = match scheme {
+        let storage =
+            stored.iter().map(|tensor| tensor.storage).find(|storage| !matches!(storage, Storage::Plain(_)));
+        let published = match storage {
             _ if !self.keeps_stored_types || row.shape.len() < 2 => None,
-            Some(Scheme::Fp8) if row.width().is_multiple_of(BlockType::Q8_0.block_len()) => {
+            Some(Storage::Quantized { scheme: Scheme::Fp8, .. })
+                if row.width().is_multiple_of(BlockType::Q8_0.block_len()) =>
+            {
                 Some(BlockType::Q8_0)
             }
             _ => exact.filter(|ty| *ty != BlockType::F16),
@@ -77,13 +77,19 @@ impl Source for Weights<'_> {
             _ => self.half,
         };
         // The converter decodes integer codes even where a block type holds them.
-        let is_kept = scheme.is_some() && published.is_none() && takes_float_type(row);
+        let is_kept = storage.is_some() && published.is_none() && takes_float_type(row);
         let ty = exact.filter(|_| is_kept).unwrap_or(converted);
         let is_lossy = exact != Some(converted) && ![BlockType::F32, BlockType::I32].contains(&converted);
         let rounding = is_lossy.then_some(converted).filter(|_| wanted.unwrap_or(ty) != converted);
         let has_blocks = exact == Some(ty);
         let factors = companions.filter(|_| has_blocks).unwrap_or_default();
-        Ok(Held { ty, has_blocks, factors, rounding, is_quantized: scheme.is_some() })
+        Ok(Held {
+            ty,
+            has_blocks,
+            factors,
+            rounding,
+            quantization: storage.map(|storage| storage.to_string()),
+        })
     }
 
     fn read(&self, row: &Row, rows: Range<usize>, out: &mut [f32]) -> Result<()> {

@@ -28,7 +28,7 @@ impl Source for GgufFile {
     fn held(&self, row: &Row, _wanted: Option<BlockType>) -> Result<Held> {
         let (_, ty) = self.tensor(row)?;
         let is_quantized = ![BlockType::F32, BlockType::F16, BlockType::BF16, BlockType::I32].contains(&ty);
-        Ok(Held { is_quantized, ..Held::plain(ty, true) })
+        Ok(Held { quantization: is_quantized.then(|| ty.to_string()), ..Held::plain(ty, true) })
     }
 
     fn read(&self, row: &Row, rows: Range<usize>, out: &mut [f32]) -> Result<()> {

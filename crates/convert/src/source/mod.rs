@@ -27,13 +27,13 @@ pub struct Held {
     pub factors: Vec<(&'static str, Vec<f32>)>,
     /// The type that its values are rounded to before they are quantized.
     pub rounding: Option<BlockType>,
-    /// Whether the source has already quantized it.
-    pub is_quantized: bool,
+    /// How the source has already quantized it, in words, if it has.
+    pub quantization: Option<String>,
 }
 
 impl Held {
     fn plain(ty: BlockType, has_blocks: bool) -> Held {
-        Held { ty, has_blocks, factors: Vec::new(), rounding: None, is_quantized: false }
+        Held { ty, has_blocks, factors: Vec::new(), rounding: None, quantization: None }
     }
 }
 
