@@ -76,6 +76,11 @@ impl<'a> Model<'a> {
         Ok(metadata)
     }
 
+    /// How most of a checkpoint's weights are quantized, if any are.
+    pub fn quantization(&self) -> Option<Storage> {
+        if let Input::Checkpoint(_, checkpoint) = self.input { checkpoint.quantization() } else { None }
+    }
+
     /// The preset of a quantized source for which none is named: its own blocks, or else as few bits.
     pub fn preset_of_source(&self) -> Result<Option<Preset>> {
         let (mut kept, mut widened) = (0, 0);
@@ -85,8 +90,8 @@ impl<'a> Model<'a> {
             *sum += quantization.map_or(0, |_| row.height() * row.width());
         }
         // A few matrices that must be decoded are no reason to quantize all the others again.
-        if let (true, Input::Checkpoint(_, checkpoint)) = (widened * 10 > kept, self.input)
-            && let Some(Storage::Quantized { bits, .. }) = checkpoint.quantization()
+        if widened * 10 > kept
+            && let Some(Storage::Quantized { bits, .. }) = self.quantization()
         {
             return Ok(Some(Preset::for_codes_of(bits)));
         }
