@@ -1,10 +1,11 @@
 //! The types of the numbers in a checkpoint's files.
 
+use std::array::from_fn;
 use std::fmt;
 use std::iter::zip;
 use std::sync::LazyLock;
 
-use hf2q_quant::BlockType;
+use hf2q_quant::{BlockType, e2m1, e4m3, e8m0};
 
 /// One stored number, little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,35 +79,20 @@ impl Element {
     }
 }
 
+/// The value of each byte.
 type Table<T> = LazyLock<[T; 256]>;
 
-static E4M3: Table<f32> = LazyLock::new(|| {
-    std::array::from_fn(|byte| if byte & 0x7f == 0x7f { f32::NAN } else { small_float(byte, 4, 3) })
-});
+static E4M3: Table<f32> = LazyLock::new(|| from_fn(|byte| e4m3(byte as u8)));
+static E8M0: Table<f32> = LazyLock::new(|| from_fn(|byte| e8m0(byte as u8)));
+/// It is the high byte of an f16.
 static E5M2: Table<f32> = LazyLock::new(|| {
-    std::array::from_fn(|byte| {
-        // It is the high byte of an f16.
-        let mut value = [0.0];
-        BlockType::F16.decode(&[0, byte as u8], &mut value);
-        value[0]
-    })
+    let mut values = [0.0; 256];
+    BlockType::F16.decode(from_fn::<_, 256, _>(|byte| [0, byte as u8]).as_flattened(), &mut values);
+    values
 });
-static E8M0: Table<f32> = LazyLock::new(|| {
-    std::array::from_fn(|byte| if byte == 255 { f32::NAN } else { 2_f64.powi(byte as i32 - 127) as f32 })
-});
-/// The two four-bit floats of a byte, the low half first.
+/// Two four-bit floats, the low half first.
 pub(super) static E2M1_PAIRS: Table<[f32; 2]> =
-    LazyLock::new(|| std::array::from_fn(|byte| [byte & 15, byte >> 4].map(|code| small_float(code, 2, 1))));
-
-/// A sign, an exponent and a fraction of so many bits, with no infinity.
-fn small_float(code: usize, exponent_bits: u32, fraction_bits: u32) -> f32 {
-    let (exponent, fraction) =
-        (code >> fraction_bits & ((1 << exponent_bits) - 1), code & ((1 << fraction_bits) - 1));
-    let significand = fraction + (usize::from(exponent > 0) << fraction_bits);
-    let power = exponent.max(1) as i32 + 1 - (1 << (exponent_bits - 1)) - fraction_bits as i32;
-    let magnitude = significand as f32 * 2_f32.powi(power);
-    if code >> (exponent_bits + fraction_bits) == 0 { magnitude } else { -magnitude }
-}
+    LazyLock::new(|| from_fn(|byte| [byte as u8, byte as u8 >> 4].map(e2m1)));
 
 fn look_up(table: &[f32; 256], bytes: &[u8], out: &mut [f32]) {
     map(bytes, out, |[byte]| table[usize::from(byte)]);

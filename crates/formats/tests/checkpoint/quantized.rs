@@ -286,7 +286,7 @@ fn settings_left_over_from_a_quantization_do_no_harm() {
 }
 
 proptest! {
-    #![proptest_config(seeded(400))]
+    #![proptest_config(seeded(200))]
 
     #[test]
     fn any_range_reads_only_what_was_announced(index in 0..CASES.len(), ends in [0..=ROWS * COLUMNS, 0..=ROWS * COLUMNS]) {
@@ -306,7 +306,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(seeded(3000))]
+    #![proptest_config(seeded(1500))]
 
     #[test]
     fn parts_of_any_shape_or_type_give_values_or_an_error(

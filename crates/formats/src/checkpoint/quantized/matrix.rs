@@ -6,10 +6,10 @@
 use std::iter::zip;
 use std::ops::Range;
 
-use hf2q_quant::BlockType;
+use hf2q_quant::{BlockType, pack_mxfp4, pack_nvfp4};
 
 use super::plane::{Packing, Plane};
-use super::{blocks, unreadable};
+use super::unreadable;
 use crate::Error;
 use crate::checkpoint::raw::Raw;
 use crate::checkpoint::tensor::{Decoder, Span};
@@ -191,10 +191,10 @@ impl Decoder for Matrix {
         let is_plain = matches!(self.offset, Offset::Zero(0.0, None)) && self.group_of.is_none();
         let has_one_factor = self.global.as_ref().is_none_or(|global| global.raw.len() == 1);
         let ty = match self.scheme {
-            Scheme::Mxfp4 => blocks::MXFP4?,
-            Scheme::Nvfp4 => blocks::NVFP4?,
+            Scheme::Mxfp4 => BlockType::MXFP4,
+            Scheme::Nvfp4 => BlockType::NVFP4,
             Scheme::Fp8 if self.codes.raw.element == Element::E4M3 && self.scales.raw.len() == 1 => {
-                blocks::E4M3?
+                BlockType::F8E4M3
             }
             _ => return None,
         };
@@ -202,11 +202,11 @@ impl Decoder for Matrix {
     }
 
     fn blocks(&self, rows: Range<usize>, out: &mut [u8]) -> Result<(), Error> {
-        let part = |plane: &'_ Plane| rows.start * plane.raw.width()..rows.end * plane.raw.width();
+        let part = |plane: &Plane| rows.start * plane.raw.width()..rows.end * plane.raw.width();
         let codes = self.codes.raw.bytes(part(&self.codes))?;
         match self.scheme {
-            Scheme::Mxfp4 => blocks::mxfp4(&codes, &self.scales.raw.bytes(part(&self.scales))?, out),
-            Scheme::Nvfp4 => blocks::nvfp4(&codes, &self.scales.raw.bytes(part(&self.scales))?, out),
+            Scheme::Mxfp4 => pack_mxfp4(&codes, &self.scales.raw.bytes(part(&self.scales))?, out),
+            Scheme::Nvfp4 => pack_nvfp4(&codes, &self.scales.raw.bytes(part(&self.scales))?, out),
             _ => out.copy_from_slice(&codes),
         }
         Ok(())

@@ -2,7 +2,6 @@
 //!
 //! Each matrix is recognised by its own names, types and shapes, since most checkpoints mix layouts.
 
-mod blocks;
 mod layouts;
 mod matrix;
 mod plane;
