@@ -1,1 +1,136 @@
-pub const CHECKS: super::Checks = &[];
+//! Every kind of source against its own library's values, and against llama.cpp where that reads it.
+//!
+//! `conformance/sources/make.py` writes each case's `source`, and a plain f32 checkpoint `expected` with
+//! the library's values. Both go through the binary, so their files must hold the same tensors.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::iter::zip;
+use std::path::{Path, PathBuf};
+
+use hf2q_formats::gguf::{File, TensorInfo};
+
+use super::Context;
+use crate::peers::SMALL_MODEL;
+use crate::process::Run;
+use crate::{Result, workspace};
+
+pub const CHECKS: super::Checks = &[("sources", sources)];
+
+/// Where a case has a tolerance, its sums were made in another order. Few values may show that.
+const MAX_INEXACT_SHARE: f64 = 1e-3;
+
+#[derive(serde::Deserialize)]
+struct Case {
+    oracle: String,
+    /// The error allowed in a value, as a share of its tensor's largest.
+    tolerance: f32,
+}
+
+fn sorted_entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    paths.sort();
+    Ok(paths)
+}
+
+fn cases(context: &Context) -> Result<Vec<PathBuf>> {
+    let (peers, mut hasher) = (context.peers, DefaultHasher::new());
+    for script in sorted_entries(&workspace::root().join("conformance/sources"))? {
+        std::fs::read(script).ok().hash(&mut hasher);
+    }
+    let folder = peers.result(&format!("sources-{:08x}", hasher.finish() as u32), |out| {
+        let mut script = peers.python("sources/make.py");
+        script.env("HF_HUB_OFFLINE", "1").args([&peers.folder(), &peers.checkpoint(SMALL_MODEL), out]);
+        script.captured().map(drop)
+    })?;
+    sorted_entries(&folder)
+}
+
+/// Every case runs, so that one failure hides no other.
+fn sources(context: &Context) -> Result<()> {
+    let (cases, mut failures) = (cases(context)?, String::new());
+    for case in &cases {
+        let name = case.file_name().unwrap_or_default().display();
+        match library_values(context, case).and_then(|values| Ok(values + &peer_bytes(context, case)?)) {
+            Ok(finding) => println!("  {name}: {finding}"),
+            Err(error) => failures += &format!("\n    {name}: {error}"),
+        }
+    }
+    match failures.is_empty() && !cases.is_empty() {
+        true => Ok(()),
+        false => Err(format!("of {} cases, these fail:{failures}", cases.len()).into()),
+    }
+}
+
+fn converted(context: &Context, case: &Path, part: &str, preset: &str) -> Result<File> {
+    let path = context.scratch(&format!("{part}.gguf"));
+    context
+        .hf2q()
+        .arg("convert")
+        .arg(case.join(part))
+        .args(["--quant", preset, "-o"])
+        .arg(&path)
+        .captured()?;
+    Ok(File::open(path)?)
+}
+
+/// Each of our tensors with the other file's, unless the two differ in their names, types or shapes.
+fn pairs<'a>(ours: &'a File, theirs: &'a File) -> Result<Vec<(&'a TensorInfo, &'a TensorInfo)>> {
+    let counts = [ours, theirs].map(|file| file.tensors().len());
+    if counts[0] != counts[1] || counts[0] == 0 {
+        return Err(format!("we have {} tensors, not {}", counts[0], counts[1]).into());
+    }
+    let pair = |our: &'a TensorInfo| {
+        let their = theirs.tensor(&our.name).filter(|their| (their.ty, &their.shape) == (our.ty, &our.shape));
+        Ok((
+            our,
+            their.ok_or_else(|| format!("{} is not {} {:?} in both", our.name, our.ty.name(), our.shape))?,
+        ))
+    };
+    ours.tensors().iter().map(pair).collect()
+}
+
+fn floats(file: &File, tensor: &TensorInfo) -> Vec<f32> {
+    file.data(tensor).as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect()
+}
+
+fn library_values(context: &Context, folder: &Path) -> Result<String> {
+    let case: Case = serde_json::from_slice(&std::fs::read(folder.join("case.json"))?)?;
+    let ours = converted(context, folder, "source", "f32")?;
+    let theirs = converted(context, folder, "expected", "f32")?;
+    let (mut count, mut inexact) = (0_u32, 0_u32);
+    for (our, their) in pairs(&ours, &theirs)? {
+        let wanted = floats(&theirs, their);
+        let largest = wanted.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
+        for (found, wanted) in zip(floats(&ours, our), wanted) {
+            let error = (found - wanted).abs() / largest;
+            if error > case.tolerance || error.is_nan() {
+                return Err(format!("{} has {found}, where {} has {wanted}", our.name, case.oracle).into());
+            }
+            count += 1;
+            inexact += u32::from(error > 1e-6);
+        }
+    }
+    if f64::from(inexact) > MAX_INEXACT_SHARE * f64::from(count) {
+        return Err(
+            format!("{inexact} of {count} values are rounded otherwise than by {}", case.oracle).into()
+        );
+    }
+    Ok(match case.tolerance {
+        0.0 => format!("all {count} values equal those of {}", case.oracle),
+        _ => format!("{} of {count} values are within 1e-6 of those of {}", count - inexact, case.oracle),
+    })
+}
+
+/// Each preset that llama.cpp has made of the case. `copy` is its converter's file, where that keeps the codes.
+fn peer_bytes(context: &Context, case: &Path) -> Result<String> {
+    let peer_file = |preset: &str| case.join(format!("peer-{preset}.gguf"));
+    let presets: Vec<_> =
+        ["copy", "q8_0", "q4_k_m"].into_iter().filter(|preset| peer_file(preset).exists()).collect();
+    for preset in &presets {
+        let (ours, theirs) = (converted(context, case, "source", preset)?, File::open(peer_file(preset))?);
+        if let Some((our, _)) = pairs(&ours, &theirs)?.iter().find(|(a, b)| ours.data(a) != theirs.data(b)) {
+            return Err(format!("{} differs from llama.cpp's in {preset}", our.name).into());
+        }
+    }
+    Ok(if presets.is_empty() { String::new() } else { format!("; {} equal llama.cpp's", presets.join(", ")) })
+}
