@@ -69,6 +69,8 @@ impl<E: Element> Kernel for FloatProduct<'_, E> {
         let mut row = 0;
         while row < self.rows.len() {
             row += match self.rows.len() - row {
+                1..4 if const { S::IS_CRAMPED } => self.strip::<S, 1, 1>(s, row),
+                _ if const { S::IS_CRAMPED } => self.strip::<S, 4, 1>(s, row),
                 1 => self.strip::<S, 1, 4>(s, row),
                 2 => self.strip::<S, 2, 2>(s, row),
                 3 => self.strip::<S, 3, 2>(s, row),

@@ -55,6 +55,8 @@ pub struct RoundTile<'a> {
 }
 
 impl Kernel for RoundTile<'_> {
+    const USES_VNNI: bool = true;
+
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         match (self.rounding.columns, self.rounding.group_columns) {

@@ -28,6 +28,8 @@ pub trait Simd: Copy {
     /// Whether a partial sum of [`dot4`](Self::dot4) is an i32. Otherwise it is two wrapping i16,
     /// for a lane's first and last two bytes, and codes must be below 128.
     const WIDE_DOT: bool;
+    /// Whether it has too few registers to gain from larger tiles, which are then not compiled.
+    const IS_CRAMPED: bool = false;
 
     fn splat(self, value: f32) -> Self::F32;
     fn load(self, values: &[f32; LANES]) -> Self::F32;
@@ -93,6 +95,9 @@ fn index_mask(table: &[u32]) -> u32 {
 
 /// Work that is compiled once for each instruction set.
 pub trait Kernel {
+    /// Must be true if it depends on the kind of dot product. Others are compiled for two levels fewer.
+    const USES_VNNI: bool = false;
+
     /// Must be `#[inline(always)]`.
     fn run<S: Simd>(self, s: S);
 }
@@ -110,6 +115,10 @@ impl Dispatch {
         self.0
     }
 
+    pub fn is_cramped(self) -> bool {
+        self.0 == Isa::Portable && portable::IS_CRAMPED
+    }
+
     /// The rows of the largest int8 tile.
     pub fn tile_rows(self) -> usize {
         if matches!(self.0, Isa::Avx512 | Isa::Avx512Vnni) { 8 } else { 4 }
@@ -120,19 +129,19 @@ impl Dispatch {
     pub fn run(self, kernel: impl Kernel) {
         assert!(Isa::Avx2.is_supported());
         // SAFETY: the line above found every feature of the level.
-        unsafe { x86::run_avx2(kernel) }
+        unsafe { x86::avx2::run(kernel) }
     }
 
     #[cfg(not(avx2_only))]
-    pub fn run(self, kernel: impl Kernel) {
+    pub fn run<K: Kernel>(self, kernel: K) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: `Isa::best` returns only a level whose every feature it found on this processor.
         unsafe {
             match self.0 {
-                Isa::Avx2 => return x86::run_avx2(kernel),
-                Isa::Avx2Vnni => return x86::run_avx2_vnni(kernel),
-                Isa::Avx512 => return x86::run_avx512(kernel),
-                Isa::Avx512Vnni => return x86::run_avx512_vnni(kernel),
+                Isa::Avx2Vnni if const { K::USES_VNNI } => return x86::avx2_vnni::run(kernel),
+                Isa::Avx2 | Isa::Avx2Vnni => return x86::avx2::run(kernel),
+                Isa::Avx512Vnni if const { K::USES_VNNI } => return x86::avx512_vnni::run(kernel),
+                Isa::Avx512 | Isa::Avx512Vnni => return x86::avx512::run(kernel),
                 Isa::Portable => {}
             }
         }

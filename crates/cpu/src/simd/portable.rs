@@ -15,6 +15,9 @@ pub fn run(kernel: impl Kernel) {
     kernel.run(Portable);
 }
 
+/// The registers of SSE hold only four vectors.
+pub const IS_CRAMPED: bool = cfg!(target_arch = "x86_64");
+
 /// Without the instruction, `mul_add` is a slow library call.
 const HAS_FMA: bool = cfg!(any(target_arch = "aarch64", target_feature = "fma"));
 
@@ -59,6 +62,7 @@ impl Simd for Portable {
 
     const ACCUMULATORS: usize = 4;
     const WIDE_DOT: bool = false;
+    const IS_CRAMPED: bool = IS_CRAMPED;
 
     lane_wise! {
         add(a: F32, b: F32) -> F32 { a + b }

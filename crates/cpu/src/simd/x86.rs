@@ -6,35 +6,31 @@ use std::mem::transmute;
 
 use super::{F8_FACTOR, Kernel, LANES, Simd, index_mask};
 
-/// Only the `run_` functions below make these, and they can be called only with the features.
+/// Only the `run` functions below make these, and they can be called only with the features.
 #[derive(Clone, Copy)]
 struct Avx2<const VNNI: bool>;
 
 #[derive(Clone, Copy)]
 struct Avx512<const VNNI: bool>;
 
-#[inline(never)]
-#[target_feature(enable = "avx2,fma,f16c")]
-pub fn run_avx2(kernel: impl Kernel) {
-    kernel.run(Avx2::<false>);
+/// Each level has a module of its own, which lets the compiler work on them in parallel.
+macro_rules! levels {
+    ($($name:ident: $simd:expr, $features:literal;)+) => {$(
+        pub mod $name {
+            #[inline(never)]
+            #[target_feature(enable = $features)]
+            pub fn run(kernel: impl super::Kernel) {
+                kernel.run($simd);
+            }
+        }
+    )+};
 }
 
-#[inline(never)]
-#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
-pub fn run_avx2_vnni(kernel: impl Kernel) {
-    kernel.run(Avx2::<true>);
-}
-
-#[inline(never)]
-#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl")]
-pub fn run_avx512(kernel: impl Kernel) {
-    kernel.run(Avx512::<false>);
-}
-
-#[inline(never)]
-#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
-pub fn run_avx512_vnni(kernel: impl Kernel) {
-    kernel.run(Avx512::<true>);
+levels! {
+    avx2: super::Avx2::<false>, "avx2,fma,f16c";
+    avx2_vnni: super::Avx2::<true>, "avx2,fma,f16c,avxvnni";
+    avx512: super::Avx512::<false>, "avx2,fma,f16c,avx512f,avx512bw,avx512vl";
+    avx512_vnni: super::Avx512::<true>, "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni";
 }
 
 macro_rules! primitives {

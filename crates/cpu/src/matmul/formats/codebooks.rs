@@ -58,7 +58,7 @@ impl<C: Codebook> Format for Indexed<C> {
         Some(values)
     };
     const OFFSET: u8 = if C::Shape::HAS_BYTES { BYTE_OFFSET } else { 32 };
-    const IS_STREAMED: bool = false;
+    const STREAMED_ROWS: usize = 0;
 
     #[inline(always)]
     fn regroup(stored: &[u8], words: &mut [u32]) -> [u16; 2] {

@@ -80,6 +80,7 @@ pub struct Affine<const BITS: usize, H>(H);
 impl<const BITS: usize, H: Shape> Format for Affine<BITS, H> {
     type Shape = H;
     const WORDS: usize = 3 + 8 * BITS;
+    const STREAMED_ROWS: usize = 4;
 
     /// GGUF has any eight words of fifth bits, then eight words for each two runs.
     #[inline(always)]
@@ -122,6 +123,7 @@ pub struct Q6K;
 impl Format for Q6K {
     type Shape = Centred16x16;
     const WORDS: usize = 4 + 48;
+    const STREAMED_ROWS: usize = 4;
     const OFFSET: u8 = 32;
 
     /// GGUF has 32 words of low nibbles and 16 of top bit pairs.

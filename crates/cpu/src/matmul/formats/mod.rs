@@ -35,9 +35,9 @@ pub trait Format {
     const VALUES: Option<[i8; 16]> = None;
     /// Added to a weight, it gives the unsigned number that a dot product takes.
     const OFFSET: u8 = 0;
-    /// Whether a single row gets a kernel of its own. That needs a block of one part, and gains little
-    /// where decoding is most of the work.
-    const IS_STREAMED: bool = true;
+    /// The most rows that are multiplied at once without unpacking: 4 for the commonest types, since each
+    /// kernel adds to the compile time. It is 0 for a block of several parts, and where decoding is most of the work.
+    const STREAMED_ROWS: usize = 1;
 
     const HEAD_WORDS: usize = Self::FIELDS * Self::FIELD_BYTES * LANES / 4;
     const BLOCK_WORDS: usize = Self::HEAD_WORDS + Self::WORDS * LANES;

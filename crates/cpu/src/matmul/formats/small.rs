@@ -39,6 +39,7 @@ pub struct Q8_0;
 impl Format for Q8_0 {
     type Shape = Bytes32;
     const WORDS: usize = 8;
+    const STREAMED_ROWS: usize = 4;
     const OFFSET: u8 = BYTE_OFFSET;
 
     #[inline(always)]
@@ -113,7 +114,7 @@ impl Format for Nvfp4 {
     const WORDS: usize = 9;
     const VALUES: Option<[i8; 16]> = Some(FP4);
     const OFFSET: u8 = FP4_OFFSET;
-    const IS_STREAMED: bool = false;
+    const STREAMED_ROWS: usize = 0;
 
     #[inline(always)]
     fn regroup(stored: &[u8], words: &mut [u32]) -> [u16; 2] {
@@ -150,7 +151,7 @@ impl<const BITS: usize> Format for Narrow<BITS> {
     const VALUES: Option<[i8; 16]> =
         if BITS == 1 { Some([-1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]) } else { None };
     const OFFSET: u8 = 1;
-    const IS_STREAMED: bool = false;
+    const STREAMED_ROWS: usize = 0;
 
     #[inline(always)]
     fn regroup(stored: &[u8], words: &mut [u32]) -> [u16; 2] {

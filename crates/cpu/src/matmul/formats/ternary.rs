@@ -49,7 +49,7 @@ impl Format for Tq1_0 {
     type Shape = Centred16x16;
     const WORDS: usize = 13;
     const OFFSET: u8 = 1;
-    const IS_STREAMED: bool = false;
+    const STREAMED_ROWS: usize = 0;
 
     #[inline(always)]
     fn regroup(stored: &[u8], words: &mut [u32]) -> [u16; 2] {

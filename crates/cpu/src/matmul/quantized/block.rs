@@ -1,5 +1,7 @@
 //! The product of one block of a panel with a few rows, which every int8 kernel is made of.
 
+use std::hint::black_box;
+
 use super::shapes::{MIN_SCALE, MULTIPLIERS, SCALE, Shape, Vectors, passes};
 use crate::matmul::Sums;
 use crate::simd::{Simd, unrolled};
@@ -30,6 +32,8 @@ pub fn add_block<S: Simd, H: Shape, C: Codes, const ROWS: usize>(
         codes.begin_turn(s, turn);
         unrolled!(step in C::TURN_GROUPS * passes::<S, H>() => {
             let (nth, pass) = (step / const { passes::<S, H>() }, step % const { passes::<S, H>() });
+            // The second pass must load its inputs again. Kept from the first, they would not fit the registers.
+            let inputs = if ROWS > 1 && pass == 1 { &black_box(inputs)[..inputs.len()] } else { inputs };
             add_group::<S, H, C, ROWS>(s, &codes, [turn, nth, pass], factors, inputs, &mut totals);
         });
     }

@@ -1,4 +1,4 @@
-//! The int8 products. A row or two stream a panel as it is stored. More rows unpack it a slab at a time.
+//! The int8 products. A few rows stream a panel as it is stored. More rows unpack it a slab at a time.
 //!
 //! Invariant: a lane is a weight row, sums within a block are integers, and blocks are added in order.
 //! So a result does not depend on the tile that it was in, or on whether its weights were unpacked first.
@@ -22,8 +22,8 @@ const SLAB_COLUMNS: usize = 512;
 /// Vectors in an unpacked slab. The most is for bytes as nibbles: 16 of codes and 3 of factors for 32 columns.
 pub const UNPACKED_VECTORS: usize = SLAB_COLUMNS / 32 * 19;
 
-/// With more rows, unpacking pays.
-const STREAMED_ROWS: usize = 2;
+/// Rows with no more values than this stay in cache whole, and then each panel is read from start to end.
+const CACHED_VALUES: usize = 1 << 17;
 
 /// One type's kernels.
 #[derive(Clone, Copy)]
@@ -32,6 +32,7 @@ pub struct Kernels {
     unpack: fn(Dispatch, &[u32], &mut Vectors, Ahead),
     tiles: fn(Dispatch, &Vectors, Slab, Ahead),
     stream: Option<fn(Dispatch, &[u32], Slab)>,
+    streamed_rows: usize,
 }
 
 /// Some blocks of the rows that a panel is multiplied with, and the rows' sums.
@@ -80,7 +81,8 @@ impl Kernels {
             rounding: Rounding { columns: H::COLUMNS, group_columns: 4 * H::QUADS, sums },
             unpack: packed::unpack::<F>,
             tiles: tiles::multiply::<H>,
-            stream: if F::IS_STREAMED { Some(packed::stream::<F>) } else { None },
+            stream: if const { F::STREAMED_ROWS > 0 } { Some(packed::stream::<F>) } else { None },
+            streamed_rows: F::STREAMED_ROWS,
         }
     }
 
@@ -94,10 +96,11 @@ impl Kernels {
     ) {
         let Product { weights, panels, rows, sums } = product;
         let (columns, rounding) = (weights.columns, self.rounding);
-        let stream = self.stream.filter(|_| rows <= STREAMED_ROWS);
-        let slab_columns = if stream.is_some() && rows == 1 { columns } else { SLAB_COLUMNS };
-        // Few rows stay in cache whole, and then each panel is read from start to end.
-        let sweep_columns = if rows * columns <= 1 << 17 { columns } else { slab_columns };
+        // Streaming a slab once for each of two rows is still quicker than unpacking it.
+        let stream = self.stream.filter(|_| rows <= self.streamed_rows.max(2) && !dispatch.is_cramped());
+        let slab_columns =
+            if stream.is_some() && rows <= self.streamed_rows { columns } else { SLAB_COLUMNS };
+        let sweep_columns = if rows * columns <= CACHED_VALUES { columns } else { slab_columns };
         let tile_words = rounding.tile_words(columns);
         let stride = sums.len() / panels.len();
 

@@ -1,11 +1,13 @@
 //! The two kernels that read a panel as it is stored, and so are compiled for each type: one unpacks a
-//! slab for the tiles, and one multiplies it with a row directly.
+//! slab for the tiles, and one multiplies it with a few rows directly.
 
 use std::marker::PhantomData;
 
 use super::block::{Codes, add_block};
 use super::shapes::{MAX_FACTORS, MIN_SCALE, MULTIPLIERS, SCALE, Shape, Vectors, passes, unpacked_vectors};
+use super::tiles::SMALL_TILE_ROWS;
 use super::{Ahead, Slab};
+use crate::matmul::Sums;
 use crate::matmul::formats::{Block, Format};
 use crate::matmul::inputs::TILE_ROWS;
 use crate::simd::{Dispatch, Kernel, LANES, Simd, unrolled};
@@ -30,6 +32,8 @@ struct Unpack<'a, F> {
 }
 
 impl<F: Format<Shape = H>, H: Shape> Kernel for Unpack<'_, F> {
+    const USES_VNNI: bool = true;
+
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let Self { packed, unpacked, mut ahead, .. } = self;
@@ -73,18 +77,39 @@ struct Stream<'a, F> {
 }
 
 impl<F: Format<Shape = H>, H: Shape> Kernel for Stream<'_, F> {
+    const USES_VNNI: bool = true;
+
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let mut factors = [[0; LANES]; MAX_FACTORS];
-        for (row, sum) in self.slab.sums[..self.slab.rows].iter_mut().enumerate() {
-            let (inputs, mut sums) = (self.slab.inputs.of::<H>(row), [*sum]);
-            for (index, words) in self.packed.chunks_exact(F::BLOCK_WORDS).enumerate() {
-                write_factors::<S, F, H>(s, Block::new::<F>(words), 0, &mut factors);
-                let inputs = &inputs[index * TILE_ROWS * H::INPUT_WORDS..];
-                add_block::<S, H, _, 1>(s, Packed::<F>(words, PhantomData), &factors, inputs, &mut sums);
+        let Self { packed, slab, .. } = self;
+        let (inputs, sums) = (slab.inputs.of::<H>(0), slab.sums);
+        match slab.rows {
+            _ if const { S::IS_CRAMPED } => unreachable!("it always unpacks"),
+            2 if const { F::STREAMED_ROWS > 1 } => stream_tile::<S, F, H, 2>(s, packed, inputs, sums),
+            3.. if const { F::STREAMED_ROWS > 1 } => {
+                stream_tile::<S, F, H, SMALL_TILE_ROWS>(s, packed, inputs, sums)
             }
-            [*sum] = sums;
+            rows => {
+                for row in 0..rows {
+                    stream_tile::<S, F, H, 1>(s, packed, slab.inputs.of::<H>(row), &mut sums[row..]);
+                }
+            }
         }
+    }
+}
+
+#[inline(always)]
+fn stream_tile<S: Simd, F: Format<Shape = H>, H: Shape, const ROWS: usize>(
+    s: S,
+    packed: &[u32],
+    inputs: &[u32],
+    sums: &mut Sums,
+) {
+    let mut factors = [[0; LANES]; MAX_FACTORS];
+    for (index, words) in packed.chunks_exact(F::BLOCK_WORDS).enumerate() {
+        write_factors::<S, F, H>(s, Block::new::<F>(words), 0, &mut factors);
+        let inputs = &inputs[index * TILE_ROWS * H::INPUT_WORDS..];
+        add_block::<S, H, _, ROWS>(s, Packed::<F>(words, PhantomData), &factors, inputs, sums);
     }
 }
 

@@ -27,6 +27,8 @@ struct Tiles<'a, H> {
 }
 
 impl<H: Shape> Kernel for Tiles<'_, H> {
+    const USES_VNNI: bool = true;
+
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let Self { unpacked, slab, mut ahead, .. } = self;
@@ -37,7 +39,7 @@ impl<H: Shape> Kernel for Tiles<'_, H> {
             let sums = &mut slab.sums[row..];
             row += if const { S::ACCUMULATORS >= 2 * TILE_ROWS } && left >= TILE_ROWS - 1 {
                 tile::<S, H, TILE_ROWS>(s, unpacked, inputs, sums, &mut ahead)
-            } else if left >= SMALL_TILE_ROWS - 1 {
+            } else if const { !S::IS_CRAMPED } && left >= SMALL_TILE_ROWS - 1 {
                 tile::<S, H, SMALL_TILE_ROWS>(s, unpacked, inputs, sums, &mut ahead)
             } else {
                 tile::<S, H, 1>(s, unpacked, inputs, sums, &mut ahead)
