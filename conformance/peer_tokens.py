@@ -23,7 +23,9 @@ SAMPLES = {
     "a run of letters": "Z" * 131_072,
     "a run of spaces": " " * 131_072 + "x",
 }
-MARKERS = "a</s> b<s>c<|im_start|>user\nhi <|im_end|>\n<|start_header_id|> c<|eot_id|><|turn>[SEP] <think><|im_end"
+MARKERS = (
+    "a</s> b<s>c<|im_start|>user\nhi <|im_end|>\n<|start_header_id|> c<|eot_id|><|turn>[SEP] <think><|im_end"
+)
 
 
 def mixtures(count: int) -> dict[str, str]:
@@ -50,4 +52,6 @@ def samples(checkpoint: Path, long_text: str) -> list[dict[str, object]]:
         # SentencePiece reads no markers, and the outside text holds `<unk>`.
         texts = {name: text.replace("<unk>", "unknown") for name, text in texts.items()}
         ids = [model.encode(text, add_bos=True) for text in texts.values()]
-    return [{"name": name, "text": text, "ids": ids} for (name, text), ids in zip(texts.items(), ids, strict=True)]
+    return [
+        {"name": name, "text": text, "ids": ids} for (name, text), ids in zip(texts.items(), ids, strict=True)
+    ]

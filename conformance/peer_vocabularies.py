@@ -35,8 +35,10 @@ MINIMAX = (
 DEEPSEEK = [
     r"\p{N}{1,3}",
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
-    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    (
+        "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+        "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"
+    ),
 ]
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -154,7 +156,10 @@ KINDS: dict[str, tuple[Callable[[Maker], None], bool]] = {
     "llama2-json": (lambda m: m.llama2(as_json=True), True),
     "qwen3": (lambda m: qwen(m, tokenization_qwen2.PRETOKENIZE_REGEX, "Qwen-Qwen3-0.6B"), True),
     "qwen35": (lambda m: qwen(m, tokenization_qwen3_5.PRETOKENIZE_REGEX, "Qwen3.5-4B"), False),
-    "minimax-m2": (lambda m: m.byte_level([MINIMAX], ["]~!b[", "]~b]", "[e~["], m.template("MiniMax-M2")), False),
+    "minimax-m2": (
+        lambda m: m.byte_level([MINIMAX], ["]~!b[", "]~b]", "[e~["], m.template("MiniMax-M2")),
+        False,
+    ),
     "deepseek4": (deepseek, False),
     "gemma4": (lambda m: m.gemma4(whole=True), True),
     "gemma4-cut": (lambda m: m.gemma4(whole=False), True),
@@ -184,7 +189,9 @@ def main() -> None:
     for name in args.names:
         folder, (make, is_known) = args.out / name, KINDS[name]
         make(Maker(folder, args))
-        (folder / "samples.json").write_text(json.dumps(peer_tokens.samples(folder, long_text)), encoding="utf-8")
+        (folder / "samples.json").write_text(
+            json.dumps(peer_tokens.samples(folder, long_text)), encoding="utf-8"
+        )
         write_chat(folder)
         if is_known:
             sys.argv[1:] = [str(folder), "--vocab-only", "--outfile", str(folder / "peer.gguf")]
