@@ -7,6 +7,7 @@ mod hub;
 mod hub_routes;
 mod inspect;
 mod measure;
+mod mlx;
 mod mock_hub;
 mod patch;
 
