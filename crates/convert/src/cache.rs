@@ -23,7 +23,7 @@ use crate::{Error, Preset, RepoName, Report, Result};
 
 /// Raise this when a conversion's output changes in a way that old files must not survive.
 const VERSION: &str = "v1";
-/// A file with the name of the widest preset that a quantized checkpoint gets unasked.
+/// A file with the name of the widest preset that the checkpoint gets unasked, where that is not q8_0.
 const WIDEST: &str = "widest";
 
 /// The user's cache folder, by the XDG rules on every system, as the Hub's own tools have it.
@@ -82,7 +82,7 @@ impl Entry {
         Folder::open(&self.path).ok()
     }
 
-    /// The widest preset to choose, if the checkpoint is quantized and has been converted before.
+    /// The widest preset to choose, if an earlier conversion has recorded one.
     pub fn widest(&self) -> Option<Preset> {
         fs::read_to_string(self.path.join(WIDEST)).ok()?.parse().ok()
     }
@@ -103,7 +103,7 @@ impl Entry {
     ) -> Result<PathBuf> {
         let Found { folder, snapshot, .. } = found;
         let widest = found.with_weights(Fetch::Headers, report, |weights| {
-            Model::open(Input::Checkpoint(folder, weights))?.preset_of_source()
+            Model::open(Input::Checkpoint(folder, weights))?.widest_to_run()
         })?;
         let preset = choose(widest)?;
         let path = self.file(preset);

@@ -15,6 +15,8 @@ use crate::{Error, Result};
 const F16_OVERFLOW: f32 = 65_520.0;
 /// A piece of about this many values stays in a core's cache from decoding to encoding.
 const PIECE_VALUES: usize = 1 << 15;
+/// How many of them the self-check decodes again. They are whole blocks of every type.
+const SAMPLE_VALUES: usize = 512;
 
 /// How many of the tensor's rows are encoded at a time.
 pub fn piece_rows(tensor: &Planned) -> usize {
@@ -37,10 +39,10 @@ fn first<T: Clone + Default>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
     &mut buffer[..len]
 }
 
-/// Which rows are decoded again, to measure the error.
+/// Which values are decoded again, to measure the error.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Measure {
-    /// The first row of every second piece.
+    /// A part of each piece's first row, which moves along from piece to piece.
     Sample,
     All,
 }
@@ -79,12 +81,17 @@ impl<'a> Encoder<'a> {
             if !ty.is_finite(out) {
                 return Err(Error::Overflow { tensor: row.name.clone(), ty });
             }
-            if measure == Measure::All || index % 2 == 0 {
-                let values = if measure == Measure::All { values } else { &values[..width] };
-                let decoded = first(&mut self.decoded, values.len());
-                ty.decode(&out[..ty.row_bytes(values.len())], decoded);
-                distortion += ty.distortion(values, decoded, importance);
-            }
+            let measured = match measure {
+                Measure::All => 0..count,
+                Measure::Sample => {
+                    let column = start / step % width.div_ceil(SAMPLE_VALUES) * SAMPLE_VALUES;
+                    column..width.min(column + SAMPLE_VALUES)
+                }
+            };
+            let decoded = first(&mut self.decoded, measured.len());
+            ty.decode(&out[ty.row_bytes(measured.start)..ty.row_bytes(measured.end)], decoded);
+            let importance = importance.map(|columns| &columns[measured.start..]);
+            distortion += ty.distortion(&values[measured], decoded, importance);
         }
         Ok(distortion)
     }

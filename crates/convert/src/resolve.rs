@@ -8,7 +8,7 @@ use crate::cache::Entry;
 use crate::folder::Folder;
 use crate::found::{Found, Search};
 use crate::hub::{Hub, Snapshot};
-use crate::model::{Input, Model, setting};
+use crate::model::{Input, Model};
 use crate::plan::Plan;
 use crate::recipe::Recipe;
 use crate::{Error, Location, ModelName, Preset, RepoName, Report, Result, Workers};
@@ -119,10 +119,7 @@ impl Request<'_> {
             return Ok(settled);
         }
         let model = Model::open(Input::Config(folder))?;
-        let key = |key| setting(&model.description.metadata, key);
-        // Embeddings are compared with one another, and q8_0 moves them too far.
-        let is_encoder = key("attention.causal") == Some(&false.into()) || key("pooling_type").is_some();
-        let best = widest.unwrap_or(if is_encoder { Preset::F16 } else { Preset::Q8_0 });
+        let best = widest.unwrap_or(Preset::Q8_0);
         let rank = |preset: Preset| Preset::ALL.iter().position(|each| *each == preset);
         let choices =
             [best].into_iter().chain(Preset::automatic().filter(|preset| rank(*preset) > rank(best)));
