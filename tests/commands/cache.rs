@@ -1,7 +1,9 @@
-use std::path::PathBuf;
+use std::path::{MAIN_SEPARATOR, PathBuf};
 
 use hf2q_convert::{Error, ResolveOptions, resolve};
+use sha2::{Digest, Sha256};
 
+use crate::mock_hub::hex;
 use crate::{User, files, narrow};
 
 #[test]
@@ -28,6 +30,32 @@ fn a_folder_is_converted_once_and_again_when_it_changes() {
     user.runs("tiny");
     user.runs("tiny:f16 --cache-dir elsewhere");
     assert!(files(&user.path("elsewhere")).iter().any(|path| path.ends_with("f16.gguf")));
+}
+
+/// The stamp is a hash of each input's name, size and time. Entries of released versions must keep their names.
+#[test]
+fn an_entry_is_named_by_the_same_files_as_ever() {
+    let user = User::with(&narrow(2));
+    std::fs::write(user.path("tiny/README.md"), "# A card").unwrap();
+    let shards = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
+    let small = ["config.json", "model.safetensors.index.json", "tokenizer.json", "tokenizer_config.json"];
+    let mut stamp = Sha256::new();
+    for name in small.iter().chain(&shards).chain(&["config.json"]) {
+        let found = user.path("tiny").join(name).metadata().unwrap();
+        let changed = found.modified().unwrap().duration_since(std::time::UNIX_EPOCH).unwrap();
+        stamp.update(format!("{name} {} {}\n", found.len(), changed.as_nanos()));
+    }
+    user.runs("tiny");
+    assert_eq!(user.kept(&format!("--{}{MAIN_SEPARATOR}q8_0.gguf", hex(&stamp.finalize()[..8]))).len(), 1);
+}
+
+#[test]
+fn a_preset_that_needs_an_importance_matrix_is_not_made_on_the_way() {
+    User::with(&hf2q_convert::tiny::Tiny::default()).is_refused(
+        1,
+        "parity tiny:iq2_xs --tokens 1 --dump x",
+        "hf2q convert",
+    );
 }
 
 #[test]
