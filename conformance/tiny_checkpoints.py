@@ -1,17 +1,18 @@
 """Writes small seeded checkpoints that cover what SmolLM2 does not, each with transformers' f32 logits.
 
 A checkpoint's `reference` folder holds `logits.npy`, and the prompt's ids as `tokens.npy` and `tokens.txt`.
-The tokenizer is SmolLM2's, since llama.cpp's converter accepts only those that it knows.
+The tokenizer is a small SentencePiece model, the one kind that llama.cpp's converter takes without knowing it.
 """
 
 import argparse
+import io
 import json
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import sentencepiece
 import torch
 import transformers
 
@@ -19,7 +20,7 @@ PROMPT_TOKENS = 96
 COMMON: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
-    "vocab_size": 49152,
+    "vocab_size": 512,
     "hidden_size": 256,
     "intermediate_size": 512,
     "num_hidden_layers": 2,
@@ -27,7 +28,22 @@ COMMON: dict[str, Any] = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 131072,
     "rms_norm_eps": 1e-5,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
 }
+CARD = """---
+license: other
+license_name: tiny-licence
+base_model: [some-lab/Base-3.1-3M-v2, "https://huggingface.co/other/base-chat"]
+datasets: some-lab/plain_text
+language:
+- en
+- no
+tags: [seeded, tiny]
+pipeline_tag: text-generation
+---
+"""
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
 
 
 @dataclass(frozen=True)
@@ -35,8 +51,6 @@ class Variant:
     config: dict[str, Any]
     dtype: torch.dtype = torch.bfloat16
     shard_size: str = "1GB"
-    # Scales what each layer adds. At 1, eighty layers amplify rounding until f32 is no reference.
-    layer_gain: float = 1.0
 
 
 def llama3_rope(factor: float) -> dict[str, Any]:
@@ -46,21 +60,12 @@ def llama3_rope(factor: float) -> dict[str, Any]:
 
 
 VARIANTS = {
-    # Sharded, with a head of its own and enough layers for each rule of the mixed presets.
-    "llama-3.1": Variant({**llama3_rope(8.0), "head_dim": 128, "num_hidden_layers": 8}, shard_size="30MB"),
-    "llama-3.2-1b": Variant({**llama3_rope(32.0), "tie_word_embeddings": True}, torch.float16),
-    # Eighty layers with shared key heads are quantized as a 70B model. The rope is Llama 3.2 3B's.
-    "eighty-layers": Variant(
-        {
-            **llama3_rope(32.0),
-            "num_hidden_layers": 80,
-            "num_attention_heads": 2,
-            "num_key_value_heads": 1,
-            "intermediate_size": 32,
-            "tie_word_embeddings": True,
-        },
-        layer_gain=1 / 64,
+    # Sharded, with a head of its own, four query heads to a key head, and enough layers for the mixed presets.
+    "llama-3.1-3m-instruct": Variant(
+        {**llama3_rope(8.0), "num_key_value_heads": 1, "intermediate_size": 256, "num_hidden_layers": 8},
+        shard_size="2MB",
     ),
+    "llama-3.2": Variant({**llama3_rope(32.0), "head_dim": 128, "tie_word_embeddings": True}, torch.float16),
     # Stored in f32, which is rounded before it is quantized. No block divides its feed-forward width.
     "biased": Variant(
         {
@@ -106,7 +111,22 @@ def add_awkward_rows(matrix: torch.Tensor) -> None:
         matrix[row] *= 10.0**exponent
 
 
-def write(folder: Path, variant: Variant, tokenizer: Path) -> None:
+def train_tokenizer(text: Path) -> bytes:
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        input=text,
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=COMMON["vocab_size"],
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        num_threads=1,
+    )
+    return model.getvalue()
+
+
+def write(folder: Path, variant: Variant, tokenizer: bytes) -> None:
     config = json.dumps({**COMMON, **variant.config}, indent=2)
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(config, encoding="utf-8")
@@ -118,13 +138,13 @@ def write(folder: Path, variant: Variant, tokenizer: Path) -> None:
         else:
             weight.normal_(0.0, weight.shape[1] ** -0.5)
             add_awkward_rows(weight)
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
-            weight *= variant.layer_gain
     model.to(variant.dtype).save_pretrained(folder, max_shard_size=variant.shard_size)
     # Saving rewrites the config in the newest spelling, and published checkpoints have the older ones.
     (folder / "config.json").write_text(config, encoding="utf-8")
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(tokenizer / name, folder / name)
+    (folder / "tokenizer.model").write_bytes(tokenizer)
+    text = {"add_bos_token": True, "bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(text), encoding="utf-8")
+    (folder / "README.md").write_text(CARD, encoding="utf-8")
     sampling = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.1}
     (folder / "generation_config.json").write_text(json.dumps(sampling), encoding="utf-8")
 
@@ -143,13 +163,14 @@ def write_reference(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tokenizer", type=Path, help="a SmolLM2 checkpoint")
+    parser.add_argument("text", type=Path, help="a text to train the tokenizer on")
     parser.add_argument("out", type=Path)
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
+    tokenizer = train_tokenizer(args.text)
     for name, variant in VARIANTS.items():
-        write(args.out / name, variant, args.tokenizer)
+        write(args.out / name, variant, tokenizer)
         write_reference(args.out / name)
 
 
