@@ -58,11 +58,25 @@ pub enum Task {
     /// Sorts the picks of a route by expert, for tiled products of this precision.
     Group(Routed, Precision),
     /// The origins of a tail are one product, or a gate's and its up's.
-    Products { operand: Operand, routed: Option<Routed>, tails: Vec<Tail> },
+    Products { operand: Operand, kind: Products, tails: Vec<Tail> },
     /// Leaves each span's result for a `Map` to merge.
     AttendSpans(ValueId),
     /// A node whose kernel is its own, and only stores its value.
     Alone(ValueId),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Products {
+    Dense,
+    /// With so few outputs that a narrow step must divide their sums finely to fill a GPU.
+    Thin,
+    Routed(Routed),
+}
+
+impl Products {
+    pub fn routed(self) -> Option<Routed> {
+        if let Self::Routed(routed) = self { Some(routed) } else { None }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -17,8 +17,6 @@ pub const TILE_ROWS: usize = 16;
 const WORD: usize = 16;
 /// Every kernel's tile divides this, so that no workgroup straddles two pieces.
 const PIECE_STEP: usize = 256;
-/// Keeps a dispatch of several pieces within 65,535 workgroups.
-const MOST_PIECE_ROWS: usize = 1 << 18;
 /// How much is in the host's memory at a time.
 const UPLOAD_BYTES: usize = 16 << 20;
 
@@ -29,7 +27,7 @@ fn packed_bytes(weight: &Weight, rows: usize) -> usize {
 /// The rows in each of the buffers that hold a matrix.
 pub fn pieces(weight: &Weight, binding_bytes: u64) -> Vec<Range<usize>> {
     let steps = (binding_bytes / packed_bytes(weight, PIECE_STEP) as u64) as usize;
-    let rows = steps.clamp(1, MOST_PIECE_ROWS / PIECE_STEP) * PIECE_STEP;
+    let rows = steps.max(1) * PIECE_STEP;
     (0..weight.rows()).step_by(rows).map(|first| first..weight.rows().min(first + rows)).collect()
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use hf2q_graph::{Access, Graph, Op, ValueId};
 
-use crate::task::Task;
+use crate::task::{Products, Task};
 
 /// Also stops tails from storing what nothing reads.
 pub fn settle(graph: &Graph, inlined: &[bool], tasks: &mut [Task]) -> Vec<Access> {
@@ -25,7 +25,7 @@ fn reads_of(graph: &Graph, inlined: &[bool], task: &Task) -> Vec<ValueId> {
     let op = |id: ValueId| &graph.node(id).op;
     let mut wanted = match task {
         Task::Stage(operand) => vec![operand.x],
-        Task::Group(routed, _) | Task::Products { routed: Some(routed), .. } => vec![routed.route],
+        Task::Group(routed, _) | Task::Products { kind: Products::Routed(routed), .. } => vec![routed.route],
         Task::AttendSpans(id) | Task::Alone(id) => op(*id).inputs(),
         Task::Map(_) | Task::Norms(_) | Task::Products { .. } => Vec::new(),
     };

@@ -4,7 +4,7 @@ use hf2q_graph::{Op, ValueId, Weight};
 use hf2q_quant::BlockType;
 
 use super::{Fuser, Reach};
-use crate::task::{Form, Norm, Operand, Precision, Routed, Tail, Task};
+use crate::task::{Form, Norm, Operand, Precision, Products, Routed, Tail, Task};
 use crate::weights::TILE_ROWS;
 
 /// Each weight of a kernel takes a few bindings.
@@ -13,8 +13,8 @@ const MOST_WEIGHTS: usize = 4;
 const MOST_OPERANDS: usize = 3;
 /// How many tasks back to look for the one that can make an operand.
 const LOOK_BACK: usize = 24;
-/// An f32 matrix with at most these outputs and at least these columns, such as a router's, has too
-/// few tiles to fill a GPU. The narrow kernel splits its sums.
+/// A matrix of floats with at most these outputs and at least these columns, such as a router's, is thin.
+/// One of f32 takes the narrow kernel even in a wide step, where it has too few tiles to fill a GPU.
 const THIN: (usize, usize) = (256, 1024);
 
 /// An operand that is in its buffer.
@@ -30,8 +30,9 @@ pub(super) struct Held {
 #[derive(Clone, Copy, PartialEq)]
 struct Kind {
     form: Form,
-    /// With the rows of the weight.
-    routed: Option<(Routed, usize)>,
+    products: Products,
+    /// The rows of a routed product's weight.
+    routed_rows: usize,
 }
 
 impl<'g> Fuser<'g> {
@@ -54,28 +55,31 @@ impl<'g> Fuser<'g> {
             Op::Matmul { x, weight } => (x, weight, None),
             Op::RoutedMatmul { x, route, weight, experts } => {
                 let chosen = self.graph.node(*route).width / 2;
-                (x, weight, Some((Routed { route: *route, chosen, experts: *experts }, weight.rows())))
+                (x, weight, Some(Routed { route: *route, chosen, experts: *experts }))
             }
             _ => return None,
         };
         let (ty, columns) = (weight.ty(), weight.columns());
-        let is_thin =
-            ty == BlockType::F32 && routed.is_none() && weight.rows() <= THIN.0 && columns >= THIN.1;
-        let is_tiled = self.is_wide(id) && !is_thin;
+        let is_thin = ty.is_float() && routed.is_none() && weight.rows() <= THIN.0 && columns >= THIN.1;
+        let is_tiled = self.is_wide(id) && !(is_thin && ty == BlockType::F32);
+        let (products, routed_rows) = match routed {
+            Some(routed) => (Products::Routed(routed), weight.rows()),
+            None if is_thin && !self.is_wide(id) => (Products::Thin, 0),
+            None => (Products::Dense, 0),
+        };
         let precision = match is_tiled {
             true if self.abilities.matrix.is_some() && ty != BlockType::F32 => Precision::F16,
             false if self.abilities.int8_dots && !ty.is_float() => Precision::Int8,
             _ => Precision::F32,
         };
         let form = Form { precision, is_tiled, columns, runs: self.graph.node(*x).width / columns };
-        Some((weight, Kind { form, routed }))
+        Some((weight, Kind { form, products, routed_rows }))
     }
 
     /// Takes the product `first`, and others of `input` that can share its kernel.
     pub(super) fn products(&mut self, first: ValueId, input: ValueId) {
         let (_, kind) = self.waiting_product(first).expect("the first product is waiting");
-        let routed = kind.routed.map(|(routed, _)| routed);
-        if let Some(routed) = routed.filter(|_| kind.form.is_tiled)
+        if let Some(routed) = kind.products.routed().filter(|_| kind.form.is_tiled)
             && self.grouped.replace((routed, kind.form.precision)) != Some((routed, kind.form.precision))
         {
             self.tasks.push(Task::Group(routed, kind.form.precision));
@@ -91,9 +95,10 @@ impl<'g> Fuser<'g> {
                 continue;
             }
             let width = self.graph.node(id).width;
-            let reach = match routed {
-                None => Reach { neighbours: 2, cut: Some(width) },
-                Some(Routed { chosen, .. }) => Reach {
+            let reach = match kind.products {
+                Products::Dense => Reach { neighbours: 2, cut: Some(width) },
+                Products::Thin => Reach { neighbours: 2, cut: None },
+                Products::Routed(Routed { chosen, .. }) => Reach {
                     neighbours: 1,
                     cut: Some(width / chosen).filter(|cut| cut.is_multiple_of(TILE_ROWS)),
                 },
@@ -102,7 +107,7 @@ impl<'g> Fuser<'g> {
             let (origins, value) = twin.map_or((vec![id], id), |(up, gated)| (vec![id, up], gated));
             tails.push(self.tail(origins, value, reach));
         }
-        self.tasks.push(Task::Products { operand, routed, tails });
+        self.tasks.push(Task::Products { operand, kind: kind.products, tails });
     }
 
     /// A product, and each node after it that only changes it value by value.

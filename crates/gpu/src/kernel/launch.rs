@@ -5,6 +5,9 @@ use hf2q_graph::{PAGE_ROWS, Rows};
 use crate::step::Shape;
 use crate::task::Routed;
 
+/// The most workgroups in a dimension. Only products have more across, and `parts.wgsl` finds them in the third.
+const MOST_ACROSS: usize = 65_535;
+
 #[derive(Clone, Copy)]
 pub struct Launch {
     pub rows: Rows,
@@ -63,7 +66,8 @@ impl Launch {
             Grid::Spans { most, each_page } => (rows, most.min(each_page * shape.pages)),
             Grid::QueryTiles => (1, shape.query_tiles),
         };
-        [first, self.across, third].map(|count| count as u32)
+        [first, self.across.min(MOST_ACROSS), third * self.across.div_ceil(MOST_ACROSS)]
+            .map(|count| count as u32)
     }
 
     pub fn multiplications(self, shape: Shape) -> u64 {

@@ -111,7 +111,7 @@ impl<'a> Target<'a> {
             Task::Norms(tails) => vec![rows::norms(self, tails)],
             Task::Stage(operand) => vec![products::stage(self, operand)],
             Task::Group(routed, precision) => vec![products::group(self, *routed, *precision)?],
-            Task::Products { operand, routed, tails } => products::products(self, operand, *routed, tails)?,
+            Task::Products { operand, kind, tails } => products::products(self, operand, *kind, tails)?,
             Task::AttendSpans(id) => vec![attention::spans(self, *id)?],
             Task::Alone(id) => match self.op(*id) {
                 Op::Route { logits, fixed, routing } => {

@@ -6,18 +6,20 @@ use minijinja::{Value, context};
 use super::choices::MOST_EXPERTS;
 use super::{Draft, Grid, Kernel, Resource, Scratch, Target, literal, require_at_most};
 use crate::format::{codebook_of, format_of};
-use crate::task::{Form, Operand, Precision, Routed, Tail, Width};
+use crate::task::{Form, Operand, Precision, Products, Routed, Tail, Width};
 use crate::weights::{self, SPAN, TILE_ROWS};
 
 /// The rows that a thread sums in a step of a few.
 const FEW_ROWS: usize = 4;
 /// The most threads among which a narrow step divides one output's sum.
 const MOST_SPLITS: usize = 16;
+/// The outputs of a workgroup, and the splits of each, where a matrix is thin.
+const THIN_TILE: (usize, usize) = (2, 128);
 /// The columns that a tiled kernel takes at a time.
 const DEPTH: usize = 32;
 /// Every kernel's tile divides this, so that it reads whole tiles of its operand.
 const OPERAND_ROW_STEP: usize = 128;
-/// An expert that gets fewer picks than this in a full step, on average, has tiles of few rows.
+/// An expert that gets fewer picks than this in a full step, on average, has tiles of fewer rows.
 const FEW_PICKS: usize = 96;
 
 /// A kernel, and the rows and outputs that one of its workgroups makes.
@@ -30,15 +32,17 @@ struct Tiling {
 }
 
 impl Tiling {
-    fn narrow(draft: &Draft, form: Form, routed: Option<Routed>) -> Self {
+    fn narrow(draft: &Draft, form: Form, kind: Products) -> Self {
+        let routed = kind.routed();
         let rows = if draft.width() == Width::One || routed.is_some() { 1 } else { FEW_ROWS };
         // Splits take equal shares, and there is one for each row to finish.
         let spans = form.columns.div_ceil(SPAN);
         let splits =
             spans.div_ceil(spans.div_ceil(MOST_SPLITS)).max(if routed.is_some() { 2 } else { FEW_ROWS });
-        let arguments =
-            context! { int8 => form.precision == Precision::Int8, span_words => span_words(form.precision) };
-        Self { template: "matvec.wgsl", threads: TILE_ROWS * splits, rows, outputs: TILE_ROWS, arguments }
+        let (outputs, splits) = if kind == Products::Thin { THIN_TILE } else { (TILE_ROWS, splits) };
+        let arguments = context! {
+        int8 => form.precision == Precision::Int8, span_words => span_words(form.precision) };
+        Self { template: "matvec.wgsl", threads: outputs * splits, rows, outputs, arguments }
     }
 
     fn tiled(draft: &Draft, precision: Precision, routed: Option<Routed>) -> Self {
@@ -57,16 +61,14 @@ impl Tiling {
         // The tile, and the share of it that a subgroup holds.
         let ([rows, outputs], [down, across]) = match (matrix.size, matrix.subgroup, is_sparse) {
             (16, 32, false) => ([128, 128], [64, 32]),
-            (16, 32, true) => ([32, 128], [32, 32]),
-            (_, 32, false) => ([64, 64], [32, 32]),
-            (_, 32, true) => ([32, 64], [16, 32]),
+            (16, 32, true) => ([64, 128], [32, 32]),
+            (_, 32, _) => ([64, 64], [32, 32]),
             _ => ([32, 32], [16, 16]),
         };
         let arguments = context! {
             matrix => matrix.size,
             subgroup => matrix.subgroup,
             packed_tiles => abilities.packed_tiles,
-            tile_outputs => outputs,
             down => down / matrix.size,
             across => across / matrix.size,
         };
@@ -83,26 +85,26 @@ fn weight_of(target: Target<'_>, product: ValueId) -> &Weight {
 pub(super) fn products(
     target: Target,
     operand: &Operand,
-    routed: Option<Routed>,
+    kind: Products,
     tails: &[Tail],
 ) -> Result<Vec<Kernel>, Error> {
     let binding_bytes = target.setting.abilities.binding_bytes;
     let piece_count = |tail: &Tail| weights::pieces(weight_of(target, tail.origins[0]), binding_bytes).len();
     let count = tails.iter().map(piece_count).max().unwrap_or(0);
-    (0..count).map(|piece| products_of_piece(target, operand, routed, tails, piece)).collect()
+    (0..count).map(|piece| products_of_piece(target, operand, kind, tails, piece)).collect()
 }
 
 fn products_of_piece(
     target: Target,
     operand: &Operand,
-    routed: Option<Routed>,
+    kind: Products,
     tails: &[Tail],
     piece: usize,
 ) -> Result<Kernel, Error> {
-    let (mut draft, form) = (Draft::new(target, operand.x), operand.form);
+    let (mut draft, form, routed) = (Draft::new(target, operand.x), operand.form, kind.routed());
     let tiling = match form.is_tiled {
         true => Tiling::tiled(&draft, form.precision, routed),
-        false => Tiling::narrow(&draft, form, routed),
+        false => Tiling::narrow(&draft, form, kind),
     };
 
     let (mut weights, mut parts) = (Vec::new(), Vec::new());
@@ -138,6 +140,7 @@ fn products_of_piece(
         weights,
         parts,
         tile_rows => tiling.rows,
+        tile_outputs => tiling.outputs,
         columns => form.columns,
         runs => form.runs,
         spans => form.columns.div_ceil(SPAN),

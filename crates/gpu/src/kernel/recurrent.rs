@@ -4,15 +4,18 @@ use hf2q_graph::{DeltaRule, Error, FoldId, Op, ValueId};
 use minijinja::{Value, context};
 
 use super::{Draft, Grid, Kernel, Resource, Target, literal, require_at_most};
+use crate::task::Width;
 
-/// The rows of a fold that one thread writes.
-const LAYER_ROWS: usize = 8;
+/// The values of a fold that one thread writes in a wide step, where most rows' workgroups write none.
+const WIDE_COPIES: usize = 16;
+const MOST_LAYERS: usize = 128;
 /// The columns of a head's matrix that a workgroup of `delta.wgsl` takes.
 const DELTA_COLUMNS: usize = 32;
 const LARGEST_KEY: usize = 512;
 
 /// The layers of workgroups, and the arguments, with which `map.wgsl` convolves or pools.
-pub(super) fn history(draft: &mut Draft, op: &Op) -> (usize, Value) {
+pub(super) fn history(draft: &mut Draft, id: ValueId) -> (usize, Value) {
+    let (target, op) = (draft.target, draft.target.op(id));
     let (depth, fold, own) = match op {
         Op::Conv { taps, fold, .. } => (taps.columns() - 1, *fold, context! { taps => draft.vector(taps) }),
         Op::Compress { compression, .. } => {
@@ -20,11 +23,12 @@ pub(super) fn history(draft: &mut Draft, op: &Op) -> (usize, Value) {
         }
         _ => unreachable!("no other operation looks back"),
     };
-    let layers = depth.div_ceil(LAYER_ROWS);
+    let copies = target.setting.graph.folds()[fold.0] / target.width_of(id);
+    let layers = copies.div_ceil(if draft.width() == Width::Wide { WIDE_COPIES } else { 1 }).min(MOST_LAYERS);
     let history = context! {
         depth,
         layers,
-        input_width => draft.target.width_of(op.inputs()[0]),
+        input_width => target.width_of(op.inputs()[0]),
         inputs => op.inputs().into_iter().map(|x| draft.input(x)).collect::<Value>(),
         fold => draft.write(Resource::Fold(fold), "f32"),
         ..own

@@ -13,7 +13,7 @@ pub(super) fn map(target: Target, tail: &Tail) -> Result<Kernel, Error> {
         Some((origin, Op::Attend { .. } | Op::AttendLatent { .. })) => {
             (1, attention::merge(&mut draft, origin)?)
         }
-        Some((_, op)) => recurrent::history(&mut draft, op),
+        Some((origin, _)) => recurrent::history(&mut draft, origin),
     };
     draft.add_tail(tail, &["source"]);
     let width = target.width_of(tail.value);

@@ -95,7 +95,7 @@ fn features(kernel: &Kernel) -> Vec<String> {
     let flags = [
         "routed", "eps", "half", "fours", "history", "sinks", "chosen", "stride", "score", "fixed", "result",
     ];
-    let sizes = ["key_dim", "tile_rows"].map(|name| argument(name).to_string());
+    let sizes = ["key_dim", "tile_rows", "tile_outputs"].map(|name| argument(name).to_string());
     let mut features =
         vec![format!("{} {:?} {sizes:?}", kernel.template, flags.map(|name| outline(argument(name))))];
     let each = |name| argument(name).try_iter().into_iter().flatten();
@@ -128,7 +128,15 @@ fn products() -> impl Iterator<Item = (String, Graph, KvType)> {
             gate.gate(Activation::Silu, up).routed_matmul(route, &zeros(BlockType::MXFP4, experts * 16))
         })
     });
-    routed.into_iter().chain([dense]).map(|graph| ("products".to_owned(), graph, KvType::F16))
+    let thin = Graph::build(|g| {
+        g.input(256).repeat(4).rms(1e-6).matmul(&Weight::encode(
+            "thin",
+            BlockType::F32,
+            [1, 1024],
+            &[0.0; 1024],
+        ))
+    });
+    routed.into_iter().chain([thin, dense]).map(|graph| ("products".to_owned(), graph, KvType::F16))
 }
 
 /// Unrolled kernels are slow to check, and are made of the same lines.

@@ -53,7 +53,7 @@ fn line_at(tile: Tile, line: u32) -> vec2<u32> {
 #macro fetch(side, page, slab)
 #set dim, length = [key_dim, key_slab] if side == "key" else [value_dim, value_slab]
 {
-    let entries = page_at(tile.row, tile.head / {{ heads // log_heads }}u, {{ page }});
+    let entries = page_at(tile.row, tile.head / {{ heads // log_heads }}u, {{ page }}, thread);
     #call repeat("turn", page_rows * length // 4 // threads)
     #set fours = length // 4
     #if length == dim

@@ -44,7 +44,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         let first_index = page * PAGE_ROWS;
         let low = max(seen.x, first_index) - first_index;
         let high = min(seen.y - first_index, PAGE_ROWS - 1u);
-        let entries = page_at(row, log_head, page);
+        let entries = page_at(row, log_head, page, thread);
         var own_keys: array<Four, {{ key_turns }}>;
         var own_values: array<Four, {{ value_turns }}>;
         #call repeat("turn", key_turns)

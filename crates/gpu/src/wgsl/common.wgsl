@@ -50,8 +50,12 @@ fn latent_slot(row: u32, list: u32, stride: u32, entry: u32) -> u32 {
 
 fn divide_up(count: u32, each: u32) -> u32 { return (count + each - 1u) / each; }
 
-// A loop's bound. Where loops should stay loops, it hides behind a zero from the step.
-fn bound(count: u32) -> u32 { return count{{ "" if unroll else " + (batch[0] >> 31u)" }}; }
+// The bound of a loop that must stay a loop, hidden behind a zero from the step. A small kernel spends
+// longer fetching straight code than running it.
+fn rolled(count: u32) -> u32 { return count + (batch[0] >> 31u); }
+
+// The bound of a loop that a GPU's compiler may unroll.
+fn bound(count: u32) -> u32 { return {{ "count" if unroll else "rolled(count)" }}; }
 
 // A loop of fixed length, written out in full where that is faster.
 #macro repeat(name, count)

@@ -6,33 +6,55 @@ const VALUE_FOURS = {{ value_dim // 4 }}u;
 fn query_at(row: u32, head: u32, channel: u32) -> f32 { return {{ scale }} * {{ q }}(at_of(row, head * {{ key_dim }}u + channel)); }
 
 #if sinks
-struct Page { row: u32, first: u32, last: u32 }
+// The slot of each entry of the page that was last asked for. Those of compressed entries are marked.
+const COMPRESSED = 1u << 31u;
+var<workgroup> slots: array<u32, PAGE_ROWS>;
+var<private> mapped_page = 0xffffffffu;
 
-fn page_at(row: u32, log_head: u32, page: u32) -> Page { return Page(row, page * PAGE_ROWS, seen_by(row).y); }
-
-fn key_four(page: Page, nth: u32) -> Four {
-    let position = min(page.first + nth / KEY_FOURS, page.last);
-    let index = index_of(page.row);
+fn slot_at(row: u32, position: u32) -> u32 {
+    let index = index_of(row);
     let recent = recent_count(index);
     #if stride
     if position >= recent {
         #if chosen
-        let entry = number({{ chosen }}(at_of(page.row, position - recent)), (index + 1u) / {{ stride }}u);
+        let entry = number({{ chosen }}(at_of(row, position - recent)), (index + 1u) / {{ stride }}u);
         #else
         let entry = position - recent;
         #endif
-        return {{ compressed }}[latent_slot(page.row, 0u, {{ stride }}u, entry) * KEY_FOURS + nth % KEY_FOURS];
+        return COMPRESSED | latent_slot(row, 0u, {{ stride }}u, entry);
     }
     #endif
-    return {{ keys }}[latent_slot(page.row, {{ list }}u, 1u, index + 1u - recent + position) * KEY_FOURS + nth % KEY_FOURS];
+    return latent_slot(row, {{ list }}u, 1u, index + 1u - recent + position);
 }
 
-fn value_four(page: Page, nth: u32) -> Four { return key_four(page, nth); }
-#else
-// Its first entry.
-alias Page = u32;
+// Every thread calls this together, with a barrier since it last loaded from a page.
+fn page_at(row: u32, log_head: u32, page: u32, thread: u32) -> u32 {
+    if page != mapped_page {
+        mapped_page = page;
+        for (var entry = thread; entry < PAGE_ROWS; entry += THREADS) {
+            slots[entry] = slot_at(row, min(page * PAGE_ROWS + entry, seen_by(row).y));
+        }
+        workgroupBarrier();
+    }
+    return 0u;
+}
 
-fn page_at(row: u32, log_head: u32, page: u32) -> Page { return (page_of(row, {{ list }}u, page) * {{ log_heads }}u + log_head) * PAGE_ROWS; }
-fn key_four(page: Page, nth: u32) -> Four { return {{ keys }}[page * KEY_FOURS + nth]; }
-fn value_four(page: Page, nth: u32) -> Four { return {{ values }}[page * VALUE_FOURS + nth]; }
+// Loading from both logs costs less than a branch, which would make each load wait for the last.
+fn key_four(page: u32, nth: u32) -> Four {
+    let slot = slots[nth / KEY_FOURS];
+    let place = slot % COMPRESSED * KEY_FOURS + nth % KEY_FOURS;
+    #if stride
+    let is_compressed = slot >= COMPRESSED;
+    return select({{ keys }}[select(place, 0u, is_compressed)], {{ compressed }}[select(0u, place, is_compressed)], is_compressed);
+    #else
+    return {{ keys }}[place];
+    #endif
+}
+
+fn value_four(page: u32, nth: u32) -> Four { return key_four(page, nth); }
+#else
+// A page stands for its first entry.
+fn page_at(row: u32, log_head: u32, page: u32, thread: u32) -> u32 { return (page_of(row, {{ list }}u, page) * {{ log_heads }}u + log_head) * PAGE_ROWS; }
+fn key_four(page: u32, nth: u32) -> Four { return {{ keys }}[page * KEY_FOURS + nth]; }
+fn value_four(page: u32, nth: u32) -> Four { return {{ values }}[page * VALUE_FOURS + nth]; }
 #endif

@@ -20,14 +20,12 @@ fn earlier(row: u32, back: u32, column: u32) -> f32 {
     return {{ history.fold }}[(segment.old_slot * DEPTH + DEPTH + own - back) * FOLD_WIDTH + column];
 }
 
-// A segment's last row writes the new fold. Each layer of workgroups takes some of the fold's rows.
+// A segment's last row writes the new fold. Each layer of workgroups takes a share of it.
 fn remember(at: At, layer: u32) {
     let segment = segment_of(at.row);
     if at.row + 1u != segment.first_row + segment.rows { return; }
-    for (var back = layer; back < DEPTH; back += {{ history.layers }}u) {
-        for (var column = at.column; column < FOLD_WIDTH; column += WIDTH) {
-            {{ history.fold }}[(segment.new_slot * DEPTH + DEPTH - 1u - back) * FOLD_WIDTH + column] = earlier(at.row, back, column);
-        }
+    for (var nth = layer * WIDTH + at.column; nth < DEPTH * FOLD_WIDTH; nth += {{ history.layers }}u * WIDTH) {
+        {{ history.fold }}[segment.new_slot * DEPTH * FOLD_WIDTH + nth] = earlier(at.row, DEPTH - 1u - nth / FOLD_WIDTH, nth % FOLD_WIDTH);
     }
 }
 

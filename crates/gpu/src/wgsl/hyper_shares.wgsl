@@ -42,7 +42,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     #endcall
     #endcall
     {{ normalise("1u", "N") }}
-    for (var turn = 1u; turn < bound({{ iterations }}u); turn++) {
+    for (var turn = 1u; turn < rolled({{ iterations }}u); turn++) {
         {{ normalise("N", "1u") }}
         {{ normalise("1u", "N") }}
     }

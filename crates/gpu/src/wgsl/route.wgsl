@@ -43,7 +43,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         let own = vec4(merits[expert]);
         var beaten = vec4(0u);
-        for (var first = 0u; first < bound(4u * FOURS); first += 4u) {
+        for (var first = 0u; first < rolled(4u * FOURS); first += 4u) {
             let others = vec4(merits[first], merits[first + 1u], merits[first + 2u], merits[first + 3u]);
             // An earlier expert also wins a tie. No merit is the largest integer.
             beaten += vec4<u32>(others + vec4<u32>(first + vec4(0u, 1u, 2u, 3u) < vec4(expert)) > own);

@@ -22,7 +22,7 @@ fn score_tile(row: u32, first_merit: u32, first_entry: u32, entries: u32, thread
     var totals = vec4(0.0);
     for (var first_head = 0u; first_head < HEADS; first_head += TILE) {
         var sums = array<vec4<f32>, 4>();
-        for (var first_four = 0u; first_four < FOURS; first_four += 8u) {
+        for (var first_four = 0u; first_four < rolled(FOURS); first_four += 8u) {
             for (var nth = thread % 4u; nth < 8u; nth += 4u) {
                 let four = min(first_four + nth, FOURS - 1u);
                 let at = 4u * (min(first_head + line, HEADS - 1u) * FOURS + four);
@@ -64,7 +64,7 @@ var<workgroup> narrowed: vec2<u32>;
 fn choose(row: u32, first_merit: u32, entries: u32, thread: u32) {
     // The lowest merit that is chosen, found a byte at a time, and how many that match it are wanted.
     var bar = vec2(0u, MOST);
-    for (var byte = bound(4u); byte > 0u; byte--) {
+    for (var byte = rolled(4u); byte > 0u; byte--) {
         let shift = 8u * (byte - 1u);
         atomicStore(&bins[thread], 0u);
         workgroupBarrier();
