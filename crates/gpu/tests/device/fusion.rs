@@ -1,6 +1,6 @@
 //! Graphs that lead the planner down its rarer paths.
 
-use hf2q_graph::check::Random;
+use hf2q_graph::check::{Case, Random};
 use hf2q_graph::{Activation, Graph, Mask, Pairs, Rope, Routing};
 use hf2q_quant::BlockType;
 
@@ -42,5 +42,6 @@ fn experts_beside_a_dense_branch_match_the_interpreter() {
             .routed_matmul(route, &r.matrix(BlockType::Q8_0, [12 * 40, 96]));
         routed.combine(route) + x.matmul(&r.matrix(BlockType::Q8_0, [40, 1024]))
     });
-    assert_passes(best(), [case("experts beside a dense branch", 6e-4, graph)]);
+    let steps = vec![vec![1], vec![3, 2], vec![30, 1]];
+    assert_passes(best(), [Case { steps, ..case("experts beside a dense branch", 6e-4, graph) }]);
 }

@@ -4,6 +4,7 @@
 //! theirs, and take each line of each template through a few of them.
 
 mod fusion;
+mod operations;
 mod thorough;
 mod types;
 
@@ -55,38 +56,28 @@ fn cases_named(names: &[&str]) -> Vec<Case> {
 }
 
 fn case(name: &str, tolerance: f64, graph: Graph) -> Case {
-    let steps = vec![vec![1], vec![3, 2], vec![40, 1, 26]];
+    // Steps of a few rows have kernels of their own, which the whole decoders run.
+    let steps = vec![vec![1], vec![40, 1, 26], vec![0, 0, 1]];
     Case { name: name.to_owned(), graph, kv_type: KvType::F16, steps, tolerance }
 }
 
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
-fn a_case_of_each_operation_matches_the_interpreter() {
-    let names = [
-        "layer norm, far from zero",
-        "scale, cap and clamp",
-        "tables by token, type and phase",
-        "factors beside a matrix and beside experts",
-        "Gelu, near zero, in the tails and as a gate",
-        "route by a biased sigmoid",
-        "route through ties",
-        "route by a table, with repeats and numbers out of range",
-        "compress 128 rows",
-        "delta rule, odd heads",
-        "attention, large heads in a window, f16",
-        "attention, an encoder's, f16",
-        "latent attention, more chosen blocks than a page, f16",
-        "hybrid decoder",
-        "sparse decoder",
-        "decoder, q4_k",
-    ];
-    assert_passes(best(), cases_named(&names));
+fn whole_decoders_match_the_interpreter() {
+    assert_passes(best(), cases_named(&["decoder, q4_k", "hybrid decoder", "sparse decoder"]));
 }
 
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
-fn the_kernels_for_metal_match_the_interpreter() {
-    assert_passes(as_on_metal(), cases_named(&["decoder, q4_k"]));
+fn the_lesser_kernels_match_the_interpreter() {
+    let r = &mut Random::new(5);
+    let graph = Graph::build(|g| {
+        let x = g.input(256).rms_norm(&r.vector(256), 1e-5).matmul(&r.matrix(BlockType::Q6K, [32, 256]));
+        x.attend(g.log(x, x), Mask::Window(20))
+    });
+    for options in [as_on_metal(), plain()] {
+        assert_passes(options, [case("a product and attention", 2e-5, graph.clone())]);
+    }
 }
 
 #[test]
@@ -115,7 +106,6 @@ fn narrow_steps_have_the_bits_of_one_row_and_wide_steps_repeat() {
     for name in ["decoder, q4_k", "hybrid decoder", "sparse decoder"] {
         assert_narrow_steps_are_exact(best(), name);
     }
-    assert_narrow_steps_are_exact(as_on_metal(), "decoder, q4_k");
 }
 
 #[test]

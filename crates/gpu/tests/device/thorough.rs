@@ -19,9 +19,11 @@ fn every_shape_of_every_type_matches_the_interpreter() {
 
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
-fn the_lesser_kernels_match_the_interpreter() {
+fn the_lesser_kernels_run_every_type() {
     for options in [as_on_metal(), plain()] {
-        let operations = check::operation_cases().into_iter().filter(|case| case.name.contains("f16"));
+        let operations = check::operation_cases()
+            .into_iter()
+            .filter(|case| case.name.contains("f16") || case.name.contains("q4_k"));
         assert_passes(options, operations.chain(types::cases(1)).chain(check::weight_cases(BlockType::Q4K)));
     }
 }
@@ -37,4 +39,5 @@ fn narrow_steps_of_each_kind_of_state_have_the_bits_of_one_row() {
         "latent attention, all of short blocks, f16",
     ];
     names.into_iter().for_each(|name| assert_narrow_steps_are_exact(best(), name));
+    assert_narrow_steps_are_exact(as_on_metal(), "decoder, q4_k");
 }

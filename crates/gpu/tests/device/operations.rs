@@ -1,0 +1,72 @@
+//! What the whole decoders leave out. Inputs are slices, since products are slow to compile.
+
+use hf2q_graph::check::{Case, Random};
+use hf2q_graph::{Compressed, DeltaRule, Graph, Mask, Weight};
+use hf2q_quant::BlockType;
+
+use crate::{assert_passes, best, case, cases_named};
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
+fn operations_on_rows_match_the_interpreter() {
+    let names = [
+        "layer norm, far from zero",
+        "scale, cap and clamp",
+        "tables by token, type and phase",
+        "factors beside a matrix and beside experts",
+        "Gelu, near zero, in the tails and as a gate",
+        "route by a biased sigmoid",
+        "route through ties",
+        "route by a table, with repeats and numbers out of range",
+    ];
+    // A wide step differs only in its products.
+    assert_passes(
+        best(),
+        cases_named(&names).into_iter().map(|case| Case { steps: vec![vec![9, 7]], ..case }),
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
+fn operations_on_state_match_the_interpreter() {
+    let r = &mut Random::new(5);
+    let large = Graph::build(|g| {
+        let x = g.input(512);
+        x.slice(0..256).attend(g.log(x.slice(256..512), x.slice(128..384)), Mask::Window(30))
+    });
+    let encoder = Graph::build(|g| {
+        let x = g.input(32);
+        x.slice(0..16).attend(g.log(x.slice(16..32), x.slice(8..24)), Mask::Whole)
+    });
+    let latent = Graph::build(|g| {
+        let x = g.input(48);
+        let (recent, blocks) = (g.latent_log(x.slice(0..16), 1), g.latent_log(x.slice(16..32), 2));
+        let chosen = x.heads(3).select(x.slice(0..3), blocks, 12);
+        x.heads(3).attend_latent(recent, 60, Compressed::Chosen(blocks, chosen), &r.vector(3))
+    });
+    let folds = Graph::build(|g| {
+        let x = g.input(120);
+        let decay_rate = Weight::encode("rates", BlockType::F32, [1, 2], &[-0.01, -2.0]);
+        let rule = DeltaRule {
+            key_heads: 1,
+            value_heads: 2,
+            key_dim: 20,
+            value_dim: 40,
+            decay_rate,
+            decay_bias: r.vector(2),
+        };
+        let recalled = x.delta_rule(x.slice(0..2), x.slice(2..4), rule);
+        recalled.concat(x.slice(0..7).compress(x.slice(7..14), 20, false))
+    });
+    let cases = [
+        ("large heads in a window", 2e-6, large),
+        ("an encoder's attention", 2e-6, encoder),
+        ("latent attention to chosen blocks", 2e-6, latent),
+        ("ragged heads of the delta rule, and long blocks", 1e-10, folds),
+    ];
+    let steps = vec![vec![70, 3], vec![1], vec![9, 7]];
+    assert_passes(
+        best(),
+        cases.map(|(name, tolerance, graph)| Case { steps: steps.clone(), ..case(name, tolerance, graph) }),
+    );
+}
