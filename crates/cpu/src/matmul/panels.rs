@@ -7,7 +7,7 @@ use half::{bf16, f16};
 use hf2q_graph::{Error, Weight};
 use hf2q_quant::BlockType;
 
-use super::formats::{self, Format, Indexed};
+use super::formats::{self, Format};
 use super::inputs::Rounding;
 use super::quantized::Kernels;
 use super::{Product, float};

@@ -169,11 +169,6 @@ pub fn lanes<T>(values: &[T], at: usize) -> &[T; LANES] {
     values[at..at + LANES].try_into().expect("the slice has that length")
 }
 
-#[inline(always)]
-pub fn lanes_mut<T>(values: &mut [T], at: usize) -> &mut [T; LANES] {
-    (&mut values[at..at + LANES]).try_into().expect("the slice has that length")
-}
-
 /// Loads up to a vector's worth, with zeros after them.
 #[inline(always)]
 pub fn load_part<S: Simd>(s: S, values: &[f32]) -> S::F32 {
