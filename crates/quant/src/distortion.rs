@@ -11,40 +11,61 @@ const F16_EXPONENT: u16 = 0x7c00;
 /// The squared error and the squared source of some rows. Those of several pieces add up.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Distortion {
+    plain: Squares,
+    weighted: Squares,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Squares {
     error: f64,
     signal: f64,
+}
+
+impl Squares {
+    fn add(&mut self, weight: f64, other: Squares) {
+        self.error += weight * other.error;
+        self.signal += weight * other.signal;
+    }
+
+    /// None if nothing had any weight.
+    fn relative(self) -> Option<f64> {
+        (self != Squares::default()).then(|| (self.error / self.signal).sqrt())
+    }
 }
 
 impl Distortion {
     /// The root of the squared error over the squared source: 0 if exact, 1 for a decoding of all
     /// zeros, about 1.4 for unrelated values, and infinite if a decoded value is not finite.
+    ///
+    /// It is the lesser of the figures with and without importances. An encoder may give up an
+    /// unimportant outlier, or keep it and coarsen its block, but misplaced codes spoil both.
     pub fn relative(self) -> f64 {
-        match self.error {
-            0.0 => 0.0,
-            error if error.is_finite() => (error / self.signal).sqrt(),
-            _ => f64::INFINITY,
+        if !self.plain.error.is_finite() {
+            return f64::INFINITY;
         }
+        [self.plain, self.weighted].into_iter().filter_map(Squares::relative).reduce(f64::min).unwrap_or(0.0)
     }
 }
 
 impl AddAssign for Distortion {
     fn add_assign(&mut self, other: Distortion) {
-        self.error += other.error;
-        self.signal += other.signal;
+        self.plain.add(1.0, other.plain);
+        self.weighted.add(1.0, other.weighted);
     }
 }
 
 impl BlockType {
-    /// Compares whole rows with their decoding, each column counting by the importance that the
-    /// encoder was given. What is too small for the type's scales to express is forgiven.
+    /// Compares whole rows with their decoding, under the importances that the encoder was
+    /// given. What is too small for the type's scales to express is forgiven.
     pub fn distortion(self, values: &[f32], decoded: &[f32], importance: Option<&[f32]>) -> Distortion {
         let importance = importance.filter(|_| self.uses_imatrix()).unwrap_or(&[1.0]);
         let (mut sums, resolution) = (Distortion::default(), self.resolution());
         for ((x, y), weight) in zip(zip(values, decoded), importance.iter().cycle()) {
             let miss = (x - y).abs();
             let miss = if miss < resolution { 0.0 } else { f64::from(miss - resolution) };
-            sums.error += f64::from(*weight) * miss * miss;
-            sums.signal += f64::from(*weight) * f64::from(*x) * f64::from(*x);
+            let squares = Squares { error: miss * miss, signal: f64::from(*x) * f64::from(*x) };
+            sums.plain.add(1.0, squares);
+            sums.weighted.add(f64::from(*weight), squares);
         }
         sums
     }
@@ -105,8 +126,9 @@ impl BlockType {
             Q5_0 | Q5_1 | Q5K => 0.35,
             Q4_0 | Q4_1 | Q4K | IQ4NL | IQ4XS | MXFP4 | NVFP4 => 0.5,
             Q3K | IQ3S | IQ3XXS => 0.75,
-            Q2K | IQ2S | IQ2XS | IQ2XXS => 0.95,
-            IQ1M | IQ1S | TQ1_0 | TQ2_0 | Q1_0 | Q2_0 => 1.1,
+            Q2K => 0.95,
+            // With outliers, these can do a little worse than all zeros would.
+            IQ2S | IQ2XS | IQ2XXS | IQ1M | IQ1S | TQ1_0 | TQ2_0 | Q1_0 | Q2_0 => 1.15,
         }
     }
 }

@@ -2,6 +2,10 @@
 //!
 //! Invariant: an encoder's bytes depend on its input alone. They equal `llama-quantize`'s on every
 //! processor, so the encoders never fuse a multiply with an add and never reorder a sum.
+//! An estimate may do both, but it decides only where rounding cannot change the outcome.
+//!
+//! `types` has the layouts, `search` the searches for scales that they share, and `lanes` the vectors
+//! that those are written over.
 
 mod bits;
 mod block_type;

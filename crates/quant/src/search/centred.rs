@@ -8,6 +8,9 @@ use super::rounding::Rounding;
 use super::{Best, Groups, MAX_GROUP, Moments, NEGLIGIBLE, Source};
 use crate::lanes::{Kernel, Lanes};
 
+/// How far past the lowest code each try puts the peak, in tenths.
+const STEPS: [i8; 19] = [0, -9, -8, -7, -6, -5, -4, -3, -2, -1, 1, 2, 3, 4, 5, 6, 7, 8, 9];
+
 #[derive(Clone, Copy)]
 pub struct Centred {
     pub scale: f32,
@@ -48,18 +51,23 @@ impl Kernel for FitCentred<'_> {
         let (source, middle) = (self.source, self.middle as f32);
         let mut fits = Vec::with_capacity(source.groups());
         let (mut groups, mut weighted) = (Groups::<V>::new(source), [V::zero(); MAX_GROUP]);
+        let (mut gains, mut tried) = ([V::zero(); STEPS.len()], [Moments::zero(); STEPS.len()]);
         for first in source.batches() {
             groups.load(source, first);
             groups.weigh(&mut weighted);
             let peak = groups.peak();
-            let mut best_gain = V::splat(-middle) / peak;
-            let mut best = Best::new(moments::<V, false>(&groups, &weighted, best_gain, middle));
-            for step in (-9..10).filter(|step| *step != 0) {
-                let gain = V::splat(-(middle + 0.1 * step as f32)) / peak;
-                let moments = match step {
+            // In loops of their own, the divisions overlap and no sum waits for one.
+            for (gain, step) in zip(&mut gains, STEPS) {
+                *gain = V::splat(-(middle + 0.1 * f32::from(step))) / peak;
+            }
+            for ((tried, &gain), step) in zip(zip(&mut tried, &gains), STEPS) {
+                *tried = match step {
                     ..5 => moments::<V, false>(&groups, &weighted, gain, middle),
                     5.. => moments::<V, true>(&groups, &weighted, gain, middle),
                 };
+            }
+            let (mut best, mut best_gain) = (Best::new(tried[0]), gains[0]);
+            for (&moments, &gain) in zip(&tried[1..], &gains[1..]) {
                 best_gain = best.offer(moments).pick(gain, best_gain);
             }
             let (peak, scale, gain) = (peak.as_array(), best.scale.as_array(), best_gain.as_array());

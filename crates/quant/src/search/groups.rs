@@ -91,18 +91,22 @@ impl Source<'_> {
     }
 }
 
-/// Where the lanes' groups start. Lanes past the last group repeat it.
+/// Where the lanes' groups start, in eights of values. Lanes past the last group repeat it.
 #[inline(always)]
 pub fn starts(first_group: usize, groups: usize, len: usize) -> [usize; LANES] {
-    std::array::from_fn(|lane| (first_group + lane).min(groups - 1) * len)
+    let mut starts = [0; LANES];
+    for (lane, start) in starts.iter_mut().enumerate() {
+        *start = (first_group + lane).min(groups - 1) * (len / 8);
+    }
+    starts
 }
 
-/// Eight values from `offset` in each lane's group.
+/// The `nth` eight values of each lane's group.
 #[inline(always)]
-pub fn deal<V: Lanes>(values: &[f32], starts: &[usize; LANES], offset: usize) -> [V; 8] {
-    let mut rows = [&[0.0; 8]; LANES];
+pub fn deal<V: Lanes>(values: &[f32], starts: &[usize; LANES], nth: usize) -> [V; 8] {
+    let (mut rows, eights) = ([&[0.0; 8]; LANES], &values.as_chunks().0[nth..]);
     for (row, start) in zip(&mut rows, starts) {
-        *row = values[start + offset..].first_chunk().expect("a group is a multiple of eight values");
+        *row = &eights[*start];
     }
     V::deal(&rows)
 }
@@ -156,17 +160,17 @@ impl<V: Lanes> Groups<V> {
         let starts = starts(first, source.groups(), self.len);
         let (x, weights) = (&mut self.x[..self.len], &mut self.weights[..self.len]);
         for (nth, x) in x.as_chunks_mut().0.iter_mut().enumerate() {
-            *x = deal(source.values, &starts, nth * 8);
+            *x = deal(source.values, &starts, nth);
         }
         if let Weights::Given(given) | Weights::Scaled(given, _) = source.weights {
-            let starts = starts.map(|start| start % given.len());
+            let starts = starts.map(|start| start % (given.len() / 8));
             for (nth, weights) in weights.as_chunks_mut().0.iter_mut().enumerate() {
-                *weights = deal(given, &starts, nth * 8);
+                *weights = deal(given, &starts, nth);
             }
         }
         let shared = match &source.weights {
             Weights::SquareAndVariance(variances) | Weights::Scaled(_, variances) => {
-                V::load(&starts.map(|start| variances.each[start / variances.span]))
+                V::load(&starts.map(|start| variances.each[8 * start / variances.span]))
             }
             Weights::MagnitudeAndRms => {
                 let mut squares = V::zero();

@@ -16,16 +16,29 @@ pub struct Tries {
     pub first: f32,
     pub step: f32,
     pub count: usize,
-    /// Whether errors count by their magnitudes rather than their squares.
-    pub absolute: bool,
+    pub judge: Judge,
     /// Whether rounding saturates far from the codes, rather than wrapping.
     pub saturates: bool,
+}
+
+/// How a line's error is measured.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Judge {
+    /// `Σ w·|miss|`.
+    Magnitudes,
+    /// `Σ w·miss²`.
+    Squares,
+    /// The verdicts of `Squares` from estimates at less cost, measured only when they are close.
+    ///
+    /// Two tries with the very same line count as having the same codes, so no weight may be too
+    /// small to show in its group's sums.
+    Estimates,
 }
 
 impl Tries {
     /// What every type tries when it has importances.
     pub const WEIGHTED: Tries =
-        Tries { first: -0.9, step: 0.05, count: 37, absolute: false, saturates: true };
+        Tries { first: -0.9, step: 0.05, count: 37, judge: Judge::Squares, saturates: true };
 }
 
 #[derive(Clone, Copy)]
@@ -57,9 +70,13 @@ struct Fit<V> {
 #[derive(Clone, Copy)]
 enum Reach {
     Within,
+    Above,
     Beyond,
     Wrapping,
 }
+
+/// More values in a turn of the rounding loop would spill registers on AVX2.
+const UNROLL: usize = 2;
 
 struct Search<V> {
     groups: Groups<V>,
@@ -76,6 +93,8 @@ struct Search<V> {
     /// Where `tried` is a line at all.
     solved: Mask<V>,
     codes: [V; MAX_GROUP],
+    /// `−x`. With a second copy, each use of a value is an operand in memory and needs no register.
+    negated: [V; MAX_GROUP],
 }
 
 impl<V: Lanes> Search<V> {
@@ -95,6 +114,7 @@ impl<V: Lanes> Search<V> {
             tried: fit,
             solved: none,
             codes: [zero; MAX_GROUP],
+            negated: [zero; MAX_GROUP],
         }
     }
 
@@ -115,36 +135,75 @@ impl<V: Lanes> Search<V> {
             (w, wx) = (w + weight, wx + weight * x);
         }
         (self.w, self.wx) = (w, wx);
-        self.least_error = self.error(self.best, tries);
+        for (negated, x) in zip(&mut self.negated, self.groups.x()) {
+            *negated = x.negated();
+        }
+        self.least_error = self.error(self.best, tries.judge);
     }
 
+    /// The error of a line through the latest codes.
     #[inline(always)]
-    fn error(&self, Fit { scale, floor, .. }: Fit<V>, tries: Tries) -> V {
-        let mut error = V::zero();
-        if tries.absolute {
-            for ((&x, &weight), &code) in zip(self.groups.terms(), &self.codes) {
-                error = error + weight * (scale * code + floor - x).abs();
-            }
-        } else {
-            for ((x, weights), codes) in zip(self.groups.quads(), self.codes.as_chunks::<4>().0) {
-                for i in 0..4 {
-                    let miss = scale * codes[i] + floor - x[i];
-                    error = error + weights[i] * (miss * miss);
+    fn error(&self, Fit { scale, floor, .. }: Fit<V>, judge: Judge) -> V {
+        let (mut error, quads) = (V::zero(), self.codes[..self.groups.x().len()].as_chunks::<4>().0);
+        match judge {
+            Judge::Magnitudes => {
+                for ((&x, &weight), &code) in zip(self.groups.terms(), &self.codes) {
+                    error = error + weight * (scale * code + floor - x).abs();
                 }
+            }
+            Judge::Squares => {
+                for ((x, weights), codes) in zip(self.groups.quads(), quads) {
+                    for i in 0..4 {
+                        let miss = scale * codes[i] + floor - x[i];
+                        error = error + weights[i] * (miss * miss);
+                    }
+                }
+            }
+            Judge::Estimates => {
+                let mut halves = [V::zero(); 2];
+                for ((x, weights), codes) in zip(self.groups.quads(), quads) {
+                    for i in 0..4 {
+                        let miss = scale.estimate_mul_add(codes[i], floor - x[i]);
+                        halves[i % 2] = (weights[i] * miss).estimate_mul_add(miss, halves[i % 2]);
+                    }
+                }
+                error = halves[0] + halves[1];
             }
         }
         error
+    }
+
+    /// Where the estimated errors of the latest try and the best are too close to give the verdict.
+    ///
+    /// In units of 2⁻²⁴, rounding moves a miss by at most `3·|x| + 2·|floor| + 4·|miss|` between estimate
+    /// and measure, and so an error `E` by less than `180·E + Σ w·(x² / 5 + floor² / 12)`.
+    #[inline(always)]
+    fn is_close(&self, estimate: V) -> Mask<V> {
+        let (tried, best) = (self.tried, self.best);
+        let floors = tried.floor.estimate_mul_add(tried.floor, best.floor * best.floor);
+        let values = self.low.estimate_mul_add(self.low, self.high * self.high);
+        let size = floors.estimate_mul_add(V::splat(0.125), values) * self.w;
+        let units = self.least_error.estimate_mul_add(V::splat(512.0), size);
+        let margin = units.estimate_mul_add(V::splat(0.5 * f32::EPSILON), V::splat(1e-30));
+        let same_line = tried.scale.equals(best.scale) & tried.floor.equals(best.floor);
+        self.solved & !same_line & !(estimate - self.least_error).abs().above(margin)
     }
 
     /// Rounds the values, and returns `Σ w·code`, `Σ w·code²` and `Σ w·code·x`.
     #[inline(always)]
     fn round(&mut self, gain: V, origin: V, top: f32, reach: Reach) -> [V; 3] {
         let (mut wc, mut wcc, mut wcx) = (V::zero(), V::zero(), V::zero());
-        for ((x, weights), codes) in zip(self.groups.quads(), self.codes.as_chunks_mut::<4>().0) {
-            for i in 0..4 {
-                let exact = gain * (x[i] - origin);
+        let (x, weights) =
+            (self.groups.x().as_chunks::<UNROLL>().0, self.groups.weights().as_chunks::<UNROLL>().0);
+        let (negated, gain) = (self.negated.as_chunks::<UNROLL>().0, gain.negated());
+        for ((x, weights), (negated, codes)) in
+            zip(zip(x, weights), zip(negated, self.codes.as_chunks_mut::<UNROLL>().0))
+        {
+            for i in 0..UNROLL {
+                let exact = gain * (origin + negated[i]);
                 let code = match reach {
                     Reach::Within => exact.rounded(),
+                    Reach::Above => exact.lowered(top).rounded(),
                     Reach::Beyond => exact.level(-0.0, top),
                     Reach::Wrapping => exact.nearest().level(-0.0, top),
                 };
@@ -163,9 +222,11 @@ impl<V: Lanes> Search<V> {
         let gain = V::splat(span) / (self.high - origin);
         // The least value lands here, and the greatest at `span`.
         let start = gain * (self.low - origin);
-        let within = start.above(V::splat(-0.5)) & start.below(top);
-        let [wc, wcc, wcx] = if span < top + 0.49 && !(self.spread & !within).any() {
+        let starts_within = !(self.spread & !(start.above(V::splat(-0.5)) & start.below(top))).any();
+        let [wc, wcc, wcx] = if starts_within && span < top + 0.49 {
             self.round(gain, origin, top, Reach::Within)
+        } else if starts_within {
+            self.round(gain, origin, top, Reach::Above)
         } else if tries.saturates || !(self.spread & !start.abs().below(WRAP - 1.0)).any() {
             self.round(gain, origin, top, Reach::Beyond)
         } else {
@@ -181,10 +242,15 @@ impl<V: Lanes> Search<V> {
     }
 
     #[inline(always)]
-    fn keep_if_better(&mut self, tries: Tries) {
+    fn keep_if_better(&mut self, top: f32, judge: Judge) {
         let tried = self.tried;
-        let error = self.error(tried, tries);
-        let better = self.solved & self.least_error.above(error);
+        let error = self.error(tried, judge);
+        let mut better = self.solved & self.least_error.above(error);
+        if judge == Judge::Estimates && self.is_close(error).any() {
+            let measured = self.error(tried, Judge::Squares);
+            self.round(self.best.gain, self.best.origin, top, Reach::Wrapping);
+            better = self.solved & self.error(self.best, Judge::Squares).above(measured);
+        }
         let (best, least_error) = (self.best, self.least_error);
         // This keeps the picks from becoming masked stores, which are slow on AMD's processors.
         black_box(&mut *self);
@@ -218,7 +284,7 @@ impl Kernel for FitLines<'_> {
                     search.try_span(tries.first + tries.step * nth as f32 + top, top, tries);
                 }
                 for search in &mut pair {
-                    search.keep_if_better(tries);
+                    search.keep_if_better(top, tries.judge);
                 }
             }
             for Search { groups, best, w, .. } in &pair {
@@ -236,5 +302,35 @@ impl Kernel for FitLines<'_> {
             }
         }
         lines
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::search::Weights;
+    use crate::{Isa, lanes};
+
+    #[test]
+    fn estimates_give_the_verdicts_of_measures() {
+        let mut state = 1_u32;
+        // Few distinct values make for many close calls, and a negative mean for large floors.
+        let values: Vec<f32> = (0..1 << 18)
+            .map(|index: u32| {
+                state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+                let (bits, mean) = (3 + index / 32 % 8, [0.0, 0.0, -3.0, -500.0][index as usize / 256 % 4]);
+                (state.cast_signed() >> (32 - bits)) as f32 / (1 << bits) as f32 + mean
+            })
+            .collect();
+        let source = &Source { values: &values, group: 32, weights: Weights::MagnitudeAndRms };
+        for top in [15, 31] {
+            let [estimated, measured] = [Judge::Estimates, Judge::Squares].map(|judge| {
+                let tries = Tries { first: -1.0, step: 0.1, count: 21, judge, saturates: false };
+                lanes::run(Isa::best(None), FitLines { source, top, tries })
+            });
+            for (group, (a, b)) in zip(estimated, measured).enumerate() {
+                assert_eq!((a.scale, a.floor), (b.scale, b.floor), "group {group}, top {top}");
+            }
+        }
     }
 }

@@ -25,8 +25,8 @@ impl Kernel for Sums<'_> {
         let mut sums = Vec::with_capacity(count + LANES);
         for first in (0..count).step_by(LANES) {
             let (starts, mut sum) = (starts(first, count, self.span), V::zero());
-            for offset in (0..self.span).step_by(8) {
-                for &x in &deal::<V>(self.values, &starts, offset) {
+            for nth in 0..self.span / 8 {
+                for &x in &deal::<V>(self.values, &starts, nth) {
                     sum = sum + if self.term == Term::Square { x * x } else { x.abs() };
                 }
             }

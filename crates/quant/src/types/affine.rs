@@ -11,7 +11,7 @@ use super::LEN;
 use crate::bits::{pack, read_f16, unpack, write_f16};
 use crate::lanes::{self, nearest};
 use crate::search::descent::{Codes, FitByDescent};
-use crate::search::line::{FitLines, Line, Tries};
+use crate::search::line::{FitLines, Judge, Line, Tries};
 use crate::search::rounding::Round;
 use crate::search::{Rows, Source, Weights, greatest_of};
 
@@ -86,10 +86,10 @@ impl<const BITS: usize> Affine<BITS> {
     }
 
     fn fit_lines(rows: Rows) -> Vec<Line> {
-        let plain = Tries { first: -0.5, step: 0.1, count: 16, absolute: false, saturates: false };
+        let plain = Tries { first: -0.5, step: 0.1, count: 16, judge: Judge::Estimates, saturates: false };
         let (weights, tries) = match (rows.scaled_weights(LEN, if BITS == 2 { 1.0 } else { 2.0 }), BITS) {
             (Some(weights), _) => (weights, Tries::WEIGHTED),
-            (None, 2) => (Weights::Magnitude, Tries { absolute: true, ..plain }),
+            (None, 2) => (Weights::Magnitude, Tries { judge: Judge::Magnitudes, ..plain }),
             (None, 4) => (Weights::MagnitudeAndRms, Tries { first: -1.0, count: 21, ..plain }),
             (None, _) => (Weights::MagnitudeAndRms, plain),
         };

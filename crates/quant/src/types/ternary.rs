@@ -90,7 +90,7 @@ fn pack_digits<const RUN: usize>(codes: &[u8], bytes: &mut [u8]) {
     for (run, place) in zip(codes.as_chunks::<RUN>().0, [81, 27, 9, 3, 1]) {
         zip(&mut numbers, run).for_each(|(number, code)| *number += place * u16::from(*code));
     }
-    zip(bytes, numbers).for_each(|(byte, number)| *byte = ((number * 256 + 242) / 243) as u8);
+    zip(bytes, numbers).for_each(|(byte, number)| *byte = (number * 256).div_ceil(243) as u8);
 }
 
 #[inline(always)]

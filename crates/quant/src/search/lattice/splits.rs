@@ -48,9 +48,9 @@ impl<V: Lanes> Prefixes<V> {
     #[inline(always)]
     fn new(groups: &Groups<V>, ranks: &[V], first: usize, end: usize) -> Self {
         let mut sorted = [[[0.0; LANES]; 2]; MAX_GROUP];
-        for i in first..end {
-            let (weight, places) = (groups.weights()[i], ranks[i].to_codes(0, MAX_GROUP as u8 - 1));
-            let (wx, w) = (*(weight * groups.x()[i]).as_array(), weight.as_array());
+        for ((&x, &weight), rank) in zip(groups.terms(), ranks).take(end).skip(first) {
+            let (wx, w, places) =
+                (*(weight * x).as_array(), weight.as_array(), rank.to_codes(0, MAX_GROUP as u8 - 1));
             for (lane, place) in places.into_iter().enumerate() {
                 let [sorted_wx, sorted_w] = &mut sorted[usize::from(place)];
                 (sorted_wx[lane], sorted_w[lane]) = (wx[lane], w[lane]);
