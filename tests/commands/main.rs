@@ -10,6 +10,7 @@ mod measure;
 mod mlx;
 mod mock_hub;
 mod patch;
+mod sources;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

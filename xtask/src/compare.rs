@@ -113,7 +113,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 /// The JSON that a command prints, and its peak resident memory in MB.
-fn measured(command: &mut Command) -> Result<(Value, f64)> {
+pub fn measured(command: &mut Command) -> Result<(Value, f64)> {
     let mut log = tempfile::NamedTempFile::new()?;
     let spawned = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log.reopen()?).spawn();
     let mut child = spawned.map_err(|error| format!("{command:?} did not start: {error}"))?;
@@ -135,7 +135,7 @@ fn peer_speed(tests: &Value, length: &str) -> Option<f64> {
 }
 
 /// The lowest, the median and the highest.
-fn spread(values: impl Iterator<Item = f64>) -> Option<[f64; 3]> {
+pub fn spread(values: impl Iterator<Item = f64>) -> Option<[f64; 3]> {
     let mut sorted: Vec<f64> = values.collect();
     sorted.sort_by(f64::total_cmp);
     let last = sorted.len().checked_sub(1)?;

@@ -1,6 +1,7 @@
 //! Conformance checks and comparisons with the peers. Run it as `cargo xtask`.
 
 mod compare;
+mod compare_convert;
 mod conformance;
 mod peers;
 mod process;
@@ -17,12 +18,14 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 enum Task {
     Conformance(conformance::Args),
     Compare(compare::Args),
+    CompareConvert(compare_convert::Args),
 }
 
 fn main() -> ExitCode {
     let done = match Task::parse() {
         Task::Conformance(args) => conformance::run(&args),
         Task::Compare(args) => compare::run(&args),
+        Task::CompareConvert(args) => compare_convert::run(&args),
     };
     match done {
         Ok(()) => ExitCode::SUCCESS,
