@@ -1,3 +1,5 @@
+//! Llama's ropes, its window, and the files that other converters make of it.
+
 use std::sync::Arc;
 
 use hf2q_formats::gguf::{File, Metadata, TensorSpec, TensorType, Value, Writer};
@@ -5,13 +7,15 @@ use hf2q_graph::{Mask, Op, Rope};
 use hf2q_models::{Description, Error, Loaded, Origin, Transform, describe, load};
 use serde_json::{Value as Json, json};
 
+use crate::harness::assert_refused;
+use crate::tiny::merged;
+
 fn config(changes: Json) -> Json {
-    let mut config = json!({
+    let config = json!({
         "model_type": "llama", "num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 32,
         "num_attention_heads": 8, "vocab_size": 10, "max_position_embeddings": 256,
     });
-    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    config
+    merged(config, changes)
 }
 
 fn spec(name: &str, shape: &[usize], id: u32) -> TensorSpec {
@@ -109,11 +113,6 @@ fn another_converters_file_may_leave_out_keys_and_add_biases() {
     assert_eq!((model.vocab_size, model.trained_context), (10, 256));
     assert_eq!(rope_and_mask(&model).0.frequencies[0], 0.5);
     assert_eq!(model.graph.nodes().iter().filter(|node| matches!(node.op, Op::Bias { .. })).count(), 1);
-}
-
-fn assert_refused<T>(result: Result<T, Error>, words: &str) {
-    let message = result.err().unwrap_or_else(|| panic!("not refused: {words}")).to_string();
-    assert!(message.contains(words), "{message:?} lacks {words:?}");
 }
 
 #[test]

@@ -1,0 +1,96 @@
+//! What holds for all the families alike.
+
+use hf2q_graph::check::Random;
+use hf2q_models::{Description, describe_checkpoint, describe_gguf};
+
+use crate::harness::{Converted, checkpoint, seeded};
+use crate::tiny::{NAMES, tiny};
+
+#[test]
+fn a_converted_file_is_described_as_its_checkpoint_was() {
+    let table = |description: &Description| {
+        description
+            .rows
+            .iter()
+            .map(|row| (row.name.clone(), row.shape.clone(), row.role, row.layer))
+            .collect::<Vec<_>>()
+    };
+    for name in NAMES {
+        let from_json = describe_checkpoint(&tiny(name), None, None).unwrap();
+        let from_gguf = describe_gguf(&Converted::of(&tiny(name)).file()).unwrap();
+        assert_eq!(table(&from_json), table(&from_gguf), "{name}");
+        assert_eq!(from_json.vocab_size, from_gguf.vocab_size, "{name}");
+        // The file itself gives these two.
+        let is_setting = |key: &&str| *key != "general.architecture" && !key.ends_with(".vocab_size");
+        let keys = from_json.metadata.iter().chain(from_gguf.metadata.iter()).map(|(key, _)| key);
+        for key in keys.filter(is_setting) {
+            assert_eq!(from_json.metadata.get(key), from_gguf.metadata.get(key), "{name}: {key}");
+        }
+    }
+}
+
+#[test]
+fn cutting_a_prompt_changes_no_logit() {
+    for name in NAMES {
+        // DeepSeek-V4's longest block must fill, and be seen.
+        let tokens = if name == "deepseek4" { 133 } else { 21 };
+        let model = Converted::of(&tiny(name));
+        let whole = model.logits(&[tokens]);
+        assert!(whole.iter().all(|x| x.is_finite()) && whole.iter().any(|x| x.abs() > 0.5), "{name}");
+        for chunk in [1, 7] {
+            assert!(model.logits(&vec![chunk; tokens / chunk]) == whole, "{name}, in chunks of {chunk}");
+        }
+    }
+}
+
+#[test]
+fn every_tensor_of_the_layers_reaches_the_graph() {
+    for name in NAMES {
+        let model = Converted::of(&tiny(name));
+        let graph = model.load().unwrap().graph.with_taps(&[]);
+        let used: Vec<_> = graph.weights().map(|weight| weight.name()).collect();
+        let is_draft = |tensor: &str| name.starts_with("qwen35") && tensor.starts_with("blk.2.");
+        // These two become plain numbers in the graph.
+        let is_folded = |tensor: &str| tensor == "rope_freqs.weight" || tensor.contains("layer_output_scale");
+        for tensor in model.tensors.keys().filter(|tensor| !is_folded(tensor)) {
+            assert_eq!(used.contains(&tensor.as_str()), !is_draft(tensor), "{name}: {tensor}");
+        }
+    }
+}
+
+#[test]
+fn any_range_of_rows_reads_as_it_does_in_the_whole() {
+    let mut random = Random::new(1);
+    for name in NAMES {
+        let checkpoint = checkpoint(&seeded(&tiny(name)));
+        for row in describe_checkpoint(&tiny(name), None, Some(&checkpoint)).unwrap().rows {
+            let (height, width) = (row.height(), row.width());
+            let mut whole = vec![0.0; height * width];
+            row.read(&checkpoint, 0..height, &mut whole).unwrap();
+            let start = random.below(height);
+            let rows = start..start + 1 + random.below(height - start);
+            let wanted = &whole[rows.start * width..rows.end * width];
+
+            row.release(&checkpoint, rows.clone());
+            let mut part = vec![0.0; wanted.len()];
+            row.read(&checkpoint, rows.clone(), &mut part).unwrap();
+            assert_eq!(part, wanted, "{name}: {} {rows:?}", row.name);
+            if row.has_blocks(&checkpoint) {
+                let mut blocks = vec![0; 4 * wanted.len()];
+                row.read_blocks(&checkpoint, rows, &mut blocks).unwrap();
+                assert!(wanted.iter().flat_map(|x| x.to_le_bytes()).eq(blocks), "{name}: {}", row.name);
+            }
+        }
+    }
+}
+
+#[test]
+fn sliding_layers_keep_only_their_window_and_borrowing_layers_nothing() {
+    let windows = |name| {
+        let graph = Converted::of(&tiny(name)).load().unwrap().graph;
+        graph.logs().iter().map(|log| (log.window, log.stride)).collect::<Vec<_>>()
+    };
+    assert_eq!(windows("gemma4-e"), [(Some(5), 1), (None, 1)]);
+    let recent = (Some(5), 1);
+    assert_eq!(windows("deepseek4"), [recent, recent, (None, 4), (None, 4), recent, (None, 128)]);
+}

@@ -1,0 +1,102 @@
+//! Makes a seeded checkpoint from a config, converts it to f32, and runs it on the interpreter.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use hf2q_formats::checkpoint::Checkpoint;
+use hf2q_formats::gguf::{File, Metadata, TensorSpec, Writer};
+use hf2q_formats::safetensors;
+use hf2q_graph::check::{Random, Trial};
+use hf2q_graph::{Interpreter, KvType};
+use hf2q_models::{Error, Loaded, Role, Row, Typical, describe_checkpoint, load};
+use hf2q_quant::BlockType;
+use serde_json::Value as Json;
+
+/// Each tensor's shape and values, by name.
+pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
+
+pub fn seeded(config: &Json) -> Tensors {
+    let (mut random, mut tensors) = (Random::new(7), Tensors::new());
+    for source in describe_checkpoint(config, None, None).unwrap().rows.iter().flat_map(Row::sources) {
+        let count = source.shape.iter().product();
+        let values = match source.typical {
+            Typical::Bell { mean, deviation } => {
+                random.values(count, deviation).iter().map(|x| x + mean).collect()
+            }
+            Typical::Below(end) => (0..count).map(|index| (index % end) as f32).collect(),
+        };
+        tensors.insert(source.name, (source.shape, values));
+    }
+    tensors
+}
+
+pub fn checkpoint(tensors: &Tensors) -> Checkpoint {
+    let folder = tempfile::tempdir().unwrap();
+    let named: Vec<_> =
+        tensors.clone().into_iter().map(|(name, (shape, values))| (name, shape, values)).collect();
+    safetensors::write(&folder.path().join(safetensors::SINGLE), BlockType::F32, &named).unwrap();
+    Checkpoint::open(folder.path()).unwrap()
+}
+
+/// The contents of a GGUF file, which a test may change.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Converted {
+    pub metadata: Metadata,
+    pub tensors: Tensors,
+}
+
+impl Converted {
+    pub fn of(config: &Json) -> Converted {
+        Converted::from(config, &seeded(config)).unwrap()
+    }
+
+    pub fn from(config: &Json, tensors: &Tensors) -> Result<Converted, Error> {
+        let checkpoint = checkpoint(tensors);
+        let description = describe_checkpoint(config, None, Some(&checkpoint))?;
+        let tensors = description.rows.iter().map(|row| {
+            let mut values = vec![0.0; row.height() * row.width()];
+            row.read(&checkpoint, 0..row.height(), &mut values).unwrap();
+            assert_eq!(matches!(row.role, Role::ExpertTable { .. }), is_table(&row.name));
+            (row.name.clone(), (row.shape.clone(), values))
+        });
+        Ok(Converted { tensors: tensors.collect(), metadata: description.metadata })
+    }
+
+    pub fn file(&self) -> Arc<File> {
+        let spec = |(name, (shape, _)): (&String, &(Vec<usize>, _))| TensorSpec {
+            name: name.clone(),
+            shape: shape.clone(),
+            ty: if is_table(name) { BlockType::I32 } else { BlockType::F32 }.into(),
+        };
+        let specs: Vec<_> = self.tensors.iter().map(spec).collect();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut writer =
+            Writer::new(std::io::BufWriter::new(file.as_file()), &self.metadata, &specs).unwrap();
+        for (name, (_, values)) in &self.tensors {
+            let bytes = |x: &f32| if is_table(name) { (*x as i32).to_le_bytes() } else { x.to_le_bytes() };
+            writer.write(&values.iter().flat_map(bytes).collect::<Vec<_>>()).unwrap();
+        }
+        writer.finish().unwrap().into_inner().unwrap();
+        Arc::new(File::open(file.path()).unwrap())
+    }
+
+    pub fn load(&self) -> Result<Loaded, Error> {
+        load(&self.file())
+    }
+
+    /// The logits of one sequence, fed in steps of these lengths.
+    pub fn logits(&self, steps: &[usize]) -> Vec<f32> {
+        let graph = self.load().unwrap().graph;
+        let steps: Vec<_> = steps.iter().map(|rows| vec![*rows]).collect();
+        Trial::new(&Interpreter, &graph, KvType::F32).unwrap().run(&steps).unwrap().swap_remove(0)
+    }
+}
+
+fn is_table(name: &str) -> bool {
+    name.ends_with("tid2eid.weight")
+}
+
+pub fn assert_refused<T>(result: Result<T, Error>, words: &str) {
+    let message = result.err().unwrap_or_else(|| panic!("not refused: {words}")).to_string();
+    assert!(message.contains(words), "{message:?} lacks {words:?}");
+}

@@ -1,0 +1,9 @@
+//! Each decoder family, from a config to logits. Agreement with transformers is in `cargo xtask conformance`.
+
+mod every_family;
+mod harness;
+mod layouts;
+mod llama;
+mod real_shapes;
+mod refusals;
+mod tiny;
