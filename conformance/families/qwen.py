@@ -21,9 +21,8 @@ def feed_forward(c: Checkpoint, layer: str, moe: bool, shared: bool, packed: boo
 
 def qwen(c: Checkpoint, version: int, moe: bool = False, published: str | None = None) -> None:
     head = 128 if version == 3 else 64
-    ids = qwen_tokenizer(
-        c, "Qwen-Qwen3-0.6B.jinja" if version == 3 else "Qwen-Qwen2.5-7B-Instruct.jinja", published
-    )
+    template = "Qwen-Qwen3-0.6B.jinja" if version == 3 else "Qwen-Qwen2.5-7B-Instruct.jinja"
+    ids = qwen_tokenizer(c, template, published, pin=version == 2 and not moe)
     c.config = decoder_config(c, 4, head) | ids
     c.config |= {
         "architectures": [f"Qwen{version}{'Moe' if moe else ''}ForCausalLM"],
@@ -76,7 +75,7 @@ def qwen35(c: Checkpoint, moe: bool = False) -> None:
     key_heads, value_heads, dim = 2, 4 if moe else 6, 128
     kinds, model_type = ["linear_attention"] * 3 + ["full_attention"], "qwen3_5_moe" if moe else "qwen3_5"
     rope = {"rope_type": "default", "rope_theta": 10000000, "partial_rotary_factor": 0.25}
-    text = decoder_config(c, 4, 256) | qwen_tokenizer(c, "Qwen3.5-4B.jinja")
+    text = decoder_config(c, 4, 256) | qwen_tokenizer(c, "Qwen3.5-4B.jinja", pin=True)
     text |= MIXTURE | SHARED if moe else {"intermediate_size": 512}
     text |= {
         "model_type": f"{model_type}_text",

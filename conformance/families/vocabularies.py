@@ -90,13 +90,13 @@ def byte_bpe(
     return finish(c, template, stop, published == "llama-bpe", {"eos_token": stop[0], **named})
 
 
-def qwen_tokenizer(c: Checkpoint, template: str, published: str | None = None) -> Config:
+def qwen_tokenizer(c: Checkpoint, template: str, published: str | None = None, pin: bool = False) -> Config:
+    """For Qwen2 and Qwen3.5, transformers puts their own pre-tokenizer on any vocabulary, unless `pin`."""
     special = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
     plain = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
-    # Without an auto_map, transformers may put Qwen's own pre-tokenizer on any vocabulary.
-    own = {"AutoTokenizer": [None, None]}
+    pinned = {"auto_map": {"AutoTokenizer": [None, None]}} if pin else {}
     stop = ["<|im_end|>", "<|endoftext|>"]
-    return byte_bpe(c, template, special, plain, stop, published, pad_token="<|endoftext|>", auto_map=own)
+    return byte_bpe(c, template, special, plain, stop, published, pad_token="<|endoftext|>", **pinned)
 
 
 def gemma_tokenizer(c: Checkpoint) -> Config:
