@@ -73,8 +73,12 @@ impl Converted {
         let mut writer =
             Writer::new(std::io::BufWriter::new(file.as_file()), &self.metadata, &specs).unwrap();
         for (name, (_, values)) in &self.tensors {
-            let bytes = |x: &f32| if is_table(name) { (*x as i32).to_le_bytes() } else { x.to_le_bytes() };
-            writer.write(&values.iter().flat_map(bytes).collect::<Vec<_>>()).unwrap();
+            let mut bytes = vec![0; 4 * values.len()];
+            BlockType::F32.encode(values, &mut bytes);
+            if is_table(name) {
+                bytes = values.iter().flat_map(|x| (*x as i32).to_le_bytes()).collect();
+            }
+            writer.write(&bytes).unwrap();
         }
         writer.finish().unwrap().into_inner().unwrap();
         Arc::new(File::open(file.path()).unwrap())

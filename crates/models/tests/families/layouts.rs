@@ -60,12 +60,12 @@ fn fused_and_split_delta_nets_are_the_same_model() {
 fn value_heads_are_dealt_out_among_the_key_heads() {
     let config = tiny("qwen35-moe");
     let mut tensors = seeded(&config);
-    let mut count_up = |name: &str| {
+    for name in
+        ["linear_attn.dt_bias", "linear_attn.A_log", "linear_attn.out_proj.weight", "input_layernorm.weight"]
+    {
         let values = &mut tensors.get_mut(&format!("model.layers.0.{name}")).unwrap().1;
         values.iter_mut().enumerate().for_each(|(index, x)| *x = index as f32);
-    };
-    ["linear_attn.dt_bias", "linear_attn.A_log", "linear_attn.out_proj.weight", "input_layernorm.weight"]
-        .map(&mut count_up);
+    }
     let model = Converted::from(&config, &tensors).unwrap();
     let values = |name: &str| &model.tensors[&format!("blk.0.{name}")].1;
     assert_eq!(values("ssm_dt.bias"), &[0.0, 3.0, 1.0, 4.0, 2.0, 5.0]);

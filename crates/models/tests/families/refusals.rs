@@ -5,7 +5,10 @@ use hf2q_models::describe_checkpoint;
 use serde_json::json;
 
 use crate::harness::{Converted, assert_refused, seeded};
-use crate::tiny::{NAMES, merged, tiny};
+use crate::tiny::{merged, tiny};
+
+/// Between them, these read every setting.
+const RICHEST: [&str; 6] = ["qwen2-moe", "qwen35", "gemma4-moe", "gemma4-e", "minimax", "deepseek4"];
 
 #[test]
 fn a_bad_config_is_refused_by_name() {
@@ -70,7 +73,7 @@ fn a_table_or_a_scale_that_does_not_fit_the_experts_is_refused() {
 #[test]
 fn any_odd_setting_in_a_config_is_refused_or_loads() {
     let (mut loaded, mut refused) = (0, 0);
-    for name in ["qwen2-moe", "qwen35", "gemma4-moe", "gemma4-e", "minimax", "deepseek4"] {
+    for name in RICHEST {
         for key in tiny(name).as_object().unwrap().keys() {
             for odd in [json!(0), json!(1), json!(3), json!(-1), json!(4e9), json!([]), json!("x")] {
                 let config = merged(tiny(name), json!({ key: odd }));
@@ -96,7 +99,7 @@ fn any_odd_setting_in_a_config_is_refused_or_loads() {
 fn any_odd_key_in_a_file_is_refused_or_loads() {
     let odd: [Option<Value>; 5] =
         [None, Some(0_u32.into()), Some(1_u32.into()), Some(u32::MAX.into()), Some(vec![3_i32].into())];
-    for name in NAMES {
+    for name in RICHEST {
         let model = Converted::of(&tiny(name));
         let mut refused = 0;
         for (key, _) in model.metadata.iter() {
