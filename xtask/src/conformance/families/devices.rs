@@ -10,17 +10,23 @@ use crate::process::number;
 const MAX_DIFFERENCE: &str = "1e-3";
 /// The whole prompt, chunks that fit no page, window or block, and token by token.
 const CHUNKS: [usize; 3] = [512, 13, 1];
+/// Lavapipe is slow, so by default it takes one checkpoint of each family. The `logits` check has Llama.
+const GPU_SAMPLE: [&str; 5] = ["qwen3-moe", "qwen35-moe", "gemma4-e", "minimax-m2", "deepseek4"];
 
 pub fn processor(context: &Context) -> Result<()> {
-    each_decoder(context, |case| {
+    let check = |case: &Case| {
         let file = case.converted("f32")?;
-        let (reference, cpu) = (sampled(case, &file, "reference", 0)?, runs(case, &file, "cpu", &CHUNKS)?);
-        Ok(format!("{reference}; {cpu}"))
-    })
+        Ok(format!("{}; {}", sampled(case, &file, "reference", 0)?, runs(case, &file, "cpu", &CHUNKS)?))
+    };
+    each_decoder(context, |_| Ok(()), check)
 }
 
 pub fn gpu(context: &Context) -> Result<()> {
-    each_decoder(context, |case| sampled(case, &case.converted("f32")?, "gpu", 1))
+    let check = |case: &Case| match context.thorough || GPU_SAMPLE.contains(&case.name) {
+        true => sampled(case, &case.converted("f32")?, "gpu", 1),
+        false => Ok("left to --thorough".to_owned()),
+    };
+    each_decoder(context, |_| Ok(()), check)
 }
 
 /// A slow device takes one way of cutting the prompt for each checkpoint, in turn.

@@ -29,26 +29,28 @@ const LARGE: [&str; 2] = ["llama-vocab", "qwen3-vocab"];
 const SCRIPT: &str = "tiny_families.py";
 
 /// The decoders that this run checks.
-pub fn decoders(context: &Context) -> Vec<&'static str> {
+fn decoders(context: &Context) -> Vec<&'static str> {
     DECODERS.into_iter().chain(LARGE.into_iter().filter(|_| context.thorough)).collect()
 }
 
-pub fn seeds(context: &Context) -> std::ops::Range<u32> {
+fn seeds(context: &Context) -> std::ops::Range<u32> {
     0..if context.thorough { 3 } else { 1 }
+}
+
+/// Importing torch takes longer than making a checkpoint, so they are made in groups.
+pub fn group_of(name: &str) -> (&'static str, &'static [&'static str]) {
+    if LARGE.contains(&name) { ("large", &LARGE) } else { ("small", &DECODERS) }
 }
 
 /// A checkpoint's folder. It also holds `prompt.txt`, and transformers' pass over it in `reference`.
 pub fn tiny(context: &Context, name: &str, seed: u32) -> Result<PathBuf> {
-    // Importing torch takes longer than making a checkpoint, so they are made in groups.
-    let (group, names) = match LARGE.contains(&name) {
-        true => ("large", LARGE.to_vec()),
-        false => ("small", [&DECODERS[..], &ENCODERS].concat()),
-    };
+    let (group, names) = group_of(name);
     let peers = context.peers;
     let folder = peers.result(&format!("families-{}-{group}-{seed}", fingerprint(&[])?), |out| {
         let mut script = peers.python(SCRIPT);
         script.env("PYTHONPATH", workspace::root().join("scripts")).args([&peers.folder(), out]);
-        script.arg(seed.to_string()).args(names).captured().map(drop)
+        let encoders = ENCODERS.iter().filter(|_| names == DECODERS);
+        script.arg(seed.to_string()).args(names).args(encoders).captured().map(drop)
     })?;
     Ok(folder.join(name))
 }
@@ -68,14 +70,20 @@ pub fn fingerprint(more: &[&str]) -> Result<String> {
     Ok(format!("{:08x}", hasher.finish() as u32))
 }
 
-/// Checks each decoder with each seed, prints what `check` says of it, and goes on after a failure.
-pub fn each_decoder(context: &Context, check: impl Fn(&Case) -> Result<String>) -> Result<()> {
+/// Checks each decoder with each seed, and prints what `check` says of it. It goes on after a failure, unless
+/// the peers fail to make what it needs: that is for `prepare`.
+pub fn each_decoder(
+    context: &Context,
+    prepare: impl Fn(&Case) -> Result<()>,
+    check: impl Fn(&Case) -> Result<String>,
+) -> Result<()> {
     let mut failed = Vec::new();
     for seed in seeds(context) {
         for (index, name) in decoders(context).into_iter().enumerate() {
             let (folder, scratch) = (tiny(context, name, seed)?, context.scratch(name));
             std::fs::create_dir_all(&scratch)?;
             let case = Case { context, name, index, seed, folder, scratch };
+            prepare(&case)?;
             let said = check(&case).unwrap_or_else(|error| {
                 failed.push(name);
                 format!("FAILED: {error}")
@@ -119,6 +127,8 @@ impl Case<'_> {
     pub fn parity(&self, file: &Path, device: &str) -> Result<Command> {
         let tokens = std::fs::read_to_string(self.reference().join("tokens.txt"))?;
         let mut parity = self.context.hf2q();
+        // Lavapipe would spend longer optimising each kernel than running it.
+        parity.env("GALLIVM_PERF", "nopt");
         parity.arg("parity").arg(file).args(["--json", "--device", device, "--tokens", &tokens]);
         Ok(parity)
     }
