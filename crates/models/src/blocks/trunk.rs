@@ -5,7 +5,7 @@ use hf2q_graph::{Tap, Value, Weight};
 use crate::Error;
 use crate::keys::{Keys, MAX_LAYERS, MAX_WIDTH};
 use crate::origin::Map;
-use crate::outline::Outline;
+use crate::outline::{Outline, Pooling};
 use crate::row::Role::{Embedding, Norm, Output};
 use crate::tensors::Tensors;
 
@@ -18,6 +18,8 @@ pub struct Trunk {
     pub eps: f32,
     /// Whether the model must have an output head of its own.
     untied: bool,
+    /// A decoder that has one is an embedder, and stops before its head.
+    pub pooling: Option<Pooling>,
 }
 
 /// The embedding, and the head that may be tied to it.
@@ -26,6 +28,7 @@ pub struct Head<W> {
     norm: W,
     output: Option<W>,
     eps: f32,
+    embeds: bool,
 }
 
 impl Trunk {
@@ -45,11 +48,17 @@ impl Trunk {
             vocab: k.vocab_size()?,
             eps: k.get_or("rms_norm_eps", "attention.layer_norm_rms_epsilon", 1e-6)?,
             untied: !k.config_only("tie_word_embeddings")?.unwrap_or(k.is_gguf()),
+            pooling: None,
         })
     }
 
     pub fn outline(&self) -> Outline {
-        Outline { trained_context: self.context, vocab_size: self.vocab, ..Outline::default() }
+        Outline {
+            trained_context: self.context,
+            vocab_size: self.vocab,
+            pooling: self.pooling,
+            ..Outline::default()
+        }
     }
 
     /// For each of the first `layers`, whether it is of the kind `special` and not `full_attention`.
@@ -74,11 +83,13 @@ impl Trunk {
 
     pub fn head_from<W>(&self, t: &mut Tensors<W>, sources: [&str; 3], gain: Map) -> Result<Head<W>, Error> {
         let ([embed, norm, output], table) = (sources, [self.vocab, self.hidden]);
+        let embeds = self.pooling.is_some();
         Ok(Head {
             embed: t.weight(embed, "token_embd", table, Embedding)?,
             norm: t.claim(t.row(norm, "output_norm", [self.hidden], Norm).mapped(gain))?,
-            output: t.claim_or_do_without(t.row(output, "output", table, Output), self.untied)?,
+            output: t.claim_or_do_without(t.row(output, "output", table, Output), self.untied && !embeds)?,
             eps: self.eps,
+            embeds,
         })
     }
 }
@@ -86,6 +97,6 @@ impl Trunk {
 impl Head<Weight> {
     pub fn logits<'g>(&self, x: Value<'g>) -> Value<'g> {
         let normed = x.rms_norm(&self.norm, self.eps).tapped(Tap::Named("norm"));
-        normed.matmul(self.output.as_ref().unwrap_or(&self.embed))
+        if self.embeds { normed } else { normed.matmul(self.output.as_ref().unwrap_or(&self.embed)) }
     }
 }

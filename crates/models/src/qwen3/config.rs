@@ -6,6 +6,7 @@ use crate::Error;
 use crate::blocks::{FeedForwardSettings, Trunk};
 use crate::heads::Heads;
 use crate::keys::Keys;
+use crate::outline::Pooling;
 use crate::rope::RopeSettings;
 
 #[derive(Debug)]
@@ -24,7 +25,8 @@ pub fn config(k: &mut Keys) -> Result<Qwen3, Error> {
     if normed && !has_experts {
         k.assume("head_dim", 128);
     }
-    let trunk = Trunk::read(k, 32_768)?;
+    let mut trunk = Trunk::read(k, 32_768)?;
+    trunk.pooling = Pooling::read(k)?;
     refuse_window(k, trunk.layers, has_experts)?;
     let heads = Heads::read(k, trunk.hidden, None)?;
     Ok(Qwen3 {

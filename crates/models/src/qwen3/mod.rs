@@ -19,6 +19,7 @@ impl Family for Qwen3 {
     #[rustfmt::skip]
     const CLASSES: &'static [Class] = &[
         Class { name: "Qwen3ForCausalLM", model_type: "qwen3", architecture: "qwen3" },
+        Class { name: "Qwen3Model", model_type: "qwen3", architecture: "qwen3" },
         Class { name: "Qwen3MoeForCausalLM", model_type: "qwen3_moe", architecture: "qwen3moe" },
         Class { name: "Qwen2ForCausalLM", model_type: "qwen2", architecture: "qwen2" },
         Class { name: "Qwen2MoeForCausalLM", model_type: "qwen2_moe", architecture: "qwen2moe" },
