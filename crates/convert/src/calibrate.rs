@@ -76,6 +76,11 @@ pub struct Calibration<'a> {
 impl<'a> Calibration<'a> {
     /// Takes the unquantized model if the memory and the disk of `output` hold it, or else the best that they do.
     pub fn new(corpus: &'a Corpus, model: &'a Model<'a>, output: &Path, workers: Workers) -> Result<Self> {
+        if model.embeds() {
+            let remedy = "`--imatrix-corpus` cannot run an embedding model. Give `--imatrix` a file, or use a preset \
+                          that needs none";
+            return Err(Error::Usage(remedy));
+        }
         let settings = Settings { threads: workers.threads, isa: workers.isa, ..Settings::default() };
         let compute = Compute::open(settings).map_err(Error::Calibration)?;
         let memory = compute.memory().max(compute.fallback_memory().unwrap_or(0));

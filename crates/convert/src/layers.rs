@@ -29,15 +29,18 @@ pub fn set_depth(config: &mut Json, layers: usize) {
     }
     if let Some((sharing, old)) = settings.get(SHARING).and_then(Json::as_u64).zip(old) {
         let scaled = (sharing as usize).saturating_mul(layers) / old.max(1);
-        settings
-            .insert(SHARING.into(), scaled.min(layers.saturating_sub(first_of_each_kind(settings))).into());
+        let unshared =
+            if scaled == 0 { layers } else { end_of_pattern(settings, layers.saturating_sub(scaled)) };
+        settings.insert(SHARING.into(), layers.saturating_sub(unshared).into());
     }
 }
 
-/// How many layers it takes to meet one of every kind.
-fn first_of_each_kind(settings: &Map<String, Json>) -> usize {
+/// The depth near `wanted` at which the pattern of layers ends. llama.cpp takes the last two unshared layers
+/// for one of each kind.
+fn end_of_pattern(settings: &Map<String, Json>, wanted: usize) -> usize {
     let kinds = settings.get(LISTS[0]).and_then(Json::as_array).map_or(&[][..], Vec::as_slice);
-    (0..kinds.len()).rfind(|layer| !kinds[..*layer].contains(&kinds[*layer])).map_or(1, |layer| layer + 1)
+    let ends = || (1..=kinds.len()).filter(|end| kinds[end - 1] != kinds[0]);
+    ends().rfind(|end| *end <= wanted).or(ends().next()).unwrap_or(usize::MAX)
 }
 
 #[cfg(test)]
@@ -56,6 +59,7 @@ mod tests {
             |layers, ratios: &[u32]| json!({ "num_hidden_layers": layers, "compress_ratios": ratios });
         let cases = [
             ("both kinds keep their own state", sliding(9, "ssfssfssf", 6), 4, sliding(4, "ssfs", 1)),
+            ("sharing starts after a whole pattern", sliding(9, "ssfssfssf", 3), 7, sliding(7, "ssfssfs", 4)),
             ("deeper", sliding(3, "ssf", 0), 7, sliding(7, "ssfssfs", 0)),
             (
                 "the drafting block's item stays last",

@@ -81,12 +81,16 @@ impl<'a> Model<'a> {
         if let Input::Checkpoint(_, checkpoint) = self.input { checkpoint.quantization() } else { None }
     }
 
+    /// Whether the model embeds or reranks, and predicts no tokens.
+    pub fn embeds(&self) -> bool {
+        let key = |key| setting(&self.description.metadata, key);
+        key("attention.causal") == Some(&false.into()) || key("pooling_type").is_some()
+    }
+
     /// The widest preset that is chosen to run the model, if that is not q8_0.
     pub fn widest_to_run(&self) -> Result<Option<Preset>> {
-        let key = |key| setting(&self.description.metadata, key);
         // Embeddings are compared with one another, and q8_0 moves them too far.
-        let embeds = key("attention.causal") == Some(&false.into()) || key("pooling_type").is_some();
-        Ok(self.preset_of_source()?.or(embeds.then_some(Preset::F16)))
+        Ok(self.preset_of_source()?.or(self.embeds().then_some(Preset::F16)))
     }
 
     /// The preset of a quantized source for which none is named: its own blocks, or else as few bits.
