@@ -28,9 +28,10 @@ pub fn experts(context: &Context) -> Result<()> {
         &corpus,
         std::fs::read_to_string(some_text(context))?.chars().take(3000).collect::<String>(),
     )?;
-    // Rounded keys would change some tokens' experts.
+    // Rounded keys would change some tokens' experts, and chunks that share a batch lose their last rows.
     let mut peer = context.peers.llama("llama-imatrix");
-    peer.args(["--no-ppl", "-t", "1", "-fa", "off", "-ctk", "f32", "-ctv", "f32", "-m"]).arg(&model);
+    peer.args(["--no-ppl", "-t", "1", "-b", "512", "-fa", "off", "-ctk", "f32", "-ctv", "f32", "-m"])
+        .arg(&model);
     peer.arg("-f").arg(&corpus).arg("-o").arg(&theirs).captured()?;
     compare(context, &model, &corpus, &theirs)
 }
