@@ -58,11 +58,7 @@ pub fn text_files(folder: &Folder) -> Result<Vec<(String, Vec<u8>)>> {
         let Some(path) = path.filter(|path| path.is_file()) else { continue };
         let bytes = if name == TOKENIZER_CONFIG {
             let mut settings: Map<_, _> = json::read(&path)?;
-            // transformers takes even an empty `auto_map` as a reason to leave `tokenizer.json` as it is.
-            let names_no_code = |value: &Json| !value.to_string().contains('.');
-            settings.retain(|key, value| {
-                !UNTRUE_KEYS.contains(&key.as_str()) || key == "auto_map" && names_no_code(value)
-            });
+            settings.retain(|key, _| !UNTRUE_KEYS.contains(&key.as_str()));
             pretty(&settings.into())
         } else {
             // Python's readers stumble over a byte-order mark.
