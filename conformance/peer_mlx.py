@@ -33,11 +33,10 @@ def loadable(source: Path, scratch: Path) -> Path:
 
 
 def logits(model: Any, reference: Path) -> Any:  # noqa: ANN401
-    """In f32 throughout, so that only the weights are rounded."""
+    """In f32 throughout, so that decoded weights are not rounded again."""
     tokens = [int(token) for token in (reference / "tokens.txt").read_text().split(",")]
-    model = dequantize_model(model)
     model.set_dtype(mx.float32)
-    return np.array(model(mx.array([tokens]))[0])
+    return np.array(dequantize_model(model)(mx.array([tokens]))[0])
 
 
 def perplexity(folder: Path, text: str) -> float:
