@@ -5,6 +5,7 @@
 //! of 16 rows: their first 16-byte words, then their second, and so on, then any bytes left over, four at a time.
 
 use std::ops::Range;
+use std::thread;
 
 use hf2q_graph::{Error, Weight};
 use wgpu::Buffer;
@@ -19,9 +20,16 @@ const WORD: usize = 16;
 const PIECE_STEP: usize = 256;
 /// How much is in the host's memory at a time.
 const UPLOAD_BYTES: usize = 16 << 20;
+/// How much of that one thread repacks.
+const THREAD_BYTES: usize = 2 << 20;
 
 fn packed_bytes(weight: &Weight, rows: usize) -> usize {
     rows.div_ceil(TILE_ROWS) * weight.columns().div_ceil(SPAN) * TILE_ROWS * weight.ty().row_bytes(SPAN)
+}
+
+/// The rows of as many whole tiles as fit in `bytes`, and of at least one.
+fn rows_in(weight: &Weight, bytes: usize) -> usize {
+    (bytes / packed_bytes(weight, TILE_ROWS)).max(1) * TILE_ROWS
 }
 
 /// The rows in each of the buffers that hold a matrix.
@@ -32,7 +40,7 @@ pub fn pieces(weight: &Weight, binding_bytes: u64) -> Vec<Range<usize>> {
 }
 
 pub fn upload_matrix(context: &Context, weight: &Weight) -> Result<Vec<Buffer>, Error> {
-    let chunk_rows = (UPLOAD_BYTES / packed_bytes(weight, TILE_ROWS)).max(1) * TILE_ROWS;
+    let chunk_rows = rows_in(weight, UPLOAD_BYTES);
     let (fields, mut packed) = (format_of(weight)?.fields, Vec::new());
     let upload = |piece: Range<usize>| {
         let buffer = context.storage(weight.name(), packed_bytes(weight, piece.len()) as u64)?;
@@ -63,10 +71,23 @@ pub fn upload_vector(context: &Context, weight: &Weight) -> Result<Buffer, Error
 }
 
 fn pack(weight: &Weight, fields: &[(usize, usize)], rows: Range<usize>, packed: &mut Vec<u8>) {
-    let ty = weight.ty();
-    let (span_bytes, spans) = (ty.row_bytes(SPAN), weight.columns().div_ceil(SPAN));
     packed.clear();
     packed.resize(packed_bytes(weight, rows.len()), 0);
+    let each = rows_in(weight, THREAD_BYTES);
+    if rows.len() <= each {
+        return pack_tiles(weight, fields, rows, packed);
+    }
+    thread::scope(|scope| {
+        for (first, packed) in rows.clone().step_by(each).zip(packed.chunks_mut(packed_bytes(weight, each))) {
+            let own = first..rows.end.min(first + each);
+            scope.spawn(move || pack_tiles(weight, fields, own, packed));
+        }
+    });
+}
+
+fn pack_tiles(weight: &Weight, fields: &[(usize, usize)], rows: Range<usize>, packed: &mut [u8]) {
+    let ty = weight.ty();
+    let (span_bytes, spans) = (ty.row_bytes(SPAN), weight.columns().div_ceil(SPAN));
     let mut gathered = vec![0; span_bytes];
     for (nth, row) in rows.enumerate() {
         let (lane, tile_bytes) = (nth % TILE_ROWS, TILE_ROWS * span_bytes);

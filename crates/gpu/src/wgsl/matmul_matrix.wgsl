@@ -69,7 +69,7 @@ fn halves_{{ w }}(fetched: Fetched_{{ w }}, run: u32) -> Halves {
 #macro fetch(part, step)
 #call repeat("nth", row_jobs)
 let job = nth * THREADS + thread;
-next_rows[nth] = fetch_operand(own_row_line, 2u * {{ step }} + job / TILE_ROWS % 2u);
+next_rows[nth] = fetch_operand(own_row_line, 2u * {{ step }} + job / TILE_ROWS{{ " % 2u" if threads > 2 * tile_rows else "" }});
 #endcall
 #call repeat("nth", output_jobs)
 let job = nth * THREADS + thread;
