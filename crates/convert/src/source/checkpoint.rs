@@ -10,7 +10,7 @@ use hf2q_formats::checkpoint::{Checkpoint, Scheme, Storage, Tensor};
 use hf2q_models::{Origin, Role, Row};
 use hf2q_quant::BlockType;
 
-use super::{Held, Source};
+use super::{Factors, Held, Source};
 use crate::Result;
 use crate::recipe::{experts_in, takes_float_type};
 
@@ -43,7 +43,7 @@ fn factors(
 }
 
 /// The tensors that must go beside the source's blocks, or `None` if no such tensors can complete them.
-fn companions(row: &Row, stored: &[&Tensor]) -> Result<Option<Vec<(&'static str, Vec<f32>)>>> {
+fn companions(row: &Row, stored: &[&Tensor]) -> Result<Option<Factors>> {
     let Some(scales) = factors(row, stored, Tensor::global_scale)? else { return Ok(None) };
     let input_scales = factors(row, stored, Tensor::input_scale)?.unwrap_or_default();
     let mut companions = vec![("scale", scales), ("input_scale", input_scales)];

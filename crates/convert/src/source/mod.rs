@@ -14,6 +14,9 @@ pub use random::{Noise, RandomWeights};
 
 use crate::Result;
 
+/// Small tensors that go beside a matrix, each by the ending that takes the place of `weight` in its name.
+pub type Factors = Vec<(&'static str, Vec<f32>)>;
+
 /// How a source holds a tensor.
 #[derive(Clone, Debug)]
 pub struct Held {
@@ -22,9 +25,8 @@ pub struct Held {
     pub ty: BlockType,
     /// Whether the source has it as blocks of that type, which [`Source::read_blocks`] gives.
     pub has_blocks: bool,
-    /// The small tensors that go beside those blocks, by the ending that takes the place of `weight`.
-    /// They hold what the blocks leave out and [`Source::read`] includes.
-    pub factors: Vec<(&'static str, Vec<f32>)>,
+    /// What the blocks leave out and [`Source::read`] includes.
+    pub factors: Factors,
     /// The type that its values are rounded to before they are quantized.
     pub rounding: Option<BlockType>,
     /// How the source has already quantized it, in words, if it has.
