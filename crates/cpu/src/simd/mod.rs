@@ -124,15 +124,6 @@ impl Dispatch {
         if matches!(self.0, Isa::Avx512 | Isa::Avx512Vnni) { 8 } else { 4 }
     }
 
-    /// A fifth of the compile time, for work on other crates.
-    #[cfg(avx2_only)]
-    pub fn run(self, kernel: impl Kernel) {
-        assert!(Isa::Avx2.is_supported());
-        // SAFETY: the line above found every feature of the level.
-        unsafe { x86::avx2::run(kernel) }
-    }
-
-    #[cfg(not(avx2_only))]
     pub fn run<K: Kernel>(self, kernel: K) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: `Isa::best` returns only a level whose every feature it found on this processor.

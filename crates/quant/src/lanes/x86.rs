@@ -26,12 +26,6 @@ pub fn run<K: Kernel>(cap: Isa, kernel: K) -> K::Output {
     fn avx512<K: Kernel>(kernel: K) -> K::Output {
         kernel.run::<Avx512>()
     }
-    // A third of the compile time, for work on other crates.
-    if cfg!(avx2_only) {
-        assert!(Isa::Avx2.is_supported());
-        // SAFETY: the line above found the features.
-        return unsafe { avx2(kernel) };
-    }
     match Isa::best(Some(cap)) {
         Isa::Portable => portable::run(kernel),
         // SAFETY: `Isa::best` returns only a supported level, and these two include the features.
