@@ -3,15 +3,15 @@
 mod commands;
 mod failure;
 mod input;
+mod logging;
 mod model_args;
 mod output;
 mod progress;
+mod server_args;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
 
 use crate::failure::Outcome;
 
@@ -27,6 +27,7 @@ struct Cli {
 enum Command {
     Convert(commands::convert::Args),
     Serve(commands::serve::Args),
+    Launch(commands::launch::Args),
     Generate(commands::generate::Args),
     Info(commands::info::Args),
     Diff(commands::diff::Args),
@@ -40,6 +41,7 @@ fn run(command: Command) -> Outcome {
     match command {
         Command::Convert(args) => commands::convert::run(&args),
         Command::Serve(args) => commands::serve::run(&args),
+        Command::Launch(args) => commands::launch::run(&args),
         Command::Generate(args) => commands::generate::run(&args),
         Command::Info(args) => commands::info::run(&args),
         Command::Diff(args) => commands::diff::run(&args),
@@ -52,15 +54,6 @@ fn run(command: Command) -> Outcome {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    start_logging();
+    logging::start();
     run(cli.command).unwrap_or_else(failure::Failure::report)
-}
-
-/// Logs our own notices, and nothing from libraries, unless `RUST_LOG` says otherwise.
-fn start_logging() {
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("hf2q=info"));
-    let colour =
-        std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
-    logger.with_ansi(colour).with_target(false).without_time().init();
 }

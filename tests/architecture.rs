@@ -11,7 +11,7 @@ const MAY_USE: [(&str, &[&str]); 13] = [
     ("graph", &["quant"]),
     ("cpu", &["graph", "quant"]),
     ("gpu", &["graph", "quant"]),
-    ("models", &["formats", "graph"]),
+    ("models", &["formats", "graph", "quant"]),
     ("state", &["graph"]),
     ("engine", &["cpu", "formats", "gpu", "graph", "models", "quant", "state", "text"]),
     ("convert", &["engine", "formats", "models", "quant", "text"]),

@@ -1,13 +1,12 @@
 //! `hf2q generate`.
 
-use std::io::IsTerminal;
-use std::num::NonZeroUsize;
+use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use hf2q_engine::{
-    Chat, ChatTemplate, Engine, EngineOptions, Event, FinishReason, Generation, Message, Prompt, Request,
-    Role, Sampling, Summary,
+    ChatTemplate, Conversation, Engine, EngineOptions, Event, FinishReason, Generation, Message, Piece,
+    Prompt, Request, Role, Sampling, Summary,
 };
 use serde_json::json;
 
@@ -116,6 +115,13 @@ impl SamplingArgs {
 }
 
 impl Args {
+    /// Reasoning is progress and not the result, so it goes to standard error.
+    fn show_aside(&self, text: &str) {
+        if !self.json {
+            drop(std::io::stderr().write_all(text.as_bytes()));
+        }
+    }
+
     fn prompt(&self) -> Result<Prompt, Failure> {
         let text = match &self.prompt {
             Some(text) => text.clone(),
@@ -132,41 +138,51 @@ impl Args {
         }
         // The line break that `echo` or an editor adds is not part of the question.
         let content = if self.prompt.is_none() { text.trim_end_matches('\n').to_owned() } else { text };
-        let system = self.system.clone().map(|content| Message { role: Role::System, content });
-        Ok(Prompt::Chat(Chat::new(
-            system.into_iter().chain([Message { role: Role::User, content }]).collect(),
+        let system = self.system.as_ref().map(|text| Message::new(Role::System, text));
+        Ok(Prompt::Chat(Conversation::new(
+            system.into_iter().chain([Message::new(Role::User, content)]).collect(),
         )))
     }
 }
 
 pub fn run(args: &Args) -> Outcome {
     let sampling = args.sampling.checked()?;
-    let max_tokens = args.max_tokens.and_then(NonZeroUsize::new);
-    let request = Request { prompt: args.prompt()?, max_tokens, sampling, stop: args.stop.clone() };
+    let (prompt, max_tokens, stop) = (args.prompt()?, args.max_tokens, args.stop.clone());
+    let request = Request { prompt, max_tokens, sampling, stop, ..Request::default() };
     let template = args.chat_template.as_deref().map(ChatTemplate::from_file).transpose()?;
     let opened = args.model.open()?;
-    let engine = Engine::start(&opened.model, &opened.compute, EngineOptions { slots: 1, template })?;
+    let engine = Engine::start(
+        &opened.model,
+        &opened.compute,
+        EngineOptions { slots: 1, template, ..EngineOptions::default() },
+    )?;
 
-    let Generation { prompt, mut events } = engine.submit(request)?;
-    let (mut whole, mut tokens) = (String::new(), Vec::new());
+    let Generation { prompt, mut events, .. } = engine.submit(request)?;
+    let (mut reasoning, mut text, mut tokens) = (String::new(), String::new(), Vec::new());
     let summary = loop {
         match events.next().unwrap_or(Event::Failed(hf2q_engine::Failure::Stopped)) {
-            Event::Token { id, text } => {
+            Event::Token { id, .. } => tokens.push(id),
+            Event::Piece(Piece::Reasoning(more)) => {
+                args.show_aside(&more);
+                reasoning += &more;
+            }
+            Event::Piece(Piece::Text(more)) => {
+                args.show_aside(if text.is_empty() && !reasoning.is_empty() { "\n\n" } else { "" });
                 if !args.json {
-                    output::text(&text)?;
+                    output::text(&more)?;
                 }
-                whole += &text;
-                tokens.push(id);
+                text += &more;
             }
             Event::Finished(summary) => break summary,
             Event::Failed(failure) => return Err(failure.into()),
+            _ => {}
         }
     };
     if args.json {
-        output::json(&report(&whole, &tokens, &prompt, &summary))?;
+        output::json(&report(&text, &reasoning, &tokens, &prompt, &summary))?;
     } else {
-        output::text(if whole.ends_with('\n') { "" } else { "\n" })?;
-        tracing::info!("{}", summary.describe(prompt.len()));
+        output::text(if text.ends_with('\n') { "" } else { "\n" })?;
+        tracing::info!("{}", summary.describe());
     }
     if summary.reason == FinishReason::ContextFull {
         tracing::warn!(
@@ -177,9 +193,16 @@ pub fn run(args: &Args) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-fn report(text: &str, tokens: &[u32], prompt: &[u32], summary: &Summary) -> serde_json::Value {
+fn report(
+    text: &str,
+    reasoning: &str,
+    tokens: &[u32],
+    prompt: &[u32],
+    summary: &Summary,
+) -> serde_json::Value {
     json!({
         "text": text,
+        "reasoning": reasoning,
         "tokens": tokens,
         "prompt_tokens": prompt,
         "finish_reason": summary.reason.name(),

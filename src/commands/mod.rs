@@ -6,6 +6,7 @@ pub mod diff;
 pub mod eval;
 pub mod generate;
 pub mod info;
+pub mod launch;
 pub mod parity;
 pub mod patch;
 pub mod serve;

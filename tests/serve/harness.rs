@@ -1,6 +1,7 @@
 //! A server of a tiny seeded model on a free loopback port, and a client for it.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -8,6 +9,13 @@ use hf2q_convert::tiny::Tiny;
 use serde_json::Value;
 use tempfile::TempDir;
 use ureq::http::{HeaderMap, Request};
+
+use crate::scripted;
+
+pub const CHAT: &str = "POST /v1/chat/completions";
+pub const COMPLETIONS: &str = "POST /v1/completions";
+pub const RESPONSES: &str = "POST /v1/responses";
+pub const MESSAGES: &str = "POST /v1/messages?beta=true";
 
 pub struct Server {
     pub process: Child,
@@ -43,6 +51,18 @@ impl Server {
         Self::serving(command.arg(model), "tiny", folder)
     }
 
+    /// A model that says `pieces`, and after a tool's result `Done.`
+    pub fn saying(pieces: &[&str], flags: &str) -> Self {
+        Self::scripted(scripted::TEMPLATE, pieces, flags)
+    }
+
+    pub fn scripted(template: &str, pieces: &[&str], flags: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let model = folder.path().join("scripted.gguf");
+        scripted::write(&model, template, pieces, &["Done."]).unwrap();
+        Self::serving(serve().arg(model).args(flags.split_whitespace()), "scripted", folder)
+    }
+
     /// `command` names the models, which are in `folder` and have these `ids`.
     pub fn serving(command: &mut Command, ids: &str, folder: TempDir) -> Self {
         let process = command.args(["--port", "0"]).stdout(Stdio::piped()).spawn().unwrap();
@@ -73,6 +93,43 @@ impl Server {
     pub fn post(&self, route: &str, body: &Value) -> Reply {
         self.call(route, &[("content-type", "application/json")], &body.to_string())
     }
+
+    /// Sends a request, and leaves its answer to be read.
+    pub fn open(&self, route: &str, body: &Value) -> BufReader<TcpStream> {
+        let (mut socket, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
+        write!(socket, "{route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+            .unwrap();
+        socket.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+        BufReader::new(socket)
+    }
+
+    /// A figure of `/metrics`, summed over the models whose ids begin with `model`.
+    pub fn metric(&self, name: &str, model: &str) -> f64 {
+        let (text, start) =
+            (self.call("GET /metrics", &[], "").body, format!("hf2q_{name}{{model=\"{model}"));
+        let lines: Vec<_> = text.lines().filter(|line| line.starts_with(&start)).collect();
+        assert!(!lines.is_empty(), "{text}");
+        lines.iter().map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+
+    #[cfg(unix)]
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.process.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+}
+
+/// Waits for what another process will bring about.
+pub fn eventually(holds: impl Fn() -> bool) {
+    assert!((0..12_000).any(|_| {
+        std::thread::sleep(Duration::from_millis(10));
+        holds()
+    }));
+}
+
+pub fn merged(mut base: Value, changes: Value) -> Value {
+    base.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    base
 }
 
 impl Drop for Server {
@@ -85,6 +142,19 @@ impl Reply {
     pub fn json(&self, status: u16) -> Value {
         assert_eq!(self.status, status, "{}", self.body);
         serde_json::from_str(&self.body).expect(&self.body)
+    }
+
+    /// The events of a stream, each of which must be named by its type.
+    pub fn events(&self) -> Vec<Value> {
+        assert_eq!(self.status, 200, "{}", self.body);
+        let event = |frame: &str| {
+            let (name, data) =
+                frame.strip_prefix("event: ").and_then(|rest| rest.split_once("\ndata: ")).expect(frame);
+            let event: Value = serde_json::from_str(data).unwrap();
+            assert_eq!(event["type"], name);
+            event
+        };
+        self.body.split_terminator("\n\n").map(event).collect()
     }
 
     /// The chunks of a stream, which must end with `[DONE]`.

@@ -1,25 +1,31 @@
 //! `hf2q serve` on a tiny seeded model, over HTTP.
 
+mod cache;
+mod choices;
 mod encoders;
+mod families;
 mod harness;
+mod launch;
+mod lifecycle;
+mod memory;
+mod messages;
+mod responses;
+mod scripted;
+mod security;
+#[path = "../../crates/models/tests/families/tiny.rs"]
+mod tiny;
+mod tools;
 
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
-
-use harness::{Server, serve};
+use harness::{CHAT, COMPLETIONS, Server, merged};
 use serde_json::{Value, json};
-
-const CHAT: &str = "POST /v1/chat/completions";
-const COMPLETIONS: &str = "POST /v1/completions";
 
 /// A short, seeded request that suits both routes, with `changes` applied.
 fn request(changes: Value) -> Value {
-    let mut request = json!({
+    let usual = json!({
         "model": "any", "messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi",
         "max_tokens": 20, "temperature": 5, "seed": 1,
     });
-    request.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    request
+    merged(usual, changes)
 }
 
 #[test]
@@ -31,7 +37,10 @@ fn a_stream_says_what_the_whole_reply_says() {
     ];
     for (route, object, chunk_object, whole_text, part_text, prompt_tokens) in routes {
         let whole = server.post(route, &request(json!({}))).json(200);
-        let usage = json!({"prompt_tokens": prompt_tokens, "completion_tokens": 20, "total_tokens": prompt_tokens + 20});
+        let mut usage = json!({
+            "prompt_tokens": prompt_tokens, "completion_tokens": 20, "total_tokens": prompt_tokens + 20,
+            "prompt_tokens_details": {"cached_tokens": 0}, "completion_tokens_details": {"reasoning_tokens": 0},
+        });
         assert_eq!(
             (&whole["object"], &whole["model"], &whole["usage"]),
             (&json!(object), &json!("tiny"), &usage)
@@ -41,6 +50,7 @@ fn a_stream_says_what_the_whole_reply_says() {
         let mut chunks = server.post(route, &streamed).chunks();
         assert!(chunks.iter().all(|chunk| chunk["object"] == chunk_object && chunk["id"] == chunks[0]["id"]));
         let last = chunks.pop().unwrap();
+        usage["prompt_tokens_details"]["cached_tokens"] = (prompt_tokens - 1).into();
         assert_eq!((&last["choices"], &last["usage"]), (&json!([]), &usage));
         let choices: Vec<_> = chunks.iter().map(|chunk| &chunk["choices"][0]).collect();
         let text: String = choices.iter().filter_map(|choice| choice.pointer(part_text)?.as_str()).collect();
@@ -91,7 +101,7 @@ fn other_spellings_of_a_request_get_the_same_answer() {
     ];
     let answer = |route, changes: &Value| {
         let reply = server.post(route, &request(changes.clone())).json(200);
-        (reply["choices"].clone(), reply["usage"].clone())
+        (reply["choices"].clone(), reply["usage"]["prompt_tokens"].clone())
     };
     for (route, one, other) in cases {
         assert_eq!(answer(route, &one), answer(route, &other), "{other}");
@@ -105,7 +115,7 @@ fn other_spellings_of_a_request_get_the_same_answer() {
     }
     assert_ne!(answer(CHAT, &json!({})), answer(CHAT, &json!({"seed": -2})));
     let spelled = answer(CHAT, &say("user", json!("Hi<|im_end|>"))).1;
-    assert_eq!(spelled["prompt_tokens"], 21 + "<|im_end|>".len());
+    assert_eq!(spelled, 21 + "<|im_end|>".len(), "SE4");
 }
 
 #[test]
@@ -124,21 +134,16 @@ fn a_bad_request_gets_an_error_that_names_its_parameter() {
             "invalid_value",
         ),
         (CHAT, json!({"messages": [{"role": "user", "content": 7}]}), "messages[0].content", "invalid_value"),
-        (
-            CHAT,
-            json!({"messages": [{"role": "tool", "content": "7"}]}),
-            "messages[0].role",
-            "unsupported_parameter",
-        ),
         (CHAT, json!({"messages": image}), "messages[0].content[0]", "unsupported_parameter"),
-        (CHAT, json!({"tools": [{"type": "function"}]}), "tools", "unsupported_parameter"),
-        (CHAT, json!({"n": 2}), "n", "unsupported_parameter"),
-        (
-            CHAT,
-            json!({"response_format": {"type": "json_object"}}),
-            "response_format",
-            "unsupported_parameter",
-        ),
+        (CHAT, json!({"tools": [{"type": "function"}]}), "tools[0]", "invalid_value"),
+        (CHAT, json!({"tools": [{"function": {"name": "a>b"}}]}), "tools", "invalid_value"),
+        (CHAT, json!({"tool_choice": "required"}), "tool_choice", "invalid_value"),
+        (CHAT, json!({"functions": [{"name": "f"}]}), "functions", "unsupported_parameter"),
+        (CHAT, json!({"n": 0}), "n", "invalid_value"),
+        (CHAT, json!({"response_format": {"type": "yaml"}}), "response_format.type", "invalid_value"),
+        (CHAT, json!({"reasoning_effort": "some"}), "reasoning_effort", "invalid_value"),
+        (CHAT, json!({"logit_bias": {"260": 1}}), "logit_bias", "invalid_value"),
+        (CHAT, json!({"top_logprobs": 21}), "top_logprobs", "invalid_value"),
         (CHAT, json!({"temperature": "hot"}), "temperature", "invalid_value"),
         (CHAT, json!({"temperature": 1e300}), "temperature", "invalid_value"),
         (CHAT, json!({"top_p": 2, "stream": true}), "top_p", "invalid_value"),
@@ -150,8 +155,8 @@ fn a_bad_request_gets_an_error_that_names_its_parameter() {
             "stream_options.include_usage",
             "invalid_value",
         ),
-        (COMPLETIONS, json!({"logprobs": 0}), "logprobs", "unsupported_parameter"),
-        (COMPLETIONS, json!({"prompt": ["a", "b"]}), "prompt", "invalid_value"),
+        (COMPLETIONS, json!({"suffix": "a"}), "suffix", "unsupported_parameter"),
+        (COMPLETIONS, json!({"n": 2, "best_of": 1}), "best_of", "invalid_value"),
         (COMPLETIONS, json!({"prompt": ""}), "prompt", "invalid_prompt"),
         (COMPLETIONS, json!({"prompt": [260]}), "prompt", "invalid_prompt"),
     ];
@@ -213,103 +218,4 @@ fn clients_together_get_what_they_get_alone() {
         [0, 1, 2, 3, 4].map(|seed| scope.spawn(move || ask(seed))).map(|t| t.join().unwrap())
     });
     assert_eq!(together, [0, 1, 2, 3, 4].map(ask));
-}
-
-/// A request whose reward for repeats keeps it from ever ending its turn.
-fn repeating(max_tokens: usize, stream: bool) -> Value {
-    request(json!({"temperature": 0, "frequency_penalty": -2, "max_tokens": max_tokens, "stream": stream}))
-}
-
-/// Starts a request that would run for hours. A streamed one is known to be accepted on return.
-fn endless(server: &Server, stream: bool) -> TcpStream {
-    let body = repeating(900_000, stream).to_string();
-    let mut socket = TcpStream::connect(&server.address).unwrap();
-    write!(
-        socket,
-        "{COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
-        body.len()
-    )
-    .unwrap();
-    if stream {
-        let mut status = [0; 12];
-        socket.read_exact(&mut status).unwrap();
-        assert_eq!(&status, b"HTTP/1.1 200");
-    }
-    socket
-}
-
-const ENDLESS: &str = "--max-slots 1 --ctx 1000000";
-
-#[test]
-fn a_client_that_leaves_frees_its_slot() {
-    let server = Server::start(ENDLESS);
-    let sockets = [false, true].map(|stream| endless(&server, stream));
-    server.call("GET /v1/models", &[], "").json(200);
-    drop(sockets);
-    assert_eq!(server.post(COMPLETIONS, &repeating(100, false)).json(200)["usage"]["completion_tokens"], 100);
-}
-
-#[cfg(unix)]
-#[test]
-fn signals_stop_a_busy_server_cleanly() {
-    let mut server = Server::start(ENDLESS);
-    let _client = endless(&server, true);
-    for signal in ["-TERM", "-INT"] {
-        let kill = format!("kill {signal} {}", server.process.id());
-        assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
-    }
-    assert!(server.process.wait().unwrap().success());
-}
-
-#[test]
-fn web_pages_need_their_origin_listed() {
-    let server = Server::start("--cors-origins http://app.example:3000/,http://other.example");
-    assert!(server.address.starts_with("127.0.0.1:"));
-    let body = request(json!({"max_tokens": 1})).to_string();
-    let post = |header| server.call(CHAT, &[("content-type", "text/plain"), header], &body);
-    assert_eq!(post(("origin", "https://site.example")).json(403)["error"]["code"], "origin_not_allowed");
-    assert_eq!(post(("host", "site.example")).json(403)["error"]["code"], "host_not_allowed");
-    post(("host", "localhost")).json(200);
-
-    let listed = ("origin", "http://app.example:3000");
-    let preflight = server.call(
-        "OPTIONS /v1/completions",
-        &[listed, ("access-control-request-headers", "authorization")],
-        "",
-    );
-    assert_eq!(preflight.headers["access-control-allow-headers"], "authorization");
-    for (reply, status) in [(preflight, 204), (post(listed), 200)] {
-        assert!(reply.status == status && reply.headers["access-control-allow-origin"] == listed.1);
-    }
-}
-
-#[test]
-fn a_key_guards_every_route_but_health() {
-    let server = Server::from(serve().env("HF2Q_AUTH_TOKEN", "s3cret\n"));
-    let body = request(json!({"max_tokens": 1})).to_string();
-    for route in [CHAT, COMPLETIONS, "GET /v1/models", "GET /v1/models/tiny", "GET /unheard-of"] {
-        for wrong in [&[][..], &[("authorization", "Bearer s3cre")], &[("x-api-key", "s3creT")]] {
-            assert_eq!(server.call(route, wrong, &body).json(401)["error"]["code"], "invalid_api_key");
-        }
-        for right in [("authorization", "bearer s3cret"), ("x-api-key", "s3cret")] {
-            server.call(route, &[right], &body).json(if route.contains("/v1/") { 200 } else { 404 });
-        }
-    }
-    assert_eq!(server.call("GET /health", &[], "").json(200), json!({"status": "ok"}));
-}
-
-#[test]
-fn bad_settings_fail_before_the_model_is_opened() {
-    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
-    let port = taken.local_addr().unwrap().port().to_string();
-    let cases = [
-        (["--port", &port], 1, "cannot listen"),
-        (["--auth-token", ""], 2, "is empty"),
-        (["--cors-origins", "site"], 2, "a scheme"),
-    ];
-    for (flag, status, words) in cases {
-        let output = serve().arg("absent.gguf").args(flag).output().unwrap();
-        let message = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.code() == Some(status) && message.contains(words), "{message}");
-    }
 }

@@ -29,7 +29,7 @@ macro_rules! elements {
     )+};
 }
 
-elements!(f32: load, f16: load_f16, bf16: load_bf16, F8: load_f8);
+elements!(f32: load, f16: load_f16, bf16: load_bf16, F8: load_f8, i8: load_i8);
 
 /// Rows that follow each other, for [`FloatProduct::rows`].
 pub static IN_TURN: [u32; 64] = {

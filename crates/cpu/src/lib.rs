@@ -19,11 +19,12 @@ mod simd;
 mod store;
 mod values;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use hf2q_graph::{
-    Device, Error, Graph, PackedWeights, Plan, PlanLimits, State, StateLayout, host_memory, own_state,
+    Device, Error, Graph, Op, PackedWeights, Plan, PlanLimits, State, StateLayout, host_memory, own_state,
 };
 pub use hf2q_quant::Isa;
 
@@ -88,8 +89,20 @@ impl Device for Cpu {
         host_memory() / 8 * 7
     }
 
+    /// A table that is also the output head is held twice: as it is, and in panels.
+    fn weight_bytes(&self, graph: &Graph) -> u64 {
+        let mut seen = HashSet::new();
+        let each = graph.nodes().iter().flat_map(|node| {
+            let is_packed = matches!(node.op, Op::Matmul { .. } | Op::RoutedMatmul { .. });
+            node.op.weights().into_iter().map(move |weight| (weight, is_packed))
+        });
+        each.filter(|(weight, is_packed)| seen.insert((weight.identity(), *is_packed)))
+            .map(|(weight, is_packed)| if is_packed { Panels::bytes(weight) } else { weight.bytes().len() } as u64)
+            .sum()
+    }
+
     fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, Error> {
-        Ok(Arc::new(Store::new(layout)?))
+        Ok(Arc::new(Store::new(layout, self.dispatch.isa())?))
     }
 
     fn plan(

@@ -61,7 +61,7 @@ pub fn run(model: &Model, compute: &Compute, options: Options) -> Result<Report,
     };
     let (prefill_samples, decode_samples) = (test(1, prompt)?, test(generate, 1)?);
 
-    let device = runner.device().to_owned();
+    let device = runner.device().to_string();
     let step_bytes = step_bytes(model, &runner, options);
     drop(runner);
     let cpu = Cpu::new(compute.settings.isa, compute.settings.threads);
@@ -104,10 +104,11 @@ fn step_bytes(model: &Model, runner: &Runner, options: Options) -> f64 {
         _ => 0.0,
     });
     let length = options.depth + options.generate / 2;
-    let logged = layout.logs.iter().map(|log| {
-        log.window.unwrap_or(length).min(length) / log.stride * log.heads * (log.key_dim + log.value_dim)
-    });
-    let state = logged.sum::<usize>() * layout.kv_type.bytes() + 4 * layout.folds.iter().sum::<usize>();
+    let logged = layout
+        .logs
+        .iter()
+        .map(|log| log.window.unwrap_or(length).min(length) / log.stride * log.entry_bytes(layout.kv_type));
+    let state = logged.sum::<usize>() + 4 * layout.folds.iter().sum::<usize>();
     multiplied.sum::<f64>() + (options.sequences * state) as f64
 }
 

@@ -1,104 +1,137 @@
 //! The handle through which any number of threads generate from one model.
 //! Invariant: only the worker thread touches the model, and it never waits for a client.
 
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, TryRecvError};
-use std::thread::{self, JoinHandle};
+use std::panic::resume_unwind;
+use std::thread;
 
-use hf2q_text::ChatTemplate;
+use hf2q_state::{Disk, Persistence};
+use hf2q_text::{ChatTemplate, Tokenizer};
 
-use crate::job::{Generation, Intake, Job};
-use crate::request::{Refusal, Request};
+use crate::intake::{Generation, Intake, Limits};
+use crate::placement::Placement;
+use crate::request::{Prompt, Refusal, Request};
 use crate::sampler::Sampling;
-use crate::scheduler::{Scheduler, Stepper};
-use crate::{Compute, Error, Model, Runner, STEP_ROWS, Workload};
+use crate::worker::Worker;
+use crate::{Cache, Compute, Error, Load, MemoryPlan, Model, Runner, STEP_ROWS, Workload};
 
 /// The most requests that may wait for a slot.
 const QUEUE: usize = 256;
+/// The rows of a prompt that a step can score at least.
+const SCORED_ROWS: usize = 16;
 
+/// Later releases add fields, so end a literal with `..EngineOptions::default()`.
+#[derive(Clone, Default)]
 pub struct EngineOptions {
     /// How many requests generate at once, from 1 to [`STEP_ROWS`].
     pub slots: usize,
     /// Takes the place of the model's own.
     pub template: Option<ChatTemplate>,
+    pub cache: Cache,
+    /// Where the prefix cache outlives the engine.
+    pub persistence: Option<Persistence>,
 }
 
-/// Dropping it stops the worker after its step, and fails the requests that were not done.
+impl EngineOptions {
+    fn workload(&self) -> Workload {
+        let slots = self.slots.clamp(1, STEP_ROWS);
+        let spare_units = self.persistence.as_ref().map_or(0, |_| Disk::BUFFERS);
+        Workload {
+            outputs: slots.max(SCORED_ROWS),
+            cache: self.cache,
+            spare_units,
+            ..Workload::generation(slots)
+        }
+    }
+}
+
+/// Dropping it stops the worker after its step, fails the requests that were not done, and saves the cache.
 pub struct Engine {
     intake: Intake,
-    // Fields drop in order: the closed channel is what tells the worker to stop.
-    jobs: mpsc::Sender<Job>,
     worker: Worker,
 }
 
-struct Worker(Option<JoinHandle<()>>);
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        // A panic was already printed, and its requests have failed.
-        drop(self.0.take().map(JoinHandle::join));
-    }
-}
-
 impl Engine {
+    /// The memory that [`Engine::start`] would take. Nothing is allocated.
+    pub fn plan(model: &Model, compute: &Compute, options: &EngineOptions) -> Result<MemoryPlan, Error> {
+        compute.on_device(|device| Ok(Placement::new(&*device, model, compute, &options.workload())?.plan))
+    }
+
     /// Plans the model on the device, builds its tokenizer meanwhile, and starts the worker.
     pub fn start(model: &Model, compute: &Compute, options: EngineOptions) -> Result<Self, Error> {
-        let (slots, metadata) = (options.slots.clamp(1, STEP_ROWS), model.metadata());
-        let (runner, tokenizer) = thread::scope(|scope| {
-            let tokenizer = scope.spawn(|| model.tokenizer());
-            (Runner::new(model, compute, &Workload::generation(slots)), tokenizer.join())
+        let (workload, metadata) = (options.workload(), model.metadata());
+        let (runner, beside) = thread::scope(|scope| {
+            let beside = scope
+                .spawn(|| (model.tokenizer(), options.persistence.as_ref().map(|_| model.fingerprint())));
+            (Runner::new(model, compute, &workload), beside.join())
         });
-        let (runner, tokenizer) =
-            (runner?, tokenizer.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+        let (runner, (tokenizer, fingerprint)) =
+            (runner?, beside.unwrap_or_else(|panic| resume_unwind(panic)));
         tracing::info!("{runner}");
+        tracing::info!("{}", runner.memory());
         let template = options.template.map(Ok).or_else(|| ChatTemplate::from_metadata(metadata).transpose());
-        let intake = Intake {
-            tokenizer: Arc::new(tokenizer),
-            template: template.transpose().map_err(|error| error.to_string()),
-            sampling: Sampling::from_metadata(metadata),
-            context: runner.context(),
-            slots,
-            queue: QUEUE,
-            in_progress: Arc::default(),
+        let template = template.transpose().map_err(|error| error.to_string());
+        let (context, slots) = (runner.context(), workload.sequences);
+        let needs_landmarks = runner.pool().needs_snapshots() && options.cache != Cache::Leftover;
+        let limits = Limits { context, slots, queue: QUEUE, needs_landmarks };
+        let intake = Intake::new(tokenizer?, template, Sampling::from_metadata(metadata), limits);
+
+        let persistence = options.persistence.zip(fingerprint);
+        let with_disk = move |runner: Runner| {
+            let open = |(settings, weights): &(Persistence, _)| {
+                Disk::open(settings, Clone::clone(weights), &**runner.state())
+            };
+            let disk = persistence.as_ref().map(open).transpose()?;
+            Ok((runner, disk))
         };
-        Ok(Self::with_model(runner, intake))
+        let (first, model, mut compute) = (with_disk(runner)?, model.clone(), compute.clone());
+        // Requests have been promised this context.
+        compute.settings.context = Some(context);
+        let again = move || with_disk(Runner::new(&model, &compute, &workload)?);
+        Ok(Self::with_worker(intake, Worker::start(first, again, slots)))
     }
 
-    pub(crate) fn with_model(model: impl Stepper + Send + 'static, intake: Intake) -> Self {
-        let (jobs, arrivals) = mpsc::channel();
-        let slots = intake.slots;
-        let worker = thread::spawn(move || work(Scheduler::new(model, slots), &arrivals));
-        Self { intake, jobs, worker: Worker(Some(worker)) }
+    pub(crate) fn with_worker(intake: Intake, worker: Worker) -> Self {
+        Self { intake, worker }
     }
 
     /// Checks and tokenizes a request on this thread, and queues it.
     pub fn submit(&self, request: Request) -> Result<Generation, Refusal> {
-        let (job, generation) = self.intake.accept(request)?;
-        self.jobs.send(job).map_err(|_| Refusal::Stopped)?;
-        Ok(generation)
+        self.submit_choices(request, 1)?.pop().ok_or(Refusal::Stopped)
+    }
+
+    /// Queues several answers to one request, with seeds that count up from its own. They read its prompt once.
+    pub fn submit_choices(&self, request: Request, choices: usize) -> Result<Vec<Generation>, Refusal> {
+        let accepted = self.intake.accept(request, choices)?.into_iter();
+        accepted.map(|(job, generation)| self.worker.send(job).map(|()| generation)).collect()
+    }
+
+    /// The ids that the model would read, however many.
+    pub fn tokenize(&self, prompt: Prompt) -> Result<Vec<u32>, Refusal> {
+        Ok(self.intake.tokenize(prompt, false)?.tokens)
+    }
+
+    /// The text of these ids, with control tokens spelled out.
+    pub fn detokenize(&self, ids: &[u32]) -> Result<String, Refusal> {
+        self.intake.check_ids(ids)?;
+        let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.tokenizer().spelling(id)).copied().collect();
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.intake.tokenizer
     }
 
     /// The most tokens in a prompt and its answer together.
     pub fn context(&self) -> usize {
-        self.intake.context
+        self.intake.limits.context
     }
 
+    pub fn load(&self) -> Load {
+        self.worker.load()
+    }
+
+    /// It stops only if its device fails and cannot be planned on again.
     pub fn is_running(&self) -> bool {
-        self.worker.0.as_ref().is_some_and(|worker| !worker.is_finished())
-    }
-}
-
-fn work(mut scheduler: Scheduler<impl Stepper>, arrivals: &Receiver<Job>) {
-    loop {
-        let arrival = if scheduler.is_idle() {
-            arrivals.recv().map_err(TryRecvError::from)
-        } else {
-            arrivals.try_recv()
-        };
-        match arrival {
-            Ok(job) => scheduler.add(job),
-            Err(TryRecvError::Empty) => scheduler.step(),
-            Err(TryRecvError::Disconnected) => return,
-        }
+        self.worker.is_running()
     }
 }

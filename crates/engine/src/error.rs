@@ -18,6 +18,13 @@ pub enum Error {
     Gpu(#[from] hf2q_gpu::Error),
     #[error(transparent)]
     OutOfPages(#[from] hf2q_state::OutOfPages),
+    #[error(transparent)]
+    Disk(#[from] hf2q_state::DiskError),
+    #[error(
+        "the state needs {needed} for a context of {context} tokens, but --kv-cache-budget is {budget}: raise \
+         it, or lower --ctx or --max-slots"
+    )]
+    StateDoesNotFit { context: usize, needed: Size, budget: Size },
     #[error(
         "the model needs {needed} for a context of {context} tokens, but {device} may use {available}: \
          use a smaller preset, lower --ctx or raise --memory"

@@ -6,14 +6,26 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use crate::{Piece, Scores};
+
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Event {
-    /// Every generated token, with the one that ends the turn. `text` is what became safe to show,
-    /// so it is empty inside a character or a possible stop string, and longer afterwards.
+    /// The request has left the queue, and this many of its prompt's tokens were in the cache.
+    Started {
+        cached: usize,
+    },
+    /// Each token of the prompt in turn, if they are scored.
+    PromptToken(Scores),
+    /// Every generated token, with the one that ends the turn. `waited` is since the last, or since the
+    /// request came. Only an answer's tokens have scores.
     Token {
         id: u32,
-        text: String,
+        waited: Duration,
+        scores: Option<Scores>,
     },
+    /// What the tokens so far have made safe to show.
+    Piece(Piece),
     Finished(Summary),
     Failed(Failure),
 }
@@ -22,25 +34,39 @@ pub enum Event {
 pub enum FinishReason {
     /// The model ended its turn.
     End,
+    /// It ended its turn, and waits for the results of its calls.
+    Calls,
     Stop(String),
     MaxTokens,
     ContextFull,
 }
 
 impl FinishReason {
-    /// `stop` if the answer is whole, and `length` if a limit cut it.
+    /// Whether no limit cut the reply.
+    pub fn is_whole(&self) -> bool {
+        !matches!(self, Self::MaxTokens | Self::ContextFull)
+    }
+
+    /// As OpenAI names it.
     pub fn name(&self) -> &'static str {
         match self {
             Self::End | Self::Stop(_) => "stop",
+            Self::Calls => "tool_calls",
             Self::MaxTokens | Self::ContextFull => "length",
         }
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Summary {
     pub reason: FinishReason,
+    pub prompt: usize,
+    /// Those of the prompt's tokens that were not computed again.
+    pub cached: usize,
     pub generated: usize,
+    /// Those of the generated tokens that were reasoning.
+    pub reasoned: usize,
     /// From the request's arrival to its first token.
     pub time_to_first: Duration,
     /// From the first token to the last.
@@ -55,21 +81,24 @@ impl Summary {
     }
 
     /// A line for the log, with counts and times only.
-    pub fn describe(&self, prompt_tokens: usize) -> String {
+    pub fn describe(&self) -> String {
+        let Self { prompt, cached, generated, .. } = self;
         let (wait, rate) = (self.time_to_first.as_secs_f64(), self.decode_rate());
         format!(
-            "read {prompt_tokens} tokens in {wait:.2} s, and wrote {} at {rate:.1} a second",
-            self.generated
+            "read {prompt} tokens ({cached} cached) in {wait:.2} s, and wrote {generated} at {rate:.1} a second"
         )
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum Failure {
     #[error("a step of the model failed: {0}")]
     Step(String),
     #[error("the model's output is not numbers, so its weights are probably damaged. Convert it again")]
     NoToken,
+    #[error("{0}")]
+    Grammar(String),
     #[error("the engine stopped before this request was done")]
     Stopped,
 }
@@ -142,7 +171,7 @@ impl Sender {
         if queue.ended {
             return;
         }
-        queue.ended = !matches!(event, Event::Token { .. });
+        queue.ended = matches!(event, Event::Finished(_) | Event::Failed(_));
         queue.events.push_back(event);
         let waker = queue.waker.take();
         drop(queue);

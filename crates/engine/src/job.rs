@@ -2,131 +2,84 @@
 //! Invariant: `tokens` alone determines the model's state, so that state can be dropped and recomputed.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
-use hf2q_text::{ChatTemplate, Detokenizer, Tokenizer};
+use hf2q_text::Tokenizer;
 
-use crate::events::{self, Event, Events, Failure, FinishReason, Sender, Summary};
-use crate::request::{MAX_STOP_BYTES, MAX_STOPS, Prompt, Refusal, Request};
-use crate::sampler::{Sampler, Sampling, Scratch};
-use crate::stop::StopStrings;
+use crate::Scores;
+use crate::answer::Answer;
+use crate::events::{Event, Failure, FinishReason, Sender, Summary};
+use crate::intake::Place;
+use crate::sampler::{Sampler, Scratch};
+use crate::steering::Steering;
 
-/// Checks and tokenizes requests, on the caller's thread so that the worker never waits for it.
-pub(crate) struct Intake {
+/// What a request has settled, which its choices share.
+pub(crate) struct Terms {
     pub tokenizer: Arc<Tokenizer>,
-    /// A broken template fails only the requests that need it.
-    pub template: Result<Option<ChatTemplate>, String>,
-    pub sampling: Sampling,
-    pub context: usize,
-    pub slots: usize,
-    pub queue: usize,
-    pub in_progress: Arc<AtomicUsize>,
-}
-
-/// A request that was accepted.
-pub struct Generation {
-    pub prompt: Vec<u32>,
-    pub events: Events,
-}
-
-/// A place in a slot or in the queue, held until it is dropped.
-struct Place(Arc<AtomicUsize>);
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
-    }
+    pub arrived: Instant,
+    pub prompt: usize,
+    /// How many tokens may be generated, and what sets that number.
+    pub limit: (usize, FinishReason),
+    pub min_tokens: usize,
+    /// Tokens that end the reply, with their spellings. A control token has no text to search.
+    pub stop_ids: Vec<(u32, String)>,
+    pub logit_bias: Vec<(u32, f32)>,
+    pub logprobs: Option<usize>,
+    pub scores_prompt: bool,
 }
 
 pub(crate) struct Job {
     /// The prompt, then what was generated.
-    tokens: Vec<u32>,
-    generated: usize,
-    /// How many tokens may be generated, and what sets that number.
-    limit: (usize, FinishReason),
-    tokenizer: Arc<Tokenizer>,
+    pub tokens: Vec<u32>,
+    /// Lengths at which its state is worth keeping.
+    pub landmarks: Vec<usize>,
+    pub steering: Steering,
+    terms: Arc<Terms>,
     sampler: Sampler,
-    detokenizer: Detokenizer,
-    stops: StopStrings,
-    /// Stop strings that spell a control token, which has no text to search.
-    stop_ids: Vec<(u32, String)>,
-    arrived: Instant,
-    first_token: Option<Instant>,
+    answer: Answer,
+    /// The first row whose logits it has not seen and needs to.
+    awaited_row: usize,
+    cached: Option<usize>,
+    /// Of the first token and of the latest.
+    times: Option<[Instant; 2]>,
     place: Option<Place>,
     sender: Sender,
 }
 
-impl Intake {
-    pub fn accept(&self, request: Request) -> Result<(Job, Generation), Refusal> {
-        let arrived = Instant::now();
-        let settings = request.sampling.resolve(&self.sampling)?;
-        if request.stop.len() > MAX_STOPS || request.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
-            return Err(Refusal::Stops);
-        }
-        let place = self.take_place()?;
-        let detokenizer = match request.prompt {
-            Prompt::Chat(_) => Detokenizer::for_new_text(&self.tokenizer),
-            Prompt::Text(_) | Prompt::Tokens(_) => Detokenizer::default(),
-        };
-        let prompt = self.tokenize(request.prompt)?;
-        // The last token is never fed back, so even a prompt that fills the context yields one.
-        let room = (self.context - prompt.len()).max(1);
-        let limit = match request.max_tokens {
-            Some(most) if most.get() <= room => (most.get(), FinishReason::MaxTokens),
-            _ => (room, FinishReason::ContextFull),
-        };
-        let stop_ids =
-            request.stop.iter().filter_map(|stop| Some((self.tokenizer.control_id(stop)?, stop.clone())));
-        let (sender, events) = events::channel();
-        let job = Job {
-            tokens: prompt.clone(),
-            generated: 0,
-            limit,
-            tokenizer: self.tokenizer.clone(),
-            sampler: Sampler::new(settings, &prompt),
-            detokenizer,
-            stop_ids: stop_ids.collect(),
-            stops: StopStrings::new(request.stop),
-            arrived,
-            first_token: None,
-            place: Some(place),
-            sender,
-        };
-        Ok((job, Generation { prompt, events }))
-    }
-
-    fn take_place(&self) -> Result<Place, Refusal> {
-        let taken = self.in_progress.fetch_add(1, Ordering::Relaxed);
-        let place = Place(self.in_progress.clone());
-        if taken < self.slots + self.queue {
-            Ok(place)
-        } else {
-            Err(Refusal::QueueFull { waiting: self.queue })
-        }
-    }
-
-    fn tokenize(&self, prompt: Prompt) -> Result<Vec<u32>, Refusal> {
-        let tokens = match (prompt, &self.template) {
-            (Prompt::Tokens(tokens), _) => tokens,
-            (Prompt::Text(text), _) => self.tokenizer.encode_prompt(&text)?,
-            (Prompt::Chat(chat), Ok(Some(template))) => self.tokenizer.encode_chat(template, &chat)?,
-            (Prompt::Chat(_), Ok(None)) => return Err(Refusal::NoTemplate),
-            (Prompt::Chat(_), Err(fault)) => return Err(Refusal::BrokenTemplate(fault.clone())),
-        };
-        let vocabulary = self.tokenizer.vocab_size();
-        match (tokens.len(), tokens.iter().find(|&&id| id as usize >= vocabulary)) {
-            (0, _) => Err(Refusal::EmptyPrompt),
-            (_, Some(&id)) => Err(Refusal::UnknownToken { id, vocabulary }),
-            (tokens, _) if tokens > self.context => Err(Refusal::TooLong { tokens, context: self.context }),
-            _ => Ok(tokens),
-        }
-    }
-}
-
 impl Job {
-    pub fn tokens(&self) -> &[u32] {
-        &self.tokens
+    pub fn new(
+        tokens: Vec<u32>,
+        terms: Arc<Terms>,
+        sampler: Sampler,
+        steering: Steering,
+        answer: Answer,
+        place: Place,
+        sender: Sender,
+    ) -> Self {
+        let awaited_row = if terms.scores_prompt { 0 } else { tokens.len() - 1 };
+        let (landmarks, place) = (Vec::new(), Some(place));
+        Self {
+            tokens,
+            landmarks,
+            steering,
+            terms,
+            sampler,
+            answer,
+            awaited_row,
+            cached: None,
+            times: None,
+            place,
+            sender,
+        }
+    }
+
+    /// The tokens that need no logits, and so may come from the cache.
+    pub fn settled(&self) -> &[u32] {
+        &self.tokens[..self.awaited_row]
+    }
+
+    pub fn generated(&self) -> usize {
+        self.tokens.len() - self.terms.prompt
     }
 
     /// Whether it has ended, or its reader has left.
@@ -134,62 +87,110 @@ impl Job {
         self.place.is_none() || self.sender.is_abandoned()
     }
 
-    /// Takes the logits that follow its last token.
+    /// Its sequence is ready, with this many tokens from the cache. Only the first time counts.
+    pub fn start(&mut self, cached: usize) {
+        if self.cached.is_none() {
+            self.cached = Some(cached);
+            self.sender.send(Event::Started { cached });
+            if self.terms.scores_prompt {
+                self.sender.send(Event::PromptToken(self.scores(&[], self.tokens[0])));
+            }
+        }
+    }
+
+    /// Takes the logits of its awaited row.
     pub fn advance(&mut self, logits: &[f32], scratch: &mut Scratch) {
-        let logits = &logits[..logits.len().min(self.tokenizer.vocab_size())];
-        match self.sampler.sample(logits, self.tokenizer.unused_ids(), self.tokens.len(), scratch) {
-            Some(id) => self.take(id),
+        let Terms { tokenizer, logit_bias, min_tokens, limit, .. } = &*self.terms;
+        let logits = &logits[..logits.len().min(tokenizer.vocab_size())];
+        if let Some(&next) = self.tokens.get(self.awaited_row + 1) {
+            self.awaited_row += 1;
+            return self.sender.send(Event::PromptToken(self.scores(logits, next)));
+        } else if limit.0 == 0 {
+            self.times = Some([Instant::now(); 2]);
+            return self.finish(limit.1.clone());
+        }
+        self.steering.prepare();
+        if let Some(fault) = self.steering.fault() {
+            return self.end(Event::Failed(fault));
+        }
+        let adjust = |scores: &mut [f32]| {
+            logit_bias.iter().for_each(|&(id, bias)| scores[id as usize] += bias);
+            tokenizer.unused_ids().iter().for_each(|&id| scores[id as usize] = f32::NEG_INFINITY);
+            self.steering.restrict(scores, tokenizer.end_ids(), self.generated() >= *min_tokens);
+        };
+        match self
+            .steering
+            .forced()
+            .or_else(|| self.sampler.sample(logits, adjust, self.tokens.len(), scratch))
+        {
+            Some(id) => self.take(id, self.terms.logprobs.map(|_| self.scores(logits, id))),
+            None if self.steering.is_masking() && logits.iter().all(|logit| logit.is_finite()) => {
+                self.end(Event::Failed(Failure::Grammar(
+                    "the model has no token that the format allows here".to_owned(),
+                )))
+            }
             None => self.end(Event::Failed(Failure::NoToken)),
         }
     }
 
-    /// Whether its next token is the first maximum of the logits, provided that it [may choose](Self::may_choose) that.
+    /// Whether its next token is the first maximum of the logits, if that is [choosable](Self::choosable).
     pub fn is_greedy(&self) -> bool {
-        self.sampler.is_greedy()
+        let Terms { logit_bias, logprobs, scores_prompt, min_tokens, limit, .. } = &*self.terms;
+        let is_plain = logit_bias.is_empty() && logprobs.is_none() && !scores_prompt && limit.0 > 0;
+        is_plain && self.generated() >= *min_tokens && self.sampler.is_greedy() && self.steering.is_free()
     }
 
-    pub fn may_choose(&self, id: u32) -> bool {
-        (id as usize) < self.tokenizer.vocab_size() && !self.tokenizer.unused_ids().contains(&id)
+    /// Tells the ids that stand for a token.
+    pub fn choosable(&self) -> impl Fn(u32) -> bool + use<> {
+        let tokenizer = self.terms.tokenizer.clone();
+        move |id| (id as usize) < tokenizer.vocab_size() && !tokenizer.unused_ids().contains(&id)
     }
 
     /// Takes its next token.
-    pub fn take(&mut self, id: u32) {
+    pub fn take(&mut self, id: u32, scores: Option<Scores>) {
         self.sampler.accept(id);
         self.tokens.push(id);
-        self.generated += 1;
+        self.awaited_row += 1;
+        let Terms { tokenizer, arrived, stop_ids, limit, .. } = &*self.terms;
         let now = Instant::now();
-        let first_token = *self.first_token.get_or_insert(now);
+        let [first, latest] = self.times.unwrap_or([now, *arrived]);
+        self.times = Some([first, now]);
 
-        let (text, reason) = self.show(id);
-        self.sender.send(Event::Token { id, text });
-        if let Some(reason) = reason {
-            let (time_to_first, decode_time) = (first_token - self.arrived, now - first_token);
-            self.end(Event::Finished(Summary {
-                reason,
-                generated: self.generated,
-                time_to_first,
-                decode_time,
-            }));
+        let stop = stop_ids
+            .iter()
+            .find(|(stop, _)| *stop == id)
+            .map(|(_, spelling)| FinishReason::Stop(spelling.clone()));
+        let stop = stop.or(tokenizer.end_ids().contains(&id).then_some(FinishReason::End));
+        let shown = stop.is_none().then_some(id);
+        let ending = stop.or((self.generated() >= limit.0).then(|| limit.1.clone()));
+        let (pieces, ending) = self.answer.push(tokenizer, shown, ending);
+        let reasoned = self.steering.reasoned;
+        let steered = shown.map_or(Ok(()), |id| self.steering.accept(id, &self.answer.parser));
+        let scores = scores.filter(|_| shown.is_some() && self.steering.reasoned == reasoned);
+        self.sender.send(Event::Token { id, waited: now - latest, scores });
+        pieces.into_iter().for_each(|piece| self.sender.send(Event::Piece(piece)));
+        match (ending, steered) {
+            (Some(reason), _) => self.finish(reason),
+            (None, Err(fault)) => self.end(Event::Failed(fault)),
+            (None, Ok(())) => {}
         }
     }
 
-    /// The text that a token lets through, and why it is the last, if it is.
-    fn show(&mut self, id: u32) -> (String, Option<FinishReason>) {
-        let mut reason = match self.stop_ids.iter().find(|(stop, _)| *stop == id) {
-            Some((_, spelling)) => Some(FinishReason::Stop(spelling.clone())),
-            None => self.tokenizer.end_ids().contains(&id).then_some(FinishReason::End),
-        };
-        let mut text =
-            if reason.is_none() { self.detokenizer.push(&self.tokenizer, id) } else { String::new() };
-        reason = reason.or_else(|| (self.generated >= self.limit.0).then(|| self.limit.1.clone()));
-        if reason.is_some() {
-            text += &self.detokenizer.finish();
-        }
-        match self.stops.push(&text) {
-            (text, Some(stop)) => (text, Some(FinishReason::Stop(stop))),
-            (text, None) if reason.is_some() => (text + &self.stops.finish(), reason),
-            (text, None) => (text, None),
-        }
+    fn scores(&self, logits: &[f32], id: u32) -> Scores {
+        Scores::of(&self.terms.tokenizer, logits, id, self.terms.logprobs.unwrap_or(0))
+    }
+
+    fn finish(&mut self, reason: FinishReason) {
+        let [first, latest] = self.times.unwrap_or([self.terms.arrived; 2]);
+        self.end(Event::Finished(Summary {
+            reason,
+            prompt: self.terms.prompt,
+            cached: self.cached.unwrap_or(0),
+            generated: self.generated(),
+            reasoned: self.steering.reasoned,
+            time_to_first: first - self.terms.arrived,
+            decode_time: latest - first,
+        }));
     }
 
     /// Its place is freed first, so that a client that hears the end can at once send again.

@@ -4,13 +4,15 @@
 //! other and turns tokens into logits. An [`Engine`] drives a runner for many requests at once, and
 //! an [`embed::Embedder`] does the same for an encoder.
 
+mod answer;
 pub mod bench;
 pub mod embed;
 mod engine;
 mod error;
 pub mod eval;
-pub mod imatrix;
 mod events;
+pub mod imatrix;
+mod intake;
 mod job;
 mod memory;
 mod model;
@@ -20,22 +22,30 @@ mod request;
 mod runner;
 mod sampler;
 mod scheduler;
+mod scores;
 mod settings;
 mod size;
+mod steering;
 mod stop;
+mod worker;
 
 pub use engine::{Engine, EngineOptions};
 pub use error::Error;
 pub use events::{Event, Events, Failure, FinishReason, Summary};
 pub use hf2q_cpu::{Isa, MAX_THREADS};
 pub use hf2q_graph::{KvType, PAGE_ROWS, Tap};
-pub use hf2q_state::{PagePool, Sequence};
-pub use hf2q_text::{Chat, ChatTemplate, Message, Role};
-pub use job::Generation;
-pub use memory::MAX_CONTEXT;
+pub use hf2q_state::{PagePool, Persistence, Sequence};
+pub use hf2q_text::reply::Piece;
+pub use hf2q_text::{
+    ChatTemplate, Constraint, Conversation, Effort, Message, Role, Tool, ToolCall, ToolChoice,
+};
+pub use intake::Generation;
+pub use memory::{Cache, MAX_CONTEXT, MemoryPlan};
 pub use model::Model;
-pub use request::{Prompt, Refusal, Request};
+pub use request::{MAX_CHOICES, MAX_LOGPROBS, Prompt, Refusal, Request};
 pub use runner::{Feed, Runner, STEP_ROWS, Workload};
 pub use sampler::{OutOfRange, Sampling};
+pub use scheduler::Load;
+pub use scores::{Scored, Scores};
 pub use settings::{Compute, DeviceKind, Settings};
 pub use size::Size;

@@ -1,54 +1,63 @@
-//! Divides a device's memory among weights, buffers and pages, before anything is allocated.
+//! How a model's memory is divided, which is settled before anything is allocated.
 
-use hf2q_graph::PAGE_ROWS;
+use std::fmt;
+
+use crate::Size;
 
 /// The longest context that can be asked for. Positions and slots stay far inside 32 bits.
 pub const MAX_CONTEXT: usize = 1 << 24;
 
-pub(crate) struct Budget {
-    pub available: u64,
-    /// Weights, buffers, and the state that does not grow.
-    pub fixed: u64,
-    pub page_bytes: u64,
-    /// The device's own limit.
-    pub max_pages: usize,
+/// The room for state beyond what running requests need, in which the prefix cache lives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Cache {
+    /// Only what running requests leave unused.
+    #[default]
+    Leftover,
+    /// Several contexts, within a quarter of the memory that is spare, so that other programs keep the rest.
+    Modest,
+    /// As many, within all that is spare.
+    Ample,
+    /// All state together takes this much.
+    Within(Size),
 }
 
-impl Budget {
-    pub fn bytes_for(&self, context: usize) -> u64 {
-        self.fixed.saturating_add((context.div_ceil(PAGE_ROWS) as u64).saturating_mul(self.page_bytes))
+/// Sizes are in bytes. Displays as a line for the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryPlan {
+    pub ceiling: u64,
+    pub weights: u64,
+    /// A step's values, and where the device's memory is the host's, the rest of the process.
+    pub buffers: u64,
+    pub state: u64,
+    /// The share of `state` without which one whole context could not run.
+    pub least_state: u64,
+    pub context: usize,
+    /// What all conversations may hold together.
+    pub tokens: usize,
+    /// Points that can be kept in a model with windows or recurrent layers.
+    pub snapshots: usize,
+}
+
+impl MemoryPlan {
+    pub fn total(&self) -> u64 {
+        self.weights + self.buffers + self.state
     }
 
-    pub fn longest_context(&self) -> usize {
-        self.pages_that_fit() * PAGE_ROWS
-    }
-
-    /// One whole context always. Room for each further sequence to have one too is a luxury, since
-    /// sequences share the pool and few run that long, so it takes at most a quarter of what is left.
-    pub fn pool_pages(&self, context: usize, sequences: usize) -> usize {
-        let one = context.div_ceil(PAGE_ROWS);
-        one.saturating_mul(sequences).min(one + self.pages_that_fit().saturating_sub(one) / 4)
-    }
-
-    fn pages_that_fit(&self) -> usize {
-        let pages = self.available.saturating_sub(self.fixed) / self.page_bytes.max(1);
-        pages.min(self.max_pages.min(MAX_CONTEXT / PAGE_ROWS) as u64) as usize
+    /// The lowest ceiling that gives the same context.
+    pub fn least(&self) -> u64 {
+        self.weights + self.buffers + self.least_state
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_pool_holds_one_context_and_stays_within_memory() {
-        let budget = Budget { available: 1500, fixed: 500, page_bytes: 10, max_pages: usize::MAX };
-        assert_eq!(budget.longest_context(), 100 * PAGE_ROWS);
-        assert_eq!(budget.bytes_for(100 * PAGE_ROWS + 1), 1510);
-        assert_eq!(budget.pool_pages(2 * PAGE_ROWS, 4), 8);
-        assert_eq!(budget.pool_pages(20 * PAGE_ROWS, 4), 40);
-        assert_eq!(budget.pool_pages(100 * PAGE_ROWS, 4), 100);
-        assert_eq!(Budget { max_pages: 3, ..budget }.longest_context(), 3 * PAGE_ROWS);
-        assert_eq!(Budget { available: 400, ..budget }.longest_context(), 0);
+impl fmt::Display for MemoryPlan {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let [total, ceiling, weights, buffers, state] =
+            [self.total(), self.ceiling, self.weights, self.buffers, self.state].map(Size);
+        write!(
+            f,
+            "memory: at most {total} of {ceiling}, in {weights} of weights, {buffers} of buffers and "
+        )?;
+        write!(f, "{state} of state for {} tokens", self.tokens)?;
+        if self.snapshots > 0 { write!(f, " and {} snapshots", self.snapshots) } else { Ok(()) }
     }
 }

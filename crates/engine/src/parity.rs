@@ -88,7 +88,8 @@ impl Trace {
             }
             return Ok(Self { stages });
         }
-        let workload = Workload { sequences: 1, outputs: tokens.len(), length: Some(tokens.len()), taps };
+        let workload =
+            Workload { outputs: tokens.len(), length: Some(tokens.len()), taps, ..Workload::generation(1) };
         let mut runner = Runner::new(model, compute, &workload)?;
         let mut sequence = runner.pool().sequence();
         for tokens in tokens.chunks(chunk.clamp(1, STEP_ROWS)) {

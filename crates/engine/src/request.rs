@@ -1,13 +1,15 @@
 //! The one request type that every protocol and command maps onto.
 
-use std::num::NonZeroUsize;
-
-use hf2q_text::Chat;
+use hf2q_text::{Constraint, Conversation};
 
 use crate::sampler::{OutOfRange, Sampling};
 
 pub(crate) const MAX_STOPS: usize = 64;
 pub(crate) const MAX_STOP_BYTES: usize = 1024;
+/// The most answers to one request.
+pub const MAX_CHOICES: usize = 128;
+/// The most alternatives that are scored beside a token.
+pub const MAX_LOGPROBS: usize = 20;
 
 #[derive(Clone, Debug)]
 pub enum Prompt {
@@ -15,27 +17,53 @@ pub enum Prompt {
     Text(String),
     /// Ids to continue, exactly as given.
     Tokens(Vec<u32>),
+    /// What goes between two texts.
+    Infill { prefix: String, suffix: String },
     /// A conversation to answer, through the chat template.
-    Chat(Chat),
+    Chat(Conversation),
 }
 
-#[derive(Clone, Debug)]
+impl Default for Prompt {
+    fn default() -> Self {
+        Self::Text(String::new())
+    }
+}
+
+/// Later releases add fields, so end a literal with `..Request::default()`.
+#[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompt: Prompt,
     /// Cut down to the room that the prompt leaves in the context, which is also the default.
-    pub max_tokens: Option<NonZeroUsize>,
+    pub max_tokens: Option<usize>,
+    /// The model may not end its turn sooner.
+    pub min_tokens: usize,
     pub sampling: Sampling,
-    /// Generation ends before the first of these strings.
+    /// Added to these tokens' logits.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// The answer's text ends before the first of these strings. Reasoning and calls are not searched.
     pub stop: Vec<String>,
+    pub stop_ids: Vec<u32>,
+    pub constraint: Option<Constraint>,
+    /// Reasoning is closed after this many tokens.
+    pub reasoning_budget: Option<usize>,
+    /// Scores each token of the answer, and this many of the likeliest beside it.
+    pub logprobs: Option<usize>,
+    /// Scores the prompt's tokens too, so that none comes from the cache.
+    pub scores_prompt: bool,
 }
 
 /// Why a request was not started.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Refusal {
     #[error(transparent)]
     Sampling(#[from] OutOfRange),
     #[error("`stop` takes at most {MAX_STOPS} strings, of at most {MAX_STOP_BYTES} bytes each")]
     Stops,
+    #[error("`logit_bias` takes token ids below {vocabulary}, and biases from -100 to 100")]
+    Bias { vocabulary: usize },
+    #[error("a request takes from 1 to {MAX_CHOICES} answers")]
+    Choices,
     #[error(transparent)]
     Text(#[from] hf2q_text::Error),
     #[error(
@@ -44,7 +72,7 @@ pub enum Refusal {
     )]
     NoTemplate,
     #[error("{0}")]
-    BrokenTemplate(String),
+    Unusable(String),
     #[error("the prompt is empty: give the model some text to continue")]
     EmptyPrompt,
     #[error("the prompt has the token id {id}, but this model's ids are below {vocabulary}")]
@@ -54,6 +82,6 @@ pub enum Refusal {
     TooLong { tokens: usize, context: usize },
     #[error("{waiting} requests are already waiting. Try again shortly")]
     QueueFull { waiting: usize },
-    #[error("the engine has stopped. Start hf2q again")]
+    #[error("the engine has stopped, and the log says why")]
     Stopped,
 }

@@ -2,12 +2,13 @@
 //! Invariant: a sequence grows only after its step has succeeded, so a failed step can be tried again.
 
 use std::fmt;
+use std::sync::Arc;
 
-use hf2q_graph::{Batch, Device, Plan, PlanLimits, StateLayout, Tap};
+use hf2q_graph::{Batch, Device, Plan, PlanLimits, State, StateLayout, Tap};
 use hf2q_state::{PagePool, Sequence};
 
 use crate::placement::Placement;
-use crate::{Compute, Error, Model, Size};
+use crate::{Cache, Compute, Error, MemoryPlan, Model};
 
 /// The most rows in a step. Longer steps are no faster, and would stall the sequences beside a prompt.
 pub const STEP_ROWS: usize = 512;
@@ -23,12 +24,22 @@ pub struct Workload {
     /// and leaves room for a [`Sequence::mark`] in each.
     pub length: Option<usize>,
     pub taps: Vec<Tap>,
+    pub cache: Cache,
+    /// Units of state that the host may hold beside the device.
+    pub spare_units: usize,
 }
 
 impl Workload {
     /// Generating from this many sequences at once.
     pub fn generation(sequences: usize) -> Self {
-        Self { sequences, outputs: sequences, length: None, taps: Vec::new() }
+        Self {
+            sequences,
+            outputs: sequences,
+            length: None,
+            taps: Vec::new(),
+            cache: Cache::Leftover,
+            spare_units: 0,
+        }
     }
 }
 
@@ -46,7 +57,10 @@ pub struct Runner {
     pool: PagePool,
     batch: Batch,
     choices: Vec<u32>,
-    placement: Placement,
+    device: Arc<dyn Device>,
+    state: Arc<dyn State>,
+    memory: MemoryPlan,
+    limits: PlanLimits,
     vocab_size: usize,
 }
 
@@ -55,49 +69,52 @@ impl Runner {
         if model.embeds() {
             return Err(Error::Encoder);
         }
-        let planned = Self::on(compute.device.as_ref(), model, compute, workload);
-        match (planned, &compute.fallback) {
-            (Err(error), Some(cpu)) => {
-                tracing::warn!("running on the CPU, since {error}");
-                Self::on(cpu, model, compute, workload)
-            }
-            (planned, _) => planned,
+        let runner = compute.on_device(|device| {
+            let Placement { graph, limits, layout, plan: memory } =
+                Placement::new(&*device, model, compute, workload)?;
+            let state = device.state(&layout)?;
+            let (plan, pool) = (device.plan(&graph, &state, limits)?, PagePool::of(&layout));
+            let (batch, choices, vocab_size) = (Batch::default(), Vec::new(), model.vocab_size());
+            Ok(Self { plan, pool, batch, choices, device, state, memory, limits, vocab_size })
+        })?;
+        let (context, trained) = (runner.context(), model.trained_context());
+        if context > trained {
+            tracing::warn!(
+                "a context of {context} is past the {trained} tokens that the model was trained on"
+            );
+        } else if context < trained && workload.length.or(compute.settings.context).is_none() {
+            tracing::info!("the context is cut from {trained} to {context} tokens to fit in memory");
         }
-    }
-
-    fn on(device: &dyn Device, model: &Model, compute: &Compute, workload: &Workload) -> Result<Self, Error> {
-        let graph = model.graph().with_taps(&workload.taps);
-        let [outputs, sequences] =
-            [workload.outputs, workload.sequences].map(|most| most.clamp(1, STEP_ROWS));
-        let limits = PlanLimits { rows: STEP_ROWS, outputs, sequences };
-        let placement = Placement::new(device, &graph, limits, model.trained_context(), compute, workload)?;
-        let plan = device.plan(&graph, &device.state(&placement.layout)?, limits)?;
-        let pool = PagePool::of(&placement.layout);
-        Ok(Self {
-            plan,
-            pool,
-            batch: Batch::default(),
-            choices: Vec::new(),
-            placement,
-            vocab_size: model.vocab_size(),
-        })
+        Ok(runner)
     }
 
     /// The most tokens in one sequence. The pool always has room for one that long.
     pub fn context(&self) -> usize {
-        self.placement.context
+        self.memory.context
+    }
+
+    pub fn memory(&self) -> MemoryPlan {
+        self.memory
     }
 
     pub fn vocab_size(&self) -> usize {
         self.vocab_size
     }
 
-    pub fn device(&self) -> &str {
-        &self.placement.device
+    pub fn device(&self) -> &dyn Device {
+        &*self.device
+    }
+
+    pub fn state(&self) -> &Arc<dyn State> {
+        &self.state
     }
 
     pub fn layout(&self) -> &StateLayout {
-        &self.placement.layout
+        self.state.layout()
+    }
+
+    pub fn limits(&self) -> PlanLimits {
+        self.limits
     }
 
     pub fn pool(&self) -> &PagePool {
@@ -154,12 +171,12 @@ impl Runner {
 
 impl fmt::Display for Runner {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Placement { device, context, layout, .. } = &self.placement;
-        let state = Size(layout.bytes());
         write!(
             f,
-            "{device}, context {context}, up to {state} of state, with {} keys and values",
-            layout.kv_type
+            "{}, context {}, with {} keys and values",
+            self.device,
+            self.context(),
+            self.layout().kv_type
         )
     }
 }

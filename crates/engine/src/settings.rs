@@ -1,6 +1,7 @@
 //! Where and how models run: the user's settings, and the device that they open.
 
 use std::str::FromStr;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use hf2q_cpu::{Cpu, Isa};
 use hf2q_gpu::Gpu;
@@ -50,30 +51,58 @@ pub struct Settings {
     pub kv_type: Option<KvType>,
 }
 
-/// An open device, and the settings under which models are planned on it.
+/// An open device, and the settings under which models are planned on it. Clones share the device.
+#[derive(Clone)]
 pub struct Compute {
     pub(crate) settings: Settings,
-    pub(crate) device: Box<dyn Device>,
+    device: Arc<Mutex<Arc<dyn Device>>>,
     /// Takes a model that does not fit a GPU which the user did not ask for.
-    pub(crate) fallback: Option<Cpu>,
+    fallback: Option<Arc<Cpu>>,
 }
 
 impl Compute {
     pub fn open(settings: Settings) -> Result<Self, Error> {
-        let cpu = || Cpu::new(settings.isa, settings.threads);
-        let (device, fallback): (Box<dyn Device>, _) = match settings.device {
-            DeviceKind::Cpu => (Box::new(cpu()), None),
-            DeviceKind::Gpu => (Box::new(Gpu::open(true)?), None),
-            DeviceKind::Reference => (Box::new(Interpreter), None),
+        let cpu = || Arc::new(Cpu::new(settings.isa, settings.threads));
+        let (device, fallback): (Arc<dyn Device>, _) = match settings.device {
+            DeviceKind::Cpu => (cpu(), None),
+            DeviceKind::Gpu => (Arc::new(Gpu::open(true)?), None),
+            DeviceKind::Reference => (Arc::new(Interpreter), None),
             DeviceKind::Auto => match Gpu::open(false) {
-                Ok(gpu) => (Box::new(gpu), Some(cpu())),
+                Ok(gpu) => (Arc::new(gpu), Some(cpu())),
                 Err(error) => {
                     tracing::debug!("running on the CPU: {error}");
-                    (Box::new(cpu()), None)
+                    (cpu(), None)
                 }
             },
         };
-        Ok(Self { settings, device, fallback })
+        Ok(Self { settings, device: Arc::new(Mutex::new(device)), fallback })
+    }
+
+    /// The same device, of which a model may take this much.
+    pub fn within(&self, memory: Size) -> Self {
+        Self { settings: Settings { memory: Some(memory), ..self.settings.clone() }, ..self.clone() }
+    }
+
+    /// Does `work` on the device, which is opened again if it was lost, or failing that on the fallback.
+    pub(crate) fn on_device<T>(
+        &self,
+        work: impl Fn(Arc<dyn Device>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        match (self.live_device().and_then(&work), &self.fallback) {
+            (Err(error), Some(cpu)) => {
+                tracing::warn!("using the CPU, since {error}");
+                work(cpu.clone())
+            }
+            (done, _) => done,
+        }
+    }
+
+    fn live_device(&self) -> Result<Arc<dyn Device>, Error> {
+        let mut device = self.device.lock().unwrap_or_else(PoisonError::into_inner);
+        if device.is_lost() {
+            *device = Arc::new(Gpu::open(self.settings.device == DeviceKind::Gpu)?);
+        }
+        Ok(device.clone())
     }
 
     pub fn settings(&self) -> &Settings {
@@ -82,12 +111,12 @@ impl Compute {
 
     /// The bytes that a model may take.
     pub fn memory(&self) -> u64 {
-        self.memory_of(self.device.as_ref())
+        self.memory_of(self.device.lock().unwrap_or_else(PoisonError::into_inner).as_ref())
     }
 
     /// The bytes that a model may take if it does not fit in [`memory`](Self::memory) and the CPU may take it.
     pub fn fallback_memory(&self) -> Option<u64> {
-        self.fallback.as_ref().map(|cpu| self.memory_of(cpu))
+        self.fallback.as_ref().map(|cpu| self.memory_of(cpu.as_ref()))
     }
 
     pub(crate) fn memory_of(&self, device: &dyn Device) -> u64 {

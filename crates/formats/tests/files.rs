@@ -33,7 +33,7 @@ fn sample() -> (Metadata, [TensorSpec; 3]) {
     metadata.set("flag", true);
     metadata.set("words", vec!["a".to_owned(), String::new()]);
     metadata.set("scores", vec![0.5_f32, -2.0]);
-    (metadata, [spec("matrix", &[3, 32], 8), spec("two_bits", &[256], 10), spec("vector", &[8], 0)])
+    (metadata, [spec("matrix", &[3, 32], 8), spec("activations", &[256], 15), spec("vector", &[8], 0)])
 }
 
 fn save(folder: &Path, name: &str, bytes: &[u8]) -> PathBuf {
@@ -62,8 +62,8 @@ fn a_gguf_file_reads_back_as_it_was_written() {
             (&written.shape, written.ty, &contents(written)[..])
         );
     }
-    let refusal = file.tensor("two_bits").unwrap().block_type().unwrap_err().to_string();
-    assert!(refusal.contains("`two_bits` has type q2_k"), "{refusal}");
+    let refusal = file.tensor("activations").unwrap().block_type().unwrap_err().to_string();
+    assert!(refusal.contains("`activations` has type q8_k"), "{refusal}");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! An open device. Invariant: whatever wgpu reports comes back as an [`Error`], not as its default panic.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
 
 use hf2q_graph::{Error, PackedWeights};
 use wgpu::{Buffer, BufferUsages, ErrorFilter};
@@ -96,7 +96,7 @@ impl Context {
         self.buffer(what, bytes, BufferUsages::MAP_READ)
     }
 
-    fn buffer(&self, what: &str, bytes: u64, usage: BufferUsages) -> Result<Buffer, Error> {
+    pub fn buffer(&self, what: &str, bytes: u64, usage: BufferUsages) -> Result<Buffer, Error> {
         let descriptor = wgpu::BufferDescriptor {
             label: Some(what),
             // A binding must hold at least one element.
@@ -105,6 +105,29 @@ impl Context {
             mapped_at_creation: false,
         };
         self.checked(what, bytes, || Ok(self.device.create_buffer(&descriptor)))
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.fault.get().is_some()
+    }
+
+    /// Does `meanwhile`, waits for everything that was submitted, and looks at a readable buffer.
+    pub fn read<T>(
+        &self,
+        buffer: &Buffer,
+        meanwhile: impl FnOnce(),
+        look: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T, Error> {
+        let (sender, mapped) = mpsc::sync_channel(1);
+        buffer.map_async(wgpu::MapMode::Read, .., move |result| _ = sender.send(result));
+        meanwhile();
+        self.wait()?;
+        let failed =
+            |error: &dyn std::error::Error| Error::Failed(format!("its result could not be read: {error}"));
+        mapped.recv().map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
+        let seen = buffer.get_mapped_range(..).map(|view| look(&view));
+        buffer.unmap();
+        seen.map_err(|error| failed(&error))
     }
 
     /// Waits for everything that was submitted.

@@ -79,6 +79,14 @@ impl Device for Gpu {
         self.context.memory
     }
 
+    fn is_lost(&self) -> bool {
+        self.context.is_lost()
+    }
+
+    fn uses_host_memory(&self) -> bool {
+        self.context.device.adapter_info().device_type != wgpu::DeviceType::DiscreteGpu
+    }
+
     fn max_pages(&self, logs: &[LogShape], kv_type: KvType) -> usize {
         state::max_pages(self.context.abilities.binding_bytes, logs, kv_type)
     }

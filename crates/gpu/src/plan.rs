@@ -1,6 +1,6 @@
 //! Runs steps: uploads the batch, submits the program for its size, and reads the result back.
 
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
 use hf2q_graph::{Batch, BatchRules, Error, Graph, Op, Plan, PlanLimits, State, Tap, ValueId, own_state};
 use wgpu::{Buffer, CommandBuffer, CommandEncoder};
@@ -142,23 +142,17 @@ impl GpuPlan {
         }
         encoder.copy_buffer_to_buffer(buffer, 0, &self.readable, 0, bytes);
         context.queue.submit([encoder.finish()]);
-        let (sender, mapped) = mpsc::sync_channel(1);
-        self.readable.map_async(wgpu::MapMode::Read, .., move |result| _ = sender.send(result));
 
-        if self.ahead.is_empty() && self.shape.rows <= NARROW_ROWS {
-            self.ahead = self.program().encode(&context.device, self.shape).collect();
-        }
-
-        context.wait()?;
-        let failed =
-            |error: &dyn std::error::Error| Error::Failed(format!("its result could not be read: {error}"));
-        mapped.recv().map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
-        let copied = self.readable.get_mapped_range(..).map(|view| {
+        let program = &self.programs[self.program_at()];
+        let encode_ahead = || {
+            if self.ahead.is_empty() && self.shape.rows <= NARROW_ROWS {
+                self.ahead = program.encode(&context.device, self.shape).collect();
+            }
+        };
+        context.read(&self.readable, encode_ahead, |view| {
             self.rows.clear();
             self.rows.extend_from_slice(bytemuck::cast_slice(&view[..bytes as usize]));
-        });
-        self.readable.unmap();
-        copied.map_err(|error| failed(&error))
+        })
     }
 
     fn checked(

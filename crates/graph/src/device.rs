@@ -16,6 +16,21 @@ pub trait Device: Display + Send + Sync {
         usize::MAX
     }
 
+    /// What a graph's weights take once it is planned.
+    fn weight_bytes(&self, graph: &Graph) -> u64 {
+        graph.weight_bytes()
+    }
+
+    /// Whether it has stopped for good, so that it must be opened again.
+    fn is_lost(&self) -> bool {
+        false
+    }
+
+    /// Whether [`Device::memory`] also has to hold the rest of the process.
+    fn uses_host_memory(&self) -> bool {
+        true
+    }
+
     fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, Error>;
 
     /// Fuses neighbours, picks kernels, assigns buffers and repacks weights, once.

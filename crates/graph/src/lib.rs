@@ -16,6 +16,7 @@ mod op;
 mod parameters;
 mod rewrite;
 mod rope;
+mod rotation;
 mod rules;
 mod state;
 mod weight;
@@ -34,5 +35,5 @@ pub use parameters::{
 pub use rewrite::MatmulInput;
 pub use rope::{Pairs, Rope};
 pub use rules::BatchRules;
-pub use state::{FoldId, KvType, LogId, LogShape, PAGE_ROWS, State, StateLayout, own_state};
+pub use state::{FoldId, KvType, LogId, LogShape, PAGE_ROWS, Part, State, StateLayout, own_state};
 pub use weight::{PackedWeights, Weight, WeightBytes};

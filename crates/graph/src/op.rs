@@ -76,6 +76,12 @@ pub enum Op {
         x: ValueId,
         function: Function,
     },
+    /// The Walsh-Hadamard transform of each run of `run` channels, a power of two up to 64, divided by `sqrt(run)`.
+    /// It keeps dot products, and is its own inverse.
+    Rotate {
+        x: ValueId,
+        run: usize,
+    },
     /// These channels of each run of `run` channels.
     Slice {
         x: ValueId,
@@ -199,6 +205,7 @@ impl Op {
             | Self::Matmul { x, .. }
             | Self::Bias { x, .. }
             | Self::Map { x, .. }
+            | Self::Rotate { x, .. }
             | Self::Slice { x, .. }
             | Self::Conv { x, .. }
             | Self::HyperShares { logits: x, .. }
@@ -276,6 +283,7 @@ impl Op {
                 | Self::Gated { .. }
                 | Self::Add { .. }
                 | Self::Map { .. }
+                | Self::Rotate { .. }
                 | Self::Slice { .. }
                 | Self::Concat { .. }
                 | Self::Mix { .. }

@@ -59,8 +59,13 @@ impl LogShape {
         pages[last_row / PAGE_ROWS] as usize * self.page_entries() + last_row % PAGE_ROWS / self.stride
     }
 
-    fn page_values(self) -> u64 {
-        (self.heads * (self.key_dim + self.value_dim) * self.page_entries()) as u64
+    pub fn entry_bytes(self, kv_type: KvType) -> usize {
+        self.heads * (kv_type.head_bytes(self.key_dim) + kv_type.head_bytes(self.value_dim))
+    }
+
+    /// The part of a state that holds its entries.
+    pub fn part(self) -> Part {
+        if self.window.is_some() { Part::WindowPage } else { Part::Page }
     }
 }
 
@@ -73,15 +78,21 @@ pub enum KvType {
     F32,
     /// Rounded to nearest, after clamping to the largest finite value.
     F16,
+    /// Each head of an entry is 8-bit codes and one f32 step, a 127th of its largest magnitude.
+    /// Plan a [`Graph::rotated`] on it.
+    Q8,
 }
 
 impl KvType {
-    pub const ALL: [Self; 2] = [Self::F32, Self::F16];
+    pub const ALL: [Self; 3] = [Self::F32, Self::F16, Self::Q8];
 
-    pub fn bytes(self) -> usize {
+    /// The size of one head of keys, or of values.
+    pub fn head_bytes(self, channels: usize) -> usize {
         match self {
-            Self::F32 => 4,
-            Self::F16 => 2,
+            Self::F32 => 4 * channels,
+            Self::F16 => 2 * channels,
+            Self::Q8 if channels == 0 => 0,
+            Self::Q8 => channels + 4,
         }
     }
 }
@@ -91,6 +102,7 @@ impl fmt::Display for KvType {
         f.write_str(match self {
             Self::F32 => "f32",
             Self::F16 => "f16",
+            Self::Q8 => "q8",
         })
     }
 }
@@ -99,9 +111,22 @@ impl FromStr for KvType {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        let found = Self::ALL.into_iter().find(|ty| ty.to_string().eq_ignore_ascii_case(name.trim()));
-        found.ok_or_else(|| format!("`{name}` is not a type for keys and values; use f16 or f32"))
+        let short = name.trim().trim_end_matches("_0");
+        let found = Self::ALL.into_iter().find(|ty| ty.to_string().eq_ignore_ascii_case(short));
+        found.ok_or_else(|| format!("`{name}` is not a type for keys and values; use f16, q8 or f32"))
     }
+}
+
+/// The kinds of numbered unit that a state is made of. A unit spans all the layers that have its kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Part {
+    Page,
+    WindowPage,
+    Fold,
+}
+
+impl Part {
+    pub const ALL: [Self; 3] = [Self::Page, Self::WindowPage, Self::Fold];
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -132,25 +157,37 @@ impl StateLayout {
         self.logs.iter().filter_map(|log| log.window).max()
     }
 
-    /// The size of one page, over all logs that have no window.
-    pub fn page_bytes(&self) -> u64 {
-        self.bytes_of_a_page(false)
+    pub fn units(&self, part: Part) -> usize {
+        [self.pages, self.window_pages, self.fold_slots][part as usize]
+    }
+
+    pub fn unit_bytes(&self, part: Part) -> u64 {
+        let logs = self.logs.iter().filter(|log| log.part() == part);
+        let folds = self.folds.iter().filter(|_| part == Part::Fold).map(|values| 4 * values);
+        logs.map(|log| log.entry_bytes(self.kv_type) * log.page_entries()).chain(folds).sum::<usize>() as u64
     }
 
     pub fn bytes(&self) -> u64 {
-        let folds = 4 * self.folds.iter().sum::<usize>() as u64 * self.fold_slots as u64;
-        self.page_bytes() * self.pages as u64 + self.bytes_of_a_page(true) * self.window_pages as u64 + folds
-    }
-
-    fn bytes_of_a_page(&self, windowed: bool) -> u64 {
-        let logs = self.logs.iter().filter(|log| log.window.is_some() == windowed);
-        logs.map(|log| log.page_values()).sum::<u64>() * self.kv_type.bytes() as u64
+        Part::ALL.into_iter().map(|part| self.unit_bytes(part) * self.units(part) as u64).sum()
     }
 }
 
-/// A device's pages. Several plans may be given the same state.
+/// A device's pages and fold slots. Several plans may be given the same state.
+/// The numbers of units must be within the layout's.
 pub trait State: Any + Send + Sync {
     fn layout(&self) -> &StateLayout;
+
+    /// Names how [`State::save`] arranges bytes. It is part of a stored format, and changes if they do.
+    fn arrangement(&self) -> &'static str;
+
+    fn save(&self, part: Part, unit: u32) -> Result<Vec<u8>, Error>;
+
+    /// Takes what a state with the same arrangement, logs and folds has saved.
+    fn load(&self, part: Part, unit: u32, bytes: &[u8]) -> Result<(), Error>;
+
+    fn copy(&self, part: Part, from: u32, to: u32) -> Result<(), Error> {
+        self.load(part, to, &self.save(part, from)?)
+    }
 }
 
 /// Gives a device back the state that it made, as its own type.

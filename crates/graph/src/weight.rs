@@ -138,7 +138,7 @@ impl Weight {
         self.0.bytes.release(rows.start * self.row_bytes()..rows.end * self.row_bytes());
     }
 
-    pub(crate) fn identity(&self) -> u64 {
+    pub fn identity(&self) -> u64 {
         self.0.identity
     }
 }

@@ -92,11 +92,18 @@ impl JsonBody {
                 ("expected i64", "expected an integer"),
                 ("expected u64", "expected an integer from 0 up"),
                 ("expected a nonzero usize", "expected an integer from 1 up"),
+                ("expected usize", "expected an integer from 0 up"),
+                ("expected u32", "expected a token id"),
+                ("expected a map", "expected an object"),
                 ("expected a sequence", "expected an array"),
             ];
             let problem =
                 plain.iter().fold(error.inner().to_string(), |text, (rust, plain)| text.replace(rust, plain));
-            ApiError::invalid(&error.path().to_string(), problem)
+            let path = error.path().to_string();
+            match problem.strip_prefix("missing field `").filter(|_| path == ".") {
+                Some(field) => ApiError::missing(field.trim_end_matches('`')),
+                None => ApiError::invalid(&path, problem),
+            }
         })
     }
 }

@@ -1,21 +1,25 @@
-//! An error for a client, in OpenAI's shape.
+//! An error for a client, in the shape of its protocol.
 //! Invariant: a request that can never succeed gets a 4xx, because clients repeat after a 5xx.
 
 use axum::Json;
+use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use hf2q_engine::embed::Fault;
 use hf2q_engine::{Failure, Refusal};
+use hf2q_text::Error as TextError;
 use serde_json::{Value, json};
 
 /// A message may quote the request, but not megabytes of it.
 const MAX_MESSAGE: usize = 600;
+pub(crate) const OVERFLOW: &str = "context_length_exceeded";
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct ApiError {
     status: StatusCode,
-    code: &'static str,
-    message: String,
+    pub code: &'static str,
+    pub message: String,
     param: Option<String>,
 }
 
@@ -53,14 +57,21 @@ impl ApiError {
         match &refusal {
             Refusal::Sampling(error) => Self::bad_parameter("invalid_value", error.name, &refusal),
             Refusal::Stops => Self::bad_parameter("invalid_value", "stop", refusal),
-            Refusal::TooLong { .. } => Self::bad_parameter("context_length_exceeded", prompt_param, refusal),
-            Refusal::Text(_)
-            | Refusal::NoTemplate
-            | Refusal::BrokenTemplate(_)
-            | Refusal::EmptyPrompt
-            | Refusal::UnknownToken { .. } => Self::bad_parameter("invalid_prompt", prompt_param, refusal),
+            Refusal::TooLong { .. } => Self::bad_parameter(OVERFLOW, prompt_param, refusal),
+            Refusal::Bias { .. } => Self::bad_parameter("invalid_value", "logit_bias", refusal),
+            Refusal::Choices => Self::bad_parameter("invalid_value", "n", refusal),
+            Refusal::Text(TextError::ToolChoice(_)) => {
+                Self::bad_parameter("invalid_value", "tool_choice", refusal)
+            }
+            Refusal::Text(TextError::NoInfill) => {
+                Self::bad_parameter("unsupported_parameter", "suffix", refusal)
+            }
+            Refusal::Text(TextError::Keyword { .. } | TextError::Grammar { .. }) => {
+                Self::new(StatusCode::BAD_REQUEST, "invalid_grammar", refusal)
+            }
             Refusal::QueueFull { .. } => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", refusal),
             Refusal::Stopped => Self::stopped(),
+            _ => Self::bad_parameter("invalid_prompt", prompt_param, refusal),
         }
     }
 
@@ -70,7 +81,7 @@ impl ApiError {
             Fault::Reranks | Fault::Embeds => Self::bad_parameter("model_not_supported", "model", fault),
             Fault::Dimensions { .. } => Self::bad_parameter("invalid_value", "dimensions", fault),
             Fault::NoRoom(_) => Self::bad_parameter("invalid_value", "truncate_prompt_tokens", fault),
-            Fault::TooLong { .. } => Self::bad_parameter("context_length_exceeded", param, fault),
+            Fault::TooLong { .. } => Self::bad_parameter(OVERFLOW, param, fault),
             Fault::Count(_) | Fault::Empty { .. } | Fault::UnknownToken { .. } | Fault::Tokenize(_) => {
                 Self::bad_parameter("invalid_value", param, fault)
             }
@@ -91,21 +102,48 @@ impl ApiError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", Refusal::Stopped)
     }
 
-    pub fn body(&self) -> Value {
-        let kind = match self.status {
+    fn kind(&self) -> &'static str {
+        match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::FORBIDDEN => "permission_error",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
-        };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+        }
     }
+
+    pub fn body(&self) -> Value {
+        json!({"error": {"message": self.message, "type": self.kind(), "param": self.param, "code": self.code}})
+    }
+
+    pub fn anthropic_body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            status if status.is_server_error() => "api_error",
+            _ => self.kind(),
+        };
+        json!({"type": "error", "error": {"type": kind, "message": self.message}})
+    }
+}
+
+/// Gives any error on Anthropic's routes that protocol's shape, wherever it arose.
+pub(crate) async fn shape(request: Request, next: Next) -> Response {
+    let is_anthropic = request.uri().path().starts_with(crate::anthropic::PATH);
+    let mut response = next.run(request).await;
+    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic) {
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = error.anthropic_body().to_string().into();
+    }
+    response
 }
 
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "generation_failed", failure)
+        match failure {
+            Failure::Grammar(_) => Self::new(StatusCode::BAD_REQUEST, "invalid_grammar", failure),
+            _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, "generation_failed", failure),
+        }
     }
 }
 
@@ -118,6 +156,7 @@ impl IntoResponse for ApiError {
             _ => None,
         };
         response.headers_mut().extend(extra);
+        response.extensions_mut().insert(self);
         response
     }
 }

@@ -13,13 +13,15 @@ use axum::response::{IntoResponse, Response};
 
 use crate::error::ApiError;
 
-/// The one route that needs no key.
-pub(crate) const HEALTH: &str = "/health";
+/// The health checks, which need no key.
+pub(crate) const OPEN_PATHS: [&str; 2] = ["/health", "/readyz"];
 
 #[derive(Default)]
 pub struct Access {
     pub auth_token: Option<String>,
     pub cors_origins: Vec<AllowedOrigin>,
+    /// Lets a server with no key listen beyond loopback.
+    pub allows_unauthenticated: bool,
 }
 
 /// An origin as browsers send it, or `*` for all.
@@ -118,7 +120,7 @@ pub(crate) async fn check(State(guard): State<Arc<Guard>>, request: Request, nex
         preflight(headers)
     } else {
         match guard.check_key(headers) {
-            Err(error) if request.uri().path() != HEALTH => error.into_response(),
+            Err(error) if !OPEN_PATHS.contains(&request.uri().path()) => error.into_response(),
             _ => next.run(request).await,
         }
     };

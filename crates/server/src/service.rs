@@ -4,13 +4,15 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use axum::http::StatusCode;
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::stream::{self, BoxStream, StreamExt};
 use hf2q_engine::embed::{self, Answer, Embedder, Fault, Task};
-use hf2q_engine::{Engine, Event, Generation, Request};
+use hf2q_engine::{Engine, Event, Generation, Refusal, Request};
 
 use crate::error::ApiError;
+use crate::metrics::Metrics;
+use crate::shelf::Shelf;
 
-/// A running model, and the name that clients know it by.
+/// A model, and the name that clients know it by.
 pub struct Served<M> {
     pub id: String,
     pub model: M,
@@ -18,21 +20,39 @@ pub struct Served<M> {
 
 #[derive(Default)]
 pub struct Models {
-    pub generator: Option<Served<Engine>>,
+    pub generators: Arc<Shelf>,
     /// Models that make embeddings, and cross-encoders.
     pub embedders: Vec<Served<Embedder>>,
 }
 
 impl Models {
     pub fn ids(&self) -> impl Iterator<Item = &str> {
-        let generator = self.generator.iter().map(|served| served.id.as_str());
-        generator.chain(self.embedders.iter().map(|served| served.id.as_str()))
+        self.generators
+            .models()
+            .map(|(id, _)| id)
+            .chain(self.embedders.iter().map(|served| served.id.as_str()))
     }
 }
 
 pub(crate) struct Service {
     pub models: Models,
+    pub metrics: Metrics,
     pub started: u64,
+}
+
+/// A chat model that stays loaded while this lives.
+pub(crate) struct Generator {
+    pub id: String,
+    engine: Arc<Engine>,
+    service: Arc<Service>,
+}
+
+/// Requests that were accepted. Dropping their events cancels them.
+pub(crate) struct Accepted {
+    /// Each request's prompt.
+    pub prompts: Vec<Arc<[u32]>>,
+    /// Each with the number of its choice, counted through the requests.
+    pub events: BoxStream<'static, (usize, Event)>,
 }
 
 pub(crate) fn unix_time() -> u64 {
@@ -49,17 +69,33 @@ pub(crate) async fn blocking<T: Send + 'static>(
 
 impl Service {
     pub fn new(models: Models) -> Self {
-        Self { models, started: unix_time() }
+        Self { models, metrics: Metrics::new(), started: unix_time() }
     }
 
-    pub fn is_running(&self) -> bool {
-        let Models { generator, embedders } = &self.models;
-        generator.iter().all(|served| served.model.is_running())
-            && embedders.iter().all(|served| served.model.is_running())
+    /// The ids of the models that cannot answer.
+    pub fn broken(&self) -> Vec<&str> {
+        let generators =
+            self.models.generators.entries.iter().filter(|entry| !entry.is_sound()).map(|entry| &entry.id);
+        let embedders = self.models.embedders.iter().filter(|served| !served.model.is_running());
+        generators.chain(embedders.map(|served| &served.id)).map(String::as_str).collect()
     }
 
-    pub fn generator(&self) -> Result<&Served<Engine>, ApiError> {
-        self.models.generator.as_ref().ok_or_else(|| self.wrong_kind("generates text", "Serve a chat model"))
+    /// Any name reaches the only chat model, and no name the first.
+    pub async fn generator(self: Arc<Self>, name: Option<&str>) -> Result<Generator, ApiError> {
+        let shelf = &self.models.generators;
+        let ids = || shelf.models().map(|(id, _)| id);
+        let index = match (shelf.entries.len(), name) {
+            (0, _) => return Err(self.wrong_kind("generates text", "Serve a chat model")),
+            (1, _) | (_, None) => 0,
+            (_, Some(name)) => (ids().position(|id| id == name))
+                .or_else(|| ids().position(|id| id.eq_ignore_ascii_case(name)))
+                .ok_or_else(|| ApiError::unknown_model(ids()))?,
+        };
+        Ok(Generator {
+            id: shelf.entries[index].id.clone(),
+            engine: shelf.engine(index).await?,
+            service: self,
+        })
     }
 
     /// Any name reaches the only model of its kind. Among several, a wrong guess would spoil an index.
@@ -110,31 +146,42 @@ impl Service {
         tracing::info!("read {} tokens of {inputs} inputs in {seconds:.2} s", answer.tokens);
         Ok((id, answer))
     }
-
-    /// The prompt's length and the request's events. Dropping them cancels it.
-    pub async fn submit(
-        self: Arc<Self>,
-        request: Request,
-        prompt_param: &'static str,
-    ) -> Result<(usize, impl Stream<Item = Event> + Unpin + use<>), ApiError> {
-        let Generation { prompt, mut events } = blocking(move || {
-            self.generator()?
-                .model
-                .submit(request)
-                .map_err(|refusal| ApiError::refused(refusal, prompt_param))
-        })
-        .await?;
-        let prompt_tokens = prompt.len();
-        let events = stream::poll_fn(move |context| events.poll_next(context));
-        Ok((prompt_tokens, events.inspect(move |event| log(prompt_tokens, event))))
-    }
 }
 
-/// Counts and times only: what people write never reaches the log.
-fn log(prompt_tokens: usize, event: &Event) {
-    match event {
-        Event::Token { .. } => {}
-        Event::Finished(summary) => tracing::info!("{}", summary.describe(prompt_tokens)),
-        Event::Failed(failure) => tracing::error!("{failure}"),
+impl Generator {
+    /// `param` is the protocol's name for the prompt.
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        param: &'static str,
+        work: impl FnOnce(&Engine) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let engine = self.engine.clone();
+        blocking(move || work(&engine).map_err(|refusal| ApiError::refused(refusal, param))).await
+    }
+
+    pub async fn submit(
+        &self,
+        requests: Vec<Request>,
+        choices: usize,
+        param: &'static str,
+    ) -> Result<Accepted, ApiError> {
+        let each = move |engine: &Engine| {
+            requests.into_iter().map(|request| engine.submit_choices(request, choices)).collect()
+        };
+        let accepted: Vec<Vec<Generation>> = self.ask(param, each).await?;
+        let prompts = accepted.iter().map(|choices| choices[0].prompt.clone()).collect();
+        let numbered = |(choice, Generation { prompt, mut events, .. })| {
+            let (mut meter, engine) =
+                (self.service.metrics.meter(&self.id, prompt.len()), self.engine.clone());
+            stream::poll_fn(move |context| events.poll_next(context)).map(move |event| {
+                let _stays_loaded = &engine;
+                meter.count(&event);
+                (choice, event)
+            })
+        };
+        Ok(Accepted {
+            prompts,
+            events: stream::select_all(accepted.into_iter().flatten().enumerate().map(numbered)).boxed(),
+        })
     }
 }

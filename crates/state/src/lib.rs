@@ -1,10 +1,18 @@
-//! Pages and fold slots, and the sequences that hold them.
+//! Pages and fold slots, the sequences that hold them, and the prefix cache that keeps them afterwards.
 //!
-//! The bytes are on a device; this crate decides which page or slot belongs to whom.
-//! Invariant: each is either free or in exactly one sequence, and comes back when that is dropped.
+//! The bytes are on a device; this crate decides which unit belongs to whom.
+//! Invariant: a unit is free exactly when nothing holds it, and rows that two holders share are never written.
 
+mod cache;
+mod disk;
+mod hit;
 mod pool;
 mod sequence;
+mod tree;
 
+pub use cache::PrefixCache;
+pub use disk::{Disk, DiskError, Fingerprint, Persistence};
+pub use hit::Hit;
 pub use pool::{OutOfPages, PagePool, Room};
 pub use sequence::Sequence;
+pub use tree::common_length;

@@ -2,25 +2,34 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use hf2q_graph::{PAGE_ROWS, StateLayout};
+use hf2q_graph::{Mask, PAGE_ROWS, Part, StateLayout};
 
 use crate::Sequence;
 
-/// The numbers of a state's free pages and slots. Clones share them.
+/// The numbers of a state's free units. Clones share them.
 #[derive(Clone, Debug)]
 pub struct PagePool {
-    free: Arc<Mutex<Free>>,
-    pages: usize,
+    /// Stacks, so that what was never used, and so takes no memory, is handed out last.
+    free: Arc<Mutex<[Vec<u32>; 3]>>,
+    counts: [usize; 3],
     pub(crate) window: Option<usize>,
     pub(crate) has_folds: bool,
 }
 
-/// Stacks, so that what was never used, and so takes no memory, is handed out last.
+/// A share in a unit, which goes back to its pool with the last one.
+pub(crate) type Lease = Arc<Unit>;
+
 #[derive(Debug)]
-pub(crate) struct Free {
-    pub pages: Vec<u32>,
-    pub window_pages: Vec<u32>,
-    pub fold_slots: Vec<u32>,
+pub(crate) struct Unit {
+    pool: PagePool,
+    part: Part,
+    pub number: u32,
+}
+
+impl Drop for Unit {
+    fn drop(&mut self) {
+        self.pool.lock()[self.part as usize].push(self.number);
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -28,6 +37,7 @@ pub(crate) struct Free {
     "{needed} more pages of state are needed and {free} are free: run fewer sequences, or raise --memory"
 )]
 pub struct OutOfPages {
+    pub part: Part,
     pub needed: usize,
     pub free: usize,
 }
@@ -38,56 +48,63 @@ pub struct Room {
     /// The most that are alive at once.
     pub sequences: usize,
     pub step_rows: usize,
-    /// Whether each sequence may hold a [`Sequence::mark`].
-    pub marks: bool,
+    /// How many points in the past may be kept: by [`Sequence::mark`], or by the prefix cache.
+    pub snapshots: usize,
 }
 
 impl Room {
     /// A window, and a sequence's rows in a step, can each start and end inside a page.
     pub fn window_pages(self, window: usize) -> usize {
-        let each = window.div_ceil(PAGE_ROWS) + 2;
-        self.sequences * each * (1 + usize::from(self.marks)) + self.step_rows.div_ceil(PAGE_ROWS)
+        (self.sequences + self.snapshots) * (window.div_ceil(PAGE_ROWS) + 2)
+            + self.step_rows.div_ceil(PAGE_ROWS)
     }
 
-    /// One slot to read and one to write.
+    /// A sequence has one slot to read and one to write.
     pub fn fold_slots(self) -> usize {
-        self.sequences * (2 + usize::from(self.marks))
+        2 * self.sequences + self.snapshots
     }
 }
 
 impl PagePool {
-    /// For a state with neither windows nor folds.
-    pub fn new(pages: u32) -> Self {
-        Self::with([pages as usize, 0, 0], None, false)
-    }
-
     pub fn of(layout: &StateLayout) -> Self {
-        Self::with(
-            [layout.pages, layout.window_pages, layout.fold_slots],
-            layout.window(),
-            !layout.folds.is_empty(),
-        )
+        let counts = Part::ALL.map(|part| layout.units(part));
+        let free = Arc::new(Mutex::new(counts.map(|count| (0..count as u32).rev().collect())));
+        Self { free, counts, window: layout.window(), has_folds: !layout.folds.is_empty() }
     }
 
-    pub(crate) fn with(counts: [usize; 3], window: Option<usize>, has_folds: bool) -> Self {
-        let [pages, window_pages, fold_slots] = counts.map(|count| (0..count as u32).rev().collect());
-        let free = Arc::new(Mutex::new(Free { pages, window_pages, fold_slots }));
-        Self { free, pages: counts[0], window, has_folds }
+    pub fn units(&self, part: Part) -> usize {
+        self.counts[part as usize]
     }
 
-    pub fn pages(&self) -> usize {
-        self.pages
+    pub fn free_units(&self, part: Part) -> usize {
+        self.lock()[part as usize].len()
     }
 
-    pub fn free_pages(&self) -> usize {
-        self.lock().pages.len()
+    /// Whether a sequence can go on only from points that were kept when it passed them.
+    pub fn needs_snapshots(&self) -> bool {
+        self.has_folds || self.window.is_some()
     }
 
     pub fn sequence(&self) -> Sequence {
         Sequence::new(self.clone())
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Free> {
+    pub(crate) fn take(&self, part: Part, needed: usize) -> Result<Vec<Lease>, OutOfPages> {
+        let free = &mut self.lock()[part as usize];
+        let rest = free.len().checked_sub(needed).ok_or(OutOfPages { part, needed, free: free.len() })?;
+        Ok(free
+            .drain(rest..)
+            .rev()
+            .map(|number| Arc::new(Unit { pool: self.clone(), part, number }))
+            .collect())
+    }
+
+    /// The pages that are behind every window of a sequence of this length.
+    pub(crate) fn passed_at(&self, len: usize) -> usize {
+        self.window.map_or(0, |window| Mask::Window(window).first_seen(len) / PAGE_ROWS)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, [Vec<u32>; 3]> {
         self.free.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

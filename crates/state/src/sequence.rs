@@ -1,40 +1,62 @@
 //! One conversation's place in the state.
 
-use hf2q_graph::{FoldSlots, Mask, PAGE_ROWS, Seat};
+use std::collections::VecDeque;
 
+use hf2q_graph::{FoldSlots, PAGE_ROWS, Part, Seat};
+
+use crate::pool::Lease;
 use crate::{OutOfPages, PagePool};
 
 #[derive(Debug)]
 pub struct Sequence {
     pool: PagePool,
+    pub(crate) leases: Vec<Lease>,
     pages: Vec<u32>,
-    /// As long as `pages`, if there is a window. Those before `now.passed` have gone back, unless marked.
+    /// As long as `pages`, if there is a window. Those before `now.passed` may have gone to others.
     window_pages: Vec<u32>,
     /// Where the next step writes the folds.
-    spare_slot: Option<u32>,
-    now: Point,
+    spare_slot: Option<Lease>,
+    pub(crate) now: Point,
     mark: Point,
+    /// The rows that the prefix cache may hold too.
+    pub(crate) shared: usize,
 }
 
 /// A length from which a sequence can go on. The default is the start.
-#[derive(Clone, Copy, Debug, Default)]
-struct Point {
-    len: usize,
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Point {
+    pub len: usize,
     /// The pages that are behind every window.
-    passed: usize,
-    fold_slot: Option<u32>,
+    pub passed: usize,
+    /// The window pages after those.
+    pub window: VecDeque<Lease>,
+    pub fold: Option<Lease>,
 }
 
 impl Point {
-    fn pages(self) -> usize {
+    fn pages(&self) -> usize {
         self.len.div_ceil(PAGE_ROWS)
     }
+
+    fn drop_reserved(&mut self) {
+        self.window.truncate(self.pages() - self.passed);
+    }
+}
+
+fn numbers<'a>(leases: impl IntoIterator<Item = &'a Lease>) -> impl Iterator<Item = u32> {
+    leases.into_iter().map(|lease| lease.number)
 }
 
 impl Sequence {
     pub(crate) fn new(pool: PagePool) -> Self {
-        let start = Point::default();
-        Self { pool, pages: Vec::new(), window_pages: Vec::new(), spare_slot: None, now: start, mark: start }
+        Self::at(pool, Vec::new(), Point::default())
+    }
+
+    /// A sequence whose rows are already in these pages. One that is part full must be its own.
+    pub(crate) fn at(pool: PagePool, leases: Vec<Lease>, now: Point) -> Self {
+        let window_pages = std::iter::repeat_n(0, now.passed).chain(numbers(&now.window)).collect();
+        let (pages, shared) = (numbers(&leases).collect(), now.len);
+        Self { pool, leases, pages, window_pages, spare_slot: None, now, mark: Point::default(), shared }
     }
 
     /// The rows that have been committed.
@@ -52,79 +74,61 @@ impl Sequence {
 
     /// Where the rows that were just reserved will go.
     pub fn seat(&self) -> Seat<'_> {
-        let to = self.spare_slot.unwrap_or(0);
-        let folds = FoldSlots { from: self.now.fold_slot.unwrap_or(to), to };
+        let to = numbers(&self.spare_slot).next().unwrap_or(0);
+        let folds = FoldSlots { from: numbers(&self.now.fold).next().unwrap_or(to), to };
         Seat { pages: &self.pages, window_pages: &self.window_pages, folds }
     }
 
     /// Makes room for `rows` more rows. On failure nothing changes.
     pub fn reserve(&mut self, rows: usize) -> Result<(), OutOfPages> {
-        let pages = self.now.len.saturating_add(rows).div_ceil(PAGE_ROWS).saturating_sub(self.pages.len());
-        let window_pages = if self.pool.window.is_some() { pages } else { 0 };
-        let slots = usize::from(self.pool.has_folds && self.spare_slot.is_none());
-        let free = &mut *self.pool.lock();
-        let rest = |free: &[u32], needed| {
-            free.len().checked_sub(needed).ok_or(OutOfPages { needed, free: free.len() })
-        };
-        let (pages, window_pages) = (rest(&free.pages, pages)?, rest(&free.window_pages, window_pages)?);
-        let slots = rest(&free.fold_slots, slots)?;
-        self.pages.extend(free.pages.drain(pages..).rev());
-        self.window_pages.extend(free.window_pages.drain(window_pages..).rev());
-        self.spare_slot = free.fold_slots.drain(slots..).next().or(self.spare_slot);
+        let count = self.now.len.saturating_add(rows).div_ceil(PAGE_ROWS).saturating_sub(self.pages.len());
+        let pages = self.pool.take(Part::Page, count)?;
+        let window = self.pool.take(Part::WindowPage, if self.pool.window.is_some() { count } else { 0 })?;
+        if self.pool.has_folds && self.spare_slot.is_none() {
+            self.spare_slot = self.pool.take(Part::Fold, 1)?.pop();
+        }
+        self.pages.extend(numbers(&pages));
+        self.window_pages.extend(numbers(&window));
+        self.leases.extend(pages);
+        self.now.window.extend(window);
         Ok(())
     }
 
     /// Counts `rows` reserved rows as written. Call it only after their step has succeeded.
     pub fn commit(&mut self, rows: usize) {
-        let len = self.now.len + rows;
-        assert!(len <= self.pages.len() * PAGE_ROWS, "rows are reserved before they are committed");
-        let next = Point { len, passed: self.passed_at(len), fold_slot: self.spare_slot.take() };
-        let left = std::mem::replace(&mut self.now, next);
-        let mut free = self.pool.lock();
-        let passed = self.window_pages.iter().take(next.passed).skip(left.passed.max(self.mark.pages()));
-        free.window_pages.extend(passed);
-        free.fold_slots.extend(left.fold_slot.filter(|_| left.fold_slot != self.mark.fold_slot));
+        self.now.len += rows;
+        assert!(self.now.pages() <= self.pages.len(), "rows are reserved before they are committed");
+        let passed = self.pool.passed_at(self.now.len);
+        self.now.window.drain(..passed - self.now.passed);
+        (self.now.passed, self.now.fold) = (passed, self.spare_slot.take());
     }
 
     /// Keeps what [`Sequence::truncate`] needs to come back to this length, in place of an earlier mark.
     pub fn mark(&mut self) {
-        self.replace_mark(self.now);
+        self.mark = self.now.clone();
+        self.mark.drop_reserved();
     }
 
     /// Rolls back to at most `len` rows, and frees all after them, reserved pages too. A fold cannot be
-    /// cut, and a window may have moved on: then it goes back to the mark, or else to the start.
+    /// cut, a window may have moved on, and the cache's rows must stay: then it goes back to the mark, or
+    /// else to the start.
     pub fn truncate(&mut self, len: usize) {
         let len = len.min(self.now.len);
-        if len < self.mark.len {
-            self.replace_mark(Point::default());
+        if !(self.shared..=len).contains(&self.mark.len) {
+            self.mark = Point::default();
         }
-        let can_cut = (len == self.now.len || !self.pool.has_folds) && self.passed_at(len) == self.now.passed;
-        let next = if can_cut { Point { len, ..self.now } } else { self.mark };
-        let left = std::mem::replace(&mut self.now, next);
-        let mut free = self.pool.lock();
-        free.pages.extend(self.pages.drain(next.pages()..).rev());
-        free.window_pages.extend(self.window_pages.iter().skip(left.passed.max(next.pages())).rev());
-        self.window_pages.truncate(next.pages());
-        free.fold_slots.extend(self.spare_slot.take());
-        free.fold_slots.extend(left.fold_slot.filter(|_| left.fold_slot != next.fold_slot));
-    }
-
-    fn replace_mark(&mut self, mark: Point) {
-        let old = std::mem::replace(&mut self.mark, mark);
-        let mut free = self.pool.lock();
-        free.window_pages
-            .extend(self.window_pages.iter().take(old.pages().min(self.now.passed)).skip(old.passed));
-        free.fold_slots.extend(old.fold_slot.filter(|_| old.fold_slot != self.now.fold_slot));
-    }
-
-    fn passed_at(&self, len: usize) -> usize {
-        self.pool.window.map_or(0, |window| Mask::Window(window).first_seen(len) / PAGE_ROWS)
-    }
-}
-
-impl Drop for Sequence {
-    fn drop(&mut self) {
-        self.truncate(0);
+        let keeps_folds = len == self.now.len || !self.pool.has_folds;
+        if keeps_folds && len >= self.shared && self.pool.passed_at(len) == self.now.passed {
+            self.now.len = len;
+            self.now.drop_reserved();
+        } else {
+            self.now = self.mark.clone();
+        }
+        self.shared = self.shared.min(self.now.len);
+        self.leases.truncate(self.now.pages());
+        self.pages.truncate(self.now.pages());
+        self.window_pages.truncate(self.now.pages());
+        self.spare_slot = None;
     }
 }
 
@@ -132,13 +136,24 @@ impl Drop for Sequence {
 mod tests {
     use std::collections::HashMap;
 
+    use hf2q_graph::{KvType, LogShape, Mask, StateLayout};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
     use super::*;
     use crate::Room;
 
-    const ROOM: Room = Room { sequences: 3, step_rows: 200, marks: true };
+    const ROOM: Room = Room { sequences: 3, step_rows: 200, snapshots: 3 };
+
+    fn pool(
+        [pages, window_pages, fold_slots]: [usize; 3],
+        window: Option<usize>,
+        has_folds: bool,
+    ) -> PagePool {
+        let (logs, folds) =
+            (vec![LogShape { window, ..LogShape::new(1, 1, 1) }], vec![1; usize::from(has_folds)]);
+        PagePool::of(&StateLayout { logs, kv_type: KvType::F32, pages, window_pages, folds, fold_slots })
+    }
 
     /// What a device would hold: the sequence and index that last wrote each place.
     #[derive(Default)]
@@ -179,7 +194,7 @@ mod tests {
             actions in prop::collection::vec((0..3usize, 0..9u8, 1..200usize), 0..60),
         ) {
             let counts = [16, window.map_or(0, |window| ROOM.window_pages(window)), ROOM.fold_slots()];
-            let pool = PagePool::with(counts, window, has_folds);
+            let pool = pool(counts, window, has_folds);
             let mut sequences = [pool.sequence(), pool.sequence(), pool.sequence()];
             let mut written = Written::default();
             for (which, action, rows) in actions {
@@ -199,7 +214,7 @@ mod tests {
                     }
                     _ if sequence.reserve(rows).is_err() => {
                         // Only the pages that grow can run out.
-                        prop_assert!((len + rows).div_ceil(PAGE_ROWS) > pages.len() + pool.free_pages());
+                        prop_assert!((len + rows).div_ceil(PAGE_ROWS) > pages.len() + pool.free_units(Part::Page));
                         prop_assert_eq!((sequence.len(), sequence.pages()), (len, &pages[..]));
                     }
                     _ => {
@@ -210,23 +225,18 @@ mod tests {
                 }
             }
             drop(sequences);
-            let free = pool.lock();
-            for (list, count) in [&free.pages, &free.window_pages, &free.fold_slots].into_iter().zip(counts) {
-                let mut list = list.clone();
-                list.sort_unstable();
-                prop_assert_eq!(list, (0..count as u32).collect::<Vec<u32>>());
-            }
+            prop_assert_eq!(Part::ALL.map(|part| pool.free_units(part)), counts);
         }
     }
 
     #[test]
     fn a_window_holds_a_few_pages_however_long_its_sequence() {
-        let pool = PagePool::with([1000, 3, 0], Some(100), false);
+        let pool = pool([1000, 3, 0], Some(100), false);
         let mut sequence = pool.sequence();
         for _ in 0..1000 * PAGE_ROWS {
             sequence.reserve(1).unwrap();
             sequence.commit(1);
         }
-        assert_eq!(pool.free_pages(), 0);
+        assert_eq!(pool.free_units(Part::Page), 0);
     }
 }

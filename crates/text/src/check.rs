@@ -59,6 +59,6 @@ fn round_trip(tokenizer: &Tokenizer, text: &str) -> Result<()> {
 }
 
 fn render(tokenizer: &Tokenizer, metadata: &Metadata) -> Result<Option<String>> {
-    let chat = Chat::new(vec![Message { role: Role::User, content: QUESTION.to_owned() }]);
+    let chat = Chat::new(&[Message::new(Role::User, QUESTION)]);
     ChatTemplate::from_metadata(metadata)?.map(|template| tokenizer.render_chat(&template, &chat)).transpose()
 }

@@ -50,6 +50,16 @@ pub enum Error {
     TemplateRefused(String),
     #[error("the chat template failed on these messages: {0}")]
     TemplateFailed(String),
+    #[error("`tool_choice` asks for {0}, which is not among the tools. Offer it, or use `auto`")]
+    ToolChoice(String),
+    #[error(
+        "{owner} has `{keyword}` at `{path}`, which constrained decoding cannot enforce. Leave that keyword out"
+    )]
+    Keyword { owner: String, path: String, keyword: String },
+    #[error("{owner} cannot be enforced: {reason}")]
+    Grammar { owner: String, reason: String },
+    #[error("the model has no tokens for filling in the middle. Leave `suffix` out")]
+    NoInfill,
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,16 +1,23 @@
-//! Text for a model: its vocabulary, its tokenizer and its chat template.
+//! Text for a model: its vocabulary and tokenizer, its chat template, and the forms of its replies.
 //!
 //! `vocab::export` copies a checkpoint's tokenizer into GGUF metadata. Everything else is built
 //! from that metadata alone, so that the files of other converters work too.
 
 mod check;
+mod conversation;
+mod dialect;
 mod error;
+mod grammar;
+pub mod reply;
 mod split;
 mod template;
 mod tokenizer;
 pub mod vocab;
 
 pub use check::self_check;
+pub use conversation::{Conversation, Effort, Message, Role, Tool, ToolCall, ToolChoice};
+pub use dialect::{Dialect, Prompted};
 pub use error::{Error, Result};
-pub use template::{Chat, ChatTemplate, Message, Role};
+pub use grammar::{Constraint, Grammars, Guide, TokenSet};
+pub use template::{Chat, ChatTemplate};
 pub use tokenizer::{Detokenizer, Tokenizer};

@@ -9,7 +9,7 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 use hf2q_graph::{Batch, LatentAttention, Mask};
 
-use super::log::{Log, Stored};
+use super::log::{Entry, Log, Stored};
 use super::scorer::{BATCH_ENTRIES, Scorer};
 use super::{Reader, divide, run_reader};
 use crate::float_tile::{FloatProduct, IN_TURN, Results};
@@ -51,7 +51,7 @@ impl Latent<'_> {
     }
 
     /// The window, and then the compressed entries.
-    fn entries<E: Stored>(&self, batch: &Batch, row: usize) -> impl Iterator<Item = &[[E; LANES]]> {
+    fn entries<E: Stored>(&self, batch: &Batch, row: usize) -> impl Iterator<Item = Entry<'_, E>> {
         let segment = batch.segment_of(row);
         let index = segment.index_of(row);
         let ended = self.compressed.map_or(0, |log| log.shape.entries_at(index));
@@ -102,7 +102,9 @@ impl Reader for Item<'_> {
             && !span.is_empty()
         {
             for (nth, entry) in span.iter().enumerate() {
-                entry.iter().enumerate().for_each(|(run, vector)| values[run * SPAN_ENTRIES + nth] = *vector);
+                for (run, vector) in entry.vectors.iter().enumerate() {
+                    values[run * SPAN_ENTRIES + nth] = *vector;
+                }
             }
             let scores = &mut scores[..span.len() * head_vectors];
             scorer.score(s, dispatch, &span, scores);
@@ -112,6 +114,11 @@ impl Reader for Item<'_> {
                 let scores = scores[nth..].iter().step_by(head_vectors);
                 let kept = add_span(s, scores, &mut highest[nth], &mut totals[nth], shares);
                 zip(&mut weights[nth * LANES..], kept).for_each(|(weights, kept)| weights[0] = kept);
+            }
+            if E::IS_CODE {
+                for shares in shares.chunks_exact_mut(SPAN_ENTRIES).take(count) {
+                    zip(shares, &span).for_each(|(share, entry)| *share *= entry.step);
+                }
             }
             dispatch.run(FloatProduct {
                 scalars: shares,

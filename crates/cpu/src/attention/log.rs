@@ -10,33 +10,60 @@ use hf2q_graph::{Batch, Error, KvType, LogShape, PAGE_ROWS};
 use crate::Machine;
 use crate::float_tile::Element;
 use crate::memory::{Disjoint, Region};
-use crate::simd::{Kernel, LANES, Simd, load_part};
+use crate::simd::{Kernel, LANES, Simd, load_part, math};
+
+const LARGEST: f32 = f16::MAX.to_f32_const();
 
 pub struct Log {
     pub shape: LogShape,
     pub kv_type: KvType,
     /// For each page and head, its keys and then its values.
-    vectors: Region,
+    pub vectors: Region,
+    /// What a code of 1 is worth in each of those, if they are codes.
+    pub steps: Region,
 }
 
 /// A type that keys and values are rounded to.
 pub trait Stored: Element {
-    fn store<S: Simd>(s: S, lanes: S::F32) -> [Self; LANES];
+    /// Whether its numbers are codes, which count in a step of their entry's own.
+    const IS_CODE: bool = false;
+
+    /// `gain` turns a value into a code.
+    fn store<S: Simd>(s: S, lanes: S::F32, gain: f32) -> [Self; LANES];
+}
+
+#[inline(always)]
+fn finite<S: Simd>(s: S, lanes: S::F32) -> S::F32 {
+    s.min(s.splat(LARGEST), s.max(s.splat(-LARGEST), lanes))
 }
 
 impl Stored for f32 {
     #[inline(always)]
-    fn store<S: Simd>(s: S, lanes: S::F32) -> [Self; LANES] {
+    fn store<S: Simd>(s: S, lanes: S::F32, _gain: f32) -> [Self; LANES] {
         s.store(lanes)
     }
 }
 
 impl Stored for f16 {
     #[inline(always)]
-    fn store<S: Simd>(s: S, lanes: S::F32) -> [Self; LANES] {
-        const LARGEST: f32 = f16::MAX.to_f32_const();
-        bytemuck::cast(s.store_f16(s.min(s.splat(LARGEST), s.max(s.splat(-LARGEST), lanes))))
+    fn store<S: Simd>(s: S, lanes: S::F32, _gain: f32) -> [Self; LANES] {
+        bytemuck::cast(s.store_f16(finite(s, lanes)))
     }
+}
+
+impl Stored for i8 {
+    const IS_CODE: bool = true;
+
+    #[inline(always)]
+    fn store<S: Simd>(s: S, lanes: S::F32, gain: f32) -> [Self; LANES] {
+        s.store_i8(s.round(s.mul(finite(s, lanes), s.splat(gain))))
+    }
+}
+
+/// An entry of a latent log.
+pub struct Entry<'a, E> {
+    pub vectors: &'a [[E; LANES]],
+    pub step: f32,
 }
 
 fn key_vectors(shape: LogShape) -> usize {
@@ -49,19 +76,25 @@ fn head_vectors(shape: LogShape) -> usize {
 
 impl Log {
     pub fn new(shape: LogShape, kv_type: KvType, pages: usize) -> Result<Self, Error> {
-        let page_vectors = match shape.is_latent() {
-            true => shape.page_entries() * shape.key_dim.div_ceil(LANES),
-            false => shape.heads * head_vectors(shape),
+        let (vectors, steps) = match shape.is_latent() {
+            true => (shape.page_entries() * shape.key_dim.div_ceil(LANES), shape.page_entries()),
+            false => (shape.heads * head_vectors(shape), shape.heads * 2 * PAGE_ROWS),
         };
-        let bytes = (page_vectors * LANES * kv_type.bytes()).saturating_mul(pages);
-        Ok(Self { shape, kv_type, vectors: Region::new::<u8>(bytes, "keys and values")? })
+        let (element, step) = match kv_type {
+            KvType::F32 => (4, 0),
+            KvType::F16 => (2, 0),
+            KvType::Q8 => (1, 4),
+        };
+        let region = |page: usize| Region::new::<u8>(page.saturating_mul(pages), "keys and values");
+        Ok(Self { shape, kv_type, vectors: region(vectors * LANES * element)?, steps: region(steps * step)? })
     }
 
     /// An entry of a latent log, in the sequence that has these pages.
     #[inline(always)]
-    pub fn entry<E: Stored>(&self, pages: &[u32], entry: usize) -> &[[E; LANES]] {
-        let vectors = self.shape.key_dim.div_ceil(LANES);
-        &self.vectors.view()[self.shape.slot(pages, entry) * vectors..][..vectors]
+    pub fn entry<E: Stored>(&self, pages: &[u32], entry: usize) -> Entry<'_, E> {
+        let (slot, vectors) = (self.shape.slot(pages, entry), self.shape.key_dim.div_ceil(LANES));
+        let step = if E::IS_CODE { self.steps.view()[slot] } else { 1.0 };
+        Entry { vectors: &self.vectors.view()[slot * vectors..][..vectors], step }
     }
 
     /// One head's keys and values in one page.
@@ -72,17 +105,25 @@ impl Log {
             .split_at(key_vectors(self.shape))
     }
 
+    /// The steps of those keys and of those values, if they are codes.
+    #[inline(always)]
+    pub fn page_steps<E: Stored>(&self, page: u32, head: usize) -> Option<&[[f32; PAGE_ROWS]; 2]> {
+        if E::IS_CODE { Some(&self.steps.view()[page as usize * self.shape.heads + head]) } else { None }
+    }
+
     pub fn append(&mut self, machine: &Machine, batch: &Batch, keys: &[f32], values: &[f32]) {
         match self.kv_type {
             KvType::F32 => self.append_as::<f32>(machine, batch, keys, values),
             KvType::F16 => self.append_as::<f16>(machine, batch, keys, values),
+            KvType::Q8 => self.append_as::<i8>(machine, batch, keys, values),
         }
     }
 
     fn append_as<E: Stored>(&mut self, machine: &Machine, batch: &Batch, keys: &[f32], values: &[f32]) {
         let (shape, vectors) = (self.shape, &Disjoint::new(self.vectors.view_mut::<[E; LANES]>()));
+        let steps = &Disjoint::new(self.steps.view_mut());
         machine.pool.for_each(shape.heads, &mut [(); crate::MAX_THREADS], |(), head| {
-            machine.dispatch.run(AppendHead { shape, vectors, head, batch, keys, values });
+            machine.dispatch.run(AppendHead { shape, vectors, steps, head, batch, keys, values });
         });
     }
 }
@@ -90,10 +131,31 @@ impl Log {
 struct AppendHead<'a, E> {
     shape: LogShape,
     vectors: &'a Disjoint<'a, [E; LANES]>,
+    steps: &'a Disjoint<'a, f32>,
     head: usize,
     batch: &'a Batch,
     keys: &'a [f32],
     values: &'a [f32],
+}
+
+impl<E: Stored> AppendHead<'_, E> {
+    /// Records the step of this head's `channels` at `place`, and returns its gain.
+    #[inline(always)]
+    fn measure<S: Simd>(&self, s: S, channels: &[f32], place: usize) -> f32 {
+        if !E::IS_CODE {
+            return 1.0;
+        }
+        let mut peaks = s.splat(1e-30);
+        for channels in channels.chunks(LANES) {
+            let lanes = load_part(s, channels);
+            peaks = s.max(s.max(lanes, s.sub(s.splat(0.0), lanes)), peaks);
+        }
+        let peak = math::max_lanes(s, peaks).min(LARGEST);
+        // SAFETY: one item writes each head, and the place is among that head's.
+        let step = unsafe { self.steps.part(place, 1) };
+        step[0] = peak / 127.0;
+        127.0 / peak
+    }
 }
 
 impl<E: Stored> Kernel for AppendHead<'_, E> {
@@ -106,29 +168,32 @@ impl<E: Stored> Kernel for AppendHead<'_, E> {
                 let slot = self.shape.slot(self.batch.pages_in(segment, self.shape), entry);
                 let key = &self.keys[(row * heads + self.head) * key_dim..][..key_dim];
                 if self.shape.is_latent() {
-                    let len = key_dim.div_ceil(LANES);
+                    let (len, gain) = (key_dim.div_ceil(LANES), self.measure(s, key, slot));
                     // SAFETY: a latent log has one head, so this is the only item.
                     let target = unsafe { self.vectors.part(slot * len, len) };
                     for (vector, channels) in target.iter_mut().zip(key.chunks(LANES)) {
-                        *vector = E::store(s, load_part(s, channels));
+                        *vector = E::store(s, load_part(s, channels), gain);
                     }
                     continue;
                 }
-                let (page, entry) = (slot / PAGE_ROWS, slot % PAGE_ROWS);
+                let (place, entry) = (slot / PAGE_ROWS * heads + self.head, slot % PAGE_ROWS);
                 let len = head_vectors(self.shape);
                 // SAFETY: one item writes each head, and heads do not overlap in any page.
-                let target = unsafe { self.vectors.part((page * heads + self.head) * len, len) };
+                let target = unsafe { self.vectors.part(place * len, len) };
                 let (keys, values) = target.split_at_mut(key_vectors(self.shape));
 
+                let gain = self.measure(s, key, 2 * place * PAGE_ROWS + entry);
                 let keys = &mut keys[entry / LANES * key_dim..][..key_dim];
                 for (channels, vectors) in key.chunks(LANES).zip(keys.chunks_mut(LANES)) {
-                    for (vector, channel) in vectors.iter_mut().zip(E::store(s, load_part(s, channels))) {
+                    for (vector, channel) in vectors.iter_mut().zip(E::store(s, load_part(s, channels), gain))
+                    {
                         vector[entry % LANES] = channel;
                     }
                 }
                 let value = &self.values[(row * heads + self.head) * value_dim..][..value_dim];
+                let gain = self.measure(s, value, (2 * place + 1) * PAGE_ROWS + entry);
                 for (run, channels) in value.chunks(LANES).enumerate() {
-                    values[run * PAGE_ROWS + entry] = E::store(s, load_part(s, channels));
+                    values[run * PAGE_ROWS + entry] = E::store(s, load_part(s, channels), gain);
                 }
             }
         }

@@ -25,6 +25,7 @@ fn run_reader(dispatch: Dispatch, kv_type: KvType, reader: impl Reader) {
     match kv_type {
         KvType::F32 => dispatch.run(Typed(reader, dispatch, PhantomData::<f32>)),
         KvType::F16 => dispatch.run(Typed(reader, dispatch, PhantomData::<f16>)),
+        KvType::Q8 => dispatch.run(Typed(reader, dispatch, PhantomData::<i8>)),
     }
 }
 

@@ -116,8 +116,15 @@ impl Reader for Item<'_> {
                 results: Results { vectors: scores, strides: [PAGE_VECTORS, 1], merge: None },
             });
             for (nth, scores) in scores.as_flattened_mut().as_chunks_mut().0.iter_mut().enumerate() {
+                let steps = log.page_steps::<E>(page, head);
+                if let Some([of_keys, _]) = steps {
+                    multiply(scores, of_keys);
+                }
                 weights[nth] =
                     running[nth].add_page(s, scores, in_page(seen[nth].start)..in_page(seen[nth].end));
+                if let Some([_, of_values]) = steps {
+                    multiply(scores, of_values);
+                }
             }
             dispatch.run(FloatProduct {
                 scalars: scores.as_flattened(),
@@ -135,6 +142,13 @@ impl Reader for Item<'_> {
             // SAFETY: an item is the only one with these queries.
             divide(s, sums, running[nth].total, unsafe { output.part(places[nth] * value_dim, value_dim) });
         }
+    }
+}
+
+#[inline(always)]
+fn multiply(scores: &mut [f32; PAGE_ROWS], steps: &[f32; PAGE_ROWS]) {
+    for (score, step) in scores.iter_mut().zip(steps) {
+        *score *= step;
     }
 }
 

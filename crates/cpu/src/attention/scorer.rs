@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use super::log::Stored;
+use super::log::{Entry, Stored};
 use crate::float_tile::{FloatProduct, IN_TURN, Results};
 use crate::memory::carve;
 use crate::simd::{Dispatch, LANES, Simd, Vector};
@@ -46,7 +46,7 @@ impl<'a> Scorer<'a> {
         &mut self,
         s: S,
         dispatch: Dispatch,
-        entries: &[&[[E; LANES]]],
+        entries: &[Entry<E>],
         scores: &mut [Vector],
     ) {
         let (runs, head_vectors) = (self.dim.div_ceil(LANES), self.head_vectors());
@@ -54,8 +54,9 @@ impl<'a> Scorer<'a> {
             zip(entries.chunks(BATCH_ENTRIES), scores.chunks_mut(BATCH_ENTRIES * head_vectors))
         {
             for (entry, widened) in zip(entries, self.entries.chunks_exact_mut(runs)) {
-                for (stored, widened) in zip(*entry, widened) {
-                    *widened = s.store(E::load(s, stored));
+                for (stored, widened) in zip(entry.vectors, widened) {
+                    let lanes = E::load(s, stored);
+                    *widened = s.store(if E::IS_CODE { s.mul(lanes, s.splat(entry.step)) } else { lanes });
                 }
             }
             dispatch.run(FloatProduct {

@@ -117,6 +117,11 @@ impl Panels {
         Ok(Self { matrices, rows, columns, form, words })
     }
 
+    pub fn bytes(weight: &Weight) -> usize {
+        Form::of(weight.ty())
+            .map_or(0, |form| 4 * weight.rows().div_ceil(LANES) * form.words(weight.columns()))
+    }
+
     /// The panels of each matrix.
     pub fn count(&self) -> usize {
         self.rows.div_ceil(LANES)

@@ -5,7 +5,7 @@ use std::iter::zip;
 use hf2q_graph::{Activation, Function};
 
 use super::Turns;
-use crate::simd::{Kernel, LANES, Simd, load_part, math, store_part};
+use crate::simd::{Kernel, LANES, Simd, load_part, math, store_part, unrolled};
 
 pub enum RowOp<'a> {
     RmsNorm { x: &'a [f32], gain: &'a [f32], eps: f32 },
@@ -13,6 +13,7 @@ pub enum RowOp<'a> {
     Add(&'a [f32], &'a [f32]),
     Gated { gate: &'a [f32], up: &'a [f32], activation: Activation },
     Map(&'a [f32], Function),
+    Rotate { x: &'a [f32], run: usize },
     Mix { x: &'a [f32], shares: &'a [f32] },
     ExpertScale { x: &'a [f32], route: &'a [f32], scales: &'a [f32] },
     WriteStreams { streams: &'a [f32], update: &'a [f32], shares: &'a [f32] },
@@ -62,6 +63,7 @@ impl Kernel for Row<'_> {
                     *result *= cap;
                 }
             }
+            RowOp::Rotate { x, run } => rotate(x, run, result),
             RowOp::Map(x, Function::Scale(factor)) => scale(x, factor, result),
             RowOp::Map(x, Function::Clamp(low, high)) => {
                 for (result, x) in zip(result, x) {
@@ -122,4 +124,20 @@ fn weighted_sum<'a>(terms: impl Iterator<Item = (&'a f32, &'a [f32])>, result: &
             *sum += share * x;
         }
     }
+}
+
+#[inline(always)]
+fn rotate(x: &[f32], run: usize, result: &mut [f32]) {
+    scale(x, (run as f32).sqrt().recip(), result);
+    // With each distance a constant, the compiler turns the short ones into shuffles.
+    unrolled!(level in 6 => {
+        if run > 1 << level {
+            for pair in result.as_chunks_mut::<{ 2 << level }>().0 {
+                let (low, high) = pair.split_at_mut(1 << level);
+                for (a, b) in zip(low, high) {
+                    (*a, *b) = (*a + *b, *a - *b);
+                }
+            }
+        }
+    });
 }

@@ -80,6 +80,7 @@ impl RowJob<'_> {
             Op::Add { a, b } => RowOp::Add(of(a), of(b)),
             Op::Gated { gate, up, activation } => RowOp::Gated { gate: of(gate), up: of(up), activation },
             Op::Map { x, function } => RowOp::Map(of(x), function),
+            Op::Rotate { x, run } => RowOp::Rotate { x: of(x), run },
             Op::Mix { x, shares, first_share } => RowOp::Mix { x: of(x), shares: &of(shares)[first_share..] },
             Op::ExpertScale { x, route, .. } => {
                 RowOp::ExpertScale { x: of(x), route: of(route), scales: &constants[0] }

@@ -37,6 +37,7 @@ pub trait Simd: Copy {
     fn load_f16(self, bits: &[u16; LANES]) -> Self::F32;
     fn load_bf16(self, bits: &[u16; LANES]) -> Self::F32;
     fn load_f8(self, e4m3: &[u8; LANES]) -> Self::F32;
+    fn load_i8(self, codes: &[i8; LANES]) -> Self::F32;
     fn store_f16(self, lanes: Self::F32) -> [u16; LANES];
     fn add(self, a: Self::F32, b: Self::F32) -> Self::F32;
     fn sub(self, a: Self::F32, b: Self::F32) -> Self::F32;

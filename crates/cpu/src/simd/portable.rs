@@ -121,6 +121,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn load_i8(self, codes: &[i8; LANES]) -> Self::F32 {
+        codes.map(f32::from)
+    }
+
+    #[inline(always)]
     fn load_bytes(self, bytes: &[u8; LANES]) -> Self::Int {
         bytes.map(u32::from)
     }

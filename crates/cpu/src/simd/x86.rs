@@ -117,6 +117,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let halves = transmute::<__m256i, [__m128i; 2]>(f8_as_f16(e4m3));
             both!(halves => _mm256_mul_ps(_mm256_cvtph_ps(halves), _mm256_set1_ps(F8_FACTOR)))
         }
+        load_i8(codes: &[i8; LANES]) -> Self::F32 {
+            let codes = [codes.as_ptr(), codes[8..].as_ptr()];
+            both!(codes => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(codes.cast()))))
+        }
         load_bytes(bytes: &[u8; LANES]) -> Self::Int {
             let bytes = [bytes.as_ptr(), bytes[8..].as_ptr()];
             both!(bytes => _mm256_cvtepu8_epi32(_mm_loadl_epi64(bytes.cast())))
@@ -206,6 +210,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(bits.as_ptr().cast()))))
         }
         load_f8(e4m3: &[u8; LANES]) -> __m512 { _mm512_mul_ps(_mm512_cvtph_ps(f8_as_f16(e4m3)), _mm512_set1_ps(F8_FACTOR)) }
+        load_i8(codes: &[i8; LANES]) -> __m512 { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(codes.as_ptr().cast()))) }
         load_bytes(bytes: &[u8; LANES]) -> __m512i { _mm512_cvtepu8_epi32(_mm_loadu_si128(bytes.as_ptr().cast())) }
         store_f16(lanes: __m512) -> [u16; LANES] {
             transmute::<__m256i, [u16; LANES]>(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(lanes))

@@ -55,7 +55,7 @@ fn a_row_does_not_depend_on_its_step_or_the_threads() {
     let lengths = [200, 70, 30];
     let mut random = Random::new(5);
     for (nth, (name, graph)) in graphs().into_iter().enumerate() {
-        let (graph, kv_type) = (graph.with_taps(&[]), KvType::ALL[nth % 2]);
+        let (graph, kv_type) = (graph.with_taps(&[]), KvType::ALL[nth % KvType::ALL.len()]);
         for isa in supported_isas() {
             let whole = bits(&Cpu::new(Some(isa), Some(1)), &graph, kv_type, &[lengths.to_vec()]);
             let steps = random_steps(&mut random, lengths);

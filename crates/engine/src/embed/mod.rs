@@ -18,7 +18,7 @@ use self::intake::Intake;
 pub(crate) use self::pass::Pass;
 use self::queue::{Job, Placed, Queue};
 pub use self::request::{Answer, Fault, MAX_INPUTS, Passage, Request, Task};
-use crate::{Compute, Error, Model, Size};
+use crate::{Compute, Error, Model};
 
 /// The most requests that may be in progress.
 const QUEUE: usize = 256;
@@ -72,7 +72,9 @@ impl Embedder {
             .any(|node| matches!(&node.op, Op::Lookup { table, key: Key::TokenType } if table.rows() > 1));
         let (intake, bytes) = (Intake { tokenizer, context: pass.context, marks_second }, pass.bytes);
         let (jobs, arrivals) = mpsc::channel();
-        let worker = thread::spawn(move || work(pass, pooling, width, &arrivals));
+        let (model, compute) = (model.clone(), compute.clone());
+        let replan = move || Pass::new(&model, &compute, &[]);
+        let worker = thread::spawn(move || work(pass, replan, pooling, width, &arrivals));
         Ok(Self {
             intake,
             pooling,
@@ -139,10 +141,9 @@ impl Embedder {
         self.worker.as_ref().is_some_and(|worker| !worker.is_finished())
     }
 
-    /// Takes what this model uses out of the memory that the settings allow, for the models after it.
-    pub fn claim_memory(&self, compute: &mut Compute) {
-        let limit = &mut compute.settings.memory;
-        *limit = limit.map(|Size(limit)| Size(limit.saturating_sub(self.bytes)));
+    /// What its weights, state and buffers take.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
     }
 }
 
@@ -154,13 +155,23 @@ impl Drop for Embedder {
     }
 }
 
-fn work(mut pass: Pass, pooling: Pooling, width: usize, arrivals: &Receiver<Job>) {
+fn work(
+    mut pass: Pass,
+    replan: impl Fn() -> Result<Pass, Error>,
+    pooling: Pooling,
+    width: usize,
+    arrivals: &Receiver<Job>,
+) {
     let mut queue = Queue::default();
     loop {
         let arrival =
             if queue.is_empty() { arrivals.recv().map_err(TryRecvError::from) } else { arrivals.try_recv() };
         match arrival {
             Ok(job) => queue.add(job),
+            Err(TryRecvError::Empty) if pass.device.is_lost() => match replan() {
+                Ok(planned) => pass = planned,
+                Err(error) => return tracing::error!("the embedder cannot go on: {error}"),
+            },
             Err(TryRecvError::Empty) => {
                 queue.step(pass.rows, |placed| vectors(&mut pass, pooling, width, placed))
             }

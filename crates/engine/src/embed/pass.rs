@@ -3,6 +3,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 use hf2q_graph::{Batch, Buffers, Device, KvType, PAGE_ROWS, Plan, PlanLimits, StateLayout, Tap};
 
@@ -19,7 +20,7 @@ pub(crate) struct Pass {
     plan: Box<dyn Plan>,
     batch: Batch,
     pages: Vec<u32>,
-    device: String,
+    pub device: Arc<dyn Device>,
     /// The most tokens in one input, and in one step.
     pub context: usize,
     pub rows: usize,
@@ -29,35 +30,30 @@ pub(crate) struct Pass {
 
 impl Pass {
     pub fn new(model: &Model, compute: &Compute, taps: &[Tap]) -> Result<Self, Error> {
-        match (Self::on(compute.device.as_ref(), model, compute, taps), &compute.fallback) {
-            (Err(error), Some(cpu)) => {
-                tracing::warn!("embedding on the CPU, since {error}");
-                Self::on(cpu, model, compute, taps)
-            }
-            (planned, _) => planned,
-        }
+        compute.on_device(|device| Self::on(device, model, compute, taps))
     }
 
-    fn on(device: &dyn Device, model: &Model, compute: &Compute, taps: &[Tap]) -> Result<Self, Error> {
+    fn on(device: Arc<dyn Device>, model: &Model, compute: &Compute, taps: &[Tap]) -> Result<Self, Error> {
         let graph = model.graph().with_taps(taps);
         let context = compute.settings.context.unwrap_or(USUAL_CONTEXT).min(model.trained_context());
         let rows = context.max(STEP_ROWS);
         let limits = PlanLimits { rows, outputs: rows, sequences: STEP_INPUTS };
-        let kv_type =
-            compute.settings.kv_type.unwrap_or(if graph.is_f32() { KvType::F32 } else { KvType::F16 });
+        // State that lasts one step gains nothing from 8 bits.
+        let asked = compute.settings.kv_type.filter(|&kv_type| kv_type != KvType::Q8);
+        let kv_type = asked.unwrap_or(if graph.is_f32() { KvType::F32 } else { KvType::F16 });
         let layout = StateLayout {
             pages: rows.div_ceil(PAGE_ROWS) + STEP_INPUTS,
             ..StateLayout::empty(&graph, kv_type)
         };
-        let bytes = graph.weight_bytes() + Buffers::unfused_bytes(&graph, limits) + layout.bytes();
-        let available = compute.memory_of(device);
+        let bytes = device.weight_bytes(&graph) + Buffers::unfused_bytes(&graph, limits) + layout.bytes();
+        let available = compute.memory_of(device.as_ref());
         if bytes > available {
             let (needed, available) = (Size(bytes), Size(available));
             return Err(Error::DoesNotFit { device: device.to_string(), context, needed, available });
         }
         let plan = device.plan(&graph, &device.state(&layout)?, limits)?;
         let pages = (0..layout.pages as u32).collect();
-        Ok(Self { plan, batch: Batch::default(), pages, device: device.to_string(), context, rows, bytes })
+        Ok(Self { plan, batch: Batch::default(), pages, device, context, rows, bytes })
     }
 
     /// Returns the rows that are `wanted` of an input of each length, one input after another.

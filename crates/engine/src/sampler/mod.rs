@@ -54,17 +54,19 @@ impl Sampler {
     }
 
     /// The token at `position` of its sequence, or `None` if no allowed token has a usable logit.
+    /// `adjust` has the scores after the penalties.
     pub fn sample(
         &self,
         logits: &[f32],
-        banned: &[u32],
+        adjust: impl FnOnce(&mut [f32]),
         position: usize,
         scratch: &mut Scratch,
     ) -> Option<u32> {
         let Scratch { scores, candidates } = scratch;
         scores.clear();
         scores.extend_from_slice(logits);
-        self.penalise(scores, banned);
+        self.penalise(scores);
+        adjust(scores);
         let (likeliest, best) = first_maximum(scores)?;
         let s = &self.settings;
         if s.temperature == 0.0 || s.top_k == 1 || best.is_infinite() {
@@ -81,18 +83,13 @@ impl Sampler {
         Some(draw.winner)
     }
 
-    fn penalise(&self, scores: &mut [f32], banned: &[u32]) {
+    fn penalise(&self, scores: &mut [f32]) {
         let s = &self.settings;
         for (&token, &count) in &self.counts {
             let Some(score) = scores.get_mut(token as usize) else { continue };
             *score = if *score > 0.0 { *score / s.repetition_penalty } else { *score * s.repetition_penalty };
             if count > 0 {
                 *score -= s.presence_penalty + s.frequency_penalty * count as f32;
-            }
-        }
-        for &token in banned {
-            if let Some(score) = scores.get_mut(token as usize) {
-                *score = f32::NEG_INFINITY;
             }
         }
     }

@@ -9,7 +9,7 @@ fn sampler(sampling: Sampling, prompt: &[u32]) -> Sampler {
 }
 
 fn pick(sampler: &Sampler, logits: &[f32], position: usize) -> Option<u32> {
-    sampler.sample(logits, &[], position, &mut Scratch::default())
+    sampler.sample(logits, |_| {}, position, &mut Scratch::default())
 }
 
 /// The definition: sort everything, cut three times, add noise to all that is left.
@@ -126,7 +126,8 @@ fn banned_tokens_and_broken_logits_are_never_picked() {
             Sampling { temperature: Some(temperature), top_p: Some(top_p), ..Sampling::default() },
             &[],
         );
-        let sample = |logits: &[f32]| sampler.sample(logits, &[1, 99], 0, &mut Scratch::default());
+        let ban = |scores: &mut [f32]| scores[1] = f32::NEG_INFINITY;
+        let sample = |logits: &[f32]| sampler.sample(logits, ban, 0, &mut Scratch::default());
         assert_eq!(sample(&[f32::NAN, 9.0, -3.0, f32::NEG_INFINITY]), Some(2));
         assert_eq!(sample(&[0.0, 0.0, f32::INFINITY]), Some(2));
         assert_eq!(sample(&[f32::NAN, 1.0]), None);

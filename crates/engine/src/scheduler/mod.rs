@@ -1,171 +1,242 @@
 //! Continuous batching: chooses the rows of each step from the requests in progress.
-//! Invariant: the running requests' tokens always fit the pool, so a step never lacks a page. The
-//! oldest request is never set aside, so every request ends.
+//! Invariant: a request is set aside only for an older one, and the pool holds a whole context, so every
+//! request ends. What a request has computed goes to the cache however it leaves its slot.
 
+mod admit;
+mod pace;
+mod run;
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
-use std::iter::zip;
+use std::collections::BTreeMap;
 
-use hf2q_graph::PAGE_ROWS;
-use hf2q_state::{PagePool, Sequence};
+use hf2q_graph::{PAGE_ROWS, Part};
+use hf2q_state::{Disk, Hit, PrefixCache, Sequence};
 
+use self::pace::Pacer;
+pub(crate) use self::run::Stepper;
+use crate::STEP_ROWS;
 use crate::events::{Event, Failure};
 use crate::job::Job;
 use crate::sampler::Scratch;
-use crate::{Error, Feed, Runner, STEP_ROWS};
 
-/// The most prompt rows in a step that other requests wait on for their next token.
-const SHARED_PROMPT_ROWS: usize = 64;
+/// A snapshot this soon after the last would not repay the step that it cuts short.
+const SNAPSHOT_GAP: usize = 8;
+/// A long stretch gets snapshots too, for a prompt that changes inside it.
+const SNAPSHOT_INTERVAL: usize = 4096;
 
-/// What the scheduler needs of a model.
-pub(crate) trait Stepper {
-    /// It has room for at least one sequence of the whole context.
-    fn pool(&self) -> &PagePool;
-
-    /// As [`Runner::step`].
-    fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32], Error>;
-
-    /// As [`Runner::step_greedy`].
-    fn step_greedy(
-        &mut self,
-        feeds: &mut [Feed],
-        allowed: &dyn Fn(u32) -> bool,
-    ) -> Result<Option<&[u32]>, Error>;
-}
-
-impl Stepper for Runner {
-    fn pool(&self) -> &PagePool {
-        self.pool()
-    }
-
-    fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32], Error> {
-        self.step(feeds)
-    }
-
-    fn step_greedy(
-        &mut self,
-        feeds: &mut [Feed],
-        allowed: &dyn Fn(u32) -> bool,
-    ) -> Result<Option<&[u32]>, Error> {
-        self.step_greedy(feeds, allowed)
-    }
+/// What an engine is doing, for metrics.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Load {
+    pub running: usize,
+    pub waiting: usize,
+    pub pages: usize,
+    /// Those that running requests or the cache hold.
+    pub pages_held: usize,
+    pub pages_running: usize,
+    pub disk_bytes: u64,
+    /// How often a request has been set aside.
+    pub set_aside: u64,
 }
 
 struct Slot {
+    /// Its place in the order of arrival.
+    number: u64,
     job: Job,
     sequence: Sequence,
+    /// Where it will go on from, until all of that has come from disk.
+    restoring: Option<Hit>,
     /// Its rows in the step being made.
     rows: usize,
+    /// The rows of its prompt that a step may hold while streams wait.
+    pace: usize,
+    /// Its length at its last snapshot.
+    kept: usize,
 }
 
 impl Slot {
     /// Tokens that the model has not read yet: one while it generates.
     fn unread(&self) -> usize {
-        self.job.tokens().len() - self.sequence.len()
+        self.job.tokens.len() - self.sequence.len()
+    }
+
+    fn is_streaming(&self) -> bool {
+        self.restoring.is_none() && self.unread() == 1 && self.job.generated() > 0
+    }
+
+    fn next_landmark(&self) -> Option<usize> {
+        let ahead = (self.sequence.len() + 1).max(self.kept + SNAPSHOT_GAP);
+        self.job.landmarks.iter().copied().filter(|&landmark| landmark >= ahead).min()
+    }
+
+    /// The most rows that its next step may have, with room for `outputs` rows of logits.
+    fn reach(&self, outputs: usize) -> usize {
+        let end = self.job.tokens.len().min(self.job.settled().len() + outputs);
+        self.next_landmark().map_or(end, |landmark| landmark.min(end)) - self.sequence.len()
+    }
+
+    fn outputs(&self) -> usize {
+        (self.sequence.len() + self.rows).saturating_sub(self.job.settled().len())
     }
 }
 
 fn pages_for(job: &Job) -> usize {
-    job.tokens().len().div_ceil(PAGE_ROWS)
+    job.tokens.len().div_ceil(PAGE_ROWS)
 }
 
 pub(crate) struct Scheduler<M> {
     model: M,
+    cache: PrefixCache,
     slots: usize,
-    /// Both lists are in order of arrival, and all that run arrived before all that wait.
+    /// Both are in order of arrival.
     running: Vec<Slot>,
-    waiting: VecDeque<Job>,
+    waiting: BTreeMap<u64, Job>,
+    arrivals: u64,
+    set_aside: u64,
+    pacer: Pacer,
     scratch: Scratch,
 }
 
 impl<M: Stepper> Scheduler<M> {
-    /// `slots` is at most [`STEP_ROWS`].
-    pub fn new(model: M, slots: usize) -> Self {
-        Self { model, slots, running: Vec::new(), waiting: VecDeque::new(), scratch: Scratch::default() }
+    /// `slots` is at most [`STEP_ROWS`], and at most the model's outputs.
+    pub fn new(model: M, disk: Option<Disk>, slots: usize) -> Self {
+        Self {
+            cache: PrefixCache::new(model.pool().clone(), model.state(), disk),
+            model,
+            slots,
+            running: Vec::new(),
+            waiting: BTreeMap::new(),
+            arrivals: 0,
+            set_aside: 0,
+            pacer: Pacer::default(),
+            scratch: Scratch::default(),
+        }
     }
 
     pub fn add(&mut self, job: Job) {
-        self.waiting.push_back(job);
+        self.arrivals += 1;
+        self.waiting.insert(self.arrivals, job);
     }
 
     pub fn is_idle(&self) -> bool {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
-    /// Runs one step of the model, if any request still wants one.
-    pub fn step(&mut self) {
-        self.running.retain(|slot| !slot.job.is_over());
-        self.waiting.retain(|job| !job.is_over());
-        self.fit_pool();
-        if !self.running.is_empty() {
-            self.share_rows();
-            if let Err(error) = self.run() {
-                for slot in self.running.iter_mut().filter(|slot| slot.rows > 0) {
-                    slot.job.end(Event::Failed(Failure::Step(error.to_string())));
-                }
+    pub fn save_some(&mut self) -> bool {
+        self.cache.save_some()
+    }
+
+    pub fn load(&self) -> Load {
+        let pages = self.cache.pool().units(Part::Page);
+        let pages_held = pages - self.cache.pool().free_units(Part::Page);
+        Load {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            pages,
+            pages_held,
+            pages_running: pages_held.min(self.running.iter().map(|slot| slot.sequence.pages().len()).sum()),
+            disk_bytes: self.cache.disk().map_or(0, Disk::bytes),
+            set_aside: self.set_aside,
+        }
+    }
+
+    /// Runs one step of the model, if any request still wants one. After an error the model is of no more use.
+    pub fn step(&mut self) -> Result<(), String> {
+        self.retire(|job| job.is_over());
+        self.waiting.retain(|_, job| !job.is_over());
+        self.admit();
+        self.restore();
+        let lead = self.share_rows();
+        self.reserve();
+        let prompt_rows = self.running.iter().filter(|slot| !slot.is_streaming()).map(|slot| slot.rows).sum();
+        let has_streams = self.running.iter().any(Slot::is_streaming);
+        let landmarks: Vec<_> =
+            self.running.iter().map(|slot| (slot.next_landmark(), slot.is_streaming())).collect();
+
+        let start = self.model.clock();
+        self.run_or_isolate()?;
+        if has_streams {
+            let pace = self.running.get_mut(lead).map(|slot| &mut slot.pace);
+            self.pacer.record(self.model.clock() - start, prompt_rows, pace);
+        }
+        for (slot, (landmark, was_streaming)) in self.running.iter_mut().zip(landmarks) {
+            let (len, has_run) = (slot.sequence.len(), std::mem::take(&mut slot.rows) > 0);
+            if landmark == Some(len) || len >= slot.kept + SNAPSHOT_INTERVAL {
+                self.cache.keep(&slot.job.tokens, &mut slot.sequence);
+                slot.kept = len;
+            } else if has_run && !was_streaming {
+                self.cache.keep_pages(&slot.job.tokens, &mut slot.sequence);
             }
         }
-    }
-
-    /// Sets the newest requests aside until the rest fit, then starts waiting ones while they fit.
-    fn fit_pool(&mut self) {
-        let pool = self.model.pool();
-        let mut needed: usize = self.running.iter().map(|slot| pages_for(&slot.job)).sum();
-        while needed > pool.pages()
-            && let Some(Slot { job, .. }) = self.running.pop()
-        {
-            needed -= pages_for(&job);
-            self.waiting.push_front(job);
-        }
-        // Each running request keeps a spare page, or the newcomer would soon be set aside again.
-        while self.running.len() < self.slots
-            && let Some(job) =
-                self.waiting.pop_front_if(|job| needed + self.running.len() + pages_for(job) <= pool.pages())
-        {
-            needed += pages_for(&job);
-            self.running.push(Slot { job, sequence: pool.sequence(), rows: 0 });
-        }
-    }
-
-    /// Every generating request gets its row. Prompts share what is left, oldest first.
-    fn share_rows(&mut self) {
-        let generating = self.running.iter().filter(|slot| slot.unread() == 1).count();
-        let mut left =
-            if generating == 0 { STEP_ROWS } else { SHARED_PROMPT_ROWS.min(STEP_ROWS - generating) };
-        for slot in &mut self.running {
-            slot.rows = slot.unread();
-            if slot.rows > 1 {
-                slot.rows = slot.rows.min(left);
-                left -= slot.rows;
-            }
-        }
-    }
-
-    fn run(&mut self) -> Result<(), Error> {
-        let mut feeds = Vec::with_capacity(self.running.len());
-        let mut choosing = Vec::new();
-        for slot in self.running.iter_mut().filter(|slot| slot.rows > 0) {
-            let is_read = slot.rows == slot.unread();
-            let tokens = &slot.job.tokens()[slot.sequence.len()..][..slot.rows];
-            choosing.extend(is_read.then_some(&slot.job));
-            feeds.push(Feed { sequence: &mut slot.sequence, tokens, outputs: usize::from(is_read) });
-        }
-        let outputs = choosing.len();
-        let is_read = |slot: &&mut Slot| slot.unread() == 0;
-        if let Some(job) = choosing.first()
-            && choosing.iter().all(|job| job.is_greedy())
-            && let Some(choices) = self.model.step_greedy(&mut feeds, &|id| job.may_choose(id))?
-        {
-            zip(self.running.iter_mut().filter(is_read), choices).for_each(|(slot, &id)| slot.job.take(id));
-            return Ok(());
-        }
-        let logits = self.model.step(&mut feeds)?;
-        let rows = logits.chunks((logits.len() / outputs.max(1)).max(1));
-        for (slot, logits) in zip(self.running.iter_mut().filter(is_read), rows) {
-            slot.job.advance(logits, &mut self.scratch);
-        }
+        self.retire(|job| job.is_over());
         Ok(())
+    }
+
+    pub fn retire_all(&mut self) {
+        self.retire(|_| true);
+    }
+
+    /// Fails the requests of the step that broke the model, and gives back the others, oldest first.
+    pub fn abandon(self, fault: &str) -> Vec<Job> {
+        let mut jobs = self.waiting;
+        for Slot { number, mut job, rows, .. } in self.running {
+            if rows > 0 {
+                job.end(Event::Failed(Failure::Step(fault.to_owned())));
+            }
+            jobs.insert(number, job);
+        }
+        jobs.into_values().collect()
+    }
+
+    fn retire(&mut self, is_done: impl Fn(&Job) -> bool) {
+        for mut slot in self.running.extract_if(.., |slot| is_done(&slot.job)) {
+            self.cache.keep(&slot.job.tokens, &mut slot.sequence);
+        }
+    }
+
+    /// Every stream gets its row, and prompts share what is left. They are led in turn by the oldest and by the
+    /// shortest, so that neither starves. Returns the leader's index.
+    fn share_rows(&mut self) -> usize {
+        self.running.iter_mut().for_each(|slot| slot.rows = usize::from(slot.is_streaming()));
+        let streams: usize = self.running.iter().map(|slot| slot.rows).sum();
+        let is_reading =
+            |&index: &usize| self.running[index].rows == 0 && self.running[index].restoring.is_none();
+        let mut readers: Vec<usize> = (0..self.running.len()).filter(is_reading).collect();
+        if self.pacer.take_turn() {
+            readers.sort_by_key(|&index| self.running[index].unread());
+        }
+        let Some(&lead) = readers.first() else { return usize::MAX };
+        let mut rows = match streams {
+            0 => STEP_ROWS,
+            _ => self.pacer.allow(self.running[lead].pace).min(STEP_ROWS - streams),
+        };
+        let mut outputs = self.model.outputs() - streams;
+        for index in readers {
+            let slot = &mut self.running[index];
+            slot.rows = slot.reach(outputs).min(rows);
+            (rows, outputs) = (rows - slot.rows, outputs - slot.outputs());
+        }
+        lead
+    }
+
+    /// Finds pages for the step: free ones, then the cache's, then those of the newest requests.
+    fn reserve(&mut self) {
+        let mut index = 0;
+        while let Some(slot) = self.running.get_mut(index) {
+            let reserved =
+                if slot.rows == 0 { Ok(()) } else { self.cache.reserve(&mut slot.sequence, slot.rows) };
+            let (Err(lack), Some(mut newest)) = (&reserved, self.running.pop_if(|_| reserved.is_err()))
+            else {
+                index += 1;
+                continue;
+            };
+            self.cache.keep(&newest.job.tokens, &mut newest.sequence);
+            if self.running.is_empty() {
+                newest.job.end(Event::Failed(Failure::Step(lack.to_string())));
+            }
+            self.waiting.insert(newest.number, newest.job);
+            self.set_aside += 1;
+        }
     }
 }

@@ -228,10 +228,14 @@ impl Value {
 
     /// Whether both would be stored as the same bytes. Unlike `==`, this holds for a NaN and itself.
     pub fn is_identical(&self, other: &Value) -> bool {
-        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-        self.write(&mut ours);
-        other.write(&mut theirs);
-        ours == theirs
+        self.to_bytes() == other.to_bytes()
+    }
+
+    /// As a file stores it.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.write(&mut bytes);
+        bytes
     }
 }
 

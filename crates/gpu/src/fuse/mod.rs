@@ -116,6 +116,8 @@ impl<'g> Fuser<'g> {
             Op::RmsNorm { x, gain, .. } | Op::LayerNorm { x, gain, .. } => self.norm(id, *x, gain.columns()),
             Op::Matmul { x, .. } | Op::RoutedMatmul { x, .. } => self.products(id, *x),
             Op::Conv { .. } | Op::Compress { .. } => self.map(id, vec![id]),
+            // Each value reads a whole run, so it is stored for its readers.
+            Op::Rotate { .. } => self.map(id, Vec::new()),
             Op::Route { .. } | Op::Delta { .. } | Op::HyperShares { .. } | Op::Select { .. } => {
                 self.alone(id)
             }
@@ -232,8 +234,9 @@ impl<'g> Fuser<'g> {
             value = reader;
             self.take(value);
         }
-        // Two values of f16 share a word.
-        let appends = if reach.neighbours.is_multiple_of(2) { self.appends_of(value) } else { Vec::new() };
+        // Two values of f16 share a word, and codes wait for their whole head's peak.
+        let can_append = reach.neighbours.is_multiple_of(2) && self.kv_type != KvType::Q8;
+        let appends = if can_append { self.appends_of(value) } else { Vec::new() };
         Tail {
             origins,
             value,
@@ -305,7 +308,7 @@ impl<'g> Fuser<'g> {
     fn attend(&mut self, id: ValueId, log: ValueId) {
         let (_, shape) = self.graph.log_of(log);
         let fits = Side::BOTH.iter().all(|side| side.dim(shape).is_multiple_of(16));
-        if fits && self.abilities.matrix.is_some() && self.is_wide(id) && self.kv_type == KvType::F16 {
+        if fits && self.abilities.matrix.is_some() && self.is_wide(id) && self.kv_type != KvType::F32 {
             self.alone(id);
         } else {
             self.tasks.push(Task::AttendSpans(id));

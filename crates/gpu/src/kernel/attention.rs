@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use hf2q_graph::{Error, LogShape, Mask, Op, PAGE_ROWS, ValueId, Weight};
+use hf2q_graph::{Error, KvType, LogShape, Mask, Op, PAGE_ROWS, ValueId, Weight};
 use minijinja::{Value, context};
 
 use super::{Draft, Grid, Kernel, Resource, Scratch, Target, literal};
@@ -116,6 +116,7 @@ impl<'g> Attend<'g> {
             values => self.sinks.is_none().then(|| side(self.log, Side::Values)),
             compressed => self.compressed.map(|log| side(log, Side::Keys)),
             list => usize::from(self.shape.window.is_some()),
+            kv => draft.kv_type(),
             q => draft.input(self.q),
             chosen => self.chosen.map(|chosen| draft.input(chosen)),
             scale => literal(self.scale * LOG2_E),
@@ -141,7 +142,6 @@ pub(super) fn spans(target: Target, id: ValueId) -> Result<Kernel, Error> {
     let (attend, mut draft) = (Attend::of(target, id)?, Draft::new(target, id));
     let ((most, partials), element) = (attend.partials(&draft), draft.log_element());
     let arguments = context! {
-        half => draft.has_half_logs(),
         most_spans => most,
         slices => PAGE_ROWS.min(1 << (SPAN_THREADS / (attend.shape.value_dim / 4)).ilog2()),
         partials => draft.write(partials, "f32"),
@@ -168,13 +168,14 @@ pub(super) fn tiles(target: Target, id: ValueId) -> Result<Kernel, Error> {
         let mut slabs = (1..=LARGEST_SLAB / 16).rev().map(|sixteens| 16 * sixteens);
         slabs.find(|&slab| side.dim(attend.shape).is_multiple_of(slab)).expect("a head is whole matrices")
     });
+    let element = if target.setting.kv_type == KvType::Q8 { draft.log_element() } else { "vec4<f16>" };
     let arguments = context! {
         key_slab,
         value_slab,
         matrix => matrix.size,
         packed_tiles => abilities.packed_tiles,
         result => draft.store(id),
-        ..attend.inputs(&mut draft, "vec4<f16>")
+        ..attend.inputs(&mut draft, element)
     };
     let (grid, tiles) = match attend.sinks {
         Some(_) => (Grid::Rows { each: 1 }, attend.heads.div_ceil(4 * matrix.size)),

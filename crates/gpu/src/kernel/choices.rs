@@ -73,7 +73,7 @@ pub(super) fn select(
             dim => shape.key_dim,
             stride => shape.stride,
             most => target.width_of(id),
-            half => draft.has_half_logs(),
+            kv => draft.kv_type(),
             q => draft.input(q),
             shares => draft.input(shares),
             log => draft.read(Resource::Log(log, Side::Keys), draft.log_element()),

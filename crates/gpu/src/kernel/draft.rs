@@ -44,13 +44,17 @@ impl<'a> Draft<'a> {
         self.target.setting.capacity(self.rows)
     }
 
-    pub fn has_half_logs(&self) -> bool {
-        self.target.setting.kv_type == KvType::F16
+    pub fn kv_type(&self) -> String {
+        self.target.setting.kv_type.to_string()
     }
 
-    /// The type of `Four` in `log_fours`.
+    /// The type in which a log holds four channels.
     pub fn log_element(&self) -> &'static str {
-        if self.has_half_logs() { "vec2<u32>" } else { "vec4<f32>" }
+        match self.target.setting.kv_type {
+            KvType::F32 => "vec4<f32>",
+            KvType::F16 => "vec2<u32>",
+            KvType::Q8 => "u32",
+        }
     }
 
     pub fn read(&mut self, resource: Resource, element: &str) -> String {

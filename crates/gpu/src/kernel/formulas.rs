@@ -45,7 +45,7 @@ impl Draft<'_> {
             stride => shape.stride,
             page_entries => shape.page_entries(),
             list => usize::from(shape.window.is_some()),
-            half => self.has_half_logs(),
+            kv => self.kv_type(),
         }
     }
 
@@ -75,6 +75,9 @@ impl Draft<'_> {
             Op::Add { .. } => context! { kind => "add" },
             Op::Gated { activation, .. } => context! { kind => "gate", function => function_of(*activation) },
             Op::Map { function, .. } => self.map(*function),
+            Op::Rotate { run, .. } => {
+                context! { kind => "rotate", run => *run, gain => literal((*run as f32).sqrt().recip()) }
+            }
             Op::Slice { run, channels, .. } => {
                 context! { kind => "slice", run => *run, first => channels.start, taken => channels.len() }
             }

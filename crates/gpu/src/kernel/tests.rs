@@ -92,9 +92,8 @@ fn check_kernels(abilities: Abilities, graphs: impl IntoIterator<Item = (String,
 fn features(kernel: &Kernel) -> Vec<String> {
     let argument = |name: &str| kernel.arguments.get_attr(name).unwrap();
     let outline = |value: minijinja::Value| value.to_string().replace(|c: char| c.is_ascii_digit(), "");
-    let flags = [
-        "routed", "eps", "half", "fours", "history", "sinks", "chosen", "stride", "score", "fixed", "result",
-    ];
+    let flags =
+        ["routed", "eps", "kv", "fours", "history", "sinks", "chosen", "stride", "score", "fixed", "result"];
     let sizes = ["key_dim", "tile_rows", "tile_outputs"].map(|name| argument(name).to_string());
     let mut features =
         vec![format!("{} {:?} {sizes:?}", kernel.template, flags.map(|name| outline(argument(name))))];
@@ -161,7 +160,7 @@ fn unrolled_kernels_are_valid_and_translate_to_metal() {
 
 #[test]
 fn nvidia_kernels_are_valid() {
-    let uses_matrices = |(_, _, kv_type): &(String, Graph, KvType)| *kv_type == KvType::F16;
+    let uses_matrices = |(_, _, kv_type): &(String, Graph, KvType)| *kv_type != KvType::F32;
     check_kernels(rolled(NVIDIA), operations().filter(uses_matrices).chain(products().take(2)));
 }
 

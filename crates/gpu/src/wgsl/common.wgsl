@@ -88,13 +88,25 @@ fn put_{{ name }}(nth: u32, values: vec4<f16>) {
 
 // Defines `Four`, which is four channels of a log's entry, and `widen`.
 #macro log_fours()
-#if half
+#if kv == "f16"
 alias Four = vec2<u32>;
 fn widen(four: Four) -> vec4<f32> { return vec4(unpack2x16float(four.x), unpack2x16float(four.y)); }
 #else
 alias Four = vec4<f32>;
 fn widen(four: Four) -> vec4<f32> { return four; }
 #endif
+#endmacro
+
+// Defines `NAME_four(nth)`, which loads the `nth` four of a log whose entries have this many each.
+#macro four_loader(name, log, fours)
+fn {{ name }}_four(nth: u32) -> Four {
+    #if kv == "q8"
+    let entry = nth / {{ fours }};
+    return Four(unpack4x8snorm({{ log }}[nth + entry]) * bitcast<f32>({{ log }}[entry * ({{ fours }} + 1u) + {{ fours }}]));
+    #else
+    return {{ log }}[nth];
+    #endif
+}
 #endmacro
 
 // Defines `NAME(thread, own)`, which joins every thread's value by `join(a, b)`, in a fixed order.

@@ -5,6 +5,13 @@ const VALUE_FOURS = {{ value_dim // 4 }}u;
 
 fn query_at(row: u32, head: u32, channel: u32) -> f32 { return {{ scale }} * {{ q }}(at_of(row, head * {{ key_dim }}u + channel)); }
 
+{{ four_loader("stored_key", keys, "KEY_FOURS") }}
+#if compressed
+{{ four_loader("compressed", compressed, "KEY_FOURS") }}
+#elif values
+{{ four_loader("stored_value", values, "VALUE_FOURS") }}
+#endif
+
 #if sinks
 // The slot of each entry of the page that was last asked for. Those of compressed entries are marked.
 const COMPRESSED = 1u << 31u;
@@ -45,9 +52,9 @@ fn key_four(page: u32, nth: u32) -> Four {
     let place = slot % COMPRESSED * KEY_FOURS + nth % KEY_FOURS;
     #if stride
     let is_compressed = slot >= COMPRESSED;
-    return select({{ keys }}[select(place, 0u, is_compressed)], {{ compressed }}[select(0u, place, is_compressed)], is_compressed);
+    return select(stored_key_four(select(place, 0u, is_compressed)), compressed_four(select(0u, place, is_compressed)), is_compressed);
     #else
-    return {{ keys }}[place];
+    return stored_key_four(place);
     #endif
 }
 
@@ -55,6 +62,6 @@ fn value_four(page: u32, nth: u32) -> Four { return key_four(page, nth); }
 #else
 // A page stands for its first entry.
 fn page_at(row: u32, log_head: u32, page: u32, thread: u32) -> u32 { return (page_of(row, {{ list }}u, page) * {{ log_heads }}u + log_head) * PAGE_ROWS; }
-fn key_four(page: u32, nth: u32) -> Four { return {{ keys }}[page * KEY_FOURS + nth]; }
-fn value_four(page: u32, nth: u32) -> Four { return {{ values }}[page * VALUE_FOURS + nth]; }
+fn key_four(page: u32, nth: u32) -> Four { return stored_key_four(page * KEY_FOURS + nth); }
+fn value_four(page: u32, nth: u32) -> Four { return stored_value_four(page * VALUE_FOURS + nth); }
 #endif

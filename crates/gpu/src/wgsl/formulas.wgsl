@@ -29,6 +29,14 @@ fn {{ f.name }}(at: At) -> f32 {
     return {{ f.cap }} * fine_tanh({{ f.of[0] }}(at) / {{ f.cap }});
     #elif f.kind == "clamp"
     return clamp({{ f.of[0] }}(at), {{ f.low }}, {{ f.high }});
+    #elif f.kind == "rotate"
+    let line = at.column % {{ f.run }}u;
+    var sum = 0.0;
+    for (var i = 0u; i < bound({{ f.run }}u); i++) {
+        let x = {{ f.of[0] }}(at_of(at.row, at.column - line + i));
+        sum += select(x, -x, countOneBits(line & i) % 2u == 1u);
+    }
+    return sum * {{ f.gain }};
     #elif f.kind == "slice"
     return {{ f.of[0] }}(at_of(at.row, at.column / {{ f.taken }}u * {{ f.run }}u + {{ f.first }}u + at.column % {{ f.taken }}u));
     #elif f.kind == "concat"

@@ -8,6 +8,7 @@ const MOST = {{ most }}u;
 const TILE = 64u;
 
 {{ log_fours() }}
+{{ four_loader("log", log, "FOURS") }}
 
 #if scores
 // For each of eight fours, each head or entry of the tile.
@@ -28,7 +29,7 @@ fn score_tile(row: u32, first_merit: u32, first_entry: u32, entries: u32, thread
                 let at = 4u * (min(first_head + line, HEADS - 1u) * FOURS + four);
                 let query = vec4({{ q }}(at_of(row, at)), {{ q }}(at_of(row, at + 1u)), {{ q }}(at_of(row, at + 2u)), {{ q }}(at_of(row, at + 3u)));
                 query_tiles[nth * TILE + line] = select(vec4(0.0), query, first_four + nth < FOURS);
-                entry_tiles[nth * TILE + line] = widen({{ log }}[slot * FOURS + four]);
+                entry_tiles[nth * TILE + line] = widen(log_four(slot * FOURS + four));
             }
             workgroupBarrier();
             #call repeat("four", 8)

@@ -58,7 +58,20 @@ fn write_{{ id }}(at: At, value: f32) {
         let page = slot / PAGE_ROWS * {{ log.heads }}u + at.column / {{ log.dim }}u;
         let entry = page * {{ log.page_entries }}u + slot % PAGE_ROWS / {{ log.stride }}u;
         let place = entry * {{ log.dim }}u + at.column % {{ log.dim }}u;
-        #if log.half
+        #if log.kv == "q8"
+        if at.column % 4u == 0u {
+            let first = at.column - at.column % {{ log.dim }}u;
+            var peak = 1e-30;
+            for (var i = 0u; i < rolled({{ log.dim }}u); i++) { peak = max(peak, abs(value_{{ id }}(moved(at, first + i)))); }
+            peak = min(peak, LARGEST_F16);
+            var four = vec4(value);
+            #for i in range(1, 4)
+            four[{{ i }}] = value_{{ id }}(moved(at, at.column + {{ i }}u));
+            #endfor
+            {{ log.name }}[place / 4u + entry] = pack4xI8(vec4<i32>(round(clamp(four, vec4(-peak), vec4(peak)) * (127.0 / peak))));
+            if at.column == first { {{ log.name }}[(place + {{ log.dim }}u) / 4u + entry] = bitcast<u32>(peak); }
+        }
+        #elif log.kv == "f16"
         if at.column % 2u == 0u {
             let pair = vec2(value, value_{{ id }}(moved(at, at.column + 1u)));
             {{ log.name }}[place / 2u] = pack2x16float(clamp(pair, vec2(-LARGEST_F16), vec2(LARGEST_F16)));

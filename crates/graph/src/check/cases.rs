@@ -144,9 +144,15 @@ fn attention_cases(kv_type: KvType) -> Vec<Case> {
             let mut project = |heads| x.matmul(&r.matrix(BlockType::F32, [heads * dim, 32])).heads(heads);
             project(heads).attend(g.log(project(log_heads), project(log_heads)), mask)
         });
-        Case { kv_type, steps: steps_over_pages(), ..case }
+        over_pages(case, kv_type)
     };
     shapes.map(attention).into()
+}
+
+/// A case of attention as the engine would plan it for this type.
+pub(super) fn over_pages(case: Case, kv_type: KvType) -> Case {
+    let graph = if kv_type == KvType::Q8 { case.graph.rotated() } else { case.graph };
+    Case { graph, kv_type, steps: steps_over_pages(), ..case }
 }
 
 /// Prompts that end on, before and after a page's edge, then decoding beside a prompt, and at a depth

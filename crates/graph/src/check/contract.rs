@@ -3,7 +3,7 @@
 use hf2q_quant::BlockType;
 
 use super::{Random, Trial, decoder, hybrid, nmse, sparse};
-use crate::{Batch, Device, Error, FoldSlots, Graph, Interpreter, KvType, Mask, Seat, Tap};
+use crate::{Batch, Device, Error, FoldSlots, Graph, Interpreter, KvType, Mask, Part, Seat, Tap};
 
 type Clause = fn(&dyn Device) -> Result<[Vec<f32>; 2], Error>;
 
@@ -15,6 +15,7 @@ pub fn contract(device: &dyn Device) -> Result<(), String> {
         ("ranges of layers chain to the whole", layer_ranges),
         ("a graph reads another's state", shared_state),
         ("a step with folds can be run again", repeated_step),
+        ("state that is saved, copied and loaded goes on as before", moved_state),
         ("greedy choice takes the first maximum", greedy_choice),
     ];
     for (name, clause) in clauses {
@@ -109,6 +110,32 @@ fn repeated_step(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
         for run in &mut runs {
             run.extend_from_slice(trial.plan().run(&batch)?);
         }
+    }
+    Ok(runs)
+}
+
+fn moved_state(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
+    let mut runs = [Vec::new(), Vec::new()];
+    for (graph, kv_type) in
+        [(hybrid(), KvType::F16), (sparse(), KvType::Q8), (decoder(BlockType::F32), KvType::Q8)]
+    {
+        let layout = Trial::layout(&graph, kv_type);
+        let [first, second] = [device.state(&layout)?, device.state(&layout)?];
+        let mut trial = Trial::with_plan(&graph, device.plan(&graph, &first, Trial::LIMITS)?);
+        trial.run(&[vec![9, 3]])?;
+        for part in Part::ALL {
+            // Each unit arrives by way of the last, whose own turn comes last.
+            let last = layout.units(part).saturating_sub(1) as u32;
+            for unit in 0..layout.units(part) as u32 {
+                second.load(part, last, &first.save(part, unit)?)?;
+                if unit != last {
+                    second.copy(part, last, unit)?;
+                }
+            }
+        }
+        let batch = trial.next_batch(&[3, 2], |_| true);
+        runs[0].extend_from_slice(device.plan(&graph, &second, Trial::LIMITS)?.run(&batch)?);
+        runs[1].extend_from_slice(trial.plan().run(&batch)?);
     }
     Ok(runs)
 }

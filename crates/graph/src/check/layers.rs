@@ -193,7 +193,7 @@ fn latent_cases(kv_type: KvType) -> Vec<Case> {
     let latent = |(why, heads, window, stride, most)| {
         let name = format!("latent attention, {why}, {kv_type}");
         let case = case(name, tolerance, |g, r| latent(g.input(96), r, heads, window, stride, most));
-        Case { kv_type, steps: steps_over_pages(), ..case }
+        super::cases::over_pages(case, kv_type)
     };
     shapes.map(latent).into()
 }

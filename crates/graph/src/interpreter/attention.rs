@@ -7,23 +7,32 @@ use half::f16;
 use super::{Kept, Step, dot, highest, softmax, weighted_sum};
 use crate::{Attention, Error, KvType, LatentAttention, LogId, Mask, ValueId};
 
-pub struct Entry {
-    keys: Vec<f32>,
-    values: Vec<f32>,
+/// The keys, and then the values.
+pub type Entry = [Vec<f32>; 2];
+
+fn rounded(head: &[f32], kv_type: KvType) -> Vec<f32> {
+    let finite = head.iter().map(|x| x.clamp(f16::MIN.to_f32(), f16::MAX.to_f32()));
+    match kv_type {
+        KvType::F32 => head.to_vec(),
+        KvType::F16 => finite.map(|x| f16::from_f32(x).to_f32()).collect(),
+        KvType::Q8 => {
+            let peak = finite.clone().fold(1e-30, |peak, x| x.abs().max(peak));
+            finite.map(|x| (x * (127.0 / peak)).round_ties_even() * (peak / 127.0)).collect()
+        }
+    }
 }
 
 impl Step<'_> {
     pub(super) fn append(&self, log: LogId, inputs: [ValueId; 2], kept: &mut Kept) {
-        let round = |&x: &f32| match self.kv_type {
-            KvType::F32 => x,
-            KvType::F16 => f16::from_f32(x.clamp(f16::MIN.to_f32(), f16::MAX.to_f32())).to_f32(),
-        };
         let shape = self.graph.logs()[log.0];
         for (row, index) in self.indices() {
             let Some(entry) = shape.entry_of(index) else { continue };
-            let [keys, values] = inputs.map(|id| self.row(id, row).iter().map(round).collect());
+            let sides = inputs.map(|id| self.row(id, row));
+            let sides = sides.map(|side| {
+                side.chunks(side.len() / shape.heads).flat_map(|head| rounded(head, self.kv_type)).collect()
+            });
             let slot = shape.slot(self.batch.pages_in(self.batch.segment_of(row), shape), entry);
-            kept.entries.insert((log, slot), Entry { keys, values });
+            kept.entries.insert((log, slot), sides);
         }
     }
 
@@ -41,9 +50,9 @@ impl Step<'_> {
             let seen = self.entries(log, row, seen, kept)?;
             for (head, query) in self.row(q, row).chunks(shape.key_dim).enumerate() {
                 let head = head / (attention.heads / shape.heads);
-                let scores = seen.iter().map(|entry| dot(query, &entry.keys[head * shape.key_dim..]));
+                let scores = seen.iter().map(|entry| dot(query, &entry[0][head * shape.key_dim..]));
                 let shares = softmax(scores.map(|score| score * f64::from(attention.scale)));
-                let values = seen.iter().map(|entry| &entry.values[head * shape.value_dim..]);
+                let values = seen.iter().map(|entry| &entry[1][head * shape.value_dim..]);
                 result.extend(weighted_sum(zip(shares, values), shape.value_dim));
             }
         }
@@ -70,9 +79,9 @@ impl Step<'_> {
                 seen.extend(self.entries(log, row, ended.filter(is_chosen), kept)?);
             }
             for (query, &sink) in zip(self.row(q, row).chunks(dim), &sinks) {
-                let scores = seen.iter().map(|entry| dot(query, &entry.keys) * f64::from(attention.scale));
+                let scores = seen.iter().map(|entry| dot(query, &entry[0]) * f64::from(attention.scale));
                 let shares = softmax(scores.chain([f64::from(sink)]));
-                result.extend(weighted_sum(zip(shares, seen.iter().map(|entry| &entry.keys[..])), dim));
+                result.extend(weighted_sum(zip(shares, seen.iter().map(|entry| &entry[0][..])), dim));
             }
         }
         Ok(result)
@@ -91,7 +100,7 @@ impl Step<'_> {
         for (row, index) in self.indices() {
             let score = |entry: &&Entry| {
                 let heads = zip(self.row(q, row).chunks(shape.key_dim), self.row(shares, row));
-                heads.map(|(query, &share)| f64::from(share) * dot(query, &entry.keys).max(0.0)).sum()
+                heads.map(|(query, &share)| f64::from(share) * dot(query, &entry[0]).max(0.0)).sum()
             };
             let scores: Vec<f64> =
                 self.entries(log, row, 0..shape.entries_at(index), kept)?.iter().map(score).collect();

@@ -5,16 +5,17 @@ mod attention;
 mod experts;
 mod recurrent;
 mod rows;
+mod store;
 mod streams;
 
-use std::collections::HashMap;
 use std::fmt;
 use std::iter::zip;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use self::store::{Kept, Store};
 use crate::{
-    Batch, BatchRules, Device, Error, FoldId, Graph, KvType, LogId, Node, Op, Plan, PlanLimits, State,
-    StateLayout, Tap, ValueId, host_memory, own_state,
+    Batch, BatchRules, Device, Error, Graph, KvType, Node, Op, Plan, PlanLimits, State, StateLayout, Tap,
+    ValueId, host_memory, own_state,
 };
 
 pub struct Interpreter;
@@ -43,24 +44,6 @@ impl Device for Interpreter {
         let rules = BatchRules::new(graph, state.layout(), limits)?;
         let values = vec![Vec::new(); graph.nodes().len()];
         Ok(Box::new(Program { graph: graph.clone(), store: own_state(state)?, rules, values }))
-    }
-}
-
-struct Store {
-    layout: StateLayout,
-    kept: Mutex<Kept>,
-}
-
-/// Both by slot.
-#[derive(Default)]
-struct Kept {
-    entries: HashMap<(LogId, usize), attention::Entry>,
-    folds: HashMap<(FoldId, u32), Vec<f32>>,
-}
-
-impl State for Store {
-    fn layout(&self) -> &StateLayout {
-        &self.layout
     }
 }
 
@@ -128,6 +111,7 @@ impl Step<'_> {
             }
             Op::Add { a, b } => zip(value(a), value(b)).map(|(a, b)| a + b).collect(),
             Op::Map { x, function } => value(x).iter().map(|&x| function.apply(x)).collect(),
+            Op::Rotate { x, run } => value(x).chunks(*run).flat_map(rows::hadamard).collect(),
             Op::Slice { x, run, channels } => {
                 value(x).chunks(*run).flat_map(|run| &run[channels.clone()]).copied().collect()
             }

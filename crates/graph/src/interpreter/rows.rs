@@ -51,3 +51,11 @@ pub fn rotate(row: &[f32], head_dim: usize, rope: &Rope, position: u32) -> Vec<f
     }
     result
 }
+
+pub fn hadamard(run: &[f32]) -> impl Iterator<Item = f32> {
+    (0..run.len()).map(move |line| {
+        let sign = |channel: usize| if (line & channel).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
+        let sum: f64 = run.iter().enumerate().map(|(channel, &x)| sign(channel) * f64::from(x)).sum();
+        (sum / (run.len() as f64).sqrt()) as f32
+    })
+}

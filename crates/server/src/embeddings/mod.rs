@@ -6,22 +6,40 @@ mod vectors;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use axum::Router;
-use axum::routing::post;
 use hf2q_engine::embed::{Answer, Request, Task};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::body::JsonBody;
 use crate::error::ApiError;
+use crate::routes::Route;
 use crate::service::Service;
 
-pub(crate) fn routes() -> Router<Arc<Service>> {
-    Router::new().route("/v1/embeddings", post(vectors::answer)).route("/v1/rerank", post(rerank::answer))
+pub(crate) fn routes() -> Vec<Route> {
+    use crate::routes::Answer::Json;
+    vec![
+        Route::post(
+            "/v1/embeddings",
+            "Embeddings of texts",
+            vectors::answer,
+            Json(&[("data", "array"), ("usage", "object")]),
+        )
+        .reading::<vectors::EmbeddingFields>()
+        .reading::<EncoderFields>(),
+        Route::post(
+            "/v1/rerank",
+            "Documents in order of relevance",
+            rerank::answer,
+            Json(&[("results", "array")]),
+        )
+        .reading::<rerank::RerankFields>()
+        .reading::<EncoderFields>(),
+    ]
 }
 
 /// The fields that both routes take.
-#[derive(Deserialize)]
-struct Common {
+#[derive(Deserialize, JsonSchema)]
+struct EncoderFields {
     model: Option<String>,
     #[serde(default)]
     truncate: bool,
@@ -44,7 +62,7 @@ struct Head {
 }
 
 async fn run(service: Arc<Service>, body: JsonBody, task: Task) -> Result<(Head, Vec<Vec<f32>>), ApiError> {
-    let Common { model, truncate, truncate_prompt_tokens } = body.parse()?;
+    let EncoderFields { model, truncate, truncate_prompt_tokens } = body.parse()?;
     drop(body);
     let invalid = || {
         ApiError::invalid("truncate_prompt_tokens", "expected an integer from 1 up, or -1 for the context")

@@ -7,6 +7,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use hf2q_engine::embed::Task;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Head;
@@ -14,8 +15,8 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::service::Service;
 
-#[derive(Deserialize)]
-struct Fields {
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct RerankFields {
     query: Option<Text>,
     documents: Option<Vec<Text>>,
     top_n: Option<NonZeroUsize>,
@@ -23,14 +24,14 @@ struct Fields {
     return_documents: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a string, or an object with `text`")]
 enum Text {
     Plain(String),
     Object(Document),
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Deserialize, JsonSchema, Serialize)]
 struct Document {
     text: String,
 }
@@ -64,7 +65,7 @@ pub(super) async fn answer(
     if body.get("max_tokens_per_doc").is_some() {
         return Err(ApiError::unsupported("max_tokens_per_doc", "a length for documents alone"));
     }
-    let Fields { query, documents, top_n, return_documents } = body.parse()?;
+    let RerankFields { query, documents, top_n, return_documents } = body.parse()?;
     let query = query.ok_or_else(|| ApiError::missing("query"))?.into_string();
     let documents = documents.ok_or_else(|| ApiError::missing("documents"))?;
     let documents: Vec<String> = documents.into_iter().map(Text::into_string).collect();

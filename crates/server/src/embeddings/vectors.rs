@@ -9,6 +9,7 @@ use axum::response::{IntoResponse, Response};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use hf2q_engine::embed::{Passage, Task};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Head;
@@ -16,31 +17,31 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::service::{Service, blocking};
 
-#[derive(Deserialize)]
-struct Fields {
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct EmbeddingFields {
     input: Option<Inputs>,
     dimensions: Option<NonZeroUsize>,
     #[serde(default)]
-    encoding_format: Format,
+    encoding_format: Encoding,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged)]
 enum Input {
     Text(String),
     Tokens(Vec<u32>),
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a string, an array of token ids, or an array of those")]
 enum Inputs {
     Batch(Vec<Input>),
     One(Input),
 }
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum Format {
+enum Encoding {
     #[default]
     Float,
     /// Of little-endian f32.
@@ -72,7 +73,7 @@ pub(super) async fn answer(
     State(service): State<Arc<Service>>,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    let Fields { input, dimensions, encoding_format } = body.parse()?;
+    let EmbeddingFields { input, dimensions, encoding_format } = body.parse()?;
     let inputs = match input.ok_or_else(|| ApiError::missing("input"))? {
         Inputs::Batch(inputs) => inputs,
         Inputs::One(input) => vec![input],
@@ -92,7 +93,7 @@ pub(super) async fn answer(
     .await
 }
 
-impl Format {
+impl Encoding {
     fn spell(self, vector: Vec<f32>) -> Vector {
         match self {
             Self::Float => Vector::Float(vector),

@@ -15,42 +15,22 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
 use crate::vocab::{files, keys};
-use crate::{Error, Result};
+use crate::{Error, Message, Result};
 
 const NAME: &str = "chat template";
 /// Some templates scan all later messages for each message, and this lets them have a few thousand.
 const MAX_INSTRUCTIONS: u64 = 100_000_000;
 const MAX_OUTPUT: usize = 64 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    System,
-    User,
-    Assistant,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Message {
-    pub role: Role,
-    pub content: String,
-}
-
 /// The variables that a template reads. None of their strings can become a control token.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Chat(Map<String, Json>);
 
 impl Chat {
-    /// A conversation in which the assistant speaks next. Its leading system messages become one,
-    /// because many templates allow no more.
-    pub fn new(mut messages: Vec<Message>) -> Self {
-        let leading = messages.iter().take_while(|message| message.role == Role::System).count();
-        if leading > 1 {
-            let texts: Vec<_> = messages.drain(..leading).map(|message| message.content).collect();
-            messages.insert(0, Message { role: Role::System, content: texts.join("\n\n") });
-        }
+    /// These messages as they are, after which the assistant speaks.
+    pub fn new(messages: &[Message]) -> Self {
         let mut chat = Self(Map::new());
-        chat.set("messages", serde_json::json!(messages));
+        chat.set("messages", messages.iter().map(Message::to_json).collect::<Json>());
         chat.set("add_generation_prompt", true);
         chat
     }
@@ -97,6 +77,10 @@ impl ChatTemplate {
     /// The model's own template, if it has one.
     pub fn from_metadata(metadata: &Metadata) -> Result<Option<Self>> {
         keys::text(metadata, keys::TEMPLATE).map(Self::new).transpose()
+    }
+
+    pub(crate) fn mentions(&self, text: &str) -> bool {
+        self.0.get_template(NAME).is_ok_and(|template| template.source().contains(text))
     }
 
     pub fn render(&self, chat: &Chat) -> Result<String> {

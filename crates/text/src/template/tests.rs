@@ -73,15 +73,6 @@ fn runaway_templates_are_stopped() {
             .unwrap();
     assert_eq!(spin.0.fuel(), Some(MAX_INSTRUCTIONS));
     spin.0.set_fuel(Some(10_000));
-    assert!(spin.render(&Chat::new(Vec::new())).unwrap_err().to_string().contains("ran too long"));
+    assert!(spin.render(&Chat::new(&[])).unwrap_err().to_string().contains("ran too long"));
     assert!(matches!(ChatTemplate::new("{% if %}"), Err(Error::TemplateSyntax(_))));
-}
-
-#[test]
-fn leading_system_messages_are_joined_and_later_ones_stay() {
-    let messages = [(Role::System, "a"), (Role::System, "b"), (Role::User, "c"), (Role::System, "d")];
-    let chat = Chat::new(messages.map(|(role, text)| Message { role, content: text.into() }).into());
-    let template =
-        ChatTemplate::new("{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}").unwrap();
-    assert_eq!(template.render(&chat).unwrap(), "system:a\n\nb;user:c;system:d;");
 }

@@ -19,7 +19,10 @@ impl Detokenizer {
 
     /// The text that this token completes. A control token has none.
     pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> String {
-        let mut bytes = tokenizer.bytes(id);
+        self.push_bytes(tokenizer.bytes(id))
+    }
+
+    pub fn push_bytes(&mut self, mut bytes: &[u8]) -> String {
         if !bytes.is_empty() && std::mem::take(&mut self.drop_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }

@@ -4,6 +4,7 @@
 
 use std::borrow::Cow;
 use std::fmt::Write;
+use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, Input, MatchKind};
 
@@ -15,7 +16,8 @@ use crate::{Error, Result};
 pub(crate) const SHIELD: char = '\u{fdd0}';
 
 pub(super) enum Part<'t> {
-    Marker(u32),
+    /// Its id, and where it is spelled.
+    Marker(u32, Range<usize>),
     /// Text, and whether it is the very start of the input.
     Text(&'t str, bool),
 }
@@ -48,6 +50,10 @@ impl Markers {
         self.at_or_after(text).filter(|(marker, _)| marker == text).map(|&(_, id)| id)
     }
 
+    pub fn all(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.tokens.iter().map(|(text, id)| (text.as_str(), *id))
+    }
+
     pub fn occur_in(&self, text: &str) -> bool {
         self.finder.is_match(text)
     }
@@ -69,7 +75,7 @@ impl Markers {
             if !between.is_empty() {
                 part(Part::Text(between, at == 0))?;
             }
-            part(Part::Marker(id))?;
+            part(Part::Marker(id, found.range()))?;
             at = at.max(found.end());
             if self.edges.rstrip.contains(&id) {
                 at = text.len() - text[at..].trim_start().len();

@@ -19,7 +19,7 @@ pub(crate) use self::markers::SHIELD;
 use self::markers::{Markers, Part};
 use self::words::Words;
 use crate::vocab::{Kind, Scheme, Table, keys};
-use crate::{Chat, ChatTemplate, Result};
+use crate::{Chat, ChatTemplate, Error, Result};
 
 /// Control tokens that end a turn. Many files list only one of those that their model uses.
 const END_SPELLINGS: [&str; 12] = [
@@ -38,6 +38,13 @@ const END_SPELLINGS: [&str; 12] = [
 ];
 /// Gemma writes this after its tool calls, and waits. It is not a control token.
 const AWAITS_TOOLS: &str = "<|tool_response>";
+
+/// What comes before the prefix, the suffix and the middle, in the families that fill in code.
+const INFILL_SPELLINGS: [[&str; 3]; 3] = [
+    ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"],
+    ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"],
+    ["<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"],
+];
 
 const CONTROL: [Kind; 2] = [Kind::Control, Kind::Unknown];
 
@@ -129,8 +136,28 @@ impl Tokenizer {
 
     /// A conversation. Only the template's own markers become control tokens.
     pub fn encode_chat(&self, template: &ChatTemplate, chat: &Chat) -> Result<Vec<u32>> {
-        let text = self.render_shielded(template, chat)?;
-        Ok(self.with_bos(self.encode(&text, &self.all_markers, markers::unshield)?))
+        Ok(self.encode_shielded(&self.render_shielded(template, chat)?)?.0)
+    }
+
+    /// Also gives, for each edge of a marker, its offset in the text and the number of tokens before it.
+    pub(crate) fn encode_shielded(&self, text: &str) -> Result<(Vec<u32>, Vec<[usize; 2]>)> {
+        let mut edges = Vec::new();
+        let bare =
+            self.encode_marking(text, &self.all_markers, markers::unshield, |edge| edges.push(edge))?;
+        let (count, ids) = (bare.len(), self.with_bos(bare));
+        edges.iter_mut().for_each(|[_, tokens]| *tokens += ids.len() - count);
+        Ok((ids, edges))
+    }
+
+    /// A prompt whose continuation goes between two texts.
+    pub fn encode_infill(&self, prefix: &str, suffix: &str) -> Result<Vec<u32>> {
+        let known = |spellings: &&[&str; 3]| spellings.iter().all(|text| self.marker_id(text).is_some());
+        let [before, between, after] = INFILL_SPELLINGS.iter().find(known).ok_or(Error::NoInfill)?;
+        self.encode_prompt(&format!("{before}{prefix}{between}{suffix}{after}"))
+    }
+
+    pub(crate) fn shield(&self, text: &str) -> String {
+        self.control_markers.shield(text)
     }
 
     /// The text that `encode_chat` tokenizes.
@@ -138,7 +165,7 @@ impl Tokenizer {
         Ok(markers::unshield(&self.render_shielded(template, chat)?).into_owned())
     }
 
-    fn render_shielded(&self, template: &ChatTemplate, chat: &Chat) -> Result<String> {
+    pub(crate) fn render_shielded(&self, template: &ChatTemplate, chat: &Chat) -> Result<String> {
         let mut chat = chat.map_strings(&|text| self.control_markers.shield(text));
         for (name, spelling) in [("bos_token", &self.bos_spelling), ("eos_token", &self.eos_spelling)] {
             if let Some(spelling) = spelling {
@@ -176,6 +203,26 @@ impl Tokenizer {
         self.control_markers.id(spelling)
     }
 
+    /// The control token or added token with exactly this spelling.
+    pub fn marker_id(&self, spelling: &str) -> Option<u32> {
+        self.all_markers.id(spelling)
+    }
+
+    /// Each control token's spelling and id.
+    pub fn controls(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.control_markers.all()
+    }
+
+    /// As [`Tokenizer::bytes`], but a control token is spelled out.
+    pub fn spelling(&self, id: u32) -> &[u8] {
+        match self.bytes(id) {
+            [] => {
+                self.controls().find(|(_, control)| *control == id).map_or(&[], |(text, _)| text.as_bytes())
+            }
+            bytes => bytes,
+        }
+    }
+
     /// What a token adds to the text: nothing for a control token or an id out of range.
     pub fn bytes(&self, id: u32) -> &[u8] {
         match self.starts.get(id as usize..) {
@@ -203,10 +250,22 @@ impl Tokenizer {
     }
 
     fn encode(&self, text: &str, markers: &Markers, restore: fn(&str) -> Cow<'_, str>) -> Result<Vec<u32>> {
+        self.encode_marking(text, markers, restore, |_| {})
+    }
+
+    fn encode_marking(
+        &self,
+        text: &str,
+        markers: &Markers,
+        restore: fn(&str) -> Cow<'_, str>,
+        mut edge: impl FnMut([usize; 2]),
+    ) -> Result<Vec<u32>> {
         let mut ids = Vec::with_capacity(text.len() / 3);
         markers.split(text, |part| match part {
-            Part::Marker(id) => {
+            Part::Marker(id, place) => {
+                edge([place.start, ids.len()]);
                 ids.push(id);
+                edge([place.end, ids.len()]);
                 Ok(())
             }
             Part::Text(text, first) => self.words.encode(&restore(text), first, &mut ids),

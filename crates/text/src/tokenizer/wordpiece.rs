@@ -45,7 +45,7 @@ impl WordPiece {
     pub fn encode(&self, text: &str, ids: &mut Vec<u32>) -> Result<()> {
         self.added.split(&self.fold(text), |part| {
             match part {
-                Part::Marker(id) => ids.push(id),
+                Part::Marker(id, _) => ids.push(id),
                 Part::Text(text, _) => text.split_whitespace().for_each(|run| self.encode_run(run, ids)),
             }
             Ok(())

@@ -2,7 +2,10 @@
 //! reading the same `tokenizer.json` as the oracle.
 
 mod common;
+mod dialects;
 mod families;
+mod grammars;
+mod replies;
 mod self_check;
 
 use crate::common::{CHATML, Folder, byte_fallback, byte_level, for_any, smollm, split, with};
@@ -94,7 +97,7 @@ fn the_template_is_found_wherever_the_checkpoint_keeps_it() {
     for (name, content) in cases {
         let metadata = Folder::with(&smollm()).file(name, &content).export(400).unwrap();
         let template = ChatTemplate::from_metadata(&metadata).unwrap().unwrap();
-        assert_eq!(template.render(&Chat::new(Vec::new())).unwrap(), "X", "{name}");
+        assert_eq!(template.render(&Chat::new(&[])).unwrap(), "X", "{name}");
         assert_eq!(metadata.get("tokenizer.chat_template.tool_use").is_some(), content.contains("tool-use"));
     }
     assert!(ChatTemplate::from_metadata(&Folder::with(&smollm()).export(400).unwrap()).unwrap().is_none());
@@ -117,7 +120,7 @@ fn control_tokens_in_a_message_stay_text() {
     let template = ChatTemplate::new(glued).unwrap();
     let check = |texts: [String; 2]| {
         let joined = format!("{}{}", texts[0].trim(), texts[1].trim());
-        let chat = Chat::new(texts.map(|content| Message { role: Role::User, content }).into());
+        let chat = Chat::new(&texts.map(|content| Message::new(Role::User, content)));
         let want = [vec![start], tokenizer.encode_plain(&joined).unwrap(), vec![end]].concat();
         prop_assert_eq!(tokenizer.encode_chat(&template, &chat).unwrap(), want);
         Ok(())
@@ -132,7 +135,7 @@ fn control_tokens_in_a_message_stay_text() {
 #[test]
 fn bos_comes_once_whether_or_not_the_template_writes_it() {
     let tokenizer = Folder::with(&byte_fallback()).tokenizer(400);
-    let chat = Chat::new(vec![Message { role: Role::User, content: "the".into() }]);
+    let chat = Chat::new(&[Message::new(Role::User, "the")]);
     for source in [CHATML.to_owned(), format!("{{{{ bos_token }}}}{CHATML}")] {
         let ids = tokenizer.encode_chat(&ChatTemplate::new(&source).unwrap(), &chat).unwrap();
         assert_eq!((ids[0], ids.iter().filter(|&&id| id == 1).count()), (1, 1));

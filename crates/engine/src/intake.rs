@@ -1,0 +1,182 @@
+//! Checks and tokenizes requests, on the caller's thread so that the worker never waits for it.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use hf2q_text::reply::{Form, Parser};
+use hf2q_text::{ChatTemplate, Detokenizer, Dialect, Grammars, Guide, Prompted, Tokenizer};
+
+use crate::FinishReason;
+use crate::answer::Answer;
+use crate::events::{self, Events};
+use crate::job::{Job, Terms};
+use crate::request::{MAX_CHOICES, MAX_LOGPROBS, MAX_STOP_BYTES, MAX_STOPS, Prompt, Refusal, Request};
+use crate::sampler::{Resolved, Sampler, Sampling};
+use crate::steering::Steering;
+
+pub(crate) struct Intake {
+    pub tokenizer: Arc<Tokenizer>,
+    /// A broken template fails only the requests that need it.
+    dialect: Result<Option<Dialect>, String>,
+    spoken: Arc<[u32]>,
+    grammars: OnceLock<Result<Grammars, String>>,
+    pub sampling: Sampling,
+    pub limits: Limits,
+    pub in_progress: Arc<AtomicUsize>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub context: usize,
+    pub slots: usize,
+    pub queue: usize,
+    /// Whether the state can resume only where it was kept, so that prompts need their landmarks.
+    pub needs_landmarks: bool,
+}
+
+/// A request that was accepted.
+#[non_exhaustive]
+pub struct Generation {
+    pub prompt: Arc<[u32]>,
+    pub events: Events,
+}
+
+/// A place in a slot or in the queue, held until it is dropped.
+pub(crate) struct Place(Arc<AtomicUsize>);
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Intake {
+    pub fn new(
+        tokenizer: Tokenizer,
+        template: Result<Option<ChatTemplate>, String>,
+        sampling: Sampling,
+        limits: Limits,
+    ) -> Self {
+        let dialect = template.map(|template| Some(Dialect::new(template?, &tokenizer)));
+        let spoken =
+            dialect.iter().flatten().flat_map(|dialect| dialect.spoken_controls(&tokenizer)).collect();
+        let (tokenizer, grammars, in_progress) = (Arc::new(tokenizer), OnceLock::new(), Arc::default());
+        Self { tokenizer, dialect, spoken, grammars, sampling, limits, in_progress }
+    }
+
+    /// A job for each choice. They differ in their seeds.
+    pub fn accept(&self, mut request: Request, choices: usize) -> Result<Vec<(Job, Generation)>, Refusal> {
+        let (arrived, tokenizer) = (Instant::now(), &self.tokenizer);
+        let settings = request.sampling.resolve(&self.sampling)?;
+        self.check(&request, choices)?;
+        let places = (0..choices).map(|_| self.take_place()).collect::<Result<Vec<_>, _>>()?;
+        let is_chat = matches!(request.prompt, Prompt::Chat(_));
+        let Prompted { tokens, landmarks, form } =
+            self.tokenize(std::mem::take(&mut request.prompt), true)?;
+        if tokens.is_empty() {
+            return Err(Refusal::EmptyPrompt);
+        } else if tokens.len() > self.limits.context {
+            return Err(Refusal::TooLong { tokens: tokens.len(), context: self.limits.context });
+        }
+        let steering =
+            Steering::new(tokenizer, &form, self.guide(&request, &form)?, request.reasoning_budget)?;
+        let (terms, prompt) =
+            (Arc::new(self.terms(&request, tokens.len(), arrived)), Arc::<[u32]>::from(tokens));
+        let choice = |(nth, place): (u64, Place)| {
+            let starts_text = is_chat && form.prefix.is_empty();
+            let detokenizer =
+                if starts_text { Detokenizer::for_new_text(tokenizer) } else { Detokenizer::default() };
+            let spoken = if is_chat { self.spoken.clone() } else { Arc::default() };
+            let answer = Answer::new(Parser::new(form.clone()), detokenizer, spoken, request.stop.clone());
+            let sampler =
+                Sampler::new(Resolved { seed: settings.seed.wrapping_add(nth), ..settings }, &prompt);
+            let (sender, events) = events::channel();
+            let mut job =
+                Job::new(prompt.to_vec(), terms.clone(), sampler, steering.clone(), answer, place, sender);
+            job.landmarks.clone_from(&landmarks);
+            (job, Generation { prompt: prompt.clone(), events })
+        };
+        Ok((0..).zip(places).map(choice).collect())
+    }
+
+    pub fn tokenize(&self, prompt: Prompt, will_run: bool) -> Result<Prompted, Refusal> {
+        let wants_landmarks = will_run && self.limits.needs_landmarks;
+        let tokens = match (prompt, &self.dialect) {
+            (Prompt::Tokens(tokens), _) => self.check_ids(&tokens).map(|()| tokens)?,
+            (Prompt::Text(text), _) => self.tokenizer.encode_prompt(&text)?,
+            (Prompt::Infill { prefix, suffix }, _) => self.tokenizer.encode_infill(&prefix, &suffix)?,
+            (Prompt::Chat(conversation), Ok(Some(dialect))) => {
+                return Ok(dialect.prompt(&self.tokenizer, conversation, wants_landmarks)?);
+            }
+            (Prompt::Chat(_), Ok(None)) => return Err(Refusal::NoTemplate),
+            (Prompt::Chat(_), Err(fault)) => return Err(Refusal::Unusable(fault.clone())),
+        };
+        let landmarks = wants_landmarks.then_some(tokens.len()).into_iter().collect();
+        Ok(Prompted { tokens, landmarks, form: Form::default() })
+    }
+
+    pub fn check_ids(&self, ids: &[u32]) -> Result<(), Refusal> {
+        let vocabulary = self.tokenizer.vocab_size();
+        ids.iter()
+            .find(|&&id| id as usize >= vocabulary)
+            .map_or(Ok(()), |&id| Err(Refusal::UnknownToken { id, vocabulary }))
+    }
+
+    fn check(&self, request: &Request, choices: usize) -> Result<(), Refusal> {
+        let vocabulary = self.tokenizer.vocab_size();
+        let is_wrong =
+            |&(id, bias): &(u32, f32)| id as usize >= vocabulary || !(-100.0..=100.0).contains(&bias);
+        let stops = request.stop.len().max(request.stop_ids.len());
+        if stops > MAX_STOPS || request.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
+            Err(Refusal::Stops)
+        } else if request.logit_bias.iter().any(is_wrong) {
+            Err(Refusal::Bias { vocabulary })
+        } else if !(1..=MAX_CHOICES).contains(&choices) {
+            Err(Refusal::Choices)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn take_place(&self) -> Result<Place, Refusal> {
+        let taken = self.in_progress.fetch_add(1, Ordering::Relaxed);
+        let (place, Limits { slots, queue, .. }) = (Place(self.in_progress.clone()), self.limits);
+        if taken < slots + queue { Ok(place) } else { Err(Refusal::QueueFull { waiting: queue }) }
+    }
+
+    fn guide(&self, request: &Request, form: &Form) -> Result<Option<Guide>, Refusal> {
+        if !Grammars::are_needed(request.constraint.as_ref(), form) {
+            return Ok(None);
+        }
+        let prepare = || Grammars::new(&self.tokenizer, &self.spoken).map_err(|error| error.to_string());
+        let grammars =
+            self.grammars.get_or_init(prepare).as_ref().map_err(|fault| Refusal::Unusable(fault.clone()))?;
+        Ok(Some(grammars.guide(request.constraint.as_ref(), form)?))
+    }
+
+    fn terms(&self, request: &Request, prompt: usize, arrived: Instant) -> Terms {
+        // The last token is never fed back, so even a prompt that fills the context yields one.
+        let room = (self.limits.context - prompt).max(1);
+        let spelled =
+            request.stop.iter().filter_map(|stop| Some((self.tokenizer.control_id(stop)?, stop.clone())));
+        let numbered = request
+            .stop_ids
+            .iter()
+            .map(|&id| (id, String::from_utf8_lossy(self.tokenizer.spelling(id)).into()));
+        Terms {
+            tokenizer: self.tokenizer.clone(),
+            arrived,
+            prompt,
+            limit: match request.max_tokens {
+                Some(most) if most <= room => (most, FinishReason::MaxTokens),
+                _ => (room, FinishReason::ContextFull),
+            },
+            min_tokens: request.min_tokens,
+            stop_ids: spelled.chain(numbered).collect(),
+            logit_bias: request.logit_bias.clone(),
+            logprobs: request.logprobs.map(|top| top.min(MAX_LOGPROBS)),
+            scores_prompt: request.scores_prompt,
+        }
+    }
+}

@@ -1,0 +1,311 @@
+//! The scheduler, the cache and the worker, against a scripted model.
+
+mod cache;
+mod disk;
+mod faults;
+mod scripted;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use hf2q_state::{Fingerprint, Persistence};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use self::scripted::*;
+use super::*;
+use crate::intake::{Intake, Limits};
+use crate::{Events, FinishReason, Piece, Prompt, Refusal, Request, Sampling};
+
+fn intake(shape: Shape, queue: usize) -> Intake {
+    let needs_landmarks = shape.has_fold || shape.window.is_some();
+    let limits = Limits { context: CONTEXT, slots: shape.slots, queue, needs_landmarks };
+    Intake::new(tokenizer(), Ok(None), Sampling::default(), limits)
+}
+
+fn request(prompt: &[u32], max_tokens: usize) -> Request {
+    let sampling =
+        Sampling { seed: Some(prompt.len() as u64), frequency_penalty: Some(0.01), ..Sampling::default() };
+    Request {
+        prompt: Prompt::Tokens(prompt.to_vec()),
+        max_tokens: Some(max_tokens),
+        sampling,
+        ..Request::default()
+    }
+}
+
+/// Tokens that no other seed begins with.
+fn text(seed: usize, length: usize) -> Vec<u32> {
+    (0..length)
+        .map(
+            |at| if at < 4 { seed / 5usize.pow(at as u32) % 5 } else { (at * at + seed * at) / 3 % 5 } as u32,
+        )
+        .collect()
+}
+
+struct Bench {
+    scheduler: Scheduler<Scripted>,
+    intake: Intake,
+}
+
+impl Bench {
+    fn new(shape: Shape, script: Script) -> Self {
+        Self {
+            scheduler: Scheduler::new(Scripted::new(shape, script), None, shape.slots),
+            intake: intake(shape, 64),
+        }
+    }
+
+    fn persistent(shape: Shape, folder: &Path, budget: u64, weights: &str) -> Self {
+        let (model, mut fingerprint) = (Scripted::new(shape, scrambled), Fingerprint::default());
+        fingerprint.add(weights.as_bytes());
+        let disk =
+            Disk::open(&Persistence { folder: folder.to_owned(), budget }, fingerprint, &*model.state())
+                .unwrap();
+        Self { scheduler: Scheduler::new(model, Some(disk), shape.slots), intake: intake(shape, 64) }
+    }
+
+    fn submit(&mut self, request: Request) -> Events {
+        let (job, generation) = self.intake.accept(request, 1).unwrap().swap_remove(0);
+        self.scheduler.add(job);
+        generation.events
+    }
+
+    fn step(&mut self, count: usize) {
+        for _ in 0..count {
+            self.scheduler.step().unwrap();
+            self.scheduler.save_some();
+        }
+    }
+
+    /// Runs until nothing is left to compute or to save, and checks that every place came back.
+    fn drain(&mut self) {
+        let has_ended = (0..100_000).any(|_| {
+            self.step(1);
+            self.scheduler.is_idle()
+        });
+        assert!(has_ended && Arc::strong_count(&self.intake.in_progress) == 1);
+        while self.scheduler.save_some() {
+            std::thread::yield_now();
+        }
+    }
+
+    fn ask(&mut self, request: Request) -> Outcome {
+        let events = self.submit(request);
+        self.drain();
+        outcome(events)
+    }
+
+    fn steps(&self) -> &[Vec<usize>] {
+        &self.scheduler.model.steps
+    }
+}
+
+#[derive(Debug)]
+struct Outcome {
+    ids: Vec<u32>,
+    text: String,
+    logprobs: Vec<u32>,
+    end: Result<FinishReason, Failure>,
+    cached: usize,
+}
+
+/// The cache may change how much is cached, and nothing else.
+impl PartialEq for Outcome {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.ids, &self.text, &self.logprobs, &self.end)
+            == (&other.ids, &other.text, &other.logprobs, &other.end)
+    }
+}
+
+fn outcome(events: Events) -> Outcome {
+    let mut got = Outcome {
+        ids: Vec::new(),
+        text: String::new(),
+        logprobs: Vec::new(),
+        end: Err(Failure::Stopped),
+        cached: 0,
+    };
+    for event in events {
+        match event {
+            Event::Started { cached } => got.cached = cached,
+            Event::PromptToken(scores) => got.logprobs.push(scores.token.logprob.to_bits()),
+            Event::Token { id, .. } => got.ids.push(id),
+            Event::Piece(Piece::Text(text)) => got.text += &text,
+            Event::Piece(piece) => panic!("{piece:?} in plain text"),
+            Event::Finished(summary) => {
+                assert_eq!((summary.generated, summary.cached), (got.ids.len(), got.cached));
+                got.end = Ok(summary.reason);
+            }
+            Event::Failed(failure) => got.end = Err(failure),
+        }
+    }
+    got
+}
+
+fn alone(shape: Shape, script: Script, request: Request) -> Outcome {
+    Bench::new(shape, script).ask(request)
+}
+
+#[derive(Clone, Debug)]
+struct Client {
+    /// The seed and the length of a text that others may share, and then of its own.
+    texts: [(usize, usize); 2],
+    max_tokens: usize,
+    is_scored: bool,
+    arrives: usize,
+    stays: Option<usize>,
+}
+
+impl Client {
+    fn request(&self) -> Request {
+        let prompt = self.texts.map(|(seed, length)| text(seed, length)).concat();
+        Request { scores_prompt: self.is_scored, ..request(&prompt, self.max_tokens) }
+    }
+}
+
+prop_compose! {
+    fn client()(
+        shared in (0..2usize, 0..400usize),
+        own in (0..9usize, 1..200usize),
+        max_tokens in 1..150usize,
+        is_scored in prop::bool::weighted(0.05),
+        arrives in 0..120usize,
+        stays in prop::option::weighted(0.25, 0..60usize),
+    ) -> Client {
+        Client { texts: [shared, own], max_tokens, is_scored, arrives, stays }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 60, rng_seed: RngSeed::Fixed(11), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn arrivals_cancellations_and_evictions_change_no_answer_and_leak_no_unit(
+        clients in vec(client(), 1..10),
+        (kind, slots, pages, snapshots) in (0..SHAPES.len(), 1..6usize, 10..24usize, 0..6usize),
+        disk in prop::option::weighted(0.3, 2_000..60_000u64),
+    ) {
+        let (shape, folder) = (Shape { slots, pages, snapshots, ..SHAPES[kind] }, tempfile::tempdir().unwrap());
+        let mut bench = disk.map_or_else(|| Bench::new(shape, scrambled), |budget| Bench::persistent(shape, folder.path(), budget, ""));
+        let mut streams: Vec<_> = clients.iter().map(|_| None).collect();
+        for now in 0..180 {
+            for (client, stream) in clients.iter().zip(&mut streams) {
+                if now == client.arrives {
+                    *stream = Some(bench.submit(client.request()));
+                }
+                stream.take_if(|_| client.stays.is_some_and(|stays| now == client.arrives + stays));
+            }
+            bench.step(1);
+        }
+        bench.drain();
+        prop_assert!(bench.steps().iter().all(|rows| rows.len() <= slots));
+        for (client, stream) in clients.iter().zip(streams) {
+            if let Some(got) = stream.map(outcome) {
+                prop_assert!(got.end.is_ok() && !got.ids.contains(&POISON));
+                prop_assert_eq!(got, alone(SHAPES[kind], scrambled, client.request()));
+            }
+        }
+        // Only the cache holds anything now, and it gives all of that up.
+        let (pool, mut longest) = (bench.scheduler.model.pool.clone(), bench.scheduler.model.pool.sequence());
+        for _ in 0..pages {
+            bench.scheduler.cache.reserve(&mut longest, PAGE_ROWS).unwrap();
+            longest.commit(PAGE_ROWS);
+        }
+        drop((bench, longest));
+        prop_assert_eq!(Part::ALL.map(|part| pool.free_units(part)), Part::ALL.map(|part| pool.units(part)));
+    }
+}
+
+#[test]
+fn a_request_that_is_set_aside_goes_on_from_what_is_left_of_it() {
+    for shape in SHAPES {
+        let mut bench = Bench::new(Shape { pages: 12, ..shape }, cycling);
+        let requests = [request(&text(1, 200), 300), request(&text(2, 201), 300)];
+        let streams = requests.clone().map(|request| bench.submit(request));
+        bench.drain();
+        assert_eq!(streams.map(outcome), requests.map(|request| alone(shape, cycling, request)));
+        assert_eq!(bench.scheduler.load().set_aside, 1);
+    }
+}
+
+#[test]
+fn a_long_prompt_holds_a_stream_up_for_a_few_of_its_steps() {
+    let mut bench = Bench::new(DENSE, cycling);
+    let _stream = bench.submit(request(&text(1, 5), 99));
+    bench.step(1);
+    let _prompt = bench.submit(request(&text(2, 600), 1));
+    bench.step(30);
+    let costs: Vec<_> =
+        bench.steps()[1..].iter().map(|rows| STEP_COST + rows.iter().sum::<usize>() as u64).collect();
+    assert_eq!(costs.iter().max(), Some(&(5 * (STEP_COST + 1))));
+    assert!(bench.steps()[1..].iter().all(|rows| rows[0] == 1) && bench.scheduler.load().running == 1);
+}
+
+#[test]
+fn a_short_prompt_does_not_wait_for_a_long_one() {
+    let mut bench = Bench::new(DENSE, cycling);
+    let _streams = [600, 590, 20].map(|length| bench.submit(request(&text(length, length), 1)));
+    bench.step(2);
+    assert_eq!(bench.steps(), [&[512][..], &[88, 404, 20]]);
+}
+
+#[test]
+fn a_reader_that_leaves_costs_no_further_step() {
+    let mut bench = Bench::new(Shape { slots: 1, ..DENSE }, cycling);
+    let [running, waiting, _next] = [3, 4, 5].map(|length| bench.submit(request(&text(length, length), 500)));
+    bench.step(1);
+    drop((running, waiting));
+    bench.step(1);
+    assert_eq!(bench.steps(), [[3], [5]]);
+}
+
+#[test]
+fn each_way_to_end_has_its_text_and_reason() {
+    use FinishReason::{ContextFull, End, MaxTokens, Stop};
+    let cases = [
+        ("a control token does not end it", 1, 99, "", "bcé", End),
+        ("the limit", 1, 2, "", "bc", MaxTokens),
+        ("no room at all", 1, 0, "", "", MaxTokens),
+        ("the limit inside a character", 1, 3, "", "bc\u{fffd}", MaxTokens),
+        ("a stop string over three tokens", 1, 99, "cé", "b", Stop("cé".into())),
+        ("a stop string that never ends", 1, 99, "cé!", "bcé", End),
+        ("a stop string that spells a control token", 1, 99, "<|next|>", "bcé", Stop("<|next|>".into())),
+        ("more than the room left", CONTEXT - 2, 9999, "", "bc", ContextFull),
+        ("a prompt that fills the context", CONTEXT, 99, "", "b", ContextFull),
+    ];
+    for (why, length, max_tokens, stop, text, reason) in cases {
+        let got = alone(
+            DENSE,
+            counting,
+            Request { stop: vec![stop.into()], ..request(&vec![0; length], max_tokens) },
+        );
+        assert_eq!((got.text.as_str(), got.end), (text, Ok(reason)), "{why}");
+    }
+}
+
+#[test]
+fn requests_that_cannot_run_are_refused() {
+    let intake = intake(Shape { slots: 1, ..DENSE }, 1);
+    let refusal = |request| intake.accept(request, 1).err();
+    assert!(matches!(refusal(request(&[], 1)), Some(Refusal::EmptyPrompt)));
+    assert!(matches!(refusal(request(&[8], 1)), Some(Refusal::UnknownToken { id: 8, .. })));
+    assert!(matches!(
+        refusal(request(&[0; CONTEXT + 1], 1)),
+        Some(Refusal::TooLong { context: CONTEXT, .. })
+    ));
+    assert!(matches!(
+        refusal(Request { stop: vec![String::new(); 65], ..request(&[0], 1) }),
+        Some(Refusal::Stops)
+    ));
+    assert!(matches!(
+        refusal(Request { logit_bias: vec![(8, 1.0)], ..request(&[0], 1) }),
+        Some(Refusal::Bias { .. })
+    ));
+
+    let accepted = intake.accept(request(&[0], 1), 2).unwrap();
+    assert!(matches!(refusal(request(&[0], 1)), Some(Refusal::QueueFull { waiting: 1 })));
+    drop(accepted);
+    assert!(refusal(request(&[0], 1)).is_none());
+}

@@ -1,0 +1,232 @@
+//! A model whose logits depend on all that it reads of a sequence's pages, window and fold, so that a lost,
+//! repeated or misplaced row changes the output. Its clock counts rows.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use hf2q_formats::gguf::Metadata;
+use hf2q_graph::{KvType, LogShape, Mask, PAGE_ROWS, Part, State, StateLayout};
+use hf2q_state::{PagePool, Room};
+use hf2q_text::Tokenizer;
+
+use crate::scheduler::Stepper;
+use crate::{Error, Feed, STEP_ROWS};
+
+const TOKENS: [&str; 8] = ["a", "b", "c", "Ã", "©", "<|next|>", "</s>", "[PAD7]"];
+pub const END: u32 = 6;
+/// It is never sampled, and a step that reads it fails.
+pub const POISON: u32 = 7;
+pub const CONTEXT: usize = 10 * PAGE_ROWS;
+/// What a step costs beside its rows, in rows.
+pub const STEP_COST: u64 = 10;
+
+pub fn tokenizer() -> Tokenizer {
+    let mut metadata = Metadata::default();
+    metadata.set("tokenizer.ggml.model", "gpt2");
+    metadata.set("tokenizer.ggml.pre", "gpt-2");
+    metadata.set("tokenizer.ggml.tokens", TOKENS.map(String::from).to_vec());
+    metadata.set("tokenizer.ggml.token_type", vec![1, 1, 1, 1, 1, 3, 3, 5]);
+    metadata.set("tokenizer.ggml.merges", Vec::<String>::new());
+    Tokenizer::from_metadata(&metadata).unwrap()
+}
+
+/// Makes the logits that follow a history, given a hash of all that was read.
+pub type Script = fn(&[u32], u64) -> [f32; 8];
+
+/// Padding is likeliest, and the end is rare.
+pub fn scrambled(_: &[u32], hash: u64) -> [f32; 8] {
+    let mut logits = hash.to_le_bytes().map(|byte| f32::from(byte) / 32.0);
+    (logits[END as usize], logits[POISON as usize]) = (1.0, 50.0);
+    logits
+}
+
+/// Each token follows the one before it: `abcé`, a control token, and the end.
+pub fn counting(history: &[u32], _: u64) -> [f32; 8] {
+    std::array::from_fn(
+        |id| if id as u32 == (history[history.len() - 1] + 1) % (END + 1) { 99.0 } else { 0.0 },
+    )
+}
+
+pub fn cycling(history: &[u32], _: u64) -> [f32; 8] {
+    counting(&[history.len() as u32 % 2], 0)
+}
+
+fn mix(hash: u64, word: u32) -> u64 {
+    (hash ^ u64::from(word)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub window: Option<usize>,
+    pub has_fold: bool,
+    pub pages: usize,
+    pub slots: usize,
+    pub snapshots: usize,
+}
+
+pub const DENSE: Shape = Shape { window: None, has_fold: false, pages: 40, slots: 4, snapshots: 16 };
+pub const SHAPES: [Shape; 4] = [
+    DENSE,
+    Shape { has_fold: true, ..DENSE },
+    Shape { window: Some(70), ..DENSE },
+    Shape { window: Some(9), has_fold: true, ..DENSE },
+];
+
+/// Every unit is a page of words.
+struct Store(StateLayout, Mutex<[Vec<[u32; PAGE_ROWS]>; 3]>);
+
+impl State for Store {
+    fn layout(&self) -> &StateLayout {
+        &self.0
+    }
+
+    fn arrangement(&self) -> &'static str {
+        "scripted"
+    }
+
+    fn save(&self, part: Part, unit: u32) -> Result<Vec<u8>, hf2q_graph::Error> {
+        Ok(self.1.lock().unwrap()[part as usize][unit as usize].map(u32::to_le_bytes).concat())
+    }
+
+    fn load(&self, part: Part, unit: u32, bytes: &[u8]) -> Result<(), hf2q_graph::Error> {
+        self.1.lock().unwrap()[part as usize][unit as usize] =
+            std::array::from_fn(|at| u32::from_le_bytes(bytes.as_chunks().0[at]));
+        Ok(())
+    }
+}
+
+pub struct Scripted {
+    pub pool: PagePool,
+    store: Arc<Store>,
+    logits: Vec<f32>,
+    choices: Vec<u32>,
+    script: Script,
+    /// Each step's rows, by sequence.
+    pub steps: Vec<Vec<usize>>,
+    /// Whether poison takes the whole device with it.
+    pub is_fragile: bool,
+    is_lost: bool,
+}
+
+impl Scripted {
+    pub fn new(shape: Shape, script: Script) -> Self {
+        let room = Room { sequences: shape.slots, step_rows: STEP_ROWS, snapshots: shape.snapshots };
+        let log = LogShape::new(1, 1, 0);
+        let layout = StateLayout {
+            logs: [log]
+                .into_iter()
+                .chain(shape.window.map(|_| LogShape { window: shape.window, ..log }))
+                .collect(),
+            kv_type: KvType::F32,
+            pages: shape.pages,
+            window_pages: shape.window.map_or(0, |window| room.window_pages(window)),
+            folds: vec![PAGE_ROWS; usize::from(shape.has_fold)],
+            fold_slots: room.fold_slots(),
+        };
+        let units = Part::ALL.map(|part| vec![[u32::MAX; PAGE_ROWS]; layout.units(part)]);
+        let (pool, store) = (PagePool::of(&layout), Arc::new(Store(layout, Mutex::new(units))));
+        Self {
+            pool,
+            store,
+            logits: Vec::new(),
+            choices: Vec::new(),
+            script,
+            steps: Vec::new(),
+            is_fragile: false,
+            is_lost: false,
+        }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.steps.iter().flatten().sum()
+    }
+
+    /// Commits nothing.
+    fn compute(&mut self, feeds: &mut [Feed]) -> Result<(), Error> {
+        let rows: Vec<_> = feeds.iter().map(|feed| feed.tokens.len()).collect();
+        assert!((1..=STEP_ROWS).contains(&rows.iter().sum()) && !rows.contains(&0));
+        assert!(feeds.iter().map(|feed| feed.outputs).sum::<usize>() <= self.outputs());
+        self.steps.push(rows);
+        if self.is_lost || feeds.iter().any(|feed| feed.tokens.contains(&POISON)) {
+            self.is_lost = self.is_fragile;
+            return Err(Error::NotFinite);
+        }
+        self.logits.clear();
+        let (layout, [pages, windows, folds]) = (&self.store.0, &mut *self.store.1.lock().unwrap());
+        for Feed { sequence, tokens, outputs } in feeds {
+            let (first, end, seat) = (sequence.len(), sequence.len() + tokens.len(), sequence.seat());
+            assert!(end <= CONTEXT);
+            let has_fold = !layout.folds.is_empty();
+            let mut fold = if has_fold && first > 0 { folds[seat.folds.from as usize][0] } else { 0 };
+            for (index, &token) in (first..).zip(*tokens) {
+                pages[seat.pages[index / PAGE_ROWS] as usize][index % PAGE_ROWS] = token;
+                if layout.window().is_some() {
+                    windows[seat.window_pages[index / PAGE_ROWS] as usize][index % PAGE_ROWS] = token;
+                }
+                fold = if has_fold { mix(fold.into(), token + 1) as u32 } else { 0 };
+                if end - index <= *outputs {
+                    let history: Vec<_> = (0..=index)
+                        .map(|at| pages[seat.pages[at / PAGE_ROWS] as usize][at % PAGE_ROWS])
+                        .collect();
+                    let seen = layout
+                        .window()
+                        .map_or(0..0, |window| Mask::Window(window).first_seen(index)..index + 1);
+                    let recent =
+                        seen.map(|at| windows[seat.window_pages[at / PAGE_ROWS] as usize][at % PAGE_ROWS]);
+                    let hash = history.iter().copied().chain(recent).chain([fold]).fold(1, mix);
+                    self.logits.extend((self.script)(&history, hash));
+                }
+            }
+            if has_fold {
+                folds[seat.folds.to as usize][0] = fold;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn commit(feeds: &mut [Feed]) {
+    feeds.iter_mut().for_each(|feed| feed.sequence.commit(feed.tokens.len()));
+}
+
+impl Stepper for Scripted {
+    fn pool(&self) -> &PagePool {
+        &self.pool
+    }
+
+    fn state(&self) -> Arc<dyn State> {
+        self.store.clone()
+    }
+
+    fn outputs(&self) -> usize {
+        8
+    }
+
+    fn is_lost(&self) -> bool {
+        self.is_lost
+    }
+
+    fn clock(&self) -> Duration {
+        Duration::from_millis(self.rows() as u64 + STEP_COST * self.steps.len() as u64)
+    }
+
+    fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32], Error> {
+        self.compute(feeds).map(|()| commit(feeds))?;
+        Ok(&self.logits)
+    }
+
+    fn step_greedy(
+        &mut self,
+        feeds: &mut [Feed],
+        allowed: &dyn Fn(u32) -> bool,
+    ) -> Result<Option<&[u32]>, Error> {
+        self.compute(feeds)?;
+        self.choices = self.logits.chunks(8).map(hf2q_graph::first_maximum).collect();
+        Ok(self
+            .choices
+            .iter()
+            .all(|&choice| allowed(choice))
+            .then(|| commit(feeds))
+            .map(|()| &self.choices[..]))
+    }
+}

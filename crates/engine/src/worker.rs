@@ -1,0 +1,107 @@
+//! The thread that owns a model, and plans it again when its device is lost or a step panics.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use hf2q_state::Disk;
+
+use crate::job::Job;
+use crate::scheduler::{Load, Scheduler, Stepper};
+use crate::{Error, Refusal};
+
+/// Past this many faults with no good step between them, planning again will not help.
+const MOST_FAULTS: usize = 3;
+/// How often an idle worker hands the disk more.
+const SAVING: Duration = Duration::from_millis(1);
+
+pub(crate) struct Worker {
+    jobs: Option<mpsc::Sender<Job>>,
+    thread: Option<JoinHandle<()>>,
+    load: Arc<Mutex<Load>>,
+}
+
+impl Worker {
+    pub fn start<M: Stepper + Send + 'static>(
+        (model, disk): (M, Option<Disk>),
+        again: impl Fn() -> Result<(M, Option<Disk>), Error> + Send + 'static,
+        slots: usize,
+    ) -> Self {
+        let (jobs, arrivals) = mpsc::channel();
+        let scheduler = Scheduler::new(model, disk, slots);
+        let load = Arc::new(Mutex::new(scheduler.load()));
+        let shown = load.clone();
+        let thread = thread::spawn(move || {
+            if let Err(error) = work(scheduler, again, slots, &arrivals, &shown) {
+                tracing::error!("the engine cannot go on: {error}");
+            }
+        });
+        Self { jobs: Some(jobs), thread: Some(thread), load }
+    }
+
+    pub fn send(&self, job: Job) -> Result<(), Refusal> {
+        self.jobs.as_ref().and_then(|jobs| jobs.send(job).ok()).ok_or(Refusal::Stopped)
+    }
+
+    pub fn load(&self) -> Load {
+        *self.load.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // The closed channel is what tells the thread to stop. A panic there was already printed.
+        self.jobs = None;
+        drop(self.thread.take().map(JoinHandle::join));
+    }
+}
+
+fn work<M: Stepper>(
+    mut scheduler: Scheduler<M>,
+    again: impl Fn() -> Result<(M, Option<Disk>), Error>,
+    slots: usize,
+    arrivals: &Receiver<Job>,
+    load: &Mutex<Load>,
+) -> Result<(), String> {
+    let mut faults = 0;
+    loop {
+        *load.lock().unwrap_or_else(PoisonError::into_inner) = scheduler.load();
+        let patience = match (scheduler.is_idle(), scheduler.save_some()) {
+            (false, _) => Duration::ZERO,
+            (true, true) => SAVING,
+            (true, false) => Duration::MAX,
+        };
+        match arrivals.recv_timeout(patience) {
+            Ok(job) => {
+                [job].into_iter().chain(arrivals.try_iter()).for_each(|job| scheduler.add(job));
+                *load.lock().unwrap_or_else(PoisonError::into_inner) = scheduler.load();
+            }
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => break,
+        }
+        match catch_unwind(AssertUnwindSafe(|| scheduler.step()))
+            .unwrap_or_else(|_| Err("it panicked".to_owned()))
+        {
+            Ok(()) => faults = 0,
+            Err(fault) if faults == MOST_FAULTS => return Err(fault),
+            Err(fault) => {
+                tracing::warn!("planning the model again, after a fault: {fault}");
+                let survivors = scheduler.abandon(&fault);
+                let (model, disk) = again().map_err(|error| error.to_string())?;
+                (scheduler, faults) = (Scheduler::new(model, disk, slots), faults + 1);
+                survivors.into_iter().for_each(|job| scheduler.add(job));
+            }
+        }
+    }
+    scheduler.retire_all();
+    while scheduler.save_some() {
+        thread::sleep(SAVING);
+    }
+    Ok(())
+}

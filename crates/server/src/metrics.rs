@@ -1,0 +1,142 @@
+//! What the server has done and is doing, in Prometheus's format. Each figure is labelled with its model.
+
+use std::time::Duration;
+
+use hf2q_engine::{Event, Load, PAGE_ROWS};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+use crate::shelf::{Entry, Shelf};
+
+pub(crate) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+type Labels = [(&'static str, String); 1];
+type Reading = fn(&Entry, Option<Load>) -> Option<u64>;
+
+/// Name, help, and how it is read from a model and, if that is loaded, its engine.
+const GAUGES: [(&str, &str, Reading); 8] = [
+    ("model_loaded", "Whether the model is in memory", |_, load| load.map(|_| 1)),
+    ("memory_planned_bytes", "The most that it may take", |entry, load| load.map(|_| entry.plan.total())),
+    ("requests_running", "Requests that have a slot", |_, load| Some(load?.running as u64)),
+    ("requests_waiting", "Requests in the queue", |_, load| Some(load?.waiting as u64)),
+    ("state_capacity_tokens", "The size of the pool", |_, load| Some((load?.pages * PAGE_ROWS) as u64)),
+    ("state_running_tokens", "What running requests hold", |_, load| {
+        Some((load?.pages_running * PAGE_ROWS) as u64)
+    }),
+    ("state_held_tokens", "What they and the cache hold", |_, load| {
+        Some((load?.pages_held * PAGE_ROWS) as u64)
+    }),
+    ("disk_cache_bytes", "What the folder of --kv-persist holds", |_, load| Some(load?.disk_bytes)),
+];
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    gauges: [Family<Labels, Gauge>; GAUGES.len()],
+    counters: [Family<Labels, Counter>; 5],
+    times: [Family<Labels, Histogram>; 2],
+}
+
+/// Counts one request's events.
+pub(crate) struct Meter {
+    counters: [Counter; 5],
+    times: [Histogram; 2],
+    prompt: usize,
+    has_token: bool,
+}
+
+/// A label's value is not escaped for us.
+fn labels(id: &str) -> Labels {
+    [("model", id.replace(['"', '\\', '\n'], "_"))]
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        fn add<M: prometheus_client::registry::Metric + Clone>(
+            registry: &mut Registry,
+            name: &str,
+            help: &str,
+            metric: M,
+        ) -> M {
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let mut registry = Registry::with_prefix("hf2q");
+        let gauges = GAUGES.map(|(name, help, _)| add(&mut registry, name, help, Family::default()));
+        let counters = [
+            ("prompt_tokens", "Tokens in the prompts that were started"),
+            ("cached_tokens", "Those of them that came from the cache"),
+            ("generated_tokens", "Tokens that were generated"),
+            ("requests_finished", "Requests that were answered"),
+            ("requests_failed", "Requests that failed after they were accepted"),
+        ];
+        let counters = counters.map(|(name, help)| add(&mut registry, name, help, Family::default()));
+        let buckets: fn() -> Histogram = || Histogram::new(exponential_buckets(0.001, 2.0, 20));
+        let times = [
+            ("time_to_first_token_seconds", "From a request's arrival"),
+            ("time_between_tokens_seconds", "Within a reply"),
+        ];
+        let times =
+            times.map(|(name, help)| add(&mut registry, name, help, Family::new_with_constructor(buckets)));
+        Self { registry, gauges, counters, times }
+    }
+
+    pub fn meter(&self, id: &str, prompt: usize) -> Meter {
+        let labels = labels(id);
+        Meter {
+            counters: self.counters.each_ref().map(|family| family.get_or_create_owned(&labels)),
+            times: self.times.each_ref().map(|family| family.get_or_create_owned(&labels)),
+            prompt,
+            has_token: false,
+        }
+    }
+
+    pub fn text(&self, shelf: &Shelf) -> String {
+        for entry in &shelf.entries {
+            // A figure that has not moved yet is shown as zero.
+            self.meter(&entry.id, 0);
+            let load = entry.inspect(|engine| engine.load());
+            for (family, (.., read)) in self.gauges.iter().zip(GAUGES) {
+                family.get_or_create(&labels(&entry.id)).set(read(entry, load).unwrap_or(0) as i64);
+            }
+        }
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &self.registry)
+            .expect("a string takes any text");
+        text
+    }
+}
+
+impl Meter {
+    /// Counts and times only: what people write reaches neither the metrics nor the log.
+    pub fn count(&mut self, event: &Event) {
+        let [prompt_tokens, cached_tokens, generated, finished, failed] = &self.counters;
+        match event {
+            Event::Started { cached } => {
+                prompt_tokens.inc_by(self.prompt as u64);
+                cached_tokens.inc_by(*cached as u64);
+            }
+            Event::Token { waited, .. } => {
+                generated.inc();
+                let which = usize::from(std::mem::replace(&mut self.has_token, true));
+                self.times[which].observe(Duration::as_secs_f64(waited));
+            }
+            Event::Finished(summary) => {
+                finished.inc();
+                tracing::info!("{}", summary.describe());
+            }
+            Event::Failed(failure) => {
+                failed.inc();
+                match failure {
+                    hf2q_engine::Failure::Grammar(_) => {
+                        tracing::warn!("a reply could not go on within its grammar")
+                    }
+                    _ => tracing::error!("{failure}"),
+                }
+            }
+            _ => {}
+        }
+    }
+}

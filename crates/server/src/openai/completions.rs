@@ -1,0 +1,193 @@
+//! `/v1/completions`.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use hf2q_engine::{Engine, Event, MAX_CHOICES, Piece, Prompt, Request, Scored, Scores};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::ChoiceFields;
+use super::choices::{Choice, Choices, check_logprobs};
+use crate::body::JsonBody;
+use crate::error::ApiError;
+use crate::options::{Format, Options};
+use crate::reply;
+use crate::service::Service;
+
+/// OpenAI's default.
+const COMPLETION_TOKENS: usize = 16;
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct CompletionFields {
+    prompt: Prompts,
+    /// The text after the completion, for a model that fills in the middle.
+    suffix: Option<String>,
+    /// Puts the prompt before the completion. With `logprobs`, its tokens are scored too.
+    #[serde(default)]
+    echo: bool,
+    logprobs: Option<Logprobs>,
+    /// Makes this many, and returns the `n` likeliest.
+    best_of: Option<usize>,
+}
+
+/// Some clients send Chat Completions' flag.
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected an integer from 0 up")]
+enum Logprobs {
+    Count(usize),
+    Flag(bool),
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged)]
+enum OnePrompt {
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a string, an array of token ids, or an array of those")]
+enum Prompts {
+    One(OnePrompt),
+    Batch(Vec<OnePrompt>),
+}
+
+pub(super) async fn answer(
+    State(service): State<Arc<Service>>,
+    body: JsonBody,
+) -> Result<Response, ApiError> {
+    let CompletionFields { prompt, suffix, echo, logprobs, best_of } = body.parse()?;
+    let (mut options, mut common): (Options, ChoiceFields) = (body.parse()?, body.parse()?);
+    drop(body);
+    let logprobs = match logprobs {
+        Some(Logprobs::Count(top)) => check_logprobs(Some(top), "logprobs")?,
+        Some(Logprobs::Flag(true)) => Some(0),
+        _ => None,
+    };
+    let (shown, prompts) =
+        (common.n.unwrap_or(1), read_prompts(prompt, suffix.filter(|text| !text.is_empty()))?);
+    let candidates = best_of.unwrap_or(shown);
+    if shown == 0 || candidates.saturating_mul(prompts.len()) > MAX_CHOICES {
+        return Err(ApiError::invalid(
+            "n",
+            format!("all prompts together take from 1 to {MAX_CHOICES} completions"),
+        ));
+    } else if candidates < shown || (candidates > shown && options.stream) {
+        return Err(ApiError::invalid("best_of", "it must be at least `n`, and equal to it in a stream"));
+    }
+    let format = common.response_format.take().and_then(Format::constraint);
+    let mut shared =
+        options.request(Prompt::default(), common.limit().or(Some(COMPLETION_TOKENS)), format)?;
+    (shared.logprobs, shared.scores_prompt) =
+        (logprobs.or((candidates > shown).then_some(0)), echo && logprobs.is_some());
+
+    let generator = service.generator(options.model.as_deref()).await?;
+    let echoed = if echo { prompts.clone() } else { vec![Prompt::default(); prompts.len()] };
+    let spell = |engine: &Engine| {
+        let text = |prompt| match prompt {
+            Prompt::Text(text) | Prompt::Infill { prefix: text, .. } => Ok(text),
+            other => engine.detokenize(&engine.tokenize(other)?),
+        };
+        echoed.into_iter().map(text).collect::<Result<Vec<_>, _>>()
+    };
+    let completion = |text| Completion { text, is_scored: logprobs.is_some(), ..Completion::default() };
+    let choices =
+        generator.ask("prompt", spell).await?.into_iter().flat_map(|text| vec![completion(text); candidates]);
+    let writer = Choices::new(&generator.id, choices.collect(), [candidates, shown], common.streams_usage());
+    let requests = prompts.into_iter().map(|prompt| Request { prompt, ..shared.clone() }).collect();
+    reply::answer(writer, generator.submit(requests, candidates, "prompt").await?.events, options.stream)
+        .await
+}
+
+fn read_prompts(prompts: Prompts, suffix: Option<String>) -> Result<Vec<Prompt>, ApiError> {
+    let read = |prompt| match (prompt, suffix.clone()) {
+        (OnePrompt::Text(text), None) => Ok(Prompt::Text(text)),
+        (OnePrompt::Text(prefix), Some(suffix)) => Ok(Prompt::Infill { prefix, suffix }),
+        (OnePrompt::Tokens(ids), None) => Ok(Prompt::Tokens(ids)),
+        (OnePrompt::Tokens(_), Some(_)) => Err(ApiError::invalid("suffix", "it needs a prompt of text")),
+    };
+    match prompts {
+        Prompts::One(prompt) => Ok(vec![read(prompt)?]),
+        Prompts::Batch(prompts) if prompts.len() > MAX_CHOICES => {
+            Err(ApiError::invalid("prompt", format!("it has more than {MAX_CHOICES} prompts. Send fewer")))
+        }
+        Prompts::Batch(prompts) => prompts.into_iter().map(read).collect(),
+    }
+}
+
+#[derive(Clone, Default)]
+struct Completion {
+    text: String,
+    is_scored: bool,
+    /// Each with the characters before it.
+    scores: Vec<(Scores, usize)>,
+    characters: usize,
+    scored_in_prompt: usize,
+    /// How many of the scores a stream has carried.
+    sent: usize,
+}
+
+impl Completion {
+    fn part(&self, text: &str, first_score: usize) -> Value {
+        let spelled = |scored: &Scored| String::from_utf8_lossy(&scored.bytes).into_owned();
+        let each = |value: &dyn Fn(&Scores, usize) -> Value| -> Value {
+            self.scores[first_score..].iter().map(|(scores, offset)| value(scores, *offset)).collect()
+        };
+        let top = |scores: &Scores, _| {
+            let all = scores
+                .top
+                .iter()
+                .chain([&scores.token])
+                .map(|scored| (spelled(scored), scored.logprob.into()));
+            if scores.token.logprob.is_nan() { Value::Null } else { all.collect::<Map<_, _>>().into() }
+        };
+        let logprobs = self.is_scored.then(|| {
+            json!({
+                "tokens": each(&|scores, _| spelled(&scores.token).into()),
+                "token_logprobs": each(&|scores, _| scores.token.logprob.into()),
+                "top_logprobs": each(&top),
+                "text_offset": each(&|_, offset| offset.into()),
+            })
+        });
+        json!({"text": text, "logprobs": logprobs})
+    }
+}
+
+impl Choice for Completion {
+    const ID_PREFIX: &str = "cmpl-";
+    const OBJECTS: [&str; 2] = ["text_completion"; 2];
+
+    fn opening(&self) -> Option<Value> {
+        (!self.text.is_empty()).then(|| self.part(&self.text, 0))
+    }
+
+    fn take(&mut self, event: &Event) -> Option<Value> {
+        let text = match event {
+            Event::PromptToken(scores) | Event::Token { scores: Some(scores), .. } => {
+                self.scored_in_prompt += usize::from(matches!(event, Event::PromptToken(_)));
+                self.scores.push((scores.clone(), self.characters));
+                self.characters += scores.token.bytes.iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
+                return None;
+            }
+            Event::Piece(Piece::Text(text)) => text.as_str(),
+            Event::Finished(_) => "",
+            _ => return None,
+        };
+        self.text += text;
+        let first_score = std::mem::replace(&mut self.sent, self.scores.len());
+        Some(self.part(text, first_score))
+    }
+
+    fn whole(self) -> Value {
+        self.part(&self.text, 0)
+    }
+
+    fn merit(&self) -> f64 {
+        let generated = &self.scores[self.scored_in_prompt..];
+        let sum: f64 = generated.iter().map(|(scores, _)| f64::from(scores.token.logprob)).sum();
+        if generated.is_empty() { f64::NEG_INFINITY } else { sum / generated.len() as f64 }
+    }
+}

@@ -1,0 +1,60 @@
+//! The OpenAPI document. Requests are described by the types that read them, so the two cannot drift.
+
+use schemars::generate::SchemaSettings;
+use serde_json::{Map, Value, json};
+
+use crate::guard::OPEN_PATHS;
+use crate::routes::{Answer, Route};
+
+fn object(fields: &[(&str, &str)]) -> Value {
+    let properties: Map<_, _> =
+        fields.iter().map(|(name, kind)| (name.to_string(), json!({"type": kind}))).collect();
+    json!({"schema": {"type": "object", "required": properties.keys().collect::<Vec<_>>(), "properties": properties}})
+}
+
+pub(crate) fn document(routes: &[Route]) -> Value {
+    let settings = SchemaSettings::draft2020_12()
+        .with(|settings| settings.definitions_path = "/components/schemas".into());
+    let (mut generator, mut paths) = (settings.into_generator(), Map::new());
+    for route in routes {
+        let content = match route.answer {
+            Answer::Json(fields) => json!({"application/json": object(fields)}),
+            Answer::JsonOrStream(fields) => {
+                json!({"application/json": object(fields), "text/event-stream": {}})
+            }
+            Answer::Text(kind) => json!({kind: {}}),
+        };
+        let failure = json!({"application/json": object(&[("error", "object")])});
+        let mut operation = json!({"summary": route.summary, "responses": {
+            "200": {"description": "The answer", "content": content},
+            "default": {"description": "An error, whose `message` names the cause", "content": failure},
+        }});
+        if !route.fields.is_empty() {
+            let parts: Vec<_> = route.fields.iter().map(|schema| schema(&mut generator)).collect();
+            operation["requestBody"] =
+                json!({"required": true, "content": {"application/json": {"schema": {"allOf": parts}}}});
+        }
+        if route.path.ends_with("{*id}") {
+            operation["parameters"] =
+                json!([{"name": "id", "in": "path", "required": true, "schema": {"type": "string"}}]);
+        }
+        if OPEN_PATHS.contains(&route.path) {
+            operation["security"] = json!([]);
+        }
+        let method = if route.fields.is_empty() { "get" } else { "post" };
+        paths.insert(route.path.replace('*', ""), json!({method: operation}));
+    }
+    json!({
+        "openapi": "3.1.0",
+        "info": {"title": "hf2q", "version": env!("CARGO_PKG_VERSION")},
+        "security": [{}, {"bearer": []}, {"key": []}],
+        "paths": paths,
+        "components": {
+            "schemas": generator.take_definitions(true),
+            "securitySchemes": {
+                "bearer": {"type": "http", "scheme": "bearer"},
+                "key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
+        },
+    })
+}

@@ -1,0 +1,80 @@
+//! The routes that describe the server. None of them waits for a model.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use serde_json::{Value, json};
+
+use crate::error::ApiError;
+use crate::guard::OPEN_PATHS;
+use crate::metrics;
+use crate::routes::{Answer, Route};
+use crate::service::{Served, Service};
+
+pub(crate) fn routes() -> Vec<Route> {
+    let ([health, ready], status) = (OPEN_PATHS, Answer::Json(&[("status", "string")]));
+    vec![
+        Route::get(health, "200 while the process answers", async || Json(json!({"status": "ok"})), status),
+        Route::get(ready, "200 while every model can answer", readiness, status),
+        Route::get("/metrics", "Prometheus metrics", figures, Answer::Text("application/openmetrics-text")),
+        Route::get("/v1/models", "The models", models, Answer::Json(&[("data", "array")])),
+        Route::get(
+            "/v1/models/{*id}",
+            "One model",
+            model,
+            Answer::Json(&[("id", "string"), ("max_model_len", "integer")]),
+        ),
+    ]
+}
+
+async fn readiness(State(service): State<Arc<Service>>) -> Result<Json<Value>, ApiError> {
+    match service.broken().len() {
+        0 => Ok(Json(json!({"status": "ok"}))),
+        // This route needs no key, so it names no model.
+        count => Err(ApiError::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "engine_stopped",
+            format!("{count} of the models failed and could not be started again. The log says why"),
+        )),
+    }
+}
+
+async fn figures(State(service): State<Arc<Service>>) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], service.metrics.text(&service.models.generators))
+}
+
+fn describe(service: &Service) -> impl Iterator<Item = Value> {
+    let describe = |id: &str, context: usize, task: &str| {
+        json!({
+            "id": id,
+            "object": "model",
+            "created": service.started,
+            "owned_by": "hf2q",
+            "max_model_len": context,
+            "task": task,
+            "type": "model",
+            "display_name": id,
+        })
+    };
+    let generators =
+        service.models.generators.models().map(move |(id, context)| describe(id, context, "generate"));
+    generators.chain(service.models.embedders.iter().map(move |Served { id, model }| {
+        describe(id, model.context(), if model.reranks() { "rerank" } else { "embed" })
+    }))
+}
+
+async fn models(State(service): State<Arc<Service>>) -> Json<Value> {
+    Json(json!({"object": "list", "data": describe(&service).collect::<Value>(), "has_more": false}))
+}
+
+async fn model(
+    State(service): State<Arc<Service>>,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>, ApiError> {
+    let found = id.ok().and_then(|Path(id)| describe(&service).find(|model| model["id"] == id));
+    found.map(Json).ok_or_else(|| ApiError::unknown_model(service.models.ids()))
+}

@@ -1,0 +1,200 @@
+//! The prefix cache's tier on disk: a file for each unit, written behind by a thread of its own.
+//! Invariant: a file is used only if it is whole and was made for the same fingerprint, and any fault
+//! with one costs only a miss.
+
+mod file;
+mod writer;
+
+use std::collections::{HashSet, VecDeque};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
+use std::thread::{self, JoinHandle};
+use std::{fs, io};
+
+use hf2q_graph::{Part, State, StateLayout};
+use twox_hash::XxHash3_128;
+
+use self::file::Name;
+use self::writer::{Task, Writer};
+use crate::hit::{Forest, covers};
+use crate::pool::{Lease, Unit};
+use crate::tree::{Edge, Node};
+
+const VERSION_FOLDER: &str = "v1";
+
+#[derive(Clone, Debug)]
+pub struct Persistence {
+    pub folder: PathBuf,
+    /// For all the models that use the folder.
+    pub budget: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot keep the prefix cache in {folder}: {source}. Give --kv-persist a folder that you can write")]
+pub struct DiskError {
+    folder: PathBuf,
+    source: io::Error,
+}
+
+/// A hash of all that decides a state's bytes, other than its tokens.
+#[derive(Clone, Default)]
+pub struct Fingerprint(XxHash3_128);
+
+impl Fingerprint {
+    pub fn add(&mut self, bytes: &[u8]) {
+        self.0.write(bytes);
+    }
+
+    fn finish(mut self, state: &dyn State) -> u128 {
+        let layout = state.layout();
+        self.add(format!("{} {}", state.arrangement(), layout.kv_type).as_bytes());
+        Part::ALL.into_iter().for_each(|part| self.add(&layout.unit_bytes(part).to_le_bytes()));
+        self.0.finish_128()
+    }
+}
+
+/// What the scheduler and the writer both know.
+#[derive(Default)]
+pub(crate) struct Catalogue {
+    pub saved: Forest<()>,
+    /// Offered, and not yet saved or given up.
+    pending: HashSet<Name>,
+    /// Those whose bytes the writer has.
+    in_flight: usize,
+    /// What the whole folder holds.
+    bytes: u64,
+}
+
+#[derive(Clone, Default)]
+struct Shared(Arc<Mutex<Catalogue>>);
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Catalogue> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn add(&self, part: Part, edge: Edge) {
+        self.lock().saved[part as usize].insert(Node { edge, used: 0, value: () });
+    }
+
+    fn forget(&self, name: Name) {
+        self.lock().saved[name.part as usize].remove(name.parent, name.key);
+    }
+}
+
+/// Dropping it waits for the writes that have begun.
+pub struct Disk {
+    folder: PathBuf,
+    fingerprint: u128,
+    budget: u64,
+    shared: Shared,
+    /// A unit that is evicted before its turn is not saved, so a slow disk never holds up a step.
+    unsaved: VecDeque<(Part, Edge, Weak<Unit>)>,
+    tasks: Option<mpsc::Sender<Task>>,
+    writer: Option<JoinHandle<()>>,
+}
+
+impl Disk {
+    /// The units that may be in the host's memory at once, on their way out or in.
+    pub const BUFFERS: usize = 3;
+
+    pub fn open(settings: &Persistence, weights: Fingerprint, state: &dyn State) -> Result<Self, DiskError> {
+        let (root, fingerprint) = (settings.prepare()?, weights.finish(state));
+        let (folder, shared) = (root.join(format!("{fingerprint:032x}")), Shared::default());
+        for path in listing(&folder) {
+            match file::read_label(&path, fingerprint) {
+                Some((part, edge)) => shared.add(part, edge),
+                None if file::is_ours(&path) => drop(fs::remove_file(&path)),
+                None => {}
+            }
+        }
+        let (tasks, received) = mpsc::channel();
+        let writer = Writer::new(root, folder.clone(), fingerprint, settings.budget, shared.clone());
+        let writer = Some(thread::spawn(move || writer.run(&received)));
+        let (budget, unsaved, tasks) = (settings.budget, VecDeque::new(), Some(tasks));
+        Ok(Self { folder, fingerprint, budget, shared, unsaved, tasks, writer })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.shared.lock().bytes
+    }
+
+    pub(crate) fn catalogue(&self) -> MutexGuard<'_, Catalogue> {
+        self.shared.lock()
+    }
+
+    pub(crate) fn read(&self, part: Part, edge: &Edge) -> Option<Vec<u8>> {
+        let name = Name::of(part, edge);
+        let path = name.path(&self.folder);
+        file::read(&path, self.fingerprint, part, edge)
+            .inspect_err(|error| {
+                tracing::warn!("a file of the prefix cache is not used: {error}");
+                self.shared.forget(name);
+                drop(fs::remove_file(&path));
+            })
+            .ok()
+    }
+
+    /// Queues the units of a path that are not saved, and counts the others as just used.
+    pub(crate) fn offer(&mut self, units: Vec<(Part, &Edge, Lease)>, layout: &StateLayout) {
+        // The end of a path that is larger than the budget would be written and removed on every turn.
+        let deepest = self.budget / 4 * 3 / layout.unit_bytes(Part::Page).max(1);
+        let (mut catalogue, mut used) = (self.shared.lock(), Vec::new());
+        for (part, edge, lease) in units.into_iter().filter(|(_, edge, _)| (edge.depth as u64) < deepest) {
+            let siblings = catalogue.saved[part as usize].children(edge.parent);
+            if let Some(node) = siblings.iter().find(|node| covers(part, node, edge)) {
+                used.push((Name::of(part, &node.edge), edge.depth));
+            } else if catalogue.pending.insert(Name::of(part, edge)) {
+                self.unsaved.push_back((part, edge.clone(), Arc::downgrade(&lease)));
+            }
+        }
+        drop(catalogue);
+        self.send(Task::Touch(used));
+    }
+
+    pub(crate) fn save_some(&mut self, state: &dyn State) -> bool {
+        let room = (Self::BUFFERS - 1).saturating_sub(self.shared.lock().in_flight);
+        for _ in 0..room {
+            let Some((part, edge, unit)) = self.unsaved.pop_front() else { break };
+            match unit.upgrade().and_then(|unit| state.save(part, unit.number).ok()) {
+                Some(bytes) => {
+                    self.shared.lock().in_flight += 1;
+                    self.send(Task::Write(part, edge, bytes));
+                }
+                None => drop(self.shared.lock().pending.remove(&Name::of(part, &edge))),
+            }
+        }
+        !self.unsaved.is_empty()
+    }
+
+    fn send(&self, task: Task) {
+        drop(self.tasks.as_ref().map(|tasks| tasks.send(task)));
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        self.tasks = None;
+        drop(self.writer.take().map(JoinHandle::join));
+    }
+}
+
+impl Persistence {
+    /// Makes the folder of this format's version, for its owner alone, and returns it.
+    pub fn prepare(&self) -> Result<PathBuf, DiskError> {
+        let root = self.folder.join(VERSION_FOLDER);
+        make_private_folder(&root).map_err(|source| DiskError { folder: self.folder.clone(), source })?;
+        Ok(root)
+    }
+}
+
+fn make_private_folder(path: &Path) -> io::Result<()> {
+    fs::create_dir_all(path)?;
+    #[cfg(unix)]
+    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+    Ok(())
+}
+
+fn listing(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}

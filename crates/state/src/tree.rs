@@ -1,0 +1,108 @@
+//! A radix tree over tokens, whose edges are a page long. A node is named by a hash of all the tokens that
+//! lead to it, so a name means the same in memory, on disk and after a restart.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashMap};
+use std::iter::zip;
+
+use hf2q_graph::PAGE_ROWS;
+use sha2::{Digest, Sha256};
+
+/// The first half of a SHA-256, so that no prompt can be made to collide with another.
+pub(crate) type Key = u128;
+
+pub fn common_length(a: &[u32], b: &[u32]) -> usize {
+    zip(a, b).take_while(|(a, b)| a == b).count()
+}
+
+/// Up to a page of tokens, and where they stand in a sequence.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Edge {
+    pub parent: Key,
+    pub key: Key,
+    /// The pages before it.
+    pub depth: usize,
+    pub tokens: Vec<u32>,
+}
+
+impl Edge {
+    pub fn new(parent: Key, depth: usize, tokens: &[u32]) -> Self {
+        let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
+        let digest = Sha256::new().chain_update(parent.to_le_bytes()).chain_update(bytes).finalize();
+        let key = Key::from_le_bytes(*digest.first_chunk().expect("a digest is longer than a key"));
+        Self { parent, key, depth, tokens: tokens.to_vec() }
+    }
+
+    /// The edges that lead from the root to the end of `tokens`.
+    pub fn path(tokens: &[u32]) -> Vec<Self> {
+        let mut path: Vec<Self> = Vec::with_capacity(tokens.len().div_ceil(PAGE_ROWS));
+        for block in tokens.chunks(PAGE_ROWS) {
+            path.push(Self::new(path.last().map_or(0, |edge| edge.key), path.len(), block));
+        }
+        path
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.tokens.len() == PAGE_ROWS
+    }
+}
+
+pub(crate) struct Node<T> {
+    pub edge: Edge,
+    pub used: u64,
+    pub value: T,
+}
+
+/// A path is used all at once, so with deeper nodes first among equals, the oldest node is a leaf.
+type Age = (u64, Reverse<usize>, Key, Key);
+
+impl<T> Node<T> {
+    fn age(&self) -> Age {
+        (self.used, Reverse(self.edge.depth), self.edge.parent, self.edge.key)
+    }
+}
+
+pub(crate) struct Tree<T> {
+    children: HashMap<Key, Vec<Node<T>>>,
+    by_age: BTreeSet<Age>,
+}
+
+impl<T> Default for Tree<T> {
+    fn default() -> Self {
+        Self { children: HashMap::new(), by_age: BTreeSet::new() }
+    }
+}
+
+impl<T> Tree<T> {
+    pub fn children(&self, parent: Key) -> &[Node<T>] {
+        self.children.get(&parent).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn oldest_first(&self) -> impl Iterator<Item = &Node<T>> {
+        let node = |&(.., parent, key): &Age| self.children(parent).iter().find(|node| node.edge.key == key);
+        self.by_age.iter().filter_map(node)
+    }
+
+    /// Takes the place of a node with the same edge.
+    pub fn insert(&mut self, node: Node<T>) {
+        self.remove(node.edge.parent, node.edge.key);
+        self.by_age.insert(node.age());
+        self.children.entry(node.edge.parent).or_default().push(node);
+    }
+
+    pub fn remove(&mut self, parent: Key, key: Key) -> Option<Node<T>> {
+        let siblings = self.children.get_mut(&parent)?;
+        let node = siblings.swap_remove(siblings.iter().position(|node| node.edge.key == key)?);
+        if siblings.is_empty() {
+            self.children.remove(&parent);
+        }
+        self.by_age.remove(&node.age());
+        Some(node)
+    }
+
+    pub fn touch(&mut self, parent: Key, key: Key, used: u64) {
+        if let Some(node) = self.remove(parent, key) {
+            self.insert(Node { used, ..node });
+        }
+    }
+}

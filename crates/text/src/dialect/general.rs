@@ -1,0 +1,39 @@
+//! Tools for a model whose template knows none: they, their calls and their results become plain messages.
+
+use crate::{Message, Role, Tool};
+
+const INTRODUCTION: &str = "You can call these tools. Each line describes one, in JSON.";
+const INSTRUCTIONS: &str = "To call a tool, write exactly this, and then wait for its result:\n\
+    <tool_call>\n{\"name\": \"THE NAME\", \"arguments\": {\"A PARAMETER\": \"ITS VALUE\"}}\n</tool_call>\n\
+    If you need no tool, answer as usual.";
+
+pub fn spell_out(messages: Vec<Message>, tools: &[Tool]) -> Vec<Message> {
+    let (mut plain, mut follows_result) = (Vec::<Message>::new(), false);
+    for mut message in messages {
+        for call in std::mem::take(&mut message.calls) {
+            let call = call.to_json();
+            let separator = if message.content.is_empty() { "" } else { "\n" };
+            let (name, arguments) = (&call["name"], &call["arguments"]);
+            message.content += &format!(
+                "{separator}<tool_call>\n{{\"name\": {name}, \"arguments\": {arguments}}}\n</tool_call>"
+            );
+        }
+        let is_result = message.role == Role::Tool;
+        if is_result {
+            message = Message::new(Role::User, format!("<tool_result>\n{}\n</tool_result>", message.content));
+        }
+        match plain.last_mut().filter(|_| is_result && follows_result) {
+            Some(last) => last.append(&message.content),
+            None => plain.push(message),
+        }
+        follows_result = is_result;
+    }
+    if !tools.is_empty() {
+        if plain.first().is_none_or(|first| first.role != Role::System) {
+            plain.insert(0, Message::new(Role::System, ""));
+        }
+        let lines: Vec<_> = tools.iter().map(|tool| tool.to_json()["function"].to_string()).collect();
+        plain[0].append(&format!("{INTRODUCTION}\n{}\n\n{INSTRUCTIONS}", lines.join("\n")));
+    }
+    plain
+}

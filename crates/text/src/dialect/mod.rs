@@ -1,0 +1,168 @@
+//! How one model converses: its template, what that template can take, and the form of its replies.
+
+mod general;
+mod habits;
+mod normalise;
+
+use std::iter::zip;
+
+use self::habits::Habits;
+use crate::reply::{Form, Opening, Syntax, Thought};
+use crate::{Chat, ChatTemplate, Conversation, Effort, Error, Message, Result, Role, Tokenizer, ToolChoice};
+
+/// Stands for a message that has not been written yet.
+const UNWRITTEN: &str = "\u{e000}";
+
+pub struct Dialect {
+    template: ChatTemplate,
+    habits: Habits,
+    /// `None` if the template knows no tools, or knows them in a form that no parser reads.
+    syntax: Option<Syntax>,
+    thought: Option<Thought>,
+}
+
+pub struct Prompted {
+    pub tokens: Vec<u32>,
+    /// Where later prompts of this conversation, or of one with the same system prompt, may part from this one.
+    pub landmarks: Vec<usize>,
+    pub form: Form,
+}
+
+impl Dialect {
+    pub fn new(template: ChatTemplate, tokenizer: &Tokenizer) -> Self {
+        let habits = Habits::of(&template, tokenizer);
+        let syntax = Syntax::of(&template).filter(|_| habits.shows_tools);
+        let thought =
+            (Thought::candidates(syntax).find(|thought| template.mentions(thought.close))).or_else(|| {
+                Thought::candidates(syntax).find(|thought| tokenizer.marker_id(thought.close).is_some())
+            });
+        Self { template, habits, syntax, thought }
+    }
+
+    /// The control tokens that parsers and grammars must see spelled out, such as the one that opens a call.
+    pub fn spoken_controls(&self, tokenizer: &Tokenizer) -> Vec<u32> {
+        let thought = self.thought.into_iter().flat_map(|thought| [thought.open, thought.close]);
+        let markers: Vec<_> = self.syntax.unwrap_or(Syntax::Hermes).markers().chain(thought).collect();
+        let spoken =
+            tokenizer.controls().filter(|(text, _)| markers.iter().any(|marker| marker.contains(text)));
+        spoken.map(|(_, id)| id).filter(|id| !tokenizer.end_ids().contains(id)).collect()
+    }
+
+    /// Landmarks take several more renderings, so they are found only if they are wanted.
+    pub fn prompt(
+        &self,
+        tokenizer: &Tokenizer,
+        mut conversation: Conversation,
+        wants_landmarks: bool,
+    ) -> Result<Prompted> {
+        let messages = &mut conversation.messages;
+        let prefix = messages.pop_if(|last| conversation.continues && last.role == Role::Assistant);
+        let mut form = self.form(&conversation)?;
+        let messages = self.normalised(std::mem::take(&mut conversation.messages), &conversation.tools);
+        let render = |messages: &[Message], has_header| {
+            tokenizer.render_shielded(&self.template, &self.variables(messages, &conversation, has_header))
+        };
+        let mut text = render(&messages, !conversation.omits_header)?;
+        if let Some(thought) = self.thought {
+            let end = text.trim_end();
+            let is_open = end.strip_suffix(thought.label).unwrap_or(end).ends_with(thought.open);
+            form.opening = match (is_open, end.ends_with(thought.close)) {
+                (true, _) => Opening::Reasoning,
+                (_, true) => Opening::Answer,
+                _ => Opening::Either,
+            };
+        }
+        if let Some(prefix) =
+            prefix.filter(|prefix| !(prefix.content.is_empty() && prefix.reasoning.is_empty()))
+        {
+            self.write_prefix(tokenizer, prefix, &mut text, &mut form);
+        }
+
+        let (tokens, edges) = tokenizer.encode_shielded(&text)?;
+        let parting = |other: String| {
+            let common = zip(text.bytes(), other.bytes()).take_while(|(a, b)| a == b).count();
+            edges[..edges.partition_point(|[offset, _]| *offset <= common)].last().map(|[_, tokens]| *tokens)
+        };
+        let mut landmarks = Vec::new();
+        if wants_landmarks {
+            let futures = futures(&messages).map(|messages| render(&messages, true));
+            landmarks.extend(futures.chain([render(&messages, false)]).flatten().filter_map(parting));
+        }
+        Ok(Prompted { tokens, landmarks, form })
+    }
+
+    fn form(&self, conversation: &Conversation) -> Result<Form> {
+        let mut tools = conversation.tools.clone();
+        match &conversation.tool_choice {
+            ToolChoice::Named(name) => {
+                tools.retain(|tool| tool.name() == name);
+                if tools.is_empty() {
+                    return Err(Error::ToolChoice(format!("`{name}`")));
+                }
+            }
+            ToolChoice::Required if tools.is_empty() => return Err(Error::ToolChoice("a tool".to_owned())),
+            ToolChoice::None => tools.clear(),
+            ToolChoice::Auto | ToolChoice::Required => {}
+        }
+        Ok(Form {
+            syntax: self.syntax.unwrap_or(Syntax::Hermes),
+            is_foreign: self.syntax.is_none(),
+            tools: tools.into(),
+            must_call: matches!(conversation.tool_choice, ToolChoice::Required | ToolChoice::Named(_)),
+            must_not_call: conversation.tool_choice == ToolChoice::None && !conversation.tools.is_empty(),
+            single_call: conversation.single_call || matches!(conversation.tool_choice, ToolChoice::Named(_)),
+            thought: self.thought,
+            opening: Opening::Answer,
+            prefix: String::new(),
+        })
+    }
+
+    fn variables(&self, messages: &[Message], conversation: &Conversation, has_header: bool) -> Chat {
+        let mut chat = Chat::new(messages);
+        let thinking = conversation.thinking.or(conversation.effort.map(|effort| !effort.is_none()));
+        if let Some(thinking) = thinking {
+            chat.set("enable_thinking", thinking);
+        }
+        let effort = conversation.effort.filter(|_| thinking == Some(true));
+        if let Some(Effort(effort)) = effort.and_then(|effort| self.habits.nearest(effort)) {
+            chat.set("reasoning_effort", Effort::NAMES[effort]);
+        }
+        for (name, value) in conversation.variables.iter().filter(|(name, _)| *name != "messages") {
+            chat.set(name, value.clone());
+        }
+        if self.syntax.is_some() && !conversation.tools.is_empty() {
+            chat.set("tools", conversation.tools.iter().map(|tool| tool.to_json()).collect::<Vec<_>>());
+        }
+        chat.set("add_generation_prompt", has_header);
+        chat
+    }
+
+    /// Puts the start of the reply after its header. Reasoning alone is left open.
+    fn write_prefix(&self, tokenizer: &Tokenizer, prefix: Message, text: &mut String, form: &mut Form) {
+        if let Some(thought) = self.thought {
+            if form.opening == Opening::Either && !prefix.reasoning.is_empty() {
+                *text += &format!("{}{}\n", thought.open, thought.label);
+                form.opening = Opening::Reasoning;
+            }
+            if form.opening == Opening::Reasoning {
+                *text += &tokenizer.shield(&prefix.reasoning);
+                if prefix.content.is_empty() {
+                    return;
+                }
+                *text += &thought.ending();
+            }
+        }
+        *text += &tokenizer.shield(&prefix.content);
+        (form.opening, form.prefix) = (Opening::Answer, prefix.content);
+    }
+}
+
+/// A new conversation under the same system prompt, an edit of the last question, and one more question.
+fn futures(messages: &[Message]) -> impl Iterator<Item = Vec<Message>> {
+    let is_question = |message: &Message| message.role == Role::User;
+    let mut cuts = vec![messages.iter().position(is_question), messages.iter().rposition(is_question)];
+    cuts.dedup();
+    let asking = |before: &[Message]| [before, &[Message::new(Role::User, UNWRITTEN)]].concat();
+    let answered = [messages, &[Message::new(Role::Assistant, UNWRITTEN)]].concat();
+    cuts.into_iter().flatten().map(move |cut| asking(&messages[..cut])).chain([asking(&answered)])
+}

@@ -1,0 +1,274 @@
+//! Parts a model's output into reasoning, text and calls, as it arrives.
+//! Invariant: however the output is cut, the pieces join to the same reply, and the arguments of a call that
+//! has ended are a JSON object.
+
+mod braced;
+mod call;
+pub(crate) mod kinds;
+mod scan;
+pub(crate) mod syntax;
+mod tagged;
+
+use std::sync::Arc;
+
+use serde_json::Value as Json;
+
+use self::call::{Arguments, Head};
+use self::scan::{More, Scan, Scanned};
+pub use self::syntax::{Syntax, Thought};
+use crate::Tool;
+
+/// What a reply may hold, given its prompt.
+#[derive(Clone, Debug)]
+pub struct Form {
+    pub syntax: Syntax,
+    /// Whether the model knows the syntax only from its prompt.
+    pub is_foreign: bool,
+    /// Those that it may call.
+    pub tools: Arc<[Tool]>,
+    pub must_call: bool,
+    /// It has been shown tools, and may call none.
+    pub must_not_call: bool,
+    pub single_call: bool,
+    pub thought: Option<Thought>,
+    pub opening: Opening,
+    /// The start of the answer, which the prompt already has.
+    pub prefix: String,
+}
+
+/// Where the prompt leaves the reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Opening {
+    Reasoning,
+    /// The model may begin to reason.
+    Either,
+    Answer,
+}
+
+impl Default for Form {
+    /// Text and nothing else.
+    fn default() -> Self {
+        Self {
+            syntax: Syntax::Hermes,
+            is_foreign: false,
+            tools: Arc::default(),
+            must_call: false,
+            must_not_call: false,
+            single_call: false,
+            thought: None,
+            opening: Opening::Answer,
+            prefix: String::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Piece {
+    Reasoning(String),
+    Text(String),
+    /// A call begins, to the tool of this name.
+    Call(String),
+    /// More of its arguments, in JSON.
+    Arguments(String),
+    /// It is missing if a limit cut the call short.
+    CallEnd,
+}
+
+/// Adds a piece, joined to the last if they are of one kind.
+pub fn join(pieces: &mut Vec<Piece>, piece: Piece) {
+    use Piece::{Arguments, Reasoning, Text};
+    match (pieces.last_mut(), piece) {
+        (_, Reasoning(more) | Text(more) | Arguments(more)) if more.is_empty() => {}
+        (Some(Reasoning(last)), Reasoning(more))
+        | (Some(Text(last)), Text(more))
+        | (Some(Arguments(last)), Arguments(more)) => last.push_str(&more),
+        (_, piece) => pieces.push(piece),
+    }
+}
+
+enum State {
+    Opening,
+    Reasoning {
+        is_begun: bool,
+    },
+    /// After reasoning or a call, where space and leftover punctuation mean nothing.
+    Between {
+        follows_call: bool,
+    },
+    AnswerStart,
+    Text,
+    Call {
+        tool: Option<usize>,
+        arguments: Arguments,
+    },
+}
+
+pub struct Parser {
+    form: Form,
+    state: State,
+    held: String,
+    /// Whether the model ended its turn by itself.
+    is_whole: bool,
+}
+
+impl Parser {
+    pub fn new(form: Form) -> Self {
+        let state = match form.opening {
+            Opening::Reasoning => State::Reasoning { is_begun: false },
+            Opening::Either => State::Opening,
+            Opening::Answer if form.prefix.is_empty() => State::AnswerStart,
+            Opening::Answer => State::Text,
+        };
+        Self { form, state, held: String::new(), is_whole: false }
+    }
+
+    pub fn form(&self) -> &Form {
+        &self.form
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        matches!(self.state, State::Reasoning { .. })
+    }
+
+    /// Whether it is known that no reasoning is to come.
+    pub fn is_answering(&self) -> bool {
+        !matches!(self.state, State::Opening | State::Reasoning { .. })
+    }
+
+    pub fn push(&mut self, text: &str, pieces: &mut Vec<Piece>) {
+        self.held.push_str(text);
+        self.read(false, pieces);
+    }
+
+    /// Lets out what is held. A call that a limit has cut stays unfinished.
+    pub fn finish(&mut self, is_whole: bool, pieces: &mut Vec<Piece>) {
+        self.is_whole = is_whole;
+        if is_whole || !matches!(self.state, State::Call { .. }) {
+            self.read(true, pieces);
+        }
+    }
+
+    fn read(&mut self, is_last: bool, pieces: &mut Vec<Piece>) {
+        let mut held = std::mem::take(&mut self.held);
+        let mut scan = Scan { rest: &held, is_last };
+        while self.step(&mut scan, pieces).is_ok() {}
+        held.drain(..held.len() - scan.rest.len());
+        self.held = held;
+    }
+
+    fn step(&mut self, scan: &mut Scan, pieces: &mut Vec<Piece>) -> Scanned<()> {
+        self.state = match &mut self.state {
+            State::Call { tool, arguments } => {
+                let parameters = tool.map_or(&Json::Null, |tool| self.form.tools[tool].parameters());
+                let mut json = String::new();
+                let mut ahead = Scan { is_last: scan.is_last && self.is_whole, ..*scan };
+                let has_ended = arguments.step(&mut ahead, parameters, &mut json);
+                scan.rest = ahead.rest;
+                join(pieces, Piece::Arguments(json));
+                if !has_ended? {
+                    return Ok(());
+                }
+                pieces.push(Piece::CallEnd);
+                State::Between { follows_call: true }
+            }
+            _ if scan.rest.is_empty() => return Err(More),
+            State::Opening => self.open(scan)?,
+            &mut State::Reasoning { is_begun } => self.reason(scan, is_begun, pieces)?,
+            &mut State::Between { follows_call } => {
+                let leftovers = [self.form.syntax.ends()[1], "}", ";"];
+                scan.skip_space().peek()?;
+                for leftover in leftovers.into_iter().filter(|_| follows_call) {
+                    if scan.eat(leftover)? {
+                        return Ok(());
+                    }
+                }
+                let goes_on = follows_call && self.form.syntax.tags().is_some();
+                self.call_or_text(scan, goes_on, pieces)?
+            }
+            State::AnswerStart => self.call_or_text(scan, false, pieces)?,
+            State::Text => self.answer(scan, pieces)?,
+        };
+        Ok(())
+    }
+
+    fn open(&self, scan: &mut Scan) -> Scanned<State> {
+        let mut ahead = *scan;
+        let Some(thought) = self.form.thought else { return Ok(State::AnswerStart) };
+        if !ahead.eat_each(&[thought.open])? {
+            return Ok(State::AnswerStart);
+        }
+        ahead.eat(thought.label)?;
+        *scan = ahead;
+        Ok(State::Reasoning { is_begun: false })
+    }
+
+    /// A call inside reasoning counts only if the turn ends before the reasoning does.
+    fn reason(&self, scan: &mut Scan, is_begun: bool, pieces: &mut Vec<Piece>) -> Scanned<State> {
+        let close = self.form.thought.map_or("", |thought| thought.close);
+        if !is_begun {
+            scan.skip_space().peek()?;
+            return Ok(State::Reasoning { is_begun: true });
+        }
+        let mut ahead = *scan;
+        let text = ahead.take(scan.clear_of(self.triggers().chain([close])));
+        let space = text.len() - text.trim_end().len();
+        join(pieces, Piece::Reasoning(scan.take(text.len() - space).to_owned()));
+        let Some(next) = ahead.peek()? else {
+            *scan = ahead;
+            return Err(More);
+        };
+        if ahead.eat(close)? {
+            *scan = ahead;
+            return Ok(State::Between { follows_call: false });
+        }
+        if self.head(&mut ahead.clone(), false)?.is_some_and(|(tool, _)| tool.is_some())
+            && !ahead.rest.contains(close)
+            && ahead.at_end(self.is_whole && self.has_call_end(ahead.rest))?
+        {
+            return Ok(State::Text);
+        }
+        join(pieces, Piece::Reasoning(scan.take(space + next.len_utf8()).to_owned()));
+        Ok(State::Reasoning { is_begun })
+    }
+
+    fn has_call_end(&self, text: &str) -> bool {
+        let (syntax, text) = (self.form.syntax, text.trim_end());
+        text.ends_with(syntax.ends()[1]) || syntax.tags().is_some_and(|tags| text.ends_with(tags.call[1]))
+    }
+
+    /// Space is held back, since a call may follow it.
+    fn answer(&self, scan: &mut Scan, pieces: &mut Vec<Piece>) -> Scanned<State> {
+        let mut ahead = *scan;
+        let text = ahead.take(scan.clear_of(self.triggers()));
+        let holds_space = self.triggers().next().is_some() && !(ahead.rest.is_empty() && scan.is_last);
+        let space = if holds_space { text.len() - text.trim_end().len() } else { 0 };
+        join(pieces, Piece::Text(scan.take(text.len() - space).to_owned()));
+        let next = ahead.peek()?.ok_or(More)?;
+        let state = self.call_or_text(scan, false, pieces)?;
+        if matches!(state, State::Text) {
+            join(pieces, Piece::Text(scan.take(space + next.len_utf8()).to_owned()));
+        }
+        Ok(state)
+    }
+
+    fn call_or_text(&self, scan: &mut Scan, in_block: bool, pieces: &mut Vec<Piece>) -> Scanned<State> {
+        let mut ahead = *scan;
+        let Some((tool, Head { name, arguments, .. })) = self.head(&mut ahead, in_block)? else {
+            return Ok(State::Text);
+        };
+        *scan = ahead;
+        pieces.extend([Piece::Call(name), Piece::Arguments("{".to_owned())]);
+        Ok(State::Call { tool, arguments })
+    }
+
+    /// Without its opening, a call must name a tool. With it, the client can tell the model of a wrong name.
+    fn head(&self, scan: &mut Scan, in_block: bool) -> Scanned<Option<(Option<usize>, Head)>> {
+        let head = if self.form.tools.is_empty() { None } else { call::head(self.form.syntax, scan)? };
+        let known = head.map(|head| (self.form.tools.iter().position(|tool| tool.name() == head.name), head));
+        Ok(known.filter(|(tool, head)| tool.is_some() || head.is_marked || in_block))
+    }
+
+    fn triggers(&self) -> impl Iterator<Item = &'static str> {
+        self.form.syntax.triggers().filter(|_| !self.form.tools.is_empty())
+    }
+}

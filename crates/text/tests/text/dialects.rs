@@ -1,0 +1,150 @@
+//! Conversations through templates that each have one of the habits of published ones.
+
+use hf2q_text::Role::{Assistant, System, User};
+use hf2q_text::reply::Opening;
+use hf2q_text::{ChatTemplate, Conversation, Dialect, Message, Prompted, Tokenizer, Tool, ToolCall};
+use serde_json::json;
+
+use crate::common::{Folder, smollm};
+
+/// `rule` stands at the top of each turn. `[` and `]` stand for the markers.
+fn template(rule: &str) -> String {
+    format!(
+        "{{# <tool_call> \"arguments\" </think> #}}{{% for t in tools or [] %}}{{{{ t.function.name }}}};{{% endfor %}}\
+         {{% for m in messages %}}{rule}<|im_start|>{{{{ m.role }}}} {{{{ m.content }}}}\
+         {{% for c in m.tool_calls %}}{{{{ c.function.name }}}}{{{{ c.function.arguments | tojson }}}}{{% endfor %}}<|im_end|>{{% endfor %}}\
+         {{% if add_generation_prompt %}}<|im_start|>{{{{ reasoning_effort }}}}{{{{ '<think>' if enable_thinking }}}}{{% endif %}}"
+    )
+}
+
+fn refusing(condition: &str) -> String {
+    template(&format!("{{% if {condition} %}}{{{{ raise_exception('no') }}}}{{% endif %}}"))
+}
+
+fn spelled(tokenizer: &Tokenizer, ids: &[u32]) -> String {
+    let bytes: Vec<u8> = ids.iter().flat_map(|&id| tokenizer.spelling(id)).copied().collect();
+    String::from_utf8(bytes).unwrap().replace("<|im_start|>", "[").replace("<|im_end|>", "]")
+}
+
+/// The prompt's text, and the text before each landmark.
+fn prompt(template: &str, conversation: Conversation) -> (String, Vec<String>, Prompted) {
+    let tokenizer = Folder::with(&smollm()).tokenizer(300);
+    let prompted = Dialect::new(ChatTemplate::new(template).unwrap(), &tokenizer)
+        .prompt(&tokenizer, conversation, true)
+        .unwrap();
+    let landmarks =
+        prompted.landmarks.iter().map(|&at| spelled(&tokenizer, &prompted.tokens[..at])).collect();
+    (spelled(&tokenizer, &prompted.tokens), landmarks, prompted)
+}
+
+fn calling(ids: &[&str], arguments: &str) -> Message {
+    let call = |id: &&str| ToolCall { id: id.to_string(), name: "f".into(), arguments: arguments.into() };
+    Message { calls: ids.iter().map(call).collect(), ..Message::new(Assistant, "") }
+}
+
+#[test]
+fn messages_are_reshaped_only_as_far_as_the_template_needs() {
+    let say = Message::new;
+    let result = |id: &str| Message::result(id.into(), format!("r{id}"));
+    let late = vec![
+        say(System, "a"),
+        say(System, "b"),
+        say(User, "q"),
+        say(System, "c"),
+        calling(&["1"], ""),
+        result("1"),
+        say(System, "d"),
+    ];
+    let folded = "[system a\n\nb][user q\n\nc][assistant f{}][tool r1\n\nd][";
+    let cases = [
+        (
+            "in place",
+            template(""),
+            late.clone(),
+            "[system a\n\nb][user q][system c][assistant f{}][tool r1][system d][",
+        ),
+        ("refused", refusing("m.role == 'system' and not loop.first"), late.clone(), folded),
+        (
+            "dropped",
+            template("{% if m.role == 'system' and not loop.first %}{% continue %}{% endif %}"),
+            late.clone(),
+            folded,
+        ),
+        ("no system role", refusing("m.role == 'system'"), late[..3].to_vec(), "[user a\n\nb\n\nq]["),
+        (
+            "before a result",
+            template(""),
+            vec![calling(&["1"], ""), say(System, "s"), result("1")],
+            "[assistant f{}][tool s\n\nr1][",
+        ),
+        ("a result with no call", template(""), vec![result("1")], "[user r1]["),
+        (
+            "TL9",
+            template(""),
+            vec![calling(&["1"], "{\"a\": \"b")],
+            "[assistant f{\"unparsed_arguments\": \"{\\\"a\\\": \\\"b\"}][",
+        ),
+        (
+            "one call a turn",
+            refusing("m.tool_calls | length > 1"),
+            vec![calling(&["1", "2"], "{\"z\":1,\"a\":2}"), result("2"), result("1")],
+            "[assistant f{\"z\": 1, \"a\": 2}][tool r1][assistant f{\"z\": 1, \"a\": 2}][tool r2][",
+        ),
+    ];
+    for (why, template, messages, wanted) in cases {
+        assert_eq!(prompt(&template, Conversation::new(messages)).0, wanted, "{why}");
+    }
+}
+
+#[test]
+fn a_template_that_knows_no_tools_is_told_of_them_in_plain_messages() {
+    let messages =
+        vec![Message::new(User, "q"), calling(&["1"], "{}"), Message::result("1".into(), "r".into())];
+    let conversation = Conversation {
+        tools: vec![Tool::new("f", Some("Finds".into()), None, false)],
+        ..Conversation::new(messages)
+    };
+    let (text, _, prompted) = prompt(crate::common::CHATML, conversation);
+    let end = "[assistant\n<tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>]\n[user\n<tool_result>\nr\n</tool_result>]\n";
+    assert!(text.starts_with("[system\n") && text.contains("\"Finds\"") && text.ends_with(end), "{text}");
+    assert!(prompted.form.is_foreign);
+}
+
+#[test]
+fn effort_and_a_prefix_decide_where_the_reply_begins() {
+    let picky = refusing("reasoning_effort is defined and reasoning_effort not in ['low', 'xhigh']");
+    let (question, answer) = (Message::new(User, "q"), Message::new(Assistant, "Sure<|im_end|>"));
+    let cases = [
+        ("none", vec![question.clone()], "[user q][", Opening::Either),
+        ("high", vec![question.clone()], "[user q][xhigh<think>", Opening::Reasoning),
+        ("Minimal", vec![question, answer], "[user q][low<think>\n</think>\n\nSure]", Opening::Answer),
+    ];
+    for (effort, messages, wanted, opening) in cases {
+        let (text, _, prompted) = prompt(
+            &picky,
+            Conversation { effort: effort.parse().ok(), continues: true, ..Conversation::new(messages) },
+        );
+        assert_eq!((text.as_str(), prompted.form.opening), (wanted, opening));
+        assert_eq!(
+            prompted.tokens.iter().filter(|&&id| id == prompted.tokens[0] + 1).count(),
+            1,
+            "SE4: one end of a turn"
+        );
+    }
+}
+
+#[test]
+fn landmarks_stand_where_a_fork_an_edit_and_the_next_turn_would_part() {
+    let roles = [System, User, Assistant, User];
+    let messages =
+        roles.into_iter().zip(["s", "a", "b", "c"]).map(|(role, text)| Message::new(role, text)).collect();
+    let (text, landmarks, _) = prompt(
+        &template(""),
+        Conversation {
+            variables: json!({"enable_thinking": true}).as_object().unwrap().clone(),
+            ..Conversation::new(messages)
+        },
+    );
+    assert_eq!(text, "[system s][user a][assistant b][user c][<think>");
+    assert_eq!(landmarks, ["[system s][", "[system s][user a][assistant b][", &text[..40], &text[..39]]);
+}

@@ -1,0 +1,150 @@
+//! Grammars, walked by a seeded model that knows nothing and takes any token that is allowed.
+
+use hf2q_text::reply::{Form, Opening, Piece, Syntax};
+use hf2q_text::{Constraint, Grammars, Tokenizer, Tool};
+use serde_json::{Value as Json, json};
+
+use crate::common::{Folder, smollm};
+use crate::replies::{form, parse};
+
+struct Bench {
+    tokenizer: Tokenizer,
+    grammars: Grammars,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let tokenizer = Folder::with(&smollm()).tokenizer(300);
+        Self { grammars: Grammars::new(&tokenizer, &[]).unwrap(), tokenizer }
+    }
+
+    /// Whether the grammar lets the model write `output` and end there.
+    fn accepts(&self, constraint: Option<&Constraint>, form: &Form, output: &str) -> bool {
+        let mut guide = self.grammars.guide(constraint, form).unwrap();
+        let mut step = |id| guide.mask().unwrap().is_allowed(id) && guide.consume(id).is_ok();
+        self.tokenizer.encode_plain(output).unwrap().into_iter().all(&mut step)
+            && guide.mask().unwrap().is_allowed(self.tokenizer.end_ids()[0])
+    }
+
+    fn walk(&self, constraint: Option<&Constraint>, form: &Form, mut seed: u64) -> String {
+        let (mut guide, mut bytes) = (self.grammars.guide(constraint, form).unwrap(), Vec::new());
+        while let allowed = guide.mask().unwrap().to_list()
+            && !allowed.contains(&self.tokenizer.end_ids()[0])
+        {
+            seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            let id = allowed[(seed >> 33) as usize % allowed.len()];
+            guide.consume(id).unwrap();
+            bytes.extend_from_slice(self.tokenizer.bytes(id));
+            assert!(bytes.len() < 5000, "{}", String::from_utf8_lossy(&bytes));
+        }
+        String::from_utf8(bytes).unwrap()
+    }
+}
+
+fn with_tool(syntax: Syntax, parameters: Json, strict: bool) -> Form {
+    Form { tools: [Tool::new("f", None, Some(parameters), strict)].into(), ..form(syntax, Opening::Answer) }
+}
+
+#[test]
+fn a_forced_call_parses_and_fits_its_schema_in_every_syntax() {
+    let parameters = json!({
+        "type": "object", "required": ["zip", "days", "unit", "spots"], "$defs": {"days": {"type": "integer", "minimum": 1, "maximum": 9}},
+        "properties": {
+            "zip": {"type": "string", "pattern": "^[0-9]{5}$"}, "days": {"$ref": "#/$defs/days"}, "unit": {"enum": ["C", "F"]},
+            "note": {"type": "string", "maxLength": 3},
+            "spots": {"type": "array", "minItems": 1, "maxItems": 2, "items": {
+                "type": "object", "properties": {"dry": {"type": "boolean"}}, "required": ["dry"], "additionalProperties": false,
+            }},
+        },
+    });
+    let bench = Bench::new();
+    for (syntax, seed) in Syntax::ALL.into_iter().flat_map(|syntax| (0..4).map(move |seed| (syntax, seed))) {
+        let form = Form { must_call: true, single_call: true, ..with_tool(syntax, parameters.clone(), true) };
+        let output = bench.walk(None, &form, seed);
+        let pieces = parse(&form, [output.as_str()], true);
+        let [Piece::Call(_), Piece::Arguments(arguments), Piece::CallEnd] = &pieces[..] else {
+            panic!("{output:?}: {pieces:?}")
+        };
+        let got: Json = serde_json::from_str(arguments).unwrap();
+        let fits = got["zip"].as_str().is_some_and(|zip| zip.len() == 5 && zip.parse::<u32>().is_ok())
+            && got["days"].as_u64().is_some_and(|days| (1..=9).contains(&days))
+            && (got["unit"] == "C" || got["unit"] == "F")
+            && got.get("note").is_none_or(|note| note.as_str().is_some_and(|note| note.chars().count() <= 3))
+            && got["spots"].as_array().is_some_and(|spots| spots.len() <= 2 && spots[0]["dry"].is_boolean());
+        assert!(fits, "{syntax:?}: {output:?}");
+    }
+}
+
+#[test]
+fn a_free_choice_is_constrained_only_once_a_call_begins() {
+    let (bench, schema) = (Bench::new(), Constraint::Schema(json!({"type": "array"})));
+    let form = with_tool(Syntax::Hermes, json!({"properties": {"n": {"type": "integer"}}}), true);
+    let call =
+        |n: &str| format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {{\"n\": {n}}}}}\n</tool_call>");
+    let cases = [
+        (None, "Any <b> text".to_owned(), true),
+        (None, format!("Sure.\n{}\n{}", call("1"), call("2")), true),
+        (None, format!("Sure.\n{}", call("true")), false),
+        (Some(&schema), "[1]".to_owned(), true),
+        (Some(&schema), call("1"), true),
+        (Some(&schema), "Sure.".to_owned(), false),
+    ];
+    for (constraint, output, is_allowed) in cases {
+        assert_eq!(bench.accepts(constraint, &form, &output), is_allowed, "{output}");
+    }
+}
+
+#[test]
+fn each_kind_of_constraint_holds_and_goes_on_from_a_prefix() {
+    let (bench, plain) = (Bench::new(), Form::default());
+    let object = Constraint::Schema(json!({"type": "object"}));
+    let cases = [
+        (&object, "{\n  \"a\": [1, 2]\n}", "{\n\n\n\"a\": 1}"),
+        (&Constraint::Regex(r"\d+/\d+".into()), "1/22", "1/"),
+        (&Constraint::Lark("start: \"(\" start? \")\"".into()), "(())", "(()"),
+    ];
+    for (constraint, right, wrong) in cases {
+        assert!(
+            bench.accepts(Some(constraint), &plain, right) && !bench.accepts(Some(constraint), &plain, wrong),
+            "{right}"
+        );
+        assert!(bench.accepts(
+            Some(constraint),
+            &Form { prefix: right[..1].into(), ..Form::default() },
+            &right[1..]
+        ));
+        assert!(
+            bench.accepts(Some(constraint), &with_tool(Syntax::QwenXml, json!({}), false), right),
+            "{right}, beside tools"
+        );
+    }
+    assert!(bench.grammars.guide(Some(&object), &Form { prefix: "Sure".into(), ..plain }).is_err());
+}
+
+#[test]
+fn what_cannot_be_enforced_is_refused_by_name_unless_it_was_a_hint() {
+    let bench = Bench::new();
+    let schema =
+        |inner: Json| json!({"type": "object", "properties": {"not": {"type": "array", "items": inner}}});
+    let cases = [
+        (json!({"type": "array", "uniqueItems": true}), "`uniqueItems` at `#/properties/not/items`"),
+        (json!({"type": "string", "format": "shoe-size"}), "shoe-size"),
+        (json!({"type": "string", "pattern": "(?=a)"}), "look"),
+    ];
+    for (inner, words) in cases {
+        let forced =
+            |strict| Form { must_call: true, ..with_tool(Syntax::Hermes, schema(inner.clone()), strict) };
+        let of_format =
+            bench.grammars.guide(Some(&Constraint::Schema(schema(inner.clone()))), &Form::default());
+        let [of_format, of_tool] = [of_format, bench.grammars.guide(None, &forced(true))]
+            .map(|guide| guide.err().unwrap().to_string());
+        assert!(
+            of_format.contains(words) && of_tool.contains(words) && of_tool.contains("`f`"),
+            "{of_format}; {of_tool}"
+        );
+        bench.grammars.guide(None, &forced(false)).unwrap();
+    }
+    let harmless =
+        schema(json!({"uniqueItems": false, "deprecated": true, "propertyNames": {"type": "string"}}));
+    bench.grammars.guide(Some(&Constraint::Schema(harmless)), &Form::default()).unwrap();
+}

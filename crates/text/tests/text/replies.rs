@@ -1,0 +1,320 @@
+//! The parsers of replies. An id such as TL5 is that of a fault which users have met in other servers.
+
+use hf2q_text::Tool;
+use hf2q_text::reply::{Form, Opening, Parser, Piece, Syntax, Thought, join};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use serde_json::{Value as Json, json};
+
+use crate::common::for_any;
+
+pub fn form(syntax: Syntax, opening: Opening) -> Form {
+    let properties = json!({
+        "text": {"type": "string"}, "zip": {"type": "string"}, "count": {"type": "integer"},
+        "limit": {"$ref": "#/$defs/limit"}, "on": {"type": "boolean"}, "list": {"type": "array"},
+        "note": {"type": ["string", "null"]},
+    });
+    let parameters =
+        json!({"type": "object", "properties": properties, "$defs": {"limit": {"type": "integer"}}});
+    let tools = ["f", "write-file"].map(|name| Tool::new(name, None, Some(parameters.clone()), false));
+    let thought = Some(if syntax == Syntax::Gemma { Thought::CHANNEL } else { Thought::TAGS });
+    Form { syntax, tools: tools.into(), thought, opening, ..Form::default() }
+}
+
+pub fn parse<'a>(form: &Form, parts: impl IntoIterator<Item = &'a str>, is_whole: bool) -> Vec<Piece> {
+    let (mut parser, mut pieces) = (Parser::new(form.clone()), Vec::new());
+    for part in parts {
+        let mut more = Vec::new();
+        parser.push(part, &mut more);
+        more.into_iter().for_each(|piece| join(&mut pieces, piece));
+    }
+    parser.finish(is_whole, &mut pieces);
+    pieces
+}
+
+/// The reply, which must be the same cut in two anywhere, and a character at a time.
+fn read(form: &Form, output: &str, is_whole: bool) -> Vec<Piece> {
+    let whole = parse(form, [output], is_whole);
+    for (at, _) in output.char_indices() {
+        assert_eq!(parse(form, [&output[..at], &output[at..]], is_whole), whole, "{output:?} cut at {at}");
+    }
+    assert_eq!(parse(form, output.split_inclusive(|_| true), is_whole), whole, "{output:?}");
+    whole
+}
+
+fn call(name: &str, arguments: &Json) -> Vec<Piece> {
+    vec![Piece::Call(name.into()), Piece::Arguments(arguments.to_string()), Piece::CallEnd]
+}
+
+fn text(text: &str) -> Piece {
+    Piece::Text(text.into())
+}
+
+fn reasoning(text: &str) -> Piece {
+    Piece::Reasoning(text.into())
+}
+
+fn gemma(value: &Json) -> String {
+    match value {
+        Json::String(text) => format!("<|\"|>{text}<|\"|>"),
+        Json::Array(items) => format!("[{}]", items.iter().map(gemma).collect::<Vec<_>>().join(",")),
+        Json::Object(map) => format!(
+            "{{{}}}",
+            map.iter().map(|(key, value)| format!("{key}:{}", gemma(value))).collect::<Vec<_>>().join(",")
+        ),
+        other => other.to_string(),
+    }
+}
+
+/// Calls as a model writes them.
+fn spelled(syntax: Syntax, calls: &[(&str, Json)]) -> String {
+    let one = |(name, arguments): &(&str, Json)| {
+        let each = |write: &dyn Fn(&str, &str, bool) -> String| -> String {
+            let entry = |(key, value): (&String, &Json)| {
+                write(key, value.as_str().unwrap_or(&value.to_string()), value.is_string())
+            };
+            arguments.as_object().unwrap().iter().map(entry).collect()
+        };
+        match syntax {
+            Syntax::Hermes => {
+                format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n</tool_call>")
+            }
+            Syntax::Llama => format!("{{\"name\": \"{name}\", \"parameters\": {arguments}}}"),
+            Syntax::Gemma => format!("<|tool_call>call:{name}{}<tool_call|>", gemma(arguments)),
+            Syntax::QwenXml => {
+                let body = each(&|key, value, _| format!("<parameter={key}>\n{value}\n</parameter>\n"));
+                format!("<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>")
+            }
+            Syntax::MiniMax => {
+                let body = each(&|key, value, _| format!("<parameter name=\"{key}\">{value}</parameter>\n"));
+                format!("<invoke name=\"{name}\">\n{body}</invoke>")
+            }
+            Syntax::Dsml => {
+                let body = each(&|key, value, is| {
+                    format!("<｜DSML｜parameter name=\"{key}\" string=\"{is}\">{value}</｜DSML｜parameter>\n")
+                });
+                format!("<｜DSML｜invoke name=\"{name}\">\n{body}</｜DSML｜invoke>")
+            }
+        }
+    };
+    let (calls, [open, close]) = (calls.iter().map(one).collect::<Vec<_>>().join("\n"), syntax.ends());
+    if matches!(syntax, Syntax::MiniMax | Syntax::Dsml) { format!("{open}\n{calls}\n{close}") } else { calls }
+}
+
+#[test]
+fn a_string_arrives_exactly_in_every_syntax() {
+    let strings = [
+        ("TL5", "    return x\n"),
+        ("TL7", "if (a) { b(\"}\"); "),
+        ("TL8", "make 2>&1"),
+        ("nothing", ""),
+        ("only line breaks", "\n\n"),
+        ("a number", "7"),
+        ("escapes", "C:\\new\\u0041 \u{1}😀"),
+        (
+            "the syntaxes' own tags",
+            "a</parameter> b</tool_call></｜DSML｜parameter>c<tool_call|></invoke></function>",
+        ),
+    ];
+    for (syntax, (why, string)) in
+        Syntax::ALL.into_iter().flat_map(|syntax| strings.map(|string| (syntax, string)))
+    {
+        let arguments = json!({"text": string, "count": 1});
+        let output = spelled(syntax, &[("write-file", arguments.clone())]);
+        assert_eq!(
+            read(&form(syntax, Opening::Answer), &output, true),
+            call("write-file", &arguments),
+            "{why}, {syntax:?}"
+        );
+    }
+}
+
+#[test]
+fn reasoning_text_and_two_calls_are_told_apart_in_every_syntax() {
+    let calls =
+        [("f", json!({"on": true, "list": [1.5, {"a": "b"}, []], "note": null})), ("write-file", json!({}))];
+    for syntax in Syntax::ALL {
+        let (form, said) =
+            (form(syntax, Opening::Either), if syntax == Syntax::Llama { "" } else { "I will look." });
+        let Thought { open, label, close, .. } = form.thought.unwrap();
+        let output = format!("{open}{label}\nplan\n{close}\n\n{said}\n\n{}\n", spelled(syntax, &calls));
+        let mut wanted = vec![reasoning("plan")];
+        join(&mut wanted, text(said));
+        wanted.extend(calls.iter().flat_map(|(name, arguments)| call(name, arguments)));
+        assert_eq!(read(&form, &output, true), wanted, "{syntax:?}");
+    }
+}
+
+#[test]
+fn what_models_really_write_is_understood() {
+    use Opening::{Answer, Either, Reasoning};
+    use Syntax::{Gemma, Hermes, Llama, QwenXml};
+    let xml = |arguments| spelled(QwenXml, &[("f", arguments)]);
+    let called = |arguments| call("f", &arguments);
+    let (empty, mention) = (xml(json!({})), "the <tool_call> tag wraps a call");
+    let cases = [
+        (
+            "TX5",
+            QwenXml,
+            Reasoning,
+            "plan\n</think>\n\n{\"queries\":[\"rain\"]}".into(),
+            vec![reasoning("plan"), text("{\"queries\":[\"rain\"]}")],
+        ),
+        (
+            "TL3",
+            QwenXml,
+            Reasoning,
+            format!("plan\n\n{empty}"),
+            [vec![reasoning("plan")], called(json!({}))].concat(),
+        ),
+        (
+            "TL4",
+            QwenXml,
+            Reasoning,
+            format!("{mention}</think>Done."),
+            vec![reasoning(mention), text("Done.")],
+        ),
+        (
+            "an example in reasoning",
+            QwenXml,
+            Reasoning,
+            format!("{empty} no</think>x"),
+            vec![reasoning(&format!("{empty} no")), text("x")],
+        ),
+        (
+            "TL6",
+            QwenXml,
+            Answer,
+            xml(json!({"zip": "01234", "count": "7", "limit": "soon"})),
+            called(json!({"zip": "01234", "count": 7, "limit": "soon"})),
+        ),
+        (
+            "Python's words",
+            QwenXml,
+            Answer,
+            xml(json!({"on": "True", "note": "None", "text": "None"})),
+            called(json!({"on": true, "note": null, "text": "None"})),
+        ),
+        (
+            "no outer tag",
+            QwenXml,
+            Answer,
+            "<function=f>\n</function>\n</tool_call>".into(),
+            called(json!({})),
+        ),
+        (
+            "a tool that was not offered",
+            QwenXml,
+            Answer,
+            spelled(QwenXml, &[("g", json!({}))]),
+            call("g", &json!({})),
+        ),
+        (
+            "a mention in the answer",
+            QwenXml,
+            Either,
+            format!(" {mention} \n"),
+            vec![text(&format!(" {mention} \n"))],
+        ),
+        ("empty reasoning", Hermes, Either, "<think>\n\n</think>\n\nHi".into(), vec![text("Hi")]),
+        (
+            "a raw line break and a wrong escape",
+            Hermes,
+            Answer,
+            "<tool_call>{\"name\":\"f\",\"arguments\":{\"text\":\"a\n\\d\\ud83d\\ude00\",}}</tool_call>"
+                .into(),
+            called(json!({"text": "a\n\\d😀"})),
+        ),
+        (
+            "wrong types",
+            Hermes,
+            Answer,
+            spelled(Hermes, &[("f", json!({"count": "7", "zip": 12, "list": "[1]"}))]),
+            called(json!({"count": 7, "zip": "12", "list": [1]})),
+        ),
+        (
+            "the name last",
+            Hermes,
+            Answer,
+            "<tool_call>{\"arguments\": \"{\\\"count\\\": 1}\", \"name\": \"f\"}</tool_call>".into(),
+            called(json!({"count": 1})),
+        ),
+        (
+            "braces left open",
+            Hermes,
+            Answer,
+            "<tool_call>{\"name\": \"f\", \"arguments\": {\"list\": [1\n</tool_call>".into(),
+            called(json!({"list": [1]})),
+        ),
+        (
+            "JSON that names no tool",
+            Llama,
+            Answer,
+            "{\"name\": \"Ann\", \"parameters\": {}}".into(),
+            vec![text("{\"name\": \"Ann\", \"parameters\": {}}")],
+        ),
+        ("TX3", Gemma, Either, "<|channel>thought\n<channel|>Hi".into(), vec![text("Hi")]),
+    ];
+    for (why, syntax, opening, output, wanted) in cases {
+        assert_eq!(read(&form(syntax, opening), &output, true), wanted, "{why}");
+    }
+    assert_eq!(read(&Form { tools: [].into(), ..form(QwenXml, Answer) }, &empty, true), [text(&empty)]);
+}
+
+#[test]
+fn a_call_that_a_limit_cuts_has_no_end() {
+    for syntax in Syntax::ALL {
+        let output = spelled(syntax, &[("f", json!({"text": "abcdef"}))]);
+        let wanted = [Piece::Call("f".into()), Piece::Arguments("{\"text\":\"abc".into())];
+        assert_eq!(
+            read(&form(syntax, Opening::Answer), output.split("def").next().unwrap(), false),
+            wanted,
+            "TL9, {syntax:?}"
+        );
+    }
+}
+
+#[test]
+fn any_split_of_any_output_gives_the_same_reply_and_valid_arguments() {
+    for syntax in Syntax::ALL {
+        let sample =
+            spelled(syntax, &[("f", json!({"text": "a\\b", "list": [-1.5, {"k": "v"}], "count": 2}))]);
+        let words = [
+            "<think>",
+            "</think>",
+            "<|channel>",
+            "thought",
+            "<channel|>",
+            "\n",
+            " ",
+            "\\ud83d",
+            "\\",
+            "é",
+            "\"type\"",
+            "{",
+            "1e",
+        ];
+        let mut fragments: Vec<String> = syntax.markers().chain(words).map(String::from).collect();
+        fragments.extend(sample.split_inclusive(['>', ':', ',', '{', '\n']).map(String::from));
+        let cuts: Vec<_> = sample.char_indices().map(|(at, _)| at).collect();
+        let beginning = select(cuts).prop_map(move |at| sample[..at].to_owned());
+        let parts = vec((prop_oneof![3 => select(fragments), 1 => beginning], 0..40usize), 0..12);
+        let openings = select(vec![Opening::Reasoning, Opening::Either, Opening::Answer]);
+        for_any((parts, openings, any::<bool>()), |(parts, opening, is_whole)| {
+            let (form, output) =
+                (form(syntax, opening), parts.iter().map(|(part, _)| part.as_str()).collect::<String>());
+            let whole = parse(&form, [output.as_str()], is_whole);
+            let halves = parts
+                .iter()
+                .flat_map(|(part, at)| <[_; 2]>::from(part.split_at(part.floor_char_boundary(*at))));
+            assert_eq!(parse(&form, halves, is_whole), whole, "{output:?}");
+            assert_eq!(parse(&form, output.split_inclusive(|_| true), is_whole), whole, "{output:?}");
+            for pair in whole.windows(2).filter(|pair| pair[1] == Piece::CallEnd) {
+                let is_object = matches!(&pair[0], Piece::Arguments(json) if serde_json::from_str::<Json>(json).is_ok_and(|json| json.is_object()));
+                assert!(is_object, "{output:?}: {pair:?}");
+            }
+            Ok(())
+        });
+    }
+}

@@ -1,0 +1,169 @@
+//! `hf2q launch`.
+//! Invariant: a client is set up through its arguments and environment alone, so no file of the user's changes.
+
+use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+use serde_json::{Map, Value, json};
+
+use crate::failure::{Failure, Outcome};
+use crate::logging;
+use crate::server_args::ServerArgs;
+
+/// The clients' own instructions and tools fill most of a shorter one.
+const USEFUL_CONTEXT: usize = 32_768;
+/// A long prompt can take an hour on a CPU.
+const PATIENCE_MS: u64 = 3_600_000;
+const KEY_VARIABLE: &str = "HF2Q_AUTH_TOKEN";
+
+/// Start a server, and run a coding agent on it
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  hf2q launch claude Qwen/Qwen3.5-35B-A3B
+  hf2q launch codex model.gguf --ctx 65536 -- exec 'List the files here'")]
+pub struct Args {
+    #[arg(value_enum, ignore_case = true)]
+    client: Client,
+
+    #[command(flatten)]
+    server: ServerArgs,
+
+    /// Arguments for the client
+    #[arg(last = true, value_name = "ARGS")]
+    client_args: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Client {
+    Claude,
+    Codex,
+    Opencode,
+}
+
+struct Connection {
+    url: String,
+    key: String,
+    model: String,
+    context: usize,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let mut command = Command::new(args.client.program()?);
+    let (server, models) = args.server.start(0)?;
+    let Some((model, context)) = models.generators.models().next() else {
+        return Err(Failure::usage("an agent needs a chat model, and this one is an encoder"));
+    };
+    if context < USEFUL_CONTEXT {
+        tracing::warn!(
+            "a context of {context} tokens is short for an agent: {USEFUL_CONTEXT} or more works better"
+        );
+    }
+    let key = args.server.auth_token()?.unwrap_or_else(|| "none".to_owned());
+    let connection = Connection { url: local_url(server.address()), key, model: model.to_owned(), context };
+    tracing::info!("serving {model} at {}", connection.url);
+    args.client.connect(&mut command, &connection);
+    bypass_proxies(command.args(&args.client_args), server.address());
+    logging::leave_the_terminal();
+    let status = server.run_beside(models, move || command.status())?.transpose();
+    let status = status.map_err(|error| Failure::new(format!("the client did not start: {error}")))?;
+    Ok(status.and_then(|status| u8::try_from(status.code()?).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+}
+
+fn local_url(mut address: SocketAddr) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    format!("http://{address}")
+}
+
+fn bypass_proxies(command: &mut Command, address: SocketAddr) {
+    for name in ["NO_PROXY", "no_proxy"] {
+        let others = std::env::var(name).ok().filter(|hosts| !hosts.is_empty()).map(|hosts| hosts + ",");
+        command.env(name, format!("{}localhost,127.0.0.1,{}", others.unwrap_or_default(), address.ip()));
+    }
+}
+
+impl Client {
+    /// Found before the model is loaded, which can take long.
+    fn program(self) -> Result<PathBuf, Failure> {
+        let (name, package) = match self {
+            Self::Claude => ("claude", "@anthropic-ai/claude-code"),
+            Self::Codex => ("codex", "@openai/codex"),
+            Self::Opencode => ("opencode", "opencode-ai"),
+        };
+        let endings: &[&str] = if cfg!(windows) { &["exe", "cmd"] } else { &[""] };
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let folders = std::env::split_paths(&path);
+        let mut places = folders
+            .flat_map(|folder| endings.iter().map(move |ending| folder.join(name).with_extension(ending)));
+        let missing = || {
+            Failure::new(format!("`{name}` is not on the PATH. Install it with `npm install -g {package}`"))
+        };
+        places.find(|place| place.is_file()).ok_or_else(missing)
+    }
+
+    fn connect(self, command: &mut Command, connection: &Connection) {
+        command.env(KEY_VARIABLE, &connection.key);
+        match self {
+            Self::Claude => connect_claude(command, connection),
+            Self::Codex => connect_codex(command, connection),
+            Self::Opencode => connect_opencode(command, connection),
+        }
+    }
+}
+
+/// Keeps most of a short context for the prompt.
+fn output_limit(context: usize) -> usize {
+    (context / 4).min(32_000)
+}
+
+fn connect_claude(command: &mut Command, Connection { url, key, model, context }: &Connection) {
+    let models = ["MODEL", "DEFAULT_HAIKU_MODEL", "DEFAULT_SONNET_MODEL", "DEFAULT_OPUS_MODEL"];
+    let models = models.map(|name| (format!("ANTHROPIC_{name}"), model.clone()));
+    let others = [
+        ("ANTHROPIC_BASE_URL", url.clone()),
+        ("CLAUDE_CODE_SUBAGENT_MODEL", model.clone()),
+        ("CLAUDE_CODE_MAX_CONTEXT_TOKENS", context.to_string()),
+        ("CLAUDE_CODE_MAX_OUTPUT_TOKENS", output_limit(*context).to_string()),
+        ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1".to_owned()),
+        ("CLAUDE_CODE_USE_BEDROCK", "0".to_owned()),
+        ("CLAUDE_CODE_USE_VERTEX", "0".to_owned()),
+        ("CLAUDE_STREAM_IDLE_TIMEOUT_MS", PATIENCE_MS.to_string()),
+        ("API_TIMEOUT_MS", PATIENCE_MS.to_string()),
+    ];
+    let variables: Vec<_> =
+        models.into_iter().chain(others.map(|(name, value)| (name.to_owned(), value))).collect();
+    command.envs(variables.clone()).env("ANTHROPIC_AUTH_TOKEN", key).env_remove("ANTHROPIC_API_KEY");
+    // The user's own settings would outrank the environment. The key stays out of the arguments, which others can read.
+    let settings: Map<_, _> = variables.into_iter().map(|(name, value)| (name, value.into())).collect();
+    command.arg("--settings").arg(json!({"env": settings}).to_string());
+}
+
+fn connect_codex(command: &mut Command, Connection { url, model, context, .. }: &Connection) {
+    // These JSON values are TOML too.
+    let settings: [(&str, Value); _] = [
+        ("model", model.as_str().into()),
+        ("model_provider", "hf2q".into()),
+        ("model_context_window", (*context).into()),
+        ("web_search", "disabled".into()),
+        ("model_providers.hf2q.name", "hf2q".into()),
+        ("model_providers.hf2q.base_url", format!("{url}/v1").into()),
+        ("model_providers.hf2q.wire_api", "responses".into()),
+        ("model_providers.hf2q.env_key", KEY_VARIABLE.into()),
+    ];
+    settings.into_iter().for_each(|(name, value)| _ = command.arg("-c").arg(format!("{name}={value}")));
+}
+
+fn connect_opencode(command: &mut Command, Connection { url, model, context, .. }: &Connection) {
+    let provider = json!({
+        "npm": "@ai-sdk/openai-compatible",
+        "name": "hf2q",
+        "options": {"baseURL": format!("{url}/v1"), "apiKey": format!("{{env:{KEY_VARIABLE}}}")},
+        "models": {model: {"limit": {"context": context, "output": output_limit(*context)}}},
+    });
+    let named = format!("hf2q/{model}");
+    let config = json!({"model": named, "small_model": named, "provider": {"hf2q": provider}});
+    command.env("OPENCODE_CONFIG_CONTENT", config.to_string());
+}

@@ -1,0 +1,149 @@
+//! The arguments of the commands that run a server, and the way from them to its models.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use hf2q_engine::embed::Embedder;
+use hf2q_engine::{Cache, ChatTemplate, EngineOptions, Persistence, STEP_ROWS, Size};
+use hf2q_server::{Access, AllowedOrigin, Models, Served, Server, Shelf};
+
+use crate::failure::Failure;
+use crate::model_args::{ModelArgs, Opened, count};
+
+const CACHE: &str = "The prefix cache";
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct ServerArgs {
+    #[command(flatten)]
+    model: ModelArgs,
+
+    /// Further models, each loaded when a request names it
+    #[arg(value_name = "MODEL")]
+    more_models: Vec<String>,
+
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1", help_heading = SERVING)]
+    host: String,
+
+    /// The port to listen on; 0 picks a free one [default: 8080, and 0 for launch]
+    #[arg(long, help_heading = SERVING)]
+    port: Option<u16>,
+
+    /// How many requests generate at once; the others wait
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = count(1..=STEP_ROWS), help_heading = SERVING)]
+    max_slots: usize,
+
+    /// Require this key on every route but /health and /readyz
+    #[arg(long, value_name = "KEY", env = "HF2Q_AUTH_TOKEN", hide_env_values = true, help_heading = SERVING)]
+    auth_token: Option<String>,
+
+    /// Listen beyond this machine with no key
+    #[arg(long, help_heading = SERVING)]
+    allow_unauthenticated: bool,
+
+    /// Let web pages from these origins call the server, such as http://localhost:3000, or * for all
+    #[arg(long, value_name = "ORIGINS", value_delimiter = ',', help_heading = SERVING)]
+    cors_origins: Vec<AllowedOrigin>,
+
+    /// A Jinja chat template to use in place of each model's own
+    #[arg(long, value_name = "FILE", help_heading = SERVING)]
+    chat_template: Option<PathBuf>,
+
+    /// An embedding model or a cross-encoder to serve beside MODEL; may be given several times
+    #[arg(long, value_name = "MODEL", help_heading = SERVING)]
+    embedding_model: Vec<String>,
+
+    /// The memory for each model's running requests and cache together [default: from --memory]
+    #[arg(long, value_name = "SIZE", help_heading = CACHE)]
+    kv_cache_budget: Option<Size>,
+
+    /// Keep the cache in this folder too, so that it outlives the server
+    #[arg(long, value_name = "DIR", help_heading = CACHE)]
+    kv_persist: Option<PathBuf>,
+
+    /// The most that the folder may hold
+    #[arg(long, value_name = "SIZE", default_value = "20GB", requires = "kv_persist", help_heading = CACHE)]
+    kv_persist_budget: Size,
+}
+
+const SERVING: &str = "Serving";
+
+impl ServerArgs {
+    pub fn auth_token(&self) -> Result<Option<String>, Failure> {
+        // A key that was read from a file ends in a line break, which no header can carry.
+        match self.auth_token.as_deref().map(str::trim) {
+            Some("") => Err(Failure::usage(
+                "--auth-token or HF2Q_AUTH_TOKEN is empty: give a key, or unset it to need none",
+            )),
+            token => Ok(token.map(str::to_owned)),
+        }
+    }
+
+    /// Checks all that it can before any model is downloaded.
+    pub fn start(&self, usual_port: u16) -> Result<(Server, Models), Failure> {
+        let template = self.chat_template.as_deref().map(ChatTemplate::from_file).transpose()?;
+        let persistence =
+            self.kv_persist.clone().map(|folder| Persistence { folder, budget: self.kv_persist_budget.0 });
+        persistence.as_ref().map(Persistence::prepare).transpose()?;
+        let access = Access {
+            auth_token: self.auth_token()?,
+            cors_origins: self.cors_origins.clone(),
+            allows_unauthenticated: self.allow_unauthenticated,
+        };
+        let server =
+            Server::bind(&self.host, self.port.unwrap_or(usual_port), access).map_err(
+                |error| match error {
+                    hf2q_server::Error::Unguarded(_) => Failure::usage(error),
+                    _ => Failure::new(error),
+                },
+            )?;
+        Ok((
+            server,
+            self.models(EngineOptions {
+                slots: self.max_slots,
+                template,
+                persistence,
+                ..EngineOptions::default()
+            })?,
+        ))
+    }
+
+    /// Encoders start first, since the chat models take the memory that is left.
+    fn models(&self, mut options: EngineOptions) -> Result<Models, Failure> {
+        let Opened { mut compute, model, id } = self.model.open()?;
+        let mut named = vec![Served { id, model }];
+        for name in self.more_models.iter().chain(&self.embedding_model) {
+            let (model, id) = self.model.open_named(name, &compute)?;
+            named.push(Served { id, model });
+        }
+        let mut ids = HashSet::new();
+        if let Some(Served { id, .. }) = named.iter().find(|served| !ids.insert(&served.id)) {
+            return Err(Failure::usage(format!(
+                "two models have the id `{id}`: serve it once, or rename a file"
+            )));
+        }
+        let flagged = named.split_off(1 + self.more_models.len());
+        let (encoders, generators): (Vec<_>, Vec<_>) =
+            named.into_iter().partition(|served| served.model.embeds());
+        if let Some(Served { id, .. }) =
+            encoders.first().filter(|_| generators.is_empty() && options.template.is_some())
+        {
+            return Err(Failure::usage(format!("{id} is an encoder, so it has no use for --chat-template")));
+        }
+
+        let mut embedders = Vec::new();
+        for Served { id, model } in encoders.into_iter().chain(flagged) {
+            let model =
+                Embedder::start(&model, &compute).map_err(|error| Failure::new(format!("{id}: {error}")))?;
+            if let Some(Size(ceiling)) = compute.settings().memory {
+                compute = compute.within(Size(ceiling.saturating_sub(model.bytes())));
+            }
+            embedders.push(Served { id, model });
+        }
+        let unbudgeted = if compute.settings().memory.is_some() { Cache::Ample } else { Cache::Modest };
+        options.cache = self.kv_cache_budget.map_or(unbudgeted, Cache::Within);
+        Ok(Models { generators: Arc::new(Shelf::open(generators, &compute, options)?), embedders })
+    }
+}
