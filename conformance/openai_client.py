@@ -75,7 +75,7 @@ def check_errors(client: openai.OpenAI) -> None:
         ("messages", {"messages": "Hello"}),
         ("messages[0].role", {"messages": [{"role": "wizard", "content": "Hello"}]}),
         ("temperature", {"temperature": -1, "stream": True}),
-        ("n", {"n": 2}),
+        ("n", {"n": 0}),
     ]
     for param, options in cases:
         error = refusal(client, **options)

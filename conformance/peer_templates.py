@@ -51,6 +51,23 @@ CASES: dict[str, dict[str, Any]] = {
         "tools": TOOLS,
     },
 }
+NESTED = {"name": "weather", "arguments": {"zip": 'a\n"b"', "days": [1.5, None, {"dry": True}], "on": False}}
+LOOP = [
+    *CASES["a call and its result"]["messages"],
+    say(
+        "assistant",
+        "More.",
+        reasoning_content="And again.",
+        tool_calls=[{**CALL, "id": "call_2", "function": NESTED}],
+    ),
+    say("tool", '{"rain": "é"}', tool_call_id="call_2"),
+    say("assistant", "Yes.", reasoning_content="So it will."),
+    say("user", "Thanks."),
+]
+for switch in ({}, {"enable_thinking": True}, {"enable_thinking": True, "preserve_thinking": True}):
+    for last, messages in (("result", LOOP[:5]), ("question", LOOP)):
+        CASES[f"a tool loop up to a {last}, with {switch}"] = {"messages": messages, "tools": TOOLS, **switch}
+CASES["low effort"] = {"messages": LOOP, "tools": TOOLS, "enable_thinking": True, "reasoning_effort": "low"}
 
 
 def render(template: str, variables: dict[str, Any]) -> str | None:

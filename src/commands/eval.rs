@@ -27,6 +27,10 @@ pub struct Args {
     #[arg(long, value_name = "MODEL")]
     base: Option<String>,
 
+    /// How the base stores keys and values [default: as --kv-type]
+    #[arg(long, value_name = "TYPE", requires = "base")]
+    base_kv_type: Option<hf2q_engine::KvType>,
+
     /// Score only the first N chunks
     #[arg(long, value_name = "N", value_parser = count(1..=u32::MAX as usize))]
     chunks: Option<usize>,
@@ -43,7 +47,8 @@ pub fn run(args: &Args) -> Outcome {
     let text = input::text_file(&args.text)?;
     let opened = args.model.open()?;
     let base = args.base.as_ref().map(|base| args.model.open_named(base, &opened.compute)).transpose()?;
-    let base = base.as_ref().map(|(model, _)| model);
+    let base_compute = args.base_kv_type.map(|kv_type| opened.compute.storing(kv_type));
+    let base = base.as_ref().map(|(model, _)| (model, base_compute.as_ref().unwrap_or(&opened.compute)));
 
     let bar = ProgressBar::no_length();
     let report = eval::run(

@@ -72,7 +72,6 @@ pub fn run(args: &Args) -> Result<()> {
         scratch: scratch.path(),
         threads: std::thread::available_parallelism()?.to_string(),
     };
-    // This run also warms the page cache.
     let (_, peak) = bench.convert(&bench.checkpoint, &args.quant, &[])?;
     println!("{} to {} on {} threads: peak memory {peak:.0} MB", args.model, args.quant, bench.threads);
     let is_wanted = |measure| args.only.is_empty() || args.only.contains(&measure);
@@ -116,6 +115,8 @@ impl Bench<'_> {
         let mut quantizer = self.args.peers.llama("llama-quantize");
         quantizer.args([&wide, &narrow]).args([&self.args.quant, &self.threads]);
         self.alternate("conversion", || {
+            // The peer's long turn may have pushed the weights out of the page cache. Ours leaves them in.
+            std::io::copy(&mut std::fs::File::open(self.checkpoint.join(WEIGHTS))?, &mut std::io::sink())?;
             let (ours, _) = self.convert(&self.checkpoint, &self.args.quant, &[])?;
             let theirs = seconds(&mut self.peer_converter(&wide))? + seconds(&mut quantizer)?;
             // Or else their writing to disk would go on into our next turn.

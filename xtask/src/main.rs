@@ -2,6 +2,7 @@
 
 mod compare;
 mod compare_convert;
+mod compare_serve;
 mod conformance;
 mod peers;
 mod process;
@@ -19,6 +20,7 @@ enum Task {
     Conformance(conformance::Args),
     Compare(compare::Args),
     CompareConvert(compare_convert::Args),
+    CompareServe(compare_serve::Args),
 }
 
 fn main() -> ExitCode {
@@ -26,6 +28,7 @@ fn main() -> ExitCode {
         Task::Conformance(args) => conformance::run(&args),
         Task::Compare(args) => compare::run(&args),
         Task::CompareConvert(args) => compare_convert::run(&args),
+        Task::CompareServe(args) => compare_serve::run(&args),
     };
     match done {
         Ok(()) => ExitCode::SUCCESS,

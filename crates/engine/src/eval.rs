@@ -33,7 +33,7 @@ pub struct Divergence {
 /// Scores at most `max_chunks` chunks. `progress` is told the chunks done and their total.
 pub fn run(
     model: &Model,
-    base: Option<&Model>,
+    base: Option<(&Model, &Compute)>,
     compute: &Compute,
     text: &str,
     max_chunks: usize,
@@ -41,13 +41,13 @@ pub fn run(
 ) -> Result<Report, Error> {
     let length = compute.settings.context.unwrap_or(DEFAULT_CHUNK);
     let chunks = chunks_of(model, text, length, max_chunks)?;
-    if let Some(base) = base
+    if let Some((base, _)) = base
         && (base.vocab_size() != model.vocab_size() || chunks_of(base, text, length, max_chunks)? != chunks)
     {
         return Err(Error::DifferentVocabularies);
     }
     let mut reader = Reader::new(model, compute, length)?;
-    let mut base_reader = base.map(|base| Reader::new(base, compute, length)).transpose()?;
+    let mut base_reader = base.map(|(base, compute)| Reader::new(base, compute, length)).transpose()?;
 
     let mut tally = Tally::default();
     for (done, chunk) in chunks.iter().enumerate() {

@@ -83,6 +83,11 @@ impl Compute {
         Self { settings: Settings { memory: Some(memory), ..self.settings.clone() }, ..self.clone() }
     }
 
+    /// The same device, on which state has this type.
+    pub fn storing(&self, kv_type: KvType) -> Self {
+        Self { settings: Settings { kv_type: Some(kv_type), ..self.settings.clone() }, ..self.clone() }
+    }
+
     /// Does `work` on the device, which is opened again if it was lost, or failing that on the fallback.
     pub(crate) fn on_device<T>(
         &self,

@@ -75,7 +75,7 @@ impl Entry {
         while Arc::strong_count(&engine) > 1 {
             tokio::time::sleep(DRAINING).await;
         }
-        drop(blocking(move || Ok(drop(engine))).await);
+        drop(tokio::task::spawn_blocking(|| drop(engine)).await);
         tracing::info!("dropped {}", self.id);
     }
 }

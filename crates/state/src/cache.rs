@@ -124,7 +124,7 @@ impl PrefixCache {
             }
         }
         if let Some(disk) = &mut self.disk {
-            disk.offer(worth_saving, self.state.layout());
+            disk.offer(worth_saving, self.state.layout(), is_snapshot);
         }
     }
 

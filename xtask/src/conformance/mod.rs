@@ -1,6 +1,7 @@
 //! Checks the release binary against the real peers, on real models.
 
 mod conversion;
+mod dialects;
 mod embeddings;
 mod encoders;
 mod families;
@@ -43,10 +44,11 @@ const GROUPS: &[Checks] = &[
     embeddings::CHECKS,
     perplexity::CHECKS,
     text::CHECKS,
+    dialects::CHECKS,
     serving::CHECKS,
 ];
 
-/// Check the product against llama.cpp, transformers, tokenizers and the OpenAI SDK
+/// Check the product against llama.cpp, transformers, tokenizers, the SDKs and the agents
 #[derive(clap::Args)]
 pub struct Args {
     /// Run only the checks whose names contain one of these

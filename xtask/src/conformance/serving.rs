@@ -1,6 +1,10 @@
-//! The `openai` package against the server, on a real model.
+//! Real clients and tools against the server.
+
+#[path = "../../../tests/serve/scripted.rs"]
+mod scripted;
 
 use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use super::Context;
@@ -8,7 +12,14 @@ use crate::Result;
 use crate::peers::SMALL_MODEL;
 use crate::process::Run;
 
-pub const CHECKS: super::Checks = &[("serving-openai", openai)];
+pub const CHECKS: super::Checks = &[
+    ("serving-openai", openai),
+    ("serving-protocols", protocols),
+    ("serving-agents", agents),
+    ("serving-schemas", schemas),
+    ("serving-openapi", openapi),
+    ("serving-load", load),
+];
 
 pub struct Server {
     process: Child,
@@ -35,8 +46,121 @@ impl Drop for Server {
     }
 }
 
+fn real(context: &Context, flags: &[&str]) -> Result<Server> {
+    Server::start(context.hf2q().arg("serve").arg(context.peers.checkpoint(SMALL_MODEL)).args(flags))
+}
+
+/// A model that reasons, makes this call, and says `Done.` once a result has the word `kumquat`.
+fn caller(context: &Context, tool: &str, arguments: &[(&str, &str)]) -> Result<PathBuf> {
+    let (path, call) = (context.scratch(&format!("{tool}.gguf")), scripted::call(tool, arguments));
+    let template =
+        scripted::TEMPLATE.replace("m.role == 'tool'", "m.role == 'tool' and 'kumquat' in m.content");
+    let (begun, rest) = call.split_at(call.len() / 2);
+    scripted::write(&path, &template, &["I will look.", "\n</think>\n\n", begun, rest], &["Done."])?;
+    Ok(path)
+}
+
+fn scripted_server(context: &Context) -> Result<Server> {
+    let model = caller(context, "weather", &[("zip", "01234"), ("days", "2")])?;
+    Server::start(context.hf2q().arg("serve").arg(model).args(["--ctx", "2048"]))
+}
+
 fn openai(context: &Context) -> Result<()> {
-    let checkpoint = context.peers.checkpoint(SMALL_MODEL);
-    let server = Server::start(context.hf2q().arg("serve").arg(&checkpoint))?;
-    context.peers.python("openai_client.py").arg(&server.url).arg(checkpoint).shown()
+    let server = real(context, &[])?;
+    context
+        .peers
+        .python("openai_client.py")
+        .arg(&server.url)
+        .arg(context.peers.checkpoint(SMALL_MODEL))
+        .shown()
+}
+
+fn protocols(context: &Context) -> Result<()> {
+    let servers = [real(context, &[])?, scripted_server(context)?];
+    context.peers.python("protocol_clients.py").args(servers.iter().map(|server| &server.url)).shown()
+}
+
+/// The small model cannot be led through an agent's long prompt to a call, so a scripted one makes it.
+fn agents(context: &Context) -> Result<()> {
+    let isolated = || {
+        let mut unshare = Command::new("unshare");
+        unshare.args(["--user", "--map-root-user", "--net"]);
+        unshare
+    };
+    if isolated().arg("true").captured().is_err() {
+        println!("  left out: this system allows no network namespace");
+        return Ok(());
+    }
+    let read = "cat note.txt";
+    let calls: [(&str, &str, &[_]); 3] = [
+        ("claude", "Bash", &[("command", read)]),
+        ("codex", "exec_command", &[("cmd", read)]),
+        ("opencode", "bash", &[("command", read), ("description", "Read the note")]),
+    ];
+    calls.into_iter().try_for_each(|(client, tool, arguments)| {
+        let (driver, programs) =
+            (context.peers.python("agent_turn.py"), context.peers.folder().join("agents/node_modules/.bin"));
+        let mut command = isolated();
+        command
+            .arg(driver.get_program())
+            .args(driver.get_args())
+            .arg(context.hf2q().get_program())
+            .arg(client);
+        command.arg(caller(context, tool, arguments)?).arg(programs).shown()
+    })
+}
+
+fn schemas(context: &Context) -> Result<()> {
+    let server = real(context, &["--max-slots", "16"])?;
+    context.peers.python("schema_client.py").arg(&server.url).shown()
+}
+
+fn openapi(context: &Context) -> Result<()> {
+    let server = scripted_server(context)?;
+    let checks = "not_a_server_error,content_type_conformance,response_schema_conformance";
+    let mut run = Command::new(context.peers.folder().join("venv/bin/schemathesis"));
+    run.current_dir(context.scratch(""))
+        .env("NO_PROXY", "*")
+        .args(["run", &format!("{}/openapi.json", server.url)]);
+    run.args([
+        "--checks",
+        checks,
+        "--seed",
+        "1",
+        "--phases",
+        "fuzzing",
+        "--suppress-health-check",
+        "all",
+        "--no-color",
+    ]);
+    let report = run.args(["--max-examples", if context.thorough { "1000" } else { "100" }]).text()?;
+    println!(
+        "  {}",
+        report.lines().find(|line| line.contains(" generated")).ok_or("no case was generated")?.trim()
+    );
+    Ok(())
+}
+
+fn load(context: &Context) -> Result<()> {
+    let (ceiling, folder) = ("330000000", context.scratch("cache-on-disk"));
+    let folder = folder.to_str().ok_or("the path is not UTF-8")?;
+    let flags = [
+        "--memory",
+        ceiling,
+        "--ctx",
+        "1024",
+        "--threads",
+        "1",
+        "--kv-persist",
+        folder,
+        "--kv-persist-budget",
+        "200MB",
+    ];
+    let server = real(context, &flags)?;
+    let seconds = if context.thorough { "600" } else { "30" };
+    context
+        .peers
+        .python("mixed_load.py")
+        .args([&server.url, &server.process.id().to_string(), ceiling, seconds])
+        .shown()
 }

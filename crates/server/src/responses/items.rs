@@ -49,7 +49,8 @@ pub(super) enum Item {
         call_id: String,
         output: Content,
     },
-    ItemReference {},
+    #[serde(rename = "item_reference")]
+    Reference {},
     /// The work of a tool that OpenAI's servers ran.
     #[serde(other)]
     Other,
@@ -110,7 +111,7 @@ impl Item {
             Self::FunctionCallOutput { call_id, output } => {
                 messages.push(Message::result(call_id, text(output, "output")?))
             }
-            Self::ItemReference {} => return Err(ApiError::unsupported(path, "a stored item")),
+            Self::Reference {} => return Err(ApiError::unsupported(path, "a stored item")),
             Self::Other => {}
         }
         Ok(())

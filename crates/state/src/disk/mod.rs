@@ -135,15 +135,15 @@ impl Disk {
             .ok()
     }
 
-    /// Queues the units of a path that are not saved, and counts the others as just used.
-    pub(crate) fn offer(&mut self, units: Vec<(Part, &Edge, Lease)>, layout: &StateLayout) {
+    /// Queues the units of a path that are not saved, and if it is to `renew` them, counts the others as just used.
+    pub(crate) fn offer(&mut self, units: Vec<(Part, &Edge, Lease)>, layout: &StateLayout, renew: bool) {
         // The end of a path that is larger than the budget would be written and removed on every turn.
         let deepest = self.budget / 4 * 3 / layout.unit_bytes(Part::Page).max(1);
         let (mut catalogue, mut used) = (self.shared.lock(), Vec::new());
         for (part, edge, lease) in units.into_iter().filter(|(_, edge, _)| (edge.depth as u64) < deepest) {
             let siblings = catalogue.saved[part as usize].children(edge.parent);
             if let Some(node) = siblings.iter().find(|node| covers(part, node, edge)) {
-                used.push((Name::of(part, &node.edge), edge.depth));
+                used.extend(renew.then(|| (Name::of(part, &node.edge), edge.depth)));
             } else if catalogue.pending.insert(Name::of(part, edge)) {
                 self.unsaved.push_back((part, edge.clone(), Arc::downgrade(&lease)));
             }

@@ -1,5 +1,6 @@
 //! Tools for a model whose template knows none: they, their calls and their results become plain messages.
 
+use crate::template::spaced_json;
 use crate::{Message, Role, Tool};
 
 const INTRODUCTION: &str = "You can call these tools. Each line describes one, in JSON.";
@@ -11,12 +12,9 @@ pub fn spell_out(messages: Vec<Message>, tools: &[Tool]) -> Vec<Message> {
     let (mut plain, mut follows_result) = (Vec::<Message>::new(), false);
     for mut message in messages {
         for call in std::mem::take(&mut message.calls) {
-            let call = call.to_json();
             let separator = if message.content.is_empty() { "" } else { "\n" };
-            let (name, arguments) = (&call["name"], &call["arguments"]);
-            message.content += &format!(
-                "{separator}<tool_call>\n{{\"name\": {name}, \"arguments\": {arguments}}}\n</tool_call>"
-            );
+            message.content +=
+                &format!("{separator}<tool_call>\n{}\n</tool_call>", spaced_json(&call.to_json()));
         }
         let is_result = message.role == Role::Tool;
         if is_result {
@@ -32,7 +30,7 @@ pub fn spell_out(messages: Vec<Message>, tools: &[Tool]) -> Vec<Message> {
         if plain.first().is_none_or(|first| first.role != Role::System) {
             plain.insert(0, Message::new(Role::System, ""));
         }
-        let lines: Vec<_> = tools.iter().map(|tool| tool.to_json()["function"].to_string()).collect();
+        let lines: Vec<_> = tools.iter().map(|tool| spaced_json(&tool.to_json()["function"])).collect();
         plain[0].append(&format!("{INTRODUCTION}\n{}\n\n{INSTRUCTIONS}", lines.join("\n")));
     }
     plain

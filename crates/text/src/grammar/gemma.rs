@@ -10,7 +10,7 @@ use crate::reply::syntax::GEMMA_QUOTE;
 
 /// Past these, as in a schema that refers to itself, a value may be anything.
 const MOST_DEPTH: usize = 16;
-const MOST_RULES: usize = 20_000;
+const MOST_RULES: usize = super::MAX_RULES / 2;
 
 struct Values<'a> {
     lark: &'a mut Lark,

@@ -7,6 +7,7 @@ mod lark;
 mod schema;
 
 use std::sync::Arc;
+use std::thread;
 
 use llguidance::api::TopLevelGrammar;
 pub use llguidance::toktrie::SimpleVob as TokenSet;
@@ -20,6 +21,10 @@ use crate::reply::Form;
 use crate::{Error, Result, Tokenizer};
 
 const FORMAT: &str = "the answer's format";
+const MAX_BYTES: usize = 4 << 20;
+const MAX_RULES: usize = 20_000;
+/// llguidance recurses once for each rule of a chain.
+const STACK_BYTES: usize = MAX_RULES * (16 << 10);
 
 /// What the text of an answer must match.
 #[derive(Clone, Debug)]
@@ -103,10 +108,25 @@ impl Grammars {
     }
 
     fn compile(&self, lark: String, owner: &str) -> Result<Matcher> {
-        let parser = self.0.create_parser(TopLevelGrammar::from_lark(lark));
-        let mut matcher = Matcher::new(Ok(parser.map_err(|error| failed(owner, error))?));
-        matcher.compute_mask_or_eos().map_err(|error| failed(owner, error))?;
-        Ok(matcher)
+        if lark.len() > MAX_BYTES || lark.lines().count() > MAX_RULES {
+            return Err(failed(
+                owner,
+                format!("it has over {MAX_RULES} rules or {} MiB. Make it smaller", MAX_BYTES >> 20),
+            ));
+        }
+        let compile = || {
+            let parser = self.0.create_parser(TopLevelGrammar::from_lark(lark));
+            let mut matcher = Matcher::new(Ok(parser.map_err(|error| failed(owner, error))?));
+            matcher.compute_mask_or_eos().map_err(|error| failed(owner, error))?;
+            Ok(matcher)
+        };
+        thread::scope(|scope| {
+            let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);
+            thread
+                .map_err(|error| failed(owner, error))?
+                .join()
+                .map_err(|_| failed(owner, "it does not compile"))?
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
 use crate::tokenizer::SHIELD;
@@ -34,6 +34,13 @@ pub(super) fn tojson(value: &Value, ascii: Option<Value>, options: Kwargs) -> Re
     let mut out = String::new();
     Style { ascii, indent, item_separator, key_separator, sort_keys }.value(&mut out, value, 0)?;
     Ok(out)
+}
+
+/// As the filter writes it by default.
+pub(crate) fn spaced(value: &serde_json::Value) -> String {
+    let (item_separator, key_separator, mut out) = (", ".to_owned(), ": ".to_owned(), String::new());
+    let style = Style { ascii: false, indent: None, item_separator, key_separator, sort_keys: false };
+    style.value(&mut out, &Serde(value).into(), 0).map_or_else(|_| value.to_string(), |()| out)
 }
 
 impl Style {

@@ -14,6 +14,7 @@ use minijinja::{Environment, ErrorKind};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
+pub(crate) use self::json::spaced as spaced_json;
 use crate::vocab::{files, keys};
 use crate::{Error, Message, Result};
 

@@ -106,7 +106,10 @@ fn a_template_that_knows_no_tools_is_told_of_them_in_plain_messages() {
     };
     let (text, _, prompted) = prompt(crate::common::CHATML, conversation);
     let end = "[assistant\n<tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>]\n[user\n<tool_result>\nr\n</tool_result>]\n";
-    assert!(text.starts_with("[system\n") && text.contains("\"Finds\"") && text.ends_with(end), "{text}");
+    assert!(
+        text.starts_with("[system\n") && text.contains("\"description\": \"Finds\"") && text.ends_with(end),
+        "{text}"
+    );
     assert!(prompted.form.is_foreign);
 }
 

@@ -148,3 +148,21 @@ fn what_cannot_be_enforced_is_refused_by_name_unless_it_was_a_hint() {
         schema(json!({"uniqueItems": false, "deprecated": true, "propertyNames": {"type": "string"}}));
     bench.grammars.guide(Some(&Constraint::Schema(harmless)), &Form::default()).unwrap();
 }
+
+#[test]
+fn a_long_chain_of_rules_is_followed_or_refused() {
+    let bench = Bench::new();
+    let chain = |name: &str, rules: usize| {
+        let links: String =
+            (0..rules).map(|nth| format!("{name}{nth}: \"a\" | \"b\" {name}{}\n", nth + 1)).collect();
+        Constraint::Lark(format!("start: {name}0\n{links}{name}{rules}: \"c\""))
+    };
+    for name in ["rule", "TERMINAL"] {
+        assert!(bench.accepts(Some(&chain(name, 15_000)), &Form::default(), "bba"));
+        assert!(bench.grammars.guide(Some(&chain(name, 30_000)), &Form::default()).is_err());
+    }
+    let nested = ["(".repeat(100_000), "a".to_owned(), ")".repeat(100_000)].concat();
+    for constraint in [Constraint::Lark(format!("start: {nested}")), Constraint::Regex(nested)] {
+        assert!(bench.grammars.guide(Some(&constraint), &Form::default()).is_err());
+    }
+}

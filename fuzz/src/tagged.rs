@@ -1,0 +1,6 @@
+//! The parser of replies whose arguments are in tags.
+#![no_main]
+
+use hf2q_text::reply::Syntax::{Dsml, MiniMax, QwenXml};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| hf2q_fuzz::check_reply([QwenXml, MiniMax, Dsml], input));
