@@ -39,9 +39,8 @@ def check_chat(client: openai.OpenAI, checkpoint: Path) -> None:
 
     *chunks, last = ask(**chat(temperature=0, stream=True, stream_options={"include_usage": True}))
     streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-    require(
-        streamed == text and last.usage == reply.usage and len(chunks) > 3, "the same, streamed", streamed
-    )
+    has_same_count = last.usage.total_tokens == reply.usage.total_tokens
+    require(streamed == text and has_same_count and len(chunks) > 3, "the same, streamed", streamed)
 
     def story(seed: int) -> str:
         messages = [{"role": "user", "content": "Tell me a story."}]

@@ -41,7 +41,7 @@ def refusal(kind: type[Exception], ask: Callable[[], object]) -> str:
     try:
         ask()
     except kind as error:
-        return str(error)
+        return f"{error}, with {vars(error)['body']}"
     return "it was answered"
 
 

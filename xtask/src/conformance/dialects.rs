@@ -125,8 +125,9 @@ impl<'a> Subject<'a> {
             self.prompt(std::slice::from_ref(&question), true)?,
             self.prompt(&[question, calling("call00000")], false)?,
         );
-        let written =
-            whole.strip_prefix(&prompt).ok_or_else(|| format!("{whole:?} does not begin with {prompt:?}"))?;
+        // Mistral's templates leave out the system prompt unless a user speaks last.
+        let written = (whole.strip_prefix(&prompt).or_else(|| Some(whole.rsplit_once("[/INST]")?.1)))
+            .ok_or_else(|| format!("{whole:?} does not begin with {prompt:?}"))?;
         let (mut parser, mut parts, mut pieces) = (Parser::new(form.clone()), Vec::new(), Vec::new());
         written.split_inclusive(|_| true).for_each(|part| parser.push(part, &mut parts));
         parser.finish(true, &mut parts);

@@ -136,7 +136,7 @@ fn openapi(context: &Context) -> Result<()> {
     let report = run.args(["--max-examples", if context.thorough { "1000" } else { "100" }]).text()?;
     println!(
         "  {}",
-        report.lines().find(|line| line.contains(" generated")).ok_or("no case was generated")?.trim()
+        report.lines().find(|line| line.contains(" generated, ")).ok_or("no case was generated")?.trim()
     );
     Ok(())
 }
