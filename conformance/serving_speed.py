@@ -73,7 +73,12 @@ class Bench:
                 "--disable-console",
                 *sum(settings.items(), ()),
             ]
-            environment = {"NO_PROXY": "*", "HF_HUB_OFFLINE": "1", "GUIDELLM__MAX_WORKER_PROCESSES": "1"}
+            environment = {
+                "NO_PROXY": "*",
+                "HF_HUB_OFFLINE": "1",
+                "GUIDELLM__MAX_WORKER_PROCESSES": "1",
+                "GUIDELLM__LOGGING__CONSOLE_LOG_LEVEL": "WARNING",
+            }
             subprocess.run(command, check=True, env=os.environ | environment, stdout=subprocess.DEVNULL)
             done = json.loads(Path(folder, "report.json").read_text())["benchmarks"][0]["requests"][
                 "successful"

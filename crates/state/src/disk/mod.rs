@@ -128,7 +128,10 @@ impl Disk {
         let path = name.path(&self.folder);
         file::read(&path, self.fingerprint, part, edge)
             .inspect_err(|error| {
-                tracing::warn!("a file of the prefix cache is not used: {error}");
+                // A file may be evicted at any moment, here or by another server.
+                if error.kind() != std::io::ErrorKind::NotFound {
+                    tracing::warn!("a file of the prefix cache is not used: {error}");
+                }
                 self.shared.forget(name);
                 drop(fs::remove_file(&path));
             })
