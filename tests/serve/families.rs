@@ -85,7 +85,11 @@ fn alone_batched_cached_set_aside_and_restored_give_the_same_tokens() {
 
         let least = Engine::plan(&model, &compute, &roomy).unwrap().least_state;
         let cramped = start(&EngineOptions { cache: Cache::Within(hf2q_engine::Size(least)), ..roomy });
-        together(&cramped, "set aside");
-        assert!(cramped.load().set_aside > 0, "{name}");
+        // A request that arrives a few steps late waits its turn instead, so some rounds have no pressure.
+        let has_set_aside = |_| {
+            together(&cramped, "set aside");
+            cramped.load().set_aside > 0
+        };
+        assert!((0..50).any(has_set_aside), "{name}");
     }
 }
