@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-const MAY_USE: [(&str, &[&str]); 13] = [
+const MAY_USE: [(&str, &[&str]); 14] = [
     ("quant", &[]),
     ("formats", &["quant"]),
     ("text", &["formats"]),
@@ -12,8 +12,9 @@ const MAY_USE: [(&str, &[&str]); 13] = [
     ("cpu", &["graph", "quant"]),
     ("gpu", &["graph", "quant"]),
     ("models", &["formats", "graph", "quant"]),
+    ("vision", &[]),
     ("state", &["graph"]),
-    ("engine", &["cpu", "formats", "gpu", "graph", "models", "quant", "state", "text"]),
+    ("engine", &["cpu", "formats", "gpu", "graph", "models", "quant", "state", "text", "vision"]),
     ("convert", &["engine", "formats", "models", "quant", "text"]),
     ("server", &["engine", "text"]),
     ("hf2q", &["convert", "engine", "formats", "server"]),

@@ -183,8 +183,8 @@ impl NodeJob<'_> {
             Op::Select { q, shares, log } => {
                 select::select(step, ranks, &read(log), get(q), get(shares), target)
             }
-            Op::Conv { x, fold, .. } => {
-                store.with_fold(fold, |fold| convolve(step, fold, get(x), constants, target))
+            Op::Conv { x, silu, fold, .. } => {
+                store.with_fold(fold, |fold| convolve(step, fold, get(x), constants, silu, target))
             }
             Op::Compress { values, scores, compression } => store.with_fold(compression.fold, |fold| {
                 compress(step, fold, [values, scores].map(get), compression, target);

@@ -6,16 +6,19 @@
 
 mod answer;
 pub mod bench;
+pub mod doctor;
 pub mod embed;
 mod engine;
 mod error;
 pub mod eval;
 mod events;
+pub mod images;
 pub mod imatrix;
 mod intake;
 mod job;
 mod memory;
 mod model;
+mod offload;
 pub mod parity;
 mod placement;
 mod request;

@@ -87,6 +87,10 @@ impl Device for Gpu {
         self.context.device.adapter_info().device_type != wgpu::DeviceType::DiscreteGpu
     }
 
+    fn exact_rows(&self) -> usize {
+        task::NARROW_ROWS
+    }
+
     fn max_pages(&self, logs: &[LogShape], kv_type: KvType) -> usize {
         state::max_pages(self.context.abilities.binding_bytes, logs, kv_type)
     }

@@ -2,12 +2,13 @@
 //!
 //! Eight words come first: the counts of rows and of output rows, and where the lists of output rows,
 //! of query tiles and of segments start. Then each row has eight: its index; where its rope's turns start;
-//! where its sequence's pages start, and its slot; the same two for window pages; and its segment.
+//! where its sequence's pages start, and its slot; the same two for window pages; its segment; and the last
+//! index that it sees through a window.
 
 use std::sync::Arc;
 use std::thread;
 
-use hf2q_graph::{Batch, Graph, Op, PAGE_ROWS, PlanLimits, Rope, Rows};
+use hf2q_graph::{Batch, Graph, Mask, Op, PAGE_ROWS, PlanLimits, Rope, Rows};
 
 use crate::adapter::Abilities;
 
@@ -98,7 +99,7 @@ impl StepLayout {
                         [pages_at + list.start, page * PAGE_ROWS + index % PAGE_ROWS].map(|word| word as u32),
                     );
                 }
-                words.extend([nth as u32, 0]);
+                words.extend([nth, segment.seen(row, Mask::Window(1)).end - 1].map(|word| word as u32));
             }
         }
         words.resize(pages_at, 0);
@@ -106,7 +107,7 @@ impl StepLayout {
             for rope in &self.ropes {
                 let turns =
                     rest.split_off_mut(..2 * rope.frequencies.len()).expect("a row has every rope's turns");
-                rope.turns(batch.positions()[row], bytemuck::cast_slice_mut(turns));
+                rope.turns_at(batch.place(row), bytemuck::cast_slice_mut(turns));
             }
         });
         words.extend_from_slice(batch.pages());
@@ -133,7 +134,7 @@ impl StepLayout {
 
 /// Whether two ropes have the same turns, whichever channels they apply them to.
 fn turn_alike(a: &Rope, b: &Rope) -> bool {
-    (&a.frequencies, a.gain, a.lag) == (&b.frequencies, b.gain, b.lag)
+    (&a.frequencies, a.gain, a.lag, &a.axes) == (&b.frequencies, b.gain, b.lag, &b.axes)
 }
 
 /// Calls `fill` with each row and its number, on several threads if there are many.

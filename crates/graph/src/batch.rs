@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Key, LogShape, PAGE_ROWS, Rows, Weight};
+use crate::{Key, LogShape, Mask, PAGE_ROWS, Rows, Weight};
 
 /// Where a sequence's state is.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +33,8 @@ pub struct Segment {
     pub pages: Range<usize>,
     pub window_pages: Range<usize>,
     pub folds: FoldSlots,
+    /// Under a [`Mask::Window`], its rows also see its later rows, as those of an image do.
+    pub mutual: bool,
 }
 
 impl Segment {
@@ -46,6 +48,12 @@ impl Segment {
         self.first_index.saturating_add(self.rows.len())
     }
 
+    /// The entries that a row of the batch sees.
+    pub fn seen(&self, row: usize, mask: Mask) -> Range<usize> {
+        let seen = mask.seen(self.index_of(row), self.end_index());
+        if self.mutual && matches!(mask, Mask::Window(_)) { seen.start..self.end_index() } else { seen }
+    }
+
     /// The sequence's pages in a log, as a range of [`Batch::pages`].
     pub fn pages_in(&self, log: LogShape) -> Range<usize> {
         if log.window.is_some() { self.window_pages.clone() } else { self.pages.clone() }
@@ -57,6 +65,8 @@ impl Segment {
 pub struct Batch {
     tokens: Vec<u32>,
     positions: Vec<u32>,
+    /// Each row's positions on the second and third axes.
+    other_axes: Vec<[u32; 2]>,
     token_types: Vec<u32>,
     pub(crate) ready_rows: Vec<u32>,
     pub(crate) ready_values: Vec<f32>,
@@ -69,6 +79,7 @@ impl Batch {
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.positions.clear();
+        self.other_axes.clear();
         self.token_types.clear();
         self.ready_rows.clear();
         self.ready_values.clear();
@@ -84,7 +95,14 @@ impl Batch {
             self.pages.len() - list.len()..self.pages.len()
         });
         let rows = self.tokens.len()..self.tokens.len();
-        self.segments.push(Segment { rows, first_index, pages, window_pages, folds: seat.folds });
+        self.segments.push(Segment {
+            rows,
+            first_index,
+            pages,
+            window_pages,
+            folds: seat.folds,
+            mutual: false,
+        });
     }
 
     /// [`Batch::begin_seated`], for a graph with neither windows nor folds.
@@ -100,12 +118,29 @@ impl Batch {
         }
         self.tokens.push(token);
         self.positions.push(position);
+        self.other_axes.push([position; 2]);
         self.token_types.push(0);
     }
 
     /// Gives the last row a token type other than 0.
     pub fn set_token_type(&mut self, token_type: u32) {
         *self.token_types.last_mut().expect("there is a row") = token_type;
+    }
+
+    /// Gives the last row a position of its own on each of [`Rope::axes`](crate::Rope::axes).
+    pub fn set_place(&mut self, [first, second, third]: [u32; 3]) {
+        *self.positions.last_mut().expect("there is a row") = first;
+        *self.other_axes.last_mut().expect("there is a row") = [second, third];
+    }
+
+    /// Gives the last row, which came ready, a token for the graph's lookups.
+    pub fn set_token(&mut self, token: u32) {
+        *self.tokens.last_mut().expect("there is a row") = token;
+    }
+
+    /// Makes the sequence last begun [`Segment::mutual`].
+    pub fn make_mutual(&mut self) {
+        self.segments.last_mut().expect("a sequence has begun").mutual = true;
     }
 
     /// Adds a row that is already embedded. Its token is 0.
@@ -128,6 +163,12 @@ impl Batch {
 
     pub fn positions(&self) -> &[u32] {
         &self.positions
+    }
+
+    /// A row's position on each axis.
+    pub fn place(&self, row: usize) -> [u32; 3] {
+        let [second, third] = self.other_axes[row];
+        [self.positions[row], second, third]
     }
 
     pub fn token_types(&self) -> &[u32] {

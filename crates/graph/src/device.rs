@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::iter::zip;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::{Batch, Graph, KvType, LogShape, Rows, State, StateLayout, Tap, first_maximum};
 
@@ -31,6 +32,11 @@ pub trait Device: Display + Send + Sync {
         true
     }
 
+    /// The most rows in a step that gives each row the bits that it would have alone.
+    fn exact_rows(&self) -> usize {
+        usize::MAX
+    }
+
     fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, Error>;
 
     /// Fuses neighbours, picks kernels, assigns buffers and repacks weights, once.
@@ -51,6 +57,13 @@ pub trait Plan: Send {
         let width = (output.len() / choices.len().max(1)).max(1);
         zip(choices, output.chunks(width)).for_each(|(choice, row)| *choice = first_maximum(row));
         Ok(())
+    }
+
+    /// Runs one step, and returns the time that each kind of operation or kernel took in it.
+    fn profile(&mut self, batch: &Batch) -> Result<Vec<(String, Duration)>, Error> {
+        let start = Instant::now();
+        self.run(batch)?;
+        Ok(vec![("the whole step".to_owned(), start.elapsed())])
     }
 
     /// The tapped value in the last step, row after row.

@@ -12,6 +12,7 @@ mod device;
 mod function;
 mod graph;
 mod interpreter;
+mod journal;
 mod op;
 mod parameters;
 mod rewrite;
@@ -23,11 +24,12 @@ mod weight;
 
 pub use batch::{Batch, FoldSlots, Seat, Segment};
 pub use buffers::{Access, Buffers};
-pub use builder::{Builder, Compressed, Log, Route, Shares, Value};
+pub use builder::{Builder, Compressed, Extension, Log, Route, Shares, Value};
 pub use device::{Device, Error, Plan, PlanLimits, host_memory};
 pub use function::{Activation, Function, first_maximum};
 pub use graph::{Graph, Tap};
 pub use interpreter::Interpreter;
+pub use journal::Journal;
 pub use op::{Node, Op, Rows, ValueId};
 pub use parameters::{
     Attention, Compression, DeltaRule, HyperConnection, Key, LatentAttention, Mask, Routing, Score,

@@ -120,11 +120,12 @@ pub enum Op {
         route: ValueId,
         scales: Weight,
     },
-    /// `silu(Σ taps[channel][i] · x[row - (n - 1) + i])` for `n` taps, with zeros before a sequence's start.
-    /// The fold holds the last `n - 1` rows.
+    /// `Σ taps[channel][i] · x[row - (n - 1) + i]` for `n` taps, with zeros before a sequence's start, and
+    /// then SiLU if `silu`. The fold holds the last `n - 1` rows.
     Conv {
         x: ValueId,
         taps: Weight,
+        silu: bool,
         fold: FoldId,
     },
     Delta {

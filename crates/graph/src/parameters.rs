@@ -28,6 +28,9 @@ pub struct Attention {
 pub enum Mask {
     /// A row sees itself and everything before it.
     Causal,
+    /// As `Causal`, but only the first row sees the first entry. It is for entries that each stand for
+    /// a row and the one before it.
+    PastFirst,
     /// A row sees this many entries, ending with itself.
     Window(usize),
     /// A row sees its whole sequence, as far as the step takes it. An encoder's input is one step.
@@ -39,6 +42,7 @@ impl Mask {
     pub fn first_seen(self, index: usize) -> usize {
         match self {
             Self::Causal | Self::Whole => 0,
+            Self::PastFirst => index.min(1),
             Self::Window(entries) => (index + 1).saturating_sub(entries),
         }
     }

@@ -90,7 +90,7 @@ impl Graph {
     }
 
     /// The rows of each value that something reads, if any.
-    fn needed_rows(&self) -> Vec<Option<Rows>> {
+    pub(crate) fn needed_rows(&self) -> Vec<Option<Rows>> {
         let mut needed = vec![None; self.nodes.len()];
         for id in self.kept() {
             needed[id.0] = Some(self.node(id).rows);

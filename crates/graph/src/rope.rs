@@ -22,6 +22,8 @@ pub struct Rope {
     pub first_channel: usize,
     /// A row is turned as if it were this many positions earlier.
     pub lag: u32,
+    /// Which of a row's three positions turns each pair. Where the list ends, the first does.
+    pub axes: Vec<u8>,
 }
 
 impl Rope {
@@ -37,6 +39,7 @@ impl Rope {
             gain: 1.0,
             first_channel: 0,
             lag: 0,
+            axes: Vec::new(),
         }
     }
 
@@ -55,7 +58,13 @@ impl Rope {
 
     /// Writes `[cos, sin]` for each pair at `position`.
     pub fn turns(&self, position: u32, turns: &mut [[f32; 2]]) {
-        for (turn, frequency) in turns.iter_mut().zip(&self.frequencies) {
+        self.turns_at([position; 3], turns);
+    }
+
+    /// [`Rope::turns`], for a row with a position on each axis.
+    pub fn turns_at(&self, place: [u32; 3], turns: &mut [[f32; 2]]) {
+        for (pair, (turn, frequency)) in turns.iter_mut().zip(&self.frequencies).enumerate() {
+            let position = place[self.axes.get(pair).map_or(0, |&axis| usize::from(axis))];
             let (sin, cos) = f64::from(position.saturating_sub(self.lag) as f32 * frequency).sin_cos();
             *turn = [cos as f32 * self.gain, sin as f32 * self.gain];
         }

@@ -27,6 +27,7 @@ mod row;
 mod setting;
 mod stores;
 mod tensors;
+pub mod towers;
 
 use std::path::Path;
 use std::sync::Arc;

@@ -1,5 +1,6 @@
 //! Checks the release binary against the real peers, on real models.
 
+mod arm;
 mod conversion;
 mod dialects;
 mod embeddings;
@@ -12,7 +13,9 @@ mod mlx;
 mod perplexity;
 mod serving;
 mod sources;
+mod speculation;
 mod text;
+mod vision;
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
@@ -34,6 +37,7 @@ type Checks = &'static [(&'static str, Check)];
 const MAX_LANES: usize = 4;
 
 const GROUPS: &[Checks] = &[
+    arm::CHECKS,
     conversion::CHECKS,
     encoders::CHECKS,
     sources::CHECKS,
@@ -41,6 +45,8 @@ const GROUPS: &[Checks] = &[
     logits::CHECKS,
     gpu::CHECKS,
     families::CHECKS,
+    vision::CHECKS,
+    speculation::CHECKS,
     embeddings::CHECKS,
     perplexity::CHECKS,
     text::CHECKS,

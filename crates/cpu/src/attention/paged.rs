@@ -85,7 +85,7 @@ impl Reader for Item<'_> {
         for (nth, query) in own.enumerate() {
             let row = segment.rows.start + query / group;
             places[nth] = row * attention.heads + head * group + query % group;
-            seen[nth] = attention.mask.seen(segment.index_of(row), segment.end_index());
+            seen[nth] = segment.seen(row, attention.mask);
         }
 
         let (scores, outputs) =

@@ -43,11 +43,18 @@ impl History<'_> {
 }
 
 /// `taps` has each tap's weight for every channel.
-pub fn convolve(step: Step, fold: &Fold, x: &[f32], taps: &[Vec<f32>], output: &mut [f32]) {
+pub fn convolve(step: Step, fold: &Fold, x: &[f32], taps: &[Vec<f32>], silu: bool, output: &mut [f32]) {
     let history = History { x, width: taps[0].len(), fold, start: 0, kept: taps.len() - 1 };
     step.machine.pool.for_each_chunk(output, history.width, |row, target| {
         let segment = step.batch.segment_of(row);
-        step.machine.dispatch.run(Convolve { history, taps, segment, index: segment.index_of(row), target });
+        step.machine.dispatch.run(Convolve {
+            history,
+            taps,
+            silu,
+            segment,
+            index: segment.index_of(row),
+            target,
+        });
         history.keep_after(segment, row);
     });
 }
@@ -55,6 +62,7 @@ pub fn convolve(step: Step, fold: &Fold, x: &[f32], taps: &[Vec<f32>], output: &
 struct Convolve<'a> {
     history: History<'a>,
     taps: &'a [Vec<f32>],
+    silu: bool,
     segment: &'a Segment,
     index: usize,
     target: &'a mut [f32],
@@ -69,8 +77,10 @@ impl Kernel for Convolve<'_> {
                 *sum += tap * x;
             }
         }
-        for sums in self.target.chunks_mut(LANES) {
-            store_part(s, math::activate(s, Activation::Silu, load_part(s, sums)), sums);
+        if self.silu {
+            for sums in self.target.chunks_mut(LANES) {
+                store_part(s, math::activate(s, Activation::Silu, load_part(s, sums)), sums);
+            }
         }
     }
 }

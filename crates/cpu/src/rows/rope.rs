@@ -21,13 +21,13 @@ impl Turns {
     }
 
     pub fn begin_step(&mut self, machine: &Machine, batch: &Batch) {
-        let (pairs, positions) = (self.rope.frequencies.len(), batch.positions());
+        let (pairs, rows) = (self.rope.frequencies.len(), batch.positions().len());
         machine.pool.for_each_chunk(
-            &mut self.turns[..positions.len() * pairs],
+            &mut self.turns[..rows * pairs],
             ITEM_ROWS * pairs.max(1),
             |item, rows| {
-                for (turns, &position) in zip(rows.chunks_exact_mut(pairs), &positions[item * ITEM_ROWS..]) {
-                    self.rope.turns(position, turns);
+                for (turns, row) in zip(rows.chunks_exact_mut(pairs), item * ITEM_ROWS..) {
+                    self.rope.turns_at(batch.place(row), turns);
                 }
             },
         );

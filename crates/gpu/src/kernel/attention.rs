@@ -80,7 +80,7 @@ impl<'g> Attend<'g> {
 
     fn window(&self) -> Option<usize> {
         match self.mask {
-            Mask::Causal | Mask::Whole => None,
+            Mask::Causal | Mask::PastFirst | Mask::Whole => None,
             Mask::Window(entries) => Some(entries.min(u32::MAX as usize)),
         }
     }
@@ -101,6 +101,7 @@ impl<'g> Attend<'g> {
             heads => self.heads,
             window => self.window(),
             sees_whole => self.mask == Mask::Whole,
+            past_first => self.mask == Mask::PastFirst,
             sinks => self.sinks.map(|sinks| draft.vector(sinks)),
             stride => self.compressed.map(|log| draft.target.setting.graph.log_of(log).1.stride),
             most_chosen => self.chosen.map(|chosen| draft.target.width_of(chosen)),

@@ -17,7 +17,9 @@ const LARGEST_KEY: usize = 512;
 pub(super) fn history(draft: &mut Draft, id: ValueId) -> (usize, Value) {
     let (target, op) = (draft.target, draft.target.op(id));
     let (depth, fold, own) = match op {
-        Op::Conv { taps, fold, .. } => (taps.columns() - 1, *fold, context! { taps => draft.vector(taps) }),
+        Op::Conv { taps, silu, fold, .. } => {
+            (taps.columns() - 1, *fold, context! { silu, taps => draft.vector(taps) })
+        }
         Op::Compress { compression, .. } => {
             (compression.reach() - 1, compression.fold, context! { stride => compression.stride })
         }

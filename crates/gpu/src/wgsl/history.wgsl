@@ -35,7 +35,7 @@ fn source(at: At) -> f32 {
     #call repeat("tap", history.depth + 1)
     sum = fma({{ history.taps }}[at.column * (DEPTH + 1u) + tap], earlier(at.row, DEPTH - tap, at.column), sum);
     #endcall
-    return silu(sum);
+    return {{ "silu(sum)" if history.silu else "sum" }};
 }
 #else
 const STRIDE = {{ history.stride }}u;

@@ -27,9 +27,11 @@ fn seen_by(row: u32) -> vec2<u32> {
     #if sees_whole
     let segment = segment_of(row);
     return vec2(0u, index_of(segment.first_row) + segment.rows - 1u);
+    #elif window
+    let end = index_of(row) + 1u;
+    return vec2(end - min(end, {{ window }}u), row_word(row, 7u));
     #else
-    let index = index_of(row);
-    return vec2({{ "index + 1u - min(index + 1u, " ~ window ~ "u)" if window else "0u" }}, index);
+    return vec2({{ "min(index_of(row), 1u)" if past_first else "0u" }}, index_of(row));
     #endif
 }
 

@@ -11,7 +11,14 @@ use crate::{
 #[derive(Clone, Copy)]
 pub struct Log {
     node: ValueId,
+    id: LogId,
     shape: LogShape,
+}
+
+impl Log {
+    pub fn shape(self) -> LogShape {
+        self.shape
+    }
 }
 
 /// The compressed entries that latent attention sees beside its window.
@@ -40,16 +47,26 @@ impl Builder {
         self.push_log(shape, Some((entries.id, entries.id)))
     }
 
-    /// The logs of `writer`, for a graph that is planned on that graph's state and only reads it.
+    /// The logs of `writer`, for a graph that is planned on that graph's state.
     pub fn logs_of(&self, writer: &Graph) -> Vec<Log> {
         assert!(self.logs.borrow().is_empty(), "another graph's logs come first");
+        self.inherited_logs.set(writer.logs().len());
         writer.logs().iter().map(|&shape| self.push_log(shape, None)).collect()
+    }
+
+    /// Writes this step's rows into one of [`Builder::logs_of`]. A latent log takes its entries as both.
+    pub fn append(&self, log: Log, keys: Value, values: Value) -> Log {
+        let LogShape { heads, key_dim, value_dim, .. } = log.shape;
+        keys.assert_shape(heads * key_dim, Rows::All);
+        values.assert_shape(heads * if log.shape.is_latent() { key_dim } else { value_dim }, Rows::All);
+        let op = Op::Log { log: log.id, append: Some((keys.id, values.id)) };
+        Log { node: self.push(op, 0, Rows::All).id, ..log }
     }
 
     fn push_log(&self, shape: LogShape, append: Option<(ValueId, ValueId)>) -> Log {
         let log = LogId(self.logs.borrow().len());
         self.logs.borrow_mut().push(shape);
-        Log { node: self.push(Op::Log { log, append }, 0, Rows::All).id, shape }
+        Log { node: self.push(Op::Log { log, append }, 0, Rows::All).id, id: log, shape }
     }
 }
 
@@ -116,7 +133,7 @@ impl<'g> Value<'g> {
 }
 
 /// Gives each log that the graph writes the widest window of its readers, if all of them have one.
-pub(super) fn find_windows(nodes: &[Node], logs: &mut [LogShape]) {
+pub(super) fn find_windows(nodes: &[Node], logs: &mut [LogShape], inherited: usize) {
     const UNBOUNDED: usize = usize::MAX;
     let mut reach = vec![0; nodes.len()];
     for node in nodes {
@@ -131,7 +148,7 @@ pub(super) fn find_windows(nodes: &[Node], logs: &mut [LogShape]) {
     }
     for (node, reach) in nodes.iter().zip(reach) {
         match node.op {
-            Op::Log { log, append: Some(_) } => {
+            Op::Log { log, append: Some(_) } if log.0 >= inherited => {
                 logs[log.0].window = (1..UNBOUNDED).contains(&reach).then_some(reach)
             }
             Op::Log { log, .. } => {

@@ -3,14 +3,16 @@
 
 mod attention;
 mod experts;
+mod extension;
 mod recurrent;
 mod rows;
 mod streams;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 pub use attention::{Compressed, Log};
 pub use experts::Route;
+pub use extension::Extension;
 pub use streams::Shares;
 
 use crate::{Graph, Key, LogShape, Node, Op, Rows, Tap, ValueId, Weight};
@@ -19,6 +21,8 @@ use crate::{Graph, Key, LogShape, Node, Op, Rows, Tap, ValueId, Weight};
 pub struct Builder {
     nodes: RefCell<Vec<Node>>,
     logs: RefCell<Vec<LogShape>>,
+    /// How many of the first logs are another graph's, which has settled their windows.
+    inherited_logs: Cell<usize>,
     folds: RefCell<Vec<usize>>,
     taps: RefCell<Vec<(Tap, ValueId)>>,
 }
@@ -37,10 +41,7 @@ impl Graph {
     pub fn build(forward: impl for<'g> FnOnce(&'g Builder) -> Value<'g>) -> Self {
         let builder = Builder::default();
         let output = forward(&builder).id;
-        let Builder { nodes, logs, folds, taps } = builder;
-        let (nodes, mut logs) = (nodes.into_inner(), logs.into_inner());
-        attention::find_windows(&nodes, &mut logs);
-        Self { nodes, logs, folds: folds.into_inner(), taps: taps.into_inner(), output }
+        builder.finish(output)
     }
 }
 
@@ -62,6 +63,12 @@ impl Builder {
 
     pub fn tap(&self, tap: Tap, value: Value) {
         self.taps.borrow_mut().push((tap, value.id));
+    }
+
+    fn finish(self, output: ValueId) -> Graph {
+        let (nodes, mut logs) = (self.nodes.into_inner(), self.logs.into_inner());
+        attention::find_windows(&nodes, &mut logs, self.inherited_logs.get());
+        Graph { nodes, logs, folds: self.folds.into_inner(), taps: self.taps.into_inner(), output }
     }
 
     fn push(&self, op: Op, width: usize, rows: Rows) -> Value<'_> {

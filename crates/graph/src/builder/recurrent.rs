@@ -1,5 +1,7 @@
 //! Operations that carry a fold from step to step.
 
+use hf2q_quant::BlockType;
+
 use super::{Builder, Value, assert_vector};
 use crate::{Compression, DeltaRule, FoldId, Op, Rows, Weight};
 
@@ -14,10 +16,20 @@ impl Builder {
 impl Value<'_> {
     /// A causal convolution of each channel with its row of `taps`, and then SiLU.
     pub fn conv_silu(self, taps: &Weight) -> Self {
+        self.convolve(taps, true)
+    }
+
+    /// Each row's predecessor in its sequence, and zeros for the first.
+    pub fn previous(self) -> Self {
+        let taps = [1.0, 0.0].repeat(self.width);
+        self.convolve(&Weight::encode("previous", BlockType::F32, [self.width, 2], &taps), false)
+    }
+
+    fn convolve(self, taps: &Weight, silu: bool) -> Self {
         self.assert_shape(taps.rows(), Rows::All);
         assert!(taps.columns() > 1, "{taps:?}");
         let fold = self.builder.fold((taps.columns() - 1) * self.width);
-        self.same_shape(Op::Conv { x: self.id, taps: taps.clone(), fold })
+        self.same_shape(Op::Conv { x: self.id, taps: taps.clone(), silu, fold })
     }
 
     /// `alpha` and `beta` come straight from their projections. The result has the value heads.

@@ -100,6 +100,9 @@ fn row_cases() -> Vec<Case> {
     cases.push(case("rope, backwards over the last channels".into(), F32_SUMS, |g, _| {
         g.input(192).heads(3).rope(&last_channels)
     }));
+    let three_axes = Rope { axes: [0, 1, 2].repeat(8), ..Rope::new(Pairs::Halves, 64, 1e4) };
+    cases.push(case("rope, on three axes".into(), F32_SUMS, |g, _| g.input(192).heads(3).rope(&three_axes)));
+    cases.push(case("the row before".into(), F32_SUMS, |g, _| g.input(72).previous()));
     cases
 }
 
@@ -135,6 +138,7 @@ fn attention_cases(kv_type: KvType) -> Vec<Case> {
         ("a window over pages", [2, 1, 80], Mask::Window(100)),
         ("the largest heads", [4, 1, 512], Mask::Causal),
         ("large heads in a window", [2, 1, 256], Mask::Window(70)),
+        ("a drafter's, past the first entry", [4, 2, 32], Mask::PastFirst),
         ("an encoder's", [3, 3, 32], Mask::Whole),
     ];
     let tolerance = if kv_type == KvType::F32 { F32_SUMS } else { HALF_OPERANDS };

@@ -152,6 +152,7 @@ impl Trial {
                 }
                 _ => batch.push_ready(&random.values(self.input_width, 1.0), position, output(index)),
             }
+            batch.set_place([position, position + index as u32 % 4, position + index as u32 % 9]);
             batch.set_token_type(index as u32 % 3 / 2);
         }
     }

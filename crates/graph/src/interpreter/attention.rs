@@ -45,8 +45,7 @@ impl Step<'_> {
     ) -> Result<Vec<f32>, Error> {
         let (_, shape) = self.graph.log_of(log);
         let mut result = Vec::new();
-        for (row, index) in self.indices() {
-            let seen = attention.mask.seen(index, self.batch.segment_of(row).end_index());
+            let seen = self.batch.segment_of(row).seen(row, attention.mask);
             let seen = self.entries(log, row, seen, kept)?;
             for (head, query) in self.row(q, row).chunks(shape.key_dim).enumerate() {
                 let head = head / (attention.heads / shape.heads);

@@ -133,7 +133,7 @@ impl Step<'_> {
             Op::ExpertScale { x, route, scales } => {
                 each_row(&|row| experts::scale(self.row(*x, row), self.row(*route, row), &scales.decode()))
             }
-            Op::Conv { x, taps, fold } => self.conv(*x, taps, *fold, kept)?,
+            Op::Conv { x, taps, silu, fold } => self.conv(*x, taps, *silu, *fold, kept)?,
             Op::Delta { qkv, alpha, beta, rule, fold } => {
                 self.delta([*qkv, *alpha, *beta], rule, *fold, kept)?
             }
@@ -147,7 +147,7 @@ impl Step<'_> {
                 streams::write(self.row(*streams, row), self.row(*update, row), self.row(*shares, row))
             }),
             Op::Rope { x, head_dim, rope } => {
-                each_row(&|row| rows::rotate(self.row(*x, row), *head_dim, rope, batch.positions()[row]))
+                each_row(&|row| rows::rotate(self.row(*x, row), *head_dim, rope, batch.place(row)))
             }
             Op::Log { log, append } => {
                 append.iter().for_each(|&(keys, values)| self.append(*log, [keys, values], kept));

@@ -35,6 +35,7 @@ impl Step<'_> {
         &self,
         x: ValueId,
         taps: &Weight,
+        silu: bool,
         fold: FoldId,
         kept: &mut Kept,
     ) -> Result<Vec<f32>, Error> {
@@ -43,7 +44,8 @@ impl Step<'_> {
             recent.extend_from_slice(self.row(x, row));
             let channel = |(channel, taps): (usize, &[f32])| {
                 let inputs: Vec<f32> = recent[channel..].iter().step_by(width).copied().collect();
-                Activation::Silu.apply(dot(taps, &inputs) as f32)
+                let sum = dot(taps, &inputs) as f32;
+                if silu { Activation::Silu.apply(sum) } else { sum }
             };
             let result = weights.chunks(taps.columns()).enumerate().map(channel).collect();
             recent.drain(..width);

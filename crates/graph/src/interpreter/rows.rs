@@ -39,9 +39,9 @@ pub fn matmul(x: &[f32], weight: &Weight) -> Vec<f32> {
     result
 }
 
-pub fn rotate(row: &[f32], head_dim: usize, rope: &Rope, position: u32) -> Vec<f32> {
+pub fn rotate(row: &[f32], head_dim: usize, rope: &Rope, place: [u32; 3]) -> Vec<f32> {
     let mut turns = vec![[0.0; 2]; rope.frequencies.len()];
-    rope.turns(position, &mut turns);
+    rope.turns_at(place, &mut turns);
     let mut result = row.to_vec();
     for head in result.chunks_mut(head_dim) {
         for (pair, [cos, sin]) in turns.iter().enumerate() {

@@ -1,0 +1,1 @@
+//! Keeps part of a model on the CPU.

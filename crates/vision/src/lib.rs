@@ -1,0 +1,1 @@
+//! Decodes images, and cuts them into the patches that a tower reads.

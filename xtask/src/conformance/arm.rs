@@ -1,0 +1,3 @@
+//! NEON kernels, and the Mac build.
+
+pub const CHECKS: super::Checks = &[];

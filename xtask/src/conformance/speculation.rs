@@ -1,0 +1,3 @@
+//! Drafters, against their references.
+
+pub const CHECKS: super::Checks = &[];

@@ -1,0 +1,3 @@
+//! Images, against transformers and llama.cpp.
+
+pub const CHECKS: super::Checks = &[];
