@@ -45,6 +45,7 @@ impl Step<'_> {
     ) -> Result<Vec<f32>, Error> {
         let (_, shape) = self.graph.log_of(log);
         let mut result = Vec::new();
+        for (row, _) in self.indices() {
             let seen = self.batch.segment_of(row).seen(row, attention.mask);
             let seen = self.entries(log, row, seen, kept)?;
             for (head, query) in self.row(q, row).chunks(shape.key_dim).enumerate() {
