@@ -1,8 +1,6 @@
 //! Conformance checks and comparisons with the peers. Run it as `cargo xtask`.
 
 mod compare;
-mod compare_convert;
-mod compare_serve;
 mod conformance;
 mod peers;
 mod process;
@@ -18,17 +16,17 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 #[command(name = "cargo xtask")]
 enum Task {
     Conformance(conformance::Args),
-    Compare(compare::Args),
-    CompareConvert(compare_convert::Args),
-    CompareServe(compare_serve::Args),
+    Compare(compare::speed::Args),
+    CompareConvert(compare::convert::Args),
+    CompareServe(compare::serve::Args),
 }
 
 fn main() -> ExitCode {
     let done = match Task::parse() {
         Task::Conformance(args) => conformance::run(&args),
-        Task::Compare(args) => compare::run(&args),
-        Task::CompareConvert(args) => compare_convert::run(&args),
-        Task::CompareServe(args) => compare_serve::run(&args),
+        Task::Compare(args) => compare::speed::run(&args),
+        Task::CompareConvert(args) => compare::convert::run(&args),
+        Task::CompareServe(args) => compare::serve::run(&args),
     };
     match done {
         Ok(()) => ExitCode::SUCCESS,

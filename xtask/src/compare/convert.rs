@@ -7,10 +7,10 @@ use std::time::Instant;
 
 use serde_json::{Map, Value, json};
 
-use crate::compare::{measured, spread};
-use crate::peers::{LARGE_MODEL, Peers};
+use super::{Contest, spread, usage};
+use crate::Result;
+use crate::peers::LARGE_MODEL;
 use crate::process::Run;
-use crate::{Result, workspace};
 
 const WEIGHTS: &str = "model.safetensors";
 const LAYER: &str = "model.layers.";
@@ -42,16 +42,8 @@ pub struct Args {
     #[arg(long, default_value = "q4_k_m")]
     quant: String,
 
-    /// How often the two take turns
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: u32,
-
-    /// Measure this binary, and build none
-    #[arg(long, value_name = "FILE")]
-    binary: Option<PathBuf>,
-
     #[command(flatten)]
-    peers: Peers,
+    contest: Contest,
 }
 
 struct Bench<'a> {
@@ -63,12 +55,12 @@ struct Bench<'a> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    args.peers.install(&[])?;
-    let scratch = tempfile::tempdir_in(args.peers.folder())?;
+    args.contest.peers.install(&[])?;
+    let scratch = tempfile::tempdir_in(args.contest.peers.folder())?;
     let bench = Bench {
         args,
-        binary: args.binary.clone().map_or_else(workspace::build_product, Ok)?,
-        checkpoint: args.peers.checkpoint(&args.model),
+        binary: args.contest.binary()?,
+        checkpoint: args.contest.peers.checkpoint(&args.model),
         scratch: scratch.path(),
         threads: std::thread::available_parallelism()?.to_string(),
     };
@@ -97,22 +89,25 @@ impl Bench<'_> {
             .arg(&output)
             .args(flags);
         let start = Instant::now();
-        let (_, peak) = measured(&mut convert)?;
+        let peak = usage::measure(&mut convert)?.megabytes;
         let seconds = start.elapsed().as_secs_f64();
         std::fs::remove_file(output)?;
         Ok((seconds, peak))
     }
 
     fn peer_converter(&self, wide: &Path) -> Command {
-        let mut converter =
-            self.args.peers.python(self.args.peers.llama_source().join("convert_hf_to_gguf.py"));
+        let mut converter = self
+            .args
+            .contest
+            .peers
+            .python(self.args.contest.peers.llama_source().join("convert_hf_to_gguf.py"));
         converter.arg(&self.checkpoint).arg("--outfile").arg(wide);
         converter
     }
 
     fn speed(&self) -> Result<()> {
         let [wide, narrow] = ["wide.gguf", "narrow.gguf"].map(|name| self.scratch.join(name));
-        let mut quantizer = self.args.peers.llama("llama-quantize");
+        let mut quantizer = self.args.contest.peers.llama("llama-quantize");
         quantizer.args([&wide, &narrow]).args([&self.args.quant, &self.threads]);
         self.alternate("conversion", || {
             // The peer's long turn may have pushed the weights out of the page cache. Ours leaves them in.
@@ -129,11 +124,11 @@ impl Bench<'_> {
     fn imatrix(&self) -> Result<()> {
         let [wide, corpus, matrix] =
             ["wide.gguf", "corpus.txt", "imatrix.gguf"].map(|name| self.scratch.join(name));
-        let text = std::fs::read_to_string(self.args.peers.llama_source().join("docs/build.md"))?;
+        let text = std::fs::read_to_string(self.args.contest.peers.llama_source().join("docs/build.md"))?;
         std::fs::write(&corpus, text.chars().take(CORPUS_CHARACTERS).collect::<String>())?;
         self.peer_converter(&wide).captured()?;
         std::fs::File::open(&wide)?.sync_all()?;
-        let mut peer = self.args.peers.llama("llama-imatrix");
+        let mut peer = self.args.contest.peers.llama("llama-imatrix");
         peer.args(["--no-ppl", "-t", &self.threads, "-m"])
             .arg(&wide)
             .arg("-f")
@@ -157,7 +152,7 @@ impl Bench<'_> {
 
     /// `round` gives our seconds and the peer's.
     fn alternate(&self, name: &str, mut round: impl FnMut() -> Result<[f64; 2]>) -> Result<()> {
-        let rounds = (0..self.args.rounds).map(|_| round()).collect::<Result<Vec<_>>>()?;
+        let rounds = (0..self.args.contest.rounds).map(|_| round()).collect::<Result<Vec<_>>>()?;
         let of = |figure: fn(&[f64; 2]) -> f64| spread(rounds.iter().map(figure)).ok_or("there was no round");
         let ([_, ours, _], [_, theirs, _]) = (of(|pair| pair[0])?, of(|pair| pair[1])?);
         let [low, ratio, high] = of(|[ours, theirs]| theirs / ours)?;
