@@ -5,7 +5,7 @@ use std::iter::zip;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::{Batch, Graph, KvType, LogShape, Rows, State, StateLayout, Tap, first_maximum};
+use crate::{Batch, Drawn, Draws, Graph, KvType, LogShape, Rows, State, StateLayout, Tap, first_maximum};
 
 /// Displays as a short description, such as `cpu (avx2, 8 threads)`.
 pub trait Device: Display + Send + Sync {
@@ -42,6 +42,17 @@ pub trait Device: Display + Send + Sync {
     /// Fuses neighbours, picks kernels, assigns buffers and repacks weights, once.
     fn plan(&self, graph: &Graph, state: &Arc<dyn State>, limits: PlanLimits)
     -> Result<Box<dyn Plan>, Error>;
+
+    /// Plans graphs that take turns, so that they can share buffers. A plan's output and taps must be read
+    /// before another of them runs.
+    fn plan_in_turns(
+        &self,
+        graphs: &[&Graph],
+        state: &Arc<dyn State>,
+        limits: PlanLimits,
+    ) -> Result<Vec<Box<dyn Plan>>, Error> {
+        graphs.iter().map(|graph| self.plan(graph, state, limits)).collect()
+    }
 }
 
 pub trait Plan: Send {
@@ -57,6 +68,12 @@ pub trait Plan: Send {
         let width = (output.len() / choices.len().max(1)).max(1);
         zip(choices, output.chunks(width)).for_each(|(choice, row)| *choice = first_maximum(row));
         Ok(())
+    }
+
+    /// Runs one step, and gives a token for each output row that the device can decide, and logits for the others.
+    fn run_drawing(&mut self, batch: &Batch, _draws: Draws) -> Result<Drawn<'_>, Error> {
+        let output = self.run(batch)?;
+        Ok(Drawn::new(&[], output, output.len() / batch.outputs().len().max(1)))
     }
 
     /// Runs one step, and returns the time that each kind of operation or kernel took in it.

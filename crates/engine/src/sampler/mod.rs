@@ -11,6 +11,8 @@ mod tests;
 
 use std::collections::HashMap;
 
+use hf2q_graph::Draw;
+
 pub(crate) use self::options::Resolved;
 pub use self::options::{OutOfRange, Sampling};
 
@@ -19,6 +21,8 @@ use self::noise::Noise;
 
 /// Logits are scanned this many at a time, so that the common case compiles to vector code.
 const BLOCK: usize = 32;
+/// A GPU flushes the smallest numbers to zero, so it is given no temperature near them.
+const COLDEST_DRAW: f32 = 1e-6;
 
 /// One request's settings and history.
 pub(crate) struct Sampler {
@@ -45,10 +49,32 @@ impl Sampler {
         (self.settings.temperature == 0.0 || self.settings.top_k == 1) && self.counts.is_empty()
     }
 
+    /// How a device can choose the token at `position`, as [`Sampler::sample`] would with nothing to adjust.
+    pub fn draw(&self, position: usize) -> Option<Draw> {
+        let Resolved { temperature, top_k, top_p, min_p, seed, .. } = self.settings;
+        if self.has_penalties() {
+            return None;
+        } else if self.is_greedy() {
+            return Some(Draw::GREEDY);
+        }
+        let key = Noise::new(seed, position as u32).key();
+        (temperature >= COLDEST_DRAW).then_some(Draw {
+            temperature,
+            top_k,
+            top_p,
+            min_score: min_p.ln(),
+            key,
+        })
+    }
+
+    fn has_penalties(&self) -> bool {
+        let s = &self.settings;
+        s.repetition_penalty != 1.0 || s.presence_penalty != 0.0 || s.frequency_penalty != 0.0
+    }
+
     /// Records a token of the output.
     pub fn accept(&mut self, token: u32) {
-        let s = &self.settings;
-        if s.repetition_penalty != 1.0 || s.presence_penalty != 0.0 || s.frequency_penalty != 0.0 {
+        if self.has_penalties() {
             *self.counts.entry(token).or_default() += 1;
         }
     }
@@ -73,7 +99,7 @@ impl Sampler {
             return Some(likeliest);
         }
         scores.iter_mut().for_each(|score| *score = (*score - best) / s.temperature);
-        let mut draw = Draw::new(Noise::new(s.seed, position as u32), s.min_p.ln(), likeliest);
+        let mut draw = Contest::new(Noise::new(s.seed, position as u32), s.min_p.ln(), likeliest);
         if s.top_k == 0 && s.top_p == 1.0 {
             draw.offer_all(scores);
         } else {
@@ -122,14 +148,14 @@ fn first_maximum(scores: &[f32]) -> Option<(u32, f32)> {
 
 /// The leader among the tokens offered so far. A score is the log of a token's probability over
 /// that of the likeliest one, which every filter keeps and which therefore leads at the start.
-struct Draw {
+struct Contest {
     noise: Noise,
     min_score: f32,
     winner: u32,
     best: f32,
 }
 
-impl Draw {
+impl Contest {
     fn new(noise: Noise, min_score: f32, likeliest: u32) -> Self {
         Self { noise, min_score, winner: likeliest, best: noise::gumbel(noise.bits(likeliest)) }
     }

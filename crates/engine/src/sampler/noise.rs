@@ -30,6 +30,10 @@ impl Noise {
         Self(mix(mix(mix((seed as u32).wrapping_add(GOLDEN)) ^ (seed >> 32) as u32) ^ position))
     }
 
+    pub fn key(self) -> u32 {
+        self.0
+    }
+
     pub fn bits(self, token: u32) -> u32 {
         mix(self.0.wrapping_add(token.wrapping_mul(GOLDEN)))
     }

@@ -1,0 +1,145 @@
+//! Cuts a graph into stages that two devices run in turn. What a stage needs from earlier ones comes side by side
+//! in its ready rows, and what later ones need leaves through taps.
+//! Invariant: the stages compute each node of the graph once, in its order.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use crate::{Batch, FoldId, Graph, LogId, Node, Op, Rows, Tap, ValueId};
+
+pub struct Stage {
+    pub side: usize,
+    pub graph: Graph,
+    /// The values that a ready row holds, by their numbers in the whole graph. The first stage has none.
+    pub imports: Vec<ValueId>,
+    /// The values to read after it, each under [`Tap::Value`] of its number in the whole graph.
+    pub exports: Vec<ValueId>,
+}
+
+/// Where a graph's parts are. Each side has a state of its own, with its logs and folds in their order.
+pub struct Stages<'a> {
+    /// The side of each node, log and fold: 0 or 1. What touches a log or a fold must be on its side.
+    pub nodes: &'a [usize],
+    pub logs: &'a [usize],
+    pub folds: &'a [usize],
+}
+
+impl Stages<'_> {
+    /// The last stage's output is the graph's.
+    pub fn of(&self, graph: &Graph) -> Vec<Stage> {
+        let mut ranges: Vec<Range<usize>> = Vec::new();
+        for run in self.nodes.chunk_by(|a, b| a == b) {
+            let first = ranges.last().map_or(0, |range| range.end);
+            ranges.push(first..first + run.len());
+        }
+        let earlier = |range: &Range<usize>| {
+            let inputs = graph.nodes[range.clone()].iter().flat_map(|node| node.op.inputs());
+            let output = (range.end == graph.nodes.len()).then_some(graph.output);
+            inputs.chain(output).filter(|id| id.0 < range.start).collect::<BTreeSet<_>>()
+        };
+        let needs: Vec<_> = ranges.iter().map(earlier).collect();
+        let tapped = graph.taps.iter().map(|(_, id)| id);
+        let wanted: BTreeSet<ValueId> = needs.iter().flatten().chain(tapped).copied().collect();
+        ranges
+            .into_iter()
+            .zip(needs)
+            .map(|(range, needs)| self.stage(graph, range, &needs, &wanted))
+            .collect()
+    }
+
+    fn stage(
+        &self,
+        graph: &Graph,
+        range: Range<usize>,
+        needs: &BTreeSet<ValueId>,
+        wanted: &BTreeSet<ValueId>,
+    ) -> Stage {
+        let side = self.nodes[range.start];
+        let is_value = |id: &ValueId| !matches!(graph.node(*id).op, Op::Log { .. });
+        let imports: Vec<ValueId> = needs.iter().copied().filter(is_value).collect();
+        let run = imports.iter().map(|&id| graph.node(id).width).sum::<usize>().max(1);
+        let place = |sides: &[usize], index: usize| sides[..index].iter().filter(|&&own| own == side).count();
+
+        let (mut nodes, mut moved, mut end) = (Vec::new(), BTreeMap::new(), 0);
+        let mut push = |op, width, rows| {
+            nodes.push(Node { op, width, rows });
+            ValueId(nodes.len() - 1)
+        };
+        if range.start > 0 {
+            push(Op::Embed { table: None }, run, Rows::All);
+        }
+        for &id in needs {
+            let Node { width, rows, ref op } = *graph.node(id);
+            end += width;
+            let own = match *op {
+                Op::Log { log, .. } => {
+                    push(Op::Log { log: LogId(place(self.logs, log.0)), append: None }, width, rows)
+                }
+                _ => {
+                    let x =
+                        push(Op::Slice { x: ValueId(0), run, channels: end - width..end }, width, Rows::All);
+                    if rows == Rows::Output { push(Op::OutputRows { x }, width, rows) } else { x }
+                }
+            };
+            moved.insert(id, own);
+        }
+        for index in range.clone() {
+            let Node { width, rows, mut op } = graph.nodes[index].clone();
+            op.inputs_mut().into_iter().for_each(|input| *input = moved[input]);
+            if let Some(fold) = op.fold_mut() {
+                *fold = FoldId(place(self.folds, fold.0));
+            } else if let Op::Log { log, .. } = &mut op {
+                *log = LogId(place(self.logs, log.0));
+            }
+            moved.insert(ValueId(index), push(op, width, rows));
+        }
+
+        let inside = ValueId(range.start)..ValueId(range.end);
+        let exports: Vec<ValueId> = wanted.range(inside).copied().filter(is_value).collect();
+        let output = match range.end == graph.nodes.len() {
+            true => moved[&graph.output],
+            false => exports.last().map_or(ValueId(0), |last| moved[last]),
+        };
+        let graph = Graph {
+            nodes,
+            logs: on_side(&graph.logs, self.logs, side),
+            folds: on_side(&graph.folds, self.folds, side),
+            taps: exports.iter().map(|id| (Tap::Value(id.0), moved[id])).collect(),
+            output,
+        };
+        Stage { side, graph, imports, exports }
+    }
+}
+
+fn on_side<T: Copy>(items: &[T], sides: &[usize], side: usize) -> Vec<T> {
+    items.iter().zip(sides).filter(|(_, own)| **own == side).map(|(item, _)| *item).collect()
+}
+
+impl Stage {
+    /// Turns a copy of a step's batch into this stage's. `value` gives an earlier stage's export.
+    pub fn feed<'a>(&self, whole: &Graph, batch: &mut Batch, value: impl Fn(ValueId) -> &'a [f32]) {
+        let (rows, run) = (batch.row_count(Rows::All), self.graph.nodes[0].width);
+        let mut ready = std::mem::take(&mut batch.ready_values);
+        ready.clear();
+        ready.resize(rows * run, 0.0);
+        let mut first = 0;
+        for &id in &self.imports {
+            let node = whole.node(id);
+            for (nth, values) in value(id).chunks_exact(node.width).enumerate() {
+                let row = if node.rows == Rows::Output { batch.outputs()[nth] as usize } else { nth };
+                ready[row * run + first..][..node.width].copy_from_slice(values);
+            }
+            first += node.width;
+        }
+        batch.ready_values = ready;
+        batch.ready_rows.clear();
+        batch.ready_rows.extend(0..rows as u32);
+    }
+}
+
+impl Op {
+    /// The fold that it reads and writes.
+    pub fn fold(&self) -> Option<FoldId> {
+        self.clone().fold_mut().copied()
+    }
+}
