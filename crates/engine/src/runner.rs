@@ -3,6 +3,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use hf2q_graph::{Batch, Device, Plan, PlanLimits, State, StateLayout, Tap};
 use hf2q_state::{PagePool, Sequence};
@@ -144,6 +145,14 @@ impl Runner {
         }
         commit(feeds);
         Ok(Some(&self.choices))
+    }
+
+    /// Runs a step, and returns the time that each kind of operation took in it.
+    pub fn profile(&mut self, feeds: &mut [Feed]) -> Result<Vec<(String, Duration)>, Error> {
+        self.fill_batch(feeds)?;
+        let times = self.plan.profile(&self.batch)?;
+        commit(feeds);
+        Ok(times)
     }
 
     fn fill_batch(&mut self, feeds: &mut [Feed]) -> Result<(), Error> {

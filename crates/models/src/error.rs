@@ -42,6 +42,16 @@ pub enum Error {
     )]
     BadExpertTable { name: String, experts: usize },
 
+    #[error(
+        "this is a drafter, which only guesses for another model. Run that model, with `--draft` and this one"
+    )]
+    Drafter,
+
+    #[error(
+        "the drafter was made for another model: it needs {wanted}. Use the one that was published for this model"
+    )]
+    WrongTarget { wanted: String },
+
     #[error(transparent)]
     Format(#[from] hf2q_formats::Error),
 }

@@ -2,6 +2,7 @@
 
 use hf2q_graph::{Builder, Graph, Value, Weight};
 
+use crate::drafters::{Drafter, Drafting, Target};
 use crate::keys::Keys;
 use crate::mlx::MlxLayout;
 use crate::outline::Outline;
@@ -38,7 +39,12 @@ pub struct Entry {
     pub describe: fn(Keys, &dyn Store<Weight = ()>) -> Result<Description, Error>,
     pub describe_gguf: fn(Keys, &dyn Store<Weight = Weight>) -> Result<Description, Error>,
     pub load: fn(Keys, &dyn Store<Weight = Weight>) -> Result<Loaded, Error>,
+    /// Loads its drafter, if it has or is one.
+    pub attach: Option<Attach>,
+    pub is_drafter: bool,
 }
+
+type Attach = fn(Keys, &dyn Store<Weight = Weight>, Target) -> Result<Option<Drafting>, Error>;
 
 impl Entry {
     pub const fn of<F: Family>() -> Entry {
@@ -48,17 +54,59 @@ impl Entry {
             describe: describe::<F, ()>,
             describe_gguf: describe::<F, Weight>,
             load: load::<F>,
+            attach: None,
+            is_drafter: false,
+        }
+    }
+
+    /// A family whose files may hold a draft block.
+    pub const fn with_head<D: Drafter>(self) -> Entry {
+        Entry { attach: Some(attach::<D>), ..self }
+    }
+
+    pub const fn of_drafter<D: Drafter>() -> Entry {
+        Entry {
+            classes: D::CLASSES,
+            mlx: None,
+            describe: describe_drafter::<D, ()>,
+            describe_gguf: describe_drafter::<D, Weight>,
+            load: |_, _| Err(Error::Drafter),
+            attach: Some(attach::<D>),
+            is_drafter: true,
         }
     }
 }
 
 fn describe<F: Family, W>(mut keys: Keys, store: &dyn Store<Weight = W>) -> Result<Description, Error> {
-    let config = F::config(&mut keys)?;
-    let mut tensors = Tensors::new(store);
+    let (config, mut tensors) = (F::config(&mut keys)?, Tensors::new(store));
     config.weights(&mut tensors)?;
-    let Outline { vocab_size, favours_values, keeps_stored_types, .. } = config.outline();
+    description(keys, tensors, config.outline())
+}
+
+fn describe_drafter<D: Drafter, W>(
+    mut keys: Keys,
+    store: &dyn Store<Weight = W>,
+) -> Result<Description, Error> {
+    let (config, mut tensors) = (D::config(&mut keys)?, Tensors::new(store));
+    config.weights(&mut tensors)?;
+    description(keys, tensors, config.outline())
+}
+
+fn description<W>(keys: Keys, tensors: Tensors<W>, outline: Outline) -> Result<Description, Error> {
+    let Outline { vocab_size, favours_values, keeps_stored_types, .. } = outline;
     let (metadata, rows) = (keys.into_metadata(), tensors.finish()?);
     Ok(Description { metadata, rows, vocab_size, favours_values, keeps_stored_types })
+}
+
+fn attach<D: Drafter>(
+    mut keys: Keys,
+    store: &dyn Store<Weight = Weight>,
+    target: Target,
+) -> Result<Option<Drafting>, Error> {
+    let (config, mut tensors) = (D::config(&mut keys)?, Tensors::new(store));
+    let weights = config.weights(&mut tensors)?;
+    tensors.finish()?;
+    config.attach(&weights, target)
 }
 
 fn load<F: Family>(mut keys: Keys, store: &dyn Store<Weight = Weight>) -> Result<Loaded, Error> {

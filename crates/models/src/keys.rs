@@ -101,6 +101,14 @@ impl<'a> Keys<'a> {
         }
     }
 
+    /// The names of the tensors, in either kind of file.
+    pub fn stored_names(&self) -> Vec<&str> {
+        match &self.source {
+            Source::Config { tensors, .. } => tensors.clone(),
+            Source::Gguf(file) => file.tensors().iter().map(|tensor| tensor.name.as_str()).collect(),
+        }
+    }
+
     /// The shape of a tensor of the GGUF file, for a setting that it decides.
     pub fn stored_shape(&self, name: &str) -> Option<&[usize]> {
         let Source::Gguf(file) = self.source else { return None };
@@ -150,6 +158,17 @@ impl<'a> Keys<'a> {
     /// Records a value under a whole key, such as one of the tokenizer's.
     pub fn record_key(&mut self, key: &str, value: impl Into<Value>) {
         self.record.set(key, value);
+    }
+
+    /// A required setting that a GGUF file has under a whole key.
+    pub fn whole_key<T: Setting>(&mut self, config: &str, key: &str) -> Result<T, Error> {
+        let value = match self.source {
+            Source::Gguf(file) => (file.metadata().get(key).and_then(T::from_value))
+                .ok_or_else(|| Error::MissingKey { file: "the GGUF file", key: key.into() })?,
+            Source::Config { .. } => self.peek(config, "")?.ok_or_else(|| self.missing(config, ""))?,
+        };
+        self.record_key(key, value.to_value());
+        Ok(value)
     }
 
     /// A setting for each layer, given once for all or as a list, which may be longer. It is not recorded.

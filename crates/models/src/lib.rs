@@ -7,6 +7,7 @@
 mod bert;
 mod blocks;
 mod deepseek4;
+pub mod drafters;
 mod error;
 mod family;
 mod gemma4;
@@ -29,6 +30,7 @@ mod stores;
 mod tensors;
 pub mod towers;
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -52,12 +54,15 @@ use stores::{ConfigAlone, GgufStore, Store};
 const FAMILIES: &[Entry] = &[
     Entry::of::<llama::Llama>(),
     Entry::of::<qwen3::Qwen3>(),
-    Entry::of::<qwen35::Qwen35>(),
+    Entry::of::<qwen35::Qwen35>().with_head::<qwen35::DraftHead>(),
     Entry::of::<gemma4::Gemma4>(),
     Entry::of::<minimax::MiniMax>(),
     Entry::of::<deepseek4::DeepSeek4>(),
     Entry::of::<bert::Bert>(),
     Entry::of::<nomic_bert::NomicBert>(),
+    Entry::of_drafter::<drafters::DFlash>(),
+    Entry::of_drafter::<gemma4::Assistant>(),
+    Entry::of_drafter::<deepseek4::DraftHead>(),
 ];
 
 const ARCHITECTURE: &str = "general.architecture";
@@ -87,6 +92,9 @@ pub struct Description {
 /// Builds the forward graph of a GGUF file. The weights stay in the file's mapping.
 pub fn load(file: &Arc<gguf::File>) -> Result<Loaded, Error> {
     let (family, keys) = family_of(file)?;
+    if drafters::is_head_alone(file) {
+        return Err(Error::Drafter);
+    }
     (family.load)(keys, &GgufStore(file))
 }
 
@@ -123,6 +131,7 @@ fn class_of(config: &Json) -> Result<(&'static Entry, &'static Class), Error> {
     let (class, model_type) = (config["architectures"][0].as_str(), config["model_type"].as_str());
     let name = class.or(model_type);
     let name = name.ok_or_else(|| Error::MissingKey { file: keys::CONFIG, key: "architectures".into() })?;
+    drafters::refuse_relatives([name])?;
     classes()
         .find(|(_, class)| name == class.name || name == class.model_type)
         .ok_or_else(|| unknown(name, classes().map(|(_, class)| class.name)))
@@ -131,8 +140,11 @@ fn class_of(config: &Json) -> Result<(&'static Entry, &'static Class), Error> {
 fn family_of(file: &gguf::File) -> Result<(&'static Entry, Keys<'_>), Error> {
     let name = file.metadata().get(ARCHITECTURE).and_then(gguf::Value::as_str);
     let name = name.ok_or_else(|| Error::MissingKey { file: "the GGUF file", key: ARCHITECTURE.into() })?;
+    // A draft block's own file has its model's architecture.
+    let is_head = drafters::is_head_alone(file);
     let (family, class) = classes()
-        .find(|(_, class)| class.architecture == name)
+        .filter(|(_, class)| class.architecture == name)
+        .min_by_key(|(family, _)| family.is_drafter != is_head)
         .ok_or_else(|| unknown(name, classes().map(|(_, class)| class.architecture)))?;
     Ok((family, Keys::of_gguf(class.architecture, file)))
 }
@@ -142,7 +154,7 @@ fn classes() -> impl Iterator<Item = (&'static Entry, &'static Class)> {
 }
 
 fn unknown(name: &str, known: impl Iterator<Item = &'static str>) -> Error {
-    let mut known: Vec<_> = known.collect();
-    known.dedup();
+    let mut seen = HashSet::new();
+    let known = known.filter(|name| seen.insert(*name)).collect();
     Error::UnknownArchitecture { name: name.to_owned(), known }
 }

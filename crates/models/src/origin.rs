@@ -107,6 +107,8 @@ pub(crate) fn width_of(shape: &[usize]) -> usize {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assembly {
     pub(crate) parts: Vec<Part>,
+    /// The parts are equally wide and lie side by side instead.
+    pub(crate) abreast: bool,
     pub(crate) experts: usize,
     pub(crate) columns: Transform,
     pub(crate) map: Map,
@@ -124,7 +126,7 @@ pub(crate) struct Span<'a> {
 
 impl Assembly {
     pub(crate) fn of(parts: Vec<Part>) -> Assembly {
-        Assembly { parts, experts: 1, columns: Transform::Keep, map: Map::Keep }
+        Assembly { parts, abreast: false, experts: 1, columns: Transform::Keep, map: Map::Keep }
     }
 
     /// The name and the shape of each source tensor, once.
@@ -136,8 +138,17 @@ impl Assembly {
         })
     }
 
+    /// The values of an assembled row of this width that come from one part.
+    pub(crate) fn part_width(&self, width: usize) -> usize {
+        if self.abreast { width / self.parts.len() } else { width }
+    }
+
     /// Cuts a range of the assembled rows at the ends of the parts.
     pub(crate) fn spans(&self, rows: Range<usize>) -> Vec<Span<'_>> {
+        if self.abreast {
+            let span = |part| Span { tensor: Part::tensor_of(part, 0), part, start: 0, rows: rows.clone() };
+            return self.parts.iter().map(span).collect();
+        }
         let each: usize = self.parts.iter().map(|part| part.rows.len()).sum();
         let mut spans = Vec::new();
         for expert in rows.start / each..rows.end.div_ceil(each) {

@@ -36,6 +36,17 @@ impl Row {
                 return Ok(());
             }
         };
+        if assembly.abreast {
+            let own = assembly.part_width(width);
+            let mut part = vec![0.0; rows.len() * own];
+            for (nth, span) in assembly.spans(rows).iter().enumerate() {
+                read_span(find(checkpoint, &span.tensor)?, span, own, &mut part)?;
+                for (row, values) in out.chunks_exact_mut(width).zip(part.chunks_exact(own)) {
+                    row[nth * own..][..own].copy_from_slice(values);
+                }
+            }
+            return Ok(());
+        }
         for span in assembly.spans(rows) {
             let values;
             (values, out) = out.split_at_mut(span.rows.len() * width);
@@ -55,8 +66,9 @@ impl Row {
     /// Whether the sources have one exact type, and their rows are only moved, so that [`Row::read_blocks`]
     /// applies. The type, and any global scale that its blocks leave out, are those of [`Row::stored`].
     pub fn has_blocks(&self, checkpoint: &Checkpoint) -> bool {
-        let only_moves =
-            |assembly: &Assembly| assembly.columns == Transform::Keep && assembly.map == Map::Keep;
+        let only_moves = |assembly: &Assembly| {
+            assembly.columns == Transform::Keep && assembly.map == Map::Keep && !assembly.abreast
+        };
         let stored = self.stored(checkpoint);
         let ty = stored.first().and_then(|tensor| tensor.exact_type());
         self.assembly().is_some_and(only_moves)
@@ -97,7 +109,7 @@ impl Row {
     }
 
     fn visit(&self, checkpoint: &Checkpoint, rows: Range<usize>, visit: fn(&Tensor, Range<usize>)) {
-        let width = self.width();
+        let width = self.assembly().map_or(0, |assembly| assembly.part_width(self.width()));
         for span in self.assembly().map(|assembly| assembly.spans(rows)).unwrap_or_default() {
             let Some(tensor) = checkpoint.tensors().get(&span.tensor) else { continue };
             let whole = span.part.order.scatters() || span.rows == (0..span.part.rows.len());

@@ -164,6 +164,11 @@ impl Row {
         self.edit(|assembly| *assembly = Assembly { experts, ..Assembly::of(parts) })
     }
 
+    /// The matrix is these parts, one beside the other.
+    pub(crate) fn abreast(self, parts: Vec<Part>) -> Row {
+        self.edit(|assembly| *assembly = Assembly { abreast: true, ..Assembly::of(parts) })
+    }
+
     pub(crate) fn edit(mut self, change: impl FnOnce(&mut Assembly)) -> Row {
         if let Origin::Checkpoint { name, assembly } = &mut self.origin {
             change(assembly);

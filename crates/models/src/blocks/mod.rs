@@ -10,7 +10,7 @@ pub use attention::{Projections, Variation};
 pub use experts::{ExpertLayout, Experts, Mixture};
 pub use feed_forward::{FeedForward, FeedForwardSettings};
 pub use mlp::{Gating, Mlp};
-pub use trunk::{Head, Trunk};
+pub use trunk::{Head, NORMED, Trunk};
 
 /// The taps inside a layer: what its attention and its feed-forward part give, before any norm that follows.
 pub const ATTENTION: &str = "attention";

@@ -9,6 +9,9 @@ use crate::outline::{Outline, Pooling};
 use crate::row::Role::{Embedding, Norm, Output};
 use crate::tensors::Tensors;
 
+/// The output rows after the last norm.
+pub const NORMED: Tap = Tap::Named("norm");
+
 #[derive(Clone, Copy, Debug)]
 pub struct Trunk {
     pub layers: usize,
@@ -96,7 +99,14 @@ impl Trunk {
 
 impl Head<Weight> {
     pub fn logits<'g>(&self, x: Value<'g>) -> Value<'g> {
-        let normed = x.rms_norm(&self.norm, self.eps).tapped(Tap::Named("norm"));
+        self.project(self.normed(x))
+    }
+
+    pub fn normed<'g>(&self, x: Value<'g>) -> Value<'g> {
+        x.rms_norm(&self.norm, self.eps).tapped(NORMED)
+    }
+
+    pub fn project<'g>(&self, normed: Value<'g>) -> Value<'g> {
         if self.embeds { normed } else { normed.matmul(self.output.as_ref().unwrap_or(&self.embed)) }
     }
 }

@@ -58,7 +58,8 @@ pub struct Indexer {
     pub selected: usize,
 }
 
-pub fn config(k: &mut Keys) -> Result<DeepSeek4, Error> {
+/// A GGUF file that has `draft_blocks` counts them among its layers.
+pub fn config(k: &mut Keys, draft_blocks: usize) -> Result<DeepSeek4, Error> {
     const GROUPS: (&str, &str) = ("o_groups", "attention.output_group_count");
     k.assume("head_dim", 512);
     k.assume("swiglu_limit", 10.0);
@@ -66,7 +67,10 @@ pub fn config(k: &mut Keys) -> Result<DeepSeek4, Error> {
     Gating::SILU.require(k, "hidden_act")?;
     Mixture::require_score(k, Score::SqrtSoftplus)?;
 
-    let trunk = Trunk::read(k, 1 << 20)?;
+    let mut trunk = Trunk::read(k, 1 << 20)?;
+    if !k.is_gguf() {
+        trunk.layers = k.record("block_count", trunk.layers + draft_blocks);
+    }
     let heads = Heads::read(k, trunk.hidden, Some(1))?;
     if heads.kv != 1 {
         return Err(Error::unsupported(format!("latent attention with {} key heads", heads.kv)));

@@ -8,28 +8,39 @@ use hf2q_graph::{
 
 use super::DeepSeek4;
 use super::config::{INDEXED_RATIO, Layer, Streams};
-use super::tensors::{Attention, Choice, Compressor, Connection, Ffn, Weights};
+use super::tensors::{Attention, Block, Choice, Compressor, Connection, Ffn, Weights};
 use crate::blocks::{ATTENTION, FFN};
 
 pub fn forward<'g>(g: &'g Builder, c: &DeepSeek4, w: &Weights<Weight>) -> Value<'g> {
-    let eps = c.trunk.eps;
     let mut x = g.embed(&w.head.embed).repeat(c.streams.count).tapped(Tap::Embedding);
     for (i, (layer, b)) in zip(&c.layers, &w.blocks).enumerate() {
         let rope = if layer.ratio == 0 { &c.window_rope } else { &w.compressed_rope };
-        let shares = connect(x, c, &b.attn_connection);
-        let h = x.read_streams(shares).rms_norm(&b.attn_norm, eps);
-        x = x.write_streams(
-            attention(h, c, &b.attn, layer.ratio, rope).tapped(Tap::Stage(i, ATTENTION)),
-            shares,
-        );
-
-        let shares = connect(x, c, &b.ffn_connection);
-        let h = x.read_streams(shares).rms_norm(&b.ffn_norm, eps);
-        x = x.write_streams(ffn(h, c, &b.ffn, layer).tapped(Tap::Stage(i, FFN)), shares);
-        g.tap(Tap::Block(i), x);
+        x = block(x, c, (i, layer), b, rope, |entries| g.latent_log(entries, 1));
     }
-    let x = x.output_rows();
-    w.head.logits(x.read_streams(connect(x, c, &w.head_connection)))
+    w.head.logits(collapse(x.output_rows(), c, &w.head_connection))
+}
+
+/// `store` puts the recent entries into a log.
+pub fn block<'g>(
+    x: Value<'g>,
+    c: &DeepSeek4,
+    (i, layer): (usize, &Layer),
+    b: &Block<Weight>,
+    rope: &Rope,
+    store: impl FnOnce(Value) -> Log,
+) -> Value<'g> {
+    let shares = connect(x, c, &b.attn_connection);
+    let h = x.read_streams(shares).rms_norm(&b.attn_norm, c.trunk.eps);
+    let attended = attention(h, c, &b.attn, layer.ratio, rope, store).tapped(Tap::Stage(i, ATTENTION));
+    let x = x.write_streams(attended, shares);
+
+    let shares = connect(x, c, &b.ffn_connection);
+    let h = x.read_streams(shares).rms_norm(&b.ffn_norm, c.trunk.eps);
+    x.write_streams(ffn(h, c, &b.ffn, layer).tapped(Tap::Stage(i, FFN)), shares).tapped(Tap::Block(i))
+}
+
+pub fn collapse<'g>(x: Value<'g>, c: &DeepSeek4, w: &Connection<Weight>) -> Value<'g> {
+    x.read_streams(connect(x, c, w))
 }
 
 fn connect<'g>(x: Value<'g>, c: &DeepSeek4, w: &Connection<Weight>) -> Shares<'g> {
@@ -40,11 +51,18 @@ fn connect<'g>(x: Value<'g>, c: &DeepSeek4, w: &Connection<Weight>) -> Shares<'g
 }
 
 /// One vector for each token is the key and the value of every head.
-fn attention<'g>(h: Value<'g>, c: &DeepSeek4, w: &Attention<Weight>, ratio: usize, rope: &Rope) -> Value<'g> {
+fn attention<'g>(
+    h: Value<'g>,
+    c: &DeepSeek4,
+    w: &Attention<Weight>,
+    ratio: usize,
+    rope: &Rope,
+    store: impl FnOnce(Value) -> Log,
+) -> Value<'g> {
     let (eps, turn) = (c.trunk.eps, at_end(rope, c.heads.dim));
     let (low_rank, kv) = (h.matmul(&w.q_a).rms_norm(&w.q_norm, eps), h.matmul(&w.kv));
     let q = low_rank.matmul(&w.q_b).heads(c.heads.q).rms(eps).rope(&turn);
-    let recent = h.builder().latent_log(kv.rms_norm(&w.kv_norm, eps).rope(&turn), 1);
+    let recent = store(kv.rms_norm(&w.kv_norm, eps).rope(&turn));
 
     let compressed = match (w.compressor.as_ref().map(|w| compress(h, w, ratio, rope, eps)), &w.indexer) {
         (None, _) => Compressed::None,

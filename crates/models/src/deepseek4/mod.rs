@@ -2,9 +2,11 @@
 
 mod config;
 mod forward;
+mod head;
 mod tensors;
 
 pub use config::DeepSeek4;
+pub use head::{CLASS as HEAD, DraftHead, marks_head};
 use hf2q_graph::{Builder, Value, Weight};
 
 use crate::Error;
@@ -21,7 +23,7 @@ impl Family for DeepSeek4 {
     type Weights<W> = tensors::Weights<W>;
 
     fn config(keys: &mut Keys) -> Result<DeepSeek4, Error> {
-        config::config(keys)
+        config::config(keys, 0)
     }
 
     fn outline(&self) -> Outline {

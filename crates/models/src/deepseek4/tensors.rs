@@ -81,7 +81,7 @@ pub enum Choice<W> {
 }
 
 pub fn weights<W>(t: &mut Tensors<W>, c: &DeepSeek4) -> Result<Weights<W>, Error> {
-    // llama.cpp keeps the draft block in a file of its own. The others belong to an image tower.
+    // The draft block has a file of its own. The others belong to an image tower.
     for part in ["mtp.", "vision.", "aligner.", "image_"] {
         t.skip(part);
     }
@@ -90,23 +90,24 @@ pub fn weights<W>(t: &mut Tensors<W>, c: &DeepSeek4) -> Result<Weights<W>, Error
         compressed_rope: Rope { gain: 1.0, ..c.compressed_rope.resolve(t)? },
         head: c.trunk.head_from(t, ["embed", "norm", "head"], Map::Keep)?,
         head_connection: connection(t, c, "hc_head", "output_hc", false)?,
-        blocks: t.repeat(c.trunk.layers, "layers", "blk", |t| {
-            let layer = c.layers[t.layer()];
-            Ok(Block {
-                attn_connection: connection(t, c, "hc_attn", "hc_attn", true)?,
-                attn_norm: t.weight("attn_norm", "attn_norm", [c.trunk.hidden], Norm)?,
-                attn: attention(t, c, layer.ratio)?,
-                ffn_connection: connection(t, c, "hc_ffn", "hc_ffn", true)?,
-                ffn_norm: t.weight("ffn_norm", "ffn_norm", [c.trunk.hidden], Norm)?,
-                ffn: ffn(t, c, layer)?,
-            })
-        })?,
+        blocks: t.repeat(c.trunk.layers, "layers", "blk", |t| block(t, c, c.layers[t.layer()]))?,
+    })
+}
+
+pub fn block<W>(t: &mut Tensors<W>, c: &DeepSeek4, layer: Layer) -> Result<Block<W>, Error> {
+    Ok(Block {
+        attn_connection: connection(t, c, "hc_attn", "hc_attn", true)?,
+        attn_norm: t.weight("attn_norm", "attn_norm", [c.trunk.hidden], Norm)?,
+        attn: attention(t, c, layer.ratio)?,
+        ffn_connection: connection(t, c, "hc_ffn", "hc_ffn", true)?,
+        ffn_norm: t.weight("ffn_norm", "ffn_norm", [c.trunk.hidden], Norm)?,
+        ffn: ffn(t, c, layer)?,
     })
 }
 
 /// One that `writes` also has shares for its block's result, and for carrying each stream into each.
 #[rustfmt::skip]
-fn connection<W>(t: &mut Tensors<W>, c: &DeepSeek4, source: &str, name: &str, writes: bool) -> Result<Connection<W>, Error> {
+pub fn connection<W>(t: &mut Tensors<W>, c: &DeepSeek4, source: &str, name: &str, writes: bool) -> Result<Connection<W>, Error> {
     let (n, wide) = (c.streams.count, c.streams.count * c.trunk.hidden);
     let (shares, scales) = if writes { (n * (n + 2), 3) } else { (n, 1) };
     Ok(Connection {

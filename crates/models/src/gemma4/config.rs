@@ -111,7 +111,9 @@ fn layers(k: &mut Keys, slides: &[bool], dims: [usize; 2]) -> Result<Vec<Layer>,
     let unshared = slides.len() - shared;
     let (kv, ffn) = (key_heads(k, slides, q)?, ffn_widths(k, slides.len(), unshared)?);
     let layer = |(index, &slide): (usize, &bool)| {
-        let lender = || slides[..unshared].iter().rposition(|other| *other == slide);
+        // An assistant's layers all read another model's logs.
+        let abroad = (k.architecture() == super::assistant::CLASS.architecture).then_some(index);
+        let lender = || abroad.or(slides[..unshared].iter().rposition(|other| *other == slide));
         let too_many =
             || k.invalid(SHARED.0, SHARED.1, shared, "few enough to leave a layer of each kind unshared");
         Ok(Layer {

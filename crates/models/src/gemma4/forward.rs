@@ -10,10 +10,15 @@ use super::tensors::{ExpertBranch, Memory, PerLayerEmbedding, Weights};
 use crate::blocks::{ATTENTION, FFN, Gating};
 
 pub fn forward<'g>(g: &'g Builder, c: &Gemma4, w: &Weights<Weight>) -> Value<'g> {
-    let eps = c.trunk.eps;
-    let mut x = (g.embed(&w.head.embed) * root(c.trunk.hidden)).tapped(Tap::Embedding);
+    let x = (g.embed(&w.head.embed) * root(c.trunk.hidden)).tapped(Tap::Embedding);
+    let logits = w.head.logits(layers(x, c, w, Vec::new()).output_rows());
+    c.soft_cap.map_or(logits, |cap| logits.soft_cap(cap))
+}
+
+/// `logs` is empty, or has another model's log for each layer.
+pub fn layers<'g>(mut x: Value<'g>, c: &Gemma4, w: &Weights<Weight>, mut logs: Vec<Log>) -> Value<'g> {
+    let (g, eps) = (x.builder(), c.trunk.eps);
     let embeddings = w.per_layer.as_ref().map(|w| per_layer_embeddings(x, c, w));
-    let mut logs: Vec<Log> = Vec::new();
     for (i, (layer, b)) in zip(&c.layers, &w.blocks).enumerate() {
         let rope = if layer.mask == Mask::Causal { &w.full_rope } else { &c.sliding_rope };
         let h = x.rms_norm(&b.attn_norm, eps);
@@ -44,8 +49,7 @@ pub fn forward<'g>(g: &'g Builder, c: &Gemma4, w: &Weights<Weight>) -> Value<'g>
         x = x * b.scale.as_ref().map_or(1.0, |scale| scale.decode()[0]);
         g.tap(Tap::Block(i), x);
     }
-    let logits = w.head.logits(x.output_rows());
-    c.soft_cap.map_or(logits, |cap| logits.soft_cap(cap))
+    x
 }
 
 /// The router reads the residual, and not the experts' input.
@@ -62,6 +66,6 @@ fn per_layer_embeddings<'g>(x: Value<'g>, c: &Gemma4, w: &PerLayerEmbedding<Weig
     (projected + x.builder().look_up(&w.table, Key::Token) * root(c.per_layer)) * FRAC_1_SQRT_2
 }
 
-fn root(width: usize) -> f32 {
+pub fn root(width: usize) -> f32 {
     (width as f32).sqrt()
 }

@@ -1,11 +1,13 @@
 //! Gemma 4: sliding and full attention in turn. 26B-A4B adds experts, and the E series adds an embedding
 //! for each layer and shares keys and values between layers.
 
+mod assistant;
 mod config;
 mod forward;
 mod mlx;
 mod tensors;
 
+pub use assistant::Assistant;
 pub use config::Gemma4;
 use hf2q_graph::{Builder, Value, Weight};
 

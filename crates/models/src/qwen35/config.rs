@@ -12,7 +12,7 @@ const MAX_TAPS: usize = 64;
 pub struct Qwen35 {
     /// Its layers leave out the draft blocks.
     pub trunk: Trunk,
-    /// The blocks after the layers that predict a further token. The forward pass does not run them.
+    /// The blocks after the layers that predict a further token. Drafting runs the first.
     pub draft_blocks: usize,
     /// For each layer, whether it is a Gated DeltaNet and not attention.
     pub recurrent: Vec<bool>,

@@ -1,6 +1,6 @@
 //! The forward pass. It runs once, at load.
 
-use hf2q_graph::{Activation, Builder, DeltaRule, Mask, Rope, Tap, Value, Weight};
+use hf2q_graph::{Activation, Builder, DeltaRule, Log, Mask, Rope, Tap, Value, Weight};
 
 use super::Qwen35;
 use super::config::Delta;
@@ -12,7 +12,7 @@ pub fn forward<'g>(g: &'g Builder, c: &Qwen35, w: &Weights<Weight>) -> Value<'g>
     for (i, b) in w.blocks.iter().enumerate() {
         let h = x.rms_norm(&b.mixer_norm, c.trunk.eps);
         let mixed = match &b.mixer {
-            Mixer::Attention(mixer) => attention(h, c, mixer, &w.rope),
+            Mixer::Attention(mixer) => attention(h, c, mixer, &w.rope, Mask::Causal, |k, v| g.log(k, v)),
             Mixer::DeltaNet(mixer) => delta_net(h, c, mixer),
         };
         x += mixed.tapped(Tap::Stage(i, ATTENTION));
@@ -22,13 +22,21 @@ pub fn forward<'g>(g: &'g Builder, c: &Qwen35, w: &Weights<Weight>) -> Value<'g>
     w.head.logits(x.output_rows())
 }
 
-fn attention<'g>(h: Value<'g>, c: &Qwen35, w: &Attention<Weight>, rope: &Rope) -> Value<'g> {
+/// `store` puts the keys and values into a log.
+pub fn attention<'g>(
+    h: Value<'g>,
+    c: &Qwen35,
+    w: &Attention<Weight>,
+    rope: &Rope,
+    mask: Mask,
+    store: impl FnOnce(Value, Value) -> Log,
+) -> Value<'g> {
     let (dim, eps) = (c.heads.dim, c.trunk.eps);
     let (q_and_gate, k, v) = w.projections.apply(h);
     let q_and_gate = q_and_gate.heads(c.heads.q);
     let q = q_and_gate.slice(0..dim).rms_norm(&w.q_norm, eps).rope(rope);
     let k = k.heads(c.heads.kv).rms_norm(&w.k_norm, eps).rope(rope);
-    let attended = q.attend(h.builder().log(k, v.heads(c.heads.kv)), Mask::Causal);
+    let attended = q.attend(store(k, v.heads(c.heads.kv)), mask);
     w.projections.out.apply(q_and_gate.slice(dim..2 * dim).gate(Activation::Sigmoid, attended))
 }
 

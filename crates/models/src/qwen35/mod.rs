@@ -2,10 +2,12 @@
 
 mod config;
 mod forward;
+mod head;
 mod mlx;
 mod tensors;
 
 pub use config::Qwen35;
+pub use head::DraftHead;
 use hf2q_graph::{Builder, Value, Weight};
 
 use crate::Error;

@@ -24,6 +24,18 @@ pub struct Block<W> {
     pub ffn: FeedForward<W>,
 }
 
+/// What joins a token to the trunk's state, and an attention layer.
+pub struct DraftBlock<W> {
+    pub token_norm: W,
+    pub state_norm: W,
+    pub join: W,
+    pub block: Block<W>,
+    /// Without these three, it uses the model's.
+    pub norm: Option<W>,
+    pub embed: Option<W>,
+    pub output: Option<W>,
+}
+
 pub enum Mixer<W> {
     Attention(Attention<W>),
     DeltaNet(DeltaNet<W>),
@@ -115,23 +127,27 @@ fn delta_net<W>(t: &mut Tensors<W>, c: &Qwen35) -> Result<DeltaNet<W>, Error> {
     })
 }
 
-/// An attention layer after the last one. The first also has what joins a token to the trunk's state.
-fn draft_block<W>(t: &mut Tensors<W>, c: &Qwen35, number: usize) -> Result<(), Error> {
+/// An attention layer after the last one. Only the first is whole, and is returned.
+pub fn draft_block<W>(t: &mut Tensors<W>, c: &Qwen35, number: usize) -> Result<Option<DraftBlock<W>>, Error> {
     let (d, layer, source) = (c.trunk.hidden, c.trunk.layers + number, format!("mtp.layers.{number}"));
     // Some tools strip the block from a GGUF file and leave its count.
     if !t.within(layer, &source, "blk", |t| t.has_form(&t.row("", "attn_norm", [d], Norm), true)) {
-        return Ok(());
+        return Ok(None);
     }
-    t.within(layer, &source, "blk", |t| block(t, c, false))?;
+    let block = t.within(layer, &source, "blk", |t| block(t, c, false))?;
     if number > 0 {
-        return Ok(());
+        return Ok(None);
     }
     t.within(layer, "mtp", "blk", |t| {
-        t.weight("fc", "nextn.eh_proj", [d, 2 * d], Matrix)?;
-        norm(t, "pre_fc_norm_embedding", "nextn.enorm", d)?;
-        norm(t, "pre_fc_norm_hidden", "nextn.hnorm", d)?;
-        t.claim_if_there(t.row("norm", "nextn.shared_head_norm", [d], Norm).mapped(PlusOne), true)?;
-        t.optional("embed_tokens", "nextn.embed_tokens", [c.trunk.vocab, d], Matrix)?;
-        t.optional("lm_head", "nextn.shared_head_head", [c.trunk.vocab, d], Matrix).map(drop)
+        Ok(Some(DraftBlock {
+            block,
+            join: t.weight("fc", "nextn.eh_proj", [d, 2 * d], Matrix)?,
+            token_norm: norm(t, "pre_fc_norm_embedding", "nextn.enorm", d)?,
+            state_norm: norm(t, "pre_fc_norm_hidden", "nextn.hnorm", d)?,
+            norm: t
+                .claim_if_there(t.row("norm", "nextn.shared_head_norm", [d], Norm).mapped(PlusOne), true)?,
+            embed: t.optional("embed_tokens", "nextn.embed_tokens", [c.trunk.vocab, d], Matrix)?,
+            output: t.optional("lm_head", "nextn.shared_head_head", [c.trunk.vocab, d], Matrix)?,
+        }))
     })
 }

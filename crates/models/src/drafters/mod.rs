@@ -1,0 +1,100 @@
+//! Drafters: small networks that guess a model's next tokens from its own states.
+//!
+//! Invariant: what a drafter remembers of a sequence is written by its target's graph, into further logs of the
+//! target's state. So it is paged, rolled back and cached with the rest.
+
+mod dflash;
+mod file;
+
+use hf2q_graph::{Graph, Op, Tap, Weight};
+
+pub(crate) use self::dflash::{DFlash, refuse_relatives};
+pub(crate) use self::file::is_head_alone;
+pub use self::file::{adopt_target, attach, head_config, is_drafter, is_drafter_config};
+use crate::Error;
+use crate::family::Class;
+use crate::keys::Keys;
+use crate::outline::Outline;
+use crate::tensors::Tensors;
+
+/// In a chain's graph: the state for its next link.
+pub const NEXT_STATE: Tap = Tap::Named("next_state");
+
+/// A drafter, joined to its target.
+#[derive(Clone, Debug)]
+pub struct Drafting {
+    /// The target's graph, which also fills the drafter's logs.
+    pub target: Graph,
+    /// Planned on the target's state. Its output is logits.
+    pub draft: Graph,
+    pub style: Style,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Style {
+    /// One step turns the last token and some masks into a draft for each mask.
+    Block {
+        mask_token: u32,
+        /// The most rows, with the token's.
+        rows: usize,
+        /// Whether the rows see each other in a window too.
+        mutual: bool,
+    },
+    /// Each step turns a token and a state, which comes as a ready row, into a draft and [`NEXT_STATE`].
+    Chain {
+        /// In the target's graph: the first state, for each output row.
+        state: Tap,
+        /// Whether a link adds an entry. If not, every link has the first one's place, and sees what the target wrote.
+        advances: bool,
+    },
+}
+
+/// The model that a drafter serves.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub graph: &'a Graph,
+    pub architecture: &'a str,
+    /// See [`Graph::extended`].
+    pub apart: bool,
+}
+
+/// A drafter's network, implemented by its validated config.
+pub(crate) trait Drafter: Sized {
+    const CLASSES: &'static [Class];
+    type Weights<W>;
+
+    fn config(keys: &mut Keys) -> Result<Self, Error>;
+    fn outline(&self) -> Outline;
+    fn weights<W>(&self, tensors: &mut Tensors<W>) -> Result<Self::Weights<W>, Error>;
+    /// `None` if the file has left the drafter out.
+    fn attach(&self, weights: &Self::Weights<Weight>, target: Target) -> Result<Option<Drafting>, Error>;
+}
+
+impl Target<'_> {
+    /// Its embedding and its output head, which must be `hidden` wide.
+    pub(crate) fn tables(&self, hidden: usize) -> Result<[&Weight; 2], Error> {
+        let mut ops = self.graph.nodes().iter().map(|node| &node.op);
+        let embed = ops.find(|op| matches!(op, Op::Embed { .. })).and_then(Op::weight);
+        let head = ops.rfind(|op| matches!(op, Op::Matmul { .. })).and_then(Op::weight);
+        match embed.zip(head) {
+            Some((embed, head)) if embed.columns() == hidden => Ok([embed, head]),
+            Some((embed, _)) => Err(wrong_target(format!(
+                "a hidden size of {hidden}, and the model's is {}",
+                embed.columns()
+            ))),
+            None => Err(wrong_target("a model that predicts tokens")),
+        }
+    }
+
+    /// Checks that a tap is there, and is this wide.
+    pub(crate) fn require(&self, tap: Tap, width: usize) -> Result<(), Error> {
+        match self.graph.tapped(tap).map(|id| self.graph.node(id).width) {
+            Some(found) if found == width => Ok(()),
+            _ => Err(wrong_target(format!("a model whose `{tap}` has {width} channels"))),
+        }
+    }
+}
+
+pub(crate) fn wrong_target(wanted: impl Into<String>) -> Error {
+    Error::WrongTarget { wanted: wanted.into() }
+}

@@ -1,0 +1,102 @@
+//! Gemma 4's assistant: a narrow Gemma that has only queries, and attends to its target's keys and values.
+
+use hf2q_graph::{Graph, Key, LogShape, Mask, Tap, Weight};
+
+use super::config::{self, Layer};
+use super::{Gemma4, forward, tensors};
+use crate::Error;
+use crate::blocks::NORMED;
+use crate::drafters::{Drafter, Drafting, NEXT_STATE, Style, Target, wrong_target};
+use crate::family::Class;
+use crate::keys::{Keys, MAX_WIDTH};
+use crate::outline::Outline;
+use crate::row::Role::Matrix;
+use crate::tensors::Tensors;
+
+pub const CLASS: Class = Class {
+    name: "Gemma4AssistantForCausalLM",
+    model_type: "gemma4_assistant",
+    architecture: "gemma4-assistant",
+};
+
+pub struct Assistant {
+    gemma: Gemma4,
+    target_hidden: usize,
+}
+
+pub struct Weights<W> {
+    gemma: tensors::Weights<W>,
+    narrow: W,
+    widen: W,
+}
+
+impl Drafter for Assistant {
+    const CLASSES: &'static [Class] = &[CLASS];
+    type Weights<W> = Weights<W>;
+
+    fn config(k: &mut Keys) -> Result<Self, Error> {
+        k.assume("hidden_size_per_layer_input", 0);
+        k.respell("num_kv_shared_layers", "num_hidden_layers");
+        let mut gemma = config::config(k)?;
+        k.record("nextn_predict_layers", gemma.trunk.layers);
+        for layer in &mut gemma.layers {
+            if layer.borrows_from.is_none() || layer.mask == Mask::Window(1) || gemma.per_layer > 0 {
+                return Err(Error::unsupported("an assistant with a memory of its own"));
+            }
+            // Its own token takes a place in the window, and has no entry.
+            if let Mask::Window(window) = &mut layer.mask {
+                *window -= 1;
+            }
+        }
+        let target_hidden = k.count("backbone_hidden_size", "embedding_length_out", Some(1536), MAX_WIDTH)?;
+        Ok(Self { gemma, target_hidden })
+    }
+
+    fn outline(&self) -> Outline {
+        self.gemma.trunk.outline()
+    }
+
+    fn weights<W>(&self, t: &mut Tensors<W>) -> Result<Weights<W>, Error> {
+        // These only pick which logits to compute, and all are computed.
+        t.skip("masked_emb");
+        let (own, wide) = (self.gemma.trunk.hidden, self.target_hidden);
+        Ok(Weights {
+            gemma: tensors::weights(t, &self.gemma)?,
+            narrow: t.weight("pre_projection", "nextn.pre_projection", [own, 2 * wide], Matrix)?,
+            widen: t.weight("post_projection", "nextn.post_projection", [wide, own], Matrix)?,
+        })
+    }
+
+    fn attach(&self, w: &Weights<Weight>, target: Target) -> Result<Option<Drafting>, Error> {
+        let [embed, _] = target.tables(self.target_hidden)?;
+        target.require(NORMED, self.target_hidden)?;
+        let lender = |layer| lender(layer, target.graph.logs());
+        let lenders = self.gemma.layers.iter().map(lender).collect::<Result<Vec<_>, _>>()?;
+        let draft = Graph::build(|g| {
+            let logs = g.logs_of(target.graph);
+            let h = g.input(self.target_hidden).tapped(Tap::Named("input_hidden"));
+            let e = (g.look_up(embed, Key::Token) * forward::root(self.target_hidden))
+                .tapped(Tap::Named("input_embed"));
+            let lent = lenders.iter().map(|&lender| logs[lender]).collect();
+            let x = forward::layers(e.concat(h).matmul(&w.narrow), &self.gemma, &w.gemma, lent);
+            let normed = w.gemma.head.normed(x.output_rows());
+            g.tap(NEXT_STATE, normed.matmul(&w.widen));
+            w.gemma.head.project(normed)
+        });
+        let style = Style::Chain { state: NORMED, advances: false };
+        Ok(Some(Drafting { target: target.graph.clone(), draft, style }))
+    }
+}
+
+/// The target's last log of the layer's kind.
+fn lender(layer: &Layer, logs: &[LogShape]) -> Result<usize, Error> {
+    let window = if let Mask::Window(window) = layer.mask { Some(window) } else { None };
+    let (q, dim) = (layer.heads.q, layer.heads.dim);
+    let fits = |log: LogShape| {
+        [log.key_dim, log.value_dim] == [dim; 2] && q.is_multiple_of(log.heads) && log.window >= window
+    };
+    let last = logs.iter().rposition(|log| log.window.is_some() == window.is_some());
+    let kind = if window.is_some() { "sliding" } else { "full" };
+    last.filter(|&last| fits(logs[last]))
+        .ok_or_else(|| wrong_target(format!("a Gemma 4 whose {kind} layers have heads of {dim} channels")))
+}

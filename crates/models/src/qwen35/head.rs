@@ -1,0 +1,92 @@
+//! The MTP head: one attention layer that reads a token beside the model's state at the token before.
+//! Its entry for that pair has the token's index, so a page depends on no token after it.
+
+use hf2q_graph::{Graph, Key, Log, Mask, Rope, Tap, Value, Weight};
+
+use super::tensors::{DraftBlock, Mixer, draft_block};
+use super::{Qwen35, config, forward};
+use crate::Error;
+use crate::blocks::NORMED;
+use crate::drafters::{Drafter, Drafting, NEXT_STATE, Style, Target};
+use crate::family::Class;
+use crate::keys::Keys;
+use crate::outline::Outline;
+use crate::row::Role::Norm;
+use crate::tensors::Tensors;
+
+pub struct DraftHead(Qwen35);
+
+pub struct Weights<W> {
+    rope: Rope,
+    draft: DraftBlock<W>,
+    model_norm: W,
+}
+
+impl Drafter for DraftHead {
+    const CLASSES: &'static [Class] = &[];
+    type Weights<W> = Option<Weights<W>>;
+
+    fn config(keys: &mut Keys) -> Result<Self, Error> {
+        config::config(keys).map(Self)
+    }
+
+    fn outline(&self) -> Outline {
+        self.0.trunk.outline()
+    }
+
+    fn weights<W>(&self, t: &mut Tensors<W>) -> Result<Option<Weights<W>>, Error> {
+        let Self(c) = self;
+        // The rest of the file is the model's.
+        t.skip("");
+        let Some(draft) = draft_block(t, c, 0)? else { return Ok(None) };
+        let model_norm = t.weight("model.norm", "output_norm", [c.trunk.hidden], Norm)?;
+        Ok(Some(Weights { rope: c.rope.resolve(t)?, draft, model_norm }))
+    }
+
+    fn attach(&self, weights: &Option<Weights<Weight>>, target: Target) -> Result<Option<Drafting>, Error> {
+        let (Some(w), hidden) = (weights, self.0.trunk.hidden) else { return Ok(None) };
+        let [embed, output] = target.tables(hidden)?;
+        [Tap::Embedding, NORMED].into_iter().try_for_each(|tap| target.require(tap, hidden))?;
+        let extended = target.graph.extended(target.apart, |target| {
+            let (g, [e, h]) =
+                (target.builder, [Tap::Embedding, NORMED].map(|tap| target.tapped(tap).expect("required")));
+            let e = w.draft.embed.as_ref().map_or(e, |own| g.look_up(own, Key::Token));
+            // Only the keys and values survive pruning.
+            self.link(w, e, h.previous(), |k, v| g.log(k, v));
+        });
+        let draft = Graph::build(|g| {
+            let log = g.logs_of(&extended)[target.graph.logs().len()];
+            let h = g.input(hidden).tapped(Tap::Named("input_hidden"));
+            let e = g
+                .look_up(w.draft.embed.as_ref().unwrap_or(embed), Key::Token)
+                .tapped(Tap::Named("input_embed"));
+            let next = self.link(w, e, h, |k, v| g.append(log, k, v)).output_rows().tapped(NEXT_STATE);
+            next.matmul(w.draft.output.as_ref().unwrap_or(output))
+        });
+        Ok(Some(Drafting { target: extended, draft, style: Style::Chain { state: NORMED, advances: true } }))
+    }
+}
+
+impl DraftHead {
+    fn link<'g>(
+        &self,
+        w: &Weights<Weight>,
+        e: Value<'g>,
+        h: Value<'g>,
+        store: impl FnOnce(Value, Value) -> Log,
+    ) -> Value<'g> {
+        let (Self(c), d, b) = (self, &w.draft, &w.draft.block);
+        let Mixer::Attention(mixer) = &b.mixer else { unreachable!("a draft block attends") };
+        let normed = |x: Value<'g>, gain, name| x.rms_norm(gain, c.trunk.eps).tapped(Tap::Named(name));
+        let pair = normed(e, &d.token_norm, "enorm_out").concat(normed(h, &d.state_norm, "hnorm_out"));
+        let mut x = pair.matmul(&d.join).tapped(Tap::Named("eh_proj_out"));
+        let h = normed(x, &b.mixer_norm, "attn_norm_out");
+        x += forward::attention(h, c, mixer, &w.rope, Mask::PastFirst, store).tapped(Tap::Named("attn_out"));
+        x += b.ffn.apply(normed(x, &b.ffn_norm, "post_attn_norm_out"));
+        normed(
+            x.tapped(Tap::Named("ffn_out")),
+            d.norm.as_ref().unwrap_or(&w.model_norm),
+            "shared_head_norm_out",
+        )
+    }
+}
