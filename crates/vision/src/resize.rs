@@ -1,0 +1,107 @@
+//! Bicubic resampling with antialiasing, as PyTorch does it for the processors: across and then down, with each pass rounded
+//! to bytes. Sums are in integers, so every machine gives the same pixels.
+
+use std::iter::zip;
+
+use crate::pixels::CHANNELS;
+use crate::{Pixels, Size};
+
+/// The most bits after a weight's point, so that a sum fits in 32.
+const MAX_POINT: u32 = 22;
+
+/// Resamples along one axis.
+struct Filter {
+    /// For each sample of the result, its first sample in the source, and the weights from there on.
+    taps: Vec<(usize, Vec<i16>)>,
+    /// The bits after a weight's point: as many as the largest leaves room for.
+    point: u32,
+}
+
+/// Keys' cubic, with a slope of -0.5 at 1.
+fn cubic(distance: f64) -> f64 {
+    match distance.abs() {
+        x @ ..1.0 => (1.5 * x - 2.5) * x * x + 1.0,
+        x @ ..2.0 => ((2.5 - 0.5 * x) * x - 4.0) * x + 2.0,
+        _ => 0.0,
+    }
+}
+
+impl Filter {
+    fn new(from: usize, to: usize) -> Self {
+        let step = from as f64 / to as f64;
+        let stretch = step.max(1.0);
+        let exact = |sample: usize| {
+            let centre = (sample as f64 + 0.5) * step;
+            let [first, end] =
+                [-2.0, 2.0].map(|reach| ((centre + reach * stretch).round() as usize).min(from));
+            let weight = move |source: usize| cubic((source as f64 + 0.5 - centre) / stretch);
+            let total: f64 = (first..end).map(weight).sum();
+            (first, (first..end).map(move |source| weight(source) / total))
+        };
+        let largest = (0..to).flat_map(|sample| exact(sample).1).fold(0.0, f64::max);
+        let fits = |point: &u32| (largest * f64::from(1 << point)).round() <= f64::from(i16::MAX);
+        let point = (1..=MAX_POINT).rfind(fits).unwrap_or(1);
+        let fixed = |weight: f64| (weight * f64::from(1 << point)).round() as i16;
+        Self {
+            taps: (0..to).map(exact).map(|(first, weights)| (first, weights.map(fixed).collect())).collect(),
+            point,
+        }
+    }
+
+    /// What a sum starts from, so that it is rounded to nearest.
+    fn half(&self) -> i32 {
+        1 << (self.point - 1)
+    }
+
+    fn byte(&self, sum: i32) -> u8 {
+        (sum >> self.point).clamp(0, 255) as u8
+    }
+}
+
+fn add(sums: &mut [i32], values: &[u8], weight: i16) {
+    zip(sums, values).for_each(|(sum, &value)| *sum += i32::from(weight) * i32::from(value));
+}
+
+impl Pixels {
+    pub fn resized(self, size: Size) -> Self {
+        // Widening a long, thin image first would take more memory than the image and the result together.
+        let is_thin = size.width * self.size.height > 4 * (self.size.area() + size.area());
+        if is_thin {
+            self.with_height(size.height).with_width(size.width)
+        } else {
+            self.with_width(size.width).with_height(size.height)
+        }
+    }
+
+    fn with_width(self, width: usize) -> Self {
+        if width == self.size.width {
+            return self;
+        }
+        let (size, filter) = (Size { width, ..self.size }, Filter::new(self.size.width, width));
+        let mut rgb = Vec::with_capacity(CHANNELS * size.area());
+        for row in self.rgb.as_chunks::<CHANNELS>().0.chunks_exact(self.size.width) {
+            for (first, weights) in &filter.taps {
+                let mut sums = [filter.half(); CHANNELS];
+                zip(&row[*first..], weights).for_each(|(pixel, &weight)| add(&mut sums, pixel, weight));
+                rgb.extend(sums.map(|sum| filter.byte(sum)));
+            }
+        }
+        Self { size, rgb }
+    }
+
+    fn with_height(self, height: usize) -> Self {
+        if height == self.size.height {
+            return self;
+        }
+        let (size, line) = (Size { height, ..self.size }, CHANNELS * self.size.width);
+        let (mut rgb, mut sums) = (Vec::with_capacity(CHANNELS * size.area()), vec![0; line]);
+        let filter = Filter::new(self.size.height, height);
+        for (first, weights) in &filter.taps {
+            sums.fill(filter.half());
+            zip(self.rgb[first * line..].chunks_exact(line), weights)
+                .for_each(|(row, &weight)| add(&mut sums, row, weight));
+            rgb.extend(sums.iter().map(|&sum| filter.byte(sum)));
+        }
+        Self { size, rgb }
+    }
+}

@@ -1,0 +1,71 @@
+//! The size at which a tower sees an image. transformers' processors are the reference.
+
+use crate::Size;
+
+/// An image's cells. Each becomes one token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grid {
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl Grid {
+    pub fn cells(self) -> usize {
+        self.rows * self.columns
+    }
+}
+
+/// Areas are in pixels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sizing {
+    /// An image keeps its size, to the nearest cell, unless its area is outside these.
+    Within { least: usize, most: usize },
+    /// An image is scaled, up or down, to as much of this area as whole cells can fill.
+    Filling(usize),
+}
+
+impl Sizing {
+    /// The most cells of an image, where a cell is `side` pixels wide.
+    pub fn most_cells(self, side: usize) -> usize {
+        let (Self::Within { most: area, .. } | Self::Filling(area)) = self;
+        (area / (side * side)).max(1)
+    }
+
+    /// The same rule, with room for this many cells.
+    pub fn with_cells(self, cells: usize, side: usize) -> Self {
+        let area = cells.saturating_mul(side * side);
+        match self {
+            Self::Within { least, .. } => Self::Within { least: least.min(area), most: area },
+            Self::Filling(_) => Self::Filling(area),
+        }
+    }
+
+    /// It has from one cell to [`Sizing::most_cells`], however thin the image is.
+    pub fn grid(self, size: Size, side: usize) -> Grid {
+        let (sides, area, cell) = ([size.height as f64, size.width as f64], size.area() as f64, side as f64);
+        let [rows, columns] = match self {
+            Self::Filling(budget) => {
+                sides.map(|length| ((budget as f64 / area).sqrt() * length / cell).floor())
+            }
+            Self::Within { least, most } => {
+                let nearest = sides.map(|length| (length / cell).round_ties_even());
+                match (nearest[0] * nearest[1]) as usize * side * side {
+                    rounded if rounded > most => {
+                        sides.map(|length| (length / (area / most as f64).sqrt() / cell).floor())
+                    }
+                    rounded if rounded < least => {
+                        sides.map(|length| (length * (least as f64 / area).sqrt() / cell).ceil())
+                    }
+                    _ => nearest,
+                }
+            }
+        };
+        let most = self.most_cells(side);
+        let [rows, columns] = [rows, columns].map(|count| (count as usize).clamp(1, most));
+        if rows > columns {
+            Grid { rows: rows.min(most / columns).max(1), columns }
+        } else {
+            Grid { rows, columns: columns.min(most / rows).max(1) }
+        }
+    }
+}
