@@ -89,10 +89,8 @@ impl Message {
 
     /// Adds a paragraph.
     pub fn append(&mut self, text: &str) {
-        if !self.content.is_empty() && !text.is_empty() {
-            self.content.push_str("\n\n");
-        }
-        self.content.push_str(text);
+        let separator = if self.content.is_empty() || text.is_empty() { "" } else { "\n\n" };
+        crate::join_text(&mut self.content, separator, text);
     }
 
     /// Templates test for keys, so an empty one is left out.

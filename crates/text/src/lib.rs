@@ -8,6 +8,7 @@ mod conversation;
 mod dialect;
 mod error;
 mod grammar;
+mod images;
 pub mod reply;
 mod split;
 mod template;
@@ -19,5 +20,6 @@ pub use conversation::{Conversation, Effort, Message, Role, Tool, ToolCall, Tool
 pub use dialect::{Dialect, Prompted};
 pub use error::{Error, Result};
 pub use grammar::{Constraint, Grammars, Guide, TokenSet};
+pub use images::{image_mark, join_text, marked_images};
 pub use template::{Chat, ChatTemplate};
 pub use tokenizer::{Detokenizer, Tokenizer};

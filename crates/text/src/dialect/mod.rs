@@ -6,9 +6,14 @@ mod normalise;
 
 use std::iter::zip;
 
+use serde_json::json;
+
 use self::habits::Habits;
 use crate::reply::{Form, Opening, Syntax, Thought};
-use crate::{Chat, ChatTemplate, Conversation, Effort, Error, Message, Result, Role, Tokenizer, ToolChoice};
+use crate::{
+    Chat, ChatTemplate, Conversation, Effort, Error, Message, Result, Role, Tokenizer, ToolCall, ToolChoice,
+    image_mark, images, marked_images,
+};
 
 /// Stands for a message that has not been written yet.
 const UNWRITTEN: &str = "\u{e000}";
@@ -19,6 +24,10 @@ pub struct Dialect {
     /// `None` if the template knows no tools, or knows them in a form that no parser reads.
     syntax: Option<Syntax>,
     thought: Option<Thought>,
+    /// The spelling of the token that stands for an image, if the model sees.
+    placeholder: Option<String>,
+    /// The roles in whose messages the template places images itself.
+    shows_images: Vec<Role>,
 }
 
 pub struct Prompted {
@@ -36,7 +45,32 @@ impl Dialect {
             (Thought::candidates(syntax).find(|thought| template.mentions(thought.close))).or_else(|| {
                 Thought::candidates(syntax).find(|thought| tokenizer.marker_id(thought.close).is_some())
             });
-        Self { template, habits, syntax, thought }
+        Self { template, habits, syntax, thought, placeholder: None, shows_images: Vec::new() }
+    }
+
+    /// The same dialect, for a model that sees. Its prompts have this token once for each [`image_mark`].
+    pub fn seeing(mut self, tokenizer: &Tokenizer, placeholder: &str) -> Self {
+        self.placeholder = Some(placeholder.to_owned());
+        let shows = |dialect: &Self, messages: &[Message]| {
+            let chat = dialect.variables(messages, &Conversation::default(), true);
+            tokenizer
+                .render_chat(&dialect.template, &chat)
+                .is_ok_and(|text| text.matches(placeholder).count() == 1)
+        };
+        let call = ToolCall { id: "call00000".to_owned(), name: "called".to_owned(), arguments: json!({}) };
+        let result = Message::result(call.id.clone(), image_mark(0));
+        let calling = Message { calls: vec![call], ..Message::new(Role::Assistant, "") };
+        let trials = [
+            (Role::User, vec![Message::new(Role::User, image_mark(0))]),
+            (Role::Tool, vec![Message::new(Role::User, "word"), calling, result]),
+        ];
+        for (role, messages) in trials {
+            self.shows_images.push(role);
+            if !shows(&self, &messages) {
+                self.shows_images.pop();
+            }
+        }
+        self
     }
 
     /// The control tokens that parsers and grammars must see spelled out, such as the one that opens a call.
@@ -52,15 +86,31 @@ impl Dialect {
     pub fn prompt(
         &self,
         tokenizer: &Tokenizer,
-        mut conversation: Conversation,
+        conversation: Conversation,
         wants_landmarks: bool,
     ) -> Result<Prompted> {
+        Ok(self.prompt_with_images(tokenizer, conversation, wants_landmarks)?.0)
+    }
+
+    /// Also gives the numbers of the marked images, in the order that the prompt has them.
+    pub fn prompt_with_images(
+        &self,
+        tokenizer: &Tokenizer,
+        mut conversation: Conversation,
+        wants_landmarks: bool,
+    ) -> Result<(Prompted, Vec<usize>)> {
         let messages = &mut conversation.messages;
         let prefix = messages.pop_if(|last| conversation.continues && last.role == Role::Assistant);
         let mut form = self.form(&conversation)?;
         let messages = self.normalised(std::mem::take(&mut conversation.messages), &conversation.tools);
-        let render = |messages: &[Message], has_header| {
-            tokenizer.render_shielded(&self.template, &self.variables(messages, &conversation, has_header))
+        let images: Vec<_> = messages.iter().flat_map(|message| marked_images(&message.content)).collect();
+        let render = |messages: &[Message], has_header| -> Result<String> {
+            let text = tokenizer
+                .render_shielded(&self.template, &self.variables(messages, &conversation, has_header))?;
+            Ok(match self.placeholder.as_deref().filter(|_| !images.is_empty()) {
+                Some(placeholder) => images::spelled(&text, placeholder),
+                None => text,
+            })
         };
         let mut text = render(&messages, !conversation.omits_header)?;
         if let Some(thought) = self.thought {
@@ -88,7 +138,7 @@ impl Dialect {
             let futures = futures(&messages).map(|messages| render(&messages, true));
             landmarks.extend(futures.chain([render(&messages, false)]).flatten().filter_map(parting));
         }
-        Ok(Prompted { tokens, landmarks, form })
+        Ok((Prompted { tokens, landmarks, form }, images))
     }
 
     fn form(&self, conversation: &Conversation) -> Result<Form> {
@@ -119,6 +169,19 @@ impl Dialect {
 
     fn variables(&self, messages: &[Message], conversation: &Conversation, has_header: bool) -> Chat {
         let mut chat = Chat::new(messages);
+        let is_shown = |message: &Message| {
+            self.shows_images.contains(&message.role) && marked_images(&message.content).next().is_some()
+        };
+        if messages.iter().any(is_shown) {
+            let with_parts = |message: &Message| {
+                let mut json = message.to_json();
+                if is_shown(message) {
+                    json["content"] = images::parts(&message.content);
+                }
+                json
+            };
+            chat.set("messages", messages.iter().map(with_parts).collect::<Vec<_>>());
+        }
         let thinking = conversation.thinking.or(conversation.effort.map(|effort| !effort.is_none()));
         if let Some(thinking) = thinking {
             chat.set("enable_thinking", thinking);

@@ -153,6 +153,11 @@ impl Guide {
         self.matcher.compute_mask_or_eos().map_err(|error| failed(FORMAT, error))
     }
 
+    /// How many of these tokens could follow, one after another. None is consumed.
+    pub fn legal_run(&mut self, ids: &[u32]) -> usize {
+        self.matcher.validate_tokens(ids).unwrap_or(0)
+    }
+
     /// The token must be one that the last mask allowed, and must not end the turn.
     pub fn consume(&mut self, token: u32) -> Result<()> {
         self.matcher.consume_token(token).map_err(|error| failed(FORMAT, error))
