@@ -5,6 +5,7 @@
 use hf2q_graph::{PAGE_ROWS, Part};
 
 use crate::PagePool;
+use crate::content::outside_content;
 use crate::pool::Lease;
 use crate::tree::{Edge, Node, Tree, common_length};
 
@@ -71,6 +72,7 @@ impl Search<'_> {
                 break;
             }
         }
+        let matched = outside_content(tokens, matched);
         let last_part = match (self.pool.has_folds, self.pool.window) {
             (true, _) => Part::Fold,
             (false, Some(_)) => Part::WindowPage,
@@ -78,7 +80,8 @@ impl Search<'_> {
         };
         for edge in path[..matched.div_ceil(PAGE_ROWS)].iter().rev() {
             let ends = self.reaches(last_part, edge).filter(|&rows| rows > 0);
-            let mut ends: Vec<_> = ends.map(|rows| matched.min(edge.depth * PAGE_ROWS + rows)).collect();
+            let ends = ends.map(|rows| outside_content(tokens, matched.min(edge.depth * PAGE_ROWS + rows)));
+            let mut ends: Vec<_> = ends.filter(|&len| len > edge.depth * PAGE_ROWS).collect();
             ends.sort_unstable();
             ends.dedup();
             let hit = |len| Some(Hit { len, matched, units: self.units(&path, len)? });

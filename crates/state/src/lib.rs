@@ -4,6 +4,7 @@
 //! Invariant: a unit is free exactly when nothing holds it, and rows that two holders share are never written.
 
 mod cache;
+mod content;
 mod disk;
 mod hit;
 mod pool;
@@ -11,6 +12,7 @@ mod sequence;
 mod tree;
 
 pub use cache::PrefixCache;
+pub use content::key_by_content;
 pub use disk::{Disk, DiskError, Fingerprint, Persistence};
 pub use hit::Hit;
 pub use pool::{OutOfPages, PagePool, Room};

@@ -45,6 +45,10 @@ impl Fingerprint {
         self.0.write(bytes);
     }
 
+    pub fn digest(&self) -> [u8; 16] {
+        self.0.finish_128().to_le_bytes()
+    }
+
     fn finish(mut self, state: &dyn State) -> u128 {
         let layout = state.layout();
         self.add(format!("{} {}", state.arrangement(), layout.kv_type).as_bytes());
