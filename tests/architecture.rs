@@ -11,7 +11,7 @@ const MAY_USE: [(&str, &[&str]); 14] = [
     ("graph", &["quant"]),
     ("cpu", &["graph", "quant"]),
     ("gpu", &["graph", "quant"]),
-    ("models", &["formats", "graph", "quant"]),
+    ("models", &["formats", "graph", "quant", "vision"]),
     ("vision", &[]),
     ("state", &["graph"]),
     ("engine", &["cpu", "formats", "gpu", "graph", "models", "quant", "state", "text", "vision"]),

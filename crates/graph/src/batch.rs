@@ -229,7 +229,11 @@ impl Batch {
     pub fn embed(&self, row: usize, table: Option<&Weight>, values: &mut [f32]) {
         match (self.ready(row), table) {
             (Some(ready), _) => values.copy_from_slice(ready),
-            (None, Some(table)) => table.decode_row(self.tokens[row] as usize, values),
+            (None, Some(table)) => {
+                let (own, further) = values.split_at_mut(table.columns());
+                table.decode_row(self.tokens[row] as usize, own);
+                further.fill(0.0);
+            }
             (None, None) => unreachable!("BatchRules refuses a token where there is no table"),
         }
     }

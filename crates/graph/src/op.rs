@@ -31,7 +31,7 @@ pub struct Node {
 
 #[derive(Clone, Debug)]
 pub enum Op {
-    /// A token's row of `table`, or the row's ready embedding. With no table, every row is ready.
+    /// A token's row of `table` and then zeros, or the row's ready embedding. With no table, every row is ready.
     Embed {
         table: Option<Weight>,
     },

@@ -100,6 +100,19 @@ impl RopeSettings {
         Ok(settings)
     }
 
+    /// Deals the pairs in turn among three axes: time, height and width. Each of the last two gets as many as
+    /// its section says. A text token has the same position on all three, which is the ordinary rope.
+    pub fn on_three_axes(mut self, k: &mut Keys, usual: [usize; 3]) -> Result<RopeSettings, Error> {
+        const SECTIONS: &str = "rope.dimension_sections";
+        let mut sections: Vec<usize> =
+            k.peek("rope_parameters.mrope_section", SECTIONS)?.unwrap_or(usual.into());
+        sections.resize(4, 0);
+        let axis = |pair: usize| if pair < 3 * sections[pair % 3] { (pair % 3) as u8 } else { 0 };
+        self.scaled.axes = (0..self.scaled.frequencies.len()).map(axis).collect();
+        k.record(SECTIONS, sections);
+        Ok(self)
+    }
+
     /// Claims the tensor of divisors, if there is one, and gives the finished rope.
     pub fn resolve<W>(&self, t: &mut Tensors<W>) -> Result<Rope, Error> {
         // Old checkpoints saved the frequencies, which follow from the config.

@@ -38,6 +38,10 @@ pub enum Role {
     Bias,
     /// Negative rates of decay.
     Decay,
+    /// One end of the range to which values are clipped.
+    Bound {
+        upper: bool,
+    },
     /// Numbers that follow from the config, and were not trained.
     Constant,
 }
@@ -89,6 +93,7 @@ impl Row {
         let (mean, deviation) = match (self.role, &self.shape[..]) {
             (Role::ExpertTable { experts }, _) => return Typical::Below(experts),
             (Role::Norm, _) => (1.0, 0.1),
+            (Role::Bound { upper }, _) => (if upper { 2.0 } else { -2.0 }, 0.1),
             (Role::Decay, _) => (-0.5, 0.1),
             (_, [_, .., columns]) => (0.0, (*columns as f32).sqrt().recip()),
             _ => (0.0, 0.1),

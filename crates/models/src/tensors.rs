@@ -229,8 +229,14 @@ impl<'a, W> Tensors<'a, W> {
 
     /// The rows, unless the store has a tensor that none of them claims.
     pub fn finish(self) -> Result<Vec<Row>, Error> {
+        self.finish_among(|_| true)
+    }
+
+    /// [`Tensors::finish`], for a description of only some of the store's tensors.
+    pub fn finish_among(self, is_own: impl Fn(&&str) -> bool) -> Result<Vec<Row>, Error> {
         let claimed: HashSet<_> = self.rows.iter().flat_map(|row| self.store.names_of(row)).collect();
         let mut names = self.store.names();
+        names.retain(is_own);
         names.retain(|name| {
             !claimed.contains(*name) && !self.skipped.iter().any(|fragment| name.contains(fragment))
         });

@@ -12,6 +12,7 @@ mod quantized;
 mod raw;
 mod safetensors;
 mod tensor;
+mod transposed;
 mod view;
 mod wide;
 

@@ -48,8 +48,13 @@ impl Graph {
 impl Builder {
     /// The step's rows: each is its token's row of `table`, or a ready embedding.
     pub fn embed(&self, table: &Weight) -> Value<'_> {
+        self.embed_with(table, 0)
+    }
+
+    /// [`Builder::embed`], where a ready row has `further` channels after its embedding. A token's are zeros.
+    pub fn embed_with(&self, table: &Weight, further: usize) -> Value<'_> {
         assert_eq!(table.factor(), 1.0, "ready rows would be scaled too");
-        self.push(Op::Embed { table: Some(table.clone()) }, table.columns(), Rows::All)
+        self.push(Op::Embed { table: Some(table.clone()) }, table.columns() + further, Rows::All)
     }
 
     /// The step's rows, for a graph that takes only ready embeddings.

@@ -9,6 +9,8 @@ use crate::keys::Keys;
 use crate::outline::Pooling;
 use crate::rope::RopeSettings;
 
+const MAX_FEATURES: usize = 64;
+
 #[derive(Debug)]
 pub struct Qwen3 {
     pub trunk: Trunk,
@@ -18,10 +20,16 @@ pub struct Qwen3 {
     /// Whether queries and keys are normalised, as they are since Qwen3.
     pub normed: bool,
     pub attention_bias: bool,
+    /// How many of the first layers are followed by a feature of the image tower.
+    pub features: usize,
 }
 
 pub fn config(k: &mut Keys) -> Result<Qwen3, Error> {
     let (normed, has_experts) = (k.architecture().starts_with("qwen3"), k.architecture().ends_with("moe"));
+    let sees = k.architecture().starts_with("qwen3vl");
+    if sees {
+        k.assume("rope_parameters.rope_theta", 5e5);
+    }
     if normed && !has_experts {
         k.assume("head_dim", 128);
     }
@@ -29,20 +37,30 @@ pub fn config(k: &mut Keys) -> Result<Qwen3, Error> {
     trunk.pooling = Pooling::read(k)?;
     refuse_window(k, trunk.layers, has_experts)?;
     let heads = Heads::read(k, trunk.hidden, None)?;
+    let rope = RopeSettings::read(k, Pairs::Halves, heads.dim, trunk.context)?;
     Ok(Qwen3 {
         trunk,
         heads,
-        rope: RopeSettings::read(k, Pairs::Halves, heads.dim, trunk.context)?,
+        rope: if sees { rope.on_three_axes(k, [24, 20, 20])? } else { rope },
         ffn: if has_experts { mixture(k, normed)? } else { FeedForwardSettings::dense(k)? },
         normed,
         attention_bias: k.config_only("attention_bias")?.unwrap_or(false),
+        features: if sees { features(k, trunk.layers)? } else { 0 },
     })
+}
+
+fn features(k: &mut Keys, layers: usize) -> Result<usize, Error> {
+    const COUNT: &str = "n_deepstack_layers";
+    let listed: Vec<usize> = k.config_only("vision_config.deepstack_visual_indexes")?.unwrap_or_default();
+    k.assume(COUNT, listed.len());
+    k.up_to(COUNT, COUNT, layers.min(MAX_FEATURES))
 }
 
 /// Qwen2 has a shared expert. Unless a GGUF file says otherwise, only Qwen3 normalises the experts' shares.
 fn mixture(k: &mut Keys, is_qwen3: bool) -> Result<FeedForwardSettings, Error> {
     const NORMALISE: &str = "expert_weights_norm";
-    let normalise = k.peek("norm_topk_prob", NORMALISE)?.unwrap_or(is_qwen3 && k.is_gguf());
+    let always = k.architecture() == "qwen3vlmoe";
+    let normalise = k.peek("norm_topk_prob", NORMALISE)?.unwrap_or(is_qwen3 && k.is_gguf()) || always;
     if normalise != is_qwen3 {
         k.record(NORMALISE, normalise);
     }

@@ -11,7 +11,11 @@ pub fn forward<'g>(g: &'g Builder, c: &Qwen3, w: &Weights<Weight>) -> Value<'g> 
     let norm = |heads: Value<'g>, gain: &Option<Weight>| {
         gain.as_ref().map_or(heads, |gain| heads.rms_norm(gain, eps))
     };
-    let mut x = g.embed(&w.head.embed).tapped(Tap::Embedding);
+    // An image's row holds its embedding, and then the tower's features.
+    let (input, hidden) = (g.embed_with(&w.head.embed, c.features * c.trunk.hidden), c.trunk.hidden);
+    let part =
+        |nth: usize| if c.features > 0 { input.slice(nth * hidden..(nth + 1) * hidden) } else { input };
+    let mut x = part(0).tapped(Tap::Embedding);
     for (i, b) in w.blocks.iter().enumerate() {
         let (q, k, v) = b.attn.apply(x.rms_norm(&b.attn_norm, eps));
         let q = norm(q.heads(c.heads.q), &b.q_norm).rope(&w.rope);
@@ -21,6 +25,9 @@ pub fn forward<'g>(g: &'g Builder, c: &Qwen3, w: &Weights<Weight>) -> Value<'g> 
 
         x += b.ffn.apply(x.rms_norm(&b.ffn_norm, eps)).tapped(Tap::Stage(i, FFN));
         g.tap(Tap::Block(i), x);
+        if i < c.features {
+            x += part(i + 1);
+        }
     }
     w.head.logits(x.output_rows())
 }

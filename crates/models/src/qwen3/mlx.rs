@@ -3,6 +3,8 @@
 use crate::mlx::{MlxExperts, MlxLayout};
 
 pub const LAYOUT: MlxLayout = MlxLayout {
+    wrapped: &[("qwen3_vl", "qwen3_vl"), ("qwen3_vl_moe", "qwen3_vl_moe")],
+    dropped: &["vision_tower."],
     experts: Some(MlxExperts::USUAL),
     routers: &["mlp.gate.weight"],
     plain_routers: &["qwen2_moe"],

@@ -1,11 +1,14 @@
 //! Qwen3 and Qwen2, dense and with experts. Qwen3 normalises its queries and keys, where Qwen2 has biases.
+//! The text model of Qwen3-VL is Qwen3 with a rope on three axes.
 
 mod config;
+mod experts;
 mod forward;
 mod mlx;
 mod tensors;
 
 pub use config::Qwen3;
+pub use experts::with_usual_experts;
 use hf2q_graph::{Builder, Value, Weight};
 
 use crate::Error;
@@ -21,6 +24,8 @@ impl Family for Qwen3 {
         Class { name: "Qwen3ForCausalLM", model_type: "qwen3", architecture: "qwen3" },
         Class { name: "Qwen3Model", model_type: "qwen3", architecture: "qwen3" },
         Class { name: "Qwen3MoeForCausalLM", model_type: "qwen3_moe", architecture: "qwen3moe" },
+        Class { name: "Qwen3VLForConditionalGeneration", model_type: "qwen3_vl", architecture: "qwen3vl" },
+        Class { name: "Qwen3VLMoeForConditionalGeneration", model_type: "qwen3_vl_moe", architecture: "qwen3vlmoe" },
         Class { name: "Qwen2ForCausalLM", model_type: "qwen2", architecture: "qwen2" },
         Class { name: "Qwen2MoeForCausalLM", model_type: "qwen2_moe", architecture: "qwen2moe" },
     ];

@@ -1,1 +1,251 @@
-//! The vision towers.
+//! The vision towers, which turn an image's patches into rows for a text model. A tower has a GGUF file of
+//! its own, the projector, in llama.cpp's layout.
+//!
+//! Every patch attends to every other, so one graph could not be run in small steps. A layer is therefore
+//! two graphs: one puts the keys and values of some patches in a log, and once all are there, the other
+//! takes any patches through the rest of the layer. All layers use the same log in turn.
+
+mod gemma4;
+mod positions;
+mod qwen3;
+mod settings;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use hf2q_formats::checkpoint::Checkpoint;
+use hf2q_formats::gguf;
+use hf2q_graph::{Graph, Log, Value};
+use hf2q_vision::Patching;
+use serde_json::{Value as Json, json};
+
+pub use self::positions::Positions;
+pub use self::settings::PROCESSOR_FILES;
+use crate::family::Class;
+use crate::keys::Keys;
+pub use crate::qwen3::with_usual_experts;
+use crate::stores::{ConfigAlone, GgufStore, Store};
+use crate::tensors::Tensors;
+use crate::{ARCHITECTURE, Description, Error};
+
+const PROJECTOR: Class = Class { name: "", model_type: "", architecture: "clip" };
+
+/// Every kind of tower.
+const KINDS: [&Kind; 2] = [&qwen3::KIND, &gemma4::KIND];
+
+type Describe = fn(&mut Keys, &mut Tensors<()>) -> Result<(), Error>;
+type Load = fn(&mut Keys, &mut Tensors<hf2q_graph::Weight>) -> Result<Tower, Error>;
+
+struct Kind {
+    /// The `projector_type` in its file.
+    name: &'static str,
+    /// The architectures of the text models that it serves.
+    architectures: &'static [&'static str],
+    /// How the name of its first matrix ends in a checkpoint.
+    first_matrix: &'static str,
+    /// What is in the names of all its tensors there.
+    modules: &'static [&'static str],
+    describe: Describe,
+    load: Load,
+}
+
+pub struct Tower {
+    pub patching: Patching,
+    /// The most cells along an image's side that it has positions for.
+    pub longest_side: usize,
+    /// From a patch's values to its row, less its position.
+    pub embed: Graph,
+    pub positions: Positions,
+    pub layers: Vec<Layer>,
+    /// Applied on the host to each cell before `merge`, in place of joining its patches.
+    pub pooling: Option<Pooling>,
+    /// From a cell to the start of its row in the text model.
+    pub merge: Graph,
+    pub reading: Reading,
+    /// What a text model must be for this tower, beside its architecture and its width.
+    wants_per_layer_input: bool,
+}
+
+/// Both graphs take patches' rows, with the row and the column as their second and third positions.
+pub struct Layer {
+    pub remember: Graph,
+    /// Its step must end at the image's last index, since that is how much of the log it sees.
+    pub attend: Graph,
+    /// From a cell's patches, joined, to a further part of its row in the text model.
+    pub feature: Option<Graph>,
+}
+
+/// `(Σ patches · share - centre) ⊙ scale`. The sum can be past the range of f16, which a device may multiply in.
+pub struct Pooling {
+    share: f32,
+    centre: Vec<f32>,
+    scale: Vec<f32>,
+}
+
+/// How the text model takes an image's rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reading {
+    /// The token before them, the one that stands for each, and the one after them.
+    pub markers: [&'static str; 3],
+    /// A row's positions are those of its cell, and the text goes on after the longer side.
+    pub is_spatial: bool,
+    /// In layers with a window, the rows see each other.
+    pub is_mutual: bool,
+}
+
+impl Layer {
+    fn new(
+        width: usize,
+        keys_and_values: impl for<'g> FnOnce(Value<'g>) -> [Value<'g>; 2],
+        rest: impl for<'g> FnOnce(Value<'g>, Log) -> Value<'g>,
+    ) -> Self {
+        let remember = Graph::build(|g| {
+            let x = g.input(width);
+            let [keys, values] = keys_and_values(x);
+            g.log(keys, values);
+            x.output_rows()
+        });
+        let attend = Graph::build(|g| {
+            let log = g.logs_of(&remember)[0];
+            rest(g.input(width), log)
+        });
+        Self { remember, attend, feature: None }
+    }
+}
+
+impl Pooling {
+    pub fn apply(&self, patches: &[f32], pooled: &mut [f32]) {
+        for (channel, pooled) in pooled.iter_mut().enumerate() {
+            let sum: f32 = patches[channel..].iter().step_by(self.scale.len()).sum();
+            *pooled = (sum * self.share - self.centre[channel]) * self.scale[channel];
+        }
+    }
+}
+
+impl Tower {
+    /// The width of a patch's row.
+    pub fn width(&self) -> usize {
+        output_width(&self.embed)
+    }
+
+    /// The graphs whose results, side by side, are a row for the text model.
+    pub fn mergers(&self) -> impl Iterator<Item = &Graph> {
+        [&self.merge].into_iter().chain(self.layers.iter().flat_map(|layer| &layer.feature))
+    }
+
+    /// The width of such a row.
+    pub fn row_width(&self) -> usize {
+        self.mergers().map(output_width).sum()
+    }
+
+    pub fn graphs(&self) -> impl Iterator<Item = &Graph> {
+        let layers = self.layers.iter().flat_map(|layer| [&layer.remember, &layer.attend]);
+        [&self.embed].into_iter().chain(layers).chain(self.mergers())
+    }
+}
+
+fn output_width(graph: &Graph) -> usize {
+    graph.node(graph.output()).width
+}
+
+/// A projector's keys and tensors, apart from their types.
+pub struct Projector {
+    pub description: Description,
+    /// The shape under which the file lists the first matrix, where that is not its row's.
+    pub patch_shape: (&'static str, Vec<usize>),
+}
+
+fn kind_for(architecture: &str) -> Option<&'static Kind> {
+    KINDS.into_iter().find(|kind| kind.architectures.contains(&architecture))
+}
+
+fn kind_of_config(config: &Json) -> Option<&'static Kind> {
+    kind_for(crate::class_of(config).ok()?.1.architecture).filter(|_| config["vision_config"].is_object())
+}
+
+/// Whether a checkpoint's config declares a tower of a known kind.
+pub fn is_declared(config: &Json) -> bool {
+    kind_of_config(config).is_some()
+}
+
+/// Whether a text model is of an architecture that has a tower.
+pub fn may_see(model: &gguf::Metadata) -> bool {
+    kind_for(architecture_of(model)).is_some()
+}
+
+fn architecture_of(metadata: &gguf::Metadata) -> &str {
+    metadata.get(ARCHITECTURE).and_then(gguf::Value::as_str).unwrap_or_default()
+}
+
+/// Describes a checkpoint's tower, as [`describe_checkpoint`](crate::describe_checkpoint) does its text model.
+/// `None` if it has none: many fine-tunes drop the tensors and keep the settings.
+pub fn describe(
+    config: &Json,
+    folder: Option<&Path>,
+    weights: Option<&Checkpoint>,
+) -> Result<Option<Projector>, Error> {
+    let store: &dyn Store<Weight = ()> = weights.map_or(&ConfigAlone, |weights| weights);
+    let is_there = |kind: &&Kind| {
+        weights.is_none() || store.names().iter().any(|name| name.ends_with(kind.first_matrix))
+    };
+    let Some(kind) = kind_of_config(config).filter(is_there) else { return Ok(None) };
+    let mut config = config.clone();
+    config[settings::PROCESSOR] = settings::processor(folder)?.unwrap_or_else(|| json!({}));
+    let (mut keys, mut tensors) =
+        (Keys::of_config(&PROJECTOR, &config, folder, Vec::new()), Tensors::new(store));
+    keys.record_key("general.type", "mmproj");
+    keys.record("has_vision_encoder", true);
+    let is_own = |name: &&str| kind.modules.iter().any(|module| name.contains(module));
+    (kind.describe)(&mut keys, &mut tensors)?;
+    let rows = tensors.finish_among(is_own)?;
+    let metadata = keys.into_metadata();
+    let size = |key: &str| metadata.get(key).and_then(gguf::Value::as_u64).unwrap_or(1) as usize;
+    let (width, patch) = (size("clip.vision.embedding_length"), size("clip.vision.patch_size"));
+    let description =
+        Description { metadata, rows, vocab_size: 0, favours_values: false, keeps_stored_types: false };
+    Ok(Some(Projector { description, patch_shape: (settings::PATCH_MATRIX, vec![width, 3, patch, patch]) }))
+}
+
+/// Builds the graphs of a projector's file. The weights stay in the file's mapping.
+pub fn load(file: &Arc<gguf::File>) -> Result<Tower, Error> {
+    let (mut keys, store) = (Keys::of_gguf(PROJECTOR.architecture, file), GgufStore(file));
+    let mut tensors = Tensors::new(&store);
+    let tower = (kind_of_file(file.metadata())?.load)(&mut keys, &mut tensors)?;
+    // The same file may hold a tower for sound.
+    tensors.finish_among(|name| !name.starts_with("a.") && !name.starts_with("mm.a."))?;
+    Ok(tower)
+}
+
+fn kind_of_file(projector: &gguf::Metadata) -> Result<&'static Kind, Error> {
+    let keys = ["clip.vision.projector_type", "clip.projector_type"];
+    let name = keys.iter().find_map(|key| projector.get(key)?.as_str());
+    let name = name.ok_or_else(|| Error::MissingKey { file: "the projector", key: keys[1].into() })?;
+    let unknown = || Error::unsupported(format!("an image tower of the kind {name:?}"));
+    KINDS.into_iter().find(|kind| kind.name == name).ok_or_else(unknown)
+}
+
+/// Whether a file is a projector, of whatever kind.
+pub fn is_projector(metadata: &gguf::Metadata) -> bool {
+    architecture_of(metadata) == PROJECTOR.architecture
+}
+
+/// Why the tower from a file with the keys `projector` cannot serve a text model, if it cannot.
+pub fn misfit(tower: &Tower, projector: &gguf::Metadata, model: &gguf::Metadata) -> Option<String> {
+    let (kind, architecture) = (kind_of_file(projector).ok()?, architecture_of(model));
+    let count = |key: &str| {
+        model.get(&format!("{architecture}.{key}")).and_then(gguf::Value::as_u64).unwrap_or(0) as usize
+    };
+    let (width, features) = (output_width(&tower.merge), tower.mergers().count() - 1);
+    let (hidden, taken) = (count("embedding_length"), count("n_deepstack_layers"));
+    if !kind.architectures.contains(&architecture) {
+        Some(format!("it is for {}, and the model is {architecture}", kind.architectures.join(" or ")))
+    } else if width != hidden {
+        Some(format!("its rows have {width} channels, and the model's have {hidden}"))
+    } else if features != taken {
+        Some(format!("it has {features} deep-stack features, and the model takes {taken}"))
+    } else if tower.wants_per_layer_input != (count("embedding_length_per_layer_input") > 0) {
+        Some("only one of the two is of the E series".to_owned())
+    } else {
+        None
+    }
+}

@@ -1,0 +1,245 @@
+//! The tower of Qwen3-VL, and of Qwen3.5 and later. Only the first also hands on features of its middle layers.
+
+use std::iter::zip;
+
+use hf2q_graph::{Activation, Graph, Mask, Pairs, Rope, Value, Weight};
+use hf2q_quant::BlockType;
+use hf2q_vision::{Patching, Sizing};
+
+use super::settings::{self, LEAST_PIXELS, MAX_AREA, MAX_MERGE, MOST_PIXELS, PATCH_MATRIX, Shape};
+use super::{Kind, Layer, Positions, Reading, Tower};
+use crate::Error;
+use crate::keys::{Keys, MAX_WIDTH};
+use crate::origin::Part;
+use crate::origin::Transform::Keep;
+use crate::row::Role::{Matrix, Norm, Precise};
+use crate::tensors::{Linear, Tensors};
+
+pub const KIND: Kind = Kind {
+    name: "qwen3vl_merger",
+    architectures: &["qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"],
+    first_matrix: "visual.patch_embed.proj.weight",
+    modules: &["visual."],
+    describe: |k, t| weights(t, &config(k)?).map(drop),
+    load: |k, t| {
+        let config = config(k)?;
+        Ok(tower(&config, &weights(t, &config)?))
+    },
+};
+
+/// The limits of the published processors, and those of llama.cpp, whose files do not state them.
+const PUBLISHED_AREAS: [usize; 2] = [1 << 16, 1 << 24];
+const PEER_AREAS: [usize; 2] = [8 << 10, 1 << 22];
+const ROPE_BASE: f32 = 1e4;
+
+struct Config {
+    shape: Shape,
+    patching: Patching,
+    /// The side of the table of positions.
+    table_side: usize,
+    /// The layers whose results become features, in rising order.
+    featured: Vec<usize>,
+}
+
+fn config(k: &mut Keys) -> Result<Config, Error> {
+    const MERGE: (&str, &str) = ("vision_config.spatial_merge_size", "vision.spatial_merge_size");
+    k.record("projector_type", KIND.name.to_owned());
+    settings::require_gelu(k, "hidden_act")?;
+    let shape = Shape::read(k, ["depth", "num_heads"], [27, 1152, 4304, 16])?;
+    let merge = k.count(MERGE.0, MERGE.1, Some(2), MAX_MERGE)?;
+    let [mean, deviation] = settings::normalisation(k, [0.5, 0.5], true)?;
+    let usual = if k.is_gguf() { PEER_AREAS } else { PUBLISHED_AREAS };
+    k.respell("image_processor.min_pixels", "image_processor.size.shortest_edge");
+    k.respell("image_processor.max_pixels", "image_processor.size.longest_edge");
+    let most = k.count("image_processor.max_pixels", MOST_PIXELS, Some(usual[1]), MAX_AREA)?;
+    let least = k.count("image_processor.min_pixels", LEAST_PIXELS, Some(usual[0].min(most)), most)?;
+    let patching =
+        Patching { patch: shape.patch, merge, sizing: Sizing::Within { least, most }, mean, deviation };
+    Ok(Config {
+        shape,
+        patching,
+        table_side: table_side(k, shape.patch)?,
+        featured: featured(k, shape.layers)?,
+    })
+}
+
+fn table_side(k: &mut Keys, patch: usize) -> Result<usize, Error> {
+    const KEYS: (&str, &str) = ("vision_config.num_position_embeddings", "vision.image_size");
+    let given = k.count(KEYS.0, KEYS.1, (!k.is_gguf()).then_some(2304), MAX_WIDTH)?;
+    let side = if k.is_gguf() { given / patch } else { given.isqrt() }.max(1);
+    k.record(KEYS.1, side * patch);
+    Ok(side)
+}
+
+fn featured(k: &mut Keys, layers: usize) -> Result<Vec<usize>, Error> {
+    const KEYS: (&str, &str) = ("vision_config.deepstack_visual_indexes", "vision.is_deepstack_layers");
+    if let Some(flags) = k.gguf_only::<Vec<bool>>(KEYS.1)? {
+        return Ok(zip(0..layers, flags).filter(|(_, flag)| *flag).map(|(layer, _)| layer).collect());
+    }
+    let featured: Vec<usize> = k.config_only(KEYS.0)?.unwrap_or_default();
+    if !featured.is_sorted_by(|a, b| a < b) || featured.last() >= Some(&layers) {
+        return Err(k.invalid(
+            KEYS.0,
+            KEYS.1,
+            format!("{featured:?}"),
+            format!("rising, and below {layers}"),
+        ));
+    }
+    k.record(KEYS.1, (0..layers).map(|layer| featured.contains(&layer)).collect::<Vec<_>>());
+    Ok(featured)
+}
+
+struct Weights<W> {
+    /// The convolution spans two frames of a video. A still image is both.
+    frames: [W; 2],
+    patch_bias: W,
+    positions: W,
+    blocks: Vec<Block<W>>,
+    merger: Merger<W>,
+    features: Vec<Merger<W>>,
+}
+
+struct Block<W> {
+    attn_norm: LayerNorm<W>,
+    qkv: W,
+    qkv_bias: W,
+    out: Linear<W>,
+    ffn_norm: LayerNorm<W>,
+    up: Linear<W>,
+    down: Linear<W>,
+}
+
+struct LayerNorm<W>(W, W);
+
+struct Merger<W> {
+    norm: LayerNorm<W>,
+    up: Linear<W>,
+    down: Linear<W>,
+}
+
+fn layer_norm<W>(t: &mut Tensors<W>, source: &str, name: &str, len: usize) -> Result<LayerNorm<W>, Error> {
+    Ok(LayerNorm(t.weight(source, name, [len], Norm)?, t.claim(t.bias_row(source, name, len))?))
+}
+
+fn linear<W>(t: &mut Tensors<W>, source: &str, name: &str, shape: [usize; 2]) -> Result<Linear<W>, Error> {
+    t.linear(source, name, shape, Matrix, Keep, true)
+}
+
+#[rustfmt::skip]
+fn weights<W>(t: &mut Tensors<W>, c: &Config) -> Result<Weights<W>, Error> {
+    let Shape { layers, width: w, ffn, output, patch, .. } = c.shape;
+    let cell = w * c.patching.cell_patches();
+    t.alias("model.visual.", "visual.");
+    let feature = |(nth, &layer): (usize, &usize)| {
+        t.within(layer, &format!("model.visual.deepstack_merger_list.{nth}"), "v.deepstack", |t| Ok(Merger {
+            norm: layer_norm(t, "norm",   "norm", cell)?,
+            up:   linear(t, "linear_fc1", "fc1",  [cell, cell])?,
+            down: linear(t, "linear_fc2", "fc2",  [output, cell])?,
+        }))
+    };
+    Ok(Weights {
+        features:   c.featured.iter().enumerate().map(feature).collect::<Result<_, Error>>()?,
+        frames:     [frame(t, 0, PATCH_MATRIX, w, patch)?, frame(t, 1, "v.patch_embd.weight.1", w, patch)?],
+        patch_bias: t.claim(t.bias_row("model.visual.patch_embed.proj", "v.patch_embd", w))?,
+        positions:  t.weight("model.visual.pos_embed", "v.position_embd", [c.table_side.pow(2), w], Precise)?,
+        blocks: t.repeat(layers, "model.visual.blocks", "v.blk", |t| Ok(Block {
+            attn_norm: layer_norm(t, "norm1",        "ln1",      w)?,
+            qkv:       t.weight("attn.qkv",          "attn_qkv", [3 * w, w], Matrix)?,
+            qkv_bias:  t.claim(t.bias_row("attn.qkv", "attn_qkv", 3 * w))?,
+            out:       linear(t, "attn.proj",        "attn_out", [w, w])?,
+            ffn_norm:  layer_norm(t, "norm2",        "ln2",      w)?,
+            up:        linear(t, "mlp.linear_fc1",   "ffn_up",   [ffn, w])?,
+            down:      linear(t, "mlp.linear_fc2",   "ffn_down", [w, ffn])?,
+        }))?,
+        merger: Merger {
+            norm: layer_norm(t, "model.visual.merger.norm",   "v.post_ln", w)?,
+            up:   linear(t, "model.visual.merger.linear_fc1", "mm.0",      [cell, cell])?,
+            down: linear(t, "model.visual.merger.linear_fc2", "mm.2",      [output, cell])?,
+        },
+    })
+}
+
+/// In the checkpoint the two frames alternate, a square for each channel of each output.
+fn frame<W>(t: &mut Tensors<W>, frame: usize, name: &str, width: usize, patch: usize) -> Result<W, Error> {
+    let both = t.part("model.visual.patch_embed.proj.weight", &[width, 3, 2, patch, patch]);
+    let square = Part { rows: frame * patch..(frame + 1) * patch, stride: 2 * patch, ..both };
+    t.claim(t.exact_row("", name, &[width, 3, patch, patch], Matrix).edit(|assembly| {
+        (assembly.parts, assembly.experts) = (vec![square], 3 * width);
+    }))
+}
+
+fn vector(of: &Weight, values: &[f32]) -> Weight {
+    Weight::encode(of.name(), BlockType::F32, [1, values.len()], values)
+}
+
+impl LayerNorm<Weight> {
+    fn apply<'g>(&self, x: Value<'g>, eps: f32) -> Value<'g> {
+        x.layer_norm(&self.0, Some(&self.1), eps)
+    }
+}
+
+impl Merger<Weight> {
+    /// The norm covers each patch or the whole cell, as its length says.
+    fn graph(&self, cell: usize, eps: f32) -> Graph {
+        Graph::build(|g| {
+            let (x, run) = (g.input(cell), self.norm.0.columns());
+            let part = |first: usize| if run == cell { x } else { x.slice(first..first + run) };
+            let normed = (0..cell).step_by(run).map(|first| self.norm.apply(part(first), eps));
+            let joined = normed.reduce(Value::concat).expect("a cell has a patch");
+            self.down.apply(self.up.apply(joined).activate(Activation::Gelu))
+        })
+    }
+}
+
+fn layer(c: &Config, b: &Block<Weight>, rope: &Rope) -> Layer {
+    let (Shape { width, heads, eps, .. }, biases) = (c.shape, b.qkv_bias.decode());
+    let [q, k, v] = [0, 1, 2].map(|nth| {
+        let rows = nth * width..(nth + 1) * width;
+        (b.qkv.slice(rows.clone()), vector(&b.qkv_bias, &biases[rows]))
+    });
+    fn project<'g>(h: Value<'g>, (matrix, bias): &(Weight, Weight)) -> Value<'g> {
+        h.matmul(matrix).bias(Some(bias))
+    }
+    Layer::new(
+        width,
+        |x| {
+            let h = b.attn_norm.apply(x, eps);
+            [project(h, &k).heads(heads).rope(rope), project(h, &v).heads(heads)]
+        },
+        |mut x, log| {
+            let q = project(b.attn_norm.apply(x, eps), &q).heads(heads).rope(rope);
+            x += b.out.apply(q.attend(log, Mask::Whole));
+            x + b.down.apply(b.up.apply(b.ffn_norm.apply(x, eps)).activate(Activation::GeluTanh))
+        },
+    )
+}
+
+fn tower(c: &Config, w: &Weights<Weight>) -> Tower {
+    let (Shape { width, eps, .. }, patching) = (c.shape, c.patching);
+    // The first half of the pairs turns by the row, and the second, at the same frequencies, by the column.
+    let half = Rope::new(Pairs::Halves, c.shape.head_dim() / 2, ROPE_BASE);
+    let axes = [1, 2].map(|axis| vec![axis; half.frequencies.len()]).concat();
+    let rope = Rope { frequencies: half.frequencies.repeat(2), axes, ..half };
+
+    let both: Vec<f32> = zip(w.frames[0].decode(), w.frames[1].decode()).map(|(a, b)| a + b).collect();
+    let patch_matrix = Weight::encode(PATCH_MATRIX, BlockType::F32, [width, patching.width()], &both);
+    let cell = width * patching.cell_patches();
+    let mut layers: Vec<Layer> = w.blocks.iter().map(|block| layer(c, block, &rope)).collect();
+    zip(&c.featured, &w.features)
+        .for_each(|(&at, merger)| layers[at].feature = Some(merger.graph(cell, eps)));
+    Tower {
+        patching,
+        longest_side: usize::MAX,
+        embed: Graph::build(|g| g.input(patching.width()).matmul(&patch_matrix).bias(Some(&w.patch_bias))),
+        positions: Positions::stretched(w.positions.clone()),
+        layers,
+        pooling: None,
+        merge: w.merger.graph(cell, eps),
+        reading: Reading {
+            markers: ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"],
+            is_spatial: true,
+            is_mutual: false,
+        },
+        wants_per_layer_input: false,
+    }
+}

@@ -1,0 +1,105 @@
+//! The settings that every tower has, from a checkpoint's files or from a projector's keys.
+
+use std::path::Path;
+
+use hf2q_formats::json;
+use serde_json::Value as Json;
+
+use crate::Error;
+use crate::heads::{MAX_HEAD_DIM, MAX_HEADS};
+use crate::keys::{Keys, MAX_LAYERS, MAX_WIDTH};
+
+/// The files with the settings of a checkpoint's image processor. The first that has any wins.
+pub const PROCESSOR_FILES: [&str; 2] = ["processor_config.json", "preprocessor_config.json"];
+/// The name under which those settings are put beside the config's.
+pub const PROCESSOR: &str = "image_processor";
+pub const PATCH_MATRIX: &str = "v.patch_embd.weight";
+pub const LEAST_PIXELS: &str = "vision.image_min_pixels";
+pub const MOST_PIXELS: &str = "vision.image_max_pixels";
+pub const MAX_AREA: usize = 1 << 28;
+pub const MAX_MERGE: usize = 8;
+const MAX_PATCH: usize = 64;
+/// Pillow's number for it.
+const BICUBIC: usize = 3;
+
+pub fn processor(folder: Option<&Path>) -> Result<Option<Json>, Error> {
+    let read = |name| {
+        folder
+            .map(|folder| folder.join(name))
+            .filter(|path| path.exists())
+            .map(|path| json::read::<Json>(&path))
+    };
+    let nested = read(PROCESSOR_FILES[0]).transpose()?.and_then(|all| all.get(PROCESSOR).cloned());
+    Ok(nested.map(Ok).or_else(|| read(PROCESSOR_FILES[1])).transpose()?.filter(Json::is_object))
+}
+
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub layers: usize,
+    pub width: usize,
+    pub ffn: usize,
+    pub heads: usize,
+    pub patch: usize,
+    /// The width of the text model.
+    pub output: usize,
+    pub eps: f32,
+}
+
+impl Shape {
+    /// `names` are those of the layers and the heads in `vision_config`. `usual` are transformers' defaults for
+    /// the layers, the width, the network's width and the heads.
+    pub fn read(k: &mut Keys, names: [&str; 2], usual: [usize; 4]) -> Result<Self, Error> {
+        let mut count = |config: &str, gguf: &str, usual: usize, limit| {
+            let usual = (!k.is_gguf()).then_some(usual);
+            k.count(&format!("vision_config.{config}"), &format!("vision.{gguf}"), usual, limit)
+        };
+        let shape = Self {
+            layers: count(names[0], "block_count", usual[0], MAX_LAYERS)?,
+            width: count("hidden_size", "embedding_length", usual[1], MAX_WIDTH)?,
+            ffn: count("intermediate_size", "feed_forward_length", usual[2], MAX_WIDTH)?,
+            heads: count(names[1], "attention.head_count", usual[3], MAX_HEADS)?,
+            patch: count("patch_size", "patch_size", 16, MAX_PATCH)?,
+            output: k.count("hidden_size", "vision.projection_dim", None, MAX_WIDTH)?,
+            eps: k.get_or("vision_config.rms_norm_eps", "vision.attention.layer_norm_epsilon", 1e-6)?,
+        };
+        // Each of the rope's two axes turns half of a head's pairs.
+        if !shape.width.is_multiple_of(4 * shape.heads) || shape.head_dim() > MAX_HEAD_DIM {
+            let heads = format!("an image tower with {} heads in {} channels", shape.heads, shape.width);
+            return Err(Error::unsupported(heads));
+        } else if k.config_only("image_processor.resample")?.unwrap_or(BICUBIC) != BICUBIC {
+            return Err(Error::unsupported("an image processor whose resampling is not bicubic"));
+        }
+        Ok(shape)
+    }
+
+    pub fn head_dim(self) -> usize {
+        self.width / self.heads
+    }
+}
+
+/// Refuses a tower whose `setting` names another activation than the tanh form of GELU.
+pub fn require_gelu(k: &mut Keys, setting: &str) -> Result<(), Error> {
+    k.record("use_gelu", true);
+    match k.config_only::<String>(&format!("vision_config.{setting}"))? {
+        Some(name) if name != "gelu_pytorch_tanh" => {
+            Err(Error::unsupported(format!("an image tower with the activation {name:?}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The mean and the deviation of each channel, as the processor applies them.
+pub fn normalisation(k: &mut Keys, usual: [f32; 2], by_default: bool) -> Result<[[f32; 3]; 2], Error> {
+    let applies = k.config_only("image_processor.do_normalize")?.unwrap_or(by_default || k.is_gguf());
+    let mut read = |name: &str, usual: f32, neutral: f32| {
+        let (config, gguf) = (format!("{PROCESSOR}.{name}"), format!("vision.{name}"));
+        let given =
+            if applies { k.peek(&config, &gguf)?.unwrap_or(vec![usual; 3]) } else { vec![neutral; 3] };
+        let channels = <[f32; 3]>::try_from(k.record(&gguf, given)).ok();
+        let channels = channels.filter(|channels| neutral == 0.0 || !channels.contains(&0.0));
+        channels.ok_or_else(|| {
+            k.invalid(&config, &gguf, "another list", "a usable number for each of 3 channels")
+        })
+    };
+    Ok([read("image_mean", usual[0], 0.0)?, read("image_std", usual[1], 1.0)?])
+}
