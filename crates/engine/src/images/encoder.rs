@@ -1,0 +1,298 @@
+//! Runs a tower over one picture at a time, in slices that are short enough to go between a model's steps.
+//!
+//! The patches' rows stay on the host, and each stage takes them through one graph. A stage is planned when its
+//! turn comes, so the buffers of only one are held, and a tower that is never used takes no memory.
+
+use std::iter::zip;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hf2q_graph::{
+    Batch, Buffers, Device, Error, Graph, KvType, PAGE_ROWS, Part, Plan, PlanLimits, State, StateLayout,
+};
+use hf2q_models::towers::Tower;
+use hf2q_vision::Patching;
+
+use super::recent::Recent;
+use super::sight::{Encoded, Picture};
+use super::{Projector, Viewer};
+
+/// The rows of a slice. Shorter ones would spend their time reading weights.
+const SLICE_ROWS: Range<usize> = 32..768;
+/// The rows of recent pictures serve an edited question, a second answer, and a request that was set aside.
+const RECENT_BYTES: usize = 256 << 20;
+const RECENT_IMAGES: usize = 8;
+/// A lack of memory cuts images to no fewer tokens than these.
+const LEAST_LIMIT: usize = 1024;
+const ONE_ROW: PlanLimits = PlanLimits { rows: 1, outputs: 1, sequences: 1 };
+
+#[derive(Clone, Copy)]
+enum Task {
+    Embed,
+    Remember,
+    Attend,
+    /// Fills the result's rows from this channel on.
+    Merge {
+        first_channel: usize,
+    },
+}
+
+impl Task {
+    fn kind(self) -> usize {
+        match self {
+            Self::Embed => 0,
+            Self::Remember => 1,
+            Self::Attend => 2,
+            Self::Merge { .. } => 3,
+        }
+    }
+}
+
+struct Stage {
+    task: Task,
+    graph: Graph,
+    /// A plan that never runs, and keeps the weights packed on the device from one picture to the next.
+    keeper: Option<Box<dyn Plan>>,
+}
+
+pub(crate) struct Encoder {
+    device: Arc<dyn Device>,
+    tower: Arc<Tower>,
+    stages: Vec<Stage>,
+    work: Option<Work>,
+    recent: Recent<Encoded>,
+    batch: Batch,
+    finished: u64,
+}
+
+/// A picture on its way through the stages.
+struct Work {
+    picture: Arc<Picture>,
+    state: Arc<dyn State>,
+    pages: Vec<u32>,
+    patches: Vec<f32>,
+    result: Vec<f32>,
+    stage: usize,
+    plan: Option<Box<dyn Plan>>,
+    /// The stage's rows that are done.
+    done: usize,
+    /// The last time of a row, for each kind of task.
+    row_times: [Option<Duration>; 4],
+}
+
+fn stages(tower: &Tower) -> Vec<Stage> {
+    let stage = |task, graph: &Graph| Stage { task, graph: graph.clone(), keeper: None };
+    let (mut stages, mut first_channel) = (vec![stage(Task::Embed, &tower.embed)], 0);
+    for layer in &tower.layers {
+        stages.extend([stage(Task::Remember, &layer.remember), stage(Task::Attend, &layer.attend)]);
+        if let Some(feature) = &layer.feature {
+            first_channel += feature.node(feature.output()).width;
+            stages.push(stage(Task::Merge { first_channel }, feature));
+        }
+    }
+    stages.push(stage(Task::Merge { first_channel: 0 }, &tower.merge));
+    stages
+}
+
+/// The one log, with room for this many patches.
+fn layout(tower: &Tower, patches: usize) -> StateLayout {
+    let kv_type = if tower.graphs().all(Graph::is_f32) { KvType::F32 } else { KvType::F16 };
+    StateLayout {
+        pages: patches.div_ceil(PAGE_ROWS),
+        ..StateLayout::empty(&tower.layers[0].remember, kv_type)
+    }
+}
+
+fn limits(rows: usize) -> PlanLimits {
+    PlanLimits { rows: rows.min(SLICE_ROWS.end), ..ONE_ROW }
+}
+
+fn result_bytes(tower: &Tower, patching: &Patching) -> usize {
+    size_of::<f32>() * patching.most_cells() * tower.row_width()
+}
+
+fn recent_bytes(tower: &Tower, patching: &Patching) -> usize {
+    RECENT_BYTES.min(RECENT_IMAGES * result_bytes(tower, patching))
+}
+
+impl Projector {
+    /// What its weights take on a device.
+    pub(crate) fn weight_bytes(&self, device: &dyn Device) -> u64 {
+        self.tower.graphs().map(|graph| device.weight_bytes(graph)).sum()
+    }
+
+    /// What its largest image and the recent ones take beside that.
+    pub(crate) fn working_bytes(&self, device: &dyn Device) -> u64 {
+        let (tower, patching) = (&*self.tower, &self.patching);
+        let patches = patching.most_cells() * patching.cell_patches();
+        let buffers = tower.graphs().map(|graph| Buffers::unfused_bytes(graph, limits(patches))).max();
+        let on_host = size_of::<f32>() * patches * tower.width()
+            + result_bytes(tower, patching)
+            + recent_bytes(tower, patching)
+            + Viewer::recent_bytes(patching);
+        layout(tower, patches).bytes()
+            + buffers.unwrap_or(0)
+            + if device.uses_host_memory() { on_host as u64 } else { 0 }
+    }
+
+    /// The same projector, whose images are small enough for this context, this device and these working bytes.
+    pub(crate) fn within(mut self, context: usize, device: &dyn Device, bytes: u64) -> Self {
+        let empty = layout(&self.tower, 0);
+        let bytes = bytes.min(
+            (device.max_pages(&empty.logs, empty.kv_type) as u64)
+                .saturating_mul(empty.unit_bytes(Part::Page)),
+        );
+        let tokens = self.most_tokens().min(context);
+        self = self.with_tokens(tokens);
+        while self.working_bytes(device) > bytes && self.most_tokens() > LEAST_LIMIT {
+            let half = (self.most_tokens() / 2).max(LEAST_LIMIT);
+            self = self.with_tokens(half);
+        }
+        self
+    }
+}
+
+impl Encoder {
+    pub fn new(projector: &Projector, device: Arc<dyn Device>) -> Self {
+        let tower = projector.tower.clone();
+        let recent = Recent::new(recent_bytes(&tower, &projector.patching));
+        Self {
+            device,
+            stages: stages(&tower),
+            tower,
+            work: None,
+            recent,
+            batch: Batch::default(),
+            finished: 0,
+        }
+    }
+
+    /// How many pictures it has encoded.
+    pub fn finished(&self) -> u64 {
+        self.finished
+    }
+
+    pub fn remembered(&mut self, picture: &Picture) -> Option<Encoded> {
+        self.recent.get(&picture.digest)
+    }
+
+    pub fn has_begun(&self, picture: &Picture) -> bool {
+        self.work.as_ref().is_some_and(|work| work.picture.digest == picture.digest)
+    }
+
+    /// Drops the picture in progress.
+    pub fn rest(&mut self) {
+        self.work = None;
+    }
+
+    /// Works on a picture, in place of any other, for about `patience`. Gives its rows once they are done.
+    pub fn advance(&mut self, picture: &Arc<Picture>, patience: Duration) -> Result<Option<Encoded>, Error> {
+        let start = Instant::now();
+        let begun = self.work.take().filter(|work| work.picture.digest == picture.digest);
+        let mut work = begun.map_or_else(|| self.begin(picture), Ok)?;
+        while work.stage < self.stages.len() {
+            self.slice(&mut work, patience.saturating_sub(start.elapsed()))?;
+            // What is left would take only a short slice.
+            if start.elapsed() >= patience / 2 && work.stage < self.stages.len() {
+                self.work = Some(work);
+                return Ok(None);
+            }
+        }
+        let rows = Arc::new(work.result);
+        self.recent.put(picture.digest, size_of_val(&rows[..]), rows.clone());
+        self.finished += 1;
+        Ok(Some(rows))
+    }
+
+    fn begin(&self, picture: &Arc<Picture>) -> Result<Work, Error> {
+        let (tower, cells) = (&*self.tower, picture.grid.cells());
+        let patches = cells * tower.patching.cell_patches();
+        let layout = layout(tower, patches);
+        Ok(Work {
+            picture: picture.clone(),
+            state: self.device.state(&layout)?,
+            pages: (0..layout.pages as u32).collect(),
+            patches: vec![0.0; patches * tower.width()],
+            result: vec![0.0; cells * tower.row_width()],
+            stage: 0,
+            plan: None,
+            done: 0,
+            row_times: [None; 4],
+        })
+    }
+
+    fn slice(&mut self, work: &mut Work, time: Duration) -> Result<(), Error> {
+        let (Self { device, tower, batch, stages, .. }, stage) = (self, work.stage);
+        let (Stage { task, graph, keeper }, cells) = (&mut stages[stage], work.picture.grid.cells());
+        let total = if let Task::Merge { .. } = task { cells } else { cells * tower.patching.cell_patches() };
+        if keeper.is_none() {
+            *keeper = Some(device.plan(graph, &device.state(&layout(tower, 1))?, ONE_ROW)?);
+        }
+        let mut plan = work.plan.take().map_or_else(|| device.plan(graph, &work.state, limits(total)), Ok)?;
+
+        let fitting = work.row_times[task.kind()].map_or(0, |each| time.div_duration_f64(each) as usize);
+        let left = total - work.done;
+        // Equal slices leave no short one at the end.
+        let count = left.div_ceil(left.div_ceil(fitting.clamp(SLICE_ROWS.start, SLICE_ROWS.end)));
+        let (rows, start) = (work.done..work.done + count, Instant::now());
+        work.fill(batch, tower, *task, rows.clone());
+        work.take(plan.run(batch)?, tower, *task, rows.clone());
+        work.row_times[task.kind()] = Some(start.elapsed() / count as u32);
+        (work.stage, work.done, work.plan) =
+            if rows.end == total { (stage + 1, 0, None) } else { (stage, rows.end, Some(plan)) };
+        Ok(())
+    }
+}
+
+impl Work {
+    fn fill(&self, batch: &mut Batch, tower: &Tower, task: Task, rows: Range<usize>) {
+        let (patching, width, Picture { grid, pixels, .. }) =
+            (&tower.patching, tower.width(), &*self.picture);
+        let cell = width * patching.cell_patches();
+        batch.clear();
+        let first_index =
+            if let Task::Attend = task { self.patches.len() / width - rows.len() } else { rows.start };
+        batch.begin_sequence(first_index, &self.pages);
+        let mut scratch = vec![0.0; if let Task::Embed = task { patching.width() } else { width }];
+        for row in rows {
+            let place = patching.place(*grid, row);
+            let values = match (task, &tower.pooling) {
+                (Task::Embed, _) => {
+                    patching.read(pixels, place, &mut scratch);
+                    &scratch
+                }
+                (Task::Merge { .. }, Some(pooling)) => {
+                    pooling.apply(&self.patches[row * cell..][..cell], &mut scratch);
+                    &scratch
+                }
+                (Task::Merge { .. }, None) => &self.patches[row * cell..][..cell],
+                (Task::Remember | Task::Attend, _) => &self.patches[row * width..][..width],
+            };
+            batch.push_ready(values, 0, false);
+            batch.set_place([0, place[0] as u32, place[1] as u32]);
+        }
+    }
+
+    fn take(&mut self, output: &[f32], tower: &Tower, task: Task, rows: Range<usize>) {
+        let (patching, width, grid) = (&tower.patching, tower.width(), self.picture.grid);
+        match task {
+            Task::Remember => {}
+            Task::Attend => self.patches[rows.start * width..][..output.len()].copy_from_slice(output),
+            Task::Embed => {
+                let extent = [grid.rows, grid.columns].map(|cells| cells * patching.merge);
+                for (row, values) in zip(rows, output.chunks(width)) {
+                    let patch = &mut self.patches[row * width..][..width];
+                    patch.copy_from_slice(values);
+                    tower.positions.add(patching.place(grid, row), extent, patch);
+                }
+            }
+            Task::Merge { first_channel } => {
+                let (whole, part) = (tower.row_width(), output.len() / rows.len());
+                for (row, values) in zip(rows, output.chunks(part)) {
+                    self.result[row * whole + first_channel..][..part].copy_from_slice(values);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The images of one prompt: where their rows are, and what they do to the positions of the rest.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use hf2q_graph::Batch;
+use hf2q_models::towers::Reading;
+use hf2q_vision::{Grid, Pixels};
+
+use super::recent::Digest;
+
+/// An image at the size that the tower reads.
+pub(crate) struct Picture {
+    /// Of all that decides its rows.
+    pub(super) digest: Digest,
+    pub(super) grid: Grid,
+    pub(super) pixels: Pixels,
+}
+
+/// A picture's rows for the text model, one after another.
+pub(crate) type Encoded = Arc<Vec<f32>>;
+
+#[derive(Clone)]
+struct Span {
+    rows: Range<usize>,
+    picture: Arc<Picture>,
+    /// How far the positions are behind the indices, before it and after it.
+    lags: [usize; 2],
+}
+
+/// The default has no image.
+#[derive(Clone, Default)]
+pub(crate) struct Sight {
+    spans: Vec<Span>,
+    is_spatial: bool,
+    is_mutual: bool,
+    /// The rows of the one image that is being read, and its first index.
+    held: Option<(usize, Encoded)>,
+}
+
+impl Sight {
+    /// Each picture comes with its first index, in rising order.
+    pub(super) fn new(reading: Reading, pictures: impl Iterator<Item = (usize, Arc<Picture>)>) -> Self {
+        let Reading { is_spatial, is_mutual, .. } = reading;
+        let mut lag = 0;
+        let span = |(first, picture): (usize, Arc<Picture>)| {
+            let (Grid { rows, columns }, before) = (picture.grid, lag);
+            lag += if is_spatial { rows * columns - rows.max(columns) } else { 0 };
+            Span { rows: first..first + rows * columns, picture, lags: [before, lag] }
+        };
+        Self { spans: pictures.map(span).collect(), is_spatial, is_mutual, held: None }
+    }
+
+    /// The prompt as the prefix cache knows it, if that is not by its tokens.
+    pub fn keys(&self, tokens: &[u32]) -> Option<Vec<u32>> {
+        let mut keys = self.spans.first().map(|_| tokens.to_vec())?;
+        for Span { rows, picture, .. } in &self.spans {
+            hf2q_state::key_by_content(&mut keys[rows.clone()], &picture.digest);
+        }
+        Some(keys)
+    }
+
+    /// The index after the last image.
+    pub fn end(&self) -> Option<usize> {
+        self.spans.last().map(|span| span.rows.end)
+    }
+
+    /// The first image that has rows from `index` on.
+    fn next(&self, index: usize) -> Option<&Span> {
+        self.spans.get(self.spans.partition_point(|span| span.rows.end <= index))
+    }
+
+    fn held_rows(&self, span: &Span) -> Option<&[f32]> {
+        self.held.as_ref().filter(|(first, _)| *first == span.rows.start).map(|(_, rows)| &rows[..])
+    }
+
+    /// The picture that must be encoded before a sequence of this length can grow.
+    pub fn awaited(&self, len: usize) -> Option<&Arc<Picture>> {
+        let span = self.next(len).filter(|span| span.rows.start <= len && self.held_rows(span).is_none());
+        span.map(|span| &span.picture)
+    }
+
+    /// Takes the rows of the [awaited](Self::awaited) picture.
+    pub fn hold(&mut self, len: usize, rows: Encoded) {
+        self.held = self.next(len).map(|span| (span.rows.start, rows));
+    }
+
+    /// Lets go of rows that a sequence of this length is not reading.
+    pub fn release(&mut self, len: usize) {
+        if self.next(len).is_none_or(|span| self.held_rows(span).is_none()) {
+            self.held = None;
+        }
+    }
+
+    /// The rows that the next step of such a sequence must have exactly, since they see each other.
+    pub fn indivisible(&self, len: usize) -> Option<usize> {
+        let span = self.next(len).filter(|span| self.is_mutual && self.held_rows(span).is_some())?;
+        Some(span.rows.end - len)
+    }
+
+    /// The index that its next step may not pass.
+    pub fn horizon(&self, len: usize) -> usize {
+        match self.next(len) {
+            None => usize::MAX,
+            Some(span) if self.held_rows(span).is_none() => span.rows.start.max(len),
+            Some(span) if self.is_mutual => span.rows.end,
+            Some(span) => self.next(span.rows.end).map_or(usize::MAX, |after| after.rows.start),
+        }
+    }
+
+    /// Adds the row at `index`, which is before the [horizon](Self::horizon), to the sequence last begun.
+    pub fn push(&self, batch: &mut Batch, index: usize, token: u32, output: bool) {
+        let last = self.spans[..self.spans.partition_point(|span| span.rows.start <= index)].last();
+        let Some(span) = last.filter(|span| index < span.rows.end) else {
+            return batch.push_token(token, (index - last.map_or(0, |span| span.lags[1])) as u32, output);
+        };
+        let rows = self.held_rows(span).expect("a step stops before an image that is not encoded");
+        let (cell, width) = (index - span.rows.start, rows.len() / span.rows.len());
+        batch.push_ready(&rows[cell * width..][..width], index as u32, output);
+        if self.is_spatial {
+            let (corner, columns) = (span.rows.start - span.lags[0], span.picture.grid.columns);
+            batch.set_place([0, cell / columns, cell % columns].map(|offset| (corner + offset) as u32));
+        }
+        if self.is_mutual {
+            batch.make_mutual();
+        }
+    }
+}

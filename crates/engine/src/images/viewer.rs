@@ -1,0 +1,179 @@
+//! Gives a prompt's images their tokens, and decodes them.
+//! Invariant: the headers alone decide the tokens, so a prompt that is too long is refused before any decoding.
+
+use std::iter::{repeat_n, zip};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use hf2q_models::towers::Reading;
+use hf2q_text::Tokenizer;
+use hf2q_vision::{Grid, Image, Patching};
+use sha2::{Digest, Sha256};
+
+use super::recent::Recent;
+use super::sight::Picture;
+use super::{Fault, MAX_IMAGES, MAX_PROMPT_PIXELS, Projector, ProjectorError, Sight};
+
+/// Each turn of a conversation brings all its images again. This many bytes of them need no decoding.
+const RECENT_BYTES: usize = 256 << 20;
+const RECENT_IMAGES: usize = 64;
+
+pub(crate) struct Viewer {
+    patching: Patching,
+    reading: Reading,
+    /// The ids of the reading's markers.
+    markers: [u32; 3],
+    /// Tells this projector from others in a cache that outlives the process.
+    identity: [u8; 16],
+    recent: Mutex<Recent<Arc<Picture>>>,
+    /// A large image takes hundreds of megabytes until it is resized, so they take turns.
+    decoding: Mutex<()>,
+}
+
+/// An image's place in a prompt.
+pub(crate) struct Placed {
+    nth: usize,
+    first: usize,
+    grid: Grid,
+}
+
+fn locked<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Viewer {
+    pub fn new(
+        projector: &Projector,
+        tokenizer: &Tokenizer,
+        identity: [u8; 16],
+    ) -> Result<Self, ProjectorError> {
+        let reading = projector.tower.reading;
+        let [Some(open), Some(placeholder), Some(close)] =
+            reading.markers.map(|text| tokenizer.marker_id(text))
+        else {
+            let reason = format!("the model's vocabulary lacks one of {}", reading.markers.join(", "));
+            return Err(ProjectorError::Foreign { path: projector.file.path().to_owned(), reason });
+        };
+        let recent = Mutex::new(Recent::new(Self::recent_bytes(&projector.patching)));
+        let markers = [open, placeholder, close];
+        Ok(Self {
+            patching: projector.patching,
+            reading,
+            markers,
+            identity,
+            recent,
+            decoding: Mutex::default(),
+        })
+    }
+
+    pub fn recent_bytes(patching: &Patching) -> usize {
+        RECENT_BYTES.min(RECENT_IMAGES * patching.most_cells() * patching.cell_patches() * patching.width())
+    }
+
+    pub fn placeholder(&self) -> &'static str {
+        self.reading.markers[1]
+    }
+
+    /// Gives each image its run of placeholders, between its markers, and moves `landmarks` along. `order` has the
+    /// images' numbers as the prompt has them. The prompt holds one placeholder for each, or a whole run for each, or
+    /// none: then they come first, after `start`.
+    pub fn place(
+        &self,
+        tokens: &mut Vec<u32>,
+        landmarks: &mut [usize],
+        start: Option<u32>,
+        images: &[Image],
+        order: &[usize],
+    ) -> Result<Vec<Placed>, Fault> {
+        let pixels: usize = images.iter().map(|image| image.size().area()).sum();
+        if order.len().max(images.len()) > MAX_IMAGES || pixels > MAX_PROMPT_PIXELS {
+            return Err(Fault::TooMany);
+        } else if order.iter().any(|&nth| nth >= images.len())
+            || (0..images.len()).any(|nth| !order.contains(&nth))
+        {
+            return Err(Fault::Places { places: order.len(), images: images.len() });
+        }
+        let [open, placeholder, close] = self.markers;
+        let runs =
+            self.runs(tokens, usize::from(start.is_some() && tokens.first().copied() == start), order.len())?;
+        let (mut expanded, mut placed, mut read) = (Vec::with_capacity(tokens.len()), Vec::new(), 0);
+        let mut moves = Vec::new();
+        for (run, &nth) in zip(runs, order) {
+            let grid = self.grid(&images[nth], run.len()).map_err(|wanted| Fault::Placeholders {
+                nth,
+                found: run.len(),
+                wanted,
+            })?;
+            expanded.extend(&tokens[read..run.start]);
+            expanded.extend((expanded.last() != Some(&open)).then_some(open));
+            placed.push(Placed { nth, first: expanded.len(), grid });
+            expanded.extend(repeat_n(placeholder, grid.cells()));
+            expanded.extend((tokens.get(run.end) != Some(&close)).then_some(close));
+            moves.push((run.end, expanded.len() - run.end));
+            read = run.end;
+        }
+        for landmark in landmarks {
+            *landmark += moves.iter().rfind(|(end, _)| end <= landmark).map_or(0, |(_, by)| *by);
+        }
+        expanded.extend(&tokens[read..]);
+        *tokens = expanded;
+        Ok(placed)
+    }
+
+    fn runs(&self, tokens: &[u32], front: usize, images: usize) -> Result<Vec<Range<usize>>, Fault> {
+        let found = || (0..tokens.len()).filter(|&index| tokens[index] == self.markers[1]);
+        let mut runs: Vec<Range<usize>> = Vec::new();
+        let count = found().count();
+        for index in found() {
+            match runs.last_mut().filter(|run| run.end == index && count != images) {
+                Some(run) => run.end += 1,
+                None => runs.push(index..index + 1),
+            }
+        }
+        match runs.len() {
+            0 => Ok(vec![front..front; images]),
+            places if places == images => Ok(runs),
+            places => Err(Fault::Places { places, images }),
+        }
+    }
+
+    /// A whole run may come from a processor with a smaller limit, so it decides. The error is the usual count.
+    fn grid(&self, image: &Image, placeholders: usize) -> Result<Grid, usize> {
+        let usual = self.patching.grid(image.size());
+        let limited = (placeholders..self.patching.most_cells()).map(|cells| self.patching.with_cells(cells));
+        let mut grids = [usual].into_iter().chain(limited.map(|patching| patching.grid(image.size())));
+        grids.find(|grid| placeholders <= 1 || grid.cells() == placeholders).ok_or(usual.cells())
+    }
+
+    pub fn look(&self, images: &[Image], placed: &[Placed]) -> Result<Sight, Fault> {
+        let picture = |&Placed { nth, first, grid }: &Placed| {
+            self.picture(&images[nth], grid)
+                .map(|picture| (first, picture))
+                .map_err(|source| Fault::Unreadable { nth, source })
+        };
+        Ok(Sight::new(self.reading, placed.iter().map(picture).collect::<Result<Vec<_>, _>>()?.into_iter()))
+    }
+
+    fn picture(&self, image: &Image, grid: Grid) -> Result<Arc<Picture>, hf2q_vision::Error> {
+        let digest = |content: &[u8]| -> [u8; 32] {
+            let sides = [grid.rows, grid.columns].map(|side| (side as u64).to_le_bytes());
+            Sha256::new()
+                .chain_update(self.identity)
+                .chain_update(sides.as_flattened())
+                .chain_update(content)
+                .finalize()
+                .into()
+        };
+        let file = digest(image.bytes());
+        if let Some(picture) = locked(&self.recent).get(&file) {
+            return Ok(picture);
+        }
+        let pixels = {
+            let _turn = locked(&self.decoding);
+            self.patching.pixels(image, grid)?
+        };
+        let picture = Arc::new(Picture { digest: digest(pixels.rgb()), grid, pixels });
+        locked(&self.recent).put(file, picture.pixels.rgb().len(), picture.clone());
+        Ok(picture)
+    }
+}
