@@ -115,7 +115,7 @@ pub struct Args {
     #[arg(long, value_name = "MODEL", help_heading = SOURCE)]
     base: Option<String>,
 
-    /// Convert the language model alone, without a checkpoint's image or audio tower, as is always done
+    /// Convert the language model alone, and write no mmproj-NAME.gguf with its image tower
     #[arg(long, help_heading = SOURCE)]
     text_only: bool,
 
@@ -167,6 +167,7 @@ impl Args {
             revision: self.revision.clone(),
             base: self.base.as_deref().map(ModelName::parse).transpose()?.map(|base| base.location),
             stream: self.stream,
+            text_only: self.text_only,
             random_weights: self.random_weights,
             layers: self.layers,
             dry_run: self.dry_run,
@@ -195,14 +196,25 @@ pub fn run(args: &Args) -> Outcome {
     if let Some(checked) = &made.checked {
         tracing::info!("self-check passed: {}", findings(checked));
         tracing::info!("wrote {} tensors in {}, {}", made.tensors.len(), made.preset, HumanBytes(made.bytes));
+        if let Some(projector) = &made.projector {
+            tracing::info!(
+                "wrote the image tower to {}, {}",
+                projector.path.display(),
+                HumanBytes(projector.bytes)
+            );
+        }
     }
     let tensors: Vec<_> = made.tensors.iter().map(Listed::from).collect();
     if args.json {
         let parts: Vec<_> = made.parts.iter().map(|part| part.to_string_lossy()).collect();
+        let projector = made
+            .projector
+            .as_ref()
+            .map(|file| json!({"path": file.path.to_string_lossy(), "bytes": file.bytes}));
         output::json(&json!({
             "path": parts[0], "written": !args.dry_run, "preset": made.preset.name(), "bytes": made.bytes,
             "parts": parts, "download_bytes": made.download_bytes, "disk_bytes": made.disk_bytes,
-            "unreached_experts": made.unreached, "tensors": tensors,
+            "unreached_experts": made.unreached, "projector": projector, "tensors": tensors,
         }))?;
     } else if args.dry_run {
         output::text(tensor_table(&tensors))?;
@@ -211,6 +223,9 @@ pub fn run(args: &Args) -> Outcome {
             made.parts.len(),
             [made.bytes, made.download_bytes, made.disk_bytes],
         ))?;
+        if let Some(projector) = &made.projector {
+            output::line(format!("of which {} bytes for {}", projector.bytes, projector.path.display()))?;
+        }
     } else {
         output::line(made.path.display())?;
     }

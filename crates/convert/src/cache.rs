@@ -1,15 +1,17 @@
 //! The model cache, which keeps each checkpoint that was converted in order to run it.
 //!
-//! A checkpoint has one folder, `v1/KEY/`, with `PRESET.gguf` files and a copy of its config, from
-//! which a preset can be chosen without the source. A local checkpoint's key ends in a stamp of its
+//! A checkpoint has one folder, `v1/KEY/`, with `PRESET.gguf` files, a projector that they share, and a
+//! copy of its config, from which a preset can be chosen without the source. A local checkpoint's key ends in a stamp of its
 //! files, so that a changed one gets a new folder and the old one is removed.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use hf2q_engine::images::beside;
 use hf2q_formats::atomic::Existing;
 use hf2q_formats::gguf::{Layout, Output};
 use hf2q_formats::{Error as FileError, atomic};
+use hf2q_models::towers::{self, PROCESSOR_FILES};
 use sha2::{Digest, Sha256};
 
 use crate::folder::{CARD, CONFIG, Folder};
@@ -18,6 +20,7 @@ use crate::hub::Fetch;
 use crate::model::{Input, Model};
 use crate::pipeline::{Job, Workers};
 use crate::plan::Plan;
+use crate::projector::{preset_beside, projector_of};
 use crate::recipe::Recipe;
 use crate::{Error, Preset, RepoName, Report, Result};
 
@@ -25,6 +28,8 @@ use crate::{Error, Preset, RepoName, Report, Result};
 const VERSION: &str = "v1";
 /// A file with the name of the widest preset that the checkpoint gets unasked, where that is not q8_0.
 const WIDEST: &str = "widest";
+/// An empty file that says that the checkpoint lacks the tower which its config declares.
+const NO_TOWER: &str = "no-tower";
 
 /// The user's cache folder, by the XDG rules on every system, as the Hub's own tools have it.
 pub fn user_cache() -> Option<PathBuf> {
@@ -65,8 +70,10 @@ impl Entry {
         let place = path.canonicalize().map_err(FileError::reading(path))?;
         let lineage = format!("local--{}--", hex(&Sha256::digest(place.as_os_str().as_encoded_bytes())[..8]));
         let mut stamp = Sha256::new();
-        // A new model card is no reason to convert again.
-        for input in folder.inputs().into_iter().filter(|input| !input.ends_with(CARD)) {
+        // Neither a new model card nor new settings for images are a reason to convert the text model again.
+        let is_aside =
+            |input: &PathBuf| PROCESSOR_FILES.iter().chain([&CARD]).any(|name| input.ends_with(name));
+        for input in folder.inputs().into_iter().filter(|input| !is_aside(input)) {
             let found = input.metadata().map_err(FileError::reading(&input))?;
             let changed =
                 found.modified().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
@@ -93,11 +100,12 @@ impl Entry {
     }
 
     /// Converts the checkpoint, unless that has been done. `choose` is given the widest preset that suits the
-    /// source, and picks one.
+    /// source, and picks one. The projector is made too if it is `wanted`, or if the weights will not be kept.
     pub fn fill(
         &self,
         found: &Found,
         choose: impl Fn(Option<Preset>) -> Result<Preset>,
+        wanted: bool,
         workers: Workers,
         report: Report,
     ) -> Result<PathBuf> {
@@ -117,7 +125,7 @@ impl Entry {
         atomic::remove_abandoned(&self.path);
         let fetch =
             snapshot.as_ref().map_or(Ok(Fetch::Download), |hub| hub.how_to_fetch(&path, sketch.bytes()))?;
-        let output = found.with_weights(fetch, report, |weights| {
+        let outputs = found.with_weights(fetch, report, |weights| {
             let model = Model::open(Input::Checkpoint(folder, weights))?;
             let plan = Plan::new(&model, Recipe::plain(preset))?;
             plan.warn_if_quantized();
@@ -134,13 +142,80 @@ impl Entry {
             let output = Output::create(layout, Existing::Replace)?;
             let job = Job { plan: &plan, imatrix: None, metadata: Some(&metadata), workers, report };
             job.run(&|tensor, offset, bytes| output.write_at(tensor, offset, bytes))?;
-            Ok(output)
+            let projector = match (wanted, fetch) {
+                (true, _) => self.write_projector(&model, preset, workers, report)?,
+                (false, Fetch::Stream) => {
+                    self.write_projector(&model, preset, workers, report).unwrap_or(None)
+                }
+                (false, _) => None,
+            };
+            Ok(projector.into_iter().chain([output]))
         })?;
-        output.commit()?;
+        outputs.into_iter().try_for_each(Output::commit)?;
         widest.map_or(Ok(()), |preset| atomic::write(&self.path.join(WIDEST), preset.name().as_bytes()))?;
         atomic::write(&self.path.join(CONFIG), folder.config.to_string().as_bytes())?;
         self.remove_earlier_states();
         Ok(path)
+    }
+
+    pub fn holds(&self, model: &Path) -> bool {
+        model.parent() == Some(&self.path)
+    }
+
+    /// Whether the checkpoint has a tower, as far as is known.
+    pub fn has_tower(&self) -> bool {
+        self.config().is_some_and(|folder| towers::is_declared(&folder.config))
+            && !self.path.join(NO_TOWER).exists()
+    }
+
+    /// The projector for the model of a preset, if it is whole, and not older than these `settings`.
+    pub fn find_projector(&self, preset: Preset, settings: &[PathBuf]) -> Option<PathBuf> {
+        let path = self.projector(preset);
+        let changed = |path: &PathBuf| path.metadata().and_then(|found| found.modified()).ok();
+        let is_fresh = settings.iter().all(|file| changed(file) <= changed(&path));
+        (is_fresh && hf2q_formats::gguf::File::open(&path).is_ok()).then_some(path)
+    }
+
+    /// Makes the projector for a model that was converted without it. The weights must be on disk.
+    pub fn add_projector(
+        &self,
+        found: &Found,
+        preset: Preset,
+        workers: Workers,
+        report: Report,
+    ) -> Result<()> {
+        let _held = lock(&self.path.join("lock"))?;
+        let output = found.with_weights(Fetch::Download, report, |weights| {
+            self.write_projector(
+                &Model::open(Input::Checkpoint(&found.folder, weights))?,
+                preset,
+                workers,
+                report,
+            )
+        })?;
+        Ok(output.map_or(Ok(()), Output::commit)?)
+    }
+
+    fn write_projector(
+        &self,
+        model: &Model,
+        preset: Preset,
+        workers: Workers,
+        report: Report,
+    ) -> Result<Option<Output>> {
+        if matches!(model.input, Input::Checkpoint(folder, _) if !towers::is_declared(&folder.config)) {
+            return Ok(None);
+        }
+        let Some(projector) = projector_of(model, preset)? else {
+            return Ok(atomic::write(&self.path.join(NO_TOWER), &[]).map(|()| None)?);
+        };
+        projector
+            .write(projector.lay_out(&self.projector(preset))?, Existing::Replace, workers, report)
+            .map(Some)
+    }
+
+    fn projector(&self, preset: Preset) -> PathBuf {
+        beside(&self.file(preset_beside(preset)))
     }
 
     fn file(&self, preset: Preset) -> PathBuf {

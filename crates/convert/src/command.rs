@@ -7,24 +7,28 @@ use std::io::Read;
 use std::path::{Path, PathBuf, is_separator};
 use std::sync::Arc;
 
+use hf2q_engine::images::beside;
 use hf2q_formats::atomic::{self, Existing};
 use hf2q_formats::gguf::{self, Layout, Metadata, Output};
 use hf2q_formats::imatrix::Imatrix;
+use hf2q_models::towers;
 
 use crate::calibrate::Calibration;
+use crate::companion::Companion;
 use crate::found::{Found, Search};
 use crate::hub::Fetch;
 use crate::importance::{self, Importance};
 use crate::model::{Input, Model};
 use crate::pipeline::Job;
 use crate::plan::Plan;
+use crate::projector::{ProjectorFile, projector_of};
 use crate::recipe::Recipe;
 use crate::{
     ConvertOptions, Converted, Error, ImatrixSource, Location, ModelName, Preset, Report, Result, layers,
 };
 
 /// A conversion's result, and its files unless it was a dry run.
-type Made = (Converted, Option<Output>);
+type Made = (Converted, Vec<Output>);
 
 struct Request<'a> {
     options: &'a ConvertOptions,
@@ -39,11 +43,11 @@ struct Request<'a> {
 
 pub fn convert(model: &ModelName, options: &ConvertOptions, report: Report) -> Result<Converted> {
     let mut request = Request::new(model, options, report)?;
-    let (converted, output) = match &model.location {
+    let (converted, outputs) = match &model.location {
         Location::File(path) if is_gguf(path) => request.of_gguf(path),
         location => request.of_checkpoint(location),
     }?;
-    output.map_or(Ok(()), Output::commit)?;
+    outputs.into_iter().try_for_each(Output::commit)?;
     Ok(converted)
 }
 
@@ -87,7 +91,7 @@ impl<'a> Request<'a> {
             ));
         }
         let file = Arc::new(gguf::File::open(path)?);
-        self.inputs.extend(crate::folder::gguf_parts(path));
+        self.inputs.extend(crate::folder::gguf_parts(path).into_iter().chain([beside(path)]));
         self.make(&Model::open(Input::Gguf(&file))?)
     }
 
@@ -114,6 +118,10 @@ impl<'a> Request<'a> {
         if !self.options.dry_run {
             plan.require_imatrix()?;
         }
+        if !self.options.text_only {
+            towers::describe(&found.folder.config, found.folder.path.as_deref(), None)
+                .map_err(Error::Tower)?;
+        }
         self.download_bytes = snapshot.missing_bytes()?;
         let path = self.output_path(&plan);
         let fetch = match (self.options.stream, &self.importance) {
@@ -138,6 +146,8 @@ impl<'a> Request<'a> {
         let (path, own_keys) = (self.output_path(&plan), model.metadata()?);
         let (mut metadata, mut layout) = self.lay_out(&plan, &path, &own_keys, None)?;
         self.check_outputs(&layout)?;
+        let projector = self.projector(model, &plan, &path)?;
+        let projector_bytes = projector.as_ref().map_or(0, |(_, layout)| layout.size());
         let calibration = match &self.importance {
             Some(Importance::ToCollect(corpus)) => {
                 corpus.check_length(&own_keys)?;
@@ -145,7 +155,8 @@ impl<'a> Request<'a> {
             }
             _ => None,
         };
-        let needed = layout.size().max(calibration.as_ref().map_or(0, Calibration::scratch_bytes));
+        let needed =
+            (layout.size() + projector_bytes).max(calibration.as_ref().map_or(0, Calibration::scratch_bytes));
         if let Some(free) = atomic::free_space(&path).filter(|free| *free < needed) {
             self.refuse_unless_dry(Error::DiskTooSmall { path: path.clone(), needed, free, flag: "-o" })?;
         }
@@ -161,6 +172,9 @@ impl<'a> Request<'a> {
         let mut converted = Converted {
             path: parts[0].clone(),
             parts,
+            projector: projector
+                .as_ref()
+                .map(|_| ProjectorFile { path: beside(&path), bytes: projector_bytes }),
             preset: plan.recipe.preset,
             metadata,
             tensors: plan.specs(),
@@ -171,13 +185,29 @@ impl<'a> Request<'a> {
             checked: None,
         };
         if dry_run {
-            return Ok((converted, None));
+            return Ok((converted, Vec::new()));
         }
-        let output = Output::create(layout, if no_clobber { Existing::Keep } else { Existing::Replace })?;
+        let existing = if no_clobber { Existing::Keep } else { Existing::Replace };
+        let output = Output::create(layout, existing)?;
         let job =
             Job { plan: &plan, imatrix, metadata: Some(&converted.metadata), workers, report: self.report };
         converted.checked = Some(job.run(&|tensor, offset, bytes| output.write_at(tensor, offset, bytes))?);
-        Ok((converted, Some(output)))
+        let projector = projector.map(|(tower, layout)| tower.write(layout, existing, workers, self.report));
+        // The model comes last, so that a new one is never without its projector.
+        Ok((converted, projector.transpose()?.into_iter().chain([output]).collect()))
+    }
+
+    fn projector<'m>(
+        &self,
+        model: &Model<'m>,
+        plan: &Plan,
+        path: &Path,
+    ) -> Result<Option<(Companion<'m>, Layout)>> {
+        let projector = if self.options.text_only { None } else { projector_of(model, plan.recipe.preset)? };
+        let Some(projector) = projector else { return Ok(None) };
+        let layout = projector.lay_out(&beside(path))?;
+        self.check_outputs(&layout)?;
+        Ok(Some((projector, layout)))
     }
 
     fn plan<'m>(&'m self, model: &'m Model) -> Result<Plan<'m>> {

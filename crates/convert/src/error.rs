@@ -172,6 +172,9 @@ pub enum Error {
     )]
     Corrupt { repo: String, file: String },
 
+    #[error("cannot convert the image tower: {0}. With `--text-only`, the model is converted without it")]
+    Tower(hf2q_models::Error),
+
     #[error(transparent)]
     Format(#[from] hf2q_formats::Error),
 

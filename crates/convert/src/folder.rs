@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use hf2q_formats::checkpoint::{LocalFolder, Needed};
 use hf2q_formats::{gguf, json, safetensors};
+use hf2q_models::towers::PROCESSOR_FILES;
 use serde_json::{Map, Value as Json};
 
 use crate::provenance::Identity;
@@ -26,7 +27,12 @@ pub fn is_small_input(name: &str) -> bool {
         Some((MORE_TEMPLATES, file)) => file.ends_with(".jinja"),
         // The modules of sentence-transformers, such as `1_Pooling`.
         Some((module, file)) => file == CONFIG && module.starts_with(|c: char| c.is_ascii_digit()),
-        None => TOKENIZERS.contains(&name) || text.contains(&name) || others.contains(&name),
+        None => {
+            TOKENIZERS.contains(&name)
+                || text.contains(&name)
+                || others.contains(&name)
+                || PROCESSOR_FILES.contains(&name)
+        }
     }
 }
 

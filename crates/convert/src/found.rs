@@ -118,6 +118,7 @@ impl Found {
             if let Some((_, layout)) = hf2q_models::mlx_layout(&self.folder.config)? {
                 checkpoint = layout.undo(checkpoint)?;
             }
+            let checkpoint = hf2q_models::towers::with_usual_experts(&self.folder.config, checkpoint);
             work(&match &self.adapter {
                 Some(adapter) => checkpoint.with_adapter(adapter)?,
                 None => checkpoint,

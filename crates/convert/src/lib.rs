@@ -7,6 +7,7 @@
 mod cache;
 mod calibrate;
 mod command;
+mod companion;
 mod encoder;
 mod error;
 mod folder;
@@ -22,6 +23,7 @@ mod options;
 mod pipeline;
 mod plan;
 mod preset;
+mod projector;
 mod provenance;
 mod recipe;
 mod resolve;
@@ -35,8 +37,9 @@ pub use name::{Location, ModelName, RepoName};
 pub use options::{ConvertOptions, Converted};
 pub use pipeline::{Checked, Workers};
 pub use preset::Preset;
+pub use projector::ProjectorFile;
 pub use recipe::Override;
-pub use resolve::{ResolveOptions, Resolved, resolve};
+pub use resolve::{ResolveOptions, Resolved, resolve, resolve_with_projector};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -120,16 +120,20 @@ fn describe_gguf(file: &Arc<gguf::File>) -> Result<Description> {
     description.rows.retain(|row| file.tensor(&row.name).is_some());
     let described: std::collections::HashSet<_> =
         description.rows.iter().map(|row| row.name.clone()).collect();
-    let others =
-        file.tensors().iter().filter(|tensor| !described.contains(&tensor.name) && tensor.elements() > 0);
-    description.rows.extend(others.map(|tensor| Row {
+    let others = file.tensors().iter().filter(|tensor| !described.contains(&tensor.name));
+    description.rows.extend(others.filter_map(row_as_stored));
+    Ok(description)
+}
+
+/// A row that keeps a tensor of a GGUF file as it is, unless that is empty.
+pub fn row_as_stored(tensor: &gguf::TensorInfo) -> Option<Row> {
+    (tensor.elements() > 0).then(|| Row {
         name: tensor.name.clone(),
         origin: hf2q_models::Origin::Computed(Vec::new()),
         shape: tensor.shape.clone(),
         role: hf2q_models::Role::Precise,
         layer: tensor.name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok()),
-    }));
-    Ok(description)
+    })
 }
 
 /// The file's name, less its part number and the preset that ends it.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use hf2q_formats::gguf::{Metadata, TensorSpec};
 
-use crate::{Checked, ImatrixSource, Location, Override, Preset, Unreached, Workers};
+use crate::{Checked, ImatrixSource, Location, Override, Preset, ProjectorFile, Unreached, Workers};
 
 #[derive(Clone, Debug, Default)]
 pub struct ConvertOptions {
@@ -23,6 +23,8 @@ pub struct ConvertOptions {
     pub base: Option<Location>,
     /// Reads the Hub's weights by ranges and keeps none, even if the disk could hold them.
     pub stream: bool,
+    /// Writes no projector, even if the model has an image tower.
+    pub text_only: bool,
     pub random_weights: bool,
     /// Replaces the config's number of layers, for random weights.
     pub layers: Option<usize>,
@@ -38,6 +40,7 @@ pub struct Converted {
     /// The one to name when running the model: the first of the `parts`.
     pub path: PathBuf,
     pub parts: Vec<PathBuf>,
+    pub projector: Option<ProjectorFile>,
     pub preset: Preset,
     pub metadata: Metadata,
     pub tensors: Vec<TensorSpec>,

@@ -4,6 +4,9 @@
 
 use std::path::{Path, PathBuf};
 
+use hf2q_formats::gguf;
+use hf2q_models::towers::{self, PROCESSOR_FILES};
+
 use crate::cache::Entry;
 use crate::folder::Folder;
 use crate::found::{Found, Search};
@@ -30,26 +33,25 @@ pub struct Resolved {
 }
 
 pub fn resolve(model: &str, options: &ResolveOptions, report: Report) -> Result<Resolved> {
-    let name = ModelName::parse(model)?;
-    let request = Request { model, name: &name, options, report };
-    match &name.location {
-        Location::File(_) if name.tag.is_some() => {
-            Err(Error::Usage("a GGUF file runs as it is, so it takes no `:preset`"))
-        }
-        Location::File(path) => Ok(Resolved { path: path.clone(), id: stem(path) }),
-        Location::Folder(path) => {
-            let found = Found::find(&name.location, request.search())?;
-            let entry = Entry::of_folder(options.cache_dir.as_deref(), path, &found.folder)?;
-            let path = request.cached(&entry).map_or_else(|| request.converted(&found, &entry), Ok)?;
-            Ok(Resolved { path, id: found.folder.name })
-        }
-        Location::Hub(repo) => Ok(Resolved { path: request.on_hub(repo)?, id: repo.to_string() }),
-    }
+    Request { model, name: &ModelName::parse(model)?, sees: false, options, report }.resolve()
+}
+
+/// Also converts or downloads the model's projector, if it has one. The path is given for a converted model and a
+/// repository's. A local GGUF file has its projector beside it.
+pub fn resolve_with_projector(
+    model: &str,
+    options: &ResolveOptions,
+    report: Report,
+) -> Result<(Resolved, Option<PathBuf>)> {
+    let request = Request { model, name: &ModelName::parse(model)?, sees: true, options, report };
+    let resolved = request.resolve()?;
+    let projector = request.projector(&resolved.path)?;
+    Ok((resolved, projector))
 }
 
 /// A GGUF file's name, less its ending and its part number.
 pub(crate) fn stem(path: &Path) -> String {
-    let whole = path.file_name().and_then(|name| hf2q_formats::gguf::split_name(name.to_str()?));
+    let whole = path.file_name().and_then(|name| gguf::split_name(name.to_str()?));
     whole.map_or_else(
         || path.file_stem().unwrap_or_default().to_string_lossy().into(),
         |(name, ..)| name.into(),
@@ -59,11 +61,98 @@ pub(crate) fn stem(path: &Path) -> String {
 struct Request<'a> {
     model: &'a str,
     name: &'a ModelName,
+    sees: bool,
     options: &'a ResolveOptions,
     report: Report<'a>,
 }
 
 impl Request<'_> {
+    fn resolve(&self) -> Result<Resolved> {
+        match &self.name.location {
+            Location::File(_) if self.name.tag.is_some() => {
+                Err(Error::Usage("a GGUF file runs as it is, so it takes no `:preset`"))
+            }
+            Location::File(path) => Ok(Resolved { path: path.clone(), id: stem(path) }),
+            Location::Folder(path) => {
+                let (found, entry) = self.in_folder(path)?;
+                let path = self.cached(&entry).map_or_else(|| self.converted(&found, &entry), Ok)?;
+                Ok(Resolved { path, id: found.folder.name })
+            }
+            Location::Hub(repo) => Ok(Resolved { path: self.on_hub(repo)?, id: repo.to_string() }),
+        }
+    }
+
+    fn in_folder(&self, path: &Path) -> Result<(Found, Entry)> {
+        let found = Found::find(&self.name.location, self.search())?;
+        let entry = Entry::of_folder(self.options.cache_dir.as_deref(), path, &found.folder)?;
+        Ok((found, entry))
+    }
+
+    /// The projector of the model that was resolved to `model`.
+    fn projector(&self, model: &Path) -> Result<Option<PathBuf>> {
+        match &self.name.location {
+            Location::File(_) => Ok(None),
+            Location::Folder(path) => {
+                let (found, entry) = self.in_folder(path)?;
+                let settings = PROCESSOR_FILES.map(|name| path.join(name));
+                self.cached_projector(&entry, model, &settings, || Ok(Some(found)))
+            }
+            Location::Hub(repo) => {
+                let (entry, hub) =
+                    (Entry::of_repo(self.options.cache_dir.as_deref(), repo)?, Hub::from_env()?);
+                if !entry.holds(model) {
+                    return self.ready_made_projector(&hub, repo, model);
+                }
+                let local = || hub.local(repo, None).filter(Snapshot::has_whole_checkpoint);
+                self.cached_projector(&entry, model, &[], || {
+                    local().map(|own| Found::of_snapshot(own, self.search())).transpose()
+                })
+            }
+        }
+    }
+
+    /// An entry that was made for text alone gets its projector now, if the checkpoint is `at_hand`.
+    fn cached_projector(
+        &self,
+        entry: &Entry,
+        model: &Path,
+        settings: &[PathBuf],
+        at_hand: impl FnOnce() -> Result<Option<Found>>,
+    ) -> Result<Option<PathBuf>> {
+        let preset = stem(model).parse()?;
+        if entry.has_tower() && entry.find_projector(preset, settings).is_none() {
+            match at_hand()? {
+                Some(found) => entry.add_projector(&found, preset, self.options.workers, self.report)?,
+                None => tracing::warn!(
+                    "{} was converted for text alone, and its weights are gone. For images, remove {} and run it again",
+                    self.model,
+                    model.display()
+                ),
+            }
+        }
+        Ok(entry.find_projector(preset, &[]))
+    }
+
+    /// Without the network, a model that has run before runs again, though it cannot see.
+    fn ready_made_projector(&self, hub: &Hub, repo: &RepoName, model: &Path) -> Result<Option<PathBuf>> {
+        if !towers::may_see(gguf::File::open(model)?.metadata()) {
+            return Ok(None);
+        }
+        let fetch = |snapshot: Snapshot| snapshot.fetch_projector(self.report);
+        if let Some(Ok(Some(path))) = hub.local(repo, None).map(fetch) {
+            return Ok(Some(path));
+        }
+        // The model's own commit has the projector that was made with it.
+        let commit = model
+            .ancestors()
+            .find(|folder| folder.parent().is_some_and(|parent| parent.ends_with("snapshots")));
+        let commit = commit.and_then(|folder| folder.file_name()?.to_str());
+        Ok(hub.latest(repo, commit).and_then(fetch).unwrap_or_else(|error| {
+            tracing::warn!("{repo} will read only text, since its projector is out of reach: {error}");
+            None
+        }))
+    }
+
     fn on_hub(&self, repo: &RepoName) -> Result<PathBuf> {
         let entry = Entry::of_repo(self.options.cache_dir.as_deref(), repo)?;
         if let Some(path) = self.cached(&entry) {
@@ -110,7 +199,13 @@ impl Request<'_> {
 
     fn converted(&self, found: &Found, entry: &Entry) -> Result<PathBuf> {
         self.name.preset()?;
-        entry.fill(found, |widest| self.preset(&found.folder, widest), self.options.workers, self.report)
+        entry.fill(
+            found,
+            |widest| self.preset(&found.folder, widest),
+            self.sees,
+            self.options.workers,
+            self.report,
+        )
     }
 
     /// The named preset, or else the best that fits and is no wider than `widest`.

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use hf2q_formats::{Error as FileError, atomic, safetensors};
-use hf2q_models::SourceTensor;
+use hf2q_models::{SourceTensor, towers};
 use hf2q_quant::BlockType;
 use serde_json::{Map, Value as Json, json};
 
@@ -18,6 +18,9 @@ use crate::{ConvertOptions, Location, ModelName, Preset, Result};
 pub const MARKERS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 /// The bytes, the markers, and one merged token, `he`.
 pub const VOCAB_SIZE: usize = 260;
+/// They follow the others if the config has a tower, and its `vocab_size` must count them.
+pub const IMAGE_MARKERS: [&str; 6] =
+    ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|image>", "<|image|>", "<image|>"];
 
 const TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
                         {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
@@ -51,7 +54,10 @@ fn write_json(folder: &Path, name: &str, value: &Json) -> Result<()> {
 impl Tiny {
     /// Each tensor's name in the checkpoint, its shape and its values.
     pub fn tensors(&self) -> Result<Vec<safetensors::NamedValues>> {
-        let rows = hf2q_models::describe_checkpoint(&self.config, None, None)?.rows;
+        let mut rows = hf2q_models::describe_checkpoint(&self.config, None, None)?.rows;
+        rows.extend(
+            towers::describe(&self.config, None, None)?.into_iter().flat_map(|tower| tower.description.rows),
+        );
         let mut seen = HashSet::new();
         let sources =
             rows.iter().flat_map(|row| row.sources()).filter(|source| seen.insert(source.name.clone()));
@@ -66,7 +72,7 @@ impl Tiny {
     pub fn write_checkpoint(&self, folder: &Path) -> Result<()> {
         std::fs::create_dir_all(folder).map_err(FileError::writing(folder))?;
         write_json(folder, CONFIG, &self.config)?;
-        write_json(folder, TOKENIZERS[0], &tokenizer())?;
+        write_json(folder, TOKENIZERS[0], &tokenizer(towers::is_declared(&self.config)))?;
         write_json(folder, TOKENIZER_CONFIG, &json!({ "eos_token": MARKERS[2], "chat_template": TEMPLATE }))?;
         let tensors = self.tensors()?;
         if self.shards <= 1 {
@@ -93,7 +99,7 @@ impl Tiny {
     }
 }
 
-fn tokenizer() -> Json {
+fn tokenizer(sees: bool) -> Json {
     // A byte-level vocabulary spells the bytes that do not print with the characters from U+0100.
     let mut stand_ins = '\u{100}'..;
     let mut spell = |byte: u8| match byte {
@@ -102,8 +108,12 @@ fn tokenizer() -> Json {
     };
     let bytes = (0..=u8::MAX).filter_map(|byte| spell(byte).map(String::from));
     let tokens = bytes.chain(MARKERS.map(String::from)).chain(["he".into()]);
+    let further = IMAGE_MARKERS.into_iter().filter(|_| sees);
+    let tokens = tokens.chain(further.clone().map(String::from));
     let vocab: Map<_, _> = tokens.enumerate().map(|(id, token)| (token, id.into())).collect();
-    let added = MARKERS.map(|marker| json!({ "id": vocab[marker], "content": marker, "special": true }));
+    let added = MARKERS.into_iter().chain(further);
+    let added: Json =
+        added.map(|marker| json!({ "id": vocab[marker], "content": marker, "special": true })).collect();
     json!({
         "added_tokens": added,
         "pre_tokenizer": { "type": "ByteLevel", "add_prefix_space": false, "use_regex": true },

@@ -33,6 +33,20 @@ pub fn choose<'a>(files: &'a [String], tag: Option<&str>) -> Result<Vec<Vec<Stri
     Ok(chosen.into_iter().map(parts).collect())
 }
 
+/// The projector in f16, or else the one that is nearest to that.
+pub fn projector(files: &[String]) -> Option<&String> {
+    let is_projector = |name: &&String| {
+        name.to_lowercase()
+            .rsplit('/')
+            .next()
+            .is_some_and(|file| file.contains("mmproj") && file.ends_with(".gguf"))
+    };
+    let rank = |name: &&String| {
+        ["f16", "bf16", "f32", "q8_0"].iter().take_while(|tag| !ends_with_tag(name, tag)).count()
+    };
+    files.iter().filter(is_projector).min_by_key(rank)
+}
+
 /// Whether the name, less its ending, is `tag` or ends with it as a word of its own.
 fn ends_with_tag(name: &str, tag: &str) -> bool {
     let stem = split_name(name).map_or(name, |(stem, ..)| stem).to_lowercase();
@@ -70,5 +84,8 @@ mod tests {
         assert_eq!(choose(&files, Some("f16")).unwrap_err().len(), 5);
         assert_eq!(choose(&files[2..4], None).unwrap(), [["m-BF16.gguf"]]);
         assert!(choose(&files[2..3], None).unwrap().is_empty());
+        let projectors =
+            ["m-F16.gguf", "mmproj-BF16.gguf", "mmproj-F16.gguf", "mmproj-F32.gguf"].map(String::from);
+        assert_eq!(projector(&projectors).unwrap(), "mmproj-F16.gguf");
     }
 }

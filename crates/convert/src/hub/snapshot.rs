@@ -166,6 +166,12 @@ impl Snapshot {
         Ok(self.path().join(&parts[0]))
     }
 
+    /// Fetches the repository's projector, if it has one.
+    pub fn fetch_projector(&self, report: Report) -> Result<Option<PathBuf>> {
+        let Some(name) = gguf::projector(&self.files) else { return Ok(None) };
+        self.download(std::slice::from_ref(name), report).map(|()| Some(self.path().join(name)))
+    }
+
     pub fn size_of(&self, names: &[String]) -> Result<u64> {
         let cached = names.iter().filter_map(|name| self.path().join(name).metadata().ok());
         Ok(cached.map(|found| found.len()).sum::<u64>() + total(&self.absent(names)?))
