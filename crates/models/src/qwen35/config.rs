@@ -41,13 +41,13 @@ pub fn config(k: &mut Keys) -> Result<Qwen35, Error> {
     let mut trunk = Trunk::read(k, 32_768)?;
     let draft_blocks = draft_blocks(k, &mut trunk)?;
     let heads = Heads::read(k, trunk.hidden, None)?;
-    record_axes(k)?;
     Ok(Qwen35 {
         trunk,
         draft_blocks,
         recurrent: recurrent(k, trunk.layers, draft_blocks)?,
         heads,
-        rope: RopeSettings::partial(k, heads.dim, heads.dim / 4, trunk.context)?,
+        rope: RopeSettings::partial(k, heads.dim, heads.dim / 4, trunk.context)?
+            .on_three_axes(k, [11, 11, 10])?,
         delta: delta(k)?,
         ffn: if has_experts {
             FeedForwardSettings::mixture(k, true, true)?
@@ -97,17 +97,6 @@ fn recurrent(k: &mut Keys, layers: usize, draft_blocks: usize) -> Result<Vec<boo
     };
     k.record(LIST, [&listed[..], &vec![false; draft_blocks]].concat());
     Ok(listed)
-}
-
-/// The rope deals its pairs among three axes: time, height and width. A text token has the same
-/// position on all three, which is the ordinary rope.
-fn record_axes(k: &mut Keys) -> Result<(), Error> {
-    const SECTIONS: &str = "rope.dimension_sections";
-    let mut pairs: Vec<usize> =
-        k.peek("rope_parameters.mrope_section", SECTIONS)?.unwrap_or(vec![11, 11, 10]);
-    pairs.resize(4, 0);
-    k.record(SECTIONS, pairs);
-    Ok(())
 }
 
 fn delta(k: &mut Keys) -> Result<Delta, Error> {
