@@ -3,8 +3,11 @@
 use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
-use hf2q_convert::{ResolveOptions, Workers};
-use hf2q_engine::{Compute, DeviceKind, Isa, KvType, MAX_CONTEXT, MAX_THREADS, Model, Settings, Size};
+use hf2q_convert::{ResolveOptions, Resolved, Workers};
+use hf2q_engine::{
+    Compute, DeviceKind, Isa, KvType, MAX_BLOCK, MAX_CONTEXT, MAX_THREADS, Model, Settings, Size, Speculate,
+    Speculation,
+};
 
 use crate::commands::convert;
 use crate::failure::Failure;
@@ -63,6 +66,18 @@ pub struct ModelArgs {
     #[arg(long, value_name = "TYPE", help_heading = RUNNING)]
     kv_type: Option<KvType>,
 
+    /// Who guesses the next tokens: auto, off, mtp, dflash, draft or ngram. The answer is the same with each
+    #[arg(long, value_name = "DRAFTER", default_value = "auto", help_heading = RUNNING)]
+    speculate: Speculate,
+
+    /// A DFlash drafter, an MTP head, a Gemma assistant or a smaller model, to draft for MODEL
+    #[arg(long, value_name = "MODEL", help_heading = RUNNING)]
+    draft: Option<String>,
+
+    /// The rows of a step with drafts, the last token's included [default: the fastest, as measured]
+    #[arg(long, value_name = "N", value_parser = count(2..=MAX_BLOCK), help_heading = RUNNING)]
+    block_size: Option<usize>,
+
     /// Where converted checkpoints are kept [default: ~/.cache/hf2q]
     #[arg(long, value_name = "DIR", help_heading = RUNNING)]
     cache_dir: Option<PathBuf>,
@@ -78,6 +93,14 @@ pub struct Opened {
 }
 
 impl ModelArgs {
+    pub fn speculation(&self) -> Speculation {
+        Speculation { mode: self.speculate, block: self.block_size }
+    }
+
+    pub fn has_draft(&self) -> bool {
+        self.draft.is_some()
+    }
+
     /// Opens the device and the model, which is first downloaded and converted if it needs to be.
     pub fn open(&self) -> Result<Opened, Failure> {
         let compute = Compute::open(Settings {
@@ -89,12 +112,22 @@ impl ModelArgs {
             kv_type: self.kv_type,
         })?;
         let name = self.name.get();
-        let (model, id) = self.open_named(name, &compute)?;
+        let (mut model, id) = self.open_named(name, &compute)?;
+        if let Some(draft) =
+            self.draft.as_ref().filter(|_| !matches!(self.speculate, Speculate::Off | Speculate::Ngram))
+        {
+            model = model.with_draft(self.resolve(draft, &compute)?.path)?;
+        }
         Ok(Opened { compute, model, id })
     }
 
     /// Opens any MODEL, such as the base of a comparison, and gives its id.
     pub fn open_named(&self, name: &str, compute: &Compute) -> Result<(Model, String), Failure> {
+        let found = self.resolve(name, compute)?;
+        Ok((Model::open(&found.path)?, found.id))
+    }
+
+    fn resolve(&self, name: &str, compute: &Compute) -> Result<Resolved, Failure> {
         let workers = Workers { threads: self.threads, isa: self.isa };
         let resolve = |memory| {
             let options = ResolveOptions { memory: Some(memory), cache_dir: self.cache_dir.clone(), workers };
@@ -104,7 +137,6 @@ impl ModelArgs {
             (Err(hf2q_convert::Error::TooLarge { .. }), Some(memory)) => resolve(memory),
             (found, _) => found,
         };
-        let found = found.map_err(convert::failure)?;
-        Ok((Model::open(&found.path)?, found.id))
+        found.map_err(convert::failure)
     }
 }

@@ -154,7 +154,12 @@ pub fn run(args: &Args) -> Outcome {
     let engine = Engine::start(
         &opened.model,
         &opened.compute,
-        EngineOptions { slots: 1, template, ..EngineOptions::default() },
+        EngineOptions {
+            slots: 1,
+            template,
+            speculation: args.model.speculation(),
+            ..EngineOptions::default()
+        },
     )?;
 
     let Generation { prompt, mut events, .. } = engine.submit(request)?;
@@ -208,7 +213,7 @@ fn report(
         "finish_reason": summary.reason.name(),
         "prefill_tps": prompt.len() as f64 / summary.time_to_first.as_secs_f64(),
         "decode_tps": summary.decode_rate(),
-        "drafted": 0,
-        "accepted": 0,
+        "drafted": summary.drafted,
+        "accepted": summary.accepted,
     })
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use hf2q_engine::parity::{Comparison, Tolerance, Trace};
-use hf2q_engine::{Compute, DeviceKind, STEP_ROWS, Settings};
+use hf2q_engine::{Compute, DeviceKind, Probe, STEP_ROWS, Settings, Speculate};
 use serde_json::json;
 
 use crate::failure::{Failure, Outcome};
@@ -14,6 +14,7 @@ use crate::output;
 /// Dump each layer's output and the logits, or compare them with a reference
 ///
 /// With neither --dump nor --against, the device is compared with the scalar interpreter.
+/// With --speculate mtp or dflash, the stages are those of one step of the drafter.
 /// Exits with 1 if a stage is outside the tolerance.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  hf2q parity model-f32.gguf --prompt 'Hello there' --device gpu")]
@@ -38,6 +39,14 @@ pub struct Args {
     #[arg(long)]
     tolerance: Option<f64>,
 
+    /// For a drafter: the token after the prompt [default: the model's likeliest]
+    #[arg(long, value_name = "ID")]
+    token_id: Option<u32>,
+
+    /// For an MTP head: an npy file to use in place of the model's last state
+    #[arg(long, value_name = "FILE")]
+    hidden_init: Option<PathBuf>,
+
     /// Tokens a step; 1 runs them as decoding does
     #[arg(long, value_name = "N", default_value_t = STEP_ROWS, value_parser = count(1..=STEP_ROWS))]
     chunk: usize,
@@ -61,6 +70,21 @@ fn token_ids(list: &str) -> Result<TokenIds, String> {
     words.map(id).collect::<Result<_, _>>().map(TokenIds)
 }
 
+impl Args {
+    fn probe(&self) -> Result<Option<Probe>, Failure> {
+        let speculation = self.model.speculation();
+        let probe = Probe { speculation, token: self.token_id, state: self.hidden_init.clone() };
+        match speculation.mode {
+            Speculate::Mtp | Speculate::DFlash => Ok(Some(probe)),
+            Speculate::Auto if self.model.has_draft() => Ok(Some(probe)),
+            _ if probe.token.is_none() && probe.state.is_none() => Ok(None),
+            _ => Err(Failure::usage(
+                "--token-id and --hidden-init are for a drafter: add --speculate mtp or dflash",
+            )),
+        }
+    }
+}
+
 pub fn run(args: &Args) -> Outcome {
     let Opened { compute, model, .. } = args.model.open()?;
     let tokens = match (&args.tokens, &args.prompt) {
@@ -70,7 +94,12 @@ pub fn run(args: &Args) -> Outcome {
     if tokens.is_empty() {
         return Err(Failure::usage("there are no tokens to run: give --tokens or --prompt something"));
     }
-    let trace = Trace::run_in_chunks(&model, &compute, &tokens, args.chunk)?;
+    let probe = args.probe()?;
+    let run = |compute: &Compute, chunk| match &probe {
+        Some(probe) => probe.trace(&model, compute, &tokens, chunk),
+        None => Trace::run_in_chunks(&model, compute, &tokens, chunk),
+    };
+    let trace = run(&compute, args.chunk)?;
     // Read before writing, in case both name the same folder.
     let reference = match (&args.against, &args.dump) {
         (Some(folder), _) => Some(trace.read_counterpart(folder)?),
@@ -78,7 +107,7 @@ pub fn run(args: &Args) -> Outcome {
         (None, None) => {
             let interpreter =
                 Compute::open(Settings { device: DeviceKind::Reference, ..compute.settings().clone() })?;
-            Some(Trace::run(&model, &interpreter, &tokens)?)
+            Some(run(&interpreter, STEP_ROWS)?)
         }
     };
     if let Some(folder) = &args.dump {

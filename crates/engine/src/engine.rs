@@ -8,16 +8,15 @@ use hf2q_state::{Disk, Persistence};
 use hf2q_text::{ChatTemplate, Tokenizer};
 
 use crate::intake::{Generation, Intake, Limits};
-use crate::placement::Placement;
 use crate::request::{Prompt, Refusal, Request};
 use crate::sampler::Sampling;
+use crate::scheduler::{Scheduler, Stepper};
+use crate::speculation::{Outfit, Verifier};
 use crate::worker::Worker;
-use crate::{Cache, Compute, Error, Load, MemoryPlan, Model, Runner, STEP_ROWS, Workload};
+use crate::{Cache, Compute, Error, Load, MAX_BLOCK, MemoryPlan, Model, STEP_ROWS, Speculation, Workload};
 
 /// The most requests that may wait for a slot.
 const QUEUE: usize = 256;
-/// The rows of a prompt that a step can score at least.
-const SCORED_ROWS: usize = 16;
 
 /// Later releases add fields, so end a literal with `..EngineOptions::default()`.
 #[derive(Clone, Default)]
@@ -29,6 +28,7 @@ pub struct EngineOptions {
     pub cache: Cache,
     /// Where the prefix cache outlives the engine.
     pub persistence: Option<Persistence>,
+    pub speculation: Speculation,
 }
 
 impl EngineOptions {
@@ -36,7 +36,7 @@ impl EngineOptions {
         let slots = self.slots.clamp(1, STEP_ROWS);
         let spare_units = self.persistence.as_ref().map_or(0, |_| Disk::BUFFERS);
         Workload {
-            outputs: slots.max(SCORED_ROWS),
+            outputs: slots.max(MAX_BLOCK),
             cache: self.cache,
             spare_units,
             ..Workload::generation(slots)
@@ -53,19 +53,24 @@ pub struct Engine {
 impl Engine {
     /// The memory that [`Engine::start`] would take. Nothing is allocated.
     pub fn plan(model: &Model, compute: &Compute, options: &EngineOptions) -> Result<MemoryPlan, Error> {
-        compute.on_device(|device| Ok(Placement::new(&*device, model, compute, &options.workload())?.plan))
+        Ok(Outfit::choose(model, compute, &options.workload(), options.speculation)?.1)
     }
 
     /// Plans the model on the device, builds its tokenizer meanwhile, and starts the worker.
     pub fn start(model: &Model, compute: &Compute, options: EngineOptions) -> Result<Self, Error> {
         let (workload, metadata) = (options.workload(), model.metadata());
-        let (runner, beside) = thread::scope(|scope| {
-            let beside = scope
-                .spawn(|| (model.tokenizer(), options.persistence.as_ref().map(|_| model.fingerprint())));
-            (Runner::new(model, compute, &workload), beside.join())
+        let (outfit, _) = Outfit::choose(model, compute, &workload, options.speculation)?;
+        let (built, beside) = thread::scope(|scope| {
+            let beside = scope.spawn(|| {
+                let tokenizer = model.tokenizer()?;
+                outfit.check_tokens(&tokenizer)?;
+                Ok::<_, Error>((tokenizer, options.persistence.as_ref().map(|_| model.fingerprint())))
+            });
+            (outfit.build(compute), beside.join())
         });
-        let (runner, (tokenizer, fingerprint)) =
-            (runner?, beside.unwrap_or_else(|panic| resume_unwind(panic)));
+        let (built, (tokenizer, fingerprint)) =
+            (built?, beside.unwrap_or_else(|panic| resume_unwind(panic))?);
+        let runner = built.0.runner();
         tracing::info!("{runner}");
         tracing::info!("{}", runner.memory());
         let template = options.template.map(Ok).or_else(|| ChatTemplate::from_metadata(metadata).transpose());
@@ -73,21 +78,20 @@ impl Engine {
         let (context, slots) = (runner.context(), workload.sequences);
         let needs_landmarks = runner.pool().needs_snapshots() && options.cache != Cache::Leftover;
         let limits = Limits { context, slots, queue: QUEUE, needs_landmarks };
-        let intake = Intake::new(tokenizer?, template, Sampling::from_metadata(metadata), limits);
+        let intake = Intake::new(tokenizer, template, Sampling::from_metadata(metadata), limits);
 
         let persistence = options.persistence.zip(fingerprint);
-        let with_disk = move |runner: Runner| {
+        let schedule = move |(model, speculator): (Verifier, _)| {
             let open = |(settings, weights): &(Persistence, _)| {
-                Disk::open(settings, Clone::clone(weights), &**runner.state())
+                Disk::open(settings, Clone::clone(weights), &*model.state())
             };
             let disk = persistence.as_ref().map(open).transpose()?;
-            Ok((runner, disk))
+            Ok(Scheduler::new(model, disk, slots).drafting_with(speculator))
         };
-        let (first, model, mut compute) = (with_disk(runner)?, model.clone(), compute.clone());
+        let (first, mut compute) = (schedule(built)?, compute.clone());
         // Requests have been promised this context.
         compute.settings.context = Some(context);
-        let again = move || with_disk(Runner::new(&model, &compute, &workload)?);
-        Ok(Self::with_worker(intake, Worker::start(first, again, slots)))
+        Ok(Self::with_worker(intake, Worker::start(first, move || schedule(outfit.build(&compute)?))))
     }
 
     pub(crate) fn with_worker(intake: Intake, worker: Worker) -> Self {

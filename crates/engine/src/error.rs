@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::Size;
+use crate::{MAX_BLOCK, Size, Speculate};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -55,4 +55,23 @@ pub enum Error {
     Encoder,
     #[error("the model gave logits that are not finite: its weights are damaged, so convert it again")]
     NotFinite,
+    #[error("--speculate {wanted} {}", missing_drafter(*wanted, *found))]
+    NoDrafter { wanted: Speculate, found: Option<Speculate> },
+    #[error(
+        "token {id} is {model:?} in the model and {draft:?} in the draft model: give --draft a model with the same \
+         tokenizer"
+    )]
+    DraftTokens { id: u32, model: String, draft: String },
+    #[error("--block-size is {0}, but must be from 2 to {MAX_BLOCK}")]
+    BlockSize(usize),
+}
+
+fn missing_drafter(wanted: Speculate, found: Option<Speculate>) -> String {
+    let needs = match wanted {
+        Speculate::DFlash => "needs a DFlash drafter in --draft",
+        Speculate::Draft => "needs a smaller model in --draft",
+        _ => "needs a model with an MTP head, or such a head or a Gemma assistant in --draft",
+    };
+    let instead = found.map(|found| format!(". The drafter at hand is for --speculate {found}"));
+    format!("{needs}{}", instead.unwrap_or_default())
 }

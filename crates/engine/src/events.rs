@@ -67,6 +67,9 @@ pub struct Summary {
     pub generated: usize,
     /// Those of the generated tokens that were reasoning.
     pub reasoned: usize,
+    /// The drafts that the model checked, and those of them that were its own choice.
+    pub drafted: usize,
+    pub accepted: usize,
     /// From the request's arrival to its first token.
     pub time_to_first: Duration,
     /// From the first token to the last.
@@ -82,10 +85,12 @@ impl Summary {
 
     /// A line for the log, with counts and times only.
     pub fn describe(&self) -> String {
-        let Self { prompt, cached, generated, .. } = self;
+        let Self { prompt, cached, generated, drafted, accepted, .. } = self;
         let (wait, rate) = (self.time_to_first.as_secs_f64(), self.decode_rate());
+        let drafts =
+            if *drafted > 0 { format!(", keeping {accepted} of {drafted} drafts") } else { String::new() };
         format!(
-            "read {prompt} tokens ({cached} cached) in {wait:.2} s, and wrote {generated} at {rate:.1} a second"
+            "read {prompt} tokens ({cached} cached) in {wait:.2} s, and wrote {generated} at {rate:.1} a second{drafts}"
         )
     }
 }

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use hf2q_graph::{Draw, Draws, Outcome};
 use hf2q_text::Tokenizer;
 
 use crate::Scores;
@@ -34,6 +35,8 @@ pub(crate) struct Job {
     /// Lengths at which its state is worth keeping.
     pub landmarks: Vec<usize>,
     pub steering: Steering,
+    pub drafted: usize,
+    pub accepted: usize,
     terms: Arc<Terms>,
     sampler: Sampler,
     answer: Answer,
@@ -44,6 +47,10 @@ pub(crate) struct Job {
     times: Option<[Instant; 2]>,
     place: Option<Place>,
     sender: Sender,
+}
+
+pub(crate) fn draws<'a>(tokenizer: &'a Tokenizer, rows: &'a [Option<Draw>]) -> Draws<'a> {
+    Draws { rows, vocabulary: tokenizer.vocab_size(), banned: tokenizer.unused_ids() }
 }
 
 impl Job {
@@ -62,6 +69,8 @@ impl Job {
             tokens,
             landmarks,
             steering,
+            drafted: 0,
+            accepted: 0,
             terms,
             sampler,
             answer,
@@ -98,8 +107,7 @@ impl Job {
         }
     }
 
-    /// Takes the logits of its awaited row.
-    pub fn advance(&mut self, logits: &[f32], scratch: &mut Scratch) {
+    fn advance(&mut self, logits: &[f32], scratch: &mut Scratch) {
         let Terms { tokenizer, logit_bias, min_tokens, limit, .. } = &*self.terms;
         let logits = &logits[..logits.len().min(tokenizer.vocab_size())];
         if let Some(&next) = self.tokens.get(self.awaited_row + 1) {
@@ -133,21 +141,63 @@ impl Job {
         }
     }
 
-    /// Whether its next token is the first maximum of the logits, if that is [choosable](Self::choosable).
-    pub fn is_greedy(&self) -> bool {
+    /// Takes what a step gave for its awaited row.
+    pub fn receive(&mut self, outcome: Outcome, scratch: &mut Scratch) {
+        match outcome {
+            // A budget for reasoning can run out among the rows of one step.
+            Outcome::Token(id) => self.take(self.steering.forced().unwrap_or(id), None),
+            Outcome::Logits(logits) => self.advance(logits, scratch),
+        }
+    }
+
+    /// How a device may choose the token that comes `ahead` places after its next, if it needs no logits.
+    pub fn draw(&self, ahead: usize) -> Option<Draw> {
         let Terms { logit_bias, logprobs, scores_prompt, min_tokens, limit, .. } = &*self.terms;
         let is_plain = logit_bias.is_empty() && logprobs.is_none() && !scores_prompt && limit.0 > 0;
-        is_plain && self.generated() >= *min_tokens && self.sampler.is_greedy() && self.steering.is_free()
+        let is_free = self.generated() >= *min_tokens && self.steering.is_free();
+        self.sampler.draw(self.tokens.len() + ahead).filter(|_| is_plain && is_free)
     }
 
-    /// Tells the ids that stand for a token.
-    pub fn choosable(&self) -> impl Fn(u32) -> bool + use<> {
-        let tokenizer = self.terms.tokenizer.clone();
-        move |id| (id as usize) < tokenizer.vocab_size() && !tokenizer.unused_ids().contains(&id)
+    pub fn draws<'a>(&'a self, rows: &'a [Option<Draw>]) -> Draws<'a> {
+        draws(&self.terms.tokenizer, rows)
     }
 
-    /// Takes its next token.
-    pub fn take(&mut self, id: u32, scores: Option<Scores>) {
+    pub fn tokenizer(&self) -> Arc<Tokenizer> {
+        self.terms.tokenizer.clone()
+    }
+
+    pub fn is_greedy(&self) -> bool {
+        self.sampler.is_greedy()
+    }
+
+    /// The token that a drafter's logits give for the place `ahead` after its next, under the noise of that place.
+    pub fn guess(&self, logits: &[f32], ahead: usize, scratch: &mut Scratch) -> Option<u32> {
+        let Terms { tokenizer, logit_bias, .. } = &*self.terms;
+        let adjust = |scores: &mut [f32]| {
+            let unused = tokenizer.unused_ids().iter().map(|&id| (id, f32::NEG_INFINITY));
+            for (id, bias) in logit_bias.iter().copied().chain(unused) {
+                scores.get_mut(id as usize).into_iter().for_each(|score| *score += bias);
+            }
+        };
+        self.sampler.sample(
+            &logits[..logits.len().min(tokenizer.vocab_size())],
+            adjust,
+            self.tokens.len() + ahead,
+            scratch,
+        )
+    }
+
+    /// The drafts that its next step could use: each takes the place of a token before its last.
+    pub fn room_for_drafts(&self) -> usize {
+        self.terms.limit.0.saturating_sub(self.generated() + 1)
+    }
+
+    /// The rope's position for the row at `index`.
+    pub fn position(&self, index: usize) -> u32 {
+        index as u32
+    }
+
+    fn take(&mut self, id: u32, scores: Option<Scores>) {
         self.sampler.accept(id);
         self.tokens.push(id);
         self.awaited_row += 1;
@@ -188,6 +238,8 @@ impl Job {
             cached: self.cached.unwrap_or(0),
             generated: self.generated(),
             reasoned: self.steering.reasoned,
+            drafted: self.drafted,
+            accepted: self.accepted,
             time_to_first: first - self.terms.arrived,
             decode_time: latest - first,
         }));

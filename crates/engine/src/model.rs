@@ -5,23 +5,90 @@ use std::sync::Arc;
 
 use hf2q_formats::gguf::{self, Metadata};
 use hf2q_graph::Graph;
+use hf2q_models::drafters::{self, Drafting, Target};
 use hf2q_models::{Loaded, Pooling};
 use hf2q_state::Fingerprint;
 use hf2q_text::Tokenizer;
 
-use crate::Error;
+use crate::{Compute, Error, STEP_ROWS};
 
 /// Clones share the file.
 #[derive(Clone)]
 pub struct Model {
     file: Arc<gguf::File>,
     loaded: Arc<Loaded>,
+    draft: Option<Draft>,
+    /// The bytes that are planned beside it on its device.
+    reserved: u64,
+}
+
+/// A drafter that the user has named.
+#[derive(Clone)]
+pub(crate) enum Draft {
+    /// It reads the model's states.
+    Head(Arc<gguf::File>),
+    Model(Arc<Model>),
 }
 
 impl Model {
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::of(Arc::new(gguf::File::open(path)?))
+    }
+
+    fn of(file: Arc<gguf::File>) -> Result<Self, Error> {
+        Ok(Self { loaded: Arc::new(hf2q_models::load(&file)?), file, draft: None, reserved: 0 })
+    }
+
+    /// The same model, with the drafter in this GGUF file: DFlash, an MTP head, Gemma's assistant, or a smaller model.
+    pub fn with_draft(&self, path: impl AsRef<Path>) -> Result<Self, Error> {
         let file = Arc::new(gguf::File::open(path)?);
-        Ok(Self { loaded: Arc::new(hf2q_models::load(&file)?), file })
+        let draft = if drafters::is_drafter(&file) {
+            Draft::Head(file)
+        } else {
+            Draft::Model(Arc::new(Self::of(file)?))
+        };
+        Ok(Self { draft: Some(draft), ..self.clone() })
+    }
+
+    pub(crate) fn draft(&self) -> Option<&Draft> {
+        self.draft.as_ref()
+    }
+
+    /// The file with its head: the named one, the one beside it, or its own.
+    fn head_file(&self) -> Result<Arc<gguf::File>, Error> {
+        let beside = drafters::head_path(self.file.path());
+        Ok(match &self.draft {
+            Some(Draft::Head(file)) => file.clone(),
+            None if beside.is_file() => Arc::new(gguf::File::open(beside)?),
+            _ => self.file.clone(),
+        })
+    }
+
+    /// The drafter that reads its states, if it has one.
+    pub(crate) fn drafting(&self, compute: &Compute) -> Result<Option<Drafting>, Error> {
+        let apart = compute.on_device(|device| Ok(device.exact_rows() < STEP_ROWS))?;
+        let architecture =
+            self.metadata().get("general.architecture").and_then(gguf::Value::as_str).unwrap_or("");
+        Ok(drafters::attach(&self.head_file()?, Target { graph: self.graph(), architecture, apart })?)
+    }
+
+    /// Tells its head from others, by FNV-1a over the start of each tensor. A clash would cost only acceptance.
+    pub(crate) fn drafter_name(&self) -> u64 {
+        let Some(file) = self.head_file().ok().filter(|file| !Arc::ptr_eq(file, &self.file)) else {
+            return 0;
+        };
+        let starts = file.tensors().iter().flat_map(|tensor| file.data(tensor).iter().take(256));
+        starts
+            .fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+    }
+
+    /// The same model, whose memory plan leaves this many bytes more for what runs beside it.
+    pub(crate) fn reserving(&self, bytes: u64) -> Self {
+        Self { reserved: self.reserved + bytes, ..self.clone() }
+    }
+
+    pub(crate) fn reserved(&self) -> u64 {
+        self.reserved
     }
 
     pub fn metadata(&self) -> &Metadata {
@@ -34,7 +101,7 @@ impl Model {
 
     /// The same model, computing another graph of its weights.
     pub(crate) fn with_graph(&self, graph: Graph) -> Self {
-        Self { file: Arc::clone(&self.file), loaded: Arc::new(Loaded { graph, ..*self.loaded }) }
+        Self { loaded: Arc::new(Loaded { graph, ..*self.loaded }), ..self.clone() }
     }
 
     /// The length of a row of logits.

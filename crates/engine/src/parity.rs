@@ -12,7 +12,8 @@ use serde::Serialize;
 use crate::embed::{Input, Pass};
 use crate::{Compute, Error, Feed, Model, Runner, STEP_ROWS, Workload};
 
-const LOGITS: &str = "logits";
+pub(crate) const LOGITS: &str = "logits";
+pub(crate) const DRAFTER_LOGITS: &str = "drafter_logits";
 /// An encoder's last rows. A cross-encoder has logits too.
 const EMBEDDINGS: &str = "embeddings";
 
@@ -23,7 +24,7 @@ pub struct Trace {
 
 pub struct Stage {
     pub name: String,
-    /// `[tokens, width]`.
+    /// `[tokens, width]`, except in a drafter's trace.
     pub shape: Vec<usize>,
     pub values: Vec<f32>,
 }
@@ -138,7 +139,7 @@ impl Trace {
 
 impl Stage {
     fn is_result(&self) -> bool {
-        [LOGITS, EMBEDDINGS].contains(&self.name.as_str())
+        [LOGITS, DRAFTER_LOGITS, EMBEDDINGS].contains(&self.name.as_str())
     }
 
     fn path_in(&self, folder: &Path) -> PathBuf {

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hf2q_graph::{Batch, Device, Plan, PlanLimits, State, StateLayout, Tap};
+use hf2q_graph::{Batch, Device, Graph, KvType, Plan, PlanLimits, State, StateLayout, Tap};
 use hf2q_state::{PagePool, Sequence};
 
 use crate::placement::Placement;
@@ -89,6 +89,17 @@ impl Runner {
         Ok(runner)
     }
 
+    /// The memory that [`Runner::new`] would take. Nothing is allocated.
+    pub(crate) fn plan(model: &Model, compute: &Compute, workload: &Workload) -> Result<MemoryPlan, Error> {
+        compute.on_device(|device| Ok(Placement::new(&*device, model, compute, workload)?.plan))
+    }
+
+    /// Plans another graph on its device and its state.
+    pub(crate) fn plan_beside(&self, graph: &Graph, limits: PlanLimits) -> Result<Box<dyn Plan>, Error> {
+        let rotated = (self.layout().kv_type == KvType::Q8).then(|| graph.rotated());
+        Ok(self.device.plan(rotated.as_ref().unwrap_or(graph), &self.state, limits)?)
+    }
+
     /// The most tokens in one sequence. The pool always has room for one that long.
     pub fn context(&self) -> usize {
         self.memory.context
@@ -153,6 +164,16 @@ impl Runner {
         let times = self.plan.profile(&self.batch)?;
         commit(feeds);
         Ok(times)
+    }
+
+    /// Lays out a step, which the caller runs and commits.
+    pub(crate) fn prepare(&mut self, feeds: &mut [Feed]) -> Result<(&mut dyn Plan, &Batch), Error> {
+        self.fill_batch(feeds)?;
+        Ok((self.plan.as_mut(), &self.batch))
+    }
+
+    pub(crate) fn last_step(&self) -> &Batch {
+        &self.batch
     }
 
     fn fill_batch(&mut self, feeds: &mut [Feed]) -> Result<(), Error> {

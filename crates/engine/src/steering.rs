@@ -116,6 +116,17 @@ impl Steering {
         self.forbidden.into_iter().for_each(|id| scores[id as usize] = f32::NEG_INFINITY);
     }
 
+    /// Cuts drafts at the first that is sure to be refused.
+    pub fn screen(&mut self, drafts: &mut Vec<u32>) {
+        if !self.forced.is_empty() {
+            drafts.truncate(
+                drafts.iter().zip(&self.forced).take_while(|(draft, forced)| draft == forced).count(),
+            );
+        } else if let (Stage::Answer, Some(guide)) = (self.stage, &mut self.guide) {
+            drafts.truncate(guide.legal_run(drafts));
+        }
+    }
+
     /// Follows a token that did not end the reply, and that `parser` has read.
     pub fn accept(&mut self, id: u32, parser: &Parser) -> Result<(), Failure> {
         let was_forced = self.forced.pop_front().is_some();

@@ -6,8 +6,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use hf2q_state::Disk;
-
 use crate::job::Job;
 use crate::scheduler::{Load, Scheduler, Stepper};
 use crate::{Error, Refusal};
@@ -25,16 +23,14 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub fn start<M: Stepper + Send + 'static>(
-        (model, disk): (M, Option<Disk>),
-        again: impl Fn() -> Result<(M, Option<Disk>), Error> + Send + 'static,
-        slots: usize,
+        scheduler: Scheduler<M>,
+        again: impl Fn() -> Result<Scheduler<M>, Error> + Send + 'static,
     ) -> Self {
         let (jobs, arrivals) = mpsc::channel();
-        let scheduler = Scheduler::new(model, disk, slots);
         let load = Arc::new(Mutex::new(scheduler.load()));
         let shown = load.clone();
         let thread = thread::spawn(move || {
-            if let Err(error) = work(scheduler, again, slots, &arrivals, &shown) {
+            if let Err(error) = work(scheduler, again, &arrivals, &shown) {
                 tracing::error!("the engine cannot go on: {error}");
             }
         });
@@ -64,8 +60,7 @@ impl Drop for Worker {
 
 fn work<M: Stepper>(
     mut scheduler: Scheduler<M>,
-    again: impl Fn() -> Result<(M, Option<Disk>), Error>,
-    slots: usize,
+    again: impl Fn() -> Result<Scheduler<M>, Error>,
     arrivals: &Receiver<Job>,
     load: &Mutex<Load>,
 ) -> Result<(), String> {
@@ -93,8 +88,7 @@ fn work<M: Stepper>(
             Err(fault) => {
                 tracing::warn!("planning the model again, after a fault: {fault}");
                 let survivors = scheduler.abandon(&fault);
-                let (model, disk) = again().map_err(|error| error.to_string())?;
-                (scheduler, faults) = (Scheduler::new(model, disk, slots), faults + 1);
+                (scheduler, faults) = (again().map_err(|error| error.to_string())?, faults + 1);
                 survivors.into_iter().for_each(|job| scheduler.add(job));
             }
         }

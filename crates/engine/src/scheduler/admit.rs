@@ -29,8 +29,17 @@ impl<M: Stepper> Scheduler<M> {
             let Some(job) = self.waiting.remove(&number) else { return };
             let (sequence, at) =
                 (self.cache.pool().sequence(), self.running.partition_point(|slot| slot.number < number));
-            let slot =
-                Slot { number, job, sequence, restoring: Some(hit), rows: 0, pace: FIRST_PACE, kept: 0 };
+            let slot = Slot {
+                number,
+                job,
+                sequence,
+                restoring: Some(hit),
+                rows: 0,
+                drafts: Vec::new(),
+                state: Vec::new(),
+                pace: FIRST_PACE,
+                kept: 0,
+            };
             self.running.insert(at, slot);
             self.resume(at);
         }

@@ -3,6 +3,7 @@
 //! request ends. What a request has computed goes to the cache however it leaves its slot.
 
 mod admit;
+mod draft;
 mod pace;
 mod run;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use crate::STEP_ROWS;
 use crate::events::{Event, Failure};
 use crate::job::Job;
 use crate::sampler::Scratch;
+use crate::speculation::Speculator;
 
 /// A snapshot this soon after the last would not repay the step that it cuts short.
 const SNAPSHOT_GAP: usize = 8;
@@ -49,6 +51,10 @@ struct Slot {
     restoring: Option<Hit>,
     /// Its rows in the step being made.
     rows: usize,
+    /// The last of those rows, if they are guesses.
+    drafts: Vec<u32>,
+    /// What a drafter reads of the model at its last row.
+    state: Vec<f32>,
     /// The rows of its prompt that a step may hold while streams wait.
     pace: usize,
     /// Its length at its last snapshot.
@@ -95,6 +101,7 @@ pub(crate) struct Scheduler<M> {
     arrivals: u64,
     set_aside: u64,
     pacer: Pacer,
+    speculator: Option<Speculator>,
     scratch: Scratch,
 }
 
@@ -110,6 +117,7 @@ impl<M: Stepper> Scheduler<M> {
             arrivals: 0,
             set_aside: 0,
             pacer: Pacer::default(),
+            speculator: None,
             scratch: Scratch::default(),
         }
     }
@@ -149,19 +157,24 @@ impl<M: Stepper> Scheduler<M> {
         self.restore();
         let lead = self.share_rows();
         self.reserve();
+        self.draft();
         let prompt_rows = self.running.iter().filter(|slot| !slot.is_streaming()).map(|slot| slot.rows).sum();
-        let has_streams = self.running.iter().any(Slot::is_streaming);
-        let landmarks: Vec<_> =
-            self.running.iter().map(|slot| (slot.next_landmark(), slot.is_streaming())).collect();
+        let has_drafts = self.running.iter().any(|slot| !slot.drafts.is_empty());
+        let (landmarks, were_streaming): (Vec<_>, Vec<_>) =
+            self.running.iter().map(|slot| (slot.next_landmark(), slot.is_streaming())).unzip();
 
         let start = self.model.clock();
         self.run_or_isolate()?;
-        if has_streams {
+        self.brief_drafters(&were_streaming, self.model.clock() - start);
+        if were_streaming.contains(&true) && !has_drafts {
             let pace = self.running.get_mut(lead).map(|slot| &mut slot.pace);
             self.pacer.record(self.model.clock() - start, prompt_rows, pace);
         }
-        for (slot, (landmark, was_streaming)) in self.running.iter_mut().zip(landmarks) {
+        for (slot, (landmark, was_streaming)) in
+            self.running.iter_mut().zip(landmarks.into_iter().zip(were_streaming))
+        {
             let (len, has_run) = (slot.sequence.len(), std::mem::take(&mut slot.rows) > 0);
+            slot.drafts.clear();
             if landmark == Some(len) || len >= slot.kept + SNAPSHOT_INTERVAL {
                 self.cache.keep(&slot.job.tokens, &mut slot.sequence);
                 slot.kept = len;

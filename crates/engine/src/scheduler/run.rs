@@ -1,16 +1,18 @@
 //! Runs the rows that were chosen, and gives each request its logits.
 
+use std::borrow::Cow;
 use std::iter::zip;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use hf2q_graph::State;
+use hf2q_graph::{Drawn, Draws, State};
 use hf2q_state::PagePool;
 
 use super::{Scheduler, Slot};
 use crate::events::{Event, Failure};
-use crate::{Error, Feed, Runner};
+use crate::sampler::Scratch;
+use crate::{Error, Feed, job};
 
 /// What the scheduler needs of a model.
 pub(crate) trait Stepper {
@@ -27,49 +29,31 @@ pub(crate) trait Stepper {
     /// The time since some fixed moment.
     fn clock(&self) -> Duration;
 
-    /// As [`Runner::step`].
-    fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32], Error>;
+    /// Runs a step, and lets no sequence grow. Only one that `has_drafts` can be rewound.
+    fn attempt(&mut self, feeds: &mut [Feed], draws: Draws, has_drafts: bool) -> Result<Drawn<'_>, Error>;
 
-    /// As [`Runner::step_greedy`].
-    fn step_greedy(
-        &mut self,
-        feeds: &mut [Feed],
-        allowed: &dyn Fn(u32) -> bool,
-    ) -> Result<Option<&[u32]>, Error>;
+    /// What a drafter reads of the model, for each output row of the last step. Most need nothing.
+    fn drafter_states(&mut self) -> Result<&[f32], Error>;
+
+    /// Makes the state what it would be had each feed of the last step ended after so many rows.
+    fn rewind(&mut self, kept: &[usize]) -> Result<(), Error>;
 }
 
-impl Stepper for Runner {
-    fn pool(&self) -> &PagePool {
-        self.pool()
-    }
-
-    fn state(&self) -> Arc<dyn State> {
-        self.state().clone()
-    }
-
-    fn outputs(&self) -> usize {
-        self.limits().outputs
-    }
-
-    fn is_lost(&self) -> bool {
-        self.device().is_lost()
-    }
-
-    fn clock(&self) -> Duration {
-        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-        START.elapsed()
-    }
-
-    fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32], Error> {
-        self.step(feeds)
-    }
-
-    fn step_greedy(
-        &mut self,
-        feeds: &mut [Feed],
-        allowed: &dyn Fn(u32) -> bool,
-    ) -> Result<Option<&[u32]>, Error> {
-        self.step_greedy(feeds, allowed)
+impl Slot {
+    /// Gives its request its rows' outcomes, as far as each row's token was the request's own choice.
+    /// Returns how many rows count.
+    fn receive(&mut self, drawn: &mut Drawn, outputs: usize, scratch: &mut Scratch) -> usize {
+        let Self { job, drafts, rows, .. } = self;
+        let (mut outcomes, mut accepted) = (drawn.take(outputs), 0);
+        job.drafted += drafts.len();
+        outcomes.by_ref().take(outputs - drafts.len()).for_each(|outcome| job.receive(outcome, scratch));
+        for (nth, (draft, outcome)) in zip(&*drafts, outcomes).enumerate() {
+            if accepted == nth && !job.is_over() && job.tokens.last() == Some(draft) {
+                (accepted, job.accepted) = (accepted + 1, job.accepted + 1);
+                job.receive(outcome, scratch);
+            }
+        }
+        *rows - (drafts.len() - accepted)
     }
 }
 
@@ -97,35 +81,57 @@ impl<M: Stepper> Scheduler<M> {
     fn run(&mut self, is_member: impl Fn(&Slot) -> bool) -> Result<(), Error> {
         let members = self.running.iter_mut().filter(|slot| slot.rows > 0 && is_member(slot));
         let mut members: Vec<(usize, &mut Slot)> = members.map(|slot| (slot.outputs(), slot)).collect();
-        let choosing = || members.iter().filter(|(outputs, _)| *outputs > 0);
-        let total: usize = choosing().map(|(outputs, _)| outputs).sum();
-        let greedy = choosing().all(|(_, slot)| slot.job.is_greedy());
-        let choosable = choosing().next().filter(|_| greedy).map(|(_, slot)| slot.job.choosable());
-
-        let (mut feeds, mut steerings) = (Vec::with_capacity(members.len()), Vec::new());
-        for (outputs, Slot { job, sequence, rows, .. }) in &mut members {
-            feeds.push(Feed { tokens: &job.tokens[sequence.len()..][..*rows], sequence, outputs: *outputs });
+        let (tokenizer, mut draws) = (members[0].1.job.tokenizer(), Vec::new());
+        let has_drafts = members.iter().any(|(_, slot)| !slot.drafts.is_empty());
+        let (mut parts, mut steerings) = (Vec::with_capacity(members.len()), Vec::new());
+        for (outputs, Slot { job, sequence, rows, drafts, .. }) in &mut members {
+            draws.extend((0..*outputs).map(|ahead| job.draw(ahead)));
+            let known = &job.tokens[sequence.len()..][..*rows - drafts.len()];
+            let tokens = if drafts.is_empty() { Cow::from(known) } else { [known, drafts].concat().into() };
+            parts.push((sequence, tokens, *outputs));
             steerings
                 .extend(Some(&mut job.steering).filter(|steering| *outputs > 0 && steering.is_masking()));
         }
-        if let Some(choosable) = choosable
-            && let Some(choices) = self.model.step_greedy(&mut feeds, &choosable)?
-        {
-            let choosing = members.into_iter().filter(|(outputs, _)| *outputs > 0);
-            zip(choosing, choices).for_each(|((_, slot), &id)| slot.job.take(id, None));
-            return Ok(());
-        }
-        let model = &mut self.model;
-        let logits = thread::scope(move |scope| {
+        let mut feeds: Vec<_> = parts
+            .iter_mut()
+            .map(|(sequence, tokens, outputs)| Feed { sequence, tokens, outputs: *outputs })
+            .collect();
+        let (model, asked) = (&mut self.model, job::draws(&tokenizer, &draws));
+        let mut drawn = thread::scope(move |scope| {
             if !steerings.is_empty() {
                 scope.spawn(move || steerings.into_iter().for_each(|steering| steering.prepare()));
             }
-            model.step(&mut feeds)
+            model.attempt(&mut feeds, asked, has_drafts)
         })?;
-        let mut rows = logits.chunks((logits.len() / total.max(1)).max(1));
-        for (outputs, slot) in members {
-            rows.by_ref().take(outputs).for_each(|logits| slot.job.advance(logits, &mut self.scratch));
+        let kept: Vec<usize> = members
+            .iter_mut()
+            .map(|(outputs, slot)| slot.receive(&mut drawn, *outputs, &mut self.scratch))
+            .collect();
+        // The requests have their tokens now, so the step cannot be run again. The next one reads those afresh.
+        match keep(&mut self.model, &mut members, &kept) {
+            Err(error) if self.model.is_lost() => return Err(error),
+            Err(error) => tracing::warn!("a step is not kept: {error}"),
+            Ok(()) => {}
         }
         Ok(())
     }
+}
+
+/// Lets each member's sequence grow by the rows that count.
+fn keep(model: &mut impl Stepper, members: &mut [(usize, &mut Slot)], kept: &[usize]) -> Result<(), Error> {
+    let (outputs, mut end) = (members.iter().map(|(outputs, _)| outputs).sum::<usize>(), 0);
+    let states = if outputs > 0 { model.drafter_states()? } else { &[] };
+    let width = states.len() / outputs.max(1);
+    for ((outputs, slot), kept) in zip(&mut *members, kept).filter(|((outputs, _), _)| *outputs > 0) {
+        end += *outputs;
+        states[(end - 1 - (slot.rows - kept)) * width..][..width].clone_into(&mut slot.state);
+    }
+    if zip(&*members, kept).any(|((_, slot), &kept)| kept < slot.rows) {
+        model.rewind(kept)?;
+    }
+    for ((_, Slot { sequence, .. }), &kept) in zip(members, kept) {
+        sequence.commit(kept);
+        sequence.truncate(sequence.len());
+    }
+    Ok(())
 }

@@ -1,5 +1,6 @@
 //! Tells a drafter's file from a model's, and joins it to its target.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hf2q_formats::gguf::{self, Metadata, Value};
@@ -45,6 +46,13 @@ pub fn head_config<'a>(config: &Json, mut tensors: impl Iterator<Item = &'a str>
         head["architectures"] = Json::from([deepseek4::HEAD.name]);
         head
     })
+}
+
+/// Where the head of a model is kept, if it has a file of its own: `mtp-NAME.gguf` beside `NAME.gguf`.
+pub fn head_path(model: &Path) -> PathBuf {
+    let name = model.file_name().unwrap_or_default().to_string_lossy();
+    let whole = gguf::split_name(&name).map_or_else(|| name.to_string(), |(stem, ..)| format!("{stem}.gguf"));
+    model.with_file_name(format!("mtp-{whole}"))
 }
 
 /// Gives a drafter's file its target's tokenizer, and the other keys by which llama.cpp follows the target.

@@ -10,7 +10,7 @@ use hf2q_graph::{Graph, Op, Tap, Weight};
 
 pub(crate) use self::dflash::{DFlash, refuse_relatives};
 pub(crate) use self::file::is_head_alone;
-pub use self::file::{adopt_target, attach, head_config, is_drafter, is_drafter_config};
+pub use self::file::{adopt_target, attach, head_config, head_path, is_drafter, is_drafter_config};
 use crate::Error;
 use crate::family::Class;
 use crate::keys::Keys;

@@ -5,7 +5,8 @@ use crate::worker::Worker;
 use crate::{Engine, Error};
 
 fn engine(first: Scripted, again: fn() -> Result<Scripted, Error>, slots: usize) -> Engine {
-    let worker = Worker::start((first, None), move || Ok((again()?, None)), slots);
+    let worker =
+        Worker::start(Scheduler::new(first, None, slots), move || Ok(Scheduler::new(again()?, None, slots)));
     Engine::with_worker(intake(Shape { slots, ..DENSE }, 8), worker)
 }
 

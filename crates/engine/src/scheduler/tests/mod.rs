@@ -2,6 +2,7 @@
 
 mod cache;
 mod disk;
+mod drafts;
 mod faults;
 mod scripted;
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use hf2q_formats::gguf::Metadata;
-use hf2q_graph::{KvType, LogShape, Mask, PAGE_ROWS, Part, State, StateLayout};
+use hf2q_graph::{Draw, Drawn, Draws, KvType, LogShape, Mask, PAGE_ROWS, Part, State, StateLayout};
 use hf2q_state::{PagePool, Room};
 use hf2q_text::Tokenizer;
 
@@ -100,6 +100,11 @@ pub struct Scripted {
     store: Arc<Store>,
     logits: Vec<f32>,
     choices: Vec<u32>,
+    /// Of each feed in the last step: its new slot, and its fold after each row.
+    journal: Vec<(u32, Vec<u32>)>,
+    /// Of each output row.
+    indices: Vec<f32>,
+    pub fails_to_rewind: bool,
     script: Script,
     /// Each step's rows, by sequence.
     pub steps: Vec<Vec<usize>>,
@@ -130,6 +135,9 @@ impl Scripted {
             store,
             logits: Vec::new(),
             choices: Vec::new(),
+            journal: Vec::new(),
+            indices: Vec::new(),
+            fails_to_rewind: false,
             script,
             steps: Vec::new(),
             is_fragile: false,
@@ -152,19 +160,24 @@ impl Scripted {
             return Err(Error::NotFinite);
         }
         self.logits.clear();
+        self.journal.clear();
+        self.indices.clear();
         let (layout, [pages, windows, folds]) = (&self.store.0, &mut *self.store.1.lock().unwrap());
         for Feed { sequence, tokens, outputs } in feeds {
             let (first, end, seat) = (sequence.len(), sequence.len() + tokens.len(), sequence.seat());
             assert!(end <= CONTEXT);
             let has_fold = !layout.folds.is_empty();
             let mut fold = if has_fold && first > 0 { folds[seat.folds.from as usize][0] } else { 0 };
+            let mut after_each = Vec::new();
             for (index, &token) in (first..).zip(*tokens) {
                 pages[seat.pages[index / PAGE_ROWS] as usize][index % PAGE_ROWS] = token;
                 if layout.window().is_some() {
                     windows[seat.window_pages[index / PAGE_ROWS] as usize][index % PAGE_ROWS] = token;
                 }
                 fold = if has_fold { mix(fold.into(), token + 1) as u32 } else { 0 };
+                after_each.push(fold);
                 if end - index <= *outputs {
+                    self.indices.push(index as f32);
                     let history: Vec<_> = (0..=index)
                         .map(|at| pages[seat.pages[at / PAGE_ROWS] as usize][at % PAGE_ROWS])
                         .collect();
@@ -177,16 +190,13 @@ impl Scripted {
                     self.logits.extend((self.script)(&history, hash));
                 }
             }
+            self.journal.push((seat.folds.to, after_each));
             if has_fold {
                 folds[seat.folds.to as usize][0] = fold;
             }
         }
         Ok(())
     }
-}
-
-fn commit(feeds: &mut [Feed]) {
-    feeds.iter_mut().for_each(|feed| feed.sequence.commit(feed.tokens.len()));
 }
 
 impl Stepper for Scripted {
@@ -210,23 +220,40 @@ impl Stepper for Scripted {
         Duration::from_millis(self.rows() as u64 + STEP_COST * self.steps.len() as u64)
     }
 
-    fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32], Error> {
-        self.compute(feeds).map(|()| commit(feeds))?;
-        Ok(&self.logits)
+    /// It chooses greedy rows itself, as a GPU would.
+    fn attempt(&mut self, feeds: &mut [Feed], draws: Draws, has_drafts: bool) -> Result<Drawn<'_>, Error> {
+        self.compute(feeds)?;
+        self.journal.retain(|_| has_drafts);
+        let (all, mut undecided) = (std::mem::take(&mut self.logits), Vec::new());
+        assert_eq!(all.len(), 8 * draws.rows.len());
+        let choose = |(logits, draw): (&[f32], &Option<Draw>)| match draw {
+            Some(draw) if *draw == Draw::GREEDY => {
+                hf2q_graph::first_maximum(&logits[..draws.banned[0] as usize])
+            }
+            _ => {
+                undecided.extend_from_slice(logits);
+                Drawn::UNDECIDED
+            }
+        };
+        self.choices = all.chunks(8).zip(draws.rows).map(choose).collect();
+        self.logits = undecided;
+        Ok(Drawn::new(&self.choices, &self.logits, 8))
     }
 
-    fn step_greedy(
-        &mut self,
-        feeds: &mut [Feed],
-        allowed: &dyn Fn(u32) -> bool,
-    ) -> Result<Option<&[u32]>, Error> {
-        self.compute(feeds)?;
-        self.choices = self.logits.chunks(8).map(hf2q_graph::first_maximum).collect();
-        Ok(self
-            .choices
-            .iter()
-            .all(|&choice| allowed(choice))
-            .then(|| commit(feeds))
-            .map(|()| &self.choices[..]))
+    fn drafter_states(&mut self) -> Result<&[f32], Error> {
+        Ok(&self.indices)
+    }
+
+    fn rewind(&mut self, kept: &[usize]) -> Result<(), Error> {
+        assert_eq!(kept.len(), self.journal.len());
+        if std::mem::take(&mut self.fails_to_rewind) {
+            return Err(Error::NotFinite);
+        }
+        let folds = &mut self.store.1.lock().unwrap()[Part::Fold as usize];
+        for ((slot, values), kept) in self.journal.iter().zip(kept).filter(|_| !self.store.0.folds.is_empty())
+        {
+            folds[*slot as usize][0] = values[kept - 1];
+        }
+        Ok(())
     }
 }

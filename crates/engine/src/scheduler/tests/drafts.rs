@@ -1,0 +1,195 @@
+//! Speculation, with a drafter that knows the answer and is wrong where it is told to be.
+
+use super::*;
+use crate::speculation::{Drafter, Effort, Lookup, Offer, Speculator, Stream};
+use crate::{Error, Speculate, Speculation};
+
+/// A first guess. The oracle does not move the scripted clock.
+const PASS: f64 = 0.05;
+
+struct Oracle {
+    /// Each request's prompt and answer.
+    texts: Vec<Vec<u32>>,
+    /// How many drafts are right in each round, in turn.
+    right: Vec<usize>,
+}
+
+impl Drafter for Oracle {
+    fn effort(&self) -> Effort {
+        Effort::Chain
+    }
+
+    fn offer(&self, stream: &Stream) -> Offer {
+        Offer { most: stream.room, backlog: 0 }
+    }
+
+    fn draft(&mut self, streams: &mut [&mut Stream], _: bool, _: &mut Scratch) -> Result<(), Error> {
+        self.right.rotate_left(1);
+        for Stream { job, sequence, state, room, drafts, .. } in streams {
+            assert!(
+                state.is_empty() || *state == [sequence.len() as f32 - 1.0],
+                "the state is the last kept row's"
+            );
+            let rest = self.texts.iter().find_map(|text| text.strip_prefix(&job.tokens[..])).unwrap_or(&[]);
+            let draft = |nth: usize| {
+                rest.get(nth).map_or(0, |&token| if nth < self.right[0] { token } else { (token + 1) % END })
+            };
+            drafts.extend((0..*room).map(draft));
+        }
+        Ok(())
+    }
+}
+
+fn whole_text(shape: Shape, script: Script, request: &Request) -> Vec<u32> {
+    let Prompt::Tokens(prompt) = &request.prompt else { unreachable!() };
+    [&prompt[..], &alone(shape, script, request.clone()).ids].concat()
+}
+
+fn drafting(
+    shape: Shape,
+    script: Script,
+    drafter: impl Drafter + 'static,
+    mode: Speculate,
+    block: Option<usize>,
+) -> Bench {
+    let Bench { scheduler, intake } = Bench::new(shape, script);
+    let speculator = Speculator::new(vec![(Box::new(drafter), PASS)], Speculation { mode, block });
+    Bench { scheduler: scheduler.drafting_with(Some(speculator)), intake }
+}
+
+fn with_oracle(
+    shape: Shape,
+    script: Script,
+    request: &Request,
+    right: &[usize],
+    block: Option<usize>,
+) -> Bench {
+    let oracle = Oracle { texts: vec![whole_text(shape, script, request)], right: right.to_vec() };
+    drafting(shape, script, oracle, Speculate::Auto, block)
+}
+
+fn greedy(prompt: &[u32], max_tokens: usize) -> Request {
+    Request {
+        sampling: Sampling { temperature: Some(0.0), ..Sampling::default() },
+        ..request(prompt, max_tokens)
+    }
+}
+
+/// Never ends, and never repeats for long.
+fn endless(_: &[u32], hash: u64) -> [f32; 8] {
+    std::array::from_fn(|id| if id as u64 == hash % 5 { 99.0 } else { 0.0 })
+}
+
+#[test]
+fn no_length_of_draft_and_no_point_of_rejection_changes_a_token() {
+    for (shape, block) in SHAPES.into_iter().flat_map(|shape| (2..=8).map(move |block| (shape, block))) {
+        for (script, request) in
+            [(endless as Script, greedy(&text(3, 60), 500)), (scrambled, request(&text(4, 60), 150))]
+        {
+            let mut bench =
+                with_oracle(shape, script, &request, &(0..block).collect::<Vec<_>>(), Some(block));
+            assert_eq!(
+                bench.ask(request.clone()),
+                alone(shape, script, request),
+                "{shape:?}, blocks of {block}"
+            );
+            assert!(bench.steps().contains(&vec![block]));
+        }
+    }
+}
+
+#[test]
+fn a_summary_counts_the_drafts_and_those_that_were_kept() {
+    let request = greedy(&text(3, 9), 31);
+    let mut bench = with_oracle(DENSE, endless, &request, &[2], Some(5));
+    let events = bench.submit(request);
+    bench.drain();
+    let Some(Event::Finished(summary)) = events.last() else { panic!("it ends") };
+    // Ten steps of three tokens, of which the last has room for two drafts.
+    assert_eq!((summary.drafted, summary.accepted), (9 * 4 + 2, 20));
+}
+
+#[test]
+fn a_reply_ends_inside_a_run_of_accepted_drafts() {
+    for (shape, stop, most) in
+        SHAPES.into_iter().flat_map(|shape| [(shape, "c", 99), (shape, "", 99), (shape, "", 3)])
+    {
+        let ended = Request { stop: vec![stop.into()], ..greedy(&[0; 20], most) };
+        let oracle =
+            Oracle { texts: vec![[&[0; 20][..], &[1, 2, 3, 4, 5, 6, 0, 1, 2]].concat()], right: vec![8] };
+        let mut bench = drafting(shape, counting, oracle, Speculate::Auto, Some(8));
+        let got = bench.ask(ended.clone());
+        assert_eq!(got, alone(shape, counting, ended));
+        // Only rows that count have reached the cache.
+        let next = greedy(&[&[0; 20][..], &got.ids, &[4; 9]].concat(), 9);
+        assert_eq!(bench.ask(next).cached, 20 + got.ids.len() - 1);
+    }
+}
+
+#[test]
+fn a_failed_rewind_costs_only_a_step() {
+    let request = greedy(&text(3, 9), 40);
+    let mut bench = with_oracle(SHAPES[3], endless, &request, &[2], Some(6));
+    bench.scheduler.model.fails_to_rewind = true;
+    assert_eq!(bench.ask(request.clone()), alone(SHAPES[3], endless, request));
+}
+
+/// The speed on the scripted clock, against plain decoding.
+fn speedup(mut bench: Bench, script: Script, request: Request) -> f64 {
+    let mut plain = Bench::new(DENSE, script);
+    assert_eq!(bench.ask(request.clone()), plain.ask(request));
+    plain.scheduler.model.clock().div_duration_f64(bench.scheduler.model.clock())
+}
+
+#[test]
+fn the_controller_uses_a_good_drafter_and_leaves_a_useless_one() {
+    let request = greedy(&text(3, 9), 300);
+    let speedup = |right: &[usize]| {
+        speedup(with_oracle(DENSE, endless, &request, right, None), endless, request.clone())
+    };
+    assert!(speedup(&[9]) > 3.5 && speedup(&[0, 1, 2, 3]) > 1.5);
+    assert!(speedup(&[0]) > 0.98);
+}
+
+#[test]
+fn a_drafter_that_starts_badly_is_tried_again() {
+    let request = greedy(&text(3, 9), 500);
+    let right: Vec<usize> = (0..500).map(|round| if round < 9 { 0 } else { 9 }).collect();
+    assert!(speedup(with_oracle(DENSE, endless, &request, &right, None), endless, request) > 1.3);
+}
+
+#[test]
+fn lookup_gains_on_a_text_that_repeats_and_backs_off_from_noise() {
+    let speedup = |script| {
+        speedup(drafting(DENSE, script, Lookup, Speculate::Auto, None), script, greedy(&text(3, 9), 300))
+    };
+    assert!(speedup(cycling) > 3.0);
+    assert!(speedup(endless) > 0.98);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 60, rng_seed: RngSeed::Fixed(12), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn drafts_in_a_cramped_batch_change_no_answer_and_leak_no_unit(
+        clients in vec(client(), 1..7),
+        (kind, slots, pages) in (0..SHAPES.len(), 1..5usize, 10..24usize),
+        (right, block) in (vec(0..8usize, 1..9), prop::option::of(2..9usize)),
+    ) {
+        let shape = Shape { slots, pages, ..SHAPES[kind] };
+        let texts = clients.iter().map(|client| whole_text(SHAPES[kind], scrambled, &client.request())).collect();
+        let mut bench = drafting(shape, scrambled, Oracle { texts, right }, Speculate::Draft, block);
+        let mut streams = Vec::new();
+        for client in &clients {
+            streams.push(bench.submit(client.request()));
+            bench.step(client.arrives / 10);
+        }
+        bench.drain();
+        for (client, stream) in clients.iter().zip(streams) {
+            prop_assert_eq!(outcome(stream), alone(SHAPES[kind], scrambled, client.request()));
+        }
+        let pool = bench.scheduler.model.pool.clone();
+        drop(bench);
+        prop_assert_eq!(Part::ALL.map(|part| pool.free_units(part)), Part::ALL.map(|part| pool.units(part)));
+    }
+}

@@ -1,0 +1,159 @@
+//! Traces one step of a drafter that reads the model's states, stage by stage.
+
+use std::path::PathBuf;
+
+use hf2q_formats::npy;
+use hf2q_graph::{Tap, first_maximum};
+use hf2q_models::drafters::{Drafting, NEXT_STATE, Style};
+
+use super::head::Head;
+use super::outfit::{kind, state_tap};
+use super::{MAX_BLOCK, Speculate, Speculation};
+use crate::parity::{DRAFTER_LOGITS, LOGITS, Stage, Trace};
+use crate::{Compute, Error, Feed, Model, Runner, STEP_ROWS, Workload};
+
+const FEATURES: Tap = Tap::Named("drafter_input_concat");
+const MIXED: Tap = Tap::Named("drafter_fc_out");
+/// The links of a chain that are traced by their logits alone, unless a block size is given.
+const LINKS: usize = 3;
+
+/// What a drafter's traced step starts from.
+#[derive(Clone, Debug, Default)]
+pub struct Probe {
+    pub speculation: Speculation,
+    /// The token after the prompt. By default, the model's likeliest.
+    pub token: Option<u32>,
+    /// An npy file that takes the place of the model's last state, for a chain.
+    pub state: Option<PathBuf>,
+}
+
+fn stage(name: impl ToString, shape: &[usize], values: &[f32]) -> Stage {
+    Stage { name: name.to_string(), shape: shape.to_vec(), values: values.to_vec() }
+}
+
+impl Probe {
+    /// Runs the model on `tokens`, `chunk` a step, and then the drafter once.
+    pub fn trace(
+        &self,
+        model: &Model,
+        compute: &Compute,
+        tokens: &[u32],
+        chunk: usize,
+    ) -> Result<Trace, Error> {
+        let (wanted, drafting) = (self.speculation.mode, model.drafting(compute)?);
+        let found = drafting.as_ref().map(kind);
+        let drafting = drafting.filter(|_| wanted == Speculate::Auto || found == Some(wanted));
+        let drafting = drafting.ok_or(Error::NoDrafter { wanted, found })?;
+        let taps = state_tap(&drafting).map_or(vec![FEATURES, MIXED], |tap| vec![tap]);
+        let (rows, vocabulary) = (tokens.len(), model.vocab_size());
+        let workload =
+            Workload { outputs: rows, length: Some(rows + MAX_BLOCK), taps, ..Workload::generation(1) };
+        let mut runner = Runner::new(&model.with_graph(drafting.target.clone()), compute, &workload)?;
+        let (mut sequence, mut logits, mut tapped) =
+            (runner.pool().sequence(), Vec::new(), [Vec::new(), Vec::new()]);
+        for tokens in tokens.chunks(chunk.clamp(1, STEP_ROWS)) {
+            logits.extend(runner.step(&mut [Feed {
+                sequence: &mut sequence,
+                tokens,
+                outputs: tokens.len(),
+            }])?);
+            for (values, &tap) in tapped.iter_mut().zip(&workload.taps) {
+                values.extend(runner.tap(tap)?);
+            }
+        }
+        sequence.reserve(MAX_BLOCK)?;
+        let token = self.token.unwrap_or_else(|| first_maximum(&logits[logits.len() - vocabulary..]));
+        let mut stages = vec![stage("target_logits", &[rows, vocabulary], &logits)];
+        let taps: Vec<Tap> = drafting.draft.taps().iter().map(|(tap, _)| *tap).collect();
+        let mut step = Step { head: Head::new(&drafting, &runner, &taps)?, drafting, sequence, token, taps };
+        stages.extend(if step.is_block() {
+            step.block(self, &tapped)?
+        } else {
+            step.chain(self, &tapped[0])?
+        });
+        Ok(Trace { stages })
+    }
+}
+
+struct Step {
+    head: Head,
+    drafting: Drafting,
+    sequence: hf2q_state::Sequence,
+    token: u32,
+    taps: Vec<Tap>,
+}
+
+impl Step {
+    fn is_block(&self) -> bool {
+        matches!(self.drafting.style, Style::Block { .. })
+    }
+
+    fn block(&mut self, probe: &Probe, [features, mixed]: &[Vec<f32>; 2]) -> Result<Vec<Stage>, Error> {
+        let (Style::Block { rows: trained, .. }, None) = (self.drafting.style, &probe.state) else {
+            return Err(Error::NoDrafter { wanted: Speculate::Mtp, found: Some(Speculate::DFlash) });
+        };
+        let (length, rows) = (
+            self.sequence.len(),
+            probe.speculation.block.unwrap_or(trained).min(trained).clamp(2, MAX_BLOCK),
+        );
+        let (hidden, layers) = (mixed.len() / length, features.len() / mixed.len());
+        let of_layer = |layer| features.chunks(hidden).skip(layer).step_by(layers).flatten().copied();
+        let mut stages = vec![
+            stage(
+                "target_hidden_states",
+                &[layers, length, hidden],
+                &(0..layers).flat_map(of_layer).collect::<Vec<_>>(),
+            ),
+            stage(FEATURES, &[1, length, layers * hidden], features),
+            stage(MIXED, &[1, length, hidden], mixed),
+        ];
+        self.head.push_block(&self.sequence, self.token, length as u32, rows - 1);
+        let logits = self.head.plan.run(&self.head.batch)?;
+        let logits = stage(DRAFTER_LOGITS, &[1, rows - 1, logits.len() / (rows - 1)], logits);
+        for &tap in &self.taps {
+            let name = if let Tap::Block(layer) = tap {
+                format!("drafter_layer_{layer}_out")
+            } else {
+                tap.to_string()
+            };
+            stages.push(stage(name, &[1, rows, hidden], self.head.plan.tap(tap)?));
+        }
+        stages.push(logits);
+        Ok(stages)
+    }
+
+    fn chain(&mut self, probe: &Probe, states: &[f32]) -> Result<Vec<Stage>, Error> {
+        let (position, width) = (self.sequence.len() as u32, states.len() / self.sequence.len());
+        let mut state = states[states.len() - width..].to_vec();
+        if let Some(path) = &probe.state {
+            let (found, values) = npy::read(path)?;
+            let misfit = || Error::DumpShape { path: path.clone(), found, wanted: vec![width] };
+            state = Some(values).filter(|values| values.len() == width).ok_or_else(misfit)?;
+        }
+        let mut stages =
+            vec![stage("input_position", &[4], &[position, position, position, 0].map(|at| at as f32))];
+        let (links, mut token, mut chained) = (
+            probe.speculation.block.map_or(LINKS, |block| block.clamp(2, MAX_BLOCK) - 1),
+            self.token,
+            Vec::new(),
+        );
+        for nth in 0..links {
+            self.head.batch.clear();
+            self.head.push_link(&self.sequence, nth, token, position, &state);
+            let logits = self.head.plan.run(&self.head.batch)?;
+            token = first_maximum(logits);
+            chained.extend_from_slice(logits);
+            for &tap in self.taps.iter().filter(|&&tap| nth == 0 && tap != NEXT_STATE) {
+                let values = self.head.plan.tap(tap)?;
+                stages.push(stage(tap, &[1, values.len()], values));
+            }
+            state.copy_from_slice(self.head.plan.tap(NEXT_STATE)?);
+        }
+        let vocabulary = chained.len() / links;
+        stages.extend([
+            stage(LOGITS, &[1, vocabulary], &chained[..vocabulary]),
+            stage("chain_logits", &[links, vocabulary], &chained),
+        ]);
+        Ok(stages)
+    }
+}

@@ -1,0 +1,230 @@
+//! Runs a round of drafting: scores the last one, asks the controller, and calls the drafters.
+//! Invariant: trying a drafter that does not seem to gain takes about a hundredth of the time at most.
+
+use std::collections::HashMap;
+use std::iter::zip;
+use std::time::Duration;
+
+use super::controller::{Bid, Round, backlog_passes, passes};
+use super::costs::Costs;
+use super::drafter::{Drafter, Effort, Offer, Stream};
+use super::odds::{self, Odds, Tallies};
+use super::{MAX_BLOCK, Speculate, Speculation};
+use crate::sampler::Scratch;
+
+/// The share of a step that each step adds to what may be spent on probes, and the most that is saved up.
+const PROBING: f64 = 0.01;
+const MOST_SAVED: f64 = 4.0;
+const FIRST_WAIT: usize = 8;
+const LONGEST_WAIT: usize = 256;
+/// After this many steps with drafts comes one without, since costs are measured against those.
+const PLAIN_EVERY: usize = 48;
+
+/// A drafter, and its record over all requests.
+struct Standing {
+    drafter: Box<dyn Drafter>,
+    tallies: Tallies,
+    /// What a pass costs, in steps, and how often that was measured.
+    pass: f64,
+    timings: usize,
+}
+
+/// One drafter's record with one request.
+#[derive(Clone, Default)]
+struct Record {
+    tallies: Tallies,
+    /// Its last drafts, where in the text they start, and the run before them.
+    drafts: Vec<u32>,
+    start: usize,
+    run: usize,
+    /// The steps since it drafted, and the probes since it was chosen for its own sake.
+    idle: usize,
+    probes: u32,
+}
+
+pub(crate) struct Speculator {
+    /// Those that cost nothing come last.
+    standings: Vec<Standing>,
+    records: HashMap<u64, Vec<Record>>,
+    settings: Speculation,
+    costs: Costs,
+    /// The steps' worth of time that probes may take.
+    allowance: f64,
+    since_plain: usize,
+}
+
+impl Speculator {
+    /// Each drafter comes with a guess at what its pass costs, in steps of the model.
+    pub fn new(drafters: Vec<(Box<dyn Drafter>, f64)>, settings: Speculation) -> Self {
+        let standing = |(drafter, pass)| Standing { drafter, tallies: Tallies::default(), pass, timings: 0 };
+        let (standings, costs) = (drafters.into_iter().map(standing).collect(), Costs::default());
+        Self { standings, records: HashMap::new(), settings, costs, allowance: 0.0, since_plain: 0 }
+    }
+
+    fn may_decline(&self) -> bool {
+        self.settings.mode == Speculate::Auto && self.settings.block.is_none()
+    }
+
+    /// Only these requests are still running.
+    pub fn retain(&mut self, numbers: &[u64]) {
+        self.records.retain(|number, _| numbers.contains(number));
+        self.standings.iter_mut().for_each(|standing| standing.drafter.retain(numbers));
+    }
+
+    /// The model has read this much of a prompt. A drafter that has not been gaining reads it only now and then.
+    pub fn follow(&mut self, number: u64, tokens: &[u32]) {
+        let is_owed = !self.may_decline() || self.allowance > 1.0;
+        for Standing { drafter, tallies, pass, .. } in &mut self.standings {
+            let odds = Odds { effort: drafter.effort(), overall: tallies, own: &Tallies::default() };
+            let bid = Bid { odds, offer: Offer { most: MAX_BLOCK - 1, backlog: 0 }, run: 0, pass: *pass };
+            if (is_owed || Round::plain(1).choose(&[bid], MAX_BLOCK - 1, true, &self.costs).is_some())
+                && let Err(error) = drafter.follow(number, tokens)
+            {
+                tracing::debug!("the drafter did not read a prompt: {error}");
+            }
+        }
+    }
+
+    /// A step with no prompt in it took this long.
+    pub fn record_step(&mut self, streams: usize, rows: usize, took: Duration) {
+        if (1..=MAX_BLOCK).contains(&rows) {
+            self.costs.record(rows, took);
+        }
+        self.since_plain = if rows > streams { self.since_plain + 1 } else { 0 };
+        self.allowance = (self.allowance + PROBING).clamp(-MOST_SAVED, MOST_SAVED);
+    }
+
+    /// Gives the streams their drafts, for a step of at most `rows` rows.
+    pub fn draft(
+        &mut self,
+        streams: &mut [Stream],
+        rows: usize,
+        clock: &dyn Fn() -> Duration,
+        scratch: &mut Scratch,
+    ) {
+        streams.iter().for_each(|stream| self.score(stream));
+        // A drafter that costs nothing always guesses, so it is scored even while it is not used.
+        for nth in 0..self.standings.len() {
+            if self.standings[nth].drafter.effort() == Effort::Free {
+                self.call(nth, &mut streams.iter_mut().collect::<Vec<_>>(), clock, scratch);
+                streams.iter_mut().for_each(|stream| stream.drafts.clear());
+            }
+        }
+        let needs_plain = self.may_decline() && (!self.costs.is_settled() || self.since_plain >= PLAIN_EVERY);
+        let rows = if needs_plain { 0 } else { rows.min(MAX_BLOCK) };
+        let (mut round, count) = (Round::plain(streams.len()), streams.len());
+        let mut chosen = Vec::new();
+        for (nth, stream) in streams.iter_mut().enumerate() {
+            // The streams after this one keep half of their even share.
+            let spare = rows.saturating_sub(round.rows);
+            let choice = self.choose(stream, &mut round, spare.min((2 * spare).div_ceil(count - nth + 1)));
+            stream.room = choice.map_or(0, |(_, drafts)| drafts);
+            chosen.push(choice.map(|(drafter, _)| drafter));
+        }
+        for nth in 0..self.standings.len() {
+            let served = zip(streams.iter_mut(), &chosen).filter(|(_, chosen)| **chosen == Some(nth));
+            let mut served: Vec<_> = served.map(|(stream, _)| stream).collect();
+            if self.standings[nth].drafter.effort() == Effort::Free {
+                served.iter_mut().for_each(|stream| {
+                    stream.drafts.extend(&self.records[&stream.number][nth].drafts[..stream.room])
+                });
+            } else if !served.is_empty() {
+                self.call(nth, &mut served, clock, scratch);
+            }
+        }
+    }
+
+    /// Compares each drafter's last drafts with what the model then chose. Those after a miss are not seen.
+    fn score(&mut self, stream: &Stream) {
+        let records = self
+            .records
+            .entry(stream.number)
+            .or_insert_with(|| vec![Record::default(); self.standings.len()]);
+        for (standing, record) in zip(&mut self.standings, records) {
+            record.idle += 1;
+            for (run, (draft, &token)) in
+                (record.run..).zip(zip(record.drafts.drain(..), &stream.job.tokens[record.start..]))
+            {
+                odds::count(&mut standing.tallies, &mut record.tallies, run, draft == token);
+                if draft != token {
+                    break;
+                } else if standing.drafter.effort() != Effort::Free {
+                    self.allowance += 1.0;
+                }
+            }
+        }
+    }
+
+    fn choose(&mut self, stream: &Stream, round: &mut Round, most: usize) -> Option<(usize, usize)> {
+        let (may_decline, costs) = (self.may_decline(), &self.costs);
+        let records = self.records.get_mut(&stream.number)?;
+        let bid = |nth: usize| {
+            let (Standing { drafter, tallies, pass, .. }, record) = (&self.standings[nth], &records[nth]);
+            let odds = Odds { effort: drafter.effort(), overall: tallies, own: &record.tallies };
+            let (offer, run) = match drafter.effort() {
+                Effort::Free => (Offer { most: record.drafts.len(), backlog: 0 }, record.run),
+                _ => (drafter.offer(stream), 0),
+            };
+            Bid { odds, offer, run, pass: *pass }
+        };
+        let bids: Vec<Bid> = (0..records.len()).map(bid).collect();
+        let price = |bid: &Bid, drafts| {
+            costs.of(round.rows + drafts) - costs.of(round.rows)
+                + bid.cost(drafts, costs)
+                + bid.backlog_cost()
+        };
+        let is_due = |nth: &usize| {
+            let (bid, Record { idle, probes, .. }) = (&bids[*nth], &records[*nth]);
+            let can = bid.odds.effort != Effort::Free && most.min(bid.offer.most) > 0;
+            can && *idle >= LONGEST_WAIT.min(FIRST_WAIT << probes.min(&8)) && price(bid, 1) <= self.allowance
+        };
+        let probed = if may_decline { (0..bids.len()).find(is_due) } else { None };
+        let (nth, drafts) = match (self.settings.block, probed) {
+            (Some(block), _) => {
+                let offers = bids.iter().map(|bid| bid.offer.most.min(most).min(block.saturating_sub(1)));
+                offers.enumerate().find(|(_, drafts)| *drafts > 0)?
+            }
+            (None, Some(nth)) => (nth, 1),
+            (None, None) => round.choose(&bids, most, may_decline, costs)?,
+        };
+        if bids[nth].odds.effort != Effort::Free {
+            self.allowance -= price(&bids[nth], drafts);
+        }
+        *round = round.with(&bids[nth], drafts, costs);
+        let record = &mut records[nth];
+        (record.idle, record.probes) = (0, if probed.is_some() { record.probes + 1 } else { 0 });
+        Some((nth, drafts))
+    }
+
+    /// A drafter that fails costs only its drafts. If its device is lost, the model's step will say so.
+    fn call(
+        &mut self,
+        nth: usize,
+        streams: &mut [&mut Stream],
+        clock: &dyn Fn() -> Duration,
+        scratch: &mut Scratch,
+    ) {
+        let (start, Standing { drafter, pass, timings, .. }) = (clock(), &mut self.standings[nth]);
+        let backlog: f64 = streams.iter().map(|stream| backlog_passes(drafter.offer(stream).backlog)).sum();
+        if let Err(error) = drafter.draft(streams, self.settings.block.is_none(), scratch) {
+            tracing::debug!("a step has no drafts: {error}");
+        }
+        let work = streams
+            .iter()
+            .map(|stream| passes(drafter.effort(), stream.drafts.len(), &self.costs))
+            .sum::<f64>()
+            + backlog;
+        if let Some(took) = self.costs.in_steps(clock() - start).filter(|_| work > 0.0) {
+            *timings += 1;
+            // Its first pass is often slow, and one that was held up must not end its use.
+            *pass += ((took / work).min(2.0 * *pass) - *pass) / (*timings).min(8) as f64;
+        }
+        for stream in streams {
+            let Some(record) = self.records.get_mut(&stream.number).map(|records| &mut records[nth]) else {
+                continue;
+            };
+            record.drafts.clone_from(stream.drafts);
+            (record.start, record.run) = (stream.job.tokens.len(), drafter.run(stream));
+        }
+    }
+}
