@@ -1,5 +1,7 @@
 //! `hf2q bench`.
 
+mod sweep;
+
 use std::process::ExitCode;
 
 use hf2q_engine::bench::{self, Options};
@@ -38,10 +40,16 @@ pub struct Args {
     json: bool,
 
     #[command(flatten)]
+    sweep: sweep::Args,
+
+    #[command(flatten)]
     model: ModelArgs,
 }
 
 pub fn run(args: &Args) -> Outcome {
+    if args.sweep.is_asked() {
+        return args.sweep.run(&args.model, args.decode_tokens, args.json);
+    }
     let &Args { prompt_tokens: prompt, decode_tokens: generate, depth, sequences, repeats, .. } = args;
     if prompt == 0 && generate == 0 {
         return Err(Failure::usage("-p 0 and -n 0 leave nothing to measure: raise one of them"));
