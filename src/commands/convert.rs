@@ -115,6 +115,10 @@ pub struct Args {
     #[arg(long, value_name = "MODEL", help_heading = SOURCE)]
     base: Option<String>,
 
+    /// For a drafter (DFlash, a Gemma assistant, DeepSeek's MTP head): the model that it drafts for
+    #[arg(long, value_name = "MODEL", help_heading = SOURCE)]
+    target: Option<String>,
+
     /// Convert the language model alone, and write no mmproj-NAME.gguf with its image tower
     #[arg(long, help_heading = SOURCE)]
     text_only: bool,
@@ -166,6 +170,7 @@ impl Args {
             split_size: self.split_size.map(|size| size.0),
             revision: self.revision.clone(),
             base: self.base.as_deref().map(ModelName::parse).transpose()?.map(|base| base.location),
+            target: self.target.as_deref().map(ModelName::parse).transpose()?.map(|target| target.location),
             stream: self.stream,
             text_only: self.text_only,
             random_weights: self.random_weights,
@@ -196,6 +201,9 @@ pub fn run(args: &Args) -> Outcome {
     if let Some(checked) = &made.checked {
         tracing::info!("self-check passed: {}", findings(checked));
         tracing::info!("wrote {} tensors in {}, {}", made.tensors.len(), made.preset, HumanBytes(made.bytes));
+        if let Some(head) = &made.draft_head {
+            tracing::info!("wrote the MTP head to {}", head.display());
+        }
         if let Some(projector) = &made.projector {
             tracing::info!(
                 "wrote the image tower to {}, {}",
@@ -214,7 +222,8 @@ pub fn run(args: &Args) -> Outcome {
         output::json(&json!({
             "path": parts[0], "written": !args.dry_run, "preset": made.preset.name(), "bytes": made.bytes,
             "parts": parts, "download_bytes": made.download_bytes, "disk_bytes": made.disk_bytes,
-            "unreached_experts": made.unreached, "projector": projector, "tensors": tensors,
+            "unreached_experts": made.unreached, "projector": projector,
+            "draft_head": made.draft_head.as_ref().map(|head| head.to_string_lossy()), "tensors": tensors,
         }))?;
     } else if args.dry_run {
         output::text(tensor_table(&tensors))?;

@@ -1,8 +1,8 @@
 //! The model cache, which keeps each checkpoint that was converted in order to run it.
 //!
-//! A checkpoint has one folder, `v1/KEY/`, with `PRESET.gguf` files, a projector that they share, and a
-//! copy of its config, from which a preset can be chosen without the source. A local checkpoint's key ends in a stamp of its
-//! files, so that a changed one gets a new folder and the old one is removed.
+//! A checkpoint has one folder, `v1/KEY/`, with `PRESET.gguf` files, any MTP heads beside them, a projector that
+//! they share, and a copy of its config, from which a preset can be chosen without the source. A local checkpoint's
+//! key ends in a stamp of its files, so that a changed one gets a new folder and the old one is removed.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,9 +11,11 @@ use hf2q_engine::images::beside;
 use hf2q_formats::atomic::Existing;
 use hf2q_formats::gguf::{Layout, Output};
 use hf2q_formats::{Error as FileError, atomic};
+use hf2q_models::drafters::head_path;
 use hf2q_models::towers::{self, PROCESSOR_FILES};
 use sha2::{Digest, Sha256};
 
+use crate::drafter::head_beside;
 use crate::folder::{CARD, CONFIG, Folder};
 use crate::found::Found;
 use crate::hub::Fetch;
@@ -149,7 +151,9 @@ impl Entry {
                 }
                 (false, _) => None,
             };
-            Ok(projector.into_iter().chain([output]))
+            let head = head_beside(&model, preset)
+                .map(|head| head.write(head.lay_out(&head_path(&path))?, Existing::Replace, workers, report));
+            Ok(projector.into_iter().chain(head.transpose()?).chain([output]))
         })?;
         outputs.into_iter().try_for_each(Output::commit)?;
         widest.map_or(Ok(()), |preset| atomic::write(&self.path.join(WIDEST), preset.name().as_bytes()))?;

@@ -11,10 +11,11 @@ use hf2q_engine::images::beside;
 use hf2q_formats::atomic::{self, Existing};
 use hf2q_formats::gguf::{self, Layout, Metadata, Output};
 use hf2q_formats::imatrix::Imatrix;
-use hf2q_models::towers;
+use hf2q_models::{drafters, towers};
 
 use crate::calibrate::Calibration;
 use crate::companion::Companion;
+use crate::drafter::{head_beside, head_of, keys_of_target};
 use crate::found::{Found, Search};
 use crate::hub::Fetch;
 use crate::importance::{self, Importance};
@@ -34,6 +35,8 @@ struct Request<'a> {
     options: &'a ConvertOptions,
     preset: Option<Preset>,
     importance: Option<Importance>,
+    /// The keys of the model that a drafter serves.
+    target: Option<Metadata>,
     /// The files that no output may replace.
     inputs: Vec<PathBuf>,
     download_bytes: u64,
@@ -51,7 +54,7 @@ pub fn convert(model: &ModelName, options: &ConvertOptions, report: Report) -> R
     Ok(converted)
 }
 
-fn is_gguf(path: &Path) -> bool {
+pub(crate) fn is_gguf(path: &Path) -> bool {
     let mut magic = [0; 4];
     let starts = || std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut magic));
     path.is_file().then(starts).is_some_and(|read| read.is_ok()) && magic == *b"GGUF"
@@ -71,11 +74,15 @@ impl<'a> Request<'a> {
             ));
         }
         let importance = options.imatrix.as_ref().map(Importance::read).transpose()?;
-        let inputs = options.imatrix.iter().map(|source| source.input().to_owned()).collect();
+        let mut inputs: Vec<_> = options.imatrix.iter().map(|source| source.input().to_owned()).collect();
+        if let Some(Location::File(path)) = &options.target {
+            inputs.extend(crate::folder::gguf_parts(path));
+        }
         Ok(Request {
             options,
             preset,
             importance,
+            target: options.target.as_ref().map(|target| keys_of_target(target, report)).transpose()?,
             inputs,
             download_bytes: 0,
             is_streamed: options.stream,
@@ -104,9 +111,19 @@ impl<'a> Request<'a> {
             options.layers.inspect(|depth| layers::set_depth(&mut found.folder.config, *depth));
             return self.make(&Model::open(Input::Config(&found.folder))?);
         }
+        if drafters::is_drafter_config(&found.folder.config)
+            && found.folder.tokenizer().is_none()
+            && self.target.is_none()
+        {
+            return Err(Error::Usage(
+                "this drafter has no tokenizer: name the model that it drafts for with `--target`",
+            ));
+        }
         let fetch = self.how_to_fetch(&found)?;
         found.with_weights(fetch, report, |weights| {
-            self.make(&Model::open(Input::Checkpoint(&found.folder, weights))?)
+            let model = Model::open(Input::Checkpoint(&found.folder, weights))?;
+            let head = if self.target.is_some() { head_of(&model)? } else { None };
+            self.make(head.as_ref().unwrap_or(&model))
         })
     }
 
@@ -143,11 +160,13 @@ impl<'a> Request<'a> {
     fn make(&self, model: &Model) -> Result<Made> {
         let ConvertOptions { dry_run, no_clobber, workers, .. } = *self.options;
         let plan = self.plan(model)?;
-        let (path, own_keys) = (self.output_path(&plan), model.metadata()?);
+        let (path, own_keys) = (self.output_path(&plan), self.keys(model)?);
         let (mut metadata, mut layout) = self.lay_out(&plan, &path, &own_keys, None)?;
         self.check_outputs(&layout)?;
         let projector = self.projector(model, &plan, &path)?;
         let projector_bytes = projector.as_ref().map_or(0, |(_, layout)| layout.size());
+        let head = self.head(model, &plan, &path)?;
+        let companion_bytes = projector_bytes + head.as_ref().map_or(0, |(_, layout)| layout.size());
         let calibration = match &self.importance {
             Some(Importance::ToCollect(corpus)) => {
                 corpus.check_length(&own_keys)?;
@@ -156,7 +175,7 @@ impl<'a> Request<'a> {
             _ => None,
         };
         let needed =
-            (layout.size() + projector_bytes).max(calibration.as_ref().map_or(0, Calibration::scratch_bytes));
+            (layout.size() + companion_bytes).max(calibration.as_ref().map_or(0, Calibration::scratch_bytes));
         if let Some(free) = atomic::free_space(&path).filter(|free| *free < needed) {
             self.refuse_unless_dry(Error::DiskTooSmall { path: path.clone(), needed, free, flag: "-o" })?;
         }
@@ -175,6 +194,7 @@ impl<'a> Request<'a> {
             projector: projector
                 .as_ref()
                 .map(|_| ProjectorFile { path: beside(&path), bytes: projector_bytes }),
+            draft_head: head.as_ref().map(|_| drafters::head_path(&path)),
             preset: plan.recipe.preset,
             metadata,
             tensors: plan.specs(),
@@ -192,9 +212,37 @@ impl<'a> Request<'a> {
         let job =
             Job { plan: &plan, imatrix, metadata: Some(&converted.metadata), workers, report: self.report };
         converted.checked = Some(job.run(&|tensor, offset, bytes| output.write_at(tensor, offset, bytes))?);
-        let projector = projector.map(|(tower, layout)| tower.write(layout, existing, workers, self.report));
-        // The model comes last, so that a new one is never without its projector.
-        Ok((converted, projector.transpose()?.into_iter().chain([output]).collect()))
+        let write = |(companion, layout): (Companion, Layout)| {
+            companion.write(layout, existing, workers, self.report)
+        };
+        // The model comes last, so that a new one is never without the files beside it.
+        let outputs = projector.into_iter().chain(head).map(write).chain([Ok(output)]);
+        Ok((converted, outputs.collect::<Result<_>>()?))
+    }
+
+    fn keys(&self, model: &Model) -> Result<Metadata> {
+        let mut keys = model.metadata()?;
+        if let Some(target) = self.target.as_ref().filter(|_| model.is_drafter()) {
+            drafters::adopt_target(&mut keys, target)?;
+        }
+        Ok(keys)
+    }
+
+    /// With a target, the head is what is being converted.
+    fn head<'m>(
+        &self,
+        model: &Model<'m>,
+        plan: &Plan,
+        path: &Path,
+    ) -> Result<Option<(Companion<'m>, Layout)>> {
+        let head = if self.target.is_some() { None } else { head_beside(model, plan.recipe.preset) };
+        head.map(|head| self.place(head, &drafters::head_path(path))).transpose()
+    }
+
+    fn place<'m>(&self, companion: Companion<'m>, path: &Path) -> Result<(Companion<'m>, Layout)> {
+        let layout = companion.lay_out(path)?;
+        self.check_outputs(&layout)?;
+        Ok((companion, layout))
     }
 
     fn projector<'m>(
@@ -204,10 +252,7 @@ impl<'a> Request<'a> {
         path: &Path,
     ) -> Result<Option<(Companion<'m>, Layout)>> {
         let projector = if self.options.text_only { None } else { projector_of(model, plan.recipe.preset)? };
-        let Some(projector) = projector else { return Ok(None) };
-        let layout = projector.lay_out(&beside(path))?;
-        self.check_outputs(&layout)?;
-        Ok(Some((projector, layout)))
+        projector.map(|projector| self.place(projector, &beside(path))).transpose()
     }
 
     fn plan<'m>(&'m self, model: &'m Model) -> Result<Plan<'m>> {

@@ -8,6 +8,7 @@ mod cache;
 mod calibrate;
 mod command;
 mod companion;
+mod drafter;
 mod encoder;
 mod error;
 mod folder;

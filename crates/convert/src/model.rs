@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hf2q_formats::checkpoint::{Checkpoint, Storage};
 use hf2q_formats::gguf::{self, Metadata, Value};
-use hf2q_models::{Description, Row};
+use hf2q_models::{Description, Row, drafters};
 
 use crate::folder::Folder;
 use crate::recipe::takes_float_type;
@@ -64,12 +64,13 @@ impl<'a> Model<'a> {
         match self.input {
             Input::Checkpoint(folder, _) | Input::Config(folder) => {
                 general::describe(folder, self.rows(), &mut metadata)?;
-                let is_needed = matches!(self.input, Input::Checkpoint(..));
+                let is_real = matches!(self.input, Input::Checkpoint(..));
+                let is_needed = is_real && !drafters::is_drafter_config(&folder.config);
                 match folder.tokenizer().or(folder.path.as_deref().filter(|_| is_needed)) {
                     Some(path) => hf2q_text::vocab::export(path, self.description.vocab_size, &mut metadata)?,
                     None => metadata.set("tokenizer.ggml.model", "none"),
                 }
-                provenance::record_folder(folder, !is_needed, &mut metadata);
+                provenance::record_folder(folder, !is_real, &mut metadata);
             }
             Input::Gguf(file) => provenance::record_gguf(file.path(), &mut metadata),
         }
@@ -81,10 +82,21 @@ impl<'a> Model<'a> {
         if let Input::Checkpoint(_, checkpoint) = self.input { checkpoint.quantization() } else { None }
     }
 
+    /// Whether it can only draft for another model.
+    pub fn is_drafter(&self) -> bool {
+        match self.input {
+            Input::Checkpoint(folder, _) | Input::Config(folder) => {
+                drafters::is_drafter_config(&folder.config)
+            }
+            Input::Gguf(file) => drafters::is_drafter(file),
+        }
+    }
+
     /// Whether the model embeds or reranks, and predicts no tokens.
     pub fn embeds(&self) -> bool {
         let key = |key| setting(&self.description.metadata, key);
-        key("attention.causal") == Some(&false.into()) || key("pooling_type").is_some()
+        !self.is_drafter()
+            && (key("attention.causal") == Some(&false.into()) || key("pooling_type").is_some())
     }
 
     /// The widest preset that is chosen to run the model, if that is not q8_0.

@@ -6,6 +6,7 @@ use hf2q_formats::gguf::{Metadata, TensorSpec};
 
 use crate::{Checked, ImatrixSource, Location, Override, Preset, ProjectorFile, Unreached, Workers};
 
+/// Later releases add fields, so end a literal with `..ConvertOptions::default()`.
 #[derive(Clone, Debug, Default)]
 pub struct ConvertOptions {
     /// If neither this nor the model's name gives one: q8_0, or no more bits than a quantized source has.
@@ -21,6 +22,8 @@ pub struct ConvertOptions {
     pub revision: Option<String>,
     /// The checkpoint that a LoRA adapter is merged into, in place of the one that it names.
     pub base: Option<Location>,
+    /// The model that a drafter serves, whose tokenizer its file gets.
+    pub target: Option<Location>,
     /// Reads the Hub's weights by ranges and keeps none, even if the disk could hold them.
     pub stream: bool,
     /// Writes no projector, even if the model has an image tower.
@@ -41,6 +44,8 @@ pub struct Converted {
     pub path: PathBuf,
     pub parts: Vec<PathBuf>,
     pub projector: Option<ProjectorFile>,
+    /// The file beside it that holds its MTP head, if its family keeps that apart.
+    pub draft_head: Option<PathBuf>,
     pub preset: Preset,
     pub metadata: Metadata,
     pub tensors: Vec<TensorSpec>,

@@ -68,9 +68,13 @@ pub fn convert(
     options: &ConvertOptions,
     report: Report,
 ) -> Result<Converted> {
-    if options.imatrix.is_some() || !options.tensor_types.is_empty() || options.random_weights {
+    if options.imatrix.is_some()
+        || !options.tensor_types.is_empty()
+        || options.random_weights
+        || options.target.is_some()
+    {
         return Err(Error::Usage(
-            "importance matrices, `--tensor-type` and `--random-weights` apply only to `--format gguf`",
+            "importance matrices, `--tensor-type`, `--target` and `--random-weights` apply only to `--format gguf`",
         ));
     }
     if matches!(source, Location::File(_)) {
