@@ -1,8 +1,10 @@
-//! Text that users hand to a command, read as they saved it.
+//! Text and images that users hand to a command, read as they saved them.
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use hf2q_engine::images::{self, Image};
 
 use crate::failure::Failure;
 
@@ -24,6 +26,17 @@ pub fn read_text(source: impl Read, name: &str) -> Result<String, Failure> {
     let text =
         decode(bytes).ok_or_else(|| Failure::new(format!("{name} is not UTF-8 text: save it as UTF-8")))?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+pub fn image_files(paths: &[PathBuf]) -> Result<Vec<Image>, Failure> {
+    let read = |path: &PathBuf| {
+        let (name, mut bytes) = (path.display().to_string(), Vec::new());
+        let whole =
+            File::open(path).and_then(|file| file.take(images::MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
+        whole.map_err(|error| unreadable(&name, &error))?;
+        Image::new(bytes).map_err(|error| Failure::new(format!("{name} is not usable: {error}")))
+    };
+    paths.iter().map(read).collect()
 }
 
 fn unreadable(name: &str, error: &std::io::Error) -> Failure {

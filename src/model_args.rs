@@ -1,9 +1,10 @@
 //! The arguments of every command that runs a model, and the way from them to an open one.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::builder::RangedU64ValueParser;
 use hf2q_convert::{ResolveOptions, Resolved, Workers};
+use hf2q_engine::images::Projector;
 use hf2q_engine::{
     Compute, DeviceKind, Isa, KvType, MAX_BLOCK, MAX_CONTEXT, MAX_THREADS, Model, Settings, Size, Speculate,
     Speculation,
@@ -78,11 +79,24 @@ pub struct ModelArgs {
     #[arg(long, value_name = "N", value_parser = count(2..=MAX_BLOCK), help_heading = RUNNING)]
     block_size: Option<usize>,
 
+    /// The projector, through which MODEL sees images [default: mmproj-NAME.gguf beside NAME.gguf]
+    #[arg(long, value_name = "FILE", help_heading = RUNNING)]
+    mmproj: Option<PathBuf>,
+
+    /// Use no projector, so that it takes no memory and images are refused
+    #[arg(long, conflicts_with_all = ["mmproj", "image_max_tokens"], help_heading = RUNNING)]
+    text_only: bool,
+
+    /// Scale each image to at most this many tokens [default: as the model's processor does]
+    #[arg(long, value_name = "TOKENS", value_parser = count(1..=MAX_IMAGE_TOKENS), help_heading = RUNNING)]
+    image_max_tokens: Option<usize>,
+
     /// Where converted checkpoints are kept [default: ~/.cache/hf2q]
     #[arg(long, value_name = "DIR", help_heading = RUNNING)]
     cache_dir: Option<PathBuf>,
 }
 
+const MAX_IMAGE_TOKENS: usize = 1 << 16;
 const RUNNING: &str = "Running the model";
 
 pub struct Opened {
@@ -103,6 +117,11 @@ impl ModelArgs {
 
     /// Opens the device and the model, which is first downloaded and converted if it needs to be.
     pub fn open(&self) -> Result<Opened, Failure> {
+        self.open_for(false)
+    }
+
+    /// [`ModelArgs::open`], with the model's projector if it has one and `images` may come.
+    pub fn open_for(&self, images: bool) -> Result<Opened, Failure> {
         let compute = Compute::open(Settings {
             device: self.device,
             threads: self.threads,
@@ -112,26 +131,65 @@ impl ModelArgs {
             kv_type: self.kv_type,
         })?;
         let name = self.name.get();
-        let (mut model, id) = self.open_named(name, &compute)?;
+        let (mut model, id) = self.open_with(name, &compute, images, self.mmproj.as_deref())?;
         if let Some(draft) =
             self.draft.as_ref().filter(|_| !matches!(self.speculate, Speculate::Off | Speculate::Ngram))
         {
-            model = model.with_draft(self.resolve(draft, &compute)?.path)?;
+            model = model.with_draft(self.resolve(draft, &compute, false)?.0.path)?;
         }
         Ok(Opened { compute, model, id })
     }
 
     /// Opens any MODEL, such as the base of a comparison, and gives its id.
     pub fn open_named(&self, name: &str, compute: &Compute) -> Result<(Model, String), Failure> {
-        let found = self.resolve(name, compute)?;
-        Ok((Model::open(&found.path)?, found.id))
+        self.open_with(name, compute, false, None)
     }
 
-    fn resolve(&self, name: &str, compute: &Compute) -> Result<Resolved, Failure> {
+    /// [`ModelArgs::open_named`], with the model's own projector if it has one.
+    pub fn open_seeing(&self, name: &str, compute: &Compute) -> Result<(Model, String), Failure> {
+        self.open_with(name, compute, true, None)
+    }
+
+    /// A projector that is `named` is checked even if no image will come.
+    fn open_with(
+        &self,
+        name: &str,
+        compute: &Compute,
+        images: bool,
+        named: Option<&Path>,
+    ) -> Result<(Model, String), Failure> {
+        let searches = images && !self.text_only && named.is_none();
+        let (Resolved { path, id }, resolved) = self.resolve(name, compute, searches)?;
+        let model = Model::open(&path)?;
+        let found = resolved.or_else(|| searches.then(|| Projector::find(&path, &model)).flatten());
+        let projector = named.or(found.as_deref()).map(|path| Projector::open(path, &model)).transpose()?;
+        let Some(mut projector) = projector.filter(|_| images) else { return Ok((model, id)) };
+        if let Some(tokens) = self.image_max_tokens {
+            projector = projector.with_tokens(tokens);
+            if projector.most_tokens() < tokens {
+                tracing::warn!(
+                    "{id} takes at most {} tokens of an image, not {tokens}",
+                    projector.most_tokens()
+                );
+            }
+        }
+        Ok((model.with_projector(projector), id))
+    }
+
+    /// Also gives its projector, if that is wanted and has to be converted or downloaded.
+    fn resolve(
+        &self,
+        name: &str,
+        compute: &Compute,
+        sees: bool,
+    ) -> Result<(Resolved, Option<PathBuf>), Failure> {
         let workers = Workers { threads: self.threads, isa: self.isa };
         let resolve = |memory| {
             let options = ResolveOptions { memory: Some(memory), cache_dir: self.cache_dir.clone(), workers };
-            progress::shown(|report| hf2q_convert::resolve(name, &options, report))
+            progress::shown(|report| match sees {
+                true => hf2q_convert::resolve_with_projector(name, &options, report),
+                false => hf2q_convert::resolve(name, &options, report).map(|found| (found, None)),
+            })
         };
         let found = match (resolve(compute.memory()), compute.fallback_memory()) {
             (Err(hf2q_convert::Error::TooLarge { .. }), Some(memory)) => resolve(memory),

@@ -24,6 +24,10 @@ pub struct Args {
     #[arg(long, short, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
 
+    /// A PNG, JPEG, WebP or GIF file to put before the prompt; may be given several times
+    #[arg(long, value_name = "FILE", conflicts_with = "text_only")]
+    image: Vec<PathBuf>,
+
     /// A system message to put before the prompt
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
@@ -128,7 +132,7 @@ impl Args {
             None if std::io::stdin().is_terminal() => String::new(),
             None => input::read_text(std::io::stdin(), "standard input")?,
         };
-        if self.prompt.is_none() && text.is_empty() {
+        if self.prompt.is_none() && text.is_empty() && self.image.is_empty() {
             return Err(Failure::usage(
                 "there is no prompt: give --prompt TEXT, or pipe it to standard input",
             ));
@@ -148,9 +152,13 @@ impl Args {
 pub fn run(args: &Args) -> Outcome {
     let sampling = args.sampling.checked()?;
     let (prompt, max_tokens, stop) = (args.prompt()?, args.max_tokens, args.stop.clone());
-    let request = Request { prompt, max_tokens, sampling, stop, ..Request::default() };
+    let images = input::image_files(&args.image)?;
+    let request = Request { prompt, images, max_tokens, sampling, stop, ..Request::default() };
     let template = args.chat_template.as_deref().map(ChatTemplate::from_file).transpose()?;
-    let opened = args.model.open()?;
+    let opened = args.model.open_for(!args.image.is_empty())?;
+    if !args.image.is_empty() {
+        opened.model.projector()?;
+    }
     let engine = Engine::start(
         &opened.model,
         &opened.compute,

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::failure::{Failure, Outcome};
 use crate::model_args::{ModelArgs, Opened, count};
-use crate::output;
+use crate::{input, output};
 
 /// Dump each layer's output and the logits, or compare them with a reference
 ///
@@ -26,6 +26,10 @@ pub struct Args {
     /// Text to tokenize, with no chat template
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
+
+    /// An image for the next placeholders in the tokens, or with none, to go first; may be given several times
+    #[arg(long, value_name = "FILE", conflicts_with = "text_only")]
+    image: Vec<PathBuf>,
 
     /// Write logits.npy (an encoder's embeddings.npy), and one file for each tap, into this folder
     #[arg(long, value_name = "DIR")]
@@ -86,8 +90,9 @@ impl Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let Opened { compute, model, .. } = args.model.open()?;
-    let tokens = match (&args.tokens, &args.prompt) {
+    let images = input::image_files(&args.image)?;
+    let Opened { compute, model, .. } = args.model.open_for(!images.is_empty())?;
+    let mut tokens = match (&args.tokens, &args.prompt) {
         (Some(TokenIds(tokens)), _) => tokens.clone(),
         (None, prompt) => model.tokenizer()?.encode_prompt(prompt.as_deref().unwrap_or_default())?,
     };
@@ -95,7 +100,11 @@ pub fn run(args: &Args) -> Outcome {
         return Err(Failure::usage("there are no tokens to run: give --tokens or --prompt something"));
     }
     let probe = args.probe()?;
-    let run = |compute: &Compute, chunk| match &probe {
+    if probe.is_some() && !images.is_empty() {
+        return Err(Failure::usage("a drafter's stages are traced without images: leave out --image"));
+    }
+    let mut run = |compute: &Compute, chunk| match &probe {
+        None if !images.is_empty() => Trace::run_with_images(&model, compute, &mut tokens, &images, chunk),
         Some(probe) => probe.trace(&model, compute, &tokens, chunk),
         None => Trace::run_in_chunks(&model, compute, &tokens, chunk),
     };

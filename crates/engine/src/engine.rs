@@ -7,6 +7,7 @@ use std::thread;
 use hf2q_state::{Disk, Persistence};
 use hf2q_text::{ChatTemplate, Tokenizer};
 
+use crate::images::{Fault, Image, Viewer};
 use crate::intake::{Generation, Intake, Limits};
 use crate::request::{Prompt, Refusal, Request};
 use crate::sampler::Sampling;
@@ -53,40 +54,55 @@ pub struct Engine {
 impl Engine {
     /// The memory that [`Engine::start`] would take. Nothing is allocated.
     pub fn plan(model: &Model, compute: &Compute, options: &EngineOptions) -> Result<MemoryPlan, Error> {
-        Ok(Outfit::choose(model, compute, &options.workload(), options.speculation)?.1)
+        Ok(Outfit::choose(
+            &model.with_room_to_see(compute)?,
+            compute,
+            &options.workload(),
+            options.speculation,
+        )?
+        .1)
     }
 
     /// Plans the model on the device, builds its tokenizer meanwhile, and starts the worker.
     pub fn start(model: &Model, compute: &Compute, options: EngineOptions) -> Result<Self, Error> {
+        let (asked, model) = (model, &model.with_room_to_see(compute)?);
         let (workload, metadata) = (options.workload(), model.metadata());
         let (outfit, _) = Outfit::choose(model, compute, &workload, options.speculation)?;
         let (built, beside) = thread::scope(|scope| {
             let beside = scope.spawn(|| {
                 let tokenizer = model.tokenizer()?;
                 outfit.check_tokens(&tokenizer)?;
-                Ok::<_, Error>((tokenizer, options.persistence.as_ref().map(|_| model.fingerprint())))
+                let viewer = viewer(model, &tokenizer, options.persistence.is_some())?;
+                Ok::<_, Error>((tokenizer, viewer, options.persistence.as_ref().map(|_| model.fingerprint())))
             });
             (outfit.build(compute), beside.join())
         });
-        let (built, (tokenizer, fingerprint)) =
+        let (built, (tokenizer, viewer, fingerprint)) =
             (built?, beside.unwrap_or_else(|panic| resume_unwind(panic))?);
         let runner = built.0.runner();
         tracing::info!("{runner}");
         tracing::info!("{}", runner.memory());
+        if let (Ok(asked), Ok(fitted)) = (asked.projector(), model.projector()) {
+            let cut = if fitted.most_tokens() < asked.most_tokens() { ", to fit in memory" } else { "" };
+            tracing::info!("an image takes at most {} tokens{cut}", fitted.most_tokens());
+        }
         let template = options.template.map(Ok).or_else(|| ChatTemplate::from_metadata(metadata).transpose());
         let template = template.transpose().map_err(|error| error.to_string());
         let (context, slots) = (runner.context(), workload.sequences);
         let needs_landmarks = runner.pool().needs_snapshots() && options.cache != Cache::Leftover;
         let limits = Limits { context, slots, queue: QUEUE, needs_landmarks };
-        let intake = Intake::new(tokenizer, template, Sampling::from_metadata(metadata), limits);
+        let intake =
+            Intake::new(tokenizer, template, Sampling::from_metadata(metadata), limits).seeing(viewer);
 
-        let persistence = options.persistence.zip(fingerprint);
+        let (persistence, projector) =
+            (options.persistence.zip(fingerprint), model.projector().ok().cloned());
         let schedule = move |(model, speculator): (Verifier, _)| {
             let open = |(settings, weights): &(Persistence, _)| {
                 Disk::open(settings, Clone::clone(weights), &*model.state())
             };
             let disk = persistence.as_ref().map(open).transpose()?;
-            Ok(Scheduler::new(model, disk, slots).drafting_with(speculator))
+            let encoder = projector.as_ref().map(|projector| model.runner().encoder(projector));
+            Ok(Scheduler::new(model, disk, slots).drafting_with(speculator).seeing_with(encoder))
         };
         let (first, mut compute) = (schedule(built)?, compute.clone());
         // Requests have been promised this context.
@@ -111,7 +127,17 @@ impl Engine {
 
     /// The ids that the model would read, however many.
     pub fn tokenize(&self, prompt: Prompt) -> Result<Vec<u32>, Refusal> {
-        Ok(self.intake.tokenize(prompt, false)?.tokens)
+        self.tokenize_with_images(prompt, &[])
+    }
+
+    /// As for a request with these images. None is decoded.
+    pub fn tokenize_with_images(&self, prompt: Prompt, images: &[Image]) -> Result<Vec<u32>, Refusal> {
+        Ok(self.intake.tokenize(prompt, images, false)?.0.tokens)
+    }
+
+    /// Fails, with the reason, if it takes no images.
+    pub fn sees(&self) -> Result<(), Fault> {
+        self.intake.viewer().map(drop)
     }
 
     /// The text of these ids, with control tokens spelled out.
@@ -138,4 +164,14 @@ impl Engine {
     pub fn is_running(&self) -> bool {
         self.worker.is_running()
     }
+}
+
+/// The inner error says why the model takes no images.
+fn viewer(model: &Model, tokenizer: &Tokenizer, persists: bool) -> Result<Result<Viewer, Fault>, Error> {
+    let projector = match model.projector() {
+        Ok(projector) => projector,
+        Err(lack) => return Ok(Err(lack)),
+    };
+    let identity = if persists { crate::model::fingerprint(&projector.file).digest() } else { [0; 16] };
+    Ok(Ok(Viewer::new(projector, tokenizer, identity)?))
 }

@@ -17,6 +17,10 @@ pub enum Error {
     #[error(transparent)]
     Gpu(#[from] hf2q_gpu::Error),
     #[error(transparent)]
+    Projector(#[from] crate::images::ProjectorError),
+    #[error(transparent)]
+    Image(#[from] crate::images::Fault),
+    #[error(transparent)]
     OutOfPages(#[from] hf2q_state::OutOfPages),
     #[error(transparent)]
     Disk(#[from] hf2q_state::DiskError),

@@ -5,11 +5,15 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use hf2q_text::reply::{Form, Parser};
-use hf2q_text::{ChatTemplate, Detokenizer, Dialect, Grammars, Guide, Prompted, Tokenizer};
+use hf2q_text::{
+    ChatTemplate, Conversation, Detokenizer, Dialect, Grammars, Guide, Prompted, Role, Tokenizer, image_mark,
+    marked_images, spell_images,
+};
 
 use crate::FinishReason;
 use crate::answer::Answer;
 use crate::events::{self, Events};
+use crate::images::{Fault, Image, Placed, Sight, Viewer};
 use crate::job::{Job, Terms};
 use crate::request::{MAX_CHOICES, MAX_LOGPROBS, MAX_STOP_BYTES, MAX_STOPS, Prompt, Refusal, Request};
 use crate::sampler::{Resolved, Sampler, Sampling};
@@ -19,6 +23,7 @@ pub(crate) struct Intake {
     pub tokenizer: Arc<Tokenizer>,
     /// A broken template fails only the requests that need it.
     dialect: Result<Option<Dialect>, String>,
+    viewer: Result<Viewer, Fault>,
     spoken: Arc<[u32]>,
     grammars: OnceLock<Result<Grammars, String>>,
     pub sampling: Sampling,
@@ -62,7 +67,30 @@ impl Intake {
         let spoken =
             dialect.iter().flatten().flat_map(|dialect| dialect.spoken_controls(&tokenizer)).collect();
         let (tokenizer, grammars, in_progress) = (Arc::new(tokenizer), OnceLock::new(), Arc::default());
-        Self { tokenizer, dialect, spoken, grammars, sampling, limits, in_progress }
+        Self {
+            tokenizer,
+            dialect,
+            viewer: Err(Fault::TextModel),
+            spoken,
+            grammars,
+            sampling,
+            limits,
+            in_progress,
+        }
+    }
+
+    pub fn seeing(self, viewer: Result<Viewer, Fault>) -> Self {
+        let dialect = match (self.dialect, &viewer) {
+            (Ok(Some(dialect)), Ok(viewer)) => {
+                Ok(Some(dialect.seeing(&self.tokenizer, viewer.placeholder())))
+            }
+            (dialect, _) => dialect,
+        };
+        Self { dialect, viewer, ..self }
+    }
+
+    pub fn viewer(&self) -> Result<&Viewer, Fault> {
+        self.viewer.as_ref().map_err(Fault::clone)
     }
 
     /// A job for each choice. They differ in their seeds.
@@ -72,13 +100,20 @@ impl Intake {
         self.check(&request, choices)?;
         let places = (0..choices).map(|_| self.take_place()).collect::<Result<Vec<_>, _>>()?;
         let is_chat = matches!(request.prompt, Prompt::Chat(_));
-        let Prompted { tokens, landmarks, form } =
-            self.tokenize(std::mem::take(&mut request.prompt), true)?;
+        let (Prompted { tokens, mut landmarks, form }, placed) =
+            self.tokenize(std::mem::take(&mut request.prompt), &request.images, true)?;
         if tokens.is_empty() {
             return Err(Refusal::EmptyPrompt);
         } else if tokens.len() > self.limits.context {
             return Err(Refusal::TooLong { tokens: tokens.len(), context: self.limits.context });
         }
+        let sight = if placed.is_empty() {
+            Sight::default()
+        } else {
+            self.viewer()?.look(&request.images, &placed)?
+        };
+        // Another question about the same images goes on from after the last one's closing marker.
+        landmarks.extend(sight.end().filter(|_| self.limits.needs_landmarks).map(|end| end + 1));
         let steering =
             Steering::new(tokenizer, &form, self.guide(&request, &form)?, request.reasoning_budget)?;
         let (terms, prompt) =
@@ -95,25 +130,62 @@ impl Intake {
             let mut job =
                 Job::new(prompt.to_vec(), terms.clone(), sampler, steering.clone(), answer, place, sender);
             job.landmarks.clone_from(&landmarks);
+            job.show(sight.clone());
             (job, Generation { prompt: prompt.clone(), events })
         };
         Ok((0..).zip(places).map(choice).collect())
     }
 
-    pub fn tokenize(&self, prompt: Prompt, will_run: bool) -> Result<Prompted, Refusal> {
+    pub fn tokenize(
+        &self,
+        prompt: Prompt,
+        images: &[Image],
+        will_run: bool,
+    ) -> Result<(Prompted, Vec<Placed>), Refusal> {
         let wants_landmarks = will_run && self.limits.needs_landmarks;
-        let tokens = match (prompt, &self.dialect) {
-            (Prompt::Tokens(tokens), _) => self.check_ids(&tokens).map(|()| tokens)?,
-            (Prompt::Text(text), _) => self.tokenizer.encode_prompt(&text)?,
-            (Prompt::Infill { prefix, suffix }, _) => self.tokenizer.encode_infill(&prefix, &suffix)?,
-            (Prompt::Chat(conversation), Ok(Some(dialect))) => {
-                return Ok(dialect.prompt(&self.tokenizer, conversation, wants_landmarks)?);
+        let viewer = (!images.is_empty()).then(|| self.viewer()).transpose()?;
+        let (mut tokens, marked) = match (prompt, viewer) {
+            (Prompt::Tokens(tokens), _) => (self.check_ids(&tokens).map(|()| tokens)?, Vec::new()),
+            (Prompt::Text(text), None) => (self.tokenizer.encode_prompt(&text)?, Vec::new()),
+            (Prompt::Text(text), Some(viewer)) => (
+                self.tokenizer.encode_prompt(&spell_images(&text, viewer.placeholder()))?,
+                marked_images(&text).collect(),
+            ),
+            (Prompt::Infill { prefix, suffix }, _) => {
+                (self.tokenizer.encode_infill(&prefix, &suffix)?, Vec::new())
             }
-            (Prompt::Chat(_), Ok(None)) => return Err(Refusal::NoTemplate),
-            (Prompt::Chat(_), Err(fault)) => return Err(Refusal::Unusable(fault.clone())),
+            (Prompt::Chat(conversation), _) => return self.render(conversation, images, wants_landmarks),
         };
+        let placed = viewer
+            .map(|viewer| viewer.place_in_raw(&mut tokens, &self.tokenizer, images, marked))
+            .transpose()?;
         let landmarks = wants_landmarks.then_some(tokens.len()).into_iter().collect();
-        Ok(Prompted { tokens, landmarks, form: Form::default() })
+        Ok((Prompted { tokens, landmarks, form: Form::default() }, placed.unwrap_or_default()))
+    }
+
+    fn render(
+        &self,
+        mut conversation: Conversation,
+        images: &[Image],
+        wants_landmarks: bool,
+    ) -> Result<(Prompted, Vec<Placed>), Refusal> {
+        let dialect = self.dialect.as_ref().map_err(|fault| Refusal::Unusable(fault.clone()))?;
+        let dialect = dialect.as_ref().ok_or(Refusal::NoTemplate)?;
+        let messages = &mut conversation.messages;
+        if !images.is_empty()
+            && messages.iter().all(|message| marked_images(&message.content).next().is_none())
+            && let Some(question) = messages.iter_mut().rfind(|message| message.role == Role::User)
+        {
+            question.content.insert_str(0, &(0..images.len()).map(image_mark).collect::<String>());
+        }
+        let (mut prompted, order) =
+            dialect.prompt_with_images(&self.tokenizer, conversation, wants_landmarks)?;
+        if order.is_empty() && images.is_empty() {
+            return Ok((prompted, Vec::new()));
+        }
+        let placed =
+            self.viewer()?.place(&mut prompted.tokens, &mut prompted.landmarks, None, images, &order)?;
+        Ok((prompted, placed))
     }
 
     pub fn check_ids(&self, ids: &[u32]) -> Result<(), Refusal> {
@@ -134,6 +206,8 @@ impl Intake {
             Err(Refusal::Bias { vocabulary })
         } else if !(1..=MAX_CHOICES).contains(&choices) {
             Err(Refusal::Choices)
+        } else if request.scores_prompt && !request.images.is_empty() {
+            Err(Fault::Scored.into())
         } else {
             Ok(())
         }

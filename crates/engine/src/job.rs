@@ -1,5 +1,5 @@
 //! One request in progress: it turns each row of logits into a token and its events.
-//! Invariant: `tokens` alone determines the model's state, so that state can be dropped and recomputed.
+//! Invariant: `tokens` and its images alone determine the model's state, so that state can be dropped and recomputed.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,6 +10,7 @@ use hf2q_text::Tokenizer;
 use crate::Scores;
 use crate::answer::Answer;
 use crate::events::{Event, Failure, FinishReason, Sender, Summary};
+use crate::images::Sight;
 use crate::intake::Place;
 use crate::sampler::{Sampler, Scratch};
 use crate::steering::Steering;
@@ -32,6 +33,9 @@ pub(crate) struct Terms {
 pub(crate) struct Job {
     /// The prompt, then what was generated.
     pub tokens: Vec<u32>,
+    pub sight: Sight,
+    /// See [`Job::keys`]. `None` while they are the tokens.
+    keys: Option<Vec<u32>>,
     /// Lengths at which its state is worth keeping.
     pub landmarks: Vec<usize>,
     pub steering: Steering,
@@ -67,6 +71,8 @@ impl Job {
         let (landmarks, place) = (Vec::new(), Some(place));
         Self {
             tokens,
+            sight: Sight::default(),
+            keys: None,
             landmarks,
             steering,
             drafted: 0,
@@ -82,9 +88,19 @@ impl Job {
         }
     }
 
-    /// The tokens that need no logits, and so may come from the cache.
+    /// Gives its prompt's placeholders their images.
+    pub fn show(&mut self, sight: Sight) {
+        (self.keys, self.sight) = (sight.keys(&self.tokens), sight);
+    }
+
+    /// Its tokens as the prefix cache knows them: an image's are a hash of its content.
+    pub fn keys(&self) -> &[u32] {
+        self.keys.as_ref().unwrap_or(&self.tokens)
+    }
+
+    /// The keys of the tokens that need no logits, and so may come from the cache.
     pub fn settled(&self) -> &[u32] {
-        &self.tokens[..self.awaited_row]
+        &self.keys()[..self.awaited_row]
     }
 
     pub fn generated(&self) -> usize {
@@ -194,12 +210,13 @@ impl Job {
 
     /// The rope's position for the row at `index`.
     pub fn position(&self, index: usize) -> u32 {
-        index as u32
+        self.sight.position(index)
     }
 
     fn take(&mut self, id: u32, scores: Option<Scores>) {
         self.sampler.accept(id);
         self.tokens.push(id);
+        self.keys.iter_mut().for_each(|keys| keys.push(id));
         self.awaited_row += 1;
         let Terms { tokenizer, arrived, stop_ids, limit, .. } = &*self.terms;
         let now = Instant::now();

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use hf2q_formats::gguf::{self, Metadata};
 use hf2q_graph::Graph;
 use hf2q_models::drafters::{self, Drafting, Target};
-use hf2q_models::{Loaded, Pooling};
+use hf2q_models::{Loaded, Pooling, towers};
 use hf2q_state::Fingerprint;
 use hf2q_text::Tokenizer;
 
+use crate::images::{Fault, Projector};
 use crate::{Compute, Error, STEP_ROWS};
 
 /// Clones share the file.
@@ -18,6 +19,7 @@ pub struct Model {
     file: Arc<gguf::File>,
     loaded: Arc<Loaded>,
     draft: Option<Draft>,
+    projector: Option<Projector>,
     /// The bytes that are planned beside it on its device.
     reserved: u64,
 }
@@ -36,7 +38,13 @@ impl Model {
     }
 
     fn of(file: Arc<gguf::File>) -> Result<Self, Error> {
-        Ok(Self { loaded: Arc::new(hf2q_models::load(&file)?), file, draft: None, reserved: 0 })
+        Ok(Self {
+            loaded: Arc::new(hf2q_models::load(&file)?),
+            file,
+            draft: None,
+            projector: None,
+            reserved: 0,
+        })
     }
 
     /// The same model, with the drafter in this GGUF file: DFlash, an MTP head, Gemma's assistant, or a smaller model.
@@ -48,6 +56,26 @@ impl Model {
             Draft::Model(Arc::new(Self::of(file)?))
         };
         Ok(Self { draft: Some(draft), ..self.clone() })
+    }
+
+    /// The same model, which takes images through this projector.
+    pub fn with_projector(&self, projector: Projector) -> Self {
+        Self { projector: Some(projector), ..self.clone() }
+    }
+
+    /// Its projector, or why it takes no images.
+    pub fn projector(&self) -> Result<&Projector, Fault> {
+        let lack = || if towers::may_see(self.metadata()) { Fault::NoProjector } else { Fault::TextModel };
+        self.projector.as_ref().ok_or_else(lack)
+    }
+
+    /// The same model, whose memory plan has room for its projector, and whose images fit in that room.
+    pub(crate) fn with_room_to_see(&self, compute: &Compute) -> Result<Self, Error> {
+        let Some(projector) = &self.projector else { return Ok(self.clone()) };
+        compute.on_device(|device| {
+            let (projector, bytes) = projector.clone().fitted(&*device, compute.memory_of(&*device));
+            Ok(self.with_projector(projector).reserving(bytes))
+        })
     }
 
     pub(crate) fn draft(&self) -> Option<&Draft> {
@@ -122,31 +150,35 @@ impl Model {
         self.loaded.pooling
     }
 
-    /// Reads every weight, since two fine-tunes can differ in a single one. Names and templates decide no
-    /// state, so they are left out.
     pub(crate) fn fingerprint(&self) -> Fingerprint {
-        const PIECE: usize = 8 << 20;
-        let mut fingerprint = Fingerprint::default();
-        let is_label = |key: &str| {
-            key != "general.architecture" && (key.starts_with("general.") || key.starts_with("tokenizer."))
-        };
-        for (key, value) in self.metadata().iter().filter(|(key, _)| !is_label(key)) {
-            fingerprint.add(key.as_bytes());
-            fingerprint.add(&value.to_bytes());
-        }
-        for tensor in self.file.tensors() {
-            fingerprint.add(tensor.name.as_bytes());
-            fingerprint.add(&tensor.ty.id().to_le_bytes());
-            for (at, piece) in (0..).step_by(PIECE).zip(self.file.data(tensor).chunks(PIECE)) {
-                fingerprint.add(piece);
-                self.file.release(tensor, at..at + piece.len());
-            }
-        }
-        fingerprint
+        fingerprint(&self.file)
     }
 
     /// Builds the tokenizer, which takes a noticeable time for a large vocabulary.
     pub fn tokenizer(&self) -> Result<Tokenizer, Error> {
         Ok(Tokenizer::from_metadata(self.metadata())?)
     }
+}
+
+/// Reads every weight, since two fine-tunes can differ in a single one. Names and templates decide no
+/// state, so they are left out.
+pub(crate) fn fingerprint(file: &gguf::File) -> Fingerprint {
+    const PIECE: usize = 8 << 20;
+    let mut fingerprint = Fingerprint::default();
+    let is_label = |key: &str| {
+        key != "general.architecture" && (key.starts_with("general.") || key.starts_with("tokenizer."))
+    };
+    for (key, value) in file.metadata().iter().filter(|(key, _)| !is_label(key)) {
+        fingerprint.add(key.as_bytes());
+        fingerprint.add(&value.to_bytes());
+    }
+    for tensor in file.tensors() {
+        fingerprint.add(tensor.name.as_bytes());
+        fingerprint.add(&tensor.ty.id().to_le_bytes());
+        for (at, piece) in (0..).step_by(PIECE).zip(file.data(tensor).chunks(PIECE)) {
+            fingerprint.add(piece);
+            file.release(tensor, at..at + piece.len());
+        }
+    }
+    fingerprint
 }

@@ -10,6 +10,7 @@ use hf2q_models::Pooling;
 use serde::Serialize;
 
 use crate::embed::{Input, Pass};
+use crate::images::{Image, Sight, Viewer};
 use crate::{Compute, Error, Feed, Model, Runner, STEP_ROWS, Workload};
 
 pub(crate) const LOGITS: &str = "logits";
@@ -24,7 +25,7 @@ pub struct Trace {
 
 pub struct Stage {
     pub name: String,
-    /// `[tokens, width]`, except in a drafter's trace.
+    /// `[tokens, width]`, except for an image, and in a drafter's trace.
     pub shape: Vec<usize>,
     pub values: Vec<f32>,
 }
@@ -68,6 +69,31 @@ impl Trace {
         tokens: &[u32],
         chunk: usize,
     ) -> Result<Self, Error> {
+        Self::run_seeing(model, compute, tokens, Sight::default(), chunk)
+    }
+
+    /// [`Trace::run_in_chunks`], with images as a raw [`Request`](crate::Request) has them. `tokens` gets all their
+    /// placeholders. The trace starts with what the tower reads of each image, and what it makes of that.
+    pub fn run_with_images(
+        model: &Model,
+        compute: &Compute,
+        tokens: &mut Vec<u32>,
+        images: &[Image],
+        chunk: usize,
+    ) -> Result<Self, Error> {
+        let (model, tokenizer) = (model.with_room_to_see(compute)?, model.tokenizer()?);
+        let viewer = Viewer::new(model.projector()?, &tokenizer, [0; 16])?;
+        let placed = viewer.place_in_raw(tokens, &tokenizer, images, Vec::new())?;
+        Self::run_seeing(&model, compute, tokens, viewer.look(images, &placed)?, chunk)
+    }
+
+    fn run_seeing(
+        model: &Model,
+        compute: &Compute,
+        tokens: &[u32],
+        mut sight: Sight,
+        chunk: usize,
+    ) -> Result<Self, Error> {
         let graph = model.graph();
         let taps: Vec<Tap> = graph.taps().iter().map(|(tap, _)| *tap).collect();
         let last = if matches!(model.pooling(), None | Some(Pooling::Rank)) { LOGITS } else { EMBEDDINGS };
@@ -93,15 +119,36 @@ impl Trace {
             Workload { outputs: tokens.len(), length: Some(tokens.len()), taps, ..Workload::generation(1) };
         let mut runner = Runner::new(model, compute, &workload)?;
         let mut sequence = runner.pool().sequence();
-        for tokens in tokens.chunks(chunk.clamp(1, STEP_ROWS)) {
-            let logits =
-                runner.step(&mut [Feed { sequence: &mut sequence, tokens, outputs: tokens.len() }])?;
-            stages[workload.taps.len()].values.extend_from_slice(logits);
+        let (mut tower, mut seen) =
+            (model.projector().ok().map(|own| (own, runner.encoder(own))), Vec::new());
+        while let len = sequence.len()
+            && len < tokens.len()
+        {
+            if let Some(((projector, encoder), picture)) = tower.as_mut().zip(sight.awaited(len).cloned()) {
+                let rows = encoder.encode(&picture)?;
+                let (name, widths) = (
+                    format!("image_{}", seen.len() / 2),
+                    [projector.patching.width(), projector.tower.row_width()],
+                );
+                seen.push(Stage::of_rows(
+                    format!("{name}_patches"),
+                    widths[0],
+                    picture.patches(&projector.patching),
+                ));
+                seen.push(Stage::of_rows(format!("{name}_rows"), widths[1], rows.to_vec()));
+                sight.hold(len, rows);
+            }
+            let rows = sight.indivisible(len).unwrap_or(chunk.clamp(1, STEP_ROWS));
+            let tokens = &tokens[len..(len + rows).min(tokens.len()).min(sight.horizon(len))];
+            let mut feeds = [Feed { sequence: &mut sequence, tokens, outputs: tokens.len() }];
+            let (plan, batch) = runner.prepare_seeing(&mut feeds, &[&sight])?;
+            stages[workload.taps.len()].values.extend_from_slice(plan.run(batch)?);
+            sequence.commit(tokens.len());
             for (stage, &tap) in zip(&mut stages, &workload.taps) {
                 stage.values.extend_from_slice(runner.tap(tap)?);
             }
         }
-        Ok(Self { stages })
+        Ok(Self { stages: seen.into_iter().chain(stages).collect() })
     }
 
     /// Writes `NAME.npy` for each stage.
@@ -138,6 +185,10 @@ impl Trace {
 }
 
 impl Stage {
+    fn of_rows(name: String, width: usize, values: Vec<f32>) -> Self {
+        Self { name, shape: vec![values.len() / width, width], values }
+    }
+
     fn is_result(&self) -> bool {
         [LOGITS, DRAFTER_LOGITS, EMBEDDINGS].contains(&self.name.as_str())
     }

@@ -2,6 +2,7 @@
 
 use hf2q_text::{Constraint, Conversation};
 
+use crate::images::{self, Image};
 use crate::sampler::{OutOfRange, Sampling};
 
 pub(crate) const MAX_STOPS: usize = 64;
@@ -33,6 +34,9 @@ impl Default for Prompt {
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompt: Prompt,
+    /// Each stands where the prompt has its [`image_mark`](crate::images::image_mark), or else the model's own
+    /// placeholder. With neither, they come first in the last message of the user, or in a raw prompt.
+    pub images: Vec<Image>,
     /// Cut down to the room that the prompt leaves in the context, which is also the default.
     pub max_tokens: Option<usize>,
     /// The model may not end its turn sooner.
@@ -66,6 +70,8 @@ pub enum Refusal {
     Choices,
     #[error(transparent)]
     Text(#[from] hf2q_text::Error),
+    #[error(transparent)]
+    Image(#[from] images::Fault),
     #[error(
         "the model has no chat template. Pass one with `--chat-template FILE`, or send plain text with \
          `generate --raw` or to /v1/completions"

@@ -8,6 +8,7 @@ use std::time::Duration;
 use hf2q_graph::{Batch, Device, Graph, KvType, Plan, PlanLimits, State, StateLayout, Tap};
 use hf2q_state::{PagePool, Sequence};
 
+use crate::images::{Encoder, Projector, Sight};
 use crate::placement::Placement;
 use crate::{Cache, Compute, Error, MemoryPlan, Model};
 
@@ -100,6 +101,11 @@ impl Runner {
         Ok(self.device.plan(rotated.as_ref().unwrap_or(graph), &self.state, limits)?)
     }
 
+    /// Runs a projector on its device.
+    pub(crate) fn encoder(&self, projector: &Projector) -> Encoder {
+        Encoder::new(projector, self.device.clone())
+    }
+
     /// The most tokens in one sequence. The pool always has room for one that long.
     pub fn context(&self) -> usize {
         self.memory.context
@@ -135,7 +141,7 @@ impl Runner {
 
     /// Runs up to [`STEP_ROWS`] tokens, and returns the logits that were asked for, row after row.
     pub fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32], Error> {
-        self.fill_batch(feeds)?;
+        self.fill_batch(feeds, &[])?;
         let logits = self.plan.run(&self.batch)?;
         commit(feeds);
         Ok(logits)
@@ -148,7 +154,7 @@ impl Runner {
         feeds: &mut [Feed],
         allowed: &dyn Fn(u32) -> bool,
     ) -> Result<Option<&[u32]>, Error> {
-        self.fill_batch(feeds)?;
+        self.fill_batch(feeds, &[])?;
         self.choices.resize(self.batch.outputs().len(), 0);
         self.plan.run_greedy(&self.batch, &mut self.choices)?;
         if !self.choices.iter().all(|&choice| allowed(choice)) {
@@ -160,7 +166,7 @@ impl Runner {
 
     /// Runs a step, and returns the time that each kind of operation took in it.
     pub fn profile(&mut self, feeds: &mut [Feed]) -> Result<Vec<(String, Duration)>, Error> {
-        self.fill_batch(feeds)?;
+        self.fill_batch(feeds, &[])?;
         let times = self.plan.profile(&self.batch)?;
         commit(feeds);
         Ok(times)
@@ -168,7 +174,16 @@ impl Runner {
 
     /// Lays out a step, which the caller runs and commits.
     pub(crate) fn prepare(&mut self, feeds: &mut [Feed]) -> Result<(&mut dyn Plan, &Batch), Error> {
-        self.fill_batch(feeds)?;
+        self.prepare_seeing(feeds, &[])
+    }
+
+    /// [`Runner::prepare`], where the first feeds have these images.
+    pub(crate) fn prepare_seeing(
+        &mut self,
+        feeds: &mut [Feed],
+        sights: &[&Sight],
+    ) -> Result<(&mut dyn Plan, &Batch), Error> {
+        self.fill_batch(feeds, sights)?;
         Ok((self.plan.as_mut(), &self.batch))
     }
 
@@ -176,9 +191,10 @@ impl Runner {
         &self.batch
     }
 
-    fn fill_batch(&mut self, feeds: &mut [Feed]) -> Result<(), Error> {
+    fn fill_batch(&mut self, feeds: &mut [Feed], sights: &[&Sight]) -> Result<(), Error> {
         self.batch.clear();
-        for feed in feeds {
+        let blind = Sight::default();
+        for (feed, sight) in feeds.iter_mut().zip(sights.iter().copied().chain(std::iter::repeat(&blind))) {
             let first = feed.sequence.len();
             let end = first + feed.tokens.len();
             if end > self.context() {
@@ -187,7 +203,7 @@ impl Runner {
             feed.sequence.reserve(feed.tokens.len())?;
             self.batch.begin_seated(first, feed.sequence.seat());
             for (index, &token) in (first..).zip(feed.tokens) {
-                self.batch.push_token(token, index as u32, end - index <= feed.outputs);
+                sight.push(&mut self.batch, index, token, end - index <= feed.outputs);
             }
         }
         Ok(())

@@ -51,7 +51,7 @@ pub fn join_text(text: &mut String, separator: &str, more: &str) {
 }
 
 /// The text with `placeholder` for each image.
-pub(crate) fn spelled(text: &str, placeholder: &str) -> String {
+pub fn spell_images(text: &str, placeholder: &str) -> String {
     split(text).flat_map(|(text, image)| [text, image.map_or("", |_| placeholder)]).collect()
 }
 
@@ -76,6 +76,6 @@ mod tests {
             .iter()
             .for_each(|more| join_text(&mut text, "|", more));
         assert_eq!(marked_images(&text).collect::<Vec<_>>(), [12, 3]);
-        assert_eq!(spelled(&text, "#"), format!("{forged}|a##b|c"));
+        assert_eq!(spell_images(&text, "#"), format!("{forged}|a##b|c"));
     }
 }

@@ -20,6 +20,6 @@ pub use conversation::{Conversation, Effort, Message, Role, Tool, ToolCall, Tool
 pub use dialect::{Dialect, Prompted};
 pub use error::{Error, Result};
 pub use grammar::{Constraint, Grammars, Guide, TokenSet};
-pub use images::{image_mark, join_text, marked_images};
+pub use images::{image_mark, join_text, marked_images, spell_images};
 pub use template::{Chat, ChatTemplate};
 pub use tokenizer::{Detokenizer, Tokenizer};

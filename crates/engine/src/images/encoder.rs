@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hf2q_graph::{
-    Batch, Buffers, Device, Error, Graph, KvType, PAGE_ROWS, Part, Plan, PlanLimits, State, StateLayout,
+    Batch, Buffers, Device, Error, Graph, KvType, PAGE_ROWS, Plan, PlanLimits, State, StateLayout,
 };
 use hf2q_models::towers::Tower;
 use hf2q_vision::Patching;
@@ -23,7 +23,8 @@ const SLICE_ROWS: Range<usize> = 32..768;
 /// The rows of recent pictures serve an edited question, a second answer, and a request that was set aside.
 const RECENT_BYTES: usize = 256 << 20;
 const RECENT_IMAGES: usize = 8;
-/// A lack of memory cuts images to no fewer tokens than these.
+/// The work on images may take one part in so many of the memory. That cuts them to no fewer tokens than the limit.
+const MEMORY_SHARE: u64 = 8;
 const LEAST_LIMIT: usize = 1024;
 const ONE_ROW: PlanLimits = PlanLimits { rows: 1, outputs: 1, sequences: 1 };
 
@@ -117,13 +118,8 @@ fn recent_bytes(tower: &Tower, patching: &Patching) -> usize {
 }
 
 impl Projector {
-    /// What its weights take on a device.
-    pub(crate) fn weight_bytes(&self, device: &dyn Device) -> u64 {
-        self.tower.graphs().map(|graph| device.weight_bytes(graph)).sum()
-    }
-
-    /// What its largest image and the recent ones take beside that.
-    pub(crate) fn working_bytes(&self, device: &dyn Device) -> u64 {
+    /// What its largest image and the recent ones take, beside its weights.
+    fn working_bytes(&self, device: &dyn Device) -> u64 {
         let (tower, patching) = (&*self.tower, &self.patching);
         let patches = patching.most_cells() * patching.cell_patches();
         let buffers = tower.graphs().map(|graph| Buffers::unfused_bytes(graph, limits(patches))).max();
@@ -136,20 +132,20 @@ impl Projector {
             + if device.uses_host_memory() { on_host as u64 } else { 0 }
     }
 
-    /// The same projector, whose images are small enough for this context, this device and these working bytes.
-    pub(crate) fn within(mut self, context: usize, device: &dyn Device, bytes: u64) -> Self {
+    /// The same projector, with images that are small enough for a device of which a model may use `memory`.
+    /// Also gives all that it then takes there.
+    pub(crate) fn fitted(mut self, device: &dyn Device, memory: u64) -> (Self, u64) {
         let empty = layout(&self.tower, 0);
-        let bytes = bytes.min(
-            (device.max_pages(&empty.logs, empty.kv_type) as u64)
-                .saturating_mul(empty.unit_bytes(Part::Page)),
-        );
-        let tokens = self.most_tokens().min(context);
+        let patches = device.max_pages(&empty.logs, empty.kv_type).saturating_mul(PAGE_ROWS);
+        let tokens = self.most_tokens().min(patches / self.patching.cell_patches());
         self = self.with_tokens(tokens);
-        while self.working_bytes(device) > bytes && self.most_tokens() > LEAST_LIMIT {
+        while self.working_bytes(device) > memory / MEMORY_SHARE && self.most_tokens() > LEAST_LIMIT {
             let half = (self.most_tokens() / 2).max(LEAST_LIMIT);
             self = self.with_tokens(half);
         }
-        self
+        let weights: u64 = self.tower.graphs().map(|graph| device.weight_bytes(graph)).sum();
+        let bytes = weights + self.working_bytes(device);
+        (self, bytes)
     }
 }
 
@@ -178,7 +174,7 @@ impl Encoder {
     }
 
     pub fn has_begun(&self, picture: &Picture) -> bool {
-        self.work.as_ref().is_some_and(|work| work.picture.digest == picture.digest)
+        self.work.as_ref().is_some_and(|work| work.picture.is_same(picture))
     }
 
     /// Drops the picture in progress.
@@ -189,7 +185,7 @@ impl Encoder {
     /// Works on a picture, in place of any other, for about `patience`. Gives its rows once they are done.
     pub fn advance(&mut self, picture: &Arc<Picture>, patience: Duration) -> Result<Option<Encoded>, Error> {
         let start = Instant::now();
-        let begun = self.work.take().filter(|work| work.picture.digest == picture.digest);
+        let begun = self.work.take().filter(|work| work.picture.is_same(picture));
         let mut work = begun.map_or_else(|| self.begin(picture), Ok)?;
         while work.stage < self.stages.len() {
             self.slice(&mut work, patience.saturating_sub(start.elapsed()))?;
@@ -203,6 +199,15 @@ impl Encoder {
         self.recent.put(picture.digest, size_of_val(&rows[..]), rows.clone());
         self.finished += 1;
         Ok(Some(rows))
+    }
+
+    /// All the work on a picture, at once.
+    pub fn encode(&mut self, picture: &Arc<Picture>) -> Result<Encoded, Error> {
+        loop {
+            if let Some(rows) = self.advance(picture, Duration::MAX)? {
+                return Ok(rows);
+            }
+        }
     }
 
     fn begin(&self, picture: &Arc<Picture>) -> Result<Work, Error> {

@@ -18,7 +18,7 @@ pub use hf2q_vision::{Error as ImageError, Image, MAX_BYTES, MAX_PIXELS};
 pub(crate) use self::encoder::Encoder;
 pub use self::projector::{Projector, STAMP_KEY, STAMPED_TENSOR, beside, stamp};
 pub(crate) use self::sight::Sight;
-pub(crate) use self::viewer::Viewer;
+pub(crate) use self::viewer::{Placed, Viewer};
 
 /// The most images in one prompt.
 pub const MAX_IMAGES: usize = 256;
@@ -26,7 +26,7 @@ pub const MAX_IMAGES: usize = 256;
 pub const MAX_PROMPT_PIXELS: usize = MAX_IMAGES * 3840 * 2160;
 
 /// Why a prompt's images were refused.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Fault {
     #[error("this model reads only text. Leave the image out, or use a model that sees")]
@@ -44,6 +44,8 @@ pub enum Fault {
     Places { places: usize, images: usize },
     #[error("the prompt has {found} placeholders for image {}, which takes {wanted}. Give that many, or one", nth + 1)]
     Placeholders { nth: usize, found: usize, wanted: usize },
+    #[error("the tokens of a prompt with images cannot be scored. Score only the answer")]
+    Scored,
 }
 
 /// Why a projector cannot be used.

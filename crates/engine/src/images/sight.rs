@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hf2q_graph::Batch;
 use hf2q_models::towers::Reading;
-use hf2q_vision::{Grid, Pixels};
+use hf2q_vision::{Grid, Patching, Pixels};
 
 use super::recent::Digest;
 
@@ -15,6 +15,21 @@ pub(crate) struct Picture {
     pub(super) digest: Digest,
     pub(super) grid: Grid,
     pub(super) pixels: Pixels,
+}
+
+impl Picture {
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.digest == other.digest
+    }
+
+    /// What a tower reads, patch after patch.
+    pub fn patches(&self, patching: &Patching) -> Vec<f32> {
+        let mut values = vec![0.0; self.pixels.rgb().len()];
+        for (patch, values) in values.chunks_exact_mut(patching.width()).enumerate() {
+            patching.read(&self.pixels, patching.place(self.grid, patch), values);
+        }
+        values
+    }
 }
 
 /// A picture's rows for the text model, one after another.
@@ -94,8 +109,8 @@ impl Sight {
 
     /// The rows that the next step of such a sequence must have exactly, since they see each other.
     pub fn indivisible(&self, len: usize) -> Option<usize> {
-        let span = self.next(len).filter(|span| self.is_mutual && self.held_rows(span).is_some())?;
-        Some(span.rows.end - len)
+        let span = self.next(len).filter(|span| self.is_mutual && span.rows.start == len)?;
+        self.held_rows(span).map(|_| span.rows.len())
     }
 
     /// The index that its next step may not pass.
@@ -103,16 +118,25 @@ impl Sight {
         match self.next(len) {
             None => usize::MAX,
             Some(span) if self.held_rows(span).is_none() => span.rows.start.max(len),
+            Some(span) if self.is_mutual && len < span.rows.start => span.rows.start,
             Some(span) if self.is_mutual => span.rows.end,
             Some(span) => self.next(span.rows.end).map_or(usize::MAX, |after| after.rows.start),
         }
     }
 
+    /// The rope's position for a token that is outside every image.
+    pub fn position(&self, index: usize) -> u32 {
+        (index - self.last_begun(index).map_or(0, |span| span.lags[1])) as u32
+    }
+
+    fn last_begun(&self, index: usize) -> Option<&Span> {
+        self.spans[..self.spans.partition_point(|span| span.rows.start <= index)].last()
+    }
+
     /// Adds the row at `index`, which is before the [horizon](Self::horizon), to the sequence last begun.
     pub fn push(&self, batch: &mut Batch, index: usize, token: u32, output: bool) {
-        let last = self.spans[..self.spans.partition_point(|span| span.rows.start <= index)].last();
-        let Some(span) = last.filter(|span| index < span.rows.end) else {
-            return batch.push_token(token, (index - last.map_or(0, |span| span.lags[1])) as u32, output);
+        let Some(span) = self.last_begun(index).filter(|span| index < span.rows.end) else {
+            return batch.push_token(token, self.position(index), output);
         };
         let rows = self.held_rows(span).expect("a step stops before an image that is not encoded");
         let (cell, width) = (index - span.rows.start, rows.len() / span.rows.len());

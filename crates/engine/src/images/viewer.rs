@@ -76,12 +76,12 @@ impl Viewer {
 
     /// Gives each image its run of placeholders, between its markers, and moves `landmarks` along. `order` has the
     /// images' numbers as the prompt has them. The prompt holds one placeholder for each, or a whole run for each, or
-    /// none: then they come first, after `start`.
+    /// none: then they go at `front`, if that is given.
     pub fn place(
         &self,
         tokens: &mut Vec<u32>,
         landmarks: &mut [usize],
-        start: Option<u32>,
+        front: Option<usize>,
         images: &[Image],
         order: &[usize],
     ) -> Result<Vec<Placed>, Fault> {
@@ -94,8 +94,7 @@ impl Viewer {
             return Err(Fault::Places { places: order.len(), images: images.len() });
         }
         let [open, placeholder, close] = self.markers;
-        let runs =
-            self.runs(tokens, usize::from(start.is_some() && tokens.first().copied() == start), order.len())?;
+        let runs = self.runs(tokens, front, order.len())?;
         let (mut expanded, mut placed, mut read) = (Vec::with_capacity(tokens.len()), Vec::new(), 0);
         let mut moves = Vec::new();
         for (run, &nth) in zip(runs, order) {
@@ -120,7 +119,7 @@ impl Viewer {
         Ok(placed)
     }
 
-    fn runs(&self, tokens: &[u32], front: usize, images: usize) -> Result<Vec<Range<usize>>, Fault> {
+    fn runs(&self, tokens: &[u32], front: Option<usize>, images: usize) -> Result<Vec<Range<usize>>, Fault> {
         let found = || (0..tokens.len()).filter(|&index| tokens[index] == self.markers[1]);
         let mut runs: Vec<Range<usize>> = Vec::new();
         let count = found().count();
@@ -130,10 +129,10 @@ impl Viewer {
                 None => runs.push(index..index + 1),
             }
         }
-        match runs.len() {
-            0 => Ok(vec![front..front; images]),
-            places if places == images => Ok(runs),
-            places => Err(Fault::Places { places, images }),
+        match (runs.len(), front) {
+            (0, Some(front)) => Ok(vec![front..front; images]),
+            (places, _) if places == images => Ok(runs),
+            (places, _) => Err(Fault::Places { places, images }),
         }
     }
 
@@ -143,6 +142,19 @@ impl Viewer {
         let limited = (placeholders..self.patching.most_cells()).map(|cells| self.patching.with_cells(cells));
         let mut grids = [usual].into_iter().chain(limited.map(|patching| patching.grid(image.size())));
         grids.find(|grid| placeholders <= 1 || grid.cells() == placeholders).ok_or(usual.cells())
+    }
+
+    /// [`Viewer::place`], for a prompt that has not come through a template.
+    pub fn place_in_raw(
+        &self,
+        tokens: &mut Vec<u32>,
+        tokenizer: &Tokenizer,
+        images: &[Image],
+        marked: Vec<usize>,
+    ) -> Result<Vec<Placed>, Fault> {
+        let order = if marked.is_empty() { (0..images.len()).collect() } else { marked };
+        let front = usize::from(tokenizer.bos_to_add().is_some_and(|bos| tokens.first() == Some(&bos)));
+        self.place(tokens, &mut [], Some(front), images, &order)
     }
 
     pub fn look(&self, images: &[Image], placed: &[Placed]) -> Result<Sight, Fault> {

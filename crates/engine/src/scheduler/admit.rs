@@ -88,14 +88,14 @@ impl<M: Stepper> Scheduler<M> {
             Err(error) => tracing::warn!("the prefix cache is not used: {error}"),
         }
         slot.kept = slot.sequence.len();
-        self.cache.keep(&slot.job.tokens, &mut slot.sequence);
+        self.cache.keep(slot.job.keys(), &mut slot.sequence);
         slot.job.start(slot.kept);
         // The last token is read again for its logits, so state after it would serve no repeat of the prompt.
         let last = slot.job.tokens.len() - 1;
         slot.job.landmarks.extend(parting);
         slot.job.landmarks.iter_mut().for_each(|landmark| *landmark = last.min(*landmark));
         for &landmark in slot.job.landmarks.iter().filter(|&&landmark| landmark < slot.kept) {
-            self.cache.renew(&slot.job.tokens[..landmark]);
+            self.cache.renew(&slot.job.keys()[..landmark]);
         }
     }
 }
@@ -103,7 +103,7 @@ impl<M: Stepper> Scheduler<M> {
 /// Whether a running request has yet to read much that `job` shares with it.
 fn follows(running: &mut [Slot], job: &Job, hit: &Hit, needs_snapshots: bool) -> bool {
     let readers = running.iter_mut().filter(|slot| !slot.is_streaming());
-    let shares = readers.map(|slot| (common_length(&slot.job.tokens, job.settled()), slot));
+    let shares = readers.map(|slot| (common_length(slot.job.keys(), job.settled()), slot));
     let leaders = shares
         .filter(|(common, slot)| *common > slot.sequence.len() && *common >= hit.tokens() + WORTH_SHARING);
     let Some((common, leader)) = leaders.max_by_key(|(common, _)| *common) else { return false };

@@ -4,6 +4,7 @@
 
 mod admit;
 mod draft;
+mod look;
 mod pace;
 mod run;
 #[cfg(test)]
@@ -18,6 +19,7 @@ use self::pace::Pacer;
 pub(crate) use self::run::Stepper;
 use crate::STEP_ROWS;
 use crate::events::{Event, Failure};
+use crate::images::Encoder;
 use crate::job::Job;
 use crate::sampler::Scratch;
 use crate::speculation::Speculator;
@@ -40,6 +42,8 @@ pub struct Load {
     pub disk_bytes: u64,
     /// How often a request has been set aside.
     pub set_aside: u64,
+    /// How often the image tower has run.
+    pub images_encoded: u64,
 }
 
 struct Slot {
@@ -71,6 +75,11 @@ impl Slot {
         self.restoring.is_none() && self.unread() == 1 && self.job.generated() > 0
     }
 
+    /// It waits neither for the disk nor for an image.
+    fn can_read(&self) -> bool {
+        self.restoring.is_none() && self.job.sight.awaited(self.sequence.len()).is_none()
+    }
+
     fn next_landmark(&self) -> Option<usize> {
         let ahead = (self.sequence.len() + 1).max(self.kept + SNAPSHOT_GAP);
         self.job.landmarks.iter().copied().filter(|&landmark| landmark >= ahead).min()
@@ -79,7 +88,12 @@ impl Slot {
     /// The most rows that its next step may have, with room for `outputs` rows of logits.
     fn reach(&self, outputs: usize) -> usize {
         let end = self.job.tokens.len().min(self.job.settled().len() + outputs);
+        let end = end.min(self.job.sight.horizon(self.sequence.len()));
         self.next_landmark().map_or(end, |landmark| landmark.min(end)) - self.sequence.len()
+    }
+
+    fn indivisible(&self) -> Option<usize> {
+        self.job.sight.indivisible(self.sequence.len())
     }
 
     fn outputs(&self) -> usize {
@@ -102,6 +116,7 @@ pub(crate) struct Scheduler<M> {
     set_aside: u64,
     pacer: Pacer,
     speculator: Option<Speculator>,
+    encoder: Option<Encoder>,
     scratch: Scratch,
 }
 
@@ -118,6 +133,7 @@ impl<M: Stepper> Scheduler<M> {
             set_aside: 0,
             pacer: Pacer::default(),
             speculator: None,
+            encoder: None,
             scratch: Scratch::default(),
         }
     }
@@ -146,6 +162,7 @@ impl<M: Stepper> Scheduler<M> {
             pages_running: pages_held.min(self.running.iter().map(|slot| slot.sequence.pages().len()).sum()),
             disk_bytes: self.cache.disk().map_or(0, Disk::bytes),
             set_aside: self.set_aside,
+            images_encoded: self.encoder.as_ref().map_or(0, Encoder::finished),
         }
     }
 
@@ -155,6 +172,7 @@ impl<M: Stepper> Scheduler<M> {
         self.waiting.retain(|_, job| !job.is_over());
         self.admit();
         self.restore();
+        self.look()?;
         let lead = self.share_rows();
         self.reserve();
         self.draft();
@@ -176,10 +194,10 @@ impl<M: Stepper> Scheduler<M> {
             let (len, has_run) = (slot.sequence.len(), std::mem::take(&mut slot.rows) > 0);
             slot.drafts.clear();
             if landmark == Some(len) || len >= slot.kept + SNAPSHOT_INTERVAL {
-                self.cache.keep(&slot.job.tokens, &mut slot.sequence);
+                self.cache.keep(slot.job.keys(), &mut slot.sequence);
                 slot.kept = len;
             } else if has_run && !was_streaming {
-                self.cache.keep_pages(&slot.job.tokens, &mut slot.sequence);
+                self.cache.keep_pages(slot.job.keys(), &mut slot.sequence);
             }
         }
         self.retire(|job| job.is_over());
@@ -204,7 +222,7 @@ impl<M: Stepper> Scheduler<M> {
 
     fn retire(&mut self, is_done: impl Fn(&Job) -> bool) {
         for mut slot in self.running.extract_if(.., |slot| is_done(&slot.job)) {
-            self.cache.keep(&slot.job.tokens, &mut slot.sequence);
+            self.cache.keep(slot.job.keys(), &mut slot.sequence);
         }
     }
 
@@ -213,8 +231,7 @@ impl<M: Stepper> Scheduler<M> {
     fn share_rows(&mut self) -> usize {
         self.running.iter_mut().for_each(|slot| slot.rows = usize::from(slot.is_streaming()));
         let streams: usize = self.running.iter().map(|slot| slot.rows).sum();
-        let is_reading =
-            |&index: &usize| self.running[index].rows == 0 && self.running[index].restoring.is_none();
+        let is_reading = |&index: &usize| self.running[index].rows == 0 && self.running[index].can_read();
         let mut readers: Vec<usize> = (0..self.running.len()).filter(is_reading).collect();
         if self.pacer.take_turn() {
             readers.sort_by_key(|&index| self.running[index].unread());
@@ -225,9 +242,21 @@ impl<M: Stepper> Scheduler<M> {
             _ => self.pacer.allow(self.running[lead].pace).min(STEP_ROWS - streams),
         };
         let mut outputs = self.model.outputs() - streams;
+        if let Some(whole) = self.running[lead].indivisible().filter(|&whole| (1..whole).contains(&rows)) {
+            // It cannot keep to its pace. Streams that leave it no room sit this step out.
+            self.running
+                .iter_mut()
+                .filter(|slot| slot.rows > 0)
+                .skip(STEP_ROWS - whole)
+                .for_each(|slot| slot.rows = 0);
+            rows = whole;
+        }
         for index in readers {
             let slot = &mut self.running[index];
-            slot.rows = slot.reach(outputs).min(rows);
+            slot.rows = match slot.indivisible() {
+                Some(whole) => whole * usize::from(whole <= rows),
+                None => slot.reach(outputs).min(rows),
+            };
             (rows, outputs) = (rows - slot.rows, outputs - slot.outputs());
         }
         lead
@@ -244,7 +273,7 @@ impl<M: Stepper> Scheduler<M> {
                 index += 1;
                 continue;
             };
-            self.cache.keep(&newest.job.tokens, &mut newest.sequence);
+            self.cache.keep(newest.job.keys(), &mut newest.sequence);
             if self.running.is_empty() {
                 newest.job.end(Event::Failed(Failure::Step(lack.to_string())));
             }

@@ -11,6 +11,7 @@ use hf2q_state::PagePool;
 
 use super::{Scheduler, Slot};
 use crate::events::{Event, Failure};
+use crate::images::Sight;
 use crate::sampler::Scratch;
 use crate::{Error, Feed, job};
 
@@ -29,8 +30,14 @@ pub(crate) trait Stepper {
     /// The time since some fixed moment.
     fn clock(&self) -> Duration;
 
-    /// Runs a step, and lets no sequence grow. Only one that `has_drafts` can be rewound.
-    fn attempt(&mut self, feeds: &mut [Feed], draws: Draws, has_drafts: bool) -> Result<Drawn<'_>, Error>;
+    /// Runs a step, and lets no sequence grow. Each feed has its sight. Only one that `has_drafts` can be rewound.
+    fn attempt(
+        &mut self,
+        feeds: &mut [Feed],
+        sights: &[&Sight],
+        draws: Draws,
+        has_drafts: bool,
+    ) -> Result<Drawn<'_>, Error>;
 
     /// What a drafter reads of the model, for each output row of the last step. Most need nothing.
     fn drafter_states(&mut self) -> Result<&[f32], Error>;
@@ -83,12 +90,14 @@ impl<M: Stepper> Scheduler<M> {
         let mut members: Vec<(usize, &mut Slot)> = members.map(|slot| (slot.outputs(), slot)).collect();
         let (tokenizer, mut draws) = (members[0].1.job.tokenizer(), Vec::new());
         let has_drafts = members.iter().any(|(_, slot)| !slot.drafts.is_empty());
-        let (mut parts, mut steerings) = (Vec::with_capacity(members.len()), Vec::new());
+        let (mut parts, mut sights, mut steerings) =
+            (Vec::with_capacity(members.len()), Vec::new(), Vec::new());
         for (outputs, Slot { job, sequence, rows, drafts, .. }) in &mut members {
             draws.extend((0..*outputs).map(|ahead| job.draw(ahead)));
             let known = &job.tokens[sequence.len()..][..*rows - drafts.len()];
             let tokens = if drafts.is_empty() { Cow::from(known) } else { [known, drafts].concat().into() };
             parts.push((sequence, tokens, *outputs));
+            sights.push(&job.sight);
             steerings
                 .extend(Some(&mut job.steering).filter(|steering| *outputs > 0 && steering.is_masking()));
         }
@@ -101,7 +110,7 @@ impl<M: Stepper> Scheduler<M> {
             if !steerings.is_empty() {
                 scope.spawn(move || steerings.into_iter().for_each(|steering| steering.prepare()));
             }
-            model.attempt(&mut feeds, asked, has_drafts)
+            model.attempt(&mut feeds, &sights, asked, has_drafts)
         })?;
         let kept: Vec<usize> = members
             .iter_mut()

@@ -9,6 +9,7 @@ use hf2q_graph::{Batch, Buffers, Drawn, Draws, Graph, Journal, Plan, PlanLimits,
 use hf2q_state::PagePool;
 
 use super::MAX_BLOCK;
+use crate::images::Sight;
 use crate::scheduler::Stepper;
 use crate::{Error, Feed, Runner};
 
@@ -106,8 +107,14 @@ impl Stepper for Verifier {
         START.elapsed()
     }
 
-    fn attempt(&mut self, feeds: &mut [Feed], draws: Draws, has_drafts: bool) -> Result<Drawn<'_>, Error> {
-        let (mut plan, batch) = self.runner.prepare(feeds)?;
+    fn attempt(
+        &mut self,
+        feeds: &mut [Feed],
+        sights: &[&Sight],
+        draws: Draws,
+        has_drafts: bool,
+    ) -> Result<Drawn<'_>, Error> {
+        let (mut plan, batch) = self.runner.prepare_seeing(feeds, sights)?;
         if let Some(rewinder) = &mut self.rewinder {
             rewinder.has_run = has_drafts;
             if has_drafts {

@@ -108,7 +108,7 @@ impl Dialect {
             let text = tokenizer
                 .render_shielded(&self.template, &self.variables(messages, &conversation, has_header))?;
             Ok(match self.placeholder.as_deref().filter(|_| !images.is_empty()) {
-                Some(placeholder) => images::spelled(&text, placeholder),
+                Some(placeholder) => images::spell_images(&text, placeholder),
                 None => text,
             })
         };

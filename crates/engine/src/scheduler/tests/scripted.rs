@@ -221,7 +221,13 @@ impl Stepper for Scripted {
     }
 
     /// It chooses greedy rows itself, as a GPU would.
-    fn attempt(&mut self, feeds: &mut [Feed], draws: Draws, has_drafts: bool) -> Result<Drawn<'_>, Error> {
+    fn attempt(
+        &mut self,
+        feeds: &mut [Feed],
+        _: &[&crate::images::Sight],
+        draws: Draws,
+        has_drafts: bool,
+    ) -> Result<Drawn<'_>, Error> {
         self.compute(feeds)?;
         self.journal.retain(|_| has_drafts);
         let (all, mut undecided) = (std::mem::take(&mut self.logits), Vec::new());
