@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use hf2q_engine::embed::Embedder;
 use hf2q_engine::{Cache, ChatTemplate, EngineOptions, Persistence, STEP_ROWS, Size};
-use hf2q_server::{Access, AllowedOrigin, Models, Served, Server, Shelf};
+use hf2q_server::{Access, AllowedOrigin, ImageHost, Models, Served, Server, Shelf};
 
 use crate::failure::Failure;
 use crate::model_args::{ModelArgs, Opened, count};
@@ -46,6 +46,10 @@ pub struct ServerArgs {
     /// Let web pages from these origins call the server, such as http://localhost:3000, or * for all
     #[arg(long, value_name = "ORIGINS", value_delimiter = ',', help_heading = SERVING)]
     cors_origins: Vec<AllowedOrigin>,
+
+    /// Fetch the images that requests name from these hosts, such as example.com, localhost:9000 or *.example.com
+    #[arg(long, value_name = "HOSTS", value_delimiter = ',', help_heading = SERVING)]
+    image_hosts: Vec<ImageHost>,
 
     /// A Jinja chat template to use in place of each model's own
     #[arg(long, value_name = "FILE", help_heading = SERVING)]
@@ -91,6 +95,7 @@ impl ServerArgs {
             auth_token: self.auth_token()?,
             cors_origins: self.cors_origins.clone(),
             allows_unauthenticated: self.allow_unauthenticated,
+            image_hosts: self.image_hosts.clone(),
         };
         let server =
             Server::bind(&self.host, self.port.unwrap_or(usual_port), access).map_err(
@@ -105,6 +110,7 @@ impl ServerArgs {
                 slots: self.max_slots,
                 template,
                 persistence,
+                speculation: self.model.speculation(),
                 ..EngineOptions::default()
             })?,
         ))
@@ -112,10 +118,10 @@ impl ServerArgs {
 
     /// Encoders start first, since the chat models take the memory that is left.
     fn models(&self, mut options: EngineOptions) -> Result<Models, Failure> {
-        let Opened { mut compute, model, id } = self.model.open()?;
+        let Opened { mut compute, model, id } = self.model.open_for(true)?;
         let mut named = vec![Served { id, model }];
         for name in self.more_models.iter().chain(&self.embedding_model) {
-            let (model, id) = self.model.open_named(name, &compute)?;
+            let (model, id) = self.model.open_seeing(name, &compute)?;
             named.push(Served { id, model });
         }
         let mut ids = HashSet::new();

@@ -5,12 +5,18 @@ mod convert;
 mod faults;
 mod hub;
 mod hub_routes;
+mod images;
 mod inspect;
 mod measure;
 mod mlx;
 mod mock_hub;
 mod patch;
+#[path = "../serve/sighted.rs"]
+mod sighted;
 mod sources;
+#[path = "../../crates/models/tests/families/tiny.rs"]
+#[expect(dead_code, reason = "only the families that see are used here")]
+mod tiny;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -37,7 +37,7 @@ fn submit(engine: &Engine, own: u32) -> Generation {
 }
 
 /// Each token with its score, and how many tokens were cached.
-fn outcome(generation: Generation) -> (Vec<(u32, u32)>, usize) {
+pub fn outcome(generation: Generation) -> (Vec<(u32, u32)>, usize) {
     let mut got = (Vec::new(), 0);
     for event in generation.events {
         match event {

@@ -5,6 +5,7 @@ mod choices;
 mod encoders;
 mod families;
 mod harness;
+mod images;
 mod launch;
 mod lifecycle;
 mod memory;
@@ -12,6 +13,8 @@ mod messages;
 mod responses;
 mod scripted;
 mod security;
+mod sight;
+mod sighted;
 #[path = "../../crates/models/tests/families/tiny.rs"]
 mod tiny;
 mod tools;
@@ -30,7 +33,7 @@ fn request(changes: Value) -> Value {
 
 #[test]
 fn a_stream_says_what_the_whole_reply_says() {
-    let server = Server::start("");
+    let server = Server::start("--speculate off");
     let routes = [
         (CHAT, "chat.completion", "chat.completion.chunk", "/message/content", "/delta/content", 21),
         (COMPLETIONS, "text_completion", "text_completion", "/text", "/text", 2),
@@ -39,7 +42,8 @@ fn a_stream_says_what_the_whole_reply_says() {
         let whole = server.post(route, &request(json!({}))).json(200);
         let mut usage = json!({
             "prompt_tokens": prompt_tokens, "completion_tokens": 20, "total_tokens": prompt_tokens + 20,
-            "prompt_tokens_details": {"cached_tokens": 0}, "completion_tokens_details": {"reasoning_tokens": 0},
+            "prompt_tokens_details": {"cached_tokens": 0},
+            "completion_tokens_details": {"reasoning_tokens": 0, "drafted_tokens": 0, "accepted_tokens": 0},
         });
         assert_eq!(
             (&whole["object"], &whole["model"], &whole["usage"]),

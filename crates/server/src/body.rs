@@ -11,10 +11,11 @@ use serde_json::Value;
 
 use crate::error::ApiError;
 
-/// About four million tokens of text.
-const MAX_BYTES: usize = 16 << 20;
+pub(crate) const MAX_BYTES: usize = 64 << 20;
+/// What is not an image: about four million tokens.
+const MAX_TEXT_BYTES: usize = 16 << 20;
 /// Many clients read no answer until they have sent everything, so this much is read and dropped.
-const MAX_DISCARDED: usize = 16 * MAX_BYTES;
+const MAX_DISCARDED: usize = 4 * MAX_BYTES;
 /// A parsed value takes dozens of times the two bytes that can spell it.
 const MAX_VALUES: usize = 2_000_000;
 const MAX_TIME: Duration = Duration::from_secs(60);
@@ -31,6 +32,9 @@ impl<S: Sync> FromRequest<S> for JsonBody {
         })??;
         let malformed = |message: String| ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", message);
         match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
+            Ok(body) if bytes.len() > MAX_TEXT_BYTES && bytes.len() > MAX_TEXT_BYTES + image_bytes(&body) => {
+                Err(too_large())
+            }
             Ok(Value::Object(mut fields)) => {
                 fields.retain(|_, value| !value.is_null());
                 Ok(Self(fields.into()))
@@ -55,12 +59,32 @@ async fn read(body: Body) -> Result<Vec<u8>, ApiError> {
             bytes.extend_from_slice(&part);
         }
     }
-    if size > MAX_BYTES || count_values(&bytes) > MAX_VALUES {
-        let message =
-            format!("the request's body is over {} MiB or {MAX_VALUES} values. Send less", MAX_BYTES >> 20);
-        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
+    let may_have_images = || bytes.windows(5).any(|word| word == b"image");
+    if size > MAX_BYTES || count_values(&bytes) > MAX_VALUES || size > MAX_TEXT_BYTES && !may_have_images() {
+        return Err(too_large());
     }
     Ok(bytes)
+}
+
+fn too_large() -> ApiError {
+    let [text, all] = [MAX_TEXT_BYTES >> 20, MAX_BYTES >> 20];
+    let message = format!(
+        "the request's body is over {text} MiB, {all} MiB with images, or {MAX_VALUES} values. Send less"
+    );
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
+}
+
+/// The length of the strings that hold images, in any of the protocols.
+fn image_bytes(value: &Value) -> usize {
+    match (value, value["type"].as_str()) {
+        (_, Some("image_url" | "input_image" | "image")) => {
+            let places = [&value["image_url"], &value["image_url"]["url"], &value["source"]["data"]];
+            places.into_iter().filter_map(Value::as_str).map(str::len).sum()
+        }
+        (Value::Array(items), _) => items.iter().map(image_bytes).sum(),
+        (Value::Object(fields), _) => fields.values().map(image_bytes).sum(),
+        _ => 0,
+    }
 }
 
 /// Every value inside another follows a comma or an opening bracket that is outside a string.

@@ -7,7 +7,7 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use hf2q_engine::embed::Fault;
-use hf2q_engine::{Failure, Refusal};
+use hf2q_engine::{Failure, Refusal, images};
 use hf2q_text::Error as TextError;
 use serde_json::{Value, json};
 
@@ -52,6 +52,18 @@ impl ApiError {
         Self::bad_parameter("unsupported_parameter", param, message)
     }
 
+    pub fn image(param: &str, problem: impl std::fmt::Display) -> Self {
+        Self::bad_parameter(
+            "invalid_image",
+            param,
+            format!("the image in `{param}` is not usable: {problem}"),
+        )
+    }
+
+    pub fn blind(param: &str, fault: images::Fault) -> Self {
+        Self::bad_parameter("unsupported_parameter", param, format!("`{param}` has an image, but {fault}"))
+    }
+
     /// `prompt_param` is the protocol's name for the prompt.
     pub fn refused(refusal: Refusal, prompt_param: &str) -> Self {
         match &refusal {
@@ -59,6 +71,7 @@ impl ApiError {
             Refusal::Stops => Self::bad_parameter("invalid_value", "stop", refusal),
             Refusal::TooLong { .. } => Self::bad_parameter(OVERFLOW, prompt_param, refusal),
             Refusal::Bias { .. } => Self::bad_parameter("invalid_value", "logit_bias", refusal),
+            Refusal::Image(_) => Self::bad_parameter("invalid_image", prompt_param, refusal),
             Refusal::Choices => Self::bad_parameter("invalid_value", "n", refusal),
             Refusal::Text(TextError::ToolChoice(_)) => {
                 Self::bad_parameter("invalid_value", "tool_choice", refusal)

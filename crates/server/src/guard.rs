@@ -11,6 +11,7 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
+use crate::ImageHost;
 use crate::error::ApiError;
 
 /// The health checks, which need no key.
@@ -22,6 +23,8 @@ pub struct Access {
     pub cors_origins: Vec<AllowedOrigin>,
     /// Lets a server with no key listen beyond loopback.
     pub allows_unauthenticated: bool,
+    /// The hosts from which it fetches the images that requests name.
+    pub image_hosts: Vec<ImageHost>,
 }
 
 /// An origin as browsers send it, or `*` for all.

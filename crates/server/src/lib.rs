@@ -8,6 +8,7 @@ mod body;
 mod embeddings;
 mod error;
 mod guard;
+mod images;
 mod listen;
 mod metrics;
 mod openai;
@@ -28,6 +29,8 @@ use std::time::Duration;
 
 use crate::guard::Guard;
 pub use crate::guard::{Access, AllowedOrigin};
+use crate::images::Fetcher;
+pub use crate::images::ImageHost;
 use crate::listen::Signals;
 use crate::service::Service;
 pub use crate::service::{Models, Served};
@@ -59,6 +62,7 @@ pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
     guard: Guard,
+    fetcher: Fetcher,
 }
 
 impl Server {
@@ -71,7 +75,8 @@ impl Server {
             return Err(Error::Unguarded(host.to_owned()));
         }
         let listener = TcpListener::bind(&addresses[..]).map_err(failed)?;
-        Ok(Self { address: listener.local_addr()?, listener, guard: Guard::new(access, loopback) })
+        let (address, fetcher) = (listener.local_addr()?, Fetcher::new(&access.image_hosts));
+        Ok(Self { address, listener, guard: Guard::new(access, loopback), fetcher })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -123,7 +128,7 @@ impl Server {
             .max_blocking_threads(TOKENIZER_THREADS)
             .enable_all()
             .build()?;
-        let service = Arc::new(Service::new(models));
+        let service = Arc::new(Service::new(models, self.fetcher));
         let router = routes::router(service.clone(), self.guard);
         self.listener.set_nonblocking(true)?;
         let result = runtime

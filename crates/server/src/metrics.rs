@@ -1,5 +1,6 @@
 //! What the server has done and is doing, in Prometheus's format. Each figure is labelled with its model.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use hf2q_engine::{Event, Load, PAGE_ROWS};
@@ -35,13 +36,15 @@ const GAUGES: [(&str, &str, Reading); 8] = [
 pub(crate) struct Metrics {
     registry: Registry,
     gauges: [Family<Labels, Gauge>; GAUGES.len()],
-    counters: [Family<Labels, Counter>; 5],
+    counters: [Family<Labels, Counter>; 7],
     times: [Family<Labels, Histogram>; 2],
+    /// Each engine keeps this count, so it starts again when a model is loaded again.
+    images: Family<Labels, Counter>,
 }
 
 /// Counts one request's events.
 pub(crate) struct Meter {
-    counters: [Counter; 5],
+    counters: [Counter; 7],
     times: [Histogram; 2],
     prompt: usize,
     has_token: bool,
@@ -69,6 +72,8 @@ impl Metrics {
             ("prompt_tokens", "Tokens in the prompts that were started"),
             ("cached_tokens", "Those of them that came from the cache"),
             ("generated_tokens", "Tokens that were generated"),
+            ("drafted_tokens", "Drafts that the model checked, in requests that were answered"),
+            ("accepted_tokens", "Those of them that it kept"),
             ("requests_finished", "Requests that were answered"),
             ("requests_failed", "Requests that failed after they were accepted"),
         ];
@@ -80,7 +85,9 @@ impl Metrics {
         ];
         let times =
             times.map(|(name, help)| add(&mut registry, name, help, Family::new_with_constructor(buckets)));
-        Self { registry, gauges, counters, times }
+        let images =
+            add(&mut registry, "images_encoded", "Images that the tower has run on", Family::default());
+        Self { registry, gauges, counters, times, images }
     }
 
     pub fn meter(&self, id: &str, prompt: usize) -> Meter {
@@ -98,6 +105,8 @@ impl Metrics {
             // A figure that has not moved yet is shown as zero.
             self.meter(&entry.id, 0);
             let load = entry.inspect(|engine| engine.load());
+            let images = load.map_or(0, |load| load.images_encoded);
+            self.images.get_or_create(&labels(&entry.id)).inner().store(images, Ordering::Relaxed);
             for (family, (.., read)) in self.gauges.iter().zip(GAUGES) {
                 family.get_or_create(&labels(&entry.id)).set(read(entry, load).unwrap_or(0) as i64);
             }
@@ -112,7 +121,7 @@ impl Metrics {
 impl Meter {
     /// Counts and times only: what people write reaches neither the metrics nor the log.
     pub fn count(&mut self, event: &Event) {
-        let [prompt_tokens, cached_tokens, generated, finished, failed] = &self.counters;
+        let [prompt_tokens, cached_tokens, generated, drafted, accepted, finished, failed] = &self.counters;
         match event {
             Event::Started { cached } => {
                 prompt_tokens.inc_by(self.prompt as u64);
@@ -125,6 +134,8 @@ impl Meter {
             }
             Event::Finished(summary) => {
                 finished.inc();
+                drafted.inc_by(summary.drafted as u64);
+                accepted.inc_by(summary.accepted as u64);
                 tracing::info!("{}", summary.describe());
             }
             Event::Failed(failure) => {

@@ -2,12 +2,14 @@
 //! Invariant: a known field that would change the answer is obeyed or refused, never ignored.
 
 use hf2q_engine::{Constraint, Conversation, Effort, Prompt, Request, Sampling, Tool};
+use hf2q_text::join_text;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::body::JsonBody;
 use crate::error::ApiError;
+use crate::images::{Gallery, Source};
 
 const MAX_TOOLS: usize = 1024;
 const MAX_NAME_BYTES: usize = 256;
@@ -261,20 +263,43 @@ pub(crate) struct Part {
     kind: String,
     #[serde(alias = "refusal")]
     text: Option<String>,
+    image_url: Option<ImageUrl>,
+}
+
+/// A data URL, or one on a host that the server may fetch from. Chat Completions nests it, and Responses does not.
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged)]
+enum ImageUrl {
+    Plain(String),
+    Nested { url: String },
 }
 
 impl Content {
-    /// Its parts, joined with line breaks. `path` names it in errors.
-    pub fn text(self, path: &str) -> Result<String, ApiError> {
+    /// Its parts, with a line break between two texts. `path` names it in errors. Without a gallery it may have no image.
+    pub fn text(self, path: &str, mut gallery: Option<&mut Gallery>) -> Result<String, ApiError> {
         let parts = match self {
             Self::Text(text) => return Ok(text),
             Self::Parts(parts) => parts,
         };
-        let text =
-            |(index, Part { kind, text }): (usize, Part)| match kind.ends_with("text") || kind == "refusal" {
-                true => text.ok_or_else(|| ApiError::missing(&format!("{path}[{index}].text"))),
-                false => Err(ApiError::unsupported(&format!("{path}[{index}]"), &format!("`{kind}` input"))),
+        let mut whole = String::new();
+        for (index, Part { kind, text, image_url }) in parts.into_iter().enumerate() {
+            let path = format!("{path}[{index}]");
+            let text = match (kind.as_str(), gallery.as_deref_mut(), image_url) {
+                (
+                    "image_url" | "input_image",
+                    Some(gallery),
+                    Some(ImageUrl::Plain(url) | ImageUrl::Nested { url }),
+                ) => gallery.add(path, Source::Url(url))?,
+                ("image_url" | "input_image", Some(_), None) => {
+                    return Err(ApiError::missing(&format!("{path}.image_url")));
+                }
+                _ if kind.ends_with("text") || kind == "refusal" => {
+                    text.ok_or_else(|| ApiError::missing(&format!("{path}.text")))?
+                }
+                _ => return Err(ApiError::unsupported(&path, &format!("`{kind}` input"))),
             };
-        Ok(parts.into_iter().enumerate().map(text).collect::<Result<Vec<_>, _>>()?.join("\n"))
+            join_text(&mut whole, if index > 0 { "\n" } else { "" }, &text);
+        }
+        Ok(whole)
     }
 }

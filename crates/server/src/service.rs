@@ -9,6 +9,7 @@ use hf2q_engine::embed::{self, Answer, Embedder, Fault, Task};
 use hf2q_engine::{Engine, Event, Generation, Refusal, Request};
 
 use crate::error::ApiError;
+use crate::images::{Fetcher, Gallery};
 use crate::metrics::Metrics;
 use crate::shelf::Shelf;
 
@@ -38,6 +39,7 @@ pub(crate) struct Service {
     pub models: Models,
     pub metrics: Metrics,
     pub started: u64,
+    fetcher: Fetcher,
 }
 
 /// A chat model that stays loaded while this lives.
@@ -68,8 +70,8 @@ pub(crate) async fn blocking<T: Send + 'static>(
 }
 
 impl Service {
-    pub fn new(models: Models) -> Self {
-        Self { models, metrics: Metrics::new(), started: unix_time() }
+    pub fn new(models: Models, fetcher: Fetcher) -> Self {
+        Self { models, metrics: Metrics::new(), started: unix_time(), fetcher }
     }
 
     /// The ids of the models that cannot answer.
@@ -149,6 +151,14 @@ impl Service {
 }
 
 impl Generator {
+    /// Gives a request its images. None is fetched for a model that cannot see.
+    pub async fn with_images(&self, request: Request, gallery: Gallery) -> Result<Request, ApiError> {
+        if let Some(path) = gallery.first_path() {
+            self.engine.sees().map_err(|fault| ApiError::blind(path, fault))?;
+        }
+        Ok(Request { images: gallery.open(&self.service.fetcher).await?, ..request })
+    }
+
     /// `param` is the protocol's name for the prompt.
     pub async fn ask<T: Send + 'static>(
         &self,

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use hf2q_engine::Prompt;
+use hf2q_engine::{Prompt, Request};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::body::JsonBody;
 use crate::error::ApiError;
+use crate::images::Gallery;
 use crate::openai::chat::ChatFields;
 use crate::options::Options;
 use crate::routes::{Answer, Route};
@@ -47,22 +48,26 @@ struct DetokenizeFields {
 async fn tokenize(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
     let TokenizeFields { model, prompt, content, add_special_tokens } = body.parse()?;
     let is_bare = !add_special_tokens.unwrap_or(prompt.is_some());
+    let mut gallery = Gallery::default();
     let prompt = match prompt.or(content) {
         Some(text) => Prompt::Text(text),
         None if body.get("messages").is_none() => return Err(ApiError::missing("prompt")),
         None => {
-            let conversation = body.parse::<ChatFields>()?.conversation()?;
+            let conversation = body.parse::<ChatFields>()?.conversation(&mut gallery)?;
             body.parse::<Options>()?.request(Prompt::Chat(conversation), None, None)?.prompt
         }
     };
+    let generator = service.generator(model.as_deref()).await?;
+    let Request { prompt, images, .. } =
+        generator.with_images(Request { prompt, ..Request::default() }, gallery).await?;
     let count = move |engine: &hf2q_engine::Engine| {
         let tokens = match prompt {
             Prompt::Text(text) if is_bare => engine.tokenizer().encode_bare(&text)?,
-            prompt => engine.tokenize(prompt)?,
+            prompt => engine.tokenize_with_images(prompt, &images)?,
         };
         Ok(Json(json!({"count": tokens.len(), "max_model_len": engine.context(), "tokens": tokens})))
     };
-    service.generator(model.as_deref()).await?.ask("prompt", count).await
+    generator.ask("prompt", count).await
 }
 
 async fn detokenize(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {

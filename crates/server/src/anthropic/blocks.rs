@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::error::ApiError;
+use crate::images::{Gallery, Source};
 
 /// Claude Code's first line differs between requests, and would leave them no prefix in common.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";
@@ -65,10 +66,20 @@ pub(super) enum Block {
     SearchResult {
         content: Blocks,
     },
-    Image {},
+    Image {
+        source: ImageSource,
+    },
     /// What only Anthropic's models can read, such as redacted thinking.
     #[serde(other)]
     Other,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct ImageSource {
+    /// In base64.
+    data: Option<String>,
+    /// On a host that the server may fetch from.
+    url: Option<String>,
 }
 
 impl Blocks {
@@ -79,14 +90,16 @@ impl Blocks {
         }
     }
 
-    fn text(self, path: &str) -> Result<String, ApiError> {
+    fn text(self, path: &str, mut gallery: Option<&mut Gallery>) -> Result<String, ApiError> {
         let mut whole = Message::default();
-        self.list().into_iter().try_for_each(|block| block.text(path).map(|text| whole.append(&text)))?;
+        for block in self.list() {
+            whole.append(&block.text(path, gallery.as_deref_mut())?);
+        }
         Ok(whole.content)
     }
 
     pub fn system_text(self) -> Result<String, ApiError> {
-        let text = self.text("system")?;
+        let text = self.text("system", None)?;
         Ok(match text.strip_prefix(BILLING_LINE) {
             Some(rest) => rest.split_once('\n').map_or("", |(_, rest)| rest.trim_start()).to_owned(),
             None => text,
@@ -95,15 +108,24 @@ impl Blocks {
 }
 
 impl Block {
-    fn text(self, path: &str) -> Result<String, ApiError> {
+    /// Without a gallery it may have no image.
+    fn text(self, path: &str, gallery: Option<&mut Gallery>) -> Result<String, ApiError> {
         match self {
             Self::Text { text } | Self::ToolReference { tool_name: text } => Ok(text),
-            Self::SearchResult { content } => content.text(path),
+            Self::SearchResult { content } => content.text(path, gallery),
             Self::Document { source } => match source["data"].as_str().filter(|_| source["type"] == "text") {
                 Some(text) => Ok(text.to_owned()),
                 None => Err(ApiError::unsupported(path, "a document that is not plain text")),
             },
-            Self::Image {} => Err(ApiError::unsupported(path, "`image` input")),
+            Self::Image { source: ImageSource { data, url } } => {
+                match (gallery, data.map(Source::Base64).or(url.map(Source::Url))) {
+                    (Some(gallery), Some(source)) => gallery.add(path.to_owned(), source),
+                    (Some(_), None) => {
+                        Err(ApiError::image(path, "its `source` needs `data` in base64, or a `url`"))
+                    }
+                    (None, _) => Err(ApiError::unsupported(path, "an `image` outside a user's turn")),
+                }
+            }
             _ => Ok(String::new()),
         }
     }
@@ -111,7 +133,12 @@ impl Block {
 
 impl Turn {
     /// Results become messages of their own, before the text beside them.
-    pub fn add_to(self, messages: &mut Vec<Message>, path: &str) -> Result<(), ApiError> {
+    pub fn add_to(
+        self,
+        messages: &mut Vec<Message>,
+        path: &str,
+        gallery: &mut Gallery,
+    ) -> Result<(), ApiError> {
         let role = match self.role {
             TurnRole::User => Role::User,
             TurnRole::Assistant => Role::Assistant,
@@ -127,11 +154,11 @@ impl Turn {
                     message.calls.push(ToolCall { id, name, arguments: input })
                 }
                 Block::ToolResult { tool_use_id, content } => {
-                    let text = content.map(|blocks| blocks.text(path)).transpose()?;
+                    let text = content.map(|blocks| blocks.text(path, Some(gallery))).transpose()?;
                     results.push(Message::result(tool_use_id, text.unwrap_or_default()));
                 }
                 block => {
-                    let text = block.text(path)?;
+                    let text = block.text(path, (role != Role::Assistant).then_some(&mut *gallery))?;
                     // As a user's turn, a reminder would end the tool loop, and the template would drop its reasoning.
                     let result = results.last_mut().filter(|_| text.trim_start().starts_with(REMINDER));
                     result.unwrap_or(&mut message).append(&text);

@@ -17,6 +17,7 @@ use self::blocks::{Blocks, Turn};
 use self::reply::MessageWriter;
 use crate::body::JsonBody;
 use crate::error::ApiError;
+use crate::images::Gallery;
 use crate::options::{self, Format, Options};
 use crate::routes::{Answer, Route};
 use crate::service::Service;
@@ -103,8 +104,9 @@ struct OutputConfig {
 }
 
 async fn answer(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Response, ApiError> {
-    let (options, request) = read(body)?;
+    let (options, request, gallery) = read(body)?;
     let generator = service.generator(options.model.as_deref()).await?;
+    let request = generator.with_images(request, gallery).await?;
     let accepted = generator.submit(vec![request], 1, "messages").await?;
     crate::reply::answer(
         MessageWriter::new(&generator.id, accepted.prompts[0].len()),
@@ -115,21 +117,25 @@ async fn answer(State(service): State<Arc<Service>>, body: JsonBody) -> Result<R
 }
 
 async fn count(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
-    let (options, request) = read(body)?;
+    let (options, request, gallery) = read(body)?;
     let generator = service.generator(options.model.as_deref()).await?;
-    let tokens = generator.ask("messages", |engine| engine.tokenize(request.prompt)).await?;
+    let request = generator.with_images(request, gallery).await?;
+    let tokens = generator
+        .ask("messages", move |engine| engine.tokenize_with_images(request.prompt, &request.images))
+        .await?;
     Ok(Json(json!({"input_tokens": tokens.len()})))
 }
 
-fn read(body: JsonBody) -> Result<(Options, Request), ApiError> {
+fn read(body: JsonBody) -> Result<(Options, Request, Gallery), ApiError> {
     let (fields, mut options): (MessagesFields, Options) = (body.parse()?, body.parse()?);
     if fields.messages.is_empty() {
         return Err(ApiError::invalid("messages", "it needs at least one message"));
     }
     let system = fields.system.map(Blocks::system_text).transpose()?.filter(|text| !text.is_empty());
     let mut messages: Vec<_> = system.map(|text| Message::new(Role::System, text)).into_iter().collect();
+    let mut gallery = Gallery::default();
     for (index, turn) in fields.messages.into_iter().enumerate() {
-        turn.add_to(&mut messages, &format!("messages[{index}].content"))?;
+        turn.add_to(&mut messages, &format!("messages[{index}].content"), &mut gallery)?;
     }
     let own = fields.tools.into_iter().filter(|tool| tool.input_schema.is_some());
     let tools: Vec<_> = own
@@ -163,5 +169,5 @@ fn read(body: JsonBody) -> Result<(Options, Request), ApiError> {
     let mut request = options.request(Prompt::Chat(conversation), fields.max_tokens, format)?;
     request.reasoning_budget =
         thinking.and_then(|thinking| thinking.budget_tokens).or(request.reasoning_budget);
-    Ok((options, request))
+    Ok((options, request, gallery))
 }

@@ -104,6 +104,8 @@ impl Writer for MessageWriter {
                 (self.message["stop_reason"], self.message["stop_sequence"]) =
                     (reason.into(), sequence.into());
                 self.message["usage"] = usage(summary.prompt, summary.cached, summary.generated);
+                self.message["usage"]["drafted_tokens"] = summary.drafted.into();
+                self.message["usage"]["accepted_tokens"] = summary.accepted.into();
             }
             _ => {}
         }

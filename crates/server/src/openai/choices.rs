@@ -76,7 +76,11 @@ impl<C: Choice> Choices<C> {
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": sum(self.each[0], |summary| summary.cached)},
-            "completion_tokens_details": {"reasoning_tokens": sum(1, |summary| summary.reasoned)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(1, |summary| summary.reasoned),
+                "drafted_tokens": sum(1, |summary| summary.drafted),
+                "accepted_tokens": sum(1, |summary| summary.accepted),
+            },
         })
     }
 }

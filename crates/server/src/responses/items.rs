@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::tools::{CUSTOM_INPUT, ToolName};
 use crate::error::ApiError;
+use crate::images::Gallery;
 use crate::openai::chat::ChatRole;
 use crate::options::Content;
 
@@ -56,7 +57,7 @@ pub(super) enum Item {
     Other,
 }
 
-pub(super) fn messages(input: Value) -> Result<Vec<Message>, ApiError> {
+pub(super) fn messages(input: Value, gallery: &mut Gallery) -> Result<Vec<Message>, ApiError> {
     let items = match input {
         Value::String(text) => return Ok(vec![Message::new(Role::User, text)]),
         Value::Array(items) if !items.is_empty() => items,
@@ -67,9 +68,11 @@ pub(super) fn messages(input: Value) -> Result<Vec<Message>, ApiError> {
         let path = format!("input[{index}]");
         let fields = item.as_object_mut().ok_or_else(|| ApiError::invalid(&path, "expected an object"))?;
         fields.entry("type").or_insert("message".into());
-        Item::deserialize(item)
-            .map_err(|error| ApiError::invalid(&path, error))?
-            .add_to(&mut messages, &path)?;
+        Item::deserialize(item).map_err(|error| ApiError::invalid(&path, error))?.add_to(
+            &mut messages,
+            &path,
+            gallery,
+        )?;
     }
     Ok(messages)
 }
@@ -83,14 +86,16 @@ fn turn(messages: &mut Vec<Message>) -> &mut Message {
 }
 
 impl Item {
-    fn add_to(self, messages: &mut Vec<Message>, path: &str) -> Result<(), ApiError> {
-        let text = |content: Content, field: &str| content.text(&format!("{path}.{field}"));
+    fn add_to(self, messages: &mut Vec<Message>, path: &str, gallery: &mut Gallery) -> Result<(), ApiError> {
+        let text = |content: Content, field: &str| content.text(&format!("{path}.{field}"), None);
+        let mut shown =
+            |content: Content, field: &str| content.text(&format!("{path}.{field}"), Some(gallery));
         match self {
             Self::Message { role: ChatRole::Assistant, content } => {
                 turn(messages).append(&text(content, "content")?)
             }
             Self::Message { role, content } => {
-                messages.push(Message::new(role.into(), text(content, "content")?))
+                messages.push(Message::new(role.into(), shown(content, "content")?))
             }
             Self::Reasoning { content, summary } => {
                 let content = content
@@ -109,7 +114,7 @@ impl Item {
                 arguments: json!({CUSTOM_INPUT: input}),
             }),
             Self::FunctionCallOutput { call_id, output } => {
-                messages.push(Message::result(call_id, text(output, "output")?))
+                messages.push(Message::result(call_id, shown(output, "output")?))
             }
             Self::Reference {} => return Err(ApiError::unsupported(path, "a stored item")),
             Self::Other => {}

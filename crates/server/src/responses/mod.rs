@@ -17,6 +17,7 @@ use self::reply::ResponseWriter;
 use self::tools::{ResponsesTool, ResponsesToolChoice, Toolbox};
 use crate::body::JsonBody;
 use crate::error::{ApiError, OVERFLOW};
+use crate::images::Gallery;
 use crate::options::{self, Format, Options, Unsupported, is_empty};
 use crate::routes::{Answer, Route};
 use crate::service::Service;
@@ -77,7 +78,9 @@ async fn answer(State(service): State<Arc<Service>>, body: JsonBody) -> Result<R
     let mut toolbox = Toolbox::new(fields.tools)?;
     let instructions =
         fields.instructions.filter(|text| !text.is_empty()).map(|text| Message::new(Role::System, text));
-    let messages: Vec<_> = instructions.into_iter().chain(items::messages(fields.input)?).collect();
+    let mut gallery = Gallery::default();
+    let messages: Vec<_> =
+        instructions.into_iter().chain(items::messages(fields.input, &mut gallery)?).collect();
     let conversation = Conversation {
         tool_choice: toolbox.choose(fields.tool_choice),
         tools: std::mem::take(&mut toolbox.tools),
@@ -92,6 +95,7 @@ async fn answer(State(service): State<Arc<Service>>, body: JsonBody) -> Result<R
     let request = options.request(Prompt::Chat(conversation), fields.max_output_tokens, format)?;
 
     let generator = service.generator(options.model.as_deref()).await?;
+    let request = generator.with_images(request, gallery).await?;
     let writer = ResponseWriter::new(&generator.id, body, toolbox);
     match generator.submit(vec![request], 1, "input").await {
         Ok(accepted) => crate::reply::answer(writer, accepted.events, options.stream).await,

@@ -178,7 +178,9 @@ impl ResponseWriter {
             "input_tokens": summary.prompt,
             "input_tokens_details": {"cached_tokens": summary.cached, "cache_write_tokens": 0},
             "output_tokens": summary.generated,
-            "output_tokens_details": {"reasoning_tokens": summary.reasoned},
+            "output_tokens_details": {
+                "reasoning_tokens": summary.reasoned, "drafted_tokens": summary.drafted, "accepted_tokens": summary.accepted,
+            },
             "total_tokens": summary.prompt + summary.generated,
         });
     }

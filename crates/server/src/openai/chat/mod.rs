@@ -16,6 +16,7 @@ use super::ChoiceFields;
 use super::choices::{Choices, check_logprobs};
 use crate::body::JsonBody;
 use crate::error::ApiError;
+use crate::images::Gallery;
 use crate::options::{self, Content, Format, Options, Unsupported, is_empty};
 use crate::reply;
 use crate::service::Service;
@@ -145,10 +146,13 @@ pub(super) async fn answer(
         .filter(|&top| top > 0)
         .or(fields.logprobs.then_some(0));
     let format = common.response_format.take().and_then(Format::constraint);
-    let mut request = options.request(Prompt::Chat(fields.conversation()?), common.limit(), format)?;
+    let mut gallery = Gallery::default();
+    let mut request =
+        options.request(Prompt::Chat(fields.conversation(&mut gallery)?), common.limit(), format)?;
     request.logprobs = logprobs;
 
     let (generator, count) = (service.generator(options.model.as_deref()).await?, common.n.unwrap_or(1));
+    let request = generator.with_images(request, gallery).await?;
     let accepted = generator.submit(vec![request], count, "messages").await?;
     let writer = Choices::new(
         &generator.id,
@@ -160,8 +164,9 @@ pub(super) async fn answer(
 }
 
 impl ChatFields {
-    pub fn conversation(self) -> Result<Conversation, ApiError> {
-        let messages = self.messages.into_iter().enumerate().map(|(index, message)| message.read(index));
+    pub fn conversation(self, gallery: &mut Gallery) -> Result<Conversation, ApiError> {
+        let messages =
+            self.messages.into_iter().enumerate().map(|(index, message)| message.read(index, gallery));
         let messages = messages.collect::<Result<Vec<_>, _>>()?;
         let last =
             messages.last().ok_or_else(|| ApiError::invalid("messages", "it needs at least one message"))?;
@@ -192,10 +197,10 @@ impl ChatFields {
 }
 
 impl ChatMessage {
-    fn read(self, index: usize) -> Result<Message, ApiError> {
+    fn read(self, index: usize, gallery: &mut Gallery) -> Result<Message, ApiError> {
         let (role, path) = (Role::from(self.role), format!("messages[{index}].content"));
         let content = match self.content {
-            Some(content) => content.text(&path)?,
+            Some(content) => content.text(&path, (role != Role::Assistant).then_some(gallery))?,
             None if matches!(role, Role::Assistant | Role::Tool) => String::new(),
             None => return Err(ApiError::missing(&path)),
         };
