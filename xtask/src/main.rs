@@ -18,6 +18,7 @@ enum Task {
     Conformance(conformance::Args),
     Compare(compare::speed::Args),
     CompareConvert(compare::convert::Args),
+    CompareImages(compare::images::Args),
     CompareServe(compare::serve::Args),
 }
 
@@ -26,6 +27,7 @@ fn main() -> ExitCode {
         Task::Conformance(args) => conformance::run(&args),
         Task::Compare(args) => compare::speed::run(&args),
         Task::CompareConvert(args) => compare::convert::run(&args),
+        Task::CompareImages(args) => compare::images::run(&args),
         Task::CompareServe(args) => compare::serve::run(&args),
     };
     match done {

@@ -1,6 +1,7 @@
 //! Comparisons with llama.cpp, in which the two sides take turns on one file.
 
 pub mod convert;
+pub mod images;
 pub mod serve;
 pub mod speed;
 mod usage;

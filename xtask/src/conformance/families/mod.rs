@@ -4,7 +4,8 @@ mod devices;
 mod peer;
 mod tiny;
 
-pub(super) use tiny::tiny;
+pub(super) use peer::{differing_keys, differing_tensors};
+pub(super) use tiny::{fingerprint, tiny};
 
 pub const CHECKS: super::Checks = &[
     ("families-cpu", devices::processor),

@@ -121,7 +121,7 @@ fn peer_perplexity(case: &Case, file: &Path, text: &Path, length: usize) -> Resu
 }
 
 /// The peer's keys that decide what a model computes, where ours are not the same.
-fn differing_keys(ours: &File, theirs: &File) -> Vec<String> {
+pub fn differing_keys(ours: &File, theirs: &File) -> Vec<String> {
     let architecture = theirs.metadata().get("general.architecture").and_then(|name| name.as_str());
     let own = format!("{}.", architecture.unwrap_or_default());
     let starts = [&own, "tokenizer.", "general.architecture", "general.file_type", "general.sampling."];
@@ -139,7 +139,7 @@ fn differing_keys(ours: &File, theirs: &File) -> Vec<String> {
         .collect()
 }
 
-fn differing_tensors(ours: &File, theirs: &File) -> Vec<String> {
+pub fn differing_tensors(ours: &File, theirs: &File) -> Vec<String> {
     let is_same = |a: &TensorInfo, b: &TensorInfo| {
         let (a_bytes, b_bytes) = (ours.data(a), theirs.data(b));
         // Two implementations of `exp` may differ in the last bit.

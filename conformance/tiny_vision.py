@@ -1,0 +1,94 @@
+"""Writes small seeded checkpoints that see, with transformers' f32 passes over prompts with images.
+
+OUT/pictures has the images. OUT/NAME has a checkpoint, and for `hf2q parity --against` the folders `one` and `two`,
+whose `images.txt` names the prompt's images. `patches` has the processor's values for every image. `scripts` must be
+on PYTHONPATH.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import reference_dump
+import torch
+import transformers
+from families.checkpoint import Checkpoint
+from vision import pictures, towers
+
+FAMILIES: dict[str, Callable[[Checkpoint], None]] = {
+    "qwen3-vl": towers.qwen3_vl,
+    "qwen3-vl-moe": partial(towers.qwen3_vl, moe=True),
+    "qwen35-vl": towers.qwen35_vl,
+    "gemma4-vision": towers.gemma4_vision,
+    "gemma4-e-vision": partial(towers.gemma4_vision, small=True),
+}
+PROMPTS = {
+    "one": ("Here is the pier: {} What do you see on it? Name every crate and goat.", ["grey.png"]),
+    "two": ("Compare {} with the picture after it, {} and say what changed.", ["mirrored.png", "tiny.png"]),
+}
+# The others share these two's processors.
+WITH_PATCHES = ("qwen35-vl", "gemma4-vision")
+
+
+def load(c: Checkpoint) -> torch.nn.Module:
+    model, account = transformers.AutoModelForImageTextToText.from_pretrained(
+        c.out, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    odd = [*account["unexpected_keys"], *account["missing_keys"]]
+    if account["mismatched_keys"] or any(all(part not in name for part in c.ignored) for name in odd):
+        raise ValueError(f"{c.out.name}: transformers does not agree with the tensors' names: {account}")
+    loaded: torch.nn.Module = model.eval()
+    return loaded
+
+
+def dump(c: Checkpoint, model: torch.nn.Module, text: str, inputs: dict[str, Any], out: Path) -> None:
+    if "image_grid_thw" in inputs:
+        counts = (inputs["image_grid_thw"].prod(1) // 4).tolist()
+        runs = [f"<|vision_start|>{'<|image_pad|>' * count}<|vision_end|>" for count in counts]
+    else:
+        runs = [
+            f"<|image>{'<|image|>' * int(count)}<image|>" for count in inputs.pop("num_soft_tokens_per_image")
+        ]
+    tokens = c.tokenizer.encode(text.format(*runs)).ids
+    inputs["mm_token_type_ids"] = (torch.tensor([tokens]) == c.config["image_token_id"]).long()
+    with model.register_forward_pre_hook(lambda _, args, named: (args, named | inputs), with_kwargs=True):
+        reference_dump.dump(model, tokens, out)
+
+
+def write(c: Checkpoint, folder: Path) -> None:
+    c.out.mkdir()
+    FAMILIES[c.out.name](c)
+    c.write()
+    model, processor = load(c), transformers.AutoImageProcessor.from_pretrained(c.out)
+
+    def process(names: list[str]) -> dict[str, Any]:
+        return dict(processor(images=[pictures.opened(folder / name) for name in names], return_tensors="pt"))
+
+    for prompt, (text, names) in PROMPTS.items():
+        dump(c, model, text, process(names), c.out / prompt)
+        (c.out / prompt / "images.txt").write_text("\n".join(names), encoding="utf-8")
+    if c.out.name in WITH_PATCHES:
+        (c.out / "patches").mkdir()
+        for path in folder.iterdir():
+            np.save(c.out / "patches" / f"{path.name}.npy", pictures.patches(process([path.name])).numpy())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", type=Path)
+    parser.add_argument("out", type=Path)
+    args = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    # The reference then does not depend on the count of cores.
+    torch.set_num_threads(1)
+    pictures.write_all(args.out / "pictures")
+    for name in FAMILIES:
+        write(Checkpoint(args.out / name, 0, args.peers), args.out / "pictures")
+
+
+if __name__ == "__main__":
+    main()

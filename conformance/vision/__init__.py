@@ -1,0 +1,1 @@
+"""Tiny checkpoints that see, and the pictures to show them."""
