@@ -19,7 +19,7 @@ import drafter_dump
 import torch
 import transformers
 
-BLOCKS = {"dflash": 16, "mtp": 4}
+BLOCKS = {"dflash": 16, "mtp": 16}
 MOST_GAP = 0.05
 
 

@@ -2,6 +2,7 @@
 
 mod cache;
 mod choices;
+mod drafts;
 mod encoders;
 mod families;
 mod harness;

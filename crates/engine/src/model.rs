@@ -100,16 +100,6 @@ impl Model {
         Ok(drafters::attach(&self.head_file()?, Target { graph: self.graph(), architecture, apart })?)
     }
 
-    /// Tells its head from others, by FNV-1a over the start of each tensor. A clash would cost only acceptance.
-    pub(crate) fn drafter_name(&self) -> u64 {
-        let Some(file) = self.head_file().ok().filter(|file| !Arc::ptr_eq(file, &self.file)) else {
-            return 0;
-        };
-        let starts = file.tensors().iter().flat_map(|tensor| file.data(tensor).iter().take(256));
-        starts
-            .fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
-    }
-
     /// The same model, whose memory plan leaves this many bytes more for what runs beside it.
     pub(crate) fn reserving(&self, bytes: u64) -> Self {
         Self { reserved: self.reserved + bytes, ..self.clone() }

@@ -111,8 +111,7 @@ impl Outfit {
 
     pub fn build(&self, compute: &Compute) -> Result<(Verifier, Option<Speculator>), Error> {
         let runner = Runner::new(&self.model, compute, &self.workload)?;
-        let saved =
-            Arc::new(Saved::new(runner.state().clone(), self.plain.graph(), self.plain.drafter_name()));
+        let saved = Arc::new(Saved::new(runner.state().clone(), self.plain.graph()));
         let (rewinder, speculator) = match self.plan_drafters(&runner) {
             Err(error) if is_optional(&self.plain, self.settings) => {
                 tracing::warn!("decoding without drafts, since {error}");
