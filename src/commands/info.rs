@@ -81,7 +81,7 @@ pub fn run(args: &Args) -> Outcome {
     let text = args.name.get();
     let model = ModelName::parse(text)?;
     if !matches!(model.location, Location::File(_)) {
-        let dry_run = ConvertOptions { dry_run: true, ..ConvertOptions::default() };
+        let dry_run = ConvertOptions { dry_run: true, text_only: true, ..ConvertOptions::default() };
         match progress::shown(|report| hf2q_convert::convert(&model, &dry_run, report)) {
             Ok(made) => {
                 return show(

@@ -47,6 +47,7 @@ struct Connection {
     key: String,
     model: String,
     context: usize,
+    sees: bool,
 }
 
 pub fn run(args: &Args) -> Outcome {
@@ -61,7 +62,13 @@ pub fn run(args: &Args) -> Outcome {
         );
     }
     let key = args.server.auth_token()?.unwrap_or_else(|| "none".to_owned());
-    let connection = Connection { url: local_url(server.address()), key, model: model.to_owned(), context };
+    let connection = Connection {
+        url: local_url(server.address()),
+        key,
+        model: model.to_owned(),
+        context,
+        sees: models.generators.sees(model),
+    };
     tracing::info!("serving {model} at {}", connection.url);
     args.client.connect(&mut command, &connection);
     bypass_proxies(command.args(&args.client_args), server.address());
@@ -119,7 +126,7 @@ fn output_limit(context: usize) -> usize {
     (context / 4).min(32_000)
 }
 
-fn connect_claude(command: &mut Command, Connection { url, key, model, context }: &Connection) {
+fn connect_claude(command: &mut Command, Connection { url, key, model, context, .. }: &Connection) {
     let models = ["MODEL", "DEFAULT_HAIKU_MODEL", "DEFAULT_SONNET_MODEL", "DEFAULT_OPUS_MODEL"];
     let models = models.map(|name| (format!("ANTHROPIC_{name}"), model.clone()));
     let others = [
@@ -156,12 +163,16 @@ fn connect_codex(command: &mut Command, Connection { url, model, context, .. }: 
     settings.into_iter().for_each(|(name, value)| _ = command.arg("-c").arg(format!("{name}={value}")));
 }
 
-fn connect_opencode(command: &mut Command, Connection { url, model, context, .. }: &Connection) {
+fn connect_opencode(command: &mut Command, Connection { url, model, context, sees, .. }: &Connection) {
+    let input = if *sees { &["text", "image"][..] } else { &["text"] };
     let provider = json!({
         "npm": "@ai-sdk/openai-compatible",
         "name": "hf2q",
         "options": {"baseURL": format!("{url}/v1"), "apiKey": format!("{{env:{KEY_VARIABLE}}}")},
-        "models": {model: {"limit": {"context": context, "output": output_limit(*context)}}},
+        "models": {model: {
+            "limit": {"context": context, "output": output_limit(*context)},
+            "modalities": {"input": input, "output": ["text"]},
+        }},
     });
     let named = format!("hf2q/{model}");
     let config = json!({"model": named, "small_model": named, "provider": {"hf2q": provider}});

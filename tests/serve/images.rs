@@ -78,6 +78,11 @@ fn every_protocol_takes_images_from_the_user_and_from_tools() {
     assert_eq!(shown, plain.map(|tokens| tokens + 2 * (IMAGE_TOKENS as u64 + 2)));
     assert_eq!(server.metric("images_encoded_total", ""), 1.0);
 
+    assert_eq!(
+        server.call("GET /v1/models/sighted", &[], "").json(200)["input_modalities"],
+        json!(["text", "image"])
+    );
+
     for format in [ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif] {
         let wrapped = data_url(&drawn([9, 7], 1, format)).replace('A', "\r\nA").replace('=', "");
         chat(&server, json!([image_part(&wrapped)])).json(200);

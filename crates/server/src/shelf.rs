@@ -114,6 +114,11 @@ impl Shelf {
         self.entries.iter().map(|entry| (entry.id.as_str(), entry.plan.context))
     }
 
+    /// Whether the model with this id takes images.
+    pub fn sees(&self, id: &str) -> bool {
+        self.entries.iter().any(|entry| entry.id == id && entry.model.projector().is_ok())
+    }
+
     /// The model stays loaded while the result is held.
     pub(crate) async fn engine(self: &Arc<Self>, index: usize) -> Result<Arc<Engine>, ApiError> {
         if let Some(engine) = self.entries[index].in_use() {

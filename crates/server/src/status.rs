@@ -56,6 +56,7 @@ fn describe(service: &Service) -> impl Iterator<Item = Value> {
             "owned_by": "hf2q",
             "max_model_len": context,
             "task": task,
+            "input_modalities": if service.models.generators.sees(id) { &["text", "image"][..] } else { &["text"] },
             "type": "model",
             "display_name": id,
         })
