@@ -1,11 +1,13 @@
 """Writes small seeded checkpoints that see, with transformers' f32 passes over prompts with images.
 
 OUT/pictures has the images. OUT/NAME has a checkpoint, and for `hf2q parity --against` the folders `one` and `two`,
-whose `images.txt` names the prompt's images. `patches` has the processor's values for every image. `scripts` must be
+whose `images.txt` names the prompt's images. `patches` has the processor's values for every image, and `chat.json`
+a conversation with its prompt. `scripts` must be
 on PYTHONPATH.
 """
 
 import argparse
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -29,7 +31,21 @@ PROMPTS = {
     "one": ("Here is the pier: {} What do you see on it? Name every crate and goat.", ["grey.png"]),
     "two": ("Compare {} with the picture after it, {} and say what changed.", ["mirrored.png", "tiny.png"]),
 }
-# The others share these two's processors.
+FIRST, SECOND = ({"type": "image_url", "image_url": {"url": name}} for name in PROMPTS["two"][1])
+CALL = {"id": "call", "type": "function", "function": {"name": "look", "arguments": {}}}
+TOOL = {"name": "look", "description": "Takes a picture.", "parameters": {"type": "object", "properties": {}}}
+CHAT: dict[str, Any] = {
+    "tools": [{"type": "function", "function": TOOL}],
+    "messages": [
+        {
+            "role": "user",
+            "content": [{"type": "text", "text": "Was: "}, FIRST, {"type": "text", "text": " Now?"}],
+        },
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "call", "content": [{"type": "text", "text": "Taken."}, SECOND]},
+    ],
+}
+# The others share these two's processors and templates.
 WITH_PATCHES = ("qwen35-vl", "gemma4-vision")
 
 
@@ -44,14 +60,30 @@ def load(c: Checkpoint) -> torch.nn.Module:
     return loaded
 
 
-def dump(c: Checkpoint, model: torch.nn.Module, text: str, inputs: dict[str, Any], out: Path) -> None:
+def spelled(inputs: dict[str, Any]) -> list[str]:
+    """Each image's tokens, as its family's processor writes them."""
     if "image_grid_thw" in inputs:
         counts = (inputs["image_grid_thw"].prod(1) // 4).tolist()
-        runs = [f"<|vision_start|>{'<|image_pad|>' * count}<|vision_end|>" for count in counts]
-    else:
-        runs = [
-            f"<|image>{'<|image|>' * int(count)}<image|>" for count in inputs.pop("num_soft_tokens_per_image")
-        ]
+        return [f"<|vision_start|>{'<|image_pad|>' * count}<|vision_end|>" for count in counts]
+    return [
+        f"<|image>{'<|image|>' * int(count)}<image|>" for count in inputs.pop("num_soft_tokens_per_image")
+    ]
+
+
+def write_chat(c: Checkpoint, runs: list[str]) -> None:
+    """The prompt of `CHAT`, whose images are those of the prompt `two`."""
+    text = transformers.AutoTokenizer.from_pretrained(c.out).apply_chat_template(
+        CHAT["messages"], tools=CHAT["tools"], add_generation_prompt=True, tokenize=False
+    )
+    stretches = re.split(r"<\|vision_start\|><\|image_pad\|><\|vision_end\|>|<\|image\|>", text)
+    whole = "".join(stretch + run for stretch, run in zip(stretches, [*runs, ""], strict=True))
+    c.write_json(
+        "chat.json", {"request": CHAT, "tokens": c.tokenizer.encode(whole, add_special_tokens=False).ids}
+    )
+
+
+def dump(c: Checkpoint, model: torch.nn.Module, text: str, inputs: dict[str, Any], out: Path) -> None:
+    runs = spelled(inputs)
     tokens = c.tokenizer.encode(text.format(*runs)).ids
     inputs["mm_token_type_ids"] = (torch.tensor([tokens]) == c.config["image_token_id"]).long()
     with model.register_forward_pre_hook(lambda _, args, named: (args, named | inputs), with_kwargs=True):
@@ -71,6 +103,7 @@ def write(c: Checkpoint, folder: Path) -> None:
         dump(c, model, text, process(names), c.out / prompt)
         (c.out / prompt / "images.txt").write_text("\n".join(names), encoding="utf-8")
     if c.out.name in WITH_PATCHES:
+        write_chat(c, spelled(process(PROMPTS["two"][1])))
         (c.out / "patches").mkdir()
         for path in folder.iterdir():
             np.save(c.out / "patches" / f"{path.name}.npy", pictures.patches(process([path.name])).numpy())

@@ -14,6 +14,7 @@ use crate::{Result, workspace};
 
 pub const CHECKS: super::Checks = &[
     ("vision-pixels", pixels),
+    ("vision-prompts", prompts),
     ("vision-cpu", processor),
     ("vision-gpu", gpu),
     ("vision-files", files),
@@ -21,6 +22,8 @@ pub const CHECKS: super::Checks = &[
 ];
 
 const NAMES: [&str; 5] = ["qwen3-vl", "qwen3-vl-moe", "qwen35-vl", "gemma4-vision", "gemma4-e-vision"];
+/// One for each processor and template.
+const ONE_OF_EACH: [&str; 2] = ["qwen35-vl", "gemma4-vision"];
 const SCRIPTS: [&str; 3] = ["tiny_vision.py", "vision/pictures.py", "vision/towers.py"];
 const PEER_SCRIPTS: [&str; 2] = ["peer_vision.py", "peer_families.py"];
 const PROMPTS: [&str; 2] = ["one", "two"];
@@ -65,7 +68,7 @@ fn parity(context: &Context, model: &Path, device: &str) -> Command {
 
 fn pixels(context: &Context) -> Result<()> {
     let (tiny, dump) = (tiny(context)?, context.scratch("dump"));
-    for name in ["qwen35-vl", "gemma4-vision"] {
+    for name in ONE_OF_EACH {
         let (model, mut worst, mut count) = (context.converted(&tiny.join(name), "f16")?, [0.0_f32; 2], 0);
         for picture in tiny.join("pictures").read_dir()? {
             let picture = picture?;
@@ -96,6 +99,17 @@ fn pixels(context: &Context) -> Result<()> {
         println!(
             "  {name}: {count} pictures with equal token counts, within {exact:.2} of 255; JPEGs {jpeg:.2} in the mean"
         );
+    }
+    Ok(())
+}
+
+fn prompts(context: &Context) -> Result<()> {
+    let tiny = tiny(context)?;
+    for name in ONE_OF_EACH {
+        let mut script = context.peers.python("image_prompts.py");
+        script.arg(&context.binary).arg(context.converted(&tiny.join(name), "f16")?);
+        script.args([tiny.join(name).join("chat.json"), tiny.join("pictures")]);
+        println!("  {name}: {}", script.text()?.trim());
     }
     Ok(())
 }
