@@ -17,53 +17,88 @@ pub enum Isa {
     Avx512,
     /// [`Isa::Avx512`] and AVX-512 VNNI.
     Avx512Vnni,
+    /// [`Isa::Avx512Vnni`] and AMX's int8 matrix products, on Linux.
+    Amx,
+    /// AArch64's own vectors. They are guaranteed, so there [`Isa::Portable`] runs the same code.
+    Neon,
+    /// [`Isa::Neon`] and its int8 dot products.
+    NeonDotprod,
+    /// [`Isa::NeonDotprod`] and its int8 matrix products.
+    NeonI8mm,
 }
 
 impl Isa {
     /// Every level, from the least to the most preferred.
-    pub const ALL: [Isa; 5] = [Isa::Portable, Isa::Avx2, Isa::Avx2Vnni, Isa::Avx512, Isa::Avx512Vnni];
+    pub const ALL: [Isa; 9] = [
+        Isa::Portable,
+        Isa::Avx2,
+        Isa::Avx2Vnni,
+        Isa::Avx512,
+        Isa::Avx512Vnni,
+        Isa::Amx,
+        Isa::Neon,
+        Isa::NeonDotprod,
+        Isa::NeonI8mm,
+    ];
 
     /// Whether this processor runs every instruction of the level.
-    #[cfg(target_arch = "x86_64")]
     pub fn is_supported(self) -> bool {
+        #[cfg(target_arch = "aarch64")]
+        use std::arch::is_aarch64_feature_detected as has;
+        #[cfg(target_arch = "x86_64")]
         use std::arch::is_x86_feature_detected as has;
         match self {
-            Isa::Portable => true,
+            #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
+            #[cfg(target_arch = "x86_64")]
             Isa::Avx2Vnni => Isa::Avx2.is_supported() && has!("avxvnni"),
+            #[cfg(target_arch = "x86_64")]
             Isa::Avx512 => {
                 Isa::Avx2.is_supported() && has!("avx512f") && has!("avx512bw") && has!("avx512vl")
             }
+            #[cfg(target_arch = "x86_64")]
             Isa::Avx512Vnni => Isa::Avx512.is_supported() && has!("avx512vnni"),
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            Isa::Amx => Isa::Avx512Vnni.is_supported() && *HAS_AMX,
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => true,
+            #[cfg(target_arch = "aarch64")]
+            Isa::NeonDotprod => has!("dotprod"),
+            #[cfg(target_arch = "aarch64")]
+            Isa::NeonI8mm => has!("dotprod") && has!("i8mm"),
+            _ => self == Isa::Portable,
         }
     }
 
-    /// Whether this processor runs every instruction of the level.
-    #[cfg(not(target_arch = "x86_64"))]
-    pub fn is_supported(self) -> bool {
-        self == Isa::Portable
-    }
-
-    /// The best supported level that is no wider than `cap`, and uses VNNI only if `cap` does.
+    /// The best supported level that is no wider than `cap`, and has no int8 instructions that `cap` lacks.
     pub fn best(cap: Option<Isa>) -> Isa {
+        // Apple's cores multiply matrices no faster than they take dot products, which need less shuffling.
+        let cap =
+            cap.or(cfg!(all(target_vendor = "apple", target_arch = "aarch64")).then_some(Isa::NeonDotprod));
         let allowed = |isa: &Isa| isa.is_supported() && cap.is_none_or(|cap| isa.is_within(cap));
         Isa::ALL.into_iter().rfind(allowed).unwrap_or(Isa::Portable)
     }
 
     fn is_within(self, cap: Isa) -> bool {
-        self.vector_bits() <= cap.vector_bits() && (cap.has_vnni() || !self.has_vnni())
+        self.vector_bits() <= cap.vector_bits() && self.int8_rank() <= cap.int8_rank()
     }
 
     fn vector_bits(self) -> u32 {
         match self {
-            Isa::Portable => 128,
+            Isa::Portable => 0,
+            Isa::Neon | Isa::NeonDotprod | Isa::NeonI8mm => 128,
             Isa::Avx2 | Isa::Avx2Vnni => 256,
-            Isa::Avx512 | Isa::Avx512Vnni => 512,
+            Isa::Avx512 | Isa::Avx512Vnni | Isa::Amx => 512,
         }
     }
 
-    fn has_vnni(self) -> bool {
-        matches!(self, Isa::Avx2Vnni | Isa::Avx512Vnni)
+    /// 1 with dot products, and 2 with matrix products too.
+    fn int8_rank(self) -> u32 {
+        match self {
+            Isa::Portable | Isa::Avx2 | Isa::Avx512 | Isa::Neon => 0,
+            Isa::Avx2Vnni | Isa::Avx512Vnni | Isa::NeonDotprod => 1,
+            Isa::Amx | Isa::NeonI8mm => 2,
+        }
     }
 
     fn name(self) -> &'static str {
@@ -73,9 +108,35 @@ impl Isa {
             Isa::Avx2Vnni => "avx2-vnni",
             Isa::Avx512 => "avx512",
             Isa::Avx512Vnni => "avx512-vnni",
+            Isa::Amx => "amx",
+            Isa::Neon => "neon",
+            Isa::NeonDotprod => "neon-dotprod",
+            Isa::NeonI8mm => "neon-i8mm",
         }
     }
 }
+
+/// Rust cannot detect AMX yet. Linux must also be asked, once, to save the tiles with each thread.
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+#[allow(unsafe_code)]
+static HAS_AMX: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+    const TILE_AND_INT8: u32 = 3 << 24;
+    const ARCH_PRCTL: isize = 158;
+    const REQUEST_PERMISSION: usize = 0x1023;
+    const TILE_DATA: usize = 18;
+    // SAFETY: a processor with AVX-512 has this leaf, and the call touches none of the program's memory.
+    unsafe {
+        let mut status = ARCH_PRCTL;
+        if std::arch::x86_64::__cpuid_count(7, 0).edx & TILE_AND_INT8 == TILE_AND_INT8 {
+            std::arch::asm!(
+                "syscall",
+                inout("rax") status, in("rdi") REQUEST_PERMISSION, in("rsi") TILE_DATA,
+                out("rcx") _, out("r11") _, options(nostack),
+            );
+        }
+        status == 0
+    }
+});
 
 impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -119,7 +180,8 @@ mod tests {
     }
 
     #[test]
-    fn a_cap_excludes_wider_vectors_and_vnni() {
+    fn a_cap_excludes_wider_vectors_and_later_int8_instructions() {
+        assert!(!Isa::NeonI8mm.is_within(Isa::NeonDotprod) && !Isa::NeonDotprod.is_within(Isa::Neon));
         assert!(!Isa::Avx2Vnni.is_within(Isa::Avx512));
         assert!(!Isa::Avx512.is_within(Isa::Avx2Vnni));
         assert!(Isa::Avx2Vnni.is_within(Isa::Avx512Vnni));

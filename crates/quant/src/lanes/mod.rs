@@ -20,6 +20,17 @@ pub fn nearest(value: f32) -> i32 {
     ((value + ROUNDER).to_bits() & 0x7f_ffff) as i32 - 0x40_0000
 }
 
+/// What [`mantissas`] adds to each integer.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+const MANTISSA_BIAS: i32 = 0x40_0000;
+
+/// The nearest integers plus [`MANTISSA_BIAS`], in the lanes' bits.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[inline(always)]
+fn mantissas<V: Lanes>(lanes: V) -> V {
+    (lanes + V::splat(ROUNDER)) & V::splat(f32::from_bits(0x7f_ffff))
+}
+
 /// Implements operators for a type of lanes, each from an expression in its two operands.
 macro_rules! operators {
     ($inline:meta, $lanes:ident, |$a:ident, $b:ident| { $($name:ident $method:ident => $value:expr;)+ }) => {$(
@@ -35,6 +46,9 @@ macro_rules! operators {
     )+};
 }
 
+#[cfg(target_arch = "aarch64")]
+mod neon;
+#[cfg(not(target_arch = "aarch64"))]
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -53,7 +67,9 @@ pub trait Kernel {
 pub fn run<K: Kernel>(cap: Isa, kernel: K) -> K::Output {
     #[cfg(target_arch = "x86_64")]
     return x86::run(cap, kernel);
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    return neon::run(kernel);
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     return portable::run(kernel);
 }
 

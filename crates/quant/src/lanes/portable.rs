@@ -1,4 +1,4 @@
-//! Lanes as an array, which the compiler vectorises with what the target guarantees, such as NEON.
+//! Lanes as an array, which the compiler vectorises with what the target guarantees.
 //!
 //! Nothing here needs target features, so nothing is forced inline, which would slow the build.
 

@@ -8,7 +8,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{cast, cast_mut, cast_ref};
 
-use super::{Kernel, LANES, Lanes, Mask, ROUNDER, portable};
+use super::{Kernel, LANES, Lanes, MANTISSA_BIAS, Mask, mantissas, portable};
 use crate::Isa;
 
 #[derive(Clone, Copy)]
@@ -27,11 +27,11 @@ pub fn run<K: Kernel>(cap: Isa, kernel: K) -> K::Output {
         kernel.run::<Avx512>()
     }
     match Isa::best(Some(cap)) {
-        Isa::Portable => portable::run(kernel),
         // SAFETY: `Isa::best` returns only a supported level, and these two include the features.
         Isa::Avx2 | Isa::Avx2Vnni => unsafe { avx2(kernel) },
         // SAFETY: as above.
-        Isa::Avx512 | Isa::Avx512Vnni => unsafe { avx512(kernel) },
+        Isa::Avx512 | Isa::Avx512Vnni | Isa::Amx => unsafe { avx512(kernel) },
+        _ => portable::run(kernel),
     }
 }
 
@@ -59,14 +59,6 @@ macro_rules! halves {
 }
 
 const TO_EVEN: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
-
-const MANTISSA_BIAS: i32 = 0x40_0000;
-
-/// The nearest integers plus [`MANTISSA_BIAS`], in the lanes' bits.
-#[inline(always)]
-fn mantissas<V: Lanes>(lanes: V) -> V {
-    (lanes + V::splat(ROUNDER)) & V::splat(f32::from_bits(0x7f_ffff))
-}
 
 operators!(inline(always), Avx2, |a, b| {
     Add add => halves!(h => _mm256_add_ps(a.0[h], b.0[h]));
