@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-use crate::simd::{Kernel, LANES, Simd};
+use crate::simd::{Kernel, LANES, Simd, unrolled};
 
 /// A type that is stored, and widened to f32 when it is read.
 pub trait Element: Pod + Send + Sync {
@@ -48,6 +48,8 @@ pub struct FloatProduct<'a, E> {
     pub rows: &'a [u32],
     pub row_stride: usize,
     pub vectors: &'a [[E; LANES]],
+    /// What will be read next. Each of `vectors` prefetches its counterpart there.
+    pub next: *const [E; LANES],
     pub columns: Range<usize>,
     pub column_stride: usize,
     pub terms: Range<usize>,
@@ -74,7 +76,8 @@ impl<E: Element> Kernel for FloatProduct<'_, E> {
                 1 => self.strip::<S, 1, 4>(s, row),
                 2 => self.strip::<S, 2, 2>(s, row),
                 3 => self.strip::<S, 3, 2>(s, row),
-                _ if const { S::ACCUMULATORS >= 16 } => self.strip::<S, 4, 4>(s, row),
+                4 | 5 | 8 if const { S::ACCUMULATORS >= 16 } => self.strip::<S, 4, 4>(s, row),
+                _ if const { S::ACCUMULATORS >= 16 } => self.strip::<S, 6, 4>(s, row),
                 4 | 5 | 8 => self.strip::<S, 4, 1>(s, row),
                 _ => self.strip::<S, 6, 1>(s, row),
             };
@@ -114,37 +117,64 @@ impl<E: Element> FloatProduct<'_, E> {
             *vectors =
                 &self.vectors[(first_column + column) * self.column_stride + self.terms.start..][..count];
         }
+        let ahead = self.next.addr().wrapping_sub(self.vectors.as_ptr().addr());
         let mut sums = [[s.splat(0.0); COLUMNS]; ROWS];
         for term in 0..count {
-            let mut loaded = [s.splat(0.0); COLUMNS];
-            for (column, loaded) in loaded.iter_mut().enumerate() {
-                *loaded = E::load(s, &vectors[column][term]);
-            }
-            for (row, sums) in sums.iter_mut().enumerate() {
-                let scalar = s.splat(scalars[row][term]);
-                for (column, sum) in sums.iter_mut().enumerate() {
-                    *sum = s.mul_add(scalar, loaded[column], *sum);
+            // SAFETY: each of these slices has `count` values.
+            let scalar = |row: usize| unsafe { *scalars[row].get_unchecked(term) };
+            // Whichever operands are fewer stay in registers, while the others pass through one.
+            let (mut splats, mut held) = ([s.splat(0.0); ROWS], [s.splat(0.0); COLUMNS]);
+            unrolled!(row in if ROWS < 4 { ROWS } else { 0 } => {
+                splats[row] = s.splat(scalar(row));
+            });
+            unrolled!(column in COLUMNS => {
+                // SAFETY: as above.
+                let vector = unsafe { vectors[column].get_unchecked(term) };
+                s.prefetch(std::ptr::from_ref(vector).wrapping_byte_add(ahead));
+                let loaded = E::load(s, vector);
+                if const { ROWS < 4 } {
+                    for row in 0..ROWS {
+                        sums[row][column] = s.mul_add(splats[row], loaded, sums[row][column]);
+                    }
+                } else {
+                    held[column] = loaded;
                 }
-            }
+            });
+            unrolled!(row in if ROWS < 4 { 0 } else { ROWS } => {
+                let scalar = s.splat(scalar(row));
+                for column in 0..COLUMNS {
+                    sums[row][column] = s.mul_add(scalar, held[column], sums[row][column]);
+                }
+            });
         }
-        for (row, sums) in sums.into_iter().enumerate() {
-            for (column, sum) in sums.into_iter().enumerate() {
-                self.results.take(s, first_row + row, first_column + column, sum);
-            }
-        }
+        self.results.take(s, [first_row, first_column], sums);
     }
 }
 
 impl Results<'_> {
     #[inline(always)]
-    fn take<S: Simd>(&mut self, s: S, row: usize, column: usize, result: S::F32) {
-        let target = &mut self.vectors[row * self.strides[0] + column * self.strides[1]];
-        *target = s.store(match self.merge {
-            Some(weights) => {
-                let [earlier, own] = weights[row];
-                s.mul_add(result, s.splat(own), s.mul(s.load(target), s.splat(earlier)))
+    fn take<S: Simd, const ROWS: usize, const COLUMNS: usize>(
+        &mut self,
+        s: S,
+        [first_row, first_column]: [usize; 2],
+        sums: [[S::F32; COLUMNS]; ROWS],
+    ) {
+        let [row_stride, column_stride] = self.strides;
+        let targets = &mut self.vectors[first_row * row_stride + first_column * column_stride..];
+        let targets = &mut targets[..=(ROWS - 1) * row_stride + (COLUMNS - 1) * column_stride];
+        let weights = self.merge.map(|weights| &weights[first_row..][..ROWS]);
+        unrolled!(row in ROWS => {
+            for (column, &sum) in sums[row].iter().enumerate() {
+                // SAFETY: `targets` ends with the place of the last row and column.
+                let target = unsafe { targets.get_unchecked_mut(row * row_stride + column * column_stride) };
+                *target = s.store(match weights {
+                    Some(weights) => {
+                        let [earlier, own] = weights[row];
+                        s.mul_add(sum, s.splat(own), s.mul(s.load(target), s.splat(earlier)))
+                    }
+                    None => sum,
+                });
             }
-            None => result,
         });
     }
 }

@@ -6,8 +6,9 @@
 #![expect(unsafe_code, reason = "intrinsics, and threads that write parts of one buffer")]
 
 mod attention;
-mod bandwidth;
+mod cores;
 mod float_tile;
+mod limits;
 mod matmul;
 mod memory;
 mod planner;
@@ -53,10 +54,9 @@ struct Machine {
 }
 
 impl Cpu {
-    /// Uses the best instruction set within `cap`, and by default every core that the process may use.
+    /// Uses the best instruction set within `cap`, and by default every fast core that the process may use.
     pub fn new(cap: Option<Isa>, threads: Option<usize>) -> Self {
-        let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
-        let threads = threads.clamp(1, MAX_THREADS);
+        let threads = threads.unwrap_or_else(cores::default_threads).clamp(1, MAX_THREADS);
         Self {
             dispatch: Dispatch::best(cap),
             threads,
@@ -67,7 +67,12 @@ impl Cpu {
 
     /// Measures the bytes a second that these threads can read from memory of this size.
     pub fn read_bandwidth(&self, bytes: usize) -> Result<f64, Error> {
-        bandwidth::measure(self.machine(), bytes)
+        limits::bandwidth(self.machine(), bytes)
+    }
+
+    /// Measures the int8 multiply-adds a second that these threads can do on values in registers.
+    pub fn int8_peak(&self) -> f64 {
+        limits::int8_peak(self.machine())
     }
 
     fn machine(&self) -> &Arc<Machine> {

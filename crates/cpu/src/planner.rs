@@ -19,6 +19,24 @@ pub enum Task {
     },
 }
 
+impl Task {
+    /// What a profile calls it. Products are told apart by their weights' types.
+    pub fn name(&self, graph: &Graph) -> String {
+        match self {
+            Task::Node { id, .. } => {
+                format!("{:?}", graph.node(*id).op).chars().take_while(char::is_ascii_alphabetic).collect()
+            }
+            Task::Matmul { input, parts } => {
+                let kind = if input.route.is_some() { "RoutedMatmul" } else { "Matmul" };
+                let mut types: Vec<String> = parts.iter().map(|part| part.weights.ty.to_string()).collect();
+                types.sort();
+                types.dedup();
+                format!("{kind} {}", types.join(" and "))
+            }
+        }
+    }
+}
+
 /// What a node needs beside its inputs.
 #[derive(Default)]
 pub struct Prepared {

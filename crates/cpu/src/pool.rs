@@ -133,6 +133,7 @@ impl Drop for Pool {
 
 impl Shared {
     fn work(&self, thread: usize) {
+        crate::cores::prefer_fast_cores();
         let mut last_job = 0;
         while let Some(job) = self.join_after(last_job) {
             last_job = job;

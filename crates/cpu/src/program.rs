@@ -2,14 +2,15 @@
 
 use std::iter::zip;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 use hf2q_graph::{Batch, BatchRules, Error, Graph, Op, Plan, PlanLimits, State, Tap, ValueId};
 
 use crate::Machine;
 use crate::attention::latent::{self, Latent};
-use crate::attention::paged;
 use crate::attention::select::{self, Ranks};
+use crate::attention::{Partials, paged};
 use crate::matmul::{self, Finish, MAX_PARTS, Panels, Part, Route};
 use crate::memory::{Disjoint, Region};
 use crate::planner::{FinishTask, MatmulInput, PartTask, Prepared, Task, Tasks};
@@ -29,6 +30,7 @@ pub struct Program {
     turns: Vec<Turns>,
     products: matmul::Workspace,
     ranks: Ranks,
+    partials: Partials,
     scratch: Vec<Region>,
 }
 
@@ -61,6 +63,7 @@ impl Program {
             values: Values::new(graph, limits, &planned)?,
             products: matmul::Workspace::new(threads, &products)?,
             ranks: Ranks::new(store.layout(), ranked)?,
+            partials: Partials::new()?,
             scratch: (0..threads)
                 .map(|_| Region::new::<Vector>(vectors, "scratch"))
                 .collect::<Result<_, _>>()?,
@@ -98,10 +101,11 @@ fn product_size<'a>(graph: &Graph, limits: PlanLimits, task: &'a Task) -> Option
     Some((limits.row_count(graph.node(input.x).rows) * chosen, weights))
 }
 
-impl Plan for Program {
-    fn run(&mut self, batch: &Batch) -> Result<&[f32], Error> {
+impl Program {
+    /// Calls `done` after each task.
+    fn step(&mut self, batch: &Batch, mut done: impl FnMut(&Graph, &Task)) -> Result<(), Error> {
         self.rules.check(batch)?;
-        let Self { machine, store, values, turns, products, ranks, scratch, .. } = self;
+        let Self { machine, store, values, turns, products, ranks, partials, scratch, .. } = self;
         values.begin_step(batch);
         turns.iter_mut().for_each(|turns| turns.begin_step(machine, batch));
         for task in &self.tasks {
@@ -114,12 +118,30 @@ impl Plan for Program {
                     }
                     _ => values.write(id, |values, target| {
                         let job = NodeJob { id, prepared, values, store, turns };
-                        job.run(Step { machine, batch, scratch }, ranks, target);
+                        job.run(Step { machine, batch, scratch }, ranks, partials, target);
                     }),
                 },
             }
+            done(values.graph(), task);
         }
-        Ok(values.get(values.graph().output()))
+        Ok(())
+    }
+}
+
+impl Plan for Program {
+    fn run(&mut self, batch: &Batch) -> Result<&[f32], Error> {
+        self.step(batch, |_, _| {})?;
+        Ok(self.values.get(self.values.graph().output()))
+    }
+
+    fn profile(&mut self, batch: &Batch) -> Result<Vec<(String, Duration)>, Error> {
+        let (mut times, mut start) = (Vec::new(), Instant::now());
+        self.step(batch, |graph, task| {
+            let time = start.elapsed();
+            times.push((task.name(graph), time));
+            start = Instant::now();
+        })?;
+        Ok(times)
     }
 
     fn tap(&mut self, tap: Tap) -> Result<&[f32], Error> {
@@ -159,13 +181,15 @@ struct NodeJob<'a> {
 }
 
 impl NodeJob<'_> {
-    fn run(self, step: Step, ranks: &mut Ranks, target: &mut [f32]) {
+    fn run(self, step: Step, ranks: &mut Ranks, partials: &mut Partials, target: &mut [f32]) {
         let Self { id, prepared, values, store, turns } = self;
         let (node, constants) = (values.graph().node(id), &prepared.constants);
         let get = |id| values.get(id);
         let read = |log| store.read(values.graph().log_of(log).0);
         match node.op {
-            Op::Attend { q, log, attention } => paged::attend(step, attention, &read(log), get(q), target),
+            Op::Attend { q, log, attention } => {
+                paged::attend(step, partials, attention, &read(log), get(q), target)
+            }
             Op::AttendLatent { q, recent: own, compressed, chosen, ref attention } => {
                 // One thread must not lock a log twice.
                 let (recent, other) = (&*read(own), compressed.filter(|&log| log != own).map(read));

@@ -125,6 +125,7 @@ impl Reader for Item<'_> {
                 rows: &IN_TURN[..count],
                 row_stride: SPAN_ENTRIES,
                 vectors: values,
+                next: values.as_ptr(),
                 columns: 0..runs,
                 column_stride: SPAN_ENTRIES,
                 terms: 0..span.len(),

@@ -10,7 +10,7 @@ use hf2q_graph::{Batch, Error, KvType, LogShape, PAGE_ROWS};
 use crate::Machine;
 use crate::float_tile::Element;
 use crate::memory::{Disjoint, Region};
-use crate::simd::{Kernel, LANES, Simd, load_part, math};
+use crate::simd::{Kernel, LANES, Simd, load_part};
 
 const LARGEST: f32 = f16::MAX.to_f32_const();
 
@@ -150,7 +150,7 @@ impl<E: Stored> AppendHead<'_, E> {
             let lanes = load_part(s, channels);
             peaks = s.max(s.max(lanes, s.sub(s.splat(0.0), lanes)), peaks);
         }
-        let peak = math::max_lanes(s, peaks).min(LARGEST);
+        let peak = s.max_lanes(peaks).min(LARGEST);
         // SAFETY: one item writes each head, and the place is among that head's.
         let step = unsafe { self.steps.part(place, 1) };
         step[0] = peak / 127.0;

@@ -5,6 +5,8 @@ mod log;
 pub mod paged;
 mod scorer;
 pub mod select;
+mod softmax;
+mod split;
 
 use std::marker::PhantomData;
 
@@ -13,6 +15,7 @@ use hf2q_graph::KvType;
 
 pub use self::log::Log;
 use self::log::Stored;
+pub use self::split::Partials;
 use crate::simd::{Dispatch, Kernel, LANES, Simd, Vector, store_part};
 
 /// A kernel that is also compiled for each type of log.

@@ -3,144 +3,206 @@
 //! Invariant: each page gives a query its own maximum, total and output, and pages merge in order.
 //! A masked entry adds exactly nothing, so a query's result does not depend on those beside it.
 
+use std::iter::zip;
 use std::ops::Range;
 
 use hf2q_graph::{Attention, LogShape, PAGE_ROWS, Segment};
 
 use super::log::{Log, Stored};
+use super::softmax::{self, Summary};
+use super::split::Partials;
 use super::{Reader, divide, run_reader};
 use crate::float_tile::{FloatProduct, IN_TURN, Results};
 use crate::memory::{Disjoint, carve};
 use crate::program::Step;
-use crate::simd::{Dispatch, LANES, Simd, Vector, math};
+use crate::simd::{Dispatch, LANES, Simd, Vector};
 
-const ITEM_QUERIES: usize = 48;
+pub const ITEM_QUERIES: usize = 48;
 const PAGE_VECTORS: usize = PAGE_ROWS / LANES;
-
-/// A query's softmax over the pages so far.
-#[derive(Clone, Copy)]
-struct Running {
-    highest: f32,
-    total: f32,
-}
 
 pub fn scratch_vectors(shape: LogShape) -> usize {
     ITEM_QUERIES * (PAGE_VECTORS + shape.value_dim.div_ceil(LANES) + shape.key_dim.div_ceil(LANES))
 }
 
-pub fn attend(step: Step, attention: Attention, log: &Log, queries: &[f32], output: &mut [f32]) {
+/// One sequence's attention. Its queries are counted through a head's group in each of its rows.
+#[derive(Clone, Copy)]
+pub struct Sequence<'a> {
+    attention: Attention,
+    pub log: &'a Log,
+    segment: &'a Segment,
+    pages: &'a [u32],
+    queries: &'a [f32],
+    pub output: &'a Disjoint<'a, f32>,
+}
+
+impl Sequence<'_> {
+    fn group(&self) -> usize {
+        self.attention.heads / self.log.shape.heads
+    }
+
+    /// The queries of each head.
+    pub fn query_count(&self) -> usize {
+        self.segment.rows.len() * self.group()
+    }
+
+    /// A query's number among all those of the step.
+    pub fn place(&self, head: usize, query: usize) -> usize {
+        let group = self.group();
+        (self.segment.rows.start + query / group) * self.attention.heads + head * group + query % group
+    }
+
+    fn seen(&self, query: usize) -> Range<usize> {
+        self.segment.seen(self.segment.rows.start + query / self.group(), self.attention.mask)
+    }
+
+    /// Which of its pages any of these queries sees.
+    pub fn pages_seen(&self, queries: Range<usize>) -> Range<usize> {
+        self.seen(queries.start).start / PAGE_ROWS..self.seen(queries.end - 1).end.div_ceil(PAGE_ROWS)
+    }
+}
+
+pub fn attend(
+    step: Step,
+    partials: &mut Partials,
+    attention: Attention,
+    log: &Log,
+    queries: &[f32],
+    output: &mut [f32],
+) {
     let Step { machine, batch, scratch } = step;
-    let (heads, output) = (log.shape.heads, &Disjoint::new(output));
+    let (heads, threads, output) = (log.shape.heads, machine.pool.threads(), &Disjoint::new(output));
+    let sequences = batch.segments().iter().map(|segment| Sequence {
+        attention,
+        log,
+        segment,
+        pages: batch.pages_in(segment, log.shape),
+        queries,
+        output,
+    });
+    // A few long items would leave threads idle, so then the threads share out each head's pages.
+    let whole_heads = heads * batch.segments().len();
+    let is_uneven = whole_heads < 4 * threads && !whole_heads.is_multiple_of(threads);
+    let is_split = |sequence: &Sequence| is_uneven && Partials::suit(sequence);
+    for sequence in sequences.clone().filter(is_split) {
+        partials.attend(machine, scratch, sequence);
+    }
+
+    let sequences = sequences.filter(|sequence| !is_split(sequence));
     // A group is cut up only where threads would otherwise be idle, since each part reads all the pages.
-    let item_queries =
-        (queries.len() / log.shape.key_dim).div_ceil(machine.pool.threads()).clamp(2, ITEM_QUERIES);
-    let queries_of = |segment: &Segment| segment.rows.len() * (attention.heads / heads);
-    let items_of = |segment: &Segment| queries_of(segment).div_ceil(item_queries) * heads;
-    machine.pool.for_each(batch.segments().iter().map(items_of).sum(), scratch, |scratch, mut item| {
-        for segment in batch.segments() {
-            if item >= items_of(segment) {
-                item -= items_of(segment);
+    let item_queries = (queries.len() / log.shape.key_dim).div_ceil(threads).clamp(2, ITEM_QUERIES);
+    let runs_of = |sequence: &Sequence| sequence.query_count().div_ceil(item_queries);
+    let items = sequences.clone().map(|sequence| runs_of(&sequence) * heads).sum();
+    machine.pool.for_each(items, scratch, |scratch, mut item| {
+        for sequence in sequences.clone() {
+            let runs = runs_of(&sequence);
+            if item >= runs * heads {
+                item -= runs * heads;
                 continue;
             }
             // A head at a time, so that its pages stay in cache, and its longest rows first.
-            let runs = items_of(segment) / heads;
             let first = (runs - 1 - item % runs) * item_queries;
-            let item = Item {
-                attention,
-                log,
-                head: item / runs,
-                segment,
-                own: first..queries_of(segment).min(first + item_queries),
-                pages: batch.pages_in(segment, log.shape),
-                queries,
-                output,
-                room: scratch.view_mut(),
-            };
+            let own = first..sequence.query_count().min(first + item_queries);
+            let (head, pages) = (item / runs, sequence.pages_seen(own.clone()));
+            let item = Item { sequence, head, own, pages, records: None, room: scratch.view_mut() };
             return run_reader(machine.dispatch, log.kv_type, item);
         }
     });
 }
 
-/// Some queries of one sequence, against one head of the log.
-struct Item<'a> {
-    attention: Attention,
-    log: &'a Log,
-    head: usize,
-    segment: &'a Segment,
-    /// Counted through the head's group in each of the segment's rows.
-    own: Range<usize>,
-    pages: &'a [u32],
-    queries: &'a [f32],
-    output: &'a Disjoint<'a, f32>,
-    room: &'a mut [Vector],
+/// Some queries of one sequence, against some pages of one head.
+pub struct Item<'a> {
+    pub sequence: Sequence<'a>,
+    pub head: usize,
+    pub own: Range<usize>,
+    pub pages: Range<usize>,
+    /// Takes each page's [records](super::split) as they are. Without it, pages are merged into the result.
+    pub records: Option<&'a mut [Vector]>,
+    pub room: &'a mut [Vector],
 }
 
 impl Reader for Item<'_> {
     #[inline(always)]
     fn run<S: Simd, E: Stored>(self, s: S, dispatch: Dispatch) {
-        let Item { attention, log, head, segment, own, pages, queries, output, mut room } = self;
-        let LogShape { heads, key_dim, value_dim, .. } = log.shape;
-        let (group, count, value_runs) = (attention.heads / heads, own.len(), value_dim.div_ceil(LANES));
-        let (mut places, mut seen) = ([0; ITEM_QUERIES], [const { 0..0 }; ITEM_QUERIES]);
-        for (nth, query) in own.enumerate() {
-            let row = segment.rows.start + query / group;
-            places[nth] = row * attention.heads + head * group + query % group;
-            seen[nth] = segment.seen(row, attention.mask);
-        }
-
+        let Item { sequence, head, own, pages, mut records, mut room } = self;
+        let Sequence { attention, log, queries, output, .. } = sequence;
+        let LogShape { key_dim, value_dim, .. } = log.shape;
+        let (count, value_runs) = (own.len(), value_dim.div_ceil(LANES));
         let (scores, outputs) =
             (carve(&mut room, count * PAGE_VECTORS), carve(&mut room, count * value_runs));
         let scaled = &mut room.as_flattened_mut()[..count * key_dim];
-        for (scaled, place) in scaled.chunks_exact_mut(key_dim).zip(places) {
-            let values = &queries[place * key_dim..][..key_dim];
-            scaled.iter_mut().zip(values).for_each(|(scaled, value)| *scaled = value * attention.scale);
+        let mut seen = [const { 0..0 }; ITEM_QUERIES];
+        for (query, (scaled, seen)) in zip(own.clone(), zip(scaled.chunks_exact_mut(key_dim), &mut seen)) {
+            let values = &queries[sequence.place(head, query) * key_dim..][..key_dim];
+            zip(scaled, values).for_each(|(scaled, value)| *scaled = value * attention.scale);
+            *seen = sequence.seen(query);
         }
         outputs.fill([0.0; LANES]);
-        let mut running = [Running { highest: f32::NEG_INFINITY, total: 0.0 }; ITEM_QUERIES];
+        let [mut running, mut of_page] = [[Summary::EMPTY; ITEM_QUERIES / LANES]; 2];
         let mut weights = [[0.0; 2]; ITEM_QUERIES];
 
-        let seen_by_any = seen[0].start..seen[count - 1].end;
-        let pages = pages[..seen_by_any.end.div_ceil(PAGE_ROWS)].iter().enumerate();
-        for (nth_page, &page) in pages.skip(seen_by_any.start / PAGE_ROWS) {
+        for nth_page in pages.clone() {
             let in_page = |index: usize| index.saturating_sub(nth_page * PAGE_ROWS).min(PAGE_ROWS);
-            let entries = in_page(seen_by_any.start)..in_page(seen_by_any.end);
-            let (keys, values) = log.page::<E>(page, head);
+            let entries = in_page(seen[0].start)..in_page(seen[count - 1].end);
+            let (keys, values) = log.page::<E>(sequence.pages[nth_page], head);
+            let steps = log.page_steps::<E>(sequence.pages[nth_page], head);
+            let next_keys = log.page::<E>(sequence.pages[(pages.end - 1).min(nth_page + 1)], head).0;
             dispatch.run(FloatProduct {
                 scalars: scaled,
                 rows: &IN_TURN[..count],
                 row_stride: key_dim,
                 vectors: keys,
+                next: values.as_ptr(),
                 columns: entries.start / LANES..entries.end.div_ceil(LANES),
                 column_stride: key_dim,
                 terms: 0..key_dim,
                 results: Results { vectors: scores, strides: [PAGE_VECTORS, 1], merge: None },
             });
             for (nth, scores) in scores.as_flattened_mut().as_chunks_mut().0.iter_mut().enumerate() {
-                let steps = log.page_steps::<E>(page, head);
                 if let Some([of_keys, _]) = steps {
                     multiply(scores, of_keys);
                 }
-                weights[nth] =
-                    running[nth].add_page(s, scores, in_page(seen[nth].start)..in_page(seen[nth].end));
+                let Summary { highest, total } = &mut of_page[nth / LANES];
+                [highest[nth % LANES], total[nth % LANES]] =
+                    softmax::shares(s, scores, in_page(seen[nth].start)..in_page(seen[nth].end));
                 if let Some([_, of_values]) = steps {
                     multiply(scores, of_values);
                 }
             }
+            let results = if let Some(records) = &mut records {
+                let vectors = carve(records, count * (value_runs + 1));
+                for (nth, record) in vectors.chunks_exact_mut(value_runs + 1).enumerate() {
+                    let Summary { highest, total } = &of_page[nth / LANES];
+                    record[value_runs][..2].copy_from_slice(&[highest[nth % LANES], total[nth % LANES]]);
+                }
+                Results { vectors, strides: [value_runs + 1, 1], merge: None }
+            } else {
+                for nth in 0..count.div_ceil(LANES) {
+                    let [earlier, own] = running[nth].merge(s, &of_page[nth]);
+                    for lane in 0..LANES {
+                        weights[nth * LANES + lane] = [earlier[lane], own[lane]];
+                    }
+                }
+                Results { vectors: &mut *outputs, strides: [value_runs, 1], merge: Some(&weights) }
+            };
             dispatch.run(FloatProduct {
                 scalars: scores.as_flattened(),
                 rows: &IN_TURN[..count],
                 row_stride: PAGE_ROWS,
                 vectors: values,
+                next: next_keys.as_ptr(),
                 columns: 0..value_runs,
                 column_stride: PAGE_ROWS,
                 terms: entries,
-                results: Results { vectors: outputs, strides: [value_runs, 1], merge: Some(&weights) },
+                results,
             });
         }
 
-        for (nth, sums) in outputs.chunks_exact(value_runs).enumerate() {
-            // SAFETY: an item is the only one with these queries.
-            divide(s, sums, running[nth].total, unsafe { output.part(places[nth] * value_dim, value_dim) });
+        if records.is_none() {
+            for (nth, (query, sums)) in zip(own, outputs.chunks_exact(value_runs)).enumerate() {
+                // SAFETY: an item without records is the only one with these queries.
+                let target = unsafe { output.part(sequence.place(head, query) * value_dim, value_dim) };
+                divide(s, sums, running[nth / LANES].total[nth % LANES], target);
+            }
         }
     }
 }
@@ -149,38 +211,5 @@ impl Reader for Item<'_> {
 fn multiply(scores: &mut [f32; PAGE_ROWS], steps: &[f32; PAGE_ROWS]) {
     for (score, step) in scores.iter_mut().zip(steps) {
         *score *= step;
-    }
-}
-
-impl Running {
-    /// Turns a page's scores into unnormalised probabilities, which are 0 outside `seen`. Returns the
-    /// weights of the earlier pages' output and of its own.
-    #[inline(always)]
-    fn add_page<S: Simd>(&mut self, s: S, scores: &mut [f32; PAGE_ROWS], seen: Range<usize>) -> [f32; 2] {
-        if seen.is_empty() {
-            scores.fill(0.0);
-            return [1.0, 0.0];
-        }
-        if seen.len() < PAGE_ROWS {
-            scores[..seen.start].fill(f32::NEG_INFINITY);
-            scores[seen.end..].fill(f32::NEG_INFINITY);
-        }
-        let vectors = scores.as_chunks_mut::<LANES>().0;
-        let mut highest = s.splat(f32::NEG_INFINITY);
-        for vector in vectors.iter() {
-            highest = s.max(highest, s.load(vector));
-        }
-        let highest = math::max_lanes(s, highest);
-        let mut total = s.splat(0.0);
-        for vector in vectors {
-            let shares = math::exp(s, s.sub(s.load(vector), s.splat(highest)));
-            total = s.add(total, shares);
-            *vector = s.store(shares);
-        }
-        let lesser = s.store(math::exp(s, s.splat(-(highest - self.highest).abs())))[0];
-        let [earlier, own] = if highest > self.highest { [lesser, 1.0] } else { [1.0, lesser] };
-        self.total = self.total * earlier + math::sum_lanes(s, total) * own;
-        self.highest = self.highest.max(highest);
-        [earlier, own]
     }
 }

@@ -64,6 +64,7 @@ impl<'a> Scorer<'a> {
                 rows: &IN_TURN[..entries.len()],
                 row_stride: runs * LANES,
                 vectors: self.queries,
+                next: self.queries.as_ptr(),
                 columns: 0..head_vectors,
                 column_stride: self.dim,
                 terms: 0..self.dim,

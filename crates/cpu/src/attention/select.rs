@@ -11,7 +11,7 @@ use super::scorer::{BATCH_ENTRIES, Scorer};
 use super::{Reader, run_reader};
 use crate::memory::{Disjoint, Region};
 use crate::program::Step;
-use crate::simd::{Dispatch, LANES, Simd, Vector, load_part, math};
+use crate::simd::{Dispatch, LANES, Simd, Vector, load_part};
 
 const ITEM_ENTRIES: usize = 32 * BATCH_ENTRIES;
 const WAVE_ROWS: usize = 16;
@@ -106,7 +106,7 @@ impl Reader for Stretch<'_> {
                 for (scores, shares) in zip(scores, shares.chunks(LANES)) {
                     sums = s.mul_add(s.max(s.load(scores), s.splat(0.0)), load_part(s, shares), sums);
                 }
-                *target = rank(math::sum_lanes(s, sums), first + nth);
+                *target = rank(s.sum_lanes(sums), first + nth);
             }
         }
     }

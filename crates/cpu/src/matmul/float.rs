@@ -4,21 +4,25 @@
 use super::Product;
 use super::placement::BUNDLE_ROWS;
 use crate::float_tile::{Element, FloatProduct, Results};
-use crate::simd::Dispatch;
+use crate::simd::{Dispatch, LANES};
 
 /// Short enough that a run of several panels stays in the first-level cache.
 const RUN_COLUMNS: usize = 128;
+
+const PREFETCH_COLUMNS: usize = 32;
 
 /// `rows` says which rows of `x` the product is of.
 pub fn multiply<E: Element>(dispatch: Dispatch, product: Product, x: &[f32], rows: &[u32]) {
     let Product { weights, panels, sums, .. } = product;
     let (columns, strides) = (weights.columns, [1, sums.len() / panels.len()]);
+    let vectors: &[[E; LANES]] = bytemuck::cast_slice(weights.panels(panels.clone()));
     for first in (0..columns).step_by(RUN_COLUMNS) {
         dispatch.run(FloatProduct::<E> {
             scalars: x,
             rows,
             row_stride: columns,
-            vectors: bytemuck::cast_slice(weights.panels(panels.clone())),
+            vectors,
+            next: vectors.as_ptr().wrapping_add(PREFETCH_COLUMNS),
             columns: 0..panels.len(),
             column_stride: columns,
             terms: first..columns.min(first + RUN_COLUMNS),

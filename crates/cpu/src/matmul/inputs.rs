@@ -2,15 +2,22 @@
 //!
 //! Rows are stored a tile at a time, and within a tile block by block, so that a kernel reads one
 //! stream. After a block's codes come its scale and the sums that the weights' format needs.
+//!
+//! A block of several groups ends with its *reach*: no group's dot product is larger than this times the
+//! largest weight. The first row of each small tile holds the largest of all its rows'.
 
 use super::placement::NO_ROW;
-use crate::simd::{Kernel, LANES, Simd, lanes, math};
+use super::quantized::SMALL_TILE_ROWS;
+use crate::simd::{Kernel, LANES, SIGNED_CODES, Simd, lanes};
 
 /// The most rows that a kernel takes at once.
 pub const TILE_ROWS: usize = 8;
 
 /// The offset of codes that take a whole byte.
-pub const BYTE_OFFSET: u8 = 128;
+pub const BYTE_OFFSET: u8 = if SIGNED_CODES { 0 } else { 128 };
+
+/// The bits of a group's sum that go into the second of its two bytes.
+pub const LOW_SUM_BITS: usize = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rounding {
@@ -26,13 +33,19 @@ pub enum InputSums {
     /// For each group, the partial sum to start from when the weights' codes have this offset.
     Starts { offset: u8 },
     /// For weights with minimums. With one group, the scale times the codes' sum. With more, the
-    /// groups' sums as pairs of i16: 0 and 2, 1 and 3, 4 and 6, and so on.
+    /// groups' sums as pairs of i16: 0 and 2, 1 and 3, 4 and 6, and so on. Where codes are signed, the
+    /// sums' high parts as bytes, and then their low parts.
     Plain,
 }
 
 /// The words of a rounded block.
 pub const fn block_words(columns: usize, groups: usize, has_mins: bool) -> usize {
-    columns / 4 + 1 + if has_mins { groups.div_ceil(2) } else { groups }
+    columns / 4 + 1 + if has_mins { groups.div_ceil(2) } else { groups } + (groups > 1) as usize
+}
+
+/// Whether the reach is filled in. Only VNNI has a use for it.
+pub const fn has_reach<S: Simd>(groups: usize) -> bool {
+    S::WIDE_DOT && !SIGNED_CODES && groups > 1
 }
 
 impl Rounding {
@@ -55,7 +68,7 @@ pub struct RoundTile<'a> {
 }
 
 impl Kernel for RoundTile<'_> {
-    const USES_VNNI: bool = true;
+    const USES_DOT: bool = true;
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
@@ -84,6 +97,12 @@ impl RoundTile<'_> {
                     *sums = half_sums(quads);
                 }
                 write_sums::<S, GROUPS>(self.rounding.sums, scale, sums, &mut rest[1..]);
+                if const { has_reach::<S>(GROUPS) } {
+                    let reach = reach(self.rounding.sums, sums, codes);
+                    let first_row = nth / SMALL_TILE_ROWS * SMALL_TILE_ROWS;
+                    let shared = &mut self.tile[(block * TILE_ROWS + first_row + 1) * words - 1];
+                    *shared = if nth == first_row { reach } else { reach.max(*shared) };
+                }
             }
         }
     }
@@ -98,14 +117,14 @@ fn round_codes<S: Simd, const COLUMNS: usize>(s: S, values: &[f32; COLUMNS], cod
         largest = s.max(largest, s.max(x, s.sub(s.splat(0.0), x)));
         poison = s.mul_add(x, s.splat(0.0), poison);
     }
-    let largest = math::max_lanes(s, largest);
+    let largest = s.max_lanes(largest);
     // Below this the inverse would overflow, and the block is as good as zero.
     let inverse = s.splat(if largest > 1e-30 { 127.0 / largest } else { 0.0 });
     for (vector, codes) in bytemuck::cast_slice_mut::<_, [i8; LANES]>(codes).iter_mut().enumerate() {
         *codes = s.store_i8(s.round(s.mul(s.load(lanes(values, vector * LANES)), inverse)));
     }
     // A code cannot hold a NaN, so the scale carries it on, and a damaged model shows in its logits.
-    largest / 127.0 + math::sum_lanes(s, poison)
+    largest / 127.0 + s.sum_lanes(poison)
 }
 
 /// The sums of the first two and of the last two codes of each quad.
@@ -118,6 +137,21 @@ fn half_sums(quads: &[u32]) -> [i32; 2] {
         .map(|quad| (quad & 0x00ff_00ff) + (quad >> 8 & 0x00ff_00ff))
         .sum();
     [both & 0xffff, both >> 16].map(|sum| sum as i32 - 256 * quads.len() as i32)
+}
+
+/// The largest sum of a group's magnitudes. Weights with minimums are never negative, so for them it takes
+/// the codes of one sign.
+#[inline(always)]
+fn reach<const GROUPS: usize>(kind: InputSums, sums: [[i32; 2]; GROUPS], codes: &[u32]) -> u32 {
+    let mut reach = 0;
+    for (group, [low, high]) in
+        bytemuck::cast_slice::<_, i8>(codes).chunks_exact(4 * codes.len() / GROUPS).zip(sums)
+    {
+        let size: u32 = group.iter().map(|code| u32::from(code.unsigned_abs())).sum();
+        reach =
+            reach.max(if kind == InputSums::Plain { (size + (low + high).unsigned_abs()) / 2 } else { size });
+    }
+    reach
 }
 
 #[inline(always)]
@@ -143,6 +177,14 @@ fn write_sums<S: Simd, const GROUPS: usize>(
             }
         }
         InputSums::Plain if GROUPS == 1 => target[0] = (scale * total(0) as f32).to_bits(),
+        InputSums::Plain if SIGNED_CODES => {
+            let (high, low) =
+                bytemuck::cast_slice_mut::<_, i8>(&mut target[..GROUPS / 2]).split_at_mut(GROUPS);
+            for group in 0..GROUPS {
+                high[group] = (total(group) >> LOW_SUM_BITS) as i8;
+                low[group] = (total(group) & ((1 << LOW_SUM_BITS) - 1)) as i8;
+            }
+        }
         InputSums::Plain => {
             for (nth, target) in target[..GROUPS / 2].iter_mut().enumerate() {
                 let first = nth / 2 * 4 + nth % 2;

@@ -18,7 +18,7 @@ use self::inputs::{RoundTile, Rounding, TILE_ROWS};
 use self::panels::Method;
 pub use self::panels::Panels;
 use self::placement::{BUNDLE_ROWS, Bundle, Placement};
-use self::quantized::{SMALL_TILE_ROWS, UNPACKED_VECTORS};
+use self::quantized::{TILE_PANELS, UNPACKED_VECTORS};
 use crate::Machine;
 use crate::memory::{Disjoint, Region, carve};
 use crate::simd::{Dispatch, Kernel, LANES, Simd, load_part, math, store_part};
@@ -90,7 +90,7 @@ impl Workspace {
             words = (places / TILE_ROWS * tile_words).max(words);
         }
         let scratch = |_| {
-            let unpacked = Region::new::<[u32; LANES]>(UNPACKED_VECTORS, "unpacked weights")?;
+            let unpacked = Region::new::<[u32; LANES]>(TILE_PANELS * UNPACKED_VECTORS, "unpacked weights")?;
             Ok(Scratch {
                 unpacked,
                 sums: Region::new::<[f32; LANES]>(2 * ITEM_PANELS * BUNDLE_ROWS, "sums")?,
@@ -133,6 +133,7 @@ impl Workspace {
         let bundles = &placement.bundles;
         let panels: usize = parts.iter().map(|part| part.weights.count()).sum();
         let item_panels = (panels * bundles.len() / (4 * machine.pool.threads())).clamp(1, ITEM_PANELS);
+        let item_panels = item_panels.next_multiple_of(item_panels.min(machine.dispatch.tile_panels()));
         let items_of = |part: &Part| part.weights.count().div_ceil(item_panels);
         let bundle_items: usize = parts.iter().map(items_of).sum();
         machine.pool.for_each(bundles.len() * bundle_items, threads, |scratch, item| {
@@ -180,7 +181,7 @@ impl Part<'_> {
         scratch: &mut Scratch,
     ) {
         let (places, first_panel) = (bundle.places.clone(), bundle.matrix * self.weights.count());
-        let count = panels.len() * places.len().next_multiple_of(SMALL_TILE_ROWS);
+        let count = panels.len() * places.len().next_multiple_of(dispatch.tile_rows());
         let sums = &mut scratch.sums.view_mut()[..2 * count];
         for (weights, sums) in zip(self.matrices(), sums.chunks_exact_mut(count)) {
             sums.fill([0.0; LANES]);

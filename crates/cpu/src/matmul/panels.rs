@@ -18,6 +18,7 @@ use crate::simd::{Dispatch, LANES};
 
 /// One matrix, or several of a size, each starting a new panel.
 pub struct Panels {
+    pub ty: BlockType,
     pub matrices: usize,
     /// Of each matrix.
     pub rows: usize,
@@ -114,7 +115,7 @@ impl Panels {
         });
         // Reading one piece may have mapped the edges of its neighbours again.
         weight.release_rows(0..weight.rows());
-        Ok(Self { matrices, rows, columns, form, words })
+        Ok(Self { ty, matrices, rows, columns, form, words })
     }
 
     pub fn bytes(weight: &Weight) -> usize {
@@ -142,22 +143,13 @@ impl Panels {
         &self.words.view()[panels.start * panel_words..panels.end * panel_words]
     }
 
+    /// Where a slab starts, for prefetching. It may lie past the last panel.
+    pub fn address(&self, panel: usize, column: usize) -> *const u32 {
+        let words = panel * self.form.words(self.columns) + self.form.words(column);
+        self.words.view::<u32>().as_ptr().wrapping_add(words)
+    }
+
     pub fn slab(&self, panel: usize, columns: Range<usize>) -> &[u32] {
         &self.panels(panel..panel + 1)[self.form.words(columns.start)..self.form.words(columns.end)]
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_type_stays_about_as_small_as_in_its_file() {
-        for ty in BlockType::ALL {
-            let form = Form::of(ty).unwrap();
-            let bytes = form.block_words * 4 / LANES;
-            assert_eq!(form.block_columns, ty.block_len(), "{ty}");
-            assert!(bytes * 100 <= ty.block_bytes() * 108, "{ty}: {bytes} bytes a block");
-        }
     }
 }

@@ -74,7 +74,7 @@ pub fn sum<S: Simd>(s: S, values: &[f32]) -> f32 {
     for values in values.chunks(LANES) {
         sums = s.add(sums, load_part(s, values));
     }
-    sum_lanes(s, sums)
+    s.sum_lanes(sums)
 }
 
 #[inline(always)]
@@ -84,27 +84,7 @@ pub fn sum_of_squares<S: Simd>(s: S, values: &[f32]) -> f32 {
         let x = load_part(s, values);
         squares = s.mul_add(x, x, squares);
     }
-    sum_lanes(s, squares)
-}
-
-#[inline(always)]
-pub fn sum_lanes<S: Simd>(s: S, lanes: S::F32) -> f32 {
-    fold_halves(s.store(lanes), |a, b| a + b)
-}
-
-#[inline(always)]
-pub fn max_lanes<S: Simd>(s: S, lanes: S::F32) -> f32 {
-    fold_halves(s.store(lanes), |a, b| if a > b { a } else { b })
-}
-
-#[inline(always)]
-fn fold_halves(mut values: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
-    for half in [8, 4, 2, 1] {
-        for lane in 0..half {
-            values[lane] = combine(values[lane], values[lane + half]);
-        }
-    }
-    values[0]
+    s.sum_lanes(squares)
 }
 
 #[cfg(test)]

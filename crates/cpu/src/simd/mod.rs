@@ -6,7 +6,25 @@
 //! Code that calls a primitive must be `#[inline(always)]` and outside any closure. Out of line it
 //! would be compiled without the caller's target features.
 
+/// Methods whose bodies are intrinsics.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! primitives {
+    ($($(#[$doc:meta])* $vis:vis $name:ident($($arg:ident: $ty:ty),*) -> $out:ty $body:block)+) => {$(
+        $(#[$doc])*
+        #[inline(always)]
+        $vis fn $name(self, $($arg: $ty),*) -> $out {
+            // SAFETY: `self` proves the target features. No body touches memory except through a
+            // reference, a gather's indices are masked to its table, and each `transmute` is
+            // between plain numbers of one size.
+            unsafe { $body }
+        }
+    )+};
+}
+
 pub mod math;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
+#[cfg(not(target_arch = "aarch64"))]
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -16,6 +34,9 @@ use hf2q_quant::Isa;
 pub const LANES: usize = 16;
 
 pub type Vector = [f32; LANES];
+
+/// Whether [`Simd::dot4`] reads its codes as signed bytes, as Arm's does. x86's reads them as unsigned.
+pub const SIGNED_CODES: bool = cfg!(target_arch = "aarch64");
 
 /// Sixteen lanes, in as many registers as that takes. A value proves that the processor can run it.
 pub trait Simd: Copy {
@@ -43,11 +64,14 @@ pub trait Simd: Copy {
     fn sub(self, a: Self::F32, b: Self::F32) -> Self::F32;
     fn mul(self, a: Self::F32, b: Self::F32) -> Self::F32;
     fn div(self, a: Self::F32, b: Self::F32) -> Self::F32;
-    /// `b` if either is NaN, as for `min`.
+    /// NaN if `b` is, as for `min`. Processors differ on a NaN in `a`, and on which of two zeros they give.
     fn max(self, a: Self::F32, b: Self::F32) -> Self::F32;
     fn min(self, a: Self::F32, b: Self::F32) -> Self::F32;
     /// `a * b + c`.
     fn mul_add(self, a: Self::F32, b: Self::F32, c: Self::F32) -> Self::F32;
+    /// Adds the upper half of the lanes to the lower, until one is left.
+    fn sum_lanes(self, lanes: Self::F32) -> f32;
+    fn max_lanes(self, lanes: Self::F32) -> f32;
 
     fn to_f32(self, lanes: Self::Int) -> Self::F32;
     /// To the nearest i32, ties to even.
@@ -67,19 +91,31 @@ pub trait Simd: Copy {
     fn or(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn shift_left(self, lanes: Self::Int, bits: usize) -> Self::Int;
     fn shift_right(self, lanes: Self::Int, bits: usize) -> Self::Int;
+    /// From each byte, the `mask` of the bits from `shift` up. They must all lie in that byte.
+    #[inline(always)]
+    fn byte_bits(self, lanes: Self::Int, shift: usize, mask: u8) -> Self::Int {
+        self.and(self.shift_right(lanes, shift), self.int_splat(u32::from_le_bytes([mask; 4])))
+    }
     /// The table's entry for each byte, which must be below 16.
     fn lookup(self, table: &[u8; 16], bytes: Self::Int) -> Self::Int;
     /// The table's entry for each lane. Its length must be a power of two, and higher bits are ignored.
     fn gather(self, table: &[u32], indices: Self::Int) -> Self::Int;
 
-    /// Adds to each lane's partial sum the products of its four unsigned `codes` with four signed `inputs`.
-    fn dot4(self, partial: Self::Int, codes: Self::Int, inputs: Self::Int) -> Self::Int;
-    /// The products of each lane's two i16 in `a` with those in `b`, added as an i32.
-    fn dot2(self, a: Self::Int, b: Self::Int) -> Self::Int;
-    /// One signed byte of each lane, in the form that [`scale_partial`](Self::scale_partial) takes.
+    /// Adds to each lane's partial sum the products of its four `codes` with the signed bytes of `inputs[nth]`.
+    fn dot4(self, partial: Self::Int, codes: Self::Int, inputs: &[u32; 4], nth: usize) -> Self::Int;
+    /// Adds to each lane's i32 the products of its two i16 in `a` with those in `b`.
+    fn dot2(self, sum: Self::Int, a: Self::Int, b: Self::Int) -> Self::Int;
+    /// One signed byte of each lane, in the form that [`add_partial`](Self::add_partial) takes.
     fn multiplier(self, lanes: Self::Int, byte: usize) -> Self::Int;
-    /// A partial sum times a multiplier, as an i32.
-    fn scale_partial(self, partial: Self::Int, multiplier: Self::Int) -> Self::Int;
+
+    /// Adds a partial sum times a multiplier to an i32.
+    #[inline(always)]
+    fn add_partial(self, total: Self::Int, partial: Self::Int, multiplier: Self::Int) -> Self::Int {
+        match Self::WIDE_DOT {
+            true => self.int_add(total, self.int_mul(partial, multiplier)),
+            false => self.dot2(total, partial, multiplier),
+        }
+    }
 
     /// Asks for the cache line at `address`, which need not be valid.
     fn prefetch<T>(self, address: *const T);
@@ -96,8 +132,8 @@ fn index_mask(table: &[u32]) -> u32 {
 
 /// Work that is compiled once for each instruction set.
 pub trait Kernel {
-    /// Must be true if it depends on the kind of dot product. Others are compiled for two levels fewer.
-    const USES_VNNI: bool = false;
+    /// Must be true if it depends on the kind of dot product. Others are compiled for fewer levels.
+    const USES_DOT: bool = false;
 
     /// Must be `#[inline(always)]`.
     fn run<S: Simd>(self, s: S);
@@ -117,24 +153,41 @@ impl Dispatch {
     }
 
     pub fn is_cramped(self) -> bool {
-        self.0 == Isa::Portable && portable::IS_CRAMPED
+        self.0 == Isa::Portable && cfg!(target_arch = "x86_64")
     }
 
     /// The rows of the largest int8 tile.
     pub fn tile_rows(self) -> usize {
-        if matches!(self.0, Isa::Avx512 | Isa::Avx512Vnni) { 8 } else { 4 }
+        if matches!(self.0, Isa::Avx512 | Isa::Avx512Vnni | Isa::Amx) { 8 } else { 4 }
     }
 
+    /// The panels of the largest int8 tile.
+    pub fn tile_panels(self) -> usize {
+        if matches!(self.0, Isa::Avx512Vnni | Isa::Amx) { 2 } else { 1 }
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    pub fn run<K: Kernel>(self, kernel: K) {
+        match self.0 {
+            // SAFETY: `Isa::best` returns only a level whose every feature it found on this processor.
+            Isa::NeonDotprod | Isa::NeonI8mm if const { K::USES_DOT } => unsafe {
+                neon::dotprod::run(kernel)
+            },
+            _ => neon::base::run(kernel),
+        }
+    }
+
+    #[cfg(not(target_arch = "aarch64"))]
     pub fn run<K: Kernel>(self, kernel: K) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: `Isa::best` returns only a level whose every feature it found on this processor.
         unsafe {
             match self.0 {
-                Isa::Avx2Vnni if const { K::USES_VNNI } => return x86::avx2_vnni::run(kernel),
+                Isa::Avx2Vnni if const { K::USES_DOT } => return x86::avx2_vnni::run(kernel),
                 Isa::Avx2 | Isa::Avx2Vnni => return x86::avx2::run(kernel),
-                Isa::Avx512Vnni if const { K::USES_VNNI } => return x86::avx512_vnni::run(kernel),
-                Isa::Avx512 | Isa::Avx512Vnni => return x86::avx512::run(kernel),
-                Isa::Portable => {}
+                Isa::Avx512Vnni | Isa::Amx if const { K::USES_DOT } => return x86::avx512_vnni::run(kernel),
+                Isa::Avx512 | Isa::Avx512Vnni | Isa::Amx => return x86::avx512::run(kernel),
+                _ => {}
             }
         }
         portable::run(kernel);
@@ -142,9 +195,10 @@ impl Dispatch {
 }
 
 /// A loop of up to 8 turns, written out, with its counter a constant. The compiler would leave it
-/// rolled, and then each shift in it would be computed.
+/// rolled, and then each shift in it would be computed. With `, 2` it has up to 2 turns, and compiles sooner.
 macro_rules! unrolled {
     ($counter:ident in $count:expr => $body:block) => { unrolled!($counter, $count, $body, 0 1 2 3 4 5 6 7) };
+    ($counter:ident in $count:expr, 2 => $body:block) => { unrolled!($counter, $count, $body, 0 1) };
     ($counter:ident, $count:expr, $body:block, $($nth:literal)+) => {$(
         if const { $nth < $count } {
             #[allow(non_upper_case_globals)]

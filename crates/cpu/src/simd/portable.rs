@@ -15,31 +15,23 @@ pub fn run(kernel: impl Kernel) {
     kernel.run(Portable);
 }
 
-/// The registers of SSE hold only four vectors.
-pub const IS_CRAMPED: bool = cfg!(target_arch = "x86_64");
-
 /// Without the instruction, `mul_add` is a slow library call.
-const HAS_FMA: bool = cfg!(any(target_arch = "aarch64", target_feature = "fma"));
+const HAS_FMA: bool = cfg!(target_feature = "fma");
 
-/// No compiler finds this instruction from a loop.
-#[cfg(target_arch = "aarch64")]
-#[inline(always)]
-fn lookup(table: &[u8; 16], bytes: [[u8; 16]; 4]) -> [[u8; 16]; 4] {
-    use std::arch::aarch64::{vld1q_u8, vqtbl1q_u8, vst1q_u8};
-    bytes.map(|mut bytes| {
-        // SAFETY: AArch64 always has NEON, and each pointer is to 16 bytes.
-        unsafe {
-            vst1q_u8(bytes.as_mut_ptr(), vqtbl1q_u8(vld1q_u8(table.as_ptr()), vld1q_u8(bytes.as_ptr())))
-        };
-        bytes
-    })
-}
-
-#[cfg(not(target_arch = "aarch64"))]
 #[inline(never)]
 fn lookup(table: &[u8; 16], mut bytes: [[u8; 16]; 4]) -> [[u8; 16]; 4] {
     bytes.as_flattened_mut().iter_mut().for_each(|byte| *byte = table[usize::from(*byte & 0xf)]);
     bytes
+}
+
+#[inline(always)]
+fn fold_halves(mut values: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            values[lane] = combine(values[lane], values[lane + half]);
+        }
+    }
+    values[0]
 }
 
 macro_rules! lane_wise {
@@ -62,7 +54,8 @@ impl Simd for Portable {
 
     const ACCUMULATORS: usize = 4;
     const WIDE_DOT: bool = false;
-    const IS_CRAMPED: bool = IS_CRAMPED;
+    /// The registers of SSE hold only four vectors.
+    const IS_CRAMPED: bool = cfg!(target_arch = "x86_64");
 
     lane_wise! {
         add(a: F32, b: F32) -> F32 { a + b }
@@ -79,9 +72,9 @@ impl Simd for Portable {
         int_mul(a: Int, b: Int) -> Int { a.wrapping_mul(b) }
         and(a: Int, b: Int) -> Int { a & b }
         or(a: Int, b: Int) -> Int { a | b }
-        dot2(a: Int, b: Int) -> Int {
+        dot2(sum: Int, a: Int, b: Int) -> Int {
             let low = i32::from(a as i16) * i32::from(b as i16);
-            low.wrapping_add((a as i32 >> 16) * (b as i32 >> 16)) as u32
+            sum.wrapping_add_signed(low.wrapping_add((a as i32 >> 16) * (b as i32 >> 16)))
         }
     }
 
@@ -98,6 +91,16 @@ impl Simd for Portable {
     #[inline(always)]
     fn store(self, lanes: Self::F32) -> [f32; LANES] {
         lanes
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, lanes: Self::F32) -> f32 {
+        fold_halves(lanes, |a, b| a + b)
+    }
+
+    #[inline(always)]
+    fn max_lanes(self, lanes: Self::F32) -> f32 {
+        fold_halves(lanes, |a, b| if a > b { a } else { b })
     }
 
     #[inline(always)]
@@ -177,7 +180,8 @@ impl Simd for Portable {
 
     /// In 16-bit lanes, which every vector unit can multiply.
     #[inline(always)]
-    fn dot4(self, partial: Self::Int, codes: Self::Int, inputs: Self::Int) -> Self::Int {
+    fn dot4(self, partial: Self::Int, codes: Self::Int, inputs: &[u32; 4], nth: usize) -> Self::Int {
+        let inputs = self.int_splat(inputs[nth]);
         let [mut sums, codes, inputs]: [[i16; 2 * LANES]; 3] = bytemuck::cast([partial, codes, inputs]);
         for (lane, sum) in sums.iter_mut().enumerate() {
             let low = (codes[lane] & 0xff).wrapping_mul(inputs[lane] << 8 >> 8);
@@ -189,11 +193,6 @@ impl Simd for Portable {
     #[inline(always)]
     fn multiplier(self, lanes: Self::Int, byte: usize) -> Self::Int {
         from_fn(|lane| u32::from((lanes[lane] >> (8 * byte)) as i8 as u16) * 0x1_0001)
-    }
-
-    #[inline(always)]
-    fn scale_partial(self, partial: Self::Int, multiplier: Self::Int) -> Self::Int {
-        self.dot2(partial, multiplier)
     }
 
     #[inline(always)]

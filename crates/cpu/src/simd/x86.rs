@@ -6,7 +6,8 @@ use std::mem::transmute;
 
 use super::{F8_FACTOR, Kernel, LANES, Simd, index_mask};
 
-/// Only the `run` functions below make these, and they can be called only with the features.
+/// Only the `run` functions below make these, and they can be called only with the features. Those of
+/// `Avx512` include those of `Avx2<false>`.
 #[derive(Clone, Copy)]
 struct Avx2<const VNNI: bool>;
 
@@ -33,23 +34,22 @@ levels! {
     avx512_vnni: super::Avx512::<true>, "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni";
 }
 
-macro_rules! primitives {
-    ($($name:ident($($arg:ident: $ty:ty),*) -> $out:ty $body:block)+) => {$(
-        #[inline(always)]
-        fn $name(self, $($arg: $ty),*) -> $out {
-            // SAFETY: `self` proves the target features. No body touches memory except through a
-            // reference, a gather's indices are masked to its table, and each `transmute` is
-            // between plain numbers of one size.
-            unsafe { $body }
-        }
-    )+};
-}
-
 /// Evaluates an expression for each of AVX2's two registers.
 macro_rules! both {
     ($($arg:ident),+ => $body:expr) => {
         [{ $(let $arg = $arg[0];)+ $body }, { $(let $arg = $arg[1];)+ $body }]
     };
+}
+
+/// Combines the upper half of two registers' lanes with the lower, until one is left.
+macro_rules! fold_halves {
+    ($halves:expr, $eights:ident, $fours:ident) => {{
+        let [low, high]: [__m256; 2] = $halves;
+        let eight = $eights(low, high);
+        let four = $fours(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+        let two = $fours(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32($fours(two, _mm_movehdup_ps(two)))
+    }};
 }
 
 /// Keeps a chain of sums as it was written. The compiler would make it a tree, which needs more
@@ -68,6 +68,24 @@ macro_rules! pin {
 
 pin!(pin_256, "avx2", __m256i, ymm_reg);
 pin!(pin_512, "avx512f", __m512i, zmm_reg);
+
+/// The compiler would split this instruction in two, to shorten a chain that is not the bottleneck.
+macro_rules! dpwssd {
+    ($name:ident, $feature:literal, $vector:ty, $class:ident, $template:literal) => {
+        #[inline]
+        #[target_feature(enable = $feature)]
+        fn $name(mut sum: $vector, a: $vector, b: $vector) -> $vector {
+            // SAFETY: it touches only these registers, and the feature includes it.
+            unsafe {
+                asm!($template, inout($class) sum, in($class) a, in($class) b, options(pure, nomem, nostack, preserves_flags))
+            };
+            sum
+        }
+    };
+}
+
+dpwssd!(dpwssd_256, "avxvnni", __m256i, ymm_reg, "{{vex}} vpdpwssd {0}, {1}, {2}");
+dpwssd!(dpwssd_512, "avx512vnni", __m512i, zmm_reg, "vpdpwssd {0}, {1}, {2}");
 
 /// Moves each number's bits to an f16's places. A NaN, whose bits are all set, carries into the exponent.
 #[inline]
@@ -135,6 +153,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         max(a: Self::F32, b: Self::F32) -> Self::F32 { both!(a, b => _mm256_max_ps(a, b)) }
         min(a: Self::F32, b: Self::F32) -> Self::F32 { both!(a, b => _mm256_min_ps(a, b)) }
         mul_add(a: Self::F32, b: Self::F32, c: Self::F32) -> Self::F32 { both!(a, b, c => _mm256_fmadd_ps(a, b, c)) }
+        sum_lanes(lanes: Self::F32) -> f32 { fold_halves!(lanes, _mm256_add_ps, _mm_add_ps) }
+        max_lanes(lanes: Self::F32) -> f32 { fold_halves!(lanes, _mm256_max_ps, _mm_max_ps) }
         to_f32(lanes: Self::Int) -> Self::F32 { both!(lanes => _mm256_cvtepi32_ps(lanes)) }
         round(lanes: Self::F32) -> Self::Int { both!(lanes => _mm256_cvtps_epi32(lanes)) }
         as_f32(bits: Self::Int) -> Self::F32 { both!(bits => _mm256_castsi256_ps(bits)) }
@@ -166,14 +186,21 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         shift_right(lanes: Self::Int, bits: usize) -> Self::Int {
             both!(lanes => _mm256_srl_epi32(lanes, _mm_cvtsi32_si128(bits as i32)))
         }
-        dot4(partial: Self::Int, codes: Self::Int, inputs: Self::Int) -> Self::Int {
+        dot4(partial: Self::Int, codes: Self::Int, inputs: &[u32; 4], nth: usize) -> Self::Int {
+            let inputs = Self.int_splat(inputs[nth]);
             if VNNI {
                 both!(partial, codes, inputs => _mm256_dpbusd_avx_epi32(partial, codes, inputs))
             } else {
                 both!(partial, codes, inputs => pin_256(_mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, inputs))))
             }
         }
-        dot2(a: Self::Int, b: Self::Int) -> Self::Int { both!(a, b => _mm256_madd_epi16(a, b)) }
+        dot2(sum: Self::Int, a: Self::Int, b: Self::Int) -> Self::Int {
+            if VNNI {
+                both!(sum, a, b => dpwssd_256(sum, a, b))
+            } else {
+                both!(sum, a, b => _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)))
+            }
+        }
         multiplier(lanes: Self::Int, byte: usize) -> Self::Int {
             if VNNI {
                 let on_top = Self.shift_left(lanes, 24 - 8 * byte);
@@ -182,9 +209,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 let pattern = Self.int_load(&SPREAD_BYTE[byte])[0];
                 both!(lanes => _mm256_srai_epi16::<8>(_mm256_shuffle_epi8(lanes, pattern)))
             }
-        }
-        scale_partial(partial: Self::Int, multiplier: Self::Int) -> Self::Int {
-            if VNNI { both!(partial, multiplier => _mm256_mullo_epi32(partial, multiplier)) } else { Self.dot2(partial, multiplier) }
         }
     }
 
@@ -222,6 +246,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
         min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
         mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        sum_lanes(lanes: __m512) -> f32 { Avx2::<false>.sum_lanes(transmute::<__m512, [__m256; 2]>(lanes)) }
+        max_lanes(lanes: __m512) -> f32 { Avx2::<false>.max_lanes(transmute::<__m512, [__m256; 2]>(lanes)) }
         to_f32(lanes: __m512i) -> __m512 { _mm512_cvtepi32_ps(lanes) }
         round(lanes: __m512) -> __m512i { _mm512_cvtps_epi32(lanes) }
         as_f32(bits: __m512i) -> __m512 { _mm512_castsi512_ps(bits) }
@@ -241,23 +267,23 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         shift_left(lanes: __m512i, bits: usize) -> __m512i { _mm512_sll_epi32(lanes, _mm_cvtsi32_si128(bits as i32)) }
         shift_right(lanes: __m512i, bits: usize) -> __m512i { _mm512_srl_epi32(lanes, _mm_cvtsi32_si128(bits as i32)) }
-        dot4(partial: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
+        dot4(partial: __m512i, codes: __m512i, inputs: &[u32; 4], nth: usize) -> __m512i {
+            let inputs = Self.int_splat(inputs[nth]);
             if VNNI {
                 _mm512_dpbusd_epi32(partial, codes, inputs)
             } else {
                 pin_512(_mm512_add_epi16(partial, _mm512_maddubs_epi16(codes, inputs)))
             }
         }
-        dot2(a: __m512i, b: __m512i) -> __m512i { _mm512_madd_epi16(a, b) }
+        dot2(sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
+            if VNNI { dpwssd_512(sum, a, b) } else { _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)) }
+        }
         multiplier(lanes: __m512i, byte: usize) -> __m512i {
             if VNNI {
                 _mm512_srai_epi32::<24>(Self.shift_left(lanes, 24 - 8 * byte))
             } else {
                 _mm512_srai_epi16::<8>(_mm512_shuffle_epi8(lanes, Self.int_load(&SPREAD_BYTE[byte])))
             }
-        }
-        scale_partial(partial: __m512i, multiplier: __m512i) -> __m512i {
-            if VNNI { _mm512_mullo_epi32(partial, multiplier) } else { _mm512_madd_epi16(partial, multiplier) }
         }
     }
 

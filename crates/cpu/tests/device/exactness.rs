@@ -1,11 +1,13 @@
 use hf2q_cpu::{Cpu, Isa};
 use hf2q_graph::check::{self, Random, Trial};
-use hf2q_graph::{Compressed, Device, Graph, Interpreter, KvType};
+use hf2q_graph::{
+    Batch, Compressed, Device, Graph, Interpreter, KvType, Mask, PAGE_ROWS, PlanLimits, StateLayout,
+};
 use hf2q_quant::BlockType;
 
 use crate::{every_isa, supported_isas};
 
-fn bits(device: &dyn Device, graph: &Graph, kv_type: KvType, steps: &[Vec<usize>]) -> Vec<u32> {
+pub fn bits(device: &dyn Device, graph: &Graph, kv_type: KvType, steps: &[Vec<usize>]) -> Vec<u32> {
     Trial::new(device, graph, kv_type)
         .unwrap()
         .run(steps)
@@ -65,13 +67,44 @@ fn a_row_does_not_depend_on_its_step_or_the_threads() {
     }
 }
 
+/// Two threads take these pages in two waves, and the last row's page is new to the other rows.
+#[test]
+fn sharing_out_the_pages_of_deep_attention_changes_no_bit() {
+    const DEPTH: usize = 35 * PAGE_ROWS - 2;
+    let graph = Graph::build(|g| {
+        let x = g.input(7 * 8);
+        x.heads(7).attend(g.log(x.slice(0..8).heads(1), x.slice(8..28).heads(1)), Mask::Causal)
+    });
+    let (graph, rows) = (graph.with_taps(&[]), Random::new(8).values((DEPTH + 3) * 7 * 8, 1.0));
+    let pages: Vec<u32> = (0..36).rev().collect();
+    for kv_type in KvType::ALL {
+        let last_rows = |threads| {
+            let cpu = Cpu::new(None, Some(threads));
+            let state = cpu
+                .state(&StateLayout { pages: pages.len(), ..StateLayout::empty(&graph, kv_type) })
+                .unwrap();
+            let mut plan =
+                cpu.plan(&graph, &state, PlanLimits { rows: DEPTH, outputs: 3, sequences: 1 }).unwrap();
+            let [_, last] = [0..DEPTH, DEPTH..DEPTH + 3].map(|indices| {
+                let mut batch = Batch::default();
+                batch.begin_sequence(indices.start, &pages);
+                indices.for_each(|index| batch.push_ready(&rows[index * 56..][..56], 0, index >= DEPTH));
+                plan.run(&batch).unwrap().to_vec()
+            });
+            last
+        };
+        let want = last_rows(1);
+        assert!(want.len() == 3 * 7 * 20 && last_rows(2) == want && last_rows(5) == want, "{kv_type}");
+    }
+}
+
 #[test]
 fn neither_taps_nor_the_vector_instructions_change_a_bit() {
     for (name, graph) in graphs() {
         let steps = [vec![21], vec![1, 2]];
         let want = bits(&Cpu::new(None, Some(1)), &graph, KvType::F16, &steps);
         // The portable path may lack a fused multiply-add, so it stands in only where it is the best.
-        for cap in Isa::ALL.into_iter().filter(|&isa| isa != Isa::Portable) {
+        for cap in supported_isas().filter(|&isa| isa != Isa::Portable).chain([Isa::best(None)]) {
             let cpu = Cpu::new(Some(cap), Some(1));
             assert!(bits(&cpu, &graph.with_taps(&[]), KvType::F16, &steps) == want, "{name} on {cpu}");
         }

@@ -1,4 +1,5 @@
 mod allocation;
+mod digest;
 mod exactness;
 mod products;
 

@@ -14,16 +14,16 @@ fn run(device: &dyn Device, graph: &Graph, width: usize, rows: &[f32]) -> Vec<f3
     Trial::new(device, graph, KvType::F32).unwrap().plan().run(&batch).unwrap().to_vec()
 }
 
-fn multiply(device: &dyn Device, weight: &Weight, rows: &[f32]) -> Vec<f32> {
+pub fn multiply(device: &dyn Device, weight: &Weight, rows: &[f32]) -> Vec<f32> {
     run(device, &Graph::build(|g| g.input(weight.columns()).matmul(weight)), weight.columns(), rows)
 }
 
 /// Keeps only blocks of moderate size, so that each counts in a sum.
-fn random_blocks(random: &mut Random, ty: BlockType, shape: [usize; 2]) -> Weight {
+pub fn random_blocks(random: &mut Random, ty: BlockType, shape: [usize; 2]) -> Weight {
     let (mut bytes, mut block, mut values) =
         (Vec::new(), vec![0; ty.block_bytes()], vec![0.0; ty.block_len()]);
     let mut blocks = Vec::new();
-    while blocks.len() < 300 {
+    while blocks.len() < (shape[0] * shape[1] / ty.block_len()).min(300) {
         block.fill_with(|| random.below(256) as u8);
         ty.decode(&block, &mut values);
         if values.iter().all(|x| x.abs() < 8.0) && values.iter().any(|x| x.abs() > 0.01) {
@@ -78,11 +78,30 @@ fn a_row_has_the_same_bits_in_every_tile_and_on_every_vector_unit() {
             // The portable path may lack a fused multiply-add.
             let want = multiply(&Cpu::new((isa == Isa::Portable).then_some(isa), Some(1)), &weight, &inputs);
             let cpu = Cpu::new(Some(isa), Some(1));
-            for rows in [1, 2, 3, 6, 7] {
+            for rows in [1, 2, 3, 6, 7, 10] {
                 assert!(
                     multiply(&cpu, &weight, &inputs[..rows * 768]) == want[..rows * 70],
                     "{rows} rows, {ty}, {cpu}"
                 );
+            }
+        }
+    }
+}
+
+/// Only a matrix of many panels is cut into items that have two. The rows fill matrix units, and leave a tile and a half.
+#[test]
+fn pairs_of_panels_have_the_bits_of_lone_rows() {
+    let mut random = Random::new(12);
+    for ty in BlockType::ALL.into_iter().filter(|ty| !ty.is_float()) {
+        let columns = 512 + 3 * ty.block_len();
+        let (weight, inputs) =
+            (random_blocks(&mut random, ty, [140, columns]), random.values(60 * columns, 1.0));
+        for isa in supported_isas().filter(|&isa| isa != Isa::Portable) {
+            let cpu = Cpu::new(Some(isa), Some(1));
+            let together = multiply(&cpu, &weight, &inputs);
+            for row in [0, 15, 25, 47, 48, 59] {
+                let alone = multiply(&cpu, &weight, &inputs[row * columns..][..columns]);
+                assert!(together[row * 140..][..140] == alone, "row {row}, {ty}, {cpu}");
             }
         }
     }
@@ -140,6 +159,42 @@ fn extreme_codes_and_inputs_do_not_overflow() {
                 assert!((got - want).abs() <= 1e-5 * size + 1e-30, "{ty} on {cpu}: {got}, not {want}");
             }
         }
+    }
+}
+
+/// A tile with VNNI takes its partial sums as i16 unless one of its rows is too loud for that. A lone row never does.
+#[test]
+fn rows_on_either_side_of_the_16_bit_limit_multiply_as_they_do_alone() {
+    for (ty, scales) in [(BlockType::Q4K, 0), (BlockType::Q5K, 0), (BlockType::Q6K, 208)] {
+        let blocks = [0x00, 0xff, 0x80].map(|byte| {
+            let mut block = vec![byte; ty.block_bytes()];
+            block[scales..].iter_mut().take(4).for_each(|byte| *byte = 0x30);
+            block
+        });
+        let weight = Weight::new("extreme", ty, [3 * 96, 256], blocks.concat().repeat(96));
+        for cpu in every_isa() {
+            for (nth, level) in
+                [31.0, 32.0, -33.0, 34.0, 63.0, -64.0, 65.0, 68.0, -69.0].into_iter().enumerate()
+            {
+                let mut rows = vec![[1.0; 256]; [4, 8, 17][nth % 3]];
+                let loud = 5 * nth % rows.len();
+                rows[loud][128..].fill(level);
+                rows.iter_mut().for_each(|row| row[0] = 127.0);
+                let together = multiply(&cpu, &weight, rows.as_flattened());
+                let alone = multiply(&cpu, &weight, &rows[loud]);
+                assert!(together[loud * alone.len()..][..alone.len()] == alone, "{ty} at {level} on {cpu}");
+            }
+        }
+    }
+}
+
+#[test]
+fn every_type_stays_about_as_small_as_in_its_file() {
+    for ty in BlockType::ALL {
+        let weight = Weight::new("zeros", ty, [16, 256], vec![0; 16 * ty.row_bytes(256)]);
+        let bytes =
+            Cpu::new(None, Some(1)).weight_bytes(&Graph::build(|g| g.input(256).matmul(&weight))) as usize;
+        assert!((100..=108).contains(&(100 * bytes).div_ceil(weight.bytes().len())), "{ty}: {bytes} bytes");
     }
 }
 

@@ -4,7 +4,7 @@ use hf2q_quant::codebook::IQ4;
 
 use super::runs::{self, stored_pairs};
 use super::{Block, EACH_BYTE, Format, copy_words, read};
-use crate::matmul::inputs::BYTE_OFFSET;
+use crate::matmul::inputs::{BYTE_OFFSET, TILE_ROWS};
 use crate::matmul::quantized::shapes::{
     Affine8x32, Affine8x32Big, Affine16x16, Bytes8x32, Centred16x16, Shape,
 };
@@ -80,7 +80,7 @@ pub struct Affine<const BITS: usize, H>(H);
 impl<const BITS: usize, H: Shape> Format for Affine<BITS, H> {
     type Shape = H;
     const WORDS: usize = 3 + 8 * BITS;
-    const STREAMED_ROWS: usize = 4;
+    const STREAMED_ROWS: usize = TILE_ROWS;
 
     /// GGUF has any eight words of fifth bits, then eight words for each two runs.
     #[inline(always)]
@@ -123,7 +123,7 @@ pub struct Q6K;
 impl Format for Q6K {
     type Shape = Centred16x16;
     const WORDS: usize = 4 + 48;
-    const STREAMED_ROWS: usize = 4;
+    const STREAMED_ROWS: usize = TILE_ROWS;
     const OFFSET: u8 = 32;
 
     /// GGUF has 32 words of low nibbles and 16 of top bit pairs.

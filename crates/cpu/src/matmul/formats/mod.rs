@@ -33,9 +33,9 @@ pub trait Format {
     const WORDS: usize;
     /// The weights that codes stand for, where they are not the code less [`OFFSET`](Self::OFFSET).
     const VALUES: Option<[i8; 16]> = None;
-    /// Added to a weight, it gives the unsigned number that a dot product takes.
+    /// Added to a weight, it gives the number that a dot product takes.
     const OFFSET: u8 = 0;
-    /// The most rows that are multiplied at once without unpacking: 4 for the commonest types, since each
+    /// The most rows that are multiplied at once without unpacking: a tile for the commonest types, since each
     /// kernel adds to the compile time. It is 0 for a block of several parts, and where decoding is most of the work.
     const STREAMED_ROWS: usize = 1;
 
@@ -93,7 +93,7 @@ impl<'a> Block<'a> {
     /// From each byte of a word, the `mask` of the bits from `shift` up.
     #[inline(always)]
     fn bits<S: Simd>(self, s: S, word: usize, shift: usize, mask: u8) -> S::Int {
-        s.and(s.shift_right(self.word(s, word), shift), s.int_splat(u32::from(mask) * EACH_BYTE))
+        s.byte_bits(self.word(s, word), shift, mask)
     }
 }
 

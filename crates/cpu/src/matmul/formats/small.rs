@@ -3,7 +3,7 @@
 use hf2q_quant::codebook::{FP4, IQ4};
 
 use super::{Block, EACH_BYTE, Format, copy_words, read, runs};
-use crate::matmul::inputs::BYTE_OFFSET;
+use crate::matmul::inputs::{BYTE_OFFSET, TILE_ROWS};
 use crate::matmul::quantized::shapes::{Affine32, Bytes32, Centred16, Centred32, Shape};
 use crate::simd::{Simd, lanes};
 
@@ -18,6 +18,7 @@ impl<const BITS: usize, H: Shape> Format for Linear<BITS, H> {
     type Shape = H;
     const WORDS: usize = BITS;
     const OFFSET: u8 = 1 << (BITS - 1);
+    const STREAMED_ROWS: usize = if BITS == 4 && !H::HAS_MINS { TILE_ROWS } else { 1 };
 
     #[inline(always)]
     fn regroup(stored: &[u8], words: &mut [u32]) -> [u16; 2] {
@@ -39,7 +40,7 @@ pub struct Q8_0;
 impl Format for Q8_0 {
     type Shape = Bytes32;
     const WORDS: usize = 8;
-    const STREAMED_ROWS: usize = 4;
+    const STREAMED_ROWS: usize = TILE_ROWS;
     const OFFSET: u8 = BYTE_OFFSET;
 
     #[inline(always)]

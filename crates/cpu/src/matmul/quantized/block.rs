@@ -1,84 +1,153 @@
-//! The product of one block of a panel with a few rows, which every int8 kernel is made of.
+//! The product of one block of a few panels with a few rows, which every int8 kernel is made of.
 
 use std::hint::black_box;
 
+use super::SMALL_TILE_ROWS;
 use super::shapes::{MIN_SCALE, MULTIPLIERS, SCALE, Shape, Vectors, passes};
 use crate::matmul::Sums;
-use crate::simd::{Simd, unrolled};
+use crate::matmul::inputs::{LOW_SUM_BITS, has_reach};
+use crate::simd::{SIGNED_CODES, Simd, unrolled};
 
-/// Where a block's codes come from.
+/// A block of a panel.
 pub trait Codes {
     /// The groups in a turn of the loop. Within a turn, a quad's number is a constant.
     const TURN_GROUPS: usize;
 
-    fn begin_turn<S: Simd>(&mut self, s: S, turn: usize);
+    fn factors(&self) -> &Vectors;
+
+    fn begin_turn<S: Simd>(&self, s: S, turn: usize);
 
     /// A quad of the turn's `nth` group.
     fn quad<S: Simd>(&self, s: S, turn: usize, nth: usize, pass: usize, quad: usize) -> S::Int;
 }
 
-/// `inputs` has each row's rounded block.
+/// Whether a tile takes its partial sums as i16. VNNI then scales and adds one in a single operation, not three.
+const fn takes_shorts<S: Simd, H: Shape>(rows: usize) -> bool {
+    has_reach::<S>(H::GROUPS) && !H::HAS_BYTES && rows > 1
+}
+
+/// `inputs` has each row's rounded block. Each panel has an equal share of `sums`, of which `stride` is the length.
 #[inline(always)]
-pub fn add_block<S: Simd, H: Shape, C: Codes, const ROWS: usize>(
+pub fn add_block<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize>(
     s: S,
-    mut codes: C,
-    factors: &Vectors,
+    blocks: &[C; PANELS],
     inputs: &[u32],
     sums: &mut Sums,
+    stride: usize,
 ) {
-    let (factors, inputs) = (&factors[..H::FACTORS], &inputs[..ROWS * H::INPUT_WORDS]);
-    let mut totals = [s.int_splat(0); ROWS];
+    let inputs = &inputs[..ROWS * H::INPUT_WORDS];
+    if const { takes_shorts::<S, H>(ROWS) } {
+        let reaches = (0..ROWS).step_by(SMALL_TILE_ROWS).map(|row| inputs[(row + 1) * H::INPUT_WORDS - 1]);
+        if reaches.max() > Some(i16::MAX as u32 / H::LARGEST) {
+            // Nearly all of some group's inputs are near their block's largest, which is rare.
+            for nth in 0..black_box(ROWS * PANELS) {
+                let (panel, row) = (nth / ROWS, nth % ROWS);
+                let (inputs, sums) = (&inputs[row * H::INPUT_WORDS..], &mut sums[panel * stride + row..]);
+                add_tile::<S, H, C, 1, 1>(s, std::array::from_ref(&blocks[panel]), inputs, sums, 0);
+            }
+            return;
+        }
+    }
+    add_tile::<S, H, C, ROWS, PANELS>(s, blocks, inputs, sums, stride);
+}
+
+#[inline(always)]
+fn add_tile<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize>(
+    s: S,
+    blocks: &[C; PANELS],
+    inputs: &[u32],
+    sums: &mut Sums,
+    stride: usize,
+) {
+    let inputs = &inputs[..ROWS * H::INPUT_WORDS];
+    // A check of bounds between the products and their use would have the compiler spill their operands.
+    let (first, second) = sums.split_at_mut((PANELS - 1) * stride);
+    let sums = [&mut first[..(PANELS - 1) * ROWS], &mut second[..ROWS]];
+    let mut totals = [[s.int_splat(0); ROWS]; PANELS];
     for turn in 0..H::GROUPS / C::TURN_GROUPS {
-        codes.begin_turn(s, turn);
+        for block in blocks {
+            block.begin_turn(s, turn);
+        }
         unrolled!(step in C::TURN_GROUPS * passes::<S, H>() => {
             let (nth, pass) = (step / const { passes::<S, H>() }, step % const { passes::<S, H>() });
             // The second pass must load its inputs again. Kept from the first, they would not fit the registers.
             let inputs = if ROWS > 1 && pass == 1 { &black_box(inputs)[..inputs.len()] } else { inputs };
-            add_group::<S, H, C, ROWS>(s, &codes, [turn, nth, pass], factors, inputs, &mut totals);
+            add_group::<S, H, C, ROWS, PANELS>(s, blocks, [turn, nth, pass], inputs, &mut totals);
         });
     }
-    for (row, sum) in sums[..ROWS].iter_mut().enumerate() {
-        let input = &inputs[row * H::INPUT_WORDS + H::COLUMNS / 4..];
-        *sum = s.store(add_scaled::<S, H>(s, totals[row], factors, input, s.load(sum)));
+    unrolled!(panel in PANELS, 2 => {
+        let sums = &mut *sums[2 - PANELS + panel];
+        unrolled!(row in ROWS => {
+            let (factors, input) = (blocks[panel].factors(), &inputs[row * H::INPUT_WORDS..]);
+            sums[row] = s.store(add_scaled::<S, H>(s, totals[panel][row], factors, input, s.load(&sums[row])));
+        });
+    });
+}
+
+/// The four quads of a row's codes that include this one.
+#[inline(always)]
+pub fn quads_around<H: Shape>(inputs: &[u32], row: usize, group: usize, quad: usize) -> &[u32; 4] {
+    let first = row * H::INPUT_WORDS + group * H::QUADS + quad / 4 * 4;
+    inputs[first..first + 4].try_into().expect("the slice has that length")
+}
+
+/// The partial sum that a row's group starts from.
+#[inline(always)]
+pub fn start<H: Shape>(inputs: &[u32], row: usize, group: usize) -> u32 {
+    match const { H::HAS_MINS || H::HAS_BYTES && SIGNED_CODES } {
+        true => 0,
+        false => inputs[row * H::INPUT_WORDS + H::COLUMNS / 4 + 1 + group],
     }
 }
 
 #[inline(always)]
-fn add_group<S: Simd, H: Shape, C: Codes, const ROWS: usize>(
+fn add_group<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize>(
     s: S,
-    codes: &C,
+    blocks: &[C; PANELS],
     [turn, nth, pass]: [usize; 3],
-    factors: &Vectors,
     inputs: &[u32],
-    totals: &mut [S::Int; ROWS],
+    totals: &mut [[S::Int; ROWS]; PANELS],
 ) {
     let group = turn * C::TURN_GROUPS + nth;
-    let mut partials = [s.int_splat(0); ROWS];
-    if !H::HAS_MINS && pass + 1 == const { passes::<S, H>() } {
+    let mut partials = [[s.int_splat(0); PANELS]; ROWS];
+    if pass + 1 == const { passes::<S, H>() } {
         unrolled!(row in ROWS => {
-            partials[row] = s.int_splat(inputs[row * H::INPUT_WORDS + H::COLUMNS / 4 + 1 + group]);
+            partials[row] = [s.int_splat(start::<H>(inputs, row, group)); PANELS];
         });
     }
     unrolled!(quad in H::QUADS => {
         if const { !S::WIDE_DOT && quad == H::NARROW_QUADS } {
-            partials = [s.int_splat(0); ROWS];
+            partials = [[s.int_splat(0); PANELS]; ROWS];
         }
-        let codes = codes.quad(s, turn, nth, pass, quad);
+        let mut codes = [s.int_splat(0); PANELS];
+        unrolled!(panel in PANELS, 2 => {
+            codes[panel] = blocks[panel].quad(s, turn, nth, pass, quad);
+        });
         unrolled!(row in ROWS => {
-            let input = s.int_splat(inputs[row * H::INPUT_WORDS + group * H::QUADS + quad]);
-            partials[row] = s.dot4(partials[row], codes, input);
+            let input = quads_around::<H>(inputs, row, group, quad);
+            unrolled!(panel in PANELS, 2 => {
+                partials[row][panel] = s.dot4(partials[row][panel], codes[panel], input, quad % 4);
+            });
         });
         if const { !S::WIDE_DOT && quad + 1 == H::NARROW_QUADS || quad + 1 == H::QUADS } {
-            let multiplier = multiplier::<S, H>(s, factors, group, pass);
-            unrolled!(row in ROWS => {
-                totals[row] = s.int_add(totals[row], s.scale_partial(partials[row], multiplier));
+            unrolled!(panel in PANELS, 2 => {
+                let multiplier = multiplier::<S, H>(s, blocks[panel].factors(), group, pass);
+                unrolled!(row in ROWS => {
+                    let (total, partial) = (totals[panel][row], partials[row][panel]);
+                    totals[panel][row] = match const { takes_shorts::<S, H>(ROWS) } {
+                        // A multiplier with minimums is never negative.
+                        true if H::HAS_MINS => s.dot2(total, partial, multiplier),
+                        true => s.dot2(total, partial, s.and(multiplier, s.int_splat(0xffff))),
+                        false => s.add_partial(total, partial, multiplier),
+                    };
+                });
             });
         }
     });
 }
 
 #[inline(always)]
-fn multiplier<S: Simd, H: Shape>(s: S, factors: &Vectors, group: usize, pass: usize) -> S::Int {
+pub fn multiplier<S: Simd, H: Shape>(s: S, factors: &Vectors, group: usize, pass: usize) -> S::Int {
     let multiplier = if const { H::GROUPS > 1 } {
         s.int_load(&factors[MULTIPLIERS + group])
     } else {
@@ -92,28 +161,39 @@ fn multiplier<S: Simd, H: Shape>(s: S, factors: &Vectors, group: usize, pass: us
     }
 }
 
-/// Takes a block's integer total to floats, with its minimums, and adds it to `sum`. `input` has what
-/// follows the row's codes.
+/// Takes a block's integer total to floats, with its minimums, and adds it to `sum`. `input` starts with
+/// the row's block.
 #[inline(always)]
-fn add_scaled<S: Simd, H: Shape>(
+pub fn add_scaled<S: Simd, H: Shape>(
     s: S,
     total: S::Int,
     factors: &Vectors,
     input: &[u32],
     sum: S::F32,
 ) -> S::F32 {
-    let input_scale = s.splat(f32::from_bits(input[0]));
+    let (input_scale, input_sums) =
+        (s.splat(f32::from_bits(input[H::COLUMNS / 4])), &input[H::COLUMNS / 4 + 1..]);
     let product = s.mul(s.to_f32(total), s.as_f32(s.int_load(&factors[SCALE])));
     if const { !H::HAS_MINS } {
         return s.mul_add(product, input_scale, sum);
     }
     let min_scale = s.as_f32(s.int_load(&factors[MIN_SCALE]));
     if const { H::GROUPS == 1 } {
-        return s.mul_add(product, input_scale, s.mul_add(min_scale, s.splat(f32::from_bits(input[1])), sum));
+        return s.mul_add(
+            product,
+            input_scale,
+            s.mul_add(min_scale, s.splat(f32::from_bits(input_sums[0])), sum),
+        );
     }
     let mut mins = s.int_splat(0);
-    for pair in 0..H::MIN_PAIRS {
-        mins = s.int_add(mins, s.dot2(s.int_load(&factors[H::MINS + pair]), s.int_splat(input[1 + pair])));
-    }
+    unrolled!(word in H::SUM_WORDS => {
+        mins = if SIGNED_CODES {
+            let mins = if word == H::MIN_VECTORS { s.shift_left(mins, LOW_SUM_BITS) } else { mins };
+            let weights = s.int_load(&factors[H::MINS + word % H::MIN_VECTORS.max(1)]);
+            s.dot4(mins, weights, &input_sums.as_chunks().0[word / 4], word % 4)
+        } else {
+            s.dot2(mins, s.int_load(&factors[H::MINS + word]), s.int_splat(input_sums[word]))
+        };
+    });
     s.mul_add(s.mul_add(s.to_f32(mins), min_scale, product), input_scale, sum)
 }

@@ -5,6 +5,8 @@
 
 mod block;
 mod packed;
+#[cfg(target_arch = "aarch64")]
+mod pairs;
 pub mod shapes;
 mod tiles;
 
@@ -22,6 +24,9 @@ const SLAB_COLUMNS: usize = 512;
 /// Vectors in an unpacked slab. The most is for bytes as nibbles: 16 of codes and 3 of factors for 32 columns.
 pub const UNPACKED_VECTORS: usize = SLAB_COLUMNS / 32 * 19;
 
+/// The most panels that are unpacked at once.
+pub const TILE_PANELS: usize = 2;
+
 /// Rows with no more values than this stay in cache whole, and then each panel is read from start to end.
 const CACHED_VALUES: usize = 1 << 17;
 
@@ -30,13 +35,14 @@ const CACHED_VALUES: usize = 1 << 17;
 pub struct Kernels {
     pub rounding: Rounding,
     unpack: fn(Dispatch, &[u32], &mut Vectors, Ahead),
-    tiles: fn(Dispatch, &Vectors, Slab, Ahead),
+    tiles: fn(Dispatch, &mut Vectors, Slab, [Ahead; TILE_PANELS]),
     stream: Option<fn(Dispatch, &[u32], Slab)>,
     streamed_rows: usize,
 }
 
-/// Some blocks of the rows that a panel is multiplied with, and the rows' sums.
+/// Some blocks of the rows that panels are multiplied with, and each panel's equal share of sums.
 struct Slab<'a> {
+    panels: usize,
     blocks: usize,
     rows: usize,
     inputs: Tiled<'a>,
@@ -96,41 +102,51 @@ impl Kernels {
     ) {
         let Product { weights, panels, rows, sums } = product;
         let (columns, rounding) = (weights.columns, self.rounding);
-        // Streaming a slab once for each of two rows is still quicker than unpacking it.
-        let stream = self.stream.filter(|_| rows <= self.streamed_rows.max(2) && !dispatch.is_cramped());
-        let slab_columns =
-            if stream.is_some() && rows <= self.streamed_rows { columns } else { SLAB_COLUMNS };
+        // Reading a slab twice as it is stored is still quicker than unpacking it.
+        let streamed_rows = self.streamed_rows.min(dispatch.tile_rows());
+        let stream =
+            self.stream.filter(|_| rows <= TILE_ROWS.min(2 * streamed_rows) && !dispatch.is_cramped());
+        let tile_panels = if stream.is_none() && rows >= TILE_ROWS { dispatch.tile_panels() } else { 1 };
+        let slab_columns = if stream.is_some() && rows <= streamed_rows { columns } else { SLAB_COLUMNS };
         let sweep_columns = if rows * columns <= CACHED_VALUES { columns } else { slab_columns };
         let tile_words = rounding.tile_words(columns);
         let stride = sums.len() / panels.len();
 
-        let mut slabs = (0..columns).step_by(sweep_columns).flat_map(|sweep| {
+        let slabs = (0..columns).step_by(sweep_columns).flat_map(|sweep| {
             let firsts = (sweep..columns.min(sweep + sweep_columns)).step_by(slab_columns);
-            panels.clone().flat_map(move |panel| firsts.clone().map(move |first| (panel, first)))
+            let each_slab = move |panel| firsts.clone().map(move |first| (panel, first));
+            panels.clone().step_by(tile_panels).flat_map(each_slab)
         });
-        let words_of =
-            |(panel, first): (usize, usize)| weights.slab(panel, first..columns.min(first + slab_columns));
-        let mut next = slabs.next().map(|slab| (slab, words_of(slab)));
-        while let Some(((panel, first), packed)) = next {
-            next = slabs.next().map(|slab| (slab, words_of(slab)));
-            let slab_columns = slab_columns.min(columns - first);
+        let mut slabs = slabs.peekable();
+        while let Some((panel, first)) = slabs.next() {
+            let (count, own) =
+                (tile_panels.min(panels.end - panel), first..columns.min(first + slab_columns));
             let slab = Slab {
-                blocks: slab_columns / rounding.columns,
+                panels: count,
+                blocks: own.len() / rounding.columns,
                 rows,
                 inputs: Tiled { words: &inputs[rounding.tile_words(first)..], tile_words },
-                sums: &mut sums[(panel - panels.start) * stride..][..stride],
+                sums: &mut sums[(panel - panels.start) * stride..][..count * stride],
             };
             if let Some(stream) = stream {
-                stream(dispatch, packed, slab);
+                stream(dispatch, weights.slab(panel, own), slab);
                 continue;
             }
             // After the last slab comes the next item's first.
-            let start = next.map_or(packed.as_ptr_range().end, |(_, words)| words.as_ptr());
-            let mut ahead = Ahead { start, lines: packed.len().div_ceil(LANES) };
-            let by_tiles = rows.div_ceil(dispatch.tile_rows()) * slab_columns / PREFETCH_COLUMNS;
-            let lines = ahead.lines.saturating_sub(by_tiles);
-            (self.unpack)(dispatch, packed, unpacked, Ahead { start: ahead.take(lines), lines });
-            (self.tiles)(dispatch, unpacked, slab, ahead);
+            let (next_panel, next_first) = slabs.peek().copied().unwrap_or((panels.end, 0));
+            let by_tiles = rows.div_ceil(dispatch.tile_rows()) * own.len() / PREFETCH_COLUMNS;
+            let mut aheads = [Ahead { start: std::ptr::null(), lines: 0 }; TILE_PANELS];
+            for (nth, ahead) in aheads[..count].iter_mut().enumerate() {
+                let packed = weights.slab(panel + nth, own.clone());
+                *ahead = Ahead {
+                    start: weights.address(next_panel + nth, next_first),
+                    lines: packed.len().div_ceil(LANES),
+                };
+                let lines = ahead.lines.saturating_sub(by_tiles);
+                let target = &mut unpacked[nth * UNPACKED_VECTORS..];
+                (self.unpack)(dispatch, packed, target, Ahead { start: ahead.take(lines), lines });
+            }
+            (self.tiles)(dispatch, unpacked, slab, aheads);
         }
     }
 }

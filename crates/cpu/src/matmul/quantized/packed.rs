@@ -10,7 +10,7 @@ use super::{Ahead, Slab};
 use crate::matmul::Sums;
 use crate::matmul::formats::{Block, Format};
 use crate::matmul::inputs::TILE_ROWS;
-use crate::simd::{Dispatch, Kernel, LANES, Simd, unrolled};
+use crate::simd::{Dispatch, Kernel, LANES, SIGNED_CODES, Simd, unrolled};
 
 /// How far ahead of the block being read a streamed panel is prefetched.
 const PREFETCH_WORDS: usize = 512;
@@ -32,7 +32,7 @@ struct Unpack<'a, F> {
 }
 
 impl<F: Format<Shape = H>, H: Shape> Kernel for Unpack<'_, F> {
-    const USES_VNNI: bool = true;
+    const USES_DOT: bool = true;
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
@@ -77,59 +77,81 @@ struct Stream<'a, F> {
 }
 
 impl<F: Format<Shape = H>, H: Shape> Kernel for Stream<'_, F> {
-    const USES_VNNI: bool = true;
+    const USES_DOT: bool = true;
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let Self { packed, slab, .. } = self;
-        let (inputs, sums) = (slab.inputs.of::<H>(0), slab.sums);
-        match slab.rows {
-            _ if const { S::IS_CRAMPED } => unreachable!("it always unpacks"),
-            2 if const { F::STREAMED_ROWS > 1 } => stream_tile::<S, F, H, 2>(s, packed, inputs, sums),
-            3.. if const { F::STREAMED_ROWS > 1 } => {
-                stream_tile::<S, F, H, SMALL_TILE_ROWS>(s, packed, inputs, sums)
-            }
-            rows => {
-                for row in 0..rows {
-                    stream_tile::<S, F, H, 1>(s, packed, slab.inputs.of::<H>(row), &mut sums[row..]);
+        let mut row = 0;
+        while row < slab.rows {
+            let (inputs, sums) = (slab.inputs.of::<H>(row), &mut slab.sums[row..]);
+            row += match slab.rows - row {
+                _ if const { S::IS_CRAMPED } => unreachable!("it always unpacks"),
+                2 if const { F::STREAMED_ROWS > 1 } => stream_tile::<S, F, H, 2>(s, packed, inputs, sums),
+                3 if const { F::STREAMED_ROWS > 1 && S::ACCUMULATORS < 2 * TILE_ROWS } => {
+                    stream_tile::<S, F, H, 3>(s, packed, inputs, sums)
                 }
-            }
+                5.. if const { F::STREAMED_ROWS > 1 && S::ACCUMULATORS >= 2 * TILE_ROWS } => {
+                    stream_tile::<S, F, H, TILE_ROWS>(s, packed, inputs, sums)
+                }
+                3.. if const { F::STREAMED_ROWS > 1 } => {
+                    stream_tile::<S, F, H, SMALL_TILE_ROWS>(s, packed, inputs, sums)
+                }
+                _ => stream_tile::<S, F, H, 1>(s, packed, inputs, sums),
+            };
         }
     }
 }
 
+/// Returns `ROWS`.
 #[inline(always)]
 fn stream_tile<S: Simd, F: Format<Shape = H>, H: Shape, const ROWS: usize>(
     s: S,
     packed: &[u32],
     inputs: &[u32],
     sums: &mut Sums,
-) {
+) -> usize {
     let mut factors = [[0; LANES]; MAX_FACTORS];
     for (index, words) in packed.chunks_exact(F::BLOCK_WORDS).enumerate() {
         write_factors::<S, F, H>(s, Block::new::<F>(words), 0, &mut factors);
         let inputs = &inputs[index * TILE_ROWS * H::INPUT_WORDS..];
-        add_block::<S, H, _, ROWS>(s, Packed::<F>(words, PhantomData), &factors, inputs, sums);
+        add_block::<S, H, _, ROWS, 1>(
+            s,
+            &[Packed::<F> { words, factors: &factors, format: PhantomData }],
+            inputs,
+            sums,
+            0,
+        );
     }
+    ROWS
 }
 
-struct Packed<'a, F>(&'a [u32], PhantomData<F>);
+struct Packed<'a, F> {
+    words: &'a [u32],
+    factors: &'a Vectors,
+    format: PhantomData<F>,
+}
 
 impl<F: Format<Shape = H>, H: Shape> Codes for Packed<'_, F> {
     const TURN_GROUPS: usize = H::RUN_GROUPS;
 
+    #[inline(always)]
+    fn factors(&self) -> &Vectors {
+        self.factors
+    }
+
     /// Each run asks for its share of a later block, so that requests reach memory evenly.
     #[inline(always)]
-    fn begin_turn<S: Simd>(&mut self, s: S, run: usize) {
+    fn begin_turn<S: Simd>(&self, s: S, run: usize) {
         let share = F::BLOCK_WORDS / H::RUNS;
         for line in 0..share.div_ceil(LANES) {
-            s.prefetch(self.0.as_ptr().wrapping_add(PREFETCH_WORDS + run * share + line * LANES));
+            s.prefetch(self.words.as_ptr().wrapping_add(PREFETCH_WORDS + run * share + line * LANES));
         }
     }
 
     #[inline(always)]
     fn quad<S: Simd>(&self, s: S, run: usize, nth: usize, pass: usize, quad: usize) -> S::Int {
-        operand::<S, F>(s, F::codes(s, Block::new::<F>(self.0), run, nth * H::QUADS + quad), pass)
+        operand::<S, F>(s, F::codes(s, Block::new::<F>(self.words), run, nth * H::QUADS + quad), pass)
     }
 }
 
@@ -146,7 +168,9 @@ fn write_factors<S: Simd, F: Format, H: Shape>(s: S, block: Block, part: usize, 
         unrolled!(byte in 4 => {
             factors[MULTIPLIERS + 4 * four + byte] = s.int_store(s.multiplier(multipliers, byte));
         });
-        if const { H::HAS_MINS } {
+        if const { H::HAS_MINS && SIGNED_CODES } {
+            factors[H::MINS + four] = s.int_store(F::mins(s, block, four));
+        } else if const { H::HAS_MINS } {
             let (mins, mask) = (F::mins(s, block, four), s.int_splat(0x00ff_00ff));
             factors[H::MINS + 2 * four] = s.int_store(s.and(mins, mask));
             factors[H::MINS + 2 * four + 1] = s.int_store(s.and(s.shift_right(mins, 8), mask));

@@ -4,9 +4,10 @@
 //! `scale · Σ multiplier · (start + codes · inputs) + min_scale · Σ min · input sum`, with each sum in integers.
 
 use crate::matmul::inputs;
-use crate::simd::{LANES, Simd};
+use crate::simd::{LANES, SIGNED_CODES, Simd};
 
-/// A block's factors are vectors, at these places. Any minimums follow the multipliers, in pairs.
+/// A block's factors are vectors, at these places. Any minimums follow the multipliers: as pairs of i16,
+/// or where codes are signed as bytes.
 pub const SCALE: usize = 0;
 pub const MIN_SCALE: usize = 1;
 pub const MULTIPLIERS: usize = 2;
@@ -26,14 +27,18 @@ pub trait Shape {
     /// Codes take whole bytes. They would overflow a narrow dot product, which takes the low nibbles and
     /// then the high ones.
     const HAS_BYTES: bool = false;
+    /// The largest magnitude of a code less any offset.
+    const LARGEST: u32 = if Self::HAS_BYTES { 128 } else { 32 };
 
     const GROUPS: usize = Self::COLUMNS / 4 / Self::QUADS;
     /// Formats deal in runs of 32 columns, or the whole block where that is shorter.
     const RUNS: usize = Self::COLUMNS.div_ceil(32);
     const RUN_GROUPS: usize = Self::GROUPS / Self::RUNS;
     const MINS: usize = MULTIPLIERS + if Self::GROUPS > 1 { Self::GROUPS } else { 0 };
-    const MIN_PAIRS: usize = if Self::HAS_MINS { Self::GROUPS / 2 } else { 0 };
-    const FACTORS: usize = Self::MINS + Self::MIN_PAIRS;
+    /// The words of input sums that the minimums are multiplied with.
+    const SUM_WORDS: usize = if Self::HAS_MINS { Self::GROUPS / 2 } else { 0 };
+    const MIN_VECTORS: usize = if SIGNED_CODES { Self::SUM_WORDS / 2 } else { Self::SUM_WORDS };
+    const FACTORS: usize = Self::MINS + Self::MIN_VECTORS;
     const INPUT_WORDS: usize = inputs::block_words(Self::COLUMNS, Self::GROUPS, Self::HAS_MINS);
 }
 
@@ -65,7 +70,7 @@ shapes! {
     Centred16x16  { COLUMNS: usize = 256, QUADS: usize = 4 }
     Bytes16x16    { COLUMNS: usize = 256, QUADS: usize = 4, HAS_BYTES: bool = true }
     Bytes8x32     { COLUMNS: usize = 256, QUADS: usize = 8, HAS_BYTES: bool = true }
-    Affine16x16   { COLUMNS: usize = 256, QUADS: usize = 4, HAS_MINS: bool = true }
-    Affine8x32    { COLUMNS: usize = 256, QUADS: usize = 8, HAS_MINS: bool = true }
+    Affine16x16   { COLUMNS: usize = 256, QUADS: usize = 4, HAS_MINS: bool = true, LARGEST: u32 = 3 }
+    Affine8x32    { COLUMNS: usize = 256, QUADS: usize = 8, HAS_MINS: bool = true, LARGEST: u32 = 15 }
     Affine8x32Big { COLUMNS: usize = 256, QUADS: usize = 8, HAS_MINS: bool = true, NARROW_QUADS: usize = 4 }
 }

@@ -1,75 +1,103 @@
 //! Multiplies an unpacked slab with many rows. It is compiled for each shape, not for each type.
 
+use std::array::from_fn;
 use std::marker::PhantomData;
 
 use super::block::{Codes, add_block};
 use super::shapes::{Shape, Vectors, passes, unpacked_vectors};
-use super::{Ahead, Slab};
-use crate::matmul::Sums;
+use super::{Ahead, Slab, TILE_PANELS, UNPACKED_VECTORS};
 use crate::matmul::inputs::TILE_ROWS;
 use crate::simd::{Dispatch, Kernel, LANES, Simd, unrolled};
 
-/// A tile may have one row more than is left, so sums have room for a multiple of this.
+/// A tile may have more rows than are left, so sums have room for a multiple of the largest.
 pub const SMALL_TILE_ROWS: usize = 4;
 
 /// A tile asks for one cache line of the next slab for each this many columns.
 pub const PREFETCH_COLUMNS: usize = 16;
 
-pub fn multiply<H: Shape>(dispatch: Dispatch, unpacked: &Vectors, slab: Slab, ahead: Ahead) {
+/// `unpacked` has [`UNPACKED_VECTORS`] for each of the slab's panels, and `ahead` what each will be followed by.
+pub fn multiply<H: Shape>(
+    dispatch: Dispatch,
+    unpacked: &mut Vectors,
+    slab: Slab,
+    ahead: [Ahead; TILE_PANELS],
+) {
+    #[cfg(target_arch = "aarch64")]
+    if let Some(matrices) = crate::simd::neon::Matrices::of(dispatch).filter(|_| slab.rows > 2) {
+        return super::pairs::multiply::<H>(matrices, unpacked, slab, ahead[0]);
+    }
     dispatch.run(Tiles::<H> { unpacked, slab, ahead, shape: PhantomData });
 }
 
 struct Tiles<'a, H> {
     unpacked: &'a Vectors,
     slab: Slab<'a>,
-    ahead: Ahead,
+    ahead: [Ahead; TILE_PANELS],
     shape: PhantomData<H>,
 }
 
 impl<H: Shape> Kernel for Tiles<'_, H> {
-    const USES_VNNI: bool = true;
+    const USES_DOT: bool = true;
 
     #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let Self { unpacked, slab, mut ahead, .. } = self;
-        let unpacked = &unpacked[..slab.blocks * const { unpacked_vectors::<S, H>() }];
-        let mut row = 0;
-        while row < slab.rows {
-            let (inputs, left) = (slab.inputs.of::<H>(row), slab.rows - row);
-            let sums = &mut slab.sums[row..];
-            row += if const { S::ACCUMULATORS >= 2 * TILE_ROWS } && left >= TILE_ROWS - 1 {
-                tile::<S, H, TILE_ROWS>(s, unpacked, inputs, sums, &mut ahead)
-            } else if const { !S::IS_CRAMPED } && left >= SMALL_TILE_ROWS - 1 {
-                tile::<S, H, SMALL_TILE_ROWS>(s, unpacked, inputs, sums, &mut ahead)
-            } else {
-                tile::<S, H, 1>(s, unpacked, inputs, sums, &mut ahead)
-            };
+    fn run<S: Simd>(mut self, s: S) {
+        let mut whole_rows = 0;
+        if const { S::WIDE_DOT && S::ACCUMULATORS >= TILE_PANELS * TILE_ROWS }
+            && self.slab.panels == TILE_PANELS
+        {
+            while self.slab.rows - whole_rows >= TILE_ROWS {
+                whole_rows += self.tile::<S, TILE_ROWS, TILE_PANELS>(s, 0, whole_rows);
+            }
+        }
+        for panel in 0..self.slab.panels {
+            let mut row = whole_rows;
+            while row < self.slab.rows {
+                row += match self.slab.rows - row {
+                    7.. if const { S::ACCUMULATORS >= 2 * TILE_ROWS } => {
+                        self.tile::<S, TILE_ROWS, 1>(s, panel, row)
+                    }
+                    3.. if const { !S::IS_CRAMPED } => self.tile::<S, SMALL_TILE_ROWS, 1>(s, panel, row),
+                    _ => self.tile::<S, 1, 1>(s, panel, row),
+                };
+            }
         }
     }
 }
 
-/// Returns `ROWS`.
-#[inline(always)]
-fn tile<S: Simd, H: Shape, const ROWS: usize>(
-    s: S,
-    unpacked: &Vectors,
-    inputs: &[u32],
-    sums: &mut Sums,
-    ahead: &mut Ahead,
-) -> usize {
-    let blocks = unpacked.chunks_exact(const { unpacked_vectors::<S, H>() });
-    let mut next = ahead.take(blocks.len() * H::COLUMNS / PREFETCH_COLUMNS);
-    for (index, block) in blocks.enumerate() {
-        let (factors, codes) = block.split_at(H::FACTORS);
-        let codes = Unpacked::<H> { codes, next, shape: PhantomData };
-        add_block::<S, H, _, ROWS>(s, codes, factors, &inputs[index * TILE_ROWS * H::INPUT_WORDS..], sums);
-        next = next.wrapping_add(H::COLUMNS / PREFETCH_COLUMNS * LANES);
+impl<H: Shape> Tiles<'_, H> {
+    /// Returns `ROWS`.
+    #[inline(always)]
+    fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(
+        &mut self,
+        s: S,
+        first_panel: usize,
+        row: usize,
+    ) -> usize {
+        let Self { unpacked, slab, ahead, .. } = self;
+        let (inputs, stride) = (slab.inputs.of::<H>(row), slab.sums.len() / slab.panels);
+        let sums = &mut slab.sums[first_panel * stride + row..];
+        let (lines, vectors) = (H::COLUMNS / PREFETCH_COLUMNS, const { unpacked_vectors::<S, H>() });
+        let next: [_; PANELS] = from_fn(|panel| ahead[first_panel + panel].take(slab.blocks * lines));
+        for index in 0..slab.blocks {
+            let blocks = from_fn(|panel| Unpacked::<H> {
+                block: &unpacked[(first_panel + panel) * UNPACKED_VECTORS + index * vectors..][..vectors],
+                next: next[panel].wrapping_add(index * lines * LANES),
+                shape: PhantomData,
+            });
+            add_block::<S, H, _, ROWS, PANELS>(
+                s,
+                &blocks,
+                &inputs[index * TILE_ROWS * H::INPUT_WORDS..],
+                sums,
+                stride,
+            );
+        }
+        ROWS
     }
-    ROWS
 }
 
 struct Unpacked<'a, H> {
-    codes: &'a Vectors,
+    block: &'a Vectors,
     next: *const u32,
     shape: PhantomData<H>,
 }
@@ -78,7 +106,12 @@ impl<H: Shape> Codes for Unpacked<'_, H> {
     const TURN_GROUPS: usize = 1;
 
     #[inline(always)]
-    fn begin_turn<S: Simd>(&mut self, s: S, group: usize) {
+    fn factors(&self) -> &Vectors {
+        self.block
+    }
+
+    #[inline(always)]
+    fn begin_turn<S: Simd>(&self, s: S, group: usize) {
         let lines = 4 * H::QUADS / PREFETCH_COLUMNS;
         unrolled!(line in 4 * H::QUADS / PREFETCH_COLUMNS => {
             s.prefetch(self.next.wrapping_add((group * lines + line) * LANES));
@@ -87,6 +120,6 @@ impl<H: Shape> Codes for Unpacked<'_, H> {
 
     #[inline(always)]
     fn quad<S: Simd>(&self, s: S, group: usize, _nth: usize, pass: usize, quad: usize) -> S::Int {
-        s.int_load(&self.codes[(group * const { passes::<S, H>() } + pass) * H::QUADS + quad])
+        s.int_load(&self.block[H::FACTORS + (group * const { passes::<S, H>() } + pass) * H::QUADS + quad])
     }
 }

@@ -1,0 +1,59 @@
+//! A softmax that is taken a page at a time.
+
+use std::ops::Range;
+
+use hf2q_graph::PAGE_ROWS;
+
+use crate::simd::{LANES, Simd, Vector, math};
+
+/// The highest score of no entries. It is finite, so that two of it can be merged.
+const LOWEST: f32 = f32::MIN;
+
+/// Turns a page's scores into unnormalised probabilities, which are 0 outside `seen`. Returns the highest
+/// score, and their total.
+#[inline(always)]
+pub fn shares<S: Simd>(s: S, scores: &mut [f32; PAGE_ROWS], seen: Range<usize>) -> [f32; 2] {
+    if seen.is_empty() {
+        scores.fill(0.0);
+        return [LOWEST, 0.0];
+    }
+    if seen.len() < PAGE_ROWS {
+        scores[..seen.start].fill(f32::NEG_INFINITY);
+        scores[seen.end..].fill(f32::NEG_INFINITY);
+    }
+    let vectors = scores.as_chunks_mut::<LANES>().0;
+    let mut highest = s.splat(f32::NEG_INFINITY);
+    for vector in vectors.iter() {
+        highest = s.max(highest, s.load(vector));
+    }
+    let highest = s.max_lanes(highest);
+    let mut total = s.splat(0.0);
+    for vector in vectors {
+        let shares = math::exp(s, s.sub(s.load(vector), s.splat(highest)));
+        total = s.add(total, shares);
+        *vector = s.store(shares);
+    }
+    [highest, s.sum_lanes(total)]
+}
+
+/// What some pages came to, for a query in each lane.
+#[derive(Clone, Copy)]
+pub struct Summary {
+    pub highest: Vector,
+    pub total: Vector,
+}
+
+impl Summary {
+    pub const EMPTY: Self = Self { highest: [LOWEST; LANES], total: [0.0; LANES] };
+
+    /// Takes in the next page. Returns the weights of the earlier pages' output and of its own.
+    #[inline(always)]
+    pub fn merge<S: Simd>(&mut self, s: S, page: &Self) -> [Vector; 2] {
+        let highest = s.max(s.load(&self.highest), s.load(&page.highest));
+        let earlier = math::exp(s, s.sub(s.load(&self.highest), highest));
+        let own = math::exp(s, s.sub(s.load(&page.highest), highest));
+        let total = s.add(s.mul(s.load(&self.total), earlier), s.mul(s.load(&page.total), own));
+        *self = Self { highest: s.store(highest), total: s.store(total) };
+        [s.store(earlier), s.store(own)]
+    }
+}
