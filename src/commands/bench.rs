@@ -4,7 +4,7 @@ mod sweep;
 
 use std::process::ExitCode;
 
-use hf2q_engine::bench::{self, Options};
+use hf2q_engine::bench::{self, Extras, Operation, Options, Report, StepCost};
 use hf2q_engine::{MAX_CONTEXT, STEP_ROWS};
 
 use crate::failure::{Failure, Outcome};
@@ -35,6 +35,14 @@ pub struct Args {
     #[arg(short, long, default_value_t = 5, value_parser = count(1..=10_000))]
     repeats: usize,
 
+    /// Also show the time that each kind of operation takes
+    #[arg(long)]
+    profile: bool,
+
+    /// Also time steps of this many rows, each with its logits, against a step of one
+    #[arg(long, value_name = "N,N", value_delimiter = ',', value_parser = count(1..=STEP_ROWS))]
+    rows: Vec<usize>,
+
     /// Print one JSON value
     #[arg(long)]
     json: bool,
@@ -51,30 +59,47 @@ pub fn run(args: &Args) -> Outcome {
         return args.sweep.run(&args.model, args.decode_tokens, args.json);
     }
     let &Args { prompt_tokens: prompt, decode_tokens: generate, depth, sequences, repeats, .. } = args;
-    if prompt == 0 && generate == 0 {
+    if prompt == 0 && generate == 0 && args.rows.is_empty() {
         return Err(Failure::usage("-p 0 and -n 0 leave nothing to measure: raise one of them"));
     }
     let opened = args.model.open()?;
-    let report =
-        bench::run(&opened.model, &opened.compute, Options { prompt, generate, depth, sequences, repeats })?;
+    let options = Options { prompt, generate, depth, sequences, repeats };
+    let extras = Extras { profile: args.profile, step_rows: args.rows.clone() };
+    let report = bench::run_with(&opened.model, &opened.compute, options, &extras)?;
     if args.json {
         output::json(&report)?;
         return Ok(ExitCode::SUCCESS);
     }
     output::line(format!("{} on {}", opened.id, report.device))?;
+    print(&report, options)
+}
+
+fn print(report: &Report, Options { prompt, generate, .. }: Options) -> Outcome {
     let tests = [
-        ("prefill", prompt, report.prefill_tps, &report.prefill_samples),
-        ("decode", generate, report.decode_tps, &report.decode_samples),
+        ("prefill", prompt, report.prefill_tps, &report.prefill_samples, &report.prefill_profile),
+        ("decode", generate, report.decode_tps, &report.decode_samples, &report.decode_profile),
     ];
-    for (name, tokens, median, samples) in tests {
+    for (name, tokens, median, samples, profile) in tests {
         let Some(median) = median else { continue };
         let [lowest, highest] = [f64::min, f64::max].map(|pick| samples.iter().copied().fold(median, pick));
         output::line(format!(
             "{name:<7} {tokens:>6}  {median:>10.2} tokens/s  ({lowest:.2} to {highest:.2})"
         ))?;
+        let whole: f64 = profile.iter().map(|operation| operation.seconds).sum();
+        for Operation { name, seconds } in profile {
+            output::line(format!("  {:>5.1}%  {:>10.2} ms  {name}", 100.0 * seconds / whole, 1e3 * seconds))?;
+        }
     }
-    if let Some(share) = report.bandwidth_share {
-        output::line(format!("decoding reads at {:.0}% of the memory's speed", 100.0 * share))?;
+    for StepCost { rows, seconds, cost } in &report.steps {
+        output::line(format!("a step of {rows:>4}  {:>10.2} ms  {cost:.2}× a step of one", 1e3 * seconds))?;
+    }
+    let limits = [
+        ("prefill multiplies", report.int8_share, report.int8_peak, "G int8 multiply-adds a second"),
+        ("decoding reads", report.bandwidth_share, report.bandwidth, "GB a second"),
+    ];
+    for (work, share, limit, unit) in limits {
+        let Some((share, limit)) = share.zip(limit) else { continue };
+        output::line(format!("{work} at {:.0}% of this machine's {:.1} {unit}", 100.0 * share, limit / 1e9))?;
     }
     Ok(ExitCode::SUCCESS)
 }

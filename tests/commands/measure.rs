@@ -90,6 +90,25 @@ fn bench_reports_each_test_that_was_asked_for() {
 }
 
 #[test]
+fn bench_shows_the_machines_limits_the_operations_and_the_cost_of_rows() {
+    let user = user();
+    let bench = format!("bench q4_0.gguf -p 9 -n 2 -d 3 -r 1 --profile --rows 2,12 {CPU}");
+    let report = user.json(&bench);
+    for limit in ["int8_peak", "int8_share", "bandwidth", "bandwidth_share"] {
+        assert!(report[limit].as_f64() > Some(0.0), "{limit} in {report}");
+    }
+    for profile in ["prefill_profile", "decode_profile"] {
+        let count =
+            |name: &str| report[profile].as_array().unwrap().iter().filter(|row| row["name"] == name).count();
+        assert_eq!([count("Attend"), count("Matmul Q4_0")], [1, 1], "{report}");
+    }
+    assert!(report["steps"][1]["rows"] == 12 && report["steps"][1]["cost"].as_f64() > Some(0.0), "{report}");
+    let printed = user.exits(0, &bench);
+    assert!(["Attend", "a step of   12", "int8"].iter().all(|words| printed.contains(words)), "{printed}");
+    assert!(user.json(&format!("bench q4_0.gguf -p 0 -n 0 --rows 4 {CPU}"))["steps"][0]["seconds"].is_f64());
+}
+
+#[test]
 fn a_model_that_does_not_fit_is_refused_with_the_size_that_would() {
     let user = user();
     let generate = format!("generate q4_0.gguf --prompt hi --max-tokens 1 --ctx 4096 {CPU} --memory");

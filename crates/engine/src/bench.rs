@@ -1,10 +1,11 @@
 //! Times prefill and decoding as `llama-bench` does: arbitrary tokens, no sampling, one run to warm
 //! up, and each test starting from the same depth.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use hf2q_cpu::Cpu;
-use hf2q_graph::Op;
+use hf2q_graph::{Op, Rows};
 use hf2q_state::Sequence;
 use serde::Serialize;
 
@@ -30,65 +31,207 @@ pub struct Report {
     pub decode_tps: Option<f64>,
     pub prefill_samples: Vec<f64>,
     pub decode_samples: Vec<f64>,
-    /// On the CPU, the share of the memory's measured speed at which decoding read weights and state.
+    /// On the CPU, the bytes a second that its threads can read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bandwidth: Option<f64>,
+    /// The share of that at which decoding read weights and state.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bandwidth_share: Option<f64>,
+    /// On the CPU, the int8 multiply-adds a second that its threads can do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub int8_peak: Option<f64>,
+    /// The share of that at which prefill multiplied by quantized weights.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub int8_share: Option<f64>,
+    /// The slowest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub prefill_profile: Vec<Operation>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub decode_profile: Vec<Operation>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<StepCost>,
+}
+
+/// What to measure beside the two speeds.
+#[derive(Clone, Debug, Default)]
+pub struct Extras {
+    /// Runs each test once more, and times its operations.
+    pub profile: bool,
+    /// Times steps of one sequence with this many rows, up to [`STEP_ROWS`], each of which gets logits.
+    pub step_rows: Vec<usize>,
+}
+
+/// The time that one kind of operation took in a run of a test.
+#[derive(Clone, Debug, Serialize)]
+pub struct Operation {
+    pub name: String,
+    pub seconds: f64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct StepCost {
+    pub rows: usize,
+    pub seconds: f64,
+    /// As a multiple of a step of one row.
+    pub cost: f64,
 }
 
 pub fn run(model: &Model, compute: &Compute, options: Options) -> Result<Report, Error> {
-    let Options { prompt, generate, depth, sequences, repeats } = options;
-    let length = Some(depth.saturating_add(prompt.max(generate)));
-    let mut runner = Runner::new(model, compute, &Workload { length, ..Workload::generation(sequences) })?;
-    let mut sequences: Vec<Sequence> = (0..sequences).map(|_| runner.pool().sequence()).collect();
-    advance(&mut runner, &mut sequences, depth)?;
-    sequences.iter_mut().for_each(Sequence::mark);
-
-    let mut test = |steps: usize, tokens: usize| -> Result<Vec<f64>, Error> {
-        let mut speeds = Vec::new();
-        let runs = if steps * tokens == 0 { 0 } else { repeats + 1 };
-        for run in 0..runs {
-            let is_warm_up = run == 0;
-            let start = Instant::now();
-            for _ in 0..if is_warm_up { 1 } else { steps } {
-                advance(&mut runner, &mut sequences, tokens)?;
-            }
-            if !is_warm_up {
-                speeds.push((steps * tokens * sequences.len()) as f64 / start.elapsed().as_secs_f64());
-            }
-            sequences.iter_mut().for_each(|sequence| sequence.truncate(depth));
-        }
-        Ok(speeds)
-    };
-    let (prefill_samples, decode_samples) = (test(1, prompt)?, test(generate, 1)?);
-
-    let device = runner.device().to_string();
-    let step_bytes = step_bytes(model, &runner, options);
-    drop(runner);
-    let cpu = Cpu::new(compute.settings.isa, compute.settings.threads);
-    let decode_tps = median(&decode_samples);
-    let share = |tps: f64| {
-        Ok::<_, Error>(
-            (tps / options.sequences as f64 * step_bytes / cpu.read_bandwidth(step_bytes as usize)?).min(1.0),
-        )
-    };
-    let bandwidth_share = decode_tps.filter(|_| device == cpu.to_string()).map(share).transpose()?;
-    let prefill_tps = median(&prefill_samples);
-    Ok(Report { device, prefill_tps, decode_tps, prefill_samples, decode_samples, bandwidth_share })
+    run_with(model, compute, options, &Extras::default())
 }
 
-/// Adds `count` tokens to each sequence, and computes logits for the last.
-fn advance(runner: &mut Runner, sequences: &mut [Sequence], count: usize) -> Result<(), Error> {
-    let each = (STEP_ROWS / sequences.len()).max(1);
-    for done in (0..count).step_by(each) {
-        let rows = each.min(count - done);
-        let first = sequences[0].len() * sequences.len();
-        let token = |row: usize| (row.wrapping_mul(2_654_435_761) % runner.vocab_size()) as u32;
-        let tokens: Vec<u32> = (first..first + rows * sequences.len()).map(token).collect();
-        let outputs = usize::from(done + rows == count);
-        let feed = |(sequence, tokens)| Feed { sequence, tokens, outputs };
-        runner.step(&mut sequences.iter_mut().zip(tokens.chunks(rows)).map(feed).collect::<Vec<_>>())?;
+pub fn run_with(
+    model: &Model,
+    compute: &Compute,
+    options: Options,
+    extras: &Extras,
+) -> Result<Report, Error> {
+    let Options { prompt, generate, depth, sequences, repeats } = options;
+    let most_rows = extras.step_rows.iter().copied().max().unwrap_or(0);
+    let length = Some(depth.saturating_add(prompt.max(generate).max(most_rows)));
+    let workload = Workload { length, outputs: sequences.max(most_rows), ..Workload::generation(sequences) };
+    let runner = Runner::new(model, compute, &workload)?;
+    let sequences = (0..sequences).map(|_| runner.pool().sequence()).collect();
+    let mut bench = Bench { runner, sequences, depth };
+    bench.advance(depth, None)?;
+    bench.sequences.iter_mut().for_each(Sequence::mark);
+
+    let prefill_samples = bench.speeds(1, prompt, repeats)?;
+    let decode_samples = bench.speeds(generate, 1, repeats)?;
+    let prefill_profile = bench.profile(usize::from(extras.profile), prompt)?;
+    let decode_profile = bench.profile(if extras.profile { generate } else { 0 }, 1)?;
+    let steps = bench.step_costs(&extras.step_rows, repeats)?;
+    let (device, step_bytes) = (bench.runner.device().to_string(), step_bytes(model, &bench.runner, options));
+    drop(bench);
+
+    let (prefill_tps, decode_tps) = (median(&prefill_samples), median(&decode_samples));
+    let cpu = Some(Cpu::new(compute.settings.isa, compute.settings.threads))
+        .filter(|cpu| cpu.to_string() == device);
+    let bandwidth =
+        decode_tps.and(cpu.as_ref()).map(|cpu| cpu.read_bandwidth(step_bytes as usize)).transpose()?;
+    let int8_peak = prefill_tps.and(cpu.as_ref()).map(Cpu::int8_peak);
+    let share = |tps: Option<f64>, each: f64, limit: Option<f64>| Some((tps? * each / limit?).min(1.0));
+    Ok(Report {
+        device,
+        prefill_tps,
+        decode_tps,
+        prefill_samples,
+        decode_samples,
+        bandwidth,
+        bandwidth_share: share(decode_tps, step_bytes / options.sequences as f64, bandwidth),
+        int8_peak,
+        int8_share: share(prefill_tps, token_products(model), int8_peak),
+        prefill_profile,
+        decode_profile,
+        steps,
+    })
+}
+
+/// Each test leaves the sequences at `depth`.
+struct Bench {
+    runner: Runner,
+    sequences: Vec<Sequence>,
+    depth: usize,
+}
+
+impl Bench {
+    fn speeds(&mut self, steps: usize, tokens: usize, repeats: usize) -> Result<Vec<f64>, Error> {
+        if steps * tokens == 0 {
+            return Ok(Vec::new());
+        }
+        self.advance(tokens, None)?;
+        self.rewind();
+        let run = |_| {
+            let start = Instant::now();
+            (0..steps).try_for_each(|_| self.advance(tokens, None))?;
+            let speed = (steps * tokens * self.sequences.len()) as f64 / start.elapsed().as_secs_f64();
+            self.rewind();
+            Ok(speed)
+        };
+        (0..repeats).map(run).collect()
     }
-    Ok(())
+
+    fn profile(&mut self, steps: usize, tokens: usize) -> Result<Vec<Operation>, Error> {
+        let mut times = BTreeMap::new();
+        (0..steps).try_for_each(|_| self.advance(tokens, Some(&mut times)))?;
+        self.rewind();
+        let mut operations: Vec<_> =
+            times.into_iter().map(|(name, seconds)| Operation { name, seconds }).collect();
+        operations.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        Ok(operations)
+    }
+
+    /// The sizes take turns with a step of one row, so that a change in the machine's speed spares the ratios.
+    fn step_costs(&mut self, sizes: &[usize], repeats: usize) -> Result<Vec<StepCost>, Error> {
+        let mut time = |rows: usize| {
+            let (tokens, start) = (self.tokens(rows), Instant::now());
+            self.runner.step(&mut [Feed {
+                sequence: &mut self.sequences[0],
+                tokens: &tokens,
+                outputs: rows,
+            }])?;
+            let seconds = start.elapsed().as_secs_f64();
+            self.rewind();
+            Ok::<_, Error>(seconds)
+        };
+        let measure = |&rows: &usize| {
+            time(rows)?;
+            let (mut seconds, mut costs) = (Vec::new(), Vec::new());
+            for _ in 0..repeats {
+                let (one, many) = (time(1)?, time(rows)?);
+                seconds.push(many);
+                costs.push(many / one);
+            }
+            Ok(median(&seconds).zip(median(&costs)).map(|(seconds, cost)| StepCost { rows, seconds, cost }))
+        };
+        sizes.iter().map(measure).filter_map(Result::transpose).collect()
+    }
+
+    /// Adds `count` tokens to each sequence, and computes logits for the last.
+    fn advance(&mut self, count: usize, mut times: Option<&mut BTreeMap<String, f64>>) -> Result<(), Error> {
+        let each = (STEP_ROWS / self.sequences.len()).max(1);
+        for done in (0..count).step_by(each) {
+            let rows = each.min(count - done);
+            let (tokens, outputs) =
+                (self.tokens(rows * self.sequences.len()), usize::from(done + rows == count));
+            let feed = |(sequence, tokens)| Feed { sequence, tokens, outputs };
+            let mut feeds: Vec<_> = self.sequences.iter_mut().zip(tokens.chunks(rows)).map(feed).collect();
+            let Some(times) = &mut times else {
+                self.runner.step(&mut feeds)?;
+                continue;
+            };
+            for (name, time) in self.runner.profile(&mut feeds)? {
+                *times.entry(name).or_default() += time.as_secs_f64();
+            }
+        }
+        Ok(())
+    }
+
+    /// Arbitrary tokens, which change as the sequences grow.
+    fn tokens(&self, count: usize) -> Vec<u32> {
+        let first = self.sequences[0].len() * self.sequences.len();
+        let token = |row: usize| (row.wrapping_mul(2_654_435_761) % self.runner.vocab_size()) as u32;
+        (first..first + count).map(token).collect()
+    }
+
+    fn rewind(&mut self) {
+        self.sequences.iter_mut().for_each(|sequence| sequence.truncate(self.depth));
+    }
+}
+
+/// The multiply-adds with quantized weights that each token of a prompt takes.
+fn token_products(model: &Model) -> f64 {
+    let graph = model.graph().with_taps(&[]);
+    let products =
+        graph.nodes().iter().filter(|node| node.rows == Rows::All).filter_map(|node| match &node.op {
+            Op::Matmul { weight, .. } => Some((weight, 1.0)),
+            Op::RoutedMatmul { route, weight, experts, .. } => {
+                Some((weight, (graph.node(*route).width / 2) as f64 / *experts as f64))
+            }
+            _ => None,
+        });
+    let quantized = products.filter(|(weight, _)| !weight.ty().is_float());
+    quantized.fold(0.0, |sum, (weight, share)| sum + share * (weight.rows() * weight.columns()) as f64)
 }
 
 /// What the average decoding step must read: each multiplied weight, and the sequences' state.
