@@ -1,13 +1,12 @@
-"""Makes drafters for the tiny checkpoints, with their references' stages. `scripts` must be on PYTHONPATH.
+"""Makes drafters for the tiny checkpoints, with their references' stages.
 
-Each case is a folder of OUT, as `drafter_dump.py` writes it.
+Each case is a folder of OUT, as `drafter_dump.py` writes it. PYTHONPATH must have `scripts`, llama.cpp and its `gguf-py`.
 """
 
 import argparse
 import copy
 import json
 import multiprocessing
-import sys
 from pathlib import Path
 
 import drafter_dump
@@ -133,7 +132,6 @@ def main() -> None:
     assistant(args.tiny, args.out / "assistant", args.seed)
     deepseek(args.peers, args.out / "deepseek", args.seed)
 
-    sys.path[:0] = [str(args.peers / "llama.cpp"), str(args.peers / "llama.cpp/gguf-py")]
     files = [
         (
             args.out / "dflash-qwen35/drafter",

@@ -34,7 +34,8 @@ fn references(context: &Context, seed: u32) -> Result<PathBuf> {
     let name = format!("drafters-{}-{seed}", fingerprint(&[SCRIPT, "../scripts/drafter_dump.py"])?);
     peers.result(&name, |out| {
         let mut script = peers.python(SCRIPT);
-        script.env("PYTHONPATH", workspace::root().join("scripts"));
+        let paths = [workspace::root().join("scripts"), peers.llama_source(), peers.llama_source().join("gguf-py")];
+        script.env("PYTHONPATH", std::env::join_paths(paths)?);
         script
             .args([&peers.folder(), &checkpoint.with_file_name(""), out])
             .arg(seed.to_string())
