@@ -50,6 +50,23 @@ impl Graph {
         (tapped.pruned(), inputs)
     }
 
+    /// The graph with other matrices and tables, of the same shapes, wherever `replacement` gives one.
+    pub fn with_matrices(&self, mut replacement: impl FnMut(&Weight) -> Option<Weight>) -> Self {
+        let mut changed = self.clone();
+        for node in &mut changed.nodes {
+            if let Op::Matmul { weight, .. }
+            | Op::RoutedMatmul { weight, .. }
+            | Op::Embed { table: Some(weight) }
+            | Op::Lookup { table: weight, .. } = &mut node.op
+                && let Some(other) = replacement(weight)
+            {
+                assert_eq!([other.rows(), other.columns()], [weight.rows(), weight.columns()], "{weight:?}");
+                *weight = other;
+            }
+        }
+        changed
+    }
+
     /// These layers alone, with a state of their own. Unless they are the first, they take every row
     /// as a ready embedding; unless they are the last, their output is every row of the last of them.
     /// `None` if the range is empty, goes past the graph's [`Tap::Block`]s, or needs more of the layers

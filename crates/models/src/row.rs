@@ -66,6 +66,9 @@ pub struct SourceTensor {
     pub typical: Typical,
 }
 
+/// The name of a tensor of the checkpoint, and some of its rows.
+type SourceRows = (String, Vec<std::ops::Range<usize>>);
+
 /// Random values that keep activations finite, and spread tokens over the experts.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Typical {
@@ -117,6 +120,15 @@ impl Row {
             .tensors()
             .map(|(name, shape)| SourceTensor { name, shape: shape.to_vec(), typical })
             .collect()
+    }
+
+    /// Where its rows come from, in their order: runs of rows of the checkpoint's tensors. Also the order of its
+    /// columns. `None` if a row has several sources or none, or its values change on the way.
+    pub fn source_rows(&self) -> Option<(Vec<SourceRows>, Transform)> {
+        let assembly = self.assembly().filter(|assembly| !assembly.abreast && assembly.map == Map::Keep)?;
+        let spans = assembly.spans(0..self.height());
+        let runs = spans.iter().map(|span| (span.tensor.clone(), span.runs().collect()));
+        Some((runs.collect(), assembly.columns))
     }
 
     /// The GGUF name of a scale of this `kind`, if this is a matrix that may have one.
