@@ -140,7 +140,7 @@ def main() -> None:
             ["--target-model-dir", str(args.tiny / "qwen35")],
         ),
         (args.out / "assistant/drafter", "f32", "assistant", []),
-        (args.tiny / "deepseek4-exact", "f32", "deepseek", ["--mtp"]),
+        (args.tiny / "deepseek4", "auto", "deepseek", ["--mtp"]),
     ]
     jobs = [
         (args.peers, folder, kind, args.out / case / "peer.gguf", *more) for folder, kind, case, more in files

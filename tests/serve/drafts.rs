@@ -295,7 +295,7 @@ fn hf2q(folder: &TempDir, words: &str) -> (Option<i32>, String, String) {
     let output = command
         .args(words.split(' '))
         .current_dir(folder)
-        .env("XDG_CACHE_HOME", folder.path())
+        .envs(["XDG_CACHE_HOME", "XDG_CONFIG_HOME"].map(|name| (name, folder.path())))
         .output()
         .unwrap();
     let [out, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());

@@ -34,7 +34,8 @@ fn references(context: &Context, seed: u32) -> Result<PathBuf> {
     let name = format!("drafters-{}-{seed}", fingerprint(&[SCRIPT, "../scripts/drafter_dump.py"])?);
     peers.result(&name, |out| {
         let mut script = peers.python(SCRIPT);
-        let paths = [workspace::root().join("scripts"), peers.llama_source(), peers.llama_source().join("gguf-py")];
+        let paths =
+            [workspace::root().join("scripts"), peers.llama_source(), peers.llama_source().join("gguf-py")];
         script.env("PYTHONPATH", std::env::join_paths(paths)?);
         script
             .args([&peers.folder(), &checkpoint.with_file_name(""), out])
@@ -49,16 +50,14 @@ fn stages(context: &Context) -> Result<()> {
         let references = references(context, seed)?;
         for (name, target, count) in CASES {
             let case = Case::convert(context, references.join(name), &tiny(context, target, seed)?)?;
-            // Only the interpreter multiplies in f32 by the FP4 experts that DeepSeek-V4's files keep.
-            let mut devices = vec![if name == "deepseek" { "reference" } else { "cpu" }];
-            devices.extend((context.thorough && name != "deepseek").then_some("gpu"));
+            let devices = ["cpu"].into_iter().chain(context.thorough.then_some("gpu"));
             for device in devices {
                 let worst = case
                     .worst_stage(device, count)
                     .map_err(|error| format!("{name} on {device}: {error}"))?;
                 println!("  {name}, seed {seed}, {device}: {count} stages within {worst:.1e}");
             }
-            case.compare_files().map_err(|error| format!("{name}: {error}"))?;
+            case.compare_files(seed).map_err(|error| format!("{name}: {error}"))?;
         }
     }
     Ok(())
@@ -139,13 +138,26 @@ impl<'a> Case<'a> {
     }
 
     /// Where llama.cpp has converted the drafter too, the two files are equal.
-    fn compare_files(&self) -> Result<()> {
+    fn compare_files(&self, seed: u32) -> Result<()> {
         let theirs = self.reference.join("peer.gguf");
         if !theirs.exists() {
             return Ok(());
         }
-        let ours =
-            File::open(self.drafter.clone().unwrap_or_else(|| self.context.scratch("mtp-target.gguf")))?;
+        let head = || -> Result<PathBuf> {
+            let (published, head) =
+                (tiny(self.context, "deepseek4", seed)?, self.context.scratch("head.gguf"));
+            let mut convert = self.context.hf2q();
+            convert
+                .arg("convert")
+                .arg(&published)
+                .arg("--target")
+                .arg(&published)
+                .arg("-o")
+                .arg(&head)
+                .captured()?;
+            Ok(head)
+        };
+        let ours = File::open(self.drafter.clone().map_or_else(head, Ok)?)?;
         let theirs = File::open(theirs)?;
         match &[differing_keys(&ours, &theirs), differing_tensors(&ours, &theirs)].concat()[..] {
             [] => println!("    its {} tensors and its keys equal llama.cpp's", theirs.tensors().len()),
