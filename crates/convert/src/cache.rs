@@ -6,6 +6,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use hf2q_engine::images::beside;
 use hf2q_formats::atomic::Existing;
@@ -32,6 +33,11 @@ const VERSION: &str = "v1";
 const WIDEST: &str = "widest";
 /// An empty file that says that the checkpoint lacks the tower which its config declares.
 const NO_TOWER: &str = "no-tower";
+/// In a local checkpoint's folder: where that checkpoint is.
+pub const SOURCE: &str = "source";
+pub const LOCK: &str = "lock";
+/// The ending of an empty file whose time is when its model last ran.
+pub const USED: &str = "used";
 
 /// The user's cache folder, by the XDG rules on every system, as the Hub's own tools have it.
 pub fn user_cache() -> Option<PathBuf> {
@@ -61,11 +67,13 @@ pub struct Entry {
     path: PathBuf,
     /// How the keys of this checkpoint's earlier states begin.
     lineage: Option<String>,
+    /// Where a local checkpoint is.
+    source: Option<PathBuf>,
 }
 
 impl Entry {
     pub fn of_repo(root: Option<&Path>, repo: &RepoName) -> Result<Entry> {
-        Ok(Entry { path: versioned(root)?.join(repo.as_folder()), lineage: None })
+        Ok(Entry { path: versioned(root)?.join(repo.as_folder()), lineage: None, source: None })
     }
 
     pub fn of_folder(root: Option<&Path>, path: &Path, folder: &Folder) -> Result<Entry> {
@@ -83,7 +91,7 @@ impl Entry {
             stamp.update(format!(" {} {}\n", found.len(), changed.unwrap_or_default().as_nanos()));
         }
         let key = format!("{lineage}{}", hex(&stamp.finalize()[..8]));
-        Ok(Entry { path: versioned(root)?.join(key), lineage: Some(lineage) })
+        Ok(Entry { path: versioned(root)?.join(key), lineage: Some(lineage), source: Some(place) })
     }
 
     /// The checkpoint's config, if it has been converted before.
@@ -96,9 +104,14 @@ impl Entry {
         fs::read_to_string(self.path.join(WIDEST)).ok()?.parse().ok()
     }
 
-    /// The converted file, if it is there and whole.
+    /// The converted file, if it is there and whole. It counts as used.
     pub fn find(&self, preset: Preset) -> Option<PathBuf> {
-        Some(self.file(preset)).filter(|path| hf2q_formats::gguf::File::open(path).is_ok())
+        let path = Some(self.file(preset)).filter(|path| hf2q_formats::gguf::File::open(path).is_ok())?;
+        // A cache that cannot be written, such as a shared volume, still serves.
+        drop(
+            fs::File::create(path.with_extension(USED)).and_then(|mark| mark.set_modified(SystemTime::now())),
+        );
+        Some(path)
     }
 
     /// Converts the checkpoint, unless that has been done. `choose` is given the widest preset that suits the
@@ -120,10 +133,11 @@ impl Entry {
         let sketch = Model::open(Input::Config(folder))?;
         let sketch = Plan::new(&sketch, Recipe::plain(preset))?;
         sketch.require_imatrix().map_err(|_| Error::NeedsConvert { preset })?;
-        let _held = lock(&self.path.join("lock"))?;
+        let _held = lock(&self.path.join(LOCK))?;
         if self.find(preset).is_some() {
             return Ok(path);
         }
+        tracing::debug!("converting into the cache: {}", path.display());
         atomic::remove_abandoned(&self.path);
         let fetch =
             snapshot.as_ref().map_or(Ok(Fetch::Download), |hub| hub.how_to_fetch(&path, sketch.bytes()))?;
@@ -158,6 +172,9 @@ impl Entry {
         outputs.into_iter().try_for_each(Output::commit)?;
         widest.map_or(Ok(()), |preset| atomic::write(&self.path.join(WIDEST), preset.name().as_bytes()))?;
         atomic::write(&self.path.join(CONFIG), folder.config.to_string().as_bytes())?;
+        if let Some(source) = self.source.as_deref().and_then(Path::to_str) {
+            atomic::write(&self.path.join(SOURCE), source.as_bytes())?;
+        }
         self.remove_earlier_states();
         Ok(path)
     }
@@ -188,7 +205,7 @@ impl Entry {
         workers: Workers,
         report: Report,
     ) -> Result<()> {
-        let _held = lock(&self.path.join("lock"))?;
+        let _held = lock(&self.path.join(LOCK))?;
         let output = found.with_weights(Fetch::Download, report, |weights| {
             self.write_projector(
                 &Model::open(Input::Checkpoint(&found.folder, weights))?,
@@ -237,7 +254,7 @@ impl Entry {
     }
 }
 
-fn versioned(root: Option<&Path>) -> Result<PathBuf> {
+pub fn versioned(root: Option<&Path>) -> Result<PathBuf> {
     let root = root.map(Path::to_owned).or_else(|| Some(user_cache()?.join("hf2q")));
     Ok(root.ok_or(Error::NoHome { what: "converted models", remedy: "Pass `--cache-dir`" })?.join(VERSION))
 }

@@ -29,10 +29,12 @@ mod provenance;
 mod recipe;
 mod resolve;
 mod source;
+pub mod store;
 pub mod tiny;
 
 pub use command::convert;
 pub use error::Error;
+pub use hub::{HubStatus, agent_for, hub_status};
 pub use importance::{DEFAULT_CHUNK, ImatrixSource, Unreached};
 pub use name::{Location, ModelName, RepoName};
 pub use options::{ConvertOptions, Converted};

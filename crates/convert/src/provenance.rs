@@ -12,7 +12,7 @@ use crate::recipe::Recipe;
 
 pub const FILE_TYPE: &str = "general.file_type";
 /// The Hub name, or the name of the folder or the file.
-const SOURCE: &str = "hf2q.source";
+pub const SOURCE: &str = "hf2q.source";
 const REVISION: &str = "hf2q.source.revision";
 const ADAPTER: &str = "hf2q.adapter";
 const ADAPTER_REVISION: &str = "hf2q.adapter.revision";

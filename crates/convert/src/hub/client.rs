@@ -131,6 +131,10 @@ impl Client {
         Client { routes: Routes::from_env(patience), endpoint, token, patience }
     }
 
+    pub fn has_token(&self) -> bool {
+        self.token.is_some()
+    }
+
     /// For a request about a file. One that stalls uses up the patience at once, and deserves more tries.
     pub fn retries(&self) -> Retries {
         Retries::new(self.patience, 3)

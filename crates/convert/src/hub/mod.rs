@@ -11,6 +11,7 @@ mod remote;
 mod retry;
 mod route;
 mod snapshot;
+mod status;
 mod stream;
 mod transfer;
 mod weights;
@@ -22,7 +23,9 @@ use std::time::Duration;
 use client::Client;
 use hf2q_formats::Error as FileError;
 use hf2q_formats::safetensors::stays_inside;
+pub use route::agent_for;
 pub use snapshot::{Fetch, Snapshot};
+pub use status::{HubStatus, hub_status};
 
 use crate::cache::user_cache;
 use crate::{Error, RepoName, Result, folder};
@@ -92,6 +95,10 @@ impl Hub {
                 .or_else(|| variable("TRANSFORMERS_OFFLINE"))
                 .is_some_and(is_true),
         })
+    }
+
+    pub fn cache(&self) -> &Path {
+        &self.cache
     }
 
     /// What the cache holds of a revision, if anything. This never touches the network.

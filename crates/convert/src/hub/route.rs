@@ -88,6 +88,13 @@ impl Routes {
     }
 }
 
+/// A client for any address, with the proxies and certificates that downloads use. This machine is never proxied.
+pub fn agent_for(address: &Uri, patience: Duration) -> Result<Agent, String> {
+    let mut routes = Routes::from_env(patience);
+    routes.no_proxy += ",localhost,127.0.0.0/8,::1";
+    routes.to(address).clone()
+}
+
 /// A name in the list covers the names below it, as it does for curl and Python.
 fn is_exempt(list: &str, address: &Uri) -> bool {
     let host = address.host().unwrap_or_default().to_lowercase();
