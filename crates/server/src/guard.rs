@@ -1,5 +1,5 @@
 //! Decides who may call the server, before any route runs.
-//! Invariant: a web page can reach the model only if its origin was listed.
+//! Invariant: a web page can reach the model only if it is the server's own, or its origin was listed.
 
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -11,8 +11,8 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
-use crate::ImageHost;
 use crate::error::ApiError;
+use crate::{ImageHost, page};
 
 /// The health checks, which need no key.
 pub(crate) const OPEN_PATHS: [&str; 2] = ["/health", "/readyz"];
@@ -72,7 +72,13 @@ impl Guard {
         let listed = |origin: &str| {
             self.access.cors_origins.iter().any(|o| o.0 == "*" || o.0.eq_ignore_ascii_case(origin))
         };
-        if let Some(origin) = texts(header::ORIGIN).find(|origin| !listed(origin)) {
+        // Without a key, a site that points its own name at this server would pass for the server's page.
+        let is_own = |origin: &str| {
+            let name = origin.split_once("://").map_or("", |(_, name)| name);
+            texts(header::HOST).any(|host| host.eq_ignore_ascii_case(name))
+                && (self.access.auth_token.is_some() || is_local_name(name))
+        };
+        if let Some(origin) = texts(header::ORIGIN).find(|origin| !listed(origin) && !is_own(origin)) {
             let message = format!(
                 "`Origin: {origin}` may not call this server. To allow it, list it in `--cors-origins`"
             );
@@ -123,6 +129,7 @@ pub(crate) async fn check(State(guard): State<Arc<Guard>>, request: Request, nex
         preflight(headers)
     } else {
         match guard.check_key(headers) {
+            Err(error) if page::is_wanted(&request) => page::asking_for_key(error),
             Err(error) if !OPEN_PATHS.contains(&request.uri().path()) => error.into_response(),
             _ => next.run(request).await,
         }

@@ -14,6 +14,8 @@ mod metrics;
 mod openai;
 mod openapi;
 mod options;
+mod page;
+mod replica;
 mod reply;
 mod responses;
 mod routes;

@@ -111,7 +111,7 @@ impl Metrics {
                 family.get_or_create(&labels(&entry.id)).set(read(entry, load).unwrap_or(0) as i64);
             }
         }
-        let mut text = String::new();
+        let mut text = crate::replica::gauges(shelf);
         prometheus_client::encoding::text::encode(&mut text, &self.registry)
             .expect("a string takes any text");
         text

@@ -11,7 +11,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use crate::error::{self, ApiError};
 use crate::guard::{self, Guard};
 use crate::service::Service;
-use crate::{anthropic, embeddings, openai, openapi, responses, status, tokens};
+use crate::{anthropic, embeddings, openai, openapi, page, replica, responses, status, tokens};
 
 const DOCUMENT: &str = "/openapi.json";
 
@@ -65,12 +65,14 @@ pub(crate) fn router(service: Arc<Service>, guard: Guard) -> Router {
         embeddings::routes,
         tokens::routes,
         status::routes,
+        replica::routes,
     ];
     let routes: Vec<Route> = groups.into_iter().flat_map(|group| group()).collect();
     let document = Json(openapi::document(&routes));
     let routes =
         (routes.into_iter().fold(Router::new(), |router, route| router.route(route.path, route.handler)))
             .route(DOCUMENT, get(async move || document))
+            .route(page::PATH, get(async || page::response()))
             .fallback(unknown_route)
             .method_not_allowed_fallback(wrong_method)
             .with_state(service);

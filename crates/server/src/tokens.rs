@@ -45,6 +45,11 @@ struct DetokenizeFields {
     tokens: Vec<u32>,
 }
 
+pub(crate) fn chat_prompt(body: &JsonBody, gallery: &mut Gallery) -> Result<Prompt, ApiError> {
+    let conversation = body.parse::<ChatFields>()?.conversation(gallery)?;
+    Ok(body.parse::<Options>()?.request(Prompt::Chat(conversation), None, None)?.prompt)
+}
+
 async fn tokenize(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
     let TokenizeFields { model, prompt, content, add_special_tokens } = body.parse()?;
     let is_bare = !add_special_tokens.unwrap_or(prompt.is_some());
@@ -52,10 +57,7 @@ async fn tokenize(State(service): State<Arc<Service>>, body: JsonBody) -> Result
     let prompt = match prompt.or(content) {
         Some(text) => Prompt::Text(text),
         None if body.get("messages").is_none() => return Err(ApiError::missing("prompt")),
-        None => {
-            let conversation = body.parse::<ChatFields>()?.conversation(&mut gallery)?;
-            body.parse::<Options>()?.request(Prompt::Chat(conversation), None, None)?.prompt
-        }
+        None => chat_prompt(&body, &mut gallery)?,
     };
     let generator = service.generator(model.as_deref()).await?;
     let Request { prompt, images, .. } =

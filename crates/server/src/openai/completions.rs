@@ -21,7 +21,7 @@ use crate::service::Service;
 const COMPLETION_TOKENS: usize = 16;
 
 #[derive(Deserialize, JsonSchema)]
-pub(super) struct CompletionFields {
+pub(crate) struct CompletionFields {
     prompt: Prompts,
     /// The text after the completion, for a model that fills in the middle.
     suffix: Option<String>,
@@ -67,8 +67,7 @@ pub(super) async fn answer(
         Some(Logprobs::Flag(true)) => Some(0),
         _ => None,
     };
-    let (shown, prompts) =
-        (common.n.unwrap_or(1), read_prompts(prompt, suffix.filter(|text| !text.is_empty()))?);
+    let (shown, prompts) = (common.n.unwrap_or(1), read_prompts(prompt, suffix)?);
     let candidates = best_of.unwrap_or(shown);
     if shown == 0 || candidates.saturating_mul(prompts.len()) > MAX_CHOICES {
         return Err(ApiError::invalid(
@@ -102,8 +101,13 @@ pub(super) async fn answer(
         .await
 }
 
+pub(crate) fn prompts_of(body: &JsonBody) -> Result<Vec<Prompt>, ApiError> {
+    let CompletionFields { prompt, suffix, .. } = body.parse()?;
+    read_prompts(prompt, suffix)
+}
+
 fn read_prompts(prompts: Prompts, suffix: Option<String>) -> Result<Vec<Prompt>, ApiError> {
-    let read = |prompt| match (prompt, suffix.clone()) {
+    let read = |prompt| match (prompt, suffix.clone().filter(|text| !text.is_empty())) {
         (OnePrompt::Text(text), None) => Ok(Prompt::Text(text)),
         (OnePrompt::Text(prefix), Some(suffix)) => Ok(Prompt::Infill { prefix, suffix }),
         (OnePrompt::Tokens(ids), None) => Ok(Prompt::Tokens(ids)),

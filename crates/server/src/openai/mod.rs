@@ -2,7 +2,7 @@
 
 pub(crate) mod chat;
 mod choices;
-mod completions;
+pub(crate) mod completions;
 
 use schemars::JsonSchema;
 use serde::Deserialize;

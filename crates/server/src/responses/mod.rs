@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use hf2q_engine::{Conversation, Message, Prompt, Role};
+use hf2q_engine::{Conversation, Message, Prompt, Request, Role};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
@@ -46,7 +46,7 @@ pub(crate) fn routes() -> Vec<Route> {
 }
 
 #[derive(Deserialize, JsonSchema)]
-struct ResponsesFields {
+pub(crate) struct ResponsesFields {
     #[schemars(with = "items::Input")]
     input: Value,
     instructions: Option<String>,
@@ -72,9 +72,8 @@ struct TextConfig {
     format: Option<Format>,
 }
 
-async fn answer(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Response, ApiError> {
-    options::refuse(&body, UNSUPPORTED)?;
-    let (fields, mut options): (ResponsesFields, Options) = (body.parse()?, body.parse()?);
+pub(crate) fn read(body: &JsonBody, options: &mut Options) -> Result<(Request, Gallery, Toolbox), ApiError> {
+    let fields: ResponsesFields = body.parse()?;
     let mut toolbox = Toolbox::new(fields.tools)?;
     let instructions =
         fields.instructions.filter(|text| !text.is_empty()).map(|text| Message::new(Role::System, text));
@@ -92,8 +91,13 @@ async fn answer(State(service): State<Arc<Service>>, body: JsonBody) -> Result<R
         ..Conversation::new(messages)
     };
     let format = fields.text.and_then(|text| text.format?.constraint());
-    let request = options.request(Prompt::Chat(conversation), fields.max_output_tokens, format)?;
+    Ok((options.request(Prompt::Chat(conversation), fields.max_output_tokens, format)?, gallery, toolbox))
+}
 
+async fn answer(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Response, ApiError> {
+    options::refuse(&body, UNSUPPORTED)?;
+    let mut options: Options = body.parse()?;
+    let (request, gallery, toolbox) = read(&body, &mut options)?;
     let generator = service.generator(options.model.as_deref()).await?;
     let request = generator.with_images(request, gallery).await?;
     let writer = ResponseWriter::new(&generator.id, body, toolbox);

@@ -55,14 +55,14 @@ impl ToolName {
 }
 
 #[derive(Default)]
-pub(super) struct Toolbox {
+pub(crate) struct Toolbox {
     pub tools: Vec<Tool>,
     /// By the name that the model knows: the client's, and whether the tool is custom.
     origins: HashMap<String, (ToolName, bool)>,
 }
 
 impl Toolbox {
-    pub fn new(offered: Vec<ResponsesTool>) -> Result<Self, ApiError> {
+    pub(super) fn new(offered: Vec<ResponsesTool>) -> Result<Self, ApiError> {
         let mut toolbox = Self::default();
         offered.into_iter().for_each(|tool| toolbox.add(tool, None));
         options::check_tools(&toolbox.tools).map(|()| toolbox)
@@ -95,7 +95,7 @@ impl Toolbox {
         self.origins.insert(name.joined(), (name, tool.kind == "custom"));
     }
 
-    pub fn choose(&mut self, choice: Option<ResponsesToolChoice>) -> ToolChoice {
+    pub(super) fn choose(&mut self, choice: Option<ResponsesToolChoice>) -> ToolChoice {
         match choice {
             None => ToolChoice::Auto,
             Some(ResponsesToolChoice::Mode(mode)) => mode.into(),
@@ -107,7 +107,7 @@ impl Toolbox {
         }
     }
 
-    pub fn origin(&self, name: String) -> (ToolName, bool) {
+    pub(super) fn origin(&self, name: String) -> (ToolName, bool) {
         self.origins.get(&name).cloned().unwrap_or((ToolName { name, namespace: None }, false))
     }
 }
