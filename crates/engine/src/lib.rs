@@ -3,6 +3,10 @@
 //! [`Compute`] opens a device, [`Model`] opens a GGUF file, and a [`Runner`] plans the one on the
 //! other and turns tokens into logits. An [`Engine`] drives a runner for many requests at once, and
 //! an [`embed::Embedder`] does the same for an encoder.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/answer.rs")]
+//! ```
 
 mod answer;
 pub mod bench;

@@ -60,6 +60,12 @@ pub struct Compute {
     fallback: Option<Arc<Cpu>>,
 }
 
+impl std::fmt::Display for Compute {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.device.lock().unwrap_or_else(PoisonError::into_inner).fmt(f)
+    }
+}
+
 impl Compute {
     pub fn open(settings: Settings) -> Result<Self, Error> {
         let cpu = || Arc::new(Cpu::new(settings.isa, settings.threads));
