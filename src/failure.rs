@@ -27,6 +27,14 @@ impl Failure {
         Self { message: None, status: 1 }
     }
 
+    pub fn is_reader_leaving(&self) -> bool {
+        self.message.is_none()
+    }
+
+    pub fn message(&self) -> &str {
+        self.message.as_deref().unwrap_or_default()
+    }
+
     pub fn report(self) -> ExitCode {
         if let Some(message) = self.message {
             // With standard error closed there is nowhere left to say so.

@@ -10,11 +10,13 @@ static IS_QUIET: AtomicBool = AtomicBool::new(false);
 
 pub fn start() {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("hf2q=info"));
-    let colour =
-        std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let writer = std::io::stderr.with_filter(|_| !IS_QUIET.load(Ordering::Relaxed));
     let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(writer);
-    logger.with_ansi(colour).with_target(false).without_time().init();
+    logger.with_ansi(takes_styles(&std::io::stderr())).with_target(false).without_time().init();
+}
+
+pub fn takes_styles(stream: &impl IsTerminal) -> bool {
+    stream.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }
 
 /// Stops writing where another program is about to draw.

@@ -111,6 +111,11 @@ impl ModelArgs {
         Speculation { mode: self.speculate, block: self.block_size }
     }
 
+    /// MODEL, for a command that can do without one.
+    pub fn name(&self) -> Option<&str> {
+        self.name.model.as_deref().or(self.name.model_flag.as_deref())
+    }
+
     pub fn has_draft(&self) -> bool {
         self.draft.is_some()
     }

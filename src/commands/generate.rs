@@ -1,17 +1,16 @@
 //! `hf2q generate`.
 
 use std::io::{IsTerminal, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use hf2q_engine::{
-    ChatTemplate, Conversation, Engine, EngineOptions, Event, FinishReason, Generation, Message, Piece,
-    Prompt, Request, Role, Sampling, Summary,
+    Conversation, EngineOptions, Event, FinishReason, Generation, Message, Piece, Prompt, Request, Role,
+    Summary,
 };
 use serde_json::json;
 
+use crate::answer_args::AnswerArgs;
 use crate::failure::{Failure, Outcome};
-use crate::model_args::{ModelArgs, count};
 use crate::{input, output};
 
 /// Answer one prompt
@@ -20,105 +19,11 @@ use crate::{input, output};
     after_help = "Example:\n  hf2q generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Why is the sky blue?'"
 )]
 pub struct Args {
-    /// The prompt [default: standard input]
-    #[arg(long, short, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: Option<String>,
-
-    /// A PNG, JPEG, WebP or GIF file to put before the prompt; may be given several times
-    #[arg(long, value_name = "FILE", conflicts_with = "text_only")]
-    image: Vec<PathBuf>,
-
-    /// A system message to put before the prompt
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    system: Option<String>,
-
-    /// Continue the prompt as it is, with no chat template
-    #[arg(long, conflicts_with_all = ["system", "chat_template"])]
-    raw: bool,
-
-    /// A Jinja chat template to use in place of the model's own
-    #[arg(long, value_name = "FILE")]
-    chat_template: Option<PathBuf>,
-
-    /// The most tokens to generate [default: until the model ends or the context is full]
-    #[arg(long, short = 'n', value_name = "N", value_parser = count(1..=u32::MAX as usize))]
-    max_tokens: Option<usize>,
-
-    /// Stop before this text; may be given several times
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    stop: Vec<String>,
-
-    /// Print one JSON value
-    #[arg(long)]
-    json: bool,
-
     #[command(flatten)]
-    model: ModelArgs,
-
-    #[command(flatten)]
-    sampling: SamplingArgs,
+    answer: AnswerArgs,
 }
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Sampling (by default, as the model recommends)")]
-struct SamplingArgs {
-    /// 0 always takes the likeliest token, and higher values take more chances
-    #[arg(long, value_name = "T", allow_negative_numbers = true)]
-    temperature: Option<f32>,
-
-    /// Draw from the K likeliest tokens; 0 for all
-    #[arg(long, value_name = "K")]
-    top_k: Option<usize>,
-
-    /// Draw from the likeliest tokens that together hold this share of the probability
-    #[arg(long, value_name = "P", allow_negative_numbers = true)]
-    top_p: Option<f32>,
-
-    /// Draw from the tokens that have at least this share of the likeliest one's probability
-    #[arg(long, value_name = "P", allow_negative_numbers = true)]
-    min_p: Option<f32>,
-
-    /// Above 1, discourages the tokens of the prompt and the output
-    #[arg(long, alias = "repeat-penalty", value_name = "X", allow_negative_numbers = true)]
-    repetition_penalty: Option<f32>,
-
-    /// Taken from the logit of each token in the output, from -2 to 2
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    presence_penalty: Option<f32>,
-
-    /// Taken from a token's logit for each time that it is in the output, from -2 to 2
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    frequency_penalty: Option<f32>,
-
-    /// The same seed gives the same text [default: random]
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
-}
-
-impl SamplingArgs {
-    fn checked(&self) -> Result<Sampling, Failure> {
-        let sampling = Sampling {
-            temperature: self.temperature,
-            top_k: self.top_k,
-            top_p: self.top_p,
-            min_p: self.min_p,
-            repetition_penalty: self.repetition_penalty,
-            presence_penalty: self.presence_penalty,
-            frequency_penalty: self.frequency_penalty,
-            seed: self.seed,
-        };
-        sampling.check().map(|()| sampling).map_err(|error| {
-            Failure::usage(format!(
-                "--{} is {}, but must be {}",
-                error.name.replace('_', "-"),
-                error.value,
-                error.range
-            ))
-        })
-    }
-}
-
-impl Args {
+impl AnswerArgs {
     /// Reasoning is progress and not the result, so it goes to standard error.
     fn show_aside(&self, text: &str) {
         if !self.json {
@@ -149,27 +54,10 @@ impl Args {
     }
 }
 
-pub fn run(args: &Args) -> Outcome {
-    let sampling = args.sampling.checked()?;
-    let (prompt, max_tokens, stop) = (args.prompt()?, args.max_tokens, args.stop.clone());
-    let images = input::image_files(&args.image)?;
-    let request = Request { prompt, images, max_tokens, sampling, stop, ..Request::default() };
-    let template = args.chat_template.as_deref().map(ChatTemplate::from_file).transpose()?;
-    let opened = args.model.open_for(!args.image.is_empty())?;
-    if !args.image.is_empty() {
-        opened.model.projector()?;
-    }
-    let engine = Engine::start(
-        &opened.model,
-        &opened.compute,
-        EngineOptions {
-            slots: 1,
-            template,
-            speculation: args.model.speculation(),
-            ..EngineOptions::default()
-        },
-    )?;
-
+pub fn run(Args { answer: args }: &Args) -> Outcome {
+    let shared = args.request()?;
+    let request = Request { prompt: args.prompt()?, images: input::image_files(&args.image)?, ..shared };
+    let (engine, _) = args.start(!args.image.is_empty(), EngineOptions::default())?;
     let Generation { prompt, mut events, .. } = engine.submit(request)?;
     let (mut reasoning, mut text, mut tokens) = (String::new(), String::new(), Vec::new());
     let summary = loop {

@@ -3,6 +3,7 @@
 mod cache;
 mod convert;
 mod faults;
+mod housekeeping;
 mod hub;
 mod hub_routes;
 mod images;
@@ -14,6 +15,7 @@ mod patch;
 #[path = "../serve/sighted.rs"]
 mod sighted;
 mod sources;
+mod stored;
 #[path = "../../crates/models/tests/families/tiny.rs"]
 #[expect(dead_code, reason = "only the families that see are used here")]
 mod tiny;

@@ -33,7 +33,7 @@ pub struct Reply {
 pub fn serve() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_hf2q"));
     command
-        .args(["serve", "--device", "cpu", "--threads", "1"])
+        .args(["serve", "--no-config", "--device", "cpu", "--threads", "1"])
         .env_remove("HF2Q_AUTH_TOKEN")
         .env("RUST_LOG", "error");
     command

@@ -1,6 +1,7 @@
 //! `hf2q serve` on a tiny seeded model, over HTTP.
 
 mod cache;
+mod chat;
 mod choices;
 mod drafts;
 mod encoders;

@@ -1,0 +1,85 @@
+//! A model in this process.
+
+use std::task::{Context, Poll, Waker};
+
+use hf2q_engine::images::image_mark;
+use hf2q_engine::{
+    Cache, Conversation, Engine, EngineOptions, Event, Events, Message, Piece, Prompt, Refusal, Request,
+    Summary,
+};
+
+use super::partner::{Ending, Figures, Part, Partner, Reply, Turn};
+use crate::answer_args::AnswerArgs;
+use crate::failure::Failure;
+
+pub struct Local {
+    engine: Engine,
+    id: String,
+    is_raw: bool,
+}
+
+impl Local {
+    pub fn start(args: &AnswerArgs) -> Result<Self, Failure> {
+        let (engine, id) =
+            args.start(true, EngineOptions { cache: Cache::Modest, ..EngineOptions::default() })?;
+        Ok(Self { engine, id, is_raw: args.raw })
+    }
+}
+
+fn figures(summary: &Summary) -> Figures {
+    Figures {
+        prompt: summary.prompt,
+        cached: summary.cached,
+        seconds_to_first: summary.time_to_first.as_secs_f64(),
+        tokens: summary.generated,
+        speed: summary.decode_rate(),
+        drafted: summary.drafted,
+        accepted: summary.accepted,
+        was_cut: !summary.reason.is_whole(),
+    }
+}
+
+fn next_part(events: &mut Events) -> Option<Part> {
+    loop {
+        let Poll::Ready(event) = events.poll_next(&mut Context::from_waker(Waker::noop())) else {
+            return None;
+        };
+        return Some(match event.unwrap_or(Event::Failed(hf2q_engine::Failure::Stopped)) {
+            Event::Piece(Piece::Reasoning(more)) => Part::Reasoning(more),
+            Event::Piece(Piece::Text(more)) => Part::Text(more),
+            Event::Finished(summary) => Part::End(Ending::Whole(figures(&summary))),
+            Event::Failed(failure) => Part::End(Ending::Failed(failure.to_string())),
+            _ => continue,
+        });
+    }
+}
+
+impl Partner for Local {
+    fn name(&self) -> &str {
+        &self.id
+    }
+
+    fn ask(&self, turns: &[&Turn], settings: &Request) -> Reply {
+        let (mut images, mut messages) = (Vec::new(), Vec::new());
+        for turn in turns {
+            let marks: String = (images.len()..images.len() + turn.images.len()).map(image_mark).collect();
+            images.extend(turn.images.iter().cloned());
+            messages.push(Message {
+                reasoning: turn.reasoning.clone(),
+                ..Message::new(turn.role, marks + &turn.text)
+            });
+        }
+        let prompt = match self.is_raw {
+            true => Prompt::Text(messages.into_iter().map(|message| message.content).collect()),
+            false => Prompt::Chat(Conversation::new(messages)),
+        };
+        match self.engine.submit(Request { prompt, images, ..settings.clone() }) {
+            Ok(mut generation) => Box::new(move || next_part(&mut generation.events)),
+            Err(refusal) => {
+                let ending =
+                    if matches!(refusal, Refusal::TooLong { .. }) { Ending::TooLong } else { Ending::Failed };
+                Box::new(move || Some(Part::End(ending(refusal.to_string()))))
+            }
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! `hf2q chat`.
+
+mod editor;
+mod local;
+mod markdown;
+mod partner;
+mod remote;
+mod screen;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use hf2q_engine::images::Image;
+use hf2q_engine::{Request, Role};
+use serde_json::json;
+
+use self::editor::{Editor, Entry};
+use self::partner::{Ending, Part, Partner, Turn};
+use self::screen::Screen;
+use crate::answer_args::AnswerArgs;
+use crate::failure::{Failure, Outcome};
+use crate::{input, output};
+
+const HELP: &str = "\
+/image FILE    show an image with the next message
+/system TEXT   set the system message
+/retry         answer the last message again
+/clear         forget the conversation
+/bye           leave, as Ctrl-D does
+Ctrl-C stops an answer. For several lines, paste them, press Alt-Enter, or put them between lines of \"\"\".";
+/// How long it waits between looks at an answer and at Ctrl-C.
+const GLANCE: Duration = Duration::from_millis(4);
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// Talk with a model in the terminal
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  hf2q chat HuggingFaceTB/SmolLM2-135M-Instruct
+  hf2q chat --url http://127.0.0.1:8080")]
+#[command(mut_arg("model", |model| model.required_unless_present("url")))]
+pub struct Args {
+    /// Talk to a running server. MODEL is then optional, and names one of its models
+    #[arg(long, value_name = "URL", conflicts_with_all = ["raw", "chat_template"])]
+    url: Option<String>,
+
+    /// The server's key, with --url
+    #[arg(long, value_name = "KEY", env = "HF2Q_AUTH_TOKEN", hide_env_values = true)]
+    auth_token: Option<String>,
+
+    /// Do not keep what is typed [default: it is kept in ~/.local/state/hf2q/history]
+    #[arg(long)]
+    no_history: bool,
+
+    #[command(flatten)]
+    answer: AnswerArgs,
+}
+
+struct Chat {
+    partner: Box<dyn Partner>,
+    settings: Request,
+    screen: Screen,
+    system: Option<String>,
+    turns: Vec<Turn>,
+    /// For the next message.
+    images: Vec<Image>,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let AnswerArgs { prompt, image, system, json, .. } = &args.answer;
+    let (settings, images) = (args.answer.request()?, input::image_files(image)?);
+    let partner: Box<dyn Partner> = match &args.url {
+        Some(url) => {
+            Box::new(remote::Remote::connect(url, args.auth_token.as_deref(), args.answer.model.name())?)
+        }
+        None => Box::new(local::Local::start(&args.answer)?),
+    };
+    let mut editor = Editor::new(!args.no_history)?;
+    if editor.is_typed() {
+        // Until now Ctrl-C has ended the program. Where it cannot be caught, it still does.
+        _ = ctrlc::try_set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed));
+    }
+    let screen = Screen::new(*json);
+    if editor.is_typed() {
+        screen.note(&format!("Talking with {}. /help lists the commands.", partner.name()));
+    }
+    let mut chat = Chat { partner, settings, screen, system: system.clone(), turns: Vec::new(), images };
+    let (mut first, mut status) = (prompt.clone().map(Entry::Message), ExitCode::SUCCESS);
+    loop {
+        let done = match first.take().map_or_else(|| editor.read(), Ok)? {
+            Entry::End => break,
+            Entry::Message(text) => chat.say(text),
+            Entry::Command(name, _) if ["bye", "exit", "quit"].contains(&name.as_str()) => break,
+            Entry::Command(name, rest) => chat.obey(&name, &rest),
+        };
+        match done {
+            Err(failure) if failure.is_reader_leaving() => return Err(failure),
+            // A person sees the fault and goes on. A script must learn of it.
+            Err(failure) if editor.is_typed() => drop(failure.report()),
+            Err(failure) => status = failure.report(),
+            Ok(()) => {}
+        }
+    }
+    if *json {
+        let message =
+            |turn: &Turn| json!({"role": turn.role, "content": turn.text, "reasoning": turn.reasoning});
+        output::json(&json!({"messages": chat.turns.iter().map(message).collect::<Vec<_>>()}))?;
+    }
+    Ok(status)
+}
+
+/// A path as a terminal writes it when a file is dropped there: in quotes, or with its spaces escaped.
+fn dropped_path(text: &str) -> PathBuf {
+    let bare = text.trim_matches(['"', '\'']).replace("\\ ", " ");
+    bare.strip_prefix("~/")
+        .zip(std::env::home_dir())
+        .map_or_else(|| bare.clone().into(), |(rest, home)| home.join(rest))
+}
+
+impl Chat {
+    fn obey(&mut self, command: &str, rest: &str) -> Result<(), Failure> {
+        match (command, rest) {
+            ("help", _) => self.screen.note(HELP),
+            ("clear", _) => (self.turns, self.images) = (Vec::new(), Vec::new()),
+            ("system", text) => self.system = Some(text.to_owned()).filter(|text| !text.is_empty()),
+            ("image", "") => return Err(Failure::new("name the file: /image photo.png")),
+            ("image", path) => self.images.extend(input::image_files(&[dropped_path(path)])?),
+            ("retry", _) => {
+                let last = self.turns.pop().ok_or_else(|| Failure::new("nothing has been answered yet"))?;
+                let answered = self.answer();
+                if self.turns.last().is_some_and(|turn| turn.role == Role::User) {
+                    self.turns.push(last);
+                }
+                return answered;
+            }
+            _ => return Err(Failure::new(format!("/{command} is not a command: /help lists them"))),
+        }
+        Ok(())
+    }
+
+    /// A message that gets no answer at all is taken back, so that the turns go on alternating.
+    fn say(&mut self, text: String) -> Result<(), Failure> {
+        self.turns.push(Turn { images: std::mem::take(&mut self.images), ..Turn::new(Role::User, text) });
+        let answered = self.answer();
+        self.turns.pop_if(|turn| turn.role == Role::User);
+        answered
+    }
+
+    /// Adds a turn, with as much as was said. If the conversation has outgrown the context, its start is left out.
+    fn answer(&mut self) -> Result<(), Failure> {
+        let (mut turn, mut first) = (Turn::new(Role::Assistant, String::new()), 0);
+        let ending = loop {
+            match self.listen(first, &mut turn)? {
+                Ending::TooLong(_) if first + 1 < self.turns.len() => {
+                    first += 2 * (self.turns.len() - first).div_ceil(8)
+                }
+                ending => break ending,
+            }
+        };
+        self.screen.end_answer()?;
+        if first > 0 && !matches!(ending, Ending::TooLong(_)) {
+            self.turns.drain(..first);
+            self.screen.note(&format!("The context is full, so the first {first} messages are forgotten."));
+        }
+        if matches!(ending, Ending::Whole(_)) || !turn.text.is_empty() || !turn.reasoning.is_empty() {
+            self.turns.push(turn);
+        }
+        match ending {
+            Ending::Whole(figures) => self.screen.note(&figures.to_string()),
+            Ending::Stopped => self.screen.note("Stopped."),
+            Ending::TooLong(message) | Ending::Failed(message) => {
+                return Err(Failure::new(screen::printable(&message)));
+            }
+        }
+        Ok(())
+    }
+
+    fn listen(&mut self, first: usize, turn: &mut Turn) -> Result<Ending, Failure> {
+        let system = self.system.clone().map(|text| Turn::new(Role::System, text));
+        INTERRUPTED.store(false, Ordering::Relaxed);
+        let mut reply =
+            self.partner.ask(&system.iter().chain(&self.turns[first..]).collect::<Vec<_>>(), &self.settings);
+        while !INTERRUPTED.load(Ordering::Relaxed) {
+            match reply() {
+                None => std::thread::sleep(GLANCE),
+                Some(Part::Reasoning(more)) => {
+                    self.screen.reasoning(&more).map(|()| turn.reasoning += &more)?
+                }
+                Some(Part::Text(more)) => self.screen.text(&more).map(|()| turn.text += &more)?,
+                Some(Part::End(ending)) => return Ok(ending),
+            }
+        }
+        Ok(Ending::Stopped)
+    }
+}

@@ -1,0 +1,70 @@
+//! Whoever answers: a model in this process, or a server.
+
+use std::fmt;
+
+use hf2q_engine::images::Image;
+use hf2q_engine::{Request, Role};
+
+pub struct Turn {
+    pub role: Role,
+    pub text: String,
+    pub reasoning: String,
+    /// They come before the text.
+    pub images: Vec<Image>,
+}
+
+impl Turn {
+    pub fn new(role: Role, text: String) -> Self {
+        Self { role, text, reasoning: String::new(), images: Vec::new() }
+    }
+}
+
+pub enum Part {
+    Reasoning(String),
+    Text(String),
+    End(Ending),
+}
+
+pub enum Ending {
+    Whole(Figures),
+    Stopped,
+    TooLong(String),
+    Failed(String),
+}
+
+#[derive(Default)]
+pub struct Figures {
+    pub prompt: usize,
+    pub cached: usize,
+    pub seconds_to_first: f64,
+    pub tokens: usize,
+    /// Tokens a second, after the first.
+    pub speed: f64,
+    pub drafted: usize,
+    pub accepted: usize,
+    pub was_cut: bool,
+}
+
+impl fmt::Display for Figures {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { prompt, cached, seconds_to_first, tokens, speed, drafted, accepted, was_cut } = self;
+        write!(
+            f,
+            "{speed:.1} tokens/s · wrote {tokens} · read {prompt} ({cached} cached) in {seconds_to_first:.2} s"
+        )?;
+        if *drafted > 0 {
+            write!(f, " · kept {accepted} of {drafted} drafts")?;
+        }
+        f.write_str(if *was_cut { " · cut at the limit" } else { "" })
+    }
+}
+
+/// Gives the answer's next part, or `None` if that is not there yet. Dropping it cancels the answer.
+pub type Reply = Box<dyn FnMut() -> Option<Part>>;
+
+pub trait Partner {
+    fn name(&self) -> &str;
+
+    /// `settings` has everything but the prompt and its images.
+    fn ask(&self, turns: &[&Turn], settings: &Request) -> Reply;
+}
