@@ -1,7 +1,8 @@
-//! Conformance checks and comparisons with the peers. Run it as `cargo xtask`.
+//! Conformance checks, comparisons with the peers, and release archives. Run it as `cargo xtask`.
 
 mod compare;
 mod conformance;
+mod dist;
 mod peers;
 mod process;
 mod workspace;
@@ -20,6 +21,7 @@ enum Task {
     CompareConvert(compare::convert::Args),
     CompareImages(compare::images::Args),
     CompareServe(compare::serve::Args),
+    Dist(dist::Args),
 }
 
 fn main() -> ExitCode {
@@ -29,6 +31,7 @@ fn main() -> ExitCode {
         Task::CompareConvert(args) => compare::convert::run(&args),
         Task::CompareImages(args) => compare::images::run(&args),
         Task::CompareServe(args) => compare::serve::run(&args),
+        Task::Dist(args) => dist::run(&args),
     };
     match done {
         Ok(()) => ExitCode::SUCCESS,

@@ -11,6 +11,7 @@ mod lanes;
 mod logits;
 mod mlx;
 mod perplexity;
+mod product;
 mod serving;
 mod sources;
 mod speculation;
@@ -52,6 +53,7 @@ const GROUPS: &[Checks] = &[
     text::CHECKS,
     dialects::CHECKS,
     serving::CHECKS,
+    product::CHECKS,
 ];
 
 /// Check the product against llama.cpp, transformers, tokenizers, the SDKs and the agents
@@ -97,7 +99,9 @@ impl Context<'_> {
     /// The product, with a model cache of its own and lavapipe as its GPU.
     pub fn hf2q(&self) -> Command {
         let mut hf2q = Command::new(&self.binary);
-        hf2q.env("XDG_CACHE_HOME", self.scratch("cache")).envs(self.peers.lavapipe());
+        hf2q.env("XDG_CACHE_HOME", self.scratch("cache"))
+            .env("XDG_CONFIG_HOME", self.scratch("config"))
+            .envs(self.peers.lavapipe());
         hf2q
     }
 

@@ -1,7 +1,7 @@
 //! Real clients and tools against the server.
 
 #[path = "../../../tests/serve/scripted.rs"]
-mod scripted;
+pub(super) mod scripted;
 
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
@@ -46,7 +46,7 @@ impl Drop for Server {
     }
 }
 
-fn real(context: &Context, flags: &[&str]) -> Result<Server> {
+pub(super) fn real(context: &Context, flags: &[&str]) -> Result<Server> {
     Server::start(context.hf2q().arg("serve").arg(context.peers.checkpoint(SMALL_MODEL)).args(flags))
 }
 

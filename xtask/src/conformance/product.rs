@@ -1,0 +1,110 @@
+//! The product as it is installed and used: in a terminal, in a browser, and behind a router.
+
+use std::path::Path;
+use std::process::Command;
+
+use super::Context;
+use super::serving::{Server, real, scripted};
+use crate::peers::SMALL_MODEL;
+use crate::process::Run;
+use crate::{Result, dist, workspace};
+
+pub const CHECKS: super::Checks = &[
+    ("product-archive", from_archive),
+    ("product-git", from_git),
+    ("product-page", page),
+    ("product-replicas", replicas),
+    ("product-manifests", manifests),
+];
+
+fn chat_in_a_terminal(context: &Context, prefix: &Path) -> Result<()> {
+    let mut script = context.peers.python("chat_terminal.py");
+    script
+        .arg(prefix.join("bin/hf2q"))
+        .arg(format!("HuggingFaceTB/{SMALL_MODEL}"))
+        .arg(context.scratch("home"))
+        .shown()
+}
+
+fn from_archive(context: &Context) -> Result<()> {
+    let (archive, prefix) =
+        (dist::archive(&context.binary, &context.scratch("dist"))?, context.scratch("prefix"));
+    std::fs::create_dir(&prefix)?;
+    let mut check = Command::new("sha256sum");
+    check
+        .current_dir(context.scratch("dist"))
+        .arg("--check")
+        .arg(archive.with_added_extension("sha256"))
+        .captured()?;
+    Command::new("tar")
+        .arg("-xzf")
+        .arg(archive)
+        .arg("-C")
+        .arg(&prefix)
+        .arg("--strip-components=1")
+        .captured()?;
+    chat_in_a_terminal(context, &prefix)
+}
+
+/// It installs the last commit, and builds all of the project's crates again.
+fn from_git(context: &Context) -> Result<()> {
+    if !context.thorough {
+        println!("  left to --thorough");
+        return Ok(());
+    }
+    let (url, prefix) = (format!("file://{}", workspace::root().display()), context.scratch("prefix"));
+    workspace::cargo()
+        .args(["install", "--locked", "--git", &url, "hf2q", "--root"])
+        .arg(&prefix)
+        .captured()?;
+    chat_in_a_terminal(context, &prefix)
+}
+
+fn page(context: &Context) -> Result<()> {
+    let model = context.scratch("hostile.gguf");
+    let reply = [
+        "I will be careful.",
+        "\n</think>\n\n",
+        "## Markup\n<script>document.title = 'ran'</script> and <img src=x onerror=\"document.title = 'ran'\">\n\n",
+        "- **bold**, `code` and [a link](javascript:alert(1))\n  - ![picture](http://localhost/picture.png)\n\n",
+        "| a | b |\n| --- | --- |\n| <b>1</b> | 2 |\n\n```html\n<script>alert('in a fence, on a line too long for a phone')</script>\n```",
+    ];
+    scripted::write(&model, scripted::TEMPLATE, &reply, &["Done."])?;
+    let hostile = Server::start(context.hf2q().arg("serve").arg(model).args([
+        "--ctx",
+        "2048",
+        "--auth-token",
+        "sesame",
+    ]))?;
+    let (real, shots) = (real(context, &["--threads", "1"])?, context.peers.folder().join("screenshots"));
+    context.peers.python("page_browser.py").args([&real.url, &hostile.url]).arg(shots).shown()
+}
+
+fn replicas(context: &Context) -> Result<()> {
+    let model = context.converted(&context.peers.checkpoint(SMALL_MODEL), "q8_0")?;
+    let router = context.peers.folder().join("venv/bin/vllm-router");
+    context.peers.python("replicas.py").args([&context.binary, &model, &router]).shown()
+}
+
+fn manifests(context: &Context) -> Result<()> {
+    let (peers, root) = (context.peers.folder(), workspace::root());
+    let mut lint = Command::new(peers.join("linters/bin/actionlint"));
+    lint.arg("-shellcheck")
+        .arg(peers.join("linters/bin/shellcheck"))
+        .arg(root.join(".github/workflows/ci.yml"))
+        .captured()?;
+    let mut validate = Command::new(peers.join("venv/bin/kubernetes-validate"));
+    let said = validate.arg("--strict").arg(root.join("deploy/kubernetes.yaml")).text()?;
+    context
+        .peers
+        .python("deploy_commands.py")
+        .arg(&context.binary)
+        .arg(root.join("deploy"))
+        .arg(peers.join("venv/bin/vllm-router"))
+        .shown()?;
+    println!(
+        "  the workflow passes actionlint, and {} Kubernetes objects fit their schemas",
+        said.matches("Validated").count()
+    );
+    Ok(())
+}
