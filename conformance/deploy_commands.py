@@ -20,7 +20,9 @@ def main() -> None:
     assert len(commands) == 4, commands
     for program, *words in commands:
         if program == router:
-            parse = "import sys; from vllm_router.launch_router import parse_router_args as p; p(sys.argv[1:])"
+            parse = (
+                "import sys; from vllm_router.launch_router import parse_router_args as p; p(sys.argv[1:])"
+            )
             subprocess.run([sys.executable, "-c", parse, *words], check=True)
         else:
             # Words are checked from the left, so help is reached only if all the others are known.

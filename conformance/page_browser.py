@@ -86,7 +86,9 @@ def streams_and_stops(browser: Browser, url: str) -> None:
         browser.wait(lambda: browser.all("#attachments img"))
     browser.type("What is this?", Keys.ENTER)
     browser.wait(lambda: "reads only text" in browser.text("#notice"))
-    assert browser.all("#message")[0].get_property("value") == "What is this?" and browser.all("#attachments img")
+    assert browser.all("#message")[0].get_property("value") == "What is this?" and browser.all(
+        "#attachments img"
+    )
     browser.shoot("desktop")
 
 
@@ -104,7 +106,9 @@ def markup_stays_text(browser: Browser, url: str) -> None:
     assert "<script>document.title = 'ran'</script>" in browser.text(".assistant > div")
     assert browser.text("pre code").startswith("<script>alert(") and browser.text("td") == "2"
     assert browser.text(".user") == "<i>Show me</i>" and browser.text("details div") == "I will be careful."
-    assert not browser.all("main :is(script, img, b, i, a[href^=javascript])") and browser.driver.title == "hf2q"
+    assert (
+        not browser.all("main :is(script, img, b, i, a[href^=javascript])") and browser.driver.title == "hf2q"
+    )
     assert browser.driver.execute_script("return log.scrollWidth <= innerWidth && innerWidth == 375")
     browser.shoot("phone-dark")
 

@@ -99,7 +99,16 @@ def main() -> None:
 
         (alone, _), (first, doomed), (second, _) = serve(), serve(), serve()
         port = free_port()
-        flags = ["--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+        flags = [
+            "--host",
+            "127.0.0.1",
+            "--port",
+            port,
+            "--prometheus-host",
+            "127.0.0.1",
+            "--prometheus-port",
+            free_port(),
+        ]
         flags += ["--policy", "cache_aware", "--cache-threshold", "0.6", "--log-level", "error"]
         routing = stack.enter_context(running([router, *flags, "--worker-urls", first, second]))
         threading.Thread(target=lambda: routing.stdout and routing.stdout.read(), daemon=True).start()
