@@ -51,7 +51,7 @@ pub struct ModelArgs {
     #[arg(long, short, value_name = "N", value_parser = count(1..=MAX_THREADS), help_heading = RUNNING)]
     threads: Option<usize>,
 
-    /// Caps the instruction set: portable, avx2, avx2-vnni, avx512 or avx512-vnni
+    /// Caps the instruction set: portable, avx2, avx2-vnni, avx512, avx512-vnni, amx, neon, neon-dotprod or neon-i8mm
     #[arg(long, value_name = "NAME", help_heading = RUNNING)]
     isa: Option<Isa>,
 
