@@ -1,12 +1,20 @@
 //! The register tile for products in f32, which float weights and attention share.
 //! Invariant: each sum takes its terms in order, whatever the tile's shape.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-use crate::simd::{Kernel, LANES, Simd, unrolled};
+use crate::simd::{Dispatch, Kernel, LANES, Simd, Vector, unrolled};
+
+/// With this many rows it pays to widen the vectors once, and not in every tile, where that competes with the products.
+const WIDENING_ROWS: usize = 24;
+/// The most vectors that are widened at a time.
+const WIDENED_VECTORS: usize = 512;
+/// The widest tile's.
+const TILE_COLUMNS: usize = 4;
 
 /// A type that is stored, and widened to f32 when it is read.
 pub trait Element: Pod + Send + Sync {
@@ -62,6 +70,62 @@ pub struct Results<'a> {
     pub strides: [usize; 2],
     /// For each row, the weights of what is there and of the result. Without them the result replaces it.
     pub merge: Option<&'a [[f32; 2]]>,
+}
+
+impl<E: Element> FloatProduct<'_, E> {
+    /// Runs it, through a copy of the vectors in f32 where that is faster. The bits are the same.
+    #[inline(always)]
+    pub fn compute(self, dispatch: Dispatch) {
+        let is_narrow = size_of::<E>() < size_of::<f32>();
+        if is_narrow && self.rows.len() >= WIDENING_ROWS && (1..=WIDENED_VECTORS).contains(&self.terms.len())
+        {
+            self.compute_widened(dispatch)
+        } else {
+            dispatch.run(self)
+        }
+    }
+
+    #[inline(never)]
+    fn compute_widened(self, dispatch: Dispatch) {
+        #[repr(align(64))]
+        struct Room([MaybeUninit<Vector>; WIDENED_VECTORS]);
+
+        let Self { scalars, rows, row_stride, vectors, next, columns, column_stride, terms, results } = self;
+        let (mut room, count) = (Room([const { MaybeUninit::uninit() }; WIDENED_VECTORS]), terms.len());
+        let group = TILE_COLUMNS.min(WIDENED_VECTORS / count);
+        for first in columns.clone().step_by(group) {
+            let widened = &mut room.0[..group.min(columns.end - first) * count];
+            for (column, to) in (first..).zip(widened.chunks_exact_mut(count)) {
+                dispatch.run(Widen { from: &vectors[column * column_stride..][terms.clone()], to });
+            }
+            dispatch.run(FloatProduct::<f32> {
+                scalars: &scalars[terms.start..],
+                rows,
+                row_stride,
+                // SAFETY: each of these was just written.
+                vectors: unsafe { widened.assume_init_ref() },
+                next: next.cast(),
+                columns: 0..widened.len() / count,
+                column_stride: count,
+                terms: 0..count,
+                results: Results { vectors: &mut results.vectors[first * results.strides[1]..], ..results },
+            });
+        }
+    }
+}
+
+struct Widen<'a, E> {
+    from: &'a [[E; LANES]],
+    to: &'a mut [MaybeUninit<Vector>],
+}
+
+impl<E: Element> Kernel for Widen<'_, E> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        for (from, to) in self.from.iter().zip(self.to) {
+            to.write(s.store(E::load(s, from)));
+        }
+    }
 }
 
 impl<E: Element> Kernel for FloatProduct<'_, E> {

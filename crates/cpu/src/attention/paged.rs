@@ -146,7 +146,7 @@ impl Reader for Item<'_> {
             let (keys, values) = log.page::<E>(sequence.pages[nth_page], head);
             let steps = log.page_steps::<E>(sequence.pages[nth_page], head);
             let next_keys = log.page::<E>(sequence.pages[(pages.end - 1).min(nth_page + 1)], head).0;
-            dispatch.run(FloatProduct {
+            FloatProduct {
                 scalars: scaled,
                 rows: &IN_TURN[..count],
                 row_stride: key_dim,
@@ -156,7 +156,8 @@ impl Reader for Item<'_> {
                 column_stride: key_dim,
                 terms: 0..key_dim,
                 results: Results { vectors: scores, strides: [PAGE_VECTORS, 1], merge: None },
-            });
+            }
+            .compute(dispatch);
             for (nth, scores) in scores.as_flattened_mut().as_chunks_mut().0.iter_mut().enumerate() {
                 if let Some([of_keys, _]) = steps {
                     multiply(scores, of_keys);
@@ -184,7 +185,7 @@ impl Reader for Item<'_> {
                 }
                 Results { vectors: &mut *outputs, strides: [value_runs, 1], merge: Some(&weights) }
             };
-            dispatch.run(FloatProduct {
+            FloatProduct {
                 scalars: scores.as_flattened(),
                 rows: &IN_TURN[..count],
                 row_stride: PAGE_ROWS,
@@ -194,7 +195,8 @@ impl Reader for Item<'_> {
                 column_stride: PAGE_ROWS,
                 terms: entries,
                 results,
-            });
+            }
+            .compute(dispatch);
         }
 
         if records.is_none() {

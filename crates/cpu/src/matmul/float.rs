@@ -17,7 +17,7 @@ pub fn multiply<E: Element>(dispatch: Dispatch, product: Product, x: &[f32], row
     let (columns, strides) = (weights.columns, [1, sums.len() / panels.len()]);
     let vectors: &[[E; LANES]] = bytemuck::cast_slice(weights.panels(panels.clone()));
     for first in (0..columns).step_by(RUN_COLUMNS) {
-        dispatch.run(FloatProduct::<E> {
+        FloatProduct::<E> {
             scalars: x,
             rows,
             row_stride: columns,
@@ -27,6 +27,7 @@ pub fn multiply<E: Element>(dispatch: Dispatch, product: Product, x: &[f32], row
             column_stride: columns,
             terms: first..columns.min(first + RUN_COLUMNS),
             results: Results { vectors: sums, strides, merge: Some(&[[1.0; 2]; BUNDLE_ROWS]) },
-        });
+        }
+        .compute(dispatch);
     }
 }
