@@ -19,6 +19,7 @@ from serving_speed import serving
 from vision import pictures, towers
 
 LARGE = {"hidden_size": 1152, "intermediate_size": 4304}
+GEMMA_POSITIONS = {"position_embedding_size": 10240}
 GEMMA_LARGE = {"num_hidden_layers": 27, "num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 72}
 GEMMA_SMALL = {"num_hidden_layers": 16, "num_attention_heads": 12, "num_key_value_heads": 12, "head_dim": 64}
 # A family, its tower's settings, and an image that neither engine resizes.
@@ -30,10 +31,10 @@ TOWERS: dict[str, tuple[Callable[[Checkpoint], None], Config, tuple[int, int]]] 
     ),
     "gemma4-e": (
         partial(towers.gemma4_vision, small=True),
-        GEMMA_SMALL | {"hidden_size": 768, "intermediate_size": 3072},
+        GEMMA_POSITIONS | GEMMA_SMALL | {"hidden_size": 768, "intermediate_size": 3072},
         (960, 672),
     ),
-    "gemma4": (towers.gemma4_vision, LARGE | GEMMA_LARGE, (960, 672)),
+    "gemma4": (towers.gemma4_vision, GEMMA_POSITIONS | LARGE | GEMMA_LARGE, (960, 672)),
 }
 GEMMA_TOKENS = 280
 
