@@ -100,7 +100,7 @@ fn bench_shows_the_machines_limits_the_operations_and_the_cost_of_rows() {
     for profile in ["prefill_profile", "decode_profile"] {
         let count =
             |name: &str| report[profile].as_array().unwrap().iter().filter(|row| row["name"] == name).count();
-        assert_eq!([count("Attend"), count("Matmul Q4_0")], [1, 1], "{report}");
+        assert_eq!([count("Attend"), count("Matmul q4_0")], [1, 1], "{report}");
     }
     assert!(report["steps"][1]["rows"] == 12 && report["steps"][1]["cost"].as_f64() > Some(0.0), "{report}");
     let printed = user.exits(0, &bench);

@@ -8,6 +8,8 @@ use hf2q_graph::Error;
 
 use crate::Machine;
 use crate::memory::Region;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::amx::{self, Amx};
 #[cfg(target_arch = "aarch64")]
 use crate::simd::neon::{Matrices, MatrixKernel, Neon};
 use crate::simd::{Dispatch, Kernel, LANES, Simd};
@@ -51,6 +53,18 @@ fn multiply(dispatch: Dispatch) -> usize {
     if let Some(matrices) = Matrices::of(dispatch) {
         matrices.run(Multiply(&mut count));
         return count;
+    }
+    #[cfg(target_arch = "x86_64")]
+    if let Some(amx) = Amx::open(dispatch, 16) {
+        amx.load_inputs::<4>(CODES.as_flattened());
+        amx.load_weights::<6>(&CODES);
+        for _ in 0..8 * SWEEPS {
+            amx.multiply::<0, 4, 6>();
+            amx.multiply::<1, 4, 6>();
+            amx.multiply::<2, 4, 6>();
+            amx.multiply::<3, 4, 6>();
+        }
+        return 8 * SWEEPS * 4 * amx::ROWS * 64 * LANES;
     }
     dispatch.run(Multiply(&mut count));
     count

@@ -1,21 +1,21 @@
 //! Turns a graph into tasks. Matmuls of one input become one job, which also does the gating or the
-//! residual sum that follows. Fusing changes no bit of the result.
+//! residual sum that follows. A norm or activation just before it also rounds its input.
+//! Fusing changes no bit of the result.
 
 use std::sync::Arc;
 
 use hf2q_graph::{Access, Activation, Error, Graph, Op, Rope, ValueId, Weight};
 
-use crate::matmul::{MAX_PARTS, Panels};
+use crate::matmul::{MAX_PARTS, Panels, Roundings, roundings};
 
 pub enum Task {
     /// One node, as the graph has it.
-    Node {
-        id: ValueId,
-        prepared: Prepared,
-    },
+    Node { id: ValueId, prepared: Prepared },
     Matmul {
         input: MatmulInput,
         parts: Vec<PartTask>,
+        /// By the task before it.
+        is_rounded: bool,
     },
 }
 
@@ -26,7 +26,7 @@ impl Task {
             Task::Node { id, .. } => {
                 format!("{:?}", graph.node(*id).op).chars().take_while(char::is_ascii_alphabetic).collect()
             }
-            Task::Matmul { input, parts } => {
+            Task::Matmul { input, parts, .. } => {
                 let kind = if input.route.is_some() { "RoutedMatmul" } else { "Matmul" };
                 let mut types: Vec<String> = parts.iter().map(|part| part.weights.ty.to_string()).collect();
                 types.sort();
@@ -44,6 +44,8 @@ pub struct Prepared {
     pub constants: Vec<Vec<f32>>,
     /// An index into [`Tasks::ropes`].
     pub rope: usize,
+    /// Those that the next task needs of its result.
+    pub roundings: Roundings,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -57,6 +59,13 @@ pub struct PartTask {
     pub weights: Arc<Panels>,
     pub finish: FinishTask,
     pub result: ValueId,
+}
+
+impl PartTask {
+    pub fn matrices(&self) -> impl Iterator<Item = &Panels> {
+        let up = if let FinishTask::Gate { up, .. } = &self.finish { Some(&**up) } else { None };
+        [&*self.weights].into_iter().chain(up)
+    }
 }
 
 pub enum FinishTask {
@@ -176,7 +185,15 @@ impl<'a, Pack: Fn(&Weight, usize) -> Result<Arc<Panels>, Error>> Planner<'a, Pac
                 break;
             }
         }
-        self.planned.tasks.push(Task::Matmul { input, parts });
+        let mut is_rounded = false;
+        if let Some(Task::Node { id, prepared }) = self.planned.tasks.last_mut()
+            && (*id, None) == (input.x, input.route)
+            && matches!(self.graph.node(*id).op, Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::Gated { .. })
+        {
+            prepared.roundings = roundings(parts.iter().flat_map(PartTask::matrices));
+            is_rounded = true;
+        }
+        self.planned.tasks.push(Task::Matmul { input, parts, is_rounded });
         self.planned.accesses.push(access);
         Ok(())
     }

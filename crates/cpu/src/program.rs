@@ -91,13 +91,9 @@ fn scratch_vectors(graph: &Graph, op: &Op) -> usize {
 
 /// A matmul task, as [`matmul::Workspace::new`] takes it.
 fn product_size<'a>(graph: &Graph, limits: PlanLimits, task: &'a Task) -> Option<(usize, Vec<&'a Panels>)> {
-    let Task::Matmul { input, parts } = task else { return None };
+    let Task::Matmul { input, parts, .. } = task else { return None };
     let chosen = input.route.map_or(1, |route| graph.node(route).width / 2);
-    let ups = parts.iter().filter_map(|part| match &part.finish {
-        FinishTask::Gate { up, .. } => Some(&**up),
-        _ => None,
-    });
-    let weights = parts.iter().map(|part| &*part.weights).chain(ups).collect();
+    let weights = parts.iter().flat_map(PartTask::matrices).collect();
     Some((limits.row_count(graph.node(input.x).rows) * chosen, weights))
 }
 
@@ -110,7 +106,24 @@ impl Program {
         turns.iter_mut().for_each(|turns| turns.begin_step(machine, batch));
         for task in &self.tasks {
             match *task {
-                Task::Matmul { input, ref parts } => multiply(machine, values, products, input, parts),
+                Task::Matmul { input, ref parts, is_rounded } => {
+                    multiply(machine, values, products, input, is_rounded, parts)
+                }
+                Task::Node { id, ref prepared } if !prepared.roundings.is_empty() => {
+                    values.write(id, |values, target| {
+                        let node = values.graph().node(id);
+                        let job = RowJob { node, constants: &prepared.constants, values, turns: None };
+                        products.fill_and_round(
+                            machine,
+                            target,
+                            node.width,
+                            &prepared.roundings,
+                            |row, target| {
+                                job.run_row(machine.dispatch, batch, row, &mut [], target);
+                            },
+                        );
+                    })
+                }
                 Task::Node { id, ref prepared } => match values.graph().node(id).op {
                     Op::Log { append: None, .. } => {}
                     Op::Log { log, append: Some((keys, entries)) } => {
@@ -154,6 +167,7 @@ fn multiply(
     values: &mut Values,
     workspace: &mut matmul::Workspace,
     input: MatmulInput,
+    is_rounded: bool,
     tasks: &[PartTask],
 ) {
     let mut buffers: ArrayVec<Region, MAX_PARTS> =
@@ -168,7 +182,13 @@ fn multiply(
     });
     let route =
         input.route.map(|id| Route { rows: values.get(id), chosen: values.graph().node(id).width / 2 });
-    workspace.multiply(machine, values.get(input.x), route, &parts.collect::<ArrayVec<Part, MAX_PARTS>>());
+    workspace.multiply(
+        machine,
+        values.get(input.x),
+        is_rounded,
+        route,
+        &parts.collect::<ArrayVec<Part, MAX_PARTS>>(),
+    );
     zip(tasks, buffers).for_each(|(task, buffer)| values.put_back(task.result, buffer));
 }
 

@@ -18,8 +18,9 @@ use self::inputs::{RoundTile, Rounding, TILE_ROWS};
 use self::panels::Method;
 pub use self::panels::Panels;
 use self::placement::{BUNDLE_ROWS, Bundle, Placement};
-use self::quantized::{TILE_PANELS, UNPACKED_VECTORS};
+use self::quantized::SCRATCH_VECTORS;
 use crate::Machine;
+use crate::float_tile::IN_TURN;
 use crate::memory::{Disjoint, Region, carve};
 use crate::simd::{Dispatch, Kernel, LANES, Simd, load_part, math, store_part};
 
@@ -90,7 +91,7 @@ impl Workspace {
             words = (places / TILE_ROWS * tile_words).max(words);
         }
         let scratch = |_| {
-            let unpacked = Region::new::<[u32; LANES]>(TILE_PANELS * UNPACKED_VECTORS, "unpacked weights")?;
+            let unpacked = Region::new::<[u32; LANES]>(SCRATCH_VECTORS, "unpacked weights")?;
             Ok(Scratch {
                 unpacked,
                 sums: Region::new::<[f32; LANES]>(2 * ITEM_PANELS * BUNDLE_ROWS, "sums")?,
@@ -103,8 +104,46 @@ impl Workspace {
         })
     }
 
+    /// Has `fill` write each row of `x`, and rounds it for the next product while it is still in cache.
+    pub fn fill_and_round(
+        &mut self,
+        machine: &Machine,
+        x: &mut [f32],
+        columns: usize,
+        roundings: &Roundings,
+        fill: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
+        let (tiles, rounded) =
+            (x.len().div_ceil(TILE_ROWS * columns), Disjoint::new(self.rounded.view_mut()));
+        machine.pool.for_each_chunk(x, TILE_ROWS * columns, |index, x| {
+            zip(index * TILE_ROWS.., x.chunks_exact_mut(columns)).for_each(|(row, target)| fill(row, target));
+            let mut start = 0;
+            for &rounding in roundings {
+                let words = rounding.tile_words(columns);
+                // SAFETY: an item is the only one with this tile of each rounding.
+                let tile = unsafe { rounded.part(start + index * words, words) };
+                machine.dispatch.run(RoundTile {
+                    rounding,
+                    x,
+                    columns,
+                    rows: &IN_TURN[..x.len() / columns],
+                    tile,
+                });
+                start += tiles * words;
+            }
+        });
+    }
+
     /// Multiplies each row of `x` by every part's weights, or by those of the experts on its route.
-    pub fn multiply(&mut self, machine: &Machine, x: &[f32], route: Option<Route>, parts: &[Part]) {
+    /// `is_rounded` says that [`fill_and_round`](Self::fill_and_round) has just written it.
+    pub fn multiply(
+        &mut self,
+        machine: &Machine,
+        x: &[f32],
+        is_rounded: bool,
+        route: Option<Route>,
+        parts: &[Part],
+    ) {
         let Self { placement, rounded, threads } = self;
         let Panels { matrices, columns, .. } = *parts[0].weights;
         match route {
@@ -123,9 +162,11 @@ impl Workspace {
             let (tile_words, tiles) =
                 (rounding.tile_words(columns), placement.sources.as_chunks::<TILE_ROWS>().0);
             let words = carve(&mut room, tiles.len() * tile_words);
-            machine.pool.for_each_chunk(words, tile_words, |index, tile| {
-                machine.dispatch.run(RoundTile { rounding, x, columns, rows: &tiles[index], tile });
-            });
+            if !is_rounded {
+                machine.pool.for_each_chunk(words, tile_words, |index, tile| {
+                    machine.dispatch.run(RoundTile { rounding, x, columns, rows: &tiles[index], tile });
+                });
+            }
             inputs.rounded.push((rounding, words));
         }
 
@@ -149,8 +190,10 @@ impl Workspace {
     }
 }
 
+pub type Roundings = ArrayVec<Rounding, { 2 * MAX_PARTS }>;
+
 /// Each that these weights need, once.
-fn roundings<'a>(weights: impl Iterator<Item = &'a Panels>) -> ArrayVec<Rounding, { 2 * MAX_PARTS }> {
+pub fn roundings<'a>(weights: impl Iterator<Item = &'a Panels>) -> Roundings {
     let mut roundings = ArrayVec::new();
     for rounding in weights.filter_map(Panels::rounding) {
         if !roundings.contains(&rounding) {

@@ -12,7 +12,7 @@ use hf2q_graph::{Batch, Node, Op};
 use self::kernels::{Row, RowOp};
 pub use self::rope::Turns;
 use self::route::Route;
-use crate::memory::{Disjoint, Region};
+use crate::memory::Disjoint;
 use crate::program::Step;
 use crate::simd::Dispatch;
 use crate::values::Values;
@@ -37,17 +37,18 @@ impl RowJob<'_> {
             for row in item * item_rows..rows.min((item + 1) * item_rows) {
                 // SAFETY: an item is the only one with these rows.
                 let target = unsafe { target.part(row * width, width) };
-                self.run_row(step.machine.dispatch, step.batch, row, scratch, target);
+                self.run_row(step.machine.dispatch, step.batch, row, scratch.view_mut(), target);
             }
         });
     }
 
-    fn run_row(
+    /// Only routing needs `room`.
+    pub fn run_row(
         &self,
         dispatch: Dispatch,
         batch: &Batch,
         row: usize,
-        scratch: &mut Region,
+        room: &mut [f32],
         target: &mut [f32],
     ) {
         let (constants, of) = (self.constants, |id| self.values.row(batch, id, row));
@@ -67,7 +68,7 @@ impl RowJob<'_> {
                 return second.copy_from_slice(of(b));
             }
             Op::Route { logits, fixed, ref routing } => {
-                let (logits, fixed, room) = (of(logits), fixed.map(of), scratch.view_mut());
+                let (logits, fixed) = (of(logits), fixed.map(of));
                 let (bias, expert_scales) = (&constants[0], &constants[1]);
                 return dispatch.run(Route { routing, bias, expert_scales, logits, fixed, room, target });
             }

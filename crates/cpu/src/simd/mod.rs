@@ -21,6 +21,8 @@ macro_rules! primitives {
     )+};
 }
 
+#[cfg(target_arch = "x86_64")]
+pub mod amx;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 pub mod neon;

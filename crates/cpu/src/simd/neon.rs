@@ -44,11 +44,12 @@ macro_rules! each {
     };
 }
 
-/// An instruction that touches only its registers.
+/// An instruction that touches only its registers. It is not `pure`, which keeps a tile's in the order that they
+/// were written. The compiler would finish one row first, and spill the weights for the others.
 macro_rules! instruction {
     ($template:literal, $($operands:tt)+) => {
         // SAFETY: it has no effect but its result, and the function around it has its feature.
-        unsafe { asm!($template, $($operands)+, options(pure, nomem, nostack, preserves_flags)) }
+        unsafe { asm!($template, $($operands)+, options(nomem, nostack, preserves_flags)) }
     };
 }
 

@@ -95,11 +95,11 @@ fn pairs_of_panels_have_the_bits_of_lone_rows() {
     for ty in BlockType::ALL.into_iter().filter(|ty| !ty.is_float()) {
         let columns = 512 + 3 * ty.block_len();
         let (weight, inputs) =
-            (random_blocks(&mut random, ty, [140, columns]), random.values(60 * columns, 1.0));
+            (random_blocks(&mut random, ty, [140, columns]), random.values(92 * columns, 1.0));
         for isa in supported_isas().filter(|&isa| isa != Isa::Portable) {
             let cpu = Cpu::new(Some(isa), Some(1));
             let together = multiply(&cpu, &weight, &inputs);
-            for row in [0, 15, 25, 47, 48, 59] {
+            for row in [0, 15, 25, 79, 80, 91] {
                 let alone = multiply(&cpu, &weight, &inputs[row * columns..][..columns]);
                 assert!(together[row * 140..][..140] == alone, "row {row}, {ty}, {cpu}");
             }

@@ -7,6 +7,8 @@ mod block;
 mod packed;
 #[cfg(target_arch = "aarch64")]
 mod pairs;
+#[cfg(target_arch = "x86_64")]
+mod planes;
 pub mod shapes;
 mod tiles;
 
@@ -22,10 +24,16 @@ use crate::simd::{Dispatch, LANES};
 const SLAB_COLUMNS: usize = 512;
 
 /// Vectors in an unpacked slab. The most is for bytes as nibbles: 16 of codes and 3 of factors for 32 columns.
-pub const UNPACKED_VECTORS: usize = SLAB_COLUMNS / 32 * 19;
+const UNPACKED_VECTORS: usize = SLAB_COLUMNS / 32 * 19;
 
 /// The most panels that are unpacked at once.
-pub const TILE_PANELS: usize = 2;
+const TILE_PANELS: usize = 2;
+
+/// What a thread needs for its slabs.
+#[cfg(target_arch = "x86_64")]
+pub const SCRATCH_VECTORS: usize = TILE_PANELS * UNPACKED_VECTORS + planes::ROOM_VECTORS;
+#[cfg(not(target_arch = "x86_64"))]
+pub const SCRATCH_VECTORS: usize = UNPACKED_VECTORS;
 
 /// Rows with no more values than this stay in cache whole, and then each panel is read from start to end.
 const CACHED_VALUES: usize = 1 << 17;
@@ -43,6 +51,9 @@ pub struct Kernels {
 /// Some blocks of the rows that panels are multiplied with, and each panel's equal share of sums.
 struct Slab<'a> {
     panels: usize,
+    /// What the codes have above the weights.
+    #[cfg(target_arch = "x86_64")]
+    offset: u8,
     blocks: usize,
     rows: usize,
     inputs: Tiled<'a>,
@@ -123,6 +134,8 @@ impl Kernels {
                 (tile_panels.min(panels.end - panel), first..columns.min(first + slab_columns));
             let slab = Slab {
                 panels: count,
+                #[cfg(target_arch = "x86_64")]
+                offset: if let InputSums::Starts { offset } = rounding.sums { offset } else { 0 },
                 blocks: own.len() / rounding.columns,
                 rows,
                 inputs: Tiled { words: &inputs[rounding.tile_words(first)..], tile_words },

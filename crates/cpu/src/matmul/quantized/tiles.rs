@@ -26,13 +26,22 @@ pub fn multiply<H: Shape>(
     if let Some(matrices) = crate::simd::neon::Matrices::of(dispatch).filter(|_| slab.rows > 2) {
         return super::pairs::multiply::<H>(matrices, unpacked, slab, ahead[0]);
     }
-    dispatch.run(Tiles::<H> { unpacked, slab, ahead, shape: PhantomData });
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
+    let mut tiles = Tiles::<H> { unpacked, slab, ahead, done: 0, shape: PhantomData };
+    #[cfg(target_arch = "x86_64")]
+    {
+        tiles.done =
+            super::planes::multiply::<H>(dispatch, tiles.unpacked, &mut tiles.slab, &mut tiles.ahead);
+    }
+    dispatch.run(tiles);
 }
 
 struct Tiles<'a, H> {
-    unpacked: &'a Vectors,
+    unpacked: &'a mut Vectors,
     slab: Slab<'a>,
     ahead: [Ahead; TILE_PANELS],
+    /// The rows that a matrix unit has taken.
+    done: usize,
     shape: PhantomData<H>,
 }
 
@@ -41,7 +50,7 @@ impl<H: Shape> Kernel for Tiles<'_, H> {
 
     #[inline(always)]
     fn run<S: Simd>(mut self, s: S) {
-        let mut whole_rows = 0;
+        let mut whole_rows = self.done;
         if const { S::WIDE_DOT && S::ACCUMULATORS >= TILE_PANELS * TILE_ROWS }
             && self.slab.panels == TILE_PANELS
         {
@@ -107,7 +116,7 @@ impl<H: Shape> Codes for Unpacked<'_, H> {
 
     #[inline(always)]
     fn factors(&self) -> &Vectors {
-        self.block
+        &self.block[..H::FACTORS]
     }
 
     #[inline(always)]
@@ -120,6 +129,8 @@ impl<H: Shape> Codes for Unpacked<'_, H> {
 
     #[inline(always)]
     fn quad<S: Simd>(&self, s: S, group: usize, _nth: usize, pass: usize, quad: usize) -> S::Int {
-        s.int_load(&self.block[H::FACTORS + (group * const { passes::<S, H>() } + pass) * H::QUADS + quad])
+        // With its length a constant, one check of bounds serves the whole block.
+        let codes = &self.block[H::FACTORS..const { unpacked_vectors::<S, H>() }];
+        s.int_load(&codes[(group * const { passes::<S, H>() } + pass) * H::QUADS + quad])
     }
 }
