@@ -1,3 +1,115 @@
-//! NEON kernels, and the Mac build.
+//! The NEON kernels in an emulator, and a type-check of the Mac build. Both use the oldest supported Rust.
 
-pub const CHECKS: super::Checks = &[];
+use std::collections::{BTreeMap, BTreeSet};
+use std::process::Command;
+
+use super::Context;
+use crate::process::Run;
+use crate::{Result, workspace};
+
+pub const CHECKS: super::Checks = &[("arm-kernels", kernels), ("arm-mac-build", mac_build)];
+
+const LINUX: &str = "aarch64-unknown-linux-gnu";
+
+/// Each emulated processor, and the levels that it must run. The older ones fault on a later level's instruction.
+const PROCESSORS: [(&str, &[&str]); 3] = [
+    ("cortex-a53", &["neon"]),
+    ("cortex-a76", &["neon", "neon-dotprod"]),
+    ("neoverse-v1", &["neon", "neon-dotprod", "neon-i8mm"]),
+];
+
+/// Checks of overflow, and optimising the interpreter, would add half to the time of the build.
+const QUICK_BUILD: [&str; 4] = [
+    "profile.dev.debug-assertions=false",
+    "profile.dev.overflow-checks=false",
+    "profile.dev.package.hf2q-graph.opt-level=0",
+    "profile.dev.package.hf2q-quant.opt-level=1",
+];
+
+/// The cross toolchain's cargo. `folder` keeps checks from waiting for each other's builds.
+fn cargo(context: &Context, folder: &str) -> Result<Command> {
+    let tools = context.peers.folder().join("arm/bin");
+    let inherited = std::env::var_os("PATH").unwrap_or_default();
+    let mut cargo = Command::new(tools.join("cargo"));
+    cargo.current_dir(workspace::root()).env("RUSTC", tools.join("rustc")).env("CARGO_INCREMENTAL", "0");
+    cargo.env("PATH", std::env::join_paths([tools].into_iter().chain(std::env::split_paths(&inherited)))?);
+    cargo.env("CARGO_TARGET_DIR", context.peers.folder().join("arm-target").join(folder));
+    Ok(cargo)
+}
+
+/// What the tests of the two crates with kernels print on an emulated processor.
+fn emulated(context: &Context, processor: &str, filters: &[&str]) -> Result<String> {
+    let mut tests = cargo(context, "linux")?;
+    let settings = [
+        ("LINKER", "aarch64-conda-linux-gnu-gcc".to_owned()),
+        ("RUSTFLAGS", "-Ctarget-feature=+crt-static".to_owned()),
+        ("RUNNER", format!("qemu-execve-aarch64 -cpu {processor}")),
+    ];
+    tests.envs(settings.map(|(key, value)| (format!("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_{key}"), value)));
+    tests.args(["test", "--locked", "--target", LINUX, "-p", "hf2q-cpu", "-p", "hf2q-quant"]);
+    if context.thorough {
+        tests.arg("--tests");
+    } else {
+        tests.args(["--test", "device", "--test", "blocks"]);
+        tests.args(QUICK_BUILD.into_iter().flat_map(|setting| ["--config", setting]));
+    }
+    tests.args(["--", "--show-output"]).args(filters).text()
+}
+
+/// For each case, each level that ran it and its digest.
+fn digests(printed: &str) -> BTreeMap<&str, Vec<(&str, &str)>> {
+    let mut cases = BTreeMap::<_, Vec<_>>::new();
+    for line in printed.lines().filter_map(|line| line.strip_prefix("digest with ")) {
+        if let [isa, case, digest] = line.split(": ").collect::<Vec<_>>()[..] {
+            cases.entry(case).or_default().push((isa, digest));
+        }
+    }
+    cases
+}
+
+fn kernels(context: &Context) -> Result<()> {
+    let mut native = workspace::cargo();
+    let native =
+        native.args(["test", "--workspace", "--test", "device", "--", "--show-output", "digest::"]).text()?;
+    let native = digests(&native);
+    if native.is_empty() {
+        return Err("this processor gave no digests: the check needs AVX2 or NEON".into());
+    }
+    for (processor, levels) in PROCESSORS {
+        let printed = emulated(context, processor, &["digest::"])?;
+        let emulated = digests(&printed);
+        for (case, found) in &native {
+            let want: Vec<_> = levels.iter().map(|&level| (level, found[0].1)).collect();
+            if emulated.get(case) != Some(&want) {
+                return Err(format!("{case} on {processor}: {:?}, not {want:?}", emulated.get(case)).into());
+            }
+        }
+        println!(
+            "  {processor}: {} cases have this processor's bits with {}",
+            native.len(),
+            levels.join(", ")
+        );
+    }
+
+    // The encoders are the same code at every level, so the oldest processor serves.
+    let mut printed = emulated(context, PROCESSORS[0].0, &["every_instruction_set_gives_ggmls_bytes"])?;
+    let sample = ["extreme_codes", "every_f8_number", "a_nan_is_not_rounded_away", "a_router_that_gives_nan"];
+    printed += &emulated(context, PROCESSORS[2].0, if context.thorough { &[] } else { &sample })?;
+    let passed: BTreeSet<_> =
+        printed.lines().filter(|line| line.starts_with("test ") && line.ends_with("... ok")).collect();
+    println!("  {} more tests pass, the encoders' among them", passed.len());
+    if passed.len() > sample.len() { Ok(()) } else { Err("a test that this check names did not run".into()) }
+}
+
+fn mac_build(context: &Context) -> Result<()> {
+    let mut check = cargo(context, "mac")?;
+    check.args(["check", "--locked", "--target", "aarch64-apple-darwin"]);
+    if context.thorough {
+        check.args(["--workspace", "--exclude", "xtask", "--all-targets"]);
+    }
+    // Nothing is linked, so `ring`'s C, which would need Apple's headers, need not be compiled.
+    check.env("CC_aarch64_apple_darwin", "true").env("AR_aarch64_apple_darwin", "true");
+    check.env("CARGO_TARGET_AARCH64_APPLE_DARWIN_RUSTFLAGS", "-Dwarnings").captured()?;
+    println!("  the product has no error or warning for aarch64-apple-darwin");
+    Ok(())
+}
