@@ -3,6 +3,7 @@
 use wgpu::{Adapter, Backend, Backends, CooperativeScalarType, DeviceType, Features};
 
 use crate::Error;
+use crate::tiles::Tiles;
 
 /// Turns off what an adapter has, so that it runs the kernels of a lesser one.
 #[derive(Clone, Copy, Debug)]
@@ -15,12 +16,20 @@ pub struct Options {
     pub packed_tiles: bool,
     /// The largest buffer that a kernel may read.
     pub binding_bytes: u64,
+    /// The most multiplications in a submission.
+    pub submission_work: u64,
 }
 
 impl Default for Options {
     fn default() -> Self {
         // Kernels index f16 values with 32 bits.
-        Self { int8_dots: true, matrices: true, packed_tiles: true, binding_bytes: 1 << 32 }
+        Self {
+            int8_dots: true,
+            matrices: true,
+            packed_tiles: true,
+            binding_bytes: 1 << 32,
+            submission_work: u64::MAX,
+        }
     }
 }
 
@@ -43,22 +52,41 @@ impl Matrix {
 pub struct Abilities {
     pub int8_dots: bool,
     pub matrix: Option<Matrix>,
+    /// Whether attention may use the matrices.
+    pub attention_tiles: bool,
     pub packed_tiles: bool,
+    pub tiles: Tiles,
+    /// The multiplications after which a submission ends: a fraction of a second, where a watchdog allows two.
+    pub submission_work: u64,
     /// Whether to write loops out in full. A software renderer would spend minutes compiling that.
     pub unroll: bool,
+    /// Whether a plan compiles the kernels for every size of step at once, so that no step waits for them.
+    pub compiles_ahead: bool,
     pub binding_bytes: u64,
 }
 
-pub const MATRIX_FEATURES: Features =
-    Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
+pub const MATRIX_FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+    .union(Features::SHADER_F16)
+    .union(Features::SUBGROUP)
+    .union(Features::SUBGROUP_BARRIER);
 
 impl Abilities {
     pub fn of(adapter: &Adapter, options: Options) -> Self {
         let (info, limits) = (adapter.get_info(), adapter.limits());
+        let matrix = matrix_of(adapter).filter(|_| options.matrices);
+        let is_fast = info.device_type == DeviceType::DiscreteGpu && matrix.is_some();
         Self {
             int8_dots: options.int8_dots && info.backend != Backend::Metal,
-            matrix: matrix_of(adapter).filter(|_| options.matrices),
+            matrix,
+            attention_tiles: true,
+            tiles: Tiles::usual(matrix, info.device_type == DeviceType::Cpu),
+            submission_work: options.submission_work.min(if is_fast {
+                500_000_000_000
+            } else {
+                100_000_000_000
+            }),
             packed_tiles: options.packed_tiles && info.backend != Backend::Metal,
+            compiles_ahead: info.device_type != DeviceType::Cpu,
             unroll: info.device_type != DeviceType::Cpu,
             binding_bytes: options
                 .binding_bytes

@@ -4,17 +4,19 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, mpsc};
 
 use hf2q_graph::{Error, PackedWeights};
-use wgpu::{Buffer, BufferUsages, ErrorFilter};
+use wgpu::{Buffer, BufferUsages, ErrorFilter, Features};
 
-use crate::adapter::{self, Abilities, MATRIX_FEATURES, Options};
+use crate::adapter::{self, Abilities, MATRIX_FEATURES};
 use crate::shaders::Shaders;
+use crate::stored::{Files, PipelineFile};
 
 pub struct Context {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
-    pub abilities: Abilities,
+    pub binding_bytes: u64,
     pub memory: u64,
     pub shaders: Shaders,
+    pub pipelines: Option<PipelineFile>,
     /// Each matrix's pieces.
     pub matrices: PackedWeights<Vec<Buffer>>,
     pub vectors: PackedWeights<Buffer>,
@@ -23,10 +25,15 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn open(adapter: &wgpu::Adapter, options: Options) -> Result<Self, crate::Error> {
-        let abilities = Abilities::of(adapter, options);
+    pub fn open(
+        adapter: &wgpu::Adapter,
+        abilities: Abilities,
+        files: Option<Files>,
+    ) -> Result<Self, crate::Error> {
+        let welcome = adapter.features() & (Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE);
+        let matrices = abilities.matrix.map(|_| MATRIX_FEATURES).unwrap_or_default();
         let descriptor = wgpu::DeviceDescriptor {
-            required_features: abilities.matrix.map(|_| MATRIX_FEATURES).unwrap_or_default(),
+            required_features: Features::IMMEDIATES | matrices | welcome,
             required_limits: adapter.limits(),
             #[allow(unsafe_code)]
             // SAFETY: the only experimental feature is cooperative matrices, in a shape that the adapter lists.
@@ -42,9 +49,10 @@ impl Context {
         device.set_device_lost_callback(move |_, why| _ = lost.set(format!("it was lost ({why})")));
         device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| _ = uncaught.set(error.to_string())));
         Ok(Self {
+            pipelines: files.and_then(|files| PipelineFile::open(&device, files)),
             device,
             queue,
-            abilities,
+            binding_bytes: abilities.binding_bytes,
             memory: adapter::memory(adapter),
             shaders: Shaders::default(),
             matrices: PackedWeights::default(),
@@ -77,9 +85,8 @@ impl Context {
 
     /// A buffer of zeros that kernels can read and write.
     pub fn storage(&self, what: &str, bytes: u64) -> Result<Buffer, Error> {
-        if bytes > self.abilities.binding_bytes {
-            let what =
-                format!("{what}, since this GPU's buffers hold at most {}", self.abilities.binding_bytes);
+        if bytes > self.binding_bytes {
+            let what = format!("{what}, since this GPU's buffers hold at most {}", self.binding_bytes);
             return Err(Error::OutOfMemory { what, bytes });
         }
         self.buffer(what, bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC)
@@ -111,23 +118,13 @@ impl Context {
         self.fault.get().is_some()
     }
 
-    /// Does `meanwhile`, waits for everything that was submitted, and looks at a readable buffer.
-    pub fn read<T>(
-        &self,
-        buffer: &Buffer,
-        meanwhile: impl FnOnce(),
-        look: impl FnOnce(&[u8]) -> T,
-    ) -> Result<T, Error> {
+    /// Does `meanwhile`, waits for everything that was submitted, and leaves a readable buffer mapped.
+    pub fn map(&self, buffer: &Buffer, meanwhile: impl FnOnce()) -> Result<(), Error> {
         let (sender, mapped) = mpsc::sync_channel(1);
         buffer.map_async(wgpu::MapMode::Read, .., move |result| _ = sender.send(result));
         meanwhile();
         self.wait()?;
-        let failed =
-            |error: &dyn std::error::Error| Error::Failed(format!("its result could not be read: {error}"));
-        mapped.recv().map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
-        let seen = buffer.get_mapped_range(..).map(|view| look(&view));
-        buffer.unmap();
-        seen.map_err(|error| failed(&error))
+        mapped.recv().map_err(unreadable)?.map_err(unreadable)
     }
 
     /// Waits for everything that was submitted.
@@ -142,6 +139,15 @@ impl Context {
     }
 }
 
+/// Looks at a buffer that is mapped.
+pub fn look<T>(buffer: &Buffer, at: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
+    buffer.get_mapped_range(..).map(|view| at(&view)).map_err(unreadable)
+}
+
+fn unreadable(error: impl std::error::Error) -> Error {
+    Error::Failed(format!("its result could not be read: {error}"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -149,7 +155,7 @@ mod tests {
     #[test]
     #[ignore = "needs a GPU or lavapipe"]
     fn faults_become_errors() {
-        let context = Context::open(&adapter::best(true).unwrap(), Options::default()).unwrap();
+        let context = crate::Gpu::open_with(true, crate::Options::default()).unwrap().context;
         let buffer = context.storage("a test", 16).unwrap();
         let write = |offset| {
             context.checked("a test", 4, || {

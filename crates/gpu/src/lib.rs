@@ -6,16 +6,25 @@
 //! Invariant: in a step of up to 16 rows, a row has the same bits as in a step of one.
 
 mod adapter;
+mod checkup;
 mod context;
+mod drawing;
 mod format;
 mod fuse;
 mod kernel;
+mod memory;
+mod opening;
 mod plan;
 mod program;
+mod readback;
 mod shaders;
 mod state;
 mod step;
+mod stored;
 mod task;
+mod tiles;
+mod timing;
+mod tuning;
 mod weights;
 
 use std::fmt;
@@ -24,8 +33,12 @@ use std::sync::Arc;
 use hf2q_graph::{Device, Graph, KvType, LogShape, Plan, PlanLimits, State, StateLayout};
 
 pub use adapter::Options;
+pub use opening::Examination;
 
+use crate::adapter::Abilities;
 use crate::context::Context;
+use crate::memory::Pool;
+use crate::plan::GpuPlan;
 
 /// Why no GPU could be opened.
 #[derive(Debug, thiserror::Error)]
@@ -41,22 +54,19 @@ pub enum Error {
     OnlySoftware { name: String },
     #[error("{name} could not be opened ({cause}): update its driver, or use --device cpu")]
     Refused { name: String, cause: String },
+    #[error("{name} computes wrong results ({cause}): update its driver, or use --device cpu")]
+    Faulty { name: String, cause: String },
 }
 
 pub struct Gpu {
     context: Arc<Context>,
+    abilities: Abilities,
 }
 
 impl Gpu {
-    /// Opens the best adapter. A software renderer counts only if `allow_software`.
-    pub fn open(allow_software: bool) -> Result<Self, Error> {
-        Self::open_with(allow_software, Options::default())
-    }
-
-    /// [`Gpu::open`], using no more of the adapter than `options` allows.
-    pub fn open_with(allow_software: bool, options: Options) -> Result<Self, Error> {
-        let context = Context::open(&adapter::best(allow_software)?, options)?;
-        Ok(Self { context: Arc::new(context) })
+    /// Whether it is a real GPU that has no memory but the CPU's.
+    pub fn has_unified_memory(&self) -> bool {
+        self.context.device.adapter_info().device_type == wgpu::DeviceType::IntegratedGpu
     }
 }
 
@@ -64,10 +74,10 @@ impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let info = self.context.device.adapter_info();
         write!(f, "gpu ({}, {}", info.name, info.backend)?;
-        if self.context.abilities.int8_dots {
+        if self.abilities.int8_dots {
             f.write_str(", int8 dot products")?;
         }
-        if let Some(matrix) = self.context.abilities.matrix {
+        if let Some(matrix) = self.abilities.matrix {
             write!(f, ", {0}x{0} matrices", matrix.size)?;
         }
         f.write_str(")")
@@ -77,6 +87,10 @@ impl fmt::Display for Gpu {
 impl Device for Gpu {
     fn memory(&self) -> u64 {
         self.context.memory
+    }
+
+    fn weight_bytes(&self, graph: &Graph) -> u64 {
+        weights::device_bytes(graph)
     }
 
     fn is_lost(&self) -> bool {
@@ -92,7 +106,7 @@ impl Device for Gpu {
     }
 
     fn max_pages(&self, logs: &[LogShape], kv_type: KvType) -> usize {
-        state::max_pages(self.context.abilities.binding_bytes, logs, kv_type)
+        state::max_pages(self.abilities.binding_bytes, logs, kv_type)
     }
 
     fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, hf2q_graph::Error> {
@@ -105,6 +119,18 @@ impl Device for Gpu {
         state: &Arc<dyn State>,
         limits: PlanLimits,
     ) -> Result<Box<dyn Plan>, hf2q_graph::Error> {
-        Ok(Box::new(plan::GpuPlan::new(&self.context, graph, state, limits)?))
+        Ok(Box::new(GpuPlan::new(self, graph, state, limits, Pool::default())?))
+    }
+
+    fn plan_in_turns(
+        &self,
+        graphs: &[&Graph],
+        state: &Arc<dyn State>,
+        limits: PlanLimits,
+    ) -> Result<Vec<Box<dyn Plan>>, hf2q_graph::Error> {
+        let pool = Pool::default();
+        let plan =
+            |graph| Ok(Box::new(GpuPlan::new(self, graph, state, limits, pool.clone())?) as Box<dyn Plan>);
+        graphs.iter().copied().map(plan).collect()
     }
 }

@@ -1,197 +1,330 @@
 //! Runs steps: uploads the batch, submits the program for its size, and reads the result back.
 
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
-use hf2q_graph::{Batch, BatchRules, Error, Graph, Op, Plan, PlanLimits, State, Tap, ValueId, own_state};
-use wgpu::{Buffer, CommandBuffer, CommandEncoder};
+use hf2q_graph::{
+    Batch, BatchRules, Draw, Drawn, Draws, Error, Graph, Op, Plan, PlanLimits, State, StateLayout, Tap,
+    ValueId, own_state,
+};
+use wgpu::{CommandBuffer, CommandEncoder};
 
+use crate::adapter::Abilities;
 use crate::context::Context;
+use crate::drawing::Drawing;
 use crate::fuse::is_uploaded;
 use crate::kernel::Setting;
-use crate::program::{Memory, Outline, Program};
+use crate::memory::{Memory, Pool};
+use crate::program::{Outline, Program};
+use crate::readback::{Readback, Words};
 use crate::state::Store;
 use crate::step::{Shape, StepLayout, fill_rows};
-use crate::task::{Mode, NARROW_ROWS};
+use crate::task::{MEDIUM_ROWS, Mode};
+use crate::{Gpu, timing};
 
-pub struct GpuPlan {
+/// For this many steps after one is read, taps come back with the output, and so cost no wait of their own.
+const TAP_STEPS: usize = 8;
+/// Taps that are larger than this together are fetched one at a time.
+const TAP_WORDS: usize = 16 << 20;
+
+/// What a plan's programs are made from.
+struct Source {
     graph: Graph,
-    rules: BatchRules,
+    abilities: Abilities,
+    layout: StateLayout,
+    limits: PlanLimits,
+    step: StepLayout,
     /// The values that the host writes before each step.
     inputs: Vec<ValueId>,
-    step: StepLayout,
+}
+
+impl Source {
+    fn setting(&self, mode: Mode) -> Setting<'_> {
+        let &Self { ref graph, abilities, ref layout, limits, ref step, .. } = self;
+        Setting { graph, abilities, kv_type: layout.kv_type, pages: layout.pages, mode, limits, step }
+    }
+
+    fn outline(&self, mode: Mode) -> Result<Outline, Error> {
+        Outline::new(self.setting(mode), &self.inputs)
+    }
+}
+
+pub struct GpuPlan {
+    source: Source,
+    rules: BatchRules,
     memory: Memory,
     programs: Vec<Program>,
-    /// That of the last step.
+    /// Those of the last step.
     shape: Shape,
+    program: usize,
     /// The submissions for another step of that shape, encoded while the last one ran.
     ahead: Vec<CommandBuffer>,
-    readable: Buffer,
+    drawing: Drawing,
+    readback: Readback,
+    /// The part at which `readback` has the last step's taps, if it has them.
+    first_tap: Option<usize>,
+    tap_steps: usize,
     words: Vec<u32>,
-    /// A step's input on its way in, and then the last value that was read.
+    tokens: Vec<u32>,
+    input: Vec<f32>,
+    /// The last values that were read.
     rows: Vec<f32>,
 }
 
 impl GpuPlan {
     pub fn new(
-        context: &Arc<Context>,
+        gpu: &Gpu,
         graph: &Graph,
         state: &Arc<dyn State>,
         limits: PlanLimits,
+        pool: Pool,
     ) -> Result<Self, Error> {
+        let (context, abilities, layout) = (&gpu.context, gpu.abilities, state.layout().clone());
         let store: Arc<Store> = own_state(state)?;
         if !store.is_on(context) {
             return Err(Error::ForeignState);
         }
-        let layout = state.layout();
-        let rules = BatchRules::new(graph, layout, limits)?;
-        let inputs: Vec<_> =
+        let rules = BatchRules::new(graph, &layout, limits)?;
+        let inputs =
             (0..graph.nodes().len()).map(ValueId).filter(|&id| is_uploaded(&graph.node(id).op)).collect();
-        let step = StepLayout::new(graph, context.abilities);
+        let step = StepLayout::new(graph, abilities);
         let step_buffer =
             context.storage("a step's description", 4 * step.most_words(limits, layout.pages) as u64)?;
-        let mut memory = Memory::new(context.clone(), store, step_buffer);
-
-        let (abilities, kv_type, pages) = (context.abilities, layout.kv_type, layout.pages);
-        let outline = |mode| {
-            Outline::new(Setting { graph, abilities, kv_type, pages, mode, limits, step: &step }, &inputs)
-        };
-        let outlines = Mode::up_to(limits.rows, limits.outputs).into_iter().map(outline);
-        let outlines = outlines.collect::<Result<Vec<_>, _>>()?;
-        let bind = || outlines.iter().map(|outline| Program::new(outline, &mut memory)).collect();
-        let kernels = outlines.iter().flat_map(|outline| &outline.kernels);
-        let programs = context
-            .shaders
-            .compiling(context, kernels, || context.checked("a plan", graph.weight_bytes(), bind))?;
-        Ok(Self {
-            graph: graph.clone(),
+        let output = graph.node(graph.output());
+        let draws =
+            context.storage("a step's draws", Drawing::bytes(output.width, limits.row_count(output.rows)))?;
+        let mut plan = Self {
+            source: Source { graph: graph.clone(), abilities, layout, limits, step, inputs },
             rules,
-            inputs,
-            step,
-            memory,
-            programs,
+            memory: Memory::new(context.clone(), store, pool, step_buffer, draws),
+            programs: Vec::new(),
             shape: Shape::default(),
+            program: 0,
             ahead: Vec::new(),
-            readable: context.readable("a step's result", 0)?,
+            drawing: Drawing::default(),
+            readback: Readback::default(),
+            first_tap: None,
+            tap_steps: 0,
             words: Vec::new(),
+            tokens: Vec::new(),
+            input: Vec::new(),
             rows: Vec::new(),
-        })
+        };
+        plan.add_first_programs()?;
+        Ok(plan)
     }
 
-    fn program_at(&self) -> usize {
-        let mode = Mode::of(self.shape.rows, self.shape.outputs);
-        self.programs
-            .iter()
-            .position(|program| program.mode == mode)
-            .expect("every mode within the limits is planned")
+    /// A graph whose widest kernels are all known has been planned before. Its other programs then need no
+    /// compiling, and are left to the steps that want them.
+    fn add_first_programs(&mut self) -> Result<(), Error> {
+        let (source, shaders) = (&self.source, &self.memory.context.shaders);
+        let mut modes = Mode::up_to(source.limits.rows, source.limits.outputs);
+        let widest = source.outline(modes.pop().expect("there is a mode for one row"))?;
+        if !source.abilities.compiles_ahead || widest.kernels.iter().all(|kernel| shaders.knows(kernel)) {
+            modes.clear();
+        }
+        let outlines: Result<Vec<Outline>, Error> = thread::scope(|scope| {
+            let others: Vec<_> =
+                modes.into_iter().map(|mode| scope.spawn(move || source.outline(mode))).collect();
+            others
+                .into_iter()
+                .map(|other| other.join().expect("an outline does not panic"))
+                .chain([Ok(widest)])
+                .collect()
+        });
+        self.add_programs(&outlines?)
     }
 
-    fn program(&self) -> &Program {
-        &self.programs[self.program_at()]
+    fn add_programs(&mut self, outlines: &[Outline]) -> Result<(), Error> {
+        let (context, bytes) = (&self.memory.context.clone(), self.source.graph.weight_bytes());
+        let bind = || outlines.iter().map(|outline| Program::new(outline, &mut self.memory)).collect();
+        let kernels = outlines.iter().flat_map(|outline| &outline.kernels);
+        let programs: Vec<Program> =
+            context.shaders.compiling(context, kernels, || context.checked("a plan", bytes, bind))?;
+        self.programs.extend(programs);
+        Ok(())
     }
 
-    fn submit(&mut self, context: &Context, batch: &Batch) {
-        let shape = self.step.describe(batch, &mut self.words);
-        if std::mem::replace(&mut self.shape, shape) != shape {
+    /// Picks the step's program, and writes what it reads.
+    fn upload(&mut self, context: &Context, batch: &Batch) -> Result<(), Error> {
+        (self.first_tap, self.tap_steps) = (None, self.tap_steps.saturating_sub(1));
+        let shape = self.source.step.describe(batch, &mut self.words);
+        if shape != self.shape {
+            let mode = Mode::of(shape.rows, shape.outputs);
+            let found = self.programs.iter().position(|program| program.mode == mode);
+            if found.is_none() {
+                self.add_programs(&[self.source.outline(mode)?])?;
+            }
+            (self.shape, self.program) = (shape, found.unwrap_or(self.programs.len() - 1));
             self.ahead.clear();
         }
         context.queue.write_buffer(&self.memory.step, 0, bytemuck::cast_slice(&self.words));
-        for &id in &self.inputs {
-            let node = self.graph.node(id);
-            self.rows.resize(shape.rows * node.width, 0.0);
-            fill_rows(&mut self.rows, node.width, |row, values| match &node.op {
+        for &id in &self.source.inputs {
+            let node = self.source.graph.node(id);
+            self.input.resize(shape.rows * node.width, 0.0);
+            fill_rows(&mut self.input, node.width, |row, values| match &node.op {
                 Op::Lookup { table, key } => batch.look_up(row, table, *key, values),
                 embed => batch.embed(row, embed.weight(), values),
             });
-            context.queue.write_buffer(self.program().values.buffer(id), 0, bytemuck::cast_slice(&self.rows));
+            context.queue.write_buffer(&self.words_of(id).0, 0, bytemuck::cast_slice(&self.input));
         }
+        Ok(())
+    }
 
+    /// Starts a step, and returns an encoder for what follows it.
+    fn submit(&mut self, context: &Context, batch: &Batch) -> Result<CommandEncoder, Error> {
+        self.upload(context, batch)?;
         let submit = |commands| _ = context.queue.submit([commands]);
         if self.ahead.is_empty() {
-            self.program().encode(&context.device, shape).for_each(submit);
+            self.programs[self.program].encode(&context.device, self.shape).for_each(submit);
         } else {
             self.ahead.drain(..).for_each(submit);
         }
+        Ok(new_encoder(context))
     }
 
-    /// Waits for the step, and puts one of its values in `rows`.
-    fn read(&mut self, context: &Context, id: ValueId) -> Result<(), Error> {
-        let (node, buffer) = (self.graph.node(id), self.program().values.buffer(id).clone());
-        let encoder = context.device.create_command_encoder(&Default::default());
-        self.read_after(context, encoder, &buffer, node.width * self.shape.row_count(node.rows))
+    fn words_of(&self, id: ValueId) -> Words {
+        let node = self.source.graph.node(id);
+        (
+            self.programs[self.program].values.buffer(id).clone(),
+            0..node.width * self.shape.row_count(node.rows),
+        )
     }
 
-    /// Waits for the step, and puts the bits of its greedy choices in `rows`.
-    fn choose(&mut self, context: &Context) -> Result<(), Error> {
-        let (at, mut encoder) =
-            (self.program_at(), context.device.create_command_encoder(&Default::default()));
-        let choices = self.programs[at].choose(&mut self.memory, &mut encoder, self.shape)?;
-        let rows = self.shape.row_count(self.graph.node(self.graph.output()).rows);
-        self.read_after(context, encoder, &choices, rows)
-    }
-
-    fn read_after(
+    /// Waits for `parts`, and if `with_taps` for those too, unless they are too large.
+    fn fetch(
         &mut self,
         context: &Context,
-        mut encoder: CommandEncoder,
-        buffer: &Buffer,
-        words: usize,
+        encoder: CommandEncoder,
+        mut parts: Vec<Words>,
+        with_taps: bool,
     ) -> Result<(), Error> {
-        let bytes = 4 * words as u64;
-        if self.readable.size() < bytes {
-            self.readable = context.readable("a step's result", bytes)?;
-        }
-        encoder.copy_buffer_to_buffer(buffer, 0, &self.readable, 0, bytes);
-        context.queue.submit([encoder.finish()]);
-
-        let program = &self.programs[self.program_at()];
-        let encode_ahead = || {
-            if self.ahead.is_empty() && self.shape.rows <= NARROW_ROWS {
-                self.ahead = program.encode(&context.device, self.shape).collect();
+        let taps = self.source.graph.taps().iter().filter(|_| with_taps);
+        let taps: Vec<Words> = taps.map(|(_, id)| self.words_of(*id)).collect();
+        let has_taps = with_taps && taps.iter().map(|(_, words)| words.len()).sum::<usize>() <= TAP_WORDS;
+        let first_tap = has_taps.then_some(parts.len());
+        parts.extend(taps.into_iter().filter(|_| has_taps));
+        self.first_tap = None;
+        self.readback.fetch(context, encoder, &parts, || {
+            if self.ahead.is_empty() && self.shape.rows <= MEDIUM_ROWS {
+                self.ahead = self.programs[self.program].encode(&context.device, self.shape).collect();
             }
-        };
-        context.read(&self.readable, encode_ahead, |view| {
-            self.rows.clear();
-            self.rows.extend_from_slice(bytemuck::cast_slice(&view[..bytes as usize]));
-        })
+        })?;
+        self.first_tap = first_tap;
+        Ok(())
     }
 
-    fn checked(
+    fn read(
         &mut self,
-        work: impl FnOnce(&mut Self, &Context) -> Result<(), Error>,
-    ) -> Result<&[f32], Error> {
+        context: &Context,
+        encoder: CommandEncoder,
+        parts: Vec<Words>,
+        with_taps: bool,
+    ) -> Result<(), Error> {
+        let count = parts.len();
+        self.fetch(context, encoder, parts, with_taps)?;
+        self.readback.take(0..count, &mut self.rows)
+    }
+
+    /// Runs a step, and leaves the device's choices in `tokens`.
+    fn choose(&mut self, context: &Context, batch: &Batch, draws: Draws) -> Result<(), Error> {
+        let output = self.source.graph.node(self.source.graph.output());
+        if draws.rows.len() != batch.row_count(output.rows) {
+            return Err(Error::BadBatch("its draws are not one for each output row"));
+        }
+        self.drawing.upload(context, &self.memory.draws, output.width, draws);
+        let mut encoder = self.submit(context, batch)?;
+        let is_greedy = draws.rows.iter().flatten().all(|draw| draw.temperature == 0.0);
+        let program = &mut self.programs[self.program];
+        let setting = self.source.setting(program.mode);
+        let choices = program.choose(setting, &mut self.memory, &mut encoder, self.shape, is_greedy)?;
+        self.fetch(context, encoder, vec![(choices, 0..draws.rows.len())], self.tap_steps > 0)?;
+        self.readback.take(0..1, &mut self.tokens)
+    }
+
+    fn output_width(&self) -> usize {
+        self.source.graph.node(self.source.graph.output()).width
+    }
+
+    fn checked<T>(&mut self, work: impl FnOnce(&mut Self, &Context) -> Result<T, Error>) -> Result<T, Error> {
         let context = self.memory.context.clone();
         let result = context.checked("a step", self.memory.step.size(), || work(self, &context));
         if result.is_err() {
-            self.ahead.clear();
+            (self.ahead, self.drawing) = Default::default();
         }
-        result.map(|()| self.rows.as_slice())
+        result
     }
+}
+
+fn new_encoder(context: &Context) -> CommandEncoder {
+    context.device.create_command_encoder(&Default::default())
 }
 
 impl Plan for GpuPlan {
     fn run(&mut self, batch: &Batch) -> Result<&[f32], Error> {
         self.rules.check(batch)?;
         self.checked(|plan, context| {
-            plan.submit(context, batch);
-            plan.read(context, plan.graph.output())
-        })
+            let encoder = plan.submit(context, batch)?;
+            plan.read(context, encoder, vec![plan.words_of(plan.source.graph.output())], plan.tap_steps > 0)
+        })?;
+        Ok(&self.rows)
     }
 
     fn run_greedy(&mut self, batch: &Batch, choices: &mut [u32]) -> Result<(), Error> {
         self.rules.check(batch)?;
-        let chosen = self.checked(|plan, context| {
-            plan.submit(context, batch);
-            plan.choose(context)
-        })?;
-        choices.iter_mut().zip(bytemuck::cast_slice(chosen)).for_each(|(choice, chosen)| *choice = *chosen);
+        let rows = vec![
+            Some(Draw::GREEDY);
+            batch.row_count(self.source.graph.node(self.source.graph.output()).rows)
+        ];
+        let draws = Draws { rows: &rows, vocabulary: usize::MAX, banned: &[] };
+        self.checked(|plan, context| plan.choose(context, batch, draws))?;
+        choices.iter_mut().zip(&self.tokens).for_each(|(choice, token)| *choice = *token);
         Ok(())
     }
 
+    fn run_drawing(&mut self, batch: &Batch, draws: Draws) -> Result<Drawn<'_>, Error> {
+        let width = self.output_width();
+        if draws.rows.iter().all(Option::is_none) {
+            return Ok(Drawn::new(&[], self.run(batch)?, width));
+        }
+        self.rules.check(batch)?;
+        self.checked(|plan, context| {
+            plan.choose(context, batch, draws)?;
+            let (logits, _) = plan.words_of(plan.source.graph.output());
+            let undecided = (0..plan.tokens.len()).filter(|&row| plan.tokens[row] == Drawn::UNDECIDED);
+            let parts: Vec<Words> =
+                undecided.map(|row| (logits.clone(), row * width..(row + 1) * width)).collect();
+            plan.rows.clear();
+            if parts.is_empty() {
+                Ok(())
+            } else {
+                plan.read(context, new_encoder(context), parts, plan.tap_steps > 0)
+            }
+        })?;
+        Ok(Drawn::new(&self.tokens, &self.rows, width))
+    }
+
+    fn profile(&mut self, batch: &Batch) -> Result<Vec<(String, Duration)>, Error> {
+        self.rules.check(batch)?;
+        self.checked(|plan, context| {
+            plan.upload(context, batch)?;
+            timing::profile(context, &plan.programs[plan.program], plan.shape)
+        })
+    }
+
     fn tap(&mut self, tap: Tap) -> Result<&[f32], Error> {
-        let id = self.graph.tapped(tap).ok_or(Error::NoSuchTap(tap))?;
+        let taps = self.source.graph.taps();
+        let nth = taps.iter().position(|(name, _)| *name == tap).ok_or(Error::NoSuchTap(tap))?;
+        let id = taps[nth].1;
         if self.shape.rows == 0 {
             return Ok(&[]);
         }
-        self.checked(|plan, context| plan.read(context, id))
+        self.tap_steps = TAP_STEPS;
+        self.checked(|plan, context| match plan.first_tap {
+            Some(first) => plan.readback.take(first + nth..first + nth + 1, &mut plan.rows),
+            None => plan.read(context, new_encoder(context), vec![plan.words_of(id)], true),
+        })?;
+        Ok(&self.rows)
     }
 }

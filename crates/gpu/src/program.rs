@@ -1,111 +1,20 @@
 //! The dispatches of one mode of a plan, with their buffers bound once.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::iter;
-use std::sync::Arc;
 
 use hf2q_graph::{Access, Buffers, Error, PlanLimits, Rows, ValueId};
 use wgpu::{Buffer, CommandBuffer, CommandEncoder, ComputePass};
 
-use crate::context::Context;
-use crate::kernel::{Kernel, Launch, Resource, Scratch, Setting};
-use crate::state::Store;
+use crate::kernel::{Kernel, Launch, Setting, Slice};
+use crate::memory::{Memory, Values};
 use crate::step::Shape;
 use crate::task::Mode;
-use crate::weights;
 
-/// A submission ends after this many multiplications: a fraction of a second on a slow GPU, where a
-/// watchdog allows two.
-const SUBMISSION_WORK: u64 = 100_000_000_000;
 /// The first submission is short, so that the GPU starts early. Each next one is four times longer.
 const FIRST_DISPATCHES: usize = 12;
 
-/// The buffers of a plan. Its programs share them, since only one runs at a time.
-pub struct Memory {
-    pub context: Arc<Context>,
-    pub store: Arc<Store>,
-    pub step: Buffer,
-    /// By length, and by place among a program's buffers of that length.
-    values: HashMap<(usize, usize), Buffer>,
-    scratch: HashMap<(Scratch, usize), Buffer>,
-    constants: HashMap<Vec<u32>, Buffer>,
-    /// Held so that other plans find them on the device.
-    matrices: Vec<Arc<Vec<Buffer>>>,
-    vectors: Vec<Arc<Buffer>>,
-}
-
-impl Memory {
-    pub fn new(context: Arc<Context>, store: Arc<Store>, step: Buffer) -> Self {
-        Self {
-            context,
-            store,
-            step,
-            values: HashMap::new(),
-            scratch: HashMap::new(),
-            constants: HashMap::new(),
-            matrices: vec![],
-            vectors: vec![],
-        }
-    }
-
-    fn values(&mut self, lengths: &[usize]) -> Result<Vec<Buffer>, Error> {
-        let buffer = |(home, &length): (usize, &usize)| {
-            let nth = lengths[..home].iter().filter(|&&other| other == length).count();
-            get_or_allocate(&self.context, self.values.entry((length, nth)), 4 * length)
-        };
-        lengths.iter().enumerate().map(buffer).collect()
-    }
-
-    fn buffer(&mut self, resource: &Resource, values: &Values) -> Result<Buffer, Error> {
-        let context = &*self.context;
-        Ok(match resource {
-            Resource::Step => self.step.clone(),
-            Resource::Value(id) => values.buffer(*id).clone(),
-            Resource::Log(log, side) => self.store.log(*log, *side).clone(),
-            Resource::Fold(fold) => self.store.fold(*fold).clone(),
-            Resource::Constants(words) => match self.constants.entry(words.clone()) {
-                Entry::Occupied(entry) => entry.get().clone(),
-                Entry::Vacant(entry) => entry.insert(context.filled("a kernel's constants", words)?).clone(),
-            },
-            Resource::Scratch(scratch, bytes) => {
-                get_or_allocate(context, self.scratch.entry((*scratch, *bytes)), *bytes)?
-            }
-            Resource::Vector(weight) => {
-                let vector =
-                    context.vectors.get_or_pack(weight, || weights::upload_vector(context, weight))?;
-                self.vectors.push(vector.clone());
-                Buffer::clone(&vector)
-            }
-            Resource::Piece(weight, piece) => {
-                let pieces =
-                    context.matrices.get_or_pack(weight, || weights::upload_matrix(context, weight))?;
-                self.matrices.push(pieces.clone());
-                pieces[*piece].clone()
-            }
-        })
-    }
-}
-
-fn get_or_allocate<K>(context: &Context, entry: Entry<K, Buffer>, bytes: usize) -> Result<Buffer, Error> {
-    Ok(match entry {
-        Entry::Occupied(entry) => entry.get().clone(),
-        Entry::Vacant(entry) => entry.insert(context.storage("the values of a step", bytes as u64)?).clone(),
-    })
-}
-
-pub struct Values {
-    homes: Buffers,
-    buffers: Vec<Buffer>,
-}
-
-impl Values {
-    pub fn buffer(&self, id: ValueId) -> &Buffer {
-        &self.buffers[self.homes.home(id)]
-    }
-}
-
-struct Dispatch {
+pub struct Dispatch {
+    pub name: String,
     pipeline: wgpu::ComputePipeline,
     bindings: wgpu::BindGroup,
     launch: Launch,
@@ -116,7 +25,7 @@ pub struct Outline {
     mode: Mode,
     homes: Buffers,
     pub kernels: Vec<Kernel>,
-    choosers: Choosers,
+    submission_work: u64,
 }
 
 impl Outline {
@@ -127,67 +36,80 @@ impl Outline {
         let accesses: Vec<Access> = iter::once(upload).chain(fusion.accesses).collect();
         let (rows, outputs) = (setting.capacity(Rows::All), setting.capacity(Rows::Output));
         let homes = Buffers::assign(setting.graph, PlanLimits { rows, outputs, ..setting.limits }, &accesses);
-        Ok(Self { mode: setting.mode, homes, kernels, choosers: Arc::new(setting.choosers()) })
+        Ok(Self { mode: setting.mode, homes, kernels, submission_work: setting.abilities.submission_work })
     }
 }
-
-/// The kernels that find the first maximum of each row of the output.
-type Choosers = Arc<[Kernel; 2]>;
 
 pub struct Program {
     pub mode: Mode,
     pub values: Values,
     dispatches: Vec<Dispatch>,
-    choosers: Choosers,
-    /// Bound by the first step that wants them.
-    choosing: Vec<Dispatch>,
+    submission_work: u64,
+    /// The rounds of `draw.wgsl`, each bound by the first step that wants it.
+    rounds: [Option<Dispatch>; 4],
+    choices: Option<Buffer>,
 }
 
 impl Program {
     pub fn new(outline: &Outline, memory: &mut Memory) -> Result<Self, Error> {
-        let values = Values { buffers: memory.values(&outline.homes.lengths)?, homes: outline.homes.clone() };
-        let dispatches = Dispatch::each(&outline.kernels, memory, &values)?;
+        let values = memory.values(&outline.homes)?;
+        let dispatches = outline.kernels.iter().map(|kernel| Dispatch::new(kernel, memory, &values));
         Ok(Self {
             mode: outline.mode,
+            dispatches: dispatches.collect::<Result<_, _>>()?,
             values,
-            dispatches,
-            choosers: outline.choosers.clone(),
-            choosing: Vec::new(),
+            submission_work: outline.submission_work,
+            rounds: Default::default(),
+            choices: None,
         })
     }
 
-    /// Encodes the greedy choice, and returns the buffer that will hold it.
+    /// Encodes the choice of each output row's token, and returns the buffer that will hold them.
     pub fn choose(
         &mut self,
+        setting: Setting,
         memory: &mut Memory,
         encoder: &mut CommandEncoder,
         shape: Shape,
+        is_greedy: bool,
     ) -> Result<Buffer, Error> {
-        if self.choosing.is_empty() {
-            self.choosing = Dispatch::each(&*self.choosers, memory, &self.values)?;
-        }
         let mut pass = encoder.begin_compute_pass(&Default::default());
-        self.choosing.iter().for_each(|dispatch| dispatch.encode(&mut pass, shape));
-        let choices = self.choosers[1].bindings.iter().find(|binding| binding.is_written);
-        memory.buffer(&choices.expect("the last kernel writes the choices").resource, &self.values)
+        for &nth in if is_greedy { &[0, 3][..] } else { &[0, 1, 2, 3] } {
+            let round = match &mut self.rounds[nth] {
+                Some(round) => round,
+                unbound => unbound.insert(Dispatch::new(&setting.choosers()[nth], memory, &self.values)?),
+            };
+            round
+                .launch
+                .slices(shape, self.submission_work)
+                .for_each(|slice| round.encode(&mut pass, &slice));
+        }
+        match &mut self.choices {
+            Some(choices) => Ok(choices.clone()),
+            unbound => Ok(unbound.insert(memory.buffer(&setting.choices(), &self.values)?).clone()),
+        }
+    }
+
+    /// The step's dispatches, in their order.
+    pub fn slices(&self, shape: Shape) -> impl Iterator<Item = (&Dispatch, Slice)> {
+        self.dispatches.iter().flat_map(move |dispatch| {
+            dispatch.launch.slices(shape, self.submission_work).map(move |slice| (dispatch, slice))
+        })
     }
 
     /// The step's submissions, each encoded when it is asked for.
     pub fn encode(&self, device: &wgpu::Device, shape: Shape) -> impl Iterator<Item = CommandBuffer> {
-        let has_rows = move |dispatch: &&Dispatch| shape.row_count(dispatch.launch.rows) > 0;
-        let mut waiting = self.dispatches.iter().filter(has_rows).peekable();
-        let mut most = FIRST_DISPATCHES;
+        let (mut waiting, mut most) = (self.slices(shape).peekable(), FIRST_DISPATCHES);
         iter::from_fn(move || {
             waiting.peek()?;
             let mut encoder = device.create_command_encoder(&Default::default());
             let mut pass = encoder.begin_compute_pass(&Default::default());
-            let mut work = 0;
-            for dispatch in waiting.by_ref().take(most) {
-                dispatch.encode(&mut pass, shape);
-                work += dispatch.launch.multiplications(shape);
-                if work >= SUBMISSION_WORK {
-                    break;
-                }
+            let (mut count, mut work) = (0, 0);
+            while let Some((dispatch, slice)) = waiting.next_if(|(_, slice)| {
+                count == 0 || (count < most && work + slice.multiplications <= self.submission_work)
+            }) {
+                dispatch.encode(&mut pass, &slice);
+                (count, work) = (count + 1, work + slice.multiplications);
             }
             drop(pass);
             most = most.saturating_mul(4);
@@ -197,14 +119,13 @@ impl Program {
 }
 
 impl Dispatch {
-    fn each(kernels: &[Kernel], memory: &mut Memory, values: &Values) -> Result<Vec<Self>, Error> {
-        kernels.iter().map(|kernel| Self::new(kernel, memory, values)).collect()
-    }
-
-    fn encode(&self, pass: &mut ComputePass, shape: Shape) {
-        let [x, y, z] = self.launch.workgroups(shape);
+    pub fn encode(&self, pass: &mut ComputePass, slice: &Slice) {
+        let [x, y, z] = slice.workgroups;
         pass.set_pipeline(&self.pipeline);
         pass.set_bind_group(0, &self.bindings, &[]);
+        if self.launch.is_divisible {
+            pass.set_immediates(0, &slice.first_across.to_ne_bytes());
+        }
         pass.dispatch_workgroups(x, y, z);
     }
 
@@ -219,6 +140,6 @@ impl Dispatch {
         let descriptor =
             wgpu::BindGroupDescriptor { label: None, layout: &compiled.layout, entries: &entries };
         let bindings = context.device.create_bind_group(&descriptor);
-        Ok(Self { pipeline: compiled.pipeline, bindings, launch: kernel.launch })
+        Ok(Self { name: kernel.name.clone(), pipeline: compiled.pipeline, bindings, launch: kernel.launch })
     }
 }

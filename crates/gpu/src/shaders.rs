@@ -11,6 +11,7 @@ use minijinja::{Environment, UndefinedBehavior};
 
 use crate::context::Context;
 use crate::kernel::Kernel;
+use crate::stored::PipelineFile;
 
 macro_rules! files {
     ($($name:literal),* $(,)?) => { [$(($name, include_str!(concat!("wgsl/", $name)))),*] };
@@ -21,12 +22,13 @@ const KERNELS: &[(&str, &str)] = &files![
     "attend_matrix.wgsl",
     "attend_span.wgsl",
     "delta.wgsl",
-    "greedy.wgsl",
+    "draw.wgsl",
     "group.wgsl",
     "hyper_shares.wgsl",
     "map.wgsl",
     "matmul_matrix.wgsl",
     "matmul_plain.wgsl",
+    "matmul_slim.wgsl",
     "matvec.wgsl",
     "norm.wgsl",
     "route.wgsl",
@@ -55,6 +57,7 @@ const INCLUDES: &[(&str, &str)] = &files![
     "blocks/tiny.wgsl",
     "blocks/tq1_0.wgsl",
     "entries.wgsl",
+    "halves.wgsl",
     "history.wgsl",
     "lines.wgsl",
     "parts.wgsl",
@@ -78,6 +81,11 @@ static TEMPLATES: LazyLock<Result<Environment, minijinja::Error>> = LazyLock::ne
     Ok(templates)
 });
 
+/// The text of every template.
+pub fn sources() -> impl Iterator<Item = &'static str> {
+    KERNELS.iter().chain(INCLUDES).map(|(_, source)| *source).chain([PRELUDE])
+}
+
 pub fn source_of(kernel: &Kernel) -> Result<String, Error> {
     let failed =
         |error: &minijinja::Error| Error::Failed(format!("a kernel's template is faulty: {error:#}"));
@@ -91,29 +99,31 @@ pub struct Pipeline {
     pub layout: wgpu::BindGroupLayout,
 }
 
-/// A template and its arguments, which are the same from layer to layer.
-type Key = (&'static str, String);
-
-fn key_of(kernel: &Kernel) -> Key {
-    (kernel.template, kernel.arguments.to_string())
-}
-
 /// An entry is locked while its kernel compiles.
 #[derive(Default)]
-pub struct Shaders(Mutex<HashMap<Key, Arc<Mutex<Option<Pipeline>>>>>);
+pub struct Shaders(Mutex<HashMap<String, Arc<Mutex<Option<Pipeline>>>>>);
 
 impl Shaders {
     pub fn pipeline(&self, context: &Context, kernel: &Kernel) -> Result<Pipeline, Error> {
-        let entry =
-            self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(key_of(kernel)).or_default().clone();
+        let entry = self
+            .0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(kernel.key.clone())
+            .or_default()
+            .clone();
         let mut compiled = entry.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(pipeline) = &*compiled {
             return Ok(pipeline.clone());
         }
         let source = source_of(kernel)?;
         let bytes = source.len() as u64;
-        let pipeline = context.checked("a kernel", bytes, || Ok(compile(&context.device, kernel, source)))?;
+        let pipeline = context.checked("a kernel", bytes, || Ok(compile(context, kernel, source)))?;
         Ok(compiled.insert(pipeline).clone())
+    }
+
+    pub fn knows(&self, kernel: &Kernel) -> bool {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).contains_key(&kernel.key)
     }
 
     /// Runs `work` while other threads compile `kernels`. A fault comes out when `work` asks for that kernel.
@@ -124,9 +134,10 @@ impl Shaders {
         work: impl FnOnce() -> T,
     ) -> T {
         let mut seen = HashSet::new();
-        let distinct: Vec<&Kernel> = kernels.filter(|kernel| seen.insert(key_of(kernel))).collect();
+        let distinct: Vec<&Kernel> =
+            kernels.filter(|kernel| !self.knows(kernel) && seen.insert(&kernel.key)).collect();
         let next = AtomicUsize::new(0);
-        thread::scope(|scope| {
+        let done = thread::scope(|scope| {
             for _ in 0..thread::available_parallelism().map_or(1, usize::from).min(distinct.len()) {
                 scope.spawn(|| {
                     while let Some(kernel) = distinct.get(next.fetch_add(1, Ordering::Relaxed)) {
@@ -135,12 +146,14 @@ impl Shaders {
                 });
             }
             work()
-        })
+        });
+        context.pipelines.iter().filter(|_| !distinct.is_empty()).for_each(PipelineFile::save);
+        done
     }
 }
 
-fn compile(device: &wgpu::Device, kernel: &Kernel, source: String) -> Pipeline {
-    let label = Some(kernel.template);
+fn compile(context: &Context, kernel: &Kernel, source: String) -> Pipeline {
+    let (device, label) = (&context.device, Some(kernel.template));
     let descriptor = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
     #[allow(unsafe_code)]
     // SAFETY: the source is our own. Its indices follow from the sizes that its buffers are made with and
@@ -164,8 +177,9 @@ fn compile(device: &wgpu::Device, kernel: &Kernel, source: String) -> Pipeline {
         .collect();
     let layout =
         device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
+    let immediate_size = if kernel.launch.is_divisible { 4 } else { 0 };
     let layouts =
-        wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
+        wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&layout)], immediate_size };
     let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
         label,
         layout: Some(&device.create_pipeline_layout(&layouts)),
@@ -175,7 +189,7 @@ fn compile(device: &wgpu::Device, kernel: &Kernel, source: String) -> Pipeline {
             zero_initialize_workgroup_memory: false,
             ..Default::default()
         },
-        cache: None,
+        cache: context.pipelines.as_ref().map(PipelineFile::cache),
     });
     Pipeline { pipeline, layout }
 }

@@ -17,6 +17,7 @@ const ROW_WORDS: usize = 8;
 const SEGMENT_WORDS: usize = 4;
 /// The rows that one thread prepares, while the GPU waits.
 const THREAD_ROWS: usize = 64;
+const MOST_THREADS: usize = 8;
 
 /// All that the sizes of a step's dispatches depend on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -145,9 +146,10 @@ pub fn fill_rows<T: Send>(rows: &mut [T], width: usize, fill: impl Fn(usize, &mu
     if rows.len() <= 2 * THREAD_ROWS * width {
         return fill_from(0, rows);
     }
+    let each = THREAD_ROWS.max(rows.len().div_ceil(MOST_THREADS * width));
     thread::scope(|scope| {
-        for (nth, rows) in rows.chunks_mut(THREAD_ROWS * width).enumerate() {
-            scope.spawn(move || fill_from(nth * THREAD_ROWS, rows));
+        for (nth, rows) in rows.chunks_mut(each * width).enumerate() {
+            scope.spawn(move || fill_from(nth * each, rows));
         }
     });
 }

@@ -6,13 +6,29 @@ use crate::state::Side;
 
 /// The most rows for which a row's bits do not depend on the others.
 pub const NARROW_ROWS: usize = 16;
+/// The most rows that are too few to fill a GPU with large tiles.
+pub const MEDIUM_ROWS: usize = 64;
 
-/// Which kernels a number of rows takes. `One` and `Few` differ only in how many rows a thread sums.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Which kernels a number of rows takes. The narrow widths differ only in how a thread's work is cut.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Width {
     One,
     Few,
+    Several,
+    Medium,
     Wide,
+}
+
+impl Width {
+    const ALL: [Self; 5] = [Self::One, Self::Few, Self::Several, Self::Medium, Self::Wide];
+
+    pub fn most_rows(self) -> usize {
+        [1, 4, NARROW_ROWS, MEDIUM_ROWS, usize::MAX][self as usize]
+    }
+
+    pub fn is_narrow(self) -> bool {
+        self < Self::Medium
+    }
 }
 
 /// The widths of a step's rows and of its output rows.
@@ -24,20 +40,25 @@ pub struct Mode {
 
 impl Mode {
     pub fn of(rows: usize, outputs: usize) -> Self {
-        let width = |count| match count {
-            _ if rows == 1 => Width::One,
-            ..=NARROW_ROWS => Width::Few,
-            _ => Width::Wide,
-        };
-        Self { rows: width(rows), outputs: width(outputs) }
+        let rows = Width::ALL[Width::ALL.partition_point(|width| width.most_rows() < rows)];
+        Self { rows, outputs: if !rows.is_narrow() && outputs <= NARROW_ROWS { Width::Few } else { rows } }
     }
 
-    /// Every mode that steps of up to this size can have.
+    /// Every mode that steps of up to this size can have, the widest last.
     pub fn up_to(rows: usize, outputs: usize) -> Vec<Self> {
-        let steps = [(1, 0), (rows.min(2), 0), (rows, 0), (rows, outputs.min(rows))];
-        let mut modes = steps.map(|(rows, outputs)| Self::of(rows, outputs)).to_vec();
+        let mut sizes = Width::ALL.map(|width| width.most_rows().min(rows)).to_vec();
+        sizes.dedup();
+        let mut modes: Vec<Self> = sizes
+            .into_iter()
+            .flat_map(|rows| [Self::of(rows, 0), Self::of(rows, outputs.min(rows))])
+            .collect();
         modes.dedup();
         modes
+    }
+
+    /// Whether most rows are likely to be the last of their sequences, and so share few entries.
+    pub fn is_decoding(self) -> bool {
+        self.rows.is_narrow() || self.outputs == Width::Medium
     }
 
     pub fn width(self, rows: Rows) -> Width {
@@ -152,4 +173,9 @@ impl Task {
             _ => &mut [],
         }
     }
+}
+
+/// The threads that measure a head of this length. They decide the order of its sums.
+pub fn norm_threads(length: usize) -> usize {
+    length.next_power_of_two().clamp(16, 256)
 }

@@ -4,14 +4,16 @@
 //! A span is 256 values of a row, with each field of its blocks gathered together. A tile is one span
 //! of 16 rows: their first 16-byte words, then their second, and so on, then any bytes left over, four at a time.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::thread;
 
-use hf2q_graph::{Error, Weight};
+use hf2q_graph::{Error, Graph, Op, Weight};
 use wgpu::Buffer;
 
 use crate::context::Context;
 use crate::format::format_of;
+use crate::fuse::is_uploaded;
 
 pub const SPAN: usize = 256;
 pub const TILE_ROWS: usize = 16;
@@ -25,6 +27,20 @@ const THREAD_BYTES: usize = 2 << 20;
 
 fn packed_bytes(weight: &Weight, rows: usize) -> usize {
     rows.div_ceil(TILE_ROWS) * weight.columns().div_ceil(SPAN) * TILE_ROWS * weight.ty().row_bytes(SPAN)
+}
+
+/// What a graph's weights take on the device. The tables that the host reads are not there.
+pub fn device_bytes(graph: &Graph) -> u64 {
+    let mut seen = HashSet::new();
+    let held = graph.nodes().iter().filter(|node| !is_uploaded(&node.op)).flat_map(|node| {
+        let is_matrix = matches!(node.op, Op::Matmul { .. } | Op::RoutedMatmul { .. });
+        node.op.weights().into_iter().map(move |weight| (weight, is_matrix))
+    });
+    let bytes = |(weight, is_matrix): (&Weight, bool)| match is_matrix {
+        true => packed_bytes(weight, weight.rows()) as u64,
+        false => 4 * (weight.rows() * weight.columns()) as u64,
+    };
+    held.filter(|(weight, is_matrix)| seen.insert((weight.identity(), *is_matrix))).map(bytes).sum()
 }
 
 /// The rows of as many whole tiles as fit in `bytes`, and of at least one.
@@ -62,7 +78,7 @@ pub fn upload_matrix(context: &Context, weight: &Weight) -> Result<Vec<Buffer>, 
         }
         Ok(buffer)
     };
-    pieces(weight, context.abilities.binding_bytes).into_iter().map(upload).collect()
+    pieces(weight, context.binding_bytes).into_iter().map(upload).collect()
 }
 
 /// A gain, a bias or a small table, as f32.

@@ -13,7 +13,7 @@ use hf2q_graph::{Access, Graph, Key, KvType, LogId, Op, Pairs, ValueId};
 
 use crate::adapter::Abilities;
 use crate::state::Side;
-use crate::task::{Mode, Precision, Routed, Tail, Task, Width};
+use crate::task::{Mode, Precision, Routed, Tail, Task, norm_threads};
 
 /// The most buffers that an inlined formula may read, and that those of one task's tails may read together.
 /// Metal has 31 bindings for a kernel.
@@ -112,7 +112,7 @@ impl<'g> Fuser<'g> {
         let op = self.op(id);
         match op {
             _ if is_uploaded(op) => self.task_of[id.0] = Some(0),
-            Op::RmsNorm { .. } if self.absorbed_norm(id).is_some() => {}
+            Op::RmsNorm { .. } if self.absorbed_norm(id).is_some() && !self.kept.contains(&id) => {}
             Op::RmsNorm { x, gain, .. } | Op::LayerNorm { x, gain, .. } => self.norm(id, *x, gain.columns()),
             Op::Matmul { x, .. } | Op::RoutedMatmul { x, .. } => self.products(id, *x),
             Op::Conv { .. } | Op::Compress { .. } => self.map(id, vec![id]),
@@ -121,7 +121,7 @@ impl<'g> Fuser<'g> {
             Op::Route { .. } | Op::Delta { .. } | Op::HyperShares { .. } | Op::Select { .. } => {
                 self.alone(id)
             }
-            Op::Attend { log, .. } | Op::AttendLatent { recent: log, .. } => self.attend(id, *log),
+            Op::Attend { .. } | Op::AttendLatent { .. } => self.attend(id),
             Op::Log { append, .. } => {
                 for x in append.iter().flat_map(|&(keys, values)| [keys, values]) {
                     let appends = self.appends_of(x);
@@ -155,7 +155,7 @@ impl<'g> Fuser<'g> {
     }
 
     fn is_wide(&self, id: ValueId) -> bool {
-        self.mode.width(self.graph.node(id).rows) == Width::Wide
+        !self.mode.width(self.graph.node(id).rows).is_narrow()
     }
 
     /// Gives a node to the task that is being made.
@@ -295,7 +295,12 @@ impl<'g> Fuser<'g> {
         let (rows, loads) = (self.graph.node(id).rows, self.input_loads(x));
         let can_join = self.task_of[x.0].is_some_and(|after| after < self.tasks.len())
             && self.loads + loads <= TASK_LOADS;
-        let has_room = |task: &mut Task| matches!(task, Task::Norms(tails) if tails.len() < MOST_NORMS && self.graph.node(tails[0].value).rows == rows);
+        let is_alike = |tail: &Tail| {
+            let other = self.graph.node(tail.origins[0]);
+            other.rows == rows
+                && other.op.weight().is_some_and(|gain| norm_threads(gain.columns()) == norm_threads(length))
+        };
+        let has_room = |task: &mut Task| matches!(task, Task::Norms(tails) if tails.len() < MOST_NORMS && is_alike(&tails[0]));
         let mut tails = match self.tasks.pop_if(|task| can_join && has_room(task)) {
             Some(Task::Norms(tails)) => tails,
             _ => Vec::new(),
@@ -305,10 +310,9 @@ impl<'g> Fuser<'g> {
         self.tasks.push(Task::Norms(tails));
     }
 
-    fn attend(&mut self, id: ValueId, log: ValueId) {
-        let (_, shape) = self.graph.log_of(log);
-        let fits = Side::BOTH.iter().all(|side| side.dim(shape).is_multiple_of(16));
-        if fits && self.abilities.matrix.is_some() && self.is_wide(id) && self.kv_type != KvType::F32 {
+    fn attend(&mut self, id: ValueId) {
+        let has_tiles = self.abilities.matrix.is_some() && self.abilities.attention_tiles;
+        if has_tiles && self.is_wide(id) && !self.mode.is_decoding() && self.kv_type != KvType::F32 {
             self.alone(id);
         } else {
             self.tasks.push(Task::AttendSpans(id));

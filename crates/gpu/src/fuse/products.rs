@@ -36,7 +36,8 @@ struct Kind {
 }
 
 impl<'g> Fuser<'g> {
-    /// The input and the parameters of a norm of whole rows that only products read.
+    /// The input and the parameters of a norm of whole rows that only products read. They apply it themselves
+    /// even if it is also stored for a tap, which therefore changes none of their bits.
     pub(super) fn absorbed_norm(&self, id: ValueId) -> Option<(ValueId, Norm)> {
         let Op::RmsNorm { x, gain, eps } = self.op(id) else { return None };
         let is_product = |&reader: &ValueId| match self.op(reader) {
@@ -44,7 +45,7 @@ impl<'g> Fuser<'g> {
             Op::RoutedMatmul { weight, route, .. } => weight.columns() == gain.columns() && *route != id,
             _ => false,
         };
-        (self.readers[id.0].iter().all(is_product) && !self.kept.contains(&id))
+        (!self.readers[id.0].is_empty() && self.readers[id.0].iter().all(is_product))
             .then(|| (*x, Norm { gain: gain.clone(), eps: *eps }))
     }
 

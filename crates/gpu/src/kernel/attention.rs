@@ -9,8 +9,9 @@ use super::{Draft, Grid, Kernel, Resource, Scratch, Target, literal};
 use crate::state::Side;
 use crate::task::Width;
 
-/// How many ways a narrow step splits a row's entries. A wide step has enough rows to fill a GPU.
+/// How many ways a narrow and a medium step split a row's entries. A wide step has enough rows to fill a GPU.
 const NARROW_SPANS: usize = 32;
+const MEDIUM_SPANS: usize = 8;
 /// Four for each entry of a page.
 const SPAN_THREADS: usize = 4 * PAGE_ROWS;
 const LARGEST_HEAD: usize = 512;
@@ -128,8 +129,12 @@ impl<'g> Attend<'g> {
     /// The most spans of a row, and the buffer for their results.
     fn partials(&self, draft: &Draft) -> (usize, Resource) {
         let pages = self.most_seen(draft.target).map_or(usize::MAX, |seen| seen.div_ceil(PAGE_ROWS) + 1);
-        let spans = if draft.width() == Width::Wide { 1 } else { NARROW_SPANS.min(pages) };
-        let values = draft.capacity() * self.heads * spans * (self.shape.value_dim + 2);
+        let (rows, spans) = match draft.width() {
+            Width::Wide => (draft.capacity(), 1),
+            Width::Medium => (draft.most_rows(), MEDIUM_SPANS.min(pages)),
+            _ => (draft.capacity(), NARROW_SPANS.min(pages)),
+        };
+        let values = rows * self.heads * spans * (self.shape.value_dim + 2);
         (spans, Resource::Scratch(Scratch::Partials, 4 * values))
     }
 
@@ -148,6 +153,7 @@ pub(super) fn spans(target: Target, id: ValueId) -> Result<Kernel, Error> {
         partials => draft.write(partials, "f32"),
         ..attend.inputs(&mut draft, element)
     };
+    draft.is_divisible = true;
     // Compressed entries come on top of the window's.
     let grid = Grid::Spans { most, each_page: 1 + usize::from(attend.compressed.is_some()) };
     let across = attend.shape.heads * (attend.heads / attend.shape.heads).div_ceil(4);
@@ -167,7 +173,8 @@ pub(super) fn tiles(target: Target, id: ValueId) -> Result<Kernel, Error> {
     let matrix = abilities.matrix.expect("tiles are chosen only where there are matrices");
     let [key_slab, value_slab] = Side::BOTH.map(|side| {
         let mut slabs = (1..=LARGEST_SLAB / 16).rev().map(|sixteens| 16 * sixteens);
-        slabs.find(|&slab| side.dim(attend.shape).is_multiple_of(slab)).expect("a head is whole matrices")
+        let padded = side.dim(attend.shape).next_multiple_of(16);
+        slabs.find(|&slab| padded.is_multiple_of(slab)).expect("the least slab divides it")
     });
     let element = if target.setting.kv_type == KvType::Q8 { draft.log_element() } else { "vec4<f16>" };
     let arguments = context! {
@@ -182,6 +189,7 @@ pub(super) fn tiles(target: Target, id: ValueId) -> Result<Kernel, Error> {
         Some(_) => (Grid::Rows { each: 1 }, attend.heads.div_ceil(4 * matrix.size)),
         None => (Grid::QueryTiles, attend.heads),
     };
-    let tiling = (grid, tiles * (attend.shape.value_dim / value_slab));
+    draft.is_divisible = true;
+    let tiling = (grid, tiles * attend.shape.value_dim.div_ceil(value_slab));
     Ok(draft.finish("attend_matrix.wgsl", 4 * matrix.subgroup, tiling, attend.work(target), arguments))
 }

@@ -1,11 +1,11 @@
-//! The kernels that choose by rank: experts, a log's entries, and the greedy token.
+//! The kernels that choose by rank: experts, a log's entries, and the next token.
 
 use hf2q_graph::{Error, PAGE_ROWS, Routing, Score, ValueId};
 use minijinja::context;
 
 use super::{Draft, Grid, Kernel, Resource, Scratch, Target, attention, literal, require_at_most};
 use crate::state::Side;
-use crate::task::{NARROW_ROWS, Width};
+use crate::task::NARROW_ROWS;
 
 /// A workgroup's memory has a word for each expert, and two for each chosen one.
 pub(super) const MOST_EXPERTS: usize = 4096;
@@ -15,8 +15,11 @@ const SCORING_LAYERS: usize = 1024;
 /// The rows that a wide step scores at a time, and the memory that their scores may take.
 const SCORED_ROWS: usize = 512;
 const SCORE_BYTES: usize = 128 << 20;
-/// The workgroups among which a row is shared in the search for its maximum.
-const GREEDY_SHARES: usize = 64;
+/// The workgroups among which a row of logits is shared, and the bins into which its scores are counted.
+const DRAW_SHARES: usize = 64;
+const DRAW_BINS: usize = 256;
+/// The size of a row's `Draw` in `draw.wgsl`.
+pub const DRAW_WORDS: usize = 5;
 
 pub(super) fn route(
     target: Target,
@@ -58,7 +61,7 @@ pub(super) fn select(
     let (log, shape) = target.setting.graph.log_of(log);
     attention::require_head(shape.key_dim)?;
     let most_entries = (target.setting.pages * PAGE_ROWS / shape.stride).max(1);
-    let is_wide = Draft::new(target, id).width() == Width::Wide;
+    let is_wide = !Draft::new(target, id).width().is_narrow();
     let lines = if is_wide { (SCORE_BYTES / (4 * most_entries)).clamp(1, SCORED_ROWS) } else { NARROW_ROWS };
     let kernel = |scores: bool, chooses: bool| {
         let mut draft = Draft::new(target, id);
@@ -86,20 +89,37 @@ pub(super) fn select(
     Ok(if is_wide { vec![kernel(true, true)] } else { vec![kernel(true, false), kernel(false, true)] })
 }
 
-pub(super) fn greedy(target: Target) -> [Kernel; 2] {
+/// The words that have a bit for each of a row's logits.
+pub fn ban_words(width: usize) -> usize {
+    width.div_ceil(32)
+}
+
+/// A greedy step needs only the first and the last.
+pub(super) fn draw(target: Target) -> [Kernel; 4] {
     let output = target.setting.graph.output();
-    let (mut first, mut second) = (Draft::new(target, output), Draft::new(target, output));
-    let (width, rows, shares) = (target.width_of(output), first.capacity(), GREEDY_SHARES);
-    let winners = || Resource::Scratch(Scratch::Winners, 8 * shares * rows);
-    let of_values =
-        context! { shares, width, x => first.input(output), winners => first.write(winners(), "vec2<u32>") };
-    let of_winners = context! {
-        shares,
-        winners => second.read(winners(), "vec2<u32>"),
-        choices => second.write(Resource::Scratch(Scratch::Choices, 4 * rows), "u32"),
-    };
-    [
-        first.finish("greedy.wgsl", 256, (Grid::Rows { each: 1 }, shares), [width, 0], of_values),
-        second.finish("greedy.wgsl", shares, (Grid::Rows { each: 1 }, 1), [shares, 0], of_winners),
-    ]
+    let width = target.width_of(output);
+    ["peaks", "bins", "noise", "verdict"].map(|round| {
+        let mut draft = Draft::new(target, output);
+        let rows = draft.capacity();
+        let mut bind = |scratch, row_bytes: usize, element, is_written| {
+            let resource = Resource::Scratch(scratch, rows * row_bytes);
+            if is_written { draft.write(resource, element) } else { draft.read(resource, element) }
+        };
+        let is_last = round == "verdict";
+        let counter = if round == "bins" { "atomic<u32>" } else { "u32" };
+        let arguments = context! {
+            round,
+            width,
+            shares => DRAW_SHARES,
+            bins => DRAW_BINS,
+            peaks => bind(Scratch::Peaks, 8 * DRAW_SHARES, "vec2<u32>", round == "peaks"),
+            counts => bind(Scratch::Counts, 8 * DRAW_BINS, counter, true),
+            leaders => bind(Scratch::Leaders, 16 * DRAW_SHARES, "vec4<f32>", !is_last),
+            choices => is_last.then(|| draft.write(target.setting.choices(), "u32")),
+            draws => draft.read(Resource::Draws, "u32"),
+            x => (!is_last).then(|| draft.input(output)),
+        };
+        let (threads, across) = if is_last { (DRAW_SHARES, 1) } else { (DRAW_BINS, DRAW_SHARES) };
+        draft.finish("draw.wgsl", threads, (Grid::Rows { each: 1 }, across), [width, 0], arguments)
+    })
 }

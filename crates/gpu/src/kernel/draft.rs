@@ -17,6 +17,9 @@ pub(super) struct Draft<'a> {
     pub functions: HashMap<ValueId, String>,
     pub formulas: Vec<Value>,
     pub tails: Vec<Value>,
+    pub is_divisible: bool,
+    /// What a profile calls it, after its template's name.
+    pub detail: String,
 }
 
 impl<'a> Draft<'a> {
@@ -30,6 +33,8 @@ impl<'a> Draft<'a> {
             functions: HashMap::new(),
             formulas: Vec::new(),
             tails: Vec::new(),
+            is_divisible: false,
+            detail: String::new(),
         };
         draft.bind("batch".to_owned(), Resource::Step, "u32", false);
         draft
@@ -40,6 +45,11 @@ impl<'a> Draft<'a> {
     }
 
     /// The most rows that the kernel runs on.
+    pub fn most_rows(&self) -> usize {
+        self.capacity().min(self.width().most_rows())
+    }
+
+    /// The rows that its buffers have room for.
     pub fn capacity(&self) -> usize {
         self.target.setting.capacity(self.rows)
     }
@@ -92,6 +102,8 @@ impl<'a> Draft<'a> {
             threads,
             page_rows => PAGE_ROWS,
             count_at => usize::from(self.rows == Rows::Output),
+            is_narrow => self.width().is_narrow(),
+            is_divisible => self.is_divisible,
             unroll => self.target.setting.abilities.unroll,
             bindings => self.declarations,
             formulas => self.formulas,
@@ -101,9 +113,11 @@ impl<'a> Draft<'a> {
         let (grid, across) = tiling;
         Kernel {
             template,
+            name: format!("{} {}", template.trim_end_matches(".wgsl"), self.detail).trim_end().to_owned(),
+            key: format!("{template} {arguments}"),
             arguments,
             bindings: self.bindings,
-            launch: Launch { rows: self.rows, grid, across, work },
+            launch: Launch { rows: self.rows, grid, across, is_divisible: self.is_divisible, work },
         }
     }
 }

@@ -26,7 +26,9 @@ impl Draft<'_> {
 
     /// `sources` are the template's functions that give the tail's origins.
     pub(super) fn add_tail(&mut self, tail: &Tail, sources: &[&str]) {
-        self.functions.extend(tail.origins.iter().zip(sources).map(|(&id, &name)| (id, name.to_owned())));
+        for (&id, &function) in tail.origins.iter().zip(sources) {
+            self.define(id, context! { kind => "origin", function });
+        }
         let value = if tail.is_copy { self.input(tail.value) } else { self.function(tail.value, true) };
         let appends: Value = tail.appends.iter().map(|&(log, side)| self.append(log, side)).collect();
         let operands: Value =
@@ -57,6 +59,10 @@ impl Draft<'_> {
             true => self.formula(id),
             false => context! { kind => "load", buffer => self.read(Resource::Value(id), "f32") },
         };
+        self.define(id, own)
+    }
+
+    fn define(&mut self, id: ValueId, own: Value) -> String {
         let name = format!("formula_{}", self.formulas.len());
         self.formulas.push(context! { name => &name, width => self.target.width_of(id), ..own });
         self.functions.insert(id, name.clone());

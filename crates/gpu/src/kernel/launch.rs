@@ -5,7 +5,7 @@ use hf2q_graph::{PAGE_ROWS, Rows};
 use crate::step::Shape;
 use crate::task::Routed;
 
-/// The most workgroups in a dimension. Only products have more across, and `parts.wgsl` finds them in the third.
+/// The most workgroups in a dimension. Only products have more across.
 const MOST_ACROSS: usize = 65_535;
 
 #[derive(Clone, Copy)]
@@ -14,6 +14,8 @@ pub struct Launch {
     pub grid: Grid,
     /// The second dimension of the grid.
     pub across: usize,
+    /// Whether the kernel can be told where in that dimension to start, and so run in slices.
+    pub is_divisible: bool,
     /// Multiplications for each row, and further ones for each row of its sequence.
     pub work: [usize; 2],
 }
@@ -52,8 +54,35 @@ impl Grid {
     }
 }
 
+/// One dispatch of a kernel.
+pub struct Slice {
+    pub first_across: u32,
+    pub workgroups: [u32; 3],
+    pub multiplications: u64,
+}
+
 impl Launch {
-    pub fn workgroups(self, shape: Shape) -> [u32; 3] {
+    /// The dispatches that cover a step, each within `most_work` multiplications if the kernel can be cut that finely.
+    pub fn slices(self, shape: Shape, most_work: u64) -> impl Iterator<Item = Slice> {
+        let ([first, third], work) = (self.outer_counts(shape), self.multiplications(shape));
+        let each = match self.is_divisible && work > most_work {
+            true => (most_work / work.div_ceil(self.across as u64)) as usize,
+            false => self.across,
+        };
+        let each = each.clamp(1, MOST_ACROSS);
+        let end = if shape.row_count(self.rows) == 0 { 0 } else { self.across };
+        (0..end).step_by(each).map(move |start| {
+            let across = each.min(end - start);
+            Slice {
+                first_across: start as u32,
+                workgroups: [first, across, third].map(|count| count as u32),
+                multiplications: work / end as u64 * across as u64,
+            }
+        })
+    }
+
+    /// The workgroups in the first dimension and in the third.
+    fn outer_counts(self, shape: Shape) -> [usize; 2] {
         let rows = shape.row_count(self.rows);
         let (first, third) = match self.grid {
             Grid::Once => (1, 1),
@@ -66,11 +95,10 @@ impl Launch {
             Grid::Spans { most, each_page } => (rows, most.min(each_page * shape.pages)),
             Grid::QueryTiles => (1, shape.query_tiles),
         };
-        [first, self.across.min(MOST_ACROSS), third * self.across.div_ceil(MOST_ACROSS)]
-            .map(|count| count as u32)
+        [first, third]
     }
 
-    pub fn multiplications(self, shape: Shape) -> u64 {
+    fn multiplications(self, shape: Shape) -> u64 {
         let [own, each_earlier] = self.work.map(|work| work as u64);
         (own + each_earlier * (shape.pages * PAGE_ROWS) as u64) * shape.row_count(self.rows) as u64
     }

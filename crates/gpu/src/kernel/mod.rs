@@ -10,24 +10,29 @@ mod products;
 mod recurrent;
 mod rows;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use hf2q_graph::{Error, FoldId, Graph, KvType, LogId, Op, PlanLimits, Rows, ValueId, Weight};
 use minijinja::Value;
 
 use draft::Draft;
 use launch::Grid;
-pub use launch::Launch;
+pub use launch::{Launch, Slice};
+
+pub use self::choices::{DRAW_WORDS, ban_words};
 
 use crate::adapter::Abilities;
 use crate::fuse::{Fusion, fuse};
 use crate::state::Side;
 use crate::step::StepLayout;
-use crate::task::{Form, Mode, NARROW_ROWS, Task, Width};
+use crate::task::{Form, Mode, NARROW_ROWS, Task};
 
 pub struct Kernel {
     pub template: &'static str,
     pub arguments: Value,
+    /// The template and its arguments, which are the same from layer to layer.
+    pub key: String,
+    pub name: String,
     pub bindings: Vec<Binding>,
     pub launch: Launch,
 }
@@ -39,6 +44,8 @@ pub struct Binding {
 
 pub enum Resource {
     Step,
+    /// The tokens that may not be chosen, and then how each row chooses.
+    Draws,
     Value(ValueId),
     Vector(Weight),
     Piece(Weight, usize),
@@ -59,7 +66,9 @@ pub enum Scratch {
     Groups,
     Partials,
     Merits,
-    Winners,
+    Peaks,
+    Counts,
+    Leaders,
     Choices,
 }
 
@@ -86,14 +95,19 @@ impl Setting<'_> {
         Ok((fusion, kernels))
     }
 
-    /// The two kernels that find the first maximum of each row of the graph's output.
-    pub fn choosers(self) -> [Kernel; 2] {
-        choices::greedy(Target { setting: self, inlined: &vec![false; self.graph.nodes().len()] })
+    /// The rounds of `draw.wgsl`, over the graph's output.
+    pub fn choosers(self) -> [Kernel; 4] {
+        choices::draw(Target { setting: self, inlined: &vec![false; self.graph.nodes().len()] })
     }
 
-    /// The most rows that a value has in this mode.
+    /// Where the last of them leaves each row's token.
+    pub fn choices(self) -> Resource {
+        Resource::Scratch(Scratch::Choices, 4 * self.capacity(self.graph.node(self.graph.output()).rows))
+    }
+
+    /// The rows that a value's buffer has room for in this mode. Few modes differ in it, so that they share buffers.
     pub fn capacity(self, rows: Rows) -> usize {
-        if self.mode.width(rows) == Width::Wide { self.limits.row_count(rows) } else { NARROW_ROWS }
+        if self.mode.width(rows).is_narrow() { NARROW_ROWS } else { self.limits.row_count(rows) }
     }
 }
 

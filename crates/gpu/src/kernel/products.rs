@@ -1,4 +1,4 @@
-//! The three kernels for products, and those that prepare what they read.
+//! The kernels for products, and those that prepare what they read.
 
 use hf2q_graph::{Error, ValueId, Weight};
 use minijinja::{Value, context};
@@ -6,21 +6,23 @@ use minijinja::{Value, context};
 use super::choices::MOST_EXPERTS;
 use super::{Draft, Grid, Kernel, Resource, Scratch, Target, literal, require_at_most};
 use crate::format::{codebook_of, format_of};
-use crate::task::{Form, Operand, Precision, Products, Routed, Tail, Width};
+use crate::task::{Form, NARROW_ROWS, Operand, Precision, Products, Routed, Tail, Width};
+use crate::tiles::{Share, Tile};
 use crate::weights::{self, SPAN, TILE_ROWS};
 
-/// The rows that a thread sums in a step of a few.
-const FEW_ROWS: usize = 4;
-/// The most threads among which a narrow step divides one output's sum.
-const MOST_SPLITS: usize = 16;
-/// The outputs of a workgroup, and the splits of each, where a matrix is thin.
+/// The most spans that a narrow kernel takes side by side. It decides the order of sums.
+const TURN_SPANS: usize = 16;
+/// One row of a product with at most these outputs needs a thread for each chain to fill a GPU.
+const FEW_OUTPUTS: usize = 2048;
+/// The outputs of a workgroup, and the chains of each, where a matrix is thin.
 const THIN_TILE: (usize, usize) = (2, 128);
 /// The columns that a tiled kernel takes at a time.
 const DEPTH: usize = 32;
 /// Every kernel's tile divides this, so that it reads whole tiles of its operand.
 const OPERAND_ROW_STEP: usize = 128;
-/// An expert that gets fewer picks than this in a full step, on average, has tiles of fewer rows.
-const FEW_PICKS: usize = 96;
+
+const SLIM: &str = "matmul_slim.wgsl";
+const SLIM_ROWS: usize = 32;
 
 /// A kernel, and the rows and outputs that one of its workgroups makes.
 struct Tiling {
@@ -32,17 +34,36 @@ struct Tiling {
 }
 
 impl Tiling {
-    fn narrow(draft: &Draft, form: Form, kind: Products) -> Self {
-        let routed = kind.routed();
-        let rows = if draft.width() == Width::One || routed.is_some() { 1 } else { FEW_ROWS };
-        // Splits take equal shares, and there is one for each row to finish.
+    fn narrow(draft: &Draft, form: Form, kind: Products, all_outputs: usize) -> Self {
+        let tiles = draft.target.setting.abilities.tiles;
+        let share = match (kind, draft.width()) {
+            (Products::Routed(_), _) => Share { rows: 1, outputs: 1 },
+            (_, Width::One) => tiles.one,
+            (_, Width::Few) => tiles.few,
+            _ => tiles.several,
+        };
+        // Chains take equal shares of the spans.
         let spans = form.columns.div_ceil(SPAN);
-        let splits =
-            spans.div_ceil(spans.div_ceil(MOST_SPLITS)).max(if routed.is_some() { 2 } else { FEW_ROWS });
-        let (outputs, splits) = if kind == Products::Thin { THIN_TILE } else { (TILE_ROWS, splits) };
+        let ((outputs, chains), link, each) = match kind {
+            Products::Thin => (THIN_TILE, 1, 1),
+            _ => ((TILE_ROWS, 4 * spans.div_ceil(spans.div_ceil(TURN_SPANS))), 4, share.outputs),
+        };
+        // The f32 kernels are Apple's, whose workgroups may be smaller.
+        let most_threads = if form.precision == Precision::Int8 { 512 } else { 256 };
+        let is_small =
+            share.rows == 1 && all_outputs <= FEW_OUTPUTS && outputs / each * chains <= most_threads;
+        let joined = if is_small || kind == Products::Thin { 1 } else { 4 };
         let arguments = context! {
-        int8 => form.precision == Precision::Int8, span_words => span_words(form.precision) };
-        Self { template: "matvec.wgsl", threads: outputs * splits, rows, outputs, arguments }
+            chains,
+            link,
+            each,
+            joined,
+            int8 => form.precision == Precision::Int8,
+            span_words => span_words(form.precision),
+        };
+        // Sixteen threads finish each row.
+        let threads = (outputs / each * chains / joined).max(16 * share.rows);
+        Self { template: "matvec.wgsl", threads, rows: share.rows, outputs, arguments }
     }
 
     fn tiled(draft: &Draft, precision: Precision, routed: Option<Routed>) -> Self {
@@ -56,15 +77,20 @@ impl Tiling {
                 arguments: context! {},
             };
         };
-        let is_sparse =
-            routed.is_some_and(|routed| draft.capacity() * routed.chosen < FEW_PICKS * routed.experts);
-        // The tile, and the share of it that a subgroup holds.
-        let ([rows, outputs], [down, across]) = match (matrix.size, matrix.subgroup, is_sparse) {
-            (16, 32, false) => ([128, 128], [64, 32]),
-            (16, 32, true) => ([64, 128], [32, 32]),
-            (_, 32, _) => ([64, 64], [32, 32]),
-            _ => ([32, 32], [16, 16]),
+        if routed.is_none() && draft.width() == Width::Medium {
+            let (rows, outputs, subgroups) = (SLIM_ROWS, matrix.subgroup, matrix.size / 2);
+            let arguments = context! {
+                matrix => matrix.size,
+                subgroup => matrix.subgroup,
+                packed_tiles => abilities.packed_tiles,
+            };
+            return Self { template: SLIM, threads: subgroups * matrix.subgroup, rows, outputs, arguments };
+        }
+        let of_experts = |routed: Routed| {
+            abilities.tiles.for_experts(matrix, draft.most_rows() * routed.chosen / routed.experts)
         };
+        let Tile { whole: [rows, outputs], each: [down, across] } =
+            routed.map_or(abilities.tiles.wide, of_experts);
         let arguments = context! {
             matrix => matrix.size,
             subgroup => matrix.subgroup,
@@ -104,10 +130,13 @@ fn products_of_piece(
     let (mut draft, form, routed) = (Draft::new(target, operand.x), operand.form, kind.routed());
     let tiling = match form.is_tiled {
         true => Tiling::tiled(&draft, form.precision, routed),
-        false => Tiling::narrow(&draft, form, kind),
+        false => {
+            let outputs = tails.iter().map(|tail| target.width_of(tail.origins[0])).sum::<usize>();
+            Tiling::narrow(&draft, form, kind, outputs / routed.map_or(1, |routed| routed.chosen))
+        }
     };
 
-    let (mut weights, mut parts) = (Vec::new(), Vec::new());
+    let (mut weights, mut parts, mut shapes) = (Vec::new(), Vec::new(), Vec::new());
     let (mut tiles, mut work) = (0, 0);
     for tail in tails {
         let first = weight_of(target, tail.origins[0]);
@@ -123,6 +152,7 @@ fn products_of_piece(
         }
         let (first_tile, outputs) =
             (tiles, routed.map_or(rows.len(), |routed| first.rows() / routed.experts));
+        shapes.extend(names.iter().map(|_| format!("{outputs} {}", first.ty())));
         tiles += outputs.div_ceil(tiling.outputs);
         parts.push(context! { weights => names, first_row => rows.start, end_row => rows.end, outputs, first_tile, end_tile => tiles });
         draft.add_tail(tail, &["source", "twin"]);
@@ -136,6 +166,14 @@ fn products_of_piece(
         }
         Some(routed) => (Grid::Picks(routed), picks(routed, Some(draft.input(routed.route)))),
     };
+    let element = match (tiling.template, target.setting.abilities.packed_tiles) {
+        (SLIM, true) => "vec4<f16>",
+        (SLIM, false) => "f16",
+        _ => "vec4<u32>",
+    };
+    let of_experts = if routed.is_some() { " of experts" } else { "" };
+    draft.detail = format!("{}{of_experts}, from {}", shapes.join(" + "), form.columns);
+    draft.is_divisible = true;
     let own = context! {
         weights,
         parts,
@@ -146,7 +184,7 @@ fn products_of_piece(
         spans => form.columns.div_ceil(SPAN),
         steps => form.columns.div_ceil(DEPTH),
         eps => operand.norm.as_ref().map(|norm| literal(norm.eps)),
-        operand => draft.read(buffer_of(&draft, operand), "vec4<u32>"),
+        operand => draft.read(buffer_of(&draft, operand), element),
         operand_rows => operand_rows(&draft, form),
         factors => form.is_tiled.then(|| draft.read(factors(&draft, operand), "f32")),
         ..picks
@@ -227,6 +265,7 @@ pub(super) fn stage(target: Target, operand: &Operand) -> Kernel {
         ..input
     };
     let threads = width.div_ceil(4).next_power_of_two().clamp(16, 256);
+    draft.detail = format!("of {}", runs * width);
     draft.finish("stage.wgsl", threads, (Grid::Rows { each: 1 }, runs), [runs * width, 0], arguments)
 }
 
@@ -236,13 +275,17 @@ fn span_words(precision: Precision) -> usize {
 }
 
 fn operand_rows(draft: &Draft, form: Form) -> usize {
-    (draft.capacity() * form.runs).next_multiple_of(if form.is_tiled { OPERAND_ROW_STEP } else { FEW_ROWS })
+    (draft.capacity() * form.runs).next_multiple_of(if form.is_tiled {
+        OPERAND_ROW_STEP
+    } else {
+        NARROW_ROWS
+    })
 }
 
 fn buffer_of(draft: &Draft, operand: &Operand) -> Resource {
     let form = operand.form;
     let row_bytes = match (form.is_tiled, form.precision) {
-        (true, Precision::F16) => 2 * form.columns.next_multiple_of(DEPTH),
+        (true, Precision::F16) => 2 * form.columns.next_multiple_of(SPAN),
         (true, _) => 4 * form.columns.next_multiple_of(DEPTH),
         (false, precision) => 16 * span_words(precision) * form.columns.div_ceil(SPAN),
     };

@@ -4,7 +4,6 @@ use hf2q_graph::{DeltaRule, Error, FoldId, Op, ValueId};
 use minijinja::{Value, context};
 
 use super::{Draft, Grid, Kernel, Resource, Target, literal, require_at_most};
-use crate::task::Width;
 
 /// The values of a fold that one thread writes in a wide step, where most rows' workgroups write none.
 const WIDE_COPIES: usize = 16;
@@ -26,7 +25,7 @@ pub(super) fn history(draft: &mut Draft, id: ValueId) -> (usize, Value) {
         _ => unreachable!("no other operation looks back"),
     };
     let copies = target.setting.graph.folds()[fold.0] / target.width_of(id);
-    let layers = copies.div_ceil(if draft.width() == Width::Wide { WIDE_COPIES } else { 1 }).min(MOST_LAYERS);
+    let layers = copies.div_ceil(if draft.width().is_narrow() { 1 } else { WIDE_COPIES }).min(MOST_LAYERS);
     let history = context! {
         depth,
         layers,

@@ -4,7 +4,7 @@ use hf2q_graph::{Error, HyperConnection, Op, ValueId};
 use minijinja::context;
 
 use super::{Draft, Grid, Kernel, Target, attention, literal, recurrent};
-use crate::task::{Tail, Width};
+use crate::task::{Tail, norm_threads};
 
 pub(super) fn map(target: Target, tail: &Tail) -> Result<Kernel, Error> {
     let mut draft = Draft::new(target, tail.value);
@@ -17,9 +17,15 @@ pub(super) fn map(target: Target, tail: &Tail) -> Result<Kernel, Error> {
     };
     draft.add_tail(tail, &["source"]);
     let width = target.width_of(tail.value);
+    draft.detail = match tail.origins.first().map(|&origin| target.op(origin)) {
+        None => format!("of {width}"),
+        Some(Op::Conv { .. }) => "that convolves".to_owned(),
+        Some(Op::Compress { .. }) => "that compresses".to_owned(),
+        Some(_) => "that merges spans".to_owned(),
+    };
     let cut = tail.cut.unwrap_or(width);
     // A narrow step needs small workgroups to spread over the GPU.
-    let threads = if draft.width() == Width::Wide { 256 } else { 64 };
+    let threads = if draft.width().is_narrow() { 64 } else { 256 };
     let tiling = (Grid::Layers(layers), width / cut * cut.div_ceil(threads));
     Ok(draft.finish("map.wgsl", threads, tiling, [width, 0], context! { cut, ..source }))
 }
@@ -31,15 +37,14 @@ pub(super) fn norms(target: Target, tails: &[Tail]) -> Kernel {
         Op::LayerNorm { x, gain, eps } => (*x, gain, *eps, true),
         _ => unreachable!("the origin of a norm's tail is a norm"),
     };
-    let longest = tails.iter().map(|tail| norm_of(tail).1.columns()).max().unwrap_or(0);
-    let threads = longest.next_power_of_two().clamp(16, 256);
+    let threads = norm_threads(norm_of(&tails[0]).1.columns());
 
     let (mut parts, mut tiles, mut work) = (Vec::new(), 0, 0);
     for (nth, tail) in tails.iter().enumerate() {
         let ((x, gain, eps, is_centred), width) = (norm_of(tail), target.width_of(tail.value));
         let length = gain.columns();
         // In a narrow step, several workgroups each measure a long head and finish a share of it.
-        let turns = if draft.width() == Width::Wide { length.div_ceil(threads) } else { 1 };
+        let turns = if draft.width().is_narrow() { 1 } else { length.div_ceil(threads) };
         let first_tile = tiles;
         tiles += width / length * length.div_ceil(turns * threads);
         work += width;
@@ -55,6 +60,7 @@ pub(super) fn norms(target: Target, tails: &[Tail]) -> Kernel {
         });
         draft.add_tail(tail, &[&format!("source_{nth}")]);
     }
+    draft.detail = format!("of {work}");
     draft.finish("norm.wgsl", threads, (Grid::Rows { each: 1 }, tiles), [work, 0], context! { parts })
 }
 

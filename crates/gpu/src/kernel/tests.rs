@@ -3,32 +3,40 @@
 use std::collections::HashSet;
 
 use hf2q_graph::check::{Trial, decoder, hybrid, operation_cases};
-use hf2q_graph::{Activation, Graph, KvType, Routing, Weight};
+use hf2q_graph::{Activation, Graph, KvType, Routing, Rows, Weight};
 use hf2q_quant::BlockType;
 use naga::back::msl;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
-use super::{Kernel, Setting};
+use super::{Grid, Kernel, Launch, Setting};
 use crate::adapter::{Abilities, Matrix};
 use crate::shaders::source_of;
-use crate::step::StepLayout;
+use crate::step::{Shape, StepLayout};
 use crate::task::Mode;
+use crate::tiles::Tiles;
 
-const PLAIN: Abilities = Abilities {
-    int8_dots: false,
-    matrix: None,
-    packed_tiles: false,
-    unroll: false,
-    binding_bytes: 128 << 20,
-};
-const APPLE: Abilities = Abilities { matrix: Some(Matrix { size: 8, subgroup: 32 }), unroll: true, ..PLAIN };
-const NVIDIA: Abilities = Abilities {
-    int8_dots: true,
-    matrix: Some(Matrix { size: 16, subgroup: 32 }),
-    packed_tiles: true,
-    unroll: true,
-    ..PLAIN
-};
+pub fn abilities(matrix: Option<Matrix>) -> Abilities {
+    Abilities {
+        int8_dots: false,
+        matrix,
+        attention_tiles: true,
+        packed_tiles: false,
+        tiles: Tiles::usual(matrix, false),
+        submission_work: u64::MAX,
+        unroll: matrix.is_some(),
+        compiles_ahead: true,
+        binding_bytes: 128 << 20,
+    }
+}
+
+fn apple() -> Abilities {
+    abilities(Some(Matrix { size: 8, subgroup: 32 }))
+}
+
+fn nvidia() -> Abilities {
+    Abilities { int8_dots: true, packed_tiles: true, ..abilities(Some(Matrix { size: 16, subgroup: 32 })) }
+}
+
 /// Metal has 31, and wgpu keeps two.
 const MOST_BINDINGS: usize = 29;
 
@@ -51,7 +59,7 @@ fn check(kernel: &Kernel, abilities: Abilities) -> Result<(), String> {
         variables.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx())).sum();
     let threads = module.entry_points[0].workgroup_size[0];
     if bytes > abilities.matrix.map_or(32 << 10, Matrix::workgroup_bytes)
-        || threads > 256
+        || threads > if abilities.int8_dots { 512 } else { 256 }
         || kernel.bindings.len() > MOST_BINDINGS
     {
         return Err(format!(
@@ -94,7 +102,8 @@ fn features(kernel: &Kernel) -> Vec<String> {
     let outline = |value: minijinja::Value| value.to_string().replace(|c: char| c.is_ascii_digit(), "");
     let flags =
         ["routed", "eps", "kv", "fours", "history", "sinks", "chosen", "stride", "score", "fixed", "result"];
-    let sizes = ["key_dim", "tile_rows", "tile_outputs"].map(|name| argument(name).to_string());
+    let sizes =
+        ["key_dim", "tile_rows", "tile_outputs", "each", "joined"].map(|name| argument(name).to_string());
     let mut features =
         vec![format!("{} {:?} {sizes:?}", kernel.template, flags.map(|name| outline(argument(name))))];
     let each = |name| argument(name).try_iter().into_iter().flatten();
@@ -145,28 +154,62 @@ fn rolled(abilities: Abilities) -> Abilities {
 
 #[test]
 fn plain_kernels_are_valid_and_translate_to_metal() {
-    check_kernels(Abilities { int8_dots: true, ..PLAIN }, products());
+    check_kernels(Abilities { int8_dots: true, ..abilities(None) }, products());
 }
 
 #[test]
 fn apple_kernels_are_valid_and_translate_to_metal() {
-    check_kernels(rolled(APPLE), operations().chain(products()));
+    check_kernels(rolled(apple()), operations().chain(products()));
 }
 
 #[test]
 fn unrolled_kernels_are_valid_and_translate_to_metal() {
-    check_kernels(APPLE, operations().filter(|(name, ..)| name == "decoder, q4_k"));
+    check_kernels(apple(), operations().filter(|(name, ..)| name == "decoder, q4_k"));
 }
 
 #[test]
 fn nvidia_kernels_are_valid() {
     let uses_matrices = |(_, _, kv_type): &(String, Graph, KvType)| *kv_type != KvType::F32;
-    check_kernels(rolled(NVIDIA), operations().filter(uses_matrices).chain(products().take(2)));
+    check_kernels(rolled(nvidia()), operations().filter(uses_matrices).chain(products().take(2)));
 }
 
 #[test]
-fn the_greedy_kernels_are_valid_and_translate_to_metal() {
-    let (graph, abilities, mode) = (&hybrid(), APPLE, Mode::of(1, 1));
+fn every_choice_of_tiles_is_valid_for_long_rows() {
+    let graph = Graph::build(|g| {
+        let x = g.input(256).repeat(32).rms(1e-6);
+        let bytes = || vec![0; 16 * BlockType::Q4K.row_bytes(8192)];
+        let [gate, up] = [0, 1].map(|_| x.matmul(&Weight::new("zeros", BlockType::Q4K, [16, 8192], bytes())));
+        gate.gate(Activation::Silu, up)
+    });
+    for usual in [rolled(apple()), rolled(nvidia())] {
+        let mut seen = HashSet::new();
+        for tiles in crate::tuning::variants(usual) {
+            let abilities = Abilities { tiles, ..usual };
+            let all = Mode::up_to(512, 0)
+                .into_iter()
+                .flat_map(|mode| kernels(&graph, abilities, KvType::F16, mode));
+            all.filter(|kernel| seen.insert(kernel.key.clone()))
+                .for_each(|kernel| check(&kernel, abilities).unwrap());
+        }
+    }
+}
+
+#[test]
+fn a_long_dispatch_is_cut_into_slices_that_cover_it() {
+    let launch =
+        Launch { rows: Rows::All, grid: Grid::QueryTiles, across: 32, is_divisible: true, work: [0, 8192] };
+    let shape = Shape { rows: 512, outputs: 1, pages: 2048, query_tiles: 8, segments: 1 };
+    let (mut next, most) = (0, 100_000_000_000);
+    for slice in launch.slices(shape, most) {
+        assert!(slice.first_across == next && slice.multiplications <= most);
+        next += slice.workgroups[1];
+    }
+    assert_eq!((next, launch.slices(Shape { pages: 8, ..shape }, most).count()), (32, 1));
+}
+
+#[test]
+fn the_kernels_that_draw_are_valid_and_translate_to_metal() {
+    let (graph, abilities, mode) = (&hybrid(), apple(), Mode::of(1, 1));
     let step = &StepLayout::new(graph, abilities);
     let setting =
         Setting { graph, abilities, kv_type: KvType::F32, pages: 1, mode, limits: Trial::LIMITS, step };
@@ -176,7 +219,7 @@ fn the_greedy_kernels_are_valid_and_translate_to_metal() {
 #[test]
 fn a_layer_decodes_in_six_dispatches() {
     let graph = decoder(BlockType::Q4K).layers(0..2).unwrap();
-    let kernels = kernels(&graph, NVIDIA, KvType::F16, Mode::of(1, 1));
+    let kernels = kernels(&graph, nvidia(), KvType::F16, Mode::of(1, 1));
     // One more makes the first operand.
     assert_eq!(kernels.len(), 1 + 2 * 6);
 }

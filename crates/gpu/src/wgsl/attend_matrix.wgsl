@@ -3,6 +3,7 @@
 // are one head of a sequence's rows or, in latent attention, one row's heads.
 //
 // A large head is cut into slabs. A workgroup scores by every slab of the keys, and makes one of the values.
+// A head is padded to whole matrices: a query with zeros, and an entry with its own last channels.
 // A matrix of sums cannot be scaled row by row, so a first pass finds each line's highest score.
 #include "spans.wgsl"
 #include "entries.wgsl"
@@ -13,7 +14,7 @@ const SUBGROUP = THREADS / 4u;
 const TILE = 4u * MATRIX;
 const KEY_SLAB = {{ key_slab }}u;
 const VALUE_SLAB = {{ value_slab }}u;
-const VALUE_SLABS = {{ value_dim // value_slab }}u;
+const VALUE_SLABS = {{ (value_dim + value_slab - 1) // value_slab }}u;
 // The threads that share a line of scores.
 const SHARING = SUBGROUP / MATRIX;
 const SCORE_STRIDE = PAGE_ROWS + 4u;
@@ -47,7 +48,7 @@ fn line_at(tile: Tile, line: u32) -> vec2<u32> {
 }
 
 #set per_page = page_rows // matrix
-#set key_slabs = key_dim // key_slab
+#set key_slabs = (key_dim + key_slab - 1) // key_slab
 
 // A slab of a page is fetched into registers well before it is put where matrices are loaded from.
 #macro fetch(side, page, slab)
@@ -58,12 +59,13 @@ fn line_at(tile: Tile, line: u32) -> vec2<u32> {
     #set fours = length // 4
     #if length == dim
     fetched[turn] = {{ side }}_four(entries, turn * THREADS + thread);
-    #elif threads % fours == 0
+    #elif threads % fours == 0 and dim % length == 0
     let entry = turn * (THREADS / {{ fours }}u) + thread / {{ fours }}u;
     fetched[turn] = {{ side }}_four(entries, entry * {{ dim // 4 }}u + ({{ slab }}) * {{ fours }}u + thread % {{ fours }}u);
     #else
     let nth = turn * THREADS + thread;
-    fetched[turn] = {{ side }}_four(entries, nth / {{ fours }}u * {{ dim // 4 }}u + ({{ slab }}) * {{ fours }}u + nth % {{ fours }}u);
+    let four = min(({{ slab }}) * {{ fours }}u + nth % {{ fours }}u, {{ dim // 4 - 1 }}u);
+    fetched[turn] = {{ side }}_four(entries, nth / {{ fours }}u * {{ dim // 4 }}u + four);
     #endif
     #endcall
 }
@@ -110,10 +112,11 @@ fn seen_scores(line: u32, entry: u32, page: u32, seen: vec2<u32>) -> vec4<f32> {
 
 @compute @workgroup_size(THREADS)
 fn main(
-    @builtin(workgroup_id) group: vec3<u32>,
+    @builtin(workgroup_id) id: vec3<u32>,
     @builtin(subgroup_id) subgroup: u32,
     @builtin(subgroup_invocation_id) lane: u32,
 ) {
+    let group = id + vec3(0u, first_across, 0u);
     let thread = subgroup * SUBGROUP + lane;
     let tile = tile_of(group);
     let value_slab = group.y % VALUE_SLABS;
@@ -126,13 +129,15 @@ fn main(
 
     var fetched: array<Four, PAGE_ROWS * max(KEY_SLAB, VALUE_SLAB) / 4u / THREADS>;
     {{ fetch("key", "first_page", "0u") }}
-    var queries: array<Left, {{ key_dim // matrix }}>;
+    var queries: array<Left, {{ key_slabs * key_slab // matrix }}>;
     #call repeat("slab", key_slabs)
     #call repeat("turn", matrix * key_slab // threads)
     let nth = 4u * (turn * THREADS + thread);
     let at = line_at(tile, nth / KEY_SLAB);
-    let first = slab * KEY_SLAB + nth % KEY_SLAB;
-    let four = vec4(query_at(at.x, at.y, first), query_at(at.x, at.y, first + 1u), query_at(at.x, at.y, first + 2u), query_at(at.x, at.y, first + 3u));
+    let channel = slab * KEY_SLAB + nth % KEY_SLAB;
+    let first = min(channel, 4u * KEY_FOURS - 4u);
+    var four = vec4(query_at(at.x, at.y, first), query_at(at.x, at.y, first + 1u), query_at(at.x, at.y, first + 2u), query_at(at.x, at.y, first + 3u));
+    four = select(vec4(0.0), four, channel == first);
     put_entries(nth / KEY_SLAB * ENTRY_STRIDE + nth % KEY_SLAB, Four(clamp(four, vec4(-LARGEST_F16), vec4(LARGEST_F16))));
     #endcall
     workgroupBarrier();
@@ -189,8 +194,10 @@ fn main(
         var sum = 0.0;
         for (var i = 0u; i < SHARING; i++) { sum += exchange[nth * SHARING + i]; }
         let at = line_at(tile, nth);
-        let place = ((at.x * {{ heads }}u + at.y) * VALUE_SLABS + value_slab) * VALUE_SLAB + {{ first }}u + cell % {{ length }}u;
-        {{ result }}[place] = scores[nth * SCORE_STRIDE + cell % {{ length }}u] / sum;
+        let channel = value_slab * VALUE_SLAB + {{ first }}u + cell % {{ length }}u;
+        if channel < 4u * VALUE_FOURS {
+            {{ result }}[(at.x * {{ heads }}u + at.y) * 4u * VALUE_FOURS + channel] = scores[nth * SCORE_STRIDE + cell % {{ length }}u] / sum;
+        }
     }
     workgroupBarrier();
     #endfor

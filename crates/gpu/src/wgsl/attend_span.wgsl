@@ -21,7 +21,8 @@ var<workgroup> outputs: array<vec4<f32>, 4u * THREADS>;
 #set value_turns = page_rows // slices
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let group = id + vec3(0u, first_across, 0u);
     let row = group.x;
     let seen = seen_by(row);
     let spans = spans_of(seen);

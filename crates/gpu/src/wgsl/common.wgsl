@@ -15,6 +15,11 @@ const PACK = {{ 4 if packed_tiles else 1 }}u;
 @group(0) @binding({{ loop.index0 }}) var<storage, {{ binding.access }}> {{ binding.name }}: array<{{ binding.element }}>;
 #endfor
 
+#if is_divisible
+// Where this dispatch starts in the second dimension of the kernel's grid.
+var<immediate> first_across: u32;
+#endif
+
 const THREADS = {{ threads }}u;
 const PAGE_ROWS = {{ page_rows }}u;
 const LARGEST_F16 = 65504.0;
@@ -50,9 +55,16 @@ fn latent_slot(row: u32, list: u32, stride: u32, entry: u32) -> u32 {
 
 fn divide_up(count: u32, each: u32) -> u32 { return (count + each - 1u) / each; }
 
-// The bound of a loop that must stay a loop, hidden behind a zero from the step. A small kernel spends
+// No compiler can know that this is zero.
+fn hidden_zero() -> u32 { return batch[0] >> 31u; }
+
+// The bound of a loop that must stay a loop, hidden behind that zero. A small kernel spends
 // longer fetching straight code than running it.
-fn rolled(count: u32) -> u32 { return count + (batch[0] >> 31u); }
+fn rolled(count: u32) -> u32 { return count + hidden_zero(); }
+
+// `x` itself, behind the same zero, so that no compiler fuses or reorders what made it with what uses it.
+fn exact(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) | hidden_zero()); }
+fn exact4(x: vec4<f32>) -> vec4<f32> { return bitcast<vec4<f32>>(bitcast<vec4<u32>>(x) | vec4(hidden_zero())); }
 
 // The bound of a loop that a GPU's compiler may unroll.
 fn bound(count: u32) -> u32 { return {{ "count" if unroll else "rolled(count)" }}; }

@@ -7,10 +7,16 @@ fn at_of(row: u32, column: u32) -> At { return At(row, column, 0u); }
 
 fn moved(at: At, column: u32) -> At { return At(at.row, column, at.cell + column - at.column); }
 
+// In a narrow step a value has the same bits whether it is computed where it is used or loaded, so taps,
+// which decide that, change no result.
 #for f in formulas
-fn {{ f.name }}(at: At) -> f32 {
+fn {{ f.name }}(at: At) -> f32 { return {{ "exact" if is_narrow and f.kind != "load" else "" }}({{ f.name }}_at(at)); }
+
+fn {{ f.name }}_at(at: At) -> f32 {
     #if f.kind == "load"
     return {{ f.buffer }}[at.row * {{ f.width }}u + at.column];
+    #elif f.kind == "origin"
+    return {{ f.function }}(at);
     #elif f.kind == "phase"
     return {{ f.buffer }}[index_of(at.row) % {{ f.period }}u * {{ f.width }}u + at.column];
     #elif f.kind == "output_rows"

@@ -2,6 +2,7 @@
 // deep at a time: while it multiplies one pair, it decodes the next and fetches the one after.
 #include "weights.wgsl"
 #include "lines.wgsl"
+#include "halves.wgsl"
 
 const TILE_OUTPUTS = {{ tile_outputs }}u;
 const SUBGROUP = {{ subgroup }}u;
@@ -23,45 +24,12 @@ var<workgroup> results: array<f32, THREADS / SUBGROUP * MATRIX * MATRIX>;
 
 fn source(at: At) -> f32 { return results[at.cell] * factor_of(at); }
 
-struct Halves { first: vec4<u32>, second: vec4<u32> }
-
-fn put_run(line: u32, nth: u32, halves: Halves) {
-    #for four in ["first.xy", "first.zw", "second.xy", "second.zw"]
-    put_tiles(40u * line + 16u * nth + {{ 4 * loop.index0 }}u, bitcast<vec4<f16>>(halves.{{ four }}));
-    #endfor
-}
+fn put_run(line: u32, nth: u32, halves: Halves) { put_halves(40u * line + 16u * nth, halves); }
 
 fn fetch_operand(row: u32, run: u32) -> Halves {
     let nth = 2u * (run * {{ operand_rows }}u + row);
     return Halves({{ operand }}[nth], {{ operand }}[nth + 1u]);
 }
-
-// In f16, 0x6400 plus a byte is 1024 plus that byte, which is cheaper than a conversion.
-fn scaled(codes: u32, scale: vec2<f16>, offset: vec2<f16>) -> vec2<u32> {
-    let even = bitcast<vec2<f16>>((codes & 0x00ff00ffu) ^ 0x64806480u) - 1152.0h;
-    let odd = bitcast<vec2<f16>>(((codes >> 8u) & 0x00ff00ffu) ^ 0x64806480u) - 1152.0h;
-    return vec2(bitcast<u32>(fma(even, scale, offset)), bitcast<u32>(fma(odd, scale, offset)));
-}
-
-// Each four values are in the order 0, 2, 1, 3, as the operand's are.
-#for weight in weights
-#set w = weight.name
-fn halves_{{ w }}(fetched: Fetched_{{ w }}, run: u32) -> Halves {
-    let decoded = decode_{{ w }}(fetched, run);
-    #if not weight.is_float
-    let scale = vec2(f16(decoded.scale));
-    let offset = vec2(f16(-decoded.offset));
-    #endif
-    #for i in range(4)
-    #if weight.is_float
-    let four_{{ i }} = vec2(pack2x16float(decoded[{{ i }}].xz), pack2x16float(decoded[{{ i }}].yw));
-    #else
-    let four_{{ i }} = scaled(decoded.codes[{{ i }}], scale, offset);
-    #endif
-    #endfor
-    return Halves(vec4(four_0, four_1), vec4(four_2, four_3));
-}
-#endfor
 
 #set row_jobs = [2 * tile_rows // threads, 1] | max
 #set output_jobs = 2 * tile_outputs // threads
@@ -69,7 +37,7 @@ fn halves_{{ w }}(fetched: Fetched_{{ w }}, run: u32) -> Halves {
 #macro fetch(part, step)
 #call repeat("nth", row_jobs)
 let job = nth * THREADS + thread;
-next_rows[nth] = fetch_operand(own_row_line, 2u * {{ step }} + job / TILE_ROWS{{ " % 2u" if threads > 2 * tile_rows else "" }});
+if THREADS <= 2u * TILE_ROWS || job < 2u * TILE_ROWS { next_rows[nth] = fetch_operand(own_row_line, 2u * {{ step }} + job / TILE_ROWS); }
 #endcall
 #call repeat("nth", output_jobs)
 let job = nth * THREADS + thread;

@@ -1,8 +1,10 @@
-// Products of a few rows. A workgroup makes 16 outputs for `ROWS` rows, and a thread takes one
-// output's share of the spans. For a thin matrix it makes fewer, and a thread takes a share of the runs.
-// Each row's sum has the same order whatever `ROWS` is.
+// Products of a few rows. A workgroup makes `OUTPUTS` outputs for `ROWS` rows.
 //
-// A span of the operand is 16 runs of values (int8 codes and then each run's scale and sum, or f32),
+// An output's sum is made of `CHAINS` chains. Each takes every `CHAINS`th link, which is four runs, or one in a
+// thin matrix. Each four neighbouring chains are added in turn, and then those fours. A thread takes one chain or
+// four of `EACH` outputs, so a sum has the same bits whatever it takes and whatever `ROWS` is.
+//
+// A span of the operand is four times four runs (int8 codes and then each run's scale and sum, or f32),
 // and then each run's sum of squares, from which a fused norm is applied to the result.
 #include "weights.wgsl"
 #include "lines.wgsl"
@@ -11,11 +13,24 @@ const ROWS = TILE_ROWS;
 const SPANS = {{ spans }}u;
 const SPAN_WORDS = {{ span_words }}u;
 const OUTPUTS = {{ tile_outputs }}u;
-const SPLITS = THREADS / OUTPUTS;
+const CHAINS = {{ chains }}u;
+const EACH = {{ each }}u;
+const JOINED = {{ joined }}u;
+const LANES = OUTPUTS / EACH;
+const SPLITS = CHAINS / JOINED;
+const LINK = {{ link }}u;
+const LINKS = 16u / LINK * SPANS;
+// For several rows a thread takes its chains one after another, which needs fewer registers and less code.
+#set passes = joined if tile_rows > 1 else 1
+#set taken = joined // passes
+#set turns = (16 // link * spans + chains - 1) // chains
+const TAKEN = {{ taken }}u;
+const FOUR_WORDS = (SPAN_WORDS - 4u) / 4u;
+// A line has each thread's sum for one of its rows and outputs. The padding spreads lines over the banks.
+const LINE = LANES * (SPLITS + 1u);
 
-// For each of a part's weights, each row and each thread.
-var<workgroup> partial_sums: array<f32, 2u * ROWS * THREADS>;
-var<workgroup> partial_squares: array<f32, ROWS * SPLITS>;
+var<workgroup> partial_sums: array<f32, ROWS * EACH * LINE>;
+var<workgroup> partial_squares: array<f32, 16u * ROWS>;
 var<workgroup> results: array<vec2<f32>, ROWS * OUTPUTS>;
 
 fn source(at: At) -> f32 { return results[at.cell].x; }
@@ -23,13 +38,35 @@ fn twin(at: At) -> f32 { return results[at.cell].y; }
 
 fn floats(nth: u32) -> vec4<f32> { return bitcast<vec4<f32>>({{ operand }}[nth]); }
 
+#set is_staged = int8 and link == 4
+#if is_staged
+// What each split needs of the operand in a turn, row after row. An odd length spreads splits over the banks.
+#set staged_words = 6 if taken == 1 else 25
+const STAGED_WORDS = {{ staged_words }}u;
+const STAGED_ROW = SPLITS * STAGED_WORDS;
+#set staged_each = (tile_rows * chains // joined * staged_words + threads - 1) // threads
+var<workgroup> staged: array<vec4<u32>, ROWS * STAGED_ROW>;
+#endif
+#set words = "staged" if is_staged else operand
+
+// A split's first link in a turn of a pass. It may be past the row's end.
+fn link_of(split: u32, turn: u32, nth_pass: u32) -> u32 { return turn * CHAINS + split * JOINED + nth_pass; }
+fn span_of(link: u32) -> u32 { return min(link / (16u / LINK), SPANS - 1u); }
+fn run_of(link: u32) -> u32 { return link % (16u / LINK) * LINK; }
+
+// Where the four runs that hold a link start in the operand.
+fn four_at(lines: Lines, row: u32, link: u32) -> u32 {
+    return ((operand_row(lines, 0u) + row) * SPANS + span_of(link)) * SPAN_WORDS + run_of(link) / 4u * FOUR_WORDS;
+}
+
+// `first` is the first word of four runs, and `nth` says which of them.
 #if int8
 struct Inputs { codes: vec4<u32>, scale: f32, sum: f32 }
 
-fn inputs_of(span: u32, run: u32) -> Inputs {
-    let lines = floats(span + 16u + run / 2u);
-    let line = select(lines.xy, lines.zw, run % 2u == 1u);
-    return Inputs({{ operand }}[span + run], line.x, line.y);
+fn inputs_of(first: u32, nth: u32) -> Inputs {
+    let lines = bitcast<vec4<f32>>({{ words }}[first + 4u + nth / 2u]);
+    let line = select(lines.xy, lines.zw, nth % 2u == 1u);
+    return Inputs({{ words }}[first + nth], line.x, line.y);
 }
 
 fn add_run(sum: f32, w: Run, x: Inputs) -> f32 {
@@ -38,94 +75,151 @@ fn add_run(sum: f32, w: Run, x: Inputs) -> f32 {
     return fma(w.scale * x.scale, f32(whole), fma(-w.offset, x.sum, sum));
 }
 #else
-fn inputs_of(span: u32, run: u32) -> mat4x4<f32> {
-    let first = span + 4u * run;
-    return mat4x4(floats(first), floats(first + 1u), floats(first + 2u), floats(first + 3u));
+fn inputs_of(first: u32, nth: u32) -> mat4x4<f32> {
+    let own = first + 4u * nth;
+    return mat4x4(floats(own), floats(own + 1u), floats(own + 2u), floats(own + 3u));
 }
 
-fn add_run(sum: f32, w: mat4x4<f32>, x: mat4x4<f32>) -> f32 {
-    let lanes = fma(w[3], x[3], fma(w[2], x[2], fma(w[1], x[1], w[0] * x[0])));
-    return sum + ((lanes.x + lanes.y) + (lanes.z + lanes.w));
+// One chain of fused operations, which a fast-math compiler has no reason to reorder.
+fn add_run(before: f32, w: mat4x4<f32>, x: mat4x4<f32>) -> f32 {
+    var sum = before;
+    #for i in range(16)
+    sum = fma(w[{{ i // 4 }}][{{ i % 4 }}], x[{{ i // 4 }}][{{ i % 4 }}], sum);
+    #endfor
+    return sum;
 }
 #endif
 
-#macro add_runs(part)
+// A sixteenth of a row's sum of squares.
+fn squares_of(lines: Lines, thread: u32) -> f32 {
+    let first = operand_row(lines, min(thread / 16u, ROWS - 1u)) * SPANS;
+    var sums = vec4(0.0);
+    #call repeat("turn", (spans + 3) // 4)
+    let span = 4u * turn + thread % 16u / 4u;
+    let squares = floats((first + min(span, SPANS - 1u) + 1u) * SPAN_WORDS - 4u + thread % 4u);
+    sums = exact4(sums + select(vec4(0.0), squares, span < SPANS));
+    #endcall
+    return exact(sums.x + sums.y) + exact(sums.z + sums.w);
+}
+
+// Adds `count` terms in turn. `term` has a question mark for their number.
+#macro in_turn(term, count)
+{{ "exact(" * (count - 1) }}{% for nth in range(count) %}{{ " + " if nth else "" }}{{ term | replace("?", nth ~ "u") }}{{ ")" if nth else "" }}{% endfor %}
+#endmacro
+
+#macro take_turn(part)
+let link = link_of(thread / LANES, turn, nth_pass);
 #for w in part.weights
-let {{ w }}_run = {{ "decode" if int8 else "values" }}_{{ w }}(fetch_{{ w }}(place_{{ w }}(weight_row, span), run), run);
-#endfor
-#call repeat("row", tile_rows)
-let inputs = inputs_of(first_word + row * SPANS * SPAN_WORDS, run);
-#for w in part.weights
-sums[{{ loop.index0 }}u * ROWS + row] = add_run(sums[{{ loop.index0 }}u * ROWS + row], {{ w }}_run, inputs);
-#endfor
+var {{ w }}_fetched: array<Fetched_{{ w }}, TAKEN * LINK * EACH>;
+#call repeat("nth", taken * link * each)
+{{ w }}_fetched[nth] = fetch_{{ w }}(place_{{ w }}(weight_rows[nth % EACH], span_of(link)), run_of(link) + nth / EACH);
 #endcall
+#endfor
+#if is_staged
+var loaded: array<vec4<u32>, {{ staged_each }}>;
+#call repeat("nth", staged_each)
+let cell = min(nth * THREADS + thread, ROWS * STAGED_ROW - 1u);
+loaded[nth] = {{ operand }}[four_at(lines, cell / STAGED_ROW, link_of(cell / STAGED_WORDS % SPLITS, turn, nth_pass)) + cell % STAGED_WORDS];
+#endcall
+// A compiler would put off each load until it is used, and so wait for them one by one. To stop that,
+// what is staged seems to depend on them all.
+var bits = {{ "bitcast<u32>(squares)" if eps else "0u" }};
+#for w in part.weights
+#call repeat("nth", taken * link * each)
+bits |= any_bits_{{ w }}({{ w }}_fetched[nth]);
+#endcall
+#endfor
+loaded[0].x |= bits & hidden_zero();
+#if turns * passes > 1
+workgroupBarrier();
+#endif
+#call repeat("nth", staged_each)
+staged[min(nth * THREADS + thread, ROWS * STAGED_ROW - 1u)] = loaded[nth];
+#endcall
+workgroupBarrier();
+#endif
+
+if has_split && (LINKS % CHAINS == 0u || link < LINKS) {
+    #call repeat("nth", taken * link)
+    #for w in part.weights
+    var {{ w }}_runs: array<{{ "Run" if int8 else "mat4x4<f32>" }}, EACH>;
+    #call repeat("output", each)
+    {{ w }}_runs[output] = {{ "decode" if int8 else "values" }}_{{ w }}({{ w }}_fetched[nth * EACH + output], run_of(link) + nth);
+    #endcall
+    #endfor
+    #call repeat("row", tile_rows)
+    let first = {{ "thread / LANES * STAGED_WORDS + row * STAGED_ROW" if is_staged else "four_at(lines, row, link)" }};
+    let inputs = inputs_of(first + nth / 4u * FOUR_WORDS, (run_of(link) + nth) % 4u);
+    #call repeat("output", each)
+    let own = (row * EACH + output) * TAKEN + nth / LINK;
+    #for w in part.weights
+    {{ w }}_chains[own] = add_run({{ w }}_chains[own], {{ w }}_runs[output], inputs);
+    #endfor
+    #endcall
+    #endcall
+    #endcall
+}
 #endmacro
 
 #for part in parts
 #set id = loop.index0
 fn part_{{ id }}(lines: Lines, tile: u32, thread: u32) {
-    let output = OUTPUTS * tile + thread % OUTPUTS;
-    let weight_row = weight_row_{{ id }}(lines, output);
-    var sums: array<f32, 2u * ROWS>;
-    var squares: array<vec4<f32>, ROWS>;
-    #if tile_outputs == 16
-    for (var span = thread / OUTPUTS; span < SPANS; span += SPLITS) {
-        let first_word = (operand_row(lines, 0u) * SPANS + span) * SPAN_WORDS;
-        #call repeat("run", 16)
-        {{ add_runs(part) }}
-        #endcall
-        #if eps
-        #call repeat("row", tile_rows)
-        let end = first_word + (row * SPANS + 1u) * SPAN_WORDS;
-        squares[row] += (floats(end - 4u) + floats(end - 3u)) + (floats(end - 2u) + floats(end - 1u));
-        #endcall
-        #endif
-    }
-    #else
-    for (var nth = thread / OUTPUTS; nth < rolled(16u * SPANS); nth += SPLITS) {
-        let span = nth / 16u;
-        let run = nth % 16u;
-        let first_word = (operand_row(lines, 0u) * SPANS + span) * SPAN_WORDS;
-        {{ add_runs(part) }}
-        #if eps
-        #call repeat("row", tile_rows)
-        squares[row].x += floats(first_word + (row * SPANS + 1u) * SPAN_WORDS - 4u + run / 4u)[run % 4u];
-        #endcall
-        #endif
-    }
-    #endif
-    #call repeat("nth", tile_rows * (part.weights | length))
-    partial_sums[nth * THREADS + thread] = sums[nth];
-    #endcall
     #if eps
-    if thread % OUTPUTS == 0u {
-        #call repeat("row", tile_rows)
-        partial_squares[row * SPLITS + thread / OUTPUTS] = (squares[row].x + squares[row].y) + (squares[row].z + squares[row].w);
+    let squares = squares_of(lines, thread);
+    #endif
+    var weight_rows: array<u32, EACH>;
+    #call repeat("output", each)
+    weight_rows[output] = weight_row_{{ id }}(lines, OUTPUTS * tile + output * LANES + thread % LANES);
+    #endcall
+    let has_split = THREADS == LANES * SPLITS || thread < LANES * SPLITS;
+    #for w in part.weights
+    var {{ w }}_sums: array<f32, ROWS * EACH>;
+    #endfor
+    for (var nth_pass = 0u; nth_pass < {{ "rolled" if passes > 1 else "" }}({{ passes }}u); nth_pass++) {
+        #for w in part.weights
+        // By row, output and chain.
+        var {{ w }}_chains = array<f32, ROWS * EACH * TAKEN>();
+        #endfor
+        for (var turn = 0u; turn < {{ "rolled" if turns > 1 else "" }}({{ turns }}u); turn++) {
+            {{ take_turn(part) }}
+        }
+        #for w in part.weights
+        #call repeat("line", tile_rows * each)
+        {{ w }}_sums[line] = {{ "exact(" ~ w ~ "_sums[line] + " if passes > 1 else "(" }}{{ in_turn(w ~ "_chains[line * TAKEN + ?]", taken) }});
+        #endcall
+        #endfor
+    }
+
+    #if eps
+    if thread < 16u * ROWS { partial_squares[thread] = squares; }
+    #endif
+    let row = thread / OUTPUTS;
+    var totals = vec2(0.0);
+    #for w in part.weights
+    #if not loop.first
+    workgroupBarrier();
+    #endif
+    if has_split {
+        #call repeat("line", tile_rows * each)
+        partial_sums[line * LINE + thread] = {{ w }}_sums[line];
         #endcall
     }
-    #endif
     workgroupBarrier();
-
-    let row = thread / OUTPUTS;
     if row < ROWS {
-        var total = vec3(0.0);
-        for (var split = 0u; split < {{ "bound" if tile_outputs == 16 else "rolled" }}(SPLITS); split++) {
-            let nth = row * THREADS + OUTPUTS * split + thread % OUTPUTS;
-            total.x += partial_sums[nth];
-            #if part.weights | length == 2
-            total.y += partial_sums[ROWS * THREADS + nth];
-            #endif
-            #if eps
-            total.z += partial_squares[row * SPLITS + split];
-            #endif
+        for (var four = 0u; four < bound(CHAINS / 4u); four++) {
+            let first = thread / LANES * LINE + four * (4u / JOINED) * LANES + thread % LANES;
+            totals[{{ loop.index0 }}] = exact(totals[{{ loop.index0 }}] + {{ in_turn("partial_sums[first + ? * LANES]", 4 // joined) }});
         }
+    }
+    #endfor
+    if row < ROWS {
         #if eps
-        total *= inverseSqrt(fma(total.z, 1.0 / {{ columns }}.0, {{ eps }}));
+        totals *= inverseSqrt(fma({{ in_turn("partial_squares[16u * row + ?]", 16) }}, 1.0 / {{ columns }}.0, {{ eps }}));
         #endif
-        results[thread] = total.xy;
+        results[thread] = totals;
     }
     workgroupBarrier();
-    finish_{{ id }}(at_{{ id }}(lines, row, output, thread), row < ROWS);
+    finish_{{ id }}(at_{{ id }}(lines, row, OUTPUTS * tile + thread % OUTPUTS, thread), row < ROWS);
 }
 #endfor
 

@@ -1,7 +1,7 @@
 // Where a kernel's values go: to memory, to logs, and into the operands of the next products.
 
 // For each operand: each cell's value times its gain, and the value's square.
-var<workgroup> prepared: array<vec2<f32>, 3u * THREADS>;
+var<workgroup> prepared: array<vec2<f32>, {{ ([1] + tails | map(attribute="operands") | map("length") | list) | max }}u * THREADS>;
 
 #for tail in tails
 #set id = loop.index0
@@ -16,22 +16,26 @@ fn write_run_{{ id }}_{{ loop.index0 }}(at: At) {
     var squares = 0.0;
     var peak = 0.0;
     #call repeat("i", 16)
-    squares += prepared[first + i].y;
+    squares = exact(squares + prepared[first + i].y);
     peak = max(peak, abs(prepared[first + i].x));
     #endcall
     {{ operand.name }}[span + {{ 4 * operand.span_words - 16 }}u + run] = bitcast<u32>(squares);
     #if operand.int8
+    let four_at = span + run / 4u * 24u;
     let gain = 127.0 / max(peak, 1e-30);
     var sum = 0;
     #call repeat("word", 4)
     let i = first + 4u * word;
-    let codes = vec4<i32>(round(gain * vec4(prepared[i].x, prepared[i + 1u].x, prepared[i + 2u].x, prepared[i + 3u].x)));
-    sum += codes.x + codes.y + codes.z + codes.w;
-    {{ operand.name }}[span + 4u * run + word] = pack4xI8(codes);
+    // Adding 3 × 2^22 rounds to an integer, and leaves it in the low bits.
+    let four = vec4(prepared[i].x, prepared[i + 1u].x, prepared[i + 2u].x, prepared[i + 3u].x);
+    let codes = pack4xU8(bitcast<vec4<u32>>(fma(four, vec4(gain), vec4(12582912.0))));
+    sum += dot4I8Packed(codes, 0x01010101u);
+    {{ operand.name }}[four_at + run % 4u * 4u + word] = codes;
     #endcall
     let scale = peak / 127.0;
-    {{ operand.name }}[span + 64u + 2u * run] = bitcast<u32>(scale);
-    {{ operand.name }}[span + 65u + 2u * run] = bitcast<u32>(scale * f32(sum));
+    let line_at = four_at + 16u + run % 4u * 2u;
+    {{ operand.name }}[line_at] = bitcast<u32>(scale);
+    {{ operand.name }}[line_at + 1u] = bitcast<u32>(scale * f32(sum));
     #else
     #call repeat("i", 16)
     {{ operand.name }}[span + 16u * run + i] = bitcast<u32>(prepared[first + i].x);

@@ -1,5 +1,6 @@
 // Reads the weights that `weights.rs` packs. A span is 256 values of a row, and a run is 16.
-// Each file in `blocks` gives `fetch`, which only loads, and `decode`, which only computes.
+// Each file in `blocks` gives `fetch`, which only loads, and `decode`, which only computes. `any_bits`
+// takes something from each load.
 
 // A span's first word in its tile of 16 rows, and the row in that tile.
 struct Place { first: u32, lane: u32 }
@@ -65,6 +66,8 @@ fn fetch_{{ w }}(at: Place, run: u32) -> Fetched_{{ w }} {
         ),
     );
 }
+
+fn any_bits_{{ w }}(f: Fetched_{{ w }}) -> u32 { return {% for _ in words %}f.{{ "abcd"[loop.index0] }}.x | {% endfor %}f.rest.x; }
 #endmacro
 
 #for weight in weights

@@ -12,7 +12,9 @@ use std::thread;
 
 use hf2q_gpu::{Gpu, Options};
 use hf2q_graph::check::{self, Case, Random, Trial};
-use hf2q_graph::{Activation, Device, Error, Graph, KvType, LogShape, Mask, Routing, StateLayout, Weight};
+use hf2q_graph::{
+    Activation, Device, Error, Graph, KvType, LogShape, Mask, Routing, StateLayout, Tap, Weight,
+};
 use hf2q_quant::BlockType;
 
 fn open(options: Options) -> Gpu {
@@ -76,7 +78,13 @@ fn the_lesser_kernels_match_the_interpreter() {
         x.attend(g.log(x, x), Mask::Window(20))
     });
     for options in [as_on_metal(), plain()] {
-        assert_passes(options, [case("a product and attention", 2e-5, graph.clone())]);
+        assert_passes(
+            options,
+            [Case {
+                steps: vec![vec![1], vec![3], vec![20], vec![40, 1, 26]],
+                ..case("a product and attention", 2e-5, graph.clone())
+            }],
+        );
     }
 }
 
@@ -106,6 +114,60 @@ fn narrow_steps_have_the_bits_of_one_row_and_wide_steps_repeat() {
     for name in ["decoder, q4_k", "hybrid decoder", "sparse decoder"] {
         assert_narrow_steps_are_exact(best(), name);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
+fn taps_and_limits_change_no_bit_of_a_narrow_step() {
+    let r = &mut Random::new(5);
+    // Each tap keeps a value that would be fused away: a norm before its product, and a product before a sum.
+    let graph = Graph::build(|g| {
+        let x = g.input(256);
+        let h = x.rms_norm(&r.vector(256), 1e-5).tapped(Tap::Named("norm"));
+        let product = h.matmul(&r.matrix(BlockType::Q4K, [256, 256])).tapped(Tap::Named("product"));
+        x + (product * 0.3).tapped(Tap::Named("scaled"))
+    });
+    let gpu = open(best());
+    let run = |graph: &Graph, rows| {
+        let limits = hf2q_graph::PlanLimits { rows, outputs: rows, ..Trial::LIMITS };
+        let plan = gpu.plan(graph, &gpu.state(&Trial::layout(graph, KvType::F16)).unwrap(), limits);
+        let mut trial = Trial::with_plan(graph, plan.unwrap());
+        (trial.run(&[vec![3], vec![4]]).unwrap(), trial)
+    };
+    let (tapped, mut trial) = run(&graph, 16);
+    assert!(tapped == run(&graph.with_taps(&[]), 4).0);
+
+    // The first reading fetches the taps, and the next step brings them along.
+    for rows in [2, 3] {
+        let batch = trial.next_batch(&[rows], |_| true);
+        let output = trial.plan().run(&batch).unwrap().to_vec();
+        let inputs = (0..rows).flat_map(|row| batch.ready(row).unwrap());
+        let scaled = trial.plan().tap(Tap::Named("scaled")).unwrap();
+        assert!(inputs.zip(scaled).map(|(x, scaled)| x + scaled).eq(output));
+    }
+    let batch = trial.next_batch(&[2], |_| true);
+    let times = trial.plan().profile(&batch).unwrap();
+    assert!(
+        times.iter().any(|(name, time)| name == "matvec 256 q4_k, from 256" && !time.is_zero()),
+        "{times:?}"
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
+fn kernels_in_slices_match_the_interpreter_on_heads_that_are_no_whole_matrices() {
+    let r = &mut Random::new(5);
+    let graph = Graph::build(|g| {
+        let x = g.input(144);
+        x.matmul(&r.matrix(BlockType::F16, [144, 144]))
+            .heads(2)
+            .attend(g.log(x.heads(2), x.heads(2)), Mask::Whole)
+    });
+    let steps = vec![vec![20], vec![0, 70]];
+    assert_passes(
+        Options { submission_work: 100_000, ..best() },
+        [Case { steps, ..case("heads of 72", 2e-6, graph) }],
+    );
 }
 
 #[test]

@@ -37,7 +37,7 @@ pub fn cases(together: usize) -> Vec<Case> {
             if types[0].is_float() { 2e-6 } else { 5e-5 },
             graph,
         );
-        Case { steps: vec![vec![1], vec![20]], ..case }
+        Case { steps: vec![vec![1], vec![if together == 1 { 20 } else { 70 }]], ..case }
     };
     floats.chunks(together).chain(quantized.chunks(together)).map(of_types).collect()
 }

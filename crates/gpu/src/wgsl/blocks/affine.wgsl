@@ -10,6 +10,8 @@ fn fetch_{{ w }}(at: Place, run: u32) -> Fetched_{{ w }} {
     );
 }
 
+fn any_bits_{{ w }}(f: Fetched_{{ w }}) -> u32 { return f.header.x | f.fifths.x | f.nibbles.x; }
+
 fn decode_{{ w }}(f: Fetched_{{ w }}, run: u32) -> Run {
     let group = run / 2u;
     // The scales and the offsets of four groups, a byte each.

@@ -16,6 +16,8 @@ fn fetch_{{ w }}(at: Place, run: u32) -> Fetched_{{ w }} {
     );
 }
 
+fn any_bits_{{ w }}(f: Fetched_{{ w }}) -> u32 { return f.scales.x | f.fifths | f.nibbles.x; }
+
 fn decode_{{ w }}(f: Fetched_{{ w }}, run: u32) -> Run {
     let codes = nibbles(f.nibbles, run % 2u * 4u) | (spread(f.fifths >> (run % 2u * 16u)) << vec4(4u));
     #if has_minimum

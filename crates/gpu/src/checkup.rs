@@ -1,0 +1,207 @@
+//! Holds the user's own adapter to the interpreter. A short form runs at its first use, and finds out which of
+//! the fast kernels must give way to plain ones.
+
+use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+
+use hf2q_graph::check::{self, Case, Random, Trial};
+use hf2q_graph::{Activation, Graph, KvType, Mask};
+use hf2q_quant::BlockType;
+use serde::{Deserialize, Serialize};
+
+use crate::Gpu;
+use crate::adapter::Abilities;
+use crate::tiles::Tiles;
+use crate::tuning;
+
+/// A group of kernels that a driver may get wrong, and for which there are plainer ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fault {
+    Int8Dots,
+    Matrices,
+    AttentionTiles,
+    /// The kernels for one row and for several give a row different bits.
+    RowShares,
+}
+
+impl Fault {
+    const ALL: [Self; 4] = [Self::Int8Dots, Self::Matrices, Self::AttentionTiles, Self::RowShares];
+
+    pub fn avoided(self, abilities: Abilities) -> Abilities {
+        let few = abilities.tiles.few;
+        match self {
+            Self::Int8Dots => Abilities { int8_dots: false, ..abilities },
+            Self::Matrices => Abilities { matrix: None, ..abilities },
+            Self::AttentionTiles => Abilities { attention_tiles: false, ..abilities },
+            Self::RowShares => {
+                Abilities { tiles: Tiles { one: few, several: few, ..abilities.tiles }, ..abilities }
+            }
+        }
+    }
+
+    /// Runs the kernels that may have it.
+    pub fn look_for(self, gpu: &Gpu) -> Result<(), String> {
+        let against = |graph, steps: &[usize], tolerance| {
+            let steps = steps.iter().map(|&rows| vec![rows]).collect();
+            let case = Case { name: self.to_string(), graph, kv_type: KvType::F16, steps, tolerance };
+            check::against_interpreter(gpu, &case)
+        };
+        match self {
+            Self::Int8Dots => against(gated_product(), &[1], 6e-4),
+            Self::Matrices => against(gated_product(), &[20, 70], 2e-5),
+            Self::AttentionTiles => against(attention(), &[70, 1], 2e-6),
+            Self::RowShares => {
+                let [alone, together] =
+                    [vec![1; 9], vec![3, 6]].map(|steps| bits(gpu, &gated_product(), &steps));
+                if alone? == together? {
+                    Ok(())
+                } else {
+                    Err("a row's result depends on the rows beside it".to_owned())
+                }
+            }
+        }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Int8Dots => "products with int8 dots",
+            Self::Matrices => "products on matrix units",
+            Self::AttentionTiles => "attention on matrix units",
+            Self::RowShares => "products tuned to the number of rows",
+        })
+    }
+}
+
+fn gated_product() -> Graph {
+    let r = &mut Random::new(5);
+    Graph::build(|g| {
+        let x = g.input(512).rms_norm(&r.vector(512), 1e-5);
+        let [gate, up] = [0, 1].map(|_| x.matmul(&r.matrix(BlockType::Q4K, [48, 512])));
+        gate.gate(Activation::Silu, up)
+    })
+}
+
+fn attention() -> Graph {
+    Graph::build(|g| {
+        let x = g.input(64);
+        x.heads(2).attend(g.log(x.slice(0..32), x.slice(32..64)), Mask::Causal)
+    })
+}
+
+fn bits(gpu: &Gpu, graph: &Graph, steps: &[usize]) -> Result<Vec<u32>, String> {
+    let steps: Vec<_> = steps.iter().map(|&rows| vec![rows]).collect();
+    let outputs = Trial::new(gpu, graph, KvType::F16).and_then(|mut trial| trial.run(&steps));
+    Ok(outputs.map_err(|error| error.to_string())?.concat().into_iter().map(f32::to_bits).collect())
+}
+
+/// The faults that `look_for` finds, or what is wrong if a plain kernel fails too.
+pub fn short(
+    mut abilities: Abilities,
+    mut look_for: impl FnMut(Fault, Abilities) -> Result<(), String>,
+) -> Result<Vec<Fault>, String> {
+    let mut faults = Vec::new();
+    for fault in Fault::ALL {
+        if let Err(cause) = look_for(fault, abilities) {
+            tracing::debug!("{cause}");
+            abilities = fault.avoided(abilities);
+            look_for(fault, abilities)?;
+            faults.push(fault);
+        }
+    }
+    Ok(faults)
+}
+
+/// Runs each kernel that `gpu` may use, and its plain variant. Returns the number of cases, and those that failed.
+/// Without `every_shape`, each block type has one case.
+pub fn full(gpu: &Gpu, every_shape: bool) -> (usize, Vec<String>) {
+    let types = BlockType::ALL.into_iter().flat_map(|ty| {
+        let is_wanted =
+            move |case: &Case| every_shape || ty == BlockType::Q4K || case.name.contains("ragged tiles");
+        check::weight_cases(ty).into_iter().filter(is_wanted)
+    });
+    let cases: Vec<Case> = check::operation_cases().into_iter().chain(types).collect();
+    let plain = Fault::ALL.into_iter().fold(gpu.abilities, |abilities, fault| fault.avoided(abilities));
+    let has_variants = |case: &&Case| every_shape || case.name.contains("q4_k") || case.name.ends_with("f16");
+    let mut checks: Vec<Box<dyn Fn() -> Result<(), String> + Sync>> = Vec::new();
+    let as_it_is = cases.iter().map(|case| (gpu.abilities, case));
+    for (abilities, case) in as_it_is.chain(cases.iter().filter(has_variants).map(|case| (plain, case))) {
+        checks.push(Box::new(move || check::against_interpreter(&gpu.with(abilities), case)));
+    }
+    for tiles in tuning::variants(gpu.abilities) {
+        checks.push(Box::new(move || same_bits(gpu, tiles)));
+    }
+
+    let next = AtomicUsize::new(0);
+    let failures = || -> Vec<String> {
+        let own = std::iter::from_fn(|| checks.get(next.fetch_add(1, Ordering::Relaxed)));
+        own.filter_map(|check| check().err()).collect()
+    };
+    let failures = thread::scope(|scope| {
+        let threads = thread::available_parallelism().map_or(1, usize::from);
+        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(failures)).collect();
+        workers.into_iter().flat_map(|worker| worker.join().expect("a check does not panic")).collect()
+    });
+    (checks.len(), failures)
+}
+
+fn same_bits(gpu: &Gpu, tiles: Tiles) -> Result<(), String> {
+    let (varied, graph, steps) =
+        (gpu.with(Abilities { tiles, ..gpu.abilities }), gated_product(), [1, 3, 9, 70]);
+    match bits(gpu, &graph, &steps)? == bits(&varied, &graph, &steps)? {
+        true => Ok(()),
+        false => Err(format!("{tiles:?} on {gpu} change a product's bits")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::adapter::Matrix;
+    use crate::kernel::tests::abilities;
+
+    #[test]
+    fn a_failing_kernel_gives_way_and_a_failing_plain_one_is_an_error() {
+        let best = Abilities { int8_dots: true, ..abilities(Some(Matrix { size: 16, subgroup: 32 })) };
+        let fails_if = |is_wrong: bool| if is_wrong { Err("wrong".to_owned()) } else { Ok(()) };
+        assert_eq!(short(best, |_, _| Ok(())), Ok(vec![]));
+        let no_matrices = |fault, with: Abilities| {
+            fails_if(matches!(fault, Fault::Matrices | Fault::AttentionTiles) && with.matrix.is_some())
+        };
+        assert_eq!(short(best, no_matrices), Ok(vec![Fault::Matrices]));
+        let two = |fault, with: Abilities| match fault {
+            Fault::Int8Dots => fails_if(with.int8_dots),
+            Fault::RowShares => fails_if(with.tiles.one != with.tiles.several),
+            _ => Ok(()),
+        };
+        assert_eq!(short(best, two), Ok(vec![Fault::Int8Dots, Fault::RowShares]));
+        assert_eq!(short(best, |fault, _| fails_if(fault == Fault::AttentionTiles)), Err("wrong".to_owned()));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU or lavapipe"]
+    fn a_first_use_is_remembered_and_its_faults_are_avoided() {
+        let folder = tempfile::tempdir().unwrap();
+        let open = || Gpu::open_remembering(true, Some(folder.path()), false).unwrap();
+        let (gpu, faults) = open();
+        assert_eq!(faults, []);
+        let files = crate::stored::Files::new(folder.path(), &gpu.context.device.adapter_info());
+        let mut findings = files.findings().unwrap();
+        findings.faults.push(Fault::Matrices);
+        files.keep(&findings).unwrap();
+        let (gpu, faults) = open();
+        assert!(faults == [Fault::Matrices] && !gpu.to_string().contains("matrices"), "{gpu}");
+    }
+
+    #[test]
+    #[ignore = "needs a GPU or lavapipe"]
+    fn other_shares_change_no_bit() {
+        let gpu = Gpu::open_with(true, crate::Options::default()).unwrap();
+        let usual = gpu.abilities.tiles;
+        let [one, several] = [Tiles::ONES[1], Tiles::SEVERALS[1]];
+        same_bits(&gpu, Tiles { one, several, ..usual }).unwrap();
+    }
+}

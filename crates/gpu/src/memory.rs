@@ -1,0 +1,108 @@
+//! The buffers that a plan's kernels bind.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use hf2q_graph::{Buffers, Error, ValueId};
+use wgpu::Buffer;
+
+use crate::context::Context;
+use crate::kernel::{Resource, Scratch};
+use crate::state::Store;
+use crate::weights;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Purpose {
+    /// By place among a program's values of one size.
+    Value(usize),
+    Scratch(Scratch),
+}
+
+/// What holds nothing from step to step, by size. Programs that never run together share it.
+#[derive(Clone, Default)]
+pub struct Pool(Arc<Mutex<HashMap<(Purpose, usize), Buffer>>>);
+
+pub struct Memory {
+    pub context: Arc<Context>,
+    pub store: Arc<Store>,
+    pub step: Buffer,
+    pub draws: Buffer,
+    pool: Pool,
+    constants: HashMap<Vec<u32>, Buffer>,
+    /// Held so that other plans find them on the device.
+    matrices: Vec<Arc<Vec<Buffer>>>,
+    vectors: Vec<Arc<Buffer>>,
+}
+
+pub struct Values {
+    homes: Buffers,
+    buffers: Vec<Buffer>,
+}
+
+impl Values {
+    pub fn buffer(&self, id: ValueId) -> &Buffer {
+        &self.buffers[self.homes.home(id)]
+    }
+}
+
+impl Memory {
+    pub fn new(context: Arc<Context>, store: Arc<Store>, pool: Pool, step: Buffer, draws: Buffer) -> Self {
+        Self {
+            context,
+            store,
+            step,
+            draws,
+            pool,
+            constants: HashMap::new(),
+            matrices: vec![],
+            vectors: vec![],
+        }
+    }
+
+    pub fn values(&self, homes: &Buffers) -> Result<Values, Error> {
+        let buffer = |(home, &length): (usize, &usize)| {
+            let nth = homes.lengths[..home].iter().filter(|&&other| other == length).count();
+            self.pooled(Purpose::Value(nth), 4 * length)
+        };
+        let buffers = homes.lengths.iter().enumerate().map(buffer).collect::<Result<_, _>>()?;
+        Ok(Values { homes: homes.clone(), buffers })
+    }
+
+    fn pooled(&self, purpose: Purpose, bytes: usize) -> Result<Buffer, Error> {
+        Ok(match self.pool.0.lock().unwrap_or_else(PoisonError::into_inner).entry((purpose, bytes)) {
+            Entry::Occupied(entry) => entry.get().clone(),
+            Entry::Vacant(entry) => {
+                entry.insert(self.context.storage("the values of a step", bytes as u64)?).clone()
+            }
+        })
+    }
+
+    pub fn buffer(&mut self, resource: &Resource, values: &Values) -> Result<Buffer, Error> {
+        let context = &*self.context;
+        Ok(match resource {
+            Resource::Step => self.step.clone(),
+            Resource::Draws => self.draws.clone(),
+            Resource::Value(id) => values.buffer(*id).clone(),
+            Resource::Log(log, side) => self.store.log(*log, *side).clone(),
+            Resource::Fold(fold) => self.store.fold(*fold).clone(),
+            Resource::Constants(words) => match self.constants.entry(words.clone()) {
+                Entry::Occupied(entry) => entry.get().clone(),
+                Entry::Vacant(entry) => entry.insert(context.filled("a kernel's constants", words)?).clone(),
+            },
+            Resource::Scratch(scratch, bytes) => self.pooled(Purpose::Scratch(*scratch), *bytes)?,
+            Resource::Vector(weight) => {
+                let vector =
+                    context.vectors.get_or_pack(weight, || weights::upload_vector(context, weight))?;
+                self.vectors.push(vector.clone());
+                Buffer::clone(&vector)
+            }
+            Resource::Piece(weight, piece) => {
+                let pieces =
+                    context.matrices.get_or_pack(weight, || weights::upload_matrix(context, weight))?;
+                self.matrices.push(pieces.clone());
+                pieces[*piece].clone()
+            }
+        })
+    }
+}

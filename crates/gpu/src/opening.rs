@@ -1,0 +1,118 @@
+//! Opens the best adapter with what its first use found: the kernels to avoid, and the fastest tiles.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use hf2q_graph::Device;
+
+use crate::adapter::{self, Abilities};
+use crate::checkup::{self, Fault};
+use crate::context::Context;
+use crate::stored::{self, Files, Findings};
+use crate::{Error, Gpu, Options, tuning};
+
+/// What [`Gpu::examine`] found.
+#[derive(Clone, Debug)]
+pub struct Examination {
+    pub device: String,
+    pub memory: u64,
+    /// The kinds of kernel that failed, and for which plain ones now stand in.
+    pub replaced: Vec<String>,
+    /// The cases that were run after that, and those of them that failed.
+    pub cases: usize,
+    pub failures: Vec<String>,
+}
+
+impl Gpu {
+    /// Opens the best adapter. A software renderer counts only if `allow_software`. The first time, this checks the
+    /// adapter's fast kernels and tunes them, which takes some seconds.
+    pub fn open(allow_software: bool) -> Result<Self, Error> {
+        let (gpu, faults) = Self::open_remembering(allow_software, stored::user_folder().as_deref(), false)?;
+        for fault in faults {
+            tracing::warn!(
+                "{fault} give wrong results on this GPU, so slower kernels stand in: update its driver"
+            );
+        }
+        Ok(gpu)
+    }
+
+    /// Opens the best adapter as it is, using no more of it than `options` allows. Nothing is checked or stored.
+    pub fn open_with(allow_software: bool, options: Options) -> Result<Self, Error> {
+        let adapter = adapter::best(allow_software)?;
+        Self::on(&adapter, Abilities::of(&adapter, options), None)
+    }
+
+    /// Does the first use again, and then runs every kernel against the interpreter: with `thorough`, in every
+    /// shape. A software renderer would take an hour over that, so it gets the first use alone unless `thorough`.
+    pub fn examine(allow_software: bool, thorough: bool) -> Result<Examination, Error> {
+        let (gpu, faults) = Self::open_remembering(allow_software, stored::user_folder().as_deref(), true)?;
+        // The kernels of small cases are not worth keeping.
+        let fresh = Self::on(&adapter::best(allow_software)?, gpu.abilities, None)?;
+        let (cases, failures) =
+            if gpu.is_software() && !thorough { (0, Vec::new()) } else { checkup::full(&fresh, thorough) };
+        let replaced = faults.iter().map(Fault::to_string).collect();
+        Ok(Examination { device: gpu.to_string(), memory: gpu.memory(), replaced, cases, failures })
+    }
+
+    pub(crate) fn open_remembering(
+        allow_software: bool,
+        folder: Option<&Path>,
+        afresh: bool,
+    ) -> Result<(Self, Vec<Fault>), Error> {
+        let adapter = adapter::best(allow_software)?;
+        let abilities = Abilities::of(&adapter, Options::default());
+        let files = folder.map(|folder| Files::new(folder, &adapter.get_info()));
+        let stored = files.as_ref().filter(|_| !afresh).and_then(Files::findings);
+        let findings = match stored.filter(|stored| stored.tiles.are_offered(abilities.matrix)) {
+            Some(findings) => findings,
+            None => {
+                let findings = first_use(allow_software, abilities)?;
+                if let Some(Err(error)) = files.as_ref().map(|files| files.keep(&findings)) {
+                    tracing::warn!(
+                        "the GPU will be checked at each start, since the cache folder cannot be written: {error}"
+                    );
+                }
+                findings
+            }
+        };
+        let abilities = avoiding(&findings.faults, Abilities { tiles: findings.tiles, ..abilities });
+        Ok((Self::on(&adapter, abilities, files)?, findings.faults))
+    }
+
+    fn on(adapter: &wgpu::Adapter, abilities: Abilities, files: Option<Files>) -> Result<Self, Error> {
+        Ok(Self { context: Arc::new(Context::open(adapter, abilities, files)?), abilities })
+    }
+
+    /// The same device with other kernels, of which it compiles only those that a step needs.
+    pub(crate) fn with(&self, abilities: Abilities) -> Self {
+        Self { context: self.context.clone(), abilities: Abilities { compiles_ahead: false, ..abilities } }
+    }
+
+    fn is_software(&self) -> bool {
+        self.context.device.adapter_info().device_type == wgpu::DeviceType::Cpu
+    }
+}
+
+fn avoiding(faults: &[Fault], abilities: Abilities) -> Abilities {
+    faults.iter().fold(abilities, |abilities, fault| fault.avoided(abilities))
+}
+
+/// This has a device of its own, which a faulty kernel may take down with it.
+fn first_use(allow_software: bool, abilities: Abilities) -> Result<Findings, Error> {
+    let open = || Gpu::on(&adapter::best(allow_software)?, abilities, None);
+    let mut gpu = open()?;
+    let name = gpu.context.device.adapter_info().name;
+    tracing::info!("checking and tuning the kernels for {name}, which is done once");
+    let faults = checkup::short(abilities, |fault, abilities| {
+        if gpu.is_lost() {
+            gpu = open().map_err(|error| error.to_string())?;
+        }
+        fault.look_for(&gpu.with(abilities))
+    });
+    let faults = faults.map_err(|cause| Error::Faulty { name, cause })?;
+    let is_tuned = !gpu.is_software() && !faults.contains(&Fault::RowShares);
+    let tuned = is_tuned.then(|| tuning::tune(&gpu.with(avoiding(&faults, abilities))));
+    let tuned = tuned
+        .and_then(|tuned| tuned.inspect_err(|error| tracing::debug!("the GPU was not tuned: {error}")).ok());
+    Ok(Findings { faults, tiles: tuned.unwrap_or(abilities.tiles) })
+}

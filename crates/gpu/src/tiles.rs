@@ -1,0 +1,81 @@
+//! The sizes into which the kernels for products cut their work.
+//! Invariant: no choice among them changes the order of a sum, and so no bit of a result.
+
+use serde::{Deserialize, Serialize};
+
+use crate::adapter::Matrix;
+
+/// What a thread of `matvec.wgsl` takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Share {
+    pub rows: usize,
+    pub outputs: usize,
+}
+
+/// The rows and outputs that a workgroup of `matmul_matrix.wgsl` makes, and those of each subgroup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tile {
+    pub whole: [usize; 2],
+    pub each: [usize; 2],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tiles {
+    pub one: Share,
+    pub few: Share,
+    pub several: Share,
+    pub wide: Tile,
+}
+
+const fn share(rows: usize, outputs: usize) -> Share {
+    Share { rows, outputs }
+}
+
+const fn tile(whole: [usize; 2], each: [usize; 2]) -> Tile {
+    Tile { whole, each }
+}
+
+impl Tiles {
+    /// The choices for each size, with the usual one first.
+    pub const ONES: [Share; 2] = [share(1, 1), share(1, 2)];
+    pub const FEWS: [Share; 2] = [share(4, 1), share(4, 2)];
+    pub const SEVERALS: [Share; 4] = [share(8, 1), share(8, 2), share(4, 2), share(4, 4)];
+
+    pub fn wides(matrix: Option<Matrix>) -> &'static [Tile] {
+        match matrix {
+            Some(Matrix { size: 16, subgroup: 32 }) => {
+                const { &[tile([128, 128], [64, 32]), tile([128, 128], [64, 64]), tile([64, 128], [32, 32])] }
+            }
+            Some(Matrix { subgroup: 32, .. }) => {
+                const { &[tile([64, 64], [32, 32]), tile([64, 64], [32, 16]), tile([32, 64], [16, 32])] }
+            }
+            _ => const { &[tile([32, 32], [16, 16])] },
+        }
+    }
+
+    /// The tile for experts that get about this many rows each.
+    pub fn for_experts(self, matrix: Matrix, rows: usize) -> Tile {
+        match (matrix.size, matrix.subgroup, rows) {
+            (16, 32, ..24) => tile([32, 128], [16, 32]),
+            (16, 32, ..96) => tile([64, 128], [32, 32]),
+            (8, 32, ..24) => tile([32, 64], [16, 32]),
+            _ => self.wide,
+        }
+    }
+
+    /// Those of an adapter that has not been tuned.
+    pub fn usual(matrix: Option<Matrix>, is_software: bool) -> Self {
+        let few = Self::FEWS[0];
+        // A software renderer spends its time compiling, so it shares kernels.
+        let several = if is_software { few } else { Self::SEVERALS[0] };
+        Self { one: Self::ONES[0], few, several, wide: Self::wides(matrix)[0] }
+    }
+
+    /// Whether each size is one of its choices. Kernels are not safe with others.
+    pub fn are_offered(self, matrix: Option<Matrix>) -> bool {
+        Self::ONES.contains(&self.one)
+            && Self::FEWS.contains(&self.few)
+            && Self::SEVERALS.contains(&self.several)
+            && Self::wides(matrix).contains(&self.wide)
+    }
+}
