@@ -39,15 +39,16 @@ impl Placement {
         let limits = PlanLimits { rows: STEP_ROWS, outputs, sequences };
         let asked = workload.length.or(compute.settings.context);
         let empty = StateLayout::empty(&graph, kv_type);
-        let sizing = Sizing { reach: asked.unwrap_or(model.trained_context()), sequences, empty };
+        let sizing = Sizing { device, reach: asked.unwrap_or(model.trained_context()), sequences, empty };
 
         let (ceiling, weights) = (compute.memory_of(device), device.weight_bytes(&graph));
         let largest_unit = Part::ALL.map(|part| sizing.empty.unit_bytes(part)).into_iter().max().unwrap_or(0);
         let process = PROCESS_BYTES
             + BYTES_A_TOKEN * model.vocab_size() as u64
             + workload.spare_units as u64 * largest_unit;
-        let buffers =
-            Buffers::unfused_bytes(&graph, limits) + if device.uses_host_memory() { process } else { 0 };
+        let buffers = Buffers::unfused_bytes(&graph, limits)
+            + model.reserved()
+            + if device.uses_host_memory() { process } else { 0 };
         let mut room = ceiling.saturating_sub(weights + buffers);
         if let Cache::Within(Size(budget)) = workload.cache {
             room = room.min(budget);
@@ -63,7 +64,7 @@ impl Placement {
         let context = asked.unwrap_or(model.trained_context().min(longest.max(STEP_ROWS))).max(1);
         // A workload of known length needs all of its sequences in memory at once.
         let least_pages = context.div_ceil(PAGE_ROWS) * workload.length.map_or(1, |_| sequences) + copied;
-        let least_state = sizing.layout(least_pages, least_snapshots).bytes();
+        let least_state = sizing.bytes(least_pages, least_snapshots);
         let (needed, device) = (weights + buffers + least_state, device.to_string());
         if needed > ceiling {
             return Err(Error::DoesNotFit {
@@ -94,30 +95,35 @@ impl Placement {
             sizing.pages_within(least_state + spare, snapshots).min(wanted).max(least_pages),
             snapshots,
         );
-        let (state, tokens) = (layout.bytes(), layout.pages * PAGE_ROWS);
+        let (state, tokens) = (sizing.device.state_bytes(&layout), layout.pages * PAGE_ROWS);
         let snapshots = if snapshot_bytes > 0 { snapshots } else { 0 };
         let plan = MemoryPlan { ceiling, weights, buffers, state, least_state, context, tokens, snapshots };
         Ok(Self { graph, limits, layout, plan })
     }
 }
 
-struct Sizing {
+struct Sizing<'a> {
+    device: &'a dyn Device,
     empty: StateLayout,
     sequences: usize,
     /// No window is longer than this.
     reach: usize,
 }
 
-impl Sizing {
+impl Sizing<'_> {
     fn layout(&self, pages: usize, snapshots: usize) -> StateLayout {
         let room = Room { sequences: self.sequences, step_rows: STEP_ROWS, snapshots };
         let window_pages = self.empty.window().map_or(0, |window| room.window_pages(window.min(self.reach)));
         StateLayout { pages, window_pages, fold_slots: room.fold_slots(), ..self.empty.clone() }
     }
 
+    fn bytes(&self, pages: usize, snapshots: usize) -> u64 {
+        self.device.state_bytes(&self.layout(pages, snapshots))
+    }
+
     fn pages_within(&self, bytes: u64, snapshots: usize) -> usize {
-        let left = bytes.saturating_sub(self.layout(0, snapshots).bytes());
-        left.checked_div(self.empty.unit_bytes(Part::Page)).unwrap_or(u64::MAX).min(MAX_CONTEXT as u64)
-            as usize
+        let (left, page) =
+            (bytes.saturating_sub(self.bytes(0, snapshots)), self.bytes(1, 0) - self.bytes(0, 0));
+        left.checked_div(page).unwrap_or(u64::MAX).min(MAX_CONTEXT as u64) as usize
     }
 }

@@ -71,7 +71,7 @@ impl Runner {
         if model.embeds() {
             return Err(Error::Encoder);
         }
-        let runner = compute.on_device(|device| {
+        let runner = compute.on_device_for(model, workload, |device| {
             let Placement { graph, limits, layout, plan: memory } =
                 Placement::new(&*device, model, compute, workload)?;
             let state = device.state(&layout)?;
@@ -92,7 +92,9 @@ impl Runner {
 
     /// The memory that [`Runner::new`] would take. Nothing is allocated.
     pub(crate) fn plan(model: &Model, compute: &Compute, workload: &Workload) -> Result<MemoryPlan, Error> {
-        compute.on_device(|device| Ok(Placement::new(&*device, model, compute, workload)?.plan))
+        compute.on_device_for(model, workload, |device| {
+            Ok(Placement::new(&*device, model, compute, workload)?.plan)
+        })
     }
 
     /// Plans another graph on its device and its state.

@@ -7,11 +7,13 @@ use hf2q_cpu::{Cpu, Isa};
 use hf2q_gpu::Gpu;
 use hf2q_graph::{Device, Interpreter, KvType};
 
-use crate::{Error, Size};
+use crate::offload::Offload;
+use crate::placement::Placement;
+use crate::{Error, Model, Size, Workload};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DeviceKind {
-    /// A hardware GPU if there is one that the model fits, otherwise the CPU.
+    /// A hardware GPU if there is one that can run the model, otherwise the CPU.
     #[default]
     Auto,
     Cpu,
@@ -45,7 +47,8 @@ pub struct Settings {
     pub isa: Option<Isa>,
     /// The longest sequence. By default the trained length, cut to fit memory.
     pub context: Option<usize>,
-    /// What weights, state and buffers may take together. By default the device's memory.
+    /// What weights, state and buffers may take together. By default the device's memory. On a GPU with memory of
+    /// its own this bounds only that, and the CPU takes the rest of a model.
     pub memory: Option<Size>,
     /// By default f16, and f32 for a model whose weights are all f32.
     pub kv_type: Option<KvType>,
@@ -58,6 +61,15 @@ pub struct Compute {
     device: Arc<Mutex<Arc<dyn Device>>>,
     /// Takes a model that does not fit a GPU which the user did not ask for.
     fallback: Option<Arc<Cpu>>,
+    /// Takes the part of a model that does not fit a GPU.
+    overflow: Option<Overflow>,
+}
+
+#[derive(Clone)]
+struct Overflow {
+    cpu: Arc<Cpu>,
+    /// Whether the GPU's memory is the CPU's too.
+    is_unified: bool,
 }
 
 impl std::fmt::Display for Compute {
@@ -68,20 +80,26 @@ impl std::fmt::Display for Compute {
 
 impl Compute {
     pub fn open(settings: Settings) -> Result<Self, Error> {
-        let cpu = || Arc::new(Cpu::new(settings.isa, settings.threads));
-        let (device, fallback): (Arc<dyn Device>, _) = match settings.device {
-            DeviceKind::Cpu => (cpu(), None),
-            DeviceKind::Gpu => (Arc::new(Gpu::open(true)?), None),
-            DeviceKind::Reference => (Arc::new(Interpreter), None),
-            DeviceKind::Auto => match Gpu::open(false) {
-                Ok(gpu) => (Arc::new(gpu), Some(cpu())),
-                Err(error) => {
-                    tracing::debug!("running on the CPU: {error}");
-                    (cpu(), None)
-                }
-            },
+        let cpu = Arc::new(Cpu::new(settings.isa, settings.threads));
+        let gpu = match settings.device {
+            DeviceKind::Cpu | DeviceKind::Reference => None,
+            DeviceKind::Gpu => Some(Gpu::open(true)?),
+            DeviceKind::Auto => Gpu::open(false)
+                .inspect_err(|error| match error {
+                    hf2q_gpu::Error::Faulty { .. } => tracing::warn!("using the CPU, since {error}"),
+                    _ => tracing::debug!("running on the CPU: {error}"),
+                })
+                .ok(),
         };
-        Ok(Self { settings, device: Arc::new(Mutex::new(device)), fallback })
+        let overflow =
+            gpu.as_ref().map(|gpu| Overflow { cpu: cpu.clone(), is_unified: gpu.has_unified_memory() });
+        let fallback = (gpu.is_some() && settings.device == DeviceKind::Auto).then(|| cpu.clone());
+        let device: Arc<dyn Device> = match gpu {
+            Some(gpu) => Arc::new(gpu),
+            None if settings.device == DeviceKind::Reference => Arc::new(Interpreter),
+            None => cpu,
+        };
+        Ok(Self { settings, device: Arc::new(Mutex::new(device)), fallback, overflow })
     }
 
     /// The same device, of which a model may take this much.
@@ -99,7 +117,42 @@ impl Compute {
         &self,
         work: impl Fn(Arc<dyn Device>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        match (self.live_device().and_then(&work), &self.fallback) {
+        self.first_or_fallback(self.live_device(), work)
+    }
+
+    /// [`Compute::on_device`], on a device that keeps part of `model` on the CPU if the GPU cannot hold it all.
+    pub(crate) fn on_device_for<T>(
+        &self,
+        model: &Model,
+        workload: &Workload,
+        work: impl Fn(Arc<dyn Device>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let device = self
+            .live_device()
+            .map(|gpu| self.offload(&gpu, model, workload).map_or(gpu, |both| Arc::new(both)));
+        self.first_or_fallback(device, work)
+    }
+
+    fn offload(&self, gpu: &Arc<dyn Device>, model: &Model, workload: &Workload) -> Option<Offload> {
+        let Overflow { cpu, is_unified } = self.overflow.as_ref()?;
+        let host_bytes = match (is_unified, self.settings.memory) {
+            (false, _) => cpu.memory(),
+            (true, None) => cpu.memory().saturating_sub(gpu.memory()),
+            // A ceiling on memory that both use is not raised by moving weights.
+            (true, Some(_)) => return None,
+        };
+        let Err(Error::DoesNotFit { .. }) = Placement::new(&**gpu, model, self, workload) else {
+            return None;
+        };
+        Offload::fitting(&[gpu.clone(), cpu.clone()], host_bytes, model, self, workload)
+    }
+
+    fn first_or_fallback<T>(
+        &self,
+        first: Result<Arc<dyn Device>, Error>,
+        work: impl Fn(Arc<dyn Device>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        match (first.and_then(&work), &self.fallback) {
             (Err(error), Some(cpu)) => {
                 tracing::warn!("using the CPU, since {error}");
                 work(cpu.clone())

@@ -22,6 +22,11 @@ pub trait Device: Display + Send + Sync {
         graph.weight_bytes()
     }
 
+    /// What a state takes of [`Device::memory`].
+    fn state_bytes(&self, layout: &StateLayout) -> u64 {
+        layout.bytes()
+    }
+
     /// Whether it has stopped for good, so that it must be opened again.
     fn is_lost(&self) -> bool {
         false

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use crate::{Batch, FoldId, Graph, LogId, Node, Op, Rows, Tap, ValueId};
+use crate::{Batch, FoldId, Graph, LogId, Node, Op, Rows, StateLayout, Tap, ValueId};
 
 pub struct Stage {
     pub side: usize,
@@ -25,6 +25,12 @@ pub struct Stages<'a> {
 }
 
 impl Stages<'_> {
+    /// One side's part of a state.
+    pub fn layout(&self, whole: &StateLayout, side: usize) -> StateLayout {
+        let (logs, folds) = (on_side(&whole.logs, self.logs, side), on_side(&whole.folds, self.folds, side));
+        StateLayout { logs, folds, ..*whole }
+    }
+
     /// The last stage's output is the graph's.
     pub fn of(&self, graph: &Graph) -> Vec<Stage> {
         let mut ranges: Vec<Range<usize>> = Vec::new();
@@ -35,7 +41,10 @@ impl Stages<'_> {
         let earlier = |range: &Range<usize>| {
             let inputs = graph.nodes[range.clone()].iter().flat_map(|node| node.op.inputs());
             let output = (range.end == graph.nodes.len()).then_some(graph.output);
-            inputs.chain(output).filter(|id| id.0 < range.start).collect::<BTreeSet<_>>()
+            inputs
+                .chain(output)
+                .filter(|&id| id.0 < range.start || only_names_a_log(graph, id))
+                .collect::<BTreeSet<_>>()
         };
         let needs: Vec<_> = ranges.iter().map(earlier).collect();
         let tapped = graph.taps.iter().map(|(_, id)| id);
@@ -83,7 +92,7 @@ impl Stages<'_> {
             };
             moved.insert(id, own);
         }
-        for index in range.clone() {
+        for index in range.clone().filter(|&index| !only_names_a_log(graph, ValueId(index))) {
             let Node { width, rows, mut op } = graph.nodes[index].clone();
             op.inputs_mut().into_iter().for_each(|input| *input = moved[input]);
             if let Some(fold) = op.fold_mut() {
@@ -109,6 +118,11 @@ impl Stages<'_> {
         };
         Stage { side, graph, imports, exports }
     }
+}
+
+/// Such a node is made anew in each stage that reads it, so its own side does not matter.
+fn only_names_a_log(graph: &Graph, id: ValueId) -> bool {
+    matches!(graph.node(id).op, Op::Log { append: None, .. })
 }
 
 fn on_side<T: Copy>(items: &[T], sides: &[usize], side: usize) -> Vec<T> {

@@ -149,3 +149,55 @@ fn a_request_outranks_the_model_which_outranks_the_fallback() {
         resolved(&metadata, Sampling { temperature: Some(f32::NAN), ..Sampling::default() }).unwrap_err();
     assert_eq!(error.name, "temperature");
 }
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
+fn a_gpu_draws_the_samplers_token_or_gives_back_the_logits() {
+    use hf2q_graph::check::{Random, Trial};
+    use hf2q_graph::{Batch, Draws, Graph, KvType, Outcome};
+
+    const WIDTH: usize = 3001;
+    let (vocabulary, banned) = (2990, [7, 1500]);
+    let gpu = hf2q_gpu::Gpu::open_with(true, hf2q_gpu::Options::default()).unwrap();
+    let mut trial = Trial::new(&gpu, &Graph::build(|g| g.input(WIDTH).output_rows()), KvType::F32).unwrap();
+    let (r, mut decided) = (&mut Random::new(5), 0);
+    for step in 0..20 {
+        let (mut batch, mut rows) = (Batch::default(), Vec::new());
+        batch.begin_sequence(0, &[0]);
+        for row in 0..16 {
+            // Flat and peaked rows, some full of ties, and each with its highest logits where none may be chosen.
+            let spread = [1.0, 4.0, 9.0][r.below(3)];
+            let mut logits = r.values(WIDTH, spread);
+            logits.iter_mut().filter(|_| row % 8 == 1).for_each(|logit| *logit = logit.round());
+            (logits[7], logits[2995], logits[20], logits[21]) = (99.0, 99.0, f32::NAN, f32::NEG_INFINITY);
+            let sampling = Sampling {
+                temperature: Some([0.0, 0.3, 0.7, 1.0, 1.5][r.below(5)]),
+                top_k: Some([0, 0, 2, 20, 64][r.below(5)]),
+                top_p: Some([1.0, 0.95, 0.5, 0.0][r.below(4)]),
+                min_p: Some([0.0, 0.0, 0.1, 1.0][r.below(4)]),
+                presence_penalty: (row == 5).then_some(1.0),
+                seed: Some(r.below(usize::MAX) as u64),
+                ..Sampling::default()
+            };
+            batch.push_ready(&logits, 0, true);
+            rows.push((sampler(sampling, &[]), logits));
+        }
+        let draws: Vec<_> = rows.iter().map(|(sampler, _)| sampler.draw(step)).collect();
+        let drawn =
+            trial.plan().run_drawing(&batch, Draws { rows: &draws, vocabulary, banned: &banned }).unwrap();
+        assert_eq!(drawn.clone().count(), rows.len());
+        for (outcome, (sampler, logits)) in drawn.zip(&rows) {
+            let ban =
+                |scores: &mut [f32]| banned.iter().for_each(|&id| scores[id as usize] = f32::NEG_INFINITY);
+            match outcome {
+                Outcome::Token(token) => {
+                    let want = sampler.sample(&logits[..vocabulary], ban, step, &mut Scratch::default());
+                    assert_eq!(Some(token), want, "{:?}", sampler.settings);
+                    decided += 1;
+                }
+                Outcome::Logits(given) => assert_eq!(given[22..], logits[22..]),
+            }
+        }
+    }
+    assert!((260..=300).contains(&decided), "the device decided {decided} of the 300 rows that it was given");
+}

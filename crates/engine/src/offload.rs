@@ -1,1 +1,0 @@
-//! Keeps part of a model on the CPU.

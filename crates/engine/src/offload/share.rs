@@ -1,0 +1,118 @@
+//! Decides which parts of a model the CPU keeps. Experts go first, a layer's at a time, since a token reads few of
+//! them. Whole layers follow, from the first on, with their state. The output head always stays on the GPU.
+
+use std::collections::HashSet;
+use std::fmt;
+
+use hf2q_graph::{Graph, LogShape, Node, Op, Stage, Stages, StateLayout, Tap, Weight};
+
+use super::{CPU, GPU};
+
+pub struct Share {
+    expert_layers: usize,
+    whole_layers: usize,
+    weights: HashSet<u64>,
+    /// The model's logs and folds, each with its side.
+    logs: Vec<(LogShape, usize)>,
+    folds: Vec<(usize, usize)>,
+}
+
+/// The nodes of each layer.
+fn layers(graph: &Graph) -> Vec<&[Node]> {
+    let ends: Vec<usize> =
+        (0..).map_while(|layer| graph.tapped(Tap::Block(layer))).map(|id| id.0 + 1).collect();
+    [0].iter().chain(&ends).zip(&ends).map(|(&start, &end)| &graph.nodes()[start..end]).collect()
+}
+
+fn is_of_experts(node: &Node) -> bool {
+    matches!(node.op, Op::RoutedMatmul { .. } | Op::ExpertScale { .. })
+}
+
+/// Those that a device holds. Tables are read on the host, and the head may share one.
+fn held_weights(node: &Node) -> Vec<&Weight> {
+    if matches!(node.op, Op::Embed { .. } | Op::Lookup { .. }) { Vec::new() } else { node.op.weights() }
+}
+
+impl Share {
+    pub fn most_moves(graph: &Graph) -> usize {
+        layers(graph).iter().map(|layer| 1 + usize::from(layer.iter().any(is_of_experts))).sum()
+    }
+
+    /// A move takes one layer's experts off the GPU or, when none are left, the rest of one layer.
+    pub fn new(graph: &Graph, moves: usize) -> Self {
+        let layers = layers(graph);
+        let mixtures: Vec<_> =
+            layers.iter().filter(|layer| layer.iter().any(is_of_experts)).take(moves).collect();
+        let whole = &layers[..layers.len().min(moves - mixtures.len())];
+        let experts = mixtures.iter().flat_map(|layer| layer.iter().filter(|node| is_of_experts(node)));
+        let weights = experts.chain(whole.iter().copied().flatten()).flat_map(held_weights);
+        let mut share = Self {
+            expert_layers: mixtures.len(),
+            whole_layers: whole.len(),
+            weights: weights.map(Weight::identity).collect(),
+            logs: graph.logs().iter().map(|&log| (log, GPU)).collect(),
+            folds: graph.folds().iter().map(|&fold| (fold, GPU)).collect(),
+        };
+        for node in whole.iter().copied().flatten() {
+            if let Op::Log { log, .. } = node.op {
+                share.logs[log.0].1 = CPU;
+            } else if let Some(fold) = node.op.fold() {
+                share.folds[fold.0].1 = CPU;
+            }
+        }
+        share
+    }
+
+    /// Whether a state is the model's. Any other, such as a draft model's, is wholly on the GPU.
+    pub fn divides(&self, layout: &StateLayout) -> bool {
+        layout.logs.iter().take(self.logs.len()).eq(self.logs.iter().map(|(log, _)| log))
+    }
+
+    /// The side of each of so many logs and folds. Those that a drafter added are on the GPU.
+    pub fn sides(&self, logs: usize, folds: usize, is_divided: bool) -> [Vec<usize>; 2] {
+        let side = |found: Option<usize>| found.filter(|_| is_divided).unwrap_or(GPU);
+        [
+            (0..logs).map(|log| side(self.logs.get(log).map(|(_, side)| *side))).collect(),
+            (0..folds).map(|fold| side(self.folds.get(fold).map(|(_, side)| *side))).collect(),
+        ]
+    }
+
+    /// Each side's part of a state.
+    pub fn layouts(&self, layout: &StateLayout) -> [StateLayout; 2] {
+        let [logs, folds] = self.sides(layout.logs.len(), layout.folds.len(), self.divides(layout));
+        [GPU, CPU].map(|side| Stages { nodes: &[], logs: &logs, folds: &folds }.layout(layout, side))
+    }
+
+    /// A node is where its state or its weights are. Any other stays beside the node before it.
+    pub fn stages(&self, graph: &Graph, is_divided: bool) -> Vec<Stage> {
+        let [logs, folds] = self.sides(graph.logs().len(), graph.folds().len(), is_divided);
+        let pinned = |node: &Node| match node.op {
+            Op::Log { log, append } => append.map(|_| logs[log.0]),
+            Op::Attend { log, .. } | Op::AttendLatent { recent: log, .. } | Op::Select { log, .. } => {
+                Some(logs[graph.log_of(log).0.0])
+            }
+            _ => node.op.fold().map(|fold| folds[fold.0]).or_else(|| {
+                let weight = *held_weights(node).first()?;
+                Some(if self.weights.contains(&weight.identity()) { CPU } else { GPU })
+            }),
+        };
+        let mut side = graph.nodes().iter().find_map(pinned).unwrap_or(GPU);
+        let place = |node| {
+            side = pinned(node).unwrap_or(side);
+            side
+        };
+        let nodes: Vec<usize> = graph.nodes().iter().map(place).collect();
+        Stages { nodes: &nodes, logs: &logs, folds: &folds }.of(graph)
+    }
+}
+
+impl fmt::Display for Share {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let layers = |count: usize| format!("{count} layer{}", if count == 1 { "" } else { "s" });
+        match (self.expert_layers, self.whole_layers) {
+            (experts, 0) => write!(f, "the experts of {}", layers(experts)),
+            (0, whole) => f.write_str(&layers(whole)),
+            (_, whole) => write!(f, "all experts and {}", layers(whole)),
+        }
+    }
+}
