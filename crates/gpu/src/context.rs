@@ -10,6 +10,10 @@ use crate::adapter::{self, Abilities, MATRIX_FEATURES};
 use crate::shaders::Shaders;
 use crate::stored::{Files, PipelineFile};
 
+/// Smaller buffers share allocations of this size, and a larger one has its own. In wgpu's blocks of 256 MiB,
+/// each of a mixture's 144 MiB stacks of experts would leave the rest of its block empty.
+const BLOCK: u64 = 32 << 20;
+
 pub struct Context {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
@@ -35,6 +39,7 @@ impl Context {
         let descriptor = wgpu::DeviceDescriptor {
             required_features: Features::IMMEDIATES | matrices | welcome,
             required_limits: adapter.limits(),
+            memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: BLOCK..BLOCK },
             #[allow(unsafe_code)]
             // SAFETY: the only experimental feature is cooperative matrices, in a shape that the adapter lists.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },

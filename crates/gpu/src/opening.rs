@@ -25,7 +25,7 @@ pub struct Examination {
 
 impl Gpu {
     /// Opens the best adapter. A software renderer counts only if `allow_software`. The first time, this checks the
-    /// adapter's fast kernels and tunes them, which takes some seconds.
+    /// adapter's fast kernels and tunes them, which takes up to half a minute.
     pub fn open(allow_software: bool) -> Result<Self, Error> {
         let (gpu, faults) = Self::open_remembering(allow_software, stored::user_folder().as_deref(), false)?;
         for fault in faults {

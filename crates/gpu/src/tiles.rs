@@ -39,7 +39,7 @@ impl Tiles {
     /// The choices for each size, with the usual one first.
     pub const ONES: [Share; 2] = [share(1, 1), share(1, 2)];
     pub const FEWS: [Share; 2] = [share(4, 1), share(4, 2)];
-    pub const SEVERALS: [Share; 4] = [share(8, 1), share(8, 2), share(4, 2), share(4, 4)];
+    pub const SEVERALS: [Share; 5] = [share(8, 1), share(8, 2), share(4, 1), share(4, 2), share(4, 4)];
 
     pub fn wides(matrix: Option<Matrix>) -> &'static [Tile] {
         match matrix {
@@ -47,7 +47,7 @@ impl Tiles {
                 const { &[tile([128, 128], [64, 32]), tile([128, 128], [64, 64]), tile([64, 128], [32, 32])] }
             }
             Some(Matrix { subgroup: 32, .. }) => {
-                const { &[tile([64, 64], [32, 32]), tile([64, 64], [32, 16]), tile([32, 64], [16, 32])] }
+                const { &[tile([64, 64], [32, 32]), tile([64, 128], [32, 32]), tile([32, 64], [16, 32])] }
             }
             _ => const { &[tile([32, 32], [16, 16])] },
         }

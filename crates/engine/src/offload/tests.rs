@@ -1,11 +1,16 @@
+use hf2q_cpu::Cpu;
 use hf2q_graph::check::{self, Trial, decoder, hybrid, sparse};
-use hf2q_graph::{Activation, Interpreter, Routing, Tap};
+use hf2q_graph::{Activation, Routing, Tap};
 use hf2q_quant::BlockType;
 
 use super::*;
 
+fn cpu() -> Arc<dyn Device> {
+    Arc::new(Cpu::new(None, Some(1)))
+}
+
 fn offload(gpu: Arc<dyn Device>, graph: &Graph, moves: usize) -> Offload {
-    Offload::new(&[gpu, Arc::new(Interpreter)], Share::new(graph, moves), u64::MAX, graph)
+    Offload::new(&[gpu, cpu()], Share::new(graph, moves), u64::MAX, graph)
 }
 
 /// Two layers, in each of which a dense branch stands between the route and its experts.
@@ -52,10 +57,10 @@ fn history(device: &dyn Device, graph: &Graph) -> Vec<f32> {
 #[test]
 fn every_division_gives_the_bits_of_one_device() {
     for graph in [mixture(), decoder(BlockType::F32), hybrid(), sparse()] {
-        let whole = history(&Interpreter, &graph);
+        let whole = history(&*cpu(), &graph);
         assert!(Share::most_moves(&graph) > 0);
         for moves in 1..=Share::most_moves(&graph) {
-            let device = offload(Arc::new(Interpreter), &graph, moves);
+            let device = offload(cpu(), &graph, moves);
             assert!(history(&device, &graph) == whole, "{device}");
         }
     }
@@ -66,9 +71,9 @@ fn experts_leave_first_and_then_layers_with_their_state() {
     let graph = mixture();
     let layout = Trial::layout(&graph, KvType::F32);
     let kept = |moves| {
-        let device = offload(Arc::new(Interpreter), &graph, moves);
-        let moved = graph.weight_bytes() - device.weight_bytes(&graph);
-        (device.share.to_string(), moved / 4, layout.bytes() - device.state_bytes(&layout))
+        let device = offload(Arc::new(hf2q_graph::Interpreter), &graph, moves);
+        let state = layout.bytes() - device.state_bytes(&layout);
+        (device.share.to_string(), (graph.weight_bytes() - device.weight_bytes(&graph)) / 4, state)
     };
     let (experts, rest, table) = (3 * 4 * 16 * 32, 2 * 32 * 32 + 32 + 4 * 32, 50 * 32);
     assert_eq!(kept(1), ("the experts of 1 layer".to_owned(), experts, 0));
@@ -84,6 +89,6 @@ fn experts_leave_first_and_then_layers_with_their_state() {
 fn a_gpu_takes_turns_with_the_cpu() {
     let gpu = Arc::new(hf2q_gpu::Gpu::open_with(true, hf2q_gpu::Options::default()).unwrap());
     let graph = mixture();
-    let error = check::nmse(&history(&offload(gpu, &graph, 3), &graph), &history(&Interpreter, &graph));
+    let error = check::nmse(&history(&offload(gpu, &graph, 3), &graph), &history(&*cpu(), &graph));
     assert!(error < 1e-9, "NMSE {error:e}");
 }
