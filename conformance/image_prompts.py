@@ -1,4 +1,4 @@
-"""Holds the server's prompt for a conversation with images, one of them a tool's result, to transformers'."""
+"""Holds the server's prompt for a conversation with images to transformers'."""
 
 import argparse
 import json

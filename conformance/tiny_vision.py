@@ -7,6 +7,7 @@ on PYTHONPATH.
 """
 
 import argparse
+import json
 import re
 from collections.abc import Callable
 from functools import partial
@@ -45,6 +46,14 @@ CHAT: dict[str, Any] = {
         {"role": "tool", "tool_call_id": "call", "content": [{"type": "text", "text": "Taken."}, SECOND]},
     ],
 }
+# The peer's copy of Gemma's template drops a tool's images, so there the user shows the second one.
+WITHOUT_TOOL = {
+    "messages": [
+        CHAT["messages"][0],
+        {"role": "assistant", "content": "No."},
+        {"role": "user", "content": [SECOND]},
+    ]
+}
 # The others share these two's processors and templates.
 WITH_PATCHES = ("qwen35-vl", "gemma4-vision")
 
@@ -71,14 +80,17 @@ def spelled(inputs: dict[str, Any]) -> list[str]:
 
 
 def write_chat(c: Checkpoint, runs: list[str]) -> None:
-    """The prompt of `CHAT`, whose images are those of the prompt `two`."""
+    """A conversation whose images are those of the prompt `two`, and its tokens."""
+    chat = CHAT | WITHOUT_TOOL if c.config["model_type"] == "gemma4" else CHAT
+    # As transformers' processors do, before they render it.
+    messages = json.loads(json.dumps(chat["messages"]).replace('"type": "image_url"', '"type": "image"'))
     text = transformers.AutoTokenizer.from_pretrained(c.out).apply_chat_template(
-        CHAT["messages"], tools=CHAT["tools"], add_generation_prompt=True, tokenize=False
+        messages, tools=chat["tools"], add_generation_prompt=True, tokenize=False
     )
     stretches = re.split(r"<\|vision_start\|><\|image_pad\|><\|vision_end\|>|<\|image\|>", text)
     whole = "".join(stretch + run for stretch, run in zip(stretches, [*runs, ""], strict=True))
     c.write_json(
-        "chat.json", {"request": CHAT, "tokens": c.tokenizer.encode(whole, add_special_tokens=False).ids}
+        "chat.json", {"request": chat, "tokens": c.tokenizer.encode(whole, add_special_tokens=False).ids}
     )
 
 

@@ -30,8 +30,6 @@ const PROMPTS: [&str; 2] = ["one", "two"];
 const MAX_DIFFERENCE: &str = "1e-3";
 /// Of 255.
 const MAX_LEVELS: f32 = 2.0;
-/// The standard lets two decoders of a JPEG differ, and their colours do by a few levels.
-const MAX_MEAN_LEVELS_OF_JPEG: f32 = 1.0;
 
 /// The folder with the checkpoints and the pictures.
 fn tiny(context: &Context) -> Result<PathBuf> {
@@ -69,7 +67,7 @@ fn parity(context: &Context, model: &Path, device: &str) -> Command {
 fn pixels(context: &Context) -> Result<()> {
     let (tiny, dump) = (tiny(context)?, context.scratch("dump"));
     for name in ONE_OF_EACH {
-        let (model, mut worst, mut count) = (context.converted(&tiny.join(name), "f16")?, [0.0_f32; 2], 0);
+        let (model, mut worst, mut count) = (context.converted(&tiny.join(name), "f16")?, 0.0_f32, 0);
         for picture in tiny.join("pictures").read_dir()? {
             let picture = picture?;
             let file = picture.file_name().to_string_lossy().into_owned();
@@ -84,21 +82,14 @@ fn pixels(context: &Context) -> Result<()> {
             }
             // Both families read values from -1 to 1.
             let levels = zip(&ours, theirs).map(|(ours, theirs)| (ours - theirs).abs() * 127.5);
-            let is_jpeg = file.ends_with(".jpg");
-            let (found, limit) = match is_jpeg {
-                true => (levels.sum::<f32>() / ours.len() as f32, MAX_MEAN_LEVELS_OF_JPEG),
-                false => (levels.max_by(f32::total_cmp).unwrap_or(f32::NAN), MAX_LEVELS),
-            };
-            if found.is_nan() || found > limit {
+            let found = levels.max_by(f32::total_cmp).unwrap_or(f32::NAN);
+            if found.is_nan() || found > MAX_LEVELS {
                 return Err(format!("{name}, {file}: {found:.2} levels from the processor").into());
             }
-            worst[usize::from(is_jpeg)] = worst[usize::from(is_jpeg)].max(found);
+            worst = worst.max(found);
             count += 1;
         }
-        let [exact, jpeg] = worst;
-        println!(
-            "  {name}: {count} pictures with equal token counts, within {exact:.2} of 255; JPEGs {jpeg:.2} in the mean"
-        );
+        println!("  {name}: {count} pictures with equal token counts, within {worst:.2} of 255");
     }
     Ok(())
 }
