@@ -1,5 +1,6 @@
 //! `--layers`: a config with another depth, and with its settings for each layer to match.
 
+use hf2q_formats::json::whole;
 use serde_json::{Map, Value as Json};
 
 use crate::folder::text_settings;
@@ -13,7 +14,7 @@ const SHARING: &str = "num_kv_shared_layers";
 
 pub fn set_depth(config: &mut Json, layers: usize) {
     let Some(settings) = text_settings(config) else { return };
-    let old = COUNTS.iter().find_map(|key| settings.get(*key)?.as_u64()).map(|old| old as usize);
+    let old = COUNTS.iter().find_map(|key| whole(settings.get(*key)?)).map(|old| old as usize);
     let named: Vec<_> = COUNTS.into_iter().filter(|key| settings.contains_key(*key)).collect();
     for key in if named.is_empty() { &COUNTS[..1] } else { &named } {
         settings.insert((*key).into(), layers.into());
@@ -27,7 +28,7 @@ pub fn set_depth(config: &mut Json, layers: usize) {
     if let Some(Json::Object(by_layer)) = settings.get_mut("per_layer_config") {
         by_layer.retain(|layer, _| layer.parse().is_ok_and(|layer: usize| layer < layers));
     }
-    if let Some((sharing, old)) = settings.get(SHARING).and_then(Json::as_u64).zip(old) {
+    if let Some((sharing, old)) = settings.get(SHARING).and_then(whole).zip(old) {
         let scaled = (sharing as usize).saturating_mul(layers) / old.max(1);
         let unshared =
             if scaled == 0 { layers } else { end_of_pattern(settings, layers.saturating_sub(scaled)) };

@@ -28,6 +28,24 @@ pub(crate) fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T,
     serde_json::from_slice(text).map_err(|error| invalid(path, error.to_string()))
 }
 
+/// A whole number, which some programs write with a point.
+pub fn whole(value: &serde_json::Value) -> Option<u64> {
+    let with_point = || value.as_f64().filter(|x| x.fract() == 0.0 && (0.0..=u32::MAX.into()).contains(x));
+    value.as_u64().or_else(|| Some(with_point()? as u64))
+}
+
 fn invalid(path: &Path, reason: String) -> Error {
     Error::wrong_format(path, "the JSON that a checkpoint keeps there", reason)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn a_whole_number_may_have_a_point() {
+        let read =
+            [json!(64), json!(64.0), json!(64.5), json!(-1), json!(1e30)].map(|value| super::whole(&value));
+        assert_eq!(read, [Some(64), Some(64), None, None, None]);
+    }
 }

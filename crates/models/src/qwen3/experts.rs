@@ -6,8 +6,8 @@ use serde_json::Value as Json;
 /// Transposes such experts. As in transformers, a tensor that has the usual shape stays as it is.
 pub fn with_usual_experts(config: &Json, checkpoint: Checkpoint) -> Checkpoint {
     let text = &config["text_config"];
-    let sizes =
-        ["hidden_size", "moe_intermediate_size"].map(|name| text[name].as_u64().map(|size| size as usize));
+    let sizes = ["hidden_size", "moe_intermediate_size"]
+        .map(|name| hf2q_formats::json::whole(&text[name]).map(|size| size as usize));
     let ([Some(hidden), Some(width)], true) = (sizes, config["model_type"] == "qwen3_vl_moe") else {
         return checkpoint;
     };

@@ -44,7 +44,7 @@ impl Checkpoint<'_> {
                 [&config, &config["text_config"], &generation].map(|file| &file[format!("{name}_token_id")]);
             let lists =
                 values.map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
-            let ids = lists.into_iter().flatten().filter_map(Json::as_u64);
+            let ids = lists.into_iter().flatten().filter_map(hf2q_formats::json::whole);
             ids.filter(|&id| id < table.tokens.len() as u64).map(|id| id as u32).collect()
         };
         let by_name = |name: &str| {

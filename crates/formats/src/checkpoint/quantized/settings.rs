@@ -23,7 +23,7 @@ pub struct Settings(Json);
 
 /// A positive size. `-1` and `null` stand for none.
 fn size(value: &Json) -> Option<usize> {
-    value.as_u64().filter(|size| (1..=u32::MAX.into()).contains(size)).map(|size| size as usize)
+    crate::json::whole(value).filter(|size| (1..=u32::MAX.into()).contains(size)).map(|size| size as usize)
 }
 
 impl Settings {
