@@ -58,7 +58,7 @@ class Browser:
 
 def streams_and_stops(browser: Browser, url: str) -> None:
     browser.driver.get(url)
-    browser.wait(lambda: browser.all("#model option") and "MB" in browser.text("#memory"))
+    browser.wait(lambda: browser.all("#model option") and "up to" in browser.text("#memory"))
 
     def has_gone_on(begun: str) -> bool:
         return browser.text(".assistant > div") != begun or "cached" in browser.text(".summary")

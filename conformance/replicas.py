@@ -70,9 +70,10 @@ def broken_streams(url: str, replica: str, process: subprocess.Popen[str]) -> tu
     begun = threading.Barrier(STREAMS + 1, timeout=300)
 
     def ends_well(seed: int) -> bool:
-        body = {"model": "any", "messages": opening(seed), "max_tokens": 150, "ignore_eos": True}
+        body = {"model": "any", "messages": opening(seed), "max_tokens": 400, "ignore_eos": True}
         chunks = (chunk for _, chunk in arrivals(url, CHAT, body))
-        next(chunks)
+        # The first chunk comes before the request has a slot.
+        next(chunk for chunk in chunks if chunk["choices"][0]["delta"].get("content"))
         begun.wait()
         with suppress(OSError, http.client.HTTPException):
             return any(choice["finish_reason"] for chunk in chunks for choice in chunk.get("choices", []))

@@ -104,7 +104,7 @@ fn manifests(context: &Context) -> Result<()> {
         .shown()?;
     println!(
         "  the workflow passes actionlint, and {} Kubernetes objects fit their schemas",
-        said.matches("Validated").count()
+        said.matches(" passed for ").count()
     );
     Ok(())
 }
