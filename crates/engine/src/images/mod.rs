@@ -58,5 +58,5 @@ pub enum ProjectorError {
     )]
     Foreign { path: PathBuf, reason: String },
     #[error("cannot use the projector {path}: {source}")]
-    Unreadable { path: PathBuf, source: hf2q_models::Error },
+    Unreadable { path: PathBuf, source: Box<hf2q_models::Error> },
 }

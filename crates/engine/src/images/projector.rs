@@ -44,7 +44,8 @@ pub struct Projector {
 
 impl Projector {
     pub fn open(path: &Path, model: &Model) -> Result<Self, ProjectorError> {
-        let unreadable = |source| ProjectorError::Unreadable { path: path.to_owned(), source };
+        let unreadable =
+            |source| ProjectorError::Unreadable { path: path.to_owned(), source: Box::new(source) };
         let foreign = |reason: String| ProjectorError::Foreign { path: path.to_owned(), reason };
         let file = Arc::new(gguf::File::open(path).map_err(|error| unreadable(error.into()))?);
         if !towers::is_projector(file.metadata()) {
