@@ -41,6 +41,10 @@ fn start(display: &MultiProgress, Progress { stage, name, done, total }: Progres
         Stage::Download => "downloading",
         Stage::Convert => "converting to",
         Stage::Calibrate => "running",
+        Stage::Write => "writing calibration text with",
+        Stage::Measure => "measuring",
+        Stage::Tune => "tuning",
+        Stage::Score => "scoring",
     };
     let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
     let bar = display.add(ProgressBar::new(total).with_style(style).with_message(format!("{verb} {name}")));

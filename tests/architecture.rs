@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-const MAY_USE: [(&str, &[&str]); 14] = [
+const MAY_USE: [(&str, &[&str]); 15] = [
     ("quant", &[]),
     ("formats", &["quant"]),
     ("text", &["formats"]),
@@ -15,7 +15,8 @@ const MAY_USE: [(&str, &[&str]); 14] = [
     ("vision", &[]),
     ("state", &["graph"]),
     ("engine", &["cpu", "formats", "gpu", "graph", "models", "quant", "state", "text", "vision"]),
-    ("convert", &["engine", "formats", "models", "quant", "text"]),
+    ("tune", &["cpu", "engine", "formats", "graph", "models", "quant", "state"]),
+    ("convert", &["engine", "formats", "models", "quant", "text", "tune"]),
     ("server", &["engine", "text"]),
     ("hf2q", &["convert", "engine", "formats", "server"]),
     ("xtask", &["formats", "quant", "text"]),

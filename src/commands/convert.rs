@@ -1,6 +1,7 @@
 //! `hf2q convert`.
 
 mod mlx;
+mod tuning;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -21,11 +22,12 @@ const RECIPE: &str = "Choosing the types";
 const SOURCE: &str = "Reading the source";
 const EXAMPLES: &str = "Examples:
   hf2q convert HuggingFaceTB/SmolLM2-135M-Instruct --quant q4_k_m -o models/
-  hf2q convert ./my-fine-tune --quant iq3_xs --imatrix-corpus calibration.txt";
+  hf2q convert ./my-fine-tune --quant iq3_xs --imatrix-corpus calibration.txt
+  hf2q convert ./my-fine-tune --fit 12GB --tune";
 
 /// Convert a checkpoint to a GGUF file or an MLX folder
 ///
-/// The tensors are byte for byte those of llama.cpp's converter and llama-quantize.
+/// Without --tune or --fit, the tensors are byte for byte those of llama.cpp's converter and llama-quantize.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, group = clap::ArgGroup::new("source").required(true))]
 pub struct Args {
@@ -90,7 +92,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", conflicts_with = "imatrix_corpus", help_heading = RECIPE)]
     imatrix: Option<PathBuf>,
 
-    /// Collect an importance matrix by running the model on this text
+    /// Run the model on this text, to collect an importance matrix or for --tune and --fit
     #[arg(long, value_name = "FILE", help_heading = RECIPE)]
     imatrix_corpus: Option<PathBuf>,
 
@@ -102,6 +104,9 @@ pub struct Args {
     #[arg(long, value_name = "TOKENS", requires = "imatrix_corpus", conflicts_with = "imatrix")]
     #[arg(value_parser = count(4..=MAX_CONTEXT), help_heading = RECIPE)]
     imatrix_n_ctx: Option<usize>,
+
+    #[command(flatten)]
+    tuning: tuning::Args,
 
     /// A branch, tag or commit on the Hub [default: main]
     #[arg(long, help_heading = SOURCE)]
@@ -166,6 +171,7 @@ impl Args {
                 .transpose()?,
             tensor_types: self.tensor_type.clone(),
             imatrix: self.imatrix.clone().map(ImatrixSource::File).or(corpus),
+            tuning: self.tuning.options()?,
             output: self.output.clone(),
             split_size: self.split_size.map(|size| size.0),
             revision: self.revision.clone(),
@@ -200,7 +206,8 @@ pub fn run(args: &Args) -> Outcome {
     warn_of_unreached(&made.unreached);
     if let Some(checked) = &made.checked {
         tracing::info!("self-check passed: {}", findings(checked));
-        tracing::info!("wrote {} tensors in {}, {}", made.tensors.len(), made.preset, HumanBytes(made.bytes));
+        let types = if args.tuning.is_mix() { "a measured mix" } else { made.preset.name() };
+        tracing::info!("wrote {} tensors in {}, {}", made.tensors.len(), types, HumanBytes(made.bytes));
         if let Some(head) = &made.draft_head {
             tracing::info!("wrote the MTP head to {}", head.display());
         }
@@ -212,6 +219,8 @@ pub fn run(args: &Args) -> Outcome {
             );
         }
     }
+    made.recipe.iter().for_each(|path| tracing::info!("saved the recipe to {}", path.display()));
+    made.tuned.iter().for_each(tuning::show);
     let tensors: Vec<_> = made.tensors.iter().map(Listed::from).collect();
     if args.json {
         let parts: Vec<_> = made.parts.iter().map(|part| part.to_string_lossy()).collect();
@@ -224,6 +233,7 @@ pub fn run(args: &Args) -> Outcome {
             "parts": parts, "download_bytes": made.download_bytes, "disk_bytes": made.disk_bytes,
             "unreached_experts": made.unreached, "projector": projector,
             "draft_head": made.draft_head.as_ref().map(|head| head.to_string_lossy()), "tensors": tensors,
+            "tuned": made.tuned, "recipe": made.recipe.as_ref().map(|path| path.to_string_lossy()),
         }))?;
     } else if args.dry_run {
         output::text(tensor_table(&tensors))?;

@@ -1,12 +1,15 @@
 //! `hf2q eval`.
 
+mod plot;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use hf2q_engine::eval;
+use hf2q_engine::{Size, eval};
 use indicatif::ProgressBar;
+use serde::Serialize;
 
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 use crate::model_args::{ModelArgs, count};
 use crate::{input, output};
 
@@ -15,9 +18,9 @@ use crate::{input, output};
 /// As in llama-perplexity, the text is cut into chunks of --ctx tokens (512 by default), and the
 /// second half of each chunk is scored.
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  hf2q eval model-q4_k_m.gguf --text wiki.txt --base model-f16.gguf --chunks 20"
-)]
+#[command(after_help = "Examples:
+  hf2q eval model-q4_k_m.gguf --text wiki.txt --base model-f16.gguf --chunks 20
+  hf2q eval models/*.gguf --text wiki.txt --base model-f16.gguf --plot quality.svg")]
 pub struct Args {
     /// The text to score
     #[arg(long, value_name = "FILE")]
@@ -35,24 +38,71 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = count(1..=u32::MAX as usize))]
     chunks: Option<usize>,
 
+    /// Draw each model's size against its divergence, in this SVG file
+    #[arg(long, value_name = "FILE", requires = "base")]
+    plot: Option<PathBuf>,
+
     /// Print one JSON value
     #[arg(long)]
     json: bool,
 
     #[command(flatten)]
     model: ModelArgs,
+
+    /// Further models, to compare in a table
+    #[arg(value_name = "MODELS")]
+    others: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    model: String,
+    /// Of the weights that it computes with.
+    bytes: u64,
+    #[serde(flatten)]
+    report: eval::Report,
+}
+
+fn table(rows: &[Row]) -> String {
+    let names = rows.iter().map(|row| row.model.chars().count()).fold(5, usize::max);
+    let mut text = format!("{:<names$} {:>10} {:>11}", "model", "weights", "perplexity");
+    if rows[0].report.divergence.is_some() {
+        text += &format!(" {:>10} {:>10} {:>8}", "KL mean", "KL 99%", "top-1");
+    }
+    for Row { model, bytes, report } in rows {
+        text += &format!("\n{model:<names$} {:>10} {:>11.4}", Size(*bytes).to_string(), report.perplexity);
+        if let Some(own) = &report.divergence {
+            text +=
+                &format!(" {:>10.6} {:>10.6} {:>7.2}%", own.kl_mean, own.kl_p99, 100.0 * own.top1_agreement);
+        }
+    }
+    let eval::Report { scored_tokens, chunks, divergence, .. } = &rows[0].report;
+    let base = divergence
+        .as_ref()
+        .map(|own| format!(", on which the base's perplexity is {:.4}", own.base_perplexity));
+    text + &format!("\n\nscored {scored_tokens} tokens in {chunks} chunks{}", base.unwrap_or_default())
 }
 
 pub fn run(args: &Args) -> Outcome {
+    if args
+        .plot
+        .as_ref()
+        .is_some_and(|path| !path.extension().is_some_and(|end| end.eq_ignore_ascii_case("svg")))
+    {
+        return Err(Failure::usage("`--plot` needs a file whose name ends in .svg"));
+    }
     let text = input::text_file(&args.text)?;
     let opened = args.model.open()?;
     let base = args.base.as_ref().map(|base| args.model.open_named(base, &opened.compute)).transpose()?;
     let base_compute = args.base_kv_type.map(|kv_type| opened.compute.storing(kv_type));
     let base = base.as_ref().map(|(model, _)| (model, base_compute.as_ref().unwrap_or(&opened.compute)));
+    let others = args.others.iter().map(|name| args.model.open_named(name, &opened.compute));
+    let models: Vec<_> =
+        [Ok((opened.model, opened.id))].into_iter().chain(others).collect::<Result<_, _>>()?;
 
     let bar = ProgressBar::no_length();
-    let report = eval::run(
-        &opened.model,
+    let reports = eval::compare(
+        &models.iter().map(|(model, _)| model).collect::<Vec<_>>(),
         base,
         &opened.compute,
         &text,
@@ -63,15 +113,33 @@ pub fn run(args: &Args) -> Outcome {
         },
     );
     bar.finish_and_clear();
-    let report = report?;
+    let row = |((model, id), report): ((hf2q_engine::Model, String), _)| Row {
+        model: id,
+        bytes: model.graph().weight_bytes(),
+        report,
+    };
+    let rows: Vec<Row> = models.into_iter().zip(reports?).map(row).collect();
 
-    if args.json {
-        output::json(&report)?;
-        return Ok(ExitCode::SUCCESS);
+    match &rows[..] {
+        [alone] if args.json => output::json(&alone.report)?,
+        [alone] => show(&alone.report)?,
+        rows if args.json => output::json(&rows)?,
+        rows => output::line(table(rows))?,
     }
+    if let Some(path) = &args.plot {
+        let point = |Row { model, bytes, report }: Row| {
+            Some(plot::Point { label: model, series: 0, bytes, divergence: report.divergence?.kl_mean })
+        };
+        let points: Vec<_> = rows.into_iter().filter_map(point).collect();
+        hf2q_formats::atomic::write(path, plot::svg(&points).as_bytes())?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn show(report: &eval::Report) -> Result<(), Failure> {
     output::line(format!("scored           {} tokens in {} chunks", report.scored_tokens, report.chunks))?;
     output::line(format!("perplexity       {:.4}", report.perplexity))?;
-    if let Some(divergence) = report.divergence {
+    if let Some(divergence) = &report.divergence {
         output::line(format!("base perplexity  {:.4}", divergence.base_perplexity))?;
         output::line(format!(
             "KL divergence    {:.6} mean, {:.6} at the 99th percentile",
@@ -79,5 +147,5 @@ pub fn run(args: &Args) -> Outcome {
         ))?;
         output::line(format!("top-1 agreement  {:.2}%", 100.0 * divergence.top1_agreement))?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }

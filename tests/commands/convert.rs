@@ -2,6 +2,7 @@ mod cases;
 mod imatrix;
 mod recipes;
 mod requantize;
+mod tuning;
 
 use hf2q_convert::tiny::{Tiny, VOCAB_SIZE};
 use hf2q_formats::gguf::File;

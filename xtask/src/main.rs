@@ -20,6 +20,7 @@ enum Task {
     Compare(compare::speed::Args),
     CompareConvert(compare::convert::Args),
     CompareImages(compare::images::Args),
+    CompareQuality(compare::quality::Args),
     CompareServe(compare::serve::Args),
     Dist(dist::Args),
 }
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
         Task::Compare(args) => compare::speed::run(&args),
         Task::CompareConvert(args) => compare::convert::run(&args),
         Task::CompareImages(args) => compare::images::run(&args),
+        Task::CompareQuality(args) => compare::quality::run(&args),
         Task::CompareServe(args) => compare::serve::run(&args),
         Task::Dist(args) => dist::run(&args),
     };

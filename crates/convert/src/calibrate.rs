@@ -47,19 +47,46 @@ impl Corpus {
         let fits = read.map_err(FileError::reading(path))? as u64 <= MAX_CORPUS_BYTES;
         let text = decode(bytes).filter(|_| fits);
         let text = text.ok_or_else(|| Error::BadCorpus { path: path.to_owned(), limit: MAX_CORPUS_BYTES })?;
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
         // `llama-imatrix` drops the last line's ending too.
         let text = text.strip_suffix('\n').unwrap_or(&text).trim_start_matches('\u{feff}').to_owned();
         Ok(Corpus { name: provenance::file_name(&path.to_string_lossy()), text, chunk, output })
     }
 
-    /// Refuses a text that is too short, before the weights are fetched or copied.
-    pub fn check_length(&self, metadata: &Metadata) -> Result<()> {
-        let tokenizer = hf2q_text::Tokenizer::from_metadata(metadata)?;
+    /// Refuses a text that has fewer chunks, before the weights are fetched or copied.
+    pub fn check_length(&self, metadata: &Metadata, chunks: usize) -> Result<()> {
+        let (tokenizer, chunk) = (hf2q_text::Tokenizer::from_metadata(metadata)?, self.chunk);
         // No token is this long, so only the start of a long text is needed.
-        let start = &self.text[..self.text.floor_char_boundary(self.chunk.saturating_mul(1024))];
-        let tokens = tokenizer.encode_plain(start)?.len() + tokenizer.bos_to_add().iter().len();
-        if tokens < self.chunk { Err(Error::CorpusTooShort { tokens, chunk: self.chunk }) } else { Ok(()) }
+        let start = &self.text[..self.text.floor_char_boundary(chunk.saturating_mul(1024 * chunks))];
+        match tokenizer.encode_plain(start)?.len() + tokenizer.bos_to_add().iter().len() {
+            tokens if tokens / chunks >= chunk => Ok(()),
+            tokens if chunks == 1 => Err(Error::CorpusTooShort { tokens, chunk }),
+            tokens => Err(Error::TooShortToTune { tokens, chunk }),
+        }
     }
+
+    pub fn chunks(&self, model: &hf2q_engine::Model) -> Result<Vec<Vec<u32>>> {
+        hf2q_engine::eval::chunks_of(model, &self.text, self.chunk, usize::MAX).map_err(Error::Running)
+    }
+}
+
+/// The model as it is, or as `widest`, or else the best form of it that the memory and the disk of `output` hold.
+pub fn widest_that_fits<'a>(
+    model: &'a Model<'a>,
+    compute: &Compute,
+    output: &Path,
+    widest: Option<Preset>,
+) -> Result<Plan<'a>> {
+    let memory = compute.memory().max(compute.fallback_memory().unwrap_or(0));
+    let room = (memory / 5 * 4).min(atomic::free_space(output).unwrap_or(u64::MAX));
+    let mut runner = Plan::new(model, Recipe::plain(Preset::Copy))?;
+    for preset in Preset::automatic() {
+        let narrower = Plan::new(model, Recipe::plain(preset))?;
+        if (runner.bytes() > room || widest == Some(preset)) && narrower.bytes() < runner.bytes() {
+            runner = narrower;
+        }
+    }
+    Ok(runner)
 }
 
 /// A run of a corpus that has been planned.
@@ -68,8 +95,8 @@ pub struct Calibration<'a> {
     compute: Compute,
     /// The form of the model that runs.
     runner: Plan<'a>,
-    /// Where its scratch file goes.
-    folder: PathBuf,
+    /// Its scratch file goes beside this.
+    output: PathBuf,
     workers: Workers,
 }
 
@@ -83,17 +110,8 @@ impl<'a> Calibration<'a> {
         }
         let settings = Settings { threads: workers.threads, isa: workers.isa, ..Settings::default() };
         let compute = Compute::open(settings).map_err(Error::Calibration)?;
-        let memory = compute.memory().max(compute.fallback_memory().unwrap_or(0));
-        let room = (memory / 5 * 4).min(atomic::free_space(output).unwrap_or(u64::MAX));
-        let mut runner = Plan::new(model, Recipe::plain(Preset::Copy))?;
-        for preset in Preset::automatic() {
-            let narrower = Plan::new(model, Recipe::plain(preset))?;
-            if runner.bytes() > room && narrower.bytes() < runner.bytes() {
-                runner = narrower;
-            }
-        }
-        let folder = output.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        Ok(Calibration { corpus, compute, runner, folder: folder.to_owned(), workers })
+        let runner = widest_that_fits(model, &compute, output, None)?;
+        Ok(Calibration { corpus, compute, runner, output: output.to_owned(), workers })
     }
 
     /// A GGUF source runs as it is.
@@ -116,9 +134,9 @@ impl<'a> Calibration<'a> {
                 "collecting the importance matrix on a {preset} model, since no wider one fits"
             ),
         }
-        let scratch =
-            self.ready_made().is_none().then(|| self.write_scratch(metadata, report)).transpose()?;
-        let path = scratch.as_ref().map(Scratch::path).or(self.ready_made()).unwrap_or(&self.folder);
+        let copy = || Scratch::of(&self.runner, metadata, &self.output, self.workers, report);
+        let scratch = self.ready_made().is_none().then(copy).transpose()?;
+        let path = scratch.as_ref().map(Scratch::path).or(self.ready_made()).unwrap_or(&self.output);
         let total = text.len() as u64;
         let progress = |done: usize, chunks: usize| {
             report(Progress {
@@ -138,23 +156,6 @@ impl<'a> Calibration<'a> {
             imatrix.write(path)?;
         }
         Ok(imatrix)
-    }
-
-    fn write_scratch(&self, metadata: &Metadata, report: Report) -> Result<Scratch> {
-        let failed = FileError::writing(&self.folder);
-        let scratch = Scratch::create(&self.folder).map_err(&failed)?;
-        let header = Writer::new(&scratch.file, metadata, &self.runner.specs()).map_err(&failed)?;
-        scratch.file.set_len(header.size()).map_err(&failed)?;
-        let sizes = self.runner.tensors.iter().map(|tensor| tensor.bytes().next_multiple_of(ALIGNMENT));
-        let starts = sizes.scan(header.written(), |end, size| Some(std::mem::replace(end, *end + size)));
-        let (starts, file) = (starts.collect::<Vec<_>>(), Mutex::new(&scratch.file));
-        let job = Job { plan: &self.runner, imatrix: None, metadata: None, workers: self.workers, report };
-        job.run(&|tensor, offset, bytes| {
-            let mut file = file.lock().unwrap_or_else(PoisonError::into_inner);
-            file.seek(SeekFrom::Start(starts[tensor] + offset as u64)).map_err(&failed)?;
-            file.write_all(bytes).map_err(&failed)
-        })?;
-        Ok(scratch)
     }
 }
 
@@ -185,13 +186,38 @@ fn complete(imatrix: &mut Imatrix, plan: &Plan) {
 }
 
 /// A file that is never synced. Where it can be opened without a name it has none, so a kill leaves nothing.
-struct Scratch {
+pub struct Scratch {
     file: File,
     path: PathBuf,
     _name: Option<tempfile::TempPath>,
 }
 
 impl Scratch {
+    /// Writes the model beside `output`.
+    pub fn of(
+        plan: &Plan,
+        metadata: &Metadata,
+        output: &Path,
+        workers: Workers,
+        report: Report,
+    ) -> Result<Scratch> {
+        let folder = output.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        let failed = FileError::writing(folder);
+        let scratch = Scratch::create(folder).map_err(&failed)?;
+        let header = Writer::new(&scratch.file, metadata, &plan.specs()).map_err(&failed)?;
+        scratch.file.set_len(header.size()).map_err(&failed)?;
+        let sizes = plan.tensors.iter().map(|tensor| tensor.bytes().next_multiple_of(ALIGNMENT));
+        let starts = sizes.scan(header.written(), |end, size| Some(std::mem::replace(end, *end + size)));
+        let (starts, file) = (starts.collect::<Vec<_>>(), Mutex::new(&scratch.file));
+        let job = Job { plan, imatrix: None, metadata: None, workers, report };
+        job.run(&|tensor, offset, bytes| {
+            let mut file = file.lock().unwrap_or_else(PoisonError::into_inner);
+            file.seek(SeekFrom::Start(starts[tensor] + offset as u64)).map_err(&failed)?;
+            file.write_all(bytes).map_err(&failed)
+        })?;
+        Ok(scratch)
+    }
+
     fn create(folder: &Path) -> io::Result<Scratch> {
         std::fs::create_dir_all(folder)?;
         let (file, name) =
@@ -206,7 +232,7 @@ impl Scratch {
         Ok(Scratch { file, path: name.to_path_buf(), _name: Some(name) })
     }
 
-    fn path(&self) -> &Path {
+    pub fn path(&self) -> &Path {
         &self.path
     }
 }

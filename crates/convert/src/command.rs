@@ -23,18 +23,32 @@ use crate::model::{Input, Model};
 use crate::pipeline::Job;
 use crate::plan::Plan;
 use crate::projector::{ProjectorFile, projector_of};
-use crate::recipe::Recipe;
+use crate::recipe::{Mix, Recipe};
+use crate::tuning::fit::{Fitted, Fitting, recipe_path};
+use crate::tuning::{Finished, Wish};
 use crate::{
-    ConvertOptions, Converted, Error, ImatrixSource, Location, ModelName, Preset, Report, Result, layers,
+    ConvertOptions, Converted, Error, Fit, ImatrixSource, Location, ModelName, Preset, Report, Result,
+    layers, provenance,
 };
 
-/// A conversion's result, and its files unless it was a dry run.
-type Made = (Converted, Vec<Output>);
+/// A conversion's result, and what has yet to be put in place. A dry run has nothing.
+struct Made {
+    converted: Converted,
+    outputs: Vec<Output>,
+    fitted: Option<Fitted>,
+    finished: Option<Finished>,
+}
+
+/// What `--fit` starts from.
+static NO_MIX: Mix = Mix::new();
 
 struct Request<'a> {
     options: &'a ConvertOptions,
     preset: Option<Preset>,
     importance: Option<Importance>,
+    wish: Option<Wish<'a>>,
+    /// What `--recipe` names.
+    earlier: Option<Fitted>,
     /// The keys of the model that a drafter serves.
     target: Option<Metadata>,
     /// The files that no output may replace.
@@ -46,11 +60,13 @@ struct Request<'a> {
 
 pub fn convert(model: &ModelName, options: &ConvertOptions, report: Report) -> Result<Converted> {
     let mut request = Request::new(model, options, report)?;
-    let (converted, outputs) = match &model.location {
+    let Made { converted, outputs, fitted, finished } = match &model.location {
         Location::File(path) if is_gguf(path) => request.of_gguf(path),
         location => request.of_checkpoint(location),
     }?;
+    fitted.iter().zip(&converted.recipe).try_for_each(|(fitted, path)| fitted.write(path))?;
     outputs.into_iter().try_for_each(Output::commit)?;
+    finished.into_iter().for_each(Finished::tidy);
     Ok(converted)
 }
 
@@ -73,7 +89,19 @@ impl<'a> Request<'a> {
                 "`--layers` needs `--random-weights`: a trained model cannot lose layers",
             ));
         }
-        let importance = options.imatrix.as_ref().map(Importance::read).transpose()?;
+        let (wish, fit) = (Wish::of(options, report)?, options.tuning.fit);
+        if fit.is_some() && options.dry_run {
+            return Err(Error::Usage(
+                "`--fit` has to run the model, so it has no dry run. `--recipe` alone shows what a saved one gives",
+            ));
+        }
+        let earlier = options.tuning.recipe.as_deref().map(Fitted::read).transpose()?;
+        if let Some(preset) = preset.filter(|_| fit.is_some() || earlier.is_some()) {
+            tracing::warn!("{preset} is not used, since `--fit` or `--recipe` chooses the types");
+        }
+        let preset = earlier.as_ref().map(|earlier| earlier.preset).or(fit.map(|_| Preset::Q2K)).or(preset);
+        let importance =
+            options.imatrix.as_ref().filter(|_| wish.is_none()).map(Importance::read).transpose()?;
         let mut inputs: Vec<_> = options.imatrix.iter().map(|source| source.input().to_owned()).collect();
         if let Some(Location::File(path)) = &options.target {
             inputs.extend(crate::folder::gguf_parts(path));
@@ -82,6 +110,8 @@ impl<'a> Request<'a> {
             options,
             preset,
             importance,
+            wish,
+            earlier,
             target: options.target.as_ref().map(|target| keys_of_target(target, report)).transpose()?,
             inputs,
             download_bytes: 0,
@@ -139,54 +169,86 @@ impl<'a> Request<'a> {
             towers::describe(&found.folder.config, found.folder.path.as_deref(), None)
                 .map_err(Error::Tower)?;
         }
-        self.download_bytes = snapshot.missing_bytes()?;
         let path = self.output_path(&plan);
         let fetch = match (self.options.stream, &self.importance) {
             (true, _) => Fetch::Stream,
+            _ if self.wish.is_some() => {
+                snapshot.how_to_fetch(&path, plan.bytes() + self.work_bytes(&plan)?)?
+            }
             (_, Some(Importance::ToCollect(_))) => snapshot.how_to_fetch(
                 &path,
                 plan.bytes().max(Plan::new(&sketch, Recipe::plain(Preset::Copy))?.bytes()),
             )?,
             _ => snapshot.how_to_fetch(&path, plan.bytes())?,
         };
+        self.download_bytes = snapshot.missing_bytes()?;
         self.is_streamed = fetch == Fetch::Stream;
         Ok(if self.options.dry_run { Fetch::Headers } else { fetch })
     }
 
-    fn recipe(&self, preset: Preset) -> Recipe<'a> {
-        Recipe { preset, overrides: &self.options.tensor_types, has_imatrix: self.importance.is_some() }
+    fn recipe(&self, preset: Preset) -> Recipe<'_> {
+        let mix =
+            self.options.tuning.fit.map(|_| &NO_MIX).or(self.earlier.as_ref().map(|earlier| &earlier.mix));
+        let has_imatrix = self.importance.is_some() || self.wish.is_some();
+        Recipe { preset, overrides: &self.options.tensor_types, mix, has_imatrix }
+    }
+
+    fn work_bytes(&self, plan: &Plan) -> Result<u64> {
+        self.wish.as_ref().map_or(Ok(0), |wish| wish.work_bytes(plan.model, plan.bytes()))
     }
 
     fn make(&self, model: &Model) -> Result<Made> {
         let ConvertOptions { dry_run, no_clobber, workers, .. } = *self.options;
-        let plan = self.plan(model)?;
+        let mut fitted = None;
+        let mut plan = self.plan(model)?;
         let (path, own_keys) = (self.output_path(&plan), self.keys(model)?);
+        self.wish.iter().try_for_each(|wish| wish.check(model, &own_keys))?;
+        let size_of = |plan: &Plan| Ok(self.lay_out(plan, &path, &own_keys, None)?.1.size());
+        let fitting = Fitting { model, recipe: plan.recipe, size_of: &size_of };
+        if let Some(Fit::Within(size)) = self.options.tuning.fit {
+            plan = Plan::new(model, self.recipe(fitting.preset(size)?))?;
+        }
         let (mut metadata, mut layout) = self.lay_out(&plan, &path, &own_keys, None)?;
         self.check_outputs(&layout)?;
+        let recipe = self.options.tuning.fit.map(|_| recipe_path(&path));
+        self.check_displaced(recipe.iter().filter(|path| path.symlink_metadata().is_ok()).cloned())?;
         let projector = self.projector(model, &plan, &path)?;
         let projector_bytes = projector.as_ref().map_or(0, |(_, layout)| layout.size());
         let head = self.head(model, &plan, &path)?;
         let companion_bytes = projector_bytes + head.as_ref().map_or(0, |(_, layout)| layout.size());
         let calibration = match &self.importance {
             Some(Importance::ToCollect(corpus)) => {
-                corpus.check_length(&own_keys)?;
+                corpus.check_length(&own_keys, 1)?;
                 Some(Calibration::new(corpus, model, &path, workers)?)
             }
             _ => None,
         };
-        let needed =
-            (layout.size() + companion_bytes).max(calibration.as_ref().map_or(0, Calibration::scratch_bytes));
+        let needed = (layout.size() + companion_bytes + self.work_bytes(&plan)?)
+            .max(calibration.as_ref().map_or(0, Calibration::scratch_bytes));
         if let Some(free) = atomic::free_space(&path).filter(|free| *free < needed) {
             self.refuse_unless_dry(Error::DiskTooSmall { path: path.clone(), needed, free, flag: "-o" })?;
         }
 
         let run = |calibration: Calibration| calibration.run(&own_keys, &plan, self.report);
         let collected = calibration.filter(|_| !dry_run).map(run).transpose()?;
+        let mut finished = None;
+        if let Some(wish) = self.wish.as_ref().filter(|_| !dry_run) {
+            let session = wish.begin(model, &own_keys, &path)?;
+            if let Some(fit) = self.options.tuning.fit {
+                let Fitted { preset, mix, .. } =
+                    fitted.insert(fitting.run(fit, companion_bytes, &session, self.earlier.as_ref())?);
+                plan = Plan::new(model, Recipe { preset: *preset, mix: Some(mix), ..plan.recipe })?;
+                (metadata, layout) = self.lay_out(&plan, &path, &own_keys, None)?;
+                self.check_outputs(&layout)?;
+            }
+            finished = Some(session.finish(&plan.formats())?);
+        }
         if collected.is_some() {
             (metadata, layout) = self.lay_out(&plan, &path, &own_keys, collected.as_ref())?;
         }
         drop(own_keys);
         let imatrix = collected.as_ref().or(self.importance.as_ref().and_then(Importance::ready));
+        let unreached = imatrix.map(|imatrix| importance::unreached(imatrix, &plan));
         let parts: Vec<_> = layout.parts().iter().map(|part| part.path.clone()).collect();
         let mut converted = Converted {
             path: parts[0].clone(),
@@ -201,29 +263,40 @@ impl<'a> Request<'a> {
             bytes: layout.size(),
             download_bytes: self.download_bytes,
             disk_bytes: needed + if self.is_streamed { 0 } else { self.download_bytes },
-            unreached: imatrix.map(|imatrix| importance::unreached(imatrix, &plan)).unwrap_or_default(),
+            unreached: finished.as_ref().map(Finished::unreached).or(unreached).unwrap_or_default(),
+            tuned: finished.as_ref().map(|finished| finished.tuned.clone()),
+            recipe,
             checked: None,
         };
         if dry_run {
-            return Ok((converted, Vec::new()));
+            return Ok(Made { converted, outputs: Vec::new(), fitted: None, finished });
         }
         let existing = if no_clobber { Existing::Keep } else { Existing::Replace };
         let output = Output::create(layout, existing)?;
         let job =
             Job { plan: &plan, imatrix, metadata: Some(&converted.metadata), workers, report: self.report };
-        converted.checked = Some(job.run(&|tensor, offset, bytes| output.write_at(tensor, offset, bytes))?);
+        let rounded = finished.as_ref().map(|finished| &finished.rounded);
+        converted.checked =
+            Some(job.run_with(rounded, &|tensor, offset, bytes| output.write_at(tensor, offset, bytes))?);
         let write = |(companion, layout): (Companion, Layout)| {
             companion.write(layout, existing, workers, self.report)
         };
         // The model comes last, so that a new one is never without the files beside it.
         let outputs = projector.into_iter().chain(head).map(write).chain([Ok(output)]);
-        Ok((converted, outputs.collect::<Result<_>>()?))
+        Ok(Made { converted, outputs: outputs.collect::<Result<_>>()?, fitted, finished })
     }
 
     fn keys(&self, model: &Model) -> Result<Metadata> {
         let mut keys = model.metadata()?;
         if let Some(target) = self.target.as_ref().filter(|_| model.is_drafter()) {
             drafters::adopt_target(&mut keys, target)?;
+        }
+        match self.wish.as_ref().filter(|_| self.options.tuning.tune) {
+            Some(wish) => keys.set(provenance::TUNED_ON, wish.text_name()),
+            None if self.preset.is_some_and(|preset| preset != Preset::Copy) => {
+                drop(keys.remove(provenance::TUNED_ON))
+            }
+            None => {}
         }
         Ok(keys)
     }
@@ -258,6 +331,10 @@ impl<'a> Request<'a> {
     fn plan<'m>(&'m self, model: &'m Model) -> Result<Plan<'m>> {
         let unasked = || Ok::<_, Error>(model.preset_of_source()?.unwrap_or(Preset::Q8_0));
         let plan = Plan::new(model, self.recipe(self.preset.map_or_else(unasked, Ok)?))?;
+        self.earlier.iter().try_for_each(|earlier| earlier.check(model))?;
+        if self.wish.is_some() && !plan.recipe.quantizes() {
+            return Err(Error::Usage("`--tune` needs a preset that quantizes, such as `--quant q4_k_m`"));
+        }
         // Noise has no important columns.
         if !self.options.random_weights {
             plan.require_imatrix().or_else(|error| self.refuse_unless_dry(error))?;
@@ -309,7 +386,11 @@ impl<'a> Request<'a> {
             return Err(Error::Usage("`--imatrix-out` and the model need different paths"));
         }
         let imatrix = imatrix.filter(|path| path.symlink_metadata().is_ok()).map(Path::to_owned);
-        for path in layout.displaced().into_iter().chain(imatrix) {
+        self.check_displaced(layout.displaced().into_iter().chain(imatrix))
+    }
+
+    fn check_displaced(&self, paths: impl Iterator<Item = PathBuf>) -> Result<()> {
+        for path in paths {
             if self.inputs.iter().any(|input| is_same_place(input, &path)) {
                 return Err(Error::OutputIsSource { path });
             }

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use hf2q_formats::imatrix::Entry;
 use hf2q_quant::{BlockType, Distortion, Isa};
+use hf2q_tune::Rounded;
 
 use crate::plan::{Planned, Reading};
 use crate::source::Source;
@@ -26,6 +27,7 @@ pub fn piece_rows(tensor: &Planned) -> usize {
 /// One thread's buffers.
 pub struct Encoder<'a> {
     source: &'a dyn Source,
+    rounded: Option<&'a Rounded>,
     isa: Option<Isa>,
     values: Vec<f32>,
     decoded: Vec<f32>,
@@ -48,8 +50,8 @@ pub enum Measure {
 }
 
 impl<'a> Encoder<'a> {
-    pub fn new(source: &'a dyn Source, isa: Option<Isa>) -> Encoder<'a> {
-        Encoder { source, isa, values: vec![], decoded: vec![], blocks: vec![], importance: vec![] }
+    pub fn new(source: &'a dyn Source, rounded: Option<&'a Rounded>, isa: Option<Isa>) -> Encoder<'a> {
+        Encoder { source, rounded, isa, values: vec![], decoded: vec![], blocks: vec![], importance: vec![] }
     }
 
     /// Fills `out` with `rows`, which belong to one expert.
@@ -72,12 +74,16 @@ impl<'a> Encoder<'a> {
         self.importance.clear();
         self.importance.extend(entry.iter().flat_map(|entry| entry.weights(expert, width)));
 
+        let offset = ty.row_bytes(rows.start * width);
+        let is_tuned = self.rounded.map_or(Ok(false), |rounded| rounded.read(&row.name, offset, out))?;
         let step = piece_rows(tensor);
         for (index, out) in out.chunks_mut(ty.row_bytes(step * width)).enumerate() {
             let start = rows.start + index * step;
             let count = self.read(tensor, start..rows.end.min(start + step))?;
             let (values, importance) = (&self.values[..count], entry.map(|_| &self.importance[..]));
-            ty.encode_weighted(self.isa, values, importance, out);
+            if !is_tuned {
+                ty.encode_weighted(self.isa, values, importance, out);
+            }
             if !ty.is_finite(out) {
                 return Err(Error::Overflow { tensor: row.name.clone(), ty });
             }

@@ -71,6 +71,33 @@ pub enum Error {
     #[error("cannot collect the importance matrix: {0}")]
     Calibration(#[source] hf2q_engine::Error),
 
+    #[error("cannot run the model to tune it: {0}")]
+    Running(#[source] hf2q_engine::Error),
+
+    #[error("cannot tune the model: {0}")]
+    Tuning(#[from] hf2q_tune::Error),
+
+    #[error("the model could not write its own calibration text: {0}. Give `--imatrix-corpus` a text")]
+    OwnText(String),
+
+    #[error(
+        "the text has {tokens} tokens, but tuning needs two chunks of {chunk}: one to calibrate on and one for the \
+         report. Give a longer text, or lower `--imatrix-n-ctx`"
+    )]
+    TooShortToTune { tokens: usize, chunk: usize },
+
+    #[error(
+        "the model cannot fit in {}: its narrowest mix takes {}. Allow more, or use a preset such as iq1_m",
+        Size(*size), Size(*least)
+    )]
+    FitTooSmall { size: u64, least: u64 },
+
+    #[error("{path} is not a recipe: {reason}. Give `--recipe` a file that `--fit` has saved")]
+    BadRecipe { path: PathBuf, reason: String },
+
+    #[error("the recipe is of another model: this one has no `{tensor}` of that shape. Use `--fit` alone")]
+    ForeignRecipe { tensor: String },
+
     #[error("{0}")]
     Usage(&'static str),
 

@@ -2,7 +2,7 @@
 //!
 //! [`convert`] is the command of that name, and [`resolve`] turns any `MODEL` into a GGUF file to run.
 //! Invariant: the bytes of a converted file depend only on the source, the recipe and the importance
-//! matrix, never on the processor or the thread count.
+//! matrix, never on the processor or the thread count. Those that a text has guided repeat only on one machine.
 
 mod cache;
 mod calibrate;
@@ -31,6 +31,7 @@ mod resolve;
 mod source;
 pub mod store;
 pub mod tiny;
+mod tuning;
 
 pub use command::convert;
 pub use error::Error;
@@ -43,6 +44,7 @@ pub use preset::Preset;
 pub use projector::ProjectorFile;
 pub use recipe::Override;
 pub use resolve::{ResolveOptions, Resolved, resolve, resolve_with_projector};
+pub use tuning::{DEFAULT_TUNE_TOKENS, Fit, Tuned, Tuning};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -61,6 +63,12 @@ pub enum Stage {
     Convert,
     /// Collecting an importance matrix, counted in bytes of its text.
     Calibrate,
+    /// The model writes its own calibration text.
+    Write,
+    /// This and the next two go through the model's layers, counted in bytes of its weights.
+    Measure,
+    Tune,
+    Score,
 }
 
 /// Receives [`Progress`].

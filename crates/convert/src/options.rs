@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use hf2q_formats::gguf::{Metadata, TensorSpec};
 
-use crate::{Checked, ImatrixSource, Location, Override, Preset, ProjectorFile, Unreached, Workers};
+use crate::{
+    Checked, ImatrixSource, Location, Override, Preset, ProjectorFile, Tuned, Tuning, Unreached, Workers,
+};
 
 /// Later releases add fields, so end a literal with `..ConvertOptions::default()`.
 #[derive(Clone, Debug, Default)]
@@ -14,6 +16,8 @@ pub struct ConvertOptions {
     /// The first that matches a matrix gives it its type, in place of the preset.
     pub tensor_types: Vec<Override>,
     pub imatrix: Option<ImatrixSource>,
+    /// Its text is `imatrix`, which must then be a corpus, or else the model's own.
+    pub tuning: Tuning,
     /// A file, or a folder for `NAME-PRESET.gguf`. The current folder, if not given.
     pub output: Option<PathBuf>,
     /// The most bytes in one file. A larger model is written in parts.
@@ -58,6 +62,9 @@ pub struct Converted {
     pub disk_bytes: u64,
     /// The experts for which the importance matrix saw no row.
     pub unreached: Vec<Unreached>,
+    pub tuned: Option<Tuned>,
+    /// The recipe that `fit` has saved.
+    pub recipe: Option<PathBuf>,
     /// A dry run has none.
     pub checked: Option<Checked>,
 }

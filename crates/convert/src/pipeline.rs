@@ -10,6 +10,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use hf2q_formats::gguf::Metadata;
 use hf2q_formats::imatrix::{Entry, Imatrix};
 use hf2q_quant::{BlockType, Distortion, Isa};
+use hf2q_tune::Rounded;
 
 use crate::encoder::{Encoder, Measure, piece_rows};
 use crate::model::Input;
@@ -97,6 +98,11 @@ fn runs_of(tensor: &Planned, index: usize, expert: usize) -> impl Iterator<Item 
 impl Job<'_> {
     /// Gives every byte of every tensor to `sink`.
     pub fn run(&self, sink: Sink) -> Result<Checked> {
+        self.run_with(None, sink)
+    }
+
+    /// [`Job::run`], where some tensors have been `rounded` already, and are only checked.
+    pub fn run_with(&self, rounded: Option<&Rounded>, sink: Sink) -> Result<Checked> {
         let Plan { model, tensors, .. } = self.plan;
         let mut experts = Vec::new();
         for (index, tensor) in tensors.iter().enumerate() {
@@ -125,22 +131,27 @@ impl Job<'_> {
         self.show(0, self.plan.bytes());
         std::thread::scope(|scope| {
             for _ in 1..self.workers.count() {
-                let thread =
-                    std::thread::Builder::new().spawn_scoped(scope, || note(self.work(&state, sink)));
+                let thread = std::thread::Builder::new()
+                    .spawn_scoped(scope, || note(self.work(&state, rounded, sink)));
                 note(thread.map(drop).map_err(Error::Threads));
             }
-            note(self.check_text(&mut checked).and_then(|()| self.work(&state, sink)));
+            note(self.check_text(&mut checked).and_then(|()| self.work(&state, rounded, sink)));
         });
         let state = state.into_inner().unwrap_or_else(PoisonError::into_inner);
         state.finished.into_iter().for_each(|run| model.source.release(&tensors[run.tensor].row, run.rows));
         state.failure.map_or(Ok(()), Err)?;
-        checked.worst = self.check_errors(&state.distortions)?;
+        checked.worst = self.check_errors(&state.distortions, rounded)?;
         Ok(checked)
     }
 
-    fn work(&self, state: &Mutex<State<impl Iterator<Item = Run>>>, sink: Sink) -> Result<()> {
+    fn work(
+        &self,
+        state: &Mutex<State<impl Iterator<Item = Run>>>,
+        rounded: Option<&Rounded>,
+        sink: Sink,
+    ) -> Result<()> {
         let Plan { model, tensors, .. } = self.plan;
-        let (mut encoder, mut bytes) = (Encoder::new(&*model.source, self.workers.isa), Vec::new());
+        let (mut encoder, mut bytes) = (Encoder::new(&*model.source, rounded, self.workers.isa), Vec::new());
         let (total, retained) = (self.plan.bytes(), RETAINED_RUNS + self.workers.count());
         while let Some(run) = self.next(state) {
             let distortion = self.encode(&mut encoder, &run, Measure::Sample, &mut bytes)?;
@@ -204,12 +215,16 @@ impl Job<'_> {
     }
 
     /// A sample can mislead, so a tensor fails only if all its rows together do.
-    fn check_errors(&self, sampled: &[Distortion]) -> Result<Option<(String, BlockType, f64)>> {
+    fn check_errors(
+        &self,
+        sampled: &[Distortion],
+        rounded: Option<&Rounded>,
+    ) -> Result<Option<(String, BlockType, f64)>> {
         let mut errors = Vec::new();
         for (index, (tensor, sampled)) in self.plan.tensors.iter().zip(sampled).enumerate() {
             let error = match sampled.relative() {
                 error if error <= tensor.ty.max_error() => error,
-                _ => self.whole_distortion(index)?.relative(),
+                _ => self.whole_distortion(index, rounded)?.relative(),
             };
             if error > tensor.ty.max_error() {
                 return Err(Error::Distorted { tensor: tensor.row.name.clone(), ty: tensor.ty, error });
@@ -219,9 +234,9 @@ impl Job<'_> {
         Ok(errors.into_iter().max_by(|a, b| a.2.total_cmp(&b.2)))
     }
 
-    fn whole_distortion(&self, index: usize) -> Result<Distortion> {
+    fn whole_distortion(&self, index: usize, rounded: Option<&Rounded>) -> Result<Distortion> {
         let (tensor, source) = (&self.plan.tensors[index], &*self.plan.model.source);
-        let (mut encoder, mut bytes) = (Encoder::new(source, self.workers.isa), Vec::new());
+        let (mut encoder, mut bytes) = (Encoder::new(source, rounded, self.workers.isa), Vec::new());
         let mut whole = Distortion::default();
         for run in (0..tensor.experts()).flat_map(|expert| runs_of(tensor, index, expert)) {
             source.announce(&tensor.row, run.rows.clone());

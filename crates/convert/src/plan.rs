@@ -7,6 +7,7 @@ use std::iter::zip;
 use hf2q_formats::gguf::{Metadata, TensorSpec};
 use hf2q_models::{Origin, Role, Row};
 use hf2q_quant::BlockType;
+use hf2q_tune::{Format, Formats};
 
 use crate::importance::Summary;
 use crate::model::{Input, Model};
@@ -103,7 +104,7 @@ impl<'a> Plan<'a> {
 
     /// Such as `SmolLM2-135M-q8_0`.
     pub fn name(&self) -> String {
-        format!("{}-{}", self.model.name, self.recipe.preset)
+        format!("{}-{}", self.model.name, self.recipe.name())
     }
 
     /// The bytes of the tensors.
@@ -154,6 +155,12 @@ impl<'a> Plan<'a> {
     /// The tensors that are not merely copied.
     pub fn encoded(&self) -> impl Iterator<Item = &Planned<'a>> {
         self.tensors.iter().filter(|tensor| !tensor.is_copied())
+    }
+
+    /// The tensors that are rounded to blocks.
+    pub fn formats(&self) -> Formats {
+        let quantized = self.encoded().filter(|tensor| !tensor.ty.is_float());
+        quantized.map(|tensor| (tensor.row.name.clone(), Format::Block(tensor.ty))).collect()
     }
 
     /// Adds the recipe's keys to the model's.

@@ -17,9 +17,11 @@ const REVISION: &str = "hf2q.source.revision";
 const ADAPTER: &str = "hf2q.adapter";
 const ADAPTER_REVISION: &str = "hf2q.adapter.revision";
 const RANDOM_WEIGHTS: &str = "hf2q.random_weights";
-/// The preset's name.
+/// The preset's name, or `fit`.
 pub const RECIPE: &str = "hf2q.recipe";
 const TENSOR_TYPES: &str = "hf2q.recipe.tensor_types";
+/// The name of the text on which it was tuned.
+pub const TUNED_ON: &str = "hf2q.recipe.tuned_on";
 /// How the source was already quantized.
 const REQUANTIZED_FROM: &str = "hf2q.recipe.requantized_from";
 const IMATRIX_FILE: &str = "quantize.imatrix.file";
@@ -102,7 +104,7 @@ pub fn record_recipe(
     for key in [TENSOR_TYPES, IMATRIX_FILE, IMATRIX_DATASET, IMATRIX_ENTRIES, IMATRIX_CHUNKS] {
         metadata.remove(key);
     }
-    metadata.set(RECIPE, recipe.preset.name());
+    metadata.set(RECIPE, recipe.name());
     if !recipe.overrides.is_empty() {
         metadata.set(TENSOR_TYPES, recipe.overrides.iter().map(ToString::to_string).collect::<Vec<_>>());
     }

@@ -10,6 +10,8 @@ use crate::{Compute, Error, Feed, Model, Runner, STEP_ROWS, Workload};
 
 /// The length of a chunk, unless the settings give a context.
 pub const DEFAULT_CHUNK: usize = 512;
+/// A gigabyte of them.
+const KEPT_LOGITS: usize = 1 << 28;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
@@ -37,39 +39,71 @@ pub fn run(
     compute: &Compute,
     text: &str,
     max_chunks: usize,
-    mut progress: impl FnMut(usize, usize),
+    progress: impl FnMut(usize, usize),
 ) -> Result<Report, Error> {
-    let length = compute.settings.context.unwrap_or(DEFAULT_CHUNK);
-    let chunks = chunks_of(model, text, length, max_chunks)?;
-    if let Some((base, _)) = base
-        && (base.vocab_size() != model.vocab_size() || chunks_of(base, text, length, max_chunks)? != chunks)
-    {
-        return Err(Error::DifferentVocabularies);
-    }
-    let mut reader = Reader::new(model, compute, length)?;
-    let mut base_reader = base.map(|(base, compute)| Reader::new(base, compute, length)).transpose()?;
-
-    let mut tally = Tally::default();
-    for (done, chunk) in chunks.iter().enumerate() {
-        progress(done, chunks.len());
-        // The last token is only ever predicted.
-        for start in (0..length - 1).step_by(STEP_ROWS) {
-            let end = (start + STEP_ROWS).min(length - 1);
-            let targets = &chunk[(length / 2).clamp(start, end) + 1..=end];
-            let rows = reader.read(start, &chunk[start..end], targets.len())?;
-            let base_rows =
-                base_reader.as_mut().map(|base| base.read(start, &chunk[start..end], targets.len()));
-            let mut base_rows = base_rows.transpose()?;
-            for (row, &target) in zip(rows, targets) {
-                tally.add(row, base_rows.as_mut().and_then(Iterator::next), target as usize)?;
-            }
-        }
-    }
-    progress(chunks.len(), chunks.len());
-    Ok(tally.report(chunks.len()))
+    Ok(compare(&[model], base, compute, text, max_chunks, progress)?.remove(0))
 }
 
-pub(crate) fn chunks_of(
+/// [`run`] for each model in turn, so that memory holds one of them and the base. The base runs only once
+/// if its logits are few enough to keep.
+pub fn compare(
+    models: &[&Model],
+    base: Option<(&Model, &Compute)>,
+    compute: &Compute,
+    text: &str,
+    max_chunks: usize,
+    mut progress: impl FnMut(usize, usize),
+) -> Result<Vec<Report>, Error> {
+    let length = compute.settings.context.unwrap_or(DEFAULT_CHUNK);
+    let cut = |model: &&Model| chunks_of(model, text, length, max_chunks);
+    let cuts: Vec<_> = models.iter().map(cut).collect::<Result<_, _>>()?;
+    if let Some((base, _)) = base {
+        let own = cut(&base)?;
+        if zip(models, &cuts).any(|(model, chunks)| base.vocab_size() != model.vocab_size() || own != *chunks)
+        {
+            return Err(Error::DifferentVocabularies);
+        }
+    }
+    let mut base_reader = base.map(|(base, compute)| Reader::new(base, compute, length)).transpose()?;
+    let (total, mut done) = (cuts.iter().map(Vec::len).sum(), 0);
+    let mut room = if models.len() > 1 { KEPT_LOGITS } else { 0 };
+    // The base's steps, for the first chunks.
+    let mut kept: Vec<Vec<Vec<f32>>> = Vec::new();
+    let mut reports = Vec::new();
+    for (model, chunks) in zip(models, &cuts) {
+        let (mut reader, mut tally) = (Reader::new(model, compute, length)?, Tally::default());
+        for (nth, chunk) in chunks.iter().enumerate() {
+            progress(done, total);
+            done += 1;
+            let left = room.checked_sub(length / 2 * model.vocab_size()).filter(|_| nth == kept.len());
+            let mut steps = Vec::new();
+            // The last token is only ever predicted.
+            for (step, start) in (0..length - 1).step_by(STEP_ROWS).enumerate() {
+                let end = (start + STEP_ROWS).min(length - 1);
+                let targets = &chunk[(length / 2).clamp(start, end) + 1..=end];
+                let logits = reader.read(start, &chunk[start..end], targets.len())?;
+                let base_logits = match (kept.get(nth), &mut base_reader) {
+                    (Some(steps), _) => &steps[step][..],
+                    (None, Some(base)) => base.read(start, &chunk[start..end], targets.len())?,
+                    (None, None) => &[],
+                };
+                steps.extend(left.map(|_| base_logits.to_vec()));
+                let mut base_rows = base_logits.chunks(model.vocab_size());
+                for (row, &target) in zip(logits.chunks(model.vocab_size()), targets) {
+                    tally.add(row, base_rows.next(), target as usize)?;
+                }
+            }
+            kept.extend(left.map(|_| steps));
+            room = left.unwrap_or(room);
+        }
+        reports.push(tally.report(chunks.len()));
+    }
+    progress(total, total);
+    Ok(reports)
+}
+
+/// Cuts a text into whole chunks, each of which starts with BOS if the model has one.
+pub fn chunks_of(
     model: &Model,
     text: &str,
     length: usize,
@@ -101,18 +135,9 @@ impl Reader {
     }
 
     /// Reads `tokens` from index `start`, and returns the logits of the last `outputs` of them.
-    fn read(
-        &mut self,
-        start: usize,
-        tokens: &[u32],
-        outputs: usize,
-    ) -> Result<std::slice::Chunks<'_, f32>, Error> {
+    fn read(&mut self, start: usize, tokens: &[u32], outputs: usize) -> Result<&[f32], Error> {
         self.sequence.truncate(start);
-        let vocab_size = self.runner.vocab_size();
-        Ok(self
-            .runner
-            .step(&mut [Feed { sequence: &mut self.sequence, tokens, outputs }])?
-            .chunks(vocab_size))
+        self.runner.step(&mut [Feed { sequence: &mut self.sequence, tokens, outputs }])
     }
 }
 
@@ -144,8 +169,9 @@ impl<'a> Distribution<'a> {
     }
 }
 
+/// Scores that add up token by token.
 #[derive(Default)]
-struct Tally {
+pub struct Tally {
     tokens: usize,
     surprise: f64,
     base_surprise: f64,
@@ -154,7 +180,7 @@ struct Tally {
 }
 
 impl Tally {
-    fn add(&mut self, logits: &[f32], base_logits: Option<&[f32]>, target: usize) -> Result<(), Error> {
+    pub fn add(&mut self, logits: &[f32], base_logits: Option<&[f32]>, target: usize) -> Result<(), Error> {
         if target >= logits.len() {
             return Err(
                 hf2q_graph::Error::UnknownToken { token: target as u32, vocabulary: logits.len() }.into()
@@ -171,7 +197,7 @@ impl Tally {
         Ok(())
     }
 
-    fn report(mut self, chunks: usize) -> Report {
+    pub fn report(mut self, chunks: usize) -> Report {
         let tokens = self.tokens as f64;
         self.divergences.sort_by(f64::total_cmp);
         let divergence = (!self.divergences.is_empty()).then(|| Divergence {

@@ -44,6 +44,7 @@ pub fn run(model: &ModelName, recipe: Recipe, options: &ConvertOptions, json: bo
         );
         tracing::info!("wrote {} tensors in {recipe}, {}", made.tensors.len(), HumanBytes(made.bytes));
     }
+    made.tuned.iter().for_each(super::tuning::show);
     let tensors: Vec<_> = made.tensors.iter().map(Listed::from).collect();
     if json {
         let files: Vec<_> =
@@ -51,7 +52,7 @@ pub fn run(model: &ModelName, recipe: Recipe, options: &ConvertOptions, json: bo
         output::json(&json!({
             "path": made.path.to_string_lossy(), "written": !options.dry_run, "preset": recipe.to_string(),
             "bytes": made.bytes, "files": files, "download_bytes": made.download_bytes,
-            "disk_bytes": made.disk_bytes, "tensors": tensors,
+            "disk_bytes": made.disk_bytes, "tensors": tensors, "tuned": made.tuned,
         }))?;
     } else if options.dry_run {
         output::text(tensor_table(&tensors))?;

@@ -135,3 +135,14 @@ fn a_missing_matrix_is_refused_before_any_weight_is_asked_for() {
     user.is_refused(1, "convert org/tiny:iq2_m", "needs an importance matrix");
     assert_eq!(hub.sent("model.safetensors"), 0);
 }
+
+#[test]
+fn line_ends_do_not_change_the_model() {
+    let user = User::with(&narrow(1));
+    let files = ["\n", "\r\n", "\r"].map(|end| {
+        write(&user, "text.txt", format!("{TEXT} ").replace(' ', end));
+        user.exits(0, &format!("convert tiny:q4_0 {COLLECT} -o out.gguf"));
+        user.read("out.gguf")
+    });
+    assert!(files[0] == files[1] && files[0] == files[2]);
+}

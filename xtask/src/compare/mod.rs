@@ -2,6 +2,7 @@
 
 pub mod convert;
 pub mod images;
+pub mod quality;
 pub mod serve;
 pub mod speed;
 mod usage;

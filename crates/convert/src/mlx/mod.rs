@@ -1,6 +1,6 @@
 //! Converts a checkpoint to a folder that mlx-lm loads.
 //!
-//! Invariant: the tensors have the bytes of mlx-lm's own conversion, and the folder appears only after
+//! Invariant: the tensors have the bytes of mlx-lm's own conversion unless they are tuned, and the folder appears only after
 //! the self-check and the download's hashes have passed.
 
 mod encode;
@@ -8,6 +8,7 @@ mod plan;
 mod recipe;
 mod settings;
 mod target;
+mod tuned;
 
 use std::path::PathBuf;
 
@@ -18,12 +19,14 @@ use hf2q_models::MlxLayout;
 use plan::{Plan, Planned, SHARD_BYTES};
 pub use recipe::Recipe;
 use target::Target;
+use tuned::Homes;
 
 use crate::folder::{CONFIG, Folder};
 use crate::found::{Found, Search};
 use crate::hub::Fetch;
 use crate::model::{Input, Model};
-use crate::{ConvertOptions, Error, Location, Progress, Report, Result, Stage};
+use crate::tuning::{Finished, Wish};
+use crate::{ConvertOptions, Error, Location, Progress, Report, Result, Stage, Tuned, provenance};
 
 /// The folder that was written, or that a dry run would write.
 #[derive(Debug)]
@@ -40,6 +43,7 @@ pub struct Converted {
     pub disk_bytes: u64,
     /// The quantized tensor with the largest relative error in the values that were sampled, and that error.
     pub worst: Option<(String, f64)>,
+    pub tuned: Option<Tuned>,
 }
 
 /// A tensor as the model sees it. Its size includes its scales and biases.
@@ -57,6 +61,7 @@ struct Request<'a> {
     layout: MlxLayout,
     recipe: Recipe,
     target: Target,
+    wish: Option<Wish<'a>>,
     options: &'a ConvertOptions,
     report: Report<'a>,
 }
@@ -68,7 +73,14 @@ pub fn convert(
     options: &ConvertOptions,
     report: Report,
 ) -> Result<Converted> {
-    if options.imatrix.is_some()
+    if options.tuning.fit.is_some() || options.tuning.recipe.is_some() {
+        return Err(Error::Usage("`--fit` and `--recipe` apply only to `--format gguf`"));
+    }
+    let wish = Wish::of(options, report)?;
+    if wish.is_some() && matches!(recipe, Recipe::Float(_)) {
+        return Err(Error::Usage("`--tune` needs a folder that is quantized, such as with `--quant q4`"));
+    }
+    if (options.imatrix.is_some() && wish.is_none())
         || !options.tensor_types.is_empty()
         || options.random_weights
         || options.target.is_some()
@@ -88,7 +100,7 @@ pub fn convert(
     let (model_type, layout) = hf2q_models::mlx_layout(&folder.config)?
         .ok_or(Error::Usage("mlx-lm does not have this family of models. Convert it with `--format gguf`"))?;
     let target = Target::find(&format!("{}-mlx-{recipe}", folder.name), folder, options)?;
-    let request = Request { folder, model_type, layout, recipe, target, options, report };
+    let request = Request { folder, model_type, layout, recipe, target, wish, options, report };
 
     let (fetch, download_bytes) = match &found.snapshot {
         Some(snapshot) if options.stream => (Fetch::Stream, snapshot.missing_bytes()?),
@@ -98,12 +110,14 @@ pub fn convert(
         None => (Fetch::Download, 0),
     };
     let reading = if options.dry_run { Fetch::Headers } else { fetch };
-    let (converted, files) = found.with_weights(reading, report, |checkpoint| request.make(checkpoint))?;
+    let (converted, files, finished) =
+        found.with_weights(reading, report, |checkpoint| request.make(checkpoint))?;
     if !options.dry_run {
         request.target.commit(files)?;
+        finished.into_iter().for_each(Finished::tidy);
     }
     let kept = if fetch == Fetch::Stream { 0 } else { download_bytes };
-    Ok(Converted { download_bytes, disk_bytes: converted.bytes + kept, ..converted })
+    Ok(Converted { download_bytes, disk_bytes: converted.disk_bytes + kept, ..converted })
 }
 
 impl Request<'_> {
@@ -134,9 +148,13 @@ impl Request<'_> {
     }
 
     /// Gives the files uncommitted, the config first. A dry run has none.
-    fn make(&self, checkpoint: &Checkpoint) -> Result<(Converted, Vec<AtomicFile>)> {
+    fn make(&self, checkpoint: &Checkpoint) -> Result<(Converted, Vec<AtomicFile>, Option<Finished>)> {
         let model = Model::open(Input::Checkpoint(self.folder, checkpoint))?;
-        let (plan, keys, path) = (self.plan(&model, checkpoint), model.metadata()?, &self.target.path);
+        let (plan, mut keys, path) = (self.plan(&model, checkpoint), model.metadata()?, &self.target.path);
+        if let Some(wish) = &self.wish {
+            wish.check(&model, &keys)?;
+            keys.set(provenance::TUNED_ON, wish.text_name());
+        }
         let config = settings::config(
             &self.folder.config,
             self.layout.model_type(self.model_type),
@@ -150,21 +168,29 @@ impl Request<'_> {
         ];
         small.extend(settings::text_files(self.folder)?);
         let mut converted = summary(path.clone(), &plan, &small);
+        converted.disk_bytes +=
+            self.wish.as_ref().map_or(Ok(0), |wish| wish.work_bytes(&model, converted.bytes))?;
 
         if let (Some(source), Recipe::Quantized(_)) = (model.quantization(), self.recipe) {
             tracing::warn!("the source is already {source}, so the errors of two quantizations add up");
         }
-        if let Some(free) = atomic::free_space(path).filter(|free| *free < converted.bytes) {
-            let error = Error::DiskTooSmall { path: path.clone(), needed: converted.bytes, free, flag: "-o" };
+        if let Some(free) = atomic::free_space(path).filter(|free| *free < converted.disk_bytes) {
+            let error =
+                Error::DiskTooSmall { path: path.clone(), needed: converted.disk_bytes, free, flag: "-o" };
             if !self.options.dry_run {
                 return Err(error);
             }
             tracing::warn!("{error}");
         }
         if self.options.dry_run {
-            return Ok((converted, Vec::new()));
+            return Ok((converted, Vec::new(), None));
         }
         hf2q_text::self_check(&keys)?;
+        let mut tuned = None;
+        if let Some(wish) = &self.wish {
+            let homes = Homes::new(&model, &plan);
+            tuned = Some((wish.begin(&model, &keys, path)?.finish(&homes.formats())?, homes));
+        }
         drop(keys);
 
         let starts = small.iter().map(|(name, bytes)| (name, bytes));
@@ -184,7 +210,11 @@ impl Request<'_> {
             progress: &progress,
         };
         converted.worst = encode::check(&plan, &pass.run()?, path)?;
-        Ok((converted, files))
+        if let Some((finished, homes)) = &tuned {
+            homes.write(&finished.rounded, pass.files)?;
+            converted.tuned = Some(finished.tuned.clone());
+        }
+        Ok((converted, files, tuned.map(|(finished, _)| finished)))
     }
 }
 
@@ -200,5 +230,5 @@ fn summary(path: PathBuf, plan: &Plan, small: &[(String, Vec<u8>)]) -> Converted
     };
     let (bytes, tensors) =
         (files.iter().map(|(_, size)| size).sum(), plan.tensors.iter().map(listed).collect());
-    Converted { path, files, tensors, bytes, download_bytes: 0, disk_bytes: bytes, worst: None }
+    Converted { path, files, tensors, bytes, download_bytes: 0, disk_bytes: bytes, worst: None, tuned: None }
 }

@@ -8,7 +8,7 @@ mod standard;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use apex::Tier;
 use hf2q_formats::gguf::Value;
@@ -19,11 +19,16 @@ pub use overrides::Override;
 use crate::model::setting;
 use crate::{Error, Preset, Result};
 
+/// Types by the names of their tensors.
+pub type Mix = BTreeMap<String, BlockType>;
+
 /// What the user has chosen.
 #[derive(Clone, Copy)]
 pub struct Recipe<'a> {
     pub preset: Preset,
     pub overrides: &'a [Override],
+    /// It comes after the overrides, and before the preset.
+    pub mix: Option<&'a Mix>,
     pub has_imatrix: bool,
 }
 
@@ -130,13 +135,13 @@ pub fn takes_float_type(row: &Row) -> bool {
 }
 
 /// The other types need a scale for the whole tensor, and come only from sources that hold them.
-fn is_encoded_from_values(ty: BlockType) -> bool {
+pub fn is_encoded_from_values(ty: BlockType) -> bool {
     !matches!(ty, BlockType::NVFP4 | BlockType::F8E4M3)
 }
 
 impl Recipe<'_> {
     pub fn plain(preset: Preset) -> Recipe<'static> {
-        Recipe { preset, overrides: &[], has_imatrix: false }
+        Recipe { preset, overrides: &[], mix: None, has_imatrix: false }
     }
 
     /// The type of each of the model's rows, which must be in the file's order. `None` keeps the source's.
@@ -156,6 +161,9 @@ impl Recipe<'_> {
                 return matching.ty;
             }
             let counted = *seen.entry(kind).and_modify(|count| *count += 1).or_insert(0);
+            if let Some(ty) = self.mix.and_then(|mix| mix.get(&row.name)) {
+                return *ty;
+            }
             let goes_by_layer = facts.experts > 1 && !standard::is_under_three_bits(self.preset);
             let place = match kind {
                 Kind::Value => Place { index: counted, count: values },
@@ -204,7 +212,16 @@ impl Recipe<'_> {
         }
     }
 
-    fn quantizes(&self) -> bool {
+    pub fn overrides_type_of(&self, row: &Row) -> bool {
+        self.overrides.iter().any(|each| each.matches(&row.name))
+    }
+
+    /// What a file is named after.
+    pub fn name(&self) -> &'static str {
+        if self.mix.is_some() { "fit" } else { self.preset.name() }
+    }
+
+    pub fn quantizes(&self) -> bool {
         self.preset != Preset::Copy && self.preset.float_type().is_none()
     }
 

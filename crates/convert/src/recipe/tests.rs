@@ -28,6 +28,7 @@ fn check(model: &Description, cases: &[(&str, &str, &str, BlockType)]) {
         let overrides: Vec<Override> = words.map(|word| word.parse().unwrap()).collect();
         let has_imatrix = preset.ends_with('+');
         let recipe = Recipe {
+            mix: None,
             preset: preset.trim_end_matches('+').parse().unwrap(),
             overrides: &overrides,
             has_imatrix,

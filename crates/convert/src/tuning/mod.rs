@@ -1,0 +1,236 @@
+//! `--tune` and `--fit`: finds the text, and has [`hf2q_tune`] run a scratch copy of the model on it.
+//!
+//! Invariant: the chunks that the report scores have guided nothing.
+
+pub mod fit;
+mod own_text;
+
+use std::path::{Path, PathBuf};
+
+use hf2q_engine::eval;
+use hf2q_formats::gguf::Metadata;
+use hf2q_tune::{Chunk, Formats, Rounded, Tuner};
+
+use crate::calibrate::{Corpus, Scratch};
+use crate::model::{Input, Model};
+use crate::plan::Plan;
+use crate::recipe::Recipe;
+use crate::{ConvertOptions, Error, ImatrixSource, Preset, Progress, Report, Result, Stage, Unreached};
+
+/// Two cores tune a model of 2 billion weights on this many in under half an hour.
+pub const DEFAULT_TUNE_TOKENS: usize = 8192;
+/// The report takes one chunk in this many, and at least one.
+const HELD_OUT: usize = 9;
+const MOST_HELD_OUT: usize = 4;
+
+/// Later releases add fields, so end a literal with `..Tuning::default()`.
+#[derive(Clone, Debug, Default)]
+pub struct Tuning {
+    /// Rounds with error feedback.
+    pub tune: bool,
+    pub fit: Option<Fit>,
+    /// What an earlier `fit` saved. It gives the types, or with `fit` the measurements.
+    pub recipe: Option<PathBuf>,
+    /// The most tokens to calibrate on.
+    pub tokens: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fit {
+    /// The most bytes in the model's file, or in all its parts.
+    Within(u64),
+    /// What leaves room for a context in some memory, which by default is the device's.
+    Auto { context: Option<usize>, memory: Option<u64> },
+}
+
+/// How a conversion compares with its source, on text that it did not calibrate on.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Tuned {
+    pub calibration_tokens: usize,
+    #[serde(flatten)]
+    pub scores: eval::Report,
+    /// The matrices, experts counted apart, that saw some rows but too few for error feedback.
+    pub sparse_matrices: usize,
+}
+
+/// A tuning that has been asked for, and its text.
+pub struct Wish<'a> {
+    options: &'a ConvertOptions,
+    /// Without one, the model writes its own.
+    corpus: Option<Corpus>,
+    report: Report<'a>,
+}
+
+pub struct Session<'a> {
+    tuner: Tuner,
+    /// The same file as the tuner's.
+    source: hf2q_engine::Model,
+    calibration: Vec<Chunk>,
+    held_out: Vec<Chunk>,
+    name: &'a str,
+    bytes: u64,
+    report: Report<'a>,
+    _scratch: Option<Scratch>,
+}
+
+impl<'a> Wish<'a> {
+    /// `None` unless the model has to run.
+    pub fn of(options: &'a ConvertOptions, report: Report<'a>) -> Result<Option<Self>> {
+        if !options.tuning.tune && options.tuning.fit.is_none() {
+            return Ok(None);
+        }
+        let corpus = match &options.imatrix {
+            _ if options.random_weights => {
+                return Err(Error::Usage("`--tune` and `--fit` need trained weights"));
+            }
+            None => None,
+            Some(ImatrixSource::Corpus { text, chunk, output: None }) => {
+                Some(Corpus::read(text, *chunk, None)?)
+            }
+            Some(_) => {
+                return Err(Error::Usage(
+                    "`--tune` and `--fit` need more than an importance matrix holds, and neither read nor save \
+                     one. Give `--imatrix-corpus` the text",
+                ));
+            }
+        };
+        Ok(Some(Self { options, corpus, report }))
+    }
+
+    /// What a file records of its text.
+    pub fn text_name(&self) -> &str {
+        self.corpus.as_ref().map_or("the model's own text", |corpus| &corpus.name)
+    }
+
+    /// Refuses what cannot work, before the weights are copied.
+    pub fn check(&self, model: &Model, keys: &Metadata) -> Result<()> {
+        if model.embeds() || model.is_drafter() {
+            return Err(Error::Usage(
+                "`--tune` and `--fit` need a model that writes text. Use a preset alone",
+            ));
+        }
+        self.corpus.as_ref().map_or(Ok(()), |corpus| corpus.check_length(keys, 2))
+    }
+
+    /// The disk that is taken beside an output of this size.
+    pub fn work_bytes(&self, model: &Model, output: u64) -> Result<u64> {
+        let bytes = |preset| Ok::<_, Error>(Plan::new(model, Recipe::plain(preset))?.bytes());
+        let copy = if matches!(model.input, Input::Gguf(_)) { 0 } else { bytes(Preset::Copy)? };
+        let writer = if self.corpus.is_some() { 0 } else { bytes(Preset::Q8_0)? };
+        // The copy is gone before the output is written.
+        Ok((copy + writer.max(output)).max(2 * output) - output)
+    }
+
+    pub fn begin(&self, model: &'a Model<'a>, keys: &Metadata, output: &Path) -> Result<Session<'a>> {
+        let (ConvertOptions { workers, tuning, .. }, report) = (self.options, self.report);
+        let copy = Plan::new(model, Recipe::plain(Preset::Copy))?;
+        let (scratch, path) = match model.input {
+            Input::Gguf(file) => (None, file.path().to_owned()),
+            _ => {
+                let scratch = Scratch::of(&copy, keys, output, *workers, report)?;
+                let path = scratch.path().to_owned();
+                (Some(scratch), path)
+            }
+        };
+        let mut folder = output.components().as_path().as_os_str().to_owned();
+        folder.push(".work");
+        let options = hf2q_tune::Options {
+            feedback: tuning.tune,
+            threads: workers.count(),
+            isa: workers.isa,
+            folder: folder.into(),
+        };
+        let tuner = Tuner::open(&path, options)?;
+        let source = hf2q_engine::Model::open(&path).map_err(Error::Running)?;
+        let most = tuning.tokens.unwrap_or(DEFAULT_TUNE_TOKENS);
+        let chunks = match &self.corpus {
+            Some(corpus) => corpus.chunks(&source)?,
+            None => {
+                let write = || own_text::write(model, keys, output, most, *workers, report);
+                tuner.store().or_make(&format!("text of {most} tokens"), write)?
+            }
+        };
+        let (calibration, held_out) = divide(chunks, most);
+        let (name, bytes) = (&model.name, copy.bytes());
+        Ok(Session { tuner, source, calibration, held_out, name, bytes, report, _scratch: scratch })
+    }
+}
+
+/// Takes both from all over the text. There must be two chunks.
+fn divide(mut chunks: Vec<Chunk>, most_tokens: usize) -> (Vec<Chunk>, Vec<Chunk>) {
+    let take = |chunks: &mut Vec<Chunk>, count: usize| {
+        let (total, mut taken) = (chunks.len(), Vec::new());
+        taken.extend((0..count).rev().map(|nth| chunks.remove((2 * nth + 1) * total / (2 * count))));
+        taken.reverse();
+        taken
+    };
+    let length = chunks.iter().map(Vec::len).sum::<usize>().div_ceil(chunks.len());
+    let wanted = (most_tokens / length).max(1);
+    let count = (chunks.len().min(wanted) + 1).div_ceil(HELD_OUT).min(MOST_HELD_OUT);
+    let held_out = take(&mut chunks, count);
+    let count = wanted.min(chunks.len());
+    (take(&mut chunks, count), held_out)
+}
+
+impl Session<'_> {
+    fn progress(&self, stage: Stage) -> impl Fn(usize, usize) + Sync {
+        let (report, name, total) = (self.report, self.name, self.bytes);
+        move |done, layers| report(Progress { stage, name, done: total * done as u64 / layers as u64, total })
+    }
+
+    /// The tensors' bytes stay on the disk until [`Finished::tidy`].
+    pub fn finish(self, formats: &Formats) -> Result<Finished> {
+        let rounded = self.tuner.round(formats, &self.calibration, &self.progress(Stage::Tune))?;
+        let tuned = Tuned {
+            calibration_tokens: self.calibration.iter().map(Vec::len).sum(),
+            scores: self.tuner.score(&rounded, &self.held_out, &self.progress(Stage::Score))?,
+            sparse_matrices: rounded.sparse.iter().map(|sparse| sparse.few).sum(),
+        };
+        Ok(Finished { rounded, tuned, store: self.tuner.store().clone() })
+    }
+}
+
+pub struct Finished {
+    pub rounded: Rounded,
+    pub tuned: Tuned,
+    store: hf2q_tune::Store,
+}
+
+impl Finished {
+    pub fn unreached(&self) -> Vec<Unreached> {
+        let stacks =
+            self.rounded.sparse.iter().filter(|sparse| sparse.of > 1 && !sparse.unreached.is_empty());
+        stacks
+            .map(|each| Unreached {
+                tensor: each.tensor.clone(),
+                experts: each.unreached.clone(),
+                of: each.of,
+            })
+            .collect()
+    }
+
+    /// For when the output is in place.
+    pub fn tidy(self) {
+        self.store.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_report_shares_no_chunk_with_the_calibration() {
+        for (chunks, most, sizes) in
+            [(2, 1000, (1, 1)), (2, 1, (1, 1)), (17, 1000, (15, 2)), (500, 240, (24, 3))]
+        {
+            let (calibration, held_out) = divide((0..chunks).map(|nth| vec![nth; 10]).collect(), most);
+            assert_eq!((calibration.len(), held_out.len()), sizes);
+            assert!(held_out.iter().all(|chunk| !calibration.contains(chunk)));
+            assert!(
+                calibration.iter().chain(&held_out).any(|chunk| chunk[0] >= chunks / 10 * 9),
+                "the end is used"
+            );
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Factors second moments, so that an error in one column can be made up for in later ones.
+//!
+//! With `H = U·Uᵀ` and `U` upper triangular, the output error of a row whose weights miss by `Δ` is
+//! `Σ pivot[j] · (Δ[j] + Σ Δ[k]·feedback[k][j])²` over `k < j`, where a column of `U` is the root of its pivot
+//! times its feedback. So each column in turn is best rounded to its weight plus that inner sum.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use crate::moments::{Moments, Window};
+use crate::tile::{LANES, Lanes, Vectors, lanes};
+
+/// Fewer rows than this say too little of how columns go together.
+const LEAST_ROWS: usize = 64;
+/// The share of each correlation that is always given up, since other text has others.
+const DOUBT: f32 = 0.05;
+/// The further share that is given up when there are far fewer rows than columns.
+const DOUBT_OF_FEW: f32 = 0.6;
+/// Every column counts as if it had seen this share of a typical one, and this many typical rows.
+const FLOOR: f32 = 0.01;
+const PRIOR_ROWS: f32 = 8.0;
+
+/// What is known of the rows that a matrix multiplies.
+#[derive(Default)]
+pub struct Guide {
+    /// `None` if there were no rows.
+    pub importance: Option<Vec<f32>>,
+    /// One for each window, or none if the columns are to be rounded apart.
+    pub factors: Vec<Factor>,
+}
+
+pub struct Factor {
+    pub columns: Range<usize>,
+    /// The window's columns in the order of their rounding. An aligned group of a power of two stays together.
+    pub order: Vec<usize>,
+    /// The most columns that stay together.
+    pub span: usize,
+    pub pivots: Vec<f32>,
+    /// For each 16 places in the order, the share of each earlier place's error that they take.
+    pub feedback: Vec<Vec<Lanes>>,
+}
+
+impl Guide {
+    pub fn new(moments: Moments, vectors: Vectors) -> Self {
+        // A few columns can be millions of times the others, so the mean is not typical.
+        let mut sorted: Vec<f32> = moments.squares.iter().copied().filter(|sum| *sum > 0.0).collect();
+        sorted.sort_by(f32::total_cmp);
+        let Some(&typical) = sorted.get(sorted.len() / 2) else { return Self::default() };
+        let rows = moments.rows;
+        let floor = FLOOR + PRIOR_ROWS / rows as f32;
+        let importance: Vec<f32> = moments.squares.iter().map(|sum| sum / typical + floor).collect();
+        let factor = |window: Window| {
+            let width = window.columns.len() as f32;
+            let trust = 1.0 - DOUBT - DOUBT_OF_FEW * width / (width + rows as f32);
+            Factor::new(&window, &importance[window.columns.clone()], trust / typical, vectors)
+        };
+        let factors =
+            if rows < LEAST_ROWS { Vec::new() } else { moments.into_windows(vectors).map(factor).collect() };
+        Self { importance: Some(importance), factors }
+    }
+}
+
+/// Heavy columns go first, since they then have the most others to make up for them.
+fn order_by_weight(diagonal: &[f32], span: usize) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..diagonal.len()).collect();
+    let mut sort = |within: usize, size: usize| {
+        for part in order.chunks_mut(within) {
+            let weigh = |run: &[usize]| (run.iter().map(|&at| diagonal[at]).sum::<f32>(), run.to_vec());
+            let mut runs: Vec<_> = part.chunks(size).map(weigh).collect();
+            runs.sort_by(|a, b| b.0.total_cmp(&a.0));
+            part.iter_mut().zip(runs.into_iter().flat_map(|run| run.1)).for_each(|(place, at)| *place = at);
+        }
+    };
+    sort(diagonal.len(), span);
+    [128, 64, 32, 16].into_iter().filter(|size| *size < span).for_each(|size| sort(2 * size, size));
+    sort(16, 1);
+    order
+}
+
+/// Replaces a symmetric matrix by the `L` of `L·Lᵀ`. A strip is 16 rows, up to the diagonal.
+fn cholesky(strips: &mut [Vec<Lanes>], vectors: Vectors) {
+    for nth in 0..strips.len() {
+        let (first, (done, rest)) = (nth * LANES, strips.split_at_mut(nth + 1));
+        let head = &mut done[nth];
+        let earlier = vectors.product(&head[..first], &head[..first]);
+        for j in 0..LANES {
+            let mut column = lanes(|i| head[first + j][i] - earlier[j][i]);
+            for solved in &head[first..first + j] {
+                column = lanes(|i| column[i] - solved[i] * solved[j]);
+            }
+            let root = column[j].sqrt();
+            head[first + j] = lanes(|i| if i < j { 0.0 } else { column[i] / root });
+        }
+        rest.par_iter_mut().for_each(|strip| {
+            let earlier = vectors.product(&head[..first], &strip[..first]);
+            for j in 0..LANES {
+                let mut column = lanes(|i| strip[first + j][i] - earlier[j][i]);
+                for at in first..first + j {
+                    column = lanes(|i| column[i] - strip[at][i] * head[at][j]);
+                }
+                strip[first + j] = lanes(|i| column[i] / head[first + j][j]);
+            }
+        });
+    }
+}
+
+impl Factor {
+    /// Of the matrix with this diagonal, and elsewhere the window's sums times `gain`.
+    fn new(window: &Window, diagonal: &[f32], gain: f32, vectors: Vectors) -> Self {
+        let count = diagonal.len();
+        let span = 1 << count.trailing_zeros().min(8);
+        let order = order_by_weight(diagonal, span);
+        // Counted from the end, `U` is lower triangular.
+        let back = |place: usize| count - 1 - place;
+        let entry = |a: usize, b: usize| if a == b { diagonal[a] } else { gain * window.at(a, b) };
+        let strip = |nth: usize| -> Vec<Lanes> {
+            let own: [usize; LANES] = std::array::from_fn(|i| order[back(nth * LANES + i)]);
+            (0..(nth + 1) * LANES).map(|place| lanes(|i| entry(own[i], order[back(place)]))).collect()
+        };
+        let mut strips: Vec<_> = (0..count / LANES).into_par_iter().map(strip).collect();
+        cholesky(&mut strips, vectors);
+
+        let upper = |k: usize, j: usize| strips[back(k) / LANES][back(j)][back(k) % LANES];
+        let shares = |nth: usize| -> Vec<Lanes> {
+            let first = nth * LANES;
+            let gains = lanes(|j| upper(first + j, first + j).recip());
+            let row = |k: usize| lanes(|j| if k < first + j { upper(k, first + j) * gains[j] } else { 0.0 });
+            (0..first + LANES).map(row).collect()
+        };
+        Self {
+            columns: window.columns.clone(),
+            span,
+            pivots: (0..count).map(|place| upper(place, place).powi(2)).collect(),
+            feedback: (0..count / LANES).into_par_iter().map(shares).collect(),
+            order,
+        }
+    }
+
+    /// What an error at each place costs if only later spans make up for it.
+    pub fn weights_in_spans(&self) -> Vec<f32> {
+        let cost = |k: usize| {
+            let later = k + 1..(k + 1).next_multiple_of(self.span);
+            let spilled = later.map(|j| self.feedback[j / LANES][k][j % LANES].powi(2) * self.pivots[j]);
+            self.pivots[k] + spilled.sum::<f32>()
+        };
+        (0..self.order.len()).map(cost).collect()
+    }
+}

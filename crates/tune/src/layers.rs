@@ -1,0 +1,255 @@
+//! Runs a model one layer at a time, over all of a text, so that only that layer's weights are in memory.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use hf2q_cpu::Cpu;
+use hf2q_formats::gguf;
+use hf2q_graph::{
+    Batch, Device, Graph, KvType, Op, PAGE_ROWS, Plan, PlanLimits, Stage, Stages, StateLayout, Tap, ValueId,
+    Weight,
+};
+use hf2q_state::{PagePool, Room};
+
+use crate::Result;
+
+/// Every row is an output, so this also bounds the logits of a step.
+const STEP_ROWS: usize = 256;
+
+/// For one chunk of text, the values that later layers need, row after row.
+pub type Carried = BTreeMap<ValueId, Vec<f32>>;
+
+/// Some rows of a tensor of the file, as the graph has them.
+#[derive(Clone)]
+pub struct Part {
+    pub weight: Weight,
+    pub rows: Range<usize>,
+}
+
+/// A value that matrices multiply.
+pub struct Input {
+    pub value: ValueId,
+    pub route: Option<ValueId>,
+    pub experts: usize,
+    pub parts: Vec<Part>,
+}
+
+pub struct Layer {
+    stage: Stage,
+    pub inputs: Vec<Input>,
+    /// The tables that it looks rows up in.
+    pub tables: Vec<Part>,
+    /// What is carried past it.
+    passes_on: Vec<ValueId>,
+}
+
+pub struct Layers {
+    whole: Graph,
+    /// The last one is the head.
+    pub all: Vec<Layer>,
+}
+
+/// The number of the block that a tensor is in, and the rest of its name.
+pub fn block_of(name: &str) -> Option<(usize, &str)> {
+    let (number, rest) = name.strip_prefix("blk.")?.split_once('.')?;
+    Some((number.parse().ok()?, rest))
+}
+
+impl Part {
+    /// `None` for a weight that the family has made itself.
+    pub fn of(weight: &Weight, file: &gguf::File) -> Option<Part> {
+        let tensor =
+            file.tensor(weight.name()).filter(|tensor| tensor.shape.last() == Some(&weight.columns()))?;
+        let data = file.data(tensor);
+        let offset = weight.bytes().as_ptr().addr().checked_sub(data.as_ptr().addr())?;
+        let first = (offset < data.len()).then(|| offset / weight.row_bytes())?;
+        Some(Part { weight: weight.clone(), rows: first..first + weight.rows() })
+    }
+
+    pub fn name(&self) -> &str {
+        self.weight.name()
+    }
+}
+
+/// Each node's layer. Blocks that read an earlier one's keys and values stay with it.
+fn layer_of_nodes(graph: &Graph) -> Vec<usize> {
+    let nodes = graph.nodes();
+    let block = |at: usize| Some(block_of(nodes[at].op.weight()?.name())?.0);
+    let last_in_block = (0..nodes.len()).rfind(|at| block(*at).is_some()).unwrap_or(0);
+    let head = (last_in_block + 1..nodes.len()).find(|at| nodes[*at].op.weight().is_some());
+    let mut last_reader = vec![0; nodes.len()];
+    for (at, node) in nodes.iter().enumerate() {
+        let logs = node.op.inputs().into_iter().filter(|id| matches!(graph.node(*id).op, Op::Log { .. }));
+        logs.for_each(|log| last_reader[log.0] = at);
+    }
+    let (mut layer, mut current, mut held_until) = (0, 0, 0);
+    let place = |at: usize| {
+        let begins = block(at).is_some_and(|block| block > current) || Some(at) == head;
+        current = current.max(block(at).unwrap_or(0));
+        layer += usize::from(begins && at > held_until);
+        held_until = held_until.max(last_reader[at]);
+        layer
+    };
+    (0..nodes.len()).map(place).collect()
+}
+
+impl Layers {
+    pub fn new(graph: &Graph, file: &gguf::File) -> Self {
+        let (whole, _) = graph.with_matmul_inputs(|weight| Part::of(weight, file).is_some());
+        let nodes = layer_of_nodes(&whole);
+        let (mut logs, mut folds) = (vec![0; whole.logs().len()], vec![0; whole.folds().len()]);
+        for (node, &layer) in whole.nodes().iter().zip(&nodes) {
+            node.op.fold().into_iter().for_each(|fold| folds[fold.0] = layer);
+            if let Op::Log { log, .. } = node.op {
+                logs[log.0] = layer;
+            }
+        }
+        let stages = Stages { nodes: &nodes, logs: &logs, folds: &folds }.of(&whole);
+        let empty = |stage| Layer { stage, inputs: Vec::new(), tables: Vec::new(), passes_on: Vec::new() };
+        let mut all: Vec<Layer> = stages.into_iter().map(empty).collect();
+        for (node, &layer) in whole.nodes().iter().zip(&nodes) {
+            let Some(part) = node.op.weight().and_then(|weight| Part::of(weight, file)) else { continue };
+            let Layer { inputs, tables, .. } = &mut all[layer];
+            let (value, route, experts) = match node.op {
+                Op::Matmul { x, .. } => (x, None, 1),
+                Op::RoutedMatmul { x, route, experts, .. } => (x, Some(route), experts),
+                Op::Embed { .. } | Op::Lookup { .. } => {
+                    tables.push(part);
+                    continue;
+                }
+                _ => continue,
+            };
+            // Every row is an output here, so a selection of them is what it selects from.
+            let kept = |id: ValueId| match whole.node(id).op {
+                Op::OutputRows { x } if whole.taps().iter().all(|(_, tapped)| *tapped != id) => x,
+                _ => id,
+            };
+            let (value, route, width) = (kept(value), route.map(kept), part.weight.columns());
+            match inputs
+                .iter_mut()
+                .find(|input| (input.value, input.route, input.width()) == (value, route, width))
+            {
+                Some(input) => input.parts.push(part),
+                None => inputs.push(Input { value, route, experts, parts: vec![part] }),
+            }
+        }
+        for layer in (1..all.len()).rev() {
+            let mut needed = [&all[layer].passes_on[..], &all[layer].stage.imports].concat();
+            needed.retain(|id| nodes[id.0] < layer);
+            needed.sort();
+            needed.dedup();
+            all[layer - 1].passes_on = needed;
+        }
+        Self { whole, all }
+    }
+
+    /// Plans a layer for chunks of up to `length` tokens, with the matrices that `replacement` gives.
+    pub fn plan(
+        &self,
+        layer: usize,
+        cpu: &Cpu,
+        length: usize,
+        replacement: impl FnMut(&Weight) -> Option<Weight>,
+    ) -> Result<Pass<'_>> {
+        let graph = self.all[layer].stage.graph.with_matrices(replacement);
+        let (empty, rows) = (StateLayout::empty(&graph, KvType::F16), length.min(STEP_ROWS));
+        let room = Room { sequences: 1, step_rows: rows, snapshots: 0 };
+        let layout = StateLayout {
+            pages: length.div_ceil(PAGE_ROWS),
+            window_pages: empty.window().map_or(0, |window| room.window_pages(window.min(length))),
+            fold_slots: room.fold_slots(),
+            ..empty
+        };
+        let plan =
+            cpu.plan(&graph, &cpu.state(&layout)?, PlanLimits { rows, outputs: rows, sequences: 1 })?;
+        Ok(Pass { layers: self, layer, plan, pool: PagePool::of(&layout) })
+    }
+}
+
+impl Layer {
+    /// The matrices and the tables.
+    pub fn parts(&self) -> impl Iterator<Item = &Part> {
+        self.inputs.iter().flat_map(|input| &input.parts).chain(&self.tables)
+    }
+}
+
+impl Input {
+    pub fn width(&self) -> usize {
+        self.parts[0].weight.columns()
+    }
+}
+
+/// Hears each row that a matrix multiplies: the number of its [`Input`], the expert, and the row.
+pub type Listener<'a> = &'a mut dyn FnMut(usize, usize, &[f32]);
+
+pub struct Pass<'a> {
+    layers: &'a Layers,
+    layer: usize,
+    plan: Box<dyn Plan>,
+    pool: PagePool,
+}
+
+impl Pass<'_> {
+    /// Runs a chunk, and gives what the next layer takes.
+    pub fn run(&mut self, tokens: &[u32], carried: &Carried, listener: Option<Listener>) -> Result<Carried> {
+        self.steps(tokens, carried, listener, &mut |_| {})
+    }
+
+    /// Runs a chunk through the head.
+    pub fn logits(&mut self, tokens: &[u32], carried: &Carried) -> Result<Vec<f32>> {
+        let mut logits = Vec::new();
+        self.steps(tokens, carried, None, &mut |step| logits.extend_from_slice(step))?;
+        Ok(logits)
+    }
+
+    fn steps(
+        &mut self,
+        tokens: &[u32],
+        carried: &Carried,
+        mut listener: Option<Listener>,
+        output: &mut dyn FnMut(&[f32]),
+    ) -> Result<Carried> {
+        let (whole, Layer { stage, inputs, passes_on, .. }) =
+            (&self.layers.whole, &self.layers.all[self.layer]);
+        let (mut sequence, mut batch, mut next) = (self.pool.sequence(), Batch::default(), Carried::new());
+        for step in tokens.chunks(STEP_ROWS) {
+            let first = sequence.len();
+            sequence.reserve(step.len()).map_err(hf2q_engine::Error::from)?;
+            batch.clear();
+            batch.begin_seated(first, sequence.seat());
+            (first as u32..).zip(step).for_each(|(position, token)| batch.push_token(*token, position, true));
+            let earlier = |id: ValueId| {
+                let width = whole.node(id).width;
+                carried.get(&id).map(|rows| &rows[first * width..][..step.len() * width])
+            };
+            if self.layer > 0 {
+                stage.feed(whole, &mut batch, |id| earlier(id).expect("an import is carried"));
+            }
+            output(self.plan.run(&batch)?);
+            sequence.commit(step.len());
+
+            let mut value = |id: ValueId| match earlier(id) {
+                Some(rows) => Ok(rows.to_vec()),
+                None => self.plan.tap(Tap::Value(id.0)).map(<[f32]>::to_vec),
+            };
+            for &id in passes_on {
+                next.entry(id).or_default().extend(value(id)?);
+            }
+            let Some(listener) = &mut listener else { continue };
+            for (nth, input) in inputs.iter().enumerate() {
+                let rows = value(input.value)?;
+                let Some(route) = input.route.map(&mut value).transpose()? else {
+                    rows.chunks_exact(input.width()).for_each(|row| listener(nth, 0, row));
+                    continue;
+                };
+                let routes = route.chunks_exact(route.len() / step.len());
+                for (row, route) in rows.chunks_exact(rows.len() / step.len()).zip(routes) {
+                    // A route is its experts and then their shares. A row is one input for all of them, or one for each.
+                    let each = route[..route.len() / 2].iter().zip(row.chunks_exact(input.width()).cycle());
+                    each.for_each(|(expert, row)| listener(nth, *expert as usize, row));
+                }
+            }
+        }
+        Ok(next)
+    }
+}

@@ -1,0 +1,169 @@
+//! Rounds weights, and chooses their types, by what a model does on a text.
+//!
+//! A [`Tuner`] runs an unquantized GGUF file layer by layer. [`Tuner::measure`] finds what each type would cost
+//! each tensor, [`choose`] spends a number of bytes by that, [`Tuner::round`] makes the tensors' bytes, and
+//! [`Tuner::score`] compares the result with the source.
+//! Invariant: memory holds one layer, its statistics, and the text's rows between two layers.
+
+mod budget;
+mod factor;
+mod format;
+mod grid;
+mod layers;
+mod moments;
+mod probes;
+mod round;
+mod score;
+mod search;
+mod sensitivity;
+mod store;
+mod sweep;
+mod tile;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use budget::{Offer, choose};
+pub use format::Format;
+use hf2q_cpu::Cpu;
+use hf2q_formats::gguf;
+use hf2q_graph::Weight;
+use hf2q_quant::{BlockType, Isa};
+pub use sensitivity::Losses;
+pub use store::Store;
+pub use sweep::{Rounded, Sparse};
+
+use crate::factor::Guide;
+use crate::layers::{Carried, Layers};
+use crate::moments::Moments;
+use crate::round::Rounder;
+use crate::tile::Vectors;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the model gives `{0}` an input that is not finite. Check that the source model runs")]
+    NotFinite(String),
+    #[error("`{0}` has values that its type cannot hold. Give it a wider one with `--tensor-type`")]
+    Overflow(String),
+    #[error("cannot start threads: {0}. Lower `--threads`")]
+    Threads(#[from] rayon::ThreadPoolBuildError),
+    #[error(transparent)]
+    File(#[from] hf2q_formats::Error),
+    #[error(transparent)]
+    Device(#[from] hf2q_graph::Error),
+    #[error(transparent)]
+    Model(#[from] hf2q_models::Error),
+    #[error(transparent)]
+    Engine(#[from] hf2q_engine::Error),
+}
+
+/// Tokens that are read from an empty state.
+pub type Chunk = Vec<u32>;
+
+/// The format of each tensor that is to be rounded, by its name in the file.
+pub type Formats = BTreeMap<String, Format>;
+
+/// Is told the layers done, and their total.
+pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Without error feedback, the text gives only importances.
+    pub feedback: bool,
+    pub threads: usize,
+    pub isa: Option<Isa>,
+    /// Where finished work is kept.
+    pub folder: PathBuf,
+}
+
+pub struct Tuner {
+    file: Arc<gguf::File>,
+    layers: Layers,
+    cpu: Cpu,
+    pool: rayon::ThreadPool,
+    store: Store,
+    options: Options,
+}
+
+fn longest<'a>(chunks: impl IntoIterator<Item = &'a Chunk>) -> usize {
+    chunks.into_iter().map(Vec::len).max().unwrap_or(1)
+}
+
+impl Tuner {
+    /// Reads every weight once, so that work on another model is never taken for this one's.
+    pub fn open(path: &Path, options: Options) -> Result<Self> {
+        const PIECE: usize = 8 << 20;
+        let (file, mut store) = (Arc::new(gguf::File::open(path)?), Store::new(options.folder.clone()));
+        for (key, value) in file.metadata().iter() {
+            store = store.given(key.as_bytes()).given(&value.to_bytes());
+        }
+        for tensor in file.tensors() {
+            for (at, piece) in (0..).step_by(PIECE).zip(file.data(tensor).chunks(PIECE)) {
+                store = store.given(piece);
+                file.release(tensor, at..at + piece.len());
+            }
+        }
+        Ok(Self {
+            layers: Layers::new(&hf2q_models::load(&file)?.graph, &file),
+            cpu: Cpu::new(options.isa, Some(options.threads)),
+            pool: rayon::ThreadPoolBuilder::new().num_threads(options.threads).build()?,
+            store,
+            file,
+            options,
+        })
+    }
+
+    /// For work that depends on this model.
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    fn store_for(&self, chunks: &[Chunk], what: &dyn std::fmt::Debug) -> Store {
+        let store = self.store.given(format!("{} {what:?}", self.options.feedback).as_bytes());
+        chunks.iter().fold(store, |store, chunk| store.given(bytemuck::cast_slice(chunk)))
+    }
+
+    fn vectors(&self) -> Vectors {
+        Vectors::within(self.options.isa)
+    }
+
+    /// A large matrix of floats in a type that runs twice as fast, and hardly changes the statistics.
+    fn quicker(&self, weight: &Weight) -> Option<Weight> {
+        let (ty, shape @ [rows, width]) = (BlockType::Q6K, [weight.rows(), weight.columns()]);
+        let is_large = rows.min(width) >= 1024 && width.is_multiple_of(ty.block_len());
+        (is_large && weight.ty().is_float()).then(|| {
+            let (mut bytes, blind) = (vec![0; ty.row_bytes(rows * width)], Guide::default());
+            let read = |row, values: &mut [f32]| weight.decode_row(row, values);
+            Rounder::new(Format::Block(ty), &blind, self.options.isa).round(width, read, &mut bytes);
+            weight.release_rows(0..rows);
+            Weight::new(weight.name(), ty, shape, bytes)
+        })
+    }
+
+    /// Moves the text through a layer, and gives the moments of each expert of each of its inputs.
+    fn gather(&self, layer: usize, chunks: &[Chunk], carried: &mut [Carried]) -> Result<Vec<Vec<Moments>>> {
+        let inputs = &self.layers.all[layer].inputs;
+        let empty = |input: &layers::Input| {
+            (0..input.experts).map(|_| Moments::new(input.width(), self.options.feedback)).collect()
+        };
+        let (mut moments, vectors): (Vec<Vec<Moments>>, _) =
+            (inputs.iter().map(empty).collect(), self.vectors());
+        // Each expert sees too few rows to pay for its encoding.
+        let dense = || inputs.iter().filter(|input| input.route.is_none()).flat_map(|input| &input.parts);
+        let is_dense = |weight: &Weight| dense().any(|part| part.weight.identity() == weight.identity());
+        let quicker = |weight: &Weight| is_dense(weight).then(|| self.quicker(weight)).flatten();
+        let mut pass = self.layers.plan(layer, &self.cpu, longest(chunks), quicker)?;
+        for (chunk, carried) in chunks.iter().zip(carried) {
+            let mut add = |input: usize, expert: usize, row: &[f32]| moments[input][expert].add(row, vectors);
+            *carried = pass.run(chunk, carried, Some(&mut add))?;
+        }
+        let is_finite = |each: &Moments| each.squares.iter().all(|sum| sum.is_finite());
+        match inputs.iter().zip(&moments).find(|(_, moments)| !moments.iter().all(is_finite)) {
+            Some((input, _)) => Err(Error::NotFinite(input.parts[0].name().to_owned())),
+            None => Ok(moments),
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The second moments `Σ x·xᵀ` of the rows that a matrix multiplies.
+//! Invariant: only columns within one window are paired, so memory and time grow with the width, not its square.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use crate::tile::{LANES, Lanes, Tile, Vectors, ZERO};
+
+const WINDOW: usize = 4096;
+/// A window is whole blocks of every type.
+const BLOCK: usize = 256;
+/// Rows wait until there are this many. Most experts see fewer, and so take less room than their sums would.
+const WAITING_ROWS: usize = 1024;
+/// The rows of one pass over the sums, and the strips of sums that share what they read in it.
+const PASS_ROWS: usize = 512;
+const STRIPS: usize = 4;
+
+pub struct Moments {
+    pub rows: usize,
+    /// The diagonal, which is the importance matrix.
+    pub squares: Vec<f32>,
+    /// There are none if only the diagonal is wanted.
+    windows: Vec<Window>,
+}
+
+pub struct Window {
+    pub columns: Range<usize>,
+    /// For each 16 columns, the rows that are not yet summed.
+    waiting: Vec<Vec<Lanes>>,
+    /// The lower triangle.
+    sums: Vec<Vec<Tile>>,
+}
+
+impl Moments {
+    pub fn new(width: usize, pairs: bool) -> Self {
+        let step = width.div_ceil(width.div_ceil(WINDOW)).next_multiple_of(BLOCK);
+        let window = |start: usize| {
+            let columns = start..width.min(start + step);
+            Window { waiting: vec![Vec::new(); columns.len() / LANES], sums: Vec::new(), columns }
+        };
+        let starts = (0..width).step_by(step).filter(|_| pairs && width.is_multiple_of(2 * LANES));
+        Self { rows: 0, squares: vec![0.0; width], windows: starts.map(window).collect() }
+    }
+
+    pub fn add(&mut self, row: &[f32], vectors: Vectors) {
+        self.rows += 1;
+        self.squares.iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x);
+        for window in &mut self.windows {
+            let parts = row[window.columns.clone()].as_chunks().0;
+            window.waiting.iter_mut().zip(parts).for_each(|(waiting, part)| waiting.push(*part));
+            if window.waiting[0].len() >= WAITING_ROWS {
+                window.sum(vectors);
+            }
+        }
+    }
+
+    pub fn into_windows(self, vectors: Vectors) -> impl Iterator<Item = Window> {
+        self.windows.into_iter().map(move |mut window| {
+            window.sum(vectors);
+            window
+        })
+    }
+}
+
+impl Window {
+    fn sum(&mut self, vectors: Vectors) {
+        let Self { waiting, sums, .. } = self;
+        if sums.is_empty() {
+            *sums = (1..=waiting.len()).map(|count| vec![ZERO; count]).collect();
+        }
+        for first in (0..waiting[0].len()).step_by(PASS_ROWS) {
+            let rows = |part: usize| &waiting[part][first..waiting[part].len().min(first + PASS_ROWS)];
+            sums.par_chunks_mut(STRIPS).enumerate().with_max_len(1).for_each(|(nth, strips)| {
+                for other in 0..nth * STRIPS + strips.len() {
+                    for (own, strip) in (nth * STRIPS..).zip(&mut *strips).filter(|(own, _)| other <= *own) {
+                        vectors.add_product(rows(own), rows(other), &mut strip[other]);
+                    }
+                }
+            });
+        }
+        waiting.iter_mut().for_each(Vec::clear);
+    }
+
+    /// The sum for two columns, counted from the window's start.
+    pub fn at(&self, a: usize, b: usize) -> f32 {
+        let (row, column) = (a.max(b), a.min(b));
+        self.sums[row / LANES][column / LANES][row % LANES][column % LANES]
+    }
+}
