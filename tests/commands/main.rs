@@ -17,7 +17,6 @@ mod sighted;
 mod sources;
 mod stored;
 #[path = "../../crates/models/tests/families/tiny.rs"]
-#[expect(dead_code, reason = "only the families that see are used here")]
 mod tiny;
 
 use std::path::{Path, PathBuf};

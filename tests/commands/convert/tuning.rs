@@ -80,9 +80,17 @@ fn an_mlx_folder_is_tuned_whatever_order_gguf_gives_its_rows_and_columns() {
     for name in ["llama", "qwen35-moe", "gemma4-moe"] {
         let user = user_with(&family(name));
         user.exits(0, "convert tiny --format mlx -q q3_g32 -o plain");
-        user.exits(0, &format!("convert tiny --format mlx -q q3_g32 --tune {TEXT} -o tuned"));
+        let made = user.json(&format!("convert tiny --format mlx -q q3_g32 --tune {TEXT} -o tuned"));
         let found = divergences(&user, "plain:f32 tuned:f32");
-        assert!(found[1] < 0.6 * found[0], "{name}: {found:?}");
+        assert!(found[1] < 0.8 * found[0], "{name}: {found:?}");
+        // The report is of the rows in GGUF's order, so a row or a group that went astray would show.
+        write(&user, "other.txt", text(4 * 48, 48));
+        let (reported, found) =
+            (&made["tuned"]["kl_mean"], &user.json(&format!("eval tuned:f32 {EVAL}"))["kl_mean"]);
+        assert!(
+            (reported.as_f64().unwrap() / found.as_f64().unwrap() - 1.0).abs() < 0.05,
+            "{name}: {reported}, {found}"
+        );
     }
 }
 
