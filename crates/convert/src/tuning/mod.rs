@@ -17,7 +17,7 @@ use crate::plan::Plan;
 use crate::recipe::Recipe;
 use crate::{ConvertOptions, Error, ImatrixSource, Preset, Progress, Report, Result, Stage, Unreached};
 
-/// Two cores tune a model of 2 billion weights on this many in under half an hour.
+/// The time that tuning takes grows with it.
 pub const DEFAULT_TUNE_TOKENS: usize = 8192;
 /// The report takes one chunk in this many, and at least one.
 const HELD_OUT: usize = 9;

@@ -49,7 +49,11 @@ fn ask(engine: &Engine, line: &str, seed: u64, max_tokens: usize) -> Result<Gene
     let submit = |prompt| {
         engine.submit(Request { prompt, max_tokens: Some(max_tokens), sampling, ..Request::default() })
     };
-    prompts(line).fold(Err(Refusal::EmptyPrompt), |asked, prompt| asked.or_else(|_| submit(prompt)))
+    let mut asked = Err(Refusal::EmptyPrompt);
+    for prompt in prompts(line) {
+        asked = asked.or_else(|_| submit(prompt));
+    }
+    asked
 }
 
 /// Each chunk is a prompt and its answer. There are at least two, and together about `tokens` or a few more.
