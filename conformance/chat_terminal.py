@@ -62,7 +62,8 @@ def main() -> None:
 
     with socket.create_server(("127.0.0.1", 0)) as hub:
         start = time.monotonic()
-        command = [binary, "chat", model, "--temperature", "0"]
+        # Greedy answers may never end, and other checks share the cores.
+        command = [binary, "chat", model, "--temperature", "0", "--max-tokens", "200", "--threads", "1"]
         second = Terminal(command, home, HF_ENDPOINT=f"http://127.0.0.1:{hub.getsockname()[1]}", NO_PROXY="*")
         second.until(PROMPT)
         waited = time.monotonic() - start
