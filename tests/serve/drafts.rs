@@ -185,8 +185,8 @@ fn no_drafter_changes_an_answer_alone_or_in_a_batch() {
 
 #[test]
 #[ignore = "needs a GPU adapter"]
-fn no_drafter_changes_a_lone_answer_on_the_gpu() {
-    drafts_change_nothing(DeviceKind::Gpu, &PAIRS[..4]);
+fn a_head_changes_no_lone_answer_of_a_recurrent_model_on_the_gpu() {
+    drafts_change_nothing(DeviceKind::Gpu, &[("qwen35", "mtp")]);
 }
 
 mod thorough {
@@ -194,8 +194,8 @@ mod thorough {
 
     #[test]
     #[ignore = "needs a GPU adapter"]
-    fn no_other_drafter_changes_a_lone_answer_on_the_gpu() {
-        drafts_change_nothing(DeviceKind::Gpu, &PAIRS[4..]);
+    fn no_drafter_changes_a_lone_answer_on_the_gpu() {
+        drafts_change_nothing(DeviceKind::Gpu, &PAIRS);
     }
 }
 
