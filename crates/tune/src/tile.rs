@@ -1,6 +1,9 @@
 //! The one product that second moments, their factors and error feedback are made of.
 
-#![expect(unsafe_code, reason = "intrinsics, and code that is compiled for them")]
+#![cfg_attr(
+    target_arch = "x86_64",
+    expect(unsafe_code, reason = "intrinsics, and code that is compiled for them")
+)]
 
 use hf2q_quant::Isa;
 
