@@ -151,11 +151,11 @@ fn processor(context: &Context) -> Result<()> {
     if context.thorough { logits(context, "reference", &NAMES, &["512"]) } else { Ok(()) }
 }
 
-/// Lavapipe is slow, so by default it takes the two with heads of 72 and the one with deep-stack features.
+/// Lavapipe is slow, two minutes for each, so by default it takes the one with deep-stack features.
 fn gpu(context: &Context) -> Result<()> {
     match context.thorough {
         true => logits(context, "gpu", &NAMES, &["512", "13"]),
-        false => logits(context, "gpu", &["qwen3-vl", "qwen35-vl", "gemma4-vision"], &["512"]),
+        false => logits(context, "gpu", &["qwen3-vl"], &["512"]),
     }
 }
 
