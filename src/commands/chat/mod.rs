@@ -79,8 +79,8 @@ pub fn run(args: &Args) -> Outcome {
     };
     let mut editor = Editor::new(!args.no_history)?;
     if editor.is_typed() {
-        // Until now Ctrl-C has ended the program. Where it cannot be caught, it still does.
-        _ = ctrlc::try_set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed));
+        // Until now Ctrl-C has ended the program. This replaces the line editor's handler, which would drop it.
+        _ = ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed));
     }
     let screen = Screen::new(*json);
     if editor.is_typed() {
