@@ -6,10 +6,9 @@ use std::mem::transmute;
 
 use super::{F8_FACTOR, Kernel, LANES, Simd, index_mask};
 
-/// Only the `run` functions below make these, and they can be called only with the features. Those of
-/// `Avx512` include those of `Avx2<false>`.
+/// Only code that is sure of the features makes these. Those of `Avx512` include those of `Avx2<false>`.
 #[derive(Clone, Copy)]
-struct Avx2<const VNNI: bool>;
+pub struct Avx2<const VNNI: bool>(pub(super) ());
 
 #[derive(Clone, Copy)]
 struct Avx512<const VNNI: bool>;
@@ -28,8 +27,8 @@ macro_rules! levels {
 }
 
 levels! {
-    avx2: super::Avx2::<false>, "avx2,fma,f16c";
-    avx2_vnni: super::Avx2::<true>, "avx2,fma,f16c,avxvnni";
+    avx2: super::Avx2::<false>(()), "avx2,fma,f16c";
+    avx2_vnni: super::Avx2::<true>(()), "avx2,fma,f16c,avxvnni";
     avx512: super::Avx512::<false>, "avx2,fma,f16c,avx512f,avx512bw,avx512vl";
     avx512_vnni: super::Avx512::<true>, "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni";
 }
@@ -40,6 +39,7 @@ macro_rules! both {
         [{ $(let $arg = $arg[0];)+ $body }, { $(let $arg = $arg[1];)+ $body }]
     };
 }
+pub(super) use both;
 
 /// Combines the upper half of two registers' lanes with the lower, until one is left.
 macro_rules! fold_halves {
@@ -58,7 +58,7 @@ macro_rules! pin {
     ($name:ident, $feature:literal, $vector:ty, $class:ident) => {
         #[inline]
         #[target_feature(enable = $feature)]
-        fn $name(mut sum: $vector) -> $vector {
+        pub(super) fn $name(mut sum: $vector) -> $vector {
             // SAFETY: the template is a comment.
             unsafe { asm!("/* {0} */", inout($class) sum, options(nomem, nostack, preserves_flags)) };
             sum
@@ -175,7 +175,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             both!(bytes => _mm256_shuffle_epi8(table, bytes))
         }
         gather(table: &[u32], indices: Self::Int) -> Self::Int {
-            let indices = Self.and(indices, Self.int_splat(index_mask(table)));
+            let indices = Self(()).and(indices, Self(()).int_splat(index_mask(table)));
             both!(indices => _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices))
         }
         and(a: Self::Int, b: Self::Int) -> Self::Int { both!(a, b => _mm256_and_si256(a, b)) }
@@ -187,7 +187,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             both!(lanes => _mm256_srl_epi32(lanes, _mm_cvtsi32_si128(bits as i32)))
         }
         dot4(partial: Self::Int, codes: Self::Int, inputs: &[u32; 4], nth: usize) -> Self::Int {
-            let inputs = Self.int_splat(inputs[nth]);
+            let inputs = Self(()).int_splat(inputs[nth]);
             if VNNI {
                 both!(partial, codes, inputs => _mm256_dpbusd_avx_epi32(partial, codes, inputs))
             } else {
@@ -203,10 +203,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
         multiplier(lanes: Self::Int, byte: usize) -> Self::Int {
             if VNNI {
-                let on_top = Self.shift_left(lanes, 24 - 8 * byte);
+                let on_top = Self(()).shift_left(lanes, 24 - 8 * byte);
                 both!(on_top => _mm256_srai_epi32::<24>(on_top))
             } else {
-                let pattern = Self.int_load(&SPREAD_BYTE[byte])[0];
+                let pattern = Self(()).int_load(&SPREAD_BYTE[byte])[0];
                 both!(lanes => _mm256_srai_epi16::<8>(_mm256_shuffle_epi8(lanes, pattern)))
             }
         }
@@ -246,8 +246,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
         min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
         mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
-        sum_lanes(lanes: __m512) -> f32 { Avx2::<false>.sum_lanes(transmute::<__m512, [__m256; 2]>(lanes)) }
-        max_lanes(lanes: __m512) -> f32 { Avx2::<false>.max_lanes(transmute::<__m512, [__m256; 2]>(lanes)) }
+        sum_lanes(lanes: __m512) -> f32 { Avx2::<false>(()).sum_lanes(transmute::<__m512, [__m256; 2]>(lanes)) }
+        max_lanes(lanes: __m512) -> f32 { Avx2::<false>(()).max_lanes(transmute::<__m512, [__m256; 2]>(lanes)) }
         to_f32(lanes: __m512i) -> __m512 { _mm512_cvtepi32_ps(lanes) }
         round(lanes: __m512) -> __m512i { _mm512_cvtps_epi32(lanes) }
         as_f32(bits: __m512i) -> __m512 { _mm512_castsi512_ps(bits) }

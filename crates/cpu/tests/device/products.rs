@@ -152,10 +152,10 @@ fn extreme_codes_and_inputs_do_not_overflow() {
         let sizes =
             weights.chunks(ty.block_len()).map(|row| 127.0 * row.iter().map(|x| x.abs()).sum::<f32>());
         assert!(sizes.clone().any(|size| size > 0.0), "{ty}");
-        for cpu in every_isa() {
-            for ((got, want), size) in
-                multiply(&cpu, &weight, &inputs).iter().zip(&want).zip(sizes.clone().cycle())
-            {
+        // Many rows have kernels of their own.
+        for (cpu, pairs) in every_isa().map(|cpu| (cpu, 1)).chain(every_isa().map(|cpu| (cpu, 17))) {
+            let got = multiply(&cpu, &weight, &inputs.repeat(pairs));
+            for ((got, want), size) in got.iter().zip(want.iter().cycle()).zip(sizes.clone().cycle()) {
                 assert!((got - want).abs() <= 1e-5 * size + 1e-30, "{ty} on {cpu}: {got}, not {want}");
             }
         }

@@ -4,6 +4,8 @@
 //! So a result does not depend on the tile that it was in, or on whether its weights were unpacked first.
 
 mod block;
+#[cfg(target_arch = "x86_64")]
+mod crossed;
 mod packed;
 #[cfg(target_arch = "aarch64")]
 mod pairs;
