@@ -119,6 +119,11 @@ impl Server {
     }
 }
 
+/// The bytes that leave a model as much as these megabytes do in a release build, which has less code.
+pub fn ceiling(megabytes: u32) -> f64 {
+    1e6 * f64::from(megabytes + if cfg!(debug_assertions) { 34 } else { 0 })
+}
+
 /// Waits for what another process will bring about.
 pub fn eventually(holds: impl Fn() -> bool) {
     assert!((0..12_000).any(|_| {

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use hf2q_convert::tiny::Tiny;
 use serde_json::{Value, json};
 
-use crate::harness::{COMPLETIONS, MESSAGES, RESPONSES, Server, eventually, serve};
+use crate::harness::{COMPLETIONS, MESSAGES, RESPONSES, Server, ceiling, eventually, serve};
 use crate::request;
 
 const ENDLESS: &str = "--max-slots 1 --ctx 1000000";
@@ -90,11 +90,15 @@ fn models_are_loaded_by_name_and_the_least_recently_used_makes_room() {
     for (path, preset) in paths.iter().zip(["q8_0", "q4_0", "f16"]) {
         Tiny::default().write_gguf(path, preset.parse().unwrap()).unwrap();
     }
-    let server = Server::serving(serve().args(&paths).args(["--memory", "130MB"]), "a, b, c", folder);
+    let server = Server::serving(
+        serve().args(&paths).args(["--memory", &ceiling(130).to_string()]),
+        "a, b, c",
+        folder,
+    );
     let ask = |name: &str| {
         let reply = server.post(COMPLETIONS, &request(json!({"model": name}))).json(200);
         assert_eq!(reply["model"], name.to_lowercase());
-        assert!(server.metric("memory_planned_bytes", "") <= 130e6);
+        assert!(server.metric("memory_planned_bytes", "") <= ceiling(130));
         (names.map(|name| server.metric("model_loaded", name) as u8), reply["choices"].clone())
     };
     let [a, b, _, c, b_again] = ["a", "b", "A", "c", "b"].map(ask);

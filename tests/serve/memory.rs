@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::cache::{Client, KINDS, say, start};
 use crate::families::write_family;
-use crate::harness::{COMPLETIONS, Server, merged, serve};
+use crate::harness::{COMPLETIONS, Server, ceiling, merged, serve};
 
 /// Outside Linux, only the plan is checked.
 fn assert_within(server: &Server, ceiling: f64) {
@@ -29,31 +29,32 @@ fn conversations_that_need_twice_the_ceiling_are_all_answered_under_it() {
     tiny.config = merged(tiny.config, heavy);
     let model = folder.path().join("heavy.gguf");
     tiny.write_gguf(&model, "q8_0".parse().unwrap()).unwrap();
-    let server =
-        Server::serving(serve().arg(model).args(["--memory", "130MB", "--kv-type", "f32"]), "heavy", folder);
+    let flags = ["--memory", &ceiling(130).to_string(), "--kv-type", "f32"];
+    let server = Server::serving(serve().arg(model).args(flags), "heavy", folder);
     let ask = |own: usize, length| {
         server.post(COMPLETIONS, &json!({"prompt": vec![own; length], "max_tokens": 2, "ignore_eos": true}))
     };
     std::thread::scope(|scope| {
-        (0..14)
+        (0..17)
             .for_each(|own| _ = scope.spawn(move || [100, 200, 300].map(|length| ask(own, length).json(200))))
     });
     ask(0, 600).json(400);
     ask(0, 10).json(200);
-    assert_within(&server, 130e6);
+    assert_within(&server, ceiling(130));
 }
 
 #[test]
 fn snapshots_count_against_the_ceiling_and_the_newest_stay() {
     for family in &KINDS[1..] {
-        let server = start(family, "--memory 60MB --ctx 4096 --max-slots 1 --kv-cache-budget 500KB", None);
+        let flags = format!("--memory {} --ctx 4096 --max-slots 1 --kv-cache-budget 500KB", ceiling(60));
+        let server = start(family, &flags, None);
         let (mut client, mut chat) = (Client::new(&server), Vec::new());
         for turn in 0..50 {
             chat.push(say("user", turn, 12));
             assert!(client.ask(&chat, 2).repeated <= 64, "ME2: {family}, turn {turn}");
             chat.push(say("assistant", turn, 12));
         }
-        assert_within(&server, 60e6);
+        assert_within(&server, ceiling(60));
     }
 }
 

@@ -6,8 +6,8 @@ use hf2q_state::Room;
 
 use crate::{Cache, Compute, Error, MAX_CONTEXT, MemoryPlan, Model, STEP_ROWS, Size, Workload};
 
-/// The program, its threads and the requests on their way in.
-const PROCESS_BYTES: u64 = 48 << 20;
+/// The program, its threads and the requests on their way in. A debug build has 34 MB more code.
+const PROCESS_BYTES: u64 = (48 << 20) + if cfg!(debug_assertions) { 34_000_000 } else { 0 };
 /// The metadata, the tokenizer and the grammars' tree.
 const BYTES_A_TOKEN: u64 = 1024;
 /// One turn keeps about four.
