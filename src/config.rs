@@ -154,6 +154,7 @@ impl Config {
         for (key, value) in table {
             match (spelled(&key), value) {
                 (name, Value::Integer(VERSION)) if name == "version" => {}
+                (name, Value::String(text)) if name == "version" && text.parse() == Ok(VERSION) => {}
                 (name, _) if name == "version" => {
                     return Err(fault(format!(
                         "this hf2q reads only `version = {VERSION}`. A later one may read it"

@@ -23,9 +23,9 @@ pub fn read_text(source: impl Read, name: &str) -> Result<String, Failure> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err(Failure::new(format!("{name} is over the limit of 1 GiB: give a part of it")));
     }
-    let text =
-        decode(bytes).ok_or_else(|| Failure::new(format!("{name} is not UTF-8 text: save it as UTF-8")))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    let text = hf2q_formats::text::decode(&bytes)
+        .ok_or_else(|| Failure::new(format!("{name} is not UTF-8 text: save it as UTF-8")))?;
+    Ok(text.replace("\r\n", "\n"))
 }
 
 pub fn image_files(paths: &[PathBuf]) -> Result<Vec<Image>, Failure> {
@@ -43,27 +43,13 @@ fn unreadable(name: &str, error: &std::io::Error) -> Failure {
     Failure::new(format!("could not read {name}: {error}. Check the path"))
 }
 
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    let unit: fn([u8; 2]) -> u16 = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
-}
-
 #[cfg(test)]
 mod tests {
     use super::read_text;
 
     #[test]
-    fn text_reads_the_same_however_it_was_saved() {
-        let saved = "\u{feff}café\r\n猫";
-        let utf16 = |bytes: fn(u16) -> [u8; 2]| saved.encode_utf16().flat_map(bytes).collect::<Vec<u8>>();
-        for bytes in ["café\n猫".into(), saved.into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
-            assert_eq!(read_text(&bytes[..], "text").unwrap(), "café\n猫");
-        }
+    fn a_file_from_windows_gets_plain_line_endings_and_other_encodings_are_refused() {
+        assert_eq!(read_text("\u{feff}café\r\n猫".as_bytes(), "text").unwrap(), "café\n猫");
         assert!(read_text(&b"caf\xe9"[..], "text").is_err());
     }
 }

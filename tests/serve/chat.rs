@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{CHAT, Server, serve};
 use crate::scripted::{self, TEMPLATE};
+use crate::sighted::{IMAGE_TOKENS, picture, sighted};
 
 const PIECES: [&str; 4] = ["plan", "\n</think>\n\n", "**Hi**", " there"];
 
@@ -67,6 +68,26 @@ fn a_chat_is_the_same_with_a_model_and_with_a_server() {
     }
     let (status, _, log) = chat(&format!("--url {}", server.address), "hello\n");
     assert!(status == Some(1) && log.contains("--auth-token"), "{log}");
+}
+
+#[test]
+fn an_image_goes_with_the_next_message_and_is_read_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let (model, image) =
+        (crate::sight::write(folder.path(), &sighted("qwen35")), folder.path().join("a b.png"));
+    std::fs::write(&image, picture(1)).unwrap();
+    let server = Server::serving(serve().arg(&model), "sighted", folder);
+    let typed = format!("/image '{}'\nWhat is it?\nAnd now?\n", image.display());
+    let [local, remote] = [format!("{} --device cpu", model.display()), format!("--url {}", server.address)]
+        .map(|partner| chat(&format!("{partner} --temperature 0 --max-tokens 4"), &typed));
+    assert_eq!(local.1, remote.1);
+    for (status, _, log) in [local, remote] {
+        let counts = log.split("· read ").skip(1).map(|figures| {
+            let mut numbers = figures.split([' ', '(']).filter_map(|word| word.parse::<usize>().ok());
+            [numbers.next().unwrap(), numbers.next().unwrap()].map(|tokens| tokens > IMAGE_TOKENS)
+        });
+        assert_eq!((status, counts.collect()), (Some(0), vec![[true, false], [true, true]]), "{log}");
+    }
 }
 
 #[test]

@@ -28,28 +28,16 @@ pub struct Corpus {
     pub output: Option<PathBuf>,
 }
 
-/// Text in UTF-8, or in UTF-16 after a byte order mark.
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    match bytes[..] {
-        [0xff, 0xfe, ..] => wide(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => wide(u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    }
-}
-
 impl Corpus {
     pub fn read(path: &Path, chunk: usize, output: Option<PathBuf>) -> Result<Corpus> {
         let mut bytes = Vec::new();
         let read = File::open(path).and_then(|file| file.take(MAX_CORPUS_BYTES + 1).read_to_end(&mut bytes));
         let fits = read.map_err(FileError::reading(path))? as u64 <= MAX_CORPUS_BYTES;
-        let text = decode(bytes).filter(|_| fits);
+        let text = hf2q_formats::text::decode(&bytes).filter(|_| fits);
         let text = text.ok_or_else(|| Error::BadCorpus { path: path.to_owned(), limit: MAX_CORPUS_BYTES })?;
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
         // `llama-imatrix` drops the last line's ending too.
-        let text = text.strip_suffix('\n').unwrap_or(&text).trim_start_matches('\u{feff}').to_owned();
+        let text = text.strip_suffix('\n').unwrap_or(&text).to_owned();
         Ok(Corpus { name: provenance::file_name(&path.to_string_lossy()), text, chunk, output })
     }
 

@@ -41,7 +41,7 @@ pub use engine::{Engine, EngineOptions};
 pub use error::Error;
 pub use events::{Event, Events, Failure, FinishReason, Summary};
 pub use hf2q_cpu::{Isa, MAX_THREADS};
-pub use hf2q_graph::{KvType, PAGE_ROWS, Tap};
+pub use hf2q_graph::{KvType, PAGE_ROWS, Tap, host_memory};
 pub use hf2q_state::{PagePool, Persistence, Sequence};
 pub use hf2q_text::reply::Piece;
 pub use hf2q_text::{

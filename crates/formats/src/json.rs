@@ -1,7 +1,8 @@
-//! The JSON files beside a checkpoint, read as people save them: with or without a byte-order mark.
+//! The JSON files beside a checkpoint, read as people and Python save them.
 
 use std::path::Path;
 
+use regex_automata::meta::Regex;
 use serde::de::DeserializeOwned;
 
 use crate::Error;
@@ -24,13 +25,28 @@ pub(crate) fn check_size(path: &Path, size: u64) -> Result<(), Error> {
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
-    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    serde_json::from_slice(text).map_err(|error| invalid(path, error.to_string()))
+    let text = crate::text::decode(bytes).ok_or_else(|| invalid(path, "it is not UTF-8 text".into()))?;
+    let parsed = serde_json::from_str(&text);
+    parsed
+        .or_else(|error| serde_json::from_str(&with_non_numbers_quoted(&text)).map_err(|_| error))
+        .map_err(|error| invalid(path, error.to_string()))
 }
 
-/// A whole number, which some programs write with a point.
+/// Python writes and reads these words, which JSON lacks. As text, they are refused only where a number is needed.
+fn with_non_numbers_quoted(json: &str) -> String {
+    let pattern = Regex::new(r#""(?:[^"\\]|\\.)*"|NaN|-?Infinity"#).expect("the pattern is valid");
+    let (mut quoted, mut done) = (String::new(), 0);
+    for word in pattern.find_iter(json).filter(|found| !json[found.range()].starts_with('"')) {
+        quoted.extend([&json[done..word.start()], "\"", &json[word.range()], "\""]);
+        done = word.end();
+    }
+    quoted + &json[done..]
+}
+
+/// A whole number, which some programs write with a point or in quotes.
 pub fn whole(value: &serde_json::Value) -> Option<u64> {
-    let with_point = || value.as_f64().filter(|x| x.fract() == 0.0 && (0.0..=u32::MAX.into()).contains(x));
+    let number = || value.as_f64().or_else(|| value.as_str()?.parse().ok());
+    let with_point = || number().filter(|x| x.fract() == 0.0 && (0.0..=u32::MAX.into()).contains(x));
     value.as_u64().or_else(|| Some(with_point()? as u64))
 }
 
@@ -43,9 +59,19 @@ mod tests {
     use serde_json::json;
 
     #[test]
-    fn a_whole_number_may_have_a_point() {
-        let read =
-            [json!(64), json!(64.0), json!(64.5), json!(-1), json!(1e30)].map(|value| super::whole(&value));
-        assert_eq!(read, [Some(64), Some(64), None, None, None]);
+    fn a_whole_number_may_have_a_point_or_quotes() {
+        let values = [json!(64), json!(64.0), json!("64"), json!(64.5), json!(-1), json!(1e30)];
+        assert_eq!(
+            values.map(|value| super::whole(&value)),
+            [Some(64), Some(64), Some(64), None, None, None]
+        );
+    }
+
+    #[test]
+    fn pythons_non_numbers_become_text_and_other_faults_keep_their_place() {
+        let parse = |text: &str| super::parse::<serde_json::Value>("config.json".as_ref(), text.as_bytes());
+        let read = parse(r#"{"limit": [0.0, Infinity, -Infinity], "a \" NaN": NaN}"#).unwrap();
+        assert_eq!(read, json!({"limit": [0.0, "Infinity", "-Infinity"], "a \" NaN": "NaN"}));
+        assert!(parse("{\n\"a\": 1,}").unwrap_err().to_string().contains("line 2"));
     }
 }

@@ -12,6 +12,7 @@ pub mod json;
 mod mapped;
 pub mod npy;
 pub mod safetensors;
+pub mod text;
 
 pub use error::Error;
 

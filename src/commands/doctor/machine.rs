@@ -37,8 +37,7 @@ pub(super) fn processor() -> Finding {
 pub(super) fn memory() -> Finding {
     let mut system = System::new();
     system.refresh_memory();
-    let limit = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-    let total = system.total_memory().min(limit);
+    let total = hf2q_engine::host_memory();
     judge_memory(total, system.available_memory().min(total))
 }
 

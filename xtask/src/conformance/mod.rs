@@ -137,7 +137,8 @@ impl Context<'_> {
 
 pub fn run(args: &Args) -> Result<()> {
     let all = || GROUPS.iter().copied().flatten();
-    if let Some((name, check)) = all().find(|(name, _)| Some(*name) == args.alone.as_deref()) {
+    if let Some(alone) = &args.alone {
+        let (name, check) = all().find(|(name, _)| name == alone).ok_or("no check has that name")?;
         return run_alone(args, name, *check);
     }
     let is_wanted = |name: &&str| args.only.is_empty() || args.only.iter().any(|part| name.contains(part));

@@ -63,7 +63,7 @@ pub fn text_files(folder: &Folder) -> Result<Vec<(String, Vec<u8>)>> {
         } else {
             // Python's readers stumble over a byte-order mark.
             let bytes = std::fs::read(&path).map_err(FileError::reading(&path))?;
-            bytes.strip_prefix("\u{feff}".as_bytes()).map(<[u8]>::to_vec).unwrap_or(bytes)
+            hf2q_formats::text::decode(&bytes).map(|text| text.as_bytes().to_vec()).unwrap_or(bytes)
         };
         files.push((name.to_owned(), bytes));
     }

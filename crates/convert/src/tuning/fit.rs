@@ -70,8 +70,8 @@ impl Fitted {
         let read =
             std::fs::File::open(path).and_then(|file| file.take(MAX_RECIPE_BYTES).read_to_end(&mut bytes));
         read.map_err(FileError::reading(path))?;
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        let saved: Saved = serde_json::from_slice(text).map_err(|error| bad(error.to_string()))?;
+        let text = hf2q_formats::text::decode(&bytes).ok_or_else(|| bad("it is not UTF-8 text".into()))?;
+        let saved: Saved = serde_json::from_str(&text).map_err(|error| bad(error.to_string()))?;
         if saved.version != VERSION {
             return Err(bad(format!("its version is {}, and this hf2q reads {VERSION}", saved.version)));
         }

@@ -32,8 +32,8 @@ pub(super) fn bytes(path: &Path) -> Result<Option<Vec<u8>>> {
 /// Text as Python reads it, with plain line endings, and without a byte order mark.
 pub(crate) fn text(path: &Path) -> Result<Option<String>> {
     let Some(bytes) = bytes(path)? else { return Ok(None) };
-    let text = str::from_utf8(&bytes).map_err(|error| damaged(path, error))?;
-    Ok(Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")))
+    let text = hf2q_formats::text::decode(&bytes).ok_or_else(|| damaged(path, "it is not UTF-8 text"))?;
+    Ok(Some(text.replace("\r\n", "\n")))
 }
 
 pub(super) fn json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
