@@ -199,11 +199,10 @@ impl Dispatch {
 }
 
 /// A loop of up to 8 turns, written out, with its counter a constant. The compiler would leave it
-/// rolled, and then each shift in it would be computed. With `, 2` or `, 4` it has up to that many, and compiles sooner.
+/// rolled, and then each shift in it would be computed. With `, 2` it has up to 2 turns, and compiles sooner.
 macro_rules! unrolled {
     ($counter:ident in $count:expr => $body:block) => { unrolled!($counter, $count, $body, 0 1 2 3 4 5 6 7) };
     ($counter:ident in $count:expr, 2 => $body:block) => { unrolled!($counter, $count, $body, 0 1) };
-    ($counter:ident in $count:expr, 4 => $body:block) => { unrolled!($counter, $count, $body, 0 1 2 3) };
     ($counter:ident, $count:expr, $body:block, $($nth:literal)+) => {$(
         if const { $nth < $count } {
             #[allow(non_upper_case_globals)]

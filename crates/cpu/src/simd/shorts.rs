@@ -11,13 +11,13 @@ pub type Shorts = Avx2<false>;
 
 type Int = <Shorts as Simd>::Int;
 
-/// Eight parts of a sum.
-#[derive(Clone, Copy)]
-pub struct Terms(__m256i);
-
 impl Shorts {
     pub fn of(dispatch: Dispatch) -> Option<Self> {
         (dispatch.0 == Isa::Avx2).then_some(Self(()))
+    }
+
+    pub fn dispatch(self) -> Dispatch {
+        Dispatch(Isa::Avx2)
     }
 
     /// Compiles the kernel for this level alone.
@@ -35,21 +35,15 @@ impl Shorts {
             let odd = both!(bytes => _mm256_srai_epi16::<8>(bytes));
             [both!(bytes => _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes))), odd]
         }
-        /// Writes the even signed bytes and the odd ones, and adds their products to `terms`.
-        pub split_inputs(quads: &[u32; 8], target: &mut [[u32; 8]; 2], terms: Terms) -> Terms {
-            let bytes = _mm256_loadu_si256(quads.as_ptr().cast());
-            let [even, odd] = [_mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes)), _mm256_srai_epi16::<8>(bytes)];
-            *target = bytemuck::cast([even, odd]);
-            Terms(_mm256_add_epi32(terms.0, _mm256_madd_epi16(even, odd)))
-        }
-        pub no_terms() -> Terms { Terms(_mm256_setzero_si256()) }
-        pub negated_sums(terms: [Terms; 4]) -> [u32; 4] {
-            let [Terms(a), Terms(b), Terms(c), Terms(d)] = terms;
-            let ab = _mm256_add_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
-            let cd = _mm256_add_epi32(_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
-            let all = _mm256_add_epi32(_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd));
-            let sums = _mm_add_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256::<1>(all));
-            bytemuck::cast(_mm_sub_epi32(_mm_setzero_si128(), sums))
+        /// Writes the even signed bytes and the odd ones, and gives the sum of their products.
+        pub split_inputs(runs: &[[u32; 8]], targets: &mut [[[u32; 8]; 2]]) -> u32 {
+            let mut sums = _mm256_setzero_si256();
+            for (quads, target) in runs.iter().zip(targets) {
+                let bytes = _mm256_loadu_si256(quads.as_ptr().cast());
+                let [even, odd] = [_mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes)), _mm256_srai_epi16::<8>(bytes)];
+                (*target, sums) = (bytemuck::cast([even, odd]), _mm256_add_epi32(sums, _mm256_madd_epi16(even, odd)));
+            }
+            bytemuck::cast::<_, [u32; 8]>(sums).into_iter().fold(0, u32::wrapping_add)
         }
         /// Adds to each lane's i32, for both its i16, `(even weight + odd input) · (odd weight + even input)`.
         pub add_crossed(total: Int, weights: [Int; 2], inputs: [u32; 2]) -> Int {

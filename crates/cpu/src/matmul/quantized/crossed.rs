@@ -1,69 +1,120 @@
-//! The tiles for blocks of 256 whole bytes on AVX2 without VNNI, by Winograd's inner product.
+//! Products of many rows with whole bytes, on AVX2 without VNNI, by Winograd's inner product.
 //!
 //! `w₀·x₀ + w₁·x₁ = (w₀ + x₁)·(w₁ + x₀) − w₀·w₁ − x₀·x₁`, and each of the last two terms is of one side alone. In
 //! 16 bits, that takes as many operations as two passes over nibbles, but half as many are multiplies, for which the
-//! first two generations of Zen have one unit. Sums may wrap on the way to the same total. In blocks of 32, the two
-//! terms cost what the product saves.
+//! first two generations of Zen have one unit. Sums may wrap on the way to the same total.
 
+use std::hint::black_box;
 use std::marker::PhantomData;
+
+use bytemuck::{Pod, Zeroable};
 
 use super::block::{add_scaled, multiplier};
 use super::shapes::{MIN_SCALE, Shape, Vectors, unpacked_vectors};
-use super::tiles::{PREFETCH_COLUMNS, SMALL_TILE_ROWS as ROWS};
-use super::{Ahead, Slab};
-use crate::matmul::Sums;
+use super::{Ahead, TILE_PANELS as PANELS, Tiled, UNPACKED_VECTORS, Unpack};
 use crate::matmul::inputs::TILE_ROWS;
+use crate::matmul::placement::BUNDLE_ROWS;
+use crate::matmul::{Product, Sums};
 use crate::simd::shorts::Shorts;
 use crate::simd::{Kernel, LANES, Simd, unrolled};
 
 /// With fewer, widening the weights takes as long as it saves.
-pub const LEAST_ROWS: usize = 32;
+pub const LEAST_ROWS: usize = 12;
+/// The columns that are widened at once: a whole number of any type's blocks.
+const COLUMNS: usize = 256;
+/// For those columns of every row.
+pub const ROOM_VECTORS: usize = (BUNDLE_ROWS * size_of::<Row>()).div_ceil(4 * LANES);
+
+const ROWS: usize = 2;
+const RUN_QUADS: usize = 8;
+const RUNS: usize = COLUMNS / 4 / RUN_QUADS;
 
 /// Where a block keeps the term of its weights alone. Bytes have no minimums, so that place is free.
 const OWN_TERM: usize = MIN_SCALE;
 
-const RUN_QUADS: usize = 8;
-const RUNS: usize = 8;
-
-/// For each row of a tile, the even and the odd inputs of eight quads, as pairs of i16.
-type Run = [[[u32; RUN_QUADS]; 2]; ROWS];
-
-pub fn multiply<H: Shape>(s: Shorts, unpacked: &mut Vectors, slab: Slab, ahead: Ahead) {
-    s.run(Crossed::<H> { s, unpacked, slab, ahead, shape: PhantomData });
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Row {
+    /// For each eight quads, the even and the odd inputs, as pairs of i16.
+    runs: [[[u32; RUN_QUADS]; 2]; RUNS],
+    /// For each block, negated.
+    own_terms: [u32; RUNS],
 }
 
-struct Crossed<'a, H> {
+pub(super) type Multiply = fn(Shorts, Unpack, Product, Tiled, &mut Vectors);
+
+/// `scratch` has [`UNPACKED_VECTORS`] for each of two panels, and then [`ROOM_VECTORS`].
+pub(super) fn multiply<H: Shape>(
     s: Shorts,
-    unpacked: &'a mut Vectors,
-    slab: Slab<'a>,
-    ahead: Ahead,
+    unpack: Unpack,
+    product: Product,
+    inputs: Tiled,
+    scratch: &mut Vectors,
+) {
+    s.run(Crossed::<H> { s, unpack, product, inputs, scratch, shape: PhantomData });
+}
+
+struct Crossed<'a, 'b, H> {
+    s: Shorts,
+    unpack: Unpack,
+    product: Product<'b>,
+    inputs: Tiled<'a>,
+    scratch: &'a mut Vectors,
     shape: PhantomData<H>,
 }
 
-impl<H: Shape> Kernel for Crossed<'_, H> {
+impl<H: Shape> Kernel for Crossed<'_, '_, H> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
-        let Self { s, unpacked, slab, mut ahead, .. } = self;
-        let vectors = const { unpacked_vectors::<Shorts, H>() };
-        let unpacked = &mut unpacked[..slab.blocks * vectors];
-        for block in unpacked.chunks_exact_mut(vectors) {
-            widen_weights::<H>(s, block);
-        }
-        let (mut runs, lines) = ([[[[0; RUN_QUADS]; 2]; ROWS]; RUNS], H::COLUMNS / PREFETCH_COLUMNS);
-        for row in (0..slab.rows).step_by(ROWS) {
-            for (index, weights) in unpacked.chunks_exact(vectors).enumerate() {
-                let inputs = &slab.inputs.of::<H>(row)[index * TILE_ROWS * H::INPUT_WORDS..];
-                let own_terms = widen_inputs::<H>(s, inputs, &mut runs);
-                let block = Block { weights, runs: &runs, own_terms, next: ahead.take(lines) };
-                block.add::<H>(s, inputs, &mut slab.sums[row..]);
+        let Self { s, unpack, product: Product { weights, panels, rows, sums }, inputs, scratch, .. } = self;
+        let (unpacked, room) = scratch.split_at_mut(PANELS * UNPACKED_VECTORS);
+        let room = &mut room.as_flattened_mut()[..rows.next_multiple_of(ROWS) * size_of::<Row>() / 4];
+        let widened: &mut [Row] = bytemuck::cast_slice_mut(room);
+        let (vectors, stride) = (const { unpacked_vectors::<Shorts, H>() }, sums.len() / panels.len());
+        for first in (0..weights.columns).step_by(COLUMNS) {
+            let columns = first..weights.columns.min(first + COLUMNS);
+            let (before, blocks) = (first / H::COLUMNS, columns.len() / H::COLUMNS);
+            let input = |row: usize, index: usize| {
+                &inputs.of::<H>(row)[(before + index) * TILE_ROWS * H::INPUT_WORDS..]
+            };
+            for (row, Row { runs, own_terms }) in widened.iter_mut().enumerate() {
+                for (index, runs) in runs.chunks_exact_mut(H::RUNS).take(blocks).enumerate() {
+                    own_terms[index] = s.split_inputs(input(row, index).as_chunks().0, runs).wrapping_neg();
+                }
+            }
+            for (panel, sums) in panels.clone().step_by(PANELS).zip(sums.chunks_mut(PANELS * stride)) {
+                // A last panel that is alone stands in for its neighbour too.
+                let (last, len) = (sums.len() / stride - 1, blocks * vectors);
+                let next = if panel + PANELS < panels.end {
+                    [panel + PANELS, first]
+                } else {
+                    [panels.start, columns.end]
+                };
+                for (nth, target) in unpacked.chunks_exact_mut(len).take(last + 1).enumerate() {
+                    let packed = weights.slab(panel + nth, columns.clone());
+                    let ahead = Ahead {
+                        start: weights.address(next[0] + nth, next[1]),
+                        lines: packed.len().div_ceil(LANES),
+                    };
+                    unpack(s.dispatch(), packed, target, ahead);
+                    for block in target.chunks_exact_mut(vectors) {
+                        widen_weights::<H>(s, block);
+                    }
+                }
+                for (row, tile) in (0..).step_by(ROWS).zip(widened.as_chunks().0) {
+                    for index in 0..blocks {
+                        let pair = [0, last].map(|nth| &unpacked[nth * len + index * vectors..][..vectors]);
+                        let (totals, inputs) =
+                            (totals::<H>(s, pair, tile, index), [input(row, index), input(row + 1, index)]);
+                        finish::<H>(s, totals[0], pair[0], inputs, &mut sums[row..]);
+                        if last > 0 {
+                            finish::<H>(s, totals[1], pair[1], inputs, &mut sums[stride + row..]);
+                        }
+                    }
+                }
             }
         }
     }
-}
-
-/// The place of a quad's low nibbles among a run's vectors. Its high ones follow those of its group.
-const fn place<H: Shape>(quad: usize) -> usize {
-    quad / H::QUADS * 2 * H::QUADS + quad % H::QUADS
 }
 
 /// Replaces each quad's two vectors of nibbles by its even and its odd weights, times their multiplier.
@@ -76,8 +127,10 @@ fn widen_weights<H: Shape>(s: Shorts, block: &mut Vectors) {
             (multiplier::<_, H>(s, factors, group, 0), codes.split_at_mut(H::QUADS));
         for (low, high) in lows.iter_mut().zip(highs) {
             let bytes = s.or(s.int_load(low), s.shift_left(s.int_load(high), 4));
-            let [even, odd] = s.split_offset_bytes(bytes);
-            let (even, odd) = (s.short_mul(even, multiplier), s.short_mul(odd, multiplier));
+            let [mut even, mut odd] = s.split_offset_bytes(bytes);
+            if const { H::GROUPS > 1 } {
+                (even, odd) = (s.short_mul(even, multiplier), s.short_mul(odd, multiplier));
+            }
             own_term = s.dot2(own_term, even, odd);
             (*low, *high) = (s.int_store(even), s.int_store(odd));
         }
@@ -85,52 +138,49 @@ fn widen_weights<H: Shape>(s: Shorts, block: &mut Vectors) {
     factors[OWN_TERM] = s.int_store(own_term);
 }
 
-/// Fills the runs of a tile's block, and gives for each row the term of its inputs alone, negated.
+type Int = <Shorts as Simd>::Int;
+
 #[inline(always)]
-fn widen_inputs<H: Shape>(s: Shorts, inputs: &[u32], runs: &mut [Run; RUNS]) -> [u32; ROWS] {
-    let inputs = &inputs[..ROWS * H::INPUT_WORDS];
-    let mut terms = [s.no_terms(); ROWS];
-    for (nth, run) in runs.iter_mut().enumerate() {
-        unrolled!(row in ROWS, 4 => {
-            let quads = &inputs[row * H::INPUT_WORDS..][..H::COLUMNS / 4].as_chunks().0[nth];
-            terms[row] = s.split_inputs(quads, &mut run[row], terms[row]);
+fn totals<H: Shape>(
+    s: Shorts,
+    blocks: [&Vectors; PANELS],
+    rows: &[Row; ROWS],
+    index: usize,
+) -> [[Int; ROWS]; PANELS] {
+    let mut totals = [[s.int_splat(0); ROWS]; PANELS];
+    unrolled!(panel in PANELS, 2 => {
+        unrolled!(row in ROWS, 2 => {
+            totals[panel][row] = s.int_sub(s.int_splat(rows[row].own_terms[index]), s.int_load(&blocks[panel][OWN_TERM]));
         });
-    }
-    s.negated_sums(terms)
-}
-
-struct Block<'a> {
-    weights: &'a Vectors,
-    runs: &'a [Run; RUNS],
-    own_terms: [u32; ROWS],
-    next: *const u32,
-}
-
-impl Block<'_> {
-    #[inline(always)]
-    fn add<H: Shape>(&self, s: Shorts, inputs: &[u32], sums: &mut Sums) {
-        let (inputs, sums) = (&inputs[..ROWS * H::INPUT_WORDS], &mut sums[..ROWS]);
-        let (factors, codes) = self.weights.split_at(H::FACTORS);
-        let mut totals = [s.int_splat(0); ROWS];
-        unrolled!(row in ROWS, 4 => {
-            totals[row] = s.int_sub(s.int_splat(self.own_terms[row]), s.int_load(&factors[OWN_TERM]));
-        });
-        let lines = 4 * RUN_QUADS / PREFETCH_COLUMNS;
-        for (nth, (codes, run)) in codes.chunks_exact(2 * RUN_QUADS).zip(self.runs).enumerate() {
-            for line in 0..lines {
-                s.prefetch(self.next.wrapping_add((nth * lines + line) * LANES));
-            }
-            unrolled!(quad in RUN_QUADS => {
-                let at = const { place::<H>(quad) };
-                let weights = [s.int_load(&codes[at]), s.int_load(&codes[at + H::QUADS])];
-                unrolled!(row in ROWS, 4 => {
-                    totals[row] = s.add_crossed(totals[row], weights, [run[row][0][quad], run[row][1][quad]]);
+    });
+    let runs = blocks.map(|block| &block[H::FACTORS..].as_chunks::<{ 2 * RUN_QUADS }>().0[..H::RUNS]);
+    // Each row loads the weights as part of its additions. Loads of their own would take turns from the arithmetic.
+    let runs = [runs, black_box(runs).map(|runs| &runs[..H::RUNS])];
+    for run in 0..H::RUNS {
+        unrolled!(quad in RUN_QUADS => {
+            let at = const { quad / H::QUADS * 2 * H::QUADS + quad % H::QUADS };
+            unrolled!(row in ROWS, 2 => {
+                let [even, odd] = &rows[row].runs[index * H::RUNS + run];
+                unrolled!(panel in PANELS, 2 => {
+                    let codes = &runs[row][panel][run];
+                    let weights = [s.int_load(&codes[at]), s.int_load(&codes[at + H::QUADS])];
+                    totals[panel][row] = s.add_crossed(totals[panel][row], weights, [even[quad], odd[quad]]);
                 });
             });
-        }
-        unrolled!(row in ROWS, 4 => {
-            let input = &inputs[row * H::INPUT_WORDS..];
-            sums[row] = s.store(add_scaled::<_, H>(s, totals[row], factors, input, s.load(&sums[row])));
         });
     }
+    totals
+}
+
+#[inline(always)]
+fn finish<H: Shape>(
+    s: Shorts,
+    totals: [Int; ROWS],
+    block: &Vectors,
+    inputs: [&[u32]; ROWS],
+    sums: &mut Sums,
+) {
+    unrolled!(row in ROWS, 2 => {
+        sums[row] = s.store(add_scaled::<_, H>(s, totals[row], block, inputs[row], s.load(&sums[row])));
+    });
 }

@@ -33,21 +33,26 @@ const TILE_PANELS: usize = 2;
 
 /// What a thread needs for its slabs.
 #[cfg(target_arch = "x86_64")]
-pub const SCRATCH_VECTORS: usize = TILE_PANELS * UNPACKED_VECTORS + planes::ROOM_VECTORS;
+pub const SCRATCH_VECTORS: usize =
+    TILE_PANELS * UNPACKED_VECTORS + planes::ROOM_VECTORS + crossed::ROOM_VECTORS;
 #[cfg(not(target_arch = "x86_64"))]
 pub const SCRATCH_VECTORS: usize = UNPACKED_VECTORS;
 
 /// Rows with no more values than this stay in cache whole, and then each panel is read from start to end.
 const CACHED_VALUES: usize = 1 << 17;
 
+type Unpack = fn(Dispatch, &[u32], &mut Vectors, Ahead);
+
 /// One type's kernels.
 #[derive(Clone, Copy)]
 pub struct Kernels {
     pub rounding: Rounding,
-    unpack: fn(Dispatch, &[u32], &mut Vectors, Ahead),
+    unpack: Unpack,
     tiles: fn(Dispatch, &mut Vectors, Slab, [Ahead; TILE_PANELS]),
     stream: Option<fn(Dispatch, &[u32], Slab)>,
     streamed_rows: usize,
+    #[cfg(target_arch = "x86_64")]
+    crossed: Option<crossed::Multiply>,
 }
 
 /// Some blocks of the rows that panels are multiplied with, and each panel's equal share of sums.
@@ -102,6 +107,8 @@ impl Kernels {
             tiles: tiles::multiply::<H>,
             stream: if const { F::STREAMED_ROWS > 0 } { Some(packed::stream::<F>) } else { None },
             streamed_rows: F::STREAMED_ROWS,
+            #[cfg(target_arch = "x86_64")]
+            crossed: if const { H::HAS_BYTES } { Some(crossed::multiply::<H>) } else { None },
         }
     }
 
@@ -113,6 +120,13 @@ impl Kernels {
         inputs: &[u32],
         unpacked: &mut Vectors,
     ) {
+        let tile_words = self.rounding.tile_words(product.weights.columns);
+        #[cfg(target_arch = "x86_64")]
+        if let Some((crossed, shorts)) = self.crossed.zip(crate::simd::shorts::Shorts::of(dispatch))
+            && product.rows >= crossed::LEAST_ROWS
+        {
+            return crossed(shorts, self.unpack, product, Tiled { words: inputs, tile_words }, unpacked);
+        }
         let Product { weights, panels, rows, sums } = product;
         let (columns, rounding) = (weights.columns, self.rounding);
         // Reading a slab twice as it is stored is still quicker than unpacking it.
@@ -122,7 +136,6 @@ impl Kernels {
         let tile_panels = if stream.is_none() && rows >= TILE_ROWS { dispatch.tile_panels() } else { 1 };
         let slab_columns = if stream.is_some() && rows <= streamed_rows { columns } else { SLAB_COLUMNS };
         let sweep_columns = if rows * columns <= CACHED_VALUES { columns } else { slab_columns };
-        let tile_words = rounding.tile_words(columns);
         let stride = sums.len() / panels.len();
 
         let slabs = (0..columns).step_by(sweep_columns).flat_map(|sweep| {

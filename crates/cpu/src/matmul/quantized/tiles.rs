@@ -26,13 +26,6 @@ pub fn multiply<H: Shape>(
     if let Some(matrices) = crate::simd::neon::Matrices::of(dispatch).filter(|_| slab.rows > 2) {
         return super::pairs::multiply::<H>(matrices, unpacked, slab, ahead[0]);
     }
-    #[cfg(target_arch = "x86_64")]
-    if const { H::HAS_BYTES && H::COLUMNS == 256 }
-        && slab.rows >= super::crossed::LEAST_ROWS
-        && let Some(shorts) = crate::simd::shorts::Shorts::of(dispatch)
-    {
-        return super::crossed::multiply::<H>(shorts, unpacked, slab, ahead[0]);
-    }
     #[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
     let mut tiles = Tiles::<H> { unpacked, slab, ahead, done: 0, shape: PhantomData };
     #[cfg(target_arch = "x86_64")]
