@@ -90,15 +90,17 @@ fn models_are_loaded_by_name_and_the_least_recently_used_makes_room() {
     for (path, preset) in paths.iter().zip(["q8_0", "q4_0", "f16"]) {
         Tiny::default().write_gguf(path, preset.parse().unwrap()).unwrap();
     }
+    // Each model's plan holds the process's share.
+    let room_for_two = 2.0 * ceiling(65);
     let server = Server::serving(
-        serve().args(&paths).args(["--memory", &ceiling(130).to_string()]),
+        serve().args(&paths).args(["--memory", &room_for_two.to_string()]),
         "a, b, c",
         folder,
     );
     let ask = |name: &str| {
         let reply = server.post(COMPLETIONS, &request(json!({"model": name}))).json(200);
         assert_eq!(reply["model"], name.to_lowercase());
-        assert!(server.metric("memory_planned_bytes", "") <= ceiling(130));
+        assert!(server.metric("memory_planned_bytes", "") <= room_for_two);
         (names.map(|name| server.metric("model_loaded", name) as u8), reply["choices"].clone())
     };
     let [a, b, _, c, b_again] = ["a", "b", "A", "c", "b"].map(ask);
