@@ -156,6 +156,7 @@ fn totals<H: Shape>(
     let runs = blocks.map(|block| &block[H::FACTORS..].as_chunks::<{ 2 * RUN_QUADS }>().0[..H::RUNS]);
     // Each row loads the weights as part of its additions. Loads of their own would take turns from the arithmetic.
     let runs = [runs, black_box(runs).map(|runs| &runs[..H::RUNS])];
+    #[expect(clippy::needless_range_loop, reason = "it counts through each row's and each panel's runs")]
     for run in 0..H::RUNS {
         unrolled!(quad in RUN_QUADS => {
             let at = const { quad / H::QUADS * 2 * H::QUADS + quad % H::QUADS };
