@@ -59,9 +59,9 @@ pub(crate) trait Drafter: Send {
         scratch: &mut Scratch,
     ) -> Result<(), Error>;
 
-    /// The model has read this much of a prompt.
-    fn follow(&mut self, _number: u64, _tokens: &[u32]) -> Result<(), Error> {
-        Ok(())
+    /// The model has read this much of a prompt. Returns how many tokens that had it read.
+    fn follow(&mut self, _number: u64, _tokens: &[u32]) -> Result<usize, Error> {
+        Ok(0)
     }
 
     /// Only these requests are still running.

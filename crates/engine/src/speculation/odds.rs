@@ -30,6 +30,12 @@ impl Tally {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Tallies([Tally; GRADES.len()]);
 
+impl Tallies {
+    pub fn is_empty(&self) -> bool {
+        self.0.iter().all(|tally| tally.tries == 0.0)
+    }
+}
+
 /// One drafter's record with one request.
 pub(super) struct Odds<'a> {
     pub effort: Effort,

@@ -164,12 +164,12 @@ impl Drafter for SmallModel {
         self.or_clear(outcome)
     }
 
-    fn follow(&mut self, number: u64, tokens: &[u32]) -> Result<(), Error> {
+    fn follow(&mut self, number: u64, tokens: &[u32]) -> Result<usize, Error> {
         // After a hit in the model's cache it may be far behind, and other streams wait for it.
         let shared = self.nearest(number, tokens).map_or(0, |(shared, _)| shared);
         let tokens = &tokens[..tokens.len().min(self.runner.context()).min(shared + 2 * STEP_ROWS)];
         let outcome = if tokens.len() > shared { self.catch_up(number, tokens, 1).map(drop) } else { Ok(()) };
-        self.or_clear(outcome)
+        self.or_clear(outcome).map(|()| tokens.len().saturating_sub(shared))
     }
 
     fn retain(&mut self, numbers: &[u64]) {

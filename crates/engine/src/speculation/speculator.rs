@@ -50,6 +50,9 @@ pub(crate) struct Speculator {
     costs: Costs,
     /// The steps' worth of time that probes may take.
     allowance: f64,
+    /// The request whose prompt a drafter reads only to be tried, and the steps that such reading has yet to earn.
+    on_trial: Option<u64>,
+    debt: f64,
     since_plain: usize,
 }
 
@@ -57,8 +60,16 @@ impl Speculator {
     /// Each drafter comes with a guess at what its pass costs, in steps of the model.
     pub fn new(drafters: Vec<(Box<dyn Drafter>, f64)>, settings: Speculation) -> Self {
         let standing = |(drafter, pass)| Standing { drafter, tallies: Tallies::default(), pass, timings: 0 };
-        let (standings, costs) = (drafters.into_iter().map(standing).collect(), Costs::default());
-        Self { standings, records: HashMap::new(), settings, costs, allowance: 0.0, since_plain: 0 }
+        Self {
+            standings: drafters.into_iter().map(standing).collect(),
+            records: HashMap::new(),
+            settings,
+            costs: Costs::default(),
+            allowance: 0.0,
+            on_trial: None,
+            debt: 0.0,
+            since_plain: 0,
+        }
     }
 
     fn may_decline(&self) -> bool {
@@ -73,14 +84,19 @@ impl Speculator {
 
     /// The model has read this much of a prompt. A drafter that has not been gaining reads it only now and then.
     pub fn follow(&mut self, number: u64, tokens: &[u32]) {
-        let is_owed = !self.may_decline() || self.allowance > 1.0;
+        let may_decline = self.may_decline();
+        let is_owed = self.on_trial == Some(number) || (self.allowance > 1.0 && self.debt <= 0.0);
         for Standing { drafter, tallies, pass, .. } in &mut self.standings {
             let odds = Odds { effort: drafter.effort(), overall: tallies, own: &Tallies::default() };
             let bid = Bid { odds, offer: Offer { most: MAX_BLOCK - 1, backlog: 0 }, run: 0, pass: *pass };
-            if (is_owed || Round::plain(1).choose(&[bid], MAX_BLOCK - 1, true, &self.costs).is_some())
-                && let Err(error) = drafter.follow(number, tokens)
-            {
-                tracing::debug!("the drafter did not read a prompt: {error}");
+            let gains = Round::plain(1).choose(&[bid], MAX_BLOCK - 1, may_decline, &self.costs).is_some();
+            match (gains || is_owed).then(|| drafter.follow(number, tokens)) {
+                Some(Ok(read @ 1..)) if !gains => {
+                    self.on_trial = Some(number);
+                    self.debt += *pass * backlog_passes(read);
+                }
+                Some(Err(error)) => tracing::debug!("the drafter did not read a prompt: {error}"),
+                _ => {}
             }
         }
     }
@@ -91,7 +107,9 @@ impl Speculator {
             self.costs.record(rows, took);
         }
         self.since_plain = if rows > streams { self.since_plain + 1 } else { 0 };
-        self.allowance = (self.allowance + PROBING).clamp(-MOST_SAVED, MOST_SAVED);
+        let repaid = self.debt.min(PROBING);
+        self.debt -= repaid;
+        self.allowance = (self.allowance + PROBING - repaid).clamp(-MOST_SAVED, MOST_SAVED);
     }
 
     /// Gives the streams their drafts, for a step of at most `rows` rows.
@@ -163,6 +181,11 @@ impl Speculator {
             let odds = Odds { effort: drafter.effort(), overall: tallies, own: &record.tallies };
             let (offer, run) = match drafter.effort() {
                 Effort::Free => (Offer { most: record.drafts.len(), backlog: 0 }, record.run),
+                // One draft shows what a network and a further row are worth, for the least that can be lost.
+                _ if may_decline && tallies.is_empty() => {
+                    let offer = drafter.offer(stream);
+                    (Offer { most: offer.most.min(1), ..offer }, 0)
+                }
                 _ => (drafter.offer(stream), 0),
             };
             Bid { odds, offer, run, pass: *pass }

@@ -1,5 +1,9 @@
 //! Speculation, with a drafter that knows the answer and is wrong where it is told to be.
 
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
 use super::*;
 use crate::speculation::{Drafter, Effort, Lookup, Offer, Speculator, Stream};
 use crate::{Error, Speculate, Speculation};
@@ -149,6 +153,61 @@ fn the_controller_uses_a_good_drafter_and_leaves_a_useless_one() {
     };
     assert!(speedup(&[9]) > 3.5 && speedup(&[0, 1, 2, 3]) > 1.5);
     assert!(speedup(&[0]) > 0.98);
+}
+
+#[test]
+fn a_drafter_that_has_never_been_tried_gets_one_draft() {
+    let request = greedy(&text(3, 9), 60);
+    let mut bench = with_oracle(DENSE, endless, &request, &[0], None);
+    bench.ask(request);
+    assert_eq!(bench.steps()[1..].iter().find(|rows| rows[0] > 1), Some(&vec![2]));
+}
+
+/// Is never right, takes its time, and counts the tokens of prompts that it reads.
+#[derive(Clone, Default)]
+struct Reader {
+    read: Arc<AtomicUsize>,
+    waited: Arc<Mutex<Duration>>,
+    /// The last request, and how much of it was read.
+    known: (u64, usize),
+}
+
+impl Drafter for Reader {
+    fn effort(&self) -> Effort {
+        Effort::Chain
+    }
+
+    fn offer(&self, stream: &Stream) -> Offer {
+        Offer { most: stream.room, backlog: 0 }
+    }
+
+    fn draft(&mut self, streams: &mut [&mut Stream], _: bool, _: &mut Scratch) -> Result<(), Error> {
+        streams.iter_mut().for_each(|stream| stream.drafts.push(5));
+        *self.waited.lock().unwrap() += Duration::from_millis(scripted::STEP_COST).mul_f64(PASS);
+        Ok(())
+    }
+
+    fn follow(&mut self, number: u64, tokens: &[u32]) -> Result<usize, Error> {
+        let (last, known) = std::mem::replace(&mut self.known, (number, tokens.len()));
+        let read = tokens.len() - if last == number { known } else { 0 };
+        self.read.fetch_add(read, Ordering::Relaxed);
+        Ok(read)
+    }
+}
+
+#[test]
+fn a_useless_drafter_reads_few_prompts_and_each_of_those_whole() {
+    const PROMPT: usize = 400;
+    let reader = Reader::default();
+    let mut bench = drafting(DENSE, endless, reader.clone(), Speculate::Auto, None);
+    bench.scheduler.model.waited = reader.waited;
+    let each = (0..60).map(|seed| {
+        bench.ask(greedy(&text(seed, PROMPT), 100));
+        reader.read.swap(0, Ordering::Relaxed)
+    });
+    let prompts: Vec<usize> = each.filter(|tokens| *tokens > 0).collect();
+    assert!(prompts.iter().all(|tokens| *tokens == PROMPT), "{prompts:?}");
+    assert!((3..20).contains(&prompts.len()), "it read {} of them", prompts.len());
 }
 
 #[test]

@@ -105,6 +105,8 @@ pub struct Scripted {
     /// Of each output row.
     indices: Vec<f32>,
     pub fails_to_rewind: bool,
+    /// What others add to the clock.
+    pub waited: Arc<Mutex<Duration>>,
     script: Script,
     /// Each step's rows, by sequence.
     pub steps: Vec<Vec<usize>>,
@@ -138,6 +140,7 @@ impl Scripted {
             journal: Vec::new(),
             indices: Vec::new(),
             fails_to_rewind: false,
+            waited: Arc::default(),
             script,
             steps: Vec::new(),
             is_fragile: false,
@@ -218,6 +221,7 @@ impl Stepper for Scripted {
 
     fn clock(&self) -> Duration {
         Duration::from_millis(self.rows() as u64 + STEP_COST * self.steps.len() as u64)
+            + *self.waited.lock().unwrap()
     }
 
     /// It chooses greedy rows itself, as a GPU would.
