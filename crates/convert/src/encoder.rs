@@ -65,7 +65,8 @@ impl<'a> Encoder<'a> {
     ) -> Result<Distortion> {
         let (row, ty) = (&*tensor.row, tensor.ty);
         let (width, mut distortion) = (row.width(), Distortion::default());
-        if tensor.is_copied() {
+        let scales = self.rounded.and_then(|rounded| rounded.scales(&row.name));
+        if tensor.is_copied() && scales.is_none() {
             self.source.read_blocks(row, rows, ty, out)?;
             let damaged = || Error::NotFinite { tensor: self.source.name_of(row).to_owned() };
             return if ty.is_finite(out) { Ok(distortion) } else { Err(damaged()) };
@@ -80,6 +81,7 @@ impl<'a> Encoder<'a> {
         for (index, out) in out.chunks_mut(ty.row_bytes(step * width)).enumerate() {
             let start = rows.start + index * step;
             let count = self.read(tensor, start..rows.end.min(start + step))?;
+            scales.into_iter().for_each(|scales| scales.apply(start, width, &mut self.values[..count]));
             let (values, importance) = (&self.values[..count], entry.map(|_| &self.importance[..]));
             if !is_tuned {
                 ty.encode_weighted(self.isa, values, importance, out);

@@ -50,12 +50,13 @@ impl Graph {
         (tapped.pruned(), inputs)
     }
 
-    /// The graph with other matrices and tables, of the same shapes, wherever `replacement` gives one.
-    pub fn with_matrices(&self, mut replacement: impl FnMut(&Weight) -> Option<Weight>) -> Self {
+    /// The graph with other matrices, tables and gains, of the same shapes, wherever `replacement` gives one.
+    pub fn with_weights(&self, mut replacement: impl FnMut(&Weight) -> Option<Weight>) -> Self {
         let mut changed = self.clone();
         for node in &mut changed.nodes {
             if let Op::Matmul { weight, .. }
             | Op::RoutedMatmul { weight, .. }
+            | Op::RmsNorm { gain: weight, .. }
             | Op::Embed { table: Some(weight) }
             | Op::Lookup { table: weight, .. } = &mut node.op
                 && let Some(other) = replacement(weight)

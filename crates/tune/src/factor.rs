@@ -12,7 +12,7 @@ use crate::moments::{Moments, Window};
 use crate::tile::{LANES, Lanes, Vectors, lanes};
 
 /// Fewer rows than this say too little of how columns go together.
-const LEAST_ROWS: usize = 64;
+pub const LEAST_ROWS: usize = 64;
 /// The share of each correlation that is always given up, since other text has others.
 const DOUBT: f32 = 0.05;
 /// The further share that is given up when there are far fewer rows than columns.

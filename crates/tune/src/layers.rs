@@ -12,6 +12,7 @@ use hf2q_graph::{
 use hf2q_state::{PagePool, Room};
 
 use crate::Result;
+use crate::balance::Origin;
 
 /// Every row is an output, so this also bounds the logits of a step.
 const STEP_ROWS: usize = 256;
@@ -32,6 +33,7 @@ pub struct Input {
     pub route: Option<ValueId>,
     pub experts: usize,
     pub parts: Vec<Part>,
+    pub origin: Option<Origin>,
 }
 
 pub struct Layer {
@@ -130,8 +132,11 @@ impl Layers {
                 .find(|input| (input.value, input.route, input.width()) == (value, route, width))
             {
                 Some(input) => input.parts.push(part),
-                None => inputs.push(Input { value, route, experts, parts: vec![part] }),
+                None => inputs.push(Input { value, route, experts, parts: vec![part], origin: None }),
             }
+        }
+        for input in all.iter_mut().flat_map(|layer| &mut layer.inputs) {
+            input.origin = Origin::of(input, &whole, file);
         }
         for layer in (1..all.len()).rev() {
             let mut needed = [&all[layer].passes_on[..], &all[layer].stage.imports].concat();
@@ -143,7 +148,7 @@ impl Layers {
         Self { whole, all }
     }
 
-    /// Plans a layer for chunks of up to `length` tokens, with the matrices that `replacement` gives.
+    /// Plans a layer for chunks of up to `length` tokens, with the weights that `replacement` gives.
     pub fn plan(
         &self,
         layer: usize,
@@ -151,7 +156,7 @@ impl Layers {
         length: usize,
         replacement: impl FnMut(&Weight) -> Option<Weight>,
     ) -> Result<Pass<'_>> {
-        let graph = self.all[layer].stage.graph.with_matrices(replacement);
+        let graph = self.all[layer].stage.graph.with_weights(replacement);
         let (empty, rows) = (StateLayout::empty(&graph, KvType::F16), length.min(STEP_ROWS));
         let room = Room { sequences: 1, step_rows: rows, snapshots: 0 };
         let layout = StateLayout {

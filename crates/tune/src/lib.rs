@@ -5,6 +5,7 @@
 //! [`Tuner::score`] compares the result with the source.
 //! Invariant: memory holds one layer, its statistics, and the text's rows between two layers.
 
+mod balance;
 mod budget;
 mod factor;
 mod format;
@@ -24,6 +25,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use balance::Scales;
 pub use budget::{Offer, choose};
 pub use format::Format;
 use hf2q_cpu::Cpu;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::tile::{LANES, Lanes, Tile, Vectors, ZERO};
+use crate::tile::{LANES, Lanes, Tile, Vectors, ZERO, lanes};
 
 const WINDOW: usize = 4096;
 /// A window is whole blocks of every type.
@@ -20,6 +20,8 @@ pub struct Moments {
     pub rows: usize,
     /// The diagonal, which is the importance matrix.
     pub squares: Vec<f32>,
+    /// The same for rows of length one, so that the few that are far longer do not decide it.
+    pub shares: Vec<f32>,
     /// There are none if only the diagonal is wanted.
     windows: Vec<Window>,
 }
@@ -40,17 +42,38 @@ impl Moments {
             Window { waiting: vec![Vec::new(); columns.len() / LANES], sums: Vec::new(), columns }
         };
         let starts = (0..width).step_by(step).filter(|_| pairs && width.is_multiple_of(2 * LANES));
-        Self { rows: 0, squares: vec![0.0; width], windows: starts.map(window).collect() }
+        Self {
+            rows: 0,
+            squares: vec![0.0; width],
+            shares: vec![0.0; width],
+            windows: starts.map(window).collect(),
+        }
     }
 
     pub fn add(&mut self, row: &[f32], vectors: Vectors) {
         self.rows += 1;
         self.squares.iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x);
+        let gain = row.iter().map(|x| x * x).sum::<f32>().max(1e-30).recip();
+        self.shares.iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x * gain);
         for window in &mut self.windows {
             let parts = row[window.columns.clone()].as_chunks().0;
             window.waiting.iter_mut().zip(parts).for_each(|(waiting, part)| waiting.push(*part));
             if window.waiting[0].len() >= WAITING_ROWS {
                 window.sum(vectors);
+            }
+        }
+    }
+
+    /// Makes the sums those of rows whose columns were divided by `scales`.
+    pub fn divide(&mut self, scales: &[f32], vectors: Vectors) {
+        self.squares.iter_mut().zip(scales).for_each(|(sum, scale)| *sum /= scale * scale);
+        for window in &mut self.windows {
+            window.sum(vectors);
+            let scales: &[Lanes] = scales[window.columns.clone()].as_chunks().0;
+            for (strip, of_rows) in window.sums.iter_mut().zip(scales) {
+                for (tile, of_columns) in strip.iter_mut().zip(scales) {
+                    *tile = std::array::from_fn(|i| lanes(|j| tile[i][j] / (of_rows[i] * of_columns[j])));
+                }
             }
         }
     }

@@ -45,6 +45,12 @@ fn rounded_weight(Part { weight, rows }: &Part, rounded: &Rounded) -> Result<Wei
     })
 }
 
+fn scaled_gain(gain: &Weight, rounded: &Rounded) -> Option<Weight> {
+    let (scales, mut values) = (rounded.scales(gain.name())?, gain.decode());
+    scales.apply(0, 1, &mut values);
+    Some(Weight::encode(gain.name(), gain.ty(), [gain.rows(), gain.columns()], &values))
+}
+
 impl Tuner {
     /// Scores the second half of each chunk.
     pub fn score(&self, rounded: &Rounded, chunks: &[Chunk], progress: Progress) -> Result<Report> {
@@ -57,9 +63,10 @@ impl Tuner {
                 Ok((part.weight.identity(), self.pool.install(|| rounded_weight(part, rounded))?))
             };
             let weights: HashMap<_, _> = parts.map(replaced).collect::<Result<_>>()?;
-            let mut own = self
-                .layers
-                .plan(nth, &self.cpu, length, |weight| weights.get(&weight.identity()).cloned())?;
+            let changed = |weight: &Weight| {
+                weights.get(&weight.identity()).cloned().or_else(|| scaled_gain(weight, rounded))
+            };
+            let mut own = self.layers.plan(nth, &self.cpu, length, changed)?;
             let mut base = self.layers.plan(nth, &self.cpu, length, |_| None)?;
             for (chunk, rows) in chunks.iter().zip(&mut carried) {
                 if nth + 1 < count {

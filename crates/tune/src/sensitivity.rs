@@ -2,6 +2,7 @@
 //!
 //! [`Probes`] gives it for one coarse type. For the others, a sample of the tensor's rows is rounded as the
 //! conversion would round it, and its output error, on text that did not guide it, is set against the coarse type's.
+//! That error includes what an engine adds when it rounds the rows to 8 bits, in blocks as long as the type's.
 
 use std::collections::BTreeMap;
 
@@ -9,18 +10,19 @@ use hf2q_graph::Weight;
 use hf2q_quant::BlockType;
 use rayon::prelude::*;
 
+use crate::balance;
 use crate::factor::Guide;
 use crate::layers::{Carried, Part};
 use crate::probes::{Coarse, Probes};
 use crate::round::Rounder;
 use crate::score::in_halves;
-use crate::tile::{LANES, Lanes, columns_of};
+use crate::tile::{LANES, Lanes, columns_of, lanes};
 use crate::{Chunk, Format, Progress, Result, Tuner};
 
 /// It is quick to encode, and divides every row that can be quantized.
 const COARSE: BlockType = BlockType::Q4_0;
 /// The text is costly here, since it runs about twenty times. The rest of these chunks only guides the samples.
-const PROBE_TOKENS: usize = 256;
+const PROBE_TOKENS: usize = 512;
 const PROBE_CHUNKS: usize = 4;
 const GUIDE_TOKENS: usize = 2048;
 const SAMPLE_ROWS: usize = 32;
@@ -45,6 +47,18 @@ fn strips_of(mut rows: Vec<f32>, width: usize) -> Vec<Vec<Lanes>> {
         row.iter_mut().for_each(|x| *x *= gain);
     }
     rows.chunks(LANES * width).map(|rows| columns_of(rows, width)).collect()
+}
+
+/// What a strip gains if it is divided by `scales` and rounded to 8 bits, with a step for each `block` columns.
+fn input_noise(strip: &[Lanes], scales: &[f32], block: usize) -> Vec<Lanes> {
+    let of_block = |(columns, scales): (&[Lanes], &[f32])| {
+        let each = || columns.iter().zip(scales);
+        let steps =
+            lanes(|lane| each().map(|(x, scale)| x[lane].abs() / scale).fold(1e-30, f32::max) / 127.0);
+        let miss = |x: f32, step: f32| (x / step).round() * step - x;
+        each().map(|(x, scale)| lanes(|lane| miss(x[lane], steps[lane] * scale))).collect::<Vec<_>>()
+    };
+    strip.chunks(block).zip(scales.chunks(block)).flat_map(of_block).collect()
 }
 
 /// `count` of the items, evenly spread.
@@ -108,16 +122,20 @@ impl Tuner {
                 let mut experts: Vec<_> =
                     moments.into_iter().zip(seen).enumerate().filter(|_| !parts.is_empty()).collect();
                 experts.sort_by_key(|(_, (_, rows))| std::cmp::Reverse(rows.len()));
-                for (expert, (moments, rows)) in experts.into_iter().take(SAMPLE_EXPERTS) {
-                    let (guide, strips) =
-                        (Guide::new(moments, self.vectors()), strips_of(rows, input.width()));
+                for (expert, (mut moments, rows)) in experts.into_iter().take(SAMPLE_EXPERTS) {
+                    let is_free = |name: &str| self.options.feedback && types.contains_key(name);
+                    let scales = balance::scales_of(input, &moments, is_free);
+                    scales.iter().for_each(|scales| moments.divide(scales, self.vectors()));
+                    let known = Known {
+                        importance: Some(&importance),
+                        guide: Guide::new(moments, self.vectors()),
+                        scales: scales.unwrap_or_else(|| vec![1.0; input.width()]),
+                        strips: strips_of(rows, input.width()),
+                    };
                     for part in &parts {
                         let height = part.rows.len() / input.experts;
                         let sample = Sample::of(&part.weight, expert * height, height);
-                        note(
-                            part.name(),
-                            self.errors(&sample, &types[part.name()], Some(&importance), &guide, &strips),
-                        );
+                        note(part.name(), self.errors(&sample, &types[part.name()], &known));
                     }
                 }
             }
@@ -125,10 +143,8 @@ impl Tuner {
                 coarse.extend([self.coarsened(&part.weight, None)]);
                 if !is_multiplied(part.name()) {
                     let sample = Sample::of(&part.weight, 0, part.rows.len());
-                    note(
-                        part.name(),
-                        self.errors(&sample, &types[part.name()], None, &Guide::default(), &[]),
-                    );
+                    let known = Known { scales: vec![1.0; sample.width], ..Known::default() };
+                    note(part.name(), self.errors(&sample, &types[part.name()], &known));
                 }
             }
             probes.disturb(nth, &coarse)?;
@@ -158,37 +174,56 @@ impl Tuner {
         (weight.identity(), coarse)
     }
 
-    /// Of the coarse type under `importance`, and then of each of `types` under `guide`.
-    fn errors(
-        &self,
-        Sample { values, width }: &Sample,
-        types: &[BlockType],
-        importance: Option<&[f32]>,
-        guide: &Guide,
-        strips: &[Vec<Lanes>],
-    ) -> Vec<Errors> {
+    /// Of the coarse type, and then of each of `types`.
+    fn errors(&self, Sample { values, width }: &Sample, types: &[BlockType], known: &Known) -> Vec<Errors> {
+        let (Known { importance, guide, scales, strips }, ones) = (known, vec![1.0; *width]);
         let plain = Guide { importance: importance.map(<[f32]>::to_vec), factors: Vec::new() };
-        let ways: Vec<_> =
-            [(COARSE, &plain)].into_iter().chain(types.iter().map(|ty| (*ty, guide))).collect();
         let (isa, vectors) = (self.options.isa, self.vectors());
         let squares = |values: &[f32]| values.iter().map(|x| f64::from(x * x)).sum::<f64>();
-        let measure = |(ty, guide): (BlockType, &Guide)| {
-            let (mut bytes, mut misses) = (vec![0; ty.row_bytes(values.len())], values.clone());
-            let read = |row: usize, out: &mut [f32]| out.copy_from_slice(&values[row * width..][..*width]);
-            Rounder::new(Format::Block(ty), guide, isa).round(*width, read, &mut bytes);
-            ty.decode(&bytes, &mut misses);
-            misses.iter_mut().zip(values).for_each(|(miss, value)| *miss -= value);
+        let products = |matrix: &[f32], strips: &[Vec<Lanes>]| {
             let of_rows = |rows: &[f32]| {
                 let columns = columns_of(rows, *width);
-                strips
-                    .iter()
-                    .map(|strip| squares(vectors.product(&columns, strip).as_flattened()))
-                    .sum::<f64>()
+                let each =
+                    strips.iter().map(|strip| squares(vectors.product(&columns, strip).as_flattened()));
+                each.sum::<f64>()
             };
-            [misses.chunks(LANES * width).map(of_rows).sum(), squares(&misses)]
+            matrix.chunks(LANES * width).map(of_rows).sum::<f64>()
+        };
+        let mut noises = BTreeMap::new();
+        let mut noise = |block: usize| {
+            *noises.entry(block).or_insert_with(|| {
+                let noise: Vec<_> = strips.iter().map(|strip| input_noise(strip, scales, block)).collect();
+                products(values, &noise)
+            })
+        };
+        let guided = types.iter().map(|ty| (*ty, guide, scales, noise(ty.block_len())));
+        let ways: Vec<_> = [(COARSE, &plain, &ones, 0.0)].into_iter().chain(guided).collect();
+        let measure = |(ty, guide, scales, noise): (BlockType, &Guide, &Vec<f32>, f64)| {
+            let (mut bytes, mut misses) = (vec![0; ty.row_bytes(values.len())], values.clone());
+            let read = |row: usize, out: &mut [f32]| {
+                let scaled = values[row * width..].iter().zip(scales).map(|(value, scale)| value * scale);
+                out.iter_mut().zip(scaled).for_each(|(out, value)| *out = value);
+            };
+            Rounder::new(Format::Block(ty), guide, isa).round(*width, read, &mut bytes);
+            ty.decode(&bytes, &mut misses);
+            for ((miss, value), scale) in misses.iter_mut().zip(values).zip(scales.iter().cycle()) {
+                *miss = *miss / scale - value;
+            }
+            [products(&misses, strips) + noise, squares(&misses)]
         };
         ways.into_par_iter().map(measure).collect()
     }
+}
+
+/// What the text has shown of a matrix's input.
+#[derive(Default)]
+struct Known<'a> {
+    /// It guides the coarse type.
+    importance: Option<&'a [f32]>,
+    /// It guides the others, whose columns are first multiplied by `scales`.
+    guide: Guide,
+    scales: Vec<f32>,
+    strips: Vec<Vec<Lanes>>,
 }
 
 /// Some of a matrix's rows.
@@ -205,5 +240,24 @@ impl Sample {
             weight.decode_row(first + (row + nth * 7 % (height / SAMPLE_ROWS).max(1)) % height, values);
         }
         Self { values, width }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_input_costs_the_small_ones_of_its_own_block() {
+        let mut strip = vec![[0.25; LANES]; 256];
+        strip[0][0] = 127.0;
+        for block in [32, 256] {
+            let noise = input_noise(&strip, &[1.0; 256], block);
+            assert_eq!(noise.iter().filter(|column| column[0] == -0.25).count(), block - 1);
+            assert!(noise.iter().all(|column| column[1].abs() < 1e-6), "another row has its own scales");
+        }
+        let mut scales = [1.0; 256];
+        scales[0] = 4.0;
+        assert!(input_noise(&strip, &scales, 256).iter().all(|column| column[0] == 0.0), "balanced");
     }
 }

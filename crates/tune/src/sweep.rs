@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 
 use hf2q_graph::ValueId;
 
+use crate::balance::{self, Balance, Scales};
 use crate::factor::Guide;
 use crate::layers::{Carried, Part};
 use crate::round::Rounder;
-use crate::{Chunk, Error, Formats, Progress, Result, Store, Tuner};
+use crate::{Chunk, Error, Format, Formats, Progress, Result, Store, Tuner};
 
 /// No tensor has this name.
 const PLACE: &str = "the rows between two layers";
@@ -19,6 +20,7 @@ const TABLE_ROWS: usize = 4096;
 pub struct Rounded {
     store: Store,
     pub formats: Formats,
+    balance: Balance,
     pub sparse: Vec<Sparse>,
 }
 
@@ -35,11 +37,20 @@ pub struct Sparse {
 }
 
 impl Rounded {
+    /// How a tensor differs from the source's on purpose. One that was not rounded here has yet to be scaled.
+    pub fn scales(&self, tensor: &str) -> Option<&Scales> {
+        self.balance.get(tensor)
+    }
+
     /// Fills `bytes` from a tensor, and says whether it has been rounded here.
     pub fn read(&self, tensor: &str, offset: usize, bytes: &mut [u8]) -> Result<bool> {
         let is_here = self.formats.contains_key(tensor);
         is_here.then(|| self.store.read_at(tensor, offset, bytes)).transpose().map(|_| is_here)
     }
+}
+
+fn balance_name(layer: usize) -> String {
+    format!("the balance of layer {layer}")
 }
 
 /// How far a sweep has come.
@@ -86,8 +97,14 @@ impl Tuner {
         }
         let is_whole =
             |place: &Place| last_use.iter().all(|(name, at)| *at >= place.layer || store.has(name));
-        let kept = Place::kept(&store).filter(|(place, _)| is_whole(place));
-        let (mut place, mut carried) = kept.unwrap_or((Place::default(), vec![Carried::new(); chunks.len()]));
+        let with_balance = |(place, carried): (Place, _)| {
+            let of_layer = |layer| serde_json::from_slice::<Balance>(&store.get(&balance_name(layer))?).ok();
+            let each: Vec<_> = (0..place.layer).map(of_layer).collect::<Option<_>>()?;
+            Some((place, carried, each.into_iter().flatten().collect()))
+        };
+        let kept = Place::kept(&store).filter(|(place, _)| is_whole(place)).and_then(with_balance);
+        let (mut place, mut carried, mut balance) =
+            kept.unwrap_or((Place::default(), vec![Carried::new(); chunks.len()], Balance::new()));
         if place.layer > 0 {
             tracing::info!("going on after {} of {count} layers, which an earlier run finished", place.layer);
         }
@@ -96,7 +113,7 @@ impl Tuner {
             let started = std::time::Instant::now();
             let own = last_use.iter().filter(|(_, at)| **at == layer);
             let own: Formats = own.map(|(name, _)| (name.to_string(), formats[*name])).collect();
-            let tensors = self
+            let (tensors, mut own_balance) = self
                 .pool
                 .install(|| self.round_layer(layer, &own, chunks, &mut carried, &mut place.sparse))?;
             for (name, bytes) in tensors {
@@ -105,13 +122,15 @@ impl Tuner {
                 }
                 store.keep(&name, &bytes)?;
             }
+            store.keep(&balance_name(layer), &serde_json::to_vec(&own_balance).unwrap_or_default())?;
+            balance.append(&mut own_balance);
             tracing::debug!("rounded layer {layer} in {:.1?}", started.elapsed());
             place.layer = layer + 1;
             place.keep(&carried, &store)?;
         }
         progress(count, count);
         let formats = last_use.into_keys().map(|name| (name.to_owned(), formats[name])).collect();
-        Ok(Rounded { store, formats, sparse: place.sparse })
+        Ok(Rounded { store, formats, balance, sparse: place.sparse })
     }
 
     fn round_layer(
@@ -121,8 +140,17 @@ impl Tuner {
         chunks: &[Chunk],
         carried: &mut [Carried],
         sparse: &mut Vec<Sparse>,
-    ) -> Result<BTreeMap<String, Vec<u8>>> {
-        let moments = self.gather(layer, chunks, carried)?;
+    ) -> Result<(BTreeMap<String, Vec<u8>>, Balance)> {
+        let (mut moments, mut balance) = (self.gather(layer, chunks, carried)?, Balance::new());
+        // MLX does not round its inputs, and keeps gains in too few bits.
+        let is_free =
+            |name: &str| self.options.feedback && matches!(formats.get(name), Some(Format::Block(_)));
+        for (input, moments) in self.layers.all[layer].inputs.iter().zip(&mut moments) {
+            if let Some(scales) = balance::scales_of(input, &moments[0], is_free) {
+                moments[0].divide(&scales, self.vectors());
+                balance::add(&mut balance, input, &scales);
+            }
+        }
         let (file, isa) = (&self.file, self.options.isa);
         let mut tensors = BTreeMap::new();
         for tensor in formats.keys().filter_map(|name| file.tensor(name)) {
@@ -146,7 +174,11 @@ impl Tuner {
                     let (format, height) = (formats[part.name()], rows.len() / input.experts);
                     let (first, row_bytes) = (expert * height, format.row_bytes(input.width()));
                     let out = &mut bytes[(rows.start + first) * row_bytes..][..height * row_bytes];
-                    let read = |row: usize, values: &mut [f32]| weight.decode_row(first + row, values);
+                    let scales = balance.get(part.name());
+                    let read = |row: usize, values: &mut [f32]| {
+                        weight.decode_row(first + row, values);
+                        scales.into_iter().for_each(|scales| scales.apply(row, input.width(), values));
+                    };
                     Rounder::new(format, &guide, isa).round(input.width(), read, out);
                     weight.release_rows(first..first + height);
                     is_done[rows.start + first..][..height].fill(true);
@@ -179,6 +211,6 @@ impl Tuner {
             }
             rounded.insert(name.to_owned(), bytes);
         }
-        Ok(rounded)
+        Ok((rounded, balance))
     }
 }

@@ -76,6 +76,22 @@ fn the_report_is_what_eval_finds_on_the_chunk_that_was_held_out() {
 }
 
 #[test]
+fn balancing_moves_the_gains_and_leaves_the_function() {
+    let user = user_with(&narrow(1));
+    user.exits(0, &format!("convert tiny:q8_0 {TEXT} -o plain.gguf"));
+    user.exits(0, &format!("convert tiny:q8_0 {TEXT} --tune -o tuned.gguf"));
+    let bytes = |model: &str, tensor: &str| {
+        let file = hf2q_formats::gguf::File::open(user.path(model)).unwrap();
+        file.data(file.tensor(&format!("{tensor}.weight")).unwrap()).to_vec()
+    };
+    for (gain, moves) in [("blk.0.attn_norm", true), ("blk.0.ffn_norm", true), ("output_norm", false)] {
+        assert_eq!(bytes("plain.gguf", gain) != bytes("tuned.gguf", gain), moves, "{gain}");
+    }
+    let found = divergences(&user, "plain.gguf tuned.gguf");
+    assert!(found[1] < 1.2 * found[0], "{found:?}");
+}
+
+#[test]
 fn an_mlx_folder_is_tuned_whatever_order_gguf_gives_its_rows_and_columns() {
     for name in ["llama", "qwen35-moe", "gemma4-moe"] {
         let user = user_with(&family(name));

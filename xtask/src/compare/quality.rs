@@ -90,7 +90,7 @@ fn in_turns(lists: &[Vec<String>]) -> String {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    args.contest.peers.install(&[])?;
+    args.contest.peers.install(&["llama", "models"])?;
     let scratch = tempfile::tempdir_in(args.contest.peers.folder())?;
     let bench =
         Bench { args, binary: args.contest.binary()?, work: args.work.as_deref().unwrap_or(scratch.path()) };
@@ -154,10 +154,12 @@ impl Bench<'_> {
         convert
     }
 
+    fn plain(&self, name: &str, preset: &str) -> Result<PathBuf> {
+        self.kept(name, |out| self.convert().args(["--quant", preset, "-o"]).arg(out).captured().map(drop))
+    }
+
     fn source(&self) -> Result<PathBuf> {
-        self.kept("source.gguf", |out| {
-            self.convert().args(["--quant", "bf16", "-o"]).arg(out).captured().map(drop)
-        })
+        self.plain("source.gguf", "bf16")
     }
 
     /// Some of llama.cpp's own source, as a text of code.
@@ -169,16 +171,16 @@ impl Bench<'_> {
         Ok(paths.iter().map(std::fs::read_to_string).collect::<std::io::Result<String>>()?.chars().collect())
     }
 
-    /// The unquantized model's answers, each after its question.
+    /// The model's answers, each after its question. In q4_k_m it writes the same kind of text, three times as fast.
     fn chat(&self) -> Result<String> {
-        let mut text = String::new();
+        let (mut text, writer) = (String::new(), self.plain("writer.gguf", "q4_k_m")?);
         for (seed, question) in QUESTIONS.iter().cycle().enumerate() {
             // No chunk of English has this many bytes.
             if text.len() > 3000 * usize::from(self.args.chunks.max(2)) {
                 break;
             }
             let mut generate = Command::new(&self.binary);
-            generate.arg("generate").arg(self.source()?).args(["--prompt", question, "--max-tokens", "300"]);
+            generate.arg("generate").arg(&writer).args(["--prompt", question, "--max-tokens", "300"]);
             text += &format!(
                 "User: {question}\nAssistant: {}\n",
                 generate.args(["--seed", &seed.to_string()]).text()?

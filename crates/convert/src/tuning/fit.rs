@@ -53,13 +53,16 @@ pub fn recipe_path(model: &Path) -> PathBuf {
     model.with_extension("recipe.json")
 }
 
-/// From the narrowest. The lattice types need importances, which a table does not have.
+/// From the narrowest. The lattice types need importances, which a table does not have. Those with short blocks
+/// can be the best where a few inputs are far larger than the rest.
 fn types_for(row: &Row) -> Vec<BlockType> {
     use BlockType::*;
     match (row.width().is_multiple_of(Q4K.block_len()), row.role) {
         (false, _) => vec![Q4_0, IQ4NL, Q4_1, Q5_0, Q5_1, Q8_0],
         (true, Role::Embedding) => vec![Q2K, Q3K, IQ4XS, Q4K, Q5K, Q6K, Q8_0],
-        (true, _) => vec![IQ2XXS, IQ2XS, IQ2S, Q2K, IQ3XXS, Q3K, IQ3S, IQ4XS, Q4K, Q5K, Q6K, Q8_0],
+        (true, _) => vec![
+            IQ2XXS, IQ2XS, IQ2S, Q2K, IQ3XXS, Q3K, IQ3S, IQ4XS, IQ4NL, Q4K, Q4_1, Q5_0, Q5K, Q5_1, Q6K, Q8_0,
+        ],
     }
 }
 
