@@ -26,7 +26,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", help_heading = TUNING)]
     recipe: Option<PathBuf>,
 
-    /// The most tokens to calibrate on, taken from all over the text [default: 8192]
+    /// The most tokens to calibrate on, taken from all over the text [default: 16384, or 8192 that the model writes]
     #[arg(long, value_name = "TOKENS", value_parser = count(1..=MAX_TOKENS), help_heading = TUNING)]
     tune_tokens: Option<usize>,
 

@@ -50,7 +50,7 @@ pub struct Args {
     prose: PathBuf,
 
     /// About how many chunks of 512 tokens to calibrate on
-    #[arg(long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u16).range(4..=200))]
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = clap::value_parser!(u16).range(4..=200))]
     calibration_chunks: u16,
 
     /// How many chunks of each text to score

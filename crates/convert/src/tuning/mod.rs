@@ -17,8 +17,10 @@ use crate::plan::Plan;
 use crate::recipe::Recipe;
 use crate::{ConvertOptions, Error, ImatrixSource, Preset, Progress, Report, Result, Stage, Unreached};
 
-/// The time that tuning takes grows with it.
-pub const DEFAULT_TUNE_TOKENS: usize = 8192;
+/// The time that tuning takes grows with it. Its gain does too, until there are several rows for each column.
+pub const DEFAULT_TUNE_TOKENS: usize = 16_384;
+/// Writing a token takes longer than reading it.
+const DEFAULT_OWN_TOKENS: usize = 8192;
 /// The report takes one chunk in this many, and at least one.
 const HELD_OUT: usize = 9;
 const MOST_HELD_OUT: usize = 4;
@@ -142,7 +144,8 @@ impl<'a> Wish<'a> {
         };
         let tuner = Tuner::open(&path, options)?;
         let source = hf2q_engine::Model::open(&path).map_err(Error::Running)?;
-        let most = tuning.tokens.unwrap_or(DEFAULT_TUNE_TOKENS);
+        let default = if self.corpus.is_some() { DEFAULT_TUNE_TOKENS } else { DEFAULT_OWN_TOKENS };
+        let most = tuning.tokens.unwrap_or(default);
         let chunks = match &self.corpus {
             Some(corpus) => corpus.chunks(&source)?,
             None => {
