@@ -26,6 +26,12 @@ const fn takes_shorts<S: Simd, H: Shape>(rows: usize) -> bool {
     has_reach::<S>(H::GROUPS) && !H::HAS_BYTES && rows > 1
 }
 
+/// Whether only a group with nearly all its inputs near their block's largest outgrows an i16. That is not worth a
+/// second whole tile. With 32 codes of 5 bits, ordinary inputs do.
+const fn rarely_outgrows_shorts<H: Shape>() -> bool {
+    H::LARGEST as usize * H::QUADS <= 128
+}
+
 /// `inputs` has each row's rounded block. Each panel has an equal share of `sums`, of which `stride` is the length.
 #[inline(always)]
 pub fn add_block<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize>(
@@ -38,21 +44,23 @@ pub fn add_block<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: u
     let inputs = &inputs[..ROWS * H::INPUT_WORDS];
     if const { takes_shorts::<S, H>(ROWS) } {
         let reaches = (0..ROWS).step_by(SMALL_TILE_ROWS).map(|row| inputs[(row + 1) * H::INPUT_WORDS - 1]);
-        if reaches.max() > Some(i16::MAX as u32 / H::LARGEST) {
-            // Nearly all of some group's inputs are near their block's largest, which is rare.
+        if reaches.max() <= Some(i16::MAX as u32 / H::LARGEST) {
+            return add_tile::<S, H, C, ROWS, PANELS, true>(s, blocks, inputs, sums, stride);
+        }
+        if const { rarely_outgrows_shorts::<H>() } {
             for nth in 0..black_box(ROWS * PANELS) {
                 let (panel, row) = (nth / ROWS, nth % ROWS);
                 let (inputs, sums) = (&inputs[row * H::INPUT_WORDS..], &mut sums[panel * stride + row..]);
-                add_tile::<S, H, C, 1, 1>(s, std::array::from_ref(&blocks[panel]), inputs, sums, 0);
+                add_tile::<S, H, C, 1, 1, false>(s, std::array::from_ref(&blocks[panel]), inputs, sums, 0);
             }
             return;
         }
     }
-    add_tile::<S, H, C, ROWS, PANELS>(s, blocks, inputs, sums, stride);
+    add_tile::<S, H, C, ROWS, PANELS, false>(s, blocks, inputs, sums, stride);
 }
 
 #[inline(always)]
-fn add_tile<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize>(
+fn add_tile<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize, const SHORTS: bool>(
     s: S,
     blocks: &[C; PANELS],
     inputs: &[u32],
@@ -72,7 +80,7 @@ fn add_tile<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize>
             let (nth, pass) = (step / const { passes::<S, H>() }, step % const { passes::<S, H>() });
             // The second pass must load its inputs again. Kept from the first, they would not fit the registers.
             let inputs = if ROWS > 1 && pass == 1 { &black_box(inputs)[..inputs.len()] } else { inputs };
-            add_group::<S, H, C, ROWS, PANELS>(s, blocks, [turn, nth, pass], inputs, &mut totals);
+            add_group::<S, H, C, ROWS, PANELS, SHORTS>(s, blocks, [turn, nth, pass], inputs, &mut totals);
         });
     }
     unrolled!(panel in PANELS, 2 => {
@@ -101,7 +109,7 @@ pub fn start<H: Shape>(inputs: &[u32], row: usize, group: usize) -> u32 {
 }
 
 #[inline(always)]
-fn add_group<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize>(
+fn add_group<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize, const SHORTS: bool>(
     s: S,
     blocks: &[C; PANELS],
     [turn, nth, pass]: [usize; 3],
@@ -134,7 +142,7 @@ fn add_group<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize
                 let multiplier = multiplier::<S, H>(s, blocks[panel].factors(), group, pass);
                 unrolled!(row in ROWS => {
                     let (total, partial) = (totals[panel][row], partials[row][panel]);
-                    totals[panel][row] = match const { takes_shorts::<S, H>(ROWS) } {
+                    totals[panel][row] = match SHORTS {
                         // A multiplier with minimums is never negative.
                         true if H::HAS_MINS => s.dot2(total, partial, multiplier),
                         true => s.dot2(total, partial, s.and(multiplier, s.int_splat(0xffff))),
