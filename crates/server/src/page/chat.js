@@ -214,4 +214,6 @@ document.ondrop = (event) => {
   if (event.dataTransfer.files.length) event.preventDefault();
   attach([...event.dataTransfer.files]);
 };
+// Not `autofocus`: a browser applies that late, when the request for a key may have the focus.
+message.focus();
 watch();
