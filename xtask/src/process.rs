@@ -1,6 +1,7 @@
 //! Runs other programs, and says which one failed and why.
 
 use std::process::{Command, Output, Stdio};
+use std::time::Duration;
 
 use crate::Result;
 
@@ -17,6 +18,25 @@ pub trait Run {
 
     fn json(&mut self) -> Result<serde_json::Value> {
         Ok(serde_json::from_slice(&self.captured()?.stdout)?)
+    }
+
+    /// What a program of llama.cpp's logs after `marker`, on either stream. Its log has a thread that nothing waits
+    /// for, so on a busy machine the last lines can be lost, and then it runs again.
+    fn logged_after(&mut self, marker: &str) -> Result<String> {
+        let mut log = String::new();
+        for seconds in [0, 0, 1, 2, 4, 8] {
+            std::thread::sleep(Duration::from_secs(seconds));
+            let output = self.captured()?;
+            log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+            if let Some((_, rest)) = log.split_once(marker) {
+                return Ok(rest.to_owned());
+            }
+        }
+        Err(format!("llama.cpp never printed {marker:?}:\n{log}").into())
+    }
+
+    fn number_logged_after(&mut self, marker: &str) -> Result<f64> {
+        Ok(self.logged_after(marker)?.split_whitespace().next().unwrap_or_default().parse()?)
     }
 }
 

@@ -274,10 +274,6 @@ impl Bench<'_> {
             base.arg("--kl-divergence-base").arg(out).captured().map(drop)
         })?;
         let mut score = self.llama("llama-perplexity", model);
-        let output = score.args(["--kl-divergence", "--kl-divergence-base"]).arg(base).captured()?;
-        let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        let mean = printed.lines().find(|line| line.contains("Mean") && line.contains("KLD:"));
-        let mean = mean.and_then(|line| line.split("KLD:").nth(1)?.split_whitespace().next()?.parse().ok());
-        Ok(mean.ok_or_else(|| format!("llama-perplexity printed no mean divergence:\n{printed}"))?)
+        score.args(["--kl-divergence", "--kl-divergence-base"]).arg(base).number_logged_after("Mean    KLD:")
     }
 }

@@ -48,11 +48,7 @@ fn gap(context: &Context, file: &Path, text: &Path, chunks: &str) -> Result<f64>
         .arg(file)
         .arg("-f")
         .arg(text);
-    let output = peer.captured()?;
-    let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    let estimate =
-        log.split_once("Final estimate: PPL = ").and_then(|(_, rest)| rest.split_whitespace().next());
-    let theirs: f64 = estimate.ok_or("llama-perplexity printed no estimate")?.parse()?;
+    let theirs = peer.number_logged_after("Final estimate: PPL = ")?;
 
     let gap = ours / theirs - 1.0;
     println!("  over {chunks} chunks: {ours:.4} against llama.cpp's {theirs:.4}, {:+.2}%", 100.0 * gap);

@@ -79,8 +79,7 @@ fn real_model(context: &Context, name: &str, names: Vec<String>) -> Result<Cases
         }
         let mut peer = context.peers.llama("llama-completion");
         peer.args(["-p", "Monday, Tuesday, Wednesday,", "-no-cnv", "--no-warmup", "-m"]).arg(file);
-        let text = peer.args(["-n", "6", "-c", "256", "-t", "1", "--temp", "0"]).text()?;
-        if text.contains("Thursday") { Ok(()) } else { Err(format!("llama.cpp wrote {text:?}").into()) }
+        peer.args(["-n", "6", "-c", "256", "-t", "1", "--temp", "0"]).logged_after("Thursday").map(drop)
     })?;
     Ok(cases)
 }

@@ -113,11 +113,8 @@ fn peer_perplexity(case: &Case, file: &Path, text: &Path, length: usize) -> Resu
         "f32",
     ]);
     let length = length.to_string();
-    let output = peer.args(["-c", &length, "-b", &length, "-m"]).arg(file).arg("-f").arg(text).captured()?;
-    let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    let estimate =
-        log.split_once("Final estimate: PPL = ").and_then(|(_, rest)| rest.split_whitespace().next());
-    Ok(estimate.ok_or("llama-perplexity printed no estimate")?.parse()?)
+    peer.args(["-c", &length, "-b", &length, "-m"]).arg(file).arg("-f").arg(text);
+    peer.number_logged_after("Final estimate: PPL = ")
 }
 
 /// The peer's keys that decide what a model computes, where ours are not the same.
