@@ -21,6 +21,10 @@ use crate::{ConvertOptions, Error, ImatrixSource, Preset, Progress, Report, Resu
 pub const DEFAULT_TUNE_TOKENS: usize = 16_384;
 /// Writing a token takes longer than reading it.
 const DEFAULT_OWN_TOKENS: usize = 8192;
+/// With a corpus, the model writes one token in this many. Its varied answers keep a narrow corpus from harming other text.
+const OWN_SHARE: usize = 8;
+/// A smaller share is under two answers, which would be no more varied than the corpus.
+const LEAST_OWN_SHARE: usize = 2 * own_text::ANSWER_TOKENS;
 /// The report takes one chunk in this many, and at least one.
 const HELD_OUT: usize = 9;
 const MOST_HELD_OUT: usize = 4;
@@ -118,7 +122,7 @@ impl<'a> Wish<'a> {
     pub fn work_bytes(&self, model: &Model, output: u64) -> Result<u64> {
         let bytes = |preset| Ok::<_, Error>(Plan::new(model, Recipe::plain(preset))?.bytes());
         let copy = if matches!(model.input, Input::Gguf(_)) { 0 } else { bytes(Preset::Copy)? };
-        let writer = if self.corpus.is_some() { 0 } else { bytes(Preset::Q8_0)? };
+        let writer = bytes(Preset::Q8_0)?;
         // The copy is gone before the output is written.
         Ok((copy + writer.max(output)).max(2 * output) - output)
     }
@@ -146,17 +150,40 @@ impl<'a> Wish<'a> {
         let source = hf2q_engine::Model::open(&path).map_err(Error::Running)?;
         let default = if self.corpus.is_some() { DEFAULT_TUNE_TOKENS } else { DEFAULT_OWN_TOKENS };
         let most = tuning.tokens.unwrap_or(default);
-        let chunks = match &self.corpus {
-            Some(corpus) => corpus.chunks(&source)?,
-            None => {
-                let write = || own_text::write(model, keys, output, most, *workers, report);
-                tuner.store().or_make(&format!("text of {most} tokens"), write)?
-            }
+        let own_text = |tokens: usize| {
+            let write = || own_text::write(model, keys, output, tokens, *workers, report);
+            tuner.store().or_make(&format!("text of {tokens} tokens"), write)
         };
-        let (calibration, held_out) = divide(chunks, most);
+        let (calibration, held_out) = match &self.corpus {
+            Some(corpus) => mix(corpus.chunks(&source)?, most, own_text),
+            None => divide(own_text(most)?, most),
+        };
         let (name, bytes) = (&model.name, copy.bytes());
         Ok(Session { tuner, source, calibration, held_out, name, bytes, report, _scratch: scratch })
     }
+}
+
+/// [`divide`]s a corpus, with a share of the model's own text in the calibration.
+fn mix(
+    corpus: Vec<Chunk>,
+    most_tokens: usize,
+    own_text: impl FnOnce(usize) -> Result<Vec<Chunk>>,
+) -> (Vec<Chunk>, Vec<Chunk>) {
+    let share = token_count(&corpus).min(most_tokens) / OWN_SHARE;
+    let own = if share < LEAST_OWN_SHARE { Ok(Vec::new()) } else { own_text(share) };
+    // Writing takes the whole model in memory, which tuning itself does not.
+    let own = own.unwrap_or_else(|error| {
+        tracing::warn!(
+            "calibrating on the corpus alone, since the model could not add its own text: {error}"
+        );
+        Vec::new()
+    });
+    let (calibration, held_out) = divide(corpus, most_tokens.saturating_sub(token_count(&own)));
+    ([calibration, own].concat(), held_out)
+}
+
+fn token_count(chunks: &[Chunk]) -> usize {
+    chunks.iter().map(Vec::len).sum()
 }
 
 /// Takes both from all over the text. There must be two chunks.
@@ -167,7 +194,7 @@ fn divide(mut chunks: Vec<Chunk>, most_tokens: usize) -> (Vec<Chunk>, Vec<Chunk>
         taken.reverse();
         taken
     };
-    let length = chunks.iter().map(Vec::len).sum::<usize>().div_ceil(chunks.len());
+    let length = token_count(&chunks).div_ceil(chunks.len());
     let wanted = (most_tokens / length).max(1);
     let count = (chunks.len().min(wanted) + 1).div_ceil(HELD_OUT).min(MOST_HELD_OUT);
     let held_out = take(&mut chunks, count);
@@ -185,7 +212,7 @@ impl Session<'_> {
     pub fn finish(self, formats: &Formats) -> Result<Finished> {
         let rounded = self.tuner.round(formats, &self.calibration, &self.progress(Stage::Tune))?;
         let tuned = Tuned {
-            calibration_tokens: self.calibration.iter().map(Vec::len).sum(),
+            calibration_tokens: token_count(&self.calibration),
             scores: self.tuner.score(&rounded, &self.held_out, &self.progress(Stage::Score))?,
             sparse_matrices: rounded.sparse.iter().map(|sparse| sparse.few).sum(),
         };
@@ -221,6 +248,20 @@ impl Finished {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_corpus_gets_a_share_of_own_text_within_the_limit() {
+        let mixed = |chunks, own_text: fn(usize) -> Result<Vec<Chunk>>| {
+            let (calibration, held_out) = mix(vec![vec![0; 512]; chunks], DEFAULT_TUNE_TOKENS, own_text);
+            assert!(held_out.iter().all(|chunk| chunk[0] == 0), "the report is on the corpus");
+            [0, 1].map(|kind| calibration.concat().iter().filter(|&&token| token == kind).count())
+        };
+        let writes = |tokens| Ok(vec![vec![1; tokens]]);
+        assert_eq!(mixed(100, writes), [14_336, 2048]);
+        assert_eq!(mixed(12, writes), [5120, 768]);
+        assert_eq!(mixed(11, writes), [4608, 0]);
+        assert_eq!(mixed(100, |_| Err(Error::OwnText("no memory".into()))), [16_384, 0]);
+    }
 
     #[test]
     fn the_report_shares_no_chunk_with_the_calibration() {

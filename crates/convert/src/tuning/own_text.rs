@@ -18,7 +18,7 @@ use crate::{Error, Preset, Progress, Report, Result, Stage, Workers};
 const PROMPTS: &str = include_str!("prompts.txt");
 /// Starts a prompt that comes with tools.
 const WITH_TOOLS: &str = "tools: ";
-const ANSWER_TOKENS: usize = 384;
+pub const ANSWER_TOKENS: usize = 384;
 const CONTEXT: usize = 640;
 const SLOTS: usize = 8;
 
