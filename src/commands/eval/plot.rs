@@ -7,6 +7,8 @@ const UP: [f64; 2] = [410.0, 20.0];
 const COLOURS: [&str; 4] = ["#1f6fb2", "#d1620a", "#2a8a4a", "#8a4fb0"];
 /// A model that equals its base is drawn here.
 const LEAST_DIVERGENCE: f64 = 1e-6;
+/// The room for one letter of a label: across and up.
+const LETTER: [f64; 2] = [7.0, 14.0];
 
 pub struct Point {
     pub label: String,
@@ -32,6 +34,24 @@ fn round_numbers([low, high]: [f64; 2]) -> impl Iterator<Item = f64> {
     let all =
         (-9..15).flat_map(|power| [1, 2, 5].map(|digit| format!("{digit}e{power}").parse().unwrap_or(0.0)));
     all.filter(move |number| (low..=high).contains(number))
+}
+
+/// Where the labels so far lie: each one's left and right ends, and its line.
+#[derive(Default)]
+struct Labels(Vec<([f64; 2], f64)>);
+
+impl Labels {
+    /// Takes the first line from `y` down on which a label covers no other.
+    fn place(&mut self, [left, right]: [f64; 2], mut y: f64) -> f64 {
+        let covers = |y: f64, ([start, end], line): &([f64; 2], f64)| {
+            *start < right && left < *end && line - LETTER[1] < y && y < line + LETTER[1]
+        };
+        while let Some((_, line)) = self.0.iter().find(|other| covers(y, other)) {
+            y = line + LETTER[1];
+        }
+        self.0.push(([left, right], y));
+        y
+    }
 }
 
 /// There must be a point.
@@ -66,12 +86,33 @@ pub fn svg(points: &[Point]) -> String {
         "<g transform='rotate(-90)'>{}</g>\n",
         text(-(top + bottom) / 2.0, 16.0, "middle", "mean KL divergence")
     );
+    // From the top, so that labels keep the order of their points.
+    let (mut points, mut labels) = (Vec::from_iter(points), Labels::default());
+    points.sort_by(|a, b| b.divergence.total_cmp(&a.divergence));
     for point in points {
         let (x, y) = (scale(place(point)[0], sizes, ACROSS), scale(place(point)[1], logs, UP));
-        let (beside, anchor) = if x < width / 2.0 { (x + 8.0, "start") } else { (x - 8.0, "end") };
-        let (colour, label) =
-            (COLOURS[point.series % COLOURS.len()], text(beside, y + 4.0, anchor, &point.label));
+        let length = LETTER[0] * point.label.chars().count() as f64;
+        let (beside, anchor, ends) = if x < width / 2.0 {
+            (x + 8.0, "start", [x, x + length])
+        } else {
+            (x - 8.0, "end", [x - length, x])
+        };
+        let label = text(beside, labels.place(ends, y) + 4.0, anchor, &point.label);
+        let colour = COLOURS[point.series % COLOURS.len()];
         svg += &format!("<g fill='{colour}'><circle cx='{x:.1}' cy='{y:.1}' r='4'/>{label}</g>\n");
     }
     svg + "</svg>\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_moves_down_only_to_clear_others() {
+        let mut labels = Labels::default();
+        let wanted =
+            [([0.0, 90.0], 50.0), ([0.0, 90.0], 53.0), ([80.0, 150.0], 53.0), ([200.0, 290.0], 53.0)];
+        assert_eq!(wanted.map(|(ends, y)| labels.place(ends, y)), [50.0, 64.0, 78.0, 53.0]);
+    }
 }
