@@ -32,7 +32,7 @@ enum Side {
     Narrow,
 }
 
-/// Measure the divergence of tuned conversions. All of it takes some hours on two cores
+/// Measure the divergence of tuned conversions. All of it takes an hour or more on two cores
 #[derive(clap::Args)]
 pub struct Args {
     /// What to measure [default: all]
