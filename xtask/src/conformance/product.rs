@@ -46,7 +46,7 @@ fn from_archive(context: &Context) -> Result<()> {
     chat_in_a_terminal(context, &prefix)
 }
 
-/// It installs the last commit, and builds all of the project's crates again.
+/// It installs the last commit. In a shared build folder, cargo would take the last build for that commit's.
 fn from_git(context: &Context) -> Result<()> {
     if !context.thorough {
         println!("  left to --thorough");
@@ -56,6 +56,8 @@ fn from_git(context: &Context) -> Result<()> {
     workspace::cargo()
         .args(["install", "--locked", "--git", &url, "hf2q", "--root"])
         .arg(&prefix)
+        .arg("--target-dir")
+        .arg(context.scratch("target"))
         .captured()?;
     chat_in_a_terminal(context, &prefix)
 }
