@@ -79,7 +79,9 @@ fn real_model(context: &Context, name: &str, names: Vec<String>) -> Result<Cases
         }
         let mut peer = context.peers.llama("llama-completion");
         peer.args(["-p", "Monday, Tuesday, Wednesday,", "-no-cnv", "--no-warmup", "-m"]).arg(file);
-        peer.args(["-n", "6", "-c", "256", "-t", "1", "--temp", "0"]).logged_after("Thursday").map(drop)
+        peer.args(["-n", "6", "-c", "256", "-t", "1", "--temp", "0"]);
+        // It logs only errors, so that only the answer can match.
+        peer.args(["--verbosity", "1"]).logged_after("Thursday").map(drop)
     })?;
     Ok(cases)
 }
