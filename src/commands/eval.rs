@@ -34,6 +34,10 @@ pub struct Args {
     #[arg(long, value_name = "TYPE", requires = "base")]
     base_kv_type: Option<hf2q_engine::KvType>,
 
+    /// Where the base runs: auto, cpu, gpu or reference [default: as --device]
+    #[arg(long, value_name = "DEVICE", requires = "base")]
+    base_device: Option<hf2q_engine::DeviceKind>,
+
     /// Score only the first N chunks
     #[arg(long, value_name = "N", value_parser = count(1..=u32::MAX as usize))]
     chunks: Option<usize>,
@@ -94,8 +98,11 @@ pub fn run(args: &Args) -> Outcome {
     let text = input::text_file(&args.text)?;
     let opened = args.model.open()?;
     let base = args.base.as_ref().map(|base| args.model.open_named(base, &opened.compute)).transpose()?;
-    let base_compute = args.base_kv_type.map(|kv_type| opened.compute.storing(kv_type));
-    let base = base.as_ref().map(|(model, _)| (model, base_compute.as_ref().unwrap_or(&opened.compute)));
+    let mut base_compute = args.base_device.map_or(Ok(opened.compute.clone()), |device| opened.compute.moved_to(device))?;
+    if let Some(kv_type) = args.base_kv_type {
+        base_compute = base_compute.storing(kv_type);
+    }
+    let base = base.as_ref().map(|(model, _)| (model, &base_compute));
     let others = args.others.iter().map(|name| args.model.open_named(name, &opened.compute));
     let models: Vec<_> =
         [Ok((opened.model, opened.id))].into_iter().chain(others).collect::<Result<_, _>>()?;

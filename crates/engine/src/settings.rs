@@ -112,6 +112,11 @@ impl Compute {
         Self { settings: Settings { kv_type: Some(kv_type), ..self.settings.clone() }, ..self.clone() }
     }
 
+    /// The same settings, on another device.
+    pub fn moved_to(&self, device: DeviceKind) -> Result<Self, Error> {
+        Self::open(Settings { device, ..self.settings.clone() })
+    }
+
     /// Does `work` on the device, which is opened again if it was lost, or failing that on the fallback.
     pub(crate) fn on_device<T>(
         &self,

@@ -1,16 +1,17 @@
-//! The whole quantized path on a real model: against llama.cpp's, and with 8-bit keys and values.
+//! The whole quantized path on a real model: against llama.cpp's, with 8-bit keys and values, and on the GPU.
 //!
 //! Rounding inputs to 8 bits is noise that any small change draws afresh. On this model it moves either
 //! engine by a KL divergence of about 0.016 from the same weights computed exactly.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use super::Context;
 use crate::Result;
-use crate::peers::LARGE_MODEL;
+use crate::peers::{LARGE_MODEL, SMALL_MODEL};
 use crate::process::{Run, number};
 
-pub const CHECKS: super::Checks = &[("perplexity", against_the_peer), ("state-q8", narrow_state)];
+pub const CHECKS: super::Checks = &[("perplexity", against_the_peer), ("state-q8", narrow_state), ("gpu-divergence", gpu_from_cpu)];
 
 const MAX_GAP: f64 = 0.005;
 /// That noise gives the gap a deviation of about 0.6% over the first of these, and 0.3% over the second,
@@ -61,8 +62,20 @@ fn narrow_state(context: &Context) -> Result<()> {
     let (wide, mut eval) = (context.converted(&narrow, "f16")?, context.hf2q());
     eval.arg("eval").arg(&wide).arg("--base").arg(&wide).args(["--kv-type", "q8", "--base-kv-type", "f16"]);
     eval.args(["--device", "cpu", "--json", "--chunks", if context.thorough { "8" } else { "1" }, "--text"]);
-    let divergence = number(&eval.arg(text(context)?).json()?, "/kl_mean")?;
-    println!("  the mean KL divergence from f16 state is {divergence:.6}");
+    require_small_divergence(eval.arg(text(context)?), "f16 state")
+}
+
+/// A chunk is one wide step, so lavapipe takes it through its matrices. The CPU's rounding is most of the difference.
+fn gpu_from_cpu(context: &Context) -> Result<()> {
+    let (file, mut eval) = (context.converted(&context.peers.checkpoint(SMALL_MODEL), "q8_0")?, context.hf2q());
+    eval.arg("eval").arg(&file).arg("--base").arg(&file).args(["--device", "gpu", "--base-device", "cpu"]);
+    eval.args(["--json", "--chunks", if context.thorough { "8" } else { "1" }, "--text"]);
+    require_small_divergence(eval.arg(text(context)?), "the CPU")
+}
+
+fn require_small_divergence(eval: &mut Command, from: &str) -> Result<()> {
+    let divergence = number(&eval.json()?, "/kl_mean")?;
+    println!("  the mean KL divergence from {from} is {divergence:.6}");
     if divergence > 0.0 && divergence < MAX_DIVERGENCE {
         Ok(())
     } else {
