@@ -98,7 +98,8 @@ pub fn run(args: &Args) -> Outcome {
     let text = input::text_file(&args.text)?;
     let opened = args.model.open()?;
     let base = args.base.as_ref().map(|base| args.model.open_named(base, &opened.compute)).transpose()?;
-    let mut base_compute = args.base_device.map_or(Ok(opened.compute.clone()), |device| opened.compute.moved_to(device))?;
+    let mut base_compute =
+        args.base_device.map_or(Ok(opened.compute.clone()), |device| opened.compute.moved_to(device))?;
     if let Some(kv_type) = args.base_kv_type {
         base_compute = base_compute.storing(kv_type);
     }

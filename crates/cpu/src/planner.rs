@@ -4,9 +4,9 @@
 
 use std::sync::Arc;
 
-use hf2q_graph::{Node, Rows, Access, Activation, Error, Graph, Op, Rope, ValueId, Weight};
+use hf2q_graph::{Access, Activation, Error, Graph, Node, Op, Rope, Rows, ValueId, Weight};
 
-use crate::matmul::{remainders, MAX_PARTS, Panels, Roundings, roundings};
+use crate::matmul::{MAX_PARTS, Panels, Roundings, remainders, roundings};
 
 pub enum Task {
     /// One node, as the graph has it.
@@ -73,7 +73,10 @@ pub enum FinishTask {
     /// Of a task's only part, whose input is split by [`remainders::split`].
     StorePairs,
     Add(ValueId),
-    Gate { up: Arc<Panels>, activation: Activation },
+    Gate {
+        up: Arc<Panels>,
+        activation: Activation,
+    },
 }
 
 pub struct Tasks {

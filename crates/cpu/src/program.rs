@@ -60,8 +60,13 @@ impl Program {
         });
         let products: Vec<_> =
             planned.tasks.iter().filter_map(|task| product_size(graph, limits, task)).collect();
-        let pairs = planned.tasks.iter().filter(|task| matches!(task, Task::Matmul { parts, .. } if takes_pairs(parts)));
-        let pairs = pairs.filter_map(|task| product_size(graph, limits, task)).map(|(rows, weights)| rows * weights[0].columns);
+        let pairs = planned
+            .tasks
+            .iter()
+            .filter(|task| matches!(task, Task::Matmul { parts, .. } if takes_pairs(parts)));
+        let pairs = pairs
+            .filter_map(|task| product_size(graph, limits, task))
+            .map(|(rows, weights)| rows * weights[0].columns);
         Ok(Self {
             rules: BatchRules::new(graph, store.layout(), limits)?,
             values: Values::new(graph, limits, &planned)?,
@@ -199,13 +204,7 @@ fn multiply(
         matmul::remainders::split(x, tasks[0].weights.columns, pairs);
         x = pairs;
     }
-    workspace.multiply(
-        machine,
-        x,
-        is_rounded,
-        route,
-        &parts.collect::<ArrayVec<Part, MAX_PARTS>>(),
-    );
+    workspace.multiply(machine, x, is_rounded, route, &parts.collect::<ArrayVec<Part, MAX_PARTS>>());
     zip(tasks, buffers).for_each(|(task, buffer)| values.put_back(task.result, buffer));
 }
 

@@ -2,8 +2,8 @@
 
 use wgpu::{Adapter, Backend, Backends, CooperativeScalarType, DeviceType, Features};
 
-use crate::Error;
 use crate::tiles::Tiles;
+use crate::{Error, native};
 
 /// Turns off what an adapter has, so that it runs the kernels of a lesser one.
 #[derive(Clone, Copy, Debug)]
@@ -147,7 +147,7 @@ pub fn best(allow_software: bool) -> Result<Adapter, Error> {
 /// Most of the card's own memory, or the share of the machine's that a GPU without any may take.
 pub fn memory(adapter: &Adapter) -> u64 {
     let (info, host) = (adapter.get_info(), hf2q_graph::host_memory());
-    match (vulkan_heap(adapter), info.device_type) {
+    match (native::heap(adapter), info.device_type) {
         // A context that is cut to fit fills all of this, so the driver and the display need the rest.
         (Some(heap), DeviceType::IntegratedGpu | DeviceType::Cpu) => heap.min(host) / 8 * 7,
         (Some(heap), _) => heap / 8 * 7,
@@ -156,23 +156,4 @@ pub fn memory(adapter: &Adapter) -> u64 {
         // Windows lends any adapter up to half.
         (None, _) => host / 2,
     }
-}
-
-#[cfg(any(target_os = "linux", windows))]
-#[allow(unsafe_code)]
-fn vulkan_heap(adapter: &Adapter) -> Option<u64> {
-    const DEVICE_LOCAL: u32 = 1;
-    // SAFETY: the handles are live while `adapter` is, and the query neither changes nor destroys them.
-    let properties = unsafe {
-        let adapter = adapter.as_hal::<wgpu::hal::api::Vulkan>()?;
-        let instance = adapter.shared_instance().raw_instance();
-        instance.get_physical_device_memory_properties(adapter.raw_physical_device())
-    };
-    let heaps = properties.memory_heaps_as_slice().iter();
-    heaps.filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0).map(|heap| heap.size).max()
-}
-
-#[cfg(not(any(target_os = "linux", windows)))]
-fn vulkan_heap(_: &Adapter) -> Option<u64> {
-    None
 }

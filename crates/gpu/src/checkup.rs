@@ -12,8 +12,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::Gpu;
 use crate::adapter::Abilities;
+use crate::kernel::MANY_OUTPUTS;
 use crate::tiles::Tiles;
 use crate::tuning;
+
+/// A full check takes minutes, so it says where it is after this many cases.
+const ANNOUNCED: usize = 25;
+/// The rows of steps that take each size of tile.
+const EVERY_WIDTH: [usize; 4] = [1, 3, 9, 70];
 
 /// A group of kernels that a driver may get wrong, and for which there are plainer ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,18 +55,13 @@ impl Fault {
             check::against_interpreter(gpu, &case)
         };
         match self {
-            Self::Int8Dots => against(gated_product(), &[1], 6e-4),
-            Self::Matrices => against(gated_product(), &[20, 70], 2e-5),
+            Self::Int8Dots => against(gated_product(48), &[1], 6e-4),
+            Self::Matrices => against(gated_product(48), &[20, 70], 2e-5),
             Self::AttentionTiles => against(attention(), &[70, 1], 2e-6),
-            Self::RowShares => {
-                let [alone, together] =
-                    [vec![1; 9], vec![3, 6]].map(|steps| bits(gpu, &gated_product(), &steps));
-                if alone? == together? {
-                    Ok(())
-                } else {
-                    Err("a row's result depends on the rows beside it".to_owned())
-                }
-            }
+            // With many outputs, threads share the sums in another way.
+            Self::RowShares => [48, MANY_OUTPUTS + 16]
+                .iter()
+                .try_for_each(|&outputs| rows_keep_their_bits(gpu, &gated_product(outputs))),
         }
     }
 }
@@ -76,11 +77,18 @@ impl fmt::Display for Fault {
     }
 }
 
-fn gated_product() -> Graph {
+fn rows_keep_their_bits(gpu: &Gpu, graph: &Graph) -> Result<(), String> {
+    match bits(gpu, graph, &[1; 9])? == bits(gpu, graph, &[3, 6])? {
+        true => Ok(()),
+        false => Err("a row's result depends on the rows beside it".to_owned()),
+    }
+}
+
+fn gated_product(outputs: usize) -> Graph {
     let r = &mut Random::new(5);
     Graph::build(|g| {
-        let x = g.input(512).rms_norm(&r.vector(512), 1e-5);
-        let [gate, up] = [0, 1].map(|_| x.matmul(&r.matrix(BlockType::Q4K, [48, 512])));
+        let x = g.input(1024).rms_norm(&r.vector(1024), 1e-5);
+        let [gate, up] = [0, 1].map(|_| x.matmul(&r.matrix(BlockType::Q4K, [outputs, 1024])));
         gate.gate(Activation::Silu, up)
     })
 }
@@ -132,13 +140,23 @@ pub fn full(gpu: &Gpu, every_shape: bool) -> (usize, Vec<String>) {
         checks.push(Box::new(move || check::against_interpreter(&gpu.with(abilities), case)));
     }
     for tiles in tuning::variants(gpu.abilities) {
-        checks.push(Box::new(move || same_bits(gpu, tiles)));
+        checks.push(Box::new(move || same_bits(gpu, tiles, &gated_product(48), &EVERY_WIDTH)));
+    }
+    let other_layout = Tiles { in_place: !gpu.abilities.tiles.in_place, ..gpu.abilities.tiles };
+    for graph in every_layout() {
+        checks.push(Box::new(move || same_bits(gpu, other_layout, &graph, &[1, 20, 70])));
     }
 
     let next = AtomicUsize::new(0);
     let failures = || -> Vec<String> {
-        let own = std::iter::from_fn(|| checks.get(next.fetch_add(1, Ordering::Relaxed)));
-        own.filter_map(|check| check().err()).collect()
+        let own = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+            .take_while(|&nth| nth < checks.len());
+        let announced = own.inspect(|nth| {
+            if (nth + 1) % ANNOUNCED == 0 {
+                tracing::info!("checking the GPU's kernels: case {} of {}", nth + 1, checks.len());
+            }
+        });
+        announced.filter_map(|nth| checks[nth]().err()).collect()
     };
     let failures = thread::scope(|scope| {
         let threads = thread::available_parallelism().map_or(1, usize::from);
@@ -148,13 +166,27 @@ pub fn full(gpu: &Gpu, every_shape: bool) -> (usize, Vec<String>) {
     (checks.len(), failures)
 }
 
-fn same_bits(gpu: &Gpu, tiles: Tiles) -> Result<(), String> {
-    let (varied, graph, steps) =
-        (gpu.with(Abilities { tiles, ..gpu.abilities }), gated_product(), [1, 3, 9, 70]);
-    match bits(gpu, &graph, &steps)? == bits(&varied, &graph, &steps)? {
+pub fn same_bits(gpu: &Gpu, tiles: Tiles, graph: &Graph, steps: &[usize]) -> Result<(), String> {
+    match bits(gpu, graph, steps)? == bits(&gpu.with(Abilities { tiles, ..gpu.abilities }), graph, steps)? {
         true => Ok(()),
         false => Err(format!("{tiles:?} on {gpu} change a product's bits")),
     }
+}
+
+/// Products of every type, a few to a graph. A row ends inside a span where its blocks allow that.
+pub fn every_layout() -> Vec<Graph> {
+    let r = &mut Random::new(5);
+    let columns = |ty: &BlockType| if ty.block_len() < 256 { 384 } else { 512 };
+    let mut types = BlockType::ALL;
+    types.sort_by_key(|ty| (columns(ty), ty.is_float()));
+    let products = |types: &[BlockType]| {
+        Graph::build(|g| {
+            let x = g.input(columns(&types[0]));
+            let each = types.iter().map(|ty| x.matmul(&r.matrix(*ty, [19, columns(ty)])));
+            each.reduce(|a, b| a.concat(b)).expect("a chunk is not empty")
+        })
+    };
+    types.chunk_by(|a, b| columns(a) == columns(b)).flat_map(|alike| alike.chunks(4)).map(products).collect()
 }
 
 #[cfg(test)]
@@ -202,6 +234,6 @@ mod tests {
         let gpu = Gpu::open_with(true, crate::Options::default()).unwrap();
         let usual = gpu.abilities.tiles;
         let [one, several] = [Tiles::ONES[1], Tiles::SEVERALS[1]];
-        same_bits(&gpu, Tiles { one, several, ..usual }).unwrap();
+        same_bits(&gpu, Tiles { one, several, ..usual }, &gated_product(48), &EVERY_WIDTH).unwrap();
     }
 }

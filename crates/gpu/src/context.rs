@@ -4,9 +4,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, mpsc};
 
 use hf2q_graph::{Error, PackedWeights};
-use wgpu::{Buffer, BufferUsages, ErrorFilter, Features};
+use wgpu::{Buffer, BufferUsages, BufferView, ErrorFilter, Features};
 
 use crate::adapter::{self, Abilities, MATRIX_FEATURES};
+use crate::native;
 use crate::shaders::Shaders;
 use crate::stored::{Files, PipelineFile};
 
@@ -21,8 +22,9 @@ pub struct Context {
     pub memory: u64,
     pub shaders: Shaders,
     pub pipelines: Option<PipelineFile>,
-    /// Each matrix's pieces.
+    /// Each matrix's pieces, packed or in its file's layout.
     pub matrices: PackedWeights<Vec<Buffer>>,
+    pub matrices_in_place: PackedWeights<Vec<Buffer>>,
     pub vectors: PackedWeights<Buffer>,
     /// Why the device can no longer be used.
     fault: Arc<OnceLock<String>>,
@@ -45,9 +47,11 @@ impl Context {
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             ..Default::default()
         };
-        let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).map_err(|cause| {
-            crate::Error::Refused { name: adapter.get_info().name, cause: cause.to_string() }
-        })?;
+        let as_usual = || pollster::block_on(adapter.request_device(&descriptor));
+        let (device, queue) =
+            native::open(adapter, &descriptor).map_or_else(as_usual, Ok).map_err(|cause| {
+                crate::Error::Refused { name: adapter.get_info().name, cause: cause.to_string() }
+            })?;
 
         let fault = Arc::new(OnceLock::new());
         let (lost, uncaught) = (fault.clone(), fault.clone());
@@ -61,6 +65,7 @@ impl Context {
             memory: adapter::memory(adapter),
             shaders: Shaders::default(),
             matrices: PackedWeights::default(),
+            matrices_in_place: PackedWeights::default(),
             vectors: PackedWeights::default(),
             fault,
         })
@@ -123,13 +128,14 @@ impl Context {
         self.fault.get().is_some()
     }
 
-    /// Does `meanwhile`, waits for everything that was submitted, and leaves a readable buffer mapped.
-    pub fn map(&self, buffer: &Buffer, meanwhile: impl FnOnce()) -> Result<(), Error> {
+    /// Does `meanwhile`, waits for everything that was submitted, and maps a readable buffer.
+    pub fn map(&self, buffer: &Buffer, meanwhile: impl FnOnce()) -> Result<BufferView, Error> {
         let (sender, mapped) = mpsc::sync_channel(1);
         buffer.map_async(wgpu::MapMode::Read, .., move |result| _ = sender.send(result));
         meanwhile();
         self.wait()?;
-        mapped.recv().map_err(unreadable)?.map_err(unreadable)
+        mapped.recv().map_err(unreadable)?.map_err(unreadable)?;
+        buffer.get_mapped_range(..).map_err(unreadable)
     }
 
     /// Waits for everything that was submitted.
@@ -142,11 +148,6 @@ impl Context {
             }
         }
     }
-}
-
-/// Looks at a buffer that is mapped.
-pub fn look<T>(buffer: &Buffer, at: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
-    buffer.get_mapped_range(..).map(|view| at(&view)).map_err(unreadable)
 }
 
 fn unreadable(error: impl std::error::Error) -> Error {

@@ -11,8 +11,10 @@ mod context;
 mod drawing;
 mod format;
 mod fuse;
+mod in_place;
 mod kernel;
 mod memory;
+mod native;
 mod opening;
 mod plan;
 mod program;
@@ -79,6 +81,9 @@ impl fmt::Display for Gpu {
         }
         if let Some(matrix) = self.abilities.matrix {
             write!(f, ", {0}x{0} matrices", matrix.size)?;
+        }
+        if self.abilities.tiles.in_place {
+            f.write_str(", weights in place")?;
         }
         f.write_str(")")
     }

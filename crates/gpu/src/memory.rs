@@ -10,7 +10,7 @@ use wgpu::Buffer;
 use crate::context::Context;
 use crate::kernel::{Resource, Scratch};
 use crate::state::Store;
-use crate::weights;
+use crate::{in_place, weights};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Purpose {
@@ -97,11 +97,14 @@ impl Memory {
                 self.vectors.push(vector.clone());
                 Buffer::clone(&vector)
             }
-            Resource::Piece(weight, piece) => {
+            &Resource::Piece { ref weight, piece, in_place } => {
+                let held = if in_place { &context.matrices_in_place } else { &context.matrices };
+                let make = if in_place { in_place::buffer } else { weights::upload_piece };
+                let all = || weights::pieces(weight, context.binding_bytes).into_iter();
                 let pieces =
-                    context.matrices.get_or_pack(weight, || weights::upload_matrix(context, weight))?;
+                    held.get_or_pack(weight, || all().map(|rows| make(context, weight, rows)).collect())?;
                 self.matrices.push(pieces.clone());
-                pieces[*piece].clone()
+                pieces[piece].clone()
             }
         })
     }

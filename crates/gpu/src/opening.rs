@@ -9,7 +9,7 @@ use crate::adapter::{self, Abilities};
 use crate::checkup::{self, Fault};
 use crate::context::Context;
 use crate::stored::{self, Files, Findings};
-use crate::{Error, Gpu, Options, tuning};
+use crate::{Error, Gpu, Options, native, tuning};
 
 /// What [`Gpu::examine`] found.
 #[derive(Clone, Debug)]
@@ -60,7 +60,8 @@ impl Gpu {
         afresh: bool,
     ) -> Result<(Self, Vec<Fault>), Error> {
         let adapter = adapter::best(allow_software)?;
-        let abilities = Abilities::of(&adapter, Options::default());
+        let mut abilities = Abilities::of(&adapter, Options::default());
+        abilities.tiles.in_place = native::can_wrap(&adapter);
         let files = folder.map(|folder| Files::new(folder, &adapter.get_info()));
         let stored = files.as_ref().filter(|_| !afresh).and_then(Files::findings);
         let findings = match stored.filter(|stored| stored.tiles.are_offered(abilities.matrix)) {

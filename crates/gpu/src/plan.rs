@@ -68,8 +68,6 @@ pub struct GpuPlan {
     words: Vec<u32>,
     tokens: Vec<u32>,
     input: Vec<f32>,
-    /// The last values that were read.
-    rows: Vec<f32>,
 }
 
 impl GpuPlan {
@@ -109,7 +107,6 @@ impl GpuPlan {
             words: Vec::new(),
             tokens: Vec::new(),
             input: Vec::new(),
-            rows: Vec::new(),
         };
         plan.add_first_programs()?;
         Ok(plan)
@@ -215,18 +212,6 @@ impl GpuPlan {
         Ok(())
     }
 
-    fn read(
-        &mut self,
-        context: &Context,
-        encoder: CommandEncoder,
-        parts: Vec<Words>,
-        with_taps: bool,
-    ) -> Result<(), Error> {
-        let count = parts.len();
-        self.fetch(context, encoder, parts, with_taps)?;
-        self.readback.take(0..count, &mut self.rows)
-    }
-
     /// Runs a step, and leaves the device's choices in `tokens`.
     fn choose(&mut self, context: &Context, batch: &Batch, draws: Draws) -> Result<(), Error> {
         let output = self.source.graph.node(self.source.graph.output());
@@ -240,7 +225,8 @@ impl GpuPlan {
         let setting = self.source.setting(program.mode);
         let choices = program.choose(setting, &mut self.memory, &mut encoder, self.shape, is_greedy)?;
         self.fetch(context, encoder, vec![(choices, 0..draws.rows.len())], self.tap_steps > 0)?;
-        self.readback.take(0..1, &mut self.tokens)
+        self.readback.parts(0..1).clone_into(&mut self.tokens);
+        Ok(())
     }
 
     fn output_width(&self) -> usize {
@@ -266,9 +252,9 @@ impl Plan for GpuPlan {
         self.rules.check(batch)?;
         self.checked(|plan, context| {
             let encoder = plan.submit(context, batch)?;
-            plan.read(context, encoder, vec![plan.words_of(plan.source.graph.output())], plan.tap_steps > 0)
+            plan.fetch(context, encoder, vec![plan.words_of(plan.source.graph.output())], plan.tap_steps > 0)
         })?;
-        Ok(&self.rows)
+        Ok(self.readback.parts(0..1))
     }
 
     fn run_greedy(&mut self, batch: &Batch, choices: &mut [u32]) -> Result<(), Error> {
@@ -289,20 +275,20 @@ impl Plan for GpuPlan {
             return Ok(Drawn::new(&[], self.run(batch)?, width));
         }
         self.rules.check(batch)?;
-        self.checked(|plan, context| {
+        let undecided = self.checked(|plan, context| {
             plan.choose(context, batch, draws)?;
             let (logits, _) = plan.words_of(plan.source.graph.output());
             let undecided = (0..plan.tokens.len()).filter(|&row| plan.tokens[row] == Drawn::UNDECIDED);
             let parts: Vec<Words> =
                 undecided.map(|row| (logits.clone(), row * width..(row + 1) * width)).collect();
-            plan.rows.clear();
-            if parts.is_empty() {
-                Ok(())
-            } else {
-                plan.read(context, new_encoder(context), parts, plan.tap_steps > 0)
+            let count = parts.len();
+            if count > 0 {
+                plan.fetch(context, new_encoder(context), parts, plan.tap_steps > 0)?;
             }
+            Ok(count)
         })?;
-        Ok(Drawn::new(&self.tokens, &self.rows, width))
+        let logits = if undecided == 0 { &[] } else { self.readback.parts(0..undecided) };
+        Ok(Drawn::new(&self.tokens, logits, width))
     }
 
     fn profile(&mut self, batch: &Batch) -> Result<Vec<(String, Duration)>, Error> {
@@ -321,10 +307,15 @@ impl Plan for GpuPlan {
             return Ok(&[]);
         }
         self.tap_steps = TAP_STEPS;
-        self.checked(|plan, context| match plan.first_tap {
-            Some(first) => plan.readback.take(first + nth..first + nth + 1, &mut plan.rows),
-            None => plan.read(context, new_encoder(context), vec![plan.words_of(id)], true),
-        })?;
-        Ok(&self.rows)
+        let part = match self.first_tap {
+            Some(first) => first + nth,
+            None => {
+                self.checked(|plan, context| {
+                    plan.fetch(context, new_encoder(context), vec![plan.words_of(id)], true)
+                })?;
+                0
+            }
+        };
+        Ok(self.readback.parts(part..part + 1))
     }
 }

@@ -1,11 +1,12 @@
 //! The dispatches of one mode of a plan, with their buffers bound once.
 
+use std::collections::HashSet;
 use std::iter;
 
 use hf2q_graph::{Access, Buffers, Error, PlanLimits, Rows, ValueId};
 use wgpu::{Buffer, CommandBuffer, CommandEncoder, ComputePass};
 
-use crate::kernel::{Kernel, Launch, Setting, Slice};
+use crate::kernel::{Kernel, Launch, Resource, Setting, Slice};
 use crate::memory::{Memory, Values};
 use crate::step::Shape;
 use crate::task::Mode;
@@ -31,9 +32,19 @@ pub struct Outline {
 impl Outline {
     /// `inputs` are the values that the host writes before each step.
     pub fn new(setting: Setting, inputs: &[ValueId]) -> Result<Self, Error> {
-        let (fusion, kernels) = setting.kernels()?;
+        let kernels = setting.kernels()?;
+        let mut made: HashSet<ValueId> = inputs.iter().copied().collect();
+        let access = |kernel: &Kernel| {
+            let values = kernel.bindings.iter().filter_map(|binding| match binding.resource {
+                Resource::Value(id) => Some(id),
+                _ => None,
+            });
+            // The first kernel to bind a value writes it. A split weight's later pieces only keep it alive.
+            let (writes, reads) = values.partition(|&id| made.insert(id));
+            Access { reads, writes }
+        };
         let upload = Access { reads: Vec::new(), writes: inputs.to_vec() };
-        let accesses: Vec<Access> = iter::once(upload).chain(fusion.accesses).collect();
+        let accesses: Vec<Access> = iter::once(upload).chain(kernels.iter().map(access)).collect();
         let (rows, outputs) = (setting.capacity(Rows::All), setting.capacity(Rows::Output));
         let homes = Buffers::assign(setting.graph, PlanLimits { rows, outputs, ..setting.limits }, &accesses);
         Ok(Self { mode: setting.mode, homes, kernels, submission_work: setting.abilities.submission_work })

@@ -3,22 +3,24 @@
 use std::ops::Range;
 
 use hf2q_graph::Error;
-use wgpu::{Buffer, CommandEncoder};
+use wgpu::{Buffer, BufferView, CommandEncoder};
 
-use crate::context::{Context, look};
-use crate::step::fill_rows;
-
-/// Values are copied out in rows of this many, so that a large part is shared among threads.
-const COPIED_ROW: usize = 4096;
+use crate::context::Context;
 
 /// Four-byte words of a buffer.
 pub type Words = (Buffer, Range<usize>);
 
 #[derive(Default)]
 pub struct Readback {
+    // A view must be dropped before its buffer.
+    fetched: Option<Fetched>,
     buffer: Option<Buffer>,
-    /// Where each part is in the buffer, while that is mapped.
-    parts: Option<Vec<Range<usize>>>,
+}
+
+struct Fetched {
+    view: BufferView,
+    /// Where each part is in it.
+    places: Vec<Range<usize>>,
 }
 
 impl Readback {
@@ -33,8 +35,9 @@ impl Readback {
         let bytes = |words: usize| 4 * words as u64;
         let total = bytes(parts.iter().map(|(_, words)| words.len()).sum());
         // After a failure the buffer may be mapped or not, so it is dropped.
-        let buffer = match (self.buffer.take(), self.parts.take()) {
-            (Some(buffer), Some(_)) if buffer.size() >= total => {
+        let is_mapped = self.fetched.take().is_some();
+        let buffer = match self.buffer.take() {
+            Some(buffer) if is_mapped && buffer.size() >= total => {
                 buffer.unmap();
                 buffer
             }
@@ -53,25 +56,14 @@ impl Readback {
             end += words.len();
         }
         context.queue.submit([encoder.finish()]);
-        context.map(&buffer, meanwhile)?;
-        (self.buffer, self.parts) = (Some(buffer), Some(places));
+        let view = context.map(&buffer, meanwhile)?;
+        (self.fetched, self.buffer) = (Some(Fetched { view, places }), Some(buffer));
         Ok(())
     }
 
-    /// Puts some of the parts that were last fetched in `values`, one after another.
-    pub fn take<T: bytemuck::Pod + Send + Sync>(
-        &self,
-        parts: Range<usize>,
-        values: &mut Vec<T>,
-    ) -> Result<(), Error> {
-        let (buffer, places) = self.buffer.as_ref().zip(self.parts.as_ref()).expect("a fetch comes first");
-        let words = places[parts.start].start..places[parts.end - 1].end;
-        values.resize(4 * words.len() / size_of::<T>(), T::zeroed());
-        look(buffer, |view| {
-            let source: &[T] = bytemuck::cast_slice(&view[4 * words.start..4 * words.end]);
-            fill_rows(values, COPIED_ROW, |row, own| {
-                own.copy_from_slice(&source[row * COPIED_ROW..][..own.len()])
-            });
-        })
+    /// Some of the parts that were last fetched, one after another, where the device left them.
+    pub fn parts<T: bytemuck::Pod>(&self, parts: Range<usize>) -> &[T] {
+        let Fetched { view, places } = self.fetched.as_ref().expect("a fetch comes first");
+        bytemuck::cast_slice(&view[4 * places[parts.start].start..4 * places[parts.end - 1].end])
     }
 }

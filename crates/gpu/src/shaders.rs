@@ -7,10 +7,10 @@ use std::thread;
 
 use hf2q_graph::Error;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{Environment, UndefinedBehavior};
+use minijinja::{Environment, UndefinedBehavior, Value, context};
 
 use crate::context::Context;
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, PAIR, renamed};
 use crate::stored::PipelineFile;
 
 macro_rules! files {
@@ -22,6 +22,7 @@ const KERNELS: &[(&str, &str)] = &files![
     "attend_matrix.wgsl",
     "attend_span.wgsl",
     "delta.wgsl",
+    "delta_chunked.wgsl",
     "draw.wgsl",
     "group.wgsl",
     "hyper_shares.wgsl",
@@ -58,8 +59,12 @@ const INCLUDES: &[(&str, &str)] = &files![
     "blocks/tq1_0.wgsl",
     "entries.wgsl",
     "halves.wgsl",
+    "head_columns.wgsl",
     "history.wgsl",
+    "in_place.wgsl",
     "lines.wgsl",
+    "packed.wgsl",
+    "pair.wgsl",
     "parts.wgsl",
     "picks.wgsl",
     "reduce.wgsl",
@@ -89,8 +94,19 @@ pub fn sources() -> impl Iterator<Item = &'static str> {
 pub fn source_of(kernel: &Kernel) -> Result<String, Error> {
     let failed =
         |error: &minijinja::Error| Error::Failed(format!("a kernel's template is faulty: {error:#}"));
-    let template = TEMPLATES.as_ref().map_err(failed)?.get_template(kernel.template);
-    template.and_then(|template| template.render(&kernel.arguments)).map_err(|error| failed(&error))
+    let templates = TEMPLATES.as_ref().map_err(failed)?;
+    let render = |template: &str, arguments: &Value| templates.get_template(template)?.render(arguments);
+    let whole = || {
+        if kernel.template != PAIR {
+            return render(kernel.template, &kernel.arguments);
+        }
+        let mut sources = Vec::new();
+        for (half, suffix) in kernel.arguments.get_attr("halves")?.try_iter()?.zip(["_first", "_second"]) {
+            sources.push(renamed(&render(&half.get_attr("template")?.to_string(), &half)?, suffix));
+        }
+        render(PAIR, &context! { sources, ..kernel.arguments.clone() })
+    };
+    whole().map_err(|error| failed(&error))
 }
 
 #[derive(Clone)]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use hf2q_graph::{Error, FoldId, KvType, LogId, LogShape, Part, State, StateLayout};
 
-use crate::context::{Context, look};
+use crate::context::Context;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Side {
@@ -116,8 +116,7 @@ impl State for Store {
         let whole = context.readable(UNIT, bytes)?;
         context.checked(UNIT, bytes, || {
             self.transfer(part, unit, &whole, true);
-            context.map(&whole, || ())?;
-            look(&whole, |view| view[..bytes as usize].to_vec())
+            Ok(context.map(&whole, || ())?[..bytes as usize].to_vec())
         })
     }
 

@@ -1,4 +1,4 @@
-//! The sizes into which the kernels for products cut their work.
+//! The sizes into which the kernels for products cut their work, and the layout in which they read weights.
 //! Invariant: no choice among them changes the order of a sum, and so no bit of a result.
 
 use serde::{Deserialize, Serialize};
@@ -25,6 +25,8 @@ pub struct Tiles {
     pub few: Share,
     pub several: Share,
     pub wide: Tile,
+    /// Whether weights stay in their file's layout, and so need no copy on unified memory.
+    pub in_place: bool,
 }
 
 const fn share(rows: usize, outputs: usize) -> Share {
@@ -68,7 +70,7 @@ impl Tiles {
         let few = Self::FEWS[0];
         // A software renderer spends its time compiling, so it shares kernels.
         let several = if is_software { few } else { Self::SEVERALS[0] };
-        Self { one: Self::ONES[0], few, several, wide: Self::wides(matrix)[0] }
+        Self { one: Self::ONES[0], few, several, wide: Self::wides(matrix)[0], in_place: false }
     }
 
     /// Whether each size is one of its choices. Kernels are not safe with others.

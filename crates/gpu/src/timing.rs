@@ -49,12 +49,11 @@ fn by_the_device(context: &Context, slices: &[(&Dispatch, Slice)]) -> Result<Vec
     let usage = BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC;
     let resolved = context.buffer("a step's times", 8 * u64::from(count), usage)?;
     encoder.resolve_query_set(query_set, 0..count, &resolved, 0);
-    let (mut readback, mut ticks) = (Readback::default(), Vec::<u64>::new());
+    let mut readback = Readback::default();
     readback.fetch(context, encoder, &[(resolved, 0..2 * count as usize)], || ())?;
-    readback.take(0..1, &mut ticks)?;
     let period = f64::from(context.queue.get_timestamp_period());
     let time = |pair: &[u64]| Duration::from_nanos((pair[1].saturating_sub(pair[0]) as f64 * period) as u64);
-    Ok(ticks.chunks(2).map(time).collect())
+    Ok(readback.parts(0..1).chunks(2).map(time).collect())
 }
 
 fn by_the_host(context: &Context, (dispatch, slice): &(&Dispatch, Slice)) -> Result<Duration, Error> {

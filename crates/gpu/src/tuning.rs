@@ -1,4 +1,4 @@
-//! Times each choice of tile sizes on a small network of the usual shape, and keeps the fastest.
+//! Times each choice of layout and of tile sizes on a small network of the usual shape, and keeps the fastest.
 
 use std::sync::Arc;
 use std::thread;
@@ -19,33 +19,33 @@ const HIDDEN: usize = 12_288;
 /// A GPU that was idle takes about this long to reach its full clock.
 const WARM_UP: Duration = Duration::from_millis(700);
 const ROUNDS: usize = 7;
+const CHOICES: usize = 6;
 /// A choice must take less than this share of the usual one's time, which noise alone does not give.
 const WORTHWHILE: f64 = 0.96;
+/// Repacking must do better still, since it costs a copy of the weights at each start.
+const WORTH_A_COPY: f64 = 0.9;
 
-/// The rows of a step that uses one of the sizes, and the tiles with each other choice of that size.
-fn choices(tiles: Tiles, abilities: Abilities) -> [(usize, Vec<Tiles>); 4] {
+/// The rows of a step that depends on one of the choices, and the tiles with each other way of making that choice.
+fn choices(tiles: Tiles, abilities: Abilities) -> [(usize, Vec<Tiles>); CHOICES] {
     let each = |changed: Vec<Tiles>| changed.into_iter().filter(|changed| *changed != tiles).collect();
-    let wides = Tiles::wides(abilities.matrix);
+    let wides = Tiles::wides(abilities.matrix).iter().filter(|_| abilities.matrix.is_some());
+    let repacked = || each(vec![Tiles { in_place: false, ..tiles }]);
     [
+        (1, repacked()),
+        (512, repacked()),
         (1, each(Tiles::ONES.map(|one| Tiles { one, ..tiles }).into())),
         (4, each(Tiles::FEWS.map(|few| Tiles { few, ..tiles }).into())),
         (8, each(Tiles::SEVERALS.map(|several| Tiles { several, ..tiles }).into())),
-        (
-            512,
-            each(
-                wides
-                    .iter()
-                    .map(|&wide| Tiles { wide, ..tiles })
-                    .filter(|_| abilities.matrix.is_some())
-                    .collect(),
-            ),
-        ),
+        (512, each(wides.map(|&wide| Tiles { wide, ..tiles }).collect())),
     ]
 }
 
 /// The adapter's tiles with one size changed, in every way that tuning tries.
 pub fn variants(abilities: Abilities) -> Vec<Tiles> {
-    choices(abilities.tiles, abilities).into_iter().flat_map(|(_, choices)| choices).collect()
+    let mut variants: Vec<Tiles> =
+        choices(abilities.tiles, abilities).into_iter().flat_map(|(_, all)| all).collect();
+    variants.dedup();
+    variants
 }
 
 /// A feed-forward block, whose weights overflow any cache. A few rows repeat, since encoding takes time.
@@ -71,7 +71,7 @@ pub fn tune(gpu: &Gpu) -> Result<Tiles, Error> {
     // It keeps the weights on the device.
     let _holder =
         gpu.with(gpu.abilities).plan(&graph, &state, PlanLimits { rows: 1, outputs: 1, sequences: 1 })?;
-    for nth in 0..4 {
+    for nth in 0..CHOICES {
         let (rows, others) = choices(tiles, gpu.abilities)[nth].clone();
         if !others.is_empty() {
             tiles = fastest(gpu, &graph, &state, rows, &[vec![tiles], others].concat())?;
@@ -113,7 +113,8 @@ fn fastest(
     while began.elapsed() < WARM_UP {
         time(&mut usual)?;
     }
-    let mut best = (WORTHWHILE, choices[0]);
+    let needs_a_copy = choices.iter().any(|tiles| tiles.in_place != choices[0].in_place);
+    let mut best = (if needs_a_copy { WORTH_A_COPY } else { WORTHWHILE }, choices[0]);
     for (tiles, mut plan) in eligible {
         // The two take turns, since a clock may still drift.
         let mut ratios = (0..ROUNDS)

@@ -14,10 +14,11 @@ use wgpu::Buffer;
 use crate::context::Context;
 use crate::format::format_of;
 use crate::fuse::is_uploaded;
+use crate::native;
 
 pub const SPAN: usize = 256;
 pub const TILE_ROWS: usize = 16;
-const WORD: usize = 16;
+pub const WORD: usize = 16;
 /// Every kernel's tile divides this, so that no workgroup straddles two pieces.
 const PIECE_STEP: usize = 256;
 /// How much is in the host's memory at a time.
@@ -50,35 +51,45 @@ fn rows_in(weight: &Weight, bytes: usize) -> usize {
 
 /// The rows in each of the buffers that hold a matrix.
 pub fn pieces(weight: &Weight, binding_bytes: u64) -> Vec<Range<usize>> {
-    let steps = (binding_bytes / packed_bytes(weight, PIECE_STEP) as u64) as usize;
+    // A piece that is read in place has part of a page on each side.
+    let room = binding_bytes.saturating_sub(2 * native::page_bytes() as u64);
+    let steps = (room / packed_bytes(weight, PIECE_STEP) as u64) as usize;
     let rows = steps.max(1) * PIECE_STEP;
     (0..weight.rows()).step_by(rows).map(|first| first..weight.rows().min(first + rows)).collect()
 }
 
-pub fn upload_matrix(context: &Context, weight: &Weight) -> Result<Vec<Buffer>, Error> {
-    let chunk_rows = rows_in(weight, UPLOAD_BYTES);
-    let (fields, mut packed) = (format_of(weight)?.fields, Vec::new());
-    let upload = |piece: Range<usize>| {
-        let buffer = context.storage(weight.name(), packed_bytes(weight, piece.len()) as u64)?;
-        for first in piece.clone().step_by(chunk_rows) {
-            let rows = first..piece.end.min(first + chunk_rows);
-            pack(weight, fields, rows.clone(), &mut packed);
-            weight.release_rows(rows);
-            context.checked(weight.name(), buffer.size(), || {
-                // The last chunk was copied while this one was packed.
-                context.wait()?;
-                context.queue.write_buffer(
-                    &buffer,
-                    packed_bytes(weight, first - piece.start) as u64,
-                    &packed,
-                );
-                context.queue.submit([]);
-                Ok(())
-            })?;
-        }
-        Ok(buffer)
-    };
-    pieces(weight, context.binding_bytes).into_iter().map(upload).collect()
+pub fn upload_piece(context: &Context, weight: &Weight, piece: Range<usize>) -> Result<Buffer, Error> {
+    let fields = format_of(weight)?.fields;
+    let buffer = context.storage(weight.name(), packed_bytes(weight, piece.len()) as u64)?;
+    write_in_chunks(context, weight, &buffer, piece.clone(), |rows, chunk| {
+        pack(weight, fields, rows.clone(), chunk);
+        packed_bytes(weight, rows.start - piece.start)
+    })?;
+    Ok(buffer)
+}
+
+/// Writes a piece's rows, and lets them leave the host's memory. `fill` makes a chunk of some, and returns its place.
+pub fn write_in_chunks(
+    context: &Context,
+    weight: &Weight,
+    buffer: &Buffer,
+    piece: Range<usize>,
+    fill: impl Fn(Range<usize>, &mut Vec<u8>) -> usize,
+) -> Result<(), Error> {
+    let (chunk_rows, mut chunk) = (rows_in(weight, UPLOAD_BYTES), Vec::new());
+    for first in piece.clone().step_by(chunk_rows) {
+        let rows = first..piece.end.min(first + chunk_rows);
+        let place = fill(rows.clone(), &mut chunk);
+        weight.release_rows(rows);
+        context.checked(weight.name(), buffer.size(), || {
+            // The last chunk was copied while this one was made.
+            context.wait()?;
+            context.queue.write_buffer(buffer, place as u64, &chunk);
+            context.queue.submit([]);
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 /// A gain, a bias or a small table, as f32.

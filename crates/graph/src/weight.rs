@@ -15,6 +15,11 @@ pub trait WeightBytes: Send + Sync {
     /// Says that a device has its own copy of this part of [`bytes`](Self::bytes), so it need not
     /// stay in memory. It must still read the same afterwards.
     fn release(&self, _range: Range<usize>) {}
+
+    /// Whether the bytes are those of a mapped file, which a device may read where they are.
+    fn is_mapped(&self) -> bool {
+        false
+    }
 }
 
 impl WeightBytes for Vec<u8> {
@@ -35,6 +40,10 @@ impl WeightBytes for Part {
 
     fn release(&self, range: Range<usize>) {
         self.whole.0.bytes.release(self.bytes.start + range.start..self.bytes.start + range.end);
+    }
+
+    fn is_mapped(&self) -> bool {
+        self.whole.is_mapped()
     }
 }
 
@@ -136,6 +145,10 @@ impl Weight {
     /// Lets these rows leave memory, once a device has its own copy.
     pub fn release_rows(&self, rows: Range<usize>) {
         self.0.bytes.release(rows.start * self.row_bytes()..rows.end * self.row_bytes());
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        self.0.bytes.is_mapped()
     }
 
     pub fn identity(&self) -> u64 {

@@ -209,4 +209,8 @@ impl WeightBytes for MappedTensor {
     fn release(&self, range: Range<usize>) {
         self.file.release(&self.tensor, range);
     }
+
+    fn is_mapped(&self) -> bool {
+        true
+    }
 }

@@ -11,7 +11,8 @@ use crate::Result;
 use crate::peers::{LARGE_MODEL, SMALL_MODEL};
 use crate::process::{Run, number};
 
-pub const CHECKS: super::Checks = &[("perplexity", against_the_peer), ("state-q8", narrow_state), ("gpu-divergence", gpu_from_cpu)];
+pub const CHECKS: super::Checks =
+    &[("perplexity", against_the_peer), ("state-q8", narrow_state), ("gpu-divergence", gpu_from_cpu)];
 
 const MAX_GAP: f64 = 0.005;
 /// That noise gives the gap a deviation of about 0.6% over the first of these, and 0.3% over the second,
@@ -67,7 +68,8 @@ fn narrow_state(context: &Context) -> Result<()> {
 
 /// A chunk is one wide step, so lavapipe takes it through its matrices. The CPU's rounding is most of the difference.
 fn gpu_from_cpu(context: &Context) -> Result<()> {
-    let (file, mut eval) = (context.converted(&context.peers.checkpoint(SMALL_MODEL), "q8_0")?, context.hf2q());
+    let (file, mut eval) =
+        (context.converted(&context.peers.checkpoint(SMALL_MODEL), "q8_0")?, context.hf2q());
     eval.arg("eval").arg(&file).arg("--base").arg(&file).args(["--device", "gpu", "--base-device", "cpu"]);
     eval.args(["--json", "--chunks", if context.thorough { "8" } else { "1" }, "--text"]);
     require_small_divergence(eval.arg(text(context)?), "the CPU")

@@ -266,7 +266,8 @@ impl Kernel for Finishing<'_> {
         let together = if matches!(self.part.finish, Finish::StorePairs) { 2 } else { 1 };
         for (nth_row, &slot) in self.slots.iter().enumerate().step_by(together) {
             for (nth_panel, panel) in self.panels.clone().enumerate() {
-                let (at, len) = (slot as usize / together * width + panel * LANES, LANES.min(width - panel * LANES));
+                let (at, len) =
+                    (slot as usize / together * width + panel * LANES, LANES.min(width - panel * LANES));
                 let index = nth_panel * stride + nth_row;
                 let sum = s.load(&sums[index]);
                 let result = match self.part.finish {

@@ -1,24 +1,18 @@
-//! Finds the stored values that each task touches.
+//! Finds the values that tasks read, so that no other is stored.
 
 use std::collections::HashSet;
 
-use hf2q_graph::{Access, Graph, Op, ValueId};
+use hf2q_graph::{Graph, Op, ValueId};
 
 use crate::task::{Products, Task};
 
-/// Also stops tails from storing what nothing reads.
-pub fn settle(graph: &Graph, inlined: &[bool], tasks: &mut [Task]) -> Vec<Access> {
-    let reads: Vec<Vec<ValueId>> = tasks.iter().map(|task| reads_of(graph, inlined, task)).collect();
-    let needed: HashSet<ValueId> = reads.iter().flatten().copied().chain(graph.kept()).collect();
-    let access = |(task, reads): (&mut Task, Vec<ValueId>)| {
-        task.tails_mut().iter_mut().for_each(|tail| tail.is_stored &= needed.contains(&tail.value));
-        let writes = match task {
-            Task::Alone(id) => vec![*id],
-            _ => task.tails().iter().filter(|tail| tail.is_stored).map(|tail| tail.value).collect(),
-        };
-        Access { reads, writes }
-    };
-    tasks.iter_mut().zip(reads).map(access).collect()
+pub fn store_only_what_is_read(graph: &Graph, inlined: &[bool], tasks: &mut [Task]) {
+    let reads = tasks.iter().flat_map(|task| reads_of(graph, inlined, task));
+    let needed: HashSet<ValueId> = reads.chain(graph.kept()).collect();
+    tasks
+        .iter_mut()
+        .flat_map(Task::tails_mut)
+        .for_each(|tail| tail.is_stored &= needed.contains(&tail.value));
 }
 
 fn reads_of(graph: &Graph, inlined: &[bool], task: &Task) -> Vec<ValueId> {

@@ -9,7 +9,7 @@ mod products;
 
 use std::collections::HashSet;
 
-use hf2q_graph::{Access, Graph, Key, KvType, LogId, Op, Pairs, ValueId};
+use hf2q_graph::{Graph, Key, KvType, LogId, Op, Pairs, ValueId};
 
 use crate::adapter::Abilities;
 use crate::state::Side;
@@ -26,8 +26,6 @@ pub struct Fusion {
     pub tasks: Vec<Task>,
     /// For each node.
     pub inlined: Vec<bool>,
-    /// For each task.
-    pub accesses: Vec<Access>,
 }
 
 pub fn fuse(graph: &Graph, abilities: Abilities, kv_type: KvType, mode: Mode) -> Fusion {
@@ -57,8 +55,8 @@ pub fn fuse(graph: &Graph, abilities: Abilities, kv_type: KvType, mode: Mode) ->
         }
     }
     let Fuser { mut tasks, inlined, .. } = fuser;
-    let accesses = access::settle(graph, &inlined, &mut tasks);
-    Fusion { tasks, inlined, accesses }
+    access::store_only_what_is_read(graph, &inlined, &mut tasks);
+    Fusion { tasks, inlined }
 }
 
 /// Whether the host writes a node's value before each step. A table that rows take in turn is on the device.

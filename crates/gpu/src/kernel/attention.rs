@@ -14,6 +14,11 @@ const NARROW_SPANS: usize = 32;
 const MEDIUM_SPANS: usize = 8;
 /// Four for each entry of a page.
 const SPAN_THREADS: usize = 4 * PAGE_ROWS;
+/// The channels of keys that a span's workgroup takes at a time. More would lengthen its code, and leave a short
+/// sequence to fewer workgroups.
+const BLOCK_CHANNELS: usize = 4096;
+/// The most threads that share one key.
+const KEY_LANES: usize = 32;
 const LARGEST_HEAD: usize = 512;
 /// The most channels of a page that fit in a workgroup's memory, beside its scores.
 const LARGEST_SLAB: usize = 128;
@@ -92,10 +97,16 @@ impl<'g> Attend<'g> {
         Some(self.window()? + compressed)
     }
 
+    /// The entries that `attend_span.wgsl` takes at a time. They divide a page.
+    fn block(&self) -> usize {
+        PAGE_ROWS.min(1 << (BLOCK_CHANNELS / self.shape.key_dim.max(self.shape.value_dim)).ilog2())
+    }
+
     /// The arguments of `spans.wgsl`.
     fn sight(&self, draft: &mut Draft) -> Value {
         let LogShape { heads: log_heads, key_dim, value_dim, .. } = self.shape;
         context! {
+            block => self.block(),
             log_heads,
             key_dim,
             value_dim,
@@ -128,11 +139,11 @@ impl<'g> Attend<'g> {
 
     /// The most spans of a row, and the buffer for their results.
     fn partials(&self, draft: &Draft) -> (usize, Resource) {
-        let pages = self.most_seen(draft.target).map_or(usize::MAX, |seen| seen.div_ceil(PAGE_ROWS) + 1);
+        let blocks = self.most_seen(draft.target).map_or(usize::MAX, |seen| seen.div_ceil(self.block()) + 1);
         let (rows, spans) = match draft.width() {
             Width::Wide => (draft.capacity(), 1),
-            Width::Medium => (draft.most_rows(), MEDIUM_SPANS.min(pages)),
-            _ => (draft.capacity(), NARROW_SPANS.min(pages)),
+            Width::Medium => (draft.most_rows(), MEDIUM_SPANS.min(blocks)),
+            _ => (draft.capacity(), NARROW_SPANS.min(blocks)),
         };
         let values = rows * self.heads * spans * (self.shape.value_dim + 2);
         (spans, Resource::Scratch(Scratch::Partials, 4 * values))
@@ -147,15 +158,18 @@ impl<'g> Attend<'g> {
 pub(super) fn spans(target: Target, id: ValueId) -> Result<Kernel, Error> {
     let (attend, mut draft) = (Attend::of(target, id)?, Draft::new(target, id));
     let ((most, partials), element) = (attend.partials(&draft), draft.log_element());
+    let block = attend.block();
     let arguments = context! {
         most_spans => most,
-        slices => PAGE_ROWS.min(1 << (SPAN_THREADS / (attend.shape.value_dim / 4)).ilog2()),
+        lanes => (attend.shape.key_dim / 4).next_power_of_two().clamp(SPAN_THREADS / block, KEY_LANES),
+        slices => block.min(1 << (SPAN_THREADS / (attend.shape.value_dim / 4)).ilog2()),
         partials => draft.write(partials, "f32"),
         ..attend.inputs(&mut draft, element)
     };
     draft.is_divisible = true;
     // Compressed entries come on top of the window's.
-    let grid = Grid::Spans { most, each_page: 1 + usize::from(attend.compressed.is_some()) };
+    let grid =
+        Grid::Spans { most, each_page: PAGE_ROWS / block * (1 + usize::from(attend.compressed.is_some())) };
     let across = attend.shape.heads * (attend.heads / attend.shape.heads).div_ceil(4);
     Ok(draft.finish("attend_span.wgsl", SPAN_THREADS, (grid, across), attend.work(target), arguments))
 }

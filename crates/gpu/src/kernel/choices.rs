@@ -10,6 +10,7 @@ use crate::task::NARROW_ROWS;
 /// A workgroup's memory has a word for each expert, and two for each chosen one.
 pub(super) const MOST_EXPERTS: usize = 4096;
 const MOST_CHOSEN: usize = 1024;
+const MOST_PAIRED_EXPERTS: usize = 512;
 /// The workgroups that score one row's entries in a narrow step.
 const SCORING_LAYERS: usize = 1024;
 /// The rows that a wide step scores at a time, and the memory that their scores may take.
@@ -36,7 +37,11 @@ pub(super) fn route(
         Score::Sigmoid => "sigmoid",
         Score::SqrtSoftplus => "sqrt_softplus",
     };
+    // Its grid is that of the products which it may join.
+    let rows_across = if draft.has_few_rows() { draft.share().rows } else { 1 };
+    draft.can_pair = draft.has_few_rows() && experts <= MOST_PAIRED_EXPERTS;
     let arguments = context! {
+        rows_across,
         experts,
         score,
         chosen => routing.chosen,
@@ -49,8 +54,9 @@ pub(super) fn route(
         expert_scales => routing.expert_scales.as_ref().map(|scales| draft.vector(scales)),
         result => draft.store(id),
     };
-    let threads = experts.next_power_of_two().clamp(16, 256);
-    Ok(draft.finish("route.wgsl", threads, (Grid::Rows { each: 1 }, 1), [experts * experts, 0], arguments))
+    let threads = experts.next_power_of_two().clamp(32, 256);
+    let tiling = (Grid::Rows { each: rows_across }, rows_across);
+    Ok(draft.finish("route.wgsl", threads, tiling, [experts * experts, 0], arguments))
 }
 
 pub(super) fn select(

@@ -7,6 +7,7 @@ use minijinja::{Value, context};
 
 use super::{Binding, Grid, Kernel, Launch, Resource, Target};
 use crate::task::Width;
+use crate::tiles::Share;
 
 pub(super) struct Draft<'a> {
     pub target: Target<'a>,
@@ -18,6 +19,7 @@ pub(super) struct Draft<'a> {
     pub formulas: Vec<Value>,
     pub tails: Vec<Value>,
     pub is_divisible: bool,
+    pub can_pair: bool,
     /// What a profile calls it, after its template's name.
     pub detail: String,
 }
@@ -34,6 +36,7 @@ impl<'a> Draft<'a> {
             formulas: Vec::new(),
             tails: Vec::new(),
             is_divisible: false,
+            can_pair: false,
             detail: String::new(),
         };
         draft.bind("batch".to_owned(), Resource::Step, "u32", false);
@@ -42,6 +45,21 @@ impl<'a> Draft<'a> {
 
     pub fn width(&self) -> Width {
         self.target.setting.mode.width(self.rows)
+    }
+
+    /// What a thread of a dense product takes in this kernel's steps.
+    pub fn share(&self) -> Share {
+        let tiles = self.target.setting.abilities.tiles;
+        match self.width() {
+            Width::One => tiles.one,
+            Width::Few => tiles.few,
+            _ => tiles.several,
+        }
+    }
+
+    /// Whether its steps have so few rows that their kernels are worth pairing, and small enough for it.
+    pub fn has_few_rows(&self) -> bool {
+        self.width() <= Width::Few && self.share().rows <= Width::Few.most_rows()
     }
 
     /// The most rows that the kernel runs on.
@@ -117,6 +135,8 @@ impl<'a> Draft<'a> {
             key: format!("{template} {arguments}"),
             arguments,
             bindings: self.bindings,
+            threads,
+            can_pair: self.can_pair,
             launch: Launch { rows: self.rows, grid, across, is_divisible: self.is_divisible, work },
         }
     }

@@ -21,7 +21,7 @@ pub struct Launch {
 }
 
 /// The first dimension of a grid, and the third where there is one.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Grid {
     Once,
     Rows {

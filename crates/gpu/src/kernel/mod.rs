@@ -6,6 +6,7 @@ mod choices;
 mod draft;
 mod formulas;
 mod launch;
+mod pairs;
 mod products;
 mod recurrent;
 mod rows;
@@ -18,11 +19,13 @@ use minijinja::Value;
 use draft::Draft;
 use launch::Grid;
 pub use launch::{Launch, Slice};
+pub use pairs::{PAIR, renamed};
+pub use products::MANY_OUTPUTS;
 
 pub use self::choices::{DRAW_WORDS, ban_words};
 
 use crate::adapter::Abilities;
-use crate::fuse::{Fusion, fuse};
+use crate::fuse::fuse;
 use crate::state::Side;
 use crate::step::StepLayout;
 use crate::task::{Form, Mode, NARROW_ROWS, Task};
@@ -34,6 +37,9 @@ pub struct Kernel {
     pub key: String,
     pub name: String,
     pub bindings: Vec<Binding>,
+    pub threads: usize,
+    /// Whether it may have more threads, and leaves half of a workgroup's memory to another kernel.
+    pub can_pair: bool,
     pub launch: Launch,
 }
 
@@ -48,7 +54,11 @@ pub enum Resource {
     Draws,
     Value(ValueId),
     Vector(Weight),
-    Piece(Weight, usize),
+    Piece {
+        weight: Weight,
+        piece: usize,
+        in_place: bool,
+    },
     /// A codebook, or a number that would otherwise give each layer a kernel of its own.
     Constants(Vec<u32>),
     Log(LogId, Side),
@@ -86,13 +96,13 @@ pub struct Setting<'a> {
 }
 
 impl Setting<'_> {
-    pub fn kernels(self) -> Result<(Fusion, Vec<Kernel>), Error> {
+    pub fn kernels(self) -> Result<Vec<Kernel>, Error> {
         let fusion = fuse(self.graph, self.abilities, self.kv_type, self.mode);
         let mut kernels = Vec::new();
         for task in &fusion.tasks {
             kernels.extend(Target { setting: self, inlined: &fusion.inlined }.kernels(task)?);
         }
-        Ok((fusion, kernels))
+        Ok(pairs::join(kernels))
     }
 
     /// The rounds of `draw.wgsl`, over the graph's output.

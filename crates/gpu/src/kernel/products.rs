@@ -1,11 +1,14 @@
 //! The kernels for products, and those that prepare what they read.
 
+use std::ops::Range;
+
 use hf2q_graph::{Error, ValueId, Weight};
 use minijinja::{Value, context};
 
 use super::choices::MOST_EXPERTS;
 use super::{Draft, Grid, Kernel, Resource, Scratch, Target, literal, require_at_most};
 use crate::format::{codebook_of, format_of};
+use crate::in_place::{self, Layout};
 use crate::task::{Form, NARROW_ROWS, Operand, Precision, Products, Routed, Tail, Width};
 use crate::tiles::{Share, Tile};
 use crate::weights::{self, SPAN, TILE_ROWS};
@@ -14,6 +17,8 @@ use crate::weights::{self, SPAN, TILE_ROWS};
 const TURN_SPANS: usize = 16;
 /// One row of a product with at most these outputs needs a thread for each chain to fill a GPU.
 const FEW_OUTPUTS: usize = 2048;
+/// Several rows of a product with more outputs than these fill a GPU with half the threads, and so in fewer waves.
+pub const MANY_OUTPUTS: usize = 4096;
 /// The outputs of a workgroup, and the chains of each, where a matrix is thin.
 const THIN_TILE: (usize, usize) = (2, 128);
 /// The columns that a tiled kernel takes at a time.
@@ -35,17 +40,11 @@ struct Tiling {
 
 impl Tiling {
     fn narrow(draft: &Draft, form: Form, kind: Products, all_outputs: usize) -> Self {
-        let tiles = draft.target.setting.abilities.tiles;
-        let share = match (kind, draft.width()) {
-            (Products::Routed(_), _) => Share { rows: 1, outputs: 1 },
-            (_, Width::One) => tiles.one,
-            (_, Width::Few) => tiles.few,
-            _ => tiles.several,
-        };
+        let share = if kind.routed().is_some() { Share { rows: 1, outputs: 1 } } else { draft.share() };
         // Chains take equal shares of the spans.
         let spans = form.columns.div_ceil(SPAN);
         let ((outputs, chains), link, each) = match kind {
-            Products::Thin => (THIN_TILE, 1, 1),
+            Products::Thin => (THIN_TILE, if 16 * spans > THIN_TILE.1 { 2 } else { 1 }, 1),
             _ => ((TILE_ROWS, 4 * spans.div_ceil(spans.div_ceil(TURN_SPANS))), 4, share.outputs),
         };
         // The f32 kernels are Apple's, whose workgroups may be smaller.
@@ -53,7 +52,11 @@ impl Tiling {
         let is_small =
             share.rows == 1 && all_outputs <= FEW_OUTPUTS && outputs / each * chains <= most_threads;
         let joined = if is_small || kind == Products::Thin { 1 } else { 4 };
+        let is_halved =
+            share.rows > 1 && all_outputs > MANY_OUTPUTS && joined == 4 && chains.is_multiple_of(8);
+        let rounds = if is_halved { 2 } else { 1 };
         let arguments = context! {
+            rounds,
             chains,
             link,
             each,
@@ -62,7 +65,7 @@ impl Tiling {
             span_words => span_words(form.precision),
         };
         // Sixteen threads finish each row.
-        let threads = (outputs / each * chains / joined).max(16 * share.rows);
+        let threads = (outputs / each * chains / joined / rounds).max(16 * share.rows);
         Self { template: "matvec.wgsl", threads, rows: share.rows, outputs, arguments }
     }
 
@@ -137,15 +140,15 @@ fn products_of_piece(
     };
 
     let (mut weights, mut parts, mut shapes) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut tiles, mut work) = (0, 0);
+    let (mut tiles, mut work, mut starts) = (0, 0, Vec::new());
     for tail in tails {
         let first = weight_of(target, tail.origins[0]);
         let pieces = weights::pieces(first, target.setting.abilities.binding_bytes);
         let Some(rows) = pieces.get(piece) else { continue };
         let mut names = Vec::new();
         for weight in tail.origins.iter().map(|&origin| weight_of(target, origin)) {
-            let name = draft.read(Resource::Piece(weight.clone(), piece), "vec4<u32>");
-            weights.push(weight_arguments(&mut draft, weight, &name)?);
+            let (name, arguments) = bind_weight(&mut draft, weight, (piece, rows), &mut starts)?;
+            weights.push(arguments);
             names.push(name);
             work += routed.map_or(rows.len(), |routed| rows.len() * routed.chosen / routed.experts)
                 * form.columns;
@@ -174,9 +177,11 @@ fn products_of_piece(
     let of_experts = if routed.is_some() { " of experts" } else { "" };
     draft.detail = format!("{}{of_experts}, from {}", shapes.join(" + "), form.columns);
     draft.is_divisible = true;
+    draft.can_pair = !form.is_tiled && draft.has_few_rows();
     let own = context! {
         weights,
         parts,
+        starts => (!starts.is_empty()).then(|| draft.read(Resource::Constants(starts), "u32")),
         tile_rows => tiling.rows,
         tile_outputs => tiling.outputs,
         columns => form.columns,
@@ -198,16 +203,28 @@ fn products_of_piece(
     ))
 }
 
-fn weight_arguments(draft: &mut Draft, weight: &Weight, name: &str) -> Result<Value, Error> {
-    let ty = weight.ty();
-    Ok(context! {
-        name,
+/// The name and the arguments of a weight's piece. If it is read in place, its start joins `starts`.
+fn bind_weight(
+    draft: &mut Draft,
+    weight: &Weight,
+    (piece, rows): (usize, &Range<usize>),
+    starts: &mut Vec<u32>,
+) -> Result<(String, Value), Error> {
+    let (ty, in_place) = (weight.ty(), in_place::is_read(weight, draft.target.setting.abilities));
+    let layout = in_place.then(|| Layout::of(weight)).transpose()?;
+    let element = layout.as_ref().map_or("vec4<u32>", Layout::element);
+    let name = draft.read(Resource::Piece { weight: weight.clone(), piece, in_place }, element);
+    let arguments = context! {
+        name => &name,
         ty => ty.name(),
         is_float => ty.is_float(),
         snippet => format_of(weight)?.snippet,
         span_bytes => ty.row_bytes(SPAN),
         codebook => codebook_of(ty).map(|entries| draft.read(Resource::Constants(entries), "u32")),
-    })
+        in_place => layout.map(|layout| layout.arguments(weight, starts.len())),
+    };
+    starts.extend(in_place.then(|| in_place::start_of(weight, rows) as u32));
+    Ok((name, arguments))
 }
 
 /// The arguments of `picks.wgsl`.

@@ -11,6 +11,8 @@ const MOST_LAYERS: usize = 128;
 /// The columns of a head's matrix that a workgroup of `delta.wgsl` takes.
 const DELTA_COLUMNS: usize = 32;
 const LARGEST_KEY: usize = 512;
+/// A workgroup's memory has room for a chunk of keys and queries of this size.
+const LARGEST_CHUNKED_KEY: usize = 128;
 
 /// The layers of workgroups, and the arguments, with which `map.wgsl` convolves or pools.
 pub(super) fn history(draft: &mut Draft, id: ValueId) -> (usize, Value) {
@@ -53,6 +55,7 @@ pub(super) fn delta(
         value_heads,
         key_dim,
         value_dim,
+        own => key_dim.div_ceil(32),
         qkv,
         alpha,
         beta,
@@ -63,11 +66,10 @@ pub(super) fn delta(
         result => draft.store(id),
     };
     let tiling = (Grid::Segments, value_heads * value_dim.div_ceil(DELTA_COLUMNS));
-    Ok(draft.finish(
-        "delta.wgsl",
-        8 * DELTA_COLUMNS,
-        tiling,
-        [4 * value_heads * key_dim * value_dim, 0],
-        arguments,
-    ))
+    let has_prompts = !draft.width().is_narrow() && !target.setting.mode.is_decoding();
+    let (template, threads) = match has_prompts && key_dim <= LARGEST_CHUNKED_KEY {
+        true => ("delta_chunked.wgsl", 4 * DELTA_COLUMNS),
+        false => ("delta.wgsl", 8 * DELTA_COLUMNS),
+    };
+    Ok(draft.finish(template, threads, tiling, [4 * value_heads * key_dim * value_dim, 0], arguments))
 }

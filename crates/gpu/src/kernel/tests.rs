@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 
-use hf2q_graph::check::{Trial, decoder, hybrid, operation_cases};
+use hf2q_graph::check::{Random, Trial, decoder, hybrid, operation_cases};
 use hf2q_graph::{Activation, Graph, KvType, Routing, Rows, Weight};
 use hf2q_quant::BlockType;
 use naga::back::msl;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
+use super::pairs::MOST_BINDINGS;
 use super::{Grid, Kernel, Launch, Setting};
 use crate::adapter::{Abilities, Matrix};
 use crate::shaders::source_of;
@@ -37,12 +38,9 @@ fn nvidia() -> Abilities {
     Abilities { int8_dots: true, packed_tiles: true, ..abilities(Some(Matrix { size: 16, subgroup: 32 })) }
 }
 
-/// Metal has 31, and wgpu keeps two.
-const MOST_BINDINGS: usize = 29;
-
 fn kernels(graph: &Graph, abilities: Abilities, kv_type: KvType, mode: Mode) -> Vec<Kernel> {
     let step = &StepLayout::new(graph, abilities);
-    Setting { graph, abilities, kv_type, pages: 40, mode, limits: Trial::LIMITS, step }.kernels().unwrap().1
+    Setting { graph, abilities, kv_type, pages: 40, mode, limits: Trial::LIMITS, step }.kernels().unwrap()
 }
 
 fn check(kernel: &Kernel, abilities: Abilities) -> Result<(), String> {
@@ -99,6 +97,9 @@ fn check_kernels(abilities: Abilities, graphs: impl IntoIterator<Item = (String,
 /// What decides which lines a kernel is made of, and how much of a workgroup's memory it takes.
 fn features(kernel: &Kernel) -> Vec<String> {
     let argument = |name: &str| kernel.arguments.get_attr(name).unwrap();
+    if kernel.template == super::PAIR {
+        return vec![kernel.key.clone()];
+    }
     let outline = |value: minijinja::Value| value.to_string().replace(|c: char| c.is_ascii_digit(), "");
     let flags =
         ["routed", "eps", "kv", "fours", "history", "sinks", "chosen", "stride", "score", "fixed", "result"];
@@ -163,6 +164,12 @@ fn apple_kernels_are_valid_and_translate_to_metal() {
 }
 
 #[test]
+fn kernels_that_read_in_place_are_valid_and_translate_to_metal() {
+    let tiles = Tiles { in_place: true, ..apple().tiles };
+    check_kernels(Abilities { tiles, ..rolled(apple()) }, products());
+}
+
+#[test]
 fn unrolled_kernels_are_valid_and_translate_to_metal() {
     check_kernels(apple(), operations().filter(|(name, ..)| name == "decoder, q4_k"));
 }
@@ -176,10 +183,14 @@ fn nvidia_kernels_are_valid() {
 #[test]
 fn every_choice_of_tiles_is_valid_for_long_rows() {
     let graph = Graph::build(|g| {
-        let x = g.input(256).repeat(32).rms(1e-6);
-        let bytes = || vec![0; 16 * BlockType::Q4K.row_bytes(8192)];
-        let [gate, up] = [0, 1].map(|_| x.matmul(&Weight::new("zeros", BlockType::Q4K, [16, 8192], bytes())));
-        gate.gate(Activation::Silu, up)
+        let gated = |outputs: usize| {
+            let x = g.input(256).repeat(32).rms(1e-6);
+            let bytes = || vec![0; outputs * BlockType::Q4K.row_bytes(8192)];
+            let [gate, up] =
+                [0, 1].map(|_| x.matmul(&Weight::new("zeros", BlockType::Q4K, [outputs, 8192], bytes())));
+            gate.gate(Activation::Silu, up)
+        };
+        gated(16).concat(gated(super::MANY_OUTPUTS + 16))
     });
     for usual in [rolled(apple()), rolled(nvidia())] {
         let mut seen = HashSet::new();
@@ -214,6 +225,30 @@ fn the_kernels_that_draw_are_valid_and_translate_to_metal() {
     let setting =
         Setting { graph, abilities, kv_type: KvType::F32, pages: 1, mode, limits: Trial::LIMITS, step };
     setting.choosers().iter().for_each(|kernel| check(kernel, abilities).unwrap());
+}
+
+#[test]
+fn a_router_and_its_choice_run_beside_the_shared_expert() {
+    let r = &mut Random::new(5);
+    let graph = Graph::build(|g| {
+        let x = g.input(1024).rms(1e-6);
+        let route = x.matmul(&r.matrix(BlockType::F32, [8, 1024])).route(Routing::top(2));
+        let routed = x.routed_matmul(route, &r.matrix(BlockType::Q8_0, [8 * 16, 1024])).combine(route);
+        let shared =
+            x.matmul(&r.matrix(BlockType::Q8_0, [32, 1024])).matmul(&r.matrix(BlockType::Q8_0, [16, 32]));
+        routed.concat(shared)
+    });
+    for (abilities, rows) in [(nvidia(), 1), (apple(), 4)] {
+        let mut pairs = kernels(&graph, abilities, KvType::F16, Mode::of(rows, rows));
+        pairs.retain(|kernel| kernel.template == super::PAIR);
+        let names: Vec<&str> = pairs.iter().map(|pair| &*pair.name).collect();
+        let want = [
+            "matvec 8 f32, from 1024, beside matvec 32 q8_0, from 1024",
+            "route, beside matvec 16 q8_0, from 32",
+        ];
+        assert_eq!(names, want);
+        pairs.iter().for_each(|pair| check(pair, abilities).unwrap());
+    }
 }
 
 #[test]

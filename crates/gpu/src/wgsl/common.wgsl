@@ -12,10 +12,12 @@ const PACK = {{ 4 if packed_tiles else 1 }}u;
 #endif
 
 #for binding in bindings
-@group(0) @binding({{ loop.index0 }}) var<storage, {{ binding.access }}> {{ binding.name }}: array<{{ binding.element }}>;
+@group(0) @binding({{ (first_binding or 0) + loop.index0 }}) var<storage, {{ binding.access }}> {{ binding.name }}: array<{{ binding.element }}>;
 #endfor
 
-#if is_divisible
+#if is_half
+const first_across = 0u;
+#elif is_divisible
 // Where this dispatch starts in the second dimension of the kernel's grid.
 var<immediate> first_across: u32;
 #endif
@@ -82,6 +84,16 @@ let {{ name }} = {{ i }}u;
 for (var {{ name }} = 0u; {{ name }} < bound({{ count }}u); {{ name }}++) {
 {{ caller() }}
 }
+#endif
+#endmacro
+
+// The head of `main`, for a kernel that may be half of a pair.
+#macro entry()
+#if is_half
+fn main(group: vec3<u32>, thread: u32)
+#else
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32)
 #endif
 #endmacro
 

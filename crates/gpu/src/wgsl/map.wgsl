@@ -2,21 +2,29 @@
 #if partials
 #include "spans.wgsl"
 
-// Merges the spans of attention.
+// Merges the spans of attention, several at a time so that their loads overlap.
 fn source(at: At) -> f32 {
+    #set together = [8, most_spans] | min
     let head = at.column / {{ value_dim }}u;
     let spans = spans_of(seen_by(at.row)).y;
     var highest = UNSEEN;
-    for (var span = 0u; span < spans; span++) {
-        highest = max(highest, {{ partials }}[partial_at(at.row, head, span)]);
+    // Of the shares, and of the weighted values.
+    var sums = vec2(0.0);
+    for (var done = 0u; done < spans; done += {{ together }}u) {
+        var found: array<vec3<f32>, {{ together }}>;
+        var raised = highest;
+        #call repeat("nth", together)
+        let first = partial_at(at.row, head, min(done + nth, spans - 1u));
+        found[nth] = vec3({{ partials }}[first], {{ partials }}[first + 1u], {{ partials }}[first + 2u + at.column % {{ value_dim }}u]);
+        raised = max(raised, found[nth].x);
+        #endcall
+        sums *= exp2(highest - raised);
+        highest = raised;
+        #call repeat("nth", together)
+        sums = fma(vec2(select(0.0, exp2(found[nth].x - highest), done + nth < spans)), found[nth].yz, sums);
+        #endcall
     }
-    var sums = vec2(sink_share(head, highest), 0.0);
-    for (var span = 0u; span < spans; span++) {
-        let first = partial_at(at.row, head, span);
-        let own = vec2({{ partials }}[first + 1u], {{ partials }}[first + 2u + at.column % {{ value_dim }}u]);
-        sums = fma(vec2(exp2({{ partials }}[first] - highest)), own, sums);
-    }
-    return sums.y / sums.x;
+    return sums.y / (sums.x + exact(sink_share(head, highest)));
 }
 #elif history
 #include "history.wgsl"

@@ -1,8 +1,10 @@
 // Products of a few rows. A workgroup makes `OUTPUTS` outputs for `ROWS` rows.
 //
-// An output's sum is made of `CHAINS` chains. Each takes every `CHAINS`th link, which is four runs, or one in a
-// thin matrix. Each four neighbouring chains are added in turn, and then those fours. A thread takes one chain or
-// four of `EACH` outputs, so a sum has the same bits whatever it takes and whatever `ROWS` is.
+// An output's sum is made of `CHAINS` chains. Each takes every `CHAINS`th link, which is four runs, or fewer in a
+// thin matrix, whose many chains are first folded into eight. Each four neighbouring chains are added in turn. If the fours
+// are even in number, each of the first half is added to its like in the second. Then all are added in turn.
+// A thread takes one chain of `EACH` outputs, or four, or in two rounds two such fours. So a sum has the same bits
+// whatever a thread takes, and whatever `ROWS` and `THREADS` are.
 //
 // A span of the operand is four times four runs (int8 codes and then each run's scale and sum, or f32),
 // and then each run's sum of squares, from which a fused norm is applied to the result.
@@ -17,7 +19,8 @@ const CHAINS = {{ chains }}u;
 const EACH = {{ each }}u;
 const JOINED = {{ joined }}u;
 const LANES = OUTPUTS / EACH;
-const SPLITS = CHAINS / JOINED;
+const ROUNDS = {{ rounds }}u;
+const SPLITS = CHAINS / JOINED / ROUNDS;
 const LINK = {{ link }}u;
 const LINKS = 16u / LINK * SPANS;
 // For several rows a thread takes its chains one after another, which needs fewer registers and less code.
@@ -30,6 +33,8 @@ const FOUR_WORDS = (SPAN_WORDS - 4u) / 4u;
 const LINE = LANES * (SPLITS + 1u);
 
 var<workgroup> partial_sums: array<f32, ROWS * EACH * LINE>;
+// Each thread's own sums from its first round, for a weight and its twin.
+var<workgroup> first_sums: array<f32, 2u * ROWS * EACH * THREADS>;
 var<workgroup> partial_squares: array<f32, 16u * ROWS>;
 var<workgroup> results: array<vec2<f32>, ROWS * OUTPUTS>;
 
@@ -44,13 +49,15 @@ fn floats(nth: u32) -> vec4<f32> { return bitcast<vec4<f32>>({{ operand }}[nth])
 #set staged_words = 6 if taken == 1 else 25
 const STAGED_WORDS = {{ staged_words }}u;
 const STAGED_ROW = SPLITS * STAGED_WORDS;
-#set staged_each = (tile_rows * chains // joined * staged_words + threads - 1) // threads
+#set staged_each = (tile_rows * chains // joined // rounds * staged_words + threads - 1) // threads
 var<workgroup> staged: array<vec4<u32>, ROWS * STAGED_ROW>;
 #endif
 #set words = "staged" if is_staged else operand
 
-// A split's first link in a turn of a pass. It may be past the row's end.
-fn link_of(split: u32, turn: u32, nth_pass: u32) -> u32 { return turn * CHAINS + split * JOINED + nth_pass; }
+var<private> nth_round = 0u;
+
+// A split's first link in a turn of a pass of this round. It may be past the row's end.
+fn link_of(split: u32, turn: u32, nth_pass: u32) -> u32 { return turn * CHAINS + (nth_round * SPLITS + split) * JOINED + nth_pass; }
 fn span_of(link: u32) -> u32 { return min(link / (16u / LINK), SPANS - 1u); }
 fn run_of(link: u32) -> u32 { return link % (16u / LINK) * LINK; }
 
@@ -130,7 +137,7 @@ bits |= any_bits_{{ w }}({{ w }}_fetched[nth]);
 #endcall
 #endfor
 loaded[0].x |= bits & hidden_zero();
-#if turns * passes > 1
+#if turns * passes * rounds > 1
 workgroupBarrier();
 #endif
 #call repeat("nth", staged_each)
@@ -161,6 +168,29 @@ if has_split && (LINKS % CHAINS == 0u || link < LINKS) {
 }
 #endmacro
 
+#macro take_round(part)
+for (var nth_pass = 0u; nth_pass < {{ "rolled" if passes > 1 else "" }}({{ passes }}u); nth_pass++) {
+    #for w in part.weights
+    // By row, output and chain.
+    var {{ w }}_chains = array<f32, ROWS * EACH * TAKEN>();
+    #endfor
+    for (var turn = 0u; turn < {{ "rolled" if turns > 1 else "" }}({{ turns }}u); turn++) {
+        {{ take_turn(part) }}
+    }
+    #for w in part.weights
+    #call repeat("line", tile_rows * each)
+    {{ w }}_sums[line] = {{ "exact(" ~ w ~ "_sums[line] + " if passes > 1 else "(" }}{{ in_turn(w ~ "_chains[line * TAKEN + ?]", taken) }});
+    #endcall
+    #endfor
+}
+#endmacro
+
+// The sum of four neighbouring chains, for the row and the output that a thread finishes.
+fn four_of(thread: u32, nth: u32) -> f32 {
+    let first = thread / LANES * LINE + nth * (4u / JOINED) * LANES + thread % LANES;
+    return {{ in_turn("partial_sums[first + ? * LANES]", 4 // joined) }};
+}
+
 #for part in parts
 #set id = loop.index0
 fn part_{{ id }}(lines: Lines, tile: u32, thread: u32) {
@@ -175,20 +205,23 @@ fn part_{{ id }}(lines: Lines, tile: u32, thread: u32) {
     #for w in part.weights
     var {{ w }}_sums: array<f32, ROWS * EACH>;
     #endfor
-    for (var nth_pass = 0u; nth_pass < {{ "rolled" if passes > 1 else "" }}({{ passes }}u); nth_pass++) {
+    #if rounds == 1
+    {{ take_round(part) }}
+    #else
+    for (; nth_round < rolled(ROUNDS); nth_round++) {
         #for w in part.weights
-        // By row, output and chain.
-        var {{ w }}_chains = array<f32, ROWS * EACH * TAKEN>();
+        {{ w }}_sums = array<f32, ROWS * EACH>();
         #endfor
-        for (var turn = 0u; turn < {{ "rolled" if turns > 1 else "" }}({{ turns }}u); turn++) {
-            {{ take_turn(part) }}
-        }
+        {{ take_round(part) }}
         #for w in part.weights
+        #set first_line = loop.index0 * tile_rows * each
         #call repeat("line", tile_rows * each)
-        {{ w }}_sums[line] = {{ "exact(" ~ w ~ "_sums[line] + " if passes > 1 else "(" }}{{ in_turn(w ~ "_chains[line * TAKEN + ?]", taken) }});
+        let own = ({{ first_line }}u + line) * THREADS + thread;
+        if nth_round == 0u { first_sums[own] = {{ w }}_sums[line]; } else { {{ w }}_sums[line] = exact(first_sums[own] + {{ w }}_sums[line]); }
         #endcall
         #endfor
     }
+    #endif
 
     #if eps
     if thread < 16u * ROWS { partial_squares[thread] = squares; }
@@ -205,10 +238,20 @@ fn part_{{ id }}(lines: Lines, tile: u32, thread: u32) {
         #endcall
     }
     workgroupBarrier();
+    #set is_thin = link < 4
+    #if is_thin
+    if thread < 16u * ROWS {
+        let first = thread / 16u * LINE + thread % 16u;
+        partial_sums[first] = {{ in_turn("partial_sums[first + ? * 16u]", chains * tile_outputs // 16) }};
+    }
+    workgroupBarrier();
+    #endif
     if row < ROWS {
-        for (var four = 0u; four < bound(CHAINS / 4u); four++) {
-            let first = thread / LANES * LINE + four * (4u / JOINED) * LANES + thread % LANES;
-            totals[{{ loop.index0 }}] = exact(totals[{{ loop.index0 }}] + {{ in_turn("partial_sums[first + ? * LANES]", 4 // joined) }});
+        #set fours = 2 if is_thin else chains // 4
+        #set terms = fours if fours % 2 else fours // 2
+        for (var nth = 0u; nth < bound({{ terms }}u); nth++) {
+            let term = {{ "exact(four_of(thread, nth) + four_of(thread, nth + " ~ terms ~ "u))" if terms < fours // rounds else "four_of(thread, nth)" }};
+            totals[{{ loop.index0 }}] = exact(totals[{{ loop.index0 }}] + term);
         }
     }
     #endfor
@@ -223,7 +266,6 @@ fn part_{{ id }}(lines: Lines, tile: u32, thread: u32) {
 }
 #endfor
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+{{ entry() }} {
     #include "parts.wgsl"
 }

@@ -1,58 +1,103 @@
-// Chooses a row's experts. Each expert counts those that beat it, which gives its place.
-#include "reduce.wgsl"
+// Chooses a row's experts. An expert's place is the count of those that beat it. Only the few that fewer than
+// `CHOSEN` of the groups' leaders beat need to count. No result depends on the number of threads.
 
 const EXPERTS = {{ experts }}u;
 const CHOSEN = {{ chosen }}u;
-const FOURS = (EXPERTS + 3u) / 4u;
+// An expert's group is its number modulo this, which is also its bit in a word of `contenders`.
+const GROUPS = 32u;
+#set words = (experts + 31) // 32
+const WORDS = {{ words }}u;
 
-var<workgroup> merits: array<u32, 4u * FOURS>;
+var<workgroup> merits: array<u32, GROUPS * WORDS>;
+var<workgroup> leaders: array<u32, GROUPS>;
+var<workgroup> contenders: array<atomic<u32>, WORDS>;
 var<workgroup> chosen: array<u32, CHOSEN>;
 var<workgroup> scores: array<f32, CHOSEN>;
 
+fn logit_of(row: u32, expert: u32) -> f32 { return {{ logits }}(at_of(row, expert)); }
+
 #if score == "softmax"
 var<private> highest: f32;
-var<private> total: f32;
+var<private> total = 1.0;
+#endif
+
+// Where the best experts' shares are normalised, the others' logits cancel out.
+#set needs_total = score == "softmax" and (bias or fixed or not normalise)
+#if needs_total
+var<workgroup> group_sums: array<vec2<f32>, GROUPS>;
+
+fn measure(row: u32, thread: u32) {
+    if thread < GROUPS {
+        var own = vec2(-3e38, 0.0);
+        for (var expert = thread; expert < EXPERTS; expert += GROUPS) { own.x = max(own.x, logit_of(row, expert)); }
+        for (var expert = thread; expert < EXPERTS; expert += GROUPS) { own.y = exact(own.y + exp(logit_of(row, expert) - own.x)); }
+        group_sums[thread] = own;
+    }
+    workgroupBarrier();
+    highest = -3e38;
+    for (var nth = 0u; nth < min(GROUPS, EXPERTS); nth++) { highest = max(highest, group_sums[nth].x); }
+    total = 0.0;
+    for (var nth = 0u; nth < min(GROUPS, EXPERTS); nth++) { total = fma(group_sums[nth].y, exp(group_sums[nth].x - highest), total); }
+}
 #endif
 
 fn score_of(row: u32, expert: u32) -> f32 {
-    let logit = {{ logits }}(at_of(row, expert));
-    return {{ {"softmax": "exp(logit - highest) / total", "sigmoid": "sigmoid(logit)", "sqrt_softplus": "sqrt(softplus(logit))"}[score] }};
+    let logit = logit_of(row, expert);
+    return exact({{ {"softmax": "exp(logit - highest) / total", "sigmoid": "sigmoid(logit)", "sqrt_softplus": "sqrt(softplus(logit))"}[score] }});
 }
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let row = group.x;
-    #if score == "softmax"
-    highest = -3e38;
-    for (var expert = thread; expert < EXPERTS; expert += THREADS) { highest = max(highest, {{ logits }}(at_of(row, expert))); }
-    highest = sum_and_peak(thread, vec2(0.0, highest)).y;
-    for (var expert = thread; expert < EXPERTS; expert += THREADS) { total += exp({{ logits }}(at_of(row, expert)) - highest); }
-    total = sum_and_peak(thread, vec2(total, 0.0)).x;
-    #endif
-    for (var expert = thread; expert < 4u * FOURS; expert += THREADS) {
+#if not fixed
+fn choose(row: u32, thread: u32) {
+    for (var expert = thread; expert < rolled(GROUPS * WORDS); expert += THREADS) {
         let own = min(expert, EXPERTS - 1u);
         // Scores rise with logits, which rounding has not made equal.
-        let merit = {{ "score_of(row, own) + " ~ bias ~ "[own]" if bias else logits ~ "(at_of(row, own))" }};
+        let merit = {{ "score_of(row, own) + " ~ bias ~ "[own]" if bias else "logit_of(row, own)" }};
         merits[expert] = select(0u, ordered(merit), expert < EXPERTS);
+        if expert < WORDS { atomicStore(&contenders[expert], 0u); }
     }
     workgroupBarrier();
+    if thread < GROUPS {
+        var best = 0u;
+        for (var word = 0u; word < bound(WORDS); word++) { best = max(best, merits[word * GROUPS + thread]); }
+        leaders[thread] = best;
+    }
+    workgroupBarrier();
+    for (var expert = thread; expert < rolled(EXPERTS); expert += THREADS) {
+        var beaten = 0u;
+        for (var nth = 0u; nth < bound(GROUPS); nth++) { beaten += u32(leaders[nth] > merits[expert]); }
+        if beaten < CHOSEN { atomicOr(&contenders[expert / GROUPS], 1u << (expert % GROUPS)); }
+    }
+    workgroupBarrier();
+    for (var expert = thread; expert < rolled(EXPERTS); expert += THREADS) {
+        if (atomicLoad(&contenders[expert / GROUPS]) >> (expert % GROUPS) & 1u) == 0u { continue; }
+        var place = 0u;
+        for (var word = 0u; word < rolled(WORDS); word++) {
+            for (var rest = atomicLoad(&contenders[word]); rest != 0u; rest &= rest - 1u) {
+                let other = word * GROUPS + firstTrailingBit(rest);
+                // An earlier expert also wins a tie. No merit is the largest integer.
+                place += u32(merits[other] + u32(other < expert) > merits[expert]);
+            }
+        }
+        if place < CHOSEN { chosen[place] = expert; }
+    }
+}
+#endif
 
+{{ entry() }} {
+    let row = group.x * {{ rows_across }}u + group.y;
+    if row >= row_count() { return; }
+    #if needs_total
+    measure(row, thread);
+    #endif
     #if fixed
     for (var place = thread; place < CHOSEN; place += THREADS) { chosen[place] = number({{ fixed }}(at_of(row, place)), EXPERTS); }
     #else
-    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
-        let own = vec4(merits[expert]);
-        var beaten = vec4(0u);
-        for (var first = 0u; first < rolled(4u * FOURS); first += 4u) {
-            let others = vec4(merits[first], merits[first + 1u], merits[first + 2u], merits[first + 3u]);
-            // An earlier expert also wins a tie. No merit is the largest integer.
-            beaten += vec4<u32>(others + vec4<u32>(first + vec4(0u, 1u, 2u, 3u) < vec4(expert)) > own);
-        }
-        let place = beaten.x + beaten.y + beaten.z + beaten.w;
-        if place < CHOSEN { chosen[place] = expert; }
-    }
+    choose(row, thread);
     #endif
     workgroupBarrier();
+    #if score == "softmax" and not needs_total
+    highest = logit_of(row, chosen[0]);
+    #endif
     for (var place = thread; place < CHOSEN; place += THREADS) { scores[place] = score_of(row, chosen[place]); }
     workgroupBarrier();
 
@@ -61,10 +106,10 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         var share = scores[place];
         #if normalise
         var sum = 0.0;
-        for (var other = 0u; other < CHOSEN; other++) { sum += scores[other]; }
-        share /= sum + {{ sum_floor }};
+        for (var other = 0u; other < CHOSEN; other++) { sum = exact(sum + scores[other]); }
+        share = exact(share / (sum + {{ sum_floor }}));
         #endif
         {{ result }}[2u * CHOSEN * row + place] = f32(expert);
-        {{ result }}[2u * CHOSEN * row + CHOSEN + place] = share * {{ scale }}{{ " * " ~ expert_scales ~ "[expert]" if expert_scales else "" }};
+        {{ result }}[2u * CHOSEN * row + CHOSEN + place] = exact(share * {{ scale }}){{ " * " ~ expert_scales ~ "[expert]" if expert_scales else "" }};
     }
 }

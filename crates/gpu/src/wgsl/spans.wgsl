@@ -40,12 +40,13 @@ fn sink_share(head: u32, unit: f32) -> f32 { return 0.0; }
 
 #if most_spans
 const MOST_SPANS = {{ most_spans }}u;
+const BLOCK = {{ block }}u;
 
-// The pages in each span, and the number of spans.
+// The blocks of positions in each span, and the number of spans.
 fn spans_of(seen: vec2<u32>) -> vec2<u32> {
-    let pages = seen.y / PAGE_ROWS + 1u - seen.x / PAGE_ROWS;
-    let each = divide_up(pages, MOST_SPANS);
-    return vec2(each, divide_up(pages, each));
+    let blocks = seen.y / BLOCK + 1u - seen.x / BLOCK;
+    let each = divide_up(blocks, MOST_SPANS);
+    return vec2(each, divide_up(blocks, each));
 }
 
 // A span's result for a head: its highest score, its sum of shares, and then its weighted values.

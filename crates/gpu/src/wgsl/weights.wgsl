@@ -1,11 +1,10 @@
-// Reads the weights that `weights.rs` packs. A span is 256 values of a row, and a run is 16.
+// Reads weights. A span is 256 values of a row, and a run is 16. `packed.wgsl` or `in_place.wgsl` gives a span's
+// 16-byte words, and the `rest` of its bytes as if they were one more.
 // Each file in `blocks` gives `fetch`, which only loads, and `decode`, which only computes. `any_bits`
 // takes something from each load.
 
-// A span's first word in its tile of 16 rows, and the row in that tile.
+// Where a span of a row is.
 struct Place { first: u32, lane: u32 }
-
-fn word(at: Place, nth: u32) -> u32 { return at.first + 16u * nth + at.lane; }
 
 // A run of a quantized type: each value is `scale * code - offset`, and the codes are signed bytes.
 // A run of a float type is a `mat4x4` of its values.
@@ -36,8 +35,7 @@ fn e4m3(bytes: u32) -> vec2<f32> {
     return unpack2x16float(((bytes & 0x00800080u) << 8u) | ((bytes & 0x007f007fu) << 7u)) * 256.0;
 }
 
-// Defines `fetch`, which loads these words as `a`, `b` and so on. `rest` gets the bytes that are left
-// after a span's whole words, as if they were one more.
+// Defines `fetch`, which loads these words as `a`, `b` and so on.
 #macro fetcher(weight, words)
 #set w = weight.name
 struct Fetched_{{ w }} {
@@ -48,23 +46,7 @@ struct Fetched_{{ w }} {
 }
 
 fn fetch_{{ w }}(at: Place, run: u32) -> Fetched_{{ w }} {
-    let end = at.first + {{ weight.span_bytes // 16 * 16 }}u;
-    return Fetched_{{ w }}(
-        #for nth in words
-        {{ w }}[word(at, {{ nth }})],
-        #endfor
-        vec4(
-            #for i in range(4)
-            #if weight.span_bytes % 16 >= 4 * i + 4
-            {{ w }}[end + {{ 4 * i }}u + at.lane / 4u][at.lane % 4u],
-            #elif weight.span_bytes % 16 > 4 * i
-            {{ w }}[end + {{ 4 * i }}u + at.lane / 8u][at.lane / 2u % 4u] >> (at.lane % 2u * 16u),
-            #else
-            0u,
-            #endif
-            #endfor
-        ),
-    );
+    return Fetched_{{ w }}({% for nth in words %}word_{{ w }}(at, {{ nth }}), {% endfor %}rest_{{ w }}(at));
 }
 
 fn any_bits_{{ w }}(f: Fetched_{{ w }}) -> u32 { return {% for _ in words %}f.{{ "abcd"[loop.index0] }}.x | {% endfor %}f.rest.x; }
@@ -81,11 +63,8 @@ fn levels_{{ w }}(at: vec2<u32>) -> vec4<u32> {
     return (vec2({{ book }}[at.x], {{ book }}[at.y]).xxyy >> vec4(0u, 4u, 0u, 4u)) & vec4(0x0f0f0f0fu);
 }
 #endif
+#include "in_place.wgsl" if weight.in_place else "packed.wgsl"
 #include "blocks/" ~ weight.snippet
-
-fn place_{{ w }}(row: u32, span: u32) -> Place {
-    return Place((row / 16u * {{ spans }}u + span) * {{ weight.span_bytes }}u, row % 16u);
-}
 
 fn values_{{ w }}(fetched: Fetched_{{ w }}, run: u32) -> mat4x4<f32> {
     let decoded = decode_{{ w }}(fetched, run);

@@ -4,9 +4,9 @@ struct Fetched_{{ w }} { header: vec4<u32>, fifths: vec4<u32>, nibbles: vec4<u32
 
 fn fetch_{{ w }}(at: Place, run: u32) -> Fetched_{{ w }} {
     return Fetched_{{ w }}(
-        {{ w }}[word(at, 0u)],
-        {{ w ~ "[word(at, 1u + run % 2u)]" if has_fifths else "vec4(0u)" }},
-        {{ w }}[word(at, {{ 3 if has_fifths else 1 }}u + run / 4u * 2u + run % 2u)],
+        word_{{ w }}(at, 0u),
+        {{ "word_" ~ w ~ "(at, 1u + run % 2u)" if has_fifths else "vec4(0u)" }},
+        word_{{ w }}(at, {{ 3 if has_fifths else 1 }}u + run / 4u * 2u + run % 2u),
     );
 }
 

@@ -6,13 +6,13 @@ struct Fetched_{{ w }} { scales: vec4<u32>, fifths: u32, nibbles: vec4<u32> }
 
 fn fetch_{{ w }}(at: Place, run: u32) -> Fetched_{{ w }} {
     return Fetched_{{ w }}(
-        {{ w }}[word(at, {{ "run / 8u" if has_minimum else "0u" }})],
+        word_{{ w }}(at, {{ "run / 8u" if has_minimum else "0u" }}),
         #if has_fifths
-        {{ w }}[word(at, {{ fifths_at }}u + run / 8u)][run / 2u % 4u],
+        word_{{ w }}(at, {{ fifths_at }}u + run / 8u)[run / 2u % 4u],
         #else
         0u,
         #endif
-        {{ w }}[word(at, {{ fifths_at + (2 if has_fifths else 0) }}u + run / 2u)],
+        word_{{ w }}(at, {{ fifths_at + (2 if has_fifths else 0) }}u + run / 2u),
     );
 }
 

@@ -1,0 +1,46 @@
+//! Metal. Only type checks have seen this file.
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+
+use objc2_metal::{MTLDevice, MTLResourceOptions};
+use wgpu::hal::api::Metal;
+use wgpu::{Adapter, Buffer, Device, DeviceDescriptor, DeviceType, Queue};
+
+use super::Pages;
+
+pub fn page_bytes() -> usize {
+    rustix::param::page_size()
+}
+
+pub fn heap(_: &Adapter) -> Option<u64> {
+    None
+}
+
+pub fn open(_: &Adapter, _: &DeviceDescriptor) -> Option<(Device, Queue)> {
+    None
+}
+
+pub fn can_wrap(adapter: &Adapter) -> bool {
+    adapter.get_info().device_type == DeviceType::IntegratedGpu
+}
+
+pub fn wrap(device: &Device, pages: Pages) -> Option<Buffer> {
+    let (descriptor, Pages { start, bytes, owner }) = (pages.descriptor(), pages);
+    let keep = block2::RcBlock::new(move |_: NonNull<c_void>, _: usize| _ = owner.identity());
+    // SAFETY: the pages are whole, and kernels only read them. Metal holds `keep`, and so their owner, for as long as
+    // the buffer lives, and a weight may be dropped on any thread.
+    unsafe {
+        let raw =
+            device.as_hal::<Metal>()?.raw_device().newBufferWithBytesNoCopy_length_options_deallocator(
+                start.cast(),
+                bytes,
+                MTLResourceOptions::StorageModeShared,
+                Some(&keep),
+            )?;
+        Some(
+            device
+                .create_buffer_from_hal::<Metal>(wgpu::hal::metal::Device::buffer_from_raw(raw), &descriptor),
+        )
+    }
+}

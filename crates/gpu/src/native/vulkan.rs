@@ -1,0 +1,132 @@
+//! Vulkan. On any other back end, each function declines.
+
+use ash::ext::external_memory_host;
+use ash::vk;
+use wgpu::hal::api::Vulkan;
+use wgpu::hal::vulkan::CreateDeviceCallback;
+use wgpu::{Adapter, Buffer, Device, DeviceDescriptor, DeviceType, Queue};
+
+use super::Pages;
+
+const HOST_MEMORY: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
+
+pub fn page_bytes() -> usize {
+    #[cfg(unix)]
+    return rustix::param::page_size();
+    #[cfg(not(unix))]
+    return 4096;
+}
+
+/// The size of the card's own memory.
+pub fn heap(adapter: &Adapter) -> Option<u64> {
+    // SAFETY: the handles are live while `adapter` is, and the query neither changes nor destroys them.
+    let properties = unsafe {
+        let adapter = adapter.as_hal::<Vulkan>()?;
+        let instance = adapter.shared_instance().raw_instance();
+        instance.get_physical_device_memory_properties(adapter.raw_physical_device())
+    };
+    let heaps = properties.memory_heaps_as_slice().iter();
+    heaps.filter(|heap| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL)).map(|heap| heap.size).max()
+}
+
+/// Opens a device that can wrap pages if the adapter can, on a queue that cannot draw if it has one. Barriers are
+/// cheaper there.
+pub fn open(adapter: &Adapter, descriptor: &DeviceDescriptor) -> Option<(Device, Queue)> {
+    let DeviceDescriptor { required_features: features, required_limits: limits, memory_hints, .. } =
+        descriptor;
+    let only_computes = |family: &vk::QueueFamilyProperties| {
+        let abilities = family.queue_flags & (vk::QueueFlags::COMPUTE | vk::QueueFlags::GRAPHICS);
+        abilities == vk::QueueFlags::COMPUTE && family.timestamp_valid_bits > 0
+    };
+    let wrapping = can_wrap(adapter).then_some(external_memory_host::NAME);
+    // SAFETY: the handles are live while `adapter` is. The features, limits, family and extension are all the
+    // adapter's own, and nothing is ever drawn.
+    unsafe {
+        let own = adapter.as_hal::<Vulkan>()?;
+        let instance = own.shared_instance().raw_instance();
+        let families = instance.get_physical_device_queue_family_properties(own.raw_physical_device());
+        let family = families.iter().position(only_computes).unwrap_or(0) as u32;
+        let adjust: Box<CreateDeviceCallback> = Box::new(|arguments| {
+            arguments.queue_create_infos[0].queue_family_index = family;
+            arguments.extensions.extend(wrapping);
+        });
+        let opened = own.open_with_callback(*features, limits, memory_hints, Some(adjust)).ok()?;
+        drop(own);
+        adapter.create_device_from_hal(opened, descriptor).ok()
+    }
+}
+
+pub fn can_wrap(adapter: &Adapter) -> bool {
+    if !matches!(adapter.get_info().device_type, DeviceType::IntegratedGpu | DeviceType::Cpu) {
+        return false;
+    }
+    let mut host = vk::PhysicalDeviceExternalMemoryHostPropertiesEXT::default();
+    // SAFETY: the handles are live while `adapter` is, and it has both the query and the extension that is asked about.
+    unsafe {
+        let Some(own) = adapter.as_hal::<Vulkan>() else { return false };
+        let (instance, abilities) = (own.shared_instance(), own.physical_device_capabilities());
+        if abilities.supports_extension(external_memory_host::NAME)
+            && instance.instance_api_version().min(abilities.properties().api_version) >= vk::API_VERSION_1_1
+        {
+            let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut host);
+            instance
+                .raw_instance()
+                .get_physical_device_properties2(own.raw_physical_device(), &mut properties);
+        }
+    }
+    (1..=page_bytes() as u64).contains(&host.min_imported_host_pointer_alignment)
+}
+
+/// Some drivers refuse the pages of a file.
+pub fn wrap(device: &Device, pages: Pages) -> Option<Buffer> {
+    // SAFETY: the handles are live while `device` is. wgpu calls `release` once nothing uses the buffer and before it
+    // closes the device, and the pages' owner lives until then. Kernels only read them.
+    unsafe {
+        let own = device.as_hal::<Vulkan>()?;
+        own.enabled_device_extensions().contains(&external_memory_host::NAME).then_some(())?;
+        let raw = own.raw_device().clone();
+        let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST_MEMORY);
+        let info = vk::BufferCreateInfo::default()
+            .size(pages.bytes as u64)
+            .usage(vk::BufferUsageFlags::STORAGE_BUFFER);
+        let buffer = raw.create_buffer(&info.push_next(&mut external), None).ok()?;
+        let memory = import(&own, &pages, raw.get_buffer_memory_requirements(buffer));
+        let is_bound = memory.is_some_and(|memory| raw.bind_buffer_memory(buffer, memory, 0).is_ok());
+        drop(own);
+
+        let (descriptor, owner) = (pages.descriptor(), pages.owner);
+        let release = Box::new(move || {
+            raw.destroy_buffer(buffer, None);
+            raw.free_memory(memory.unwrap_or_default(), None);
+            drop(owner);
+        });
+        let wrapped = wgpu::hal::vulkan::Buffer::from_raw_externally_owned(buffer, release);
+        is_bound.then(|| device.create_buffer_from_hal::<Vulkan>(wrapped, &descriptor))
+    }
+}
+
+/// # Safety
+/// `device` must have the extension, and the pages must outlive the result.
+unsafe fn import(
+    device: &wgpu::hal::vulkan::Device,
+    pages: &Pages,
+    needs: vk::MemoryRequirements,
+) -> Option<vk::DeviceMemory> {
+    let (raw, start) = (device.raw_device(), pages.start.as_ptr().cast());
+    let extension = external_memory_host::Device::new(device.shared_instance().raw_instance(), raw);
+    let mut found = vk::MemoryHostPointerPropertiesEXT::default();
+    // SAFETY: the caller vouches for the extension, and `can_wrap` found that a page is aligned well enough.
+    unsafe {
+        (extension.fp().get_memory_host_pointer_properties_ext)(raw.handle(), HOST_MEMORY, start, &mut found)
+            .result()
+            .ok()?;
+        let types = found.memory_type_bits & needs.memory_type_bits;
+        (types != 0 && needs.size <= pages.bytes as u64).then_some(())?;
+        let mut source =
+            vk::ImportMemoryHostPointerInfoEXT::default().handle_type(HOST_MEMORY).host_pointer(start);
+        let info = vk::MemoryAllocateInfo::default()
+            .allocation_size(pages.bytes as u64)
+            .memory_type_index(types.trailing_zeros());
+        raw.allocate_memory(&info.push_next(&mut source), None).ok()
+    }
+}
