@@ -26,6 +26,7 @@ pub struct Tiles {
     pub several: Share,
     pub wide: Tile,
     /// Whether weights stay in their file's layout, and so need no copy on unified memory.
+    #[serde(default)]
     pub in_place: bool,
 }
 

@@ -128,3 +128,20 @@ fn fastest(
     }
     Ok(best.1)
 }
+
+#[cfg(test)]
+mod thorough {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn tuning_from_weights_in_place_changes_no_bit() {
+        let opened = Gpu::open_with(true, crate::Options::default()).unwrap();
+        let tiles = Tiles { in_place: true, ..opened.abilities.tiles };
+        let gpu = opened.with(Abilities { tiles, ..opened.abilities });
+        let tuned = tune(&gpu).unwrap();
+        println!("{gpu}: {tuned:?}");
+        assert!(tuned.are_offered(gpu.abilities.matrix));
+        crate::checkup::same_bits(&gpu, tuned, &network(), &[1, 3, 9, 70]).unwrap();
+    }
+}
