@@ -25,6 +25,8 @@ const EVERY_WIDTH: [usize; 4] = [1, 3, 9, 70];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fault {
+    /// Weights in their file's layout give other bits than repacked ones.
+    InPlace,
     Int8Dots,
     Matrices,
     AttentionTiles,
@@ -33,11 +35,13 @@ pub enum Fault {
 }
 
 impl Fault {
-    const ALL: [Self; 4] = [Self::Int8Dots, Self::Matrices, Self::AttentionTiles, Self::RowShares];
+    const ALL: [Self; 5] =
+        [Self::InPlace, Self::Int8Dots, Self::Matrices, Self::AttentionTiles, Self::RowShares];
 
     pub fn avoided(self, abilities: Abilities) -> Abilities {
         let few = abilities.tiles.few;
         match self {
+            Self::InPlace => Abilities { tiles: Tiles { in_place: false, ..abilities.tiles }, ..abilities },
             Self::Int8Dots => Abilities { int8_dots: false, ..abilities },
             Self::Matrices => Abilities { matrix: None, ..abilities },
             Self::AttentionTiles => Abilities { attention_tiles: false, ..abilities },
@@ -55,6 +59,11 @@ impl Fault {
             check::against_interpreter(gpu, &case)
         };
         match self {
+            Self::InPlace if !gpu.abilities.tiles.in_place => Ok(()),
+            Self::InPlace => {
+                let usual = products_of(&[BlockType::Q4K, BlockType::Q6K, BlockType::Q8_0], 512);
+                same_bits(gpu, self.avoided(gpu.abilities).tiles, &usual, &[1, 70])
+            }
             Self::Int8Dots => against(gated_product(48), &[1], 6e-4),
             Self::Matrices => against(gated_product(48), &[20, 70], 2e-5),
             Self::AttentionTiles => against(attention(), &[70, 1], 2e-6),
@@ -69,6 +78,7 @@ impl Fault {
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
+            Self::InPlace => "products that read weights in place",
             Self::Int8Dots => "products with int8 dots",
             Self::Matrices => "products on matrix units",
             Self::AttentionTiles => "attention on matrix units",
@@ -173,20 +183,21 @@ pub fn same_bits(gpu: &Gpu, tiles: Tiles, graph: &Graph, steps: &[usize]) -> Res
     }
 }
 
+fn products_of(types: &[BlockType], columns: usize) -> Graph {
+    let r = &mut Random::new(5);
+    Graph::build(|g| {
+        let x = g.input(columns);
+        types.iter().fold(x, |all, &ty| all.concat(x.matmul(&r.matrix(ty, [19, columns]))))
+    })
+}
+
 /// Products of every type, a few to a graph. A row ends inside a span where its blocks allow that.
 pub fn every_layout() -> Vec<Graph> {
-    let r = &mut Random::new(5);
     let columns = |ty: &BlockType| if ty.block_len() < 256 { 384 } else { 512 };
     let mut types = BlockType::ALL;
     types.sort_by_key(|ty| (columns(ty), ty.is_float()));
-    let products = |types: &[BlockType]| {
-        Graph::build(|g| {
-            let x = g.input(columns(&types[0]));
-            let each = types.iter().map(|ty| x.matmul(&r.matrix(*ty, [19, columns(ty)])));
-            each.reduce(|a, b| a.concat(b)).expect("a chunk is not empty")
-        })
-    };
-    types.chunk_by(|a, b| columns(a) == columns(b)).flat_map(|alike| alike.chunks(4)).map(products).collect()
+    let fours = types.chunk_by(|a, b| columns(a) == columns(b)).flat_map(|alike| alike.chunks(4));
+    fours.map(|four| products_of(four, columns(&four[0]))).collect()
 }
 
 #[cfg(test)]
@@ -211,6 +222,8 @@ mod tests {
         };
         assert_eq!(short(best, two), Ok(vec![Fault::Int8Dots, Fault::RowShares]));
         assert_eq!(short(best, |fault, _| fails_if(fault == Fault::AttentionTiles)), Err("wrong".to_owned()));
+        let unified = Abilities { tiles: Tiles { in_place: true, ..best.tiles }, ..best };
+        assert_eq!(short(unified, |_, with| fails_if(with.tiles.in_place)), Ok(vec![Fault::InPlace]));
     }
 
     #[test]

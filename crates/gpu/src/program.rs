@@ -35,13 +35,14 @@ impl Outline {
         let kernels = setting.kernels()?;
         let mut made: HashSet<ValueId> = inputs.iter().copied().collect();
         let access = |kernel: &Kernel| {
-            let values = kernel.bindings.iter().filter_map(|binding| match binding.resource {
-                Resource::Value(id) => Some(id),
-                _ => None,
-            });
-            // The first kernel to bind a value writes it. A split weight's later pieces only keep it alive.
-            let (writes, reads) = values.partition(|&id| made.insert(id));
-            Access { reads, writes }
+            let mut access = Access::default();
+            for binding in &kernel.bindings {
+                let Resource::Value(id) = binding.resource else { continue };
+                // A split weight's later pieces only keep their result alive.
+                let is_made_here = binding.is_written && made.insert(id);
+                if is_made_here { &mut access.writes } else { &mut access.reads }.push(id);
+            }
+            access
         };
         let upload = Access { reads: Vec::new(), writes: inputs.to_vec() };
         let accesses: Vec<Access> = iter::once(upload).chain(kernels.iter().map(access)).collect();

@@ -1,6 +1,6 @@
 //! Splits each row of an input into what 8 bits hold and what they leave, so that two products have about 15 bits of it.
 //!
-//! This is for an output head in q8_0, where rounding the input would cost the logits as much as rounding the weights did.
+//! This is for an output head in q8_0, whose input alone would be a quarter of all that rounding inputs costs such a model.
 
 use std::iter::zip;
 
