@@ -22,7 +22,7 @@ pub fn is_read(weight: &Weight, abilities: Abilities) -> bool {
 
 /// Where a piece's first row is in its buffer, which starts at the edge of a page.
 pub fn start_of(weight: &Weight, piece: &Range<usize>) -> usize {
-    weight.row(piece.start).as_ptr().addr() % native::page_bytes()
+    native::start_in_page(weight.row(piece.start))
 }
 
 /// The pages that hold a piece, or a copy of them if they are no file's or the driver refuses them.
@@ -35,7 +35,7 @@ pub fn buffer(context: &Context, weight: &Weight, piece: Range<usize>) -> Result
     let place = |row: usize| start + (row - piece.start) * weight.row_bytes();
     let buffer = context.storage(weight.name(), place(piece.end).next_multiple_of(WORD) as u64)?;
     write_in_chunks(context, weight, &buffer, piece.clone(), |rows, chunk| {
-        weight.bytes()[rows.start * weight.row_bytes()..rows.end * weight.row_bytes()].clone_into(chunk);
+        weight.bytes_of(rows.clone()).clone_into(chunk);
         chunk.resize(chunk.len().next_multiple_of(4), 0);
         place(rows.start)
     })?;

@@ -128,8 +128,12 @@ impl Weight {
         self.0.bytes.bytes()
     }
 
+    pub fn bytes_of(&self, rows: Range<usize>) -> &[u8] {
+        &self.bytes()[rows.start * self.row_bytes()..rows.end * self.row_bytes()]
+    }
+
     pub fn row(&self, row: usize) -> &[u8] {
-        &self.bytes()[row * self.row_bytes()..][..self.row_bytes()]
+        self.bytes_of(row..row + 1)
     }
 
     pub fn decode_row(&self, row: usize, values: &mut [f32]) {

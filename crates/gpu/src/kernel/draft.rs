@@ -59,7 +59,7 @@ impl<'a> Draft<'a> {
 
     /// Whether its steps have so few rows that their kernels are worth pairing, and small enough for it.
     pub fn has_few_rows(&self) -> bool {
-        self.width() <= Width::Few && self.share().rows <= Width::Few.most_rows()
+        self.width() <= Width::Few
     }
 
     /// The most rows that the kernel runs on.

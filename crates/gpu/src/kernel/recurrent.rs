@@ -66,7 +66,7 @@ pub(super) fn delta(
         result => draft.store(id),
     };
     let tiling = (Grid::Segments, value_heads * value_dim.div_ceil(DELTA_COLUMNS));
-    let has_prompts = !draft.width().is_narrow() && !target.setting.mode.is_decoding();
+    let has_prompts = !target.setting.mode.is_decoding();
     let (template, threads) = match has_prompts && key_dim <= LARGEST_CHUNKED_KEY {
         true => ("delta_chunked.wgsl", 4 * DELTA_COLUMNS),
         false => ("delta.wgsl", 8 * DELTA_COLUMNS),

@@ -9,10 +9,6 @@ use wgpu::{Adapter, Buffer, Device, DeviceDescriptor, DeviceType, Queue};
 
 use super::Pages;
 
-pub fn page_bytes() -> usize {
-    rustix::param::page_size()
-}
-
 pub fn heap(_: &Adapter) -> Option<u64> {
     None
 }

@@ -6,16 +6,9 @@ use wgpu::hal::api::Vulkan;
 use wgpu::hal::vulkan::CreateDeviceCallback;
 use wgpu::{Adapter, Buffer, Device, DeviceDescriptor, DeviceType, Queue};
 
-use super::Pages;
+use super::{Pages, page_bytes};
 
 const HOST_MEMORY: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
-
-pub fn page_bytes() -> usize {
-    #[cfg(unix)]
-    return rustix::param::page_size();
-    #[cfg(not(unix))]
-    return 4096;
-}
 
 /// The size of the card's own memory.
 pub fn heap(adapter: &Adapter) -> Option<u64> {
