@@ -6,20 +6,22 @@ use hf2q_text::reply::{self, Parser};
 use hf2q_text::{Detokenizer, Tokenizer};
 
 use crate::stop::StopStrings;
-use crate::{FinishReason, Piece};
+use crate::{FinishReason, Piece, Request};
 
 pub(crate) struct Answer {
     pub parser: Parser,
     detokenizer: Detokenizer,
-    /// The control tokens that the parser must see.
+    /// The control tokens that are spelled out: those that the parser must see, or all.
     spoken: Arc<[u32]>,
     stops: StopStrings,
+    shows_stop: bool,
     has_called: bool,
 }
 
 impl Answer {
-    pub fn new(parser: Parser, detokenizer: Detokenizer, spoken: Arc<[u32]>, stops: Vec<String>) -> Self {
-        Self { parser, detokenizer, spoken, stops: StopStrings::new(stops), has_called: false }
+    pub fn new(parser: Parser, detokenizer: Detokenizer, spoken: Arc<[u32]>, request: &Request) -> Self {
+        let stops = StopStrings::new(request.stop.clone());
+        Self { parser, detokenizer, spoken, stops, shows_stop: request.shows_stop, has_called: false }
     }
 
     /// What a token lets through, and why the reply ends there. `ending` is a reason that is already known.
@@ -44,6 +46,9 @@ impl Answer {
                 let (text, stop) = self.stops.push(&text);
                 reply::join(&mut pieces, Piece::Text(text));
                 if let Some(stop) = stop {
+                    if self.shows_stop {
+                        reply::join(&mut pieces, Piece::Text(stop.clone()));
+                    }
                     return (pieces, Some(FinishReason::Stop(stop)));
                 }
                 continue;

@@ -7,6 +7,7 @@ use std::thread;
 use hf2q_state::{Disk, Persistence};
 use hf2q_text::{ChatTemplate, Tokenizer};
 
+use crate::defaults::Defaults;
 use crate::images::{Fault, Image, Viewer};
 use crate::intake::{Generation, Intake, Limits};
 use crate::request::{Prompt, Refusal, Request};
@@ -30,6 +31,7 @@ pub struct EngineOptions {
     /// Where the prefix cache outlives the engine.
     pub persistence: Option<Persistence>,
     pub speculation: Speculation,
+    pub defaults: Defaults,
 }
 
 impl EngineOptions {
@@ -47,6 +49,7 @@ impl EngineOptions {
 
 /// Dropping it stops the worker after its step, fails the requests that were not done, and saves the cache.
 pub struct Engine {
+    defaults: Defaults,
     intake: Intake,
     worker: Worker,
 }
@@ -65,6 +68,7 @@ impl Engine {
 
     /// Plans the model on the device, builds its tokenizer meanwhile, and starts the worker.
     pub fn start(model: &Model, compute: &Compute, options: EngineOptions) -> Result<Self, Error> {
+        model.check_files()?;
         let (asked, model) = (model, &model.with_room_to_see(compute)?);
         let (workload, metadata) = (options.workload(), model.metadata());
         let (outfit, _) = Outfit::choose(model, compute, &workload, options.speculation)?;
@@ -79,6 +83,8 @@ impl Engine {
         });
         let (built, (tokenizer, viewer, fingerprint)) =
             (built?, beside.unwrap_or_else(|panic| resume_unwind(panic))?);
+        // The fingerprint names the saved cache, so it must be of the weights that were planned.
+        model.check_files()?;
         let runner = built.0.runner();
         tracing::info!("{runner}");
         tracing::info!("{}", runner.memory());
@@ -107,11 +113,16 @@ impl Engine {
         let (first, mut compute) = (schedule(built)?, compute.clone());
         // Requests have been promised this context.
         compute.settings.context = Some(context);
-        Ok(Self::with_worker(intake, Worker::start(first, move || schedule(outfit.build(&compute)?))))
+        let model = model.clone();
+        let plan_again = move || {
+            model.check_files()?;
+            schedule(outfit.build(&compute)?)
+        };
+        Ok(Self { defaults: options.defaults, ..Self::with_worker(intake, Worker::start(first, plan_again)) })
     }
 
     pub(crate) fn with_worker(intake: Intake, worker: Worker) -> Self {
-        Self { intake, worker }
+        Self { defaults: Defaults::default(), intake, worker }
     }
 
     /// Checks and tokenizes a request on this thread, and queues it.
@@ -120,7 +131,8 @@ impl Engine {
     }
 
     /// Queues several answers to one request, with seeds that count up from its own. They read its prompt once.
-    pub fn submit_choices(&self, request: Request, choices: usize) -> Result<Vec<Generation>, Refusal> {
+    pub fn submit_choices(&self, mut request: Request, choices: usize) -> Result<Vec<Generation>, Refusal> {
+        self.defaults.fill(&mut request);
         let accepted = self.intake.accept(request, choices)?.into_iter();
         accepted.map(|(job, generation)| self.worker.send(job).map(|()| generation)).collect()
     }
@@ -131,7 +143,8 @@ impl Engine {
     }
 
     /// As for a request with these images. None is decoded.
-    pub fn tokenize_with_images(&self, prompt: Prompt, images: &[Image]) -> Result<Vec<u32>, Refusal> {
+    pub fn tokenize_with_images(&self, mut prompt: Prompt, images: &[Image]) -> Result<Vec<u32>, Refusal> {
+        self.defaults.fill_prompt(&mut prompt);
         Ok(self.intake.tokenize(prompt, images, false)?.0.tokens)
     }
 
@@ -160,7 +173,7 @@ impl Engine {
         self.worker.load()
     }
 
-    /// It stops only if its device fails and cannot be planned on again.
+    /// It stops only if its device fails and cannot be planned on again, or if its file is rewritten.
     pub fn is_running(&self) -> bool {
         self.worker.is_running()
     }

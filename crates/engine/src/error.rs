@@ -9,6 +9,8 @@ pub enum Error {
     #[error(transparent)]
     File(#[from] hf2q_formats::Error),
     #[error(transparent)]
+    FileChanged(#[from] hf2q_formats::FileChanged),
+    #[error(transparent)]
     Model(#[from] hf2q_models::Error),
     #[error(transparent)]
     Text(#[from] hf2q_text::Error),

@@ -110,7 +110,7 @@ impl Intake {
         let sight = if placed.is_empty() {
             Sight::default()
         } else {
-            self.viewer()?.look(&request.images, &placed)?
+            self.viewer()?.look(&request.images, &placed, request.salt())?
         };
         // Another question about the same images goes on from after the last one's closing marker.
         landmarks.extend(sight.end().filter(|_| self.limits.needs_landmarks).map(|end| end + 1));
@@ -118,12 +118,18 @@ impl Intake {
             Steering::new(tokenizer, &form, self.guide(&request, &form)?, request.reasoning_budget)?;
         let (terms, prompt) =
             (Arc::new(self.terms(&request, tokens.len(), arrived)), Arc::<[u32]>::from(tokens));
+        let spoken: Arc<[u32]> = if request.shows_controls {
+            tokenizer.controls().map(|(_, id)| id).collect()
+        } else if is_chat {
+            self.spoken.clone()
+        } else {
+            Arc::default()
+        };
         let choice = |(nth, place): (u64, Place)| {
             let starts_text = is_chat && form.prefix.is_empty();
             let detokenizer =
                 if starts_text { Detokenizer::for_new_text(tokenizer) } else { Detokenizer::default() };
-            let spoken = if is_chat { self.spoken.clone() } else { Arc::default() };
-            let answer = Answer::new(Parser::new(form.clone()), detokenizer, spoken, request.stop.clone());
+            let answer = Answer::new(Parser::new(form.clone()), detokenizer, spoken.clone(), &request);
             let sampler =
                 Sampler::new(Resolved { seed: settings.seed.wrapping_add(nth), ..settings }, &prompt);
             let (sender, events) = events::channel();
@@ -251,6 +257,7 @@ impl Intake {
             logit_bias: request.logit_bias.clone(),
             logprobs: request.logprobs.map(|top| top.min(MAX_LOGPROBS)),
             scores_prompt: request.scores_prompt,
+            salt: request.salt(),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use hf2q_graph::{Draw, Draws, Outcome};
+use hf2q_state::Salt;
 use hf2q_text::Tokenizer;
 
 use crate::Scores;
@@ -28,6 +29,7 @@ pub(crate) struct Terms {
     pub logit_bias: Vec<(u32, f32)>,
     pub logprobs: Option<usize>,
     pub scores_prompt: bool,
+    pub salt: Salt,
 }
 
 pub(crate) struct Job {
@@ -96,6 +98,10 @@ impl Job {
     /// Its tokens as the prefix cache knows them: an image's are a hash of its content.
     pub fn keys(&self) -> &[u32] {
         self.keys.as_ref().unwrap_or(&self.tokens)
+    }
+
+    pub fn salt(&self) -> Salt {
+        self.terms.salt
     }
 
     /// The keys of the tokens that need no logits, and so may come from the cache.

@@ -10,6 +10,7 @@
 
 mod answer;
 pub mod bench;
+mod defaults;
 pub mod doctor;
 pub mod embed;
 mod engine;
@@ -37,6 +38,7 @@ mod steering;
 mod stop;
 mod worker;
 
+pub use defaults::Defaults;
 pub use engine::{Engine, EngineOptions};
 pub use error::Error;
 pub use events::{Event, Events, Failure, FinishReason, Summary};

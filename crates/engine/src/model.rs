@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use hf2q_formats::FileChanged;
 use hf2q_formats::gguf::{self, Metadata};
 use hf2q_graph::Graph;
 use hf2q_models::drafters::{self, Drafting, Target};
@@ -12,6 +13,8 @@ use hf2q_text::Tokenizer;
 
 use crate::images::{Fault, Projector};
 use crate::{Compute, Error, STEP_ROWS};
+
+const RANDOM_WEIGHTS: &str = "hf2q.random_weights";
 
 /// Clones share the file.
 #[derive(Clone)]
@@ -34,22 +37,30 @@ pub(crate) enum Draft {
 
 impl Model {
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::of(Arc::new(gguf::File::open(path)?))
+        Self::of(Arc::new(gguf::File::open_watched(path)?))
     }
 
     fn of(file: Arc<gguf::File>) -> Result<Self, Error> {
-        Ok(Self {
-            loaded: Arc::new(hf2q_models::load(&file)?),
-            file,
-            draft: None,
-            projector: None,
-            reserved: 0,
-        })
+        let loaded = Arc::new(hf2q_models::load(&file)?);
+        if file.metadata().get(RANDOM_WEIGHTS).is_some() {
+            tracing::warn!(
+                "{} holds random weights, for measuring speed: its output is noise. Convert without \
+                 --random-weights for a real model",
+                file.path().display()
+            );
+        }
+        Ok(Self { loaded, file, draft: None, projector: None, reserved: 0 })
+    }
+
+    /// Fails if a file that decides its results has been rewritten since it was opened. A drafter decides none.
+    pub(crate) fn check_files(&self) -> Result<(), FileChanged> {
+        self.file.check_unchanged()?;
+        self.projector.as_ref().map_or(Ok(()), |projector| projector.file.check_unchanged())
     }
 
     /// The same model, with the drafter in this GGUF file: DFlash, an MTP head, Gemma's assistant, or a smaller model.
     pub fn with_draft(&self, path: impl AsRef<Path>) -> Result<Self, Error> {
-        let file = Arc::new(gguf::File::open(path)?);
+        let file = Arc::new(gguf::File::open_watched(path)?);
         let draft = if drafters::is_drafter(&file) {
             Draft::Head(file)
         } else {
@@ -87,7 +98,7 @@ impl Model {
         let beside = drafters::head_path(self.file.path());
         Ok(match &self.draft {
             Some(Draft::Head(file)) => file.clone(),
-            None if beside.is_file() => Arc::new(gguf::File::open(beside)?),
+            None if beside.is_file() => Arc::new(gguf::File::open_watched(beside)?),
             _ => self.file.clone(),
         })
     }

@@ -84,7 +84,13 @@ impl Trace {
         let (model, tokenizer) = (model.with_room_to_see(compute)?, model.tokenizer()?);
         let viewer = Viewer::new(model.projector()?, &tokenizer, [0; 16])?;
         let placed = viewer.place_in_raw(tokens, &tokenizer, images, Vec::new())?;
-        Self::run_seeing(&model, compute, tokens, viewer.look(images, &placed)?, chunk)
+        Self::run_seeing(
+            &model,
+            compute,
+            tokens,
+            viewer.look(images, &placed, hf2q_state::Salt::default())?,
+            chunk,
+        )
     }
 
     fn run_seeing(

@@ -1,5 +1,6 @@
 //! The one request type that every protocol and command maps onto.
 
+use hf2q_state::Salt;
 use hf2q_text::{Constraint, Conversation};
 
 use crate::images::{self, Image};
@@ -54,6 +55,18 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Scores the prompt's tokens too, so that none comes from the cache.
     pub scores_prompt: bool,
+    /// It shares cached prefixes only with requests that have the same one.
+    pub cache_salt: Option<String>,
+    /// Control tokens are spelled in the answer, but for the one that ends it.
+    pub shows_controls: bool,
+    /// The answer keeps the stop string that ended it.
+    pub shows_stop: bool,
+}
+
+impl Request {
+    pub(crate) fn salt(&self) -> Salt {
+        self.cache_salt.as_deref().map(Salt::new).unwrap_or_default()
+    }
 }
 
 /// Why a request was not started.

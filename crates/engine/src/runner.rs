@@ -55,6 +55,7 @@ pub struct Feed<'a> {
 
 /// Displays as a line on where and how the model runs.
 pub struct Runner {
+    model: Model,
     plan: Box<dyn Plan>,
     pool: PagePool,
     batch: Batch,
@@ -77,7 +78,18 @@ impl Runner {
             let state = device.state(&layout)?;
             let (plan, pool) = (device.plan(&graph, &state, limits)?, PagePool::of(&layout));
             let (batch, choices, vocab_size) = (Batch::default(), Vec::new(), model.vocab_size());
-            Ok(Self { plan, pool, batch, choices, device, state, memory, limits, vocab_size })
+            Ok(Self {
+                model: model.clone(),
+                plan,
+                pool,
+                batch,
+                choices,
+                device,
+                state,
+                memory,
+                limits,
+                vocab_size,
+            })
         })?;
         let (context, trained) = (runner.context(), model.trained_context());
         if context > trained {
@@ -117,6 +129,10 @@ impl Runner {
         self.memory
     }
 
+    pub(crate) fn model(&self) -> &Model {
+        &self.model
+    }
+
     pub fn vocab_size(&self) -> usize {
         self.vocab_size
     }
@@ -145,6 +161,7 @@ impl Runner {
     pub fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32], Error> {
         self.fill_batch(feeds, &[])?;
         let logits = self.plan.run(&self.batch)?;
+        self.model.check_files()?;
         commit(feeds);
         Ok(logits)
     }
@@ -194,6 +211,7 @@ impl Runner {
     }
 
     fn fill_batch(&mut self, feeds: &mut [Feed], sights: &[&Sight]) -> Result<(), Error> {
+        self.model.check_files()?;
         self.batch.clear();
         let blind = Sight::default();
         for (feed, sight) in feeds.iter_mut().zip(sights.iter().copied().chain(std::iter::repeat(&blind))) {

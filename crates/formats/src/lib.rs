@@ -15,6 +15,7 @@ pub mod safetensors;
 pub mod text;
 
 pub use error::Error;
+pub use mapped::FileChanged;
 
 /// The unsigned number in up to eight bytes.
 fn little_endian(bytes: &[u8]) -> u64 {

@@ -8,7 +8,7 @@ use hf2q_graph::{Error, PAGE_ROWS, Part, State};
 use crate::hit::{Forest, Search, covers};
 use crate::pool::Lease;
 use crate::sequence::Point;
-use crate::tree::{Edge, Node};
+use crate::tree::{Edge, Node, Salt};
 use crate::{Disk, Hit, OutOfPages, PagePool, Sequence};
 
 pub struct PrefixCache {
@@ -32,18 +32,18 @@ impl PrefixCache {
         self.disk.as_ref()
     }
 
-    pub fn find(&self, tokens: &[u32]) -> Hit {
+    pub fn find(&self, salt: Salt, tokens: &[u32]) -> Hit {
         let disk = self.disk.as_ref().map(Disk::catalogue);
         Search { pool: &self.pool, memory: &self.memory, disk: disk.as_ref().map(|disk| &disk.saved) }
-            .longest(tokens)
+            .longest(salt, tokens)
     }
 
     /// Reads one more unit of a hit on `tokens` from disk. A file that is gone or damaged makes the hit
     /// shorter, and a lack of room ends it.
-    pub fn restore(&mut self, hit: &mut Hit, tokens: &[u32]) -> Result<(), Error> {
+    pub fn restore(&mut self, hit: &mut Hit, salt: Salt, tokens: &[u32]) -> Result<(), Error> {
         let Some(unit) = hit.units.iter_mut().find(|unit| unit.lease.is_none()) else { return Ok(()) };
         let Some(bytes) = self.disk.as_ref().and_then(|disk| disk.read(unit.part, &unit.edge)) else {
-            *hit = self.find(tokens);
+            *hit = self.find(salt, tokens);
             return Ok(());
         };
         let Some(lease) = self.take(unit.part) else {
@@ -87,18 +87,18 @@ impl PrefixCache {
     }
 
     /// Shares the pages of a sequence that has read the start of `tokens`.
-    pub fn keep_pages(&mut self, tokens: &[u32], sequence: &mut Sequence) {
-        self.keep_parts(tokens, sequence, false);
+    pub fn keep_pages(&mut self, salt: Salt, tokens: &[u32], sequence: &mut Sequence) {
+        self.keep_parts(salt, tokens, sequence, false);
     }
 
     /// Shares its window and folds too, so that another can go on from exactly here.
-    pub fn keep(&mut self, tokens: &[u32], sequence: &mut Sequence) {
-        self.keep_parts(tokens, sequence, true);
+    pub fn keep(&mut self, salt: Salt, tokens: &[u32], sequence: &mut Sequence) {
+        self.keep_parts(salt, tokens, sequence, true);
     }
 
     /// Counts the point that was kept nearest to the end of `tokens` as just used.
-    pub fn renew(&mut self, tokens: &[u32]) {
-        for unit in self.find(tokens).units.iter().filter(|unit| unit.part != Part::Page) {
+    pub fn renew(&mut self, salt: Salt, tokens: &[u32]) {
+        for unit in self.find(salt, tokens).units.iter().filter(|unit| unit.part != Part::Page) {
             self.memory[unit.part as usize].touch(unit.edge.parent, unit.edge.key, self.clock);
         }
     }
@@ -108,10 +108,10 @@ impl PrefixCache {
         self.disk.as_mut().is_some_and(|disk| disk.save_some(&*self.state))
     }
 
-    fn keep_parts(&mut self, tokens: &[u32], sequence: &mut Sequence, is_snapshot: bool) {
+    fn keep_parts(&mut self, salt: Salt, tokens: &[u32], sequence: &mut Sequence, is_snapshot: bool) {
         self.clock += 1;
         sequence.shared = sequence.len();
-        let (path, now) = (Edge::path(&tokens[..sequence.len()]), &sequence.now);
+        let (path, now) = (Edge::path(salt, &tokens[..sequence.len()]), &sequence.now);
         let pages = path.iter().zip(&sequence.leases).map(|(edge, lease)| (Part::Page, edge, lease));
         let window =
             path[now.passed..].iter().zip(&now.window).map(|(edge, lease)| (Part::WindowPage, edge, lease));

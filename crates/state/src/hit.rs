@@ -7,7 +7,7 @@ use hf2q_graph::{PAGE_ROWS, Part};
 use crate::PagePool;
 use crate::content::outside_content;
 use crate::pool::Lease;
-use crate::tree::{Edge, Node, Tree, common_length};
+use crate::tree::{Edge, Node, Salt, Tree, common_length};
 
 /// Holds the units that it names, so that nothing evicts them.
 #[derive(Debug, Default)]
@@ -62,8 +62,8 @@ pub(crate) fn covers<T>(part: Part, node: &Node<T>, edge: &Edge) -> bool {
 }
 
 impl Search<'_> {
-    pub fn longest(&self, tokens: &[u32]) -> Hit {
-        let path = Edge::path(tokens);
+    pub fn longest(&self, salt: Salt, tokens: &[u32]) -> Hit {
+        let path = Edge::path(salt, tokens);
         let mut matched = 0;
         for edge in &path {
             let reach = self.reaches(Part::Page, edge).max().unwrap_or(0);

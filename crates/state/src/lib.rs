@@ -17,4 +17,4 @@ pub use disk::{Disk, DiskError, Fingerprint, Persistence};
 pub use hit::Hit;
 pub use pool::{OutOfPages, PagePool, Room};
 pub use sequence::Sequence;
-pub use tree::common_length;
+pub use tree::{Salt, common_length};

@@ -11,6 +11,26 @@ use sha2::{Digest, Sha256};
 /// The first half of a SHA-256, so that no prompt can be made to collide with another.
 pub(crate) type Key = u128;
 
+/// The root of a tree of its own. Prompts share a cached prefix only if they have the same salt.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Salt(Key);
+
+impl Salt {
+    pub fn new(text: &str) -> Self {
+        // The label keeps a salt from ever spelling a node: its first 16 bytes are no node's key.
+        let digest = Sha256::new().chain_update(b"hf2q cache salt:").chain_update(text).finalize();
+        Self(key_of(&digest))
+    }
+
+    pub fn bytes(self) -> [u8; 16] {
+        self.0.to_le_bytes()
+    }
+}
+
+fn key_of(digest: &[u8]) -> Key {
+    Key::from_le_bytes(*digest.first_chunk().expect("a digest is longer than a key"))
+}
+
 pub fn common_length(a: &[u32], b: &[u32]) -> usize {
     zip(a, b).take_while(|(a, b)| a == b).count()
 }
@@ -29,15 +49,14 @@ impl Edge {
     pub fn new(parent: Key, depth: usize, tokens: &[u32]) -> Self {
         let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
         let digest = Sha256::new().chain_update(parent.to_le_bytes()).chain_update(bytes).finalize();
-        let key = Key::from_le_bytes(*digest.first_chunk().expect("a digest is longer than a key"));
-        Self { parent, key, depth, tokens: tokens.to_vec() }
+        Self { parent, key: key_of(&digest), depth, tokens: tokens.to_vec() }
     }
 
     /// The edges that lead from the root to the end of `tokens`.
-    pub fn path(tokens: &[u32]) -> Vec<Self> {
+    pub fn path(salt: Salt, tokens: &[u32]) -> Vec<Self> {
         let mut path: Vec<Self> = Vec::with_capacity(tokens.len().div_ceil(PAGE_ROWS));
         for block in tokens.chunks(PAGE_ROWS) {
-            path.push(Self::new(path.last().map_or(0, |edge| edge.key), path.len(), block));
+            path.push(Self::new(path.last().map_or(salt.0, |edge| edge.key), path.len(), block));
         }
         path
     }

@@ -43,6 +43,7 @@ pub enum StartError {
 
 /// Dropping it stops the worker after its step. Requests that were not done get no answer.
 pub struct Embedder {
+    model: Model,
     intake: Intake,
     pooling: Pooling,
     width: usize,
@@ -72,10 +73,10 @@ impl Embedder {
             .any(|node| matches!(&node.op, Op::Lookup { table, key: Key::TokenType } if table.rows() > 1));
         let (intake, bytes) = (Intake { tokenizer, context: pass.context, marks_second }, pass.bytes);
         let (jobs, arrivals) = mpsc::channel();
-        let (model, compute) = (model.clone(), compute.clone());
-        let replan = move || Pass::new(&model, &compute, &[]);
-        let worker = thread::spawn(move || work(pass, replan, pooling, width, &arrivals));
+        let (worked, compute) = (model.clone(), compute.clone());
+        let worker = thread::spawn(move || work(pass, &worked, &compute, pooling, width, &arrivals));
         Ok(Self {
+            model: model.clone(),
             intake,
             pooling,
             width,
@@ -138,7 +139,7 @@ impl Embedder {
     }
 
     pub fn is_running(&self) -> bool {
-        self.worker.as_ref().is_some_and(|worker| !worker.is_finished())
+        self.worker.as_ref().is_some_and(|worker| !worker.is_finished()) && self.model.check_files().is_ok()
     }
 
     /// What its weights, state and buffers take.
@@ -157,7 +158,8 @@ impl Drop for Embedder {
 
 fn work(
     mut pass: Pass,
-    replan: impl Fn() -> Result<Pass, Error>,
+    model: &Model,
+    compute: &Compute,
     pooling: Pooling,
     width: usize,
     arrivals: &Receiver<Job>,
@@ -168,13 +170,17 @@ fn work(
             if queue.is_empty() { arrivals.recv().map_err(TryRecvError::from) } else { arrivals.try_recv() };
         match arrival {
             Ok(job) => queue.add(job),
-            Err(TryRecvError::Empty) if pass.device.is_lost() => match replan() {
+            Err(TryRecvError::Empty) if pass.device.is_lost() => match Pass::new(model, compute, &[]) {
                 Ok(planned) => pass = planned,
                 Err(error) => return tracing::error!("the embedder cannot go on: {error}"),
             },
-            Err(TryRecvError::Empty) => {
-                queue.step(pass.rows, |placed| vectors(&mut pass, pooling, width, placed))
-            }
+            Err(TryRecvError::Empty) => queue.step(pass.rows, |placed| {
+                let check_files = || model.check_files().map_err(|changed| Fault::Step(changed.to_string()));
+                check_files()?;
+                let vectors = vectors(&mut pass, pooling, width, placed)?;
+                check_files()?;
+                Ok(vectors)
+            }),
             Err(TryRecvError::Disconnected) => return,
         }
     }

@@ -47,7 +47,7 @@ impl Projector {
         let unreadable =
             |source| ProjectorError::Unreadable { path: path.to_owned(), source: Box::new(source) };
         let foreign = |reason: String| ProjectorError::Foreign { path: path.to_owned(), reason };
-        let file = Arc::new(gguf::File::open(path).map_err(|error| unreadable(error.into()))?);
+        let file = Arc::new(gguf::File::open_watched(path).map_err(|error| unreadable(error.into()))?);
         if !towers::is_projector(file.metadata()) {
             return Err(foreign("it holds no image tower".to_owned()));
         }

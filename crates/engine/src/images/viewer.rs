@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use hf2q_models::towers::Reading;
+use hf2q_state::Salt;
 use hf2q_text::Tokenizer;
 use hf2q_vision::{Grid, Image, Patching};
 use sha2::{Digest, Sha256};
@@ -157,19 +158,23 @@ impl Viewer {
         self.place(tokens, &mut [], Some(front), images, &order)
     }
 
-    pub fn look(&self, images: &[Image], placed: &[Placed]) -> Result<Sight, Fault> {
+    /// The salt keeps the time of one client's request from telling that another has sent the same image.
+    pub fn look(&self, images: &[Image], placed: &[Placed], salt: Salt) -> Result<Sight, Fault> {
         let picture = |&Placed { nth, first, grid }: &Placed| {
-            self.picture(&images[nth], grid)
+            self.picture(&images[nth], grid, salt)
                 .map(|picture| (first, picture))
                 .map_err(|source| Fault::Unreadable { nth, source })
         };
         Ok(Sight::new(self.reading, placed.iter().map(picture).collect::<Result<Vec<_>, _>>()?.into_iter()))
     }
 
-    fn picture(&self, image: &Image, grid: Grid) -> Result<Arc<Picture>, hf2q_vision::Error> {
+    fn picture(&self, image: &Image, grid: Grid, salt: Salt) -> Result<Arc<Picture>, hf2q_vision::Error> {
+        // No salt adds no bytes, so that the saved cache keeps its names.
+        let salt = if salt == Salt::default() { Vec::new() } else { salt.bytes().to_vec() };
         let digest = |content: &[u8]| -> [u8; 32] {
             let sides = [grid.rows, grid.columns].map(|side| (side as u64).to_le_bytes());
             Sha256::new()
+                .chain_update(&salt)
                 .chain_update(self.identity)
                 .chain_update(sides.as_flattened())
                 .chain_update(content)

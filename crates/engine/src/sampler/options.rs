@@ -90,17 +90,32 @@ impl Sampling {
         })
     }
 
+    /// Takes from `other` each value that it lacks.
+    pub(crate) fn or(self, other: Self) -> Self {
+        Self {
+            temperature: self.temperature.or(other.temperature),
+            top_k: self.top_k.or(other.top_k),
+            top_p: self.top_p.or(other.top_p),
+            min_p: self.min_p.or(other.min_p),
+            repetition_penalty: self.repetition_penalty.or(other.repetition_penalty),
+            presence_penalty: self.presence_penalty.or(other.presence_penalty),
+            frequency_penalty: self.frequency_penalty.or(other.frequency_penalty),
+            seed: self.seed.or(other.seed),
+        }
+    }
+
     pub(crate) fn resolve(self, model: &Self) -> Result<Resolved, OutOfRange> {
         self.check()?;
+        let chosen = self.or(*model);
         Ok(Resolved {
-            temperature: self.temperature.or(model.temperature).unwrap_or(1.0),
-            top_k: self.top_k.or(model.top_k).unwrap_or(0),
-            top_p: self.top_p.or(model.top_p).unwrap_or(1.0),
-            min_p: self.min_p.or(model.min_p).unwrap_or(0.0),
-            repetition_penalty: self.repetition_penalty.or(model.repetition_penalty).unwrap_or(1.0),
-            presence_penalty: self.presence_penalty.unwrap_or(0.0),
-            frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
-            seed: self.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
+            temperature: chosen.temperature.unwrap_or(1.0),
+            top_k: chosen.top_k.unwrap_or(0),
+            top_p: chosen.top_p.unwrap_or(1.0),
+            min_p: chosen.min_p.unwrap_or(0.0),
+            repetition_penalty: chosen.repetition_penalty.unwrap_or(1.0),
+            presence_penalty: chosen.presence_penalty.unwrap_or(0.0),
+            frequency_penalty: chosen.frequency_penalty.unwrap_or(0.0),
+            seed: chosen.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
         })
     }
 }

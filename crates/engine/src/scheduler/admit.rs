@@ -20,7 +20,7 @@ impl<M: Stepper> Scheduler<M> {
             && let Some((&number, job)) = self.waiting.range(next..).next()
         {
             next = number + 1;
-            let hit = self.cache.find(job.settled());
+            let hit = self.cache.find(job.salt(), job.settled());
             if follows(&mut self.running, job, &hit, self.cache.pool().needs_snapshots()) {
                 continue;
             } else if !self.has_room(job, &hit) {
@@ -66,7 +66,7 @@ impl<M: Stepper> Scheduler<M> {
         let Some(index) = self.running.iter().position(|slot| slot.restoring.is_some()) else { return };
         let end = self.model.clock() + self.pacer.patience(self.running.iter().any(Slot::is_streaming));
         while let Slot { job, restoring: Some(hit), .. } = &mut self.running[index] {
-            if let Err(error) = self.cache.restore(hit, job.settled()) {
+            if let Err(error) = self.cache.restore(hit, job.salt(), job.settled()) {
                 tracing::warn!("the prefix cache is not used: {error}");
                 *hit = Hit::default();
             }
@@ -88,21 +88,21 @@ impl<M: Stepper> Scheduler<M> {
             Err(error) => tracing::warn!("the prefix cache is not used: {error}"),
         }
         slot.kept = slot.sequence.len();
-        self.cache.keep(slot.job.keys(), &mut slot.sequence);
+        self.cache.keep(slot.job.salt(), slot.job.keys(), &mut slot.sequence);
         slot.job.start(slot.kept);
         // The last token is read again for its logits, so state after it would serve no repeat of the prompt.
         let last = slot.job.tokens.len() - 1;
         slot.job.landmarks.extend(parting);
         slot.job.landmarks.iter_mut().for_each(|landmark| *landmark = last.min(*landmark));
         for &landmark in slot.job.landmarks.iter().filter(|&&landmark| landmark < slot.kept) {
-            self.cache.renew(&slot.job.keys()[..landmark]);
+            self.cache.renew(slot.job.salt(), &slot.job.keys()[..landmark]);
         }
     }
 }
 
 /// Whether a running request has yet to read much that `job` shares with it.
 fn follows(running: &mut [Slot], job: &Job, hit: &Hit, needs_snapshots: bool) -> bool {
-    let readers = running.iter_mut().filter(|slot| !slot.is_streaming());
+    let readers = running.iter_mut().filter(|slot| !slot.is_streaming() && slot.job.salt() == job.salt());
     let shares = readers.map(|slot| (common_length(slot.job.keys(), job.settled()), slot));
     let leaders = shares
         .filter(|(common, slot)| *common > slot.sequence.len() && *common >= hit.tokens() + WORTH_SHARING);

@@ -194,10 +194,10 @@ impl<M: Stepper> Scheduler<M> {
             let (len, has_run) = (slot.sequence.len(), std::mem::take(&mut slot.rows) > 0);
             slot.drafts.clear();
             if landmark == Some(len) || len >= slot.kept + SNAPSHOT_INTERVAL {
-                self.cache.keep(slot.job.keys(), &mut slot.sequence);
+                self.cache.keep(slot.job.salt(), slot.job.keys(), &mut slot.sequence);
                 slot.kept = len;
             } else if has_run && !was_streaming {
-                self.cache.keep_pages(slot.job.keys(), &mut slot.sequence);
+                self.cache.keep_pages(slot.job.salt(), slot.job.keys(), &mut slot.sequence);
             }
         }
         self.retire(|job| job.is_over());
@@ -222,7 +222,7 @@ impl<M: Stepper> Scheduler<M> {
 
     fn retire(&mut self, is_done: impl Fn(&Job) -> bool) {
         for mut slot in self.running.extract_if(.., |slot| is_done(&slot.job)) {
-            self.cache.keep(slot.job.keys(), &mut slot.sequence);
+            self.cache.keep(slot.job.salt(), slot.job.keys(), &mut slot.sequence);
         }
     }
 
@@ -273,7 +273,7 @@ impl<M: Stepper> Scheduler<M> {
                 index += 1;
                 continue;
             };
-            self.cache.keep(newest.job.keys(), &mut newest.sequence);
+            self.cache.keep(newest.job.salt(), newest.job.keys(), &mut newest.sequence);
             if self.running.is_empty() {
                 newest.job.end(Event::Failed(Failure::Step(lack.to_string())));
             }

@@ -99,7 +99,7 @@ impl Stepper for Verifier {
     }
 
     fn is_lost(&self) -> bool {
-        self.runner.device().is_lost()
+        self.runner.device().is_lost() || self.runner.model().check_files().is_err()
     }
 
     fn clock(&self) -> Duration {
@@ -114,6 +114,7 @@ impl Stepper for Verifier {
         draws: Draws,
         has_drafts: bool,
     ) -> Result<Drawn<'_>, Error> {
+        let model = self.runner.model().clone();
         let (mut plan, batch) = self.runner.prepare_seeing(feeds, sights)?;
         if let Some(rewinder) = &mut self.rewinder {
             rewinder.has_run = has_drafts;
@@ -121,7 +122,10 @@ impl Stepper for Verifier {
                 plan = rewinder.journaling.as_mut();
             }
         }
-        Ok(plan.run_drawing(batch, draws)?)
+        let drawn = plan.run_drawing(batch, draws)?;
+        // Before any token is sent, and before any row is cached.
+        model.check_files()?;
+        Ok(drawn)
     }
 
     fn drafter_states(&mut self) -> Result<&[f32], Error> {

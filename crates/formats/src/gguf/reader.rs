@@ -132,4 +132,17 @@ impl File {
         let place = |offset: usize| tensor.range.start + offset.min(tensor.bytes());
         self.parts[tensor.part].release(place(range.start)..place(range.end));
     }
+
+    /// For a file that stays open for long. If another program rewrites it, reading it goes on without a crash, and
+    /// [`File::check_unchanged`] fails.
+    pub fn open_watched(path: impl AsRef<Path>) -> Result<File, Error> {
+        let mut file = Self::open(path)?;
+        file.parts.iter_mut().try_for_each(Mapped::watch)?;
+        Ok(file)
+    }
+
+    /// Passes if all that has been read so far is the file as it was opened.
+    pub fn check_unchanged(&self) -> Result<(), crate::FileChanged> {
+        self.parts.iter().try_for_each(Mapped::check_unchanged)
+    }
 }

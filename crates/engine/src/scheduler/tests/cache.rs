@@ -75,3 +75,19 @@ fn the_least_recently_used_conversation_loses_its_end_first() {
         "{cached:?}"
     );
 }
+
+#[test]
+fn only_requests_with_the_same_salt_share_a_prefix() {
+    let salted =
+        |salt: Option<&str>| Request { cache_salt: salt.map(str::to_owned), ..request(&text(1, 150), 3) };
+    let salts = [Some("a"), Some("b"), None, Some("a"), None];
+    for shape in SHAPES {
+        let mut in_turn = Bench::new(shape, scrambled);
+        assert_eq!(salts.map(|salt| in_turn.ask(salted(salt)).cached), [0, 0, 0, 149, 149], "{shape:?}");
+
+        let mut together = Bench::new(shape, scrambled);
+        let streams = salts.map(|salt| together.submit(salted(salt)));
+        together.drain();
+        assert_eq!(streams.map(|events| outcome(events).cached)[..3], [0; 3], "{shape:?}");
+    }
+}

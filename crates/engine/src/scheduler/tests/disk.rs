@@ -32,6 +32,18 @@ fn it_outlives_a_restart_and_serves_no_other_weights() {
 }
 
 #[test]
+fn a_salted_prefix_is_saved_for_its_own_salt_alone() {
+    for shape in SHAPES {
+        let folder = tempfile::tempdir().unwrap();
+        let cached = [Some("a"), Some("b"), None, Some("a")].map(|salt| {
+            let salted = Request { cache_salt: salt.map(str::to_owned), ..request(&text(1, 300), 9) };
+            Bench::persistent(shape, folder.path(), ROOMY, "weights").ask(salted).cached
+        });
+        assert_eq!(cached, [0, 0, 0, 299], "{shape:?}");
+    }
+}
+
+#[test]
 fn any_damage_to_any_file_costs_only_a_miss_and_is_mended() {
     let damages: [fn(&mut Vec<u8>); 6] = [
         |bytes| bytes.clear(),
