@@ -1,9 +1,12 @@
 //! A conversation as clients mean it, whatever their protocol and whatever the model's template.
 
 use std::str::FromStr;
+use std::sync::OnceLock;
 
 use serde::Serialize;
 use serde_json::{Map, Value as Json, json};
+
+use crate::schema::Schema;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -24,6 +27,8 @@ pub struct Message {
     pub calls: Vec<ToolCall>,
     /// The call that a result answers.
     pub call_id: String,
+    /// Who speaks, or the tool that a result is from.
+    pub name: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,12 +39,14 @@ pub struct ToolCall {
     pub arguments: Json,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Tool {
     /// `name`, `description` and `parameters`, in the order that the prompt will have them.
     definition: Map<String, Json>,
     /// Whether decoding must keep its arguments to the schema.
     pub strict: bool,
+    /// Read when it is first needed, since most tools are never called.
+    schema: OnceLock<Schema>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -76,6 +83,29 @@ impl Conversation {
     pub fn new(messages: Vec<Message>) -> Self {
         Self { messages, ..Self::default() }
     }
+
+    /// Tells the model something about this one answer. It follows the last question, so that the prompt before that
+    /// stays cached, and it stays in its place through a tool loop.
+    pub fn instruct(&mut self, text: &str) {
+        match self.messages.iter_mut().rfind(|message| message.role == Role::User) {
+            Some(question) => question.append(text),
+            None => self.messages.insert(0, Message::new(Role::System, text)),
+        }
+    }
+
+    /// Keeps the reasoning of only the last `rounds` questions, or of all, even if the template would drop it.
+    pub fn keep_reasoning(&mut self, rounds: Option<usize>) {
+        if rounds.is_none_or(|rounds| rounds > 1) {
+            self.variables.insert("preserve_thinking".to_owned(), true.into());
+        }
+        let mut later_questions = 0;
+        for message in self.messages.iter_mut().rev() {
+            later_questions += usize::from(message.role == Role::User);
+            if rounds.is_some_and(|rounds| later_questions >= rounds) {
+                message.reasoning.clear();
+            }
+        }
+    }
 }
 
 impl Message {
@@ -93,9 +123,19 @@ impl Message {
         crate::join_text(&mut self.content, separator, text);
     }
 
+    /// Makes one turn of this message and the next.
+    pub fn absorb(&mut self, next: Self) {
+        self.append(&next.content);
+        self.reasoning += &next.reasoning;
+        self.calls.extend(next.calls);
+    }
+
     /// Templates test for keys, so an empty one is left out.
     pub(crate) fn to_json(&self) -> Json {
         let mut message = json!({"role": self.role, "content": self.content});
+        if !self.name.is_empty() {
+            message["name"] = self.name.as_str().into();
+        }
         if !self.reasoning.is_empty() {
             message["reasoning_content"] = self.reasoning.as_str().into();
         }
@@ -141,7 +181,7 @@ impl Tool {
         let strict = definition.get("strict") == Some(&Json::Bool(true));
         definition.retain(|_, value| !value.is_null());
         definition.entry("parameters").or_insert_with(|| json!({"type": "object", "properties": {}}));
-        Self { definition, strict }
+        Self { definition, strict, schema: OnceLock::new() }
     }
 
     pub fn name(&self) -> &str {
@@ -150,6 +190,15 @@ impl Tool {
 
     pub fn parameters(&self) -> &Json {
         &self.definition["parameters"]
+    }
+
+    pub(crate) fn schema(&self) -> &Schema {
+        self.schema.get_or_init(|| Schema::of_parameters(self.parameters()))
+    }
+
+    /// Some templates fail on a tool with no description.
+    pub(crate) fn ensure_description(&mut self) {
+        self.definition.entry("description").or_insert("".into());
     }
 
     pub(crate) fn to_json(&self) -> Json {

@@ -10,6 +10,7 @@ mod error;
 mod grammar;
 mod images;
 pub mod reply;
+mod schema;
 mod split;
 mod template;
 mod tokenizer;

@@ -17,10 +17,15 @@ pub const CHECKS: super::Checks = &[("text-dialects", dialects)];
 
 const SMALL_VOCABULARY: usize = 49_152;
 
-fn dialects(context: &Context) -> Result<()> {
+/// SmolLM2's. It has no other model's markers, so it keeps any template's text as it is.
+pub fn small_tokenizer(context: &Context) -> Result<Tokenizer> {
     let mut metadata = Metadata::default();
     vocab::export(&context.peers.checkpoint(SMALL_MODEL), SMALL_VOCABULARY, &mut metadata)?;
-    let tokenizer = Tokenizer::from_metadata(&metadata)?;
+    Ok(Tokenizer::from_metadata(&metadata)?)
+}
+
+fn dialects(context: &Context) -> Result<()> {
+    let tokenizer = small_tokenizer(context)?;
     let grammars = Grammars::new(&tokenizer, &[])?;
     let names = [
         "meta-llama-Llama-3.1-8B-Instruct",

@@ -1,6 +1,7 @@
 //! Checks the release binary against the real peers, on real models.
 
 mod arm;
+mod conversations;
 mod conversion;
 mod dialects;
 mod embeddings;
@@ -12,6 +13,7 @@ mod logits;
 mod mlx;
 mod perplexity;
 mod product;
+mod schemas;
 mod serving;
 mod sources;
 mod speculation;
@@ -52,6 +54,8 @@ const GROUPS: &[Checks] = &[
     perplexity::CHECKS,
     text::CHECKS,
     dialects::CHECKS,
+    conversations::CHECKS,
+    schemas::CHECKS,
     serving::CHECKS,
     product::CHECKS,
 ];

@@ -3,16 +3,17 @@
 mod general;
 mod habits;
 mod normalise;
+mod results;
 
 use std::iter::zip;
 
-use serde_json::json;
+use serde_json::{Value as Json, json};
 
 use self::habits::Habits;
 use crate::reply::{Form, Opening, Syntax, Thought};
 use crate::{
-    Chat, ChatTemplate, Conversation, Effort, Error, Message, Result, Role, Tokenizer, ToolCall, ToolChoice,
-    image_mark, images, marked_images,
+    Chat, ChatTemplate, Conversation, Effort, Error, Message, Result, Role, Tokenizer, Tool, ToolCall,
+    ToolChoice, image_mark, images, marked_images,
 };
 
 /// Stands for a message that has not been written yet.
@@ -28,6 +29,9 @@ pub struct Dialect {
     placeholder: Option<String>,
     /// The roles in whose messages the template places images itself.
     shows_images: Vec<Role>,
+    takes_reasoning_as_part: bool,
+    /// Takes over when a conversation has tools.
+    tool_use: Option<Box<Self>>,
 }
 
 pub struct Prompted {
@@ -38,18 +42,31 @@ pub struct Prompted {
 }
 
 impl Dialect {
-    pub fn new(template: ChatTemplate, tokenizer: &Tokenizer) -> Self {
+    pub fn new(mut template: ChatTemplate, tokenizer: &Tokenizer) -> Self {
+        let tool_use = template.tool_use.take().map(|template| Box::new(Self::new(*template, tokenizer)));
         let habits = Habits::of(&template, tokenizer);
         let syntax = Syntax::of(&template).filter(|_| habits.shows_tools);
         let thought =
             (Thought::candidates(syntax).find(|thought| template.mentions(thought.close))).or_else(|| {
                 Thought::candidates(syntax).find(|thought| tokenizer.marker_id(thought.close).is_some())
             });
-        Self { template, habits, syntax, thought, placeholder: None, shows_images: Vec::new() }
+        let takes_reasoning_as_part =
+            thought.is_some_and(|thought| habits::takes_reasoning_as_part(&template, tokenizer, thought));
+        Self {
+            template,
+            habits,
+            syntax,
+            thought,
+            placeholder: None,
+            shows_images: Vec::new(),
+            takes_reasoning_as_part,
+            tool_use,
+        }
     }
 
     /// The same dialect, for a model that sees. Its prompts have this token once for each [`image_mark`].
     pub fn seeing(mut self, tokenizer: &Tokenizer, placeholder: &str) -> Self {
+        self.tool_use = self.tool_use.map(|dialect| Box::new(dialect.seeing(tokenizer, placeholder)));
         self.placeholder = Some(placeholder.to_owned());
         let shows = |dialect: &Self, messages: &[Message]| {
             let chat = dialect.variables(messages, &Conversation::default(), true);
@@ -79,7 +96,12 @@ impl Dialect {
         let markers: Vec<_> = self.syntax.unwrap_or(Syntax::Hermes).markers().chain(thought).collect();
         let spoken =
             tokenizer.controls().filter(|(text, _)| markers.iter().any(|marker| marker.contains(text)));
-        spoken.map(|(_, id)| id).filter(|id| !tokenizer.end_ids().contains(id)).collect()
+        let mut ids: Vec<_> =
+            spoken.map(|(_, id)| id).filter(|id| !tokenizer.end_ids().contains(id)).collect();
+        if let Some(dialect) = &self.tool_use {
+            ids.extend(dialect.spoken_controls(tokenizer));
+        }
+        ids
     }
 
     /// Landmarks take several more renderings, so they are found only if they are wanted.
@@ -99,10 +121,19 @@ impl Dialect {
         mut conversation: Conversation,
         wants_landmarks: bool,
     ) -> Result<(Prompted, Vec<usize>)> {
+        if let Some(dialect) = &self.tool_use
+            && !conversation.tools.is_empty()
+        {
+            return dialect.prompt_with_images(tokenizer, conversation, wants_landmarks);
+        }
+        if self.habits.needs_descriptions {
+            conversation.tools.iter_mut().for_each(Tool::ensure_description);
+        }
         let messages = &mut conversation.messages;
         let prefix = messages.pop_if(|last| conversation.continues && last.role == Role::Assistant);
         let mut form = self.form(&conversation)?;
-        let messages = self.normalised(std::mem::take(&mut conversation.messages), &conversation.tools);
+        let messages = std::mem::take(&mut conversation.messages);
+        let messages = self.normalised(messages, &conversation.tools, !conversation.omits_header);
         let images: Vec<_> = messages.iter().flat_map(|message| marked_images(&message.content)).collect();
         let render = |messages: &[Message], has_header| -> Result<String> {
             let text = tokenizer
@@ -167,21 +198,19 @@ impl Dialect {
         })
     }
 
-    fn variables(&self, messages: &[Message], conversation: &Conversation, has_header: bool) -> Chat {
-        let mut chat = Chat::new(messages);
-        let is_shown = |message: &Message| {
-            self.shows_images.contains(&message.role) && marked_images(&message.content).next().is_some()
-        };
-        if messages.iter().any(is_shown) {
-            let with_parts = |message: &Message| {
-                let mut json = message.to_json();
-                if is_shown(message) {
-                    json["content"] = images::parts(&message.content);
-                }
-                json
-            };
-            chat.set("messages", messages.iter().map(with_parts).collect::<Vec<_>>());
+    fn message_json(&self, message: &Message) -> Json {
+        let mut json = habits::message_json(message, self.habits.needs_reasoning);
+        if self.shows_images.contains(&message.role) && marked_images(&message.content).next().is_some() {
+            json["content"] = images::parts(&message.content);
+        } else if self.takes_reasoning_as_part && !message.reasoning.is_empty() {
+            json["content"] = habits::reasoning_parts(message);
         }
+        json
+    }
+
+    fn variables(&self, messages: &[Message], conversation: &Conversation, has_header: bool) -> Chat {
+        let mut chat = Chat::new(&[]);
+        chat.set("messages", messages.iter().map(|message| self.message_json(message)).collect::<Vec<_>>());
         let thinking = conversation.thinking.or(conversation.effort.map(|effort| !effort.is_none()));
         if let Some(thinking) = thinking {
             chat.set("enable_thinking", thinking);

@@ -1,29 +1,77 @@
 //! Reshapes messages into what a template can take.
-//! Invariant: no text is lost or moved past another message's, so a longer conversation keeps its prefix.
+//! Invariant: no text is lost, and only a result moves, among those of its turn. So a longer conversation keeps its
+//! prefix.
 
-use super::{Dialect, general};
+use std::collections::HashSet;
+
+use super::{Dialect, general, results};
 use crate::{Message, Role, Tool};
 
+/// Stands in a user's turn that has no text, for a template that wants some.
+const NO_TEXT: &str = "(no message)";
+
 impl Dialect {
-    pub(super) fn normalised(&self, messages: Vec<Message>, tools: &[Tool]) -> Vec<Message> {
-        let mut messages = self.place_system_messages(messages);
-        adopt_stray_results(&mut messages);
-        if self.syntax.is_none() {
-            messages = general::spell_out(messages, tools);
-        } else if !self.habits.allows_two_calls {
-            messages = one_call_a_turn(messages);
+    /// With `has_header`, the assistant speaks next.
+    pub(super) fn normalised(
+        &self,
+        mut messages: Vec<Message>,
+        tools: &[Tool],
+        has_header: bool,
+    ) -> Vec<Message> {
+        let habits = &self.habits;
+        if !habits.shows_names {
+            write_names(&mut messages);
         }
-        if !self.habits.has_system && messages.first().is_some_and(|first| first.role == Role::System) {
-            messages[0].role = Role::User;
-        }
-        if !self.habits.has_system || !self.habits.allows_two_users {
-            messages.dedup_by(|next, last| {
-                let is_joined = next.role == Role::User && last.role == Role::User;
-                last.append(if is_joined { &next.content } else { "" });
-                is_joined
+        if !habits.allows_empty_assistant {
+            messages.retain(|message| {
+                message.role != Role::Assistant || !message.content.is_empty() || !message.calls.is_empty()
             });
         }
+        messages = results::pair_with_calls(self.place_system_messages(messages));
+        if self.syntax.is_none() {
+            messages = general::spell_out(messages, tools);
+        }
+        if !habits.allows_two_assistants {
+            join_turns(&mut messages, Role::Assistant);
+        }
+        if !habits.allows_two_calls {
+            messages = one_call_a_turn(messages);
+        }
+        if !habits.shows_text_beside_calls && habits.allows_two_assistants {
+            messages = text_before_calls(messages);
+        }
+        if !habits.has_system && messages.first().is_some_and(|first| first.role == Role::System) {
+            messages[0].role = Role::User;
+        }
+        if !habits.has_system || !habits.allows_two_users {
+            join_turns(&mut messages, Role::User);
+        }
+        self.add_user_turns(&mut messages, !tools.is_empty(), has_header);
         messages
+    }
+
+    /// Where the template cannot do without one.
+    fn add_user_turns(&self, messages: &mut Vec<Message>, has_tools: bool, has_header: bool) {
+        let habits = &self.habits;
+        let is_user = |message: &Message| message.role == Role::User;
+        let first = usize::from(messages.first().is_some_and(|first| first.role == Role::System));
+        let needs_user_first = !habits.allows_assistant_first
+            || (has_tools && self.syntax.is_some() && !habits.allows_call_first)
+            || (!habits.allows_no_user && !messages.iter().any(is_user));
+        if needs_user_first && !messages.get(first).is_some_and(is_user) {
+            messages.insert(first, Message::new(Role::User, ""));
+        }
+        let ends_with_answer = messages.last().is_some_and(|last| last.role == Role::Assistant);
+        if has_header && ends_with_answer && !habits.allows_assistant_last {
+            messages.push(Message::new(Role::User, ""));
+        }
+        if !habits.allows_empty_user {
+            for message in
+                messages.iter_mut().filter(|message| is_user(message) && message.content.is_empty())
+            {
+                message.content = NO_TEXT.to_owned();
+            }
+        }
     }
 
     /// The leading ones become one. A later one that cannot stand joins the message beside it, since a new
@@ -54,34 +102,60 @@ impl Dialect {
     }
 }
 
-/// A client that trims its history can leave a result without its call, which templates drop or refuse.
-fn adopt_stray_results(messages: &mut [Message]) {
-    let mut awaits_results = false;
-    for message in messages {
-        if message.role != Role::Tool {
-            awaits_results = !message.calls.is_empty();
-        } else if !awaits_results {
-            message.role = Role::User;
+/// For a template that ignores `name`. A lone assistant's is left out, or the model would learn to write it.
+fn write_names(messages: &mut [Message]) {
+    let assistants =
+        messages.iter().filter(|message| message.role == Role::Assistant && !message.name.is_empty());
+    let has_several_assistants = assistants.map(|message| &message.name).collect::<HashSet<_>>().len() > 1;
+    for message in
+        messages.iter_mut().filter(|message| !message.name.is_empty() && !message.content.is_empty())
+    {
+        let tells_speakers_apart = match message.role {
+            Role::System => message.name != "system",
+            Role::User => message.name != "user",
+            Role::Assistant => has_several_assistants,
+            Role::Tool => false,
+        };
+        if tells_speakers_apart {
+            message.content = format!("{}: {}", message.name, message.content);
         }
     }
 }
 
+fn join_turns(messages: &mut Vec<Message>, role: Role) {
+    messages.dedup_by(|next, last| {
+        let is_joined = next.role == role && last.role == role;
+        if is_joined {
+            last.absorb(std::mem::take(next));
+        }
+        is_joined
+    });
+}
+
+/// The results are in the order of their calls.
 fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
-    let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
+    let mut turns = Vec::new();
+    let mut messages = messages.into_iter().peekable();
     while let Some(mut message) = messages.next() {
         if message.calls.len() < 2 {
             turns.push(message);
             continue;
         }
-        let mut results: Vec<_> =
-            std::iter::from_fn(|| messages.next_if(|next| next.role == Role::Tool)).collect();
         for call in std::mem::take(&mut message.calls) {
-            let result =
-                results.iter().position(|result| result.call_id == call.id).map(|at| results.remove(at));
             turns.push(Message { role: Role::Assistant, calls: vec![call], ..std::mem::take(&mut message) });
-            turns.extend(result);
+            turns.extend(messages.next_if(|next| next.role == Role::Tool));
         }
-        turns.append(&mut results);
+    }
+    turns
+}
+
+fn text_before_calls(messages: Vec<Message>) -> Vec<Message> {
+    let mut turns = Vec::new();
+    for mut message in messages {
+        if !message.calls.is_empty() && !message.content.trim().is_empty() {
+            turns.push(Message::new(Role::Assistant, std::mem::take(&mut message.content)));
+        }
+        turns.push(message);
     }
     turns
 }

@@ -1,113 +1,152 @@
 //! The grammar of Gemma's arguments, which are JSON but for their bare keys and their quotes.
 
+use std::collections::HashMap;
+
 use serde_json::Value as Json;
 
-use super::calls::properties;
-use super::lark::{Lark, literal};
-use super::schema::{self, Style};
-use crate::reply::kinds::{Kinds, referent};
+use super::json::{self, Style};
+use super::lark::{self, Lark, Reserved, Unwritable, literal, repeated};
 use crate::reply::syntax::GEMMA_QUOTE;
+use crate::schema::{ANY, Array, Count, Id, Number, Object, Schema, Shape, Text};
 
-/// Past these, as in a schema that refers to itself, a value may be anything.
-const MOST_DEPTH: usize = 16;
-const MOST_RULES: usize = super::MAX_RULES / 2;
-
-struct Values<'a> {
+struct Writer<'a> {
     lark: &'a mut Lark,
-    root: &'a Json,
-    is_strict: bool,
-    any: String,
+    schema: &'a Schema,
+    rules: HashMap<Id, Reserved>,
+    unwritten: Vec<(Id, Reserved)>,
 }
 
-pub fn arguments(lark: &mut Lark, root: &Json, is_strict: bool) -> String {
-    let string = format!("{} {}", literal(GEMMA_QUOTE), lark.until(GEMMA_QUOTE));
-    let any = lark.recursive(|any| {
-        let scalar = r"/-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,17})?|true|false|null/";
-        format!("{string} | {scalar} | \"[\" ({any} (\",\" {any})*)? \"]\" | {}", open_object(any))
-    });
-    Values { lark, root, is_strict, any }.object(root, 0)
+pub fn arguments(lark: &mut Lark, schema: &Schema) -> Result<String, Unwritable> {
+    let mut writer = Writer { lark, schema, rules: HashMap::new(), unwritten: Vec::new() };
+    let root = writer.any_of(schema.root())?;
+    while let Some((union, rule)) = writer.unwritten.pop() {
+        let body = writer.any_of(schema.shapes(union))?;
+        writer.lark.fill(rule, &body);
+    }
+    Ok(lark.rule(root))
 }
 
-fn open_object(value: &str) -> String {
-    let entry = format!("/[A-Za-z0-9_-]+:/ {value}");
-    format!("\"{{\" ({entry} (\",\" {entry})*)? \"}}\"")
+/// A key is quoted only if it could not be read back otherwise.
+fn spelled_key(key: &str) -> String {
+    let is_bare =
+        !key.is_empty() && key == key.trim() && !key.contains([',', ':', '{', '}', '[', ']', '<', '"', '\n']);
+    if is_bare { format!("{key}:") } else { format!("{GEMMA_QUOTE}{key}{GEMMA_QUOTE}:") }
 }
 
-fn spelled(value: &Json) -> String {
+/// In the same tokens as any other value of its type, so that the lexer never has to choose between the two.
+fn constant(value: &Json) -> String {
     match value {
-        Json::String(text) => format!("{GEMMA_QUOTE}{text}{GEMMA_QUOTE}"),
-        Json::Array(items) => format!("[{}]", items.iter().map(spelled).collect::<Vec<_>>().join(",")),
-        Json::Object(entries) => {
-            let entries: Vec<_> =
-                entries.iter().map(|(key, value)| format!("{key}:{}", spelled(value))).collect();
-            format!("{{{}}}", entries.join(","))
+        Json::String(text) => {
+            format!("{} {}", literal(GEMMA_QUOTE), literal(&format!("{text}{GEMMA_QUOTE}")))
         }
-        other => other.to_string(),
+        Json::Array(items) => {
+            format!(r#""[" {} "]""#, items.iter().map(constant).collect::<Vec<_>>().join(r#" "," "#))
+        }
+        Json::Object(entries) => {
+            let entry = |(key, value): (&String, &Json)| {
+                format!("{} {}", literal(&spelled_key(key)), constant(value))
+            };
+            format!(r#""{{" {} "}}""#, entries.iter().map(entry).collect::<Vec<_>>().join(r#" "," "#))
+        }
+        other => literal(&other.to_string()),
     }
 }
 
-impl Values<'_> {
-    fn value(&mut self, schema: &Json, depth: usize) -> String {
-        let schema = referent(schema, self.root).unwrap_or(schema);
-        let kinds = Kinds::of(schema, self.root);
-        let listed: Vec<_> =
-            schema["enum"].as_array().into_iter().flatten().chain(schema.get("const")).collect();
-        let forms: Vec<String> = if depth > MOST_DEPTH || self.lark.size() > MOST_RULES {
-            Vec::new()
-        } else if !listed.is_empty() {
-            listed.into_iter().map(|value| literal(&spelled(value))).collect()
-        } else if let Some(branches) = schema["anyOf"].as_array().or(schema["oneOf"].as_array()) {
-            branches.iter().map(|branch| self.value(branch, depth + 1)).collect()
-        } else if schema.get("type").is_some() {
-            let names = ["string", "array", "object", "integer", "number", "boolean", "null"];
-            let is_own = |name: &&str| kinds.allows(name) && !(*name == "integer" && kinds.allows("number"));
-            names.into_iter().filter(is_own).map(|name| self.typed(name, schema, depth)).collect()
-        } else {
-            Vec::new()
-        };
-        if forms.is_empty() { self.any.clone() } else { self.lark.rule(forms.join(" | ")) }
+/// `item`, so many times, with commas between.
+fn separated(item: &str, count: Count) -> String {
+    if count.most == Some(0) {
+        return literal("");
+    }
+    let more = repeated(&format!(r#""," {item}"#), count.after(1));
+    format!("({item} {more}){}", if count.least == 0 { "?" } else { "" })
+}
+
+impl Writer<'_> {
+    fn value(&mut self, union: Id) -> String {
+        let rule = self.rules.entry(union).or_insert_with(|| {
+            let rule = self.lark.reserve();
+            self.unwritten.push((union, rule));
+            rule
+        });
+        rule.name()
     }
 
-    fn typed(&mut self, name: &str, schema: &Json, depth: usize) -> String {
-        match name {
-            "string" => format!("{} {}", literal(GEMMA_QUOTE), self.lark.raw_string(schema, GEMMA_QUOTE)),
-            "object" => self.object(schema, depth),
-            "array" => {
-                let (item, least) =
-                    (self.value(&schema["items"], depth + 1), schema["minItems"].as_u64().unwrap_or(0));
-                let more = match schema["maxItems"].as_u64() {
-                    Some(0) => return literal("[]"),
-                    Some(1) => String::new(),
-                    most => {
-                        let most = most.map(|most| (most - 1).to_string()).unwrap_or_default();
-                        format!("(\",\" {item}){{{},{most}}}", least.saturating_sub(1))
-                    }
-                };
-                format!("\"[\" ({item} {more}){} \"]\"", if least == 0 { "?" } else { "" })
-            }
-            _ => {
-                let mut scalar = schema::detached(schema, self.root);
-                scalar["type"] = name.into();
-                self.lark.rule(schema::rule(scalar, Style::Spaced, self.is_strict))
-            }
+    fn any_of(&mut self, shapes: &[Shape]) -> Result<String, Unwritable> {
+        let mut forms = Vec::new();
+        for shape in shapes {
+            self.lark.check_size()?;
+            forms.push(match shape {
+                Shape::Any => self.any_of(&every_type())?,
+                Shape::Const(value) => constant(value),
+                Shape::Number(_) => self.lark.rule(json::rule(self.schema, [shape], Style::Spaced)),
+                Shape::Text(text) => {
+                    format!("{} {}", literal(GEMMA_QUOTE), self.lark.raw_string(text, &[], GEMMA_QUOTE))
+                }
+                Shape::Array(array) => self.array(array),
+                Shape::Object(object) => self.object(object)?,
+            });
         }
+        Ok(forms.join(" | "))
+    }
+
+    fn array(&mut self, array: &Array) -> String {
+        let item = self.value(array.rest);
+        if array.prefix.is_empty() {
+            return format!(r#""[" {} "]""#, separated(&item, array.length));
+        }
+        let mut rest = repeated(&format!(r#""," {item}"#), array.length.after(array.prefix.len()));
+        for (index, &union) in array.prefix.iter().enumerate().rev() {
+            let comma = if index == 0 { "" } else { r#"",""# };
+            let mark = if (index as u64) < array.length.least { "" } else { "?" };
+            let item = self.value(union);
+            rest = self.lark.rule(format!("({comma} {item} {rest}){mark}"));
+        }
+        format!(r#""[" {rest} "]""#)
     }
 
     /// Keys come in order of their names, as the template writes them.
-    fn object(&mut self, schema: &Json, depth: usize) -> String {
-        if !schema["properties"].is_object() {
-            return open_object(&self.value(&schema["additionalProperties"], depth + 1));
-        }
-        let mut entries: Vec<_> = properties(schema).collect();
-        entries.sort_by_key(|(key, ..)| key.to_lowercase());
+    fn object(&mut self, object: &Object) -> Result<String, Unwritable> {
         // The rest of the object, where no entry has come yet and where one has.
-        let (mut first, mut later) = (literal("}"), literal("}"));
-        for (key, inner, is_required) in entries.into_iter().rev() {
-            let entry = format!("{} {} {later}", literal(&format!("{key}:")), self.value(inner, depth + 1));
-            let or = |skipped: &str| if is_required { String::new() } else { format!(" | {skipped}") };
+        let [mut first, mut later] = self.extras(object)?;
+        let mut properties: Vec<_> = object
+            .properties
+            .iter()
+            .filter(|property| !self.schema.shapes(property.value).is_empty())
+            .collect();
+        properties.sort_by_cached_key(|property| property.name.to_lowercase());
+        for property in properties.into_iter().rev() {
+            let entry =
+                format!("{} {} {later}", literal(&spelled_key(&property.name)), self.value(property.value));
+            let or =
+                |skipped: &str| if property.is_required { String::new() } else { format!(" | {skipped}") };
             first = self.lark.rule(format!("{entry}{}", or(&first)));
-            later = self.lark.rule(format!("\",\" {entry}{}", or(&later)));
+            later = self.lark.rule(format!(r#""," {entry}{}"#, or(&later)));
         }
-        format!("\"{{\" {first}")
+        Ok(format!(r#""{{" {first}"#))
     }
+
+    /// The end of an object after its properties: with none before it, and with some.
+    fn extras(&mut self, object: &Object) -> Result<[String; 2], Unwritable> {
+        let count = lark::extra_count(object)?;
+        if object.extras.is_empty() || (object.lists_its_keys && !object.properties.is_empty()) {
+            return Ok([literal("}"), literal("}")]);
+        }
+        let mut entries = Vec::new();
+        for (nth, extra) in object.extras.iter().enumerate() {
+            let key = self.lark.terminal(format!(r#"{} ":""#, lark::extra_key(object, nth)));
+            entries.push(format!("{key} {}", self.value(extra.value)));
+        }
+        let entry = self.lark.rule(entries.join(" | "));
+        let ends = [separated(&entry, count), repeated(&format!(r#""," {entry}"#), count)];
+        Ok(ends.map(|entries| self.lark.rule(format!(r#"{entries} "}}""#))))
+    }
+}
+
+fn every_type() -> Vec<Shape> {
+    let mut shapes = Vec::from([Json::Null, true.into(), false.into()].map(Shape::Const));
+    shapes.push(Shape::Number(Number::default()));
+    shapes.push(Shape::Text(Text::default()));
+    shapes.push(Shape::Array(Array { prefix: Vec::new(), rest: ANY, length: Count::default() }));
+    shapes.push(Shape::Object(Object::open()));
+    shapes
 }

@@ -1,9 +1,31 @@
 //! Writes a grammar in llguidance's dialect of Lark.
 
+use std::collections::HashMap;
+
 use serde_json::Value as Json;
 
+use crate::schema::{Count, Object, Text};
+
+pub const MAX_BYTES: usize = 4 << 20;
+pub const MAX_RULES: usize = 20_000;
+
+/// What a key that the schema does not name may be made of. A syntax with no quotes cannot write every key.
+const BARE_KEY: &str = r"/[\p{L}\p{N}_.$\/@-]+/";
+
+/// Why a schema's grammar was not written.
+pub enum Unwritable {
+    TooLarge,
+    /// It limits the number of keys of an object with optional properties.
+    KeyCount,
+}
+
 #[derive(Default)]
-pub struct Lark(Vec<String>);
+pub struct Lark {
+    lines: Vec<String>,
+    bytes: usize,
+    /// Tools repeat a few kinds of parameter, and each `%json` costs a grammar of its own.
+    names: HashMap<String, String>,
+}
 
 pub fn literal(text: &str) -> String {
     Json::from(text).to_string()
@@ -13,19 +35,66 @@ pub fn regex(pattern: &str) -> String {
     format!("/{}/", llguidance::regex_to_lark(if pattern.is_empty() { "()" } else { pattern }, ""))
 }
 
+/// `item`, so many times.
+pub fn repeated(item: &str, count: Count) -> String {
+    if count.most == Some(0) { literal("") } else { format!("({item}){}", count.braces()) }
+}
+
+/// How many extra entries an object may have.
+pub fn extra_count(object: &Object) -> Result<Count, Unwritable> {
+    let required = object.required_count();
+    let count = object.size.after(required);
+    let is_free = object.size == Count::default();
+    if !is_free && (required < object.properties.len() || (object.extras.is_empty() && count.least > 0)) {
+        return Err(Unwritable::KeyCount);
+    }
+    Ok(count)
+}
+
+/// A terminal's body for the keys of an object's `nth` extra entry: those that no other entry has.
+pub fn extra_key(object: &Object, nth: usize) -> String {
+    let mut terms = vec![BARE_KEY.to_owned()];
+    for (other, extra) in object.extras.iter().enumerate() {
+        if let Some(pattern) = &extra.key {
+            terms.push(format!("{}{}", if other == nth { "" } else { "~" }, regex(pattern)));
+        }
+    }
+    let names: Vec<_> = object.properties.iter().map(|property| literal(&property.name)).collect();
+    if !names.is_empty() {
+        terms.push(format!("~({})", names.join(" | ")));
+    }
+    format!("({})", terms.join(" & "))
+}
+
 impl Lark {
-    pub fn size(&self) -> usize {
-        self.0.len()
+    pub fn check_size(&self) -> Result<(), Unwritable> {
+        if self.bytes > MAX_BYTES || self.lines.len() > MAX_RULES {
+            Err(Unwritable::TooLarge)
+        } else {
+            Ok(())
+        }
     }
 
-    /// Returns the name of a new rule.
+    /// Returns the name of a rule with this body.
     pub fn rule(&mut self, body: String) -> String {
         self.define("r", "", body)
     }
 
-    /// A rule that may name itself.
-    pub fn recursive(&mut self, body: impl FnOnce(&str) -> String) -> String {
-        self.rule(body(&format!("r{}", self.0.len())))
+    /// The lexer takes the longest match and never goes back, so what could be a start of another token must be one
+    /// terminal with what follows it.
+    pub fn terminal(&mut self, body: String) -> String {
+        self.define("T", "", body)
+    }
+
+    /// A name for a rule that may be used before [`Lark::fill`] gives its body.
+    pub fn reserve(&mut self) -> Reserved {
+        self.lines.push(String::new());
+        Reserved(self.lines.len() - 1)
+    }
+
+    pub fn fill(&mut self, rule: Reserved, body: &str) {
+        self.bytes += body.len();
+        self.lines[rule.0] = format!("{}: {body}", rule.name());
     }
 
     /// Any text, up to and with the first `end`.
@@ -33,41 +102,38 @@ impl Lark {
         self.define("r", "[lazy]", format!("/(?s:.*)/ {}", literal(end)))
     }
 
-    /// A string that is written as it is and followed by `end`, within a schema's length and pattern.
-    pub fn raw_string(&mut self, schema: &Json, end: &str) -> String {
-        let [least, most] = ["minLength", "maxLength"].map(|key| schema[key].as_u64());
-        let pattern = schema["pattern"].as_str().map(|pattern| {
-            let open = pattern.strip_prefix('^').map_or(("(?s:.*)", pattern), |rest| ("", rest));
-            let anchored = open.1.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
-            format!(
-                " & {}",
-                regex(&format!(
-                    "{}(?:{}){}",
-                    open.0,
-                    anchored.unwrap_or(open.1),
-                    anchored.map_or("(?s:.*)", |_| "")
-                ))
-            )
-        });
-        if least.is_none() && most.is_none() && pattern.is_none() {
+    /// A string that is written as it is and followed by `end`. It matches none of the `excluded` patterns.
+    pub fn raw_string(&mut self, text: &Text, excluded: &[String], end: &str) -> String {
+        let mut terms: Vec<_> = text.all_patterns().iter().map(|pattern| regex(pattern)).collect();
+        terms.extend(excluded.iter().map(|pattern| format!("~{}", regex(pattern))));
+        if terms.is_empty() {
             return self.until(end);
         }
-        let (least, most) = (least.unwrap_or(0), most.map(|most| most.to_string()).unwrap_or_default());
-        let (pattern, end) = (pattern.unwrap_or_default(), literal(end));
-        self.define(
-            "T",
-            "",
-            format!("(/(?s:.{{{least},{most}}})/{pattern} & ~(/(?s:.*)/ {end} /(?s:.*)/)) {end}"),
-        )
+        let end = literal(end);
+        self.terminal(format!("(/(?s:.*)/ & {} & ~(/(?s:.*)/ {end} /(?s:.*)/)) {end}", terms.join(" & ")))
     }
 
     fn define(&mut self, kind: &str, options: &str, body: String) -> String {
-        let name = format!("{kind}{}", self.0.len());
-        self.0.push(format!("{name}{options}: {body}"));
-        name
+        let definition = format!("{options}: {body}");
+        let name = self.names.entry(format!("{kind}{definition}")).or_insert_with(|| {
+            let name = format!("{kind}{}", self.lines.len());
+            self.bytes += definition.len();
+            self.lines.push(format!("{name}{definition}"));
+            name
+        });
+        name.clone()
     }
 
     pub fn finish(self, start: &str) -> String {
-        format!("start: {start}\n{}\n", self.0.join("\n"))
+        format!("start: {start}\n{}\n", self.lines.join("\n"))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Reserved(usize);
+
+impl Reserved {
+    pub fn name(self) -> String {
+        format!("r{}", self.0)
     }
 }

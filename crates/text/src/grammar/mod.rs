@@ -3,9 +3,11 @@
 
 mod calls;
 mod gemma;
+mod json;
 mod lark;
-mod schema;
+mod tagged;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::thread;
 
@@ -15,14 +17,13 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::Value as Json;
 
-use self::lark::Lark;
-use self::schema::Style;
+use self::json::Style;
+use self::lark::{Lark, MAX_BYTES, MAX_RULES, Unwritable};
 use crate::reply::Form;
-use crate::{Error, Result, Tokenizer};
+use crate::schema::Schema;
+use crate::{Error, Result, Tokenizer, Tool};
 
 const FORMAT: &str = "the answer's format";
-const MAX_BYTES: usize = 4 << 20;
-const MAX_RULES: usize = 20_000;
 /// llguidance recurses once for each rule of a chain.
 const STACK_BYTES: usize = MAX_RULES * (16 << 10);
 
@@ -83,15 +84,12 @@ impl Grammars {
 
     /// For an answer that matches `constraint`, or that makes the calls which `form` allows.
     pub fn guide(&self, constraint: Option<&Constraint>, form: &Form) -> Result<Guide> {
-        let grammar = match constraint {
-            Some(Constraint::Lark(source)) if form.tools.is_empty() => self.compile(source.clone(), FORMAT),
-            _ => self.compile(compose(constraint, form, true)?, FORMAT).or_else(|error| {
-                self.blame_a_tool(form)?;
-                // A schema that was only a hint is no reason to refuse.
-                self.compile(compose(constraint, form, false)?, FORMAT).map_err(|_| error)
-            }),
+        let mut matcher = match constraint {
+            Some(Constraint::Lark(source)) if form.tools.is_empty() => {
+                self.compile(source.clone(), FORMAT)?
+            }
+            _ => self.compile_with_tools(constraint, form)?,
         };
-        let mut matcher = grammar?;
         let prefix = self.0.tok_env().tokenize_bytes(form.prefix.as_bytes());
         if !prefix.is_empty() && matcher.consume_tokens(&prefix).is_err() {
             return Err(failed(FORMAT, "the start of the assistant's message does not match it"));
@@ -99,20 +97,42 @@ impl Grammars {
         Ok(Guide { matcher, needs_answer: constraint.is_some() || form.must_call })
     }
 
-    fn blame_a_tool(&self, form: &Form) -> Result<()> {
-        form.tools.iter().filter(|tool| tool.strict).try_for_each(|tool| {
-            let owner = calls::owner(tool);
-            let schema = schema::enforceable(tool.parameters(), &owner)?;
-            self.compile(format!("start: {}", schema::rule(schema, Style::Spaced, true)), &owner).map(drop)
-        })
+    /// The schema of a tool that is not strict is a hint, and no reason to refuse. If one does not compile, that
+    /// tool alone is held to no more than its parameters' names.
+    fn compile_with_tools(&self, constraint: Option<&Constraint>, form: &Form) -> Result<Matcher> {
+        for tool in form.tools.iter().filter(|tool| tool.strict) {
+            tool.schema().check(&owner(tool))?;
+        }
+        let attempt = |schemas: &[Cow<Schema>]| self.compile(compose(constraint, form, schemas)?, FORMAT);
+        let mut schemas: Vec<_> = form.tools.iter().map(|tool| Cow::Borrowed(tool.schema())).collect();
+        let error = match attempt(&schemas) {
+            Ok(matcher) => return Ok(matcher),
+            Err(error) => error,
+        };
+        for (tool, schema) in form.tools.iter().zip(&mut schemas) {
+            match self.compile_alone(tool, form) {
+                Err(error) if tool.strict => return Err(error),
+                Err(_) => *schema = Cow::Owned(schema.names_only()),
+                Ok(()) => {}
+            }
+        }
+        if schemas.iter().all(|schema| matches!(schema, Cow::Borrowed(_))) {
+            Err(error)
+        } else {
+            attempt(&schemas)
+        }
+    }
+
+    fn compile_alone(&self, tool: &Tool, form: &Form) -> Result<()> {
+        let mut lark = Lark::default();
+        let call = calls::call(&mut lark, form.syntax, tool.name(), tool.schema());
+        let call = call.map_err(|reason| unwritable(&owner(tool), reason))?;
+        self.compile(lark.finish(&call), &owner(tool)).map(drop)
     }
 
     fn compile(&self, lark: String, owner: &str) -> Result<Matcher> {
         if lark.len() > MAX_BYTES || lark.lines().count() > MAX_RULES {
-            return Err(failed(
-                owner,
-                format!("it has over {MAX_RULES} rules or {} MiB. Make it smaller", MAX_BYTES >> 20),
-            ));
+            return Err(unwritable(owner, Unwritable::TooLarge));
         }
         let compile = || {
             let parser = self.0.create_parser(TopLevelGrammar::from_lark(lark));
@@ -130,20 +150,44 @@ impl Grammars {
     }
 }
 
-/// `follows_hints` says whether the schemas of tools that are not strict are followed too.
-fn compose(constraint: Option<&Constraint>, form: &Form, follows_hints: bool) -> Result<String> {
+fn owner(tool: &Tool) -> String {
+    format!("the schema of the tool `{}`", tool.name())
+}
+
+fn unwritable(owner: &str, reason: Unwritable) -> Error {
+    match reason {
+        Unwritable::TooLarge => failed(
+            owner,
+            format!("it has over {MAX_RULES} rules or {} MiB. Make it smaller", MAX_BYTES >> 20),
+        ),
+        Unwritable::KeyCount => failed(
+            owner,
+            "it has `minProperties` or `maxProperties` beside optional properties. Leave them out",
+        ),
+    }
+}
+
+/// `schemas` has one for each of the form's tools.
+fn compose(constraint: Option<&Constraint>, form: &Form, schemas: &[Cow<Schema>]) -> Result<String> {
     let mut lark = Lark::default();
     let answer = match constraint.filter(|_| !form.must_call) {
-        Some(Constraint::Schema(schema)) => {
-            Some(lark.rule(schema::rule(schema::enforceable(schema, "the schema")?, Style::Free, true)))
+        Some(Constraint::Schema(document)) => {
+            let schema = Schema::new(document);
+            schema.check("the schema")?;
+            Some(lark.rule(json::rule(&schema, schema.root(), Style::Free)))
         }
         Some(Constraint::Regex(pattern)) => Some(lark::regex(pattern)),
         Some(Constraint::Lark(source)) => Some(lark.rule(format!("%lark {{\n{source}\n}}"))),
         None => None,
     };
+    let mut calls = Vec::new();
+    for (tool, schema) in form.tools.iter().zip(schemas) {
+        let call = calls::call(&mut lark, form.syntax, tool.name(), schema);
+        calls.push(call.map_err(|reason| unwritable("the schemas of the tools", reason))?);
+    }
     let start = match answer {
-        Some(answer) if form.tools.is_empty() => answer,
-        answer => calls::start(&mut lark, form, answer, follows_hints)?,
+        Some(answer) if calls.is_empty() => answer,
+        answer => calls::start(&mut lark, form, &calls, answer),
     };
     Ok(lark.finish(&start))
 }

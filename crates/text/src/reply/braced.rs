@@ -6,6 +6,7 @@ use serde_json::Value as Json;
 use super::kinds::{Kinds, MOST_DEPTH, push_escaped};
 use super::scan::{More, Scan, Scanned};
 use super::syntax::GEMMA_QUOTE;
+use crate::schema::Schema;
 
 pub struct Braced {
     /// Ends a call whose braces are not all closed.
@@ -30,7 +31,7 @@ impl Braced {
     }
 
     /// Adds to `json`, and says whether the call has ended.
-    pub fn step(&mut self, scan: &mut Scan, parameters: &Json, json: &mut String) -> Scanned<bool> {
+    pub fn step(&mut self, scan: &mut Scan, parameters: &Schema, json: &mut String) -> Scanned<bool> {
         if self.string.is_some() {
             return self.read_string(scan, parameters, json).map(|()| false);
         }
@@ -84,7 +85,7 @@ impl Braced {
     }
 
     /// Writes a whole key or value.
-    fn put(&mut self, text: &str, typed: fn(&Kinds, &str) -> String, parameters: &Json, json: &mut String) {
+    fn put(&mut self, text: &str, typed: fn(&Kinds, &str) -> String, parameters: &Schema, json: &mut String) {
         if self.awaits_key() {
             self.separate(json);
             *json += &format!("{}:", Json::from(text));
@@ -97,7 +98,7 @@ impl Braced {
         }
     }
 
-    fn read_string(&mut self, scan: &mut Scan, parameters: &Json, json: &mut String) -> Scanned<()> {
+    fn read_string(&mut self, scan: &mut Scan, parameters: &Schema, json: &mut String) -> Scanned<()> {
         let Some(Quoted { quote, held }) = &mut self.string else { return Ok(()) };
         let mut add = |text: &str| match held {
             Some(held) => held.push_str(text),

@@ -6,6 +6,7 @@ use super::braced::Braced;
 use super::scan::{Scan, Scanned};
 use super::syntax::{GEMMA_CALL, Syntax};
 use super::tagged::Tagged;
+use crate::schema::Schema;
 
 pub struct Head {
     pub name: String,
@@ -23,7 +24,7 @@ pub enum Arguments {
 
 impl Arguments {
     /// Adds to `json`, whose opening brace is written, and says whether the call has ended.
-    pub fn step(&mut self, scan: &mut Scan, parameters: &Json, json: &mut String) -> Scanned<bool> {
+    pub fn step(&mut self, scan: &mut Scan, parameters: &Schema, json: &mut String) -> Scanned<bool> {
         match self {
             Self::Braced(reader) => reader.step(scan, parameters, json),
             Self::Tagged(reader) => reader.step(scan, parameters, json),

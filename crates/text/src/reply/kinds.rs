@@ -2,8 +2,8 @@
 
 use serde_json::Value as Json;
 
-/// References can make a small schema endless.
-const MOST_VISITS: usize = 256;
+use crate::schema::{Object, Schema, Shape, type_name};
+
 /// Clients parse arguments inside other JSON, with a limit of their own.
 pub const MOST_DEPTH: usize = 64;
 
@@ -11,58 +11,35 @@ pub const MOST_DEPTH: usize = 64;
 #[derive(Clone, Debug, Default)]
 pub struct Kinds(Vec<&'static str>);
 
-const NAMES: [&str; 7] = ["string", "integer", "number", "boolean", "null", "array", "object"];
-
-fn name_of(value: &Json) -> &'static str {
-    match value {
-        Json::String(_) => "string",
-        Json::Number(number) if number.as_f64().is_some_and(|x| x.fract() == 0.0) => "integer",
-        Json::Number(_) => "number",
-        Json::Bool(_) => "boolean",
-        Json::Null => "null",
-        Json::Array(_) => "array",
-        Json::Object(_) => "object",
-    }
-}
-
-/// What a `$ref` names, if it is inside `root`.
-pub fn referent<'a>(schema: &Json, root: &'a Json) -> Option<&'a Json> {
-    root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
-}
-
-/// A schema and all that it offers or refers to for the same value.
-fn branches<'a>(schema: &'a Json, root: &'a Json) -> impl Iterator<Item = &'a Json> {
-    let mut waiting = vec![schema];
-    let next = move || {
-        let schema = waiting.pop()?;
-        waiting.extend(
-            ["anyOf", "oneOf", "allOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten(),
-        );
-        waiting.extend(referent(schema, root));
-        Some(schema)
-    };
-    std::iter::from_fn(next).take(MOST_VISITS)
+fn objects(parameters: &Schema) -> impl Iterator<Item = &Object> {
+    parameters.root().iter().filter_map(|shape| match shape {
+        Shape::Object(object) => Some(object),
+        _ => None,
+    })
 }
 
 impl Kinds {
-    pub fn of(schema: &Json, root: &Json) -> Self {
-        let mut names = Vec::new();
-        for schema in branches(schema, root) {
-            let stated =
-                schema["type"].as_array().map_or(std::slice::from_ref(&schema["type"]), Vec::as_slice);
-            names.extend(NAMES.into_iter().filter(|name| stated.iter().any(|stated| stated == name)));
-            names.extend(
-                schema["enum"].as_array().into_iter().flatten().chain(schema.get("const")).map(name_of),
-            );
-        }
+    pub fn of<'a>(shapes: impl IntoIterator<Item = &'a Shape>) -> Self {
+        let names: Option<Vec<_>> = shapes.into_iter().map(Shape::type_name).collect();
+        let mut names = names.unwrap_or_default();
         names.sort_unstable();
         names.dedup();
         Self(names)
     }
 
-    pub fn of_parameter(parameters: &Json, key: &str) -> Self {
-        let schema = branches(parameters, parameters).find_map(|schema| schema["properties"].get(key));
-        schema.map(|schema| Self::of(schema, parameters)).unwrap_or_default()
+    /// Over all the forms that a tool's arguments may have.
+    pub fn of_parameter(parameters: &Schema, key: &str) -> Self {
+        let named: Vec<_> = objects(parameters).filter_map(|object| object.property(key)).collect();
+        if named.is_empty() {
+            return Self::of_extras(parameters);
+        }
+        Self::of(named.into_iter().flat_map(|property| parameters.shapes(property.value)))
+    }
+
+    /// For a key that the schema does not name.
+    pub fn of_extras(parameters: &Schema) -> Self {
+        let extras = objects(parameters).flat_map(|object| &object.extras);
+        Self::of(extras.flat_map(|extra| parameters.shapes(extra.value)))
     }
 
     pub fn allows(&self, name: &str) -> bool {
@@ -82,7 +59,9 @@ impl Kinds {
             other => other,
         };
         match serde_json::from_str::<Json>(spelled) {
-            Ok(value) if !value.is_string() && self.allows(name_of(&value)) && depth(&value) < MOST_DEPTH => {
+            Ok(value)
+                if !value.is_string() && self.allows(type_name(&value)) && depth(&value) < MOST_DEPTH =>
+            {
                 // A long number keeps all its digits.
                 if value.is_number() { spelled.to_owned() } else { value.to_string() }
             }

@@ -9,7 +9,7 @@ mod scan;
 pub(crate) mod syntax;
 mod tagged;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use serde_json::Value as Json;
 
@@ -17,6 +17,9 @@ use self::call::{Arguments, Head};
 use self::scan::{More, Scan, Scanned};
 pub use self::syntax::{Syntax, Thought};
 use crate::Tool;
+use crate::schema::Schema;
+
+static UNKNOWN_TOOL: LazyLock<Schema> = LazyLock::new(|| Schema::of_parameters(&Json::Bool(true)));
 
 /// What a reply may hold, given its prompt.
 #[derive(Clone, Debug)]
@@ -159,7 +162,7 @@ impl Parser {
     fn step(&mut self, scan: &mut Scan, pieces: &mut Vec<Piece>) -> Scanned<()> {
         self.state = match &mut self.state {
             State::Call { tool, arguments } => {
-                let parameters = tool.map_or(&Json::Null, |tool| self.form.tools[tool].parameters());
+                let parameters = tool.map_or(&*UNKNOWN_TOOL, |tool| self.form.tools[tool].schema());
                 let mut json = String::new();
                 let mut ahead = Scan { is_last: scan.is_last && self.is_whole, ..*scan };
                 let has_ended = arguments.step(&mut ahead, parameters, &mut json);

@@ -106,11 +106,12 @@ pub struct Thought {
 
 impl Thought {
     pub const TAGS: Self = Self { open: "<think>", label: "", close: "</think>", gap: "\n\n" };
+    pub const BRACKETS: Self = Self { open: "[THINK]", label: "", close: "[/THINK]", gap: "" };
     pub const CHANNEL: Self = Self { open: "<|channel>", label: "thought", close: "<channel|>", gap: "" };
 
     pub(crate) fn candidates(syntax: Option<Syntax>) -> impl Iterator<Item = Self> {
         let tags = if syntax == Some(Syntax::Dsml) { Self { gap: "", ..Self::TAGS } } else { Self::TAGS };
-        [Self::CHANNEL, tags].into_iter()
+        [Self::CHANNEL, tags, Self::BRACKETS].into_iter()
     }
 
     /// The text that ends reasoning wherever it has got to.

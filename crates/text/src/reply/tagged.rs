@@ -7,6 +7,7 @@ use serde_json::Value as Json;
 use super::kinds::{Kinds, push_escaped};
 use super::scan::{More, Scan, Scanned};
 use super::syntax::Tags;
+use crate::schema::Schema;
 
 pub struct Tagged {
     tags: &'static Tags,
@@ -29,7 +30,7 @@ impl Tagged {
     }
 
     /// Adds to `json`, and says whether the call has ended.
-    pub fn step(&mut self, scan: &mut Scan, parameters: &Json, json: &mut String) -> Scanned<bool> {
+    pub fn step(&mut self, scan: &mut Scan, parameters: &Schema, json: &mut String) -> Scanned<bool> {
         if self.value.is_some() {
             return self.read_value(scan, json).map(|()| false);
         }

@@ -8,7 +8,7 @@ use std::error::Error as _;
 use std::io;
 use std::path::Path;
 
-use hf2q_formats::gguf::Metadata;
+use hf2q_formats::gguf::{Metadata, Value};
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde::{Deserialize, Serialize};
@@ -59,7 +59,11 @@ fn map_value(value: &Json, change: &dyn Fn(&str) -> String) -> Json {
 }
 
 #[derive(Clone)]
-pub struct ChatTemplate(Environment<'static>);
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    /// As in transformers, the template named `tool_use` takes over when a request has tools.
+    pub(crate) tool_use: Option<Box<Self>>,
+}
 
 impl ChatTemplate {
     pub fn new(source: &str) -> Result<Self> {
@@ -67,7 +71,7 @@ impl ChatTemplate {
         let mut env = jinja::environment().map_err(invalid)?;
         env.set_fuel(Some(MAX_INSTRUCTIONS));
         env.add_template_owned(NAME, jinja::portable(source)).map_err(invalid)?;
-        Ok(Self(env))
+        Ok(Self { environment: env, tool_use: None })
     }
 
     pub fn from_file(path: &Path) -> Result<Self> {
@@ -77,11 +81,20 @@ impl ChatTemplate {
 
     /// The model's own template, if it has one.
     pub fn from_metadata(metadata: &Metadata) -> Result<Option<Self>> {
-        keys::text(metadata, keys::TEMPLATE).map(Self::new).transpose()
+        let named = |key: &str| metadata.get(key).and_then(Value::as_str).map(Self::new).transpose();
+        // A broken `tool_use` must not stop a plain chat. The default one can take tools in the general prompt.
+        let tool_use = named(&format!("{}.tool_use", keys::TEMPLATE)).unwrap_or_else(|error| {
+            tracing::warn!("the template named `tool_use` is not used: {error}");
+            None
+        });
+        Ok(match named(keys::TEMPLATE)? {
+            Some(default) => Some(Self { tool_use: tool_use.map(Box::new), ..default }),
+            None => tool_use,
+        })
     }
 
     pub(crate) fn mentions(&self, text: &str) -> bool {
-        self.0.get_template(NAME).is_ok_and(|template| template.source().contains(text))
+        self.environment.get_template(NAME).is_ok_and(|template| template.source().contains(text))
     }
 
     pub fn render(&self, chat: &Chat) -> Result<String> {
@@ -90,7 +103,7 @@ impl ChatTemplate {
             variables.0.entry(name).or_insert(Json::Null);
         }
         let mut output = Bounded(Vec::new());
-        let template = self.0.get_template(NAME).map_err(render_error)?;
+        let template = self.environment.get_template(NAME).map_err(render_error)?;
         template.render_captured_to(Serde(&variables), &mut output).map_err(render_error)?;
         String::from_utf8(output.0).map_err(|error| Error::TemplateFailed(error.to_string()))
     }

@@ -71,8 +71,8 @@ fn runaway_templates_are_stopped() {
     let mut spin =
         ChatTemplate::new("{% for i in range(9999) %}{% for j in range(9999) %}{% endfor %}{% endfor %}")
             .unwrap();
-    assert_eq!(spin.0.fuel(), Some(MAX_INSTRUCTIONS));
-    spin.0.set_fuel(Some(10_000));
+    assert_eq!(spin.environment.fuel(), Some(MAX_INSTRUCTIONS));
+    spin.environment.set_fuel(Some(10_000));
     assert!(spin.render(&Chat::new(&[])).unwrap_err().to_string().contains("ran too long"));
     assert!(matches!(ChatTemplate::new("{% if %}"), Err(Error::TemplateSyntax(_))));
 }

@@ -1,7 +1,8 @@
 //! Conversations through templates that each have one of the habits of published ones.
 
+use hf2q_formats::gguf::Metadata;
 use hf2q_text::Role::{Assistant, System, User};
-use hf2q_text::reply::Opening;
+use hf2q_text::reply::{Opening, Thought};
 use hf2q_text::{ChatTemplate, Conversation, Dialect, Message, Prompted, Tokenizer, Tool, ToolCall};
 use serde_json::json;
 
@@ -55,6 +56,8 @@ fn messages_are_reshaped_only_as_far_as_the_template_needs() {
         result("1"),
         say(System, "d"),
     ];
+    let named = |role, name: &str, text| Message { name: name.into(), ..say(role, text) };
+    let speakers = vec![named(User, "Ada", "a"), named(Assistant, "Bot", "b"), named(User, "Bo", "c")];
     let folded = "[system a\n\nb][user q\n\nc][assistant f{}][tool r1\n\nd][";
     let cases = [
         (
@@ -79,6 +82,37 @@ fn messages_are_reshaped_only_as_far_as_the_template_needs() {
         ),
         ("a result with no call", template(""), vec![result("1")], "[user r1]["),
         (
+            "no user",
+            refusing("'user' not in messages | map(attribute='role')"),
+            vec![say(System, "s"), calling(&["1"], ""), result("1")],
+            "[system s][user ][assistant f{}][tool r1][",
+        ),
+        (
+            "roles must alternate",
+            refusing("(m.role == 'user') != loop.index is odd or m.role == 'user' and not m.content"),
+            vec![say(Assistant, "a"), say(Assistant, "b"), say(User, "c"), say(User, "d")],
+            "[user (no message)][assistant a\n\nb][user c\n\nd][",
+        ),
+        (
+            "an empty answer",
+            refusing("not m.content and not m.tool_calls"),
+            vec![say(User, "q"), say(Assistant, ""), say(User, "again")],
+            "[user q][user again][",
+        ),
+        (
+            "text beside a call is dropped",
+            template("").replace("m.content", "m.content if not m.tool_calls"),
+            vec![Message { content: "I look".into(), ..calling(&["1"], "") }],
+            "[assistant I look][assistant f{}][",
+        ),
+        ("names are ignored", template(""), speakers.clone(), "[user Ada: a][assistant b][user Bo: c]["),
+        (
+            "names are shown",
+            template("").replace("m.role", "m.name or m.role"),
+            speakers,
+            "[Ada a][Bot b][Bo c][",
+        ),
+        (
             "TL9",
             template(""),
             vec![calling(&["1"], "{\"a\": \"b")],
@@ -94,6 +128,72 @@ fn messages_are_reshaped_only_as_far_as_the_template_needs() {
     for (why, template, messages, wanted) in cases {
         assert_eq!(prompt(&template, Conversation::new(messages)).0, wanted, "{why}");
     }
+}
+
+#[test]
+fn results_stand_in_the_order_of_their_calls() {
+    let result = |id: &str, text: &str| Message::result(id.into(), text.into());
+    let two = || calling(&["a", "b"], "");
+    let mut other_tools = calling(&["", ""], "");
+    other_tools.calls[1].name = "g".into();
+    let cases = [
+        ("swapped", vec![two(), result("b", "2"), result("a", "1")], "[tool 1][tool 2]"),
+        ("one is missing", vec![two(), result("b", "2")], "[tool (no result)][tool 2]"),
+        ("the client made a new id", vec![two(), result("x", "2"), result("a", "1")], "[tool 1][tool 2]"),
+        (
+            "one id for both",
+            vec![calling(&["a", "a"], ""), result("a", "1"), result("a", "2")],
+            "[tool 1][tool 2]",
+        ),
+        (
+            "two for one call",
+            vec![two(), result("a", "1"), result("a", "3"), result("b", "2")],
+            "[tool 1\n\n3][tool 2]",
+        ),
+        (
+            "names and no ids",
+            vec![other_tools, Message { name: "g".into(), ..result("", "2") }, result("", "1")],
+            "[tool 1][tool 2]",
+        ),
+        (
+            "a message for each call",
+            vec![calling(&["a"], ""), calling(&["b"], ""), result("b", "2"), result("a", "1")],
+            "[assistant f{}f{}][tool 1][tool 2]",
+        ),
+        (
+            "a late result",
+            vec![two(), result("a", "1"), calling(&["c"], ""), result("b", "2"), result("c", "3")],
+            "[tool 1][assistant f{}][tool 3][user The result of an earlier call to f:\n2]",
+        ),
+    ];
+    for (why, messages, end) in cases {
+        let text = prompt(&template(""), Conversation::new(messages)).0;
+        assert!(text.ends_with(&format!("{end}[")), "{why}: {text}");
+    }
+}
+
+#[test]
+fn the_template_named_tool_use_takes_over_when_there_are_tools() {
+    let tokenizer = Folder::with(&smollm()).tokenizer(300);
+    let mut metadata = Metadata::default();
+    metadata.set("tokenizer.chat_template", "plain {{ messages[0].content }}");
+    metadata.set("tokenizer.chat_template.tool_use", template(""));
+    let dialect = Dialect::new(ChatTemplate::from_metadata(&metadata).unwrap().unwrap(), &tokenizer);
+    for (tools, wanted) in [(vec![], "plain q"), (vec![Tool::new("f", None, None, false)], "f;[user q][")] {
+        let conversation = Conversation { tools, ..Conversation::new(vec![Message::new(User, "q")]) };
+        let prompted = dialect.prompt(&tokenizer, conversation, false).unwrap();
+        assert_eq!(spelled(&tokenizer, &prompted.tokens), wanted);
+    }
+}
+
+#[test]
+fn reasoning_in_brackets_is_found_and_goes_back_as_a_part_of_the_content() {
+    let template = "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}\
+        {{ '[THINK]' ~ p.thinking ~ '[/THINK]' if p.type == 'thinking' else p.text }}{% endfor %}{% endif %};{% endfor %}";
+    let answer = Message { reasoning: "hm".into(), ..Message::new(Assistant, "a") };
+    let (text, _, prompted) = prompt(template, Conversation::new(vec![Message::new(User, "q"), answer]));
+    assert_eq!(text, "q;[THINK]hm[/THINK]a;");
+    assert_eq!(prompted.form.thought, Some(Thought::BRACKETS));
 }
 
 #[test]

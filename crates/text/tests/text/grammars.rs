@@ -1,43 +1,30 @@
-//! Grammars, walked by a seeded model that knows nothing and takes any token that is allowed.
+//! The grammars of answers and of calls.
 
-use hf2q_text::reply::{Form, Opening, Piece, Syntax};
+use hf2q_text::reply::{Form, Opening, Syntax};
 use hf2q_text::{Constraint, Grammars, Tokenizer, Tool};
 use serde_json::{Value as Json, json};
 
 use crate::common::{Folder, smollm};
-use crate::replies::{form, parse};
+use crate::replies::form;
+use crate::walker::{self, forced};
 
-struct Bench {
-    tokenizer: Tokenizer,
-    grammars: Grammars,
+pub struct Bench {
+    pub tokenizer: Tokenizer,
+    pub grammars: Grammars,
 }
 
 impl Bench {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let tokenizer = Folder::with(&smollm()).tokenizer(300);
         Self { grammars: Grammars::new(&tokenizer, &[]).unwrap(), tokenizer }
     }
 
     /// Whether the grammar lets the model write `output` and end there.
-    fn accepts(&self, constraint: Option<&Constraint>, form: &Form, output: &str) -> bool {
+    pub fn accepts(&self, constraint: Option<&Constraint>, form: &Form, output: &str) -> bool {
         let mut guide = self.grammars.guide(constraint, form).unwrap();
         let mut step = |id| guide.mask().unwrap().is_allowed(id) && guide.consume(id).is_ok();
         self.tokenizer.encode_plain(output).unwrap().into_iter().all(&mut step)
             && guide.mask().unwrap().is_allowed(self.tokenizer.end_ids()[0])
-    }
-
-    fn walk(&self, constraint: Option<&Constraint>, form: &Form, mut seed: u64) -> String {
-        let (mut guide, mut bytes) = (self.grammars.guide(constraint, form).unwrap(), Vec::new());
-        while let allowed = guide.mask().unwrap().to_list()
-            && !allowed.contains(&self.tokenizer.end_ids()[0])
-        {
-            seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-            let id = allowed[(seed >> 33) as usize % allowed.len()];
-            guide.consume(id).unwrap();
-            bytes.extend_from_slice(self.tokenizer.bytes(id));
-            assert!(bytes.len() < 5000, "{}", String::from_utf8_lossy(&bytes));
-        }
-        String::from_utf8(bytes).unwrap()
     }
 }
 
@@ -59,19 +46,14 @@ fn a_forced_call_parses_and_fits_its_schema_in_every_syntax() {
     });
     let bench = Bench::new();
     for (syntax, seed) in Syntax::ALL.into_iter().flat_map(|syntax| (0..4).map(move |seed| (syntax, seed))) {
-        let form = Form { must_call: true, single_call: true, ..with_tool(syntax, parameters.clone(), true) };
-        let output = bench.walk(None, &form, seed);
-        let pieces = parse(&form, [output.as_str()], true);
-        let [Piece::Call(_), Piece::Arguments(arguments), Piece::CallEnd] = &pieces[..] else {
-            panic!("{output:?}: {pieces:?}")
-        };
-        let got: Json = serde_json::from_str(arguments).unwrap();
+        let form = forced(syntax, vec![Tool::new("f", None, Some(parameters.clone()), true)]);
+        let got = walker::arguments(&bench.tokenizer, &bench.grammars, &form, seed).unwrap();
         let fits = got["zip"].as_str().is_some_and(|zip| zip.len() == 5 && zip.parse::<u32>().is_ok())
             && got["days"].as_u64().is_some_and(|days| (1..=9).contains(&days))
             && (got["unit"] == "C" || got["unit"] == "F")
             && got.get("note").is_none_or(|note| note.as_str().is_some_and(|note| note.chars().count() <= 3))
             && got["spots"].as_array().is_some_and(|spots| spots.len() <= 2 && spots[0]["dry"].is_boolean());
-        assert!(fits, "{syntax:?}: {output:?}");
+        assert!(fits, "{syntax:?}: {got}");
     }
 }
 
@@ -128,8 +110,7 @@ fn what_cannot_be_enforced_is_refused_by_name_unless_it_was_a_hint() {
         |inner: Json| json!({"type": "object", "properties": {"not": {"type": "array", "items": inner}}});
     let cases = [
         (json!({"type": "array", "uniqueItems": true}), "`uniqueItems` at `#/properties/not/items`"),
-        (json!({"type": "string", "format": "shoe-size"}), "shoe-size"),
-        (json!({"type": "string", "pattern": "(?=a)"}), "look"),
+        (json!({"type": "string", "pattern": "a(?=b)"}), "`pattern` at `#/properties/not/items`"),
     ];
     for (inner, words) in cases {
         let forced =

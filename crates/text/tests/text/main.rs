@@ -6,7 +6,9 @@ mod dialects;
 mod families;
 mod grammars;
 mod replies;
+mod schemas;
 mod self_check;
+mod walker;
 
 use crate::common::{CHATML, Folder, byte_fallback, byte_level, for_any, smollm, split, with};
 use hf2q_formats::gguf::Value;

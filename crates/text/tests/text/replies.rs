@@ -68,7 +68,7 @@ fn gemma(value: &Json) -> String {
 }
 
 /// Calls as a model writes them.
-fn spelled(syntax: Syntax, calls: &[(&str, Json)]) -> String {
+pub fn spelled(syntax: Syntax, calls: &[(&str, Json)]) -> String {
     let one = |(name, arguments): &(&str, Json)| {
         let each = |write: &dyn Fn(&str, &str, bool) -> String| -> String {
             let entry = |(key, value): (&String, &Json)| {
