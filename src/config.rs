@@ -19,7 +19,7 @@ pub const MACHINE: [&str; 5] = ["device", "threads", "isa", "memory", "cache-dir
 const ANSWERING: [&str; 4] = ["chat", "generate", "serve", "launch"];
 /// These run whatever the file holds, so that it can be mended.
 const MENDING: [&str; 3] = ["setup", "completions", "man"];
-const NOT_SETTINGS: [&str; 5] = ["help", "config", "no-config", "model", "repo"];
+const NOT_SETTINGS: [&str; 4] = ["help", "config", "no-config", "repo"];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "The config file")]

@@ -1,8 +1,11 @@
 //! Text and images that users hand to a command, read as they saved them.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{IsTerminal, Read};
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
 
 use hf2q_engine::images::{self, Image};
 
@@ -14,6 +17,24 @@ const MAX_BYTES: u64 = 1 << 30;
 pub fn text_file(path: &Path) -> Result<String, Failure> {
     let name = path.display().to_string();
     read_text(File::open(path).map_err(|error| unreadable(&name, &error))?, &name)
+}
+
+/// All of standard input, or nothing if that is a terminal.
+pub fn piped_text() -> Result<String, Failure> {
+    const PATIENCE: Duration = Duration::from_secs(3);
+    if std::io::stdin().is_terminal() {
+        return Ok(String::new());
+    }
+    // A script may have left a pipe open by chance, and the wait would look like a hang.
+    let (_reading, ended) = mpsc::channel::<()>();
+    thread::spawn(move || {
+        if ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            tracing::warn!(
+                "waiting for the end of standard input. If it has no text for the model, add `</dev/null`"
+            );
+        }
+    });
+    read_text(std::io::stdin(), "standard input")
 }
 
 /// Reads UTF-8, or UTF-16 with a byte-order mark. The mark is dropped, and CRLF becomes LF.

@@ -9,6 +9,7 @@ mod logging;
 mod model_args;
 mod output;
 mod progress;
+mod sampling_args;
 mod server_args;
 
 use std::process::ExitCode;

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use hf2q_engine::embed::Embedder;
-use hf2q_engine::{Cache, ChatTemplate, EngineOptions, Persistence, STEP_ROWS, Size};
+use hf2q_engine::{Cache, ChatTemplate, Defaults, EngineOptions, Model, Persistence, STEP_ROWS, Size};
 use hf2q_server::{Access, AllowedOrigin, ImageHost, Models, Served, Server, Shelf};
 
 use crate::failure::Failure;
 use crate::model_args::{ModelArgs, Opened, count};
+use crate::sampling_args::SamplingArgs;
 
 const CACHE: &str = "The prefix cache";
 
@@ -55,6 +56,10 @@ pub struct ServerArgs {
     #[arg(long, value_name = "FILE", help_heading = SERVING)]
     chat_template: Option<PathBuf>,
 
+    /// A system message for conversations that begin with none
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = SERVING)]
+    system: Option<String>,
+
     /// An embedding model or a cross-encoder to serve beside MODEL; may be given several times
     #[arg(long, value_name = "MODEL", help_heading = SERVING)]
     embedding_model: Vec<String>,
@@ -70,6 +75,9 @@ pub struct ServerArgs {
     /// The most that the folder may hold
     #[arg(long, value_name = "SIZE", default_value = "20GB", requires = "kv_persist", help_heading = CACHE)]
     kv_persist_budget: Size,
+
+    #[command(flatten, next_help_heading = "Sampling, where a request does not say")]
+    sampling: SamplingArgs,
 }
 
 const SERVING: &str = "Serving";
@@ -86,13 +94,19 @@ impl ServerArgs {
     }
 
     /// Checks all that it can before any model is downloaded.
-    pub fn start(&self, usual_port: u16) -> Result<(Server, Models), Failure> {
+    pub fn start(&self, usual_port: u16, auth_token: Option<String>) -> Result<(Server, Models), Failure> {
+        let defaults = Defaults {
+            system: self.system.clone(),
+            sampling: self.sampling.checked()?,
+            max_tokens: self.sampling.max_tokens(),
+            stop: self.sampling.stop.clone(),
+        };
         let template = self.chat_template.as_deref().map(ChatTemplate::from_file).transpose()?;
         let persistence =
             self.kv_persist.clone().map(|folder| Persistence { folder, budget: self.kv_persist_budget.0 });
         persistence.as_ref().map(Persistence::prepare).transpose()?;
         let access = Access {
-            auth_token: self.auth_token()?,
+            auth_token,
             cors_origins: self.cors_origins.clone(),
             allows_unauthenticated: self.allow_unauthenticated,
             image_hosts: self.image_hosts.clone(),
@@ -110,6 +124,7 @@ impl ServerArgs {
                 slots: self.max_slots,
                 template,
                 persistence,
+                defaults,
                 speculation: self.model.speculation(),
                 ..EngineOptions::default()
             })?,
@@ -124,6 +139,12 @@ impl ServerArgs {
             let (model, id) = self.model.open_seeing(name, &compute)?;
             named.push(Served { id, model });
         }
+        let names = self
+            .model
+            .name()
+            .into_iter()
+            .chain(self.more_models.iter().chain(&self.embedding_model).map(String::as_str));
+        add_presets_to_shared_ids(&mut named, names);
         let mut ids = HashSet::new();
         if let Some(Served { id, .. }) = named.iter().find(|served| !ids.insert(&served.id)) {
             return Err(Failure::usage(format!(
@@ -151,5 +172,19 @@ impl ServerArgs {
         let unbudgeted = if compute.settings().memory.is_some() { Cache::Ample } else { Cache::Modest };
         options.cache = self.kv_cache_budget.map_or(unbudgeted, Cache::Within);
         Ok(Models { generators: Arc::new(Shelf::open(generators, &compute, options)?), embedders })
+    }
+}
+
+/// Two presets of one model go by `ID:PRESET`. `names` are as the user gave them.
+fn add_presets_to_shared_ids<'a>(models: &mut [Served<Model>], names: impl Iterator<Item = &'a str>) {
+    let ids: Vec<String> = models.iter().map(|served| served.id.clone()).collect();
+    for (served, name) in models.iter_mut().zip(names) {
+        let is_shared = ids.iter().filter(|id| **id == served.id).count() > 1;
+        if let Some((_, preset)) = name.rsplit_once(':')
+            && is_shared
+            && !preset.contains(['/', '\\'])
+        {
+            served.id = format!("{}:{preset}", served.id);
+        }
     }
 }

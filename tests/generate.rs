@@ -128,3 +128,31 @@ fn mistakes_get_an_error_that_names_the_remedy() {
         );
     }
 }
+
+#[test]
+fn piped_text_comes_before_the_prompt() {
+    let model = Model::new();
+    let prompt = |flags, more: &[&str], input| model.json(flags, more, input)["prompt_tokens"].take();
+    assert_eq!(prompt("-n 1 --prompt Sum", &[], "notes\r\n"), prompt("-n 1 --prompt", &["notes\n\nSum"], ""));
+    assert_eq!(prompt("-n 1 --raw --prompt b", &[], "a\n"), ids("a\nb"));
+}
+
+#[test]
+fn minus_one_asks_for_no_limit_and_no_seed() {
+    let model = Model::new();
+    let tokens = || {
+        model.json("--prompt Hi --ctx 64 -n -1 --seed -1 --top-k -1 --temperature 50", &[], "")["tokens"]
+            .take()
+    };
+    assert!((0..8).any(|_| tokens() != tokens()));
+}
+
+#[test]
+fn a_file_of_noise_says_so() {
+    let model = Model::new();
+    assert!(model.run("convert tiny --random-weights -o noise.gguf", &[], "").status.success());
+    for (file, is_noise) in [("noise.gguf", true), ("tiny.gguf", false)] {
+        let output = model.run("generate --device cpu -n 1 --prompt Hi", &[file], "");
+        assert_eq!(String::from_utf8_lossy(&output.stderr).contains("random weights"), is_noise);
+    }
+}

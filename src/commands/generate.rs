@@ -1,6 +1,6 @@
 //! `hf2q generate`.
 
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::process::ExitCode;
 
 use hf2q_engine::{
@@ -32,25 +32,21 @@ impl AnswerArgs {
     }
 
     fn prompt(&self) -> Result<Prompt, Failure> {
-        let text = match &self.prompt {
-            Some(text) => text.clone(),
-            None if std::io::stdin().is_terminal() => String::new(),
-            None => input::read_text(std::io::stdin(), "standard input")?,
-        };
-        if self.prompt.is_none() && text.is_empty() && self.image.is_empty() {
+        let piped = input::piped_text()?;
+        if self.prompt.is_none() && piped.is_empty() && self.image.is_empty() {
             return Err(Failure::usage(
                 "there is no prompt: give --prompt TEXT, or pipe it to standard input",
             ));
         }
+        let given = self.prompt.as_deref().unwrap_or_default();
         if self.raw {
-            return Ok(Prompt::Text(text));
+            return Ok(Prompt::Text(piped + given));
         }
         // The line break that `echo` or an editor adds is not part of the question.
-        let content = if self.prompt.is_none() { text.trim_end_matches('\n').to_owned() } else { text };
+        let mut question = Message::new(Role::User, piped.trim_end_matches('\n'));
+        question.append(given);
         let system = self.system.as_ref().map(|text| Message::new(Role::System, text));
-        Ok(Prompt::Chat(Conversation::new(
-            system.into_iter().chain([Message::new(Role::User, content)]).collect(),
-        )))
+        Ok(Prompt::Chat(Conversation::new(system.into_iter().chain([question]).collect())))
     }
 }
 

@@ -52,7 +52,9 @@ struct Connection {
 
 pub fn run(args: &Args) -> Outcome {
     let mut command = Command::new(args.client.program()?);
-    let (server, models) = args.server.start(0)?;
+    // Only the client is meant to call this server, and any user of the machine could reach its port.
+    let key = args.server.auth_token()?.map_or_else(random_key, Ok)?;
+    let (server, models) = args.server.start(0, Some(key.clone()))?;
     let Some((model, context)) = models.generators.models().next() else {
         return Err(Failure::usage("an agent needs a chat model, and this one is an encoder"));
     };
@@ -61,7 +63,6 @@ pub fn run(args: &Args) -> Outcome {
             "a context of {context} tokens is short for an agent: {USEFUL_CONTEXT} or more works better"
         );
     }
-    let key = args.server.auth_token()?.unwrap_or_else(|| "none".to_owned());
     let connection = Connection {
         url: local_url(server.address()),
         key,
@@ -76,6 +77,13 @@ pub fn run(args: &Args) -> Outcome {
     let status = server.run_beside(models, move || command.status())?.transpose();
     let status = status.map_err(|error| Failure::new(format!("the client did not start: {error}")))?;
     Ok(status.and_then(|status| u8::try_from(status.code()?).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+}
+
+fn random_key() -> Result<String, Failure> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Failure::new(format!("cannot make a key: {error}. Pass --auth-token")))?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
 
 fn local_url(mut address: SocketAddr) -> String {

@@ -22,7 +22,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let (server, models) = args.server.start(USUAL_PORT)?;
+    let (server, models) = args.server.start(USUAL_PORT, args.server.auth_token()?)?;
     let line =
         format!("serving {} at http://{}", models.ids().collect::<Vec<_>>().join(", "), server.address());
     // Clients do not need standard output, so the server goes on without it.

@@ -116,10 +116,14 @@ fn the_page_may_call_its_own_server_and_no_other_site_may() {
 #[test]
 fn a_router_gets_the_ids_that_a_request_would_read_and_the_load() {
     let server = Server::start("");
-    let asked = crate::request(json!({"input": "Hi", "max_tokens": 1}));
+    let asked = crate::request(json!({"max_tokens": 1}));
     let chat = server.post("POST /v1/chat/completions/render", &asked).json(200)["token_ids"].take();
     assert_eq!(server.post(CHAT, &asked).json(200)["usage"]["prompt_tokens"], chat.as_array().unwrap().len());
-    assert_eq!(server.post("POST /v1/responses/render", &asked).json(200)["token_ids"], chat);
+    assert_eq!(
+        server.post("POST /v1/responses/render", &json!({"input": "Hi"})).json(200)["token_ids"],
+        chat
+    );
+    assert_eq!(server.post("POST /v1/messages/render", &asked).json(200)["token_ids"], chat);
     assert_eq!(
         server.post("POST /v1/completions/render", &asked).json(200)[0]["token_ids"],
         json!([72, 105])

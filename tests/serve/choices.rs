@@ -107,6 +107,7 @@ fn every_spelling_of_a_constraint_holds() {
             "{changes}: {choice}"
         );
     }
-    let error = &server.post(CHAT, &request(json!({"json_schema": {"not": {}}}))).json(400)["error"];
+    let error =
+        &server.post(CHAT, &request(json!({"json_schema": {"not": {"const": 1}}}))).json(400)["error"];
     assert!(error["code"] == "invalid_grammar" && error["message"].as_str().unwrap().contains("`not`"));
 }

@@ -21,7 +21,7 @@ fn hf2q(command: &str, model: &Path) -> Command {
 }
 
 /// Its tokens are [PAD], [UNK], [CLS], [SEP], [MASK], and then the printable ASCII characters as words and as their ends.
-fn checkpoint(folder: &Path, name: &str) -> PathBuf {
+pub fn checkpoint(folder: &Path, name: &str) -> PathBuf {
     let class = match name {
         "nomic" => "NomicBertModel",
         "ranker" => "BertForSequenceClassification",

@@ -1,11 +1,14 @@
 //! `hf2q serve` on a tiny seeded model, over HTTP.
 
 mod cache;
+mod changed;
 mod chat;
 mod choices;
+mod defaults;
 mod drafts;
 mod encoders;
 mod families;
+mod fields;
 mod harness;
 mod images;
 mod launch;
@@ -141,7 +144,7 @@ fn a_bad_request_gets_an_error_that_names_its_parameter() {
         ),
         (CHAT, json!({"messages": [{"role": "user", "content": 7}]}), "messages[0].content", "invalid_value"),
         (CHAT, json!({"messages": image}), "messages[0].content[0]", "unsupported_parameter"),
-        (CHAT, json!({"tools": [{"type": "function"}]}), "tools[0]", "invalid_value"),
+        (CHAT, json!({"tools": [{"type": "function"}]}), "tools[0].function", "missing_required_parameter"),
         (CHAT, json!({"tools": [{"function": {"name": "a>b"}}]}), "tools", "invalid_value"),
         (CHAT, json!({"tool_choice": "required"}), "tool_choice", "invalid_value"),
         (CHAT, json!({"functions": [{"name": "f"}]}), "functions", "unsupported_parameter"),
@@ -153,7 +156,7 @@ fn a_bad_request_gets_an_error_that_names_its_parameter() {
         (CHAT, json!({"temperature": "hot"}), "temperature", "invalid_value"),
         (CHAT, json!({"temperature": 1e300}), "temperature", "invalid_value"),
         (CHAT, json!({"top_p": 2, "stream": true}), "top_p", "invalid_value"),
-        (CHAT, json!({"max_tokens": -1}), "max_tokens", "invalid_value"),
+        (CHAT, json!({"max_tokens": -2}), "max_tokens", "invalid_value"),
         (CHAT, json!({"stop": [1]}), "stop", "invalid_value"),
         (
             CHAT,

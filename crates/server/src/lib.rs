@@ -5,12 +5,15 @@
 
 mod anthropic;
 mod body;
+mod content;
 mod embeddings;
 mod error;
+mod format;
 mod guard;
 mod images;
 mod listen;
 mod metrics;
+mod names;
 mod openai;
 mod openapi;
 mod options;
@@ -23,6 +26,9 @@ mod service;
 mod shelf;
 mod status;
 mod tokens;
+mod toolbox;
+mod trim;
+mod unsupported;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};

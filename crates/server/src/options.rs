@@ -1,18 +1,32 @@
 //! The fields and forms that all the generating routes share.
 //! Invariant: a known field that would change the answer is obeyed or refused, never ignored.
 
-use hf2q_engine::{Constraint, Conversation, Effort, Prompt, Request, Sampling, Tool};
-use hf2q_text::join_text;
+use hf2q_engine::{Constraint, Effort, Prompt, Request, Sampling};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::images::{Gallery, Source};
+use crate::format::{Format, any_object};
+use crate::unsupported::{Unsupported, is_empty, is_false, is_zero, never};
 
-const MAX_TOOLS: usize = 1024;
-const MAX_NAME_BYTES: usize = 256;
+const SAMPLER: &str = "another way of sampling";
+/// llama.cpp's and vLLM's.
+const UNSUPPORTED: &[Unsupported] = &[
+    ("allowed_token_ids", "a list of the only tokens allowed", is_empty),
+    ("bad_words", "words that may not be written", is_empty),
+    ("dry_multiplier", SAMPLER, is_zero),
+    ("dynatemp_range", SAMPLER, is_zero),
+    ("lora", "an adapter that is not merged", is_empty),
+    ("mirostat", SAMPLER, is_zero),
+    ("prompt_logprobs", "the prompt's log probabilities without `echo`", never),
+    ("top_n_sigma", SAMPLER, |sigmas| sigmas.as_f64().is_some_and(|sigmas| sigmas <= 0.0)),
+    ("truncate_prompt_tokens", "a prompt that is cut", never),
+    ("typical_p", SAMPLER, |share| share.as_f64().is_some_and(|share| share >= 1.0)),
+    ("use_beam_search", "beam search", is_false),
+    ("xtc_probability", SAMPLER, is_zero),
+];
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct Options {
@@ -22,6 +36,7 @@ pub(crate) struct Options {
     pub stream: bool,
     #[serde(alias = "stop_sequences")]
     stop: Option<Stop>,
+    /// -1 for a random one.
     seed: Option<Seed>,
     temperature: Option<f32>,
     /// 0 or -1 for no limit.
@@ -45,7 +60,13 @@ pub(crate) struct Options {
     stop_token_ids: Vec<u32>,
     /// Reasoning is closed after this many tokens.
     #[serde(alias = "thinking_token_budget", alias = "reasoning_budget")]
-    thinking_budget: Option<usize>,
+    thinking_budget: Option<Limit>,
+    /// Requests share cached prefixes only with those of the same salt.
+    cache_salt: Option<String>,
+    /// False spells control tokens in the answer.
+    skip_special_tokens: Option<bool>,
+    #[serde(default)]
+    include_stop_str_in_output: bool,
     /// Further variables for the chat template, such as `enable_thinking`.
     #[serde(default)]
     chat_template_kwargs: Map<String, Value>,
@@ -86,45 +107,62 @@ enum Seed {
     Signed(i64),
 }
 
-/// A field, what it asks for, and whether a value of it asks for nothing.
-pub(crate) type Unsupported = (&'static str, &'static str, fn(&Value) -> bool);
+/// A number of tokens, or -1 for no limit.
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(try_from = "i64")]
+pub(crate) struct Limit(usize);
 
-pub(crate) fn refuse(body: &JsonBody, fields: &[Unsupported]) -> Result<(), ApiError> {
-    let asked = fields
-        .iter()
-        .find(|(name, _, asks_nothing)| body.get(name).is_some_and(|value| !asks_nothing(value)));
-    asked.map_or(Ok(()), |(name, what, _)| Err(ApiError::unsupported(name, what)))
+impl TryFrom<i64> for Limit {
+    type Error = &'static str;
+
+    fn try_from(number: i64) -> Result<Self, Self::Error> {
+        match number {
+            -1 => Ok(Self(usize::MAX)),
+            _ => usize::try_from(number)
+                .map(Self)
+                .map_err(|_| "expected an integer from 0 up, or -1 for no limit"),
+        }
+    }
 }
 
-pub(crate) fn is_empty(value: &Value) -> bool {
-    match value {
-        Value::Null => true,
-        Value::String(text) => text.is_empty(),
-        Value::Array(items) => items.is_empty(),
-        Value::Object(fields) => fields.is_empty(),
-        Value::Bool(_) | Value::Number(_) => false,
+impl Limit {
+    pub const fn new(tokens: usize) -> Self {
+        Self(tokens)
+    }
+
+    pub fn tokens(self) -> usize {
+        self.0
     }
 }
 
 impl Options {
-    /// `format` is what the protocol's own field asks for.
+    pub fn read(body: &JsonBody) -> Result<Self, ApiError> {
+        body.refuse(UNSUPPORTED)?;
+        body.parse()
+    }
+
+    /// `format` is the protocol's own field.
     pub fn request(
         &mut self,
         mut prompt: Prompt,
-        max_tokens: Option<usize>,
-        format: Option<Constraint>,
+        max_tokens: Option<Limit>,
+        format: Option<Format>,
     ) -> Result<Request, ApiError> {
         if self.top_k.is_some_and(|k| k < -1) {
             return Err(ApiError::invalid("top_k", "expected an integer from 1 up, or 0 or -1 for no limit"));
         }
-        if let Prompt::Chat(Conversation { variables, .. }) = &mut prompt {
-            variables.append(&mut self.chat_template_kwargs);
+        let (format, instruction) = format.and_then(Format::read).unzip();
+        if let Prompt::Chat(conversation) = &mut prompt {
+            conversation.variables.append(&mut self.chat_template_kwargs);
+            if let Some(instruction) = instruction.flatten() {
+                conversation.instruct(&instruction);
+            }
         }
         let bias = |(id, bias): (&String, &Value)| Some((id.parse().ok()?, bias.as_f64()? as f32));
         let logit_bias = self.logit_bias.iter().map(bias).collect::<Option<_>>();
         Ok(Request {
             prompt,
-            max_tokens,
+            max_tokens: max_tokens.map(Limit::tokens),
             min_tokens: if self.ignore_eos { usize::MAX } else { self.min_tokens },
             sampling: self.sampling(),
             logit_bias: logit_bias
@@ -136,7 +174,10 @@ impl Options {
             },
             stop_ids: std::mem::take(&mut self.stop_token_ids),
             constraint: self.constraint(format)?,
-            reasoning_budget: self.thinking_budget,
+            reasoning_budget: self.thinking_budget.map(Limit::tokens),
+            cache_salt: self.cache_salt.take(),
+            shows_controls: self.skip_special_tokens == Some(false),
+            shows_stop: self.include_stop_str_in_output,
             ..Request::default()
         })
     }
@@ -150,10 +191,11 @@ impl Options {
             repetition_penalty: self.repetition_penalty.or(self.repeat_penalty),
             presence_penalty: self.presence_penalty,
             frequency_penalty: self.frequency_penalty,
-            seed: self.seed.as_ref().map(|seed| match *seed {
-                Seed::Unsigned(seed) => seed,
-                Seed::Signed(seed) => seed as u64,
-            }),
+            seed: match self.seed {
+                None | Some(Seed::Signed(-1)) => None,
+                Some(Seed::Signed(seed)) => Some(seed as u64),
+                Some(Seed::Unsigned(seed)) => Some(seed),
+            },
         }
     }
 
@@ -170,7 +212,7 @@ impl Options {
         let asked = [
             format,
             json.or(self.json_schema.take()).map(decoded).map(Constraint::Schema),
-            (json_object == Some(true)).then(any_object),
+            (json_object == Some(true)).then(|| Constraint::Schema(any_object())),
             regex.or(self.regex.take()).filter(|text| !text.is_empty()).map(Constraint::Regex),
             grammar.or(self.grammar.take()).filter(|text| !text.is_empty()).map(Constraint::Lark),
             choice.or(self.guided_choice.take()).filter(|texts| !texts.is_empty()).map(one_of),
@@ -183,123 +225,6 @@ impl Options {
     }
 }
 
-fn any_object() -> Constraint {
-    Constraint::Schema(json!({"type": "object"}))
-}
-
-/// The form of the answer. Chat Completions nests the schema, and the other protocols do not.
-#[derive(Deserialize, JsonSchema)]
-#[serde(expecting = "an object with a `type`")]
-pub(crate) struct Format {
-    #[serde(rename = "type")]
-    kind: FormatKind,
-    schema: Option<Value>,
-    json_schema: Option<NamedSchema>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-enum FormatKind {
-    Text,
-    JsonObject,
-    JsonSchema,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(expecting = "an object with a `schema`")]
-struct NamedSchema {
-    schema: Option<Value>,
-}
-
-impl Format {
-    pub fn constraint(self) -> Option<Constraint> {
-        match (self.kind, self.schema.or(self.json_schema.and_then(|named| named.schema))) {
-            (FormatKind::Text, _) => None,
-            (_, schema) => Some(schema.map_or_else(any_object, Constraint::Schema)),
-        }
-    }
-}
-
 pub(crate) fn effort(name: Option<&str>, param: &str) -> Result<Option<Effort>, ApiError> {
     name.map(str::parse).transpose().map_err(|problem: String| ApiError::invalid(param, problem))
-}
-
-/// Refuses tools that a model could not call by name, in any syntax.
-pub(crate) fn check_tools(tools: &[Tool]) -> Result<(), ApiError> {
-    if tools.len() > MAX_TOOLS {
-        return Err(ApiError::invalid("tools", format!("it has more than {MAX_TOOLS}. Offer fewer")));
-    }
-    tools.iter().try_for_each(|tool| {
-        let (name, is_odd) = (tool.name(), |c: char| c.is_control() || "\"\\<>{}".contains(c));
-        let problem =
-            if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(is_odd) || name != name.trim()
-            {
-                format!(
-                    "needs a `name` of up to {MAX_NAME_BYTES} bytes, with no quotes, angle brackets or braces"
-                )
-            } else if !tool.parameters().is_object() {
-                "needs a JSON Schema object for its parameters".to_owned()
-            } else {
-                return Ok(());
-            };
-        Err(ApiError::invalid("tools", format!("the tool `{name}` {problem}")))
-    })
-}
-
-/// A message's content in OpenAI's protocols.
-#[derive(Deserialize, JsonSchema)]
-#[serde(
-    untagged,
-    expecting = "expected a string, or an array of parts such as {\"type\": \"text\", \"text\": \"Hello\"}"
-)]
-pub(crate) enum Content {
-    Text(String),
-    Parts(Vec<Part>),
-}
-
-#[derive(Deserialize, JsonSchema)]
-pub(crate) struct Part {
-    #[serde(rename = "type")]
-    kind: String,
-    #[serde(alias = "refusal")]
-    text: Option<String>,
-    image_url: Option<ImageUrl>,
-}
-
-/// A data URL, or one on a host that the server may fetch from. Chat Completions nests it, and Responses does not.
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged)]
-enum ImageUrl {
-    Plain(String),
-    Nested { url: String },
-}
-
-impl Content {
-    /// Its parts, with a line break between two texts. `path` names it in errors. Without a gallery it may have no image.
-    pub fn text(self, path: &str, mut gallery: Option<&mut Gallery>) -> Result<String, ApiError> {
-        let parts = match self {
-            Self::Text(text) => return Ok(text),
-            Self::Parts(parts) => parts,
-        };
-        let mut whole = String::new();
-        for (index, Part { kind, text, image_url }) in parts.into_iter().enumerate() {
-            let path = format!("{path}[{index}]");
-            let text = match (kind.as_str(), gallery.as_deref_mut(), image_url) {
-                (
-                    "image_url" | "input_image",
-                    Some(gallery),
-                    Some(ImageUrl::Plain(url) | ImageUrl::Nested { url }),
-                ) => gallery.add(path, Source::Url(url))?,
-                ("image_url" | "input_image", Some(_), None) => {
-                    return Err(ApiError::missing(&format!("{path}.image_url")));
-                }
-                _ if kind.ends_with("text") || kind == "refusal" => {
-                    text.ok_or_else(|| ApiError::missing(&format!("{path}.text")))?
-                }
-                _ => return Err(ApiError::unsupported(&path, &format!("`{kind}` input"))),
-            };
-            join_text(&mut whole, if index > 0 { "\n" } else { "" }, &text);
-        }
-        Ok(whole)
-    }
 }

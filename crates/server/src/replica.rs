@@ -9,17 +9,16 @@ use axum::extract::State;
 use hf2q_engine::{Load, Request};
 use serde_json::{Value, json};
 
+use crate::anthropic::{self, MessagesFields};
 use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::images::Gallery;
-use crate::openai::chat::ChatFields;
+use crate::openai::chat::{self, ChatFields};
 use crate::openai::completions::{self, CompletionFields};
 use crate::options::Options;
 use crate::responses::{self, ResponsesFields};
 use crate::routes::{Answer, Route};
-use crate::service::Service;
+use crate::service::{Asked, Generator, Service};
 use crate::shelf::Shelf;
-use crate::tokens;
 
 pub(crate) fn routes() -> Vec<Route> {
     let ids = Answer::Json(&[("token_ids", "array")]);
@@ -28,6 +27,8 @@ pub(crate) fn routes() -> Vec<Route> {
             .reading::<ChatFields>(),
         Route::post("/v1/responses/render", "A Responses request's token ids", response, ids)
             .reading::<ResponsesFields>(),
+        Route::post("/v1/messages/render", "A Messages request's token ids", message, ids)
+            .reading::<MessagesFields>(),
         Route::post(
             "/v1/completions/render",
             "The token ids of each prompt",
@@ -41,38 +42,37 @@ pub(crate) fn routes() -> Vec<Route> {
     rendering.into_iter().map(Route::reading::<Options>).chain([load]).collect()
 }
 
-/// Images count as their placeholders, as they do for `/tokenize`.
-async fn render(
-    service: Arc<Service>,
-    body: &JsonBody,
-    request: Request,
-    gallery: Gallery,
-) -> Result<Value, ApiError> {
-    let generator = service.generator(body.get("model").and_then(Value::as_str)).await?;
-    let Request { prompt, images, .. } = generator.with_images(request, gallery).await?;
-    let ids = generator.ask("prompt", move |engine| engine.tokenize_with_images(prompt, &images)).await?;
-    Ok(json!({"model": generator.id, "token_ids": ids}))
+async fn generator(service: Arc<Service>, body: &JsonBody) -> Result<Generator, ApiError> {
+    service.generator(body.get("model").and_then(Value::as_str)).await
+}
+
+async fn render(generator: &Generator, asked: Asked) -> Result<Value, ApiError> {
+    Ok(json!({"model": generator.id, "token_ids": generator.tokenize(asked, "prompt").await?}))
 }
 
 async fn chat(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
-    let mut gallery = Gallery::default();
-    let prompt = tokens::chat_prompt(&body, &mut gallery)?;
-    render(service, &body, Request { prompt, ..Request::default() }, gallery).await.map(Json)
+    let (asked, _) = chat::read(&body, &mut Options::read(&body)?)?;
+    render(&generator(service, &body).await?, asked).await.map(Json)
 }
 
 async fn response(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
-    let (request, gallery, _) = responses::read(&body, &mut body.parse()?)?;
-    render(service, &body, request, gallery).await.map(Json)
+    let (asked, _) = responses::read(&body, &mut Options::read(&body)?)?;
+    render(&generator(service, &body).await?, asked).await.map(Json)
+}
+
+async fn message(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
+    let (asked, _) = anthropic::read(&body, &mut Options::read(&body)?)?;
+    render(&generator(service, &body).await?, asked).await.map(Json)
 }
 
 async fn completion(
     State(service): State<Arc<Service>>,
     body: JsonBody,
 ) -> Result<Json<Vec<Value>>, ApiError> {
+    let generator = generator(service, &body).await?;
     let mut rendered = Vec::new();
-    for prompt in completions::prompts_of(&body)? {
-        let request = Request { prompt, ..Request::default() };
-        rendered.push(render(service.clone(), &body, request, Gallery::default()).await?);
+    for prompt in completions::prompts_of(&generator, &body).await? {
+        rendered.push(render(&generator, Request { prompt, ..Request::default() }.into()).await?);
     }
     Ok(Json(rendered))
 }

@@ -11,7 +11,9 @@ use hf2q_engine::{Engine, Event, Generation, Refusal, Request};
 use crate::error::ApiError;
 use crate::images::{Fetcher, Gallery};
 use crate::metrics::Metrics;
+use crate::names;
 use crate::shelf::Shelf;
+use crate::trim::Trim;
 
 /// A model, and the name that clients know it by.
 pub struct Served<M> {
@@ -47,6 +49,19 @@ pub(crate) struct Generator {
     pub id: String,
     engine: Arc<Engine>,
     service: Arc<Service>,
+}
+
+/// A request as its protocol has read it, before its model is known.
+pub(crate) struct Asked {
+    pub request: Request,
+    pub gallery: Gallery,
+    pub trims: Vec<Trim>,
+}
+
+impl From<Request> for Asked {
+    fn from(request: Request) -> Self {
+        Self { request, gallery: Gallery::default(), trims: Vec::new() }
+    }
 }
 
 /// Requests that were accepted. Dropping their events cancels them.
@@ -85,13 +100,13 @@ impl Service {
     /// Any name reaches the only chat model, and no name the first.
     pub async fn generator(self: Arc<Self>, name: Option<&str>) -> Result<Generator, ApiError> {
         let shelf = &self.models.generators;
-        let ids = || shelf.models().map(|(id, _)| id);
-        let index = match (shelf.entries.len(), name) {
+        let ids: Vec<_> = shelf.models().map(|(id, _)| id).collect();
+        let index = match (ids.len(), name) {
             (0, _) => return Err(self.wrong_kind("generates text", "Serve a chat model")),
             (1, _) | (_, None) => 0,
-            (_, Some(name)) => (ids().position(|id| id == name))
-                .or_else(|| ids().position(|id| id.eq_ignore_ascii_case(name)))
-                .ok_or_else(|| ApiError::unknown_model(ids()))?,
+            (_, Some(name)) => *names::find(&ids, name)
+                .first()
+                .ok_or_else(|| ApiError::unknown_model(ids.iter().copied()))?,
         };
         Ok(Generator {
             id: shelf.entries[index].id.clone(),
@@ -100,7 +115,8 @@ impl Service {
         })
     }
 
-    /// Any name reaches the only model of its kind. Among several, a wrong guess would spoil an index.
+    /// Another model's vectors would spoil an index, so a name must be this model's, or name none. Scores are not kept,
+    /// so any name reaches the only cross-encoder.
     pub fn embedder(&self, name: Option<&str>, reranks: bool) -> Result<&Served<Embedder>, ApiError> {
         let embedders = self.models.embedders.iter();
         let fitting: Vec<_> = embedders.filter(|served| served.model.reranks() == reranks).collect();
@@ -109,12 +125,13 @@ impl Service {
                 Err(self.wrong_kind("reranks", "Add a cross-encoder with `--embedding-model MODEL`"))
             }
             [] => Err(self.wrong_kind("makes embeddings", "Add one with `--embedding-model MODEL`")),
-            [only] => Ok(only),
+            [only] if reranks || name.is_none_or(names::is_placeholder) => Ok(only),
             _ => {
-                let named = fitting.iter().find(|served| Some(served.id.as_str()) == name);
-                named
-                    .copied()
-                    .ok_or_else(|| ApiError::unknown_model(fitting.iter().map(|served| served.id.as_str())))
+                let ids: Vec<_> = fitting.iter().map(|served| served.id.as_str()).collect();
+                match names::find(&ids, name.unwrap_or_default())[..] {
+                    [index] => Ok(fitting[index]),
+                    _ => Err(ApiError::unknown_model(ids.into_iter())),
+                }
             }
         }
     }
@@ -151,12 +168,30 @@ impl Service {
 }
 
 impl Generator {
-    /// Gives a request its images. None is fetched for a model that cannot see.
-    pub async fn with_images(&self, request: Request, gallery: Gallery) -> Result<Request, ApiError> {
+    /// Gives a request its images, and trims it as it asks. No image is fetched for a model that cannot see.
+    pub async fn prepare(&self, asked: Asked, param: &'static str) -> Result<Request, ApiError> {
+        let Asked { request, gallery, trims } = asked;
         if let Some(path) = gallery.first_path() {
             self.engine.sees().map_err(|fault| ApiError::blind(path, fault))?;
         }
-        Ok(Request { images: gallery.open(&self.service.fetcher).await?, ..request })
+        let request = Request { images: gallery.open(&self.service.fetcher).await?, ..request };
+        if trims.is_empty() {
+            return Ok(request);
+        }
+        self.ask(param, move |engine| {
+            trims.iter().try_fold(request, |request, trim| trim.apply(engine, request))
+        })
+        .await
+    }
+
+    /// The ids that the model would read. Images count as their placeholders.
+    pub async fn tokenize(&self, asked: Asked, param: &'static str) -> Result<Vec<u32>, ApiError> {
+        let Request { prompt, images, .. } = self.prepare(asked, param).await?;
+        self.ask(param, move |engine| engine.tokenize_with_images(prompt, &images)).await
+    }
+
+    pub fn context(&self) -> usize {
+        self.engine.context()
     }
 
     /// `param` is the protocol's name for the prompt.

@@ -4,15 +4,14 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use hf2q_engine::{Prompt, Request};
+use hf2q_engine::{Engine, Refusal};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::images::Gallery;
-use crate::openai::chat::ChatFields;
+use crate::openai::chat;
 use crate::options::Options;
 use crate::routes::{Answer, Route};
 use crate::service::Service;
@@ -37,6 +36,11 @@ struct TokenizeFields {
     content: Option<String>,
     #[serde(alias = "add_special")]
     add_special_tokens: Option<bool>,
+    /// False takes a control token that is spelled in the text for text.
+    parse_special: Option<bool>,
+    /// Gives each token as its `id` and its `piece`.
+    #[serde(default)]
+    with_pieces: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -45,31 +49,46 @@ struct DetokenizeFields {
     tokens: Vec<u32>,
 }
 
-pub(crate) fn chat_prompt(body: &JsonBody, gallery: &mut Gallery) -> Result<Prompt, ApiError> {
-    let conversation = body.parse::<ChatFields>()?.conversation(gallery)?;
-    Ok(body.parse::<Options>()?.request(Prompt::Chat(conversation), None, None)?.prompt)
+async fn tokenize(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
+    let TokenizeFields { model, prompt, content, add_special_tokens, parse_special, with_pieces } =
+        body.parse()?;
+    let adds_start = add_special_tokens.unwrap_or(prompt.is_some());
+    let text = prompt.or(content);
+    if text.is_none() && body.get("messages").is_none() {
+        return Err(ApiError::missing("prompt"));
+    }
+    let generator = service.generator(model.as_deref()).await?;
+    let ids = match text {
+        Some(text) => {
+            let reads_controls = parse_special != Some(false);
+            generator.ask("prompt", move |engine| encode(engine, &text, adds_start, reads_controls)).await?
+        }
+        None => generator.tokenize(chat::read(&body, &mut Options::read(&body)?)?.0, "prompt").await?,
+    };
+    let context = generator.context();
+    let describe = move |engine: &Engine| {
+        let token =
+            |&id: &u32| if with_pieces { json!({"id": id, "piece": piece(engine, id)}) } else { id.into() };
+        let tokens: Value = ids.iter().map(token).collect();
+        Ok(Json(json!({"count": ids.len(), "max_model_len": context, "tokens": tokens})))
+    };
+    generator.ask("prompt", describe).await
 }
 
-async fn tokenize(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
-    let TokenizeFields { model, prompt, content, add_special_tokens } = body.parse()?;
-    let is_bare = !add_special_tokens.unwrap_or(prompt.is_some());
-    let mut gallery = Gallery::default();
-    let prompt = match prompt.or(content) {
-        Some(text) => Prompt::Text(text),
-        None if body.get("messages").is_none() => return Err(ApiError::missing("prompt")),
-        None => chat_prompt(&body, &mut gallery)?,
-    };
-    let generator = service.generator(model.as_deref()).await?;
-    let Request { prompt, images, .. } =
-        generator.with_images(Request { prompt, ..Request::default() }, gallery).await?;
-    let count = move |engine: &hf2q_engine::Engine| {
-        let tokens = match prompt {
-            Prompt::Text(text) if is_bare => engine.tokenizer().encode_bare(&text)?,
-            prompt => engine.tokenize_with_images(prompt, &images)?,
-        };
-        Ok(Json(json!({"count": tokens.len(), "max_model_len": engine.context(), "tokens": tokens})))
-    };
-    generator.ask("prompt", count).await
+fn encode(engine: &Engine, text: &str, adds_start: bool, reads_controls: bool) -> Result<Vec<u32>, Refusal> {
+    let tokenizer = engine.tokenizer();
+    Ok(match (reads_controls, adds_start) {
+        (true, true) => tokenizer.encode_prompt(text)?,
+        (true, false) => tokenizer.encode_bare(text)?,
+        (false, true) => tokenizer.bos_to_add().into_iter().chain(tokenizer.encode_plain(text)?).collect(),
+        (false, false) => tokenizer.encode_plain(text)?,
+    })
+}
+
+/// A token's text, or its bytes if it holds a part of a character.
+fn piece(engine: &Engine, id: u32) -> Value {
+    let bytes = engine.tokenizer().spelling(id);
+    str::from_utf8(bytes).map_or_else(|_| bytes.into(), Value::from)
 }
 
 async fn detokenize(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {

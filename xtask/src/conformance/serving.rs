@@ -15,6 +15,7 @@ use crate::process::Run;
 pub const CHECKS: super::Checks = &[
     ("serving-openai", openai),
     ("serving-protocols", protocols),
+    ("serving-sdk-types", sdk_types),
     ("serving-agents", agents),
     ("serving-schemas", schemas),
     ("serving-openapi", openapi),
@@ -78,6 +79,23 @@ fn openai(context: &Context) -> Result<()> {
 fn protocols(context: &Context) -> Result<()> {
     let servers = [real(context, &[])?, scripted_server(context)?];
     context.peers.python("protocol_clients.py").args(servers.iter().map(|server| &server.url)).shown()
+}
+
+fn sdk_types(context: &Context) -> Result<()> {
+    let model = context.scratch("scripted.gguf");
+    let template = format!("{{{{ reasoning_effort }}}}{{{{ preserve_thinking }}}}{}", scripted::TEMPLATE);
+    let calls = ["12", "34"].map(|zip| scripted::call("weather", &[("zip", zip)]));
+    scripted::write(
+        &model,
+        &template,
+        &["I will look.", "\n</think>\n\n", &calls[0], &calls[1]],
+        &["Done."],
+    )?;
+    let scripted =
+        Server::start(context.hf2q().arg("serve").arg(model).args(["--ctx", "8192", "--threads", "1"]))?;
+    let embedder = context.peers.checkpoint("all-MiniLM-L6-v2");
+    let real = real(context, &["--embedding-model", embedder.to_str().ok_or("the path is not UTF-8")?])?;
+    context.peers.python("sdk_requests.py").args([&real.url, &scripted.url]).shown()
 }
 
 /// The small model cannot be led through an agent's long prompt to a call, so a scripted one makes it.

@@ -1,33 +1,27 @@
-//! A request's turns and their blocks, as messages.
+//! The blocks of a turn, and the text of those that are only to be read.
+//! Invariant: a block reaches the model, or is refused by its type.
 
-use hf2q_engine::{Message, Role, ToolCall};
+use hf2q_engine::Message;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::body::parse_at;
 use crate::error::ApiError;
 use crate::images::{Gallery, Source};
+use crate::unsupported::{Unsupported, is_false, never, refuse, refused_type};
 
 /// Claude Code's first line differs between requests, and would leave them no prefix in common.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";
-/// Claude Code's own notes, which it sends as the user's.
-const REMINDER: &str = "<system-reminder>";
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(expecting = "an object with `role` and `content`")]
-pub(super) struct Turn {
-    role: TurnRole,
-    content: Blocks,
-}
+const UNSUPPORTED: &[Unsupported] = &[
+    ("citations.enabled", "citations in the answer", is_false),
+    ("transformations.oversized_image", "an error in place of scaling an image", |way| way == "downsize"),
+    ("toolset_name", "a toolset", never),
+    ("status", "a call that is still running", |status| status != "running"),
+];
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-enum TurnRole {
-    User,
-    Assistant,
-    System,
-}
-
+/// Blocks are read one at a time, so that an error can name its own.
 #[derive(Deserialize, JsonSchema)]
 #[serde(
     untagged,
@@ -35,7 +29,7 @@ enum TurnRole {
 )]
 pub(super) enum Blocks {
     Text(String),
-    List(Vec<Block>),
+    List(#[schemars(with = "Vec<Block>")] Vec<Value>),
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -44,61 +38,117 @@ pub(super) enum Block {
     Text {
         text: String,
     },
+    Image {
+        source: BlockSource,
+    },
+    Document {
+        source: BlockSource,
+        title: Option<String>,
+        context: Option<String>,
+    },
+    SearchResult {
+        content: Blocks,
+        title: Option<String>,
+        source: Option<String>,
+    },
+    ToolReference {
+        tool_name: String,
+    },
     Thinking {
         thinking: String,
+        signature: Option<String>,
     },
+    /// The other two are calls that Anthropic's servers ran, in a conversation that began there.
+    #[serde(alias = "server_tool_use", alias = "mcp_tool_use")]
     ToolUse {
         id: String,
         name: String,
         #[serde(default)]
         input: Value,
     },
+    #[serde(alias = "mcp_tool_result")]
     ToolResult {
         tool_use_id: String,
         content: Option<Blocks>,
+        is_error: Option<bool>,
+        status: Option<String>,
     },
-    ToolReference {
-        tool_name: String,
+    #[serde(
+        alias = "advisor_tool_result",
+        alias = "bash_code_execution_tool_result",
+        alias = "code_execution_tool_result",
+        alias = "text_editor_code_execution_tool_result",
+        alias = "tool_search_tool_result",
+        alias = "web_fetch_tool_result"
+    )]
+    WebSearchToolResult {
+        tool_use_id: String,
+        content: Value,
     },
-    Document {
-        source: Value,
+    /// Its summary takes the place of everything before it.
+    Compaction {
+        content: Option<String>,
+        encrypted_content: Option<String>,
+        #[schemars(with = "Option<Vec<Block>>")]
+        tool_changes: Option<Vec<Value>>,
     },
-    SearchResult {
-        content: Blocks,
+    ToolAddition {
+        tool: Value,
     },
-    Image {
-        source: ImageSource,
+    ToolRemoval {
+        tool: Value,
     },
-    /// What only Anthropic's models can read, such as redacted thinking.
+    /// These hold nothing that another model can read.
+    #[serde(alias = "fallback")]
+    RedactedThinking {},
     #[serde(other)]
     Other,
 }
 
 #[derive(Deserialize, JsonSchema)]
-pub(super) struct ImageSource {
-    /// In base64.
+pub(super) struct BlockSource {
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    /// An image in base64, or a document's plain text.
     data: Option<String>,
-    /// On a host that the server may fetch from.
+    /// Of an image, on a host that the server may fetch from.
     url: Option<String>,
+    /// A document's blocks.
+    content: Option<Blocks>,
+}
+
+/// A block, with what an error must say of it.
+pub(super) struct Placed {
+    pub block: Block,
+    pub path: String,
+    kind: Value,
 }
 
 impl Blocks {
-    fn list(self) -> Vec<Block> {
+    pub fn read(&self, path: &str) -> Result<Vec<Placed>, ApiError> {
         match self {
-            Self::Text(text) => vec![Block::Text { text }],
-            Self::List(blocks) => blocks,
+            Self::Text(text) => {
+                let block = Block::Text { text: text.clone() };
+                Ok(vec![Placed { block, path: path.to_owned(), kind: "text".into() }])
+            }
+            Self::List(blocks) => blocks
+                .iter()
+                .enumerate()
+                .map(|(index, block)| Placed::read(block, format!("{path}[{index}]")))
+                .collect(),
         }
     }
 
-    fn text(self, path: &str, mut gallery: Option<&mut Gallery>) -> Result<String, ApiError> {
+    /// Without a gallery they may have no image.
+    pub fn text(&self, path: &str, mut gallery: Option<&mut Gallery>) -> Result<String, ApiError> {
         let mut whole = Message::default();
-        for block in self.list() {
-            whole.append(&block.text(path, gallery.as_deref_mut())?);
+        for placed in self.read(path)? {
+            whole.append(&placed.text(gallery.as_deref_mut())?);
         }
         Ok(whole.content)
     }
 
-    pub fn system_text(self) -> Result<String, ApiError> {
+    pub fn system_text(&self) -> Result<String, ApiError> {
         let text = self.text("system", None)?;
         Ok(match text.strip_prefix(BILLING_LINE) {
             Some(rest) => rest.split_once('\n').map_or("", |(_, rest)| rest.trim_start()).to_owned(),
@@ -107,66 +157,59 @@ impl Blocks {
     }
 }
 
-impl Block {
-    /// Without a gallery it may have no image.
-    fn text(self, path: &str, gallery: Option<&mut Gallery>) -> Result<String, ApiError> {
-        match self {
-            Self::Text { text } | Self::ToolReference { tool_name: text } => Ok(text),
-            Self::SearchResult { content } => content.text(path, gallery),
-            Self::Document { source } => match source["data"].as_str().filter(|_| source["type"] == "text") {
-                Some(text) => Ok(text.to_owned()),
-                None => Err(ApiError::unsupported(path, "a document that is not plain text")),
-            },
-            Self::Image { source: ImageSource { data, url } } => {
-                match (gallery, data.map(Source::Base64).or(url.map(Source::Url))) {
-                    (Some(gallery), Some(source)) => gallery.add(path.to_owned(), source),
-                    (Some(_), None) => {
-                        Err(ApiError::image(path, "its `source` needs `data` in base64, or a `url`"))
-                    }
-                    (None, _) => Err(ApiError::unsupported(path, "an `image` outside a user's turn")),
+impl Placed {
+    fn read(value: &Value, path: String) -> Result<Self, ApiError> {
+        let block = parse_at(value, &path)?;
+        if matches!(block, Block::Other) {
+            return Err(refused_type(value, &path, "a block"));
+        }
+        refuse(value, &path, UNSUPPORTED)?;
+        Ok(Self { block, path, kind: value["type"].clone() })
+    }
+
+    pub fn text(self, gallery: Option<&mut Gallery>) -> Result<String, ApiError> {
+        let path = self.path;
+        match (self.block, gallery) {
+            (Block::Text { text } | Block::ToolReference { tool_name: text }, _) => Ok(text),
+            (Block::RedactedThinking {}, _) => Ok(String::new()),
+            (Block::SearchResult { content, title, source }, gallery) => {
+                let text = content.text(&format!("{path}.content"), gallery)?;
+                Ok(labelled([("Title", title), ("Source", source)], &text))
+            }
+            (Block::Document { source, title, context }, gallery) => {
+                let text = source.document(&format!("{path}.source"), gallery)?;
+                Ok(labelled([("Title", title), ("Context", context)], &text))
+            }
+            (Block::Image { source }, Some(gallery)) => {
+                let kind = source.kind.unwrap_or_default();
+                let problem =
+                    || format!("its `source` of type `{kind}` has neither `data` in base64 nor a `url`");
+                match source.data.map(Source::Base64).or(source.url.map(Source::Url)) {
+                    Some(source) => gallery.add(path, source),
+                    None => Err(ApiError::image(&path, problem())),
                 }
             }
-            _ => Ok(String::new()),
+            _ => {
+                let kind = self.kind.as_str().unwrap_or_default();
+                Err(ApiError::unsupported(&path, &format!("a block of type `{kind}` in this place")))
+            }
         }
     }
 }
 
-impl Turn {
-    /// Results become messages of their own, before the text beside them.
-    pub fn add_to(
-        self,
-        messages: &mut Vec<Message>,
-        path: &str,
-        gallery: &mut Gallery,
-    ) -> Result<(), ApiError> {
-        let role = match self.role {
-            TurnRole::User => Role::User,
-            TurnRole::Assistant => Role::Assistant,
-            TurnRole::System => Role::System,
-        };
-        // Turns of one role in a row are one turn.
-        let earlier = messages.pop_if(|last| last.role == role && role == Role::Assistant);
-        let (mut message, mut results) = (earlier.unwrap_or_else(|| Message::new(role, "")), Vec::new());
-        for block in self.content.list() {
-            match block {
-                Block::Thinking { thinking } => message.reasoning += &thinking,
-                Block::ToolUse { id, name, input } if role == Role::Assistant => {
-                    message.calls.push(ToolCall { id, name, arguments: input })
-                }
-                Block::ToolResult { tool_use_id, content } => {
-                    let text = content.map(|blocks| blocks.text(path, Some(gallery))).transpose()?;
-                    results.push(Message::result(tool_use_id, text.unwrap_or_default()));
-                }
-                block => {
-                    let text = block.text(path, (role != Role::Assistant).then_some(&mut *gallery))?;
-                    // As a user's turn, a reminder would end the tool loop, and the template would drop its reasoning.
-                    let result = results.last_mut().filter(|_| text.trim_start().starts_with(REMINDER));
-                    result.unwrap_or(&mut message).append(&text);
-                }
+impl BlockSource {
+    fn document(self, path: &str, gallery: Option<&mut Gallery>) -> Result<String, ApiError> {
+        match (self.kind.as_deref().unwrap_or_default(), self.data, self.content) {
+            ("text", Some(text), _) => Ok(text),
+            ("content", _, Some(blocks)) => blocks.text(&format!("{path}.content"), gallery),
+            (kind, ..) => {
+                Err(ApiError::unsupported(path, &format!("a document of type `{kind}`, and not text")))
             }
         }
-        let stands_alone = results.is_empty() || !message.content.is_empty();
-        messages.extend(results.into_iter().chain(stands_alone.then_some(message)));
-        Ok(())
     }
+}
+
+fn labelled(labels: [(&str, Option<String>); 2], text: &str) -> String {
+    let lines = labels.into_iter().filter_map(|(label, value)| Some(format!("{label}: {}\n", value?)));
+    lines.collect::<String>() + text
 }

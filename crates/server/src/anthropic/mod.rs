@@ -1,28 +1,44 @@
 //! Anthropic's Messages API.
 
 mod blocks;
+mod edits;
 mod reply;
+mod signature;
+mod tools;
+mod turns;
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
-use hf2q_engine::{Conversation, Message, Prompt, Request, Role, Tool, ToolChoice};
+use hf2q_engine::{Conversation, Message, Prompt, Role, ToolChoice};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use self::blocks::{Blocks, Turn};
+use self::blocks::Blocks;
+use self::edits::ContextManagement;
 use self::reply::MessageWriter;
+use self::tools::MessagesTool;
+use self::turns::{History, Turn};
 use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::images::Gallery;
-use crate::options::{self, Format, Options};
+use crate::format::Format;
+use crate::options::{self, Limit, Options};
 use crate::routes::{Answer, Route};
-use crate::service::Service;
+use crate::service::{Asked, Service};
+use crate::unsupported::{Unsupported, is_empty, never};
 
 pub(crate) const PATH: &str = "/v1/messages";
+
+const UNSUPPORTED: &[Unsupported] = &[
+    ("compaction", "compaction by the server", never),
+    ("container", "a hosted container", is_empty),
+    ("mcp_servers", "tools that the server would call", is_empty),
+    ("resumption", "a token that resumes the turn", |resumption| resumption["type"] == "disabled"),
+    ("thread", "stored history, in place of the whole of it in `messages`", never),
+];
 
 pub(crate) fn routes() -> Vec<Route> {
     let message = Answer::JsonOrStream(&[
@@ -44,11 +60,11 @@ pub(crate) fn routes() -> Vec<Route> {
 }
 
 #[derive(Deserialize, JsonSchema)]
-struct MessagesFields {
+pub(crate) struct MessagesFields {
     messages: Vec<Turn>,
     system: Option<Blocks>,
     /// Cut to the room that the prompt leaves.
-    max_tokens: Option<usize>,
+    max_tokens: Option<Limit>,
     #[serde(default)]
     tools: Vec<MessagesTool>,
     tool_choice: Option<MessagesToolChoice>,
@@ -56,17 +72,7 @@ struct MessagesFields {
     thinking: Option<Thinking>,
     output_config: Option<OutputConfig>,
     output_format: Option<Format>,
-}
-
-/// One without a schema is run by Anthropic's servers, and is left out.
-#[derive(Deserialize, JsonSchema)]
-#[serde(expecting = "an object with `name` and `input_schema`")]
-struct MessagesTool {
-    #[serde(default)]
-    name: String,
-    description: Option<String>,
-    input_schema: Option<Value>,
-    strict: Option<bool>,
+    context_management: Option<ContextManagement>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -93,7 +99,9 @@ struct Thinking {
     /// Any but `disabled` turns it on.
     #[serde(rename = "type")]
     kind: String,
-    budget_tokens: Option<usize>,
+    budget_tokens: Option<Limit>,
+    /// With `omitted`, a block's signature carries its reasoning, and its text is empty.
+    display: Option<String>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -101,73 +109,89 @@ struct Thinking {
 struct OutputConfig {
     effort: Option<String>,
     format: Option<Format>,
+    task_budget: Option<TaskBudget>,
+}
+
+/// The model is told of it, and nothing enforces it.
+#[derive(Deserialize, JsonSchema)]
+#[serde(expecting = "an object with a `total`")]
+struct TaskBudget {
+    total: u64,
+    remaining: Option<u64>,
 }
 
 async fn answer(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Response, ApiError> {
-    let (options, request, gallery) = read(body)?;
+    let mut options = Options::read(&body)?;
+    let (asked, hides_reasoning) = read(&body, &mut options)?;
+    drop(body);
     let generator = service.generator(options.model.as_deref()).await?;
-    let request = generator.with_images(request, gallery).await?;
+    let request = generator.prepare(asked, "messages").await?;
     let accepted = generator.submit(vec![request], 1, "messages").await?;
-    crate::reply::answer(
-        MessageWriter::new(&generator.id, accepted.prompts[0].len()),
-        accepted.events,
-        options.stream,
-    )
-    .await
+    let writer = MessageWriter::new(&generator.id, accepted.prompts[0].len(), hides_reasoning);
+    crate::reply::answer(writer, accepted.events, options.stream).await
 }
 
 async fn count(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
-    let (options, request, gallery) = read(body)?;
-    let generator = service.generator(options.model.as_deref()).await?;
-    let request = generator.with_images(request, gallery).await?;
-    let tokens = generator
-        .ask("messages", move |engine| engine.tokenize_with_images(request.prompt, &request.images))
-        .await?;
+    let mut options = Options::read(&body)?;
+    let (asked, _) = read(&body, &mut options)?;
+    let tokens = service.generator(options.model.as_deref()).await?.tokenize(asked, "messages").await?;
     Ok(Json(json!({"input_tokens": tokens.len()})))
 }
 
-fn read(body: JsonBody) -> Result<(Options, Request, Gallery), ApiError> {
-    let (fields, mut options): (MessagesFields, Options) = (body.parse()?, body.parse()?);
+/// Also says whether the reply is to hide its reasoning.
+pub(crate) fn read(body: &JsonBody, options: &mut Options) -> Result<(Asked, bool), ApiError> {
+    body.refuse(UNSUPPORTED)?;
+    let fields: MessagesFields = body.parse()?;
     if fields.messages.is_empty() {
         return Err(ApiError::invalid("messages", "it needs at least one message"));
     }
-    let system = fields.system.map(Blocks::system_text).transpose()?.filter(|text| !text.is_empty());
-    let mut messages: Vec<_> = system.map(|text| Message::new(Role::System, text)).into_iter().collect();
-    let mut gallery = Gallery::default();
-    for (index, turn) in fields.messages.into_iter().enumerate() {
-        turn.add_to(&mut messages, &format!("messages[{index}].content"), &mut gallery)?;
+    let output = fields.output_config.unwrap_or_default();
+    let thinking = fields.thinking.filter(|thinking| thinking.kind != "disabled");
+
+    let mut history = History::default();
+    let system = fields.system.as_ref().map(Blocks::system_text).transpose()?;
+    if let Some(system) = system.filter(|text| !text.is_empty()) {
+        history.messages.push(Message::new(Role::System, system));
     }
-    let own = fields.tools.into_iter().filter(|tool| tool.input_schema.is_some());
-    let tools: Vec<_> = own
-        .map(|tool| Tool::new(&tool.name, tool.description, tool.input_schema, tool.strict == Some(true)))
-        .collect();
-    options::check_tools(&tools)?;
-    let single_call =
-        fields.tool_choice.as_ref().is_some_and(|choice| choice.disable_parallel_tool_use == Some(true));
-    let tool_choice = match fields.tool_choice.map(|choice| (choice.kind, choice.name)) {
-        None | Some((ChoiceKind::Auto, _)) => ToolChoice::Auto,
-        Some((ChoiceKind::Any, _)) => ToolChoice::Required,
-        Some((ChoiceKind::Tool, name)) => {
-            ToolChoice::Named(name.ok_or_else(|| ApiError::missing("tool_choice.name"))?)
-        }
-        Some((ChoiceKind::None, _)) => ToolChoice::None,
-    };
-    let (thinking, output) = (
-        fields.thinking.filter(|thinking| thinking.kind != "disabled"),
-        fields.output_config.unwrap_or_default(),
-    );
-    let conversation = Conversation {
-        tools,
-        tool_choice,
-        single_call,
+    for (index, tool) in fields.tools.into_iter().enumerate() {
+        tool.offer(&mut history.toolbox, &format!("tools[{index}]"))?;
+    }
+    history.read(fields.messages)?;
+    let History { messages, gallery, mut toolbox, effort, .. } = history;
+
+    let choice = fields.tool_choice;
+    let mut conversation = Conversation {
+        tools: toolbox.take_tools(),
+        single_call: choice.as_ref().is_some_and(|choice| choice.disable_parallel_tool_use == Some(true)),
+        tool_choice: choice.map(MessagesToolChoice::read).transpose()?.unwrap_or_default(),
         thinking: Some(thinking.is_some()),
-        effort: options::effort(output.effort.as_deref(), "output_config.effort")?,
+        effort: options::effort(effort.or(output.effort).as_deref(), "output_config.effort")?,
         continues: messages.last().is_some_and(|last| last.role == Role::Assistant && last.calls.is_empty()),
         ..Conversation::new(messages)
     };
-    let format = output.format.or(fields.output_format).and_then(Format::constraint);
+    if let Some(TaskBudget { total, remaining }) = output.task_budget {
+        conversation.instruct(&format!("Finish this task within {} tokens.", remaining.unwrap_or(total)));
+    }
+    let trims = fields.context_management.unwrap_or_default().apply(&mut conversation)?;
+
+    let format = output.format.or(fields.output_format);
     let mut request = options.request(Prompt::Chat(conversation), fields.max_tokens, format)?;
-    request.reasoning_budget =
-        thinking.and_then(|thinking| thinking.budget_tokens).or(request.reasoning_budget);
-    Ok((options, request, gallery))
+    if let Some(budget) = thinking.as_ref().and_then(|thinking| thinking.budget_tokens) {
+        request.reasoning_budget = Some(budget.tokens());
+    }
+    let hides_reasoning = thinking.is_some_and(|thinking| thinking.display.as_deref() == Some("omitted"));
+    Ok((Asked { request, gallery, trims }, hides_reasoning))
+}
+
+impl MessagesToolChoice {
+    fn read(self) -> Result<ToolChoice, ApiError> {
+        Ok(match self.kind {
+            ChoiceKind::Auto => ToolChoice::Auto,
+            ChoiceKind::Any => ToolChoice::Required,
+            ChoiceKind::Tool => {
+                ToolChoice::Named(self.name.ok_or_else(|| ApiError::missing("tool_choice.name"))?)
+            }
+            ChoiceKind::None => ToolChoice::None,
+        })
+    }
 }

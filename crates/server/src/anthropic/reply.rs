@@ -3,17 +3,16 @@
 use hf2q_engine::{Event, FinishReason, Piece};
 use serde_json::{Value, json};
 
+use super::signature;
 use crate::error::ApiError;
 use crate::reply::{Frames, Writer, new_id};
-
-/// Clients want one on each thinking block. Nothing checks it.
-const SIGNATURE: &str = "unsigned";
 
 pub(super) struct MessageWriter {
     message: Value,
     blocks: Vec<Value>,
     /// The block that is being written, and its text so far.
     open: Option<(Value, String)>,
+    hides_reasoning: bool,
 }
 
 /// The three counts of the prompt add up to it, since clients compact by their sum.
@@ -27,12 +26,12 @@ fn usage(prompt: usize, cached: usize, generated: usize) -> Value {
 }
 
 impl MessageWriter {
-    pub fn new(model: &str, prompt: usize) -> Self {
+    pub fn new(model: &str, prompt: usize, hides_reasoning: bool) -> Self {
         let message = json!({
             "id": new_id("msg_"), "type": "message", "role": "assistant", "model": model, "content": [],
             "stop_reason": null, "stop_sequence": null, "usage": usage(prompt, 0, 0),
         });
-        Self { message, blocks: Vec::new(), open: None }
+        Self { message, blocks: Vec::new(), open: None, hides_reasoning }
     }
 
     fn begin(&mut self, block: Value, frames: &mut Frames) {
@@ -52,7 +51,9 @@ impl MessageWriter {
             }
             self.begin(block, frames);
         }
-        self.add(text, json!({"type": format!("{kind}_delta"), kind: text}), frames);
+        // An empty delta still tells the client that the model is at work.
+        let shown = if kind == "thinking" && self.hides_reasoning { "" } else { text };
+        self.add(text, json!({"type": format!("{kind}_delta"), kind: shown}), frames);
     }
 
     fn add(&mut self, text: &str, delta: Value, frames: &mut Frames) {
@@ -65,8 +66,14 @@ impl MessageWriter {
         match block["type"].as_str() {
             Some("text") => block["text"] = text.into(),
             Some("thinking") => {
-                self.add("", json!({"type": "signature_delta", "signature": SIGNATURE}), frames);
-                (block["thinking"], block["signature"]) = (text.into(), SIGNATURE.into());
+                let (shown, signature) = if self.hides_reasoning {
+                    (String::new(), signature::carrying(&text))
+                } else {
+                    (text, signature::PLAIN.to_owned())
+                };
+                self.add("", json!({"type": "signature_delta", "signature": signature}), frames);
+                block["thinking"] = shown.into();
+                block["signature"] = signature.into();
             }
             _ => block["input"] = serde_json::from_str(&text).unwrap_or_else(|_| json!({})),
         }

@@ -13,12 +13,12 @@ use super::ChoiceFields;
 use super::choices::{Choice, Choices, check_logprobs};
 use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::options::{Format, Options};
+use crate::options::{Limit, Options};
 use crate::reply;
-use crate::service::Service;
+use crate::service::{Generator, Service};
 
 /// OpenAI's default.
-const COMPLETION_TOKENS: usize = 16;
+const COMPLETION_TOKENS: Limit = Limit::new(16);
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct CompletionFields {
@@ -31,6 +31,8 @@ pub(crate) struct CompletionFields {
     logprobs: Option<Logprobs>,
     /// Makes this many, and returns the `n` likeliest.
     best_of: Option<usize>,
+    /// False puts no start token before a text.
+    add_special_tokens: Option<bool>,
 }
 
 /// Some clients send Chat Completions' flag.
@@ -59,8 +61,9 @@ pub(super) async fn answer(
     State(service): State<Arc<Service>>,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    let CompletionFields { prompt, suffix, echo, logprobs, best_of } = body.parse()?;
-    let (mut options, mut common): (Options, ChoiceFields) = (body.parse()?, body.parse()?);
+    let CompletionFields { prompt, suffix, echo, logprobs, best_of, add_special_tokens } = body.parse()?;
+    let mut options = Options::read(&body)?;
+    let mut common: ChoiceFields = body.parse()?;
     drop(body);
     let logprobs = match logprobs {
         Some(Logprobs::Count(top)) => check_logprobs(Some(top), "logprobs")?,
@@ -77,7 +80,7 @@ pub(super) async fn answer(
     } else if candidates < shown || (candidates > shown && options.stream) {
         return Err(ApiError::invalid("best_of", "it must be at least `n`, and equal to it in a stream"));
     }
-    let format = common.response_format.take().and_then(Format::constraint);
+    let format = common.response_format.take();
     let mut shared =
         options.request(Prompt::default(), common.limit().or(Some(COMPLETION_TOKENS)), format)?;
     (shared.logprobs, shared.scores_prompt) =
@@ -96,14 +99,32 @@ pub(super) async fn answer(
     let choices =
         generator.ask("prompt", spell).await?.into_iter().flat_map(|text| vec![completion(text); candidates]);
     let writer = Choices::new(&generator.id, choices.collect(), [candidates, shown], common.streams_usage());
+    let prompts = with_or_without_start(&generator, prompts, add_special_tokens).await?;
     let requests = prompts.into_iter().map(|prompt| Request { prompt, ..shared.clone() }).collect();
     reply::answer(writer, generator.submit(requests, candidates, "prompt").await?.events, options.stream)
         .await
 }
 
-pub(crate) fn prompts_of(body: &JsonBody) -> Result<Vec<Prompt>, ApiError> {
-    let CompletionFields { prompt, suffix, .. } = body.parse()?;
-    read_prompts(prompt, suffix)
+pub(crate) async fn prompts_of(generator: &Generator, body: &JsonBody) -> Result<Vec<Prompt>, ApiError> {
+    let CompletionFields { prompt, suffix, add_special_tokens, .. } = body.parse()?;
+    with_or_without_start(generator, read_prompts(prompt, suffix)?, add_special_tokens).await
+}
+
+async fn with_or_without_start(
+    generator: &Generator,
+    prompts: Vec<Prompt>,
+    add_special_tokens: Option<bool>,
+) -> Result<Vec<Prompt>, ApiError> {
+    if add_special_tokens != Some(false) {
+        return Ok(prompts);
+    }
+    let bare = |engine: &Engine, prompt| match prompt {
+        Prompt::Text(text) => Ok(Prompt::Tokens(engine.tokenizer().encode_bare(&text)?)),
+        other => Ok(other),
+    };
+    generator
+        .ask("prompt", move |engine| prompts.into_iter().map(|prompt| bare(engine, prompt)).collect())
+        .await
 }
 
 fn read_prompts(prompts: Prompts, suffix: Option<String>) -> Result<Vec<Prompt>, ApiError> {
@@ -134,19 +155,25 @@ struct Completion {
     sent: usize,
 }
 
+/// Tokens are keys here, so those that hold a part of a character must differ. This is how OpenAI spells them.
+fn spelled(scored: &Scored) -> String {
+    match str::from_utf8(&scored.bytes) {
+        Ok(text) => text.to_owned(),
+        Err(_) => scored.bytes.iter().fold("bytes:".to_owned(), |text, byte| format!("{text}\\x{byte:02x}")),
+    }
+}
+
 impl Completion {
     fn part(&self, text: &str, first_score: usize) -> Value {
-        let spelled = |scored: &Scored| String::from_utf8_lossy(&scored.bytes).into_owned();
         let each = |value: &dyn Fn(&Scores, usize) -> Value| -> Value {
             self.scores[first_score..].iter().map(|(scores, offset)| value(scores, *offset)).collect()
         };
         let top = |scores: &Scores, _| {
-            let all = scores
-                .top
-                .iter()
-                .chain([&scores.token])
-                .map(|scored| (spelled(scored), scored.logprob.into()));
-            if scores.token.logprob.is_nan() { Value::Null } else { all.collect::<Map<_, _>>().into() }
+            let mut by_token = Map::new();
+            for scored in scores.top.iter().chain([&scores.token]) {
+                by_token.entry(spelled(scored)).or_insert(scored.logprob.into());
+            }
+            if scores.token.logprob.is_nan() { Value::Null } else { by_token.into() }
         };
         let logprobs = self.is_scored.then(|| {
             json!({

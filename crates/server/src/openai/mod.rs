@@ -7,7 +7,8 @@ pub(crate) mod completions;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::options::{Format, Options};
+use crate::format::Format;
+use crate::options::{Limit, Options};
 use crate::routes::{Answer, Route};
 
 pub(crate) fn routes() -> Vec<Route> {
@@ -30,8 +31,10 @@ pub(crate) fn routes() -> Vec<Route> {
 #[derive(Deserialize, JsonSchema)]
 struct ChoiceFields {
     /// Cut to the room that the prompt leaves.
-    max_tokens: Option<usize>,
-    max_completion_tokens: Option<usize>,
+    max_tokens: Option<Limit>,
+    max_completion_tokens: Option<Limit>,
+    /// llama.cpp's name for `max_tokens`.
+    n_predict: Option<Limit>,
     n: Option<usize>,
     stream_options: Option<StreamOptions>,
     response_format: Option<Format>,
@@ -44,8 +47,8 @@ struct StreamOptions {
 }
 
 impl ChoiceFields {
-    fn limit(&self) -> Option<usize> {
-        self.max_completion_tokens.or(self.max_tokens)
+    fn limit(&self) -> Option<Limit> {
+        self.max_completion_tokens.or(self.max_tokens).or(self.n_predict)
     }
 
     fn streams_usage(&self) -> bool {

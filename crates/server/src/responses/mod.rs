@@ -1,5 +1,6 @@
 //! OpenAI's Responses API. Nothing is stored, so each request carries its whole history.
 
+mod builtin;
 mod items;
 mod reply;
 mod tools;
@@ -8,27 +9,39 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use hf2q_engine::{Conversation, Message, Prompt, Request, Role};
+use hf2q_engine::{Conversation, Message, Prompt, Role};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
+use self::items::History;
 use self::reply::ResponseWriter;
-use self::tools::{ResponsesTool, ResponsesToolChoice, Toolbox};
+use self::tools::{ResponsesTool, ResponsesToolChoice};
 use crate::body::JsonBody;
 use crate::error::{ApiError, OVERFLOW};
-use crate::images::Gallery;
-use crate::options::{self, Format, Options, Unsupported, is_empty};
+use crate::format::{Format, Verbosity};
+use crate::options::{self, Limit, Options};
 use crate::routes::{Answer, Route};
-use crate::service::Service;
+use crate::service::{Asked, Service};
+use crate::toolbox::Toolbox;
+use crate::trim::Trim;
+use crate::unsupported::{Unsupported, has, is_empty, is_false, is_zero, never};
 
+const LATER: &str = "a response that is fetched later";
+const LOGPROBS: &str = "log probabilities outside Chat Completions";
 const STORED: &str = "stored history, in place of the whole of it in `input`";
 const UNSUPPORTED: &[Unsupported] = &[
     ("previous_response_id", STORED, is_empty),
     ("conversation", STORED, is_empty),
     ("prompt", "a stored prompt", is_empty),
-    ("background", "a response that is fetched later", |wanted| wanted == false),
-    ("top_logprobs", "log probabilities outside Chat Completions", |top| top == 0),
+    ("background", LATER, is_false),
+    ("background_options", LATER, is_empty),
+    ("top_logprobs", LOGPROBS, is_zero),
+    ("include", LOGPROBS, |list| !has(list, "message.output_text.logprobs")),
+    ("context_management", "compaction by the server", is_empty),
+    ("moderation", "moderation", never),
+    ("reasoning.mode", "another mode of reasoning", |mode| mode == "standard"),
+    ("reasoning.experimental", "reasoning that goes on in the background", never),
 ];
 
 pub(crate) fn routes() -> Vec<Route> {
@@ -51,55 +64,96 @@ pub(crate) struct ResponsesFields {
     input: Value,
     instructions: Option<String>,
     /// Cut to the room that the prompt leaves.
-    max_output_tokens: Option<usize>,
+    max_output_tokens: Option<Limit>,
     #[serde(default)]
     tools: Vec<ResponsesTool>,
     tool_choice: Option<ResponsesToolChoice>,
     parallel_tool_calls: Option<bool>,
     reasoning: Option<ReasoningConfig>,
     text: Option<TextConfig>,
+    truncation: Option<Truncation>,
+    prompt_cache_options: Option<PromptCacheOptions>,
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(expecting = "an object")]
 struct ReasoningConfig {
     effort: Option<String>,
+    /// The turns whose reasoning the model is shown. By default, as its template has it.
+    context: Option<ReasoningContext>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum ReasoningContext {
+    Auto,
+    CurrentTurn,
+    AllTurns,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(expecting = "an object")]
+struct TextConfig {
+    format: Option<Format>,
+    verbosity: Option<Verbosity>,
+}
+
+#[derive(Deserialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum Truncation {
+    /// The oldest turns are dropped from a prompt that is too long.
+    Auto,
+    Disabled,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object")]
-struct TextConfig {
-    format: Option<Format>,
+struct PromptCacheOptions {
+    /// Caches the prompt, and generates nothing.
+    prewarm: Option<bool>,
 }
 
-pub(crate) fn read(body: &JsonBody, options: &mut Options) -> Result<(Request, Gallery, Toolbox), ApiError> {
+pub(crate) fn read(body: &JsonBody, options: &mut Options) -> Result<(Asked, Toolbox), ApiError> {
+    body.refuse(UNSUPPORTED)?;
     let fields: ResponsesFields = body.parse()?;
-    let mut toolbox = Toolbox::new(fields.tools)?;
-    let instructions =
-        fields.instructions.filter(|text| !text.is_empty()).map(|text| Message::new(Role::System, text));
-    let mut gallery = Gallery::default();
-    let messages: Vec<_> =
-        instructions.into_iter().chain(items::messages(fields.input, &mut gallery)?).collect();
-    let conversation = Conversation {
-        tool_choice: toolbox.choose(fields.tool_choice),
-        tools: std::mem::take(&mut toolbox.tools),
+    let reasoning = fields.reasoning.unwrap_or_default();
+    let text = fields.text.unwrap_or_default();
+
+    let mut history = History { effort: reasoning.effort, format: text.format, ..History::default() };
+    if let Some(instructions) = fields.instructions.filter(|text| !text.is_empty()) {
+        history.messages.push(Message::new(Role::System, instructions));
+    }
+    tools::offer(&mut history.toolbox, fields.tools, "tools")?;
+    history.read(&fields.input)?;
+    let History { messages, gallery, mut toolbox, effort, format } = history;
+
+    let mut conversation = Conversation {
+        tool_choice: tools::choose(&mut toolbox, fields.tool_choice),
+        tools: toolbox.take_tools(),
         single_call: fields.parallel_tool_calls == Some(false),
-        effort: options::effort(
-            fields.reasoning.and_then(|config| config.effort).as_deref(),
-            "reasoning.effort",
-        )?,
+        effort: options::effort(effort.as_deref(), "reasoning.effort")?,
         ..Conversation::new(messages)
     };
-    let format = fields.text.and_then(|text| text.format?.constraint());
-    Ok((options.request(Prompt::Chat(conversation), fields.max_output_tokens, format)?, gallery, toolbox))
+    match reasoning.context {
+        Some(ReasoningContext::CurrentTurn) => conversation.keep_reasoning(Some(1)),
+        Some(ReasoningContext::AllTurns) => conversation.keep_reasoning(None),
+        Some(ReasoningContext::Auto) | None => {}
+    }
+    if let Some(instruction) = text.verbosity.and_then(Verbosity::instruction) {
+        conversation.instruct(instruction);
+    }
+    let prewarms = fields.prompt_cache_options.is_some_and(|options| options.prewarm == Some(true));
+    let limit = if prewarms { Some(Limit::new(0)) } else { fields.max_output_tokens };
+    let request = options.request(Prompt::Chat(conversation), limit, format)?;
+    let trims = if fields.truncation == Some(Truncation::Auto) { vec![Trim::DropOldest] } else { Vec::new() };
+    Ok((Asked { request, gallery, trims }, toolbox))
 }
 
 async fn answer(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Response, ApiError> {
-    options::refuse(&body, UNSUPPORTED)?;
-    let mut options: Options = body.parse()?;
-    let (request, gallery, toolbox) = read(&body, &mut options)?;
+    let mut options = Options::read(&body)?;
+    let (asked, toolbox) = read(&body, &mut options)?;
     let generator = service.generator(options.model.as_deref()).await?;
-    let request = generator.with_images(request, gallery).await?;
+    let request = generator.prepare(asked, "input").await?;
     let writer = ResponseWriter::new(&generator.id, body, toolbox);
     match generator.submit(vec![request], 1, "input").await {
         Ok(accepted) => crate::reply::answer(writer, accepted.events, options.stream).await,

@@ -2,16 +2,17 @@
 //! Invariant: an item is added before its content, and done before the next is added.
 
 use hf2q_engine::{Event, Piece, Summary};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::tools::{CUSTOM_INPUT, Toolbox};
+use super::builtin;
 use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::reply::{Frames, Writer, new_id};
 use crate::service::unix_time;
+use crate::toolbox::{ToolKind, Toolbox, custom_input};
 
 /// The fields of a request that its response repeats.
-const ECHOED: [&str; 10] = [
+const ECHOED: [&str; 11] = [
     "instructions",
     "max_output_tokens",
     "metadata",
@@ -22,6 +23,7 @@ const ECHOED: [&str; 10] = [
     "tool_choice",
     "tools",
     "top_p",
+    "truncation",
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -66,6 +68,8 @@ pub(super) struct ResponseWriter {
     toolbox: Toolbox,
     items: Vec<Value>,
     open: Option<Open>,
+    /// A call to a tool that OpenAI defines, and its arguments so far. Its item has no form for a part of them.
+    builtin: Option<(ToolKind, String)>,
     events: usize,
 }
 
@@ -79,7 +83,7 @@ impl ResponseWriter {
         for (name, value) in ECHOED.into_iter().filter_map(|name| Some((name, request.get(name)?))) {
             response[name] = value.clone();
         }
-        Self { response, toolbox, items: Vec::new(), open: None, events: 0 }
+        Self { response, toolbox, items: Vec::new(), open: None, builtin: None, events: 0 }
     }
 
     fn send(&mut self, name: &str, mut event: Value, frames: &mut Frames) {
@@ -112,11 +116,15 @@ impl ResponseWriter {
     }
 
     fn begin_call(&mut self, name: String, frames: &mut Frames) {
-        let (origin, is_custom) = self.toolbox.origin(name);
-        let (kind, name, prefix) = if is_custom {
-            (Kind::Custom, "custom_tool_call", "ctc_")
-        } else {
-            (Kind::Function, "function_call", "fc_")
+        let (origin, tool) = self.toolbox.origin(&name);
+        let (kind, name, prefix) = match tool {
+            ToolKind::Function => (Kind::Function, "function_call", "fc_"),
+            ToolKind::Custom => (Kind::Custom, "custom_tool_call", "ctc_"),
+            _ => {
+                self.end("completed", frames);
+                self.builtin = Some((tool, String::new()));
+                return;
+            }
         };
         let mut item = json!({"type": name, "id": new_id(prefix), "call_id": new_id("call_"), "name": origin.name, kind.names()[1]: ""});
         if let Some(namespace) = origin.namespace {
@@ -127,6 +135,9 @@ impl ResponseWriter {
 
     /// A custom tool's text is still inside JSON, so it waits for its end.
     fn add(&mut self, text: &str, frames: &mut Frames) {
+        if let Some((_, arguments)) = &mut self.builtin {
+            *arguments += text;
+        }
         let Some(mut open) = self.open.take() else { return };
         open.text += text;
         if open.kind != Kind::Custom {
@@ -140,13 +151,27 @@ impl ResponseWriter {
         self.open = Some(open);
     }
 
+    /// One that a limit has cut never gets here, so the client cannot run half of it.
+    fn end_builtin(&mut self, frames: &mut Frames) {
+        let Some(mut item) =
+            self.builtin.take().and_then(|(kind, arguments)| builtin::item(kind, &arguments))
+        else {
+            return;
+        };
+        item["id"] = new_id("tc_").into();
+        item["call_id"] = new_id("call_").into();
+        for (name, status) in [("output_item.added", "in_progress"), ("output_item.done", "completed")] {
+            item["status"] = status.into();
+            self.send(name, json!({"output_index": self.items.len(), "item": item}), frames);
+        }
+        self.items.push(item);
+    }
+
     fn end(&mut self, status: &str, frames: &mut Frames) {
         let Some(mut open) = self.open.take() else { return };
         let [name, field] = open.kind.names();
         if open.kind == Kind::Custom {
-            let arguments: Map<String, Value> = serde_json::from_str(&open.text).unwrap_or_default();
-            let input = arguments.get(CUSTOM_INPUT).or(arguments.values().next());
-            open.text = input.and_then(Value::as_str).unwrap_or_default().to_owned();
+            open.text = custom_input(&open.text);
             self.send_content(&open, &format!("{name}.delta"), json!({"delta": open.text}), frames);
         }
         let mut done = json!({field: open.text});
@@ -217,6 +242,7 @@ impl Writer for ResponseWriter {
             }
             Event::Piece(Piece::Call(name)) => self.begin_call(name, frames),
             Event::Piece(Piece::Arguments(text)) => self.add(&text, frames),
+            Event::Piece(Piece::CallEnd) if self.builtin.is_some() => self.end_builtin(frames),
             Event::Piece(Piece::CallEnd) => self.end("completed", frames),
             Event::Finished(summary) => self.finish(&summary, frames),
             _ => {}

@@ -1,24 +1,42 @@
 //! The assistant's message, and its deltas.
 
+use std::sync::Arc;
+
 use hf2q_engine::{Event, Piece, Scored};
 use serde_json::{Value, json};
 
 use crate::openai::choices::Choice;
 use crate::reply::new_id;
+use crate::toolbox::{ToolKind, Toolbox, custom_input};
 
 #[derive(Clone, Default)]
 pub(super) struct Written {
+    toolbox: Arc<Toolbox>,
     reasoning: String,
     content: String,
-    /// Each one's id, name and arguments.
-    calls: Vec<[String; 3]>,
+    calls: Vec<Call>,
     scores: Option<Vec<Value>>,
     /// How many of the scores a stream has carried.
     sent: usize,
 }
 
-fn call([id, name, arguments]: &[String; 3]) -> Value {
-    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+#[derive(Clone)]
+struct Call {
+    id: String,
+    name: String,
+    arguments: String,
+    is_custom: bool,
+}
+
+impl Call {
+    fn to_json(&self) -> Value {
+        let Self { id, name, arguments, .. } = self;
+        if self.is_custom {
+            json!({"id": id, "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}})
+        } else {
+            json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+        }
+    }
 }
 
 fn scored(scored: &Scored) -> Value {
@@ -27,8 +45,8 @@ fn scored(scored: &Scored) -> Value {
 }
 
 impl Written {
-    pub fn new(is_scored: bool) -> Self {
-        Self { scores: is_scored.then(Vec::new), ..Self::default() }
+    pub fn new(is_scored: bool, toolbox: Toolbox) -> Self {
+        Self { toolbox: Arc::new(toolbox), scores: is_scored.then(Vec::new), ..Self::default() }
     }
 
     fn logprobs(&self, first: usize) -> Value {
@@ -46,17 +64,34 @@ impl Written {
                 json!({"content": text})
             }
             Piece::Call(name) => {
-                self.calls.push([new_id("call_"), name.clone(), String::new()]);
-                let mut begun = call(self.calls.last()?);
-                begun["index"] = (self.calls.len() - 1).into();
-                json!({"tool_calls": [begun]})
+                let is_custom = self.toolbox.origin(name).1 == ToolKind::Custom;
+                self.calls.push(Call {
+                    id: new_id("call_"),
+                    name: name.clone(),
+                    arguments: String::new(),
+                    is_custom,
+                });
+                // A custom tool's text is still inside JSON, so it waits for its end.
+                if is_custom {
+                    return None;
+                }
+                self.call_delta(self.calls.last()?.to_json())
             }
             Piece::Arguments(text) => {
-                self.calls.last_mut()?[2] += text;
-                json!({"tool_calls": [{"index": self.calls.len() - 1, "function": {"arguments": text}}]})
+                let call = self.calls.last_mut()?;
+                call.arguments += text;
+                if call.is_custom {
+                    return None;
+                }
+                self.call_delta(json!({"function": {"arguments": text}}))
             }
-            Piece::CallEnd => return None,
+            Piece::CallEnd => self.call_delta(self.calls.last().filter(|call| call.is_custom)?.to_json()),
         })
+    }
+
+    fn call_delta(&self, mut call: Value) -> Value {
+        call["index"] = (self.calls.len() - 1).into();
+        json!({"tool_calls": [call]})
     }
 }
 
@@ -91,7 +126,7 @@ impl Choice for Written {
             message["reasoning_content"] = self.reasoning.as_str().into();
         }
         if !self.calls.is_empty() {
-            message["tool_calls"] = self.calls.iter().map(call).collect();
+            message["tool_calls"] = self.calls.iter().map(Call::to_json).collect();
         }
         json!({"message": message, "logprobs": self.logprobs(0)})
     }

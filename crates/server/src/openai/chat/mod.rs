@@ -1,34 +1,39 @@
 //! `/v1/chat/completions`.
 
 mod message;
+mod tools;
 
 use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use hf2q_engine::{Conversation, Message, Prompt, Role, Tool, ToolCall, ToolChoice};
+use hf2q_engine::{Conversation, Message, Prompt, Role};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use self::message::Written;
+use self::tools::{ChatCall, ChatTool, ChatToolChoice};
 use super::ChoiceFields;
 use super::choices::{Choices, check_logprobs};
 use crate::body::JsonBody;
+use crate::content::Content;
 use crate::error::ApiError;
+use crate::format::Verbosity;
 use crate::images::Gallery;
-use crate::options::{self, Content, Format, Options, Unsupported, is_empty};
+use crate::options::{self, Options};
 use crate::reply;
-use crate::service::Service;
+use crate::service::{Asked, Service};
+use crate::toolbox::Toolbox;
+use crate::unsupported::{Unsupported, has_only, is_empty, never};
 
 const UNSUPPORTED: &[Unsupported] = &[
     ("functions", "the older form of `tools`", is_empty),
     ("function_call", "the older form of `tool_choice`", |choice| choice == "none" || choice == "auto"),
-    ("modalities", "output other than text", |list| {
-        list.as_array().is_some_and(|list| list.iter().all(|m| m == "text"))
-    }),
+    ("modalities", "output other than text", |list| has_only(list, "text")),
     ("audio", "audio output", is_empty),
-    ("web_search_options", "web search", |_| false),
+    ("moderation", "moderation", never),
+    ("web_search_options", "web search", never),
 ];
 
 #[derive(Deserialize, JsonSchema)]
@@ -40,6 +45,7 @@ pub(crate) struct ChatFields {
     parallel_tool_calls: Option<bool>,
     /// none, minimal, low, medium, high, xhigh or max.
     reasoning_effort: Option<String>,
+    verbosity: Option<Verbosity>,
     #[serde(default)]
     logprobs: bool,
     top_logprobs: Option<usize>,
@@ -57,6 +63,11 @@ struct ChatMessage {
     reasoning: Option<String>,
     tool_calls: Option<Vec<ChatCall>>,
     tool_call_id: Option<String>,
+    name: Option<String>,
+    refusal: Option<String>,
+    /// Refused, as `audio` is.
+    function_call: Option<Value>,
+    audio: Option<Value>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -80,147 +91,93 @@ impl From<ChatRole> for Role {
     }
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(expecting = "an object with `id` and `function`")]
-struct ChatCall {
-    id: Option<String>,
-    function: Called,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(expecting = "an object with a `name`")]
-struct Called {
-    name: String,
-    #[serde(default)]
-    arguments: Value,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(expecting = "an object with a `function`")]
-struct ChatTool {
-    /// `name`, `description`, `parameters` and `strict`.
-    function: Map<String, Value>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected none, auto, required, or an object that names a function")]
-enum ChatToolChoice {
-    Mode(ToolMode),
-    Named { function: Called },
-    Allowed { allowed_tools: AllowedTools },
-}
-
-#[derive(Deserialize, JsonSchema)]
-struct AllowedTools {
-    mode: ToolMode,
-    tools: Vec<ChatCall>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum ToolMode {
-    None,
-    Auto,
-    Required,
-}
-
-impl From<ToolMode> for ToolChoice {
-    fn from(mode: ToolMode) -> Self {
-        match mode {
-            ToolMode::None => Self::None,
-            ToolMode::Auto => Self::Auto,
-            ToolMode::Required => Self::Required,
-        }
-    }
+pub(crate) fn read(body: &JsonBody, options: &mut Options) -> Result<(Asked, Toolbox), ApiError> {
+    body.refuse(UNSUPPORTED)?;
+    let fields: ChatFields = body.parse()?;
+    let mut common: ChoiceFields = body.parse()?;
+    let top_logprobs = check_logprobs(fields.top_logprobs, "top_logprobs")?;
+    let logprobs = top_logprobs.filter(|&top| top > 0).or(fields.logprobs.then_some(0));
+    let mut gallery = Gallery::default();
+    let mut toolbox = Toolbox::default();
+    let prompt = Prompt::Chat(fields.conversation(&mut gallery, &mut toolbox)?);
+    let mut request = options.request(prompt, common.limit(), common.response_format.take())?;
+    request.logprobs = logprobs;
+    Ok((Asked { gallery, ..request.into() }, toolbox))
 }
 
 pub(super) async fn answer(
     State(service): State<Arc<Service>>,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    options::refuse(&body, UNSUPPORTED)?;
-    let (fields, mut options, mut common): (ChatFields, Options, ChoiceFields) =
-        (body.parse()?, body.parse()?, body.parse()?);
+    let mut options = Options::read(&body)?;
+    let (asked, toolbox) = read(&body, &mut options)?;
+    let common: ChoiceFields = body.parse()?;
     drop(body);
-    let logprobs = check_logprobs(fields.top_logprobs, "top_logprobs")?
-        .filter(|&top| top > 0)
-        .or(fields.logprobs.then_some(0));
-    let format = common.response_format.take().and_then(Format::constraint);
-    let mut gallery = Gallery::default();
-    let mut request =
-        options.request(Prompt::Chat(fields.conversation(&mut gallery)?), common.limit(), format)?;
-    request.logprobs = logprobs;
 
-    let (generator, count) = (service.generator(options.model.as_deref()).await?, common.n.unwrap_or(1));
-    let request = generator.with_images(request, gallery).await?;
+    let generator = service.generator(options.model.as_deref()).await?;
+    let request = generator.prepare(asked, "messages").await?;
+    let written = Written::new(request.logprobs.is_some(), toolbox);
+    let count = common.n.unwrap_or(1);
     let accepted = generator.submit(vec![request], count, "messages").await?;
-    let writer = Choices::new(
-        &generator.id,
-        vec![Written::new(logprobs.is_some()); count],
-        [count; 2],
-        common.streams_usage(),
-    );
+    let writer = Choices::new(&generator.id, vec![written; count], [count; 2], common.streams_usage());
     reply::answer(writer, accepted.events, options.stream).await
 }
 
 impl ChatFields {
-    pub fn conversation(self, gallery: &mut Gallery) -> Result<Conversation, ApiError> {
-        let messages =
-            self.messages.into_iter().enumerate().map(|(index, message)| message.read(index, gallery));
-        let messages = messages.collect::<Result<Vec<_>, _>>()?;
+    fn conversation(self, gallery: &mut Gallery, toolbox: &mut Toolbox) -> Result<Conversation, ApiError> {
+        let mut messages = Vec::new();
+        for (index, message) in self.messages.into_iter().enumerate() {
+            messages.push(message.read(&format!("messages[{index}]"), gallery)?);
+        }
         let last =
             messages.last().ok_or_else(|| ApiError::invalid("messages", "it needs at least one message"))?;
         let may_continue = self.continue_final_message.unwrap_or(self.add_generation_prompt.is_none());
         let continues = may_continue && last.role == Role::Assistant && last.calls.is_empty();
-        let mut tools: Vec<_> =
-            self.tools.into_iter().map(|tool| Tool::from_definition(tool.function)).collect();
-        options::check_tools(&tools)?;
-        let tool_choice = match self.tool_choice {
-            None => ToolChoice::Auto,
-            Some(ChatToolChoice::Mode(mode)) => mode.into(),
-            Some(ChatToolChoice::Named { function }) => ToolChoice::Named(function.name),
-            Some(ChatToolChoice::Allowed { allowed_tools: allowed }) => {
-                tools.retain(|tool| allowed.tools.iter().any(|named| named.function.name == tool.name()));
-                allowed.mode.into()
-            }
-        };
-        Ok(Conversation {
-            tools,
-            tool_choice,
+        for (index, tool) in self.tools.into_iter().enumerate() {
+            tool.offer(toolbox, &format!("tools[{index}]"))?;
+        }
+        let mut conversation = Conversation {
+            tool_choice: tools::choose(toolbox, self.tool_choice),
+            tools: toolbox.take_tools(),
             single_call: self.parallel_tool_calls == Some(false),
             effort: options::effort(self.reasoning_effort.as_deref(), "reasoning_effort")?,
             continues,
             omits_header: self.add_generation_prompt == Some(false) && !continues,
             ..Conversation::new(messages)
-        })
+        };
+        if let Some(instruction) = self.verbosity.and_then(Verbosity::instruction) {
+            conversation.instruct(instruction);
+        }
+        Ok(conversation)
     }
 }
 
 impl ChatMessage {
-    fn read(self, index: usize, gallery: &mut Gallery) -> Result<Message, ApiError> {
-        let (role, path) = (Role::from(self.role), format!("messages[{index}].content"));
+    fn read(self, path: &str, gallery: &mut Gallery) -> Result<Message, ApiError> {
+        let field = |name: &str| format!("{path}.{name}");
+        if self.function_call.is_some() {
+            return Err(ApiError::unsupported(&field("function_call"), "the older form of `tool_calls`"));
+        } else if self.audio.is_some() {
+            return Err(ApiError::unsupported(&field("audio"), "a stored audio reply"));
+        }
+        let role = Role::from(self.role);
         let content = match self.content {
-            Some(content) => content.text(&path, (role != Role::Assistant).then_some(gallery))?,
+            Some(content) => content.text(&field("content"), (role != Role::Assistant).then_some(gallery))?,
             None if matches!(role, Role::Assistant | Role::Tool) => String::new(),
-            None => return Err(ApiError::missing(&path)),
+            None => return Err(ApiError::missing(&field("content"))),
         };
-        let call = |ChatCall { id, function }| ToolCall {
-            id: id.unwrap_or_default(),
-            name: function.name,
-            arguments: function.arguments,
-        };
-        Ok(Message {
-            role,
-            content,
+        let mut message = Message {
             reasoning: self.reasoning_content.or(self.reasoning).unwrap_or_default(),
-            calls: self
-                .tool_calls
-                .into_iter()
-                .flatten()
-                .filter(|_| role == Role::Assistant)
-                .map(call)
-                .collect(),
             call_id: self.tool_call_id.unwrap_or_default(),
-        })
+            name: self.name.unwrap_or_default(),
+            ..Message::new(role, content)
+        };
+        message.append(&self.refusal.unwrap_or_default());
+        if role == Role::Assistant {
+            for (index, call) in self.tool_calls.into_iter().flatten().enumerate() {
+                message.calls.push(call.read(&field(&format!("tool_calls[{index}]")))?);
+            }
+        }
+        Ok(message)
     }
 }
