@@ -1,6 +1,6 @@
 use std::path::{Path, PathBuf};
 
-use hf2q_formats::gguf::{File, Metadata, TensorSpec, TensorType, Value, Writer};
+use hf2q_formats::gguf::{File, Metadata, RemoteHeader, TensorSpec, TensorType, Value, Writer};
 use hf2q_formats::safetensors::{self, Checkpoint};
 use hf2q_formats::{Error, npy};
 use hf2q_quant::BlockType;
@@ -180,5 +180,41 @@ proptest! {
             Ok(sizes) => prop_assert!(sizes.iter().sum::<usize>() <= bytes.len()),
             Err(error) => prop_assert!(error.to_string().contains("model.gguf")),
         }
+    }
+}
+
+/// Opens a file by its header, and counts the bytes that were read.
+fn open_remote(bytes: &[u8]) -> (Result<File, Error>, usize) {
+    let mut count = 0;
+    let read = |range: std::ops::Range<u64>| {
+        count += (range.end - range.start) as usize;
+        Ok::<_, Error>(bytes[range.start as usize..range.end as usize].to_vec())
+    };
+    let header = RemoteHeader::fetch("remote.gguf".into(), bytes.len() as u64, read).unwrap();
+    (File::open_with(Path::new("remote.gguf"), &[header]), count)
+}
+
+#[test]
+fn a_long_header_is_fetched_whole_and_its_tensors_are_not() {
+    let (mut metadata, _) = sample();
+    metadata.set("tokens", (0..30_000).map(|id| id.to_string()).collect::<Vec<_>>());
+    let tensors = [spec("factors", &[2], 0), spec("matrix", &[4096, 256], 0)];
+    let bytes = gguf(&metadata, &tensors);
+    let (file, count) = open_remote(&bytes);
+    let file = file.unwrap();
+    assert!(count < bytes.len() / 3, "{count}");
+    assert!(*file.metadata() == metadata && file.size() == bytes.len() as u64 && !file.is_on_disk());
+    assert_eq!(file.data(&file.tensors()[0]), 1_f32.to_le_bytes().repeat(2));
+    assert_eq!(file.data(&file.tensors()[1]).len(), 4 << 20);
+}
+
+proptest! {
+    #[test]
+    fn a_header_alone_is_refused_exactly_if_its_file_is(place: prop::sample::Index, byte: u8, cut in 0..700_usize) {
+        let (metadata, tensors) = sample();
+        let mut bytes = gguf(&metadata, &tensors);
+        *place.get_mut(&mut bytes) = byte;
+        bytes.truncate(bytes.len().saturating_sub(cut * (cut % 2)));
+        prop_assert_eq!(open_remote(&bytes).0.is_ok(), open(&bytes).is_ok());
     }
 }

@@ -20,6 +20,8 @@ const MAX_AXES: u32 = 4;
 pub(super) struct Fault {
     offset: usize,
     reason: String,
+    /// If the bytes ran out: how many the header has at least.
+    wanted: Option<u64>,
 }
 
 impl Fault {
@@ -35,12 +37,13 @@ pub(super) struct Cursor<'a> {
 
 impl<'a> Cursor<'a> {
     pub fn fault(&self, reason: String) -> Fault {
-        Fault { offset: self.offset, reason }
+        Fault { offset: self.offset, reason, wanted: None }
     }
 
     pub fn bytes<const N: usize>(&mut self) -> Result<[u8; N], Fault> {
         let bytes = self.bytes[self.offset..].first_chunk();
-        let bytes = *bytes.ok_or_else(|| self.fault("the header breaks off".into()))?;
+        let wanted = Some((self.offset + N) as u64);
+        let bytes = *bytes.ok_or_else(|| Fault { wanted, ..self.fault("the header breaks off".into()) })?;
         self.offset += N;
         Ok(bytes)
     }
@@ -54,6 +57,7 @@ impl<'a> Cursor<'a> {
             return Err(Fault {
                 offset,
                 reason: format!("it declares {count} {what}, with {left} bytes left"),
+                wanted: Some(count.saturating_mul(least_bytes as u64).saturating_add(self.offset as u64)),
             });
         }
         Ok(count as usize)
@@ -126,18 +130,28 @@ pub(super) fn spans(path: &Path, bytes: &[u8]) -> Result<Spans, Error> {
     })
 }
 
-/// Parses `bytes`, the whole of part number `part`.
-pub(super) fn parse(path: &Path, bytes: &[u8], part: usize) -> Result<Header, Error> {
+/// How long the header is at least, if it goes on past `start` in a file of `size` bytes.
+pub(super) fn wanted_bytes(start: &[u8], size: u64) -> Option<u64> {
+    const VERSION_END: usize = 8;
+    if !start.starts_with(MAGIC) || start.len() < VERSION_END {
+        return None;
+    }
+    let fault = read_tables(&mut Cursor { bytes: start, offset: VERSION_END }, 0).err()?;
+    fault.wanted.filter(|wanted| *wanted <= size.min(MAX_HEADER_BYTES as u64))
+}
+
+/// Parses `bytes`, the start of part number `part`, which has `size` bytes in all.
+pub(super) fn parse(path: &Path, bytes: &[u8], size: u64, part: usize) -> Result<Header, Error> {
     let header = read_with(path, bytes, |cursor| read_tables(cursor, part))?;
 
     let mut placed: Vec<_> = header.tensors.iter().filter(|tensor| tensor.bytes() > 0).collect();
     placed.sort_by_key(|tensor| tensor.range.start);
     if let Some([first, second]) = placed.array_windows().find(|[a, b]| a.range.end > b.range.start) {
         let reason = format!("tensors `{}` and `{}` overlap", first.name, second.name);
-        return Err(Fault { offset: second.range.start, reason }.in_file(path));
+        return Err(Fault { offset: second.range.start, reason, wanted: None }.in_file(path));
     }
-    if let Some(tensor) = header.tensors.iter().find(|tensor| tensor.range.end > bytes.len()) {
-        let (found, needed) = (bytes.len() as u64, tensor.range.end as u64);
+    if let Some(tensor) = header.tensors.iter().find(|tensor| tensor.range.end as u64 > size) {
+        let (found, needed) = (size, tensor.range.end as u64);
         return Err(Error::Truncated { path: path.to_owned(), tensor: tensor.name.clone(), found, needed });
     }
     Ok(header)

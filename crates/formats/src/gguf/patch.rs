@@ -35,7 +35,7 @@ impl Patch {
     pub fn open(path: &Path) -> Result<Patch, Error> {
         let bytes = Mapped::open(path)?;
         let spans = header::spans(path, &bytes)?;
-        if let Err(cut @ Error::Truncated { .. }) = header::parse(path, &bytes, 0) {
+        if let Err(cut @ Error::Truncated { .. }) = header::parse(path, &bytes, bytes.len() as u64, 0) {
             return Err(cut);
         }
         let patch = Patch { path: path.to_owned(), bytes, spans, changes: IndexMap::new() };

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use super::remote::{RemoteHeader, StandIn};
 use super::{Metadata, SPLIT_COUNT, SPLIT_NO, SPLIT_TENSORS, TensorInfo, Value, header};
 use crate::Error;
 use crate::mapped::Mapped;
@@ -11,10 +12,17 @@ use crate::mapped::Mapped;
 #[derive(Debug)]
 pub struct File {
     path: PathBuf,
-    parts: Vec<Mapped>,
+    parts: Vec<Data>,
     metadata: Metadata,
     tensors: Vec<TensorInfo>,
     by_name: HashMap<String, usize>,
+}
+
+/// The tensors' bytes in one part.
+#[derive(Debug)]
+enum Data {
+    Mapped(Mapped),
+    Absent(StandIn),
 }
 
 /// Splits `NAME-00002-of-00003.gguf` into `NAME`, the part's number and the number of parts.
@@ -33,7 +41,12 @@ pub fn part_name(name: &str, part: u64, parts: u64) -> String {
 impl File {
     /// Maps and checks a file. Given the first part of a split set, it opens the others too.
     pub fn open(path: impl AsRef<Path>) -> Result<File, Error> {
-        let path = path.as_ref();
+        File::open_with(path.as_ref(), &[])
+    }
+
+    /// As [`File::open`], where the parts in `absent` are known by their headers alone. Such a file is checked and
+    /// described like any other, but its tensors' values are stand-ins, so it must not be run or converted.
+    pub fn open_with(path: &Path, absent: &[RemoteHeader]) -> Result<File, Error> {
         let mut file = File {
             path: path.to_owned(),
             parts: Vec::new(),
@@ -41,7 +54,7 @@ impl File {
             tensors: Vec::new(),
             by_name: HashMap::new(),
         };
-        file.metadata = file.add_part(path)?;
+        file.metadata = file.add_part(path, absent)?;
         let number = |key| file.metadata.get(key).and_then(Value::as_u64);
         if let Some(parts @ 2..) = number(SPLIT_COUNT) {
             if let Some(index @ 1..) = number(SPLIT_NO) {
@@ -51,12 +64,17 @@ impl File {
                     parts,
                 });
             }
-            file.add_later_parts(parts, number(SPLIT_TENSORS))?;
+            file.add_later_parts(parts, number(SPLIT_TENSORS), absent)?;
         }
         Ok(file)
     }
 
-    fn add_later_parts(&mut self, parts: u64, tensor_count: Option<u64>) -> Result<(), Error> {
+    fn add_later_parts(
+        &mut self,
+        parts: u64,
+        tensor_count: Option<u64>,
+        absent: &[RemoteHeader],
+    ) -> Result<(), Error> {
         let first = self.path.clone();
         let wrong =
             |path: &Path, reason: String| Error::wrong_format(path, "a usable part of a split model", reason);
@@ -67,10 +85,10 @@ impl File {
         };
         for index in 1..parts {
             let path = first.with_file_name(part_name(name, index + 1, parts));
-            if !path.exists() {
+            if !path.exists() && absent.iter().all(|part| part.path != path) {
                 return Err(Error::MissingPart { path, listed_in: first });
             }
-            if self.add_part(&path)?.get(SPLIT_NO).and_then(Value::as_u64) != Some(index) {
+            if self.add_part(&path, absent)?.get(SPLIT_NO).and_then(Value::as_u64) != Some(index) {
                 return Err(wrong(&path, "its header gives it another place in the set".into()));
             }
         }
@@ -83,10 +101,20 @@ impl File {
         }
     }
 
-    fn add_part(&mut self, path: &Path) -> Result<Metadata, Error> {
-        let map = Mapped::open(path)?;
-        let header = header::parse(path, &map, self.parts.len())?;
-        map.release(0..header.len);
+    fn add_part(&mut self, path: &Path, absent: &[RemoteHeader]) -> Result<Metadata, Error> {
+        let (header, data) = match absent.iter().find(|part| part.path == path) {
+            Some(part) => {
+                let header = header::parse(path, &part.bytes, part.size, self.parts.len())?;
+                let stand_in = StandIn::new(part, &header.tensors)?;
+                (header, Data::Absent(stand_in))
+            }
+            None => {
+                let map = Mapped::open(path)?;
+                let header = header::parse(path, &map, map.len() as u64, self.parts.len())?;
+                map.release(0..header.len);
+                (header, Data::Mapped(map))
+            }
+        };
         for tensor in header.tensors {
             if self.by_name.insert(tensor.name.clone(), self.tensors.len()).is_some() {
                 let (offset, reason) =
@@ -95,7 +123,7 @@ impl File {
             }
             self.tensors.push(tensor);
         }
-        self.parts.push(map);
+        self.parts.push(data);
         Ok(header.metadata)
     }
 
@@ -106,7 +134,16 @@ impl File {
 
     /// The size of all the parts together.
     pub fn size(&self) -> u64 {
-        self.parts.iter().map(|part| part.len() as u64).sum()
+        let size = |part: &Data| match part {
+            Data::Mapped(map) => map.len() as u64,
+            Data::Absent(stand_in) => stand_in.size,
+        };
+        self.parts.iter().map(size).sum()
+    }
+
+    /// Whether every part is on disk, so that the tensors' values are the real ones.
+    pub fn is_on_disk(&self) -> bool {
+        self.parts.iter().all(|part| matches!(part, Data::Mapped(_)))
     }
 
     pub fn metadata(&self) -> &Metadata {
@@ -124,25 +161,37 @@ impl File {
 
     /// The bytes of one of this file's tensors.
     pub fn data(&self, tensor: &TensorInfo) -> &[u8] {
-        &self.parts[tensor.part][tensor.range.clone()]
+        match &self.parts[tensor.part] {
+            Data::Mapped(map) => &map[tensor.range.clone()],
+            Data::Absent(stand_in) => stand_in.data(tensor),
+        }
     }
 
     /// Drops a range of [`File::data`] from resident memory. It stays readable.
     pub fn release(&self, tensor: &TensorInfo, range: Range<usize>) {
         let place = |offset: usize| tensor.range.start + offset.min(tensor.bytes());
-        self.parts[tensor.part].release(place(range.start)..place(range.end));
+        if let Data::Mapped(map) = &self.parts[tensor.part] {
+            map.release(place(range.start)..place(range.end));
+        }
     }
 
     /// For a file that stays open for long. If another program rewrites it, reading it goes on without a crash, and
     /// [`File::check_unchanged`] fails.
     pub fn open_watched(path: impl AsRef<Path>) -> Result<File, Error> {
         let mut file = Self::open(path)?;
-        file.parts.iter_mut().try_for_each(Mapped::watch)?;
+        for part in &mut file.parts {
+            if let Data::Mapped(map) = part {
+                map.watch()?;
+            }
+        }
         Ok(file)
     }
 
     /// Passes if all that has been read so far is the file as it was opened.
     pub fn check_unchanged(&self) -> Result<(), crate::FileChanged> {
-        self.parts.iter().try_for_each(Mapped::check_unchanged)
+        self.parts.iter().try_for_each(|part| match part {
+            Data::Mapped(map) => map.check_unchanged(),
+            Data::Absent(_) => Ok(()),
+        })
     }
 }
