@@ -86,8 +86,9 @@ fn every_file_of_the_index_is_read_whatever_its_name() {
     user.exits(0, "convert tiny -o numbered.gguf");
     let (last, index) = ("model-00003-of-00003.safetensors", "tiny/model.safetensors.index.json");
     write(&user, index, String::from_utf8(user.read(index)).unwrap().replace(last, "mtp.safetensors"));
+    std::fs::rename(user.path("tiny").join(last), user.path("aside")).unwrap();
     user.is_refused(1, "convert tiny -o m.gguf", "mtp.safetensors is missing");
-    std::fs::rename(user.path("tiny").join(last), user.path("tiny/mtp.safetensors")).unwrap();
+    std::fs::rename(user.path("aside"), user.path("tiny/mtp.safetensors")).unwrap();
     user.exits(0, "convert tiny -o m.gguf");
     assert!(user.read("m.gguf") == user.read("numbered.gguf"));
 }

@@ -1,6 +1,7 @@
 //! Which of a folder's files hold the weights.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use super::files::{Files, read_json};
 use crate::Error;
@@ -21,6 +22,8 @@ pub(super) struct Layout {
     pub shards: Vec<String>,
     /// The shard in which the index puts each tensor.
     pub homes: BTreeMap<String, String>,
+    /// The tensors that the index puts in a shard which is not there, each with that shard. The others must have them.
+    pub homeless: BTreeMap<String, String>,
 }
 
 impl Layout {
@@ -35,8 +38,7 @@ impl Layout {
                 && let Some(listed) = read_json::<Index>(files, index)?
             {
                 let listed = listed.checked(&files.path().join(index))?;
-                let shards = listed.shards().into_iter().map(str::to_owned).collect();
-                return Ok(Layout { index: Some(index), shards, homes: listed.weight_map });
+                return Ok(Layout::of_index(index, listed, &names, single));
             }
             let shards = unindexed_shards(&names, single);
             if !shards.is_empty() {
@@ -44,6 +46,37 @@ impl Layout {
             }
         }
         Ok(Layout::default())
+    }
+
+    /// Some publishers upload an index that is out of date. Where it names shards that are not there, a whole
+    /// numbered series that is there takes their place.
+    fn of_index(index: &'static str, listed: Index, names: &BTreeSet<String>, single: &str) -> Layout {
+        let indexed: BTreeSet<String> = listed.shards().into_iter().map(str::to_owned).collect();
+        // A listing need not have the files of subfolders.
+        let is_there = |name: &String| names.contains(name) || name.contains('/');
+        let mut series = unindexed_shards(names, single);
+        series.retain(|name| name.contains("-of-"));
+        if indexed.iter().all(is_there) || series.is_empty() || !series.iter().all(is_there) {
+            let shards = listed.shards().into_iter().map(str::to_owned).collect();
+            return Layout { index: Some(index), shards, homes: listed.weight_map, ..Layout::default() };
+        }
+        if !indexed.iter().any(is_there) {
+            return Layout { shards: series, ..Layout::default() };
+        }
+        let (homes, homeless) = listed.weight_map.into_iter().partition(|(_, shard)| is_there(shard));
+        let shards: BTreeSet<String> = indexed.into_iter().filter(is_there).chain(series).collect();
+        Layout { index: Some(index), shards: shards.into_iter().collect(), homes, homeless }
+    }
+
+    /// Fails unless the shards that are there have the tensors of those that are not.
+    pub fn check_homeless(&self, folder: &Path, has: impl Fn(&str) -> bool) -> Result<(), Error> {
+        match self.homeless.iter().find(|(tensor, _)| !has(tensor)) {
+            Some((_, shard)) => Err(Error::MissingPart {
+                path: folder.join(shard),
+                listed_in: folder.join(self.index.unwrap_or(INDEX)),
+            }),
+            None => Ok(()),
+        }
     }
 }
 

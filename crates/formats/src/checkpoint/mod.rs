@@ -77,6 +77,7 @@ impl Checkpoint {
             })?;
             checkpoint.add_shard(&file, name, &layout)?;
         }
+        layout.check_homeless(folder, |name| checkpoint.tensors.contains_key(name))?;
         quantized::assemble(folder, &quantized::Settings::read(files)?, &mut checkpoint.tensors)?;
         let is_affine =
             |tensor: &Tensor| matches!(tensor.storage, Storage::Quantized { scheme: Scheme::MlxAffine, .. });
