@@ -37,6 +37,11 @@ pub trait Store {
         false
     }
 
+    /// Whether a checkpoint has the row's sources as blocks that each need a scale of their own beside them.
+    fn has_scaled_blocks(&self, _row: &Row) -> bool {
+        false
+    }
+
     /// Gives a matrix the factors that the store keeps beside it, if there are any.
     fn scaled(&self, weight: Self::Weight, _row: &Row) -> Result<Self::Weight, Error> {
         Ok(weight)
@@ -117,6 +122,11 @@ impl Store for Checkpoint {
 
     fn has_source(&self, name: &str) -> bool {
         self.tensors().contains_key(name)
+    }
+
+    fn has_scaled_blocks(&self, row: &Row) -> bool {
+        let is_scaled = |ty| matches!(ty, BlockType::NVFP4 | BlockType::F8E4M3);
+        row.stored(self).iter().any(|tensor| tensor.exact_type().is_some_and(is_scaled))
     }
 }
 

@@ -183,9 +183,13 @@ impl<'a, W> Tensors<'a, W> {
         self.store.has(&self.respelled(row.clone()), expected)
     }
 
-    /// Whether to take this one of two forms that a GGUF file may have. Conversion takes it if `preferred`.
+    /// Whether to take this one of two forms that a GGUF file may have. Conversion takes it if `preferred`,
+    /// unless it joins matrices that each have a scale, for which one tensor has no room.
     pub fn has_form(&self, row: &Row, preferred: bool) -> bool {
-        if self.store.is_gguf() { self.store.has(row, preferred) } else { preferred }
+        if self.store.is_gguf() {
+            return self.store.has(row, preferred);
+        }
+        preferred && !self.store.has_scaled_blocks(&self.respelled(row.clone()))
     }
 
     /// Whether there is a checkpoint, and it has this tensor.
