@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use clap::builder::RangedU64ValueParser;
-use hf2q_convert::{ResolveOptions, Resolved, Workers};
-use hf2q_engine::images::Projector;
+use hf2q_convert::{Report, ResolveOptions, Resolved, Workers};
+use hf2q_engine::images::{Projector, ProjectorError};
 use hf2q_engine::{
     Compute, DeviceKind, Isa, KvType, MAX_BLOCK, MAX_CONTEXT, MAX_THREADS, Model, Settings, Size, Speculate,
     Speculation,
@@ -22,7 +22,7 @@ pub fn count(range: std::ops::RangeInclusive<usize>) -> RangedU64ValueParser<usi
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct NameArgs {
-    /// A GGUF file, a checkpoint folder, or a Hub name with an optional preset (owner/name:q4_k_m)
+    /// A GGUF file, a checkpoint folder, or a Hub name or address (owner/name:q4_k_m, owner/name/file.gguf)
     #[arg(required_unless_present = "model_flag")]
     model: Option<String>,
 
@@ -79,7 +79,7 @@ pub struct ModelArgs {
     #[arg(long, value_name = "N", value_parser = count(2..=MAX_BLOCK), help_heading = RUNNING)]
     block_size: Option<usize>,
 
-    /// The projector, through which MODEL sees images [default: mmproj-NAME.gguf beside NAME.gguf]
+    /// The projector, here or on the Hub, through which MODEL sees images [default: mmproj-NAME.gguf beside NAME.gguf]
     #[arg(long, value_name = "FILE", help_heading = RUNNING)]
     mmproj: Option<PathBuf>,
 
@@ -98,6 +98,14 @@ pub struct ModelArgs {
 
 const MAX_IMAGE_TOKENS: usize = 1 << 16;
 const RUNNING: &str = "Running the model";
+
+/// The most that a command will give a model.
+#[derive(Clone, Copy, PartialEq)]
+enum Inputs {
+    Ids,
+    Text,
+    Images,
+}
 
 pub struct Opened {
     pub compute: Compute,
@@ -121,38 +129,49 @@ impl ModelArgs {
     }
 
     /// Opens the device and the model, which is first downloaded and converted if it needs to be.
+    /// It is for a command that can do without text.
     pub fn open(&self) -> Result<Opened, Failure> {
-        self.open_for(false)
+        self.open_first(Inputs::Ids)
     }
 
-    /// [`ModelArgs::open`], with the model's projector if it has one and `images` may come.
+    /// [`ModelArgs::open`] for text, with the model's projector if it has one and `images` may come.
     pub fn open_for(&self, images: bool) -> Result<Opened, Failure> {
-        let compute = Compute::open(Settings {
+        self.open_first(if images { Inputs::Images } else { Inputs::Text })
+    }
+
+    pub fn compute(&self) -> Result<Compute, Failure> {
+        Ok(Compute::open(Settings {
             device: self.device,
             threads: self.threads,
             isa: self.isa,
             context: self.ctx,
             memory: self.memory,
             kv_type: self.kv_type,
-        })?;
-        let name = self.name.get();
-        let (mut model, id) = self.open_with(name, &compute, images, self.mmproj.as_deref())?;
-        if let Some(draft) =
-            self.draft.as_ref().filter(|_| !matches!(self.speculate, Speculate::Off | Speculate::Ngram))
+        })?)
+    }
+
+    fn open_first(&self, inputs: Inputs) -> Result<Opened, Failure> {
+        let compute = self.compute()?;
+        let (mut model, id) = self.open_with(self.name.get(), &compute, inputs, self.mmproj.as_deref())?;
+        if let Some(draft) = &self.draft
+            && !matches!(self.speculate, Speculate::Off | Speculate::Ngram)
         {
-            model = model.with_draft(self.resolve(draft, &compute, false)?.0.path)?;
+            let path = self.resolve(&compute, inputs, |options, report| {
+                hf2q_convert::resolve_draft(draft, &model, self.speculate, options, report)
+            })?;
+            model = model.with_draft(&path).map_err(|error| explained(&path, error))?;
         }
         Ok(Opened { compute, model, id })
     }
 
     /// Opens any MODEL, such as the base of a comparison, and gives its id.
     pub fn open_named(&self, name: &str, compute: &Compute) -> Result<(Model, String), Failure> {
-        self.open_with(name, compute, false, None)
+        self.open_with(name, compute, Inputs::Text, None)
     }
 
     /// [`ModelArgs::open_named`], with the model's own projector if it has one.
     pub fn open_seeing(&self, name: &str, compute: &Compute) -> Result<(Model, String), Failure> {
-        self.open_with(name, compute, true, None)
+        self.open_with(name, compute, Inputs::Images, None)
     }
 
     /// A projector that is `named` is checked even if no image will come.
@@ -160,15 +179,31 @@ impl ModelArgs {
         &self,
         name: &str,
         compute: &Compute,
-        images: bool,
+        inputs: Inputs,
         named: Option<&Path>,
     ) -> Result<(Model, String), Failure> {
-        let searches = images && !self.text_only && named.is_none();
-        let (Resolved { path, id }, resolved) = self.resolve(name, compute, searches)?;
-        let model = Model::open(&path)?;
-        let found = resolved.or_else(|| searches.then(|| Projector::find(&path, &model)).flatten());
-        let projector = named.or(found.as_deref()).map(|path| Projector::open(path, &model)).transpose()?;
-        let Some(mut projector) = projector.filter(|_| images) else { return Ok((model, id)) };
+        let searches = inputs == Inputs::Images && !self.text_only && named.is_none();
+        let (Resolved { path, id }, resolved) =
+            self.resolve(compute, inputs, |options, report| match searches {
+                true => hf2q_convert::resolve_with_projector(name, options, report),
+                false => hf2q_convert::resolve(name, options, report).map(|found| (found, None)),
+            })?;
+        let model = Model::open(&path).map_err(|error| explained(&path, error))?;
+        let projector = match named {
+            Some(named) => {
+                let path = progress::shown(|report| {
+                    hf2q_convert::resolve_projector(named, model.metadata(), report)
+                })?;
+                Some(Projector::open(&path, &model)?)
+            }
+            None if searches => {
+                own_projector(resolved.or_else(|| Projector::find(&path, &model)), &model, &id)?
+            }
+            None => None,
+        };
+        let Some(mut projector) = projector.filter(|_| inputs == Inputs::Images) else {
+            return Ok((model, id));
+        };
         if let Some(tokens) = self.image_max_tokens {
             projector = projector.with_tokens(tokens);
             if projector.most_tokens() < tokens {
@@ -181,25 +216,42 @@ impl ModelArgs {
         Ok((model.with_projector(projector), id))
     }
 
-    /// Also gives its projector, if that is wanted and has to be converted or downloaded.
-    fn resolve(
+    /// Runs `find` for the device's memory, and if nothing fits there, for the memory that it falls back on.
+    fn resolve<T>(
         &self,
-        name: &str,
         compute: &Compute,
-        sees: bool,
-    ) -> Result<(Resolved, Option<PathBuf>), Failure> {
-        let workers = Workers { threads: self.threads, isa: self.isa };
+        inputs: Inputs,
+        find: impl Fn(&ResolveOptions, Report) -> hf2q_convert::Result<T>,
+    ) -> Result<T, Failure> {
         let resolve = |memory| {
-            let options = ResolveOptions { memory: Some(memory), cache_dir: self.cache_dir.clone(), workers };
-            progress::shown(|report| match sees {
-                true => hf2q_convert::resolve_with_projector(name, &options, report),
-                false => hf2q_convert::resolve(name, &options, report).map(|found| (found, None)),
-            })
+            let options = ResolveOptions {
+                memory: Some(memory),
+                cache_dir: self.cache_dir.clone(),
+                workers: Workers { threads: self.threads, isa: self.isa },
+                ids_only: inputs == Inputs::Ids,
+            };
+            progress::shown(|report| find(&options, report))
         };
         let found = match (resolve(compute.memory()), compute.fallback_memory()) {
             (Err(hf2q_convert::Error::TooLarge { .. }), Some(memory)) => resolve(memory),
             (found, _) => found,
         };
         found.map_err(convert::failure)
+    }
+}
+
+/// A file that is no model at all is called what it is.
+fn explained(path: &Path, error: hf2q_engine::Error) -> Failure {
+    hf2q_convert::not_a_model(path).map_or_else(|| Failure::new(error), Failure::new)
+}
+
+/// Nobody asked for a projector that hf2q has found by itself, so one that it cannot read does not stop the model.
+fn own_projector(path: Option<PathBuf>, model: &Model, id: &str) -> Result<Option<Projector>, Failure> {
+    match path.map(|path| Projector::open(&path, model)).transpose() {
+        Err(error @ ProjectorError::Unreadable { .. }) => {
+            tracing::warn!("{id} will read only text: {error}");
+            Ok(None)
+        }
+        opened => Ok(opened?),
     }
 }

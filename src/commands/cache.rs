@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
-use hf2q_convert::Preset;
 use hf2q_convert::store::{Condition, Item, Store};
+use hf2q_convert::{Location, ModelName, Preset};
 use hf2q_engine::Size;
 use serde_json::{Value, json};
 
@@ -47,7 +47,7 @@ enum Action {
         common: Common,
     },
 
-    /// Remove conversions that are damaged, unfinished, or of a folder that is gone; and old ones, if asked
+    /// Remove conversions that are damaged or unfinished; and old ones, if asked
     #[command(after_help = "Example:\n  hf2q cache prune --older-than 30 --max-size 100GB")]
     Prune {
         /// Also those that have not run for this many days
@@ -57,6 +57,10 @@ enum Action {
         /// Also the least recently used, until the conversions take no more than this
         #[arg(long, value_name = "SIZE")]
         max_size: Option<Size>,
+
+        /// Also those whose folder is gone or not mounted, though each may be its model's last copy
+        #[arg(long)]
+        orphans: bool,
 
         /// Say what would be removed
         #[arg(long)]
@@ -83,37 +87,53 @@ pub fn run(args: &Args) -> Outcome {
     let store = Store::open(common.cache_dir.as_deref())?;
     let all = store.list();
     let (items, dry_run) = match &args.action {
-        Action::List(_) => return show(&all, common.json, &format!("{} in all", total(&all, 0))),
+        Action::List(_) => return show(&all, common.json, &format!("{} in all", total(&all))),
         Action::Remove { models, downloads, dry_run, .. } => (named(&all, models, *downloads)?, *dry_run),
-        Action::Prune { older_than, max_size, dry_run, .. } => {
-            (prunable(all, *older_than, *max_size), *dry_run)
+        Action::Prune { older_than, max_size, orphans, dry_run, .. } => {
+            (prunable(all, *older_than, *max_size, *orphans), *dry_run)
         }
     };
     if dry_run {
-        return show(&items, common.json, &format!("would remove {}", total(&items, 0)));
+        return show(&items, common.json, &format!("would remove {}", total(&items)));
     }
-    items.iter().try_for_each(|item| store.remove(item))?;
-    show(&items, common.json, &format!("removed {}", total(&items, store.tidy())))
+    let freed: u64 = items.iter().map(|item| store.remove(item)).sum::<Result<_, _>>()?;
+    show(&items, common.json, &format!("removed {}", Size(freed + store.tidy())))
 }
 
-fn total(items: &[Item], more: u64) -> Size {
-    Size(items.iter().map(|item| item.bytes).sum::<u64>() + more)
+fn total(items: &[Item]) -> Size {
+    Size(items.iter().map(|item| item.bytes).sum())
 }
 
 fn age(item: &Item) -> Duration {
     item.used.elapsed().unwrap_or_default()
 }
 
+/// Whether a name, with or without a preset, is that of the item's model.
+fn means(name: &str, item: &Item) -> bool {
+    let tagged = name.rsplit_once(':').and_then(|(model, tag)| Some((model, tag.parse::<Preset>().ok()?)));
+    let (model, preset) = tagged.map_or((name, None), |(model, preset)| (model, Some(preset)));
+    let is_there = Path::new(model).canonicalize().is_ok_and(|place| place == Path::new(&item.model));
+    let spelling = match ModelName::on_hub(model) {
+        Ok(ModelName { location: Location::Hub(name), tag: None }) => name.to_string(),
+        _ => model.to_owned(),
+    };
+    (is_there || item.model.eq_ignore_ascii_case(&spelling))
+        && preset.zip(item.preset).is_none_or(|(a, b)| a == b)
+}
+
 /// Nothing is removed unless every name is found.
 fn named(all: &[Item], names: &[String], downloads: bool) -> Result<Vec<Item>, Failure> {
-    let means = |name: &str, item: &Item| {
-        let tagged =
-            name.rsplit_once(':').and_then(|(model, tag)| Some((model, tag.parse::<Preset>().ok()?)));
-        let (model, preset) = tagged.map_or((name, None), |(model, preset)| (model, Some(preset)));
-        let is_there = Path::new(model).canonicalize().is_ok_and(|place| place == Path::new(&item.model));
-        (is_there || item.model.eq_ignore_ascii_case(model))
-            && preset.zip(item.preset).is_none_or(|(a, b)| a == b)
-    };
+    // In a repository of GGUF files, a tag means one file, and the others would go with it.
+    for name in
+        names.iter().filter(|name| downloads && ModelName::on_hub(name).is_ok_and(|own| own.tag.is_some()))
+    {
+        let meant: Vec<&Item> = all.iter().filter(|item| means(name, item)).collect();
+        if let [Item { model, preset: None, .. }] = meant[..] {
+            return Err(Failure::new(format!(
+                "a download is removed with all its files: name it as {model}"
+            )));
+        }
+    }
     let is_wanted = |name: &str, item: &Item| means(name, item) && (downloads || item.preset.is_some());
     match names.iter().find(|name| !all.iter().any(|item| is_wanted(name, item))) {
         Some(name) if all.iter().any(|item| means(name, item)) => Err(Failure::new(format!(
@@ -128,8 +148,8 @@ fn named(all: &[Item], names: &[String], downloads: bool) -> Result<Vec<Item>, F
     }
 }
 
-fn prunable(mut items: Vec<Item>, days: Option<u32>, most: Option<Size>) -> Vec<Item> {
-    items.retain(|item| item.preset.is_some());
+fn prunable(mut items: Vec<Item>, days: Option<u32>, most: Option<Size>, orphans: bool) -> Vec<Item> {
+    items.retain(|item| item.preset.is_some() && (orphans || item.condition != Condition::Orphaned));
     items.sort_by_key(|item| std::cmp::Reverse(item.used));
     let mut newer = 0;
     items.retain(|item| {
@@ -145,6 +165,7 @@ fn remark(item: &Item) -> &'static str {
     match item.condition {
         Condition::Damaged => "damaged",
         Condition::Orphaned => "its folder is gone",
+        Condition::Partial => "incomplete",
         _ => "",
     }
 }

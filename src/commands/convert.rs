@@ -47,7 +47,7 @@ pub struct Args {
     #[arg(long, value_enum, ignore_case = true, default_value = "gguf")]
     format: Format,
 
-    /// The file to write, or a folder for it [default: NAME-PRESET.gguf]
+    /// The file to write, or a folder for it [default: NAME-PRESET.gguf, unless a different file has that name]
     #[arg(long, short, value_name = "PATH")]
     output: Option<PathBuf>,
 
@@ -55,7 +55,7 @@ pub struct Args {
     #[arg(long, value_name = "SIZE")]
     split_size: Option<Size>,
 
-    /// Fail if the output exists
+    /// Fail if the output exists, even one that -o names
     #[arg(long)]
     no_clobber: bool,
 
@@ -176,7 +176,7 @@ impl Args {
             split_size: self.split_size.map(|size| size.0),
             revision: self.revision.clone(),
             base: self.base.as_deref().map(ModelName::parse).transpose()?.map(|base| base.location),
-            target: self.target.as_deref().map(ModelName::parse).transpose()?.map(|target| target.location),
+            target: self.target.as_deref().map(ModelName::parse).transpose()?,
             stream: self.stream,
             text_only: self.text_only,
             random_weights: self.random_weights,

@@ -2,10 +2,10 @@
 
 mod plot;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use hf2q_engine::{Size, eval};
+use hf2q_engine::{Compute, Model, Size, eval};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
@@ -96,23 +96,20 @@ pub fn run(args: &Args) -> Outcome {
         return Err(Failure::usage("`--plot` needs a file whose name ends in .svg"));
     }
     let text = input::text_file(&args.text)?;
-    let opened = args.model.open()?;
-    let base = args.base.as_ref().map(|base| args.model.open_named(base, &opened.compute)).transpose()?;
-    let mut base_compute =
-        args.base_device.map_or(Ok(opened.compute.clone()), |device| opened.compute.moved_to(device))?;
+    let compute = args.model.compute()?;
+    let base = args.base.as_ref().map(|base| args.model.open_named(base, &compute)).transpose()?;
+    let (models, is_complete) = open_all(args, &compute, base.as_ref().map(|(model, _)| model))?;
+    let mut base_compute = args.base_device.map_or(Ok(compute.clone()), |device| compute.moved_to(device))?;
     if let Some(kv_type) = args.base_kv_type {
         base_compute = base_compute.storing(kv_type);
     }
     let base = base.as_ref().map(|(model, _)| (model, &base_compute));
-    let others = args.others.iter().map(|name| args.model.open_named(name, &opened.compute));
-    let models: Vec<_> =
-        [Ok((opened.model, opened.id))].into_iter().chain(others).collect::<Result<_, _>>()?;
 
     let bar = ProgressBar::no_length();
     let reports = eval::compare(
         &models.iter().map(|(model, _)| model).collect::<Vec<_>>(),
         base,
-        &opened.compute,
+        &compute,
         &text,
         args.chunks.unwrap_or(usize::MAX),
         |done, total| {
@@ -121,7 +118,7 @@ pub fn run(args: &Args) -> Outcome {
         },
     );
     bar.finish_and_clear();
-    let row = |((model, id), report): ((hf2q_engine::Model, String), _)| Row {
+    let row = |((model, id), report): ((Model, String), _)| Row {
         model: id,
         bytes: model.graph().weight_bytes(),
         report,
@@ -129,8 +126,8 @@ pub fn run(args: &Args) -> Outcome {
     let rows: Vec<Row> = models.into_iter().zip(reports?).map(row).collect();
 
     match &rows[..] {
-        [alone] if args.json => output::json(&alone.report)?,
-        [alone] => show(&alone.report)?,
+        [alone] if args.others.is_empty() && args.json => output::json(&alone.report)?,
+        [alone] if args.others.is_empty() => show(&alone.report)?,
         rows if args.json => output::json(&rows)?,
         rows => output::line(table(rows))?,
     }
@@ -141,7 +138,59 @@ pub fn run(args: &Args) -> Outcome {
         let points: Vec<_> = rows.into_iter().filter_map(point).collect();
         hf2q_formats::atomic::write(path, plot::svg(&points).as_bytes())?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(if is_complete { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Each model with its row's name, and whether none has failed. Among several, a file that cannot be scored is
+/// named and left out. One that only goes with a model, as a pattern like `*.gguf` brings, is no failure.
+fn open_all(
+    args: &Args,
+    compute: &Compute,
+    base: Option<&Model>,
+) -> Result<(Vec<(Model, String)>, bool), Failure> {
+    let first = args.model.name().unwrap_or_default();
+    if args.others.is_empty() {
+        return Ok((vec![args.model.open_named(first, compute)?], true));
+    }
+    let mut opened = Vec::new();
+    let mut is_complete = true;
+    for name in [first].into_iter().chain(args.others.iter().map(String::as_str)) {
+        match open_comparable(args, name, compute, base) {
+            Ok((model, id)) => opened.push((model, id, name)),
+            Err(failure) => match hf2q_convert::not_a_model(Path::new(name)) {
+                Some(kind) => tracing::warn!("left out: {kind}"),
+                None => {
+                    tracing::warn!("{name} is left out: {}", failure.message());
+                    is_complete = false;
+                }
+            },
+        }
+    }
+    if opened.is_empty() {
+        return Err(Failure::new("none of these is a model that can be scored"));
+    }
+    let ids: Vec<String> = opened.iter().map(|(_, id, _)| id.clone()).collect();
+    let labelled = |(model, id, name): (Model, String, &str)| {
+        let is_shared = ids.iter().filter(|other| **other == id).count() > 1;
+        (model, if is_shared { name.to_owned() } else { id })
+    };
+    Ok((opened.into_iter().map(labelled).collect(), is_complete))
+}
+
+fn open_comparable(
+    args: &Args,
+    name: &str,
+    compute: &Compute,
+    base: Option<&Model>,
+) -> Result<(Model, String), Failure> {
+    let (model, id) = args.model.open_named(name, compute)?;
+    if model.embeds() {
+        return Err(Failure::new("it embeds, and predicts no tokens"));
+    }
+    if base.is_some_and(|base| base.vocab_size() != model.vocab_size()) {
+        return Err(hf2q_engine::Error::DifferentVocabularies.into());
+    }
+    Ok((model, id))
 }
 
 fn show(report: &eval::Report) -> Result<(), Failure> {

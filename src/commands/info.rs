@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::ExitCode;
 
-use hf2q_convert::{ConvertOptions, Error, Location, ModelName, Preset, ResolveOptions};
+use hf2q_convert::{ConvertOptions, Location, ModelName, Preset, ResolveOptions};
 use hf2q_formats::gguf::{self, Metadata, TensorSpec, TensorType, Value};
 use indicatif::{HumanBytes, HumanCount};
 use serde::Serialize;
@@ -17,7 +17,8 @@ use crate::{output, progress};
 
 /// Show a model's settings, metadata and tensors
 ///
-/// For a checkpoint, it shows the file that `convert` would make, and makes nothing.
+/// For a checkpoint, it shows the file that `convert` would make, and makes nothing. Of a GGUF file
+/// on the Hub, it reads only the header.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  hf2q info model-q4_k_m.gguf --json")]
 pub struct Args {
@@ -78,29 +79,24 @@ struct TypeTotal {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let text = args.name.get();
-    let model = ModelName::parse(text)?;
-    if !matches!(model.location, Location::File(_)) {
-        let dry_run = ConvertOptions { dry_run: true, text_only: true, ..ConvertOptions::default() };
-        match progress::shown(|report| hf2q_convert::convert(&model, &dry_run, report)) {
-            Ok(made) => {
-                return show(
-                    args,
-                    None,
-                    made.bytes,
-                    &made.metadata,
-                    made.tensors.iter().map(Listed::from).collect(),
-                );
-            }
-            // It may be a repository of GGUF files.
-            Err(Error::NotInRepo { .. } | Error::UnknownPreset { .. } | Error::Offline { .. }) => {}
-            Err(error) => return Err(failure(error)),
-        }
+    let model = ModelName::parse(args.name.get())?;
+    if let Some(file) = hf2q_convert::published_header(&model).map_err(failure)? {
+        return show_file(args, &file);
     }
-    let found = progress::shown(|report| hf2q_convert::resolve(text, &ResolveOptions::default(), report));
-    let file = gguf::File::open(found.map_err(failure)?.path)?;
+    if matches!(model.location, Location::File(_)) {
+        let found = hf2q_convert::resolve(args.name.get(), &ResolveOptions::default(), &|_| {});
+        return show_file(args, &gguf::File::open(found.map_err(failure)?.path)?);
+    }
+    // Nothing is written, so the files in this folder are of no concern.
+    let output = Some(".hf2q-info.gguf".into());
+    let dry_run = ConvertOptions { dry_run: true, text_only: true, output, ..ConvertOptions::default() };
+    let made = progress::shown(|report| hf2q_convert::convert(&model, &dry_run, report)).map_err(failure)?;
+    show(args, None, made.bytes, &made.metadata, made.tensors.iter().map(Listed::from).collect())
+}
+
+fn show_file(args: &Args, file: &gguf::File) -> Outcome {
     let tensors = file.tensors().iter().map(|tensor| Listed::new(&tensor.name, tensor.ty, &tensor.shape));
-    show(args, Some(file.path()), file.size(), file.metadata(), tensors.collect())
+    show(args, file.is_on_disk().then(|| file.path()), file.size(), file.metadata(), tensors.collect())
 }
 
 fn show(args: &Args, path: Option<&Path>, bytes: u64, metadata: &Metadata, tensors: Vec<Listed>) -> Outcome {

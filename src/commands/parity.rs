@@ -91,7 +91,10 @@ impl Args {
 
 pub fn run(args: &Args) -> Outcome {
     let images = input::image_files(&args.image)?;
-    let Opened { compute, model, .. } = args.model.open_for(!images.is_empty())?;
+    let Opened { compute, model, .. } = match (&args.tokens, &images[..]) {
+        (Some(_), []) => args.model.open()?,
+        _ => args.model.open_for(!images.is_empty())?,
+    };
     let mut tokens = match (&args.tokens, &args.prompt) {
         (Some(TokenIds(tokens)), _) => tokens.clone(),
         (None, prompt) => model.tokenizer()?.encode_prompt(prompt.as_deref().unwrap_or_default())?,

@@ -114,7 +114,14 @@ pub fn run(args: &Args) -> Outcome {
     }
     let target = match &args.output {
         Some(folder) if folder.is_dir() || folder.to_string_lossy().ends_with(std::path::is_separator) => {
-            folder.join(args.file.file_name().unwrap_or_default())
+            let path = folder.join(args.file.file_name().unwrap_or_default());
+            if path.canonicalize().is_ok_and(|there| args.file.canonicalize().ok() != Some(there)) {
+                return Err(Failure::new(format!(
+                    "{} exists. To replace it, name it with `-o`",
+                    path.display()
+                )));
+            }
+            path
         }
         other => other.as_ref().unwrap_or(&args.file).clone(),
     };

@@ -77,3 +77,37 @@ fn the_best_preset_that_fits_is_chosen() {
     assert!(matches!(chosen("", 600_000), Err(Error::TooLarge { .. })));
     assert_eq!(chosen(":f16", 600_000).unwrap().as_os_str(), "f16.gguf");
 }
+
+#[test]
+fn what_an_earlier_release_converted_is_converted_once_more_if_its_checkpoint_is_on_disk() {
+    for name in ["tiny", "org/tiny"] {
+        let (user, hub) = crate::hub::user_and_hub();
+        user.runs(name);
+        hub.state().down = true;
+        let path = user.kept("q8_0.gguf").remove(0);
+        let right = std::fs::read(&path).unwrap();
+        let make_old = || {
+            user.exits(0, &format!("gguf-patch {} --set llama.rope.freq_base=5", path.display()));
+            std::fs::remove_file(&user.kept(".edition-2")[0]).unwrap();
+        };
+        make_old();
+        assert!(user.logs(&format!("parity {name} --tokens 1 --device reference")).contains("once more"));
+        assert!(std::fs::read(&path).unwrap() == right, "{name}");
+        assert!(!user.logs(&format!("parity {name} --tokens 1 --device reference")).contains("once more"));
+
+        if name == "org/tiny" {
+            make_old();
+            user.kept(".safetensors").iter().for_each(|shard| std::fs::remove_file(shard).unwrap());
+            user.runs(name);
+        }
+    }
+}
+
+#[test]
+fn a_preset_that_most_matrices_cannot_have_says_how_many() {
+    let user = User::with(&narrow(1));
+    for line in ["convert tiny:q4_k_m", "parity tiny:q4_k_m --tokens 1 --device reference"] {
+        assert!(user.logs(line).contains("8 of 9 matrices fall back"), "{line}");
+    }
+    assert!(!user.logs("convert tiny:q4_0 --tensor-type output=q8_0").contains("fall back"));
+}

@@ -51,14 +51,50 @@ fn pruning_takes_what_is_of_no_use_and_then_what_ran_longest_ago() {
         file.set_modified(SystemTime::now() - Duration::from_secs(days * 86_400)).unwrap();
     }
     user.runs("tiny:bf16");
-    let mut useless: Vec<_> =
-        presets(&user.json("cache prune")).as_array().unwrap().iter().map(Value::to_string).collect();
-    useless.sort();
-    assert_eq!(useless, ["\"q4_0\"", "\"q8_0\""]);
+    assert_eq!(presets(&user.json("cache prune")), json!(["q8_0"]));
+    // The folder may be on a disk that is not mounted, and this the model's last copy.
+    assert!(!presets(&user.json("cache prune --max-size 1 --dry-run")).to_string().contains("q4_0"));
+    assert_eq!(presets(&user.json("cache prune --orphans")), json!(["q4_0"]));
     assert_eq!(presets(&user.json("cache prune --older-than 25")), json!(["f32"]));
     let one = user.kept("bf16.gguf")[0].metadata().unwrap().len();
     assert_eq!(presets(&user.json(&format!("cache prune --max-size {one}"))), json!(["f16"]));
     assert_eq!(presets(&user.json("cache list")), json!(["bf16"]));
+}
+
+#[test]
+#[cfg(unix)]
+fn a_file_that_repositories_share_is_counted_for_each_and_goes_with_the_last() {
+    let user = User::new();
+    let hub = user.home.path().join(".cache/huggingface/hub");
+    let place = format!("blobs/ab/{}", "ab".repeat(32));
+    fs::create_dir_all(hub.join("blobs/ab")).unwrap();
+    fs::write(hub.join("blobs/.huggingface-shared-blobs"), "1\n").unwrap();
+    fs::write(hub.join(&place), [0; 5000]).unwrap();
+    fs::write(hub.join(format!("{place}.refs")), "models--o--a/blobs/e\nmodels--o--b/blobs/e\n").unwrap();
+    for repo in ["models--o--a/blobs", "models--o--b/blobs"] {
+        fs::create_dir_all(hub.join(repo)).unwrap();
+        std::os::unix::fs::symlink(format!("../../{place}"), hub.join(repo).join("e")).unwrap();
+    }
+    let listing = user.json("cache list");
+    assert_eq!([&listing[0]["bytes"], &listing[1]["bytes"]], [5000, 5000]);
+    assert!(user.exits(0, "cache remove o/a --downloads").contains("removed 0"));
+    assert!(hub.join(&place).exists());
+    assert!(user.exits(0, "cache remove o/b --downloads").contains("removed 5"));
+    assert!(!hub.join(&place).exists());
+}
+
+#[test]
+fn a_download_that_is_not_whole_is_listed_as_such() {
+    let (user, _hub) = user_and_hub();
+    user.exits(0, "convert org/tiny");
+    let fault = || user.json("cache list")[0]["fault"].clone();
+    assert!(fault().is_null());
+    let unfinished = user.home.path().join(crate::hub::REPO_FOLDER).join("blobs/0.incomplete");
+    fs::write(&unfinished, "half").unwrap();
+    assert_eq!(fault(), "incomplete");
+    fs::remove_file(unfinished).unwrap();
+    fs::remove_file(&user.kept(crate::hub::SHARDS[1])[0]).unwrap();
+    assert_eq!(fault(), "incomplete");
 }
 
 #[test]

@@ -12,7 +12,7 @@ pub const SHARDS: [&str; 3] = [
     "model-00002-of-00003.safetensors",
     "model-00003-of-00003.safetensors",
 ];
-const REPO_FOLDER: &str = ".cache/huggingface/hub/models--org--tiny";
+pub const REPO_FOLDER: &str = ".cache/huggingface/hub/models--org--tiny";
 
 pub fn hub_with(tiny: &Tiny) -> (User, MockHub) {
     let mut user = User::with(tiny);
@@ -50,9 +50,12 @@ fn blob_name(hub: &MockHub, shard: &str) -> String {
 fn only_the_needed_files_are_fetched_once_into_the_standard_cache() {
     let (user, hub) = user_and_hub();
     let needed: Vec<_> = hub.state().files.keys().cloned().collect();
-    for unwanted in
-        ["pytorch_model.bin", "consolidated.safetensors", "additional_chat_templates/../../../../x.jinja"]
-    {
+    for unwanted in [
+        "pytorch_model.bin",
+        "merges.txt",
+        "consolidated.safetensors",
+        "additional_chat_templates/../../../../x.jinja",
+    ] {
         hub.state().files.insert(unwanted.into(), vec![0; 20]);
     }
     assert_converts_as_the_folder_does(&user, "");
@@ -181,7 +184,71 @@ fn a_repository_of_gguf_files_is_used_as_it_is() {
     user.is_refused(1, "convert org/tiny", "GGUF");
     user.runs("org/tiny");
     assert_eq!(user.json("info org/tiny")["preset"], "q4_0");
-    hub.state().down = true;
+    let requests = hub.state().requests;
     user.runs("org/tiny:q4_0");
-    assert_eq!([hub.sent("tiny-Q4_0.gguf"), hub.sent("tiny-F16.gguf")], [user.read("m.gguf").len(), 0]);
+    assert_eq!(hub.state().requests, requests);
+    assert_eq!(hub.sent("tiny-F16.gguf"), 0);
+}
+
+#[test]
+fn a_token_that_has_expired_is_an_obstacle_only_where_one_is_needed() {
+    let (mut user, hub) = user_and_hub();
+    hub.state().expired_token = Some("old");
+    user.variables.push(("HF_TOKEN", "old".into()));
+    assert!(user.logs("convert org/tiny --dry-run").contains("refuses your token"));
+    hub.state().token = Some("new");
+    user.is_refused(1, "convert org/tiny", "has not expired");
+}
+
+#[test]
+fn no_token_is_sent_if_the_environment_says_so() {
+    let (mut user, hub) = user_and_hub();
+    hub.state().token = Some("secret");
+    user.variables.extend([("HF_TOKEN", "secret".into()), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1".into())]);
+    user.is_refused(1, "convert org/tiny", "HF_HUB_DISABLE_IMPLICIT_TOKEN");
+    user.variables.pop();
+    user.exits(0, "convert org/tiny");
+}
+
+#[test]
+fn an_index_that_is_out_of_date_yields_to_the_shards_that_are_there() {
+    const INDEX: &str = "model.safetensors.index.json";
+    let edited = |from: &str, to: &str| {
+        let (user, hub) = user_and_hub();
+        let index = String::from_utf8(user.read(&format!("tiny/{INDEX}"))).unwrap();
+        assert!(index.contains(from));
+        hub.state().files.insert(INDEX.into(), index.replace(from, to).into());
+        user
+    };
+    assert_converts_as_the_folder_does(&edited("-of-00003", "-of-00013"), "");
+    assert_converts_as_the_folder_does(&edited(SHARDS[1], "other.safetensors"), "");
+    let user = edited(r#""weight_map":{"#, r#""weight_map":{"extra.weight":"other.safetensors","#);
+    user.is_refused(1, "convert org/tiny", "other.safetensors is missing");
+}
+
+#[test]
+fn a_checkpoint_in_a_subfolder_or_at_a_revision_is_a_model_of_its_own() {
+    let (user, hub) = user_and_hub();
+    let mut deeper = narrow(2);
+    deeper.config["num_hidden_layers"] = 2.into();
+    deeper.write_checkpoint(&user.path("deeper")).unwrap();
+    hub.add_folder("runs/last/", &user.path("deeper"));
+    let address = "https://huggingface.co/org/tiny/blob/main/runs/last/config.json";
+    assert_eq!(user.json(&format!("info {address}"))["metadata"]["hf2q.source"], "org/tiny/runs/last");
+    assert_eq!(user.json("convert org/tiny/runs/last:f16")["path"], "tiny-runs-last-f16.gguf");
+    user.is_refused(2, "convert org/tiny@v1 --revision v2", "only one");
+    user.is_refused(1, "parity hf.co/org/tiny/tree/v9 --tokens 1", "no revision `v9`");
+
+    let names = ["org/tiny", "org/tiny/runs/last", "org/tiny@refs%2Fpr%2F1"];
+    let logits = |name: &str| {
+        user.runs(name);
+        user.read("logits/logits.npy")
+    };
+    let online = names.map(logits);
+    assert!(online[0] != online[1] && online[1] == logits("deeper"));
+    hub.state().down = true;
+    assert!(names.map(logits) == online);
+    for name in [address, names[2], names[0]] {
+        assert_eq!(user.json(&format!("cache remove {name}")).as_array().unwrap().len(), 1, "{name}");
+    }
 }

@@ -3,8 +3,10 @@
 mod cache;
 mod convert;
 mod faults;
+mod fused_scales;
 mod housekeeping;
 mod hub;
+mod hub_files;
 mod hub_routes;
 mod images;
 mod inspect;
@@ -12,6 +14,7 @@ mod measure;
 mod mlx;
 mod mock_hub;
 mod patch;
+mod replacing;
 #[path = "../serve/sighted.rs"]
 mod sighted;
 mod sources;
@@ -86,6 +89,14 @@ impl User {
         assert!(message.contains(words), "{line}: {message:?} lacks {words:?}");
         assert!(output.stdout.is_empty(), "{line}");
         assert_eq!(files(self.work.path()), before, "{line}");
+    }
+
+    /// Standard error, once the command has succeeded.
+    fn logs(&self, line: &str) -> String {
+        let output = self.command(line).output().unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{line}: {log}");
+        log
     }
 
     /// Runs a model for one token, as any command that runs one would.

@@ -119,3 +119,21 @@ fn a_model_that_does_not_fit_is_refused_with_the_size_that_would() {
     user.exits(0, &format!("{generate} {}", needed.expect(&message).0.replace(' ', "")));
     user.is_refused(2, &format!("{generate} lots"), "`lots` is not a size");
 }
+
+#[test]
+fn among_several_files_eval_names_the_odd_ones_and_tells_namesakes_apart() {
+    let user = user();
+    std::fs::write(user.path("text"), "Same-words,-said-over-again.".repeat(4)).unwrap();
+    let corpus = "--imatrix-corpus text --imatrix-n-ctx 32 --imatrix-out imatrix.gguf";
+    user.exits(0, &format!("convert f32.gguf --quant q4_0 {corpus} -o other/q4_0.gguf"));
+    let eval =
+        format!("eval imatrix.gguf q4_0.gguf other/q4_0.gguf f32.gguf --text text --ctx 32 --chunks 1 {CPU}");
+    assert!(user.logs(&eval).contains("imatrix.gguf is an importance matrix"));
+    let rows = user.json(&eval);
+    let names: Vec<_> = rows.as_array().unwrap().iter().map(|row| &row["model"]).collect();
+    assert_eq!(names, ["q4_0.gguf", "other/q4_0.gguf", "f32"]);
+
+    std::fs::write(user.path("q4_0.gguf"), "damaged").unwrap();
+    assert!(user.exits(1, &eval).contains("f32"));
+    user.is_refused(1, &format!("eval imatrix.gguf --text text {CPU}"), "is an importance matrix");
+}

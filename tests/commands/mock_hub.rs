@@ -44,6 +44,10 @@ pub struct State {
     pub ignores_ranges: bool,
     /// Makes the repository gated.
     pub token: Option<&'static str>,
+    /// Answers 401 to any request with this token.
+    pub expired_token: Option<&'static str>,
+    /// The current commit, if it is not [`COMMIT`].
+    pub commit: Option<&'static str>,
     /// Hangs up on every request.
     pub down: bool,
     pub requests: usize,
@@ -174,6 +178,8 @@ impl State {
         let prefix = |repo: &str| if repo == REPO { String::new() } else { format!("{repo}:") };
         if self.down {
             return (Vec::new(), Then::Close);
+        } else if token.is_some() && token == self.expired_token {
+            return refusal(401, "");
         } else if let Some(name) = path.strip_prefix("/store/") {
             self.leaked_tokens += usize::from(token.is_some());
             return self.download(name, range);
@@ -182,7 +188,9 @@ impl State {
         {
             return self.listing(&prefix(repo), revision);
         }
-        let Some((repo, name)) = path[1..].split_once(&format!("/resolve/{COMMIT}/")) else {
+        let Some((repo, name)) =
+            path[1..].split_once(&format!("/resolve/{}/", self.commit.unwrap_or(COMMIT)))
+        else {
             return refusal(401, "");
         };
         let name = prefix(repo) + name;
@@ -216,7 +224,7 @@ impl State {
         } else if !["main", "refs%2Fpr%2F1", COMMIT].contains(&revision) {
             return refusal(404, "RevisionNotFound");
         }
-        let listing = json!({ "sha": COMMIT, "siblings": siblings }).to_string();
+        let listing = json!({ "sha": self.commit.unwrap_or(COMMIT), "siblings": siblings }).to_string();
         response(200, "", listing.len(), listing.as_bytes())
     }
 

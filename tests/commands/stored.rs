@@ -42,6 +42,18 @@ fn a_cached_model_an_mlx_folder_and_an_importance_matrix_open() {
 }
 
 #[test]
+fn the_names_of_a_commits_files_tell_which_one_a_tag_means() {
+    let mut user = user();
+    user.variables.push(("HF_HUB_CACHE", "hub-cache".into()));
+    let folder =
+        user.path(&format!("hub-cache/models--org--named/snapshots/{}/old", crate::mock_hub::COMMIT));
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::rename(user.path("qwen35.gguf"), folder.join("m.gguf")).unwrap();
+    user.runs("org/named:old/m.gguf");
+    user.is_refused(1, "info org/named:m.gguf", "HF_HUB_OFFLINE");
+}
+
+#[test]
 fn a_config_file_opens() {
     let user = user();
     let answer = user.json("generate org/tiny --cache-dir model-cache -p Hello --config config-1.toml");

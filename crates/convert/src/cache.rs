@@ -25,15 +25,19 @@ use crate::pipeline::{Job, Workers};
 use crate::plan::Plan;
 use crate::projector::{preset_beside, projector_of};
 use crate::recipe::Recipe;
-use crate::{Error, Preset, RepoName, Report, Result};
+use crate::replacing::Replaced;
+use crate::{Error, HubName, Preset, Report, Result};
 
-/// Raise this when a conversion's output changes in a way that old files must not survive.
+/// The version of the cache's layout.
 const VERSION: &str = "v1";
+/// The ending of an empty file that says which edition of the converter made its model. Raise the number when a
+/// fault in conversion is mended: a model without this mark is converted again if its checkpoint is on disk.
+pub const EDITION: &str = "edition-2";
 /// A file with the name of the widest preset that the checkpoint gets unasked, where that is not q8_0.
 const WIDEST: &str = "widest";
 /// An empty file that says that the checkpoint lacks the tower which its config declares.
 const NO_TOWER: &str = "no-tower";
-/// In a local checkpoint's folder: where that checkpoint is.
+/// A file that says where the checkpoint is, unless the folder's name does.
 pub const SOURCE: &str = "source";
 pub const LOCK: &str = "lock";
 /// The ending of an empty file whose time is when its model last ran.
@@ -67,13 +71,22 @@ pub struct Entry {
     path: PathBuf,
     /// How the keys of this checkpoint's earlier states begin.
     lineage: Option<String>,
-    /// Where a local checkpoint is.
-    source: Option<PathBuf>,
+    /// Where the checkpoint is, unless it is a whole repository at `main`.
+    source: Option<String>,
 }
 
 impl Entry {
-    pub fn of_repo(root: Option<&Path>, repo: &RepoName) -> Result<Entry> {
-        Ok(Entry { path: versioned(root)?.join(repo.as_folder()), lineage: None, source: None })
+    pub fn of_hub(root: Option<&Path>, name: &HubName) -> Result<Entry> {
+        if name.revision.is_none() && name.path.is_empty() {
+            return Ok(Entry {
+                path: versioned(root)?.join(name.repo.as_folder()),
+                lineage: None,
+                source: None,
+            });
+        }
+        let source = name.to_string();
+        let key = format!("{}--{}", name.repo.as_folder(), hex(&Sha256::digest(&source)[..8]));
+        Ok(Entry { path: versioned(root)?.join(key), lineage: None, source: Some(source) })
     }
 
     pub fn of_folder(root: Option<&Path>, path: &Path, folder: &Folder) -> Result<Entry> {
@@ -91,7 +104,11 @@ impl Entry {
             stamp.update(format!(" {} {}\n", found.len(), changed.unwrap_or_default().as_nanos()));
         }
         let key = format!("{lineage}{}", hex(&stamp.finalize()[..8]));
-        Ok(Entry { path: versioned(root)?.join(key), lineage: Some(lineage), source: Some(place) })
+        Ok(Entry {
+            path: versioned(root)?.join(key),
+            lineage: Some(lineage),
+            source: place.to_str().map(str::to_owned),
+        })
     }
 
     /// The checkpoint's config, if it has been converted before.
@@ -114,6 +131,11 @@ impl Entry {
         Some(path)
     }
 
+    /// Whether this edition of the converter made the model.
+    pub fn is_current(&self, model: &Path) -> bool {
+        model.with_extension(EDITION).exists()
+    }
+
     /// Converts the checkpoint, unless that has been done. `choose` is given the widest preset that suits the
     /// source, and picks one. The projector is made too if it is `wanted`, or if the weights will not be kept.
     pub fn fill(
@@ -134,9 +156,11 @@ impl Entry {
         let sketch = Plan::new(&sketch, Recipe::plain(preset))?;
         sketch.require_imatrix().map_err(|_| Error::NeedsConvert { preset })?;
         let _held = lock(&self.path.join(LOCK))?;
-        if self.find(preset).is_some() {
+        if self.is_current(&path) && self.find(preset).is_some() {
             return Ok(path);
         }
+        // The projector of a model that is converted again is as old as the model.
+        let wanted = wanted || path.exists() && self.projector(preset).exists();
         tracing::debug!("converting into the cache: {}", path.display());
         atomic::remove_abandoned(&self.path);
         let fetch =
@@ -145,6 +169,7 @@ impl Entry {
             let model = Model::open(Input::Checkpoint(folder, weights))?;
             let plan = Plan::new(&model, Recipe::plain(preset))?;
             plan.warn_if_quantized();
+            plan.warn_of_fallbacks();
             let metadata = plan.metadata(model.metadata()?, None);
             let layout = Layout::new(&path, &metadata, &plan.specs(), None)?;
             if let Some(free) = atomic::free_space(&path).filter(|free| *free < layout.size()) {
@@ -165,14 +190,25 @@ impl Entry {
                 }
                 (false, _) => None,
             };
-            let head = head_beside(&model, preset)
-                .map(|head| head.write(head.lay_out(&head_path(&path))?, Existing::Replace, workers, report));
+            let head = head_beside(&model, preset).map(|head| {
+                head.write(
+                    head.lay_out(&head_path(&path))?,
+                    Existing::Replace,
+                    &Replaced::default(),
+                    workers,
+                    report,
+                )
+            });
             Ok(projector.into_iter().chain(head.transpose()?).chain([output]))
         })?;
         outputs.into_iter().try_for_each(Output::commit)?;
-        widest.map_or(Ok(()), |preset| atomic::write(&self.path.join(WIDEST), preset.name().as_bytes()))?;
+        atomic::write(&path.with_extension(EDITION), &[])?;
+        match widest {
+            Some(preset) => atomic::write(&self.path.join(WIDEST), preset.name().as_bytes())?,
+            None => drop(fs::remove_file(self.path.join(WIDEST))),
+        }
         atomic::write(&self.path.join(CONFIG), folder.config.to_string().as_bytes())?;
-        if let Some(source) = self.source.as_deref().and_then(Path::to_str) {
+        if let Some(source) = &self.source {
             atomic::write(&self.path.join(SOURCE), source.as_bytes())?;
         }
         self.remove_earlier_states();
@@ -227,11 +263,26 @@ impl Entry {
         if matches!(model.input, Input::Checkpoint(folder, _) if !towers::is_declared(&folder.config)) {
             return Ok(None);
         }
-        let Some(projector) = projector_of(model, preset)? else {
-            return Ok(atomic::write(&self.path.join(NO_TOWER), &[]).map(|()| None)?);
+        let projector = match projector_of(model, preset) {
+            Ok(Some(projector)) => projector,
+            Ok(None) => return Ok(atomic::write(&self.path.join(NO_TOWER), &[]).map(|()| None)?),
+            Err(Error::Tower(cause)) => {
+                tracing::warn!(
+                    "{} will read only text, since its image tower cannot be converted: {cause}",
+                    model.name
+                );
+                return Ok(None);
+            }
+            Err(error) => return Err(error),
         };
         projector
-            .write(projector.lay_out(&self.projector(preset))?, Existing::Replace, workers, report)
+            .write(
+                projector.lay_out(&self.projector(preset))?,
+                Existing::Replace,
+                &Replaced::default(),
+                workers,
+                report,
+            )
             .map(Some)
     }
 

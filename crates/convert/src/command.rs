@@ -23,7 +23,9 @@ use crate::model::{Input, Model};
 use crate::pipeline::Job;
 use crate::plan::Plan;
 use crate::projector::{ProjectorFile, projector_of};
+use crate::published::{Chosen, Purpose, Wanted};
 use crate::recipe::{Mix, Recipe};
+use crate::replacing::{self, Replaced};
 use crate::tuning::fit::{Fitted, Fitting, recipe_path};
 use crate::tuning::{Finished, Wish};
 use crate::{
@@ -37,6 +39,13 @@ struct Made {
     outputs: Vec<Output>,
     fitted: Option<Fitted>,
     finished: Option<Finished>,
+}
+
+/// A file that goes beside the model, with its place and what is there now.
+struct Placed<'m> {
+    companion: Companion<'m>,
+    layout: Layout,
+    replaced: Replaced,
 }
 
 /// What `--fit` starts from.
@@ -59,15 +68,33 @@ struct Request<'a> {
 }
 
 pub fn convert(model: &ModelName, options: &ConvertOptions, report: Report) -> Result<Converted> {
-    let mut request = Request::new(model, options, report)?;
-    let Made { converted, outputs, fitted, finished } = match &model.location {
-        Location::File(path) if is_gguf(path) => request.of_gguf(path),
-        location => request.of_checkpoint(location),
+    let published = published_source(model, options)?;
+    // In a repository of GGUF files, the tag has picked the source.
+    let named = if published.is_some() { None } else { model.preset()? };
+    let mut request = Request::new(named, options, report)?;
+    let Made { converted, outputs, fitted, finished } = match (&model.location, &published) {
+        (_, Some(chosen)) => request.of_published(chosen),
+        (Location::File(path), _) if is_gguf(path) => request.of_local_gguf(path),
+        (location, _) => request.of_checkpoint(location),
     }?;
     fitted.iter().zip(&converted.recipe).try_for_each(|(fitted, path)| fitted.write(path))?;
     outputs.into_iter().try_for_each(Output::commit)?;
     finished.into_iter().for_each(Finished::tidy);
     Ok(converted)
+}
+
+/// The GGUF file on the Hub that is to be converted, if the name means one.
+fn published_source(model: &ModelName, options: &ConvertOptions) -> Result<Option<Chosen>> {
+    let Location::Hub(name) = &model.location else { return Ok(None) };
+    let name = name.at(options.revision.as_deref())?;
+    let wanted = Wanted { name: &name, tag: model.tag.as_deref(), purpose: Purpose::Read, memory: None };
+    match wanted.find()? {
+        // The type that suits running is seldom the one to convert from.
+        Some(chosen) if model.tag.is_none() && name.path.is_empty() => {
+            Err(wanted.unclear(&chosen, "the one to convert"))
+        }
+        chosen => Ok(chosen),
+    }
 }
 
 pub(crate) fn is_gguf(path: &Path) -> bool {
@@ -77,8 +104,8 @@ pub(crate) fn is_gguf(path: &Path) -> bool {
 }
 
 impl<'a> Request<'a> {
-    fn new(model: &ModelName, options: &'a ConvertOptions, report: Report<'a>) -> Result<Request<'a>> {
-        let preset = match (model.preset()?, options.preset) {
+    fn new(named: Option<Preset>, options: &'a ConvertOptions, report: Report<'a>) -> Result<Request<'a>> {
+        let preset = match (named, options.preset) {
             (Some(named), Some(flagged)) if named != flagged => {
                 return Err(Error::TwoPresets { named, flagged });
             }
@@ -103,7 +130,7 @@ impl<'a> Request<'a> {
         let importance =
             options.imatrix.as_ref().filter(|_| wish.is_none()).map(Importance::read).transpose()?;
         let mut inputs: Vec<_> = options.imatrix.iter().map(|source| source.input().to_owned()).collect();
-        if let Some(Location::File(path)) = &options.target {
+        if let Some(ModelName { location: Location::File(path), .. }) = &options.target {
             inputs.extend(crate::folder::gguf_parts(path));
         }
         Ok(Request {
@@ -120,16 +147,38 @@ impl<'a> Request<'a> {
         })
     }
 
-    fn of_gguf(&mut self, path: &Path) -> Result<Made> {
-        let ConvertOptions { revision, base, random_weights, .. } = self.options;
-        if revision.is_some() || base.is_some() || *random_weights {
-            return Err(Error::Usage(
-                "`--revision`, `--base` and `--random-weights` do not apply to a GGUF file",
-            ));
+    fn of_local_gguf(&mut self, path: &Path) -> Result<Made> {
+        if self.options.revision.is_some() {
+            return Err(Error::Usage("`--revision` applies to a Hub name, not to a local path"));
         }
-        let file = Arc::new(gguf::File::open(path)?);
-        self.inputs.extend(crate::folder::gguf_parts(path).into_iter().chain([beside(path)]));
-        self.make(&Model::open(Input::Gguf(&file))?)
+        self.check_flags_for_gguf()?;
+        self.of_gguf(&Arc::new(gguf::File::open(path)?))
+    }
+
+    fn of_published(&mut self, chosen: &Chosen) -> Result<Made> {
+        self.check_flags_for_gguf()?;
+        self.download_bytes = chosen.download_bytes()?;
+        if self.options.dry_run {
+            return self.of_gguf(&chosen.header);
+        }
+        if self.options.stream {
+            return Err(Error::Usage("a GGUF file is downloaded whole, so `--stream` does not apply"));
+        }
+        let sketch = Model::open(Input::Gguf(&chosen.header))?;
+        Plan::new(&sketch, self.recipe(self.preset.unwrap_or(Preset::Copy)))?.require_imatrix()?;
+        self.of_gguf(&Arc::new(gguf::File::open(chosen.fetch(self.report)?)?))
+    }
+
+    fn check_flags_for_gguf(&self) -> Result<()> {
+        if self.options.base.is_some() || self.options.random_weights {
+            return Err(Error::Usage("`--base` and `--random-weights` do not apply to a GGUF file"));
+        }
+        Ok(())
+    }
+
+    fn of_gguf(&mut self, file: &Arc<gguf::File>) -> Result<Made> {
+        self.inputs.extend(crate::folder::gguf_parts(file.path()).into_iter().chain([beside(file.path())]));
+        self.make(&Model::open(Input::Gguf(file))?)
     }
 
     fn of_checkpoint(&mut self, location: &Location) -> Result<Made> {
@@ -212,10 +261,21 @@ impl<'a> Request<'a> {
         self.check_outputs(&layout)?;
         let recipe = self.options.tuning.fit.map(|_| recipe_path(&path));
         self.check_displaced(recipe.iter().filter(|path| path.symlink_metadata().is_ok()).cloned())?;
-        let projector = self.projector(model, &plan, &path)?;
-        let projector_bytes = projector.as_ref().map_or(0, |(_, layout)| layout.size());
-        let head = self.head(model, &plan, &path)?;
-        let companion_bytes = projector_bytes + head.as_ref().map_or(0, |(_, layout)| layout.size());
+        // Whoever names a model that is there means to replace it, and the files that go with it.
+        let is_replacing = self.named_output().is_some() && !layout.displaced().is_empty();
+        let replaced = self.replaced(&plan, &layout, &metadata)?;
+        if let Some(recipe) =
+            recipe.as_ref().filter(|recipe| self.named_output().is_none() && recipe.exists())
+        {
+            return Err(replacing::kept(recipe, "is an earlier recipe").into());
+        }
+        let projector = if self.options.text_only { None } else { projector_of(model, plan.recipe.preset)? };
+        let projector = projector.map(|own| self.place(own, &beside(&path), is_replacing)).transpose()?;
+        let projector_bytes = projector.as_ref().map_or(0, |placed| placed.layout.size());
+        // With a target, the head is what is being converted.
+        let head = if self.target.is_some() { None } else { head_beside(model, plan.recipe.preset) };
+        let head = head.map(|own| self.place(own, &drafters::head_path(&path), is_replacing)).transpose()?;
+        let companion_bytes = projector_bytes + head.as_ref().map_or(0, |placed| placed.layout.size());
         let calibration = match &self.importance {
             Some(Importance::ToCollect(corpus)) => {
                 corpus.check_length(&own_keys, 1)?;
@@ -247,6 +307,9 @@ impl<'a> Request<'a> {
             (metadata, layout) = self.lay_out(&plan, &path, &own_keys, collected.as_ref())?;
         }
         drop(own_keys);
+        replaced
+            .check_header(&metadata, &plan.specs())
+            .or_else(|error| self.refuse_unless_dry(error.into()))?;
         let imatrix = collected.as_ref().or(self.importance.as_ref().and_then(Importance::ready));
         let unreached = imatrix.map(|imatrix| importance::unreached(imatrix, &plan));
         let parts: Vec<_> = layout.parts().iter().map(|part| part.path.clone()).collect();
@@ -276,10 +339,12 @@ impl<'a> Request<'a> {
         let job =
             Job { plan: &plan, imatrix, metadata: Some(&converted.metadata), workers, report: self.report };
         let rounded = finished.as_ref().map(|finished| &finished.rounded);
-        converted.checked =
-            Some(job.run_with(rounded, &|tensor, offset, bytes| output.write_at(tensor, offset, bytes))?);
-        let write = |(companion, layout): (Companion, Layout)| {
-            companion.write(layout, existing, workers, self.report)
+        converted.checked = Some(job.run_with(rounded, &|tensor, offset, bytes| {
+            replaced.check_bytes(&plan.tensors[tensor].row.name, offset, bytes)?;
+            output.write_at(tensor, offset, bytes)
+        })?);
+        let write = |Placed { companion, layout, replaced }| {
+            companion.write(layout, existing, &replaced, workers, self.report)
         };
         // The model comes last, so that a new one is never without the files beside it.
         let outputs = projector.into_iter().chain(head).map(write).chain([Ok(output)]);
@@ -301,31 +366,33 @@ impl<'a> Request<'a> {
         Ok(keys)
     }
 
-    /// With a target, the head is what is being converted.
-    fn head<'m>(
-        &self,
-        model: &Model<'m>,
-        plan: &Plan,
-        path: &Path,
-    ) -> Result<Option<(Companion<'m>, Layout)>> {
-        let head = if self.target.is_some() { None } else { head_beside(model, plan.recipe.preset) };
-        head.map(|head| self.place(head, &drafters::head_path(path))).transpose()
+    /// The models that a name of hf2q's choosing would replace, unless they are known to be others.
+    fn replaced(&self, plan: &Plan, layout: &Layout, keys: &Metadata) -> Result<Replaced> {
+        if self.named_output().is_some() {
+            return Ok(Replaced::default());
+        }
+        let open = || {
+            // Its size is not recorded, and measuring takes too long to find out.
+            if let (Some(_), Some(path)) = (self.options.tuning.fit, layout.displaced().first()) {
+                return Err(replacing::kept(path, "may have been fitted to another size"));
+            }
+            let replaced = Replaced::open(layout, keys)?;
+            // The counts of a matrix that has yet to be collected are stand-ins.
+            if !matches!(self.importance, Some(Importance::ToCollect(_))) {
+                replaced.check_header(keys, &plan.specs())?;
+            }
+            Ok(replaced)
+        };
+        open().or_else(|error| self.refuse_unless_dry(error.into()).map(|()| Replaced::default()))
     }
 
-    fn place<'m>(&self, companion: Companion<'m>, path: &Path) -> Result<(Companion<'m>, Layout)> {
+    fn place<'m>(&self, companion: Companion<'m>, path: &Path, is_replacing: bool) -> Result<Placed<'m>> {
         let layout = companion.lay_out(path)?;
         self.check_outputs(&layout)?;
-        Ok((companion, layout))
-    }
-
-    fn projector<'m>(
-        &self,
-        model: &Model<'m>,
-        plan: &Plan,
-        path: &Path,
-    ) -> Result<Option<(Companion<'m>, Layout)>> {
-        let projector = if self.options.text_only { None } else { projector_of(model, plan.recipe.preset)? };
-        projector.map(|projector| self.place(projector, &beside(path))).transpose()
+        let replaced = if is_replacing { Ok(Replaced::default()) } else { companion.replaced(&layout) };
+        let replaced =
+            replaced.or_else(|error| self.refuse_unless_dry(error).map(|()| Replaced::default()))?;
+        Ok(Placed { companion, layout, replaced })
     }
 
     fn plan<'m>(&'m self, model: &'m Model) -> Result<Plan<'m>> {
@@ -344,6 +411,7 @@ impl<'a> Request<'a> {
         }
         plan.recipe.warn_of_idle_overrides(&model.description);
         plan.warn_if_quantized();
+        plan.warn_of_fallbacks();
         Ok(plan)
     }
 
@@ -356,14 +424,15 @@ impl<'a> Request<'a> {
         Ok(())
     }
 
-    fn output_path(&self, plan: &Plan) -> PathBuf {
-        let name = format!("{}.gguf", plan.name());
+    /// The file that `-o` names, unless it names a folder.
+    fn named_output(&self) -> Option<&Path> {
         let is_folder = |path: &Path| path.is_dir() || path.to_string_lossy().ends_with(is_separator);
-        match &self.options.output {
-            None => name.into(),
-            Some(path) if is_folder(path) => path.join(name),
-            Some(path) => path.clone(),
-        }
+        self.options.output.as_deref().filter(|path| !is_folder(path))
+    }
+
+    fn output_path(&self, plan: &Plan) -> PathBuf {
+        let folder = self.options.output.clone().unwrap_or_default();
+        self.named_output().map_or_else(|| folder.join(format!("{}.gguf", plan.name())), Path::to_owned)
     }
 
     fn lay_out(

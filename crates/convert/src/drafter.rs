@@ -10,16 +10,20 @@ use crate::model::{Input, Model};
 use crate::plan::Plan;
 use crate::recipe::Recipe;
 use crate::source::Weights;
-use crate::{Location, Preset, Report, Result};
+use crate::{Location, ModelName, Preset, Report, Result, published_header};
 
 /// The keys that the target's GGUF file has, or would have. None of its weights is fetched.
-pub fn keys_of_target(target: &Location, report: Report) -> Result<Metadata> {
-    if let Location::File(path) = target
+pub fn keys_of_target(target: &ModelName, report: Report) -> Result<Metadata> {
+    if let Location::File(path) = &target.location
         && is_gguf(path)
     {
         return Ok(gguf::File::open(path)?.metadata().clone());
     }
-    let found = Found::find(target, Search { revision: None, base: None, prefers_cached: true, report })?;
+    if let Some(file) = published_header(target)? {
+        return Ok(file.metadata().clone());
+    }
+    let found =
+        Found::find(&target.location, Search { revision: None, base: None, prefers_cached: true, report })?;
     Model::open(Input::Config(&found.folder))?.metadata()
 }
 

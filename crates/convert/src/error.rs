@@ -101,7 +101,10 @@ pub enum Error {
     #[error("{0}")]
     Usage(&'static str),
 
-    #[error("there is no file or folder `{model}`, and it is not a Hub name of the form OWNER/NAME")]
+    #[error(
+        "there is no file or folder `{model}`, and it is not a Hub name of the form OWNER/NAME. \
+         To look for a path on the Hub, put `hf.co/` before it"
+    )]
     NoSuchModel { model: String },
 
     #[error("`{name}` is not a Hub name. One has the form OWNER/NAME, in letters, digits, `-`, `_` and `.`")]
@@ -150,10 +153,10 @@ pub enum Error {
 
     #[error(
         "the smallest form of {model} takes {:.2} GB, which leaves too little of the device's {:.2} GB. Choose a \
-         smaller model, or name a preset to try anyway, as in `{model}:q4_0`",
+         smaller model, or {remedy}",
         *needed as f64 / 1e9, *memory as f64 / 1e9
     )]
-    TooLarge { model: String, needed: u64, memory: u64 },
+    TooLarge { model: String, needed: u64, memory: u64, remedy: String },
 
     #[error("cannot tell where to keep {what}, since there is no home folder. {remedy}")]
     NoHome { what: &'static str, remedy: &'static str },
@@ -167,7 +170,7 @@ pub enum Error {
     )]
     RepoNotFound { repo: String },
 
-    #[error("`{repo}` has no revision `{revision}`. Give `--revision` a branch, a tag or a commit")]
+    #[error("`{repo}` has no revision `{revision}`. Give a branch, a tag or a commit")]
     RevisionNotFound { repo: String, revision: String },
 
     #[error(
@@ -176,13 +179,37 @@ pub enum Error {
     )]
     Denied { repo: String, page: String },
 
+    #[error(
+        "the Hub refuses your token, and gives `{repo}` to nobody without one. Check the spelling, and set \
+         HF_TOKEN to a token that has not expired"
+    )]
+    TokenRefused { repo: String },
+
+    #[error(
+        "the Hub gives `{repo}` to nobody without a token, and HF_HUB_DISABLE_IMPLICIT_TOKEN keeps yours back. \
+         Check the spelling, or unset that variable"
+    )]
+    TokenWithheld { repo: String },
+
     #[error("`{repo}` has no file `{file}`. {remedy}")]
     NotInRepo { repo: String, file: String, remedy: &'static str },
 
-    #[error(
-        "`{repo}` has no GGUF file that is clearly {wanted}. Add `:` and a part of one of these names: {files}"
-    )]
+    #[error("`{repo}` has no GGUF file that is clearly {wanted}. Add `:` and one of these names: {files}")]
     NoSuchGguf { repo: String, wanted: String, files: String },
+
+    #[error("`{repo}` has no GGUF file that is {wanted}. {remedy}")]
+    NoGgufOfUse { repo: String, wanted: String, remedy: &'static str },
+
+    #[error(
+        "`{name}` has no drafter for this model, only the model itself. Name another, or leave out `--draft`"
+    )]
+    NoDrafterInRepo { name: String },
+
+    #[error("{name} is {what}")]
+    NotAModel { name: String, what: &'static str },
+
+    #[error("{name} is not this model's projector: {reason}")]
+    ForeignProjector { name: String, reason: String },
 
     #[error(
         "`{repo}` is not complete in {cache}, and HF_HUB_OFFLINE forbids a download. Unset it and try again"

@@ -9,14 +9,14 @@ use hf2q_formats::checkpoint::{Adapter, Checkpoint, Files, LocalFolder, Needed};
 use crate::folder::{CONFIG, Folder, text_settings};
 use crate::hub::{Fetch, Hub, Snapshot};
 use crate::provenance::Identity;
-use crate::{Error, Location, RepoName, Report, Result};
+use crate::{Error, HubName, Location, RepoName, Report, Result};
 
 #[derive(Clone, Copy)]
 pub struct Search<'a> {
     pub revision: Option<&'a str>,
     /// Replaces the base that an adapter names.
     pub base: Option<&'a Location>,
-    /// Whether a base that is whole in the Hub's cache is taken without asking for a newer one.
+    /// Whether a checkpoint that is whole in the Hub's cache is taken without asking for a newer one.
     pub prefers_cached: bool,
     pub report: Report<'a>,
 }
@@ -31,9 +31,7 @@ pub struct Found {
 impl Found {
     pub fn find(location: &Location, search: Search) -> Result<Found> {
         let found = match location {
-            Location::Hub(repo) => {
-                Found::of_snapshot(Hub::from_env()?.latest(repo, search.revision)?, search)
-            }
+            Location::Hub(name) => Found::of_snapshot(snapshot_of(name, search)?, search),
             _ if search.revision.is_some() => {
                 Err(Error::Usage("`--revision` applies to a Hub name, not to a local path"))
             }
@@ -66,11 +64,8 @@ impl Found {
         let is_json =
             |path: &Path| path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
         let (folder, snapshot) = match location {
-            Location::Hub(repo) => {
-                let hub = Hub::from_env()?;
-                let cached = hub.local(repo, search.revision).filter(|_| search.prefers_cached);
-                let cached = cached.filter(Snapshot::has_whole_checkpoint);
-                let snapshot = cached.map_or_else(|| hub.latest(repo, search.revision), Ok)?;
+            Location::Hub(name) => {
+                let snapshot = snapshot_of(name, search)?;
                 (snapshot.fetch_folder(search.report)?, Some(snapshot))
             }
             Location::Folder(path) => (Folder::open(path)?, None),
@@ -89,7 +84,9 @@ impl Found {
         let named = || {
             let name = adapter.base()?;
             let local = is_local.then(|| local_base(name, path)).flatten();
-            local.map(Location::Folder).or_else(|| name.parse::<RepoName>().ok().map(Location::Hub))
+            local
+                .map(Location::Folder)
+                .or_else(|| name.parse::<RepoName>().ok().map(|repo| Location::Hub(repo.into())))
         };
         let no_base = || Error::NoBase { adapter: path.to_owned(), base: adapter.base().map(str::to_owned) };
         let base = search.base.cloned().or_else(named).ok_or_else(no_base)?;
@@ -103,6 +100,11 @@ impl Found {
             settings.insert("vocab_size".into(), size.into());
         }
         Ok(Found { adapter: Some(adapter), ..found })
+    }
+
+    /// Whether converting it needs no download.
+    pub fn is_on_disk(&self) -> bool {
+        self.snapshot.as_ref().is_none_or(Snapshot::has_weights)
     }
 
     /// Runs `work` on the weights. It runs again if it has read bytes of a download that proved corrupt,
@@ -128,6 +130,14 @@ impl Found {
             Some(snapshot) => snapshot.with_weights(fetch, report, open),
             None => open(&LocalFolder(self.folder.weights()?.to_owned())),
         }
+    }
+}
+
+fn snapshot_of(name: &HubName, search: Search) -> Result<Snapshot> {
+    let (hub, name) = (Hub::from_env()?, name.at(search.revision)?);
+    match hub.local(&name) {
+        Some(cached) if search.prefers_cached && cached.has_whole_checkpoint() => Ok(cached),
+        _ => hub.latest(&name),
     }
 }
 

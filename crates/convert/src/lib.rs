@@ -16,6 +16,7 @@ mod found;
 mod general;
 mod hub;
 mod importance;
+mod kind;
 mod layers;
 pub mod mlx;
 mod model;
@@ -26,7 +27,9 @@ mod plan;
 mod preset;
 mod projector;
 mod provenance;
+mod published;
 mod recipe;
+mod replacing;
 mod resolve;
 mod source;
 pub mod store;
@@ -37,13 +40,17 @@ pub use command::convert;
 pub use error::Error;
 pub use hub::{HubStatus, agent_for, hub_status};
 pub use importance::{DEFAULT_CHUNK, ImatrixSource, Unreached};
-pub use name::{Location, ModelName, RepoName};
+pub use kind::not_a_model;
+pub use name::{HubName, Location, ModelName, RepoName};
 pub use options::{ConvertOptions, Converted};
 pub use pipeline::{Checked, Workers};
 pub use preset::Preset;
 pub use projector::ProjectorFile;
+pub use published::published_header;
 pub use recipe::Override;
-pub use resolve::{ResolveOptions, Resolved, resolve, resolve_with_projector};
+pub use resolve::{
+    ResolveOptions, Resolved, resolve, resolve_draft, resolve_projector, resolve_with_projector,
+};
 pub use tuning::{DEFAULT_TUNE_TOKENS, Fit, Tuned, Tuning};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

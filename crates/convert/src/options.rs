@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use hf2q_formats::gguf::{Metadata, TensorSpec};
 
 use crate::{
-    Checked, ImatrixSource, Location, Override, Preset, ProjectorFile, Tuned, Tuning, Unreached, Workers,
+    Checked, ImatrixSource, Location, ModelName, Override, Preset, ProjectorFile, Tuned, Tuning, Unreached,
+    Workers,
 };
 
 /// Later releases add fields, so end a literal with `..ConvertOptions::default()`.
@@ -19,6 +20,7 @@ pub struct ConvertOptions {
     /// Its text is `imatrix`, which must then be a corpus, or else the model's own.
     pub tuning: Tuning,
     /// A file, or a folder for `NAME-PRESET.gguf`. The current folder, if not given.
+    /// A name that hf2q chooses replaces only a file of which nothing would be lost.
     pub output: Option<PathBuf>,
     /// The most bytes in one file. A larger model is written in parts.
     pub split_size: Option<u64>,
@@ -27,7 +29,7 @@ pub struct ConvertOptions {
     /// The checkpoint that a LoRA adapter is merged into, in place of the one that it names.
     pub base: Option<Location>,
     /// The model that a drafter serves, whose tokenizer its file gets.
-    pub target: Option<Location>,
+    pub target: Option<ModelName>,
     /// Reads the Hub's weights by ranges and keeps none, even if the disk could hold them.
     pub stream: bool,
     /// Writes no projector, even if the model has an image tower.

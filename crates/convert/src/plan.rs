@@ -1,7 +1,7 @@
 //! Decides everything about a conversion before a byte is written: types, metadata and size.
 
 use std::borrow::Cow;
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::iter::zip;
 
 use hf2q_formats::gguf::{Metadata, TensorSpec};
@@ -68,6 +68,16 @@ impl Planned<'_> {
             quantization: None,
         }
     }
+
+    /// These factors, times those that the model has for the same matrix under the same name, as Gemma 4's experts do.
+    fn times(mut self, own: &Row, model: &Model) -> Result<Self> {
+        let mut values = vec![0.0; own.height() * own.width()];
+        model.source.read(own, 0..own.height(), &mut values)?;
+        if let Origin::Computed(factors) = &mut self.row.to_mut().origin {
+            zip(factors, values).for_each(|(factor, value)| *factor *= value);
+        }
+        Ok(self)
+    }
 }
 
 pub struct Plan<'a> {
@@ -81,22 +91,33 @@ impl<'a> Plan<'a> {
     pub fn new(model: &'a Model<'a>, recipe: Recipe<'a>) -> Result<Plan<'a>> {
         // llama.cpp's converter writes the float types itself, with no file in between.
         let is_direct = recipe.preset.float_type().is_some() && !model.description.keeps_stored_types;
-        let names: HashSet<_> = model.rows().iter().map(|row| &row.name).collect();
+        let shapes: HashMap<_, _> = model.rows().iter().map(|row| (&row.name, &row.shape)).collect();
         let mut tensors = Vec::new();
+        let mut shared = Vec::new();
         for (row, wanted) in zip(model.rows(), recipe.types(&model.description)?) {
             let Held { ty: held, has_blocks, factors, rounding, quantization } =
                 model.source.held(row, wanted)?;
             let factors: Vec<_> =
                 factors.into_iter().map(|(end, values)| Planned::beside(row, end, values)).collect();
             // Factors go into the values if the file is to hold plain floats, or has another use for their names.
-            let is_folded = factors.iter().any(|factor| is_direct || names.contains(&factor.row.name));
+            let clashes =
+                |factor: &Planned| shapes.get(&factor.row.name).is_some_and(|own| **own != factor.row.shape);
+            let is_folded = factors.iter().any(|factor| is_direct || clashes(factor));
             let ty = wanted.unwrap_or(if is_folded { BlockType::BF16 } else { held });
             let reading = match has_blocks && !is_folded && (ty == held || !factors.is_empty()) {
                 true => Reading::Blocks(held),
                 false => Reading::Values(rounding.filter(|_| !is_direct)),
             };
             tensors.push(Planned { row: Cow::Borrowed(row), ty, reading, quantization });
-            tensors.extend(factors.into_iter().filter(|_| !is_folded));
+            for factor in factors.into_iter().filter(|_| !is_folded) {
+                let list = if shapes.contains_key(&factor.row.name) { &mut shared } else { &mut tensors };
+                list.push(factor);
+            }
+        }
+        for factor in shared {
+            if let Some(own) = tensors.iter_mut().find(|tensor| tensor.row.name == factor.row.name) {
+                *own = factor.times(&own.row, model)?;
+            }
         }
         tensors.sort_by(|a, b| (a.row.layer, &a.row.name).cmp(&(b.row.layer, &b.row.name)));
         Ok(Plan { model, recipe, tensors })
@@ -150,6 +171,31 @@ impl<'a> Plan<'a> {
         tracing::warn!(
             "{name} is already quantized ({source}), and {outcome}. Prefer an unquantized source, if there is one"
         );
+    }
+
+    /// Warns if most matrices do not get the preset's types, since the file is then not what its name says.
+    pub fn warn_of_fallbacks(&self) {
+        if !self.recipe.quantizes() {
+            return;
+        }
+        let wanted = self.recipe.wanted_types(&self.model.description).unwrap_or_default();
+        let matrices: Vec<_> =
+            zip(self.model.rows(), wanted).filter_map(|(row, ty)| Some((row, ty?))).collect();
+        let fallen: Vec<_> =
+            matrices.iter().filter(|(row, ty)| !row.width().is_multiple_of(ty.block_len())).collect();
+        if let Some((row, ty)) = fallen.first()
+            && 2 * fallen.len() > matrices.len()
+        {
+            tracing::warn!(
+                "{} of {} matrices fall back to a wider type than {} gives, since blocks of {} do not divide rows of \
+                 {}. `hf2q convert --dry-run` shows each type, and the size",
+                fallen.len(),
+                matrices.len(),
+                self.recipe.preset,
+                ty.block_len(),
+                row.width()
+            );
+        }
     }
 
     /// The tensors that are not merely copied.

@@ -64,7 +64,13 @@ fn copy_of<'a>(text: &Model<'a>, path: &Path) -> Result<Option<Companion<'a>>> {
     if !path.is_file() {
         return Ok(None);
     }
-    let file = Arc::new(gguf::File::open(path)?);
+    let file = match gguf::File::open(path) {
+        Ok(file) => Arc::new(file),
+        Err(error) => {
+            tracing::warn!("the projector is left out, since {error}");
+            return Ok(None);
+        }
+    };
     let (mut metadata, rows) =
         (file.metadata().clone(), file.tensors().iter().filter_map(row_as_stored).collect());
     metadata.remove("general.alignment");

@@ -13,9 +13,9 @@ use crate::recipe::Recipe;
 pub const FILE_TYPE: &str = "general.file_type";
 /// The Hub name, or the name of the folder or the file.
 pub const SOURCE: &str = "hf2q.source";
-const REVISION: &str = "hf2q.source.revision";
+pub const REVISION: &str = "hf2q.source.revision";
 const ADAPTER: &str = "hf2q.adapter";
-const ADAPTER_REVISION: &str = "hf2q.adapter.revision";
+pub const ADAPTER_REVISION: &str = "hf2q.adapter.revision";
 const RANDOM_WEIGHTS: &str = "hf2q.random_weights";
 /// The preset's name, or `fit`.
 pub const RECIPE: &str = "hf2q.recipe";
@@ -29,6 +29,20 @@ const IMATRIX_DATASET: &str = "quantize.imatrix.dataset";
 const IMATRIX_ENTRIES: &str = "quantize.imatrix.entries_count";
 const IMATRIX_CHUNKS: &str = "quantize.imatrix.chunks_count";
 
+/// The keys that say what went into a file, and that are known before any work. Each has its words for a message.
+pub const MAKING: [(&str, &str); 10] = [
+    (RANDOM_WEIGHTS, "`--random-weights`"),
+    (SOURCE, "source"),
+    (REVISION, "commit"),
+    (ADAPTER, "adapter"),
+    (ADAPTER_REVISION, "adapter's commit"),
+    (RECIPE, "preset"),
+    (TENSOR_TYPES, "`--tensor-type`"),
+    (TUNED_ON, "text for `--tune`"),
+    (IMATRIX_FILE, "importance matrix"),
+    (IMATRIX_DATASET, "calibration text"),
+];
+
 /// What a checkpoint or an adapter is known as.
 #[derive(Clone, Debug)]
 pub struct Identity {
@@ -38,17 +52,22 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// A folder of the Hub's cache, `models--OWNER--NAME/snapshots/COMMIT`, is known by its repository.
+    /// A folder of the Hub's cache, `models--OWNER--NAME/snapshots/COMMIT`, is known by its repository,
+    /// and one below that by its path there too.
     pub fn of_folder(path: &Path) -> Identity {
         // `.` has no name of its own.
         let whole = std::path::absolute(path).ok().filter(|whole| whole.file_name().is_some());
         let whole = whole.or_else(|| path.canonicalize().ok()).unwrap_or_default();
-        let names: Vec<_> = whole.iter().rev().take(3).map(|name| name.to_string_lossy()).collect();
-        if let [commit, snapshots, repo] = &names[..]
-            && snapshots == "snapshots"
-            && let Some(repo) = repo.strip_prefix("models--")
-        {
-            return Identity { name: repo.replace("--", "/"), revision: Some(commit.to_string()) };
+        let names: Vec<_> = whole.iter().map(|name| name.to_string_lossy()).collect();
+        for start in (0..names.len()).rev() {
+            if let [repo, snapshots, commit, folders @ ..] = &names[start..]
+                && snapshots == "snapshots"
+                && let Some(repo) = repo.strip_prefix("models--")
+            {
+                let name =
+                    folders.iter().fold(repo.replace("--", "/"), |name, folder| format!("{name}/{folder}"));
+                return Identity { name, revision: Some(commit.to_string()) };
+            }
         }
         Identity {
             name: whole.file_name().map_or("model".into(), |name| name.to_string_lossy().into()),
@@ -56,9 +75,9 @@ impl Identity {
         }
     }
 
-    /// The name without its owner.
+    /// The name without its owner, as a file's name can hold it.
     pub fn short(&self) -> String {
-        file_name(&self.name)
+        self.name.split_once('/').map_or(self.name.as_str(), |(_, rest)| rest).replace('/', "-")
     }
 
     fn record(&self, [name, revision]: [&str; 2], metadata: &mut Metadata) {

@@ -4,7 +4,8 @@
 
 use std::path::{Path, PathBuf};
 
-use hf2q_formats::gguf;
+use hf2q_engine::Speculate;
+use hf2q_formats::gguf::{self, Metadata};
 use hf2q_models::towers::{self, PROCESSOR_FILES};
 
 use crate::cache::Entry;
@@ -13,8 +14,9 @@ use crate::found::{Found, Search};
 use crate::hub::{Hub, Snapshot};
 use crate::model::{Input, Model};
 use crate::plan::Plan;
+use crate::published::{Purpose, Wanted, fits};
 use crate::recipe::Recipe;
-use crate::{Error, Location, ModelName, Preset, RepoName, Report, Result, Workers};
+use crate::{Error, HubName, Location, ModelName, Preset, Report, Result, Workers, provenance};
 
 #[derive(Clone, Debug, Default)]
 pub struct ResolveOptions {
@@ -23,6 +25,8 @@ pub struct ResolveOptions {
     /// Where converted models are kept, in place of `hf2q` in the user's cache folder.
     pub cache_dir: Option<PathBuf>,
     pub workers: Workers,
+    /// Whether the model will be given token ids alone, so that a tokenizer which hf2q lacks is no obstacle.
+    pub ids_only: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,7 +37,7 @@ pub struct Resolved {
 }
 
 pub fn resolve(model: &str, options: &ResolveOptions, report: Report) -> Result<Resolved> {
-    Request { model, name: &ModelName::parse(model)?, sees: false, options, report }.resolve()
+    Request::new(model, options, report)?.resolve()
 }
 
 /// Also converts or downloads the model's projector, if it has one. The path is given for a converted model and a
@@ -43,10 +47,32 @@ pub fn resolve_with_projector(
     options: &ResolveOptions,
     report: Report,
 ) -> Result<(Resolved, Option<PathBuf>)> {
-    let request = Request { model, name: &ModelName::parse(model)?, sees: true, options, report };
+    let request = Request { sees: true, ..Request::new(model, options, report)? };
     let resolved = request.resolve()?;
     let projector = request.projector(&resolved.path)?;
     Ok((resolved, projector))
+}
+
+/// As [`resolve`], for what drafts for `target`. In a repository of GGUF files, that is a drafter before a model.
+pub fn resolve_draft(
+    draft: &str,
+    target: &hf2q_engine::Model,
+    mode: Speculate,
+    options: &ResolveOptions,
+    report: Report,
+) -> Result<PathBuf> {
+    let request = Request { purpose: Purpose::Draft(target, mode), ..Request::new(draft, options, report)? };
+    Ok(request.resolve()?.path)
+}
+
+/// The projector that the user has named for the model with these keys: a local file, or one on the Hub.
+pub fn resolve_projector(projector: &Path, model: &Metadata, report: Report) -> Result<PathBuf> {
+    let name = projector.to_str().and_then(|text| ModelName::parse(text).ok());
+    let Some(ModelName { location: Location::Hub(name), tag }) = name else {
+        return Ok(projector.to_owned());
+    };
+    let wanted = Wanted { name: &name, tag: tag.as_deref(), purpose: Purpose::Project(model), memory: None };
+    wanted.find()?.ok_or(Error::Usage("`--mmproj` takes a GGUF file, not a checkpoint"))?.fetch(report)
 }
 
 /// A GGUF file's name, less its ending and its part number.
@@ -60,13 +86,19 @@ pub(crate) fn stem(path: &Path) -> String {
 
 struct Request<'a> {
     model: &'a str,
-    name: &'a ModelName,
+    name: ModelName,
+    purpose: Purpose<'a>,
     sees: bool,
     options: &'a ResolveOptions,
     report: Report<'a>,
 }
 
-impl Request<'_> {
+impl<'a> Request<'a> {
+    fn new(model: &'a str, options: &'a ResolveOptions, report: Report<'a>) -> Result<Request<'a>> {
+        let purpose = Purpose::Run { needs_tokenizer: !options.ids_only };
+        Ok(Request { model, name: ModelName::parse(model)?, purpose, sees: false, options, report })
+    }
+
     fn resolve(&self) -> Result<Resolved> {
         match &self.name.location {
             Location::File(_) if self.name.tag.is_some() => {
@@ -75,10 +107,14 @@ impl Request<'_> {
             Location::File(path) => Ok(Resolved { path: path.clone(), id: stem(path) }),
             Location::Folder(path) => {
                 let (found, entry) = self.in_folder(path)?;
-                let path = self.cached(&entry).map_or_else(|| self.converted(&found, &entry), Ok)?;
+                let path = match self.cached(&entry) {
+                    Some(path) if entry.is_current(&path) => path,
+                    Some(path) => self.renewed(path, &entry, &found)?,
+                    None => self.converted(&found, &entry)?,
+                };
                 Ok(Resolved { path, id: found.folder.name })
             }
-            Location::Hub(repo) => Ok(Resolved { path: self.on_hub(repo)?, id: repo.to_string() }),
+            Location::Hub(name) => Ok(Resolved { path: self.on_hub(name)?, id: name.repo.to_string() }),
         }
     }
 
@@ -97,16 +133,12 @@ impl Request<'_> {
                 let settings = PROCESSOR_FILES.map(|name| path.join(name));
                 self.cached_projector(&entry, model, &settings, || Ok(Some(found)))
             }
-            Location::Hub(repo) => {
-                let (entry, hub) =
-                    (Entry::of_repo(self.options.cache_dir.as_deref(), repo)?, Hub::from_env()?);
+            Location::Hub(name) => {
+                let entry = Entry::of_hub(self.options.cache_dir.as_deref(), name)?;
                 if !entry.holds(model) {
-                    return self.ready_made_projector(&hub, repo, model);
+                    return self.published_projector(name, model);
                 }
-                let local = || hub.local(repo, None).filter(Snapshot::has_whole_checkpoint);
-                self.cached_projector(&entry, model, &[], || {
-                    local().map(|own| Found::of_snapshot(own, self.search())).transpose()
-                })
+                self.cached_projector(&entry, model, &[], || self.source_on_disk(name, model))
             }
         }
     }
@@ -122,7 +154,13 @@ impl Request<'_> {
         let preset = stem(model).parse()?;
         if entry.has_tower() && entry.find_projector(preset, settings).is_none() {
             match at_hand()? {
-                Some(found) => entry.add_projector(&found, preset, self.options.workers, self.report)?,
+                Some(found) => {
+                    // The cache may be read-only, for one.
+                    if let Err(error) = entry.add_projector(&found, preset, self.options.workers, self.report)
+                    {
+                        tracing::warn!("{} gets no new projector, since {error}", self.model);
+                    }
+                }
                 None => tracing::warn!(
                     "{} was converted for text alone, and its weights are gone. For images, remove {} and run it again",
                     self.model,
@@ -133,59 +171,70 @@ impl Request<'_> {
         Ok(entry.find_projector(preset, &[]))
     }
 
-    /// Without the network, a model that has run before runs again, though it cannot see.
-    fn ready_made_projector(&self, hub: &Hub, repo: &RepoName, model: &Path) -> Result<Option<PathBuf>> {
-        if !towers::may_see(gguf::File::open(model)?.metadata()) {
+    /// A model whose projector is out of reach or of no use still runs, though it cannot see.
+    fn published_projector(&self, name: &HubName, model: &Path) -> Result<Option<PathBuf>> {
+        let file = gguf::File::open(model)?;
+        if !towers::may_see(file.metadata()) {
             return Ok(None);
         }
-        let fetch = |snapshot: Snapshot| snapshot.fetch_projector(self.report);
-        if let Some(Ok(Some(path))) = hub.local(repo, None).map(fetch) {
-            return Ok(Some(path));
-        }
         // The model's own commit has the projector that was made with it.
-        let commit = model
-            .ancestors()
-            .find(|folder| folder.parent().is_some_and(|parent| parent.ends_with("snapshots")));
-        let commit = commit.and_then(|folder| folder.file_name()?.to_str());
-        Ok(hub.latest(repo, commit).and_then(fetch).unwrap_or_else(|error| {
-            tracing::warn!("{repo} will read only text, since its projector is out of reach: {error}");
+        let place = provenance::Identity::of_folder(model);
+        let name = HubName { revision: place.revision, ..name.top() };
+        let in_repo = place.name.splitn(3, '/').last().unwrap_or_default();
+        let wanted =
+            Wanted { name: &name, tag: None, purpose: Purpose::Project(file.metadata()), memory: None };
+        let chosen = wanted.find_projector_of(in_repo);
+        let fetched = chosen.and_then(|chosen| chosen.map(|chosen| chosen.fetch(self.report)).transpose());
+        Ok(fetched.unwrap_or_else(|error| {
+            tracing::warn!("{} will read only text, since its projector cannot be used: {error}", name.repo);
             None
         }))
     }
 
-    fn on_hub(&self, repo: &RepoName) -> Result<PathBuf> {
-        let entry = Entry::of_repo(self.options.cache_dir.as_deref(), repo)?;
+    fn on_hub(&self, name: &HubName) -> Result<PathBuf> {
+        let entry = Entry::of_hub(self.options.cache_dir.as_deref(), name)?;
         if let Some(path) = self.cached(&entry) {
-            return Ok(path);
-        }
-        let converted = |snapshot| self.converted(&Found::of_snapshot(snapshot, self.search())?, &entry);
-        let hub = Hub::from_env()?;
-        if let Some(local) = hub.local(repo, None) {
-            if let Ok(Some(path)) = self.ready_made(&local) {
+            if entry.is_current(&path) {
                 return Ok(path);
             }
-            if local.has_whole_checkpoint() && self.name.preset().is_ok() {
-                return converted(local);
-            }
+            return match self.source_on_disk(name, &path) {
+                Ok(Some(found)) => self.renewed(path, &entry, &found),
+                Err(refusal @ Error::Model(_)) => Err(refusal),
+                Ok(None) | Err(_) => Ok(path),
+            };
         }
-        let snapshot = hub.latest(repo, None)?;
-        match self.ready_made(&snapshot) {
-            Ok(Some(path)) => Ok(path),
-            Ok(None) => converted(snapshot),
-            Err(Error::NoSuchGguf { .. }) if snapshot.lists_weights() => converted(snapshot),
-            Err(error) => Err(error),
+        let (tag, memory) = (self.name.tag.as_deref(), self.options.memory);
+        match (Wanted { name, tag, purpose: self.purpose, memory }).find()? {
+            Some(chosen) => chosen.fetch(self.report),
+            None => self.converted(&Found::find(&self.name.location, self.search())?, &entry),
         }
     }
 
-    /// The repository's own GGUF file, if it has any.
-    fn ready_made(&self, snapshot: &Snapshot) -> Result<Option<PathBuf>> {
-        let models = snapshot.gguf_models(self.name.tag.as_deref())?;
-        let chosen = match &models[..] {
-            [] => return Ok(None),
-            [only] if self.name.tag.is_some() => only,
-            _ => self.first_that_fits(&models, |parts| snapshot.size_of(parts))?,
-        };
-        snapshot.fetch_gguf(chosen, self.report).map(Some)
+    /// The checkpoint from which a cached model was converted, if the Hub's cache still has that commit.
+    fn source_on_disk(&self, name: &HubName, model: &Path) -> Result<Option<Found>> {
+        let file = gguf::File::open(model)?;
+        let keys = [provenance::ADAPTER_REVISION, provenance::REVISION];
+        let commit = keys.iter().find_map(|key| file.metadata().get(key)?.as_str()).map(str::to_owned);
+        let name = HubName { revision: commit.or(name.revision.clone()), ..name.clone() };
+        let is_whole = |own: &Snapshot| own.has_whole_checkpoint() || own.is_adapter() && own.has_weights();
+        let Some(snapshot) = Hub::from_env()?.local(&name).filter(is_whole) else { return Ok(None) };
+        Ok(Some(Found::of_snapshot(snapshot, self.search())?).filter(Found::is_on_disk))
+    }
+
+    /// Converts again what an earlier release has converted, perhaps wrongly. If this one refuses the checkpoint,
+    /// the old file is not run. If it only cannot write, the old file is.
+    fn renewed(&self, old: PathBuf, entry: &Entry, found: &Found) -> Result<PathBuf> {
+        if !found.is_on_disk() {
+            return Ok(old);
+        }
+        tracing::info!("{} was converted by an earlier hf2q, so it is converted once more", self.model);
+        match self.converted(found, entry) {
+            Err(error @ (Error::DiskTooSmall { .. } | Error::Format(hf2q_formats::Error::Write { .. }))) => {
+                tracing::warn!("the earlier conversion is used, since {error}");
+                Ok(old)
+            }
+            outcome => outcome,
+        }
     }
 
     fn search(&self) -> Search<'_> {
@@ -194,7 +243,22 @@ impl Request<'_> {
 
     /// The file of an earlier conversion, found without the checkpoint.
     fn cached(&self, entry: &Entry) -> Option<PathBuf> {
-        entry.find(self.preset(&entry.config()?, entry.widest()).ok()?)
+        match self.preset(&entry.config()?, entry.widest()) {
+            Ok(preset) => entry.find(preset),
+            // An earlier release took this config, and its file may be all that is left of the model.
+            Err(Error::Model(refusal)) => {
+                let path = entry
+                    .widest()
+                    .into_iter()
+                    .chain(Preset::automatic())
+                    .find_map(|preset| entry.find(preset))?;
+                if !entry.is_current(&path) {
+                    tracing::warn!("an earlier hf2q may have converted {} wrongly: {refusal}", self.model);
+                }
+                Some(path)
+            }
+            Err(_) => None,
+        }
     }
 
     fn converted(&self, found: &Found, entry: &Entry) -> Result<PathBuf> {
@@ -218,22 +282,15 @@ impl Request<'_> {
         let rank = |preset: Preset| Preset::ALL.iter().position(|each| *each == preset);
         let choices =
             [best].into_iter().chain(Preset::automatic().filter(|preset| rank(*preset) > rank(best)));
-        self.first_that_fits(choices, |preset| Ok(Plan::new(&model, Recipe::plain(*preset))?.bytes()))
-    }
-
-    /// Weights fit if they leave a fifth of the memory for the state and the buffers.
-    fn first_that_fits<T>(
-        &self,
-        choices: impl IntoIterator<Item = T>,
-        size: impl Fn(&T) -> Result<u64>,
-    ) -> Result<T> {
-        let (memory, mut needed) = (self.options.memory.unwrap_or(u64::MAX), u64::MAX);
-        for choice in choices {
-            needed = needed.min(size(&choice)?);
-            if needed <= memory / 5 * 4 {
-                return Ok(choice);
+        let memory = self.options.memory.unwrap_or(u64::MAX);
+        let mut needed = u64::MAX;
+        for preset in choices {
+            needed = needed.min(Plan::new(&model, Recipe::plain(preset))?.bytes());
+            if fits(needed, memory) {
+                return Ok(preset);
             }
         }
-        Err(Error::TooLarge { model: self.model.to_owned(), needed, memory })
+        let remedy = format!("name a preset to try anyway, as in `{}:q4_0`", self.model);
+        Err(Error::TooLarge { model: self.model.to_owned(), needed, memory, remedy })
     }
 }

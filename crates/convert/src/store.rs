@@ -1,6 +1,7 @@
 //! What the model cache and the Hub's cache hold, and the removing of it.
 //! Invariant: nothing is removed while another process converts into its folder, and a download only when it is named.
 
+use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -8,8 +9,8 @@ use std::time::SystemTime;
 use hf2q_formats::{Error as FileError, atomic, gguf};
 use hf2q_models::drafters::head_path;
 
-use crate::cache::{LOCK, SOURCE, USED, lock, versioned};
-use crate::hub::Hub;
+use crate::cache::{EDITION, LOCK, SOURCE, USED, lock, versioned};
+use crate::hub::{Hub, shared};
 use crate::{Preset, Result, provenance};
 
 const REPO_PREFIX: &str = "models--";
@@ -20,8 +21,10 @@ pub enum Condition {
     Whole,
     /// It does not open, and would be converted again.
     Damaged,
-    /// Its checkpoint's folder is gone, so no name leads to it.
+    /// Its checkpoint's folder is gone, or on a disk that is not mounted. It may be the model's last copy.
     Orphaned,
+    /// A download that was broken off, or is under way.
+    Partial,
 }
 
 /// A converted model, or a repository in the Hub's cache.
@@ -55,8 +58,49 @@ fn children(folder: &Path) -> Vec<PathBuf> {
 fn size(path: &Path) -> u64 {
     match path.symlink_metadata() {
         Ok(found) if found.is_dir() => children(path).iter().map(|child| size(child)).sum(),
+        // Chunks arrive in any order, so such a file has holes.
+        #[cfg(unix)]
+        Ok(found) if is_unfinished(path) => {
+            found.len().min(512 * std::os::unix::fs::MetadataExt::blocks(&found))
+        }
         found => found.map_or(0, |found| if found.is_file() { found.len() } else { 0 }),
     }
+}
+
+fn is_unfinished(blob: &Path) -> bool {
+    blob.extension().is_some_and(|ending| ending == "incomplete")
+}
+
+/// Whether a folder, or one below it, has some files of a numbered series and lacks others.
+fn lacks_a_part(folder: &Path) -> bool {
+    let mut series = HashMap::<(String, String), u64>::new();
+    for path in children(folder) {
+        if path.symlink_metadata().is_ok_and(|found| found.is_dir()) && lacks_a_part(&path) {
+            return true;
+        }
+        let name = path.file_stem().unwrap_or_default().to_string_lossy();
+        if let Some((before, count)) = name.rsplit_once("-of-")
+            && path.is_file()
+        {
+            let stem = before.trim_end_matches(|c: char| c.is_ascii_digit());
+            *series.entry((stem.to_owned(), count.to_owned())).or_default() += 1;
+        }
+    }
+    series.iter().any(|((_, count), found)| count.parse().is_ok_and(|count: u64| *found < count))
+}
+
+fn download(path: PathBuf) -> Option<Item> {
+    let blobs = path.join("blobs");
+    let is_partial =
+        children(&blobs).iter().any(|blob| is_unfinished(blob)) || lacks_a_part(&path.join("snapshots"));
+    Some(Item {
+        model: repo_of(&path)?,
+        preset: None,
+        bytes: size(&path) + shared::linked_from(&path).iter().map(|file| size(file)).sum::<u64>(),
+        used: changed(&blobs).max(changed(&path)),
+        condition: if is_partial { Condition::Partial } else { Condition::Whole },
+        path,
+    })
 }
 
 fn changed(path: &Path) -> SystemTime {
@@ -73,15 +117,13 @@ fn preset_of(file: &Path) -> Option<Preset> {
 
 fn conversions(folder: &Path) -> Vec<Item> {
     let source = fs::read_to_string(folder.join(SOURCE)).ok();
-    // A disk that is not mounted takes the folders above the checkpoint with it.
-    let is_gone = source
-        .as_deref()
-        .map(Path::new)
-        .is_some_and(|source| !source.exists() && source.parent().is_some_and(Path::exists));
+    // Where a disk is not mounted, an empty folder may be left.
+    let is_local = repo_of(folder).is_none();
+    let is_gone = is_local && source.as_ref().is_some_and(|source| children(Path::new(source)).is_empty());
     let item = |path: PathBuf| {
         let (preset, file) = (preset_of(&path)?, gguf::File::open(&path).ok());
         let recorded = || Some(file.as_ref()?.metadata().get(provenance::SOURCE)?.as_str()?.to_owned());
-        let model = repo_of(folder).or(source.clone()).or_else(recorded);
+        let model = source.clone().or_else(|| repo_of(folder)).or_else(recorded);
         let condition = match file {
             None => Condition::Damaged,
             Some(_) if is_gone => Condition::Orphaned,
@@ -118,29 +160,31 @@ impl Store {
 
     /// The conversions, and then every model in the Hub's cache, which other programs share.
     pub fn list(&self) -> Vec<Item> {
-        let download = |path: PathBuf| {
-            let (model, used) = (repo_of(&path)?, changed(&path.join("blobs")).max(changed(&path)));
-            Some(Item { model, preset: None, bytes: size(&path), used, path, condition: Condition::Whole })
-        };
         let downloads = self.downloads.iter().flat_map(|folder| children(folder)).filter_map(download);
         children(&self.root).iter().flat_map(|folder| conversions(folder)).chain(downloads).collect()
     }
 
-    /// A checkpoint's last conversion takes its config and its projector with it.
-    pub fn remove(&self, item: &Item) -> Result<()> {
+    /// A checkpoint's last conversion takes its config and its projector with it. Returns the bytes that
+    /// are freed, which leave out the files that a download shares with another.
+    pub fn remove(&self, item: &Item) -> Result<u64> {
         let failed = FileError::writing(&item.path);
         let Some(folder) = item.path.parent().filter(|_| item.preset.is_some()) else {
-            return Ok(fs::remove_dir_all(&item.path).map_err(failed)?);
+            let linked = shared::linked_from(&item.path);
+            fs::remove_dir_all(&item.path).map_err(failed)?;
+            for file in &linked {
+                shared::release(file, &item.path).map_err(FileError::writing(file))?;
+            }
+            return Ok(item.bytes.saturating_sub(linked.iter().map(|file| size(file)).sum()));
         };
         let _held = lock(&folder.join(LOCK))?;
         fs::remove_file(&item.path).map_err(&failed)?;
-        [head_path(&item.path), item.path.with_extension(USED)]
+        [head_path(&item.path), item.path.with_extension(USED), item.path.with_extension(EDITION)]
             .iter()
             .for_each(|path| drop(fs::remove_file(path)));
         if !children(folder).iter().any(|path| preset_of(path).is_some()) {
             empty(folder);
         }
-        Ok(())
+        Ok(item.bytes)
     }
 
     /// Removes what killed conversions have left, and returns its size. It passes over one that is running.

@@ -8,7 +8,7 @@ mod set;
 mod writeback;
 
 use std::fs::{File, Permissions};
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -153,6 +153,29 @@ impl AtomicFile {
         self.file().get().set_permissions(permissions).map_err(Error::writing(&self.target))
     }
 
+    /// Whether the file at the target has exactly the bytes that have been written.
+    pub fn repeats_target(&self) -> Result<bool, Error> {
+        const PIECE_BYTES: u64 = 1 << 20;
+        let next_piece = |file: &File| {
+            let mut piece = Vec::new();
+            file.take(PIECE_BYTES).read_to_end(&mut piece).map(|_| piece)
+        };
+        let compare = || {
+            let old = File::open(&self.target)?;
+            let new = self.file();
+            new.get().rewind()?;
+            loop {
+                let piece = next_piece(&old)?;
+                if piece != next_piece(new.get())? {
+                    return Ok(false);
+                } else if piece.is_empty() {
+                    return Ok(true);
+                }
+            }
+        };
+        compare().map_err(Error::reading(&self.target))
+    }
+
     /// Puts the file on disk and in the target's place.
     pub fn commit(self) -> Result<(), Error> {
         commit_set(vec![self], &[], Existing::Replace)
@@ -223,7 +246,7 @@ mod nameless {
 
     /// `None` where the file system has no nameless files, or there is no `/proc` to name one through.
     pub fn create(folder: &Path) -> Option<File> {
-        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
         let file = File::from(rustix::fs::open(folder, flags, Mode::from_raw_mode(0o666)).ok()?);
         handle(&file).exists().then_some(file)
     }

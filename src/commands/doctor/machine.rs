@@ -68,11 +68,11 @@ pub(super) fn disk(cache_dir: Option<&Path>) -> Finding {
     let (free, kept) = (atomic::free_space(folder), Size(items.iter().map(|item| item.bytes).sum()));
     let room = free.map_or(String::new(), |free| format!("{} free at ", Size(free)));
     let found = format!("{room}{}; models and downloads take {kept}", folder.display());
-    match items.iter().filter(|item| item.condition != Condition::Whole).count() {
+    match items.iter().filter(|item| item.condition == Condition::Damaged).count() {
         0 if free.is_none_or(|free| free >= ROOMY_DISK) => Finding::ok(found),
         0 => Finding::warning(found, "A large model will not fit. `hf2q cache list` shows what could go"),
         useless => Finding::warning(
-            format!("{found}\nConversions that are damaged or whose folder is gone: {useless}"),
+            format!("{found}\nConversions that are damaged: {useless}"),
             "`hf2q cache prune` removes them",
         ),
     }

@@ -8,6 +8,7 @@ mod embeddings;
 mod encoders;
 mod families;
 mod gpu;
+mod hub;
 mod lanes;
 mod logits;
 mod mlx;
@@ -44,6 +45,7 @@ const GROUPS: &[Checks] = &[
     conversion::CHECKS,
     encoders::CHECKS,
     sources::CHECKS,
+    hub::CHECKS,
     mlx::CHECKS,
     logits::CHECKS,
     gpu::CHECKS,

@@ -159,7 +159,7 @@ impl Blob {
         // Another process may have made the same link meanwhile, or one may be left from a deleted blob.
         if !self.link.is_file() {
             let _ = fs::remove_file(&self.link);
-            let up = "../".repeat(self.remote.name.split('/').count() + 1);
+            let up = "../".repeat(self.remote.depth + 2);
             link(Path::new(&format!("{up}blobs/{}", self.remote.blob_name())), &self.link)
                 .or_else(|_| if self.link.is_file() { Ok(()) } else { fs::rename(&self.whole, &self.link) })
                 .map_err(FileError::writing(&self.link))?;

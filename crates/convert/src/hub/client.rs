@@ -2,6 +2,8 @@
 //!
 //! Invariant: the token goes to the endpoint's scheme, host and port, and to no other.
 
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use hf2q_formats::safetensors::stays_inside;
@@ -19,10 +21,18 @@ const LISTING_PATIENCE: Duration = Duration::from_secs(2);
 const MAX_LISTING_BYTES: u64 = 64 << 20;
 const MAX_REDIRECTS: usize = 10;
 
+pub enum Token {
+    Absent,
+    Given(String),
+    /// The environment says to send none.
+    Withheld,
+}
+
 pub struct Client {
     routes: Routes,
     endpoint: String,
-    token: Option<String>,
+    token: Token,
+    token_is_refused: AtomicBool,
     patience: Duration,
 }
 
@@ -101,38 +111,48 @@ fn setback(url: &str, error: ureq::Error) -> Setback {
     }
 }
 
-/// Turns a refusal into its error. `absent` is what a 404 means.
-pub fn check(
-    response: &Response<Body>,
-    url: &str,
-    repo: &RepoName,
-    absent: impl FnOnce() -> Error,
-) -> Result<(), Setback> {
-    let gated = header(response.headers(), "x-error-code") == Some("GatedRepo");
-    let cause = || format!("the server answered {}", response.status());
-    Err(match response.status().as_u16() {
-        200..=399 => return Ok(()),
-        // The Hub answers 401 for a name that does not exist, so as not to reveal private ones.
-        401 if !gated => Error::RepoNotFound { repo: repo.to_string() }.into(),
-        401 | 403 => {
-            Error::Denied { repo: repo.to_string(), page: format!("https://huggingface.co/{repo}") }.into()
-        }
-        404 => absent().into(),
-        408 | 429 | 500.. => Setback::Passing { cause: cause(), asked: asked_wait(response.headers()) },
-        _ => network(url, cause()).into(),
-    })
-}
-
 impl Client {
     /// `patience` is how long the Hub may stay silent, or keep failing.
-    pub fn new(endpoint: &str, token: Option<String>, patience: Duration) -> Client {
+    pub fn new(endpoint: &str, token: Token, patience: Duration) -> Client {
         let scheme = if endpoint.contains("://") { "" } else { "https://" };
         let endpoint = format!("{scheme}{}", endpoint.trim_end_matches('/'));
-        Client { routes: Routes::from_env(patience), endpoint, token, patience }
+        let token_is_refused = AtomicBool::new(false);
+        Client { routes: Routes::from_env(patience), endpoint, token, token_is_refused, patience }
     }
 
     pub fn has_token(&self) -> bool {
-        self.token.is_some()
+        self.usable_token().is_some()
+    }
+
+    fn usable_token(&self) -> Option<&str> {
+        match &self.token {
+            Token::Given(token) if !self.token_is_refused.load(Ordering::Relaxed) => Some(token),
+            _ => None,
+        }
+    }
+
+    /// Turns a refusal into its error. `absent` is what a 404 means.
+    pub fn check(
+        &self,
+        response: &Response<Body>,
+        url: &str,
+        repo: &RepoName,
+        absent: impl FnOnce() -> Error,
+    ) -> Result<(), Setback> {
+        let gated = header(response.headers(), "x-error-code") == Some("GatedRepo");
+        let cause = || format!("the server answered {}", response.status());
+        let repo = repo.to_string();
+        Err(match response.status().as_u16() {
+            200..=399 => return Ok(()),
+            401 | 403 if self.token_is_refused.load(Ordering::Relaxed) => Error::TokenRefused { repo }.into(),
+            401 | 403 if matches!(self.token, Token::Withheld) => Error::TokenWithheld { repo }.into(),
+            // The Hub answers 401 for a name that does not exist, so as not to reveal private ones.
+            401 if !gated => Error::RepoNotFound { repo }.into(),
+            401 | 403 => Error::Denied { page: format!("https://huggingface.co/{repo}"), repo }.into(),
+            404 => absent().into(),
+            408 | 429 | 500.. => Setback::Passing { cause: cause(), asked: asked_wait(response.headers()) },
+            _ => network(url, cause()).into(),
+        })
     }
 
     /// For a request about a file. One that stalls uses up the patience at once, and deserves more tries.
@@ -150,7 +170,7 @@ impl Client {
                     Error::RevisionNotFound { repo: repo.to_string(), revision: revision.into() }.into()
                 );
             }
-            check(&response, &url, repo, || Error::RepoNotFound { repo: repo.to_string() })?;
+            self.check(&response, &url, repo, || Error::RepoNotFound { repo: repo.to_string() })?;
             let body = response.body_mut().with_config().limit(MAX_LISTING_BYTES).read_to_vec();
             body.map_err(|error| setback(&url, error))
         })?;
@@ -187,16 +207,34 @@ impl Client {
         Err(network(url, "it redirects in a circle").into())
     }
 
+    /// A token that has expired is refused even where none is needed, so the request is then made without it.
     fn send(&self, method: Method, url: &str, range: Option<&str>) -> Result<Response<Body>, Setback> {
+        static WARNING: Once = Once::new();
+        let is_own_origin = origin(url).eq_ignore_ascii_case(origin(&self.endpoint));
+        let token = if is_own_origin { self.usable_token() } else { None };
+        let response = self.send_as(token, method.clone(), url, range)?;
+        if token.is_none() || response.status() != 401 {
+            return Ok(response);
+        }
+        self.token_is_refused.store(true, Ordering::Relaxed);
+        WARNING.call_once(|| tracing::warn!("the Hub refuses your token, so hf2q goes on without it"));
+        self.send_as(None, method, url, range)
+    }
+
+    fn send_as(
+        &self,
+        token: Option<&str>,
+        method: Method,
+        url: &str,
+        range: Option<&str>,
+    ) -> Result<Response<Body>, Setback> {
         let address: Uri = url.parse().map_err(|error| network(url, error))?;
         let agent = self.routes.to(&address).as_ref().map_err(|fault| network(url, fault))?;
         let mut request = Request::builder().method(method).uri(address);
         if let Some(range) = range {
             request = request.header("range", range);
         }
-        if let Some(token) = &self.token
-            && origin(url).eq_ignore_ascii_case(origin(&self.endpoint))
-        {
+        if let Some(token) = token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         let request =

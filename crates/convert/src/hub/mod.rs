@@ -6,10 +6,10 @@
 mod blob;
 mod client;
 mod download;
-mod gguf;
 mod remote;
 mod retry;
 mod route;
+pub mod shared;
 mod snapshot;
 mod status;
 mod stream;
@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use client::Client;
+use client::{Client, Token};
 use hf2q_formats::Error as FileError;
 use hf2q_formats::safetensors::stays_inside;
 pub use route::agent_for;
@@ -28,9 +28,9 @@ pub use snapshot::{Fetch, Snapshot};
 pub use status::{HubStatus, hub_status};
 
 use crate::cache::user_cache;
-use crate::{Error, RepoName, Result, folder};
+use crate::name::MAIN;
+use crate::{Error, HubName, RepoName, Result};
 
-const MAIN: &str = "main";
 /// How many requests are under way at once.
 const CONNECTIONS: usize = 8;
 
@@ -43,6 +43,10 @@ pub struct Hub {
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+fn is_on(value: String) -> bool {
+    ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str())
 }
 
 /// A path from the environment, where Python's client also expands a leading `~`.
@@ -72,6 +76,21 @@ fn make_parent(path: &Path) -> Result<()> {
     Ok(path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(FileError::writing(path))?)
 }
 
+/// The files under `folder`, as a repository would list them. Links to folders are not followed.
+fn list_files(folder: &Path) -> Vec<String> {
+    let mut files = Vec::new();
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        let Ok(name) = entry.file_name().into_string() else { continue };
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            files.extend(list_files(&entry.path()).into_iter().map(|inner| format!("{name}/{inner}")));
+        } else if entry.path().is_file() {
+            files.push(name);
+        }
+    }
+    files.sort();
+    files
+}
+
 impl Hub {
     /// Reads the variables that the Hub's own tools read.
     pub fn from_env() -> Result<Hub> {
@@ -83,17 +102,20 @@ impl Hub {
             Some(std::fs::read_to_string(token_file?).ok()?.trim_start_matches('\u{feff}').trim().to_owned())
         };
         let token = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN"));
-        let token = token.or_else(saved).filter(|token| !token.is_empty());
+        let token = match token.or_else(saved).filter(|token| !token.is_empty()) {
+            _ if variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on) => Token::Withheld,
+            Some(token) => Token::Given(token),
+            None => Token::Absent,
+        };
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let patience = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
         let patience = Duration::from_secs(patience.unwrap_or(30).max(1).into());
-        let is_true = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
         Ok(Hub {
             client: Arc::new(Client::new(&endpoint, token, patience)),
             cache: cache.ok_or(Error::NoHome { what: "downloads", remedy: "Set HF_HOME" })?,
             offline: variable("HF_HUB_OFFLINE")
                 .or_else(|| variable("TRANSFORMERS_OFFLINE"))
-                .is_some_and(is_true),
+                .is_some_and(is_on),
         })
     }
 
@@ -102,36 +124,41 @@ impl Hub {
     }
 
     /// What the cache holds of a revision, if anything. This never touches the network.
-    pub fn local(&self, repo: &RepoName, revision: Option<&str>) -> Option<Snapshot> {
-        let revision = Some(revision.unwrap_or(MAIN)).filter(|revision| stays_inside(revision))?;
-        let root = self.cache.join(repo.as_folder());
+    pub fn local(&self, name: &HubName) -> Option<Snapshot> {
+        let revision =
+            Some(name.revision.as_deref().unwrap_or(MAIN)).filter(|revision| stays_inside(revision))?;
+        let root = self.cache.join(name.repo.as_folder());
         let commit =
             std::fs::read_to_string(root.join("refs").join(revision)).unwrap_or_else(|_| revision.into());
         let commit = Some(commit.trim()).filter(|commit| is_commit(commit))?;
-        let files = folder::list(&root.join("snapshots").join(commit));
+        let files = list_files(&root.join("snapshots").join(commit));
         let hub = Hub { offline: true, ..self.clone() };
-        (!files.is_empty()).then(|| Snapshot::new(hub, repo, revision, commit, files))
+        (!files.is_empty()).then(|| Snapshot::new(hub, name, commit, &files))
     }
 
-    /// The revision as the Hub has it now. Failing that, a whole copy in the cache.
-    pub fn latest(&self, repo: &RepoName, revision: Option<&str>) -> Result<Snapshot> {
-        let revision = revision.unwrap_or(MAIN);
+    /// The revision as the Hub has it now.
+    pub fn current(&self, name: &HubName) -> Result<Snapshot> {
+        let (repo, revision) = (&name.repo, name.revision.as_deref().unwrap_or(MAIN));
         if !stays_inside(revision) {
             return Err(Error::RevisionNotFound { repo: repo.to_string(), revision: revision.into() });
         }
         if self.offline {
-            return self.local(repo, Some(revision)).ok_or_else(|| self.offline_error(repo));
+            return Err(self.offline_error(repo));
         }
-        match self.client.list(repo, revision) {
-            Ok((commit, files)) => Ok(Snapshot::new(self.clone(), repo, revision, &commit, files)),
-            Err(error) => {
-                let Some(local) = self.local(repo, Some(revision)).filter(Snapshot::has_weights) else {
-                    return Err(error);
-                };
-                tracing::warn!("using the copy of {repo} in {}, because {error}", self.cache.display());
+        let (commit, files) = self.client.list(repo, revision)?;
+        Ok(Snapshot::new(self.clone(), name, &commit, &files))
+    }
+
+    /// [`Hub::current`], and failing that, a whole copy of the checkpoint in the cache.
+    pub fn latest(&self, name: &HubName) -> Result<Snapshot> {
+        self.current(name).or_else(|error| match self.local(name) {
+            Some(local) if self.offline => Ok(local),
+            Some(local) if local.has_weights() => {
+                tracing::warn!("using the copy of {name} in {}, because {error}", self.cache.display());
                 Ok(local)
             }
-        }
+            _ => Err(error),
+        })
     }
 
     fn offline_error(&self, repo: &RepoName) -> Error {

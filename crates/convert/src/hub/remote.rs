@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use ureq::Body;
 use ureq::http::{HeaderMap, Method, Response};
 
-use super::client::{Client, check, header, network};
+use super::client::{Client, header, network};
 use super::retry::Setback;
 use super::{CONNECTIONS, held, is_hex};
 use crate::cache::hex;
@@ -25,7 +25,10 @@ const MAX_FILE_BYTES: u64 = 1 << 42;
 pub struct Remote {
     client: Arc<Client>,
     repo: RepoName,
+    /// Within the folder of the repository that is being read.
     pub name: String,
+    /// How many folders it lies below the top of the repository.
+    pub depth: usize,
     url: String,
     pub size: u64,
     /// Git's SHA-1 of a small file, or the SHA-256 of a large one. A mirror may give anything.
@@ -60,16 +63,24 @@ impl Checksum {
 }
 
 impl Remote {
-    pub fn identify(client: &Arc<Client>, repo: &RepoName, commit: &str, name: &str) -> Result<Remote> {
-        let (url, store) = (client.url(repo, commit, name), Mutex::new(None));
+    /// `prefix` is the folder in the repository, with its last slash, or nothing.
+    pub fn identify(
+        client: &Arc<Client>,
+        repo: &RepoName,
+        commit: &str,
+        prefix: &str,
+        name: &str,
+    ) -> Result<Remote> {
+        let path = format!("{prefix}{name}");
         let mut remote = Remote {
             client: Arc::clone(client),
             repo: repo.clone(),
             name: name.into(),
-            url,
+            depth: path.matches('/').count(),
+            url: client.url(repo, commit, &path),
             size: 0,
             etag: String::new(),
-            store,
+            store: Mutex::new(None),
         };
         (remote.etag, remote.size) = client.retries().run(&remote.url, |_| remote.ask_identity())?;
         Ok(remote)
@@ -216,7 +227,7 @@ impl Remote {
     fn check(&self, response: &Response<Body>) -> Result<(), Setback> {
         let remedy = "It is listed, but the Hub does not serve it. Try again later";
         let absent = || Error::NotInRepo { repo: self.repo.to_string(), file: self.name.clone(), remedy };
-        check(response, &self.url, &self.repo, absent)
+        self.client.check(response, &self.url, &self.repo, absent)
     }
 }
 

@@ -3,6 +3,8 @@
 //! Invariant: the weights are fetched last, and the revision is recorded after them. So a snapshot
 //! that the cache can find by its revision, with all its weights, lacks nothing.
 
+mod gguf;
+
 use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,12 +19,16 @@ use super::remote::Remote;
 use super::stream::Stream;
 use super::transfer::{Transfer, during, in_parallel};
 use super::weights::{self, Listed};
-use super::{Hub, gguf, held, make_parent};
+use super::{Hub, held, make_parent};
 use crate::folder::{CONFIG, Folder, TOKENIZER_CONFIG, TOKENIZERS, is_small_input};
-use crate::{Error, RepoName, Report, Result};
+use crate::name::MAIN;
+use crate::{Error, HubName, RepoName, Report, Result};
 
 /// What a download leaves free for everything else.
 const SPARE_BYTES: u64 = 256 << 20;
+
+/// They hold a tokenizer in the older way, and beside `tokenizer.json` they only repeat it.
+const BPE_FILES: [&str; 2] = ["vocab.json", "merges.txt"];
 
 /// How to get at the weights that are not in the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,25 +46,40 @@ pub struct Snapshot {
     repo: RepoName,
     revision: String,
     commit: String,
+    /// The folder in the repository that is seen, with its last slash, or nothing.
+    prefix: String,
     files: Vec<String>,
     identified: Mutex<HashMap<String, Arc<Remote>>>,
 }
 
 impl Snapshot {
-    pub(super) fn new(
-        hub: Hub,
-        repo: &RepoName,
-        revision: &str,
-        commit: &str,
-        files: Vec<String>,
-    ) -> Snapshot {
-        let (repo, identified) = (repo.clone(), Mutex::default());
-        Snapshot { hub, repo, revision: revision.into(), commit: commit.into(), files, identified }
+    /// Of the repository's `files`, it has those in the folder that the name gives.
+    pub(super) fn new(hub: Hub, name: &HubName, commit: &str, files: &[String]) -> Snapshot {
+        let prefix = if name.path.is_empty() { String::new() } else { format!("{}/", name.path) };
+        Snapshot {
+            hub,
+            repo: name.repo.clone(),
+            revision: name.revision.as_deref().unwrap_or(MAIN).to_owned(),
+            commit: commit.into(),
+            files: files.iter().filter_map(|file| file.strip_prefix(&prefix)).map(str::to_owned).collect(),
+            prefix,
+            identified: Mutex::default(),
+        }
     }
 
     /// Its folder in the cache.
     pub fn path(&self) -> PathBuf {
-        self.root().join("snapshots").join(&self.commit)
+        let top = self.root().join("snapshots").join(&self.commit);
+        self.prefix.split_terminator('/').fold(top, |path, folder| path.join(folder))
+    }
+
+    /// The same commit, of which only the folder `path` is seen.
+    pub fn within(&self, path: &str) -> Snapshot {
+        Snapshot::new(self.hub.clone(), &self.name(path), &self.commit, &self.files)
+    }
+
+    fn name(&self, path: &str) -> HubName {
+        HubName { repo: self.repo.clone(), revision: Some(self.revision.clone()), path: path.to_owned() }
     }
 
     pub fn lists_weights(&self) -> bool {
@@ -79,17 +100,19 @@ impl Snapshot {
 
     /// Whether the tokenizer is too. Another client may have fetched the model without it.
     pub fn has_whole_checkpoint(&self) -> bool {
-        self.has_weights() && self.lists(TOKENIZER_CONFIG) && TOKENIZERS.iter().any(|name| self.lists(name))
+        let has_tokenizer =
+            TOKENIZERS.iter().any(|name| self.lists(name)) || BPE_FILES.iter().all(|name| self.lists(name));
+        self.has_weights() && self.lists(TOKENIZER_CONFIG) && has_tokenizer
     }
 
     /// Fetches the checkpoint's small files, unless its config is one that cannot be converted.
     pub fn fetch_folder(&self, report: Report) -> Result<Folder> {
         let remedy =
-            "It is not a checkpoint. If it holds GGUF files, run it by its name without converting it";
+            "It is not a checkpoint. If one is in a subfolder, add that to the name: OWNER/NAME/FOLDER";
         self.require(CONFIG, remedy)?;
         self.download(&[CONFIG.into()], report)?;
         let mut folder = Folder::open(&self.path())?;
-        folder.name = self.repo.short().to_owned();
+        folder.name = folder.identity.short();
         self.fetch_small(report)?;
         hf2q_models::describe_checkpoint(&folder.config, Some(&self.path()), None)?;
         Ok(folder)
@@ -97,7 +120,11 @@ impl Snapshot {
 
     /// Fetches all that conversion reads but the weights.
     pub fn fetch_small(&self, report: Report) -> Result<()> {
-        let small = self.files.iter().filter(|name| is_small_input(name));
+        let needs_bpe_files = !self.lists("tokenizer.json");
+        let is_wanted = |name: &&String| {
+            if BPE_FILES.contains(&name.as_str()) { needs_bpe_files } else { is_small_input(name) }
+        };
+        let small = self.files.iter().filter(is_wanted);
         self.download(&small.chain(self.indexes()).cloned().collect::<Vec<_>>(), report)?;
         self.download(&self.needed()?.small, report)
     }
@@ -151,32 +178,6 @@ impl Snapshot {
         Ok(Fetch::Stream)
     }
 
-    /// The parts of each GGUF model that `tag` could mean, the best first. Empty if there is no GGUF file.
-    pub fn gguf_models(&self, tag: Option<&str>) -> Result<Vec<Vec<String>>> {
-        gguf::choose(&self.files, tag).map_err(|files| Error::NoSuchGguf {
-            repo: self.repo.to_string(),
-            wanted: tag.map_or("the one to run".into(), |tag| format!("`{tag}`")),
-            files: files.join(", "),
-        })
-    }
-
-    /// Fetches the parts of a GGUF model, and gives the path of the first.
-    pub fn fetch_gguf(&self, parts: &[String], report: Report) -> Result<PathBuf> {
-        self.fetch_last(parts, report)?;
-        Ok(self.path().join(&parts[0]))
-    }
-
-    /// Fetches the repository's projector, if it has one.
-    pub fn fetch_projector(&self, report: Report) -> Result<Option<PathBuf>> {
-        let Some(name) = gguf::projector(&self.files) else { return Ok(None) };
-        self.download(std::slice::from_ref(name), report).map(|()| Some(self.path().join(name)))
-    }
-
-    pub fn size_of(&self, names: &[String]) -> Result<u64> {
-        let cached = names.iter().filter_map(|name| self.path().join(name).metadata().ok());
-        Ok(cached.map(|found| found.len()).sum::<u64>() + total(&self.absent(names)?))
-    }
-
     fn root(&self) -> PathBuf {
         self.hub.cache.join(self.repo.as_folder())
     }
@@ -204,7 +205,11 @@ impl Snapshot {
         match self.lists(name) {
             true => Ok(()),
             false if self.hub.offline => Err(self.hub.offline_error(&self.repo)),
-            false => Err(Error::NotInRepo { repo: self.repo.to_string(), file: name.into(), remedy }),
+            false => Err(Error::NotInRepo {
+                repo: self.repo.to_string(),
+                file: self.prefix.clone() + name,
+                remedy,
+            }),
         }
     }
 
@@ -229,7 +234,8 @@ impl Snapshot {
             if let Some(known) = held(&self.identified).get(*name) {
                 return Ok(Arc::clone(known));
             }
-            let remote = Arc::new(Remote::identify(&self.hub.client, &self.repo, &self.commit, name)?);
+            let remote =
+                Arc::new(Remote::identify(&self.hub.client, &self.repo, &self.commit, &self.prefix, name)?);
             held(&self.identified).insert((*name).clone(), Arc::clone(&remote));
             Ok(remote)
         })

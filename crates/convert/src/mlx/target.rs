@@ -1,6 +1,7 @@
 //! The folder to write, and how its files appear in it together.
 //!
 //! Invariant: only a folder that hf2q made is written over, and only the files that hf2q writes are removed.
+//! Under a name that hf2q chooses, that is so only if nothing in the old folder would be lost.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -11,12 +12,15 @@ use serde_json::Value as Json;
 
 use super::settings::{PROVENANCE, is_text_file};
 use crate::folder::{CONFIG, Folder};
+use crate::replacing::kept;
 use crate::{ConvertOptions, Error, Result};
 
 pub struct Target {
     pub path: PathBuf,
     exists: bool,
     existing: Existing,
+    /// Whether a model is there that the user has not named.
+    is_guarded: bool,
 }
 
 /// The names in a folder, but for hidden ones.
@@ -30,10 +34,10 @@ impl Target {
     /// `-o` names the folder itself, unless it holds other things than a model. Then `name` is made inside it.
     pub fn find(name: &str, source: &Folder, options: &ConvertOptions) -> Result<Target> {
         let holds_other_things = |path: &Path| !names(path).is_empty() && !path.join(CONFIG).exists();
-        let path = match &options.output {
-            None => name.into(),
-            Some(path) if holds_other_things(path) => path.join(name),
-            Some(path) => path.components().collect(),
+        let (path, is_named) = match &options.output {
+            None => (name.into(), false),
+            Some(path) if holds_other_things(path) => (path.join(name), false),
+            Some(path) => (path.components().collect(), true),
         };
         let exists = path.symlink_metadata().is_ok();
         if exists && !(path.is_dir() && names(&path).is_empty()) {
@@ -50,8 +54,13 @@ impl Target {
                 return Err(FileError::writing(&path)(io::Error::other(reason)).into());
             }
         }
+        let is_guarded = !is_named && !names(&path).is_empty();
+        if is_guarded && !options.dry_run {
+            check_making(&path, source, options)?;
+        }
         Ok(Target {
             path,
+            is_guarded,
             exists,
             existing: if options.no_clobber { Existing::Keep } else { Existing::Replace },
         })
@@ -77,6 +86,31 @@ impl Target {
             self.existing == Existing::Replace && files.iter().all(|file| file.target() != path)
         };
         let obsolete: Vec<_> = old.filter(is_obsolete).collect();
+        if self.is_guarded {
+            if let Some(path) = obsolete.first() {
+                return Err(kept(path, "is a file that this conversion does not have").into());
+            }
+            for file in files.iter().filter(|file| file.target().exists()) {
+                if !file.repeats_target()? {
+                    return Err(kept(file.target(), "differs from what this conversion gives").into());
+                }
+            }
+        }
         Ok(commit_set(files, &obsolete, self.existing)?)
     }
+}
+
+/// Refuses, before any work, a folder whose record shows another source or recipe.
+fn check_making(folder: &Path, source: &Folder, options: &ConvertOptions) -> Result<()> {
+    let config: Json = json::read(&folder.join(CONFIG))?;
+    let record = &config[PROVENANCE];
+    if record["source"] != source.identity.name
+        || record["source.revision"].as_str() != source.identity.revision.as_deref()
+    {
+        return Err(kept(folder, "was made from another source").into());
+    }
+    if record["recipe.tuned_on"].is_string() != options.tuning.tune {
+        return Err(kept(folder, "differs from this conversion in `--tune`").into());
+    }
+    Ok(())
 }

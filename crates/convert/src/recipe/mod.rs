@@ -9,6 +9,7 @@ mod standard;
 mod tests;
 
 use std::collections::{BTreeMap, HashMap};
+use std::iter::zip;
 
 use apex::Tier;
 use hf2q_formats::gguf::Value;
@@ -149,6 +150,12 @@ impl Recipe<'_> {
         if !self.quantizes() {
             return Ok(model.rows.iter().map(|row| self.unquantized_type(row)).collect());
         }
+        let wanted = zip(&model.rows, self.wanted_types(model)?);
+        wanted.map(|(row, ty)| ty.map(|ty| fitting(ty, row)).transpose()).collect()
+    }
+
+    /// The type that a preset which quantizes gives each matrix, whether or not its blocks divide the rows.
+    pub fn wanted_types(&self, model: &Description) -> Result<Vec<Option<BlockType>>> {
         let (facts, tier) = (Facts::of(model, self.has_imatrix), Tier::of(self.preset));
         if tier.is_some() && !model.rows.iter().any(is_routed) {
             return Err(Error::NotAMixture { preset: self.preset });
@@ -178,8 +185,7 @@ impl Recipe<'_> {
                 None => standard::wanted(self.preset, &facts, kind, place, row.width()),
             }
         };
-        let type_of = |row| facts.kind_of(row).map(|kind| fitting(wanted(row, kind), row)).transpose();
-        model.rows.iter().map(type_of).collect()
+        Ok(model.rows.iter().map(|row| facts.kind_of(row).map(|kind| wanted(row, kind))).collect())
     }
 
     /// Whether the preset is refused without an importance matrix, whatever types it gives.
