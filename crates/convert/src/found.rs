@@ -116,15 +116,8 @@ impl Found {
         mut work: impl FnMut(&Checkpoint) -> Result<T>,
     ) -> Result<T> {
         let mut open = |files: &dyn Files| {
-            let mut checkpoint = Checkpoint::open_from(files)?;
-            if let Some((_, layout)) = hf2q_models::mlx_layout(&self.folder.config)? {
-                checkpoint = layout.undo(checkpoint)?;
-            }
-            let checkpoint = hf2q_models::towers::with_usual_experts(&self.folder.config, checkpoint);
-            work(&match &self.adapter {
-                Some(adapter) => checkpoint.with_adapter(adapter)?,
-                None => checkpoint,
-            })
+            let checkpoint = Checkpoint::open_from(files)?;
+            work(&hf2q_models::as_published(&self.folder.config, checkpoint, self.adapter.as_ref())?)
         };
         match &self.snapshot {
             Some(snapshot) => snapshot.with_weights(fetch, report, open),

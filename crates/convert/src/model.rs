@@ -37,7 +37,7 @@ impl<'a> Model<'a> {
     /// Fails unless each of the source's tensors has its place.
     pub fn open(input: Input<'a>) -> Result<Model<'a>> {
         let describe = |folder: &Folder, weights| {
-            hf2q_models::describe_checkpoint(&folder.config, folder.path.as_deref(), weights)
+            hf2q_models::describe_checkpoint(&folder.config, folder.settings(), weights)
         };
         let (name, mut description, source): (_, _, Box<dyn Source>) = match input {
             Input::Checkpoint(folder, checkpoint) => {
@@ -126,7 +126,7 @@ impl<'a> Model<'a> {
 /// The file's own keys, and a row for each of its tensors.
 fn describe_gguf(file: &Arc<gguf::File>) -> Result<Description> {
     let mut description = hf2q_models::describe_gguf(file)?;
-    description.metadata = file.metadata().clone();
+    description.metadata = hf2q_models::inherited_keys(file);
     description.metadata.remove("general.alignment");
     // A family passes over the tensors that it does not compute with, and another engine may need them.
     description.rows.retain(|row| file.tensor(&row.name).is_some());

@@ -130,7 +130,7 @@ impl Model {
 
     /// The same model, computing another graph of its weights.
     pub(crate) fn with_graph(&self, graph: Graph) -> Self {
-        Self { loaded: Arc::new(Loaded { graph, ..*self.loaded }), ..self.clone() }
+        Self { loaded: Arc::new(Loaded { graph, ..Loaded::clone(&self.loaded) }), ..self.clone() }
     }
 
     /// The length of a row of logits.

@@ -43,10 +43,24 @@ fn with_non_numbers_quoted(json: &str) -> String {
     quoted + &json[done..]
 }
 
+/// A finite number, which some programs write in quotes.
+pub fn number(value: &serde_json::Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).filter(|number| number.is_finite())
+}
+
+/// True or false, which some programs write as 1 or 0, or in quotes.
+pub fn flag(value: &serde_json::Value) -> Option<bool> {
+    match (value.as_str(), number(value)) {
+        (_, Some(0.0)) => Some(false),
+        (_, Some(1.0)) => Some(true),
+        (Some(word), _) => word.trim().to_lowercase().parse().ok(),
+        (None, _) => value.as_bool(),
+    }
+}
+
 /// A whole number, which some programs write with a point or in quotes.
 pub fn whole(value: &serde_json::Value) -> Option<u64> {
-    let number = || value.as_f64().or_else(|| value.as_str()?.parse().ok());
-    let with_point = || number().filter(|x| x.fract() == 0.0 && (0.0..=u32::MAX.into()).contains(x));
+    let with_point = || number(value).filter(|x| x.fract() == 0.0 && (0.0..=u32::MAX.into()).contains(x));
     value.as_u64().or_else(|| Some(with_point()? as u64))
 }
 
@@ -65,6 +79,13 @@ mod tests {
             values.map(|value| super::whole(&value)),
             [Some(64), Some(64), Some(64), None, None, None]
         );
+    }
+
+    #[test]
+    fn a_flag_may_be_a_number_or_a_word() {
+        let values = [json!(true), json!(0), json!("1"), json!("False"), json!(2), json!("no"), json!(null)];
+        let flags = [Some(true), Some(false), Some(true), Some(false), None, None, None];
+        assert_eq!(values.map(|value| super::flag(&value)), flags);
     }
 
     #[test]

@@ -15,6 +15,36 @@ pub enum Error {
     Unsupported { feature: String },
 
     #[error(
+        "`{}` in {file} is {found}, which hf2q does not compute, so the results would be wrong. Use a \
+         version of the model that does without it",
+        key.escape_debug()
+    )]
+    Uncomputed { file: &'static str, key: String, found: String },
+
+    #[error(
+        "the GGUF file has the key `{0}`, which hf2q does not know, and which could change the results. If it \
+         does not, drop it with `hf2q gguf-patch --remove {0}`",
+        key.escape_debug()
+    )]
+    UnclaimedKey { key: String },
+
+    #[error(
+        "config.json has the setting `{}`, which hf2q does not know, and its `auto_map` or `model_type` names \
+         code that may read it. If it does not change the results, remove it",
+        name.escape_debug()
+    )]
+    UnclaimedSetting { name: String },
+
+    #[error(
+        "this cross-encoder has no pooler (`cls.weight`), which llama.cpp's converter leaves out, so its scores \
+         would be wrong. Name the model's original checkpoint, which hf2q converts with the pooler"
+    )]
+    NoPooler,
+
+    #[error("mlx-lm does not compute {feature}, so its results would be wrong. Convert with `--format gguf`")]
+    NotInMlx { feature: String },
+
+    #[error(
         "tensor `{name}` is missing, though the model's settings call for it. Check that the files are all there"
     )]
     MissingTensor { name: String },
@@ -59,5 +89,11 @@ pub enum Error {
 impl Error {
     pub(crate) fn unsupported(feature: impl Into<String>) -> Error {
         Error::Unsupported { feature: feature.into() }
+    }
+
+    pub(crate) fn uncomputed(file: &'static str, key: &str, found: impl ToString) -> Error {
+        const MAX_SHOWN: usize = 80;
+        let found = found.to_string().chars().take(MAX_SHOWN).collect();
+        Error::Uncomputed { file, key: key.to_owned(), found }
     }
 }

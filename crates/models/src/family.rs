@@ -1,11 +1,13 @@
 //! What a family provides, and the two things that are done with it: describing and loading.
 
+use hf2q_formats::gguf::Metadata;
 use hf2q_graph::{Builder, Graph, Value, Weight};
 
 use crate::drafters::{Drafter, Drafting, Target};
+use crate::embedding::Embedding;
 use crate::keys::Keys;
 use crate::mlx::MlxLayout;
-use crate::outline::Outline;
+use crate::outline::{Outline, Pooling};
 use crate::stores::Store;
 use crate::tensors::Tensors;
 use crate::{Description, Error, Loaded};
@@ -16,6 +18,15 @@ pub struct Class {
     pub model_type: &'static str,
     /// `general.architecture` in a GGUF file.
     pub architecture: &'static str,
+}
+
+impl Class {
+    /// Whether `name` is this class without its head, such as `LlamaModel` for `LlamaForCausalLM`.
+    pub fn is_headless_as(&self, name: &str) -> bool {
+        let stem = self.name.split_once("For").map(|(stem, _)| stem);
+        stem.and_then(|stem| name.strip_prefix(stem))
+            .is_some_and(|rest| ["Model", "TextModel"].contains(&rest))
+    }
 }
 
 /// A family, implemented by its validated config.
@@ -78,23 +89,28 @@ impl Entry {
 }
 
 fn describe<F: Family, W>(mut keys: Keys, store: &dyn Store<Weight = W>) -> Result<Description, Error> {
-    let (config, mut tensors) = (F::config(&mut keys)?, Tensors::new(store));
+    let config = F::config(&mut keys)?;
+    Embedding::read(&mut keys, &config.outline())?;
+    let metadata = keys.finish()?;
+    let mut tensors = Tensors::new(store);
     config.weights(&mut tensors)?;
-    description(keys, tensors, config.outline())
+    description(metadata, tensors, config.outline())
 }
 
 fn describe_drafter<D: Drafter, W>(
     mut keys: Keys,
     store: &dyn Store<Weight = W>,
 ) -> Result<Description, Error> {
-    let (config, mut tensors) = (D::config(&mut keys)?, Tensors::new(store));
+    let config = D::config(&mut keys)?;
+    let metadata = keys.finish()?;
+    let mut tensors = Tensors::new(store);
     config.weights(&mut tensors)?;
-    description(keys, tensors, config.outline())
+    description(metadata, tensors, config.outline())
 }
 
-fn description<W>(keys: Keys, tensors: Tensors<W>, outline: Outline) -> Result<Description, Error> {
+fn description<W>(metadata: Metadata, tensors: Tensors<W>, outline: Outline) -> Result<Description, Error> {
     let Outline { vocab_size, favours_values, keeps_stored_types, .. } = outline;
-    let (metadata, rows) = (keys.into_metadata(), tensors.finish()?);
+    let rows = tensors.finish()?;
     Ok(Description { metadata, rows, vocab_size, favours_values, keeps_stored_types })
 }
 
@@ -103,7 +119,9 @@ fn attach<D: Drafter>(
     store: &dyn Store<Weight = Weight>,
     target: Target,
 ) -> Result<Option<Drafting>, Error> {
-    let (config, mut tensors) = (D::config(&mut keys)?, Tensors::new(store));
+    let config = D::config(&mut keys)?;
+    keys.finish()?;
+    let mut tensors = Tensors::new(store);
     let weights = config.weights(&mut tensors)?;
     tensors.finish()?;
     config.attach(&weights, target)
@@ -111,9 +129,16 @@ fn attach<D: Drafter>(
 
 fn load<F: Family>(mut keys: Keys, store: &dyn Store<Weight = Weight>) -> Result<Loaded, Error> {
     let config = F::config(&mut keys)?;
+    let embedding = Embedding::read(&mut keys, &config.outline())?;
+    keys.finish()?;
     let mut tensors = Tensors::new(store);
     let weights = config.weights(&mut tensors)?;
     tensors.finish()?;
-    let Outline { trained_context, vocab_size, pooling, .. } = config.outline();
-    Ok(Loaded { graph: Graph::build(|g| config.forward(g, &weights)), trained_context, vocab_size, pooling })
+    let Outline { trained_context, vocab_size, mut pooling, .. } = config.outline();
+    // sentence-transformers cuts to its own `truncate_dim` without centring.
+    if pooling == Some(Pooling::NestedMean) && embedding.dimensions.is_some() {
+        pooling = Some(Pooling::Mean);
+    }
+    let graph = Graph::build(|g| config.forward(g, &weights));
+    Ok(Loaded { graph, trained_context, vocab_size, pooling, embedding })
 }

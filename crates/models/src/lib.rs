@@ -8,6 +8,7 @@ mod bert;
 mod blocks;
 mod deepseek4;
 pub mod drafters;
+mod embedding;
 mod error;
 mod family;
 mod gemma4;
@@ -19,7 +20,6 @@ mod mlx;
 mod nomic_bert;
 mod origin;
 mod outline;
-mod pooling;
 mod qwen3;
 mod qwen35;
 mod read;
@@ -34,12 +34,13 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use hf2q_formats::checkpoint::Checkpoint;
+use hf2q_formats::checkpoint::{Adapter, Checkpoint};
 use hf2q_formats::gguf::{self, Metadata};
 use hf2q_formats::safetensors;
 use hf2q_graph::Graph;
 use serde_json::Value as Json;
 
+pub use embedding::{Chat, Embedding};
 pub use error::Error;
 use family::{Class, Entry};
 use keys::Keys;
@@ -68,12 +69,15 @@ const FAMILIES: &[Entry] = &[
 const ARCHITECTURE: &str = "general.architecture";
 
 /// A model that a device can plan.
+#[derive(Clone)]
 pub struct Loaded {
     pub graph: Graph,
     pub trained_context: usize,
     pub vocab_size: usize,
     /// An encoder has one, and a decoder none.
     pub pooling: Option<Pooling>,
+    /// How an encoder's inputs and results are treated.
+    pub embedding: Embedding,
 }
 
 /// What a checkpoint becomes as a GGUF file, apart from its tokenizer and its tensors' types.
@@ -104,6 +108,21 @@ pub fn describe_gguf(file: &Arc<gguf::File>) -> Result<Description, Error> {
     (family.describe_gguf)(keys, &GgufStore(file))
 }
 
+/// The keys that a GGUF file hands on to one that hf2q makes of it, so that both compute the same.
+pub fn inherited_keys(file: &gguf::File) -> Metadata {
+    let mut metadata = file.metadata().clone();
+    if !is_own(&metadata) {
+        let architecture = metadata.get(ARCHITECTURE).and_then(gguf::Value::as_str).unwrap_or_default();
+        metadata.remove(&format!("{architecture}.{}", rope::YARN_GAIN));
+    }
+    metadata
+}
+
+/// Whether hf2q wrote the file with these keys.
+fn is_own(metadata: &Metadata) -> bool {
+    ["hf2q.source", "hf2q.recipe"].iter().any(|key| metadata.get(key).is_some())
+}
+
 /// Describes the checkpoint with this `config.json`, and checks `weights` against the description.
 /// Without `weights`, the config alone decides which tensors there are. Other settings are read from `folder`.
 pub fn describe_checkpoint(
@@ -127,19 +146,47 @@ pub fn mlx_layout(config: &Json) -> Result<Option<(&'static str, MlxLayout)>, Er
     class_of(config).map(|(family, class)| Some((class.model_type, family.mlx?)))
 }
 
+/// A checkpoint in its publisher's layout, whichever tool saved it, with any adapter merged into it.
+pub fn as_published(
+    config: &Json,
+    checkpoint: Checkpoint,
+    adapter: Option<&Adapter>,
+) -> Result<Checkpoint, Error> {
+    let layout = class_of(config)?.0.mlx.unwrap_or(MlxLayout::PLAIN);
+    let mut checkpoint = qwen3::with_usual_experts(config, layout.undo(checkpoint)?);
+    match adapter {
+        None => Ok(checkpoint),
+        Some(Adapter::Mlx(adapter)) => {
+            // mlx-lm drops a tied head, which then follows the embedding.
+            if keys::gathered(config)["tie_word_embeddings"] == true {
+                checkpoint = checkpoint.with_tensors(|tensors| drop(tensors.remove("lm_head.weight")));
+            }
+            layout.merge(adapter, checkpoint)
+        }
+        Some(adapter) => Ok(checkpoint.with_adapter(adapter)?),
+    }
+}
+
 fn class_of(config: &Json) -> Result<(&'static Entry, &'static Class), Error> {
     let (class, model_type) = (config["architectures"][0].as_str(), config["model_type"].as_str());
     let name = class.or(model_type);
     let name = name.ok_or_else(|| Error::MissingKey { file: keys::CONFIG, key: "architectures".into() })?;
     drafters::refuse_relatives([name])?;
-    classes()
-        .find(|(_, class)| name == class.name || name == class.model_type)
-        .ok_or_else(|| unknown(name, classes().map(|(_, class)| class.name)))
+    let answers = |class: &Class| name == class.name || name == class.model_type;
+    let named = classes().find(|(_, class)| answers(class));
+    let named = named.or_else(|| classes().find(|(_, class)| class.is_headless_as(name)));
+    let (family, class) = named.ok_or_else(|| unknown(name, classes().map(|(_, class)| class.name)))?;
+    // transformers goes by the model type, where the two disagree.
+    let mut siblings = family.classes.iter().filter(|other| other.architecture == class.architecture);
+    let typed = siblings.find(|other| Some(other.model_type) == model_type);
+    let is_settled = Some(class.model_type) == model_type || class.model_type.ends_with("_text");
+    Ok((family, typed.filter(|_| !is_settled).unwrap_or(class)))
 }
 
 fn family_of(file: &gguf::File) -> Result<(&'static Entry, Keys<'_>), Error> {
     let name = file.metadata().get(ARCHITECTURE).and_then(gguf::Value::as_str);
     let name = name.ok_or_else(|| Error::MissingKey { file: "the GGUF file", key: ARCHITECTURE.into() })?;
+    keys::refuse_foreign_keys(file.metadata())?;
     // A draft block's own file has its model's architecture.
     let is_head = drafters::is_head_alone(file);
     let (family, class) = classes()

@@ -5,9 +5,11 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use hf2q_formats::checkpoint::{Checkpoint, View};
+use hf2q_formats::checkpoint::{Checkpoint, MlxAdapter, View};
+use hf2q_formats::gguf::{Metadata, Value};
+use serde_json::Value as Json;
 
-use crate::{Description, Error};
+use crate::{ARCHITECTURE, Description, Error};
 
 /// mlx-lm keeps the language model of a multimodal one under this name.
 const WRAPPER: &str = "language_model.";
@@ -31,6 +33,8 @@ pub struct MlxLayout {
     pub(crate) plain_routers: &'static [&'static str],
     /// These keep their stored float type.
     pub(crate) precise: &'static [&'static str],
+    /// GGUF keys for which mlx-lm has no arithmetic, each with what it stands for.
+    pub(crate) uncomputed: &'static [(&'static str, &'static str)],
 }
 
 /// MLX has one stack for each of the experts' three matrices.
@@ -94,17 +98,39 @@ impl MlxExperts {
         Some((0..experts * count).map(packed).collect())
     }
 
+    /// A checkpoint's name for one expert's matrix, if `module` is a stack of them.
+    fn expert(&self, module: &str, index: usize) -> Option<String> {
+        let (layer, rest) = module.split_once(&format!(".{}.", self.stack))?;
+        let matrix = self.matrices[MLX_EXPERTS.iter().position(|known| *known == rest)?];
+        Some(format!("{layer}.{}.{index}.{matrix}.weight", self.source))
+    }
+
+    /// The checkpoint with each expert's matrices apart, where they were packed.
+    fn unpacked(&self, checkpoint: Checkpoint) -> Result<Checkpoint, Error> {
+        let mut views = Vec::new();
+        for (name, tensor) in checkpoint.tensors() {
+            let Some(matrices) = self.stacked(name, &tensor.shape) else {
+                views.push(whole(name, name.clone(), &tensor.shape));
+                continue;
+            };
+            for (stack, index, view) in matrices {
+                let name = self.expert(stack.trim_end_matches(".weight"), index).expect("it is a stack");
+                views.push(View { name, ..view });
+            }
+        }
+        Ok(checkpoint.rearranged(views)?)
+    }
+
     /// The experts' matrices one by one, if this is a stack of them. `name` is `source` unwrapped.
     fn unstacked(&self, source: &str, name: &str, shape: &[usize]) -> Option<Vec<View>> {
         const MAX_EXPERTS: usize = 1 << 16;
-        let (layer, rest) = name.strip_suffix(".weight")?.split_once(&format!(".{}.", self.stack))?;
-        let matrix = self.matrices[MLX_EXPERTS.iter().position(|known| *known == rest)?];
-        let &[experts @ ..=MAX_EXPERTS, rows, columns] = shape else { return None };
-        let expert = |index: usize| View {
-            parts: vec![(source.to_owned(), index * rows * columns..(index + 1) * rows * columns)],
-            ..whole(source, format!("{layer}.{}.{index}.{matrix}.weight", self.source), &[rows, columns])
+        let module = name.strip_suffix(".weight")?;
+        let &[experts @ 1..=MAX_EXPERTS, rows, columns] = shape else { return None };
+        let expert = |index: usize| {
+            let parts = vec![(source.to_owned(), index * rows * columns..(index + 1) * rows * columns)];
+            Some(View { parts, ..whole(source, self.expert(module, index)?, &[rows, columns]) })
         };
-        Some((0..experts).map(expert).collect())
+        (0..experts).map(expert).collect()
     }
 }
 
@@ -119,6 +145,7 @@ impl MlxLayout {
         routers: &[],
         plain_routers: &[],
         precise: &[],
+        uncomputed: &[],
     };
 
     fn wrapping(&self, model_type: &str) -> Option<&'static str> {
@@ -141,6 +168,44 @@ impl MlxLayout {
         } else if ends_with_any(&view.name, self.centred_gains) {
             view.add = add;
         }
+    }
+
+    /// Refuses a model, with this `config.json` and these GGUF keys, that mlx-lm would compute wrongly.
+    pub fn check(&self, config: &Json, keys: &Metadata) -> Result<(), Error> {
+        let architecture = keys.get(ARCHITECTURE).and_then(Value::as_str).unwrap_or_default();
+        let key = |name: &str| keys.get(&format!("{architecture}.{name}"));
+        let count = |name: &str| key(name).and_then(Value::as_u64);
+        let refuse = |feature: &str| Err(Error::NotInMlx { feature: feature.to_owned() });
+        if key("pooling_type").is_some() {
+            return refuse("an embedder's pooling");
+        }
+        let rope = &crate::keys::gathered(config)["rope_parameters"];
+        if key("rope.scaling.attn_factor").is_some() && !rope["attention_factor"].is_null() {
+            return refuse("YaRN's `attention_factor`");
+        }
+        if key("rope.scaling.yarn_truncate") == Some(&false.into()) {
+            return refuse("YaRN without `truncate`");
+        }
+        // A window as long as the context hides nothing.
+        let window = count("attention.sliding_window").filter(|window| *window > 0);
+        let slides = window.is_some() && window < count("context_length");
+        let is_used = |name: &str| keys.get(name).is_some() && (slides || !name.ends_with(".sliding_window"));
+        match self.uncomputed.iter().find(|(name, _)| is_used(name)) {
+            Some((_, feature)) => refuse(feature),
+            None => Ok(()),
+        }
+    }
+
+    /// Merges an adapter of mlx-lm's into a checkpoint that has the publisher's layout.
+    pub(crate) fn merge(&self, adapter: &MlxAdapter, mut base: Checkpoint) -> Result<Checkpoint, Error> {
+        if let Some(experts) = self.experts
+            && adapter.names().any(|name| name.contains(experts.stack))
+        {
+            base = experts.unpacked(base)?;
+        }
+        // mlx-lm trains what it has loaded, so its gains are shifted whether or not it saves a convolution.
+        let trained = self.unwrapped(adapter.trained().clone(), true)?;
+        Ok(adapter.merged_into(base, &trained, |module, index| self.experts?.expert(module, index))?)
     }
 
     /// What mlx-lm would make of the checkpoint's tensors that the description claims, in order of name.
@@ -175,7 +240,9 @@ impl MlxLayout {
         }
         let wrapper = if self.wrapping(model_type).is_some() { WRAPPER } else { "" };
         let finish = |mut view: View| {
-            view.name = format!("{wrapper}{}", view.name.replacen(WRAPPER, "", 1));
+            let name = view.name.replacen(WRAPPER, "", 1);
+            let is_headless = !name.starts_with("model.") && !name.starts_with("lm_head.");
+            view.name = format!("{wrapper}{}{name}", if is_headless { "model." } else { "" });
             self.turn(&mut view, 1.0);
             let is = |endings| ends_with_any(&view.name, endings);
             let is_matrix = view.shape.len() > 1 && is(&[".weight"]) && !is(self.convolutions);
@@ -199,8 +266,12 @@ impl MlxLayout {
         if !(is_turned || is_stacked || is_wrapped) {
             return Ok(checkpoint);
         }
+        self.unwrapped(checkpoint, is_turned)
+    }
+
+    fn unwrapped(&self, checkpoint: Checkpoint, is_turned: bool) -> Result<Checkpoint, Error> {
         let mut views = Vec::new();
-        for (source, tensor) in tensors.iter().filter(|(name, _)| !self.is_dropped(name)) {
+        for (source, tensor) in checkpoint.tensors().iter().filter(|(name, _)| !self.is_dropped(name)) {
             let name = source.strip_prefix(WRAPPER).unwrap_or(source);
             let unstacked = self.experts.and_then(|experts| experts.unstacked(source, name, &tensor.shape));
             views.extend(unstacked.unwrap_or_else(|| vec![whole(source, name.to_owned(), &tensor.shape)]));

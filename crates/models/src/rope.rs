@@ -12,6 +12,11 @@ use crate::tensors::Tensors;
 const TYPE: &str = "rope.scaling.type";
 const SHARE: &str = "rope_parameters.partial_rotary_factor";
 pub const CHANNELS: &str = "rope.dimension_count";
+/// What multiplies the gain that the kind of scaling gives.
+const GAIN: &str = "rope.scaling.attn_factor";
+/// The whole gain, in files of earlier versions of hf2q. llama.cpp's converter also writes a config's `attn_factor`
+/// here, which neither transformers nor llama.cpp applies.
+pub const YARN_GAIN: &str = "rope.scaling.yarn_attn_factor";
 const FACTOR: (&str, &str) = ("rope_parameters.factor", "rope.scaling.factor");
 const ORIGINAL: (&str, &str) =
     ("rope_parameters.original_max_position_embeddings", "rope.scaling.original_context_length");
@@ -21,6 +26,7 @@ pub struct RopeSettings {
     scaled: Rope,
     /// Llama 3's scaling, which a GGUF file holds as a tensor of divisors and not as keys.
     divisors: Option<Vec<f32>>,
+    yarn_factor: Option<f32>,
 }
 
 impl RopeSettings {
@@ -63,11 +69,29 @@ impl RopeSettings {
 
     /// A rope that no setting scales. A GGUF file holds its `divisors`, if it has any.
     pub fn fixed(rope: Rope, divisors: Option<Vec<f32>>) -> RopeSettings {
-        RopeSettings { scaled: rope, divisors }
+        RopeSettings { scaled: rope, divisors, yarn_factor: None }
     }
 
     /// A rope with the scaling that the settings name.
     pub fn scaled(
+        k: &mut Keys,
+        pairs: Pairs,
+        channels: usize,
+        base: f32,
+        context: usize,
+    ) -> Result<RopeSettings, Error> {
+        let mut settings = Self::stretched(k, pairs, channels, base, context)?;
+        if let Some(factor) = settings.yarn_factor {
+            settings.scaled.gain = yarn_gain(k, factor)?;
+        }
+        if let Some(gain) = k.gguf_only::<f32>(GAIN)? {
+            settings.scaled.gain *= k.record(GAIN, gain);
+        }
+        Ok(settings)
+    }
+
+    /// As [`RopeSettings::scaled`], where only the frequencies change, and attention is not sharpened.
+    pub fn stretched(
         k: &mut Keys,
         pairs: Pairs,
         channels: usize,
@@ -92,11 +116,10 @@ impl RopeSettings {
                     rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
                 }
             }
-            Some("yarn") => scale_by_yarn(k, rope, base, context)?,
+            Some("yarn") => settings.yarn_factor = Some(stretch_by_yarn(k, rope, base, context)?),
             Some("llama3") if !k.is_gguf() => settings.divisors = Some(llama3_divisors(k, rope, context)?),
             Some(other) => return Err(Error::unsupported(format!("the rope scaling {other:?}"))),
         }
-        settings.scaled.gain *= k.gguf_only("rope.scaling.attn_factor")?.unwrap_or(1.0);
         Ok(settings)
     }
 
@@ -104,8 +127,9 @@ impl RopeSettings {
     /// its section says. A text token has the same position on all three, which is the ordinary rope.
     pub fn on_three_axes(mut self, k: &mut Keys, usual: [usize; 3]) -> Result<RopeSettings, Error> {
         const SECTIONS: &str = "rope.dimension_sections";
-        let mut sections: Vec<usize> =
-            k.peek("rope_parameters.mrope_section", SECTIONS)?.unwrap_or(usual.into());
+        let given = k.peek("rope_parameters.mrope_section", SECTIONS)?;
+        // This is Ollama's name for them.
+        let mut sections: Vec<usize> = given.or(k.gguf_only("rope.mrope_section")?).unwrap_or(usual.into());
         sections.resize(4, 0);
         let axis = |pair: usize| if pair < 3 * sections[pair % 3] { (pair % 3) as u8 } else { 0 };
         self.scaled.axes = (0..self.scaled.frequencies.len()).map(axis).collect();
@@ -155,8 +179,8 @@ fn llama3_divisors(k: &Keys, rope: &Rope, context: usize) -> Result<Vec<f32>, Er
 }
 
 /// YaRN blends by the pair's index, between the pair that turns `beta_fast` times over the original
-/// context and the one that turns `beta_slow` times. It also sharpens attention.
-fn scale_by_yarn(k: &mut Keys, rope: &mut Rope, base: f32, context: usize) -> Result<(), Error> {
+/// context and the one that turns `beta_slow` times. Gives the factor.
+fn stretch_by_yarn(k: &mut Keys, rope: &mut Rope, base: f32, context: usize) -> Result<f32, Error> {
     if k.gguf_only::<f32>("rope.scaling.yarn_ext_factor")?.is_some_and(|mix| mix != 1.0) {
         return Err(Error::unsupported("YaRN with an extrapolation factor"));
     }
@@ -179,19 +203,23 @@ fn scale_by_yarn(k: &mut Keys, rope: &mut Rope, base: f32, context: usize) -> Re
         let stretched = ((pair as f64 - first) / span).clamp(0.0, 1.0) as f32;
         *frequency = *frequency / factor * stretched + *frequency * (1.0 - stretched);
     }
-    rope.gain = yarn_gain(k, factor)?;
-    Ok(())
+    Ok(factor)
 }
 
+/// YaRN also sharpens attention. A config's own gain is recorded as a multiple of the usual one, which llama.cpp obeys.
 fn yarn_gain(k: &mut Keys, factor: f32) -> Result<f32, Error> {
-    const GAIN: &str = "rope.scaling.yarn_attn_factor";
     let gain = |strength: f32| 1.0 + 0.1 * f64::from(strength) * f64::from(factor.max(1.0)).ln();
+    let usual = gain(1.0) as f32;
+    if k.is_own_file() {
+        return Ok(k.optional("", YARN_GAIN)?.unwrap_or(usual));
+    }
     let strength =
         |name| k.config_only::<f32>(name).map(|strength| strength.filter(|strength| *strength != 0.0));
     let strengths = strength("rope_parameters.mscale")?.zip(strength("rope_parameters.mscale_all_dim")?);
-    Ok(match (k.optional("rope_parameters.attention_factor", GAIN)?, strengths) {
-        (Some(given), _) => given,
-        (None, Some((own, shared))) => k.record(GAIN, (gain(own) / gain(shared)) as f32),
-        (None, None) => gain(1.0) as f32,
-    })
+    let implied = strengths.map(|(own, shared)| (gain(own) / gain(shared)) as f32);
+    let given = k.config_only("rope_parameters.attention_factor")?.or(implied);
+    if let Some(given) = given.filter(|given| *given != usual) {
+        k.record(GAIN, given / usual);
+    }
+    Ok(given.unwrap_or(usual))
 }

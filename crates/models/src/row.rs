@@ -168,11 +168,29 @@ impl Row {
         self.edit(|assembly| assembly.parts.iter_mut().for_each(|part| part.shape = shape.to_vec()))
     }
 
-    /// This matrix with the rows of another below it, under a new name.
-    pub(crate) fn joined(&self, below: &Row, name: String) -> Row {
-        let shape = vec![self.height() + below.height(), self.width()];
-        let parts = below.assembly().into_iter().flat_map(|below| below.parts.clone());
-        Row { name, shape, ..self.clone() }.edit(|assembly| assembly.parts.extend(parts))
+    /// These matrices one below the other, or these vectors end to end, under a new name.
+    pub(crate) fn joined(rows: &[Row], name: String) -> Row {
+        let mut whole = Row { name, ..rows[0].clone() };
+        whole.shape[0] = rows.iter().map(Row::height).sum();
+        // Queries and keys that lie with values are quantized as those are.
+        if rows.iter().any(|row| row.role == Role::AttnV) {
+            whole.role = Role::AttnV;
+        }
+        let parts = rows.iter().filter_map(Row::assembly).flat_map(|assembly| assembly.parts.clone());
+        whole.edit(|assembly| assembly.parts = parts.collect())
+    }
+
+    /// The bias of this matrix, whose values are in the order of its rows.
+    pub(crate) fn bias(&self) -> Row {
+        let rename = |name: &str| format!("{}bias", name.strip_suffix("weight").unwrap_or(name));
+        let shape = vec![self.height()];
+        let bias = Row { name: rename(&self.name), shape: shape.clone(), role: Role::Bias, ..self.clone() };
+        bias.edit(|assembly| {
+            for part in &mut assembly.parts {
+                part.tensor = rename(&part.tensor);
+                part.shape = shape.clone();
+            }
+        })
     }
 
     /// Each expert's matrix is these parts, one below the other.

@@ -1,6 +1,7 @@
 //! The types that a setting can have, and their forms in JSON and in GGUF metadata.
 
 use hf2q_formats::gguf::Value;
+use hf2q_formats::json;
 use serde_json::Value as Json;
 
 /// A type of setting.
@@ -8,6 +9,11 @@ pub trait Setting: Sized {
     const EXPECTED: &'static str;
     fn from_value(value: &Value) -> Option<Self>;
     fn to_value(&self) -> Value;
+
+    /// A config that passed through YAML or a command line may have a number in quotes.
+    fn from_json(json: &Json) -> Option<Self> {
+        Self::from_value(&value_of(json)?).or_else(|| Self::from_value(&json::number(json)?.into()))
+    }
 }
 
 impl Setting for usize {
@@ -40,6 +46,10 @@ impl Setting for bool {
 
     fn from_value(value: &Value) -> Option<bool> {
         value.as_bool()
+    }
+
+    fn from_json(json: &Json) -> Option<bool> {
+        json::flag(json)
     }
 
     fn to_value(&self) -> Value {

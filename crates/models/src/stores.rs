@@ -20,7 +20,7 @@ pub trait Store {
     /// Checks a row against its tensors.
     fn bind(&self, row: &Row) -> Result<Self::Weight, Error>;
     fn names(&self) -> Vec<&str>;
-    /// Some rows of a weight.
+    /// Some rows of a matrix, or some values of a vector.
     fn slice(&self, weight: &Self::Weight, rows: Range<usize>) -> Self::Weight;
 
     /// The names in this store that a row claims.
@@ -179,7 +179,10 @@ impl Store for GgufStore<'_> {
     }
 
     fn slice(&self, weight: &Weight, rows: Range<usize>) -> Weight {
-        weight.slice(rows)
+        if weight.rows() > 1 {
+            return weight.slice(rows);
+        }
+        Weight::encode(weight.name(), BlockType::F32, [1, rows.len()], &weight.decode()[rows])
     }
 
     fn values(&self, row: &Row) -> Result<Option<Vec<f32>>, Error> {

@@ -87,9 +87,30 @@ impl<'a, W> Tensors<'a, W> {
         transform: Transform,
         biased: bool,
     ) -> Result<Linear<W>, Error> {
-        let weight = self.claim(self.row(source, name, shape, role).reordered(0, transform))?;
-        let bias = self.bias_row(source, name, shape[0]).reordered(0, transform);
-        Ok(Linear { weight, bias: self.claim_if_there(bias, biased)? })
+        let row = self.row(source, name, shape, role).reordered(0, transform);
+        let bias = row.bias();
+        Ok(Linear { weight: self.claim(row)?, bias: self.claim_if_there(bias, biased)? })
+    }
+
+    /// As [`Tensors::linear`], for matrices of one input that a GGUF file may hold as one under the name `fused`.
+    pub fn linears<const N: usize>(
+        &mut self,
+        fused: &str,
+        biased: bool,
+        rows: [Row; N],
+    ) -> Result<[Linear<W>; N], Error> {
+        let bias_rows = rows.each_ref().map(Row::bias);
+        let weights = self.claim_joined(rows, fused, false)?;
+        let mut biases = Vec::new();
+        if let Some(parts) = self.claim_fused(&bias_rows, &format!("{fused}.bias"), false)? {
+            biases.extend(parts.map(Some));
+        } else {
+            for row in bias_rows {
+                biases.push(self.claim_if_there(row, biased)?);
+            }
+        }
+        let mut biases = biases.into_iter();
+        Ok(weights.map(|weight| Linear { weight, bias: biases.next().flatten() }))
     }
 
     /// A vector that conversion computes from the config, and that loading reads back, if there is one.
@@ -219,16 +240,40 @@ impl<'a, W> Tensors<'a, W> {
         (required || self.has(&row, false)).then(|| self.claim(row)).transpose()
     }
 
-    /// Claims two matrices of one input, which a GGUF file may hold as one under the name `fused`.
-    /// Conversion joins them if `fuse`. The first one's role is the whole's.
-    pub fn claim_pair(&mut self, above: Row, below: Row, fused: &str, fuse: bool) -> Result<(W, W), Error> {
-        let fused = above.joined(&below, self.name(&format!("{fused}.weight")));
-        if !self.has_form(&fused, fuse) {
-            return Ok((self.claim(above)?, self.claim(below)?));
+    /// Claims matrices of one input, which a GGUF file may hold as one under the name `fused`.
+    /// Conversion joins them if `fuse`.
+    pub fn claim_joined<const N: usize>(
+        &mut self,
+        rows: [Row; N],
+        fused: &str,
+        fuse: bool,
+    ) -> Result<[W; N], Error> {
+        if let Some(parts) = self.claim_fused(&rows, &format!("{fused}.weight"), fuse)? {
+            return Ok(parts);
         }
-        let (middle, end) = (above.height(), fused.height());
+        let apart = rows.into_iter().map(|row| self.claim(row)).collect::<Result<Vec<_>, _>>()?;
+        let mut apart = apart.into_iter();
+        Ok(std::array::from_fn(|_| apart.next().expect("each row has a weight")))
+    }
+
+    /// The parts of the tensor `name`, if the store holds these rows in that form.
+    pub fn claim_fused<const N: usize>(
+        &mut self,
+        rows: &[Row; N],
+        name: &str,
+        fuse: bool,
+    ) -> Result<Option<[W; N]>, Error> {
+        let fused = Row::joined(rows, self.name(name));
+        if !self.has_form(&fused, fuse) {
+            return Ok(None);
+        }
         let whole = self.claim(fused)?;
-        Ok((self.store.slice(&whole, 0..middle), self.store.slice(&whole, middle..end)))
+        let mut end = 0;
+        Ok(Some(rows.each_ref().map(|row| {
+            let start = end;
+            end += row.height();
+            self.store.slice(&whole, start..end)
+        })))
     }
 
     /// The rows, unless the store has a tensor that none of them claims.

@@ -151,8 +151,10 @@ fn sampling(generation: &Json, metadata: &mut Metadata) {
         metadata.set(key("sequence"), sequence);
     }
     for name in ["top_k", "penalty_last_n", "mirostat"] {
-        if let Some(count) = generation[name].as_i64().and_then(|count| i32::try_from(count).ok()) {
-            metadata.set(key(name), count);
+        if let Some(count) =
+            json::number(&generation[name]).filter(|count| f64::from(*count as i32) == *count)
+        {
+            metadata.set(key(name), count as i32);
         }
     }
     let renamed = [("temperature", "temp"), ("repetition_penalty", "penalty_repeat")];
@@ -166,12 +168,12 @@ fn sampling(generation: &Json, metadata: &mut Metadata) {
         "mirostat_eta",
     ];
     for (source, name) in renamed.into_iter().chain(same.map(|name| (name, name))) {
-        if let Some(value) = generation[source].as_f64() {
+        if let Some(value) = json::number(&generation[source]) {
             metadata.set(key(name), value as f32);
         }
     }
     // GGUF has no other way to say that the model is meant to be greedy.
-    if generation["do_sample"] == false {
+    if json::flag(&generation["do_sample"]) == Some(false) {
         metadata.set(key("temp"), 0.0_f32);
     }
 }

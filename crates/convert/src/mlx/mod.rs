@@ -99,6 +99,8 @@ pub fn convert(
     let folder = &found.folder;
     let (model_type, layout) = hf2q_models::mlx_layout(&folder.config)?
         .ok_or(Error::Usage("mlx-lm does not have this family of models. Convert it with `--format gguf`"))?;
+    let described = hf2q_models::describe_checkpoint(&folder.config, folder.settings(), None)?;
+    layout.check(&folder.config, &described.metadata)?;
     let target = Target::find(&format!("{}-mlx-{recipe}", folder.name), folder, options)?;
     let request = Request { folder, model_type, layout, recipe, target, wish, options, report };
 

@@ -2,6 +2,8 @@
 //!
 //! Invariant: none of them names a path on the machine that saved the checkpoint, or code that is not there.
 
+use std::path::{Path, PathBuf};
+
 use hf2q_formats::gguf::Metadata;
 use hf2q_formats::{Error as FileError, json};
 use hf2q_quant::BlockType;
@@ -11,17 +13,16 @@ use serde_json::{Map, Value as Json, json};
 use super::Recipe;
 use super::plan::Plan;
 use crate::Result;
-use crate::folder::{Folder, GENERATION_CONFIG, TOKENIZER_CONFIG, TOKENIZERS, text_settings};
+use crate::folder::{
+    Folder, GENERATION_CONFIG, MORE_TEMPLATES, TOKENIZER_CONFIG, TOKENIZERS, VOCAB_AND_MERGES, list,
+    text_settings,
+};
 
 /// The key of `config.json` that says where the folder came from.
 pub const PROVENANCE: &str = "hf2q";
-const OTHER_TEXT_FILES: [&str; 5] = [
-    TOKENIZER_CONFIG,
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-];
+const TEMPLATE: &str = "chat_template.jinja";
+const OTHER_TEXT_FILES: [&str; 5] =
+    [TOKENIZER_CONFIG, "added_tokens.json", "special_tokens_map.json", TEMPLATE, "chat_template.json"];
 const FLOATS: [(&str, BlockType); 3] =
     [("float32", BlockType::F32), ("float16", BlockType::F16), ("bfloat16", BlockType::BF16)];
 
@@ -40,7 +41,8 @@ pub fn declared_float(config: &Json) -> Option<BlockType> {
 
 /// Whether a file of this name is one that [`text_files`] can give.
 pub fn is_text_file(name: &str) -> bool {
-    name == GENERATION_CONFIG || TOKENIZERS.contains(&name) || OTHER_TEXT_FILES.contains(&name)
+    let known = [&[GENERATION_CONFIG][..], &TOKENIZERS, &VOCAB_AND_MERGES, &OTHER_TEXT_FILES];
+    known.iter().any(|names| names.contains(&name))
 }
 
 pub fn pretty(value: &Json) -> Vec<u8> {
@@ -49,25 +51,58 @@ pub fn pretty(value: &Json) -> Vec<u8> {
 
 /// The tokenizer's files and the sampling defaults, with their contents.
 pub fn text_files(folder: &Folder) -> Result<Vec<(String, Vec<u8>)>> {
-    let own = TOKENIZERS
-        .into_iter()
-        .chain(OTHER_TEXT_FILES)
-        .map(|name| (name, folder.tokenizer().map(|at| at.join(name))));
     let mut files = Vec::new();
-    for (name, path) in own.chain([(GENERATION_CONFIG, folder.file(GENERATION_CONFIG))]) {
-        let Some(path) = path.filter(|path| path.is_file()) else { continue };
-        let bytes = if name == TOKENIZER_CONFIG {
-            let mut settings: Map<_, _> = json::read(&path)?;
-            settings.retain(|key, _| !UNTRUE_KEYS.contains(&key.as_str()));
-            pretty(&settings.into())
-        } else {
-            // Python's readers stumble over a byte-order mark.
-            let bytes = std::fs::read(&path).map_err(FileError::reading(&path))?;
-            hf2q_formats::text::decode(&bytes).map(|text| text.as_bytes().to_vec()).unwrap_or(bytes)
-        };
-        files.push((name.to_owned(), bytes));
+    if let Some(tokenizer) = folder.tokenizer() {
+        let templates = named_templates(tokenizer)?;
+        let is_whole = tokenizer.join(TOKENIZERS[0]).exists();
+        let parts = if is_whole { &[][..] } else { &VOCAB_AND_MERGES };
+        for name in [&TOKENIZERS, parts, &OTHER_TEXT_FILES].concat() {
+            let path = tokenizer.join(name);
+            // transformers would take that file's template, and pass over the list.
+            if !path.is_file() || name == TEMPLATE && !templates.is_empty() {
+                continue;
+            }
+            let bytes =
+                if name == TOKENIZER_CONFIG { tokenizer_config(&path, &templates)? } else { plain(&path)? };
+            files.push((name.to_owned(), bytes));
+        }
+    }
+    if let Some(path) = folder.file(GENERATION_CONFIG).filter(|path| path.is_file()) {
+        files.push((GENERATION_CONFIG.to_owned(), plain(&path)?));
     }
     Ok(files)
+}
+
+/// Python's readers stumble over a byte-order mark.
+fn plain(path: &Path) -> Result<Vec<u8>> {
+    let bytes = std::fs::read(path).map_err(FileError::reading(path))?;
+    Ok(hf2q_formats::text::decode(&bytes).map(|text| text.as_bytes().to_vec()).unwrap_or(bytes))
+}
+
+fn tokenizer_config(path: &Path, templates: &[Json]) -> Result<Vec<u8>> {
+    let mut settings: Map<_, _> = json::read(path)?;
+    settings.retain(|key, _| !UNTRUE_KEYS.contains(&key.as_str()));
+    if !templates.is_empty() {
+        settings.insert("chat_template".into(), templates.into());
+    }
+    Ok(pretty(&settings.into()))
+}
+
+/// Every template with its name, if some are in a folder of their own. An MLX folder has them as a list.
+fn named_templates(tokenizer: &Path) -> Result<Vec<Json>> {
+    let mut files = Vec::new();
+    for file in list(&tokenizer.join(MORE_TEMPLATES)) {
+        if let Some(name) = file.strip_suffix(".jinja") {
+            files.push((name.to_owned(), tokenizer.join(MORE_TEMPLATES).join(&file)));
+        }
+    }
+    if !files.is_empty() && tokenizer.join(TEMPLATE).is_file() {
+        files.insert(0, ("default".to_owned(), tokenizer.join(TEMPLATE)));
+    }
+    let named = |(name, path): (String, PathBuf)| {
+        Ok(json!({ "name": name, "template": String::from_utf8_lossy(&plain(&path)?) }))
+    };
+    files.into_iter().map(named).collect()
 }
 
 /// The source's config, as mlx-lm needs it. `keys` are those that a GGUF file of the model would have.
@@ -114,7 +149,13 @@ fn add_older_spellings(settings: &mut Map<String, Json>) {
     let rope = settings.get("rope_parameters").cloned().unwrap_or_default();
     let scaling =
         Some(rope.clone()).filter(|rope| rope["rope_type"].as_str().is_some_and(|kind| kind != "default"));
+    let full_layer = settings.get("per_layer_config").and_then(|layers| layers.as_object()?.values().next());
     let spellings = [
+        ("global_head_dim", full_layer.and_then(|sizes| sizes.get("head_dim").cloned())),
+        (
+            "num_global_key_value_heads",
+            full_layer.and_then(|sizes| sizes.get("num_key_value_heads").cloned()),
+        ),
         ("rope_theta", rope.get("rope_theta").cloned()),
         ("rope_scaling", scaling),
         ("num_experts", settings.get("num_local_experts").cloned()),

@@ -11,9 +11,10 @@ pub const PICKLE: &str = "pytorch_model.bin";
 pub const PICKLE_INDEX: &str = "pytorch_model.bin.index.json";
 /// ModelOpt describes its quantization here, not in `config.json`.
 pub const MODELOPT_CONFIG: &str = "hf_quant_config.json";
-/// The file that marks a folder as a PEFT adapter.
+/// The file that marks a folder as an adapter.
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
-pub(super) const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+pub(super) const ADAPTER_WEIGHTS: [&str; 3] =
+    ["adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"];
 
 /// The files that hold a model's weights, in the order in which they are read.
 #[derive(Default)]

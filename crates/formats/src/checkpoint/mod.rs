@@ -15,12 +15,13 @@ mod tensor;
 mod transposed;
 mod view;
 mod wide;
+mod wrappers;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use adapter::Adapter;
+pub use adapter::{Adapter, MlxAdapter, PeftAdapter};
 pub use element::Element;
 pub use files::{Bytes, Files, LocalFolder};
 use hf2q_quant::BlockType;
@@ -31,6 +32,9 @@ pub use view::View;
 use crate::Error;
 use layout::Layout;
 use raw::Raw;
+
+/// It lists matrices that were rotated, and whose inputs must be rotated too.
+pub const HADAMARD_MANIFEST: &str = "hadamard_packing.json";
 
 #[derive(Clone, Debug, Default)]
 pub struct Checkpoint {
@@ -67,6 +71,11 @@ impl Checkpoint {
             };
             return Err(Error::NoWeights { folder: folder.to_owned(), remedy });
         }
+        if files.names().iter().any(|name| name == HADAMARD_MANIFEST) {
+            let cause =
+                format!("its {HADAMARD_MANIFEST} calls for Hadamard rotations, which hf2q does not compute");
+            return Err(unreadable(folder, format!("{cause}. Convert the model's original checkpoint")));
+        }
         let mut checkpoint = Checkpoint { folder: folder.to_owned(), ..Checkpoint::default() };
         for name in &layout.shards {
             let file = files.open(name)?.ok_or_else(|| Error::MissingPart {
@@ -78,6 +87,7 @@ impl Checkpoint {
             checkpoint.add_shard(&file, name, &layout)?;
         }
         layout.check_homeless(folder, |name| checkpoint.tensors.contains_key(name))?;
+        checkpoint.unwrap_names()?;
         quantized::assemble(folder, &quantized::Settings::read(files)?, &mut checkpoint.tensors)?;
         let is_affine =
             |tensor: &Tensor| matches!(tensor.storage, Storage::Quantized { scheme: Scheme::MlxAffine, .. });
@@ -109,6 +119,18 @@ impl Checkpoint {
         }
         self.paths.push(file.path().to_owned());
         self.is_mlx |= is_mlx;
+        Ok(())
+    }
+
+    fn unwrap_names(&mut self) -> Result<(), Error> {
+        for (name, tensor) in std::mem::take(&mut self.tensors) {
+            let own = wrappers::unwrapped(&name);
+            if self.tensors.contains_key(&own) {
+                let reason = format!("it has `{own}` twice, once as `{name}`. Save one model in it");
+                return Err(unreadable(&self.folder, reason));
+            }
+            self.tensors.insert(own, tensor);
+        }
         Ok(())
     }
 

@@ -49,6 +49,12 @@ impl Raw {
         Raw { shape: self.shape.iter().rev().copied().collect(), strides: Some(strides), ..self.clone() }
     }
 
+    /// One matrix of a stack that lies in row-major order.
+    pub fn matrix(&self, index: usize) -> Raw {
+        let shape = vec![self.height(), self.width()];
+        Raw { start: self.at(index * self.height() * self.width()), shape, ..self.clone() }
+    }
+
     /// The same elements under another shape. Only row-major order allows that.
     pub fn reshaped(&self, shape: Vec<usize>) -> Option<Raw> {
         let fits =

@@ -120,6 +120,66 @@ fn what_cannot_be_merged_is_named() {
     }
 }
 
+/// `lora_a` and `lora_b` of a linear layer, whose product is `[[2, 0], [4, 0]]` as well.
+fn mlx_lora(module: &str) -> Vec<Stored> {
+    vec![
+        floats(&format!("{module}.lora_a"), &[2, 1], &[2.0, 0.0]),
+        floats(&format!("{module}.lora_b"), &[1, 2], &[1.0, 2.0]),
+    ]
+}
+
+fn mlx_merged(base: &[Stored], kind: &str, tensors: &[Stored]) -> Result<Checkpoint, Error> {
+    let config =
+        json!({"model": "a/b", "fine_tune_type": kind, "lora_parameters": {"rank": 1, "scale": 0.5}});
+    let folder = Folder::default().with("adapters.safetensors", safetensors(tensors));
+    let adapter = Adapter::open_from(&folder.with_json("adapter_config.json", config))?;
+    assert_eq!(adapter.base(), Some("a/b"));
+    Folder::of(base).checkpoint()?.with_adapter(&adapter)
+}
+
+#[test]
+fn mlx_lms_adapters_are_merged_as_it_fuses_them() {
+    let lengths = floats(&format!("{LAYER}.m"), &[2], &[2.0, 41_f32.sqrt()]);
+    let whole = floats(&format!("{LAYER}.weight"), &[2, 2], &[5.0, 6.0, 7.0, 8.0]);
+    let root = 2_f32.sqrt();
+    let cases = [
+        ("lora", mlx_lora(LAYER), LAYER, [2.0, 2.0, 5.0, 4.0]),
+        ("lora", mlx_lora(EMBEDDING), EMBEDDING, [2.0, 4.0, 3.0, 4.0]),
+        ("dora", [mlx_lora(LAYER), vec![lengths]].concat(), LAYER, [root, root, 5.0, 4.0]),
+        ("full", vec![whole], LAYER, [5.0, 6.0, 7.0, 8.0]),
+    ];
+    for (kind, tensors, module, wanted) in cases {
+        let checkpoint = mlx_merged(&base(), kind, &tensors).unwrap();
+        assert_eq!(
+            (weight(&checkpoint, module), names(&checkpoint).len()),
+            (wanted.into(), 2),
+            "{kind} on {module}"
+        );
+    }
+}
+
+#[test]
+fn what_cannot_be_merged_of_mlx_lms_is_named() {
+    let one = |name: &str, shape: &[usize]| vec![floats(name, shape, &vec![0.0; shape.iter().product()])];
+    let stack = [one("x.lora_a", &[2, 1, 2]), one("x.lora_b", &[2, 2, 1])].concat();
+    let wide = [one(&format!("{LAYER}.lora_a"), &[3, 1]), one(&format!("{LAYER}.lora_b"), &[1, 2])].concat();
+    let cases = [
+        ("ia3", mlx_lora(LAYER), "`fine_tune_type` is \"ia3\""),
+        ("lora", mlx_lora(LAYER)[..1].into(), "lacks `lora_a` or `lora_b`"),
+        ("lora", mlx_lora("k"), "no tensor `k.weight`. Use the base that it was trained on, a/b"),
+        ("lora", one("x.A", &[2, 1]), "tensor `x.A`"),
+        ("lora", wide, "is [2, 3], but the base's is [2, 2]"),
+        ("lora", stack, "no experts `x`"),
+        ("lora", vec![], "no tensors"),
+        ("full", one(&format!("{LAYER}.scales"), &[2, 1]), "a part of a quantized matrix"),
+        ("full", one(&format!("{LAYER}.weight"), &[1, 2]), "is [1, 2], but [2, 2] in the base"),
+    ];
+    for (kind, tensors, words) in cases {
+        let message = mlx_merged(&base(), kind, &tensors).expect_err(words).to_string();
+        assert!(message.contains(words), "{message:?} lacks {words:?}");
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(50))]
 

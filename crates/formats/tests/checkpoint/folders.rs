@@ -129,3 +129,35 @@ fn views_cut_join_and_shift() {
         assert!(view(&[4], &[parts], 0.0).unwrap_err().to_string().contains("do not make up `v`"));
     }
 }
+
+#[test]
+fn the_wrappers_of_training_leave_a_tensors_name() {
+    const OWN: &str = "model.layers.0.q_proj.weight";
+    let cases = [
+        ("_orig_mod.model.layers.0.q_proj.weight", OWN),
+        ("module._orig_mod.model.layers.0._orig_mod.q_proj.weight", OWN),
+        ("model.layers.0._fsdp_wrapped_module._checkpoint_wrapped_module.q_proj.weight", OWN),
+        ("base_model.model.model.layers.0.q_proj.base_layer.weight", OWN),
+        ("pretrained_model.model.layers.0.q_proj.weight", OWN),
+        ("_forward_module.model.model.layers.0.q_proj.weight", OWN),
+        ("model.lm_head.weight", "lm_head.weight"),
+        ("0.auto_model.embeddings.word_embeddings.weight", "embeddings.word_embeddings.weight"),
+        ("model.language_model.language_model.norm.weight", "model.language_model.norm.weight"),
+        ("model.layers.0.0.module.weight", "model.layers.0.0.module.weight"),
+    ];
+    for (saved, own) in cases {
+        assert_eq!(
+            names(&Folder::of(&[floats(saved, &[1], &[1.0])]).checkpoint().unwrap()),
+            [own],
+            "{saved}"
+        );
+    }
+    Folder::of(&["a.weight", "module.a.weight"].map(|name| floats(name, &[1], &[1.0])))
+        .is_refused("`a.weight` twice");
+}
+
+#[test]
+fn a_checkpoint_whose_matrices_are_rotated_is_refused() {
+    let folder = Folder::of(&[floats("a.weight", &[1], &[1.0])]);
+    folder.with_json("hadamard_packing.json", json!({})).is_refused("hadamard_packing.json");
+}

@@ -6,6 +6,7 @@ use hf2q_graph::Activation;
 
 use super::CLASSIFIER;
 use crate::Error;
+use crate::embedding::score_activation;
 use crate::keys::{Keys, MAX_LAYERS, MAX_WIDTH};
 use crate::outline::{Outline, Pooling};
 
@@ -35,6 +36,8 @@ pub struct Bert {
     pub pooling: Pooling,
     /// The outputs of the classifier, if there is one.
     pub labels: Option<usize>,
+    /// What a cross-encoder's logits pass through.
+    pub score_activation: Option<Activation>,
 }
 
 impl Trunk {
@@ -57,6 +60,8 @@ impl Trunk {
                 format!("a divisor of half the width of {hidden}"),
             ));
         }
+        k.require("", "attention.key_length", hidden / heads)?;
+        k.require("", "attention.value_length", hidden / heads)?;
         let eps = k.get_or("layer_norm_eps", "attention.layer_norm_epsilon", 1e-12)?;
         k.record("attention.causal", false);
 
@@ -96,25 +101,29 @@ pub fn config(k: &mut Keys) -> Result<Bert, Error> {
     {
         return Err(Error::unsupported(format!("positions of the type {kind:?}")));
     }
-    if let Some(name) = k.config_only::<String>("hidden_act")?.filter(|name| name != "gelu") {
-        return Err(Error::unsupported(format!("the activation {name:?}")));
-    }
+    k.require("hidden_act", "hidden_activation", "gelu".to_owned())?;
+    // Some converters write these for every model, and this one has no rope.
+    k.pass_over("", "rope.freq_base");
+    k.pass_over("", "rope.dimension_count");
     let trunk = Trunk::read(k, 512, Activation::Gelu)?;
     let labels = labels(k, trunk.hidden)?;
+    if labels.is_some() {
+        let score_activation = score_activation(k)?;
+        return Ok(Bert { trunk, pooling: Pooling::rank(k), labels, score_activation });
+    }
     // Without a pooling module, sentence-transformers takes the mean.
-    let pooling =
-        if labels.is_some() { Pooling::rank(k) } else { Pooling::read(k)?.unwrap_or(Pooling::Mean) };
-    Ok(Bert { trunk, pooling, labels })
+    let pooling = Pooling::read(k)?.unwrap_or(Pooling::Mean);
+    Ok(Bert { trunk, pooling, labels, score_activation: None })
 }
 
 /// Many embedders list a label too, so the class or the tensor decides whether there is a classifier.
 fn labels(k: &mut Keys, hidden: usize) -> Result<Option<usize>, Error> {
-    let named = k.json()["id2label"].as_object().into_iter().flatten();
+    let named = k.raw("id2label").as_object().into_iter().flatten();
     let named = named.filter_map(|(id, name)| Some((id.parse::<usize>().ok()?, name.as_str()?.to_owned())));
     let mut names: Vec<String> = named.collect::<BTreeMap<_, _>>().into_values().collect();
     let count = match k.stored_shape("cls.output.weight") {
         Some(shape) => shape.iter().product::<usize>() / hidden,
-        None if k.json()["architectures"][0] != CLASSIFIER => return Ok(None),
+        None if k.raw("architectures")[0] != CLASSIFIER => return Ok(None),
         None if names.is_empty() => k.config_only("num_labels")?.unwrap_or(2),
         None => names.len(),
     };

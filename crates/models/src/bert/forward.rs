@@ -34,5 +34,5 @@ pub fn forward<'g>(g: &'g Builder, c: &Trunk, w: &Weights<Weight>) -> Value<'g> 
     let x = x.output_rows();
     let Some(head) = &w.classifier else { return x };
     let x = x.tapped(Tap::Named("embeddings"));
-    head.output.apply(head.pooler.as_ref().map_or(x, |pooler| pooler.apply(x).activate(Activation::Tanh)))
+    head.output.apply(head.pooler.apply(x).activate(Activation::Tanh))
 }

@@ -39,6 +39,7 @@ impl Family for Bert {
     }
 
     fn forward<'g>(&self, g: &'g Builder, weights: &Weights<Weight>) -> Value<'g> {
-        forward(g, &self.trunk, weights)
+        let output = forward(g, &self.trunk, weights);
+        self.score_activation.map_or(output, |activation| output.activate(activation))
     }
 }

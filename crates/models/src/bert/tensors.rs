@@ -40,8 +40,7 @@ pub enum Qkv<W> {
 }
 
 pub struct Classifier<W> {
-    /// llama.cpp's converter leaves it out, though llama.cpp reads it.
-    pub pooler: Option<Linear<W>>,
+    pub pooler: Linear<W>,
     pub output: Linear<W>,
 }
 
@@ -98,9 +97,10 @@ pub fn weights<W>(t: &mut Tensors<W>, bert: &Bert) -> Result<Weights<W>, Error> 
 }
 
 fn classifier<W>(t: &mut Tensors<W>, d: usize, labels: usize) -> Result<Classifier<W>, Error> {
-    let has_pooler = t.has_form(&t.row("pooler.dense", "cls", [d, d], Matrix), true);
-    let pooler =
-        has_pooler.then(|| t.linear("pooler.dense", "cls", [d, d], Matrix, Keep, true)).transpose()?;
+    if !t.has_form(&t.row("pooler.dense", "cls", [d, d], Matrix), true) {
+        return Err(Error::NoPooler);
+    }
+    let pooler = t.linear("pooler.dense", "cls", [d, d], Matrix, Keep, true)?;
     // `llama-quantize` takes a matrix of one row for a vector.
     let role = if labels == 1 { Unquantized } else { Matrix };
     Ok(Classifier { pooler, output: t.linear("classifier", "cls.output", [labels, d], role, Keep, true)? })

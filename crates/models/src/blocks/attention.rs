@@ -8,6 +8,9 @@ use crate::origin::Transform::{self, Keep};
 use crate::row::Role::{AttnK, AttnOut, AttnQ, AttnV};
 use crate::tensors::{Linear, Tensors};
 
+/// Queries, keys and values as one matrix, as llama.cpp's `--fuse-qkv` writes them.
+pub const FUSED_QKV: &str = "attn_qkv";
+
 pub struct Projections<W> {
     q: Linear<W>,
     k: Linear<W>,
@@ -37,12 +40,13 @@ impl<W> Projections<W> {
         let Variation { order, gated, biased, biased_output } = variation;
         let (o, kv) = (heads.q * heads.dim, heads.kv * heads.dim);
         let q = if gated { 2 * o } else { o };
-        Ok(Projections {
-            q:   t.linear("self_attn.q_proj", "attn_q",      [q, d],  AttnQ,   order, biased)?,
-            k:   t.linear("self_attn.k_proj", "attn_k",      [kv, d], AttnK,   order, biased)?,
-            v:   t.linear("self_attn.v_proj", "attn_v",      [kv, d], AttnV,   Keep,  biased)?,
-            out: t.linear("self_attn.o_proj", "attn_output", [d, o],  AttnOut, Keep,  biased_output)?,
-        })
+        let [q, k, v] = t.linears(FUSED_QKV, biased, [
+            t.row("self_attn.q_proj", "attn_q", [q, d],  AttnQ).reordered(0, order),
+            t.row("self_attn.k_proj", "attn_k", [kv, d], AttnK).reordered(0, order),
+            t.row("self_attn.v_proj", "attn_v", [kv, d], AttnV),
+        ])?;
+        let out = t.linear("self_attn.o_proj", "attn_output", [d, o], AttnOut, Keep, biased_output)?;
+        Ok(Projections { q, k, v, out })
     }
 }
 

@@ -25,10 +25,8 @@ impl FeedForwardSettings {
     /// `normalise` is whether the chosen experts' shares are made to add up to 1.
     pub fn mixture(k: &mut Keys, normalise: bool, shared: bool) -> Result<Self, Error> {
         Gating::SILU.require(k, "hidden_act")?;
-        let dense_layers: Vec<usize> = k.config_only("mlp_only_layers")?.unwrap_or_default();
-        if !dense_layers.is_empty() || k.config_only("decoder_sparse_step")?.unwrap_or(1_usize) != 1 {
-            return Err(Error::unsupported("experts in only some of its layers"));
-        }
+        k.require("mlp_only_layers", "", Vec::<usize>::new())?;
+        k.require("decoder_sparse_step", "", 1_usize)?;
         let dense_width = k.optional(WIDTH.0, WIDTH.1)?;
         let mixture = Mixture::read(k, ["num_experts", "num_experts_per_tok", "moe_intermediate_size"])?;
         let names = ("shared_expert_intermediate_size", "expert_shared_feed_forward_length");

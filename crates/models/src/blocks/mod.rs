@@ -6,7 +6,7 @@ mod feed_forward;
 mod mlp;
 mod trunk;
 
-pub use attention::{Projections, Variation};
+pub use attention::{FUSED_QKV, Projections, Variation};
 pub use experts::{ExpertLayout, Experts, Mixture};
 pub use feed_forward::{FeedForward, FeedForwardSettings};
 pub use mlp::{Gating, Mlp};

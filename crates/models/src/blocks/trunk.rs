@@ -36,9 +36,8 @@ pub struct Head<W> {
 
 impl Trunk {
     pub fn read(k: &mut Keys, default_context: usize) -> Result<Trunk, Error> {
-        if k.peek("is_causal", "attention.causal")? == Some(false) {
-            return Err(Error::unsupported("attention that is not causal"));
-        }
+        k.require("is_causal", "attention.causal", true)?;
+        let untied = !k.config_only("tie_word_embeddings")?.unwrap_or(k.is_gguf());
         Ok(Trunk {
             layers: k.count("num_hidden_layers", "block_count", None, MAX_LAYERS)?,
             context: k.count(
@@ -50,8 +49,8 @@ impl Trunk {
             hidden: k.count("hidden_size", "embedding_length", None, MAX_WIDTH)?,
             vocab: k.vocab_size()?,
             eps: k.get_or("rms_norm_eps", "attention.layer_norm_rms_epsilon", 1e-6)?,
-            untied: !k.config_only("tie_word_embeddings")?.unwrap_or(k.is_gguf()),
-            pooling: None,
+            untied,
+            pooling: pooling(k, untied)?,
         })
     }
 
@@ -81,7 +80,14 @@ impl Trunk {
 
     /// The head under its usual names.
     pub fn head<W>(&self, t: &mut Tensors<W>) -> Result<Head<W>, Error> {
-        self.head_from(t, ["model.embed_tokens", "model.norm", "lm_head"], Map::Keep)
+        self.head_with_gain(t, Map::Keep)
+    }
+
+    /// From here on, the layers may also lie beside an image tower, or be saved without the model around them.
+    pub fn head_with_gain<W>(&self, t: &mut Tensors<W>, gain: Map) -> Result<Head<W>, Error> {
+        t.alias("model.", "model.language_model.");
+        t.alias("model.", "");
+        self.head_from(t, ["model.embed_tokens", "model.norm", "lm_head"], gain)
     }
 
     pub fn head_from<W>(&self, t: &mut Tensors<W>, sources: [&str; 3], gain: Map) -> Result<Head<W>, Error> {
@@ -95,6 +101,17 @@ impl Trunk {
             embeds,
         })
     }
+}
+
+/// A model that has no head of either kind can only embed. sentence-transformers then takes the mean.
+fn pooling(k: &mut Keys, untied: bool) -> Result<Option<Pooling>, Error> {
+    let stated = Pooling::read(k)?;
+    let is_headless_class = k.raw("architectures")[0].as_str().is_some_and(|class| class.ends_with("Model"));
+    let has_head = k.stored_names().iter().any(|name| name.ends_with("head.weight"));
+    if stated.is_none() && is_headless_class && untied && !has_head {
+        return Ok(Some(Pooling::Mean.record(k)));
+    }
+    Ok(stated)
 }
 
 impl Head<Weight> {

@@ -2,6 +2,7 @@
 
 use hf2q_graph::{HyperConnection, Pairs, Rope, Score};
 
+use super::{saved, template};
 use crate::Error;
 use crate::blocks::{Gating, Mixture, Trunk};
 use crate::heads::{Heads, MAX_HEAD_DIM, MAX_HEADS};
@@ -63,7 +64,12 @@ pub fn config(k: &mut Keys, draft_blocks: usize) -> Result<DeepSeek4, Error> {
     const GROUPS: (&str, &str) = ("o_groups", "attention.output_group_count");
     k.assume("head_dim", 512);
     k.assume("swiglu_limit", 10.0);
-    k.record_key("tokenizer.chat_template", include_str!("chat_template.jinja"));
+    saved::respell(k)?;
+    let template = template::of(k)?;
+    k.record_key("tokenizer.chat_template", template);
+    k.require("topk_method", "", "noaux_tc".to_owned())?;
+    // A model's file may count a draft block that it lacks. One that it has is refused by its tensors.
+    k.pass_over("", "nextn_predict_layers");
     Gating::SILU.require(k, "hidden_act")?;
     Mixture::require_score(k, Score::SqrtSoftplus)?;
 
@@ -80,7 +86,8 @@ pub fn config(k: &mut Keys, draft_blocks: usize) -> Result<DeepSeek4, Error> {
         return Err(k.invalid(GROUPS.0, GROUPS.1, output_groups, "a divisor of the width of all the heads"));
     }
     let (streams, indexer) = (streams(k)?, indexer(k)?);
-    k.record("embedding_length_out", streams.count * trunk.hidden);
+    let width = k.record("embedding_length_out", streams.count * trunk.hidden);
+    k.require("", "embedding_length_out", width)?;
     let (window_rope, compressed_rope) = ropes(k, heads.dim.min(indexer.dim), trunk.context)?;
     Ok(DeepSeek4 {
         trunk,
@@ -159,9 +166,7 @@ fn ropes(k: &mut Keys, narrowest_head: usize, context: usize) -> Result<(Rope, R
     let given = k.peek(CHANNELS, rope::CHANNELS)?.unwrap_or(64);
     let channels = RopeSettings::channels(k, CHANNELS, given, narrowest_head)?;
     let window = rope::finite(Rope::new(Pairs::Adjacent, channels, RopeSettings::base(k)?))?;
-    if k.peek("rope_parameters.attention_factor", "rope.scaling.yarn_attn_factor")?.unwrap_or(1.0) != 1.0 {
-        return Err(Error::unsupported("a rope that also scales attention"));
-    }
+    k.require("rope_parameters.attention_factor", rope::YARN_GAIN, 1.0)?;
     let base = k.get_or("compress_rope_theta", "attention.compress_rope_freq_base", 160_000.0)?;
-    Ok((window, RopeSettings::scaled(k, Pairs::Adjacent, channels, base, context)?))
+    Ok((window, RopeSettings::stretched(k, Pairs::Adjacent, channels, base, context)?))
 }

@@ -3,6 +3,8 @@
 mod config;
 mod forward;
 mod head;
+mod saved;
+mod template;
 mod tensors;
 
 pub use config::DeepSeek4;

@@ -85,9 +85,13 @@ pub fn weights<W>(t: &mut Tensors<W>, c: &DeepSeek4) -> Result<Weights<W>, Error
     for part in ["mtp.", "vision.", "aligner.", "image_"] {
         t.skip(part);
     }
+    // transformers saves these names.
+    t.alias("embed.", "embed_tokens.");
+    t.alias("hc_head_", "hc_head.hc_");
+    t.alias("attn.kv_norm.", "attn.norm.");
+    t.alias("", "model.");
     Ok(Weights {
-        // YaRN stretches the frequencies here, and does not sharpen attention.
-        compressed_rope: Rope { gain: 1.0, ..c.compressed_rope.resolve(t)? },
+        compressed_rope: c.compressed_rope.resolve(t)?,
         head: c.trunk.head_from(t, ["embed", "norm", "head"], Map::Keep)?,
         head_connection: connection(t, c, "hc_head", "output_hc", false)?,
         blocks: t.repeat(c.trunk.layers, "layers", "blk", |t| block(t, c, c.layers[t.layer()]))?,

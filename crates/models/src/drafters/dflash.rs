@@ -77,6 +77,7 @@ impl Drafter for DFlash {
     fn config(k: &mut Keys) -> Result<Self, Error> {
         refuse_relatives(k.stored_names())?;
         Gating::SILU.require(k, "hidden_act")?;
+        k.follow_publishers_code();
         k.assume("head_dim", 128);
         k.assume("dflash_config", serde_json::Map::new());
         let own = ["block_size", "mask_token_id", "target_layer_ids"];
@@ -85,6 +86,7 @@ impl Drafter for DFlash {
         {
             k.respell(&format!("dflash_config.{name}"), name);
         }
+        k.respell("is_causal", "dflash_config.causal");
         let layers = k.count("num_hidden_layers", "block_count", None, MAX_LAYERS)?;
         let hidden = k.count("hidden_size", "embedding_length", None, MAX_WIDTH)?;
         let context = k.get_or("max_position_embeddings", "context_length", 32_768)?;
@@ -96,7 +98,7 @@ impl Drafter for DFlash {
             ffn: k.count("intermediate_size", "feed_forward_length", None, MAX_WIDTH)?,
             eps: k.get_or("rms_norm_eps", "attention.layer_norm_rms_epsilon", 1e-6)?,
             vocab: k.config_only("vocab_size")?.unwrap_or(0),
-            biased: k.config_only("attention_bias")?.unwrap_or(false),
+            biased: k.is_on("attention_bias")?,
             rope: RopeSettings::read(k, Pairs::Halves, heads.dim, context)?,
             masks: masks(k, layers, causal == Some(true))?,
             mutual: causal == Some(false),
@@ -200,11 +202,17 @@ pub(super) fn embedding_scale(architecture: &str, hidden: usize) -> Option<f32> 
 fn masks(k: &mut Keys, layers: usize, causal: bool) -> Result<Vec<Mask>, Error> {
     const PATTERN: &str = "attention.sliding_window_pattern";
     let full = if causal { Mask::Causal } else { Mask::Whole };
-    let slides = Trunk::kinds(k, "sliding_attention", PATTERN, layers)?.unwrap_or_default();
+    const WINDOW: (&str, &str) = ("dflash_config.swa_window_size", "attention.sliding_window");
+    let mut slides = Trunk::kinds(k, "sliding_attention", PATTERN, layers)?.unwrap_or_default();
+    if k.is_on("dflash_config.use_swa")? {
+        slides = vec![true; layers];
+    }
+    k.respell(WINDOW.0, "sliding_window");
+    k.pass_over(WINDOW.0, WINDOW.1);
     if !slides.contains(&true) {
         return Ok(vec![full; layers]);
     }
-    let window = k.count("sliding_window", "attention.sliding_window", None, u32::MAX as usize)?;
+    let window = k.count(WINDOW.0, WINDOW.1, None, u32::MAX as usize)?;
     Ok(k.record(PATTERN, slides)
         .into_iter()
         .map(|slide| if slide { Mask::Window(window) } else { full })

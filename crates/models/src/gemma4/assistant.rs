@@ -38,6 +38,7 @@ impl Drafter for Assistant {
         k.assume("hidden_size_per_layer_input", 0);
         k.respell("num_kv_shared_layers", "num_hidden_layers");
         let mut gemma = config::config(k)?;
+        k.require("", "nextn_predict_layers", gemma.trunk.layers)?;
         k.record("nextn_predict_layers", gemma.trunk.layers);
         for layer in &mut gemma.layers {
             if layer.borrows_from.is_none() || layer.mask == Mask::Window(1) || gemma.per_layer > 0 {

@@ -36,16 +36,16 @@ pub fn config(k: &mut Keys) -> Result<Gemma4, Error> {
     k.assume("hidden_size_per_layer_input", 256);
     k.respell("moe_intermediate_size", "expert_intermediate_size");
     Gating::GELU.require(k, "hidden_activation")?;
-    if k.json()["use_bidirectional_attention"] == "all" {
-        return Err(Error::unsupported("attention that is not causal"));
-    }
+    refuse_bidirectional(k)?;
     let trunk = Trunk::read(k, 131_072)?;
     let slides = slides(k, trunk.layers)?;
-    lift_full_layer(k, &slides);
+    lift_full_layers(k, &slides)?;
     let dims = [head_dim(k, "global_head_dim", "", 512)?, head_dim(k, "head_dim", "_swa", 256)?];
-    let has_experts =
-        k.json()["enable_moe_block"] == true || k.gguf_only("expert_count")?.unwrap_or(0_usize) > 0;
+    let has_experts = k.is_on("enable_moe_block")? || k.gguf_only("expert_count")?.unwrap_or(0_usize) > 0;
     let experts = ["num_experts", "top_k_experts", "moe_intermediate_size"];
+    for unused_if_dense in experts {
+        k.pass_over(unused_if_dense, "");
+    }
     Ok(Gemma4 {
         trunk,
         layers: layers(k, &slides, dims)?,
@@ -63,6 +63,16 @@ pub fn config(k: &mut Keys) -> Result<Gemma4, Error> {
     })
 }
 
+/// `vision` applies to an image's rows alone, and the tower reads it.
+fn refuse_bidirectional(k: &Keys) -> Result<(), Error> {
+    const SETTING: &str = "use_bidirectional_attention";
+    let given = k.raw(SETTING);
+    if given.is_null() || *given == false || *given == "vision" {
+        return Ok(());
+    }
+    Err(Error::unsupported(format!("attention that is not causal (`{SETTING}`)")))
+}
+
 fn slides(k: &mut Keys, layers: usize) -> Result<Vec<bool>, Error> {
     const PATTERN: &str = "attention.sliding_window_pattern";
     let usual = || (1..=layers).map(|number| !number.is_multiple_of(6) && number != layers).collect();
@@ -71,20 +81,30 @@ fn slides(k: &mut Keys, layers: usize) -> Result<Vec<bool>, Error> {
 }
 
 /// A recent config lists each full layer's sizes, where the published ones have two `global` settings.
-fn lift_full_layer(k: &mut Keys, slides: &[bool]) {
-    let is_full =
-        |number: &str| number.parse().ok().and_then(|layer: usize| slides.get(layer)) == Some(&false);
-    let listed = k.json()["per_layer_config"].as_object().into_iter().flatten();
-    let full = listed
-        .filter(|(number, _)| is_full(number))
-        .map(|(_, sizes)| sizes.clone())
-        .next()
-        .unwrap_or_default();
-    k.assume("global_head_dim", full["head_dim"].clone());
-    k.assume("full_key_value_heads", full["num_key_value_heads"].clone());
-    if k.json()["attention_k_eq_v"] == true {
+/// A full layer that the list leaves out is found by the shapes of its tensors.
+fn lift_full_layers(k: &mut Keys, slides: &[bool]) -> Result<(), Error> {
+    const LIST: &str = "per_layer_config";
+    const SIZES: [&str; 2] = ["head_dim", "num_key_value_heads"];
+    if let Some(listed) = k.raw(LIST).as_object().cloned() {
+        let full = listed.values().next().cloned().unwrap_or_default();
+        for (number, sizes) in &listed {
+            let is_full = number.parse().ok().and_then(|layer: usize| slides.get(layer)) == Some(&false);
+            let has_only_sizes = sizes
+                .as_object()
+                .is_some_and(|sizes| sizes.keys().all(|name| SIZES.contains(&name.as_str())));
+            if !is_full || !has_only_sizes || *sizes != full {
+                return Err(k.uncomputed(&format!("{LIST}.{number}"), "", sizes));
+            }
+        }
+        k.assume("global_head_dim", full[SIZES[0]].clone());
+        k.respell("global_head_dim", "head_dim");
+        k.assume("full_key_value_heads", full[SIZES[1]].clone());
+    }
+    k.pass_over("num_global_key_value_heads", "");
+    if k.is_on("attention_k_eq_v")? {
         k.respell("full_key_value_heads", "num_global_key_value_heads");
     }
+    Ok(())
 }
 
 /// The size of keys and of values, all of whose channels the rope covers.
@@ -143,7 +163,7 @@ fn ffn_widths(k: &mut Keys, layers: usize, unshared: usize) -> Result<Vec<usize>
     const KEYS: (&str, &str) = ("intermediate_size", "feed_forward_length");
     let mut widths: Vec<usize> =
         k.by_layer(KEYS.0, KEYS.1, layers)?.ok_or_else(|| k.missing(KEYS.0, KEYS.1))?;
-    let doubles = k.config_only("use_double_wide_mlp")? == Some(true);
+    let doubles = k.is_on("use_double_wide_mlp")?;
     if doubles {
         widths[unshared..].iter_mut().for_each(|width| *width *= 2);
     }
@@ -155,14 +175,11 @@ fn ffn_widths(k: &mut Keys, layers: usize, unshared: usize) -> Result<Vec<usize>
 
 /// The base of one kind of layer's rope, which must be of the type `ty` and not scaled.
 fn rope_base(k: &mut Keys, kind: &str, ty: &str, gguf: &str, default: f32) -> Result<f32, Error> {
-    let given = &k.json()["rope_parameters"][kind];
-    let is_scaled = given["factor"].as_f64().is_some_and(|factor| factor != 1.0)
-        || k.gguf_only::<String>("rope.scaling.type")?.is_some_and(|scaling| scaling != "none");
-    if is_scaled || given["rope_type"].as_str().is_some_and(|given| given != ty) {
-        return Err(Error::unsupported(format!(
-            "a rope other than the unscaled {ty:?} one in {kind} layers"
-        )));
+    let given: Option<String> = k.config_only(&format!("rope_parameters.{kind}.rope_type"))?;
+    if given.is_some_and(|given| given != ty) {
+        return Err(Error::unsupported(format!("a rope other than the {ty:?} one in {kind} layers")));
     }
+    k.require(&format!("rope_parameters.{kind}.factor"), "", 1.0)?;
     k.get_or(&format!("rope_parameters.{kind}.rope_theta"), gguf, default)
 }
 
@@ -174,7 +191,8 @@ fn sliding_rope(k: &mut Keys, dim: usize) -> Result<Rope, Error> {
 /// Only the fastest pairs turn. A GGUF file stills the others by dividing their frequencies by a huge number.
 fn full_rope(k: &mut Keys, dim: usize) -> Result<RopeSettings, Error> {
     let base = rope_base(k, "full_attention", "proportional", "rope.freq_base", 1e6)?;
-    let share = k.config_only("rope_parameters.full_attention.partial_rotary_factor")?.unwrap_or(0.25);
+    let usual_share = if k.states("rope_parameters.full_attention") { 1.0 } else { 0.25 };
+    let share = k.config_only("rope_parameters.full_attention.partial_rotary_factor")?.unwrap_or(usual_share);
     let turning = (dim as f32 * share / 2.0) as usize;
     let divisors = (0..dim / 2).map(|pair| if pair < turning { 1.0 } else { 1e30 }).collect();
     Ok(RopeSettings::fixed(Rope::new(Pairs::Halves, dim, base), Some(divisors).filter(|_| !k.is_gguf())))

@@ -12,7 +12,10 @@ use crate::blocks::{ATTENTION, FFN, Gating};
 pub fn forward<'g>(g: &'g Builder, c: &Gemma4, w: &Weights<Weight>) -> Value<'g> {
     let x = (g.embed(&w.head.embed) * root(c.trunk.hidden)).tapped(Tap::Embedding);
     let logits = w.head.logits(layers(x, c, w, Vec::new()).output_rows());
-    c.soft_cap.map_or(logits, |cap| logits.soft_cap(cap))
+    match c.soft_cap {
+        Some(cap) if c.trunk.pooling.is_none() => logits.soft_cap(cap),
+        _ => logits,
+    }
 }
 
 /// `logs` is empty, or has another model's log for each layer.

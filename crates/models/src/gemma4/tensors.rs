@@ -5,7 +5,7 @@ use hf2q_graph::{Mask, Rope};
 use super::Gemma4;
 use super::config::Layer;
 use crate::Error;
-use crate::blocks::{ExpertLayout, Experts, Head, Mixture, Mlp};
+use crate::blocks::{ExpertLayout, Experts, FUSED_QKV, Head, Mixture, Mlp};
 use crate::row::Role::{AttnK, AttnOut, AttnQ, AttnV, Embedding, Matrix, Norm, Router, Unquantized};
 use crate::tensors::Tensors;
 
@@ -65,7 +65,6 @@ pub struct PerLayerInput<W> {
 }
 
 pub fn weights<W>(t: &mut Tensors<W>, c: &Gemma4) -> Result<Weights<W>, Error> {
-    t.alias("model.", "model.language_model.");
     for tower in ["vision_tower.", "embed_vision.", "audio_tower.", "embed_audio."] {
         t.skip(tower);
     }
@@ -80,36 +79,48 @@ pub fn weights<W>(t: &mut Tensors<W>, c: &Gemma4) -> Result<Weights<W>, Error> {
 #[rustfmt::skip]
 fn block<W>(t: &mut Tensors<W>, c: &Gemma4, layer: Layer) -> Result<Block<W>, Error> {
     let (d, h, q) = (c.trunk.hidden, layer.heads.dim, layer.heads.q * layer.heads.dim);
+    let (queries, memory) = queries_and_memory(t, c, layer)?;
     Ok(Block {
+        q: queries,
+        memory,
         attn_norm:      t.weight("input_layernorm",            "attn_norm",           [d],    Norm)?,
-        q:              t.weight("self_attn.q_proj",           "attn_q",              [q, d], AttnQ)?,
         q_norm:         t.weight("self_attn.q_norm",           "attn_q_norm",         [h],    Norm)?,
         out:            t.weight("self_attn.o_proj",           "attn_output",         [d, q], AttnOut)?,
         post_attn_norm: t.weight("post_attention_layernorm",   "post_attention_norm", [d],    Norm)?,
         ffn_norm:       t.weight("pre_feedforward_layernorm",  "ffn_norm",            [d],    Norm)?,
         post_ffn_norm:  t.weight("post_feedforward_layernorm", "post_ffw_norm",       [d],    Norm)?,
         scale:          t.claim_if_there(t.exact_row("layer_scalar", "layer_output_scale.weight", &[1], Norm), true)?,
-        memory:         memory(t, c, layer)?,
         ffn:            Mlp::dense(t, d, layer.ffn, false)?,
         experts:        c.mixture.map(|mixture| expert_branch(t, mixture, d)).transpose()?,
         per_layer:      (c.per_layer > 0).then(|| per_layer_input(t, d, c.per_layer)).transpose()?,
     })
 }
 
-fn memory<W>(t: &mut Tensors<W>, c: &Gemma4, layer: Layer) -> Result<Memory<W>, Error> {
-    let shape = [layer.heads.kv * layer.heads.dim, c.trunk.hidden];
-    let k = t.row("self_attn.k_proj", "attn_k", shape, AttnK);
-    let k_norm = t.row("self_attn.k_norm", "attn_k_norm", [layer.heads.dim], Norm);
-    let v = t.row("self_attn.v_proj", "attn_v", shape, AttnV);
-    if let Some(layer) = layer.borrows_from {
-        // A checkpoint may have these all the same. Like llama.cpp, we keep them and do not use them.
-        for unused in [k, k_norm, v] {
-            t.claim_if_there(unused, false)?;
+fn queries_and_memory<W>(t: &mut Tensors<W>, c: &Gemma4, layer: Layer) -> Result<(W, Memory<W>), Error> {
+    let shape = |heads: usize| [heads * layer.heads.dim, c.trunk.hidden];
+    let rows = [
+        t.row("self_attn.q_proj", "attn_q", shape(layer.heads.q), AttnQ),
+        t.row("self_attn.k_proj", "attn_k", shape(layer.heads.kv), AttnK),
+        t.row("self_attn.v_proj", "attn_v", shape(layer.heads.kv), AttnV),
+    ];
+    // A layer that borrows may have these all the same. Like llama.cpp, we keep them and do not use them.
+    let needs_keys = layer.borrows_from.is_none();
+    let needs_values = needs_keys && (!c.keys_as_values || layer.mask != Mask::Causal);
+    let (q, k, v) = match t.claim_fused(&rows, &format!("{FUSED_QKV}.weight"), false)? {
+        Some([q, k, v]) => (q, Some(k), Some(v)),
+        None => {
+            let [q, k, v] = rows;
+            (t.claim(q)?, t.claim_or_do_without(k, needs_keys)?, t.claim_or_do_without(v, needs_values)?)
         }
-        return Ok(Memory::Borrowed { layer });
-    }
-    let needs_values = !c.keys_as_values || layer.mask != Mask::Causal;
-    Ok(Memory::Own { k: t.claim(k)?, k_norm: t.claim(k_norm)?, v: t.claim_or_do_without(v, needs_values)? })
+    };
+    let k_norm = t.row("self_attn.k_norm", "attn_k_norm", [layer.heads.dim], Norm);
+    let k_norm = t.claim_or_do_without(k_norm, needs_keys)?;
+    let memory = match (layer.borrows_from, k.zip(k_norm)) {
+        (Some(layer), _) => Memory::Borrowed { layer },
+        (None, Some((k, k_norm))) => Memory::Own { k, k_norm, v },
+        (None, None) => unreachable!("a layer that does not borrow needs its keys"),
+    };
+    Ok((q, memory))
 }
 
 #[rustfmt::skip]

@@ -21,9 +21,9 @@ pub struct Llama {
 
 pub fn config(k: &mut Keys) -> Result<Llama, Error> {
     refuse_variants(k)?;
-    let mistral = k.config_of("mistral");
-    let default_context = if mistral.is_some() { 131_072 } else { 2048 };
-    let default_kv = mistral.is_some_and(|json| json.get("num_key_value_heads").is_none()).then_some(8);
+    let is_mistral = k.is_config_of("mistral");
+    let default_context = if is_mistral { 131_072 } else { 2048 };
+    let default_kv = (is_mistral && !k.states("num_key_value_heads")).then_some(8);
 
     let trunk = Trunk::read(k, default_context)?;
     let heads = Heads::read(k, trunk.hidden, default_kv)?;
@@ -32,9 +32,9 @@ pub fn config(k: &mut Keys) -> Result<Llama, Error> {
         ffn: k.count("intermediate_size", "feed_forward_length", None, MAX_WIDTH)?,
         heads,
         rope: RopeSettings::read(k, Pairs::Adjacent, heads.dim, trunk.context)?,
-        mask: mask(k)?,
-        attention_bias: k.config_only("attention_bias")?.unwrap_or(false),
-        ffn_bias: k.config_only("mlp_bias")?.unwrap_or(false),
+        mask: mask(k, trunk.layers)?,
+        attention_bias: k.is_on("attention_bias")?,
+        ffn_bias: k.is_on("mlp_bias")?,
     })
 }
 
@@ -47,18 +47,22 @@ fn refuse_variants(k: &Keys) -> Result<(), Error> {
 }
 
 /// Only Mistral has a window. It is 4096 if the key is absent, and there is none if the key is null.
-fn mask(k: &mut Keys) -> Result<Mask, Error> {
-    const WINDOW: &str = "attention.sliding_window";
-    let window = match k.config_of("mistral") {
-        None => k.gguf_only(WINDOW)?,
-        Some(json)
-            if json["layer_types"].as_array().is_some_and(|types| types.iter().any(|ty| *ty != types[0])) =>
-        {
-            return Err(Error::unsupported("a window on only some of its layers"));
+fn mask(k: &mut Keys, layers: usize) -> Result<Mask, Error> {
+    const WINDOW: (&str, &str) = ("sliding_window", "attention.sliding_window");
+    if k.is_config_of("mistral") {
+        let slides = Trunk::kinds(k, "sliding_attention", "", layers)?.unwrap_or(vec![true]);
+        if !slides.contains(&true) {
+            return Ok(Mask::Causal);
         }
-        Some(json) if json["layer_types"][0] == "full_attention" => None,
-        Some(json) if json.get("sliding_window").is_none() => Some(k.record(WINDOW, 4096)),
-        Some(_) => k.optional("sliding_window", WINDOW)?,
-    };
+        if slides.contains(&false) {
+            return Err(Error::unsupported("a window on only some of its layers (`layer_types`)"));
+        }
+        if !k.states(WINDOW.0) {
+            k.assume(WINDOW.0, 4096);
+        }
+    } else if !k.is_gguf() {
+        return Ok(Mask::Causal);
+    }
+    let window = k.optional(WINDOW.0, WINDOW.1)?;
     Ok(window.filter(|window| *window > 0).map_or(Mask::Causal, Mask::Window))
 }

@@ -21,7 +21,10 @@ impl Family for Llama {
         Class { name: "LLaMAForCausalLM", model_type: "llama", architecture: "llama" },
         Class { name: "MistralForCausalLM", model_type: "mistral", architecture: "llama" },
     ];
-    const MLX: Option<MlxLayout> = Some(MlxLayout::PLAIN);
+    const MLX: Option<MlxLayout> = Some(MlxLayout {
+        uncomputed: &[("llama.attention.sliding_window", "Mistral's `sliding_window`")],
+        ..MlxLayout::PLAIN
+    });
     type Weights<W> = tensors::Weights<W>;
 
     fn config(keys: &mut Keys) -> Result<Llama, Error> {

@@ -21,6 +21,10 @@ pub fn config(k: &mut Keys) -> Result<MiniMax, Error> {
     k.assume("rope_parameters.rope_theta", 5e6);
     Gating::SILU.require(k, "hidden_act")?;
     Mixture::require_score(k, Score::Sigmoid)?;
+    k.follow_publishers_code();
+    k.require("use_qk_norm", "", true)?;
+    k.require("qk_norm_type", "", "per_layer".to_owned())?;
+    k.require("use_routing_bias", "", true)?;
 
     let trunk = Trunk::read(k, 196_608)?;
     let heads = Heads::read(k, trunk.hidden, Some(8))?;

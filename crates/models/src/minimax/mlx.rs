@@ -11,5 +11,6 @@ pub const LAYOUT: MlxLayout = MlxLayout {
     }),
     routers: &["block_sparse_moe.gate.weight"],
     precise: &["e_score_correction_bias"],
+    uncomputed: &[("minimax-m2.rope.scaling.type", "`rope_scaling` in MiniMax")],
     ..MlxLayout::PLAIN
 };

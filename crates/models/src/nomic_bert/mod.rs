@@ -1,7 +1,7 @@
 //! Nomic BERT: BERT with a rope in place of its table of positions, a gated FFN, and no biases.
 
 use hf2q_graph::{Activation, Builder, Pairs, Rope, Value, Weight};
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
 use crate::Error;
 use crate::bert::{self, Block, LayerNorm, Positions, Qkv, Trunk, Weights};
@@ -31,20 +31,21 @@ pub struct NomicBert {
 }
 
 /// The publisher's code has switches that its embedders do not use.
-fn refuse_variants(config: &Json) -> Result<(), Error> {
+fn refuse_variants(k: &Keys) -> Result<(), Error> {
     let usual = json!({
         "activation_function": "swiglu", "hidden_act": "silu", "prenorm": false, "causal": false,
         "parallel_block": false, "use_rms_norm": false, "moe_every_n_layers": 0, "rotary_emb_fraction": 1,
-        "rotary_emb_interleaved": false, "rotary_emb_scale_base": null,
+        "rotary_emb_interleaved": false, "rotary_emb_scale_base": null, "scale_attn_weights": true,
+        "scale_attn_by_inverse_layer_idx": false,
     });
     for (name, usual) in usual.as_object().into_iter().flatten() {
-        let found = &config[name];
+        let found = k.raw(name);
         if !found.is_null() && found != usual && found.as_f64().is_none_or(|x| Some(x) != usual.as_f64()) {
             return Err(Error::unsupported(format!("Nomic BERT with `{name}` set to {found}")));
         }
     }
     // Dynamic scaling starts past the trained length, which no input passes.
-    match config["rope_parameters"]["rope_type"].as_str() {
+    match k.raw("rope_parameters.rope_type").as_str() {
         None | Some("default" | "dynamic") => Ok(()),
         Some(other) => Err(Error::unsupported(format!("the rope scaling {other:?}"))),
     }
@@ -57,11 +58,13 @@ impl Family for NomicBert {
 
     fn config(k: &mut Keys) -> Result<NomicBert, Error> {
         const BASE: (&str, &str) = ("rope_parameters.rope_theta", "rope.freq_base");
-        refuse_variants(k.json())?;
+        k.follow_publishers_code();
+        refuse_variants(k)?;
         SPELLINGS.iter().for_each(|(usual, other)| k.respell(usual, other));
         let trunk = Trunk::read(k, 2048, Activation::Silu)?;
         let head = k.record("attention.key_length", trunk.hidden / trunk.heads);
         k.record("attention.value_length", head);
+        k.require("head_dim", "rope.dimension_count", head)?;
         let base: f32 = k.get_or(BASE.0, BASE.1, 1000.0)?;
         if base < 1.0 {
             return Err(k.invalid(BASE.0, BASE.1, base, "at least 1"));

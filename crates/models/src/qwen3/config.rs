@@ -6,7 +6,6 @@ use crate::Error;
 use crate::blocks::{FeedForwardSettings, Trunk};
 use crate::heads::Heads;
 use crate::keys::Keys;
-use crate::outline::Pooling;
 use crate::rope::RopeSettings;
 
 const MAX_FEATURES: usize = 64;
@@ -33,8 +32,7 @@ pub fn config(k: &mut Keys) -> Result<Qwen3, Error> {
     if normed && !has_experts {
         k.assume("head_dim", 128);
     }
-    let mut trunk = Trunk::read(k, 32_768)?;
-    trunk.pooling = Pooling::read(k)?;
+    let trunk = Trunk::read(k, 32_768)?;
     refuse_window(k, trunk.layers, has_experts)?;
     let heads = Heads::read(k, trunk.hidden, None)?;
     let rope = RopeSettings::read(k, Pairs::Halves, heads.dim, trunk.context)?;
@@ -44,7 +42,7 @@ pub fn config(k: &mut Keys) -> Result<Qwen3, Error> {
         rope: if sees { rope.on_three_axes(k, [24, 20, 20])? } else { rope },
         ffn: if has_experts { mixture(k, normed)? } else { FeedForwardSettings::dense(k)? },
         normed,
-        attention_bias: k.config_only("attention_bias")?.unwrap_or(false),
+        attention_bias: k.is_on("attention_bias")?,
         features: if sees { features(k, trunk.layers)? } else { 0 },
     })
 }
@@ -60,7 +58,9 @@ fn features(k: &mut Keys, layers: usize) -> Result<usize, Error> {
 fn mixture(k: &mut Keys, is_qwen3: bool) -> Result<FeedForwardSettings, Error> {
     const NORMALISE: &str = "expert_weights_norm";
     let always = k.architecture() == "qwen3vlmoe";
-    let normalise = k.peek("norm_topk_prob", NORMALISE)?.unwrap_or(is_qwen3 && k.is_gguf()) || always;
+    // The second is Ollama's name for it.
+    let given = k.peek("norm_topk_prob", NORMALISE)?.or(k.gguf_only("norm_top_k_prob")?);
+    let normalise = given.unwrap_or(is_qwen3 && k.is_gguf()) || always;
     if normalise != is_qwen3 {
         k.record(NORMALISE, normalise);
     }
@@ -69,8 +69,8 @@ fn mixture(k: &mut Keys, is_qwen3: bool) -> Result<FeedForwardSettings, Error> {
 
 /// No published model turns its window on, and a GGUF file cannot say which layers have it.
 fn refuse_window(k: &Keys, layers: usize, has_experts: bool) -> Result<(), Error> {
-    let is_on =
-        k.json()["use_sliding_window"] == true && k.json().get("sliding_window").is_none_or(|w| !w.is_null());
+    let is_null = k.states("sliding_window") && k.raw("sliding_window").is_null();
+    let is_on = k.is_on("use_sliding_window")? && !is_null;
     if is_on && (has_experts || k.config_only("max_window_layers")?.unwrap_or(28) < layers) {
         return Err(Error::unsupported("a sliding window (`use_sliding_window`)"));
     }

@@ -8,5 +8,11 @@ pub const LAYOUT: MlxLayout = MlxLayout {
     experts: Some(MlxExperts::USUAL),
     routers: &["mlp.gate.weight"],
     plain_routers: &["qwen2_moe"],
+    uncomputed: &[
+        ("qwen2moe.rope.scaling.type", "`rope_scaling` in a mixture of experts"),
+        ("qwen3moe.rope.scaling.type", "`rope_scaling` in a mixture of experts"),
+        ("qwen3vlmoe.rope.scaling.type", "`rope_scaling` in a mixture of experts"),
+        ("qwen2moe.expert_weights_norm", "`norm_topk_prob` in Qwen2"),
+    ],
     ..MlxLayout::PLAIN
 };

@@ -22,7 +22,6 @@ impl Family for Qwen3 {
     #[rustfmt::skip]
     const CLASSES: &'static [Class] = &[
         Class { name: "Qwen3ForCausalLM", model_type: "qwen3", architecture: "qwen3" },
-        Class { name: "Qwen3Model", model_type: "qwen3", architecture: "qwen3" },
         Class { name: "Qwen3MoeForCausalLM", model_type: "qwen3_moe", architecture: "qwen3moe" },
         Class { name: "Qwen3VLForConditionalGeneration", model_type: "qwen3_vl", architecture: "qwen3vl" },
         Class { name: "Qwen3VLMoeForConditionalGeneration", model_type: "qwen3_vl_moe", architecture: "qwen3vlmoe" },

@@ -27,9 +27,6 @@ pub struct Block<W> {
 pub fn weights<W>(t: &mut Tensors<W>, c: &Qwen3) -> Result<Weights<W>, Error> {
     let (d, h) = (c.trunk.hidden, c.heads.dim);
     let variation = Variation { biased: c.attention_bias || !c.normed, biased_output: c.attention_bias, ..Variation::PLAIN };
-    // An embedder is saved without the model around it.
-    t.alias("model.", "");
-    t.alias("model.", "model.language_model.");
     t.skip("visual.");
     Ok(Weights {
         rope: c.rope.resolve(t)?,

@@ -37,6 +37,7 @@ pub struct Delta {
 pub fn config(k: &mut Keys) -> Result<Qwen35, Error> {
     k.assume("head_dim", 256);
     Gating::SILU.require(k, "output_gate_type")?;
+    k.require("attn_output_gate", "", true)?;
     let has_experts = k.architecture().ends_with("moe");
     let mut trunk = Trunk::read(k, 32_768)?;
     let draft_blocks = draft_blocks(k, &mut trunk)?;
@@ -55,8 +56,7 @@ pub fn config(k: &mut Keys) -> Result<Qwen35, Error> {
             FeedForwardSettings::dense(k)?
         },
         // As in llama.cpp's converter: a quantized source may have a scale for each matrix.
-        fuse: !has_experts
-            && k.json()["quantization_config"].as_object().is_none_or(|given| given.is_empty()),
+        fuse: !has_experts && k.raw("quantization_config").as_object().is_none_or(|given| given.is_empty()),
     })
 }
 

@@ -60,14 +60,13 @@ pub struct DeltaNet<W> {
 }
 
 pub fn weights<W>(t: &mut Tensors<W>, c: &Qwen35) -> Result<Weights<W>, Error> {
-    t.alias("model.", "model.language_model.");
-    t.alias("mtp.", "model.mtp.");
     t.skip("visual.");
     let weights = Weights {
         rope: c.rope.resolve(t)?,
-        head: c.trunk.head_from(t, ["model.embed_tokens", "model.norm", "lm_head"], PlusOne)?,
+        head: c.trunk.head_with_gain(t, PlusOne)?,
         blocks: t.repeat(c.trunk.layers, "model.layers", "blk", |t| block(t, c, c.recurrent[t.layer()]))?,
     };
+    t.alias("mtp.", "model.mtp.");
     for number in 0..c.draft_blocks {
         draft_block(t, c, number)?;
     }
@@ -115,8 +114,8 @@ fn delta_net<W>(t: &mut Tensors<W>, c: &Qwen35) -> Result<DeltaNet<W>, Error> {
     let rate  = t.exact_row("linear_attn.A_log",   "ssm_a",       &[n], Decay).reordered(0, gates);
     let bias  = t.exact_row("linear_attn.dt_bias", "ssm_dt.bias", &[n], Bias).reordered(0, gates);
 
-    let (qkv, gate) = t.claim_pair(qkv, gate, "attn_qkv_gate", c.fuse)?;
-    let (beta, alpha) = t.claim_pair(beta, alpha, "ssm_beta_alpha", c.fuse)?;
+    let [qkv, gate] = t.claim_joined([qkv, gate], "attn_qkv_gate", c.fuse)?;
+    let [beta, alpha] = t.claim_joined([beta, alpha], "ssm_beta_alpha", c.fuse)?;
     Ok(DeltaNet {
         qkv, gate, beta, alpha,
         conv:       t.claim(conv.reshaped_from(&[qk + v, 1, taps]))?,

@@ -53,6 +53,7 @@ fn config(k: &mut Keys) -> Result<Config, Error> {
     settings::require_gelu(k, "hidden_activation")?;
     let shape = Shape::read(k, ["num_hidden_layers", "num_attention_heads"], [16, 768, 3072, 12])?;
     let merge = k.count(MERGE.0, MERGE.1, Some(3), MAX_MERGE)?;
+    k.require("image_processor.pooling_kernel_size", "", merge)?;
     let cell_area = (shape.patch * merge).pow(2);
     let cells = k.config_only("image_processor.max_soft_tokens")?.unwrap_or(USUAL_CELLS);
     let area = k.count("image_processor.pixels", MOST_PIXELS, Some(cells * cell_area), MAX_AREA)?;
@@ -65,12 +66,12 @@ fn config(k: &mut Keys) -> Result<Config, Error> {
     if !(merge..=MAX_WIDTH).contains(&reach) {
         return Err(k.invalid(REACH, POSITIONS, reach, format!("from {merge} to {MAX_WIDTH}")));
     }
-    let has = |k: &Keys, setting: &str, tensor| {
-        k.json()["vision_config"][setting] == true || k.stored_shape(tensor).is_some()
+    let has = |k: &Keys, setting: &str, tensor| -> Result<bool, Error> {
+        Ok(k.is_on(&format!("vision_config.{setting}"))? || k.stored_shape(tensor).is_some())
     };
-    let clips = has(k, "use_clipped_linears", "v.blk.0.attn_q.input_max");
+    let clips = has(k, "use_clipped_linears", "v.blk.0.attn_q.input_max")?;
     // llama.cpp's files do not say. Of the published models, only the E series is causal within an image.
-    let is_mutual = if k.is_gguf() { !clips } else { k.json()["use_bidirectional_attention"] == "vision" };
+    let is_mutual = if k.is_gguf() { !clips } else { k.raw("use_bidirectional_attention") == "vision" };
     let base =
         k.get_or("vision_config.rope_parameters.rope_theta", "vision.rope.freq_base", USUAL_ROPE_BASE)?;
     Ok(Config {
@@ -80,7 +81,7 @@ fn config(k: &mut Keys) -> Result<Config, Error> {
         reach,
         is_gguf: k.is_gguf(),
         clips,
-        standardises: has(k, "standardize", "v.std_scale"),
+        standardises: has(k, "standardize", "v.std_scale")?,
         is_mutual: k.get_or("attends_within_image", "vision.attends_within_image", is_mutual)?,
     })
 }

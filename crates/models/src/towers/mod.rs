@@ -22,8 +22,7 @@ use serde_json::{Value as Json, json};
 pub use self::positions::Positions;
 pub use self::settings::PROCESSOR_FILES;
 use crate::family::Class;
-use crate::keys::Keys;
-pub use crate::qwen3::with_usual_experts;
+use crate::keys::{self, Keys};
 use crate::stores::{ConfigAlone, GgufStore, Store};
 use crate::tensors::Tensors;
 use crate::{ARCHITECTURE, Description, Error};
@@ -208,12 +207,19 @@ pub fn describe(
 
 /// Builds the graphs of a projector's file. The weights stay in the file's mapping.
 pub fn load(file: &Arc<gguf::File>) -> Result<Tower, Error> {
+    load_with_settings(file).map(|(tower, _)| tower)
+}
+
+/// As [`load`], with the keys as the tower took them.
+pub fn load_with_settings(file: &Arc<gguf::File>) -> Result<(Tower, gguf::Metadata), Error> {
+    keys::refuse_foreign_keys(file.metadata())?;
     let (mut keys, store) = (Keys::of_gguf(PROJECTOR.architecture, file), GgufStore(file));
     let mut tensors = Tensors::new(&store);
     let tower = (kind_of_file(file.metadata())?.load)(&mut keys, &mut tensors)?;
+    let settings = keys.finish()?;
     // The same file may hold a tower for sound.
     tensors.finish_among(|name| !name.starts_with("a.") && !name.starts_with("mm.a."))?;
-    Ok(tower)
+    Ok((tower, settings))
 }
 
 fn kind_of_file(projector: &gguf::Metadata) -> Result<&'static Kind, Error> {

@@ -30,7 +30,7 @@ pub const KIND: Kind = Kind {
 /// The limits of the published processors, and those of llama.cpp, whose files do not state them.
 const PUBLISHED_AREAS: [usize; 2] = [1 << 16, 1 << 24];
 const PEER_AREAS: [usize; 2] = [8 << 10, 1 << 22];
-const ROPE_BASE: f32 = 1e4;
+const USUAL_ROPE_BASE: f32 = 1e4;
 
 struct Config {
     shape: Shape,
@@ -39,6 +39,7 @@ struct Config {
     table_side: usize,
     /// The layers whose results become features, in rising order.
     featured: Vec<usize>,
+    rope_base: f32,
 }
 
 fn config(k: &mut Keys) -> Result<Config, Error> {
@@ -47,6 +48,7 @@ fn config(k: &mut Keys) -> Result<Config, Error> {
     settings::require_gelu(k, "hidden_act")?;
     let shape = Shape::read(k, ["depth", "num_heads"], [27, 1152, 4304, 16])?;
     let merge = k.count(MERGE.0, MERGE.1, Some(2), MAX_MERGE)?;
+    k.require("image_processor.merge_size", "", merge)?;
     let [mean, deviation] = settings::normalisation(k, [0.5, 0.5], true)?;
     let usual = if k.is_gguf() { PEER_AREAS } else { PUBLISHED_AREAS };
     k.respell("image_processor.min_pixels", "image_processor.size.shortest_edge");
@@ -60,7 +62,17 @@ fn config(k: &mut Keys) -> Result<Config, Error> {
         patching,
         table_side: table_side(k, shape.patch)?,
         featured: featured(k, shape.layers)?,
+        rope_base: rope_base(k)?,
     })
+}
+
+fn rope_base(k: &mut Keys) -> Result<f32, Error> {
+    const KEYS: (&str, &str) = ("vision_config.rope_parameters.rope_theta", "vision.rope.freq_base");
+    let base = k.get_or(KEYS.0, KEYS.1, USUAL_ROPE_BASE)?;
+    if base < 1.0 {
+        return Err(k.invalid(KEYS.0, KEYS.1, base, "at least 1"));
+    }
+    Ok(base)
 }
 
 fn table_side(k: &mut Keys, patch: usize) -> Result<usize, Error> {
@@ -129,6 +141,7 @@ fn linear<W>(t: &mut Tensors<W>, source: &str, name: &str, shape: [usize; 2]) ->
 fn weights<W>(t: &mut Tensors<W>, c: &Config) -> Result<Weights<W>, Error> {
     let Shape { layers, width: w, ffn, output, patch, .. } = c.shape;
     let cell = w * c.patching.cell_patches();
+    t.alias("model.visual.", "model.language_model.visual.");
     t.alias("model.visual.", "visual.");
     let feature = |(nth, &layer): (usize, &usize)| {
         t.within(layer, &format!("model.visual.deepstack_merger_list.{nth}"), "v.deepstack", |t| Ok(Merger {
@@ -217,7 +230,7 @@ fn layer(c: &Config, b: &Block<Weight>, rope: &Rope) -> Layer {
 fn tower(c: &Config, w: &Weights<Weight>) -> Tower {
     let (Shape { width, eps, .. }, patching) = (c.shape, c.patching);
     // The first half of the pairs turns by the row, and the second, at the same frequencies, by the column.
-    let half = Rope::new(Pairs::Halves, c.shape.head_dim() / 2, ROPE_BASE);
+    let half = Rope::new(Pairs::Halves, c.shape.head_dim() / 2, c.rope_base);
     let axes = [1, 2].map(|axis| vec![axis; half.frequencies.len()]).concat();
     let rope = Rope { frequencies: half.frequencies.repeat(2), axes, ..half };
 

@@ -69,12 +69,34 @@ impl Shape {
         } else if k.config_only("image_processor.resample")?.unwrap_or(BICUBIC) != BICUBIC {
             return Err(Error::unsupported("an image processor whose resampling is not bicubic"));
         }
+        k.require("vision_config.head_dim", "vision.attention.head_dim", shape.head_dim())?;
+        k.require("vision_config.num_key_value_heads", "", shape.heads)?;
+        k.require("image_processor.patch_size", "", shape.patch)?;
+        refuse_variants(k)?;
         Ok(shape)
     }
 
     pub fn head_dim(self) -> usize {
         self.width / self.heads
     }
+}
+
+fn refuse_variants(k: &Keys) -> Result<(), Error> {
+    const ROPE: &str = "vision_config.rope_parameters.rope_type";
+    const RESCALE: &str = "image_processor.rescale_factor";
+    // transformers takes the first name for the second.
+    if let Some(kind) = k.config_only::<String>(ROPE)?.filter(|kind| kind != "default" && kind != "axial") {
+        return Err(k.uncomputed(ROPE, "", kind));
+    }
+    // Configs round this number at different digits.
+    if let Some(factor) = k.config_only::<f32>(RESCALE)?.filter(|factor| (factor * 255.0 - 1.0).abs() > 1e-4)
+    {
+        return Err(k.uncomputed(RESCALE, "", factor));
+    }
+    k.require("image_processor.do_rescale", "", true)?;
+    k.require("vision_config.in_channels", "", 3_usize)?;
+    k.require("vision_config.temporal_patch_size", "", 2_usize)?;
+    k.require("image_processor.temporal_patch_size", "", 2_usize)
 }
 
 /// Refuses a tower whose `setting` names another activation than the tanh form of GELU.

@@ -1,16 +1,18 @@
 //! Makes a seeded checkpoint from a config, converts it to f32, and runs it on the interpreter.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 
-use hf2q_formats::checkpoint::Checkpoint;
-use hf2q_formats::gguf::{File, Metadata, TensorSpec, Writer};
+use hf2q_formats::checkpoint::{Adapter, Checkpoint};
+use hf2q_formats::gguf::{File, Metadata, TensorSpec, Value, Writer};
 use hf2q_formats::safetensors;
 use hf2q_graph::check::{Random, Trial};
 use hf2q_graph::{Interpreter, KvType};
-use hf2q_models::{Error, Loaded, Role, Row, Typical, describe_checkpoint, load};
+use hf2q_models::{Error, Loaded, Role, Row, Typical, as_published, describe_checkpoint, load};
 use hf2q_quant::BlockType;
 use serde_json::Value as Json;
+use tempfile::TempDir;
 
 /// Each tensor's shape and values, by name.
 pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
@@ -30,11 +32,25 @@ pub fn seeded(config: &Json) -> Tensors {
     tensors
 }
 
-pub fn checkpoint(tensors: &Tensors) -> Checkpoint {
+pub fn folder_of(files: &[(&str, Json)]) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
+    for (name, contents) in files {
+        let path = folder.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, contents.to_string()).unwrap();
+    }
+    folder
+}
+
+pub fn save(path: &Path, tensors: &Tensors) {
     let named: Vec<_> =
         tensors.clone().into_iter().map(|(name, (shape, values))| (name, shape, values)).collect();
-    safetensors::write(&folder.path().join(safetensors::SINGLE), BlockType::F32, &named).unwrap();
+    safetensors::write(path, BlockType::F32, &named).unwrap();
+}
+
+pub fn checkpoint(tensors: &Tensors) -> Checkpoint {
+    let folder = tempfile::tempdir().unwrap();
+    save(&folder.path().join(safetensors::SINGLE), tensors);
     Checkpoint::open(folder.path()).unwrap()
 }
 
@@ -51,8 +67,19 @@ impl Converted {
     }
 
     pub fn from(config: &Json, tensors: &Tensors) -> Result<Converted, Error> {
-        let checkpoint = checkpoint(tensors);
-        let description = describe_checkpoint(config, None, Some(&checkpoint))?;
+        Converted::with_files(config, checkpoint(tensors), &[], None)
+    }
+
+    /// `files` lie beside the config, each with its contents.
+    pub fn with_files(
+        config: &Json,
+        checkpoint: Checkpoint,
+        files: &[(&str, Json)],
+        adapter: Option<&Adapter>,
+    ) -> Result<Converted, Error> {
+        let folder = folder_of(files);
+        let checkpoint = as_published(config, checkpoint, adapter)?;
+        let description = describe_checkpoint(config, Some(folder.path()), Some(&checkpoint))?;
         let tensors = description.rows.iter().map(|row| {
             let mut values = vec![0.0; row.height() * row.width()];
             row.read(&checkpoint, 0..row.height(), &mut values).unwrap();
@@ -60,6 +87,17 @@ impl Converted {
             (row.name.clone(), (row.shape.clone(), values))
         });
         Ok(Converted { tensors: tensors.collect(), metadata: description.metadata })
+    }
+
+    pub fn with_key(&self, key: &str, value: impl Into<Value>) -> Converted {
+        let mut changed = self.clone();
+        changed.metadata.set(key, value);
+        changed
+    }
+
+    /// A key of its architecture.
+    pub fn key(&self, name: &str) -> String {
+        format!("{}.{name}", self.metadata.get("general.architecture").unwrap().as_str().unwrap())
     }
 
     pub fn file(&self) -> Arc<File> {

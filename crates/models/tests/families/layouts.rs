@@ -5,7 +5,7 @@ use hf2q_graph::check::nmse;
 use serde_json::json;
 
 use crate::harness::{Converted, Tensors, seeded};
-use crate::tiny::{merged, tiny};
+use crate::tiny::{NAMES, merged, tiny};
 
 const PROMPT: &[usize] = &[9];
 
@@ -56,6 +56,37 @@ fn fused_and_split_delta_nets_are_the_same_model() {
     assert_eq!(fused.logits(PROMPT), split.logits(PROMPT));
 }
 
+/// As llama.cpp's `--fuse-qkv` does, in each layer that has all three.
+fn fuse_qkv(model: &Converted, ending: &str) -> Converted {
+    let mut fused = model.clone();
+    for layer in 0..4 {
+        let names = ["q", "k", "v"].map(|part| format!("blk.{layer}.attn_{part}.{ending}"));
+        if names.iter().all(|name| model.tensors.contains_key(name)) {
+            let parts = names.map(|name| fused.tensors.remove(&name).unwrap());
+            let mut shape = parts[0].0.clone();
+            shape[0] = parts.iter().map(|(shape, _)| shape[0]).sum();
+            let values = parts.into_iter().flat_map(|(_, values)| values).collect();
+            fused.tensors.insert(format!("blk.{layer}.attn_qkv.{ending}"), (shape, values));
+        }
+    }
+    fused
+}
+
+#[test]
+fn queries_keys_and_values_may_be_one_matrix() {
+    for name in NAMES.into_iter().filter(|name| *name != "deepseek4") {
+        let model = Converted::of(&tiny(name));
+        let weights = fuse_qkv(&model, "weight");
+        assert!(weights.tensors.len() < model.tensors.len(), "{name}");
+        assert_eq!(weights.logits(PROMPT), model.logits(PROMPT), "{name}");
+        assert_eq!(
+            fuse_qkv(&weights, "bias").logits(PROMPT),
+            model.logits(PROMPT),
+            "{name}, with its biases"
+        );
+    }
+}
+
 #[test]
 fn value_heads_are_dealt_out_among_the_key_heads() {
     let config = tiny("qwen35-moe");
@@ -75,7 +106,7 @@ fn value_heads_are_dealt_out_among_the_key_heads() {
 }
 
 /// Cuts `gate_up_proj` and `down_proj` into a tensor for each expert and matrix.
-fn unpacked(tensors: &Tensors) -> Tensors {
+pub fn unpacked(tensors: &Tensors) -> Tensors {
     let mut apart = Tensors::new();
     for (name, (shape, values)) in tensors {
         let (Some((module, matrices)), &[_, rows, columns]) = (name.rsplit_once(".experts."), &shape[..])

@@ -79,12 +79,28 @@ fn rope_scalings_survive_conversion() {
 }
 
 #[test]
+fn yarns_own_gain_counts_only_in_a_file_that_hf2q_wrote() {
+    const KEY: &str = "llama.rope.scaling.yarn_attn_factor";
+    let yarn = json!({ "rope_scaling": { "type": "yarn", "factor": 4 } });
+    let gain = |keys: &[(&str, Value)]| {
+        let edit = |metadata: &mut Metadata, _: &mut Vec<TensorSpec>| {
+            keys.iter().for_each(|(key, value)| metadata.set(*key, value.clone()));
+        };
+        rope_and_mask(&load_edited(yarn.clone(), edit).unwrap()).0.gain
+    };
+    assert_eq!(gain(&[(KEY, 0.5_f32.into())]), gain(&[]));
+    assert_eq!(gain(&[(KEY, 0.5_f32.into()), ("hf2q.source", "tiny".into())]), 0.5);
+    assert_eq!(gain(&[("llama.rope.scaling.attn_factor", 0.5_f32.into())]), gain(&[]) / 2.0);
+}
+
+#[test]
 fn only_mistral_has_a_window() {
     let cases = [
         (json!({ "sliding_window": 16 }), Mask::Causal),
         (json!({ "model_type": "mistral", "sliding_window": 16 }), Mask::Window(16)),
         (json!({ "model_type": "mistral", "sliding_window": null }), Mask::Causal),
         (json!({ "model_type": "mistral" }), Mask::Window(4096)),
+        (json!({ "architectures": ["LlamaForCausalLM"], "model_type": "mistral" }), Mask::Window(4096)),
     ];
     for (changes, mask) in cases {
         assert_eq!(rope_and_mask(&load_edited(changes.clone(), |_, _| {}).unwrap()).1, mask, "{changes}");

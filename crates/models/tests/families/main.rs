@@ -1,9 +1,12 @@
 //! Each decoder family, from a config to logits. Agreement with transformers is in `cargo xtask conformance`.
 
+mod claims;
+mod embedders;
 mod every_family;
 mod harness;
 mod layouts;
 mod llama;
 mod real_shapes;
 mod refusals;
+mod saved;
 mod tiny;

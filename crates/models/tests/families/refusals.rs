@@ -14,7 +14,7 @@ const RICHEST: [&str; 6] = ["qwen2-moe", "qwen35", "gemma4-moe", "gemma4-e", "mi
 fn a_bad_config_is_refused_by_name() {
     let cases = [
         ("qwen2", json!({ "use_sliding_window": true, "max_window_layers": 1 }), "sliding window"),
-        ("qwen3-moe", json!({ "mlp_only_layers": [0] }), "only some of its layers"),
+        ("qwen3-moe", json!({ "mlp_only_layers": [0] }), "`mlp_only_layers`"),
         ("qwen3-moe", json!({ "num_experts_per_tok": 12 }), "from 1 to 11"),
         ("qwen35", json!({ "linear_num_value_heads": 5 }), "a multiple of the 2 key heads"),
         ("qwen35", json!({ "linear_conv_kernel_dim": 1 }), "at least 2"),

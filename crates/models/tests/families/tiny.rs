@@ -17,6 +17,10 @@ pub const NAMES: [&str; 12] = [
     "deepseek4",
 ];
 
+/// Encoders, drafters, and the text models that have a rope on three axes.
+pub const OTHER_NAMES: [&str; 7] =
+    ["qwen3-vl", "qwen3-vl-moe", "bert", "cross-encoder", "nomic-bert", "dflash", "gemma4-assistant"];
+
 pub fn merged(mut config: Json, changes: Json) -> Json {
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     config
@@ -71,7 +75,35 @@ pub fn tiny(name: &str) -> Json {
             "n_shared_experts": 1, "num_hash_layers": 1, "swiglu_limit": 1.5,
             "rope_scaling": { "type": "yarn", "factor": 4, "original_max_position_embeddings": 64 },
         }),
+        "qwen3-vl" => json!({ "model_type": "qwen3_vl", "vision_config": qwen_tower() }),
+        "qwen3-vl-moe" => merged(tiny("qwen3-vl"), experts("qwen3_vl_moe")),
+        "gemma4-vision" => merged(
+            tiny("gemma4"),
+            json!({ "model_type": "gemma4", "vision_config": {
+                "num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2,
+                "patch_size": 2, "position_embedding_size": 9,
+            } }),
+        ),
+        "gemma4-assistant" => {
+            merged(tiny("gemma4"), json!({ "model_type": "gemma4_assistant", "backbone_hidden_size": 24 }))
+        }
+        "dflash" => json!({
+            "architectures": ["DFlashDraftModel"], "model_type": "qwen3", "sliding_window": 5,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "dflash_config": { "mask_token_id": 3, "target_layer_ids": [0, 1] },
+        }),
+        "cross-encoder" => {
+            json!({ "architectures": ["BertForSequenceClassification"], "model_type": "bert", "num_labels": 1 })
+        }
+        "nomic-bert" => json!({ "model_type": "nomic_bert", "head_dim": 4 }),
         dense => json!({ "model_type": dense }),
     };
     merged(common, own)
+}
+
+fn qwen_tower() -> Json {
+    json!({
+        "depth": 2, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2, "patch_size": 2,
+        "num_position_embeddings": 4, "deepstack_visual_indexes": [0],
+    })
 }

@@ -1,6 +1,6 @@
 //! A matrix plus its low-rank update, computed row by row as it is read.
 //!
-//! Invariant: the result is rounded to the base's type, as PEFT's `merge_and_unload` does. Each sum runs
+//! Invariant: the result is rounded to the base's type, as PEFT and mlx-lm round it. Each sum runs
 //! in the order of the rank with fused multiply-adds, so every processor gives the same bits.
 
 use std::iter::zip;
@@ -27,8 +27,17 @@ pub struct Update {
     pub scale: f32,
     /// DoRA's length for each row.
     pub lengths: Option<Raw>,
-    /// For an embedding, PEFT rounds the update before it adds it.
+    /// mlx-lm rounds the update before it adds it, and so does PEFT for an embedding.
     pub is_rounded_first: bool,
+}
+
+impl Update {
+    pub fn fits(&self, base: &Tensor) -> bool {
+        let (rows, rank, columns) = (self.left.height(), self.left.width(), self.right.width());
+        let has_shapes = self.left.shape == [rows, rank] && self.right.shape == [rank, columns];
+        let has_lengths = self.lengths.as_ref().is_none_or(|lengths| lengths.len() == rows);
+        has_shapes && has_lengths && base.shape == [rows, columns] && rank > 0 && base.values() > 0
+    }
 }
 
 /// An update's matrices, decoded.

@@ -2,18 +2,30 @@
 //!
 //! Invariant: each setting that was read, or that took its default, is recorded under its GGUF name.
 //! That record is what conversion writes, so loading the result gives the same config.
+//!
+//! Invariant: reading a setting claims it. [`Keys::finish`] refuses a model with any other that could matter.
 
-use std::path::Path;
+mod config;
+mod inert;
+mod unclaimed;
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 
 use hf2q_formats::gguf::{self, Metadata, Value};
 use hf2q_formats::{json, safetensors};
 use serde_json::Value as Json;
 
+use self::config::at;
+pub use self::config::gathered;
+pub use self::unclaimed::refuse_foreign_keys;
 use crate::family::Class;
 use crate::setting::{Item, Setting, value_of};
 use crate::{ARCHITECTURE, Error};
 
 pub const CONFIG: &str = "config.json";
+const GGUF_FILE: &str = "the GGUF file";
 
 /// Limits on sizes, each far above any published model's. They keep products from overflowing.
 pub const MAX_LAYERS: usize = 1 << 10;
@@ -30,6 +42,10 @@ pub struct Keys<'a> {
     architecture: &'static str,
     source: Source<'a>,
     record: Metadata,
+    /// Paths in the config, or whole GGUF keys.
+    claimed: RefCell<HashSet<String>>,
+    /// Whether code that hf2q does not know may read the config.
+    has_other_readers: bool,
 }
 
 impl<'a> Keys<'a> {
@@ -43,16 +59,47 @@ impl<'a> Keys<'a> {
         let Class { architecture, model_type, .. } = *class;
         let mut record = Metadata::default();
         record.set(ARCHITECTURE, architecture);
-        let json = gather_rope(&gather_text(json));
-        Keys { architecture, source: Source::Config { json, model_type, folder, tensors }, record }
+        let has_other_readers = config::has_other_readers(json, model_type);
+        let source = Source::Config { json: gathered(json), model_type, folder, tensors };
+        Keys { architecture, source, record, claimed: RefCell::default(), has_other_readers }
     }
 
     pub fn of_gguf(architecture: &'static str, file: &'a gguf::File) -> Keys<'a> {
-        Keys { architecture, source: Source::Gguf(file), record: Metadata::default() }
+        Keys {
+            architecture,
+            source: Source::Gguf(file),
+            record: Metadata::default(),
+            claimed: RefCell::default(),
+            has_other_readers: false,
+        }
     }
 
+    /// The record, unless a setting that is not claimed could change the result.
+    pub fn finish(self) -> Result<Metadata, Error> {
+        let claimed = self.claimed.into_inner();
+        match self.source {
+            Source::Gguf(file) => {
+                unclaimed::check_keys(self.architecture, file.metadata(), &claimed, &self.record)?
+            }
+            Source::Config { json, .. } => unclaimed::check_config(&json, &claimed, self.has_other_readers)?,
+        }
+        Ok(self.record)
+    }
+
+    /// The record, for a part of a checkpoint whose config is the text model's to claim.
     pub fn into_metadata(self) -> Metadata {
         self.record
+    }
+
+    /// Claims a setting that has no effect in this family, whatever its value.
+    pub fn pass_over(&self, config: &str, gguf: &str) {
+        let name = if self.is_gguf() { self.gguf_key(gguf) } else { config.to_owned() };
+        self.claimed.borrow_mut().insert(name);
+    }
+
+    /// For a family that is published with code of its own, whose switches the family checks itself.
+    pub fn follow_publishers_code(&mut self) {
+        self.has_other_readers = false;
     }
 
     pub fn architecture(&self) -> &'static str {
@@ -63,32 +110,50 @@ impl<'a> Keys<'a> {
         matches!(self.source, Source::Gguf(_))
     }
 
-    /// The whole of `config.json`, if it is the source and has this `model_type`.
-    pub fn config_of(&self, wanted: &str) -> Option<&Json> {
-        match &self.source {
-            Source::Config { json, model_type, .. } if *model_type == wanted => Some(json),
-            _ => None,
-        }
+    /// Whether the source is a config of this `model_type`.
+    pub fn is_config_of(&self, wanted: &str) -> bool {
+        matches!(self.source, Source::Config { model_type, .. } if model_type == wanted)
     }
 
-    /// The whole of `config.json`, or null for a GGUF file.
-    pub fn json(&self) -> &Json {
-        if let Source::Config { json, .. } = &self.source { json } else { &Json::Null }
+    /// Whether the source is a GGUF file that hf2q wrote.
+    pub fn is_own_file(&self) -> bool {
+        matches!(self.source, Source::Gguf(file) if crate::is_own(file.metadata()))
+    }
+
+    /// Claims a setting of `config.json`, with all that is in it. It is null for a GGUF file.
+    pub fn raw(&self, config: &str) -> &Json {
+        let Source::Config { json, .. } = &self.source else { return &Json::Null };
+        self.pass_over(config, "");
+        at(json, config)
+    }
+
+    /// Whether `config.json` has a setting, even as null. It is not claimed.
+    pub fn states(&self, config: &str) -> bool {
+        let Source::Config { json, .. } = &self.source else { return false };
+        match config.rsplit_once('.') {
+            Some((parent, name)) => at(json, parent).get(name).is_some(),
+            None => json.get(config).is_some(),
+        }
     }
 
     /// Where `config.json` has no `usual`, the setting `other` stands for it. Both may be dotted paths.
     pub fn respell(&mut self, usual: &str, other: &str) {
-        self.assume(usual, at(self.json(), other).clone());
+        self.assume(usual, self.raw(other).clone());
     }
 
     /// Gives a setting that `config.json` leaves out its default in transformers.
     pub fn assume(&mut self, usual: &str, value: impl Into<Json>) {
+        if matches!(&self.source, Source::Config { json, .. } if at(json, usual).is_null()) {
+            self.replace(usual, value);
+        }
+    }
+
+    /// Gives a setting of `config.json` the value that follows from others.
+    pub fn replace(&mut self, config: &str, value: impl Into<Json>) {
         let Source::Config { json, .. } = &mut self.source else { return };
-        let (parent, name) = usual.rsplit_once('.').unwrap_or(("", usual));
+        let (parent, name) = config.rsplit_once('.').unwrap_or(("", config));
         let pointer: String = parent.split_terminator('.').flat_map(|name| ["/", name]).collect();
-        if let Some(Json::Object(object)) = json.pointer_mut(&pointer)
-            && object.get(name).is_none_or(Json::is_null)
-        {
+        if let Some(Json::Object(object)) = json.pointer_mut(&pointer) {
             object.insert(name.into(), value.into());
         }
     }
@@ -115,28 +180,53 @@ impl<'a> Keys<'a> {
         file.tensor(name).map(|tensor| &tensor.shape[..])
     }
 
+    /// The checkpoint's folder, if there is one.
+    pub fn folder(&self) -> Option<&Path> {
+        if let Source::Config { folder, .. } = self.source { folder } else { None }
+    }
+
+    /// A file of the checkpoint, if it is there.
+    pub fn side_path(&self, name: &str) -> Option<PathBuf> {
+        let path = self.folder()?.join(name);
+        (safetensors::stays_inside(name) && path.exists()).then_some(path)
+    }
+
     /// A JSON file of the checkpoint, such as `1_Pooling/config.json`, if it is there.
     pub fn side_file(&self, name: &str) -> Result<Option<Json>, Error> {
-        let Source::Config { folder: Some(folder), .. } = self.source else { return Ok(None) };
-        let path = Some(folder.join(name)).filter(|path| safetensors::stays_inside(name) && path.exists());
-        Ok(path.map(|path| json::read(&path)).transpose()?)
+        Ok(self.side_path(name).map(|path| json::read(&path)).transpose()?)
     }
 
     /// A setting that is not recorded, since conversion has no need to write it.
     pub fn peek<T: Setting>(&self, config: &str, gguf: &str) -> Result<Option<T>, Error> {
-        let parsed = |value: &Value| {
-            T::from_value(value).ok_or_else(|| self.invalid(config, gguf, value, T::EXPECTED))
-        };
+        self.pass_over(config, gguf);
+        let invalid = |found: &dyn ToString| self.invalid(config, gguf, found.to_string(), T::EXPECTED);
         match &self.source {
-            Source::Gguf(file) => file.metadata().get(&self.gguf_key(gguf)).map(parsed).transpose(),
+            Source::Gguf(file) => match file.metadata().get(&self.gguf_key(gguf)) {
+                None => Ok(None),
+                Some(value) => T::from_value(value).map(Some).ok_or_else(|| invalid(value)),
+            },
             Source::Config { json, .. } => match at(json, config) {
                 Json::Null => Ok(None),
-                found => match value_of(found) {
-                    Some(value) => parsed(&value).map(Some),
-                    None => Err(self.invalid(config, gguf, "a mixed list or an object", T::EXPECTED)),
-                },
+                found => T::from_json(found).map(Some).ok_or_else(|| match value_of(found) {
+                    Some(value) => invalid(&value),
+                    None => invalid(&"a mixed list or an object"),
+                }),
             },
         }
+    }
+
+    /// Refuses a model whose setting is there, and is not the one value that the family computes.
+    /// A name is empty where one kind of file has no such setting.
+    pub fn require<T: Setting + PartialEq>(&self, config: &str, gguf: &str, only: T) -> Result<(), Error> {
+        match self.peek::<T>(config, gguf)? {
+            Some(found) if found != only => Err(self.uncomputed(config, gguf, found.to_value())),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a switch that only `config.json` has is on. It is off by default.
+    pub fn is_on(&self, config: &str) -> Result<bool, Error> {
+        Ok(self.config_only(config)?.unwrap_or(false))
     }
 
     /// A setting that only `config.json` has.
@@ -164,7 +254,7 @@ impl<'a> Keys<'a> {
     pub fn whole_key<T: Setting>(&mut self, config: &str, key: &str) -> Result<T, Error> {
         let value = match self.source {
             Source::Gguf(file) => (file.metadata().get(key).and_then(T::from_value))
-                .ok_or_else(|| Error::MissingKey { file: "the GGUF file", key: key.into() })?,
+                .ok_or_else(|| Error::MissingKey { file: GGUF_FILE, key: key.into() })?,
             Source::Config { .. } => self.peek(config, "")?.ok_or_else(|| self.missing(config, ""))?,
         };
         self.record_key(key, value.to_value());
@@ -268,50 +358,19 @@ impl<'a> Keys<'a> {
         Error::InvalidKey { file, key, found: found.to_string(), expected: expected.into() }
     }
 
+    pub fn uncomputed(&self, config: &str, gguf: &str, found: impl ToString) -> Error {
+        let (file, key) = self.locate(config, gguf);
+        Error::uncomputed(file, &key, found)
+    }
+
     fn locate(&self, config: &str, gguf: &str) -> (&'static str, String) {
         match self.source {
             Source::Config { .. } => (CONFIG, config.to_owned()),
-            Source::Gguf(_) => ("the GGUF file", self.gguf_key(gguf)),
+            Source::Gguf(_) => (GGUF_FILE, self.gguf_key(gguf)),
         }
     }
 
     fn gguf_key(&self, name: &str) -> String {
         format!("{}.{name}", self.architecture)
     }
-}
-
-fn at<'j>(json: &'j Json, path: &str) -> &'j Json {
-    path.split('.').fold(json, |json, name| &json[name])
-}
-
-/// Lifts the language model's settings out of a config that also has an image tower's.
-fn gather_text(json: &Json) -> Json {
-    let mut config = json.as_object().cloned().unwrap_or_default();
-    for (name, value) in json["text_config"].as_object().into_iter().flatten() {
-        // The outer model owns the output head.
-        if name != "tie_word_embeddings" || json[name].is_null() {
-            config.insert(name.clone(), value.clone());
-        }
-    }
-    config.into()
-}
-
-/// Gathers the older spellings of the rope's settings under `rope_parameters`, as transformers does.
-fn gather_rope(json: &Json) -> Json {
-    let mut config = json.as_object().cloned().unwrap_or_default();
-    let given = ["rope_scaling", "rope_parameters"].map(|name| json[name].as_object());
-    let mut rope = given.into_iter().flatten().find(|rope| !rope.is_empty()).cloned().unwrap_or_default();
-    let fallbacks = [
-        ("rope_type", rope.get("type").cloned().unwrap_or_default()),
-        ("rope_theta", json["rope_theta"].clone()),
-        ("partial_rotary_factor", json["partial_rotary_factor"].clone()),
-        ("original_max_position_embeddings", json["original_max_position_embeddings"].clone()),
-    ];
-    for (name, fallback) in fallbacks {
-        if rope.get(name).is_none_or(Json::is_null) {
-            rope.insert(name.into(), fallback);
-        }
-    }
-    config.insert("rope_parameters".into(), rope.into());
-    config.into()
 }
