@@ -19,7 +19,7 @@ const MAY_USE: [(&str, &[&str]); 15] = [
     ("convert", &["engine", "formats", "models", "quant", "text", "tune"]),
     ("server", &["engine", "text"]),
     ("hf2q", &["convert", "engine", "formats", "server"]),
-    ("xtask", &["formats", "quant", "text"]),
+    ("xtask", &["formats", "models", "quant", "text"]),
 ];
 
 #[test]

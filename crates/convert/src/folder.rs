@@ -159,7 +159,11 @@ impl Folder {
 /// The folder inside `path` that holds the model, as older versions of sentence-transformers saved it.
 fn transformer_folder(path: &Path) -> Option<PathBuf> {
     let modules: Json = json::read(&path.join(MODULES)).ok()?;
-    let name = modules[0]["path"].as_str().filter(|name| !["", "."].contains(name))?;
+    let is_transformer =
+        |module: &&Json| module["type"].as_str().is_some_and(|class| class.ends_with("Transformer"));
+    let name = modules.as_array()?.iter().find(is_transformer)?["path"]
+        .as_str()
+        .filter(|name| !["", "."].contains(name))?;
     let inner = path.join(name);
     (safetensors::stays_inside(name) && inner.join(CONFIG).is_file()).then_some(inner)
 }

@@ -14,8 +14,10 @@ mod logits;
 mod mlx;
 mod perplexity;
 mod product;
+mod saved;
 mod schemas;
 mod serving;
+mod settings;
 mod sources;
 mod speculation;
 mod text;
@@ -46,6 +48,8 @@ const GROUPS: &[Checks] = &[
     encoders::CHECKS,
     sources::CHECKS,
     hub::CHECKS,
+    settings::CHECKS,
+    saved::CHECKS,
     mlx::CHECKS,
     logits::CHECKS,
     gpu::CHECKS,

@@ -20,13 +20,13 @@ pub const CHECKS: super::Checks = &[("sources", sources)];
 const MAX_INEXACT_SHARE: f64 = 1e-3;
 
 #[derive(serde::Deserialize)]
-struct Case {
-    oracle: String,
+pub struct Case {
+    pub oracle: String,
     /// The error allowed in a value, as a share of its tensor's largest.
-    tolerance: f32,
+    pub tolerance: f32,
 }
 
-fn sorted_entries(folder: &Path) -> Result<Vec<PathBuf>> {
+pub fn sorted_entries(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut paths = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     paths.sort();
     Ok(paths)
@@ -97,11 +97,16 @@ fn library_values(context: &Context, folder: &Path) -> Result<String> {
     let case: Case = serde_json::from_slice(&std::fs::read(folder.join("case.json"))?)?;
     let ours = converted(context, folder, "source", "f32")?;
     let theirs = converted(context, folder, "expected", "f32")?;
+    same_values(&ours, &theirs, &case)
+}
+
+/// Both files are in f32.
+pub fn same_values(ours: &File, theirs: &File, case: &Case) -> Result<String> {
     let (mut count, mut inexact) = (0_u32, 0_u32);
-    for (our, their) in pairs(&ours, &theirs)? {
-        let wanted = floats(&theirs, their);
+    for (our, their) in pairs(ours, theirs)? {
+        let wanted = floats(theirs, their);
         let largest = wanted.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
-        for (found, wanted) in zip(floats(&ours, our), wanted) {
+        for (found, wanted) in zip(floats(ours, our), wanted) {
             let error = (found - wanted).abs() / largest;
             if error > case.tolerance || error.is_nan() {
                 return Err(format!("{} has {found}, where {} has {wanted}", our.name, case.oracle).into());

@@ -36,7 +36,7 @@ pub struct Head<W> {
 
 impl Trunk {
     pub fn read(k: &mut Keys, default_context: usize) -> Result<Trunk, Error> {
-        k.require("is_causal", "attention.causal", true)?;
+        require_causal(k)?;
         let untied = !k.config_only("tie_word_embeddings")?.unwrap_or(k.is_gguf());
         Ok(Trunk {
             layers: k.count("num_hidden_layers", "block_count", None, MAX_LAYERS)?,
@@ -101,6 +101,16 @@ impl Trunk {
             embeds,
         })
     }
+}
+
+fn require_causal(k: &Keys) -> Result<(), Error> {
+    const BIDIRECTIONAL: &str = "use_bidirectional_attention";
+    // `vision` applies to an image's rows alone, and the tower reads it.
+    let given = k.raw(BIDIRECTIONAL);
+    if !(given.is_null() || *given == false || *given == "vision") {
+        return Err(Error::unsupported(format!("attention that is not causal (`{BIDIRECTIONAL}`)")));
+    }
+    k.require("is_causal", "attention.causal", true)
 }
 
 /// A model that has no head of either kind can only embed. sentence-transformers then takes the mean.

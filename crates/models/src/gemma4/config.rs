@@ -36,7 +36,6 @@ pub fn config(k: &mut Keys) -> Result<Gemma4, Error> {
     k.assume("hidden_size_per_layer_input", 256);
     k.respell("moe_intermediate_size", "expert_intermediate_size");
     Gating::GELU.require(k, "hidden_activation")?;
-    refuse_bidirectional(k)?;
     let trunk = Trunk::read(k, 131_072)?;
     let slides = slides(k, trunk.layers)?;
     lift_full_layers(k, &slides)?;
@@ -61,16 +60,6 @@ pub fn config(k: &mut Keys) -> Result<Gemma4, Error> {
         soft_cap: Some(k.get_or("final_logit_softcapping", "final_logit_softcapping", 0.0)?)
             .filter(|cap| *cap > 0.0),
     })
-}
-
-/// `vision` applies to an image's rows alone, and the tower reads it.
-fn refuse_bidirectional(k: &Keys) -> Result<(), Error> {
-    const SETTING: &str = "use_bidirectional_attention";
-    let given = k.raw(SETTING);
-    if given.is_null() || *given == false || *given == "vision" {
-        return Ok(());
-    }
-    Err(Error::unsupported(format!("attention that is not causal (`{SETTING}`)")))
 }
 
 fn slides(k: &mut Keys, layers: usize) -> Result<Vec<bool>, Error> {

@@ -123,8 +123,7 @@ pub const CONFIG: Table = &[
     (Named(&["full_attention"]), &["layer_types"]),
     (OFF, &["per_layer_config", "attention_chunk_size", "add_cross_attention", "is_encoder_decoder", "pruned_heads"]),
     // Relatives that borrow a class's name are told by these, which other engines obey.
-    (OFF, &["use_bidirectional_attention", "rope_interleaved", "attn_logit_softcapping", "final_logit_softcapping"]),
-    (OFF, &["clip_qkv", "hadamard_config"]),
+    (OFF, &["rope_interleaved", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "hadamard_config"]),
     (ON, &["no_rope_layers", "embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"]),
     (NO_FACTOR, &["n_group"]),
 ];

@@ -77,6 +77,8 @@ pub fn tiny(name: &str) -> Json {
         }),
         "qwen3-vl" => json!({ "model_type": "qwen3_vl", "vision_config": qwen_tower() }),
         "qwen3-vl-moe" => merged(tiny("qwen3-vl"), experts("qwen3_vl_moe")),
+        "qwen35-vl" => merged(tiny("qwen35"), json!({ "vision_config": qwen_tower() })),
+        "qwen35-moe-vl" => merged(tiny("qwen35-moe"), json!({ "vision_config": qwen_tower() })),
         "gemma4-vision" => merged(
             tiny("gemma4"),
             json!({ "model_type": "gemma4", "vision_config": {

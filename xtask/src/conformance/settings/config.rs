@@ -1,0 +1,157 @@
+//! The settings that transformers reads for our models, and the configs that are published.
+
+use std::collections::BTreeSet;
+use std::fs::read_to_string;
+use std::path::{Path, PathBuf};
+
+use hf2q_models::{Error, describe_checkpoint, towers};
+use serde_json::{Value as Json, json};
+
+use super::tiny::{merged, tiny};
+use super::{Fate, Harmless, Tally, names_after};
+use crate::Result;
+use crate::conformance::Context;
+
+const VISION: &str = "vision_config.";
+
+/// Each of transformers' folders, and the tiny models that use its settings between them.
+const MODELS: [(&str, &[&str]); 16] = [
+    ("llama", &["llama"]),
+    ("mistral", &["mistral"]),
+    ("qwen2", &["qwen2"]),
+    ("qwen2_moe", &["qwen2-moe"]),
+    ("qwen3", &["qwen3"]),
+    ("qwen3_moe", &["qwen3-moe"]),
+    ("qwen3_vl", &["qwen3-vl"]),
+    ("qwen3_vl_moe", &["qwen3-vl-moe"]),
+    ("qwen3_5", &["qwen35-vl"]),
+    ("qwen3_5_moe", &["qwen35-moe-vl"]),
+    ("gemma4", &["gemma4-vision", "gemma4-moe", "gemma4-e"]),
+    ("gemma4_assistant", &["gemma4-assistant"]),
+    ("minimax_m2", &["minimax"]),
+    ("deepseek_v4", &["deepseek4"]),
+    ("bert", &["bert"]),
+    ("nomic_bert", &["nomic-bert"]),
+];
+
+#[rustfmt::skip]
+const HARMLESS: Harmless = &[
+    ("only training uses it", &[
+        "initializer_range", "attention_dropout", "hidden_dropout_prob", "attention_probs_dropout_prob",
+        "classifier_dropout", "router_aux_loss_coef", "router_jitter_noise", "pretraining_tp",
+        "vision_config.initializer_range", "vision_config.attention_dropout",
+    ]),
+    ("it says what a call returns", &["use_cache", "output_router_logits"]),
+    ("the vocabulary has the token", &[
+        "pad_token_id", "bos_token_id", "eos_token_id", "image_token_id", "vision_start_token_id",
+        "vision_end_token_id", "boi_token_id", "eoi_token_id",
+    ]),
+    ("it is for video or sound", &[
+        "video_token_id", "audio_token_id", "boa_token_id", "eoa_token_index", "audio_config", "output_proj_dims",
+    ]),
+    ("its members are checked", &["text_config", "rope_parameters", "vision_config.rope_parameters", "compress_rates"]),
+    ("the tensors decide", &[
+        "attention_bias", "mlp_bias", "qkv_bias", "vision_config.attention_bias", "vocab_size_per_layer_input",
+        "vision_config.out_hidden_size", "num_nextn_predict_layers", "embedding_size", "bert:head_dim",
+    ]),
+    ("an encoder's head is left out", &["bert:tie_word_embeddings"]),
+    ("`use_sliding_window` is off", &["qwen:sliding_window", "qwen:max_window_layers"]),
+    ("the tower's rope does not use it", &["vision_config.max_position_embeddings"]),
+    ("they choose which logits to compute, and all are", &[
+        "use_ordered_embeddings", "num_centroids", "centroid_intermediate_top_k",
+    ]),
+];
+
+pub fn check(context: &Context) -> Result<()> {
+    let (models, mut tally) = (transformers(context)?.join("models"), Tally::default());
+    for (model, names) in MODELS {
+        for setting in settings_in(&models.join(model), model)? {
+            let fate = names.iter().map(|name| fate(&subject(name), &setting)).min();
+            tally.add(model, &setting, fate.unwrap_or(Fate::Ignored), HARMLESS);
+        }
+    }
+    tally.verdict()
+}
+
+/// Qwen's window would otherwise start past the last layer.
+fn subject(name: &str) -> Json {
+    merged(tiny(name), json!({ "max_window_layers": 0 }))
+}
+
+fn transformers(context: &Context) -> Result<PathBuf> {
+    let python = context.peers.folder().join("venv/lib").read_dir()?.next().ok_or("there is no Python")??;
+    Ok(python.path().join("site-packages/transformers"))
+}
+
+/// The fields of the config classes, their older names, and what the model looks for beside them.
+fn settings_in(folder: &Path, model: &str) -> Result<BTreeSet<String>> {
+    let classes = read_to_string(folder.join(format!("configuration_{model}.py")))?;
+    let code = read_to_string(folder.join(format!("modeling_{model}.py")))?;
+    let mut settings = BTreeSet::new();
+    for class in classes.split("\nclass ").skip(1) {
+        let name = class.split('(').next().unwrap_or_default();
+        if name.contains("Audio") {
+            continue;
+        }
+        let prefix = if name.contains("Vision") { VISION } else { "" };
+        let field = |line: &str| {
+            let (name, rest) = line.strip_prefix("    ")?.split_once(": ")?;
+            let is_name = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+            (is_name && rest.contains(" = ")).then(|| format!("{prefix}{name}"))
+        };
+        settings.extend(class.lines().filter_map(field));
+        for marker in ["kwargs.pop(\"", "kwargs.get(\""] {
+            settings.extend(names_after(class, marker).map(|name| format!("{prefix}{name}")));
+        }
+    }
+    settings.extend(names_after(&code, "config, \"").map(str::to_owned));
+    Ok(settings)
+}
+
+/// Everything that conversion would write, as text.
+fn described(config: &Json) -> std::result::Result<String, Error> {
+    let tower = towers::describe(config, None, None)?.map(|tower| tower.description);
+    Ok(format!("{:?} {tower:?}", describe_checkpoint(config, None, None)?))
+}
+
+fn fate(config: &Json, setting: &str) -> Fate {
+    let usual = described(config).ok();
+    let fate_at = |value: Json| {
+        let mut changed = config.clone();
+        match setting.strip_prefix(VISION) {
+            Some(name) if changed["vision_config"].is_object() => changed["vision_config"][name] = value,
+            Some(_) => return Fate::Ignored,
+            None => changed[setting] = value,
+        }
+        match described(&changed) {
+            Ok(description) if Some(&description) == usual.as_ref() => Fate::Ignored,
+            Ok(_) => Fate::Obeyed,
+            Err(_) => Fate::Refused,
+        }
+    };
+    let odd = [json!(14), json!(2.5), json!("odd"), json!([14]), json!({ "0": { "odd": 1 } })].map(fate_at);
+    let switch = fate_at(json!(true)).min(fate_at(json!(false)));
+    if odd.contains(&Fate::Obeyed) || switch == Fate::Obeyed {
+        return Fate::Obeyed;
+    }
+    // A switch takes none of the odd values, so its own two decide.
+    let is_switch = odd.iter().all(|fate| *fate == Fate::Refused);
+    if is_switch { switch } else { odd.into_iter().min().unwrap_or(Fate::Ignored) }
+}
+
+/// A published config of one of our classes is never refused for a setting.
+pub fn published(context: &Context) -> Result<()> {
+    let Some(folder) = context.outside_data("families/configs") else { return Ok(()) };
+    let mut accepted = 0;
+    for entry in folder.read_dir()? {
+        let path = entry?.path();
+        let config: Json = hf2q_formats::json::read(&path)?;
+        match described(&config) {
+            Ok(_) => accepted += 1,
+            Err(Error::UnknownArchitecture { .. }) => {}
+            Err(error) => return Err(format!("{}: {error}", path.display()).into()),
+        }
+    }
+    println!("  {accepted} published configs are accepted");
+    if accepted == 0 { Err("there are no configs of our classes".into()) } else { Ok(()) }
+}
