@@ -18,6 +18,7 @@ pub const NAMES: [&str; 12] = [
 ];
 
 /// Encoders, drafters, and the text models that have a rope on three axes.
+#[allow(dead_code, reason = "the tests of the binary include this file for its decoders")]
 pub const OTHER_NAMES: [&str; 7] =
     ["qwen3-vl", "qwen3-vl-moe", "bert", "cross-encoder", "nomic-bert", "dflash", "gemma4-assistant"];
 
