@@ -46,7 +46,7 @@ PARAMETERS: dict[str, Any] = {
     "text or list": str | list[bool],
     "multiple": Annotated[int, Field(multiple_of=5, ge=0, le=500)],
     "share": Annotated[float, Field(gt=0, le=1)],
-    "literal": Literal["a", 1, None, True],
+    "literal": Literal["a", 1, True] | None,
     "enum": Colour,
     "set": set[Colour],
     "tuple": tuple[Small, Colour, bool],

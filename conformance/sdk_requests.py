@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from anthropic.types import message_create_params
 from anthropic.types.beta import message_create_params as beta_message_create_params
@@ -20,9 +20,9 @@ from http_client import send
 from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
-from sdk_types import choices, fields, is_list, is_tag, members, sample, tag
+from sdk_types import Hint, Json, choices, fields, is_list, is_tag, members, sample, tag
 from sdk_verdicts import NO_EFFECT, SAMPLED, SETTINGS, TESTED, VALUES
-from typing_extensions import get_args, is_typeddict
+from typing_extensions import is_typeddict
 
 Put = Callable[[Any], dict[str, Any]]
 
@@ -90,7 +90,7 @@ def matching(patterns: Iterable[str], label: str) -> str | None:
     return next((pattern for pattern in patterns if re.search(f"(?:{pattern})$", label)), None)
 
 
-def chosen_value(label: str, otherwise: Any) -> Any:
+def chosen_value(label: str, otherwise: Json) -> Json:
     pattern = matching(VALUES, label)
     return VALUES[pattern] if pattern else otherwise
 
@@ -135,7 +135,7 @@ class Explorer:
         return False
 
     def value(
-        self, kind: Any, put: Put, label: str, baseline: Outcome | None, above: tuple[Any, ...]
+        self, kind: Hint, put: Put, label: str, baseline: Outcome | None, above: tuple[Any, ...]
     ) -> None:
         """Tries each form of a value. Without a baseline it is required, and is compared with another of its kind."""
         few = [choice for member in members(kind) for choice in choices(member)]
@@ -145,7 +145,7 @@ class Explorer:
             if is_list(member):
                 self.items(member, put, label, above)
             elif is_typeddict(member) and member not in above:
-                self.object(member, put, f"{label}[{tag(member)}]" if tag(member) else label, baseline, above)
+                self.record(member, put, f"{label}[{tag(member)}]" if tag(member) else label, baseline, above)
             elif not choices(member) and not is_typeddict(member):
                 other = self.observe(put(chosen_value(label, sample(member, 1))))
                 self.judge(label, other, baseline or self.observe(put(sample(member))))
@@ -163,11 +163,11 @@ class Explorer:
             if [value] != same:
                 self.judge(f"{label}={value}", self.observe(put(value)), baseline)
 
-    def items(self, kind: Any, put: Put, label: str, above: tuple[Any, ...]) -> None:
+    def items(self, kind: Hint, put: Put, label: str, above: tuple[Any, ...]) -> None:
         self.value(get_args(kind)[0], lambda item: put([item]), label, self.observe(put([])), above)
 
-    def object(
-        self, kind: Any, put: Put, label: str, baseline: Outcome | None, above: tuple[Any, ...]
+    def record(
+        self, kind: Hint, put: Put, label: str, baseline: Outcome | None, above: tuple[Any, ...]
     ) -> None:
         least = sample(kind)
         if pattern := matching(SETTINGS, label):
@@ -186,7 +186,7 @@ class Explorer:
             self.judge(label, outcome, outcome)
         for each in inner:
 
-            def put_field(value: Any, name: str = each.name) -> dict[str, Any]:
+            def put_field(value: Json, name: str = each.name) -> dict[str, Any]:
                 return put(least | {name: value})
 
             self.value(
@@ -213,7 +213,7 @@ def explore(name: str, urls: dict[str, str], tally: Tally) -> None:
             real.judge(label, real.observe(plain | {each.name: SAMPLED[each.name]}), real.observe(plain))
             continue
 
-        def put(value: Any, key: str = each.name) -> dict[str, Any]:
+        def put(value: Json, key: str = each.name) -> dict[str, Any]:
             grows = isinstance(value, list) and isinstance(base.get(key), list)
             return base | {key: base[key] + value if grows else value}
 

@@ -4,9 +4,12 @@ import collections.abc
 import types
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Any, Literal, Union
+from typing import Annotated, Any, Literal, NotRequired, Required, TypeAlias, Union, get_args, get_origin
 
-from typing_extensions import NotRequired, Required, get_args, get_origin, get_type_hints, is_typeddict
+from typing_extensions import get_type_hints, is_typeddict
+
+Hint: TypeAlias = Any
+Json: TypeAlias = Any
 
 LISTS = (list, collections.abc.Iterable, collections.abc.Sequence)
 
@@ -14,25 +17,29 @@ LISTS = (list, collections.abc.Iterable, collections.abc.Sequence)
 @dataclass(frozen=True)
 class Field:
     name: str
-    kind: Any
+    kind: Hint
     is_required: bool
 
 
+def origin_of(kind: Hint) -> object:
+    return get_origin(kind)
+
+
 @cache
-def fields(kind: Any) -> list[Field]:
+def fields(kind: Hint) -> list[Field]:
     hints = get_type_hints(kind, include_extras=True)
     return [Field(name, hint, is_required(hint)) for name, hint in hints.items()]
 
 
-def is_required(hint: Any) -> bool:
-    if get_origin(hint) is Annotated:
+def is_required(hint: Hint) -> bool:
+    if origin_of(hint) is Annotated:
         return is_required(get_args(hint)[0])
-    return get_origin(hint) is Required
+    return origin_of(hint) is Required
 
 
-def members(kind: Any) -> list[Any]:
+def members(kind: Hint) -> list[Any]:
     """The types in a union, without None, and without what the SDK itself turns into another member."""
-    origin = get_origin(kind)
+    origin = origin_of(kind)
     if origin in (Required, NotRequired, Annotated):
         return members(get_args(kind)[0])
     if origin in (Union, types.UnionType):
@@ -41,19 +48,19 @@ def members(kind: Any) -> list[Any]:
     return [kind] if is_plain or origin in (Literal, dict) or is_list(kind) else []
 
 
-def is_list(kind: Any) -> bool:
-    origin = get_origin(kind)
+def is_list(kind: Hint) -> bool:
+    origin = origin_of(kind)
     return origin in LISTS or getattr(origin, "__name__", "") == "SequenceNotStr"
 
 
-def choices(kind: Any) -> list[Any]:
+def choices(kind: Hint) -> list[Any]:
     """Every value of a type that has only a few."""
     if kind is bool:
         return [True, False]
-    return list(get_args(kind)) if get_origin(kind) is Literal else []
+    return list(get_args(kind)) if origin_of(kind) is Literal else []
 
 
-def tag(kind: Any) -> str:
+def tag(kind: Hint) -> str:
     """What tells an object from the others of its union."""
     for name in ("type", "role"):
         for field in fields(kind):
@@ -63,7 +70,7 @@ def tag(kind: Any) -> str:
     return ""
 
 
-def sample(kind: Any, nth: int = 0) -> Any:
+def sample(kind: Hint, nth: int = 0) -> Json:
     """A value with only what is required. Another `nth` gives another text or number."""
     kind = members(kind)[0]
     if is_typeddict(kind):

@@ -19,6 +19,8 @@ SAMPLED: dict[str, Any] = {
 # A value that does something, where an arbitrary one would not.
 VALUES: dict[str, Any] = {
     r"\.budget_tokens": 0,
+    r"\.allowed_tools\.tools": {"type": "function", "function": {"name": "weather"}},
+    r"\[allowed_tools\]\.tools": {"type": "function", "name": "weather"},
     r"\[tool_removal\]\.tool\[tool_reference\]\.name": "weather",
 }
 # What an object needs, beyond its required fields, for its other fields to matter.

@@ -202,7 +202,7 @@ fn drop_unreadable(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             let is_file = fields.get("type").is_some_and(|kind| kind == "base64");
-            fields.retain(|key, _| !key.starts_with("encrypted_") && !(is_file && key == "data"));
+            fields.retain(|key, _| !(key.starts_with("encrypted_") || (is_file && key == "data")));
             fields.values_mut().for_each(drop_unreadable);
         }
         Value::Array(items) => items.iter_mut().for_each(drop_unreadable),

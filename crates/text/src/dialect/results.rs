@@ -88,7 +88,7 @@ fn place(
     (places, strays)
 }
 
-fn places_by<'a>(calls: &'a [ToolCall], key: fn(&ToolCall) -> &String) -> HashMap<&'a str, VecDeque<usize>> {
+fn places_by(calls: &[ToolCall], key: fn(&ToolCall) -> &String) -> HashMap<&str, VecDeque<usize>> {
     let mut places = HashMap::<_, VecDeque<_>>::new();
     for (index, call) in calls.iter().enumerate() {
         places.entry(key(call).as_str()).or_default().push_back(index);

@@ -80,7 +80,7 @@ impl Writer<'_> {
                 Shape::Const(value) => constant(value),
                 Shape::Number(_) => self.lark.rule(json::rule(self.schema, [shape], Style::Spaced)),
                 Shape::Text(text) => {
-                    format!("{} {}", literal(GEMMA_QUOTE), self.lark.raw_string(text, &[], GEMMA_QUOTE))
+                    format!("{} {}", literal(GEMMA_QUOTE), self.lark.raw_string(text, &[], "", GEMMA_QUOTE))
                 }
                 Shape::Array(array) => self.array(array),
                 Shape::Object(object) => self.object(object)?,

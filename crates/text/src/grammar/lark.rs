@@ -102,15 +102,17 @@ impl Lark {
         self.define("r", "[lazy]", format!("/(?s:.*)/ {}", literal(end)))
     }
 
-    /// A string that is written as it is and followed by `end`. It matches none of the `excluded` patterns.
-    pub fn raw_string(&mut self, text: &Text, excluded: &[String], end: &str) -> String {
+    /// A string that is written as it is and followed by `pad` and `end`. It matches none of the `excluded` patterns.
+    /// The parser stops at the first `end`, with or without the pad.
+    pub fn raw_string(&mut self, text: &Text, excluded: &[String], pad: &str, end: &str) -> String {
         let mut terms: Vec<_> = text.all_patterns().iter().map(|pattern| regex(pattern)).collect();
         terms.extend(excluded.iter().map(|pattern| format!("~{}", regex(pattern))));
         if terms.is_empty() {
             return self.until(end);
         }
-        let end = literal(end);
-        self.terminal(format!("(/(?s:.*)/ & {} & ~(/(?s:.*)/ {end} /(?s:.*)/)) {end}", terms.join(" & ")))
+        let ending = literal(&format!("{pad}{end}"));
+        terms.push(format!("~(/(?s:.*)/ {} /(?s:.*)/)", literal(end)));
+        self.terminal(format!("(/(?s:.*)/ & {}) {ending}", terms.join(" & ")))
     }
 
     fn define(&mut self, kind: &str, options: &str, body: String) -> String {

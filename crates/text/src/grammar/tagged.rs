@@ -18,7 +18,7 @@ struct Writer<'a> {
     /// Whether the tag says if its value is a string.
     marks_strings: bool,
     pad: &'static str,
-    /// What follows a value.
+    /// What follows a value and its pad.
     end: String,
 }
 
@@ -29,7 +29,7 @@ pub fn arguments(
     schema: &Schema,
 ) -> Result<String, Unwritable> {
     let pad = if tags.is_padded { "\n" } else { "" };
-    let end = format!("{pad}{}", tags.parameter[1]);
+    let end = format!("{}\n", tags.parameter[1]);
     let mut writer = Writer { lark, schema, tags, marks_strings: syntax == Syntax::Dsml, pad, end };
     let mut forms = Vec::new();
     for shape in schema.root() {
@@ -85,21 +85,21 @@ impl Writer<'_> {
 
     /// `key` is in Lark, and `kinds` are the types that the parser will try for the value.
     fn parameter(&mut self, key: &str, shapes: &[Shape], kinds: &Kinds) -> String {
-        let end = self.end.clone();
+        let end = format!("{}{}", self.pad, self.end);
         let mut strings = Vec::new();
         let mut others = Vec::new();
         let mut in_json = Vec::new();
         for shape in shapes {
             match shape {
                 Shape::Any => {
-                    strings.push(self.lark.until(&end));
+                    strings.push(self.lark.until(&self.end));
                     if self.marks_strings {
                         in_json.push(shape);
                     }
                 }
                 Shape::Text(text) => {
                     let excluded = self.read_as_another_type(shapes, kinds);
-                    strings.push(self.lark.raw_string(text, &excluded, &end));
+                    strings.push(self.lark.raw_string(text, &excluded, self.pad, &self.end));
                 }
                 Shape::Const(Json::String(text)) => strings.push(literal(&format!("{text}{end}"))),
                 Shape::Const(value @ (Json::Null | Json::Bool(_))) => {
@@ -118,7 +118,7 @@ impl Writer<'_> {
                 forms.push(format!("{} ({})", self.opening(key, is_string), values.join(" | ")));
             }
         }
-        self.lark.rule(format!(r#"({}) "\n""#, forms.join(" | ")))
+        self.lark.rule(forms.join(" | "))
     }
 
     fn opening(&mut self, key: &str, is_string: bool) -> String {
@@ -135,7 +135,8 @@ impl Writer<'_> {
         }
         let lacks =
             |value: Json| !shapes.iter().any(|shape| matches!(shape, Shape::Const(own) if *own == value));
-        let number = format!(r"{NUMBER}\s*(?:{}(?s:.*))?", regex_syntax::escape(&self.end[..1]));
+        let next = if self.pad.is_empty() { &self.end[..1] } else { self.pad };
+        let number = format!(r"{NUMBER}\s*(?:{}(?s:.*))?", regex_syntax::escape(next));
         let spellings = [
             (kinds.allows("null") && lacks(Json::Null), r"(?:null|None)\s*"),
             (kinds.allows("boolean") && lacks(true.into()), r"[tT]rue\s*"),
