@@ -67,7 +67,12 @@ impl<'a> Model<'a> {
                 let is_real = matches!(self.input, Input::Checkpoint(..));
                 let is_needed = is_real && !drafters::is_drafter_config(&folder.config);
                 match folder.tokenizer().or(folder.path.as_deref().filter(|_| is_needed)) {
-                    Some(path) => hf2q_text::vocab::export(path, self.description.vocab_size, &mut metadata)?,
+                    Some(path) => hf2q_text::vocab::export_over(
+                        path,
+                        folder.path.as_deref(),
+                        self.description.vocab_size,
+                        &mut metadata,
+                    )?,
                     None => metadata.set("tokenizer.ggml.model", "none"),
                 }
                 provenance::record_folder(folder, !is_real, &mut metadata);

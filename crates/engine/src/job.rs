@@ -56,7 +56,7 @@ pub(crate) struct Job {
 }
 
 pub(crate) fn draws<'a>(tokenizer: &'a Tokenizer, rows: &'a [Option<Draw>]) -> Draws<'a> {
-    Draws { rows, vocabulary: tokenizer.vocab_size(), banned: tokenizer.unused_ids() }
+    Draws { rows, vocabulary: tokenizer.vocab_size(), banned: tokenizer.banned_ids() }
 }
 
 impl Job {
@@ -145,7 +145,7 @@ impl Job {
         }
         let adjust = |scores: &mut [f32]| {
             logit_bias.iter().for_each(|&(id, bias)| scores[id as usize] += bias);
-            tokenizer.unused_ids().iter().for_each(|&id| scores[id as usize] = f32::NEG_INFINITY);
+            tokenizer.banned_ids().iter().for_each(|&id| scores[id as usize] = f32::NEG_INFINITY);
             self.steering.restrict(scores, tokenizer.end_ids(), self.generated() >= *min_tokens);
         };
         match self
@@ -196,8 +196,8 @@ impl Job {
     pub fn guess(&self, logits: &[f32], ahead: usize, scratch: &mut Scratch) -> Option<u32> {
         let Terms { tokenizer, logit_bias, .. } = &*self.terms;
         let adjust = |scores: &mut [f32]| {
-            let unused = tokenizer.unused_ids().iter().map(|&id| (id, f32::NEG_INFINITY));
-            for (id, bias) in logit_bias.iter().copied().chain(unused) {
+            let banned = tokenizer.banned_ids().iter().map(|&id| (id, f32::NEG_INFINITY));
+            for (id, bias) in logit_bias.iter().copied().chain(banned) {
                 scores.get_mut(id as usize).into_iter().for_each(|score| *score += bias);
             }
         };

@@ -11,10 +11,21 @@ pub enum Error {
     #[error("{path} is damaged: {reason}. Download it again")]
     Damaged { path: PathBuf, reason: String },
     #[error(
-        "{folder} has no tokenizer.json, tokenizer.model or vocab.txt. Copy the tokenizer's files there \
-         from the model that this one was made from"
+        "{folder} has no tokenizer.json, tokenizer.model or vocab.txt, nor vocab.json with merges.txt. Copy \
+         the tokenizer's files there from the model that this one was made from"
     )]
     NoTokenizerFile { folder: PathBuf },
+    #[error(
+        "{folder} has {file} and no tokenizer.json, and its `tokenizer_class` is {class}, so hf2q cannot tell \
+         how it cuts text. Load the tokenizer in transformers and call `save_pretrained`, which writes \
+         tokenizer.json"
+    )]
+    Class { folder: PathBuf, file: &'static str, class: String },
+    #[error(
+        "hf2q cannot obey `{setting}` in {path}, so the converted model would not read or write text as the \
+         checkpoint does. If the model does not need that setting, turn it off there"
+    )]
+    Setting { path: PathBuf, setting: String },
     #[error(
         "GGUF cannot express the {part} of {path}, so the converted model would read text wrongly. \
          Use a checkpoint with a tokenizer of a supported family. The rules are: {rules}"
@@ -31,6 +42,22 @@ pub enum Error {
     NoTokenizer,
     #[error("the model's `{key}` {problem}. Remake the file with `hf2q convert`")]
     Metadata { key: &'static str, problem: String },
+    #[error(
+        "the model's tokenizer has the setting `{0}`, which hf2q cannot obey, so it might read or write text \
+         wrongly. Update hf2q, or if the model does not need it, run `hf2q gguf-patch FILE --remove {0}`"
+    )]
+    Key(String),
+    #[error(
+        "the model's `tokenizer.ggml.pre` is `{0}`, and hf2q does not know how those rules cut text. Update \
+         hf2q, or use a model with another tokenizer"
+    )]
+    Rules(String),
+    #[error(
+        "the model's `tokenizer.ggml.pre` is missing or `default`, so the file does not say how to cut text, \
+         and a guess would make its answers worse. Remake the file with `hf2q convert`, or name its rules \
+         with `hf2q gguf-patch FILE --set tokenizer.ggml.pre:string=NAME`"
+    )]
+    NoRules,
     #[error(
         "the tokenizer does not give its text back: {text:?} returns as {returned:?}. Copy the tokenizer's \
          files again from the model that this one was made from"

@@ -69,6 +69,10 @@ impl Merger {
         builder.vocab_and_merges(pieces, merges).build().map(Self).map_err(failed)
     }
 
+    pub fn id(&self, piece: &str) -> Option<u32> {
+        self.0.token_to_id(piece)
+    }
+
     pub fn merge(&self, mut word: &str, ids: &mut Vec<u32>) -> Result<()> {
         while !word.is_empty() {
             let (part, rest) = word.split_at(word.floor_char_boundary(LONGEST_WORD));

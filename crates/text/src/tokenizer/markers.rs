@@ -58,6 +58,12 @@ impl Markers {
         self.finder.is_match(text)
     }
 
+    /// What is left of `text` once the tokens `before` and `after` it have absorbed their white space.
+    pub fn between<'t>(&self, before: u32, text: &'t str, after: u32) -> &'t str {
+        let text = if self.edges.rstrip.contains(&before) { text.trim_start() } else { text };
+        if self.edges.lstrip.contains(&after) { text.trim_end() } else { text }
+    }
+
     pub fn split<'t>(&self, text: &'t str, mut part: impl FnMut(Part<'t>) -> Result<()>) -> Result<()> {
         let mut at = 0;
         for found in self.finder.find_iter(text) {

@@ -18,37 +18,13 @@ pub(crate) use self::markers::SHIELD;
 
 use self::markers::{Markers, Part};
 use self::words::Words;
-use crate::vocab::{Kind, Scheme, Table, keys};
+use crate::vocab::{self, Kind, Normalizer, Roles, Scheme};
 use crate::{Chat, ChatTemplate, Error, Result};
-
-/// Control tokens that end a turn. Many files list only one of those that their model uses.
-const END_SPELLINGS: [&str; 12] = [
-    "</s>",
-    "<end_of_turn>",
-    "<eos>",
-    "<turn|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|end|>",
-    "<|eom_id|>",
-    "<|eot_id|>",
-    "<|im_end|>",
-    "<｜end▁of▁sentence｜>",
-    "[e~[",
-];
-/// Gemma writes this after its tool calls, and waits. It is not a control token.
-const AWAITS_TOOLS: &str = "<|tool_response>";
-
-/// What comes before the prefix, the suffix and the middle, in the families that fill in code.
-const INFILL_SPELLINGS: [[&str; 3]; 3] = [
-    ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"],
-    ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"],
-    ["<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"],
-];
 
 const CONTROL: [Kind; 2] = [Kind::Control, Kind::Unknown];
 
 pub struct Tokenizer {
+    normalizer: Normalizer,
     words: Words,
     all_markers: Markers,
     control_markers: Markers,
@@ -56,63 +32,41 @@ pub struct Tokenizer {
     /// The bytes of token `id` are `bytes[starts[id]..starts[id + 1]]`.
     bytes: Vec<u8>,
     starts: Vec<usize>,
-    bos_to_add: Option<u32>,
-    eos_to_add: Option<u32>,
-    bos_spelling: Option<String>,
-    eos_spelling: Option<String>,
-    end_ids: Vec<u32>,
+    roles: Roles,
     unused_ids: Vec<u32>,
+    banned_ids: Vec<u32>,
 }
 
 impl Tokenizer {
+    /// Refuses, by its name, a key of the tokenizer that it cannot obey.
     pub fn from_metadata(metadata: &Metadata) -> Result<Self> {
-        let table = Table::read(metadata)?;
-        let exists = |id: &u32| (*id as usize) < table.tokens.len();
-        let id = |key| keys::id(metadata, key).filter(exists);
-        let spelling = |key| id(key).map(|id| table.tokens[id as usize].clone());
-
-        let unknown = id(keys::UNKNOWN).or(table.of_kind(&[Kind::Unknown]).next().map(|(_, id)| id));
-        let words = Words::new(&table, unknown)?;
-        let wordpiece = matches!(table.scheme, Scheme::WordPiece(_));
-        let adds_bos = !matches!(table.scheme, Scheme::ByteLevel { rules, .. } if !rules.adds_bos);
-        // Older files of BERT name its two wrappers by other keys.
-        let wrapper = |key, older_key, flag, default| {
-            let id = id(key).or(id(older_key).filter(|_| wordpiece));
-            id.filter(|_| keys::flag(metadata, flag).unwrap_or(default))
-        };
+        let (table, roles) = vocab::read(metadata)?;
+        let words = Words::new(&table, roles.unknown)?;
         // WordPiece finds its added words by itself.
-        let in_text: &[Kind] = if wordpiece { &[] } else { &[Kind::UserDefined] };
+        let is_wordpiece = matches!(table.scheme, Scheme::WordPiece(_));
+        let in_text: &[Kind] = if is_wordpiece { &[] } else { &[Kind::UserDefined] };
         let markers = |kinds: &[Kind]| Markers::new(table.of_kind(kinds), &table.edges);
-        let (control_markers, text_markers) = (markers(&CONTROL)?, markers(in_text)?);
         let (mut bytes, mut starts) = (Vec::new(), vec![0]);
         for (token, &kind) in table.tokens.iter().zip(&table.kinds) {
             bytes.extend(words.bytes(token, kind));
             starts.push(bytes.len());
         }
-        let mut end_ids: Vec<_> =
-            [keys::EOS, keys::END_OF_TURN, keys::END_OF_MESSAGE].map(id).into_iter().flatten().collect();
-        end_ids.extend(keys::ids(metadata, keys::END_IDS).into_iter().filter(exists));
-        end_ids.extend(END_SPELLINGS.iter().filter_map(|text| control_markers.id(text)));
-        end_ids.extend(text_markers.id(AWAITS_TOOLS));
-        end_ids.sort_unstable();
-        end_ids.dedup();
+        let unused = table.of_kind(&[Kind::Unused]).map(|(_, id)| id);
+        let unused_ids: Vec<u32> = unused.filter(|id| roles.ends.binary_search(id).is_err()).collect();
+        let mut banned_ids = [&unused_ids[..], &roles.suppressed].concat();
+        banned_ids.sort_unstable();
+        banned_ids.dedup();
         Ok(Self {
+            normalizer: table.normalizer,
             words,
             all_markers: markers(&[&CONTROL, in_text].concat())?,
-            control_markers,
-            text_markers,
+            control_markers: markers(&CONTROL)?,
+            text_markers: markers(in_text)?,
             bytes,
             starts,
-            bos_to_add: wrapper(keys::BOS, keys::CLASS, keys::ADD_BOS, adds_bos),
-            eos_to_add: wrapper(keys::EOS, keys::SEPARATOR, keys::ADD_EOS, wordpiece),
-            bos_spelling: spelling(keys::BOS),
-            eos_spelling: spelling(keys::EOS),
-            unused_ids: table
-                .of_kind(&[Kind::Unused])
-                .map(|(_, id)| id)
-                .filter(|id| !end_ids.contains(id))
-                .collect(),
-            end_ids,
+            roles,
+            unused_ids,
+            banned_ids,
         })
     }
 
@@ -120,7 +74,7 @@ impl Tokenizer {
     /// No model continues a text in WordPiece, so there the closing token comes too.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
         let mut ids = self.with_bos(self.encode_bare(text)?);
-        ids.extend(self.eos_to_add.filter(|_| matches!(self.words, Words::WordPiece(_))));
+        ids.extend(self.eos_to_add().filter(|_| matches!(self.words, Words::WordPiece(_))));
         Ok(ids)
     }
 
@@ -143,7 +97,7 @@ impl Tokenizer {
     pub(crate) fn encode_shielded(&self, text: &str) -> Result<(Vec<u32>, Vec<[usize; 2]>)> {
         let mut edges = Vec::new();
         let bare =
-            self.encode_marking(text, &self.all_markers, markers::unshield, |edge| edges.push(edge))?;
+            self.encode_marking(text, true, &self.all_markers, markers::unshield, |edge| edges.push(edge))?;
         let (count, ids) = (bare.len(), self.with_bos(bare));
         edges.iter_mut().for_each(|[_, tokens]| *tokens += ids.len() - count);
         Ok((ids, edges))
@@ -151,9 +105,14 @@ impl Tokenizer {
 
     /// A prompt whose continuation goes between two texts.
     pub fn encode_infill(&self, prefix: &str, suffix: &str) -> Result<Vec<u32>> {
-        let known = |spellings: &&[&str; 3]| spellings.iter().all(|text| self.marker_id(text).is_some());
-        let [before, between, after] = INFILL_SPELLINGS.iter().find(known).ok_or(Error::NoInfill)?;
-        self.encode_prompt(&format!("{before}{prefix}{between}{suffix}{after}"))
+        let [before, between, after] = self.roles.infill.ok_or(Error::NoInfill)?;
+        let encode = |opening: u32, text: &str, closing: u32| {
+            let text = self.all_markers.between(opening, text, closing);
+            self.encode_marking(text, false, &self.all_markers, |text| text.into(), |_| {})
+        };
+        let prefix = encode(before, prefix, between)?;
+        let suffix = encode(between, suffix, after)?;
+        Ok(self.with_bos([&[before], &prefix[..], &[between], &suffix, &[after]].concat()))
     }
 
     pub(crate) fn shield(&self, text: &str) -> String {
@@ -167,21 +126,29 @@ impl Tokenizer {
 
     pub(crate) fn render_shielded(&self, template: &ChatTemplate, chat: &Chat) -> Result<String> {
         let mut chat = chat.map_strings(&|text| self.control_markers.shield(text));
-        for (name, spelling) in [("bos_token", &self.bos_spelling), ("eos_token", &self.eos_spelling)] {
-            if let Some(spelling) = spelling {
-                chat.set(name, spelling.as_str());
-            }
+        for (name, spelling) in &self.roles.variables {
+            chat.set(name, spelling.as_str());
         }
         template.render(&chat)
     }
 
     pub fn bos_to_add(&self) -> Option<u32> {
-        self.bos_to_add
+        self.roles.bos_to_add
     }
 
     /// The token that closes a whole text, such as one to embed, if the model wants one.
     pub fn eos_to_add(&self) -> Option<u32> {
-        self.eos_to_add
+        self.roles.eos_to_add
+    }
+
+    /// The token between the two texts of a pair, after the one that closes the first, if the model wants one.
+    pub fn separator_to_add(&self) -> Option<u32> {
+        self.roles.separator_to_add
+    }
+
+    /// Whether a text that is too long loses its start, and not its end.
+    pub fn truncates_left(&self) -> bool {
+        self.roles.truncates_left
     }
 
     pub fn vocab_size(&self) -> usize {
@@ -190,12 +157,17 @@ impl Tokenizer {
 
     /// The tokens with which the model ends its turn or its text.
     pub fn end_ids(&self) -> &[u32] {
-        &self.end_ids
+        &self.roles.ends
     }
 
-    /// Rows of the embedding that stand for no token, and must never be sampled.
+    /// Rows of the embedding that stand for no token.
     pub fn unused_ids(&self) -> &[u32] {
         &self.unused_ids
+    }
+
+    /// The ids that must never be sampled: the unused ones, and those that the model suppresses.
+    pub fn banned_ids(&self) -> &[u32] {
+        &self.banned_ids
     }
 
     /// The control token with exactly this spelling.
@@ -234,28 +206,30 @@ impl Tokenizer {
     /// Whether `returned` is all that the tokens of `text` can keep of it.
     pub(crate) fn is_kept(&self, text: &str, returned: &str) -> bool {
         let letters = |text: &str| text.split_whitespace().collect::<String>();
-        match &self.words {
-            Words::WordPiece(pieces) => letters(&pieces.fold(text)) == letters(returned),
-            // A marker may absorb the spaces beside it, or get one after it.
-            _ if self.text_markers.occur_in(text) => letters(text) == letters(returned),
-            _ => text == returned,
+        if let Words::WordPiece(pieces) = &self.words {
+            return letters(&pieces.fold(text)) == letters(returned);
         }
+        let [kept, returned] = [text, returned].map(|text| normalize::apply(text, self.normalizer));
+        // A marker may absorb the spaces beside it, or get one after it.
+        if self.text_markers.occur_in(text) { letters(&kept) == letters(&returned) } else { kept == returned }
     }
 
     fn with_bos(&self, mut ids: Vec<u32>) -> Vec<u32> {
-        if let Some(bos) = self.bos_to_add.filter(|bos| ids.first() != Some(bos)) {
+        if let Some(bos) = self.bos_to_add().filter(|bos| ids.first() != Some(bos)) {
             ids.insert(0, bos);
         }
         ids
     }
 
     fn encode(&self, text: &str, markers: &Markers, restore: fn(&str) -> Cow<'_, str>) -> Result<Vec<u32>> {
-        self.encode_marking(text, markers, restore, |_| {})
+        self.encode_marking(text, true, markers, restore, |_| {})
     }
 
+    /// `starts_input` is false for a text that will follow other tokens.
     fn encode_marking(
         &self,
         text: &str,
+        starts_input: bool,
         markers: &Markers,
         restore: fn(&str) -> Cow<'_, str>,
         mut edge: impl FnMut([usize; 2]),
@@ -268,7 +242,10 @@ impl Tokenizer {
                 edge([place.end, ids.len()]);
                 Ok(())
             }
-            Part::Text(text, first) => self.words.encode(&restore(text), first, &mut ids),
+            Part::Text(text, first) => {
+                let text = restore(text);
+                self.words.encode(&normalize::apply(&text, self.normalizer), first && starts_input, &mut ids)
+            }
         })?;
         Ok(ids)
     }

@@ -4,9 +4,9 @@
 use std::borrow::Cow;
 
 use tokenizers::normalizers::BertNormalizer;
-use tokenizers::{NormalizedString, Normalizer};
+use tokenizers::{NormalizedString, Normalizer as _};
 
-use crate::vocab::Folding;
+use crate::vocab::{Folding, Normalizer};
 
 /// A longer run of text without white space is changed in parts.
 const LONGEST_PART: usize = 1 << 20;
@@ -22,11 +22,20 @@ fn parts(text: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// Unicode's composed form, NFC.
-pub(super) fn compose(text: &str) -> Cow<'_, str> {
-    if text.is_ascii() {
-        return text.into();
+pub(super) fn apply(text: &str, normalizer: Normalizer) -> Cow<'_, str> {
+    let mut text = Cow::from(text);
+    if normalizer.lowercase {
+        // Letter by letter, as in `tokenizers`, so a final sigma is like any other.
+        text = text.chars().flat_map(char::to_lowercase).collect();
     }
+    if normalizer.composes && !text.is_ascii() {
+        text = compose(&text).into();
+    }
+    text
+}
+
+/// Unicode's composed form, NFC.
+fn compose(text: &str) -> String {
     let mut composed = String::with_capacity(text.len());
     for part in parts(text) {
         if part.is_ascii() {
@@ -35,12 +44,13 @@ pub(super) fn compose(text: &str) -> Cow<'_, str> {
             composed.push_str(NormalizedString::from(part).nfc().get());
         }
     }
-    composed.into()
+    composed
 }
 
-/// BERT's: drops control characters, puts spaces around ideographs, and may drop case and accents.
+/// BERT's: drops control characters, and may put spaces around ideographs and drop case and accents.
 pub(super) fn fold(text: &str, folding: Folding) -> String {
-    let normalizer = BertNormalizer::new(true, true, folding.strip_accents, folding.lowercase);
+    let normalizer =
+        BertNormalizer::new(true, folding.splits_ideographs, folding.strip_accents, folding.lowercase);
     let mut folded = String::with_capacity(text.len());
     for part in parts(text) {
         if part.bytes().all(|byte| matches!(byte, b' '..=b'~')) {

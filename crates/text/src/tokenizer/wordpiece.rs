@@ -8,10 +8,7 @@ use super::alphabet::SPACE;
 use super::markers::{Markers, Part};
 use super::normalize;
 use crate::Result;
-use crate::vocab::{Folding, Kind, Table};
-
-/// In characters. A longer word is unknown.
-const LONGEST_WORD: usize = 100;
+use crate::vocab::{Folding, Kind, LONGEST_WORD, Table};
 
 pub(super) struct WordPiece {
     folding: Folding,

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use super::alphabet::{self, SPACE};
 use super::bpe::{Merger, Options, Pieces};
-use super::normalize;
 use super::wordpiece::WordPiece;
 use crate::Result;
 use crate::split::{self, Pattern};
@@ -14,7 +13,6 @@ pub(super) enum Words {
     ByteLevel {
         merger: Merger,
         patterns: Vec<Pattern>,
-        composes: bool,
     },
     /// `joiners` are the characters that some piece has before a space. After any other, a space
     /// starts a word that can be merged by itself.
@@ -22,6 +20,7 @@ pub(super) enum Words {
         merger: Merger,
         prefix: Prefix,
         joiners: BTreeSet<char>,
+        ignores_merges: bool,
     },
     WordPiece(WordPiece),
 }
@@ -29,15 +28,16 @@ pub(super) enum Words {
 impl Words {
     pub fn new(table: &Table, unknown: Option<u32>) -> Result<Self> {
         let prefix = match table.scheme {
-            Scheme::ByteLevel { rules, composes } => {
-                let options = Options { whole_words: rules.whole_words, byte_fallback: false, unknown: None };
+            Scheme::ByteLevel(rules) => {
+                let options =
+                    Options { whole_words: table.ignores_merges, byte_fallback: false, unknown: None };
                 let merger = merger(table, &options)?;
-                return Ok(Self::ByteLevel { merger, patterns: Pattern::compile(rules), composes });
+                return Ok(Self::ByteLevel { merger, patterns: Pattern::compile(rules) });
             }
             Scheme::WordPiece(folding) => {
                 return WordPiece::new(table, folding, unknown).map(Self::WordPiece);
             }
-            Scheme::SentencePiece { prefix } => prefix,
+            Scheme::SentencePiece(prefix) => prefix,
             Scheme::Characters => Prefix::Never,
         };
         let unknown = unknown.map(|id| (table.tokens[id as usize].as_str(), id));
@@ -46,16 +46,15 @@ impl Words {
         for (piece, _) in table.of_kind(&[Kind::Normal]) {
             joiners.extend(piece.match_indices(SPACE).filter_map(|(at, _)| piece[..at].chars().next_back()));
         }
-        Ok(Self::SentencePiece { merger, prefix, joiners })
+        Ok(Self::SentencePiece { merger, prefix, joiners, ignores_merges: table.ignores_merges })
     }
 
     /// `first` says that `text` is the very start of the input.
     pub fn encode(&self, text: &str, first: bool, ids: &mut Vec<u32>) -> Result<()> {
         match self {
-            Self::ByteLevel { merger, patterns, composes } => {
-                let text = if *composes { normalize::compose(text) } else { text.into() };
+            Self::ByteLevel { merger, patterns } => {
                 let (mut spelled, mut result) = (String::new(), Ok(()));
-                split::words(patterns, &text, &mut |word| {
+                split::words(patterns, text, &mut |word| {
                     spelled.clear();
                     spelled.extend(word.bytes().map(alphabet::char_of));
                     if let Err(error) = merger.merge(&spelled, ids) {
@@ -64,8 +63,13 @@ impl Words {
                 });
                 result
             }
-            Self::SentencePiece { merger, prefix, joiners } => {
+            Self::SentencePiece { merger, prefix, joiners, ignores_merges } => {
                 let mut word = String::from_iter(prefix.applies(text, first).then_some(SPACE));
+                // This scheme's own tokenizer never cuts, so all of the text is its one word.
+                if *ignores_merges && let Some(id) = merger.id(&(word.clone() + &text.replace(' ', "▁"))) {
+                    ids.push(id);
+                    return Ok(());
+                }
                 for c in text.chars().map(|c| if c == ' ' { SPACE } else { c }) {
                     if c == SPACE && !word.ends_with(|last| joiners.contains(&last)) {
                         merger.merge(&word, ids)?;
@@ -98,7 +102,7 @@ impl Words {
 
 fn merger(table: &Table, options: &Options) -> Result<Merger> {
     let pieces = Pieces::new(table.of_kind(&[Kind::Normal, Kind::Byte, Kind::UserDefined]));
-    let merges = if table.merges.is_empty() && matches!(table.scheme, Scheme::SentencePiece { .. }) {
+    let merges = if table.merges.is_empty() && matches!(table.scheme, Scheme::SentencePiece(_)) {
         // Some converters give every piece the same score. Ids are then the best guide to the order.
         let mut scores = table.of_kind(&[Kind::Normal]).map(|(_, id)| table.scores[id as usize]);
         let first = scores.next();

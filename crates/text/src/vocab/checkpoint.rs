@@ -1,159 +1,141 @@
-//! Gathers a checkpoint's vocabulary and added tokens from its several files.
+//! A checkpoint's tokenizer files, and their settings as transformers puts them together.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use hf2q_formats::gguf::Metadata;
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 
-use super::json::{AddedToken, TokenizerFile};
-use super::{Edges, Kind, MAX_TOKENS, Prefix, Scheme, Table, files, sentencepiece, wordpiece};
-use crate::tokenizer::alphabet::SPACE;
+use super::files;
+use super::json::TokenizerFile;
 use crate::{Error, Result};
 
-/// The score that other converters give an added token.
-const ADDED_SCORE: f32 = -1000.0;
+pub(super) const TOKENIZER: &str = "tokenizer.json";
+pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
-/// Gemma's special tokens that are part of a reply's text, where a parser must see them.
-const VISIBLE: [&str; 7] = [
-    "<|channel>",
-    "<channel|>",
-    "<|tool_call>",
-    "<tool_call|>",
-    "<|tool_response>",
-    "<tool_response|>",
-    "<|\"|>",
+/// The tokenizer's class for a model type, and whether transformers prefers it to one that the files name.
+const REGISTERED_CLASSES: [(&str, &str, bool); 10] = [
+    ("qwen2", "Qwen2Tokenizer", true),
+    ("qwen2_moe", "Qwen2Tokenizer", false),
+    ("qwen3", "Qwen2Tokenizer", false),
+    ("qwen3_moe", "Qwen2Tokenizer", false),
+    ("qwen3_vl", "Qwen2Tokenizer", false),
+    ("qwen3_vl_moe", "Qwen2Tokenizer", false),
+    ("qwen3_5", "Qwen3_5Tokenizer", true),
+    ("qwen3_5_text", "Qwen3_5Tokenizer", false),
+    ("qwen3_5_moe", "Qwen3_5Tokenizer", true),
+    ("qwen3_5_moe_text", "Qwen3_5Tokenizer", true),
 ];
 
 pub(super) struct Checkpoint<'a> {
     pub folder: &'a Path,
+    /// The model that `folder` is an adapter of.
+    base: Option<&'a Path>,
     pub tokenizer: Option<TokenizerFile>,
-    pub tokenizer_config: Json,
+    /// `tokenizer_config.json`, with what other files add to it.
+    pub settings: Json,
+    pub config: Json,
+    /// `sentence_bert_config.json`, if sentence-transformers would load this model.
+    pub sentence_settings: Json,
 }
 
-/// Writes the `tokenizer.*` keys of the checkpoint in `folder`, whose embedding has `vocab_size` rows.
-/// A chat template that is already in `metadata` stays, unless the checkpoint has its own.
-pub fn export(folder: &Path, vocab_size: usize, metadata: &mut Metadata) -> Result<()> {
-    if !(1..=MAX_TOKENS).contains(&vocab_size) {
-        return Err(Error::VocabularySize { size: vocab_size, limit: MAX_TOKENS });
-    }
-    let checkpoint = Checkpoint {
-        folder,
-        tokenizer: files::json(&folder.join("tokenizer.json"))?,
-        tokenizer_config: optional_json(folder, "tokenizer_config.json")?,
-    };
-    let mut table = checkpoint.base_table(vocab_size)?;
-    checkpoint.add_tokens(&mut table)?;
-    match table.scheme {
-        Scheme::WordPiece(_) => wordpiece::respell(&mut table),
-        Scheme::Characters => table.scores.fill(ADDED_SCORE),
-        _ => {}
-    }
-    table.write(metadata);
-    checkpoint.write_special_tokens(&table, metadata)?;
-    checkpoint.write_templates(metadata)
+/// A token in a config file: a string, or an object with `content`.
+pub(super) fn spelling(token: &Json) -> Option<&str> {
+    token.as_str().or(token["content"].as_str())
 }
 
-pub(super) fn optional_json(folder: &Path, name: &str) -> Result<Json> {
-    Ok(files::json(&folder.join(name))?.unwrap_or_default())
+fn entries(object: &Json) -> impl Iterator<Item = (String, Json)> {
+    object.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), value.clone()))
 }
 
-/// Fine-tunes often forget to mark their control tokens as special.
-fn looks_like_control(token: &str) -> bool {
-    let between = |(open, close): (&str, &str)| token.starts_with(open) && token.ends_with(close);
-    [("<|", "|>"), ("<｜", "｜>"), ("<unused", ">")].into_iter().any(between)
-        || ["<pad>", "<mask>"].contains(&token)
-}
-
-impl Checkpoint<'_> {
-    fn base_table(&self, rows: usize) -> Result<Table> {
-        let [json_path, model_path] =
-            ["tokenizer.json", "tokenizer.model"].map(|name| self.folder.join(name));
-        // Beside a byte-level tokenizer, `tokenizer.model` is in tiktoken's format.
-        let alone = self.tokenizer.as_ref().is_some_and(|file| file.is_byte_level() || file.is_gemma());
-        let model = if alone { None } else { files::bytes(&model_path)? };
-        let mut table = match (model, &self.tokenizer) {
-            (Some(model), tokenizer) => {
-                let mut table = sentencepiece::table(&model_path, &model, rows)?;
-                // transformers goes by `tokenizer.json`, whose merges may be in another order than the scores.
-                if let Some(file) = tokenizer
-                    && let Ok(scheme) = file.byte_fallback(&json_path)
-                {
-                    (table.scheme, table.merges) = (scheme, file.merges());
-                }
-                table
-            }
-            (None, Some(tokenizer)) => tokenizer.table(&json_path, rows)?,
-            (None, None) => {
-                wordpiece::listed(&self.folder.join("vocab.txt"), rows, self.wordpiece_specials())?
-                    .ok_or_else(|| Error::NoTokenizerFile { folder: self.folder.to_owned() })?
-            }
+impl<'a> Checkpoint<'a> {
+    pub fn open(folder: &'a Path, base: Option<&'a Path>) -> Result<Self> {
+        let mut checkpoint = Self {
+            folder,
+            base,
+            tokenizer: files::json(&folder.join(TOKENIZER))?,
+            settings: Json::Null,
+            config: Json::Null,
+            sentence_settings: Json::Null,
         };
-        // transformers lets these settings outrank the tokenizer's own file.
-        let flag = |key: &str| self.tokenizer_config[key].as_bool();
-        match &mut table.scheme {
-            Scheme::SentencePiece { prefix } if flag("add_prefix_space") == Some(false) => {
-                *prefix = Prefix::Never
-            }
-            Scheme::WordPiece(folding) => {
-                folding.lowercase = flag("do_lower_case").unwrap_or(folding.lowercase);
-                folding.strip_accents = flag("strip_accents").or(folding.strip_accents);
-            }
-            _ => {}
+        checkpoint.config = checkpoint.model_json("config.json")?;
+        if checkpoint.has_modules() {
+            checkpoint.sentence_settings = checkpoint.model_json("sentence_bert_config.json")?;
         }
-        Ok(table)
+        checkpoint.settings = checkpoint.merged_settings()?.into();
+        Ok(checkpoint)
     }
 
-    fn add_tokens(&self, table: &mut Table) -> Result<()> {
-        let oldest: BTreeMap<String, usize> =
-            files::json(&self.folder.join("added_tokens.json"))?.unwrap_or_default();
-        let plain = |(content, id)| AddedToken { id, content, ..AddedToken::default() };
-        let mut listed: Vec<_> = oldest.into_iter().map(plain).collect();
-        for (id, token) in self.tokenizer_config["added_tokens_decoder"].as_object().into_iter().flatten() {
-            let token = id.parse().ok().zip(serde_json::from_value(token.clone()).ok());
-            listed.extend(token.map(|(id, token)| AddedToken { id, ..token }));
-        }
-        // Where the files disagree about an id, the later one wins.
-        let in_tokenizer = self.tokenizer.iter().flat_map(|file| &file.added_tokens);
-        let tokens: BTreeMap<_, _> =
-            listed.iter().chain(in_tokenizer).map(|token| (token.id, token)).collect();
-        let rows = table.tokens.len();
-        for token in tokens.values() {
-            if token.id < rows {
-                add_token(table, token);
-            } else {
-                let AddedToken { content, id, .. } = token;
-                tracing::warn!(
-                    "leaving out the token `{content}`: its id is {id}, but the embedding has {rows} rows"
-                );
+    fn merged_settings(&self) -> Result<Map<String, Json>> {
+        let own = self.own_json(TOKENIZER_CONFIG)?;
+        let old_map = self.own_json("special_tokens_map.json")?;
+        // The older file counts in transformers until the newer one lists the added tokens.
+        let is_outdated = own.get("added_tokens_decoder").is_some();
+        let layers = if is_outdated { [&old_map, &own] } else { [&own, &old_map] };
+        let mut settings = Map::new();
+        for (key, value) in layers.into_iter().chain([self.sentence_overrides()]).flat_map(entries) {
+            if !value.is_null() || !settings.contains_key(&key) {
+                settings.insert(key, value);
             }
         }
-        if let Some(token) = tokens.values().find(|token| token.lstrip || token.rstrip || token.single_word) {
-            tracing::warn!(
-                "`{}` has a rule about the text beside it, which hf2q keeps and other readers of GGUF ignore",
-                token.content
-            );
-        }
-        Ok(())
+        Ok(settings)
     }
-}
 
-fn add_token(table: &mut Table, token: &AddedToken) {
-    let AddedToken { id, ref content, special, .. } = *token;
-    let gemma = matches!(table.scheme, Scheme::Characters);
-    let (spelling, kind) = if gemma && VISIBLE.contains(&content.as_str()) {
-        (content.clone(), Kind::UserDefined)
-    } else if gemma && !special && table.tokens[id] == *content {
-        // Merges make this piece and build on it, so it must stay a normal one.
-        return;
-    } else if special || looks_like_control(content) {
-        (content.clone(), Kind::Control)
-    } else {
-        (content.replace(SPACE, " "), Kind::UserDefined)
-    };
-    table.put(id, spelling, kind, ADDED_SCORE);
-    let Edges { lstrip, rstrip, single_word } = &mut table.edges;
-    for (ids, holds) in [(lstrip, token.lstrip), (rstrip, token.rstrip), (single_word, token.single_word)] {
-        ids.extend(holds.then_some(id as u32));
+    /// What sentence-transformers passes to the tokenizer, which outranks the tokenizer's files.
+    pub fn sentence_overrides(&self) -> &Json {
+        let settings = &self.sentence_settings;
+        settings.get("processor_kwargs").unwrap_or(&settings["tokenizer_args"])
+    }
+
+    /// One of the tokenizer's files, or null.
+    pub fn own_json(&self, name: &str) -> Result<Json> {
+        Ok(files::json(&self.folder.join(name))?.unwrap_or_default())
+    }
+
+    /// A file about the model, which an adapter may leave to its base.
+    pub fn model_file(&self, name: &str) -> PathBuf {
+        let own = self.folder.join(name);
+        match self.base {
+            Some(base) if !own.exists() => base.join(name),
+            _ => own,
+        }
+    }
+
+    pub fn model_json(&self, name: &str) -> Result<Json> {
+        Ok(files::json(&self.model_file(name))?.unwrap_or_default())
+    }
+
+    /// Whether it was saved by sentence-transformers.
+    pub fn has_modules(&self) -> bool {
+        self.model_file("modules.json").exists()
+    }
+
+    pub fn flag(&self, name: &str) -> Option<bool> {
+        self.settings[name].as_bool()
+    }
+
+    pub fn model_type(&self) -> &str {
+        self.config["model_type"].as_str().unwrap_or_default()
+    }
+
+    /// The class that transformers builds the tokenizer with, where the files say.
+    pub fn class(&self) -> Option<&str> {
+        let named = self.settings["tokenizer_class"].as_str().or(self.config["tokenizer_class"].as_str());
+        let named = named.map(|name| name.strip_suffix("Fast").unwrap_or(name));
+        let code = &self.settings["auto_map"];
+        let has_own_code = code.is_array() || !code["AutoTokenizer"].is_null();
+        match REGISTERED_CLASSES.iter().find(|(model_type, ..)| *model_type == self.model_type()) {
+            Some(&(_, registered, true)) if !has_own_code => Some(registered),
+            Some(&(_, registered, _)) => named.or(Some(registered)),
+            None => named,
+        }
+    }
+
+    /// The spelling that the settings give to a special token, such as `bos`.
+    pub fn named_token(&self, name: &str) -> Option<&str> {
+        spelling(&self.settings[format!("{name}_token")])
+    }
+
+    /// The error for a setting of `tokenizer_config.json` that cannot be obeyed.
+    pub fn refusal(&self, setting: &str) -> Error {
+        Error::Setting { path: self.folder.join(TOKENIZER_CONFIG), setting: setting.to_owned() }
     }
 }

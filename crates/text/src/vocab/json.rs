@@ -1,15 +1,16 @@
 //! Reads `tokenizer.json`, and recognises its rules as ones that GGUF has a name for.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::entries::{Entries, Merge};
-use super::{Folding, Kind, Prefix, Scheme, Table, files, wordpiece};
+use super::wrappers::Wrappers;
+use super::{Folding, Kind, Normalizer, Prefix, Scheme, Table, files, wordpiece};
 use crate::split::{self, Rules};
-use crate::tokenizer::alphabet::{SPACE, fallback_byte};
+use crate::tokenizer::alphabet::{SPACE, char_of, fallback_byte};
 use crate::{Error, Result};
 
 #[derive(Deserialize)]
@@ -22,10 +23,12 @@ pub(super) struct TokenizerFile {
     pre_tokenizer: Json,
     #[serde(default)]
     post_processor: Json,
+    #[serde(default)]
+    truncation: Json,
     model: Model,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 pub(super) struct AddedToken {
     #[serde(default)]
     pub id: usize,
@@ -51,6 +54,9 @@ struct Model {
     ignore_merges: bool,
     continuing_subword_prefix: Option<String>,
     end_of_word_suffix: Option<String>,
+    dropout: Option<f64>,
+    unk_token: Option<String>,
+    max_input_chars_per_word: Option<usize>,
 }
 
 /// The steps of a normalizer, pre-tokenizer or post-processor, with sequences flattened.
@@ -75,6 +81,28 @@ impl TokenizerFile {
         self.model.merges.iter().map(|merge| merge.0.clone()).collect()
     }
 
+    pub fn longest_word(&self) -> Option<usize> {
+        self.model.max_input_chars_per_word
+    }
+
+    pub fn truncates_left(&self) -> bool {
+        self.truncation["direction"] == "Left"
+    }
+
+    /// The normalizer's first steps, which any scheme may have, and the rest.
+    pub fn normalizer(&self) -> (Normalizer, Vec<&Json>) {
+        let mut steps = steps(&self.normalizer).into_iter().peekable();
+        let mut takes = |name: &str| {
+            let mut is_there = false;
+            while steps.next_if(|step| step["type"] == name).is_some() {
+                is_there = true;
+            }
+            is_there
+        };
+        let normalizer = Normalizer { lowercase: takes("Lowercase"), composes: takes("NFC") };
+        (normalizer, steps.collect())
+    }
+
     /// The base vocabulary, without the added tokens.
     pub fn table(&self, path: &Path, rows: usize) -> Result<Table> {
         let entries = match &self.model.vocab {
@@ -86,10 +114,13 @@ impl TokenizerFile {
         if let Some((token, id)) = entries.iter().max_by_key(|(_, id)| *id).filter(|(_, id)| *id >= rows) {
             return Err(Error::TokenBeyondEmbedding { token: token.clone(), id: *id, rows });
         }
+        self.check_model(path, entries)?;
+        table.normalizer = self.normalizer().0;
+        table.ignores_merges = self.model.ignore_merges;
         table.merges = self.merges();
         // Readers of SentencePiece vocabularies go by scores, so a piece scores by its first merge.
         let mut ranks = HashMap::new();
-        if matches!(table.scheme, Scheme::SentencePiece { .. }) {
+        if matches!(table.scheme, Scheme::SentencePiece(_)) {
             ranks.extend(
                 table.merges.iter().enumerate().rev().map(|(rank, line)| (line.replace(' ', ""), rank)),
             );
@@ -101,6 +132,26 @@ impl TokenizerFile {
             table.put(*id, token.clone(), kind, -(*ranks.get(token).unwrap_or(&last) as f32));
         }
         Ok(table)
+    }
+
+    /// Refuses the settings that GGUF has no key for, where they would change any ids.
+    fn check_model(&self, path: &Path, entries: &[(String, usize)]) -> Result<()> {
+        let refusal = |setting: &str| Error::Setting { path: path.to_owned(), setting: setting.to_owned() };
+        if self.model.dropout.is_some_and(|chance| chance > 0.0) {
+            return Err(refusal("dropout"));
+        }
+        // A byte that the vocabulary lacks is left out, where this tokenizer would mark its place.
+        if self.is_byte_level()
+            && let Some(unknown) = &self.model.unk_token
+            && entries.iter().any(|(token, _)| token == unknown)
+        {
+            let singles: HashSet<char> = entries.iter().filter_map(|(token, _)| token.parse().ok()).collect();
+            let mut bytes_of_utf8 = (0..=0xbf).chain(0xc2..=0xf4);
+            if !bytes_of_utf8.all(|byte| singles.contains(&char_of(byte))) {
+                return Err(refusal("unk_token"));
+            }
+        }
+        Ok(())
     }
 
     fn scheme(&self, path: &Path) -> Result<Scheme> {
@@ -125,15 +176,13 @@ impl TokenizerFile {
         if !matches!(steps(&self.pre_tokenizer)[..], [step] if step["type"] == "BertPreTokenizer") {
             return Err(unknown(path, "pre-tokenizer", &self.pre_tokenizer));
         }
-        match steps(&self.normalizer)[..] {
-            [step]
-                if step["type"] == "BertNormalizer"
-                    && step["clean_text"] != false
-                    && step["handle_chinese_chars"] != false =>
-            {
-                let (lowercase, strip_accents) =
-                    (step["lowercase"] != false, step["strip_accents"].as_bool());
-                Ok(Scheme::WordPiece(Folding { lowercase, strip_accents }))
+        match self.normalizer().1[..] {
+            [step] if step["type"] == "BertNormalizer" && step["clean_text"] != false => {
+                Ok(Scheme::WordPiece(Folding {
+                    lowercase: step["lowercase"] != false,
+                    strip_accents: step["strip_accents"].as_bool(),
+                    splits_ideographs: step["handle_chinese_chars"] != false,
+                }))
             }
             _ => Err(unknown(path, "normalizer", &self.normalizer)),
         }
@@ -145,23 +194,12 @@ impl TokenizerFile {
     }
 
     fn byte_level(&self, path: &Path) -> Result<Scheme> {
-        let normalizers = steps(&self.normalizer);
-        if normalizers.iter().any(|step| step["type"] != "NFC") {
+        if !self.normalizer().1.is_empty() {
             return Err(unknown(path, "normalizer", &self.normalizer));
         }
-        let whole_words = self.model.ignore_merges;
-        let rules = split_patterns(&steps(&self.pre_tokenizer))
-            .and_then(|patterns| Rules::matching(&patterns, whole_words))
-            .ok_or_else(|| unknown(path, "pre-tokenizer", &self.pre_tokenizer))?;
-        if rules.whole_words != whole_words {
-            tracing::warn!(
-                "{} sets `ignore_merges` to {whole_words}, which GGUF's `{}` rules do not, so rare words \
-                 may be cut into other tokens",
-                path.display(),
-                rules.names[0],
-            );
-        }
-        Ok(Scheme::ByteLevel { rules, composes: !normalizers.is_empty() })
+        let patterns = split_patterns(&steps(&self.pre_tokenizer));
+        let rules = patterns.and_then(|patterns| Rules::matching(&patterns, self.model.ignore_merges));
+        rules.map(Scheme::ByteLevel).ok_or_else(|| unknown(path, "pre-tokenizer", &self.pre_tokenizer))
     }
 
     pub fn byte_fallback(&self, path: &Path) -> Result<Scheme> {
@@ -170,7 +208,7 @@ impl TokenizerFile {
         }
         let space = SPACE.to_string();
         let (mut prefix, mut escapes) = (Prefix::Never, false);
-        for step in steps(&self.normalizer) {
+        for step in self.normalizer().1 {
             match step["type"].as_str() {
                 Some("Prepend") if step["prepend"] == space => prefix = Prefix::EveryPart,
                 Some("Replace") if step["pattern"]["String"] == " " && step["content"] == space => {
@@ -190,24 +228,13 @@ impl TokenizerFile {
             }
             _ => return Err(unknown(path, "pre-tokenizer", &self.pre_tokenizer)),
         }
-        Ok(Scheme::SentencePiece { prefix })
+        Ok(Scheme::SentencePiece(prefix))
     }
 
-    /// The token put between the two texts of a pair.
-    pub fn separator(&self) -> Option<&str> {
-        let parts = steps(&self.post_processor).into_iter().find_map(|step| step["pair"].as_array())?;
-        parts.iter().skip_while(|part| part["Sequence"]["id"] != "A").nth(1)?["SpecialToken"]["id"].as_str()
-    }
-
-    /// The tokens put before and after every text, or `None` if the post-processor does not say.
-    pub fn wrappers(&self) -> Option<[Option<&str>; 2]> {
-        let steps = steps(&self.post_processor);
-        match steps.iter().find_map(|step| step["single"].as_array()) {
-            Some(parts) => {
-                Some([parts.first(), parts.last()].map(|part| part?["SpecialToken"]["id"].as_str()))
-            }
-            None => self.ends_in_bytes().then_some([None, None]),
-        }
+    /// The tokens put around every text, or `None` if the post-processor does not say.
+    pub fn wrappers(&self, path: &Path) -> Result<Option<Wrappers<'_>>> {
+        Wrappers::of(&steps(&self.post_processor))
+            .map_err(|_| unknown(path, "post-processor", &self.post_processor))
     }
 
     /// Whether the post-processor has a byte-level step, which adds no token.
@@ -229,6 +256,7 @@ fn split_patterns(steps: &[&Json]) -> Option<Vec<String>> {
             step["behavior"] == "Isolated" || (step["behavior"] == "Removed" && step["invert"] == true);
         patterns.push(match step["type"].as_str()? {
             "Digits" if step["individual_digits"] == true => split::DIGIT.to_owned(),
+            "Digits" => split::DIGITS.to_owned(),
             "Split" if isolates => step["pattern"]["Regex"].as_str()?.to_owned(),
             _ => return None,
         });

@@ -1,24 +1,36 @@
 //! A vocabulary as GGUF stores it, and its export from a checkpoint.
 //! Invariant: a `Table` has a spelling, a kind and a score for every row of the embedding.
 
+mod added;
+mod base;
 mod checkpoint;
 mod entries;
+mod export;
 pub(crate) mod files;
+mod generation;
 mod json;
 pub(crate) mod keys;
+mod merges_file;
+mod reader;
+mod roles;
 mod scheme;
 mod sentencepiece;
 mod special;
 mod templates;
 mod wordpiece;
+mod wrappers;
 
 use std::collections::BTreeSet;
 
 use hf2q_formats::gguf::{Metadata, Value};
 
-pub use self::checkpoint::export;
-pub(crate) use self::scheme::{Folding, Prefix, Scheme};
+pub use self::export::{export, export_over};
+pub(crate) use self::roles::Roles;
+pub(crate) use self::scheme::{Folding, Normalizer, Prefix, Scheme};
+pub(crate) use self::wordpiece::LONGEST_WORD;
 
+use self::reader::{Reader, invalid};
+use crate::tokenizer::alphabet::fallback_byte;
 use crate::{Error, Result};
 
 /// Sixteen times the largest published vocabulary.
@@ -49,6 +61,9 @@ impl Kind {
 
 pub(crate) struct Table {
     pub scheme: Scheme,
+    pub normalizer: Normalizer,
+    /// A word that is in the vocabulary is one token, whatever the merges would make of it.
+    pub ignores_merges: bool,
     pub tokens: Vec<String>,
     pub kinds: Vec<Kind>,
     pub scores: Vec<f32>,
@@ -71,10 +86,13 @@ pub(crate) struct Edges {
 impl Edges {
     const KEYS: [&str; 3] = [keys::LSTRIP_IDS, keys::RSTRIP_IDS, keys::SINGLE_WORD_IDS];
 
-    fn read(metadata: &Metadata) -> Self {
-        let [lstrip, rstrip, single_word] =
-            Self::KEYS.map(|key| BTreeSet::from_iter(keys::ids(metadata, key)));
-        Self { lstrip, rstrip, single_word }
+    fn read(reader: &mut Reader, size: usize) -> Result<Self> {
+        let mut read = |key| reader.ids(key, size).map(BTreeSet::from_iter);
+        Ok(Self {
+            lstrip: read(keys::LSTRIP_IDS)?,
+            rstrip: read(keys::RSTRIP_IDS)?,
+            single_word: read(keys::SINGLE_WORD_IDS)?,
+        })
     }
 
     fn write(&self, metadata: &mut Metadata) {
@@ -86,8 +104,13 @@ impl Edges {
     }
 }
 
-fn invalid(key: &'static str, problem: impl Into<String>) -> Error {
-    Error::Metadata { key, problem: problem.into() }
+/// A GGUF's vocabulary. Each of its tokenizer's keys is obeyed, or refused by name.
+pub(crate) fn read(metadata: &Metadata) -> Result<(Table, Roles)> {
+    let mut reader = Reader::new(metadata);
+    let table = Table::read(&mut reader)?;
+    let roles = Roles::read(&mut reader, &table)?;
+    reader.finish()?;
+    Ok((table, roles))
 }
 
 impl Table {
@@ -95,6 +118,8 @@ impl Table {
     fn new(scheme: Scheme, rows: usize) -> Self {
         Self {
             scheme,
+            normalizer: Normalizer::default(),
+            ignores_merges: false,
             tokens: (0..rows).map(|id| format!("[PAD{id}]")).collect(),
             kinds: vec![Kind::Unused; rows],
             scores: vec![UNUSED_SCORE; rows],
@@ -107,6 +132,16 @@ impl Table {
         (self.tokens[id], self.kinds[id], self.scores[id]) = (token, kind, score);
     }
 
+    /// Puts a token of the base vocabulary, all of which the embedding must have rows for.
+    fn put_base(&mut self, id: usize, token: String, kind: Kind, score: f32) -> Result<()> {
+        let rows = self.tokens.len();
+        if id >= rows {
+            return Err(Error::TokenBeyondEmbedding { token, id, rows });
+        }
+        self.put(id, token, kind, score);
+        Ok(())
+    }
+
     fn id(&self, token: &str) -> Option<u32> {
         self.tokens.iter().position(|known| known == token).map(|id| id as u32)
     }
@@ -116,33 +151,42 @@ impl Table {
         tokens.filter(|&(_, id)| kinds.contains(&self.kinds[id as usize]))
     }
 
-    pub fn read(metadata: &Metadata) -> Result<Self> {
-        let scheme = Scheme::read(metadata)?;
-        let strings = |key| metadata.get(key).and_then(Value::as_strings);
-        let tokens = strings(keys::TOKENS).filter(|tokens| (1..=MAX_TOKENS).contains(&tokens.len()));
-        let tokens = tokens
-            .ok_or_else(|| invalid(keys::TOKENS, format!("is not a list of 1 to {MAX_TOKENS} strings")))?;
+    fn read(reader: &mut Reader) -> Result<Self> {
+        let model = reader.text(keys::MODEL)?.filter(|model| !["none", "no_vocab"].contains(model));
+        let model = model.ok_or(Error::NoTokenizer)?;
+        let tokens = reader.strings(keys::TOKENS)?.unwrap_or_default();
+        let scheme = Scheme::read(reader, model, tokens)?;
+        let size = tokens.len();
+        if !(1..=MAX_TOKENS).contains(&size) {
+            return Err(invalid(keys::TOKENS, format!("is not a list of 1 to {MAX_TOKENS} strings")));
+        }
         if tokens.iter().any(|token| token.len() > MAX_TOKEN_LENGTH) {
             return Err(invalid(keys::TOKENS, format!("has a token of over {MAX_TOKEN_LENGTH} bytes")));
         }
-        let kinds = column(metadata, keys::KINDS, Value::as_ints, Kind::Normal as i64, tokens.len())?;
-        let merges = match strings(keys::MERGES) {
+        let codes = column(reader, keys::KINDS, Value::as_ints, Kind::Normal as i64, size)?;
+        let merges = match reader.strings(keys::MERGES)? {
             None if scheme.needs_merges() => return Err(invalid(keys::MERGES, "is missing")),
             merges => merges.unwrap_or_default().to_vec(),
         };
         Ok(Self {
             scheme,
+            normalizer: Normalizer::read(reader, scheme)?,
+            ignores_merges: reader.flag(keys::IGNORE_MERGES)?.unwrap_or(scheme.ignores_merges()),
             tokens: tokens.to_vec(),
-            kinds: kinds.into_iter().map(|code| Kind::from_code(code as u64)).collect(),
-            scores: column(metadata, keys::SCORES, Value::as_floats, 0.0, tokens.len())?,
+            kinds: tokens.iter().zip(codes).map(|(token, code)| true_kind(token, code, scheme)).collect(),
+            scores: column(reader, keys::SCORES, Value::as_floats, 0.0, size)?,
             merges,
-            edges: Edges::read(metadata),
+            edges: Edges::read(reader, size)?,
         })
     }
 
     fn write(&self, metadata: &mut Metadata) {
         self.scheme.write(metadata);
-        if matches!(self.scheme, Scheme::SentencePiece { .. } | Scheme::Characters) {
+        self.normalizer.write(self.scheme, metadata);
+        if self.ignores_merges != self.scheme.ignores_merges() {
+            metadata.set(keys::IGNORE_MERGES, self.ignores_merges);
+        }
+        if matches!(self.scheme, Scheme::SentencePiece(_) | Scheme::Characters) {
             metadata.set(keys::SCORES, self.scores.clone());
         }
         metadata.set(keys::TOKENS, self.tokens.clone());
@@ -154,16 +198,29 @@ impl Table {
     }
 }
 
-/// An optional list with a value for each token.
+/// A token's kind, where other converters are known to get it wrong.
+fn true_kind(token: &str, code: i64, scheme: Scheme) -> Kind {
+    match Kind::from_code(code as u64) {
+        Kind::Normal if matches!(scheme, Scheme::Characters) && fallback_byte(token).is_some() => Kind::Byte,
+        Kind::UserDefined if roles::is_surely_control(token) => Kind::Control,
+        kind => kind,
+    }
+}
+
+/// An optional list with a value for each token. Values past the last token are left out, as in llama.cpp.
 fn column<T: Clone>(
-    metadata: &Metadata,
+    reader: &mut Reader,
     key: &'static str,
     read: fn(&Value) -> Option<Vec<T>>,
     default: T,
     rows: usize,
 ) -> Result<Vec<T>> {
-    let Some(value) = metadata.get(key) else { return Ok(vec![default; rows]) };
-    read(value)
-        .filter(|list| list.len() == rows)
-        .ok_or_else(|| invalid(key, format!("is not a list of {rows} numbers")))
+    let Some(mut list) = reader.typed(key, "a list of numbers", read)? else {
+        return Ok(vec![default; rows]);
+    };
+    if list.len() < rows {
+        return Err(invalid(key, format!("has {} numbers for {rows} tokens", list.len())));
+    }
+    list.truncate(rows);
+    Ok(list)
 }

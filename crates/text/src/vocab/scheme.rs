@@ -2,27 +2,35 @@
 
 use hf2q_formats::gguf::Metadata;
 
-use super::{invalid, keys};
+use super::keys;
+use super::reader::{Reader, invalid};
 use crate::split::Rules;
 use crate::tokenizer::alphabet::SPACE;
 use crate::{Error, Result};
 
 /// No reader uses `pre` with WordPiece. This is what other converters write for BERT's vocabulary.
 const WORDPIECE_PRE: &str = "jina-v2-en";
+/// With one of these, a vocabulary is Gemma's whatever its `model` says. Ollama's says `llama`.
+const GEMMA_PRES: [&str; 2] = ["gemma4", "granite-embed-multi-311m"];
+/// Llama 3's first files do not name their rules. These tokens show that a vocabulary is that one.
+const LLAMA3_TOKENS: [(usize, &str); 2] = [(128_000, "<|begin_of_text|>"), (128_009, "<|eot_id|>")];
 
 #[derive(Clone, Copy)]
 pub(crate) enum Scheme {
-    /// `composes` says that text is first put in Unicode's composed form.
-    ByteLevel {
-        rules: &'static Rules,
-        composes: bool,
-    },
-    SentencePiece {
-        prefix: Prefix,
-    },
+    ByteLevel(&'static Rules),
+    SentencePiece(Prefix),
     /// Gemma's: SentencePiece's spelling, merged by rank, with no space put in front.
     Characters,
     WordPiece(Folding),
+}
+
+/// What any scheme may do to text before it is cut, in this order.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Normalizer {
+    /// Never set for WordPiece, whose `Folding` does it.
+    pub lowercase: bool,
+    /// Unicode's composed form, NFC.
+    pub composes: bool,
 }
 
 /// What WordPiece does to letters.
@@ -31,6 +39,14 @@ pub(crate) struct Folding {
     pub lowercase: bool,
     /// By default, accents go when case does.
     pub strip_accents: Option<bool>,
+    /// Each ideograph is a word of its own.
+    pub splits_ideographs: bool,
+}
+
+impl Default for Folding {
+    fn default() -> Self {
+        Self { lowercase: true, strip_accents: None, splits_ideographs: true }
+    }
 }
 
 /// Where a SentencePiece tokenizer puts a space before text. Markers cut a text into parts.
@@ -60,50 +76,71 @@ impl Prefix {
     }
 }
 
+fn rules(name: Option<&str>, tokens: &[String]) -> Result<&'static Rules> {
+    let has = |&(id, token): &(usize, &str)| tokens.get(id).is_some_and(|own| own == token);
+    let name = match name {
+        None | Some("default") if LLAMA3_TOKENS.iter().all(has) => "llama-bpe",
+        None | Some("default") => return Err(Error::NoRules),
+        Some(name) => name,
+    };
+    Rules::named(name).ok_or_else(|| Error::Rules(name.to_owned()))
+}
+
 impl Scheme {
     pub(super) fn needs_merges(self) -> bool {
-        matches!(self, Self::ByteLevel { .. } | Self::Characters)
+        matches!(self, Self::ByteLevel(_) | Self::Characters)
     }
 
-    pub(super) fn read(metadata: &Metadata) -> Result<Self> {
-        let flag = |key| keys::flag(metadata, key);
-        match keys::text(metadata, keys::MODEL) {
-            Some("gpt2") => {
-                let name = keys::text(metadata, keys::PRE).ok_or_else(|| invalid(keys::PRE, "is missing"))?;
-                let unknown =
-                    || invalid(keys::PRE, format!("is `{name}`, not one of {}", Rules::main_names()));
-                let rules = Rules::named(name).ok_or_else(unknown)?;
-                Ok(Self::ByteLevel { rules, composes: flag(keys::NFC).unwrap_or(rules.composes) })
+    /// Whether a word that is in the vocabulary is one token, in a file that does not say.
+    pub(super) fn ignores_merges(self) -> bool {
+        matches!(self, Self::ByteLevel(rules) if rules.ignores_merges)
+    }
+
+    fn composes(self) -> bool {
+        matches!(self, Self::ByteLevel(rules) if rules.composes)
+    }
+
+    pub(super) fn read(reader: &mut Reader, model: &str, tokens: &[String]) -> Result<Self> {
+        let pre = reader.text(keys::PRE)?;
+        // Converters copy these two from any checkpoint, but they mean something only to SentencePiece.
+        let adds_space = reader.flag(keys::ADD_SPACE)?;
+        let unknown =
+            |name| invalid(keys::PREPEND_SCHEME, format!("is `{name}`, not `never`, `first` or `always`"));
+        let prefix = reader.text(keys::PREPEND_SCHEME)?;
+        let prefix = prefix.map(|name| Prefix::named(name).ok_or_else(|| unknown(name))).transpose()?;
+
+        let is_gemma = pre.is_some_and(|name| GEMMA_PRES.contains(&name));
+        let scheme = match model {
+            "gemma4" => Self::Characters,
+            "gpt2" | "llama" if is_gemma => Self::Characters,
+            "gpt2" => Self::ByteLevel(rules(pre, tokens)?),
+            "llama" if adds_space == Some(false) => Self::SentencePiece(Prefix::Never),
+            "llama" => Self::SentencePiece(prefix.unwrap_or(Prefix::EveryPart)),
+            "bert" => Self::WordPiece(Folding {
+                lowercase: reader.flag(keys::LOWERCASE)?.unwrap_or(true),
+                strip_accents: reader.flag(keys::STRIP_ACCENTS)?,
+                splits_ideographs: reader.flag(keys::SPLIT_IDEOGRAPHS)?.unwrap_or(true),
+            }),
+            other => {
+                return Err(invalid(
+                    keys::MODEL,
+                    format!("is `{other}`, not `gpt2`, `llama`, `gemma4` or `bert`"),
+                ));
             }
-            Some("llama") if flag(keys::ADD_SPACE) == Some(false) => {
-                Ok(Self::SentencePiece { prefix: Prefix::Never })
-            }
-            Some("llama") => {
-                let named = keys::text(metadata, keys::PREPEND_SCHEME).and_then(Prefix::named);
-                Ok(Self::SentencePiece { prefix: named.unwrap_or(Prefix::EveryPart) })
-            }
-            Some("gemma4") => Ok(Self::Characters),
-            Some("bert") => Ok(Self::WordPiece(Folding {
-                lowercase: flag(keys::LOWERCASE).unwrap_or(true),
-                strip_accents: flag(keys::STRIP_ACCENTS),
-            })),
-            None | Some("none" | "no_vocab") => Err(Error::NoTokenizer),
-            Some(other) => {
-                Err(invalid(keys::MODEL, format!("is `{other}`, not `gpt2`, `llama`, `gemma4` or `bert`")))
-            }
+        };
+        if matches!(scheme, Self::Characters) && prefix.is_some_and(|prefix| prefix != Prefix::Never) {
+            return Err(Error::Key(keys::PREPEND_SCHEME.to_owned()));
         }
+        Ok(scheme)
     }
 
     pub(super) fn write(self, metadata: &mut Metadata) {
         match self {
-            Self::ByteLevel { rules, composes } => {
+            Self::ByteLevel(rules) => {
                 metadata.set(keys::MODEL, "gpt2");
                 metadata.set(keys::PRE, rules.names[0]);
-                if composes || rules.composes {
-                    metadata.set(keys::NFC, composes);
-                }
             }
-            Self::SentencePiece { prefix } => {
+            Self::SentencePiece(prefix) => {
                 metadata.set(keys::MODEL, "llama");
                 metadata.set(keys::PRE, "default");
                 metadata.set(keys::ADD_SPACE, prefix != Prefix::Never);
@@ -115,14 +152,42 @@ impl Scheme {
                 metadata.set(keys::MODEL, "gemma4");
                 metadata.set(keys::ADD_SPACE, false);
             }
-            Self::WordPiece(Folding { lowercase, strip_accents }) => {
+            Self::WordPiece(Folding { lowercase, strip_accents, splits_ideographs }) => {
                 metadata.set(keys::MODEL, "bert");
                 metadata.set(keys::PRE, WORDPIECE_PRE);
                 metadata.set(keys::LOWERCASE, lowercase);
                 if let Some(strip_accents) = strip_accents {
                     metadata.set(keys::STRIP_ACCENTS, strip_accents);
                 }
+                if !splits_ideographs {
+                    metadata.set(keys::SPLIT_IDEOGRAPHS, false);
+                }
             }
+        }
+    }
+}
+
+impl Normalizer {
+    pub(super) fn read(reader: &mut Reader, scheme: Scheme) -> Result<Self> {
+        reader.require_off(keys::CHARACTER_MAP)?;
+        reader.require_off(keys::DNA_TAGS)?;
+        let composes = reader.flag(keys::NFC)?.unwrap_or(scheme.composes());
+        if matches!(scheme, Scheme::WordPiece(_)) {
+            // WordPiece drops all white space anyway.
+            reader.claim(keys::COLLAPSE_SPACES);
+            return Ok(Self { lowercase: false, composes });
+        }
+        reader.require_off(keys::COLLAPSE_SPACES)?;
+        reader.require_off(keys::STRIP_ACCENTS)?;
+        Ok(Self { lowercase: reader.flag(keys::LOWERCASE)?.unwrap_or(false), composes })
+    }
+
+    pub(super) fn write(self, scheme: Scheme, metadata: &mut Metadata) {
+        if self.composes || scheme.composes() {
+            metadata.set(keys::NFC, self.composes);
+        }
+        if self.lowercase {
+            metadata.set(keys::LOWERCASE, true);
         }
     }
 }

@@ -7,6 +7,14 @@ use crate::{Error, Result};
 
 const BPE: u64 = 2;
 
+// The numbers of the trainer's fields.
+const MODEL_TYPE: u64 = 3;
+const WHITESPACE_AS_SUFFIX: u64 = 24;
+// And of the normalizer's, each of which is true if it is absent.
+const ADD_DUMMY_PREFIX: u64 = 3;
+const REMOVE_EXTRA_WHITESPACES: u64 = 4;
+const ESCAPE_WHITESPACES: u64 = 5;
+
 enum Field<'a> {
     Integer(u64),
     Float(f32),
@@ -40,12 +48,22 @@ fn fields(mut input: &[u8]) -> Option<Vec<(u64, Field<'_>)>> {
     Some(fields)
 }
 
+fn integer(fields: &[(u64, Field)], number: u64) -> Option<u64> {
+    fields.iter().find_map(|field| match *field {
+        (own, Field::Integer(value)) if own == number => Some(value),
+        _ => None,
+    })
+}
+
 #[derive(Default)]
-struct Model {
+pub(super) struct Model {
     pieces: Vec<(String, Kind, f32)>,
     is_bpe: bool,
     rewrites_characters: bool,
     omits_prefix: bool,
+    /// A space ends a piece, or is not spelled `▁`.
+    has_odd_spaces: bool,
+    pub collapses_spaces: bool,
 }
 
 fn piece(message: &[u8]) -> Option<(String, Kind, f32)> {
@@ -68,13 +86,17 @@ fn parse(bytes: &[u8]) -> Option<Model> {
         match field {
             (1, Field::Bytes(message)) => model.pieces.push(piece(message)?),
             (2, Field::Bytes(trainer)) => {
-                model.is_bpe = fields(trainer)?.iter().any(|field| matches!(field, (3, Field::Integer(BPE))));
+                let trainer = fields(trainer)?;
+                model.is_bpe = integer(&trainer, MODEL_TYPE) == Some(BPE);
+                model.has_odd_spaces |= integer(&trainer, WHITESPACE_AS_SUFFIX) == Some(1);
             }
             (3, Field::Bytes(normalizer)) => {
                 let normalizer = fields(normalizer)?;
                 model.rewrites_characters =
                     normalizer.iter().any(|f| matches!(f, (2, Field::Bytes([_, ..]))));
-                model.omits_prefix = normalizer.iter().any(|f| matches!(f, (3, Field::Integer(0))));
+                model.omits_prefix = integer(&normalizer, ADD_DUMMY_PREFIX) == Some(0);
+                model.collapses_spaces = integer(&normalizer, REMOVE_EXTRA_WHITESPACES) != Some(0);
+                model.has_odd_spaces |= integer(&normalizer, ESCAPE_WHITESPACES) == Some(0);
             }
             _ => {}
         }
@@ -82,19 +104,27 @@ fn parse(bytes: &[u8]) -> Option<Model> {
     (!model.pieces.is_empty()).then_some(model)
 }
 
-pub(super) fn table(path: &Path, bytes: &[u8], rows: usize) -> Result<Table> {
-    let model = parse(bytes).ok_or_else(|| files::damaged(path, "it is not a SentencePiece model"))?;
-    if !model.is_bpe || model.rewrites_characters {
-        let rules = if model.is_bpe { "a table that rewrites characters" } else { "a model other than BPE" };
-        return Err(Error::UnknownRules { path: path.to_owned(), part: "model", rules: rules.to_owned() });
+impl Model {
+    pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
+        let model = parse(bytes).ok_or_else(|| files::damaged(path, "it is not a SentencePiece model"))?;
+        let rules = if !model.is_bpe {
+            "a model other than BPE"
+        } else if model.rewrites_characters {
+            "a table that rewrites characters"
+        } else if model.has_odd_spaces {
+            "`treat_whitespace_as_suffix`, or no `escape_whitespaces`"
+        } else {
+            return Ok(model);
+        };
+        Err(Error::UnknownRules { path: path.to_owned(), part: "model", rules: rules.to_owned() })
     }
-    if let Some((token, ..)) = model.pieces.get(rows) {
-        return Err(Error::TokenBeyondEmbedding { token: token.clone(), id: rows, rows });
+
+    pub fn table(self, rows: usize) -> Result<Table> {
+        let prefix = if self.omits_prefix { Prefix::Never } else { Prefix::EveryPart };
+        let mut table = Table::new(Scheme::SentencePiece(prefix), rows);
+        for (id, (text, kind, score)) in self.pieces.into_iter().enumerate() {
+            table.put_base(id, text, kind, score)?;
+        }
+        Ok(table)
     }
-    let prefix = if model.omits_prefix { Prefix::Never } else { Prefix::EveryPart };
-    let mut table = Table::new(Scheme::SentencePiece { prefix }, rows);
-    for (id, (text, kind, score)) in model.pieces.into_iter().enumerate() {
-        table.put(id, text, kind, score);
-    }
-    Ok(table)
 }

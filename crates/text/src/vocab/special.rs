@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use hf2q_formats::gguf::Metadata;
-use serde_json::Value as Json;
 
-use super::checkpoint::{Checkpoint, optional_json};
+use super::checkpoint::{Checkpoint, TOKENIZER};
 use super::json::TokenizerFile;
+use super::wrappers::Wrappers;
 use super::{Scheme, Table, keys};
 use crate::Result;
 
@@ -20,100 +20,117 @@ const SPECIAL_TOKENS: [(&str, &str, &str); 6] = [
     ("mask", keys::MASK, "[MASK]"),
 ];
 
-/// A token in a config file: a string, or an object with `content`.
-fn spelling(token: &Json) -> Option<&str> {
-    token.as_str().or(token["content"].as_str())
+pub(super) fn write(checkpoint: &Checkpoint, table: &Table, metadata: &mut Metadata) -> Result<()> {
+    let wrappers = match &checkpoint.tokenizer {
+        Some(file) => file.wrappers(&checkpoint.folder.join(TOKENIZER))?,
+        None => None,
+    };
+    write_ids(checkpoint, table, wrappers.as_ref().unwrap_or(&Wrappers::default()), metadata)?;
+    write_flags(checkpoint, table.scheme, wrappers.as_ref(), metadata);
+    Ok(())
 }
 
-impl Checkpoint<'_> {
-    /// The spellings of BERT's special tokens, which `vocab.txt` does not mark.
-    pub fn wordpiece_specials(&self) -> impl Iterator<Item = &str> {
-        let named = |name: &str| spelling(&self.tokenizer_config[format!("{name}_token")]);
-        SPECIAL_TOKENS
-            .into_iter()
-            .map(move |(name, _, usual)| named(name).unwrap_or(usual))
-            .chain(named("cls"))
+fn write_ids(
+    checkpoint: &Checkpoint,
+    table: &Table,
+    wrappers: &Wrappers,
+    metadata: &mut Metadata,
+) -> Result<()> {
+    let config = &checkpoint.config;
+    let generation = checkpoint.model_json("generation_config.json")?;
+    let by_id = |name: &str| -> Vec<u32> {
+        let values =
+            [config, &config["text_config"], &generation].map(|file| &file[format!("{name}_token_id")]);
+        let lists = values.map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
+        let ids = lists.into_iter().flatten().filter_map(hf2q_formats::json::whole);
+        ids.filter(|&id| id < table.tokens.len() as u64).map(|id| id as u32).collect()
+    };
+    let by_name = |name: &str| table.id(checkpoint.named_token(name)?);
+    let wordpiece = matches!(table.scheme, Scheme::WordPiece(_));
+    for (name, key, in_bert) in SPECIAL_TOKENS {
+        let (wrapper, other_name) = match key {
+            keys::BOS => (wrappers.first, "cls"),
+            keys::EOS => (wrappers.last, "sep"),
+            keys::SEPARATOR => (second_separator(wrappers), name),
+            _ => (None, name),
+        };
+        let id = (wrapper.and_then(|text| table.id(text)))
+            .or_else(|| by_name(name))
+            .or_else(|| wordpiece.then(|| by_name(other_name).or_else(|| table.id(in_bert)))?)
+            .or_else(|| by_id(name).first().copied());
+        if let Some(id) = id {
+            metadata.set(key, id);
+        }
     }
 
-    pub fn write_special_tokens(&self, table: &Table, metadata: &mut Metadata) -> Result<()> {
-        let config = optional_json(self.folder, "config.json")?;
-        let old_map = optional_json(self.folder, "special_tokens_map.json")?;
-        let generation = optional_json(self.folder, "generation_config.json")?;
-        let by_id = |name: &str| -> Vec<u32> {
-            let values =
-                [&config, &config["text_config"], &generation].map(|file| &file[format!("{name}_token_id")]);
-            let lists =
-                values.map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
-            let ids = lists.into_iter().flatten().filter_map(hf2q_formats::json::whole);
-            ids.filter(|&id| id < table.tokens.len() as u64).map(|id| id as u32).collect()
-        };
-        let by_name = |name: &str| {
-            let named =
-                [&self.tokenizer_config, &old_map].map(|file| spelling(&file[format!("{name}_token")]));
-            named.into_iter().flatten().find_map(|text| table.id(text))
-        };
-        let [first, last] = self.tokenizer.as_ref().and_then(TokenizerFile::wrappers).unwrap_or_default();
-        let wordpiece = matches!(table.scheme, Scheme::WordPiece(_));
-        for (name, key, in_bert) in SPECIAL_TOKENS {
-            let (wrapper, other_name) = match key {
-                keys::BOS => (first, "cls"),
-                keys::EOS => (last, "sep"),
-                _ => (None, name),
-            };
-            let id = (wrapper.and_then(|text| table.id(text)))
-                .or_else(|| by_name(name))
-                .or_else(|| wordpiece.then(|| by_name(other_name).or_else(|| table.id(in_bert)))?)
-                .or_else(|| by_id(name).first().copied());
-            if let Some(id) = id {
-                metadata.set(key, id);
-            }
-        }
-
-        // An embedder may end its texts with another token than the one that ends a turn.
-        let eos = keys::id(metadata, keys::EOS);
-        if let Some(displaced) = by_name("eos").filter(|&named| Some(named) != eos) {
-            metadata.set(keys::END_OF_TURN, displaced);
-        }
-        let mut ends: BTreeSet<u32> = by_id("eos").into_iter().chain(eos).collect();
-        ends.extend(by_name("eot"));
-        if ends.len() > 1 {
-            keys::set_ids(metadata, keys::END_IDS, ends);
-        }
-        self.write_flags(table.scheme, metadata);
-        Ok(())
+    // An embedder may end its texts with another token than the one that ends a turn.
+    let eos = keys::id(metadata, keys::EOS);
+    if let Some(displaced) = by_name("eos").filter(|&named| Some(named) != eos) {
+        metadata.set(keys::END_OF_TURN, displaced);
     }
+    let mut ends: BTreeSet<u32> = by_id("eos").into_iter().chain(eos).collect();
+    ends.extend(by_name("eot"));
+    if ends.len() > 1 {
+        keys::set_ids(metadata, keys::END_IDS, ends);
+    }
+    Ok(())
+}
 
-    fn write_flags(&self, scheme: Scheme, metadata: &mut Metadata) {
-        let file = self.tokenizer.as_ref();
-        let wrappers = file.and_then(TokenizerFile::wrappers);
-        let flag = |key: &str| self.tokenizer_config[key].as_bool();
-        let byte_level = matches!(scheme, Scheme::ByteLevel { .. });
-        let add_bos = wrappers.map(|[first, _]| first.is_some()).or(flag("add_bos_token"));
-        let add_eos = wrappers.map(|[_, last]| last.is_some()).or(flag("add_eos_token"));
-        let add_sep = file.and_then(TokenizerFile::separator).map(|between| {
-            let named = |key: &str| spelling(&self.tokenizer_config[key]) == Some(between);
-            (named("sep_token") || named("eos_token")) && add_eos != Some(true)
-        });
-        let add_bos = match scheme {
-            // Without the key, readers add BOS for some byte-level rules, though this tokenizer does not.
-            Scheme::ByteLevel { .. } => add_bos.or(Some(false)),
-            // Gemma's answers are poor without BOS, and some of its files leave that to the template.
-            Scheme::Characters => Some(true),
-            _ => add_bos,
-        };
-        // As in other converters, a `false` that no file states is left to the reader's default.
-        let states_eos = flag("add_eos_token").is_some() || file.is_some_and(TokenizerFile::ends_in_bytes);
-        let flags = [
-            (keys::ADD_BOS, add_bos),
-            (keys::ADD_EOS, add_eos.filter(|&adds| adds || states_eos)),
-            (keys::ADD_SEPARATOR, add_sep),
-            (keys::CLEAN_SPACES, flag("clean_up_tokenization_spaces")),
-            (keys::ADD_SPACE, flag("add_prefix_space").filter(|_| byte_level)),
-        ];
-        for (key, value) in flags {
-            if let Some(value) = value {
-                metadata.set(key, value);
-            }
+/// RoBERTa closes the first text of a pair, and then writes that token again.
+fn second_separator<'f>(wrappers: &Wrappers<'f>) -> Option<&'f str> {
+    match wrappers.between[..] {
+        [closing, again] if closing == again && wrappers.last == Some(closing) => Some(again),
+        _ => None,
+    }
+}
+
+fn separates_pairs(checkpoint: &Checkpoint, wrappers: &Wrappers) -> Option<bool> {
+    let between = *wrappers.between.first()?;
+    let is_named = ["sep", "eos"].into_iter().any(|name| checkpoint.named_token(name) == Some(between));
+    Some((is_named && wrappers.last.is_none()) || second_separator(wrappers).is_some())
+}
+
+fn write_flags(
+    checkpoint: &Checkpoint,
+    scheme: Scheme,
+    wrappers: Option<&Wrappers>,
+    metadata: &mut Metadata,
+) {
+    let adds = |setting: &str, in_file: Option<bool>| {
+        checkpoint.sentence_overrides()[setting].as_bool().or(in_file).or(checkpoint.flag(setting))
+    };
+    let add_bos = adds("add_bos_token", wrappers.map(|wrappers| wrappers.first.is_some()));
+    let add_eos = adds("add_eos_token", wrappers.map(|wrappers| wrappers.last.is_some()));
+    let add_bos = match scheme {
+        // Without the key, readers add BOS for some byte-level rules, though this tokenizer does not.
+        Scheme::ByteLevel(_) => add_bos.or(Some(false)),
+        // Gemma's answers are poor without BOS, and some of its files leave that to the template.
+        Scheme::Characters => Some(true),
+        _ => add_bos,
+    };
+    // As in other converters, a `false` that no file states is left to the reader's default.
+    let states_eos = checkpoint.flag("add_eos_token").is_some()
+        || checkpoint.tokenizer.as_ref().is_some_and(TokenizerFile::ends_in_bytes)
+        || matches!(scheme, Scheme::WordPiece(_));
+    let is_byte_level = matches!(scheme, Scheme::ByteLevel(_));
+    let flags = [
+        (keys::ADD_BOS, add_bos),
+        (keys::ADD_EOS, add_eos.filter(|&adds| adds || states_eos)),
+        (keys::ADD_SEPARATOR, wrappers.and_then(|wrappers| separates_pairs(checkpoint, wrappers))),
+        (keys::CLEAN_SPACES, checkpoint.flag("clean_up_tokenization_spaces")),
+        (keys::ADD_SPACE, checkpoint.flag("add_prefix_space").filter(|_| is_byte_level)),
+        (keys::TRUNCATE_LEFT, truncates_left(checkpoint).then_some(true)),
+    ];
+    for (key, value) in flags {
+        if let Some(value) = value {
+            metadata.set(key, value);
         }
+    }
+}
+
+fn truncates_left(checkpoint: &Checkpoint) -> bool {
+    match checkpoint.settings["truncation_side"].as_str() {
+        Some(side) => side == "left",
+        None => checkpoint.tokenizer.as_ref().is_some_and(TokenizerFile::truncates_left),
     }
 }

@@ -5,60 +5,86 @@ use std::collections::BTreeMap;
 use hf2q_formats::gguf::Metadata;
 use serde_json::Value as Json;
 
-use super::checkpoint::{Checkpoint, optional_json};
+use super::checkpoint::Checkpoint;
 use super::{files, keys};
 use crate::Result;
 
-impl Checkpoint<'_> {
-    /// The templates by name. A file of their own outranks `tokenizer_config.json`.
-    fn templates(&self) -> Result<BTreeMap<String, String>> {
-        let mut templates = BTreeMap::new();
-        if let Some(template) = files::text(&self.folder.join("chat_template.jinja"))? {
-            let others = std::fs::read_dir(self.folder.join("additional_chat_templates"));
-            for path in others.into_iter().flatten().flatten().map(|entry| entry.path()) {
-                if let Some(name) = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".jinja")) {
-                    templates.extend(files::text(&path)?.map(|text| (name.to_owned(), text)));
-                }
-            }
-            templates.insert("default".to_owned(), template);
-            return Ok(templates);
-        }
-        let own_file = optional_json(self.folder, "chat_template.json")?;
-        match own_file.get("chat_template").unwrap_or(&self.tokenizer_config["chat_template"]) {
-            Json::String(template) => templates.extend([("default".to_owned(), template.clone())]),
-            Json::Array(list) => templates.extend(list.iter().filter_map(|entry| {
-                Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()))
-            })),
-            _ => {}
-        }
-        Ok(templates)
-    }
+const DEFAULT: &str = "default";
 
-    fn embeds(&self, metadata: &Metadata) -> bool {
-        keys::text(metadata, keys::MODEL) == Some("bert") || self.folder.join("modules.json").exists()
-    }
+/// By name.
+type Templates = BTreeMap<String, String>;
 
-    pub fn write_templates(&self, metadata: &mut Metadata) -> Result<()> {
-        let mut templates = self.templates()?;
-        match templates.remove("default") {
-            Some(template) => metadata.set(keys::TEMPLATE, template),
-            // The family brought its own, or the model does not chat.
-            None if metadata.get(keys::TEMPLATE).is_some() || self.embeds(metadata) => {}
-            None => tracing::warn!(
-                "{} has no chat template, so the model can only continue text. To chat with it, pass \
-                 `--chat-template FILE`",
-                self.folder.display(),
-            ),
+/// The value of a `chat_template` key: one template, a list of named ones, or a map from their names.
+fn in_json(value: &Json) -> Templates {
+    let named = |name: Option<&str>, template: &Json| Some((name?.to_owned(), template.as_str()?.to_owned()));
+    match value {
+        Json::Array(list) => {
+            list.iter().filter_map(|entry| named(entry["name"].as_str(), &entry["template"])).collect()
         }
-        let mut names = Vec::new();
-        for (name, template) in templates {
-            let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-            metadata.set(format!("{}.{name}", keys::TEMPLATE), template);
+        Json::Object(map) => map.iter().filter_map(|(name, template)| named(Some(name), template)).collect(),
+        _ => named(Some(DEFAULT), value).into_iter().collect(),
+    }
+}
+
+fn in_jinja_files(checkpoint: &Checkpoint) -> Result<Templates> {
+    let mut paths = BTreeMap::new();
+    let named = std::fs::read_dir(checkpoint.folder.join("additional_chat_templates"));
+    paths.insert(DEFAULT.to_owned(), checkpoint.folder.join("chat_template.jinja"));
+    for path in named.into_iter().flatten().flatten().map(|entry| entry.path()) {
+        let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".jinja"));
+        // A Mac leaves a hidden `._NAME` beside each file that it copies to another system's disk.
+        if let Some(name) = name.filter(|name| !name.starts_with('.')) {
+            paths.insert(name.to_owned(), path.clone());
+        }
+    }
+    let mut templates = Templates::new();
+    for (name, path) in paths {
+        if let Some(template) = files::text(&path)? {
+            templates.insert(name, template);
+        }
+    }
+    Ok(templates)
+}
+
+/// As in transformers, Jinja files replace all the templates of the JSON files, which may be stale.
+fn templates(checkpoint: &Checkpoint) -> Result<Templates> {
+    let mut in_files = in_jinja_files(checkpoint)?;
+    if in_files.contains_key(DEFAULT) {
+        return Ok(in_files);
+    }
+    let mut templates = in_json(&checkpoint.own_json("processor_config.json")?["chat_template"]);
+    templates.extend(in_json(&checkpoint.settings["chat_template"]));
+    templates.extend(in_json(&checkpoint.own_json("chat_template.json")?["chat_template"]));
+    if in_files.is_empty() {
+        return Ok(templates);
+    }
+    in_files.extend(templates.remove_entry(DEFAULT));
+    Ok(in_files)
+}
+
+pub(super) fn write(checkpoint: &Checkpoint, metadata: &mut Metadata) -> Result<()> {
+    let mut templates = templates(checkpoint)?;
+    let embeds = keys::text(metadata, keys::MODEL) == Some("bert") || checkpoint.has_modules();
+    match templates.remove(DEFAULT) {
+        Some(template) => metadata.set(keys::TEMPLATE, template),
+        // The family brought its own, or the model does not chat.
+        None if metadata.get(keys::TEMPLATE).is_some() || embeds => {}
+        None => tracing::warn!(
+            "{} has no chat template, so the model can only continue text. To chat with it, pass \
+             `--chat-template FILE`",
+            checkpoint.folder.display(),
+        ),
+    }
+    let mut names = Vec::new();
+    for (name, template) in templates {
+        let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        metadata.set(format!("{}.{name}", keys::TEMPLATE), template);
+        if !names.contains(&name) {
             names.push(name);
         }
-        if !names.is_empty() {
-            metadata.set(keys::TEMPLATE_NAMES, names);
-        }
-        Ok(())
     }
+    if !names.is_empty() {
+        metadata.set(keys::TEMPLATE_NAMES, names);
+    }
+    Ok(())
 }

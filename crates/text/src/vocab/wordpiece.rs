@@ -3,31 +3,30 @@
 use std::path::Path;
 
 use super::{Folding, Kind, Scheme, Table, files};
+use crate::Result;
 use crate::tokenizer::alphabet::SPACE;
-use crate::{Error, Result};
+
+pub(super) const VOCABULARY: &str = "vocab.txt";
+/// BERT's special tokens, which `vocab.txt` does not mark: each one's setting, and its usual spelling.
+pub(super) const SPECIAL_TOKENS: [(&str, &str); 5] = [
+    ("unk_token", "[UNK]"),
+    ("sep_token", "[SEP]"),
+    ("pad_token", "[PAD]"),
+    ("cls_token", "[CLS]"),
+    ("mask_token", "[MASK]"),
+];
+/// In characters. A longer word is unknown.
+pub(crate) const LONGEST_WORD: usize = 100;
 
 /// How a checkpoint marks a piece that continues a word.
 pub(super) const CONTINUES: &str = "##";
 
 /// Reads a file with a piece on each line, if it is there.
-pub(super) fn listed<'a>(
-    path: &Path,
-    rows: usize,
-    specials: impl Iterator<Item = &'a str>,
-) -> Result<Option<Table>> {
+pub(super) fn listed(path: &Path, rows: usize) -> Result<Option<Table>> {
     let Some(text) = files::text(path)? else { return Ok(None) };
-    let specials: Vec<&str> = specials.collect();
-    let mut table = Table::new(Scheme::WordPiece(Folding { lowercase: true, strip_accents: None }), rows);
+    let mut table = Table::new(Scheme::WordPiece(Folding::default()), rows);
     for (id, piece) in text.lines().enumerate() {
-        if id >= rows {
-            return Err(Error::TokenBeyondEmbedding { token: piece.to_owned(), id, rows });
-        }
-        table.put(
-            id,
-            piece.to_owned(),
-            if specials.contains(&piece) { Kind::Control } else { Kind::Normal },
-            0.0,
-        );
+        table.put_base(id, piece.to_owned(), Kind::Normal, 0.0)?;
     }
     Ok(Some(table))
 }

@@ -25,8 +25,14 @@ impl Folder {
     }
 
     pub fn file(self, name: &str, content: impl AsRef<[u8]>) -> Self {
-        std::fs::write(self.0.path().join(name), content).unwrap();
+        let path = self.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, content).unwrap();
         self
+    }
+
+    pub fn path(&self) -> &std::path::Path {
+        self.0.path()
     }
 
     pub fn export(&self, rows: usize) -> Result<Metadata> {

@@ -5,9 +5,11 @@ mod common;
 mod dialects;
 mod families;
 mod grammars;
+mod keys;
 mod replies;
 mod schemas;
 mod self_check;
+mod settings;
 mod walker;
 
 use crate::common::{CHATML, Folder, byte_fallback, byte_level, for_any, smollm, split, with};
@@ -27,6 +29,8 @@ fn metaspace(scheme: &str) -> Json {
 #[test]
 fn rules_are_recognised_and_give_the_ids_of_the_tokenizers_crate() {
     let qwen2 = byte_level(split(&LLAMA3.replace("{1,3}", "")), false);
+    let mut viking = split(" ?[^(\\s|[.,!?…。，、।۔،])]+");
+    viking.as_array_mut().unwrap().push(json!({"type": "Digits", "individual_digits": true}));
     let cases = [
         ("gpt-2", byte_level(json!([]), true)),
         ("smollm", smollm()),
@@ -34,6 +38,7 @@ fn rules_are_recognised_and_give_the_ids_of_the_tokenizers_crate() {
         ("smaug-bpe", byte_level(split(LLAMA3), false)),
         ("qwen2", with(qwen2.clone(), "/normalizer", json!({"type": "NFC"}))),
         ("qwen2", qwen2),
+        ("viking", byte_level(viking, false)),
         ("default", byte_fallback()),
         ("default", metaspace("first")),
         ("default", metaspace("always")),
@@ -59,7 +64,7 @@ fn rules_are_recognised_and_give_the_ids_of_the_tokenizers_crate() {
 fn rules_that_gguf_cannot_express_are_quoted() {
     let cases = [
         (byte_level(split("[a-q]+"), false), "[a-q]+"),
-        (with(smollm(), "/normalizer", json!({"type": "Lowercase"})), "Lowercase"),
+        (with(smollm(), "/normalizer", json!({"type": "NFKD"})), "NFKD"),
         (with(smollm(), "/model/type", json!("WordLevel")), "WordLevel"),
         (with(smollm(), "/model/vocab", json!([["a", -1.0]])), "Unigram"),
         (with(common::wordpiece(true, None), "/normalizer", json!({"type": "NFKC"})), "NFKC"),
@@ -208,9 +213,8 @@ fn a_sentencepiece_model_merges_by_score() {
 
 #[test]
 fn unusable_metadata_names_its_key() {
-    let cases: [(&str, Value); 4] = [
+    let cases: [(&str, Value); 3] = [
         ("tokenizer.ggml.model", "rwkv".into()),
-        ("tokenizer.ggml.pre", "unheard-of".into()),
         ("tokenizer.ggml.tokens", 3u32.into()),
         ("tokenizer.ggml.token_type", vec![1i32].into()),
     ];
