@@ -23,6 +23,7 @@ mod sighted;
 #[path = "../../crates/models/tests/families/tiny.rs"]
 mod tiny;
 mod tools;
+mod vocabulary;
 
 use harness::{CHAT, COMPLETIONS, Server, merged};
 use serde_json::{Value, json};

@@ -95,9 +95,11 @@ impl ApiError {
             Fault::Dimensions { .. } => Self::bad_parameter("invalid_value", "dimensions", fault),
             Fault::NoRoom(_) => Self::bad_parameter("invalid_value", "truncate_prompt_tokens", fault),
             Fault::TooLong { .. } => Self::bad_parameter(OVERFLOW, param, fault),
-            Fault::Count(_) | Fault::Empty { .. } | Fault::UnknownToken { .. } | Fault::Tokenize(_) => {
-                Self::bad_parameter("invalid_value", param, fault)
-            }
+            Fault::Count(_)
+            | Fault::Empty { .. }
+            | Fault::UnknownToken { .. }
+            | Fault::ForeignTokens { .. }
+            | Fault::Tokenize(_) => Self::bad_parameter("invalid_value", param, fault),
             Fault::QueueFull { .. } => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", fault),
             Fault::Step(_) | Fault::NotFinite => {
                 Self::new(StatusCode::INTERNAL_SERVER_ERROR, "embedding_failed", fault)

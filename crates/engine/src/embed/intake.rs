@@ -28,15 +28,12 @@ impl Intake {
     ) -> Result<Vec<Input>, Fault> {
         let (first, last) = (self.tokenizer.bos_to_add(), self.tokenizer.eos_to_add());
         each(passages, |index, passage| {
-            let (mut body, first, last) = match passage {
-                Passage::Text(text) => (self.encode(&text)?, first, last),
-                Passage::Tokens(ids) => (ids, None, None),
+            let body = match passage {
+                Passage::Text(text) => self.encode(&text)?,
+                Passage::Tokens(ids) => self.body_of(index, &ids)?.to_vec(),
             };
-            let vocabulary = self.tokenizer.vocab_size();
-            if let Some(&id) = body.iter().find(|&&id| id as usize >= vocabulary) {
-                return Err(Fault::UnknownToken { index, id, vocabulary });
-            }
-            body.truncate(self.room(index, body.len(), first.iter().chain(&last).count(), truncate)?);
+            let room = self.room(index, body.len(), first.iter().chain(&last).count(), truncate)?;
+            let body = self.cut(&body, room).iter().copied();
             Ok(Input { tokens: first.into_iter().chain(body).chain(last).collect(), second: None })
         })
     }
@@ -48,16 +45,45 @@ impl Intake {
         truncate: Option<NonZeroUsize>,
     ) -> Result<Vec<Input>, Fault> {
         let (first, last) = (self.tokenizer.bos_to_add(), self.tokenizer.eos_to_add());
-        let (query, own) = (self.encode(query)?, first.iter().chain(&last).chain(&last).count());
+        let between: Vec<u32> = last.into_iter().chain(self.tokenizer.separator_to_add()).collect();
+        let own = first.iter().chain(&between).chain(&last).count();
+        let query = self.encode(query)?;
         each(documents, |index, document| {
             let document = self.encode(&document)?;
             let room = self.room(index, query.len() + document.len(), own, truncate)?;
             let kept = share(room, query.len(), document.len());
-            let mut tokens: Vec<u32> = first.iter().chain(&query[..kept.0]).chain(&last).copied().collect();
+            let mut tokens: Vec<u32> =
+                first.iter().chain(self.cut(&query, kept.0)).chain(&between).copied().collect();
             let second = Some(tokens.len()).filter(|_| self.marks_second);
-            tokens.extend(document[..kept.1].iter().chain(&last));
+            tokens.extend(self.cut(&document, kept.1).iter().chain(&last));
             Ok(Input { tokens, second })
         })
+    }
+
+    /// The ids between the model's own opening and closing tokens. Ids without those were made by another
+    /// tokenizer, as LangChain's are unless it is told otherwise, and would give a meaningless vector.
+    fn body_of<'i>(&self, index: usize, ids: &'i [u32]) -> Result<&'i [u32], Fault> {
+        if ids.is_empty() {
+            return Err(Fault::Empty { index });
+        }
+        let vocabulary = self.tokenizer.vocab_size();
+        if let Some(&id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
+            return Err(Fault::UnknownToken { index, id, vocabulary });
+        }
+        let mut body = ids;
+        if let Some(id) = self.tokenizer.bos_to_add() {
+            body = body.strip_prefix(&[id]).ok_or(Fault::ForeignTokens { index, edge: "start", id })?;
+        }
+        if let Some(id) = self.tokenizer.eos_to_add() {
+            body = body.strip_suffix(&[id]).ok_or(Fault::ForeignTokens { index, edge: "end", id })?;
+        }
+        Ok(body)
+    }
+
+    /// At most `most` of a text's tokens, from the side that the model's tokenizer keeps.
+    fn cut<'i>(&self, tokens: &'i [u32], most: usize) -> &'i [u32] {
+        let excess = tokens.len().saturating_sub(most);
+        if self.tokenizer.truncates_left() { &tokens[excess..] } else { &tokens[..tokens.len() - excess] }
     }
 
     fn encode(&self, text: &str) -> Result<Vec<u32>, Fault> {

@@ -5,11 +5,13 @@ use std::num::NonZeroUsize;
 /// The most inputs or documents in one request.
 pub const MAX_INPUTS: usize = 4096;
 
+const SEND_TEXT: &str = "Send the text itself: in LangChain, pass `check_embedding_ctx_length=False`";
+
 #[derive(Clone, Debug)]
 pub enum Passage {
     /// Gets the model's opening and closing tokens. Control tokens in it are read.
     Text(String),
-    /// Ids, exactly as given.
+    /// Ids of the model's own tokenizer, with its opening and closing tokens.
     Tokens(Vec<u32>),
 }
 
@@ -49,8 +51,13 @@ pub enum Fault {
     Dimensions { asked: usize, width: usize },
     #[error("input {index} is empty: give the model something to read")]
     Empty { index: usize },
-    #[error("input {index} has the token id {id}, but this model's ids are below {vocabulary}")]
+    #[error("input {index} has the token id {id}, but this model's ids are below {vocabulary}. {SEND_TEXT}")]
     UnknownToken { index: usize, id: u32, vocabulary: usize },
+    #[error(
+        "input {index} does not {edge} with the token id {id}, as all of this model's inputs do, so its ids are \
+         probably another tokenizer's. {SEND_TEXT}"
+    )]
+    ForeignTokens { index: usize, edge: &'static str, id: u32 },
     #[error(
         "input {index} is too long: {tokens} tokens > {context} maximum. Split it, or set `truncate` to true"
     )]
