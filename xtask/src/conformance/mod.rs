@@ -22,6 +22,7 @@ mod sources;
 mod speculation;
 mod text;
 mod vision;
+mod vocabularies;
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
@@ -59,6 +60,7 @@ const GROUPS: &[Checks] = &[
     embeddings::CHECKS,
     perplexity::CHECKS,
     text::CHECKS,
+    vocabularies::CHECKS,
     dialects::CHECKS,
     conversations::CHECKS,
     schemas::CHECKS,

@@ -13,12 +13,8 @@ use crate::peers::SMALL_MODEL;
 use crate::process::{Run, number};
 use crate::{Result, workspace};
 
-pub const CHECKS: super::Checks = &[
-    ("text-ids", ids),
-    ("text-published-ids", published_ids),
-    ("text-templates", templates),
-    ("text-deepseek-template", deepseek),
-];
+pub const CHECKS: super::Checks =
+    &[("text-ids", ids), ("text-templates", templates), ("text-deepseek-template", deepseek)];
 
 /// Its name in the script, the published vocabulary that it is built on, and the name of its rules.
 type Checkpoint = (&'static str, Option<&'static str>, &'static str);
@@ -42,22 +38,17 @@ const LARGE_CHECKPOINTS: &[Checkpoint] = &[
     ("gemma4", Some("gemma-4"), "gemma4"),
 ];
 
-/// The vocabularies in llama.cpp's sources that come with expected ids: those of our families, and
-/// the others whose rules we know.
-const PUBLISHED: &[&str] = &["bert-bge", "gemma-4", "llama-bpe", "llama-spm", "qwen2", "qwen35"];
-const OTHERS_PUBLISHED: &[&str] = &["command-r", "deepseek-coder", "gpt-2", "refact", "starcoder"];
-
 /// A release that holds the publisher's encoder for DeepSeek-V4.
 const SGLANG: &str = "sglang==0.5.13.post1";
 
 #[derive(Deserialize)]
-struct Sample {
-    name: String,
-    text: String,
-    ids: Vec<u32>,
+pub(super) struct Sample {
+    pub name: String,
+    pub text: String,
+    pub ids: Vec<u32>,
 }
 
-fn verdict(faults: &[String]) -> Result<()> {
+pub(super) fn verdict(faults: &[String]) -> Result<()> {
     let shown = faults[..faults.len().min(12)].join("\n    ");
     if faults.is_empty() {
         Ok(())
@@ -66,40 +57,55 @@ fn verdict(faults: &[String]) -> Result<()> {
     }
 }
 
+/// A line for each sample whose ids are not ours.
+pub(super) fn differences(
+    label: &str,
+    tokenizer: &Tokenizer,
+    samples: &[Sample],
+    with_bos: bool,
+) -> Result<Vec<String>> {
+    if samples.is_empty() {
+        return Err(format!("{label} has no samples").into());
+    }
+    let mut lines = Vec::new();
+    for Sample { name, text, ids } in samples {
+        let ours = if with_bos { tokenizer.encode_prompt(text)? } else { tokenizer.encode_plain(text)? };
+        if ours != *ids {
+            let at = ours.iter().zip(ids).take_while(|(a, b)| a == b).count();
+            let near = |ids: &[u32]| ids[at..ids.len().min(at + 4)].to_vec();
+            lines.push(format!("{label}, {name}: at token {at}, {:?} for {:?}", near(&ours), near(ids)));
+        }
+    }
+    Ok(lines)
+}
+
 /// Prints how many samples agree, and adds the others to `faults`.
-fn compare(
+pub(super) fn compare(
     label: &str,
     tokenizer: &Tokenizer,
     samples: &[Sample],
     with_bos: bool,
     faults: &mut Vec<String>,
 ) -> Result<()> {
-    let before = faults.len();
-    for Sample { name, text, ids } in samples {
-        let ours = if with_bos { tokenizer.encode_prompt(text)? } else { tokenizer.encode_plain(text)? };
-        if ours != *ids {
-            let at = ours.iter().zip(ids).take_while(|(a, b)| a == b).count();
-            let near = |ids: &[u32]| ids[at..ids.len().min(at + 4)].to_vec();
-            faults.push(format!("{label}, {name}: at token {at}, {:?} for {:?}", near(&ours), near(ids)));
-        }
-    }
+    let differing = differences(label, tokenizer, samples, with_bos)?;
     let tokens: usize = samples.iter().map(|sample| sample.ids.len()).sum();
     println!(
         "  {label}: {} of {} texts equal, {tokens} tokens",
-        samples.len() + before - faults.len(),
+        samples.len() - differing.len(),
         samples.len()
     );
-    if samples.is_empty() { Err(format!("{label} has no samples").into()) } else { Ok(()) }
+    faults.extend(differing);
+    Ok(())
 }
 
-fn exported(checkpoint: &Path) -> Result<Metadata> {
+pub(super) fn exported(checkpoint: &Path) -> Result<Metadata> {
     let rows = number(&json::read(&checkpoint.join("config.json"))?, "/vocab_size")?;
     let mut metadata = Metadata::default();
     vocab::export(checkpoint, rows as usize, &mut metadata)?;
     Ok(metadata)
 }
 
-fn published(context: &Context, name: &str, suffix: &str) -> PathBuf {
+pub(super) fn published(context: &Context, name: &str, suffix: &str) -> PathBuf {
     context.peers.llama_source().join(format!("models/ggml-vocab-{name}.gguf{suffix}"))
 }
 
@@ -207,22 +213,6 @@ fn chat_fault(
         (_, false) => Some("the token after an answer does not end generation"),
         _ => None,
     })
-}
-
-fn published_ids(context: &Context) -> Result<()> {
-    let mut faults = Vec::new();
-    for name in [PUBLISHED, if context.thorough { OTHERS_PUBLISHED } else { &[] }].concat() {
-        let path = |suffix| published(context, name, suffix);
-        let (texts, lines) = (std::fs::read_to_string(path(".inp"))?, std::fs::read_to_string(path(".out"))?);
-        let mut samples = Vec::new();
-        for (text, line) in texts.split("\n__ggml_vocab_test__\n").zip(lines.lines()) {
-            let ids = line.split_whitespace().map(str::parse).collect::<std::result::Result<_, _>>()?;
-            samples.push(Sample { name: format!("text {}", samples.len()), text: text.to_owned(), ids });
-        }
-        let tokenizer = Tokenizer::from_metadata(gguf::File::open(path(""))?.metadata())?;
-        compare(name, &tokenizer, &samples, false, &mut faults)?;
-    }
-    verdict(&faults)
 }
 
 #[derive(Deserialize)]
