@@ -52,11 +52,16 @@ pub(super) fn add_tokens(checkpoint: &Checkpoint, table: &mut Table) -> Result<(
     Ok(())
 }
 
+/// Older versions of transformers saved the Hub's access token among the settings. It must not reach a file or a log.
+fn is_credential(key: &str) -> bool {
+    ["auth_token", "access_token", "hf_token", "hub_token"].iter().any(|name| key.ends_with(name))
+}
+
 /// The tokens that the settings name as special. They have no ids yet.
 fn named_tokens(settings: &Json) -> Vec<AddedToken> {
     let mut values: Vec<&Json> = STANDARD_NAMES.iter().map(|name| &settings[name]).collect();
     for (key, value) in settings.as_object().into_iter().flatten() {
-        if key.ends_with("_token") && !STANDARD_NAMES.contains(&key.as_str()) {
+        if key.ends_with("_token") && !STANDARD_NAMES.contains(&key.as_str()) && !is_credential(key) {
             values.push(value);
         }
     }

@@ -122,14 +122,15 @@ impl Roles {
             }
         }
         let [bos_to_add, eos_to_add, separator_to_add] = wrappers(reader, table)?;
+        let infill = infill(reader, &spelled, size)?;
         Ok(Self {
             unknown: reader.id(keys::UNKNOWN, size)?.or(first_unknown),
             bos_to_add,
             eos_to_add,
             separator_to_add,
             truncates_left: reader.flag(keys::TRUNCATE_LEFT)?.unwrap_or(false),
-            ends: ends(reader, &spelled, size)?,
-            infill: infill(reader, &spelled, size)?,
+            ends: ends(reader, &spelled, size, infill.is_some())?,
+            infill,
             suppressed: reader.ids(keys::SUPPRESSED, size)?,
             variables,
         })
@@ -171,12 +172,13 @@ fn wrappers(reader: &mut Reader, table: &Table) -> Result<[Option<u32>; 3]> {
     Ok([bos.filter(|_| adds_bos), eos.filter(|_| adds_eos), separator.filter(|_| adds_separator)])
 }
 
-fn ends(reader: &mut Reader, spelled: &Spelled, size: usize) -> Result<Vec<u32>> {
+fn ends(reader: &mut Reader, spelled: &Spelled, size: usize, fills_in: bool) -> Result<Vec<u32>> {
     let mut ends = reader.ids(keys::END_IDS, size)?;
     for key in [keys::EOS, keys::END_OF_TURN, keys::END_OF_MESSAGE].into_iter().chain(keys::INFILL_ENDS) {
         ends.extend(reader.id(key, size)?);
     }
-    let spellings = END_SPELLINGS.iter().chain(&INFILL_END_SPELLINGS);
+    let of_infill: &[&str] = if fills_in { &INFILL_END_SPELLINGS } else { &[] };
+    let spellings = END_SPELLINGS.iter().chain(of_infill);
     ends.extend(spellings.filter_map(|spelling| spelled.unless_a_word(spelling)));
     ends.extend(spelled.any(AWAITS_TOOLS));
     ends.sort_unstable();

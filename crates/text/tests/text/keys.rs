@@ -209,9 +209,13 @@ fn code_llamas_markers_of_infill_are_plain_pieces() {
 fn the_start_of_another_file_ends_what_was_filled_in() {
     let mut metadata =
         changed(&smollm(), &[("fim_pad_token_id", 7u32.into()), ("fim_rep_token_id", 8u32.into())]);
-    let separator = respell(&mut metadata, &["<|file_sep|>"], 3);
+    let first = respell(&mut metadata, &["<|file_sep|>", "<fim_prefix>", "<fim_suffix>", "<fim_middle>"], 3);
     let ours = Tokenizer::from_metadata(&metadata).unwrap();
-    assert_eq!(ours.end_ids(), [7, 8, ours.control_id("<|im_end|>").unwrap(), separator]);
+    let end = ours.control_id("<|im_end|>").unwrap();
+    assert_eq!(ours.end_ids(), [7, 8, end, first]);
+
+    respell(&mut metadata, &["<other>"], 3);
+    assert_eq!(Tokenizer::from_metadata(&metadata).unwrap().end_ids(), [7, 8, end], "it cannot fill in");
 }
 
 #[test]

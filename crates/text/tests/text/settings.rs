@@ -227,6 +227,13 @@ fn a_token_that_is_only_named_special_is_special() {
 }
 
 #[test]
+fn a_saved_credential_does_not_become_a_token() {
+    let ours =
+        configured(&smollm(), &json!({"use_auth_token": "secret", "image_token": "[I]"})).tokenizer(ROWS);
+    assert!(ours.marker_id("secret").is_none() && ours.marker_id("[I]").is_some());
+}
+
+#[test]
 fn the_older_map_of_special_tokens_counts_until_the_settings_list_added_tokens() {
     for (mut settings, wins) in
         [(json!({}), "<think>"), (json!({"added_tokens_decoder": {}}), "<|im_start|>")]
