@@ -27,7 +27,7 @@ from sentence_transformers.sentence_transformer import modules
 
 STORY = "The ferry left the north pier with 51 crates of pears, a piano and one very patient goat. "
 # The last is longer than the embedders read.
-TEXTS = ["Kyoto", " Where did the tide go?\n", STORY, STORY * 4]
+TEXTS = ["Kyoto, in Japan", " Where did the tide go?\n", STORY, STORY * 4]
 MAX_TOKENS = 64
 PROMPT = {"prompts": {"query": "Find this: "}, "default_prompt_name": "query"}
 # Each one's pooling, its other settings, and whether its chat template is kept.

@@ -126,6 +126,7 @@ fn sentence_transformers_settings_are_found_around_a_model_and_beside_an_adapter
     user.save("older/0_Transformer/sentence_bert_config.json", r#"{"max_seq_length": 99}"#);
     assert_eq!(user.key_of("older", "llama.pooling_type"), 3);
     assert_eq!(user.key_of("older", "llama.embedding.max_tokens"), 99);
+    user.is_refused(1, "convert older/0_Transformer -o out.gguf", "Name the folder around it");
 
     user.save("lora/adapter_config.json", r#"{"peft_type": "LORA", "base_model_name_or_path": "tiny"}"#);
     let zeros = |matrix: &str, shape| (format!("{MODULE}.lora_{matrix}.weight"), shape, vec![0.0; WIDTH]);

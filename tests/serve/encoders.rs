@@ -4,10 +4,11 @@ use std::iter::zip;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use hf2q_convert::tiny::Tiny;
+use hf2q_convert::tiny::{Tiny, VOCAB_SIZE};
 use serde_json::{Value, json};
 
 use crate::harness::{Server, serve};
+use crate::tiny::{NAMES, merged, tiny};
 
 const EMBEDDINGS: &str = "POST /v1/embeddings";
 const RERANK: &str = "POST /v1/rerank";
@@ -234,4 +235,98 @@ fn the_wrong_kind_of_model_is_named() {
         "two models have the id",
     );
     refuses(hf2q("convert", &maximum).arg("--dry-run"), "pooling by [\"max\"]");
+}
+
+/// Serves each checkpoint under its folder's name.
+fn start_checkpoints(folder: tempfile::TempDir, names: &[&str]) -> Server {
+    let mut command = serve();
+    for (index, name) in names.iter().enumerate() {
+        let path = folder.path().join(format!("{name}.gguf"));
+        let mut convert = hf2q("convert", &folder.path().join(name));
+        let converted = convert.args(["--quant", "f32", "-o"]).arg(&path).output().unwrap();
+        assert!(converted.status.success(), "{}", String::from_utf8_lossy(&converted.stderr));
+        command.args((index > 0).then_some("--embedding-model")).arg(path);
+    }
+    Server::serving(&mut command, &names.join(", "), folder)
+}
+
+/// Makes a checkpoint sentence-transformers', with the mean as its pooling.
+fn set_modules(checkpoint: &Path, model: &Value, transformer: &Value) {
+    set_pooling(checkpoint, &json!({"pooling_mode": "mean"}));
+    let modules = json!([
+        {"path": "", "type": "sentence_transformers.models.Transformer"},
+        {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
+    ]);
+    let files = [
+        ("modules", &modules),
+        ("config_sentence_transformers", model),
+        ("sentence_bert_config", transformer),
+    ];
+    for (name, contents) in files {
+        std::fs::write(checkpoint.join(format!("{name}.json")), contents.to_string()).unwrap();
+    }
+}
+
+#[test]
+fn a_models_own_prompt_dimensions_and_length_apply() {
+    let folder = tempfile::tempdir().unwrap();
+    checkpoint(folder.path(), "plain");
+    let settings = json!({"prompts": {"query": "q : "}, "default_prompt_name": "query", "truncate_dim": 8});
+    set_modules(&checkpoint(folder.path(), "own"), &settings, &json!({"max_seq_length": 7}));
+    set_modules(&checkpoint(folder.path(), "dot"), &json!({"similarity_fn_name": "dot"}), &json!({}));
+    let server = start_checkpoints(folder, &["plain", "own", "dot"]);
+    let embed = |body: Value| vectors(&server.post(EMBEDDINGS, &body).json(200)).remove(0);
+
+    let plain = |text: &str, dimensions: usize| {
+        embed(json!({"model": "plain", "input": text, "dimensions": dimensions}))
+    };
+    assert_eq!(embed(json!({"model": "own", "input": "a b c d e"})), plain("q : a b c d e", 8));
+    assert_eq!(embed(json!({"model": "own", "input": "a b c d e", "truncate": true})), plain("q : a b c", 8));
+    assert_eq!(embed(json!({"model": "own", "input": "a", "dimensions": 16})), plain("q : a", 16));
+
+    let long = embed(json!({"model": "dot", "input": "a b"}));
+    assert!(long.iter().map(|x| x * x).sum::<f32>() > 4.0);
+    assert_points_along(&plain("a b", WIDTH), &long);
+}
+
+#[test]
+fn a_decoder_that_was_trained_on_messages_embeds_them_and_keeps_their_ending() {
+    let folder = tempfile::tempdir().unwrap();
+    let settings = json!({"prompts": {"query": "Find"}, "default_prompt_name": "query"});
+    let chat = json!({"modality_config": {"text": {}, "message": {}}});
+    for (name, model, transformer) in [("plain", &json!({}), &json!({})), ("chat", &settings, &chat)] {
+        Tiny::default().write_checkpoint(&folder.path().join(name)).unwrap();
+        set_modules(&folder.path().join(name), model, transformer);
+    }
+    let server = start_checkpoints(folder, &["plain", "chat"]);
+    let embed = |body: Value| vectors(&server.post(EMBEDDINGS, &body).json(200));
+    let rendered = |text: &str| {
+        let input = format!("<|im_start|>system\nFind<|im_end|>\n<|im_start|>user\n{text}<|im_end|>\n");
+        embed(json!({"model": "plain", "input": input}))
+    };
+    assert_eq!(embed(json!({"model": "chat", "input": "goats"})), rendered("goats"));
+    assert_eq!(
+        embed(json!({"model": "chat", "input": "goats", "truncate_prompt_tokens": 24})),
+        rendered("go")
+    );
+}
+
+#[test]
+fn every_decoder_embeds_a_batch_as_it_does_each_input() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in NAMES {
+        let config = merged(tiny(name), json!({"vocab_size": VOCAB_SIZE}));
+        Tiny { config, ..Tiny::default() }.write_checkpoint(&folder.path().join(name)).unwrap();
+        set_modules(&folder.path().join(name), &json!({}), &json!({}));
+    }
+    let server = start_checkpoints(folder, &NAMES);
+    // The second is longer than a page, and than every window.
+    let texts = ["a goat".to_owned(), "the tide went out. ".repeat(7), "pears".to_owned()];
+    for name in NAMES {
+        let embed = |input: Value| {
+            vectors(&server.post(EMBEDDINGS, &json!({"model": name, "input": input})).json(200))
+        };
+        let alone: Vec<_> = texts.iter().flat_map(|text| embed(json!(text))).collect();
+        assert!(alone[0] != alone[2] && embed(json!(texts)) == alone, "{name}");
+    }
 }

@@ -7,7 +7,7 @@ use hf2q_formats::FileChanged;
 use hf2q_formats::gguf::{self, Metadata};
 use hf2q_graph::Graph;
 use hf2q_models::drafters::{self, Drafting, Target};
-use hf2q_models::{Loaded, Pooling, towers};
+use hf2q_models::{Embedding, Loaded, Pooling, towers};
 use hf2q_state::Fingerprint;
 use hf2q_text::Tokenizer;
 
@@ -145,6 +145,10 @@ impl Model {
     /// Whether this model embeds or reranks, and so cannot generate.
     pub fn embeds(&self) -> bool {
         self.pooling().is_some()
+    }
+
+    pub(crate) fn embedding(&self) -> &Embedding {
+        &self.loaded.embedding
     }
 
     pub(crate) fn pooling(&self) -> Option<Pooling> {

@@ -114,7 +114,7 @@ impl Trace {
 
         if model.embeds() {
             let mut pass = Pass::new(model, compute, &taps)?;
-            let input = Input { tokens: tokens.to_vec(), second: None };
+            let input = Input { tokens: tokens.to_vec(), ..Input::default() };
             stages[taps.len()].values = pass.run([&input], |length| 0..length)?.to_vec();
             for (stage, &tap) in zip(&mut stages, &taps) {
                 stage.values = pass.tap(tap)?.to_vec();

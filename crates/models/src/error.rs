@@ -41,6 +41,12 @@ pub enum Error {
     )]
     NoPooler,
 
+    #[error(
+        "`0_Transformer` is one module of a model, and lacks its pooling. Name the folder around it. If that is on \
+         the Hub, download it whole first"
+    )]
+    LoneModule,
+
     #[error("mlx-lm does not compute {feature}, so its results would be wrong. Convert with `--format gguf`")]
     NotInMlx { feature: String },
 

@@ -4,10 +4,12 @@ use std::num::NonZeroUsize;
 
 use hf2q_text::Tokenizer;
 
+use super::framing::{Framed, Framing};
 use super::{Fault, Input, MAX_INPUTS, Passage};
 
 pub(super) struct Intake {
     pub tokenizer: Tokenizer,
+    pub framing: Framing,
     pub context: usize,
     /// Whether the model has a token type for the second text of a pair.
     pub marks_second: bool,
@@ -26,15 +28,15 @@ impl Intake {
         passages: Vec<Passage>,
         truncate: Option<NonZeroUsize>,
     ) -> Result<Vec<Input>, Fault> {
-        let (first, last) = (self.tokenizer.bos_to_add(), self.tokenizer.eos_to_add());
         each(passages, |index, passage| {
-            let body = match passage {
-                Passage::Text(text) => self.encode(&text)?,
-                Passage::Tokens(ids) => self.body_of(index, &ids)?.to_vec(),
+            let (Framed { opening, body, closing }, unpooled) = match passage {
+                Passage::Text(text) => (self.frame(&text)?, self.framing.unpooled),
+                Passage::Tokens(ids) => {
+                    (Framed::plain(&self.tokenizer, self.body_of(index, &ids)?.to_vec()), 0)
+                }
             };
-            let room = self.room(index, body.len(), first.iter().chain(&last).count(), truncate)?;
-            let body = self.cut(&body, room).iter().copied();
-            Ok(Input { tokens: first.into_iter().chain(body).chain(last).collect(), second: None })
+            let room = self.room(index, body.len(), opening.len() + closing.len(), truncate)?;
+            Ok(Input { tokens: [&opening, self.cut(&body, room), &closing].concat(), second: None, unpooled })
         })
     }
 
@@ -47,7 +49,7 @@ impl Intake {
         let (first, last) = (self.tokenizer.bos_to_add(), self.tokenizer.eos_to_add());
         let between: Vec<u32> = last.into_iter().chain(self.tokenizer.separator_to_add()).collect();
         let own = first.iter().chain(&between).chain(&last).count();
-        let query = self.encode(query)?;
+        let query = self.frame(query)?.body;
         each(documents, |index, document| {
             let document = self.encode(&document)?;
             let room = self.room(index, query.len() + document.len(), own, truncate)?;
@@ -56,7 +58,7 @@ impl Intake {
                 first.iter().chain(self.cut(&query, kept.0)).chain(&between).copied().collect();
             let second = Some(tokens.len()).filter(|_| self.marks_second);
             tokens.extend(self.cut(&document, kept.1).iter().chain(&last));
-            Ok(Input { tokens, second })
+            Ok(Input { tokens, second, unpooled: 0 })
         })
     }
 
@@ -84,6 +86,10 @@ impl Intake {
     fn cut<'i>(&self, tokens: &'i [u32], most: usize) -> &'i [u32] {
         let excess = tokens.len().saturating_sub(most);
         if self.tokenizer.truncates_left() { &tokens[excess..] } else { &tokens[..tokens.len() - excess] }
+    }
+
+    fn frame(&self, text: &str) -> Result<Framed, Fault> {
+        self.framing.frame(&self.tokenizer, text).map_err(|error| Fault::Tokenize(error.to_string()))
     }
 
     fn encode(&self, text: &str) -> Result<Vec<u32>, Fault> {

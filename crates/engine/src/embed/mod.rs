@@ -1,21 +1,26 @@
 //! Embeddings and reranking: the handle through which any number of threads use one encoder.
 //! Invariant: an input is never cut into steps, since each of its rows sees all the others.
 
+mod framing;
 mod intake;
 mod pass;
 mod pool;
 mod queue;
 mod request;
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::thread::{self, JoinHandle};
 
 use hf2q_graph::{Key, Op};
 use hf2q_models::Pooling;
+use hf2q_text::ChatTemplate;
 
+use self::framing::Framing;
 use self::intake::Intake;
 pub(crate) use self::pass::Pass;
+use self::pool::Pool;
 use self::queue::{Job, Placed, Queue};
 pub use self::request::{Answer, Fault, MAX_INPUTS, Passage, Request, Task};
 use crate::{Compute, Error, Model};
@@ -24,9 +29,12 @@ use crate::{Compute, Error, Model};
 const QUEUE: usize = 256;
 
 /// The tokens of one input. In a pair, the second text starts at `second`.
+#[derive(Default)]
 pub(crate) struct Input {
     pub tokens: Vec<u32>,
     pub second: Option<usize>,
+    /// How many of the first tokens are a prompt that pooling leaves out.
+    pub unpooled: usize,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -39,6 +47,10 @@ pub enum StartError {
     Generates,
     #[error("this model is a classifier of {0} labels, but reranking needs a cross-encoder with one")]
     Labels(usize),
+    #[error(
+        "this model embeds its texts as chat messages, but has no chat template. Convert it with its template"
+    )]
+    NoTemplate,
 }
 
 /// Dropping it stops the worker after its step. Requests that were not done get no answer.
@@ -71,10 +83,22 @@ impl Embedder {
         tracing::info!("{pass}");
         let marks_second = (graph.nodes().iter())
             .any(|node| matches!(&node.op, Op::Lookup { table, key: Key::TokenType } if table.rows() > 1));
-        let (intake, bytes) = (Intake { tokenizer, context: pass.context, marks_second }, pass.bytes);
+        let settings = model.embedding();
+        let template = match settings.chat {
+            Some(_) => Some(
+                ChatTemplate::from_metadata(model.metadata())
+                    .map_err(Error::from)?
+                    .ok_or(StartError::NoTemplate)?,
+            ),
+            None => None,
+        };
+        let framing = Framing::new(settings, &tokenizer, template).map_err(Error::from)?;
+        let pool = Pool { pooling, width, unpooled: framing.unpooled, keeps_length: settings.keeps_length };
+        let intake = Intake { tokenizer, framing, context: pass.context, marks_second };
+        let bytes = pass.bytes;
         let (jobs, arrivals) = mpsc::channel();
         let (worked, compute) = (model.clone(), compute.clone());
-        let worker = thread::spawn(move || work(pass, &worked, &compute, pooling, width, &arrivals));
+        let worker = thread::spawn(move || work(pass, &worked, &compute, pool, &arrivals));
         Ok(Self {
             model: model.clone(),
             intake,
@@ -97,9 +121,15 @@ impl Embedder {
         if Arc::strong_count(&place) > QUEUE + 1 {
             return Err(Fault::QueueFull { waiting: QUEUE });
         }
+        let settings = self.model.embedding();
+        let truncate = match truncate {
+            Some(NonZeroUsize::MAX) => settings.max_tokens.and_then(NonZeroUsize::new).or(truncate),
+            given => given,
+        };
+        let usual_dimensions = settings.dimensions.map_or(self.width, |own| own.min(self.width));
         let (inputs, dimensions) = match task {
             Task::Embed { .. } if self.reranks() => return Err(Fault::Reranks),
-            Task::Embed { inputs, dimensions } => match dimensions.map_or(self.width, usize::from) {
+            Task::Embed { inputs, dimensions } => match dimensions.map_or(usual_dimensions, usize::from) {
                 asked if asked > self.width => return Err(Fault::Dimensions { asked, width: self.width }),
                 asked => (self.intake.passages(inputs, truncate)?, asked),
             },
@@ -156,14 +186,7 @@ impl Drop for Embedder {
     }
 }
 
-fn work(
-    mut pass: Pass,
-    model: &Model,
-    compute: &Compute,
-    pooling: Pooling,
-    width: usize,
-    arrivals: &Receiver<Job>,
-) {
+fn work(mut pass: Pass, model: &Model, compute: &Compute, pool: Pool, arrivals: &Receiver<Job>) {
     let mut queue = Queue::default();
     loop {
         let arrival =
@@ -177,7 +200,7 @@ fn work(
             Err(TryRecvError::Empty) => queue.step(pass.rows, |placed| {
                 let check_files = || model.check_files().map_err(|changed| Fault::Step(changed.to_string()));
                 check_files()?;
-                let vectors = vectors(&mut pass, pooling, width, placed)?;
+                let vectors = vectors(&mut pass, pool, placed)?;
                 check_files()?;
                 Ok(vectors)
             }),
@@ -186,19 +209,14 @@ fn work(
     }
 }
 
-fn vectors(
-    pass: &mut Pass,
-    pooling: Pooling,
-    width: usize,
-    placed: &[Placed],
-) -> Result<Vec<Vec<f32>>, Fault> {
-    let wanted = |length| pool::wanted(pooling, length);
+fn vectors(pass: &mut Pass, pool: Pool, placed: &[Placed]) -> Result<Vec<Vec<f32>>, Fault> {
+    let wanted = |length| pool.wanted(length);
     let rows = pass.run(placed.iter().map(|placed| &placed.input), wanted);
     let mut rows = rows.map_err(|error| Fault::Step(error.to_string()))?;
     let vector = |Placed { input, dimensions, .. }: &Placed| {
         let own;
-        (own, rows) = rows.split_at(wanted(input.tokens.len()).len() * width);
-        pool::pool(pooling, own, width, *dimensions)
+        (own, rows) = rows.split_at(wanted(input.tokens.len()).len() * pool.width);
+        pool.vector(own, input.unpooled, *dimensions)
     };
     Ok(placed.iter().map(vector).collect())
 }

@@ -5,7 +5,9 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use hf2q_graph::{Batch, Buffers, Device, KvType, PAGE_ROWS, Plan, PlanLimits, StateLayout, Tap};
+use hf2q_graph::{
+    Batch, Buffers, Device, FoldSlots, Graph, KvType, PAGE_ROWS, Plan, PlanLimits, Seat, StateLayout, Tap,
+};
 
 use super::Input;
 use crate::{Compute, Error, Model, STEP_ROWS, Size};
@@ -41,10 +43,7 @@ impl Pass {
         // State that lasts one step gains nothing from 8 bits.
         let asked = compute.settings.kv_type.filter(|&kv_type| kv_type != KvType::Q8);
         let kv_type = asked.unwrap_or(if graph.is_f32() { KvType::F32 } else { KvType::F16 });
-        let layout = StateLayout {
-            pages: rows.div_ceil(PAGE_ROWS) + STEP_INPUTS,
-            ..StateLayout::empty(&graph, kv_type)
-        };
+        let layout = state_layout(&graph, kv_type, rows, STEP_INPUTS);
         let bytes = device.weight_bytes(&graph) + Buffers::unfused_bytes(&graph, limits) + layout.bytes();
         let available = compute.memory_of(device.as_ref());
         if bytes > available {
@@ -64,11 +63,14 @@ impl Pass {
     ) -> Result<&[f32], Error> {
         self.batch.clear();
         let mut free = &self.pages[..];
-        for Input { tokens, second } in inputs {
+        for Input { tokens, second, .. } in inputs {
             let too_long = || Error::ContextFull { tokens: tokens.len(), context: self.context };
             let pages =
                 free.split_off(..tokens.len().div_ceil(PAGE_ROWS)).filter(|_| tokens.len() <= self.context);
-            self.batch.begin_sequence(0, pages.ok_or_else(too_long)?);
+            let pages = pages.ok_or_else(too_long)?;
+            // Every input starts its folds from zeros, so slot 0 is named and never read.
+            let folds = FoldSlots { from: 0, to: self.batch.segments().len() as u32 + 1 };
+            self.batch.begin_seated(0, Seat { pages, window_pages: pages, folds });
             let wanted = wanted(tokens.len());
             for (index, &token) in tokens.iter().enumerate() {
                 self.batch.push_token(token, index as u32, wanted.contains(&index));
@@ -82,6 +84,15 @@ impl Pass {
     pub fn tap(&mut self, tap: Tap) -> Result<&[f32], Error> {
         Ok(self.plan.tap(tap)?)
     }
+}
+
+/// Room for `rows` in up to `inputs` inputs. A decoder that embeds may also have windows and recurrent state.
+fn state_layout(graph: &Graph, kv_type: KvType, rows: usize, inputs: usize) -> StateLayout {
+    let empty = StateLayout::empty(graph, kv_type);
+    let pages = rows.div_ceil(PAGE_ROWS) + inputs;
+    let window_pages = if empty.window().is_some() { pages } else { 0 };
+    let fold_slots = if empty.folds.is_empty() { 0 } else { inputs + 1 };
+    StateLayout { pages, window_pages, fold_slots, ..empty }
 }
 
 impl fmt::Display for Pass {

@@ -5,44 +5,89 @@ use std::ops::Range;
 
 use hf2q_models::Pooling;
 
-/// The rows that pooling reads, of an input of `length`.
-pub(super) fn wanted(pooling: Pooling, length: usize) -> Range<usize> {
-    match pooling {
-        Pooling::Mean | Pooling::NestedMean => 0..length,
-        Pooling::First | Pooling::Rank => 0..1,
-        Pooling::Last => length - 1..length,
-    }
+#[derive(Clone, Copy)]
+pub(super) struct Pool {
+    pub pooling: Pooling,
+    /// The length of a row.
+    pub width: usize,
+    /// The most rows that are left out at an input's start.
+    pub unpooled: usize,
+    /// Whether a vector is left as long as it is, and not normalised.
+    pub keeps_length: bool,
 }
 
-/// `rows` are the wanted ones. An embedding has its first `dimensions`, and a length of 1.
-pub(super) fn pool(pooling: Pooling, rows: &[f32], width: usize, dimensions: usize) -> Vec<f32> {
-    if pooling == Pooling::Rank {
-        return rows.to_vec();
+impl Pool {
+    /// The rows that pooling may read, of an input of `length`.
+    pub fn wanted(self, length: usize) -> Range<usize> {
+        match self.pooling {
+            Pooling::Mean | Pooling::NestedMean => 0..length,
+            Pooling::First => 0..length.min(self.unpooled + 1),
+            Pooling::Rank => 0..1,
+            Pooling::Last => length - 1..length,
+        }
     }
-    let mut sums = vec![0.0; width];
-    for row in rows.chunks_exact(width) {
-        zip(&mut sums, row).for_each(|(sum, &x)| *sum += f64::from(x));
+
+    /// `rows` are the wanted ones, of an input whose first `unpooled` do not count. The last always does.
+    /// An embedding has its first `dimensions`.
+    pub fn vector(self, rows: &[f32], unpooled: usize, dimensions: usize) -> Vec<f32> {
+        if self.pooling == Pooling::Rank {
+            return rows.to_vec();
+        }
+        let rows: Vec<_> = rows.chunks_exact(self.width).collect();
+        let rows = &rows[unpooled.min(rows.len() - 1)..];
+        let rows = if self.pooling == Pooling::First { &rows[..1] } else { rows };
+        let mut sums = vec![0.0; self.width];
+        for row in rows {
+            zip(&mut sums, *row).for_each(|(sum, &x)| *sum += f64::from(x));
+        }
+        if self.pooling == Pooling::NestedMean && dimensions < self.width {
+            let centre = sums.iter().sum::<f64>() / self.width as f64;
+            sums.iter_mut().for_each(|sum| *sum -= centre);
+        }
+        sums.truncate(dimensions);
+        let length = sums.iter().map(|sum| sum * sum).sum::<f64>().sqrt().max(f64::MIN_POSITIVE);
+        let divisor = if self.keeps_length { rows.len() as f64 } else { length };
+        sums.iter().map(|sum| (sum / divisor) as f32).collect()
     }
-    if pooling == Pooling::NestedMean && dimensions < width {
-        let centre = sums.iter().sum::<f64>() / width as f64;
-        sums.iter_mut().for_each(|sum| *sum -= centre);
-    }
-    sums.truncate(dimensions);
-    let length = sums.iter().map(|sum| sum * sum).sum::<f64>().sqrt().max(f64::MIN_POSITIVE);
-    sums.iter().map(|sum| (sum / length) as f32).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn pool(pooling: Pooling, width: usize) -> Pool {
+        Pool { pooling, width, unpooled: 0, keeps_length: false }
+    }
+
     #[test]
     fn an_embedding_is_shortened_and_then_normalised() {
         let rows = [1.0, 1.0, -9.0, 2.0, 3.0, -1.0];
-        assert_eq!(pool(Pooling::Mean, &rows, 3, 2), [0.6, 0.8]);
-        assert_eq!(pool(Pooling::NestedMean, &[4.0, 5.0, -6.0], 3, 2), [0.6, 0.8]);
-        assert_eq!(pool(Pooling::NestedMean, &rows, 3, 3), pool(Pooling::Mean, &rows, 3, 3));
-        assert_eq!(pool(Pooling::Last, &[0.0; 3], 3, 3), [0.0; 3]);
-        assert_eq!(pool(Pooling::Rank, &[-7.5], 1, 1), [-7.5]);
+        let [mean, nested] = [Pooling::Mean, Pooling::NestedMean].map(|pooling| pool(pooling, 3));
+        assert_eq!(mean.vector(&rows, 0, 2), [0.6, 0.8]);
+        assert_eq!(nested.vector(&[4.0, 5.0, -6.0], 0, 2), [0.6, 0.8]);
+        assert_eq!(nested.vector(&rows, 0, 3), mean.vector(&rows, 0, 3));
+        assert_eq!(pool(Pooling::Last, 3).vector(&[0.0; 3], 0, 3), [0.0; 3]);
+        assert_eq!(pool(Pooling::Rank, 1).vector(&[-7.5], 0, 1), [-7.5]);
+    }
+
+    #[test]
+    fn a_prompts_rows_are_left_out_but_never_all_the_rows() {
+        let rows = [1.0, 2.0, 6.0];
+        let cases = [
+            (Pooling::Mean, 0, 3.0),
+            (Pooling::Mean, 1, 4.0),
+            (Pooling::Mean, 3, 6.0),
+            (Pooling::First, 0, 1.0),
+            (Pooling::First, 1, 2.0),
+            (Pooling::Last, 1, 6.0),
+        ];
+        for (pooling, unpooled, wanted) in cases {
+            let pool = Pool { unpooled: 1, keeps_length: true, ..pool(pooling, 1) };
+            assert_eq!(
+                pool.vector(&rows[pool.wanted(3)], unpooled, 1),
+                [wanted],
+                "{pooling:?} from {unpooled}"
+            );
+        }
     }
 }

@@ -113,7 +113,8 @@ mod tests {
     /// Adds a request whose inputs have these lengths.
     fn ask(queue: &mut Queue, lengths: &[usize]) -> (Arc<()>, mpsc::Receiver<Result<Answer, Fault>>) {
         let (caller, (sender, answers)) = (Arc::new(()), mpsc::channel());
-        let inputs = lengths.iter().map(|&length| Input { tokens: vec![0; length], second: None }).collect();
+        let inputs =
+            lengths.iter().map(|&length| Input { tokens: vec![0; length], ..Input::default() }).collect();
         queue.add(Job::new(
             inputs,
             1,

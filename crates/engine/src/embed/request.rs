@@ -17,16 +17,18 @@ pub enum Passage {
 
 #[derive(Clone, Debug)]
 pub enum Task {
-    /// A vector of length 1 for each input, shortened to `dimensions` if that is given.
+    /// A vector for each input, shortened to `dimensions` or to the model's own default. Its length is 1, unless
+    /// the model compares by something other than the cosine.
     Embed { inputs: Vec<Passage>, dimensions: Option<NonZeroUsize> },
-    /// One number for each document: the cross-encoder's logit, which is higher for a better match.
+    /// One number for each document: the cross-encoder's score, which is higher for a better match.
     Rerank { query: String, documents: Vec<String> },
 }
 
 #[derive(Clone, Debug)]
 pub struct Request {
     pub task: Task,
-    /// Cuts each input to this many tokens, or to the context. Without it, a longer input is refused.
+    /// Cuts each input to this many tokens, or to the context. `MAX` cuts where the model's makers do.
+    /// Without it, an input that is longer than the context is refused.
     pub truncate: Option<NonZeroUsize>,
 }
 

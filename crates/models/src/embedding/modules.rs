@@ -23,7 +23,10 @@ pub struct Modules {
 
 impl Modules {
     pub fn read(k: &Keys) -> Result<Modules, Error> {
-        let Some(listed) = k.side_file("modules.json")? else { return Ok(Modules::default()) };
+        let Some(listed) = k.side_file("modules.json")? else {
+            let is_inner = k.folder().is_some_and(|folder| folder.ends_with("0_Transformer"));
+            return if is_inner { Err(Error::LoneModule) } else { Ok(Modules::default()) };
+        };
         let mut modules =
             Modules { model: k.side_file(MODEL_FILE)?.unwrap_or_default(), ..Modules::default() };
         for module in listed.as_array().into_iter().flatten() {
