@@ -20,15 +20,12 @@ use super::stream::Stream;
 use super::transfer::{Transfer, during, in_parallel};
 use super::weights::{self, Listed};
 use super::{Hub, held, make_parent};
-use crate::folder::{CONFIG, Folder, TOKENIZER_CONFIG, TOKENIZERS, is_small_input};
+use crate::folder::{CONFIG, Folder, TOKENIZER_CONFIG, TOKENIZERS, VOCAB_AND_MERGES, is_small_input};
 use crate::name::MAIN;
 use crate::{Error, HubName, RepoName, Report, Result};
 
 /// What a download leaves free for everything else.
 const SPARE_BYTES: u64 = 256 << 20;
-
-/// They hold a tokenizer in the older way, and beside `tokenizer.json` they only repeat it.
-const BPE_FILES: [&str; 2] = ["vocab.json", "merges.txt"];
 
 /// How to get at the weights that are not in the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,8 +97,8 @@ impl Snapshot {
 
     /// Whether the tokenizer is too. Another client may have fetched the model without it.
     pub fn has_whole_checkpoint(&self) -> bool {
-        let has_tokenizer =
-            TOKENIZERS.iter().any(|name| self.lists(name)) || BPE_FILES.iter().all(|name| self.lists(name));
+        let has_tokenizer = TOKENIZERS.iter().any(|name| self.lists(name))
+            || VOCAB_AND_MERGES.iter().all(|name| self.lists(name));
         self.has_weights() && self.lists(TOKENIZER_CONFIG) && has_tokenizer
     }
 
@@ -122,7 +119,7 @@ impl Snapshot {
     pub fn fetch_small(&self, report: Report) -> Result<()> {
         let needs_bpe_files = !self.lists("tokenizer.json");
         let is_wanted = |name: &&String| {
-            if BPE_FILES.contains(&name.as_str()) { needs_bpe_files } else { is_small_input(name) }
+            if VOCAB_AND_MERGES.contains(&name.as_str()) { needs_bpe_files } else { is_small_input(name) }
         };
         let small = self.files.iter().filter(is_wanted);
         self.download(&small.chain(self.indexes()).cloned().collect::<Vec<_>>(), report)?;
