@@ -15,7 +15,7 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("zsh", "zsh/site-functions/_hf2q"),
     ("fish", "fish/vendor_completions.d/hf2q.fish"),
 ];
-const PAPERS: [&str; 3] = ["README.md", "LICENSE-MIT", "LICENSE-APACHE"];
+const PAPERS: [&str; 4] = ["README.md", "CHANGELOG.md", "LICENSE-MIT", "LICENSE-APACHE"];
 
 /// Build an archive with the binary, its man pages and its completions, and a file with its SHA-256
 #[derive(clap::Args)]
