@@ -151,14 +151,14 @@ impl<'a> Calibration<'a> {
 fn complete(imatrix: &mut Imatrix, plan: &Plan) {
     let mut idle = Vec::new();
     for tensor in &plan.tensors {
-        let (name, width) = (&tensor.row.name, tensor.row.width());
+        let (name, width) = (&tensor.spec.name, tensor.spec.width());
         match imatrix.entries.get_mut(name) {
             // The graph multiplies groups of one matrix's rows as it does experts.
             Some(Entry { sums, counts }) if tensor.experts() == 1 && counts.len() > 1 => {
                 *sums = (0..width).map(|column| sums[column..].iter().step_by(width).sum()).collect();
                 *counts = vec![counts.iter().sum()];
             }
-            None if !tensor.is_copied() && plan.recipe.needs_importance(&tensor.row, tensor.ty) => {
+            None if !tensor.is_copied() && plan.recipe.needs_importance(&tensor.spec, tensor.ty) => {
                 imatrix.entries.insert(name.clone(), Entry::empty(tensor.experts(), width));
                 idle.push(name);
             }

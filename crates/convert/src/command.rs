@@ -340,7 +340,7 @@ impl<'a> Request<'a> {
             Job { plan: &plan, imatrix, metadata: Some(&converted.metadata), workers, report: self.report };
         let rounded = finished.as_ref().map(|finished| &finished.rounded);
         converted.checked = Some(job.run_with(rounded, &|tensor, offset, bytes| {
-            replaced.check_bytes(&plan.tensors[tensor].row.name, offset, bytes)?;
+            replaced.check_bytes(&plan.tensors[tensor].spec.name, offset, bytes)?;
             output.write_at(tensor, offset, bytes)
         })?);
         let write = |Placed { companion, layout, replaced }| {

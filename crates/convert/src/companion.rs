@@ -16,7 +16,7 @@ pub struct Companion<'a> {
     /// Its description has all the file's keys but the recipe's.
     pub model: Model<'a>,
     pub preset: Preset,
-    /// A tensor that the file lists under another shape than its row's.
+    /// A tensor that the file lists under another shape than its spec's.
     pub reshaped: Option<(&'static str, Vec<usize>)>,
 }
 
@@ -60,7 +60,7 @@ impl Companion<'_> {
         let plan = self.plan()?;
         let job = Job { plan: &plan, imatrix: None, metadata: None, workers, report };
         job.run(&|tensor, offset, bytes| {
-            replaced.check_bytes(&plan.tensors[tensor].row.name, offset, bytes)?;
+            replaced.check_bytes(&plan.tensors[tensor].spec.name, offset, bytes)?;
             output.write_at(tensor, offset, bytes)
         })?;
         Ok(output)

@@ -34,7 +34,7 @@ pub fn head_of<'a>(model: &Model<'a>) -> Result<Option<Model<'a>>> {
     let Some(config) = drafters::head_config(&folder.config, names) else { return Ok(None) };
     let mut description =
         hf2q_models::describe_checkpoint(&config, folder.path.as_deref(), Some(checkpoint))?;
-    description.rows.sort_by(|a, b| (a.layer, &a.name).cmp(&(b.layer, &b.name)));
+    description.specs.sort_by(|a, b| (a.layer, &a.name).cmp(&(b.layer, &b.name)));
     let source = Box::new(Weights::new(checkpoint, description.keeps_stored_types));
     Ok(Some(Model { name: format!("mtp-{}", model.name), description, input: model.input, source }))
 }

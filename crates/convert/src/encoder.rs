@@ -21,7 +21,7 @@ const SAMPLE_VALUES: usize = 512;
 
 /// How many of the tensor's rows are encoded at a time.
 pub fn piece_rows(tensor: &Planned) -> usize {
-    PIECE_VALUES.div_ceil(tensor.row.width()).next_multiple_of(tensor.row.period())
+    PIECE_VALUES.div_ceil(tensor.spec.width()).next_multiple_of(tensor.spec.period())
 }
 
 /// One thread's buffers.
@@ -63,20 +63,20 @@ impl<'a> Encoder<'a> {
         measure: Measure,
         out: &mut [u8],
     ) -> Result<Distortion> {
-        let (row, ty) = (&*tensor.row, tensor.ty);
-        let (width, mut distortion) = (row.width(), Distortion::default());
-        let scales = self.rounded.and_then(|rounded| rounded.scales(&row.name));
+        let (spec, ty) = (&*tensor.spec, tensor.ty);
+        let (width, mut distortion) = (spec.width(), Distortion::default());
+        let scales = self.rounded.and_then(|rounded| rounded.scales(&spec.name));
         if tensor.is_copied() && scales.is_none() {
-            self.source.read_blocks(row, rows, ty, out)?;
-            let damaged = || Error::NotFinite { tensor: self.source.name_of(row).to_owned() };
+            self.source.read_blocks(spec, rows, ty, out)?;
+            let damaged = || Error::NotFinite { tensor: self.source.name_of(spec).to_owned() };
             return if ty.is_finite(out) { Ok(distortion) } else { Err(damaged()) };
         }
-        let expert = rows.start / (row.height() / tensor.experts());
+        let expert = rows.start / (spec.height() / tensor.experts());
         self.importance.clear();
         self.importance.extend(entry.iter().flat_map(|entry| entry.weights(expert, width)));
 
         let offset = ty.row_bytes(rows.start * width);
-        let is_tuned = self.rounded.map_or(Ok(false), |rounded| rounded.read(&row.name, offset, out))?;
+        let is_tuned = self.rounded.map_or(Ok(false), |rounded| rounded.read(&spec.name, offset, out))?;
         let step = piece_rows(tensor);
         for (index, out) in out.chunks_mut(ty.row_bytes(step * width)).enumerate() {
             let start = rows.start + index * step;
@@ -87,7 +87,7 @@ impl<'a> Encoder<'a> {
                 ty.encode_weighted(self.isa, values, importance, out);
             }
             if !ty.is_finite(out) {
-                return Err(Error::Overflow { tensor: row.name.clone(), ty });
+                return Err(Error::Overflow { tensor: spec.name.clone(), ty });
             }
             let measured = match measure {
                 Measure::All => 0..count,
@@ -106,12 +106,12 @@ impl<'a> Encoder<'a> {
 
     /// Leaves the rows' values, rounded as planned, at the start of the buffer, and counts them.
     fn read(&mut self, tensor: &Planned, rows: Range<usize>) -> Result<usize> {
-        let values = first(&mut self.values, rows.len() * tensor.row.width());
+        let values = first(&mut self.values, rows.len() * tensor.spec.width());
         let rounding = match tensor.reading {
-            Reading::Values(rounding) => self.source.read(&tensor.row, rows, values).map(|()| rounding)?,
+            Reading::Values(rounding) => self.source.read(&tensor.spec, rows, values).map(|()| rounding)?,
             Reading::Blocks(held) => {
                 let blocks = first(&mut self.blocks, held.row_bytes(values.len()));
-                self.source.read_blocks(&tensor.row, rows, held, blocks)?;
+                self.source.read_blocks(&tensor.spec, rows, held, blocks)?;
                 held.decode(blocks, values);
                 None
             }
@@ -121,7 +121,7 @@ impl<'a> Encoder<'a> {
         let limit = if meets_f16 { F16_OVERFLOW } else { f32::INFINITY };
         // With no early exit, this loop becomes vector code. A NaN is below no limit.
         if !values.iter().fold(true, |all, x| all & (x.abs() < limit)) {
-            let tensor = self.source.name_of(&tensor.row).to_owned();
+            let tensor = self.source.name_of(&tensor.spec).to_owned();
             return Err(match values.iter().map(|x| x.abs()).max_by(f32::total_cmp) {
                 Some(magnitude) if magnitude.is_finite() => Error::TooLargeForF16 { tensor, magnitude },
                 _ => Error::NotFinite { tensor },

@@ -88,28 +88,28 @@ impl Importance {
 }
 
 fn expected_size(tensor: &Planned) -> usize {
-    tensor.experts() * tensor.row.width()
+    tensor.experts() * tensor.spec.width()
 }
 
 /// The tensor's importances, if its type takes any.
 pub fn entry_for<'m>(imatrix: &'m Imatrix, tensor: &Planned) -> Option<&'m Entry> {
-    let entry = imatrix.entries.get(&tensor.row.name).filter(|_| tensor.ty.uses_imatrix());
+    let entry = imatrix.entries.get(&tensor.spec.name).filter(|_| tensor.ty.uses_imatrix());
     entry.filter(|entry| entry.sums.len() == expected_size(tensor))
 }
 
 /// Refuses an importance matrix of another model, or one that lacks an entry which the plan needs.
 pub fn check(imatrix: &Imatrix, plan: &Plan) -> Result<()> {
     let mut lacking = Vec::new();
-    for tensor @ Planned { row, ty, .. } in plan.encoded() {
+    for tensor @ Planned { spec, ty, .. } in plan.encoded() {
         let expected = expected_size(tensor);
-        match imatrix.entries.get(&row.name).map(|entry| entry.sums.len()) {
-            Some(found) if found != expected && row.role != Role::Embedding => {
-                return Err(Error::ImportanceSize { tensor: row.name.clone(), found, expected });
+        match imatrix.entries.get(&spec.name).map(|entry| entry.sums.len()) {
+            Some(found) if found != expected && spec.role != Role::Embedding => {
+                return Err(Error::ImportanceSize { tensor: spec.name.clone(), found, expected });
             }
-            None if plan.recipe.needs_importance(row, *ty) => {
-                return Err(Error::NoImportance { tensor: row.name.clone(), ty: *ty });
+            None if plan.recipe.needs_importance(spec, *ty) => {
+                return Err(Error::NoImportance { tensor: spec.name.clone(), ty: *ty });
             }
-            None if row.layer.is_some() && ty.uses_imatrix() => lacking.push(&row.name),
+            None if spec.layer.is_some() && ty.uses_imatrix() => lacking.push(&spec.name),
             _ => {}
         }
     }
@@ -122,10 +122,10 @@ pub fn check(imatrix: &Imatrix, plan: &Plan) -> Result<()> {
 
 pub fn unreached(imatrix: &Imatrix, plan: &Plan) -> Vec<Unreached> {
     let of_tensor = |tensor: &Planned| {
-        let counts = &imatrix.entries.get(&tensor.row.name).filter(|_| is_routed(&tensor.row))?.counts;
+        let counts = &imatrix.entries.get(&tensor.spec.name).filter(|_| is_routed(&tensor.spec))?.counts;
         let experts: Vec<_> = (0..counts.len()).filter(|expert| counts[*expert] == 0).collect();
         (!experts.is_empty()).then(|| Unreached {
-            tensor: tensor.row.name.clone(),
+            tensor: tensor.spec.name.clone(),
             experts,
             of: counts.len(),
         })

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hf2q_formats::checkpoint::{Checkpoint, Storage};
 use hf2q_formats::gguf::{self, Metadata, Value};
-use hf2q_models::{Description, Row, drafters};
+use hf2q_models::{Description, WeightSpec, drafters};
 
 use crate::folder::Folder;
 use crate::recipe::takes_float_type;
@@ -27,7 +27,7 @@ pub enum Input<'a> {
 
 pub struct Model<'a> {
     pub name: String,
-    /// Its rows are in the order of the file.
+    /// Its specs are in the order of the file.
     pub description: Description,
     pub input: Input<'a>,
     pub source: Box<dyn Source + 'a>,
@@ -50,12 +50,12 @@ impl<'a> Model<'a> {
             }
             Input::Gguf(file) => (name_of(file), describe_gguf(file)?, Box::new(GgufFile(Arc::clone(file)))),
         };
-        description.rows.sort_by(|a, b| (a.layer, &a.name).cmp(&(b.layer, &b.name)));
+        description.specs.sort_by(|a, b| (a.layer, &a.name).cmp(&(b.layer, &b.name)));
         Ok(Model { name, description, input, source })
     }
 
-    pub fn rows(&self) -> &[Row] {
-        &self.description.rows
+    pub fn specs(&self) -> &[WeightSpec] {
+        &self.description.specs
     }
 
     /// Every key that does not depend on the recipe. It takes a while, since it reads the tokenizer.
@@ -63,7 +63,7 @@ impl<'a> Model<'a> {
         let mut metadata = self.description.metadata.clone();
         match self.input {
             Input::Checkpoint(folder, _) | Input::Config(folder) => {
-                general::describe(folder, self.rows(), &mut metadata)?;
+                general::describe(folder, self.specs(), &mut metadata)?;
                 let is_real = matches!(self.input, Input::Checkpoint(..));
                 let is_needed = is_real && !drafters::is_drafter_config(&folder.config);
                 match folder.tokenizer().or(folder.path.as_deref().filter(|_| is_needed)) {
@@ -113,10 +113,10 @@ impl<'a> Model<'a> {
     /// The preset of a quantized source for which none is named: its own blocks, or else as few bits.
     pub fn preset_of_source(&self) -> Result<Option<Preset>> {
         let (mut kept, mut widened) = (0, 0);
-        for row in self.rows().iter().filter(|row| takes_float_type(row)) {
-            let Held { ty, has_blocks, quantization, .. } = self.source.held(row, None)?;
+        for spec in self.specs().iter().filter(|spec| takes_float_type(spec)) {
+            let Held { ty, has_blocks, quantization, .. } = self.source.held(spec, None)?;
             let sum = if has_blocks || !ty.is_float() { &mut kept } else { &mut widened };
-            *sum += quantization.map_or(0, |_| row.height() * row.width());
+            *sum += quantization.map_or(0, |_| spec.height() * spec.width());
         }
         // A few matrices that must be decoded are no reason to quantize all the others again.
         if widened * 10 > kept
@@ -128,23 +128,23 @@ impl<'a> Model<'a> {
     }
 }
 
-/// The file's own keys, and a row for each of its tensors.
+/// The file's own keys, and a spec for each of its tensors.
 fn describe_gguf(file: &Arc<gguf::File>) -> Result<Description> {
     let mut description = hf2q_models::describe_gguf(file)?;
     description.metadata = hf2q_models::inherited_keys(file);
     description.metadata.remove("general.alignment");
     // A family passes over the tensors that it does not compute with, and another engine may need them.
-    description.rows.retain(|row| file.tensor(&row.name).is_some());
+    description.specs.retain(|spec| file.tensor(&spec.name).is_some());
     let described: std::collections::HashSet<_> =
-        description.rows.iter().map(|row| row.name.clone()).collect();
+        description.specs.iter().map(|spec| spec.name.clone()).collect();
     let others = file.tensors().iter().filter(|tensor| !described.contains(&tensor.name));
-    description.rows.extend(others.filter_map(row_as_stored));
+    description.specs.extend(others.filter_map(spec_as_stored));
     Ok(description)
 }
 
-/// A row that keeps a tensor of a GGUF file as it is, unless that is empty.
-pub fn row_as_stored(tensor: &gguf::TensorInfo) -> Option<Row> {
-    (tensor.elements() > 0).then(|| Row {
+/// A spec that keeps a tensor of a GGUF file as it is, unless that is empty.
+pub fn spec_as_stored(tensor: &gguf::TensorInfo) -> Option<WeightSpec> {
+    (tensor.elements() > 0).then(|| WeightSpec {
         name: tensor.name.clone(),
         origin: hf2q_models::Origin::Computed(Vec::new()),
         shape: tensor.shape.clone(),

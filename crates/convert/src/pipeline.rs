@@ -87,8 +87,8 @@ fn locked<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 fn runs_of(tensor: &Planned, index: usize, expert: usize) -> impl Iterator<Item = Run> + use<> {
-    let height = tensor.row.height() / tensor.experts();
-    let step = (RUN_VALUES / tensor.row.width()).max(1).next_multiple_of(piece_rows(tensor));
+    let height = tensor.spec.height() / tensor.experts();
+    let step = (RUN_VALUES / tensor.spec.width()).max(1).next_multiple_of(piece_rows(tensor));
     let end = (expert + 1) * height;
     (expert * height..end)
         .step_by(step)
@@ -106,7 +106,7 @@ impl Job<'_> {
         let Plan { model, tensors, .. } = self.plan;
         let mut experts = Vec::new();
         for (index, tensor) in tensors.iter().enumerate() {
-            let positions = model.source.positions(&tensor.row, tensor.experts());
+            let positions = model.source.positions(&tensor.spec, tensor.experts());
             experts.extend(
                 positions.into_iter().enumerate().map(|(expert, position)| (position, expert, index)),
             );
@@ -138,7 +138,7 @@ impl Job<'_> {
             note(self.check_text(&mut checked).and_then(|()| self.work(&state, rounded, sink)));
         });
         let state = state.into_inner().unwrap_or_else(PoisonError::into_inner);
-        state.finished.into_iter().for_each(|run| model.source.release(&tensors[run.tensor].row, run.rows));
+        state.finished.into_iter().for_each(|run| model.source.release(&tensors[run.tensor].spec, run.rows));
         state.failure.map_or(Ok(()), Err)?;
         checked.worst = self.check_errors(&state.distortions, rounded)?;
         Ok(checked)
@@ -156,7 +156,7 @@ impl Job<'_> {
         while let Some(run) = self.next(state) {
             let distortion = self.encode(&mut encoder, &run, Measure::Sample, &mut bytes)?;
             let tensor = &tensors[run.tensor];
-            sink(run.tensor, tensor.ty.row_bytes(run.rows.start * tensor.row.width()), &bytes)?;
+            sink(run.tensor, tensor.ty.row_bytes(run.rows.start * tensor.spec.width()), &bytes)?;
 
             let mut state = locked(state);
             state.distortions[run.tensor] += distortion;
@@ -166,7 +166,7 @@ impl Job<'_> {
             let is_full = state.finished.len() > retained;
             let stale = state.finished.pop_front_if(|_| is_full);
             drop(state);
-            stale.into_iter().for_each(|run| model.source.release(&tensors[run.tensor].row, run.rows));
+            stale.into_iter().for_each(|run| model.source.release(&tensors[run.tensor].spec, run.rows));
         }
         Ok(())
     }
@@ -174,7 +174,7 @@ impl Job<'_> {
     fn next(&self, state: &Mutex<State<impl Iterator<Item = Run>>>) -> Option<Run> {
         let state = &mut *locked(state);
         for run in state.unannounced.by_ref().take(ANNOUNCED_RUNS - state.waiting.len()) {
-            self.plan.model.source.announce(&self.plan.tensors[run.tensor].row, run.rows.clone());
+            self.plan.model.source.announce(&self.plan.tensors[run.tensor].spec, run.rows.clone());
             state.waiting.push_back(run);
         }
         state.waiting.pop_front().filter(|_| state.failure.is_none())
@@ -188,7 +188,7 @@ impl Job<'_> {
         bytes: &mut Vec<u8>,
     ) -> Result<Distortion> {
         let tensor = &self.plan.tensors[run.tensor];
-        bytes.resize(tensor.ty.row_bytes(run.rows.len() * tensor.row.width()), 0);
+        bytes.resize(tensor.ty.row_bytes(run.rows.len() * tensor.spec.width()), 0);
         encoder.encode(tensor, self.entry(tensor), run.rows.clone(), measure, bytes)
     }
 
@@ -227,9 +227,9 @@ impl Job<'_> {
                 _ => self.whole_distortion(index, rounded)?.relative(),
             };
             if error > tensor.ty.max_error() {
-                return Err(Error::Distorted { tensor: tensor.row.name.clone(), ty: tensor.ty, error });
+                return Err(Error::Distorted { tensor: tensor.spec.name.clone(), ty: tensor.ty, error });
             }
-            errors.extend((error > 0.0).then(|| (tensor.row.name.clone(), tensor.ty, error)));
+            errors.extend((error > 0.0).then(|| (tensor.spec.name.clone(), tensor.ty, error)));
         }
         Ok(errors.into_iter().max_by(|a, b| a.2.total_cmp(&b.2)))
     }
@@ -239,9 +239,9 @@ impl Job<'_> {
         let (mut encoder, mut bytes) = (Encoder::new(source, rounded, self.workers.isa), Vec::new());
         let mut whole = Distortion::default();
         for run in (0..tensor.experts()).flat_map(|expert| runs_of(tensor, index, expert)) {
-            source.announce(&tensor.row, run.rows.clone());
+            source.announce(&tensor.spec, run.rows.clone());
             whole += self.encode(&mut encoder, &run, Measure::All, &mut bytes)?;
-            source.release(&tensor.row, run.rows);
+            source.release(&tensor.spec, run.rows);
         }
         Ok(whole)
     }

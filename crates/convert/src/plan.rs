@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::iter::zip;
 
 use hf2q_formats::gguf::{Metadata, TensorSpec};
-use hf2q_models::{Origin, Role, Row};
+use hf2q_models::{Origin, Role, WeightSpec};
 use hf2q_quant::BlockType;
 use hf2q_tune::{Format, Formats};
 
@@ -21,7 +21,7 @@ const QUANTIZATION_VERSION: &str = "general.quantization_version";
 const BLOCK_LAYOUTS: u32 = 2;
 
 pub struct Planned<'a> {
-    pub row: Cow<'a, Row>,
+    pub spec: Cow<'a, WeightSpec>,
     pub ty: BlockType,
     pub reading: Reading,
     /// How the source has already quantized it, in words, if it has.
@@ -44,25 +44,25 @@ impl Planned<'_> {
 
     /// The matrices in the tensor, each of which has its own importances.
     pub fn experts(&self) -> usize {
-        experts_in(&self.row)
+        experts_in(&self.spec)
     }
 
     pub fn bytes(&self) -> u64 {
-        self.ty.row_bytes(self.row.height() * self.row.width()) as u64
+        self.ty.row_bytes(self.spec.height() * self.spec.width()) as u64
     }
 
-    /// The small tensor whose name is that of `row`, with `ending` for `weight`.
-    fn beside(row: &Row, ending: &str, values: Vec<f32>) -> Self {
-        let name = format!("{}{ending}", row.name.trim_end_matches("weight"));
-        let row = Row {
+    /// The small tensor whose name is that of `spec`, with `ending` for `weight`.
+    fn beside(spec: &WeightSpec, ending: &str, values: Vec<f32>) -> Self {
+        let name = format!("{}{ending}", spec.name.trim_end_matches("weight"));
+        let spec = WeightSpec {
             name,
             shape: vec![values.len()],
             origin: Origin::Computed(values),
             role: Role::Constant,
-            layer: row.layer,
+            layer: spec.layer,
         };
         Planned {
-            row: Cow::Owned(row),
+            spec: Cow::Owned(spec),
             ty: BlockType::F32,
             reading: Reading::Values(None),
             quantization: None,
@@ -70,10 +70,10 @@ impl Planned<'_> {
     }
 
     /// These factors, times those that the model has for the same matrix under the same name, as Gemma 4's experts do.
-    fn times(mut self, own: &Row, model: &Model) -> Result<Self> {
+    fn times(mut self, own: &WeightSpec, model: &Model) -> Result<Self> {
         let mut values = vec![0.0; own.height() * own.width()];
         model.source.read(own, 0..own.height(), &mut values)?;
-        if let Origin::Computed(factors) = &mut self.row.to_mut().origin {
+        if let Origin::Computed(factors) = &mut self.spec.to_mut().origin {
             zip(factors, values).for_each(|(factor, value)| *factor *= value);
         }
         Ok(self)
@@ -91,35 +91,36 @@ impl<'a> Plan<'a> {
     pub fn new(model: &'a Model<'a>, recipe: Recipe<'a>) -> Result<Plan<'a>> {
         // llama.cpp's converter writes the float types itself, with no file in between.
         let is_direct = recipe.preset.float_type().is_some() && !model.description.keeps_stored_types;
-        let shapes: HashMap<_, _> = model.rows().iter().map(|row| (&row.name, &row.shape)).collect();
+        let shapes: HashMap<_, _> = model.specs().iter().map(|spec| (&spec.name, &spec.shape)).collect();
         let mut tensors = Vec::new();
         let mut shared = Vec::new();
-        for (row, wanted) in zip(model.rows(), recipe.types(&model.description)?) {
+        for (spec, wanted) in zip(model.specs(), recipe.types(&model.description)?) {
             let Held { ty: held, has_blocks, factors, rounding, quantization } =
-                model.source.held(row, wanted)?;
+                model.source.held(spec, wanted)?;
             let factors: Vec<_> =
-                factors.into_iter().map(|(end, values)| Planned::beside(row, end, values)).collect();
+                factors.into_iter().map(|(end, values)| Planned::beside(spec, end, values)).collect();
             // Factors go into the values if the file is to hold plain floats, or has another use for their names.
-            let clashes =
-                |factor: &Planned| shapes.get(&factor.row.name).is_some_and(|own| **own != factor.row.shape);
+            let clashes = |factor: &Planned| {
+                shapes.get(&factor.spec.name).is_some_and(|own| **own != factor.spec.shape)
+            };
             let is_folded = factors.iter().any(|factor| is_direct || clashes(factor));
             let ty = wanted.unwrap_or(if is_folded { BlockType::BF16 } else { held });
             let reading = match has_blocks && !is_folded && (ty == held || !factors.is_empty()) {
                 true => Reading::Blocks(held),
                 false => Reading::Values(rounding.filter(|_| !is_direct)),
             };
-            tensors.push(Planned { row: Cow::Borrowed(row), ty, reading, quantization });
+            tensors.push(Planned { spec: Cow::Borrowed(spec), ty, reading, quantization });
             for factor in factors.into_iter().filter(|_| !is_folded) {
-                let list = if shapes.contains_key(&factor.row.name) { &mut shared } else { &mut tensors };
+                let list = if shapes.contains_key(&factor.spec.name) { &mut shared } else { &mut tensors };
                 list.push(factor);
             }
         }
         for factor in shared {
-            if let Some(own) = tensors.iter_mut().find(|tensor| tensor.row.name == factor.row.name) {
-                *own = factor.times(&own.row, model)?;
+            if let Some(own) = tensors.iter_mut().find(|tensor| tensor.spec.name == factor.spec.name) {
+                *own = factor.times(&own.spec, model)?;
             }
         }
-        tensors.sort_by(|a, b| (a.row.layer, &a.row.name).cmp(&(b.row.layer, &b.row.name)));
+        tensors.sort_by(|a, b| (a.spec.layer, &a.spec.name).cmp(&(b.spec.layer, &b.spec.name)));
         Ok(Plan { model, recipe, tensors })
     }
 
@@ -134,9 +135,9 @@ impl<'a> Plan<'a> {
     }
 
     pub fn specs(&self) -> Vec<TensorSpec> {
-        let spec = |Planned { row, ty, .. }: &Planned| TensorSpec {
-            name: row.name.clone(),
-            shape: row.shape.clone(),
+        let spec = |Planned { spec, ty, .. }: &Planned| TensorSpec {
+            name: spec.name.clone(),
+            shape: spec.shape.clone(),
             ty: (*ty).into(),
         };
         self.tensors.iter().map(spec).collect()
@@ -147,8 +148,8 @@ impl<'a> Plan<'a> {
         // A plan from the config alone cannot know what will be copied.
         let is_sketch = matches!(self.model.input, Input::Config(_));
         let needs =
-            |t: &&Planned| (is_sketch || !t.is_copied()) && self.recipe.needs_importance(&t.row, t.ty);
-        let tensor = self.tensors.iter().find(needs).map(|tensor| (tensor.row.name.clone(), tensor.ty));
+            |t: &&Planned| (is_sketch || !t.is_copied()) && self.recipe.needs_importance(&t.spec, t.ty);
+        let tensor = self.tensors.iter().find(needs).map(|tensor| (tensor.spec.name.clone(), tensor.ty));
         if !self.recipe.has_imatrix && (tensor.is_some() || self.recipe.always_needs_imatrix()) {
             return Err(Error::NeedsImatrix { preset: self.recipe.preset, tensor });
         }
@@ -180,10 +181,10 @@ impl<'a> Plan<'a> {
         }
         let wanted = self.recipe.wanted_types(&self.model.description).unwrap_or_default();
         let matrices: Vec<_> =
-            zip(self.model.rows(), wanted).filter_map(|(row, ty)| Some((row, ty?))).collect();
+            zip(self.model.specs(), wanted).filter_map(|(spec, ty)| Some((spec, ty?))).collect();
         let fallen: Vec<_> =
-            matrices.iter().filter(|(row, ty)| !row.width().is_multiple_of(ty.block_len())).collect();
-        if let Some((row, ty)) = fallen.first()
+            matrices.iter().filter(|(spec, ty)| !spec.width().is_multiple_of(ty.block_len())).collect();
+        if let Some((spec, ty)) = fallen.first()
             && 2 * fallen.len() > matrices.len()
         {
             tracing::warn!(
@@ -193,7 +194,7 @@ impl<'a> Plan<'a> {
                 matrices.len(),
                 self.recipe.preset,
                 ty.block_len(),
-                row.width()
+                spec.width()
             );
         }
     }
@@ -206,7 +207,7 @@ impl<'a> Plan<'a> {
     /// The tensors that are rounded to blocks.
     pub fn formats(&self) -> Formats {
         let quantized = self.encoded().filter(|tensor| !tensor.ty.is_float());
-        quantized.map(|tensor| (tensor.row.name.clone(), Format::Block(tensor.ty))).collect()
+        quantized.map(|tensor| (tensor.spec.name.clone(), Format::Block(tensor.ty))).collect()
     }
 
     /// Adds the recipe's keys to the model's.

@@ -8,7 +8,7 @@ use hf2q_formats::gguf;
 use hf2q_models::{Description, towers};
 
 use crate::companion::Companion;
-use crate::model::{Input, Model, row_as_stored};
+use crate::model::{Input, Model, spec_as_stored};
 use crate::source::{GgufFile, RandomWeights, Source, Weights};
 use crate::{Error, Preset, Result, general, provenance};
 
@@ -41,15 +41,15 @@ pub fn projector_of<'a>(text: &Model<'a>, preset: Preset) -> Result<Option<Compa
         }
         return Ok(None);
     };
-    description.rows.sort_by(|a, b| (a.layer, &a.name).cmp(&(b.layer, &b.name)));
+    description.specs.sort_by(|a, b| (a.layer, &a.name).cmp(&(b.layer, &b.name)));
     let metadata = &mut description.metadata;
-    general::describe(folder, text.rows(), metadata)?;
+    general::describe(folder, text.specs(), metadata)?;
     metadata.set("general.type", "mmproj");
     provenance::record_folder(folder, checkpoint.is_none(), metadata);
     // Noise is not read the same way twice.
-    if let Some(row) = text.rows().iter().find(|row| row.name == STAMPED_TENSOR && checkpoint.is_some()) {
-        let mut values = vec![0.0; row.height()];
-        text.source.read(row, 0..row.height(), &mut values)?;
+    if let Some(spec) = text.specs().iter().find(|spec| spec.name == STAMPED_TENSOR && checkpoint.is_some()) {
+        let mut values = vec![0.0; spec.height()];
+        text.source.read(spec, 0..spec.height(), &mut values)?;
         metadata.set(STAMP_KEY, stamp(&values));
     }
     let source: Box<dyn Source> = match checkpoint {
@@ -71,11 +71,11 @@ fn copy_of<'a>(text: &Model<'a>, path: &Path) -> Result<Option<Companion<'a>>> {
             return Ok(None);
         }
     };
-    let (mut metadata, rows) =
-        (file.metadata().clone(), file.tensors().iter().filter_map(row_as_stored).collect());
+    let (mut metadata, specs) =
+        (file.metadata().clone(), file.tensors().iter().filter_map(spec_as_stored).collect());
     metadata.remove("general.alignment");
     let description =
-        Description { metadata, rows, vocab_size: 0, favours_values: false, keeps_stored_types: false };
+        Description { metadata, specs, vocab_size: 0, favours_values: false, keeps_stored_types: false };
     let model = Model {
         name: format!("mmproj-{}", text.name),
         description,

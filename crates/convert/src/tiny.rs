@@ -54,13 +54,13 @@ fn write_json(folder: &Path, name: &str, value: &Json) -> Result<()> {
 impl Tiny {
     /// Each tensor's name in the checkpoint, its shape and its values.
     pub fn tensors(&self) -> Result<Vec<safetensors::NamedValues>> {
-        let mut rows = hf2q_models::describe_checkpoint(&self.config, None, None)?.rows;
-        rows.extend(
-            towers::describe(&self.config, None, None)?.into_iter().flat_map(|tower| tower.description.rows),
+        let mut specs = hf2q_models::describe_checkpoint(&self.config, None, None)?.specs;
+        specs.extend(
+            towers::describe(&self.config, None, None)?.into_iter().flat_map(|tower| tower.description.specs),
         );
         let mut seen = HashSet::new();
         let sources =
-            rows.iter().flat_map(|row| row.sources()).filter(|source| seen.insert(source.name.clone()));
+            specs.iter().flat_map(|spec| spec.sources()).filter(|source| seen.insert(source.name.clone()));
         let filled = |SourceTensor { name, shape, typical }| {
             let values = Noise::seeded(&name).values(typical, shape[shape.len() - 1], shape.iter().product());
             (name, shape, values)

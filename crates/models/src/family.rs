@@ -110,8 +110,8 @@ fn describe_drafter<D: Drafter, W>(
 
 fn description<W>(metadata: Metadata, tensors: Tensors<W>, outline: Outline) -> Result<Description, Error> {
     let Outline { vocab_size, favours_values, keeps_stored_types, .. } = outline;
-    let rows = tensors.finish()?;
-    Ok(Description { metadata, rows, vocab_size, favours_values, keeps_stored_types })
+    let specs = tensors.finish()?;
+    Ok(Description { metadata, specs, vocab_size, favours_values, keeps_stored_types })
 }
 
 fn attach<D: Drafter>(

@@ -24,8 +24,8 @@ mod qwen3;
 mod qwen35;
 mod read;
 mod rope;
-mod row;
 mod setting;
+mod spec;
 mod stores;
 mod tensors;
 pub mod towers;
@@ -47,7 +47,7 @@ use keys::Keys;
 pub use mlx::{MlxLayout, MlxTensor};
 pub use origin::{Assembly, Origin, Transform};
 pub use outline::Pooling;
-pub use row::{Role, Row, SourceTensor, Typical};
+pub use spec::{Role, SourceTensor, Typical, WeightSpec};
 use stores::{ConfigAlone, GgufStore, Store};
 
 /// Every family. A new one is a folder and a line here.
@@ -85,7 +85,7 @@ pub struct Loaded {
 pub struct Description {
     /// The architecture's name and keys.
     pub metadata: Metadata,
-    pub rows: Vec<Row>,
+    pub specs: Vec<WeightSpec>,
     pub vocab_size: usize,
     /// Whether the model is so large, and its value matrices so small, that these get more bits.
     pub favours_values: bool,
@@ -102,7 +102,7 @@ pub fn load(file: &Arc<gguf::File>) -> Result<Loaded, Error> {
     (family.load)(keys, &GgufStore(file))
 }
 
-/// Describes a GGUF file. Its rows are read by their own names, whatever their origins say.
+/// Describes a GGUF file. Its tensors are read by their own names, whatever their origins say.
 pub fn describe_gguf(file: &Arc<gguf::File>) -> Result<Description, Error> {
     let (family, keys) = family_of(file)?;
     (family.describe_gguf)(keys, &GgufStore(file))

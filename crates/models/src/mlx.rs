@@ -216,7 +216,7 @@ impl MlxLayout {
         checkpoint: &Checkpoint,
     ) -> Vec<MlxTensor> {
         let claimed: HashSet<_> =
-            description.rows.iter().flat_map(|row| row.sources()).map(|source| source.name).collect();
+            description.specs.iter().flat_map(|spec| spec.sources()).map(|source| source.name).collect();
         let (mut views, mut stacks) = (Vec::new(), BTreeMap::<String, BTreeMap<usize, View>>::new());
         for (name, tensor) in
             checkpoint.tensors().iter().filter(|(name, _)| claimed.contains(*name) && !self.is_dropped(name))

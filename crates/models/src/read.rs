@@ -8,13 +8,13 @@ use hf2q_formats::checkpoint::{Checkpoint, Tensor};
 
 use crate::Error;
 use crate::origin::{Assembly, Map, Origin, Span, Transform};
-use crate::row::Row;
+use crate::spec::WeightSpec;
 
 fn find<'c>(checkpoint: &'c Checkpoint, name: &str) -> Result<&'c Tensor, Error> {
     checkpoint.tensors().get(name).ok_or_else(|| Error::MissingTensor { name: name.to_owned() })
 }
 
-impl Row {
+impl WeightSpec {
     /// Ranges that start and end at multiples of this many rows read nothing twice.
     pub fn period(&self) -> usize {
         let orders = self.assembly().into_iter().flat_map(|assembly| &assembly.parts).map(|part| part.order);
@@ -57,14 +57,14 @@ impl Row {
         Ok(())
     }
 
-    /// The checkpoint's tensors behind this row, in the order that they are first read.
+    /// The checkpoint's tensors behind this spec, in the order that they are first read.
     pub fn stored<'c>(&self, checkpoint: &'c Checkpoint) -> Vec<&'c Tensor> {
         let tensors = self.assembly().into_iter().flat_map(Assembly::tensors);
         tensors.filter_map(|(name, _)| checkpoint.tensors().get(&name)).collect()
     }
 
-    /// Whether the sources have one exact type, and their rows are only moved, so that [`Row::read_blocks`]
-    /// applies. The type, and any global scale that its blocks leave out, are those of [`Row::stored`].
+    /// Whether the sources have one exact type, and their rows are only moved, so that [`WeightSpec::read_blocks`]
+    /// applies. The type, and any global scale that its blocks leave out, are those of [`WeightSpec::stored`].
     pub fn has_blocks(&self, checkpoint: &Checkpoint) -> bool {
         let only_moves = |assembly: &Assembly| {
             assembly.columns == Transform::Keep && assembly.map == Map::Keep && !assembly.abreast
@@ -79,7 +79,7 @@ impl Row {
     /// Fills `out` with these rows as the sources' own blocks.
     ///
     /// # Panics
-    /// Unless [`Row::has_blocks`], and `out` has the size of the rows.
+    /// Unless [`WeightSpec::has_blocks`], and `out` has the size of the rows.
     pub fn read_blocks(
         &self,
         checkpoint: &Checkpoint,
@@ -87,7 +87,7 @@ impl Row {
         mut out: &mut [u8],
     ) -> Result<(), Error> {
         let (width, row_bytes) = (self.width(), out.len() / rows.len().max(1));
-        for span in self.assembly().expect("a computed row has no blocks").spans(rows) {
+        for span in self.assembly().expect("a computed tensor has no blocks").spans(rows) {
             let tensor = find(checkpoint, &span.tensor)?;
             for run in span.runs() {
                 let blocks;

@@ -9,23 +9,23 @@ use hf2q_graph::{Weight, WeightBytes};
 use hf2q_quant::BlockType;
 
 use crate::Error;
-use crate::row::{Role, Row};
+use crate::spec::{Role, WeightSpec};
 
 /// Where a description's tensors are looked up.
 pub trait Store {
     type Weight;
 
     /// Whether the store has a tensor that may be absent. `expected` is what the config says.
-    fn has(&self, row: &Row, expected: bool) -> bool;
-    /// Checks a row against its tensors.
-    fn bind(&self, row: &Row) -> Result<Self::Weight, Error>;
+    fn has(&self, spec: &WeightSpec, expected: bool) -> bool;
+    /// Checks a spec against its tensors.
+    fn bind(&self, spec: &WeightSpec) -> Result<Self::Weight, Error>;
     fn names(&self) -> Vec<&str>;
     /// Some rows of a matrix, or some values of a vector.
     fn slice(&self, weight: &Self::Weight, rows: Range<usize>) -> Self::Weight;
 
-    /// The names in this store that a row claims.
-    fn names_of(&self, row: &Row) -> Vec<String> {
-        row.sources().into_iter().map(|source| source.name).collect()
+    /// The names in this store that a spec claims.
+    fn names_of(&self, spec: &WeightSpec) -> Vec<String> {
+        spec.sources().into_iter().map(|source| source.name).collect()
     }
 
     fn is_gguf(&self) -> bool {
@@ -37,18 +37,18 @@ pub trait Store {
         false
     }
 
-    /// Whether a checkpoint has the row's sources as blocks that each need a scale of their own beside them.
-    fn has_scaled_blocks(&self, _row: &Row) -> bool {
+    /// Whether a checkpoint has the spec's sources as blocks that each need a scale of their own beside them.
+    fn has_scaled_blocks(&self, _spec: &WeightSpec) -> bool {
         false
     }
 
     /// Gives a matrix the factors that the store keeps beside it, if there are any.
-    fn scaled(&self, weight: Self::Weight, _row: &Row) -> Result<Self::Weight, Error> {
+    fn scaled(&self, weight: Self::Weight, _spec: &WeightSpec) -> Result<Self::Weight, Error> {
         Ok(weight)
     }
 
-    /// The values of a computed row, if the store keeps them.
-    fn values(&self, _row: &Row) -> Result<Option<Vec<f32>>, Error> {
+    /// The values of a computed tensor, if the store keeps them.
+    fn values(&self, _spec: &WeightSpec) -> Result<Option<Vec<f32>>, Error> {
         Ok(None)
     }
 }
@@ -78,11 +78,11 @@ impl Store for ConfigAlone {
 
     fn slice(&self, (): &(), _rows: Range<usize>) {}
 
-    fn has(&self, _row: &Row, expected: bool) -> bool {
+    fn has(&self, _spec: &WeightSpec, expected: bool) -> bool {
         expected
     }
 
-    fn bind(&self, _row: &Row) -> Result<(), Error> {
+    fn bind(&self, _spec: &WeightSpec) -> Result<(), Error> {
         Ok(())
     }
 
@@ -90,7 +90,7 @@ impl Store for ConfigAlone {
         Vec::new()
     }
 
-    fn names_of(&self, _row: &Row) -> Vec<String> {
+    fn names_of(&self, _spec: &WeightSpec) -> Vec<String> {
         Vec::new()
     }
 }
@@ -100,15 +100,15 @@ impl Store for Checkpoint {
 
     fn slice(&self, (): &(), _rows: Range<usize>) {}
 
-    fn has(&self, row: &Row, _expected: bool) -> bool {
-        let first = row.assembly().and_then(|assembly| assembly.tensors().next());
+    fn has(&self, spec: &WeightSpec, _expected: bool) -> bool {
+        let first = spec.assembly().and_then(|assembly| assembly.tensors().next());
         first.is_some_and(|(name, _)| self.tensors().contains_key(&name))
     }
 
-    fn bind(&self, row: &Row) -> Result<(), Error> {
-        for (name, shape) in row.assembly().into_iter().flat_map(|assembly| assembly.tensors()) {
+    fn bind(&self, spec: &WeightSpec) -> Result<(), Error> {
+        for (name, shape) in spec.assembly().into_iter().flat_map(|assembly| assembly.tensors()) {
             let tensor = self.tensors().get(&name).ok_or_else(|| missing(&name))?;
-            if tensor.is_integer() && !matches!(row.role, Role::ExpertTable { .. }) {
+            if tensor.is_integer() && !matches!(spec.role, Role::ExpertTable { .. }) {
                 return Err(Error::WrongType { name, found: tensor.storage.to_string() });
             }
             check_shape(&name, &tensor.shape, shape)?;
@@ -124,9 +124,9 @@ impl Store for Checkpoint {
         self.tensors().contains_key(name)
     }
 
-    fn has_scaled_blocks(&self, row: &Row) -> bool {
+    fn has_scaled_blocks(&self, spec: &WeightSpec) -> bool {
         let is_scaled = |ty| matches!(ty, BlockType::NVFP4 | BlockType::F8E4M3);
-        row.stored(self).iter().any(|tensor| tensor.exact_type().is_some_and(is_scaled))
+        spec.stored(self).iter().any(|tensor| tensor.exact_type().is_some_and(is_scaled))
     }
 }
 
@@ -135,42 +135,44 @@ pub struct GgufStore<'a>(pub &'a Arc<gguf::File>);
 impl Store for GgufStore<'_> {
     type Weight = Weight;
 
-    fn has(&self, row: &Row, _expected: bool) -> bool {
-        self.0.tensor(&row.name).is_some()
+    fn has(&self, spec: &WeightSpec, _expected: bool) -> bool {
+        self.0.tensor(&spec.name).is_some()
     }
 
-    fn bind(&self, row: &Row) -> Result<Weight, Error> {
-        let tensor = self.0.tensor(&row.name).ok_or_else(|| missing(&row.name))?;
-        check_shape(&row.name, &tensor.shape, &row.shape)?;
-        let columns = row.shape.last().copied().unwrap_or(1);
-        if let Role::ExpertTable { experts } = row.role {
-            return expert_table(self.0, tensor, [row.height(), columns], experts);
+    fn bind(&self, spec: &WeightSpec) -> Result<Weight, Error> {
+        let tensor = self.0.tensor(&spec.name).ok_or_else(|| missing(&spec.name))?;
+        check_shape(&spec.name, &tensor.shape, &spec.shape)?;
+        let columns = spec.shape.last().copied().unwrap_or(1);
+        if let Role::ExpertTable { experts } = spec.role {
+            return expert_table(self.0, tensor, [spec.height(), columns], experts);
         }
         let ty = tensor.block_type()?;
         if !columns.is_multiple_of(ty.block_len()) {
-            return Err(Error::unsupported(format!("rows of {columns} in {ty}, in `{}`", row.name)));
+            return Err(Error::unsupported(format!("rows of {columns} in {ty}, in `{}`", spec.name)));
         }
         let bytes = MappedTensor { file: Arc::clone(self.0), tensor: tensor.clone() };
-        Ok(Weight::new(&row.name, ty, [tensor.elements() / columns, columns], bytes))
+        Ok(Weight::new(&spec.name, ty, [tensor.elements() / columns, columns], bytes))
     }
 
     fn names(&self) -> Vec<&str> {
         self.0.tensors().iter().map(|tensor| tensor.name.as_str()).collect()
     }
 
-    fn names_of(&self, row: &Row) -> Vec<String> {
+    fn names_of(&self, spec: &WeightSpec) -> Vec<String> {
         // The other three are for engines that quantize inputs and caches as the publisher's does.
-        let beside =
-            ["scale", "input_scale", "k_scale", "v_scale"].into_iter().filter_map(|kind| row.companion(kind));
-        beside.chain([row.name.clone()]).collect()
+        let beside = ["scale", "input_scale", "k_scale", "v_scale"]
+            .into_iter()
+            .filter_map(|kind| spec.companion(kind));
+        beside.chain([spec.name.clone()]).collect()
     }
 
-    fn scaled(&self, weight: Weight, row: &Row) -> Result<Weight, Error> {
-        let Some(tensor) = row.companion("scale").and_then(|name| self.0.tensor(&name)) else {
+    fn scaled(&self, weight: Weight, spec: &WeightSpec) -> Result<Weight, Error> {
+        let Some(tensor) = spec.companion("scale").and_then(|name| self.0.tensor(&name)) else {
             return Ok(weight);
         };
-        let count = if row.shape.len() == 3 && tensor.elements() > 1 { row.shape[0] } else { 1 };
-        let factors = Row { name: tensor.name.clone(), shape: vec![count], role: Role::Norm, ..row.clone() };
+        let count = if spec.shape.len() == 3 && tensor.elements() > 1 { spec.shape[0] } else { 1 };
+        let factors =
+            WeightSpec { name: tensor.name.clone(), shape: vec![count], role: Role::Norm, ..spec.clone() };
         Ok(weight.with_factors(&self.bind(&factors)?.decode()))
     }
 
@@ -185,8 +187,8 @@ impl Store for GgufStore<'_> {
         Weight::encode(weight.name(), BlockType::F32, [1, rows.len()], &weight.decode()[rows])
     }
 
-    fn values(&self, row: &Row) -> Result<Option<Vec<f32>>, Error> {
-        self.has(row, false).then(|| self.bind(row).map(|weight| weight.decode())).transpose()
+    fn values(&self, spec: &WeightSpec) -> Result<Option<Vec<f32>>, Error> {
+        self.has(spec, false).then(|| self.bind(spec).map(|weight| weight.decode())).transpose()
     }
 }
 

@@ -1,6 +1,6 @@
 //! The tensor description: one table of source name, GGUF name, shape, role and transform.
 //!
-//! Invariant: every row has a tensor of its shape, and every tensor has a row or a reason to be skipped.
+//! Invariant: every spec has a tensor of its shape, and every tensor has a spec or a reason to be skipped.
 
 use std::collections::HashSet;
 
@@ -8,7 +8,7 @@ use hf2q_graph::{Value, Weight};
 
 use crate::Error;
 use crate::origin::{Assembly, EXPERT, Origin, Part, Transform};
-use crate::row::{Role, Row};
+use crate::spec::{Role, WeightSpec};
 use crate::stores::Store;
 
 /// A matrix, and its bias if it has one.
@@ -23,7 +23,7 @@ impl Linear<Weight> {
     }
 }
 
-/// Where in the model the rows being described are.
+/// Where in the model the specs being described are.
 #[derive(Clone, Default)]
 struct Place {
     layer: Option<usize>,
@@ -31,10 +31,10 @@ struct Place {
     prefix: String,
 }
 
-/// Collects a family's rows. Names are given without `.weight` or `.bias`, except to [`Tensors::exact_row`].
+/// Collects a family's specs. Names are given without `.weight` or `.bias`, except to [`Tensors::exact_spec`].
 pub struct Tensors<'a, W> {
     store: &'a dyn Store<Weight = W>,
-    rows: Vec<Row>,
+    specs: Vec<WeightSpec>,
     skipped: Vec<String>,
     aliases: Vec<(&'static str, &'static str)>,
     place: Place,
@@ -42,7 +42,13 @@ pub struct Tensors<'a, W> {
 
 impl<'a, W> Tensors<'a, W> {
     pub fn new(store: &'a dyn Store<Weight = W>) -> Self {
-        Tensors { store, rows: Vec::new(), skipped: Vec::new(), aliases: Vec::new(), place: Place::default() }
+        Tensors {
+            store,
+            specs: Vec::new(),
+            skipped: Vec::new(),
+            aliases: Vec::new(),
+            place: Place::default(),
+        }
     }
 
     pub fn weight<const N: usize>(
@@ -52,7 +58,7 @@ impl<'a, W> Tensors<'a, W> {
         shape: [usize; N],
         role: Role,
     ) -> Result<W, Error> {
-        self.claim(self.row(source, name, shape, role))
+        self.claim(self.spec(source, name, shape, role))
     }
 
     /// A tensor whose two names are given in full.
@@ -63,7 +69,7 @@ impl<'a, W> Tensors<'a, W> {
         shape: [usize; N],
         role: Role,
     ) -> Result<W, Error> {
-        self.claim(self.exact_row(source, name, &shape, role))
+        self.claim(self.exact_spec(source, name, &shape, role))
     }
 
     /// A weight that the model uses if it is there.
@@ -74,7 +80,7 @@ impl<'a, W> Tensors<'a, W> {
         shape: [usize; N],
         role: Role,
     ) -> Result<Option<W>, Error> {
-        self.claim_if_there(self.row(source, name, shape, role), false)
+        self.claim_if_there(self.spec(source, name, shape, role), false)
     }
 
     /// The tensors decide whether there is a bias. `biased` decides when there is only a config.
@@ -87,9 +93,9 @@ impl<'a, W> Tensors<'a, W> {
         transform: Transform,
         biased: bool,
     ) -> Result<Linear<W>, Error> {
-        let row = self.row(source, name, shape, role).reordered(0, transform);
-        let bias = row.bias();
-        Ok(Linear { weight: self.claim(row)?, bias: self.claim_if_there(bias, biased)? })
+        let spec = self.spec(source, name, shape, role).reordered(0, transform);
+        let bias = spec.bias();
+        Ok(Linear { weight: self.claim(spec)?, bias: self.claim_if_there(bias, biased)? })
     }
 
     /// As [`Tensors::linear`], for matrices of one input that a GGUF file may hold as one under the name `fused`.
@@ -97,16 +103,16 @@ impl<'a, W> Tensors<'a, W> {
         &mut self,
         fused: &str,
         biased: bool,
-        rows: [Row; N],
+        specs: [WeightSpec; N],
     ) -> Result<[Linear<W>; N], Error> {
-        let bias_rows = rows.each_ref().map(Row::bias);
-        let weights = self.claim_joined(rows, fused, false)?;
+        let bias_specs = specs.each_ref().map(WeightSpec::bias);
+        let weights = self.claim_joined(specs, fused, false)?;
         let mut biases = Vec::new();
-        if let Some(parts) = self.claim_fused(&bias_rows, &format!("{fused}.bias"), false)? {
+        if let Some(parts) = self.claim_fused(&bias_specs, &format!("{fused}.bias"), false)? {
             biases.extend(parts.map(Some));
         } else {
-            for row in bias_rows {
-                biases.push(self.claim_if_there(row, biased)?);
+            for spec in bias_specs {
+                biases.push(self.claim_if_there(spec, biased)?);
             }
         }
         let mut biases = biases.into_iter();
@@ -120,11 +126,11 @@ impl<'a, W> Tensors<'a, W> {
         len: usize,
         values: Option<&[f32]>,
     ) -> Result<Option<Vec<f32>>, Error> {
-        let mut row = self.row("", name, [len], Role::Constant);
-        let values = self.store.values(&row)?.or(values.map(<[f32]>::to_vec));
+        let mut spec = self.spec("", name, [len], Role::Constant);
+        let values = self.store.values(&spec)?.or(values.map(<[f32]>::to_vec));
         if let Some(values) = &values {
-            row.origin = Origin::Computed(values.clone());
-            self.rows.push(row);
+            spec.origin = Origin::Computed(values.clone());
+            self.specs.push(spec);
         }
         Ok(values)
     }
@@ -174,19 +180,25 @@ impl<'a, W> Tensors<'a, W> {
         self.aliases.push((usual, other));
     }
 
-    /// A row that is not claimed yet, and may still be transformed.
-    pub fn row<const N: usize>(&self, source: &str, name: &str, shape: [usize; N], role: Role) -> Row {
-        self.exact_row(&format!("{source}.weight"), &format!("{name}.weight"), &shape, role)
+    /// A spec that is not claimed yet, and may still be transformed.
+    pub fn spec<const N: usize>(
+        &self,
+        source: &str,
+        name: &str,
+        shape: [usize; N],
+        role: Role,
+    ) -> WeightSpec {
+        self.exact_spec(&format!("{source}.weight"), &format!("{name}.weight"), &shape, role)
     }
 
-    pub fn bias_row(&self, source: &str, name: &str, len: usize) -> Row {
-        self.exact_row(&format!("{source}.bias"), &format!("{name}.bias"), &[len], Role::Bias)
+    pub fn bias_spec(&self, source: &str, name: &str, len: usize) -> WeightSpec {
+        self.exact_spec(&format!("{source}.bias"), &format!("{name}.bias"), &[len], Role::Bias)
     }
 
-    pub fn exact_row(&self, source: &str, name: &str, shape: &[usize], role: Role) -> Row {
+    pub fn exact_spec(&self, source: &str, name: &str, shape: &[usize], role: Role) -> WeightSpec {
         let part = self.part(source, shape);
         let origin = Origin::Checkpoint { name: part.tensor.clone(), assembly: Assembly::of(vec![part]) };
-        Row { name: self.name(name), origin, shape: shape.to_vec(), role, layer: self.place.layer }
+        WeightSpec { name: self.name(name), origin, shape: shape.to_vec(), role, layer: self.place.layer }
     }
 
     /// A whole source tensor of this layer.
@@ -200,17 +212,17 @@ impl<'a, W> Tensors<'a, W> {
     }
 
     /// Whether the store has a tensor that may be absent. `expected` decides when there is only a config.
-    pub fn has(&self, row: &Row, expected: bool) -> bool {
-        self.store.has(&self.respelled(row.clone()), expected)
+    pub fn has(&self, spec: &WeightSpec, expected: bool) -> bool {
+        self.store.has(&self.respelled(spec.clone()), expected)
     }
 
     /// Whether to take this one of two forms that a GGUF file may have. Conversion takes it if `preferred`,
     /// unless it joins matrices that each have a scale, for which one tensor has no room.
-    pub fn has_form(&self, row: &Row, preferred: bool) -> bool {
+    pub fn has_form(&self, spec: &WeightSpec, preferred: bool) -> bool {
         if self.store.is_gguf() {
-            return self.store.has(row, preferred);
+            return self.store.has(spec, preferred);
         }
-        preferred && !self.store.has_scaled_blocks(&self.respelled(row.clone()))
+        preferred && !self.store.has_scaled_blocks(&self.respelled(spec.clone()))
     }
 
     /// Whether there is a checkpoint, and it has this tensor.
@@ -218,72 +230,72 @@ impl<'a, W> Tensors<'a, W> {
         self.spelling_of(part).is_some()
     }
 
-    pub fn claim(&mut self, row: Row) -> Result<W, Error> {
-        let row = self.respelled(row);
-        let mut weight = self.store.bind(&row)?;
+    pub fn claim(&mut self, spec: WeightSpec) -> Result<W, Error> {
+        let spec = self.respelled(spec);
+        let mut weight = self.store.bind(&spec)?;
         // A family that has claimed a matrix's scale applies it itself.
         let (scale, mut in_layer) =
-            (row.companion("scale"), self.rows.iter().rev().take_while(|other| other.layer == row.layer));
+            (spec.companion("scale"), self.specs.iter().rev().take_while(|other| other.layer == spec.layer));
         if !in_layer.any(|other| Some(&other.name) == scale.as_ref()) {
-            weight = self.store.scaled(weight, &row)?;
+            weight = self.store.scaled(weight, &spec)?;
         }
-        self.rows.push(row);
+        self.specs.push(spec);
         Ok(weight)
     }
 
-    pub fn claim_if_there(&mut self, row: Row, expected: bool) -> Result<Option<W>, Error> {
-        self.has(&row, expected).then(|| self.claim(row)).transpose()
+    pub fn claim_if_there(&mut self, spec: WeightSpec, expected: bool) -> Result<Option<W>, Error> {
+        self.has(&spec, expected).then(|| self.claim(spec)).transpose()
     }
 
     /// Claims a tensor if it is there, or if it is `required`.
-    pub fn claim_or_do_without(&mut self, row: Row, required: bool) -> Result<Option<W>, Error> {
-        (required || self.has(&row, false)).then(|| self.claim(row)).transpose()
+    pub fn claim_or_do_without(&mut self, spec: WeightSpec, required: bool) -> Result<Option<W>, Error> {
+        (required || self.has(&spec, false)).then(|| self.claim(spec)).transpose()
     }
 
     /// Claims matrices of one input, which a GGUF file may hold as one under the name `fused`.
     /// Conversion joins them if `fuse`.
     pub fn claim_joined<const N: usize>(
         &mut self,
-        rows: [Row; N],
+        specs: [WeightSpec; N],
         fused: &str,
         fuse: bool,
     ) -> Result<[W; N], Error> {
-        if let Some(parts) = self.claim_fused(&rows, &format!("{fused}.weight"), fuse)? {
+        if let Some(parts) = self.claim_fused(&specs, &format!("{fused}.weight"), fuse)? {
             return Ok(parts);
         }
-        let apart = rows.into_iter().map(|row| self.claim(row)).collect::<Result<Vec<_>, _>>()?;
+        let apart = specs.into_iter().map(|spec| self.claim(spec)).collect::<Result<Vec<_>, _>>()?;
         let mut apart = apart.into_iter();
-        Ok(std::array::from_fn(|_| apart.next().expect("each row has a weight")))
+        Ok(std::array::from_fn(|_| apart.next().expect("each spec has a weight")))
     }
 
-    /// The parts of the tensor `name`, if the store holds these rows in that form.
+    /// The parts of the tensor `name`, if the store holds these specs in that form.
     pub fn claim_fused<const N: usize>(
         &mut self,
-        rows: &[Row; N],
+        specs: &[WeightSpec; N],
         name: &str,
         fuse: bool,
     ) -> Result<Option<[W; N]>, Error> {
-        let fused = Row::joined(rows, self.name(name));
+        let fused = WeightSpec::joined(specs, self.name(name));
         if !self.has_form(&fused, fuse) {
             return Ok(None);
         }
         let whole = self.claim(fused)?;
         let mut end = 0;
-        Ok(Some(rows.each_ref().map(|row| {
+        Ok(Some(specs.each_ref().map(|spec| {
             let start = end;
-            end += row.height();
+            end += spec.height();
             self.store.slice(&whole, start..end)
         })))
     }
 
-    /// The rows, unless the store has a tensor that none of them claims.
-    pub fn finish(self) -> Result<Vec<Row>, Error> {
+    /// The specs, unless the store has a tensor that none of them claims.
+    pub fn finish(self) -> Result<Vec<WeightSpec>, Error> {
         self.finish_among(|_| true)
     }
 
     /// [`Tensors::finish`], for a description of only some of the store's tensors.
-    pub fn finish_among(self, is_own: impl Fn(&&str) -> bool) -> Result<Vec<Row>, Error> {
-        let claimed: HashSet<_> = self.rows.iter().flat_map(|row| self.store.names_of(row)).collect();
+    pub fn finish_among(self, is_own: impl Fn(&&str) -> bool) -> Result<Vec<WeightSpec>, Error> {
+        let claimed: HashSet<_> = self.specs.iter().flat_map(|spec| self.store.names_of(spec)).collect();
         let mut names = self.store.names();
         names.retain(is_own);
         names.retain(|name| {
@@ -291,12 +303,12 @@ impl<'a, W> Tensors<'a, W> {
         });
         match names.first() {
             Some(name) => Err(Error::UnclaimedTensor { name: (*name).to_owned(), count: names.len() }),
-            None => Ok(self.rows),
+            None => Ok(self.specs),
         }
     }
 
-    fn respelled(&self, row: Row) -> Row {
-        row.edit(|assembly| {
+    fn respelled(&self, spec: WeightSpec) -> WeightSpec {
+        spec.edit(|assembly| {
             for part in &mut assembly.parts {
                 if let Some(tensor) = self.spelling_of(part) {
                     part.tensor = tensor;

@@ -10,7 +10,7 @@ use std::io::Read;
 use front_matter::FrontMatter;
 use hf2q_formats::gguf::Metadata;
 use hf2q_formats::json;
-use hf2q_models::Row;
+use hf2q_models::WeightSpec;
 use model_id::ModelId;
 use serde_json::Value as Json;
 
@@ -40,12 +40,12 @@ const CARD_TEXTS: [(&str, &[&str]); 15] = [
     ("source.repo_url", &["repo_url", "model_repo_url"]),
 ];
 
-pub fn describe(folder: &Folder, rows: &[Row], metadata: &mut Metadata) -> Result<()> {
+pub fn describe(folder: &Folder, specs: &[WeightSpec], metadata: &mut Metadata) -> Result<()> {
     metadata.set("general.type", "model");
     if let Some(path) = folder.file(GENERATION_CONFIG) {
         sampling(&json::read(&path)?, metadata);
     }
-    let parameters = rows.iter().map(|row| (row.height() * row.width()) as u64).sum();
+    let parameters = specs.iter().map(|spec| (spec.height() * spec.width()) as u64).sum();
     let card = card_of(folder);
     for (key, names) in CARD_TEXTS {
         fill(metadata, key, card.first_of(names).unwrap_or_default().join(","));
@@ -59,7 +59,7 @@ pub fn describe(folder: &Folder, rows: &[Row], metadata: &mut Metadata) -> Resul
             fill(metadata, key, part);
         }
     }
-    fill(metadata, "size_label", measured_size(rows));
+    fill(metadata, "size_label", measured_size(specs));
 
     let lineage = [
         ("base_model", ["base_model", "base_models", "base_model_sources"]),
@@ -135,11 +135,11 @@ fn page_of(repo: &RepoName) -> String {
 }
 
 /// Such as `1.7B`. A mixture counts one expert, and says how many there are, as in `8x7.2B`.
-fn measured_size(rows: &[Row]) -> String {
+fn measured_size(specs: &[WeightSpec]) -> String {
     let size = model_id::size_label(
-        rows.iter().map(|row| (row.height() * row.width() / experts_in(row)) as u64).sum(),
+        specs.iter().map(|spec| (spec.height() * spec.width() / experts_in(spec)) as u64).sum(),
     );
-    match rows.iter().map(experts_in).max() {
+    match specs.iter().map(experts_in).max() {
         Some(experts @ 2..) => format!("{experts}x{size}"),
         _ => size,
     }

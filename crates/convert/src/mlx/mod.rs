@@ -129,8 +129,8 @@ impl Request<'_> {
             Recipe::Float(ty) => 8 * ty.block_bytes(),
             Recipe::Quantized(ty) => ty.bits() + 1,
         };
-        let rows = Model::open(Input::Config(self.folder))?.description.rows;
-        Ok(rows.iter().map(|row| (row.height() * row.width() / 8 * bits) as u64).sum())
+        let specs = Model::open(Input::Config(self.folder))?.description.specs;
+        Ok(specs.iter().map(|spec| (spec.height() * spec.width() / 8 * bits) as u64).sum())
     }
 
     fn plan(&self, model: &Model, checkpoint: &Checkpoint) -> Plan {

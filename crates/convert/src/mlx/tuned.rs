@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use hf2q_formats::atomic::AtomicFile;
-use hf2q_models::{Row, Transform};
+use hf2q_models::{Transform, WeightSpec};
 use hf2q_quant::BlockType;
 use hf2q_quant::mlx::Affine;
 use hf2q_tune::{Format, Formats, Rounded};
@@ -22,7 +22,7 @@ struct Run<'a> {
 
 /// A GGUF tensor whose rows all have places, in tensors of one form.
 struct Home<'a> {
-    row: &'a Row,
+    spec: &'a WeightSpec,
     form: (Affine, BlockType),
     runs: Vec<Run<'a>>,
     columns: Transform,
@@ -41,8 +41,8 @@ impl<'a> Homes<'a> {
                 start += values.len();
             }
         }
-        let home = |row: &'a Row| {
-            let ((sources, columns), width, mut runs) = (row.source_rows()?, row.width(), Vec::new());
+        let home = |spec: &'a WeightSpec| {
+            let ((sources, columns), width, mut runs) = (spec.source_rows()?, spec.width(), Vec::new());
             for (name, mut rows) in
                 sources.iter().flat_map(|(name, runs)| runs.iter().map(move |run| (name, run.clone())))
             {
@@ -61,25 +61,25 @@ impl<'a> Homes<'a> {
             let is_alike = runs.iter().all(|run| (run.to.affine, run.to.float) == (Some(form.0), form.1));
             let keeps_groups = (0..width)
                 .all(|column| columns.source_row(column) % form.0.group() == column % form.0.group());
-            (is_alike && keeps_groups).then_some(Home { row, form, runs, columns })
+            (is_alike && keeps_groups).then_some(Home { spec, form, runs, columns })
         };
-        Self(model.rows().iter().filter_map(home).collect())
+        Self(model.specs().iter().filter_map(home).collect())
     }
 
     pub fn formats(&self) -> Formats {
-        self.0.iter().map(|home| (home.row.name.clone(), Format::Affine(home.form.0, home.form.1))).collect()
+        self.0.iter().map(|home| (home.spec.name.clone(), Format::Affine(home.form.0, home.form.1))).collect()
     }
 
     /// `files` are the plan's shards.
     pub fn write(&self, rounded: &Rounded, files: &[AtomicFile]) -> Result<()> {
-        for Home { row, form: (ty, float), runs, columns } in &self.0 {
+        for Home { spec, form: (ty, float), runs, columns } in &self.0 {
             // A group's codes, scale and bias each go to an array of their own.
             let sizes = [ty.group() / 8 * ty.bits(), float.block_bytes(), float.block_bytes()];
             let (groups, group_bytes, mut offset) =
-                (row.width() / ty.group(), sizes.iter().sum::<usize>(), 0);
+                (spec.width() / ty.group(), sizes.iter().sum::<usize>(), 0);
             for Run { to, rows } in runs {
                 let mut bytes = vec![0; rows.len() * groups * group_bytes];
-                if !rounded.read(&row.name, offset, &mut bytes)? {
+                if !rounded.read(&spec.name, offset, &mut bytes)? {
                     break;
                 }
                 offset += bytes.len();

@@ -1,7 +1,7 @@
 //! The APEX tiers, by mudler and the LocalAI team: in a mixture of experts, the routed experts in the
 //! middle of the stack get the fewest bits, and what every token passes through gets the most.
 
-use hf2q_models::{Role, Row};
+use hf2q_models::{Role, WeightSpec};
 use hf2q_quant::BlockType::{self, *};
 
 use super::is_routed;
@@ -34,11 +34,11 @@ impl Tier {
     }
 
     /// The type of a matrix in a stack of `blocks`, before any fallback.
-    pub fn wanted(&self, row: &Row, blocks: usize) -> BlockType {
-        let Some(block) = row.layer else { return Q6K };
+    pub fn wanted(&self, spec: &WeightSpec, blocks: usize) -> BlockType {
+        let Some(block) = spec.layer else { return Q6K };
         let distance = block.min(blocks.saturating_sub(block + 1));
-        match row.role {
-            _ if is_routed(row) => self.routed[(distance / 5).min(2)],
+        match spec.role {
+            _ if is_routed(spec) => self.routed[(distance / 5).min(2)],
             Role::SharedGate | Role::SharedUp | Role::SharedDown => self.shared[usize::from(distance >= 5)],
             _ => self.attention[usize::from(distance >= 3)],
         }

@@ -13,7 +13,7 @@ use std::iter::zip;
 
 use apex::Tier;
 use hf2q_formats::gguf::Value;
-use hf2q_models::{Description, Role, Row};
+use hf2q_models::{Description, Role, WeightSpec};
 use hf2q_quant::BlockType;
 pub use overrides::Override;
 
@@ -94,13 +94,13 @@ impl Facts {
             has_few_key_heads: sharing() >= Some(4),
             favours_values: model.favours_values,
             has_imatrix,
-            is_tied: model.rows.iter().all(|row| row.role != Role::Output),
+            is_tied: model.specs.iter().all(|spec| spec.role != Role::Output),
         }
     }
 
     /// `None` for a tensor that is never quantized.
-    fn kind_of(&self, row: &Row) -> Option<Kind> {
-        let kind = match row.role {
+    fn kind_of(&self, spec: &WeightSpec) -> Option<Kind> {
+        let kind = match spec.role {
             Role::Output => Kind::Head,
             Role::Embedding if self.is_tied => Kind::Head,
             Role::Embedding => Kind::Embedding,
@@ -114,25 +114,25 @@ impl Facts {
             Role::Matrix => Kind::Other,
             _ => return None,
         };
-        (row.shape.len() > 1 && row.height() > 1).then_some(kind)
+        (spec.shape.len() > 1 && spec.height() > 1).then_some(kind)
     }
 }
 
 /// Whether the tensor is a stack of routed experts.
-pub fn is_routed(row: &Row) -> bool {
-    row.shape.len() == 3 && matches!(row.role, Role::FfnGate | Role::FfnUp | Role::FfnDown)
+pub fn is_routed(spec: &WeightSpec) -> bool {
+    spec.shape.len() == 3 && matches!(spec.role, Role::FfnGate | Role::FfnUp | Role::FfnDown)
 }
 
 /// How many matrices the tensor holds.
-pub fn experts_in(row: &Row) -> usize {
-    row.shape.iter().rev().skip(2).product()
+pub fn experts_in(spec: &WeightSpec) -> usize {
+    spec.shape.iter().rev().skip(2).product()
 }
 
 /// Whether the tensor is a matrix that has a preset's float type, and not always f32.
-pub fn takes_float_type(row: &Row) -> bool {
+pub fn takes_float_type(spec: &WeightSpec) -> bool {
     use Role::*;
-    row.shape.len() > 1
-        && !matches!(row.role, Router | Precise | ExpertTable { .. } | Norm | Bias | Decay | Constant)
+    spec.shape.len() > 1
+        && !matches!(spec.role, Router | Precise | ExpertTable { .. } | Norm | Bias | Decay | Constant)
 }
 
 /// The other types need a scale for the whole tensor, and come only from sources that hold them.
@@ -145,47 +145,47 @@ impl Recipe<'_> {
         Recipe { preset, overrides: &[], mix: None, has_imatrix: false }
     }
 
-    /// The type of each of the model's rows, which must be in the file's order. `None` keeps the source's.
+    /// The type of each of the model's tensors, which must be in the file's order. `None` keeps the source's.
     pub fn types(&self, model: &Description) -> Result<Vec<Option<BlockType>>> {
         if !self.quantizes() {
-            return Ok(model.rows.iter().map(|row| self.unquantized_type(row)).collect());
+            return Ok(model.specs.iter().map(|spec| self.unquantized_type(spec)).collect());
         }
-        let wanted = zip(&model.rows, self.wanted_types(model)?);
-        wanted.map(|(row, ty)| ty.map(|ty| fitting(ty, row)).transpose()).collect()
+        let wanted = zip(&model.specs, self.wanted_types(model)?);
+        wanted.map(|(spec, ty)| ty.map(|ty| fitting(ty, spec)).transpose()).collect()
     }
 
     /// The type that a preset which quantizes gives each matrix, whether or not its blocks divide the rows.
     pub fn wanted_types(&self, model: &Description) -> Result<Vec<Option<BlockType>>> {
         let (facts, tier) = (Facts::of(model, self.has_imatrix), Tier::of(self.preset));
-        if tier.is_some() && !model.rows.iter().any(is_routed) {
+        if tier.is_some() && !model.specs.iter().any(is_routed) {
             return Err(Error::NotAMixture { preset: self.preset });
         }
-        let values = model.rows.iter().filter(|row| row.role == Role::AttnV).count();
+        let values = model.specs.iter().filter(|spec| spec.role == Role::AttnV).count();
         let mut seen = HashMap::new();
-        let mut wanted = |row: &Row, kind: Kind| {
+        let mut wanted = |spec: &WeightSpec, kind: Kind| {
             // As in `llama-quantize`, an overridden matrix is not counted, so it shifts the later ones.
-            if let Some(matching) = self.overrides.iter().find(|each| each.matches(&row.name)) {
+            if let Some(matching) = self.overrides.iter().find(|each| each.matches(&spec.name)) {
                 return matching.ty;
             }
             let counted = *seen.entry(kind).and_modify(|count| *count += 1).or_insert(0);
-            if let Some(ty) = self.mix.and_then(|mix| mix.get(&row.name)) {
+            if let Some(ty) = self.mix.and_then(|mix| mix.get(&spec.name)) {
                 return *ty;
             }
             let goes_by_layer = facts.experts > 1 && !standard::is_under_three_bits(self.preset);
             let place = match kind {
                 Kind::Value => Place { index: counted, count: values },
                 _ => Place {
-                    index: row.layer.filter(|_| goes_by_layer).unwrap_or(counted),
+                    index: spec.layer.filter(|_| goes_by_layer).unwrap_or(counted),
                     count: facts.blocks,
                 },
             };
             match &tier {
-                Some(tier) => tier.wanted(row, facts.blocks),
-                None if self.preset == Preset::Mxfp4Moe && is_routed(row) => BlockType::MXFP4,
-                None => standard::wanted(self.preset, &facts, kind, place, row.width()),
+                Some(tier) => tier.wanted(spec, facts.blocks),
+                None if self.preset == Preset::Mxfp4Moe && is_routed(spec) => BlockType::MXFP4,
+                None => standard::wanted(self.preset, &facts, kind, place, spec.width()),
             }
         };
-        Ok(model.rows.iter().map(|row| facts.kind_of(row).map(|kind| wanted(row, kind))).collect())
+        Ok(model.specs.iter().map(|spec| facts.kind_of(spec).map(|kind| wanted(spec, kind))).collect())
     }
 
     /// Whether the preset is refused without an importance matrix, whatever types it gives.
@@ -194,9 +194,9 @@ impl Recipe<'_> {
     }
 
     /// Whether encoding this tensor as `ty` is refused without its importances.
-    pub fn needs_importance(&self, row: &Row, ty: BlockType) -> bool {
+    pub fn needs_importance(&self, spec: &WeightSpec, ty: BlockType) -> bool {
         let is_coarse = ty.needs_imatrix() || self.preset == Preset::Q2KS && ty == BlockType::Q2K;
-        is_coarse && !matches!(row.role, Role::Embedding | Role::Output)
+        is_coarse && !matches!(spec.role, Role::Embedding | Role::Output)
     }
 
     /// Warns of each override that changes nothing, since that is seldom what was meant.
@@ -208,9 +208,9 @@ impl Recipe<'_> {
             );
         }
         let facts = Facts::of(model, self.has_imatrix);
-        let matrices = model.rows.iter().filter(|row| facts.kind_of(row).is_some());
+        let matrices = model.specs.iter().filter(|spec| facts.kind_of(spec).is_some());
         let used: Vec<_> =
-            matrices.filter_map(|row| self.overrides.iter().position(|o| o.matches(&row.name))).collect();
+            matrices.filter_map(|spec| self.overrides.iter().position(|o| o.matches(&spec.name))).collect();
         for (_, idle) in self.overrides.iter().enumerate().filter(|(index, _)| !used.contains(index)) {
             tracing::warn!(
                 "`--tensor-type {idle}` matches no matrix that is left to quantize. `--dry-run` lists the names"
@@ -218,8 +218,8 @@ impl Recipe<'_> {
         }
     }
 
-    pub fn overrides_type_of(&self, row: &Row) -> bool {
-        self.overrides.iter().any(|each| each.matches(&row.name))
+    pub fn overrides_type_of(&self, spec: &WeightSpec) -> bool {
+        self.overrides.iter().any(|each| each.matches(&spec.name))
     }
 
     /// What a file is named after.
@@ -231,16 +231,16 @@ impl Recipe<'_> {
         self.preset != Preset::Copy && self.preset.float_type().is_none()
     }
 
-    fn unquantized_type(&self, row: &Row) -> Option<BlockType> {
-        let widens = self.preset == Preset::F32 && !matches!(row.role, Role::ExpertTable { .. });
-        self.preset.float_type().filter(|_| widens || takes_float_type(row))
+    fn unquantized_type(&self, spec: &WeightSpec) -> Option<BlockType> {
+        let widens = self.preset == Preset::F32 && !matches!(spec.role, Role::ExpertTable { .. });
+        self.preset.float_type().filter(|_| widens || takes_float_type(spec))
     }
 }
 
 /// `wanted`, or a type at least as faithful whose blocks divide the row.
-fn fitting(wanted: BlockType, row: &Row) -> Result<BlockType> {
+fn fitting(wanted: BlockType, spec: &WeightSpec) -> Result<BlockType> {
     use BlockType::*;
-    let divides = |ty: BlockType| row.width().is_multiple_of(ty.block_len());
+    let divides = |ty: BlockType| spec.width().is_multiple_of(ty.block_len());
     let narrower_blocks = match wanted {
         _ if divides(wanted) => wanted,
         Q6K => Q8_0,
@@ -248,7 +248,9 @@ fn fitting(wanted: BlockType, row: &Row) -> Result<BlockType> {
         Q4K => Q5_0,
         Q3K | Q2K | Q2_0 | TQ2_0 | TQ1_0 => Q4_0,
         IQ4XS | IQ3S | IQ3XXS | IQ2S | IQ2XS | IQ2XXS | IQ1M | IQ1S => IQ4NL,
-        Q1_0 => return Err(Error::NoFallback { tensor: row.name.clone(), columns: row.width(), ty: wanted }),
+        Q1_0 => {
+            return Err(Error::NoFallback { tensor: spec.name.clone(), columns: spec.width(), ty: wanted });
+        }
         other => other,
     };
     Ok(if divides(narrower_blocks) { narrower_blocks } else { F16 })

@@ -11,12 +11,12 @@ fn described(changes: Json) -> Description {
     });
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     let mut model = hf2q_models::describe_checkpoint(&config, None, None).unwrap();
-    model.rows.sort_by(|a, b| (a.layer, &a.name).cmp(&(b.layer, &b.name)));
+    model.specs.sort_by(|a, b| (a.layer, &a.name).cmp(&(b.layer, &b.name)));
     model
 }
 
 fn type_of(model: &Description, recipe: Recipe, name: &str) -> Option<BlockType> {
-    let index = model.rows.iter().position(|row| row.name == format!("{name}.weight")).expect(name);
+    let index = model.specs.iter().position(|spec| spec.name == format!("{name}.weight")).expect(name);
     recipe.types(model).unwrap()[index]
 }
 

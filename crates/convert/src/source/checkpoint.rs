@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use hf2q_formats::Error as FileError;
 use hf2q_formats::checkpoint::{Checkpoint, Scheme, Storage, Tensor};
-use hf2q_models::{Origin, Role, Row};
+use hf2q_models::{Origin, Role, WeightSpec};
 use hf2q_quant::BlockType;
 
 use super::{Factors, Held, Source};
@@ -29,12 +29,12 @@ impl<'a> Weights<'a> {
 
 /// One factor for each expert, or `None` if the parts of one expert disagree. An absent factor is 1.
 fn factors(
-    row: &Row,
+    spec: &WeightSpec,
     stored: &[&Tensor],
     of: fn(&Tensor) -> Result<Option<f32>, FileError>,
 ) -> Result<Option<Vec<f32>>> {
     let each = stored.iter().map(|tensor| Ok(of(tensor)?.unwrap_or(1.0))).collect::<Result<Vec<_>>>()?;
-    let experts = experts_in(row);
+    let experts = experts_in(spec);
     let of_expert = |expert: usize| {
         let own = &each[expert * each.len() / experts..((expert + 1) * each.len()).div_ceil(experts)];
         own.iter().all(|factor| *factor == own[0]).then(|| own[0])
@@ -43,41 +43,41 @@ fn factors(
 }
 
 /// The tensors that must go beside the source's blocks, or `None` if no such tensors can complete them.
-fn companions(row: &Row, stored: &[&Tensor]) -> Result<Option<Factors>> {
-    let Some(scales) = factors(row, stored, Tensor::global_scale)? else { return Ok(None) };
-    let input_scales = factors(row, stored, Tensor::input_scale)?.unwrap_or_default();
+fn companions(spec: &WeightSpec, stored: &[&Tensor]) -> Result<Option<Factors>> {
+    let Some(scales) = factors(spec, stored, Tensor::global_scale)? else { return Ok(None) };
+    let input_scales = factors(spec, stored, Tensor::input_scale)?.unwrap_or_default();
     let mut companions = vec![("scale", scales), ("input_scale", input_scales)];
     companions.retain(|(_, values)| values.iter().any(|value| (value - 1.0).abs() >= 1e-6));
     // A factor scales a product, and a table is not multiplied.
-    let is_multiplied = takes_float_type(row) && row.role != Role::Embedding;
+    let is_multiplied = takes_float_type(spec) && spec.role != Role::Embedding;
     Ok((is_multiplied || companions.is_empty()).then_some(companions))
 }
 
 impl Source for Weights<'_> {
-    fn held(&self, row: &Row, wanted: Option<BlockType>) -> Result<Held> {
-        let stored = row.stored(self.checkpoint);
-        let companions = if row.has_blocks(self.checkpoint) { companions(row, &stored)? } else { None };
+    fn held(&self, spec: &WeightSpec, wanted: Option<BlockType>) -> Result<Held> {
+        let stored = spec.stored(self.checkpoint);
+        let companions = if spec.has_blocks(self.checkpoint) { companions(spec, &stored)? } else { None };
         let exact = companions.as_ref().and_then(|_| stored[0].exact_type());
         let storage =
             stored.iter().map(|tensor| tensor.storage).find(|storage| !matches!(storage, Storage::Plain(_)));
         let published = match storage {
-            _ if !self.keeps_stored_types || row.shape.len() < 2 => None,
+            _ if !self.keeps_stored_types || spec.shape.len() < 2 => None,
             Some(Storage::Quantized { scheme: Scheme::Fp8, .. })
-                if row.width().is_multiple_of(BlockType::Q8_0.block_len()) =>
+                if spec.width().is_multiple_of(BlockType::Q8_0.block_len()) =>
             {
                 Some(BlockType::Q8_0)
             }
             _ => exact.filter(|ty| *ty != BlockType::F16),
         };
-        let converted = match (row.role, published, exact) {
+        let converted = match (spec.role, published, exact) {
             (Role::ExpertTable { .. }, ..) => BlockType::I32,
             (_, Some(published), _) => published,
-            _ if !takes_float_type(row) => BlockType::F32,
+            _ if !takes_float_type(spec) => BlockType::F32,
             (.., Some(kept @ (BlockType::MXFP4 | BlockType::NVFP4 | BlockType::F8E4M3))) => kept,
             _ => self.half,
         };
         // The converter decodes integer codes even where a block type holds them.
-        let is_kept = storage.is_some() && published.is_none() && takes_float_type(row);
+        let is_kept = storage.is_some() && published.is_none() && takes_float_type(spec);
         let ty = exact.filter(|_| is_kept).unwrap_or(converted);
         let is_lossy = exact != Some(converted) && ![BlockType::F32, BlockType::I32].contains(&converted);
         let rounding = is_lossy.then_some(converted).filter(|_| wanted.unwrap_or(ty) != converted);
@@ -92,30 +92,36 @@ impl Source for Weights<'_> {
         })
     }
 
-    fn read(&self, row: &Row, rows: Range<usize>, out: &mut [f32]) -> Result<()> {
-        Ok(row.read(self.checkpoint, rows, out)?)
+    fn read(&self, spec: &WeightSpec, rows: Range<usize>, out: &mut [f32]) -> Result<()> {
+        Ok(spec.read(self.checkpoint, rows, out)?)
     }
 
-    fn read_blocks(&self, row: &Row, rows: Range<usize>, _ty: BlockType, out: &mut [u8]) -> Result<()> {
-        Ok(row.read_blocks(self.checkpoint, rows, out)?)
+    fn read_blocks(
+        &self,
+        spec: &WeightSpec,
+        rows: Range<usize>,
+        _ty: BlockType,
+        out: &mut [u8],
+    ) -> Result<()> {
+        Ok(spec.read_blocks(self.checkpoint, rows, out)?)
     }
 
-    fn name_of<'r>(&self, row: &'r Row) -> &'r str {
-        if let Origin::Checkpoint { name, .. } = &row.origin { name } else { &row.name }
+    fn name_of<'r>(&self, spec: &'r WeightSpec) -> &'r str {
+        if let Origin::Checkpoint { name, .. } = &spec.origin { name } else { &spec.name }
     }
 
-    fn positions(&self, row: &Row, experts: usize) -> Vec<(usize, u64)> {
-        let stored = row.stored(self.checkpoint);
+    fn positions(&self, spec: &WeightSpec, experts: usize) -> Vec<(usize, u64)> {
+        let stored = spec.stored(self.checkpoint);
         let position =
             |expert: usize| stored.get(expert * stored.len() / experts).map(|tensor| tensor.position());
         (0..experts).map(|expert| position(expert).unwrap_or_default()).collect()
     }
 
-    fn announce(&self, row: &Row, rows: Range<usize>) {
-        row.announce(self.checkpoint, rows);
+    fn announce(&self, spec: &WeightSpec, rows: Range<usize>) {
+        spec.announce(self.checkpoint, rows);
     }
 
-    fn release(&self, row: &Row, rows: Range<usize>) {
-        row.release(self.checkpoint, rows);
+    fn release(&self, spec: &WeightSpec, rows: Range<usize>) {
+        spec.release(self.checkpoint, rows);
     }
 }

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 pub use checkpoint::Weights;
 pub use gguf::GgufFile;
-use hf2q_models::Row;
+use hf2q_models::WeightSpec;
 use hf2q_quant::BlockType;
 pub use random::{Noise, RandomWeights};
 
@@ -42,26 +42,27 @@ impl Held {
 /// Ranges count a tensor's rows, those of all experts together. Any thread may read any range.
 pub trait Source: Sync {
     /// `wanted` is the type that the recipe gives the tensor, if it gives one.
-    fn held(&self, row: &Row, wanted: Option<BlockType>) -> Result<Held>;
+    fn held(&self, spec: &WeightSpec, wanted: Option<BlockType>) -> Result<Held>;
 
-    fn read(&self, row: &Row, rows: Range<usize>, out: &mut [f32]) -> Result<()>;
+    fn read(&self, spec: &WeightSpec, rows: Range<usize>, out: &mut [f32]) -> Result<()>;
 
     /// Fills `out` with the rows as blocks of `ty`, the type in which they are held.
-    fn read_blocks(&self, row: &Row, rows: Range<usize>, ty: BlockType, out: &mut [u8]) -> Result<()>;
+    fn read_blocks(&self, spec: &WeightSpec, rows: Range<usize>, ty: BlockType, out: &mut [u8])
+    -> Result<()>;
 
     /// What messages call the tensor.
-    fn name_of<'r>(&self, row: &'r Row) -> &'r str {
-        &row.name
+    fn name_of<'r>(&self, spec: &'r WeightSpec) -> &'r str {
+        &spec.name
     }
 
     /// The file and the byte at which each of the tensor's `experts` lies, so that files are read front to back.
-    fn positions(&self, _row: &Row, experts: usize) -> Vec<(usize, u64)> {
+    fn positions(&self, _spec: &WeightSpec, experts: usize) -> Vec<(usize, u64)> {
         vec![(0, 0); experts]
     }
 
     /// Says that these rows will be read soon.
-    fn announce(&self, _row: &Row, _rows: Range<usize>) {}
+    fn announce(&self, _spec: &WeightSpec, _rows: Range<usize>) {}
 
     /// Says that these rows will not be read again.
-    fn release(&self, _row: &Row, _rows: Range<usize>) {}
+    fn release(&self, _spec: &WeightSpec, _rows: Range<usize>) {}
 }

@@ -8,7 +8,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use hf2q_models::{Origin, Role, Row, Typical};
+use hf2q_models::{Origin, Role, Typical, WeightSpec};
 use hf2q_quant::BlockType;
 
 use super::{Held, Source};
@@ -78,8 +78,8 @@ pub struct RandomWeights(Mutex<HashMap<Kind, Arc<OnceLock<Vec<u8>>>>>);
 
 /// Attention averages over tokens, and a bias is the same for all. At their usual sizes they would make
 /// every row alike, and so send it to the same few experts.
-fn typical(row: &Row) -> Typical {
-    match (row.role, row.typical()) {
+fn typical(spec: &WeightSpec) -> Typical {
+    match (spec.role, spec.typical()) {
         (Role::AttnOut | Role::Bias, Typical::Bell { mean, deviation }) => {
             Typical::Bell { mean, deviation: deviation / 32.0 }
         }
@@ -88,30 +88,38 @@ fn typical(row: &Row) -> Typical {
 }
 
 impl Source for RandomWeights {
-    fn held(&self, row: &Row, wanted: Option<BlockType>) -> Result<Held> {
-        let unchanged = match row.role {
+    fn held(&self, spec: &WeightSpec, wanted: Option<BlockType>) -> Result<Held> {
+        let unchanged = match spec.role {
             Role::ExpertTable { .. } => BlockType::I32,
-            _ if takes_float_type(row) => BlockType::BF16,
+            _ if takes_float_type(spec) => BlockType::BF16,
             _ => BlockType::F32,
         };
         let is_pooled =
-            matches!((&row.origin, row.typical()), (Origin::Checkpoint { .. }, Typical::Bell { .. }));
+            matches!((&spec.origin, spec.typical()), (Origin::Checkpoint { .. }, Typical::Bell { .. }));
         Ok(Held::plain(wanted.unwrap_or(unchanged), is_pooled))
     }
 
-    fn read(&self, row: &Row, rows: Range<usize>, out: &mut [f32]) -> Result<()> {
-        match &row.origin {
-            Origin::Computed(values) => out.copy_from_slice(&values[rows.start * row.width()..][..out.len()]),
+    fn read(&self, spec: &WeightSpec, rows: Range<usize>, out: &mut [f32]) -> Result<()> {
+        match &spec.origin {
+            Origin::Computed(values) => {
+                out.copy_from_slice(&values[rows.start * spec.width()..][..out.len()])
+            }
             Origin::Checkpoint { .. } => {
-                let mut noise = Noise::seeded((&row.name, rows.start as u64));
-                out.copy_from_slice(&noise.values(typical(row), row.width(), out.len()));
+                let mut noise = Noise::seeded((&spec.name, rows.start as u64));
+                out.copy_from_slice(&noise.values(typical(spec), spec.width(), out.len()));
             }
         }
         Ok(())
     }
 
-    fn read_blocks(&self, row: &Row, rows: Range<usize>, ty: BlockType, out: &mut [u8]) -> Result<()> {
-        let bell @ Typical::Bell { mean, deviation } = typical(row) else {
+    fn read_blocks(
+        &self,
+        spec: &WeightSpec,
+        rows: Range<usize>,
+        ty: BlockType,
+        out: &mut [u8],
+    ) -> Result<()> {
+        let bell @ Typical::Bell { mean, deviation } = typical(spec) else {
             unreachable!("only bells are pooled")
         };
         let kind = (mean.to_bits(), deviation.to_bits(), ty);
@@ -121,7 +129,7 @@ impl Source for RandomWeights {
             ty.encode(&Noise::seeded((kind.1, ty.id())).values(bell, RUN_VALUES, POOL_VALUES), &mut pool);
             pool
         });
-        let mut noise = Noise::seeded((&row.name, rows.start as u64));
+        let mut noise = Noise::seeded((&spec.name, rows.start as u64));
         for run in out.chunks_mut(ty.row_bytes(RUN_VALUES)) {
             let block = noise.below((POOL_VALUES - RUN_VALUES) / ty.block_len());
             run.copy_from_slice(&pool[block * ty.block_bytes()..][..run.len()]);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use hf2q_engine::{Compute, Engine, EngineOptions, Settings, Size, Speculation};
 use hf2q_formats::{Error as FileError, atomic};
-use hf2q_models::{Role, Row};
+use hf2q_models::{Role, WeightSpec};
 use hf2q_quant::BlockType;
 use hf2q_tune::{Losses, Offer};
 use serde::{Deserialize, Serialize};
@@ -55,9 +55,9 @@ pub fn recipe_path(model: &Path) -> PathBuf {
 
 /// From the narrowest. The lattice types need importances, which a table does not have. Those with short blocks
 /// can be the best where a few inputs are far larger than the rest.
-fn types_for(row: &Row) -> Vec<BlockType> {
+fn types_for(spec: &WeightSpec) -> Vec<BlockType> {
     use BlockType::*;
-    match (row.width().is_multiple_of(Q4K.block_len()), row.role) {
+    match (spec.width().is_multiple_of(Q4K.block_len()), spec.role) {
         (false, _) => vec![Q4_0, IQ4NL, Q4_1, Q5_0, Q5_1, Q8_0],
         (true, Role::Embedding) => vec![Q2K, Q3K, IQ4XS, Q4K, Q5K, Q6K, Q8_0],
         (true, _) => vec![
@@ -89,7 +89,7 @@ impl Fitted {
 
     /// Refuses a model of another shape.
     pub fn check(&self, model: &Model) -> Result<()> {
-        let shapes: BTreeMap<_, _> = model.rows().iter().map(|row| (&row.name, &row.shape)).collect();
+        let shapes: BTreeMap<_, _> = model.specs().iter().map(|spec| (&spec.name, &spec.shape)).collect();
         let last_layer = |names: &mut dyn Iterator<Item = &String>| {
             names.filter_map(|name| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok()).max()
         };
@@ -130,11 +130,11 @@ impl Fitting<'_> {
         (self.size_of)(&Plan::new(self.model, Recipe { preset, mix: Some(mix), ..self.recipe })?)
     }
 
-    /// The rows whose type is free.
-    fn rows(&self) -> Result<Vec<&Row>> {
+    /// The tensors whose type is free.
+    fn specs(&self) -> Result<Vec<&WeightSpec>> {
         let types = Recipe::plain(Preset::Q8_0).types(&self.model.description)?;
-        let rows = self.model.rows().iter().zip(types).filter(|(_, ty)| *ty == Some(BlockType::Q8_0));
-        Ok(rows.map(|(row, _)| row).filter(|row| !self.recipe.overrides_type_of(row)).collect())
+        let specs = self.model.specs().iter().zip(types).filter(|(_, ty)| *ty == Some(BlockType::Q8_0));
+        Ok(specs.map(|(spec, _)| spec).filter(|spec| !self.recipe.overrides_type_of(spec)).collect())
     }
 
     /// The widest that is within the size. It names the file's type, and gives those of the tensors that no text reaches.
@@ -145,8 +145,8 @@ impl Fitting<'_> {
                 return Ok(preset);
             }
         }
-        let least =
-            self.size(Q2K, &self.rows()?.iter().map(|row| (row.name.clone(), types_for(row)[0])).collect())?;
+        let least = self
+            .size(Q2K, &self.specs()?.iter().map(|spec| (spec.name.clone(), types_for(spec)[0])).collect())?;
         if least > size { Err(Error::FitTooSmall { size, least }) } else { Ok(Q2K) }
     }
 
@@ -156,26 +156,26 @@ impl Fitting<'_> {
             Fit::Within(size) => size,
             Fit::Auto { context, memory } => room_for_weights(&session.source, context, memory, beside)?,
         };
-        let (preset, mut rows) = (self.preset(size)?, self.rows()?);
-        let types = rows.iter().map(|row| (row.name.clone(), types_for(row))).collect();
+        let (preset, mut specs) = (self.preset(size)?, self.specs()?);
+        let types = specs.iter().map(|spec| (spec.name.clone(), types_for(spec))).collect();
         let measure =
             || session.tuner.measure(&types, &session.calibration, &session.progress(Stage::Measure));
         let losses = earlier.map_or_else(measure, |earlier| Ok(earlier.losses()))?;
 
-        let priced = |row: &Row| -> Vec<(BlockType, Offer)> {
+        let priced = |spec: &WeightSpec| -> Vec<(BlockType, Offer)> {
             let offer = |ty: BlockType| {
-                let bytes = ty.row_bytes(row.height() * row.width()) as u64;
-                Some((ty, Offer { bytes, loss: *losses.get(&row.name)?.get(ty.name())? }))
+                let bytes = ty.row_bytes(spec.height() * spec.width()) as u64;
+                Some((ty, Offer { bytes, loss: *losses.get(&spec.name)?.get(ty.name())? }))
             };
-            types_for(row).into_iter().filter_map(offer).collect()
+            types_for(spec).into_iter().filter_map(offer).collect()
         };
-        rows.retain(|row| !priced(row).is_empty());
+        specs.retain(|spec| !priced(spec).is_empty());
         let offers: Vec<Vec<_>> =
-            rows.iter().map(|row| priced(row).into_iter().map(|each| each.1).collect()).collect();
+            specs.iter().map(|spec| priced(spec).into_iter().map(|each| each.1).collect()).collect();
         let mix_of = |chosen: &[usize]| {
-            rows.iter().zip(chosen).map(|(row, at)| (row.name.clone(), priced(row)[*at].0)).collect()
+            specs.iter().zip(chosen).map(|(spec, at)| (spec.name.clone(), priced(spec)[*at].0)).collect()
         };
-        let least = self.size(preset, &mix_of(&vec![0; rows.len()]))?;
+        let least = self.size(preset, &mix_of(&vec![0; specs.len()]))?;
         let mut budget = (size + offers.iter().map(|each| each[0].bytes).sum::<u64>()).saturating_sub(least);
         // Padding, and the headers of parts, are known only once the types are.
         let mix: Mix = loop {
@@ -186,15 +186,15 @@ impl Fitting<'_> {
                 excess => budget = budget.saturating_sub(excess),
             }
         };
-        let choice = |row: &&Row| {
+        let choice = |spec: &&WeightSpec| {
             let (shape, ty, losses) =
-                (row.shape.clone(), mix[&row.name].to_string(), losses[&row.name].clone());
-            (row.name.clone(), Choice { shape, ty, losses })
+                (spec.shape.clone(), mix[&spec.name].to_string(), losses[&spec.name].clone());
+            (spec.name.clone(), Choice { shape, ty, losses })
         };
         let saved = Saved {
             version: VERSION,
             preset: preset.to_string(),
-            tensors: rows.iter().map(choice).collect(),
+            tensors: specs.iter().map(choice).collect(),
         };
         Ok(Fitted { preset, mix, saved })
     }

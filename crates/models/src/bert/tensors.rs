@@ -5,7 +5,7 @@ use hf2q_graph::Rope;
 use super::Bert;
 use crate::Error;
 use crate::origin::Transform::Keep;
-use crate::row::Role::{
+use crate::spec::Role::{
     AttnK, AttnOut, AttnQ, AttnV, Embedding, FfnDown, FfnUp, Matrix, Norm, Precise, Unquantized,
 };
 use crate::tensors::{Linear, Tensors};
@@ -53,7 +53,7 @@ impl<W> LayerNorm<W> {
     pub fn claim(t: &mut Tensors<W>, source: &str, name: &str, width: usize) -> Result<Self, Error> {
         Ok(Self {
             gain: t.weight(source, name, [width], Norm)?,
-            bias: t.claim(t.bias_row(source, name, width))?,
+            bias: t.claim(t.bias_spec(source, name, width))?,
         })
     }
 }
@@ -76,7 +76,7 @@ pub fn weights<W>(t: &mut Tensors<W>, bert: &Bert) -> Result<Weights<W>, Error> 
                      t.weight("embeddings.position_embeddings",   "position_embd", [c.context, d],     Precise)?),
         embed_norm: LayerNorm::claim(t, "embeddings.LayerNorm", "token_embd_norm", d)?,
         blocks: t.repeat(c.layers, "encoder.layer", "blk", |t| Ok(Block {
-            qkv: if t.has_form(&t.row("", "attn_qkv", [3 * d, d], AttnV), false) {
+            qkv: if t.has_form(&t.spec("", "attn_qkv", [3 * d, d], AttnV), false) {
                 Qkv::Fused(t.linear("", "attn_qkv", [3 * d, d], AttnV, Keep, true)?)
             } else {
                 Qkv::Apart([
@@ -97,7 +97,7 @@ pub fn weights<W>(t: &mut Tensors<W>, bert: &Bert) -> Result<Weights<W>, Error> 
 }
 
 fn classifier<W>(t: &mut Tensors<W>, d: usize, labels: usize) -> Result<Classifier<W>, Error> {
-    if !t.has_form(&t.row("pooler.dense", "cls", [d, d], Matrix), true) {
+    if !t.has_form(&t.spec("pooler.dense", "cls", [d, d], Matrix), true) {
         return Err(Error::NoPooler);
     }
     let pooler = t.linear("pooler.dense", "cls", [d, d], Matrix, Keep, true)?;

@@ -5,7 +5,7 @@ use hf2q_graph::{Value, Weight};
 use crate::Error;
 use crate::heads::Heads;
 use crate::origin::Transform::{self, Keep};
-use crate::row::Role::{AttnK, AttnOut, AttnQ, AttnV};
+use crate::spec::Role::{AttnK, AttnOut, AttnQ, AttnV};
 use crate::tensors::{Linear, Tensors};
 
 /// Queries, keys and values as one matrix, as llama.cpp's `--fuse-qkv` writes them.
@@ -41,9 +41,9 @@ impl<W> Projections<W> {
         let (o, kv) = (heads.q * heads.dim, heads.kv * heads.dim);
         let q = if gated { 2 * o } else { o };
         let [q, k, v] = t.linears(FUSED_QKV, biased, [
-            t.row("self_attn.q_proj", "attn_q", [q, d],  AttnQ).reordered(0, order),
-            t.row("self_attn.k_proj", "attn_k", [kv, d], AttnK).reordered(0, order),
-            t.row("self_attn.v_proj", "attn_v", [kv, d], AttnV),
+            t.spec("self_attn.q_proj", "attn_q", [q, d],  AttnQ).reordered(0, order),
+            t.spec("self_attn.k_proj", "attn_k", [kv, d], AttnK).reordered(0, order),
+            t.spec("self_attn.v_proj", "attn_v", [kv, d], AttnV),
         ])?;
         let out = t.linear("self_attn.o_proj", "attn_output", [d, o], AttnOut, Keep, biased_output)?;
         Ok(Projections { q, k, v, out })

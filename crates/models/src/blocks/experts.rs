@@ -6,7 +6,7 @@ use super::Gating;
 use crate::Error;
 use crate::keys::Keys;
 use crate::origin::{EXPERT, Part};
-use crate::row::Role::{FfnDown, FfnGate, FfnUp};
+use crate::spec::Role::{FfnDown, FfnGate, FfnUp};
 use crate::tensors::Tensors;
 
 const MAX_EXPERTS: usize = 1 << 12;
@@ -103,13 +103,13 @@ pub struct Experts<W> {
 impl<W> Experts<W> {
     pub fn describe(t: &mut Tensors<W>, layout: &ExpertLayout, m: Mixture, d: usize) -> Result<Self, Error> {
         let ([gate, up, down], f) = (layout.parts(t, m, d), m.width);
-        let row = |name, [rows, columns]: [usize; 2], role, parts| {
-            t.row("", name, [m.experts, rows, columns], role).stacked_from(parts)
+        let spec = |name, [rows, columns]: [usize; 2], role, parts| {
+            t.spec("", name, [m.experts, rows, columns], role).stacked_from(parts)
         };
-        let fused = row("ffn_gate_up_exps", [2 * f, d], FfnGate, vec![gate.clone(), up.clone()]);
-        let gate = row("ffn_gate_exps", [f, d], FfnGate, vec![gate]);
-        let up = row("ffn_up_exps", [f, d], FfnUp, vec![up]);
-        let down = row("ffn_down_exps", [d, f], FfnDown, vec![down]);
+        let fused = spec("ffn_gate_up_exps", [2 * f, d], FfnGate, vec![gate.clone(), up.clone()]);
+        let gate = spec("ffn_gate_exps", [f, d], FfnGate, vec![gate]);
+        let up = spec("ffn_up_exps", [f, d], FfnUp, vec![up]);
+        let down = spec("ffn_down_exps", [d, f], FfnDown, vec![down]);
         let gate_up = if t.has_form(&fused, layout.fused) {
             GateUp::Fused(t.claim(fused)?)
         } else {

@@ -6,7 +6,7 @@ use crate::Error;
 use crate::keys::{Keys, MAX_LAYERS, MAX_WIDTH};
 use crate::origin::Map;
 use crate::outline::{Outline, Pooling};
-use crate::row::Role::{Embedding, Norm, Output};
+use crate::spec::Role::{Embedding, Norm, Output};
 use crate::tensors::Tensors;
 
 /// The output rows after the last norm.
@@ -95,8 +95,8 @@ impl Trunk {
         let embeds = self.pooling.is_some();
         Ok(Head {
             embed: t.weight(embed, "token_embd", table, Embedding)?,
-            norm: t.claim(t.row(norm, "output_norm", [self.hidden], Norm).mapped(gain))?,
-            output: t.claim_or_do_without(t.row(output, "output", table, Output), self.untied && !embeds)?,
+            norm: t.claim(t.spec(norm, "output_norm", [self.hidden], Norm).mapped(gain))?,
+            output: t.claim_or_do_without(t.spec(output, "output", table, Output), self.untied && !embeds)?,
             eps: self.eps,
             embeds,
         })

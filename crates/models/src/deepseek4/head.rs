@@ -12,7 +12,7 @@ use crate::family::Class;
 use crate::keys::Keys;
 use crate::origin::Map;
 use crate::outline::Outline;
-use crate::row::Role::{Matrix, Norm};
+use crate::spec::Role::{Matrix, Norm};
 use crate::tensors::Tensors;
 
 /// No checkpoint has this name. It stands for the head's part of one.
@@ -73,7 +73,7 @@ impl Drafter for DraftHead {
                 connection,
                 token_norm: t.weight("enorm", "nextn.enorm", [d], Norm)?,
                 state_norm: t.weight("hnorm", "nextn.hnorm", [d], Norm)?,
-                join: t.claim(t.row("", "nextn.eh_proj", [d, 2 * d], Matrix).abreast(halves.into()))?,
+                join: t.claim(t.spec("", "nextn.eh_proj", [d, 2 * d], Matrix).abreast(halves.into()))?,
                 block: tensors::block(t, c, self.layer)?,
                 norm: t.weight("norm", "nextn.shared_head_norm", [d], Norm)?,
             })

@@ -7,7 +7,7 @@ use super::config::{INDEXED_RATIO, Layer};
 use crate::Error;
 use crate::blocks::{ExpertLayout, Experts, Head, Mlp};
 use crate::origin::Map;
-use crate::row::Role::{Bias, ExpertTable, Matrix, Norm, Router};
+use crate::spec::Role::{Bias, ExpertTable, Matrix, Norm, Router};
 use crate::tensors::Tensors;
 
 const EXPERTS: ExpertLayout = ExpertLayout {
@@ -164,13 +164,13 @@ fn indexer<W>(t: &mut Tensors<W>, c: &DeepSeek4) -> Result<Indexer<W>, Error> {
 fn ffn<W>(t: &mut Tensors<W>, c: &DeepSeek4, layer: Layer) -> Result<Ffn<W>, Error> {
     let (d, m) = (c.trunk.hidden, c.mixture);
     // Only image tokens use this bias.
-    t.claim_if_there(t.exact_row("ffn.gate.bias_vl", "exp_probs_b_vl.bias", &[m.experts], Bias), false)?;
+    t.claim_if_there(t.exact_spec("ffn.gate.bias_vl", "exp_probs_b_vl.bias", &[m.experts], Bias), false)?;
     let choice = if layer.hashed {
         t.skip(format!("layers.{}.ffn.gate.bias", t.layer()));
         let (shape, role) = ([c.trunk.vocab, m.chosen], ExpertTable { experts: m.experts });
         Choice::ByToken { table: t.exact("ffn.gate.tid2eid", "ffn_gate_tid2eid.weight", shape, role)? }
     } else {
-        Choice::ByScore { bias: t.claim(t.bias_row("ffn.gate", "exp_probs_b", m.experts))? }
+        Choice::ByScore { bias: t.claim(t.bias_spec("ffn.gate", "exp_probs_b", m.experts))? }
     };
     Ok(Ffn {
         router: t.weight("ffn.gate", "ffn_gate_inp", [m.experts, d], Router)?,

@@ -13,7 +13,7 @@ use crate::heads::Heads;
 use crate::keys::{Keys, MAX_LAYERS, MAX_WIDTH};
 use crate::outline::Outline;
 use crate::rope::RopeSettings;
-use crate::row::Role::{Matrix, Norm};
+use crate::spec::Role::{Matrix, Norm};
 use crate::tensors::Tensors;
 
 pub(super) const MASK_TOKEN: &str = "tokenizer.ggml.mask_token_id";

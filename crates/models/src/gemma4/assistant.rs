@@ -10,7 +10,7 @@ use crate::drafters::{Drafter, Drafting, NEXT_STATE, Style, Target, wrong_target
 use crate::family::Class;
 use crate::keys::{Keys, MAX_WIDTH};
 use crate::outline::Outline;
-use crate::row::Role::Matrix;
+use crate::spec::Role::Matrix;
 use crate::tensors::Tensors;
 
 pub const CLASS: Class = Class {

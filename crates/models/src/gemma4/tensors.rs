@@ -6,7 +6,7 @@ use super::Gemma4;
 use super::config::Layer;
 use crate::Error;
 use crate::blocks::{ExpertLayout, Experts, FUSED_QKV, Head, Mixture, Mlp};
-use crate::row::Role::{AttnK, AttnOut, AttnQ, AttnV, Embedding, Matrix, Norm, Router, Unquantized};
+use crate::spec::Role::{AttnK, AttnOut, AttnQ, AttnV, Embedding, Matrix, Norm, Router, Unquantized};
 use crate::tensors::Tensors;
 
 const EXPERTS: ExpertLayout =
@@ -89,7 +89,7 @@ fn block<W>(t: &mut Tensors<W>, c: &Gemma4, layer: Layer) -> Result<Block<W>, Er
         post_attn_norm: t.weight("post_attention_layernorm",   "post_attention_norm", [d],    Norm)?,
         ffn_norm:       t.weight("pre_feedforward_layernorm",  "ffn_norm",            [d],    Norm)?,
         post_ffn_norm:  t.weight("post_feedforward_layernorm", "post_ffw_norm",       [d],    Norm)?,
-        scale:          t.claim_if_there(t.exact_row("layer_scalar", "layer_output_scale.weight", &[1], Norm), true)?,
+        scale:          t.claim_if_there(t.exact_spec("layer_scalar", "layer_output_scale.weight", &[1], Norm), true)?,
         ffn:            Mlp::dense(t, d, layer.ffn, false)?,
         experts:        c.mixture.map(|mixture| expert_branch(t, mixture, d)).transpose()?,
         per_layer:      (c.per_layer > 0).then(|| per_layer_input(t, d, c.per_layer)).transpose()?,
@@ -98,22 +98,22 @@ fn block<W>(t: &mut Tensors<W>, c: &Gemma4, layer: Layer) -> Result<Block<W>, Er
 
 fn queries_and_memory<W>(t: &mut Tensors<W>, c: &Gemma4, layer: Layer) -> Result<(W, Memory<W>), Error> {
     let shape = |heads: usize| [heads * layer.heads.dim, c.trunk.hidden];
-    let rows = [
-        t.row("self_attn.q_proj", "attn_q", shape(layer.heads.q), AttnQ),
-        t.row("self_attn.k_proj", "attn_k", shape(layer.heads.kv), AttnK),
-        t.row("self_attn.v_proj", "attn_v", shape(layer.heads.kv), AttnV),
+    let specs = [
+        t.spec("self_attn.q_proj", "attn_q", shape(layer.heads.q), AttnQ),
+        t.spec("self_attn.k_proj", "attn_k", shape(layer.heads.kv), AttnK),
+        t.spec("self_attn.v_proj", "attn_v", shape(layer.heads.kv), AttnV),
     ];
     // A layer that borrows may have these all the same. Like llama.cpp, we keep them and do not use them.
     let needs_keys = layer.borrows_from.is_none();
     let needs_values = needs_keys && (!c.keys_as_values || layer.mask != Mask::Causal);
-    let (q, k, v) = match t.claim_fused(&rows, &format!("{FUSED_QKV}.weight"), false)? {
+    let (q, k, v) = match t.claim_fused(&specs, &format!("{FUSED_QKV}.weight"), false)? {
         Some([q, k, v]) => (q, Some(k), Some(v)),
         None => {
-            let [q, k, v] = rows;
+            let [q, k, v] = specs;
             (t.claim(q)?, t.claim_or_do_without(k, needs_keys)?, t.claim_or_do_without(v, needs_values)?)
         }
     };
-    let k_norm = t.row("self_attn.k_norm", "attn_k_norm", [layer.heads.dim], Norm);
+    let k_norm = t.spec("self_attn.k_norm", "attn_k_norm", [layer.heads.dim], Norm);
     let k_norm = t.claim_or_do_without(k_norm, needs_keys)?;
     let memory = match (layer.borrows_from, k.zip(k_norm)) {
         (Some(layer), _) => Memory::Borrowed { layer },

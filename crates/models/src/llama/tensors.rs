@@ -6,7 +6,7 @@ use super::Llama;
 use crate::Error;
 use crate::blocks::{Head, Mlp, Projections, Variation};
 use crate::origin::Transform::PairHalves;
-use crate::row::Role::Norm;
+use crate::spec::Role::Norm;
 use crate::tensors::Tensors;
 
 pub struct Weights<W> {

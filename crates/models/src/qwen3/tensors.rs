@@ -5,7 +5,7 @@ use hf2q_graph::Rope;
 use super::Qwen3;
 use crate::Error;
 use crate::blocks::{FeedForward, Head, Projections, Variation};
-use crate::row::Role::Norm;
+use crate::spec::Role::Norm;
 use crate::tensors::Tensors;
 
 pub struct Weights<W> {

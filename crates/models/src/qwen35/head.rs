@@ -11,7 +11,7 @@ use crate::drafters::{Drafter, Drafting, NEXT_STATE, Style, Target};
 use crate::family::Class;
 use crate::keys::Keys;
 use crate::outline::Outline;
-use crate::row::Role::Norm;
+use crate::spec::Role::Norm;
 use crate::tensors::Tensors;
 
 pub struct DraftHead(Qwen35);

@@ -8,7 +8,7 @@ use crate::Error;
 use crate::blocks::{FeedForward, Head, Projections, Variation};
 use crate::origin::Map::{NegatedExp, PlusOne};
 use crate::origin::Transform::{Deal, Keep};
-use crate::row::Role::{AttnV, Bias, Decay, Matrix, Norm, Precise};
+use crate::spec::Role::{AttnV, Bias, Decay, Matrix, Norm, Precise};
 use crate::tensors::Tensors;
 
 pub struct Weights<W> {
@@ -75,7 +75,7 @@ pub fn weights<W>(t: &mut Tensors<W>, c: &Qwen35) -> Result<Weights<W>, Error> {
 
 /// The checkpoint stores a gain's distance from 1, in every norm but the DeltaNet's.
 fn norm<W>(t: &mut Tensors<W>, source: &str, name: &str, len: usize) -> Result<W, Error> {
-    t.claim(t.row(source, name, [len], Norm).mapped(PlusOne))
+    t.claim(t.spec(source, name, [len], Norm).mapped(PlusOne))
 }
 
 fn block<W>(t: &mut Tensors<W>, c: &Qwen35, recurrent: bool) -> Result<Block<W>, Error> {
@@ -105,14 +105,14 @@ fn delta_net<W>(t: &mut Tensors<W>, c: &Qwen35) -> Result<DeltaNet<W>, Error> {
     let dealt = |size| if n == key_heads { Keep } else { Deal { groups: key_heads, members: n / key_heads, size } };
     let (heads, gates) = (dealt(value_dim), dealt(1));
 
-    let qkv   = t.row("linear_attn.in_proj_qkv", "attn_qkv",   [qk + v, d],    AttnV).reordered(qk, heads);
-    let gate  = t.row("linear_attn.in_proj_z",   "attn_gate",  [v, d],         Matrix).reordered(0, heads);
-    let beta  = t.row("linear_attn.in_proj_b",   "ssm_beta",   [n, d],         Matrix).reordered(0, gates);
-    let alpha = t.row("linear_attn.in_proj_a",   "ssm_alpha",  [n, d],         Matrix).reordered(0, gates);
-    let conv  = t.row("linear_attn.conv1d",      "ssm_conv1d", [qk + v, taps], Precise).reordered(qk, heads);
-    let out   = t.row("linear_attn.out_proj",    "ssm_out",    [d, v],         Matrix).with_columns(heads);
-    let rate  = t.exact_row("linear_attn.A_log",   "ssm_a",       &[n], Decay).reordered(0, gates);
-    let bias  = t.exact_row("linear_attn.dt_bias", "ssm_dt.bias", &[n], Bias).reordered(0, gates);
+    let qkv   = t.spec("linear_attn.in_proj_qkv", "attn_qkv",   [qk + v, d],    AttnV).reordered(qk, heads);
+    let gate  = t.spec("linear_attn.in_proj_z",   "attn_gate",  [v, d],         Matrix).reordered(0, heads);
+    let beta  = t.spec("linear_attn.in_proj_b",   "ssm_beta",   [n, d],         Matrix).reordered(0, gates);
+    let alpha = t.spec("linear_attn.in_proj_a",   "ssm_alpha",  [n, d],         Matrix).reordered(0, gates);
+    let conv  = t.spec("linear_attn.conv1d",      "ssm_conv1d", [qk + v, taps], Precise).reordered(qk, heads);
+    let out   = t.spec("linear_attn.out_proj",    "ssm_out",    [d, v],         Matrix).with_columns(heads);
+    let rate  = t.exact_spec("linear_attn.A_log",   "ssm_a",       &[n], Decay).reordered(0, gates);
+    let bias  = t.exact_spec("linear_attn.dt_bias", "ssm_dt.bias", &[n], Bias).reordered(0, gates);
 
     let [qkv, gate] = t.claim_joined([qkv, gate], "attn_qkv_gate", c.fuse)?;
     let [beta, alpha] = t.claim_joined([beta, alpha], "ssm_beta_alpha", c.fuse)?;
@@ -130,7 +130,7 @@ fn delta_net<W>(t: &mut Tensors<W>, c: &Qwen35) -> Result<DeltaNet<W>, Error> {
 pub fn draft_block<W>(t: &mut Tensors<W>, c: &Qwen35, number: usize) -> Result<Option<DraftBlock<W>>, Error> {
     let (d, layer, source) = (c.trunk.hidden, c.trunk.layers + number, format!("mtp.layers.{number}"));
     // Some tools strip the block from a GGUF file and leave its count.
-    if !t.within(layer, &source, "blk", |t| t.has_form(&t.row("", "attn_norm", [d], Norm), true)) {
+    if !t.within(layer, &source, "blk", |t| t.has_form(&t.spec("", "attn_norm", [d], Norm), true)) {
         return Ok(None);
     }
     let block = t.within(layer, &source, "blk", |t| block(t, c, false))?;
@@ -144,7 +144,7 @@ pub fn draft_block<W>(t: &mut Tensors<W>, c: &Qwen35, number: usize) -> Result<O
             token_norm: norm(t, "pre_fc_norm_embedding", "nextn.enorm", d)?,
             state_norm: norm(t, "pre_fc_norm_hidden", "nextn.hnorm", d)?,
             norm: t
-                .claim_if_there(t.row("norm", "nextn.shared_head_norm", [d], Norm).mapped(PlusOne), true)?,
+                .claim_if_there(t.spec("norm", "nextn.shared_head_norm", [d], Norm).mapped(PlusOne), true)?,
             embed: t.optional("embed_tokens", "nextn.embed_tokens", [c.trunk.vocab, d], Matrix)?,
             output: t.optional("lm_head", "nextn.shared_head_head", [c.trunk.vocab, d], Matrix)?,
         }))

@@ -12,7 +12,7 @@ use crate::blocks::Gating;
 use crate::keys::{Keys, MAX_WIDTH};
 use crate::origin::Transform::Deal;
 use crate::rope;
-use crate::row::Role::{Bias, Bound, Matrix, Norm, Precise};
+use crate::spec::Role::{Bias, Bound, Matrix, Norm, Precise};
 use crate::tensors::Tensors;
 
 pub const KIND: Kind = Kind {
@@ -172,9 +172,9 @@ fn weights<W>(t: &mut Tensors<W>, c: &Config) -> Result<Weights<W>, Error> {
 fn patch_matrix<W>(t: &mut Tensors<W>, c: &Config) -> Result<W, Error> {
     let Shape { width, patch, .. } = c.shape;
     let shape = if c.is_gguf { vec![width, 3, patch, patch] } else { vec![width, c.patching.width()] };
-    let row =
-        t.exact_row("model.vision_tower.patch_embedder.input_proj.weight", PATCH_MATRIX, &shape, Matrix);
-    t.claim(row.with_columns(Deal { groups: patch * patch, members: 3, size: 1 }))
+    let spec =
+        t.exact_spec("model.vision_tower.patch_embedder.input_proj.weight", PATCH_MATRIX, &shape, Matrix);
+    t.claim(spec.with_columns(Deal { groups: patch * patch, members: 3, size: 1 }))
 }
 
 impl Clipped<Weight> {

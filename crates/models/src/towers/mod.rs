@@ -150,7 +150,7 @@ fn output_width(graph: &Graph) -> usize {
 /// A projector's keys and tensors, apart from their types.
 pub struct Projector {
     pub description: Description,
-    /// The shape under which the file lists the first matrix, where that is not its row's.
+    /// The shape under which the file lists the first matrix, where that is not its spec's.
     pub patch_shape: (&'static str, Vec<usize>),
 }
 
@@ -196,12 +196,12 @@ pub fn describe(
     keys.record("has_vision_encoder", true);
     let is_own = |name: &&str| kind.modules.iter().any(|module| name.contains(module));
     (kind.describe)(&mut keys, &mut tensors)?;
-    let rows = tensors.finish_among(is_own)?;
+    let specs = tensors.finish_among(is_own)?;
     let metadata = keys.into_metadata();
     let size = |key: &str| metadata.get(key).and_then(gguf::Value::as_u64).unwrap_or(1) as usize;
     let (width, patch) = (size("clip.vision.embedding_length"), size("clip.vision.patch_size"));
     let description =
-        Description { metadata, rows, vocab_size: 0, favours_values: false, keeps_stored_types: false };
+        Description { metadata, specs, vocab_size: 0, favours_values: false, keeps_stored_types: false };
     Ok(Some(Projector { description, patch_shape: (settings::PATCH_MATRIX, vec![width, 3, patch, patch]) }))
 }
 

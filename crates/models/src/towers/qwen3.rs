@@ -12,7 +12,7 @@ use crate::Error;
 use crate::keys::{Keys, MAX_WIDTH};
 use crate::origin::Part;
 use crate::origin::Transform::Keep;
-use crate::row::Role::{Matrix, Norm, Precise};
+use crate::spec::Role::{Matrix, Norm, Precise};
 use crate::tensors::{Linear, Tensors};
 
 pub const KIND: Kind = Kind {
@@ -130,7 +130,7 @@ struct Merger<W> {
 }
 
 fn layer_norm<W>(t: &mut Tensors<W>, source: &str, name: &str, len: usize) -> Result<LayerNorm<W>, Error> {
-    Ok(LayerNorm(t.weight(source, name, [len], Norm)?, t.claim(t.bias_row(source, name, len))?))
+    Ok(LayerNorm(t.weight(source, name, [len], Norm)?, t.claim(t.bias_spec(source, name, len))?))
 }
 
 fn linear<W>(t: &mut Tensors<W>, source: &str, name: &str, shape: [usize; 2]) -> Result<Linear<W>, Error> {
@@ -153,12 +153,12 @@ fn weights<W>(t: &mut Tensors<W>, c: &Config) -> Result<Weights<W>, Error> {
     Ok(Weights {
         features:   c.featured.iter().enumerate().map(feature).collect::<Result<_, Error>>()?,
         frames:     [frame(t, 0, PATCH_MATRIX, w, patch)?, frame(t, 1, "v.patch_embd.weight.1", w, patch)?],
-        patch_bias: t.claim(t.bias_row("model.visual.patch_embed.proj", "v.patch_embd", w))?,
+        patch_bias: t.claim(t.bias_spec("model.visual.patch_embed.proj", "v.patch_embd", w))?,
         positions:  t.weight("model.visual.pos_embed", "v.position_embd", [c.table_side.pow(2), w], Precise)?,
         blocks: t.repeat(layers, "model.visual.blocks", "v.blk", |t| Ok(Block {
             attn_norm: layer_norm(t, "norm1",        "ln1",      w)?,
             qkv:       t.weight("attn.qkv",          "attn_qkv", [3 * w, w], Matrix)?,
-            qkv_bias:  t.claim(t.bias_row("attn.qkv", "attn_qkv", 3 * w))?,
+            qkv_bias:  t.claim(t.bias_spec("attn.qkv", "attn_qkv", 3 * w))?,
             out:       linear(t, "attn.proj",        "attn_out", [w, w])?,
             ffn_norm:  layer_norm(t, "norm2",        "ln2",      w)?,
             up:        linear(t, "mlp.linear_fc1",   "ffn_up",   [ffn, w])?,
@@ -176,7 +176,7 @@ fn weights<W>(t: &mut Tensors<W>, c: &Config) -> Result<Weights<W>, Error> {
 fn frame<W>(t: &mut Tensors<W>, frame: usize, name: &str, width: usize, patch: usize) -> Result<W, Error> {
     let both = t.part("model.visual.patch_embed.proj.weight", &[width, 3, 2, patch, patch]);
     let square = Part { rows: frame * patch..(frame + 1) * patch, stride: 2 * patch, ..both };
-    t.claim(t.exact_row("", name, &[width, 3, patch, patch], Matrix).edit(|assembly| {
+    t.claim(t.exact_spec("", name, &[width, 3, patch, patch], Matrix).edit(|assembly| {
         (assembly.parts, assembly.experts) = (vec![square], 3 * width);
     }))
 }

@@ -88,10 +88,10 @@ fn a_copy_does_not_inherit_a_key_that_would_begin_to_count() {
 
 fn projector(name: &str) -> Converted {
     let description = towers::describe(&tiny(name), None, None).unwrap().unwrap().description;
-    let ones = |row: hf2q_models::Row| {
-        (row.name.clone(), (row.shape.clone(), vec![1.0; row.height() * row.width()]))
+    let ones = |spec: hf2q_models::WeightSpec| {
+        (spec.name.clone(), (spec.shape.clone(), vec![1.0; spec.height() * spec.width()]))
     };
-    let mut tensors: crate::harness::Tensors = description.rows.into_iter().map(ones).collect();
+    let mut tensors: crate::harness::Tensors = description.specs.into_iter().map(ones).collect();
     tensors.get_mut("v.patch_embd.weight").unwrap().0 = vec![16, 3, 2, 2];
     Converted { metadata: description.metadata, tensors }
 }

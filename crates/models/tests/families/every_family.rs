@@ -10,9 +10,9 @@ use crate::tiny::{NAMES, tiny};
 fn a_converted_file_is_described_as_its_checkpoint_was() {
     let table = |description: &Description| {
         description
-            .rows
+            .specs
             .iter()
-            .map(|row| (row.name.clone(), row.shape.clone(), row.role, row.layer))
+            .map(|spec| (spec.name.clone(), spec.shape.clone(), spec.role, spec.layer))
             .collect::<Vec<_>>()
     };
     for name in NAMES {
@@ -63,22 +63,22 @@ fn any_range_of_rows_reads_as_it_does_in_the_whole() {
     let mut random = Random::new(1);
     for name in NAMES {
         let checkpoint = checkpoint(&seeded(&tiny(name)));
-        for row in describe_checkpoint(&tiny(name), None, Some(&checkpoint)).unwrap().rows {
-            let (height, width) = (row.height(), row.width());
+        for spec in describe_checkpoint(&tiny(name), None, Some(&checkpoint)).unwrap().specs {
+            let (height, width) = (spec.height(), spec.width());
             let mut whole = vec![0.0; height * width];
-            row.read(&checkpoint, 0..height, &mut whole).unwrap();
+            spec.read(&checkpoint, 0..height, &mut whole).unwrap();
             let start = random.below(height);
             let rows = start..start + 1 + random.below(height - start);
             let wanted = &whole[rows.start * width..rows.end * width];
 
-            row.release(&checkpoint, rows.clone());
+            spec.release(&checkpoint, rows.clone());
             let mut part = vec![0.0; wanted.len()];
-            row.read(&checkpoint, rows.clone(), &mut part).unwrap();
-            assert_eq!(part, wanted, "{name}: {} {rows:?}", row.name);
-            if row.has_blocks(&checkpoint) {
+            spec.read(&checkpoint, rows.clone(), &mut part).unwrap();
+            assert_eq!(part, wanted, "{name}: {} {rows:?}", spec.name);
+            if spec.has_blocks(&checkpoint) {
                 let mut blocks = vec![0; 4 * wanted.len()];
-                row.read_blocks(&checkpoint, rows, &mut blocks).unwrap();
-                assert!(wanted.iter().flat_map(|x| x.to_le_bytes()).eq(blocks), "{name}: {}", row.name);
+                spec.read_blocks(&checkpoint, rows, &mut blocks).unwrap();
+                assert!(wanted.iter().flat_map(|x| x.to_le_bytes()).eq(blocks), "{name}: {}", spec.name);
             }
         }
     }

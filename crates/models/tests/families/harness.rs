@@ -9,7 +9,7 @@ use hf2q_formats::gguf::{File, Metadata, TensorSpec, Value, Writer};
 use hf2q_formats::safetensors;
 use hf2q_graph::check::{Random, Trial};
 use hf2q_graph::{Interpreter, KvType};
-use hf2q_models::{Error, Loaded, Role, Row, Typical, as_published, describe_checkpoint, load};
+use hf2q_models::{Error, Loaded, Role, Typical, WeightSpec, as_published, describe_checkpoint, load};
 use hf2q_quant::BlockType;
 use serde_json::Value as Json;
 use tempfile::TempDir;
@@ -19,7 +19,8 @@ pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 
 pub fn seeded(config: &Json) -> Tensors {
     let (mut random, mut tensors) = (Random::new(7), Tensors::new());
-    for source in describe_checkpoint(config, None, None).unwrap().rows.iter().flat_map(Row::sources) {
+    for source in describe_checkpoint(config, None, None).unwrap().specs.iter().flat_map(WeightSpec::sources)
+    {
         let count = source.shape.iter().product();
         let values = match source.typical {
             Typical::Bell { mean, deviation } => {
@@ -80,11 +81,11 @@ impl Converted {
         let folder = folder_of(files);
         let checkpoint = as_published(config, checkpoint, adapter)?;
         let description = describe_checkpoint(config, Some(folder.path()), Some(&checkpoint))?;
-        let tensors = description.rows.iter().map(|row| {
-            let mut values = vec![0.0; row.height() * row.width()];
-            row.read(&checkpoint, 0..row.height(), &mut values).unwrap();
-            assert_eq!(matches!(row.role, Role::ExpertTable { .. }), is_table(&row.name));
-            (row.name.clone(), (row.shape.clone(), values))
+        let tensors = description.specs.iter().map(|spec| {
+            let mut values = vec![0.0; spec.height() * spec.width()];
+            spec.read(&checkpoint, 0..spec.height(), &mut values).unwrap();
+            assert_eq!(matches!(spec.role, Role::ExpertTable { .. }), is_table(&spec.name));
+            (spec.name.clone(), (spec.shape.clone(), values))
         });
         Ok(Converted { tensors: tensors.collect(), metadata: description.metadata })
     }

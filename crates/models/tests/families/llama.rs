@@ -27,13 +27,13 @@ fn load_edited(
     changes: Json,
     edit: impl FnOnce(&mut Metadata, &mut Vec<TensorSpec>),
 ) -> Result<Loaded, Error> {
-    let Description { mut metadata, rows, .. } = describe(&config(changes), None)?;
-    let mut tensors = rows.iter().map(|row| spec(&row.name, &row.shape, 0)).collect();
+    let Description { mut metadata, specs, .. } = describe(&config(changes), None)?;
+    let mut tensors = specs.iter().map(|weight| spec(&weight.name, &weight.shape, 0)).collect();
     edit(&mut metadata, &mut tensors);
     let file = tempfile::NamedTempFile::new().unwrap();
     let mut writer = Writer::new(file.as_file(), &metadata, &tensors).unwrap();
     for tensor in &tensors {
-        match rows.iter().find(|row| row.name == tensor.name).map(|row| &row.origin) {
+        match specs.iter().find(|spec| spec.name == tensor.name).map(|spec| &spec.origin) {
             Some(Origin::Computed(values)) => {
                 values.iter().for_each(|x| writer.write(&x.to_le_bytes()).unwrap())
             }

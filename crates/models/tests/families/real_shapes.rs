@@ -48,8 +48,8 @@ fn real_shapes_have_their_counts_of_parameters() {
         ("DeepSeek-V4-Flash", "deepseek_v4", [43, 4096, 64, 1,  512, 2048,  129_280], deepseek,                   284_334_567_511),
     ];
     for (name, model_type, sizes, more, parameters) in cases {
-        let rows = describe_checkpoint(&shape(model_type, sizes, more), None, None).unwrap().rows;
-        let trained = rows.iter().filter(|row| row.role != Role::Constant);
-        assert_eq!(trained.map(|row| row.height() * row.width()).sum::<usize>(), parameters, "{name}");
+        let specs = describe_checkpoint(&shape(model_type, sizes, more), None, None).unwrap().specs;
+        let trained = specs.iter().filter(|spec| spec.role != Role::Constant);
+        assert_eq!(trained.map(|spec| spec.height() * spec.width()).sum::<usize>(), parameters, "{name}");
     }
 }

@@ -81,10 +81,10 @@ fn any_odd_setting_in_a_config_is_refused_or_loads() {
                     refused += 1;
                     continue;
                 };
-                let zeros = description.rows.into_iter().map(|row| {
-                    let value = if row.name.starts_with("rope_freqs") { 1.0 } else { 0.0 };
-                    let values = vec![value; row.height() * row.width()];
-                    (row.name, (row.shape, values))
+                let zeros = description.specs.into_iter().map(|spec| {
+                    let value = if spec.name.starts_with("rope_freqs") { 1.0 } else { 0.0 };
+                    let values = vec![value; spec.height() * spec.width()];
+                    (spec.name, (spec.shape, values))
                 });
                 let model = Converted { tensors: zeros.collect(), metadata: description.metadata };
                 assert!(model.load().is_ok(), "{name} with {key} = {odd}: {}", model.load().err().unwrap());

@@ -109,18 +109,18 @@ fn projector_keys(source: &Path) -> Result<BTreeSet<String>> {
 }
 
 impl Subject {
-    fn new(Description { metadata, rows, .. }: Description, read: Read, path: &Path) -> Subject {
+    fn new(Description { metadata, specs, .. }: Description, read: Read, path: &Path) -> Subject {
         let architecture =
             metadata.get("general.architecture").and_then(Value::as_str).unwrap_or_default().to_owned();
-        let spec = |row: hf2q_models::Row| {
+        let listed = |spec: hf2q_models::WeightSpec| {
             let ty =
-                if matches!(row.role, Role::ExpertTable { .. }) { BlockType::I32 } else { BlockType::F32 };
-            TensorSpec { name: row.name, shape: row.shape, ty: ty.into() }
+                if matches!(spec.role, Role::ExpertTable { .. }) { BlockType::I32 } else { BlockType::F32 };
+            TensorSpec { name: spec.name, shape: spec.shape, ty: ty.into() }
         };
         Subject {
             architecture,
             metadata,
-            tensors: rows.into_iter().map(spec).collect(),
+            tensors: specs.into_iter().map(listed).collect(),
             read,
             path: path.to_owned(),
         }

@@ -1,4 +1,4 @@
-//! One row of the tensor description: a GGUF tensor, what it is for, and where it comes from.
+//! A tensor spec: a GGUF tensor, what it is for, and where it comes from.
 
 use crate::origin::{Assembly, Map, Origin, Part, Transform, width_of};
 
@@ -47,7 +47,7 @@ pub enum Role {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Row {
+pub struct WeightSpec {
     /// The name in a GGUF file.
     pub name: String,
     pub origin: Origin,
@@ -58,7 +58,7 @@ pub struct Row {
     pub layer: Option<usize>,
 }
 
-/// A tensor of the checkpoint that a row reads.
+/// A tensor of the checkpoint that a spec reads.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SourceTensor {
     pub name: String,
@@ -80,7 +80,7 @@ pub enum Typical {
     Below(usize),
 }
 
-impl Row {
+impl WeightSpec {
     /// The values in one row. A vector counts as a column, since transforms move its elements.
     pub fn width(&self) -> usize {
         width_of(&self.shape)
@@ -104,7 +104,7 @@ impl Row {
         Typical::Bell { mean, deviation }
     }
 
-    /// The checkpoint's tensors that this row reads. Two rows may read the same one.
+    /// The checkpoint's tensors that this spec reads. Two specs may read the same one.
     pub fn sources(&self) -> Vec<SourceTensor> {
         let Some(assembly) = self.assembly() else { return Vec::new() };
         let typical = match (self.typical(), assembly.map) {
@@ -146,7 +146,7 @@ impl Row {
     }
 
     /// Puts the rows from `first` on in another order.
-    pub(crate) fn reordered(self, first: usize, order: Transform) -> Row {
+    pub(crate) fn reordered(self, first: usize, order: Transform) -> WeightSpec {
         self.edit(|assembly| {
             let Some(whole) = assembly.parts.pop() else { return };
             let kept = Part { rows: 0..first, ..whole.clone() };
@@ -155,36 +155,37 @@ impl Row {
         })
     }
 
-    pub(crate) fn with_columns(self, order: Transform) -> Row {
+    pub(crate) fn with_columns(self, order: Transform) -> WeightSpec {
         self.edit(|assembly| assembly.columns = order)
     }
 
-    pub(crate) fn mapped(self, map: Map) -> Row {
+    pub(crate) fn mapped(self, map: Map) -> WeightSpec {
         self.edit(|assembly| assembly.map = map)
     }
 
     /// The checkpoint has the same values under this shape.
-    pub(crate) fn reshaped_from(self, shape: &[usize]) -> Row {
+    pub(crate) fn reshaped_from(self, shape: &[usize]) -> WeightSpec {
         self.edit(|assembly| assembly.parts.iter_mut().for_each(|part| part.shape = shape.to_vec()))
     }
 
     /// These matrices one below the other, or these vectors end to end, under a new name.
-    pub(crate) fn joined(rows: &[Row], name: String) -> Row {
-        let mut whole = Row { name, ..rows[0].clone() };
-        whole.shape[0] = rows.iter().map(Row::height).sum();
+    pub(crate) fn joined(specs: &[WeightSpec], name: String) -> WeightSpec {
+        let mut whole = WeightSpec { name, ..specs[0].clone() };
+        whole.shape[0] = specs.iter().map(WeightSpec::height).sum();
         // Queries and keys that lie with values are quantized as those are.
-        if rows.iter().any(|row| row.role == Role::AttnV) {
+        if specs.iter().any(|spec| spec.role == Role::AttnV) {
             whole.role = Role::AttnV;
         }
-        let parts = rows.iter().filter_map(Row::assembly).flat_map(|assembly| assembly.parts.clone());
+        let parts = specs.iter().filter_map(WeightSpec::assembly).flat_map(|assembly| assembly.parts.clone());
         whole.edit(|assembly| assembly.parts = parts.collect())
     }
 
     /// The bias of this matrix, whose values are in the order of its rows.
-    pub(crate) fn bias(&self) -> Row {
+    pub(crate) fn bias(&self) -> WeightSpec {
         let rename = |name: &str| format!("{}bias", name.strip_suffix("weight").unwrap_or(name));
         let shape = vec![self.height()];
-        let bias = Row { name: rename(&self.name), shape: shape.clone(), role: Role::Bias, ..self.clone() };
+        let bias =
+            WeightSpec { name: rename(&self.name), shape: shape.clone(), role: Role::Bias, ..self.clone() };
         bias.edit(|assembly| {
             for part in &mut assembly.parts {
                 part.tensor = rename(&part.tensor);
@@ -194,17 +195,17 @@ impl Row {
     }
 
     /// Each expert's matrix is these parts, one below the other.
-    pub(crate) fn stacked_from(self, parts: Vec<Part>) -> Row {
+    pub(crate) fn stacked_from(self, parts: Vec<Part>) -> WeightSpec {
         let experts = self.shape[0];
         self.edit(|assembly| *assembly = Assembly { experts, ..Assembly::of(parts) })
     }
 
     /// The matrix is these parts, one beside the other.
-    pub(crate) fn abreast(self, parts: Vec<Part>) -> Row {
+    pub(crate) fn abreast(self, parts: Vec<Part>) -> WeightSpec {
         self.edit(|assembly| *assembly = Assembly { abreast: true, ..Assembly::of(parts) })
     }
 
-    pub(crate) fn edit(mut self, change: impl FnOnce(&mut Assembly)) -> Row {
+    pub(crate) fn edit(mut self, change: impl FnOnce(&mut Assembly)) -> WeightSpec {
         if let Origin::Checkpoint { name, assembly } = &mut self.origin {
             change(assembly);
             *name = assembly.parts[0].tensor_of(0);
