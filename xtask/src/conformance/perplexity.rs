@@ -12,13 +12,14 @@ use crate::peers::{LARGE_MODEL, SMALL_MODEL};
 use crate::process::{Run, number};
 
 pub const CHECKS: super::Checks =
-    &[("perplexity", against_the_peer), ("state-q8", narrow_state), ("gpu-divergence", gpu_from_cpu)];
+    &[("perplexity", against_the_peer), ("state-q8", narrow_state), ("gpu-divergence", gpu_from_exact)];
 
 const MAX_GAP: f64 = 0.005;
 /// That noise gives the gap a deviation of about 0.6% over the first of these, and 0.3% over the second,
 /// which is too slow to take every time.
 const CHUNKS: [&str; 2] = ["8", "32"];
 const MAX_DIVERGENCE: f64 = 0.002;
+const MAX_GPU_DIVERGENCE: f64 = 1e-4;
 
 fn text(context: &Context) -> Result<PathBuf> {
     if let Some(path) = context.outside_data("data/wikitext-2-valid.txt") {
@@ -63,24 +64,26 @@ fn narrow_state(context: &Context) -> Result<()> {
     let (wide, mut eval) = (context.converted(&narrow, "f16")?, context.hf2q());
     eval.arg("eval").arg(&wide).arg("--base").arg(&wide).args(["--kv-type", "q8", "--base-kv-type", "f16"]);
     eval.args(["--device", "cpu", "--json", "--chunks", if context.thorough { "8" } else { "1" }, "--text"]);
-    require_small_divergence(eval.arg(text(context)?), "f16 state")
+    require_small_divergence(eval.arg(text(context)?), "f16 state", MAX_DIVERGENCE)
 }
 
-/// A chunk is one wide step, so lavapipe takes it through its matrices. The CPU's rounding is most of the difference.
-fn gpu_from_cpu(context: &Context) -> Result<()> {
-    let (file, mut eval) =
-        (context.converted(&context.peers.checkpoint(SMALL_MODEL), "q8_0")?, context.hf2q());
-    eval.arg("eval").arg(&file).arg("--base").arg(&file).args(["--device", "gpu", "--base-device", "cpu"]);
+/// A chunk is one wide step, so lavapipe takes it through its matmul kernels.
+fn gpu_from_exact(context: &Context) -> Result<()> {
+    let file = context.converted(&context.peers.checkpoint(SMALL_MODEL), "q8_0")?;
+    let exact = context.converted(&file, "f32")?;
+    let mut eval = context.hf2q();
+    eval.arg("eval").arg(&file).args(["--device", "gpu", "--base"]).arg(&exact);
+    eval.args(["--base-device", "cpu", "--base-kv-type", "f32"]);
     eval.args(["--json", "--chunks", if context.thorough { "8" } else { "1" }, "--text"]);
-    require_small_divergence(eval.arg(text(context)?), "the CPU")
+    require_small_divergence(eval.arg(text(context)?), "exact arithmetic", MAX_GPU_DIVERGENCE)
 }
 
-fn require_small_divergence(eval: &mut Command, from: &str) -> Result<()> {
+fn require_small_divergence(eval: &mut Command, from: &str, bar: f64) -> Result<()> {
     let divergence = number(&eval.json()?, "/kl_mean")?;
     println!("  the mean KL divergence from {from} is {divergence:.6}");
-    if divergence > 0.0 && divergence < MAX_DIVERGENCE {
+    if divergence > 0.0 && divergence < bar {
         Ok(())
     } else {
-        Err(format!("it is not between 0 and {MAX_DIVERGENCE}").into())
+        Err(format!("it is not between 0 and {bar}").into())
     }
 }
