@@ -15,9 +15,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-import drafter_dump
 import torch
 import transformers
+
+import drafter_dump
 
 BLOCKS = {"dflash": 16, "mtp": 16}
 MOST_GAP = 0.05

@@ -19,6 +19,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional as F
+
 from training import networks, text
 from training.networks import BLOCK, Network
 

@@ -14,7 +14,8 @@ use crate::{User, narrow};
 
 /// One of the small shapes that conformance uses, with the tiny tokenizer.
 fn shaped(name: &str, changes: Json) -> Tiny {
-    let file: Json = serde_json::from_str(include_str!("../../conformance/small_shapes.json")).unwrap();
+    let file: Json =
+        serde_json::from_str(include_str!("../../conformance/checkpoints/small_shapes.json")).unwrap();
     let parts = [&file["common"], &file["shapes"][name], &json!({ "vocab_size": VOCAB_SIZE }), &changes];
     let config = parts.into_iter().flat_map(|part| part.as_object().unwrap().clone()).collect();
     Tiny { config, ..Tiny::default() }

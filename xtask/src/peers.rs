@@ -44,7 +44,10 @@ impl Peers {
     /// Runs a script with the peers' packages. A relative path is inside `conformance/`.
     pub fn python(&self, script: impl AsRef<Path>) -> Command {
         let mut python = Command::new(self.folder().join("venv/bin/python"));
-        python.arg(workspace::root().join("conformance").join(script)).env("PYTHONDONTWRITEBYTECODE", "1");
+        let root = workspace::root();
+        let imports = format!("{0}/conformance:{0}/scripts", root.display());
+        python.arg(root.join("conformance").join(script));
+        python.env("PYTHONPATH", imports).env("PYTHONDONTWRITEBYTECODE", "1");
         python
     }
 

@@ -20,7 +20,7 @@ pub struct Args {
 pub fn run(Args { only, contest }: &Args) -> Result<()> {
     let peers = &contest.peers;
     peers.install(&["python", "llama", "models", "load"])?;
-    let mut measure = peers.python("image_speed.py");
+    let mut measure = peers.python("speed/image_speed.py");
     measure.env("PYTHONUNBUFFERED", "1").args([contest.binary()?, peers.folder()]);
     let threads = std::thread::available_parallelism()?;
     measure.args([contest.rounds.to_string(), threads.to_string()]).args(only).shown()

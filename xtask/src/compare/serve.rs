@@ -23,7 +23,7 @@ pub fn run(Args { only, contest }: &Args) -> Result<()> {
     peers.install(&["python", "llama", "models", "load"])?;
     let (binary, scratch) = (contest.binary()?, tempfile::tempdir()?);
     let model = contest.large_model(&binary, "q4_k_m", scratch.path())?;
-    let mut measure = peers.python("serving_speed.py");
+    let mut measure = peers.python("speed/serving_speed.py");
     measure.env("PYTHONUNBUFFERED", "1").args([binary, model, peers.checkpoint(LARGE_MODEL), peers.folder()]);
     measure.arg(contest.rounds.to_string()).args(only).shown()
 }

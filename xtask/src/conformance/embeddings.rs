@@ -25,7 +25,7 @@ fn real(context: &Context) -> Result<()> {
     let peers = context.peers;
     let folders = REAL.map(|name| peers.checkpoint(name.rsplit('/').next().unwrap_or(name)));
     let expected = peers.result("embeddings.json", |out| {
-        peers.python("peer_embeddings.py").arg(out).args(&folders).captured().map(drop)
+        peers.python("oracles/peer_embeddings.py").arg(out).args(&folders).captured().map(drop)
     })?;
     let by_name = context.thorough.then(|| REAL.map(PathBuf::from));
     for [first, others @ ..] in [folders].into_iter().chain(by_name) {
@@ -35,7 +35,7 @@ fn real(context: &Context) -> Result<()> {
             serve.arg("--embedding-model").arg(other);
         }
         let server = Server::start(&mut serve)?;
-        peers.python("embeddings_client.py").arg(&server.url).arg(&expected).shown()?;
+        peers.python("clients/embeddings_client.py").arg(&server.url).arg(&expected).shown()?;
     }
     Ok(())
 }
@@ -75,7 +75,7 @@ fn peer(context: &Context) -> Result<()> {
     let checkpoints = TINY.iter().map(|name| tiny(context, name, 0)).collect::<Result<Vec<_>>>()?;
     let group = checkpoints[0].parent().and_then(Path::file_name).ok_or("a checkpoint is in a folder")?;
     let converted = peers.result(&format!("encoders-of-{}", group.display()), |out| {
-        let mut script = peers.python("peer_families.py");
+        let mut script = peers.python("oracles/peer_families.py");
         script.args([&peers.folder(), out]).arg(PRESETS.join(",")).args(&checkpoints).captured().map(drop)
     })?;
     for (name, checkpoint) in TINY.iter().zip(&checkpoints) {

@@ -15,7 +15,7 @@ use crate::process::Run;
 
 pub const CHECKS: super::Checks = &[("encoders", every_type)];
 
-const SCRIPT: &str = include_str!("../../../conformance/peer_encoders.py");
+const SCRIPT: &str = include_str!("../../../conformance/oracles/peer_encoders.py");
 const IMPORTANCES: [&str; 3] = ["0", "1", "2"];
 
 fn every_type(context: &Context) -> Result<()> {
@@ -23,7 +23,7 @@ fn every_type(context: &Context) -> Result<()> {
     let ids = BlockType::ALL.map(|ty| ty.id().to_string());
     let version = BuildHasherDefault::<DefaultHasher>::default().hash_one((SCRIPT, rounds, &ids));
     let folder = context.peers.result(&format!("encoders-{version:x}"), |folder| {
-        let mut peer = context.peers.python("peer_encoders.py");
+        let mut peer = context.peers.python("oracles/peer_encoders.py");
         peer.arg(context.peers.folder().join("build/bin/libggml-base.so"));
         peer.arg(context.peers.checkpoint(LARGE_MODEL))
             .arg(folder)

@@ -9,5 +9,5 @@ pub const CHECKS: super::Checks = &[("hub-names", names)];
 fn names(context: &Context) -> Result<()> {
     let listings = context.peers.llama_source().join("tests/test-model-resolution.cpp");
     let model = workspace::root().join("tests/stored/model-cache/v1/models--org--tiny/q8_0.gguf");
-    context.peers.python("hub_names.py").args([&context.binary, &listings, &model]).shown()
+    context.peers.python("clients/hub_names.py").args([&context.binary, &listings, &model]).shown()
 }

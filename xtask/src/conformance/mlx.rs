@@ -12,7 +12,7 @@ use crate::{Result, workspace};
 
 pub const CHECKS: super::Checks = &[("mlx-small", small_model), ("mlx-tiny", tiny_models)];
 
-const SCRIPT: &str = "peer_mlx.py";
+const SCRIPT: &str = "oracles/peer_mlx.py";
 const MAX_PERPLEXITY_GAP: f64 = 0.005;
 const MAX_DIFFERENCE: f64 = 1e-3;
 /// MLX is slow on a processor, so this is short.

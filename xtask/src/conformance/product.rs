@@ -18,7 +18,7 @@ pub const CHECKS: super::Checks = &[
 ];
 
 fn chat_in_a_terminal(context: &Context, prefix: &Path) -> Result<()> {
-    let mut script = context.peers.python("chat_terminal.py");
+    let mut script = context.peers.python("clients/chat_terminal.py");
     script
         .arg(prefix.join("bin/hf2q"))
         .arg(format!("HuggingFaceTB/{SMALL_MODEL}"))
@@ -79,13 +79,13 @@ fn page(context: &Context) -> Result<()> {
         "sesame",
     ]))?;
     let (real, shots) = (real(context, &["--threads", "1"])?, context.peers.folder().join("screenshots"));
-    context.peers.python("page_browser.py").args([&real.url, &hostile.url]).arg(shots).shown()
+    context.peers.python("clients/page_browser.py").args([&real.url, &hostile.url]).arg(shots).shown()
 }
 
 fn replicas(context: &Context) -> Result<()> {
     let model = context.converted(&context.peers.checkpoint(SMALL_MODEL), "q8_0")?;
     let router = context.peers.folder().join("venv/bin/vllm-router");
-    context.peers.python("replicas.py").args([&context.binary, &model, &router]).shown()
+    context.peers.python("clients/replicas.py").args([&context.binary, &model, &router]).shown()
 }
 
 fn manifests(context: &Context) -> Result<()> {
@@ -99,7 +99,7 @@ fn manifests(context: &Context) -> Result<()> {
     let said = validate.arg("--strict").arg(root.join("deploy/kubernetes.yaml")).text()?;
     context
         .peers
-        .python("deploy_commands.py")
+        .python("clients/deploy_commands.py")
         .arg(&context.binary)
         .arg(root.join("deploy"))
         .arg(peers.join("venv/bin/vllm-router"))

@@ -18,7 +18,7 @@ pub const CHECKS: super::Checks = &[
     ("saved-mlx-adapters", |context| each(context, "mlx", by_mlx_lm)),
 ];
 
-const SCRIPT: &str = "saved_again.py";
+const SCRIPT: &str = "checkpoints/saved_again.py";
 const MAX_DIFFERENCE: &str = "0.001";
 /// One step of bf16, in which the tiny checkpoints are stored.
 const BF16_STEP: f32 = 1.0 / 128.0;
@@ -28,7 +28,7 @@ fn each(context: &Context, tool: &str, check: fn(&Context, &Path) -> Result<Stri
     let (peers, llama) = (context.peers, tiny(context, "llama", 0)?);
     let folder = peers.result(&format!("saved-{}", fingerprint(&[SCRIPT])?), |out| {
         let mut script = peers.python(SCRIPT);
-        script.env("HF_HUB_OFFLINE", "1").env("PYTHONPATH", crate::workspace::root().join("scripts"));
+        script.env("HF_HUB_OFFLINE", "1");
         script.arg(peers.folder()).args(llama.parent()).arg(out).captured().map(drop)
     })?;
     let (cases, mut failures) = (sorted_entries(&folder.join(tool))?, String::new());
@@ -89,7 +89,7 @@ fn with_fused_qkv(context: &Context, file: &Path) -> Result<String> {
 fn by_sentence_transformers(context: &Context, checkpoint: &Path) -> Result<String> {
     let file = converted(context, checkpoint, "model")?;
     let server = Server::start(context.hf2q().arg("serve").arg(file).args(["--ctx", "256"]))?;
-    let mut client = context.peers.python("saved_embedder_client.py");
+    let mut client = context.peers.python("clients/saved_embedder_client.py");
     Ok(client.arg(&server.url).arg(checkpoint.join("vectors.json")).text()?.trim().to_owned())
 }
 

@@ -17,13 +17,13 @@ use crate::{Result, workspace};
 pub const CHECKS: super::Checks = &[("text-schemas-pydantic", pydantic), ("text-schemas-zod", zod)];
 
 fn pydantic(context: &Context) -> Result<()> {
-    check(context, || context.peers.python("peer_schemas.py"))
+    check(context, || context.peers.python("oracles/peer_schemas.py"))
 }
 
 fn zod(context: &Context) -> Result<()> {
     check(context, || {
         let mut node = Command::new("node");
-        node.arg(workspace::root().join("conformance/peer_schemas.cjs"));
+        node.arg(workspace::root().join("conformance/oracles/peer_schemas.cjs"));
         node.env("NODE_PATH", context.peers.folder().join("zod/node_modules"));
         node
     })

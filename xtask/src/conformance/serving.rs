@@ -70,7 +70,7 @@ fn openai(context: &Context) -> Result<()> {
     let server = real(context, &[])?;
     context
         .peers
-        .python("openai_client.py")
+        .python("clients/openai_client.py")
         .arg(&server.url)
         .arg(context.peers.checkpoint(SMALL_MODEL))
         .shown()
@@ -78,7 +78,7 @@ fn openai(context: &Context) -> Result<()> {
 
 fn protocols(context: &Context) -> Result<()> {
     let servers = [real(context, &[])?, scripted_server(context)?];
-    context.peers.python("protocol_clients.py").args(servers.iter().map(|server| &server.url)).shown()
+    context.peers.python("clients/protocol_clients.py").args(servers.iter().map(|server| &server.url)).shown()
 }
 
 fn sdk_types(context: &Context) -> Result<()> {
@@ -95,7 +95,7 @@ fn sdk_types(context: &Context) -> Result<()> {
         Server::start(context.hf2q().arg("serve").arg(model).args(["--ctx", "8192", "--threads", "1"]))?;
     let embedder = context.peers.checkpoint("all-MiniLM-L6-v2");
     let real = real(context, &["--embedding-model", embedder.to_str().ok_or("the path is not UTF-8")?])?;
-    context.peers.python("sdk_requests.py").args([&real.url, &scripted.url]).shown()
+    context.peers.python("clients/sdk_requests.py").args([&real.url, &scripted.url]).shown()
 }
 
 /// The small model cannot be led through an agent's long prompt to a call, so a scripted one makes it.
@@ -116,8 +116,10 @@ fn agents(context: &Context) -> Result<()> {
         ("opencode", "bash", &[("command", read), ("description", "Read the note")]),
     ];
     calls.into_iter().try_for_each(|(client, tool, arguments)| {
-        let (driver, programs) =
-            (context.peers.python("agent_turn.py"), context.peers.folder().join("agents/node_modules/.bin"));
+        let (driver, programs) = (
+            context.peers.python("clients/agent_turn.py"),
+            context.peers.folder().join("agents/node_modules/.bin"),
+        );
         let mut command = isolated();
         command
             .arg(driver.get_program())
@@ -130,7 +132,7 @@ fn agents(context: &Context) -> Result<()> {
 
 fn schemas(context: &Context) -> Result<()> {
     let server = real(context, &["--max-slots", "16"])?;
-    context.peers.python("schema_client.py").arg(&server.url).shown()
+    context.peers.python("clients/schema_client.py").arg(&server.url).shown()
 }
 
 fn openapi(context: &Context) -> Result<()> {
@@ -178,7 +180,7 @@ fn load(context: &Context) -> Result<()> {
     let seconds = if context.thorough { "600" } else { "30" };
     context
         .peers
-        .python("mixed_load.py")
+        .python("clients/mixed_load.py")
         .args([&server.url, &server.process.id().to_string(), ceiling, seconds])
         .shown()
 }

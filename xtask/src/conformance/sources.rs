@@ -1,6 +1,6 @@
 //! Every kind of source against its own library's values, and against llama.cpp where that reads it.
 //!
-//! `conformance/sources/make.py` writes each case's `source`, and a plain f32 checkpoint `expected` with
+//! `conformance/checkpoints/sources/make.py` writes each case's `source`, and a plain f32 checkpoint `expected` with
 //! the library's values. Both go through the binary, so their files must hold the same tensors.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -34,11 +34,11 @@ pub fn sorted_entries(folder: &Path) -> Result<Vec<PathBuf>> {
 
 fn cases(context: &Context) -> Result<Vec<PathBuf>> {
     let (peers, mut hasher) = (context.peers, DefaultHasher::new());
-    for script in sorted_entries(&workspace::root().join("conformance/sources"))? {
+    for script in sorted_entries(&workspace::root().join("conformance/checkpoints/sources"))? {
         std::fs::read(script).ok().hash(&mut hasher);
     }
     let folder = peers.result(&format!("sources-{:08x}", hasher.finish() as u32), |out| {
-        let mut script = peers.python("sources/make.py");
+        let mut script = peers.python("checkpoints/sources/make.py");
         script.env("HF_HUB_OFFLINE", "1").args([&peers.folder(), &peers.checkpoint(SMALL_MODEL), out]);
         script.captured().map(drop)
     })?;

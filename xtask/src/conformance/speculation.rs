@@ -12,7 +12,7 @@ use crate::{Result, workspace};
 
 pub const CHECKS: super::Checks = &[("speculation-stages", stages)];
 
-const SCRIPT: &str = "peer_drafters.py";
+const SCRIPT: &str = "checkpoints/tiny_drafters.py";
 /// As a share of the stage's largest value.
 const STAGE_BAR: f32 = 1e-4;
 /// For the drafters whose reference gives only logits.
@@ -34,8 +34,12 @@ fn references(context: &Context, seed: u32) -> Result<PathBuf> {
     let name = format!("drafters-{}-{seed}", fingerprint(&[SCRIPT, "../scripts/drafter_dump.py"])?);
     peers.result(&name, |out| {
         let mut script = peers.python(SCRIPT);
-        let paths =
-            [workspace::root().join("scripts"), peers.llama_source(), peers.llama_source().join("gguf-py")];
+        let paths = [
+            workspace::root().join("conformance"),
+            workspace::root().join("scripts"),
+            peers.llama_source(),
+            peers.llama_source().join("gguf-py"),
+        ];
         script.env("PYTHONPATH", std::env::join_paths(paths)?);
         script
             .args([&peers.folder(), &checkpoint.with_file_name(""), out])

@@ -128,7 +128,7 @@ fn make_checkpoints(context: &Context, checkpoints: &[Checkpoint], out: &Path) -
         });
         std::fs::write(lists.join(format!("{name}.json")), columns.to_string())?;
     }
-    let mut script = peers.python("peer_vocabularies.py");
+    let mut script = peers.python("oracles/peer_vocabularies.py");
     script.args([peers.llama_source(), peers.checkpoint(""), lists, deepseek_template(), out.to_owned()]);
     script.args(checkpoints.iter().map(|(name, ..)| name));
     if let Some(text) = context.outside_data("data/wikitext-2-valid.txt") {
@@ -235,7 +235,7 @@ fn templates(context: &Context) -> Result<()> {
         files.extend(paths.filter(|path| path.extension().is_some_and(|extension| extension == "jinja")));
     }
     let cases: Vec<Rendering> =
-        serde_json::from_value(peers.python("peer_templates.py").args(&files).json()?)?;
+        serde_json::from_value(peers.python("oracles/peer_templates.py").args(&files).json()?)?;
     let mut faults = Vec::new();
     for Rendering { name, template, variables, text } in &cases {
         match (ChatTemplate::new(template).and_then(|template| template.render(variables)), text) {
@@ -273,7 +273,8 @@ fn deepseek(context: &Context) -> Result<()> {
         ]);
         pip.arg(out).captured().map(drop)
     })?;
-    let cases: Vec<Encoded> = serde_json::from_value(peers.python("peer_deepseek.py").arg(wheels).json()?)?;
+    let cases: Vec<Encoded> =
+        serde_json::from_value(peers.python("oracles/peer_deepseek.py").arg(wheels).json()?)?;
     let template = ChatTemplate::from_file(&deepseek_template())?;
     let mut faults = Vec::new();
     for Encoded { variables, text } in &cases {

@@ -9,8 +9,8 @@ use hf2q_formats::npy;
 
 use super::Context;
 use super::families::{differing_keys, differing_tensors, fingerprint};
+use crate::Result;
 use crate::process::{Run, number};
-use crate::{Result, workspace};
 
 pub const CHECKS: super::Checks = &[
     ("vision-pixels", pixels),
@@ -24,8 +24,8 @@ pub const CHECKS: super::Checks = &[
 const NAMES: [&str; 5] = ["qwen3-vl", "qwen3-vl-moe", "qwen35-vl", "gemma4-vision", "gemma4-e-vision"];
 /// One for each processor and template.
 const ONE_OF_EACH: [&str; 2] = ["qwen35-vl", "gemma4-vision"];
-const SCRIPTS: [&str; 3] = ["tiny_vision.py", "vision/pictures.py", "vision/towers.py"];
-const PEER_SCRIPTS: [&str; 2] = ["peer_vision.py", "peer_families.py"];
+const SCRIPTS: [&str; 3] = ["checkpoints/tiny_vision.py", "checkpoints/pictures.py", "checkpoints/towers.py"];
+const PEER_SCRIPTS: [&str; 2] = ["oracles/peer_vision.py", "oracles/peer_families.py"];
 const PROMPTS: [&str; 2] = ["one", "two"];
 const MAX_DIFFERENCE: &str = "1e-3";
 /// Of 255.
@@ -36,11 +36,7 @@ fn tiny(context: &Context) -> Result<PathBuf> {
     let peers = context.peers;
     peers.result(&format!("vision-{}", fingerprint(&SCRIPTS)?), |out| {
         let mut script = peers.python(SCRIPTS[0]);
-        script
-            .env("PYTHONPATH", workspace::root().join("scripts"))
-            .args([&peers.folder(), out])
-            .captured()
-            .map(drop)
+        script.args([&peers.folder(), out]).captured().map(drop)
     })
 }
 
@@ -97,7 +93,7 @@ fn pixels(context: &Context) -> Result<()> {
 fn prompts(context: &Context) -> Result<()> {
     let tiny = tiny(context)?;
     for name in ONE_OF_EACH {
-        let mut script = context.peers.python("image_prompts.py");
+        let mut script = context.peers.python("clients/image_prompts.py");
         script.arg(&context.binary).arg(context.converted(&tiny.join(name), "f16")?);
         script.args([tiny.join(name).join("chat.json"), tiny.join("pictures")]);
         println!("  {name}: {}", script.text()?.trim());
@@ -193,7 +189,7 @@ fn exchange(context: &Context) -> Result<()> {
     peers.install(&["python", "llama", "load"])?;
     for name in NAMES {
         let ours = context.converted(&tiny.join(name), "f32")?;
-        let mut script = peers.python("image_exchange.py");
+        let mut script = peers.python("clients/image_exchange.py");
         script.args([
             peers.folder(),
             tiny.join("pictures/grey.png"),

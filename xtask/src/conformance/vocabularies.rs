@@ -105,7 +105,11 @@ fn rules(context: &Context) -> Result<()> {
     let peers = context.peers;
     let folder = peers.result("split-rules", |out| {
         let library = peers.folder().join("build/bin/libllama.so");
-        peers.python("peer_rules.py").args([&peers.llama_source(), &library, out]).captured().map(drop)
+        peers
+            .python("oracles/peer_rules.py")
+            .args([&peers.llama_source(), &library, out])
+            .captured()
+            .map(drop)
     })?;
     let names = stems(&folder, ".gguf")?;
     let (mut faults, mut equal, mut refused) = (Vec::new(), 0, 0);
@@ -143,7 +147,7 @@ fn rules(context: &Context) -> Result<()> {
 fn settings(context: &Context) -> Result<()> {
     let peers = context.peers;
     let folder = peers.result("tokenizer-settings", |out| {
-        peers.python("peer_settings.py").arg(peers.checkpoint("")).arg(out).captured().map(drop)
+        peers.python("oracles/peer_settings.py").arg(peers.checkpoint("")).arg(out).captured().map(drop)
     })?;
     let names = stems(&folder, "")?;
     let mut faults = Vec::new();

@@ -11,7 +11,7 @@ use super::Context;
 use crate::Result;
 use crate::process::Run;
 
-const PEER_SCRIPT: &str = "peer_conversion.py";
+const PEER_SCRIPT: &str = "oracles/peer_conversion.py";
 /// Files are compared, and removed, whenever this many bytes of them have been made.
 const BATCH_BYTES: u64 = 1 << 30;
 /// Cases take these in turn. An odd number, so that each meets cases with and without an importance matrix.

@@ -32,7 +32,7 @@ const PRESETS: [&str; 36] = [
     "q4_0", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k", "q2_k_s", "q2_0", "q1_0", "tq2_0", "tq1_0", "mxfp4_moe", "iq4_nl",
     "iq4_xs", "iq3_m", "iq3_s", "iq3_xs", "iq3_xxs", "iq2_m", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_m", "iq1_s",
 ];
-const TINY_SCRIPT: &str = include_str!("../../../../conformance/tiny_checkpoints.py");
+const TINY_SCRIPT: &str = include_str!("../../../../conformance/checkpoints/llama_variants.py");
 /// The tiny checkpoint whose widths 256 divides.
 const WIDE_ENOUGH: &str = "llama-3.1-3m-instruct";
 
@@ -139,7 +139,13 @@ fn some_text(context: &Context) -> PathBuf {
 
 fn tiny_checkpoints(context: &Context) -> Result<PathBuf> {
     context.peers.result(&tiny_name(), |out| {
-        context.peers.python("tiny_checkpoints.py").arg(some_text(context)).arg(out).captured().map(drop)
+        context
+            .peers
+            .python("checkpoints/llama_variants.py")
+            .arg(some_text(context))
+            .arg(out)
+            .captured()
+            .map(drop)
     })
 }
 

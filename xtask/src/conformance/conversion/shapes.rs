@@ -11,7 +11,7 @@ use crate::Result;
 use crate::process::Run;
 
 /// Small models that between them meet every rule: shared key heads, 70B, 8 experts, drafting blocks.
-const SHAPES: &str = include_str!("../../../../conformance/small_shapes.json");
+const SHAPES: &str = include_str!("../../../../conformance/checkpoints/small_shapes.json");
 /// They shift the counts, overlap, fall back, and name a tensor that is never quantized.
 const OVERRIDES: [&str; 4] =
     [r"blk\.[01]\.(attn_v|attn_qkv|ffn_down)=q8_0", "FFN_(?!down)=iq3_s", "norm|inp=q4_0", "embd=f16"];

@@ -11,7 +11,7 @@ use crate::Result;
 use crate::conformance::Context;
 use crate::process::{Run, number};
 
-const SCRIPT: &str = "peer_families.py";
+const SCRIPT: &str = "oracles/peer_families.py";
 const QUANTIZED: [&str; 2] = ["q8_0", "q4_k_m"];
 /// llama.cpp reads its GELU from a table of f16, which moves Gemma's logits by 7e-3.
 const MAX_PERPLEXITY_GAP: f64 = 1e-3;

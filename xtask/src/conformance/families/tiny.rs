@@ -26,7 +26,7 @@ const DECODERS: [&str; 13] = [
 const ENCODERS: [&str; 2] = ["bert", "nomic-bert"];
 /// These have a published vocabulary, which makes them several times as large.
 const LARGE: [&str; 2] = ["llama-vocab", "qwen3-vocab"];
-const SCRIPT: &str = "tiny_families.py";
+const SCRIPT: &str = "checkpoints/tiny_families.py";
 
 /// The decoders that this run checks.
 fn decoders(context: &Context) -> Vec<&'static str> {
@@ -48,7 +48,7 @@ pub fn tiny(context: &Context, name: &str, seed: u32) -> Result<PathBuf> {
     let peers = context.peers;
     let folder = peers.result(&format!("families-{}-{group}-{seed}", fingerprint(&[])?), |out| {
         let mut script = peers.python(SCRIPT);
-        script.env("PYTHONPATH", workspace::root().join("scripts")).args([&peers.folder(), out]);
+        script.args([&peers.folder(), out]);
         let encoders = ENCODERS.iter().filter(|_| names == DECODERS);
         script.arg(seed.to_string()).args(names).args(encoders).captured().map(drop)
     })?;
@@ -58,8 +58,11 @@ pub fn tiny(context: &Context, name: &str, seed: u32) -> Result<PathBuf> {
 /// Changes with the scripts that make the checkpoints and with `more` scripts, so that old results are not used.
 pub fn fingerprint(more: &[&str]) -> Result<String> {
     let folder = workspace::root().join("conformance");
-    let mut scripts =
-        folder.join("families").read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    let mut scripts = folder
+        .join("checkpoints/families")
+        .read_dir()?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<Result<Vec<_>>>()?;
     scripts.retain(|path| path.is_file());
     scripts.sort();
     scripts.extend([SCRIPT, "../scripts/reference_dump.py"].iter().chain(more).map(|name| folder.join(name)));

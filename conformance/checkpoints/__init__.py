@@ -1,0 +1,1 @@
+"""The generators of small seeded checkpoints and drafters."""

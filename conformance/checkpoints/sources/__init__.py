@@ -1,0 +1,1 @@
+"""A small Llama in each format that hf2q reads. `make.py` writes them."""

@@ -1,0 +1,140 @@
+"""Writes small seeded checkpoints that see, with transformers' f32 passes over prompts with images.
+
+OUT/pictures has the images. OUT/NAME has a checkpoint, and for `hf2q parity --against` the folders `one` and `two`,
+whose `images.txt` names the prompt's images. `patches` has the processor's values for every image, and `chat.json`
+a conversation with its prompt. `scripts` must be
+on PYTHONPATH.
+"""
+
+import argparse
+import json
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+import reference_dump
+from checkpoints import pictures, towers
+from checkpoints.families.checkpoint import Checkpoint
+
+FAMILIES: dict[str, Callable[[Checkpoint], None]] = {
+    "qwen3-vl": towers.qwen3_vl,
+    "qwen3-vl-moe": partial(towers.qwen3_vl, moe=True),
+    "qwen35-vl": towers.qwen35_vl,
+    "gemma4-vision": towers.gemma4_vision,
+    "gemma4-e-vision": partial(towers.gemma4_vision, small=True),
+}
+PROMPTS = {
+    "one": ("Here is the pier: {} What do you see on it? Name every crate and goat.", ["grey.png"]),
+    "two": ("Compare {} with the picture after it, {} and say what changed.", ["mirrored.png", "tiny.png"]),
+}
+FIRST, SECOND = ({"type": "image_url", "image_url": {"url": name}} for name in PROMPTS["two"][1])
+CALL = {"id": "call", "type": "function", "function": {"name": "look", "arguments": {}}}
+TOOL = {"name": "look", "description": "Takes a picture.", "parameters": {"type": "object", "properties": {}}}
+CHAT: dict[str, Any] = {
+    "tools": [{"type": "function", "function": TOOL}],
+    "messages": [
+        {
+            "role": "user",
+            "content": [{"type": "text", "text": "Was: "}, FIRST, {"type": "text", "text": " Now?"}],
+        },
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "call", "content": [{"type": "text", "text": "Taken."}, SECOND]},
+    ],
+}
+# The peer's copy of Gemma's template drops a tool's images, so there the user shows the second one.
+WITHOUT_TOOL = {
+    "messages": [
+        CHAT["messages"][0],
+        {"role": "assistant", "content": "No."},
+        {"role": "user", "content": [SECOND]},
+    ]
+}
+# The others share these two's processors and templates.
+WITH_PATCHES = ("qwen35-vl", "gemma4-vision")
+
+
+def load(c: Checkpoint) -> torch.nn.Module:
+    model, account = transformers.AutoModelForImageTextToText.from_pretrained(
+        c.out, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    odd = [*account["unexpected_keys"], *account["missing_keys"]]
+    if account["mismatched_keys"] or any(all(part not in name for part in c.ignored) for name in odd):
+        raise ValueError(f"{c.out.name}: transformers does not agree with the tensors' names: {account}")
+    loaded: torch.nn.Module = model.eval()
+    return loaded
+
+
+def spelled(inputs: dict[str, Any]) -> list[str]:
+    """Each image's tokens, as its family's processor writes them."""
+    if "image_grid_thw" in inputs:
+        counts = (inputs["image_grid_thw"].prod(1) // 4).tolist()
+        return [f"<|vision_start|>{'<|image_pad|>' * count}<|vision_end|>" for count in counts]
+    return [
+        f"<|image>{'<|image|>' * int(count)}<image|>" for count in inputs.pop("num_soft_tokens_per_image")
+    ]
+
+
+def write_chat(c: Checkpoint, runs: list[str]) -> None:
+    """A conversation whose images are those of the prompt `two`, and its tokens."""
+    chat = CHAT | WITHOUT_TOOL if c.config["model_type"] == "gemma4" else CHAT
+    # As transformers' processors do, before they render it.
+    messages = json.loads(json.dumps(chat["messages"]).replace('"type": "image_url"', '"type": "image"'))
+    text = transformers.AutoTokenizer.from_pretrained(c.out).apply_chat_template(
+        messages, tools=chat["tools"], add_generation_prompt=True, tokenize=False
+    )
+    stretches = re.split(r"<\|vision_start\|><\|image_pad\|><\|vision_end\|>|<\|image\|>", text)
+    whole = "".join(stretch + run for stretch, run in zip(stretches, [*runs, ""], strict=True))
+    c.write_json(
+        "chat.json", {"request": chat, "tokens": c.tokenizer.encode(whole, add_special_tokens=False).ids}
+    )
+
+
+def dump(c: Checkpoint, model: torch.nn.Module, text: str, inputs: dict[str, Any], out: Path) -> None:
+    runs = spelled(inputs)
+    tokens = c.tokenizer.encode(text.format(*runs)).ids
+    inputs["mm_token_type_ids"] = (torch.tensor([tokens]) == c.config["image_token_id"]).long()
+    with model.register_forward_pre_hook(lambda _, args, named: (args, named | inputs), with_kwargs=True):
+        reference_dump.dump(model, tokens, out)
+
+
+def write(c: Checkpoint, folder: Path) -> None:
+    c.out.mkdir()
+    FAMILIES[c.out.name](c)
+    c.write()
+    model, processor = load(c), transformers.AutoImageProcessor.from_pretrained(c.out)
+
+    def process(names: list[str]) -> dict[str, Any]:
+        return dict(processor(images=[pictures.opened(folder / name) for name in names], return_tensors="pt"))
+
+    for prompt, (text, names) in PROMPTS.items():
+        dump(c, model, text, process(names), c.out / prompt)
+        (c.out / prompt / "images.txt").write_text("\n".join(names), encoding="utf-8")
+    if c.out.name in WITH_PATCHES:
+        write_chat(c, spelled(process(PROMPTS["two"][1])))
+        (c.out / "patches").mkdir()
+        for path in folder.iterdir():
+            np.save(c.out / "patches" / f"{path.name}.npy", pictures.patches(process([path.name])).numpy())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", type=Path)
+    parser.add_argument("out", type=Path)
+    args = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    # The reference then does not depend on the count of cores.
+    torch.set_num_threads(1)
+    pictures.write_all(args.out / "pictures")
+    for name in FAMILIES:
+        write(Checkpoint(args.out / name, 0, args.peers), args.out / "pictures")
+
+
+if __name__ == "__main__":
+    main()

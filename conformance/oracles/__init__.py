@@ -1,0 +1,1 @@
+"""What transformers, llama.cpp, mlx-lm and the other peers give for the same input."""

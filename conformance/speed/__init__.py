@@ -1,0 +1,1 @@
+"""Measurements beside the peers, for `cargo xtask compare-*`."""

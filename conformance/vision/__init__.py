@@ -1,1 +1,0 @@
-"""Tiny checkpoints that see, and the pictures to show them."""
