@@ -112,6 +112,10 @@ impl Lark {
         }
         let ending = literal(&format!("{pad}{end}"));
         terms.push(format!("~(/(?s:.*)/ {} /(?s:.*)/)", literal(end)));
+        // The pad would complete an `end` that the string had begun.
+        if let Some(begun) = end.strip_suffix(pad).filter(|begun| begun.len() < end.len()) {
+            terms.push(format!("~(/(?s:.*)/ {})", literal(begun)));
+        }
         self.terminal(format!("(/(?s:.*)/ & {}) {ending}", terms.join(" & ")))
     }
 
