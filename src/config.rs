@@ -36,7 +36,9 @@ pub struct ConfigArgs {
 impl ConfigArgs {
     /// Where the file is, or would be.
     pub fn path(&self) -> Option<PathBuf> {
-        self.config.clone().or_else(|| Some(user_folder("XDG_CONFIG_HOME", ".config")?.join("config.toml")))
+        self.config
+            .clone()
+            .or_else(|| Some(hf2q_formats::xdg::config_home()?.join("hf2q").join("config.toml")))
     }
 
     /// `None` if there is none to read.
@@ -44,12 +46,6 @@ impl ConfigArgs {
         let path = self.path().filter(|path| !self.no_config && (self.config.is_some() || path.exists()));
         path.map(|path| Config::read(&path, cli)).transpose()
     }
-}
-
-/// hf2q's folder of one kind, by the XDG rules on every system.
-pub fn user_folder(variable: &str, in_home: &str) -> Option<PathBuf> {
-    let named = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(named.or_else(|| Some(std::env::home_dir()?.join(in_home)))?.join("hf2q"))
 }
 
 struct Setting {

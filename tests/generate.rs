@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::process::{Command, Output};
 
-use hf2q_convert::tiny::Tiny;
+use hf2q_fixtures::Tiny;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -8,13 +8,13 @@ use std::process::Command;
 
 use serde_json::Value;
 
-const MAY_USE: [(&str, &[&str]); 15] = [
+const MAY_USE: &[(&str, &[&str])] = &[
     ("quant", &[]),
     ("formats", &["quant"]),
     ("text", &["formats"]),
     ("graph", &["quant"]),
     ("cpu", &["graph", "quant"]),
-    ("gpu", &["graph", "quant"]),
+    ("gpu", &["formats", "graph", "quant"]),
     ("models", &["formats", "graph", "quant", "vision"]),
     ("vision", &[]),
     ("state", &["graph"]),
@@ -23,6 +23,7 @@ const MAY_USE: [(&str, &[&str]); 15] = [
     ("convert", &["engine", "formats", "models", "quant", "text", "tune"]),
     ("server", &["engine", "text"]),
     ("hf2q", &["convert", "engine", "formats", "server"]),
+    ("fixtures", &["convert", "formats", "models", "quant"]),
     ("xtask", &["formats", "models", "quant", "text"]),
 ];
 

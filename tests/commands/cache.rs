@@ -51,7 +51,7 @@ fn an_entry_is_named_by_the_same_files_as_ever() {
 
 #[test]
 fn a_preset_that_needs_an_importance_matrix_is_not_made_on_the_way() {
-    User::with(&hf2q_convert::tiny::Tiny::default()).is_refused(
+    User::with(&hf2q_fixtures::Tiny::default()).is_refused(
         1,
         "parity tiny:iq2_xs --tokens 1 --dump x",
         "hf2q convert",
@@ -60,7 +60,7 @@ fn a_preset_that_needs_an_importance_matrix_is_not_made_on_the_way() {
 
 #[test]
 fn the_best_preset_that_fits_is_chosen() {
-    let user = User::with(&hf2q_convert::tiny::Tiny::default());
+    let user = User::with(&hf2q_fixtures::Tiny::default());
     let chosen = |tag: &str, memory: u64| -> Result<PathBuf, Error> {
         let options = ResolveOptions {
             memory: Some(memory),

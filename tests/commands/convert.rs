@@ -4,7 +4,7 @@ mod recipes;
 mod requantize;
 mod tuning;
 
-use hf2q_convert::tiny::{Tiny, VOCAB_SIZE};
+use hf2q_fixtures::{Tiny, VOCAB_SIZE};
 use hf2q_formats::gguf::File;
 use hf2q_formats::{npy, safetensors};
 use hf2q_quant::BlockType;

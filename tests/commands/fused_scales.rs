@@ -1,6 +1,6 @@
 //! A mixture in NVFP4, whose matrices each have a scale beside their blocks.
 
-use hf2q_convert::tiny::{Tiny, VOCAB_SIZE};
+use hf2q_fixtures::{Tiny, VOCAB_SIZE};
 use serde_json::{Map, json};
 
 use crate::tiny::{merged, tiny};

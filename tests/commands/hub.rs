@@ -1,7 +1,7 @@
 use std::process::Stdio;
 
 use hf2q_convert::Preset;
-use hf2q_convert::tiny::Tiny;
+use hf2q_fixtures::Tiny;
 use sha2::{Digest, Sha256};
 
 use crate::mock_hub::{COMMIT, MockHub, eventually, hex};

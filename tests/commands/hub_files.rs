@@ -1,7 +1,7 @@
 //! Repositories of GGUF files: which file a name picks, and what is refused before it is downloaded.
 
 use hf2q_convert::Preset;
-use hf2q_convert::tiny::{Tiny, VOCAB_SIZE};
+use hf2q_fixtures::{Tiny, VOCAB_SIZE};
 use serde_json::json;
 
 use crate::hub::REPO_FOLDER;

@@ -1,6 +1,6 @@
 //! The projector: where it is written, how it is found, and when it is refused.
 
-use hf2q_convert::tiny::Tiny;
+use hf2q_fixtures::Tiny;
 
 use crate::User;
 use crate::hub::hub_with;

@@ -25,7 +25,7 @@ mod tiny;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use hf2q_convert::tiny::Tiny;
+use hf2q_fixtures::Tiny;
 use serde_json::Value as Json;
 use tempfile::TempDir;
 

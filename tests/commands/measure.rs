@@ -1,6 +1,6 @@
 //! `eval`, `parity` and `bench`, and the settings that every running command shares.
 
-use hf2q_convert::tiny::{Tiny, VOCAB_SIZE};
+use hf2q_fixtures::{Tiny, VOCAB_SIZE};
 use hf2q_formats::npy;
 
 use crate::User;

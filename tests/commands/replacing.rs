@@ -1,6 +1,6 @@
 //! A name that hf2q chooses never replaces a file that was made in another way.
 
-use hf2q_convert::tiny::Tiny;
+use hf2q_fixtures::Tiny;
 use hf2q_formats::safetensors;
 
 use crate::sighted::sighted;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use hf2q_convert::tiny::Tiny;
+use hf2q_fixtures::Tiny;
 use serde_json::{Value, json};
 
 use crate::harness::{COMPLETIONS, Server, serve};

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use hf2q_convert::tiny::Tiny;
+use hf2q_fixtures::Tiny;
 use serde_json::{Value, json};
 
 use crate::harness::{CHAT, Server, merged, serve};

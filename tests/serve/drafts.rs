@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use hf2q_convert::tiny::{Tiny, VOCAB_SIZE};
 use hf2q_engine::{
     Cache, Compute, DeviceKind, Engine, EngineOptions, Event, Generation, KvType, Model, Persistence, Prompt,
     Request, Sampling, Settings, Speculate, Speculation, Summary,
 };
+use hf2q_fixtures::{Tiny, VOCAB_SIZE};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

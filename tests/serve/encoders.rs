@@ -4,7 +4,7 @@ use std::iter::zip;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use hf2q_convert::tiny::{Tiny, VOCAB_SIZE};
+use hf2q_fixtures::{Tiny, VOCAB_SIZE};
 use serde_json::{Value, json};
 
 use crate::harness::{Server, serve};

@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use hf2q_convert::tiny::{Tiny, VOCAB_SIZE};
 use hf2q_engine::{
     Cache, Compute, DeviceKind, Engine, EngineOptions, Event, Generation, KvType, Model, Persistence, Prompt,
     Request, Sampling, Settings,
 };
+use hf2q_fixtures::{Tiny, VOCAB_SIZE};
 use serde_json::json;
 
 use crate::tiny::{NAMES, merged, tiny};

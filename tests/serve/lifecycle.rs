@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::net::TcpStream;
 
-use hf2q_convert::tiny::Tiny;
+use hf2q_fixtures::Tiny;
 use serde_json::{Value, json};
 
 use crate::harness::{COMPLETIONS, MESSAGES, RESPONSES, Server, ceiling, eventually, serve};

@@ -1,7 +1,7 @@
 //! `--memory` as a ceiling.
 
-use hf2q_convert::tiny::Tiny;
 use hf2q_engine::{Cache, Compute, DeviceKind, Engine, EngineOptions, KvType, Model, Settings, Size};
+use hf2q_fixtures::Tiny;
 use serde_json::json;
 
 use crate::cache::{Client, KINDS, say, start};

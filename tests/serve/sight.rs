@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use hf2q_convert::tiny::Tiny;
 use hf2q_engine::images::{Image, Projector, beside, image_mark};
 use hf2q_engine::{
     Cache, Compute, Conversation, DeviceKind, Engine, EngineOptions, Event, Generation, Message, Model,
     Persistence, Prompt, Request, Role, Sampling, Settings, Speculate, Speculation,
 };
+use hf2q_fixtures::Tiny;
 use image::ImageFormat;
 use tempfile::TempDir;
 

@@ -2,7 +2,7 @@
 
 use std::io::Cursor;
 
-use hf2q_convert::tiny::{IMAGE_MARKERS, Tiny, VOCAB_SIZE};
+use hf2q_fixtures::{IMAGE_MARKERS, Tiny, VOCAB_SIZE};
 use image::{ImageBuffer, ImageFormat, Rgb};
 use serde_json::json;
 

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use hf2q_convert::tiny::Tiny;
 use hf2q_engine::{
     Compute, DeviceKind, Engine, EngineOptions, Event, Model, Prompt, Request, Sampling, Settings, Speculate,
     Speculation,
 };
+use hf2q_fixtures::Tiny;
 use serde_json::{Value, json};
 
 use crate::harness::{COMPLETIONS, Server, merged, serve};

@@ -43,12 +43,6 @@ pub const LOCK: &str = "lock";
 /// The ending of an empty file whose time is when its model last ran.
 pub const USED: &str = "used";
 
-/// The user's cache folder, by the XDG rules on every system, as the Hub's own tools have it.
-pub fn user_cache() -> Option<PathBuf> {
-    let xdg = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    xdg.or_else(|| Some(std::env::home_dir()?.join(".cache")))
-}
-
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
@@ -306,6 +300,6 @@ impl Entry {
 }
 
 pub fn versioned(root: Option<&Path>) -> Result<PathBuf> {
-    let root = root.map(Path::to_owned).or_else(|| Some(user_cache()?.join("hf2q")));
+    let root = root.map(Path::to_owned).or_else(|| Some(hf2q_formats::xdg::cache_home()?.join("hf2q")));
     Ok(root.ok_or(Error::NoHome { what: "converted models", remedy: "Pass `--cache-dir`" })?.join(VERSION))
 }

@@ -33,7 +33,6 @@ mod replacing;
 mod resolve;
 mod source;
 pub mod store;
-pub mod tiny;
 mod tuning;
 
 pub use command::convert;
@@ -51,6 +50,7 @@ pub use recipe::Override;
 pub use resolve::{
     ResolveOptions, Resolved, resolve, resolve_draft, resolve_projector, resolve_with_projector,
 };
+pub use source::Noise;
 pub use tuning::{DEFAULT_TUNE_TOKENS, Fit, Tuned, Tuning};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

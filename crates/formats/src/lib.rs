@@ -13,6 +13,7 @@ mod mapped;
 pub mod npy;
 pub mod safetensors;
 pub mod text;
+pub mod xdg;
 
 pub use error::Error;
 pub use mapped::FileChanged;

@@ -2,15 +2,16 @@
 
 use std::borrow::Cow;
 
+use encoding_rs::{Encoding, UTF_8};
+
 /// UTF-8, or UTF-16 after a byte-order mark. The mark is dropped.
 pub fn decode(bytes: &[u8]) -> Option<Cow<'_, str>> {
-    let (unit, rest): (fn([u8; 2]) -> u16, _) = match bytes {
-        [0xff, 0xfe, rest @ ..] => (u16::from_le_bytes, rest),
-        [0xfe, 0xff, rest @ ..] => (u16::from_be_bytes, rest),
-        _ => return Some(str::from_utf8(bytes).ok()?.trim_start_matches('\u{feff}').into()),
-    };
-    let (pairs, []) = rest.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+    let (encoding, mark_bytes) = Encoding::for_bom(bytes).unwrap_or((UTF_8, 0));
+    match encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark_bytes..])? {
+        // A tool that knew of no mark may have added a second one.
+        Cow::Borrowed(text) => Some(text.trim_start_matches('\u{feff}').into()),
+        transcoded => Some(transcoded),
+    }
 }
 
 #[cfg(test)]
@@ -21,9 +22,20 @@ mod tests {
     fn text_reads_the_same_however_it_was_saved() {
         let marked = "\u{feff}café 猫";
         let utf16 = |bytes: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(bytes).collect::<Vec<u8>>();
-        for bytes in ["café 猫".into(), marked.into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
+        let marked_twice = format!("\u{feff}{marked}");
+        for bytes in [
+            "café 猫".into(),
+            marked.into(),
+            marked_twice.into(),
+            utf16(u16::to_le_bytes),
+            utf16(u16::to_be_bytes),
+        ] {
             assert_eq!(decode(&bytes).unwrap(), "café 猫");
         }
-        assert!(decode(b"caf\xe9").is_none() && decode(b"\xff\xfea").is_none());
+        for (why, bytes) in
+            [("Latin-1", &b"caf\xe9"[..]), ("half a unit", b"\xff\xfea"), ("half a pair", b"\xff\xfe\0\xd8")]
+        {
+            assert!(decode(bytes).is_none(), "{why}");
+        }
     }
 }

@@ -1,8 +1,8 @@
 use std::path::{Path, PathBuf};
 
+use hf2q_formats::checkpoint::Checkpoint;
 use hf2q_formats::gguf::{File, Metadata, RemoteHeader, TensorSpec, TensorType, Value, Writer};
-use hf2q_formats::safetensors::{self, Checkpoint};
-use hf2q_formats::{Error, npy};
+use hf2q_formats::{Error, npy, safetensors};
 use hf2q_quant::BlockType;
 use proptest::prelude::*;
 
@@ -141,7 +141,9 @@ fn an_index_names_its_shards_freely_but_only_inside_its_folder() {
     }
     shard("mtp.safetensors", "b");
     let checkpoint = open_with("mtp.safetensors").unwrap();
-    assert_eq!(checkpoint.data(&checkpoint.tensors()["b"]), [0x00, 0x3c, 0x00, 0x40]);
+    let mut values = [0.0; 2];
+    checkpoint.tensors()["b"].read(0, &mut values).unwrap();
+    assert_eq!(values, [1.0, 2.0]);
 }
 
 #[test]

@@ -41,10 +41,8 @@ pub struct Files {
     holds_for: String,
 }
 
-/// By the XDG rules on every system, as the model cache has it.
 pub fn user_folder() -> Option<PathBuf> {
-    let xdg = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(xdg.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("hf2q/gpu"))
+    Some(hf2q_formats::xdg::cache_home()?.join("hf2q/gpu"))
 }
 
 impl Files {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Key, LogShape, Mask, PAGE_ROWS, Rows, Weight};
+use crate::{Key, LogShape, Mask, Rows, Weight};
 
 /// Where a sequence's state is.
 #[derive(Clone, Copy, Debug)]
@@ -218,11 +218,6 @@ impl Batch {
             Key::Phase => self.segment_of(row).index_of(row) % table.rows(),
         };
         table.decode_row(found, values);
-    }
-
-    /// Where a row's entry goes: its page times [`PAGE_ROWS`], plus its place in the page.
-    pub fn slot_of(&self, segment: &Segment, index: usize) -> usize {
-        self.pages_of(segment)[index / PAGE_ROWS] as usize * PAGE_ROWS + index % PAGE_ROWS
     }
 
     /// Writes the value of an `Embed` node for one row.

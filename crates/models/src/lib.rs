@@ -36,7 +36,6 @@ use std::sync::Arc;
 
 use hf2q_formats::checkpoint::{Adapter, Checkpoint};
 use hf2q_formats::gguf::{self, Metadata};
-use hf2q_formats::safetensors;
 use hf2q_graph::Graph;
 use serde_json::Value as Json;
 
@@ -133,12 +132,6 @@ pub fn describe_checkpoint(
     let (family, class) = class_of(config)?;
     let store: &dyn Store<Weight = ()> = weights.map_or(&ConfigAlone, |weights| weights);
     (family.describe)(Keys::of_config(class, config, folder, store.names()), store)
-}
-
-/// As [`describe_checkpoint`], for a folder that is open as plain safetensors.
-pub fn describe(config: &Json, weights: Option<&safetensors::Checkpoint>) -> Result<Description, Error> {
-    let folder = weights.and_then(|weights| weights.paths().first()?.parent());
-    describe_checkpoint(config, folder, folder.map(Checkpoint::open).transpose()?.as_ref())
 }
 
 /// The checkpoint's `model_type` and its family's layout in MLX, if mlx-lm has the family.

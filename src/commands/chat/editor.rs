@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 
-use crate::config::user_folder;
 use crate::failure::Failure;
 
 const BLOCK: &str = "\"\"\"";
@@ -40,6 +39,12 @@ fn entry_of(line: String) -> Entry {
     }
 }
 
+fn history_file() -> Option<PathBuf> {
+    let folder = hf2q_formats::xdg::state_home()?.join("hf2q");
+    std::fs::create_dir_all(&folder).ok()?;
+    Some(folder.join("history"))
+}
+
 impl Editor {
     pub fn new(keeps_history: bool) -> Result<Self, Failure> {
         let is_typed = std::io::stdin().is_terminal();
@@ -52,12 +57,11 @@ impl Editor {
             .behavior(behavior);
         let mut lines = DefaultEditor::with_config(config.build())?;
         lines.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
-        let folder = user_folder("XDG_STATE_HOME", ".local/state").filter(|_| is_typed && keeps_history);
-        let history = folder
-            .filter(|folder| std::fs::create_dir_all(folder).is_ok())
-            .map(|folder| folder.join("history"));
-        // There is none before the first chat.
-        history.iter().for_each(|path| drop(lines.load_history(path)));
+        let history = if is_typed && keeps_history { history_file() } else { None };
+        if let Some(path) = &history {
+            // There is none before the first chat.
+            _ = lines.load_history(path);
+        }
         Ok(Self { lines, history, is_typed })
     }
 

@@ -1,6 +1,6 @@
 //! Checkpoints on which other converters have failed their users.
 
-use hf2q_convert::tiny::VOCAB_SIZE;
+use hf2q_fixtures::VOCAB_SIZE;
 use serde_json::{Value as Json, json};
 
 use super::{log, logits, shaped, write};

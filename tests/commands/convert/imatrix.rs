@@ -1,4 +1,4 @@
-use hf2q_convert::tiny::Tiny;
+use hf2q_fixtures::Tiny;
 use hf2q_formats::gguf::File;
 use hf2q_formats::imatrix::Imatrix;
 use serde_json::json;

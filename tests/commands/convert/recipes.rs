@@ -1,4 +1,4 @@
-use hf2q_convert::tiny::Tiny;
+use hf2q_fixtures::Tiny;
 use serde_json::json;
 
 use super::{log, shaped, type_in, write};

@@ -1,4 +1,4 @@
-use hf2q_convert::tiny::{Tiny, VOCAB_SIZE};
+use hf2q_fixtures::{Tiny, VOCAB_SIZE};
 use serde_json::{Value as Json, json};
 
 use super::{log, type_in, write};

@@ -27,7 +27,6 @@ pub use route::agent_for;
 pub use snapshot::{Fetch, Snapshot};
 pub use status::{HubStatus, hub_status};
 
-use crate::cache::user_cache;
 use crate::name::MAIN;
 use crate::{Error, HubName, RepoName, Result};
 
@@ -94,7 +93,8 @@ fn list_files(folder: &Path) -> Vec<String> {
 impl Hub {
     /// Reads the variables that the Hub's own tools read.
     pub fn from_env() -> Result<Hub> {
-        let home = path_variable("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")));
+        let home =
+            path_variable("HF_HOME").or_else(|| Some(hf2q_formats::xdg::cache_home()?.join("huggingface")));
         let cache = path_variable("HF_HUB_CACHE").or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"));
         let cache = cache.or_else(|| Some(home.as_ref()?.join("hub")));
         let token_file = path_variable("HF_TOKEN_PATH").or_else(|| Some(home.as_ref()?.join("token")));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hf2q_formats::gguf::{File, Metadata, TensorSpec, TensorType, Value, Writer};
 use hf2q_graph::{Mask, Op, Rope};
-use hf2q_models::{Description, Error, Loaded, Origin, Transform, describe, load};
+use hf2q_models::{Description, Error, Loaded, Origin, Transform, describe_checkpoint, load};
 use serde_json::{Value as Json, json};
 
 use crate::harness::assert_refused;
@@ -27,7 +27,7 @@ fn load_edited(
     changes: Json,
     edit: impl FnOnce(&mut Metadata, &mut Vec<TensorSpec>),
 ) -> Result<Loaded, Error> {
-    let Description { mut metadata, specs, .. } = describe(&config(changes), None)?;
+    let Description { mut metadata, specs, .. } = describe_checkpoint(&config(changes), None, None)?;
     let mut tensors = specs.iter().map(|weight| spec(&weight.name, &weight.shape, 0)).collect();
     edit(&mut metadata, &mut tensors);
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -148,9 +148,9 @@ fn a_config_that_would_be_computed_wrongly_is_refused_by_name() {
         (json!({ "vocab_size": null }), "no `vocab_size`"),
     ];
     for (changes, words) in cases {
-        assert_refused(describe(&config(changes), None), words);
+        assert_refused(describe_checkpoint(&config(changes), None, None), words);
     }
-    assert_refused(describe(&json!([]), None), "no `architectures`");
+    assert_refused(describe_checkpoint(&json!([]), None, None), "no `architectures`");
 }
 
 #[test]
