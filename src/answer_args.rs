@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use hf2q_engine::{ChatTemplate, Engine, EngineOptions, Request};
+use hf2q_library::{InputKind, Named};
 
 use crate::failure::Failure;
 use crate::model_args::{ModelArgs, Opened};
@@ -53,14 +54,14 @@ impl AnswerArgs {
         })
     }
 
-    /// Starts the model for one request at a time, and gives its id. It loads its projector if it `may_see`.
-    pub fn start(&self, may_see: bool, options: EngineOptions) -> Result<(Engine, String), Failure> {
+    /// Starts the model for one request at a time.
+    pub fn start(&self, input: InputKind, options: EngineOptions) -> Result<Named<Engine>, Failure> {
         let template = self.chat_template.as_deref().map(ChatTemplate::from_file).transpose()?;
-        let Opened { compute, model, id } = self.model.open_for(may_see)?;
+        let Opened { compute, model, id } = self.model.open_for(input)?;
         if !self.image.is_empty() {
             model.projector()?;
         }
         let options = EngineOptions { slots: 1, template, speculation: self.model.speculation(), ..options };
-        Ok((Engine::start(&model, &compute, options)?, id))
+        Ok(Named { id, model: Engine::start(&model, &compute, options)? })
     }
 }

@@ -22,6 +22,12 @@ impl Failure {
         Self { status: 2, ..Self::new(message) }
     }
 
+    /// Gives a fault in the command line its own status.
+    pub fn classified(error: impl Into<hf2q_library::Error>) -> Self {
+        let error = error.into();
+        if error.is_usage() { Self::usage(error) } else { Self::new(error) }
+    }
+
     /// Whatever read our output has left, as `head` does, which calls for no message.
     pub fn reader_left() -> Self {
         Self { message: None, status: 1 }

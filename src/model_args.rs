@@ -1,16 +1,15 @@
-//! The arguments of every command that runs a model, and the way from them to an open one.
+//! The arguments of every command that runs a model.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
-use hf2q_convert::{Report, ResolveOptions, Resolved, Workers};
-use hf2q_engine::images::{Projector, ProjectorError};
+use hf2q_convert::Workers;
 use hf2q_engine::{
     Compute, DeviceKind, Isa, KvType, MAX_BLOCK, MAX_CONTEXT, MAX_THREADS, Model, Settings, Size, Speculate,
     Speculation,
 };
+use hf2q_library::{InputKind, ModelOpener, Named};
 
-use crate::commands::convert;
 use crate::failure::Failure;
 use crate::progress;
 
@@ -99,14 +98,6 @@ pub struct ModelArgs {
 const MAX_IMAGE_TOKENS: usize = 1 << 16;
 const RUNNING: &str = "Running the model";
 
-/// The most that a command will give a model.
-#[derive(Clone, Copy, PartialEq)]
-enum Inputs {
-    Ids,
-    Text,
-    Images,
-}
-
 pub struct Opened {
     pub compute: Compute,
     pub model: Model,
@@ -131,12 +122,7 @@ impl ModelArgs {
     /// Opens the device and the model, which is first downloaded and converted if it needs to be.
     /// It is for a command that can do without text.
     pub fn open(&self) -> Result<Opened, Failure> {
-        self.open_first(Inputs::Ids)
-    }
-
-    /// [`ModelArgs::open`] for text, with the model's projector if it has one and `images` may come.
-    pub fn open_for(&self, images: bool) -> Result<Opened, Failure> {
-        self.open_first(if images { Inputs::Images } else { Inputs::Text })
+        self.open_for(InputKind::TokenIds)
     }
 
     pub fn compute(&self) -> Result<Compute, Failure> {
@@ -150,108 +136,45 @@ impl ModelArgs {
         })?)
     }
 
-    fn open_first(&self, inputs: Inputs) -> Result<Opened, Failure> {
+    /// [`ModelArgs::open`], with the projector and the drafter that the flags name.
+    pub fn open_for(&self, input: InputKind) -> Result<Opened, Failure> {
         let compute = self.compute()?;
-        let (mut model, id) = self.open_with(self.name.get(), &compute, inputs, self.mmproj.as_deref())?;
-        if let Some(draft) = &self.draft
-            && !matches!(self.speculate, Speculate::Off | Speculate::Ngram)
-        {
-            let path = self.resolve(&compute, inputs, |options, report| {
-                hf2q_convert::resolve_draft(draft, &model, self.speculate, options, report)
-            })?;
-            model = model.with_draft(&path).map_err(|error| explained(&path, error))?;
+        let Named { id, mut model } =
+            self.with_opener(&compute, input, |opener| opener.open(self.name.get(), self.mmproj.as_deref()))?;
+        if let Some(draft) = &self.draft {
+            model =
+                self.with_opener(&compute, input, |opener| opener.add_drafter(model, draft, self.speculate))?;
         }
         Ok(Opened { compute, model, id })
     }
 
-    /// Opens any MODEL, such as the base of a comparison, and gives its id.
-    pub fn open_named(&self, name: &str, compute: &Compute) -> Result<(Model, String), Failure> {
-        self.open_with(name, compute, Inputs::Text, None)
-    }
-
-    /// [`ModelArgs::open_named`], with the model's own projector if it has one.
-    pub fn open_seeing(&self, name: &str, compute: &Compute) -> Result<(Model, String), Failure> {
-        self.open_with(name, compute, Inputs::Images, None)
-    }
-
-    /// A projector that is `named` is checked even if no image will come.
-    fn open_with(
+    /// Opens a further model, such as the base of a comparison.
+    pub fn open_named(
         &self,
         name: &str,
         compute: &Compute,
-        inputs: Inputs,
-        named: Option<&Path>,
-    ) -> Result<(Model, String), Failure> {
-        let searches = inputs == Inputs::Images && !self.text_only && named.is_none();
-        let (Resolved { path, id }, resolved) =
-            self.resolve(compute, inputs, |options, report| match searches {
-                true => hf2q_convert::resolve_with_projector(name, options, report),
-                false => hf2q_convert::resolve(name, options, report).map(|found| (found, None)),
-            })?;
-        let model = Model::open(&path).map_err(|error| explained(&path, error))?;
-        let projector = match named {
-            Some(named) => {
-                let path = progress::shown(|report| {
-                    hf2q_convert::resolve_projector(named, model.metadata(), report)
-                })?;
-                Some(Projector::open(&path, &model)?)
-            }
-            None if searches => {
-                own_projector(resolved.or_else(|| Projector::find(&path, &model)), &model, &id)?
-            }
-            None => None,
-        };
-        let Some(mut projector) = projector.filter(|_| inputs == Inputs::Images) else {
-            return Ok((model, id));
-        };
-        if let Some(tokens) = self.image_max_tokens {
-            projector = projector.with_tokens(tokens);
-            if projector.most_tokens() < tokens {
-                tracing::warn!(
-                    "{id} takes at most {} tokens of an image, not {tokens}",
-                    projector.most_tokens()
-                );
-            }
-        }
-        Ok((model.with_projector(projector), id))
+        input: InputKind,
+    ) -> Result<Named<Model>, Failure> {
+        self.with_opener(compute, input, |opener| opener.open(name, None))
     }
 
-    /// Runs `find` for the device's memory, and if nothing fits there, for the memory that it falls back on.
-    fn resolve<T>(
+    fn with_opener<T>(
         &self,
         compute: &Compute,
-        inputs: Inputs,
-        find: impl Fn(&ResolveOptions, Report) -> hf2q_convert::Result<T>,
+        input: InputKind,
+        work: impl FnOnce(&ModelOpener) -> hf2q_library::Result<T>,
     ) -> Result<T, Failure> {
-        let resolve = |memory| {
-            let options = ResolveOptions {
-                memory: Some(memory),
-                cache_dir: self.cache_dir.clone(),
+        let input = if self.text_only && input == InputKind::Images { InputKind::Text } else { input };
+        let opened = progress::shown(|report| {
+            work(&ModelOpener {
+                compute,
+                input,
+                cache_dir: self.cache_dir.as_deref(),
                 workers: Workers { threads: self.threads, isa: self.isa },
-                ids_only: inputs == Inputs::Ids,
-            };
-            progress::shown(|report| find(&options, report))
-        };
-        let found = match (resolve(compute.memory()), compute.fallback_memory()) {
-            (Err(hf2q_convert::Error::TooLarge { .. }), Some(memory)) => resolve(memory),
-            (found, _) => found,
-        };
-        found.map_err(convert::failure)
-    }
-}
-
-/// A file that is no model at all is called what it is.
-fn explained(path: &Path, error: hf2q_engine::Error) -> Failure {
-    hf2q_convert::not_a_model(path).map_or_else(|| Failure::new(error), Failure::new)
-}
-
-/// Nobody asked for a projector that hf2q has found by itself, so one that it cannot read does not stop the model.
-fn own_projector(path: Option<PathBuf>, model: &Model, id: &str) -> Result<Option<Projector>, Failure> {
-    match path.map(|path| Projector::open(&path, model)).transpose() {
-        Err(error @ ProjectorError::Unreadable { .. }) => {
-            tracing::warn!("{id} will read only text: {error}");
-            Ok(None)
-        }
-        opened => Ok(opened?),
+                image_max_tokens: self.image_max_tokens,
+                report,
+            })
+        });
+        opened.map_err(Failure::classified)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use hf2q_convert::{Progress, Report, Stage};
+use hf2q_convert::{Activity, ProgressUpdate, Reporter};
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
 const TEMPLATE: &str = "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
@@ -21,30 +21,33 @@ pub fn tidy_on_interrupt() {
 }
 
 /// Runs `work`, and shows what it reports, with a bar for each stage under way. No bar outlives it.
-pub fn shown<T>(work: impl FnOnce(Report) -> T) -> T {
+pub fn shown<T>(work: impl FnOnce(Reporter) -> T) -> T {
     let display = MultiProgress::new();
-    let bars = Mutex::new(Vec::<(Stage, ProgressBar)>::new());
+    let bars = Mutex::new(Vec::<(Activity, ProgressBar)>::new());
     work(&|progress| {
         let mut bars = bars.lock().unwrap_or_else(PoisonError::into_inner);
         if progress.done >= progress.total {
-            bars.retain(|(stage, _)| *stage != progress.stage);
-        } else if let Some((_, bar)) = bars.iter().find(|(stage, _)| *stage == progress.stage) {
+            bars.retain(|(activity, _)| *activity != progress.activity);
+        } else if let Some((_, bar)) = bars.iter().find(|(activity, _)| *activity == progress.activity) {
             bar.set_position(progress.done);
         } else {
-            bars.push((progress.stage, start(&display, progress)));
+            bars.push((progress.activity, start(&display, progress)));
         }
     })
 }
 
-fn start(display: &MultiProgress, Progress { stage, name, done, total }: Progress) -> ProgressBar {
-    let verb = match stage {
-        Stage::Download => "downloading",
-        Stage::Convert => "converting to",
-        Stage::Calibrate => "running",
-        Stage::Write => "writing calibration text with",
-        Stage::Measure => "measuring",
-        Stage::Tune => "tuning",
-        Stage::Score => "scoring",
+fn start(
+    display: &MultiProgress,
+    ProgressUpdate { activity, name, done, total }: ProgressUpdate,
+) -> ProgressBar {
+    let verb = match activity {
+        Activity::Download => "downloading",
+        Activity::Convert => "converting to",
+        Activity::Calibrate => "running",
+        Activity::Write => "writing calibration text with",
+        Activity::Measure => "measuring",
+        Activity::Tune => "tuning",
+        Activity::Score => "scoring",
     };
     let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
     let bar = display.add(ProgressBar::new(total).with_style(style).with_message(format!("{verb} {name}")));

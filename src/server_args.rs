@@ -1,12 +1,10 @@
-//! The arguments of the commands that run a server, and the way from them to its models.
+//! The arguments of the commands that run a server.
 
-use std::collections::HashSet;
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use hf2q_engine::embed::Embedder;
-use hf2q_engine::{Cache, ChatTemplate, Defaults, EngineOptions, Model, Persistence, STEP_ROWS, Size};
-use hf2q_server::{Access, AllowedOrigin, ImageHost, Models, Served, Server, Shelf};
+use hf2q_engine::{ChatTemplate, Defaults, EngineOptions, Persistence, STEP_ROWS, Size};
+use hf2q_library::{InputKind, ModelToServe, Named, ServedModels};
+use hf2q_server::{Access, AllowedOrigin, ImageHost, Server};
 
 use crate::failure::Failure;
 use crate::model_args::{ModelArgs, Opened, count};
@@ -94,7 +92,11 @@ impl ServerArgs {
     }
 
     /// Checks all that it can before any model is downloaded.
-    pub fn start(&self, usual_port: u16, auth_token: Option<String>) -> Result<(Server, Models), Failure> {
+    pub fn start(
+        &self,
+        usual_port: u16,
+        auth_token: Option<String>,
+    ) -> Result<(Server, ServedModels), Failure> {
         let defaults = Defaults {
             system: self.system.clone(),
             sampling: self.sampling.checked()?,
@@ -104,87 +106,41 @@ impl ServerArgs {
         let template = self.chat_template.as_deref().map(ChatTemplate::from_file).transpose()?;
         let persistence =
             self.kv_persist.clone().map(|folder| Persistence { folder, budget: self.kv_persist_budget.0 });
-        persistence.as_ref().map(Persistence::prepare).transpose()?;
+        if let Some(persistence) = &persistence {
+            persistence.prepare()?;
+        }
         let access = Access {
             auth_token,
             cors_origins: self.cors_origins.clone(),
             allows_unauthenticated: self.allow_unauthenticated,
             image_hosts: self.image_hosts.clone(),
         };
-        let server =
-            Server::bind(&self.host, self.port.unwrap_or(usual_port), access).map_err(
-                |error| match error {
-                    hf2q_server::Error::Unguarded(_) => Failure::usage(error),
-                    _ => Failure::new(error),
-                },
-            )?;
-        Ok((
-            server,
-            self.models(EngineOptions {
-                slots: self.max_slots,
-                template,
-                persistence,
-                defaults,
-                speculation: self.model.speculation(),
-                ..EngineOptions::default()
-            })?,
-        ))
+        let server = Server::bind(&self.host, self.port.unwrap_or(usual_port), access);
+        let server = server.map_err(|error| match error {
+            hf2q_server::Error::Unguarded(_) => Failure::usage(error),
+            _ => Failure::new(error),
+        })?;
+        let options = EngineOptions {
+            slots: self.max_slots,
+            template,
+            persistence,
+            defaults,
+            speculation: self.model.speculation(),
+            ..EngineOptions::default()
+        };
+        Ok((server, self.start_models(options)?))
     }
 
-    /// Encoders start first, since the chat models take the memory that is left.
-    fn models(&self, mut options: EngineOptions) -> Result<Models, Failure> {
-        let Opened { mut compute, model, id } = self.model.open_for(true)?;
-        let mut named = vec![Served { id, model }];
-        for name in self.more_models.iter().chain(&self.embedding_model) {
-            let (model, id) = self.model.open_seeing(name, &compute)?;
-            named.push(Served { id, model });
-        }
-        let names = self
-            .model
-            .name()
-            .into_iter()
-            .chain(self.more_models.iter().chain(&self.embedding_model).map(String::as_str));
-        add_presets_to_shared_ids(&mut named, names);
-        let mut ids = HashSet::new();
-        if let Some(Served { id, .. }) = named.iter().find(|served| !ids.insert(&served.id)) {
-            return Err(Failure::usage(format!(
-                "two models have the id `{id}`: serve it once, or rename a file"
-            )));
-        }
-        let flagged = named.split_off(1 + self.more_models.len());
-        let (encoders, generators): (Vec<_>, Vec<_>) =
-            named.into_iter().partition(|served| served.model.embeds());
-        if let Some(Served { id, .. }) =
-            encoders.first().filter(|_| generators.is_empty() && options.template.is_some())
-        {
-            return Err(Failure::usage(format!("{id} is an encoder, so it has no use for --chat-template")));
-        }
-
-        let mut embedders = Vec::new();
-        for Served { id, model } in encoders.into_iter().chain(flagged) {
-            let model =
-                Embedder::start(&model, &compute).map_err(|error| Failure::new(format!("{id}: {error}")))?;
-            if let Some(Size(ceiling)) = compute.settings().memory {
-                compute = compute.within(Size(ceiling.saturating_sub(model.bytes())));
+    fn start_models(&self, options: EngineOptions) -> Result<ServedModels, Failure> {
+        let Opened { compute, model, id } = self.model.open_for(InputKind::Images)?;
+        let name = self.model.name().unwrap_or_default();
+        let mut models = vec![ModelToServe { name, opened: Named { id, model }, is_embedder: false }];
+        for (names, is_embedder) in [(&self.more_models, false), (&self.embedding_model, true)] {
+            for name in names {
+                let opened = self.model.open_named(name, &compute, InputKind::Images)?;
+                models.push(ModelToServe { name, opened, is_embedder });
             }
-            embedders.push(Served { id, model });
         }
-        let unbudgeted = if compute.settings().memory.is_some() { Cache::Ample } else { Cache::Modest };
-        options.cache = self.kv_cache_budget.map_or(unbudgeted, Cache::Within);
-        Ok(Models { generators: Arc::new(Shelf::open(generators, &compute, options)?), embedders })
-    }
-}
-
-/// Two presets of one model go by `ID:PRESET`. `names` are as the user gave them.
-fn add_presets_to_shared_ids<'a>(models: &mut [Served<Model>], names: impl Iterator<Item = &'a str>) {
-    let ids: Vec<String> = models.iter().map(|served| served.id.clone()).collect();
-    for (served, name) in models.iter_mut().zip(names) {
-        let is_shared = ids.iter().filter(|id| **id == served.id).count() > 1;
-        if let Some((_, preset)) = name.rsplit_once(':')
-            && is_shared
-            && !preset.contains(['/', '\\'])
-        {
-            served.id = format!("{}:{preset}", served.id);
-        }
+        ServedModels::start(models, compute, options, self.kv_cache_budget).map_err(Failure::classified)
     }
 }

@@ -1,15 +1,15 @@
 //! `hf2q cache`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
-use hf2q_convert::store::{Condition, Item, Store};
-use hf2q_convert::{Location, ModelName, Preset};
+use hf2q_convert::Preset;
 use hf2q_engine::Size;
+use hf2q_library::cache::{Condition, ModelStore, PruneRules, StoredModel, select_named};
 use serde_json::{Value, json};
 
-use crate::failure::{Failure, Outcome};
+use crate::failure::Outcome;
 use crate::output;
 
 const DAY: u64 = 24 * 60 * 60;
@@ -84,13 +84,20 @@ struct Common {
 
 pub fn run(args: &Args) -> Outcome {
     let (Action::List(common) | Action::Remove { common, .. } | Action::Prune { common, .. }) = &args.action;
-    let store = Store::open(common.cache_dir.as_deref())?;
+    let store = ModelStore::open(common.cache_dir.as_deref())?;
     let all = store.list();
     let (items, dry_run) = match &args.action {
         Action::List(_) => return show(&all, common.json, &format!("{} in all", total(&all))),
-        Action::Remove { models, downloads, dry_run, .. } => (named(&all, models, *downloads)?, *dry_run),
+        Action::Remove { models, downloads, dry_run, .. } => {
+            (select_named(&all, models, *downloads)?, *dry_run)
+        }
         Action::Prune { older_than, max_size, orphans, dry_run, .. } => {
-            (prunable(all, *older_than, *max_size, *orphans), *dry_run)
+            let rules = PruneRules {
+                older_than: older_than.map(|days| Duration::from_secs(u64::from(days) * DAY)),
+                max_bytes: max_size.map(|size| size.0),
+                orphans: *orphans,
+            };
+            (rules.select(all), *dry_run)
         }
     };
     if dry_run {
@@ -100,68 +107,11 @@ pub fn run(args: &Args) -> Outcome {
     show(&items, common.json, &format!("removed {}", Size(freed + store.tidy())))
 }
 
-fn total(items: &[Item]) -> Size {
+fn total(items: &[StoredModel]) -> Size {
     Size(items.iter().map(|item| item.bytes).sum())
 }
 
-fn age(item: &Item) -> Duration {
-    item.used.elapsed().unwrap_or_default()
-}
-
-/// Whether a name, with or without a preset, is that of the item's model.
-fn means(name: &str, item: &Item) -> bool {
-    let tagged = name.rsplit_once(':').and_then(|(model, tag)| Some((model, tag.parse::<Preset>().ok()?)));
-    let (model, preset) = tagged.map_or((name, None), |(model, preset)| (model, Some(preset)));
-    let is_there = Path::new(model).canonicalize().is_ok_and(|place| place == Path::new(&item.model));
-    let spelling = match ModelName::on_hub(model) {
-        Ok(ModelName { location: Location::Hub(name), tag: None }) => name.to_string(),
-        _ => model.to_owned(),
-    };
-    (is_there || item.model.eq_ignore_ascii_case(&spelling))
-        && preset.zip(item.preset).is_none_or(|(a, b)| a == b)
-}
-
-/// Nothing is removed unless every name is found.
-fn named(all: &[Item], names: &[String], downloads: bool) -> Result<Vec<Item>, Failure> {
-    // In a repository of GGUF files, a tag means one file, and the others would go with it.
-    for name in
-        names.iter().filter(|name| downloads && ModelName::on_hub(name).is_ok_and(|own| own.tag.is_some()))
-    {
-        let meant: Vec<&Item> = all.iter().filter(|item| means(name, item)).collect();
-        if let [Item { model, preset: None, .. }] = meant[..] {
-            return Err(Failure::new(format!(
-                "a download is removed with all its files: name it as {model}"
-            )));
-        }
-    }
-    let is_wanted = |name: &str, item: &Item| means(name, item) && (downloads || item.preset.is_some());
-    match names.iter().find(|name| !all.iter().any(|item| is_wanted(name, item))) {
-        Some(name) if all.iter().any(|item| means(name, item)) => Err(Failure::new(format!(
-            "{name} has no such conversion, only a download: add --downloads to remove that"
-        ))),
-        Some(name) => {
-            Err(Failure::new(format!("{name} is not in the cache: `hf2q cache list` shows what is")))
-        }
-        None => {
-            Ok(all.iter().filter(|item| names.iter().any(|name| is_wanted(name, item))).cloned().collect())
-        }
-    }
-}
-
-fn prunable(mut items: Vec<Item>, days: Option<u32>, most: Option<Size>, orphans: bool) -> Vec<Item> {
-    items.retain(|item| item.preset.is_some() && (orphans || item.condition != Condition::Orphaned));
-    items.sort_by_key(|item| std::cmp::Reverse(item.used));
-    let mut newer = 0;
-    items.retain(|item| {
-        let is_old = days.is_some_and(|days| age(item).as_secs() >= u64::from(days) * DAY);
-        let goes = is_old || item.condition != Condition::Whole;
-        newer += if goes { 0 } else { item.bytes };
-        goes || most.is_some_and(|Size(most)| newer > most)
-    });
-    items
-}
-
-fn remark(item: &Item) -> &'static str {
+fn remark(item: &StoredModel) -> &'static str {
     match item.condition {
         Condition::Damaged => "damaged",
         Condition::Orphaned => "its folder is gone",
@@ -170,9 +120,9 @@ fn remark(item: &Item) -> &'static str {
     }
 }
 
-fn show(items: &[Item], json: bool, last_line: &str) -> Outcome {
+fn show(items: &[StoredModel], json: bool, last_line: &str) -> Outcome {
     if json {
-        let entry = |item: &Item| {
+        let entry = |item: &StoredModel| {
             json!({
                 "model": item.model, "preset": item.preset.map(Preset::name), "bytes": item.bytes,
                 "used": item.used.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |time| time.as_secs()),
@@ -184,8 +134,9 @@ fn show(items: &[Item], json: bool, last_line: &str) -> Outcome {
     }
     let width = items.iter().map(|item| item.model.chars().count()).max().unwrap_or(0);
     for item in items {
-        let (kind, size) = (item.preset.map_or("download", Preset::name), Size(item.bytes).to_string());
-        let used = match age(item).as_secs() / DAY {
+        let kind = item.preset.map_or("download", Preset::name);
+        let size = Size(item.bytes).to_string();
+        let used = match item.age().as_secs() / DAY {
             0 => "today".to_owned(),
             1 => "1 day ago".to_owned(),
             days => format!("{days} days ago"),

@@ -7,13 +7,15 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use hf2q_convert::{
-    Checked, ConvertOptions, DEFAULT_CHUNK, ImatrixSource, ModelName, Override, Unreached, Workers,
+    Checked, ConvertOptions, ConvertedGguf, DEFAULT_CHUNK, ImatrixSource, Override, Overwrite, TensorError,
+    Unreached, Workers,
 };
 use hf2q_engine::{Isa, MAX_CONTEXT, MAX_THREADS, Size};
+use hf2q_library::ModelName;
 use indicatif::HumanBytes;
 use serde_json::json;
 
-use super::info::{Listed, tensor_table};
+use super::info::{ListedTensor, tensor_table};
 use crate::failure::{Failure, Outcome};
 use crate::model_args::count;
 use crate::{output, progress};
@@ -45,7 +47,7 @@ pub struct Args {
 
     /// A GGUF file, or a folder for mlx-lm
     #[arg(long, value_enum, ignore_case = true, default_value = "gguf")]
-    format: Format,
+    format: OutputFormat,
 
     /// The file to write, or a folder for it [default: NAME-PRESET.gguf, unless a different file has that name]
     #[arg(long, short, value_name = "PATH")]
@@ -138,37 +140,31 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
+enum OutputFormat {
     Gguf,
     Mlx,
 }
 
-/// Gives a fault in the command line its own status.
-pub fn failure(error: hf2q_convert::Error) -> Failure {
-    if error.is_usage() { Failure::usage(error) } else { Failure::new(error) }
-}
-
 impl Args {
-    fn model(&self) -> hf2q_convert::Result<ModelName> {
+    fn model(&self) -> hf2q_library::Result<ModelName> {
         match self.model.as_ref().or(self.model_flag.as_ref()) {
             Some(model) => ModelName::parse(model),
             None => ModelName::on_hub(self.repo.as_deref().unwrap_or_default()),
         }
     }
 
-    fn options(&self) -> hf2q_convert::Result<ConvertOptions> {
+    fn options(&self) -> hf2q_library::Result<ConvertOptions> {
         let corpus = self.imatrix_corpus.clone().map(|text| ImatrixSource::Corpus {
             text,
             chunk: self.imatrix_n_ctx.unwrap_or(DEFAULT_CHUNK),
             output: self.imatrix_out.clone(),
         });
+        let preset = match &self.quant {
+            Some(name) if self.format == OutputFormat::Gguf => Some(name.parse()?),
+            _ => None,
+        };
         Ok(ConvertOptions {
-            preset: self
-                .quant
-                .as_deref()
-                .filter(|_| self.format == Format::Gguf)
-                .map(str::parse)
-                .transpose()?,
+            preset,
             tensor_types: self.tensor_type.clone(),
             imatrix: self.imatrix.clone().map(ImatrixSource::File).or(corpus),
             tuning: self.tuning.options()?,
@@ -176,36 +172,43 @@ impl Args {
             split_size: self.split_size.map(|size| size.0),
             revision: self.revision.clone(),
             base: self.base.as_deref().map(ModelName::parse).transpose()?.map(|base| base.location),
-            target: self.target.as_deref().map(ModelName::parse).transpose()?,
+            // The library finds it by its name.
+            target: None,
             stream: self.stream,
             text_only: self.text_only,
             random_weights: self.random_weights,
             layers: self.layers,
             dry_run: self.dry_run,
-            no_clobber: self.no_clobber,
+            overwrite: if self.no_clobber { Overwrite::Never } else { Overwrite::IfMeant },
             workers: Workers { threads: self.threads, isa: self.isa },
         })
     }
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let (options, model) = (args.options().map_err(failure)?, args.model().map_err(failure)?);
+    let mut options = args.options().map_err(Failure::classified)?;
+    let target = args.target.as_deref().map(ModelName::parse).transpose()?;
+    let model = args.model().map_err(Failure::classified)?;
     progress::tidy_on_interrupt();
-    if args.format == Format::Mlx {
-        return mlx::run(
-            &model,
-            mlx::recipe(&model, args.quant.as_deref(), args.group_size)?,
-            &options,
-            args.json,
-        );
-    } else if args.group_size.is_some() {
+    if args.format == OutputFormat::Mlx {
+        let recipe = mlx::recipe(&model, args.quant.as_deref(), args.group_size)?;
+        options.target = target.map(|target| hf2q_convert::source::ModelSource::At(target.location));
+        return mlx::run(&model, recipe, &options, args.json);
+    }
+    if args.group_size.is_some() {
         return Err(Failure::usage("`--group-size` applies only to `--format mlx`"));
     }
-    let made = progress::shown(|report| hf2q_convert::convert(&model, &options, report)).map_err(failure)?;
+    let made = progress::shown(|report| hf2q_library::convert(&model, target.as_ref(), &options, report));
+    let made = made.map_err(Failure::classified)?;
+    log_result(args, &made);
+    print_result(args, &made)?;
+    Ok(ExitCode::SUCCESS)
+}
 
+fn log_result(args: &Args, made: &ConvertedGguf) {
     warn_of_unreached(&made.unreached);
     if let Some(checked) = &made.checked {
-        tracing::info!("self-check passed: {}", findings(checked));
+        log_self_check(checked);
         let types = if args.tuning.is_mix() { "a measured mix" } else { made.preset.name() };
         tracing::info!("wrote {} tensors in {}, {}", made.tensors.len(), types, HumanBytes(made.bytes));
         if let Some(head) = &made.draft_head {
@@ -219,9 +222,16 @@ pub fn run(args: &Args) -> Outcome {
             );
         }
     }
-    made.recipe.iter().for_each(|path| tracing::info!("saved the recipe to {}", path.display()));
-    made.tuned.iter().for_each(tuning::show);
-    let tensors: Vec<_> = made.tensors.iter().map(Listed::from).collect();
+    if let Some(path) = &made.recipe {
+        tracing::info!("saved the recipe to {}", path.display());
+    }
+    if let Some(tuned) = &made.tuned {
+        tuning::show(tuned);
+    }
+}
+
+fn print_result(args: &Args, made: &ConvertedGguf) -> Result<(), Failure> {
+    let tensors: Vec<_> = made.tensors.iter().map(ListedTensor::from).collect();
     if args.json {
         let parts: Vec<_> = made.parts.iter().map(|part| part.to_string_lossy()).collect();
         let projector = made
@@ -248,10 +258,10 @@ pub fn run(args: &Args) -> Outcome {
     } else {
         output::line(made.path.display())?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
-pub fn forecast(path: &Path, parts: usize, [bytes, download_bytes, disk_bytes]: [u64; 3]) -> String {
+fn forecast(path: &Path, parts: usize, [bytes, download_bytes, disk_bytes]: [u64; 3]) -> String {
     let size = |bytes: u64| format!("{bytes} bytes ({})", HumanBytes(bytes));
     let parts = if parts > 1 { format!(" in {parts} parts") } else { String::new() };
     let mut text = format!("\nwould write {}: {}{parts}\n", path.display(), size(bytes));
@@ -261,13 +271,20 @@ pub fn forecast(path: &Path, parts: usize, [bytes, download_bytes, disk_bytes]: 
     text + &format!("disk needed: {}\n", size(disk_bytes))
 }
 
-fn findings(checked: &Checked) -> String {
-    let error = checked.worst.as_ref().map_or("exact".into(), |(name, ty, error)| {
-        format!("error at most {:.2}% ({name}, {ty})", 100.0 * error)
-    });
-    let text = [(checked.tokenizer, ", tokenizer round-trips"), (checked.template, ", template renders")];
-    let text: String = text.into_iter().filter_map(|(passed, words)| passed.then_some(words)).collect();
-    format!("all tensors claimed and finite, {error}{text}")
+fn log_self_check(checked: &Checked) {
+    let mut findings = match &checked.worst {
+        Some(TensorError { tensor, form, error }) => {
+            format!("error at most {:.2}% ({tensor}, {form})", 100.0 * error)
+        }
+        None => "exact".to_owned(),
+    };
+    if checked.tokenizer {
+        findings += ", tokenizer round-trips";
+    }
+    if checked.template {
+        findings += ", template renders";
+    }
+    tracing::info!("self-check passed: all tensors claimed and finite, {findings}");
 }
 
 /// A layer's stacks of experts share a router, so each layer gets one line.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use hf2q_engine::{Compute, Model, Size, eval};
+use hf2q_library::{InputKind, Named};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
@@ -59,7 +60,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Row {
+struct ScoredModel {
     model: String,
     /// Of the weights that it computes with.
     bytes: u64,
@@ -67,13 +68,13 @@ struct Row {
     report: eval::Report,
 }
 
-fn table(rows: &[Row]) -> String {
+fn table(rows: &[ScoredModel]) -> String {
     let names = rows.iter().map(|row| row.model.chars().count()).fold(5, usize::max);
     let mut text = format!("{:<names$} {:>10} {:>11}", "model", "weights", "perplexity");
     if rows[0].report.divergence.is_some() {
         text += &format!(" {:>10} {:>10} {:>8}", "KL mean", "KL 99%", "top-1");
     }
-    for Row { model, bytes, report } in rows {
+    for ScoredModel { model, bytes, report } in rows {
         text += &format!("\n{model:<names$} {:>10} {:>11.4}", Size(*bytes).to_string(), report.perplexity);
         if let Some(own) = &report.divergence {
             text +=
@@ -88,26 +89,26 @@ fn table(rows: &[Row]) -> String {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    if args
-        .plot
-        .as_ref()
-        .is_some_and(|path| !path.extension().is_some_and(|end| end.eq_ignore_ascii_case("svg")))
+    if let Some(path) = &args.plot
+        && !path.extension().is_some_and(|end| end.eq_ignore_ascii_case("svg"))
     {
         return Err(Failure::usage("`--plot` needs a file whose name ends in .svg"));
     }
     let text = input::text_file(&args.text)?;
     let compute = args.model.compute()?;
-    let base = args.base.as_ref().map(|base| args.model.open_named(base, &compute)).transpose()?;
-    let (models, is_complete) = open_all(args, &compute, base.as_ref().map(|(model, _)| model))?;
+    let base =
+        args.base.as_ref().map(|base| args.model.open_named(base, &compute, InputKind::Text)).transpose()?;
+    let base = base.as_ref().map(|base| &base.model);
+    let (models, is_complete) = open_all(args, &compute, base)?;
     let mut base_compute = args.base_device.map_or(Ok(compute.clone()), |device| compute.moved_to(device))?;
     if let Some(kv_type) = args.base_kv_type {
         base_compute = base_compute.storing(kv_type);
     }
-    let base = base.as_ref().map(|(model, _)| (model, &base_compute));
+    let base = base.map(|model| (model, &base_compute));
 
     let bar = ProgressBar::no_length();
     let reports = eval::compare(
-        &models.iter().map(|(model, _)| model).collect::<Vec<_>>(),
+        &models.iter().map(|named| &named.model).collect::<Vec<_>>(),
         base,
         &compute,
         &text,
@@ -118,12 +119,12 @@ pub fn run(args: &Args) -> Outcome {
         },
     );
     bar.finish_and_clear();
-    let row = |((model, id), report): ((Model, String), _)| Row {
+    let row = |(Named { id, model }, report): (Named<Model>, _)| ScoredModel {
         model: id,
         bytes: model.graph().weight_bytes(),
         report,
     };
-    let rows: Vec<Row> = models.into_iter().zip(reports?).map(row).collect();
+    let rows: Vec<ScoredModel> = models.into_iter().zip(reports?).map(row).collect();
 
     match &rows[..] {
         [alone] if args.others.is_empty() && args.json => output::json(&alone.report)?,
@@ -132,7 +133,7 @@ pub fn run(args: &Args) -> Outcome {
         rows => output::line(table(rows))?,
     }
     if let Some(path) = &args.plot {
-        let point = |Row { model, bytes, report }: Row| {
+        let point = |ScoredModel { model, bytes, report }: ScoredModel| {
             Some(plot::Point { label: model, series: 0, bytes, divergence: report.divergence?.kl_mean })
         };
         let points: Vec<_> = rows.into_iter().filter_map(point).collect();
@@ -147,17 +148,17 @@ fn open_all(
     args: &Args,
     compute: &Compute,
     base: Option<&Model>,
-) -> Result<(Vec<(Model, String)>, bool), Failure> {
+) -> Result<(Vec<Named<Model>>, bool), Failure> {
     let first = args.model.name().unwrap_or_default();
     if args.others.is_empty() {
-        return Ok((vec![args.model.open_named(first, compute)?], true));
+        return Ok((vec![args.model.open_named(first, compute, InputKind::Text)?], true));
     }
     let mut opened = Vec::new();
     let mut is_complete = true;
     for name in [first].into_iter().chain(args.others.iter().map(String::as_str)) {
         match open_comparable(args, name, compute, base) {
-            Ok((model, id)) => opened.push((model, id, name)),
-            Err(failure) => match hf2q_convert::not_a_model(Path::new(name)) {
+            Ok(model) => opened.push((name, model)),
+            Err(failure) => match hf2q_library::not_a_model(Path::new(name)) {
                 Some(kind) => tracing::warn!("left out: {kind}"),
                 None => {
                     tracing::warn!("{name} is left out: {}", failure.message());
@@ -169,12 +170,15 @@ fn open_all(
     if opened.is_empty() {
         return Err(Failure::new("none of these is a model that can be scored"));
     }
-    let ids: Vec<String> = opened.iter().map(|(_, id, _)| id.clone()).collect();
-    let labelled = |(model, id, name): (Model, String, &str)| {
-        let is_shared = ids.iter().filter(|other| **other == id).count() > 1;
-        (model, if is_shared { name.to_owned() } else { id })
-    };
-    Ok((opened.into_iter().map(labelled).collect(), is_complete))
+    let ids: Vec<String> = opened.iter().map(|(_, model)| model.id.clone()).collect();
+    let mut models = Vec::new();
+    for (name, mut model) in opened {
+        if ids.iter().filter(|id| **id == model.id).count() > 1 {
+            model.id = name.to_owned();
+        }
+        models.push(model);
+    }
+    Ok((models, is_complete))
 }
 
 fn open_comparable(
@@ -182,15 +186,15 @@ fn open_comparable(
     name: &str,
     compute: &Compute,
     base: Option<&Model>,
-) -> Result<(Model, String), Failure> {
-    let (model, id) = args.model.open_named(name, compute)?;
+) -> Result<Named<Model>, Failure> {
+    let Named { id, model } = args.model.open_named(name, compute, InputKind::Text)?;
     if model.embeds() {
         return Err(Failure::new("it embeds, and predicts no tokens"));
     }
     if base.is_some_and(|base| base.vocab_size() != model.vocab_size()) {
         return Err(hf2q_engine::Error::DifferentVocabularies.into());
     }
-    Ok((model, id))
+    Ok(Named { id, model })
 }
 
 fn show(report: &eval::Report) -> Result<(), Failure> {

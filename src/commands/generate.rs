@@ -7,6 +7,7 @@ use hf2q_engine::{
     Conversation, EngineOptions, Event, FinishReason, Generation, Message, Piece, Prompt, Request, Role,
     Summary,
 };
+use hf2q_library::InputKind;
 use serde_json::json;
 
 use crate::answer_args::AnswerArgs;
@@ -53,9 +54,12 @@ impl AnswerArgs {
 pub fn run(Args { answer: args }: &Args) -> Outcome {
     let shared = args.request()?;
     let request = Request { prompt: args.prompt()?, images: input::image_files(&args.image)?, ..shared };
-    let (engine, _) = args.start(!args.image.is_empty(), EngineOptions::default())?;
+    let input = if args.image.is_empty() { InputKind::Text } else { InputKind::Images };
+    let engine = args.start(input, EngineOptions::default())?.model;
     let Generation { prompt, mut events, .. } = engine.submit(request)?;
-    let (mut reasoning, mut text, mut tokens) = (String::new(), String::new(), Vec::new());
+    let mut reasoning = String::new();
+    let mut text = String::new();
+    let mut tokens = Vec::new();
     let summary = loop {
         match events.next().unwrap_or(Event::Failed(hf2q_engine::Failure::Stopped)) {
             Event::Token { id, .. } => tokens.push(id),
@@ -64,7 +68,9 @@ pub fn run(Args { answer: args }: &Args) -> Outcome {
                 reasoning += &more;
             }
             Event::Piece(Piece::Text(more)) => {
-                args.show_aside(if text.is_empty() && !reasoning.is_empty() { "\n\n" } else { "" });
+                if text.is_empty() && !reasoning.is_empty() {
+                    args.show_aside("\n\n");
+                }
                 if !args.json {
                     output::text(&more)?;
                 }

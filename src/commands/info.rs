@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::ExitCode;
 
-use hf2q_convert::{ConvertOptions, Location, ModelName, Preset, ResolveOptions};
+use hf2q_convert::source::Location;
+use hf2q_convert::{ConvertOptions, Preset};
 use hf2q_formats::gguf::{self, Metadata, TensorSpec, TensorType, Value};
+use hf2q_library::{ModelName, ResolveOptions};
 use indicatif::{HumanBytes, HumanCount};
 use serde::Serialize;
 use serde_json::json;
 
-use super::convert::failure;
 use crate::failure::{Failure, Outcome};
 use crate::model_args::NameArgs;
 use crate::{output, progress};
@@ -36,7 +37,7 @@ pub struct Args {
 
 /// A tensor as it is shown.
 #[derive(Serialize)]
-pub struct Listed<'a> {
+pub struct ListedTensor<'a> {
     pub name: &'a str,
     #[serde(rename = "type")]
     pub ty: String,
@@ -44,21 +45,21 @@ pub struct Listed<'a> {
     pub bytes: usize,
 }
 
-impl<'a> Listed<'a> {
+impl<'a> ListedTensor<'a> {
     fn new(name: &'a str, ty: TensorType, shape: &'a [usize]) -> Self {
-        Listed { name, ty: ty.name().into(), shape, bytes: ty.bytes(shape).unwrap_or_default() }
+        ListedTensor { name, ty: ty.name().into(), shape, bytes: ty.bytes(shape).unwrap_or_default() }
     }
 }
 
-impl<'a> From<&'a TensorSpec> for Listed<'a> {
+impl<'a> From<&'a TensorSpec> for ListedTensor<'a> {
     fn from(tensor: &'a TensorSpec) -> Self {
-        Listed::new(&tensor.name, tensor.ty, &tensor.shape)
+        ListedTensor::new(&tensor.name, tensor.ty, &tensor.shape)
     }
 }
 
-pub fn tensor_table(tensors: &[Listed]) -> String {
+pub fn tensor_table(tensors: &[ListedTensor]) -> String {
     let names = tensors.iter().map(|tensor| tensor.name.len()).fold(32, usize::max).min(96);
-    let row = |t: &Listed| {
+    let row = |t: &ListedTensor| {
         format!("{:<names$} {:<9} {:<18} {:>12}\n", t.name, t.ty, format!("{:?}", t.shape), t.bytes)
     };
     let heading = format!("{:<names$} {:<9} {:<18} {:>12}\n", "tensor", "type", "shape", "bytes");
@@ -80,28 +81,36 @@ struct TypeTotal {
 
 pub fn run(args: &Args) -> Outcome {
     let model = ModelName::parse(args.name.get())?;
-    if let Some(file) = hf2q_convert::published_header(&model).map_err(failure)? {
+    if let Some(file) = hf2q_library::published_header(&model).map_err(Failure::classified)? {
         return show_file(args, &file);
     }
     if matches!(model.location, Location::File(_)) {
-        let found = hf2q_convert::resolve(args.name.get(), &ResolveOptions::default(), &|_| {});
-        return show_file(args, &gguf::File::open(found.map_err(failure)?.path)?);
+        let found = hf2q_library::resolve(args.name.get(), &ResolveOptions::default(), &|_| {});
+        return show_file(args, &gguf::File::open(found.map_err(Failure::classified)?.path)?);
     }
     // Nothing is written, so the files in this folder are of no concern.
     let output = Some(".hf2q-info.gguf".into());
     let dry_run = ConvertOptions { dry_run: true, text_only: true, output, ..ConvertOptions::default() };
-    let made = progress::shown(|report| hf2q_convert::convert(&model, &dry_run, report)).map_err(failure)?;
-    show(args, None, made.bytes, &made.metadata, made.tensors.iter().map(Listed::from).collect())
+    let made = progress::shown(|report| hf2q_library::convert(&model, None, &dry_run, report))
+        .map_err(Failure::classified)?;
+    show(args, None, made.bytes, &made.metadata, made.tensors.iter().map(ListedTensor::from).collect())
 }
 
 fn show_file(args: &Args, file: &gguf::File) -> Outcome {
-    let tensors = file.tensors().iter().map(|tensor| Listed::new(&tensor.name, tensor.ty, &tensor.shape));
+    let tensors =
+        file.tensors().iter().map(|tensor| ListedTensor::new(&tensor.name, tensor.ty, &tensor.shape));
     show(args, file.is_on_disk().then(|| file.path()), file.size(), file.metadata(), tensors.collect())
 }
 
-fn show(args: &Args, path: Option<&Path>, bytes: u64, metadata: &Metadata, tensors: Vec<Listed>) -> Outcome {
-    let architecture = metadata.get("general.architecture").and_then(Value::as_str);
-    let setting = |name: &str| metadata.get(&format!("{}.{name}", architecture?))?.as_u64();
+fn show(
+    args: &Args,
+    path: Option<&Path>,
+    bytes: u64,
+    metadata: &Metadata,
+    tensors: Vec<ListedTensor>,
+) -> Outcome {
+    let architecture = metadata.architecture();
+    let setting = |name: &str| metadata.setting(name)?.as_u64();
     let preset = Preset::of_file(metadata);
     let tokens =
         metadata.get("tokenizer.ggml.tokens").and_then(Value::as_array).map(|tokens| tokens.len() as u64);
@@ -164,5 +173,8 @@ fn print_summary(
         output::line(format!("{ty:<8} {:>7} {:>12}", total.tensors, HumanBytes(total.bytes).to_string()))?;
     }
     output::line("")?;
-    metadata.iter().try_for_each(|(key, value)| output::line(format!("{key:<44} {}", brief(value))))
+    for (key, value) in metadata.iter() {
+        output::line(format!("{key:<44} {}", brief(value)))?;
+    }
+    Ok(())
 }

@@ -25,7 +25,7 @@ const KEY_VARIABLE: &str = "HF2Q_AUTH_TOKEN";
   hf2q launch codex model.gguf --ctx 65536 -- exec 'List the files here'")]
 pub struct Args {
     #[arg(value_enum, ignore_case = true)]
-    client: Client,
+    client: CodingAgent,
 
     #[command(flatten)]
     server: ServerArgs,
@@ -36,18 +36,18 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Client {
+enum CodingAgent {
     Claude,
     Codex,
     Opencode,
 }
 
-struct Connection {
+struct AgentSetup {
     url: String,
     key: String,
     model: String,
     context: usize,
-    sees: bool,
+    takes_images: bool,
 }
 
 pub fn run(args: &Args) -> Outcome {
@@ -55,23 +55,24 @@ pub fn run(args: &Args) -> Outcome {
     // Only the client is meant to call this server, and any user of the machine could reach its port.
     let key = args.server.auth_token()?.map_or_else(random_key, Ok)?;
     let (server, models) = args.server.start(0, Some(key.clone()))?;
-    let Some((model, context)) = models.generators.models().next() else {
+    let Some(model) = models.generators.models().first() else {
         return Err(Failure::usage("an agent needs a chat model, and this one is an encoder"));
     };
+    let context = model.plan.context;
     if context < USEFUL_CONTEXT {
         tracing::warn!(
             "a context of {context} tokens is short for an agent: {USEFUL_CONTEXT} or more works better"
         );
     }
-    let connection = Connection {
+    let setup = AgentSetup {
         url: local_url(server.address()),
         key,
-        model: model.to_owned(),
+        model: model.id.clone(),
         context,
-        sees: models.generators.sees(model),
+        takes_images: model.takes_images(),
     };
-    tracing::info!("serving {model} at {}", connection.url);
-    args.client.connect(&mut command, &connection);
+    tracing::info!("serving {} at {}", model.id, setup.url);
+    args.client.connect(&mut command, &setup);
     bypass_proxies(command.args(&args.client_args), server.address());
     logging::leave_the_terminal();
     let status = server.run_beside(models, move || command.status())?.transpose();
@@ -100,7 +101,7 @@ fn bypass_proxies(command: &mut Command, address: SocketAddr) {
     }
 }
 
-impl Client {
+impl CodingAgent {
     /// Found before the model is loaded, which can take long.
     fn program(self) -> Result<PathBuf, Failure> {
         let (name, package) = match self {
@@ -119,12 +120,12 @@ impl Client {
         places.find(|place| place.is_file()).ok_or_else(missing)
     }
 
-    fn connect(self, command: &mut Command, connection: &Connection) {
-        command.env(KEY_VARIABLE, &connection.key);
+    fn connect(self, command: &mut Command, setup: &AgentSetup) {
+        command.env(KEY_VARIABLE, &setup.key);
         match self {
-            Self::Claude => connect_claude(command, connection),
-            Self::Codex => connect_codex(command, connection),
-            Self::Opencode => connect_opencode(command, connection),
+            Self::Claude => connect_claude(command, setup),
+            Self::Codex => connect_codex(command, setup),
+            Self::Opencode => connect_opencode(command, setup),
         }
     }
 }
@@ -134,7 +135,7 @@ fn output_limit(context: usize) -> usize {
     (context / 4).min(32_000)
 }
 
-fn connect_claude(command: &mut Command, Connection { url, key, model, context, .. }: &Connection) {
+fn connect_claude(command: &mut Command, AgentSetup { url, key, model, context, .. }: &AgentSetup) {
     let models = ["MODEL", "DEFAULT_HAIKU_MODEL", "DEFAULT_SONNET_MODEL", "DEFAULT_OPUS_MODEL"];
     let models = models.map(|name| (format!("ANTHROPIC_{name}"), model.clone()));
     let others = [
@@ -156,7 +157,7 @@ fn connect_claude(command: &mut Command, Connection { url, key, model, context, 
     command.arg("--settings").arg(json!({"env": settings}).to_string());
 }
 
-fn connect_codex(command: &mut Command, Connection { url, model, context, .. }: &Connection) {
+fn connect_codex(command: &mut Command, AgentSetup { url, model, context, .. }: &AgentSetup) {
     // These JSON values are TOML too.
     let settings: [(&str, Value); _] = [
         ("model", model.as_str().into()),
@@ -168,11 +169,16 @@ fn connect_codex(command: &mut Command, Connection { url, model, context, .. }: 
         ("model_providers.hf2q.wire_api", "responses".into()),
         ("model_providers.hf2q.env_key", KEY_VARIABLE.into()),
     ];
-    settings.into_iter().for_each(|(name, value)| _ = command.arg("-c").arg(format!("{name}={value}")));
+    for (name, value) in settings {
+        command.arg("-c").arg(format!("{name}={value}"));
+    }
 }
 
-fn connect_opencode(command: &mut Command, Connection { url, model, context, sees, .. }: &Connection) {
-    let input = if *sees { &["text", "image"][..] } else { &["text"] };
+fn connect_opencode(
+    command: &mut Command,
+    AgentSetup { url, model, context, takes_images, .. }: &AgentSetup,
+) {
+    let input = if *takes_images { &["text", "image"][..] } else { &["text"] };
     let provider = json!({
         "npm": "@ai-sdk/openai-compatible",
         "name": "hf2q",

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use hf2q_engine::parity::{Comparison, Tolerance, Trace};
 use hf2q_engine::{Compute, DeviceKind, Probe, STEP_ROWS, Settings, Speculate};
+use hf2q_library::InputKind;
 use serde_json::json;
 
 use crate::failure::{Failure, Outcome};
@@ -91,10 +92,12 @@ impl Args {
 
 pub fn run(args: &Args) -> Outcome {
     let images = input::image_files(&args.image)?;
-    let Opened { compute, model, .. } = match (&args.tokens, &images[..]) {
-        (Some(_), []) => args.model.open()?,
-        _ => args.model.open_for(!images.is_empty())?,
+    let input = match args.tokens {
+        _ if !images.is_empty() => InputKind::Images,
+        Some(_) => InputKind::TokenIds,
+        None => InputKind::Text,
     };
+    let Opened { compute, model, .. } = args.model.open_for(input)?;
     let mut tokens = match (&args.tokens, &args.prompt) {
         (Some(TokenIds(tokens)), _) => tokens.clone(),
         (None, prompt) => model.tokenizer()?.encode_prompt(prompt.as_deref().unwrap_or_default())?,

@@ -20,9 +20,11 @@ const MAY_USE: &[(&str, &[&str])] = &[
     ("state", &["graph"]),
     ("engine", &["cpu", "formats", "gpu", "graph", "models", "quant", "state", "text", "vision"]),
     ("tune", &["cpu", "engine", "formats", "graph", "models", "quant", "state"]),
-    ("convert", &["engine", "formats", "models", "quant", "text", "tune"]),
-    ("server", &["engine", "text"]),
-    ("hf2q", &["convert", "engine", "formats", "server"]),
+    ("hub", &["formats"]),
+    ("convert", &["engine", "formats", "hub", "models", "quant", "text", "tune"]),
+    ("library", &["convert", "engine", "formats", "hub", "models", "text"]),
+    ("server", &["engine", "hub", "library", "text"]),
+    ("hf2q", &["convert", "engine", "formats", "hub", "library", "server"]),
     ("fixtures", &["convert", "formats", "models", "quant"]),
     ("xtask", &["formats", "models", "quant", "text"]),
 ];
@@ -42,10 +44,8 @@ const NOT_YET_ORDERED: &[&str] = &[
     "crates/graph/src/lib.rs",
     "crates/state/src/lib.rs",
     // Conversion and serving
-    "crates/convert/src/lib.rs",
     "crates/formats/src/lib.rs",
     "crates/server/src/lib.rs",
-    "src/main.rs",
 ];
 
 fn packages() -> Vec<Value> {

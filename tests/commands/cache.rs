@@ -1,6 +1,6 @@
 use std::path::{MAIN_SEPARATOR, PathBuf};
 
-use hf2q_convert::{Error, ResolveOptions, resolve};
+use hf2q_library::{Error, ResolveOptions, resolve};
 use sha2::{Digest, Sha256};
 
 use crate::mock_hub::hex;

@@ -1,33 +1,19 @@
-//! Why a model could not be found, fetched or converted.
+//! Why a model could not be converted.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use hf2q_engine::Size;
 use hf2q_quant::BlockType;
 
-use crate::Preset;
+use crate::recipe::{Preset, RecipeError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("`{name}` is not a preset. Use one of {}", Preset::ALL.map(Preset::name).join(", "))]
-    UnknownPreset { name: String },
-
-    #[error("the model's name asks for {named} and `--quant` for {flagged}. Give only one")]
-    TwoPresets { named: Preset, flagged: Preset },
-
-    #[error("cannot use `{text}`: {reason}. An example is `ffn_down=q6_k`")]
-    BadOverride { text: String, reason: String },
-
     #[error(
         "{preset} needs an importance matrix{}. Add `--imatrix-corpus TEXT` to collect one, or `--imatrix FILE`",
         .tensor.as_ref().map_or(String::new(), |(name, ty)| format!(", since `{name}` would be {ty}"))
     )]
     NeedsImatrix { preset: Preset, tensor: Option<(String, BlockType)> },
-
-    #[error(
-        "{preset} needs an importance matrix. Make the file with `hf2q convert --imatrix-corpus TEXT`, and run that"
-    )]
-    NeedsConvert { preset: Preset },
 
     #[error(
         "the importance matrix has no entry for `{tensor}`, and {ty} needs one. Collect another with \
@@ -40,18 +26,6 @@ pub enum Error {
          for this model"
     )]
     ImportanceSize { tensor: String, found: usize, expected: usize },
-
-    #[error(
-        "{preset} is for mixtures of experts, and this model is dense. Use another preset, such as q4_k_m"
-    )]
-    NotAMixture { preset: Preset },
-
-    #[error(
-        "`{tensor}` has rows of {columns}, which {ty}'s blocks of {} do not divide. Use another preset, or give \
-         such tensors another type with `--tensor-type`",
-        .ty.block_len()
-    )]
-    NoFallback { tensor: String, columns: usize, ty: BlockType },
 
     #[error(
         "{path} needs {} of disk, and only {} is free. Free some space, or choose another disk with `{flag}`",
@@ -101,15 +75,6 @@ pub enum Error {
     #[error("{0}")]
     Usage(&'static str),
 
-    #[error(
-        "there is no file or folder `{model}`, and it is not a Hub name of the form OWNER/NAME. \
-         To look for a path on the Hub, put `hf.co/` before it"
-    )]
-    NoSuchModel { model: String },
-
-    #[error("`{name}` is not a Hub name. One has the form OWNER/NAME, in letters, digits, `-`, `_` and `.`")]
-    BadRepoName { name: String },
-
     #[error("{path} is not a checkpoint: {remedy}")]
     NotACheckpoint { path: PathBuf, remedy: &'static str },
 
@@ -145,89 +110,20 @@ pub enum Error {
     Overflow { tensor: String, ty: BlockType },
 
     #[error(
-        "the self-check failed: tensor `{tensor}` has a relative error of {error:.3} as {ty}, whose limit is {}. \
-         Give it a wider type with `--tensor-type`",
-        .ty.max_error()
+        "the self-check failed: tensor `{tensor}` has a relative error of {error:.3} as {form}, whose limit is \
+         {limit}. {remedy}"
     )]
-    Distorted { tensor: String, ty: BlockType, error: f64 },
-
-    #[error(
-        "the smallest form of {model} takes {:.2} GB, which leaves too little of the device's {:.2} GB. Choose a \
-         smaller model, or {remedy}",
-        *needed as f64 / 1e9, *memory as f64 / 1e9
-    )]
-    TooLarge { model: String, needed: u64, memory: u64, remedy: String },
-
-    #[error("cannot tell where to keep {what}, since there is no home folder. {remedy}")]
-    NoHome { what: &'static str, remedy: &'static str },
-
-    #[error("cannot start the conversion's threads: {0}. Ask for fewer with `--threads`")]
-    Threads(std::io::Error),
-
-    #[error(
-        "`{repo}` is not a local path, and the Hub has no such model. Check the spelling. If the model is \
-         private, set HF_TOKEN to a token that can read it"
-    )]
-    RepoNotFound { repo: String },
-
-    #[error("`{repo}` has no revision `{revision}`. Give a branch, a tag or a commit")]
-    RevisionNotFound { repo: String, revision: String },
-
-    #[error(
-        "the Hub refuses access to `{repo}`. Check the spelling. If the model is gated, accept its terms at \
-         {page}, and set HF_TOKEN to a token of that account"
-    )]
-    Denied { repo: String, page: String },
-
-    #[error(
-        "the Hub refuses your token, and gives `{repo}` to nobody without one. Check the spelling, and set \
-         HF_TOKEN to a token that has not expired"
-    )]
-    TokenRefused { repo: String },
-
-    #[error(
-        "the Hub gives `{repo}` to nobody without a token, and HF_HUB_DISABLE_IMPLICIT_TOKEN keeps yours back. \
-         Check the spelling, or unset that variable"
-    )]
-    TokenWithheld { repo: String },
-
-    #[error("`{repo}` has no file `{file}`. {remedy}")]
-    NotInRepo { repo: String, file: String, remedy: &'static str },
-
-    #[error("`{repo}` has no GGUF file that is clearly {wanted}. Add `:` and one of these names: {files}")]
-    NoSuchGguf { repo: String, wanted: String, files: String },
-
-    #[error("`{repo}` has no GGUF file that is {wanted}. {remedy}")]
-    NoGgufOfUse { repo: String, wanted: String, remedy: &'static str },
-
-    #[error(
-        "`{name}` has no drafter for this model, only the model itself. Name another, or leave out `--draft`"
-    )]
-    NoDrafterInRepo { name: String },
-
-    #[error("{name} is {what}")]
-    NotAModel { name: String, what: &'static str },
-
-    #[error("{name} is not this model's projector: {reason}")]
-    ForeignProjector { name: String, reason: String },
-
-    #[error(
-        "`{repo}` is not complete in {cache}, and HF_HUB_OFFLINE forbids a download. Unset it and try again"
-    )]
-    Offline { repo: String, cache: PathBuf },
-
-    #[error(
-        "cannot fetch {url}: {cause}. Check the connection, the proxy settings and HF_ENDPOINT, then try again"
-    )]
-    Network { url: String, cause: String },
-
-    #[error(
-        "`{file}` of `{repo}` keeps arriving with the wrong size or hash. Try again later, or from another mirror"
-    )]
-    Corrupt { repo: String, file: String },
+    Distorted { tensor: String, form: String, error: f64, limit: f64, remedy: &'static str },
 
     #[error("cannot convert the image tower: {0}. With `--text-only`, the model is converted without it")]
     Tower(hf2q_models::Error),
+
+    #[error(transparent)]
+    Recipe(#[from] RecipeError),
+
+    /// Never the Hub's error about a file, which is [`Error::Format`].
+    #[error(transparent)]
+    Hub(hf2q_hub::Error),
 
     #[error(transparent)]
     Format(#[from] hf2q_formats::Error),
@@ -242,7 +138,31 @@ pub enum Error {
 impl Error {
     /// Whether the fault is in the command line alone.
     pub fn is_usage(&self) -> bool {
-        use Error::*;
-        matches!(self, UnknownPreset { .. } | TwoPresets { .. } | BadOverride { .. } | Usage(_))
+        match self {
+            Error::Recipe(error) => error.is_usage(),
+            other => matches!(other, Error::Usage(_)),
+        }
     }
+}
+
+impl From<hf2q_hub::Error> for Error {
+    fn from(error: hf2q_hub::Error) -> Error {
+        match error {
+            hf2q_hub::Error::Format(error) => Error::Format(error),
+            other => Error::Hub(other),
+        }
+    }
+}
+
+impl hf2q_hub::WorkError for Error {
+    fn is_write_failure(&self) -> bool {
+        matches!(self, Error::Format(hf2q_formats::Error::Write { .. }))
+    }
+}
+
+/// Says why an old output is not replaced.
+pub(crate) fn kept(path: &Path, reason: impl std::fmt::Display) -> Error {
+    let message =
+        format!("what is there {reason}, so it is kept. Name the output with `-o`, or remove the old one");
+    hf2q_formats::Error::writing(path)(std::io::Error::other(message)).into()
 }

@@ -1,18 +1,24 @@
-//! What `convert` is asked for, and what it reports.
+//! What a conversion is asked for.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use hf2q_formats::gguf::{Metadata, TensorSpec};
+use hf2q_formats::atomic::{self, Existing};
+use hf2q_quant::Isa;
 
-use crate::{
-    Checked, ImatrixSource, Location, ModelName, Override, Preset, ProjectorFile, Tuned, Tuning, Unreached,
-    Workers,
-};
+use crate::progress::Reporter;
+use crate::recipe::{Override, Preset};
+use crate::source::{FindOptions, Location, ModelSource};
+use crate::{Error, Result};
+
+/// The tokens in a chunk of a corpus, as in `llama-imatrix`.
+pub const DEFAULT_CHUNK: usize = 512;
+/// More would gain nothing, since writing takes its turn, and would break the bound on memory.
+const MAX_THREADS: usize = 64;
 
 /// Later releases add fields, so end a literal with `..ConvertOptions::default()`.
 #[derive(Clone, Debug, Default)]
 pub struct ConvertOptions {
-    /// If neither this nor the model's name gives one: q8_0, or no more bits than a quantized source has.
+    /// If not given: q8_0, or no more bits than a quantized source has.
     pub preset: Option<Preset>,
     /// The first that matches a matrix gives it its type, in place of the preset.
     pub tensor_types: Vec<Override>,
@@ -29,7 +35,7 @@ pub struct ConvertOptions {
     /// The checkpoint that a LoRA adapter is merged into, in place of the one that it names.
     pub base: Option<Location>,
     /// The model that a drafter serves, whose tokenizer its file gets.
-    pub target: Option<ModelName>,
+    pub target: Option<ModelSource>,
     /// Reads the Hub's weights by ranges and keeps none, even if the disk could hold them.
     pub stream: bool,
     /// Writes no projector, even if the model has an image tower.
@@ -39,34 +45,112 @@ pub struct ConvertOptions {
     pub layers: Option<usize>,
     /// Plans the file from the weights' headers, and neither writes it nor downloads them.
     pub dry_run: bool,
-    pub no_clobber: bool,
+    pub overwrite: Overwrite,
     pub workers: Workers,
 }
 
-/// The file that was written, or that a dry run would write.
-#[derive(Debug)]
-pub struct Converted {
-    /// The one to name when running the model: the first of the `parts`.
-    pub path: PathBuf,
-    pub parts: Vec<PathBuf>,
-    pub projector: Option<ProjectorFile>,
-    /// The file beside it that holds its MTP head, if its family keeps that apart.
-    pub draft_head: Option<PathBuf>,
-    pub preset: Preset,
-    pub metadata: Metadata,
-    pub tensors: Vec<TensorSpec>,
-    /// The size of all the parts together.
-    pub bytes: u64,
-    /// The bytes of weights that were still to be fetched at the start.
-    pub download_bytes: u64,
-    /// The most disk that the conversion takes at once: the output or a larger scratch file, and what is
-    /// downloaded and kept.
-    pub disk_bytes: u64,
-    /// The experts for which the importance matrix saw no row.
-    pub unreached: Vec<Unreached>,
-    pub tuned: Option<Tuned>,
-    /// The recipe that `fit` has saved.
+/// When an output replaces a file that is there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Overwrite {
+    Never,
+    /// If `output` names it, or if nothing of it would be lost.
+    #[default]
+    IfMeant,
+    /// For a folder that holds nothing of the user's, such as the model cache's.
+    Always,
+}
+
+#[derive(Clone, Debug)]
+pub enum ImatrixSource {
+    /// In either of llama.cpp's formats.
+    File(PathBuf),
+    /// A text that the model runs in chunks of `chunk` tokens. The result is also written to `output`.
+    Corpus { text: PathBuf, chunk: usize, output: Option<PathBuf> },
+}
+
+/// Later releases add fields, so end a literal with `..Tuning::default()`.
+#[derive(Clone, Debug, Default)]
+pub struct Tuning {
+    /// Rounds with error feedback.
+    pub tune: bool,
+    pub fit: Option<FitTarget>,
+    /// What an earlier `fit` saved. It gives the types, or with `fit` the measurements.
     pub recipe: Option<PathBuf>,
-    /// A dry run has none.
-    pub checked: Option<Checked>,
+    /// The most tokens to calibrate on.
+    pub tokens: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum FitTarget {
+    /// The most bytes in the model's file, or in all its parts.
+    Within(u64),
+    /// What leaves room for a context in some memory, which by default is the device's.
+    Auto { context: Option<usize>, memory: Option<u64> },
+}
+
+/// What a conversion may use of the processor.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Workers {
+    /// One for each core, if not given.
+    pub threads: Option<usize>,
+    /// A cap on the instruction set.
+    pub isa: Option<Isa>,
+}
+
+impl ConvertOptions {
+    pub(crate) fn find_options<'a>(&'a self, report: Reporter<'a>) -> FindOptions<'a> {
+        FindOptions {
+            revision: self.revision.as_deref(),
+            base: self.base.as_ref(),
+            prefers_cached: false,
+            report,
+        }
+    }
+
+    /// A dry run only warns of a refusal. It still shows the plan, which is what helps to choose another.
+    pub(crate) fn excuse_in_dry_run<T: Default>(&self, result: Result<T>) -> Result<T> {
+        match result {
+            Err(error) if self.dry_run => {
+                tracing::warn!("{error}");
+                Ok(T::default())
+            }
+            result => result,
+        }
+    }
+
+    pub(crate) fn check_free_space(&self, path: &Path, needed: u64) -> Result<()> {
+        match atomic::free_space(path) {
+            Some(free) if free < needed => self.excuse_in_dry_run(Err(Error::DiskTooSmall {
+                path: path.to_owned(),
+                needed,
+                free,
+                flag: "-o",
+            })),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Overwrite {
+    pub(crate) fn existing(self) -> Existing {
+        if self == Overwrite::Never { Existing::Keep } else { Existing::Replace }
+    }
+}
+
+impl ImatrixSource {
+    pub(crate) fn input(&self) -> &Path {
+        let (ImatrixSource::File(path) | ImatrixSource::Corpus { text: path, .. }) = self;
+        path
+    }
+
+    pub(crate) fn output(&self) -> Option<&Path> {
+        if let ImatrixSource::Corpus { output, .. } = self { output.as_deref() } else { None }
+    }
+}
+
+impl Workers {
+    pub(crate) fn count(self) -> usize {
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        self.threads.unwrap_or_else(cores).clamp(1, MAX_THREADS)
+    }
 }

@@ -6,6 +6,7 @@
 pub mod atomic;
 pub mod checkpoint;
 mod error;
+pub mod folders;
 pub mod gguf;
 pub mod imatrix;
 pub mod json;

@@ -1,8 +1,18 @@
 //! Text files as people save them.
 
 use std::borrow::Cow;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8};
+
+/// A file's first `limit` bytes, or all of a shorter one. The file may be a pipe, or endless.
+pub fn read_start(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(limit).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
 
 /// UTF-8, or UTF-16 after a byte-order mark. The mark is dropped.
 pub fn decode(bytes: &[u8]) -> Option<Cow<'_, str>> {

@@ -23,7 +23,6 @@ mod reply;
 mod responses;
 mod routes;
 mod service;
-mod shelf;
 mod status;
 mod tokens;
 mod toolbox;
@@ -35,14 +34,14 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
+use hf2q_library::ServedModels;
+
 use crate::guard::Guard;
 pub use crate::guard::{Access, AllowedOrigin};
 use crate::images::Fetcher;
 pub use crate::images::ImageHost;
 use crate::listen::Signals;
 use crate::service::Service;
-pub use crate::service::{Models, Served};
-pub use crate::shelf::Shelf;
 
 /// The cores belong to the model: these only move bytes, and tokenize.
 const IO_THREADS: usize = 1;
@@ -59,8 +58,6 @@ pub enum Error {
         "anyone who can reach {0} could use the model. Set `--auth-token`, or pass `--allow-unauthenticated`"
     )]
     Unguarded(String),
-    #[error("{id}: {source}")]
-    Model { id: String, source: hf2q_engine::Error },
     #[error("the server failed: {0}")]
     Io(#[from] io::Error),
 }
@@ -83,7 +80,8 @@ impl Server {
             return Err(Error::Unguarded(host.to_owned()));
         }
         let listener = TcpListener::bind(&addresses[..]).map_err(failed)?;
-        let (address, fetcher) = (listener.local_addr()?, Fetcher::new(&access.image_hosts));
+        let address = listener.local_addr()?;
+        let fetcher = Fetcher::new(&access.image_hosts);
         Ok(Self { address, listener, guard: Guard::new(access, loopback), fetcher })
     }
 
@@ -93,11 +91,11 @@ impl Server {
 
     /// Serves until Ctrl-C or SIGTERM, and then for up to `drain` while requests finish. `ready` is called
     /// once both requests and signals are heard.
-    pub fn run(self, models: Models, drain: Duration, ready: impl FnOnce()) -> Result<(), Error> {
+    pub fn run(self, models: ServedModels, drain: Duration, ready: impl FnOnce()) -> Result<(), Error> {
         self.block_on(models, async |listener, router| {
             let mut signals = Signals::new()?;
             ready();
-            let open = listen::accept_until(listener, router, signals.any()).await.0;
+            let (open, ()) = listen::accept_until(listener, router, signals.any()).await;
             tracing::info!("stopping: running requests have {} seconds to finish", drain.as_secs());
             tokio::select! {
                 _ = tokio::time::timeout(drain, open.shutdown()) => {}
@@ -110,11 +108,12 @@ impl Server {
     /// Serves until `work` returns, or until SIGTERM, which gives `None`. Ctrl-C is left to what `work` runs.
     pub fn run_beside<T: Send + 'static>(
         self,
-        models: Models,
+        models: ServedModels,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<Option<T>, Error> {
         self.block_on(models, async |listener, router| {
-            let (mut signals, (sender, done)) = (Signals::new()?, tokio::sync::oneshot::channel());
+            let mut signals = Signals::new()?;
+            let (sender, done) = tokio::sync::oneshot::channel();
             std::thread::spawn(move || drop(sender.send(work())));
             let end = async {
                 tokio::select! {
@@ -122,13 +121,14 @@ impl Server {
                     () = signals.terminate() => None,
                 }
             };
-            Ok(listen::accept_until(listener, router, end).await.1)
+            let (_, result) = listen::accept_until(listener, router, end).await;
+            Ok(result)
         })
     }
 
     fn block_on<T>(
         self,
-        models: Models,
+        models: ServedModels,
         serve: impl AsyncFnOnce(tokio::net::TcpListener, axum::Router) -> io::Result<T>,
     ) -> Result<T, Error> {
         let runtime = tokio::runtime::Builder::new_multi_thread()

@@ -4,23 +4,22 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use hf2q_engine::{Event, Load, PAGE_ROWS};
+use hf2q_library::{ModelPool, PooledModel};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use crate::shelf::{Entry, Shelf};
-
 pub(crate) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 type Labels = [(&'static str, String); 1];
-type Reading = fn(&Entry, Option<Load>) -> Option<u64>;
+type Reading = fn(&PooledModel, Option<Load>) -> Option<u64>;
 
 /// Name, help, and how it is read from a model and, if that is loaded, its engine.
 const GAUGES: [(&str, &str, Reading); 8] = [
     ("model_loaded", "Whether the model is in memory", |_, load| load.map(|_| 1)),
-    ("memory_planned_bytes", "The most that it may take", |entry, load| load.map(|_| entry.plan.total())),
+    ("memory_planned_bytes", "The most that it may take", |model, load| load.map(|_| model.plan.total())),
     ("requests_running", "Requests that have a slot", |_, load| Some(load?.running as u64)),
     ("requests_waiting", "Requests in the queue", |_, load| Some(load?.waiting as u64)),
     ("state_capacity_tokens", "The size of the pool", |_, load| Some((load?.pages * PAGE_ROWS) as u64)),
@@ -100,18 +99,18 @@ impl Metrics {
         }
     }
 
-    pub fn text(&self, shelf: &Shelf) -> String {
-        for entry in &shelf.entries {
+    pub fn text(&self, pool: &ModelPool) -> String {
+        for model in pool.models() {
             // A figure that has not moved yet is shown as zero.
-            self.meter(&entry.id, 0);
-            let load = entry.inspect(|engine| engine.load());
+            self.meter(&model.id, 0);
+            let load = model.inspect(|engine| engine.load());
             let images = load.map_or(0, |load| load.images_encoded);
-            self.images.get_or_create(&labels(&entry.id)).inner().store(images, Ordering::Relaxed);
+            self.images.get_or_create(&labels(&model.id)).inner().store(images, Ordering::Relaxed);
             for (family, (.., read)) in self.gauges.iter().zip(GAUGES) {
-                family.get_or_create(&labels(&entry.id)).set(read(entry, load).unwrap_or(0) as i64);
+                family.get_or_create(&labels(&model.id)).set(read(model, load).unwrap_or(0) as i64);
             }
         }
-        let mut text = crate::replica::gauges(shelf);
+        let mut text = crate::replica::gauges(pool);
         prometheus_client::encoding::text::encode(&mut text, &self.registry)
             .expect("a string takes any text");
         text

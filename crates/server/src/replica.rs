@@ -7,6 +7,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use hf2q_engine::{Load, Request};
+use hf2q_library::ModelPool;
 use serde_json::{Value, json};
 
 use crate::anthropic::{self, MessagesFields};
@@ -18,7 +19,6 @@ use crate::options::Options;
 use crate::responses::{self, ResponsesFields};
 use crate::routes::{Answer, Route};
 use crate::service::{Asked, Generator, Service};
-use crate::shelf::Shelf;
 
 pub(crate) fn routes() -> Vec<Route> {
     let ids = Answer::Json(&[("token_ids", "array")]);
@@ -77,8 +77,8 @@ async fn completion(
     Ok(Json(rendered))
 }
 
-fn total(shelf: &Shelf, part: fn(&Load) -> usize) -> usize {
-    shelf.entries.iter().filter_map(|entry| entry.inspect(|engine| part(&engine.load()))).sum()
+fn total(pool: &ModelPool, part: fn(&Load) -> usize) -> usize {
+    pool.models().iter().filter_map(|model| model.inspect(|engine| part(&engine.load()))).sum()
 }
 
 async fn load(State(service): State<Arc<Service>>) -> Json<Value> {
@@ -86,11 +86,11 @@ async fn load(State(service): State<Arc<Service>>) -> Json<Value> {
 }
 
 /// Three gauges under vLLM's names, for all the models together, in Prometheus's text form.
-pub(crate) fn gauges(shelf: &Shelf) -> String {
-    let used = total(shelf, |load| load.pages_running) as f64 / total(shelf, |load| load.pages).max(1) as f64;
+pub(crate) fn gauges(pool: &ModelPool) -> String {
+    let used = total(pool, |load| load.pages_running) as f64 / total(pool, |load| load.pages).max(1) as f64;
     let gauges = [
-        ("num_requests_running", total(shelf, |load| load.running) as f64),
-        ("num_requests_waiting", total(shelf, |load| load.waiting) as f64),
+        ("num_requests_running", total(pool, |load| load.running) as f64),
+        ("num_requests_waiting", total(pool, |load| load.waiting) as f64),
         ("kv_cache_usage_perc", used),
     ];
     gauges.iter().fold(String::new(), |mut text, (name, value)| {

@@ -7,41 +7,21 @@ use axum::http::StatusCode;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use hf2q_engine::embed::{self, Answer, Embedder, Fault, Task};
 use hf2q_engine::{Engine, Event, Generation, Refusal, Request};
+use hf2q_library::{Named, ServedModels};
 
 use crate::error::ApiError;
 use crate::images::{Fetcher, Gallery};
 use crate::metrics::Metrics;
 use crate::names;
-use crate::shelf::Shelf;
 use crate::trim::Trim;
 
-/// A model, and the name that clients know it by.
-pub struct Served<M> {
-    pub id: String,
-    pub model: M,
-}
-
-#[derive(Default)]
-pub struct Models {
-    pub generators: Arc<Shelf>,
-    /// Models that make embeddings, and cross-encoders.
-    pub embedders: Vec<Served<Embedder>>,
-}
-
-impl Models {
-    pub fn ids(&self) -> impl Iterator<Item = &str> {
-        self.generators
-            .models()
-            .map(|(id, _)| id)
-            .chain(self.embedders.iter().map(|served| served.id.as_str()))
-    }
-}
-
 pub(crate) struct Service {
-    pub models: Models,
+    pub models: ServedModels,
     pub metrics: Metrics,
     pub started: u64,
     fetcher: Fetcher,
+    /// Requests wait here for their turn to load a model, and take no thread. It is fair, so no model starves.
+    loading: tokio::sync::Mutex<()>,
 }
 
 /// A chat model that stays loaded while this lives.
@@ -85,22 +65,27 @@ pub(crate) async fn blocking<T: Send + 'static>(
 }
 
 impl Service {
-    pub fn new(models: Models, fetcher: Fetcher) -> Self {
-        Self { models, metrics: Metrics::new(), started: unix_time(), fetcher }
+    pub fn new(models: ServedModels, fetcher: Fetcher) -> Self {
+        Self {
+            models,
+            metrics: Metrics::new(),
+            started: unix_time(),
+            fetcher,
+            loading: tokio::sync::Mutex::default(),
+        }
     }
 
     /// The ids of the models that cannot answer.
     pub fn broken(&self) -> Vec<&str> {
         let generators =
-            self.models.generators.entries.iter().filter(|entry| !entry.is_sound()).map(|entry| &entry.id);
+            self.models.generators.models().iter().filter(|entry| !entry.is_sound()).map(|entry| &entry.id);
         let embedders = self.models.embedders.iter().filter(|served| !served.model.is_running());
         generators.chain(embedders.map(|served| &served.id)).map(String::as_str).collect()
     }
 
     /// Any name reaches the only chat model, and no name the first.
     pub async fn generator(self: Arc<Self>, name: Option<&str>) -> Result<Generator, ApiError> {
-        let shelf = &self.models.generators;
-        let ids: Vec<_> = shelf.models().map(|(id, _)| id).collect();
+        let ids: Vec<_> = self.models.generators.models().iter().map(|model| model.id.as_str()).collect();
         let index = match (ids.len(), name) {
             (0, _) => return Err(self.wrong_kind("generates text", "Serve a chat model")),
             (1, _) | (_, None) => 0,
@@ -108,16 +93,44 @@ impl Service {
                 .first()
                 .ok_or_else(|| ApiError::unknown_model(ids.iter().copied()))?,
         };
-        Ok(Generator {
-            id: shelf.entries[index].id.clone(),
-            engine: shelf.engine(index).await?,
-            service: self,
+        Ok(Generator { id: ids[index].to_owned(), engine: self.engine(index).await?, service: self })
+    }
+
+    /// The model stays loaded while the result is held.
+    async fn engine(self: &Arc<Self>, index: usize) -> Result<Arc<Engine>, ApiError> {
+        if let Some(engine) = self.models.generators.models()[index].acquire() {
+            return Ok(engine);
+        }
+        // A task of its own finishes the change even if this client leaves.
+        let loaded = tokio::spawn(self.clone().load(index)).await;
+        loaded.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", error))?
+    }
+
+    async fn load(self: Arc<Self>, index: usize) -> Result<Arc<Engine>, ApiError> {
+        let _turn = self.loading.lock().await;
+        if let Some(engine) = self.models.generators.models()[index].acquire() {
+            return Ok(engine);
+        }
+        // In two steps, so that a server which stops while it makes room does not wait for the load.
+        let pool = self.models.generators.clone();
+        blocking(move || {
+            pool.make_room(index);
+            Ok(())
         })
+        .await?;
+        let pool = self.models.generators.clone();
+        blocking(move || {
+            pool.load(index).map_err(|error| {
+                tracing::error!("{error}");
+                ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", error)
+            })
+        })
+        .await
     }
 
     /// Another model's vectors would spoil an index, so a name must be this model's, or name none. Scores are not kept,
     /// so any name reaches the only cross-encoder.
-    pub fn embedder(&self, name: Option<&str>, reranks: bool) -> Result<&Served<Embedder>, ApiError> {
+    pub fn embedder(&self, name: Option<&str>, reranks: bool) -> Result<&Named<Embedder>, ApiError> {
         let embedders = self.models.embedders.iter();
         let fitting: Vec<_> = embedders.filter(|served| served.model.reranks() == reranks).collect();
         match fitting[..] {
@@ -152,7 +165,7 @@ impl Service {
         let param = if reranks { "documents" } else { "input" };
         let (sender, answer) = tokio::sync::oneshot::channel();
         let (id, _ticket) = blocking(move || {
-            let Served { id, model } = self.embedder(name.as_deref(), reranks)?;
+            let Named { id, model } = self.embedder(name.as_deref(), reranks)?;
             let ticket = model.submit(request, move |answer| drop(sender.send(answer)));
             Ok((id.clone(), ticket.map_err(|fault| ApiError::embedding(fault, param))?))
         })

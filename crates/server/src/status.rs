@@ -7,16 +7,18 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
+use hf2q_library::Named;
 use serde_json::{Value, json};
 
 use crate::error::ApiError;
 use crate::guard::OPEN_PATHS;
 use crate::metrics;
 use crate::routes::{Answer, Route};
-use crate::service::{Served, Service};
+use crate::service::Service;
 
 pub(crate) fn routes() -> Vec<Route> {
-    let ([health, ready], status) = (OPEN_PATHS, Answer::Json(&[("status", "string")]));
+    let [health, ready] = OPEN_PATHS;
+    let status = Answer::Json(&[("status", "string")]);
     vec![
         Route::get(health, "200 while the process answers", async || Json(json!({"status": "ok"})), status),
         Route::get(ready, "200 while every model can answer", readiness, status),
@@ -48,7 +50,7 @@ async fn figures(State(service): State<Arc<Service>>) -> impl IntoResponse {
 }
 
 fn describe(service: &Service) -> impl Iterator<Item = Value> {
-    let describe = |id: &str, context: usize, task: &str| {
+    let describe = |id: &str, context: usize, task: &str, takes_images: bool| {
         json!({
             "id": id,
             "object": "model",
@@ -56,15 +58,16 @@ fn describe(service: &Service) -> impl Iterator<Item = Value> {
             "owned_by": "hf2q",
             "max_model_len": context,
             "task": task,
-            "input_modalities": if service.models.generators.sees(id) { &["text", "image"][..] } else { &["text"] },
+            "input_modalities": if takes_images { &["text", "image"][..] } else { &["text"] },
             "type": "model",
             "display_name": id,
         })
     };
-    let generators =
-        service.models.generators.models().map(move |(id, context)| describe(id, context, "generate"));
-    generators.chain(service.models.embedders.iter().map(move |Served { id, model }| {
-        describe(id, model.context(), if model.reranks() { "rerank" } else { "embed" })
+    let generators = service.models.generators.models().iter();
+    let generators = generators
+        .map(move |model| describe(&model.id, model.plan.context, "generate", model.takes_images()));
+    generators.chain(service.models.embedders.iter().map(move |Named { id, model }| {
+        describe(id, model.context(), if model.reranks() { "rerank" } else { "embed" }, false)
     }))
 }
 

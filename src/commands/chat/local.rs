@@ -7,6 +7,7 @@ use hf2q_engine::{
     Cache, Conversation, Engine, EngineOptions, Event, Events, Message, Piece, Prompt, Refusal, Request,
     Summary,
 };
+use hf2q_library::{InputKind, Named};
 
 use super::partner::{Ending, Figures, Part, Partner, Reply, Turn};
 use crate::answer_args::AnswerArgs;
@@ -20,8 +21,8 @@ pub struct Local {
 
 impl Local {
     pub fn start(args: &AnswerArgs) -> Result<Self, Failure> {
-        let (engine, id) =
-            args.start(true, EngineOptions { cache: Cache::Modest, ..EngineOptions::default() })?;
+        let options = EngineOptions { cache: Cache::Modest, ..EngineOptions::default() };
+        let Named { id, model: engine } = args.start(InputKind::Images, options)?;
         Ok(Self { engine, id, is_raw: args.raw })
     }
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hf2q_engine::Request;
 use hf2q_engine::images::Image;
+use hf2q_hub::http::Agents;
 use serde_json::{Value, json};
 use ureq::http::{self, Response, Uri};
 use ureq::{Agent, Body};
@@ -71,7 +72,7 @@ impl Remote {
         let base = base_of(url);
         let address: Uri =
             base.parse().map_err(|_| Failure::usage(format!("--url {url} is not like http://HOST:PORT")))?;
-        let agent = |patience| hf2q_convert::agent_for(&address, patience).map_err(Failure::new);
+        let agent = |patience| Agents::for_any_host(patience).to(&address).cloned().map_err(Failure::new);
         let key = key.map(|key| key.trim().to_owned());
         let remote = Self { agent: agent(LISTING_PATIENCE)?, base, key, model: String::new() };
         let listing = remote.send("models", None).map_err(|ending| match ending {

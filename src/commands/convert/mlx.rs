@@ -2,26 +2,28 @@
 
 use std::process::ExitCode;
 
-use hf2q_convert::mlx::{self, Recipe};
-use hf2q_convert::{ConvertOptions, ModelName};
+use hf2q_convert::ConvertOptions;
+use hf2q_convert::mlx::{self, ConvertedTensor, MlxRecipe};
+use hf2q_library::ModelName;
 use indicatif::HumanBytes;
 use serde_json::json;
 
-use super::{failure, forecast};
-use crate::commands::info::{Listed, tensor_table};
+use super::{forecast, log_self_check};
+use crate::commands::info::{ListedTensor, tensor_table};
 use crate::failure::{Failure, Outcome};
 use crate::{output, progress};
 
-impl<'a> From<&'a mlx::Tensor> for Listed<'a> {
-    fn from(mlx::Tensor { name, shape, form, bytes }: &'a mlx::Tensor) -> Self {
-        Listed { name, ty: form.to_string(), shape, bytes: *bytes as usize }
+impl<'a> From<&'a ConvertedTensor> for ListedTensor<'a> {
+    fn from(ConvertedTensor { name, shape, form, bytes }: &'a ConvertedTensor) -> Self {
+        ListedTensor { name, ty: form.to_string(), shape, bytes: *bytes as usize }
     }
 }
 
 /// The bits come from `--quant` or from the model's name.
-pub fn recipe(model: &ModelName, quant: Option<&str>, group: Option<usize>) -> Result<Recipe, Failure> {
-    let read = |text| Recipe::parse(text, group).map_err(failure);
-    let (recipe, named) = (read(quant.or(model.tag.as_deref()))?, read(model.tag.as_deref().or(quant))?);
+pub fn recipe(model: &ModelName, quant: Option<&str>, group: Option<usize>) -> Result<MlxRecipe, Failure> {
+    let read = |text| MlxRecipe::parse(text, group).map_err(Failure::classified);
+    let recipe = read(quant.or(model.tag.as_deref()))?;
+    let named = read(model.tag.as_deref().or(quant))?;
     if named != recipe {
         return Err(Failure::usage(format!(
             "the model's name asks for {named} and `--quant` for {recipe}. Give only one"
@@ -30,22 +32,17 @@ pub fn recipe(model: &ModelName, quant: Option<&str>, group: Option<usize>) -> R
     Ok(recipe)
 }
 
-pub fn run(model: &ModelName, recipe: Recipe, options: &ConvertOptions, json: bool) -> Outcome {
-    let made =
-        progress::shown(|report| mlx::convert(&model.location, recipe, options, report)).map_err(failure)?;
-    if !options.dry_run {
-        let error = made
-            .worst
-            .as_ref()
-            .map(|(name, error)| format!(", error at most {:.2}% ({name})", 100.0 * error));
-        tracing::info!(
-            "self-check passed: all tensors claimed and finite{}, tokenizer round-trips",
-            error.unwrap_or_default()
-        );
+pub fn run(model: &ModelName, recipe: MlxRecipe, options: &ConvertOptions, json: bool) -> Outcome {
+    let made = progress::shown(|report| mlx::convert(&model.location, recipe, options, report));
+    let made = made.map_err(Failure::classified)?;
+    if let Some(checked) = &made.checked {
+        log_self_check(checked);
         tracing::info!("wrote {} tensors in {recipe}, {}", made.tensors.len(), HumanBytes(made.bytes));
     }
-    made.tuned.iter().for_each(super::tuning::show);
-    let tensors: Vec<_> = made.tensors.iter().map(Listed::from).collect();
+    if let Some(tuned) = &made.tuned {
+        super::tuning::show(tuned);
+    }
+    let tensors: Vec<_> = made.tensors.iter().map(ListedTensor::from).collect();
     if json {
         let files: Vec<_> =
             made.files.iter().map(|(name, bytes)| json!({ "name": name, "bytes": bytes })).collect();

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use hf2q_convert::{Error, Fit, Tuned, Tuning};
+use hf2q_convert::{Error, FitTarget, Tuned, Tuning};
 use hf2q_engine::{MAX_CONTEXT, Size};
 
 use crate::model_args::count;
@@ -20,7 +20,7 @@ pub struct Args {
 
     /// Measure each tensor, and choose the best types within a size such as 12GB. auto suits this machine
     #[arg(long, value_name = "SIZE", value_parser = fit, help_heading = TUNING)]
-    fit: Option<Fit>,
+    fit: Option<FitTarget>,
 
     /// A recipe that --fit saved for this model or its base. It gives the types, or with --fit the measurements
     #[arg(long, value_name = "FILE", help_heading = TUNING)]
@@ -39,13 +39,11 @@ pub struct Args {
     memory: Option<Size>,
 }
 
-fn fit(text: &str) -> Result<Fit, String> {
-    match text.trim().eq_ignore_ascii_case("auto") {
-        true => Ok(Fit::Auto { context: None, memory: None }),
-        false => {
-            text.parse().map(|Size(bytes)| Fit::Within(bytes)).map_err(|error| format!("{error}, or auto"))
-        }
+fn fit(text: &str) -> Result<FitTarget, String> {
+    if text.trim().eq_ignore_ascii_case("auto") {
+        return Ok(FitTarget::Auto { context: None, memory: None });
     }
+    text.parse().map(|Size(bytes)| FitTarget::Within(bytes)).map_err(|error| format!("{error}, or auto"))
 }
 
 impl Args {
@@ -56,8 +54,8 @@ impl Args {
 
     pub fn options(&self) -> Result<Tuning, Error> {
         let fit = match self.fit {
-            Some(Fit::Auto { .. }) => {
-                Some(Fit::Auto { context: self.ctx, memory: self.memory.map(|size| size.0) })
+            Some(FitTarget::Auto { .. }) => {
+                Some(FitTarget::Auto { context: self.ctx, memory: self.memory.map(|size| size.0) })
             }
             _ if self.ctx.is_some() || self.memory.is_some() => {
                 return Err(Error::Usage("`--ctx` and `--memory` apply only to `--fit auto`"));

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use hf2q_convert::store::{Condition, Store};
 use hf2q_engine::{Isa, Size};
 use hf2q_formats::atomic;
+use hf2q_library::cache::{Condition, ModelStore};
 use sysinfo::{CpuRefreshKind, System};
 
 use super::Finding;
@@ -17,7 +17,8 @@ pub(super) fn processor() -> Finding {
     let mut system = System::new();
     system.refresh_cpu_list(CpuRefreshKind::nothing());
     let name = system.cpus().first().map_or("", |cpu| cpu.brand().trim());
-    let (isa, threads) = (Isa::best(None), std::thread::available_parallelism().map_or(1, usize::from));
+    let isa = Isa::best(None);
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let found = format!("{name}, {threads} threads, {isa}");
     if cfg!(target_arch = "x86_64") && name.contains("Apple") {
         Finding::fault(
@@ -54,18 +55,20 @@ fn judge_memory(total: u64, available: u64) -> Finding {
 
 pub(super) fn disk(cache_dir: Option<&Path>) -> Finding {
     const ELSEWHERE: &str = "Name another folder with --cache-dir, or with cache-dir in the config file";
-    let store = match Store::open(cache_dir) {
+    let store = match ModelStore::open(cache_dir) {
         Ok(store) => store,
         Err(error) => return Finding::fault(error, ELSEWHERE),
     };
-    let (folder, items) = (store.folder(), store.list());
+    let folder = store.folder();
+    let items = store.list();
     let probe = folder.join(format!("doctor-{}", std::process::id()));
     let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&probe, "probe"));
     _ = std::fs::remove_file(probe);
     if let Err(error) = written {
         return Finding::fault(format!("{} cannot be written: {error}", folder.display()), ELSEWHERE);
     }
-    let (free, kept) = (atomic::free_space(folder), Size(items.iter().map(|item| item.bytes).sum()));
+    let free = atomic::free_space(folder);
+    let kept = Size(items.iter().map(|item| item.bytes).sum());
     let room = free.map_or(String::new(), |free| format!("{} free at ", Size(free)));
     let found = format!("{room}{}; models and downloads take {kept}", folder.display());
     match items.iter().filter(|item| item.condition == Condition::Damaged).count() {
@@ -80,7 +83,7 @@ pub(super) fn disk(cache_dir: Option<&Path>) -> Finding {
 
 pub(super) fn hub() -> Finding {
     const STILL: &str = "Models on this machine still run. For new ones, check the network, HTTPS_PROXY, HF_ENDPOINT and HF_TOKEN";
-    let status = match hf2q_convert::hub_status() {
+    let status = match hf2q_hub::hub_status() {
         Ok(status) => status,
         Err(error) => return Finding::fault(error, STILL),
     };

@@ -1,218 +1,163 @@
-//! The one pass over the weights: each thread takes the next run of values, encodes it and writes it in its place.
+//! Turns a checkpoint's values into MLX's arrays, for the one pass over the weights.
 //!
-//! Invariant: each thread holds one run, whatever the model's size. A group is encoded alone, so the
-//! bytes do not depend on the threads.
+//! Invariant: a group is encoded alone, so the bytes do not depend on how the values are cut into runs.
 
-use std::collections::VecDeque;
-use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
-
-use hf2q_formats::Error as FileError;
 use hf2q_formats::atomic::AtomicFile;
 use hf2q_formats::checkpoint::{Checkpoint, Tensor};
-use hf2q_quant::mlx::{Affine, Groups};
-use hf2q_quant::{BlockType, Distortion};
+use hf2q_quant::mlx::Groups;
+use hf2q_quant::{BlockType, Distortion, Isa};
 
-use super::plan::{Plan, Planned};
-use crate::{Error, Result, Workers};
+use super::plan::MlxPlan;
+use crate::pass::{Encoding, Measure, PIECE_VALUES, RUN_VALUES, Stretch, TensorError, TensorRun};
+use crate::{Error, Result};
 
-/// About this many values are read and written at once, so that system calls cost little.
-const RUN_VALUES: usize = 1 << 19;
-/// This many of them stay in a core's cache through all the steps. It is whole groups of any size.
-const PIECE_VALUES: usize = 1 << 15;
 /// How many values at the start of each piece are decoded again, for the self-check.
 const SAMPLE_VALUES: usize = 256;
-/// Reading a mapped page maps its neighbours too, so a run is released only after this many more.
-const RETAINED_RUNS: usize = 16;
 
-/// Whole rows of a source tensor, and where among the values of a planned one they go.
-#[derive(Clone)]
-struct Run<'a> {
-    tensor: usize,
-    start: usize,
-    name: &'a str,
-    source: &'a Tensor,
-    values: Range<usize>,
-}
-
-pub struct Pass<'a> {
-    pub plan: &'a Plan,
+/// A run's part is one of its tensor's view. Its range counts values, in whole rows of that part's source.
+pub struct MlxEncoding<'a> {
+    pub plan: &'a MlxPlan,
     pub checkpoint: &'a Checkpoint,
-    /// One for each of the plan's shards.
-    pub files: &'a [AtomicFile],
-    pub workers: Workers,
-    /// Hears how many bytes of tensors have been written.
-    pub progress: &'a (dyn Fn(u64) + Sync),
-}
-
-struct Shared<'a, Runs> {
-    runs: Runs,
-    finished: VecDeque<Run<'a>>,
-    distortions: Vec<Distortion>,
-    written: u64,
-    failure: Option<Error>,
+    /// A file for each of the plan's shards.
+    pub shards: &'a [AtomicFile],
+    pub isa: Option<Isa>,
 }
 
 #[derive(Default)]
-struct Buffers {
+pub struct MlxBuffers {
     values: Vec<f32>,
     narrow: Vec<u8>,
     groups: Groups,
+    decoded: Vec<f32>,
     /// The run's bytes for each of its tensor's arrays.
     arrays: [Vec<u8>; 3],
 }
 
-impl<'a> Pass<'a> {
-    /// Writes every tensor, and gives each one's relative error in the values that were sampled.
-    pub fn run(&self) -> Result<Vec<f64>> {
-        let distortions = vec![Distortion::default(); self.plan.tensors.len()];
-        let shared = Mutex::new(Shared {
-            runs: self.runs(),
-            finished: VecDeque::new(),
-            distortions,
-            written: 0,
-            failure: None,
-        });
-        let lock = || shared.lock().unwrap_or_else(PoisonError::into_inner);
-        let next = || Some(&mut *lock()).filter(|shared| shared.failure.is_none())?.runs.next();
-        let work = || {
-            let mut buffers = Buffers::default();
-            while let Some(run) = next() {
-                let outcome = self.convert(&run, &mut buffers);
-                let mut shared = lock();
-                match outcome {
-                    Ok(distortion) => shared.distortions[run.tensor] += distortion,
-                    Err(error) => drop(shared.failure.get_or_insert(error)),
-                }
-                shared.written += buffers.arrays.iter().map(|bytes| bytes.len() as u64).sum::<u64>();
-                (self.progress)(shared.written);
-                shared.finished.push_back(run);
-                let is_full = shared.finished.len() > RETAINED_RUNS + self.workers.count();
-                let stale = shared.finished.pop_front_if(|_| is_full);
-                drop(shared);
-                stale.into_iter().for_each(|run| run.source.release(run.values));
-            }
-        };
-        std::thread::scope(|scope| {
-            // With fewer threads than were asked for, it only takes longer.
-            (1..self.workers.count())
-                .for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, work)));
-            work();
-        });
-        let Shared { failure, distortions, .. } = shared.into_inner().unwrap_or_else(PoisonError::into_inner);
-        failure.map_or(Ok(distortions.into_iter().map(Distortion::relative).collect()), Err)
+impl Encoding for MlxEncoding<'_> {
+    type Buffers = MlxBuffers;
+    const REMEDY: &'static str = "Use more bits or smaller groups";
+
+    fn buffers(&self) -> MlxBuffers {
+        MlxBuffers::default()
     }
 
-    /// In the order of the source's files, which a stream then fetches only once.
-    fn runs(&self) -> impl Iterator<Item = Run<'a>> + use<'a> {
-        let mut parts = Vec::new();
+    fn tensor_count(&self) -> usize {
+        self.plan.tensors.len()
+    }
+
+    fn stretches(&self) -> Vec<Stretch> {
+        let mut stretches = Vec::new();
         for (index, tensor) in self.plan.tensors.iter().enumerate() {
-            let mut start = 0;
-            for (name, values) in &tensor.view.parts {
-                let source = &self.checkpoint.tensors()[name];
-                parts.push(Run { tensor: index, start, name, source, values: values.clone() });
-                start += values.len();
+            for (part, (_, values)) in tensor.view.parts.iter().enumerate() {
+                let whole = TensorRun { tensor: index, part, range: values.clone() };
+                let width = self.source(&whole).shape.last().map_or(1, |width| (*width).max(1));
+                stretches.push(Stretch { whole, run_length: RUN_VALUES.next_multiple_of(width) });
             }
         }
-        parts.sort_by_key(|part| (part.source.position(), part.values.start));
-        parts.into_iter().flat_map(|part| {
-            let step =
-                RUN_VALUES.next_multiple_of(part.source.shape.last().map_or(1, |width| (*width).max(1)));
-            (0..part.values.len()).step_by(step).map(move |offset| {
-                let values =
-                    part.values.start + offset..part.values.end.min(part.values.start + offset + step);
-                Run { start: part.start + offset, values, ..part }
-            })
-        })
+        stretches
+            .sort_by_cached_key(|Stretch { whole, .. }| (self.source(whole).position(), whole.range.start));
+        stretches
     }
 
-    fn convert(&self, run: &Run, buffers: &mut Buffers) -> Result<Distortion> {
+    fn encode(&self, run: &TensorRun, measure: Measure, buffers: &mut MlxBuffers) -> Result<Distortion> {
         let tensor = &self.plan.tensors[run.tensor];
-        let Buffers { values, narrow, groups, arrays } = buffers;
-        arrays.iter_mut().for_each(Vec::clear);
-        values.resize(run.values.len(), 0.0);
-        run.source.read(run.values.start, values)?;
+        let source = self.source(run);
+        let MlxBuffers { values, narrow, groups, decoded, arrays } = buffers;
+        for bytes in arrays.iter_mut() {
+            bytes.clear();
+        }
+        values.resize(run.range.len(), 0.0);
+        source.read(run.range.start, values)?;
         let mut distortion = Distortion::default();
         for piece in values.chunks_mut(PIECE_VALUES) {
             if tensor.view.add != 0.0 {
-                piece.iter_mut().for_each(|value| *value += tensor.view.add);
+                for value in piece.iter_mut() {
+                    *value += tensor.view.add;
+                }
             }
             narrow.clear();
             let floats = if tensor.affine.is_some() { &mut *narrow } else { &mut arrays[0] };
             if !self.append(tensor.float, piece, floats) {
-                return Err(unfit(run.name, piece));
+                return Err(unfit(self.source_name(run), piece));
             }
             let Some(ty) = tensor.affine else { continue };
             // MLX quantizes the values that its float type holds.
-            if run.source.float_type() != Some(tensor.float) {
+            if source.float_type() != Some(tensor.float) {
                 tensor.float.decode(narrow, piece);
             }
-            ty.encode(self.workers.isa, piece, groups);
+            ty.encode(self.isa, piece, groups);
             arrays[0].extend(&groups.codes);
             for (numbers, bytes) in [&mut groups.scales, &mut groups.biases].into_iter().zip(&mut arrays[1..])
             {
                 let start = bytes.len();
                 if !self.append(tensor.float, numbers, bytes) {
-                    return Err(unfit(run.name, numbers));
+                    return Err(unfit(self.source_name(run), numbers));
                 }
                 tensor.float.decode(&bytes[start..], numbers);
             }
-            distortion += sample(ty, piece, groups);
+            let measured = if measure == Measure::All { piece.len() } else { piece.len().min(SAMPLE_VALUES) };
+            decoded.resize(measured, 0.0);
+            ty.decode(groups, decoded);
+            distortion += ty.counterpart().distortion(&piece[..measured], decoded, None);
         }
-        self.write(tensor, run, arrays).map(|()| distortion)
+        Ok(distortion)
+    }
+
+    fn write(&self, run: &TensorRun, buffers: &MlxBuffers) -> Result<u64> {
+        let tensor = &self.plan.tensors[run.tensor];
+        let parts = &tensor.view.parts;
+        let in_earlier_parts: usize = parts[..run.part].iter().map(|(_, values)| values.len()).sum();
+        let (_, own_values) = &parts[run.part];
+        let values_before = in_earlier_parts + run.range.start - own_values.start;
+        let mut written = 0;
+        for (start, bytes) in tensor.starts.iter().zip(&buffers.arrays) {
+            // Each array grows in step with the values.
+            let before = values_before as u128 * bytes.len() as u128 / run.range.len() as u128;
+            self.shards[tensor.shard].write_at(start + before as u64, bytes)?;
+            written += bytes.len() as u64;
+        }
+        Ok(written)
+    }
+
+    fn release(&self, run: &TensorRun) {
+        self.source(run).release(run.range.clone());
+    }
+
+    fn error_limit(&self, tensor: usize) -> f64 {
+        let tensor = &self.plan.tensors[tensor];
+        tensor.affine.map_or(tensor.float, |ty| ty.counterpart()).max_error()
+    }
+
+    fn describe_error(&self, tensor: usize, error: f64) -> TensorError {
+        let tensor = &self.plan.tensors[tensor];
+        TensorError { tensor: tensor.view.name.clone(), form: tensor.form().to_string(), error }
+    }
+}
+
+impl MlxEncoding<'_> {
+    fn source_name(&self, run: &TensorRun) -> &str {
+        let (name, _) = &self.plan.tensors[run.tensor].view.parts[run.part];
+        name
+    }
+
+    fn source(&self, run: &TensorRun) -> &Tensor {
+        &self.checkpoint.tensors()[self.source_name(run)]
     }
 
     /// Appends the values as this float type, and says whether they are all finite there.
     fn append(&self, ty: BlockType, values: &[f32], bytes: &mut Vec<u8>) -> bool {
         let start = bytes.len();
         bytes.resize(start + ty.row_bytes(values.len()), 0);
-        ty.encode_capped(self.workers.isa, values, &mut bytes[start..]);
+        ty.encode_capped(self.isa, values, &mut bytes[start..]);
         ty.is_finite(&bytes[start..])
     }
-
-    fn write(&self, tensor: &Planned, run: &Run, arrays: &[Vec<u8>]) -> Result<()> {
-        for (start, bytes) in tensor.starts.iter().zip(arrays) {
-            // Each array grows in step with the values.
-            let before = run.start as u128 * bytes.len() as u128 / run.values.len() as u128;
-            self.files[tensor.shard].write_at(start + before as u64, bytes)?;
-        }
-        Ok(())
-    }
-}
-
-fn sample(ty: Affine, values: &[f32], groups: &Groups) -> Distortion {
-    let decoded = &mut [0.0; SAMPLE_VALUES][..values.len().min(SAMPLE_VALUES)];
-    ty.decode(groups, decoded);
-    ty.counterpart().distortion(&values[..decoded.len()], decoded, None)
 }
 
 /// Why these values are not finite in their float type.
 fn unfit(tensor: &str, values: &[f32]) -> Error {
     let tensor = tensor.to_owned();
-    match values.iter().all(|value| value.is_finite()) {
-        true => {
-            Error::TooLargeForF16 { tensor, magnitude: values.iter().fold(0.0, |most, x| x.abs().max(most)) }
-        }
-        false => Error::NotFinite { tensor },
+    if !values.iter().all(|value| value.is_finite()) {
+        return Error::NotFinite { tensor };
     }
-}
-
-/// Fails if a tensor's error is beyond what its bits explain. Gives the worst tensor and its error.
-pub fn check(plan: &Plan, errors: &[f64], path: &std::path::Path) -> Result<Option<(String, f64)>> {
-    let quantized = || {
-        plan.tensors.iter().zip(errors).filter_map(|(tensor, error)| Some((tensor, tensor.affine?, *error)))
-    };
-    if let Some((tensor, ty, error)) =
-        quantized().find(|(_, ty, error)| *error > ty.counterpart().max_error())
-    {
-        let reason = format!(
-            "the self-check failed: `{}` has a relative error of {error:.3} at {} bits. Use more bits or smaller groups",
-            tensor.view.name,
-            ty.bits()
-        );
-        return Err(FileError::writing(path)(std::io::Error::other(reason)).into());
-    }
-    Ok(quantized()
-        .max_by(|a, b| a.2.total_cmp(&b.2))
-        .map(|(tensor, _, error)| (tensor.view.name.clone(), error)))
+    Error::TooLargeForF16 { tensor, magnitude: values.iter().fold(0.0, |most, x| x.abs().max(most)) }
 }

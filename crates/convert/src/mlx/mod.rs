@@ -12,75 +12,85 @@ mod tuned;
 
 use std::path::PathBuf;
 
-use hf2q_formats::atomic::{self, AtomicFile};
+use hf2q_formats::atomic::AtomicFile;
 use hf2q_formats::checkpoint::Checkpoint;
 use hf2q_formats::safetensors::INDEX;
+use hf2q_hub::Fetch;
 use hf2q_models::MlxLayout;
-use plan::{Plan, Planned, SHARD_BYTES};
-pub use recipe::Recipe;
-use target::Target;
-use tuned::Homes;
+use plan::{FolderTensor, MlxPlan, SHARD_BYTES};
+pub use recipe::MlxRecipe;
+use target::OutputFolder;
+use tuned::TunedPlaces;
 
-use crate::folder::{CONFIG, Folder};
-use crate::found::{Found, Search};
-use crate::hub::Fetch;
-use crate::model::{Input, Model};
-use crate::tuning::{Finished, Wish};
-use crate::{ConvertOptions, Error, Location, Progress, Report, Result, Stage, Tuned, provenance};
+use crate::calibrate::{TuneRequest, TuneResult, Tuned};
+use crate::metadata::{self, provenance};
+use crate::options::ConvertOptions;
+use crate::pass::{Checked, TextCheck, WeightPass};
+use crate::progress::Reporter;
+use crate::source::{CONFIG, Folder, FoundCheckpoint, Location, ModelInput, SourceModel};
+use crate::{Error, Result};
 
 /// The folder that was written, or that a dry run would write.
 #[derive(Debug)]
-pub struct Converted {
+pub struct ConvertedMlx {
     pub path: PathBuf,
     /// Each file's name and size.
     pub files: Vec<(String, u64)>,
-    pub tensors: Vec<Tensor>,
+    pub tensors: Vec<ConvertedTensor>,
     /// The size of all the files together.
     pub bytes: u64,
     /// The bytes of weights that were still to be fetched at the start.
     pub download_bytes: u64,
     /// The output, and what is downloaded and kept.
     pub disk_bytes: u64,
-    /// The quantized tensor with the largest relative error in the values that were sampled, and that error.
-    pub worst: Option<(String, f64)>,
+    /// A dry run has none.
+    pub checked: Option<Checked>,
     pub tuned: Option<Tuned>,
 }
 
 /// A tensor as the model sees it. Its size includes its scales and biases.
 #[derive(Debug)]
-pub struct Tensor {
+pub struct ConvertedTensor {
     pub name: String,
     pub shape: Vec<usize>,
-    pub form: Recipe,
+    pub form: MlxRecipe,
     pub bytes: u64,
 }
 
-struct Request<'a> {
+struct MlxConversion<'a> {
     folder: &'a Folder,
     model_type: &'static str,
     layout: MlxLayout,
-    recipe: Recipe,
-    target: Target,
-    wish: Option<Wish<'a>>,
+    recipe: MlxRecipe,
+    target: OutputFolder,
+    tune_request: Option<TuneRequest<'a>>,
     options: &'a ConvertOptions,
-    report: Report<'a>,
+    report: Reporter<'a>,
+}
+
+/// A folder's files, which do not have their names yet. A dry run has none.
+struct StagedMlx {
+    converted: ConvertedMlx,
+    /// The config is the first.
+    files: Vec<AtomicFile>,
+    tune_result: Option<TuneResult>,
 }
 
 /// Of the `options`, those that choose a GGUF file's types and the random weights do not apply.
 pub fn convert(
     source: &Location,
-    recipe: Recipe,
+    recipe: MlxRecipe,
     options: &ConvertOptions,
-    report: Report,
-) -> Result<Converted> {
+    report: Reporter,
+) -> Result<ConvertedMlx> {
     if options.tuning.fit.is_some() || options.tuning.recipe.is_some() {
         return Err(Error::Usage("`--fit` and `--recipe` apply only to `--format gguf`"));
     }
-    let wish = Wish::of(options, report)?;
-    if wish.is_some() && matches!(recipe, Recipe::Float(_)) {
+    let tune_request = TuneRequest::of(options, report)?;
+    if tune_request.is_some() && matches!(recipe, MlxRecipe::Float(_)) {
         return Err(Error::Usage("`--tune` needs a folder that is quantized, such as with `--quant q4`"));
     }
-    if (options.imatrix.is_some() && wish.is_none())
+    if (options.imatrix.is_some() && tune_request.is_none())
         || !options.tensor_types.is_empty()
         || options.random_weights
         || options.target.is_some()
@@ -94,46 +104,51 @@ pub fn convert(
             "an MLX folder is made from a checkpoint's folder or a Hub name, not from a file",
         ));
     }
-    let (revision, base) = (options.revision.as_deref(), options.base.as_ref());
-    let found = Found::find(source, Search { revision, base, prefers_cached: false, report })?;
+    let found = FoundCheckpoint::find(source, options.find_options(report))?;
     let folder = &found.folder;
     let (model_type, layout) = hf2q_models::mlx_layout(&folder.config)?
         .ok_or(Error::Usage("mlx-lm does not have this family of models. Convert it with `--format gguf`"))?;
     let described = hf2q_models::describe_checkpoint(&folder.config, folder.settings(), None)?;
     layout.check(&folder.config, &described.metadata)?;
-    let target = Target::find(&format!("{}-mlx-{recipe}", folder.name), folder, options)?;
-    let request = Request { folder, model_type, layout, recipe, target, wish, options, report };
+    let target = OutputFolder::find(&format!("{}-mlx-{recipe}", folder.name), folder, options)?;
+    let conversion =
+        MlxConversion { folder, model_type, layout, recipe, target, tune_request, options, report };
 
-    let (fetch, download_bytes) = match &found.snapshot {
-        Some(snapshot) if options.stream => (Fetch::Stream, snapshot.missing_bytes()?),
-        Some(snapshot) => {
-            (snapshot.how_to_fetch(&request.target.path, request.estimate()?)?, snapshot.missing_bytes()?)
-        }
-        None => (Fetch::Download, 0),
-    };
+    let mut fetch = Fetch::Download;
+    let mut download_bytes = 0;
+    if let Some(snapshot) = &found.snapshot {
+        fetch = if options.stream {
+            Fetch::Stream
+        } else {
+            snapshot.how_to_fetch(&conversion.target.path, conversion.estimate()?)?
+        };
+        download_bytes = snapshot.missing_bytes()?;
+    }
     let reading = if options.dry_run { Fetch::Headers } else { fetch };
-    let (converted, files, finished) =
-        found.with_weights(reading, report, |checkpoint| request.make(checkpoint))?;
+    let StagedMlx { converted, files, tune_result } =
+        found.with_weights(reading, report, |checkpoint| conversion.stage(checkpoint))?;
     if !options.dry_run {
-        request.target.commit(files)?;
-        finished.into_iter().for_each(Finished::tidy);
+        conversion.target.commit(files)?;
+    }
+    if let Some(result) = tune_result {
+        result.tidy();
     }
     let kept = if fetch == Fetch::Stream { 0 } else { download_bytes };
-    Ok(Converted { download_bytes, disk_bytes: converted.disk_bytes + kept, ..converted })
+    Ok(ConvertedMlx { download_bytes, disk_bytes: converted.disk_bytes + kept, ..converted })
 }
 
-impl Request<'_> {
+impl MlxConversion<'_> {
     /// The folder's size, or somewhat more, from the config alone.
     fn estimate(&self) -> Result<u64> {
         let bits = match self.recipe {
-            Recipe::Float(ty) => 8 * ty.block_bytes(),
-            Recipe::Quantized(ty) => ty.bits() + 1,
+            MlxRecipe::Float(ty) => 8 * ty.block_bytes(),
+            MlxRecipe::Quantized(ty) => ty.bits() + 1,
         };
-        let specs = Model::open(Input::Config(self.folder))?.description.specs;
+        let specs = SourceModel::open(ModelInput::Config(self.folder))?.description.specs;
         Ok(specs.iter().map(|spec| (spec.height() * spec.width() / 8 * bits) as u64).sum())
     }
 
-    fn plan(&self, model: &Model, checkpoint: &Checkpoint) -> Plan {
+    fn plan(&self, model: &SourceModel, checkpoint: &Checkpoint) -> MlxPlan {
         let config = &self.folder.config;
         let mut tensors = self.layout.tensors(self.model_type, &model.description, checkpoint);
         // A tied head may have been saved all the same. An adapter may have trained it apart.
@@ -145,17 +160,18 @@ impl Request<'_> {
         }
         let declared = settings::declared_float(config);
         let planned =
-            tensors.into_iter().map(|tensor| Planned::new(tensor, self.recipe, declared, checkpoint));
-        Plan::new(planned.collect(), self.options.split_size.unwrap_or(SHARD_BYTES))
+            tensors.into_iter().map(|tensor| FolderTensor::new(tensor, self.recipe, declared, checkpoint));
+        MlxPlan::new(planned.collect(), self.options.split_size.unwrap_or(SHARD_BYTES))
     }
 
-    /// Gives the files uncommitted, the config first. A dry run has none.
-    fn make(&self, checkpoint: &Checkpoint) -> Result<(Converted, Vec<AtomicFile>, Option<Finished>)> {
-        let model = Model::open(Input::Checkpoint(self.folder, checkpoint))?;
-        let (plan, mut keys, path) = (self.plan(&model, checkpoint), model.metadata()?, &self.target.path);
-        if let Some(wish) = &self.wish {
-            wish.check(&model, &keys)?;
-            keys.set(provenance::TUNED_ON, wish.text_name());
+    fn stage(&self, checkpoint: &Checkpoint) -> Result<StagedMlx> {
+        let model = SourceModel::open(ModelInput::Checkpoint(self.folder, checkpoint))?;
+        let plan = self.plan(&model, checkpoint);
+        let path = &self.target.path;
+        let mut keys = metadata::of_model(&model)?;
+        if let Some(tune_request) = &self.tune_request {
+            tune_request.check(&model, &keys)?;
+            keys.set(provenance::TUNED_ON, tune_request.text_name());
         }
         let config = settings::config(
             &self.folder.config,
@@ -170,67 +186,71 @@ impl Request<'_> {
         ];
         small.extend(settings::text_files(self.folder)?);
         let mut converted = summary(path.clone(), &plan, &small);
-        converted.disk_bytes +=
-            self.wish.as_ref().map_or(Ok(0), |wish| wish.work_bytes(&model, converted.bytes))?;
+        if let Some(tune_request) = &self.tune_request {
+            converted.disk_bytes += tune_request.work_bytes(&model, converted.bytes)?;
+        }
 
-        if let (Some(source), Recipe::Quantized(_)) = (model.quantization(), self.recipe) {
+        if matches!(self.recipe, MlxRecipe::Quantized(_))
+            && let Some(source) = model.quantization()
+        {
             tracing::warn!("the source is already {source}, so the errors of two quantizations add up");
         }
-        if let Some(free) = atomic::free_space(path).filter(|free| *free < converted.disk_bytes) {
-            let error =
-                Error::DiskTooSmall { path: path.clone(), needed: converted.disk_bytes, free, flag: "-o" };
-            if !self.options.dry_run {
-                return Err(error);
-            }
-            tracing::warn!("{error}");
-        }
+        self.options.check_free_space(path, converted.disk_bytes)?;
         if self.options.dry_run {
-            return Ok((converted, Vec::new(), None));
+            return Ok(StagedMlx { converted, files: Vec::new(), tune_result: None });
         }
-        hf2q_text::self_check(&keys)?;
         let mut tuned = None;
-        if let Some(wish) = &self.wish {
-            let homes = Homes::new(&model, &plan);
-            tuned = Some((wish.begin(&model, &keys, path)?.finish(&homes.formats())?, homes));
+        if let Some(tune_request) = &self.tune_request {
+            let places = TunedPlaces::new(&model, &plan);
+            let result = tune_request.begin(&model, &keys, path)?.finish(&places.formats())?;
+            tuned = Some((places, result));
         }
-        drop(keys);
 
-        let starts = small.iter().map(|(name, bytes)| (name, bytes));
-        let starts = starts.chain(plan.shards.iter().map(|shard| (&shard.name, &shard.header)));
-        let files =
-            starts.map(|(name, start)| self.target.create(name, start)).collect::<Result<Vec<_>>>()?;
-        let (name, total) = (
-            path.file_name().unwrap_or_default().to_string_lossy(),
-            plan.tensors.iter().map(Planned::bytes).sum(),
-        );
-        let progress = |done| (self.report)(Progress { stage: Stage::Convert, name: &name, done, total });
-        let pass = encode::Pass {
-            plan: &plan,
-            checkpoint,
-            files: &files[small.len()..],
-            workers: self.options.workers,
-            progress: &progress,
-        };
-        converted.worst = encode::check(&plan, &pass.run()?, path)?;
-        if let Some((finished, homes)) = &tuned {
-            homes.write(&finished.rounded, pass.files)?;
-            converted.tuned = Some(finished.tuned.clone());
+        let mut files = Vec::new();
+        for (name, bytes) in &small {
+            files.push(self.target.create(name, bytes)?);
         }
-        Ok((converted, files, tuned.map(|(finished, _)| finished)))
+        for shard in &plan.shards {
+            files.push(self.target.create(&shard.name, &shard.header)?);
+        }
+        let shards = &files[small.len()..];
+        let pass = WeightPass {
+            encoding: &encode::MlxEncoding { plan: &plan, checkpoint, shards, isa: self.options.workers.isa },
+            name: &path.file_name().unwrap_or_default().to_string_lossy(),
+            bytes: plan.tensors.iter().map(FolderTensor::bytes).sum(),
+            text_check: TextCheck::Required(&keys),
+            workers: self.options.workers,
+            report: self.report,
+        };
+        converted.checked = Some(pass.run()?);
+        if let Some((places, result)) = &tuned {
+            places.write(&result.rounded, shards)?;
+            converted.tuned = Some(result.tuned.clone());
+        }
+        Ok(StagedMlx { converted, files, tune_result: tuned.map(|(_, result)| result) })
     }
 }
 
-fn summary(path: PathBuf, plan: &Plan, small: &[(String, Vec<u8>)]) -> Converted {
+fn summary(path: PathBuf, plan: &MlxPlan, small: &[(String, Vec<u8>)]) -> ConvertedMlx {
     let small = small.iter().map(|(name, bytes)| (name.clone(), bytes.len() as u64));
     let files: Vec<_> =
         small.chain(plan.shards.iter().map(|shard| (shard.name.clone(), shard.size))).collect();
-    let listed = |tensor: &Planned| Tensor {
+    let listed = |tensor: &FolderTensor| ConvertedTensor {
         name: tensor.view.name.clone(),
         shape: tensor.view.shape.clone(),
-        form: tensor.affine.map_or(Recipe::Float(tensor.float), Recipe::Quantized),
+        form: tensor.form(),
         bytes: tensor.bytes(),
     };
-    let (bytes, tensors) =
-        (files.iter().map(|(_, size)| size).sum(), plan.tensors.iter().map(listed).collect());
-    Converted { path, files, tensors, bytes, download_bytes: 0, disk_bytes: bytes, worst: None, tuned: None }
+    let bytes = files.iter().map(|(_, size)| size).sum();
+    let tensors = plan.tensors.iter().map(listed).collect();
+    ConvertedMlx {
+        path,
+        files,
+        tensors,
+        bytes,
+        download_bytes: 0,
+        disk_bytes: bytes,
+        checked: None,
+        tuned: None,
+    }
 }

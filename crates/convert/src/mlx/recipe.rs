@@ -5,20 +5,21 @@ use std::fmt;
 use hf2q_quant::BlockType;
 use hf2q_quant::mlx::Affine;
 
-use crate::{Error, Preset, Result};
+use crate::recipe::Preset;
+use crate::{Error, Result};
 
 const USUAL_GROUP: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Recipe {
+pub enum MlxRecipe {
     Quantized(Affine),
     Float(BlockType),
 }
 
-impl Recipe {
+impl MlxRecipe {
     /// Reads `4`, `q4`, `4bit`, `mlx4`, `q4_g32`, a GGUF preset for its bits, or a float type. The
     /// default is 4 bits in groups of 64.
-    pub fn parse(quant: Option<&str>, group: Option<usize>) -> Result<Recipe> {
+    pub fn parse(quant: Option<&str>, group: Option<usize>) -> Result<MlxRecipe> {
         let text = quant.unwrap_or("4").to_ascii_lowercase().replace('-', "_");
         let text = text.trim_start_matches("mlx").trim_start_matches('_');
         let float = match text {
@@ -28,24 +29,24 @@ impl Recipe {
             _ => None,
         };
         if let Some(ty) = float {
-            let refusal = Error::Usage("`--group-size` applies to a quantized folder, not to floats");
-            return group.map_or(Ok(Recipe::Float(ty)), |_| Err(refusal));
+            if group.is_some() {
+                return Err(Error::Usage("`--group-size` applies to a quantized folder, not to floats"));
+            }
+            return Ok(MlxRecipe::Float(ty));
         }
         let named = text.rsplit_once("_g").and_then(|(bits, group)| Some((bits, group.parse().ok()?)));
-        let group = match (named, group) {
-            (Some((_, named)), Some(flagged)) if named != flagged => {
-                return Err(Error::Usage(
-                    "`--quant` and `--group-size` name different groups. Give only one",
-                ));
-            }
-            _ => group.or(named.map(|(_, group)| group)).unwrap_or(USUAL_GROUP),
-        };
-        let bits = bits(named.map_or(text, |(bits, _)| bits))
-            .filter(|bits| Affine::new(*bits, USUAL_GROUP).is_some());
+        let (bits_text, named_group) = named.map_or((text, None), |(bits, group)| (bits, Some(group)));
+        if named_group.is_some() && group.is_some() && named_group != group {
+            return Err(Error::Usage("`--quant` and `--group-size` name different groups. Give only one"));
+        }
+        let group = group.or(named_group).unwrap_or(USUAL_GROUP);
+        let bits = bits(bits_text).filter(|bits| Affine::new(*bits, USUAL_GROUP).is_some());
         let bits = bits.ok_or(Error::Usage(
             "an MLX folder has 2, 3, 4, 5, 6 or 8 bits, or floats. Give `--quant` one such as q4, 8bit or bf16",
         ))?;
-        Affine::new(bits, group).map(Recipe::Quantized).ok_or(Error::Usage("MLX has groups of 32, 64 or 128"))
+        Affine::new(bits, group)
+            .map(MlxRecipe::Quantized)
+            .ok_or(Error::Usage("MLX has groups of 32, 64 or 128"))
     }
 }
 
@@ -59,12 +60,12 @@ fn bits(text: &str) -> Option<usize> {
     number.or_else(of_preset)
 }
 
-impl fmt::Display for Recipe {
+impl fmt::Display for MlxRecipe {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Recipe::Float(ty) => write!(f, "{ty}"),
-            Recipe::Quantized(ty) if ty.group() == USUAL_GROUP => write!(f, "{}bit", ty.bits()),
-            Recipe::Quantized(ty) => write!(f, "{}bit-g{}", ty.bits(), ty.group()),
+            MlxRecipe::Float(ty) => write!(f, "{ty}"),
+            MlxRecipe::Quantized(ty) if ty.group() == USUAL_GROUP => write!(f, "{}bit", ty.bits()),
+            MlxRecipe::Quantized(ty) => write!(f, "{}bit-g{}", ty.bits(), ty.group()),
         }
     }
 }
@@ -75,7 +76,7 @@ mod tests {
 
     #[test]
     fn bits_are_read_as_people_write_them() {
-        let read = |text, group| Recipe::parse(text, group).map(|recipe| recipe.to_string()).ok();
+        let read = |text, group| MlxRecipe::parse(text, group).map(|recipe| recipe.to_string()).ok();
         for text in ["4", "Q4", "4bit", "4-bit", "mlx4", "mlx-4bit", "int4", "q4_k_m", "IQ4_XS", "q4_g64"] {
             assert_eq!(read(Some(text), None).as_deref(), Some("4bit"), "{text}");
         }

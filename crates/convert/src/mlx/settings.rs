@@ -10,10 +10,10 @@ use hf2q_quant::BlockType;
 use hf2q_quant::mlx::Affine;
 use serde_json::{Map, Value as Json, json};
 
-use super::Recipe;
-use super::plan::Plan;
+use super::plan::MlxPlan;
+use super::recipe::MlxRecipe;
 use crate::Result;
-use crate::folder::{
+use crate::source::folder::{
     Folder, GENERATION_CONFIG, MORE_TEMPLATES, TOKENIZER_CONFIG, TOKENIZERS, VOCAB_AND_MERGES, list,
     text_settings,
 };
@@ -106,14 +106,14 @@ fn named_templates(tokenizer: &Path) -> Result<Vec<Json>> {
 }
 
 /// The source's config, as mlx-lm needs it. `keys` are those that a GGUF file of the model would have.
-pub fn config(source: &Json, model_type: &str, recipe: Recipe, plan: &Plan, keys: &Metadata) -> Json {
+pub fn config(source: &Json, model_type: &str, recipe: MlxRecipe, plan: &MlxPlan, keys: &Metadata) -> Json {
     let mut config = source.clone();
     let is_tied = !plan.tensors.iter().any(|tensor| tensor.module().ends_with("lm_head"));
     let amend = |settings: &mut Map<String, Json>| {
         settings.retain(|key, _| !UNTRUE_KEYS.contains(&key.as_str()));
         // mlx-lm's default is not that of transformers.
         settings.insert("tie_word_embeddings".into(), is_tied.into());
-        if let Some((name, _)) = FLOATS.iter().find(|(_, ty)| recipe == Recipe::Float(*ty)) {
+        if let Some((name, _)) = FLOATS.iter().find(|(_, ty)| recipe == MlxRecipe::Float(*ty)) {
             settings.extend(["dtype", "torch_dtype"].map(|key| (key.to_owned(), json!(name))));
         }
     };
@@ -125,10 +125,12 @@ pub fn config(source: &Json, model_type: &str, recipe: Recipe, plan: &Plan, keys
     if let Some(size) = config["text_config"].get("vocab_size").cloned() {
         config["vocab_size"] = size;
     }
-    config.as_object_mut().into_iter().for_each(amend);
+    if let Some(settings) = config.as_object_mut() {
+        amend(settings);
+    }
     config["model_type"] = model_type.into();
 
-    if let Recipe::Quantized(usual) = recipe {
+    if let MlxRecipe::Quantized(usual) = recipe {
         let describe = |ty: Affine| json!({ "group_size": ty.group(), "bits": ty.bits(), "mode": "affine" });
         let mut quantization = describe(usual);
         for tensor in &plan.tensors {
@@ -136,7 +138,8 @@ pub fn config(source: &Json, model_type: &str, recipe: Recipe, plan: &Plan, keys
                 quantization[tensor.module()] = describe(own);
             }
         }
-        (config["quantization"], config["quantization_config"]) = (quantization.clone(), quantization);
+        config["quantization"] = quantization.clone();
+        config["quantization_config"] = quantization;
     }
     let own =
         keys.iter().filter_map(|(key, value)| Some((key.strip_prefix("hf2q.")?.to_owned(), json!(value))));
@@ -161,7 +164,9 @@ fn add_older_spellings(settings: &mut Map<String, Json>) {
         ("num_experts", settings.get("num_local_experts").cloned()),
     ];
     for (key, value) in spellings {
-        if let Some(value) = value.filter(|_| settings.get(key).is_none_or(Json::is_null)) {
+        if let Some(value) = value
+            && settings.get(key).is_none_or(Json::is_null)
+        {
             settings.insert(key.into(), value);
         }
     }

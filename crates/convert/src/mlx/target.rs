@@ -11,11 +11,12 @@ use hf2q_formats::{Error as FileError, json};
 use serde_json::Value as Json;
 
 use super::settings::{PROVENANCE, is_text_file};
-use crate::folder::{CONFIG, Folder};
-use crate::replacing::kept;
-use crate::{ConvertOptions, Error, Result};
+use crate::error::kept;
+use crate::options::{ConvertOptions, Overwrite};
+use crate::source::{CONFIG, Folder};
+use crate::{Error, Result};
 
-pub struct Target {
+pub struct OutputFolder {
     pub path: PathBuf,
     exists: bool,
     existing: Existing,
@@ -30,9 +31,9 @@ fn names(folder: &Path) -> Vec<String> {
     names.filter(|name| !name.starts_with('.')).collect()
 }
 
-impl Target {
+impl OutputFolder {
     /// `-o` names the folder itself, unless it holds other things than a model. Then `name` is made inside it.
-    pub fn find(name: &str, source: &Folder, options: &ConvertOptions) -> Result<Target> {
+    pub fn find(name: &str, source: &Folder, options: &ConvertOptions) -> Result<OutputFolder> {
         let holds_other_things = |path: &Path| !names(path).is_empty() && !path.join(CONFIG).exists();
         let (path, is_named) = match &options.output {
             None => (name.into(), false),
@@ -44,7 +45,7 @@ impl Target {
             let is_source = |folder: &PathBuf| folder.canonicalize().ok() == path.canonicalize().ok();
             if source.path.iter().chain(&source.adapter).any(is_source) {
                 return Err(Error::OutputIsSource { path });
-            } else if options.no_clobber {
+            } else if options.overwrite == Overwrite::Never {
                 return Err(Error::OutputExists { path });
             } else if !json::read::<Json>(&path.join(CONFIG))
                 .is_ok_and(|config| config[PROVENANCE].is_object())
@@ -54,20 +55,15 @@ impl Target {
                 return Err(FileError::writing(&path)(io::Error::other(reason)).into());
             }
         }
-        let is_guarded = !is_named && !names(&path).is_empty();
+        let is_guarded = !is_named && options.overwrite != Overwrite::Always && !names(&path).is_empty();
         if is_guarded && !options.dry_run {
             check_making(&path, source, options)?;
         }
-        Ok(Target {
-            path,
-            is_guarded,
-            exists,
-            existing: if options.no_clobber { Existing::Keep } else { Existing::Replace },
-        })
+        Ok(OutputFolder { path, is_guarded, exists, existing: options.overwrite.existing() })
     }
 
     pub fn create(&self, name: &str, start: &[u8]) -> Result<AtomicFile> {
-        self.path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(FileError::writing(&self.path))?;
+        hf2q_formats::folders::create_parent(&self.path)?;
         let create = if self.exists { AtomicFile::create } else { AtomicFile::create_ahead };
         let file = create(&self.path.join(name))?;
         file.write_at(0, start)?;

@@ -10,74 +10,96 @@ use hf2q_quant::BlockType;
 use hf2q_quant::mlx::Affine;
 use hf2q_tune::{Format, Formats, Rounded};
 
-use super::plan::{Plan, Planned};
+use super::plan::{FolderTensor, MlxPlan};
 use crate::Result;
-use crate::model::Model;
+use crate::source::SourceModel;
 
 /// Neighbouring rows of a GGUF tensor that are neighbours in a tensor of the folder too.
-struct Run<'a> {
-    to: &'a Planned,
+struct RowRun<'a> {
+    to: &'a FolderTensor,
     rows: Range<usize>,
 }
 
 /// A GGUF tensor whose rows all have places, in tensors of one form.
-struct Home<'a> {
+struct TunedPlace<'a> {
     spec: &'a WeightSpec,
-    form: (Affine, BlockType),
-    runs: Vec<Run<'a>>,
+    affine: Affine,
+    /// The type of the scales and the biases.
+    float: BlockType,
+    runs: Vec<RowRun<'a>>,
     columns: Transform,
 }
 
-pub struct Homes<'a>(Vec<Home<'a>>);
+/// Some values of a checkpoint's tensor, and the value of a folder's tensor at which they start.
+struct CopiedRange<'a> {
+    values: &'a Range<usize>,
+    to: &'a FolderTensor,
+    start: usize,
+}
 
-impl<'a> Homes<'a> {
-    pub fn new(model: &'a Model, plan: &'a Plan) -> Self {
-        // For each tensor of the checkpoint: some of its values, and the tensor and the value where they go.
-        let mut places = HashMap::<&str, Vec<_>>::new();
-        for tensor in &plan.tensors {
-            let mut start = 0;
-            for (name, values) in &tensor.view.parts {
-                places.entry(name).or_default().push((values, tensor, start));
-                start += values.len();
-            }
-        }
-        let home = |spec: &'a WeightSpec| {
-            let ((sources, columns), width, mut runs) = (spec.source_rows()?, spec.width(), Vec::new());
-            for (name, mut rows) in
-                sources.iter().flat_map(|(name, runs)| runs.iter().map(move |run| (name, run.clone())))
-            {
+/// By the name of the checkpoint's tensor.
+type CopiedRanges<'a> = HashMap<&'a str, Vec<CopiedRange<'a>>>;
+
+impl<'a> TunedPlace<'a> {
+    fn find(spec: &'a WeightSpec, copied: &CopiedRanges<'a>) -> Option<Self> {
+        let (sources, columns) = spec.source_rows()?;
+        let width = spec.width();
+        let mut runs = Vec::new();
+        for (name, ranges) in &sources {
+            for mut rows in ranges.iter().cloned() {
                 while !rows.is_empty() {
                     let at = rows.start * width;
-                    let &(values, to, start) =
-                        places.get(&**name)?.iter().find(|place| place.0.contains(&at))?;
-                    let (first, count) =
-                        ((start + at - values.start) / width, rows.len().min((values.end - at) / width));
-                    (count > 0 && to.view.shape.last() == Some(&width)).then_some(())?;
-                    runs.push(Run { to, rows: first..first + count });
+                    let range = copied.get(&**name)?.iter().find(|range| range.values.contains(&at))?;
+                    let first = (range.start + at - range.values.start) / width;
+                    let count = rows.len().min((range.values.end - at) / width);
+                    if count == 0 || range.to.view.shape.last() != Some(&width) {
+                        return None;
+                    }
+                    runs.push(RowRun { to: range.to, rows: first..first + count });
                     rows.start += count;
                 }
             }
-            let form = (runs.first()?.to.affine?, runs[0].to.float);
-            let is_alike = runs.iter().all(|run| (run.to.affine, run.to.float) == (Some(form.0), form.1));
-            let keeps_groups = (0..width)
-                .all(|column| columns.source_row(column) % form.0.group() == column % form.0.group());
-            (is_alike && keeps_groups).then_some(Home { spec, form, runs, columns })
-        };
-        Self(model.specs().iter().filter_map(home).collect())
+        }
+        let affine = runs.first()?.to.affine?;
+        let float = runs[0].to.float;
+        let is_alike = runs.iter().all(|run| run.to.affine == Some(affine) && run.to.float == float);
+        let keeps_groups =
+            (0..width).all(|column| columns.source_row(column) % affine.group() == column % affine.group());
+        (is_alike && keeps_groups).then_some(TunedPlace { spec, affine, float, runs, columns })
+    }
+}
+
+pub struct TunedPlaces<'a>(Vec<TunedPlace<'a>>);
+
+impl<'a> TunedPlaces<'a> {
+    pub fn new(model: &'a SourceModel, plan: &'a MlxPlan) -> Self {
+        let mut copied = CopiedRanges::new();
+        for tensor in &plan.tensors {
+            let mut start = 0;
+            for (name, values) in &tensor.view.parts {
+                copied.entry(name).or_default().push(CopiedRange { values, to: tensor, start });
+                start += values.len();
+            }
+        }
+        Self(model.specs().iter().filter_map(|spec| TunedPlace::find(spec, &copied)).collect())
     }
 
     pub fn formats(&self) -> Formats {
-        self.0.iter().map(|home| (home.spec.name.clone(), Format::Affine(home.form.0, home.form.1))).collect()
+        self.0
+            .iter()
+            .map(|place| (place.spec.name.clone(), Format::Affine(place.affine, place.float)))
+            .collect()
     }
 
     /// `files` are the plan's shards.
     pub fn write(&self, rounded: &Rounded, files: &[AtomicFile]) -> Result<()> {
-        for Home { spec, form: (ty, float), runs, columns } in &self.0 {
+        for TunedPlace { spec, affine: ty, float, runs, columns } in &self.0 {
             // A group's codes, scale and bias each go to an array of their own.
             let sizes = [ty.group() / 8 * ty.bits(), float.block_bytes(), float.block_bytes()];
-            let (groups, group_bytes, mut offset) =
-                (spec.width() / ty.group(), sizes.iter().sum::<usize>(), 0);
-            for Run { to, rows } in runs {
+            let group_bytes: usize = sizes.iter().sum();
+            let groups = spec.width() / ty.group();
+            let mut offset = 0;
+            for RowRun { to, rows } in runs {
                 let mut bytes = vec![0; rows.len() * groups * group_bytes];
                 if !rounded.read(&spec.name, offset, &mut bytes)? {
                     break;

@@ -5,7 +5,7 @@ use hf2q_models::{Role, WeightSpec};
 use hf2q_quant::BlockType::{self, *};
 
 use super::is_routed;
-use crate::Preset as P;
+use super::preset::Preset as P;
 
 /// Each list runs from the ends of the stack inwards.
 pub struct Tier {

@@ -3,7 +3,9 @@
 //! Invariant: a preset sees a tensor's role, place and width, and never its name or its family.
 
 mod apex;
+mod error;
 mod overrides;
+mod preset;
 mod standard;
 #[cfg(test)]
 mod tests;
@@ -12,13 +14,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::iter::zip;
 
 use apex::Tier;
+pub use error::RecipeError;
 use hf2q_formats::gguf::Value;
 use hf2q_models::{Description, Role, WeightSpec};
 use hf2q_quant::BlockType;
 pub use overrides::Override;
+pub use preset::{FILE_TYPE, Preset, RECIPE, room_for_weights};
 
-use crate::model::setting;
-use crate::{Error, Preset, Result};
+type Result<T> = std::result::Result<T, RecipeError>;
 
 /// Types by the names of their tensors.
 pub type Mix = BTreeMap<String, BlockType>;
@@ -47,7 +50,7 @@ struct Facts {
 
 /// The matrices that the rules tell apart.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Kind {
+enum MatrixKind {
     Head,
     Embedding,
     Query,
@@ -62,12 +65,12 @@ enum Kind {
 
 /// Where a matrix lies among those of its kind.
 #[derive(Clone, Copy)]
-struct Place {
+struct Ordinal {
     index: usize,
     count: usize,
 }
 
-impl Place {
+impl Ordinal {
     fn is_early(self) -> bool {
         self.index < self.count / 8
     }
@@ -86,7 +89,7 @@ impl Facts {
     fn of(model: &Description, has_imatrix: bool) -> Facts {
         // Where layers differ, the first one counts.
         let first = |value: &Value| value.as_u64().or_else(|| value.as_array()?.iter().next()?.as_u64());
-        let number = |key| setting(&model.metadata, key).and_then(first).map(|number| number as usize);
+        let number = |key| model.metadata.setting(key).and_then(first).map(|number| number as usize);
         let sharing = || number("attention.head_count")?.checked_div(number("attention.head_count_kv")?);
         Facts {
             blocks: number("block_count").unwrap_or(0),
@@ -99,19 +102,19 @@ impl Facts {
     }
 
     /// `None` for a tensor that is never quantized.
-    fn kind_of(&self, spec: &WeightSpec) -> Option<Kind> {
+    fn kind_of(&self, spec: &WeightSpec) -> Option<MatrixKind> {
         let kind = match spec.role {
-            Role::Output => Kind::Head,
-            Role::Embedding if self.is_tied => Kind::Head,
-            Role::Embedding => Kind::Embedding,
-            Role::AttnQ => Kind::Query,
-            Role::AttnK => Kind::Key,
-            Role::AttnV => Kind::Value,
-            Role::AttnOut => Kind::AttentionOut,
-            Role::FfnGate | Role::SharedGate => Kind::Gate,
-            Role::FfnUp | Role::SharedUp => Kind::Up,
-            Role::FfnDown | Role::SharedDown => Kind::Down,
-            Role::Matrix => Kind::Other,
+            Role::Output => MatrixKind::Head,
+            Role::Embedding if self.is_tied => MatrixKind::Head,
+            Role::Embedding => MatrixKind::Embedding,
+            Role::AttnQ => MatrixKind::Query,
+            Role::AttnK => MatrixKind::Key,
+            Role::AttnV => MatrixKind::Value,
+            Role::AttnOut => MatrixKind::AttentionOut,
+            Role::FfnGate | Role::SharedGate => MatrixKind::Gate,
+            Role::FfnUp | Role::SharedUp => MatrixKind::Up,
+            Role::FfnDown | Role::SharedDown => MatrixKind::Down,
+            Role::Matrix => MatrixKind::Other,
             _ => return None,
         };
         (spec.shape.len() > 1 && spec.height() > 1).then_some(kind)
@@ -156,13 +159,14 @@ impl Recipe<'_> {
 
     /// The type that a preset which quantizes gives each matrix, whether or not its blocks divide the rows.
     pub fn wanted_types(&self, model: &Description) -> Result<Vec<Option<BlockType>>> {
-        let (facts, tier) = (Facts::of(model, self.has_imatrix), Tier::of(self.preset));
+        let facts = Facts::of(model, self.has_imatrix);
+        let tier = Tier::of(self.preset);
         if tier.is_some() && !model.specs.iter().any(is_routed) {
-            return Err(Error::NotAMixture { preset: self.preset });
+            return Err(RecipeError::NotAMixture { preset: self.preset.name() });
         }
         let values = model.specs.iter().filter(|spec| spec.role == Role::AttnV).count();
         let mut seen = HashMap::new();
-        let mut wanted = |spec: &WeightSpec, kind: Kind| {
+        let mut wanted = |spec: &WeightSpec, kind: MatrixKind| {
             // As in `llama-quantize`, an overridden matrix is not counted, so it shifts the later ones.
             if let Some(matching) = self.overrides.iter().find(|each| each.matches(&spec.name)) {
                 return matching.ty;
@@ -172,12 +176,10 @@ impl Recipe<'_> {
                 return *ty;
             }
             let goes_by_layer = facts.experts > 1 && !standard::is_under_three_bits(self.preset);
-            let place = match kind {
-                Kind::Value => Place { index: counted, count: values },
-                _ => Place {
-                    index: spec.layer.filter(|_| goes_by_layer).unwrap_or(counted),
-                    count: facts.blocks,
-                },
+            let place = match (kind, spec.layer) {
+                (MatrixKind::Value, _) => Ordinal { index: counted, count: values },
+                (_, Some(layer)) if goes_by_layer => Ordinal { index: layer, count: facts.blocks },
+                _ => Ordinal { index: counted, count: facts.blocks },
             };
             match &tier {
                 Some(tier) => tier.wanted(spec, facts.blocks),
@@ -233,7 +235,7 @@ impl Recipe<'_> {
 
     fn unquantized_type(&self, spec: &WeightSpec) -> Option<BlockType> {
         let widens = self.preset == Preset::F32 && !matches!(spec.role, Role::ExpertTable { .. });
-        self.preset.float_type().filter(|_| widens || takes_float_type(spec))
+        if widens || takes_float_type(spec) { self.preset.float_type() } else { None }
     }
 }
 
@@ -249,7 +251,11 @@ fn fitting(wanted: BlockType, spec: &WeightSpec) -> Result<BlockType> {
         Q3K | Q2K | Q2_0 | TQ2_0 | TQ1_0 => Q4_0,
         IQ4XS | IQ3S | IQ3XXS | IQ2S | IQ2XS | IQ2XXS | IQ1M | IQ1S => IQ4NL,
         Q1_0 => {
-            return Err(Error::NoFallback { tensor: spec.name.clone(), columns: spec.width(), ty: wanted });
+            return Err(RecipeError::NoFallback {
+                tensor: spec.name.clone(),
+                columns: spec.width(),
+                ty: wanted,
+            });
         }
         other => other,
     };

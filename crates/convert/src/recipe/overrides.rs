@@ -6,7 +6,7 @@ use std::str::FromStr;
 use fancy_regex::Regex;
 use hf2q_quant::BlockType;
 
-use crate::Error;
+use super::error::RecipeError;
 
 /// A type for the matrices in whose GGUF names a regular expression is found.
 #[derive(Clone, Debug)]
@@ -22,11 +22,11 @@ impl Override {
 }
 
 impl FromStr for Override {
-    type Err = Error;
+    type Err = RecipeError;
 
     /// As in `llama-quantize`, the pattern is put in lower case, like the names.
-    fn from_str(text: &str) -> Result<Override, Error> {
-        let refused = |reason: String| Error::BadOverride { text: text.to_owned(), reason };
+    fn from_str(text: &str) -> Result<Override, RecipeError> {
+        let refused = |reason: String| RecipeError::BadOverride { text: text.to_owned(), reason };
         let halves = text.trim().rsplit_once('=').filter(|(pattern, _)| !pattern.is_empty());
         let (pattern, name) = halves.ok_or_else(|| refused("it needs a pattern, `=` and a type".into()))?;
         let types = || BlockType::ALL.into_iter().filter(|ty| super::is_encoded_from_values(*ty));

@@ -2,23 +2,25 @@
 
 use hf2q_quant::BlockType::{self, *};
 
-use super::{Facts, Kind, Place};
-use crate::Preset as P;
+use super::preset::Preset as P;
+use super::{Facts, MatrixKind, Ordinal};
 
 /// The type of a matrix of `columns`, before any fallback.
-pub fn wanted(preset: P, facts: &Facts, kind: Kind, place: Place, columns: usize) -> BlockType {
+pub fn wanted(preset: P, facts: &Facts, kind: MatrixKind, place: Ordinal, columns: usize) -> BlockType {
     let special = match kind {
-        Kind::Head => Some(head(preset, columns)),
+        MatrixKind::Head => Some(head(preset, columns)),
         _ if preset == P::Mxfp4Moe => Some(Q8_0),
-        Kind::Embedding => embedding(preset),
+        MatrixKind::Embedding => embedding(preset),
         _ if is_under_three_bits(preset) => under_three_bits(preset, facts, kind, place),
-        Kind::Value => Some(value(preset, facts, place)),
-        Kind::Key if facts.experts == 8 => Some(Q8_0),
-        Kind::Query | Kind::Key if preset == P::IQ3XS => Some(IQ3XXS),
-        Kind::Query | Kind::Key if preset == P::IQ3XXS => Some(IQ2S),
-        Kind::AttentionOut => attention_out(preset, facts),
-        Kind::Down => down(preset, facts, place),
-        Kind::Gate | Kind::Up if preset == P::IQ3XS && !place.is_early() && !place.is_late() => Some(IQ3XXS),
+        MatrixKind::Value => Some(value(preset, facts, place)),
+        MatrixKind::Key if facts.experts == 8 => Some(Q8_0),
+        MatrixKind::Query | MatrixKind::Key if preset == P::IQ3XS => Some(IQ3XXS),
+        MatrixKind::Query | MatrixKind::Key if preset == P::IQ3XXS => Some(IQ2S),
+        MatrixKind::AttentionOut => attention_out(preset, facts),
+        MatrixKind::Down => down(preset, facts, place),
+        MatrixKind::Gate | MatrixKind::Up if preset == P::IQ3XS && !place.is_early() && !place.is_late() => {
+            Some(IQ3XXS)
+        }
         _ => None,
     };
     special.unwrap_or(preset.base_type())
@@ -51,20 +53,20 @@ fn embedding(preset: P) -> Option<BlockType> {
     }
 }
 
-fn under_three_bits(preset: P, facts: &Facts, kind: Kind, place: Place) -> Option<BlockType> {
+fn under_three_bits(preset: P, facts: &Facts, kind: MatrixKind, place: Ordinal) -> Option<BlockType> {
     Some(match (kind, preset) {
-        (Kind::Value, _) if facts.has_few_key_heads || facts.experts >= 4 => Q4K,
-        (Kind::Value, _) => step_up(preset),
-        (Kind::Down, _) if place.is_early() => step_up(preset),
-        (Kind::Key, _) if facts.experts == 8 => Q4K,
-        (Kind::AttentionOut, _) if facts.experts == 8 => Q5K,
-        (Kind::AttentionOut, P::IQ2M | P::IQ2S) => IQ3S,
-        (Kind::AttentionOut, P::IQ1M | P::IQ1S) => IQ2XXS,
+        (MatrixKind::Value, _) if facts.has_few_key_heads || facts.experts >= 4 => Q4K,
+        (MatrixKind::Value, _) => step_up(preset),
+        (MatrixKind::Down, _) if place.is_early() => step_up(preset),
+        (MatrixKind::Key, _) if facts.experts == 8 => Q4K,
+        (MatrixKind::AttentionOut, _) if facts.experts == 8 => Q5K,
+        (MatrixKind::AttentionOut, P::IQ2M | P::IQ2S) => IQ3S,
+        (MatrixKind::AttentionOut, P::IQ1M | P::IQ1S) => IQ2XXS,
         _ => return None,
     })
 }
 
-fn value(preset: P, facts: &Facts, place: Place) -> BlockType {
+fn value(preset: P, facts: &Facts, place: Ordinal) -> BlockType {
     let ty = match preset {
         _ if facts.experts == 8 => Q8_0,
         P::Q5KM | P::Q4KM if place.is_sensitive() => Q6K,
@@ -96,7 +98,7 @@ fn attention_out(preset: P, facts: &Facts) -> Option<BlockType> {
     }
 }
 
-fn down(preset: P, facts: &Facts, place: Place) -> Option<BlockType> {
+fn down(preset: P, facts: &Facts, place: Ordinal) -> Option<BlockType> {
     Some(match (preset, place.is_early(), facts.has_imatrix) {
         (P::Q5KM | P::Q4KM, ..) if place.is_sensitive() => Q6K,
         (P::Q5_0, true, true) => Q5_1,

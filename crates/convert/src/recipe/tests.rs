@@ -93,7 +93,7 @@ fn types_fall_back_where_their_blocks_do_not_divide_a_row() {
     );
     assert!(matches!(
         Recipe::plain(Preset::Q1_0).types(&narrow),
-        Err(Error::NoFallback { columns: 576, .. })
+        Err(RecipeError::NoFallback { columns: 576, .. })
     ));
 }
 
@@ -107,7 +107,7 @@ fn vectors_are_never_quantized_and_apex_needs_experts() {
             None
         );
     }
-    assert!(matches!(Recipe::plain(Preset::ApexQuality).types(&dense), Err(Error::NotAMixture { .. })));
+    assert!(matches!(Recipe::plain(Preset::ApexQuality).types(&dense), Err(RecipeError::NotAMixture { .. })));
 }
 
 #[test]

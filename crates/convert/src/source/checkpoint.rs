@@ -10,20 +10,24 @@ use hf2q_formats::checkpoint::{Checkpoint, Scheme, Storage, Tensor};
 use hf2q_models::{Origin, Role, WeightSpec};
 use hf2q_quant::BlockType;
 
-use super::{Factors, Held, Source};
+use super::{HeldTensor, SideTensors, WeightSource};
 use crate::Result;
 use crate::recipe::{experts_in, takes_float_type};
 
-pub struct Weights<'a> {
+pub struct CheckpointWeights<'a> {
     checkpoint: &'a Checkpoint,
     /// The type of an ordinary matrix in the converter's file.
     half: BlockType,
     keeps_stored_types: bool,
 }
 
-impl<'a> Weights<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, keeps_stored_types: bool) -> Weights<'a> {
-        Weights { checkpoint, half: checkpoint.half_type().unwrap_or(BlockType::F16), keeps_stored_types }
+impl<'a> CheckpointWeights<'a> {
+    pub fn new(checkpoint: &'a Checkpoint, keeps_stored_types: bool) -> CheckpointWeights<'a> {
+        CheckpointWeights {
+            checkpoint,
+            half: checkpoint.half_type().unwrap_or(BlockType::F16),
+            keeps_stored_types,
+        }
     }
 }
 
@@ -43,21 +47,21 @@ fn factors(
 }
 
 /// The tensors that must go beside the source's blocks, or `None` if no such tensors can complete them.
-fn companions(spec: &WeightSpec, stored: &[&Tensor]) -> Result<Option<Factors>> {
+fn side_tensors(spec: &WeightSpec, stored: &[&Tensor]) -> Result<Option<SideTensors>> {
     let Some(scales) = factors(spec, stored, Tensor::global_scale)? else { return Ok(None) };
     let input_scales = factors(spec, stored, Tensor::input_scale)?.unwrap_or_default();
-    let mut companions = vec![("scale", scales), ("input_scale", input_scales)];
-    companions.retain(|(_, values)| values.iter().any(|value| (value - 1.0).abs() >= 1e-6));
-    // A factor scales a product, and a table is not multiplied.
+    let mut side_tensors = vec![("scale", scales), ("input_scale", input_scales)];
+    side_tensors.retain(|(_, values)| values.iter().any(|value| (value - 1.0).abs() >= 1e-6));
+    // A factor scales a matmul's result, and a table is not multiplied.
     let is_multiplied = takes_float_type(spec) && spec.role != Role::Embedding;
-    Ok((is_multiplied || companions.is_empty()).then_some(companions))
+    Ok((is_multiplied || side_tensors.is_empty()).then_some(side_tensors))
 }
 
-impl Source for Weights<'_> {
-    fn held(&self, spec: &WeightSpec, wanted: Option<BlockType>) -> Result<Held> {
+impl WeightSource for CheckpointWeights<'_> {
+    fn held(&self, spec: &WeightSpec, wanted: Option<BlockType>) -> Result<HeldTensor> {
         let stored = spec.stored(self.checkpoint);
-        let companions = if spec.has_blocks(self.checkpoint) { companions(spec, &stored)? } else { None };
-        let exact = companions.as_ref().and_then(|_| stored[0].exact_type());
+        let side_tensors = if spec.has_blocks(self.checkpoint) { side_tensors(spec, &stored)? } else { None };
+        let exact = if side_tensors.is_some() { stored[0].exact_type() } else { None };
         let storage =
             stored.iter().map(|tensor| tensor.storage).find(|storage| !matches!(storage, Storage::Plain(_)));
         let published = match storage {
@@ -78,12 +82,12 @@ impl Source for Weights<'_> {
         };
         // The converter decodes integer codes even where a block type holds them.
         let is_kept = storage.is_some() && published.is_none() && takes_float_type(spec);
-        let ty = exact.filter(|_| is_kept).unwrap_or(converted);
+        let ty = if is_kept { exact.unwrap_or(converted) } else { converted };
         let is_lossy = exact != Some(converted) && ![BlockType::F32, BlockType::I32].contains(&converted);
-        let rounding = is_lossy.then_some(converted).filter(|_| wanted.unwrap_or(ty) != converted);
+        let rounding = (is_lossy && wanted.unwrap_or(ty) != converted).then_some(converted);
         let has_blocks = exact == Some(ty);
-        let factors = companions.filter(|_| has_blocks).unwrap_or_default();
-        Ok(Held {
+        let factors = if has_blocks { side_tensors.unwrap_or_default() } else { Vec::new() };
+        Ok(HeldTensor {
             ty,
             has_blocks,
             factors,
@@ -115,10 +119,6 @@ impl Source for Weights<'_> {
         let position =
             |expert: usize| stored.get(expert * stored.len() / experts).map(|tensor| tensor.position());
         (0..experts).map(|expert| position(expert).unwrap_or_default()).collect()
-    }
-
-    fn announce(&self, spec: &WeightSpec, rows: Range<usize>) {
-        spec.announce(self.checkpoint, rows);
     }
 
     fn release(&self, spec: &WeightSpec, rows: Range<usize>) {

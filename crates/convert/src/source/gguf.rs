@@ -7,12 +7,12 @@ use hf2q_formats::gguf::{File, TensorInfo};
 use hf2q_models::WeightSpec;
 use hf2q_quant::BlockType;
 
-use super::{Held, Source};
+use super::{HeldTensor, WeightSource};
 use crate::Result;
 
-pub struct GgufFile(pub Arc<File>);
+pub struct GgufWeights(pub Arc<File>);
 
-impl GgufFile {
+impl GgufWeights {
     fn tensor(&self, spec: &WeightSpec) -> Result<(&TensorInfo, BlockType)> {
         let missing = || hf2q_models::Error::MissingTensor { name: spec.name.clone() };
         let tensor = self.0.tensor(&spec.name).ok_or_else(missing)?;
@@ -24,11 +24,11 @@ fn bytes_of(spec: &WeightSpec, rows: Range<usize>, ty: BlockType) -> Range<usize
     ty.row_bytes(rows.start * spec.width())..ty.row_bytes(rows.end * spec.width())
 }
 
-impl Source for GgufFile {
-    fn held(&self, spec: &WeightSpec, _wanted: Option<BlockType>) -> Result<Held> {
+impl WeightSource for GgufWeights {
+    fn held(&self, spec: &WeightSpec, _wanted: Option<BlockType>) -> Result<HeldTensor> {
         let (_, ty) = self.tensor(spec)?;
         let is_quantized = ![BlockType::F32, BlockType::F16, BlockType::BF16, BlockType::I32].contains(&ty);
-        Ok(Held { quantization: is_quantized.then(|| ty.to_string()), ..Held::plain(ty, true) })
+        Ok(HeldTensor { quantization: is_quantized.then(|| ty.to_string()), ..HeldTensor::plain(ty, true) })
     }
 
     fn read(&self, spec: &WeightSpec, rows: Range<usize>, out: &mut [f32]) -> Result<()> {

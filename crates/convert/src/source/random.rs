@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use hf2q_models::{Origin, Role, Typical, WeightSpec};
 use hf2q_quant::BlockType;
 
-use super::{Held, Source};
+use super::{HeldTensor, WeightSource};
 use crate::Result;
 use crate::recipe::takes_float_type;
 
@@ -21,9 +21,9 @@ const RUN_VALUES: usize = 256;
 
 /// SplitMix64, seeded by hashing. Unlike the standard hasher, it is the same in every release.
 #[derive(Default)]
-pub struct Noise(u64);
+pub struct SplitMix(u64);
 
-impl Hasher for Noise {
+impl Hasher for SplitMix {
     fn write(&mut self, bytes: &[u8]) {
         for byte in bytes {
             self.0 = self.next() ^ u64::from(*byte);
@@ -35,9 +35,9 @@ impl Hasher for Noise {
     }
 }
 
-impl Noise {
-    pub fn seeded(seed: impl Hash) -> Noise {
-        let mut noise = Noise::default();
+impl SplitMix {
+    pub fn seeded(seed: impl Hash) -> SplitMix {
+        let mut noise = SplitMix::default();
         seed.hash(&mut noise);
         noise
     }
@@ -70,11 +70,16 @@ impl Noise {
     }
 }
 
-/// Tensors that agree in these share a pool: the bits of the mean and of the deviation, and the type.
-type Kind = (u32, u32, BlockType);
+/// Tensors that agree in these share a pool. The floats are held as their bits.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct PoolKey {
+    mean: u32,
+    deviation: u32,
+    ty: BlockType,
+}
 
 #[derive(Default)]
-pub struct RandomWeights(Mutex<HashMap<Kind, Arc<OnceLock<Vec<u8>>>>>);
+pub struct RandomWeights(Mutex<HashMap<PoolKey, Arc<OnceLock<Vec<u8>>>>>);
 
 /// Attention averages over tokens, and a bias is the same for all. At their usual sizes they would make
 /// every row alike, and so send it to the same few experts.
@@ -87,8 +92,8 @@ fn typical(spec: &WeightSpec) -> Typical {
     }
 }
 
-impl Source for RandomWeights {
-    fn held(&self, spec: &WeightSpec, wanted: Option<BlockType>) -> Result<Held> {
+impl WeightSource for RandomWeights {
+    fn held(&self, spec: &WeightSpec, wanted: Option<BlockType>) -> Result<HeldTensor> {
         let unchanged = match spec.role {
             Role::ExpertTable { .. } => BlockType::I32,
             _ if takes_float_type(spec) => BlockType::BF16,
@@ -96,7 +101,7 @@ impl Source for RandomWeights {
         };
         let is_pooled =
             matches!((&spec.origin, spec.typical()), (Origin::Checkpoint { .. }, Typical::Bell { .. }));
-        Ok(Held::plain(wanted.unwrap_or(unchanged), is_pooled))
+        Ok(HeldTensor::plain(wanted.unwrap_or(unchanged), is_pooled))
     }
 
     fn read(&self, spec: &WeightSpec, rows: Range<usize>, out: &mut [f32]) -> Result<()> {
@@ -105,7 +110,7 @@ impl Source for RandomWeights {
                 out.copy_from_slice(&values[rows.start * spec.width()..][..out.len()])
             }
             Origin::Checkpoint { .. } => {
-                let mut noise = Noise::seeded((&spec.name, rows.start as u64));
+                let mut noise = SplitMix::seeded((&spec.name, rows.start as u64));
                 out.copy_from_slice(&noise.values(typical(spec), spec.width(), out.len()));
             }
         }
@@ -122,14 +127,17 @@ impl Source for RandomWeights {
         let bell @ Typical::Bell { mean, deviation } = typical(spec) else {
             unreachable!("only bells are pooled")
         };
-        let kind = (mean.to_bits(), deviation.to_bits(), ty);
-        let pool = Arc::clone(self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(kind).or_default());
+        let key = PoolKey { mean: mean.to_bits(), deviation: deviation.to_bits(), ty };
+        let pool = Arc::clone(self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_default());
         let pool = pool.get_or_init(|| {
             let mut pool = vec![0; ty.row_bytes(POOL_VALUES)];
-            ty.encode(&Noise::seeded((kind.1, ty.id())).values(bell, RUN_VALUES, POOL_VALUES), &mut pool);
+            ty.encode(
+                &SplitMix::seeded((key.deviation, ty.id())).values(bell, RUN_VALUES, POOL_VALUES),
+                &mut pool,
+            );
             pool
         });
-        let mut noise = Noise::seeded((&spec.name, rows.start as u64));
+        let mut noise = SplitMix::seeded((&spec.name, rows.start as u64));
         for run in out.chunks_mut(ty.row_bytes(RUN_VALUES)) {
             let block = noise.below((POOL_VALUES - RUN_VALUES) / ty.block_len());
             run.copy_from_slice(&pool[block * ty.block_bytes()..][..run.len()]);

@@ -12,6 +12,15 @@ impl Metadata {
         self.0.get(key)
     }
 
+    pub fn architecture(&self) -> Option<&str> {
+        self.get("general.architecture")?.as_str()
+    }
+
+    /// One of the architecture's own keys, such as `block_count`.
+    pub fn setting(&self, key: &str) -> Option<&Value> {
+        self.get(&format!("{}.{key}", self.architecture()?))
+    }
+
     /// Adds a key at the end, or changes its value in place.
     pub fn set(&mut self, key: impl Into<String>, value: impl Into<Value>) {
         self.0.insert(key.into(), value.into());

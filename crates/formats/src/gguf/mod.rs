@@ -4,6 +4,7 @@ pub mod diff;
 mod header;
 mod layout;
 mod metadata;
+mod names;
 mod output;
 pub mod patch;
 mod reader;
@@ -15,6 +16,7 @@ mod writer;
 
 pub use layout::{Layout, Part};
 pub use metadata::Metadata;
+pub use names::{model_stem, part_paths};
 pub use output::Output;
 pub use reader::{File, part_name, split_name};
 pub use remote::RemoteHeader;

@@ -9,9 +9,8 @@ use std::time::{Duration, Instant};
 use axum::http::uri::Authority;
 use axum::http::{Uri, header};
 use hf2q_engine::images::MAX_BYTES;
+use hf2q_hub::http::{Agents, redirect_target};
 use tokio::sync::{Semaphore, oneshot};
-use ureq::Agent;
-use ureq::tls::{RootCerts, TlsConfig};
 
 /// For one image, with its redirects.
 const MAX_TIME: Duration = Duration::from_secs(20);
@@ -57,21 +56,25 @@ impl ImageHost {
 #[derive(Clone)]
 pub(crate) struct Fetcher {
     hosts: Arc<[ImageHost]>,
-    agent: Arc<OnceLock<Agent>>,
+    agents: Arc<OnceLock<Agents>>,
     turns: Arc<Semaphore>,
 }
 
 impl Fetcher {
     pub fn new(hosts: &[ImageHost]) -> Self {
-        Self { hosts: hosts.into(), agent: Arc::default(), turns: Arc::new(Semaphore::new(AT_ONCE)) }
+        Self { hosts: hosts.into(), agents: Arc::default(), turns: Arc::new(Semaphore::new(AT_ONCE)) }
     }
 
     /// A slow host holds up a thread of its own, and none of those that tokenize.
     pub async fn get(&self, url: String) -> Result<Vec<u8>, String> {
-        let (address, fetcher) = (self.check(url.trim())?, self.clone());
-        let (turn, (sender, answer)) = (self.turns.clone().acquire_owned().await, oneshot::channel());
-        let thread =
-            std::thread::Builder::new().spawn(move || drop((sender.send(fetcher.follow(address)), turn)));
+        let address = self.check(url.trim())?;
+        let turn = self.turns.clone().acquire_owned().await;
+        let fetcher = self.clone();
+        let (sender, answer) = oneshot::channel();
+        let thread = std::thread::Builder::new().spawn(move || {
+            _ = sender.send(fetcher.follow(address));
+            drop(turn);
+        });
         thread.map_err(|error| error.to_string())?;
         answer.await.map_err(|error| error.to_string())?
     }
@@ -83,8 +86,8 @@ impl Fetcher {
             (Some(authority), Some("https")) => (authority, 443),
             _ => return Err("its URL is not http or https".to_owned()),
         };
-        let (host, port) =
-            (authority.host().to_ascii_lowercase(), authority.port_u16().unwrap_or(usual_port));
+        let host = authority.host().to_ascii_lowercase();
+        let port = authority.port_u16().unwrap_or(usual_port);
         if authority.as_str().contains('@') {
             Err("its URL has a user's name. Send the image as a data URL".to_owned())
         } else if self.hosts.iter().any(|listed| listed.covers(&host, port)) {
@@ -97,57 +100,31 @@ impl Fetcher {
     }
 
     fn follow(&self, mut address: Uri) -> Result<Vec<u8>, String> {
-        let (agent, start) = (self.agent.get_or_init(agent), Instant::now());
+        let agents = self.agents.get_or_init(|| Agents::for_any_host(MAX_TIME));
+        let start = Instant::now();
         let failed = |cause: &dyn std::fmt::Display| {
             format!("it could not be fetched ({cause}). Send it as a data URL")
         };
         for _ in 0..=MAX_REDIRECTS {
+            let agent = agents.to(&address).map_err(|fault| failed(&fault))?;
             let request =
                 agent.get(&address).config().timeout_global(Some(MAX_TIME.saturating_sub(start.elapsed())));
             let response = request.build().call().map_err(|error| failed(&error))?;
             match response.headers().get(header::LOCATION).and_then(|location| location.to_str().ok()) {
                 Some(location) if response.status().is_redirection() => {
-                    address = self.check(&resolve(&address, location))?
+                    address = self.check(&redirect_target(&address, location))?
                 }
                 _ if response.status().is_success() => {
                     // One byte more is enough to be refused.
-                    let (mut body, mut bytes) =
-                        (response.into_body().into_reader().take(MAX_BYTES as u64 + 1), Vec::new());
-                    return body.read_to_end(&mut bytes).map(|_| bytes).map_err(|error| failed(&error));
+                    let mut body = response.into_body().into_reader().take(MAX_BYTES as u64 + 1);
+                    let mut bytes = Vec::new();
+                    body.read_to_end(&mut bytes).map_err(|error| failed(&error))?;
+                    return Ok(bytes);
                 }
                 _ => return Err(failed(&response.status())),
             }
         }
         Err(failed(&"too many redirects"))
-    }
-}
-
-fn agent() -> Agent {
-    #[expect(deprecated, reason = "the provider with post-quantum algorithms needs a C and CMake toolchain")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(provider);
-    let config = Agent::config_builder()
-        .tls_config(tls.build())
-        .user_agent(concat!("hf2q/", env!("CARGO_PKG_VERSION")))
-        .http_status_as_error(false)
-        .max_redirects(0);
-    config.build().into()
-}
-
-/// The whole URL of a redirect's target.
-fn resolve(from: &Uri, location: &str) -> String {
-    let (scheme, authority) =
-        (from.scheme_str().unwrap_or_default(), from.authority().map_or("", Authority::as_str));
-    match location.find([':', '/', '?', '#']).map(|at| (at, &location[at..=at])) {
-        Some((_, ":")) => location.to_owned(),
-        _ if location.starts_with("//") => format!("{scheme}:{location}"),
-        Some((0, "/")) => format!("{scheme}://{authority}{location}"),
-        Some((0, _)) => format!("{scheme}://{authority}{}{location}", from.path()),
-        _ => {
-            format!("{scheme}://{authority}{}/{location}", from.path().rsplit_once('/').unwrap_or_default().0)
-        }
     }
 }
 
@@ -186,20 +163,5 @@ mod tests {
         for text in ["", "*", "*.", "http://a.test", "a.test/x", "a.test:x", "u@a.test"] {
             assert!(text.parse::<ImageHost>().is_err(), "{text}");
         }
-    }
-
-    #[test]
-    fn a_redirect_may_be_relative() {
-        let from = "https://a.test:1/b/c?d".parse().unwrap();
-        let targets =
-            ["http://e.test/f", "//e.test/f", "/f", "f?g:h", "?g"].map(|location| resolve(&from, location));
-        let whole = [
-            "http://e.test/f",
-            "https://e.test/f",
-            "https://a.test:1/f",
-            "https://a.test:1/b/f?g:h",
-            "https://a.test:1/b/c?g",
-        ];
-        assert_eq!(targets, whole);
     }
 }

@@ -1,0 +1,23 @@
+//! The names of a model's files. A split set is `NAME-00001-of-0000N.gguf` and so on.
+
+use std::path::{Path, PathBuf};
+
+use super::{part_name, split_name};
+
+/// A GGUF file's name, less its ending and its part number.
+pub fn model_stem(path: &Path) -> String {
+    match path.file_name().and_then(|name| split_name(name.to_str()?)) {
+        Some((stem, ..)) => stem.to_owned(),
+        None => path.file_stem().unwrap_or_default().to_string_lossy().into(),
+    }
+}
+
+/// The files of the split set that starts with this one, or this one alone.
+pub fn part_paths(first: &Path) -> Vec<PathBuf> {
+    match first.file_name().and_then(|name| split_name(name.to_str()?)) {
+        Some((stem, _, parts @ 1..)) => {
+            (1..=parts).map(|part| first.with_file_name(part_name(stem, part, parts))).collect()
+        }
+        _ => vec![first.to_owned()],
+    }
+}
