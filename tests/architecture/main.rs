@@ -35,9 +35,6 @@ const NOT_YET_ORDERED: &[&str] = &[
     "crates/cpu/src/lib.rs",
     "crates/quant/src/lib.rs",
     "crates/tune/src/lib.rs",
-    // Families
-    "crates/models/src/lib.rs",
-    "crates/text/src/lib.rs",
     // The engine
     "crates/engine/src/lib.rs",
     "crates/gpu/src/lib.rs",

@@ -6,8 +6,11 @@
 
 mod bert;
 mod blocks;
+mod class;
 mod deepseek4;
+mod dflash;
 pub mod drafters;
+mod drafting;
 mod embedding;
 mod error;
 mod family;
@@ -23,6 +26,7 @@ mod outline;
 mod qwen3;
 mod qwen35;
 mod read;
+mod registration;
 mod rope;
 mod setting;
 mod spec;
@@ -39,30 +43,30 @@ use hf2q_formats::gguf::{self, Metadata};
 use hf2q_graph::Graph;
 use serde_json::Value as Json;
 
+pub use class::Class;
 pub use embedding::{Chat, Embedding};
 pub use error::Error;
-use family::{Class, Entry};
 use keys::Keys;
 pub use mlx::{MlxLayout, MlxTensor};
 pub use origin::{Assembly, Origin, Transform};
 pub use outline::Pooling;
+pub use registration::Registration;
 pub use spec::{Role, SourceTensor, Typical, WeightSpec};
-use stores::{ConfigAlone, GgufStore, Store};
+use stores::{ConfigAlone, GgufStore, TensorStore};
 
-/// Every family. A new one is a folder and a line here.
-#[rustfmt::skip]
-const FAMILIES: &[Entry] = &[
-    Entry::of::<llama::Llama>(),
-    Entry::of::<qwen3::Qwen3>(),
-    Entry::of::<qwen35::Qwen35>().with_head::<qwen35::DraftHead>(),
-    Entry::of::<gemma4::Gemma4>(),
-    Entry::of::<minimax::MiniMax>(),
-    Entry::of::<deepseek4::DeepSeek4>(),
-    Entry::of::<bert::Bert>(),
-    Entry::of::<nomic_bert::NomicBert>(),
-    Entry::of_drafter::<drafters::DFlash>(),
-    Entry::of_drafter::<gemma4::Assistant>(),
-    Entry::of_drafter::<deepseek4::DraftHead>(),
+/// Every family. A new one is a folder and a line here. The tests and the conformance checks run what this lists.
+pub const FAMILIES: &[Registration] = &[
+    Registration::of::<llama::Llama>("llama"),
+    Registration::of::<qwen3::Qwen3>("qwen3"),
+    Registration::of::<qwen35::Qwen35>("qwen35").with_head::<qwen35::DraftHead>(),
+    Registration::of::<gemma4::Gemma4>("gemma4"),
+    Registration::of::<minimax::MiniMax>("minimax"),
+    Registration::of::<deepseek4::DeepSeek4>("deepseek4"),
+    Registration::of::<bert::Bert>("bert"),
+    Registration::of::<nomic_bert::NomicBert>("nomic_bert"),
+    Registration::of_drafter::<dflash::DFlash>("dflash"),
+    Registration::of_drafter::<gemma4::Assistant>("gemma4"),
+    Registration::of_drafter::<deepseek4::DraftHead>("deepseek4"),
 ];
 
 const ARCHITECTURE: &str = "general.architecture";
@@ -130,7 +134,7 @@ pub fn describe_checkpoint(
     weights: Option<&Checkpoint>,
 ) -> Result<Description, Error> {
     let (family, class) = class_of(config)?;
-    let store: &dyn Store<Weight = ()> = weights.map_or(&ConfigAlone, |weights| weights);
+    let store: &dyn TensorStore<Weight = ()> = weights.map_or(&ConfigAlone, |weights| weights);
     (family.describe)(Keys::of_config(class, config, folder, store.names()), store)
 }
 
@@ -160,11 +164,12 @@ pub fn as_published(
     }
 }
 
-fn class_of(config: &Json) -> Result<(&'static Entry, &'static Class), Error> {
-    let (class, model_type) = (config["architectures"][0].as_str(), config["model_type"].as_str());
+fn class_of(config: &Json) -> Result<(&'static Registration, &'static Class), Error> {
+    let class = config["architectures"][0].as_str();
+    let model_type = config["model_type"].as_str();
     let name = class.or(model_type);
     let name = name.ok_or_else(|| Error::MissingKey { file: keys::CONFIG, key: "architectures".into() })?;
-    drafters::refuse_relatives([name])?;
+    dflash::refuse_relatives([name])?;
     let answers = |class: &Class| name == class.name || name == class.model_type;
     let named = classes().find(|(_, class)| answers(class));
     let named = named.or_else(|| classes().find(|(_, class)| class.is_headless_as(name)));
@@ -173,10 +178,10 @@ fn class_of(config: &Json) -> Result<(&'static Entry, &'static Class), Error> {
     let mut siblings = family.classes.iter().filter(|other| other.architecture == class.architecture);
     let typed = siblings.find(|other| Some(other.model_type) == model_type);
     let is_settled = Some(class.model_type) == model_type || class.model_type.ends_with("_text");
-    Ok((family, typed.filter(|_| !is_settled).unwrap_or(class)))
+    Ok((family, if is_settled { class } else { typed.unwrap_or(class) }))
 }
 
-fn family_of(file: &gguf::File) -> Result<(&'static Entry, Keys<'_>), Error> {
+fn family_of(file: &gguf::File) -> Result<(&'static Registration, Keys<'_>), Error> {
     let name = file.metadata().get(ARCHITECTURE).and_then(gguf::Value::as_str);
     let name = name.ok_or_else(|| Error::MissingKey { file: "the GGUF file", key: ARCHITECTURE.into() })?;
     keys::refuse_foreign_keys(file.metadata())?;
@@ -189,7 +194,7 @@ fn family_of(file: &gguf::File) -> Result<(&'static Entry, Keys<'_>), Error> {
     Ok((family, Keys::of_gguf(class.architecture, file)))
 }
 
-fn classes() -> impl Iterator<Item = (&'static Entry, &'static Class)> {
+fn classes() -> impl Iterator<Item = (&'static Registration, &'static Class)> {
     FAMILIES.iter().flat_map(|family| family.classes.iter().map(move |class| (family, class)))
 }
 

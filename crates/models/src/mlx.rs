@@ -82,15 +82,16 @@ impl MlxExperts {
             let view = View { parts: vec![(name.to_owned(), values)], ..whole(name, String::new(), &shape) };
             (format!("{layer}.{}.{}.weight", self.stack, MLX_EXPERTS[kind]), expert, view)
         };
-        if let (Some((expert, own)), &[rows, columns]) = (rest.split_once('.'), shape) {
+        if let Some((expert, own)) = rest.split_once('.')
+            && let &[rows, columns] = shape
+        {
             let kind = self.matrices.iter().position(|known| *known == own)?;
             return Some(vec![matrix(kind, expert.parse().ok()?, [rows, columns], 0..rows * columns)]);
         }
-        let (&[experts, rows, columns], kinds) = (shape, if rest == "gate_up_proj" { 0..2 } else { 2..3 })
-        else {
-            return None;
-        };
-        let (count, rows) = (kinds.len(), rows / kinds.len());
+        let &[experts, rows, columns] = shape else { return None };
+        let kinds = if rest == "gate_up_proj" { 0..2 } else { 2..3 };
+        let count = kinds.len();
+        let rows = rows / kinds.len();
         let packed = |index: usize| {
             let values = index * rows * columns..(index + 1) * rows * columns;
             matrix(kinds.start + index % count, index / count, [rows, columns], values)
@@ -217,15 +218,17 @@ impl MlxLayout {
     ) -> Vec<MlxTensor> {
         let claimed: HashSet<_> =
             description.specs.iter().flat_map(|spec| spec.sources()).map(|source| source.name).collect();
-        let (mut views, mut stacks) = (Vec::new(), BTreeMap::<String, BTreeMap<usize, View>>::new());
+        let mut views = Vec::new();
+        let mut stacks = BTreeMap::<String, BTreeMap<usize, View>>::new();
         for (name, tensor) in
             checkpoint.tensors().iter().filter(|(name, _)| claimed.contains(*name) && !self.is_dropped(name))
         {
-            match self.experts.and_then(|experts| experts.stacked(name, &tensor.shape)) {
-                Some(matrices) => matrices.into_iter().for_each(|(stack, expert, view)| {
-                    drop(stacks.entry(stack).or_default().insert(expert, view))
-                }),
-                None => views.push(whole(name, name.clone(), &tensor.shape)),
+            let Some(matrices) = self.experts.and_then(|experts| experts.stacked(name, &tensor.shape)) else {
+                views.push(whole(name, name.clone(), &tensor.shape));
+                continue;
+            };
+            for (stack, expert, view) in matrices {
+                stacks.entry(stack).or_default().insert(expert, view);
             }
         }
         for (name, experts) in stacks {
@@ -276,7 +279,11 @@ impl MlxLayout {
             let unstacked = self.experts.and_then(|experts| experts.unstacked(source, name, &tensor.shape));
             views.extend(unstacked.unwrap_or_else(|| vec![whole(source, name.to_owned(), &tensor.shape)]));
         }
-        views.iter_mut().filter(|_| is_turned).for_each(|view| self.turn(view, -1.0));
+        if is_turned {
+            for view in &mut views {
+                self.turn(view, -1.0);
+            }
+        }
         Ok(checkpoint.rearranged(views)?)
     }
 }

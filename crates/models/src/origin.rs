@@ -25,7 +25,8 @@ impl Transform {
     /// The checkpoint's row that becomes this one.
     pub fn source_row(self, row: usize) -> usize {
         let (groups, members, size) = self.as_deal();
-        let (start, head) = (row - row % self.period(), row % self.period() / size);
+        let start = row - row % self.period();
+        let head = row % self.period() / size;
         start + (head % groups * members + head / groups) * size + row % size
     }
 
@@ -78,7 +79,7 @@ impl Map {
 
 /// Some rows of one source tensor.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Part {
+pub(crate) struct SourcePart {
     /// It may hold [`EXPERT`].
     pub tensor: String,
     pub shape: Vec<usize>,
@@ -88,10 +89,10 @@ pub(crate) struct Part {
     pub stride: usize,
 }
 
-impl Part {
-    pub fn whole(tensor: String, shape: &[usize]) -> Part {
+impl SourcePart {
+    pub fn whole(tensor: String, shape: &[usize]) -> SourcePart {
         let rows = 0..shape.iter().product::<usize>() / width_of(shape);
-        Part { tensor, shape: shape.to_vec(), rows, order: Transform::Keep, stride: 0 }
+        SourcePart { tensor, shape: shape.to_vec(), rows, order: Transform::Keep, stride: 0 }
     }
 
     pub fn tensor_of(&self, expert: usize) -> String {
@@ -106,7 +107,7 @@ pub(crate) fn width_of(shape: &[usize]) -> usize {
 /// The parts one after another, once for each expert.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assembly {
-    pub(crate) parts: Vec<Part>,
+    pub(crate) parts: Vec<SourcePart>,
     /// The parts are equally wide and lie side by side instead.
     pub(crate) abreast: bool,
     pub(crate) experts: usize,
@@ -115,9 +116,9 @@ pub struct Assembly {
 }
 
 /// Neighbouring rows of a GGUF tensor that come from one part.
-pub(crate) struct Span<'a> {
+pub(crate) struct SourceSpan<'a> {
     pub tensor: String,
-    pub part: &'a Part,
+    pub part: &'a SourcePart,
     /// The source row at which the part starts.
     pub start: usize,
     /// Counted from the start of the part, before its order is applied.
@@ -125,7 +126,7 @@ pub(crate) struct Span<'a> {
 }
 
 impl Assembly {
-    pub(crate) fn of(parts: Vec<Part>) -> Assembly {
+    pub(crate) fn of(parts: Vec<SourcePart>) -> Assembly {
         Assembly { parts, abreast: false, experts: 1, columns: Transform::Keep, map: Map::Keep }
     }
 
@@ -144,9 +145,14 @@ impl Assembly {
     }
 
     /// Cuts a range of the assembled rows at the ends of the parts.
-    pub(crate) fn spans(&self, rows: Range<usize>) -> Vec<Span<'_>> {
+    pub(crate) fn spans(&self, rows: Range<usize>) -> Vec<SourceSpan<'_>> {
         if self.abreast {
-            let span = |part| Span { tensor: Part::tensor_of(part, 0), part, start: 0, rows: rows.clone() };
+            let span = |part| SourceSpan {
+                tensor: SourcePart::tensor_of(part, 0),
+                part,
+                start: 0,
+                rows: rows.clone(),
+            };
             return self.parts.iter().map(span).collect();
         }
         let each: usize = self.parts.iter().map(|part| part.rows.len()).sum();
@@ -158,7 +164,7 @@ impl Assembly {
                 let rows = within(rows.start)..within(rows.end);
                 if !rows.is_empty() {
                     let start = part.rows.start + expert * part.stride;
-                    spans.push(Span { tensor: part.tensor_of(expert), part, start, rows });
+                    spans.push(SourceSpan { tensor: part.tensor_of(expert), part, start, rows });
                 }
                 first += part.rows.len();
             }
@@ -167,7 +173,7 @@ impl Assembly {
     }
 }
 
-impl Span<'_> {
+impl SourceSpan<'_> {
     /// The source's rows, in the order that they are wanted.
     pub fn runs(&self) -> impl Iterator<Item = Range<usize>> {
         let mut row = self.rows.start;

@@ -7,7 +7,7 @@ use std::ops::Range;
 use hf2q_formats::checkpoint::{Checkpoint, Tensor};
 
 use crate::Error;
-use crate::origin::{Assembly, Map, Origin, Span, Transform};
+use crate::origin::{Assembly, Map, Origin, SourceSpan, Transform};
 use crate::spec::WeightSpec;
 
 fn find<'c>(checkpoint: &'c Checkpoint, name: &str) -> Result<&'c Tensor, Error> {
@@ -86,7 +86,8 @@ impl WeightSpec {
         rows: Range<usize>,
         mut out: &mut [u8],
     ) -> Result<(), Error> {
-        let (width, row_bytes) = (self.width(), out.len() / rows.len().max(1));
+        let width = self.width();
+        let row_bytes = out.len() / rows.len().max(1);
         for span in self.assembly().expect("a computed tensor has no blocks").spans(rows) {
             let tensor = find(checkpoint, &span.tensor)?;
             for run in span.runs() {
@@ -114,12 +115,14 @@ impl WeightSpec {
             let Some(tensor) = checkpoint.tensors().get(&span.tensor) else { continue };
             let whole = span.part.order.scatters() || span.rows == (0..span.part.rows.len());
             let ranges = if whole { vec![span.extent()] } else { span.runs().collect() };
-            ranges.into_iter().for_each(|rows| visit(tensor, rows.start * width..rows.end * width));
+            for rows in ranges {
+                visit(tensor, rows.start * width..rows.end * width);
+            }
         }
     }
 }
 
-fn read_span(tensor: &Tensor, span: &Span, width: usize, mut out: &mut [f32]) -> Result<(), Error> {
+fn read_span(tensor: &Tensor, span: &SourceSpan, width: usize, mut out: &mut [f32]) -> Result<(), Error> {
     // Some storages decode a lone row slowly, so scattered rows are read together.
     let together = if span.part.order.scatters() { span.extent() } else { 0..0 };
     let mut held = vec![0.0; together.len() * width];
@@ -140,7 +143,8 @@ fn reorder_columns(order: Transform, width: usize, values: &mut [f32]) {
     if order == Transform::Keep {
         return;
     }
-    let (mut source, run) = (vec![0.0; width], order.run_from(0));
+    let mut source = vec![0.0; width];
+    let run = order.run_from(0);
     for row in values.chunks_exact_mut(width) {
         source.copy_from_slice(row);
         for (index, columns) in row.chunks_exact_mut(run).enumerate() {

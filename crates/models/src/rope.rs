@@ -113,7 +113,9 @@ impl RopeSettings {
                 {
                     k.record(TYPE, "linear".to_owned());
                     k.record(FACTOR.1, factor);
-                    rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
+                    for frequency in rope.frequencies.iter_mut() {
+                        *frequency /= factor;
+                    }
                 }
             }
             Some("yarn") => settings.yarn_factor = Some(stretch_by_yarn(k, rope, base, context)?),
@@ -195,9 +197,11 @@ fn stretch_by_yarn(k: &mut Keys, rope: &mut Rope, base: f32, context: usize) -> 
         let turns = f64::from(turns.filter(|turns| *turns != 0.0).unwrap_or(default));
         Ok(channels * (original as f64 / (turns * TAU)).ln() / (2.0 * f64::from(base).ln()))
     };
-    let (first, last) = (pair_that_turns("beta_fast", 32.0)?, pair_that_turns("beta_slow", 1.0)?);
+    let first = pair_that_turns("beta_fast", 32.0)?;
+    let last = pair_that_turns("beta_slow", 1.0)?;
     let (first, last) = if truncate { (first.floor(), last.ceil()) } else { (first, last) };
-    let (first, last) = (first.max(0.0), last.min(channels - 1.0));
+    let first = first.max(0.0);
+    let last = last.min(channels - 1.0);
     let span = if last == first { 0.001 } else { last - first };
     for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
         let stretched = ((pair as f64 - first) / span).clamp(0.0, 1.0) as f32;
@@ -215,8 +219,12 @@ fn yarn_gain(k: &mut Keys, factor: f32) -> Result<f32, Error> {
     }
     let strength =
         |name| k.config_only::<f32>(name).map(|strength| strength.filter(|strength| *strength != 0.0));
-    let strengths = strength("rope_parameters.mscale")?.zip(strength("rope_parameters.mscale_all_dim")?);
-    let implied = strengths.map(|(own, shared)| (gain(own) / gain(shared)) as f32);
+    let own = strength("rope_parameters.mscale")?;
+    let shared = strength("rope_parameters.mscale_all_dim")?;
+    let implied = match (own, shared) {
+        (Some(own), Some(shared)) => Some((gain(own) / gain(shared)) as f32),
+        _ => None,
+    };
     let given = k.config_only("rope_parameters.attention_factor")?.or(implied);
     if let Some(given) = given.filter(|given| *given != usual) {
         k.record(GAIN, given / usual);

@@ -5,7 +5,7 @@ use hf2q_formats::json;
 use serde_json::Value as Json;
 
 /// A type of setting.
-pub trait Setting: Sized {
+pub trait SettingType: Sized {
     const EXPECTED: &'static str;
     fn from_value(value: &Value) -> Option<Self>;
     fn to_value(&self) -> Value;
@@ -16,7 +16,7 @@ pub trait Setting: Sized {
     }
 }
 
-impl Setting for usize {
+impl SettingType for usize {
     const EXPECTED: &'static str = "a whole number below 2^32";
 
     fn from_value(value: &Value) -> Option<usize> {
@@ -29,7 +29,7 @@ impl Setting for usize {
     }
 }
 
-impl Setting for f32 {
+impl SettingType for f32 {
     const EXPECTED: &'static str = "a number that is finite and not negative";
 
     fn from_value(value: &Value) -> Option<f32> {
@@ -41,7 +41,7 @@ impl Setting for f32 {
     }
 }
 
-impl Setting for bool {
+impl SettingType for bool {
     const EXPECTED: &'static str = "true or false";
 
     fn from_value(value: &Value) -> Option<bool> {
@@ -57,7 +57,7 @@ impl Setting for bool {
     }
 }
 
-impl Setting for String {
+impl SettingType for String {
     const EXPECTED: &'static str = "a string";
 
     fn from_value(value: &Value) -> Option<String> {
@@ -70,11 +70,11 @@ impl Setting for String {
 }
 
 /// A type that a list of settings can hold.
-pub trait Item: Setting {
+pub trait ListItem: SettingType {
     fn to_array(items: &[Self]) -> Value;
 }
 
-impl Item for usize {
+impl ListItem for usize {
     fn to_array(items: &[usize]) -> Value {
         items.iter().map(|item| *item as i32).collect::<Vec<_>>().into()
     }
@@ -82,7 +82,7 @@ impl Item for usize {
 
 macro_rules! plain_items {
     ($($ty:ty),*) => {$(
-        impl Item for $ty {
+        impl ListItem for $ty {
             fn to_array(items: &[$ty]) -> Value {
                 items.to_vec().into()
             }
@@ -92,7 +92,7 @@ macro_rules! plain_items {
 
 plain_items!(f32, bool, String);
 
-impl<T: Item> Setting for Vec<T> {
+impl<T: ListItem> SettingType for Vec<T> {
     const EXPECTED: &'static str = "a list of the usual kind";
 
     fn from_value(value: &Value) -> Option<Vec<T>> {

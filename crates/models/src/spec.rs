@@ -1,6 +1,6 @@
 //! A tensor spec: a GGUF tensor, what it is for, and where it comes from.
 
-use crate::origin::{Assembly, Map, Origin, Part, Transform, width_of};
+use crate::origin::{Assembly, Map, Origin, SourcePart, Transform, width_of};
 
 /// What a tensor is for. A quantization recipe sees nothing else of the model.
 /// The matrices of routed experts have the roles of a dense layer's, and three axes.
@@ -138,7 +138,8 @@ impl WeightSpec {
                 self.role,
                 Role::Embedding | Role::Router | Role::Precise | Role::ExpertTable { .. }
             );
-        self.name.strip_suffix("weight").filter(|_| is_multiplied).map(|stem| format!("{stem}{kind}"))
+        let stem = self.name.strip_suffix("weight")?;
+        is_multiplied.then(|| format!("{stem}{kind}"))
     }
 
     pub(crate) fn assembly(&self) -> Option<&Assembly> {
@@ -149,8 +150,8 @@ impl WeightSpec {
     pub(crate) fn reordered(self, first: usize, order: Transform) -> WeightSpec {
         self.edit(|assembly| {
             let Some(whole) = assembly.parts.pop() else { return };
-            let kept = Part { rows: 0..first, ..whole.clone() };
-            let moved = Part { rows: first..whole.rows.end, order, ..whole };
+            let kept = SourcePart { rows: 0..first, ..whole.clone() };
+            let moved = SourcePart { rows: first..whole.rows.end, order, ..whole };
             assembly.parts.extend([kept, moved].into_iter().filter(|part| !part.rows.is_empty()));
         })
     }
@@ -195,13 +196,13 @@ impl WeightSpec {
     }
 
     /// Each expert's matrix is these parts, one below the other.
-    pub(crate) fn stacked_from(self, parts: Vec<Part>) -> WeightSpec {
+    pub(crate) fn stacked_from(self, parts: Vec<SourcePart>) -> WeightSpec {
         let experts = self.shape[0];
         self.edit(|assembly| *assembly = Assembly { experts, ..Assembly::of(parts) })
     }
 
     /// The matrix is these parts, one beside the other.
-    pub(crate) fn abreast(self, parts: Vec<Part>) -> WeightSpec {
+    pub(crate) fn abreast(self, parts: Vec<SourcePart>) -> WeightSpec {
         self.edit(|assembly| *assembly = Assembly { abreast: true, ..Assembly::of(parts) })
     }
 

@@ -12,7 +12,7 @@ use crate::Error;
 use crate::spec::{Role, WeightSpec};
 
 /// Where a description's tensors are looked up.
-pub trait Store {
+pub trait TensorStore {
     type Weight;
 
     /// Whether the store has a tensor that may be absent. `expected` is what the config says.
@@ -73,7 +73,7 @@ fn check_shape(name: &str, found: &[usize], expected: &[usize]) -> Result<(), Er
 /// No tensors at all: there is whatever the config calls for.
 pub struct ConfigAlone;
 
-impl Store for ConfigAlone {
+impl TensorStore for ConfigAlone {
     type Weight = ();
 
     fn slice(&self, (): &(), _rows: Range<usize>) {}
@@ -95,7 +95,7 @@ impl Store for ConfigAlone {
     }
 }
 
-impl Store for Checkpoint {
+impl TensorStore for Checkpoint {
     type Weight = ();
 
     fn slice(&self, (): &(), _rows: Range<usize>) {}
@@ -132,7 +132,7 @@ impl Store for Checkpoint {
 
 pub struct GgufStore<'a>(pub &'a Arc<gguf::File>);
 
-impl Store for GgufStore<'_> {
+impl TensorStore for GgufStore<'_> {
     type Weight = Weight;
 
     fn has(&self, spec: &WeightSpec, _expected: bool) -> bool {

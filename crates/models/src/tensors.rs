@@ -7,9 +7,9 @@ use std::collections::HashSet;
 use hf2q_graph::{Value, Weight};
 
 use crate::Error;
-use crate::origin::{Assembly, EXPERT, Origin, Part, Transform};
+use crate::origin::{Assembly, EXPERT, Origin, SourcePart, Transform};
 use crate::spec::{Role, WeightSpec};
-use crate::stores::Store;
+use crate::stores::TensorStore;
 
 /// A matrix, and its bias if it has one.
 pub struct Linear<W> {
@@ -25,7 +25,7 @@ impl Linear<Weight> {
 
 /// Where in the model the specs being described are.
 #[derive(Clone, Default)]
-struct Place {
+struct NameScope {
     layer: Option<usize>,
     source_prefix: String,
     prefix: String,
@@ -33,21 +33,21 @@ struct Place {
 
 /// Collects a family's specs. Names are given without `.weight` or `.bias`, except to [`Tensors::exact_spec`].
 pub struct Tensors<'a, W> {
-    store: &'a dyn Store<Weight = W>,
+    store: &'a dyn TensorStore<Weight = W>,
     specs: Vec<WeightSpec>,
     skipped: Vec<String>,
     aliases: Vec<(&'static str, &'static str)>,
-    place: Place,
+    place: NameScope,
 }
 
 impl<'a, W> Tensors<'a, W> {
-    pub fn new(store: &'a dyn Store<Weight = W>) -> Self {
+    pub fn new(store: &'a dyn TensorStore<Weight = W>) -> Self {
         Tensors {
             store,
             specs: Vec::new(),
             skipped: Vec::new(),
             aliases: Vec::new(),
-            place: Place::default(),
+            place: NameScope::default(),
         }
     }
 
@@ -154,7 +154,7 @@ impl<'a, W> Tensors<'a, W> {
         name: &str,
         describe: impl FnOnce(&mut Self) -> T,
     ) -> T {
-        let place = Place {
+        let place = NameScope {
             layer: Some(layer),
             source_prefix: format!("{source}."),
             prefix: format!("{name}.{layer}."),
@@ -202,8 +202,8 @@ impl<'a, W> Tensors<'a, W> {
     }
 
     /// A whole source tensor of this layer.
-    pub fn part(&self, source: &str, shape: &[usize]) -> Part {
-        Part::whole(format!("{}{source}", self.place.source_prefix), shape)
+    pub fn part(&self, source: &str, shape: &[usize]) -> SourcePart {
+        SourcePart::whole(format!("{}{source}", self.place.source_prefix), shape)
     }
 
     /// A GGUF name in this layer.
@@ -226,7 +226,7 @@ impl<'a, W> Tensors<'a, W> {
     }
 
     /// Whether there is a checkpoint, and it has this tensor.
-    pub fn has_source(&self, part: &Part) -> bool {
+    pub fn has_source(&self, part: &SourcePart) -> bool {
         self.spelling_of(part).is_some()
     }
 
@@ -234,8 +234,8 @@ impl<'a, W> Tensors<'a, W> {
         let spec = self.respelled(spec);
         let mut weight = self.store.bind(&spec)?;
         // A family that has claimed a matrix's scale applies it itself.
-        let (scale, mut in_layer) =
-            (spec.companion("scale"), self.specs.iter().rev().take_while(|other| other.layer == spec.layer));
+        let scale = spec.companion("scale");
+        let mut in_layer = self.specs.iter().rev().take_while(|other| other.layer == spec.layer);
         if !in_layer.any(|other| Some(&other.name) == scale.as_ref()) {
             weight = self.store.scaled(weight, &spec)?;
         }
@@ -318,7 +318,7 @@ impl<'a, W> Tensors<'a, W> {
     }
 
     /// The first of a source's spellings that the checkpoint has.
-    fn spelling_of(&self, part: &Part) -> Option<String> {
+    fn spelling_of(&self, part: &SourcePart) -> Option<String> {
         let mut spellings = vec![part.tensor.clone()];
         for (usual, other) in &self.aliases {
             let affected = spellings.iter().filter(|name| name.contains(usual));

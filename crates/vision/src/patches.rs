@@ -52,7 +52,8 @@ impl Patching {
 
     /// The row and the column of a patch, counted in patches.
     pub fn place(&self, grid: Grid, patch: usize) -> [usize; 2] {
-        let (cell, inside) = (patch / self.cell_patches(), patch % self.cell_patches());
+        let cell = patch / self.cell_patches();
+        let inside = patch % self.cell_patches();
         [
             cell / grid.columns * self.merge + inside / self.merge,
             cell % grid.columns * self.merge + inside % self.merge,
@@ -61,9 +62,11 @@ impl Patching {
 
     /// Writes the patch at a place: each channel in turn, row by row.
     pub fn read(&self, pixels: &Pixels, [row, column]: [usize; 2], values: &mut [f32]) {
-        let (all, patch) = (pixels.rgb.as_chunks::<CHANNELS>().0, self.patch);
+        let all = pixels.rgb.as_chunks::<CHANNELS>().0;
+        let patch = self.patch;
         for (nth, line) in values.chunks_exact_mut(patch).enumerate() {
-            let (channel, y) = (nth / patch, row * patch + nth % patch);
+            let channel = nth / patch;
+            let y = row * patch + nth % patch;
             for (value, pixel) in line.iter_mut().zip(&all[y * pixels.size.width + column * patch..]) {
                 *value = (f32::from(pixel[channel]) / 255.0 - self.mean[channel]) / self.deviation[channel];
             }

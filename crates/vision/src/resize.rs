@@ -59,7 +59,9 @@ impl Filter {
 }
 
 fn add(sums: &mut [i32], values: &[u8], weight: i16) {
-    zip(sums, values).for_each(|(sum, &value)| *sum += i32::from(weight) * i32::from(value));
+    for (sum, &value) in zip(sums, values) {
+        *sum += i32::from(weight) * i32::from(value);
+    }
 }
 
 impl Pixels {
@@ -77,12 +79,15 @@ impl Pixels {
         if width == self.size.width {
             return self;
         }
-        let (size, filter) = (Size { width, ..self.size }, Filter::new(self.size.width, width));
+        let size = Size { width, ..self.size };
+        let filter = Filter::new(self.size.width, width);
         let mut rgb = Vec::with_capacity(CHANNELS * size.area());
         for row in self.rgb.as_chunks::<CHANNELS>().0.chunks_exact(self.size.width) {
             for (first, weights) in &filter.taps {
                 let mut sums = [filter.half(); CHANNELS];
-                zip(&row[*first..], weights).for_each(|(pixel, &weight)| add(&mut sums, pixel, weight));
+                for (pixel, &weight) in zip(&row[*first..], weights) {
+                    add(&mut sums, pixel, weight);
+                }
                 rgb.extend(sums.map(|sum| filter.byte(sum)));
             }
         }
@@ -93,13 +98,16 @@ impl Pixels {
         if height == self.size.height {
             return self;
         }
-        let (size, line) = (Size { height, ..self.size }, CHANNELS * self.size.width);
-        let (mut rgb, mut sums) = (Vec::with_capacity(CHANNELS * size.area()), vec![0; line]);
+        let size = Size { height, ..self.size };
+        let line = CHANNELS * self.size.width;
+        let mut rgb = Vec::with_capacity(CHANNELS * size.area());
+        let mut sums = vec![0; line];
         let filter = Filter::new(self.size.height, height);
         for (first, weights) in &filter.taps {
             sums.fill(filter.half());
-            zip(self.rgb[first * line..].chunks_exact(line), weights)
-                .for_each(|(row, &weight)| add(&mut sums, row, weight));
+            for (row, &weight) in zip(self.rgb[first * line..].chunks_exact(line), weights) {
+                add(&mut sums, row, weight);
+            }
             rgb.extend(sums.iter().map(|&sum| filter.byte(sum)));
         }
         Self { size, rgb }

@@ -42,7 +42,9 @@ impl Sizing {
 
     /// It has from one cell to [`Sizing::most_cells`], however thin the image is.
     pub fn grid(self, size: Size, side: usize) -> Grid {
-        let (sides, area, cell) = ([size.height as f64, size.width as f64], size.area() as f64, side as f64);
+        let sides = [size.height as f64, size.width as f64];
+        let area = size.area() as f64;
+        let cell = side as f64;
         let [rows, columns] = match self {
             Self::Filling(budget) => {
                 sides.map(|length| ((budget as f64 / area).sqrt() * length / cell).floor())

@@ -18,7 +18,7 @@ const TOKEN_TYPES: &str = "tokenizer.ggml.token_type_count";
 
 /// What BERT shares with its descendants.
 #[derive(Debug)]
-pub struct Trunk {
+pub struct EncoderTrunk {
     pub layers: usize,
     pub context: usize,
     pub hidden: usize,
@@ -32,7 +32,7 @@ pub struct Trunk {
 
 #[derive(Debug)]
 pub struct Bert {
-    pub trunk: Trunk,
+    pub trunk: EncoderTrunk,
     pub pooling: Pooling,
     /// The outputs of the classifier, if there is one.
     pub labels: Option<usize>,
@@ -40,8 +40,8 @@ pub struct Bert {
     pub score_activation: Option<Activation>,
 }
 
-impl Trunk {
-    pub fn read(k: &mut Keys, default_context: usize, activation: Activation) -> Result<Trunk, Error> {
+impl EncoderTrunk {
+    pub fn read(k: &mut Keys, default_context: usize, activation: Activation) -> Result<EncoderTrunk, Error> {
         const HEADS: (&str, &str) = ("num_attention_heads", "attention.head_count");
         if k.peek("is_decoder", "attention.causal")? == Some(true) {
             return Err(Error::unsupported("an encoder's layers with causal attention"));
@@ -73,7 +73,7 @@ impl Trunk {
             return Err(Error::unsupported(format!("{token_types} types of token")));
         }
         k.record_key(TOKEN_TYPES, token_types as u32);
-        Ok(Trunk {
+        Ok(EncoderTrunk {
             layers,
             context,
             hidden,
@@ -105,7 +105,7 @@ pub fn config(k: &mut Keys) -> Result<Bert, Error> {
     // Some converters write these for every model, and this one has no rope.
     k.pass_over("", "rope.freq_base");
     k.pass_over("", "rope.dimension_count");
-    let trunk = Trunk::read(k, 512, Activation::Gelu)?;
+    let trunk = EncoderTrunk::read(k, 512, Activation::Gelu)?;
     let labels = labels(k, trunk.hidden)?;
     if labels.is_some() {
         let score_activation = score_activation(k)?;

@@ -2,10 +2,11 @@
 
 use hf2q_graph::{Activation, Builder, Key, Mask, Tap, Value, Weight};
 
-use super::{LayerNorm, Positions, Qkv, Trunk, Weights};
+use super::{EncoderTrunk, Positions, Qkv, Weights};
+use crate::blocks::LayerNorm;
 
-pub fn forward<'g>(g: &'g Builder, c: &Trunk, w: &Weights<Weight>) -> Value<'g> {
-    let norm = |x: Value<'g>, n: &LayerNorm<Weight>| x.layer_norm(&n.gain, Some(&n.bias), c.eps);
+pub fn forward<'g>(g: &'g Builder, c: &EncoderTrunk, w: &Weights<Weight>) -> Value<'g> {
+    let norm = |x: Value<'g>, n: &LayerNorm<Weight>| n.apply(x, c.eps);
     let mut x = g.embed(&w.embed) + g.look_up(&w.token_types, Key::TokenType);
     if let Positions::Table(table) = &w.positions {
         x += g.look_up(table, Key::Position);
@@ -21,7 +22,8 @@ pub fn forward<'g>(g: &'g Builder, c: &Trunk, w: &Weights<Weight>) -> Value<'g> 
         };
         let [mut q, mut k, v] = parts.map(|part| part.heads(c.heads));
         if let Positions::Rope(rope) = &w.positions {
-            (q, k) = (q.rope(rope), k.rope(rope));
+            q = q.rope(rope);
+            k = k.rope(rope);
         }
         x = norm(x + b.out.apply(q.attend(g.log(k, v), Mask::Whole)), &b.attn_norm);
 

@@ -6,11 +6,12 @@ mod tensors;
 
 use hf2q_graph::{Builder, Value, Weight};
 
-pub use self::config::{Bert, Trunk};
+pub use self::config::{Bert, EncoderTrunk};
 pub use self::forward::forward;
-pub use self::tensors::{Block, LayerNorm, Positions, Qkv, Weights};
+pub use self::tensors::{Block, Positions, Qkv, Weights};
 use crate::Error;
-use crate::family::{Class, Family};
+use crate::class::Class;
+use crate::family::Family;
 use crate::keys::Keys;
 use crate::outline::Outline;
 use crate::tensors::Tensors;

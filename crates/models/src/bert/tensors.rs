@@ -4,9 +4,10 @@ use hf2q_graph::Rope;
 
 use super::Bert;
 use crate::Error;
+use crate::blocks::LayerNorm;
 use crate::origin::Transform::Keep;
 use crate::spec::Role::{
-    AttnK, AttnOut, AttnQ, AttnV, Embedding, FfnDown, FfnUp, Matrix, Norm, Precise, Unquantized,
+    AttnK, AttnOut, AttnQ, AttnV, Embedding, FfnDown, FfnUp, Matrix, Precise, Unquantized,
 };
 use crate::tensors::{Linear, Tensors};
 
@@ -44,24 +45,11 @@ pub struct Classifier<W> {
     pub output: Linear<W>,
 }
 
-pub struct LayerNorm<W> {
-    pub gain: W,
-    pub bias: W,
-}
-
-impl<W> LayerNorm<W> {
-    pub fn claim(t: &mut Tensors<W>, source: &str, name: &str, width: usize) -> Result<Self, Error> {
-        Ok(Self {
-            gain: t.weight(source, name, [width], Norm)?,
-            bias: t.claim(t.bias_spec(source, name, width))?,
-        })
-    }
-}
-
 #[rustfmt::skip]
 pub fn weights<W>(t: &mut Tensors<W>, bert: &Bert) -> Result<Weights<W>, Error> {
     let c = &bert.trunk;
-    let (d, f) = (c.hidden, c.ffn);
+    let d = c.hidden;
+    let f = c.ffn;
     t.alias("", "bert.");
     t.alias(".weight", ".gamma");
     t.alias(".bias", ".beta");

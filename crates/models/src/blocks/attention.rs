@@ -38,7 +38,8 @@ impl<W> Projections<W> {
     #[rustfmt::skip]
     pub fn describe(t: &mut Tensors<W>, d: usize, heads: Heads, variation: Variation) -> Result<Self, Error> {
         let Variation { order, gated, biased, biased_output } = variation;
-        let (o, kv) = (heads.q * heads.dim, heads.kv * heads.dim);
+        let o = heads.q * heads.dim;
+        let kv = heads.kv * heads.dim;
         let q = if gated { 2 * o } else { o };
         let [q, k, v] = t.linears(FUSED_QKV, biased, [
             t.spec("self_attn.q_proj", "attn_q", [q, d],  AttnQ).reordered(0, order),

@@ -5,7 +5,7 @@ use hf2q_graph::{Route, Score, Value, Weight};
 use super::Gating;
 use crate::Error;
 use crate::keys::Keys;
-use crate::origin::{EXPERT, Part};
+use crate::origin::{EXPERT, SourcePart};
 use crate::spec::Role::{FfnDown, FfnGate, FfnUp};
 use crate::tensors::Tensors;
 
@@ -70,16 +70,17 @@ impl ExpertLayout {
     pub const NUMBERED_MATRICES: [&str; 3] = ["w1", "w3", "w2"];
 
     /// Where one expert's gate, up and down matrices are.
-    fn parts<W>(&self, t: &Tensors<W>, m: Mixture, d: usize) -> [Part; 3] {
-        let (source, f) = (self.source, m.width);
+    fn parts<W>(&self, t: &Tensors<W>, m: Mixture, d: usize) -> [SourcePart; 3] {
+        let source = self.source;
+        let f = m.width;
         let apart = |matrix: usize, shape: [usize; 2]| {
             t.part(&format!("{source}.{EXPERT}.{}.weight", self.matrices[matrix]), &shape)
         };
         let packed = |suffix: &str| {
             let gate_up = t.part(&format!("{source}.gate_up_proj{suffix}"), &[m.experts, 2 * f, d]);
             let down = t.part(&format!("{source}.down_proj{suffix}"), &[m.experts, d, f]);
-            let half = |rows| Part { rows, stride: 2 * f, ..gate_up.clone() };
-            [half(0..f), half(f..2 * f), Part { rows: 0..d, stride: d, ..down }]
+            let half = |rows| SourcePart { rows, stride: 2 * f, ..gate_up.clone() };
+            [half(0..f), half(f..2 * f), SourcePart { rows: 0..d, stride: d, ..down }]
         };
         let apart = [apart(0, [f, d]), apart(1, [f, d]), apart(2, [d, f])];
         let layouts = [apart, packed(""), packed(".weight")];
@@ -102,7 +103,8 @@ pub struct Experts<W> {
 
 impl<W> Experts<W> {
     pub fn describe(t: &mut Tensors<W>, layout: &ExpertLayout, m: Mixture, d: usize) -> Result<Self, Error> {
-        let ([gate, up, down], f) = (layout.parts(t, m, d), m.width);
+        let [gate, up, down] = layout.parts(t, m, d);
+        let f = m.width;
         let spec = |name, [rows, columns]: [usize; 2], role, parts| {
             t.spec("", name, [m.experts, rows, columns], role).stacked_from(parts)
         };

@@ -3,14 +3,16 @@
 mod attention;
 mod experts;
 mod feed_forward;
+mod layer_norm;
 mod mlp;
 mod trunk;
 
 pub use attention::{FUSED_QKV, Projections, Variation};
 pub use experts::{ExpertLayout, Experts, Mixture};
 pub use feed_forward::{FeedForward, FeedForwardSettings};
+pub use layer_norm::LayerNorm;
 pub use mlp::{Gating, Mlp};
-pub use trunk::{Head, NORMED, Trunk};
+pub use trunk::{LmHead, NORMED, Trunk};
 
 /// The taps inside a layer: what its attention and its feed-forward part give, before any norm that follows.
 pub const ATTENTION: &str = "attention";

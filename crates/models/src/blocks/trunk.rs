@@ -26,7 +26,7 @@ pub struct Trunk {
 }
 
 /// The embedding, and the head that may be tied to it.
-pub struct Head<W> {
+pub struct LmHead<W> {
     pub embed: W,
     norm: W,
     output: Option<W>,
@@ -79,21 +79,27 @@ impl Trunk {
     }
 
     /// The head under its usual names.
-    pub fn head<W>(&self, t: &mut Tensors<W>) -> Result<Head<W>, Error> {
+    pub fn head<W>(&self, t: &mut Tensors<W>) -> Result<LmHead<W>, Error> {
         self.head_with_gain(t, Map::Keep)
     }
 
     /// From here on, the layers may also lie beside an image tower, or be saved without the model around them.
-    pub fn head_with_gain<W>(&self, t: &mut Tensors<W>, gain: Map) -> Result<Head<W>, Error> {
+    pub fn head_with_gain<W>(&self, t: &mut Tensors<W>, gain: Map) -> Result<LmHead<W>, Error> {
         t.alias("model.", "model.language_model.");
         t.alias("model.", "");
         self.head_from(t, ["model.embed_tokens", "model.norm", "lm_head"], gain)
     }
 
-    pub fn head_from<W>(&self, t: &mut Tensors<W>, sources: [&str; 3], gain: Map) -> Result<Head<W>, Error> {
-        let ([embed, norm, output], table) = (sources, [self.vocab, self.hidden]);
+    pub fn head_from<W>(
+        &self,
+        t: &mut Tensors<W>,
+        sources: [&str; 3],
+        gain: Map,
+    ) -> Result<LmHead<W>, Error> {
+        let [embed, norm, output] = sources;
+        let table = [self.vocab, self.hidden];
         let embeds = self.pooling.is_some();
-        Ok(Head {
+        Ok(LmHead {
             embed: t.weight(embed, "token_embd", table, Embedding)?,
             norm: t.claim(t.spec(norm, "output_norm", [self.hidden], Norm).mapped(gain))?,
             output: t.claim_or_do_without(t.spec(output, "output", table, Output), self.untied && !embeds)?,
@@ -124,7 +130,7 @@ fn pooling(k: &mut Keys, untied: bool) -> Result<Option<Pooling>, Error> {
     Ok(stated)
 }
 
-impl Head<Weight> {
+impl LmHead<Weight> {
     pub fn logits<'g>(&self, x: Value<'g>) -> Value<'g> {
         self.project(self.normed(x))
     }

@@ -18,7 +18,7 @@ const MAX_SMALL_COUNT: usize = 1 << 8;
 #[derive(Debug)]
 pub struct DeepSeek4 {
     pub trunk: Trunk,
-    pub layers: Vec<Layer>,
+    pub layers: Vec<LayerConfig>,
     pub streams: Streams,
     pub heads: Heads,
     pub q_rank: usize,
@@ -28,7 +28,7 @@ pub struct DeepSeek4 {
     /// For layers that have only their window.
     pub window_rope: Rope,
     pub compressed_rope: RopeSettings,
-    pub indexer: Indexer,
+    pub indexer: IndexerConfig,
     pub mixture: Mixture,
     pub shared_experts: usize,
     pub normalise: bool,
@@ -36,7 +36,7 @@ pub struct DeepSeek4 {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Layer {
+pub struct LayerConfig {
     /// The tokens in a compressed entry, or 0 if there are none.
     pub ratio: usize,
     /// Whether a table gives each token its experts.
@@ -53,7 +53,7 @@ pub struct Streams {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Indexer {
+pub struct IndexerConfig {
     pub heads: usize,
     pub dim: usize,
     pub selected: usize,
@@ -85,7 +85,8 @@ pub fn config(k: &mut Keys, draft_blocks: usize) -> Result<DeepSeek4, Error> {
     if !(heads.q * heads.dim).is_multiple_of(output_groups) {
         return Err(k.invalid(GROUPS.0, GROUPS.1, output_groups, "a divisor of the width of all the heads"));
     }
-    let (streams, indexer) = (streams(k)?, indexer(k)?);
+    let streams = streams(k)?;
+    let indexer = indexer(k)?;
     let width = k.record("embedding_length_out", streams.count * trunk.hidden);
     k.require("", "embedding_length_out", width)?;
     let (window_rope, compressed_rope) = ropes(k, heads.dim.min(indexer.dim), trunk.context)?;
@@ -108,7 +109,7 @@ pub fn config(k: &mut Keys, draft_blocks: usize) -> Result<DeepSeek4, Error> {
     })
 }
 
-fn layers(k: &mut Keys, count: usize) -> Result<Vec<Layer>, Error> {
+fn layers(k: &mut Keys, count: usize) -> Result<Vec<LayerConfig>, Error> {
     const KEYS: (&str, &str) = ("compress_ratios", "attention.compress_ratios");
     // The list goes on past the layers, with the draft block's ratio.
     k.get::<Vec<usize>>(KEYS.0, KEYS.1)?;
@@ -125,7 +126,7 @@ fn layers(k: &mut Keys, count: usize) -> Result<Vec<Layer>, Error> {
     let routed = limits("swiglu_clamp_exp", vec![0.0; count])?;
     let shared = limits("swiglu_clamp_shexp", routed.clone())?;
     let gating = |limit: f32| Gating { limit: Some(limit).filter(|limit| *limit > 0.0), ..Gating::SILU };
-    let layer = |index: usize| Layer {
+    let layer = |index: usize| LayerConfig {
         ratio: ratios[index],
         hashed: index < hashed,
         routed_gating: gating(routed[index]),
@@ -147,13 +148,13 @@ fn streams(k: &mut Keys) -> Result<Streams, Error> {
     })
 }
 
-fn indexer(k: &mut Keys) -> Result<Indexer, Error> {
+fn indexer(k: &mut Keys) -> Result<IndexerConfig, Error> {
     const DIM: (&str, &str) = ("index_head_dim", "attention.indexer.key_length");
     let dim = k.count(DIM.0, DIM.1, Some(128), MAX_HEAD_DIM)?;
     if !dim.is_multiple_of(2) {
         return Err(k.invalid(DIM.0, DIM.1, dim, "even, since the rope turns pairs of channels"));
     }
-    Ok(Indexer {
+    Ok(IndexerConfig {
         heads: k.count("index_n_heads", "attention.indexer.head_count", Some(64), MAX_HEADS)?,
         dim,
         selected: k.count("index_topk", "attention.indexer.top_k", Some(512), MAX_SELECTED)?,

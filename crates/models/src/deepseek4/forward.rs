@@ -7,8 +7,8 @@ use hf2q_graph::{
 };
 
 use super::DeepSeek4;
-use super::config::{INDEXED_RATIO, Layer, Streams};
-use super::tensors::{Attention, Block, Choice, Compressor, Connection, Ffn, Weights};
+use super::config::{INDEXED_RATIO, LayerConfig, Streams};
+use super::tensors::{Attention, Block, Compressor, ExpertChoice, Ffn, HyperWeights, Weights};
 use crate::blocks::{ATTENTION, FFN};
 
 pub fn forward<'g>(g: &'g Builder, c: &DeepSeek4, w: &Weights<Weight>) -> Value<'g> {
@@ -20,11 +20,11 @@ pub fn forward<'g>(g: &'g Builder, c: &DeepSeek4, w: &Weights<Weight>) -> Value<
     w.head.logits(collapse(x.output_rows(), c, &w.head_connection))
 }
 
-/// `store` puts the recent entries into a log.
+/// `store` puts the recent entries into a KV cache.
 pub fn block<'g>(
     x: Value<'g>,
     c: &DeepSeek4,
-    (i, layer): (usize, &Layer),
+    (i, layer): (usize, &LayerConfig),
     b: &Block<Weight>,
     rope: &Rope,
     store: impl FnOnce(Value) -> Log,
@@ -39,11 +39,11 @@ pub fn block<'g>(
     x.write_streams(ffn(h, c, &b.ffn, layer).tapped(Tap::Stage(i, FFN)), shares).tapped(Tap::Block(i))
 }
 
-pub fn collapse<'g>(x: Value<'g>, c: &DeepSeek4, w: &Connection<Weight>) -> Value<'g> {
+pub fn collapse<'g>(x: Value<'g>, c: &DeepSeek4, w: &HyperWeights<Weight>) -> Value<'g> {
     x.read_streams(connect(x, c, w))
 }
 
-fn connect<'g>(x: Value<'g>, c: &DeepSeek4, w: &Connection<Weight>) -> Shares<'g> {
+fn connect<'g>(x: Value<'g>, c: &DeepSeek4, w: &HyperWeights<Weight>) -> Shares<'g> {
     let Streams { count: streams, iterations, eps } = c.streams;
     let connection =
         HyperConnection { streams, scales: w.scales.clone(), base: w.base.clone(), iterations, eps };
@@ -59,8 +59,10 @@ fn attention<'g>(
     rope: &Rope,
     store: impl FnOnce(Value) -> Log,
 ) -> Value<'g> {
-    let (eps, turn) = (c.trunk.eps, at_end(rope, c.heads.dim));
-    let (low_rank, kv) = (h.matmul(&w.q_a).rms_norm(&w.q_norm, eps), h.matmul(&w.kv));
+    let eps = c.trunk.eps;
+    let turn = at_end(rope, c.heads.dim);
+    let low_rank = h.matmul(&w.q_a).rms_norm(&w.q_norm, eps);
+    let kv = h.matmul(&w.kv);
     let q = low_rank.matmul(&w.q_b).heads(c.heads.q).rms(eps).rope(&turn);
     let recent = store(kv.rms_norm(&w.kv_norm, eps).rope(&turn));
 
@@ -82,8 +84,8 @@ fn attention<'g>(
 /// Pools each block of `ratio` tokens into one entry, which has the position of the block's first token.
 fn compress(h: Value, w: &Compressor<Weight>, ratio: usize, rope: &Rope, eps: f32) -> Log {
     let g = h.builder();
-    let (values, scores) =
-        (h.matmul(&w.values), h.matmul(&w.scores) + g.look_up(&w.place_scores, Key::Phase));
+    let values = h.matmul(&w.values);
+    let scores = h.matmul(&w.scores) + g.look_up(&w.place_scores, Key::Phase);
     let entries = values.compress(scores, ratio, ratio == INDEXED_RATIO).rms_norm(&w.norm, eps);
     g.latent_log(entries.rope(&Rope { lag: ratio as u32 - 1, ..at_end(rope, entries.width()) }), ratio)
 }
@@ -93,12 +95,14 @@ fn at_end(rope: &Rope, head_dim: usize) -> Rope {
     Rope { first_channel: head_dim - 2 * rope.frequencies.len(), ..rope.clone() }
 }
 
-fn ffn<'g>(h: Value<'g>, c: &DeepSeek4, w: &Ffn<Weight>, layer: &Layer) -> Value<'g> {
-    let (score, normalise, scale) = (Score::SqrtSoftplus, c.normalise, c.expert_scale);
+fn ffn<'g>(h: Value<'g>, c: &DeepSeek4, w: &Ffn<Weight>, layer: &LayerConfig) -> Value<'g> {
+    let score = Score::SqrtSoftplus;
+    let normalise = c.normalise;
+    let scale = c.expert_scale;
     let routing = Routing { score, normalise, scale, ..Routing::top(c.mixture.chosen) };
     let route = match &w.choice {
-        Choice::ByToken { table } => h.matmul(&w.router).route_by_token(table, routing),
-        Choice::ByScore { bias } => {
+        ExpertChoice::ByToken { table } => h.matmul(&w.router).route_by_token(table, routing),
+        ExpertChoice::ByScore { bias } => {
             h.matmul(&w.router).route(Routing { bias: Some(bias.clone()), ..routing })
         }
     };

@@ -3,12 +3,12 @@
 
 use hf2q_graph::{Graph, Key, Log, Tap, Value, Weight};
 
-use super::config::{self, Layer};
-use super::tensors::{self, Block, Connection};
+use super::config::{self, LayerConfig};
+use super::tensors::{self, Block, HyperWeights};
 use super::{DeepSeek4, forward};
 use crate::Error;
-use crate::drafters::{Drafter, Drafting, NEXT_STATE, Style, Target};
-use crate::family::Class;
+use crate::class::Class;
+use crate::drafting::{DrafterFamily, Drafting, NEXT_STATE, Style, Target};
 use crate::keys::Keys;
 use crate::origin::Map;
 use crate::outline::Outline;
@@ -28,7 +28,7 @@ pub fn marks_head(name: &str) -> bool {
 pub struct DraftHead {
     model: DeepSeek4,
     index: usize,
-    layer: Layer,
+    layer: LayerConfig,
 }
 
 pub struct Weights<W> {
@@ -36,11 +36,11 @@ pub struct Weights<W> {
     state_norm: W,
     join: W,
     block: Block<W>,
-    connection: Connection<W>,
+    connection: HyperWeights<W>,
     norm: W,
 }
 
-impl Drafter for DraftHead {
+impl DrafterFamily for DraftHead {
     const CLASSES: &'static [Class] = &[CLASS];
     type Weights<W> = Weights<W>;
 
@@ -49,8 +49,8 @@ impl Drafter for DraftHead {
         k.count("num_nextn_predict_layers", "nextn_predict_layers", Some(1), 1)?;
         let index = model.trunk.layers - 1;
         match model.layers[index] {
-            layer @ Layer { ratio: 0, .. } => {
-                Ok(Self { model, index, layer: Layer { hashed: false, ..layer } })
+            layer @ LayerConfig { ratio: 0, .. } => {
+                Ok(Self { model, index, layer: LayerConfig { hashed: false, ..layer } })
             }
             _ => Err(Error::unsupported("a draft block that compresses")),
         }
@@ -61,7 +61,8 @@ impl Drafter for DraftHead {
     }
 
     fn weights<W>(&self, t: &mut Tensors<W>) -> Result<Weights<W>, Error> {
-        let (c, d) = (&self.model, self.model.trunk.hidden);
+        let c = &self.model;
+        let d = self.model.trunk.hidden;
         for part in ["layers.", "hc_head_", "vision.", "aligner.", "image_"] {
             t.skip(part);
         }
@@ -81,11 +82,14 @@ impl Drafter for DraftHead {
     }
 
     fn attach(&self, w: &Weights<Weight>, target: Target) -> Result<Option<Drafting>, Error> {
-        let (c, last) = (&self.model, Tap::Block(self.index.saturating_sub(1)));
-        let ([embed, output], wide) = (target.tables(c.trunk.hidden)?, c.streams.count * c.trunk.hidden);
+        let c = &self.model;
+        let last = Tap::Block(self.index.saturating_sub(1));
+        let [embed, output] = target.tables(c.trunk.hidden)?;
+        let wide = c.streams.count * c.trunk.hidden;
         target.require(last, wide)?;
         let extended = target.graph.extended(target.apart, |target| {
-            let (g, streams) = (target.builder, target.tapped(last).expect("required"));
+            let g = target.builder;
+            let streams = target.tapped(last).expect("required");
             g.tap(STREAMS, streams.output_rows());
             // Only the entries survive pruning.
             self.link(w, g.look_up(embed, Key::Token), streams.previous(), |entries| {
@@ -114,7 +118,8 @@ impl DraftHead {
         streams: Value<'g>,
         store: impl FnOnce(Value) -> Log,
     ) -> Value<'g> {
-        let (c, d) = (&self.model, self.model.trunk.hidden);
+        let c = &self.model;
+        let d = self.model.trunk.hidden;
         let e = e.rms_norm(&w.token_norm, c.trunk.eps);
         let h = streams.heads(c.streams.count).rms_norm(&w.state_norm, c.trunk.eps).heads(1);
         let joined =

@@ -12,7 +12,8 @@ pub use head::{CLASS as HEAD, DraftHead, marks_head};
 use hf2q_graph::{Builder, Value, Weight};
 
 use crate::Error;
-use crate::family::{Class, Family};
+use crate::class::Class;
+use crate::family::Family;
 use crate::keys::Keys;
 use crate::outline::Outline;
 use crate::tensors::Tensors;

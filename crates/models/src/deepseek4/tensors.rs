@@ -3,9 +3,9 @@
 use hf2q_graph::Rope;
 
 use super::DeepSeek4;
-use super::config::{INDEXED_RATIO, Layer};
+use super::config::{INDEXED_RATIO, LayerConfig};
 use crate::Error;
-use crate::blocks::{ExpertLayout, Experts, Head, Mlp};
+use crate::blocks::{ExpertLayout, Experts, LmHead, Mlp};
 use crate::origin::Map;
 use crate::spec::Role::{Bias, ExpertTable, Matrix, Norm, Router};
 use crate::tensors::Tensors;
@@ -20,23 +20,23 @@ const SHARED_EXPERT: [&str; 3] = ["ffn.shared_experts.w1", "ffn.shared_experts.w
 
 pub struct Weights<W> {
     pub compressed_rope: Rope,
-    pub head: Head<W>,
-    pub head_connection: Connection<W>,
+    pub head: LmHead<W>,
+    pub head_connection: HyperWeights<W>,
     pub blocks: Vec<Block<W>>,
 }
 
 /// What decides how the streams are read and written.
-pub struct Connection<W> {
+pub struct HyperWeights<W> {
     pub logits: W,
     pub base: W,
     pub scales: W,
 }
 
 pub struct Block<W> {
-    pub attn_connection: Connection<W>,
+    pub attn_connection: HyperWeights<W>,
     pub attn_norm: W,
     pub attn: Attention<W>,
-    pub ffn_connection: Connection<W>,
+    pub ffn_connection: HyperWeights<W>,
     pub ffn_norm: W,
     pub ffn: Ffn<W>,
 }
@@ -70,12 +70,12 @@ pub struct Indexer<W> {
 
 pub struct Ffn<W> {
     pub router: W,
-    pub choice: Choice<W>,
+    pub choice: ExpertChoice<W>,
     pub experts: Experts<W>,
     pub shared: Mlp<W>,
 }
 
-pub enum Choice<W> {
+pub enum ExpertChoice<W> {
     ByToken { table: W },
     ByScore { bias: W },
 }
@@ -98,7 +98,7 @@ pub fn weights<W>(t: &mut Tensors<W>, c: &DeepSeek4) -> Result<Weights<W>, Error
     })
 }
 
-pub fn block<W>(t: &mut Tensors<W>, c: &DeepSeek4, layer: Layer) -> Result<Block<W>, Error> {
+pub fn block<W>(t: &mut Tensors<W>, c: &DeepSeek4, layer: LayerConfig) -> Result<Block<W>, Error> {
     Ok(Block {
         attn_connection: connection(t, c, "hc_attn", "hc_attn", true)?,
         attn_norm: t.weight("attn_norm", "attn_norm", [c.trunk.hidden], Norm)?,
@@ -111,10 +111,11 @@ pub fn block<W>(t: &mut Tensors<W>, c: &DeepSeek4, layer: Layer) -> Result<Block
 
 /// One that `writes` also has shares for its block's result, and for carrying each stream into each.
 #[rustfmt::skip]
-pub fn connection<W>(t: &mut Tensors<W>, c: &DeepSeek4, source: &str, name: &str, writes: bool) -> Result<Connection<W>, Error> {
-    let (n, wide) = (c.streams.count, c.streams.count * c.trunk.hidden);
+pub fn connection<W>(t: &mut Tensors<W>, c: &DeepSeek4, source: &str, name: &str, writes: bool) -> Result<HyperWeights<W>, Error> {
+    let n = c.streams.count;
+    let wide = c.streams.count * c.trunk.hidden;
     let (shares, scales) = if writes { (n * (n + 2), 3) } else { (n, 1) };
-    Ok(Connection {
+    Ok(HyperWeights {
         logits: t.exact(&format!("{source}_fn"),    &format!("{name}_fn.weight"),    [shares, wide], Matrix)?,
         base:   t.exact(&format!("{source}_base"),  &format!("{name}_base.weight"),  [shares],       Bias)?,
         scales: t.exact(&format!("{source}_scale"), &format!("{name}_scale.weight"), [scales],       Norm)?,
@@ -123,8 +124,12 @@ pub fn connection<W>(t: &mut Tensors<W>, c: &DeepSeek4, source: &str, name: &str
 
 #[rustfmt::skip]
 fn attention<W>(t: &mut Tensors<W>, c: &DeepSeek4, ratio: usize) -> Result<Attention<W>, Error> {
-    let (d, r, h, all) = (c.trunk.hidden, c.q_rank, c.heads.dim, c.heads.q * c.heads.dim);
-    let (narrow, group) = (c.output_groups * c.output_rank, all / c.output_groups);
+    let d = c.trunk.hidden;
+    let r = c.q_rank;
+    let h = c.heads.dim;
+    let all = c.heads.q * c.heads.dim;
+    let narrow = c.output_groups * c.output_rank;
+    let group = all / c.output_groups;
     Ok(Attention {
         q_a:        t.weight("attn.wq_a",     "attn_q_a",          [r, d],          Matrix)?,
         q_norm:     t.weight("attn.q_norm",   "attn_q_a_norm",     [r],             Norm)?,
@@ -153,7 +158,9 @@ fn compressor<W>(t: &mut Tensors<W>, names: [&str; 2], d: usize, h: usize, ratio
 
 #[rustfmt::skip]
 fn indexer<W>(t: &mut Tensors<W>, c: &DeepSeek4) -> Result<Indexer<W>, Error> {
-    let (d, n, h) = (c.trunk.hidden, c.indexer.heads, c.indexer.dim);
+    let d = c.trunk.hidden;
+    let n = c.indexer.heads;
+    let h = c.indexer.dim;
     Ok(Indexer {
         q:          t.weight("attn.indexer.wq_b",         "indexer.attn_q_b", [n * h, c.q_rank], Matrix)?,
         shares:     t.weight("attn.indexer.weights_proj", "indexer.proj",     [n, d],            Matrix)?,
@@ -161,16 +168,18 @@ fn indexer<W>(t: &mut Tensors<W>, c: &DeepSeek4) -> Result<Indexer<W>, Error> {
     })
 }
 
-fn ffn<W>(t: &mut Tensors<W>, c: &DeepSeek4, layer: Layer) -> Result<Ffn<W>, Error> {
-    let (d, m) = (c.trunk.hidden, c.mixture);
+fn ffn<W>(t: &mut Tensors<W>, c: &DeepSeek4, layer: LayerConfig) -> Result<Ffn<W>, Error> {
+    let d = c.trunk.hidden;
+    let m = c.mixture;
     // Only image tokens use this bias.
     t.claim_if_there(t.exact_spec("ffn.gate.bias_vl", "exp_probs_b_vl.bias", &[m.experts], Bias), false)?;
     let choice = if layer.hashed {
         t.skip(format!("layers.{}.ffn.gate.bias", t.layer()));
-        let (shape, role) = ([c.trunk.vocab, m.chosen], ExpertTable { experts: m.experts });
-        Choice::ByToken { table: t.exact("ffn.gate.tid2eid", "ffn_gate_tid2eid.weight", shape, role)? }
+        let shape = [c.trunk.vocab, m.chosen];
+        let role = ExpertTable { experts: m.experts };
+        ExpertChoice::ByToken { table: t.exact("ffn.gate.tid2eid", "ffn_gate_tid2eid.weight", shape, role)? }
     } else {
-        Choice::ByScore { bias: t.claim(t.bias_spec("ffn.gate", "exp_probs_b", m.experts))? }
+        ExpertChoice::ByScore { bias: t.claim(t.bias_spec("ffn.gate", "exp_probs_b", m.experts))? }
     };
     Ok(Ffn {
         router: t.weight("ffn.gate", "ffn_gate_inp", [m.experts, d], Router)?,

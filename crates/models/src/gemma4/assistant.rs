@@ -2,22 +2,16 @@
 
 use hf2q_graph::{Graph, Key, LogShape, Mask, Tap, Weight};
 
-use super::config::{self, Layer};
+use super::config::{self, LayerConfig};
 use super::{Gemma4, forward, tensors};
 use crate::Error;
 use crate::blocks::NORMED;
-use crate::drafters::{Drafter, Drafting, NEXT_STATE, Style, Target, wrong_target};
-use crate::family::Class;
+use crate::class::Class;
+use crate::drafting::{DrafterFamily, Drafting, NEXT_STATE, Style, Target, wrong_target};
 use crate::keys::{Keys, MAX_WIDTH};
 use crate::outline::Outline;
 use crate::spec::Role::Matrix;
 use crate::tensors::Tensors;
-
-pub const CLASS: Class = Class {
-    name: "Gemma4AssistantForCausalLM",
-    model_type: "gemma4_assistant",
-    architecture: "gemma4-assistant",
-};
 
 pub struct Assistant {
     gemma: Gemma4,
@@ -30,8 +24,8 @@ pub struct Weights<W> {
     widen: W,
 }
 
-impl Drafter for Assistant {
-    const CLASSES: &'static [Class] = &[CLASS];
+impl DrafterFamily for Assistant {
+    const CLASSES: &'static [Class] = &[config::ASSISTANT];
     type Weights<W> = Weights<W>;
 
     fn config(k: &mut Keys) -> Result<Self, Error> {
@@ -60,7 +54,8 @@ impl Drafter for Assistant {
     fn weights<W>(&self, t: &mut Tensors<W>) -> Result<Weights<W>, Error> {
         // These only pick which logits to compute, and all are computed.
         t.skip("masked_emb");
-        let (own, wide) = (self.gemma.trunk.hidden, self.target_hidden);
+        let own = self.gemma.trunk.hidden;
+        let wide = self.target_hidden;
         Ok(Weights {
             gemma: tensors::weights(t, &self.gemma)?,
             narrow: t.weight("pre_projection", "nextn.pre_projection", [own, 2 * wide], Matrix)?,
@@ -89,10 +84,11 @@ impl Drafter for Assistant {
     }
 }
 
-/// The target's last log of the layer's kind.
-fn lender(layer: &Layer, logs: &[LogShape]) -> Result<usize, Error> {
+/// The target's last KV cache of the layer's kind.
+fn lender(layer: &LayerConfig, logs: &[LogShape]) -> Result<usize, Error> {
     let window = if let Mask::Window(window) = layer.mask { Some(window) } else { None };
-    let (q, dim) = (layer.heads.q, layer.heads.dim);
+    let q = layer.heads.q;
+    let dim = layer.heads.dim;
     let fits = |log: LogShape| {
         [log.key_dim, log.value_dim] == [dim; 2] && q.is_multiple_of(log.heads) && log.window >= window
     };

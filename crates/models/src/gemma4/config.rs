@@ -4,14 +4,21 @@ use hf2q_graph::{Mask, Pairs, Rope};
 
 use crate::Error;
 use crate::blocks::{Gating, Mixture, Trunk};
+use crate::class::Class;
 use crate::heads::{Heads, MAX_HEAD_DIM, MAX_HEADS};
 use crate::keys::{Keys, MAX_WIDTH};
 use crate::rope::{self, RopeSettings};
 
+pub const ASSISTANT: Class = Class {
+    name: "Gemma4AssistantForCausalLM",
+    model_type: "gemma4_assistant",
+    architecture: "gemma4-assistant",
+};
+
 #[derive(Debug)]
 pub struct Gemma4 {
     pub trunk: Trunk,
-    pub layers: Vec<Layer>,
+    pub layers: Vec<LayerConfig>,
     pub sliding_rope: Rope,
     pub full_rope: RopeSettings,
     /// Whether a full layer may take its values from its key matrix.
@@ -23,7 +30,7 @@ pub struct Gemma4 {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Layer {
+pub struct LayerConfig {
     pub mask: Mask,
     pub heads: Heads,
     pub ffn: usize,
@@ -112,20 +119,21 @@ fn head_dim(k: &mut Keys, config: &str, suffix: &str, default: usize) -> Result<
     Ok(dim)
 }
 
-fn layers(k: &mut Keys, slides: &[bool], dims: [usize; 2]) -> Result<Vec<Layer>, Error> {
+fn layers(k: &mut Keys, slides: &[bool], dims: [usize; 2]) -> Result<Vec<LayerConfig>, Error> {
     const SHARED: (&str, &str) = ("num_kv_shared_layers", "attention.shared_kv_layers");
     let window = k.count("sliding_window", "attention.sliding_window", Some(512), u32::MAX as usize)?;
     let q = k.count("num_attention_heads", "attention.head_count", None, MAX_HEADS)?;
     let shared = k.up_to(SHARED.0, SHARED.1, slides.len())?;
     let unshared = slides.len() - shared;
-    let (kv, ffn) = (key_heads(k, slides, q)?, ffn_widths(k, slides.len(), unshared)?);
+    let kv = key_heads(k, slides, q)?;
+    let ffn = ffn_widths(k, slides.len(), unshared)?;
     let layer = |(index, &slide): (usize, &bool)| {
-        // An assistant's layers all read another model's logs.
-        let abroad = (k.architecture() == super::assistant::CLASS.architecture).then_some(index);
+        // An assistant's layers all read another model's KV caches.
+        let abroad = (k.architecture() == ASSISTANT.architecture).then_some(index);
         let lender = || abroad.or(slides[..unshared].iter().rposition(|other| *other == slide));
         let too_many =
             || k.invalid(SHARED.0, SHARED.1, shared, "few enough to leave a layer of each kind unshared");
-        Ok(Layer {
+        Ok(LayerConfig {
             mask: if slide { Mask::Window(window) } else { Mask::Causal },
             heads: Heads { q, kv: kv[index], dim: dims[usize::from(slide)] },
             ffn: ffn[index],
@@ -154,7 +162,9 @@ fn ffn_widths(k: &mut Keys, layers: usize, unshared: usize) -> Result<Vec<usize>
         k.by_layer(KEYS.0, KEYS.1, layers)?.ok_or_else(|| k.missing(KEYS.0, KEYS.1))?;
     let doubles = k.is_on("use_double_wide_mlp")?;
     if doubles {
-        widths[unshared..].iter_mut().for_each(|width| *width *= 2);
+        for width in widths[unshared..].iter_mut() {
+            *width *= 2;
+        }
     }
     match widths.iter().find(|width| !(1..=MAX_WIDTH).contains(width)) {
         Some(width) => Err(k.invalid(KEYS.0, KEYS.1, width, format!("from 1 to {MAX_WIDTH}"))),
@@ -184,5 +194,6 @@ fn full_rope(k: &mut Keys, dim: usize) -> Result<RopeSettings, Error> {
     let share = k.config_only("rope_parameters.full_attention.partial_rotary_factor")?.unwrap_or(usual_share);
     let turning = (dim as f32 * share / 2.0) as usize;
     let divisors = (0..dim / 2).map(|pair| if pair < turning { 1.0 } else { 1e30 }).collect();
-    Ok(RopeSettings::fixed(Rope::new(Pairs::Halves, dim, base), Some(divisors).filter(|_| !k.is_gguf())))
+    let divisors = if k.is_gguf() { None } else { Some(divisors) };
+    Ok(RopeSettings::fixed(Rope::new(Pairs::Halves, dim, base), divisors))
 }

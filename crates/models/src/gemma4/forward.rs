@@ -6,7 +6,7 @@ use std::iter::zip;
 use hf2q_graph::{Builder, Key, Log, Mask, Routing, Tap, Value, Weight};
 
 use super::Gemma4;
-use super::tensors::{ExpertBranch, Memory, PerLayerEmbedding, Weights};
+use super::tensors::{ExpertBranch, KvSource, PerLayerEmbedding, Weights};
 use crate::blocks::{ATTENTION, FFN, Gating};
 
 pub fn forward<'g>(g: &'g Builder, c: &Gemma4, w: &Weights<Weight>) -> Value<'g> {
@@ -18,17 +18,18 @@ pub fn forward<'g>(g: &'g Builder, c: &Gemma4, w: &Weights<Weight>) -> Value<'g>
     }
 }
 
-/// `logs` is empty, or has another model's log for each layer.
+/// `logs` is empty, or has another model's KV cache for each layer.
 pub fn layers<'g>(mut x: Value<'g>, c: &Gemma4, w: &Weights<Weight>, mut logs: Vec<Log>) -> Value<'g> {
-    let (g, eps) = (x.builder(), c.trunk.eps);
+    let g = x.builder();
+    let eps = c.trunk.eps;
     let embeddings = w.per_layer.as_ref().map(|w| per_layer_embeddings(x, c, w));
     for (i, (layer, b)) in zip(&c.layers, &w.blocks).enumerate() {
         let rope = if layer.mask == Mask::Causal { &w.full_rope } else { &c.sliding_rope };
         let h = x.rms_norm(&b.attn_norm, eps);
         let q = h.matmul(&b.q);
-        logs.push(match &b.memory {
-            Memory::Borrowed { layer } => logs[*layer],
-            Memory::Own { k, k_norm, v } => {
+        logs.push(match &b.kv_source {
+            KvSource::Borrowed { layer } => logs[*layer],
+            KvSource::Own { k, k_norm, v } => {
                 let k = h.matmul(k).heads(layer.heads.kv);
                 let v = v.as_ref().map_or(k, |v| h.matmul(v).heads(layer.heads.kv));
                 g.log(k.rms_norm(k_norm, eps).rope(rope), v.rms(eps))
@@ -45,7 +46,9 @@ pub fn layers<'g>(mut x: Value<'g>, c: &Gemma4, w: &Weights<Weight>, mut logs: V
         }
         x += f.rms_norm(&b.post_ffn_norm, eps);
 
-        if let Some((input, embeddings)) = b.per_layer.as_ref().zip(embeddings) {
+        if let Some(input) = &b.per_layer
+            && let Some(embeddings) = embeddings
+        {
             let own = embeddings.slice(i * c.per_layer..(i + 1) * c.per_layer);
             x += Gating::GELU.apply(x.matmul(&input.gate), own).matmul(&input.out).rms_norm(&input.norm, eps);
         }

@@ -3,9 +3,9 @@
 use hf2q_graph::{Mask, Rope};
 
 use super::Gemma4;
-use super::config::Layer;
+use super::config::LayerConfig;
 use crate::Error;
-use crate::blocks::{ExpertLayout, Experts, FUSED_QKV, Head, Mixture, Mlp};
+use crate::blocks::{ExpertLayout, Experts, FUSED_QKV, LmHead, Mixture, Mlp};
 use crate::spec::Role::{AttnK, AttnOut, AttnQ, AttnV, Embedding, Matrix, Norm, Router, Unquantized};
 use crate::tensors::Tensors;
 
@@ -14,7 +14,7 @@ const EXPERTS: ExpertLayout =
 
 pub struct Weights<W> {
     pub full_rope: Rope,
-    pub head: Head<W>,
+    pub head: LmHead<W>,
     pub per_layer: Option<PerLayerEmbedding<W>>,
     pub blocks: Vec<Block<W>>,
 }
@@ -29,7 +29,7 @@ pub struct Block<W> {
     pub attn_norm: W,
     pub q: W,
     pub q_norm: W,
-    pub memory: Memory<W>,
+    pub kv_source: KvSource<W>,
     pub out: W,
     pub post_attn_norm: W,
     pub ffn_norm: W,
@@ -41,7 +41,7 @@ pub struct Block<W> {
 }
 
 /// Where a layer's keys and values come from.
-pub enum Memory<W> {
+pub enum KvSource<W> {
     Own { k: W, k_norm: W, v: Option<W> },
     Borrowed { layer: usize },
 }
@@ -77,12 +77,14 @@ pub fn weights<W>(t: &mut Tensors<W>, c: &Gemma4) -> Result<Weights<W>, Error> {
 }
 
 #[rustfmt::skip]
-fn block<W>(t: &mut Tensors<W>, c: &Gemma4, layer: Layer) -> Result<Block<W>, Error> {
-    let (d, h, q) = (c.trunk.hidden, layer.heads.dim, layer.heads.q * layer.heads.dim);
-    let (queries, memory) = queries_and_memory(t, c, layer)?;
+fn block<W>(t: &mut Tensors<W>, c: &Gemma4, layer: LayerConfig) -> Result<Block<W>, Error> {
+    let d = c.trunk.hidden;
+    let h = layer.heads.dim;
+    let q = layer.heads.q * layer.heads.dim;
+    let (queries, kv_source) = queries_and_kv_source(t, c, layer)?;
     Ok(Block {
         q: queries,
-        memory,
+        kv_source,
         attn_norm:      t.weight("input_layernorm",            "attn_norm",           [d],    Norm)?,
         q_norm:         t.weight("self_attn.q_norm",           "attn_q_norm",         [h],    Norm)?,
         out:            t.weight("self_attn.o_proj",           "attn_output",         [d, q], AttnOut)?,
@@ -96,7 +98,11 @@ fn block<W>(t: &mut Tensors<W>, c: &Gemma4, layer: Layer) -> Result<Block<W>, Er
     })
 }
 
-fn queries_and_memory<W>(t: &mut Tensors<W>, c: &Gemma4, layer: Layer) -> Result<(W, Memory<W>), Error> {
+fn queries_and_kv_source<W>(
+    t: &mut Tensors<W>,
+    c: &Gemma4,
+    layer: LayerConfig,
+) -> Result<(W, KvSource<W>), Error> {
     let shape = |heads: usize| [heads * layer.heads.dim, c.trunk.hidden];
     let specs = [
         t.spec("self_attn.q_proj", "attn_q", shape(layer.heads.q), AttnQ),
@@ -115,12 +121,11 @@ fn queries_and_memory<W>(t: &mut Tensors<W>, c: &Gemma4, layer: Layer) -> Result
     };
     let k_norm = t.spec("self_attn.k_norm", "attn_k_norm", [layer.heads.dim], Norm);
     let k_norm = t.claim_or_do_without(k_norm, needs_keys)?;
-    let memory = match (layer.borrows_from, k.zip(k_norm)) {
-        (Some(layer), _) => Memory::Borrowed { layer },
-        (None, Some((k, k_norm))) => Memory::Own { k, k_norm, v },
-        (None, None) => unreachable!("a layer that does not borrow needs its keys"),
+    let kv_source = match layer.borrows_from {
+        Some(layer) => KvSource::Borrowed { layer },
+        None => KvSource::Own { k: k.expect("it was required"), k_norm: k_norm.expect("it was required"), v },
     };
-    Ok((q, memory))
+    Ok((q, kv_source))
 }
 
 #[rustfmt::skip]
@@ -140,7 +145,9 @@ fn expert_branch<W>(t: &mut Tensors<W>, mixture: Mixture, d: usize) -> Result<Ex
 
 #[rustfmt::skip]
 fn per_layer_embedding<W>(t: &mut Tensors<W>, c: &Gemma4) -> Result<PerLayerEmbedding<W>, Error> {
-    let (d, p, all) = (c.trunk.hidden, c.per_layer, c.trunk.layers * c.per_layer);
+    let d = c.trunk.hidden;
+    let p = c.per_layer;
+    let all = c.trunk.layers * c.per_layer;
     Ok(PerLayerEmbedding {
         table:      t.weight("model.embed_tokens_per_layer",     "per_layer_token_embd", [c.trunk.vocab, all], Embedding)?,
         projection: t.weight("model.per_layer_model_projection", "per_layer_model_proj", [all, d], Unquantized)?,

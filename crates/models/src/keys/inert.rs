@@ -19,9 +19,9 @@ const ON: Inert = At(&[1.0]);
 /// Writers give 0 for a factor that is not in use.
 const NO_FACTOR: Inert = At(&[0.0, 1.0]);
 
-pub type Table = &'static [(Inert, &'static [&'static str])];
+pub type InertRules = &'static [(Inert, &'static [&'static str])];
 
-pub fn rule(table: Table, name: &str) -> Option<&'static Inert> {
+pub fn rule(table: InertRules, name: &str) -> Option<&'static Inert> {
     let matches = |pattern: &&str| match (pattern.strip_prefix('*'), pattern.strip_suffix('*')) {
         (Some(end), _) => name.ends_with(end),
         (None, Some(start)) => name.starts_with(start),
@@ -35,7 +35,7 @@ pub const FOREIGN_PREFIXES: [&str; 3] = ["prism.", "lilicorr.", "adapter."];
 
 /// A model's keys, without the architecture's prefix.
 #[rustfmt::skip]
-pub const MODEL: Table = &[
+pub const MODEL: InertRules = &[
     // Sizes that the tensors repeat. What they count has tensors, which are claimed or refused.
     (Always, &["vocab_size", "feed_forward_length", "expert_feed_forward_length", "expert_shared_feed_forward_length"]),
     (Always, &["expert_shared_count", "classifier.output_labels"]),
@@ -75,7 +75,7 @@ pub const MODEL: Table = &[
 
 /// A projector's keys, without `clip.`.
 #[rustfmt::skip]
-pub const PROJECTOR: Table = &[
+pub const PROJECTOR: InertRules = &[
     // Other towers in the same file.
     (Always, &["audio.*", "gen.*", "has_audio_encoder", "has_gen_audio_encoder", "has_text_encoder"]),
     // The kind was read to choose the tower. One that fills a fixed area has no use for the other two.
@@ -91,7 +91,7 @@ pub const PROJECTOR: Table = &[
 
 /// The settings of a `config.json`.
 #[rustfmt::skip]
-pub const CONFIG: Table = &[
+pub const CONFIG: InertRules = &[
     // What transformers saves with any model.
     (Always, &["_*", "*_version", "*_token_id", "*_token_index", "*dtype", "architectures", "auto_map", "model_type"]),
     (Always, &["id2label", "label2id", "num_labels", "problem_type", "return_dict", "tokenizer_class", "use_cache"]),

@@ -20,19 +20,19 @@ use serde_json::Value as Json;
 use self::config::at;
 pub use self::config::gathered;
 pub use self::unclaimed::refuse_foreign_keys;
-use crate::family::Class;
-use crate::setting::{Item, Setting, value_of};
+use crate::class::Class;
+use crate::setting::{ListItem, SettingType, value_of};
 use crate::{ARCHITECTURE, Error};
 
 pub const CONFIG: &str = "config.json";
 const GGUF_FILE: &str = "the GGUF file";
 
-/// Limits on sizes, each far above any published model's. They keep products from overflowing.
+/// Limits on sizes, each far above any published model's. They keep sizes, multiplied together, from overflowing.
 pub const MAX_LAYERS: usize = 1 << 10;
 pub const MAX_WIDTH: usize = 1 << 20;
 const MAX_VOCAB: usize = 1 << 22;
 
-enum Source<'a> {
+enum KeySource<'a> {
     Config { json: Json, model_type: &'static str, folder: Option<&'a Path>, tensors: Vec<&'a str> },
     Gguf(&'a gguf::File),
 }
@@ -40,7 +40,7 @@ enum Source<'a> {
 /// A config name may be a dotted path. A GGUF name leaves out the architecture's prefix.
 pub struct Keys<'a> {
     architecture: &'static str,
-    source: Source<'a>,
+    source: KeySource<'a>,
     record: Metadata,
     /// Paths in the config, or whole GGUF keys.
     claimed: RefCell<HashSet<String>>,
@@ -60,14 +60,14 @@ impl<'a> Keys<'a> {
         let mut record = Metadata::default();
         record.set(ARCHITECTURE, architecture);
         let has_other_readers = config::has_other_readers(json, model_type);
-        let source = Source::Config { json: gathered(json), model_type, folder, tensors };
+        let source = KeySource::Config { json: gathered(json), model_type, folder, tensors };
         Keys { architecture, source, record, claimed: RefCell::default(), has_other_readers }
     }
 
     pub fn of_gguf(architecture: &'static str, file: &'a gguf::File) -> Keys<'a> {
         Keys {
             architecture,
-            source: Source::Gguf(file),
+            source: KeySource::Gguf(file),
             record: Metadata::default(),
             claimed: RefCell::default(),
             has_other_readers: false,
@@ -78,10 +78,12 @@ impl<'a> Keys<'a> {
     pub fn finish(self) -> Result<Metadata, Error> {
         let claimed = self.claimed.into_inner();
         match self.source {
-            Source::Gguf(file) => {
+            KeySource::Gguf(file) => {
                 unclaimed::check_keys(self.architecture, file.metadata(), &claimed, &self.record)?
             }
-            Source::Config { json, .. } => unclaimed::check_config(&json, &claimed, self.has_other_readers)?,
+            KeySource::Config { json, .. } => {
+                unclaimed::check_config(&json, &claimed, self.has_other_readers)?
+            }
         }
         Ok(self.record)
     }
@@ -107,29 +109,29 @@ impl<'a> Keys<'a> {
     }
 
     pub fn is_gguf(&self) -> bool {
-        matches!(self.source, Source::Gguf(_))
+        matches!(self.source, KeySource::Gguf(_))
     }
 
     /// Whether the source is a config of this `model_type`.
     pub fn is_config_of(&self, wanted: &str) -> bool {
-        matches!(self.source, Source::Config { model_type, .. } if model_type == wanted)
+        matches!(self.source, KeySource::Config { model_type, .. } if model_type == wanted)
     }
 
     /// Whether the source is a GGUF file that hf2q wrote.
     pub fn is_own_file(&self) -> bool {
-        matches!(self.source, Source::Gguf(file) if crate::is_own(file.metadata()))
+        matches!(self.source, KeySource::Gguf(file) if crate::is_own(file.metadata()))
     }
 
     /// Claims a setting of `config.json`, with all that is in it. It is null for a GGUF file.
     pub fn raw(&self, config: &str) -> &Json {
-        let Source::Config { json, .. } = &self.source else { return &Json::Null };
+        let KeySource::Config { json, .. } = &self.source else { return &Json::Null };
         self.pass_over(config, "");
         at(json, config)
     }
 
     /// Whether `config.json` has a setting, even as null. It is not claimed.
     pub fn states(&self, config: &str) -> bool {
-        let Source::Config { json, .. } = &self.source else { return false };
+        let KeySource::Config { json, .. } = &self.source else { return false };
         match config.rsplit_once('.') {
             Some((parent, name)) => at(json, parent).get(name).is_some(),
             None => json.get(config).is_some(),
@@ -143,14 +145,14 @@ impl<'a> Keys<'a> {
 
     /// Gives a setting that `config.json` leaves out its default in transformers.
     pub fn assume(&mut self, usual: &str, value: impl Into<Json>) {
-        if matches!(&self.source, Source::Config { json, .. } if at(json, usual).is_null()) {
+        if matches!(&self.source, KeySource::Config { json, .. } if at(json, usual).is_null()) {
             self.replace(usual, value);
         }
     }
 
     /// Gives a setting of `config.json` the value that follows from others.
     pub fn replace(&mut self, config: &str, value: impl Into<Json>) {
-        let Source::Config { json, .. } = &mut self.source else { return };
+        let KeySource::Config { json, .. } = &mut self.source else { return };
         let (parent, name) = config.rsplit_once('.').unwrap_or(("", config));
         let pointer: String = parent.split_terminator('.').flat_map(|name| ["/", name]).collect();
         if let Some(Json::Object(object)) = json.pointer_mut(&pointer) {
@@ -161,7 +163,7 @@ impl<'a> Keys<'a> {
     /// The names of the checkpoint's tensors, for a setting that they decide. `None` without a checkpoint.
     pub fn tensor_names(&self) -> Option<&[&str]> {
         match &self.source {
-            Source::Config { tensors, .. } if !tensors.is_empty() => Some(tensors),
+            KeySource::Config { tensors, .. } if !tensors.is_empty() => Some(tensors),
             _ => None,
         }
     }
@@ -169,20 +171,20 @@ impl<'a> Keys<'a> {
     /// The names of the tensors, in either kind of file.
     pub fn stored_names(&self) -> Vec<&str> {
         match &self.source {
-            Source::Config { tensors, .. } => tensors.clone(),
-            Source::Gguf(file) => file.tensors().iter().map(|tensor| tensor.name.as_str()).collect(),
+            KeySource::Config { tensors, .. } => tensors.clone(),
+            KeySource::Gguf(file) => file.tensors().iter().map(|tensor| tensor.name.as_str()).collect(),
         }
     }
 
     /// The shape of a tensor of the GGUF file, for a setting that it decides.
     pub fn stored_shape(&self, name: &str) -> Option<&[usize]> {
-        let Source::Gguf(file) = self.source else { return None };
+        let KeySource::Gguf(file) = self.source else { return None };
         file.tensor(name).map(|tensor| &tensor.shape[..])
     }
 
     /// The checkpoint's folder, if there is one.
     pub fn folder(&self) -> Option<&Path> {
-        if let Source::Config { folder, .. } = self.source { folder } else { None }
+        if let KeySource::Config { folder, .. } = self.source { folder } else { None }
     }
 
     /// A file of the checkpoint, if it is there.
@@ -197,15 +199,15 @@ impl<'a> Keys<'a> {
     }
 
     /// A setting that is not recorded, since conversion has no need to write it.
-    pub fn peek<T: Setting>(&self, config: &str, gguf: &str) -> Result<Option<T>, Error> {
+    pub fn peek<T: SettingType>(&self, config: &str, gguf: &str) -> Result<Option<T>, Error> {
         self.pass_over(config, gguf);
         let invalid = |found: &dyn ToString| self.invalid(config, gguf, found.to_string(), T::EXPECTED);
         match &self.source {
-            Source::Gguf(file) => match file.metadata().get(&self.gguf_key(gguf)) {
+            KeySource::Gguf(file) => match file.metadata().get(&self.gguf_key(gguf)) {
                 None => Ok(None),
                 Some(value) => T::from_value(value).map(Some).ok_or_else(|| invalid(value)),
             },
-            Source::Config { json, .. } => match at(json, config) {
+            KeySource::Config { json, .. } => match at(json, config) {
                 Json::Null => Ok(None),
                 found => T::from_json(found).map(Some).ok_or_else(|| match value_of(found) {
                     Some(value) => invalid(&value),
@@ -217,7 +219,12 @@ impl<'a> Keys<'a> {
 
     /// Refuses a model whose setting is there, and is not the one value that the family computes.
     /// A name is empty where one kind of file has no such setting.
-    pub fn require<T: Setting + PartialEq>(&self, config: &str, gguf: &str, only: T) -> Result<(), Error> {
+    pub fn require<T: SettingType + PartialEq>(
+        &self,
+        config: &str,
+        gguf: &str,
+        only: T,
+    ) -> Result<(), Error> {
         match self.peek::<T>(config, gguf)? {
             Some(found) if found != only => Err(self.uncomputed(config, gguf, found.to_value())),
             _ => Ok(()),
@@ -230,17 +237,17 @@ impl<'a> Keys<'a> {
     }
 
     /// A setting that only `config.json` has.
-    pub fn config_only<T: Setting>(&self, config: &str) -> Result<Option<T>, Error> {
+    pub fn config_only<T: SettingType>(&self, config: &str) -> Result<Option<T>, Error> {
         if self.is_gguf() { Ok(None) } else { self.peek(config, "") }
     }
 
     /// A setting that only a GGUF file has.
-    pub fn gguf_only<T: Setting>(&self, gguf: &str) -> Result<Option<T>, Error> {
+    pub fn gguf_only<T: SettingType>(&self, gguf: &str) -> Result<Option<T>, Error> {
         if self.is_gguf() { self.peek("", gguf) } else { Ok(None) }
     }
 
     /// Records a value under a GGUF name, and hands it back.
-    pub fn record<T: Setting>(&mut self, gguf: &str, value: T) -> T {
+    pub fn record<T: SettingType>(&mut self, gguf: &str, value: T) -> T {
         self.record.set(self.gguf_key(gguf), value.to_value());
         value
     }
@@ -251,18 +258,18 @@ impl<'a> Keys<'a> {
     }
 
     /// A required setting that a GGUF file has under a whole key.
-    pub fn whole_key<T: Setting>(&mut self, config: &str, key: &str) -> Result<T, Error> {
+    pub fn whole_key<T: SettingType>(&mut self, config: &str, key: &str) -> Result<T, Error> {
         let value = match self.source {
-            Source::Gguf(file) => (file.metadata().get(key).and_then(T::from_value))
+            KeySource::Gguf(file) => (file.metadata().get(key).and_then(T::from_value))
                 .ok_or_else(|| Error::MissingKey { file: GGUF_FILE, key: key.into() })?,
-            Source::Config { .. } => self.peek(config, "")?.ok_or_else(|| self.missing(config, ""))?,
+            KeySource::Config { .. } => self.peek(config, "")?.ok_or_else(|| self.missing(config, ""))?,
         };
         self.record_key(key, value.to_value());
         Ok(value)
     }
 
     /// A setting for each layer, given once for all or as a list, which may be longer. It is not recorded.
-    pub fn by_layer<T: Item + Clone>(
+    pub fn by_layer<T: ListItem + Clone>(
         &self,
         config: &str,
         gguf: &str,
@@ -292,16 +299,16 @@ impl<'a> Keys<'a> {
         values
     }
 
-    pub fn optional<T: Setting>(&mut self, config: &str, gguf: &str) -> Result<Option<T>, Error> {
+    pub fn optional<T: SettingType>(&mut self, config: &str, gguf: &str) -> Result<Option<T>, Error> {
         Ok(self.peek(config, gguf)?.map(|value| self.record(gguf, value)))
     }
 
-    pub fn get_or<T: Setting>(&mut self, config: &str, gguf: &str, default: T) -> Result<T, Error> {
+    pub fn get_or<T: SettingType>(&mut self, config: &str, gguf: &str, default: T) -> Result<T, Error> {
         let value = self.peek(config, gguf)?.unwrap_or(default);
         Ok(self.record(gguf, value))
     }
 
-    pub fn get<T: Setting>(&mut self, config: &str, gguf: &str) -> Result<T, Error> {
+    pub fn get<T: SettingType>(&mut self, config: &str, gguf: &str) -> Result<T, Error> {
         self.optional(config, gguf)?.ok_or_else(|| self.missing(config, gguf))
     }
 
@@ -333,7 +340,7 @@ impl<'a> Keys<'a> {
 
     /// The rows of the embedding. Older GGUF files have no key for it, so there the tensor decides.
     pub fn vocab_size(&mut self) -> Result<usize, Error> {
-        let Source::Gguf(file) = self.source else {
+        let KeySource::Gguf(file) = self.source else {
             return self.count("vocab_size", "vocab_size", None, MAX_VOCAB);
         };
         let name = "token_embd.weight";
@@ -365,8 +372,8 @@ impl<'a> Keys<'a> {
 
     fn locate(&self, config: &str, gguf: &str) -> (&'static str, String) {
         match self.source {
-            Source::Config { .. } => (CONFIG, config.to_owned()),
-            Source::Gguf(_) => (GGUF_FILE, self.gguf_key(gguf)),
+            KeySource::Config { .. } => (CONFIG, config.to_owned()),
+            KeySource::Gguf(_) => (GGUF_FILE, self.gguf_key(gguf)),
         }
     }
 

@@ -4,14 +4,14 @@ use hf2q_graph::Rope;
 
 use super::Llama;
 use crate::Error;
-use crate::blocks::{Head, Mlp, Projections, Variation};
+use crate::blocks::{LmHead, Mlp, Projections, Variation};
 use crate::origin::Transform::PairHalves;
 use crate::spec::Role::Norm;
 use crate::tensors::Tensors;
 
 pub struct Weights<W> {
     pub rope: Rope,
-    pub head: Head<W>,
+    pub head: LmHead<W>,
     pub blocks: Vec<Block<W>>,
 }
 
@@ -24,7 +24,8 @@ pub struct Block<W> {
 
 #[rustfmt::skip]
 pub fn weights<W>(t: &mut Tensors<W>, c: &Llama) -> Result<Weights<W>, Error> {
-    let (d, biased) = (c.trunk.hidden, c.attention_bias);
+    let d = c.trunk.hidden;
+    let biased = c.attention_bias;
     let variation = Variation { order: PairHalves(c.heads.dim), biased, biased_output: biased, gated: false };
     Ok(Weights {
         rope: c.rope.resolve(t)?,

@@ -9,7 +9,8 @@ pub use config::MiniMax;
 use hf2q_graph::{Builder, Value, Weight};
 
 use crate::Error;
-use crate::family::{Class, Family};
+use crate::class::Class;
+use crate::family::Family;
 use crate::keys::Keys;
 use crate::mlx::MlxLayout;
 use crate::outline::Outline;

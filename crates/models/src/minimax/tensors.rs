@@ -4,7 +4,7 @@ use hf2q_graph::Rope;
 
 use super::MiniMax;
 use crate::Error;
-use crate::blocks::{ExpertLayout, Experts, Head, Projections, Variation};
+use crate::blocks::{ExpertLayout, Experts, LmHead, Projections, Variation};
 use crate::spec::Role::{Bias, Norm, Router};
 use crate::tensors::Tensors;
 
@@ -17,7 +17,7 @@ const EXPERTS: ExpertLayout = ExpertLayout {
 
 pub struct Weights<W> {
     pub rope: Rope,
-    pub head: Head<W>,
+    pub head: LmHead<W>,
     pub blocks: Vec<Block<W>>,
 }
 
@@ -34,8 +34,10 @@ pub struct Block<W> {
 
 #[rustfmt::skip]
 pub fn weights<W>(t: &mut Tensors<W>, c: &MiniMax) -> Result<Weights<W>, Error> {
-    let (d, n) = (c.trunk.hidden, c.mixture.experts);
-    let (q, kv) = (c.heads.q * c.heads.dim, c.heads.kv * c.heads.dim);
+    let d = c.trunk.hidden;
+    let n = c.mixture.experts;
+    let q = c.heads.q * c.heads.dim;
+    let kv = c.heads.kv * c.heads.dim;
     Ok(Weights {
         rope: c.rope.resolve(t)?,
         head: c.trunk.head(t)?,

@@ -4,8 +4,10 @@ use hf2q_graph::{Activation, Builder, Pairs, Rope, Value, Weight};
 use serde_json::json;
 
 use crate::Error;
-use crate::bert::{self, Block, LayerNorm, Positions, Qkv, Trunk, Weights};
-use crate::family::{Class, Family};
+use crate::bert::{self, Block, EncoderTrunk, Positions, Qkv, Weights};
+use crate::blocks::LayerNorm;
+use crate::class::Class;
+use crate::family::Family;
 use crate::keys::Keys;
 use crate::origin::Transform::Keep;
 use crate::outline::{Outline, Pooling};
@@ -25,7 +27,7 @@ const SPELLINGS: [(&str, &str); 7] = [
 
 #[derive(Debug)]
 pub struct NomicBert {
-    trunk: Trunk,
+    trunk: EncoderTrunk,
     rope: Rope,
     pooling: Pooling,
 }
@@ -60,8 +62,10 @@ impl Family for NomicBert {
         const BASE: (&str, &str) = ("rope_parameters.rope_theta", "rope.freq_base");
         k.follow_publishers_code();
         refuse_variants(k)?;
-        SPELLINGS.iter().for_each(|(usual, other)| k.respell(usual, other));
-        let trunk = Trunk::read(k, 2048, Activation::Silu)?;
+        for (usual, other) in SPELLINGS.iter() {
+            k.respell(usual, other);
+        }
+        let trunk = EncoderTrunk::read(k, 2048, Activation::Silu)?;
         let head = k.record("attention.key_length", trunk.hidden / trunk.heads);
         k.record("attention.value_length", head);
         k.require("head_dim", "rope.dimension_count", head)?;
@@ -81,7 +85,8 @@ impl Family for NomicBert {
     #[rustfmt::skip]
     fn weights<W>(&self, t: &mut Tensors<W>) -> Result<Weights<W>, Error> {
         let c = &self.trunk;
-        let (d, f) = (c.hidden, c.ffn);
+        let d = c.hidden;
+        let f = c.ffn;
         // The frequencies follow from the config, and an embedding does not use the pooler.
         t.skip(".rotary_emb.inv_freq");
         t.skip("pooler.dense.");

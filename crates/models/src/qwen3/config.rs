@@ -24,7 +24,8 @@ pub struct Qwen3 {
 }
 
 pub fn config(k: &mut Keys) -> Result<Qwen3, Error> {
-    let (normed, has_experts) = (k.architecture().starts_with("qwen3"), k.architecture().ends_with("moe"));
+    let normed = k.architecture().starts_with("qwen3");
+    let has_experts = k.architecture().ends_with("moe");
     let sees = k.architecture().starts_with("qwen3vl");
     if sees {
         k.assume("rope_parameters.rope_theta", 5e5);

@@ -12,7 +12,8 @@ pub fn forward<'g>(g: &'g Builder, c: &Qwen3, w: &Weights<Weight>) -> Value<'g> 
         gain.as_ref().map_or(heads, |gain| heads.rms_norm(gain, eps))
     };
     // An image's row holds its embedding, and then the tower's features.
-    let (input, hidden) = (g.embed_with(&w.head.embed, c.features * c.trunk.hidden), c.trunk.hidden);
+    let input = g.embed_with(&w.head.embed, c.features * c.trunk.hidden);
+    let hidden = c.trunk.hidden;
     let part =
         |nth: usize| if c.features > 0 { input.slice(nth * hidden..(nth + 1) * hidden) } else { input };
     let mut x = part(0).tapped(Tap::Embedding);

@@ -12,7 +12,8 @@ pub use experts::with_usual_experts;
 use hf2q_graph::{Builder, Value, Weight};
 
 use crate::Error;
-use crate::family::{Class, Family};
+use crate::class::Class;
+use crate::family::Family;
 use crate::keys::Keys;
 use crate::mlx::MlxLayout;
 use crate::outline::Outline;

@@ -4,13 +4,13 @@ use hf2q_graph::Rope;
 
 use super::Qwen3;
 use crate::Error;
-use crate::blocks::{FeedForward, Head, Projections, Variation};
+use crate::blocks::{FeedForward, LmHead, Projections, Variation};
 use crate::spec::Role::Norm;
 use crate::tensors::Tensors;
 
 pub struct Weights<W> {
     pub rope: Rope,
-    pub head: Head<W>,
+    pub head: LmHead<W>,
     pub blocks: Vec<Block<W>>,
 }
 
@@ -25,7 +25,8 @@ pub struct Block<W> {
 
 #[rustfmt::skip]
 pub fn weights<W>(t: &mut Tensors<W>, c: &Qwen3) -> Result<Weights<W>, Error> {
-    let (d, h) = (c.trunk.hidden, c.heads.dim);
+    let d = c.trunk.hidden;
+    let h = c.heads.dim;
     let variation = Variation { biased: c.attention_bias || !c.normed, biased_output: c.attention_bias, ..Variation::PLAIN };
     t.skip("visual.");
     Ok(Weights {

@@ -18,14 +18,14 @@ pub struct Qwen35 {
     pub recurrent: Vec<bool>,
     pub heads: Heads,
     pub rope: RopeSettings,
-    pub delta: Delta,
+    pub delta: DeltaNetConfig,
     pub ffn: FeedForwardSettings,
     /// Whether conversion joins the DeltaNet's four input matrices into two.
     pub fuse: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Delta {
+pub struct DeltaNetConfig {
     pub key_heads: usize,
     pub value_heads: usize,
     pub key_dim: usize,
@@ -99,7 +99,7 @@ fn recurrent(k: &mut Keys, layers: usize, draft_blocks: usize) -> Result<Vec<boo
     Ok(listed)
 }
 
-fn delta(k: &mut Keys) -> Result<Delta, Error> {
+fn delta(k: &mut Keys) -> Result<DeltaNetConfig, Error> {
     const VALUE_HEADS: (&str, &str) = ("linear_num_value_heads", "ssm.time_step_rank");
     const VALUE_DIM: (&str, &str) = ("linear_value_head_dim", "ssm.inner_size");
     const TAPS: (&str, &str) = ("linear_conv_kernel_dim", "ssm.conv_kernel");
@@ -129,6 +129,6 @@ fn delta(k: &mut Keys) -> Result<Delta, Error> {
     k.record(VALUE_DIM.1, value_heads * value_dim);
     match k.count(TAPS.0, TAPS.1, Some(4), MAX_TAPS)? {
         1 => Err(k.invalid(TAPS.0, TAPS.1, 1, "at least 2")),
-        taps => Ok(Delta { key_heads, value_heads, key_dim, value_dim, taps }),
+        taps => Ok(DeltaNetConfig { key_heads, value_heads, key_dim, value_dim, taps }),
     }
 }

@@ -3,7 +3,7 @@
 use hf2q_graph::{Activation, Builder, DeltaRule, Log, Mask, Rope, Tap, Value, Weight};
 
 use super::Qwen35;
-use super::config::Delta;
+use super::config::DeltaNetConfig;
 use super::tensors::{Attention, DeltaNet, Mixer, Weights};
 use crate::blocks::{ATTENTION, FFN};
 
@@ -22,7 +22,7 @@ pub fn forward<'g>(g: &'g Builder, c: &Qwen35, w: &Weights<Weight>) -> Value<'g>
     w.head.logits(x.output_rows())
 }
 
-/// `store` puts the keys and values into a log.
+/// `store` puts the keys and values into a KV cache.
 pub fn attention<'g>(
     h: Value<'g>,
     c: &Qwen35,
@@ -31,7 +31,8 @@ pub fn attention<'g>(
     mask: Mask,
     store: impl FnOnce(Value, Value) -> Log,
 ) -> Value<'g> {
-    let (dim, eps) = (c.heads.dim, c.trunk.eps);
+    let dim = c.heads.dim;
+    let eps = c.trunk.eps;
     let (q_and_gate, k, v) = w.projections.apply(h);
     let q_and_gate = q_and_gate.heads(c.heads.q);
     let q = q_and_gate.slice(0..dim).rms_norm(&w.q_norm, eps).rope(rope);
@@ -41,8 +42,9 @@ pub fn attention<'g>(
 }
 
 fn delta_net<'g>(h: Value<'g>, c: &Qwen35, w: &DeltaNet<Weight>) -> Value<'g> {
-    let Delta { key_heads, value_heads, key_dim, value_dim, .. } = c.delta;
-    let (decay_rate, decay_bias) = (w.decay_rate.clone(), w.decay_bias.clone());
+    let DeltaNetConfig { key_heads, value_heads, key_dim, value_dim, .. } = c.delta;
+    let decay_rate = w.decay_rate.clone();
+    let decay_bias = w.decay_bias.clone();
     let rule = DeltaRule { key_heads, value_heads, key_dim, value_dim, decay_rate, decay_bias };
     let [qkv, gate, alpha, beta] = [&w.qkv, &w.gate, &w.alpha, &w.beta].map(|weight| h.matmul(weight));
     let recalled = qkv.conv_silu(&w.conv).delta_rule(alpha, beta, rule);

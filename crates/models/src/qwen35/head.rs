@@ -7,8 +7,8 @@ use super::tensors::{DraftBlock, Mixer, draft_block};
 use super::{Qwen35, config, forward};
 use crate::Error;
 use crate::blocks::NORMED;
-use crate::drafters::{Drafter, Drafting, NEXT_STATE, Style, Target};
-use crate::family::Class;
+use crate::class::Class;
+use crate::drafting::{DrafterFamily, Drafting, NEXT_STATE, Style, Target};
 use crate::keys::Keys;
 use crate::outline::Outline;
 use crate::spec::Role::Norm;
@@ -22,7 +22,7 @@ pub struct Weights<W> {
     model_norm: W,
 }
 
-impl Drafter for DraftHead {
+impl DrafterFamily for DraftHead {
     const CLASSES: &'static [Class] = &[];
     type Weights<W> = Option<Weights<W>>;
 
@@ -44,12 +44,14 @@ impl Drafter for DraftHead {
     }
 
     fn attach(&self, weights: &Option<Weights<Weight>>, target: Target) -> Result<Option<Drafting>, Error> {
-        let (Some(w), hidden) = (weights, self.0.trunk.hidden) else { return Ok(None) };
+        let Some(w) = weights else { return Ok(None) };
+        let hidden = self.0.trunk.hidden;
         let [embed, output] = target.tables(hidden)?;
-        [Tap::Embedding, NORMED].into_iter().try_for_each(|tap| target.require(tap, hidden))?;
+        target.require(Tap::Embedding, hidden)?;
+        target.require(NORMED, hidden)?;
         let extended = target.graph.extended(target.apart, |target| {
-            let (g, [e, h]) =
-                (target.builder, [Tap::Embedding, NORMED].map(|tap| target.tapped(tap).expect("required")));
+            let g = target.builder;
+            let [e, h] = [Tap::Embedding, NORMED].map(|tap| target.tapped(tap).expect("required"));
             let e = w.draft.embed.as_ref().map_or(e, |own| g.look_up(own, Key::Token));
             // Only the keys and values survive pruning.
             self.link(w, e, h.previous(), |k, v| g.log(k, v));
@@ -75,7 +77,9 @@ impl DraftHead {
         h: Value<'g>,
         store: impl FnOnce(Value, Value) -> Log,
     ) -> Value<'g> {
-        let (Self(c), d, b) = (self, &w.draft, &w.draft.block);
+        let Self(c) = self;
+        let d = &w.draft;
+        let b = &w.draft.block;
         let Mixer::Attention(mixer) = &b.mixer else { unreachable!("a draft block attends") };
         let normed = |x: Value<'g>, gain, name| x.rms_norm(gain, c.trunk.eps).tapped(Tap::Named(name));
         let pair = normed(e, &d.token_norm, "enorm_out").concat(normed(h, &d.state_norm, "hnorm_out"));

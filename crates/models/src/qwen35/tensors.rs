@@ -3,9 +3,9 @@
 use hf2q_graph::Rope;
 
 use super::Qwen35;
-use super::config::Delta;
+use super::config::DeltaNetConfig;
 use crate::Error;
-use crate::blocks::{FeedForward, Head, Projections, Variation};
+use crate::blocks::{FeedForward, LmHead, Projections, Variation};
 use crate::origin::Map::{NegatedExp, PlusOne};
 use crate::origin::Transform::{Deal, Keep};
 use crate::spec::Role::{AttnV, Bias, Decay, Matrix, Norm, Precise};
@@ -13,7 +13,7 @@ use crate::tensors::Tensors;
 
 pub struct Weights<W> {
     pub rope: Rope,
-    pub head: Head<W>,
+    pub head: LmHead<W>,
     pub blocks: Vec<Block<W>>,
 }
 
@@ -99,11 +99,14 @@ fn attention<W>(t: &mut Tensors<W>, c: &Qwen35) -> Result<Attention<W>, Error> {
 
 #[rustfmt::skip]
 fn delta_net<W>(t: &mut Tensors<W>, c: &Qwen35) -> Result<DeltaNet<W>, Error> {
-    let Delta { key_heads, value_heads: n, key_dim, value_dim, taps } = c.delta;
-    let (d, qk, v) = (c.trunk.hidden, 2 * key_heads * key_dim, n * value_dim);
+    let DeltaNetConfig { key_heads, value_heads: n, key_dim, value_dim, taps } = c.delta;
+    let d = c.trunk.hidden;
+    let qk = 2 * key_heads * key_dim;
+    let v = n * value_dim;
     // The checkpoint groups the value heads by their key head, and a GGUF file cycles through the key heads.
     let dealt = |size| if n == key_heads { Keep } else { Deal { groups: key_heads, members: n / key_heads, size } };
-    let (heads, gates) = (dealt(value_dim), dealt(1));
+    let heads = dealt(value_dim);
+    let gates = dealt(1);
 
     let qkv   = t.spec("linear_attn.in_proj_qkv", "attn_qkv",   [qk + v, d],    AttnV).reordered(qk, heads);
     let gate  = t.spec("linear_attn.in_proj_z",   "attn_gate",  [v, d],         Matrix).reordered(0, heads);
@@ -128,7 +131,9 @@ fn delta_net<W>(t: &mut Tensors<W>, c: &Qwen35) -> Result<DeltaNet<W>, Error> {
 
 /// An attention layer after the last one. Only the first is whole, and is returned.
 pub fn draft_block<W>(t: &mut Tensors<W>, c: &Qwen35, number: usize) -> Result<Option<DraftBlock<W>>, Error> {
-    let (d, layer, source) = (c.trunk.hidden, c.trunk.layers + number, format!("mtp.layers.{number}"));
+    let d = c.trunk.hidden;
+    let layer = c.trunk.layers + number;
+    let source = format!("mtp.layers.{number}");
     // Some tools strip the block from a GGUF file and leave its count.
     if !t.within(layer, &source, "blk", |t| t.has_form(&t.spec("", "attn_norm", [d], Norm), true)) {
         return Ok(None);

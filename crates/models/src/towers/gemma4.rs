@@ -5,8 +5,8 @@ use hf2q_graph::{Graph, Mask, Pairs, Rope, Value, Weight};
 use hf2q_quant::BlockType;
 use hf2q_vision::{Patching, Sizing};
 
-use super::settings::{self, MAX_AREA, MAX_MERGE, MOST_PIXELS, PATCH_MATRIX, Shape};
-use super::{Kind, Layer, Pooling, Positions, Reading, Tower};
+use super::settings::{self, MAX_AREA, MAX_MERGE, MOST_PIXELS, PATCH_MATRIX, TowerShape};
+use super::{CellPooling, PatchPositions, Reading, Tower, TowerKind, TowerLayer};
 use crate::Error;
 use crate::blocks::Gating;
 use crate::keys::{Keys, MAX_WIDTH};
@@ -15,7 +15,7 @@ use crate::rope;
 use crate::spec::Role::{Bias, Bound, Matrix, Norm, Precise};
 use crate::tensors::Tensors;
 
-pub const KIND: Kind = Kind {
+pub const KIND: TowerKind = TowerKind {
     name: "gemma4v",
     architectures: &["gemma4"],
     first_matrix: "patch_embedder.input_proj.weight",
@@ -31,8 +31,8 @@ const POSITIONS: &str = "v.position_embd.weight";
 const USUAL_CELLS: usize = 280;
 const USUAL_ROPE_BASE: f32 = 100.0;
 
-struct Config {
-    shape: Shape,
+struct TowerConfig {
+    shape: TowerShape,
     patching: Patching,
     /// The rope over half of a head.
     rope: Rope,
@@ -44,14 +44,14 @@ struct Config {
     is_mutual: bool,
 }
 
-fn config(k: &mut Keys) -> Result<Config, Error> {
+fn config(k: &mut Keys) -> Result<TowerConfig, Error> {
     const MERGE: (&str, &str) = ("vision_config.pooling_kernel_size", "vision.projector.scale_factor");
     const REACH: &str = "vision_config.position_embedding_size";
     k.record("vision.projector_type", KIND.name.to_owned());
     // llama.cpp requires a size, and does not use it.
     k.record("vision.image_size", 224_usize);
     settings::require_gelu(k, "hidden_activation")?;
-    let shape = Shape::read(k, ["num_hidden_layers", "num_attention_heads"], [16, 768, 3072, 12])?;
+    let shape = TowerShape::read(k, ["num_hidden_layers", "num_attention_heads"], [16, 768, 3072, 12])?;
     let merge = k.count(MERGE.0, MERGE.1, Some(3), MAX_MERGE)?;
     k.require("image_processor.pooling_kernel_size", "", merge)?;
     let cell_area = (shape.patch * merge).pow(2);
@@ -59,7 +59,8 @@ fn config(k: &mut Keys) -> Result<Config, Error> {
     let area = k.count("image_processor.pixels", MOST_PIXELS, Some(cells * cell_area), MAX_AREA)?;
     // The model itself doubles each value, and takes away 1.
     let [mean, deviation] = settings::normalisation(k, [0.0, 1.0], false)?;
-    let (mean, deviation) = ([0, 1, 2].map(|c| mean[c] + deviation[c] / 2.0), deviation.map(|d| d / 2.0));
+    let mean = [0, 1, 2].map(|c| mean[c] + deviation[c] / 2.0);
+    let deviation = deviation.map(|d| d / 2.0);
 
     let stored_reach = k.stored_shape(POSITIONS).and_then(|shape| shape.get(1).copied());
     let reach = stored_reach.or(k.config_only(REACH)?).unwrap_or(10 << 10);
@@ -74,7 +75,7 @@ fn config(k: &mut Keys) -> Result<Config, Error> {
     let is_mutual = if k.is_gguf() { !clips } else { k.raw("use_bidirectional_attention") == "vision" };
     let base =
         k.get_or("vision_config.rope_parameters.rope_theta", "vision.rope.freq_base", USUAL_ROPE_BASE)?;
-    Ok(Config {
+    Ok(TowerConfig {
         shape,
         patching: Patching { patch: shape.patch, merge, sizing: Sizing::Filling(area), mean, deviation },
         rope: rope::finite(Rope::new(Pairs::Halves, shape.head_dim() / 2, base))?,
@@ -119,13 +120,13 @@ struct Clipped<W> {
 
 fn clipped<W>(
     t: &mut Tensors<W>,
-    c: &Config,
+    c: &TowerConfig,
     source: &str,
     name: &str,
     shape: [usize; 2],
 ) -> Result<Clipped<W>, Error> {
     let matrix = t.weight(&format!("{source}.linear"), name, shape, Matrix)?;
-    let ends = ["input_min", "input_max", "output_min", "output_max"].into_iter().filter(|_| c.clips);
+    let ends: &[&str] = if c.clips { &["input_min", "input_max", "output_min", "output_max"] } else { &[] };
     let bound = |end: &str| {
         t.exact(
             &format!("{source}.{end}"),
@@ -134,12 +135,13 @@ fn clipped<W>(
             Bound { upper: end.ends_with("max") },
         )
     };
-    Ok(Clipped { matrix, bounds: ends.map(bound).collect::<Result<_, _>>()? })
+    Ok(Clipped { matrix, bounds: ends.iter().copied().map(bound).collect::<Result<_, _>>()? })
 }
 
 #[rustfmt::skip]
-fn weights<W>(t: &mut Tensors<W>, c: &Config) -> Result<Weights<W>, Error> {
-    let (Shape { layers, width: w, ffn, output, .. }, d) = (c.shape, c.shape.head_dim());
+fn weights<W>(t: &mut Tensors<W>, c: &TowerConfig) -> Result<Weights<W>, Error> {
+    let TowerShape { layers, width: w, ffn, output, .. } = c.shape;
+    let d = c.shape.head_dim();
     t.alias("model.", "");
     let standard = |t: &mut Tensors<W>| Ok::<_, Error>([
         t.exact("model.vision_tower.std_bias",  "v.std_bias",  [w], Bias)?,
@@ -169,8 +171,8 @@ fn weights<W>(t: &mut Tensors<W>, c: &Config) -> Result<Weights<W>, Error> {
 }
 
 /// The checkpoint keeps a pixel's channels together, and a projector a channel's pixels.
-fn patch_matrix<W>(t: &mut Tensors<W>, c: &Config) -> Result<W, Error> {
-    let Shape { width, patch, .. } = c.shape;
+fn patch_matrix<W>(t: &mut Tensors<W>, c: &TowerConfig) -> Result<W, Error> {
+    let TowerShape { width, patch, .. } = c.shape;
     let shape = if c.is_gguf { vec![width, 3, patch, patch] } else { vec![width, c.patching.width()] };
     let spec =
         t.exact_spec("model.vision_tower.patch_embedder.input_proj.weight", PATCH_MATRIX, &shape, Matrix);
@@ -195,9 +197,9 @@ fn turn<'g>(heads: Value<'g>, half: &Rope) -> Value<'g> {
     heads.rope(&on(2, 0)).rope(&on(1, 2 * pairs))
 }
 
-fn layer(c: &Config, b: &Block<Weight>) -> Layer {
-    let Shape { width, heads, eps, .. } = c.shape;
-    Layer::new(
+fn layer(c: &TowerConfig, b: &Block<Weight>) -> TowerLayer {
+    let TowerShape { width, heads, eps, .. } = c.shape;
+    TowerLayer::new(
         width,
         |x| {
             let h = x.rms_norm(&b.attn_norm, eps);
@@ -219,8 +221,9 @@ fn layer(c: &Config, b: &Block<Weight>) -> Layer {
     )
 }
 
-fn tower(c: &Config, w: &Weights<Weight>) -> Tower {
-    let (Shape { width, output, eps, .. }, patching) = (c.shape, c.patching);
+fn tower(c: &TowerConfig, w: &Weights<Weight>) -> Tower {
+    let TowerShape { width, output, eps, .. } = c.shape;
+    let patching = c.patching;
     let patch_matrix =
         Weight::encode(PATCH_MATRIX, BlockType::F32, [width, patching.width()], &w.patch_matrix.decode());
     let neutral = || [vec![0.0; width], vec![1.0; width]];
@@ -232,9 +235,9 @@ fn tower(c: &Config, w: &Weights<Weight>) -> Tower {
         patching,
         longest_side: c.reach / patching.merge,
         embed: Graph::build(|g| g.input(patching.width()).matmul(&patch_matrix)),
-        positions: Positions::by_axis(w.positions.clone()),
+        positions: PatchPositions::by_axis(w.positions.clone()),
         layers: w.blocks.iter().map(|block| layer(c, block)).collect(),
-        pooling: Some(Pooling {
+        pooling: Some(CellPooling {
             share: (width as f32).sqrt() / patching.cell_patches() as f32,
             centre,
             scale,

@@ -2,8 +2,8 @@
 //! its own, the projector, in llama.cpp's layout.
 //!
 //! Every patch attends to every other, so one graph could not be run in small steps. A layer is therefore
-//! two graphs: one puts the keys and values of some patches in a log, and once all are there, the other
-//! takes any patches through the rest of the layer. All layers use the same log in turn.
+//! two graphs: one puts the keys and values of some patches in a KV cache, and once all are there, the
+//! other takes any patches through the rest of the layer. All layers use the same KV cache in turn.
 
 mod gemma4;
 mod positions;
@@ -19,23 +19,23 @@ use hf2q_graph::{Graph, Log, Value};
 use hf2q_vision::Patching;
 use serde_json::{Value as Json, json};
 
-pub use self::positions::Positions;
+pub use self::positions::PatchPositions;
 pub use self::settings::PROCESSOR_FILES;
-use crate::family::Class;
+use crate::class::Class;
 use crate::keys::{self, Keys};
-use crate::stores::{ConfigAlone, GgufStore, Store};
+use crate::stores::{ConfigAlone, GgufStore, TensorStore};
 use crate::tensors::Tensors;
 use crate::{ARCHITECTURE, Description, Error};
 
 const PROJECTOR: Class = Class { name: "", model_type: "", architecture: "clip" };
 
 /// Every kind of tower.
-const KINDS: [&Kind; 2] = [&qwen3::KIND, &gemma4::KIND];
+const KINDS: [&TowerKind; 2] = [&qwen3::KIND, &gemma4::KIND];
 
-type Describe = fn(&mut Keys, &mut Tensors<()>) -> Result<(), Error>;
-type Load = fn(&mut Keys, &mut Tensors<hf2q_graph::Weight>) -> Result<Tower, Error>;
+type DescribeTower = fn(&mut Keys, &mut Tensors<()>) -> Result<(), Error>;
+type LoadTower = fn(&mut Keys, &mut Tensors<hf2q_graph::Weight>) -> Result<Tower, Error>;
 
-struct Kind {
+struct TowerKind {
     /// The `projector_type` in its file.
     name: &'static str,
     /// The architectures of the text models that it serves.
@@ -44,8 +44,8 @@ struct Kind {
     first_matrix: &'static str,
     /// What is in the names of all its tensors there.
     modules: &'static [&'static str],
-    describe: Describe,
-    load: Load,
+    describe: DescribeTower,
+    load: LoadTower,
 }
 
 pub struct Tower {
@@ -54,10 +54,10 @@ pub struct Tower {
     pub longest_side: usize,
     /// From a patch's values to its row, less its position.
     pub embed: Graph,
-    pub positions: Positions,
-    pub layers: Vec<Layer>,
+    pub positions: PatchPositions,
+    pub layers: Vec<TowerLayer>,
     /// Applied on the host to each cell before `merge`, in place of joining its patches.
-    pub pooling: Option<Pooling>,
+    pub pooling: Option<CellPooling>,
     /// From a cell to the start of its row in the text model.
     pub merge: Graph,
     pub reading: Reading,
@@ -66,16 +66,16 @@ pub struct Tower {
 }
 
 /// Both graphs take patches' rows, with the row and the column as their second and third positions.
-pub struct Layer {
+pub struct TowerLayer {
     pub remember: Graph,
-    /// Its step must end at the image's last index, since that is how much of the log it sees.
+    /// Its step must end at the image's last index, since that is how much of the KV cache it sees.
     pub attend: Graph,
     /// From a cell's patches, joined, to a further part of its row in the text model.
     pub feature: Option<Graph>,
 }
 
 /// `(Σ patches · share - centre) ⊙ scale`. The sum can be past the range of f16, which a device may multiply in.
-pub struct Pooling {
+pub struct CellPooling {
     share: f32,
     centre: Vec<f32>,
     scale: Vec<f32>,
@@ -92,7 +92,7 @@ pub struct Reading {
     pub is_mutual: bool,
 }
 
-impl Layer {
+impl TowerLayer {
     fn new(
         width: usize,
         keys_and_values: impl for<'g> FnOnce(Value<'g>) -> [Value<'g>; 2],
@@ -112,7 +112,7 @@ impl Layer {
     }
 }
 
-impl Pooling {
+impl CellPooling {
     pub fn apply(&self, patches: &[f32], pooled: &mut [f32]) {
         for (channel, pooled) in pooled.iter_mut().enumerate() {
             let sum: f32 = patches[channel..].iter().step_by(self.scale.len()).sum();
@@ -154,12 +154,16 @@ pub struct Projector {
     pub patch_shape: (&'static str, Vec<usize>),
 }
 
-fn kind_for(architecture: &str) -> Option<&'static Kind> {
+fn kind_for(architecture: &str) -> Option<&'static TowerKind> {
     KINDS.into_iter().find(|kind| kind.architectures.contains(&architecture))
 }
 
-fn kind_of_config(config: &Json) -> Option<&'static Kind> {
-    kind_for(crate::class_of(config).ok()?.1.architecture).filter(|_| config["vision_config"].is_object())
+fn kind_of_config(config: &Json) -> Option<&'static TowerKind> {
+    if !config["vision_config"].is_object() {
+        return None;
+    }
+    let (_, class) = crate::class_of(config).ok()?;
+    kind_for(class.architecture)
 }
 
 /// Whether a checkpoint's config declares a tower of a known kind.
@@ -183,15 +187,15 @@ pub fn describe(
     folder: Option<&Path>,
     weights: Option<&Checkpoint>,
 ) -> Result<Option<Projector>, Error> {
-    let store: &dyn Store<Weight = ()> = weights.map_or(&ConfigAlone, |weights| weights);
-    let is_there = |kind: &&Kind| {
+    let store: &dyn TensorStore<Weight = ()> = weights.map_or(&ConfigAlone, |weights| weights);
+    let is_there = |kind: &&TowerKind| {
         weights.is_none() || store.names().iter().any(|name| name.ends_with(kind.first_matrix))
     };
     let Some(kind) = kind_of_config(config).filter(is_there) else { return Ok(None) };
     let mut config = config.clone();
     config[settings::PROCESSOR] = settings::processor(folder)?.unwrap_or_else(|| json!({}));
-    let (mut keys, mut tensors) =
-        (Keys::of_config(&PROJECTOR, &config, folder, Vec::new()), Tensors::new(store));
+    let mut keys = Keys::of_config(&PROJECTOR, &config, folder, Vec::new());
+    let mut tensors = Tensors::new(store);
     keys.record_key("general.type", "mmproj");
     keys.record("has_vision_encoder", true);
     let is_own = |name: &&str| kind.modules.iter().any(|module| name.contains(module));
@@ -199,7 +203,8 @@ pub fn describe(
     let specs = tensors.finish_among(is_own)?;
     let metadata = keys.into_metadata();
     let size = |key: &str| metadata.get(key).and_then(gguf::Value::as_u64).unwrap_or(1) as usize;
-    let (width, patch) = (size("clip.vision.embedding_length"), size("clip.vision.patch_size"));
+    let width = size("clip.vision.embedding_length");
+    let patch = size("clip.vision.patch_size");
     let description =
         Description { metadata, specs, vocab_size: 0, favours_values: false, keeps_stored_types: false };
     Ok(Some(Projector { description, patch_shape: (settings::PATCH_MATRIX, vec![width, 3, patch, patch]) }))
@@ -213,7 +218,8 @@ pub fn load(file: &Arc<gguf::File>) -> Result<Tower, Error> {
 /// As [`load`], with the keys as the tower took them.
 pub fn load_with_settings(file: &Arc<gguf::File>) -> Result<(Tower, gguf::Metadata), Error> {
     keys::refuse_foreign_keys(file.metadata())?;
-    let (mut keys, store) = (Keys::of_gguf(PROJECTOR.architecture, file), GgufStore(file));
+    let mut keys = Keys::of_gguf(PROJECTOR.architecture, file);
+    let store = GgufStore(file);
     let mut tensors = Tensors::new(&store);
     let tower = (kind_of_file(file.metadata())?.load)(&mut keys, &mut tensors)?;
     let settings = keys.finish()?;
@@ -222,7 +228,7 @@ pub fn load_with_settings(file: &Arc<gguf::File>) -> Result<(Tower, gguf::Metada
     Ok((tower, settings))
 }
 
-fn kind_of_file(projector: &gguf::Metadata) -> Result<&'static Kind, Error> {
+fn kind_of_file(projector: &gguf::Metadata) -> Result<&'static TowerKind, Error> {
     let keys = ["clip.vision.projector_type", "clip.projector_type"];
     let name = keys.iter().find_map(|key| projector.get(key)?.as_str());
     let name = name.ok_or_else(|| Error::MissingKey { file: "the projector", key: keys[1].into() })?;
@@ -237,12 +243,15 @@ pub fn is_projector(metadata: &gguf::Metadata) -> bool {
 
 /// Why the tower from a file with the keys `projector` cannot serve a text model, if it cannot.
 pub fn misfit(tower: &Tower, projector: &gguf::Metadata, model: &gguf::Metadata) -> Option<String> {
-    let (kind, architecture) = (kind_of_file(projector).ok()?, architecture_of(model));
+    let kind = kind_of_file(projector).ok()?;
+    let architecture = architecture_of(model);
     let count = |key: &str| {
         model.get(&format!("{architecture}.{key}")).and_then(gguf::Value::as_u64).unwrap_or(0) as usize
     };
-    let (width, features) = (output_width(&tower.merge), tower.mergers().count() - 1);
-    let (hidden, taken) = (count("embedding_length"), count("n_deepstack_layers"));
+    let width = output_width(&tower.merge);
+    let features = tower.mergers().count() - 1;
+    let hidden = count("embedding_length");
+    let taken = count("n_deepstack_layers");
     if !kind.architectures.contains(&architecture) {
         Some(format!("it is for {}, and the model is {architecture}", kind.architectures.join(" or ")))
     } else if width != hidden {

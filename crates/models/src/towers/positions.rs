@@ -4,12 +4,12 @@ use std::iter::zip;
 
 use hf2q_graph::Weight;
 
-pub struct Positions {
+pub struct PatchPositions {
     table: Weight,
     is_square: bool,
 }
 
-impl Positions {
+impl PatchPositions {
     /// A square of vectors, row by row, which is stretched over the image from corner to corner.
     pub(super) fn stretched(table: Weight) -> Self {
         Self { table, is_square: true }
@@ -25,7 +25,9 @@ impl Positions {
         let mut entry = vec![0.0; row.len()];
         let mut add = |index: usize, share: f32| {
             self.table.decode_row(index, &mut entry);
-            zip(&mut *row, &entry).for_each(|(value, entry)| *value += share * entry);
+            for (value, entry) in zip(&mut *row, &entry) {
+                *value += share * entry;
+            }
         };
         if !self.is_square {
             add(place[1], 1.0);
@@ -37,7 +39,9 @@ impl Positions {
             [(at as usize, 1.0 - at.fract() as f32), (at.ceil() as usize, at.fract() as f32)]
         });
         for (y, down) in rows {
-            columns.into_iter().for_each(|(x, across)| add(y * side + x, down * across));
+            for (x, across) in columns {
+                add(y * side + x, down * across);
+            }
         }
     }
 }

@@ -6,16 +6,17 @@ use hf2q_graph::{Activation, Graph, Mask, Pairs, Rope, Value, Weight};
 use hf2q_quant::BlockType;
 use hf2q_vision::{Patching, Sizing};
 
-use super::settings::{self, LEAST_PIXELS, MAX_AREA, MAX_MERGE, MOST_PIXELS, PATCH_MATRIX, Shape};
-use super::{Kind, Layer, Positions, Reading, Tower};
+use super::settings::{self, LEAST_PIXELS, MAX_AREA, MAX_MERGE, MOST_PIXELS, PATCH_MATRIX, TowerShape};
+use super::{PatchPositions, Reading, Tower, TowerKind, TowerLayer};
 use crate::Error;
+use crate::blocks::LayerNorm;
 use crate::keys::{Keys, MAX_WIDTH};
-use crate::origin::Part;
+use crate::origin::SourcePart;
 use crate::origin::Transform::Keep;
-use crate::spec::Role::{Matrix, Norm, Precise};
+use crate::spec::Role::{Matrix, Precise};
 use crate::tensors::{Linear, Tensors};
 
-pub const KIND: Kind = Kind {
+pub const KIND: TowerKind = TowerKind {
     name: "qwen3vl_merger",
     architectures: &["qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"],
     first_matrix: "visual.patch_embed.proj.weight",
@@ -32,8 +33,8 @@ const PUBLISHED_AREAS: [usize; 2] = [1 << 16, 1 << 24];
 const PEER_AREAS: [usize; 2] = [8 << 10, 1 << 22];
 const USUAL_ROPE_BASE: f32 = 1e4;
 
-struct Config {
-    shape: Shape,
+struct TowerConfig {
+    shape: TowerShape,
     patching: Patching,
     /// The side of the table of positions.
     table_side: usize,
@@ -42,11 +43,11 @@ struct Config {
     rope_base: f32,
 }
 
-fn config(k: &mut Keys) -> Result<Config, Error> {
+fn config(k: &mut Keys) -> Result<TowerConfig, Error> {
     const MERGE: (&str, &str) = ("vision_config.spatial_merge_size", "vision.spatial_merge_size");
     k.record("projector_type", KIND.name.to_owned());
     settings::require_gelu(k, "hidden_act")?;
-    let shape = Shape::read(k, ["depth", "num_heads"], [27, 1152, 4304, 16])?;
+    let shape = TowerShape::read(k, ["depth", "num_heads"], [27, 1152, 4304, 16])?;
     let merge = k.count(MERGE.0, MERGE.1, Some(2), MAX_MERGE)?;
     k.require("image_processor.merge_size", "", merge)?;
     let [mean, deviation] = settings::normalisation(k, [0.5, 0.5], true)?;
@@ -57,7 +58,7 @@ fn config(k: &mut Keys) -> Result<Config, Error> {
     let least = k.count("image_processor.min_pixels", LEAST_PIXELS, Some(usual[0].min(most)), most)?;
     let patching =
         Patching { patch: shape.patch, merge, sizing: Sizing::Within { least, most }, mean, deviation };
-    Ok(Config {
+    Ok(TowerConfig {
         shape,
         patching,
         table_side: table_side(k, shape.patch)?,
@@ -107,8 +108,8 @@ struct Weights<W> {
     patch_bias: W,
     positions: W,
     blocks: Vec<Block<W>>,
-    merger: Merger<W>,
-    features: Vec<Merger<W>>,
+    merger: PatchMerger<W>,
+    features: Vec<PatchMerger<W>>,
 }
 
 struct Block<W> {
@@ -121,16 +122,10 @@ struct Block<W> {
     down: Linear<W>,
 }
 
-struct LayerNorm<W>(W, W);
-
-struct Merger<W> {
+struct PatchMerger<W> {
     norm: LayerNorm<W>,
     up: Linear<W>,
     down: Linear<W>,
-}
-
-fn layer_norm<W>(t: &mut Tensors<W>, source: &str, name: &str, len: usize) -> Result<LayerNorm<W>, Error> {
-    Ok(LayerNorm(t.weight(source, name, [len], Norm)?, t.claim(t.bias_spec(source, name, len))?))
 }
 
 fn linear<W>(t: &mut Tensors<W>, source: &str, name: &str, shape: [usize; 2]) -> Result<Linear<W>, Error> {
@@ -138,14 +133,14 @@ fn linear<W>(t: &mut Tensors<W>, source: &str, name: &str, shape: [usize; 2]) ->
 }
 
 #[rustfmt::skip]
-fn weights<W>(t: &mut Tensors<W>, c: &Config) -> Result<Weights<W>, Error> {
-    let Shape { layers, width: w, ffn, output, patch, .. } = c.shape;
+fn weights<W>(t: &mut Tensors<W>, c: &TowerConfig) -> Result<Weights<W>, Error> {
+    let TowerShape { layers, width: w, ffn, output, patch, .. } = c.shape;
     let cell = w * c.patching.cell_patches();
     t.alias("model.visual.", "model.language_model.visual.");
     t.alias("model.visual.", "visual.");
     let feature = |(nth, &layer): (usize, &usize)| {
-        t.within(layer, &format!("model.visual.deepstack_merger_list.{nth}"), "v.deepstack", |t| Ok(Merger {
-            norm: layer_norm(t, "norm",   "norm", cell)?,
+        t.within(layer, &format!("model.visual.deepstack_merger_list.{nth}"), "v.deepstack", |t| Ok(PatchMerger {
+            norm: LayerNorm::claim(t, "norm", "norm", cell)?,
             up:   linear(t, "linear_fc1", "fc1",  [cell, cell])?,
             down: linear(t, "linear_fc2", "fc2",  [output, cell])?,
         }))
@@ -156,16 +151,16 @@ fn weights<W>(t: &mut Tensors<W>, c: &Config) -> Result<Weights<W>, Error> {
         patch_bias: t.claim(t.bias_spec("model.visual.patch_embed.proj", "v.patch_embd", w))?,
         positions:  t.weight("model.visual.pos_embed", "v.position_embd", [c.table_side.pow(2), w], Precise)?,
         blocks: t.repeat(layers, "model.visual.blocks", "v.blk", |t| Ok(Block {
-            attn_norm: layer_norm(t, "norm1",        "ln1",      w)?,
+            attn_norm: LayerNorm::claim(t, "norm1",  "ln1",      w)?,
             qkv:       t.weight("attn.qkv",          "attn_qkv", [3 * w, w], Matrix)?,
             qkv_bias:  t.claim(t.bias_spec("attn.qkv", "attn_qkv", 3 * w))?,
             out:       linear(t, "attn.proj",        "attn_out", [w, w])?,
-            ffn_norm:  layer_norm(t, "norm2",        "ln2",      w)?,
+            ffn_norm:  LayerNorm::claim(t, "norm2",  "ln2",      w)?,
             up:        linear(t, "mlp.linear_fc1",   "ffn_up",   [ffn, w])?,
             down:      linear(t, "mlp.linear_fc2",   "ffn_down", [w, ffn])?,
         }))?,
-        merger: Merger {
-            norm: layer_norm(t, "model.visual.merger.norm",   "v.post_ln", w)?,
+        merger: PatchMerger {
+            norm: LayerNorm::claim(t, "model.visual.merger.norm", "v.post_ln", w)?,
             up:   linear(t, "model.visual.merger.linear_fc1", "mm.0",      [cell, cell])?,
             down: linear(t, "model.visual.merger.linear_fc2", "mm.2",      [output, cell])?,
         },
@@ -175,9 +170,10 @@ fn weights<W>(t: &mut Tensors<W>, c: &Config) -> Result<Weights<W>, Error> {
 /// In the checkpoint the two frames alternate, a square for each channel of each output.
 fn frame<W>(t: &mut Tensors<W>, frame: usize, name: &str, width: usize, patch: usize) -> Result<W, Error> {
     let both = t.part("model.visual.patch_embed.proj.weight", &[width, 3, 2, patch, patch]);
-    let square = Part { rows: frame * patch..(frame + 1) * patch, stride: 2 * patch, ..both };
+    let square = SourcePart { rows: frame * patch..(frame + 1) * patch, stride: 2 * patch, ..both };
     t.claim(t.exact_spec("", name, &[width, 3, patch, patch], Matrix).edit(|assembly| {
-        (assembly.parts, assembly.experts) = (vec![square], 3 * width);
+        assembly.parts = vec![square];
+        assembly.experts = 3 * width;
     }))
 }
 
@@ -185,17 +181,12 @@ fn vector(of: &Weight, values: &[f32]) -> Weight {
     Weight::encode(of.name(), BlockType::F32, [1, values.len()], values)
 }
 
-impl LayerNorm<Weight> {
-    fn apply<'g>(&self, x: Value<'g>, eps: f32) -> Value<'g> {
-        x.layer_norm(&self.0, Some(&self.1), eps)
-    }
-}
-
-impl Merger<Weight> {
+impl PatchMerger<Weight> {
     /// The norm covers each patch or the whole cell, as its length says.
     fn graph(&self, cell: usize, eps: f32) -> Graph {
         Graph::build(|g| {
-            let (x, run) = (g.input(cell), self.norm.0.columns());
+            let x = g.input(cell);
+            let run = self.norm.gain.columns();
             let part = |first: usize| if run == cell { x } else { x.slice(first..first + run) };
             let normed = (0..cell).step_by(run).map(|first| self.norm.apply(part(first), eps));
             let joined = normed.reduce(Value::concat).expect("a cell has a patch");
@@ -204,8 +195,9 @@ impl Merger<Weight> {
     }
 }
 
-fn layer(c: &Config, b: &Block<Weight>, rope: &Rope) -> Layer {
-    let (Shape { width, heads, eps, .. }, biases) = (c.shape, b.qkv_bias.decode());
+fn layer(c: &TowerConfig, b: &Block<Weight>, rope: &Rope) -> TowerLayer {
+    let TowerShape { width, heads, eps, .. } = c.shape;
+    let biases = b.qkv_bias.decode();
     let [q, k, v] = [0, 1, 2].map(|nth| {
         let rows = nth * width..(nth + 1) * width;
         (b.qkv.slice(rows.clone()), vector(&b.qkv_bias, &biases[rows]))
@@ -213,7 +205,7 @@ fn layer(c: &Config, b: &Block<Weight>, rope: &Rope) -> Layer {
     fn project<'g>(h: Value<'g>, (matrix, bias): &(Weight, Weight)) -> Value<'g> {
         h.matmul(matrix).bias(Some(bias))
     }
-    Layer::new(
+    TowerLayer::new(
         width,
         |x| {
             let h = b.attn_norm.apply(x, eps);
@@ -227,8 +219,9 @@ fn layer(c: &Config, b: &Block<Weight>, rope: &Rope) -> Layer {
     )
 }
 
-fn tower(c: &Config, w: &Weights<Weight>) -> Tower {
-    let (Shape { width, eps, .. }, patching) = (c.shape, c.patching);
+fn tower(c: &TowerConfig, w: &Weights<Weight>) -> Tower {
+    let TowerShape { width, eps, .. } = c.shape;
+    let patching = c.patching;
     // The first half of the pairs turns by the row, and the second, at the same frequencies, by the column.
     let half = Rope::new(Pairs::Halves, c.shape.head_dim() / 2, c.rope_base);
     let axes = [1, 2].map(|axis| vec![axis; half.frequencies.len()]).concat();
@@ -237,14 +230,15 @@ fn tower(c: &Config, w: &Weights<Weight>) -> Tower {
     let both: Vec<f32> = zip(w.frames[0].decode(), w.frames[1].decode()).map(|(a, b)| a + b).collect();
     let patch_matrix = Weight::encode(PATCH_MATRIX, BlockType::F32, [width, patching.width()], &both);
     let cell = width * patching.cell_patches();
-    let mut layers: Vec<Layer> = w.blocks.iter().map(|block| layer(c, block, &rope)).collect();
-    zip(&c.featured, &w.features)
-        .for_each(|(&at, merger)| layers[at].feature = Some(merger.graph(cell, eps)));
+    let mut layers: Vec<TowerLayer> = w.blocks.iter().map(|block| layer(c, block, &rope)).collect();
+    for (&at, merger) in zip(&c.featured, &w.features) {
+        layers[at].feature = Some(merger.graph(cell, eps));
+    }
     Tower {
         patching,
         longest_side: usize::MAX,
         embed: Graph::build(|g| g.input(patching.width()).matmul(&patch_matrix).bias(Some(&w.patch_bias))),
-        positions: Positions::stretched(w.positions.clone()),
+        positions: PatchPositions::stretched(w.positions.clone()),
         layers,
         pooling: None,
         merge: w.merger.graph(cell, eps),

@@ -34,7 +34,7 @@ pub fn processor(folder: Option<&Path>) -> Result<Option<Json>, Error> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct TowerShape {
     pub layers: usize,
     pub width: usize,
     pub ffn: usize,
@@ -45,7 +45,7 @@ pub struct Shape {
     pub eps: f32,
 }
 
-impl Shape {
+impl TowerShape {
     /// `names` are those of the layers and the heads in `vision_config`. `usual` are transformers' defaults for
     /// the layers, the width, the network's width and the heads.
     pub fn read(k: &mut Keys, names: [&str; 2], usual: [usize; 4]) -> Result<Self, Error> {
@@ -114,7 +114,8 @@ pub fn require_gelu(k: &mut Keys, setting: &str) -> Result<(), Error> {
 pub fn normalisation(k: &mut Keys, usual: [f32; 2], by_default: bool) -> Result<[[f32; 3]; 2], Error> {
     let applies = k.config_only("image_processor.do_normalize")?.unwrap_or(by_default || k.is_gguf());
     let mut read = |name: &str, usual: f32, neutral: f32| {
-        let (config, gguf) = (format!("{PROCESSOR}.{name}"), format!("vision.{name}"));
+        let config = format!("{PROCESSOR}.{name}");
+        let gguf = format!("vision.{name}");
         let given =
             if applies { k.peek(&config, &gguf)?.unwrap_or(vec![usual; 3]) } else { vec![neutral; 3] };
         let channels = <[f32; 3]>::try_from(k.record(&gguf, given)).ok();

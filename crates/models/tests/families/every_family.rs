@@ -64,7 +64,8 @@ fn any_range_of_rows_reads_as_it_does_in_the_whole() {
     for name in NAMES {
         let checkpoint = checkpoint(&seeded(&tiny(name)));
         for spec in describe_checkpoint(&tiny(name), None, Some(&checkpoint)).unwrap().specs {
-            let (height, width) = (spec.height(), spec.width());
+            let height = spec.height();
+            let width = spec.width();
             let mut whole = vec![0.0; height * width];
             spec.read(&checkpoint, 0..height, &mut whole).unwrap();
             let start = random.below(height);

@@ -18,7 +18,8 @@ use tempfile::TempDir;
 pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 
 pub fn seeded(config: &Json) -> Tensors {
-    let (mut random, mut tensors) = (Random::new(7), Tensors::new());
+    let mut random = Random::new(7);
+    let mut tensors = Tensors::new();
     for source in describe_checkpoint(config, None, None).unwrap().specs.iter().flat_map(WeightSpec::sources)
     {
         let count = source.shape.iter().product();

@@ -15,8 +15,8 @@ fn count(model: &Converted, key: &str) -> Option<u64> {
 
 #[test]
 fn the_tensors_decide_whether_there_is_a_draft_block() {
-    let (declared, silent) =
-        (tiny("qwen35"), merged(tiny("qwen35"), json!({ "mtp_num_hidden_layers": null })));
+    let declared = tiny("qwen35");
+    let silent = merged(tiny("qwen35"), json!({ "mtp_num_hidden_layers": null }));
     let mut tensors = seeded(&declared);
     let with = Converted::from(&silent, &tensors).unwrap();
     tensors.retain(|name, _| !name.starts_with("mtp."));
@@ -95,7 +95,9 @@ fn value_heads_are_dealt_out_among_the_key_heads() {
         ["linear_attn.dt_bias", "linear_attn.A_log", "linear_attn.out_proj.weight", "input_layernorm.weight"]
     {
         let values = &mut tensors.get_mut(&format!("model.layers.0.{name}")).unwrap().1;
-        values.iter_mut().enumerate().for_each(|(index, x)| *x = index as f32);
+        for (index, x) in values.iter_mut().enumerate() {
+            *x = index as f32;
+        }
     }
     let model = Converted::from(&config, &tensors).unwrap();
     let values = |name: &str| &model.tensors[&format!("blk.0.{name}")].1;
@@ -128,7 +130,8 @@ pub fn unpacked(tensors: &Tensors) -> Tensors {
 #[test]
 fn experts_may_be_packed_or_apart() {
     for config in ["qwen35-moe", "gemma4-moe"].map(tiny) {
-        let (packed, apart) = (seeded(&config), unpacked(&seeded(&config)));
+        let packed = seeded(&config);
+        let apart = unpacked(&seeded(&config));
         assert!(apart.len() > packed.len());
         assert!(Converted::from(&config, &apart).unwrap() == Converted::from(&config, &packed).unwrap());
     }
@@ -168,7 +171,9 @@ fn a_scale_beside_a_matrix_multiplies_it() {
     {
         let values = &mut scaled.tensors.get_mut(&format!("{name}.weight")).unwrap().1;
         let each = values.len() / factors.len();
-        values.iter_mut().enumerate().for_each(|(index, x)| *x /= factors[index / each]);
+        for (index, x) in values.iter_mut().enumerate() {
+            *x /= factors[index / each];
+        }
         scaled.tensors.insert(format!("{name}.input_scale"), (vec![1], vec![9.0]));
         scaled.tensors.insert(format!("{name}.scale"), (vec![factors.len()], factors));
     }

@@ -84,7 +84,9 @@ fn yarns_own_gain_counts_only_in_a_file_that_hf2q_wrote() {
     let yarn = json!({ "rope_scaling": { "type": "yarn", "factor": 4 } });
     let gain = |keys: &[(&str, Value)]| {
         let edit = |metadata: &mut Metadata, _: &mut Vec<TensorSpec>| {
-            keys.iter().for_each(|(key, value)| metadata.set(*key, value.clone()));
+            for (key, value) in keys.iter() {
+                metadata.set(*key, value.clone());
+            }
         };
         rope_and_mask(&load_edited(yarn.clone(), edit).unwrap()).0.gain
     };

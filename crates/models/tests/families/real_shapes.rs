@@ -32,7 +32,9 @@ fn real_shapes_have_their_counts_of_parameters() {
     let ratios: Vec<_> = (0..43).map(|layer| if layer < 2 { 0 } else { [4, 128][layer % 2] }).collect();
     let deepseek = merged(experts(256, 6, 2048, 0), json!({ "n_routed_experts": 256, "compress_ratios": ratios }));
     let minimax = json!({ "num_local_experts": 256, "num_experts_per_tok": 8, "rotary_dim": 64 });
-    let (none, wide_values, shared) = (json!({}), json!({ "linear_num_value_heads": 48 }), json!({ "num_kv_shared_layers": 18 }));
+    let none = json!({});
+    let wide_values = json!({ "linear_num_value_heads": 48 });
+    let shared = json!({ "num_kv_shared_layers": 18 });
     let cases: [(&str, &str, [usize; 7], Json, usize); 12] = [
         ("Llama 3.1 8B",      "llama",       [32, 4096, 32, 8,  128, 14336, 128_256], none.clone(),               8_030_261_248),
         ("Qwen2.5 7B",        "qwen2",       [28, 3584, 28, 4,  128, 18944, 152_064], none.clone(),               7_615_616_512),

@@ -45,7 +45,8 @@ fn a_bad_config_is_refused_by_name() {
 
 #[test]
 fn a_checkpoint_with_a_missing_or_a_further_expert_is_refused() {
-    let (config, last) = (tiny("minimax"), "model.layers.1.block_sparse_moe.experts.10.w2.weight");
+    let config = tiny("minimax");
+    let last = "model.layers.1.block_sparse_moe.experts.10.w2.weight";
     let mut tensors = seeded(&config);
     tensors.insert(last.replace("10", "11"), tensors[last].clone());
     assert_refused(Converted::from(&config, &tensors), "no place for tensor");
@@ -72,7 +73,8 @@ fn a_table_or_a_scale_that_does_not_fit_the_experts_is_refused() {
 /// Whatever a config allows must become a file that loads: a builder's panic would show here.
 #[test]
 fn any_odd_setting_in_a_config_is_refused_or_loads() {
-    let (mut loaded, mut refused) = (0, 0);
+    let mut loaded = 0;
+    let mut refused = 0;
     for name in RICHEST {
         for key in tiny(name).as_object().unwrap().keys() {
             for odd in [json!(0), json!(1), json!(3), json!(-1), json!(4e9), json!([]), json!("x")] {
@@ -106,7 +108,9 @@ fn any_odd_key_in_a_file_is_refused_or_loads() {
             for value in &odd {
                 let mut changed = model.clone();
                 changed.metadata.remove(key);
-                value.iter().for_each(|value| changed.metadata.set(key, value.clone()));
+                for value in value.iter() {
+                    changed.metadata.set(key, value.clone());
+                }
                 refused += usize::from(changed.load().is_err());
             }
         }

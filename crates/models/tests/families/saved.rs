@@ -91,7 +91,9 @@ fn an_mlx_adapter_reaches_each_expert_however_the_base_holds_them() {
         let mut wanted = unpacked(&base);
         for expert in 0..11_u8 {
             let matrix = format!("model.layers.1.{}.weight", apart.replace("{}", &expert.to_string()));
-            wanted.get_mut(&matrix).unwrap().1.iter_mut().for_each(|x| *x += 2.0 * f32::from(expert));
+            for x in wanted.get_mut(&matrix).unwrap().1.iter_mut() {
+                *x += 2.0 * f32::from(expert);
+            }
         }
         let merged = with_mlx_adapter(&tiny(name), &base, "lora", &trained);
         assert!(merged == Converted::from(&tiny(name), &wanted).unwrap(), "{name}");

@@ -1,14 +1,12 @@
 //! DFlash: a few Qwen3 layers fill a block of masks in one step. Their keys and values for the past come from the
 //! target's residual streams, and not from layers of their own.
 
-use std::iter::zip;
-
 use hf2q_graph::{Graph, Mask, Pairs, Rope, Tap, Value, Weight};
 
-use super::{Drafter, Drafting, Style, Target, wrong_target};
 use crate::Error;
 use crate::blocks::{Gating, Mlp, Projections, Trunk, Variation};
-use crate::family::Class;
+use crate::class::Class;
+use crate::drafting::{DrafterFamily, Drafting, Style, Target, wrong_target};
 use crate::heads::Heads;
 use crate::keys::{Keys, MAX_LAYERS, MAX_WIDTH};
 use crate::outline::Outline;
@@ -16,7 +14,7 @@ use crate::rope::RopeSettings;
 use crate::spec::Role::{Matrix, Norm};
 use crate::tensors::Tensors;
 
-pub(super) const MASK_TOKEN: &str = "tokenizer.ggml.mask_token_id";
+pub const MASK_TOKEN: &str = "tokenizer.ggml.mask_token_id";
 const MAX_BLOCK: usize = 1 << 10;
 
 #[derive(Debug)]
@@ -69,7 +67,7 @@ pub fn refuse_relatives<'a>(names: impl IntoIterator<Item = &'a str>) -> Result<
     Ok(())
 }
 
-impl Drafter for DFlash {
+impl DrafterFamily for DFlash {
     const CLASSES: &'static [Class] =
         &[Class { name: "DFlashDraftModel", model_type: "dflash", architecture: "dflash" }];
     type Weights<W> = Weights<W>;
@@ -119,7 +117,8 @@ impl Drafter for DFlash {
 
     #[rustfmt::skip]
     fn weights<W>(&self, t: &mut Tensors<W>) -> Result<Weights<W>, Error> {
-        let (d, h) = (self.hidden, self.heads.dim);
+        let d = self.hidden;
+        let h = self.heads.dim;
         let variation = Variation { biased: self.biased, biased_output: self.biased, ..Variation::PLAIN };
         Ok(Weights {
             rope:         self.rope.resolve(t)?,
@@ -139,7 +138,9 @@ impl Drafter for DFlash {
 
     fn attach(&self, w: &Weights<Weight>, target: Target) -> Result<Option<Drafting>, Error> {
         let [embed, head] = target.tables(self.hidden)?;
-        self.target_layers.iter().try_for_each(|&layer| target.require(Tap::Block(layer), self.hidden))?;
+        for &layer in &self.target_layers {
+            target.require(Tap::Block(layer), self.hidden)?;
+        }
         if self.mask_token >= embed.rows() {
             return Err(wrong_target(format!("a vocabulary that has the token {}", self.mask_token)));
         }
@@ -157,9 +158,9 @@ impl Drafter for DFlash {
         let draft = Graph::build(|g| {
             let logs = g.logs_of(&extended).split_off(target.graph.logs().len());
             let mut x = g.embed(embed) * scale.unwrap_or(1.0);
-            for (i, (b, (log, &mask))) in zip(&w.blocks, zip(logs, &self.masks)).enumerate() {
+            for (i, b) in w.blocks.iter().enumerate() {
                 let [q, k, v] = self.project(x.rms_norm(&b.attn_norm, self.eps), b, &w.rope);
-                x += b.projections.out.apply(q.attend(g.append(log, k, v), mask));
+                x += b.projections.out.apply(q.attend(g.append(logs[i], k, v), self.masks[i]));
                 x += b.ffn.apply(x.rms_norm(&b.ffn_norm, self.eps), Gating::SILU);
                 g.tap(Tap::Block(i), x);
             }
@@ -195,7 +196,7 @@ impl DFlash {
 }
 
 /// Gemma scales its embeddings, and its drafters were trained on those.
-pub(super) fn embedding_scale(architecture: &str, hidden: usize) -> Option<f32> {
+pub fn embedding_scale(architecture: &str, hidden: usize) -> Option<f32> {
     architecture.starts_with("gemma").then(|| (hidden as f32).sqrt())
 }
 

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use hf2q_formats::gguf::{self, Metadata, Value};
 use serde_json::Value as Json;
 
-use super::{Drafting, Target, dflash, wrong_target};
+use crate::drafting::wrong_target;
+pub use crate::drafting::{Drafting, NEXT_STATE, Style, Target};
 use crate::stores::GgufStore;
-use crate::{ARCHITECTURE, Error, class_of, deepseek4, family_of};
+use crate::{ARCHITECTURE, Error, class_of, deepseek4, dflash, family_of};
 
 fn setting(metadata: &Metadata, name: &str) -> Option<usize> {
     let key = format!("{}.{name}", metadata.get(ARCHITECTURE)?.as_str()?);
@@ -59,7 +60,8 @@ pub fn head_path(model: &Path) -> PathBuf {
 pub fn adopt_target(own: &mut Metadata, target: &Metadata) -> Result<(), Error> {
     let architecture =
         |metadata: &Metadata| metadata.get(ARCHITECTURE).and_then(Value::as_str).unwrap_or("").to_owned();
-    let (kind, target_kind) = (architecture(own), architecture(target));
+    let kind = architecture(own);
+    let target_kind = architecture(target);
     let hidden = setting(target, "embedding_length").unwrap_or(0);
     let wanted = ["embedding_length_out", "embedding_length"].map(|name| setting(own, name));
     if !wanted.contains(&Some(hidden)) {
@@ -74,8 +76,8 @@ pub fn adopt_target(own: &mut Metadata, target: &Metadata) -> Result<(), Error> 
     if kind != "dflash" {
         return Ok(());
     }
-    if let Some(scale) =
-        dflash::embedding_scale(&target_kind, hidden).filter(|_| setting(own, "embedding_scale").is_none())
+    if setting(own, "embedding_scale").is_none()
+        && let Some(scale) = dflash::embedding_scale(&target_kind, hidden)
     {
         own.set("dflash.embedding_scale", scale);
     }

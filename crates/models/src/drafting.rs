@@ -1,18 +1,12 @@
-//! Drafters: small networks that guess a model's next tokens from its own states.
+//! What a drafter provides. Drafters are small networks that guess a model's next tokens from its states.
 //!
-//! Invariant: what a drafter remembers of a sequence is written by its target's graph, into further logs of the
-//! target's state. So it is paged, rolled back and cached with the rest.
-
-mod dflash;
-mod file;
+//! Invariant: what a drafter remembers of a sequence is written by its target's graph, into further KV caches of
+//! the target's state. So it is paged, rolled back and cached with the rest.
 
 use hf2q_graph::{Graph, Op, Tap, Weight};
 
-pub(crate) use self::dflash::{DFlash, refuse_relatives};
-pub(crate) use self::file::is_head_alone;
-pub use self::file::{adopt_target, attach, head_config, head_path, is_drafter, is_drafter_config};
 use crate::Error;
-use crate::family::Class;
+use crate::class::Class;
 use crate::keys::Keys;
 use crate::outline::Outline;
 use crate::tensors::Tensors;
@@ -23,7 +17,7 @@ pub const NEXT_STATE: Tap = Tap::Named("next_state");
 /// A drafter, joined to its target.
 #[derive(Clone, Debug)]
 pub struct Drafting {
-    /// The target's graph, which also fills the drafter's logs.
+    /// The target's graph, which also fills the drafter's KV caches.
     pub target: Graph,
     /// Planned on the target's state. Its output is logits.
     pub draft: Graph,
@@ -59,7 +53,7 @@ pub struct Target<'a> {
 }
 
 /// A drafter's network, implemented by its validated config.
-pub(crate) trait Drafter: Sized {
+pub(crate) trait DrafterFamily: Sized {
     const CLASSES: &'static [Class];
     type Weights<W>;
 
@@ -73,17 +67,17 @@ pub(crate) trait Drafter: Sized {
 impl Target<'_> {
     /// Its embedding and its output head, which must be `hidden` wide.
     pub(crate) fn tables(&self, hidden: usize) -> Result<[&Weight; 2], Error> {
+        const PREDICTS: &str = "a model that predicts tokens";
         let mut ops = self.graph.nodes().iter().map(|node| &node.op);
         let embed = ops.find(|op| matches!(op, Op::Embed { .. })).and_then(Op::weight);
         let head = ops.rfind(|op| matches!(op, Op::Matmul { .. })).and_then(Op::weight);
-        match embed.zip(head) {
-            Some((embed, head)) if embed.columns() == hidden => Ok([embed, head]),
-            Some((embed, _)) => Err(wrong_target(format!(
-                "a hidden size of {hidden}, and the model's is {}",
-                embed.columns()
-            ))),
-            None => Err(wrong_target("a model that predicts tokens")),
+        let Some(embed) = embed else { return Err(wrong_target(PREDICTS)) };
+        let Some(head) = head else { return Err(wrong_target(PREDICTS)) };
+        if embed.columns() != hidden {
+            let found = embed.columns();
+            return Err(wrong_target(format!("a hidden size of {hidden}, and the model's is {found}")));
         }
+        Ok([embed, head])
     }
 
     /// Checks that a tap is there, and is this wide.
