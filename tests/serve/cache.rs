@@ -12,7 +12,8 @@ pub const KINDS: [&str; 3] = ["llama", "qwen35", "gemma4"];
 
 pub fn start(family: &str, flags: &str, persistent: Option<&Path>) -> Server {
     let folder = tempfile::tempdir().unwrap();
-    let (model, template) = (write_family(folder.path(), family), folder.path().join("template.jinja"));
+    let model = write_family(folder.path(), family);
+    let template = folder.path().join("template.jinja");
     std::fs::write(&template, TEMPLATE).unwrap();
     let mut command = serve();
     command.arg(model).arg("--chat-template").arg(template).args(flags.split_whitespace());
@@ -70,7 +71,8 @@ impl<'a> Client<'a> {
 fn twenty_turns_with_edits_forks_and_another_conversation_repeat_at_most_64_tokens_each() {
     for family in KINDS {
         let server = start(family, "--max-slots 1", None);
-        let (mut client, mut chats) = (Client::new(&server), [0, 1].map(|_| vec![say("system", 0, 300)]));
+        let mut client = Client::new(&server);
+        let mut chats = [0, 1].map(|_| vec![say("system", 0, 300)]);
         for turn in 0..20 {
             for (nth, chat) in chats.iter_mut().enumerate() {
                 chat.push(say("user", 2 * turn + nth, 70));
@@ -90,8 +92,8 @@ fn twenty_turns_with_edits_forks_and_another_conversation_repeat_at_most_64_toke
 #[test]
 fn an_interrupted_tool_loop_goes_on_from_where_its_reasoning_began() {
     let server = start("qwen35", "", None);
-    let (mut client, mut chat) =
-        (Client::new(&server), vec![say("user", 1, 900), say("assistant", 2, 50), say("user", 3, 100)]);
+    let mut client = Client::new(&server);
+    let mut chat = vec![say("user", 1, 900), say("assistant", 2, 50), say("user", 3, 100)];
     for round in 0..30 {
         client.ask(&chat, 2);
         let calls = json!({"tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]});
@@ -99,18 +101,21 @@ fn an_interrupted_tool_loop_goes_on_from_where_its_reasoning_began() {
     }
     chat.push(say("user", 4, 10));
     let turn = client.ask(&chat, 2);
-    assert!(turn.cached > 1050 && turn.repeated <= 16, "CA3: {} and {}", turn.cached, turn.repeated);
+    assert!(turn.cached > 1050 && turn.repeated <= 16, "{} and {}", turn.cached, turn.repeated);
 }
 
 #[test]
 fn a_repeat_after_a_long_answer_and_after_side_requests_comes_from_the_cache() {
     for family in KINDS {
         let server = start(family, "--max-slots 1", None);
-        let (mut client, chat) = (Client::new(&server), [say("user", 1, 700)]);
+        let mut client = Client::new(&server);
+        let chat = [say("user", 1, 700)];
         let first = client.ask(&chat, 150);
-        [2, 3].into_iter().for_each(|side| _ = client.ask(&[say("user", side, 20)], 5));
+        for side in [2, 3] {
+            _ = client.ask(&[say("user", side, 20)], 5);
+        }
         let again = client.ask(&chat, 150);
-        assert!(again.message == first.message && again.cached > 700, "CA4 and CA7, {family}");
+        assert!(again.message == first.message && again.cached > 700, "{family}");
     }
 }
 
@@ -124,15 +129,17 @@ fn what_came_before_does_not_change_an_answer() {
                 .map(|&own| Client::new(&server).ask(&[say("system", 0, 500), say("user", own, 30)], 30));
             answers.collect::<Vec<_>>().pop().unwrap()
         };
-        let (fresh, used) = (last(&[3]), last(&[1, 2, 3]));
-        assert!(fresh.message == used.message && used.cached > 500, "CA6, {family}");
+        let fresh = last(&[3]);
+        let used = last(&[1, 2, 3]);
+        assert!(fresh.message == used.message && used.cached > 500, "{family}");
     }
 }
 
 #[cfg(unix)]
 #[test]
 fn the_cache_outlives_a_restart_and_a_kill_but_not_a_change_of_settings() {
-    let (folder, mut chat) = (tempfile::tempdir().unwrap(), vec![say("user", 1, 15_000)]);
+    let folder = tempfile::tempdir().unwrap();
+    let mut chat = vec![say("user", 1, 15_000)];
     let run = |chat: &[Value], flags: &str, signal: &str| {
         let mut server = start("qwen35", flags, Some(folder.path()));
         let turn = Client::new(&server).ask(chat, 8);
@@ -145,7 +152,7 @@ fn the_cache_outlives_a_restart_and_a_kill_but_not_a_change_of_settings() {
     let [killed, after] = ["KILL", "TERM"].map(|signal| run(&chat, "--ctx 20000", signal));
     assert!(
         killed.cached > 15_000 && after.cached >= killed.cached && after.message == killed.message,
-        "CA5"
+        "the saved cache serves the next turn"
     );
     let short = [say("user", 4, 200)];
     assert_eq!(

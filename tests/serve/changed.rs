@@ -23,7 +23,9 @@ fn answer(server: &Server) -> Value {
 /// The same header, and other weights.
 fn altered(bytes: &[u8]) -> Vec<u8> {
     let mut altered = bytes.to_vec();
-    altered[bytes.len() / 4..].iter_mut().step_by(4).for_each(|byte| *byte ^= 0x55);
+    for byte in altered[bytes.len() / 4..].iter_mut().step_by(4) {
+        *byte ^= 0x55;
+    }
     altered
 }
 

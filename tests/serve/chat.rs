@@ -73,8 +73,8 @@ fn a_chat_is_the_same_with_a_model_and_with_a_server() {
 #[test]
 fn an_image_goes_with_the_next_message_and_is_read_once() {
     let folder = tempfile::tempdir().unwrap();
-    let (model, image) =
-        (crate::sight::write(folder.path(), &sighted("qwen35")), folder.path().join("a b.png"));
+    let model = crate::sight::write(folder.path(), &sighted("qwen35"));
+    let image = folder.path().join("a b.png");
     std::fs::write(&image, picture(1)).unwrap();
     let server = Server::serving(serve().arg(&model), "sighted", folder);
     let typed = format!("/image '{}'\nWhat is it?\nAnd now?\n", image.display());

@@ -91,7 +91,8 @@ fn greedy_takes_the_best_scored_token_unless_a_bias_says_otherwise() {
 
 #[test]
 fn every_spelling_of_a_constraint_holds() {
-    let (server, schema) = (Server::start(""), json!({"enum": [42]}));
+    let server = Server::start("");
+    let schema = json!({"enum": [42]});
     let cases = [
         json!({"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}}),
         json!({"json_schema": schema}),

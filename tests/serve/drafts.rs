@@ -142,8 +142,8 @@ fn outcome(generation: Generation) -> (Vec<(u32, Option<u32>)>, Summary) {
 
 fn drafts_change_nothing(device: DeviceKind, pairs: &[(&str, &str)]) {
     for (nth, &(target, drafter)) in pairs.iter().enumerate() {
-        let (folder, compute) =
-            (tempfile::tempdir().unwrap(), compute(device, [KvType::F16, KvType::F16, KvType::Q8][nth % 3]));
+        let folder = tempfile::tempdir().unwrap();
+        let compute = compute(device, [KvType::F16, KvType::F16, KvType::Q8][nth % 3]);
         let (model, mode) = pair(folder.path(), target, drafter);
         let mut requests: Vec<_> =
             [0.0, 0.8].into_iter().flat_map(|heat| [0, 3, 1].map(|few| request(few, heat))).collect();
@@ -201,7 +201,8 @@ mod thorough {
 
 #[test]
 fn five_hundred_tokens_of_a_quantized_model_are_the_same_at_each_length_of_draft() {
-    let (folder, compute) = (tempfile::tempdir().unwrap(), compute(DeviceKind::Cpu, KvType::F16));
+    let folder = tempfile::tempdir().unwrap();
+    let compute = compute(DeviceKind::Cpu, KvType::F16);
     let [target, draft] = ["q4_k_m", "q2_k"].map(|preset| {
         let path = folder.path().join(preset);
         Tiny::default().write_gguf(&path, preset.parse().unwrap()).unwrap();
@@ -217,17 +218,15 @@ fn five_hundred_tokens_of_a_quantized_model_are_the_same_at_each_length_of_draft
     let answer = |mode, block| outcome(start(&model, &compute, mode, block).submit(long.clone()).unwrap());
     let wanted = answer(Speculate::Off, None).0;
     for (got, summary) in (2..=9).map(|block| answer(Speculate::Draft, Some(block))) {
-        assert!(
-            got == wanted && summary.accepted > 0 && summary.accepted < summary.drafted,
-            "SP1: {summary:?}"
-        );
+        assert!(got == wanted && summary.accepted > 0 && summary.accepted < summary.drafted, "{summary:?}");
     }
 }
 
 #[test]
 fn a_saved_cache_serves_any_drafter_and_keeps_its_own_drafters_memory() {
     for (target, drafter) in [("qwen35", "mtp"), ("gemma4", "dflash"), ("deepseek4", "mtp")] {
-        let (folder, compute) = (tempfile::tempdir().unwrap(), compute(DeviceKind::Cpu, KvType::F16));
+        let folder = tempfile::tempdir().unwrap();
+        let compute = compute(DeviceKind::Cpu, KvType::F16);
         let (model, mode) = pair(folder.path(), target, drafter);
         let answer = |mode, cache: &str| {
             let persistence = Some(Persistence { folder: folder.path().join(cache), budget: 1 << 30 });
@@ -263,8 +262,8 @@ fn drafts_obey_a_schema_and_a_budget_for_reasoning() {
     // Once the fence is refused all logits are equal, so a bias picks the object, which is token 270.
     let schema = json!({"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": {"a": 1}}}});
     for (case, changes, reasoning) in [
-        ("SP3", json!({"response_format": schema, "logit_bias": {"270": 1}}), "one two three four"),
-        ("SP4", json!({"thinking_budget": 3}), "one two three"),
+        ("a schema", json!({"response_format": schema, "logit_bias": {"270": 1}}), "one two three four"),
+        ("a budget", json!({"thinking_budget": 3}), "one two three"),
     ] {
         let asked = merged(crate::request(json!({"temperature": 0, "max_tokens": 40})), changes);
         let [plain, drafted] = servers.each_ref().map(|server| server.post(CHAT, &asked).json(200));
@@ -275,11 +274,10 @@ fn drafts_obey_a_schema_and_a_budget_for_reasoning() {
             "{case}"
         );
         let content = message["content"].as_str().unwrap();
-        assert!(if case == "SP3" {
-            serde_json::from_str::<Value>(content).unwrap() == json!({"a": 1})
-        } else {
-            !content.is_empty()
-        });
+        if case == "a schema" {
+            assert_eq!(serde_json::from_str::<Value>(content).unwrap(), json!({"a": 1}));
+        }
+        assert!(!content.is_empty(), "{case}");
         let count = |name| drafted["usage"]["completion_tokens_details"][name].as_u64().unwrap();
         assert!(
             count("accepted_tokens") > 0 && count("accepted_tokens") < count("drafted_tokens"),
@@ -307,9 +305,9 @@ fn published() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     write(folder.path(), "target", config("qwen35"));
     Tiny { config: dflash(), ..Tiny::default() }.write_checkpoint(&folder.path().join("dflash")).unwrap();
-    ["tokenizer.json", "tokenizer_config.json"]
-        .iter()
-        .for_each(|name| std::fs::remove_file(folder.path().join("dflash").join(name)).unwrap());
+    for name in ["tokenizer.json", "tokenizer_config.json"].iter() {
+        std::fs::remove_file(folder.path().join("dflash").join(name)).unwrap();
+    }
     folder
 }
 

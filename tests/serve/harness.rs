@@ -96,7 +96,8 @@ impl Server {
 
     /// Sends a request, and leaves its answer to be read.
     pub fn open(&self, route: &str, body: &Value) -> BufReader<TcpStream> {
-        let (mut socket, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
+        let mut socket = TcpStream::connect(&self.address).unwrap();
+        let body = body.to_string();
         write!(socket, "{route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}", body.len())
             .unwrap();
         socket.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
@@ -105,8 +106,8 @@ impl Server {
 
     /// A figure of `/metrics`, summed over the models whose ids begin with `model`.
     pub fn metric(&self, name: &str, model: &str) -> f64 {
-        let (text, start) =
-            (self.call("GET /metrics", &[], "").body, format!("hf2q_{name}{{model=\"{model}"));
+        let text = self.call("GET /metrics", &[], "").body;
+        let start = format!("hf2q_{name}{{model=\"{model}");
         let lines: Vec<_> = text.lines().filter(|line| line.starts_with(&start)).collect();
         assert!(!lines.is_empty(), "{text}");
         lines.iter().map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()

@@ -43,7 +43,8 @@ fn assert_refused(reply: Reply, code: &str, words: &str) {
 
 #[test]
 fn every_protocol_takes_images_from_the_user_and_from_tools() {
-    let (server, file) = (seeing(""), picture(1));
+    let server = seeing("");
+    let file = picture(1);
     let openai = image_part(&data_url(&file));
     let responses = json!({"type": "input_image", "image_url": data_url(&file)});
     let anthropic = json!({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": base64(&file)}});
@@ -95,7 +96,8 @@ fn every_protocol_takes_images_from_the_user_and_from_tools() {
 
 #[test]
 fn what_cannot_be_shown_is_refused_with_its_cause() {
-    let (server, file) = (seeing("--ctx 512"), picture(1));
+    let server = seeing("--ctx 512");
+    let file = picture(1);
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("private.png");
     std::fs::write(&path, &file).unwrap();
@@ -129,7 +131,8 @@ fn what_cannot_be_shown_is_refused_with_its_cause() {
 
 #[test]
 fn images_may_take_a_body_past_the_limit_for_text() {
-    let (server, mut padded) = (seeing(""), picture(1));
+    let server = seeing("");
+    let mut padded = picture(1);
     padded.resize(13 << 20, 0);
     chat(&server, json!([image_part(&data_url(&padded))])).json(200);
     assert_eq!(chat(&server, json!([{"type": "text", "text": "image".repeat(7 << 19)}])).status, 413);
@@ -137,8 +140,10 @@ fn images_may_take_a_body_past_the_limit_for_text() {
 
 /// A host on loopback, which counts its requests. `/to/URL` redirects, and `/image` has a picture.
 fn host() -> (String, Arc<AtomicUsize>) {
-    let (listener, requests) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(AtomicUsize::new(0)));
-    let (address, counted) = (listener.local_addr().unwrap().to_string(), requests.clone());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let requests = Arc::new(AtomicUsize::new(0));
+    let address = listener.local_addr().unwrap().to_string();
+    let counted = requests.clone();
     std::thread::spawn(move || {
         for mut socket in listener.incoming().flatten() {
             counted.fetch_add(1, Ordering::SeqCst);

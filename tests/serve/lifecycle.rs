@@ -19,8 +19,8 @@ fn lasting(max_tokens: usize, stream: bool) -> Value {
 
 /// Starts a request that would run for hours.
 fn endless(server: &Server, stream: bool) -> BufReader<TcpStream> {
-    let (before, client) =
-        (server.metric("generated_tokens_total", ""), server.open(COMPLETIONS, &lasting(900_000, stream)));
+    let before = server.metric("generated_tokens_total", "");
+    let client = server.open(COMPLETIONS, &lasting(900_000, stream));
     eventually(|| server.metric("generated_tokens_total", "") > before);
     client
 }
@@ -37,7 +37,7 @@ fn a_client_that_leaves_frees_its_slot_and_its_prompt_stays_cached() {
         let usage = &server.post(COMPLETIONS, &lasting(100, false)).json(200)["usage"];
         assert!(
             usage["completion_tokens"] == 100 && usage["prompt_tokens_details"]["cached_tokens"] == 12,
-            "AP5: {usage}"
+            "{usage}"
         );
     }
 }
@@ -49,11 +49,13 @@ fn a_waiting_stream_opens_at_once_and_stays_alive_and_a_full_queue_says_when_to_
     let mut responses = server.open(RESPONSES, &json!({"input": "Hi", "stream": true}));
     let [mut messages, mut completions] =
         [MESSAGES, COMPLETIONS].map(|route| server.open(route, &request(json!({"stream": true}))));
-    // AP4. The second `in_progress` comes only with time.
-    ["created", "in_progress", "in_progress"]
-        .into_iter()
-        .for_each(|name| await_line(&mut responses, &format!("event: response.{name}")));
-    ["event: message_start", "event: ping"].into_iter().for_each(|line| await_line(&mut messages, line));
+    // The second `in_progress` comes only with time.
+    for name in ["created", "in_progress", "in_progress"] {
+        await_line(&mut responses, &format!("event: response.{name}"));
+    }
+    for line in ["event: message_start", "event: ping"] {
+        await_line(&mut messages, line);
+    }
     await_line(&mut completions, ": keep-alive");
     server.call("GET /v1/models", &[], "").json(200);
 
@@ -85,7 +87,8 @@ fn a_signal_lets_requests_finish_and_a_second_ends_them() {
 
 #[test]
 fn models_are_loaded_by_name_and_the_least_recently_used_makes_room() {
-    let (folder, names) = (tempfile::tempdir().unwrap(), ["a", "b", "c"]);
+    let folder = tempfile::tempdir().unwrap();
+    let names = ["a", "b", "c"];
     let paths = names.map(|name| folder.path().join(format!("{name}.gguf")));
     for (path, preset) in paths.iter().zip(["q8_0", "q4_0", "f16"]) {
         Tiny::default().write_gguf(path, preset.parse().unwrap()).unwrap();
@@ -106,7 +109,11 @@ fn models_are_loaded_by_name_and_the_least_recently_used_makes_room() {
     let [a, b, _, c, b_again] = ["a", "b", "A", "c", "b"].map(ask);
     assert_eq!([a.0, b.0, c.0, b_again.0], [[1, 0, 0], [1, 1, 0], [1, 0, 1], [0, 1, 1]]);
     assert!(b.1 == b_again.1 && a.1 != b.1);
-    std::thread::scope(|scope| (0..9).for_each(|nth| _ = scope.spawn(move || ask(names[nth % 3]))));
+    std::thread::scope(|scope| {
+        for nth in 0..9 {
+            scope.spawn(move || ask(names[nth % 3]));
+        }
+    });
     let error = server.post(COMPLETIONS, &request(json!({"model": "d"}))).json(404);
     assert!(error["error"]["message"].as_str().unwrap().contains("`a` or `b` or `c`"));
     server.call("GET /readyz", &[], "").json(200);
@@ -115,7 +122,9 @@ fn models_are_loaded_by_name_and_the_least_recently_used_makes_room() {
 #[test]
 fn metrics_count_tokens_hits_and_times() {
     let server = Server::start("");
-    (0..2).for_each(|_| _ = server.post(COMPLETIONS, &lasting(5, false)).json(200));
+    for _ in 0..2 {
+        _ = server.post(COMPLETIONS, &lasting(5, false)).json(200);
+    }
     let names = [
         "prompt_tokens_total",
         "cached_tokens_total",

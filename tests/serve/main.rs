@@ -125,7 +125,7 @@ fn other_spellings_of_a_request_get_the_same_answer() {
     }
     assert_ne!(answer(CHAT, &json!({})), answer(CHAT, &json!({"seed": -2})));
     let spelled = answer(CHAT, &say("user", json!("Hi<|im_end|>"))).1;
-    assert_eq!(spelled, 21 + "<|im_end|>".len(), "SE4");
+    assert_eq!(spelled, 21 + "<|im_end|>".len(), "a marker in a message stays text");
 }
 
 #[test]

@@ -23,7 +23,8 @@ fn assert_within(server: &Server, ceiling: f64) {
 
 #[test]
 fn conversations_that_need_twice_the_ceiling_are_all_answered_under_it() {
-    let (folder, mut tiny) = (tempfile::tempdir().unwrap(), Tiny::default());
+    let folder = tempfile::tempdir().unwrap();
+    let mut tiny = Tiny::default();
     // 64 KiB of state for each token.
     let heavy = json!({"hidden_size": 32, "head_dim": 256, "num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 8});
     tiny.config = merged(tiny.config, heavy);
@@ -35,8 +36,9 @@ fn conversations_that_need_twice_the_ceiling_are_all_answered_under_it() {
         server.post(COMPLETIONS, &json!({"prompt": vec![own; length], "max_tokens": 2, "ignore_eos": true}))
     };
     std::thread::scope(|scope| {
-        (0..17)
-            .for_each(|own| _ = scope.spawn(move || [100, 200, 300].map(|length| ask(own, length).json(200))))
+        for own in 0..17 {
+            scope.spawn(move || [100, 200, 300].map(|length| ask(own, length).json(200)));
+        }
     });
     ask(0, 600).json(400);
     ask(0, 10).json(200);
@@ -48,10 +50,11 @@ fn snapshots_count_against_the_ceiling_and_the_newest_stay() {
     for family in &KINDS[1..] {
         let flags = format!("--memory {} --ctx 4096 --max-slots 1 --kv-cache-budget 500KB", ceiling(60));
         let server = start(family, &flags, None);
-        let (mut client, mut chat) = (Client::new(&server), Vec::new());
+        let mut client = Client::new(&server);
+        let mut chat = Vec::new();
         for turn in 0..50 {
             chat.push(say("user", turn, 12));
-            assert!(client.ask(&chat, 2).repeated <= 64, "ME2: {family}, turn {turn}");
+            assert!(client.ask(&chat, 2).repeated <= 64, "{family}, turn {turn}");
             chat.push(say("assistant", turn, 12));
         }
         assert_within(&server, ceiling(60));

@@ -71,21 +71,29 @@ fn the_billing_line_is_dropped_and_a_late_system_message_is_kept() {
             .json(200)
     };
     let [first, second] = ["aaa", "bbbbb"].map(billed);
-    assert!(prompt_tokens(&first) == prompt_tokens(&second) && second["usage"]["input_tokens"] == 1, "CA1");
+    assert!(
+        prompt_tokens(&first) == prompt_tokens(&second) && second["usage"]["input_tokens"] == 1,
+        "the billing line changes no token"
+    );
 
     let messages = json!([{"role": "user", "content": "Go"}, {"role": "system", "content": "late"}]);
     let both = server.post(MESSAGES, &request(json!({"system": "early", "messages": messages}))).json(200);
-    assert_eq!(prompt_tokens(&both), prompt_tokens(&first) + "\n\nlate".len() as u64, "AP1");
+    assert_eq!(
+        prompt_tokens(&both),
+        prompt_tokens(&first) + "\n\nlate".len() as u64,
+        "both system texts are kept"
+    );
 }
 
 #[test]
 fn each_turn_of_a_tool_loop_reuses_the_whole_last_prompt() {
     let server = server();
-    let (mut messages, mut last) = (vec![json!({"role": "user", "content": "Go"})], 0);
+    let mut messages = vec![json!({"role": "user", "content": "Go"})];
+    let mut last = 0;
     for turn in 0..10 {
         let reply = server.post(MESSAGES, &request(json!({"messages": messages}))).json(200);
         // Only the last token of the assistant's header differs.
-        assert!(reply["usage"]["cache_read_input_tokens"].as_u64().unwrap() + 1 >= last, "CA2: {reply}");
+        assert!(reply["usage"]["cache_read_input_tokens"].as_u64().unwrap() + 1 >= last, "{reply}");
         last = prompt_tokens(&reply);
         let blocks = json!([{"type": "thinking", "thinking": "plan"}, {"type": "tool_use", "id": "1", "name": "f", "input": {"n": turn}}]);
         let result = json!([{"type": "tool_result", "tool_use_id": "1", "content": "ok"}, {"type": "text", "text": "<system-reminder>"}]);
@@ -129,7 +137,7 @@ fn errors_and_stops_have_anthropics_names() {
         (say("x".into()), "end_turn"),
     ];
     for (changes, reason) in stops {
-        assert_eq!(server.post(MESSAGES, &request(changes)).json(200)["stop_reason"], reason, "AP3");
+        assert_eq!(server.post(MESSAGES, &request(changes)).json(200)["stop_reason"], reason);
     }
 }
 
@@ -138,5 +146,5 @@ fn a_huge_tool_result_is_refused_and_the_server_stays_up() {
     let server = server();
     let result = json!([{"type": "tool_result", "tool_use_id": "1", "content": "Z".repeat(131_072)}]);
     server.post(MESSAGES, &request(json!({"messages": [{"role": "user", "content": result}]}))).json(400);
-    assert_eq!(server.post(MESSAGES, &request(json!({}))).json(200)["stop_reason"], "tool_use", "TX1");
+    assert_eq!(server.post(MESSAGES, &request(json!({}))).json(200)["stop_reason"], "tool_use");
 }

@@ -63,8 +63,8 @@ fn namespaces_and_custom_tools_map_both_ways() {
     let server = server();
     let first = server.post(RESPONSES, &request(json!({}))).json(200);
     let output = first["output"].as_array().unwrap();
-    assert!(output[2]["namespace"] == "mcp__notes" && output[2]["name"] == "find", "TL1");
-    assert!(output[3]["type"] == "custom_tool_call" && output[3]["input"] == PATCH, "TL2");
+    assert!(output[2]["namespace"] == "mcp__notes" && output[2]["name"] == "find");
+    assert!(output[3]["type"] == "custom_tool_call" && output[3]["input"] == PATCH);
     let results = [(2, "function_call_output"), (3, "custom_tool_call_output")];
     let results =
         results.map(|(at, kind)| json!({"type": kind, "call_id": output[at]["call_id"], "output": "ok"}));
@@ -91,7 +91,7 @@ fn namespaces_and_custom_tools_map_both_ways() {
     assert_eq!(
         second["usage"]["input_tokens"],
         first["usage"]["input_tokens"].as_u64().unwrap() + added,
-        "TL1: it renders as it was written"
+        "it renders as it was written"
     );
 }
 
@@ -99,9 +99,10 @@ fn namespaces_and_custom_tools_map_both_ways() {
 fn limits_and_refusals_have_the_forms_that_codex_reads() {
     let server = server();
     let long = request(json!({"input": "x".repeat(5000)}));
-    assert_eq!(server.post(RESPONSES, &long).json(400)["error"]["code"], "context_length_exceeded", "AP2");
+    assert_eq!(server.post(RESPONSES, &long).json(400)["error"]["code"], "context_length_exceeded");
     let events = server.post(RESPONSES, &merged(long, json!({"stream": true}))).events();
-    let (last, error) = (events.last().unwrap(), &events.last().unwrap()["response"]["error"]);
+    let last = events.last().unwrap();
+    let error = &events.last().unwrap()["response"]["error"];
     assert!(
         events[0]["type"] == "response.created"
             && last["type"] == "response.failed"

@@ -82,11 +82,14 @@ pub fn write(path: &Path, template: &str, first: &[&str], second: &[&str]) -> st
             links.push((last.replace(id), id));
         }
     }
-    let (mut embedding, mut head) = (vec![0f32; tokens.len() * WIDTH], vec![0f32; tokens.len() * WIDTH]);
+    let mut embedding = vec![0f32; tokens.len() * WIDTH];
+    let mut head = vec![0f32; tokens.len() * WIDTH];
     for (id, row) in embedding.chunks_mut(WIDTH).enumerate() {
         row[links.iter().position(|(token, _)| *token == Some(id)).unwrap_or(0)] = 1.0;
     }
-    links.iter().enumerate().for_each(|(channel, (_, next))| head[next * WIDTH + channel] = 10.0);
+    for (channel, (_, next)) in links.iter().enumerate() {
+        head[next * WIDTH + channel] = 10.0;
+    }
 
     let mut tensors = vec![("token_embd".to_owned(), embedding), ("output".to_owned(), head)];
     tensors.extend(

@@ -145,7 +145,8 @@ fn drafts_are_checked_and_kept_after_an_image() {
             // With two tokens to choose from, even random weights guess well.
             let logit_bias = vec![(97, 50.0), (98, 50.0)];
             let request = Request { logit_bias, max_tokens: Some(60), ..request(&["#abba"], &[picture(1)]) };
-            let (mut scores, mut accepted) = (Vec::new(), 0);
+            let mut scores = Vec::new();
+            let mut accepted = 0;
             for event in engine.submit(request).unwrap().events {
                 match event {
                     Event::Token { id, scores: Some(own), .. } => {
@@ -157,8 +158,8 @@ fn drafts_are_checked_and_kept_after_an_image() {
             }
             (scores, accepted)
         };
-        let ((plain, _), (drafted, accepted)) =
-            (answer(Speculation::OFF), answer(Speculation { mode, block: Some(4) }));
+        let (plain, _) = answer(Speculation::OFF);
+        let (drafted, accepted) = answer(Speculation { mode, block: Some(4) });
         assert!(plain.len() == 60 && drafted == plain && accepted > 0, "{family}: {accepted}");
     }
 }

@@ -21,7 +21,8 @@ fn request(changes: Value) -> Value {
 /// The reasoning, the content, each call's name and arguments, and the finish reason. A stream must say the same.
 fn ask(server: &Server, changes: Value) -> Value {
     let choice = server.post(CHAT, &request(changes.clone())).json(200)["choices"][0].take();
-    let (message, text) = (&choice["message"], |value: &Value| value.as_str().unwrap_or_default().to_owned());
+    let message = &choice["message"];
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let calls = message["tool_calls"].as_array().into_iter().flatten();
     let calls: Vec<_> =
         calls.map(|call| ["name", "arguments"].map(|key| text(&call["function"][key]))).collect();
@@ -65,13 +66,21 @@ fn calls_follow_tool_choice_and_their_limit() {
     assert_eq!(ask(&server, json!({"stop": ["plan", "king"]})), json!(["plan", "Loo", [], "stop"]));
 
     let cut = ask(&server, json!({"max_tokens": 4}));
-    assert_eq!(cut, json!(["plan", "Looking.", [["f", "{\"text\":\"  a "]], "length"]), "TL9");
+    assert_eq!(
+        cut,
+        json!(["plan", "Looking.", [["f", "{\"text\":\"  a "]], "length"]),
+        "a limit cuts the call"
+    );
     let history = json!([
         {"role": "user", "content": "Go"},
         {"role": "assistant", "content": null, "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": cut[2][0][1]}}]},
         {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "cut short"}]},
     ]);
-    assert_eq!(ask(&server, json!({"messages": history})), json!(["", "Done.", [], "stop"]), "TL9");
+    assert_eq!(
+        ask(&server, json!({"messages": history})),
+        json!(["", "Done.", [], "stop"]),
+        "the cut call comes back as history"
+    );
 }
 
 #[test]
@@ -97,7 +106,7 @@ fn reasoning_has_a_switch_and_a_budget_and_a_prefix_goes_past_it() {
     assert_eq!(
         ask(&server, json!({})),
         json!(["one two three", "{\"queries\":[\"rain\"]}", [], "stop"]),
-        "TX5"
+        "JSON after reasoning is the content"
     );
     let usage = server.post(CHAT, &request(json!({}))).json(200)["usage"].take();
     assert_eq!(usage["completion_tokens_details"]["reasoning_tokens"], 4);
@@ -122,7 +131,7 @@ fn reasoning_has_a_switch_and_a_budget_and_a_prefix_goes_past_it() {
 fn a_reply_may_open_with_a_control_token() {
     let template = "{# <channel|> #}{% for m in messages %}{{ m.content }}{% endfor %}";
     let server = Server::scripted(template, &["<|channel>", "thought\nplan", "<channel|>", "Hi"], "");
-    assert_eq!(ask(&server, json!({"tools": []})), json!(["plan", "Hi", [], "stop"]), "TX3");
+    assert_eq!(ask(&server, json!({"tools": []})), json!(["plan", "Hi", [], "stop"]));
     assert_eq!(ask(&server, json!({"tools": [], "regex": "Ho"})), json!(["plan", "Ho", [], "stop"]));
 }
 
@@ -141,6 +150,6 @@ fn a_template_without_tools_gets_a_prompt_and_a_grammar_for_thirty_large_ones() 
         "\n</tool_call>",
     ];
     let wanted = json!(["", "", [["t7", "{\"file\":{\"body\":\"x\"}}"]], "tool_calls"]);
-    assert_eq!(ask(&Server::scripted(plain, &pieces, ""), tools.clone()), wanted, "TL10");
-    assert_eq!(ask(&Server::scripted(TEMPLATE, &["</think>", "hi"], ""), tools)[1], "hi", "TL10");
+    assert_eq!(ask(&Server::scripted(plain, &pieces, ""), tools.clone()), wanted);
+    assert_eq!(ask(&Server::scripted(TEMPLATE, &["</think>", "hi"], ""), tools)[1], "hi");
 }

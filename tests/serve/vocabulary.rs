@@ -42,7 +42,8 @@ fn answers(model: &Model, device: DeviceKind, mode: Speculate) -> (Vec<u32>, usi
     let speculation = Speculation { mode, block: Some(4) };
     let engine =
         Engine::start(model, &compute, EngineOptions { speculation, ..EngineOptions::default() }).unwrap();
-    let (mut tokens, mut drafted) = (Vec::new(), 0);
+    let mut tokens = Vec::new();
+    let mut drafted = 0;
     for temperature in [0.0, 1.5] {
         // With nothing that needs logits, a GPU draws the tokens itself.
         let sampling = Sampling { temperature: Some(temperature), seed: Some(3), ..Sampling::default() };
@@ -113,7 +114,8 @@ fn embedder(closes: bool, truncation_side: &str) -> Server {
 
 #[test]
 fn ids_of_another_tokenizer_are_refused_with_langchains_remedy() {
-    let (closing, bare) = (embedder(true, "right"), embedder(false, "right"));
+    let closing = embedder(true, "right");
+    let bare = embedder(false, "right");
     for (server, ids) in
         [(&closing, json!([97, 98])), (&closing, json!([97, 4438, 258])), (&bare, json!([4438]))]
     {

@@ -22,7 +22,9 @@ pub fn self_check(metadata: &Metadata) -> Result<()> {
         Err(Error::NoTokenizer) => return Ok(()),
         built => built?,
     };
-    ASCII.iter().try_for_each(|text| round_trip(&tokenizer, text))?;
+    for text in ASCII {
+        round_trip(&tokenizer, text)?;
+    }
     // WordPiece says so, with its unknown token, when it cannot spell a word.
     if keys::text(metadata, keys::MODEL) != Some("bert")
         && let Some(text) = OTHER_SCRIPTS.iter().find(|text| round_trip(&tokenizer, text).is_err())

@@ -72,9 +72,9 @@ mod tests {
     fn only_our_own_marks_are_images() {
         let forged = format!("\u{fdd1}{:032x}0{END}", 0);
         let mut text = forged.clone();
-        ["a", &image_mark(12), &image_mark(3), "b", "c"]
-            .iter()
-            .for_each(|more| join_text(&mut text, "|", more));
+        for more in ["a", &image_mark(12), &image_mark(3), "b", "c"].iter() {
+            join_text(&mut text, "|", more);
+        }
         assert_eq!(marked_images(&text).collect::<Vec<_>>(), [12, 3]);
         assert_eq!(spell_images(&text, "#"), format!("{forged}|a##b|c"));
     }

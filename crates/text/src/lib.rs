@@ -3,6 +3,7 @@
 //! `vocab::export` copies a checkpoint's tokenizer into GGUF metadata. Everything else is built
 //! from that metadata alone, so that the files of other converters work too.
 
+mod alphabet;
 mod check;
 mod conversation;
 mod dialect;

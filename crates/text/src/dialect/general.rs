@@ -9,7 +9,8 @@ const INSTRUCTIONS: &str = "To call a tool, write exactly this, and then wait fo
     If you need no tool, answer as usual.";
 
 pub fn spell_out(messages: Vec<Message>, tools: &[Tool]) -> Vec<Message> {
-    let (mut plain, mut follows_result) = (Vec::<Message>::new(), false);
+    let mut plain = Vec::<Message>::new();
+    let mut follows_result = false;
     for mut message in messages {
         for call in std::mem::take(&mut message.calls) {
             let separator = if message.content.is_empty() { "" } else { "\n" };
@@ -20,9 +21,9 @@ pub fn spell_out(messages: Vec<Message>, tools: &[Tool]) -> Vec<Message> {
         if is_result {
             message = Message::new(Role::User, format!("<tool_result>\n{}\n</tool_result>", message.content));
         }
-        match plain.last_mut().filter(|_| is_result && follows_result) {
-            Some(last) => last.append(&message.content),
-            None => plain.push(message),
+        match plain.last_mut() {
+            Some(last) if is_result && follows_result => last.append(&message.content),
+            _ => plain.push(message),
         }
         follows_result = is_result;
     }

@@ -30,7 +30,7 @@ pub struct Habits {
     efforts: Vec<usize>,
 }
 
-struct Probe<'a> {
+struct TemplateProbe<'a> {
     template: &'a ChatTemplate,
     tokenizer: &'a Tokenizer,
     adds_reasoning: bool,
@@ -39,10 +39,10 @@ struct Probe<'a> {
 impl Habits {
     pub fn of(template: &ChatTemplate, tokenizer: &Tokenizer) -> Self {
         let renders_answer = |adds_reasoning| {
-            Probe { template, tokenizer, adds_reasoning }.keeps_order(&[User, Assistant, User])
+            TemplateProbe { template, tokenizer, adds_reasoning }.keeps_order(&[User, Assistant, User])
         };
         let needs_reasoning = !renders_answer(false) && renders_answer(true);
-        let probe = Probe { template, tokenizer, adds_reasoning: needs_reasoning };
+        let probe = TemplateProbe { template, tokenizer, adds_reasoning: needs_reasoning };
         let has_system = probe.keeps_order(&[System, User]);
         let after_system = |roles: &[Role]| {
             let system: &[Role] = if has_system { &[System] } else { &[] };
@@ -97,7 +97,7 @@ pub fn reasoning_parts(message: &Message) -> Json {
 
 /// Whether the template reads [`reasoning_parts`], and not `reasoning_content`.
 pub fn takes_reasoning_as_part(template: &ChatTemplate, tokenizer: &Tokenizer, thought: Thought) -> bool {
-    let probe = Probe { template, tokenizer, adds_reasoning: false };
+    let probe = TemplateProbe { template, tokenizer, adds_reasoning: false };
     let answer = Message { reasoning: "reasoned".to_owned(), ..Message::new(Assistant, "word") };
     let render = |answer: Json| {
         let mut chat = Chat::new(&[]);
@@ -119,7 +119,7 @@ fn round(text: &str, count: usize) -> Vec<Message> {
     [vec![Message { calls, ..Message::new(Assistant, text) }], results].concat()
 }
 
-impl Probe<'_> {
+impl TemplateProbe<'_> {
     fn chat(&self, messages: &[Message]) -> Chat {
         let mut chat = Chat::new(&[]);
         chat.set(

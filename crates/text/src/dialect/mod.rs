@@ -45,7 +45,7 @@ impl Dialect {
     pub fn new(mut template: ChatTemplate, tokenizer: &Tokenizer) -> Self {
         let tool_use = template.tool_use.take().map(|template| Box::new(Self::new(*template, tokenizer)));
         let habits = Habits::of(&template, tokenizer);
-        let syntax = Syntax::of(&template).filter(|_| habits.shows_tools);
+        let syntax = if habits.shows_tools { Syntax::of(&template) } else { None };
         let thought =
             (Thought::candidates(syntax).find(|thought| template.mentions(thought.close))).or_else(|| {
                 Thought::candidates(syntax).find(|thought| tokenizer.marker_id(thought.close).is_some())
@@ -104,7 +104,7 @@ impl Dialect {
         ids
     }
 
-    /// Landmarks take several more renderings, so they are found only if they are wanted.
+    /// Snapshot points take several more renderings, so they are found only if they are wanted.
     pub fn prompt(
         &self,
         tokenizer: &Tokenizer,
@@ -138,19 +138,21 @@ impl Dialect {
         let render = |messages: &[Message], has_header| -> Result<String> {
             let text = tokenizer
                 .render_shielded(&self.template, &self.variables(messages, &conversation, has_header))?;
-            Ok(match self.placeholder.as_deref().filter(|_| !images.is_empty()) {
-                Some(placeholder) => images::spell_images(&text, placeholder),
-                None => text,
+            Ok(match &self.placeholder {
+                Some(placeholder) if !images.is_empty() => images::spell_images(&text, placeholder),
+                _ => text,
             })
         };
         let mut text = render(&messages, !conversation.omits_header)?;
         if let Some(thought) = self.thought {
             let end = text.trim_end();
             let is_open = end.strip_suffix(thought.label).unwrap_or(end).ends_with(thought.open);
-            form.opening = match (is_open, end.ends_with(thought.close)) {
-                (true, _) => Opening::Reasoning,
-                (_, true) => Opening::Answer,
-                _ => Opening::Either,
+            form.opening = if is_open {
+                Opening::Reasoning
+            } else if end.ends_with(thought.close) {
+                Opening::Answer
+            } else {
+                Opening::Either
             };
         }
         if let Some(prefix) =
@@ -215,8 +217,9 @@ impl Dialect {
         if let Some(thinking) = thinking {
             chat.set("enable_thinking", thinking);
         }
-        let effort = conversation.effort.filter(|_| thinking == Some(true));
-        if let Some(Effort(effort)) = effort.and_then(|effort| self.habits.nearest(effort)) {
+        if thinking == Some(true)
+            && let Some(Effort(effort)) = conversation.effort.and_then(|effort| self.habits.nearest(effort))
+        {
             chat.set("reasoning_effort", Effort::NAMES[effort]);
         }
         for (name, value) in conversation.variables.iter().filter(|(name, _)| *name != "messages") {
@@ -245,7 +248,8 @@ impl Dialect {
             }
         }
         *text += &tokenizer.shield(&prefix.content);
-        (form.opening, form.prefix) = (Opening::Answer, prefix.content);
+        form.opening = Opening::Answer;
+        form.prefix = prefix.content;
     }
 }
 

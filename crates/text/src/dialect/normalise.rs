@@ -77,7 +77,8 @@ impl Dialect {
     /// The leading ones become one. A later one that cannot stand joins the message beside it, since a new
     /// user turn would make many templates drop earlier reasoning.
     fn place_system_messages(&self, messages: Vec<Message>) -> Vec<Message> {
-        let (mut placed, mut messages) = (Vec::<Message>::new(), messages.into_iter().peekable());
+        let mut placed = Vec::<Message>::new();
+        let mut messages = messages.into_iter().peekable();
         while let Some(mut message) = messages.next() {
             if message.role != Role::System {
                 placed.push(message);

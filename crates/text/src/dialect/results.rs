@@ -56,7 +56,11 @@ fn place(
     let mut unplaced = Vec::new();
     let mut strays = Vec::new();
     for result in results {
-        match by_id.get_mut(result.call_id.as_str()).filter(|_| !result.call_id.is_empty()) {
+        if result.call_id.is_empty() {
+            unplaced.push(result);
+            continue;
+        }
+        match by_id.get_mut(result.call_id.as_str()) {
             Some(same_id) => {
                 // The last call with an id also takes any further results under it.
                 let index = same_id[0];
@@ -68,9 +72,7 @@ fn place(
                     free => *free = Some(result),
                 }
             }
-            None if !result.call_id.is_empty() && earlier_calls.contains_key(&result.call_id) => {
-                strays.push(result)
-            }
+            None if earlier_calls.contains_key(&result.call_id) => strays.push(result),
             None => unplaced.push(result),
         }
     }

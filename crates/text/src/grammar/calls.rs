@@ -1,6 +1,6 @@
 //! The grammar of a reply that calls tools, in the model's own syntax.
 
-use super::json::{self, Style};
+use super::json::{self, JsonSpacing};
 use super::lark::{Lark, Unwritable, literal};
 use super::{gemma, tagged};
 use crate::reply::syntax::GEMMA_CALL;
@@ -34,7 +34,7 @@ pub fn call(lark: &mut Lark, syntax: Syntax, name: &str, schema: &Schema) -> Res
     let arguments = match (syntax, syntax.tags()) {
         (_, Some(tags)) => tagged::arguments(lark, syntax, tags, schema)?,
         (Syntax::Gemma, _) => gemma::arguments(lark, schema)?,
-        _ => lark.rule(json::rule(schema, schema.root(), Style::Spaced)),
+        _ => lark.rule(json::rule(schema, schema.root(), JsonSpacing::Spaced)),
     };
     let close = syntax.ends()[1];
     let [before, after] = match (syntax, syntax.tags()) {

@@ -4,20 +4,22 @@ use std::collections::HashMap;
 
 use serde_json::Value as Json;
 
-use super::json::{self, Style};
+use super::json::{self, JsonSpacing};
 use super::lark::{self, Lark, Reserved, Unwritable, literal, repeated};
 use crate::reply::syntax::GEMMA_QUOTE;
-use crate::schema::{ANY, Array, Count, Id, Number, Object, Schema, Shape, Text};
+use crate::schema::{
+    ANY, ArrayShape, Count, NumberShape, ObjectShape, Schema, TextShape, UnionId, ValueShape,
+};
 
-struct Writer<'a> {
+struct RuleWriter<'a> {
     lark: &'a mut Lark,
     schema: &'a Schema,
-    rules: HashMap<Id, Reserved>,
-    unwritten: Vec<(Id, Reserved)>,
+    rules: HashMap<UnionId, Reserved>,
+    unwritten: Vec<(UnionId, Reserved)>,
 }
 
 pub fn arguments(lark: &mut Lark, schema: &Schema) -> Result<String, Unwritable> {
-    let mut writer = Writer { lark, schema, rules: HashMap::new(), unwritten: Vec::new() };
+    let mut writer = RuleWriter { lark, schema, rules: HashMap::new(), unwritten: Vec::new() };
     let root = writer.any_of(schema.root())?;
     while let Some((union, rule)) = writer.unwritten.pop() {
         let body = writer.any_of(schema.shapes(union))?;
@@ -61,8 +63,8 @@ fn separated(item: &str, count: Count) -> String {
     format!("({item} {more}){}", if count.least == 0 { "?" } else { "" })
 }
 
-impl Writer<'_> {
-    fn value(&mut self, union: Id) -> String {
+impl RuleWriter<'_> {
+    fn value(&mut self, union: UnionId) -> String {
         let rule = self.rules.entry(union).or_insert_with(|| {
             let rule = self.lark.reserve();
             self.unwritten.push((union, rule));
@@ -71,25 +73,27 @@ impl Writer<'_> {
         rule.name()
     }
 
-    fn any_of(&mut self, shapes: &[Shape]) -> Result<String, Unwritable> {
+    fn any_of(&mut self, shapes: &[ValueShape]) -> Result<String, Unwritable> {
         let mut forms = Vec::new();
         for shape in shapes {
             self.lark.check_size()?;
             forms.push(match shape {
-                Shape::Any => self.any_of(&every_type())?,
-                Shape::Const(value) => constant(value),
-                Shape::Number(_) => self.lark.rule(json::rule(self.schema, [shape], Style::Spaced)),
-                Shape::Text(text) => {
+                ValueShape::Any => self.any_of(&every_type())?,
+                ValueShape::Const(value) => constant(value),
+                ValueShape::Number(_) => {
+                    self.lark.rule(json::rule(self.schema, [shape], JsonSpacing::Spaced))
+                }
+                ValueShape::Text(text) => {
                     format!("{} {}", literal(GEMMA_QUOTE), self.lark.raw_string(text, &[], "", GEMMA_QUOTE))
                 }
-                Shape::Array(array) => self.array(array),
-                Shape::Object(object) => self.object(object)?,
+                ValueShape::Array(array) => self.array(array),
+                ValueShape::Object(object) => self.object(object)?,
             });
         }
         Ok(forms.join(" | "))
     }
 
-    fn array(&mut self, array: &Array) -> String {
+    fn array(&mut self, array: &ArrayShape) -> String {
         let item = self.value(array.rest);
         if array.prefix.is_empty() {
             return format!(r#""[" {} "]""#, separated(&item, array.length));
@@ -105,7 +109,7 @@ impl Writer<'_> {
     }
 
     /// Keys come in order of their names, as the template writes them.
-    fn object(&mut self, object: &Object) -> Result<String, Unwritable> {
+    fn object(&mut self, object: &ObjectShape) -> Result<String, Unwritable> {
         // The rest of the object, where no entry has come yet and where one has.
         let [mut first, mut later] = self.extras(object)?;
         let mut properties: Vec<_> = object
@@ -126,7 +130,7 @@ impl Writer<'_> {
     }
 
     /// The end of an object after its properties: with none before it, and with some.
-    fn extras(&mut self, object: &Object) -> Result<[String; 2], Unwritable> {
+    fn extras(&mut self, object: &ObjectShape) -> Result<[String; 2], Unwritable> {
         let count = lark::extra_count(object)?;
         if object.extras.is_empty() || (object.lists_its_keys && !object.properties.is_empty()) {
             return Ok([literal("}"), literal("}")]);
@@ -142,11 +146,11 @@ impl Writer<'_> {
     }
 }
 
-fn every_type() -> Vec<Shape> {
-    let mut shapes = Vec::from([Json::Null, true.into(), false.into()].map(Shape::Const));
-    shapes.push(Shape::Number(Number::default()));
-    shapes.push(Shape::Text(Text::default()));
-    shapes.push(Shape::Array(Array { prefix: Vec::new(), rest: ANY, length: Count::default() }));
-    shapes.push(Shape::Object(Object::open()));
+fn every_type() -> Vec<ValueShape> {
+    let mut shapes = Vec::from([Json::Null, true.into(), false.into()].map(ValueShape::Const));
+    shapes.push(ValueShape::Number(NumberShape::default()));
+    shapes.push(ValueShape::Text(TextShape::default()));
+    shapes.push(ValueShape::Array(ArrayShape { prefix: Vec::new(), rest: ANY, length: Count::default() }));
+    shapes.push(ValueShape::Object(ObjectShape::open()));
     shapes
 }

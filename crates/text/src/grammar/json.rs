@@ -4,11 +4,11 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value as Json, json};
 
-use crate::schema::{ANY, Array, Id, Number, Object, Schema, Shape, Text};
+use crate::schema::{ANY, ArrayShape, NumberShape, ObjectShape, Schema, TextShape, UnionId, ValueShape};
 
 /// The space between tokens.
 #[derive(Clone, Copy)]
-pub enum Style {
+pub enum JsonSpacing {
     /// As the model likes, up to a deep indent, since a lost model can write space for ever.
     Free,
     /// As templates write it.
@@ -16,8 +16,12 @@ pub enum Style {
 }
 
 /// The body of a rule for a value with any of these shapes, which are from `schema`.
-pub fn rule<'a>(schema: &Schema, shapes: impl IntoIterator<Item = &'a Shape>, style: Style) -> String {
-    let mut writer = Writer { schema, named: HashSet::new(), unwritten: Vec::new() };
+pub fn rule<'a>(
+    schema: &Schema,
+    shapes: impl IntoIterator<Item = &'a ValueShape>,
+    style: JsonSpacing,
+) -> String {
+    let mut writer = RuleWriter { schema, named: HashSet::new(), unwritten: Vec::new() };
     let mut root = writer.any_of(shapes);
     let mut definitions = Map::new();
     while let Some(union) = writer.unwritten.pop() {
@@ -25,20 +29,22 @@ pub fn rule<'a>(schema: &Schema, shapes: impl IntoIterator<Item = &'a Shape>, st
     }
     root["$defs"] = definitions.into();
     root["x-guidance"] = match style {
-        Style::Free => json!({"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,40}"}),
-        Style::Spaced => json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "}),
+        JsonSpacing::Free => json!({"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,40}"}),
+        JsonSpacing::Spaced => {
+            json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "})
+        }
     };
     format!("%json {root}")
 }
 
-struct Writer<'a> {
+struct RuleWriter<'a> {
     schema: &'a Schema,
-    named: HashSet<Id>,
-    unwritten: Vec<Id>,
+    named: HashSet<UnionId>,
+    unwritten: Vec<UnionId>,
 }
 
-impl Writer<'_> {
-    fn reference(&mut self, union: Id) -> Json {
+impl RuleWriter<'_> {
+    fn reference(&mut self, union: UnionId) -> Json {
         if union == ANY || self.schema.shapes(union).is_empty() {
             return (union == ANY).into();
         }
@@ -48,19 +54,19 @@ impl Writer<'_> {
         json!({"$ref": format!("#/$defs/u{union}")})
     }
 
-    fn any_of<'a>(&mut self, shapes: impl IntoIterator<Item = &'a Shape>) -> Json {
-        let branch = |shape: &Shape| match shape {
-            Shape::Any => json!({}),
-            Shape::Const(value) => json!({"const": value}),
-            Shape::Number(shape) => number(shape),
-            Shape::Text(shape) => text(shape),
-            Shape::Array(shape) => self.array(shape),
-            Shape::Object(shape) => self.object(shape),
+    fn any_of<'a>(&mut self, shapes: impl IntoIterator<Item = &'a ValueShape>) -> Json {
+        let branch = |shape: &ValueShape| match shape {
+            ValueShape::Any => json!({}),
+            ValueShape::Const(value) => json!({"const": value}),
+            ValueShape::Number(shape) => number(shape),
+            ValueShape::Text(shape) => text(shape),
+            ValueShape::Array(shape) => self.array(shape),
+            ValueShape::Object(shape) => self.object(shape),
         };
         json!({"anyOf": shapes.into_iter().map(branch).collect::<Json>()})
     }
 
-    fn array(&mut self, array: &Array) -> Json {
+    fn array(&mut self, array: &ArrayShape) -> Json {
         let prefix: Json = array.prefix.iter().map(|&item| self.reference(item)).collect();
         let rest = self.reference(array.rest);
         let mut written =
@@ -71,7 +77,7 @@ impl Writer<'_> {
         written
     }
 
-    fn object(&mut self, object: &Object) -> Json {
+    fn object(&mut self, object: &ObjectShape) -> Json {
         let mut written = json!({"type": "object", "properties": {}, "additionalProperties": false});
         for property in &object.properties {
             written["properties"][&property.name] = self.reference(property.value);
@@ -97,7 +103,7 @@ fn anchored(pattern: &str) -> String {
     format!("^(?:{pattern})$")
 }
 
-fn text(text: &Text) -> Json {
+fn text(text: &TextShape) -> Json {
     let patterns: Json = text.patterns.iter().map(|pattern| json!({"pattern": anchored(pattern)})).collect();
     let mut written = json!({"type": "string", "minLength": text.length.least});
     if let Some(most) = text.length.most {
@@ -107,7 +113,7 @@ fn text(text: &Text) -> Json {
     written
 }
 
-fn number(number: &Number) -> Json {
+fn number(number: &NumberShape) -> Json {
     let mut written = json!({"type": if number.is_integer { "integer" } else { "number" }});
     if let Some(bound) = number.minimum {
         written[if bound.is_exclusive { "exclusiveMinimum" } else { "minimum" }] = bound.value.into();

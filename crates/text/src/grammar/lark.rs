@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value as Json;
 
-use crate::schema::{Count, Object, Text};
+use crate::schema::{Count, ObjectShape, TextShape};
 
 pub const MAX_BYTES: usize = 4 << 20;
 pub const MAX_RULES: usize = 20_000;
@@ -41,7 +41,7 @@ pub fn repeated(item: &str, count: Count) -> String {
 }
 
 /// How many extra entries an object may have.
-pub fn extra_count(object: &Object) -> Result<Count, Unwritable> {
+pub fn extra_count(object: &ObjectShape) -> Result<Count, Unwritable> {
     let required = object.required_count();
     let count = object.size.after(required);
     let is_free = object.size == Count::default();
@@ -52,7 +52,7 @@ pub fn extra_count(object: &Object) -> Result<Count, Unwritable> {
 }
 
 /// A terminal's body for the keys of an object's `nth` extra entry: those that no other entry has.
-pub fn extra_key(object: &Object, nth: usize) -> String {
+pub fn extra_key(object: &ObjectShape, nth: usize) -> String {
     let mut terms = vec![BARE_KEY.to_owned()];
     for (other, extra) in object.extras.iter().enumerate() {
         if let Some(pattern) = &extra.key {
@@ -104,7 +104,7 @@ impl Lark {
 
     /// A string that is written as it is and followed by `pad` and `end`. It matches none of the `excluded` patterns.
     /// The parser stops at the first `end`, with or without the pad.
-    pub fn raw_string(&mut self, text: &Text, excluded: &[String], pad: &str, end: &str) -> String {
+    pub fn raw_string(&mut self, text: &TextShape, excluded: &[String], pad: &str, end: &str) -> String {
         let mut terms: Vec<_> = text.all_patterns().iter().map(|pattern| regex(pattern)).collect();
         terms.extend(excluded.iter().map(|pattern| format!("~{}", regex(pattern))));
         if terms.is_empty() {

@@ -17,7 +17,7 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::Value as Json;
 
-use self::json::Style;
+use self::json::JsonSpacing;
 use self::lark::{Lark, MAX_BYTES, MAX_RULES, Unwritable};
 use crate::reply::Form;
 use crate::schema::Schema;
@@ -170,11 +170,12 @@ fn unwritable(owner: &str, reason: Unwritable) -> Error {
 /// `schemas` has one for each of the form's tools.
 fn compose(constraint: Option<&Constraint>, form: &Form, schemas: &[Cow<Schema>]) -> Result<String> {
     let mut lark = Lark::default();
-    let answer = match constraint.filter(|_| !form.must_call) {
+    let answer = match constraint {
+        _ if form.must_call => None,
         Some(Constraint::Schema(document)) => {
             let schema = Schema::new(document);
             schema.check("the schema")?;
-            Some(lark.rule(json::rule(&schema, schema.root(), Style::Free)))
+            Some(lark.rule(json::rule(&schema, schema.root(), JsonSpacing::Free)))
         }
         Some(Constraint::Regex(pattern)) => Some(lark::regex(pattern)),
         Some(Constraint::Lark(source)) => Some(lark.rule(format!("%lark {{\n{source}\n}}"))),

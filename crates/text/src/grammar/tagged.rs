@@ -2,16 +2,16 @@
 
 use serde_json::Value as Json;
 
-use super::json::{self, Style};
+use super::json::{self, JsonSpacing};
 use super::lark::{self, Lark, Unwritable, literal, repeated};
 use crate::reply::Syntax;
 use crate::reply::kinds::Kinds;
 use crate::reply::syntax::Tags;
-use crate::schema::{Object, Schema, Shape};
+use crate::schema::{ObjectShape, Schema, ValueShape};
 
 const NUMBER: &str = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?";
 
-struct Writer<'a> {
+struct RuleWriter<'a> {
     lark: &'a mut Lark,
     schema: &'a Schema,
     tags: &'a Tags,
@@ -30,17 +30,17 @@ pub fn arguments(
 ) -> Result<String, Unwritable> {
     let pad = if tags.is_padded { "\n" } else { "" };
     let end = format!("{}\n", tags.parameter[1]);
-    let mut writer = Writer { lark, schema, tags, marks_strings: syntax == Syntax::Dsml, pad, end };
+    let mut writer = RuleWriter { lark, schema, tags, marks_strings: syntax == Syntax::Dsml, pad, end };
     let mut forms = Vec::new();
     for shape in schema.root() {
         match shape {
-            Shape::Object(object) => forms.push(writer.object(object)?),
-            Shape::Const(Json::Object(entries)) => {
+            ValueShape::Object(object) => forms.push(writer.object(object)?),
+            ValueShape::Const(Json::Object(entries)) => {
                 let mut parameters = vec![literal("")];
                 for (key, value) in entries {
                     parameters.push(writer.parameter(
                         &literal(key),
-                        &[Shape::Const(value.clone())],
+                        &[ValueShape::Const(value.clone())],
                         &Kinds::default(),
                     ));
                 }
@@ -52,8 +52,8 @@ pub fn arguments(
     Ok(lark.rule(forms.join(" | ")))
 }
 
-impl Writer<'_> {
-    fn object(&mut self, object: &Object) -> Result<String, Unwritable> {
+impl RuleWriter<'_> {
+    fn object(&mut self, object: &ObjectShape) -> Result<String, Unwritable> {
         let count = lark::extra_count(object)?;
         let is_alone = self.schema.root().len() == 1;
         let mut parameters = vec![literal("")];
@@ -84,32 +84,32 @@ impl Writer<'_> {
     }
 
     /// `key` is in Lark, and `kinds` are the types that the parser will try for the value.
-    fn parameter(&mut self, key: &str, shapes: &[Shape], kinds: &Kinds) -> String {
+    fn parameter(&mut self, key: &str, shapes: &[ValueShape], kinds: &Kinds) -> String {
         let end = format!("{}{}", self.pad, self.end);
         let mut strings = Vec::new();
         let mut others = Vec::new();
         let mut in_json = Vec::new();
         for shape in shapes {
             match shape {
-                Shape::Any => {
+                ValueShape::Any => {
                     strings.push(self.lark.until(&self.end));
                     if self.marks_strings {
                         in_json.push(shape);
                     }
                 }
-                Shape::Text(text) => {
+                ValueShape::Text(text) => {
                     let excluded = self.read_as_another_type(shapes, kinds);
                     strings.push(self.lark.raw_string(text, &excluded, self.pad, &self.end));
                 }
-                Shape::Const(Json::String(text)) => strings.push(literal(&format!("{text}{end}"))),
-                Shape::Const(value @ (Json::Null | Json::Bool(_))) => {
+                ValueShape::Const(Json::String(text)) => strings.push(literal(&format!("{text}{end}"))),
+                ValueShape::Const(value @ (Json::Null | Json::Bool(_))) => {
                     others.push(literal(&format!("{value}{end}")))
                 }
                 _ => in_json.push(shape),
             }
         }
         if !in_json.is_empty() {
-            let value = self.lark.rule(json::rule(self.schema, in_json, Style::Spaced));
+            let value = self.lark.rule(json::rule(self.schema, in_json, JsonSpacing::Spaced));
             others.push(format!("{value} {}", literal(&end)));
         }
         let mut forms = Vec::new();
@@ -129,12 +129,13 @@ impl Writer<'_> {
 
     /// The strings that the parser would take for values of another type, which might not fit the schema. Ruling
     /// them out also lets the lexer tell a string from such a value.
-    fn read_as_another_type(&self, shapes: &[Shape], kinds: &Kinds) -> Vec<String> {
+    fn read_as_another_type(&self, shapes: &[ValueShape], kinds: &Kinds) -> Vec<String> {
         if self.marks_strings {
             return Vec::new();
         }
-        let lacks =
-            |value: Json| !shapes.iter().any(|shape| matches!(shape, Shape::Const(own) if *own == value));
+        let lacks = |value: Json| {
+            !shapes.iter().any(|shape| matches!(shape, ValueShape::Const(own) if *own == value))
+        };
         let next = if self.pad.is_empty() { &self.end[..1] } else { self.pad };
         let number = format!(r"{NUMBER}\s*(?:{}(?s:.*))?", regex_syntax::escape(next));
         let spellings = [

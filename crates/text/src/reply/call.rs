@@ -8,7 +8,7 @@ use super::syntax::{GEMMA_CALL, Syntax};
 use super::tagged::Tagged;
 use crate::schema::Schema;
 
-pub struct Head {
+pub struct CallHead {
     pub name: String,
     /// Whether the syntax's own opening came before it.
     pub is_marked: bool,
@@ -29,7 +29,8 @@ impl Arguments {
             Self::Braced(reader) => reader.step(scan, parameters, json),
             Self::Tagged(reader) => reader.step(scan, parameters, json),
             Self::Whole(text) => {
-                let (mut reader, mut scan) = (Braced::new(""), Scan { rest: text, is_last: true });
+                let mut reader = Braced::new("");
+                let mut scan = Scan { rest: text, is_last: true };
                 while !reader.step(&mut scan, parameters, json)? {}
                 Ok(true)
             }
@@ -38,18 +39,24 @@ impl Arguments {
 }
 
 /// After `None`, the place of `scan` is of no use.
-pub fn head(syntax: Syntax, scan: &mut Scan) -> Scanned<Option<Head>> {
+pub fn head(syntax: Syntax, scan: &mut Scan) -> Scanned<Option<CallHead>> {
     let [open, close] = syntax.ends();
     let is_marked = scan.skip_space().eat(open)?;
     let (begins, end, arguments) = match (syntax, syntax.tags()) {
         (_, Some(tags)) => (tags.call[0], '>', Arguments::Tagged(Tagged::new(tags, close))),
         (Syntax::Hermes | Syntax::Gemma, _) if !is_marked => return Ok(None),
         (Syntax::Gemma, _) => (GEMMA_CALL, '{', Arguments::Braced(Braced::new(close))),
-        _ => return Ok(in_json(scan, close)?.map(|(name, arguments)| Head { name, is_marked, arguments })),
+        _ => {
+            return Ok(in_json(scan, close)?.map(|(name, arguments)| CallHead {
+                name,
+                is_marked,
+                arguments,
+            }));
+        }
     };
     let name = if scan.eat_each(&[begins])? { scan.word_until(end)? } else { None };
     let name = name.map(|name| name.trim().trim_matches('"')).filter(|name| !name.is_empty());
-    Ok(name.map(|name| Head { name: name.to_owned(), is_marked, arguments }))
+    Ok(name.map(|name| CallHead { name: name.to_owned(), is_marked, arguments }))
 }
 
 /// The usual order can be passed on as it comes. Any other is read whole.

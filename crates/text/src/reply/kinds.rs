@@ -2,7 +2,7 @@
 
 use serde_json::Value as Json;
 
-use crate::schema::{Object, Schema, Shape, type_name};
+use crate::schema::{ObjectShape, Schema, ValueShape, type_name};
 
 /// Clients parse arguments inside other JSON, with a limit of their own.
 pub const MOST_DEPTH: usize = 64;
@@ -11,16 +11,16 @@ pub const MOST_DEPTH: usize = 64;
 #[derive(Clone, Debug, Default)]
 pub struct Kinds(Vec<&'static str>);
 
-fn objects(parameters: &Schema) -> impl Iterator<Item = &Object> {
+fn objects(parameters: &Schema) -> impl Iterator<Item = &ObjectShape> {
     parameters.root().iter().filter_map(|shape| match shape {
-        Shape::Object(object) => Some(object),
+        ValueShape::Object(object) => Some(object),
         _ => None,
     })
 }
 
 impl Kinds {
-    pub fn of<'a>(shapes: impl IntoIterator<Item = &'a Shape>) -> Self {
-        let names: Option<Vec<_>> = shapes.into_iter().map(Shape::type_name).collect();
+    pub fn of<'a>(shapes: impl IntoIterator<Item = &'a ValueShape>) -> Self {
+        let names: Option<Vec<_>> = shapes.into_iter().map(ValueShape::type_name).collect();
         let mut names = names.unwrap_or_default();
         names.sort_unstable();
         names.dedup();

@@ -13,7 +13,7 @@ use std::sync::{Arc, LazyLock};
 
 use serde_json::Value as Json;
 
-use self::call::{Arguments, Head};
+use self::call::{Arguments, CallHead};
 use self::scan::{More, Scan, Scanned};
 pub use self::syntax::{Syntax, Thought};
 use crate::Tool;
@@ -89,7 +89,7 @@ pub fn join(pieces: &mut Vec<Piece>, piece: Piece) {
     }
 }
 
-enum State {
+enum ParserState {
     Opening,
     Reasoning {
         is_begun: bool,
@@ -108,7 +108,7 @@ enum State {
 
 pub struct Parser {
     form: Form,
-    state: State,
+    state: ParserState,
     held: String,
     /// Whether the model ended its turn by itself.
     is_whole: bool,
@@ -117,10 +117,10 @@ pub struct Parser {
 impl Parser {
     pub fn new(form: Form) -> Self {
         let state = match form.opening {
-            Opening::Reasoning => State::Reasoning { is_begun: false },
-            Opening::Either => State::Opening,
-            Opening::Answer if form.prefix.is_empty() => State::AnswerStart,
-            Opening::Answer => State::Text,
+            Opening::Reasoning => ParserState::Reasoning { is_begun: false },
+            Opening::Either => ParserState::Opening,
+            Opening::Answer if form.prefix.is_empty() => ParserState::AnswerStart,
+            Opening::Answer => ParserState::Text,
         };
         Self { form, state, held: String::new(), is_whole: false }
     }
@@ -130,12 +130,12 @@ impl Parser {
     }
 
     pub fn is_reasoning(&self) -> bool {
-        matches!(self.state, State::Reasoning { .. })
+        matches!(self.state, ParserState::Reasoning { .. })
     }
 
     /// Whether it is known that no reasoning is to come.
     pub fn is_answering(&self) -> bool {
-        !matches!(self.state, State::Opening | State::Reasoning { .. })
+        !matches!(self.state, ParserState::Opening | ParserState::Reasoning { .. })
     }
 
     pub fn push(&mut self, text: &str, pieces: &mut Vec<Piece>) {
@@ -146,7 +146,7 @@ impl Parser {
     /// Lets out what is held. A call that a limit has cut stays unfinished.
     pub fn finish(&mut self, is_whole: bool, pieces: &mut Vec<Piece>) {
         self.is_whole = is_whole;
-        if is_whole || !matches!(self.state, State::Call { .. }) {
+        if is_whole || !matches!(self.state, ParserState::Call { .. }) {
             self.read(true, pieces);
         }
     }
@@ -161,7 +161,7 @@ impl Parser {
 
     fn step(&mut self, scan: &mut Scan, pieces: &mut Vec<Piece>) -> Scanned<()> {
         self.state = match &mut self.state {
-            State::Call { tool, arguments } => {
+            ParserState::Call { tool, arguments } => {
                 let parameters = tool.map_or(&*UNKNOWN_TOOL, |tool| self.form.tools[tool].schema());
                 let mut json = String::new();
                 let mut ahead = Scan { is_last: scan.is_last && self.is_whole, ..*scan };
@@ -172,45 +172,45 @@ impl Parser {
                     return Ok(());
                 }
                 pieces.push(Piece::CallEnd);
-                State::Between { follows_call: true }
+                ParserState::Between { follows_call: true }
             }
             _ if scan.rest.is_empty() => return Err(More),
-            State::Opening => self.open(scan)?,
-            &mut State::Reasoning { is_begun } => self.reason(scan, is_begun, pieces)?,
-            &mut State::Between { follows_call } => {
+            ParserState::Opening => self.open(scan)?,
+            &mut ParserState::Reasoning { is_begun } => self.reason(scan, is_begun, pieces)?,
+            &mut ParserState::Between { follows_call } => {
                 let leftovers = [self.form.syntax.ends()[1], "}", ";"];
                 scan.skip_space().peek()?;
-                for leftover in leftovers.into_iter().filter(|_| follows_call) {
-                    if scan.eat(leftover)? {
+                for leftover in leftovers {
+                    if follows_call && scan.eat(leftover)? {
                         return Ok(());
                     }
                 }
                 let goes_on = follows_call && self.form.syntax.tags().is_some();
                 self.call_or_text(scan, goes_on, pieces)?
             }
-            State::AnswerStart => self.call_or_text(scan, false, pieces)?,
-            State::Text => self.answer(scan, pieces)?,
+            ParserState::AnswerStart => self.call_or_text(scan, false, pieces)?,
+            ParserState::Text => self.answer(scan, pieces)?,
         };
         Ok(())
     }
 
-    fn open(&self, scan: &mut Scan) -> Scanned<State> {
+    fn open(&self, scan: &mut Scan) -> Scanned<ParserState> {
         let mut ahead = *scan;
-        let Some(thought) = self.form.thought else { return Ok(State::AnswerStart) };
+        let Some(thought) = self.form.thought else { return Ok(ParserState::AnswerStart) };
         if !ahead.eat_each(&[thought.open])? {
-            return Ok(State::AnswerStart);
+            return Ok(ParserState::AnswerStart);
         }
         ahead.eat(thought.label)?;
         *scan = ahead;
-        Ok(State::Reasoning { is_begun: false })
+        Ok(ParserState::Reasoning { is_begun: false })
     }
 
     /// A call inside reasoning counts only if the turn ends before the reasoning does.
-    fn reason(&self, scan: &mut Scan, is_begun: bool, pieces: &mut Vec<Piece>) -> Scanned<State> {
+    fn reason(&self, scan: &mut Scan, is_begun: bool, pieces: &mut Vec<Piece>) -> Scanned<ParserState> {
         let close = self.form.thought.map_or("", |thought| thought.close);
         if !is_begun {
             scan.skip_space().peek()?;
-            return Ok(State::Reasoning { is_begun: true });
+            return Ok(ParserState::Reasoning { is_begun: true });
         }
         let mut ahead = *scan;
         let text = ahead.take(scan.clear_of(self.triggers().chain([close])));
@@ -222,25 +222,26 @@ impl Parser {
         };
         if ahead.eat(close)? {
             *scan = ahead;
-            return Ok(State::Between { follows_call: false });
+            return Ok(ParserState::Between { follows_call: false });
         }
         if self.head(&mut ahead.clone(), false)?.is_some_and(|(tool, _)| tool.is_some())
             && !ahead.rest.contains(close)
             && ahead.at_end(self.is_whole && self.has_call_end(ahead.rest))?
         {
-            return Ok(State::Text);
+            return Ok(ParserState::Text);
         }
         join(pieces, Piece::Reasoning(scan.take(space + next.len_utf8()).to_owned()));
-        Ok(State::Reasoning { is_begun })
+        Ok(ParserState::Reasoning { is_begun })
     }
 
     fn has_call_end(&self, text: &str) -> bool {
-        let (syntax, text) = (self.form.syntax, text.trim_end());
+        let syntax = self.form.syntax;
+        let text = text.trim_end();
         text.ends_with(syntax.ends()[1]) || syntax.tags().is_some_and(|tags| text.ends_with(tags.call[1]))
     }
 
     /// Space is held back, since a call may follow it.
-    fn answer(&self, scan: &mut Scan, pieces: &mut Vec<Piece>) -> Scanned<State> {
+    fn answer(&self, scan: &mut Scan, pieces: &mut Vec<Piece>) -> Scanned<ParserState> {
         let mut ahead = *scan;
         let text = ahead.take(scan.clear_of(self.triggers()));
         let holds_space = self.triggers().next().is_some() && !(ahead.rest.is_empty() && scan.is_last);
@@ -248,30 +249,31 @@ impl Parser {
         join(pieces, Piece::Text(scan.take(text.len() - space).to_owned()));
         let next = ahead.peek()?.ok_or(More)?;
         let state = self.call_or_text(scan, false, pieces)?;
-        if matches!(state, State::Text) {
+        if matches!(state, ParserState::Text) {
             join(pieces, Piece::Text(scan.take(space + next.len_utf8()).to_owned()));
         }
         Ok(state)
     }
 
-    fn call_or_text(&self, scan: &mut Scan, in_block: bool, pieces: &mut Vec<Piece>) -> Scanned<State> {
+    fn call_or_text(&self, scan: &mut Scan, in_block: bool, pieces: &mut Vec<Piece>) -> Scanned<ParserState> {
         let mut ahead = *scan;
-        let Some((tool, Head { name, arguments, .. })) = self.head(&mut ahead, in_block)? else {
-            return Ok(State::Text);
+        let Some((tool, CallHead { name, arguments, .. })) = self.head(&mut ahead, in_block)? else {
+            return Ok(ParserState::Text);
         };
         *scan = ahead;
         pieces.extend([Piece::Call(name), Piece::Arguments("{".to_owned())]);
-        Ok(State::Call { tool, arguments })
+        Ok(ParserState::Call { tool, arguments })
     }
 
     /// Without its opening, a call must name a tool. With it, the client can tell the model of a wrong name.
-    fn head(&self, scan: &mut Scan, in_block: bool) -> Scanned<Option<(Option<usize>, Head)>> {
+    fn head(&self, scan: &mut Scan, in_block: bool) -> Scanned<Option<(Option<usize>, CallHead)>> {
         let head = if self.form.tools.is_empty() { None } else { call::head(self.form.syntax, scan)? };
         let known = head.map(|head| (self.form.tools.iter().position(|tool| tool.name() == head.name), head));
         Ok(known.filter(|(tool, head)| tool.is_some() || head.is_marked || in_block))
     }
 
     fn triggers(&self) -> impl Iterator<Item = &'static str> {
-        self.form.syntax.triggers().filter(|_| !self.form.tools.is_empty())
+        let has_tools = !self.form.tools.is_empty();
+        has_tools.then(|| self.form.syntax.triggers()).into_iter().flatten()
     }
 }

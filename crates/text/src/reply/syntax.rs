@@ -82,7 +82,7 @@ impl Syntax {
 
     /// What may begin a call inside other text. Qwen3-Coder often leaves out its outer tag.
     pub(crate) fn triggers(self) -> impl Iterator<Item = &'static str> + Clone {
-        let inner = self.tags().filter(|_| self == Self::QwenXml).map(|tags| tags.call[0]);
+        let inner = if self == Self::QwenXml { self.tags().map(|tags| tags.call[0]) } else { None };
         [self.ends()[0]].into_iter().chain(inner).filter(|trigger| !trigger.is_empty())
     }
 

@@ -14,10 +14,10 @@ pub struct Tagged {
     /// Ends a call that lacks its own closing tag.
     outer_close: &'static str,
     has_parameter: bool,
-    value: Option<Value>,
+    value: Option<ParameterValue>,
 }
 
-enum Value {
+enum ParameterValue {
     /// It is passed on as it comes.
     String,
     /// Its type shows only when it is whole.
@@ -48,8 +48,10 @@ impl Tagged {
             ahead.eat("\n")?;
         }
         *scan = ahead;
-        let (key, attributes) =
-            tag.split_once('"').filter(|_| !self.tags.quote.is_empty()).unwrap_or((tag, ""));
+        let (key, attributes) = match tag.split_once('"') {
+            Some(parts) if !self.tags.quote.is_empty() => parts,
+            _ => (tag, ""),
+        };
         let kinds = Kinds::of_parameter(parameters, key);
         let separator = if std::mem::replace(&mut self.has_parameter, true) { "," } else { "" };
         *json += &format!("{separator}{}:", Json::from(key));
@@ -57,9 +59,9 @@ impl Tagged {
         self.value = Some(
             if !is_json && (kinds.is_string() || (attributes.contains("true") && kinds.allows("string"))) {
                 json.push('"');
-                Value::String
+                ParameterValue::String
             } else {
-                Value::Whole { kinds, is_json, text: String::new() }
+                ParameterValue::Whole { kinds, is_json, text: String::new() }
             },
         );
         Ok(false)
@@ -68,10 +70,10 @@ impl Tagged {
     fn read_value(&mut self, scan: &mut Scan, json: &mut String) -> Scanned<()> {
         let (length, has_ended) = self.certain_length(*scan);
         let text = &scan.rest[..length];
-        let text = text.strip_suffix('\n').filter(|_| self.tags.is_padded).unwrap_or(text);
+        let text = if self.tags.is_padded { text.strip_suffix('\n').unwrap_or(text) } else { text };
         scan.take(if has_ended { length } else { text.len() });
         match &mut self.value {
-            Some(Value::Whole { text: whole, .. }) => whole.push_str(text),
+            Some(ParameterValue::Whole { text: whole, .. }) => whole.push_str(text),
             _ => push_escaped(json, text),
         }
         if !has_ended {
@@ -79,8 +81,8 @@ impl Tagged {
         }
         scan.eat(self.tags.parameter[1])?;
         *json += &match self.value.take() {
-            Some(Value::Whole { kinds, is_json: true, text }) => kinds.typed_literal(&text),
-            Some(Value::Whole { kinds, text, .. }) => kinds.typed(&text),
+            Some(ParameterValue::Whole { kinds, is_json: true, text }) => kinds.typed_literal(&text),
+            Some(ParameterValue::Whole { kinds, text, .. }) => kinds.typed(&text),
             _ => "\"".to_owned(),
         };
         Ok(())
@@ -88,7 +90,8 @@ impl Tagged {
 
     /// How much is known to be the value's, and whether that is all of it.
     fn certain_length(&self, scan: Scan) -> (usize, bool) {
-        let ([open, close], mut ahead) = (self.tags.parameter, scan);
+        let [open, close] = self.tags.parameter;
+        let mut ahead = scan;
         loop {
             ahead.take(ahead.clear_of([close]));
             let length = scan.rest.len() - ahead.rest.len();

@@ -64,7 +64,7 @@ pub struct Unenforced<'a> {
 }
 
 /// What reading one document has found, and what it may still spend.
-pub struct Context<'a> {
+pub struct SchemaContext<'a> {
     document: &'a Json,
     steps: usize,
     /// The first such keyword.
@@ -112,7 +112,7 @@ pub fn says_nothing(schema: &Json) -> bool {
     }
 }
 
-impl<'a> Context<'a> {
+impl<'a> SchemaContext<'a> {
     pub fn new(document: &'a Json) -> Self {
         Self { document, steps: 0, unenforced: None }
     }

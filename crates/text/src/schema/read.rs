@@ -5,37 +5,37 @@ use std::ptr;
 
 use serde_json::Value as Json;
 
-use super::alternatives::{Context, TooLarge, Unenforced, has_limits, keyword, says_nothing};
+use super::alternatives::{SchemaContext, TooLarge, Unenforced, has_limits, keyword, says_nothing};
 use super::pattern;
 use super::scalars::{self, Matcher};
-use super::shape::{ANY, Array, Count, Extra, Id, Object, Property, Shape, Text};
+use super::shape::{ANY, ArrayShape, Count, Extra, ObjectShape, Property, TextShape, UnionId, ValueShape};
 
 /// The unions as they were read, with what can be settled only once all are there.
-pub struct Table<'a> {
-    pub unions: Vec<Vec<Shape>>,
-    pub root: Id,
+pub struct UnionTable<'a> {
+    pub unions: Vec<Vec<ValueShape>>,
+    pub root: UnionId,
     pub unenforced: Option<Unenforced<'a>>,
     /// The shapes that came through a `oneOf`.
-    pub chosen: Vec<Chosen<'a>>,
+    pub chosen: Vec<ChosenShape<'a>>,
     /// The arrays with `uniqueItems`: the union, the shape's place in it, and the schema.
-    pub sets: Vec<(Id, usize, &'a Json)>,
+    pub sets: Vec<(UnionId, usize, &'a Json)>,
 }
 
-pub struct Chosen<'a> {
-    pub union: Id,
+pub struct ChosenShape<'a> {
+    pub union: UnionId,
     pub shape: usize,
     pub choices: Vec<(&'a Json, usize)>,
 }
 
-struct Reader<'a> {
-    context: Context<'a>,
+struct SchemaReader<'a> {
+    context: SchemaContext<'a>,
     /// By id: the schemas that each union stands for.
     sets: Vec<Vec<&'a Json>>,
-    ids: HashMap<Vec<*const Json>, Id>,
+    ids: HashMap<Vec<*const Json>, UnionId>,
 }
 
 /// What `propertyNames` allows.
-enum Keys<'a> {
+enum KeySet<'a> {
     Listed(Vec<&'a str>),
     /// With no pattern, any.
     Matching(Option<String>),
@@ -49,11 +49,12 @@ struct KeyPattern<'a> {
     value: &'a Json,
 }
 
-pub fn read<'a>(document: &'a Json, roots: &[&'a Json]) -> Result<Table<'a>, TooLarge> {
-    let mut reader = Reader { context: Context::new(document), sets: vec![Vec::new()], ids: HashMap::new() };
+pub fn read<'a>(document: &'a Json, roots: &[&'a Json]) -> Result<UnionTable<'a>, TooLarge> {
+    let mut reader =
+        SchemaReader { context: SchemaContext::new(document), sets: vec![Vec::new()], ids: HashMap::new() };
     let root = reader.union(roots.iter().copied());
     let mut table =
-        Table { unions: Vec::new(), root, unenforced: None, chosen: Vec::new(), sets: Vec::new() };
+        UnionTable { unions: Vec::new(), root, unenforced: None, chosen: Vec::new(), sets: Vec::new() };
     while let Some(set) = reader.sets.get(table.unions.len()).cloned() {
         let union = table.unions.len();
         let mut shapes = Vec::new();
@@ -61,13 +62,15 @@ pub fn read<'a>(document: &'a Json, roots: &[&'a Json]) -> Result<Table<'a>, Too
             let unique = alternative.parts.iter().find(|part| part["uniqueItems"] == true);
             for shape in reader.shapes(&alternative.parts)? {
                 if !alternative.choices.is_empty() {
-                    table.chosen.push(Chosen {
+                    table.chosen.push(ChosenShape {
                         union,
                         shape: shapes.len(),
                         choices: alternative.choices.clone(),
                     });
                 }
-                if let (Shape::Array(_), Some(part)) = (&shape, unique) {
+                if matches!(shape, ValueShape::Array(_))
+                    && let Some(part) = unique
+                {
                     table.sets.push((union, shapes.len(), part));
                 }
                 shapes.push(shape);
@@ -79,9 +82,9 @@ pub fn read<'a>(document: &'a Json, roots: &[&'a Json]) -> Result<Table<'a>, Too
     Ok(table)
 }
 
-impl<'a> Reader<'a> {
+impl<'a> SchemaReader<'a> {
     /// The union for a value that must fit all of these. It is read later.
-    fn union(&mut self, schemas: impl IntoIterator<Item = &'a Json>) -> Id {
+    fn union(&mut self, schemas: impl IntoIterator<Item = &'a Json>) -> UnionId {
         let mut set: Vec<&Json> = Vec::new();
         for schema in schemas.into_iter().map(|schema| self.context.followed(schema)) {
             if !says_nothing(schema) && !set.iter().any(|known| ptr::eq(*known, schema)) {
@@ -98,36 +101,40 @@ impl<'a> Reader<'a> {
         })
     }
 
-    fn shapes(&mut self, parts: &[&'a Json]) -> Result<Vec<Shape>, TooLarge> {
+    fn shapes(&mut self, parts: &[&'a Json]) -> Result<Vec<ValueShape>, TooLarge> {
         if !parts.iter().any(|part| has_limits(part)) {
-            return Ok(vec![Shape::Any]);
+            return Ok(vec![ValueShape::Any]);
         }
         let patterns = parts.iter().filter_map(|part| part["pattern"].as_str());
         self.context.spend(patterns.map(str::len).sum())?;
         if let Some(values) = scalars::constants(&mut self.context, parts) {
             self.context.spend(values.len())?;
             let values = scalars::allowed(&mut self.context, parts, values);
-            return Ok(values.into_iter().cloned().map(Shape::Const).collect());
+            return Ok(values.into_iter().cloned().map(ValueShape::Const).collect());
         }
         let types = scalars::types(&mut self.context, parts);
         let mut shapes = Vec::new();
         for &name in &types {
             match name {
-                "null" => shapes.push(Shape::Const(Json::Null)),
-                "boolean" => shapes.extend([true, false].map(|value| Shape::Const(value.into()))),
+                "null" => shapes.push(ValueShape::Const(Json::Null)),
+                "boolean" => shapes.extend([true, false].map(|value| ValueShape::Const(value.into()))),
                 "integer" if types.contains(&"number") => {}
                 "integer" | "number" => {
-                    shapes.push(Shape::Number(scalars::number(&mut self.context, parts, name == "integer")));
+                    shapes.push(ValueShape::Number(scalars::number(
+                        &mut self.context,
+                        parts,
+                        name == "integer",
+                    )));
                 }
-                "string" => shapes.push(Shape::Text(scalars::text(&mut self.context, parts))),
-                "array" => shapes.push(Shape::Array(self.array(parts)?)),
-                _ => shapes.extend(self.object(parts)?.map(Shape::Object)),
+                "string" => shapes.push(ValueShape::Text(scalars::text(&mut self.context, parts))),
+                "array" => shapes.push(ValueShape::Array(self.array(parts)?)),
+                _ => shapes.extend(self.object(parts)?.map(ValueShape::Object)),
             }
         }
         Ok(shapes)
     }
 
-    fn array(&mut self, parts: &[&'a Json]) -> Result<Array, TooLarge> {
+    fn array(&mut self, parts: &[&'a Json]) -> Result<ArrayShape, TooLarge> {
         let mut tuples = Vec::new();
         for &part in parts {
             // Before draft 2020, `items` was the prefix and `additionalItems` the rest.
@@ -145,11 +152,15 @@ impl<'a> Reader<'a> {
             |index: usize| self.union(tuples.iter().filter_map(|(prefix, rest)| prefix.get(index).or(*rest)));
         let prefix = (0..longest).map(&mut item).collect();
         let rest = item(longest);
-        Ok(Array { prefix, rest, length: scalars::count(&mut self.context, parts, ["minItems", "maxItems"]) })
+        Ok(ArrayShape {
+            prefix,
+            rest,
+            length: scalars::count(&mut self.context, parts, ["minItems", "maxItems"]),
+        })
     }
 
     /// `None` if it requires a key that it does not allow.
-    fn object(&mut self, parts: &[&'a Json]) -> Result<Option<Object>, TooLarge> {
+    fn object(&mut self, parts: &[&'a Json]) -> Result<Option<ObjectShape>, TooLarge> {
         let mut names: Vec<&str> = Vec::new();
         let mut required: Vec<&str> = Vec::new();
         for part in parts {
@@ -162,7 +173,7 @@ impl<'a> Reader<'a> {
             required.extend(part["discriminator"]["propertyName"].as_str());
         }
         let keys = self.keys(parts)?;
-        if let Keys::Listed(listed) = &keys {
+        if let KeySet::Listed(listed) = &keys {
             names.extend(listed);
         }
         names.extend(&required);
@@ -188,11 +199,16 @@ impl<'a> Reader<'a> {
             && !says("additionalProperties")
             && patterns.is_empty()
             && size == Count::default();
-        Ok(Some(Object { properties, extras: self.extras(parts, &keys, &patterns), lists_its_keys, size }))
+        Ok(Some(ObjectShape {
+            properties,
+            extras: self.extras(parts, &keys, &patterns),
+            lists_its_keys,
+            size,
+        }))
     }
 
-    fn extras(&mut self, parts: &[&'a Json], keys: &Keys, patterns: &[KeyPattern<'a>]) -> Vec<Extra> {
-        let Keys::Matching(key) = keys else { return Vec::new() };
+    fn extras(&mut self, parts: &[&'a Json], keys: &KeySet, patterns: &[KeyPattern<'a>]) -> Vec<Extra> {
+        let KeySet::Matching(key) = keys else { return Vec::new() };
         let additional = |part: &&'a Json| keyword(part, "additionalProperties");
         let mut extras = Vec::new();
         for pattern in patterns {
@@ -225,16 +241,16 @@ impl<'a> Reader<'a> {
                     continue;
                 };
                 let matcher =
-                    Matcher::new(&Text { patterns: vec![pattern.clone()], length: Count::default() });
+                    Matcher::new(&TextShape { patterns: vec![pattern.clone()], length: Count::default() });
                 patterns.push(KeyPattern { part, pattern, matcher, value });
             }
         }
         Ok(patterns)
     }
 
-    fn keys(&mut self, parts: &[&'a Json]) -> Result<Keys<'a>, TooLarge> {
+    fn keys(&mut self, parts: &[&'a Json]) -> Result<KeySet<'a>, TooLarge> {
         let Some(&owner) = parts.iter().find(|part| keyword(part, "propertyNames").is_some()) else {
-            return Ok(Keys::Matching(None));
+            return Ok(KeySet::Matching(None));
         };
         let schemas: Vec<_> = parts.iter().filter_map(|part| keyword(part, "propertyNames")).collect();
         let mut listed = Vec::new();
@@ -253,19 +269,19 @@ impl<'a> Reader<'a> {
                     if !several.is_empty() {
                         self.context.leave_out(owner, "propertyNames");
                     }
-                    return Ok(Keys::Matching(None));
+                    return Ok(KeySet::Matching(None));
                 }
             }
         }
         if patterns.is_empty() {
-            return Ok(Keys::Listed(listed));
+            return Ok(KeySet::Listed(listed));
         }
         patterns.extend(listed.into_iter().map(regex_syntax::escape));
-        Ok(Keys::Matching(Some(patterns.join("|"))))
+        Ok(KeySet::Matching(Some(patterns.join("|"))))
     }
 }
 
-impl Keys<'_> {
+impl KeySet<'_> {
     fn test(&self) -> Box<dyn Fn(&str) -> bool + '_> {
         match self {
             Self::Listed(listed) => {
@@ -274,7 +290,7 @@ impl Keys<'_> {
             }
             Self::Matching(pattern) => {
                 let patterns = pattern.iter().cloned().collect();
-                let matcher = Matcher::new(&Text { patterns, length: Count::default() });
+                let matcher = Matcher::new(&TextShape { patterns, length: Count::default() });
                 Box::new(move |name| matcher.matches(name))
             }
         }

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use regex_automata::meta::Regex;
 use serde_json::Value as Json;
 
-use super::alternatives::{Context, keyword, says_nothing};
-use super::shape::{Bound, Count, Number, Text, type_name};
+use super::alternatives::{SchemaContext, keyword, says_nothing};
+use super::shape::{Bound, Count, NumberShape, TextShape, type_name};
 use super::{formats, pattern};
 
 const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
@@ -34,13 +34,15 @@ fn negated_types(schema: &Json) -> Option<Vec<&'static str>> {
     } else if says_nothing(schema) {
         return Some(TYPES.to_vec());
     }
-    let types =
-        named_types(&schema["type"]).filter(|_| schema.as_object().is_some_and(|all| all.len() == 1))?;
+    if schema.as_object()?.len() != 1 {
+        return None;
+    }
+    let types = named_types(&schema["type"])?;
     let leaves_only_fractions = types.contains(&"integer") && !types.contains(&"number");
     (!leaves_only_fractions).then_some(types)
 }
 
-pub fn types<'a>(context: &mut Context<'a>, parts: &[&'a Json]) -> Vec<&'static str> {
+pub fn types<'a>(context: &mut SchemaContext<'a>, parts: &[&'a Json]) -> Vec<&'static str> {
     let mut types = TYPES.to_vec();
     for part in parts {
         if let Some(allowed) = context.get(part, "type", named_types) {
@@ -54,7 +56,7 @@ pub fn types<'a>(context: &mut Context<'a>, parts: &[&'a Json]) -> Vec<&'static 
 }
 
 /// The values that every `enum` and `const` lists, if there is one.
-pub fn constants<'a>(context: &mut Context<'a>, parts: &[&'a Json]) -> Option<Vec<&'a Json>> {
+pub fn constants<'a>(context: &mut SchemaContext<'a>, parts: &[&'a Json]) -> Option<Vec<&'a Json>> {
     let mut lists: Vec<&[Json]> = Vec::new();
     for part in parts {
         lists.extend(keyword(part, "const").map(std::slice::from_ref));
@@ -71,7 +73,7 @@ pub fn constants<'a>(context: &mut Context<'a>, parts: &[&'a Json]) -> Option<Ve
 
 /// Those of `values` that the other keywords allow too.
 pub fn allowed<'a>(
-    context: &mut Context<'a>,
+    context: &mut SchemaContext<'a>,
     parts: &[&'a Json],
     mut values: Vec<&'a Json>,
 ) -> Vec<&'a Json> {
@@ -86,7 +88,11 @@ pub fn allowed<'a>(
     values
 }
 
-pub fn count<'a>(context: &mut Context<'a>, parts: &[&'a Json], [least, most]: [&'static str; 2]) -> Count {
+pub fn count<'a>(
+    context: &mut SchemaContext<'a>,
+    parts: &[&'a Json],
+    [least, most]: [&'static str; 2],
+) -> Count {
     let whole = |value: &Json| value.as_f64().filter(|x| *x >= 0.0 && x.fract() == 0.0).map(|x| x as u64);
     let mut count = Count::default();
     for part in parts {
@@ -99,7 +105,7 @@ pub fn count<'a>(context: &mut Context<'a>, parts: &[&'a Json], [least, most]: [
     count
 }
 
-pub fn text<'a>(context: &mut Context<'a>, parts: &[&'a Json]) -> Text {
+pub fn text<'a>(context: &mut SchemaContext<'a>, parts: &[&'a Json]) -> TextShape {
     let mut patterns = Vec::new();
     for part in parts {
         // A format that is not known only annotates.
@@ -111,11 +117,11 @@ pub fn text<'a>(context: &mut Context<'a>, parts: &[&'a Json]) -> Text {
                 .flatten(),
         );
     }
-    Text { patterns, length: count(context, parts, ["minLength", "maxLength"]) }
+    TextShape { patterns, length: count(context, parts, ["minLength", "maxLength"]) }
 }
 
-pub fn number<'a>(context: &mut Context<'a>, parts: &[&'a Json], is_integer: bool) -> Number {
-    let mut number = Number { is_integer, ..Number::default() };
+pub fn number<'a>(context: &mut SchemaContext<'a>, parts: &[&'a Json], is_integer: bool) -> NumberShape {
+    let mut number = NumberShape { is_integer, ..NumberShape::default() };
     let largest = if is_integer { LARGEST_INTEGER } else { LARGEST_NUMBER };
     for part in parts {
         number.minimum = tightest(context, part, number.minimum, ["minimum", "exclusiveMinimum"], 1.0);
@@ -133,7 +139,7 @@ pub fn number<'a>(context: &mut Context<'a>, parts: &[&'a Json], is_integer: boo
 
 /// `inward` is the direction in which a bound gets tighter.
 fn tightest<'a>(
-    context: &mut Context<'a>,
+    context: &mut SchemaContext<'a>,
     part: &'a Json,
     earlier: Option<Bound>,
     [plain, exclusive]: [&'static str; 2],
@@ -153,7 +159,7 @@ fn tightest<'a>(
     bounds.into_iter().max_by(|a, b| by_value(a, b).then(a.is_exclusive.cmp(&b.is_exclusive)))
 }
 
-impl Number {
+impl NumberShape {
     pub(super) fn contains(&self, value: f64) -> bool {
         let is_multiple = |step: f64| ((value / step).round() * step - value).abs() <= 1e-9 * value.abs();
         (!self.is_integer || value.fract() == 0.0)
@@ -168,19 +174,20 @@ impl Number {
 
     /// Whether every number of this one is below every number of `other`.
     pub(super) fn is_below(&self, other: &Self) -> bool {
-        let (Some(top), Some(bottom)) = (self.maximum, other.minimum) else { return false };
+        let Some(top) = self.maximum else { return false };
+        let Some(bottom) = other.minimum else { return false };
         top.value < bottom.value || (top.value == bottom.value && (top.is_exclusive || bottom.is_exclusive))
     }
 }
 
-/// Tests known strings against a [`Text`].
+/// Tests known strings against a [`TextShape`].
 pub struct Matcher {
     patterns: Vec<Option<Regex>>,
     length: Count,
 }
 
 impl Matcher {
-    pub fn new(text: &Text) -> Self {
+    pub fn new(text: &TextShape) -> Self {
         let compile = |pattern| Regex::new(&format!("^(?:{pattern})$")).ok();
         Self { patterns: text.patterns.iter().map(compile).collect(), length: text.length }
     }

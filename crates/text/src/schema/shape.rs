@@ -3,23 +3,23 @@
 use serde_json::{Number as JsonNumber, Value as Json};
 
 /// A union's place in its schema's table.
-pub type Id = usize;
+pub type UnionId = usize;
 /// The union that every value fits.
-pub const ANY: Id = 0;
+pub const ANY: UnionId = 0;
 
 #[derive(Clone, Debug)]
-pub enum Shape {
+pub enum ValueShape {
     Any,
     /// Null and the two booleans are constants too.
     Const(Json),
-    Number(Number),
-    Text(Text),
-    Array(Array),
-    Object(Object),
+    Number(NumberShape),
+    Text(TextShape),
+    Array(ArrayShape),
+    Object(ObjectShape),
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Number {
+pub struct NumberShape {
     pub is_integer: bool,
     pub minimum: Option<Bound>,
     pub maximum: Option<Bound>,
@@ -33,7 +33,7 @@ pub struct Bound {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Text {
+pub struct TextShape {
     /// Each must match the whole text. They have no anchors.
     pub patterns: Vec<String>,
     /// In characters.
@@ -47,15 +47,15 @@ pub struct Count {
 }
 
 #[derive(Clone, Debug)]
-pub struct Array {
+pub struct ArrayShape {
     /// The first items, each with its own union.
-    pub prefix: Vec<Id>,
-    pub rest: Id,
+    pub prefix: Vec<UnionId>,
+    pub rest: UnionId,
     pub length: Count,
 }
 
 #[derive(Clone, Debug)]
-pub struct Object {
+pub struct ObjectShape {
     pub properties: Vec<Property>,
     /// The entries whose keys are not among the properties. With none, the object is closed.
     pub extras: Vec<Extra>,
@@ -67,7 +67,7 @@ pub struct Object {
 #[derive(Clone, Debug)]
 pub struct Property {
     pub name: String,
-    pub value: Id,
+    pub value: UnionId,
     pub is_required: bool,
 }
 
@@ -75,7 +75,7 @@ pub struct Property {
 pub struct Extra {
     /// What the whole key matches. Without it, the key is any that no other entry matches.
     pub key: Option<String>,
-    pub value: Id,
+    pub value: UnionId,
 }
 
 /// The narrowest name that JSON Schema has for a value's type.
@@ -91,8 +91,8 @@ pub fn type_name(value: &Json) -> &'static str {
     }
 }
 
-impl Shape {
-    /// `None` for [`Shape::Any`].
+impl ValueShape {
+    /// `None` for [`ValueShape::Any`].
     pub fn type_name(&self) -> Option<&'static str> {
         match self {
             Self::Any => None,
@@ -133,7 +133,7 @@ impl Count {
     }
 }
 
-impl Text {
+impl TextShape {
     /// The patterns, and one more for the length if that is limited.
     pub fn all_patterns(&self) -> Vec<String> {
         let mut patterns = self.patterns.clone();
@@ -144,7 +144,7 @@ impl Text {
     }
 }
 
-impl Object {
+impl ObjectShape {
     pub fn open() -> Self {
         let extras = vec![Extra { key: None, value: ANY }];
         Self { properties: Vec::new(), extras, lists_its_keys: false, size: Count::default() }

@@ -5,9 +5,9 @@ use std::ptr;
 use serde_json::Value as Json;
 
 use super::alternatives::{TooLarge, Unenforced};
-use super::read::{Chosen, Table};
+use super::read::{ChosenShape, UnionTable};
 use super::scalars::Matcher;
-use super::shape::{ANY, Array, Count, Id, Object, Shape};
+use super::shape::{ANY, ArrayShape, Count, ObjectShape, UnionId, ValueShape};
 
 /// A set is enforced by listing its arrays. All the orders of five items are 326.
 const MAX_LISTED_ARRAYS: usize = 400;
@@ -15,7 +15,7 @@ const MAX_LISTED_ARRAYS: usize = 400;
 const MAX_DEPTH: usize = 4;
 const MAX_COMPARISONS: usize = 20_000_000;
 
-pub fn simplify(table: &mut Table) -> Result<(), TooLarge> {
+pub fn simplify(table: &mut UnionTable) -> Result<(), TooLarge> {
     let mut comparer = Comparer { unions: &table.unions, comparisons: 0 };
     let inhabited = inhabited(&table.unions, &mut comparer.comparisons)?;
     let overlapping = comparer.overlapping_one_of(&table.chosen, &inhabited);
@@ -27,7 +27,7 @@ pub fn simplify(table: &mut Table) -> Result<(), TooLarge> {
     }
     // From the last, so that the places of earlier shapes hold.
     for &(union, place, schema) in table.sets.iter().rev() {
-        let Shape::Array(array) = &table.unions[union][place] else { continue };
+        let ValueShape::Array(array) = &table.unions[union][place] else { continue };
         if array.length.most.is_some_and(|most| most <= 1) {
             continue;
         }
@@ -46,7 +46,7 @@ pub fn simplify(table: &mut Table) -> Result<(), TooLarge> {
 }
 
 /// Which unions have a finite value.
-fn inhabited(unions: &[Vec<Shape>], work: &mut usize) -> Result<Vec<bool>, TooLarge> {
+fn inhabited(unions: &[Vec<ValueShape>], work: &mut usize) -> Result<Vec<bool>, TooLarge> {
     let mut inhabited = vec![false; unions.len()];
     let mut has_grown = true;
     while has_grown {
@@ -66,20 +66,20 @@ fn inhabited(unions: &[Vec<Shape>], work: &mut usize) -> Result<Vec<bool>, TooLa
     Ok(inhabited)
 }
 
-fn has_value(shape: &Shape, inhabited: &[bool]) -> bool {
+fn has_value(shape: &ValueShape, inhabited: &[bool]) -> bool {
     match shape {
-        Shape::Any | Shape::Const(_) => true,
-        Shape::Number(number) => !number.is_below(number),
-        Shape::Text(text) => !text.length.is_empty(),
-        Shape::Array(array) => !possible_length(array, inhabited).is_empty(),
-        Shape::Object(object) => {
+        ValueShape::Any | ValueShape::Const(_) => true,
+        ValueShape::Number(number) => !number.is_below(number),
+        ValueShape::Text(text) => !text.length.is_empty(),
+        ValueShape::Array(array) => !possible_length(array, inhabited).is_empty(),
+        ValueShape::Object(object) => {
             let mut required = object.properties.iter().filter(|property| property.is_required);
             required.all(|property| inhabited[property.value])
         }
     }
 }
 
-fn possible_length(array: &Array, inhabited: &[bool]) -> Count {
+fn possible_length(array: &ArrayShape, inhabited: &[bool]) -> Count {
     let mut length = array.length;
     if let Some(first_impossible) =
         array.prefix.iter().chain([&array.rest]).position(|&item| !inhabited[item])
@@ -90,16 +90,16 @@ fn possible_length(array: &Array, inhabited: &[bool]) -> Count {
 }
 
 /// Leaves no array item and no extra entry that names an empty union. An empty property stays, to forbid its key.
-fn trim(shape: &mut Shape, inhabited: &[bool]) {
+fn trim(shape: &mut ValueShape, inhabited: &[bool]) {
     match shape {
-        Shape::Array(array) => {
+        ValueShape::Array(array) => {
             array.length = possible_length(array, inhabited);
             if let Some(most) = array.length.most.filter(|&most| most <= array.prefix.len() as u64) {
                 array.prefix.truncate(most as usize);
                 array.rest = ANY;
             }
         }
-        Shape::Object(object) => {
+        ValueShape::Object(object) => {
             // An extra entry with any key must not take over the keys of a pattern that allows no value.
             let forbids_keys =
                 object.extras.iter().any(|extra| extra.key.is_some() && !inhabited[extra.value]);
@@ -116,13 +116,13 @@ fn trim(shape: &mut Shape, inhabited: &[bool]) {
 }
 
 /// Every array of distinct items, if the items are a few constants.
-fn sets_of(array: &Array, unions: &[Vec<Shape>]) -> Option<Vec<Shape>> {
+fn sets_of(array: &ArrayShape, unions: &[Vec<ValueShape>]) -> Option<Vec<ValueShape>> {
     if !array.prefix.is_empty() || unions[array.rest].len() > MAX_LISTED_ARRAYS {
         return None;
     }
     let mut items: Vec<&Json> = Vec::new();
     for shape in &unions[array.rest] {
-        let Shape::Const(item) = shape else { return None };
+        let ValueShape::Const(item) = shape else { return None };
         if !items.contains(&item) {
             items.push(item);
         }
@@ -140,20 +140,20 @@ fn sets_of(array: &Array, unions: &[Vec<Shape>]) -> Option<Vec<Shape>> {
         next += 1;
     }
     sets.retain(|set| array.length.contains(set.len()));
-    Some(sets.into_iter().map(|set| Shape::Const(set.into())).collect())
+    Some(sets.into_iter().map(|set| ValueShape::Const(set.into())).collect())
 }
 
 struct Comparer<'a> {
-    unions: &'a [Vec<Shape>],
+    unions: &'a [Vec<ValueShape>],
     comparisons: usize,
 }
 
 impl Comparer<'_> {
     /// A grammar takes any branch. That is `oneOf` only if no value can fit two.
-    fn overlapping_one_of<'a>(&mut self, chosen: &[Chosen<'a>], inhabited: &[bool]) -> Option<&'a Json> {
+    fn overlapping_one_of<'a>(&mut self, chosen: &[ChosenShape<'a>], inhabited: &[bool]) -> Option<&'a Json> {
         let unions = self.unions;
         for group in chosen.chunk_by(|a, b| a.union == b.union) {
-            let shape = |chosen: &Chosen| &unions[chosen.union][chosen.shape];
+            let shape = |chosen: &ChosenShape| &unions[chosen.union][chosen.shape];
             let group: Vec<_> = group.iter().filter(|chosen| has_value(shape(chosen), inhabited)).collect();
             for (nth, first) in group.iter().enumerate() {
                 for second in &group[..nth] {
@@ -173,32 +173,35 @@ impl Comparer<'_> {
     }
 
     /// True only if no value has both shapes.
-    fn are_apart(&mut self, a: &Shape, b: &Shape, depth: usize) -> bool {
+    fn are_apart(&mut self, a: &ValueShape, b: &ValueShape, depth: usize) -> bool {
         self.comparisons += 1;
         if self.comparisons > MAX_COMPARISONS {
             return false;
         }
         match (a, b) {
-            (Shape::Any, _) | (_, Shape::Any) => false,
-            (Shape::Const(Json::Number(a)), Shape::Const(Json::Number(b))) => a.as_f64() != b.as_f64(),
-            (Shape::Const(a), Shape::Const(b)) => a != b,
-            (Shape::Number(a), Shape::Number(b)) => a.is_below(b) || b.is_below(a),
-            (Shape::Const(value), Shape::Number(number)) | (Shape::Number(number), Shape::Const(value)) => {
+            (ValueShape::Any, _) | (_, ValueShape::Any) => false,
+            (ValueShape::Const(Json::Number(a)), ValueShape::Const(Json::Number(b))) => {
+                a.as_f64() != b.as_f64()
+            }
+            (ValueShape::Const(a), ValueShape::Const(b)) => a != b,
+            (ValueShape::Number(a), ValueShape::Number(b)) => a.is_below(b) || b.is_below(a),
+            (ValueShape::Const(value), ValueShape::Number(number))
+            | (ValueShape::Number(number), ValueShape::Const(value)) => {
                 value.as_f64().is_none_or(|value| !number.contains(value))
             }
-            (Shape::Const(Json::String(value)), Shape::Text(text))
-            | (Shape::Text(text), Shape::Const(Json::String(value))) => {
+            (ValueShape::Const(Json::String(value)), ValueShape::Text(text))
+            | (ValueShape::Text(text), ValueShape::Const(Json::String(value))) => {
                 // As costly as this many comparisons.
                 self.comparisons += 10_000 * text.patterns.len();
                 !Matcher::new(text).matches(value)
             }
-            (Shape::Object(a), Shape::Object(b)) => {
+            (ValueShape::Object(a), ValueShape::Object(b)) => {
                 depth < MAX_DEPTH
                     && (self.needs_another_value(a, b, depth) || self.needs_another_value(b, a, depth))
             }
-            (Shape::Array(a), Shape::Array(b)) => {
+            (ValueShape::Array(a), ValueShape::Array(b)) => {
                 let is_shorter = |a: Count, b: Count| a.most.is_some_and(|most| most < b.least);
-                let first = |array: &Array| array.prefix.first().copied().unwrap_or(array.rest);
+                let first = |array: &ArrayShape| array.prefix.first().copied().unwrap_or(array.rest);
                 let has_first = a.length.least > 0 || b.length.least > 0;
                 is_shorter(a.length, b.length)
                     || is_shorter(b.length, a.length)
@@ -209,7 +212,7 @@ impl Comparer<'_> {
     }
 
     /// Whether `a` requires a key whose value `b` cannot take.
-    fn needs_another_value(&mut self, a: &Object, b: &Object, depth: usize) -> bool {
+    fn needs_another_value(&mut self, a: &ObjectShape, b: &ObjectShape, depth: usize) -> bool {
         a.properties.iter().filter(|property| property.is_required).any(|property| {
             self.comparisons += b.properties.len();
             if self.comparisons > MAX_COMPARISONS {
@@ -226,14 +229,14 @@ impl Comparer<'_> {
         })
     }
 
-    fn are_unions_apart(&mut self, a: Id, b: Id, depth: usize) -> bool {
+    fn are_unions_apart(&mut self, a: UnionId, b: UnionId, depth: usize) -> bool {
         let unions = self.unions;
         unions[a].iter().all(|a| unions[b].iter().all(|b| self.are_apart(a, b, depth + 1)))
     }
 }
 
 /// A `oneOf` of which the two took different branches.
-fn parting<'a>(first: &Chosen<'a>, second: &Chosen<'a>) -> Option<&'a Json> {
+fn parting<'a>(first: &ChosenShape<'a>, second: &ChosenShape<'a>) -> Option<&'a Json> {
     let differs = |(schema, branch): &&(&Json, usize)| {
         second.choices.iter().any(|(other, other_branch)| ptr::eq(*schema, *other) && branch != other_branch)
     };

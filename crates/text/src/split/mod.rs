@@ -40,13 +40,13 @@ fn alternatives(pattern: &'static str) -> Vec<(&'static str, Cut)> {
 }
 
 /// One compiled pattern. Its matches are words, and so is the text between them.
-pub(crate) struct Pattern {
+pub(crate) struct SplitPattern {
     regex: Regex,
     /// For each of its alternatives.
     cuts: Vec<Cut>,
 }
 
-impl Pattern {
+impl SplitPattern {
     fn new(pattern: &'static str) -> Self {
         let (plain, cuts): (Vec<_>, Vec<_>) = alternatives(pattern).into_iter().unzip();
         let regex = Regex::new_many(&plain).expect("a test compiles every known pattern");
@@ -96,7 +96,7 @@ fn thousands<'t>(number: &'t str, word: &mut dyn FnMut(&'t str)) {
 }
 
 /// Calls `word` with each word of `text`, in order.
-pub(crate) fn words<'t>(patterns: &[Pattern], text: &'t str, word: &mut dyn FnMut(&'t str)) {
+pub(crate) fn words<'t>(patterns: &[SplitPattern], text: &'t str, word: &mut dyn FnMut(&'t str)) {
     match patterns.split_first() {
         Some((first, rest)) => first.words(text, &mut |part| words(rest, part, word)),
         None => word(text),
@@ -125,7 +125,8 @@ mod tests {
         let text = "( |  |\t|\n|\r\n|\u{3000}|\u{a0}|a|Zb|'S|'ll|7|123|½|٣|_|!|/|。|é|e\u{301}|\u{200c}|語|の|🦀){0,14}";
         let patterns: BTreeSet<_> = KNOWN.iter().flat_map(|rules| rules.patterns).collect();
         for pattern in patterns {
-            let (ours, oracle) = (Pattern::new(pattern), SysRegex::new(pattern).unwrap());
+            let ours = SplitPattern::new(pattern);
+            let oracle = SysRegex::new(pattern).unwrap();
             let check = |text: String| {
                 let mut cuts: Vec<_> = oracle.find_iter(&text).flat_map(<[usize; 2]>::from).collect();
                 cuts.insert(0, 0);

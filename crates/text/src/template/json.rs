@@ -5,13 +5,13 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
-use crate::tokenizer::SHIELD;
+use crate::alphabet::SHIELD;
 
 /// A template can make a value that holds itself.
 const MAX_DEPTH: usize = 200;
 const MAX_INDENT: usize = 64;
 
-struct Style {
+struct DumpOptions {
     ascii: bool,
     indent: Option<String>,
     item_separator: String,
@@ -32,18 +32,20 @@ pub(super) fn tojson(value: &Value, ascii: Option<Value>, options: Kwargs) -> Re
     let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
     options.assert_all_used()?;
     let mut out = String::new();
-    Style { ascii, indent, item_separator, key_separator, sort_keys }.value(&mut out, value, 0)?;
+    DumpOptions { ascii, indent, item_separator, key_separator, sort_keys }.value(&mut out, value, 0)?;
     Ok(out)
 }
 
 /// As the filter writes it by default.
 pub(crate) fn spaced(value: &serde_json::Value) -> String {
-    let (item_separator, key_separator, mut out) = (", ".to_owned(), ": ".to_owned(), String::new());
-    let style = Style { ascii: false, indent: None, item_separator, key_separator, sort_keys: false };
+    let item_separator = ", ".to_owned();
+    let key_separator = ": ".to_owned();
+    let mut out = String::new();
+    let style = DumpOptions { ascii: false, indent: None, item_separator, key_separator, sort_keys: false };
     style.value(&mut out, &Serde(value).into(), 0).map_or_else(|_| value.to_string(), |()| out)
 }
 
-impl Style {
+impl DumpOptions {
     fn value(&self, out: &mut String, value: &Value, depth: usize) -> Result<(), Error> {
         if depth > MAX_DEPTH || out.len() > super::MAX_OUTPUT {
             return Err(Error::new(

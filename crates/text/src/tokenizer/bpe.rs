@@ -10,12 +10,12 @@ use crate::{Error, Result};
 /// Merging takes about a hundred bytes of memory a character, so a longer word is merged in parts.
 const LONGEST_WORD: usize = 1 << 20;
 
-pub(super) struct Merger(BPE);
+pub(super) struct BpeMerger(BPE);
 
 /// The pieces that merging may produce.
 pub(super) struct Pieces(Vocab);
 
-pub(super) struct Options<'a> {
+pub(super) struct BpeOptions<'a> {
     pub whole_words: bool,
     /// Spells a character that has no piece with `<0xNN>` pieces.
     pub byte_fallback: bool,
@@ -58,8 +58,12 @@ impl Pieces {
     }
 }
 
-impl Merger {
-    pub fn new(Pieces(mut pieces): Pieces, merges: Vec<(String, String)>, options: &Options) -> Result<Self> {
+impl BpeMerger {
+    pub fn new(
+        Pieces(mut pieces): Pieces,
+        merges: Vec<(String, String)>,
+        options: &BpeOptions,
+    ) -> Result<Self> {
         let mut builder =
             BPE::builder().ignore_merges(options.whole_words).byte_fallback(options.byte_fallback);
         if let Some((text, id)) = options.unknown {

@@ -8,14 +8,11 @@ use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, Input, MatchKind};
 
+use crate::alphabet::SHIELD;
 use crate::vocab::Edges;
 use crate::{Error, Result};
 
-/// A noncharacter, which Unicode sets aside for a program's own use. A hidden character is
-/// written as its number in hexadecimal, between two of these.
-pub(crate) const SHIELD: char = '\u{fdd0}';
-
-pub(super) enum Part<'t> {
+pub(super) enum MarkedPart<'t> {
     /// Its id, and where it is spelled.
     Marker(u32, Range<usize>),
     /// Text, and whether it is the very start of the input.
@@ -64,11 +61,12 @@ impl Markers {
         if self.edges.lstrip.contains(&after) { text.trim_end() } else { text }
     }
 
-    pub fn split<'t>(&self, text: &'t str, mut part: impl FnMut(Part<'t>) -> Result<()>) -> Result<()> {
+    pub fn split<'t>(&self, text: &'t str, mut part: impl FnMut(MarkedPart<'t>) -> Result<()>) -> Result<()> {
         let mut at = 0;
         for found in self.finder.find_iter(text) {
             let id = self.tokens[found.pattern().as_usize()].1;
-            let (before, after) = (&text[..found.start()], &text[found.end()..]);
+            let before = &text[..found.start()];
+            let after = &text[found.end()..];
             let in_word = |c: char| c.is_alphanumeric() || c == '_';
             if self.edges.single_word.contains(&id)
                 && (before.ends_with(in_word) || after.starts_with(in_word))
@@ -79,22 +77,23 @@ impl Markers {
             let between = before.get(at..).unwrap_or_default();
             let between = if self.edges.lstrip.contains(&id) { between.trim_end() } else { between };
             if !between.is_empty() {
-                part(Part::Text(between, at == 0))?;
+                part(MarkedPart::Text(between, at == 0))?;
             }
-            part(Part::Marker(id, found.range()))?;
+            part(MarkedPart::Marker(id, found.range()))?;
             at = at.max(found.end());
             if self.edges.rstrip.contains(&id) {
                 at = text.len() - text[at..].trim_start().len();
             }
         }
-        if at < text.len() { part(Part::Text(&text[at..], at == 0)) } else { Ok(()) }
+        if at < text.len() { part(MarkedPart::Text(&text[at..], at == 0)) } else { Ok(()) }
     }
 
     /// Hides the first character of every marker in `text`, and of a marker that the end of `text`
     /// begins, since a template may trim this text and put another right after it.
     pub fn shield(&self, text: &str) -> String {
         let find = |from: usize| self.finder.find(Input::new(text).range(from..)).map(|found| found.start());
-        let (mut next, end) = (find(0), text.trim_end().len());
+        let mut next = find(0);
+        let end = text.trim_end().len();
         let mut shielded = String::with_capacity(text.len());
         for (at, c) in text.char_indices() {
             let whole = next == Some(at);
@@ -119,7 +118,8 @@ pub(super) fn unshield(text: &str) -> Cow<'_, str> {
     if !text.contains(SHIELD) {
         return text.into();
     }
-    let (mut plain, mut rest) = (String::with_capacity(text.len()), text);
+    let mut plain = String::with_capacity(text.len());
+    let mut rest = text;
     while let Some((before, after)) = rest.split_once(SHIELD) {
         plain.push_str(before);
         let hidden = after

@@ -1,7 +1,6 @@
 //! Text to tokens and back, from a GGUF's metadata alone.
 //! Invariant: a control token comes only from its spelling in a raw prompt or in a template's own text.
 
-pub(crate) mod alphabet;
 mod bpe;
 mod decode;
 mod markers;
@@ -14,18 +13,17 @@ use std::borrow::Cow;
 use hf2q_formats::gguf::Metadata;
 
 pub use self::decode::Detokenizer;
-pub(crate) use self::markers::SHIELD;
 
-use self::markers::{Markers, Part};
-use self::words::Words;
-use crate::vocab::{self, Kind, Normalizer, Roles, Scheme};
+use self::markers::{MarkedPart, Markers};
+use self::words::WordEncoder;
+use crate::vocab::{self, Normalizer, Roles, TokenKind, TokenizerScheme};
 use crate::{Chat, ChatTemplate, Error, Result};
 
-const CONTROL: [Kind; 2] = [Kind::Control, Kind::Unknown];
+const CONTROL: [TokenKind; 2] = [TokenKind::Control, TokenKind::Unknown];
 
 pub struct Tokenizer {
     normalizer: Normalizer,
-    words: Words,
+    words: WordEncoder,
     all_markers: Markers,
     control_markers: Markers,
     text_markers: Markers,
@@ -41,17 +39,18 @@ impl Tokenizer {
     /// Refuses, by its name, a key of the tokenizer that it cannot obey.
     pub fn from_metadata(metadata: &Metadata) -> Result<Self> {
         let (table, roles) = vocab::read(metadata)?;
-        let words = Words::new(&table, roles.unknown)?;
+        let words = WordEncoder::new(&table, roles.unknown)?;
         // WordPiece finds its added words by itself.
-        let is_wordpiece = matches!(table.scheme, Scheme::WordPiece(_));
-        let in_text: &[Kind] = if is_wordpiece { &[] } else { &[Kind::UserDefined] };
-        let markers = |kinds: &[Kind]| Markers::new(table.of_kind(kinds), &table.edges);
-        let (mut bytes, mut starts) = (Vec::new(), vec![0]);
+        let is_wordpiece = matches!(table.scheme, TokenizerScheme::WordPiece(_));
+        let in_text: &[TokenKind] = if is_wordpiece { &[] } else { &[TokenKind::UserDefined] };
+        let markers = |kinds: &[TokenKind]| Markers::new(table.of_kind(kinds), &table.edges);
+        let mut bytes = Vec::new();
+        let mut starts = vec![0];
         for (token, &kind) in table.tokens.iter().zip(&table.kinds) {
             bytes.extend(words.bytes(token, kind));
             starts.push(bytes.len());
         }
-        let unused = table.of_kind(&[Kind::Unused]).map(|(_, id)| id);
+        let unused = table.of_kind(&[TokenKind::Unused]).map(|(_, id)| id);
         let unused_ids: Vec<u32> = unused.filter(|id| roles.ends.binary_search(id).is_err()).collect();
         let mut banned_ids = [&unused_ids[..], &roles.suppressed].concat();
         banned_ids.sort_unstable();
@@ -74,7 +73,9 @@ impl Tokenizer {
     /// No model continues a text in WordPiece, so there the closing token comes too.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
         let mut ids = self.with_bos(self.encode_bare(text)?);
-        ids.extend(self.eos_to_add().filter(|_| matches!(self.words, Words::WordPiece(_))));
+        if matches!(self.words, WordEncoder::WordPiece(_)) {
+            ids.extend(self.eos_to_add());
+        }
         Ok(ids)
     }
 
@@ -98,8 +99,11 @@ impl Tokenizer {
         let mut edges = Vec::new();
         let bare =
             self.encode_marking(text, true, &self.all_markers, markers::unshield, |edge| edges.push(edge))?;
-        let (count, ids) = (bare.len(), self.with_bos(bare));
-        edges.iter_mut().for_each(|[_, tokens]| *tokens += ids.len() - count);
+        let count = bare.len();
+        let ids = self.with_bos(bare);
+        for [_, tokens] in edges.iter_mut() {
+            *tokens += ids.len() - count;
+        }
         Ok((ids, edges))
     }
 
@@ -206,7 +210,7 @@ impl Tokenizer {
     /// Whether `returned` is all that the tokens of `text` can keep of it.
     pub(crate) fn is_kept(&self, text: &str, returned: &str) -> bool {
         let letters = |text: &str| text.split_whitespace().collect::<String>();
-        if let Words::WordPiece(pieces) = &self.words {
+        if let WordEncoder::WordPiece(pieces) = &self.words {
             return letters(&pieces.fold(text)) == letters(returned);
         }
         let [kept, returned] = [text, returned].map(|text| normalize::apply(text, self.normalizer));
@@ -236,13 +240,13 @@ impl Tokenizer {
     ) -> Result<Vec<u32>> {
         let mut ids = Vec::with_capacity(text.len() / 3);
         markers.split(text, |part| match part {
-            Part::Marker(id, place) => {
+            MarkedPart::Marker(id, place) => {
                 edge([place.start, ids.len()]);
                 ids.push(id);
                 edge([place.end, ids.len()]);
                 Ok(())
             }
-            Part::Text(text, first) => {
+            MarkedPart::Text(text, first) => {
                 let text = restore(text);
                 self.words.encode(&normalize::apply(&text, self.normalizer), first && starts_input, &mut ids)
             }

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use unicode_categories::UnicodeCategories;
 
-use super::alphabet::SPACE;
-use super::markers::{Markers, Part};
+use super::markers::{MarkedPart, Markers};
 use super::normalize;
 use crate::Result;
-use crate::vocab::{Folding, Kind, LONGEST_WORD, Table};
+use crate::alphabet::SPACE;
+use crate::vocab::{Folding, LONGEST_WORD, TokenKind, TokenTable};
 
 pub(super) struct WordPiece {
     folding: Folding,
@@ -20,15 +20,16 @@ pub(super) struct WordPiece {
 }
 
 impl WordPiece {
-    pub fn new(table: &Table, folding: Folding, unknown: Option<u32>) -> Result<Self> {
-        let (mut starts, mut continuations) = (HashMap::new(), HashMap::new());
-        for (piece, id) in table.of_kind(&[Kind::Normal]) {
+    pub fn new(table: &TokenTable, folding: Folding, unknown: Option<u32>) -> Result<Self> {
+        let mut starts = HashMap::new();
+        let mut continuations = HashMap::new();
+        for (piece, id) in table.of_kind(&[TokenKind::Normal]) {
             match piece.strip_prefix(SPACE) {
                 Some(start) if !start.is_empty() => starts.insert(start.to_owned(), id),
                 _ => continuations.insert(piece.to_owned(), id),
             };
         }
-        let added = table.of_kind(&[Kind::UserDefined]);
+        let added = table.of_kind(&[TokenKind::UserDefined]);
         let added: Vec<_> =
             added.map(|(word, id)| (normalize::fold(word.trim_start_matches(SPACE), folding), id)).collect();
         let added = Markers::new(added.iter().map(|(word, id)| (word.as_str(), *id)), &table.edges)?;
@@ -42,8 +43,12 @@ impl WordPiece {
     pub fn encode(&self, text: &str, ids: &mut Vec<u32>) -> Result<()> {
         self.added.split(&self.fold(text), |part| {
             match part {
-                Part::Marker(id, _) => ids.push(id),
-                Part::Text(text, _) => text.split_whitespace().for_each(|run| self.encode_run(run, ids)),
+                MarkedPart::Marker(id, _) => ids.push(id),
+                MarkedPart::Text(text, _) => {
+                    for run in text.split_whitespace() {
+                        self.encode_run(run, ids);
+                    }
+                }
             }
             Ok(())
         })
@@ -75,7 +80,8 @@ impl WordPiece {
             let mut ends = rest.char_indices().rev().map(|(at, c)| at + c.len_utf8());
             let (id, end) = ends.find_map(|end| Some((*pieces.get(&rest[..end])?, end)))?;
             ids.push(id);
-            (rest, pieces) = (&rest[end..], &self.continuations);
+            rest = &rest[end..];
+            pieces = &self.continuations;
         }
         Some(())
     }

@@ -2,22 +2,22 @@
 
 use std::collections::BTreeSet;
 
-use super::alphabet::{self, SPACE};
-use super::bpe::{Merger, Options, Pieces};
+use super::bpe::{BpeMerger, BpeOptions, Pieces};
 use super::wordpiece::WordPiece;
 use crate::Result;
-use crate::split::{self, Pattern};
-use crate::vocab::{Kind, Prefix, Scheme, Table};
+use crate::alphabet::{self, SPACE};
+use crate::split::{self, SplitPattern};
+use crate::vocab::{Prefix, TokenKind, TokenTable, TokenizerScheme};
 
-pub(super) enum Words {
+pub(super) enum WordEncoder {
     ByteLevel {
-        merger: Merger,
-        patterns: Vec<Pattern>,
+        merger: BpeMerger,
+        patterns: Vec<SplitPattern>,
     },
     /// `joiners` are the characters that some piece has before a space. After any other, a space
     /// starts a word that can be merged by itself.
     SentencePiece {
-        merger: Merger,
+        merger: BpeMerger,
         prefix: Prefix,
         joiners: BTreeSet<char>,
         ignores_merges: bool,
@@ -25,25 +25,25 @@ pub(super) enum Words {
     WordPiece(WordPiece),
 }
 
-impl Words {
-    pub fn new(table: &Table, unknown: Option<u32>) -> Result<Self> {
+impl WordEncoder {
+    pub fn new(table: &TokenTable, unknown: Option<u32>) -> Result<Self> {
         let prefix = match table.scheme {
-            Scheme::ByteLevel(rules) => {
+            TokenizerScheme::ByteLevel(rules) => {
                 let options =
-                    Options { whole_words: table.ignores_merges, byte_fallback: false, unknown: None };
+                    BpeOptions { whole_words: table.ignores_merges, byte_fallback: false, unknown: None };
                 let merger = merger(table, &options)?;
-                return Ok(Self::ByteLevel { merger, patterns: Pattern::compile(rules) });
+                return Ok(Self::ByteLevel { merger, patterns: SplitPattern::compile(rules) });
             }
-            Scheme::WordPiece(folding) => {
+            TokenizerScheme::WordPiece(folding) => {
                 return WordPiece::new(table, folding, unknown).map(Self::WordPiece);
             }
-            Scheme::SentencePiece(prefix) => prefix,
-            Scheme::Characters => Prefix::Never,
+            TokenizerScheme::SentencePiece(prefix) => prefix,
+            TokenizerScheme::Characters => Prefix::Never,
         };
         let unknown = unknown.map(|id| (table.tokens[id as usize].as_str(), id));
-        let merger = merger(table, &Options { whole_words: false, byte_fallback: true, unknown })?;
+        let merger = merger(table, &BpeOptions { whole_words: false, byte_fallback: true, unknown })?;
         let mut joiners = BTreeSet::new();
-        for (piece, _) in table.of_kind(&[Kind::Normal]) {
+        for (piece, _) in table.of_kind(&[TokenKind::Normal]) {
             joiners.extend(piece.match_indices(SPACE).filter_map(|(at, _)| piece[..at].chars().next_back()));
         }
         Ok(Self::SentencePiece { merger, prefix, joiners, ignores_merges: table.ignores_merges })
@@ -53,7 +53,8 @@ impl Words {
     pub fn encode(&self, text: &str, first: bool, ids: &mut Vec<u32>) -> Result<()> {
         match self {
             Self::ByteLevel { merger, patterns } => {
-                let (mut spelled, mut result) = (String::new(), Ok(()));
+                let mut spelled = String::new();
+                let mut result = Ok(());
                 split::words(patterns, text, &mut |word| {
                     spelled.clear();
                     spelled.extend(word.bytes().map(alphabet::char_of));
@@ -89,28 +90,28 @@ impl Words {
     }
 
     /// What a token adds to the text.
-    pub fn bytes(&self, token: &str, kind: Kind) -> Vec<u8> {
+    pub fn bytes(&self, token: &str, kind: TokenKind) -> Vec<u8> {
         match (kind, self) {
-            (Kind::Control | Kind::Unknown | Kind::Unused, _) => Vec::new(),
-            (Kind::UserDefined, Self::ByteLevel { .. } | Self::SentencePiece { .. }) => token.into(),
+            (TokenKind::Control | TokenKind::Unknown | TokenKind::Unused, _) => Vec::new(),
+            (TokenKind::UserDefined, Self::ByteLevel { .. } | Self::SentencePiece { .. }) => token.into(),
             (_, Self::ByteLevel { .. }) => alphabet::bytes_of(token).unwrap_or_else(|| token.into()),
-            (Kind::Byte, _) => alphabet::fallback_byte(token).into_iter().collect(),
+            (TokenKind::Byte, _) => alphabet::fallback_byte(token).into_iter().collect(),
             _ => token.replace(SPACE, " ").into(),
         }
     }
 }
 
-fn merger(table: &Table, options: &Options) -> Result<Merger> {
-    let pieces = Pieces::new(table.of_kind(&[Kind::Normal, Kind::Byte, Kind::UserDefined]));
-    let merges = if table.merges.is_empty() && matches!(table.scheme, Scheme::SentencePiece(_)) {
+fn merger(table: &TokenTable, options: &BpeOptions) -> Result<BpeMerger> {
+    let pieces = Pieces::new(table.of_kind(&[TokenKind::Normal, TokenKind::Byte, TokenKind::UserDefined]));
+    let merges = if table.merges.is_empty() && matches!(table.scheme, TokenizerScheme::SentencePiece(_)) {
         // Some converters give every piece the same score. Ids are then the best guide to the order.
-        let mut scores = table.of_kind(&[Kind::Normal]).map(|(_, id)| table.scores[id as usize]);
+        let mut scores = table.of_kind(&[TokenKind::Normal]).map(|(_, id)| table.scores[id as usize]);
         let first = scores.next();
         let flat = scores.all(|score| Some(score) == first);
         let score = |id: u32| if flat { -(id as f32) } else { table.scores[id as usize] };
-        pieces.scored_merges(table.of_kind(&[Kind::Normal]).map(|(piece, id)| (piece, score(id))))
+        pieces.scored_merges(table.of_kind(&[TokenKind::Normal]).map(|(piece, id)| (piece, score(id))))
     } else {
         pieces.listed_merges(&table.merges)
     };
-    Merger::new(pieces, merges, options)
+    BpeMerger::new(pieces, merges, options)
 }

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde_json::Value as Json;
 
-use super::checkpoint::{Checkpoint, spelling};
+use super::checkpoint::{TokenizerFolder, spelling};
 use super::json::AddedToken;
-use super::{Edges, Kind, Scheme, Table, files};
+use super::{Edges, TokenKind, TokenTable, TokenizerScheme, files};
 use crate::Result;
-use crate::tokenizer::alphabet::SPACE;
+use crate::alphabet::SPACE;
 
 /// The score that other converters give an added token.
 pub(super) const ADDED_SCORE: f32 = -1000.0;
@@ -28,7 +28,7 @@ const VISIBLE: [&str; 7] = [
 const STANDARD_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
-pub(super) fn add_tokens(checkpoint: &Checkpoint, table: &mut Table) -> Result<()> {
+pub(super) fn add_tokens(checkpoint: &TokenizerFolder, table: &mut TokenTable) -> Result<()> {
     let named = named_tokens(&checkpoint.settings);
     let mut tokens = listed_tokens(checkpoint, &named)?;
     add_unlisted(named, table, &mut tokens);
@@ -81,7 +81,7 @@ fn named_tokens(settings: &Json) -> Vec<AddedToken> {
 }
 
 /// The tokens that some file gives an id, by that id.
-fn listed_tokens(checkpoint: &Checkpoint, named: &[AddedToken]) -> Result<BTreeMap<usize, AddedToken>> {
+fn listed_tokens(checkpoint: &TokenizerFolder, named: &[AddedToken]) -> Result<BTreeMap<usize, AddedToken>> {
     let mut tokens = BTreeMap::new();
     let special: HashSet<&str> = named.iter().map(|token| token.content.as_str()).collect();
     let oldest: BTreeMap<String, usize> =
@@ -92,7 +92,9 @@ fn listed_tokens(checkpoint: &Checkpoint, named: &[AddedToken]) -> Result<BTreeM
     }
     let mut configured = BTreeMap::new();
     for (id, token) in checkpoint.settings["added_tokens_decoder"].as_object().into_iter().flatten() {
-        if let (Ok(id), Ok(token)) = (id.parse(), serde_json::from_value(token.clone())) {
+        if let Ok(id) = id.parse()
+            && let Ok(token) = serde_json::from_value(token.clone())
+        {
             configured.insert(id, AddedToken { id, ..token });
         }
     }
@@ -107,19 +109,21 @@ fn listed_tokens(checkpoint: &Checkpoint, named: &[AddedToken]) -> Result<BTreeM
 }
 
 /// A named token that no file lists becomes special where the vocabulary has it, or else gets the next id.
-fn add_unlisted(named: Vec<AddedToken>, table: &Table, tokens: &mut BTreeMap<usize, AddedToken>) {
+fn add_unlisted(named: Vec<AddedToken>, table: &TokenTable, tokens: &mut BTreeMap<usize, AddedToken>) {
     let mut known: HashSet<String> = tokens.values().map(|token| token.content.clone()).collect();
     let unlisted: Vec<_> = named.into_iter().filter(|token| known.insert(token.content.clone())).collect();
     if unlisted.is_empty() {
         return;
     }
     let ids: BTreeMap<&str, usize> = table.tokens.iter().map(String::as_str).zip(0..).collect();
-    let last_base = table.kinds.iter().rposition(|&kind| kind != Kind::Unused);
+    let last_base = table.kinds.iter().rposition(|&kind| kind != TokenKind::Unused);
     let mut next = last_base.max(tokens.keys().next_back().copied()).map_or(0, |last| last.saturating_add(1));
     for token in unlisted {
         let id = match ids.get(token.content.as_str()) {
             // Text could not be spelled without a single character, so one that pads stays what it is.
-            Some(&id) if table.kinds[id] != Kind::Normal || token.content.chars().count() == 1 => continue,
+            Some(&id) if table.kinds[id] != TokenKind::Normal || token.content.chars().count() == 1 => {
+                continue;
+            }
             Some(&id) => id,
             None => {
                 next = next.saturating_add(1);
@@ -137,18 +141,18 @@ fn looks_like_control(token: &str) -> bool {
         || ["<pad>", "<mask>"].contains(&token)
 }
 
-fn add_token(table: &mut Table, token: &AddedToken) {
+fn add_token(table: &mut TokenTable, token: &AddedToken) {
     let AddedToken { id, ref content, special, .. } = *token;
-    let gemma = matches!(table.scheme, Scheme::Characters);
+    let gemma = matches!(table.scheme, TokenizerScheme::Characters);
     let (spelling, kind) = if gemma && VISIBLE.contains(&content.as_str()) {
-        (content.clone(), Kind::UserDefined)
+        (content.clone(), TokenKind::UserDefined)
     } else if gemma && !special && table.tokens[id] == *content {
         // Merges make this piece and build on it, so it must stay a normal one.
         return;
     } else if special || looks_like_control(content) {
-        (content.clone(), Kind::Control)
+        (content.clone(), TokenKind::Control)
     } else {
-        (content.replace(SPACE, " "), Kind::UserDefined)
+        (content.replace(SPACE, " "), TokenKind::UserDefined)
     };
     table.put(id, spelling, kind, ADDED_SCORE);
     let Edges { lstrip, rstrip, single_word } = &mut table.edges;

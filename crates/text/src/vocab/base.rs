@@ -1,8 +1,8 @@
 //! A checkpoint's vocabulary before its added tokens: from whichever files hold it, under the settings
 //! that transformers lets outrank those files.
 
-use super::checkpoint::{Checkpoint, TOKENIZER};
-use super::{Prefix, Scheme, Table, files, merges_file, sentencepiece, wordpiece};
+use super::checkpoint::{TOKENIZER, TokenizerFolder};
+use super::{Prefix, TokenTable, TokenizerScheme, files, merges_file, sentencepiece, wordpiece};
 use crate::split::Rules;
 use crate::{Error, Result};
 
@@ -19,7 +19,7 @@ const LLAMA_CLASS: &str = "LlamaTokenizer";
 /// The special tokens that the classes of `vocab.json` have unless they are told otherwise.
 const DEFAULT_SPECIAL: &str = "<|endoftext|>";
 
-pub(super) fn table(checkpoint: &mut Checkpoint, rows: usize) -> Result<Table> {
+pub(super) fn table(checkpoint: &mut TokenizerFolder, rows: usize) -> Result<TokenTable> {
     if checkpoint.flag("split_special_tokens") == Some(true) {
         return Err(checkpoint.refusal("split_special_tokens"));
     }
@@ -28,10 +28,10 @@ pub(super) fn table(checkpoint: &mut Checkpoint, rows: usize) -> Result<Table> {
         None => from_lists(checkpoint, rows)?,
     };
     match &mut table.scheme {
-        Scheme::ByteLevel(rules) => *rules = byte_level_rules(checkpoint, rules)?,
-        Scheme::SentencePiece(prefix) => *prefix = sentencepiece_prefix(checkpoint, *prefix),
-        Scheme::Characters => {}
-        Scheme::WordPiece(folding) => {
+        TokenizerScheme::ByteLevel(rules) => *rules = byte_level_rules(checkpoint, rules)?,
+        TokenizerScheme::SentencePiece(prefix) => *prefix = sentencepiece_prefix(checkpoint, *prefix),
+        TokenizerScheme::Characters => {}
+        TokenizerScheme::WordPiece(folding) => {
             folding.lowercase = checkpoint.flag("do_lower_case").unwrap_or(folding.lowercase);
             folding.strip_accents = checkpoint.flag("strip_accents").or(folding.strip_accents);
             folding.splits_ideographs =
@@ -40,7 +40,7 @@ pub(super) fn table(checkpoint: &mut Checkpoint, rows: usize) -> Result<Table> {
     }
     table.normalizer.lowercase |= checkpoint.sentence_settings["do_lower_case"] == true;
     // GGUF has one key for both ways to lower case. This one leaves accents alone.
-    if let Scheme::WordPiece(folding) = &mut table.scheme
+    if let TokenizerScheme::WordPiece(folding) = &mut table.scheme
         && std::mem::take(&mut table.normalizer.lowercase)
         && !folding.lowercase
     {
@@ -51,7 +51,7 @@ pub(super) fn table(checkpoint: &mut Checkpoint, rows: usize) -> Result<Table> {
 }
 
 /// From `tokenizer.model`, `tokenizer.json` or both.
-fn from_tokenizer_files(checkpoint: &Checkpoint, rows: usize) -> Result<Option<Table>> {
+fn from_tokenizer_files(checkpoint: &TokenizerFolder, rows: usize) -> Result<Option<TokenTable>> {
     let json_path = checkpoint.folder.join(TOKENIZER);
     let model_path = checkpoint.folder.join("tokenizer.model");
     let tokenizer = checkpoint.tokenizer.as_ref();
@@ -68,7 +68,7 @@ fn from_tokenizer_files(checkpoint: &Checkpoint, rows: usize) -> Result<Option<T
         }
         return file.table(&json_path, rows).map(Some);
     };
-    let model = sentencepiece::Model::parse(&model_path, &model)?;
+    let model = sentencepiece::SentencePieceModel::parse(&model_path, &model)?;
     // Llama's class keeps every space, whatever the file says.
     if model.collapses_spaces
         && tokenizer.is_none()
@@ -89,7 +89,7 @@ fn from_tokenizer_files(checkpoint: &Checkpoint, rows: usize) -> Result<Option<T
 }
 
 /// From `vocab.json` with `merges.txt`, or from `vocab.txt`. These hold no rules, which are the class's.
-fn from_lists(checkpoint: &mut Checkpoint, rows: usize) -> Result<Table> {
+fn from_lists(checkpoint: &mut TokenizerFolder, rows: usize) -> Result<TokenTable> {
     let folder = checkpoint.folder;
     let unknown_class = |file: &'static str, class: Option<&str>| Error::Class {
         folder: folder.to_owned(),
@@ -129,7 +129,7 @@ fn from_lists(checkpoint: &mut Checkpoint, rows: usize) -> Result<Table> {
     Ok(table)
 }
 
-fn is_bert(checkpoint: &Checkpoint) -> bool {
+fn is_bert(checkpoint: &TokenizerFolder) -> bool {
     checkpoint.class().is_none_or(|class| BERT_CLASSES.contains(&class))
 }
 
@@ -137,7 +137,7 @@ fn known_rules(name: &str) -> &'static Rules {
     Rules::named(name).expect("tests convert a checkpoint with each of these rules")
 }
 
-fn byte_level_rules(checkpoint: &Checkpoint, in_file: &'static Rules) -> Result<&'static Rules> {
+fn byte_level_rules(checkpoint: &TokenizerFolder, in_file: &'static Rules) -> Result<&'static Rules> {
     // Other classes take their pre-tokenizer from `tokenizer.json`, and only keep this setting.
     let builds_its_own =
         matches!(checkpoint.class(), Some("GPT2Tokenizer" | "Qwen2Tokenizer" | "Qwen3_5Tokenizer"));
@@ -150,7 +150,7 @@ fn byte_level_rules(checkpoint: &Checkpoint, in_file: &'static Rules) -> Result<
     Ok(if is_misprinted { known_rules("tekken") } else { in_file })
 }
 
-fn sentencepiece_prefix(checkpoint: &Checkpoint, in_file: Prefix) -> Prefix {
+fn sentencepiece_prefix(checkpoint: &TokenizerFolder, in_file: Prefix) -> Prefix {
     let adds_space = checkpoint.flag("add_prefix_space");
     // For Mistral, transformers passes over the class and goes by the files.
     let is_llama = checkpoint.class() == Some(LLAMA_CLASS) && checkpoint.model_type() != "mistral";

@@ -25,7 +25,7 @@ const REGISTERED_CLASSES: [(&str, &str, bool); 10] = [
     ("qwen3_5_moe_text", "Qwen3_5Tokenizer", true),
 ];
 
-pub(super) struct Checkpoint<'a> {
+pub(super) struct TokenizerFolder<'a> {
     pub folder: &'a Path,
     /// The model that `folder` is an adapter of.
     base: Option<&'a Path>,
@@ -46,7 +46,7 @@ fn entries(object: &Json) -> impl Iterator<Item = (String, Json)> {
     object.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), value.clone()))
 }
 
-impl<'a> Checkpoint<'a> {
+impl<'a> TokenizerFolder<'a> {
     pub fn open(folder: &'a Path, base: Option<&'a Path>) -> Result<Self> {
         let mut checkpoint = Self {
             folder,

@@ -16,7 +16,7 @@ pub(super) enum Entries {
 }
 
 /// `left right`.
-pub(super) struct Merge(pub String);
+pub(super) struct MergeRule(pub String);
 
 struct EntriesVisitor;
 
@@ -45,27 +45,27 @@ impl<'de> Deserialize<'de> for Entries {
 struct MergeVisitor;
 
 impl<'de> Visitor<'de> for MergeVisitor {
-    type Value = Merge;
+    type Value = MergeRule;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("a merge, as a string or a pair of them")
     }
 
-    fn visit_str<E: Error>(self, line: &str) -> Result<Merge, E> {
-        Ok(Merge(line.to_owned()))
+    fn visit_str<E: Error>(self, line: &str) -> Result<MergeRule, E> {
+        Ok(MergeRule(line.to_owned()))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut pair: A) -> Result<Merge, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut pair: A) -> Result<MergeRule, A::Error> {
         let mut part = |read| {
             let part: String = pair.next_element()?.ok_or_else(|| Error::invalid_length(read, &self))?;
             // A space separates the parts, so GGUF spells one inside a part as byte-level BPE does.
             Ok(if part.contains(' ') { part.replace(' ', "Ġ") } else { part })
         };
-        Ok(Merge([part(0)?, part(1)?].join(" ")))
+        Ok(MergeRule([part(0)?, part(1)?].join(" ")))
     }
 }
 
-impl<'de> Deserialize<'de> for Merge {
+impl<'de> Deserialize<'de> for MergeRule {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         input.deserialize_any(MergeVisitor)
     }

@@ -5,8 +5,8 @@ use std::path::Path;
 use hf2q_formats::gguf::Metadata;
 
 use super::added::ADDED_SCORE;
-use super::checkpoint::Checkpoint;
-use super::{MAX_TOKENS, Scheme, added, base, generation, special, templates, wordpiece};
+use super::checkpoint::TokenizerFolder;
+use super::{MAX_TOKENS, TokenizerScheme, added, base, generation, special, templates, wordpiece};
 use crate::{Error, Result};
 
 /// Writes the `tokenizer.*` keys of the checkpoint in `folder`, whose embedding has `vocab_size` rows.
@@ -25,12 +25,12 @@ pub fn export_over(
     if !(1..=MAX_TOKENS).contains(&vocab_size) {
         return Err(Error::VocabularySize { size: vocab_size, limit: MAX_TOKENS });
     }
-    let mut checkpoint = Checkpoint::open(folder, base)?;
+    let mut checkpoint = TokenizerFolder::open(folder, base)?;
     let mut table = base::table(&mut checkpoint, vocab_size)?;
     added::add_tokens(&checkpoint, &mut table)?;
     match table.scheme {
-        Scheme::WordPiece(_) => wordpiece::respell(&mut table),
-        Scheme::Characters => table.scores.fill(ADDED_SCORE),
+        TokenizerScheme::WordPiece(_) => wordpiece::respell(&mut table),
+        TokenizerScheme::Characters => table.scores.fill(ADDED_SCORE),
         _ => {}
     }
     table.write(metadata);

@@ -4,14 +4,14 @@ use hf2q_formats::gguf::Metadata;
 use hf2q_formats::json::whole;
 use serde_json::Value as Json;
 
-use super::checkpoint::Checkpoint;
+use super::checkpoint::TokenizerFolder;
 use super::keys;
 use crate::{Error, Result};
 
 /// These ban or favour tokens only in some places, which GGUF cannot express.
 const CONDITIONAL: [&str; 2] = ["begin_suppress_tokens", "sequence_bias"];
 
-pub(super) fn write(checkpoint: &Checkpoint, rows: usize, metadata: &mut Metadata) -> Result<()> {
+pub(super) fn write(checkpoint: &TokenizerFolder, rows: usize, metadata: &mut Metadata) -> Result<()> {
     // Older checkpoints keep these settings with the model's.
     let has_own_file = checkpoint.model_file("generation_config.json").exists();
     let name = if has_own_file { "generation_config.json" } else { "config.json" };

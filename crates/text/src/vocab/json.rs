@@ -6,11 +6,11 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::entries::{Entries, Merge};
+use super::entries::{Entries, MergeRule};
 use super::wrappers::Wrappers;
-use super::{Folding, Kind, Normalizer, Prefix, Scheme, Table, files, wordpiece};
+use super::{Folding, Normalizer, Prefix, TokenKind, TokenTable, TokenizerScheme, files, wordpiece};
+use crate::alphabet::{SPACE, char_of, fallback_byte};
 use crate::split::{self, Rules};
-use crate::tokenizer::alphabet::{SPACE, char_of, fallback_byte};
 use crate::{Error, Result};
 
 #[derive(Deserialize)]
@@ -25,7 +25,7 @@ pub(super) struct TokenizerFile {
     post_processor: Json,
     #[serde(default)]
     truncation: Json,
-    model: Model,
+    model: JsonModel,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -45,11 +45,11 @@ pub(super) struct AddedToken {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Model {
+struct JsonModel {
     #[serde(rename = "type")]
     algorithm: Option<String>,
     vocab: Entries,
-    merges: Vec<Merge>,
+    merges: Vec<MergeRule>,
     byte_fallback: bool,
     ignore_merges: bool,
     continuing_subword_prefix: Option<String>,
@@ -104,13 +104,13 @@ impl TokenizerFile {
     }
 
     /// The base vocabulary, without the added tokens.
-    pub fn table(&self, path: &Path, rows: usize) -> Result<Table> {
+    pub fn table(&self, path: &Path, rows: usize) -> Result<TokenTable> {
         let entries = match &self.model.vocab {
             Entries::Ids(entries) => entries,
             Entries::Scored => return Err(unknown(path, "model", "Unigram")),
             Entries::Absent => return Err(files::damaged(path, "it has no `model.vocab`")),
         };
-        let mut table = Table::new(self.scheme(path)?, rows);
+        let mut table = TokenTable::new(self.scheme(path)?, rows);
         if let Some((token, id)) = entries.iter().max_by_key(|(_, id)| *id).filter(|(_, id)| *id >= rows) {
             return Err(Error::TokenBeyondEmbedding { token: token.clone(), id: *id, rows });
         }
@@ -120,15 +120,16 @@ impl TokenizerFile {
         table.merges = self.merges();
         // Readers of SentencePiece vocabularies go by scores, so a piece scores by its first merge.
         let mut ranks = HashMap::new();
-        if matches!(table.scheme, Scheme::SentencePiece(_)) {
+        if matches!(table.scheme, TokenizerScheme::SentencePiece(_)) {
             ranks.extend(
                 table.merges.iter().enumerate().rev().map(|(rank, line)| (line.replace(' ', ""), rank)),
             );
         }
-        let (last, byte_level) = (table.merges.len(), self.is_byte_level());
+        let last = table.merges.len();
+        let byte_level = self.is_byte_level();
         for (token, id) in entries {
             let is_byte = self.model.byte_fallback && !byte_level && fallback_byte(token).is_some();
-            let kind = if is_byte { Kind::Byte } else { Kind::Normal };
+            let kind = if is_byte { TokenKind::Byte } else { TokenKind::Normal };
             table.put(*id, token.clone(), kind, -(*ranks.get(token).unwrap_or(&last) as f32));
         }
         Ok(table)
@@ -154,7 +155,7 @@ impl TokenizerFile {
         Ok(())
     }
 
-    fn scheme(&self, path: &Path) -> Result<Scheme> {
+    fn scheme(&self, path: &Path) -> Result<TokenizerScheme> {
         let model = &self.model;
         let [prefix, suffix] = [&model.continuing_subword_prefix, &model.end_of_word_suffix]
             .map(|affix| affix.as_deref().unwrap_or(""));
@@ -172,13 +173,13 @@ impl TokenizerFile {
         }
     }
 
-    fn wordpiece(&self, path: &Path) -> Result<Scheme> {
+    fn wordpiece(&self, path: &Path) -> Result<TokenizerScheme> {
         if !matches!(steps(&self.pre_tokenizer)[..], [step] if step["type"] == "BertPreTokenizer") {
             return Err(unknown(path, "pre-tokenizer", &self.pre_tokenizer));
         }
         match self.normalizer().1[..] {
             [step] if step["type"] == "BertNormalizer" && step["clean_text"] != false => {
-                Ok(Scheme::WordPiece(Folding {
+                Ok(TokenizerScheme::WordPiece(Folding {
                     lowercase: step["lowercase"] != false,
                     strip_accents: step["strip_accents"].as_bool(),
                     splits_ideographs: step["handle_chinese_chars"] != false,
@@ -193,21 +194,24 @@ impl TokenizerFile {
         matches!(steps(&self.pre_tokenizer)[..], [step] if step["type"] == "Split" && step["pattern"]["String"] == " ")
     }
 
-    fn byte_level(&self, path: &Path) -> Result<Scheme> {
+    fn byte_level(&self, path: &Path) -> Result<TokenizerScheme> {
         if !self.normalizer().1.is_empty() {
             return Err(unknown(path, "normalizer", &self.normalizer));
         }
         let patterns = split_patterns(&steps(&self.pre_tokenizer));
         let rules = patterns.and_then(|patterns| Rules::matching(&patterns, self.model.ignore_merges));
-        rules.map(Scheme::ByteLevel).ok_or_else(|| unknown(path, "pre-tokenizer", &self.pre_tokenizer))
+        rules
+            .map(TokenizerScheme::ByteLevel)
+            .ok_or_else(|| unknown(path, "pre-tokenizer", &self.pre_tokenizer))
     }
 
-    pub fn byte_fallback(&self, path: &Path) -> Result<Scheme> {
+    pub fn byte_fallback(&self, path: &Path) -> Result<TokenizerScheme> {
         if !self.model.byte_fallback {
             return Err(unknown(path, "model", "BPE that is neither byte-level nor falls back to bytes"));
         }
         let space = SPACE.to_string();
-        let (mut prefix, mut escapes) = (Prefix::Never, false);
+        let mut prefix = Prefix::Never;
+        let mut escapes = false;
         for step in self.normalizer().1 {
             match step["type"].as_str() {
                 Some("Prepend") if step["prepend"] == space => prefix = Prefix::EveryPart,
@@ -219,7 +223,9 @@ impl TokenizerFile {
         }
         match steps(&self.pre_tokenizer)[..] {
             [] if escapes => {}
-            [_] if escapes && prefix == Prefix::Never && self.is_gemma() => return Ok(Scheme::Characters),
+            [_] if escapes && prefix == Prefix::Never && self.is_gemma() => {
+                return Ok(TokenizerScheme::Characters);
+            }
             [step]
                 if step["type"] == "Metaspace" && step["replacement"] == space && step["split"] == false =>
             {
@@ -228,7 +234,7 @@ impl TokenizerFile {
             }
             _ => return Err(unknown(path, "pre-tokenizer", &self.pre_tokenizer)),
         }
-        Ok(Scheme::SentencePiece(prefix))
+        Ok(TokenizerScheme::SentencePiece(prefix))
     }
 
     /// The tokens put around every text, or `None` if the post-processor does not say.

@@ -3,20 +3,20 @@
 use std::path::Path;
 
 use super::entries::Entries;
-use super::{Kind, Scheme, Table, files};
+use super::{TokenKind, TokenTable, TokenizerScheme, files};
 use crate::split::Rules;
 use crate::{Error, Result};
 
 pub(super) const VOCABULARY: &str = "vocab.json";
 
-pub(super) fn table(folder: &Path, rules: &'static Rules, rows: usize) -> Result<Table> {
+pub(super) fn table(folder: &Path, rules: &'static Rules, rows: usize) -> Result<TokenTable> {
     let path = folder.join(VOCABULARY);
     let Some(Entries::Ids(entries)) = files::json(&path)? else {
         return Err(files::damaged(&path, "it is not a map from tokens to ids"));
     };
-    let mut table = Table::new(Scheme::ByteLevel(rules), rows);
+    let mut table = TokenTable::new(TokenizerScheme::ByteLevel(rules), rows);
     for (token, id) in entries {
-        table.put_base(id, token, Kind::Normal, 0.0)?;
+        table.put_base(id, token, TokenKind::Normal, 0.0)?;
     }
     let path = folder.join("merges.txt");
     let text = files::text(&path)?.ok_or_else(|| Error::NoTokenizerFile { folder: folder.to_owned() })?;

@@ -26,11 +26,11 @@ use hf2q_formats::gguf::{Metadata, Value};
 
 pub use self::export::{export, export_over};
 pub(crate) use self::roles::Roles;
-pub(crate) use self::scheme::{Folding, Normalizer, Prefix, Scheme};
+pub(crate) use self::scheme::{Folding, Normalizer, Prefix, TokenizerScheme};
 pub(crate) use self::wordpiece::LONGEST_WORD;
 
-use self::reader::{Reader, invalid};
-use crate::tokenizer::alphabet::fallback_byte;
+use self::reader::{KeyReader, invalid};
+use crate::alphabet::fallback_byte;
 use crate::{Error, Result};
 
 /// Sixteen times the largest published vocabulary.
@@ -42,7 +42,7 @@ const UNUSED_SCORE: f32 = -10000.0;
 
 /// GGUF and SentencePiece number these alike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum TokenKind {
     Normal = 1,
     Unknown,
     Control,
@@ -52,20 +52,20 @@ pub(crate) enum Kind {
     Byte,
 }
 
-impl Kind {
+impl TokenKind {
     fn from_code(code: u64) -> Self {
         let special = [Self::Unknown, Self::Control, Self::UserDefined, Self::Unused, Self::Byte];
         special.into_iter().find(|&kind| kind as u64 == code).unwrap_or(Self::Normal)
     }
 }
 
-pub(crate) struct Table {
-    pub scheme: Scheme,
+pub(crate) struct TokenTable {
+    pub scheme: TokenizerScheme,
     pub normalizer: Normalizer,
     /// A word that is in the vocabulary is one token, whatever the merges would make of it.
     pub ignores_merges: bool,
     pub tokens: Vec<String>,
-    pub kinds: Vec<Kind>,
+    pub kinds: Vec<TokenKind>,
     pub scores: Vec<f32>,
     /// `left right`, the first to apply first.
     pub merges: Vec<String>,
@@ -86,7 +86,7 @@ pub(crate) struct Edges {
 impl Edges {
     const KEYS: [&str; 3] = [keys::LSTRIP_IDS, keys::RSTRIP_IDS, keys::SINGLE_WORD_IDS];
 
-    fn read(reader: &mut Reader, size: usize) -> Result<Self> {
+    fn read(reader: &mut KeyReader, size: usize) -> Result<Self> {
         let mut read = |key| reader.ids(key, size).map(BTreeSet::from_iter);
         Ok(Self {
             lstrip: read(keys::LSTRIP_IDS)?,
@@ -105,35 +105,37 @@ impl Edges {
 }
 
 /// A GGUF's vocabulary. Each of its tokenizer's keys is obeyed, or refused by name.
-pub(crate) fn read(metadata: &Metadata) -> Result<(Table, Roles)> {
-    let mut reader = Reader::new(metadata);
-    let table = Table::read(&mut reader)?;
+pub(crate) fn read(metadata: &Metadata) -> Result<(TokenTable, Roles)> {
+    let mut reader = KeyReader::new(metadata);
+    let table = TokenTable::read(&mut reader)?;
     let roles = Roles::read(&mut reader, &table)?;
     reader.finish()?;
     Ok((table, roles))
 }
 
-impl Table {
+impl TokenTable {
     /// A table of unused rows.
-    fn new(scheme: Scheme, rows: usize) -> Self {
+    fn new(scheme: TokenizerScheme, rows: usize) -> Self {
         Self {
             scheme,
             normalizer: Normalizer::default(),
             ignores_merges: false,
             tokens: (0..rows).map(|id| format!("[PAD{id}]")).collect(),
-            kinds: vec![Kind::Unused; rows],
+            kinds: vec![TokenKind::Unused; rows],
             scores: vec![UNUSED_SCORE; rows],
             merges: Vec::new(),
             edges: Edges::default(),
         }
     }
 
-    fn put(&mut self, id: usize, token: String, kind: Kind, score: f32) {
-        (self.tokens[id], self.kinds[id], self.scores[id]) = (token, kind, score);
+    fn put(&mut self, id: usize, token: String, kind: TokenKind, score: f32) {
+        self.tokens[id] = token;
+        self.kinds[id] = kind;
+        self.scores[id] = score;
     }
 
     /// Puts a token of the base vocabulary, all of which the embedding must have rows for.
-    fn put_base(&mut self, id: usize, token: String, kind: Kind, score: f32) -> Result<()> {
+    fn put_base(&mut self, id: usize, token: String, kind: TokenKind, score: f32) -> Result<()> {
         let rows = self.tokens.len();
         if id >= rows {
             return Err(Error::TokenBeyondEmbedding { token, id, rows });
@@ -146,16 +148,16 @@ impl Table {
         self.tokens.iter().position(|known| known == token).map(|id| id as u32)
     }
 
-    pub fn of_kind<'t>(&'t self, kinds: &'t [Kind]) -> impl Iterator<Item = (&'t str, u32)> {
+    pub fn of_kind<'t>(&'t self, kinds: &'t [TokenKind]) -> impl Iterator<Item = (&'t str, u32)> {
         let tokens = self.tokens.iter().map(String::as_str).zip(0..);
         tokens.filter(|&(_, id)| kinds.contains(&self.kinds[id as usize]))
     }
 
-    fn read(reader: &mut Reader) -> Result<Self> {
+    fn read(reader: &mut KeyReader) -> Result<Self> {
         let model = reader.text(keys::MODEL)?.filter(|model| !["none", "no_vocab"].contains(model));
         let model = model.ok_or(Error::NoTokenizer)?;
         let tokens = reader.strings(keys::TOKENS)?.unwrap_or_default();
-        let scheme = Scheme::read(reader, model, tokens)?;
+        let scheme = TokenizerScheme::read(reader, model, tokens)?;
         let size = tokens.len();
         if !(1..=MAX_TOKENS).contains(&size) {
             return Err(invalid(keys::TOKENS, format!("is not a list of 1 to {MAX_TOKENS} strings")));
@@ -163,7 +165,7 @@ impl Table {
         if tokens.iter().any(|token| token.len() > MAX_TOKEN_LENGTH) {
             return Err(invalid(keys::TOKENS, format!("has a token of over {MAX_TOKEN_LENGTH} bytes")));
         }
-        let codes = column(reader, keys::KINDS, Value::as_ints, Kind::Normal as i64, size)?;
+        let codes = column(reader, keys::KINDS, Value::as_ints, TokenKind::Normal as i64, size)?;
         let merges = match reader.strings(keys::MERGES)? {
             None if scheme.needs_merges() => return Err(invalid(keys::MERGES, "is missing")),
             merges => merges.unwrap_or_default().to_vec(),
@@ -186,7 +188,7 @@ impl Table {
         if self.ignores_merges != self.scheme.ignores_merges() {
             metadata.set(keys::IGNORE_MERGES, self.ignores_merges);
         }
-        if matches!(self.scheme, Scheme::SentencePiece(_) | Scheme::Characters) {
+        if matches!(self.scheme, TokenizerScheme::SentencePiece(_) | TokenizerScheme::Characters) {
             metadata.set(keys::SCORES, self.scores.clone());
         }
         metadata.set(keys::TOKENS, self.tokens.clone());
@@ -199,17 +201,21 @@ impl Table {
 }
 
 /// A token's kind, where other converters are known to get it wrong.
-fn true_kind(token: &str, code: i64, scheme: Scheme) -> Kind {
-    match Kind::from_code(code as u64) {
-        Kind::Normal if matches!(scheme, Scheme::Characters) && fallback_byte(token).is_some() => Kind::Byte,
-        Kind::UserDefined if roles::is_surely_control(token) => Kind::Control,
+fn true_kind(token: &str, code: i64, scheme: TokenizerScheme) -> TokenKind {
+    match TokenKind::from_code(code as u64) {
+        TokenKind::Normal
+            if matches!(scheme, TokenizerScheme::Characters) && fallback_byte(token).is_some() =>
+        {
+            TokenKind::Byte
+        }
+        TokenKind::UserDefined if roles::is_surely_control(token) => TokenKind::Control,
         kind => kind,
     }
 }
 
 /// An optional list with a value for each token. Values past the last token are left out, as in llama.cpp.
 fn column<T: Clone>(
-    reader: &mut Reader,
+    reader: &mut KeyReader,
     key: &'static str,
     read: fn(&Value) -> Option<Vec<T>>,
     default: T,

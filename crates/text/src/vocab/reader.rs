@@ -35,12 +35,12 @@ pub(super) fn invalid(key: &'static str, problem: impl Into<String>) -> Error {
     Error::Metadata { key, problem: problem.into() }
 }
 
-pub(super) struct Reader<'m> {
+pub(super) struct KeyReader<'m> {
     metadata: &'m Metadata,
     claimed: Vec<&'static str>,
 }
 
-impl<'m> Reader<'m> {
+impl<'m> KeyReader<'m> {
     pub fn new(metadata: &'m Metadata) -> Self {
         Self { metadata, claimed: HARMLESS.to_vec() }
     }

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::reader::Reader;
-use super::{Kind, Scheme, Table, keys};
+use super::reader::KeyReader;
+use super::{TokenKind, TokenTable, TokenizerScheme, keys};
 use crate::Result;
 
 /// Control tokens that end a turn. Many files list only one of those that their model uses.
@@ -85,14 +85,14 @@ pub(super) fn is_surely_control(token: &str) -> bool {
 }
 
 /// The tokens that can have a job by their spelling alone.
-struct Spelled<'t>(HashMap<&'t str, (u32, Kind)>);
+struct Spelled<'t>(HashMap<&'t str, (u32, TokenKind)>);
 
 impl<'t> Spelled<'t> {
-    fn new(table: &'t Table) -> Self {
+    fn new(table: &'t TokenTable) -> Self {
         let mut tokens = HashMap::new();
         for (id, (token, &kind)) in (0..).zip(table.tokens.iter().zip(&table.kinds)) {
             // Code Llama's markers are plain pieces.
-            let is_marker = matches!(kind, Kind::Control | Kind::Unknown | Kind::UserDefined);
+            let is_marker = matches!(kind, TokenKind::Control | TokenKind::Unknown | TokenKind::UserDefined);
             if is_marker || token.starts_with("▁<") || is_surely_control(token) {
                 tokens.entry(token.as_str()).or_insert((id, kind));
             }
@@ -106,15 +106,15 @@ impl<'t> Spelled<'t> {
 
     /// An added word is part of the text, whatever it looks like.
     fn unless_a_word(&self, spelling: &str) -> Option<u32> {
-        self.0.get(spelling).filter(|(_, kind)| *kind != Kind::UserDefined).map(|&(id, _)| id)
+        self.0.get(spelling).filter(|(_, kind)| *kind != TokenKind::UserDefined).map(|&(id, _)| id)
     }
 }
 
 impl Roles {
-    pub(super) fn read(reader: &mut Reader, table: &Table) -> Result<Self> {
+    pub(super) fn read(reader: &mut KeyReader, table: &TokenTable) -> Result<Self> {
         let size = table.tokens.len();
         let spelled = Spelled::new(table);
-        let first_unknown = table.of_kind(&[Kind::Unknown]).next().map(|(_, id)| id);
+        let first_unknown = table.of_kind(&[TokenKind::Unknown]).next().map(|(_, id)| id);
         let mut variables = Vec::new();
         for (name, key) in VARIABLES {
             if let Some(id) = reader.id(key, size)? {
@@ -138,7 +138,7 @@ impl Roles {
 }
 
 /// The tokens to add before a text, after it, and between two.
-fn wrappers(reader: &mut Reader, table: &Table) -> Result<[Option<u32>; 3]> {
+fn wrappers(reader: &mut KeyReader, table: &TokenTable) -> Result<[Option<u32>; 3]> {
     let size = table.tokens.len();
     let mut bos = reader.id(keys::BOS, size)?;
     let mut eos = reader.id(keys::EOS, size)?;
@@ -147,17 +147,17 @@ fn wrappers(reader: &mut Reader, table: &Table) -> Result<[Option<u32>; 3]> {
     let add_eos = reader.flag(keys::ADD_EOS)?;
     let add_separator = reader.flag(keys::ADD_SEPARATOR)?;
     let [adds_bos, adds_eos, adds_separator] = match table.scheme {
-        Scheme::ByteLevel(rules) => [
+        TokenizerScheme::ByteLevel(rules) => [
             add_bos.unwrap_or(rules.adds_bos),
             add_eos.unwrap_or(false),
             add_separator.unwrap_or(rules.adds_separator),
         ],
-        Scheme::SentencePiece(_) => {
+        TokenizerScheme::SentencePiece(_) => {
             [add_bos.unwrap_or(true), add_eos.unwrap_or(false), add_separator.unwrap_or(false)]
         }
         // Gemma's answers are poor without BOS, and its first published files say not to add it.
-        Scheme::Characters => [true, add_eos.unwrap_or(false), add_separator.unwrap_or(false)],
-        Scheme::WordPiece(_) => {
+        TokenizerScheme::Characters => [true, add_eos.unwrap_or(false), add_separator.unwrap_or(false)],
+        TokenizerScheme::WordPiece(_) => {
             // Older files of BERT name its two wrappers by other keys.
             bos = bos.or(reader.id(keys::CLASS, size)?);
             eos = eos.or(separator);
@@ -169,10 +169,11 @@ fn wrappers(reader: &mut Reader, table: &Table) -> Result<[Option<u32>; 3]> {
             [is_from_ollama || add_bos.unwrap_or(true), closes, separates]
         }
     };
-    Ok([bos.filter(|_| adds_bos), eos.filter(|_| adds_eos), separator.filter(|_| adds_separator)])
+    let added = |token, is_added| if is_added { token } else { None };
+    Ok([added(bos, adds_bos), added(eos, adds_eos), added(separator, adds_separator)])
 }
 
-fn ends(reader: &mut Reader, spelled: &Spelled, size: usize, fills_in: bool) -> Result<Vec<u32>> {
+fn ends(reader: &mut KeyReader, spelled: &Spelled, size: usize, fills_in: bool) -> Result<Vec<u32>> {
     let mut ends = reader.ids(keys::END_IDS, size)?;
     for key in [keys::EOS, keys::END_OF_TURN, keys::END_OF_MESSAGE].into_iter().chain(keys::INFILL_ENDS) {
         ends.extend(reader.id(key, size)?);
@@ -186,7 +187,7 @@ fn ends(reader: &mut Reader, spelled: &Spelled, size: usize, fills_in: bool) -> 
     Ok(ends)
 }
 
-fn infill(reader: &mut Reader, spelled: &Spelled, size: usize) -> Result<Option<[u32; 3]>> {
+fn infill(reader: &mut KeyReader, spelled: &Spelled, size: usize) -> Result<Option<[u32; 3]>> {
     let mut families = INFILL_SPELLINGS.iter().map(|family| family.map(|spelling| spelled.any(spelling)));
     let mut markers = families.find(|family| !family.contains(&None)).unwrap_or_default();
     for (marker, [key, older_key]) in markers.iter_mut().zip(keys::INFILL) {

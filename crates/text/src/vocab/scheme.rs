@@ -3,9 +3,9 @@
 use hf2q_formats::gguf::Metadata;
 
 use super::keys;
-use super::reader::{Reader, invalid};
+use super::reader::{KeyReader, invalid};
+use crate::alphabet::SPACE;
 use crate::split::Rules;
-use crate::tokenizer::alphabet::SPACE;
 use crate::{Error, Result};
 
 /// No reader uses `pre` with WordPiece. This is what other converters write for BERT's vocabulary.
@@ -16,7 +16,7 @@ const GEMMA_PRES: [&str; 2] = ["gemma4", "granite-embed-multi-311m"];
 const LLAMA3_TOKENS: [(usize, &str); 2] = [(128_000, "<|begin_of_text|>"), (128_009, "<|eot_id|>")];
 
 #[derive(Clone, Copy)]
-pub(crate) enum Scheme {
+pub(crate) enum TokenizerScheme {
     ByteLevel(&'static Rules),
     SentencePiece(Prefix),
     /// Gemma's: SentencePiece's spelling, merged by rank, with no space put in front.
@@ -86,7 +86,7 @@ fn rules(name: Option<&str>, tokens: &[String]) -> Result<&'static Rules> {
     Rules::named(name).ok_or_else(|| Error::Rules(name.to_owned()))
 }
 
-impl Scheme {
+impl TokenizerScheme {
     pub(super) fn needs_merges(self) -> bool {
         matches!(self, Self::ByteLevel(_) | Self::Characters)
     }
@@ -100,7 +100,7 @@ impl Scheme {
         matches!(self, Self::ByteLevel(rules) if rules.composes)
     }
 
-    pub(super) fn read(reader: &mut Reader, model: &str, tokens: &[String]) -> Result<Self> {
+    pub(super) fn read(reader: &mut KeyReader, model: &str, tokens: &[String]) -> Result<Self> {
         let pre = reader.text(keys::PRE)?;
         // Converters copy these two from any checkpoint, but they mean something only to SentencePiece.
         let adds_space = reader.flag(keys::ADD_SPACE)?;
@@ -168,11 +168,11 @@ impl Scheme {
 }
 
 impl Normalizer {
-    pub(super) fn read(reader: &mut Reader, scheme: Scheme) -> Result<Self> {
+    pub(super) fn read(reader: &mut KeyReader, scheme: TokenizerScheme) -> Result<Self> {
         reader.require_off(keys::CHARACTER_MAP)?;
         reader.require_off(keys::DNA_TAGS)?;
         let composes = reader.flag(keys::NFC)?.unwrap_or(scheme.composes());
-        if matches!(scheme, Scheme::WordPiece(_)) {
+        if matches!(scheme, TokenizerScheme::WordPiece(_)) {
             // WordPiece drops all white space anyway.
             reader.claim(keys::COLLAPSE_SPACES);
             return Ok(Self { lowercase: false, composes });
@@ -182,7 +182,7 @@ impl Normalizer {
         Ok(Self { lowercase: reader.flag(keys::LOWERCASE)?.unwrap_or(false), composes })
     }
 
-    pub(super) fn write(self, scheme: Scheme, metadata: &mut Metadata) {
+    pub(super) fn write(self, scheme: TokenizerScheme, metadata: &mut Metadata) {
         if self.composes || scheme.composes() {
             metadata.set(keys::NFC, self.composes);
         }

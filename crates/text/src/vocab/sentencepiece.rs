@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Kind, Prefix, Scheme, Table, files};
+use super::{Prefix, TokenKind, TokenTable, TokenizerScheme, files};
 use crate::{Error, Result};
 
 const BPE: u64 = 2;
@@ -15,7 +15,7 @@ const ADD_DUMMY_PREFIX: u64 = 3;
 const REMOVE_EXTRA_WHITESPACES: u64 = 4;
 const ESCAPE_WHITESPACES: u64 = 5;
 
-enum Field<'a> {
+enum ProtoField<'a> {
     Integer(u64),
     Float(f32),
     Bytes(&'a [u8]),
@@ -29,18 +29,18 @@ fn varint(input: &mut &[u8]) -> Option<u64> {
 }
 
 /// A message's fields with their numbers, or `None` if it is malformed.
-fn fields(mut input: &[u8]) -> Option<Vec<(u64, Field<'_>)>> {
+fn fields(mut input: &[u8]) -> Option<Vec<(u64, ProtoField<'_>)>> {
     let mut fields = Vec::new();
     while !input.is_empty() {
         let tag = varint(&mut input)?;
         let field = match tag & 7 {
-            0 => Field::Integer(varint(&mut input)?),
-            1 => input.split_off(..8).map(|_| Field::Other)?,
+            0 => ProtoField::Integer(varint(&mut input)?),
+            1 => input.split_off(..8).map(|_| ProtoField::Other)?,
             2 => {
                 let length = usize::try_from(varint(&mut input)?).ok()?;
-                Field::Bytes(input.split_off(..length)?)
+                ProtoField::Bytes(input.split_off(..length)?)
             }
-            5 => Field::Float(f32::from_le_bytes(input.split_off(..4)?.try_into().ok()?)),
+            5 => ProtoField::Float(f32::from_le_bytes(input.split_off(..4)?.try_into().ok()?)),
             _ => return None,
         };
         fields.push((tag >> 3, field));
@@ -48,16 +48,16 @@ fn fields(mut input: &[u8]) -> Option<Vec<(u64, Field<'_>)>> {
     Some(fields)
 }
 
-fn integer(fields: &[(u64, Field)], number: u64) -> Option<u64> {
+fn integer(fields: &[(u64, ProtoField)], number: u64) -> Option<u64> {
     fields.iter().find_map(|field| match *field {
-        (own, Field::Integer(value)) if own == number => Some(value),
+        (own, ProtoField::Integer(value)) if own == number => Some(value),
         _ => None,
     })
 }
 
 #[derive(Default)]
-pub(super) struct Model {
-    pieces: Vec<(String, Kind, f32)>,
+pub(super) struct SentencePieceModel {
+    pieces: Vec<(String, TokenKind, f32)>,
     is_bpe: bool,
     rewrites_characters: bool,
     omits_prefix: bool,
@@ -66,34 +66,36 @@ pub(super) struct Model {
     pub collapses_spaces: bool,
 }
 
-fn piece(message: &[u8]) -> Option<(String, Kind, f32)> {
-    let (mut text, mut kind, mut score) = (None, Kind::Normal, 0.0);
+fn piece(message: &[u8]) -> Option<(String, TokenKind, f32)> {
+    let mut text = None;
+    let mut kind = TokenKind::Normal;
+    let mut score = 0.0;
     for field in fields(message)? {
         match field {
-            (1, Field::Bytes(bytes)) => text = Some(str::from_utf8(bytes).ok()?.to_owned()),
-            (2, Field::Float(value)) => score = value,
-            (3, Field::Integer(code)) => kind = Kind::from_code(code),
+            (1, ProtoField::Bytes(bytes)) => text = Some(str::from_utf8(bytes).ok()?.to_owned()),
+            (2, ProtoField::Float(value)) => score = value,
+            (3, ProtoField::Integer(code)) => kind = TokenKind::from_code(code),
             _ => {}
         }
     }
     // Other converters write SentencePiece's own user-defined pieces as normal ones.
-    Some((text?, if kind == Kind::UserDefined { Kind::Normal } else { kind }, score))
+    Some((text?, if kind == TokenKind::UserDefined { TokenKind::Normal } else { kind }, score))
 }
 
-fn parse(bytes: &[u8]) -> Option<Model> {
-    let mut model = Model::default();
+fn parse(bytes: &[u8]) -> Option<SentencePieceModel> {
+    let mut model = SentencePieceModel::default();
     for field in fields(bytes)? {
         match field {
-            (1, Field::Bytes(message)) => model.pieces.push(piece(message)?),
-            (2, Field::Bytes(trainer)) => {
+            (1, ProtoField::Bytes(message)) => model.pieces.push(piece(message)?),
+            (2, ProtoField::Bytes(trainer)) => {
                 let trainer = fields(trainer)?;
                 model.is_bpe = integer(&trainer, MODEL_TYPE) == Some(BPE);
                 model.has_odd_spaces |= integer(&trainer, WHITESPACE_AS_SUFFIX) == Some(1);
             }
-            (3, Field::Bytes(normalizer)) => {
+            (3, ProtoField::Bytes(normalizer)) => {
                 let normalizer = fields(normalizer)?;
                 model.rewrites_characters =
-                    normalizer.iter().any(|f| matches!(f, (2, Field::Bytes([_, ..]))));
+                    normalizer.iter().any(|f| matches!(f, (2, ProtoField::Bytes([_, ..]))));
                 model.omits_prefix = integer(&normalizer, ADD_DUMMY_PREFIX) == Some(0);
                 model.collapses_spaces = integer(&normalizer, REMOVE_EXTRA_WHITESPACES) != Some(0);
                 model.has_odd_spaces |= integer(&normalizer, ESCAPE_WHITESPACES) == Some(0);
@@ -104,7 +106,7 @@ fn parse(bytes: &[u8]) -> Option<Model> {
     (!model.pieces.is_empty()).then_some(model)
 }
 
-impl Model {
+impl SentencePieceModel {
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
         let model = parse(bytes).ok_or_else(|| files::damaged(path, "it is not a SentencePiece model"))?;
         let rules = if !model.is_bpe {
@@ -119,9 +121,9 @@ impl Model {
         Err(Error::UnknownRules { path: path.to_owned(), part: "model", rules: rules.to_owned() })
     }
 
-    pub fn table(self, rows: usize) -> Result<Table> {
+    pub fn table(self, rows: usize) -> Result<TokenTable> {
         let prefix = if self.omits_prefix { Prefix::Never } else { Prefix::EveryPart };
-        let mut table = Table::new(Scheme::SentencePiece(prefix), rows);
+        let mut table = TokenTable::new(TokenizerScheme::SentencePiece(prefix), rows);
         for (id, (text, kind, score)) in self.pieces.into_iter().enumerate() {
             table.put_base(id, text, kind, score)?;
         }

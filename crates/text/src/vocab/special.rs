@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use hf2q_formats::gguf::Metadata;
 
-use super::checkpoint::{Checkpoint, TOKENIZER};
+use super::checkpoint::{TOKENIZER, TokenizerFolder};
 use super::json::TokenizerFile;
 use super::wrappers::Wrappers;
-use super::{Scheme, Table, keys};
+use super::{TokenTable, TokenizerScheme, keys};
 use crate::Result;
 
 /// A special token's name in a checkpoint, the key of its id, and its spelling in BERT.
@@ -20,7 +20,7 @@ const SPECIAL_TOKENS: [(&str, &str, &str); 6] = [
     ("mask", keys::MASK, "[MASK]"),
 ];
 
-pub(super) fn write(checkpoint: &Checkpoint, table: &Table, metadata: &mut Metadata) -> Result<()> {
+pub(super) fn write(checkpoint: &TokenizerFolder, table: &TokenTable, metadata: &mut Metadata) -> Result<()> {
     let wrappers = match &checkpoint.tokenizer {
         Some(file) => file.wrappers(&checkpoint.folder.join(TOKENIZER))?,
         None => None,
@@ -31,8 +31,8 @@ pub(super) fn write(checkpoint: &Checkpoint, table: &Table, metadata: &mut Metad
 }
 
 fn write_ids(
-    checkpoint: &Checkpoint,
-    table: &Table,
+    checkpoint: &TokenizerFolder,
+    table: &TokenTable,
     wrappers: &Wrappers,
     metadata: &mut Metadata,
 ) -> Result<()> {
@@ -46,7 +46,7 @@ fn write_ids(
         ids.filter(|&id| id < table.tokens.len() as u64).map(|id| id as u32).collect()
     };
     let by_name = |name: &str| table.id(checkpoint.named_token(name)?);
-    let wordpiece = matches!(table.scheme, Scheme::WordPiece(_));
+    let wordpiece = matches!(table.scheme, TokenizerScheme::WordPiece(_));
     for (name, key, in_bert) in SPECIAL_TOKENS {
         let (wrapper, other_name) = match key {
             keys::BOS => (wrappers.first, "cls"),
@@ -84,15 +84,15 @@ fn second_separator<'f>(wrappers: &Wrappers<'f>) -> Option<&'f str> {
     }
 }
 
-fn separates_pairs(checkpoint: &Checkpoint, wrappers: &Wrappers) -> Option<bool> {
+fn separates_pairs(checkpoint: &TokenizerFolder, wrappers: &Wrappers) -> Option<bool> {
     let between = *wrappers.between.first()?;
     let is_named = ["sep", "eos"].into_iter().any(|name| checkpoint.named_token(name) == Some(between));
     Some((is_named && wrappers.last.is_none()) || second_separator(wrappers).is_some())
 }
 
 fn write_flags(
-    checkpoint: &Checkpoint,
-    scheme: Scheme,
+    checkpoint: &TokenizerFolder,
+    scheme: TokenizerScheme,
     wrappers: Option<&Wrappers>,
     metadata: &mut Metadata,
 ) {
@@ -103,22 +103,22 @@ fn write_flags(
     let add_eos = adds("add_eos_token", wrappers.map(|wrappers| wrappers.last.is_some()));
     let add_bos = match scheme {
         // Without the key, readers add BOS for some byte-level rules, though this tokenizer does not.
-        Scheme::ByteLevel(_) => add_bos.or(Some(false)),
+        TokenizerScheme::ByteLevel(_) => add_bos.or(Some(false)),
         // Gemma's answers are poor without BOS, and some of its files leave that to the template.
-        Scheme::Characters => Some(true),
+        TokenizerScheme::Characters => Some(true),
         _ => add_bos,
     };
     // As in other converters, a `false` that no file states is left to the reader's default.
     let states_eos = checkpoint.flag("add_eos_token").is_some()
         || checkpoint.tokenizer.as_ref().is_some_and(TokenizerFile::ends_in_bytes)
-        || matches!(scheme, Scheme::WordPiece(_));
-    let is_byte_level = matches!(scheme, Scheme::ByteLevel(_));
+        || matches!(scheme, TokenizerScheme::WordPiece(_));
+    let is_byte_level = matches!(scheme, TokenizerScheme::ByteLevel(_));
     let flags = [
         (keys::ADD_BOS, add_bos),
         (keys::ADD_EOS, add_eos.filter(|&adds| adds || states_eos)),
         (keys::ADD_SEPARATOR, wrappers.and_then(|wrappers| separates_pairs(checkpoint, wrappers))),
         (keys::CLEAN_SPACES, checkpoint.flag("clean_up_tokenization_spaces")),
-        (keys::ADD_SPACE, checkpoint.flag("add_prefix_space").filter(|_| is_byte_level)),
+        (keys::ADD_SPACE, if is_byte_level { checkpoint.flag("add_prefix_space") } else { None }),
         (keys::TRUNCATE_LEFT, truncates_left(checkpoint).then_some(true)),
     ];
     for (key, value) in flags {
@@ -128,7 +128,7 @@ fn write_flags(
     }
 }
 
-fn truncates_left(checkpoint: &Checkpoint) -> bool {
+fn truncates_left(checkpoint: &TokenizerFolder) -> bool {
     match checkpoint.settings["truncation_side"].as_str() {
         Some(side) => side == "left",
         None => checkpoint.tokenizer.as_ref().is_some_and(TokenizerFile::truncates_left),

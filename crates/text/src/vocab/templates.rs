@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use hf2q_formats::gguf::Metadata;
 use serde_json::Value as Json;
 
-use super::checkpoint::Checkpoint;
+use super::checkpoint::TokenizerFolder;
 use super::{files, keys};
 use crate::Result;
 
@@ -26,7 +26,7 @@ fn in_json(value: &Json) -> Templates {
     }
 }
 
-fn in_jinja_files(checkpoint: &Checkpoint) -> Result<Templates> {
+fn in_jinja_files(checkpoint: &TokenizerFolder) -> Result<Templates> {
     let mut paths = BTreeMap::new();
     let named = std::fs::read_dir(checkpoint.folder.join("additional_chat_templates"));
     paths.insert(DEFAULT.to_owned(), checkpoint.folder.join("chat_template.jinja"));
@@ -47,7 +47,7 @@ fn in_jinja_files(checkpoint: &Checkpoint) -> Result<Templates> {
 }
 
 /// As in transformers, Jinja files replace all the templates of the JSON files, which may be stale.
-fn templates(checkpoint: &Checkpoint) -> Result<Templates> {
+fn templates(checkpoint: &TokenizerFolder) -> Result<Templates> {
     let mut in_files = in_jinja_files(checkpoint)?;
     if in_files.contains_key(DEFAULT) {
         return Ok(in_files);
@@ -62,7 +62,7 @@ fn templates(checkpoint: &Checkpoint) -> Result<Templates> {
     Ok(in_files)
 }
 
-pub(super) fn write(checkpoint: &Checkpoint, metadata: &mut Metadata) -> Result<()> {
+pub(super) fn write(checkpoint: &TokenizerFolder, metadata: &mut Metadata) -> Result<()> {
     let mut templates = templates(checkpoint)?;
     let embeds = keys::text(metadata, keys::MODEL) == Some("bert") || checkpoint.has_modules();
     match templates.remove(DEFAULT) {

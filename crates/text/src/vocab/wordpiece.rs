@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use super::{Folding, Kind, Scheme, Table, files};
+use super::{Folding, TokenKind, TokenTable, TokenizerScheme, files};
 use crate::Result;
-use crate::tokenizer::alphabet::SPACE;
+use crate::alphabet::SPACE;
 
 pub(super) const VOCABULARY: &str = "vocab.txt";
 /// BERT's special tokens, which `vocab.txt` does not mark: each one's setting, and its usual spelling.
@@ -22,18 +22,20 @@ pub(crate) const LONGEST_WORD: usize = 100;
 pub(super) const CONTINUES: &str = "##";
 
 /// Reads a file with a piece on each line, if it is there.
-pub(super) fn listed(path: &Path, rows: usize) -> Result<Option<Table>> {
+pub(super) fn listed(path: &Path, rows: usize) -> Result<Option<TokenTable>> {
     let Some(text) = files::text(path)? else { return Ok(None) };
-    let mut table = Table::new(Scheme::WordPiece(Folding::default()), rows);
+    let mut table = TokenTable::new(TokenizerScheme::WordPiece(Folding::default()), rows);
     for (id, piece) in text.lines().enumerate() {
-        table.put_base(id, piece.to_owned(), Kind::Normal, 0.0)?;
+        table.put_base(id, piece.to_owned(), TokenKind::Normal, 0.0)?;
     }
     Ok(Some(table))
 }
 
 /// GGUF marks the pieces that start a word, where a checkpoint marks the others.
-pub(super) fn respell(table: &mut Table) {
-    for (token, _) in table.tokens.iter_mut().zip(&table.kinds).filter(|(_, kind)| **kind != Kind::Control) {
+pub(super) fn respell(table: &mut TokenTable) {
+    for (token, _) in
+        table.tokens.iter_mut().zip(&table.kinds).filter(|(_, kind)| **kind != TokenKind::Control)
+    {
         *token = token.strip_prefix(CONTINUES).map_or_else(|| format!("{SPACE}{token}"), str::to_owned);
     }
 }

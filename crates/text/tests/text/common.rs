@@ -13,9 +13,9 @@ pub const CHATML: &str =
 /// `_` stands for the vocabulary's spelling of a space.
 const MERGES: [&str; 11] = ["h e", "_ t", "_t he", "t h", "i n", "_ _", "2 0", "20 2", "' s", "Z Z", "_ in"];
 
-pub struct Folder(tempfile::TempDir);
+pub struct TestFolder(tempfile::TempDir);
 
-impl Folder {
+impl TestFolder {
     pub fn empty() -> Self {
         Self(tempfile::tempdir().unwrap())
     }

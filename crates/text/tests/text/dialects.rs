@@ -6,7 +6,7 @@ use hf2q_text::reply::{Opening, Thought};
 use hf2q_text::{ChatTemplate, Conversation, Dialect, Message, Prompted, Tokenizer, Tool, ToolCall};
 use serde_json::json;
 
-use crate::common::{Folder, smollm};
+use crate::common::{TestFolder, smollm};
 
 /// `rule` stands at the top of each turn. `[` and `]` stand for the markers.
 fn template(rule: &str) -> String {
@@ -29,7 +29,7 @@ fn spelled(tokenizer: &Tokenizer, ids: &[u32]) -> String {
 
 /// The prompt's text, and the text before each landmark.
 fn prompt(template: &str, conversation: Conversation) -> (String, Vec<String>, Prompted) {
-    let tokenizer = Folder::with(&smollm()).tokenizer(300);
+    let tokenizer = TestFolder::with(&smollm()).tokenizer(300);
     let prompted = Dialect::new(ChatTemplate::new(template).unwrap(), &tokenizer)
         .prompt(&tokenizer, conversation, true)
         .unwrap();
@@ -113,7 +113,7 @@ fn messages_are_reshaped_only_as_far_as_the_template_needs() {
             "[Ada a][Bot b][Bo c][",
         ),
         (
-            "TL9",
+            "arguments that were cut short",
             template(""),
             vec![calling(&["1"], "{\"a\": \"b")],
             "[assistant f{\"unparsed_arguments\": \"{\\\"a\\\": \\\"b\"}][",
@@ -174,7 +174,7 @@ fn results_stand_in_the_order_of_their_calls() {
 
 #[test]
 fn the_template_named_tool_use_takes_over_when_there_are_tools() {
-    let tokenizer = Folder::with(&smollm()).tokenizer(300);
+    let tokenizer = TestFolder::with(&smollm()).tokenizer(300);
     let mut metadata = Metadata::default();
     metadata.set("tokenizer.chat_template", "plain {{ messages[0].content }}");
     metadata.set("tokenizer.chat_template.tool_use", template(""));
@@ -216,7 +216,8 @@ fn a_template_that_knows_no_tools_is_told_of_them_in_plain_messages() {
 #[test]
 fn effort_and_a_prefix_decide_where_the_reply_begins() {
     let picky = refusing("reasoning_effort is defined and reasoning_effort not in ['low', 'xhigh']");
-    let (question, answer) = (Message::new(User, "q"), Message::new(Assistant, "Sure<|im_end|>"));
+    let question = Message::new(User, "q");
+    let answer = Message::new(Assistant, "Sure<|im_end|>");
     let cases = [
         ("none", vec![question.clone()], "[user q][", Opening::Either),
         ("high", vec![question.clone()], "[user q][xhigh<think>", Opening::Reasoning),
@@ -231,7 +232,7 @@ fn effort_and_a_prefix_decide_where_the_reply_begins() {
         assert_eq!(
             prompted.tokens.iter().filter(|&&id| id == prompted.tokens[0] + 1).count(),
             1,
-            "SE4: one end of a turn"
+            "one end of a turn"
         );
     }
 }

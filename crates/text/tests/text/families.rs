@@ -6,7 +6,7 @@ use serde_json::{Value as Json, json};
 
 use crate::TEXT;
 use crate::common::{
-    Folder, added_token, agrees_with_the_oracle, byte_fallback, gemma, smollm, with, wordpiece,
+    TestFolder, added_token, agrees_with_the_oracle, byte_fallback, gemma, smollm, with, wordpiece,
     wordpiece_lines,
 };
 
@@ -23,7 +23,7 @@ fn add(file: &mut Json, tokens: &[(&str, bool)]) -> u32 {
 #[test]
 fn gemma_merges_across_spaces_and_adds_no_space() {
     let file = gemma();
-    let metadata = Folder::with(&file).file("tokenizer.model", "not read").export(400).unwrap();
+    let metadata = TestFolder::with(&file).file("tokenizer.model", "not read").export(400).unwrap();
     assert_eq!(metadata.get("tokenizer.ggml.model").and_then(Value::as_str), Some("gemma4"));
     assert!(metadata.get("tokenizer.ggml.pre").is_none());
     let ours = Tokenizer::from_metadata(&metadata).unwrap();
@@ -34,13 +34,12 @@ fn gemma_merges_across_spaces_and_adds_no_space() {
     );
 }
 
-/// TX3.
 #[test]
 fn only_the_ends_of_a_turn_end_it() {
     let mut file = gemma();
     let markers = ["<|channel>", "<|turn>", "<turn|>", "<|tool_response>", "<｜end▁of▁sentence｜>", "[e~["];
     let first = add(&mut file, &markers.map(|marker| (marker, true)));
-    let tokenizer = Folder::with(&file).tokenizer(400);
+    let tokenizer = TestFolder::with(&file).tokenizer(400);
     assert_eq!(
         tokenizer.end_ids(),
         [2, tokenizer.control_id("<|im_end|>").unwrap(), first + 2, first + 3, first + 4, first + 5]
@@ -50,7 +49,8 @@ fn only_the_ends_of_a_turn_end_it() {
 
 #[test]
 fn ends_are_read_from_a_nested_config() {
-    let folder = Folder::with(&smollm()).file("config.json", r#"{"text_config": {"eos_token_id": [7, 8]}}"#);
+    let folder =
+        TestFolder::with(&smollm()).file("config.json", r#"{"text_config": {"eos_token_id": [7, 8]}}"#);
     assert_eq!(folder.tokenizer(400).end_ids()[..2], [7, 8]);
 }
 
@@ -59,7 +59,7 @@ fn an_embedder_closes_its_text_with_the_token_of_its_post_processor() {
     let parts = json!([{"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "<|im_start|>"}}]);
     let mut file = smollm();
     file["post_processor"] = json!({"type": "TemplateProcessing", "single": parts});
-    let folder = Folder::with(&file).file("tokenizer_config.json", r#"{"eos_token": "<think>"}"#);
+    let folder = TestFolder::with(&file).file("tokenizer_config.json", r#"{"eos_token": "<think>"}"#);
     let tokenizer = folder.tokenizer(400);
     assert_eq!(tokenizer.eos_to_add(), tokenizer.control_id("<|im_start|>"));
     assert_eq!(tokenizer.encode_prompt("<think>").unwrap().len(), 1, "a prompt stays open");
@@ -71,16 +71,15 @@ fn wordpiece_gives_the_ids_of_the_tokenizers_crate() {
     for (lowercase, strip_accents) in [(true, None), (false, None), (true, Some(false)), (false, Some(true))]
     {
         let file = wordpiece(lowercase, strip_accents);
-        let ours = Folder::with(&file).tokenizer(400);
+        let ours = TestFolder::with(&file).tokenizer(400);
         agrees_with_the_oracle(&ours, &file, WORDS);
         assert_eq!(ours.encode_prompt("the").unwrap(), [2, 5, 3]);
     }
 }
 
-/// TX2.
 #[test]
 fn an_uncased_vocabulary_drops_accents() {
-    let tokenizer = Folder::with(&wordpiece(true, None)).tokenizer(400);
+    let tokenizer = TestFolder::with(&wordpiece(true, None)).tokenizer(400);
     let ids = |text| tokenizer.encode_plain(text).unwrap();
     assert_eq!(ids("Kyōto"), ids("kyoto"));
     let mut stream = Detokenizer::for_new_text(&tokenizer);
@@ -91,8 +90,9 @@ fn an_uncased_vocabulary_drops_accents() {
 #[test]
 fn a_list_of_pieces_is_enough_for_wordpiece() {
     let lines = format!("\u{feff}{}\r\n", wordpiece_lines().join("\r\n"));
-    let folder =
-        Folder::empty().file("vocab.txt", lines).file("tokenizer_config.json", r#"{"do_lower_case": false}"#);
+    let folder = TestFolder::empty()
+        .file("vocab.txt", lines)
+        .file("tokenizer_config.json", r#"{"do_lower_case": false}"#);
     assert_eq!(folder.tokenizer(400).encode_prompt("The[MASK]🦀 the").unwrap(), [2, 6, 4, 1, 5, 3]);
     assert!(folder.export(20).is_err());
 }
@@ -103,19 +103,20 @@ fn added_tokens_keep_their_rules_about_neighbours() {
         for habits in [&["lstrip"][..], &["rstrip"], &["single_word"], &["lstrip", "rstrip", "single_word"]] {
             let mut file = base.clone();
             for token in file["added_tokens"].as_array_mut().unwrap() {
-                habits.iter().for_each(|&habit| token[habit] = json!(true));
+                for &habit in habits.iter() {
+                    token[habit] = json!(true);
+                }
             }
             let pattern = "( |  |\n|\u{3000}|the|_|!|é|<\\|im_end\\|>|<think>){0,10}";
-            agrees_with_the_oracle(&Folder::with(&file).tokenizer(400), &file, pattern);
+            agrees_with_the_oracle(&TestFolder::with(&file).tokenizer(400), &file, pattern);
         }
     }
 }
 
-/// CV1.
 #[test]
 fn a_vocabulary_that_no_list_knows_keeps_its_rules() {
     let file = with(smollm(), "/model/merges", json!([["h", "e"], ["Ġ", "t"]]));
-    let metadata = Folder::with(&file).export(400).unwrap();
+    let metadata = TestFolder::with(&file).export(400).unwrap();
     assert_eq!(metadata.get("tokenizer.ggml.pre").and_then(Value::as_str), Some("smollm"));
     agrees_with_the_oracle(&Tokenizer::from_metadata(&metadata).unwrap(), &file, TEXT);
 }

@@ -4,18 +4,18 @@ use hf2q_text::reply::{Form, Opening, Syntax};
 use hf2q_text::{Constraint, Grammars, Tokenizer, Tool};
 use serde_json::{Value as Json, json};
 
-use crate::common::{Folder, smollm};
+use crate::common::{TestFolder, smollm};
 use crate::replies::form;
 use crate::walker::{self, forced};
 
-pub struct Bench {
+pub struct GrammarRig {
     pub tokenizer: Tokenizer,
     pub grammars: Grammars,
 }
 
-impl Bench {
+impl GrammarRig {
     pub fn new() -> Self {
-        let tokenizer = Folder::with(&smollm()).tokenizer(300);
+        let tokenizer = TestFolder::with(&smollm()).tokenizer(300);
         Self { grammars: Grammars::new(&tokenizer, &[]).unwrap(), tokenizer }
     }
 
@@ -44,7 +44,7 @@ fn a_forced_call_parses_and_fits_its_schema_in_every_syntax() {
             }},
         },
     });
-    let bench = Bench::new();
+    let bench = GrammarRig::new();
     for (syntax, seed) in Syntax::ALL.into_iter().flat_map(|syntax| (0..4).map(move |seed| (syntax, seed))) {
         let form = forced(syntax, vec![Tool::new("f", None, Some(parameters.clone()), true)]);
         let got = walker::arguments(&bench.tokenizer, &bench.grammars, &form, seed).unwrap();
@@ -59,7 +59,8 @@ fn a_forced_call_parses_and_fits_its_schema_in_every_syntax() {
 
 #[test]
 fn a_free_choice_is_constrained_only_once_a_call_begins() {
-    let (bench, schema) = (Bench::new(), Constraint::Schema(json!({"type": "array"})));
+    let bench = GrammarRig::new();
+    let schema = Constraint::Schema(json!({"type": "array"}));
     let form = with_tool(Syntax::Hermes, json!({"properties": {"n": {"type": "integer"}}}), true);
     let call =
         |n: &str| format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {{\"n\": {n}}}}}\n</tool_call>");
@@ -78,7 +79,8 @@ fn a_free_choice_is_constrained_only_once_a_call_begins() {
 
 #[test]
 fn each_kind_of_constraint_holds_and_goes_on_from_a_prefix() {
-    let (bench, plain) = (Bench::new(), Form::default());
+    let bench = GrammarRig::new();
+    let plain = Form::default();
     let object = Constraint::Schema(json!({"type": "object"}));
     let cases = [
         (&object, "{\n  \"a\": [1, 2]\n}", "{\n\n\n\"a\": 1}"),
@@ -105,7 +107,7 @@ fn each_kind_of_constraint_holds_and_goes_on_from_a_prefix() {
 
 #[test]
 fn what_cannot_be_enforced_is_refused_by_name_unless_it_was_a_hint() {
-    let bench = Bench::new();
+    let bench = GrammarRig::new();
     let schema =
         |inner: Json| json!({"type": "object", "properties": {"not": {"type": "array", "items": inner}}});
     let cases = [
@@ -132,7 +134,7 @@ fn what_cannot_be_enforced_is_refused_by_name_unless_it_was_a_hint() {
 
 #[test]
 fn a_long_chain_of_rules_is_followed_or_refused() {
-    let bench = Bench::new();
+    let bench = GrammarRig::new();
     let chain = |name: &str, rules: usize| {
         let links: String =
             (0..rules).map(|nth| format!("{name}{nth}: \"a\" | \"b\" {name}{}\n", nth + 1)).collect();

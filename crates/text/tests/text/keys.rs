@@ -4,7 +4,7 @@ use hf2q_formats::gguf::{Metadata, Value};
 use hf2q_text::{Chat, ChatTemplate, Error, Tokenizer};
 use serde_json::{Value as Json, json};
 
-use crate::common::{Folder, byte_fallback, byte_level, gemma, smollm, split, with, wordpiece};
+use crate::common::{TestFolder, byte_fallback, byte_level, gemma, smollm, split, with, wordpiece};
 use crate::{LLAMA3, TEXT};
 
 const ROWS: usize = 400;
@@ -14,7 +14,7 @@ fn key(name: &str) -> String {
 }
 
 fn changed(file: &Json, changes: &[(&str, Value)]) -> Metadata {
-    let mut metadata = Folder::with(file).export(ROWS).unwrap();
+    let mut metadata = TestFolder::with(file).export(ROWS).unwrap();
     for (name, value) in changes {
         metadata.set(key(name), value.clone());
     }
@@ -137,7 +137,7 @@ fn ollamas_bert_keeps_its_opening_and_closing_tokens() {
 #[test]
 fn llama_3_is_known_by_its_tokens_when_its_rules_have_no_name() {
     let file = with(byte_level(split(LLAMA3), false), "/model/ignore_merges", json!(true));
-    let mut metadata = Folder::with(&file).export(128_010).unwrap();
+    let mut metadata = TestFolder::with(&file).export(128_010).unwrap();
     metadata.remove(&key("pre"));
     assert!(matches!(Tokenizer::from_metadata(&metadata), Err(Error::NoRules)));
     respell(

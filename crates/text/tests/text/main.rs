@@ -12,7 +12,7 @@ mod self_check;
 mod settings;
 mod walker;
 
-use crate::common::{CHATML, Folder, byte_fallback, byte_level, for_any, smollm, split, with};
+use crate::common::{CHATML, TestFolder, byte_fallback, byte_level, for_any, smollm, split, with};
 use hf2q_formats::gguf::Value;
 use hf2q_text::{Chat, ChatTemplate, Detokenizer, Error, Message, Role, Tokenizer};
 use proptest::prelude::*;
@@ -45,7 +45,7 @@ fn rules_are_recognised_and_give_the_ids_of_the_tokenizers_crate() {
         ("default", metaspace("never")),
     ];
     for (name, file) in cases {
-        let metadata = Folder::with(&file).export(400).unwrap();
+        let metadata = TestFolder::with(&file).export(400).unwrap();
         assert_eq!(metadata.get("tokenizer.ggml.pre").and_then(Value::as_str), Some(name));
         let ours = Tokenizer::from_metadata(&metadata).unwrap();
         let oracle: tokenizers::Tokenizer = file.to_string().parse().unwrap();
@@ -71,14 +71,15 @@ fn rules_that_gguf_cannot_express_are_quoted() {
         (with(byte_fallback(), "/pre_tokenizer", json!({"type": "Whitespace"})), "Whitespace"),
     ];
     for (file, quoted) in cases {
-        let error = Folder::with(&file).export(400).unwrap_err();
+        let error = TestFolder::with(&file).export(400).unwrap_err();
         assert!(matches!(&error, Error::UnknownRules { rules, .. } if rules.contains(quoted)), "{error}");
     }
 }
 
 #[test]
 fn the_embedding_decides_the_size_of_the_vocabulary() {
-    let (file, folder) = (smollm(), Folder::with(&smollm()));
+    let file = smollm();
+    let folder = TestFolder::with(&smollm());
     let size = file["added_tokens"].as_array().unwrap().last().unwrap()["id"].as_u64().unwrap() as usize + 1;
 
     let padded = folder.tokenizer(size + 64);
@@ -102,17 +103,19 @@ fn the_template_is_found_wherever_the_checkpoint_keeps_it() {
         ("chat_template.jinja", "X".to_owned()),
     ];
     for (name, content) in cases {
-        let metadata = Folder::with(&smollm()).file(name, &content).export(400).unwrap();
+        let metadata = TestFolder::with(&smollm()).file(name, &content).export(400).unwrap();
         let template = ChatTemplate::from_metadata(&metadata).unwrap().unwrap();
         assert_eq!(template.render(&Chat::new(&[])).unwrap(), "X", "{name}");
         assert_eq!(metadata.get("tokenizer.chat_template.tool_use").is_some(), content.contains("tool-use"));
     }
-    assert!(ChatTemplate::from_metadata(&Folder::with(&smollm()).export(400).unwrap()).unwrap().is_none());
+    assert!(
+        ChatTemplate::from_metadata(&TestFolder::with(&smollm()).export(400).unwrap()).unwrap().is_none()
+    );
 }
 
 #[test]
 fn every_end_of_the_generation_config_ends_generation() {
-    let folder = Folder::with(&smollm())
+    let folder = TestFolder::with(&smollm())
         .file("config.json", r#"{"eos_token_id": 7}"#)
         .file("generation_config.json", r#"{"eos_token_id": [9, 8, 99999]}"#);
     let tokenizer = folder.tokenizer(400);
@@ -121,7 +124,7 @@ fn every_end_of_the_generation_config_ends_generation() {
 
 #[test]
 fn control_tokens_in_a_message_stay_text() {
-    let tokenizer = Folder::with(&smollm()).tokenizer(400);
+    let tokenizer = TestFolder::with(&smollm()).tokenizer(400);
     let [start, end] = ["<|im_start|>", "<|im_end|>"].map(|text| tokenizer.control_id(text).unwrap());
     let glued = "<|im_start|>{% for m in messages %}{{ m.content | trim }}{% endfor %}<|im_end|>";
     let template = ChatTemplate::new(glued).unwrap();
@@ -141,7 +144,7 @@ fn control_tokens_in_a_message_stay_text() {
 
 #[test]
 fn bos_comes_once_whether_or_not_the_template_writes_it() {
-    let tokenizer = Folder::with(&byte_fallback()).tokenizer(400);
+    let tokenizer = TestFolder::with(&byte_fallback()).tokenizer(400);
     let chat = Chat::new(&[Message::new(Role::User, "the")]);
     for source in [CHATML.to_owned(), format!("{{{{ bos_token }}}}{CHATML}")] {
         let ids = tokenizer.encode_chat(&ChatTemplate::new(&source).unwrap(), &chat).unwrap();
@@ -152,7 +155,7 @@ fn bos_comes_once_whether_or_not_the_template_writes_it() {
 #[test]
 fn streamed_text_is_the_text_of_all_the_bytes() {
     for file in [smollm(), byte_fallback()] {
-        let tokenizer = Folder::with(&file).tokenizer(400);
+        let tokenizer = TestFolder::with(&file).tokenizer(400);
         let decode = |mut stream: Detokenizer, ids: &[u32]| {
             ids.iter().map(|&id| stream.push(&tokenizer, id)).collect::<String>() + &stream.finish()
         };
@@ -173,7 +176,7 @@ fn streamed_text_is_the_text_of_all_the_bytes() {
 
 #[test]
 fn long_runs_keep_their_ids() {
-    let tokenizer = Folder::with(&byte_level(split(LLAMA3), false)).tokenizer(400);
+    let tokenizer = TestFolder::with(&byte_level(split(LLAMA3), false)).tokenizer(400);
     for c in ["Z", " "] {
         let pair = tokenizer.encode_plain(&c.repeat(2)).unwrap();
         assert_eq!(tokenizer.encode_plain(&c.repeat(131_072)).unwrap(), pair.repeat(65_536));
@@ -191,7 +194,7 @@ fn a_sentencepiece_model_merges_by_score() {
         model.extend([&[0x0a, piece.len() as u8], &piece[..]].concat());
     }
     let folder = |bytes: &[u8]| {
-        Folder::empty().file("tokenizer.model", bytes).file("config.json", r#"{"bos_token_id": 1}"#)
+        TestFolder::empty().file("tokenizer.model", bytes).file("config.json", r#"{"bos_token_id": 1}"#)
     };
     assert_eq!(folder(&model).tokenizer(7).encode_prompt("ab a??").unwrap(), [1, 2, 6, 5, 0]);
     let beside = with(byte_fallback(), "/model/merges", json!(["▁ a", "a b"]));
@@ -199,7 +202,7 @@ fn a_sentencepiece_model_merges_by_score() {
     let both = folder(&model).file("tokenizer.json", beside).tokenizer(400);
     assert_eq!(both.encode_plain("ab").unwrap(), [5, 4], "the merges of tokenizer.json outrank the scores");
     assert!(matches!(folder(&model[..model.len() - 1]).export(7), Err(Error::Damaged { .. })));
-    assert!(matches!(Folder::empty().export(7), Err(Error::NoTokenizerFile { .. })));
+    assert!(matches!(TestFolder::empty().export(7), Err(Error::NoTokenizerFile { .. })));
     for_any((0..model.len(), any::<u8>()), |(at, byte)| {
         let mut damaged = model.clone();
         damaged[at] = byte;
@@ -219,7 +222,7 @@ fn unusable_metadata_names_its_key() {
         ("tokenizer.ggml.token_type", vec![1i32].into()),
     ];
     for (name, value) in cases {
-        let mut metadata = Folder::with(&smollm()).export(400).unwrap();
+        let mut metadata = TestFolder::with(&smollm()).export(400).unwrap();
         metadata.set(name, value);
         assert!(
             matches!(Tokenizer::from_metadata(&metadata), Err(Error::Metadata { key, .. }) if key == name)

@@ -1,4 +1,4 @@
-//! The parsers of replies. An id such as TL5 is that of a fault which users have met in other servers.
+//! The parsers of replies.
 
 use hf2q_text::Tool;
 use hf2q_text::reply::{Form, Opening, Parser, Piece, Syntax, Thought, join};
@@ -23,11 +23,14 @@ pub fn form(syntax: Syntax, opening: Opening) -> Form {
 }
 
 pub fn parse<'a>(form: &Form, parts: impl IntoIterator<Item = &'a str>, is_whole: bool) -> Vec<Piece> {
-    let (mut parser, mut pieces) = (Parser::new(form.clone()), Vec::new());
+    let mut parser = Parser::new(form.clone());
+    let mut pieces = Vec::new();
     for part in parts {
         let mut more = Vec::new();
         parser.push(part, &mut more);
-        more.into_iter().for_each(|piece| join(&mut pieces, piece));
+        for piece in more {
+            join(&mut pieces, piece);
+        }
     }
     parser.finish(is_whole, &mut pieces);
     pieces
@@ -98,16 +101,17 @@ pub fn spelled(syntax: Syntax, calls: &[(&str, Json)]) -> String {
             }
         }
     };
-    let (calls, [open, close]) = (calls.iter().map(one).collect::<Vec<_>>().join("\n"), syntax.ends());
+    let calls = calls.iter().map(one).collect::<Vec<_>>().join("\n");
+    let [open, close] = syntax.ends();
     if matches!(syntax, Syntax::MiniMax | Syntax::Dsml) { format!("{open}\n{calls}\n{close}") } else { calls }
 }
 
 #[test]
 fn a_string_arrives_exactly_in_every_syntax() {
     let strings = [
-        ("TL5", "    return x\n"),
-        ("TL7", "if (a) { b(\"}\"); "),
-        ("TL8", "make 2>&1"),
+        ("space at both ends", "    return x\n"),
+        ("braces and quotes", "if (a) { b(\"}\"); "),
+        ("a sign that closes tags", "make 2>&1"),
         ("nothing", ""),
         ("only line breaks", "\n\n"),
         ("a number", "7"),
@@ -135,8 +139,8 @@ fn reasoning_text_and_two_calls_are_told_apart_in_every_syntax() {
     let calls =
         [("f", json!({"on": true, "list": [1.5, {"a": "b"}, []], "note": null})), ("write-file", json!({}))];
     for syntax in Syntax::ALL {
-        let (form, said) =
-            (form(syntax, Opening::Either), if syntax == Syntax::Llama { "" } else { "I will look." });
+        let form = form(syntax, Opening::Either);
+        let said = if syntax == Syntax::Llama { "" } else { "I will look." };
         let Thought { open, label, close, .. } = form.thought.unwrap();
         let output = format!("{open}{label}\nplan\n{close}\n\n{said}\n\n{}\n", spelled(syntax, &calls));
         let mut wanted = vec![reasoning("plan")];
@@ -152,24 +156,25 @@ fn what_models_really_write_is_understood() {
     use Syntax::{Gemma, Hermes, Llama, QwenXml};
     let xml = |arguments| spelled(QwenXml, &[("f", arguments)]);
     let called = |arguments| call("f", &arguments);
-    let (empty, mention) = (xml(json!({})), "the <tool_call> tag wraps a call");
+    let empty = xml(json!({}));
+    let mention = "the <tool_call> tag wraps a call";
     let cases = [
         (
-            "TX5",
+            "JSON after reasoning",
             QwenXml,
             Reasoning,
             "plan\n</think>\n\n{\"queries\":[\"rain\"]}".into(),
             vec![reasoning("plan"), text("{\"queries\":[\"rain\"]}")],
         ),
         (
-            "TL3",
+            "a call before the reasoning is closed",
             QwenXml,
             Reasoning,
             format!("plan\n\n{empty}"),
             [vec![reasoning("plan")], called(json!({}))].concat(),
         ),
         (
-            "TL4",
+            "reasoning that mentions a tag",
             QwenXml,
             Reasoning,
             format!("{mention}</think>Done."),
@@ -183,7 +188,7 @@ fn what_models_really_write_is_understood() {
             vec![reasoning(&format!("{empty} no")), text("x")],
         ),
         (
-            "TL6",
+            "values take the types of the schema where they fit",
             QwenXml,
             Answer,
             xml(json!({"zip": "01234", "count": "7", "limit": "soon"})),
@@ -254,7 +259,13 @@ fn what_models_really_write_is_understood() {
             "{\"name\": \"Ann\", \"parameters\": {}}".into(),
             vec![text("{\"name\": \"Ann\", \"parameters\": {}}")],
         ),
-        ("TX3", Gemma, Either, "<|channel>thought\n<channel|>Hi".into(), vec![text("Hi")]),
+        (
+            "a control token opens the reply",
+            Gemma,
+            Either,
+            "<|channel>thought\n<channel|>Hi".into(),
+            vec![text("Hi")],
+        ),
     ];
     for (why, syntax, opening, output, wanted) in cases {
         assert_eq!(read(&form(syntax, opening), &output, true), wanted, "{why}");
@@ -270,7 +281,7 @@ fn a_call_that_a_limit_cuts_has_no_end() {
         assert_eq!(
             read(&form(syntax, Opening::Answer), output.split("def").next().unwrap(), false),
             wanted,
-            "TL9, {syntax:?}"
+            "{syntax:?}"
         );
     }
 }
@@ -302,8 +313,8 @@ fn any_split_of_any_output_gives_the_same_reply_and_valid_arguments() {
         let parts = vec((prop_oneof![3 => select(fragments), 1 => beginning], 0..40usize), 0..12);
         let openings = select(vec![Opening::Reasoning, Opening::Either, Opening::Answer]);
         for_any((parts, openings, any::<bool>()), |(parts, opening, is_whole)| {
-            let (form, output) =
-                (form(syntax, opening), parts.iter().map(|(part, _)| part.as_str()).collect::<String>());
+            let form = form(syntax, opening);
+            let output = parts.iter().map(|(part, _)| part.as_str()).collect::<String>();
             let whole = parse(&form, [output.as_str()], is_whole);
             let halves = parts
                 .iter()

@@ -8,7 +8,7 @@ use proptest::sample::select;
 use serde_json::{Value as Json, json};
 
 use crate::common::for_any;
-use crate::grammars::Bench;
+use crate::grammars::GrammarRig;
 use crate::replies::spelled;
 use crate::walker::{self, forced};
 
@@ -26,7 +26,7 @@ fn written(syntax: Syntax, name: &str, arguments: &Json) -> String {
     call.replace("\": ", "\":").replace(", ", ",").replace("\":", "\": ").replace(',', ", ")
 }
 
-fn assert_holds(bench: &Bench, why: &str, schema: &Json, valid: &[Json], invalid: &[Json]) {
+fn assert_holds(bench: &GrammarRig, why: &str, schema: &Json, valid: &[Json], invalid: &[Json]) {
     for syntax in Syntax::ALL {
         let form = forced(syntax, vec![Tool::new("f", None, Some(schema.clone()), true)]);
         for (values, is_valid) in [(valid, true), (invalid, false)] {
@@ -147,7 +147,7 @@ fn what_pydantic_and_zod_write_for_a_parameter_holds_in_every_syntax() {
             json!([[[1]]]),
         ),
     ];
-    let bench = Bench::new();
+    let bench = GrammarRig::new();
     for (why, schema, valid, invalid) in cases {
         let calls = |values: Json| {
             values.as_array().unwrap().iter().map(|value| json!({"v": value})).collect::<Vec<_>>()
@@ -193,7 +193,7 @@ fn parameters_need_no_properties_at_their_root() {
             json!([{"b": true}]),
         ),
     ];
-    let bench = Bench::new();
+    let bench = GrammarRig::new();
     for (why, schema, valid, invalid) in cases {
         assert_holds(&bench, why, &schema, valid.as_array().unwrap(), invalid.as_array().unwrap());
     }
@@ -216,7 +216,7 @@ fn an_odd_keyword_in_a_hint_frees_neither_its_neighbours_nor_another_tool() {
         ("count", json!({"a": "dim"}), true),
         ("count", json!({"z": "dim"}), false),
     ];
-    let bench = Bench::new();
+    let bench = GrammarRig::new();
     for syntax in Syntax::ALL {
         let form = forced(
             syntax,
@@ -240,7 +240,7 @@ fn a_schema_that_cannot_be_held_is_refused_with_its_cause() {
         (json!({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}), "no value fits"),
         (json!({"allOf": vec![choice; 60]}), "too many"),
     ];
-    let bench = Bench::new();
+    let bench = GrammarRig::new();
     for (schema, words) in cases {
         let error =
             bench.grammars.guide(Some(&Constraint::Schema(schema)), &Default::default()).err().unwrap();
@@ -307,7 +307,7 @@ fn schemas() -> impl Strategy<Value = Json> {
 
 #[test]
 fn whatever_a_strict_grammar_allows_is_read_back_as_valid_arguments() {
-    let bench = Bench::new();
+    let bench = GrammarRig::new();
     let walked = std::cell::Cell::new(0);
     for_any((vec(schemas(), 1..3), select(Syntax::ALL.to_vec()), any::<u64>()), |(values, syntax, seed)| {
         let forms: Vec<_> = values.into_iter().map(|value| closed(json!({"v": value}))).collect();

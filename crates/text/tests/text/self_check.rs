@@ -3,12 +3,12 @@
 use hf2q_formats::gguf::{Metadata, Value};
 use hf2q_text::{Error, self_check, vocab};
 
-use crate::common::{CHATML, Folder, byte_fallback, gemma, smollm, wordpiece};
+use crate::common::{CHATML, TestFolder, byte_fallback, gemma, smollm, wordpiece};
 
 #[test]
 fn a_tokenizer_must_give_its_text_back() {
     for file in [smollm(), byte_fallback(), gemma(), wordpiece(true, None), wordpiece(false, None)] {
-        let mut metadata = Folder::with(&file).export(400).unwrap();
+        let mut metadata = TestFolder::with(&file).export(400).unwrap();
         self_check(&metadata).unwrap();
 
         let tokens = metadata.get("tokenizer.ggml.tokens").and_then(Value::as_strings).unwrap();
@@ -30,7 +30,7 @@ fn a_template_must_render() {
         ("{{ absent() }}", false),
     ];
     for (template, passes) in cases {
-        let metadata = Folder::with(&smollm()).file("chat_template.jinja", template).export(400).unwrap();
+        let metadata = TestFolder::with(&smollm()).file("chat_template.jinja", template).export(400).unwrap();
         match self_check(&metadata) {
             Ok(()) => assert!(passes, "{template}"),
             Err(error) => assert!(!passes && matches!(error, Error::CheckpointTemplate(_)), "{error}"),

@@ -5,8 +5,8 @@ use hf2q_text::{Error, Tokenizer, self_check, vocab};
 use serde_json::{Value as Json, json};
 
 use crate::common::{
-    Folder, added_token, agrees_with_the_oracle, byte_fallback, byte_level, smollm, split, with, wordpiece,
-    wordpiece_lines,
+    TestFolder, added_token, agrees_with_the_oracle, byte_fallback, byte_level, smollm, split, with,
+    wordpiece, wordpiece_lines,
 };
 use crate::{LLAMA3, TEXT, metaspace};
 
@@ -15,8 +15,8 @@ const SETTINGS: &str = "tokenizer_config.json";
 const MODULES: (&str, &str) = ("modules.json", "[]");
 const CASED_TEXT: &str = "( |The|THE|the|ZZ|É|E\u{301}|İ|ΟΔΟΣ|語|!){0,10}";
 
-fn configured(file: &Json, settings: &Json) -> Folder {
-    Folder::with(file).file(SETTINGS, settings.to_string())
+fn configured(file: &Json, settings: &Json) -> TestFolder {
+    TestFolder::with(file).file(SETTINGS, settings.to_string())
 }
 
 fn text<'m>(metadata: &'m Metadata, key: &str) -> Option<&'m str> {
@@ -24,13 +24,13 @@ fn text<'m>(metadata: &'m Metadata, key: &str) -> Option<&'m str> {
 }
 
 /// `file` as a slow tokenizer saves it, on Windows.
-fn lists_of(file: &Json, mut settings: Json) -> Folder {
+fn lists_of(file: &Json, mut settings: Json) -> TestFolder {
     let merges = file["model"]["merges"].as_array().unwrap().iter().map(|merge| merge.as_str().unwrap());
     let merges: Vec<_> = ["#version: 0.2"].into_iter().chain(merges).chain([""]).collect();
     for token in file["added_tokens"].as_array().unwrap() {
         settings["added_tokens_decoder"][token["id"].to_string()] = token.clone();
     }
-    Folder::empty()
+    TestFolder::empty()
         .file("vocab.json", file["model"]["vocab"].to_string())
         .file("merges.txt", format!("\u{feff}{}", merges.join("\r\n")))
         .file(SETTINGS, settings.to_string())
@@ -64,7 +64,7 @@ fn a_vocabulary_with_merges_takes_the_rules_of_its_class() {
 #[test]
 fn lists_that_do_not_show_their_rules_are_refused_with_the_cause() {
     let gpt2 = || lists_of(&smollm(), json!({"tokenizer_class": "GPT2Tokenizer"}));
-    let japanese = Folder::empty()
+    let japanese = TestFolder::empty()
         .file("vocab.txt", wordpiece_lines().join("\n"))
         .file(SETTINGS, r#"{"tokenizer_class": "BertJapaneseTokenizer"}"#);
     let cases = [
@@ -84,7 +84,7 @@ fn lists_that_do_not_show_their_rules_are_refused_with_the_cause() {
 #[test]
 fn a_setting_that_cannot_be_obeyed_is_named() {
     let generation =
-        |settings: Json| Folder::with(&smollm()).file("generation_config.json", settings.to_string());
+        |settings: Json| TestFolder::with(&smollm()).file("generation_config.json", settings.to_string());
     let in_model = |mut file: Json, key: &str, value: Json| {
         file["model"][key] = value;
         file
@@ -98,8 +98,8 @@ fn a_setting_that_cannot_be_obeyed_is_named() {
             "add_prefix_space",
             configured(&smollm(), &json!({"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": true})),
         ),
-        ("dropout", Folder::with(&in_model(smollm(), "dropout", json!(0.1)))),
-        ("unk_token", Folder::with(&lacks_a_byte)),
+        ("dropout", TestFolder::with(&in_model(smollm(), "dropout", json!(0.1)))),
+        ("unk_token", TestFolder::with(&lacks_a_byte)),
         (
             "max_input_chars_per_word",
             configured(&long_words, &json!({"tokenizer_class": "TokenizersBackend"})),
@@ -119,19 +119,19 @@ fn a_setting_that_cannot_be_obeyed_is_named() {
 
 #[test]
 fn tokens_that_the_generation_config_forbids_are_banned() {
-    let banned = |folder: Folder| folder.tokenizer(ROWS).banned_ids()[..3].to_vec();
+    let banned = |folder: TestFolder| folder.tokenizer(ROWS).banned_ids()[..3].to_vec();
     let settings = r#"{"suppress_tokens": [9, 7.0, 999], "bad_words_ids": [[8], [2]], "eos_token_id": 2,
                        "begin_suppress_tokens": null}"#;
-    assert_eq!(banned(Folder::with(&smollm()).file("generation_config.json", settings)), [7, 8, 9]);
-    assert_eq!(banned(Folder::with(&smollm()).file("config.json", settings)), [7, 8, 9]);
+    assert_eq!(banned(TestFolder::with(&smollm()).file("generation_config.json", settings)), [7, 8, 9]);
+    assert_eq!(banned(TestFolder::with(&smollm()).file("config.json", settings)), [7, 8, 9]);
 }
 
 #[test]
 fn an_adapter_with_a_tokenizer_keeps_its_bases_ends_and_bans() {
-    let base =
-        Folder::empty().file("generation_config.json", r#"{"suppress_tokens": [7], "eos_token_id": [8, 9]}"#);
+    let base = TestFolder::empty()
+        .file("generation_config.json", r#"{"suppress_tokens": [7], "eos_token_id": [8, 9]}"#);
     let mut metadata = Metadata::default();
-    vocab::export_over(Folder::with(&smollm()).path(), Some(base.path()), ROWS, &mut metadata).unwrap();
+    vocab::export_over(TestFolder::with(&smollm()).path(), Some(base.path()), ROWS, &mut metadata).unwrap();
     let ours = Tokenizer::from_metadata(&metadata).unwrap();
     assert_eq!((ours.banned_ids()[0], &ours.end_ids()[..2]), (7, &[8, 9][..]));
 }
@@ -139,7 +139,7 @@ fn an_adapter_with_a_tokenizer_keeps_its_bases_ends_and_bans() {
 #[test]
 fn sentence_transformers_lowers_case_and_keeps_accents() {
     for mut file in [wordpiece(false, None), wordpiece(true, None), smollm(), byte_fallback()] {
-        let told = || Folder::with(&file).file("sentence_bert_config.json", r#"{"do_lower_case": true}"#);
+        let told = || TestFolder::with(&file).file("sentence_bert_config.json", r#"{"do_lower_case": true}"#);
         agrees_with_the_oracle(&told().tokenizer(ROWS), &file, CASED_TEXT);
         let metadata = told().file(MODULES.0, MODULES.1).export(ROWS).unwrap();
         self_check(&metadata).unwrap();
@@ -149,7 +149,7 @@ fn sentence_transformers_lowers_case_and_keeps_accents() {
         let steps: Vec<_> = steps.into_iter().filter(|step| !step.is_null()).collect();
         file["normalizer"] = json!({"type": "Sequence", "normalizers": steps});
         agrees_with_the_oracle(&Tokenizer::from_metadata(&metadata).unwrap(), &file, CASED_TEXT);
-        agrees_with_the_oracle(&Folder::with(&file).tokenizer(ROWS), &file, CASED_TEXT);
+        agrees_with_the_oracle(&TestFolder::with(&file).tokenizer(ROWS), &file, CASED_TEXT);
     }
 }
 
@@ -168,7 +168,7 @@ fn what_sentence_transformers_passes_to_the_tokenizer_outranks_its_files() {
 fn ideographs_stay_in_their_word_if_either_file_says_so() {
     let joined = with(wordpiece(true, None), "/normalizer/handle_chinese_chars", json!(false));
     let told = configured(&wordpiece(true, None), &json!({"tokenize_chinese_chars": false}));
-    for folder in [Folder::with(&joined), told] {
+    for folder in [TestFolder::with(&joined), told] {
         agrees_with_the_oracle(&folder.tokenizer(ROWS), &joined, CASED_TEXT);
     }
 }
@@ -178,7 +178,7 @@ fn ignore_merges_holds_with_any_rules() {
     let words = "( |the|in|!){0,4}";
     for file in [smollm(), metaspace("never")] {
         let file = with(file, "/model/ignore_merges", json!(true));
-        let ours = Folder::with(&file).tokenizer(ROWS);
+        let ours = TestFolder::with(&file).tokenizer(ROWS);
         assert_eq!(ours.encode_plain("the").unwrap().len(), 1);
         agrees_with_the_oracle(&ours, &file, words);
     }
@@ -219,7 +219,7 @@ fn a_token_that_is_only_named_special_is_special() {
     let settings =
         json!({"additional_special_tokens": ["[B]"], "pad_token": {"content": "[A]"}, "sep_token": "ZZ"});
     for name in [SETTINGS, "special_tokens_map.json"] {
-        let ours = Folder::with(&file).file(name, settings.to_string()).tokenizer(ROWS);
+        let ours = TestFolder::with(&file).file(name, settings.to_string()).tokenizer(ROWS);
         let ids = ["ZZ", "[A]", "[B]"].map(|spelling| ours.control_id(spelling));
         assert_eq!(ids, [in_vocabulary, next, next + 1].map(Some), "{name}");
     }
@@ -262,9 +262,9 @@ fn every_post_processor_is_obeyed_or_quoted() {
     let processed = |processor: Json| {
         let mut file = smollm();
         file["post_processor"] = processor;
-        Folder::with(&file)
+        TestFolder::with(&file)
     };
-    let plain = Folder::with(&smollm()).tokenizer(ROWS);
+    let plain = TestFolder::with(&smollm()).tokenizer(ROWS);
     let [start, end] = ["<|im_start|>", "<|im_end|>"].map(|spelling| plain.control_id(spelling));
     for (kind, separator) in [("BertProcessing", None), ("RobertaProcessing", end)] {
         let ours =
@@ -295,8 +295,9 @@ fn named_templates_are_kept_from_wherever_they_were_saved() {
         vec![(SETTINGS, in_json(json!("D"))), named_file],
     ];
     for files in cases {
-        let folder =
-            files.iter().fold(Folder::with(&smollm()), |folder, (name, content)| folder.file(name, content));
+        let folder = files
+            .iter()
+            .fold(TestFolder::with(&smollm()), |folder, (name, content)| folder.file(name, content));
         let metadata = folder.export(ROWS).unwrap();
         let templates =
             ["", ".tool_use"].map(|name| text(&metadata, &format!("tokenizer.chat_template{name}")));

@@ -63,18 +63,25 @@ pub fn arguments(
         let texts = list.iter().cycle().skip(random(WORDS.len())).take(list.len());
         let mut runs = texts.filter_map(|text| tokenizer.encode_plain(text).ok());
         // An ending that a string can also hold as text would be written for ever.
-        let run = runs.find(|ids| guide.legal_run(ids) == ids.len()).filter(|_| random(8) > 0);
-        for id in run.unwrap_or_else(|| vec![allowed[random(allowed.len())]]) {
+        let run = runs.find(|ids| guide.legal_run(ids) == ids.len());
+        let ids = match run {
+            Some(run) if random(8) > 0 => run,
+            _ => vec![allowed[random(allowed.len())]],
+        };
+        for id in ids {
             guide.consume(id).map_err(|error| error.to_string())?;
             bytes.extend_from_slice(tokenizer.bytes(id));
         }
     }
     let output = String::from_utf8(bytes).map_err(|error| error.to_string())?;
     let mut parser = Parser::new(form.clone());
-    let (mut parts, mut pieces) = (Vec::new(), Vec::new());
+    let mut parts = Vec::new();
+    let mut pieces = Vec::new();
     parser.push(&output, &mut parts);
     parser.finish(true, &mut parts);
-    parts.into_iter().for_each(|piece| join(&mut pieces, piece));
+    for piece in parts {
+        join(&mut pieces, piece);
+    }
     match &pieces[..] {
         [Piece::Call(_), Piece::Arguments(arguments), Piece::CallEnd] => {
             serde_json::from_str(arguments).map_err(|error| format!("{error} in {output:?}"))

@@ -1,11 +1,17 @@
-//! How the two kinds of vocabulary spell bytes.
+//! How the two kinds of vocabulary spell bytes, and the other characters that stand for something.
+
+/// A noncharacter, which Unicode sets aside for a program's own use. A hidden character is
+/// written as its number in hexadecimal, between two of these.
+pub(crate) const SHIELD: char = '\u{fdd0}';
 
 /// SentencePiece's stand-in for a space.
 pub(crate) const SPACE: char = '▁';
 
 /// Byte-level BPE keeps each visible Latin-1 byte as that character, and numbers the rest from U+0100.
 const CHARS: [char; 256] = {
-    let (mut chars, mut byte, mut hidden) = (['\0'; 256], 0, 0);
+    let mut chars = ['\0'; 256];
+    let mut byte = 0;
+    let mut hidden = 0;
     while byte < 256 {
         let visible = matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff);
         chars[byte as usize] = char::from_u32(if visible { byte } else { 256 + hidden }).unwrap();
@@ -16,7 +22,8 @@ const CHARS: [char; 256] = {
 };
 
 const BYTES: [Option<u8>; 324] = {
-    let (mut bytes, mut byte) = ([None; 324], 0);
+    let mut bytes = [None; 324];
+    let mut byte = 0;
     while byte < 256 {
         bytes[CHARS[byte] as usize] = Some(byte as u8);
         byte += 1;
@@ -29,7 +36,7 @@ pub(crate) fn char_of(byte: u8) -> char {
 }
 
 /// The bytes of a byte-level piece, or `None` if it has a character outside the alphabet.
-pub(super) fn bytes_of(piece: &str) -> Option<Vec<u8>> {
+pub(crate) fn bytes_of(piece: &str) -> Option<Vec<u8>> {
     piece.chars().map(|c| BYTES.get(c as usize).copied().flatten()).collect()
 }
 
