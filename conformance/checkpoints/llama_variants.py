@@ -1,6 +1,6 @@
 """Writes small seeded checkpoints that cover what SmolLM2 does not, each with transformers' f32 logits.
 
-A checkpoint's `reference` folder holds `logits.npy`, and the prompt's ids as `tokens.npy` and `tokens.txt`.
+A checkpoint's `reference` folder holds `logits.npy`, and the prompt's ids as `tokens.txt`.
 The tokenizer is a small SentencePiece model, the one kind that llama.cpp's converter takes without knowing it.
 """
 
@@ -156,7 +156,6 @@ def write_reference(folder: Path) -> None:
     tokens = np.random.default_rng(0).integers(100, COMMON["vocab_size"], PROMPT_TOKENS)
     reference = folder / "reference"
     reference.mkdir()
-    np.save(reference / "tokens.npy", tokens)
     (reference / "tokens.txt").write_text(",".join(map(str, tokens)), encoding="utf-8")
     np.save(reference / "logits.npy", model(torch.from_numpy(tokens)[None]).logits[0].numpy())
 

@@ -24,13 +24,14 @@ from safetensors.torch import load_file, save_file
 from sentence_transformers.sentence_transformer import modules
 
 import reference_dump
-from oracles import peer_families
+from oracles import llama_converter
 
 STORY = "The ferry left the north pier with 51 crates of pears, a piano and one very patient goat. "
 # The last is longer than the embedders read.
 TEXTS = ["Kyoto, in Japan", " Where did the tide go?\n", STORY, STORY * 4]
 MAX_TOKENS = 64
 PROMPT = {"prompts": {"query": "Find this: "}, "default_prompt_name": "query"}
+# The three tables sample each tool's settings. `cargo test` loads every decoder headless, and with fused QKV.
 # Each one's pooling, its other settings, and whether its chat template is kept.
 EMBEDDERS: dict[str, tuple[dict[str, Any], dict[str, Any], bool]] = {
     "llama": ({"pooling_mode": "mean", "include_prompt": False}, PROMPT, False),
@@ -41,7 +42,7 @@ EMBEDDERS: dict[str, tuple[dict[str, Any], dict[str, Any], bool]] = {
     "bert": ({"pooling_mode": "cls", "include_prompt": False}, PROMPT, False),
     "nomic-bert": ({"pooling_mode": "mean"}, {"truncate_dim": 32}, False),
 }
-FUSED = ["llama", "qwen2", "qwen35", "gemma4-dense"]
+FUSED = ["llama", "qwen2", "qwen35", "gemma4"]
 # Each one's checkpoint, its kind of training, and the bits of its base.
 ADAPTERS: dict[str, tuple[str, str, int | None]] = {
     "llama-lora": ("llama", "lora", None),
@@ -51,10 +52,6 @@ ADAPTERS: dict[str, tuple[str, str, int | None]] = {
     "gemma4-moe-lora": ("gemma4-moe", "lora", None),
     "qwen35-moe-full": ("qwen35-moe", "full", None),
 }
-RESAVED = [
-    *("llama", "qwen2", "qwen2-moe", "qwen3", "qwen3-moe", "qwen35", "qwen35-moe"),
-    *("gemma4-dense", "gemma4-moe", "gemma4-e", "minimax-m2", "deepseek4-exact", "bert", "nomic-bert"),
-]
 
 
 def copy_text_files(source: Path, out: Path) -> None:
@@ -146,18 +143,19 @@ def main() -> None:
     parser.add_argument("peers", type=Path)
     parser.add_argument("tiny", type=Path, help="the folder that holds the tiny checkpoints")
     parser.add_argument("out", type=Path)
+    parser.add_argument("resaved", nargs="+", help="the checkpoints that transformers saves again")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
     (args.out / "fused").mkdir(parents=True)
-    peer_families.import_converter(args.peers)
+    llama_converter.preload(args.peers)
     with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
         files = [
             (args.peers, args.tiny / n, "f32", args.out / f"fused/{n}.gguf", "--fuse-qkv") for n in FUSED
         ]
-        pool.starmap(peer_families.convert, files, chunksize=1)
-    for name in RESAVED:
+        pool.starmap(llama_converter.convert, files, chunksize=1)
+    for name in args.resaved:
         by_transformers(args.tiny / name, args.out / "transformers" / name)
     for name in EMBEDDERS:
         by_sentence_transformers(args.tiny / name, args.out / "embedder" / name)

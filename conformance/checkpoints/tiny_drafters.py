@@ -1,6 +1,6 @@
 """Makes drafters for the tiny checkpoints, with their references' stages.
 
-Each case is a folder of OUT, as `drafter_dump.py` writes it. PYTHONPATH must have `scripts`, llama.cpp and its `gguf-py`.
+Each case is a folder of OUT, as `drafter_dump.py` writes it. PYTHONPATH must also have llama.cpp and its `gguf-py`.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import drafter_dump
 from checkpoints.families.checkpoint import HIDDEN, Checkpoint
 from checkpoints.families.deepseek4 import deepseek4
 from checkpoints.tiny_families import load_exact
-from oracles import peer_families
+from oracles import llama_converter
 
 LINKS = 3
 ANCHOR = 77
@@ -31,8 +31,8 @@ def prompt(seed: int) -> list[int]:
 
 
 def assistant(tiny: Path, out: Path, seed: int) -> None:
-    target, tokens = drafter_dump.load_target(tiny / "gemma4-dense"), prompt(seed)
-    text = json.loads((tiny / "gemma4-dense/config.json").read_text(encoding="utf-8"))["text_config"]
+    target, tokens = drafter_dump.load_target(tiny / "gemma4"), prompt(seed)
+    text = json.loads((tiny / "gemma4/config.json").read_text(encoding="utf-8"))["text_config"]
     kinds = ["sliding_attention", "sliding_attention", "full_attention"]
     text |= {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "layer_types": kinds}
     text |= {"num_kv_shared_layers": 3, "vocab_size_per_layer_input": 0, "final_logit_softcapping": None}
@@ -42,7 +42,7 @@ def assistant(tiny: Path, out: Path, seed: int) -> None:
     for tensor in model.state_dict().values():
         tensor.normal_(*((0.0, tensor.shape[1] ** -0.5) if tensor.dim() == 2 else (0.8, 0.1)))
     model.save_pretrained(out / "drafter")
-    for file in (tiny / "gemma4-dense").glob("tokenizer*"):
+    for file in (tiny / "gemma4").glob("tokenizer*"):
         (out / "drafter" / file.name).write_bytes(file.read_bytes())
 
     output = target(
@@ -121,7 +121,7 @@ def main() -> None:
         drafter_dump.main([kind, str(args.tiny / target), str(args.out / name), "--tokens", tokens, *more])
 
     for nth, (target, *more) in enumerate(
-        [["qwen3"], ["qwen35", "--window", "6"], ["gemma4-dense", "--block-size", "16"]]
+        [["qwen3"], ["qwen35", "--window", "6"], ["gemma4", "--block-size", "16"]]
     ):
         seed = 3 * args.seed + nth
         dump("dflash", target, f"dflash-{target}", seed, "--seed", str(seed), *more)
@@ -147,7 +147,7 @@ def main() -> None:
         (args.peers, folder, kind, args.out / case / "peer.gguf", *more) for folder, kind, case, more in files
     ]
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        pool.starmap(peer_families.convert, jobs, chunksize=1)
+        pool.starmap(llama_converter.convert, jobs, chunksize=1)
 
 
 if __name__ == "__main__":

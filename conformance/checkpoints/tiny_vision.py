@@ -2,15 +2,12 @@
 
 OUT/pictures has the images. OUT/NAME has a checkpoint, and for `hf2q parity --against` the folders `one` and `two`,
 whose `images.txt` names the prompt's images. `patches` has the processor's values for every image, and `chat.json`
-a conversation with its prompt. `scripts` must be
-on PYTHONPATH.
+a conversation with its prompt.
 """
 
 import argparse
 import json
 import re
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +16,10 @@ import torch
 import transformers
 
 import reference_dump
-from checkpoints import pictures, towers
+from checkpoints import pictures
+from checkpoints.families import fill
 from checkpoints.families.checkpoint import Checkpoint
 
-FAMILIES: dict[str, Callable[[Checkpoint], None]] = {
-    "qwen3-vl": towers.qwen3_vl,
-    "qwen3-vl-moe": partial(towers.qwen3_vl, moe=True),
-    "qwen35-vl": towers.qwen35_vl,
-    "gemma4-vision": towers.gemma4_vision,
-    "gemma4-e-vision": partial(towers.gemma4_vision, small=True),
-}
 PROMPTS = {
     "one": ("Here is the pier: {} What do you see on it? Name every crate and goat.", ["grey.png"]),
     "two": ("Compare {} with the picture after it, {} and say what changed.", ["mirrored.png", "tiny.png"]),
@@ -55,17 +46,13 @@ WITHOUT_TOOL = {
         {"role": "user", "content": [SECOND]},
     ]
 }
-# The others share these two's processors and templates.
-WITH_PATCHES = ("qwen35-vl", "gemma4-vision")
 
 
 def load(c: Checkpoint) -> torch.nn.Module:
     model, account = transformers.AutoModelForImageTextToText.from_pretrained(
         c.out, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
-    odd = [*account["unexpected_keys"], *account["missing_keys"]]
-    if account["mismatched_keys"] or any(all(part not in name for part in c.ignored) for name in odd):
-        raise ValueError(f"{c.out.name}: transformers does not agree with the tensors' names: {account}")
+    c.require_names(account)
     loaded: torch.nn.Module = model.eval()
     return loaded
 
@@ -103,9 +90,9 @@ def dump(c: Checkpoint, model: torch.nn.Module, text: str, inputs: dict[str, Any
         reference_dump.dump(model, tokens, out)
 
 
-def write(c: Checkpoint, folder: Path) -> None:
+def write(c: Checkpoint, family: str, folder: Path, with_patches: bool) -> None:
     c.out.mkdir()
-    FAMILIES[c.out.name](c)
+    fill(c, family)
     c.write()
     model, processor = load(c), transformers.AutoImageProcessor.from_pretrained(c.out)
 
@@ -115,7 +102,7 @@ def write(c: Checkpoint, folder: Path) -> None:
     for prompt, (text, names) in PROMPTS.items():
         dump(c, model, text, process(names), c.out / prompt)
         (c.out / prompt / "images.txt").write_text("\n".join(names), encoding="utf-8")
-    if c.out.name in WITH_PATCHES:
+    if with_patches:
         write_chat(c, spelled(process(PROMPTS["two"][1])))
         (c.out / "patches").mkdir()
         for path in folder.iterdir():
@@ -126,14 +113,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path)
     parser.add_argument("out", type=Path)
+    parser.add_argument("variants", nargs="+", type=Path, metavar="FAMILY/NAME")
+    parser.add_argument(
+        "--patches", nargs="*", default=[], metavar="NAME", help="these get `patches` and `chat.json`"
+    )
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     # The reference then does not depend on the count of cores.
     torch.set_num_threads(1)
     pictures.write_all(args.out / "pictures")
-    for name in FAMILIES:
-        write(Checkpoint(args.out / name, 0, args.peers), args.out / "pictures")
+    for variant in args.variants:
+        c = Checkpoint(args.out / variant.name, 0, args.peers)
+        write(c, variant.parent.name, args.out / "pictures", variant.name in args.patches)
 
 
 if __name__ == "__main__":

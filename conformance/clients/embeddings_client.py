@@ -6,21 +6,16 @@ The expected values are the output of peer_embeddings.py.
 import argparse
 import json
 import math
-import sys
 from pathlib import Path
 from typing import Any
 
 import openai
 
+from clients.verdict import require
+
 MIN_COSINE = 0.9999
 # The scores run from about -11 to 9.
 MAX_SCORE_DIFFERENCE = 0.02
-
-
-def require(holds: object, what: str) -> None:
-    if not holds:
-        sys.exit(f"wrong: {what}")
-    print(f"  {what}")
 
 
 def cosine(a: list[float], b: list[float]) -> float:

@@ -11,13 +11,9 @@ from typing import Any
 import openai
 import transformers
 
+from clients.verdict import require
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-
-
-def require(holds: object, what: str, got: object) -> None:
-    if not holds:
-        sys.exit(f"wrong: {what}: {got!r}")
-    print(f"  {what}: {got!r}")
 
 
 def chat(**options: object) -> dict[str, Any]:

@@ -63,16 +63,12 @@ def streams_and_stops(browser: Browser, url: str) -> None:
     def has_gone_on(begun: str) -> bool:
         return browser.text(".assistant > div") != begun or "cached" in browser.text(".summary")
 
-    for _ in range(5):
-        browser.type("Write a very long story about a lighthouse, in twenty chapters.", Keys.ENTER)
-        browser.wait(lambda: browser.text(".assistant > div"))
-        begun = browser.text(".assistant > div")
-        browser.wait(partial(has_gone_on, begun))
-        browser.type(Keys.ESCAPE)
-        browser.wait(lambda: browser.text("#send") == "Send")
-        # A sampled story may end before the key does it.
-        if browser.text(".summary") == "Stopped":
-            break
+    browser.type("Write a very long story about a lighthouse, in twenty chapters.", Keys.ENTER)
+    browser.wait(lambda: browser.text(".assistant > div"))
+    begun = browser.text(".assistant > div")
+    browser.wait(partial(has_gone_on, begun))
+    browser.type(Keys.ESCAPE)
+    browser.wait(lambda: browser.text("#send") == "Send")
     assert browser.text(".summary") == "Stopped" and len(browser.text(".assistant > div")) > len(begun)
     browser.wait(lambda: browser.text("#speed") == "idle")
     browser.type("Thank you. Answer in one word: what is the capital of France?", Keys.ENTER)

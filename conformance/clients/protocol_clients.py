@@ -12,7 +12,8 @@ import anthropic
 import openai
 import pydantic
 
-from clients.openai_client import QUESTION, require
+from clients.openai_client import QUESTION
+from clients.verdict import require
 
 
 class Capital(pydantic.BaseModel):

@@ -13,7 +13,6 @@ import importlib
 import json
 import os
 import re
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -23,9 +22,11 @@ from unittest import mock
 
 import numpy as np
 
-# This runs in the peers' environment. The converter needs its own `gguf` package, which is newer than PyPI's.
+from oracles import llama_converter
+
+# This runs in the peers' environment.
 PEERS = Path(sys.prefix).parent
-sys.path[:0] = [str(PEERS / "llama.cpp/gguf-py"), str(PEERS / "llama.cpp")]
+llama_converter.add_to_path(PEERS)
 gguf = importlib.import_module("gguf")
 
 FLOAT_PRESETS = ("f32", "f16", "bf16")
@@ -60,14 +61,6 @@ def run(*command: str | Path) -> str | None:
     sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stderr[-2000:]}")
 
 
-def run_converter(checkpoint: Path, outtype: str, out: Path) -> None:
-    """Runs it in this process, since importing torch takes longer than converting a small model."""
-    script = PEERS / "llama.cpp/convert_hf_to_gguf.py"
-    arguments = [str(script), str(checkpoint), "--outtype", outtype, "--outfile", str(out)]
-    with mock.patch("sys.argv", arguments):
-        runpy.run_path(str(script), run_name="__main__")
-
-
 def calibrate(wide: Path, out: Path) -> None:
     """Leaves `corpus.txt`, and its importance matrix as `imatrix.gguf` and `imatrix.dat`."""
     text = (PEERS / "llama.cpp/docs/build.md").read_text(encoding="utf-8")
@@ -86,7 +79,7 @@ def convert(checkpoint: Path, out: Path, cases: list[str]) -> None:
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out) as scratch:
         wide = Path(scratch, "wide.gguf")
-        run_converter(checkpoint, "auto", wide)
+        llama_converter.convert(PEERS, checkpoint, "auto", wide)
         if any("+" in case for case in cases) and not (out / "imatrix.dat").exists():
             calibrate(wide, out)
 
@@ -104,7 +97,7 @@ def convert(checkpoint: Path, out: Path, cases: list[str]) -> None:
             return run(PEERS / "build/bin/llama-quantize", *imatrix, *files, preset, *threads)
 
         for case in (case for case in cases if case in FLOAT_PRESETS):
-            run_converter(checkpoint, case, Path(scratch, f"{case}.gguf"))
+            llama_converter.convert(PEERS, checkpoint, case, Path(scratch, f"{case}.gguf"))
             keep(case)
         quantized = [case for case in cases if case not in FLOAT_PRESETS]
         # Much of a short run is a start on one thread, so many cases run side by side.

@@ -1,30 +1,11 @@
 """Converts checkpoints with llama.cpp's tools, into OUT/NAME-PRESET.gguf. torch is imported only once."""
 
 import argparse
-import importlib
 import multiprocessing
-import runpy
 import subprocess
-import sys
 from pathlib import Path
 
-
-def import_converter(peers: Path) -> None:
-    sys.path[:0] = [str(peers / "llama.cpp"), str(peers / "llama.cpp/gguf-py")]
-    importlib.import_module("torch").set_num_threads(1)
-    for module in ("transformers.models.auto.tokenization_auto", "conversion"):
-        importlib.import_module(module)
-
-
-def convert(peers: Path, checkpoint: Path, outtype: str, file: Path, *flags: str) -> None:
-    """The converter keeps state in its classes, so each conversion has a forked process."""
-    script = peers / "llama.cpp/convert_hf_to_gguf.py"
-    sys.argv = [str(script), str(checkpoint), "--outtype", outtype, "--outfile", str(file), *flags]
-    try:
-        runpy.run_path(str(script), run_name="__main__")
-    except SystemExit as stop:
-        if stop.code:
-            raise RuntimeError(f"the converter refused {checkpoint}") from stop
+from oracles.llama_converter import convert, preload
 
 
 def quantize(peers: Path, checkpoint: Path, presets: list[str], out: Path) -> None:
@@ -47,7 +28,7 @@ def main() -> None:
     parser.add_argument("checkpoints", nargs="+", type=Path)
     args = parser.parse_args()
     args.out.mkdir(parents=True)
-    import_converter(args.peers)
+    preload(args.peers)
     with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
         if args.presets == ["f32"]:
             direct = [

@@ -4,7 +4,7 @@ import argparse
 import multiprocessing
 from pathlib import Path
 
-from oracles import peer_families
+from oracles import llama_converter
 
 
 def main() -> None:
@@ -14,7 +14,7 @@ def main() -> None:
     parser.add_argument("checkpoints", nargs="+", type=Path)
     args = parser.parse_args()
     args.out.mkdir(parents=True)
-    peer_families.import_converter(args.peers)
+    llama_converter.preload(args.peers)
     files = [("", "f32", []), ("mmproj-", "f32", ["--mmproj"]), ("mmproj-", "f16", ["--mmproj"])]
     conversions = [
         (args.peers, path, outtype, args.out / f"{prefix}{path.name}-{outtype}.gguf", *flags)
@@ -22,7 +22,7 @@ def main() -> None:
         for prefix, outtype, flags in files
     ]
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        pool.starmap(peer_families.convert, conversions, chunksize=1)
+        pool.starmap(llama_converter.convert, conversions, chunksize=1)
 
 
 if __name__ == "__main__":

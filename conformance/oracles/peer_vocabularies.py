@@ -8,9 +8,7 @@ llama.cpp's sources. Where those have none, the family's rules and markers are p
 
 import argparse
 import json
-import runpy
 import shutil
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +22,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2 import tokenization_qwen2
 from transformers.models.qwen3_5 import tokenization_qwen3_5
 
-from oracles import peer_tokens
+from oracles import llama_converter, peer_tokens
 
 NORMAL, CONTROL, USER_DEFINED = 1, 3, 4
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -186,7 +184,7 @@ def main() -> None:
     parser.add_argument("--characters", type=int, help="how much of that text")
     args = parser.parse_args()
     long_text = args.text.read_text(encoding="utf-8")[: args.characters] if args.text else ""
-    sys.path[:0] = [str(args.llama_source), str(args.llama_source / "gguf-py")]
+    llama_converter.add_to_path(args.llama_source.parent)
     for name in args.names:
         folder, (make, is_known) = args.out / name, KINDS[name]
         make(Maker(folder, args))
@@ -195,8 +193,7 @@ def main() -> None:
         )
         write_chat(folder)
         if is_known:
-            sys.argv[1:] = [str(folder), "--vocab-only", "--outfile", str(folder / "peer.gguf")]
-            runpy.run_path(str(args.llama_source / "convert_hf_to_gguf.py"), run_name="__main__")
+            llama_converter.run(args.llama_source.parent, folder, folder / "peer.gguf", "--vocab-only")
 
 
 if __name__ == "__main__":

@@ -13,8 +13,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from checkpoints import pictures, towers
+from checkpoints import pictures
 from checkpoints.families.checkpoint import Checkpoint, Config
+from checkpoints.families.gemma4 import gemma4_vision
+from checkpoints.families.qwen35 import qwen35_vl
 from clients.image_client import ask_about
 from clients.server_process import serving
 
@@ -25,16 +27,16 @@ GEMMA_SMALL = {"num_hidden_layers": 16, "num_attention_heads": 12, "num_key_valu
 # A family, its tower's settings, and an image that neither engine resizes.
 TOWERS: dict[str, tuple[Callable[[Checkpoint], None], Config, tuple[int, int]]] = {
     "qwen35": (
-        towers.qwen35_vl,
+        qwen35_vl,
         LARGE | {"depth": 27, "num_heads": 16, "num_position_embeddings": 2304},
         (640, 480),
     ),
     "gemma4-e": (
-        partial(towers.gemma4_vision, small=True),
+        partial(gemma4_vision, small=True),
         GEMMA_POSITIONS | GEMMA_SMALL | {"hidden_size": 768, "intermediate_size": 3072},
         (960, 672),
     ),
-    "gemma4": (towers.gemma4_vision, GEMMA_POSITIONS | LARGE | GEMMA_LARGE, (960, 672)),
+    "gemma4": (gemma4_vision, GEMMA_POSITIONS | LARGE | GEMMA_LARGE, (960, 672)),
 }
 GEMMA_TOKENS = 280
 

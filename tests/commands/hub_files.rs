@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::hub::REPO_FOLDER;
 use crate::mock_hub::MockHub;
 use crate::sighted::{picture, sighted};
-use crate::tiny::{NAMES, merged, tiny};
+use crate::tiny::{decoders, merged, tiny};
 use crate::{Json, User, files, narrow};
 
 /// Writes the files of a repository into `repo/`, which [`Publisher::publish`] serves.
@@ -160,7 +160,7 @@ fn no_family_is_refused_for_the_values_that_its_header_lacks() {
         "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
         "original_max_position_embeddings": 64,
     }});
-    for model in NAMES.map(family).into_iter().chain([with(family("llama"), scaling)]) {
+    for model in decoders().into_iter().map(family).chain([with(family("llama"), scaling)]) {
         client_of(&Publisher::new().add("m", &model).publish()).runs("org/tiny");
     }
 }

@@ -8,7 +8,7 @@ use hf2q_fixtures::{Tiny, VOCAB_SIZE};
 use serde_json::{Value, json};
 
 use crate::harness::{Server, serve};
-use crate::tiny::{NAMES, merged, tiny};
+use crate::tiny::{decoders, merged, tiny};
 
 const EMBEDDINGS: &str = "POST /v1/embeddings";
 const RERANK: &str = "POST /v1/rerank";
@@ -68,7 +68,8 @@ fn model(folder: &Path, name: &str) -> PathBuf {
 }
 
 fn start(names: &[&str], ids: &str) -> Server {
-    let (folder, mut command) = (tempfile::tempdir().unwrap(), serve());
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = serve();
     command.arg(model(folder.path(), names[0]));
     for name in &names[1..] {
         command.arg("--embedding-model").arg(model(folder.path(), name));
@@ -134,7 +135,9 @@ fn an_input_has_one_embedding_however_it_is_sent() {
         json!({"input": [ids], "encoding_format": "float", "dimensions": WIDTH, "user": "me"}),
         json!({"input": texts[26], "truncate_prompt_tokens": 5}),
     ];
-    same.into_iter().for_each(|body| assert_eq!(embed(body)[0], together[1]));
+    for body in same {
+        assert_eq!(embed(body)[0], together[1]);
+    }
     assert_eq!(embed(json!({"input": "a ? b ".repeat(99), "truncate": true}))[0], together[26]);
 
     let packed = server
@@ -314,15 +317,15 @@ fn a_decoder_that_was_trained_on_messages_embeds_them_and_keeps_their_ending() {
 #[test]
 fn every_decoder_embeds_a_batch_as_it_does_each_input() {
     let folder = tempfile::tempdir().unwrap();
-    for name in NAMES {
+    for name in decoders() {
         let config = merged(tiny(name), json!({"vocab_size": VOCAB_SIZE}));
         Tiny { config, ..Tiny::default() }.write_checkpoint(&folder.path().join(name)).unwrap();
         set_modules(&folder.path().join(name), &json!({}), &json!({}));
     }
-    let server = start_checkpoints(folder, &NAMES);
+    let server = start_checkpoints(folder, &decoders());
     // The second is longer than a page, and than every window.
     let texts = ["a goat".to_owned(), "the tide went out. ".repeat(7), "pears".to_owned()];
-    for name in NAMES {
+    for name in decoders() {
         let embed = |input: Value| {
             vectors(&server.post(EMBEDDINGS, &json!({"model": name, "input": input})).json(200))
         };

@@ -9,7 +9,7 @@ use hf2q_engine::{
 use hf2q_fixtures::{Tiny, VOCAB_SIZE};
 use serde_json::json;
 
-use crate::tiny::{NAMES, merged, tiny};
+use crate::tiny::{decoders, merged, tiny};
 
 pub fn write_family(folder: &Path, name: &str) -> PathBuf {
     let config = merged(
@@ -51,8 +51,8 @@ pub fn outcome(generation: Generation) -> (Vec<(u32, u32)>, usize) {
 }
 
 #[test]
-fn alone_batched_cached_set_aside_and_restored_give_the_same_tokens() {
-    for (nth, name) in NAMES.into_iter().enumerate() {
+fn alone_batched_cached_preempted_and_restored_give_the_same_tokens() {
+    for (nth, name) in decoders().into_iter().enumerate() {
         let folder = tempfile::tempdir().unwrap();
         let model = Model::open(write_family(folder.path(), name)).unwrap();
         let kv_type = Some([KvType::F16, KvType::Q8][nth % 2]);
@@ -86,10 +86,10 @@ fn alone_batched_cached_set_aside_and_restored_give_the_same_tokens() {
         let least = Engine::plan(&model, &compute, &roomy).unwrap().least_state;
         let cramped = start(&EngineOptions { cache: Cache::Within(hf2q_engine::Size(least)), ..roomy });
         // A request that arrives a few steps late waits its turn instead, so some rounds have no pressure.
-        let has_set_aside = |_| {
-            together(&cramped, "set aside");
+        let has_preempted = |_| {
+            together(&cramped, "preempted");
             cramped.load().set_aside > 0
         };
-        assert!((0..50).any(has_set_aside), "{name}");
+        assert!((0..50).any(has_preempted), "{name}");
     }
 }

@@ -37,8 +37,10 @@ fn place(path: PathBuf) -> Result<PathBuf> {
 
 /// Inside its one folder, it is laid out as `/usr/local` is.
 pub fn archive(binary: &Path, output: &Path) -> Result<PathBuf> {
-    let (name, stage) = (format!("hf2q-{}-{ARCH}-{OS}", env!("CARGO_PKG_VERSION")), tempfile::tempdir()?);
-    let (root, source) = (stage.path().join(&name), workspace::root());
+    let name = format!("hf2q-{}-{ARCH}-{OS}", env!("CARGO_PKG_VERSION"));
+    let stage = tempfile::tempdir()?;
+    let root = stage.path().join(&name);
+    let source = workspace::root();
     fs::copy(binary, place(root.join(format!("bin/hf2q{}", std::env::consts::EXE_SUFFIX)))?)?;
     Command::new(binary).args(["man", "--output"]).arg(root.join("share/man/man1")).captured()?;
     for (shell, file) in COMPLETIONS {

@@ -9,6 +9,10 @@ use crate::{Result, workspace};
 pub const SMALL_MODEL: &str = "SmolLM2-135M-Instruct";
 pub const LARGE_MODEL: &str = "SmolLM2-1.7B-Instruct";
 
+fn own_packages() -> String {
+    format!("{0}/conformance:{0}/scripts", workspace::root().display())
+}
+
 #[derive(clap::Args)]
 pub struct Peers {
     /// Where the peers and their results are kept; what is missing is installed [default: ~/.cache/hf2q-dev/peers]
@@ -45,10 +49,22 @@ impl Peers {
     pub fn python(&self, script: impl AsRef<Path>) -> Command {
         let mut python = Command::new(self.folder().join("venv/bin/python"));
         let root = workspace::root();
-        let imports = format!("{0}/conformance:{0}/scripts", root.display());
         python.arg(root.join("conformance").join(script));
-        python.env("PYTHONPATH", imports).env("PYTHONDONTWRITEBYTECODE", "1");
+        python.env("PYTHONPATH", own_packages()).env("PYTHONDONTWRITEBYTECODE", "1");
         python
+    }
+
+    /// The same, where `gguf` is llama.cpp's own package from the first import on, as its converter needs.
+    pub fn python_with_converter(&self, script: &str) -> Command {
+        let mut python = self.python(script);
+        python
+            .env("PYTHONPATH", format!("{}:{1}:{1}/gguf-py", own_packages(), self.llama_source().display()));
+        python
+    }
+
+    /// Some English that every copy of the peers has.
+    pub fn some_text(&self) -> PathBuf {
+        self.llama_source().join("docs/build.md")
     }
 
     /// The environment in which lavapipe is the only Vulkan driver.

@@ -12,6 +12,10 @@ pub trait Run {
     /// Lets the program print as it goes.
     fn shown(&mut self) -> Result<()>;
 
+    fn succeeds(&mut self) -> Result<()> {
+        self.captured().map(drop)
+    }
+
     fn text(&mut self) -> Result<String> {
         Ok(String::from_utf8_lossy(&self.captured()?.stdout).into_owned())
     }
@@ -20,24 +24,31 @@ pub trait Run {
         Ok(serde_json::from_slice(&self.captured()?.stdout)?)
     }
 
-    /// What a program of llama.cpp's logs after `marker`, on either stream. Its log has a thread that nothing waits
-    /// for, so on a busy machine the last lines can be lost, and then it runs again.
-    fn logged_after(&mut self, marker: &str) -> Result<String> {
+    /// The output of one of llama.cpp's programs, up to `marker` at least. Its log has a thread that nothing waits
+    /// for, so on a busy machine the last lines can be lost, and then it runs again. The marker must be a label
+    /// that it prints whatever its result, so that a wrong result never gets a second try.
+    fn whole_log(&mut self, marker: &str) -> Result<Output> {
         let mut log = String::new();
         for seconds in [0, 0, 1, 2, 4, 8] {
             std::thread::sleep(Duration::from_secs(seconds));
             let output = self.captured()?;
-            log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-            if let Some((_, rest)) = log.split_once(marker) {
-                return Ok(rest.to_owned());
+            log = both_streams(&output);
+            if log.contains(marker) {
+                return Ok(output);
             }
         }
         Err(format!("llama.cpp never printed {marker:?}:\n{log}").into())
     }
 
     fn number_logged_after(&mut self, marker: &str) -> Result<f64> {
-        Ok(self.logged_after(marker)?.split_whitespace().next().unwrap_or_default().parse()?)
+        let log = both_streams(&self.whole_log(marker)?);
+        let (_, rest) = log.split_once(marker).unwrap_or_default();
+        Ok(rest.split_whitespace().next().unwrap_or_default().parse()?)
     }
+}
+
+fn both_streams(output: &Output) -> String {
+    String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned()
 }
 
 impl Run for Command {

@@ -3,6 +3,7 @@
 import json
 import math
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -94,6 +95,14 @@ class Checkpoint:
             32, 1
         )
 
+    def require_names(self, account: dict[str, Any]) -> None:
+        """Fails unless transformers, by its `account` of loading, took the tensors under these names."""
+        odd = [*account["unexpected_keys"], *account["missing_keys"]]
+        if account["mismatched_keys"] or any(all(part not in name for part in self.ignored) for name in odd):
+            raise ValueError(
+                f"{self.out.name}: transformers does not agree with the tensors' names: {account}"
+            )
+
     def write_json(self, name: str, value: object) -> None:
         path = self.out / name
         path.parent.mkdir(exist_ok=True)
@@ -114,3 +123,7 @@ class Checkpoint:
         self.write_json(
             "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": homes}
         )
+
+
+# Each fills the checkpoint of one variant in its family's `checks.toml`.
+Generators = dict[str, Callable[[Checkpoint], None]]

@@ -1,8 +1,10 @@
 """DeepSeek-V4, in FP8 and FP4."""
 
+from functools import partial
+
 import torch
 
-from .checkpoint import EXPERTS, HIDDEN, Checkpoint, Config
+from .checkpoint import EXPERTS, HIDDEN, Checkpoint, Config, Generators
 from .parts import decoder_config
 from .vocabularies import byte_bpe
 
@@ -134,4 +136,12 @@ def deepseek4(c: Checkpoint, exact: bool = False) -> None:
         if tensor.dtype == torch.float8_e4m3fn:
             c.round_reference_to_q8_0(name)
     # The prompt has two whole blocks of 128, and tokens that see them.
-    c.ignored, c.shards, c.prompt_tokens = ("mtp.",), 2, 272
+    c.prompt_tokens = 272
+    c.ignored = ("mtp.",)
+    c.shards = 2
+
+
+CHECKPOINTS: Generators = {
+    "deepseek4": deepseek4,
+    "deepseek4-exact": partial(deepseek4, exact=True),
+}

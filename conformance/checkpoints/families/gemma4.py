@@ -1,7 +1,9 @@
 """Gemma 4: dense, with experts, and the E series."""
 
-from .checkpoint import EXPERTS, HIDDEN, Checkpoint
-from .parts import decoder_config, experts, mlp, tower, trunk
+from functools import partial
+
+from .checkpoint import EXPERTS, HIDDEN, Checkpoint, Generators
+from .parts import PATCH, TOWER_FFN, decoder_config, experts, mlp, tower, trunk
 from .vocabularies import GEMMA_VOCAB, gemma_tokenizer
 
 PREFIX = "model.language_model"
@@ -104,3 +106,80 @@ def gemma4(c: Checkpoint, moe: bool = False, small: bool = False) -> None:
         if borrows:
             # The checkpoint keeps this layer's own keys and values, which must not be used.
             c.ignored += (f"layers.{i}.self_attn.k_", f"layers.{i}.self_attn.v_")
+
+
+def gemma4_vision(c: Checkpoint, small: bool = False) -> None:
+    """With a whole image tower. The large models' heads of 72 channels fit no vector or tile."""
+    gemma4(c, small=small)
+    del c.stored["model.vision_tower.std_bias"]
+    c.ignored = tuple(part for part in c.ignored if part.startswith("layers."))
+    head, prefix = 64 if small else 72, "model.vision_tower"
+    width = 2 * head
+    c.linear(f"{prefix}.patch_embedder.input_proj", width, 3 * PATCH * PATCH, 2.0)
+    c.put(f"{prefix}.patch_embedder.position_embedding_table", (2, 256, width), 0.5)
+    for layer in (f"{prefix}.encoder.layers.{i}" for i in range(2)):
+        for name in ("input", "post_attention", "pre_feedforward", "post_feedforward"):
+            c.norm(f"{layer}.{name}_layernorm", width)
+        for part in "qk":
+            c.norm(f"{layer}.self_attn.{part}_norm", head, 0.5)
+        shapes = {f"self_attn.{part}": (width, width) for part in "qkvo"}
+        shapes |= {
+            "mlp.gate": (TOWER_FFN, width),
+            "mlp.up": (TOWER_FFN, width),
+            "mlp.down": (width, TOWER_FFN),
+        }
+        bounds = {"input_min": -2.0, "input_max": 2.0, "output_min": -1.5, "output_max": 1.5} if small else {}
+        for name, shape in shapes.items():
+            c.linear(f"{layer}.{name}_proj.linear", *shape)
+            for bound, mean in bounds.items():
+                c.put(f"{layer}.{name}_proj.{bound}", (1,), 0.1, mean)
+                c.stored[f"{layer}.{name}_proj.{bound}"].squeeze_()
+    if not small:
+        c.put(f"{prefix}.std_bias", (width,), 5.0)
+        c.put(f"{prefix}.std_scale", (width,), 0.02, 0.1)
+    c.linear("model.embed_vision.embedding_projection", HIDDEN, width)
+
+    names = {
+        "boi": "<|image>",
+        "eoi": "<image|>",
+        "image": "<|image|>",
+        "audio": "<|audio|>",
+        "video": "<|video|>",
+    }
+    c.config |= {f"{key}_token_id": c.tokenizer.token_to_id(name) for key, name in names.items()}
+    # Shorter than an image, so that the window cuts into it.
+    c.config["text_config"]["sliding_window"] = 48
+    sizes = {"patch_size": PATCH, "pooling_kernel_size": 3}
+    c.config["vision_config"] = sizes | {
+        "model_type": "gemma4_vision",
+        "hidden_size": width,
+        "intermediate_size": TOWER_FFN,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "head_dim": head,
+        "position_embedding_size": 256,
+        "rope_parameters": {"rope_theta": 100.0, "rope_type": "default"},
+        "standardize": not small,
+        "use_clipped_linears": small,
+    }
+    processor = sizes | {
+        "image_processor_type": "Gemma4ImageProcessor",
+        "do_normalize": False,
+        "image_mean": [0.0] * 3,
+        "image_std": [1.0] * 3,
+        "max_soft_tokens": 70,
+        "resample": 3,
+    }
+    c.write_json(
+        "processor_config.json", {"processor_class": "Gemma4Processor", "image_processor": processor}
+    )
+
+
+CHECKPOINTS: Generators = {
+    "gemma4": gemma4,
+    "gemma4-moe": partial(gemma4, moe=True),
+    "gemma4-e": partial(gemma4, small=True),
+    "gemma4-vision": gemma4_vision,
+    "gemma4-e-vision": partial(gemma4_vision, small=True),
+}

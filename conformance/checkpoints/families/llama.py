@@ -1,6 +1,8 @@
 """Llama 3.1, and with its published vocabulary a tied Llama 3.2."""
 
-from .checkpoint import Checkpoint
+from functools import partial
+
+from .checkpoint import Checkpoint, Generators
 from .parts import attention, decoder_config, layer_norms, mlp, trunk
 from .vocabularies import byte_bpe
 
@@ -31,3 +33,9 @@ def llama(c: Checkpoint, published: str | None = None) -> None:
         layer_norms(c, layer)
         attention(c.linear, layer, 64)
         mlp(c, f"{layer}.mlp", 512)
+
+
+CHECKPOINTS: Generators = {
+    "llama": llama,
+    "llama-vocab": partial(llama, published="llama-bpe"),
+}

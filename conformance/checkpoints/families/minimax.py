@@ -1,6 +1,6 @@
 """MiniMax-M2, in FP8."""
 
-from .checkpoint import EXPERTS, HIDDEN, Checkpoint
+from .checkpoint import EXPERTS, HIDDEN, Checkpoint, Generators
 from .parts import attention, decoder_config, layer_norms, trunk
 from .vocabularies import byte_bpe
 
@@ -42,3 +42,6 @@ def minimax_m2(c: Checkpoint) -> None:
         for expert in range(EXPERTS):
             for matrix in ("w1", "w2", "w3"):
                 c.fp8(f"{layer}.block_sparse_moe.experts.{expert}.{matrix}", 256, 256)
+
+
+CHECKPOINTS: Generators = {"minimax": minimax_m2}

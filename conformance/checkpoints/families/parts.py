@@ -4,6 +4,9 @@ from collections.abc import Callable
 
 from .checkpoint import EXPERTS, HIDDEN, Checkpoint, Config
 
+PATCH = 16
+TOWER_FFN = 176
+
 
 def decoder_config(c: Checkpoint, layers: int, head: int) -> Config:
     """Four query heads over two key heads."""

@@ -4,9 +4,7 @@ Where llama.cpp's converter reads the format too, its files are kept beside the 
 """
 
 import argparse
-import runpy
 import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +12,7 @@ import torch
 
 from checkpoints.sources import apple, compressed, floats, trained, words
 from checkpoints.sources.base import Cases
+from oracles import llama_converter
 
 # The converter decodes these, and `llama-quantize` goes on from there.
 DECODED_BY_PEER = [
@@ -32,15 +31,9 @@ KEPT_BY_PEER = ["ct-nvfp4", "fp8-tensor", "modelopt-fp8", "modelopt-nvfp4"]
 
 
 def convert_with_peer(peers: Path, case: Path, out: Path) -> None:
-    script = peers / "llama.cpp/convert_hf_to_gguf.py"
-    with (
-        mock.patch(
-            "sys.argv", [str(script), str(case / "source"), "--outtype", "auto", "--outfile", str(out)]
-        ),
-        # It accepts only tokenizers that it knows, and only tensors are compared.
-        mock.patch("conversion.llama.LlamaModel.set_vocab"),
-    ):
-        runpy.run_path(str(script), run_name="__main__")
+    # It accepts only tokenizers that it knows, and only tensors are compared.
+    with mock.patch("conversion.llama.LlamaModel.set_vocab"):
+        llama_converter.convert(peers, case / "source", "auto", out)
 
 
 def main() -> None:
@@ -54,7 +47,7 @@ def main() -> None:
     cases = Cases(args.out, args.tokenizer)
     for library in (apple, compressed, floats, trained, words):
         library.write(cases)
-    sys.path[:0] = [str(args.peers / "llama.cpp"), str(args.peers / "llama.cpp/gguf-py")]
+    llama_converter.add_to_path(args.peers)
     for name in DECODED_BY_PEER + KEPT_BY_PEER:
         case = args.out / name
         converted = case / ("peer-copy.gguf" if name in KEPT_BY_PEER else "wide.gguf")

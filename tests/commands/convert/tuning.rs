@@ -2,7 +2,7 @@ use hf2q_fixtures::{Tiny, VOCAB_SIZE};
 use serde_json::{Value as Json, json};
 
 use super::{log, type_in, write};
-use crate::tiny::{NAMES, merged, tiny};
+use crate::tiny::{decoders, merged, tiny};
 use crate::{User, files, narrow};
 
 const TEXT: &str = "--imatrix-corpus text.txt --imatrix-n-ctx 48 --threads 1";
@@ -47,7 +47,7 @@ fn family(name: &str) -> Tiny {
 
 #[test]
 fn every_family_diverges_less_when_tuned_with_the_same_types() {
-    for name in NAMES {
+    for name in decoders() {
         let user = user_with(&family(name));
         let before = files(user.work.path()).len();
         let plain = user.json(&format!("convert tiny:q4_0 {TEXT} -o plain.gguf"));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
 
-use super::Context;
+use super::CheckContext;
 use crate::process::Run;
 use crate::{Result, workspace};
 
@@ -27,7 +27,7 @@ const QUICK_BUILD: [&str; 4] = [
 ];
 
 /// The cross toolchain's cargo. `folder` keeps checks from waiting for each other's builds.
-fn cargo(context: &Context, folder: &str) -> Result<Command> {
+fn cargo(context: &CheckContext, folder: &str) -> Result<Command> {
     let tools = context.peers.folder().join("arm/bin");
     let inherited = std::env::var_os("PATH").unwrap_or_default();
     let mut cargo = Command::new(tools.join("cargo"));
@@ -38,7 +38,7 @@ fn cargo(context: &Context, folder: &str) -> Result<Command> {
 }
 
 /// What the tests of the two crates with kernels print on an emulated processor.
-fn emulated(context: &Context, processor: &str, filters: &[&str]) -> Result<String> {
+fn emulated(context: &CheckContext, processor: &str, filters: &[&str]) -> Result<String> {
     let mut tests = cargo(context, "linux")?;
     let settings = [
         ("LINKER", "aarch64-conda-linux-gnu-gcc".to_owned()),
@@ -67,7 +67,7 @@ fn digests(printed: &str) -> BTreeMap<&str, Vec<(&str, &str)>> {
     cases
 }
 
-fn kernels(context: &Context) -> Result<()> {
+fn kernels(context: &CheckContext) -> Result<()> {
     let mut native = workspace::cargo();
     let native =
         native.args(["test", "--workspace", "--test", "device", "--", "--show-output", "digest::"]).text()?;
@@ -101,7 +101,7 @@ fn kernels(context: &Context) -> Result<()> {
     if passed.len() > sample.len() { Ok(()) } else { Err("a test that this check names did not run".into()) }
 }
 
-fn mac_build(context: &Context) -> Result<()> {
+fn mac_build(context: &CheckContext) -> Result<()> {
     let mut check = cargo(context, "mac")?;
     check.args(["check", "--locked", "--target", "aarch64-apple-darwin"]);
     if context.thorough {
@@ -109,7 +109,7 @@ fn mac_build(context: &Context) -> Result<()> {
     }
     // Nothing is linked, so `ring`'s C, which would need Apple's headers, need not be compiled.
     check.env("CC_aarch64_apple_darwin", "true").env("AR_aarch64_apple_darwin", "true");
-    check.env("CARGO_TARGET_AARCH64_APPLE_DARWIN_RUSTFLAGS", "-Dwarnings").captured()?;
+    check.env("CARGO_TARGET_AARCH64_APPLE_DARWIN_RUSTFLAGS", "-Dwarnings").succeeds()?;
     println!("  the product has no error or warning for aarch64-apple-darwin");
     Ok(())
 }

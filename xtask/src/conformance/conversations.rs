@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use hf2q_text::{ChatTemplate, Conversation, Dialect, Message, Role, Tokenizer, Tool, ToolCall};
 use serde_json::json;
 
-use super::Context;
+use super::CheckContext;
+use super::context::templates_in;
 use super::dialects::small_tokenizer;
 use crate::Result;
 
@@ -16,7 +17,7 @@ pub const CHECKS: super::Checks = &[("text-conversations", conversations)];
 const NOT_FOR_CHAT: [&str; 4] = ["-tts", "-ASR", "translategemma", "firefunction"];
 
 #[derive(Clone, Copy, Debug)]
-enum Turn {
+enum MessageKind {
     System,
     User,
     Assistant,
@@ -26,17 +27,16 @@ enum Turn {
     Result,
 }
 
-fn conversations(context: &Context) -> Result<()> {
+fn conversations(context: &CheckContext) -> Result<()> {
     let tokenizer = small_tokenizer(context)?;
     let mut folders = vec![context.peers.llama_source().join("models/templates")];
     folders.extend(context.outside_data("templates"));
     let mut files: Vec<PathBuf> = Vec::new();
     for folder in folders {
-        files.extend(std::fs::read_dir(folder)?.flatten().map(|entry| entry.path()));
+        files.extend(templates_in(&folder)?);
     }
-    files.retain(|path| path.extension().is_some_and(|extension| extension == "jinja"));
     files.retain(|path| !NOT_FOR_CHAT.iter().any(|part| path.to_string_lossy().contains(part)));
-    files.sort();
+    println!("  templates that are not for chat are exempt: {}", NOT_FOR_CHAT.join(", "));
 
     let orders = orders(if context.thorough { 5 } else { 3 });
     let mut faults = 0;
@@ -55,9 +55,15 @@ fn conversations(context: &Context) -> Result<()> {
     if faults == 0 { Ok(()) } else { Err("some templates do not".into()) }
 }
 
-fn orders(longest: usize) -> Vec<Vec<Turn>> {
-    let turns = [Turn::System, Turn::User, Turn::Assistant, Turn::Calls, Turn::Result];
-    let mut orders: Vec<Vec<Turn>> = turns.map(|turn| vec![turn]).into();
+fn orders(longest: usize) -> Vec<Vec<MessageKind>> {
+    let turns = [
+        MessageKind::System,
+        MessageKind::User,
+        MessageKind::Assistant,
+        MessageKind::Calls,
+        MessageKind::Result,
+    ];
+    let mut orders: Vec<Vec<MessageKind>> = turns.map(|turn| vec![turn]).into();
     let mut next = 0;
     while let Some(order) = orders.get(next).filter(|order| order.len() < longest).cloned() {
         orders.extend(turns.map(|turn| [&order[..], &[turn]].concat()));
@@ -66,27 +72,27 @@ fn orders(longest: usize) -> Vec<Vec<Turn>> {
     orders
 }
 
-fn messages(order: &[Turn]) -> Vec<Message> {
+fn messages(order: &[MessageKind]) -> Vec<Message> {
     let mut unanswered = Vec::new();
-    let message = |(nth, turn): (usize, &Turn)| {
+    let message = |(nth, turn): (usize, &MessageKind)| {
         let text = format!("word{nth}");
         match turn {
-            Turn::System => Message::new(Role::System, text),
-            Turn::User => Message::new(Role::User, text),
-            Turn::Assistant => Message::new(Role::Assistant, text),
-            Turn::Calls => {
+            MessageKind::System => Message::new(Role::System, text),
+            MessageKind::User => Message::new(Role::User, text),
+            MessageKind::Assistant => Message::new(Role::Assistant, text),
+            MessageKind::Calls => {
                 let ids = ["a", "b"].map(|letter| format!("call_{nth}{letter}"));
                 unanswered.extend(ids.clone());
                 let call = |id| ToolCall { id, name: "weather".to_owned(), arguments: json!({"days": 2}) };
                 Message { calls: ids.map(call).into(), ..Message::new(Role::Assistant, text) }
             }
-            Turn::Result => Message::result(unanswered.pop().unwrap_or_default(), text),
+            MessageKind::Result => Message::result(unanswered.pop().unwrap_or_default(), text),
         }
     };
     order.iter().enumerate().map(message).collect()
 }
 
-fn check(path: &Path, tokenizer: &Tokenizer, orders: &[Vec<Turn>]) -> Result<()> {
+fn check(path: &Path, tokenizer: &Tokenizer, orders: &[Vec<MessageKind>]) -> Result<()> {
     let dialect = Dialect::new(ChatTemplate::from_file(path)?, tokenizer);
     // As pydantic writes a function with no docstring.
     let properties = json!({"days": {"anyOf": [{"type": "integer"}, {"type": "null"}]}, "at": {"type": "array", "items": {}}});

@@ -2,38 +2,31 @@
 //!
 //! IQ1 sorts with `qsort`. Its bytes are equal too under glibc's, which keeps ties in order.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::iter::zip;
 use std::path::Path;
 
 use hf2q_quant::{BlockType, Isa};
 
-use super::Context;
+use super::CheckContext;
 use crate::Result;
 use crate::peers::LARGE_MODEL;
 use crate::process::Run;
 
 pub const CHECKS: super::Checks = &[("encoders", every_type)];
 
-const SCRIPT: &str = include_str!("../../../conformance/oracles/peer_encoders.py");
 const IMPORTANCES: [&str; 3] = ["0", "1", "2"];
 
-fn every_type(context: &Context) -> Result<()> {
+fn every_type(context: &CheckContext) -> Result<()> {
     let rounds = if context.thorough { "16" } else { "1" };
     let ids = BlockType::ALL.map(|ty| ty.id().to_string());
-    let version = BuildHasherDefault::<DefaultHasher>::default().hash_one((SCRIPT, rounds, &ids));
-    let folder = context.peers.result(&format!("encoders-{version:x}"), |folder| {
+    let folder = context.result("encoders", &[], (rounds, &ids), |folder| {
         let mut peer = context.peers.python("oracles/peer_encoders.py");
         peer.arg(context.peers.folder().join("build/bin/libggml-base.so"));
-        peer.arg(context.peers.checkpoint(LARGE_MODEL))
-            .arg(folder)
-            .arg(rounds)
-            .args(&ids)
-            .captured()
-            .map(drop)
+        peer.arg(context.peers.checkpoint(LARGE_MODEL)).arg(folder).arg(rounds).args(&ids).succeeds()
     })?;
 
-    let (values, noise) = (floats(&folder.join("values"))?, std::fs::read(folder.join("noise"))?);
+    let values = floats(&folder.join("values"))?;
+    let noise = std::fs::read(folder.join("noise"))?;
     let mut importances = vec![("plain", None)];
     for label in IMPORTANCES {
         importances.push((label, Some(floats(&folder.join(format!("importance.{label}")))?)));
@@ -66,7 +59,8 @@ fn every_type(context: &Context) -> Result<()> {
 }
 
 fn compare_decoding(ty: BlockType, bytes: &[u8], expected: &Path) -> Result<()> {
-    let (theirs, mut ours) = (floats(expected)?, vec![0.0; bytes.len() / ty.block_bytes() * ty.block_len()]);
+    let theirs = floats(expected)?;
+    let mut ours = vec![0.0; bytes.len() / ty.block_bytes() * ty.block_len()];
     ty.decode(&bytes[..ty.row_bytes(ours.len())], &mut ours);
     let is_same = |(a, b): &(&f32, &f32)| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
     match zip(&ours, &theirs).take_while(is_same).count() {

@@ -1,13 +1,13 @@
 //! The GPU's kernels, on lavapipe.
 
-use super::Context;
+use super::CheckContext;
 use crate::process::Run;
 use crate::{Result, workspace};
 
 pub const CHECKS: super::Checks = &[("gpu-kernels", gpu_kernels)];
 
 /// The tests that need an adapter, which a plain `cargo test` leaves out.
-fn gpu_kernels(context: &Context) -> Result<()> {
+fn gpu_kernels(context: &CheckContext) -> Result<()> {
     let mut tests = workspace::cargo();
     tests.args(["test", "--workspace", "--tests", "--", "--ignored"]).envs(context.peers.lavapipe());
     if !context.thorough {

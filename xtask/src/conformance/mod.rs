@@ -1,42 +1,47 @@
 //! Checks the release binary against the real peers, on real models.
 
 mod arm;
+mod context;
 mod conversations;
 mod conversion;
 mod dialects;
 mod embeddings;
 mod encoders;
 mod families;
+mod files;
 mod gpu;
 mod hub;
 mod lanes;
 mod logits;
 mod mlx;
+mod outcome;
+mod parity;
 mod perplexity;
 mod product;
+mod references;
 mod saved;
 mod schemas;
+mod server;
 mod serving;
 mod settings;
 mod sources;
 mod speculation;
 mod text;
+#[path = "../../../crates/models/tests/families/tiny.rs"]
+mod tiny;
 mod vision;
 mod vocabularies;
 
 use std::num::NonZero;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
-use std::time::Instant;
 
-use tempfile::TempDir;
-
+use self::context::CheckContext;
 use crate::peers::Peers;
-use crate::process::Run;
 use crate::{Result, workspace};
 
 /// A check prints what it measured, and fails if that misses its bar.
-type Check = fn(&Context) -> Result<()>;
+type Check = fn(&CheckContext) -> Result<()>;
 
 type Checks = &'static [(&'static str, Check)];
 
@@ -90,6 +95,10 @@ pub struct Args {
     #[arg(long, hide = true)]
     alone: Option<String>,
 
+    /// Where that process writes its outcome
+    #[arg(long, hide = true, requires = "alone")]
+    outcome: Option<PathBuf>,
+
     #[command(flatten)]
     peers: Peers,
 }
@@ -100,87 +109,41 @@ impl Args {
     }
 }
 
-pub struct Context<'a> {
-    pub peers: &'a Peers,
-    pub thorough: bool,
-    binary: PathBuf,
-    scratch: TempDir,
-}
-
-impl Context<'_> {
-    /// The product, with a model cache of its own and lavapipe as its GPU.
-    pub fn hf2q(&self) -> Command {
-        let mut hf2q = Command::new(&self.binary);
-        hf2q.env("XDG_CACHE_HOME", self.scratch("cache"))
-            .env("XDG_CONFIG_HOME", self.scratch("config"))
-            .envs(self.peers.lavapipe());
-        hf2q
-    }
-
-    /// A path that is removed when the check ends.
-    pub fn scratch(&self, name: &str) -> PathBuf {
-        self.scratch.path().join(name)
-    }
-
-    /// Our conversion of a checkpoint, made once in a check.
-    pub fn converted(&self, checkpoint: &Path, preset: &str) -> Result<PathBuf> {
-        let name = checkpoint.file_name().ok_or("a checkpoint's folder has a name")?.to_string_lossy();
-        let path = self.scratch(&format!("{name}-{preset}.gguf"));
-        if !path.exists() {
-            self.hf2q()
-                .arg("convert")
-                .arg(checkpoint)
-                .args(["--quant", preset, "-o"])
-                .arg(&path)
-                .captured()?;
-        }
-        Ok(path)
-    }
-
-    /// Other people's data, from a `shared` folder beside the checkout. If it is absent, this says so.
-    pub fn outside_data(&self, name: &str) -> Option<PathBuf> {
-        let path = workspace::root().with_file_name("shared").join(name);
-        if !path.exists() {
-            println!("  left out: {name} is not in ../shared");
-        }
-        path.exists().then_some(path)
-    }
-}
-
 pub fn run(args: &Args) -> Result<()> {
     let all = || GROUPS.iter().copied().flatten();
     if let Some(alone) = &args.alone {
-        let (name, check) = all().find(|(name, _)| name == alone).ok_or("no check has that name")?;
-        return run_alone(args, name, *check);
+        let (_, check) = all().find(|(name, _)| name == alone).ok_or("no check has that name")?;
+        return run_alone(args, *check);
     }
+    let names: Vec<&str> = all().map(|(name, _)| *name).collect();
     let is_wanted = |name: &&str| args.only.is_empty() || args.only.iter().any(|part| name.contains(part));
-    let names = || all().map(|(name, _)| *name);
-    let wanted: Vec<&str> = names().filter(is_wanted).collect();
+    let wanted: Vec<&str> = names.iter().copied().filter(is_wanted).collect();
     if wanted.is_empty() {
-        return Err(format!(
-            "no check has such a name; they are: {}",
-            names().collect::<Vec<_>>().join(", ")
-        )
-        .into());
+        return Err(format!("no check has such a name; they are: {}", names.join(", ")).into());
     }
     args.peers.install(&[])?;
-    let (xtask, binary) = (std::env::current_exe()?, args.binary()?);
+    let xtask = std::env::current_exe()?;
+    let binary = args.binary()?;
     let lanes = args.jobs.map_or_else(std::thread::available_parallelism, Ok)?.get().min(MAX_LANES);
-    let failed = lanes::run(&wanted, lanes, |name| {
+    let outcomes = lanes::run(&wanted, lanes, |name, outcome| {
         let mut alone = Command::new(&xtask);
-        alone.args(["conformance", "--alone", name, "--binary"]).arg(&binary);
-        alone.arg("--peers").arg(args.peers.folder()).args(args.thorough.then_some("--thorough"));
+        alone.args(["conformance", "--alone", name, "--outcome"]).arg(outcome);
+        alone.arg("--binary").arg(&binary).arg("--peers").arg(args.peers.folder());
+        alone.args(args.thorough.then_some("--thorough"));
         alone
     });
-    println!("conformance: {} passed, {} failed", wanted.len() - failed.len(), failed.len());
-    if failed.is_empty() { Ok(()) } else { Err(format!("these checks failed: {}", failed.join(", ")).into()) }
+    print!("{}", outcome::summary(&outcomes));
+    if outcomes.iter().any(|(_, outcome)| *outcome == outcome::CheckOutcome::Failed) {
+        return Err("some checks failed".into());
+    }
+    Ok(())
 }
 
-fn run_alone(args: &Args, name: &str, check: Check) -> Result<()> {
-    let (binary, scratch) = (args.binary()?, tempfile::tempdir_in(args.peers.folder())?);
-    println!("{name}");
-    let start = Instant::now();
-    check(&Context { peers: &args.peers, thorough: args.thorough, binary, scratch })?;
-    println!("  ok, in {:.0?}", start.elapsed());
+fn run_alone(args: &Args, check: Check) -> Result<()> {
+    let context = CheckContext::new(&args.peers, args.binary()?, args.thorough)?;
+    check(&context)?;
+    if let Some(path) = &args.outcome {
+        std::fs::write(path, serde_json::to_vec(&context.outcome())?)?;
+    }
     Ok(())
 }

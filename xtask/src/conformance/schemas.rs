@@ -9,18 +9,18 @@ use hf2q_text::reply::Syntax;
 use hf2q_text::{Grammars, Tool};
 use serde_json::json;
 
-use super::Context;
+use super::CheckContext;
 use super::dialects::small_tokenizer;
 use crate::process::Run;
 use crate::{Result, workspace};
 
 pub const CHECKS: super::Checks = &[("text-schemas-pydantic", pydantic), ("text-schemas-zod", zod)];
 
-fn pydantic(context: &Context) -> Result<()> {
+fn pydantic(context: &CheckContext) -> Result<()> {
     check(context, || context.peers.python("oracles/peer_schemas.py"))
 }
 
-fn zod(context: &Context) -> Result<()> {
+fn zod(context: &CheckContext) -> Result<()> {
     check(context, || {
         let mut node = Command::new("node");
         node.arg(workspace::root().join("conformance/oracles/peer_schemas.cjs"));
@@ -30,7 +30,7 @@ fn zod(context: &Context) -> Result<()> {
 }
 
 /// Alone, `library` prints its schemas by name. Given a file of arguments, it validates them.
-fn check(context: &Context, library: impl Fn() -> Command) -> Result<()> {
+fn check(context: &CheckContext, library: impl Fn() -> Command) -> Result<()> {
     let tokenizer = small_tokenizer(context)?;
     let grammars = Grammars::new(&tokenizer, &[])?;
     let schemas = library().json()?;
@@ -45,6 +45,9 @@ fn check(context: &Context, library: impl Fn() -> Command) -> Result<()> {
                 samples.push(json!({"name": name, "syntax": format!("{syntax:?}"), "arguments": arguments}));
             }
         }
+    }
+    if samples.is_empty() {
+        return Err("there are no schemas".into());
     }
     let path = context.scratch("samples.json");
     std::fs::write(&path, json!(samples).to_string())?;

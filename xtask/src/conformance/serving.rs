@@ -1,13 +1,10 @@
 //! Real clients and tools against the server.
 
-#[path = "../../../tests/serve/scripted.rs"]
-pub(super) mod scripted;
-
-use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
-use super::Context;
+use super::CheckContext;
+use super::server::{ServerProcess, real, scripted};
 use crate::Result;
 use crate::peers::SMALL_MODEL;
 use crate::process::Run;
@@ -22,38 +19,10 @@ pub const CHECKS: super::Checks = &[
     ("serving-load", load),
 ];
 
-pub struct Server {
-    process: Child,
-    pub url: String,
-}
-
-impl Server {
-    /// Runs an `hf2q serve` command on the CPU and a free port.
-    pub fn start(serve: &mut Command) -> Result<Self> {
-        serve.args(["--port", "0", "--device", "cpu"]).env_remove("HF2Q_AUTH_TOKEN").env("RUST_LOG", "warn");
-        let mut server = Self { process: serve.stdout(Stdio::piped()).spawn()?, url: String::new() };
-        let mut line = String::new();
-        BufReader::new(server.process.stdout.as_mut().ok_or("the server has no output")?)
-            .read_line(&mut line)?;
-        server.url =
-            line.split_whitespace().last().ok_or("the server ended before it printed its URL")?.to_owned();
-        Ok(server)
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        drop(self.process.kill().and_then(|()| self.process.wait()));
-    }
-}
-
-pub(super) fn real(context: &Context, flags: &[&str]) -> Result<Server> {
-    Server::start(context.hf2q().arg("serve").arg(context.peers.checkpoint(SMALL_MODEL)).args(flags))
-}
-
 /// A model that reasons, makes this call, and says `Done.` once a result has the word `kumquat`.
-fn caller(context: &Context, tool: &str, arguments: &[(&str, &str)]) -> Result<PathBuf> {
-    let (path, call) = (context.scratch(&format!("{tool}.gguf")), scripted::call(tool, arguments));
+fn caller(context: &CheckContext, tool: &str, arguments: &[(&str, &str)]) -> Result<PathBuf> {
+    let path = context.scratch(&format!("{tool}.gguf"));
+    let call = scripted::call(tool, arguments);
     let template =
         scripted::TEMPLATE.replace("m.role == 'tool'", "m.role == 'tool' and 'kumquat' in m.content");
     let (begun, rest) = call.split_at(call.len() / 2);
@@ -61,12 +30,12 @@ fn caller(context: &Context, tool: &str, arguments: &[(&str, &str)]) -> Result<P
     Ok(path)
 }
 
-fn scripted_server(context: &Context) -> Result<Server> {
+fn scripted_server(context: &CheckContext) -> Result<ServerProcess> {
     let model = caller(context, "weather", &[("zip", "01234"), ("days", "2")])?;
-    Server::start(context.hf2q().arg("serve").arg(model).args(["--ctx", "2048"]))
+    ServerProcess::start(context.hf2q().arg("serve").arg(model).args(["--ctx", "2048"]))
 }
 
-fn openai(context: &Context) -> Result<()> {
+fn openai(context: &CheckContext) -> Result<()> {
     let server = real(context, &[])?;
     context
         .peers
@@ -76,12 +45,12 @@ fn openai(context: &Context) -> Result<()> {
         .shown()
 }
 
-fn protocols(context: &Context) -> Result<()> {
+fn protocols(context: &CheckContext) -> Result<()> {
     let servers = [real(context, &[])?, scripted_server(context)?];
     context.peers.python("clients/protocol_clients.py").args(servers.iter().map(|server| &server.url)).shown()
 }
 
-fn sdk_types(context: &Context) -> Result<()> {
+fn sdk_types(context: &CheckContext) -> Result<()> {
     let model = context.scratch("scripted.gguf");
     let template = format!("{{{{ reasoning_effort }}}}{{{{ preserve_thinking }}}}{}", scripted::TEMPLATE);
     let calls = ["12", "34"].map(|zip| scripted::call("weather", &[("zip", zip)]));
@@ -91,23 +60,26 @@ fn sdk_types(context: &Context) -> Result<()> {
         &["I will look.", "\n</think>\n\n", &calls[0], &calls[1]],
         &["Done."],
     )?;
-    let scripted =
-        Server::start(context.hf2q().arg("serve").arg(model).args(["--ctx", "8192", "--threads", "1"]))?;
+    let scripted = ServerProcess::start(context.hf2q().arg("serve").arg(model).args([
+        "--ctx",
+        "8192",
+        "--threads",
+        "1",
+    ]))?;
     let embedder = context.peers.checkpoint("all-MiniLM-L6-v2");
     let real = real(context, &["--embedding-model", embedder.to_str().ok_or("the path is not UTF-8")?])?;
     context.peers.python("clients/sdk_requests.py").args([&real.url, &scripted.url]).shown()
 }
 
 /// The small model cannot be led through an agent's long prompt to a call, so a scripted one makes it.
-fn agents(context: &Context) -> Result<()> {
+fn agents(context: &CheckContext) -> Result<()> {
     let isolated = || {
         let mut unshare = Command::new("unshare");
         unshare.args(["--user", "--map-root-user", "--net"]);
         unshare
     };
     if isolated().arg("true").captured().is_err() {
-        println!("  left out: this system allows no network namespace");
-        return Ok(());
+        return context.skip("this system allows no network namespace");
     }
     let read = "cat note.txt";
     let calls: [(&str, &str, &[_]); 3] = [
@@ -115,27 +87,26 @@ fn agents(context: &Context) -> Result<()> {
         ("codex", "exec_command", &[("cmd", read)]),
         ("opencode", "bash", &[("command", read), ("description", "Read the note")]),
     ];
-    calls.into_iter().try_for_each(|(client, tool, arguments)| {
-        let (driver, programs) = (
-            context.peers.python("clients/agent_turn.py"),
-            context.peers.folder().join("agents/node_modules/.bin"),
-        );
+    for (client, tool, arguments) in calls {
+        let driver = context.peers.python("clients/agent_turn.py");
+        let programs = context.peers.folder().join("agents/node_modules/.bin");
         let mut command = isolated();
         command
             .arg(driver.get_program())
             .args(driver.get_args())
             .arg(context.hf2q().get_program())
             .arg(client);
-        command.arg(caller(context, tool, arguments)?).arg(programs).shown()
-    })
+        command.arg(caller(context, tool, arguments)?).arg(programs).shown()?;
+    }
+    Ok(())
 }
 
-fn schemas(context: &Context) -> Result<()> {
+fn schemas(context: &CheckContext) -> Result<()> {
     let server = real(context, &["--max-slots", "16"])?;
     context.peers.python("clients/schema_client.py").arg(&server.url).shown()
 }
 
-fn openapi(context: &Context) -> Result<()> {
+fn openapi(context: &CheckContext) -> Result<()> {
     let server = scripted_server(context)?;
     let checks = "not_a_server_error,content_type_conformance,response_schema_conformance";
     let mut run = Command::new(context.peers.folder().join("venv/bin/schemathesis"));
@@ -161,8 +132,9 @@ fn openapi(context: &Context) -> Result<()> {
     Ok(())
 }
 
-fn load(context: &Context) -> Result<()> {
-    let (ceiling, folder) = ("330000000", context.scratch("cache-on-disk"));
+fn load(context: &CheckContext) -> Result<()> {
+    let ceiling = "330000000";
+    let folder = context.scratch("cache-on-disk");
     let folder = folder.to_str().ok_or("the path is not UTF-8")?;
     let flags = [
         "--memory",

@@ -3,16 +3,16 @@
 //! `conformance/checkpoints/sources/make.py` writes each case's `source`, and a plain f32 checkpoint `expected` with
 //! the library's values. Both go through the binary, so their files must hold the same tensors.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::iter::zip;
 use std::path::{Path, PathBuf};
 
 use hf2q_formats::gguf::{File, TensorInfo};
 
-use super::Context;
+use super::CheckContext;
+use super::context::{each_case, entries, name_of};
+use crate::Result;
 use crate::peers::SMALL_MODEL;
 use crate::process::Run;
-use crate::{Result, workspace};
 
 pub const CHECKS: super::Checks = &[("sources", sources)];
 
@@ -20,57 +20,26 @@ pub const CHECKS: super::Checks = &[("sources", sources)];
 const MAX_INEXACT_SHARE: f64 = 1e-3;
 
 #[derive(serde::Deserialize)]
-pub struct Case {
-    pub oracle: String,
+pub struct ValueOracle {
+    #[serde(rename = "oracle")]
+    pub name: String,
     /// The error allowed in a value, as a share of its tensor's largest.
     pub tolerance: f32,
 }
 
-pub fn sorted_entries(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut paths = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-    paths.sort();
-    Ok(paths)
-}
-
-fn cases(context: &Context) -> Result<Vec<PathBuf>> {
-    let (peers, mut hasher) = (context.peers, DefaultHasher::new());
-    for script in sorted_entries(&workspace::root().join("conformance/checkpoints/sources"))? {
-        std::fs::read(script).ok().hash(&mut hasher);
-    }
-    let folder = peers.result(&format!("sources-{:08x}", hasher.finish() as u32), |out| {
+fn sources(context: &CheckContext) -> Result<()> {
+    let peers = context.peers;
+    let folder = context.result("sources", &["checkpoints/sources"], (), |out| {
         let mut script = peers.python("checkpoints/sources/make.py");
-        script.env("HF_HUB_OFFLINE", "1").args([&peers.folder(), &peers.checkpoint(SMALL_MODEL), out]);
-        script.captured().map(drop)
+        script.env("HF_HUB_OFFLINE", "1");
+        script.args([&peers.folder(), &peers.checkpoint(SMALL_MODEL), out]).succeeds()
     })?;
-    sorted_entries(&folder)
+    let check = |case: &PathBuf| Ok(library_values(context, case)? + &peer_bytes(context, case)?);
+    each_case(&entries(&folder)?, |case| name_of(case), check)
 }
 
-/// Every case runs, so that one failure hides no other.
-fn sources(context: &Context) -> Result<()> {
-    let (cases, mut failures) = (cases(context)?, String::new());
-    for case in &cases {
-        let name = case.file_name().unwrap_or_default().display();
-        match library_values(context, case).and_then(|values| Ok(values + &peer_bytes(context, case)?)) {
-            Ok(finding) => println!("  {name}: {finding}"),
-            Err(error) => failures += &format!("\n    {name}: {error}"),
-        }
-    }
-    match failures.is_empty() && !cases.is_empty() {
-        true => Ok(()),
-        false => Err(format!("of {} cases, these fail:{failures}", cases.len()).into()),
-    }
-}
-
-fn converted(context: &Context, case: &Path, part: &str, preset: &str) -> Result<File> {
-    let path = context.scratch(&format!("{part}.gguf"));
-    context
-        .hf2q()
-        .arg("convert")
-        .arg(case.join(part))
-        .args(["--quant", preset, "-o"])
-        .arg(&path)
-        .captured()?;
-    Ok(File::open(path)?)
+fn converted(context: &CheckContext, case: &Path, part: &str, preset: &str) -> Result<File> {
+    Ok(File::open(context.convert(&case.join(part), preset, &format!("{part}.gguf"))?)?)
 }
 
 /// Each of our tensors with the other file's, unless the two differ in their names, types or shapes.
@@ -93,23 +62,24 @@ fn floats(file: &File, tensor: &TensorInfo) -> Vec<f32> {
     file.data(tensor).as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect()
 }
 
-fn library_values(context: &Context, folder: &Path) -> Result<String> {
-    let case: Case = serde_json::from_slice(&std::fs::read(folder.join("case.json"))?)?;
+fn library_values(context: &CheckContext, folder: &Path) -> Result<String> {
+    let oracle: ValueOracle = serde_json::from_slice(&std::fs::read(folder.join("case.json"))?)?;
     let ours = converted(context, folder, "source", "f32")?;
     let theirs = converted(context, folder, "expected", "f32")?;
-    same_values(&ours, &theirs, &case)
+    same_values(&ours, &theirs, &oracle)
 }
 
 /// Both files are in f32.
-pub fn same_values(ours: &File, theirs: &File, case: &Case) -> Result<String> {
-    let (mut count, mut inexact) = (0_u32, 0_u32);
+pub fn same_values(ours: &File, theirs: &File, oracle: &ValueOracle) -> Result<String> {
+    let mut count = 0_u32;
+    let mut inexact = 0_u32;
     for (our, their) in pairs(ours, theirs)? {
         let wanted = floats(theirs, their);
         let largest = wanted.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
         for (found, wanted) in zip(floats(ours, our), wanted) {
             let error = (found - wanted).abs() / largest;
-            if error > case.tolerance || error.is_nan() {
-                return Err(format!("{} has {found}, where {} has {wanted}", our.name, case.oracle).into());
+            if error > oracle.tolerance || error.is_nan() {
+                return Err(format!("{} has {found}, where {} has {wanted}", our.name, oracle.name).into());
             }
             count += 1;
             inexact += u32::from(error > 1e-6);
@@ -117,22 +87,23 @@ pub fn same_values(ours: &File, theirs: &File, case: &Case) -> Result<String> {
     }
     if f64::from(inexact) > MAX_INEXACT_SHARE * f64::from(count) {
         return Err(
-            format!("{inexact} of {count} values are rounded otherwise than by {}", case.oracle).into()
+            format!("{inexact} of {count} values are rounded otherwise than by {}", oracle.name).into()
         );
     }
-    Ok(match case.tolerance {
-        0.0 => format!("all {count} values equal those of {}", case.oracle),
-        _ => format!("{} of {count} values are within 1e-6 of those of {}", count - inexact, case.oracle),
+    Ok(match oracle.tolerance {
+        0.0 => format!("all {count} values equal those of {}", oracle.name),
+        _ => format!("{} of {count} values are within 1e-6 of those of {}", count - inexact, oracle.name),
     })
 }
 
 /// Each preset that llama.cpp has made of the case. `copy` is its converter's file, where that keeps the codes.
-fn peer_bytes(context: &Context, case: &Path) -> Result<String> {
+fn peer_bytes(context: &CheckContext, case: &Path) -> Result<String> {
     let peer_file = |preset: &str| case.join(format!("peer-{preset}.gguf"));
     let presets: Vec<_> =
         ["copy", "q8_0", "q4_k_m"].into_iter().filter(|preset| peer_file(preset).exists()).collect();
     for preset in &presets {
-        let (ours, theirs) = (converted(context, case, "source", preset)?, File::open(peer_file(preset))?);
+        let ours = converted(context, case, "source", preset)?;
+        let theirs = File::open(peer_file(preset))?;
         if let Some((our, _)) = pairs(&ours, &theirs)?.iter().find(|(a, b)| ours.data(a) != theirs.data(b)) {
             return Err(format!("{} differs from llama.cpp's in {preset}", our.name).into());
         }

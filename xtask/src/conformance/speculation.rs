@@ -1,14 +1,15 @@
 //! Each drafter's stages against its reference's, and its file against llama.cpp's.
 
+use std::iter::zip;
 use std::path::{Path, PathBuf};
 
-use hf2q_formats::gguf::File;
 use hf2q_formats::npy;
 
-use super::Context;
-use super::families::{differing_keys, differing_tensors, fingerprint, tiny};
+use super::context::{each_case, entries, name_of};
+use super::tiny::{self, SpeculationCase};
+use super::{CheckContext, files, parity, references};
+use crate::Result;
 use crate::process::Run;
-use crate::{Result, workspace};
 
 pub const CHECKS: super::Checks = &[("speculation-stages", stages)];
 
@@ -18,155 +19,151 @@ const STAGE_BAR: f32 = 1e-4;
 /// For the drafters whose reference gives only logits.
 const LOGIT_BAR: f32 = 1e-3;
 
-/// A folder of the script's, its target, and the stages that the reference has.
-const CASES: [(&str, &str, usize); 7] = [
-    ("dflash-qwen3", "qwen3", 7),
-    ("dflash-qwen35", "qwen35", 7),
-    ("dflash-gemma4-dense", "gemma4-dense", 7),
-    ("mtp-qwen35", "qwen35", 13),
-    ("mtp-qwen35-moe", "qwen35-moe", 13),
-    ("assistant", "gemma4-dense", 2),
-    ("deepseek", "deepseek4-exact", 2),
-];
-
-fn references(context: &Context, seed: u32) -> Result<PathBuf> {
-    let (peers, checkpoint) = (context.peers, tiny(context, "qwen3", seed)?);
-    let name = format!("drafters-{}-{seed}", fingerprint(&[SCRIPT, "../scripts/drafter_dump.py"])?);
-    peers.result(&name, |out| {
-        let mut script = peers.python(SCRIPT);
-        let paths = [
-            workspace::root().join("conformance"),
-            workspace::root().join("scripts"),
-            peers.llama_source(),
-            peers.llama_source().join("gguf-py"),
-        ];
-        script.env("PYTHONPATH", std::env::join_paths(paths)?);
-        script
-            .args([&peers.folder(), &checkpoint.with_file_name(""), out])
-            .arg(seed.to_string())
-            .captured()
-            .map(drop)
+/// The script's folder for each case.
+fn reference_folders(context: &CheckContext, seed: u32) -> Result<PathBuf> {
+    let peers = context.peers;
+    let checkpoints = references::checkpoint(context, "qwen3", seed)?.with_file_name("");
+    context.result("drafters", &[SCRIPT], &checkpoints, |out| {
+        let mut script = peers.python_with_converter(SCRIPT);
+        script.args([&peers.folder(), &checkpoints, out]).arg(seed.to_string()).succeeds()
     })
 }
 
-fn stages(context: &Context) -> Result<()> {
-    for seed in 0..if context.thorough { 3 } else { 1 } {
-        let references = references(context, seed)?;
-        for (name, target, count) in CASES {
-            let case = Case::convert(context, references.join(name), &tiny(context, target, seed)?)?;
-            let devices = ["cpu"].into_iter().chain(context.thorough.then_some("gpu"));
-            for device in devices {
-                let worst = case
-                    .worst_stage(device, count)
-                    .map_err(|error| format!("{name} on {device}: {error}"))?;
-                println!("  {name}, seed {seed}, {device}: {count} stages within {worst:.1e}");
-            }
-            case.compare_files(seed).map_err(|error| format!("{name}: {error}"))?;
+fn stages(context: &CheckContext) -> Result<()> {
+    let cases: Vec<_> = tiny::CHECKS.values().flat_map(|checks| &checks.speculation).collect();
+    if !context.thorough {
+        context.leave_out("the GPU (--thorough)".to_owned());
+    }
+    let devices = if context.thorough { &["cpu", "gpu"][..] } else { &["cpu"] };
+    for seed in references::seeds(context) {
+        let folders = reference_folders(context, seed)?;
+        let is_unlisted =
+            |path: &&PathBuf| path.is_dir() && cases.iter().all(|(name, _)| !path.ends_with(name));
+        if let Some(folder) = entries(&folders)?.iter().find(is_unlisted) {
+            return Err(format!("no checks.toml has [speculation.{}]", name_of(folder)).into());
         }
+        let check = |(name, case): &(&String, &SpeculationCase)| {
+            let pair = DraftPair::convert(context, folders.join(name), case, seed)?;
+            let mut findings = Vec::new();
+            for device in devices {
+                findings.push(format!(
+                    "{} stages within {:.1e} on {device}",
+                    case.stages,
+                    pair.worst_stage(device)?
+                ));
+            }
+            if case.converted_by_peer {
+                let tensors =
+                    files::require_same(&pair.drafter_file(seed)?, &pair.reference.join("peer.gguf"))?;
+                findings.push(format!("its {tensors} tensors and its keys equal llama.cpp's"));
+            }
+            Ok(findings.join("; "))
+        };
+        each_case(&cases, |(name, _)| format!("{name}, seed {seed}"), check)?;
     }
     Ok(())
 }
 
-struct Case<'a> {
-    context: &'a Context<'a>,
+/// A target and its drafter, converted.
+struct DraftPair<'a> {
+    context: &'a CheckContext<'a>,
     reference: PathBuf,
+    stages: usize,
     target: PathBuf,
+    /// `None` if the drafter is a block of the target's checkpoint.
     drafter: Option<PathBuf>,
 }
 
-impl<'a> Case<'a> {
-    fn convert(context: &'a Context, reference: PathBuf, checkpoint: &Path) -> Result<Self> {
-        let [target, drafter, head] =
-            ["target.gguf", "drafter.gguf", "mtp-target.gguf"].map(|name| context.scratch(name));
-        drop(std::fs::remove_file(&head));
+impl<'a> DraftPair<'a> {
+    fn convert(
+        context: &'a CheckContext,
+        reference: PathBuf,
+        case: &SpeculationCase,
+        seed: u32,
+    ) -> Result<Self> {
+        let checkpoint = references::checkpoint(context, &case.target, seed)?;
+        let folder = context.scratch(&format!("{}-{seed}", name_of(&reference)));
+        std::fs::create_dir(&folder)?;
         let convert = |from: &Path, to: &Path| {
             let mut convert = context.hf2q();
             convert.arg("convert").arg(from).args(["--quant", "f32", "--text-only", "-o"]).arg(to);
             convert
         };
-        convert(checkpoint, &target).captured()?;
+        let target = folder.join("target.gguf");
+        convert(&checkpoint, &target).succeeds()?;
         let published = reference.join("drafter");
-        if published.exists() {
-            convert(&published, &drafter).arg("--target").arg(checkpoint).captured()?;
+        let drafter = published.exists().then(|| folder.join("drafter.gguf"));
+        if let Some(drafter) = &drafter {
+            convert(&published, drafter).arg("--target").arg(&checkpoint).succeeds()?;
         }
-        Ok(Self { context, target, drafter: published.exists().then_some(drafter), reference })
+        Ok(Self { context, reference, stages: case.stages, target, drafter })
     }
 
-    fn worst_stage(&self, device: &str, count: usize) -> Result<f32> {
-        let settings: serde_json::Value =
-            serde_json::from_slice(&std::fs::read(self.reference.join("case.json"))?)?;
-        let (dump, name) = (self.context.scratch("dump"), self.reference.to_string_lossy());
-        drop(std::fs::remove_dir_all(&dump));
-        let mut parity = self.context.hf2q();
-        parity.env("GALLIVM_PERF", "nopt").arg("parity").arg(&self.target).arg("--dump").arg(&dump);
-        parity.args([
-            "--device",
-            device,
-            "--tokens",
-            &settings["tokens"].to_string(),
-            "--token-id",
-            &settings["token_id"].to_string(),
-        ]);
-        parity.args([
-            "--speculate",
-            if self.reference.join("stages/drafter_logits.npy").exists() { "dflash" } else { "mtp" },
-        ]);
+    /// The folder with our stages.
+    fn dump(&self, device: &str) -> Result<PathBuf> {
+        let settings: serde_json::Value = hf2q_formats::json::read(&self.reference.join("case.json"))?;
+        let is_dflash = self.reference.join("stages/drafter_logits.npy").exists();
+        let dump = self.target.with_file_name(device);
+        let mut command = parity::command(self.context, &self.target, device);
+        command.arg("--dump").arg(&dump).args(["--speculate", if is_dflash { "dflash" } else { "mtp" }]);
+        command.args(["--tokens", &settings["tokens"].to_string()]);
+        command.args(["--token-id", &settings["token_id"].to_string()]);
         if let Some(drafter) = &self.drafter {
-            parity.arg("--draft").arg(drafter);
+            command.arg("--draft").arg(drafter);
         }
-        if name.ends_with("moe") {
-            parity.arg("--hidden-init").arg(self.reference.with_file_name("state.npy"));
+        if name_of(&self.reference).ends_with("moe") {
+            command.arg("--hidden-init").arg(self.reference.with_file_name("state.npy"));
         }
-        parity.captured()?;
+        command.succeeds()?;
+        Ok(dump)
+    }
 
-        let files = self.reference.join("stages").read_dir()?.collect::<std::io::Result<Vec<_>>>()?;
-        if files.len() != count {
+    fn worst_stage(&self, device: &str) -> Result<f32> {
+        let files = entries(&self.reference.join("stages"))?;
+        if files.len() != self.stages {
             return Err(format!("the reference has {} stages", files.len()).into());
         }
-        files.iter().try_fold(0.0_f32, |worst, file| {
-            let ((shape, want), (own_shape, got)) =
-                (npy::read(&file.path())?, npy::read(&dump.join(file.file_name()))?);
-            let largest = |values: &mut dyn Iterator<Item = f32>| {
-                values.map(f32::abs).max_by(f32::total_cmp).unwrap_or(0.0)
-            };
-            let (scale, bar) =
-                if count > 2 { (largest(&mut want.iter().copied()), STAGE_BAR) } else { (1.0, LOGIT_BAR) };
-            let error = largest(&mut got.iter().zip(&want).map(|(got, want)| got - want)) / scale;
-            if shape == own_shape && error <= bar {
-                Ok(worst.max(error))
-            } else {
-                Err(format!("{:?} is {own_shape:?} for {shape:?}, and {error:e} off", file.file_name())
-                    .into())
+        let has_only_logits = self.stages <= 2;
+        let dump = self.dump(device)?;
+        let mut worst = 0.0_f32;
+        for file in &files {
+            let name = name_of(file);
+            let (shape, want) = npy::read(file)?;
+            let (own_shape, got) = npy::read(&dump.join(&name))?;
+            let scale = if has_only_logits { 1.0 } else { largest(want.iter().copied()) };
+            let bar = if has_only_logits { LOGIT_BAR } else { STAGE_BAR };
+            let error = largest(zip(&got, &want).map(|(got, want)| got - want)) / scale;
+            if shape != own_shape || error.is_nan() || error > bar {
+                return Err(
+                    format!("on {device}, {name} is {own_shape:?} for {shape:?}, and {error:e} off").into()
+                );
             }
-        })
+            worst = worst.max(error);
+        }
+        Ok(worst)
     }
 
-    /// Where llama.cpp has converted the drafter too, the two files are equal.
-    fn compare_files(&self, seed: u32) -> Result<()> {
-        let theirs = self.reference.join("peer.gguf");
-        if !theirs.exists() {
-            return Ok(());
+    /// DeepSeek-V4's head is compared in its published types, as llama.cpp converts it.
+    fn drafter_file(&self, seed: u32) -> Result<PathBuf> {
+        if let Some(drafter) = &self.drafter {
+            return Ok(drafter.clone());
         }
-        let head = || -> Result<PathBuf> {
-            let (published, head) =
-                (tiny(self.context, "deepseek4", seed)?, self.context.scratch("head.gguf"));
-            let mut convert = self.context.hf2q();
-            convert
-                .arg("convert")
-                .arg(&published)
-                .arg("--target")
-                .arg(&published)
-                .arg("-o")
-                .arg(&head)
-                .captured()?;
-            Ok(head)
-        };
-        let ours = File::open(self.drafter.clone().map_or_else(head, Ok)?)?;
-        let theirs = File::open(theirs)?;
-        match &[differing_keys(&ours, &theirs), differing_tensors(&ours, &theirs)].concat()[..] {
-            [] => println!("    its {} tensors and its keys equal llama.cpp's", theirs.tensors().len()),
-            differing => return Err(differing.join("\n    ").into()),
-        }
-        Ok(())
+        let published = references::checkpoint(self.context, "deepseek4", seed)?;
+        let head = self.target.with_file_name("head.gguf");
+        let mut convert = self.context.hf2q();
+        convert
+            .arg("convert")
+            .arg(&published)
+            .arg("--target")
+            .arg(&published)
+            .arg("-o")
+            .arg(&head)
+            .succeeds()?;
+        Ok(head)
     }
+}
+
+/// A NaN counts as the largest.
+fn largest(values: impl Iterator<Item = f32>) -> f32 {
+    values.map(f32::abs).max_by(f32::total_cmp).unwrap_or(0.0)
 }

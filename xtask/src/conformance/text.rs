@@ -8,7 +8,8 @@ use hf2q_formats::json;
 use hf2q_text::{Chat, ChatTemplate, Tokenizer, vocab};
 use serde::Deserialize;
 
-use super::Context;
+use super::CheckContext;
+use super::context::templates_in;
 use crate::peers::SMALL_MODEL;
 use crate::process::{Run, number};
 use crate::{Result, workspace};
@@ -16,33 +17,42 @@ use crate::{Result, workspace};
 pub const CHECKS: super::Checks =
     &[("text-ids", ids), ("text-templates", templates), ("text-deepseek-template", deepseek)];
 
-/// Its name in the script, the published vocabulary that it is built on, and the name of its rules.
-type Checkpoint = (&'static str, Option<&'static str>, &'static str);
+struct VocabularyCase {
+    /// Its name in the script.
+    name: &'static str,
+    /// The published vocabulary that it is built on.
+    source: Option<&'static str>,
+    rules: &'static str,
+}
+
+const fn case(name: &'static str, source: Option<&'static str>, rules: &'static str) -> VocabularyCase {
+    VocabularyCase { name, source, rules }
+}
 
 /// Without `tokenizer.model`, llama.cpp gives every piece one score. Ours follow the merges.
 const FLAT_SCORES: &str = "llama2-json";
-const CHECKPOINTS: &[Checkpoint] = &[
-    ("smollm2", None, "smollm"),
-    ("llama2-model", Some("llama-spm"), "llama"),
-    (FLAT_SCORES, Some("llama-spm"), "llama"),
-    ("qwen35", Some("gpt-2"), "qwen35"),
-    ("minimax-m2", Some("gpt-2"), "minimax-m2"),
-    ("deepseek4", Some("gpt-2"), "deepseek-v3"),
-    ("gemma4-cut", Some("gemma-4"), "gemma4"),
-    ("bert", None, "bert"),
-    ("bert-cased", None, "bert"),
+const CHECKPOINTS: &[VocabularyCase] = &[
+    case("smollm2", None, "smollm"),
+    case("llama2-model", Some("llama-spm"), "llama"),
+    case(FLAT_SCORES, Some("llama-spm"), "llama"),
+    case("qwen35", Some("gpt-2"), "qwen35"),
+    case("minimax-m2", Some("gpt-2"), "minimax-m2"),
+    case("deepseek4", Some("gpt-2"), "deepseek-v3"),
+    case("gemma4-cut", Some("gemma-4"), "gemma4"),
+    case("bert", None, "bert"),
+    case("bert-cased", None, "bert"),
 ];
-const LARGE_CHECKPOINTS: &[Checkpoint] = &[
-    ("llama3", Some("llama-bpe"), "llama-bpe"),
-    ("qwen3", Some("qwen2"), "qwen2"),
-    ("gemma4", Some("gemma-4"), "gemma4"),
+const LARGE_CHECKPOINTS: &[VocabularyCase] = &[
+    case("llama3", Some("llama-bpe"), "llama-bpe"),
+    case("qwen3", Some("qwen2"), "qwen2"),
+    case("gemma4", Some("gemma-4"), "gemma4"),
 ];
 
 /// A release that holds the publisher's encoder for DeepSeek-V4.
 const SGLANG: &str = "sglang==0.5.13.post1";
 
 #[derive(Deserialize)]
-pub(super) struct Sample {
+pub(super) struct TokenizedText {
     pub name: String,
     pub text: String,
     pub ids: Vec<u32>,
@@ -61,14 +71,14 @@ pub(super) fn verdict(faults: &[String]) -> Result<()> {
 pub(super) fn differences(
     label: &str,
     tokenizer: &Tokenizer,
-    samples: &[Sample],
+    samples: &[TokenizedText],
     with_bos: bool,
 ) -> Result<Vec<String>> {
     if samples.is_empty() {
         return Err(format!("{label} has no samples").into());
     }
     let mut lines = Vec::new();
-    for Sample { name, text, ids } in samples {
+    for TokenizedText { name, text, ids } in samples {
         let ours = if with_bos { tokenizer.encode_prompt(text)? } else { tokenizer.encode_plain(text)? };
         if ours != *ids {
             let at = ours.iter().zip(ids).take_while(|(a, b)| a == b).count();
@@ -83,7 +93,7 @@ pub(super) fn differences(
 pub(super) fn compare(
     label: &str,
     tokenizer: &Tokenizer,
-    samples: &[Sample],
+    samples: &[TokenizedText],
     with_bos: bool,
     faults: &mut Vec<String>,
 ) -> Result<()> {
@@ -105,19 +115,26 @@ pub(super) fn exported(checkpoint: &Path) -> Result<Metadata> {
     Ok(metadata)
 }
 
-pub(super) fn published(context: &Context, name: &str, suffix: &str) -> PathBuf {
+pub(super) fn published(context: &CheckContext, name: &str, suffix: &str) -> PathBuf {
     context.peers.llama_source().join(format!("models/ggml-vocab-{name}.gguf{suffix}"))
 }
 
-fn deepseek_template() -> PathBuf {
+pub(super) fn deepseek_template() -> PathBuf {
     workspace::root().join("crates/models/src/deepseek4/chat_template.jinja")
 }
 
 /// Python's reader takes many seconds over a vocabulary, so the script gets each one as JSON.
-fn make_checkpoints(context: &Context, checkpoints: &[Checkpoint], out: &Path) -> Result<()> {
-    let (peers, lists) = (context.peers, context.scratch("vocabularies"));
+fn make_checkpoints(
+    context: &CheckContext,
+    checkpoints: &[&VocabularyCase],
+    text: Option<&Path>,
+    out: &Path,
+) -> Result<()> {
+    let peers = context.peers;
+    let lists = context.scratch("vocabularies");
     std::fs::create_dir_all(&lists)?;
-    for (name, source) in checkpoints.iter().filter_map(|(name, source, _)| Some((name, (*source)?))) {
+    for VocabularyCase { name, source, .. } in checkpoints {
+        let Some(source) = source else { continue };
         let file = gguf::File::open(published(context, source, ""))?;
         let get = |key: &str| file.metadata().get(&format!("tokenizer.ggml.{key}"));
         let columns = serde_json::json!({
@@ -130,21 +147,31 @@ fn make_checkpoints(context: &Context, checkpoints: &[Checkpoint], out: &Path) -
     }
     let mut script = peers.python("oracles/peer_vocabularies.py");
     script.args([peers.llama_source(), peers.checkpoint(""), lists, deepseek_template(), out.to_owned()]);
-    script.args(checkpoints.iter().map(|(name, ..)| name));
-    if let Some(text) = context.outside_data("data/wikitext-2-valid.txt") {
+    script.args(checkpoints.iter().map(|checkpoint| checkpoint.name));
+    if let Some(text) = text {
         script.arg("--text").arg(text).args((!context.thorough).then_some("--characters=30000"));
     }
-    script.captured().map(drop)
+    script.succeeds()
 }
 
-fn ids(context: &Context) -> Result<()> {
-    let checkpoints = [CHECKPOINTS, if context.thorough { LARGE_CHECKPOINTS } else { &[] }].concat();
-    let name = if context.thorough { "tokenizers-thorough" } else { "tokenizers" };
-    let folders = context.peers.result(name, |out| make_checkpoints(context, &checkpoints, out))?;
+fn ids(context: &CheckContext) -> Result<()> {
+    let mut checkpoints: Vec<_> = CHECKPOINTS.iter().collect();
+    if context.thorough {
+        checkpoints.extend(LARGE_CHECKPOINTS);
+    } else {
+        let names: Vec<_> = LARGE_CHECKPOINTS.iter().map(|checkpoint| checkpoint.name).collect();
+        context.leave_out(format!("{} (--thorough)", names.join(", ")));
+    }
+    let text = context.outside_data("data/wikitext-2-valid.txt");
+    let names: Vec<_> = checkpoints.iter().map(|checkpoint| checkpoint.name).collect();
+    let inputs = (names, text.is_some(), std::fs::read(deepseek_template())?);
+    let folders = context.result("tokenizers", &[], inputs, |out| {
+        make_checkpoints(context, &checkpoints, text.as_deref(), out)
+    })?;
     let mut faults = Vec::new();
-    for (name, _, rules) in checkpoints {
+    for &VocabularyCase { name, rules, .. } in checkpoints {
         let checkpoint = folders.join(name);
-        let samples: Vec<Sample> = json::read(&checkpoint.join("samples.json"))?;
+        let samples: Vec<TokenizedText> = json::read(&checkpoint.join("samples.json"))?;
         let ours = exported(&checkpoint)?;
         let named = ["pre", "model"].map(|key| ours.get(&format!("tokenizer.ggml.{key}")));
         if !named.contains(&Some(&rules.into())) {
@@ -187,7 +214,7 @@ fn differing_keys<'a>(
 }
 
 #[derive(Deserialize)]
-struct Conversation {
+struct RenderedChat {
     variables: Chat,
     ids: Vec<u32>,
     /// What the assistant said in it.
@@ -198,7 +225,7 @@ struct Conversation {
 fn chat_fault(
     tokenizer: &Tokenizer,
     template: &ChatTemplate,
-    chat: &Conversation,
+    chat: &RenderedChat,
 ) -> Result<Option<&'static str>> {
     let ids = tokenizer.encode_chat(template, &chat.variables)?;
     let mut text = Vec::new();
@@ -223,7 +250,7 @@ struct Rendering {
     text: Option<String>,
 }
 
-fn templates(context: &Context) -> Result<()> {
+fn templates(context: &CheckContext) -> Result<()> {
     let peers = context.peers;
     let mut files = vec![peers.checkpoint(SMALL_MODEL).join("tokenizer_config.json")];
     files.push(deepseek_template());
@@ -231,8 +258,7 @@ fn templates(context: &Context) -> Result<()> {
         files.push(peers.llama_source().join(format!("models/templates/{name}.jinja")));
     }
     if let Some(folder) = context.outside_data("templates") {
-        let paths = std::fs::read_dir(folder)?.flatten().map(|entry| entry.path());
-        files.extend(paths.filter(|path| path.extension().is_some_and(|extension| extension == "jinja")));
+        files.extend(templates_in(&folder)?);
     }
     let cases: Vec<Rendering> =
         serde_json::from_value(peers.python("oracles/peer_templates.py").args(&files).json()?)?;
@@ -250,16 +276,16 @@ fn templates(context: &Context) -> Result<()> {
         cases.len(),
         files.len()
     );
-    verdict(&faults)
+    if cases.is_empty() { Err("there are no cases".into()) } else { verdict(&faults) }
 }
 
 #[derive(Deserialize)]
-struct Encoded {
+struct EncodedPrompt {
     variables: Chat,
     text: String,
 }
 
-fn deepseek(context: &Context) -> Result<()> {
+fn deepseek(context: &CheckContext) -> Result<()> {
     let peers = context.peers;
     let wheels = peers.result("deepseek-encoder", |out| {
         let mut pip = std::process::Command::new(peers.folder().join("venv/bin/pip"));
@@ -271,13 +297,13 @@ fn deepseek(context: &Context) -> Result<()> {
             SGLANG,
             "-d",
         ]);
-        pip.arg(out).captured().map(drop)
+        pip.arg(out).succeeds()
     })?;
-    let cases: Vec<Encoded> =
+    let cases: Vec<EncodedPrompt> =
         serde_json::from_value(peers.python("oracles/peer_deepseek.py").arg(wheels).json()?)?;
     let template = ChatTemplate::from_file(&deepseek_template())?;
     let mut faults = Vec::new();
-    for Encoded { variables, text } in &cases {
+    for EncodedPrompt { variables, text } in &cases {
         let ours = template.render(variables)?;
         if ours != *text {
             faults.push(format!("{ours:?} for {text:?}"));

@@ -4,199 +4,171 @@ use std::iter::zip;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use hf2q_formats::gguf::File;
 use hf2q_formats::npy;
 
-use super::Context;
-use super::families::{differing_keys, differing_tensors, fingerprint};
+use super::context::{each_case, entries, name_of};
+use super::references::{self, GENERATORS};
+use super::tiny::{Aspect, Variant, VariantKind};
+use super::{CheckContext, files, parity};
 use crate::Result;
-use crate::process::{Run, number};
+use crate::process::Run;
 
 pub const CHECKS: super::Checks = &[
     ("vision-pixels", pixels),
     ("vision-prompts", prompts),
-    ("vision-cpu", processor),
+    ("vision-cpu", cpu),
     ("vision-gpu", gpu),
-    ("vision-files", files),
+    ("vision-files", same_files),
     ("vision-exchange", exchange),
 ];
 
-const NAMES: [&str; 5] = ["qwen3-vl", "qwen3-vl-moe", "qwen35-vl", "gemma4-vision", "gemma4-e-vision"];
-/// One for each processor and template.
-const ONE_OF_EACH: [&str; 2] = ["qwen35-vl", "gemma4-vision"];
-const SCRIPTS: [&str; 3] = ["checkpoints/tiny_vision.py", "checkpoints/pictures.py", "checkpoints/towers.py"];
-const PEER_SCRIPTS: [&str; 2] = ["oracles/peer_vision.py", "oracles/peer_families.py"];
+const SCRIPT: &str = "checkpoints/tiny_vision.py";
 const PROMPTS: [&str; 2] = ["one", "two"];
-const MAX_DIFFERENCE: &str = "1e-3";
 /// Of 255.
 const MAX_LEVELS: f32 = 2.0;
 
+fn variants() -> Vec<&'static Variant> {
+    references::of_kind(VariantKind::Multimodal)
+}
+
 /// The folder with the checkpoints and the pictures.
-fn tiny(context: &Context) -> Result<PathBuf> {
-    let peers = context.peers;
-    peers.result(&format!("vision-{}", fingerprint(&SCRIPTS)?), |out| {
-        let mut script = peers.python(SCRIPTS[0]);
-        script.args([&peers.folder(), out]).captured().map(drop)
+fn checkpoints(context: &CheckContext) -> Result<PathBuf> {
+    let variants = variants();
+    let mut arguments: Vec<String> = variants.iter().map(|variant| references::argument(variant)).collect();
+    arguments.push("--patches".to_owned());
+    let with_own_processor = variants.iter().filter(|variant| variant.exception(Aspect::Processor).is_none());
+    arguments.extend(with_own_processor.map(|variant| variant.name.to_owned()));
+    context.result("vision", &[SCRIPT, GENERATORS, "checkpoints/pictures.py"], &arguments, |out| {
+        context.peers.python(SCRIPT).arg(context.peers.folder()).arg(out).args(&arguments).succeeds()
     })
 }
 
 /// The folder with llama.cpp's conversions of them.
-fn peer_files(context: &Context) -> Result<PathBuf> {
-    let (peers, tiny) = (context.peers, tiny(context)?);
-    peers.result(&format!("vision-peer-{}", fingerprint(&[&SCRIPTS[..], &PEER_SCRIPTS].concat())?), |out| {
-        let checkpoints = NAMES.map(|name| tiny.join(name));
-        peers.python(PEER_SCRIPTS[0]).args([&peers.folder(), out]).args(checkpoints).captured().map(drop)
+fn peer_files(context: &CheckContext) -> Result<PathBuf> {
+    let folder = checkpoints(context)?;
+    context.result("vision-peer", &[], &folder, |out| {
+        let mut script = context.peers.python("oracles/peer_vision.py");
+        script.arg(context.peers.folder()).arg(out);
+        script.args(variants().iter().map(|variant| folder.join(variant.name))).succeeds()
     })
 }
 
+/// Checks the checkpoint of each variant that is due.
+fn each(context: &CheckContext, aspect: Aspect, check: impl Fn(&Path) -> Result<String>) -> Result<()> {
+    let folder = checkpoints(context)?;
+    let due = references::due(context, variants(), aspect);
+    each_case(&due, |variant| variant.name.to_owned(), |variant| check(&folder.join(variant.name)))
+}
+
+fn pictures_beside(checkpoint: &Path) -> PathBuf {
+    checkpoint.with_file_name("pictures")
+}
+
 fn projector_of(model: &Path) -> PathBuf {
-    model.with_file_name(format!("mmproj-{}", model.file_name().unwrap_or_default().to_string_lossy()))
+    model.with_file_name(format!("mmproj-{}", name_of(model)))
 }
 
-fn parity(context: &Context, model: &Path, device: &str) -> Command {
-    let mut parity = context.hf2q();
-    // Lavapipe would spend longer optimising each kernel than running it.
-    parity.env("GALLIVM_PERF", "nopt").arg("parity").arg(model).args(["--json", "--device", device]);
-    parity
-}
-
-fn pixels(context: &Context) -> Result<()> {
-    let (tiny, dump) = (tiny(context)?, context.scratch("dump"));
-    for name in ONE_OF_EACH {
-        let (model, mut worst, mut count) = (context.converted(&tiny.join(name), "f16")?, 0.0_f32, 0);
-        for picture in tiny.join("pictures").read_dir()? {
-            let picture = picture?;
-            let file = picture.file_name().to_string_lossy().into_owned();
-            let mut run = parity(context, &model, "cpu");
-            run.args(["--prompt", "a", "--image"]).arg(picture.path()).arg("--dump").arg(&dump).captured()?;
+fn pixels(context: &CheckContext) -> Result<()> {
+    each(context, Aspect::Processor, |checkpoint| {
+        let model = context.converted(checkpoint, "f16")?;
+        let pictures = entries(&pictures_beside(checkpoint))?;
+        let dump = context.scratch("dump");
+        let mut worst = 0.0_f32;
+        for picture in &pictures {
+            let name = name_of(picture);
+            let mut command = parity::command(context, &model, "cpu");
+            command.args(["--prompt", "a", "--image"]).arg(picture).arg("--dump").arg(&dump).succeeds()?;
             let (shape, ours) = npy::read(&dump.join("image_0_patches.npy"))?;
-            let (wanted, theirs) = npy::read(&tiny.join(name).join(format!("patches/{file}.npy")))?;
+            let (wanted, theirs) = npy::read(&checkpoint.join(format!("patches/{name}.npy")))?;
             if shape != wanted {
-                return Err(
-                    format!("{name}, {file}: patches of {shape:?}, and the processor's {wanted:?}").into()
-                );
+                return Err(format!("{name}: patches of {shape:?}, and the processor's {wanted:?}").into());
             }
-            // Both families read values from -1 to 1.
+            // The towers read values from -1 to 1.
             let levels = zip(&ours, theirs).map(|(ours, theirs)| (ours - theirs).abs() * 127.5);
             let found = levels.max_by(f32::total_cmp).unwrap_or(f32::NAN);
             if found.is_nan() || found > MAX_LEVELS {
-                return Err(format!("{name}, {file}: {found:.2} levels from the processor").into());
+                return Err(format!("{name}: {found:.2} levels from the processor").into());
             }
             worst = worst.max(found);
-            count += 1;
         }
-        println!("  {name}: {count} pictures with equal token counts, within {worst:.2} of 255");
-    }
-    Ok(())
+        Ok(format!("{} pictures with equal token counts, within {worst:.2} of 255", pictures.len()))
+    })
 }
 
-fn prompts(context: &Context) -> Result<()> {
-    let tiny = tiny(context)?;
-    for name in ONE_OF_EACH {
+fn prompts(context: &CheckContext) -> Result<()> {
+    each(context, Aspect::Processor, |checkpoint| {
         let mut script = context.peers.python("clients/image_prompts.py");
-        script.arg(&context.binary).arg(context.converted(&tiny.join(name), "f16")?);
-        script.args([tiny.join(name).join("chat.json"), tiny.join("pictures")]);
-        println!("  {name}: {}", script.text()?.trim());
-    }
-    Ok(())
+        script.arg(&context.binary).arg(context.converted(checkpoint, "f16")?);
+        script.args([checkpoint.join("chat.json"), pictures_beside(checkpoint)]);
+        Ok(script.text()?.trim().to_owned())
+    })
 }
 
-/// The largest difference in a logit. Fails unless each of the reference's stages was compared, and agrees.
-fn difference(mut parity: Command, tiny: &Path, name: &str, prompt: &str) -> Result<f64> {
-    let reference = tiny.join(name).join(prompt);
+/// The largest difference in a logit.
+fn difference(command: &mut Command, checkpoint: &Path, prompt: &str) -> Result<f64> {
+    let reference = checkpoint.join(prompt);
     for picture in std::fs::read_to_string(reference.join("images.txt"))?.lines() {
-        parity.arg("--image").arg(tiny.join("pictures").join(picture));
+        command.arg("--image").arg(pictures_beside(checkpoint).join(picture));
     }
-    parity.args([
-        "--tokens",
-        &std::fs::read_to_string(reference.join("tokens.txt"))?,
-        "--tolerance",
-        MAX_DIFFERENCE,
-    ]);
-    let report = parity.arg("--against").arg(&reference).json()?;
-    // Beside the stages, the reference has its tokens and its images.
-    let (stages, dumped) =
-        (report["stages"].as_array().ok_or("no stages")?, reference.read_dir()?.count() - 2);
-    match stages.iter().find(|stage| stage["name"] == "logits") {
-        Some(logits) if stages.len() == dumped => number(logits, "/max_difference"),
-        _ => Err(format!("{name}: {} of {dumped} stages were compared", stages.len()).into()),
-    }
+    parity::difference(command, &reference, parity::MAX_DIFFERENCE)
 }
 
-fn logits(context: &Context, device: &str, names: &[&str], chunks: &[&str]) -> Result<()> {
-    let tiny = tiny(context)?;
-    for name in names {
-        let (model, mut worst) = (context.converted(&tiny.join(name), "f32")?, [0.0_f64; 2]);
-        for (prompt, worst) in zip(PROMPTS, &mut worst) {
-            for chunk in chunks {
-                let mut run = parity(context, &model, device);
-                run.args(["--chunk", chunk]);
-                *worst = worst.max(difference(run, &tiny, name, prompt)?);
-            }
+fn logits(context: &CheckContext, checkpoint: &Path, device: &str, chunks: &[&str]) -> Result<String> {
+    let model = context.converted(checkpoint, "f32")?;
+    let mut worst = 0.0_f64;
+    for prompt in PROMPTS {
+        for chunk in chunks {
+            let mut command = parity::command(context, &model, device);
+            worst = worst.max(difference(command.args(["--chunk", chunk]), checkpoint, prompt)?);
         }
-        let [one, two] = worst;
-        println!(
-            "  {name}: {device} within {one:.1e} with one image and {two:.1e} with two, in chunks of {chunks:?}"
-        );
     }
-    Ok(())
+    Ok(format!("{device} within {worst:.1e} with one image and with two, in chunks of {chunks:?}"))
 }
 
-fn processor(context: &Context) -> Result<()> {
-    logits(context, "cpu", &NAMES, &["512", "13", "1"])?;
-    if context.thorough { logits(context, "reference", &NAMES, &["512"]) } else { Ok(()) }
+fn cpu(context: &CheckContext) -> Result<()> {
+    each(context, Aspect::Reference, |checkpoint| {
+        let finding = logits(context, checkpoint, "cpu", &["512", "13", "1"])?;
+        if !context.thorough {
+            return Ok(finding);
+        }
+        Ok(format!("{finding}; {}", logits(context, checkpoint, "reference", &["512"])?))
+    })
 }
 
-/// Lavapipe is slow, two minutes for each, so by default it takes the one with deep-stack features.
-fn gpu(context: &Context) -> Result<()> {
-    match context.thorough {
-        true => logits(context, "gpu", &NAMES, &["512", "13"]),
-        false => logits(context, "gpu", &["qwen3-vl"], &["512"]),
-    }
+/// Lavapipe is slow, two minutes for each checkpoint, so most wait for `--thorough`.
+fn gpu(context: &CheckContext) -> Result<()> {
+    let chunks = if context.thorough { &["512", "13"][..] } else { &["512"] };
+    each(context, Aspect::Gpu, |checkpoint| logits(context, checkpoint, "gpu", chunks))
 }
 
-fn files(context: &Context) -> Result<()> {
-    let (tiny, theirs) = (tiny(context)?, peer_files(context)?);
-    for name in NAMES {
-        let [wide, half] = ["f32", "f16"].map(|preset| context.converted(&tiny.join(name), preset));
-        let (wide, half) = (wide?, half?);
+fn same_files(context: &CheckContext) -> Result<()> {
+    let theirs = peer_files(context)?;
+    each(context, Aspect::Reference, |checkpoint| {
+        let wide = context.converted(checkpoint, "f32")?;
+        let half = context.converted(checkpoint, "f16")?;
         let mut tensors = 0;
-        for ours in [projector_of(&wide), projector_of(&half), wide] {
-            let (theirs, ours) =
-                (File::open(theirs.join(ours.file_name().unwrap_or_default()))?, File::open(ours)?);
-            if let differing @ [_, ..] =
-                &[differing_keys(&ours, &theirs), differing_tensors(&ours, &theirs)].concat()[..]
-            {
-                return Err(format!("{}: {}", ours.path().display(), differing.join("\n    ")).into());
-            }
-            tensors += ours.tensors().len();
+        for ours in [&projector_of(&wide), &projector_of(&half), &wide] {
+            tensors += files::require_same(ours, &theirs.join(name_of(ours)))?;
         }
-        let run = parity(context, &theirs.join(format!("{name}-f32.gguf")), "cpu");
-        let difference = difference(run, &tiny, name, PROMPTS[0])?;
-        println!(
-            "  {name}: {tensors} tensors and the keys are equal; on llama.cpp's files we are within {difference:.1e}"
-        );
-    }
-    Ok(())
+        let mut command = parity::command(context, &theirs.join(name_of(&wide)), "cpu");
+        let difference = difference(&mut command, checkpoint, PROMPTS[0])?;
+        Ok(format!(
+            "{tensors} tensors and the keys are equal; on llama.cpp's files we are within {difference:.1e}"
+        ))
+    })
 }
 
-fn exchange(context: &Context) -> Result<()> {
+fn exchange(context: &CheckContext) -> Result<()> {
     if !context.thorough {
-        println!("  left to --thorough, since it builds llama-server");
-        return Ok(());
+        return context.skip("it builds llama-server, which is left to --thorough");
     }
-    let (peers, tiny, theirs) = (context.peers, tiny(context)?, peer_files(context)?);
-    peers.install(&["python", "llama", "load"])?;
-    for name in NAMES {
-        let ours = context.converted(&tiny.join(name), "f32")?;
-        let mut script = peers.python("clients/image_exchange.py");
-        script.args([
-            peers.folder(),
-            tiny.join("pictures/grey.png"),
-            ours,
-            theirs.join(format!("{name}-f32.gguf")),
-        ]);
-        println!("  {name}: {}", script.text()?.trim());
-    }
-    Ok(())
+    let theirs = peer_files(context)?;
+    context.peers.install(&["python", "llama", "load"])?;
+    each(context, Aspect::Reference, |checkpoint| {
+        let ours = context.converted(checkpoint, "f32")?;
+        let mut script = context.peers.python("clients/image_exchange.py");
+        script.arg(context.peers.folder()).arg(pictures_beside(checkpoint).join("grey.png"));
+        script.arg(&ours).arg(theirs.join(name_of(&ours)));
+        Ok(script.text()?.trim().to_owned())
+    })
 }

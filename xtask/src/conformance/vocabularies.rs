@@ -6,8 +6,8 @@ use std::path::Path;
 use hf2q_formats::{gguf, json};
 use hf2q_text::Tokenizer;
 
-use super::Context;
-use super::text::{Sample, compare, differences, exported, published, verdict};
+use super::CheckContext;
+use super::text::{TokenizedText, compare, differences, exported, published, verdict};
 use crate::Result;
 use crate::process::Run;
 
@@ -71,17 +71,19 @@ fn stems(folder: &Path, suffix: &str) -> Result<BTreeSet<String>> {
     Ok(names.filter_map(|name| Some(name.strip_suffix(suffix)?.to_owned())).collect())
 }
 
-fn published_ids(context: &Context) -> Result<()> {
+fn published_ids(context: &CheckContext) -> Result<()> {
     let present = stems(&context.peers.llama_source().join("models"), ".gguf.out")?;
     if present != PUBLISHED.iter().map(|name| format!("ggml-vocab-{name}")).collect() {
         return Err(
             format!("llama.cpp has expected ids for {present:?}, and this checks {PUBLISHED:?}").into()
         );
     }
-    let (mut faults, mut equal) = (Vec::new(), 0);
+    let mut faults = Vec::new();
+    let mut equal = 0;
     for name in PUBLISHED {
         let path = |suffix| published(context, name, suffix);
-        let (texts, lines) = (std::fs::read_to_string(path(".inp"))?, std::fs::read_to_string(path(".out"))?);
+        let texts = std::fs::read_to_string(path(".inp"))?;
+        let lines = std::fs::read_to_string(path(".out"))?;
         let texts: Vec<_> = texts.split_terminator("\n__ggml_vocab_test__\n").collect();
         if texts.len() != lines.lines().count() {
             return Err(format!("{name} does not have a line of ids for each text").into());
@@ -89,7 +91,11 @@ fn published_ids(context: &Context) -> Result<()> {
         let mut samples = Vec::new();
         for (text, line) in texts.into_iter().zip(lines.lines()) {
             let ids = line.split_whitespace().map(str::parse).collect::<std::result::Result<_, _>>()?;
-            samples.push(Sample { name: format!("text {}", samples.len()), text: text.to_owned(), ids });
+            samples.push(TokenizedText {
+                name: format!("text {}", samples.len()),
+                text: text.to_owned(),
+                ids,
+            });
         }
         let tokenizer = Tokenizer::from_metadata(gguf::File::open(path(""))?.metadata())?;
         let before = faults.len();
@@ -101,18 +107,17 @@ fn published_ids(context: &Context) -> Result<()> {
 }
 
 /// Each name that llama.cpp knows gives its ids, with its BOS, or is refused by that name.
-fn rules(context: &Context) -> Result<()> {
+fn rules(context: &CheckContext) -> Result<()> {
     let peers = context.peers;
-    let folder = peers.result("split-rules", |out| {
+    let folder = context.result("split-rules", &[], (), |out| {
         let library = peers.folder().join("build/bin/libllama.so");
-        peers
-            .python("oracles/peer_rules.py")
-            .args([&peers.llama_source(), &library, out])
-            .captured()
-            .map(drop)
+        peers.python("oracles/peer_rules.py").args([&peers.llama_source(), &library, out]).succeeds()
     })?;
     let names = stems(&folder, ".gguf")?;
-    let (mut faults, mut equal, mut refused) = (Vec::new(), 0, 0);
+    let mut faults = Vec::new();
+    let mut equal = 0;
+    let mut refused = 0;
+    let mut departing = 0;
     for name in &names {
         let file = gguf::File::open(folder.join(format!("{name}.gguf")))?;
         match (Tokenizer::from_metadata(file.metadata()), REFUSED_RULES.contains(&name.as_str())) {
@@ -120,17 +125,12 @@ fn rules(context: &Context) -> Result<()> {
             (Err(error), _) => faults.push(format!("{name}: {error}")),
             (Ok(_), true) => faults.push(format!("{name} is listed as refused, and is not")),
             (Ok(tokenizer), false) => {
-                let mut samples: Vec<Sample> = json::read(&folder.join(format!("{name}.json")))?;
+                let mut samples: Vec<TokenizedText> = json::read(&folder.join(format!("{name}.json")))?;
                 let all = samples.len();
                 for (_, departs) in DEPARTURES.iter().filter(|(names, _)| names.contains(&name.as_str())) {
                     samples.retain(|sample| !departs(&sample.text));
                 }
-                if samples.len() < all {
-                    println!(
-                        "  {name}: {} of {all} texts left out, where llama.cpp departs",
-                        all - samples.len()
-                    );
-                }
+                departing += all - samples.len();
                 let differing = differences(name, &tokenizer, &samples, true)?;
                 equal += usize::from(differing.is_empty());
                 faults.extend(differing.into_iter().take(2));
@@ -138,22 +138,26 @@ fn rules(context: &Context) -> Result<()> {
         }
     }
     println!("  of {} names, {equal} give llama.cpp's ids and {refused} are refused by name", names.len());
+    if departing > 0 {
+        context
+            .leave_out(format!("{departing} texts on which llama.cpp departs from the published tokenizers"));
+    }
     if refused != REFUSED_RULES.len() {
         faults.push(format!("{refused} names were refused, of the {} listed", REFUSED_RULES.len()));
     }
     verdict(&faults)
 }
 
-fn settings(context: &Context) -> Result<()> {
+fn settings(context: &CheckContext) -> Result<()> {
     let peers = context.peers;
-    let folder = peers.result("tokenizer-settings", |out| {
-        peers.python("oracles/peer_settings.py").arg(peers.checkpoint("")).arg(out).captured().map(drop)
+    let folder = context.result("tokenizer-settings", &[], (), |out| {
+        peers.python("oracles/peer_settings.py").arg(peers.checkpoint("")).arg(out).succeeds()
     })?;
     let names = stems(&folder, "")?;
     let mut faults = Vec::new();
     for name in &names {
         let checkpoint = folder.join(name);
-        let samples: Vec<Sample> = json::read(&checkpoint.join("samples.json"))?;
+        let samples: Vec<TokenizedText> = json::read(&checkpoint.join("samples.json"))?;
         compare(name, &Tokenizer::from_metadata(&exported(&checkpoint)?)?, &samples, true, &mut faults)?;
     }
     if names.is_empty() { Err("there are no checkpoints".into()) } else { verdict(&faults) }

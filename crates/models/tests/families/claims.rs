@@ -4,15 +4,15 @@ use hf2q_formats::gguf::Value;
 use hf2q_models::{describe_checkpoint, describe_gguf, inherited_keys, mlx_layout, towers};
 use serde_json::{Value as Json, json};
 
-use crate::harness::{Converted, assert_refused, folder_of};
-use crate::tiny::{NAMES, OTHER_NAMES, merged, tiny};
+use crate::harness::{TestModel, assert_refused, folder_of};
+use crate::tiny::{VariantKind, distinct, merged, names, tiny};
 
 const PROMPT: &[usize] = &[9];
 
 #[test]
 fn every_family_names_a_key_that_it_has_not_claimed() {
-    for name in NAMES.into_iter().chain(OTHER_NAMES) {
-        let model = Converted::of(&tiny(name));
+    for variant in distinct() {
+        let model = TestModel::of(&variant.config);
         describe_gguf(&model.file()).unwrap();
         for key in [&model.key("attention.tilt"), "prism.hadamard.version"] {
             let file = model.with_key(key, 1_u32).file();
@@ -21,7 +21,7 @@ fn every_family_names_a_key_that_it_has_not_claimed() {
         // Another architecture's keys, and anyone's notes, are not this one's.
         describe_gguf(&model.with_key("mamba.tilt", 1_u32).with_key("quantizer.host", "x").file()).unwrap();
     }
-    assert_refused(Converted::of(&tiny("llama")).with_key("llama.tilt", 1_u32).load(), "--remove llama.tilt");
+    assert_refused(TestModel::of(&tiny("llama")).with_key("llama.tilt", 1_u32).load(), "--remove llama.tilt");
 }
 
 #[test]
@@ -45,7 +45,7 @@ fn a_key_that_a_family_does_not_compute_may_only_have_its_neutral_value() {
         ("cross-encoder", "classifier.activation", "tanh".into(), "gelu".into()),
     ];
     for (name, key, neutral, other) in cases {
-        let model = Converted::of(&tiny(name));
+        let model = TestModel::of(&tiny(name));
         let key = model.key(key);
         assert_eq!(model.with_key(&key, neutral).logits(PROMPT), model.logits(PROMPT), "{key}");
         assert_refused(model.with_key(&key, other).load(), &key);
@@ -69,7 +69,7 @@ fn the_spare_keys_of_other_converters_change_nothing() {
         ("bert", "classifier.output_labels", vec!["LABEL_0".to_owned()].into()),
     ];
     for (name, key, value) in cases {
-        let model = Converted::of(&tiny(name));
+        let model = TestModel::of(&tiny(name));
         assert_eq!(
             model.with_key(&model.key(key), value).logits(PROMPT),
             model.logits(PROMPT),
@@ -81,24 +81,24 @@ fn the_spare_keys_of_other_converters_change_nothing() {
 #[test]
 fn a_copy_does_not_inherit_a_key_that_would_begin_to_count() {
     const KEY: &str = "llama.rope.scaling.yarn_attn_factor";
-    let foreign = Converted::of(&tiny("llama")).with_key(KEY, 0.5_f32);
+    let foreign = TestModel::of(&tiny("llama")).with_key(KEY, 0.5_f32);
     assert_eq!(inherited_keys(&foreign.file()).get(KEY), None);
     assert!(inherited_keys(&foreign.with_key("hf2q.source", "tiny").file()).get(KEY).is_some());
 }
 
-fn projector(name: &str) -> Converted {
+fn projector(name: &str) -> TestModel {
     let description = towers::describe(&tiny(name), None, None).unwrap().unwrap().description;
     let ones = |spec: hf2q_models::WeightSpec| {
         (spec.name.clone(), (spec.shape.clone(), vec![1.0; spec.height() * spec.width()]))
     };
-    let mut tensors: crate::harness::Tensors = description.specs.into_iter().map(ones).collect();
+    let mut tensors: crate::harness::NamedTensors = description.specs.into_iter().map(ones).collect();
     tensors.get_mut("v.patch_embd.weight").unwrap().0 = vec![16, 3, 2, 2];
-    Converted { metadata: description.metadata, tensors }
+    TestModel { metadata: description.metadata, tensors }
 }
 
 #[test]
 fn a_projector_claims_its_keys() {
-    for name in ["qwen3-vl", "gemma4-vision"] {
+    for name in names(&[VariantKind::Multimodal]) {
         let model = projector(name).with_key("clip.audio.block_count", 12_u32);
         towers::load(&model.with_key("clip.use_silu", false).file()).unwrap();
         let odd: [(&str, Value); 3] = [
@@ -167,7 +167,7 @@ fn a_setting_that_nothing_reads_is_no_obstacle() {
         "unsloth_fixed": true, "eos_token_id": [1, 2], "rope_scaling": { "attn_factor": 0.9 },
     });
     for changes in [usual, json!({ "trained_by": "me", "scale_depth": 1.4 })] {
-        assert!(Converted::of(&merged(tiny("qwen2"), changes)) == Converted::of(&tiny("qwen2")));
+        assert!(TestModel::of(&merged(tiny("qwen2"), changes)) == TestModel::of(&tiny("qwen2")));
     }
 }
 
@@ -175,7 +175,7 @@ fn a_setting_that_nothing_reads_is_no_obstacle() {
 fn numbers_and_switches_may_be_written_as_people_write_them() {
     let clean = json!({ "rms_norm_eps": 1e-5, "hidden_size": 16, "norm_topk_prob": false, "tie_word_embeddings": true });
     let loose = json!({ "rms_norm_eps": "1e-05", "hidden_size": "16", "norm_topk_prob": 0, "tie_word_embeddings": "True" });
-    let [clean, loose] = [clean, loose].map(|changes| Converted::of(&merged(tiny("qwen3-moe"), changes)));
+    let [clean, loose] = [clean, loose].map(|changes| TestModel::of(&merged(tiny("qwen3-moe"), changes)));
     assert!(clean == loose);
 }
 

@@ -1,10 +1,10 @@
 //! Models that pool: decoders saved with no head, and sentence-transformers' settings.
 
-use hf2q_models::{Chat, Embedding, Error, Pooling};
+use hf2q_models::{Chat, Embedding, Error, FAMILIES, Pooling};
 use serde_json::{Value as Json, json};
 
-use crate::harness::{Converted, Tensors, assert_refused, checkpoint, seeded};
-use crate::tiny::{merged, tiny};
+use crate::harness::{NamedTensors, TestModel, assert_refused, checkpoint, seeded};
+use crate::tiny::{decoders, merged, tiny};
 
 const PROMPT: &[usize] = &[9];
 const MODEL: &str = "config_sentence_transformers.json";
@@ -20,28 +20,30 @@ fn modules(kinds: &[&str]) -> (&'static str, Json) {
 }
 
 /// A later file replaces one of the usual two.
-fn embedder(name: &str, files: &[(&str, Json)]) -> Result<Converted, Error> {
+fn embedder(name: &str, files: &[(&str, Json)]) -> Result<TestModel, Error> {
     let usual = [modules(&["Transformer", "Pooling"]), (POOLING, json!({ "pooling_mode": "mean" }))];
-    Converted::with_files(&tiny(name), checkpoint(&seeded(&tiny(name))), &[&usual, files].concat(), None)
+    TestModel::with_files(&tiny(name), checkpoint(&seeded(&tiny(name))), &[&usual, files].concat(), None)
+}
+
+/// Such as `LlamaModel`.
+fn headless_class(name: &str) -> String {
+    let mut classes = FAMILIES.iter().flat_map(|family| family.classes);
+    let class = classes.find(|class| tiny(name)["model_type"] == class.model_type).unwrap();
+    format!("{}Model", class.name.split_once("For").unwrap().0)
 }
 
 #[test]
 fn every_decoder_saved_with_no_head_gives_its_last_states() {
-    let cases = [
-        ("llama", "LlamaModel", ""),
-        ("mistral", "MistralModel", ""),
-        ("qwen2", "Qwen2Model", ""),
-        ("qwen2-moe", "Qwen2MoeModel", ""),
-        ("qwen3", "Qwen3Model", ""),
-        ("qwen3-moe", "Qwen3MoeModel", ""),
+    // Each case is a variant, a class with no head, and the prefix of its tensors.
+    let mut cases: Vec<_> = decoders().into_iter().map(|name| (name, headless_class(name), "")).collect();
+    let further = [
         ("qwen3-vl", "Qwen3VLModel", "language_model."),
         ("qwen35", "Qwen3_5TextModel", ""),
         ("qwen35-moe", "Qwen3_5MoeModel", "language_model."),
         ("gemma4", "Gemma4TextModel", ""),
         ("gemma4-e", "Gemma4Model", "language_model."),
-        ("minimax", "MiniMaxM2Model", ""),
-        ("deepseek4", "DeepseekV4Model", ""),
     ];
+    cases.extend(further.map(|(name, class, prefix)| (name, class.to_owned(), prefix)));
     for (name, class, prefix) in cases {
         // With the identity as its head, a model's logits are its last states.
         let sizes =
@@ -50,15 +52,15 @@ fn every_decoder_saved_with_no_head_gives_its_last_states() {
         let mut tensors = seeded(&config);
         let head = tensors.keys().find(|name| name.ends_with("head.weight")).unwrap().clone();
         tensors.get_mut(&head).unwrap().1 = (0..256).map(|index| f32::from(index % 17 == 0)).collect();
-        let whole = Converted::from(&config, &tensors).unwrap();
+        let whole = TestModel::from(&config, &tensors).unwrap();
 
         tensors.remove(&head);
         let renamed = |(name, tensor): (String, _)| (name.replacen("model.", prefix, 1), tensor);
-        let tensors: Tensors = tensors.into_iter().map(renamed).collect();
+        let tensors: NamedTensors = tensors.into_iter().map(renamed).collect();
         let mut config = merged(config, json!({ "architectures": [class] }));
         config["final_logit_softcapping"] = tiny(name)["final_logit_softcapping"].clone();
         let files = [modules(&["Transformer", "Pooling"]), (POOLING, json!({ "pooling_mode": "lasttoken" }))];
-        let headless = Converted::with_files(&config, checkpoint(&tensors), &files, None).unwrap();
+        let headless = TestModel::with_files(&config, checkpoint(&tensors), &files, None).unwrap();
         assert_eq!(headless.load().unwrap().pooling, Some(Pooling::Last), "{class}");
         assert_eq!(headless.logits(PROMPT), whole.logits(PROMPT), "{class}");
     }
@@ -69,7 +71,7 @@ fn with_no_head_and_no_modules_only_a_tied_model_generates() {
     for (tied, pooling) in [(true, None), (false, Some(Pooling::Mean))] {
         let config =
             merged(tiny("llama"), json!({ "architectures": ["LlamaModel"], "tie_word_embeddings": tied }));
-        assert_eq!(Converted::of(&config).load().unwrap().pooling, pooling);
+        assert_eq!(TestModel::of(&config).load().unwrap().pooling, pooling);
     }
 }
 
@@ -151,7 +153,7 @@ fn a_cross_encoder_applies_the_activation_that_its_files_name() {
         let config = merged(tiny("cross-encoder"), changes);
         let files = [modules(&["Transformer"]), (MODEL, json!({ "activation_fn": saved }))];
         let tensors = checkpoint(&seeded(&tiny("cross-encoder")));
-        Converted::with_files(&config, tensors, &files, None).map(|model| model.logits(PROMPT)[0])
+        TestModel::with_files(&config, tensors, &files, None).map(|model| model.logits(PROMPT)[0])
     };
     let logit = scores(json!({}), Json::Null).unwrap();
     let cases = [
@@ -168,7 +170,7 @@ fn a_cross_encoder_applies_the_activation_that_its_files_name() {
 
 #[test]
 fn a_cross_encoder_that_lost_its_pooler_is_refused() {
-    let mut model = Converted::of(&tiny("cross-encoder"));
+    let mut model = TestModel::of(&tiny("cross-encoder"));
     model.tensors.retain(|name, _| name != "cls.weight" && name != "cls.bias");
     assert_refused(model.load(), "original checkpoint");
 }

@@ -3,8 +3,9 @@
 use hf2q_graph::check::Random;
 use hf2q_models::{Description, describe_checkpoint, describe_gguf};
 
-use crate::harness::{Converted, checkpoint, seeded};
-use crate::tiny::{NAMES, tiny};
+use crate::harness::{TestModel, checkpoint, seeded};
+use crate::tiny::VariantKind::{Decoder, Drafter, Encoder, Multimodal};
+use crate::tiny::{names, tiny};
 
 #[test]
 fn a_converted_file_is_described_as_its_checkpoint_was() {
@@ -15,9 +16,9 @@ fn a_converted_file_is_described_as_its_checkpoint_was() {
             .map(|spec| (spec.name.clone(), spec.shape.clone(), spec.role, spec.layer))
             .collect::<Vec<_>>()
     };
-    for name in NAMES {
+    for name in names(&[Decoder, Multimodal, Encoder]) {
         let from_json = describe_checkpoint(&tiny(name), None, None).unwrap();
-        let from_gguf = describe_gguf(&Converted::of(&tiny(name)).file()).unwrap();
+        let from_gguf = describe_gguf(&TestModel::of(&tiny(name)).file()).unwrap();
         assert_eq!(table(&from_json), table(&from_gguf), "{name}");
         assert_eq!(from_json.vocab_size, from_gguf.vocab_size, "{name}");
         // The file itself gives these two.
@@ -31,10 +32,12 @@ fn a_converted_file_is_described_as_its_checkpoint_was() {
 
 #[test]
 fn cutting_a_prompt_changes_no_logit() {
-    for name in NAMES {
-        // DeepSeek-V4's longest block must fill, and be seen.
-        let tokens = if name == "deepseek4" { 133 } else { 21 };
-        let model = Converted::of(&tiny(name));
+    for name in names(&[Decoder, Multimodal]) {
+        let model = TestModel::of(&tiny(name));
+        // The longest block of a compressed KV cache must fill, and be seen.
+        let longest_block =
+            model.load().unwrap().graph.logs().iter().map(|log| log.stride).max().unwrap_or(1);
+        let tokens = (longest_block + 1).max(21).next_multiple_of(7);
         let whole = model.logits(&[tokens]);
         assert!(whole.iter().all(|x| x.is_finite()) && whole.iter().any(|x| x.abs() > 0.5), "{name}");
         for chunk in [1, 7] {
@@ -45,11 +48,12 @@ fn cutting_a_prompt_changes_no_logit() {
 
 #[test]
 fn every_tensor_of_the_layers_reaches_the_graph() {
-    for name in NAMES {
-        let model = Converted::of(&tiny(name));
+    for name in names(&[Decoder, Multimodal, Encoder]) {
+        let model = TestModel::of(&tiny(name));
         let graph = model.load().unwrap().graph.with_taps(&[]);
         let used: Vec<_> = graph.weights().map(|weight| weight.name()).collect();
-        let is_draft = |tensor: &str| name.starts_with("qwen35") && tensor.starts_with("blk.2.");
+        let draft_block = format!("blk.{}.", tiny(name)["num_hidden_layers"]);
+        let is_draft = |tensor: &str| tensor.starts_with(&draft_block);
         // These two become plain numbers in the graph.
         let is_folded = |tensor: &str| tensor == "rope_freqs.weight" || tensor.contains("layer_output_scale");
         for tensor in model.tensors.keys().filter(|tensor| !is_folded(tensor)) {
@@ -61,7 +65,7 @@ fn every_tensor_of_the_layers_reaches_the_graph() {
 #[test]
 fn any_range_of_rows_reads_as_it_does_in_the_whole() {
     let mut random = Random::new(1);
-    for name in NAMES {
+    for name in names(&[Decoder, Multimodal, Encoder, Drafter]) {
         let checkpoint = checkpoint(&seeded(&tiny(name)));
         for spec in describe_checkpoint(&tiny(name), None, Some(&checkpoint)).unwrap().specs {
             let height = spec.height();
@@ -88,7 +92,7 @@ fn any_range_of_rows_reads_as_it_does_in_the_whole() {
 #[test]
 fn sliding_layers_keep_only_their_window_and_borrowing_layers_nothing() {
     let windows = |name| {
-        let graph = Converted::of(&tiny(name)).load().unwrap().graph;
+        let graph = TestModel::of(&tiny(name)).load().unwrap().graph;
         graph.logs().iter().map(|log| (log.window, log.stride)).collect::<Vec<_>>()
     };
     assert_eq!(windows("gemma4-e"), [(Some(5), 1), (None, 1)]);

@@ -15,11 +15,11 @@ use serde_json::Value as Json;
 use tempfile::TempDir;
 
 /// Each tensor's shape and values, by name.
-pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
+pub type NamedTensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 
-pub fn seeded(config: &Json) -> Tensors {
+pub fn seeded(config: &Json) -> NamedTensors {
     let mut random = Random::new(7);
-    let mut tensors = Tensors::new();
+    let mut tensors = NamedTensors::new();
     for source in describe_checkpoint(config, None, None).unwrap().specs.iter().flat_map(WeightSpec::sources)
     {
         let count = source.shape.iter().product();
@@ -44,13 +44,13 @@ pub fn folder_of(files: &[(&str, Json)]) -> TempDir {
     folder
 }
 
-pub fn save(path: &Path, tensors: &Tensors) {
+pub fn save(path: &Path, tensors: &NamedTensors) {
     let named: Vec<_> =
         tensors.clone().into_iter().map(|(name, (shape, values))| (name, shape, values)).collect();
     safetensors::write(path, BlockType::F32, &named).unwrap();
 }
 
-pub fn checkpoint(tensors: &Tensors) -> Checkpoint {
+pub fn checkpoint(tensors: &NamedTensors) -> Checkpoint {
     let folder = tempfile::tempdir().unwrap();
     save(&folder.path().join(safetensors::SINGLE), tensors);
     Checkpoint::open(folder.path()).unwrap()
@@ -58,18 +58,18 @@ pub fn checkpoint(tensors: &Tensors) -> Checkpoint {
 
 /// The contents of a GGUF file, which a test may change.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Converted {
+pub struct TestModel {
     pub metadata: Metadata,
-    pub tensors: Tensors,
+    pub tensors: NamedTensors,
 }
 
-impl Converted {
-    pub fn of(config: &Json) -> Converted {
-        Converted::from(config, &seeded(config)).unwrap()
+impl TestModel {
+    pub fn of(config: &Json) -> TestModel {
+        TestModel::from(config, &seeded(config)).unwrap()
     }
 
-    pub fn from(config: &Json, tensors: &Tensors) -> Result<Converted, Error> {
-        Converted::with_files(config, checkpoint(tensors), &[], None)
+    pub fn from(config: &Json, tensors: &NamedTensors) -> Result<TestModel, Error> {
+        TestModel::with_files(config, checkpoint(tensors), &[], None)
     }
 
     /// `files` lie beside the config, each with its contents.
@@ -78,7 +78,7 @@ impl Converted {
         checkpoint: Checkpoint,
         files: &[(&str, Json)],
         adapter: Option<&Adapter>,
-    ) -> Result<Converted, Error> {
+    ) -> Result<TestModel, Error> {
         let folder = folder_of(files);
         let checkpoint = as_published(config, checkpoint, adapter)?;
         let description = describe_checkpoint(config, Some(folder.path()), Some(&checkpoint))?;
@@ -88,10 +88,10 @@ impl Converted {
             assert_eq!(matches!(spec.role, Role::ExpertTable { .. }), is_table(&spec.name));
             (spec.name.clone(), (spec.shape.clone(), values))
         });
-        Ok(Converted { tensors: tensors.collect(), metadata: description.metadata })
+        Ok(TestModel { tensors: tensors.collect(), metadata: description.metadata })
     }
 
-    pub fn with_key(&self, key: &str, value: impl Into<Value>) -> Converted {
+    pub fn with_key(&self, key: &str, value: impl Into<Value>) -> TestModel {
         let mut changed = self.clone();
         changed.metadata.set(key, value);
         changed

@@ -35,7 +35,9 @@ fn load_edited(
     for tensor in &tensors {
         match specs.iter().find(|spec| spec.name == tensor.name).map(|spec| &spec.origin) {
             Some(Origin::Computed(values)) => {
-                values.iter().for_each(|x| writer.write(&x.to_le_bytes()).unwrap())
+                for value in values {
+                    writer.write(&value.to_le_bytes()).unwrap();
+                }
             }
             _ => writer.write(&vec![0; tensor.ty.bytes(&tensor.shape).unwrap()]).unwrap(),
         }

@@ -1,6 +1,7 @@
-//! Each decoder family, from a config to logits. Agreement with transformers is in `cargo xtask conformance`.
+//! Each family, from a config to logits. Agreement with transformers is in `cargo xtask conformance`.
 
 mod claims;
+mod coverage;
 mod embedders;
 mod every_family;
 mod harness;

@@ -4,11 +4,9 @@ use hf2q_formats::gguf::Value;
 use hf2q_models::describe_checkpoint;
 use serde_json::json;
 
-use crate::harness::{Converted, assert_refused, seeded};
-use crate::tiny::{merged, tiny};
-
-/// Between them, these read every setting.
-const RICHEST: [&str; 6] = ["qwen2-moe", "qwen35", "gemma4-moe", "gemma4-e", "minimax", "deepseek4"];
+use crate::harness::{TestModel, assert_refused, seeded};
+use crate::tiny::VariantKind::{Decoder, Encoder};
+use crate::tiny::{merged, names, tiny};
 
 #[test]
 fn a_bad_config_is_refused_by_name() {
@@ -49,14 +47,14 @@ fn a_checkpoint_with_a_missing_or_a_further_expert_is_refused() {
     let last = "model.layers.1.block_sparse_moe.experts.10.w2.weight";
     let mut tensors = seeded(&config);
     tensors.insert(last.replace("10", "11"), tensors[last].clone());
-    assert_refused(Converted::from(&config, &tensors), "no place for tensor");
+    assert_refused(TestModel::from(&config, &tensors), "no place for tensor");
     tensors.remove(last);
-    assert_refused(Converted::from(&config, &tensors), &format!("`{last}` is missing"));
+    assert_refused(TestModel::from(&config, &tensors), &format!("`{last}` is missing"));
 }
 
 #[test]
 fn a_table_or_a_scale_that_does_not_fit_the_experts_is_refused() {
-    let model = Converted::of(&tiny("deepseek4"));
+    let model = TestModel::of(&tiny("deepseek4"));
     for number in [-1.0, 11.0] {
         let mut bad = model.clone();
         bad.tensors.get_mut("blk.0.ffn_gate_tid2eid.weight").unwrap().1[5] = number;
@@ -75,7 +73,7 @@ fn a_table_or_a_scale_that_does_not_fit_the_experts_is_refused() {
 fn any_odd_setting_in_a_config_is_refused_or_loads() {
     let mut loaded = 0;
     let mut refused = 0;
-    for name in RICHEST {
+    for name in names(&[Decoder, Encoder]) {
         for key in tiny(name).as_object().unwrap().keys() {
             for odd in [json!(0), json!(1), json!(3), json!(-1), json!(4e9), json!([]), json!("x")] {
                 let config = merged(tiny(name), json!({ key: odd }));
@@ -88,7 +86,7 @@ fn any_odd_setting_in_a_config_is_refused_or_loads() {
                     let values = vec![value; spec.height() * spec.width()];
                     (spec.name, (spec.shape, values))
                 });
-                let model = Converted { tensors: zeros.collect(), metadata: description.metadata };
+                let model = TestModel { tensors: zeros.collect(), metadata: description.metadata };
                 assert!(model.load().is_ok(), "{name} with {key} = {odd}: {}", model.load().err().unwrap());
                 loaded += 1;
             }
@@ -101,8 +99,8 @@ fn any_odd_setting_in_a_config_is_refused_or_loads() {
 fn any_odd_key_in_a_file_is_refused_or_loads() {
     let odd: [Option<Value>; 5] =
         [None, Some(0_u32.into()), Some(1_u32.into()), Some(u32::MAX.into()), Some(vec![3_i32].into())];
-    for name in RICHEST {
-        let model = Converted::of(&tiny(name));
+    for name in names(&[Decoder, Encoder]) {
+        let model = TestModel::of(&tiny(name));
         let mut refused = 0;
         for (key, _) in model.metadata.iter() {
             for value in &odd {

@@ -5,7 +5,7 @@ use hf2q_formats::gguf::Value;
 use hf2q_models::describe_checkpoint;
 use serde_json::{Value as Json, json};
 
-use crate::harness::{Converted, Tensors, checkpoint, folder_of, save, seeded};
+use crate::harness::{NamedTensors, TestModel, checkpoint, folder_of, save, seeded};
 use crate::layouts::unpacked;
 use crate::tiny::{merged, tiny};
 
@@ -30,9 +30,9 @@ fn deepseek_as_transformers_saves_it_is_the_published_model() {
         let name = name.replace("attn.kv_norm.", "attn.norm.");
         (if name == "head.weight" { name } else { format!("model.{name}") }, tensor)
     };
-    let tensors: Tensors = seeded(&published).into_iter().map(rename).collect();
+    let tensors: NamedTensors = seeded(&published).into_iter().map(rename).collect();
     assert!(
-        Converted::from(&merged(tiny("deepseek4"), saved), &tensors).unwrap() == Converted::of(&published)
+        TestModel::from(&merged(tiny("deepseek4"), saved), &tensors).unwrap() == TestModel::of(&published)
     );
 }
 
@@ -59,12 +59,12 @@ fn deepseeks_release_decides_the_wording_of_efforts() {
     assert!(!has_three("models--deepseek-ai--DeepSeek-V4-Flash/snapshots/a0731b", None));
 }
 
-fn with_mlx_adapter(config: &Json, base: &Tensors, kind: &str, trained: &Tensors) -> Converted {
+fn with_mlx_adapter(config: &Json, base: &NamedTensors, kind: &str, trained: &NamedTensors) -> TestModel {
     let settings = json!({ "fine_tune_type": kind, "lora_parameters": { "scale": 2.0 } });
     let folder = folder_of(&[("adapter_config.json", settings)]);
     save(&folder.path().join("adapters.safetensors"), trained);
     let adapter = Adapter::open(folder.path()).unwrap();
-    Converted::with_files(config, checkpoint(base), &[], Some(&adapter)).unwrap()
+    TestModel::with_files(config, checkpoint(base), &[], Some(&adapter)).unwrap()
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn an_mlx_adapter_reaches_each_expert_however_the_base_holds_them() {
     for (name, stack, apart, width) in cases {
         // Every value of an expert's matrix gains twice the expert's number.
         let numbers = (0..11_u8).flat_map(|expert| vec![f32::from(expert); width]).collect();
-        let trained = Tensors::from([
+        let trained = NamedTensors::from([
             (format!("{stack}.lora_a"), (vec![11, 1, 16], vec![1.0; 11 * 16])),
             (format!("{stack}.lora_b"), (vec![11, width, 1], numbers)),
         ]);
@@ -96,7 +96,7 @@ fn an_mlx_adapter_reaches_each_expert_however_the_base_holds_them() {
             }
         }
         let merged = with_mlx_adapter(&tiny(name), &base, "lora", &trained);
-        assert!(merged == Converted::from(&tiny(name), &wanted).unwrap(), "{name}");
+        assert!(merged == TestModel::from(&tiny(name), &wanted).unwrap(), "{name}");
     }
 }
 
@@ -104,7 +104,8 @@ fn an_mlx_adapter_reaches_each_expert_however_the_base_holds_them() {
 fn a_gain_that_mlx_lm_trained_whole_is_not_shifted_twice() {
     let gain =
         ("language_model.model.layers.1.input_layernorm.weight".to_owned(), (vec![16], vec![1.25; 16]));
-    let model = with_mlx_adapter(&tiny("qwen35"), &seeded(&tiny("qwen35")), "full", &Tensors::from([gain]));
+    let model =
+        with_mlx_adapter(&tiny("qwen35"), &seeded(&tiny("qwen35")), "full", &NamedTensors::from([gain]));
     assert_eq!(model.tensors["blk.1.attn_norm.weight"].1, [1.25; 16]);
     assert!(model.tensors.contains_key("blk.2.nextn.eh_proj.weight"), "the draft block stays");
 }

@@ -1,112 +1,210 @@
-//! A tiny config for each variant. Windows and limits are small enough for a short prompt to reach them.
+//! The variants of each family in `FAMILIES`, from the `checks.toml` in its folder. Every test and conformance
+//! check that runs on all families takes them from here.
 
+#![allow(dead_code, reason = "the binary's tests and xtask include this file too, and each uses a part")]
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use hf2q_models::{FAMILIES, describe_checkpoint, drafters, towers};
+use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-pub const NAMES: [&str; 12] = [
-    "llama",
-    "qwen2",
-    "qwen2-moe",
-    "qwen3",
-    "qwen3-moe",
-    "qwen35",
-    "qwen35-moe",
-    "gemma4",
-    "gemma4-moe",
-    "gemma4-e",
-    "minimax",
-    "deepseek4",
-];
+/// A family's `checks.toml`. docs/adding-a-model.md describes it.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FamilyChecks {
+    variants: BTreeMap<String, VariantEntry>,
+    #[serde(default)]
+    pub published: BTreeMap<String, PublishedShape>,
+    #[serde(default)]
+    pub speculation: BTreeMap<String, SpeculationCase>,
+    #[serde(default)]
+    pub harmless: HarmlessSettings,
+}
 
-/// Encoders, drafters, and the text models that have a rope on three axes.
-#[allow(dead_code, reason = "the tests of the binary include this file for its decoders")]
-pub const OTHER_NAMES: [&str; 7] =
-    ["qwen3-vl", "qwen3-vl-moe", "bert", "cross-encoder", "nomic-bert", "dflash", "gemma4-assistant"];
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct VariantEntry {
+    like: Option<String>,
+    config: Option<Json>,
+    #[serde(default)]
+    large: bool,
+    #[serde(default)]
+    thorough: Vec<Aspect>,
+    #[serde(default)]
+    except: BTreeMap<Aspect, String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PublishedShape {
+    pub config: Json,
+    /// The values in transformers' text model, buffers included.
+    pub parameters: usize,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SpeculationCase {
+    /// The variant that it drafts for.
+    pub target: String,
+    /// How many stages the reference has.
+    pub stages: usize,
+    #[serde(default)]
+    pub converted_by_peer: bool,
+}
+
+/// Each reason, with the settings that the family may ignore for it.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HarmlessSettings {
+    pub config: BTreeMap<String, Vec<String>>,
+    pub gguf: BTreeMap<String, Vec<String>>,
+}
+
+/// What conformance checks of every variant, unless the variant gives a reason not to.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+#[serde(rename_all = "lowercase")]
+pub enum Aspect {
+    Reference,
+    Gpu,
+    Mlx,
+    Saved,
+    Processor,
+    Settings,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VariantKind {
+    Decoder,
+    /// A decoder with an image tower.
+    Multimodal,
+    Encoder,
+    Drafter,
+}
+
+pub struct Variant {
+    pub name: &'static str,
+    /// Its family's folder.
+    pub family: &'static str,
+    pub kind: VariantKind,
+    pub architecture: String,
+    /// A tiny config. Windows and limits are small enough for a short prompt to reach them.
+    pub config: Json,
+    entry: &'static VariantEntry,
+}
+
+impl Variant {
+    /// Without a config of its own, it differs from another variant only in its reference checkpoint.
+    pub fn has_own_config(&self) -> bool {
+        self.entry.config.is_some()
+    }
+
+    /// A drafter has cases of speculation instead.
+    pub fn has_reference(&self) -> bool {
+        self.kind != VariantKind::Drafter && self.exception(Aspect::Reference).is_none()
+    }
+
+    /// Whether its reference checkpoint has a published vocabulary, which makes it several times as large.
+    pub fn is_large(&self) -> bool {
+        self.entry.large
+    }
+
+    pub fn needs_thorough(&self, aspect: Aspect) -> bool {
+        self.is_large() || self.entry.thorough.contains(&aspect)
+    }
+
+    /// Why this is not checked of it, if it is not.
+    pub fn exception(&self, aspect: Aspect) -> Option<&str> {
+        self.entry.except.get(&aspect).map(String::as_str)
+    }
+}
+
+pub fn workspace_root() -> &'static Path {
+    let mut folders = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors();
+    folders.find(|folder| folder.join("Cargo.lock").exists()).expect("each crate is in the workspace")
+}
+
+/// The script that writes a family's reference checkpoints.
+pub fn generator(family: &str) -> PathBuf {
+    workspace_root().join(format!("conformance/checkpoints/families/{family}.py"))
+}
+
+/// Each family's checks, by its folder.
+pub static CHECKS: LazyLock<BTreeMap<&str, FamilyChecks>> =
+    LazyLock::new(|| FAMILIES.iter().map(|family| (family.folder, read_checks(family.folder))).collect());
+
+pub static VARIANTS: LazyLock<Vec<Variant>> = LazyLock::new(|| {
+    let mut variants = Vec::new();
+    for (family, checks) in &*CHECKS {
+        variants.extend(checks.variants.keys().map(|name| resolve(family, checks, name)));
+    }
+    variants
+});
+
+fn read_checks(family: &str) -> FamilyChecks {
+    let path = workspace_root().join(format!("crates/models/src/{family}/checks.toml"));
+    let text = std::fs::read_to_string(&path).unwrap_or_else(|error| {
+        panic!("{}: {error}. Each family needs one: see docs/adding-a-model.md", path.display())
+    });
+    toml::from_str(&text).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
+}
+
+fn resolve(family: &'static str, checks: &'static FamilyChecks, name: &'static str) -> Variant {
+    let config = config_of(checks, name);
+    let description = describe_checkpoint(&config, None, None);
+    let keys = description.unwrap_or_else(|error| panic!("the tiny config `{name}`: {error}")).metadata;
+    let architecture = keys.get("general.architecture").and_then(|name| name.as_str()).unwrap().to_owned();
+    let kind = if drafters::is_drafter_config(&config) {
+        VariantKind::Drafter
+    } else if towers::is_declared(&config) {
+        VariantKind::Multimodal
+    } else if keys.get(&format!("{architecture}.attention.causal")) == Some(&false.into()) {
+        VariantKind::Encoder
+    } else {
+        VariantKind::Decoder
+    };
+    Variant { name, family, kind, architecture, config, entry: &checks.variants[name] }
+}
+
+fn config_of(checks: &FamilyChecks, name: &str) -> Json {
+    let entry = checks.variants.get(name).unwrap_or_else(|| panic!("the family has no variant `{name}`"));
+    let base = match &entry.like {
+        Some(other) => config_of(checks, other),
+        None => json!({
+            "num_hidden_layers": 2, "hidden_size": 16, "intermediate_size": 12, "num_attention_heads": 4,
+            "num_key_value_heads": 2, "head_dim": 8, "vocab_size": 20, "max_position_embeddings": 256,
+        }),
+    };
+    merged(base, entry.config.clone().unwrap_or(json!({})))
+}
+
+pub fn variant(name: &str) -> &'static Variant {
+    let found = VARIANTS.iter().find(|variant| variant.name == name);
+    found.unwrap_or_else(|| panic!("no family has the variant `{name}`"))
+}
+
+/// The variants whose configs differ.
+pub fn distinct() -> impl Iterator<Item = &'static Variant> {
+    VARIANTS.iter().filter(|variant| variant.has_own_config())
+}
+
+/// The names of the tiny configs of these kinds.
+pub fn names(kinds: &[VariantKind]) -> Vec<&'static str> {
+    distinct().filter(|variant| kinds.contains(&variant.kind)).map(|variant| variant.name).collect()
+}
+
+pub fn decoders() -> Vec<&'static str> {
+    names(&[VariantKind::Decoder])
+}
+
+pub fn tiny(name: &str) -> Json {
+    variant(name).config.clone()
+}
 
 pub fn merged(mut config: Json, changes: Json) -> Json {
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     config
-}
-
-pub fn tiny(name: &str) -> Json {
-    let common = json!({
-        "num_hidden_layers": 2, "hidden_size": 16, "intermediate_size": 12, "num_attention_heads": 4,
-        "num_key_value_heads": 2, "head_dim": 8, "vocab_size": 20, "max_position_embeddings": 256,
-    });
-    let experts = |model_type: &str| {
-        json!({
-            "model_type": model_type, "num_experts": 11, "num_experts_per_tok": 2, "moe_intermediate_size": 6,
-            "shared_expert_intermediate_size": 10,
-        })
-    };
-    let own = match name {
-        "qwen2-moe" => experts("qwen2_moe"),
-        "qwen3-moe" => merged(experts("qwen3_moe"), json!({ "norm_topk_prob": true })),
-        "qwen35" => json!({
-            "model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"],
-            "linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 4,
-            "linear_value_head_dim": 4, "linear_conv_kernel_dim": 4, "mtp_num_hidden_layers": 1,
-            "partial_rotary_factor": 0.5,
-        }),
-        "qwen35-moe" => merged(tiny("qwen35"), experts("qwen3_5_moe_text")),
-        "gemma4" => json!({
-            "model_type": "gemma4_text", "layer_types": ["sliding_attention", "full_attention"],
-            "sliding_window": 5, "global_head_dim": 16, "num_global_key_value_heads": 1, "attention_k_eq_v": true,
-            "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0,
-        }),
-        "gemma4-moe" => merged(
-            tiny("gemma4"),
-            json!({ "enable_moe_block": true, "num_experts": 11, "top_k_experts": 2, "moe_intermediate_size": 6 }),
-        ),
-        "gemma4-e" => merged(
-            tiny("gemma4"),
-            json!({
-                "num_hidden_layers": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": true,
-                "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
-                "hidden_size_per_layer_input": 4, "attention_k_eq_v": false,
-            }),
-        ),
-        "minimax" => {
-            json!({ "model_type": "minimax_m2", "num_local_experts": 11, "num_experts_per_tok": 2, "rotary_dim": 4 })
-        }
-        "deepseek4" => json!({
-            "model_type": "deepseek_v4", "num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0],
-            "num_key_value_heads": 1, "qk_rope_head_dim": 4, "q_lora_rank": 6, "o_groups": 2, "o_lora_rank": 6,
-            "sliding_window": 5, "index_n_heads": 2, "index_head_dim": 6, "index_topk": 3, "hc_mult": 2,
-            "hc_sinkhorn_iters": 3, "n_routed_experts": 11, "num_experts_per_tok": 2, "moe_intermediate_size": 6,
-            "n_shared_experts": 1, "num_hash_layers": 1, "swiglu_limit": 1.5,
-            "rope_scaling": { "type": "yarn", "factor": 4, "original_max_position_embeddings": 64 },
-        }),
-        "qwen3-vl" => json!({ "model_type": "qwen3_vl", "vision_config": qwen_tower() }),
-        "qwen3-vl-moe" => merged(tiny("qwen3-vl"), experts("qwen3_vl_moe")),
-        "qwen35-vl" => merged(tiny("qwen35"), json!({ "vision_config": qwen_tower() })),
-        "qwen35-moe-vl" => merged(tiny("qwen35-moe"), json!({ "vision_config": qwen_tower() })),
-        "gemma4-vision" => merged(
-            tiny("gemma4"),
-            json!({ "model_type": "gemma4", "vision_config": {
-                "num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2,
-                "patch_size": 2, "position_embedding_size": 9,
-            } }),
-        ),
-        "gemma4-assistant" => {
-            merged(tiny("gemma4"), json!({ "model_type": "gemma4_assistant", "backbone_hidden_size": 24 }))
-        }
-        "dflash" => json!({
-            "architectures": ["DFlashDraftModel"], "model_type": "qwen3", "sliding_window": 5,
-            "layer_types": ["sliding_attention", "full_attention"],
-            "dflash_config": { "mask_token_id": 3, "target_layer_ids": [0, 1] },
-        }),
-        "cross-encoder" => {
-            json!({ "architectures": ["BertForSequenceClassification"], "model_type": "bert", "num_labels": 1 })
-        }
-        "nomic-bert" => json!({ "model_type": "nomic_bert", "head_dim": 4 }),
-        dense => json!({ "model_type": dense }),
-    };
-    merged(common, own)
-}
-
-fn qwen_tower() -> Json {
-    json!({
-        "depth": 2, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2, "patch_size": 2,
-        "num_position_embeddings": 4, "deepstack_visual_indexes": [0],
-    })
 }

@@ -1,15 +1,14 @@
 //! Our files against those of `convert_hf_to_gguf.py`, `llama-quantize` and `llama-imatrix`.
 
-mod cases;
 mod imatrix;
+mod presets;
 mod shapes;
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
-use cases::Cases;
-
-use super::Context;
+use self::presets::PresetCases;
+use super::context::{entries, name_of};
+use super::{CheckContext, parity};
 use crate::Result;
 use crate::peers::{LARGE_MODEL, SMALL_MODEL};
 use crate::process::Run;
@@ -32,7 +31,8 @@ const PRESETS: [&str; 36] = [
     "q4_0", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k", "q2_k_s", "q2_0", "q1_0", "tq2_0", "tq1_0", "mxfp4_moe", "iq4_nl",
     "iq4_xs", "iq3_m", "iq3_s", "iq3_xs", "iq3_xxs", "iq2_m", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_m", "iq1_s",
 ];
-const TINY_SCRIPT: &str = include_str!("../../../../conformance/checkpoints/llama_variants.py");
+const TINY_SCRIPT: &str = "checkpoints/llama_variants.py";
+const MAX_DIFFERENCE: f64 = 2e-3;
 /// The tiny checkpoint whose widths 256 divides.
 const WIDE_ENOUGH: &str = "llama-3.1-3m-instruct";
 
@@ -41,16 +41,16 @@ fn every_case() -> Vec<String> {
     PRESETS.iter().flat_map(|preset| [preset.to_string(), format!("{preset}+gguf")]).collect()
 }
 
-fn every_preset(context: &Context) -> Result<()> {
+fn every_preset(context: &CheckContext) -> Result<()> {
     let checkpoint = tiny_checkpoints(context)?.join(WIDE_ENOUGH);
     let mut names = every_case();
     names.extend(["q3_k", "q4_k", "q5_k", "q4_k_m+dat"].map(String::from));
-    let cases = Cases::new(context, &checkpoint, &format!("{}-{WIDE_ENOUGH}", tiny_name()), names);
-    cases::make_peers_side(context, &[&cases])?;
+    let cases = PresetCases::new(context, &checkpoint, names)?;
+    presets::make_peers_side(context, &[&cases])?;
     cases.compare(context, &|_, file| bench_on_peer(context, file))
 }
 
-fn small_model(context: &Context) -> Result<()> {
+fn small_model(context: &CheckContext) -> Result<()> {
     let sample = ["bf16", "q8_0", "q4_k_m", "q4_0+gguf"].map(String::from);
     let cases =
         real_model(context, SMALL_MODEL, if context.thorough { every_case() } else { sample.into() })?;
@@ -62,17 +62,16 @@ fn small_model(context: &Context) -> Result<()> {
     )
 }
 
-fn large_model(context: &Context) -> Result<()> {
+fn large_model(context: &CheckContext) -> Result<()> {
     if !context.thorough {
-        println!("  left out: it needs --thorough");
-        return Ok(());
+        return context.skip("it converts the large model with llama.cpp too, which is left to --thorough");
     }
     real_model(context, LARGE_MODEL, vec!["q4_k_m".into()]).map(drop)
 }
 
-fn real_model(context: &Context, name: &str, names: Vec<String>) -> Result<Cases> {
-    let cases = Cases::new(context, &context.peers.checkpoint(name), name, names);
-    cases::make_peers_side(context, &[&cases])?;
+fn real_model(context: &CheckContext, name: &str, names: Vec<String>) -> Result<PresetCases> {
+    let cases = PresetCases::new(context, &context.peers.checkpoint(name), names)?;
+    presets::make_peers_side(context, &[&cases])?;
     cases.compare(context, &|case, file| {
         if !["bf16", "q8_0", "q4_k_m", "q4_0+gguf"].contains(&case) {
             return Ok(());
@@ -80,82 +79,48 @@ fn real_model(context: &Context, name: &str, names: Vec<String>) -> Result<Cases
         let mut peer = context.peers.llama("llama-completion");
         peer.args(["-p", "Monday, Tuesday, Wednesday,", "-no-cnv", "--no-warmup", "-m"]).arg(file);
         peer.args(["-n", "6", "-c", "256", "-t", "1", "--temp", "0"]);
-        // It logs only errors, so that only the answer can match.
-        peer.args(["--verbosity", "1"]).logged_after("Thursday").map(drop)
+        // Its timings follow the answer.
+        let answer = String::from_utf8(peer.whole_log("total time")?.stdout)?;
+        if answer.contains("Thursday") { Ok(()) } else { Err(format!("llama.cpp answers {answer:?}").into()) }
     })?;
     Ok(cases)
 }
 
 /// Llama 3.2 and Mistral, biases, f16 and f32 sources, and widths that no block divides.
-fn variants(context: &Context) -> Result<()> {
+fn variants(context: &CheckContext) -> Result<()> {
     let mut all = Vec::new();
-    for checkpoint in each_tiny_checkpoint(context)?.iter().filter(|path| !path.ends_with(WIDE_ENOUGH)) {
-        let name = format!("{}-{}", tiny_name(), checkpoint.file_name().unwrap_or_default().display());
+    for checkpoint in entries(&tiny_checkpoints(context)?)?.iter().filter(|path| !path.ends_with(WIDE_ENOUGH))
+    {
         let names =
             ["copy", "f32", "f16", "bf16", "q8_0", "q4_0", "q4_k_m", "q5_k_m", "q6_k"].map(String::from);
-        all.push(Cases::new(context, checkpoint, &name, names.into()));
+        all.push(PresetCases::new(context, checkpoint, names.into())?);
     }
-    cases::make_peers_side(context, &all.iter().collect::<Vec<_>>())?;
+    presets::make_peers_side(context, &all.iter().collect::<Vec<_>>())?;
     all.iter().try_for_each(|cases| cases.compare(context, &|_, file| bench_on_peer(context, file)))
 }
 
-/// The scaled ropes, the window and the biases, against transformers. `parity` holds f32 logits to 2e-3.
-fn variant_logits(context: &Context) -> Result<()> {
-    for checkpoint in each_tiny_checkpoint(context)? {
+/// The scaled ropes, the window and the biases, against transformers.
+fn variant_logits(context: &CheckContext) -> Result<()> {
+    for checkpoint in entries(&tiny_checkpoints(context)?)? {
         let reference = checkpoint.join("reference");
-        let tokens = std::fs::read_to_string(reference.join("tokens.txt"))?;
+
         let file = context.converted(&checkpoint, "f32")?;
         for device in ["reference", "cpu"] {
-            let flags = ["--device", device, "--ctx", "256", "--tokens", &tokens, "--against"];
-            let report = context.hf2q().arg("parity").arg(&file).args(flags).arg(&reference).text()?;
-            let logits =
-                report.lines().find(|line| line.starts_with("logits")).ok_or("parity compared no logits")?;
-            println!("  {} on {device}: {logits}", checkpoint.file_name().unwrap_or_default().display());
+            let mut command = parity::command(context, &file, device);
+            let difference = parity::difference(command.args(["--ctx", "256"]), &reference, MAX_DIFFERENCE)?;
+            println!("  {} on {device}: logits within {difference:.1e}", name_of(&checkpoint));
         }
     }
     Ok(())
 }
 
-fn bench_on_peer(context: &Context, file: &Path) -> Result<()> {
+fn bench_on_peer(context: &CheckContext, file: &Path) -> Result<()> {
     let mut bench = context.peers.llama("llama-bench");
-    bench
-        .args(["-p", "8", "-n", "2", "-r", "1", "-t", "1", "--no-warmup", "-m"])
-        .arg(file)
-        .captured()
-        .map(drop)
+    bench.args(["-p", "8", "-n", "2", "-r", "1", "-t", "1", "--no-warmup", "-m"]).arg(file).succeeds()
 }
 
-/// Changes with the script, so that results of an earlier one are not used.
-fn tiny_name() -> String {
-    let mut hasher = DefaultHasher::new();
-    TINY_SCRIPT.hash(&mut hasher);
-    format!("tiny-{:08x}", hasher.finish() as u32)
-}
-
-/// Some English that every copy of the peers has.
-fn some_text(context: &Context) -> PathBuf {
-    context.peers.llama_source().join("docs/build.md")
-}
-
-fn tiny_checkpoints(context: &Context) -> Result<PathBuf> {
-    context.peers.result(&tiny_name(), |out| {
-        context
-            .peers
-            .python("checkpoints/llama_variants.py")
-            .arg(some_text(context))
-            .arg(out)
-            .captured()
-            .map(drop)
+fn tiny_checkpoints(context: &CheckContext) -> Result<PathBuf> {
+    context.result("llama-variants", &[TINY_SCRIPT], (), |out| {
+        context.peers.python(TINY_SCRIPT).arg(context.peers.some_text()).arg(out).succeeds()
     })
-}
-
-fn each_tiny_checkpoint(context: &Context) -> Result<Vec<PathBuf>> {
-    let folder = tiny_checkpoints(context)?;
-    let mut checkpoints = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-    checkpoints.sort();
-    if checkpoints.is_empty() {
-        Err(format!("{} is empty", folder.display()).into())
-    } else {
-        Ok(checkpoints)
-    }
 }

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use hf2q_formats::imatrix::{Entry, Imatrix};
 use serde_json::{Map, Value};
 
-use super::{Context, PRESETS, bench_on_peer};
+use super::{CheckContext, PRESETS, bench_on_peer};
 use crate::Result;
+use crate::conformance::context::entries;
 use crate::process::Run;
 
 /// Small models that between them meet every rule: shared key heads, 70B, 8 experts, drafting blocks.
@@ -30,7 +31,7 @@ pub fn config(name: &str) -> Result<Value> {
     Ok(configs()?.remove(name).ok_or(format!("there is no shape {name}"))?)
 }
 
-fn config_files(context: &Context) -> Result<Vec<PathBuf>> {
+fn config_files(context: &CheckContext) -> Result<Vec<PathBuf>> {
     let write = |(name, config): (String, Value)| {
         let path = context.scratch(&format!("{name}.json"));
         std::fs::write(&path, config.to_string())?;
@@ -39,7 +40,7 @@ fn config_files(context: &Context) -> Result<Vec<PathBuf>> {
     configs()?.into_iter().map(write).collect()
 }
 
-fn random_file(context: &Context, config: &Path, flags: &[&str]) -> Result<PathBuf> {
+fn random_file(context: &CheckContext, config: &Path, flags: &[&str]) -> Result<PathBuf> {
     let file = context.scratch("random.gguf");
     context
         .hf2q()
@@ -49,12 +50,12 @@ fn random_file(context: &Context, config: &Path, flags: &[&str]) -> Result<PathB
         .args(flags)
         .arg("-o")
         .arg(&file)
-        .captured()?;
+        .succeeds()?;
     Ok(file)
 }
 
 /// Each preset's types, from a dry run of both tools.
-pub fn types(context: &Context) -> Result<()> {
+pub fn types(context: &CheckContext) -> Result<()> {
     // The rules ask only whether there is an importance matrix.
     let imatrix = context.scratch("imatrix.gguf");
     Imatrix { entries: [("none".into(), Entry::empty(1, 1))].into(), ..Imatrix::default() }
@@ -67,13 +68,17 @@ pub fn types(context: &Context) -> Result<()> {
     cases.extend(["q4_k_m", "iq3_xs", "iq2_s"].map(|preset| (preset, &with_overrides[..])));
 
     for config in config_files(context)? {
-        let (file, name) =
-            (random_file(context, &config, &["--quant", "copy"])?, config.file_stem().unwrap_or_default());
+        let file = random_file(context, &config, &["--quant", "copy"])?;
+        let name = config.file_stem().unwrap_or_default();
+        let mut refused = 0;
         for (preset, flags) in &cases {
-            let (ours, theirs) =
-                (our_types(context, &file, preset, flags), peer_types(context, &file, preset, flags));
+            let ours = our_types(context, &file, preset, flags);
+            let theirs = peer_types(context, &file, preset, flags);
             let (ours, theirs) = match (ours, theirs) {
-                (Err(ours), Err(_)) if ours.to_string().contains("do not divide") => continue,
+                (Err(ours), Err(_)) if ours.to_string().contains("do not divide") => {
+                    refused += 1;
+                    continue;
+                }
                 (ours, theirs) => (ours?, theirs?),
             };
             if ours != theirs {
@@ -86,13 +91,17 @@ pub fn types(context: &Context) -> Result<()> {
                 .into());
             }
         }
-        println!("  {}: the same types in {} cases", name.display(), cases.len());
+        println!(
+            "  {}: the same types in {} cases; both refuse {refused}",
+            name.display(),
+            cases.len() - refused
+        );
     }
     Ok(())
 }
 
 fn our_types(
-    context: &Context,
+    context: &CheckContext,
     file: &Path,
     preset: &str,
     flags: &[&str],
@@ -114,7 +123,7 @@ fn our_types(
 
 /// Reads lines such as `[ 1/ 9] NAME - [SHAPE], type = bf16, size = 1 MiB -> 0.3 MiB (q4_K)`.
 fn peer_types(
-    context: &Context,
+    context: &CheckContext,
     file: &Path,
     preset: &str,
     flags: &[&str],
@@ -138,10 +147,12 @@ fn peer_types(
 }
 
 /// A file made from a config alone has no tokenizer, and both benchmarks must still run it.
-pub fn random_weights(context: &Context) -> Result<()> {
+pub fn random_weights(context: &CheckContext) -> Result<()> {
     let mut configs = config_files(context)?;
-    if let Some(published) = context.thorough.then(|| context.outside_data("families/configs")).flatten() {
-        configs.extend(published.read_dir()?.flatten().map(|entry| entry.path()));
+    if !context.thorough {
+        context.leave_out("the published configs (--thorough)".to_owned());
+    } else if let Some(published) = context.outside_data("families/configs") {
+        configs.extend(entries(&published)?);
     }
     for config in configs {
         let text = std::fs::read_to_string(&config)?;
@@ -151,7 +162,7 @@ pub fn random_weights(context: &Context) -> Result<()> {
         bench_on_peer(context, &file)?;
         if !text.contains("Bert") {
             let flags = ["-p", "8", "-n", "2", "-r", "1", "-t", "1", "--device", "cpu"];
-            context.hf2q().arg("bench").arg(&file).args(flags).captured()?;
+            context.hf2q().arg("bench").arg(&file).args(flags).succeeds()?;
         }
         std::fs::remove_file(file)?;
         println!(

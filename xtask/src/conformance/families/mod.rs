@@ -2,13 +2,9 @@
 
 mod devices;
 mod peer;
-mod tiny;
-
-pub(super) use peer::{differing_keys, differing_tensors};
-pub(super) use tiny::{fingerprint, tiny};
 
 pub const CHECKS: super::Checks = &[
-    ("families-cpu", devices::processor),
+    ("families-cpu", devices::cpu),
     ("families-gpu", devices::gpu),
     ("families-bytes", peer::same_bytes),
     ("families-exchange", peer::exchange),

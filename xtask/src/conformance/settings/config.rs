@@ -1,38 +1,19 @@
 //! The settings that transformers reads for our models, and the configs that are published.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::read_to_string;
 use std::path::{Path, PathBuf};
 
 use hf2q_models::{Error, describe_checkpoint, towers};
 use serde_json::{Value as Json, json};
 
-use super::tiny::{merged, tiny};
-use super::{Fate, Harmless, Tally, names_after};
+use super::{Fate, Harmless, SettingCounts, harmless, names_after};
 use crate::Result;
-use crate::conformance::Context;
+use crate::conformance::CheckContext;
+use crate::conformance::context::entries;
+use crate::conformance::tiny::{Aspect, CHECKS, Variant, distinct, merged};
 
 const VISION: &str = "vision_config.";
-
-/// Each of transformers' folders, and the tiny models that use its settings between them.
-const MODELS: [(&str, &[&str]); 16] = [
-    ("llama", &["llama"]),
-    ("mistral", &["mistral"]),
-    ("qwen2", &["qwen2"]),
-    ("qwen2_moe", &["qwen2-moe"]),
-    ("qwen3", &["qwen3"]),
-    ("qwen3_moe", &["qwen3-moe"]),
-    ("qwen3_vl", &["qwen3-vl"]),
-    ("qwen3_vl_moe", &["qwen3-vl-moe"]),
-    ("qwen3_5", &["qwen35-vl"]),
-    ("qwen3_5_moe", &["qwen35-moe-vl"]),
-    ("gemma4", &["gemma4-vision", "gemma4-moe", "gemma4-e"]),
-    ("gemma4_assistant", &["gemma4-assistant"]),
-    ("minimax_m2", &["minimax"]),
-    ("deepseek_v4", &["deepseek4"]),
-    ("bert", &["bert"]),
-    ("nomic_bert", &["nomic-bert"]),
-];
 
 #[rustfmt::skip]
 const HARMLESS: Harmless = &[
@@ -51,34 +32,45 @@ const HARMLESS: Harmless = &[
     ]),
     ("its members are checked", &["text_config", "rope_parameters", "vision_config.rope_parameters", "compress_rates"]),
     ("the tensors decide", &[
-        "attention_bias", "mlp_bias", "qkv_bias", "vision_config.attention_bias", "vocab_size_per_layer_input",
-        "vision_config.out_hidden_size", "num_nextn_predict_layers", "embedding_size", "bert:head_dim",
+        "attention_bias", "mlp_bias", "qkv_bias", "vision_config.attention_bias",
+        "vision_config.out_hidden_size", "num_nextn_predict_layers", "embedding_size",
     ]),
-    ("an encoder's head is left out", &["bert:tie_word_embeddings"]),
-    ("`use_sliding_window` is off", &["qwen:sliding_window", "qwen:max_window_layers"]),
     ("the tower's rope does not use it", &["vision_config.max_position_embeddings"]),
-    ("they choose which logits to compute, and all are", &[
-        "use_ordered_embeddings", "num_centroids", "centroid_intermediate_top_k",
-    ]),
 ];
 
-pub fn check(context: &Context) -> Result<()> {
-    let (models, mut tally) = (transformers(context)?.join("models"), Tally::default());
-    for (model, names) in MODELS {
+pub fn check(context: &CheckContext) -> Result<()> {
+    let models = transformers(context)?.join("models");
+    let mut tally = SettingCounts::default();
+    for (model, variants) in variants_by_folder() {
+        let harmless = harmless(HARMLESS, &CHECKS[variants[0].family].harmless.config);
         for setting in settings_in(&models.join(model), model)? {
-            let fate = names.iter().map(|name| fate(&subject(name), &setting)).min();
-            tally.add(model, &setting, fate.unwrap_or(Fate::Ignored), HARMLESS);
+            let fate = variants.iter().map(|variant| fate(&subject(variant), &setting)).min();
+            tally.add(model, &setting, fate.unwrap_or(Fate::Ignored), &harmless);
         }
     }
     tally.verdict()
 }
 
-/// Qwen's window would otherwise start past the last layer.
-fn subject(name: &str) -> Json {
-    merged(tiny(name), json!({ "max_window_layers": 0 }))
+/// Each of transformers' folders, and the variants that use its settings between them.
+fn variants_by_folder() -> BTreeMap<&'static str, Vec<&'static Variant>> {
+    let mut folders = BTreeMap::<_, Vec<_>>::new();
+    for variant in distinct() {
+        if let Some(reason) = variant.exception(Aspect::Settings) {
+            println!("  {} is exempt. {reason}", variant.name);
+            continue;
+        }
+        let model_type = variant.config["model_type"].as_str().unwrap_or_default();
+        folders.entry(model_type.trim_end_matches("_text")).or_default().push(variant);
+    }
+    folders
 }
 
-fn transformers(context: &Context) -> Result<PathBuf> {
+/// Qwen's window would otherwise start past the last layer.
+fn subject(variant: &Variant) -> Json {
+    merged(variant.config.clone(), json!({ "max_window_layers": 0 }))
+}
+
+fn transformers(context: &CheckContext) -> Result<PathBuf> {
     let python = context.peers.folder().join("venv/lib").read_dir()?.next().ok_or("there is no Python")??;
     Ok(python.path().join("site-packages/transformers"))
 }
@@ -140,18 +132,20 @@ fn fate(config: &Json, setting: &str) -> Fate {
 }
 
 /// A published config of one of our classes is never refused for a setting.
-pub fn published(context: &Context) -> Result<()> {
-    let Some(folder) = context.outside_data("families/configs") else { return Ok(()) };
+pub fn published(context: &CheckContext) -> Result<()> {
+    let Some(folder) = context.outside_data("families/configs") else {
+        return context.skip("../shared/families/configs is not there");
+    };
     let mut accepted = 0;
-    for entry in folder.read_dir()? {
-        let path = entry?.path();
+    let mut unknown = 0;
+    for path in entries(&folder)? {
         let config: Json = hf2q_formats::json::read(&path)?;
         match described(&config) {
             Ok(_) => accepted += 1,
-            Err(Error::UnknownArchitecture { .. }) => {}
+            Err(Error::UnknownArchitecture { .. }) => unknown += 1,
             Err(error) => return Err(format!("{}: {error}", path.display()).into()),
         }
     }
-    println!("  {accepted} published configs are accepted");
+    println!("  {accepted} published configs are accepted, and {unknown} are of other families");
     if accepted == 0 { Err("there are no configs of our classes".into()) } else { Ok(()) }
 }

@@ -9,10 +9,10 @@ use hf2q_formats::gguf::{File, Metadata, TensorSpec, Value, Writer};
 use hf2q_models::{Description, Role, describe_checkpoint, describe_gguf, towers};
 use hf2q_quant::BlockType;
 
-use super::tiny::{NAMES, OTHER_NAMES, tiny};
-use super::{Fate, Harmless, Tally, names_after};
+use super::{Fate, Harmless, SettingCounts, harmless, names_after};
 use crate::Result;
-use crate::conformance::Context;
+use crate::conformance::CheckContext;
+use crate::conformance::tiny::{CHECKS, distinct};
 
 #[rustfmt::skip]
 const HARMLESS: Harmless = &[
@@ -23,55 +23,40 @@ const HARMLESS: Harmless = &[
     ("it counts experts or their groups, and there are none", &["expert_used_count", "expert_group_used_count"]),
     ("llama.cpp only prints it", &["rope.scaling.finetuned", "classifier.output_labels"]),
     ("it applies only with YaRN", &["rope.scaling.original_context_length"]),
-    ("text has one position on every axis", &["dflash:rope.dimension_sections"]),
-    ("there is no rope", &["bert:rope.freq_base", "bert:rope.dimension_count"]),
-    ("a classifier's tensors decide", &["bert:pooling_type"]),
-    ("a draft block's tensors decide", &["deepseek4:nextn_predict_layers"]),
-    ("it is for sound", &["clip:has_audio_encoder", "clip:has_gen_audio_encoder"]),
-    ("its other name is there, and wins", &["clip:projector_type", "clip:vision.projector_type", "deepseek4:rope.scale_linear"]),
-    ("Gemma's images fill one area", &["clip:vision.image_size", "clip:vision.image_min_pixels"]),
+    ("it is for sound", &["has_audio_encoder", "has_gen_audio_encoder"]),
+    ("its other name is there, and wins", &["projector_type", "vision.projector_type"]),
 ];
 
-type Read = fn(&Arc<File>) -> std::result::Result<Metadata, hf2q_models::Error>;
+type ReadSettings = fn(&Arc<File>) -> std::result::Result<Metadata, hf2q_models::Error>;
 
 /// A tiny model whose keys can be changed.
-struct Subject {
+struct ProbedFile {
     architecture: String,
     metadata: Metadata,
     tensors: Vec<TensorSpec>,
     /// Gives the settings as they were taken.
-    read: Read,
+    read: ReadSettings,
     path: PathBuf,
 }
 
-pub fn check(context: &Context) -> Result<()> {
-    let (source, path) = (context.peers.llama_source(), context.scratch("probe.gguf"));
-    let mut tally = Tally::default();
-    let mut judge = |subject: Subject, keys: BTreeSet<String>| -> Result<()> {
-        let usual = subject.settings(&subject.metadata)??;
-        for key in keys {
-            let short = key.strip_prefix(&format!("{}.", subject.architecture)).unwrap_or(&key);
-            tally.add(&subject.architecture, short, subject.fate(&key, &usual)?, HARMLESS);
-        }
-        Ok(())
-    };
-    for name in NAMES.into_iter().chain(OTHER_NAMES) {
-        let description = describe_checkpoint(&tiny(name), None, None)?;
-        let subject = Subject::new(description, |file| Ok(describe_gguf(file)?.metadata), &path);
-        let keys = model_keys(&source, &subject.architecture)?;
-        judge(subject, keys)?;
-    }
-    for name in ["qwen3-vl", "gemma4-vision"] {
-        let projector = towers::describe(&tiny(name), None, None)?.ok_or("the model has no tower")?;
-        let mut subject =
-            Subject::new(projector.description, |file| Ok(towers::load_with_settings(file)?.1), &path);
+pub fn check(context: &CheckContext) -> Result<()> {
+    let source = context.peers.llama_source();
+    let path = context.scratch("probe.gguf");
+    let mut tally = SettingCounts::default();
+    for variant in distinct() {
+        let harmless = harmless(HARMLESS, &CHECKS[variant.family].harmless.gguf);
+        let description = describe_checkpoint(&variant.config, None, None)?;
+        let model = ProbedFile::new(description, |file| Ok(describe_gguf(file)?.metadata), &path);
+        model.judge(model_keys(&source, &variant.architecture)?, &harmless, &mut tally)?;
+
+        let Some(projector) = towers::describe(&variant.config, None, None)? else { continue };
+        let mut tower =
+            ProbedFile::new(projector.description, |file| Ok(towers::load_with_settings(file)?.1), &path);
         let (patch_matrix, shape) = projector.patch_shape;
-        subject
-            .tensors
-            .iter_mut()
-            .filter(|spec| spec.name == patch_matrix)
-            .for_each(|spec| spec.shape = shape.clone());
-        judge(subject, projector_keys(&source)?)?;
+        if let Some(spec) = tower.tensors.iter_mut().find(|spec| spec.name == patch_matrix) {
+            spec.shape = shape;
+        }
+        tower.judge(projector_keys(&source)?, &harmless, &mut tally)?;
     }
     tally.verdict()
 }
@@ -108,8 +93,8 @@ fn projector_keys(source: &Path) -> Result<BTreeSet<String>> {
     Ok(keys.filter(|key| key.starts_with("clip.") && !is_for_sound(key)).collect())
 }
 
-impl Subject {
-    fn new(Description { metadata, specs, .. }: Description, read: Read, path: &Path) -> Subject {
+impl ProbedFile {
+    fn new(Description { metadata, specs, .. }: Description, read: ReadSettings, path: &Path) -> ProbedFile {
         let architecture =
             metadata.get("general.architecture").and_then(Value::as_str).unwrap_or_default().to_owned();
         let listed = |spec: hf2q_models::WeightSpec| {
@@ -117,13 +102,27 @@ impl Subject {
                 if matches!(spec.role, Role::ExpertTable { .. }) { BlockType::I32 } else { BlockType::F32 };
             TensorSpec { name: spec.name, shape: spec.shape, ty: ty.into() }
         };
-        Subject {
+        ProbedFile {
             architecture,
             metadata,
             tensors: specs.into_iter().map(listed).collect(),
             read,
             path: path.to_owned(),
         }
+    }
+
+    fn judge(
+        &self,
+        keys: BTreeSet<String>,
+        harmless: &BTreeSet<&str>,
+        tally: &mut SettingCounts,
+    ) -> Result<()> {
+        let usual = self.settings(&self.metadata)??;
+        for key in keys {
+            let short = key.strip_prefix(&format!("{}.", self.architecture)).unwrap_or(&key);
+            tally.add(&self.architecture, short, self.fate(&key, &usual)?, harmless);
+        }
+        Ok(())
     }
 
     fn settings(&self, metadata: &Metadata) -> Result<std::result::Result<Metadata, hf2q_models::Error>> {

@@ -1,14 +1,13 @@
-//! Every setting that the peers read for our models is obeyed, refused, or listed here as harmless.
+//! Every setting that the peers read for our models is obeyed, refused, or listed as harmless: here, or
+//! in the family's `checks.toml`.
 //!
 //! The settings come from the peers' source. Each is given odd values in a tiny model, and counts as ignored if
 //! the model is still accepted and described as before.
 
 mod config;
 mod gguf;
-#[path = "../../../../crates/models/tests/families/tiny.rs"]
-mod tiny;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::Result;
 
@@ -25,35 +24,31 @@ enum Fate {
     Ignored,
 }
 
-/// A reason, and the settings that it holds for. `MODEL:SETTING` holds for models whose names start so.
+/// A reason, and the settings that it holds for.
 type Harmless = &'static [(&'static str, &'static [&'static str])];
 
 #[derive(Default)]
-struct Tally {
+struct SettingCounts {
     obeyed: usize,
     refused: usize,
     harmless: usize,
     ignored: BTreeSet<String>,
 }
 
-impl Tally {
-    fn add(&mut self, model: &str, setting: &str, fate: Fate, harmless: Harmless) {
-        let applies = |entry: &&str| {
-            let (start, name) = entry.split_once(':').unwrap_or(("", entry));
-            name == setting && model.starts_with(start)
-        };
+impl SettingCounts {
+    fn add(&mut self, model: &str, setting: &str, fate: Fate, harmless: &BTreeSet<&str>) {
         match fate {
             Fate::Obeyed => self.obeyed += 1,
             Fate::Refused => self.refused += 1,
-            Fate::Ignored if harmless.iter().any(|(_, entries)| entries.iter().any(applies)) => {
-                self.harmless += 1
+            Fate::Ignored if harmless.contains(setting) => self.harmless += 1,
+            Fate::Ignored => {
+                self.ignored.insert(format!("{model}:{setting}"));
             }
-            Fate::Ignored => drop(self.ignored.insert(format!("{model}:{setting}"))),
         }
     }
 
     fn verdict(self) -> Result<()> {
-        let Tally { obeyed, refused, harmless, ignored } = self;
+        let SettingCounts { obeyed, refused, harmless, ignored } = self;
         println!("  counted for each model, {obeyed} are obeyed, {refused} refused and {harmless} harmless");
         if !ignored.is_empty() {
             return Err(format!("these are ignored: {}", Vec::from_iter(ignored).join(" ")).into());
@@ -63,6 +58,12 @@ impl Tally {
         }
         Ok(())
     }
+}
+
+/// The settings that are harmless in every family, with a family's own.
+fn harmless(common: Harmless, own: &BTreeMap<String, Vec<String>>) -> BTreeSet<&str> {
+    let common = common.iter().flat_map(|(_, settings)| settings.iter().copied());
+    common.chain(own.values().flatten().map(String::as_str)).collect()
 }
 
 /// The name that follows each `marker`.

@@ -1,60 +1,11 @@
-"""Qwen2, Qwen3 and Qwen3.5, each dense and with experts."""
+"""Qwen3.5: dense, with experts, and with its image tower, whose heads of 72 channels fit no vector or tile."""
 
-from .checkpoint import EXPERTS, HIDDEN, Checkpoint
-from .parts import attention, decoder_config, experts, head_norms, layer_norms, mlp, tower, trunk
+from functools import partial
+
+from .checkpoint import HIDDEN, Checkpoint, Generators
+from .parts import attention, decoder_config, head_norms, layer_norms, tower, trunk
+from .qwen3 import MIXTURE, SHARED, feed_forward, qwen_tower
 from .vocabularies import qwen_tokenizer
-
-MIXTURE = {"num_experts": EXPERTS, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
-SHARED = {"shared_expert_intermediate_size": 512}
-
-
-def feed_forward(c: Checkpoint, layer: str, moe: bool, shared: bool, packed: bool = False) -> None:
-    if not moe:
-        mlp(c, f"{layer}.mlp", 512)
-        return
-    c.linear(f"{layer}.mlp.gate", EXPERTS, HIDDEN, 2.0)
-    experts(c, f"{layer}.mlp.experts", 256, packed)
-    if shared:
-        c.linear(f"{layer}.mlp.shared_expert_gate", 1, HIDDEN)
-        mlp(c, f"{layer}.mlp.shared_expert", 512)
-
-
-def qwen(c: Checkpoint, version: int, moe: bool = False, published: str | None = None) -> None:
-    head = 128 if version == 3 else 64
-    template = "Qwen-Qwen3-0.6B.jinja" if version == 3 else "Qwen-Qwen2.5-7B-Instruct.jinja"
-    ids = qwen_tokenizer(c, template, published, pin=version == 2 and not moe)
-    c.config = decoder_config(c, 4, head) | ids
-    c.config |= {
-        "architectures": [f"Qwen{version}{'Moe' if moe else ''}ForCausalLM"],
-        "model_type": f"qwen{version}{'_moe' if moe else ''}",
-        "intermediate_size": 512,
-        "rope_theta": 1000000.0,
-        "rope_scaling": None,
-        "sliding_window": None,
-        "use_sliding_window": False,
-        "tie_word_embeddings": not moe,
-        "torch_dtype": "bfloat16",
-    }
-    if moe:
-        c.config |= MIXTURE | {
-            "norm_topk_prob": version == 3,
-            "decoder_sparse_step": 1,
-            "mlp_only_layers": [],
-        }
-    if version == 2:
-        del c.config["head_dim"], c.config["attention_bias"]
-        yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
-        c.config |= SHARED if moe else {"rope_scaling": yarn}
-    trunk(c, tied=not moe)
-    for layer in (f"model.layers.{i}" for i in range(4)):
-        layer_norms(c, layer)
-        attention(c.linear, layer, head)
-        feed_forward(c, layer, moe, shared=version == 2)
-        if version == 3:
-            head_norms(c, layer, head)
-            continue
-        for part, heads in (("q", 4), ("k", 2), ("v", 2)):
-            c.put(f"{layer}.self_attn.{part}_proj.bias", (heads * head,), 0.5)
 
 
 def delta_net(c: Checkpoint, net: str, key_heads: int, value_heads: int, dim: int) -> None:
@@ -115,4 +66,19 @@ def qwen35(c: Checkpoint, moe: bool = False) -> None:
     for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
         c.norm(f"mtp.{name}", HIDDEN, 0.0)
     # The prompt is longer than the 64 tokens that transformers' delta rule takes at once.
-    c.ignored, c.shards, c.prompt_tokens = (*c.ignored, "mtp."), 2, 80
+    c.prompt_tokens = 80
+    c.ignored += ("mtp.",)
+    c.shards = 2
+
+
+def qwen35_vl(c: Checkpoint) -> None:
+    qwen35(c)
+    c.ignored = ("mtp.",)
+    qwen_tower(c, 72, [], 1 << 20)
+
+
+CHECKPOINTS: Generators = {
+    "qwen35": qwen35,
+    "qwen35-moe": partial(qwen35, moe=True),
+    "qwen35-vl": qwen35_vl,
+}

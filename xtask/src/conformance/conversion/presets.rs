@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::Context;
+use super::CheckContext;
 use crate::Result;
+use crate::conformance::context::{fingerprint, name_of};
 use crate::process::Run;
 
 const PEER_SCRIPT: &str = "oracles/peer_conversion.py";
@@ -19,7 +20,7 @@ const WORKERS: [&[&str]; 3] =
     [&[], &["--threads", "3", "--isa", "avx2"], &["--threads", "1", "--isa", "portable"]];
 
 /// A case is a preset, alone or with `+gguf` or `+dat` for the peer's importance matrix in that format.
-pub struct Cases {
+pub struct PresetCases {
     pub checkpoint: PathBuf,
     /// Where the peer's listings and importance matrices are kept.
     pub results: PathBuf,
@@ -27,26 +28,33 @@ pub struct Cases {
 }
 
 /// Makes what is not yet kept, in one run of Python.
-pub fn make_peers_side(context: &Context, all: &[&Cases]) -> Result<()> {
+pub fn make_peers_side(context: &CheckContext, all: &[&PresetCases]) -> Result<()> {
     let mut script = context.peers.python(PEER_SCRIPT);
     script.arg("convert");
-    for Cases { checkpoint, results, names } in all {
+    for PresetCases { checkpoint, results, names } in all {
         script.arg("--job").args([checkpoint, results]).arg(names.join(","));
     }
-    script.captured().map(drop)
+    script.succeeds()
 }
 
-impl Cases {
-    pub fn new(context: &Context, checkpoint: &Path, name: &str, names: Vec<String>) -> Cases {
-        let results = context.peers.folder().join(format!("results/{name}-cases"));
-        Cases { checkpoint: checkpoint.to_owned(), results, names }
+impl PresetCases {
+    pub fn new(context: &CheckContext, checkpoint: &Path, names: Vec<String>) -> Result<PresetCases> {
+        let folder = format!("results/{}-cases-{}", name_of(checkpoint), fingerprint(&[], checkpoint)?);
+        Ok(PresetCases {
+            checkpoint: checkpoint.to_owned(),
+            results: context.peers.folder().join(folder),
+            names,
+        })
     }
 
     /// Fails unless each case is equal or refused by both. `also` is given each case and our file.
-    pub fn compare(&self, context: &Context, also: &dyn Fn(&str, &Path) -> Result<()>) -> Result<()> {
+    pub fn compare(&self, context: &CheckContext, also: &dyn Fn(&str, &Path) -> Result<()>) -> Result<()> {
         // A small checkpoint is worth converting with every choice of workers.
         let is_small = !self.checkpoint.starts_with(context.peers.checkpoint(""));
-        let (mut batch, mut bytes, mut refused) = (Vec::new(), 0, Vec::new());
+        let tries = if is_small { WORKERS.len() } else { 1 };
+        let mut batch = Vec::new();
+        let mut bytes = 0;
+        let mut refused = Vec::new();
         for (index, case) in self.names.iter().enumerate() {
             let theirs: Value =
                 serde_json::from_slice(&std::fs::read(self.results.join(format!("{case}.json")))?)?;
@@ -63,7 +71,7 @@ impl Cases {
                 (Ok(()), true) => return Err(format!("{case}: only the peer refuses it").into()),
                 (made, _) => made?,
             }
-            for other in (1..WORKERS.len()).filter(|_| is_small) {
+            for other in 1..tries {
                 let again = context.scratch("again.gguf");
                 self.convert(context, case, index + other, &again)?;
                 if std::fs::read(&again)? != std::fs::read(&file)? {
@@ -81,8 +89,8 @@ impl Cases {
             }
         }
         compare_batch(context, batch)?;
-        let (name, equal) =
-            (self.checkpoint.file_name().unwrap_or_default(), self.names.len() - refused.len());
+        let name = self.checkpoint.file_name().unwrap_or_default();
+        let equal = self.names.len() - refused.len();
         println!(
             "  {}: {equal} cases are equal in every tensor and key; both refuse {refused:?}",
             name.display()
@@ -90,7 +98,7 @@ impl Cases {
         Ok(())
     }
 
-    fn convert(&self, context: &Context, case: &str, workers: usize, file: &Path) -> Result<()> {
+    fn convert(&self, context: &CheckContext, case: &str, workers: usize, file: &Path) -> Result<()> {
         let (preset, format) =
             case.split_once('+').map_or((case, None), |(preset, format)| (preset, Some(format)));
         let mut convert = context.hf2q();
@@ -98,11 +106,11 @@ impl Cases {
         if let Some(format) = format {
             convert.arg("--imatrix").arg(self.results.join(format!("imatrix.{format}")));
         }
-        convert.args(WORKERS[workers % WORKERS.len()]).captured().map(drop)
+        convert.args(WORKERS[workers % WORKERS.len()]).succeeds()
     }
 }
 
-fn compare_batch(context: &Context, batch: Vec<(PathBuf, Value)>) -> Result<()> {
+fn compare_batch(context: &CheckContext, batch: Vec<(PathBuf, Value)>) -> Result<()> {
     if batch.is_empty() {
         return Ok(());
     }
@@ -112,7 +120,8 @@ fn compare_batch(context: &Context, batch: Vec<(PathBuf, Value)>) -> Result<()> 
     for (index, (file, theirs)) in batch.iter().enumerate() {
         let differing = differences(&ours[index], theirs)?;
         if !differing.is_empty() {
-            let (case, shown) = (file.file_stem().unwrap_or_default(), &differing[..differing.len().min(6)]);
+            let case = file.file_stem().unwrap_or_default();
+            let shown = &differing[..differing.len().min(6)];
             faults.push(format!("{} differences in {}:{}", differing.len(), case.display(), shown.concat()));
         }
         std::fs::remove_file(file)?;
