@@ -90,6 +90,9 @@ fn alone_batched_cached_preempted_and_restored_give_the_same_tokens() {
             together(&cramped, "preempted");
             cramped.load().set_aside > 0
         };
-        assert!((0..50).any(has_preempted), "{name}");
+        // Where every layer has a window, a request's state stops growing, and the least memory holds them all.
+        let grows = model.graph().logs().iter().any(|log| log.window.is_none());
+        let rounds = if grows { 50 } else { 1 };
+        assert!((0..rounds).any(has_preempted) || !grows, "{name}");
     }
 }
