@@ -100,7 +100,7 @@ impl Intake {
         self.check(&request, choices)?;
         let places = (0..choices).map(|_| self.take_place()).collect::<Result<Vec<_>, _>>()?;
         let is_chat = matches!(request.prompt, Prompt::Chat(_));
-        let (Prompted { tokens, mut landmarks, form }, placed) =
+        let (Prompted { tokens, snapshot_points: mut landmarks, form }, placed) =
             self.tokenize(std::mem::take(&mut request.prompt), &request.images, true)?;
         if tokens.is_empty() {
             return Err(Refusal::EmptyPrompt);
@@ -166,7 +166,10 @@ impl Intake {
             .map(|viewer| viewer.place_in_raw(&mut tokens, &self.tokenizer, images, marked))
             .transpose()?;
         let landmarks = wants_landmarks.then_some(tokens.len()).into_iter().collect();
-        Ok((Prompted { tokens, landmarks, form: Form::default() }, placed.unwrap_or_default()))
+        Ok((
+            Prompted { tokens, snapshot_points: landmarks, form: Form::default() },
+            placed.unwrap_or_default(),
+        ))
     }
 
     fn render(
@@ -189,8 +192,13 @@ impl Intake {
         if order.is_empty() && images.is_empty() {
             return Ok((prompted, Vec::new()));
         }
-        let placed =
-            self.viewer()?.place(&mut prompted.tokens, &mut prompted.landmarks, None, images, &order)?;
+        let placed = self.viewer()?.place(
+            &mut prompted.tokens,
+            &mut prompted.snapshot_points,
+            None,
+            images,
+            &order,
+        )?;
         Ok((prompted, placed))
     }
 

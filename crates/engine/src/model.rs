@@ -6,7 +6,7 @@ use std::sync::Arc;
 use hf2q_formats::FileChanged;
 use hf2q_formats::gguf::{self, Metadata};
 use hf2q_graph::Graph;
-use hf2q_models::drafters::{self, Drafting, Target};
+use hf2q_models::drafters::{self, DraftTarget, Drafting};
 use hf2q_models::{Embedding, Loaded, Pooling, towers};
 use hf2q_state::Fingerprint;
 use hf2q_text::Tokenizer;
@@ -108,7 +108,7 @@ impl Model {
         let apart = compute.on_device(|device| Ok(device.exact_rows() < STEP_ROWS))?;
         let architecture =
             self.metadata().get("general.architecture").and_then(gguf::Value::as_str).unwrap_or("");
-        Ok(drafters::attach(&self.head_file()?, Target { graph: self.graph(), architecture, apart })?)
+        Ok(drafters::attach(&self.head_file()?, DraftTarget { graph: self.graph(), architecture, apart })?)
     }
 
     /// The same model, whose memory plan leaves this many bytes more for what runs beside it.

@@ -7,7 +7,7 @@ use hf2q_formats::gguf::{self, Metadata, Value};
 use serde_json::Value as Json;
 
 use crate::drafting::wrong_target;
-pub use crate::drafting::{Drafting, NEXT_STATE, Style, Target};
+pub use crate::drafting::{DraftStyle, DraftTarget, Drafting, NEXT_STATE};
 use crate::stores::GgufStore;
 use crate::{ARCHITECTURE, Error, class_of, deepseek4, dflash, family_of};
 
@@ -33,7 +33,7 @@ pub fn is_drafter_config(config: &Json) -> bool {
 }
 
 /// The drafter in a file, which may be the target's own. `None` if it has none.
-pub fn attach(file: &Arc<gguf::File>, target: Target) -> Result<Option<Drafting>, Error> {
+pub fn attach(file: &Arc<gguf::File>, target: DraftTarget) -> Result<Option<Drafting>, Error> {
     let (family, keys) = family_of(file)?;
     family.attach.map_or(Ok(None), |attach| attach(keys, &GgufStore(file), target))
 }

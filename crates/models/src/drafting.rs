@@ -21,11 +21,11 @@ pub struct Drafting {
     pub target: Graph,
     /// Planned on the target's state. Its output is logits.
     pub draft: Graph,
-    pub style: Style,
+    pub style: DraftStyle,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Style {
+pub enum DraftStyle {
     /// One step turns the last token and some masks into a draft for each mask.
     Block {
         mask_token: u32,
@@ -45,7 +45,7 @@ pub enum Style {
 
 /// The model that a drafter serves.
 #[derive(Clone, Copy)]
-pub struct Target<'a> {
+pub struct DraftTarget<'a> {
     pub graph: &'a Graph,
     pub architecture: &'a str,
     /// See [`Graph::extended`].
@@ -61,10 +61,11 @@ pub(crate) trait DrafterFamily: Sized {
     fn outline(&self) -> Outline;
     fn weights<W>(&self, tensors: &mut Tensors<W>) -> Result<Self::Weights<W>, Error>;
     /// `None` if the file has left the drafter out.
-    fn attach(&self, weights: &Self::Weights<Weight>, target: Target) -> Result<Option<Drafting>, Error>;
+    fn attach(&self, weights: &Self::Weights<Weight>, target: DraftTarget)
+    -> Result<Option<Drafting>, Error>;
 }
 
-impl Target<'_> {
+impl DraftTarget<'_> {
     /// Its embedding and its output head, which must be `hidden` wide.
     pub(crate) fn tables(&self, hidden: usize) -> Result<[&Weight; 2], Error> {
         const PREDICTS: &str = "a model that predicts tokens";

@@ -44,14 +44,14 @@ use hf2q_graph::Graph;
 use serde_json::Value as Json;
 
 pub use class::Class;
-pub use embedding::{Chat, Embedding};
+pub use embedding::{ChatEnding, Embedding};
 pub use error::Error;
 use keys::Keys;
 pub use mlx::{MlxLayout, MlxTensor};
 pub use origin::{Assembly, Origin, Transform};
 pub use outline::Pooling;
 pub use registration::Registration;
-pub use spec::{Role, SourceTensor, Typical, WeightSpec};
+pub use spec::{SourceTensor, TensorRole, Typical, WeightSpec};
 use stores::{ConfigAlone, GgufStore, TensorStore};
 
 /// Every family. A new one is a folder and a line here. The tests and the conformance checks run what this lists.

@@ -4,7 +4,7 @@ use hf2q_formats::gguf::Metadata;
 use hf2q_graph::{Graph, Weight};
 
 use crate::class::Class;
-use crate::drafting::{DrafterFamily, Drafting, Target};
+use crate::drafting::{DraftTarget, DrafterFamily, Drafting};
 use crate::embedding::Embedding;
 use crate::family::Family;
 use crate::keys::Keys;
@@ -28,7 +28,7 @@ pub struct Registration {
     pub is_drafter: bool,
 }
 
-type Attach = fn(Keys, &dyn TensorStore<Weight = Weight>, Target) -> Result<Option<Drafting>, Error>;
+type Attach = fn(Keys, &dyn TensorStore<Weight = Weight>, DraftTarget) -> Result<Option<Drafting>, Error>;
 
 impl Registration {
     pub(crate) const fn of<F: Family>(folder: &'static str) -> Registration {
@@ -97,7 +97,7 @@ fn description<W>(metadata: Metadata, tensors: Tensors<W>, outline: Outline) -> 
 fn attach<D: DrafterFamily>(
     mut keys: Keys,
     store: &dyn TensorStore<Weight = Weight>,
-    target: Target,
+    target: DraftTarget,
 ) -> Result<Option<Drafting>, Error> {
     let config = D::config(&mut keys)?;
     keys.finish()?;

@@ -5,7 +5,7 @@ use crate::origin::{Assembly, Map, Origin, SourcePart, Transform, width_of};
 /// What a tensor is for. A quantization recipe sees nothing else of the model.
 /// The matrices of routed experts have the roles of a dense layer's, and three axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Role {
+pub enum TensorRole {
     Embedding,
     Output,
     AttnQ,
@@ -53,7 +53,7 @@ pub struct WeightSpec {
     pub origin: Origin,
     /// Outermost axis first: a matrix is `[outputs, inputs]`.
     pub shape: Vec<usize>,
-    pub role: Role,
+    pub role: TensorRole,
     /// The layer that holds it, if one does.
     pub layer: Option<usize>,
 }
@@ -94,10 +94,10 @@ impl WeightSpec {
     /// What the GGUF tensor might hold. A matrix keeps the size of its input.
     pub fn typical(&self) -> Typical {
         let (mean, deviation) = match (self.role, &self.shape[..]) {
-            (Role::ExpertTable { experts }, _) => return Typical::Below(experts),
-            (Role::Norm, _) => (1.0, 0.1),
-            (Role::Bound { upper }, _) => (if upper { 2.0 } else { -2.0 }, 0.1),
-            (Role::Decay, _) => (-0.5, 0.1),
+            (TensorRole::ExpertTable { experts }, _) => return Typical::Below(experts),
+            (TensorRole::Norm, _) => (1.0, 0.1),
+            (TensorRole::Bound { upper }, _) => (if upper { 2.0 } else { -2.0 }, 0.1),
+            (TensorRole::Decay, _) => (-0.5, 0.1),
             (_, [_, .., columns]) => (0.0, (*columns as f32).sqrt().recip()),
             _ => (0.0, 0.1),
         };
@@ -136,7 +136,10 @@ impl WeightSpec {
         let is_multiplied = self.shape.len() > 1
             && !matches!(
                 self.role,
-                Role::Embedding | Role::Router | Role::Precise | Role::ExpertTable { .. }
+                TensorRole::Embedding
+                    | TensorRole::Router
+                    | TensorRole::Precise
+                    | TensorRole::ExpertTable { .. }
             );
         let stem = self.name.strip_suffix("weight")?;
         is_multiplied.then(|| format!("{stem}{kind}"))
@@ -174,8 +177,8 @@ impl WeightSpec {
         let mut whole = WeightSpec { name, ..specs[0].clone() };
         whole.shape[0] = specs.iter().map(WeightSpec::height).sum();
         // Queries and keys that lie with values are quantized as those are.
-        if specs.iter().any(|spec| spec.role == Role::AttnV) {
-            whole.role = Role::AttnV;
+        if specs.iter().any(|spec| spec.role == TensorRole::AttnV) {
+            whole.role = TensorRole::AttnV;
         }
         let parts = specs.iter().filter_map(WeightSpec::assembly).flat_map(|assembly| assembly.parts.clone());
         whole.edit(|assembly| assembly.parts = parts.collect())
@@ -185,8 +188,12 @@ impl WeightSpec {
     pub(crate) fn bias(&self) -> WeightSpec {
         let rename = |name: &str| format!("{}bias", name.strip_suffix("weight").unwrap_or(name));
         let shape = vec![self.height()];
-        let bias =
-            WeightSpec { name: rename(&self.name), shape: shape.clone(), role: Role::Bias, ..self.clone() };
+        let bias = WeightSpec {
+            name: rename(&self.name),
+            shape: shape.clone(),
+            role: TensorRole::Bias,
+            ..self.clone()
+        };
         bias.edit(|assembly| {
             for part in &mut assembly.parts {
                 part.tensor = rename(&part.tensor);

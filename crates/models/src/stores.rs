@@ -9,7 +9,7 @@ use hf2q_graph::{Weight, WeightBytes};
 use hf2q_quant::BlockType;
 
 use crate::Error;
-use crate::spec::{Role, WeightSpec};
+use crate::spec::{TensorRole, WeightSpec};
 
 /// Where a description's tensors are looked up.
 pub trait TensorStore {
@@ -108,7 +108,7 @@ impl TensorStore for Checkpoint {
     fn bind(&self, spec: &WeightSpec) -> Result<(), Error> {
         for (name, shape) in spec.assembly().into_iter().flat_map(|assembly| assembly.tensors()) {
             let tensor = self.tensors().get(&name).ok_or_else(|| missing(&name))?;
-            if tensor.is_integer() && !matches!(spec.role, Role::ExpertTable { .. }) {
+            if tensor.is_integer() && !matches!(spec.role, TensorRole::ExpertTable { .. }) {
                 return Err(Error::WrongType { name, found: tensor.storage.to_string() });
             }
             check_shape(&name, &tensor.shape, shape)?;
@@ -143,7 +143,7 @@ impl TensorStore for GgufStore<'_> {
         let tensor = self.0.tensor(&spec.name).ok_or_else(|| missing(&spec.name))?;
         check_shape(&spec.name, &tensor.shape, &spec.shape)?;
         let columns = spec.shape.last().copied().unwrap_or(1);
-        if let Role::ExpertTable { experts } = spec.role {
+        if let TensorRole::ExpertTable { experts } = spec.role {
             return expert_table(self.0, tensor, [spec.height(), columns], experts);
         }
         let ty = tensor.block_type()?;
@@ -171,8 +171,12 @@ impl TensorStore for GgufStore<'_> {
             return Ok(weight);
         };
         let count = if spec.shape.len() == 3 && tensor.elements() > 1 { spec.shape[0] } else { 1 };
-        let factors =
-            WeightSpec { name: tensor.name.clone(), shape: vec![count], role: Role::Norm, ..spec.clone() };
+        let factors = WeightSpec {
+            name: tensor.name.clone(),
+            shape: vec![count],
+            role: TensorRole::Norm,
+            ..spec.clone()
+        };
         Ok(weight.with_factors(&self.bind(&factors)?.decode()))
     }
 

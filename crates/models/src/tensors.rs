@@ -8,7 +8,7 @@ use hf2q_graph::{Value, Weight};
 
 use crate::Error;
 use crate::origin::{Assembly, EXPERT, Origin, SourcePart, Transform};
-use crate::spec::{Role, WeightSpec};
+use crate::spec::{TensorRole, WeightSpec};
 use crate::stores::TensorStore;
 
 /// A matrix, and its bias if it has one.
@@ -56,7 +56,7 @@ impl<'a, W> Tensors<'a, W> {
         source: &str,
         name: &str,
         shape: [usize; N],
-        role: Role,
+        role: TensorRole,
     ) -> Result<W, Error> {
         self.claim(self.spec(source, name, shape, role))
     }
@@ -67,7 +67,7 @@ impl<'a, W> Tensors<'a, W> {
         source: &str,
         name: &str,
         shape: [usize; N],
-        role: Role,
+        role: TensorRole,
     ) -> Result<W, Error> {
         self.claim(self.exact_spec(source, name, &shape, role))
     }
@@ -78,7 +78,7 @@ impl<'a, W> Tensors<'a, W> {
         source: &str,
         name: &str,
         shape: [usize; N],
-        role: Role,
+        role: TensorRole,
     ) -> Result<Option<W>, Error> {
         self.claim_if_there(self.spec(source, name, shape, role), false)
     }
@@ -89,7 +89,7 @@ impl<'a, W> Tensors<'a, W> {
         source: &str,
         name: &str,
         shape: [usize; 2],
-        role: Role,
+        role: TensorRole,
         transform: Transform,
         biased: bool,
     ) -> Result<Linear<W>, Error> {
@@ -126,7 +126,7 @@ impl<'a, W> Tensors<'a, W> {
         len: usize,
         values: Option<&[f32]>,
     ) -> Result<Option<Vec<f32>>, Error> {
-        let mut spec = self.spec("", name, [len], Role::Constant);
+        let mut spec = self.spec("", name, [len], TensorRole::Constant);
         let values = self.store.values(&spec)?.or(values.map(<[f32]>::to_vec));
         if let Some(values) = &values {
             spec.origin = Origin::Computed(values.clone());
@@ -186,16 +186,16 @@ impl<'a, W> Tensors<'a, W> {
         source: &str,
         name: &str,
         shape: [usize; N],
-        role: Role,
+        role: TensorRole,
     ) -> WeightSpec {
         self.exact_spec(&format!("{source}.weight"), &format!("{name}.weight"), &shape, role)
     }
 
     pub fn bias_spec(&self, source: &str, name: &str, len: usize) -> WeightSpec {
-        self.exact_spec(&format!("{source}.bias"), &format!("{name}.bias"), &[len], Role::Bias)
+        self.exact_spec(&format!("{source}.bias"), &format!("{name}.bias"), &[len], TensorRole::Bias)
     }
 
-    pub fn exact_spec(&self, source: &str, name: &str, shape: &[usize], role: Role) -> WeightSpec {
+    pub fn exact_spec(&self, source: &str, name: &str, shape: &[usize], role: TensorRole) -> WeightSpec {
         let part = self.part(source, shape);
         let origin = Origin::Checkpoint { name: part.tensor.clone(), assembly: Assembly::of(vec![part]) };
         WeightSpec { name: self.name(name), origin, shape: shape.to_vec(), role, layer: self.place.layer }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
-use crate::{Pixels, Size};
+use crate::{ImageSize, Pixels};
 
 pub const MAX_BYTES: usize = 32 << 20;
 /// A little more than a phone's largest photograph.
@@ -26,7 +26,7 @@ pub enum Error {
     #[error("it has more than {} MiB. Scale it down, or save it as a JPEG", MAX_BYTES >> 20)]
     TooManyBytes,
     #[error("it has {} by {} pixels, and the limit is {most} in all, or {MAX_SIDE} on a side. Scale it down", size.width, size.height)]
-    TooManyPixels { size: Size, most: usize },
+    TooManyPixels { size: ImageSize, most: usize },
     #[error("it cannot be read ({0}). Save it again, and send all of it")]
     Damaged(String),
 }
@@ -37,7 +37,7 @@ pub struct Image {
     bytes: Arc<Vec<u8>>,
     format: ImageFormat,
     orientation: Orientation,
-    size: Size,
+    size: ImageSize,
 }
 
 impl Image {
@@ -59,7 +59,7 @@ impl Image {
         })?;
         let is_turned = [Rotate90, Rotate270, Rotate90FlipH, Rotate270FlipH].contains(&orientation);
         let [width, height] = if is_turned { [height, width] } else { [width, height] };
-        let size = Size { width: width as usize, height: height as usize };
+        let size = ImageSize { width: width as usize, height: height as usize };
         let most = MAX_PIXELS.min((MAX_DECODED_BYTES / u64::from(color.bytes_per_pixel())) as usize);
         match size.area() {
             0 => Err(Error::Damaged("it has no pixels".to_owned())),
@@ -71,7 +71,7 @@ impl Image {
     }
 
     /// As it is shown, after the rotation that its tags ask for.
-    pub fn size(&self) -> Size {
+    pub fn size(&self) -> ImageSize {
         self.size
     }
 

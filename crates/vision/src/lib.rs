@@ -10,5 +10,5 @@ mod sizing;
 
 pub use file::{Error, Image, MAX_BYTES, MAX_PIXELS};
 pub use patches::Patching;
-pub use pixels::{Pixels, Size};
-pub use sizing::{Grid, Sizing};
+pub use pixels::{ImageSize, Pixels};
+pub use sizing::{CellGrid, ResizeRule};

@@ -2,7 +2,7 @@
 //! that the patches of one token are neighbours.
 
 use crate::pixels::CHANNELS;
-use crate::{Error, Grid, Image, Pixels, Size, Sizing};
+use crate::{CellGrid, Error, Image, ImageSize, Pixels, ResizeRule};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Patching {
@@ -10,7 +10,7 @@ pub struct Patching {
     pub patch: usize,
     /// The patches along a cell's side.
     pub merge: usize,
-    pub sizing: Sizing,
+    pub sizing: ResizeRule,
     /// A tower reads `(byte / 255 - mean) / deviation` of each channel.
     pub mean: [f32; CHANNELS],
     pub deviation: [f32; CHANNELS],
@@ -39,19 +39,19 @@ impl Patching {
         Self { sizing: self.sizing.with_cells(cells, self.side()), ..self }
     }
 
-    pub fn grid(&self, size: Size) -> Grid {
+    pub fn grid(&self, size: ImageSize) -> CellGrid {
         self.sizing.grid(size, self.side())
     }
 
     /// The image, decoded and resized to a grid.
-    pub fn pixels(&self, image: &Image, grid: Grid) -> Result<Pixels, Error> {
+    pub fn pixels(&self, image: &Image, grid: CellGrid) -> Result<Pixels, Error> {
         Ok(image
             .decode()?
-            .resized(Size { width: grid.columns * self.side(), height: grid.rows * self.side() }))
+            .resized(ImageSize { width: grid.columns * self.side(), height: grid.rows * self.side() }))
     }
 
     /// The row and the column of a patch, counted in patches.
-    pub fn place(&self, grid: Grid, patch: usize) -> [usize; 2] {
+    pub fn place(&self, grid: CellGrid, patch: usize) -> [usize; 2] {
         let cell = patch / self.cell_patches();
         let inside = patch % self.cell_patches();
         [

@@ -5,12 +5,12 @@ use image::DynamicImage;
 pub(crate) const CHANNELS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Size {
+pub struct ImageSize {
     pub width: usize,
     pub height: usize,
 }
 
-impl Size {
+impl ImageSize {
     pub fn area(self) -> usize {
         self.width.saturating_mul(self.height)
     }
@@ -18,14 +18,14 @@ impl Size {
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Pixels {
-    pub(crate) size: Size,
+    pub(crate) size: ImageSize,
     pub(crate) rgb: Vec<u8>,
 }
 
 impl Pixels {
     /// What is transparent shows white, as on a page.
     pub(crate) fn flatten(image: DynamicImage) -> Self {
-        let size = Size { width: image.width() as usize, height: image.height() as usize };
+        let size = ImageSize { width: image.width() as usize, height: image.height() as usize };
         if !image.color().has_alpha() {
             return Self { size, rgb: image.into_rgb8().into_raw() };
         }
@@ -41,7 +41,7 @@ impl Pixels {
         Self { size, rgb: bytes }
     }
 
-    pub fn size(&self) -> Size {
+    pub fn size(&self) -> ImageSize {
         self.size
     }
 

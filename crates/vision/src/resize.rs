@@ -4,7 +4,7 @@
 use std::iter::zip;
 
 use crate::pixels::CHANNELS;
-use crate::{Pixels, Size};
+use crate::{ImageSize, Pixels};
 
 /// The most bits after a weight's point, so that a sum fits in 32.
 const MAX_POINT: u32 = 22;
@@ -65,7 +65,7 @@ fn add(sums: &mut [i32], values: &[u8], weight: i16) {
 }
 
 impl Pixels {
-    pub fn resized(self, size: Size) -> Self {
+    pub fn resized(self, size: ImageSize) -> Self {
         // Widening a long, thin image first would take more memory than the image and the result together.
         let is_thin = size.width * self.size.height > 4 * (self.size.area() + size.area());
         if is_thin {
@@ -79,7 +79,7 @@ impl Pixels {
         if width == self.size.width {
             return self;
         }
-        let size = Size { width, ..self.size };
+        let size = ImageSize { width, ..self.size };
         let filter = Filter::new(self.size.width, width);
         let mut rgb = Vec::with_capacity(CHANNELS * size.area());
         for row in self.rgb.as_chunks::<CHANNELS>().0.chunks_exact(self.size.width) {
@@ -98,7 +98,7 @@ impl Pixels {
         if height == self.size.height {
             return self;
         }
-        let size = Size { height, ..self.size };
+        let size = ImageSize { height, ..self.size };
         let line = CHANNELS * self.size.width;
         let mut rgb = Vec::with_capacity(CHANNELS * size.area());
         let mut sums = vec![0; line];

@@ -1,15 +1,15 @@
 //! The size at which a tower sees an image. transformers' processors are the reference.
 
-use crate::Size;
+use crate::ImageSize;
 
 /// An image's cells. Each becomes one token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Grid {
+pub struct CellGrid {
     pub rows: usize,
     pub columns: usize,
 }
 
-impl Grid {
+impl CellGrid {
     pub fn cells(self) -> usize {
         self.rows * self.columns
     }
@@ -17,14 +17,14 @@ impl Grid {
 
 /// Areas are in pixels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sizing {
+pub enum ResizeRule {
     /// An image keeps its size, to the nearest cell, unless its area is outside these.
     Within { least: usize, most: usize },
     /// An image is scaled, up or down, to as much of this area as whole cells can fill.
     Filling(usize),
 }
 
-impl Sizing {
+impl ResizeRule {
     /// The most cells of an image, where a cell is `side` pixels wide.
     pub fn most_cells(self, side: usize) -> usize {
         let (Self::Within { most: area, .. } | Self::Filling(area)) = self;
@@ -40,8 +40,8 @@ impl Sizing {
         }
     }
 
-    /// It has from one cell to [`Sizing::most_cells`], however thin the image is.
-    pub fn grid(self, size: Size, side: usize) -> Grid {
+    /// It has from one cell to [`ResizeRule::most_cells`], however thin the image is.
+    pub fn grid(self, size: ImageSize, side: usize) -> CellGrid {
         let sides = [size.height as f64, size.width as f64];
         let area = size.area() as f64;
         let cell = side as f64;
@@ -65,9 +65,9 @@ impl Sizing {
         let most = self.most_cells(side);
         let [rows, columns] = [rows, columns].map(|count| (count as usize).clamp(1, most));
         if rows > columns {
-            Grid { rows: rows.min(most / columns).max(1), columns }
+            CellGrid { rows: rows.min(most / columns).max(1), columns }
         } else {
-            Grid { rows, columns: columns.min(most / rows).max(1) }
+            CellGrid { rows, columns: columns.min(most / rows).max(1) }
         }
     }
 }

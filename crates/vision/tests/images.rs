@@ -2,15 +2,15 @@
 
 use std::io::Cursor;
 
-use hf2q_vision::{Error, Grid, Image, MAX_BYTES, Patching, Size, Sizing};
+use hf2q_vision::{CellGrid, Error, Image, ImageSize, MAX_BYTES, Patching, ResizeRule};
 use image::codecs::jpeg::JpegEncoder;
 use image::{DynamicImage, ImageBuffer, ImageEncoder, ImageFormat, Luma, LumaA, Rgb, Rgba};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 const FORMATS: [ImageFormat; 4] = [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif];
-const QWEN: Sizing = Sizing::Within { least: 65_536, most: 16_777_216 };
-const GEMMA: Sizing = Sizing::Filling(280 * 48 * 48);
+const QWEN: ResizeRule = ResizeRule::Within { least: 65_536, most: 16_777_216 };
+const GEMMA: ResizeRule = ResizeRule::Filling(280 * 48 * 48);
 
 fn saved(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
     let mut file = Cursor::new(Vec::new());
@@ -53,7 +53,7 @@ fn a_photograph_is_turned_as_its_tags_say() {
 
     let image = Image::new(file).unwrap();
     let pixels = image.decode().unwrap();
-    assert_eq!([image.size(), pixels.size()], [Size { width: 16, height: 32 }; 2]);
+    assert_eq!([image.size(), pixels.size()], [ImageSize { width: 16, height: 32 }; 2]);
     let (top, bottom) = pixels.rgb().split_at(pixels.rgb().len() / 2);
     assert!(top.iter().all(|&value| value > 240) && bottom.iter().all(|&value| value < 15));
 }
@@ -80,7 +80,7 @@ fn grids_are_those_of_the_processors() {
         ("a line", GEMMA, 48, [2, 4000], [1, 280]),
     ];
     for (why, sizing, side, [height, width], [rows, columns]) in cases {
-        assert_eq!(sizing.grid(Size { width, height }, side), Grid { rows, columns }, "{why}");
+        assert_eq!(sizing.grid(ImageSize { width, height }, side), CellGrid { rows, columns }, "{why}");
     }
 }
 
@@ -88,7 +88,7 @@ fn grids_are_those_of_the_processors() {
 fn a_cells_patches_are_neighbours() {
     let patching = Patching { patch: 1, merge: 2, sizing: QWEN, mean: [0.0; 3], deviation: [1.0 / 255.0; 3] };
     let places = ImageBuffer::from_fn(4, 2, |x, y| Rgb([y as u8, x as u8, 7]));
-    let grid = Grid { rows: 1, columns: 2 };
+    let grid = CellGrid { rows: 1, columns: 2 };
     let pixels = patching.pixels(&Image::new(saved(places, ImageFormat::Png)).unwrap(), grid).unwrap();
     for (patch, [y, x]) in
         [[0, 0], [0, 1], [1, 0], [1, 1], [0, 2], [0, 3], [1, 2], [1, 3]].into_iter().enumerate()
@@ -104,7 +104,7 @@ proptest! {
 
     #[test]
     fn a_grid_is_within_its_budget(shifts in [0..26_u32, 0..26_u32], odd in 0..999_usize, cells in 1..5000_usize) {
-        let size = Size { width: (1 << shifts[0]) + odd, height: 1 << shifts[1] };
+        let size = ImageSize { width: (1 << shifts[0]) + odd, height: 1 << shifts[1] };
         for sizing in [QWEN, GEMMA] {
             let grid = sizing.with_cells(cells, 32).grid(size, 32);
             prop_assert!((1..=cells).contains(&grid.cells()), "{sizing:?} gave {grid:?}");
@@ -114,7 +114,7 @@ proptest! {
     #[test]
     fn resizing_keeps_a_plain_colour(from in [1..90_u32, 1..90_u32], to in [1..90_usize, 1..90_usize], colour: [u8; 3]) {
         let pixels = Image::new(saved(plain(from[0], from[1], colour), ImageFormat::Png)).unwrap().decode().unwrap();
-        let resized = pixels.resized(Size { width: to[0], height: to[1] });
+        let resized = pixels.resized(ImageSize { width: to[0], height: to[1] });
         prop_assert_eq!(resized.rgb(), colour.repeat(to[0] * to[1]));
     }
 

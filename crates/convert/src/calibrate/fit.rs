@@ -1,7 +1,7 @@
 //! `--fit`: the mix of types that has the least divergence within a size.
 
 use hf2q_engine::{Compute, Engine, EngineOptions, Settings, Size, Speculation};
-use hf2q_models::{Role, WeightSpec};
+use hf2q_models::{TensorRole, WeightSpec};
 use hf2q_quant::BlockType;
 use hf2q_tune::Offer;
 
@@ -23,7 +23,7 @@ fn types_for(spec: &WeightSpec) -> Vec<BlockType> {
     use BlockType::*;
     match (spec.width().is_multiple_of(Q4K.block_len()), spec.role) {
         (false, _) => vec![Q4_0, IQ4NL, Q4_1, Q5_0, Q5_1, Q8_0],
-        (true, Role::Embedding) => vec![Q2K, Q3K, IQ4XS, Q4K, Q5K, Q6K, Q8_0],
+        (true, TensorRole::Embedding) => vec![Q2K, Q3K, IQ4XS, Q4K, Q5K, Q6K, Q8_0],
         (true, _) => vec![
             IQ2XXS, IQ2XS, IQ2S, Q2K, IQ3XXS, Q3K, IQ3S, IQ4XS, IQ4NL, Q4K, Q4_1, Q5_0, Q5K, Q5_1, Q6K, Q8_0,
         ],

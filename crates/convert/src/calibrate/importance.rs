@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use hf2q_formats::imatrix::Imatrix;
-use hf2q_models::Role;
+use hf2q_models::TensorRole;
 
 use super::corpus::Corpus;
 use crate::gguf::{GgufPlan, PlannedTensor};
@@ -68,7 +68,7 @@ pub fn check(imatrix: &Imatrix, plan: &GgufPlan) -> Result<()> {
     for tensor @ PlannedTensor { spec, ty, .. } in plan.encoded() {
         let expected = tensor.importance_count();
         match imatrix.entries.get(&spec.name).map(|entry| entry.sums.len()) {
-            Some(found) if found != expected && spec.role != Role::Embedding => {
+            Some(found) if found != expected && spec.role != TensorRole::Embedding => {
                 return Err(Error::ImportanceSize { tensor: spec.name.clone(), found, expected });
             }
             None if plan.recipe.needs_importance(spec, *ty) => {

@@ -6,7 +6,7 @@ use std::iter::zip;
 
 use hf2q_formats::gguf::{Metadata, TensorSpec};
 use hf2q_formats::imatrix::{Entry, Imatrix};
-use hf2q_models::{Origin, Role, WeightSpec};
+use hf2q_models::{Origin, TensorRole, WeightSpec};
 use hf2q_quant::BlockType;
 use hf2q_tune::{Format, Formats};
 
@@ -77,7 +77,7 @@ impl PlannedTensor<'_> {
             name,
             shape: vec![values.len()],
             origin: Origin::Computed(values),
-            role: Role::Constant,
+            role: TensorRole::Constant,
             layer: spec.layer,
         };
         PlannedTensor {

@@ -46,7 +46,7 @@ pub fn projector_of<'a>(text: &SourceModel<'a>, preset: Preset) -> Result<Option
     };
     let described =
         towers::describe(&folder.config, folder.path.as_deref(), checkpoint).map_err(Error::Tower)?;
-    let Some(towers::Projector { mut description, patch_shape }) = described else {
+    let Some(towers::ProjectorDescription { mut description, patch_shape }) = described else {
         if folder.declares_tower() {
             tracing::warn!(
                 "the config declares an image tower, but its tensors are not there: the model will read only text"

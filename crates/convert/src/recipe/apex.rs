@@ -1,7 +1,7 @@
 //! The APEX tiers, by mudler and the LocalAI team: in a mixture of experts, the routed experts in the
 //! middle of the stack get the fewest bits, and what every token passes through gets the most.
 
-use hf2q_models::{Role, WeightSpec};
+use hf2q_models::{TensorRole, WeightSpec};
 use hf2q_quant::BlockType::{self, *};
 
 use super::is_routed;
@@ -39,7 +39,9 @@ impl Tier {
         let distance = block.min(blocks.saturating_sub(block + 1));
         match spec.role {
             _ if is_routed(spec) => self.routed[(distance / 5).min(2)],
-            Role::SharedGate | Role::SharedUp | Role::SharedDown => self.shared[usize::from(distance >= 5)],
+            TensorRole::SharedGate | TensorRole::SharedUp | TensorRole::SharedDown => {
+                self.shared[usize::from(distance >= 5)]
+            }
             _ => self.attention[usize::from(distance >= 3)],
         }
     }

@@ -16,7 +16,7 @@ use std::iter::zip;
 use apex::Tier;
 pub use error::RecipeError;
 use hf2q_formats::gguf::Value;
-use hf2q_models::{Description, Role, WeightSpec};
+use hf2q_models::{Description, TensorRole, WeightSpec};
 use hf2q_quant::BlockType;
 pub use overrides::Override;
 pub use preset::{FILE_TYPE, Preset, RECIPE, room_for_weights};
@@ -97,24 +97,24 @@ impl Facts {
             has_few_key_heads: sharing() >= Some(4),
             favours_values: model.favours_values,
             has_imatrix,
-            is_tied: model.specs.iter().all(|spec| spec.role != Role::Output),
+            is_tied: model.specs.iter().all(|spec| spec.role != TensorRole::Output),
         }
     }
 
     /// `None` for a tensor that is never quantized.
     fn kind_of(&self, spec: &WeightSpec) -> Option<MatrixKind> {
         let kind = match spec.role {
-            Role::Output => MatrixKind::Head,
-            Role::Embedding if self.is_tied => MatrixKind::Head,
-            Role::Embedding => MatrixKind::Embedding,
-            Role::AttnQ => MatrixKind::Query,
-            Role::AttnK => MatrixKind::Key,
-            Role::AttnV => MatrixKind::Value,
-            Role::AttnOut => MatrixKind::AttentionOut,
-            Role::FfnGate | Role::SharedGate => MatrixKind::Gate,
-            Role::FfnUp | Role::SharedUp => MatrixKind::Up,
-            Role::FfnDown | Role::SharedDown => MatrixKind::Down,
-            Role::Matrix => MatrixKind::Other,
+            TensorRole::Output => MatrixKind::Head,
+            TensorRole::Embedding if self.is_tied => MatrixKind::Head,
+            TensorRole::Embedding => MatrixKind::Embedding,
+            TensorRole::AttnQ => MatrixKind::Query,
+            TensorRole::AttnK => MatrixKind::Key,
+            TensorRole::AttnV => MatrixKind::Value,
+            TensorRole::AttnOut => MatrixKind::AttentionOut,
+            TensorRole::FfnGate | TensorRole::SharedGate => MatrixKind::Gate,
+            TensorRole::FfnUp | TensorRole::SharedUp => MatrixKind::Up,
+            TensorRole::FfnDown | TensorRole::SharedDown => MatrixKind::Down,
+            TensorRole::Matrix => MatrixKind::Other,
             _ => return None,
         };
         (spec.shape.len() > 1 && spec.height() > 1).then_some(kind)
@@ -123,7 +123,8 @@ impl Facts {
 
 /// Whether the tensor is a stack of routed experts.
 pub fn is_routed(spec: &WeightSpec) -> bool {
-    spec.shape.len() == 3 && matches!(spec.role, Role::FfnGate | Role::FfnUp | Role::FfnDown)
+    spec.shape.len() == 3
+        && matches!(spec.role, TensorRole::FfnGate | TensorRole::FfnUp | TensorRole::FfnDown)
 }
 
 /// How many matrices the tensor holds.
@@ -133,7 +134,7 @@ pub fn experts_in(spec: &WeightSpec) -> usize {
 
 /// Whether the tensor is a matrix that has a preset's float type, and not always f32.
 pub fn takes_float_type(spec: &WeightSpec) -> bool {
-    use Role::*;
+    use TensorRole::*;
     spec.shape.len() > 1
         && !matches!(spec.role, Router | Precise | ExpertTable { .. } | Norm | Bias | Decay | Constant)
 }
@@ -164,7 +165,7 @@ impl Recipe<'_> {
         if tier.is_some() && !model.specs.iter().any(is_routed) {
             return Err(RecipeError::NotAMixture { preset: self.preset.name() });
         }
-        let values = model.specs.iter().filter(|spec| spec.role == Role::AttnV).count();
+        let values = model.specs.iter().filter(|spec| spec.role == TensorRole::AttnV).count();
         let mut seen = HashMap::new();
         let mut wanted = |spec: &WeightSpec, kind: MatrixKind| {
             // As in `llama-quantize`, an overridden matrix is not counted, so it shifts the later ones.
@@ -198,7 +199,7 @@ impl Recipe<'_> {
     /// Whether encoding this tensor as `ty` is refused without its importances.
     pub fn needs_importance(&self, spec: &WeightSpec, ty: BlockType) -> bool {
         let is_coarse = ty.needs_imatrix() || self.preset == Preset::Q2KS && ty == BlockType::Q2K;
-        is_coarse && !matches!(spec.role, Role::Embedding | Role::Output)
+        is_coarse && !matches!(spec.role, TensorRole::Embedding | TensorRole::Output)
     }
 
     /// Warns of each override that changes nothing, since that is seldom what was meant.
@@ -234,7 +235,7 @@ impl Recipe<'_> {
     }
 
     fn unquantized_type(&self, spec: &WeightSpec) -> Option<BlockType> {
-        let widens = self.preset == Preset::F32 && !matches!(spec.role, Role::ExpertTable { .. });
+        let widens = self.preset == Preset::F32 && !matches!(spec.role, TensorRole::ExpertTable { .. });
         if widens || takes_float_type(spec) { self.preset.float_type() } else { None }
     }
 }

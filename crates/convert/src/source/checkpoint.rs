@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use hf2q_formats::Error as FileError;
 use hf2q_formats::checkpoint::{Checkpoint, Scheme, Storage, Tensor};
-use hf2q_models::{Origin, Role, WeightSpec};
+use hf2q_models::{Origin, TensorRole, WeightSpec};
 use hf2q_quant::BlockType;
 
 use super::{HeldTensor, SideTensors, WeightSource};
@@ -53,7 +53,7 @@ fn side_tensors(spec: &WeightSpec, stored: &[&Tensor]) -> Result<Option<SideTens
     let mut side_tensors = vec![("scale", scales), ("input_scale", input_scales)];
     side_tensors.retain(|(_, values)| values.iter().any(|value| (value - 1.0).abs() >= 1e-6));
     // A factor scales a matmul's result, and a table is not multiplied.
-    let is_multiplied = takes_float_type(spec) && spec.role != Role::Embedding;
+    let is_multiplied = takes_float_type(spec) && spec.role != TensorRole::Embedding;
     Ok((is_multiplied || side_tensors.is_empty()).then_some(side_tensors))
 }
 
@@ -74,7 +74,7 @@ impl WeightSource for CheckpointWeights<'_> {
             _ => exact.filter(|ty| *ty != BlockType::F16),
         };
         let converted = match (spec.role, published, exact) {
-            (Role::ExpertTable { .. }, ..) => BlockType::I32,
+            (TensorRole::ExpertTable { .. }, ..) => BlockType::I32,
             (_, Some(published), _) => published,
             _ if !takes_float_type(spec) => BlockType::F32,
             (.., Some(kept @ (BlockType::MXFP4 | BlockType::NVFP4 | BlockType::F8E4M3))) => kept,

@@ -145,7 +145,7 @@ pub fn spec_as_stored(tensor: &gguf::TensorInfo) -> Option<WeightSpec> {
         name: tensor.name.clone(),
         origin: hf2q_models::Origin::Computed(Vec::new()),
         shape: tensor.shape.clone(),
-        role: hf2q_models::Role::Precise,
+        role: hf2q_models::TensorRole::Precise,
         layer: layer_of(&tensor.name),
     })
 }

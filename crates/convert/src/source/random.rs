@@ -8,7 +8,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use hf2q_models::{Origin, Role, Typical, WeightSpec};
+use hf2q_models::{Origin, TensorRole, Typical, WeightSpec};
 use hf2q_quant::BlockType;
 
 use super::{HeldTensor, WeightSource};
@@ -85,7 +85,7 @@ pub struct RandomWeights(Mutex<HashMap<PoolKey, Arc<OnceLock<Vec<u8>>>>>);
 /// every row alike, and so send it to the same few experts.
 fn typical(spec: &WeightSpec) -> Typical {
     match (spec.role, spec.typical()) {
-        (Role::AttnOut | Role::Bias, Typical::Bell { mean, deviation }) => {
+        (TensorRole::AttnOut | TensorRole::Bias, Typical::Bell { mean, deviation }) => {
             Typical::Bell { mean, deviation: deviation / 32.0 }
         }
         (_, typical) => typical,
@@ -95,7 +95,7 @@ fn typical(spec: &WeightSpec) -> Typical {
 impl WeightSource for RandomWeights {
     fn held(&self, spec: &WeightSpec, wanted: Option<BlockType>) -> Result<HeldTensor> {
         let unchanged = match spec.role {
-            Role::ExpertTable { .. } => BlockType::I32,
+            TensorRole::ExpertTable { .. } => BlockType::I32,
             _ if takes_float_type(spec) => BlockType::BF16,
             _ => BlockType::F32,
         };

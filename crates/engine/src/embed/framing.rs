@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use hf2q_models::{Chat as Ending, Embedding};
+use hf2q_models::{ChatEnding, Embedding};
 use hf2q_text::{Chat, ChatTemplate, Error, Message, Role, Tokenizer};
 
 /// A text's tokens. Only the body may be cut.
@@ -50,7 +50,7 @@ impl Framing {
             framing.unpooled = opening.len() + body.len();
         }
         if let Some(template) = template {
-            let opens_reply = settings.chat == Some(Ending::AfterGenerationPrompt);
+            let opens_reply = settings.chat == Some(ChatEnding::AfterGenerationPrompt);
             let mut conversation = Conversation { template, opens_reply, closing: Vec::new() };
             let one = conversation.encode(tokenizer, &framing.prompt, "a")?;
             let other = conversation.encode(tokenizer, &framing.prompt, "b")?;

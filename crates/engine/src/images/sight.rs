@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hf2q_graph::Batch;
-use hf2q_models::towers::Reading;
-use hf2q_vision::{Grid, Patching, Pixels};
+use hf2q_models::towers::ImageTokens;
+use hf2q_vision::{CellGrid, Patching, Pixels};
 
 use super::recent::Digest;
 
@@ -13,7 +13,7 @@ use super::recent::Digest;
 pub(crate) struct Picture {
     /// Of all that decides its rows.
     pub(super) digest: Digest,
-    pub(super) grid: Grid,
+    pub(super) grid: CellGrid,
     pub(super) pixels: Pixels,
 }
 
@@ -55,11 +55,11 @@ pub(crate) struct Sight {
 
 impl Sight {
     /// Each picture comes with its first index, in rising order.
-    pub(super) fn new(reading: Reading, pictures: impl Iterator<Item = (usize, Arc<Picture>)>) -> Self {
-        let Reading { is_spatial, is_mutual, .. } = reading;
+    pub(super) fn new(reading: ImageTokens, pictures: impl Iterator<Item = (usize, Arc<Picture>)>) -> Self {
+        let ImageTokens { is_spatial, is_mutual, .. } = reading;
         let mut lag = 0;
         let span = |(first, picture): (usize, Arc<Picture>)| {
-            let (Grid { rows, columns }, before) = (picture.grid, lag);
+            let (CellGrid { rows, columns }, before) = (picture.grid, lag);
             lag += if is_spatial { rows * columns - rows.max(columns) } else { 0 };
             Span { rows: first..first + rows * columns, picture, lags: [before, lag] }
         };

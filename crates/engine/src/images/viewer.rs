@@ -5,10 +5,10 @@ use std::iter::{repeat_n, zip};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use hf2q_models::towers::Reading;
+use hf2q_models::towers::ImageTokens;
 use hf2q_state::Salt;
 use hf2q_text::Tokenizer;
-use hf2q_vision::{Grid, Image, Patching};
+use hf2q_vision::{CellGrid, Image, Patching};
 use sha2::{Digest, Sha256};
 
 use super::recent::Recent;
@@ -21,7 +21,7 @@ const RECENT_IMAGES: usize = 64;
 
 pub(crate) struct Viewer {
     patching: Patching,
-    reading: Reading,
+    reading: ImageTokens,
     /// The ids of the reading's markers.
     markers: [u32; 3],
     /// Tells this projector from others in a cache that outlives the process.
@@ -35,7 +35,7 @@ pub(crate) struct Viewer {
 pub(crate) struct Placed {
     nth: usize,
     first: usize,
-    grid: Grid,
+    grid: CellGrid,
 }
 
 fn locked<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -138,7 +138,7 @@ impl Viewer {
     }
 
     /// A whole run may come from a processor with a smaller limit, so it decides. The error is the usual count.
-    fn grid(&self, image: &Image, placeholders: usize) -> Result<Grid, usize> {
+    fn grid(&self, image: &Image, placeholders: usize) -> Result<CellGrid, usize> {
         let usual = self.patching.grid(image.size());
         let limited = (placeholders..self.patching.most_cells()).map(|cells| self.patching.with_cells(cells));
         let mut grids = [usual].into_iter().chain(limited.map(|patching| patching.grid(image.size())));
@@ -168,7 +168,7 @@ impl Viewer {
         Ok(Sight::new(self.reading, placed.iter().map(picture).collect::<Result<Vec<_>, _>>()?.into_iter()))
     }
 
-    fn picture(&self, image: &Image, grid: Grid, salt: Salt) -> Result<Arc<Picture>, hf2q_vision::Error> {
+    fn picture(&self, image: &Image, grid: CellGrid, salt: Salt) -> Result<Arc<Picture>, hf2q_vision::Error> {
         // No salt adds no bytes, so that the saved cache keeps its names.
         let salt = if salt == Salt::default() { Vec::new() } else { salt.bytes().to_vec() };
         let digest = |content: &[u8]| -> [u8; 32] {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use hf2q_formats::npy;
 use hf2q_graph::{Tap, first_maximum};
-use hf2q_models::drafters::{Drafting, NEXT_STATE, Style};
+use hf2q_models::drafters::{DraftStyle, Drafting, NEXT_STATE};
 
 use super::head::Head;
 use super::outfit::{kind, state_tap};
@@ -85,11 +85,11 @@ struct Step {
 
 impl Step {
     fn is_block(&self) -> bool {
-        matches!(self.drafting.style, Style::Block { .. })
+        matches!(self.drafting.style, DraftStyle::Block { .. })
     }
 
     fn block(&mut self, probe: &Probe, [features, mixed]: &[Vec<f32>; 2]) -> Result<Vec<Stage>, Error> {
-        let (Style::Block { rows: trained, .. }, None) = (self.drafting.style, &probe.state) else {
+        let (DraftStyle::Block { rows: trained, .. }, None) = (self.drafting.style, &probe.state) else {
             return Err(Error::NoDrafter { wanted: Speculate::Mtp, found: Some(Speculate::DFlash) });
         };
         let (length, rows) = (

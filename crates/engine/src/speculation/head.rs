@@ -4,7 +4,7 @@
 use std::iter::zip;
 
 use hf2q_graph::{Batch, Plan, PlanLimits, Tap};
-use hf2q_models::drafters::{Drafting, NEXT_STATE, Style};
+use hf2q_models::drafters::{DraftStyle, Drafting, NEXT_STATE};
 use hf2q_state::Sequence;
 
 use super::MAX_BLOCK;
@@ -15,7 +15,7 @@ use crate::{Error, Runner};
 pub(super) struct Head {
     pub plan: Box<dyn Plan>,
     pub batch: Batch,
-    style: Style,
+    style: DraftStyle,
 }
 
 impl Head {
@@ -30,7 +30,9 @@ impl Head {
 
     /// Adds the rows that yield `drafts` drafts after `token`, which has this position.
     pub fn push_block(&mut self, sequence: &Sequence, token: u32, position: u32, drafts: usize) {
-        let Style::Block { mask_token, mutual, .. } = self.style else { unreachable!("a chain has links") };
+        let DraftStyle::Block { mask_token, mutual, .. } = self.style else {
+            unreachable!("a chain has links")
+        };
         self.batch.begin_seated(sequence.len(), sequence.seat());
         if mutual {
             self.batch.make_mutual();
@@ -42,7 +44,7 @@ impl Head {
     /// Adds a chain's `nth` link. `position` is that of the token in its first.
     pub fn push_link(&mut self, sequence: &Sequence, nth: usize, token: u32, position: u32, state: &[f32]) {
         let (index, position) = match self.style {
-            Style::Chain { advances: true, .. } => (sequence.len() + nth, position + nth as u32),
+            DraftStyle::Chain { advances: true, .. } => (sequence.len() + nth, position + nth as u32),
             _ => (sequence.len() - 1, position),
         };
         self.batch.begin_seated(index, sequence.seat());
@@ -106,15 +108,15 @@ impl Head {
 
 impl Drafter for Head {
     fn effort(&self) -> Effort {
-        if matches!(self.style, Style::Block { .. }) { Effort::Block } else { Effort::Chain }
+        if matches!(self.style, DraftStyle::Block { .. }) { Effort::Block } else { Effort::Chain }
     }
 
     fn offer(&self, stream: &Stream) -> Offer {
         let most = match self.style {
-            Style::Block { rows, .. } => stream.room.min(rows - 1),
+            DraftStyle::Block { rows, .. } => stream.room.min(rows - 1),
             // A request that was set aside has no state until its next step.
-            Style::Chain { .. } if stream.state.is_empty() => 0,
-            Style::Chain { .. } => stream.room,
+            DraftStyle::Chain { .. } if stream.state.is_empty() => 0,
+            DraftStyle::Chain { .. } => stream.room,
         };
         Offer { most, backlog: 0 }
     }
@@ -126,8 +128,8 @@ impl Drafter for Head {
         scratch: &mut Scratch,
     ) -> Result<(), Error> {
         match self.style {
-            Style::Block { .. } => self.fill_blocks(streams, scratch),
-            Style::Chain { .. } => self.chain(streams, may_doubt, scratch),
+            DraftStyle::Block { .. } => self.fill_blocks(streams, scratch),
+            DraftStyle::Chain { .. } => self.chain(streams, may_doubt, scratch),
         }
     }
 }

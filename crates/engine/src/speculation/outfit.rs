@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use hf2q_graph::{Buffers, Graph, Journal, Tap};
-use hf2q_models::drafters::{Drafting, Style};
+use hf2q_models::drafters::{DraftStyle, Drafting};
 
 use super::drafter::Drafter;
 use super::head::Head;
@@ -161,11 +161,11 @@ fn is_optional(model: &Model, settings: Speculation) -> bool {
 }
 
 pub(super) fn kind(head: &Drafting) -> Speculate {
-    if matches!(head.style, Style::Block { .. }) { Speculate::DFlash } else { Speculate::Mtp }
+    if matches!(head.style, DraftStyle::Block { .. }) { Speculate::DFlash } else { Speculate::Mtp }
 }
 
 pub(super) fn state_tap(head: &Drafting) -> Option<Tap> {
-    if let Style::Chain { state, .. } = head.style { Some(state) } else { None }
+    if let DraftStyle::Chain { state, .. } = head.style { Some(state) } else { None }
 }
 
 /// The weights that only its own steps read.

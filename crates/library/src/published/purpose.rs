@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use hf2q_engine::{Model, Speculate};
 use hf2q_formats::gguf::{self, Metadata, Value};
-use hf2q_models::drafters::{self, Target};
+use hf2q_models::drafters::{self, DraftTarget};
 use hf2q_models::towers;
 use hf2q_text::Tokenizer;
 
@@ -53,7 +53,7 @@ fn check_model(file: &Arc<gguf::File>, needs_tokenizer: bool) -> Result<(), Unfi
 
 fn check_drafter(file: &Arc<gguf::File>, model: &Model) -> Result<(), Unfit> {
     let architecture = model.metadata().architecture().unwrap_or_default();
-    match drafters::attach(file, Target { graph: model.graph(), architecture, apart: false }) {
+    match drafters::attach(file, DraftTarget { graph: model.graph(), architecture, apart: false }) {
         Ok(_) => Ok(()),
         Err(error @ hf2q_models::Error::WrongTarget { .. }) => Err(Unfit::OtherKind(error.into())),
         Err(error) => Err(refused(error)),

@@ -6,7 +6,7 @@ use super::Bert;
 use crate::Error;
 use crate::blocks::LayerNorm;
 use crate::origin::Transform::Keep;
-use crate::spec::Role::{
+use crate::spec::TensorRole::{
     AttnK, AttnOut, AttnQ, AttnV, Embedding, FfnDown, FfnUp, Matrix, Precise, Unquantized,
 };
 use crate::tensors::{Linear, Tensors};

@@ -5,7 +5,7 @@ use hf2q_graph::{Value, Weight};
 use crate::Error;
 use crate::heads::Heads;
 use crate::origin::Transform::{self, Keep};
-use crate::spec::Role::{AttnK, AttnOut, AttnQ, AttnV};
+use crate::spec::TensorRole::{AttnK, AttnOut, AttnQ, AttnV};
 use crate::tensors::{Linear, Tensors};
 
 /// Queries, keys and values as one matrix, as llama.cpp's `--fuse-qkv` writes them.

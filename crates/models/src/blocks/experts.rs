@@ -6,7 +6,7 @@ use super::Gating;
 use crate::Error;
 use crate::keys::Keys;
 use crate::origin::{EXPERT, SourcePart};
-use crate::spec::Role::{FfnDown, FfnGate, FfnUp};
+use crate::spec::TensorRole::{FfnDown, FfnGate, FfnUp};
 use crate::tensors::Tensors;
 
 const MAX_EXPERTS: usize = 1 << 12;

@@ -5,7 +5,7 @@ use hf2q_graph::{Activation, Routing, Value, Weight};
 use super::{ExpertLayout, Experts, Gating, Mixture, Mlp};
 use crate::Error;
 use crate::keys::{Keys, MAX_WIDTH};
-use crate::spec::Role::Router;
+use crate::spec::TensorRole::Router;
 use crate::tensors::Tensors;
 
 const WIDTH: (&str, &str) = ("intermediate_size", "feed_forward_length");

@@ -3,7 +3,7 @@
 use hf2q_graph::{Value, Weight};
 
 use crate::Error;
-use crate::spec::Role::Norm;
+use crate::spec::TensorRole::Norm;
 use crate::tensors::Tensors;
 
 pub struct LayerNorm<W> {

@@ -5,7 +5,7 @@ use hf2q_graph::{Activation, Value, Weight};
 use crate::Error;
 use crate::keys::Keys;
 use crate::origin::Transform::Keep;
-use crate::spec::Role::{FfnDown, FfnGate, FfnUp, SharedDown, SharedGate, SharedUp};
+use crate::spec::TensorRole::{FfnDown, FfnGate, FfnUp, SharedDown, SharedGate, SharedUp};
 use crate::tensors::{Linear, Tensors};
 
 #[derive(Clone, Copy, Debug)]

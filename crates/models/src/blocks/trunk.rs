@@ -6,7 +6,7 @@ use crate::Error;
 use crate::keys::{Keys, MAX_LAYERS, MAX_WIDTH};
 use crate::origin::Map;
 use crate::outline::{Outline, Pooling};
-use crate::spec::Role::{Embedding, Norm, Output};
+use crate::spec::TensorRole::{Embedding, Norm, Output};
 use crate::tensors::Tensors;
 
 /// The output rows after the last norm.

@@ -8,11 +8,11 @@ use super::tensors::{self, Block, HyperWeights};
 use super::{DeepSeek4, forward};
 use crate::Error;
 use crate::class::Class;
-use crate::drafting::{DrafterFamily, Drafting, NEXT_STATE, Style, Target};
+use crate::drafting::{DraftStyle, DraftTarget, DrafterFamily, Drafting, NEXT_STATE};
 use crate::keys::Keys;
 use crate::origin::Map;
 use crate::outline::Outline;
-use crate::spec::Role::{Matrix, Norm};
+use crate::spec::TensorRole::{Matrix, Norm};
 use crate::tensors::Tensors;
 
 /// No checkpoint has this name. It stands for the head's part of one.
@@ -81,7 +81,7 @@ impl DrafterFamily for DraftHead {
         })
     }
 
-    fn attach(&self, w: &Weights<Weight>, target: Target) -> Result<Option<Drafting>, Error> {
+    fn attach(&self, w: &Weights<Weight>, target: DraftTarget) -> Result<Option<Drafting>, Error> {
         let c = &self.model;
         let last = Tap::Block(self.index.saturating_sub(1));
         let [embed, output] = target.tables(c.trunk.hidden)?;
@@ -106,7 +106,11 @@ impl DrafterFamily for DraftHead {
                 .tapped(NEXT_STATE);
             forward::collapse(next, c, &w.connection).rms_norm(&w.norm, c.trunk.eps).matmul(output)
         });
-        Ok(Some(Drafting { target: extended, draft, style: Style::Chain { state: STREAMS, advances: true } }))
+        Ok(Some(Drafting {
+            target: extended,
+            draft,
+            style: DraftStyle::Chain { state: STREAMS, advances: true },
+        }))
     }
 }
 

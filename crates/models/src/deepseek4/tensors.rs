@@ -7,7 +7,7 @@ use super::config::{INDEXED_RATIO, LayerConfig};
 use crate::Error;
 use crate::blocks::{ExpertLayout, Experts, LmHead, Mlp};
 use crate::origin::Map;
-use crate::spec::Role::{Bias, ExpertTable, Matrix, Norm, Router};
+use crate::spec::TensorRole::{Bias, ExpertTable, Matrix, Norm, Router};
 use crate::tensors::Tensors;
 
 const EXPERTS: ExpertLayout = ExpertLayout {

@@ -6,12 +6,12 @@ use hf2q_graph::{Graph, Mask, Pairs, Rope, Tap, Value, Weight};
 use crate::Error;
 use crate::blocks::{Gating, Mlp, Projections, Trunk, Variation};
 use crate::class::Class;
-use crate::drafting::{DrafterFamily, Drafting, Style, Target, wrong_target};
+use crate::drafting::{DraftStyle, DraftTarget, DrafterFamily, Drafting, wrong_target};
 use crate::heads::Heads;
 use crate::keys::{Keys, MAX_LAYERS, MAX_WIDTH};
 use crate::outline::Outline;
 use crate::rope::RopeSettings;
-use crate::spec::Role::{Matrix, Norm};
+use crate::spec::TensorRole::{Matrix, Norm};
 use crate::tensors::Tensors;
 
 pub const MASK_TOKEN: &str = "tokenizer.ggml.mask_token_id";
@@ -136,7 +136,7 @@ impl DrafterFamily for DFlash {
         })
     }
 
-    fn attach(&self, w: &Weights<Weight>, target: Target) -> Result<Option<Drafting>, Error> {
+    fn attach(&self, w: &Weights<Weight>, target: DraftTarget) -> Result<Option<Drafting>, Error> {
         let [embed, head] = target.tables(self.hidden)?;
         for &layer in &self.target_layers {
             target.require(Tap::Block(layer), self.hidden)?;
@@ -179,7 +179,7 @@ impl DrafterFamily for DFlash {
             }
         };
         let rows = self.masks.iter().map(reach).fold(self.block, usize::min);
-        let style = Style::Block { mask_token: self.mask_token as u32, rows, mutual: self.mutual };
+        let style = DraftStyle::Block { mask_token: self.mask_token as u32, rows, mutual: self.mutual };
         Ok(Some(Drafting { target: extended, draft, style }))
     }
 }

@@ -28,7 +28,7 @@ pub struct Embedding {
     /// Whether pooling leaves out the prompt's rows, and that of an opening token before them.
     pub skips_prompt: bool,
     /// A text is a user's message in the chat template, and the prompt is the system's.
-    pub chat: Option<Chat>,
+    pub chat: Option<ChatEnding>,
     /// How many leading dimensions are kept, unless a request says otherwise.
     pub dimensions: Option<usize>,
     /// Where its makers cut an input, if that is short of the trained context.
@@ -39,13 +39,13 @@ pub struct Embedding {
 
 /// Where a rendered conversation ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Chat {
+pub enum ChatEnding {
     AfterMessage,
     AfterGenerationPrompt,
 }
 
-const CHATS: [(Chat, &str); 2] =
-    [(Chat::AfterMessage, "message"), (Chat::AfterGenerationPrompt, "generation_prompt")];
+const CHATS: [(ChatEnding, &str); 2] =
+    [(ChatEnding::AfterMessage, "message"), (ChatEnding::AfterGenerationPrompt, "generation_prompt")];
 
 impl Embedding {
     /// A model that does not pool has the default.
@@ -146,10 +146,10 @@ fn dimensions(model: &Json) -> Result<Option<usize>, Error> {
         .ok_or_else(|| invalid(NAME, &model[NAME], "a count of dimensions"))
 }
 
-fn chat(transformer: &Json) -> Option<Chat> {
+fn chat(transformer: &Json) -> Option<ChatEnding> {
     transformer["modality_config"].get("message")?;
     let opens_reply = json::flag(&transformer["processing_kwargs"]["chat_template"]["add_generation_prompt"]);
-    Some(if opens_reply == Some(true) { Chat::AfterGenerationPrompt } else { Chat::AfterMessage })
+    Some(if opens_reply == Some(true) { ChatEnding::AfterGenerationPrompt } else { ChatEnding::AfterMessage })
 }
 
 fn invalid(key: &str, found: &Json, expected: &str) -> Error {

@@ -7,10 +7,10 @@ use super::{Gemma4, forward, tensors};
 use crate::Error;
 use crate::blocks::NORMED;
 use crate::class::Class;
-use crate::drafting::{DrafterFamily, Drafting, NEXT_STATE, Style, Target, wrong_target};
+use crate::drafting::{DraftStyle, DraftTarget, DrafterFamily, Drafting, NEXT_STATE, wrong_target};
 use crate::keys::{Keys, MAX_WIDTH};
 use crate::outline::Outline;
-use crate::spec::Role::Matrix;
+use crate::spec::TensorRole::Matrix;
 use crate::tensors::Tensors;
 
 pub struct Assistant {
@@ -63,7 +63,7 @@ impl DrafterFamily for Assistant {
         })
     }
 
-    fn attach(&self, w: &Weights<Weight>, target: Target) -> Result<Option<Drafting>, Error> {
+    fn attach(&self, w: &Weights<Weight>, target: DraftTarget) -> Result<Option<Drafting>, Error> {
         let [embed, _] = target.tables(self.target_hidden)?;
         target.require(NORMED, self.target_hidden)?;
         let lender = |layer| lender(layer, target.graph.logs());
@@ -79,7 +79,7 @@ impl DrafterFamily for Assistant {
             g.tap(NEXT_STATE, normed.matmul(&w.widen));
             w.gemma.head.project(normed)
         });
-        let style = Style::Chain { state: NORMED, advances: false };
+        let style = DraftStyle::Chain { state: NORMED, advances: false };
         Ok(Some(Drafting { target: target.graph.clone(), draft, style }))
     }
 }

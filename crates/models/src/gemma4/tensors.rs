@@ -6,7 +6,7 @@ use super::Gemma4;
 use super::config::LayerConfig;
 use crate::Error;
 use crate::blocks::{ExpertLayout, Experts, FUSED_QKV, LmHead, Mixture, Mlp};
-use crate::spec::Role::{AttnK, AttnOut, AttnQ, AttnV, Embedding, Matrix, Norm, Router, Unquantized};
+use crate::spec::TensorRole::{AttnK, AttnOut, AttnQ, AttnV, Embedding, Matrix, Norm, Router, Unquantized};
 use crate::tensors::Tensors;
 
 const EXPERTS: ExpertLayout =

@@ -6,7 +6,7 @@ use super::Llama;
 use crate::Error;
 use crate::blocks::{LmHead, Mlp, Projections, Variation};
 use crate::origin::Transform::PairHalves;
-use crate::spec::Role::Norm;
+use crate::spec::TensorRole::Norm;
 use crate::tensors::Tensors;
 
 pub struct Weights<W> {

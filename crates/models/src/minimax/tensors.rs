@@ -5,7 +5,7 @@ use hf2q_graph::Rope;
 use super::MiniMax;
 use crate::Error;
 use crate::blocks::{ExpertLayout, Experts, LmHead, Projections, Variation};
-use crate::spec::Role::{Bias, Norm, Router};
+use crate::spec::TensorRole::{Bias, Norm, Router};
 use crate::tensors::Tensors;
 
 const EXPERTS: ExpertLayout = ExpertLayout {

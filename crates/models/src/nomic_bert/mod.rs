@@ -11,7 +11,7 @@ use crate::family::Family;
 use crate::keys::Keys;
 use crate::origin::Transform::Keep;
 use crate::outline::{Outline, Pooling};
-use crate::spec::Role::{AttnOut, AttnV, Embedding, FfnDown, FfnGate, FfnUp, Precise};
+use crate::spec::TensorRole::{AttnOut, AttnV, Embedding, FfnDown, FfnGate, FfnUp, Precise};
 use crate::tensors::Tensors;
 
 /// BERT's name for a setting, and GPT-2's. Nomic's `n_positions` is not the length that it was trained on.

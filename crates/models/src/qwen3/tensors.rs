@@ -5,7 +5,7 @@ use hf2q_graph::Rope;
 use super::Qwen3;
 use crate::Error;
 use crate::blocks::{FeedForward, LmHead, Projections, Variation};
-use crate::spec::Role::Norm;
+use crate::spec::TensorRole::Norm;
 use crate::tensors::Tensors;
 
 pub struct Weights<W> {

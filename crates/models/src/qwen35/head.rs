@@ -8,10 +8,10 @@ use super::{Qwen35, config, forward};
 use crate::Error;
 use crate::blocks::NORMED;
 use crate::class::Class;
-use crate::drafting::{DrafterFamily, Drafting, NEXT_STATE, Style, Target};
+use crate::drafting::{DraftStyle, DraftTarget, DrafterFamily, Drafting, NEXT_STATE};
 use crate::keys::Keys;
 use crate::outline::Outline;
-use crate::spec::Role::Norm;
+use crate::spec::TensorRole::Norm;
 use crate::tensors::Tensors;
 
 pub struct DraftHead(Qwen35);
@@ -43,7 +43,11 @@ impl DrafterFamily for DraftHead {
         Ok(Some(Weights { rope: c.rope.resolve(t)?, draft, model_norm }))
     }
 
-    fn attach(&self, weights: &Option<Weights<Weight>>, target: Target) -> Result<Option<Drafting>, Error> {
+    fn attach(
+        &self,
+        weights: &Option<Weights<Weight>>,
+        target: DraftTarget,
+    ) -> Result<Option<Drafting>, Error> {
         let Some(w) = weights else { return Ok(None) };
         let hidden = self.0.trunk.hidden;
         let [embed, output] = target.tables(hidden)?;
@@ -65,7 +69,11 @@ impl DrafterFamily for DraftHead {
             let next = self.link(w, e, h, |k, v| g.append(log, k, v)).output_rows().tapped(NEXT_STATE);
             next.matmul(w.draft.output.as_ref().unwrap_or(output))
         });
-        Ok(Some(Drafting { target: extended, draft, style: Style::Chain { state: NORMED, advances: true } }))
+        Ok(Some(Drafting {
+            target: extended,
+            draft,
+            style: DraftStyle::Chain { state: NORMED, advances: true },
+        }))
     }
 }
 

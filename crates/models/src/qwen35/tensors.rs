@@ -8,7 +8,7 @@ use crate::Error;
 use crate::blocks::{FeedForward, LmHead, Projections, Variation};
 use crate::origin::Map::{NegatedExp, PlusOne};
 use crate::origin::Transform::{Deal, Keep};
-use crate::spec::Role::{AttnV, Bias, Decay, Matrix, Norm, Precise};
+use crate::spec::TensorRole::{AttnV, Bias, Decay, Matrix, Norm, Precise};
 use crate::tensors::Tensors;
 
 pub struct Weights<W> {

@@ -3,16 +3,16 @@
 
 use hf2q_graph::{Graph, Mask, Pairs, Rope, Value, Weight};
 use hf2q_quant::BlockType;
-use hf2q_vision::{Patching, Sizing};
+use hf2q_vision::{Patching, ResizeRule};
 
 use super::settings::{self, MAX_AREA, MAX_MERGE, MOST_PIXELS, PATCH_MATRIX, TowerShape};
-use super::{CellPooling, PatchPositions, Reading, Tower, TowerKind, TowerLayer};
+use super::{CellPooling, ImageTokens, PatchPositions, Tower, TowerKind, TowerLayer};
 use crate::Error;
 use crate::blocks::Gating;
 use crate::keys::{Keys, MAX_WIDTH};
 use crate::origin::Transform::Deal;
 use crate::rope;
-use crate::spec::Role::{Bias, Bound, Matrix, Norm, Precise};
+use crate::spec::TensorRole::{Bias, Bound, Matrix, Norm, Precise};
 use crate::tensors::Tensors;
 
 pub const KIND: TowerKind = TowerKind {
@@ -77,7 +77,7 @@ fn config(k: &mut Keys) -> Result<TowerConfig, Error> {
         k.get_or("vision_config.rope_parameters.rope_theta", "vision.rope.freq_base", USUAL_ROPE_BASE)?;
     Ok(TowerConfig {
         shape,
-        patching: Patching { patch: shape.patch, merge, sizing: Sizing::Filling(area), mean, deviation },
+        patching: Patching { patch: shape.patch, merge, sizing: ResizeRule::Filling(area), mean, deviation },
         rope: rope::finite(Rope::new(Pairs::Halves, shape.head_dim() / 2, base))?,
         reach,
         is_gguf: k.is_gguf(),
@@ -243,7 +243,7 @@ fn tower(c: &TowerConfig, w: &Weights<Weight>) -> Tower {
             scale,
         }),
         merge: Graph::build(|g| g.input(width).rms(eps).matmul(&w.projection) * undone),
-        reading: Reading {
+        reading: ImageTokens {
             markers: ["<|image>", "<|image|>", "<image|>"],
             is_spatial: false,
             is_mutual: c.is_mutual,

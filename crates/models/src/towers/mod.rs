@@ -60,7 +60,7 @@ pub struct Tower {
     pub pooling: Option<CellPooling>,
     /// From a cell to the start of its row in the text model.
     pub merge: Graph,
-    pub reading: Reading,
+    pub reading: ImageTokens,
     /// What a text model must be for this tower, beside its architecture and its width.
     wants_per_layer_input: bool,
 }
@@ -83,7 +83,7 @@ pub struct CellPooling {
 
 /// How the text model takes an image's rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Reading {
+pub struct ImageTokens {
     /// The token before them, the one that stands for each, and the one after them.
     pub markers: [&'static str; 3],
     /// A row's positions are those of its cell, and the text goes on after the longer side.
@@ -148,7 +148,7 @@ fn output_width(graph: &Graph) -> usize {
 }
 
 /// A projector's keys and tensors, apart from their types.
-pub struct Projector {
+pub struct ProjectorDescription {
     pub description: Description,
     /// The shape under which the file lists the first matrix, where that is not its spec's.
     pub patch_shape: (&'static str, Vec<usize>),
@@ -186,7 +186,7 @@ pub fn describe(
     config: &Json,
     folder: Option<&Path>,
     weights: Option<&Checkpoint>,
-) -> Result<Option<Projector>, Error> {
+) -> Result<Option<ProjectorDescription>, Error> {
     let store: &dyn TensorStore<Weight = ()> = weights.map_or(&ConfigAlone, |weights| weights);
     let is_there = |kind: &&TowerKind| {
         weights.is_none() || store.names().iter().any(|name| name.ends_with(kind.first_matrix))
@@ -207,7 +207,10 @@ pub fn describe(
     let patch = size("clip.vision.patch_size");
     let description =
         Description { metadata, specs, vocab_size: 0, favours_values: false, keeps_stored_types: false };
-    Ok(Some(Projector { description, patch_shape: (settings::PATCH_MATRIX, vec![width, 3, patch, patch]) }))
+    Ok(Some(ProjectorDescription {
+        description,
+        patch_shape: (settings::PATCH_MATRIX, vec![width, 3, patch, patch]),
+    }))
 }
 
 /// Builds the graphs of a projector's file. The weights stay in the file's mapping.

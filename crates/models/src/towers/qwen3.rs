@@ -4,16 +4,16 @@ use std::iter::zip;
 
 use hf2q_graph::{Activation, Graph, Mask, Pairs, Rope, Value, Weight};
 use hf2q_quant::BlockType;
-use hf2q_vision::{Patching, Sizing};
+use hf2q_vision::{Patching, ResizeRule};
 
 use super::settings::{self, LEAST_PIXELS, MAX_AREA, MAX_MERGE, MOST_PIXELS, PATCH_MATRIX, TowerShape};
-use super::{PatchPositions, Reading, Tower, TowerKind, TowerLayer};
+use super::{ImageTokens, PatchPositions, Tower, TowerKind, TowerLayer};
 use crate::Error;
 use crate::blocks::LayerNorm;
 use crate::keys::{Keys, MAX_WIDTH};
 use crate::origin::SourcePart;
 use crate::origin::Transform::Keep;
-use crate::spec::Role::{Matrix, Precise};
+use crate::spec::TensorRole::{Matrix, Precise};
 use crate::tensors::{Linear, Tensors};
 
 pub const KIND: TowerKind = TowerKind {
@@ -57,7 +57,7 @@ fn config(k: &mut Keys) -> Result<TowerConfig, Error> {
     let most = k.count("image_processor.max_pixels", MOST_PIXELS, Some(usual[1]), MAX_AREA)?;
     let least = k.count("image_processor.min_pixels", LEAST_PIXELS, Some(usual[0].min(most)), most)?;
     let patching =
-        Patching { patch: shape.patch, merge, sizing: Sizing::Within { least, most }, mean, deviation };
+        Patching { patch: shape.patch, merge, sizing: ResizeRule::Within { least, most }, mean, deviation };
     Ok(TowerConfig {
         shape,
         patching,
@@ -242,7 +242,7 @@ fn tower(c: &TowerConfig, w: &Weights<Weight>) -> Tower {
         layers,
         pooling: None,
         merge: w.merger.graph(cell, eps),
-        reading: Reading {
+        reading: ImageTokens {
             markers: ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"],
             is_spatial: true,
             is_mutual: false,

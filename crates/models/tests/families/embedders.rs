@@ -1,6 +1,6 @@
 //! Models that pool: decoders saved with no head, and sentence-transformers' settings.
 
-use hf2q_models::{Chat, Embedding, Error, FAMILIES, Pooling};
+use hf2q_models::{ChatEnding, Embedding, Error, FAMILIES, Pooling};
 use serde_json::{Value as Json, json};
 
 use crate::harness::{NamedTensors, TestModel, assert_refused, checkpoint, seeded};
@@ -112,10 +112,10 @@ fn sentence_transformers_settings_survive_conversion() {
             Embedding { max_tokens: Some(99), ..plain() },
         ),
         (vec![(TRANSFORMER, json!({ "max_seq_length": 8192 }))], plain()),
-        (vec![(TRANSFORMER, message.clone())], Embedding { chat: Some(Chat::AfterMessage), ..plain() }),
+        (vec![(TRANSFORMER, message.clone())], Embedding { chat: Some(ChatEnding::AfterMessage), ..plain() }),
         (
             vec![(TRANSFORMER, merged(message, opening))],
-            Embedding { chat: Some(Chat::AfterGenerationPrompt), ..plain() },
+            Embedding { chat: Some(ChatEnding::AfterGenerationPrompt), ..plain() },
         ),
     ];
     for (files, wanted) in cases {

@@ -9,7 +9,7 @@ use hf2q_formats::gguf::{File, Metadata, TensorSpec, Value, Writer};
 use hf2q_formats::safetensors;
 use hf2q_graph::check::{Random, Trial};
 use hf2q_graph::{Interpreter, KvType};
-use hf2q_models::{Error, Loaded, Role, Typical, WeightSpec, as_published, describe_checkpoint, load};
+use hf2q_models::{Error, Loaded, TensorRole, Typical, WeightSpec, as_published, describe_checkpoint, load};
 use hf2q_quant::BlockType;
 use serde_json::Value as Json;
 use tempfile::TempDir;
@@ -85,7 +85,7 @@ impl TestModel {
         let tensors = description.specs.iter().map(|spec| {
             let mut values = vec![0.0; spec.height() * spec.width()];
             spec.read(&checkpoint, 0..spec.height(), &mut values).unwrap();
-            assert_eq!(matches!(spec.role, Role::ExpertTable { .. }), is_table(&spec.name));
+            assert_eq!(matches!(spec.role, TensorRole::ExpertTable { .. }), is_table(&spec.name));
             (spec.name.clone(), (spec.shape.clone(), values))
         });
         Ok(TestModel { tensors: tensors.collect(), metadata: description.metadata })

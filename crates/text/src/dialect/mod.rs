@@ -37,7 +37,7 @@ pub struct Dialect {
 pub struct Prompted {
     pub tokens: Vec<u32>,
     /// Where later prompts of this conversation, or of one with the same system prompt, may part from this one.
-    pub landmarks: Vec<usize>,
+    pub snapshot_points: Vec<usize>,
     pub form: Form,
 }
 
@@ -109,9 +109,9 @@ impl Dialect {
         &self,
         tokenizer: &Tokenizer,
         conversation: Conversation,
-        wants_landmarks: bool,
+        wants_snapshot_points: bool,
     ) -> Result<Prompted> {
-        Ok(self.prompt_with_images(tokenizer, conversation, wants_landmarks)?.0)
+        Ok(self.prompt_with_images(tokenizer, conversation, wants_snapshot_points)?.0)
     }
 
     /// Also gives the numbers of the marked images, in the order that the prompt has them.
@@ -119,12 +119,12 @@ impl Dialect {
         &self,
         tokenizer: &Tokenizer,
         mut conversation: Conversation,
-        wants_landmarks: bool,
+        wants_snapshot_points: bool,
     ) -> Result<(Prompted, Vec<usize>)> {
         if let Some(dialect) = &self.tool_use
             && !conversation.tools.is_empty()
         {
-            return dialect.prompt_with_images(tokenizer, conversation, wants_landmarks);
+            return dialect.prompt_with_images(tokenizer, conversation, wants_snapshot_points);
         }
         if self.habits.needs_descriptions {
             conversation.tools.iter_mut().for_each(Tool::ensure_description);
@@ -166,12 +166,12 @@ impl Dialect {
             let common = zip(text.bytes(), other.bytes()).take_while(|(a, b)| a == b).count();
             edges[..edges.partition_point(|[offset, _]| *offset <= common)].last().map(|[_, tokens]| *tokens)
         };
-        let mut landmarks = Vec::new();
-        if wants_landmarks {
+        let mut snapshot_points = Vec::new();
+        if wants_snapshot_points {
             let futures = futures(&messages).map(|messages| render(&messages, true));
-            landmarks.extend(futures.chain([render(&messages, false)]).flatten().filter_map(parting));
+            snapshot_points.extend(futures.chain([render(&messages, false)]).flatten().filter_map(parting));
         }
-        Ok((Prompted { tokens, landmarks, form }, images))
+        Ok((Prompted { tokens, snapshot_points, form }, images))
     }
 
     fn form(&self, conversation: &Conversation) -> Result<Form> {

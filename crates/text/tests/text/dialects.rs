@@ -33,9 +33,9 @@ fn prompt(template: &str, conversation: Conversation) -> (String, Vec<String>, P
     let prompted = Dialect::new(ChatTemplate::new(template).unwrap(), &tokenizer)
         .prompt(&tokenizer, conversation, true)
         .unwrap();
-    let landmarks =
-        prompted.landmarks.iter().map(|&at| spelled(&tokenizer, &prompted.tokens[..at])).collect();
-    (spelled(&tokenizer, &prompted.tokens), landmarks, prompted)
+    let snapshot_points =
+        prompted.snapshot_points.iter().map(|&at| spelled(&tokenizer, &prompted.tokens[..at])).collect();
+    (spelled(&tokenizer, &prompted.tokens), snapshot_points, prompted)
 }
 
 fn calling(ids: &[&str], arguments: &str) -> Message {
@@ -238,11 +238,11 @@ fn effort_and_a_prefix_decide_where_the_reply_begins() {
 }
 
 #[test]
-fn landmarks_stand_where_a_fork_an_edit_and_the_next_turn_would_part() {
+fn snapshot_points_stand_where_a_fork_an_edit_and_the_next_turn_would_part() {
     let roles = [System, User, Assistant, User];
     let messages =
         roles.into_iter().zip(["s", "a", "b", "c"]).map(|(role, text)| Message::new(role, text)).collect();
-    let (text, landmarks, _) = prompt(
+    let (text, snapshot_points, _) = prompt(
         &template(""),
         Conversation {
             variables: json!({"enable_thinking": true}).as_object().unwrap().clone(),
@@ -250,5 +250,8 @@ fn landmarks_stand_where_a_fork_an_edit_and_the_next_turn_would_part() {
         },
     );
     assert_eq!(text, "[system s][user a][assistant b][user c][<think>");
-    assert_eq!(landmarks, ["[system s][", "[system s][user a][assistant b][", &text[..40], &text[..39]]);
+    assert_eq!(
+        snapshot_points,
+        ["[system s][", "[system s][user a][assistant b][", &text[..40], &text[..39]]
+    );
 }

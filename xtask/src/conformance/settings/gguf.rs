@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hf2q_formats::gguf::{File, Metadata, TensorSpec, Value, Writer};
-use hf2q_models::{Description, Role, describe_checkpoint, describe_gguf, towers};
+use hf2q_models::{Description, TensorRole, describe_checkpoint, describe_gguf, towers};
 use hf2q_quant::BlockType;
 
 use super::{Fate, Harmless, SettingCounts, harmless, names_after};
@@ -98,8 +98,11 @@ impl ProbedFile {
         let architecture =
             metadata.get("general.architecture").and_then(Value::as_str).unwrap_or_default().to_owned();
         let listed = |spec: hf2q_models::WeightSpec| {
-            let ty =
-                if matches!(spec.role, Role::ExpertTable { .. }) { BlockType::I32 } else { BlockType::F32 };
+            let ty = if matches!(spec.role, TensorRole::ExpertTable { .. }) {
+                BlockType::I32
+            } else {
+                BlockType::F32
+            };
             TensorSpec { name: spec.name, shape: spec.shape, ty: ty.into() }
         };
         ProbedFile {
