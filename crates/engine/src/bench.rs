@@ -1,15 +1,22 @@
-//! Times prefill and decoding as `llama-bench` does: arbitrary tokens, no sampling, one run to warm
-//! up, and each test starting from the same depth.
+//! Times prefill and decoding as `llama-bench` does: arbitrary tokens, no sampling, and each test starting
+//! from the same depth. A test first warms up until its speed is steady.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hf2q_cpu::Cpu;
 use hf2q_graph::{Op, Rows};
 use hf2q_state::Sequence;
 use serde::Serialize;
 
-use crate::{Compute, Error, Feed, Model, Runner, STEP_ROWS, Workload};
+use crate::{Compute, Error, Feed, Model, Runner, Workload};
+
+/// A GPU that was idle takes about a second to reach its full clock. Runs are steady once they have gained less
+/// than `STEADY_GAIN` for `STEADY_TIME`.
+const STEADY_GAIN: f64 = 1.02;
+const STEADY_TIME: Duration = Duration::from_millis(400);
+/// No run of a warm-up starts after this.
+const LONGEST_WARM_UP: Duration = Duration::from_secs(2);
 
 /// Lengths are for each sequence. A test of length 0 is left out.
 #[derive(Clone, Copy, Debug)]
@@ -57,7 +64,7 @@ pub struct Report {
 pub struct Extras {
     /// Runs each test once more, and times its operations.
     pub profile: bool,
-    /// Times steps of one sequence with this many rows, up to [`STEP_ROWS`], each of which gets logits.
+    /// Times steps of one sequence with this many rows, up to [`STEP_ROWS`](crate::STEP_ROWS), each of which gets logits.
     pub step_rows: Vec<usize>,
 }
 
@@ -139,8 +146,12 @@ impl Bench {
         if steps * tokens == 0 {
             return Ok(Vec::new());
         }
-        self.advance(tokens, None)?;
-        self.rewind();
+        warm_up(|| {
+            let start = Instant::now();
+            self.advance(tokens, None)?;
+            self.rewind();
+            Ok(start.elapsed())
+        })?;
         let run = |_| {
             let start = Instant::now();
             (0..steps).try_for_each(|_| self.advance(tokens, None))?;
@@ -189,7 +200,7 @@ impl Bench {
 
     /// Adds `count` tokens to each sequence, and computes logits for the last.
     fn advance(&mut self, count: usize, mut times: Option<&mut BTreeMap<String, f64>>) -> Result<(), Error> {
-        let each = (STEP_ROWS / self.sequences.len()).max(1);
+        let each = (self.runner.limits().rows / self.sequences.len()).max(1);
         for done in (0..count).step_by(each) {
             let rows = each.min(count - done);
             let (tokens, outputs) =
@@ -217,6 +228,23 @@ impl Bench {
     fn rewind(&mut self) {
         self.sequences.iter_mut().for_each(|sequence| sequence.truncate(self.depth));
     }
+}
+
+/// Repeats `run`, which returns its time, until it no longer gets faster.
+fn warm_up(mut run: impl FnMut() -> Result<Duration, Error>) -> Result<(), Error> {
+    let mut best = run()?;
+    let mut spent = best;
+    let mut steady_for = Duration::ZERO;
+    while steady_for < STEADY_TIME && spent < LONGEST_WARM_UP {
+        let took = run()?;
+        spent += took;
+        steady_for += took;
+        if took.mul_f64(STEADY_GAIN) < best {
+            best = took;
+            steady_for = Duration::ZERO;
+        }
+    }
+    Ok(())
 }
 
 /// The multiply-adds with quantized weights that each token of a prompt takes.
@@ -263,7 +291,26 @@ fn median(samples: &[f64]) -> Option<f64> {
 
 #[cfg(test)]
 mod tests {
-    use super::median;
+    use super::*;
+
+    #[test]
+    fn a_warm_up_lasts_until_runs_stop_gaining_and_no_longer() {
+        let cases: [(&str, &[u64], usize); 4] = [
+            ("steady at once", &[100], 5),
+            ("a clock that rises", &[300, 200, 200, 150, 100], 9),
+            ("a slow run among steady ones", &[100, 300, 100], 3),
+            ("a run too long to repeat", &[5000], 1),
+        ];
+        for (why, milliseconds, want) in cases {
+            let mut runs = 0;
+            let run = || {
+                runs += 1;
+                Ok(Duration::from_millis(milliseconds[runs.min(milliseconds.len()) - 1]))
+            };
+            warm_up(run).unwrap();
+            assert_eq!(runs, want, "{why}");
+        }
+    }
 
     #[test]
     fn the_median_of_an_even_count_is_between_the_middle_two() {
