@@ -5,6 +5,11 @@ use wgpu::{Adapter, Backend, Backends, CooperativeScalarType, DeviceType, Featur
 use crate::tiles::Tiles;
 use crate::{Error, native};
 
+/// The multiplications in a submission: on any adapter, and at least on a card with matrix units.
+const USUAL_WORK: u64 = 100_000_000_000;
+const LARGE_WORK: u64 = 500_000_000_000;
+const WORK_PER_BYTE: u64 = 50;
+
 /// Turns off what an adapter has, so that it runs the kernels of a lesser one.
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -56,6 +61,8 @@ pub struct Abilities {
     pub attention_tiles: bool,
     pub packed_tiles: bool,
     pub tiles: Tiles,
+    /// Whether it is a card with matrix units, which a step of a few hundred rows leaves partly idle.
+    pub is_large: bool,
     /// The multiplications after which a submission ends: a fraction of a second, where a watchdog allows two.
     pub submission_work: u64,
     /// Whether to write loops out in full. A software renderer would spend minutes compiling that.
@@ -74,17 +81,17 @@ impl Abilities {
     pub fn of(adapter: &Adapter, options: Options) -> Self {
         let (info, limits) = (adapter.get_info(), adapter.limits());
         let matrix = matrix_of(adapter).filter(|_| options.matrices);
-        let is_fast = info.device_type == DeviceType::DiscreteGpu && matrix.is_some();
+        let is_large = info.device_type == DeviceType::DiscreteGpu && matrix.is_some();
+        // A card's memory is a rough measure of its speed.
+        let submission_work =
+            if is_large { (WORK_PER_BYTE * memory(adapter)).max(LARGE_WORK) } else { USUAL_WORK };
         Self {
             int8_dots: options.int8_dots && info.backend != Backend::Metal,
             matrix,
             attention_tiles: true,
             tiles: Tiles::usual(matrix, info.device_type == DeviceType::Cpu),
-            submission_work: options.submission_work.min(if is_fast {
-                500_000_000_000
-            } else {
-                100_000_000_000
-            }),
+            is_large,
+            submission_work: options.submission_work.min(submission_work),
             packed_tiles: options.packed_tiles && info.backend != Backend::Metal,
             compiles_ahead: info.device_type != DeviceType::Cpu,
             unroll: info.device_type != DeviceType::Cpu,

@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use hf2q_graph::check::{self, Case, Random, Trial};
-use hf2q_graph::{Activation, Graph, KvType, Mask};
+use hf2q_graph::{Activation, Device, Error, Graph, Interpreter, KvType, Mask, PlanLimits, Routing};
 use hf2q_quant::BlockType;
 use serde::{Deserialize, Serialize};
 
 use crate::Gpu;
 use crate::adapter::Abilities;
 use crate::kernel::MANY_OUTPUTS;
-use crate::tiles::Tiles;
+use crate::tiles::{MANY_COLUMNS, Tiles};
 use crate::tuning;
 
 /// A full check takes minutes, so it says where it is after this many cases.
@@ -65,7 +65,15 @@ impl Fault {
                 same_bits(gpu, self.avoided(gpu.abilities).tiles, &usual, &[1, 70])
             }
             Self::Int8Dots => against(gated_product(48), &[1], 6e-4),
-            Self::Matrices => against(gated_product(48), &[20, 70], 2e-5),
+            Self::Matrices => {
+                against(gated_product(48), &[20, 70], 2e-5)?;
+                // A large card has other tiles for long rows.
+                if gpu.abilities.is_large {
+                    against(products_of(&[BlockType::Q4K], MANY_COLUMNS), &[70], 2e-5)
+                } else {
+                    Ok(())
+                }
+            }
             Self::AttentionTiles => against(attention(), &[70, 1], 2e-6),
             // With many outputs, threads share the sums in another way.
             Self::RowShares => [48, MANY_OUTPUTS + 16]
@@ -103,11 +111,30 @@ fn gated_product(outputs: usize) -> Graph {
     })
 }
 
+/// The first head's score for its own row is far above the earlier ones. The heads are enough to decode on matrices.
 fn attention() -> Graph {
     Graph::build(|g| {
-        let x = g.input(64);
-        x.heads(2).attend(g.log(x.slice(0..32), x.slice(32..64)), Mask::Causal)
+        let x = g.input(192);
+        x.heads(6).attend_scaled(g.log(x.slice(0..32), x.slice(32..64)), Mask::Causal, 0.7)
     })
+}
+
+/// A step longer than any of the table's, in which a router and experts have other kernels and tiles.
+fn long_step(gpu: &Gpu) -> Result<(), String> {
+    let r = &mut Random::new(5);
+    let graph = Graph::build(|g| {
+        let x = g.input(1024).rms_norm(&r.vector(1024), 1e-5);
+        let route = x.matmul(&r.matrix(BlockType::F32, [6, 1024])).route(Routing::top(2));
+        x.routed_matmul(route, &r.matrix(BlockType::Q4K, [6 * 24, 1024])).combine(route)
+    });
+    let run = |device: &dyn Device| {
+        let limits = PlanLimits { rows: 1024, outputs: 1024, ..Trial::LIMITS };
+        let plan = device.plan(&graph, &device.state(&Trial::layout(&graph, KvType::F16))?, limits)?;
+        Ok::<_, Error>(Trial::with_plan(&graph, plan).run(&[vec![600, 1, 99]])?.concat())
+    };
+    let [got, want] = [run(gpu), run(&Interpreter)].map(|rows| rows.map_err(|error| error.to_string()));
+    let error = check::nmse(&got?, &want?);
+    if error < 2e-5 { Ok(()) } else { Err(format!("a long step on {gpu}: NMSE {error:e}")) }
 }
 
 fn bits(gpu: &Gpu, graph: &Graph, steps: &[usize]) -> Result<Vec<u32>, String> {
@@ -149,6 +176,7 @@ pub fn full(gpu: &Gpu, every_shape: bool) -> (usize, Vec<String>) {
     for (abilities, case) in as_it_is.chain(cases.iter().filter(has_variants).map(|case| (plain, case))) {
         checks.push(Box::new(move || check::against_interpreter(&gpu.with(abilities), case)));
     }
+    checks.push(Box::new(|| long_step(gpu)));
     for tiles in tuning::variants(gpu.abilities) {
         checks.push(Box::new(move || same_bits(gpu, tiles, &gated_product(48), &EVERY_WIDTH)));
     }
@@ -239,6 +267,12 @@ mod tests {
         files.keep(&findings).unwrap();
         let (gpu, faults) = open();
         assert!(faults == [Fault::Matrices] && !gpu.to_string().contains("matrices"), "{gpu}");
+    }
+
+    #[test]
+    #[ignore = "needs a GPU or lavapipe"]
+    fn a_long_step_matches_the_interpreter() {
+        long_step(&Gpu::open_with(true, crate::Options::default()).unwrap()).unwrap();
     }
 
     #[test]

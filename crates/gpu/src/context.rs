@@ -2,9 +2,10 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, mpsc};
+use std::time::{Duration, Instant};
 
 use hf2q_graph::{Error, PackedWeights};
-use wgpu::{Buffer, BufferUsages, BufferView, ErrorFilter, Features};
+use wgpu::{Buffer, BufferUsages, BufferView, ErrorFilter, Features, PollType};
 
 use crate::adapter::{self, Abilities, MATRIX_FEATURES};
 use crate::native;
@@ -14,6 +15,8 @@ use crate::stored::{Files, PipelineFile};
 /// Smaller buffers share allocations of this size, and a larger one has its own. In wgpu's blocks of 256 MiB,
 /// each of a mixture's 144 MiB stacks of experts would leave the rest of its block empty.
 const BLOCK: u64 = 32 << 20;
+/// A thread that sleeps on a result wakes a tenth of a millisecond late, which counts in a large card's short steps.
+const SPIN: Duration = Duration::from_millis(20);
 
 pub struct Context {
     pub device: wgpu::Device,
@@ -26,6 +29,7 @@ pub struct Context {
     pub matrices: PackedWeights<Vec<Buffer>>,
     pub matrices_in_place: PackedWeights<Vec<Buffer>>,
     pub vectors: PackedWeights<Buffer>,
+    spin: Duration,
     /// Why the device can no longer be used.
     fault: Arc<OnceLock<String>>,
 }
@@ -67,6 +71,7 @@ impl Context {
             matrices: PackedWeights::default(),
             matrices_in_place: PackedWeights::default(),
             vectors: PackedWeights::default(),
+            spin: if abilities.is_large { SPIN } else { Duration::ZERO },
             fault,
         })
     }
@@ -133,15 +138,27 @@ impl Context {
         let (sender, mapped) = mpsc::sync_channel(1);
         buffer.map_async(wgpu::MapMode::Read, .., move |result| _ = sender.send(result));
         meanwhile();
-        self.wait()?;
+        self.wait_spinning(self.spin)?;
         mapped.recv().map_err(unreadable)?.map_err(unreadable)?;
         buffer.get_mapped_range(..).map_err(unreadable)
     }
 
     /// Waits for everything that was submitted.
     pub fn wait(&self) -> Result<(), Error> {
+        self.wait_spinning(Duration::ZERO)
+    }
+
+    /// Asks the GPU over and over for up to `spin`, and then sleeps until it is done.
+    fn wait_spinning(&self, spin: Duration) -> Result<(), Error> {
+        let poll = || {
+            let start = Instant::now();
+            while start.elapsed() < spin && !self.device.poll(PollType::Poll)?.is_queue_empty() {
+                std::hint::spin_loop();
+            }
+            self.device.poll(PollType::wait_indefinitely())
+        };
         // wgpu panics here if the device is lost during the wait.
-        match catch_unwind(AssertUnwindSafe(|| self.device.poll(wgpu::PollType::wait_indefinitely()))) {
+        match catch_unwind(AssertUnwindSafe(poll)) {
             Ok(polled) => polled.map(drop).map_err(|error| Error::Failed(error.to_string())),
             Err(_) => {
                 Err(Error::Failed(self.fault.get_or_init(|| "it stopped answering".to_owned()).clone()))

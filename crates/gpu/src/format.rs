@@ -42,15 +42,19 @@ pub fn format_of(weight: &Weight) -> Result<Format, Error> {
     Ok(Format { snippet, fields })
 }
 
-/// The table in which a type's codes are looked up, with a word for each entry.
-pub fn codebook_of(ty: BlockType) -> Option<Vec<u32>> {
+/// Whether [`codebook_of`] gives a table.
+pub fn has_codebook(ty: BlockType) -> bool {
+    ty.name().starts_with("iq")
+}
+
+/// The table in which a type's codes are looked up, and the WGSL type of an entry.
+pub fn codebook_of(ty: BlockType) -> Option<(Vec<u32>, &'static str)> {
     // The first four levels are the low nibbles of the word's bytes, and the others the high ones.
     let levels = |levels: [u8; 8]| u32::from_le_bytes([0, 1, 2, 3].map(|i| levels[i] | levels[i + 4] << 4));
-    // The magnitudes are 8, 25 and 43.
-    let iq2 = |points: &[[u8; 8]]| points.iter().map(|point| levels(point.map(|size| size / 17))).collect();
     let iq3 = |points: &[[u8; 4]]| points.iter().copied().map(u32::from_le_bytes).collect();
+    let iq2 = |points: &[[u8; 8]]| iq3(points.as_flattened().as_chunks().0);
     let iq4 = |nibble: usize| u32::from(codebook::IQ4[nibble].cast_unsigned());
-    Some(match ty {
+    let words = match ty {
         BlockType::IQ4NL | BlockType::IQ4XS => {
             (0..256).map(|pair| iq4(pair % 16) | iq4(pair / 16) << 8).collect()
         }
@@ -63,5 +67,7 @@ pub fn codebook_of(ty: BlockType) -> Option<Vec<u32>> {
             codebook::IQ1.iter().map(|point| levels(point.map(|sign| (sign + 1).cast_unsigned()))).collect()
         }
         _ => return None,
-    })
+    };
+    let has_pairs = matches!(ty, BlockType::IQ2S | BlockType::IQ2XS | BlockType::IQ2XXS);
+    Some((words, if has_pairs { "vec2<u32>" } else { "u32" }))
 }

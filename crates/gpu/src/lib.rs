@@ -27,6 +27,7 @@ mod task;
 mod tiles;
 mod timing;
 mod tuning;
+mod upload;
 mod weights;
 
 use std::fmt;
@@ -106,8 +107,16 @@ impl Device for Gpu {
         self.context.device.adapter_info().device_type != wgpu::DeviceType::DiscreteGpu
     }
 
+    fn leaves_cores_idle(&self) -> bool {
+        true
+    }
+
     fn exact_rows(&self) -> usize {
         task::NARROW_ROWS
+    }
+
+    fn prefill_rows(&self, graph: &Graph) -> Option<usize> {
+        self.abilities.is_large.then(|| tiles::prefill_rows(graph, self.abilities.binding_bytes))
     }
 
     fn max_pages(&self, logs: &[LogShape], kv_type: KvType) -> usize {

@@ -19,8 +19,9 @@ use crate::memory::{Memory, Pool};
 use crate::program::{Outline, Program};
 use crate::readback::{Readback, Words};
 use crate::state::Store;
-use crate::step::{Shape, StepLayout, fill_rows};
+use crate::step::{Shape, StepLayout};
 use crate::task::{MEDIUM_ROWS, Mode};
+use crate::upload::{Upload, fill_rows};
 use crate::{Gpu, timing};
 
 /// For this many steps after one is read, taps come back with the output, and so cost no wait of their own.
@@ -60,6 +61,7 @@ pub struct GpuPlan {
     program: usize,
     /// The submissions for another step of that shape, encoded while the last one ran.
     ahead: Vec<CommandBuffer>,
+    upload: Upload,
     drawing: Drawing,
     readback: Readback,
     /// The part at which `readback` has the last step's taps, if it has them.
@@ -67,7 +69,6 @@ pub struct GpuPlan {
     tap_steps: usize,
     words: Vec<u32>,
     tokens: Vec<u32>,
-    input: Vec<f32>,
 }
 
 impl GpuPlan {
@@ -84,8 +85,9 @@ impl GpuPlan {
             return Err(Error::ForeignState);
         }
         let rules = BatchRules::new(graph, &layout, limits)?;
-        let inputs =
+        let inputs: Vec<ValueId> =
             (0..graph.nodes().len()).map(ValueId).filter(|&id| is_uploaded(&graph.node(id).op)).collect();
+        let widest_input = inputs.iter().map(|&id| graph.node(id).width).max().unwrap_or(0);
         let step = StepLayout::new(graph, abilities);
         let step_buffer =
             context.storage("a step's description", 4 * step.most_words(limits, layout.pages) as u64)?;
@@ -100,13 +102,13 @@ impl GpuPlan {
             shape: Shape::default(),
             program: 0,
             ahead: Vec::new(),
+            upload: Upload::new(context, 4 * (limits.rows * widest_input) as u64),
             drawing: Drawing::default(),
             readback: Readback::default(),
             first_tap: None,
             tap_steps: 0,
             words: Vec::new(),
             tokens: Vec::new(),
-            input: Vec::new(),
         };
         plan.add_first_programs()?;
         Ok(plan)
@@ -156,15 +158,18 @@ impl GpuPlan {
             (self.shape, self.program) = (shape, found.unwrap_or(self.programs.len() - 1));
             self.ahead.clear();
         }
-        context.queue.write_buffer(&self.memory.step, 0, bytemuck::cast_slice(&self.words));
+        let words = bytemuck::cast_slice(&self.words);
+        self.upload
+            .write(context, &self.memory.step, self.words.len(), |mut bytes| bytes.copy_from_slice(words));
         for &id in &self.source.inputs {
             let node = self.source.graph.node(id);
-            self.input.resize(shape.rows * node.width, 0.0);
-            fill_rows(&mut self.input, node.width, |row, values| match &node.op {
+            let fill = |row, values: &mut [f32]| match &node.op {
                 Op::Lookup { table, key } => batch.look_up(row, table, *key, values),
                 embed => batch.embed(row, embed.weight(), values),
-            });
-            context.queue.write_buffer(&self.words_of(id).0, 0, bytemuck::cast_slice(&self.input));
+            };
+            let buffer = self.programs[self.program].values.buffer(id);
+            self.upload
+                .write(context, buffer, shape.rows * node.width, |bytes| fill_rows(bytes, node.width, fill));
         }
         Ok(())
     }

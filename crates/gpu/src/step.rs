@@ -6,18 +6,15 @@
 //! index that it sees through a window.
 
 use std::sync::Arc;
-use std::thread;
 
 use hf2q_graph::{Batch, Graph, Mask, Op, PAGE_ROWS, PlanLimits, Rope, Rows};
 
 use crate::adapter::Abilities;
+use crate::upload::fill_rows;
 
 const HEADER_WORDS: usize = 8;
 const ROW_WORDS: usize = 8;
 const SEGMENT_WORDS: usize = 4;
-/// The rows that one thread prepares, while the GPU waits.
-const THREAD_ROWS: usize = 64;
-const MOST_THREADS: usize = 8;
 
 /// All that the sizes of a step's dispatches depend on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,8 +39,8 @@ impl Shape {
 pub struct StepLayout {
     /// Each distinct rope of the graph. A row has the turns of one after another.
     ropes: Vec<Arc<Rope>>,
-    /// The most rows that a workgroup of `attend_matrix.wgsl` takes.
-    query_tile: usize,
+    /// The most rows whose lines `attend_matrix.wgsl` cuts into tiles together.
+    pub query_tile: usize,
 }
 
 impl StepLayout {
@@ -56,7 +53,7 @@ impl StepLayout {
                 ropes.push(rope.clone());
             }
         }
-        Self { ropes, query_tile: abilities.matrix.map_or(PAGE_ROWS, |matrix| 4 * matrix.size) }
+        Self { ropes, query_tile: abilities.matrix.map_or(PAGE_ROWS, |matrix| 8 * matrix.size) }
     }
 
     /// The place of a rope's first turn among a row's.
@@ -104,7 +101,8 @@ impl StepLayout {
             }
         }
         words.resize(pages_at, 0);
-        fill_rows(&mut words[turns_at..], self.turn_words(), |row, mut rest| {
+        let turns: &mut [u8] = bytemuck::cast_slice_mut(&mut words[turns_at..]);
+        fill_rows(turns.into(), self.turn_words(), |row, mut rest| {
             for rope in &self.ropes {
                 let turns =
                     rest.split_off_mut(..2 * rope.frequencies.len()).expect("a row has every rope's turns");
@@ -136,20 +134,4 @@ impl StepLayout {
 /// Whether two ropes have the same turns, whichever channels they apply them to.
 fn turn_alike(a: &Rope, b: &Rope) -> bool {
     (&a.frequencies, a.gain, a.lag, &a.axes) == (&b.frequencies, b.gain, b.lag, &b.axes)
-}
-
-/// Calls `fill` with each row and its number, on several threads if there are many.
-pub fn fill_rows<T: Send>(rows: &mut [T], width: usize, fill: impl Fn(usize, &mut [T]) + Sync) {
-    let fill_from = &|first: usize, rows: &mut [T]| {
-        (first..).zip(rows.chunks_mut(width.max(1))).for_each(|(row, values)| fill(row, values));
-    };
-    if rows.len() <= 2 * THREAD_ROWS * width {
-        return fill_from(0, rows);
-    }
-    let each = THREAD_ROWS.max(rows.len().div_ceil(MOST_THREADS * width));
-    thread::scope(|scope| {
-        for (nth, rows) in rows.chunks_mut(each * width).enumerate() {
-            scope.spawn(move || fill_from(nth * each, rows));
-        }
-    });
 }

@@ -9,21 +9,25 @@ pub const NARROW_ROWS: usize = 16;
 /// The most rows that are too few to fill a GPU with large tiles.
 pub const MEDIUM_ROWS: usize = 64;
 
-/// Which kernels a number of rows takes. The narrow widths differ only in how a thread's work is cut.
+/// Which kernels a number of rows takes. The narrow widths differ only in how a thread's work is cut, and the
+/// last three in their tiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Width {
     One,
     Few,
     Several,
     Medium,
+    Short,
     Wide,
+    Long,
 }
 
 impl Width {
-    const ALL: [Self; 5] = [Self::One, Self::Few, Self::Several, Self::Medium, Self::Wide];
+    const ALL: [Self; 7] =
+        [Self::One, Self::Few, Self::Several, Self::Medium, Self::Short, Self::Wide, Self::Long];
 
     pub fn most_rows(self) -> usize {
-        [1, 4, NARROW_ROWS, MEDIUM_ROWS, usize::MAX][self as usize]
+        [1, 4, NARROW_ROWS, MEDIUM_ROWS, 256, 512, usize::MAX][self as usize]
     }
 
     pub fn is_narrow(self) -> bool {
@@ -128,6 +132,8 @@ pub struct Form {
     /// Whether it is for the kernels that take tiles of many rows.
     pub is_tiled: bool,
     pub columns: usize,
+    /// The columns of a line that lie together, if it is tiled.
+    pub depth: usize,
     /// The lines that a row is cut into: one, or one for each chosen expert.
     pub runs: usize,
 }

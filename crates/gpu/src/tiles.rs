@@ -1,9 +1,38 @@
 //! The sizes into which the kernels for products cut their work, and the layout in which they read weights.
 //! Invariant: no choice among them changes the order of a sum, and so no bit of a result.
 
+use hf2q_graph::{Graph, Op, Rows};
 use serde::{Deserialize, Serialize};
 
 use crate::adapter::Matrix;
+
+/// The values of a matmul's result whose tiles fill a large card twice over.
+const FILLING_VALUES: usize = 8 << 20;
+/// The rows of an expert that fill its tiles.
+const FILLING_PICKS: usize = 128;
+/// With no more values than these, large tiles leave much of it idle.
+const FEW_VALUES: usize = 3 << 19;
+pub const MANY_COLUMNS: usize = 2048;
+const MOST_PREFILL_ROWS: usize = 8192;
+
+/// The rows of a step whose narrowest matmuls fill a large card, if a buffer can hold its widest value.
+pub fn prefill_rows(graph: &Graph, binding_bytes: u64) -> usize {
+    let mut rows = 1;
+    let mut widest = 1;
+    for node in graph.nodes().iter().filter(|node| node.rows == Rows::All) {
+        widest = widest.max(node.width);
+        match node.op {
+            Op::Embed { .. } => rows = rows.max(FILLING_VALUES / node.width),
+            Op::RoutedMatmul { route, experts, .. } => {
+                let chosen = graph.node(route).width / 2;
+                rows = rows.max(FILLING_PICKS * experts / chosen);
+            }
+            _ => {}
+        }
+    }
+    let fitting = binding_bytes as usize / (4 * widest);
+    rows.next_power_of_two().min(MOST_PREFILL_ROWS).min(1 << fitting.max(1).ilog2())
+}
 
 /// What a thread of `matvec.wgsl` takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +67,17 @@ const fn tile(whole: [usize; 2], each: [usize; 2]) -> Tile {
     Tile { whole, each }
 }
 
+impl Tile {
+    /// The columns that a workgroup holds at a time. Apple's GPUs are busy only if workgroups take little memory.
+    pub fn depth(self, matrix: Matrix) -> usize {
+        match (matrix.size, self.whole[0] + self.whole[1]) {
+            (16, ..=128) => 128,
+            (16, _) => 64,
+            _ => 32,
+        }
+    }
+}
+
 impl Tiles {
     /// The choices for each size, with the usual one first.
     pub const ONES: [Share; 2] = [share(1, 1), share(1, 2)];
@@ -47,7 +87,7 @@ impl Tiles {
     pub fn wides(matrix: Option<Matrix>) -> &'static [Tile] {
         match matrix {
             Some(Matrix { size: 16, subgroup: 32 }) => {
-                const { &[tile([128, 128], [64, 32]), tile([128, 128], [64, 64]), tile([64, 128], [32, 32])] }
+                const { &[tile([128, 128], [64, 64]), tile([128, 128], [64, 32]), tile([64, 128], [64, 32])] }
             }
             Some(Matrix { subgroup: 32, .. }) => {
                 const { &[tile([64, 64], [32, 32]), tile([64, 128], [32, 32]), tile([32, 64], [16, 32])] }
@@ -59,9 +99,17 @@ impl Tiles {
     /// The tile for experts that get about this many rows each.
     pub fn for_experts(self, matrix: Matrix, rows: usize) -> Tile {
         match (matrix.size, matrix.subgroup, rows) {
-            (16, 32, ..24) => tile([32, 128], [16, 32]),
-            (16, 32, ..96) => tile([64, 128], [32, 32]),
+            (16, 32, ..24) => tile([32, 128], [32, 32]),
+            (16, 32, ..64) => tile([64, 128], [64, 32]),
             (8, 32, ..24) => tile([32, 64], [16, 32]),
+            _ => self.wide,
+        }
+    }
+
+    /// Where large tiles would be few and long, small ones spread a matmul over all of a large card.
+    pub fn for_large_card(self, matrix: Matrix, [rows, outputs, columns]: [usize; 3]) -> Tile {
+        match (matrix.size, matrix.subgroup) {
+            (16, 32) if rows * outputs <= FEW_VALUES && columns >= MANY_COLUMNS => tile([64, 64], [32, 32]),
             _ => self.wide,
         }
     }

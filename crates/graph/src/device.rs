@@ -37,9 +37,19 @@ pub trait Device: Display + Send + Sync {
         true
     }
 
+    /// Whether the host's cores are free for other work, as they are beside a GPU.
+    fn leaves_cores_idle(&self) -> bool {
+        false
+    }
+
     /// The most rows in a step that gives each row the bits that it would have alone.
     fn exact_rows(&self) -> usize {
         usize::MAX
+    }
+
+    /// The rows of a prompt that a step needs to keep the device busy. `None` if a few hundred do.
+    fn prefill_rows(&self, _graph: &Graph) -> Option<usize> {
+        None
     }
 
     fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, Error>;

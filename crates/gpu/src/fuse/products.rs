@@ -4,7 +4,7 @@ use hf2q_graph::{Op, ValueId, Weight};
 use hf2q_quant::BlockType;
 
 use super::{Fuser, Reach};
-use crate::task::{Form, Norm, Operand, Precision, Products, Routed, Tail, Task};
+use crate::task::{Form, Norm, Operand, Precision, Products, Routed, Tail, Task, Width};
 use crate::weights::TILE_ROWS;
 
 /// Each weight of a kernel takes a few bindings.
@@ -14,7 +14,7 @@ const MOST_OPERANDS: usize = 3;
 /// How many tasks back to look for the one that can make an operand.
 const LOOK_BACK: usize = 24;
 /// A matrix of floats with at most these outputs and at least these columns, such as a router's, is thin.
-/// One of f32 takes the narrow kernel even in a wide step, where it has too few tiles to fill a GPU.
+/// One of f32 takes the narrow kernel in all but a long step, since it has too few tiles to fill a GPU.
 const THIN: (usize, usize) = (256, 1024);
 
 /// An operand that is in its buffer.
@@ -62,7 +62,8 @@ impl<'g> Fuser<'g> {
         };
         let (ty, columns) = (weight.ty(), weight.columns());
         let is_thin = ty.is_float() && routed.is_none() && weight.rows() <= THIN.0 && columns >= THIN.1;
-        let is_tiled = self.is_wide(id) && !(is_thin && ty == BlockType::F32);
+        let width = self.mode.width(self.graph.node(id).rows);
+        let is_tiled = if is_thin && ty == BlockType::F32 { width == Width::Long } else { self.is_wide(id) };
         let (products, routed_rows) = match routed {
             Some(routed) => (Products::Routed(routed), weight.rows()),
             None if is_thin && !self.is_wide(id) => (Products::Thin, 0),
@@ -73,7 +74,9 @@ impl<'g> Fuser<'g> {
             false if self.abilities.int8_dots && !ty.is_float() => Precision::Int8,
             _ => Precision::F32,
         };
-        let form = Form { precision, is_tiled, columns, runs: self.graph.node(*x).width / columns };
+        // The slim kernel loads its matrices straight from the operand.
+        let depth = if precision == Precision::F16 && width > Width::Medium { 32 } else { 16 };
+        let form = Form { precision, is_tiled, columns, depth, runs: self.graph.node(*x).width / columns };
         Some((weight, Kind { form, products, routed_rows }))
     }
 

@@ -5,13 +5,18 @@ use std::f32::consts::LOG2_E;
 use hf2q_graph::{Error, KvType, LogShape, Mask, Op, PAGE_ROWS, ValueId, Weight};
 use minijinja::{Value, context};
 
-use super::{Draft, Grid, Kernel, Resource, Scratch, Target, literal};
+use super::{Draft, Grid, Kernel, Resource, Scratch, Setting, Target, literal};
 use crate::state::Side;
 use crate::task::Width;
 
 /// How many ways a narrow and a medium step split a row's entries. A wide step has enough rows to fill a GPU.
 const NARROW_SPANS: usize = 32;
 const MEDIUM_SPANS: usize = 8;
+/// With few log heads a narrow step on matrix units has more spans, so that it has this many workgroups at depth.
+const SPAN_WORKGROUPS: usize = 256;
+const MOST_SPANS: usize = 128;
+/// The query heads that a workgroup of `attend_span.wgsl` takes.
+const SPAN_HEADS: usize = 4;
 /// Four for each entry of a page.
 const SPAN_THREADS: usize = 4 * PAGE_ROWS;
 /// The channels of keys that a span's workgroup takes at a time. More would lengthen its code, and leave a short
@@ -19,9 +24,10 @@ const SPAN_THREADS: usize = 4 * PAGE_ROWS;
 const BLOCK_CHANNELS: usize = 4096;
 /// The most threads that share one key.
 const KEY_LANES: usize = 32;
+const LARGE_HEAD: usize = 128;
 const LARGEST_HEAD: usize = 512;
-/// The most channels of a page that fit in a workgroup's memory, beside its scores.
-const LARGEST_SLAB: usize = 128;
+/// The matrices of sums, and of queries, that a subgroup has registers for.
+const SUBGROUP_MATRICES: usize = 16;
 
 /// An `Attend` or an `AttendLatent` node.
 struct Attend<'g> {
@@ -97,16 +103,39 @@ impl<'g> Attend<'g> {
         Some(self.window()? + compressed)
     }
 
-    /// The entries that `attend_span.wgsl` takes at a time. They divide a page.
-    fn block(&self) -> usize {
-        PAGE_ROWS.min(1 << (BLOCK_CHANNELS / self.shape.key_dim.max(self.shape.value_dim)).ilog2())
+    fn padded_dim(&self) -> usize {
+        self.shape.key_dim.max(self.shape.value_dim).next_power_of_two()
+    }
+
+    /// The entries that a workgroup takes at a time. They divide a page.
+    fn block(&self, draft: &Draft, is_span: bool) -> usize {
+        let setting = draft.target.setting;
+        match setting.abilities.matrix.filter(|_| !is_span || self.spans_use_matrices(setting)) {
+            // Beside the sums of a large head there are registers for no more.
+            Some(_) if !is_span && self.padded_dim() > LARGE_HEAD => 16,
+            Some(matrix) => (512 * matrix.size / self.padded_dim()).clamp(16, 4 * matrix.size),
+            None => PAGE_ROWS.min(BLOCK_CHANNELS / self.padded_dim()),
+        }
+    }
+
+    /// `attend_span.wgsl` starts sooner, but reads a log once for each four query heads, which counts at depth.
+    /// Metal's matrices are no faster than its other arithmetic, and a few lines would leave them half empty.
+    fn spans_use_matrices(&self, setting: Setting) -> bool {
+        let abilities = setting.abilities;
+        let has_units = abilities.matrix.is_some() && abilities.attention_tiles && abilities.packed_tiles;
+        let is_reread = self.heads / self.shape.heads > SPAN_HEADS && self.window().is_none();
+        has_units && is_reread && setting.kv_type != KvType::F32
+    }
+
+    fn span_grid(&self, most: usize, block: usize) -> Grid {
+        // Compressed entries come on top of the window's.
+        Grid::Spans { most, each_page: PAGE_ROWS / block * (1 + usize::from(self.compressed.is_some())) }
     }
 
     /// The arguments of `spans.wgsl`.
     fn sight(&self, draft: &mut Draft) -> Value {
         let LogShape { heads: log_heads, key_dim, value_dim, .. } = self.shape;
         context! {
-            block => self.block(),
             log_heads,
             key_dim,
             value_dim,
@@ -139,11 +168,17 @@ impl<'g> Attend<'g> {
 
     /// The most spans of a row, and the buffer for their results.
     fn partials(&self, draft: &Draft) -> (usize, Resource) {
-        let blocks = self.most_seen(draft.target).map_or(usize::MAX, |seen| seen.div_ceil(self.block()) + 1);
+        let blocks = self
+            .most_seen(draft.target)
+            .map_or(usize::MAX, |seen| seen.div_ceil(self.block(draft, true)) + 1);
+        let narrow_spans = match self.spans_use_matrices(draft.target.setting) {
+            true => (SPAN_WORKGROUPS / self.shape.heads).clamp(NARROW_SPANS, MOST_SPANS),
+            false => NARROW_SPANS,
+        };
         let (rows, spans) = match draft.width() {
-            Width::Wide => (draft.capacity(), 1),
+            Width::Short | Width::Wide | Width::Long => (draft.capacity(), 1),
             Width::Medium => (draft.most_rows(), MEDIUM_SPANS.min(blocks)),
-            _ => (draft.capacity(), NARROW_SPANS.min(blocks)),
+            _ => (draft.capacity(), narrow_spans.min(blocks)),
         };
         let values = rows * self.heads * spans * (self.shape.value_dim + 2);
         (spans, Resource::Scratch(Scratch::Partials, 4 * values))
@@ -157,9 +192,13 @@ impl<'g> Attend<'g> {
 
 pub(super) fn spans(target: Target, id: ValueId) -> Result<Kernel, Error> {
     let (attend, mut draft) = (Attend::of(target, id)?, Draft::new(target, id));
-    let ((most, partials), element) = (attend.partials(&draft), draft.log_element());
-    let block = attend.block();
+    let (most, partials) = attend.partials(&draft);
+    if attend.spans_use_matrices(target.setting) {
+        return Ok(on_matrices(&attend, draft, id, Some((most, partials))));
+    }
+    let (block, element) = (attend.block(&draft, true), draft.log_element());
     let arguments = context! {
+        block,
         most_spans => most,
         lanes => (attend.shape.key_dim / 4).next_power_of_two().clamp(SPAN_THREADS / block, KEY_LANES),
         slices => block.min(1 << (SPAN_THREADS / (attend.shape.value_dim / 4)).ilog2()),
@@ -167,10 +206,8 @@ pub(super) fn spans(target: Target, id: ValueId) -> Result<Kernel, Error> {
         ..attend.inputs(&mut draft, element)
     };
     draft.is_divisible = true;
-    // Compressed entries come on top of the window's.
-    let grid =
-        Grid::Spans { most, each_page: PAGE_ROWS / block * (1 + usize::from(attend.compressed.is_some())) };
-    let across = attend.shape.heads * (attend.heads / attend.shape.heads).div_ceil(4);
+    let grid = attend.span_grid(most, block);
+    let across = attend.shape.heads * (attend.heads / attend.shape.heads).div_ceil(SPAN_HEADS);
     Ok(draft.finish("attend_span.wgsl", SPAN_THREADS, (grid, across), attend.work(target), arguments))
 }
 
@@ -178,32 +215,61 @@ pub(super) fn spans(target: Target, id: ValueId) -> Result<Kernel, Error> {
 pub(super) fn merge(draft: &mut Draft, id: ValueId) -> Result<Value, Error> {
     let attend = Attend::of(draft.target, id)?;
     let (most_spans, partials) = attend.partials(draft);
-    Ok(context! { most_spans, partials => draft.read(partials, "f32"), ..attend.sight(draft) })
+    let block = attend.block(draft, true);
+    Ok(context! { block, most_spans, partials => draft.read(partials, "f32"), ..attend.sight(draft) })
+}
+
+/// Flash attention on matrix units. With `partials` it takes one span of one row, and leaves the merging to a map.
+fn on_matrices(
+    attend: &Attend,
+    mut draft: Draft,
+    id: ValueId,
+    partials: Option<(usize, Resource)>,
+) -> Kernel {
+    let (target, abilities) = (draft.target, draft.target.setting.abilities);
+    let matrix = abilities.matrix.expect("tiles are chosen only where there are matrices");
+    let LogShape { heads: log_heads, key_dim, value_dim, .. } = attend.shape;
+    let dim = attend.padded_dim();
+    let (subgroups, split) = match partials {
+        Some(_) => (4, 4),
+        None => (if dim > LARGE_HEAD { 8 } else { 4 }, dim.div_ceil(SUBGROUP_MATRICES * matrix.size)),
+    };
+    let block = attend.block(&draft, partials.is_some());
+    let (grid, rows) = match (&partials, attend.sinks) {
+        (Some((most, _)), _) => (attend.span_grid(*most, block), 1),
+        (None, Some(_)) => (Grid::Rows { each: 1 }, 1),
+        (None, None) => (Grid::QueryTiles, target.setting.step.query_tile),
+    };
+    let parts = (rows * attend.heads / log_heads).div_ceil(subgroups / split * matrix.size);
+    let (unit, element) = match target.setting.kv_type {
+        KvType::Q8 => (4, draft.log_element()),
+        _ if key_dim.is_multiple_of(8) && value_dim.is_multiple_of(8) => (8, "vec4<u32>"),
+        _ => (4, "vec4<f16>"),
+    };
+    draft.takes_fours = true;
+    draft.is_divisible = true;
+    draft.detail = format!("of {key_dim}");
+    let result = match partials {
+        Some((most_spans, partials)) => context! { most_spans, partials => draft.write(partials, "f32") },
+        None => context! { result => draft.write(Resource::Value(id), "vec4<f32>") },
+    };
+    let sizes = context! {
+        split,
+        block,
+        unit,
+        parts,
+        own_keys => key_dim.div_ceil(split).next_multiple_of(16),
+        own_values => value_dim.div_ceil(split).next_multiple_of(16),
+        matrix => matrix.size,
+        subgroup => matrix.subgroup,
+        packed_tiles => abilities.packed_tiles,
+        ..result
+    };
+    let arguments = context! { ..sizes, ..attend.inputs(&mut draft, element) };
+    let (threads, tiling) = (subgroups * matrix.subgroup, (grid, log_heads * parts));
+    draft.finish("attend_matrix.wgsl", threads, tiling, attend.work(target), arguments)
 }
 
 pub(super) fn tiles(target: Target, id: ValueId) -> Result<Kernel, Error> {
-    let (attend, mut draft) = (Attend::of(target, id)?, Draft::new(target, id));
-    let abilities = target.setting.abilities;
-    let matrix = abilities.matrix.expect("tiles are chosen only where there are matrices");
-    let [key_slab, value_slab] = Side::BOTH.map(|side| {
-        let mut slabs = (1..=LARGEST_SLAB / 16).rev().map(|sixteens| 16 * sixteens);
-        let padded = side.dim(attend.shape).next_multiple_of(16);
-        slabs.find(|&slab| padded.is_multiple_of(slab)).expect("the least slab divides it")
-    });
-    let element = if target.setting.kv_type == KvType::Q8 { draft.log_element() } else { "vec4<f16>" };
-    let arguments = context! {
-        key_slab,
-        value_slab,
-        matrix => matrix.size,
-        packed_tiles => abilities.packed_tiles,
-        result => draft.store(id),
-        ..attend.inputs(&mut draft, element)
-    };
-    let (grid, tiles) = match attend.sinks {
-        Some(_) => (Grid::Rows { each: 1 }, attend.heads.div_ceil(4 * matrix.size)),
-        None => (Grid::QueryTiles, attend.heads),
-    };
-    draft.is_divisible = true;
-    let tiling = (grid, tiles * attend.shape.value_dim.div_ceil(value_slab));
-    Ok(draft.finish("attend_matrix.wgsl", 4 * matrix.subgroup, tiling, attend.work(target), arguments))
+    Ok(on_matrices(&Attend::of(target, id)?, Draft::new(target, id), id, None))
 }

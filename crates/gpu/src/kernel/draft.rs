@@ -20,6 +20,8 @@ pub(super) struct Draft<'a> {
     pub tails: Vec<Value>,
     pub is_divisible: bool,
     pub can_pair: bool,
+    /// Whether a thread takes four neighbouring columns, which it then loads and stores together.
+    pub takes_fours: bool,
     /// What a profile calls it, after its template's name.
     pub detail: String,
 }
@@ -37,6 +39,7 @@ impl<'a> Draft<'a> {
             tails: Vec::new(),
             is_divisible: false,
             can_pair: false,
+            takes_fours: false,
             detail: String::new(),
         };
         draft.bind("batch".to_owned(), Resource::Step, "u32", false);

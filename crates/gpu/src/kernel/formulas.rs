@@ -18,6 +18,10 @@ fn function_of(activation: Activation) -> &'static str {
     }
 }
 
+fn element(in_fours: bool) -> &'static str {
+    if in_fours { "vec4<f32>" } else { "f32" }
+}
+
 impl Draft<'_> {
     /// The name of a function that gives a value at a place.
     pub(super) fn input(&mut self, id: ValueId) -> String {
@@ -33,9 +37,14 @@ impl Draft<'_> {
         let appends: Value = tail.appends.iter().map(|&(log, side)| self.append(log, side)).collect();
         let operands: Value =
             tail.operands.iter().map(|operand| products::narrow_writer(self, operand)).collect();
-        let store = tail.is_stored.then(|| self.store(tail.value));
-        self.tails
-            .push(context! { value, appends, operands, store, width => self.target.width_of(tail.value) });
+        let in_fours = self.in_fours(tail.value);
+        let store = tail.is_stored.then(|| self.write(Resource::Value(tail.value), element(in_fours)));
+        let width = self.target.width_of(tail.value);
+        self.tails.push(context! { value, appends, operands, store, width, in_fours });
+    }
+
+    fn in_fours(&self, id: ValueId) -> bool {
+        self.takes_fours && self.target.width_of(id).is_multiple_of(4)
     }
 
     fn append(&mut self, log: LogId, side: Side) -> Value {
@@ -57,7 +66,10 @@ impl Draft<'_> {
         }
         let own = match is_computed {
             true => self.formula(id),
-            false => context! { kind => "load", buffer => self.read(Resource::Value(id), "f32") },
+            false => {
+                let in_fours = self.in_fours(id);
+                context! { kind => "load", in_fours, buffer => self.read(Resource::Value(id), element(in_fours)) }
+            }
         };
         self.define(id, own)
     }

@@ -69,7 +69,9 @@ impl Launch {
             true => (most_work / work.div_ceil(self.across as u64)) as usize,
             false => self.across,
         };
-        let each = each.clamp(1, MOST_ACROSS);
+        // Equal slices leave no small one at the end, which would not fill the GPU.
+        let count = self.across.div_ceil(each.clamp(1, MOST_ACROSS));
+        let each = self.across.div_ceil(count.max(1)).max(1);
         let end = if shape.row_count(self.rows) == 0 { 0 } else { self.across };
         (0..end).step_by(each).map(move |start| {
             let across = each.min(end - start);

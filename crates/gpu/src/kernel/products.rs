@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use hf2q_graph::{Error, ValueId, Weight};
+use hf2q_quant::BlockType;
 use minijinja::{Value, context};
 
 use super::choices::MOST_EXPERTS;
 use super::{Draft, Grid, Kernel, Resource, Scratch, Target, literal, require_at_most};
-use crate::format::{codebook_of, format_of};
+use crate::format::{codebook_of, format_of, has_codebook};
 use crate::in_place::{self, Layout};
 use crate::task::{Form, NARROW_ROWS, Operand, Precision, Products, Routed, Tail, Width};
 use crate::tiles::{Share, Tile};
@@ -21,11 +22,12 @@ const FEW_OUTPUTS: usize = 2048;
 pub const MANY_OUTPUTS: usize = 4096;
 /// The outputs of a workgroup, and the chains of each, where a matrix is thin.
 const THIN_TILE: (usize, usize) = (2, 128);
-/// The columns that a tiled kernel takes at a time.
+/// The columns that the plain tiled kernel takes at a time.
 const DEPTH: usize = 32;
 /// Every kernel's tile divides this, so that it reads whole tiles of its operand.
 const OPERAND_ROW_STEP: usize = 128;
 
+const MATRIX: &str = "matmul_matrix.wgsl";
 const SLIM: &str = "matmul_slim.wgsl";
 const SLIM_ROWS: usize = 32;
 
@@ -39,7 +41,7 @@ struct Tiling {
 }
 
 impl Tiling {
-    fn narrow(draft: &Draft, form: Form, kind: Products, all_outputs: usize) -> Self {
+    fn narrow(draft: &Draft, form: Form, kind: Products, all_outputs: usize, types: &[BlockType]) -> Self {
         let share = if kind.routed().is_some() { Share { rows: 1, outputs: 1 } } else { draft.share() };
         // Chains take equal shares of the spans.
         let spans = form.columns.div_ceil(SPAN);
@@ -55,13 +57,20 @@ impl Tiling {
         let is_halved =
             share.rows > 1 && all_outputs > MANY_OUTPUTS && joined == 4 && chains.is_multiple_of(8);
         let rounds = if is_halved { 2 } else { 1 };
+        let is_int8 = form.precision == Precision::Int8;
+        // A whole span of floats does not fit in registers. One of a codebook type takes long to fetch as code,
+        // if that runs only once.
+        let has_floats = share.rows == 1 && joined == 4 && types.iter().all(|ty| ty.is_float());
+        let has_long_code = is_int8 && spans <= TURN_SPANS && types.iter().any(|&ty| has_codebook(ty));
         let arguments = context! {
+            in_passes => share.rows > 1 || has_floats || has_long_code,
+            is_staged => (is_int8 && link == 4) || has_floats,
             rounds,
             chains,
             link,
             each,
             joined,
-            int8 => form.precision == Precision::Int8,
+            int8 => is_int8,
             span_words => span_words(form.precision),
         };
         // Sixteen threads finish each row.
@@ -69,7 +78,8 @@ impl Tiling {
         Self { template: "matvec.wgsl", threads, rows: share.rows, outputs, arguments }
     }
 
-    fn tiled(draft: &Draft, precision: Precision, routed: Option<Routed>) -> Self {
+    /// `shape` is the outputs of all the kernel's weights, and their columns.
+    fn tiled(draft: &Draft, precision: Precision, routed: Option<Routed>, shape: [usize; 2]) -> Self {
         let abilities = draft.target.setting.abilities;
         let Some(matrix) = abilities.matrix.filter(|_| precision == Precision::F16) else {
             return Self {
@@ -80,29 +90,45 @@ impl Tiling {
                 arguments: context! {},
             };
         };
-        if routed.is_none() && draft.width() == Width::Medium {
-            let (rows, outputs, subgroups) = (SLIM_ROWS, matrix.subgroup, matrix.size / 2);
-            let arguments = context! {
-                matrix => matrix.size,
-                subgroup => matrix.subgroup,
-                packed_tiles => abilities.packed_tiles,
-            };
-            return Self { template: SLIM, threads: subgroups * matrix.subgroup, rows, outputs, arguments };
-        }
-        let of_experts = |routed: Routed| {
-            abilities.tiles.for_experts(matrix, draft.most_rows() * routed.chosen / routed.experts)
-        };
-        let Tile { whole: [rows, outputs], each: [down, across] } =
-            routed.map_or(abilities.tiles.wide, of_experts);
-        let arguments = context! {
+        let units = context! {
             matrix => matrix.size,
             subgroup => matrix.subgroup,
             packed_tiles => abilities.packed_tiles,
+        };
+        let [all_outputs, columns] = shape;
+        if routed.is_none() && draft.width() == Width::Medium {
+            let subgroups = if all_outputs > MANY_OUTPUTS { 4 } else { matrix.size / 2 };
+            let threads = subgroups * matrix.subgroup;
+            return Self {
+                template: SLIM,
+                threads,
+                rows: SLIM_ROWS,
+                outputs: matrix.subgroup,
+                arguments: units,
+            };
+        }
+        let tile = match routed {
+            Some(routed) => {
+                abilities.tiles.for_experts(matrix, draft.most_rows() * routed.chosen / routed.experts)
+            }
+            None if abilities.is_large => {
+                abilities.tiles.for_large_card(matrix, [draft.most_rows(), all_outputs, columns])
+            }
+            None => abilities.tiles.wide,
+        };
+        let Tile { whole: [rows, outputs], each: [down, across] } = tile;
+        let depth = tile.depth(matrix);
+        // Writing out a span's steps pays where rows are long, and steps deep enough that they are few.
+        let span_steps = if routed.is_none() && depth == 64 { SPAN / depth } else { 1 };
+        let arguments = context! {
+            depth,
+            round_steps => span_steps.min(1 << columns.div_ceil(depth).trailing_zeros()),
             down => down / matrix.size,
             across => across / matrix.size,
+            ..units
         };
         let threads = rows / down * (outputs / across) * matrix.subgroup;
-        Self { template: "matmul_matrix.wgsl", threads, rows, outputs, arguments }
+        Self { template: MATRIX, threads, rows, outputs, arguments }
     }
 }
 
@@ -131,13 +157,16 @@ fn products_of_piece(
     piece: usize,
 ) -> Result<Kernel, Error> {
     let (mut draft, form, routed) = (Draft::new(target, operand.x), operand.form, kind.routed());
+    let outputs_of =
+        |tail: &Tail| target.width_of(tail.origins[0]) / routed.map_or(1, |routed| routed.chosen);
+    let all_outputs = tails.iter().map(outputs_of).sum();
+    let types: Vec<BlockType> = tails.iter().map(|tail| weight_of(target, tail.origins[0]).ty()).collect();
     let tiling = match form.is_tiled {
-        true => Tiling::tiled(&draft, form.precision, routed),
-        false => {
-            let outputs = tails.iter().map(|tail| target.width_of(tail.origins[0])).sum::<usize>();
-            Tiling::narrow(&draft, form, kind, outputs / routed.map_or(1, |routed| routed.chosen))
-        }
+        true => Tiling::tiled(&draft, form.precision, routed, [all_outputs, form.columns]),
+        false => Tiling::narrow(&draft, form, kind, all_outputs, &types),
     };
+    draft.takes_fours =
+        tiling.template == MATRIX && tails.iter().all(|tail| outputs_of(tail).is_multiple_of(4));
 
     let (mut weights, mut parts, mut shapes) = (Vec::new(), Vec::new(), Vec::new());
     let (mut tiles, mut work, mut starts) = (0, 0, Vec::new());
@@ -191,6 +220,7 @@ fn products_of_piece(
         eps => operand.norm.as_ref().map(|norm| literal(norm.eps)),
         operand => draft.read(buffer_of(&draft, operand), element),
         operand_rows => operand_rows(&draft, form),
+        operand_depth => form.depth,
         factors => form.is_tiled.then(|| draft.read(factors(&draft, operand), "f32")),
         ..picks
     };
@@ -220,7 +250,7 @@ fn bind_weight(
         is_float => ty.is_float(),
         snippet => format_of(weight)?.snippet,
         span_bytes => ty.row_bytes(SPAN),
-        codebook => codebook_of(ty).map(|entries| draft.read(Resource::Constants(entries), "u32")),
+        codebook => codebook_of(ty).map(|(entries, entry)| draft.read(Resource::Constants(entries), entry)),
         in_place => layout.map(|layout| layout.arguments(weight, starts.len())),
     };
     starts.extend(in_place.then(|| in_place::start_of(weight, rows) as u32));
@@ -241,7 +271,7 @@ fn groups(draft: &Draft, routed: Routed, tile_rows: usize) -> (usize, Resource) 
 pub(super) fn group(target: Target, routed: Routed, precision: Precision) -> Result<Kernel, Error> {
     require_at_most(routed.experts, MOST_EXPERTS, "experts")?;
     let mut draft = Draft::new(target, routed.route);
-    let tile_rows = Tiling::tiled(&draft, precision, Some(routed)).rows;
+    let tile_rows = Tiling::tiled(&draft, precision, Some(routed), [1, 1]).rows;
     let (most_tiles, groups) = groups(&draft, routed, tile_rows);
     let route = draft.input(routed.route);
     let arguments = context! { tile_rows, most_tiles, groups => draft.write(groups, "u32"), ..picks(routed, Some(route)) };
@@ -265,6 +295,7 @@ pub(super) fn stage(target: Target, operand: &Operand) -> Kernel {
     let mut draft = Draft::new(target, operand.x);
     let Form { precision, columns: width, runs, .. } = operand.form;
     let half = precision == Precision::F16;
+    draft.takes_fours = width.is_multiple_of(4);
     let element = if width.is_multiple_of(4) { "vec4<f32>" } else { "f32" };
     let input = match width.is_multiple_of(4) && !target.inlined[operand.x.0] {
         true => context! { fours => draft.read(Resource::Value(operand.x), element) },
@@ -278,10 +309,11 @@ pub(super) fn stage(target: Target, operand: &Operand) -> Kernel {
         eps => operand.norm.as_ref().map(|norm| literal(norm.eps)),
         operand => draft.write(buffer_of(&draft, operand), if half { "vec2<u32>" } else { "vec4<f32>" }),
         operand_rows => operand_rows(&draft, operand.form),
+        operand_depth => operand.form.depth,
         factors => draft.write(factors(&draft, operand), "f32"),
         ..input
     };
-    let threads = width.div_ceil(4).next_power_of_two().clamp(16, 256);
+    let threads = width.div_ceil(16).next_power_of_two().clamp(16, 256);
     draft.detail = format!("of {}", runs * width);
     draft.finish("stage.wgsl", threads, (Grid::Rows { each: 1 }, runs), [runs * width, 0], arguments)
 }

@@ -23,6 +23,7 @@ pub fn abilities(matrix: Option<Matrix>) -> Abilities {
         attention_tiles: true,
         packed_tiles: false,
         tiles: Tiles::usual(matrix, false),
+        is_large: false,
         submission_work: u64::MAX,
         unroll: matrix.is_some(),
         compiles_ahead: true,
@@ -35,7 +36,12 @@ fn apple() -> Abilities {
 }
 
 fn nvidia() -> Abilities {
-    Abilities { int8_dots: true, packed_tiles: true, ..abilities(Some(Matrix { size: 16, subgroup: 32 })) }
+    Abilities {
+        int8_dots: true,
+        packed_tiles: true,
+        is_large: true,
+        ..abilities(Some(Matrix { size: 16, subgroup: 32 }))
+    }
 }
 
 fn kernels(graph: &Graph, abilities: Abilities, kv_type: KvType, mode: Mode) -> Vec<Kernel> {
@@ -103,8 +109,8 @@ fn features(kernel: &Kernel) -> Vec<String> {
     let outline = |value: minijinja::Value| value.to_string().replace(|c: char| c.is_ascii_digit(), "");
     let flags =
         ["routed", "eps", "kv", "fours", "history", "sinks", "chosen", "stride", "score", "fixed", "result"];
-    let sizes =
-        ["key_dim", "tile_rows", "tile_outputs", "each", "joined"].map(|name| argument(name).to_string());
+    let sizes = ["key_dim", "tile_rows", "tile_outputs", "each", "joined", "split", "threads", "is_staged"]
+        .map(|name| argument(name).to_string());
     let mut features =
         vec![format!("{} {:?} {sizes:?}", kernel.template, flags.map(|name| outline(argument(name))))];
     let each = |name| argument(name).try_iter().into_iter().flatten();
@@ -216,6 +222,26 @@ fn a_long_dispatch_is_cut_into_slices_that_cover_it() {
         next += slice.workgroups[1];
     }
     assert_eq!((next, launch.slices(Shape { pages: 8, ..shape }, most).count()), (32, 1));
+}
+
+#[test]
+fn a_prompts_step_is_sized_by_width_experts_and_the_largest_buffer() {
+    let model = |width: usize, experts: usize| {
+        Graph::build(|g| {
+            let x = g.input(width).slice(0..256);
+            let route = x.slice(0..experts).route(Routing::top(8));
+            x.routed_matmul(route, &zeros(BlockType::Q8_0, experts)).repeat(64)
+        })
+    };
+    let cases = [
+        ("a wide model", model(4096, 8), 2 << 30, 2048),
+        ("a narrow one", model(1024, 8), 2 << 30, 8192),
+        ("many experts", model(4096, 256), 2 << 30, 4096),
+        ("small buffers", model(4096, 256), 20 << 20, 1024),
+    ];
+    for (why, graph, binding_bytes, rows) in cases {
+        assert_eq!(crate::tiles::prefill_rows(&graph, binding_bytes), rows, "{why}");
+    }
 }
 
 #[test]

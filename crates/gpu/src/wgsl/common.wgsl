@@ -2,6 +2,8 @@
 #if matrix
 enable f16;
 enable wgpu_cooperative_matrix;
+// Matrices need only a subgroup to take a branch together, which naga cannot tell.
+diagnostic(off, derivative_uniformity);
 alias Left = coop_mat{{ matrix }}x{{ matrix }}<f16, A>;
 alias Right = coop_mat{{ matrix }}x{{ matrix }}<f16, B>;
 alias Sums = coop_mat{{ matrix }}x{{ matrix }}<f32, C>;

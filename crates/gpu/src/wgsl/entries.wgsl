@@ -1,7 +1,8 @@
-// Loads what attention reads. A page is 64 positions, and `nth` counts fours of channels through it.
+// Loads what attention reads. A page is 64 positions, and `nth` counts fours of channels through it, or
+// eights where the `unit` is 8.
 
-const KEY_FOURS = {{ key_dim // 4 }}u;
-const VALUE_FOURS = {{ value_dim // 4 }}u;
+const KEY_FOURS = {{ key_dim // (unit or 4) }}u;
+const VALUE_FOURS = {{ value_dim // (unit or 4) }}u;
 
 fn query_at(row: u32, head: u32, channel: u32) -> f32 { return {{ scale }} * {{ q }}(at_of(row, head * {{ key_dim }}u + channel)); }
 

@@ -13,7 +13,11 @@ fn moved(at: At, column: u32) -> At { return At(at.row, column, at.cell + column
 fn {{ f.name }}(at: At) -> f32 { return {{ "exact" if is_narrow and f.kind != "load" else "" }}({{ f.name }}_at(at)); }
 
 fn {{ f.name }}_at(at: At) -> f32 {
-    #if f.kind == "load"
+    #if f.kind == "load" and f.in_fours
+    // A compiler loads the four once for all its columns.
+    let four = {{ f.buffer }}[at.row * {{ f.width // 4 }}u + at.column / 4u];
+    return four[at.column % 4u];
+    #elif f.kind == "load"
     return {{ f.buffer }}[at.row * {{ f.width }}u + at.column];
     #elif f.kind == "origin"
     return {{ f.function }}(at);
@@ -43,6 +47,9 @@ fn {{ f.name }}_at(at: At) -> f32 {
         sum += select(x, -x, countOneBits(line & i) % 2u == 1u);
     }
     return sum * {{ f.gain }};
+    #elif f.kind == "slice" and f.taken % 4 + f.run % 4 + f.first % 4 == 0
+    let four = at.column / 4u;
+    return {{ f.of[0] }}(at_of(at.row, 4u * (four / {{ f.taken // 4 }}u * {{ f.run // 4 }}u + {{ f.first // 4 }}u + four % {{ f.taken // 4 }}u) + at.column % 4u));
     #elif f.kind == "slice"
     return {{ f.of[0] }}(at_of(at.row, at.column / {{ f.taken }}u * {{ f.run }}u + {{ f.first }}u + at.column % {{ f.taken }}u));
     #elif f.kind == "concat"

@@ -2,11 +2,15 @@
 
 struct Halves { first: vec4<u32>, second: vec4<u32> }
 
-// Writes a run from the `nth` value of `tiles` on.
+// Writes eight values from the `nth` of `tiles` on.
+fn put_eight(nth: u32, eight: vec4<u32>) {
+    put_tiles(nth, bitcast<vec4<f16>>(eight.xy));
+    put_tiles(nth + 4u, bitcast<vec4<f16>>(eight.zw));
+}
+
 fn put_halves(nth: u32, halves: Halves) {
-    #for four in ["first.xy", "first.zw", "second.xy", "second.zw"]
-    put_tiles(nth + {{ 4 * loop.index0 }}u, bitcast<vec4<f16>>(halves.{{ four }}));
-    #endfor
+    put_eight(nth, halves.first);
+    put_eight(nth + 8u, halves.second);
 }
 
 // In f16, 0x6400 plus a byte is 1024 plus that byte, which is cheaper than a conversion.
@@ -17,9 +21,18 @@ fn scaled(codes: u32, scale: vec2<f16>, offset: vec2<f16>) -> vec2<u32> {
 }
 
 // Each four values are in the order 0, 2, 1, 3, as the operand's are.
+fn interleaved(eight: vec4<u32>) -> vec4<u32> {
+    let even = (eight.xz & vec2(0xffffu)) | (eight.yw << vec2(16u));
+    let odd = (eight.xz >> vec2(16u)) | (eight.yw & vec2(0xffff0000u));
+    return vec4(even.x, odd.x, even.y, odd.y);
+}
+
 #for weight in weights
 #set w = weight.name
 fn halves_{{ w }}(fetched: Fetched_{{ w }}, run: u32) -> Halves {
+    #if weight.ty == "f16"
+    return Halves(interleaved(fetched.a), interleaved(fetched.b));
+    #else
     let decoded = decode_{{ w }}(fetched, run);
     #if not weight.is_float
     let scale = vec2(f16(decoded.scale));
@@ -33,5 +46,6 @@ fn halves_{{ w }}(fetched: Fetched_{{ w }}, run: u32) -> Halves {
     #endif
     #endfor
     return Halves(vec4(four_0, four_1), vec4(four_2, four_3));
+    #endif
 }
 #endfor

@@ -4,7 +4,7 @@
 
 // Merges the spans of attention, several at a time so that their loads overlap.
 fn source(at: At) -> f32 {
-    #set together = [8, most_spans] | min
+    #set together = 16 if most_spans > 32 else [8, most_spans] | min
     let head = at.column / {{ value_dim }}u;
     let spans = spans_of(seen_by(at.row)).y;
     var highest = UNSEEN;

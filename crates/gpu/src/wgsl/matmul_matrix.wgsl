@@ -1,79 +1,102 @@
-// Products for a wide step, on matrix units. A workgroup makes a tile of rows by outputs, two runs
-// deep at a time: while it multiplies one pair, it decodes the next and fetches the one after.
+// Matmuls for a wide step, on matrix units. A workgroup makes a tile of rows by outputs, `DEPTH` columns
+// at a time. It fetches the next columns into registers while it multiplies, and then decodes them.
 #include "weights.wgsl"
 #include "lines.wgsl"
 #include "halves.wgsl"
 
 const TILE_OUTPUTS = {{ tile_outputs }}u;
 const SUBGROUP = {{ subgroup }}u;
-const STEPS = {{ steps }}u;
+const SUBGROUPS = THREADS / SUBGROUP;
+const DEPTH = {{ depth }}u;
+const STEPS = {{ (columns + depth - 1) // depth }}u;
 // The matrices that a subgroup holds, and the subgroups across the tile.
 const DOWN = {{ down }}u;
 const ACROSS = {{ across }}u;
 const SUBGROUPS_ACROSS = TILE_OUTPUTS / (ACROSS * MATRIX);
 
-// A line is 32 values of a row or an output, and 8 of padding, which spreads lines over the banks.
-// There are two tiles, each with the rows' lines and then the outputs'.
-const LINES = TILE_ROWS + TILE_OUTPUTS;
-const STRIDE = 40u / PACK;
-var<workgroup> tiles: array<Packed, 2u * LINES * STRIDE>;
+// A line for each row and then for each output. The padding spreads lines over the banks.
+const LINE = DEPTH + 8u;
+var<workgroup> tiles: array<Packed, (TILE_ROWS + TILE_OUTPUTS) * LINE / PACK>;
 {{ putter("tiles") }}
 
-// One matrix for each subgroup.
-var<workgroup> results: array<f32, THREADS / SUBGROUP * MATRIX * MATRIX>;
+// For each subgroup, 16 outputs of a matrix's rows.
+var<workgroup> results: array<f32, SUBGROUPS * MATRIX * 16u>;
 
 fn source(at: At) -> f32 { return results[at.cell] * factor_of(at); }
 
-fn put_run(line: u32, nth: u32, halves: Halves) { put_halves(40u * line + 16u * nth, halves); }
+// Four threads load 32 columns of a row. Each eight threads take rows that are four apart, and so in other banks.
+fn line_of(thread: u32, turn: u32) -> u32 { return turn * (THREADS / 4u) + thread / 32u * 8u + thread / 4u % 2u * 4u + thread / 8u % 4u; }
 
-fn fetch_operand(row: u32, run: u32) -> Halves {
-    let nth = 2u * (run * {{ operand_rows }}u + row);
-    return Halves({{ operand }}[nth], {{ operand }}[nth + 1u]);
+#set row_turns = [4 * tile_rows // threads, 1] | max
+#set row_jobs = row_turns * depth // 32
+// A thread decodes neighbouring runs of one output, which share their scales.
+#set own_runs = depth // 16 * tile_outputs // threads
+
+fn run_of(thread: u32, step: u32, nth: u32) -> u32 { return step * (DEPTH / 16u) + thread / TILE_OUTPUTS * {{ own_runs }}u + nth; }
+
+// The `nth` eight columns of a row.
+fn operand_eight(row: u32, nth: u32) -> vec4<u32> {
+    let each = {{ operand_depth // 8 }}u;
+    return {{ operand }}[each * (nth / each * {{ operand_rows }}u + row) + nth % each];
 }
 
-#set row_jobs = [2 * tile_rows // threads, 1] | max
-#set output_jobs = 2 * tile_outputs // threads
-
-#macro fetch(part, step)
+// The step after the last fetches what nothing multiplies.
+#macro fetch(w, step)
 #call repeat("nth", row_jobs)
-let job = nth * THREADS + thread;
-if THREADS <= 2u * TILE_ROWS || job < 2u * TILE_ROWS { next_rows[nth] = fetch_operand(own_row_line, 2u * {{ step }} + job / TILE_ROWS); }
+let eight = min({{ step }}, STEPS - 1u) * (DEPTH / 8u) + nth / {{ row_turns }}u * 4u + thread % 4u;
+next_rows[nth] = operand_eight(own_rows[nth % {{ row_turns }}u], eight);
 #endcall
-#call repeat("nth", output_jobs)
-let job = nth * THREADS + thread;
-let run = 2u * {{ step }} + job / TILE_OUTPUTS;
-next_outputs[nth] = fetch_{{ part.weights[0] }}(place_{{ part.weights[0] }}(own_weight_row, run / 16u), run % 16u);
+#call repeat("nth", own_runs)
+let run = run_of(thread, {{ step }}, nth);
+next_outputs[nth] = fetch_{{ w }}(place_{{ w }}(weight_row, min(run / 16u, {{ spans - 1 }}u)), run % 16u);
 #endcall
 #endmacro
 
-#macro fill(part, step)
+#macro fill(w, step)
 #call repeat("nth", row_jobs)
-let job = nth * THREADS + thread;
-if THREADS <= 2u * TILE_ROWS || job < 2u * TILE_ROWS {
-    put_run({{ step }} % 2u * LINES + job % TILE_ROWS, job / TILE_ROWS, next_rows[nth]);
+let line = line_of(thread, nth % {{ row_turns }}u);
+if THREADS <= 4u * TILE_ROWS || line < TILE_ROWS {
+    put_eight(line * LINE + nth / {{ row_turns }}u * 32u + thread % 4u * 8u, next_rows[nth]);
 }
 #endcall
-#call repeat("nth", output_jobs)
-let job = nth * THREADS + thread;
-let halves = halves_{{ part.weights[0] }}(next_outputs[nth], (2u * {{ step }} + job / TILE_OUTPUTS) % 16u);
-put_run({{ step }} % 2u * LINES + TILE_ROWS + job % TILE_OUTPUTS, job / TILE_OUTPUTS, halves);
+#call repeat("nth", own_runs)
+let run = run_of(thread, {{ step }}, nth);
+put_halves((TILE_ROWS + thread % TILE_OUTPUTS) * LINE + run * 16u % DEPTH, halves_{{ w }}(next_outputs[nth], run % 16u));
 #endcall
+workgroupBarrier();
+#endmacro
+
+#macro multiply()
+#call repeat("k", depth // matrix)
+var rights: array<Right, ACROSS>;
+#call repeat("j", across)
+rights[j] = coopLoad<Right>(&tiles[((TILE_ROWS + own_output + j * MATRIX) * LINE + k * MATRIX) / PACK], LINE / PACK);
+#endcall
+#call repeat("i", down)
+let left = coopLoadT<Left>(&tiles[((own_row + i * MATRIX) * LINE + k * MATRIX) / PACK], LINE / PACK);
+#call repeat("j", across)
+sums[i * ACROSS + j] = coopMultiplyAdd(left, rights[j], sums[i * ACROSS + j]);
+#endcall
+#endcall
+#endcall
+workgroupBarrier();
 #endmacro
 
 #for part in parts
-#set id = loop.index0
-// All the values come before any write, so that their loads overlap.
-fn finish_matrix_{{ id }}(lines: Lines, corner: vec2<u32>, first_cell: u32, lane: u32) {
-    #set turns = matrix * matrix // subgroup
+#set id, w = [loop.index0, part.weights[0]]
+// Finishes a subgroup's results. All the values come before any write, so that their loads overlap.
+fn finish_results_{{ id }}(lines: Lines, corner: vec2<u32>, first_cell: u32, lane: u32) {
+    #set along = 4 if tails[id].in_fours else 1
+    #set turns = 16 * matrix // along // subgroup
     var places: array<At, {{ turns }}>;
-    var values: array<f32, {{ turns }}>;
+    var values: array<{{ "vec4<f32>" if along == 4 else "f32" }}, {{ turns }}>;
     #call repeat("turn", turns)
-    let line = corner.x + turn * SUBGROUP / MATRIX + lane / MATRIX;
-    places[turn] = at_{{ id }}(lines, line, corner.y + lane % MATRIX, first_cell + turn * SUBGROUP + lane);
-    values[turn] = value_{{ id }}(places[turn]);
+    let cell = {{ along }}u * (turn * SUBGROUP + lane);
+    places[turn] = at_{{ id }}(lines, corner.x + cell / 16u, corner.y + cell % 16u, first_cell + cell);
+    values[turn] = {{ "four" if along == 4 else "value" }}_{{ id }}(places[turn]);
     #endcall
     #call repeat("turn", turns)
-    write_{{ id }}(places[turn], values[turn]);
+    write_{{ "four_" if along == 4 else "" }}{{ id }}(places[turn], values[turn]);
     #endcall
 }
 
@@ -81,58 +104,60 @@ fn part_{{ id }}(lines: Lines, tile: u32, place: vec2<u32>) {
     let subgroup = place.x;
     let lane = place.y;
     let thread = subgroup * SUBGROUP + lane;
-    // The sides of a tile divide the number of threads, so all of a thread's jobs are in these two lines.
-    let own_row_line = operand_row(lines, thread % TILE_ROWS);
-    let own_weight_row = weight_row_{{ id }}(lines, tile * TILE_OUTPUTS + thread % TILE_OUTPUTS);
+    var own_rows: array<u32, {{ row_turns }}>;
+    #call repeat("turn", row_turns)
+    own_rows[turn] = operand_row(lines, line_of(thread, turn) % TILE_ROWS);
+    #endcall
+    let weight_row = weight_row_{{ id }}(lines, tile * TILE_OUTPUTS + thread % TILE_OUTPUTS);
     let own_row = subgroup / SUBGROUPS_ACROSS * DOWN * MATRIX;
     let own_output = subgroup % SUBGROUPS_ACROSS * ACROSS * MATRIX;
     var sums: array<Sums, DOWN * ACROSS>;
-    var next_rows: array<Halves, {{ row_jobs }}>;
-    var next_outputs: array<Fetched_{{ part.weights[0] }}, {{ output_jobs }}>;
-    {{ fetch(part, "0u") }}
-    {{ fill(part, "0u") }}
-    {{ fetch(part, "min(1u, STEPS - 1u)") }}
-    workgroupBarrier();
+    var next_rows: array<vec4<u32>, {{ row_jobs }}>;
+    var next_outputs: array<Fetched_{{ w }}, {{ own_runs }}>;
+    {{ fetch(w, "0u") }}
+    {{ fill(w, "0u") }}
 
-    for (var step = 0u; step < bound(STEPS); step++) {
-        #call repeat("depth", 32 // matrix)
-        let first = step % 2u * LINES * STRIDE + depth * MATRIX / PACK;
-        var rights: array<Right, ACROSS>;
-        #call repeat("j", across)
-        rights[j] = coopLoad<Right>(&tiles[first + (TILE_ROWS + own_output + j * MATRIX) * STRIDE], STRIDE);
+    // Where a round is a whole span, a compiler knows each run's place in its block.
+    for (var round = 0u; round < rolled(STEPS / {{ round_steps }}u); round++) {
+        #call repeat("nth_step", round_steps)
+        let next = round * {{ round_steps }}u + nth_step + 1u;
+        {{ fetch(w, "next") }}
+        {{ multiply() }}
+        {{ fill(w, "next") }}
         #endcall
-        #call repeat("i", down)
-        let left = coopLoadT<Left>(&tiles[first + (own_row + i * MATRIX) * STRIDE], STRIDE);
-        #call repeat("j", across)
-        sums[i * ACROSS + j] = coopMultiplyAdd(left, rights[j], sums[i * ACROSS + j]);
-        #endcall
-        #endcall
-        // Halfway, so that decoding overlaps products that are under way.
-        if (depth + 1u) * MATRIX == 16u {
-            {{ fill(part, "(step + 1u)") }}
-            {{ fetch(part, "min(step + 2u, STEPS - 1u)") }}
-        }
-        #endcall
-        workgroupBarrier();
     }
 
-    let first_cell = subgroup * MATRIX * MATRIX;
-    #call repeat("nth", down * across)
-    coopStoreT(sums[nth], &results[first_cell], MATRIX);
-    workgroupBarrier();
-    let corner = vec2(own_row + nth / ACROSS * MATRIX, tile * TILE_OUTPUTS + own_output + nth % ACROSS * MATRIX);
-    finish_matrix_{{ id }}(lines, corner, first_cell, lane);
-    workgroupBarrier();
+    let first_cell = subgroup * MATRIX * 16u;
+    #set sixteens = across * matrix // 16
+    #call repeat("nth", down * sixteens)
+    let first_line = own_row + nth / {{ sixteens }}u * MATRIX;
+    #call repeat("j", 16 // matrix)
+    coopStoreT(sums[nth * (16u / MATRIX) + j], &results[first_cell + j * MATRIX], 16u);
+    #endcall
+    subgroupBarrier();
+    if first_line < lines.count {
+        finish_results_{{ id }}(lines, vec2(first_line, tile * TILE_OUTPUTS + own_output + nth % {{ sixteens }}u * 16u), first_cell, lane);
+    }
+    subgroupBarrier();
     #endcall
 }
 #endfor
 
 @compute @workgroup_size(THREADS)
 fn main(
-    @builtin(workgroup_id) group: vec3<u32>,
+    @builtin(workgroup_id) id: vec3<u32>,
+    @builtin(num_workgroups) counts: vec3<u32>,
     @builtin(subgroup_id) subgroup: u32,
     @builtin(subgroup_invocation_id) lane: u32,
 ) {
-    let thread = vec2(subgroup, lane);
+    // The remainders tell a compiler the ranges.
+    let thread = vec2(subgroup % SUBGROUPS, lane % SUBGROUP);
+    #if routed
+    // Workgroups that run together share their picks, which may be too many for the cache.
+    let nth = id.y * counts.x + id.x;
+    let group = vec2(nth / counts.y, nth % counts.y);
+    #else
+    let group = id;
+    #endif
     #include "parts.wgsl"
 }

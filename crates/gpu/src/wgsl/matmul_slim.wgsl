@@ -42,9 +42,9 @@ fn first_run(subgroup: u32, turn: u32) -> u32 { return (turn * SUBGROUPS + subgr
 #macro fetch_rows(turn)
 #call repeat("nth", 64 // matrix * down)
 let column = nth / DOWN * MATRIX;
-let own_run = min(first_run(subgroup, {{ turn }}), ROW_RUNS - RUNS) + column / 16u;
-let first = (own_run * {{ operand_rows }}u + lines.first + nth % DOWN * MATRIX) * 16u + column % 16u;
-lefts[nth] = coopLoadT<Left>(&{{ operand }}[first / PACK], 16u / PACK);
+let block = (16u * min(first_run(subgroup, {{ turn }}), ROW_RUNS - RUNS) + column) / {{ operand_depth }}u;
+let first = (block * {{ operand_rows }}u + lines.first + nth % DOWN * MATRIX) * {{ operand_depth }}u + column % {{ operand_depth }}u;
+lefts[nth] = coopLoadT<Left>(&{{ operand }}[first / PACK], {{ operand_depth }}u / PACK);
 #endcall
 #endmacro
 
@@ -60,11 +60,10 @@ fn part_{{ id }}(lines: Lines, tile: u32, place: vec2<u32>) {
     let weight_row = weight_row_{{ id }}(lines, tile * TILE_OUTPUTS + lane);
     let first_line = subgroup * TILE_OUTPUTS;
     var sums: array<Sums, DOWN * ACROSS>;
-    // The weights and the rows of the next turn.
+    // The weights of the next turn, and the rows of this one.
     var fetched: array<Fetched_{{ w }}, RUNS>;
     var lefts: array<Left, 16u * RUNS / MATRIX * DOWN>;
     {{ fetch(w, "0u") }}
-    {{ fetch_rows("0u") }}
 
     for (var turn = 0u; turn < rolled(TURNS); turn++) {
         let is_inside = ROW_RUNS % (SUBGROUPS * RUNS) == 0u || first_run(subgroup, turn) < ROW_RUNS;
@@ -76,6 +75,7 @@ fn part_{{ id }}(lines: Lines, tile: u32, place: vec2<u32>) {
         #endcall
         {{ fetch(w, "turn + 1u") }}
         subgroupBarrier();
+        {{ fetch_rows("turn") }}
 
         #call repeat("nth", 64 // matrix * across)
         let right = coopLoad<Right>(&tiles[((first_line + nth % ACROSS * MATRIX) * LINE + nth / ACROSS * MATRIX) / PACK], LINE / PACK);
@@ -83,7 +83,6 @@ fn part_{{ id }}(lines: Lines, tile: u32, place: vec2<u32>) {
         sums[i * ACROSS + nth % ACROSS] = coopMultiplyAdd(lefts[nth / ACROSS * DOWN + i], right, sums[i * ACROSS + nth % ACROSS]);
         #endcall
         #endcall
-        {{ fetch_rows("turn + 1u") }}
         subgroupBarrier();
     }
 

@@ -23,8 +23,8 @@ const ROUNDS = {{ rounds }}u;
 const SPLITS = CHAINS / JOINED / ROUNDS;
 const LINK = {{ link }}u;
 const LINKS = 16u / LINK * SPANS;
-// For several rows a thread takes its chains one after another, which needs fewer registers and less code.
-#set passes = joined if tile_rows > 1 else 1
+// A thread may take its chains one after another, which needs fewer registers and less code.
+#set passes = joined if in_passes else 1
 #set taken = joined // passes
 #set turns = (16 // link * spans + chains - 1) // chains
 const TAKEN = {{ taken }}u;
@@ -43,10 +43,9 @@ fn twin(at: At) -> f32 { return results[at.cell].y; }
 
 fn floats(nth: u32) -> vec4<f32> { return bitcast<vec4<f32>>({{ operand }}[nth]); }
 
-#set is_staged = int8 and link == 4
 #if is_staged
 // What each split needs of the operand in a turn, row after row. An odd length spreads splits over the banks.
-#set staged_words = 6 if taken == 1 else 25
+#set staged_words = (6 if taken == 1 else 25) if int8 else 17
 const STAGED_WORDS = {{ staged_words }}u;
 const STAGED_ROW = SPLITS * STAGED_WORDS;
 #set staged_each = (tile_rows * chains // joined // rounds * staged_words + threads - 1) // threads
@@ -83,8 +82,7 @@ fn add_run(sum: f32, w: Run, x: Inputs) -> f32 {
 }
 #else
 fn inputs_of(first: u32, nth: u32) -> mat4x4<f32> {
-    let own = first + 4u * nth;
-    return mat4x4(floats(own), floats(own + 1u), floats(own + 2u), floats(own + 3u));
+    return mat4x4({% for i in range(4) %}bitcast<vec4<f32>>({{ words }}[first + 4u * nth + {{ i }}u]), {% endfor %});
 }
 
 // One chain of fused operations, which a fast-math compiler has no reason to reorder.

@@ -38,14 +38,17 @@ fn seen_by(row: u32) -> vec2<u32> {
 fn sink_share(head: u32, unit: f32) -> f32 { return 0.0; }
 #endif
 
+// The positions that a kernel takes at a time.
+const BLOCK = {{ block }}u;
+
 #if most_spans
 const MOST_SPANS = {{ most_spans }}u;
-const BLOCK = {{ block }}u;
 
 // The blocks of positions in each span, and the number of spans.
 fn spans_of(seen: vec2<u32>) -> vec2<u32> {
     let blocks = seen.y / BLOCK + 1u - seen.x / BLOCK;
-    let each = divide_up(blocks, MOST_SPANS);
+    // Beyond 32, spans of one block would cost more to merge than they save.
+    let each = max(divide_up(blocks, MOST_SPANS), min(divide_up(blocks, 32u), 2u));
     return vec2(each, divide_up(blocks, each));
 }
 

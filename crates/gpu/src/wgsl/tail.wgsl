@@ -51,11 +51,7 @@ fn value_{{ id }}(at: At) -> f32 {
     return {{ tail.value }}(At(min(at.row, row_count() - 1u), column, at.cell));
 }
 
-fn write_{{ id }}(at: At, value: f32) {
-    if at.row >= row_count() || at.column >= {{ tail.width }}u { return; }
-    #if tail.store
-    {{ tail.store }}[at.row * {{ tail.width }}u + at.column] = value;
-    #endif
+fn append_{{ id }}(at: At, value: f32) {
     #for log in tail.appends
     if (index_of(at.row) + 1u) % {{ log.stride }}u == 0u {
         let slot = slot_of(at.row, {{ log.list }}u);
@@ -87,6 +83,32 @@ fn write_{{ id }}(at: At, value: f32) {
     #endfor
 }
 
+#if tail.in_fours
+// The values of four columns from a multiple of four on.
+fn four_{{ id }}(at: At) -> vec4<f32> {
+    let row = min(at.row, row_count() - 1u);
+    let first = 4u * min(at.column / 4u, {{ tail.width // 4 - 1 }}u);
+    return vec4({% for i in range(4) %}{{ tail.value }}(At(row, first + {{ i }}u, at.cell + {{ i }}u)), {% endfor %});
+}
+
+fn write_four_{{ id }}(at: At, four: vec4<f32>) {
+    if at.row >= row_count() || at.column >= {{ tail.width }}u { return; }
+    #if tail.store
+    {{ tail.store }}[at.row * {{ tail.width // 4 }}u + at.column / 4u] = four;
+    #endif
+    #for i in range(4 if tail.appends else 0)
+    append_{{ id }}(At(at.row, at.column / 4u * 4u + {{ i }}u, at.cell + {{ i }}u), four[{{ i }}]);
+    #endfor
+}
+#else
+fn write_{{ id }}(at: At, value: f32) {
+    if at.row >= row_count() || at.column >= {{ tail.width }}u { return; }
+    #if tail.store
+    {{ tail.store }}[at.row * {{ tail.width }}u + at.column] = value;
+    #endif
+    append_{{ id }}(at, value);
+}
+
 // Every thread calls this together. Those that hold no value say so.
 fn finish_{{ id }}(at: At, has_value: bool) {
     let inside = has_value && at.row < row_count() && at.column < {{ tail.width }}u;
@@ -111,4 +133,5 @@ fn finish_{{ id }}(at: At, has_value: bool) {
     }
     #endif
 }
+#endif
 #endfor

@@ -54,15 +54,6 @@ fn any_bits_{{ w }}(f: Fetched_{{ w }}) -> u32 { return {% for _ in words %}f.{{
 
 #for weight in weights
 #set w = weight.name
-#if weight.codebook
-#set book = weight.codebook
-fn entries_{{ w }}(at: vec4<u32>) -> vec4<u32> { return vec4({{ book }}[at.x], {{ book }}[at.y], {{ book }}[at.z], {{ book }}[at.w]); }
-
-// Two entries of eight levels, as 16 bytes.
-fn levels_{{ w }}(at: vec2<u32>) -> vec4<u32> {
-    return (vec2({{ book }}[at.x], {{ book }}[at.y]).xxyy >> vec4(0u, 4u, 0u, 4u)) & vec4(0x0f0f0f0fu);
-}
-#endif
 #include "in_place.wgsl" if weight.in_place else "packed.wgsl"
 #include "blocks/" ~ weight.snippet
 

@@ -234,6 +234,42 @@ fn attention_over_more_pages_than_spans_matches_the_interpreter() {
 
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
+fn scores_that_keep_rising_or_falling_past_f16_match_the_interpreter() {
+    // Five query heads decode on matrices, in more spans than 32 and than 128 blocks.
+    let graph = Graph::build(|g| {
+        let x = g.input(112);
+        let log = g.log(x.slice(80..96), x.slice(96..112));
+        x.slice(0..80).heads(5).attend_scaled(log, Mask::Causal, 1.0).output_rows()
+    });
+    let pages: Vec<u32> = (0..70).collect();
+    let layout = StateLayout { pages: pages.len(), ..Trial::layout(&graph, KvType::F16) };
+    // What each head's score gains with each position.
+    let slopes = [1.0, -1.0, 0.125, 1.0 / 64.0, 0.0];
+    let run = |device: &dyn Device| {
+        let graph = graph.with_taps(&[]);
+        let mut plan = device.plan(&graph, &device.state(&layout).unwrap(), Trial::LIMITS).unwrap();
+        let (mut random, mut first, mut outputs) = (Random::new(5), 0, Vec::new());
+        for rows in [300, 1, 300].into_iter().chain([310; 12]).chain([1]) {
+            let mut batch = hf2q_graph::Batch::default();
+            batch.begin_sequence(first, &pages);
+            for row in 0..rows {
+                let mut values = vec![0.0; 96];
+                (0..5).for_each(|head| values[16 * head] = slopes[head] * std::f32::consts::LN_2);
+                values[80] = (first + row) as f32;
+                values.extend(random.values(16, 1.0));
+                batch.push_ready(&values, 0, rows < 310);
+            }
+            outputs.extend_from_slice(plan.run(&batch).unwrap());
+            first += rows;
+        }
+        outputs
+    };
+    let error = check::nmse(&run(&open(best())), &run(&hf2q_graph::Interpreter));
+    assert!(error < 2e-6, "NMSE {error:e}");
+}
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
 fn what_does_not_fit_is_an_error() {
     let gpu = open(Options { binding_bytes: 1 << 20, ..best() });
     assert!(gpu.memory() >= 1 << 28);

@@ -18,7 +18,9 @@ fn decode_{{ w }}(f: Fetched_{{ w }}, run: u32) -> Run {
     let tops = (f.rest.xxyy >> vec4(12u, 24u, 4u, 16u)) & vec4(0xfu, 0xf0u, 0xf00u, 0xf000u);
     let unit = unpack2x16float(tops.x | tops.y | tops.z | tops.w).x;
     #endif
-    let levels = levels_{{ w }}(split(short_of(f.a, run % 8u), 8u).xy | (high << vec2(8u)));
+    let indices = split(short_of(f.a, run % 8u), 8u).xy | (high << vec2(8u));
+    let entries = vec2({{ weight.codebook }}[indices.x], {{ weight.codebook }}[indices.y]);
+    let levels = (entries.xxyy >> vec4(0u, 4u, 0u, 4u)) & vec4(0x0f0f0f0fu);
     let scale = unit * f32(2u * multiple + 1u) * 0.125;
     return Run(8u * levels + ((vec2(1u) - is_lowered) * 0x02020202u).xxyy, scale, 9.0 * scale);
 }

@@ -2,6 +2,8 @@
 // The codebook gives the levels of two nibbles at once.
 {{ fetcher(weight, ["1u + run / 2u", "0u"] if weight.ty == "iq4_nl" else ["run / 2u"]) }}
 
+fn entries_{{ w }}(at: vec4<u32>) -> vec4<u32> { return vec4({% for i in range(4) %}{{ weight.codebook }}[at[{{ i }}]], {% endfor %}); }
+
 fn decode_{{ w }}(f: Fetched_{{ w }}, run: u32) -> Run {
     let group = run / 2u;
     let own = nibbles(f.a, run % 2u * 4u);

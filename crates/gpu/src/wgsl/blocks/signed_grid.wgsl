@@ -1,5 +1,5 @@
 // The iq2 and iq3 types. A span is one block: indices into a codebook of magnitudes, signs, scales and,
-// last, the unit. An entry of iq3 is four bytes, and one of iq2 is eight levels of 0, 1 or 2.
+// last, the unit. An entry of iq3 is four bytes, and one of iq2 is eight.
 {{ fetcher(weight, {
     "iq2_xxs": ["run / 4u"],
     "iq2_xs": ["run / 4u"],
@@ -36,13 +36,17 @@ fn decode_{{ w }}(f: Fetched_{{ w }}, run: u32) -> Run {
     #endif
 
     #if "iq2" in weight.ty
-    let levels = levels_{{ w }}(indices);
-    let sizes = vec4(0x08080808u) + 17u * levels + ((levels >> vec4(1u)) & vec4(0x01010101u));
+    let sizes = vec4({{ weight.codebook }}[indices.x], {{ weight.codebook }}[indices.y]);
     #else
-    let sizes = entries_{{ w }}(indices);
+    let sizes = vec4({% for i in range(4) %}{{ weight.codebook }}[indices[{{ i }}]], {% endfor %});
     #endif
-    // No size is zero, so negating a byte never carries into the next.
     let negative = spread(signs);
     let scale = unit * f32(2u * multiple + 1u) * {{ {"iq3_s": "1.0", "iq3_xxs": "0.25"}[weight.ty] | default("0.125") }};
+    #if weight.ty == "iq3_s"
+    // Its sizes are odd, so negating one flips all but its lowest bit.
+    return Run(sizes ^ (negative * 254u), scale, 0.0);
+    #else
+    // No size is zero, so negating a byte never carries into the next.
     return Run((sizes ^ (negative * 255u)) + negative, scale, 0.0);
+    #endif
 }
