@@ -30,9 +30,9 @@ pub struct ServerArgs {
     #[arg(long, help_heading = SERVING)]
     port: Option<u16>,
 
-    /// How many requests generate at once; the others wait
-    #[arg(long, value_name = "N", default_value_t = 8, value_parser = count(1..=STEP_ROWS), help_heading = SERVING)]
-    max_slots: usize,
+    /// How many requests generate at once; the others wait [default: 8, and up to 32 on a graphics card]
+    #[arg(long, value_name = "N", value_parser = count(1..=STEP_ROWS), help_heading = SERVING)]
+    max_slots: Option<usize>,
 
     /// Require this key on every route but /health and /readyz
     #[arg(long, value_name = "KEY", env = "HF2Q_AUTH_TOKEN", hide_env_values = true, help_heading = SERVING)]
@@ -121,7 +121,6 @@ impl ServerArgs {
             _ => Failure::new(error),
         })?;
         let options = EngineOptions {
-            slots: self.max_slots,
             template,
             persistence,
             defaults,
@@ -141,6 +140,7 @@ impl ServerArgs {
                 models.push(ModelToServe { name, opened, is_embedder });
             }
         }
-        ServedModels::start(models, compute, options, self.kv_cache_budget).map_err(Failure::classified)
+        ServedModels::start(models, compute, options, self.kv_cache_budget, self.max_slots)
+            .map_err(Failure::classified)
     }
 }

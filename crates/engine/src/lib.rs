@@ -10,6 +10,7 @@
 
 mod answer;
 pub mod bench;
+mod cores;
 mod defaults;
 pub mod doctor;
 pub mod embed;

@@ -16,6 +16,16 @@ const SNAPSHOTS_A_CONTEXT: usize = 8;
 /// The conversations that a cache holds beside those which are running, each at its longest.
 const IDLE_CONTEXTS: usize = 8;
 
+/// The most rows in a step of a prompt, on any device. A request that arrives during one waits for it.
+const MOST_PREFILL_ROWS: usize = 4096;
+/// Steps longer than [`STEP_ROWS`] may take one part in so many of what is spare.
+const PREFILL_SHARE: u64 = 8;
+/// The requests that generate at once: on any device, and at most on one that long steps suit.
+const USUAL_SLOTS: usize = 8;
+const MOST_SLOTS: usize = 32;
+/// The windows and recurrent state of the further ones may take one part in so many of what is spare.
+const SLOT_SHARE: u64 = 4;
+
 pub(crate) struct Placement {
     pub graph: Graph,
     pub limits: PlanLimits,
@@ -24,11 +34,52 @@ pub(crate) struct Placement {
 }
 
 impl Placement {
+    /// The one with the longest steps that the device gains from and has memory to spare for.
     pub fn new(
         device: &dyn Device,
         model: &Model,
         compute: &Compute,
         workload: &Workload,
+    ) -> Result<Self, Error> {
+        let with_rows = |rows| Self::with_rows(device, model, compute, workload, rows);
+        let usual = with_rows(STEP_ROWS)?;
+        let tokens = usual.plan.context * usual.limits.sequences;
+        let wanted = device.prefill_rows(&usual.graph).unwrap_or(STEP_ROWS);
+        let mut rows = wanted.min(MOST_PREFILL_ROWS).min(tokens.next_power_of_two());
+        while rows > STEP_ROWS {
+            match with_rows(rows) {
+                Ok(longer) if is_affordable(longer.plan, usual.plan, PREFILL_SHARE) => return Ok(longer),
+                _ => rows /= 2,
+            }
+        }
+        Ok(usual)
+    }
+
+    /// A device that needs long steps to be busy also decodes many sequences in little more time than a few.
+    pub fn usual_slots(device: &dyn Device, model: &Model, compute: &Compute, cache: Cache) -> usize {
+        let with_slots = |slots| {
+            let workload = Workload { cache, ..Workload::generation(slots) };
+            Self::with_rows(device, model, compute, &workload, STEP_ROWS).map(|placed| placed.plan)
+        };
+        if device.prefill_rows(model.graph()).is_none() {
+            return USUAL_SLOTS;
+        }
+        let Ok(usual) = with_slots(USUAL_SLOTS) else { return USUAL_SLOTS };
+        let mut slots = MOST_SLOTS;
+        while slots > USUAL_SLOTS
+            && !with_slots(slots).is_ok_and(|more| is_affordable(more, usual, SLOT_SHARE))
+        {
+            slots /= 2;
+        }
+        slots
+    }
+
+    fn with_rows(
+        device: &dyn Device,
+        model: &Model,
+        compute: &Compute,
+        workload: &Workload,
+        rows: usize,
     ) -> Result<Self, Error> {
         let usual = if model.graph().is_f32() { KvType::F32 } else { KvType::F16 };
         let (kv_type, graph) =
@@ -36,10 +87,10 @@ impl Placement {
         let graph = if kv_type == KvType::Q8 { graph.rotated() } else { graph };
         let [outputs, sequences] =
             [workload.outputs, workload.sequences].map(|most| most.clamp(1, STEP_ROWS));
-        let limits = PlanLimits { rows: STEP_ROWS, outputs, sequences };
+        let limits = PlanLimits { rows, outputs, sequences };
         let asked = workload.length.or(compute.settings.context);
         let empty = StateLayout::empty(&graph, kv_type);
-        let sizing = Sizing { device, reach: asked.unwrap_or(model.trained_context()), sequences, empty };
+        let sizing = Sizing { device, reach: asked.unwrap_or(model.trained_context()), limits, empty };
 
         let (ceiling, weights) = (compute.memory_of(device), device.weight_bytes(&graph));
         let largest_unit = Part::ALL.map(|part| sizing.empty.unit_bytes(part)).into_iter().max().unwrap_or(0);
@@ -102,17 +153,24 @@ impl Placement {
     }
 }
 
+/// Whether `plan` costs at most one part in `share` of the memory that the weights leave, and of the context.
+fn is_affordable(plan: MemoryPlan, usual: MemoryPlan, share: u64) -> bool {
+    let spare = (usual.ceiling - usual.weights) / share;
+    let least_context = usual.context - usual.context / share as usize;
+    plan.least() <= usual.least() + spare && plan.context >= least_context
+}
+
 struct Sizing<'a> {
     device: &'a dyn Device,
     empty: StateLayout,
-    sequences: usize,
+    limits: PlanLimits,
     /// No window is longer than this.
     reach: usize,
 }
 
 impl Sizing<'_> {
     fn layout(&self, pages: usize, snapshots: usize) -> StateLayout {
-        let room = Room { sequences: self.sequences, step_rows: STEP_ROWS, snapshots };
+        let room = Room { sequences: self.limits.sequences, step_rows: self.limits.rows, snapshots };
         let window_pages = self.empty.window().map_or(0, |window| room.window_pages(window.min(self.reach)));
         StateLayout { pages, window_pages, fold_slots: room.fold_slots(), ..self.empty.clone() }
     }
@@ -125,5 +183,96 @@ impl Sizing<'_> {
         let (left, page) =
             (bytes.saturating_sub(self.bytes(0, snapshots)), self.bytes(1, 0) - self.bytes(0, 0));
         left.checked_div(page).unwrap_or(u64::MAX).min(MAX_CONTEXT as u64) as usize
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fmt;
+    use std::sync::Arc;
+
+    use hf2q_graph::{Interpreter, Plan, State};
+
+    use super::*;
+    use crate::{DeviceKind, Settings};
+
+    /// The interpreter, as a card that wants long steps.
+    struct Card;
+
+    impl fmt::Display for Card {
+        fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            f.write_str("a card")
+        }
+    }
+
+    impl Device for Card {
+        fn memory(&self) -> u64 {
+            80 << 30
+        }
+
+        fn uses_host_memory(&self) -> bool {
+            false
+        }
+
+        fn prefill_rows(&self, _: &Graph) -> Option<usize> {
+            Some(8192)
+        }
+
+        fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, hf2q_graph::Error> {
+            Interpreter.state(layout)
+        }
+
+        fn plan(
+            &self,
+            graph: &Graph,
+            state: &Arc<dyn State>,
+            limits: PlanLimits,
+        ) -> Result<Box<dyn Plan>, hf2q_graph::Error> {
+            Interpreter.plan(graph, state, limits)
+        }
+    }
+
+    fn model(family: &str) -> Model {
+        Model::open(format!("{}/../../tests/stored/{family}.gguf", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    }
+
+    fn compute(context: usize) -> Compute {
+        let settings =
+            Settings { device: DeviceKind::Reference, context: Some(context), ..Settings::default() };
+        Compute::open(settings).unwrap()
+    }
+
+    #[test]
+    fn steps_are_long_only_where_the_device_gains_and_memory_is_spare() {
+        let (model, workload) = (model("gemma4"), Workload::generation(1));
+        let place = |device: &dyn Device, compute: &Compute| {
+            Placement::new(device, &model, compute, &workload).unwrap()
+        };
+        let roomy = compute(20_000);
+        assert_eq!(place(&Interpreter, &roomy).limits.rows, STEP_ROWS);
+        assert_eq!(place(&Card, &compute(700)).limits.rows, 1024);
+
+        let long = place(&Card, &roomy);
+        assert_eq!(long.limits.rows, MOST_PREFILL_ROWS);
+        assert!(long.layout.window_pages * PAGE_ROWS > MOST_PREFILL_ROWS, "a window has room for the step");
+        let usual = Placement::with_rows(&Card, &model, &roomy, &workload, STEP_ROWS).unwrap();
+        assert_eq!(place(&Card, &roomy.within(Size(usual.plan.least()))).limits.rows, STEP_ROWS);
+    }
+
+    #[test]
+    fn slots_are_many_only_on_a_card_with_room_for_their_state() {
+        let (model, roomy) = (model("qwen35"), compute(512));
+        let slots = |device: &dyn Device, compute: &Compute, cache| {
+            Placement::usual_slots(device, &model, compute, cache)
+        };
+        assert_eq!(slots(&Interpreter, &roomy, Cache::Modest), USUAL_SLOTS);
+        assert_eq!(slots(&Card, &roomy, Cache::Modest), MOST_SLOTS);
+
+        let workload = Workload { cache: Cache::Modest, ..Workload::generation(USUAL_SLOTS) };
+        let usual = Placement::with_rows(&Card, &model, &roomy, &workload, STEP_ROWS).unwrap().plan;
+        for memory in [usual.least(), 1] {
+            assert_eq!(slots(&Card, &roomy.within(Size(memory)), Cache::Modest), USUAL_SLOTS);
+        }
+        assert_eq!(slots(&Card, &roomy, Cache::Within(Size(usual.least_state))), USUAL_SLOTS);
     }
 }

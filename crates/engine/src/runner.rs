@@ -12,7 +12,7 @@ use crate::images::{Encoder, Projector, Sight};
 use crate::placement::Placement;
 use crate::{Cache, Compute, Error, MemoryPlan, Model};
 
-/// The most rows in a step. Longer steps are no faster, and would stall the sequences beside a prompt.
+/// The rows that a step may have on any device. On a large GPU [`Runner::limits`] allows more.
 pub const STEP_ROWS: usize = 512;
 
 /// What a [`Runner`] will be asked to do.
@@ -157,7 +157,7 @@ impl Runner {
         &self.pool
     }
 
-    /// Runs up to [`STEP_ROWS`] tokens, and returns the logits that were asked for, row after row.
+    /// Runs as many tokens as [`Runner::limits`] allows, and returns the logits that were asked for, row after row.
     pub fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32], Error> {
         self.fill_batch(feeds, &[])?;
         let logits = self.plan.run(&self.batch)?;

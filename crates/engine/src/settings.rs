@@ -9,7 +9,7 @@ use hf2q_graph::{Device, Interpreter, KvType};
 
 use crate::offload::Offload;
 use crate::placement::Placement;
-use crate::{Error, Model, Size, Workload};
+use crate::{Cache, Error, Model, Size, Workload};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DeviceKind {
@@ -172,6 +172,12 @@ impl Compute {
             *device = Arc::new(Gpu::open(self.settings.device == DeviceKind::Gpu)?);
         }
         Ok(device.clone())
+    }
+
+    /// How many requests a server of `model` should generate at once.
+    pub fn usual_slots(&self, model: &Model, cache: Cache) -> usize {
+        let device = self.device.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        Placement::usual_slots(&*device, model, self, cache)
     }
 
     pub fn settings(&self) -> &Settings {

@@ -25,13 +25,14 @@ pub struct ServedModels {
 }
 
 impl ServedModels {
-    /// Encoders start first, since the chat models take the memory that is left. `kv_cache_budget` takes the
-    /// place of `options.cache`.
+    /// Encoders start first, since the chat models take the memory that is left. `kv_cache_budget` and
+    /// `max_slots` take the place of `options.cache` and `options.slots`.
     pub fn start(
         mut models: Vec<ModelToServe>,
         mut compute: Compute,
         mut options: EngineOptions,
         kv_cache_budget: Option<Size>,
+        max_slots: Option<usize>,
     ) -> Result<Self> {
         add_presets_to_shared_ids(&mut models);
         let mut ids = HashSet::new();
@@ -68,6 +69,8 @@ impl ServedModels {
             None if compute.settings().memory.is_some() => Cache::Ample,
             None => Cache::Modest,
         };
+        let usual_slots = generators.iter().map(|named| compute.usual_slots(&named.model, options.cache));
+        options.slots = max_slots.or_else(|| usual_slots.min()).unwrap_or(1);
         Ok(Self { generators: Arc::new(ModelPool::open(generators, &compute, options)?), embedders })
     }
 

@@ -23,7 +23,7 @@ pub(crate) use self::pass::Pass;
 use self::pool::Pool;
 use self::queue::{Job, Placed, Queue};
 pub use self::request::{Answer, Fault, MAX_INPUTS, Passage, Request, Task};
-use crate::{Compute, Error, Model};
+use crate::{Compute, Error, Model, cores};
 
 /// The most requests that may be in progress.
 const QUEUE: usize = 256;
@@ -197,7 +197,7 @@ fn work(mut pass: Pass, model: &Model, compute: &Compute, pool: Pool, arrivals: 
                 Ok(planned) => pass = planned,
                 Err(error) => return tracing::error!("the embedder cannot go on: {error}"),
             },
-            Err(TryRecvError::Empty) => queue.step(pass.rows, |placed| {
+            Err(TryRecvError::Empty) => queue.step(pass.limits, |placed| {
                 let check_files = || model.check_files().map_err(|changed| Fault::Step(changed.to_string()));
                 check_files()?;
                 let vectors = vectors(&mut pass, pool, placed)?;
@@ -211,12 +211,14 @@ fn work(mut pass: Pass, model: &Model, compute: &Compute, pool: Pool, arrivals: 
 
 fn vectors(pass: &mut Pass, pool: Pool, placed: &[Placed]) -> Result<Vec<Vec<f32>>, Fault> {
     let wanted = |length| pool.wanted(length);
+    let has_cores = pass.device.leaves_cores_idle();
     let rows = pass.run(placed.iter().map(|placed| &placed.input), wanted);
     let mut rows = rows.map_err(|error| Fault::Step(error.to_string()))?;
-    let vector = |Placed { input, dimensions, .. }: &Placed| {
+    let share = |Placed { input, dimensions, .. }: &Placed| {
         let own;
         (own, rows) = rows.split_at(wanted(input.tokens.len()).len() * pool.width);
-        pool.vector(own, input.unpooled, *dimensions)
+        (own, input.unpooled, *dimensions)
     };
-    Ok(placed.iter().map(vector).collect())
+    let shares = placed.iter().map(share).collect();
+    Ok(cores::map(shares, has_cores, |(own, unpooled, dimensions)| pool.vector(own, unpooled, dimensions)))
 }

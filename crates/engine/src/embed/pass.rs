@@ -12,8 +12,10 @@ use hf2q_graph::{
 use super::Input;
 use crate::{Compute, Error, Model, STEP_ROWS, Size};
 
-/// The most inputs in a step. Each takes at least a page.
-pub(super) const STEP_INPUTS: usize = 32;
+/// The inputs that a step may hold on any device. Each takes at least a page.
+const STEP_INPUTS: usize = 32;
+/// Steps longer than the context may take one part in so many of the memory.
+const LONG_STEP_SHARE: u64 = 8;
 /// A step holds a whole input, so its buffers grow with the context. `--ctx` may ask for more.
 const USUAL_CONTEXT: usize = 8192;
 
@@ -23,9 +25,9 @@ pub(crate) struct Pass {
     batch: Batch,
     pages: Vec<u32>,
     pub device: Arc<dyn Device>,
-    /// The most tokens in one input, and in one step.
+    /// The most tokens in one input.
     pub context: usize,
-    pub rows: usize,
+    pub limits: PlanLimits,
     /// What weights, state and buffers take.
     pub bytes: u64,
 }
@@ -38,21 +40,33 @@ impl Pass {
     fn on(device: Arc<dyn Device>, model: &Model, compute: &Compute, taps: &[Tap]) -> Result<Self, Error> {
         let graph = model.graph().with_taps(taps);
         let context = compute.settings.context.unwrap_or(USUAL_CONTEXT).min(model.trained_context());
-        let rows = context.max(STEP_ROWS);
-        let limits = PlanLimits { rows, outputs: rows, sequences: STEP_INPUTS };
         // State that lasts one step gains nothing from 8 bits.
         let asked = compute.settings.kv_type.filter(|&kv_type| kv_type != KvType::Q8);
         let kv_type = asked.unwrap_or(if graph.is_f32() { KvType::F32 } else { KvType::F16 });
-        let layout = state_layout(&graph, kv_type, rows, STEP_INPUTS);
-        let bytes = device.weight_bytes(&graph) + Buffers::unfused_bytes(&graph, limits) + layout.bytes();
+        let sized = |wanted: usize| {
+            let rows = context.max(wanted);
+            let sequences = STEP_INPUTS.max(wanted / PAGE_ROWS);
+            let limits = PlanLimits { rows, outputs: rows, sequences };
+            let layout = state_layout(&graph, kv_type, rows, sequences);
+            let bytes = Buffers::unfused_bytes(&graph, limits) + layout.bytes();
+            (limits, layout, bytes)
+        };
         let available = compute.memory_of(device.as_ref());
+        let weights = device.weight_bytes(&graph);
+        let spare = available.saturating_sub(weights) / LONG_STEP_SHARE;
+        let mut wanted = device.prefill_rows(&graph).unwrap_or(STEP_ROWS);
+        while wanted > STEP_ROWS && sized(wanted).2 > spare {
+            wanted /= 2;
+        }
+        let (limits, layout, working) = sized(wanted.max(STEP_ROWS));
+        let bytes = weights + working;
         if bytes > available {
             let (needed, available) = (Size(bytes), Size(available));
             return Err(Error::DoesNotFit { device: device.to_string(), context, needed, available });
         }
         let plan = device.plan(&graph, &device.state(&layout)?, limits)?;
         let pages = (0..layout.pages as u32).collect();
-        Ok(Self { plan, batch: Batch::default(), pages, device, context, rows, bytes })
+        Ok(Self { plan, batch: Batch::default(), pages, device, context, limits, bytes })
     }
 
     /// Returns the rows that are `wanted` of an input of each length, one input after another.

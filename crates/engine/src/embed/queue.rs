@@ -4,7 +4,8 @@
 use std::collections::VecDeque;
 use std::sync::Weak;
 
-use super::pass::STEP_INPUTS;
+use hf2q_graph::PlanLimits;
+
 use super::{Answer, Fault, Input};
 
 pub(super) type Reply = Box<dyn FnOnce(Result<Answer, Fault>) + Send>;
@@ -56,10 +57,10 @@ impl Queue {
         self.0.is_empty()
     }
 
-    /// Fills a step of `rows`, which no input exceeds, has `run` make its vectors, and answers who is done.
-    pub fn step(&mut self, rows: usize, run: impl FnOnce(&[Placed]) -> Result<Vec<Vec<f32>>, Fault>) {
+    /// Fills a step, whose rows no input exceeds, has `run` make its vectors, and answers who is done.
+    pub fn step(&mut self, limits: PlanLimits, run: impl FnOnce(&[Placed]) -> Result<Vec<Vec<f32>>, Fault>) {
         self.0.retain(|job| job.caller.strong_count() > 0);
-        let placed = self.pack(rows);
+        let placed = self.pack(limits);
         if placed.is_empty() {
             return;
         }
@@ -85,12 +86,13 @@ impl Queue {
         }
     }
 
-    fn pack(&mut self, mut room: usize) -> Vec<Placed> {
+    fn pack(&mut self, limits: PlanLimits) -> Vec<Placed> {
+        let mut room = limits.rows;
         let mut placed = Vec::new();
         loop {
             let before = placed.len();
             for (number, job) in self.0.iter_mut().enumerate() {
-                if placed.len() < STEP_INPUTS
+                if placed.len() < limits.sequences
                     && let Some((index, input)) = job.take(room)
                 {
                     room -= input.tokens.len();
@@ -110,6 +112,8 @@ mod tests {
 
     use super::*;
 
+    const LIMITS: PlanLimits = PlanLimits { rows: 100, outputs: 100, sequences: 32 };
+
     /// Adds a request whose inputs have these lengths.
     fn ask(queue: &mut Queue, lengths: &[usize]) -> (Arc<()>, mpsc::Receiver<Result<Answer, Fault>>) {
         let (caller, (sender, answers)) = (Arc::new(()), mpsc::channel());
@@ -127,7 +131,7 @@ mod tests {
     /// Runs a step in which an input's vector is its length, and returns those lengths.
     fn step(queue: &mut Queue) -> Vec<usize> {
         let mut lengths = Vec::new();
-        queue.step(100, |placed| {
+        queue.step(LIMITS, |placed| {
             lengths.extend(placed.iter().map(|placed| placed.input.tokens.len()));
             Ok(lengths.iter().map(|&length| vec![length as f32]).collect())
         });
@@ -143,7 +147,7 @@ mod tests {
         assert_eq!(answers.try_recv(), Ok(Ok(Answer { vectors, tokens: 200 })));
 
         let _many = ask(&mut queue, &[1; 40]);
-        assert_eq!(step(&mut queue).len(), STEP_INPUTS);
+        assert_eq!(step(&mut queue).len(), LIMITS.sequences);
     }
 
     #[test]
@@ -161,8 +165,8 @@ mod tests {
     fn a_failure_reaches_only_the_requests_that_it_touched() {
         let mut queue = Queue::default();
         let asked = [100, 100, 100].map(|length| ask(&mut queue, &[length]));
-        queue.step(100, |_| Err(Fault::Step("lost".into())));
-        queue.step(100, |_| Ok(vec![vec![f32::NAN]]));
+        queue.step(LIMITS, |_| Err(Fault::Step("lost".into())));
+        queue.step(LIMITS, |_| Ok(vec![vec![f32::NAN]]));
         step(&mut queue);
         let faults = asked.map(|(_, answers)| answers.try_recv().unwrap().err());
         assert_eq!(faults, [Some(Fault::Step("lost".into())), Some(Fault::NotFinite), None]);

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::{Scheduler, Slot, Stepper};
-use crate::MAX_BLOCK;
 use crate::speculation::{Speculator, Stream};
+use crate::{MAX_BLOCK, STEP_ROWS};
 
 impl<M: Stepper> Scheduler<M> {
     pub fn drafting_with(self, speculator: Option<Speculator>) -> Self {
@@ -46,7 +46,10 @@ impl<M: Stepper> Scheduler<M> {
         }
         for (slot, _) in rows(false).filter(|(slot, _)| !slot.job.is_over() && slot.job.room_for_drafts() > 0)
         {
-            speculator.follow(slot.number, &slot.job.tokens[..slot.sequence.len()]);
+            // A drafter reads little at a time, since streams may be waiting. None is beside a longer step.
+            for _ in 0..slot.rows.div_ceil(STEP_ROWS) {
+                speculator.follow(slot.number, &slot.job.tokens[..slot.sequence.len()]);
+            }
         }
     }
 }

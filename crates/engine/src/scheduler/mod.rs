@@ -185,8 +185,8 @@ impl<M: Stepper> Scheduler<M> {
         self.run_or_isolate()?;
         self.brief_drafters(&were_streaming, self.model.clock() - start);
         if were_streaming.contains(&true) && !has_drafts {
-            let pace = self.running.get_mut(lead).map(|slot| &mut slot.pace);
-            self.pacer.record(self.model.clock() - start, prompt_rows, pace);
+            let lead = self.running.get_mut(lead).map(|slot| (&mut slot.pace, slot.sequence.len()));
+            self.pacer.record(self.model.clock() - start, prompt_rows, lead);
         }
         for (slot, (landmark, was_streaming)) in
             self.running.iter_mut().zip(landmarks.into_iter().zip(were_streaming))
@@ -238,8 +238,11 @@ impl<M: Stepper> Scheduler<M> {
         }
         let Some(&lead) = readers.first() else { return usize::MAX };
         let mut rows = match streams {
-            0 => STEP_ROWS,
-            _ => self.pacer.allow(self.running[lead].pace).min(STEP_ROWS - streams),
+            0 => self.model.rows(),
+            _ => self
+                .pacer
+                .allow(self.running[lead].pace, self.running[lead].sequence.len())
+                .min(STEP_ROWS - streams),
         };
         let mut outputs = self.model.outputs() - streams;
         if let Some(whole) = self.running[lead].indivisible().filter(|&whole| (1..whole).contains(&rows)) {

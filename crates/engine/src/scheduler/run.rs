@@ -1,19 +1,24 @@
 //! Runs the rows that were chosen, and gives each request its logits.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
 use std::iter::zip;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use hf2q_graph::{Drawn, Draws, State};
+use hf2q_graph::{Drawn, Draws, Outcome, State};
 use hf2q_state::PagePool;
 
 use super::{Scheduler, Slot};
 use crate::events::{Event, Failure};
 use crate::images::Sight;
 use crate::sampler::Scratch;
-use crate::{Error, Feed, job};
+use crate::{Error, Feed, cores, job};
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
 
 /// What the scheduler needs of a model.
 pub(crate) trait Stepper {
@@ -22,8 +27,14 @@ pub(crate) trait Stepper {
 
     fn state(&self) -> Arc<dyn State>;
 
+    /// The most rows in a step, which is at least [`STEP_ROWS`](crate::STEP_ROWS).
+    fn rows(&self) -> usize;
+
     /// The most rows of logits from a step.
     fn outputs(&self) -> usize;
+
+    /// Whether requests may be sampled on several threads.
+    fn leaves_cores_idle(&self) -> bool;
 
     fn is_lost(&self) -> bool;
 
@@ -49,7 +60,7 @@ pub(crate) trait Stepper {
 impl Slot {
     /// Gives its request its rows' outcomes, as far as each row's token was the request's own choice.
     /// Returns how many rows count.
-    fn receive(&mut self, drawn: &mut Drawn, outputs: usize, scratch: &mut Scratch) -> usize {
+    fn receive(&mut self, drawn: Drawn, outputs: usize, scratch: &mut Scratch) -> usize {
         let Self { job, drafts, rows, .. } = self;
         let (mut outcomes, mut accepted) = (drawn.take(outputs), 0);
         job.drafted += drafts.len();
@@ -105,17 +116,15 @@ impl<M: Stepper> Scheduler<M> {
             .iter_mut()
             .map(|(sequence, tokens, outputs)| Feed { sequence, tokens, outputs: *outputs })
             .collect();
+        let has_cores = self.model.leaves_cores_idle();
         let (model, asked) = (&mut self.model, job::draws(&tokenizer, &draws));
-        let mut drawn = thread::scope(move |scope| {
+        let drawn = thread::scope(move |scope| {
             if !steerings.is_empty() {
-                scope.spawn(move || steerings.into_iter().for_each(|steering| steering.prepare()));
+                scope.spawn(move || cores::map(steerings, has_cores, |steering| steering.prepare()));
             }
             model.attempt(&mut feeds, &sights, asked, has_drafts)
         })?;
-        let kept: Vec<usize> = members
-            .iter_mut()
-            .map(|(outputs, slot)| slot.receive(&mut drawn, *outputs, &mut self.scratch))
-            .collect();
+        let kept = hand_out(drawn, &mut members, has_cores);
         // The requests have their tokens now, so the step cannot be run again. The next one reads those afresh.
         match keep(&mut self.model, &mut members, &kept) {
             Err(error) if self.model.is_lost() => return Err(error),
@@ -124,6 +133,20 @@ impl<M: Stepper> Scheduler<M> {
         }
         Ok(())
     }
+}
+
+/// Gives each member its outcomes, and returns how many of its rows count.
+fn hand_out(mut drawn: Drawn, members: &mut [(usize, &mut Slot)], has_cores: bool) -> Vec<usize> {
+    let to_sample = drawn.clone().filter(|outcome| matches!(outcome, Outcome::Logits(_))).count();
+    let in_parallel = has_cores && to_sample > 1;
+    let mut shares = Vec::with_capacity(members.len());
+    for (outputs, slot) in members {
+        shares.push((drawn.clone(), *outputs, slot));
+        drawn.by_ref().take(*outputs).for_each(drop);
+    }
+    cores::map(shares, in_parallel, |(drawn, outputs, slot)| {
+        SCRATCH.with_borrow_mut(|scratch| slot.receive(drawn, outputs, scratch))
+    })
 }
 
 /// Lets each member's sequence grow by the rows that count.

@@ -94,8 +94,16 @@ impl Stepper for Verifier {
         self.saved.clone()
     }
 
+    fn rows(&self) -> usize {
+        self.runner.limits().rows
+    }
+
     fn outputs(&self) -> usize {
         self.runner.limits().outputs
+    }
+
+    fn leaves_cores_idle(&self) -> bool {
+        self.runner.device().leaves_cores_idle()
     }
 
     fn is_lost(&self) -> bool {

@@ -245,6 +245,31 @@ fn a_long_prompt_holds_a_stream_up_for_a_few_of_its_steps() {
 }
 
 #[test]
+fn long_steps_are_taken_only_while_no_stream_waits() {
+    let mut bench = Bench::new(DENSE, cycling);
+    bench.scheduler.model.step_rows = 4 * STEP_ROWS;
+    let _streams = [600, 590].map(|length| bench.submit(request(&text(length, length), 30)));
+    bench.step(1);
+    let _prompt = bench.submit(request(&text(2, 600), 1));
+    bench.step(20);
+    assert_eq!(bench.steps()[0], [600, 590]);
+    let longest = bench.steps()[1..].iter().map(|rows| STEP_COST + rows.iter().sum::<usize>() as u64).max();
+    assert_eq!(longest, Some(5 * (STEP_COST + 2)));
+}
+
+#[test]
+fn a_new_prompt_starts_at_the_pace_that_the_last_one_reached() {
+    let mut bench = Bench::new(DENSE, cycling);
+    let _stream = bench.submit(request(&text(1, 5), 99));
+    bench.step(2);
+    let _first = bench.submit(request(&text(2, 8 + 16 + 32 + 44), 1));
+    bench.step(4);
+    let _second = bench.submit(request(&text(3, 200), 1));
+    bench.step(1);
+    assert_eq!(bench.steps()[2..], [[1, 8], [1, 16], [1, 32], [1, 44], [1, 44]]);
+}
+
+#[test]
 fn a_short_prompt_does_not_wait_for_a_long_one() {
     let mut bench = Bench::new(DENSE, cycling);
     let _streams = [600, 590, 20].map(|length| bench.submit(request(&text(length, length), 1)));

@@ -113,6 +113,7 @@ pub struct Scripted {
     /// Whether poison takes the whole device with it.
     pub is_fragile: bool,
     is_lost: bool,
+    pub step_rows: usize,
 }
 
 impl Scripted {
@@ -145,6 +146,7 @@ impl Scripted {
             steps: Vec::new(),
             is_fragile: false,
             is_lost: false,
+            step_rows: STEP_ROWS,
         }
     }
 
@@ -155,7 +157,7 @@ impl Scripted {
     /// Commits nothing.
     fn compute(&mut self, feeds: &mut [Feed]) -> Result<(), Error> {
         let rows: Vec<_> = feeds.iter().map(|feed| feed.tokens.len()).collect();
-        assert!((1..=STEP_ROWS).contains(&rows.iter().sum()) && !rows.contains(&0));
+        assert!((1..=self.step_rows).contains(&rows.iter().sum()) && !rows.contains(&0));
         assert!(feeds.iter().map(|feed| feed.outputs).sum::<usize>() <= self.outputs());
         self.steps.push(rows);
         if self.is_lost || feeds.iter().any(|feed| feed.tokens.contains(&POISON)) {
@@ -211,8 +213,16 @@ impl Stepper for Scripted {
         self.store.clone()
     }
 
+    fn rows(&self) -> usize {
+        self.step_rows
+    }
+
     fn outputs(&self) -> usize {
         8
+    }
+
+    fn leaves_cores_idle(&self) -> bool {
+        true
     }
 
     fn is_lost(&self) -> bool {
