@@ -1,6 +1,7 @@
 //! Comparisons with llama.cpp, in which the two sides take turns on one file.
 
 pub mod convert;
+pub mod gpu;
 pub mod images;
 pub mod quality;
 pub mod serve;

@@ -180,7 +180,7 @@ fn alternate(args: &Args, [mut ours, mut theirs]: [Command; 2]) -> Result<Vec<Ro
     (0..args.contest.rounds).map(round).collect()
 }
 
-fn our_speeds(printed: &str) -> Result<[Option<f64>; 2]> {
+pub(super) fn our_speeds(printed: &str) -> Result<[Option<f64>; 2]> {
     let report: Value = serde_json::from_str(printed)?;
     let speeds = ["/prefill_tps", "/decode_tps"].map(|field| number(&report, field).ok());
     eprintln!("  hf2q on {}: {:.1?}", report["device"], Vec::from_iter(speeds.iter().flatten()));

@@ -1,0 +1,233 @@
+"""The served rows of `cargo xtask compare-gpu`: many clients, embeddings and an agent's conversation.
+
+Prints a line of JSON for each cell. The models have random weights and made-up vocabularies of the real sizes.
+"""
+
+import argparse
+import itertools
+import json
+import random
+import re
+import string
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from clients.http_client import arrivals, post
+from clients.server_process import serving
+
+Json = dict[str, Any]
+
+SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.9}
+CLIENTS = (1, 8, 32)
+PROMPT, ANSWER = 128, 256
+LONG_LIST = {"type": "array", "minItems": 500, "items": {"type": "string"}}
+START, TURNS, TURN_ADDS, TURN_WRITES = 20_000, 20, 2_000, 300
+INPUT_TOKENS, INPUTS, EMBEDDING_BAR = 256, 64, 200_000
+BERT_LARGE = {
+    "architectures": ["BertModel"],
+    "model_type": "bert",
+    "hidden_size": 1024,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "intermediate_size": 4096,
+    "max_position_embeddings": 512,
+    "type_vocab_size": 2,
+    "vocab_size": 30522,
+    "hidden_act": "gelu",
+    "layer_norm_eps": 1e-12,
+}
+
+
+def words(count: int) -> list[str]:
+    spellings = (itertools.product(string.ascii_lowercase, repeat=length) for length in (2, 3, 4))
+    return ["".join(letters) for letters in itertools.islice(itertools.chain(*spellings), count)]
+
+
+def special(index: int, content: str) -> Json:
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": index, "content": content, "special": True} | flags
+
+
+def byte_pairs(config: Json) -> tuple[Json, Json]:
+    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    tokens = [*map(chr, shown), *map(chr, range(256, 512 - len(shown))), *words(config["vocab_size"] - 256)]
+    tokens[config["eos_token_id"]] = "<|end|>"
+    vocab = {token: index for index, token in enumerate(tokens)}
+    merges = [f"{token[:-1]} {token[-1]}" for token in tokens[256:] if token[:-1] in vocab]
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    tokenizer = {
+        "added_tokens": [special(config["eos_token_id"], "<|end|>")],
+        "pre_tokenizer": level,
+        "decoder": level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+    }
+    return tokenizer, {"eos_token": "<|end|>"}
+
+
+def word_pieces(config: Json) -> tuple[Json, Json]:
+    names = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep")}
+    letters = string.ascii_lowercase + string.digits
+    tokens = [*names.values(), *string.punctuation, *letters, *(f"##{letter}" for letter in letters)]
+    tokens += words(config["vocab_size"] - len(tokens))
+    normalizer = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": True}
+    pieces = {"unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    tokenizer = {
+        "added_tokens": [special(index, name) for index, name in enumerate(names.values())],
+        "normalizer": {"type": "BertNormalizer"} | normalizer,
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]},
+        "model": {"type": "WordPiece", "vocab": {token: index for index, token in enumerate(tokens)}}
+        | pieces,
+    }
+    return tokenizer, names
+
+
+def ids(count: int) -> list[int]:
+    return [random.randrange(300, 2000) for _ in range(count)]
+
+
+def speed_of(clients: int, client: Callable[[], int]) -> float:
+    """The tokens a second of clients that start together."""
+    start = time.monotonic()
+    with ThreadPoolExecutor(clients) as pool:
+        tokens = sum(pool.map(lambda _: client(), range(clients)))
+    return tokens / (time.monotonic() - start)
+
+
+def complete(url: str, prompt: list[int], tokens: int, own: Json) -> int:
+    body = (
+        {"prompt": prompt, "max_tokens": tokens, "stream_options": {"include_usage": True}} | SAMPLING | own
+    )
+    chunks = [chunk for _, chunk in arrivals(url, "/v1/completions", body)]
+    return int(chunks[-1]["usage"]["completion_tokens"])
+
+
+def throughput(url: str, clients: int, own: Json, tokens: int = ANSWER) -> float:
+    return speed_of(clients, lambda: complete(url, ids(PROMPT), tokens, own))
+
+
+def replay(url: str) -> float:
+    """Each turn's prompt has the last one, then a stand-in for its answer, then what the turn adds."""
+    complete(url, ids(2 * TURN_ADDS), 8, {})
+    prompt, start = ids(START), time.monotonic()
+    for _ in range(TURNS):
+        prompt += ids(TURN_ADDS)
+        if complete(url, prompt, TURN_WRITES, {"ignore_eos": True}) != TURN_WRITES:
+            raise RuntimeError("a turn ended early")
+        prompt += ids(TURN_WRITES)
+    return TURNS * TURN_WRITES / (time.monotonic() - start)
+
+
+def first_gpu(llama_server: Path) -> str:
+    """Unless its device is named, a server that finds no GPU runs on the CPU."""
+    listed = subprocess.check_output([llama_server, "--list-devices"], text=True)
+    found = re.search(r"^  (\w+): ", listed, re.MULTILINE)
+    if not found:
+        sys.exit(f"{llama_server} finds no GPU: give the folder of a GPU build")
+    return found[1]
+
+
+class Table:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.peer_device = first_gpu(args.llama_server)
+        self.cells: dict[tuple[str, float], list[list[float]]] = defaultdict(list)
+
+    def add(self, name: str, bar: float, ours: float, against: float) -> None:
+        print(f"  {name}: {ours:.1f} and {against:.1f}", file=sys.stderr)
+        self.cells[f"serving {name}", bar].append([ours, against])
+
+    def convert(self, name: str, config: Json, preset: str) -> Path:
+        folder: Path = self.args.models / f"{name}-served"
+        model = folder / f"{preset}.gguf"
+        if not model.exists():
+            vocabulary = word_pieces if config["model_type"] == "bert" else byte_pairs
+            tokenizer, names = vocabulary(config.get("text_config", config))
+            folder.mkdir(exist_ok=True)
+            for stem, content in {
+                "config": config,
+                "tokenizer": tokenizer,
+                "tokenizer_config": names,
+            }.items():
+                (folder / f"{stem}.json").write_text(json.dumps(content))
+            flags = ["--random-weights", "--text-only", "--quant", preset, "-o"]
+            subprocess.run([self.args.hf2q, "convert", folder, *flags, model], check=True, stdout=sys.stderr)
+        return model
+
+    def shape(self, name: str) -> Path:
+        return self.convert(name, json.loads((self.args.configs / f"{name}.json").read_text()), "q4_k_m")
+
+    def ours(self, model: Path) -> list[object]:
+        return [self.args.hf2q, "serve", model, "--device", "gpu"]
+
+    def peer(self, model: Path) -> list[object]:
+        flags = f"--device {self.peer_device} -ngl 999 -fa on -b 4096 -ub 4096"
+        return [self.args.llama_server, "-m", model, *flags.split()]
+
+    def allowed(self, model: Path, clients: int) -> float:
+        """What `bench` allows: all the prompts read together, and then all the answers written together."""
+        flags = f"--device gpu --json -r 2 --sequences {clients} -p {PROMPT} -n {ANSWER} -d {PROMPT}"
+        report = json.loads(subprocess.check_output([self.args.hf2q, "bench", model, *flags.split()]))
+        return float(ANSWER / (PROMPT / report["prefill_tps"] + ANSWER / report["decode_tps"]))
+
+    def clients(self) -> None:
+        model, most = self.shape("Llama-3.1-8B"), CLIENTS[-1]
+        with serving(*self.ours(model)) as url:
+            throughput(url, most, {}, 32)
+            plain = {clients: throughput(url, clients, {}) for clients in CLIENTS}
+            penalised = throughput(url, most, {"presence_penalty": 0.5})
+            constrained = throughput(url, most, {"json_schema": LONG_LIST})
+        with serving(*self.peer(model), "-np", most, "-c", 1024 * most) as url:
+            throughput(url, most, {}, 32)
+            theirs = throughput(url, most, {})
+        for clients, ours in plain.items():
+            self.add(f"{clients} at once, against bench", 0.85, ours, self.allowed(model, clients))
+        self.add(f"{most} at once, against llama-server", 3.0, plain[most], theirs)
+        self.add(f"{most} with a penalty, against none", 0.9, penalised, plain[most])
+        self.add(f"{most} with a schema, against none", 0.9, constrained, plain[most])
+
+    def embeddings(self) -> None:
+        known = words(10_000)
+
+        def client() -> int:
+            # The tokenizer adds a token at each end.
+            inputs = [" ".join(random.choices(known, k=INPUT_TOKENS - 2)) for _ in range(INPUTS)]
+            replies = [
+                post(url, "/v1/embeddings", {"input": inputs, "encoding_format": "base64"}) for _ in range(5)
+            ]
+            return sum(reply["usage"]["prompt_tokens"] for reply in replies)
+
+        with serving(*self.ours(self.convert("BERT-large", BERT_LARGE, "f16"))) as url:
+            client()
+            self.add("BERT-large's embeddings, against the bar", 1.0, speed_of(4, client), EMBEDDING_BAR)
+
+    def agent(self) -> None:
+        model = self.shape("Qwen3.5-35B-A3B")
+        with serving(*self.ours(model), "--speculate", "off") as url:
+            ours = replay(url)
+        with serving(*self.peer(model), "-np", 1, "-c", 131_072) as url:
+            self.add("an agent, against llama-server", 1.5, ours, replay(url))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("hf2q", "llama_server", "configs", "models"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("rounds", type=int)
+    table = Table(parser.parse_args())
+    for _ in range(table.args.rounds):
+        table.clients()
+        table.embeddings()
+        table.agent()
+    for (name, bar), rounds in table.cells.items():
+        print(json.dumps({"name": name, "bar": bar, "rounds": rounds}))
+
+
+if __name__ == "__main__":
+    main()
