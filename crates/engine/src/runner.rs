@@ -59,7 +59,6 @@ pub struct Runner {
     plan: Box<dyn Plan>,
     pool: PagePool,
     batch: Batch,
-    choices: Vec<u32>,
     device: Arc<dyn Device>,
     state: Arc<dyn State>,
     memory: MemoryPlan,
@@ -77,19 +76,8 @@ impl Runner {
                 Placement::new(&*device, model, compute, workload)?;
             let state = device.state(&layout)?;
             let (plan, pool) = (device.plan(&graph, &state, limits)?, PagePool::of(&layout));
-            let (batch, choices, vocab_size) = (Batch::default(), Vec::new(), model.vocab_size());
-            Ok(Self {
-                model: model.clone(),
-                plan,
-                pool,
-                batch,
-                choices,
-                device,
-                state,
-                memory,
-                limits,
-                vocab_size,
-            })
+            let (batch, vocab_size) = (Batch::default(), model.vocab_size());
+            Ok(Self { model: model.clone(), plan, pool, batch, device, state, memory, limits, vocab_size })
         })?;
         let (context, trained) = (runner.context(), model.trained_context());
         if context > trained {
@@ -164,23 +152,6 @@ impl Runner {
         self.model.check_files()?;
         commit(feeds);
         Ok(logits)
-    }
-
-    /// Runs a step, and has the device choose each output row's first maximum. If `allowed` refuses
-    /// a row's choice, the result is `None` and no sequence grows, so that [`Runner::step`] can take over.
-    pub fn step_greedy(
-        &mut self,
-        feeds: &mut [Feed],
-        allowed: &dyn Fn(u32) -> bool,
-    ) -> Result<Option<&[u32]>, Error> {
-        self.fill_batch(feeds, &[])?;
-        self.choices.resize(self.batch.outputs().len(), 0);
-        self.plan.run_greedy(&self.batch, &mut self.choices)?;
-        if !self.choices.iter().all(|&choice| allowed(choice)) {
-            return Ok(None);
-        }
-        commit(feeds);
-        Ok(Some(&self.choices))
     }
 
     /// Runs a step, and returns the time that each kind of operation took in it.

@@ -5,8 +5,8 @@ use std::thread;
 use std::time::Duration;
 
 use hf2q_graph::{
-    Batch, BatchRules, Draw, Drawn, Draws, Error, Graph, Op, Plan, PlanLimits, State, StateLayout, Tap,
-    ValueId, own_state,
+    Batch, BatchRules, Drawn, Draws, Error, Graph, Op, Plan, PlanLimits, State, StateLayout, Tap, ValueId,
+    own_state,
 };
 use wgpu::{CommandBuffer, CommandEncoder};
 
@@ -260,18 +260,6 @@ impl Plan for GpuPlan {
             plan.fetch(context, encoder, vec![plan.words_of(plan.source.graph.output())], plan.tap_steps > 0)
         })?;
         Ok(self.readback.parts(0..1))
-    }
-
-    fn run_greedy(&mut self, batch: &Batch, choices: &mut [u32]) -> Result<(), Error> {
-        self.rules.check(batch)?;
-        let rows = vec![
-            Some(Draw::GREEDY);
-            batch.row_count(self.source.graph.node(self.source.graph.output()).rows)
-        ];
-        let draws = Draws { rows: &rows, vocabulary: usize::MAX, banned: &[] };
-        self.checked(|plan, context| plan.choose(context, batch, draws))?;
-        choices.iter_mut().zip(&self.tokens).for_each(|(choice, token)| *choice = *token);
-        Ok(())
     }
 
     fn run_drawing(&mut self, batch: &Batch, draws: Draws) -> Result<Drawn<'_>, Error> {

@@ -1,11 +1,10 @@
 //! What the engine asks of a processor or a GPU.
 
 use std::fmt::Display;
-use std::iter::zip;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::{Batch, Drawn, Draws, Graph, KvType, LogShape, Rows, State, StateLayout, Tap, first_maximum};
+use crate::{Batch, Drawn, Draws, Graph, KvType, LogShape, Rows, State, StateLayout, Tap};
 
 /// Displays as a short description, such as `cpu (avx2, 8 threads)`.
 pub trait Device: Display + Send + Sync {
@@ -75,15 +74,6 @@ pub trait Plan: Send {
     ///
     /// It writes only its own rows' entries and its spare fold slots, so a step that failed can be run again.
     fn run(&mut self, batch: &Batch) -> Result<&[f32], Error>;
-
-    /// Runs one step, and puts the index of each output row's [`first_maximum`] in `choices`. A device with
-    /// its own memory chooses there, so that the rows need not come back.
-    fn run_greedy(&mut self, batch: &Batch, choices: &mut [u32]) -> Result<(), Error> {
-        let output = self.run(batch)?;
-        let width = (output.len() / choices.len().max(1)).max(1);
-        zip(choices, output.chunks(width)).for_each(|(choice, row)| *choice = first_maximum(row));
-        Ok(())
-    }
 
     /// Runs one step, and gives a token for each output row that the device can decide, and logits for the others.
     fn run_drawing(&mut self, batch: &Batch, _draws: Draws) -> Result<Drawn<'_>, Error> {

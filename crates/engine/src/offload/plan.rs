@@ -84,11 +84,6 @@ impl Plan for Relay {
         plan.run(batch)
     }
 
-    fn run_greedy(&mut self, batch: &Batch, choices: &mut [u32]) -> Result<(), Error> {
-        let (plan, batch) = self.run_up(batch)?;
-        plan.run_greedy(batch, choices)
-    }
-
     fn run_drawing(&mut self, batch: &Batch, draws: Draws) -> Result<Drawn<'_>, Error> {
         let (plan, batch) = self.run_up(batch)?;
         plan.run_drawing(batch, draws)

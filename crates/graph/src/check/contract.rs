@@ -3,7 +3,10 @@
 use hf2q_quant::BlockType;
 
 use super::{Random, Trial, decoder, hybrid, nmse, sparse};
-use crate::{Batch, Device, Error, FoldSlots, Graph, Interpreter, KvType, Mask, Part, Seat, Tap};
+use crate::{
+    Batch, Device, Draw, Draws, Error, FoldSlots, Graph, Interpreter, KvType, Mask, Outcome, Part, Seat, Tap,
+    first_maximum,
+};
 
 type Clause = fn(&dyn Device) -> Result<[Vec<f32>; 2], Error>;
 
@@ -150,10 +153,12 @@ fn greedy_choice(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
         batch.push_ready(&row, 0, true);
     }
     batch.push_ready(&[f32::NEG_INFINITY; WIDTH], 0, true);
-    let mut choices = [0; 5];
-    trial(device, &Graph::build(|g| g.input(WIDTH).output_rows()))?
-        .plan()
-        .run_greedy(&batch, &mut choices)?;
+    let draws = Draws { rows: &[Some(Draw::GREEDY); 5], vocabulary: WIDTH, banned: &[] };
+    let mut trial = trial(device, &Graph::build(|g| g.input(WIDTH).output_rows()))?;
+    let choices = trial.plan().run_drawing(&batch, draws)?.map(|outcome| match outcome {
+        Outcome::Token(token) => token,
+        Outcome::Logits(logits) => first_maximum(logits),
+    });
     let want = peaks.iter().map(|peaks| peaks[0] as f32).chain([-1.0]);
-    Ok([choices.map(|choice| choice as i32 as f32).into(), want.collect()])
+    Ok([choices.map(|choice| choice as i32 as f32).collect(), want.collect()])
 }
