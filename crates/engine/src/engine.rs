@@ -7,14 +7,14 @@ use std::thread;
 use hf2q_state::{Disk, Persistence};
 use hf2q_text::{ChatTemplate, Tokenizer};
 
-use crate::defaults::Defaults;
-use crate::images::{Fault, Image, Viewer};
-use crate::intake::{Generation, Intake, Limits};
+use crate::decode::sampler::Sampling;
+use crate::request::defaults::Defaults;
+use crate::request::intake::{Generation, Intake, Limits};
 use crate::request::{Prompt, Refusal, Request};
-use crate::sampler::Sampling;
+use crate::scheduler::worker::Worker;
 use crate::scheduler::{Scheduler, Stepper};
 use crate::speculation::{Outfit, Verifier};
-use crate::worker::Worker;
+use crate::vision::{Fault, Image, Viewer};
 use crate::{Cache, Compute, Error, Load, MAX_BLOCK, MemoryPlan, Model, STEP_ROWS, Speculation, Workload};
 
 /// The most requests that may wait for a slot.

@@ -19,9 +19,9 @@ pub enum Error {
     #[error(transparent)]
     Gpu(#[from] hf2q_gpu::Error),
     #[error(transparent)]
-    Projector(#[from] crate::images::ProjectorError),
+    Projector(#[from] crate::vision::ProjectorError),
     #[error(transparent)]
-    Image(#[from] crate::images::Fault),
+    Image(#[from] crate::vision::Fault),
     #[error(transparent)]
     OutOfPages(#[from] hf2q_state::OutOfPages),
     #[error(transparent)]

@@ -8,41 +8,30 @@
 #![doc = include_str!("../examples/answer.rs")]
 //! ```
 
-mod answer;
 pub mod bench;
 mod cores;
-mod defaults;
+mod decode;
+mod device;
 pub mod doctor;
 pub mod embed;
 mod engine;
 mod error;
 pub mod eval;
-mod events;
-pub mod images;
 pub mod imatrix;
-mod intake;
-mod job;
 mod memory;
 mod model;
-mod offload;
 pub mod parity;
-mod placement;
 mod request;
 mod runner;
-mod sampler;
 mod scheduler;
-mod scores;
-mod settings;
 mod size;
 mod speculation;
-mod steering;
-mod stop;
-mod worker;
+mod vision;
 
-pub use defaults::Defaults;
+pub use decode::sampler::{OutOfRange, Sampling};
+pub use device::settings::{Compute, DeviceKind, Settings};
 pub use engine::{Engine, EngineOptions};
 pub use error::Error;
-pub use events::{Event, Events, Failure, FinishReason, Summary};
 pub use hf2q_cpu::{Isa, MAX_THREADS};
 pub use hf2q_graph::{KvType, PAGE_ROWS, Tap, host_memory};
 pub use hf2q_state::{PagePool, Persistence, Sequence};
@@ -50,14 +39,22 @@ pub use hf2q_text::reply::Piece;
 pub use hf2q_text::{
     ChatTemplate, Constraint, Conversation, Effort, Message, Role, Tool, ToolCall, ToolChoice,
 };
-pub use intake::Generation;
-pub use memory::{Cache, MAX_CONTEXT, MemoryPlan};
+pub use memory::plan::{Cache, MAX_CONTEXT, MemoryPlan};
 pub use model::Model;
+pub use request::defaults::Defaults;
+pub use request::events::{Event, Events, Failure, FinishReason, Summary};
+pub use request::intake::Generation;
+pub use request::scores::{Scored, Scores};
 pub use request::{MAX_CHOICES, MAX_LOGPROBS, Prompt, Refusal, Request};
 pub use runner::{Feed, Runner, STEP_ROWS, Workload};
-pub use sampler::{OutOfRange, Sampling};
 pub use scheduler::Load;
-pub use scores::{Scored, Scores};
-pub use settings::{Compute, DeviceKind, Settings};
 pub use size::Size;
 pub use speculation::{MAX_BLOCK, Probe, Speculate, Speculation, sweep};
+
+/// Images in prompts, and the projectors that encode them.
+pub mod images {
+    pub use crate::vision::{
+        Fault, Image, ImageError, MAX_BYTES, MAX_IMAGES, MAX_PIXELS, MAX_PROMPT_PIXELS, Projector,
+        ProjectorError, STAMP_KEY, STAMPED_TENSOR, beside, image_mark, stamp,
+    };
+}

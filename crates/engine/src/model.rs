@@ -11,7 +11,7 @@ use hf2q_models::{Embedding, Loaded, Pooling, towers};
 use hf2q_state::Fingerprint;
 use hf2q_text::Tokenizer;
 
-use crate::images::{Fault, Projector};
+use crate::vision::{Fault, Projector};
 use crate::{Compute, Error, STEP_ROWS};
 
 const RANDOM_WEIGHTS: &str = "hf2q.random_weights";

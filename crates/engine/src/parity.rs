@@ -10,7 +10,7 @@ use hf2q_models::Pooling;
 use serde::Serialize;
 
 use crate::embed::{Input, Pass};
-use crate::images::{Image, Sight, Viewer};
+use crate::vision::{Image, Sight, Viewer};
 use crate::{Compute, Error, Feed, Model, Runner, STEP_ROWS, Workload};
 
 pub(crate) const LOGITS: &str = "logits";

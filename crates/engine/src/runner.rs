@@ -8,8 +8,8 @@ use std::time::Duration;
 use hf2q_graph::{Batch, Device, Graph, KvType, Plan, PlanLimits, State, StateLayout, Tap};
 use hf2q_state::{PagePool, Sequence};
 
-use crate::images::{Encoder, Projector, Sight};
-use crate::placement::Placement;
+use crate::memory::budget::Placement;
+use crate::vision::{Encoder, Projector, Sight};
 use crate::{Cache, Compute, Error, MemoryPlan, Model};
 
 /// The rows that a step may have on any device. On a large GPU [`Runner::limits`] allows more.

@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use hf2q_graph::Part;
 use hf2q_state::{Hit, common_length};
 
-use super::pace::FIRST_PACE;
+use super::chunked_prefill::FIRST_PACE;
 use super::{Scheduler, Slot, Stepper, pages_for};
-use crate::job::Job;
+use crate::decode::job::Job;
 
 /// For fewer tokens than these, waiting for another request costs more than reading them twice.
 const WORTH_SHARING: usize = 16;

@@ -3,26 +3,27 @@
 //! request ends. What a request has computed goes to the cache however it leaves its slot.
 
 mod admit;
+mod chunked_prefill;
 mod draft;
-mod look;
-mod pace;
-mod run;
+mod images;
+mod step;
 #[cfg(test)]
 mod tests;
+pub(crate) mod worker;
 
 use std::collections::BTreeMap;
 
 use hf2q_graph::{PAGE_ROWS, Part};
 use hf2q_state::{Disk, Hit, PrefixCache, Sequence};
 
-use self::pace::Pacer;
-pub(crate) use self::run::Stepper;
+use self::chunked_prefill::Pacer;
+pub(crate) use self::step::Stepper;
 use crate::STEP_ROWS;
-use crate::events::{Event, Failure};
-use crate::images::Encoder;
-use crate::job::Job;
-use crate::sampler::Scratch;
+use crate::decode::job::Job;
+use crate::decode::sampler::Scratch;
+use crate::request::events::{Event, Failure};
 use crate::speculation::Speculator;
+use crate::vision::Encoder;
 
 /// A snapshot this soon after the last would not repay the step that it cuts short.
 const SNAPSHOT_GAP: usize = 8;

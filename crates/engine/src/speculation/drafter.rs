@@ -4,8 +4,8 @@ use hf2q_graph::Outcome;
 use hf2q_state::Sequence;
 
 use crate::Error;
-use crate::job::Job;
-use crate::sampler::Scratch;
+use crate::decode::job::Job;
+use crate::decode::sampler::Scratch;
 
 /// A chain that only guesses stops after a draft that it gives less than this.
 const DOUBT: f32 = 0.4;

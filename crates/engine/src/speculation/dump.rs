@@ -7,7 +7,7 @@ use hf2q_graph::{Tap, first_maximum};
 use hf2q_models::drafters::{DraftStyle, Drafting, NEXT_STATE};
 
 use super::head::Head;
-use super::outfit::{kind, state_tap};
+use super::plan::{kind, state_tap};
 use super::{MAX_BLOCK, Speculate, Speculation};
 use crate::parity::{DRAFTER_LOGITS, LOGITS, Stage, Trace};
 use crate::{Compute, Error, Feed, Model, Runner, STEP_ROWS, Workload};

@@ -9,7 +9,7 @@ use hf2q_state::Sequence;
 
 use super::MAX_BLOCK;
 use super::drafter::{Drafter, Effort, Offer, Stream};
-use crate::sampler::Scratch;
+use crate::decode::sampler::Scratch;
 use crate::{Error, Runner};
 
 pub(super) struct Head {

@@ -3,7 +3,7 @@
 
 use super::drafter::{Drafter, Effort, Offer, Stream};
 use crate::Error;
-use crate::sampler::Scratch;
+use crate::decode::sampler::Scratch;
 
 /// A longer match says no more.
 const LONGEST: usize = 32;

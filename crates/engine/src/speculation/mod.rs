@@ -9,7 +9,7 @@ mod dump;
 mod head;
 mod lookup;
 mod odds;
-mod outfit;
+mod plan;
 mod saved;
 mod small_model;
 mod speculator;
@@ -25,7 +25,7 @@ pub(crate) use self::drafter::{Drafter, Effort, Offer};
 pub use self::dump::Probe;
 #[cfg(test)]
 pub(crate) use self::lookup::Lookup;
-pub(crate) use self::outfit::Outfit;
+pub(crate) use self::plan::Outfit;
 pub(crate) use self::speculator::Speculator;
 pub(crate) use self::verifier::Verifier;
 

@@ -7,7 +7,7 @@ use hf2q_text::Tokenizer;
 
 use super::MAX_BLOCK;
 use super::drafter::{Drafter, Effort, Offer, Stream};
-use crate::sampler::Scratch;
+use crate::decode::sampler::Scratch;
 use crate::{Error, Feed, Runner, STEP_ROWS};
 
 pub(super) struct SmallModel {

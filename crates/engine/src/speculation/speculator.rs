@@ -10,7 +10,7 @@ use super::costs::Costs;
 use super::drafter::{Drafter, Effort, Offer, Stream};
 use super::odds::{self, Odds, Tallies};
 use super::{MAX_BLOCK, Speculate, Speculation};
-use crate::sampler::Scratch;
+use crate::decode::sampler::Scratch;
 
 /// The share of a step that each step adds to what may be spent on probes, and the most that is saved up.
 const PROBING: f64 = 0.01;

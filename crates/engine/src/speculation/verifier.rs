@@ -9,8 +9,8 @@ use hf2q_graph::{Batch, Buffers, Drawn, Draws, Graph, Journal, Plan, PlanLimits,
 use hf2q_state::PagePool;
 
 use super::MAX_BLOCK;
-use crate::images::Sight;
 use crate::scheduler::Stepper;
+use crate::vision::Sight;
 use crate::{Error, Feed, Runner};
 
 const LIMITS: PlanLimits = PlanLimits { rows: MAX_BLOCK, outputs: MAX_BLOCK, sequences: MAX_BLOCK };

@@ -1,7 +1,7 @@
 //! Steps that fail, and devices that are lost.
 
 use super::*;
-use crate::worker::Worker;
+use crate::scheduler::worker::Worker;
 use crate::{Engine, Error};
 
 fn engine(first: Scripted, again: fn() -> Result<Scripted, Error>, slots: usize) -> Engine {

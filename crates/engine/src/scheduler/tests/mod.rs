@@ -16,7 +16,7 @@ use proptest::test_runner::RngSeed;
 
 use self::scripted::*;
 use super::*;
-use crate::intake::{Intake, Limits};
+use crate::request::intake::{Intake, Limits};
 use crate::{Events, FinishReason, Piece, Prompt, Refusal, Request, Sampling};
 
 fn intake(shape: Shape, queue: usize) -> Intake {

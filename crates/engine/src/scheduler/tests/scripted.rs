@@ -238,7 +238,7 @@ impl Stepper for Scripted {
     fn attempt(
         &mut self,
         feeds: &mut [Feed],
-        _: &[&crate::images::Sight],
+        _: &[&crate::vision::Sight],
         draws: Draws,
         has_drafts: bool,
     ) -> Result<Drawn<'_>, Error> {

@@ -1,8 +1,8 @@
 //! Encodes the images that prompts have reached, for as long between two steps as the streams can wait.
 
 use super::{Scheduler, Slot, Stepper};
-use crate::events::{Event, Failure};
-use crate::images::Encoder;
+use crate::request::events::{Event, Failure};
+use crate::vision::Encoder;
 
 impl<M: Stepper> Scheduler<M> {
     pub fn seeing_with(self, encoder: Option<Encoder>) -> Self {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hf2q_text::reply::{self, Parser};
 use hf2q_text::{Detokenizer, Tokenizer};
 
-use crate::stop::StopStrings;
+use crate::decode::stop::StopStrings;
 use crate::{FinishReason, Piece, Request};
 
 pub(crate) struct Answer {

@@ -11,13 +11,13 @@ use hf2q_text::{
 };
 
 use crate::FinishReason;
-use crate::answer::Answer;
-use crate::events::{self, Events};
-use crate::images::{Fault, Image, Placed, Sight, Viewer};
-use crate::job::{Job, Terms};
+use crate::decode::answer::Answer;
+use crate::decode::constraint::Steering;
+use crate::decode::job::{Job, Terms};
+use crate::decode::sampler::{Resolved, Sampler, Sampling};
+use crate::request::events::{self, Events};
 use crate::request::{MAX_CHOICES, MAX_LOGPROBS, MAX_STOP_BYTES, MAX_STOPS, Prompt, Refusal, Request};
-use crate::sampler::{Resolved, Sampler, Sampling};
-use crate::steering::Steering;
+use crate::vision::{Fault, Image, Placed, Sight, Viewer};
 
 pub(crate) struct Intake {
     pub tokenizer: Arc<Tokenizer>,

@@ -2,8 +2,8 @@
 
 use hf2q_text::{Message, Role};
 
+use crate::decode::sampler::Sampling;
 use crate::request::{Prompt, Request};
-use crate::sampler::Sampling;
 
 /// A request's own values win over these, and these over the model's.
 #[derive(Clone, Debug, Default)]

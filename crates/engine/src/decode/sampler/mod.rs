@@ -5,7 +5,7 @@
 
 mod filter;
 mod noise;
-mod options;
+
 #[cfg(test)]
 mod tests;
 
@@ -13,8 +13,8 @@ use std::collections::HashMap;
 
 use hf2q_graph::Draw;
 
-pub(crate) use self::options::Resolved;
-pub use self::options::{OutOfRange, Sampling};
+pub(crate) use crate::request::sampling::Resolved;
+pub use crate::request::sampling::{OutOfRange, Sampling};
 
 use self::filter::Candidate;
 use self::noise::Noise;

@@ -9,12 +9,12 @@ use hf2q_state::Salt;
 use hf2q_text::Tokenizer;
 
 use crate::Scores;
-use crate::answer::Answer;
-use crate::events::{Event, Failure, FinishReason, Sender, Summary};
-use crate::images::Sight;
-use crate::intake::Place;
-use crate::sampler::{Sampler, Scratch};
-use crate::steering::Steering;
+use crate::decode::answer::Answer;
+use crate::decode::constraint::Steering;
+use crate::decode::sampler::{Sampler, Scratch};
+use crate::request::events::{Event, Failure, FinishReason, Sender, Summary};
+use crate::request::intake::Place;
+use crate::vision::Sight;
 
 /// What a request has settled, which its choices share.
 pub(crate) struct Terms {

@@ -18,7 +18,7 @@ use hf2q_graph::{
 use self::plan::Relay;
 use self::share::Share;
 use self::state::SplitState;
-use crate::placement::Placement;
+use crate::memory::budget::Placement;
 use crate::{Compute, Model, Workload};
 
 const GPU: usize = 0;

@@ -14,8 +14,8 @@ use hf2q_graph::{
 use hf2q_models::towers::Tower;
 use hf2q_vision::Patching;
 
+use super::prompt_images::{Encoded, Picture};
 use super::recent::Recent;
-use super::sight::{Encoded, Picture};
 use super::{Projector, Viewer};
 
 /// The rows of a slice. Shorter ones would spend their time reading weights.

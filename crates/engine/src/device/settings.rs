@@ -7,8 +7,8 @@ use hf2q_cpu::{Cpu, Isa};
 use hf2q_gpu::Gpu;
 use hf2q_graph::{Device, Interpreter, KvType};
 
-use crate::offload::Offload;
-use crate::placement::Placement;
+use crate::device::offload::Offload;
+use crate::memory::budget::Placement;
 use crate::{Cache, Error, Model, Size, Workload};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

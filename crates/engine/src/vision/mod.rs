@@ -5,10 +5,10 @@
 //! slices between the model's steps, for the images that the prefix cache does not have.
 
 mod encoder;
+mod preprocessor;
 mod projector;
+mod prompt_images;
 mod recent;
-mod sight;
-mod viewer;
 
 use std::path::PathBuf;
 
@@ -16,9 +16,9 @@ pub use hf2q_text::image_mark;
 pub use hf2q_vision::{Error as ImageError, Image, MAX_BYTES, MAX_PIXELS};
 
 pub(crate) use self::encoder::Encoder;
+pub(crate) use self::preprocessor::{Placed, Viewer};
 pub use self::projector::{Projector, STAMP_KEY, STAMPED_TENSOR, beside, stamp};
-pub(crate) use self::sight::Sight;
-pub(crate) use self::viewer::{Placed, Viewer};
+pub(crate) use self::prompt_images::Sight;
 
 /// The most images in one prompt.
 pub const MAX_IMAGES: usize = 256;

@@ -1,10 +1,16 @@
 //! The one request type that every protocol and command maps onto.
 
+pub(crate) mod defaults;
+pub(crate) mod events;
+pub(crate) mod intake;
+pub(crate) mod sampling;
+pub(crate) mod scores;
+
 use hf2q_state::Salt;
 use hf2q_text::{Constraint, Conversation};
 
-use crate::images::{self, Image};
-use crate::sampler::{OutOfRange, Sampling};
+use crate::decode::sampler::{OutOfRange, Sampling};
+use crate::vision::{self, Image};
 
 pub(crate) const MAX_STOPS: usize = 64;
 pub(crate) const MAX_STOP_BYTES: usize = 1024;
@@ -35,7 +41,7 @@ impl Default for Prompt {
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompt: Prompt,
-    /// Each stands where the prompt has its [`image_mark`](crate::images::image_mark), or else the model's own
+    /// Each stands where the prompt has its [`image_mark`](crate::vision::image_mark), or else the model's own
     /// placeholder. With neither, they come first in the last message of the user, or in a raw prompt.
     pub images: Vec<Image>,
     /// Cut down to the room that the prompt leaves in the context, which is also the default.
@@ -84,7 +90,7 @@ pub enum Refusal {
     #[error(transparent)]
     Text(#[from] hf2q_text::Error),
     #[error(transparent)]
-    Image(#[from] images::Fault),
+    Image(#[from] vision::Fault),
     #[error(
         "the model has no chat template. Pass one with `--chat-template FILE`, or send plain text with \
          `generate --raw` or to /v1/completions"

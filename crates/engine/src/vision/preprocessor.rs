@@ -11,8 +11,8 @@ use hf2q_text::Tokenizer;
 use hf2q_vision::{CellGrid, Image, Patching};
 use sha2::{Digest, Sha256};
 
+use super::prompt_images::Picture;
 use super::recent::Recent;
-use super::sight::Picture;
 use super::{Fault, MAX_IMAGES, MAX_PROMPT_PIXELS, Projector, ProjectorError, Sight};
 
 /// Each turn of a conversation brings all its images again. This many bytes of them need no decoding.

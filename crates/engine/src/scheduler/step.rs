@@ -11,10 +11,11 @@ use hf2q_graph::{Drawn, Draws, Outcome, State};
 use hf2q_state::PagePool;
 
 use super::{Scheduler, Slot};
-use crate::events::{Event, Failure};
-use crate::images::Sight;
-use crate::sampler::Scratch;
-use crate::{Error, Feed, cores, job};
+use crate::decode::job;
+use crate::decode::sampler::Scratch;
+use crate::request::events::{Event, Failure};
+use crate::vision::Sight;
+use crate::{Error, Feed, cores};
 
 thread_local! {
     static SCRATCH: RefCell<Scratch> = RefCell::default();

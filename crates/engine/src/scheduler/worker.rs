@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use crate::job::Job;
+use crate::decode::job::Job;
 use crate::scheduler::{Load, Scheduler, Stepper};
 use crate::{Error, Refusal};
 

@@ -1,0 +1,4 @@
+//! Where models run.
+
+pub(crate) mod offload;
+pub(crate) mod settings;

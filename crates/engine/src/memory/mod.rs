@@ -1,0 +1,4 @@
+//! How a model's memory is divided.
+
+pub(crate) mod budget;
+pub(crate) mod plan;
