@@ -91,7 +91,7 @@ fn alone_batched_cached_preempted_and_restored_give_the_same_tokens() {
             cramped.load().set_aside > 0
         };
         // Where every layer has a window, a request's state stops growing, and the least memory holds them all.
-        let grows = model.graph().logs().iter().any(|log| log.window.is_none());
+        let grows = model.graph().kv_caches().iter().any(|cache| cache.window.is_none());
         let rounds = if grows { 50 } else { 1 };
         assert!((0..rounds).any(has_preempted) || !grows, "{name}");
     }

@@ -160,7 +160,7 @@ impl<'a, Pack: Fn(&Weight, usize) -> Result<Arc<Panels>, Error>> Planner<'a, Pac
             }
             op => prepared.constants.extend(op.weights().into_iter().map(Weight::decode)),
         }
-        let writes = if matches!(node.op, Op::Log { .. }) { vec![] } else { vec![id] };
+        let writes = if matches!(node.op, Op::KvCache { .. }) { vec![] } else { vec![id] };
         self.planned.tasks.push(Task::Node { id, prepared });
         let behind = |id: ValueId| match self.planned.is_view[id.0] {
             true => self.graph.node(id).op.inputs(),

@@ -55,7 +55,7 @@ impl Program {
         let threads = machine.pool.threads();
         let vectors = graph.nodes().iter().map(|node| scratch_vectors(graph, &node.op)).max().unwrap_or(0);
         let ranked = graph.nodes().iter().filter_map(|node| match node.op {
-            Op::Select { log, .. } => Some(graph.log_of(log).1),
+            Op::Select { cache, .. } => Some(graph.kv_cache_of(cache).1),
             _ => None,
         });
         let products: Vec<_> =
@@ -86,12 +86,12 @@ impl Program {
 }
 
 fn scratch_vectors(graph: &Graph, op: &Op) -> usize {
-    let shape = |log| graph.log_of(log).1;
+    let shape = |cache| graph.kv_cache_of(cache).1;
     match *op {
-        Op::Attend { log, .. } => paged::scratch_vectors(shape(log)),
+        Op::Attend { cache, .. } => paged::scratch_vectors(shape(cache)),
         Op::AttendLatent { recent, .. } => latent::scratch_vectors(shape(recent).key_dim),
-        Op::Select { shares, log, .. } => {
-            select::scratch_vectors(graph.node(shares).width, shape(log).key_dim)
+        Op::Select { shares, cache, .. } => {
+            select::scratch_vectors(graph.node(shares).width, shape(cache).key_dim)
         }
         Op::Delta { ref rule, .. } => delta::scratch_vectors(rule),
         Op::Route { logits, .. } => 2 * graph.node(logits).width.div_ceil(LANES),
@@ -139,9 +139,9 @@ impl Program {
                     })
                 }
                 Task::Node { id, ref prepared } => match values.graph().node(id).op {
-                    Op::Log { append: None, .. } => {}
-                    Op::Log { log, append: Some((keys, entries)) } => {
-                        store.write(log).append(machine, batch, values.get(keys), values.get(entries));
+                    Op::KvCache { append: None, .. } => {}
+                    Op::KvCache { cache, append: Some((keys, entries)) } => {
+                        store.write(cache).append(machine, batch, values.get(keys), values.get(entries));
                     }
                     _ => values.write(id, |values, target| {
                         let job = NodeJob { id, prepared, values, store, turns };
@@ -221,14 +221,14 @@ impl NodeJob<'_> {
         let Self { id, prepared, values, store, turns } = self;
         let (node, constants) = (values.graph().node(id), &prepared.constants);
         let get = |id| values.get(id);
-        let read = |log| store.read(values.graph().log_of(log).0);
+        let read = |cache| store.read(values.graph().kv_cache_of(cache).0);
         match node.op {
-            Op::Attend { q, log, attention } => {
-                paged::attend(step, partials, attention, &read(log), get(q), target)
+            Op::Attend { q, cache, attention } => {
+                paged::attend(step, partials, attention, &read(cache), get(q), target)
             }
             Op::AttendLatent { q, recent: own, compressed, chosen, ref attention } => {
-                // One thread must not lock a log twice.
-                let (recent, other) = (&*read(own), compressed.filter(|&log| log != own).map(read));
+                // One thread must not lock a KV cache twice.
+                let (recent, other) = (&*read(own), compressed.filter(|&cache| cache != own).map(read));
                 let compressed = compressed.map(|_| other.as_deref().unwrap_or(recent));
                 Latent {
                     attention,
@@ -240,20 +240,21 @@ impl NodeJob<'_> {
                 }
                 .run(step, target);
             }
-            Op::Select { q, shares, log } => {
-                select::select(step, ranks, &read(log), get(q), get(shares), target)
+            Op::Select { q, shares, cache } => {
+                select::select(step, ranks, &read(cache), get(q), get(shares), target)
             }
-            Op::Conv { x, silu, fold, .. } => {
-                store.with_fold(fold, |fold| convolve(step, fold, get(x), constants, silu, target))
+            Op::Conv { x, silu, state, .. } => store
+                .with_recurrent_state(state, |state| convolve(step, state, get(x), constants, silu, target)),
+            Op::Compress { values, scores, compression } => {
+                store.with_recurrent_state(compression.state, |state| {
+                    compress(step, state, [values, scores].map(get), compression, target);
+                })
             }
-            Op::Compress { values, scores, compression } => store.with_fold(compression.fold, |fold| {
-                compress(step, fold, [values, scores].map(get), compression, target);
-            }),
-            Op::Delta { qkv, alpha, beta, ref rule, fold } => {
+            Op::Delta { qkv, alpha, beta, ref rule, state } => {
                 let [qkv, alpha, beta] = [qkv, alpha, beta].map(get);
                 let delta =
                     Delta { rule, decay_rate: &constants[0], decay_bias: &constants[1], qkv, alpha, beta };
-                store.with_fold(fold, |fold| delta.run(step, fold, target));
+                store.with_recurrent_state(state, |state| delta.run(step, state, target));
             }
             _ => RowJob { node, constants, values, turns: turns.get(prepared.rope) }.run(step, target),
         }

@@ -275,11 +275,10 @@ fn step_bytes(model: &Model, runner: &Runner, options: Options) -> f64 {
         _ => 0.0,
     });
     let length = options.depth + options.generate / 2;
-    let logged = layout
-        .logs
-        .iter()
-        .map(|log| log.window.unwrap_or(length).min(length) / log.stride * log.entry_bytes(layout.kv_type));
-    let state = logged.sum::<usize>() + 4 * layout.folds.iter().sum::<usize>();
+    let logged = layout.kv_caches.iter().map(|cache| {
+        cache.window.unwrap_or(length).min(length) / cache.stride * cache.entry_bytes(layout.kv_type)
+    });
+    let state = logged.sum::<usize>() + 4 * layout.recurrent_states.iter().sum::<usize>();
     multiplied.sum::<f64>() + (options.sequences * state) as f64
 }
 

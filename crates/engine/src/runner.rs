@@ -192,7 +192,7 @@ impl Runner {
                 return Err(Error::ContextFull { tokens: end, context: self.context() });
             }
             feed.sequence.reserve(feed.tokens.len())?;
-            self.batch.begin_seated(first, feed.sequence.seat());
+            self.batch.begin_with_block_table(first, feed.sequence.block_table());
             for (index, &token) in (first..).zip(feed.tokens) {
                 sight.push(&mut self.batch, index, token, end - index <= feed.outputs);
             }

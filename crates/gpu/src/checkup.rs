@@ -115,7 +115,7 @@ fn gated_product(outputs: usize) -> Graph {
 fn attention() -> Graph {
     Graph::build(|g| {
         let x = g.input(192);
-        x.heads(6).attend_scaled(g.log(x.slice(0..32), x.slice(32..64)), Mask::Causal, 0.7)
+        x.heads(6).attend_scaled(g.kv_cache(x.slice(0..32), x.slice(32..64)), Mask::Causal, 0.7)
     })
 }
 

@@ -33,7 +33,7 @@ mod weights;
 use std::fmt;
 use std::sync::Arc;
 
-use hf2q_graph::{Device, Graph, KvType, LogShape, Plan, PlanLimits, State, StateLayout};
+use hf2q_graph::{Device, Graph, KvCacheShape, KvType, Plan, PlanLimits, State, StateLayout};
 
 pub use adapter::Options;
 pub use opening::Examination;
@@ -119,8 +119,8 @@ impl Device for Gpu {
         self.abilities.is_large.then(|| tiles::prefill_rows(graph, self.abilities.binding_bytes))
     }
 
-    fn max_pages(&self, logs: &[LogShape], kv_type: KvType) -> usize {
-        state::max_pages(self.abilities.binding_bytes, logs, kv_type)
+    fn max_pages(&self, kv_caches: &[KvCacheShape], kv_type: KvType) -> usize {
+        state::max_pages(self.abilities.binding_bytes, kv_caches, kv_type)
     }
 
     fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, hf2q_graph::Error> {

@@ -84,8 +84,8 @@ impl Memory {
             Resource::Step => self.step.clone(),
             Resource::Draws => self.draws.clone(),
             Resource::Value(id) => values.buffer(*id).clone(),
-            Resource::Log(log, side) => self.store.log(*log, *side).clone(),
-            Resource::Fold(fold) => self.store.fold(*fold).clone(),
+            Resource::KvCache(cache, side) => self.store.kv_cache(*cache, *side).clone(),
+            Resource::Recurrent(state) => self.store.recurrent_state(*state).clone(),
             Resource::Constants(words) => match self.constants.entry(words.clone()) {
                 Entry::Occupied(entry) => entry.get().clone(),
                 Entry::Vacant(entry) => entry.insert(context.filled("a kernel's constants", words)?).clone(),

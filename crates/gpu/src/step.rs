@@ -115,8 +115,8 @@ impl StepLayout {
             words.extend([
                 segment.rows.start as u32,
                 segment.rows.len() as u32,
-                segment.folds.from,
-                segment.folds.to,
+                segment.slots.from,
+                segment.slots.to,
             ]);
         }
         for segment in batch.segments() {

@@ -1,6 +1,6 @@
 //! The units of work that a graph is fused into. Most are one dispatch.
 
-use hf2q_graph::{LogId, Rows, ValueId, Weight};
+use hf2q_graph::{KvCacheId, Rows, ValueId, Weight};
 
 use crate::state::Side;
 
@@ -159,7 +159,7 @@ pub struct Tail {
     pub is_stored: bool,
     /// No workgroup straddles a multiple of this many columns. `None` if the tail can make no operand.
     pub cut: Option<usize>,
-    pub appends: Vec<(LogId, Side)>,
+    pub appends: Vec<(KvCacheId, Side)>,
     pub operands: Vec<Operand>,
 }
 

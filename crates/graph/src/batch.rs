@@ -2,21 +2,21 @@
 
 use std::ops::Range;
 
-use crate::{Key, LogShape, Mask, Rows, Weight};
+use crate::{Key, KvCacheShape, Mask, Rows, Weight};
 
 /// Where a sequence's state is.
 #[derive(Clone, Copy, Debug)]
-pub struct Seat<'a> {
+pub struct BlockTable<'a> {
     /// From the sequence's start. They must also cover the rows to come.
     pub pages: &'a [u32],
-    /// As many, if any log has a window. Those behind every window may hold any page's number.
+    /// As many, if any KV cache has a window. Those behind every window may hold any page's number.
     pub window_pages: &'a [u32],
-    pub folds: FoldSlots,
+    pub slots: RecurrentSlots,
 }
 
-/// A step reads each fold in one slot and writes all of it to another, so that it can be run again.
+/// A step reads each recurrent state in one slot and writes all of it to another, so that it can be run again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct FoldSlots {
+pub struct RecurrentSlots {
     /// Not read by a step that starts its sequence, which begins with zeros.
     pub from: u32,
     pub to: u32,
@@ -32,7 +32,7 @@ pub struct Segment {
     /// The sequence's pages from its start, as a range of [`Batch::pages`].
     pub pages: Range<usize>,
     pub window_pages: Range<usize>,
-    pub folds: FoldSlots,
+    pub slots: RecurrentSlots,
     /// Under a [`Mask::Window`], its rows also see its later rows, as those of an image do.
     pub mutual: bool,
 }
@@ -54,9 +54,9 @@ impl Segment {
         if self.mutual && matches!(mask, Mask::Window(_)) { seen.start..self.end_index() } else { seen }
     }
 
-    /// The sequence's pages in a log, as a range of [`Batch::pages`].
-    pub fn pages_in(&self, log: LogShape) -> Range<usize> {
-        if log.window.is_some() { self.window_pages.clone() } else { self.pages.clone() }
+    /// The sequence's pages in a KV cache, as a range of [`Batch::pages`].
+    pub fn pages_in(&self, cache: KvCacheShape) -> Range<usize> {
+        if cache.window.is_some() { self.window_pages.clone() } else { self.pages.clone() }
     }
 }
 
@@ -89,8 +89,8 @@ impl Batch {
     }
 
     /// Starts the rows of a sequence that holds `first_index` rows.
-    pub fn begin_seated(&mut self, first_index: usize, seat: Seat) {
-        let [pages, window_pages] = [seat.pages, seat.window_pages].map(|list| {
+    pub fn begin_with_block_table(&mut self, first_index: usize, block_table: BlockTable) {
+        let [pages, window_pages] = [block_table.pages, block_table.window_pages].map(|list| {
             self.pages.extend_from_slice(list);
             self.pages.len() - list.len()..self.pages.len()
         });
@@ -100,14 +100,17 @@ impl Batch {
             first_index,
             pages,
             window_pages,
-            folds: seat.folds,
+            slots: block_table.slots,
             mutual: false,
         });
     }
 
-    /// [`Batch::begin_seated`], for a graph with neither windows nor folds.
+    /// [`Batch::begin_with_block_table`], for a graph with neither windows nor recurrent states.
     pub fn begin_sequence(&mut self, first_index: usize, pages: &[u32]) {
-        self.begin_seated(first_index, Seat { pages, window_pages: &[], folds: FoldSlots::default() });
+        self.begin_with_block_table(
+            first_index,
+            BlockTable { pages, window_pages: &[], slots: RecurrentSlots::default() },
+        );
     }
 
     /// Adds a row to the sequence last begun. `position` turns its rope, and need not be its index.
@@ -200,8 +203,8 @@ impl Batch {
         &self.pages[segment.pages.clone()]
     }
 
-    pub fn pages_in(&self, segment: &Segment, log: LogShape) -> &[u32] {
-        &self.pages[segment.pages_in(log)]
+    pub fn pages_in(&self, segment: &Segment, cache: KvCacheShape) -> &[u32] {
+        &self.pages[segment.pages_in(cache)]
     }
 
     /// The segment that holds a row.

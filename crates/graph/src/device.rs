@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::{Batch, Drawn, Draws, Graph, KvType, LogShape, Rows, State, StateLayout, Tap};
+use crate::{Batch, Drawn, Draws, Graph, KvCacheShape, KvType, Rows, State, StateLayout, Tap};
 
 /// Displays as a short description, such as `cpu (avx2, 8 threads)`.
 pub trait Device: Display + Send + Sync {
@@ -12,7 +12,7 @@ pub trait Device: Display + Send + Sync {
     fn memory(&self) -> u64;
 
     /// The most pages that one state can have, for a reason other than memory.
-    fn max_pages(&self, _logs: &[LogShape], _kv_type: KvType) -> usize {
+    fn max_pages(&self, _logs: &[KvCacheShape], _kv_type: KvType) -> usize {
         usize::MAX
     }
 
@@ -72,7 +72,7 @@ pub trait Device: Display + Send + Sync {
 pub trait Plan: Send {
     /// Runs one step and returns the graph's output, row after row.
     ///
-    /// It writes only its own rows' entries and its spare fold slots, so a step that failed can be run again.
+    /// It writes only its own rows' entries and its spare recurrent slots, so a step that failed can be run again.
     fn run(&mut self, batch: &Batch) -> Result<&[f32], Error>;
 
     /// Runs one step, and gives a token for each output row that the device can decide, and logits for the others.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 
-use crate::{LogId, LogShape, Node, Op, ValueId, Weight};
+use crate::{KvCacheId, KvCacheShape, Node, Op, ValueId, Weight};
 
 /// A name for a value that can be read after a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,8 +34,8 @@ impl fmt::Display for Tap {
 #[derive(Clone, Debug)]
 pub struct Graph {
     pub(crate) nodes: Vec<Node>,
-    pub(crate) logs: Vec<LogShape>,
-    pub(crate) folds: Vec<usize>,
+    pub(crate) kv_caches: Vec<KvCacheShape>,
+    pub(crate) recurrent_states: Vec<usize>,
     pub(crate) taps: Vec<(Tap, ValueId)>,
     pub(crate) output: ValueId,
 }
@@ -49,20 +49,20 @@ impl Graph {
         &self.nodes[id.0]
     }
 
-    pub fn logs(&self) -> &[LogShape] {
-        &self.logs
+    pub fn kv_caches(&self) -> &[KvCacheShape] {
+        &self.kv_caches
     }
 
-    /// The f32 values in each fold.
-    pub fn folds(&self) -> &[usize] {
-        &self.folds
+    /// The f32 values in each recurrent state.
+    pub fn recurrent_states(&self) -> &[usize] {
+        &self.recurrent_states
     }
 
-    /// The log that a `Log` node stands for, such as the one that an `Attend` node reads.
-    pub fn log_of(&self, id: ValueId) -> (LogId, LogShape) {
+    /// The KV cache that a `KvCache` node stands for, such as the one that an `Attend` node reads.
+    pub fn kv_cache_of(&self, id: ValueId) -> (KvCacheId, KvCacheShape) {
         match self.node(id).op {
-            Op::Log { log, .. } => (log, self.logs[log.0]),
-            _ => unreachable!("the builder attends only to logs"),
+            Op::KvCache { cache, .. } => (cache, self.kv_caches[cache.0]),
+            _ => unreachable!("the builder attends only to KV caches"),
         }
     }
 

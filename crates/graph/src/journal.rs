@@ -1,4 +1,4 @@
-//! Takes a fold back into a step. A fold cannot be cut like a log, so what entered it is kept, and the rows
+//! Takes a recurrent state back into a step. A recurrent state cannot be cut like a KV cache, so what entered it is kept, and the rows
 //! that are to stay go through its operations again, which read no large weight.
 
 use std::collections::HashMap;
@@ -7,16 +7,16 @@ use crate::{Graph, Node, Op, Rows, Tap, ValueId};
 
 #[derive(Clone, Debug)]
 pub struct Journal {
-    /// What enters the folds, with each one's width.
+    /// What enters the recurrent states, with each one's width.
     pub entries: Vec<(Tap, usize)>,
-    /// Writes every fold, and nothing else. A row of its input is a row of each entry, one after another.
+    /// Writes every recurrent state, and nothing else. A row of its input is a row of each entry, one after another.
     pub replay: Graph,
 }
 
 impl Graph {
-    /// This graph with a tap on each entry of its journal, if it has a fold.
+    /// This graph with a tap on each entry of its journal, if it has a recurrent state.
     pub fn journaled(&self) -> Option<(Self, Journal)> {
-        let folding = |id: ValueId| self.node(id).op.clone().fold_mut().is_some();
+        let folding = |id: ValueId| self.node(id).op.clone().recurrent_state_mut().is_some();
         let (mut tapped, mut entries, mut width) = (self.clone(), Vec::new(), 0);
         let mut nodes = vec![Node { op: Op::Embed { table: None }, width: 0, rows: Rows::All }];
         let mut moved = HashMap::new();
@@ -49,7 +49,13 @@ impl Graph {
         let last = ValueId(nodes.len() - 1);
         nodes.push(Node { op: Op::OutputRows { x: last }, width: nodes[last.0].width, rows: Rows::Output });
         let output = ValueId(nodes.len() - 1);
-        let replay = Self { nodes, logs: Vec::new(), folds: self.folds.clone(), taps: Vec::new(), output };
+        let replay = Self {
+            nodes,
+            kv_caches: Vec::new(),
+            recurrent_states: self.recurrent_states.clone(),
+            taps: Vec::new(),
+            output,
+        };
         Some((tapped, Journal { entries, replay }))
     }
 }

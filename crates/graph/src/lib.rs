@@ -24,9 +24,9 @@ mod stages;
 mod state;
 mod weight;
 
-pub use batch::{Batch, FoldSlots, Seat, Segment};
+pub use batch::{Batch, BlockTable, RecurrentSlots, Segment};
 pub use buffers::{Access, Buffers};
-pub use builder::{Builder, Compressed, Extension, Log, Route, Shares, Value};
+pub use builder::{Builder, Compressed, Extension, KvCache, Route, Shares, Value};
 pub use device::{Device, Error, Plan, PlanLimits, host_memory};
 pub use draw::{Draw, Drawn, Draws, Outcome};
 pub use function::{Activation, Function, first_maximum};
@@ -41,5 +41,7 @@ pub use rewrite::MatmulInput;
 pub use rope::{Pairs, Rope};
 pub use rules::BatchRules;
 pub use stages::{Stage, Stages};
-pub use state::{FoldId, KvType, LogId, LogShape, PAGE_ROWS, Part, State, StateLayout, own_state};
+pub use state::{
+    KvCacheId, KvCacheShape, KvType, PAGE_ROWS, RecurrentId, State, StateLayout, UnitKind, own_state,
+};
 pub use weight::{PackedWeights, Weight, WeightBytes};

@@ -1,13 +1,13 @@
 //! The operations. A value is a matrix of f32 with a row for each row of the step.
-//! Invariant: a node's inputs come before it, and only `Log` and the operations with a fold change
+//! Invariant: a node's inputs come before it, and only `KvCache` and the operations with a recurrent state change
 //! anything but their own value.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{
-    Activation, Attention, Compression, DeltaRule, FoldId, Function, HyperConnection, Key, LatentAttention,
-    LogId, Rope, Routing, Weight,
+    Activation, Attention, Compression, DeltaRule, Function, HyperConnection, Key, KvCacheId,
+    LatentAttention, RecurrentId, Rope, Routing, Weight,
 };
 
 /// The value that a node computes, which is also the node's index in its graph.
@@ -121,19 +121,19 @@ pub enum Op {
         scales: Weight,
     },
     /// `Σ taps[channel][i] · x[row - (n - 1) + i]` for `n` taps, with zeros before a sequence's start, and
-    /// then SiLU if `silu`. The fold holds the last `n - 1` rows.
+    /// then SiLU if `silu`. The recurrent state holds the last `n - 1` rows.
     Conv {
         x: ValueId,
         taps: Weight,
         silu: bool,
-        fold: FoldId,
+        state: RecurrentId,
     },
     Delta {
         qkv: ValueId,
         alpha: ValueId,
         beta: ValueId,
         rule: DeltaRule,
-        fold: FoldId,
+        state: RecurrentId,
     },
     Compress {
         values: ValueId,
@@ -158,16 +158,16 @@ pub enum Op {
         rope: Arc<Rope>,
     },
     /// Stores each row's keys and values at its index in its sequence's pages, rounded to the
-    /// state's type. With nothing to append, it names a log that another graph writes. It has no width.
-    /// A log with a stride stores only the rows that end a block, and a latent log only the keys.
-    Log {
-        log: LogId,
+    /// state's type. With nothing to append, it names a KV cache that another graph writes. It has no width.
+    /// A KV cache with a stride stores only the rows that end a block, and a latent cache only the keys.
+    KvCache {
+        cache: KvCacheId,
         append: Option<(ValueId, ValueId)>,
     },
-    /// Softmax attention of each row's query heads over its sequence's entries in a `Log` node.
+    /// Softmax attention of each row's query heads over its sequence's entries in a `KvCache` node.
     Attend {
         q: ValueId,
-        log: ValueId,
+        cache: ValueId,
         attention: Attention,
     },
     /// One softmax over a window of `recent`, and over the entries of `compressed` whose blocks have ended
@@ -179,13 +179,13 @@ pub enum Op {
         chosen: Option<ValueId>,
         attention: LatentAttention,
     },
-    /// Scores the entries of a latent log whose blocks have ended by this row, by `Σ shares[h]·relu(q[h]·entry)`
+    /// Scores the entries of a latent cache whose blocks have ended by this row, by `Σ shares[h]·relu(q[h]·entry)`
     /// over the heads. The result is the numbers of the best, as many as it is wide, in rising order. A tie goes to
     /// the lower number. If there are too few entries, -1 follows them.
     Select {
         q: ValueId,
         shares: ValueId,
-        log: ValueId,
+        cache: ValueId,
     },
     /// Keeps the rows whose output is wanted.
     OutputRows {
@@ -200,7 +200,7 @@ impl Op {
 
     pub(crate) fn inputs_mut(&mut self) -> Vec<&mut ValueId> {
         match self {
-            Self::Embed { .. } | Self::Lookup { .. } | Self::Log { append: None, .. } => vec![],
+            Self::Embed { .. } | Self::Lookup { .. } | Self::KvCache { append: None, .. } => vec![],
             Self::RmsNorm { x, .. }
             | Self::LayerNorm { x, .. }
             | Self::Matmul { x, .. }
@@ -219,11 +219,11 @@ impl Op {
             | Self::RoutedMatmul { x: a, route: b, .. }
             | Self::ExpertScale { x: a, route: b, .. }
             | Self::Compress { values: a, scores: b, .. }
-            | Self::Log { append: Some((a, b)), .. }
-            | Self::Attend { q: a, log: b, .. } => vec![a, b],
+            | Self::KvCache { append: Some((a, b)), .. }
+            | Self::Attend { q: a, cache: b, .. } => vec![a, b],
             Self::Delta { qkv: a, alpha: b, beta: c, .. }
             | Self::HyperWrite { streams: a, update: b, shares: c }
-            | Self::Select { q: a, shares: b, log: c } => vec![a, b, c],
+            | Self::Select { q: a, shares: b, cache: c } => vec![a, b, c],
             Self::Route { logits, fixed, .. } => [logits].into_iter().chain(fixed).collect(),
             Self::AttendLatent { q, recent, compressed, chosen, .. } => {
                 [q, recent].into_iter().chain(compressed).chain(chosen).collect()
@@ -255,10 +255,10 @@ impl Op {
         }
     }
 
-    pub(crate) fn fold_mut(&mut self) -> Option<&mut FoldId> {
+    pub(crate) fn recurrent_state_mut(&mut self) -> Option<&mut RecurrentId> {
         match self {
-            Self::Conv { fold, .. } | Self::Delta { fold, .. } => Some(fold),
-            Self::Compress { compression, .. } => Some(&mut compression.fold),
+            Self::Conv { state, .. } | Self::Delta { state, .. } => Some(state),
+            Self::Compress { compression, .. } => Some(&mut compression.state),
             _ => None,
         }
     }
@@ -266,7 +266,7 @@ impl Op {
     pub fn writes_state(&self) -> bool {
         matches!(
             self,
-            Self::Log { append: Some(_), .. }
+            Self::KvCache { append: Some(_), .. }
                 | Self::Conv { .. }
                 | Self::Delta { .. }
                 | Self::Compress { .. }

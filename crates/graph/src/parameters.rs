@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{FoldId, Weight};
+use crate::{RecurrentId, Weight};
 
 /// Which row of a table a row of the step looks up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -15,7 +15,7 @@ pub enum Key {
     Phase,
 }
 
-/// Query head `i` reads the log's head `i / (heads / log heads)`.
+/// Query head `i` reads the KV cache's head `i / (heads / KV heads)`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attention {
     pub heads: usize,
@@ -53,7 +53,7 @@ impl Mask {
     }
 }
 
-/// Attention over latent logs, whose one vector is the key and the value of every head:
+/// Attention over latent caches, whose one vector is the key and the value of every head:
 /// `Σ exp(scale·q·e)·e / (exp(sink) + Σ exp(scale·q·e))`.
 #[derive(Clone, Debug)]
 pub struct LatentAttention {
@@ -98,7 +98,7 @@ impl Routing {
 
 /// The gated delta rule. A row holds every query head, then every key head, then every value head.
 /// Queries and keys are divided by `√(Σx² + EPS)`, and queries by `√key_dim` too. Value head `i` uses key
-/// head `i % key_heads`, and has a matrix `S` of `key_dim` by `value_dim` in the fold. For each row:
+/// head `i % key_heads`, and has a matrix `S` of `key_dim` by `value_dim` in the recurrent state. For each row:
 ///
 /// ```text
 /// S *= exp(decay_rate[i] · softplus(alpha[i] + decay_bias[i]))
@@ -128,7 +128,7 @@ pub struct Compression {
     /// the block before, if there is one, and the second half from this block.
     pub overlap: bool,
     /// The values and scores of the last `reach() - 1` rows.
-    pub fold: FoldId,
+    pub state: RecurrentId,
 }
 
 impl Compression {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::{FoldId, Graph, LogId, Node, Op, Rows, Tap, ValueId, Weight};
+use crate::{Graph, KvCacheId, Node, Op, RecurrentId, Rows, Tap, ValueId, Weight};
 
 /// Where to read what a weight multiplies.
 #[derive(Clone, Debug)]
@@ -89,18 +89,18 @@ impl Graph {
         };
         let inside = first..=part.output.0;
         part.taps.retain(|(_, id)| inside.contains(&id.0));
-        part.logs.clear();
-        part.folds.clear();
+        part.kv_caches.clear();
+        part.recurrent_states.clear();
         for (index, node) in part.nodes.iter_mut().enumerate() {
             if !inside.contains(&index) && node.op.writes_state() {
                 // Pruning drops this stand-in, unless the range depends on state outside it.
                 node.op = Op::Embed { table: None };
-            } else if let Some(fold) = node.op.fold_mut() {
-                part.folds.push(self.folds[fold.0]);
-                *fold = FoldId(part.folds.len() - 1);
-            } else if let Op::Log { log, .. } = &mut node.op {
-                part.logs.push(self.logs[log.0]);
-                *log = LogId(part.logs.len() - 1);
+            } else if let Some(state) = node.op.recurrent_state_mut() {
+                part.recurrent_states.push(self.recurrent_states[state.0]);
+                *state = RecurrentId(part.recurrent_states.len() - 1);
+            } else if let Op::KvCache { cache, .. } = &mut node.op {
+                part.kv_caches.push(self.kv_caches[cache.0]);
+                *cache = KvCacheId(part.kv_caches.len() - 1);
             }
         }
         let part = part.pruned();
@@ -154,6 +154,12 @@ impl Graph {
         }
         let new_id = |id: ValueId| moved[&(id, self.node(id).rows)];
         let taps = self.taps.iter().map(|&(tap, id)| (tap, new_id(id))).collect();
-        Self { nodes, logs: self.logs.clone(), folds: self.folds.clone(), taps, output: new_id(self.output) }
+        Self {
+            nodes,
+            kv_caches: self.kv_caches.clone(),
+            recurrent_states: self.recurrent_states.clone(),
+            taps,
+            output: new_id(self.output),
+        }
     }
 }

@@ -33,23 +33,23 @@ impl Rewritten {
 }
 
 impl Graph {
-    /// The same function, with logs that hold rotated entries.
+    /// The same function, with KV caches that hold rotated entries.
     pub fn rotated(&self) -> Self {
         let (mut graph, mut moved) = (Rewritten::default(), Vec::<ValueId>::new());
         for node in &self.nodes {
             let mut op = node.op.clone();
             op.inputs_mut().into_iter().for_each(|input| *input = moved[input.0]);
             let shape = match node.op {
-                Op::Log { log, .. } => Some(self.logs[log.0]),
-                Op::Attend { log, .. } | Op::AttendLatent { recent: log, .. } | Op::Select { log, .. } => {
-                    Some(self.log_of(log).1)
-                }
+                Op::KvCache { cache, .. } => Some(self.kv_caches[cache.0]),
+                Op::Attend { cache, .. }
+                | Op::AttendLatent { recent: cache, .. }
+                | Op::Select { cache, .. } => Some(self.kv_cache_of(cache).1),
                 _ => None,
             };
             let key_dim = shape.map_or(0, |shape| shape.key_dim);
             let value_dim = shape.filter(|shape| !shape.is_latent()).map_or(key_dim, |shape| shape.value_dim);
             match &mut op {
-                Op::Log { append: Some((keys, values)), .. } => {
+                Op::KvCache { append: Some((keys, values)), .. } => {
                     (*keys, *values) = (graph.turn(*keys, key_dim), graph.turn(*values, value_dim));
                 }
                 Op::Attend { q, .. } | Op::AttendLatent { q, .. } | Op::Select { q, .. } => {
@@ -92,7 +92,7 @@ mod tests {
             (Weight::encode("offsets", F32, [1, 64], &offsets), Random::new(1).matrix(F32, [64, 64]));
         let graph = Graph::build(|g| {
             let x = g.input(64);
-            x.matmul(&mixer).attend(g.log(x.bias(Some(&offsets)), x), Mask::Causal)
+            x.matmul(&mixer).attend(g.kv_cache(x.bias(Some(&offsets)), x), Mask::Causal)
         });
         let error = |rounded: &Graph| nmse(&run(rounded, KvType::Q8), &run(&graph, KvType::F32));
         assert!(10.0 * error(&graph.rotated()) < error(&graph));

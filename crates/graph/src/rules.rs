@@ -6,9 +6,9 @@ use crate::{Batch, Error, Graph, Key, Op, PAGE_ROWS, PlanLimits, Segment, StateL
 pub struct BatchRules {
     limits: PlanLimits,
     pages: usize,
-    /// `None` if the graph has no use for them, as for the fold slots.
+    /// `None` if the graph has no use for them, as for the recurrent slots.
     window_pages: Option<usize>,
-    fold_slots: Option<usize>,
+    recurrent_slots: Option<usize>,
     input_width: usize,
     takes_tokens: bool,
     /// The rows of the shortest table for each of these.
@@ -31,7 +31,9 @@ fn first_outside(numbers: &[u32], end: usize) -> Option<u32> {
 
 impl BatchRules {
     pub fn new(graph: &Graph, layout: &StateLayout, limits: PlanLimits) -> Result<Self, Error> {
-        if !layout.logs.starts_with(graph.logs()) || !layout.folds.starts_with(graph.folds()) {
+        if !layout.kv_caches.starts_with(graph.kv_caches())
+            || !layout.recurrent_states.starts_with(graph.recurrent_states())
+        {
             return Err(Error::ForeignState);
         }
         let mut inputs = graph.nodes().iter().filter(|node| matches!(node.op, Op::Embed { .. }));
@@ -49,8 +51,12 @@ impl BatchRules {
         Ok(Self {
             limits,
             pages: layout.pages,
-            window_pages: graph.logs().iter().any(|log| log.window.is_some()).then_some(layout.window_pages),
-            fold_slots: (!graph.folds().is_empty()).then_some(layout.fold_slots),
+            window_pages: graph
+                .kv_caches()
+                .iter()
+                .any(|cache| cache.window.is_some())
+                .then_some(layout.window_pages),
+            recurrent_slots: (!graph.recurrent_states().is_empty()).then_some(layout.recurrent_slots),
             input_width: input.width,
             takes_tokens: input.op.weight().is_some(),
             vocabulary: shortest(Key::Token),
@@ -92,16 +98,19 @@ impl BatchRules {
             covered(segment.window_pages.len())?;
             require(first_outside(&batch.pages()[segment.window_pages.clone()], pages).is_none(), OUTSIDE)?;
         }
-        if let Some(slots) = self.fold_slots {
-            let (from, to) = (segment.folds.from, segment.folds.to);
-            require(first_outside(&[from, to], slots).is_none(), "a fold's slot is outside the state")?;
+        if let Some(slots) = self.recurrent_slots {
+            let (from, to) = (segment.slots.from, segment.slots.to);
+            require(
+                first_outside(&[from, to], slots).is_none(),
+                "a recurrent state's slot is outside the state",
+            )?;
             let uses = |other: &Segment| {
-                usize::from(other.folds.to == to)
-                    + usize::from(other.first_index > 0 && other.folds.from == to)
+                usize::from(other.slots.to == to)
+                    + usize::from(other.first_index > 0 && other.slots.from == to)
             };
             require(
                 batch.segments().iter().map(uses).sum::<usize>() == 1,
-                "a fold's slot is written while in use",
+                "a recurrent state's slot is written while in use",
             )?;
         }
         Ok(())

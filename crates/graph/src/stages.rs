@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use crate::{Batch, FoldId, Graph, LogId, Node, Op, Rows, StateLayout, Tap, ValueId};
+use crate::{Batch, Graph, KvCacheId, Node, Op, RecurrentId, Rows, StateLayout, Tap, ValueId};
 
 pub struct Stage {
     pub side: usize,
@@ -16,19 +16,22 @@ pub struct Stage {
     pub exports: Vec<ValueId>,
 }
 
-/// Where a graph's parts are. Each side has a state of its own, with its logs and folds in their order.
+/// Where a graph's parts are. Each side has a state of its own, with its KV caches and recurrent states in their order.
 pub struct Stages<'a> {
-    /// The side of each node, log and fold: 0 or 1. What touches a log or a fold must be on its side.
+    /// The side of each node, KV cache and recurrent state: 0 or 1. What touches a KV cache or a recurrent state must be on its side.
     pub nodes: &'a [usize],
-    pub logs: &'a [usize],
-    pub folds: &'a [usize],
+    pub kv_caches: &'a [usize],
+    pub recurrent_states: &'a [usize],
 }
 
 impl Stages<'_> {
     /// One side's part of a state.
     pub fn layout(&self, whole: &StateLayout, side: usize) -> StateLayout {
-        let (logs, folds) = (on_side(&whole.logs, self.logs, side), on_side(&whole.folds, self.folds, side));
-        StateLayout { logs, folds, ..*whole }
+        let (kv_caches, recurrent_states) = (
+            on_side(&whole.kv_caches, self.kv_caches, side),
+            on_side(&whole.recurrent_states, self.recurrent_states, side),
+        );
+        StateLayout { kv_caches, recurrent_states, ..*whole }
     }
 
     /// The last stage's output is the graph's.
@@ -43,7 +46,7 @@ impl Stages<'_> {
             let output = (range.end == graph.nodes.len()).then_some(graph.output);
             inputs
                 .chain(output)
-                .filter(|&id| id.0 < range.start || only_names_a_log(graph, id))
+                .filter(|&id| id.0 < range.start || only_names_a_cache(graph, id))
                 .collect::<BTreeSet<_>>()
         };
         let needs: Vec<_> = ranges.iter().map(earlier).collect();
@@ -64,7 +67,7 @@ impl Stages<'_> {
         wanted: &BTreeSet<ValueId>,
     ) -> Stage {
         let side = self.nodes[range.start];
-        let is_value = |id: &ValueId| !matches!(graph.node(*id).op, Op::Log { .. });
+        let is_value = |id: &ValueId| !matches!(graph.node(*id).op, Op::KvCache { .. });
         let imports: Vec<ValueId> = needs.iter().copied().filter(is_value).collect();
         let run = imports.iter().map(|&id| graph.node(id).width).sum::<usize>().max(1);
         let place = |sides: &[usize], index: usize| sides[..index].iter().filter(|&&own| own == side).count();
@@ -81,9 +84,11 @@ impl Stages<'_> {
             let Node { width, rows, ref op } = *graph.node(id);
             end += width;
             let own = match *op {
-                Op::Log { log, .. } => {
-                    push(Op::Log { log: LogId(place(self.logs, log.0)), append: None }, width, rows)
-                }
+                Op::KvCache { cache, .. } => push(
+                    Op::KvCache { cache: KvCacheId(place(self.kv_caches, cache.0)), append: None },
+                    width,
+                    rows,
+                ),
                 _ => {
                     let x =
                         push(Op::Slice { x: ValueId(0), run, channels: end - width..end }, width, Rows::All);
@@ -92,13 +97,13 @@ impl Stages<'_> {
             };
             moved.insert(id, own);
         }
-        for index in range.clone().filter(|&index| !only_names_a_log(graph, ValueId(index))) {
+        for index in range.clone().filter(|&index| !only_names_a_cache(graph, ValueId(index))) {
             let Node { width, rows, mut op } = graph.nodes[index].clone();
             op.inputs_mut().into_iter().for_each(|input| *input = moved[input]);
-            if let Some(fold) = op.fold_mut() {
-                *fold = FoldId(place(self.folds, fold.0));
-            } else if let Op::Log { log, .. } = &mut op {
-                *log = LogId(place(self.logs, log.0));
+            if let Some(state) = op.recurrent_state_mut() {
+                *state = RecurrentId(place(self.recurrent_states, state.0));
+            } else if let Op::KvCache { cache, .. } = &mut op {
+                *cache = KvCacheId(place(self.kv_caches, cache.0));
             }
             moved.insert(ValueId(index), push(op, width, rows));
         }
@@ -111,8 +116,8 @@ impl Stages<'_> {
         };
         let graph = Graph {
             nodes,
-            logs: on_side(&graph.logs, self.logs, side),
-            folds: on_side(&graph.folds, self.folds, side),
+            kv_caches: on_side(&graph.kv_caches, self.kv_caches, side),
+            recurrent_states: on_side(&graph.recurrent_states, self.recurrent_states, side),
             taps: exports.iter().map(|id| (Tap::Value(id.0), moved[id])).collect(),
             output,
         };
@@ -121,8 +126,8 @@ impl Stages<'_> {
 }
 
 /// Such a node is made anew in each stage that reads it, so its own side does not matter.
-fn only_names_a_log(graph: &Graph, id: ValueId) -> bool {
-    matches!(graph.node(id).op, Op::Log { append: None, .. })
+fn only_names_a_cache(graph: &Graph, id: ValueId) -> bool {
+    matches!(graph.node(id).op, Op::KvCache { append: None, .. })
 }
 
 fn on_side<T: Copy>(items: &[T], sides: &[usize], side: usize) -> Vec<T> {
@@ -152,8 +157,8 @@ impl Stage {
 }
 
 impl Op {
-    /// The fold that it reads and writes.
-    pub fn fold(&self) -> Option<FoldId> {
-        self.clone().fold_mut().copied()
+    /// The recurrent state that it reads and writes.
+    pub fn recurrent_state(&self) -> Option<RecurrentId> {
+        self.clone().recurrent_state_mut().copied()
     }
 }

@@ -1,6 +1,6 @@
-//! What a device keeps between steps. Every log is cut into the same numbered pages, so one list of
-//! page numbers places a sequence in all of them, on every device. Logs that are read only through a
-//! window have a second numbering, whose pages come back early. Folds do not grow, and have slots.
+//! What a device keeps between steps. Every KV cache is cut into the same numbered pages, so one list of
+//! page numbers places a sequence in all of them, on every device. KV caches that are read only through a
+//! window have a second numbering, whose pages come back early. Recurrent states do not grow, and have slots.
 
 use std::any::Any;
 use std::fmt;
@@ -12,24 +12,24 @@ use crate::{Error, Graph};
 /// Rows in a page. A page is also the span over which the CPU's attention takes one maximum.
 pub const PAGE_ROWS: usize = 64;
 
-/// An index into [`StateLayout::logs`].
+/// An index into [`StateLayout::kv_caches`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct LogId(pub usize);
+pub struct KvCacheId(pub usize);
 
-/// An entry of a log: `heads` keys and as many values.
+/// An entry of a KV cache: `heads` keys and as many values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct LogShape {
+pub struct KvCacheShape {
     pub heads: usize,
     pub key_dim: usize,
-    /// 0 in a *latent* log, which has one head, whose keys are its values too.
+    /// 0 in a *latent* KV cache, which has one head, whose keys are its values too.
     pub value_dim: usize,
     /// The rows that make one entry.
     pub stride: usize,
-    /// How far back its readers look, if all of them have a window. Such a log uses window pages.
+    /// How far back its readers look, if all of them have a window. Such a KV cache uses window pages.
     pub window: Option<usize>,
 }
 
-impl LogShape {
+impl KvCacheShape {
     pub fn new(heads: usize, key_dim: usize, value_dim: usize) -> Self {
         Self { heads, key_dim, value_dim, stride: 1, window: None }
     }
@@ -64,14 +64,14 @@ impl LogShape {
     }
 
     /// The part of a state that holds its entries.
-    pub fn part(self) -> Part {
-        if self.window.is_some() { Part::WindowPage } else { Part::Page }
+    pub fn unit_kind(self) -> UnitKind {
+        if self.window.is_some() { UnitKind::WindowPage } else { UnitKind::Page }
     }
 }
 
-/// An index into [`StateLayout::folds`]. How a fold's values are arranged is a device's own business.
+/// An index into [`StateLayout::recurrent_states`]. How a recurrent state's values are arranged is a device's own business.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct FoldId(pub usize);
+pub struct RecurrentId(pub usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum KvType {
@@ -119,60 +119,64 @@ impl FromStr for KvType {
 
 /// The kinds of numbered unit that a state is made of. A unit spans all the layers that have its kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Part {
+pub enum UnitKind {
     Page,
     WindowPage,
-    Fold,
+    Recurrent,
 }
 
-impl Part {
-    pub const ALL: [Self; 3] = [Self::Page, Self::WindowPage, Self::Fold];
+impl UnitKind {
+    pub const ALL: [Self; 3] = [Self::Page, Self::WindowPage, Self::Recurrent];
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StateLayout {
-    pub logs: Vec<LogShape>,
+    pub kv_caches: Vec<KvCacheShape>,
     pub kv_type: KvType,
     pub pages: usize,
     pub window_pages: usize,
-    /// The f32 values in one slot of each fold.
-    pub folds: Vec<usize>,
-    pub fold_slots: usize,
+    /// The f32 values in one slot of each recurrent state.
+    pub recurrent_states: Vec<usize>,
+    pub recurrent_slots: usize,
 }
 
 impl StateLayout {
     /// What `graph` keeps, with no room yet for any sequence.
     pub fn empty(graph: &Graph, kv_type: KvType) -> Self {
-        let (logs, folds) = (graph.logs().to_vec(), graph.folds().to_vec());
-        Self { logs, kv_type, pages: 0, window_pages: 0, folds, fold_slots: 0 }
+        let (kv_caches, recurrent_states) = (graph.kv_caches().to_vec(), graph.recurrent_states().to_vec());
+        Self { kv_caches, kv_type, pages: 0, window_pages: 0, recurrent_states, recurrent_slots: 0 }
     }
 
-    /// The pages that a log has.
-    pub fn pages_of(&self, log: LogShape) -> usize {
-        if log.window.is_some() { self.window_pages } else { self.pages }
+    /// The pages that a KV cache has.
+    pub fn pages_of(&self, cache: KvCacheShape) -> usize {
+        if cache.window.is_some() { self.window_pages } else { self.pages }
     }
 
-    /// The widest window, if any log has one.
+    /// The widest window, if any KV cache has one.
     pub fn window(&self) -> Option<usize> {
-        self.logs.iter().filter_map(|log| log.window).max()
+        self.kv_caches.iter().filter_map(|cache| cache.window).max()
     }
 
-    pub fn units(&self, part: Part) -> usize {
-        [self.pages, self.window_pages, self.fold_slots][part as usize]
+    pub fn units(&self, kind: UnitKind) -> usize {
+        [self.pages, self.window_pages, self.recurrent_slots][kind as usize]
     }
 
-    pub fn unit_bytes(&self, part: Part) -> u64 {
-        let logs = self.logs.iter().filter(|log| log.part() == part);
-        let folds = self.folds.iter().filter(|_| part == Part::Fold).map(|values| 4 * values);
-        logs.map(|log| log.entry_bytes(self.kv_type) * log.page_entries()).chain(folds).sum::<usize>() as u64
+    pub fn unit_bytes(&self, kind: UnitKind) -> u64 {
+        let kv_caches = self.kv_caches.iter().filter(|cache| cache.unit_kind() == kind);
+        let recurrent_states =
+            self.recurrent_states.iter().filter(|_| kind == UnitKind::Recurrent).map(|values| 4 * values);
+        kv_caches
+            .map(|cache| cache.entry_bytes(self.kv_type) * cache.page_entries())
+            .chain(recurrent_states)
+            .sum::<usize>() as u64
     }
 
     pub fn bytes(&self) -> u64 {
-        Part::ALL.into_iter().map(|part| self.unit_bytes(part) * self.units(part) as u64).sum()
+        UnitKind::ALL.into_iter().map(|kind| self.unit_bytes(kind) * self.units(kind) as u64).sum()
     }
 }
 
-/// A device's pages and fold slots. Several plans may be given the same state.
+/// A device's pages and recurrent slots. Several plans may be given the same state.
 /// The numbers of units must be within the layout's.
 pub trait State: Any + Send + Sync {
     fn layout(&self) -> &StateLayout;
@@ -180,13 +184,13 @@ pub trait State: Any + Send + Sync {
     /// Names how [`State::save`] arranges bytes. It is part of a stored format, and changes if they do.
     fn arrangement(&self) -> &'static str;
 
-    fn save(&self, part: Part, unit: u32) -> Result<Vec<u8>, Error>;
+    fn save(&self, kind: UnitKind, unit: u32) -> Result<Vec<u8>, Error>;
 
-    /// Takes what a state with the same arrangement, logs and folds has saved.
-    fn load(&self, part: Part, unit: u32, bytes: &[u8]) -> Result<(), Error>;
+    /// Takes what a state with the same arrangement, KV caches and recurrent states has saved.
+    fn load(&self, kind: UnitKind, unit: u32, bytes: &[u8]) -> Result<(), Error>;
 
-    fn copy(&self, part: Part, from: u32, to: u32) -> Result<(), Error> {
-        self.load(part, to, &self.save(part, from)?)
+    fn copy(&self, kind: UnitKind, from: u32, to: u32) -> Result<(), Error> {
+        self.load(kind, to, &self.save(kind, from)?)
     }
 }
 

@@ -2,12 +2,15 @@ use hf2q_graph::check::{self, Trial};
 use hf2q_graph::{
     Access, Batch, Buffers, Device, Error, Graph, Interpreter, KvType, Mask, Op, Pairs, Rope, Rows, Tap,
 };
-use hf2q_graph::{FoldSlots, PlanLimits, Seat, ValueId, Weight};
+use hf2q_graph::{BlockTable, PlanLimits, RecurrentSlots, ValueId, Weight};
 use hf2q_quant::BlockType;
 
 fn run_rows(graph: &Graph, rows: &[&[f32]]) -> Vec<f32> {
     let mut batch = Batch::default();
-    batch.begin_seated(0, Seat { pages: &[0], window_pages: &[0], folds: FoldSlots { from: 0, to: 1 } });
+    batch.begin_with_block_table(
+        0,
+        BlockTable { pages: &[0], window_pages: &[0], slots: RecurrentSlots { from: 0, to: 1 } },
+    );
     for (position, row) in rows.iter().enumerate() {
         batch.push_ready(row, position as u32, true);
     }
@@ -22,7 +25,7 @@ fn the_interpreter_gives_values_worked_out_from_the_formulas() {
     let attention = |mask| {
         Graph::build(|g| {
             let x = g.input(1);
-            x.attend(g.log(x, x), mask)
+            x.attend(g.kv_cache(x, x), mask)
         })
     };
     let e = std::f32::consts::E;
@@ -80,7 +83,7 @@ fn work_after_the_last_attention_is_done_for_output_rows_unless_it_is_tapped() {
 fn a_range_of_layers_holds_only_its_own_weights_and_logs() {
     let graph = check::decoder(BlockType::F32);
     let middle = graph.layers(1..2).unwrap();
-    assert_eq!((middle.logs().len(), middle.weights().count()), (1, 10));
+    assert_eq!((middle.kv_caches().len(), middle.weights().count()), (1, 10));
     assert!(graph.layers(1..1).is_none() && graph.layers(2..4).is_none());
 }
 
@@ -111,7 +114,10 @@ fn a_bad_batch_is_refused_before_it_runs() {
         Interpreter.plan(&graph, &state, PlanLimits { rows: 2, outputs: 1, sequences: 1 }).unwrap();
     let mut refusal = |first_index, pages: &[u32], tokens: &[u32], output| {
         let mut batch = Batch::default();
-        batch.begin_seated(first_index, Seat { pages, window_pages: &[0], folds: FoldSlots::default() });
+        batch.begin_with_block_table(
+            first_index,
+            BlockTable { pages, window_pages: &[0], slots: RecurrentSlots::default() },
+        );
         tokens.iter().for_each(|&token| batch.push_token(token, 0, output));
         plan.run(&batch).unwrap_err()
     };
@@ -135,14 +141,14 @@ fn the_interpreter_gives_a_row_the_same_bits_however_its_sequence_is_cut() {
 }
 
 #[test]
-fn a_log_has_a_window_only_if_all_its_readers_do() {
+fn a_kv_cache_has_a_window_only_if_all_its_readers_do() {
     let window = |masks: [Mask; 2]| {
         let graph = Graph::build(|g| {
             let x = g.input(1);
-            let log = g.log(x, x);
-            x.attend(log, masks[0]) + x.attend(log, masks[1])
+            let cache = g.kv_cache(x, x);
+            x.attend(cache, masks[0]) + x.attend(cache, masks[1])
         });
-        graph.logs()[0].window
+        graph.kv_caches()[0].window
     };
     assert_eq!(window([Mask::Window(5), Mask::Window(9)]), Some(9));
     assert_eq!(window([Mask::Window(5), Mask::Causal]), None);
@@ -152,11 +158,11 @@ fn a_log_has_a_window_only_if_all_its_readers_do() {
 fn a_range_of_layers_cannot_read_a_log_outside_it() {
     let graph = Graph::build(|g| {
         let x = g.input(1);
-        let log = g.log(x, x);
-        (0..2).fold(x, |x, layer| x.attend(log, Mask::Causal).tapped(Tap::Block(layer)))
+        let cache = g.kv_cache(x, x);
+        (0..2).fold(x, |x, layer| x.attend(cache, Mask::Causal).tapped(Tap::Block(layer)))
     });
     assert!(graph.layers(0..1).is_some() && graph.layers(1..2).is_none());
-    assert_eq!(check::hybrid().layers(1..2).unwrap().folds(), []);
+    assert_eq!(check::hybrid().layers(1..2).unwrap().recurrent_states(), []);
 }
 
 #[test]

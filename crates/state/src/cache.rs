@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use hf2q_graph::{Error, PAGE_ROWS, Part, State};
+use hf2q_graph::{Error, PAGE_ROWS, State, UnitKind};
 
 use crate::hit::{Forest, Search, covers};
 use crate::pool::Lease;
@@ -42,16 +42,16 @@ impl PrefixCache {
     /// shorter, and a lack of room ends it.
     pub fn restore(&mut self, hit: &mut Hit, salt: Salt, tokens: &[u32]) -> Result<(), Error> {
         let Some(unit) = hit.units.iter_mut().find(|unit| unit.lease.is_none()) else { return Ok(()) };
-        let Some(bytes) = self.disk.as_ref().and_then(|disk| disk.read(unit.part, &unit.edge)) else {
+        let Some(bytes) = self.disk.as_ref().and_then(|disk| disk.read(unit.kind, &unit.edge)) else {
             *hit = self.find(salt, tokens);
             return Ok(());
         };
-        let Some(lease) = self.take(unit.part) else {
+        let Some(lease) = self.take(unit.kind) else {
             *hit = Hit::default();
             return Ok(());
         };
-        self.state.load(unit.part, lease.number, &bytes)?;
-        self.insert(unit.part, &unit.edge, &lease);
+        self.state.load(unit.kind, lease.number, &bytes)?;
+        self.insert(unit.kind, &unit.edge, &lease);
         unit.lease = Some(lease);
         Ok(())
     }
@@ -62,15 +62,15 @@ impl PrefixCache {
         let (mut pages, mut point) = (Vec::new(), Point { len, passed, ..Point::default() });
         for unit in hit.units {
             let Some(mut lease) = unit.lease else { return Ok(self.pool.sequence()) };
-            if unit.part != Part::Fold && unit.edge.depth == len / PAGE_ROWS {
-                let Some(own) = self.take(unit.part) else { return Ok(self.pool.sequence()) };
-                self.state.copy(unit.part, lease.number, own.number)?;
+            if unit.kind != UnitKind::Recurrent && unit.edge.depth == len / PAGE_ROWS {
+                let Some(own) = self.take(unit.kind) else { return Ok(self.pool.sequence()) };
+                self.state.copy(unit.kind, lease.number, own.number)?;
                 lease = own;
             }
-            match unit.part {
-                Part::Page => pages.push(lease),
-                Part::WindowPage => point.window.push_back(lease),
-                Part::Fold => point.fold = Some(lease),
+            match unit.kind {
+                UnitKind::Page => pages.push(lease),
+                UnitKind::WindowPage => point.window.push_back(lease),
+                UnitKind::Recurrent => point.recurrent = Some(lease),
             }
         }
         Ok(Sequence::at(self.pool.clone(), pages, point))
@@ -80,7 +80,7 @@ impl PrefixCache {
     pub fn reserve(&mut self, sequence: &mut Sequence, rows: usize) -> Result<(), OutOfPages> {
         loop {
             match sequence.reserve(rows) {
-                Err(lack) if self.evict(lack.part) => {}
+                Err(lack) if self.evict(lack.kind) => {}
                 result => return result,
             }
         }
@@ -91,15 +91,15 @@ impl PrefixCache {
         self.keep_parts(salt, tokens, sequence, false);
     }
 
-    /// Shares its window and folds too, so that another can go on from exactly here.
+    /// Shares its window and recurrent states too, so that another can go on from exactly here.
     pub fn keep(&mut self, salt: Salt, tokens: &[u32], sequence: &mut Sequence) {
         self.keep_parts(salt, tokens, sequence, true);
     }
 
     /// Counts the point that was kept nearest to the end of `tokens` as just used.
     pub fn renew(&mut self, salt: Salt, tokens: &[u32]) {
-        for unit in self.find(salt, tokens).units.iter().filter(|unit| unit.part != Part::Page) {
-            self.memory[unit.part as usize].touch(unit.edge.parent, unit.edge.key, self.clock);
+        for unit in self.find(salt, tokens).units.iter().filter(|unit| unit.kind != UnitKind::Page) {
+            self.memory[unit.kind as usize].touch(unit.edge.parent, unit.edge.key, self.clock);
         }
     }
 
@@ -112,15 +112,18 @@ impl PrefixCache {
         self.clock += 1;
         sequence.shared = sequence.len();
         let (path, now) = (Edge::path(salt, &tokens[..sequence.len()]), &sequence.now);
-        let pages = path.iter().zip(&sequence.leases).map(|(edge, lease)| (Part::Page, edge, lease));
-        let window =
-            path[now.passed..].iter().zip(&now.window).map(|(edge, lease)| (Part::WindowPage, edge, lease));
-        let fold = path.last().zip(now.fold.as_ref()).map(|(edge, lease)| (Part::Fold, edge, lease));
+        let pages = path.iter().zip(&sequence.leases).map(|(edge, lease)| (UnitKind::Page, edge, lease));
+        let window = path[now.passed..]
+            .iter()
+            .zip(&now.window)
+            .map(|(edge, lease)| (UnitKind::WindowPage, edge, lease));
+        let recurrent =
+            path.last().zip(now.recurrent.as_ref()).map(|(edge, lease)| (UnitKind::Recurrent, edge, lease));
         let mut worth_saving = Vec::new();
-        for (part, edge, lease) in pages.chain(window.chain(fold).filter(|_| is_snapshot)) {
-            let kept = self.insert(part, edge, lease);
+        for (kind, edge, lease) in pages.chain(window.chain(recurrent).filter(|_| is_snapshot)) {
+            let kept = self.insert(kind, edge, lease);
             if is_snapshot || edge.is_whole() {
-                worth_saving.push((part, edge, kept));
+                worth_saving.push((kind, edge, kept));
             }
         }
         if let Some(disk) = &mut self.disk {
@@ -129,16 +132,16 @@ impl PrefixCache {
     }
 
     /// Returns the unit that holds these rows now: one that was there already, or else this one.
-    fn insert(&mut self, part: Part, edge: &Edge, lease: &Lease) -> Lease {
-        let tree = &mut self.memory[part as usize];
+    fn insert(&mut self, kind: UnitKind, edge: &Edge, lease: &Lease) -> Lease {
+        let tree = &mut self.memory[kind as usize];
         let siblings = tree.children(edge.parent);
-        if let Some(node) = siblings.iter().find(|node| covers(part, node, edge)) {
+        if let Some(node) = siblings.iter().find(|node| covers(kind, node, edge)) {
             let (key, kept) = (node.edge.key, node.value.clone());
             tree.touch(edge.parent, key, self.clock);
             return kept;
         }
         let is_outgrown =
-            |node: &&Node<Lease>| part != Part::Fold && edge.tokens.starts_with(&node.edge.tokens);
+            |node: &&Node<Lease>| kind != UnitKind::Recurrent && edge.tokens.starts_with(&node.edge.tokens);
         if let Some(key) = siblings.iter().find(is_outgrown).map(|node| node.edge.key) {
             tree.remove(edge.parent, key);
         }
@@ -146,20 +149,20 @@ impl PrefixCache {
         lease.clone()
     }
 
-    fn take(&mut self, part: Part) -> Option<Lease> {
-        while self.pool.free_units(part) == 0 && self.evict(part) {}
-        self.pool.take(part, 1).ok()?.pop()
+    fn take(&mut self, kind: UnitKind) -> Option<Lease> {
+        while self.pool.free_units(kind) == 0 && self.evict(kind) {}
+        self.pool.take(kind, 1).ok()?.pop()
     }
 
     /// Pages go by least recent use. Snapshots are few, so a run of side requests would flush a long
     /// conversation's that way: of the older half, the one that saves the fewest tokens for its age goes.
-    fn evict(&mut self, part: Part) -> bool {
-        let tree = &mut self.memory[part as usize];
+    fn evict(&mut self, kind: UnitKind) -> bool {
+        let tree = &mut self.memory[kind as usize];
         let victim = {
             let mut idle = tree.oldest_first().filter(|node| Arc::strong_count(&node.value) == 1);
             let worth =
                 |node: &Node<Lease>| (node.edge.depth + 1) as f64 / (self.clock + 1 - node.used) as f64;
-            if part == Part::Page {
+            if kind == UnitKind::Page {
                 idle.next()
             } else {
                 let idle: Vec<_> = idle.collect();

@@ -1,8 +1,8 @@
 //! Finds the longest start of a prompt whose state is already computed.
-//! Invariant: a hit ends where every layer can resume. A log can be cut at any token, but a window needs
-//! its last pages, and a fold must have been kept at exactly that token.
+//! Invariant: a hit ends where every layer can resume. A KV cache can be cut at any token, but a window needs
+//! its last pages, and a recurrent state must have been kept at exactly that token.
 
-use hf2q_graph::{PAGE_ROWS, Part};
+use hf2q_graph::{PAGE_ROWS, UnitKind};
 
 use crate::PagePool;
 use crate::content::outside_content;
@@ -19,7 +19,7 @@ pub struct Hit {
 
 #[derive(Debug)]
 pub(crate) struct Found {
-    pub part: Part,
+    pub kind: UnitKind,
     pub edge: Edge,
     /// `None` while it is only on disk.
     pub lease: Option<Lease>,
@@ -57,8 +57,12 @@ pub(crate) struct Search<'a> {
 }
 
 /// Whether a node holds all that `edge` would.
-pub(crate) fn covers<T>(part: Part, node: &Node<T>, edge: &Edge) -> bool {
-    if part == Part::Fold { node.edge.key == edge.key } else { node.edge.tokens.starts_with(&edge.tokens) }
+pub(crate) fn covers<T>(kind: UnitKind, node: &Node<T>, edge: &Edge) -> bool {
+    if kind == UnitKind::Recurrent {
+        node.edge.key == edge.key
+    } else {
+        node.edge.tokens.starts_with(&edge.tokens)
+    }
 }
 
 impl Search<'_> {
@@ -66,20 +70,20 @@ impl Search<'_> {
         let path = Edge::path(salt, tokens);
         let mut matched = 0;
         for edge in &path {
-            let reach = self.reaches(Part::Page, edge).max().unwrap_or(0);
+            let reach = self.reaches(UnitKind::Page, edge).max().unwrap_or(0);
             matched += reach;
             if reach < PAGE_ROWS {
                 break;
             }
         }
         let matched = outside_content(tokens, matched);
-        let last_part = match (self.pool.has_folds, self.pool.window) {
-            (true, _) => Part::Fold,
-            (false, Some(_)) => Part::WindowPage,
-            (false, None) => Part::Page,
+        let last_kind = match (self.pool.is_recurrent, self.pool.window) {
+            (true, _) => UnitKind::Recurrent,
+            (false, Some(_)) => UnitKind::WindowPage,
+            (false, None) => UnitKind::Page,
         };
         for edge in path[..matched.div_ceil(PAGE_ROWS)].iter().rev() {
-            let ends = self.reaches(last_part, edge).filter(|&rows| rows > 0);
+            let ends = self.reaches(last_kind, edge).filter(|&rows| rows > 0);
             let ends = ends.map(|rows| outside_content(tokens, matched.min(edge.depth * PAGE_ROWS + rows)));
             let mut ends: Vec<_> = ends.filter(|&len| len > edge.depth * PAGE_ROWS).collect();
             ends.sort_unstable();
@@ -93,33 +97,34 @@ impl Search<'_> {
     }
 
     /// For each node beside `edge`, how many of its tokens they share.
-    fn reaches(&self, part: Part, edge: &Edge) -> impl Iterator<Item = usize> {
-        let memory = self.memory[part as usize].children(edge.parent).iter().map(|node| &node.edge);
-        let disk = self.disk.into_iter().flat_map(move |disk| disk[part as usize].children(edge.parent));
+    fn reaches(&self, kind: UnitKind, edge: &Edge) -> impl Iterator<Item = usize> {
+        let memory = self.memory[kind as usize].children(edge.parent).iter().map(|node| &node.edge);
+        let disk = self.disk.into_iter().flat_map(move |disk| disk[kind as usize].children(edge.parent));
         memory.chain(disk.map(|node| &node.edge)).map(|other| common_length(&other.tokens, &edge.tokens))
     }
 
-    /// All that it takes to go on after `len` tokens of the path: its pages, then its window, then its fold.
+    /// All that it takes to go on after `len` tokens of the path: its pages, then its window, then its recurrent state.
     fn units(&self, path: &[Edge], len: usize) -> Option<Vec<Found>> {
         let (pages, end) = (len.div_ceil(PAGE_ROWS), &path[(len - 1) / PAGE_ROWS]);
         let end = Edge::new(end.parent, end.depth, &end.tokens[..len - end.depth * PAGE_ROWS]);
-        let each = |part, first| -> Option<Vec<Found>> {
+        let each = |kind, first| -> Option<Vec<Found>> {
             (first..pages)
-                .map(|depth| self.find(part, if depth == end.depth { &end } else { &path[depth] }))
+                .map(|depth| self.find(kind, if depth == end.depth { &end } else { &path[depth] }))
                 .collect()
         };
-        let fold = each(Part::Fold, if self.pool.has_folds { end.depth } else { pages })?;
-        let window = each(Part::WindowPage, self.pool.window.map_or(pages, |_| self.pool.passed_at(len)))?;
-        Some(each(Part::Page, 0)?.into_iter().chain(window).chain(fold).collect())
+        let recurrent = each(UnitKind::Recurrent, if self.pool.is_recurrent { end.depth } else { pages })?;
+        let window =
+            each(UnitKind::WindowPage, self.pool.window.map_or(pages, |_| self.pool.passed_at(len)))?;
+        Some(each(UnitKind::Page, 0)?.into_iter().chain(window).chain(recurrent).collect())
     }
 
-    fn find(&self, part: Part, edge: &Edge) -> Option<Found> {
-        let mut memory = self.memory[part as usize].children(edge.parent).iter();
-        if let Some(node) = memory.find(|node| covers(part, node, edge)) {
-            return Some(Found { part, edge: node.edge.clone(), lease: Some(node.value.clone()) });
+    fn find(&self, kind: UnitKind, edge: &Edge) -> Option<Found> {
+        let mut memory = self.memory[kind as usize].children(edge.parent).iter();
+        if let Some(node) = memory.find(|node| covers(kind, node, edge)) {
+            return Some(Found { kind, edge: node.edge.clone(), lease: Some(node.value.clone()) });
         }
         let node =
-            self.disk?[part as usize].children(edge.parent).iter().find(|node| covers(part, node, edge))?;
-        Some(Found { part, edge: node.edge.clone(), lease: None })
+            self.disk?[kind as usize].children(edge.parent).iter().find(|node| covers(kind, node, edge))?;
+        Some(Found { kind, edge: node.edge.clone(), lease: None })
     }
 }

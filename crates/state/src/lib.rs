@@ -1,4 +1,4 @@
-//! Pages and fold slots, the sequences that hold them, and the prefix cache that keeps them afterwards.
+//! Pages and recurrent slots, the sequences that hold them, and the prefix cache that keeps them afterwards.
 //!
 //! The bytes are on a device; this crate decides which unit belongs to whom.
 //! Invariant: a unit is free exactly when nothing holds it, and rows that two holders share are never written.

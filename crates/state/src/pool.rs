@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use hf2q_graph::{Mask, PAGE_ROWS, Part, StateLayout};
+use hf2q_graph::{Mask, PAGE_ROWS, StateLayout, UnitKind};
 
 use crate::Sequence;
 
@@ -13,7 +13,7 @@ pub struct PagePool {
     free: Arc<Mutex<[Vec<u32>; 3]>>,
     counts: [usize; 3],
     pub(crate) window: Option<usize>,
-    pub(crate) has_folds: bool,
+    pub(crate) is_recurrent: bool,
 }
 
 /// A share in a unit, which goes back to its pool with the last one.
@@ -22,13 +22,13 @@ pub(crate) type Lease = Arc<Unit>;
 #[derive(Debug)]
 pub(crate) struct Unit {
     pool: PagePool,
-    part: Part,
+    kind: UnitKind,
     pub number: u32,
 }
 
 impl Drop for Unit {
     fn drop(&mut self) {
-        self.pool.lock()[self.part as usize].push(self.number);
+        self.pool.lock()[self.kind as usize].push(self.number);
     }
 }
 
@@ -37,7 +37,7 @@ impl Drop for Unit {
     "{needed} more pages of state are needed and {free} are free: run fewer sequences, or raise --memory"
 )]
 pub struct OutOfPages {
-    pub part: Part,
+    pub kind: UnitKind,
     pub needed: usize,
     pub free: usize,
 }
@@ -60,42 +60,42 @@ impl Room {
     }
 
     /// A sequence has one slot to read and one to write.
-    pub fn fold_slots(self) -> usize {
+    pub fn recurrent_slots(self) -> usize {
         2 * self.sequences + self.snapshots
     }
 }
 
 impl PagePool {
     pub fn of(layout: &StateLayout) -> Self {
-        let counts = Part::ALL.map(|part| layout.units(part));
+        let counts = UnitKind::ALL.map(|kind| layout.units(kind));
         let free = Arc::new(Mutex::new(counts.map(|count| (0..count as u32).rev().collect())));
-        Self { free, counts, window: layout.window(), has_folds: !layout.folds.is_empty() }
+        Self { free, counts, window: layout.window(), is_recurrent: !layout.recurrent_states.is_empty() }
     }
 
-    pub fn units(&self, part: Part) -> usize {
-        self.counts[part as usize]
+    pub fn units(&self, kind: UnitKind) -> usize {
+        self.counts[kind as usize]
     }
 
-    pub fn free_units(&self, part: Part) -> usize {
-        self.lock()[part as usize].len()
+    pub fn free_units(&self, kind: UnitKind) -> usize {
+        self.lock()[kind as usize].len()
     }
 
     /// Whether a sequence can go on only from points that were kept when it passed them.
     pub fn needs_snapshots(&self) -> bool {
-        self.has_folds || self.window.is_some()
+        self.is_recurrent || self.window.is_some()
     }
 
     pub fn sequence(&self) -> Sequence {
         Sequence::new(self.clone())
     }
 
-    pub(crate) fn take(&self, part: Part, needed: usize) -> Result<Vec<Lease>, OutOfPages> {
-        let free = &mut self.lock()[part as usize];
-        let rest = free.len().checked_sub(needed).ok_or(OutOfPages { part, needed, free: free.len() })?;
+    pub(crate) fn take(&self, kind: UnitKind, needed: usize) -> Result<Vec<Lease>, OutOfPages> {
+        let free = &mut self.lock()[kind as usize];
+        let rest = free.len().checked_sub(needed).ok_or(OutOfPages { kind, needed, free: free.len() })?;
         Ok(free
             .drain(rest..)
             .rev()
-            .map(|number| Arc::new(Unit { pool: self.clone(), part, number }))
+            .map(|number| Arc::new(Unit { pool: self.clone(), kind, number }))
             .collect())
     }
 

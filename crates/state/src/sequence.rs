@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use hf2q_graph::{FoldSlots, PAGE_ROWS, Part, Seat};
+use hf2q_graph::{BlockTable, PAGE_ROWS, RecurrentSlots, UnitKind};
 
 use crate::pool::Lease;
 use crate::{OutOfPages, PagePool};
@@ -14,7 +14,7 @@ pub struct Sequence {
     pages: Vec<u32>,
     /// As long as `pages`, if there is a window. Those before `now.passed` may have gone to others.
     window_pages: Vec<u32>,
-    /// Where the next step writes the folds.
+    /// Where the next step writes the recurrent states.
     spare_slot: Option<Lease>,
     pub(crate) now: Point,
     mark: Point,
@@ -30,7 +30,7 @@ pub(crate) struct Point {
     pub passed: usize,
     /// The window pages after those.
     pub window: VecDeque<Lease>,
-    pub fold: Option<Lease>,
+    pub recurrent: Option<Lease>,
 }
 
 impl Point {
@@ -73,19 +73,20 @@ impl Sequence {
     }
 
     /// Where the rows that were just reserved will go.
-    pub fn seat(&self) -> Seat<'_> {
+    pub fn block_table(&self) -> BlockTable<'_> {
         let to = numbers(&self.spare_slot).next().unwrap_or(0);
-        let folds = FoldSlots { from: numbers(&self.now.fold).next().unwrap_or(to), to };
-        Seat { pages: &self.pages, window_pages: &self.window_pages, folds }
+        let slots = RecurrentSlots { from: numbers(&self.now.recurrent).next().unwrap_or(to), to };
+        BlockTable { pages: &self.pages, window_pages: &self.window_pages, slots }
     }
 
     /// Makes room for `rows` more rows. On failure nothing changes.
     pub fn reserve(&mut self, rows: usize) -> Result<(), OutOfPages> {
         let count = self.now.len.saturating_add(rows).div_ceil(PAGE_ROWS).saturating_sub(self.pages.len());
-        let pages = self.pool.take(Part::Page, count)?;
-        let window = self.pool.take(Part::WindowPage, if self.pool.window.is_some() { count } else { 0 })?;
-        if self.pool.has_folds && self.spare_slot.is_none() {
-            self.spare_slot = self.pool.take(Part::Fold, 1)?.pop();
+        let pages = self.pool.take(UnitKind::Page, count)?;
+        let window =
+            self.pool.take(UnitKind::WindowPage, if self.pool.window.is_some() { count } else { 0 })?;
+        if self.pool.is_recurrent && self.spare_slot.is_none() {
+            self.spare_slot = self.pool.take(UnitKind::Recurrent, 1)?.pop();
         }
         self.pages.extend(numbers(&pages));
         self.window_pages.extend(numbers(&window));
@@ -100,7 +101,7 @@ impl Sequence {
         assert!(self.now.pages() <= self.pages.len(), "rows are reserved before they are committed");
         let passed = self.pool.passed_at(self.now.len);
         self.now.window.drain(..passed - self.now.passed);
-        (self.now.passed, self.now.fold) = (passed, self.spare_slot.take());
+        (self.now.passed, self.now.recurrent) = (passed, self.spare_slot.take());
     }
 
     /// Keeps what [`Sequence::truncate`] needs to come back to this length, in place of an earlier mark.
@@ -109,7 +110,7 @@ impl Sequence {
         self.mark.drop_reserved();
     }
 
-    /// Rolls back to at most `len` rows, and frees all after them, reserved pages too. A fold cannot be
+    /// Rolls back to at most `len` rows, and frees all after them, reserved pages too. A recurrent state cannot be
     /// cut, a window may have moved on, and the cache's rows must stay: then it goes back to the mark, or
     /// else to the start.
     pub fn truncate(&mut self, len: usize) {
@@ -117,8 +118,8 @@ impl Sequence {
         if !(self.shared..=len).contains(&self.mark.len) {
             self.mark = Point::default();
         }
-        let keeps_folds = len == self.now.len || !self.pool.has_folds;
-        if keeps_folds && len >= self.shared && self.pool.passed_at(len) == self.now.passed {
+        let keeps_recurrent_state = len == self.now.len || !self.pool.is_recurrent;
+        if keeps_recurrent_state && len >= self.shared && self.pool.passed_at(len) == self.now.passed {
             self.now.len = len;
             self.now.drop_reserved();
         } else {
@@ -136,7 +137,7 @@ impl Sequence {
 mod tests {
     use std::collections::HashMap;
 
-    use hf2q_graph::{KvType, LogShape, Mask, StateLayout};
+    use hf2q_graph::{KvCacheShape, KvType, Mask, StateLayout};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
@@ -146,29 +147,36 @@ mod tests {
     const ROOM: Room = Room { sequences: 3, step_rows: 200, snapshots: 3 };
 
     fn pool(
-        [pages, window_pages, fold_slots]: [usize; 3],
+        [pages, window_pages, recurrent_slots]: [usize; 3],
         window: Option<usize>,
-        has_folds: bool,
+        is_recurrent: bool,
     ) -> PagePool {
-        let (logs, folds) =
-            (vec![LogShape { window, ..LogShape::new(1, 1, 1) }], vec![1; usize::from(has_folds)]);
-        PagePool::of(&StateLayout { logs, kv_type: KvType::F32, pages, window_pages, folds, fold_slots })
+        let (kv_caches, recurrent_states) =
+            (vec![KvCacheShape { window, ..KvCacheShape::new(1, 1, 1) }], vec![1; usize::from(is_recurrent)]);
+        PagePool::of(&StateLayout {
+            kv_caches,
+            kv_type: KvType::F32,
+            pages,
+            window_pages,
+            recurrent_states,
+            recurrent_slots,
+        })
     }
 
     /// What a device would hold: the sequence and index that last wrote each place.
     #[derive(Default)]
     struct Written {
         entries: [HashMap<usize, (usize, usize)>; 2],
-        folds: HashMap<u32, (usize, usize)>,
+        recurrent_states: HashMap<u32, (usize, usize)>,
     }
 
     impl Written {
         /// Checks that all that a step reads is still its sequence's own, and then writes its rows.
         fn step(&mut self, owner: usize, sequence: &Sequence, rows: usize) {
-            let (seat, len, pool) = (sequence.seat(), sequence.len(), &sequence.pool);
+            let (block_table, len, pool) = (sequence.block_table(), sequence.len(), &sequence.pool);
             let masks = [Some(Mask::Causal), pool.window.map(Mask::Window)];
             for ((entries, pages), mask) in
-                self.entries.iter_mut().zip([seat.pages, seat.window_pages]).zip(masks)
+                self.entries.iter_mut().zip([block_table.pages, block_table.window_pages]).zip(masks)
             {
                 let Some(mask) = mask else { continue };
                 let slot = |index: usize| pages[index / PAGE_ROWS] as usize * PAGE_ROWS + index % PAGE_ROWS;
@@ -177,9 +185,9 @@ mod tests {
                     (mask.first_seen(len)..len + rows).all(|index| entries[&slot(index)] == (owner, index))
                 );
             }
-            if pool.has_folds {
-                self.folds.insert(seat.folds.to, (owner, len + rows));
-                assert!(len == 0 || self.folds[&seat.folds.from] == (owner, len));
+            if pool.is_recurrent {
+                self.recurrent_states.insert(block_table.slots.to, (owner, len + rows));
+                assert!(len == 0 || self.recurrent_states[&block_table.slots.from] == (owner, len));
             }
         }
     }
@@ -190,11 +198,11 @@ mod tests {
         #[test]
         fn what_a_step_reads_is_its_own_and_all_comes_back(
             window in prop::option::of(1..150usize),
-            has_folds in any::<bool>(),
+            is_recurrent in any::<bool>(),
             actions in prop::collection::vec((0..3usize, 0..9u8, 1..200usize), 0..60),
         ) {
-            let counts = [16, window.map_or(0, |window| ROOM.window_pages(window)), ROOM.fold_slots()];
-            let pool = pool(counts, window, has_folds);
+            let counts = [16, window.map_or(0, |window| ROOM.window_pages(window)), ROOM.recurrent_slots()];
+            let pool = pool(counts, window, is_recurrent);
             let mut sequences = [pool.sequence(), pool.sequence(), pool.sequence()];
             let mut written = Written::default();
             for (which, action, rows) in actions {
@@ -210,11 +218,11 @@ mod tests {
                     3 => {
                         sequence.truncate(len.saturating_sub(rows / 2));
                         prop_assert!(sequence.len() <= len.saturating_sub(rows / 2));
-                        prop_assert!(has_folds || window.is_some() || sequence.len() == len.saturating_sub(rows / 2));
+                        prop_assert!(is_recurrent || window.is_some() || sequence.len() == len.saturating_sub(rows / 2));
                     }
                     _ if sequence.reserve(rows).is_err() => {
                         // Only the pages that grow can run out.
-                        prop_assert!((len + rows).div_ceil(PAGE_ROWS) > pages.len() + pool.free_units(Part::Page));
+                        prop_assert!((len + rows).div_ceil(PAGE_ROWS) > pages.len() + pool.free_units(UnitKind::Page));
                         prop_assert_eq!((sequence.len(), sequence.pages()), (len, &pages[..]));
                     }
                     _ => {
@@ -225,7 +233,7 @@ mod tests {
                 }
             }
             drop(sequences);
-            prop_assert_eq!(Part::ALL.map(|part| pool.free_units(part)), counts);
+            prop_assert_eq!(UnitKind::ALL.map(|kind| pool.free_units(kind)), counts);
         }
     }
 
@@ -237,6 +245,6 @@ mod tests {
             sequence.reserve(1).unwrap();
             sequence.commit(1);
         }
-        assert_eq!(pool.free_units(Part::Page), 0);
+        assert_eq!(pool.free_units(UnitKind::Page), 0);
     }
 }

@@ -81,8 +81,9 @@ fn layer_of_nodes(graph: &Graph) -> Vec<usize> {
     let head = (last_in_block + 1..nodes.len()).find(|at| nodes[*at].op.weight().is_some());
     let mut last_reader = vec![0; nodes.len()];
     for (at, node) in nodes.iter().enumerate() {
-        let logs = node.op.inputs().into_iter().filter(|id| matches!(graph.node(*id).op, Op::Log { .. }));
-        logs.for_each(|log| last_reader[log.0] = at);
+        let kv_caches =
+            node.op.inputs().into_iter().filter(|id| matches!(graph.node(*id).op, Op::KvCache { .. }));
+        kv_caches.for_each(|cache| last_reader[cache.0] = at);
     }
     let (mut layer, mut current, mut held_until) = (0, 0, 0);
     let place = |at: usize| {
@@ -99,14 +100,16 @@ impl Layers {
     pub fn new(graph: &Graph, file: &gguf::File) -> Self {
         let (whole, _) = graph.with_matmul_inputs(|weight| Part::of(weight, file).is_some());
         let nodes = layer_of_nodes(&whole);
-        let (mut logs, mut folds) = (vec![0; whole.logs().len()], vec![0; whole.folds().len()]);
+        let (mut kv_caches, mut recurrent_states) =
+            (vec![0; whole.kv_caches().len()], vec![0; whole.recurrent_states().len()]);
         for (node, &layer) in whole.nodes().iter().zip(&nodes) {
-            node.op.fold().into_iter().for_each(|fold| folds[fold.0] = layer);
-            if let Op::Log { log, .. } = node.op {
-                logs[log.0] = layer;
+            node.op.recurrent_state().into_iter().for_each(|recurrent| recurrent_states[recurrent.0] = layer);
+            if let Op::KvCache { cache, .. } = node.op {
+                kv_caches[cache.0] = layer;
             }
         }
-        let stages = Stages { nodes: &nodes, logs: &logs, folds: &folds }.of(&whole);
+        let stages =
+            Stages { nodes: &nodes, kv_caches: &kv_caches, recurrent_states: &recurrent_states }.of(&whole);
         let empty = |stage| Layer { stage, inputs: Vec::new(), tables: Vec::new(), passes_on: Vec::new() };
         let mut all: Vec<Layer> = stages.into_iter().map(empty).collect();
         for (node, &layer) in whole.nodes().iter().zip(&nodes) {
@@ -162,7 +165,7 @@ impl Layers {
         let layout = StateLayout {
             pages: length.div_ceil(PAGE_ROWS),
             window_pages: empty.window().map_or(0, |window| room.window_pages(window.min(length))),
-            fold_slots: room.fold_slots(),
+            recurrent_slots: room.recurrent_slots(),
             ..empty
         };
         let plan =
@@ -221,7 +224,7 @@ impl Pass<'_> {
             let first = sequence.len();
             sequence.reserve(step.len()).map_err(hf2q_engine::Error::from)?;
             batch.clear();
-            batch.begin_seated(first, sequence.seat());
+            batch.begin_with_block_table(first, sequence.block_table());
             (first as u32..).zip(step).for_each(|(position, token)| batch.push_token(*token, position, true));
             let earlier = |id: ValueId| {
                 let width = whole.node(id).width;

@@ -1,4 +1,4 @@
-//! Attention over latent logs, where all of a row's heads share each entry.
+//! Attention over latent caches, where all of a row's heads share each entry.
 //!
 //! Invariant: an item has one row, whose entries are taken in spans of a fixed length from its first.
 //! So the order of every sum depends on that row alone.
@@ -9,7 +9,7 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 use hf2q_graph::{Batch, LatentAttention, Mask};
 
-use super::log::{Entry, Log, Stored};
+use super::kv_cache::{Entry, PagedCache, Stored};
 use super::scorer::{BATCH_ENTRIES, Scorer};
 use super::{Reader, divide, run_reader};
 use crate::float_tile::{FloatProduct, IN_TURN, Results};
@@ -25,8 +25,8 @@ pub struct Latent<'a> {
     pub attention: &'a LatentAttention,
     pub sinks: &'a [f32],
     pub queries: &'a [f32],
-    pub recent: &'a Log,
-    pub compressed: Option<&'a Log>,
+    pub recent: &'a PagedCache,
+    pub compressed: Option<&'a PagedCache>,
     pub chosen: Option<&'a [f32]>,
 }
 
@@ -54,7 +54,7 @@ impl Latent<'_> {
     fn entries<E: Stored>(&self, batch: &Batch, row: usize) -> impl Iterator<Item = Entry<'_, E>> {
         let segment = batch.segment_of(row);
         let index = segment.index_of(row);
-        let ended = self.compressed.map_or(0, |log| log.shape.entries_at(index));
+        let ended = self.compressed.map_or(0, |cache| cache.shape.entries_at(index));
         let chosen = self.chosen.map_or(&[][..], |all| {
             let width = all.len() / batch.tokens().len();
             &all[row * width..][..width]
@@ -64,7 +64,7 @@ impl Latent<'_> {
         let window = Mask::Window(self.attention.window).seen(index, 0);
         let numbers = window.map(|entry| (self.recent, entry));
         let numbers = numbers.chain(compressed.filter_map(|entry| Some((self.compressed?, entry))));
-        numbers.map(move |(log, entry)| log.entry(batch.pages_in(segment, log.shape), entry))
+        numbers.map(move |(cache, entry)| cache.entry(batch.pages_in(segment, cache.shape), entry))
     }
 }
 

@@ -1,7 +1,7 @@
-//! Logs, and the operations that read them.
+//! KV caches, and the operations that read them.
 
+mod kv_cache;
 pub mod latent;
-mod log;
 pub mod paged;
 mod scorer;
 pub mod select;
@@ -13,12 +13,12 @@ use std::marker::PhantomData;
 use half::f16;
 use hf2q_graph::KvType;
 
-pub use self::log::Log;
-use self::log::Stored;
+pub use self::kv_cache::PagedCache;
+use self::kv_cache::Stored;
 pub use self::split::Partials;
 use crate::simd::{Dispatch, Kernel, LANES, Simd, Vector, store_part};
 
-/// A kernel that is also compiled for each type of log.
+/// A kernel that is also compiled for each type of KV cache.
 trait Reader {
     /// Must be `#[inline(always)]`.
     fn run<S: Simd, E: Stored>(self, s: S, dispatch: Dispatch);

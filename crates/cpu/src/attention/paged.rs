@@ -6,9 +6,9 @@
 use std::iter::zip;
 use std::ops::Range;
 
-use hf2q_graph::{Attention, LogShape, PAGE_ROWS, Segment};
+use hf2q_graph::{Attention, KvCacheShape, PAGE_ROWS, Segment};
 
-use super::log::{Log, Stored};
+use super::kv_cache::{PagedCache, Stored};
 use super::softmax::{self, Summary};
 use super::split::Partials;
 use super::{Reader, divide, run_reader};
@@ -20,7 +20,7 @@ use crate::simd::{Dispatch, LANES, Simd, Vector};
 pub const ITEM_QUERIES: usize = 48;
 const PAGE_VECTORS: usize = PAGE_ROWS / LANES;
 
-pub fn scratch_vectors(shape: LogShape) -> usize {
+pub fn scratch_vectors(shape: KvCacheShape) -> usize {
     ITEM_QUERIES * (PAGE_VECTORS + shape.value_dim.div_ceil(LANES) + shape.key_dim.div_ceil(LANES))
 }
 
@@ -28,7 +28,7 @@ pub fn scratch_vectors(shape: LogShape) -> usize {
 #[derive(Clone, Copy)]
 pub struct Sequence<'a> {
     attention: Attention,
-    pub log: &'a Log,
+    pub cache: &'a PagedCache,
     segment: &'a Segment,
     pages: &'a [u32],
     queries: &'a [f32],
@@ -37,7 +37,7 @@ pub struct Sequence<'a> {
 
 impl Sequence<'_> {
     fn group(&self) -> usize {
-        self.attention.heads / self.log.shape.heads
+        self.attention.heads / self.cache.shape.heads
     }
 
     /// The queries of each head.
@@ -65,17 +65,17 @@ pub fn attend(
     step: Step,
     partials: &mut Partials,
     attention: Attention,
-    log: &Log,
+    cache: &PagedCache,
     queries: &[f32],
     output: &mut [f32],
 ) {
     let Step { machine, batch, scratch } = step;
-    let (heads, threads, output) = (log.shape.heads, machine.pool.threads(), &Disjoint::new(output));
+    let (heads, threads, output) = (cache.shape.heads, machine.pool.threads(), &Disjoint::new(output));
     let sequences = batch.segments().iter().map(|segment| Sequence {
         attention,
-        log,
+        cache,
         segment,
-        pages: batch.pages_in(segment, log.shape),
+        pages: batch.pages_in(segment, cache.shape),
         queries,
         output,
     });
@@ -89,7 +89,7 @@ pub fn attend(
 
     let sequences = sequences.filter(|sequence| !is_split(sequence));
     // A group is cut up only where threads would otherwise be idle, since each part reads all the pages.
-    let item_queries = (queries.len() / log.shape.key_dim).div_ceil(threads).clamp(2, ITEM_QUERIES);
+    let item_queries = (queries.len() / cache.shape.key_dim).div_ceil(threads).clamp(2, ITEM_QUERIES);
     let runs_of = |sequence: &Sequence| sequence.query_count().div_ceil(item_queries);
     let items = sequences.clone().map(|sequence| runs_of(&sequence) * heads).sum();
     machine.pool.for_each(items, scratch, |scratch, mut item| {
@@ -104,7 +104,7 @@ pub fn attend(
             let own = first..sequence.query_count().min(first + item_queries);
             let (head, pages) = (item / runs, sequence.pages_seen(own.clone()));
             let item = Item { sequence, head, own, pages, records: None, room: scratch.view_mut() };
-            return run_reader(machine.dispatch, log.kv_type, item);
+            return run_reader(machine.dispatch, cache.kv_type, item);
         }
     });
 }
@@ -124,8 +124,8 @@ impl Reader for Item<'_> {
     #[inline(always)]
     fn run<S: Simd, E: Stored>(self, s: S, dispatch: Dispatch) {
         let Item { sequence, head, own, pages, mut records, mut room } = self;
-        let Sequence { attention, log, queries, output, .. } = sequence;
-        let LogShape { key_dim, value_dim, .. } = log.shape;
+        let Sequence { attention, cache, queries, output, .. } = sequence;
+        let KvCacheShape { key_dim, value_dim, .. } = cache.shape;
         let (count, value_runs) = (own.len(), value_dim.div_ceil(LANES));
         let (scores, outputs) =
             (carve(&mut room, count * PAGE_VECTORS), carve(&mut room, count * value_runs));
@@ -143,9 +143,9 @@ impl Reader for Item<'_> {
         for nth_page in pages.clone() {
             let in_page = |index: usize| index.saturating_sub(nth_page * PAGE_ROWS).min(PAGE_ROWS);
             let entries = in_page(seen[0].start)..in_page(seen[count - 1].end);
-            let (keys, values) = log.page::<E>(sequence.pages[nth_page], head);
-            let steps = log.page_steps::<E>(sequence.pages[nth_page], head);
-            let next_keys = log.page::<E>(sequence.pages[(pages.end - 1).min(nth_page + 1)], head).0;
+            let (keys, values) = cache.page::<E>(sequence.pages[nth_page], head);
+            let steps = cache.page_steps::<E>(sequence.pages[nth_page], head);
+            let next_keys = cache.page::<E>(sequence.pages[(pages.end - 1).min(nth_page + 1)], head).0;
             FloatProduct {
                 scalars: scaled,
                 rows: &IN_TURN[..count],

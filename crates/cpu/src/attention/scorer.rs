@@ -1,8 +1,8 @@
-//! Scores a latent log's entries against one row's heads. A lane is a head, so entries can come in any order.
+//! Scores a latent cache's entries against one row's heads. A lane is a head, so entries can come in any order.
 
 use std::iter::zip;
 
-use super::log::{Entry, Stored};
+use super::kv_cache::{Entry, Stored};
 use crate::float_tile::{FloatProduct, IN_TURN, Results};
 use crate::memory::carve;
 use crate::simd::{Dispatch, LANES, Simd, Vector};

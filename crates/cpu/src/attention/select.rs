@@ -1,12 +1,12 @@
-//! Chooses each row's best entries of a latent log. Rows are taken in waves: threads first score
+//! Chooses each row's best entries of a latent cache. Rows are taken in waves: threads first score
 //! stretches of the wave's entries, and then each ranks a row.
 
 use std::iter::zip;
 
 use arrayvec::ArrayVec;
-use hf2q_graph::{Error, LogShape, StateLayout};
+use hf2q_graph::{Error, KvCacheShape, StateLayout};
 
-use super::log::{Log, Stored};
+use super::kv_cache::{PagedCache, Stored};
 use super::scorer::{BATCH_ENTRIES, Scorer};
 use super::{Reader, run_reader};
 use crate::memory::{Disjoint, Region};
@@ -20,8 +20,8 @@ const WAVE_ROWS: usize = 16;
 pub struct Ranks(Region);
 
 impl Ranks {
-    pub fn new(layout: &StateLayout, logs: impl Iterator<Item = LogShape>) -> Result<Self, Error> {
-        let entries = logs.map(|log| layout.pages_of(log) * log.page_entries()).max().unwrap_or(0);
+    pub fn new(layout: &StateLayout, kv_caches: impl Iterator<Item = KvCacheShape>) -> Result<Self, Error> {
+        let entries = kv_caches.map(|cache| layout.pages_of(cache) * cache.page_entries()).max().unwrap_or(0);
         Region::new::<u64>(WAVE_ROWS * entries, "the scores of entries").map(Self)
     }
 }
@@ -30,11 +30,18 @@ pub fn scratch_vectors(heads: usize, dim: usize) -> usize {
     Scorer::scratch_vectors(heads, dim) + BATCH_ENTRIES * heads.div_ceil(LANES)
 }
 
-pub fn select(step: Step, ranks: &mut Ranks, log: &Log, queries: &[f32], shares: &[f32], output: &mut [f32]) {
+pub fn select(
+    step: Step,
+    ranks: &mut Ranks,
+    cache: &PagedCache,
+    queries: &[f32],
+    shares: &[f32],
+    output: &mut [f32],
+) {
     let Step { machine, batch, scratch } = step;
     let rows = batch.tokens().len();
-    let (most, heads, dim) = (output.len() / rows, shares.len() / rows, log.shape.key_dim);
-    let ended = |row: usize| log.shape.entries_at(batch.segment_of(row).index_of(row));
+    let (most, heads, dim) = (output.len() / rows, shares.len() / rows, cache.shape.key_dim);
+    let ended = |row: usize| cache.shape.entries_at(batch.segment_of(row).index_of(row));
     let scored = |row: usize| if ended(row) > most { ended(row) } else { 0 };
     let ranks = &Disjoint::new(ranks.0.view_mut::<u64>());
     for (first_row, output) in zip((0..).step_by(WAVE_ROWS), output.chunks_mut(WAVE_ROWS * most)) {
@@ -46,8 +53,8 @@ pub fn select(step: Step, ranks: &mut Ranks, log: &Log, queries: &[f32], shares:
             let count = scored(row).saturating_sub(first).min(ITEM_ENTRIES);
             if count > 0 {
                 let stretch = Stretch {
-                    log,
-                    pages: batch.pages_in(batch.segment_of(row), log.shape),
+                    cache,
+                    pages: batch.pages_in(batch.segment_of(row), cache.shape),
                     queries: &queries[row * heads * dim..][..heads * dim],
                     shares: &shares[row * heads..][..heads],
                     first,
@@ -55,7 +62,7 @@ pub fn select(step: Step, ranks: &mut Ranks, log: &Log, queries: &[f32], shares:
                     ranks: unsafe { ranks.part(nth * longest + first, count) },
                     room: scratch.view_mut(),
                 };
-                run_reader(machine.dispatch, log.kv_type, stretch);
+                run_reader(machine.dispatch, cache.kv_type, stretch);
             }
         });
         machine.pool.for_each_chunk(output, most, |nth, chosen| match scored(first_row + nth) {
@@ -83,7 +90,7 @@ fn rank(score: f32, entry: usize) -> u64 {
 }
 
 struct Stretch<'a> {
-    log: &'a Log,
+    cache: &'a PagedCache,
     pages: &'a [u32],
     queries: &'a [f32],
     shares: &'a [f32],
@@ -95,11 +102,11 @@ struct Stretch<'a> {
 impl Reader for Stretch<'_> {
     #[inline(always)]
     fn run<S: Simd, E: Stored>(self, s: S, dispatch: Dispatch) {
-        let Self { log, pages, queries, shares, first, ranks, mut room } = self;
-        let mut scorer = Scorer::new(queries, log.shape.key_dim, 1.0, &mut room);
+        let Self { cache, pages, queries, shares, first, ranks, mut room } = self;
+        let mut scorer = Scorer::new(queries, cache.shape.key_dim, 1.0, &mut room);
         for (first, ranks) in zip((first..).step_by(BATCH_ENTRIES), ranks.chunks_mut(BATCH_ENTRIES)) {
             let entries: ArrayVec<_, BATCH_ENTRIES> =
-                (first..first + ranks.len()).map(|entry| log.entry::<E>(pages, entry)).collect();
+                (first..first + ranks.len()).map(|entry| cache.entry::<E>(pages, entry)).collect();
             scorer.score(s, dispatch, &entries, room);
             for (nth, (target, scores)) in zip(ranks, room.chunks_exact(scorer.head_vectors())).enumerate() {
                 let mut sums = s.splat(0.0);

@@ -24,12 +24,12 @@ const VECTORS: usize = 1 << 16;
 pub struct Partials(Region);
 
 fn record_vectors(sequence: &Sequence) -> usize {
-    sequence.log.shape.value_dim.div_ceil(LANES) + 1
+    sequence.cache.shape.value_dim.div_ceil(LANES) + 1
 }
 
 /// Those of one page, through all its heads.
 fn page_vectors(sequence: &Sequence) -> usize {
-    sequence.log.shape.heads * sequence.query_count() * record_vectors(sequence)
+    sequence.cache.shape.heads * sequence.query_count() * record_vectors(sequence)
 }
 
 impl Partials {
@@ -45,7 +45,7 @@ impl Partials {
 
     pub fn attend(&mut self, machine: &Machine, scratch: &mut [Region], sequence: Sequence) {
         let (heads, count, record) =
-            (sequence.log.shape.heads, sequence.query_count(), record_vectors(&sequence));
+            (sequence.cache.shape.heads, sequence.query_count(), record_vectors(&sequence));
         let (merged, wave) = self.0.view_mut::<Vector>().split_at_mut(page_vectors(&sequence));
         let (pages, threads) = (sequence.pages_seen(0..count), machine.pool.threads());
         let wave_pages = (wave.len() / merged.len()).min(THREAD_PAGES * threads);
@@ -62,7 +62,7 @@ impl Partials {
                 let (pages, room) = (first + from..first + to, scratch.view_mut());
                 run_reader(
                     machine.dispatch,
-                    sequence.log.kv_type,
+                    sequence.cache.kv_type,
                     Item { sequence, head, own: 0..count, pages, records, room },
                 );
             });
@@ -99,7 +99,7 @@ impl Kernel for Merge<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let Self { sequence, head, own, pages, merged, is_first, is_last } = self;
-        let (record, value_dim) = (record_vectors(&sequence), sequence.log.shape.value_dim);
+        let (record, value_dim) = (record_vectors(&sequence), sequence.cache.shape.value_dim);
         let mut running = if is_first { Summary::EMPTY } else { summary(merged, record) };
         if is_first {
             merged.fill([0.0; LANES]);

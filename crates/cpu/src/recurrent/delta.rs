@@ -1,13 +1,13 @@
 //! The gated delta rule, a row at a time.
 //!
 //! The columns of a head's matrix never meet, so a *strip* of 16 stays in the first-level cache while a
-//! segment's rows pass over it. The fold holds each head strip by strip.
+//! segment's rows pass over it. The recurrent state holds each head strip by strip.
 
 use std::iter::zip;
 
 use hf2q_graph::{DeltaRule, Segment};
 
-use super::Fold;
+use super::StateSlots;
 use crate::memory::{Disjoint, carve};
 use crate::program::Step;
 use crate::simd::{Kernel, LANES, Simd, Vector, load_part, math, store_part};
@@ -29,14 +29,14 @@ pub fn scratch_vectors(rule: &DeltaRule) -> usize {
 }
 
 impl Delta<'_> {
-    pub fn run(&self, step: Step, fold: &Fold, output: &mut [f32]) {
+    pub fn run(&self, step: Step, state: &StateSlots, output: &mut [f32]) {
         let (segments, heads, output) =
             (step.batch.segments(), self.rule.value_heads, &Disjoint::new(output));
         step.machine.pool.for_each(segments.len() * heads, step.scratch, |scratch, item| {
             let (segment, head) = (&segments[item / heads], item % heads);
             step.machine.dispatch.run(Head {
                 job: self,
-                fold,
+                state,
                 segment,
                 head,
                 output,
@@ -70,7 +70,7 @@ impl Delta<'_> {
 /// One value head of one sequence.
 struct Head<'a> {
     job: &'a Delta<'a>,
-    fold: &'a Fold<'a>,
+    state: &'a StateSlots<'a>,
     segment: &'a Segment,
     head: usize,
     output: &'a Disjoint<'a, f32>,
@@ -80,12 +80,12 @@ struct Head<'a> {
 impl Kernel for Head<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Self { job, fold, segment, head, output, mut room } = self;
+        let Self { job, state, segment, head, output, mut room } = self;
         let DeltaRule { value_heads, key_dim, value_dim, .. } = *job.rule;
         let (strip, units) = (carve(&mut room, key_dim), room.as_flattened_mut());
         let own = head * key_dim * value_dim..(head + 1) * key_dim * value_dim;
         // SAFETY: an item is the only one with this head of this segment.
-        let matrix = unsafe { fold.after(segment, own.start, own.len()) };
+        let matrix = unsafe { state.after(segment, own.start, own.len()) };
         let mut gates = [[0.0; 2]; CHUNK_ROWS];
 
         for first in segment.rows.clone().step_by(CHUNK_ROWS) {
@@ -106,7 +106,11 @@ impl Kernel for Head<'_> {
                 if first > segment.rows.start {
                     load_strip(s, kept, strip);
                 } else if segment.first_index > 0 {
-                    load_strip(s, &fold.before(segment)[own.start + column * key_dim..][..kept.len()], strip);
+                    load_strip(
+                        s,
+                        &state.before(segment)[own.start + column * key_dim..][..kept.len()],
+                        strip,
+                    );
                 } else {
                     strip.fill([0.0; LANES]);
                 }

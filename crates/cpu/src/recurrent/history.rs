@@ -1,10 +1,10 @@
-//! Convolution and compression. Their folds hold only the last rows of their inputs, so rows run in parallel.
+//! Convolution and compression. Their recurrent states hold only the last rows of their inputs, so rows run in parallel.
 
 use std::iter::zip;
 
 use hf2q_graph::{Activation, Compression, Segment};
 
-use super::Fold;
+use super::StateSlots;
 use crate::program::Step;
 use crate::simd::{Kernel, LANES, Simd, load_part, math, store_part};
 
@@ -13,7 +13,7 @@ use crate::simd::{Kernel, LANES, Simd, load_part, math, store_part};
 struct History<'a> {
     x: &'a [f32],
     width: usize,
-    fold: &'a Fold<'a>,
+    state: &'a StateSlots<'a>,
     /// Where in a slot the kept rows start.
     start: usize,
     kept: usize,
@@ -24,7 +24,7 @@ impl History<'_> {
     fn row(&self, segment: &Segment, index: usize) -> &[f32] {
         let rows = match index.checked_sub(segment.first_index) {
             Some(nth) => &self.x[(segment.rows.start + nth) * self.width..],
-            None => &self.fold.before(segment)
+            None => &self.state.before(segment)
                 [self.start + (self.kept + index - segment.first_index) * self.width..],
         };
         &rows[..self.width]
@@ -34,7 +34,7 @@ impl History<'_> {
     fn keep_after(&self, segment: &Segment, row: usize) {
         if row + 1 == segment.rows.end {
             // SAFETY: one item has the segment's last row, and each history has its own part of the slot.
-            let rows = unsafe { self.fold.after(segment, self.start, self.kept * self.width) };
+            let rows = unsafe { self.state.after(segment, self.start, self.kept * self.width) };
             for (target, index) in zip(rows.rchunks_exact_mut(self.width), (0..segment.end_index()).rev()) {
                 target.copy_from_slice(self.row(segment, index));
             }
@@ -43,8 +43,15 @@ impl History<'_> {
 }
 
 /// `taps` has each tap's weight for every channel.
-pub fn convolve(step: Step, fold: &Fold, x: &[f32], taps: &[Vec<f32>], silu: bool, output: &mut [f32]) {
-    let history = History { x, width: taps[0].len(), fold, start: 0, kept: taps.len() - 1 };
+pub fn convolve(
+    step: Step,
+    state: &StateSlots,
+    x: &[f32],
+    taps: &[Vec<f32>],
+    silu: bool,
+    output: &mut [f32],
+) {
+    let history = History { x, width: taps[0].len(), state, start: 0, kept: taps.len() - 1 };
     step.machine.pool.for_each_chunk(output, history.width, |row, target| {
         let segment = step.batch.segment_of(row);
         step.machine.dispatch.run(Convolve {
@@ -87,13 +94,13 @@ impl Kernel for Convolve<'_> {
 
 pub fn compress(
     step: Step,
-    fold: &Fold,
+    state: &StateSlots,
     [values, scores]: [&[f32]; 2],
     compression: Compression,
     output: &mut [f32],
 ) {
     let (rows, kept) = (step.batch.tokens().len(), compression.reach() - 1);
-    let values = History { x: values, width: values.len() / rows, fold, start: 0, kept };
+    let values = History { x: values, width: values.len() / rows, state, start: 0, kept };
     let scores = History { x: scores, start: kept * values.width, ..values };
     step.machine.pool.for_each_chunk(output, output.len() / rows, |row, target| {
         let segment = step.batch.segment_of(row);

@@ -1,4 +1,4 @@
-//! The operations that carry a fold from step to step.
+//! The operations that carry a recurrent state from step to step.
 
 pub mod delta;
 mod history;
@@ -8,13 +8,13 @@ use hf2q_graph::Segment;
 pub use self::history::{compress, convolve};
 use crate::memory::Disjoint;
 
-/// A fold's slots during a step. The batch's rules keep each slot that is written apart from all others in use.
-pub struct Fold<'a> {
+/// A recurrent state's slots during a step. The batch's rules keep each slot that is written apart from all others in use.
+pub struct StateSlots<'a> {
     slots: Disjoint<'a, f32>,
     slot_len: usize,
 }
 
-impl<'a> Fold<'a> {
+impl<'a> StateSlots<'a> {
     pub fn new(slots: &'a mut [f32], slot_len: usize) -> Self {
         Self { slots: Disjoint::new(slots), slot_len }
     }
@@ -23,7 +23,7 @@ impl<'a> Fold<'a> {
     #[inline(always)]
     fn before(&self, segment: &Segment) -> &[f32] {
         // SAFETY: the step writes no slot that it reads.
-        unsafe { self.slots.read(segment.folds.from as usize * self.slot_len, self.slot_len) }
+        unsafe { self.slots.read(segment.slots.from as usize * self.slot_len, self.slot_len) }
     }
 
     /// Some of the sequence's values after the step.
@@ -34,6 +34,6 @@ impl<'a> Fold<'a> {
     unsafe fn after(&self, segment: &Segment, start: usize, len: usize) -> &'a mut [f32] {
         assert!(start + len <= self.slot_len, "a part lies inside its slot");
         // SAFETY: no other segment uses the slot, and the caller has this part of it alone.
-        unsafe { self.slots.part(segment.folds.to as usize * self.slot_len + start, len) }
+        unsafe { self.slots.part(segment.slots.to as usize * self.slot_len + start, len) }
     }
 }

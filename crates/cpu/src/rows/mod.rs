@@ -94,7 +94,7 @@ impl RowJob<'_> {
             }
             Op::Matmul { .. }
             | Op::RoutedMatmul { .. }
-            | Op::Log { .. }
+            | Op::KvCache { .. }
             | Op::Attend { .. }
             | Op::AttendLatent { .. }
             | Op::Select { .. }

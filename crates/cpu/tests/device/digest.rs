@@ -41,7 +41,8 @@ fn every_tile_of_every_type_agrees_on_every_vector_unit() {
 fn attention_and_activations() -> Graph {
     Graph::build(|g| {
         let x = g.input(48);
-        let seen = x.heads(2).attend(g.log(x.slice(0..24).heads(1), x.slice(9..48).heads(1)), Mask::Causal);
+        let seen =
+            x.heads(2).attend(g.kv_cache(x.slice(0..24).heads(1), x.slice(9..48).heads(1)), Mask::Causal);
         let activations = [Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::Tanh];
         activations.into_iter().fold(seen, |all, activation| all.concat(x.gate(activation, x)))
     })

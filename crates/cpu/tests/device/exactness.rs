@@ -35,9 +35,9 @@ fn wide_selection() -> Graph {
     let r = &mut Random::new(3);
     Graph::build(|g| {
         let x = g.input(70 * 8);
-        let (queries, log) = (x.heads(70), g.latent_log(x.slice(0..8), 1));
-        let chosen = queries.select(x.slice(8..78), log, 75);
-        chosen.concat(queries.attend_latent(log, 5, Compressed::Chosen(log, chosen), &r.vector(70)))
+        let (queries, cache) = (x.heads(70), g.latent_cache(x.slice(0..8), 1));
+        let chosen = queries.select(x.slice(8..78), cache, 75);
+        chosen.concat(queries.attend_latent(cache, 5, Compressed::Chosen(cache, chosen), &r.vector(70)))
     })
 }
 
@@ -73,7 +73,7 @@ fn sharing_out_the_pages_of_deep_attention_changes_no_bit() {
     const DEPTH: usize = 35 * PAGE_ROWS - 2;
     let graph = Graph::build(|g| {
         let x = g.input(7 * 8);
-        x.heads(7).attend(g.log(x.slice(0..8).heads(1), x.slice(8..28).heads(1)), Mask::Causal)
+        x.heads(7).attend(g.kv_cache(x.slice(0..8).heads(1), x.slice(8..28).heads(1)), Mask::Causal)
     });
     let (graph, rows) = (graph.with_taps(&[]), Random::new(8).values((DEPTH + 3) * 7 * 8, 1.0));
     let pages: Vec<u32> = (0..36).rev().collect();

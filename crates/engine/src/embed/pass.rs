@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hf2q_graph::{
-    Batch, Buffers, Device, FoldSlots, Graph, KvType, PAGE_ROWS, Plan, PlanLimits, Seat, StateLayout, Tap,
+    Batch, BlockTable, Buffers, Device, Graph, KvType, PAGE_ROWS, Plan, PlanLimits, RecurrentSlots,
+    StateLayout, Tap,
 };
 
 use super::Input;
@@ -82,9 +83,9 @@ impl Pass {
             let pages =
                 free.split_off(..tokens.len().div_ceil(PAGE_ROWS)).filter(|_| tokens.len() <= self.context);
             let pages = pages.ok_or_else(too_long)?;
-            // Every input starts its folds from zeros, so slot 0 is named and never read.
-            let folds = FoldSlots { from: 0, to: self.batch.segments().len() as u32 + 1 };
-            self.batch.begin_seated(0, Seat { pages, window_pages: pages, folds });
+            // Every input starts its recurrent states from zeros, so slot 0 is named and never read.
+            let slots = RecurrentSlots { from: 0, to: self.batch.segments().len() as u32 + 1 };
+            self.batch.begin_with_block_table(0, BlockTable { pages, window_pages: pages, slots });
             let wanted = wanted(tokens.len());
             for (index, &token) in tokens.iter().enumerate() {
                 self.batch.push_token(token, index as u32, wanted.contains(&index));
@@ -105,8 +106,8 @@ fn state_layout(graph: &Graph, kv_type: KvType, rows: usize, inputs: usize) -> S
     let empty = StateLayout::empty(graph, kv_type);
     let pages = rows.div_ceil(PAGE_ROWS) + inputs;
     let window_pages = if empty.window().is_some() { pages } else { 0 };
-    let fold_slots = if empty.folds.is_empty() { 0 } else { inputs + 1 };
-    StateLayout { pages, window_pages, fold_slots, ..empty }
+    let recurrent_slots = if empty.recurrent_states.is_empty() { 0 } else { inputs + 1 };
+    StateLayout { pages, window_pages, recurrent_slots, ..empty }
 }
 
 impl fmt::Display for Pass {

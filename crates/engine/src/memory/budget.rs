@@ -1,7 +1,7 @@
 //! Settles a model's context and the size of its state on a device.
 //! Invariant: the plan's total is within its ceiling, and its state holds one whole context.
 
-use hf2q_graph::{Buffers, Device, Graph, KvType, PAGE_ROWS, Part, PlanLimits, StateLayout};
+use hf2q_graph::{Buffers, Device, Graph, KvType, PAGE_ROWS, PlanLimits, StateLayout, UnitKind};
 use hf2q_state::Room;
 
 use crate::{Cache, Compute, Error, MAX_CONTEXT, MemoryPlan, Model, STEP_ROWS, Size, Workload};
@@ -93,7 +93,8 @@ impl Placement {
         let sizing = Sizing { device, reach: asked.unwrap_or(model.trained_context()), limits, empty };
 
         let (ceiling, weights) = (compute.memory_of(device), device.weight_bytes(&graph));
-        let largest_unit = Part::ALL.map(|part| sizing.empty.unit_bytes(part)).into_iter().max().unwrap_or(0);
+        let largest_unit =
+            UnitKind::ALL.map(|kind| sizing.empty.unit_bytes(kind)).into_iter().max().unwrap_or(0);
         let process = PROCESS_BYTES
             + BYTES_A_TOKEN * model.vocab_size() as u64
             + workload.spare_units as u64 * largest_unit;
@@ -107,7 +108,7 @@ impl Placement {
 
         let has_cache = workload.cache != Cache::Leftover;
         let least_snapshots = workload.length.map_or(usize::from(has_cache) * LEAST_SNAPSHOTS, |_| sequences);
-        let most_pages = device.max_pages(graph.logs(), kv_type).min(MAX_CONTEXT / PAGE_ROWS);
+        let most_pages = device.max_pages(graph.kv_caches(), kv_type).min(MAX_CONTEXT / PAGE_ROWS);
         // A cached page that is part full is copied, so it takes one more.
         let copied = usize::from(has_cache);
         let longest =
@@ -172,7 +173,7 @@ impl Sizing<'_> {
     fn layout(&self, pages: usize, snapshots: usize) -> StateLayout {
         let room = Room { sequences: self.limits.sequences, step_rows: self.limits.rows, snapshots };
         let window_pages = self.empty.window().map_or(0, |window| room.window_pages(window.min(self.reach)));
-        StateLayout { pages, window_pages, fold_slots: room.fold_slots(), ..self.empty.clone() }
+        StateLayout { pages, window_pages, recurrent_slots: room.recurrent_slots(), ..self.empty.clone() }
     }
 
     fn bytes(&self, pages: usize, snapshots: usize) -> u64 {

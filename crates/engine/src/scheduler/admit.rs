@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use hf2q_graph::Part;
+use hf2q_graph::UnitKind;
 use hf2q_state::{Hit, common_length};
 
 use super::chunked_prefill::FIRST_PACE;
@@ -58,7 +58,7 @@ impl<M: Stepper> Scheduler<M> {
             wanted += (pages_for(job) + 1).saturating_sub(pages.len());
             shared.extend(pages);
         }
-        self.running.is_empty() || shared.len() + wanted <= self.cache.pool().units(Part::Page)
+        self.running.is_empty() || shared.len() + wanted <= self.cache.pool().units(UnitKind::Page)
     }
 
     /// Reads from disk for as long as the streams can wait.

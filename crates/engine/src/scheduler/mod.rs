@@ -13,7 +13,7 @@ pub(crate) mod worker;
 
 use std::collections::BTreeMap;
 
-use hf2q_graph::{PAGE_ROWS, Part};
+use hf2q_graph::{PAGE_ROWS, UnitKind};
 use hf2q_state::{Disk, Hit, PrefixCache, Sequence};
 
 use self::chunked_prefill::Pacer;
@@ -153,8 +153,8 @@ impl<M: Stepper> Scheduler<M> {
     }
 
     pub fn load(&self) -> Load {
-        let pages = self.cache.pool().units(Part::Page);
-        let pages_held = pages - self.cache.pool().free_units(Part::Page);
+        let pages = self.cache.pool().units(UnitKind::Page);
+        let pages_held = pages - self.cache.pool().free_units(UnitKind::Page);
         Load {
             running: self.running.len(),
             waiting: self.waiting.len(),

@@ -33,7 +33,7 @@ impl Head {
         let DraftStyle::Block { mask_token, mutual, .. } = self.style else {
             unreachable!("a chain has links")
         };
-        self.batch.begin_seated(sequence.len(), sequence.seat());
+        self.batch.begin_with_block_table(sequence.len(), sequence.block_table());
         if mutual {
             self.batch.make_mutual();
         }
@@ -47,7 +47,7 @@ impl Head {
             DraftStyle::Chain { advances: true, .. } => (sequence.len() + nth, position + nth as u32),
             _ => (sequence.len() - 1, position),
         };
-        self.batch.begin_seated(index, sequence.seat());
+        self.batch.begin_with_block_table(index, sequence.block_table());
         self.batch.push_ready(state, position, true);
         self.batch.set_token(token);
     }

@@ -25,7 +25,7 @@ const PASS_OVERHEAD: f64 = 0.03;
 #[derive(Clone)]
 pub(crate) struct Outfit {
     plain: Model,
-    /// With the work of filling its drafter's logs, and room for all of the below.
+    /// With the work of filling its drafter's KV caches, and room for all of the below.
     model: Model,
     workload: Workload,
     settings: Speculation,

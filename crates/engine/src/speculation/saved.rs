@@ -5,11 +5,11 @@
 
 use std::sync::{Arc, OnceLock};
 
-use hf2q_graph::{Error, Graph, Part, State, StateLayout};
+use hf2q_graph::{Error, Graph, State, StateLayout, UnitKind};
 
 pub(super) struct Saved {
     whole: Arc<dyn State>,
-    /// Without the drafter's logs and folds, so that they are no part of the cache's key.
+    /// Without the drafter's KV caches and recurrent states, so that they are no part of the cache's key.
     layout: StateLayout,
     /// Of each part's units as the device arranges them, which may be with padding.
     lengths: [OnceLock<usize>; 3],
@@ -18,8 +18,8 @@ pub(super) struct Saved {
 impl Saved {
     pub fn new(whole: Arc<dyn State>, model: &Graph) -> Self {
         let layout = StateLayout {
-            logs: model.logs().to_vec(),
-            folds: model.folds().to_vec(),
+            kv_caches: model.kv_caches().to_vec(),
+            recurrent_states: model.recurrent_states().to_vec(),
             ..whole.layout().clone()
         };
         Self { whole, layout, lengths: Default::default() }
@@ -35,24 +35,24 @@ impl State for Saved {
         self.whole.arrangement()
     }
 
-    fn save(&self, part: Part, unit: u32) -> Result<Vec<u8>, Error> {
-        self.whole.save(part, unit)
+    fn save(&self, kind: UnitKind, unit: u32) -> Result<Vec<u8>, Error> {
+        self.whole.save(kind, unit)
     }
 
-    fn load(&self, part: Part, unit: u32, bytes: &[u8]) -> Result<(), Error> {
-        match self.whole.load(part, unit, bytes) {
-            Err(Error::ForeignState) if bytes.len() as u64 >= self.layout.unit_bytes(part) => {}
+    fn load(&self, kind: UnitKind, unit: u32, bytes: &[u8]) -> Result<(), Error> {
+        match self.whole.load(kind, unit, bytes) {
+            Err(Error::ForeignState) if bytes.len() as u64 >= self.layout.unit_bytes(kind) => {}
             loaded => return loaded,
         }
-        let known = &self.lengths[part as usize];
+        let known = &self.lengths[kind as usize];
         let length =
-            known.get().map_or_else(|| self.save(part, unit).map(|own| own.len()), |&length| Ok(length))?;
+            known.get().map_or_else(|| self.save(kind, unit).map(|own| own.len()), |&length| Ok(length))?;
         let mut fitted = bytes.to_vec();
         fitted.resize(*known.get_or_init(|| length), 0);
-        self.whole.load(part, unit, &fitted)
+        self.whole.load(kind, unit, &fitted)
     }
 
-    fn copy(&self, part: Part, from: u32, to: u32) -> Result<(), Error> {
-        self.whole.copy(part, from, to)
+    fn copy(&self, kind: UnitKind, from: u32, to: u32) -> Result<(), Error> {
+        self.whole.copy(kind, from, to)
     }
 }

@@ -1,11 +1,11 @@
 //! The model as the scheduler steps it: a step commits nothing, and may be kept in part.
-//! A log is cut by not counting its later rows. A fold is replayed from its journal.
+//! A KV cache is cut by not counting its later rows. A recurrent state is replayed from its journal.
 
 use std::iter::zip;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use hf2q_graph::{Batch, Buffers, Drawn, Draws, Graph, Journal, Plan, PlanLimits, Seat, State, Tap};
+use hf2q_graph::{Batch, BlockTable, Buffers, Drawn, Draws, Graph, Journal, Plan, PlanLimits, State, Tap};
 use hf2q_state::PagePool;
 
 use super::MAX_BLOCK;
@@ -67,8 +67,9 @@ impl Rewinder {
         }
         self.batch.clear();
         for (segment, &kept) in cut() {
-            let seat = Seat { pages: step.pages_of(segment), window_pages: &[], folds: segment.folds };
-            self.batch.begin_seated(segment.first_index, seat);
+            let block_table =
+                BlockTable { pages: step.pages_of(segment), window_pages: &[], slots: segment.slots };
+            self.batch.begin_with_block_table(segment.first_index, block_table);
             segment
                 .rows
                 .clone()

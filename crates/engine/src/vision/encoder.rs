@@ -96,7 +96,7 @@ fn stages(tower: &Tower) -> Vec<Stage> {
     stages
 }
 
-/// The one log, with room for this many patches.
+/// The one KV cache, with room for this many patches.
 fn layout(tower: &Tower, patches: usize) -> StateLayout {
     let kv_type = if tower.graphs().all(Graph::is_f32) { KvType::F32 } else { KvType::F16 };
     StateLayout {
@@ -136,7 +136,7 @@ impl Projector {
     /// Also gives all that it then takes there.
     pub(crate) fn fitted(mut self, device: &dyn Device, memory: u64) -> (Self, u64) {
         let empty = layout(&self.tower, 0);
-        let patches = device.max_pages(&empty.logs, empty.kv_type).saturating_mul(PAGE_ROWS);
+        let patches = device.max_pages(&empty.kv_caches, empty.kv_type).saturating_mul(PAGE_ROWS);
         let tokens = self.most_tokens().min(patches / self.patching.cell_patches());
         self = self.with_tokens(tokens);
         while self.working_bytes(device) > memory / MEMORY_SHARE && self.most_tokens() > LEAST_LIMIT {

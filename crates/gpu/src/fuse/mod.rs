@@ -9,7 +9,7 @@ mod products;
 
 use std::collections::HashSet;
 
-use hf2q_graph::{Graph, Key, KvType, LogId, Op, Pairs, ValueId};
+use hf2q_graph::{Graph, Key, KvCacheId, KvType, Op, Pairs, ValueId};
 
 use crate::adapter::Abilities;
 use crate::state::Side;
@@ -82,7 +82,7 @@ struct Fuser<'g> {
     /// For each node that has been taken, the number of tasks after which its value can be had.
     task_of: Vec<Option<usize>>,
     inlined: Vec<bool>,
-    appended: HashSet<(LogId, Side)>,
+    appended: HashSet<(KvCacheId, Side)>,
     /// The buffers that the formulas of the latest task read.
     loads: usize,
     operands: Vec<products::Held>,
@@ -120,7 +120,7 @@ impl<'g> Fuser<'g> {
                 self.alone(id)
             }
             Op::Attend { .. } | Op::AttendLatent { .. } => self.attend(id),
-            Op::Log { append, .. } => {
+            Op::KvCache { append, .. } => {
                 for x in append.iter().flat_map(|&(keys, values)| [keys, values]) {
                     let appends = self.appends_of(x);
                     if !appends.is_empty() {
@@ -246,17 +246,17 @@ impl<'g> Fuser<'g> {
         }
     }
 
-    /// Takes the sides of logs that hold `value`.
-    fn appends_of(&mut self, value: ValueId) -> Vec<(LogId, Side)> {
+    /// Takes the sides of KV caches that hold `value`.
+    fn appends_of(&mut self, value: ValueId) -> Vec<(KvCacheId, Side)> {
         let mut appends = Vec::new();
         for &reader in &self.readers[value.0] {
-            if let Op::Log { log, append: Some((keys, values)) } = *self.op(reader) {
+            if let Op::KvCache { cache, append: Some((keys, values)) } = *self.op(reader) {
                 for (x, side) in [(keys, Side::Keys), (values, Side::Values)] {
                     if x == value
-                        && side.dim(self.graph.logs()[log.0]) > 0
-                        && self.appended.insert((log, side))
+                        && side.dim(self.graph.kv_caches()[cache.0]) > 0
+                        && self.appended.insert((cache, side))
                     {
-                        appends.push((log, side));
+                        appends.push((cache, side));
                     }
                 }
             }

@@ -1,8 +1,8 @@
-//! The two kernels for attention, and the merging of spans. Each serves plain and latent logs.
+//! The two kernels for attention, and the merging of spans. Each serves plain and latent caches.
 
 use std::f32::consts::LOG2_E;
 
-use hf2q_graph::{Error, KvType, LogShape, Mask, Op, PAGE_ROWS, ValueId, Weight};
+use hf2q_graph::{Error, KvCacheShape, KvType, Mask, Op, PAGE_ROWS, ValueId, Weight};
 use minijinja::{Value, context};
 
 use super::{Draft, Grid, Kernel, Resource, Scratch, Setting, Target, literal};
@@ -12,7 +12,7 @@ use crate::task::Width;
 /// How many ways a narrow and a medium step split a row's entries. A wide step has enough rows to fill a GPU.
 const NARROW_SPANS: usize = 32;
 const MEDIUM_SPANS: usize = 8;
-/// With few log heads a narrow step on matrix units has more spans, so that it has this many workgroups at depth.
+/// With few KV heads a narrow step on matrix units has more spans, so that it has this many workgroups at depth.
 const SPAN_WORKGROUPS: usize = 256;
 const MOST_SPANS: usize = 128;
 /// The query heads that a workgroup of `attend_span.wgsl` takes.
@@ -32,9 +32,9 @@ const SUBGROUP_MATRICES: usize = 16;
 /// An `Attend` or an `AttendLatent` node.
 struct Attend<'g> {
     q: ValueId,
-    log: ValueId,
-    /// That of `log`, with the values that a latent log's keys stand for.
-    shape: LogShape,
+    cache: ValueId,
+    /// That of `cache`, with the values that a latent cache's keys stand for.
+    shape: KvCacheShape,
     heads: usize,
     scale: f32,
     mask: Mask,
@@ -55,14 +55,14 @@ pub(super) fn require_head(dim: usize) -> Result<(), Error> {
 
 impl<'g> Attend<'g> {
     fn of(target: Target<'g>, id: ValueId) -> Result<Self, Error> {
-        let shape_of = |log| target.setting.graph.log_of(log).1;
+        let shape_of = |cache| target.setting.graph.kv_cache_of(cache).1;
         let attend = match *target.op(id) {
-            Op::Attend { q, log, attention } => {
+            Op::Attend { q, cache, attention } => {
                 let hf2q_graph::Attention { heads, scale, mask } = attention;
                 Self {
                     q,
-                    log,
-                    shape: shape_of(log),
+                    cache,
+                    shape: shape_of(cache),
                     heads,
                     scale,
                     mask,
@@ -71,17 +71,27 @@ impl<'g> Attend<'g> {
                     chosen: None,
                 }
             }
-            Op::AttendLatent { q, recent: log, compressed, chosen, ref attention } => {
-                let shape = LogShape { value_dim: shape_of(log).key_dim, ..shape_of(log) };
+            Op::AttendLatent { q, recent: cache, compressed, chosen, ref attention } => {
+                let shape = KvCacheShape { value_dim: shape_of(cache).key_dim, ..shape_of(cache) };
                 let (heads, scale, mask) = (attention.heads, attention.scale, Mask::Window(attention.window));
-                Self { q, log, shape, heads, scale, mask, sinks: Some(&attention.sinks), compressed, chosen }
+                Self {
+                    q,
+                    cache,
+                    shape,
+                    heads,
+                    scale,
+                    mask,
+                    sinks: Some(&attention.sinks),
+                    compressed,
+                    chosen,
+                }
             }
             _ => unreachable!("the node attends"),
         };
         Side::BOTH.into_iter().try_for_each(|side| require_head(side.dim(attend.shape)))?;
         // The kernels work out how many entries were chosen from how many there are.
         if let Some((chosen, compressed)) = attend.chosen.zip(attend.compressed)
-            && !matches!(*target.op(chosen), Op::Select { log, .. } if shape_of(log).stride == shape_of(compressed).stride)
+            && !matches!(*target.op(chosen), Op::Select { cache, .. } if shape_of(cache).stride == shape_of(compressed).stride)
         {
             return Err(Error::Unsupported(
                 "attention to entries that were chosen among other blocks".to_owned(),
@@ -118,7 +128,7 @@ impl<'g> Attend<'g> {
         }
     }
 
-    /// `attend_span.wgsl` starts sooner, but reads a log once for each four query heads, which counts at depth.
+    /// `attend_span.wgsl` starts sooner, but reads a KV cache once for each four query heads, which counts at depth.
     /// Metal's matrices are no faster than its other arithmetic, and a few lines would leave them half empty.
     fn spans_use_matrices(&self, setting: Setting) -> bool {
         let abilities = setting.abilities;
@@ -134,9 +144,9 @@ impl<'g> Attend<'g> {
 
     /// The arguments of `spans.wgsl`.
     fn sight(&self, draft: &mut Draft) -> Value {
-        let LogShape { heads: log_heads, key_dim, value_dim, .. } = self.shape;
+        let KvCacheShape { heads: kv_heads, key_dim, value_dim, .. } = self.shape;
         context! {
-            log_heads,
+            kv_heads,
             key_dim,
             value_dim,
             heads => self.heads,
@@ -144,7 +154,7 @@ impl<'g> Attend<'g> {
             sees_whole => self.mask == Mask::Whole,
             past_first => self.mask == Mask::PastFirst,
             sinks => self.sinks.map(|sinks| draft.vector(sinks)),
-            stride => self.compressed.map(|log| draft.target.setting.graph.log_of(log).1.stride),
+            stride => self.compressed.map(|cache| draft.target.setting.graph.kv_cache_of(cache).1.stride),
             most_chosen => self.chosen.map(|chosen| draft.target.width_of(chosen)),
         }
     }
@@ -152,11 +162,11 @@ impl<'g> Attend<'g> {
     /// Those of `entries.wgsl` too.
     fn inputs(&self, draft: &mut Draft, element: &str) -> Value {
         let graph = draft.target.setting.graph;
-        let mut side = |log, side| draft.read(Resource::Log(graph.log_of(log).0, side), element);
+        let mut side = |cache, side| draft.read(Resource::KvCache(graph.kv_cache_of(cache).0, side), element);
         context! {
-            keys => side(self.log, Side::Keys),
-            values => self.sinks.is_none().then(|| side(self.log, Side::Values)),
-            compressed => self.compressed.map(|log| side(log, Side::Keys)),
+            keys => side(self.cache, Side::Keys),
+            values => self.sinks.is_none().then(|| side(self.cache, Side::Values)),
+            compressed => self.compressed.map(|cache| side(cache, Side::Keys)),
             list => usize::from(self.shape.window.is_some()),
             kv => draft.kv_type(),
             q => draft.input(self.q),
@@ -196,7 +206,7 @@ pub(super) fn spans(target: Target, id: ValueId) -> Result<Kernel, Error> {
     if attend.spans_use_matrices(target.setting) {
         return Ok(on_matrices(&attend, draft, id, Some((most, partials))));
     }
-    let (block, element) = (attend.block(&draft, true), draft.log_element());
+    let (block, element) = (attend.block(&draft, true), draft.cache_element());
     let arguments = context! {
         block,
         most_spans => most,
@@ -228,7 +238,7 @@ fn on_matrices(
 ) -> Kernel {
     let (target, abilities) = (draft.target, draft.target.setting.abilities);
     let matrix = abilities.matrix.expect("tiles are chosen only where there are matrices");
-    let LogShape { heads: log_heads, key_dim, value_dim, .. } = attend.shape;
+    let KvCacheShape { heads: kv_heads, key_dim, value_dim, .. } = attend.shape;
     let dim = attend.padded_dim();
     let (subgroups, split) = match partials {
         Some(_) => (4, 4),
@@ -240,9 +250,9 @@ fn on_matrices(
         (None, Some(_)) => (Grid::Rows { each: 1 }, 1),
         (None, None) => (Grid::QueryTiles, target.setting.step.query_tile),
     };
-    let parts = (rows * attend.heads / log_heads).div_ceil(subgroups / split * matrix.size);
+    let parts = (rows * attend.heads / kv_heads).div_ceil(subgroups / split * matrix.size);
     let (unit, element) = match target.setting.kv_type {
-        KvType::Q8 => (4, draft.log_element()),
+        KvType::Q8 => (4, draft.cache_element()),
         _ if key_dim.is_multiple_of(8) && value_dim.is_multiple_of(8) => (8, "vec4<u32>"),
         _ => (4, "vec4<f16>"),
     };
@@ -266,7 +276,7 @@ fn on_matrices(
         ..result
     };
     let arguments = context! { ..sizes, ..attend.inputs(&mut draft, element) };
-    let (threads, tiling) = (subgroups * matrix.subgroup, (grid, log_heads * parts));
+    let (threads, tiling) = (subgroups * matrix.subgroup, (grid, kv_heads * parts));
     draft.finish("attend_matrix.wgsl", threads, tiling, attend.work(target), arguments)
 }
 

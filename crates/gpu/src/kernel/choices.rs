@@ -1,4 +1,4 @@
-//! The kernels that choose by rank: experts, a log's entries, and the next token.
+//! The kernels that choose by rank: experts, a KV cache's entries, and the next token.
 
 use hf2q_graph::{Error, PAGE_ROWS, Routing, Score, ValueId};
 use minijinja::context;
@@ -62,9 +62,9 @@ pub(super) fn route(
 pub(super) fn select(
     target: Target,
     id: ValueId,
-    [q, shares, log]: [ValueId; 3],
+    [q, shares, cache]: [ValueId; 3],
 ) -> Result<Vec<Kernel>, Error> {
-    let (log, shape) = target.setting.graph.log_of(log);
+    let (cache, shape) = target.setting.graph.kv_cache_of(cache);
     attention::require_head(shape.key_dim)?;
     let most_entries = (target.setting.pages * PAGE_ROWS / shape.stride).max(1);
     let is_wide = !Draft::new(target, id).width().is_narrow();
@@ -85,7 +85,7 @@ pub(super) fn select(
             kv => draft.kv_type(),
             q => draft.input(q),
             shares => draft.input(shares),
-            log => draft.read(Resource::Log(log, Side::Keys), draft.log_element()),
+            cache => draft.read(Resource::KvCache(cache, Side::Keys), draft.cache_element()),
             merits => draft.write(merits, "u32"),
             result => chooses.then(|| draft.store(id)),
         };

@@ -79,8 +79,8 @@ impl<'a> Draft<'a> {
         self.target.setting.kv_type.to_string()
     }
 
-    /// The type in which a log holds four channels.
-    pub fn log_element(&self) -> &'static str {
+    /// The type in which a KV cache holds four channels.
+    pub fn cache_element(&self) -> &'static str {
         match self.target.setting.kv_type {
             KvType::F32 => "vec4<f32>",
             KvType::F16 => "vec2<u32>",

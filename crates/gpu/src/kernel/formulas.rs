@@ -1,6 +1,6 @@
 //! The arguments of `formulas.wgsl` and `tail.wgsl`: how a kernel gets each value, and where its own go.
 
-use hf2q_graph::{Activation, Function, LogId, Op, Pairs, ValueId};
+use hf2q_graph::{Activation, Function, KvCacheId, Op, Pairs, ValueId};
 use minijinja::{Value, context};
 
 use super::{Draft, Resource, literal, products};
@@ -34,7 +34,7 @@ impl Draft<'_> {
             self.define(id, context! { kind => "origin", function });
         }
         let value = if tail.is_copy { self.input(tail.value) } else { self.function(tail.value, true) };
-        let appends: Value = tail.appends.iter().map(|&(log, side)| self.append(log, side)).collect();
+        let appends: Value = tail.appends.iter().map(|&(cache, side)| self.append(cache, side)).collect();
         let operands: Value =
             tail.operands.iter().map(|operand| products::narrow_writer(self, operand)).collect();
         let in_fours = self.in_fours(tail.value);
@@ -47,10 +47,10 @@ impl Draft<'_> {
         self.takes_fours && self.target.width_of(id).is_multiple_of(4)
     }
 
-    fn append(&mut self, log: LogId, side: Side) -> Value {
-        let shape = self.target.setting.graph.logs()[log.0];
+    fn append(&mut self, cache: KvCacheId, side: Side) -> Value {
+        let shape = self.target.setting.graph.kv_caches()[cache.0];
         context! {
-            name => self.write(Resource::Log(log, side), "u32"),
+            name => self.write(Resource::KvCache(cache, side), "u32"),
             heads => shape.heads,
             dim => side.dim(shape),
             stride => shape.stride,

@@ -13,7 +13,7 @@ mod rows;
 #[cfg(test)]
 pub mod tests;
 
-use hf2q_graph::{Error, FoldId, Graph, KvType, LogId, Op, PlanLimits, Rows, ValueId, Weight};
+use hf2q_graph::{Error, Graph, KvCacheId, KvType, Op, PlanLimits, RecurrentId, Rows, ValueId, Weight};
 use minijinja::Value;
 
 use draft::Draft;
@@ -61,8 +61,8 @@ pub enum Resource {
     },
     /// A codebook, or a number that would otherwise give each layer a kernel of its own.
     Constants(Vec<u32>),
-    Log(LogId, Side),
-    Fold(FoldId),
+    KvCache(KvCacheId, Side),
+    Recurrent(RecurrentId),
     /// With its size in bytes.
     Scratch(Scratch, usize),
 }
@@ -141,9 +141,9 @@ impl<'a> Target<'a> {
                 Op::Route { logits, fixed, routing } => {
                     vec![choices::route(self, *id, *logits, *fixed, routing)?]
                 }
-                Op::Select { q, shares, log } => choices::select(self, *id, [*q, *shares, *log])?,
-                Op::Delta { qkv, alpha, beta, rule, fold } => {
-                    vec![recurrent::delta(self, *id, [*qkv, *alpha, *beta], rule, *fold)?]
+                Op::Select { q, shares, cache } => choices::select(self, *id, [*q, *shares, *cache])?,
+                Op::Delta { qkv, alpha, beta, rule, state } => {
+                    vec![recurrent::delta(self, *id, [*qkv, *alpha, *beta], rule, *state)?]
                 }
                 Op::HyperShares { logits, connection } => {
                     vec![rows::hyper_shares(self, *id, *logits, connection)]

@@ -44,8 +44,8 @@ fn must_stay_in_order(a: &Kernel, b: &Kernel) -> bool {
         (a.is_written || b.is_written)
             && match (&a.resource, &b.resource) {
                 (Resource::Value(a), Resource::Value(b)) => a == b,
-                (Resource::Log(a, _), Resource::Log(b, _)) => a == b,
-                (Resource::Fold(a), Resource::Fold(b)) => a == b,
+                (Resource::KvCache(a, _), Resource::KvCache(b, _)) => a == b,
+                (Resource::Recurrent(a), Resource::Recurrent(b)) => a == b,
                 (Resource::Scratch(a, _), Resource::Scratch(b, _)) => a == b,
                 _ => false,
             }

@@ -1,11 +1,11 @@
-//! The kernels that carry a fold from step to step.
+//! The kernels that carry a recurrent state from step to step.
 
-use hf2q_graph::{DeltaRule, Error, FoldId, Op, ValueId};
+use hf2q_graph::{DeltaRule, Error, Op, RecurrentId, ValueId};
 use minijinja::{Value, context};
 
 use super::{Draft, Grid, Kernel, Resource, Target, literal, require_at_most};
 
-/// The values of a fold that one thread writes in a wide step, where most rows' workgroups write none.
+/// The values of a recurrent state that one thread writes in a wide step, where most rows' workgroups write none.
 const WIDE_COPIES: usize = 16;
 const MOST_LAYERS: usize = 128;
 /// The columns of a head's matrix that a workgroup of `delta.wgsl` takes.
@@ -17,23 +17,23 @@ const LARGEST_CHUNKED_KEY: usize = 128;
 /// The layers of workgroups, and the arguments, with which `map.wgsl` convolves or pools.
 pub(super) fn history(draft: &mut Draft, id: ValueId) -> (usize, Value) {
     let (target, op) = (draft.target, draft.target.op(id));
-    let (depth, fold, own) = match op {
-        Op::Conv { taps, silu, fold, .. } => {
-            (taps.columns() - 1, *fold, context! { silu, taps => draft.vector(taps) })
+    let (depth, state, own) = match op {
+        Op::Conv { taps, silu, state, .. } => {
+            (taps.columns() - 1, *state, context! { silu, taps => draft.vector(taps) })
         }
         Op::Compress { compression, .. } => {
-            (compression.reach() - 1, compression.fold, context! { stride => compression.stride })
+            (compression.reach() - 1, compression.state, context! { stride => compression.stride })
         }
         _ => unreachable!("no other operation looks back"),
     };
-    let copies = target.setting.graph.folds()[fold.0] / target.width_of(id);
+    let copies = target.setting.graph.recurrent_states()[state.0] / target.width_of(id);
     let layers = copies.div_ceil(if draft.width().is_narrow() { 1 } else { WIDE_COPIES }).min(MOST_LAYERS);
     let history = context! {
         depth,
         layers,
         input_width => target.width_of(op.inputs()[0]),
         inputs => op.inputs().into_iter().map(|x| draft.input(x)).collect::<Value>(),
-        fold => draft.write(Resource::Fold(fold), "f32"),
+        state => draft.write(Resource::Recurrent(state), "f32"),
         ..own
     };
     (layers, context! { history })
@@ -44,7 +44,7 @@ pub(super) fn delta(
     id: ValueId,
     inputs: [ValueId; 3],
     rule: &DeltaRule,
-    fold: FoldId,
+    state: RecurrentId,
 ) -> Result<Kernel, Error> {
     let DeltaRule { key_heads, value_heads, key_dim, value_dim, .. } = *rule;
     require_at_most(key_dim, LARGEST_KEY, "channels in a key of the delta rule")?;
@@ -62,7 +62,7 @@ pub(super) fn delta(
         eps => literal(DeltaRule::EPS),
         decay_rate => draft.vector(&rule.decay_rate),
         decay_bias => draft.vector(&rule.decay_bias),
-        fold => draft.write(Resource::Fold(fold), "f32"),
+        state => draft.write(Resource::Recurrent(state), "f32"),
         result => draft.store(id),
     };
     let tiling = (Grid::Segments, value_heads * value_dim.div_ceil(DELTA_COLUMNS));

@@ -1,5 +1,5 @@
 // Flash attention on matrix units. A line is one query head of one row. A workgroup takes a tile of lines that see
-// the same log head, a block of entries at a time. In decoding it takes one span of one row, and `map.wgsl` merges those.
+// the same KV head, a block of entries at a time. In decoding it takes one span of one row, and `map.wgsl` merges those.
 //
 // A subgroup holds the queries and the sums of a matrix's lines, or `SPLIT` subgroups share out their channels.
 // A head is padded to whole matrices: a query with zeros, and an entry with its own last channels.
@@ -17,8 +17,8 @@ const SUBGROUPS = THREADS / SUBGROUP;
 const SPLIT = {{ split }}u;
 #set tile = threads // subgroup // split * matrix
 const TILE = {{ tile }}u;
-const GROUP = {{ heads // log_heads }}u;
-// The workgroups that a run of the step's rows takes for each log head.
+const GROUP = {{ heads // kv_heads }}u;
+// The workgroups that a run of the step's rows takes for each KV head.
 const PARTS = {{ parts }}u;
 // The channels that a subgroup takes.
 const OWN_KEYS = {{ own_keys }}u;
@@ -46,7 +46,7 @@ var<workgroup> factors: array<f32, TILE>;
 {{ putter("shares") }}
 
 // Lines are counted from the first head of `row`.
-struct Tile { row: u32, log_head: u32, first: u32, end: u32 }
+struct Tile { row: u32, kv_head: u32, first: u32, end: u32 }
 
 fn tile_of(group: vec3<u32>) -> Tile {
     let rows = {{ "vec2(group.x, 1u)" if sinks or partials else "query_tile(group.z)" }};
@@ -56,10 +56,10 @@ fn tile_of(group: vec3<u32>) -> Tile {
 // A line's row and head. Lines past the end repeat the last.
 fn line_at(tile: Tile, line: u32) -> vec2<u32> {
     let nth = min(tile.first + line, tile.end - 1u);
-    return vec2(tile.row + nth / GROUP, tile.log_head * GROUP + nth % GROUP);
+    return vec2(tile.row + nth / GROUP, tile.kv_head * GROUP + nth % GROUP);
 }
 
-fn page_of_block(tile: Tile, block: u32, thread: u32) -> u32 { return page_at(tile.row, tile.log_head, block * BLOCK / PAGE_ROWS, thread); }
+fn page_of_block(tile: Tile, block: u32, thread: u32) -> u32 { return page_at(tile.row, tile.kv_head, block * BLOCK / PAGE_ROWS, thread); }
 
 fn score_four(nth: u32) -> vec4<f32> { return vec4({% for i in range(4) %}scores[4u * nth + {{ i }}u], {% endfor %}); }
 
@@ -269,7 +269,7 @@ fn main(
             workgroupBarrier();
             let next_page = page_of_block(tile, next, thread);
             {{ put(key_fours) }}
-            // A latent log's keys are its values too.
+            // A latent cache's keys are its values too.
             {{ fetch("key", "next", "next_page") if sinks else fetch("value", "block", "page") }}
             page = next_page;
             workgroupBarrier();

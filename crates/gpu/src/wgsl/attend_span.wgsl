@@ -5,7 +5,7 @@
 #include "spans.wgsl"
 #include "entries.wgsl"
 
-const GROUP = {{ heads // log_heads }}u;
+const GROUP = {{ heads // kv_heads }}u;
 const CHUNKS = (GROUP + 3u) / 4u;
 // This many threads share an entry's key, and each holds the queries of its own channels.
 const LANES = {{ lanes }}u;
@@ -24,7 +24,7 @@ var<workgroup> scores: array<f32, 4u * BLOCK>;
 // Entry after entry, and then what the earlier blocks' shares fade by.
 var<workgroup> shares: array<f32, 4u * BLOCK + 4u>;
 
-{{ log_fours() }}
+{{ cache_fours() }}
 
 fn passed_four(nth: u32) -> vec4<f32> { return vec4({% for i in range(4) %}passed[4u * nth + {{ i }}u], {% endfor %}); }
 fn score_four(nth: u32) -> vec4<f32> { return vec4({% for i in range(4) %}scores[4u * nth + {{ i }}u], {% endfor %}); }
@@ -40,7 +40,7 @@ fn pass_four(nth: u32, four: vec4<f32>) {
 fn entry_of(seen: vec2<u32>, block: u32, nth: u32) -> u32 { return clamp(block * BLOCK + nth, seen.x, seen.y) % PAGE_ROWS; }
 
 #macro fetch_keys(block)
-page = page_at(row, log_head, {{ block }} * BLOCK / PAGE_ROWS, thread);
+page = page_at(row, kv_head, {{ block }} * BLOCK / PAGE_ROWS, thread);
 #call repeat("nth", key_turns * own_fours)
 let entry = entry_of(seen, {{ block }}, nth / {{ own_fours }}u * (THREADS / LANES) + thread / LANES);
 keys[nth] = key_four(page, entry * KEY_FOURS + min(nth % {{ own_fours }}u * LANES + lane, KEY_FOURS - 1u));
@@ -60,9 +60,9 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let seen = seen_by(row);
     let spans = spans_of(seen);
     if group.z >= spans.y { return; }
-    let log_head = group.y / CHUNKS;
-    let first_head = log_head * GROUP + group.y % CHUNKS * 4u;
-    let heads = min(4u, (log_head + 1u) * GROUP - first_head);
+    let kv_head = group.y / CHUNKS;
+    let first_head = kv_head * GROUP + group.y % CHUNKS * 4u;
+    let heads = min(4u, (kv_head + 1u) * GROUP - first_head);
     let first_block = seen.x / BLOCK + group.z * spans.x;
     let last_block = min(first_block + spans.x - 1u, seen.y / BLOCK);
     let lane = thread % LANES;

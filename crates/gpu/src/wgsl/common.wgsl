@@ -38,11 +38,11 @@ fn turn_of(row: u32, nth: u32) -> vec2<f32> {
     let at = row_word(row, 1u) + 2u * nth;
     return bitcast<vec2<f32>>(vec2(batch[at], batch[at + 1u]));
 }
-// `list` is 1 for a log with a window, and otherwise 0.
+// `list` is 1 for a KV cache with a window, and otherwise 0.
 fn page_of(row: u32, list: u32, nth: u32) -> u32 { return batch[row_word(row, 2u + 2u * list) + nth]; }
 fn slot_of(row: u32, list: u32) -> u32 { return row_word(row, 3u + 2u * list); }
 
-// One sequence's rows, and the slots of its folds.
+// One sequence's rows, and the slots of its recurrent states.
 struct Segment { first_row: u32, rows: u32, old_slot: u32, new_slot: u32 }
 
 fn nth_segment(nth: u32) -> Segment {
@@ -51,7 +51,7 @@ fn nth_segment(nth: u32) -> Segment {
 }
 fn segment_of(row: u32) -> Segment { return nth_segment(row_word(row, 6u)); }
 
-// Where an entry of a latent log is, as `LogShape::slot` has it.
+// Where an entry of a latent cache is, as `KvCacheShape::slot` has it.
 fn latent_slot(row: u32, list: u32, stride: u32, entry: u32) -> u32 {
     let last = (entry + 1u) * stride - 1u;
     return page_of(row, list, last / PAGE_ROWS) * divide_up(PAGE_ROWS, stride) + last % PAGE_ROWS / stride;
@@ -112,8 +112,8 @@ fn put_{{ name }}(nth: u32, values: vec4<f16>) {
 }
 #endmacro
 
-// Defines `Four`, which is four channels of a log's entry, and `widen`.
-#macro log_fours()
+// Defines `Four`, which is four channels of a KV cache's entry, and `widen`.
+#macro cache_fours()
 #if kv == "f16"
 alias Four = vec2<u32>;
 fn widen(four: Four) -> vec4<f32> { return vec4(unpack2x16float(four.x), unpack2x16float(four.y)); }
@@ -123,14 +123,14 @@ fn widen(four: Four) -> vec4<f32> { return four; }
 #endif
 #endmacro
 
-// Defines `NAME_four(nth)`, which loads the `nth` four of a log whose entries have this many each.
-#macro four_loader(name, log, fours)
+// Defines `NAME_four(nth)`, which loads the `nth` four of a KV cache whose entries have this many each.
+#macro four_loader(name, cache, fours)
 fn {{ name }}_four(nth: u32) -> Four {
     #if kv == "q8"
     let entry = nth / {{ fours }};
-    return Four(unpack4x8snorm({{ log }}[nth + entry]) * bitcast<f32>({{ log }}[entry * ({{ fours }} + 1u) + {{ fours }}]));
+    return Four(unpack4x8snorm({{ cache }}[nth + entry]) * bitcast<f32>({{ cache }}[entry * ({{ fours }} + 1u) + {{ fours }}]));
     #else
-    return {{ log }}[nth];
+    return {{ cache }}[nth];
     #endif
 }
 #endmacro

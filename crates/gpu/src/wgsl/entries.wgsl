@@ -36,7 +36,7 @@ fn slot_at(row: u32, position: u32) -> u32 {
 }
 
 // Every thread calls this together, with a barrier since it last loaded from a page.
-fn page_at(row: u32, log_head: u32, page: u32, thread: u32) -> u32 {
+fn page_at(row: u32, kv_head: u32, page: u32, thread: u32) -> u32 {
     if page != mapped_page {
         mapped_page = page;
         for (var entry = thread; entry < PAGE_ROWS; entry += THREADS) {
@@ -47,7 +47,7 @@ fn page_at(row: u32, log_head: u32, page: u32, thread: u32) -> u32 {
     return 0u;
 }
 
-// Loading from both logs costs less than a branch, which would make each load wait for the last.
+// Loading from both KV caches costs less than a branch, which would make each load wait for the last.
 fn key_four(page: u32, nth: u32) -> Four {
     let slot = slots[nth / KEY_FOURS];
     let place = slot % COMPRESSED * KEY_FOURS + nth % KEY_FOURS;
@@ -62,7 +62,7 @@ fn key_four(page: u32, nth: u32) -> Four {
 fn value_four(page: u32, nth: u32) -> Four { return key_four(page, nth); }
 #else
 // A page stands for its first entry.
-fn page_at(row: u32, log_head: u32, page: u32, thread: u32) -> u32 { return (page_of(row, {{ list }}u, page) * {{ log_heads }}u + log_head) * PAGE_ROWS; }
+fn page_at(row: u32, kv_head: u32, page: u32, thread: u32) -> u32 { return (page_of(row, {{ list }}u, page) * {{ kv_heads }}u + kv_head) * PAGE_ROWS; }
 fn key_four(page: u32, nth: u32) -> Four { return stored_key_four(page * KEY_FOURS + nth); }
 fn value_four(page: u32, nth: u32) -> Four { return stored_value_four(page * VALUE_FOURS + nth); }
 #endif

@@ -37,8 +37,8 @@ fn put_result(row: u32, head: u32, column: u32, value: f32) {
     if column < VALUE_DIM { {{ result }}[(row * VALUE_HEADS + head) * VALUE_DIM + column] = value; }
 }
 
-// A slot of the fold is head after head, and in each head key channel after key channel.
-#for name, copy in [["load_columns", "held[nth][i] = " ~ fold ~ "[place]"], ["store_columns", fold ~ "[place] = held[nth][i]"]]
+// A slot of the recurrent state is head after head, and in each head key channel after key channel.
+#for name, copy in [["load_columns", "held[nth][i] = " ~ state ~ "[place]"], ["store_columns", state ~ "[place] = held[nth][i]"]]
 fn {{ name }}(slot: u32, head: u32, first_column: u32, first_four: u32) {
     #call repeat("nth", 256 // threads * own)
     let column = first_column + nth / OWN * LANES;

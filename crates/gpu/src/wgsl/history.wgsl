@@ -1,10 +1,10 @@
-// The convolution and the compressor. Each looks back at earlier rows, the last of which its fold holds.
-// A row of the fold is a row of each input.
+// The convolution and the compressor. Each looks back at earlier rows, the last of which its recurrent state holds.
+// A row of the recurrent state is a row of each input.
 
 const DEPTH = {{ history.depth }}u;
 const WIDTH = {{ tails[0].width }}u;
 const INPUT_WIDTH = {{ history.input_width }}u;
-const FOLD_WIDTH = {{ history.inputs | length }}u * INPUT_WIDTH;
+const STATE_WIDTH = {{ history.inputs | length }}u * INPUT_WIDTH;
 
 // The input from `back` rows before `row`, or zero before the sequence's start.
 fn earlier(row: u32, back: u32, column: u32) -> f32 {
@@ -17,15 +17,15 @@ fn earlier(row: u32, back: u32, column: u32) -> f32 {
         return {{ history.inputs[0] }}(at_of(row - back, column));
     }
     if back > index_of(row) { return 0.0; }
-    return {{ history.fold }}[(segment.old_slot * DEPTH + DEPTH + own - back) * FOLD_WIDTH + column];
+    return {{ history.state }}[(segment.old_slot * DEPTH + DEPTH + own - back) * STATE_WIDTH + column];
 }
 
-// A segment's last row writes the new fold. Each layer of workgroups takes a share of it.
+// A segment's last row writes the new recurrent state. Each layer of workgroups takes a share of it.
 fn remember(at: At, layer: u32) {
     let segment = segment_of(at.row);
     if at.row + 1u != segment.first_row + segment.rows { return; }
-    for (var nth = layer * WIDTH + at.column; nth < DEPTH * FOLD_WIDTH; nth += {{ history.layers }}u * WIDTH) {
-        {{ history.fold }}[segment.new_slot * DEPTH * FOLD_WIDTH + nth] = earlier(at.row, DEPTH - 1u - nth / FOLD_WIDTH, nth % FOLD_WIDTH);
+    for (var nth = layer * WIDTH + at.column; nth < DEPTH * STATE_WIDTH; nth += {{ history.layers }}u * WIDTH) {
+        {{ history.state }}[segment.new_slot * DEPTH * STATE_WIDTH + nth] = earlier(at.row, DEPTH - 1u - nth / STATE_WIDTH, nth % STATE_WIDTH);
     }
 }
 

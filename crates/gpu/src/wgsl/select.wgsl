@@ -1,4 +1,4 @@
-// Scores a latent log's entries for a row, and chooses the best. A narrow step does the two in turn,
+// Scores a latent cache's entries for a row, and chooses the best. A narrow step does the two in turn,
 // so that many workgroups score a row. In a wide step a workgroup does both, for several rows.
 #include "scan.wgsl"
 
@@ -7,8 +7,8 @@ const FOURS = {{ dim // 4 }}u;
 const MOST = {{ most }}u;
 const TILE = 64u;
 
-{{ log_fours() }}
-{{ four_loader("log", log, "FOURS") }}
+{{ cache_fours() }}
+{{ four_loader("cache", cache, "FOURS") }}
 
 #if scores
 // For each of eight fours, each head or entry of the tile.
@@ -29,7 +29,7 @@ fn score_tile(row: u32, first_merit: u32, first_entry: u32, entries: u32, thread
                 let at = 4u * (min(first_head + line, HEADS - 1u) * FOURS + four);
                 let query = vec4({{ q }}(at_of(row, at)), {{ q }}(at_of(row, at + 1u)), {{ q }}(at_of(row, at + 2u)), {{ q }}(at_of(row, at + 3u)));
                 query_tiles[nth * TILE + line] = select(vec4(0.0), query, first_four + nth < FOURS);
-                entry_tiles[nth * TILE + line] = widen(log_four(slot * FOURS + four));
+                entry_tiles[nth * TILE + line] = widen(cache_four(slot * FOURS + four));
             }
             workgroupBarrier();
             #call repeat("four", 8)

@@ -1,6 +1,6 @@
 // Which entries a row sees, and how attention splits them. It depends on the row's own index alone.
 //
-// A row sees a range of positions. In a plain log they are the entries' indices. In latent attention
+// A row sees a range of positions. In a plain KV cache they are the entries' indices. In latent attention
 // they count from 0: through the window, and then through the compressed entries that the row takes.
 
 // Below any score, in base 2.

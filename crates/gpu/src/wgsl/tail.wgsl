@@ -1,4 +1,4 @@
-// Where a kernel's values go: to memory, to logs, and into the operands of the next products.
+// Where a kernel's values go: to memory, to KV caches, and into the operands of the next products.
 
 // For each operand: each cell's value times its gain, and the value's square.
 var<workgroup> prepared: array<vec2<f32>, {{ ([1] + tails | map(attribute="operands") | map("length") | list) | max }}u * THREADS>;
@@ -52,32 +52,32 @@ fn value_{{ id }}(at: At) -> f32 {
 }
 
 fn append_{{ id }}(at: At, value: f32) {
-    #for log in tail.appends
-    if (index_of(at.row) + 1u) % {{ log.stride }}u == 0u {
-        let slot = slot_of(at.row, {{ log.list }}u);
-        let page = slot / PAGE_ROWS * {{ log.heads }}u + at.column / {{ log.dim }}u;
-        let entry = page * {{ log.page_entries }}u + slot % PAGE_ROWS / {{ log.stride }}u;
-        let place = entry * {{ log.dim }}u + at.column % {{ log.dim }}u;
-        #if log.kv == "q8"
+    #for cache in tail.appends
+    if (index_of(at.row) + 1u) % {{ cache.stride }}u == 0u {
+        let slot = slot_of(at.row, {{ cache.list }}u);
+        let page = slot / PAGE_ROWS * {{ cache.heads }}u + at.column / {{ cache.dim }}u;
+        let entry = page * {{ cache.page_entries }}u + slot % PAGE_ROWS / {{ cache.stride }}u;
+        let place = entry * {{ cache.dim }}u + at.column % {{ cache.dim }}u;
+        #if cache.kv == "q8"
         if at.column % 4u == 0u {
-            let first = at.column - at.column % {{ log.dim }}u;
+            let first = at.column - at.column % {{ cache.dim }}u;
             var peak = 1e-30;
-            for (var i = 0u; i < rolled({{ log.dim }}u); i++) { peak = max(peak, abs(value_{{ id }}(moved(at, first + i)))); }
+            for (var i = 0u; i < rolled({{ cache.dim }}u); i++) { peak = max(peak, abs(value_{{ id }}(moved(at, first + i)))); }
             peak = min(peak, LARGEST_F16);
             var four = vec4(value);
             #for i in range(1, 4)
             four[{{ i }}] = value_{{ id }}(moved(at, at.column + {{ i }}u));
             #endfor
-            {{ log.name }}[place / 4u + entry] = pack4xI8(vec4<i32>(round(clamp(four, vec4(-peak), vec4(peak)) * (127.0 / peak))));
-            if at.column == first { {{ log.name }}[(place + {{ log.dim }}u) / 4u + entry] = bitcast<u32>(peak); }
+            {{ cache.name }}[place / 4u + entry] = pack4xI8(vec4<i32>(round(clamp(four, vec4(-peak), vec4(peak)) * (127.0 / peak))));
+            if at.column == first { {{ cache.name }}[(place + {{ cache.dim }}u) / 4u + entry] = bitcast<u32>(peak); }
         }
-        #elif log.kv == "f16"
+        #elif cache.kv == "f16"
         if at.column % 2u == 0u {
             let pair = vec2(value, value_{{ id }}(moved(at, at.column + 1u)));
-            {{ log.name }}[place / 2u] = pack2x16float(clamp(pair, vec2(-LARGEST_F16), vec2(LARGEST_F16)));
+            {{ cache.name }}[place / 2u] = pack2x16float(clamp(pair, vec2(-LARGEST_F16), vec2(LARGEST_F16)));
         }
         #else
-        {{ log.name }}[place] = bitcast<u32>(value);
+        {{ cache.name }}[place] = bitcast<u32>(value);
         #endif
     }
     #endfor

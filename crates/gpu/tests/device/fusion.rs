@@ -16,7 +16,7 @@ fn heads_with_their_own_norms_and_ropes_match_the_interpreter() {
         let [q, k, v] = [[4, 32], [2, 32], [2, 48]]
             .map(|[heads, dim]| x.matmul(&r.matrix(BlockType::F32, [heads * dim, 64])).heads(heads));
         let q = q.rms_norm(&r.vector(32), 1e-6).rope(&ropes[0]);
-        q.attend(g.log(k.rope(&ropes[1]), v), Mask::Causal)
+        q.attend(g.kv_cache(k.rope(&ropes[1]), v), Mask::Causal)
     });
     let rope = Rope::new(Pairs::Adjacent, 16, 1e4);
     let short = Graph::build(|g| g.input(32).matmul(&r.matrix(BlockType::F16, [16, 32])).rope(&rope));

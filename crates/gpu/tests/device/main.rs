@@ -13,7 +13,7 @@ use std::thread;
 use hf2q_gpu::{Gpu, Options};
 use hf2q_graph::check::{self, Case, Random, Trial};
 use hf2q_graph::{
-    Activation, Device, Error, Graph, KvType, LogShape, Mask, Routing, StateLayout, Tap, Weight,
+    Activation, Device, Error, Graph, KvCacheShape, KvType, Mask, Routing, StateLayout, Tap, Weight,
 };
 use hf2q_quant::BlockType;
 
@@ -75,7 +75,7 @@ fn the_lesser_kernels_match_the_interpreter() {
     let r = &mut Random::new(5);
     let graph = Graph::build(|g| {
         let x = g.input(256).rms_norm(&r.vector(256), 1e-5).matmul(&r.matrix(BlockType::Q6K, [32, 256]));
-        x.attend(g.log(x, x), Mask::Window(20))
+        x.attend(g.kv_cache(x, x), Mask::Window(20))
     });
     for options in [as_on_metal(), plain()] {
         assert_passes(
@@ -161,7 +161,7 @@ fn kernels_in_slices_match_the_interpreter_on_heads_that_are_no_whole_matrices()
         let x = g.input(144);
         x.matmul(&r.matrix(BlockType::F16, [144, 144]))
             .heads(2)
-            .attend(g.log(x.heads(2), x.heads(2)), Mask::Whole)
+            .attend(g.kv_cache(x.heads(2), x.heads(2)), Mask::Whole)
     });
     let steps = vec![vec![20], vec![0, 70]];
     assert_passes(
@@ -212,7 +212,7 @@ fn activations_beyond_f16_do_not_overflow() {
 fn attention_over_more_pages_than_spans_matches_the_interpreter() {
     let graph = Graph::build(|g| {
         let x = g.input(16);
-        x.attend(g.log(x, x), Mask::Causal).output_rows()
+        x.attend(g.kv_cache(x, x), Mask::Causal).output_rows()
     });
     let pages: Vec<u32> = (0..35).rev().collect();
     let layout = StateLayout { pages: pages.len(), ..Trial::layout(&graph, KvType::F16) };
@@ -238,8 +238,8 @@ fn scores_that_keep_rising_or_falling_past_f16_match_the_interpreter() {
     // Five query heads decode on matrices, in more spans than 32 and than 128 blocks.
     let graph = Graph::build(|g| {
         let x = g.input(112);
-        let log = g.log(x.slice(80..96), x.slice(96..112));
-        x.slice(0..80).heads(5).attend_scaled(log, Mask::Causal, 1.0).output_rows()
+        let cache = g.kv_cache(x.slice(80..96), x.slice(96..112));
+        x.slice(0..80).heads(5).attend_scaled(cache, Mask::Causal, 1.0).output_rows()
     });
     let pages: Vec<u32> = (0..70).collect();
     let layout = StateLayout { pages: pages.len(), ..Trial::layout(&graph, KvType::F16) };
@@ -273,17 +273,17 @@ fn scores_that_keep_rising_or_falling_past_f16_match_the_interpreter() {
 fn what_does_not_fit_is_an_error() {
     let gpu = open(Options { binding_bytes: 1 << 20, ..best() });
     assert!(gpu.memory() >= 1 << 28);
-    let logs = vec![LogShape::new(2, 64, 128)];
-    let most = gpu.max_pages(&logs, KvType::F16);
+    let kv_caches = vec![KvCacheShape::new(2, 64, 128)];
+    let most = gpu.max_pages(&kv_caches, KvType::F16);
     let empty = StateLayout::empty(&Graph::build(|g| g.input(1)), KvType::F16);
-    let state = |pages| gpu.state(&StateLayout { logs: logs.clone(), pages, ..empty.clone() });
+    let state = |pages| gpu.state(&StateLayout { kv_caches: kv_caches.clone(), pages, ..empty.clone() });
     assert!(state(most).is_ok());
     assert!(matches!(state(most + 1), Err(Error::OutOfMemory { .. })));
     assert!(matches!(state(usize::MAX), Err(Error::OutOfMemory { .. })));
 
     let odd_heads = Graph::build(|g| {
         let x = g.input(6);
-        x.attend(g.log(x, x), Mask::Causal)
+        x.attend(g.kv_cache(x, x), Mask::Causal)
     });
     assert!(matches!(Trial::new(&gpu, &odd_heads, KvType::F32), Err(Error::Unsupported(_))));
     let foreign = open(best()).state(&Trial::layout(&odd_heads, KvType::F32)).unwrap();

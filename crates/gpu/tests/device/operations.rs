@@ -32,19 +32,19 @@ fn operations_on_state_match_the_interpreter() {
     let r = &mut Random::new(5);
     let large = Graph::build(|g| {
         let x = g.input(512);
-        x.slice(0..256).attend(g.log(x.slice(256..512), x.slice(128..384)), Mask::Window(30))
+        x.slice(0..256).attend(g.kv_cache(x.slice(256..512), x.slice(128..384)), Mask::Window(30))
     });
     let encoder = Graph::build(|g| {
         let x = g.input(32);
-        x.slice(0..16).attend(g.log(x.slice(16..32), x.slice(8..24)), Mask::Whole)
+        x.slice(0..16).attend(g.kv_cache(x.slice(16..32), x.slice(8..24)), Mask::Whole)
     });
     let latent = Graph::build(|g| {
         let x = g.input(48);
-        let (recent, blocks) = (g.latent_log(x.slice(0..16), 1), g.latent_log(x.slice(16..32), 2));
+        let (recent, blocks) = (g.latent_cache(x.slice(0..16), 1), g.latent_cache(x.slice(16..32), 2));
         let chosen = x.heads(3).select(x.slice(0..3), blocks, 12);
         x.heads(3).attend_latent(recent, 60, Compressed::Chosen(blocks, chosen), &r.vector(3))
     });
-    let folds = Graph::build(|g| {
+    let recurrent_states = Graph::build(|g| {
         let x = g.input(120);
         let decay_rate = Weight::encode("rates", BlockType::F32, [1, 2], &[-0.01, -2.0]);
         let rule = DeltaRule {
@@ -62,7 +62,7 @@ fn operations_on_state_match_the_interpreter() {
         ("large heads in a window", 2e-6, large),
         ("an encoder's attention", 2e-6, encoder),
         ("latent attention to chosen blocks", 2e-6, latent),
-        ("ragged heads of the delta rule, and long blocks", 1e-10, folds),
+        ("ragged heads of the delta rule, and long blocks", 1e-10, recurrent_states),
     ];
     let steps = vec![vec![70, 3], vec![1], vec![9, 7]];
     assert_passes(

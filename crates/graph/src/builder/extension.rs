@@ -1,5 +1,5 @@
-//! Adds work to a finished graph, such as filling a drafter's logs from the model's own values.
-//! Invariant: the graph's output, logs and folds keep their values and their numbers.
+//! Adds work to a finished graph, such as filling a drafter's KV caches from the model's own values.
+//! Invariant: the graph's output, KV caches and recurrent states keep their values and their numbers.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -30,9 +30,9 @@ impl Graph {
         let shared: Vec<bool> = self.nodes.iter().zip(needed).map(is_shared).collect();
         let builder = Builder {
             nodes: self.nodes.clone().into(),
-            logs: self.logs.clone().into(),
-            inherited_logs: self.logs.len().into(),
-            folds: self.folds.clone().into(),
+            kv_caches: self.kv_caches.clone().into(),
+            inherited_caches: self.kv_caches.len().into(),
+            recurrent_states: self.recurrent_states.clone().into(),
             taps: self.taps.clone().into(),
         };
         extend(Extension { builder: &builder, base: self, shared: &shared, copies: &RefCell::default() });

@@ -10,20 +10,20 @@ mod streams;
 
 use std::cell::{Cell, RefCell};
 
-pub use attention::{Compressed, Log};
+pub use attention::{Compressed, KvCache};
 pub use experts::Route;
 pub use extension::Extension;
 pub use streams::Shares;
 
-use crate::{Graph, Key, LogShape, Node, Op, Rows, Tap, ValueId, Weight};
+use crate::{Graph, Key, KvCacheShape, Node, Op, Rows, Tap, ValueId, Weight};
 
 #[derive(Default)]
 pub struct Builder {
     nodes: RefCell<Vec<Node>>,
-    logs: RefCell<Vec<LogShape>>,
-    /// How many of the first logs are another graph's, which has settled their windows.
-    inherited_logs: Cell<usize>,
-    folds: RefCell<Vec<usize>>,
+    kv_caches: RefCell<Vec<KvCacheShape>>,
+    /// How many of the first KV caches are another graph's, which has settled their windows.
+    inherited_caches: Cell<usize>,
+    recurrent_states: RefCell<Vec<usize>>,
     taps: RefCell<Vec<(Tap, ValueId)>>,
 }
 
@@ -71,9 +71,15 @@ impl Builder {
     }
 
     fn finish(self, output: ValueId) -> Graph {
-        let (nodes, mut logs) = (self.nodes.into_inner(), self.logs.into_inner());
-        attention::find_windows(&nodes, &mut logs, self.inherited_logs.get());
-        Graph { nodes, logs, folds: self.folds.into_inner(), taps: self.taps.into_inner(), output }
+        let (nodes, mut kv_caches) = (self.nodes.into_inner(), self.kv_caches.into_inner());
+        attention::find_windows(&nodes, &mut kv_caches, self.inherited_caches.get());
+        Graph {
+            nodes,
+            kv_caches,
+            recurrent_states: self.recurrent_states.into_inner(),
+            taps: self.taps.into_inner(),
+            output,
+        }
     }
 
     fn push(&self, op: Op, width: usize, rows: Rows) -> Value<'_> {

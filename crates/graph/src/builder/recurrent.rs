@@ -1,15 +1,15 @@
-//! Operations that carry a fold from step to step.
+//! Operations that carry a recurrent state from step to step.
 
 use hf2q_quant::BlockType;
 
 use super::{Builder, Value, assert_vector};
-use crate::{Compression, DeltaRule, FoldId, Op, Rows, Weight};
+use crate::{Compression, DeltaRule, Op, RecurrentId, Rows, Weight};
 
 impl Builder {
-    fn fold(&self, values: usize) -> FoldId {
-        let mut folds = self.folds.borrow_mut();
-        folds.push(values);
-        FoldId(folds.len() - 1)
+    fn recurrent_state(&self, values: usize) -> RecurrentId {
+        let mut recurrent_states = self.recurrent_states.borrow_mut();
+        recurrent_states.push(values);
+        RecurrentId(recurrent_states.len() - 1)
     }
 }
 
@@ -28,8 +28,8 @@ impl Value<'_> {
     fn convolve(self, taps: &Weight, silu: bool) -> Self {
         self.assert_shape(taps.rows(), Rows::All);
         assert!(taps.columns() > 1, "{taps:?}");
-        let fold = self.builder.fold((taps.columns() - 1) * self.width);
-        self.same_shape(Op::Conv { x: self.id, taps: taps.clone(), silu, fold })
+        let state = self.builder.recurrent_state((taps.columns() - 1) * self.width);
+        self.same_shape(Op::Conv { x: self.id, taps: taps.clone(), silu, state })
     }
 
     /// `alpha` and `beta` come straight from their projections. The result has the value heads.
@@ -39,8 +39,8 @@ impl Value<'_> {
         self.assert_shape(2 * key_heads * key_dim + value_heads * value_dim, Rows::All);
         [alpha, beta].iter().for_each(|gate| gate.assert_shape(value_heads, Rows::All));
         [&rule.decay_rate, &rule.decay_bias].iter().for_each(|weight| assert_vector(weight, value_heads));
-        let fold = self.builder.fold(value_heads * key_dim * value_dim);
-        let op = Op::Delta { qkv: self.id, alpha: alpha.id, beta: beta.id, rule, fold };
+        let state = self.builder.recurrent_state(value_heads * key_dim * value_dim);
+        let op = Op::Delta { qkv: self.id, alpha: alpha.id, beta: beta.id, rule, state };
         self.then(op, value_heads * value_dim).heads(value_heads)
     }
 
@@ -49,8 +49,8 @@ impl Value<'_> {
         assert!(stride > 1, "a block has several rows");
         [self, scores].iter().for_each(|input| input.assert_shape(self.width, Rows::All));
         let blocks = 1 + usize::from(overlap);
-        let fold = self.builder.fold((blocks * stride - 1) * 2 * self.width);
-        let compression = Compression { stride, overlap, fold };
+        let state = self.builder.recurrent_state((blocks * stride - 1) * 2 * self.width);
+        let compression = Compression { stride, overlap, state };
         self.then(
             Op::Compress { values: self.id, scores: scores.id, compression },
             self.heads(blocks).head_dim(),

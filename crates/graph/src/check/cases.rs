@@ -142,11 +142,11 @@ fn attention_cases(kv_type: KvType) -> Vec<Case> {
         ("an encoder's", [3, 3, 32], Mask::Whole),
     ];
     let tolerance = if kv_type == KvType::F32 { F32_SUMS } else { HALF_OPERANDS };
-    let attention = |(why, [heads, log_heads, dim], mask): (&str, [usize; 3], Mask)| {
+    let attention = |(why, [heads, kv_heads, dim], mask): (&str, [usize; 3], Mask)| {
         let case = case(format!("attention, {why}, {kv_type}"), tolerance, |g, r| {
             let x = g.input(32);
             let mut project = |heads| x.matmul(&r.matrix(BlockType::F32, [heads * dim, 32])).heads(heads);
-            project(heads).attend(g.log(project(log_heads), project(log_heads)), mask)
+            project(heads).attend(g.kv_cache(project(kv_heads), project(kv_heads)), mask)
         });
         over_pages(case, kv_type)
     };
@@ -168,7 +168,7 @@ pub(super) fn steps_over_pages() -> Vec<Vec<usize>> {
 
 /// A decoder of three layers with every operation and a tied head, tapped after each layer.
 pub fn decoder(ty: BlockType) -> Graph {
-    let (width, ffn, head_dim, heads, log_heads) = (256, 512, 64, 4, 2);
+    let (width, ffn, head_dim, heads, kv_heads) = (256, 512, 64, 4, 2);
     let r = &mut Random::new(11);
     let rope = Rope::new(Pairs::Adjacent, head_dim, 1e4);
     let table = r.matrix(ty, [100, width]);
@@ -176,13 +176,13 @@ pub fn decoder(ty: BlockType) -> Graph {
         let mut x = g.embed(&table);
         g.tap(Tap::Embedding, x);
         for (layer, mask) in [Mask::Causal, Mask::Window(24), Mask::Causal].into_iter().enumerate() {
-            let bias = (layer == 1).then(|| r.vector(log_heads * head_dim));
+            let bias = (layer == 1).then(|| r.vector(kv_heads * head_dim));
             let h = x.rms_norm(&r.vector(width), 1e-5);
             let q = h.matmul(&r.matrix(ty, [heads * head_dim, width])).heads(heads).rope(&rope);
-            let k = h.matmul(&r.matrix(ty, [log_heads * head_dim, width])).bias(bias.as_ref());
-            let v = h.matmul(&r.matrix(ty, [log_heads * head_dim, width])).heads(log_heads);
-            let log = g.log(k.heads(log_heads).rope(&rope), v);
-            x += q.attend(log, mask).matmul(&r.matrix(ty, [width, heads * head_dim]));
+            let k = h.matmul(&r.matrix(ty, [kv_heads * head_dim, width])).bias(bias.as_ref());
+            let v = h.matmul(&r.matrix(ty, [kv_heads * head_dim, width])).heads(kv_heads);
+            let cache = g.kv_cache(k.heads(kv_heads).rope(&rope), v);
+            x += q.attend(cache, mask).matmul(&r.matrix(ty, [width, heads * head_dim]));
 
             let h = x.rms_norm(&r.vector(width), 1e-5);
             let gate = h.matmul(&r.matrix(ty, [ffn, width]));

@@ -4,8 +4,8 @@ use hf2q_quant::BlockType;
 
 use super::{Random, Trial, decoder, hybrid, nmse, sparse};
 use crate::{
-    Batch, Device, Draw, Draws, Error, FoldSlots, Graph, Interpreter, KvType, Mask, Outcome, Part, Seat, Tap,
-    first_maximum,
+    Batch, BlockTable, Device, Draw, Draws, Error, Graph, Interpreter, KvType, Mask, Outcome, RecurrentSlots,
+    Tap, UnitKind, first_maximum,
 };
 
 type Clause = fn(&dyn Device) -> Result<[Vec<f32>; 2], Error>;
@@ -17,7 +17,7 @@ pub fn contract(device: &dyn Device) -> Result<(), String> {
         ("some output rows are those of all", some_outputs),
         ("ranges of layers chain to the whole", layer_ranges),
         ("a graph reads another's state", shared_state),
-        ("a step with folds can be run again", repeated_step),
+        ("a step with recurrent states can be run again", repeated_step),
         ("state that is saved, copied and loaded goes on as before", moved_state),
         ("greedy choice takes the first maximum", greedy_choice),
     ];
@@ -75,11 +75,14 @@ fn layer_ranges(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
     let mut batch = first.clone();
     let mut rows = Vec::new();
     for layer in 0..3 {
-        let part = graph.layers(layer..layer + 1).ok_or(Error::NoSuchTap(Tap::Block(layer)))?;
-        rows = trial(device, &part)?.plan().run(&batch)?.to_vec();
+        let kind = graph.layers(layer..layer + 1).ok_or(Error::NoSuchTap(Tap::Block(layer)))?;
+        rows = trial(device, &kind)?.plan().run(&batch)?.to_vec();
         batch = Batch::default();
         let pages = first.pages_of(&first.segments()[0]);
-        batch.begin_seated(0, Seat { pages, window_pages: &[0], folds: FoldSlots::default() });
+        batch.begin_with_block_table(
+            0,
+            BlockTable { pages, window_pages: &[0], slots: RecurrentSlots::default() },
+        );
         for (row, &position) in rows.chunks(rows.len() / 6).zip(first.positions()) {
             batch.push_ready(row, position, true);
         }
@@ -91,10 +94,10 @@ fn shared_state(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
     let projection = Random::new(3).matrix(BlockType::F32, [64, 64]);
     let writer = Graph::build(|g| {
         let x = g.input(64);
-        x.attend(g.log(x.matmul(&projection), x), Mask::Causal).matmul(&projection)
+        x.attend(g.kv_cache(x.matmul(&projection), x), Mask::Causal).matmul(&projection)
     });
     let reader =
-        Graph::build(|g| g.input(64).attend(g.logs_of(&writer)[0], Mask::Causal).matmul(&projection));
+        Graph::build(|g| g.input(64).attend(g.kv_caches_of(&writer)[0], Mask::Causal).matmul(&projection));
     let state = device.state(&Trial::layout(&writer, KvType::F32))?;
     let run = |graph| {
         let plan = device.plan(graph, &state, Trial::LIMITS)?;
@@ -126,13 +129,13 @@ fn moved_state(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
         let [first, second] = [device.state(&layout)?, device.state(&layout)?];
         let mut trial = Trial::with_plan(&graph, device.plan(&graph, &first, Trial::LIMITS)?);
         trial.run(&[vec![9, 3]])?;
-        for part in Part::ALL {
+        for kind in UnitKind::ALL {
             // Each unit arrives by way of the last, whose own turn comes last.
-            let last = layout.units(part).saturating_sub(1) as u32;
-            for unit in 0..layout.units(part) as u32 {
-                second.load(part, last, &first.save(part, unit)?)?;
+            let last = layout.units(kind).saturating_sub(1) as u32;
+            for unit in 0..layout.units(kind) as u32 {
+                second.load(kind, last, &first.save(kind, unit)?)?;
                 if unit != last {
-                    second.copy(part, last, unit)?;
+                    second.copy(kind, last, unit)?;
                 }
             }
         }

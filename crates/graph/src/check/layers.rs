@@ -13,7 +13,7 @@ use crate::{
 pub fn layer_cases() -> Vec<Case> {
     let mut cases = row_cases();
     cases.extend(routing_cases());
-    cases.extend(fold_cases());
+    cases.extend(recurrent_cases());
     cases.extend(KvType::ALL.into_iter().flat_map(latent_cases));
     for (name, graph) in [("hybrid decoder", hybrid()), ("sparse decoder", sparse())] {
         cases.push(case_of(name.into(), 1e-9, graph.with_taps(&[])));
@@ -149,7 +149,7 @@ fn mixture<'g>(
         .combine(route)
 }
 
-fn fold_cases() -> Vec<Case> {
+fn recurrent_cases() -> Vec<Case> {
     let mut cases = vec![
         case("convolution".into(), F32_SUMS, |g, r| g.input(70).conv_silu(&r.matrix(F32, [70, 4]))),
         case("convolution of two taps".into(), F32_SUMS, |g, r| {
@@ -213,13 +213,14 @@ fn latent<'g>(
         let width = if most.is_some() { 2 * dim } else { dim };
         let pooled = project(x, r, width).compress(project(x, r, width), stride, most.is_some());
         let lagging = Rope { lag: stride as u32 - 1, ..rope.clone() };
-        let log = g.latent_log(pooled.rms_norm(&r.vector(dim), 1e-6).rope(&lagging), stride);
+        let cache = g.latent_cache(pooled.rms_norm(&r.vector(dim), 1e-6).rope(&lagging), stride);
         // Slices are exact, so the keys round to the same halves on every device. Two heads give ties at zero.
-        let select =
-            |most| x.slice(0..64).heads(2).select(x.slice(0..2), g.latent_log(x.slice(64..96), stride), most);
-        compressed = most.map_or(Compressed::All(log), |most| Compressed::Chosen(log, select(most)));
+        let select = |most| {
+            x.slice(0..64).heads(2).select(x.slice(0..2), g.latent_cache(x.slice(64..96), stride), most)
+        };
+        compressed = most.map_or(Compressed::All(cache), |most| Compressed::Chosen(cache, select(most)));
     }
-    let recent = g.latent_log(project(x, r, dim).rope(&rope), 1);
+    let recent = g.latent_cache(project(x, r, dim).rope(&rope), 1);
     let q = project(x, r, heads * dim).heads(heads).rope(&rope);
     q.attend_latent(recent, window, compressed, &r.vector(heads)).rope(&rope.reversed())
 }
@@ -260,7 +261,8 @@ pub fn hybrid() -> Graph {
                     .gate(Activation::Silu, delta(h, r, [1, 2, 32, 32]).rms_norm(&r.vector(32), 1e-6))
             } else {
                 let (both, keys) = (project(h, r, 128).heads(2), project(h, r, 32));
-                let seen = both.slice(0..32).attend_scaled(g.log(keys, keys.rms(1e-6)), Mask::Causal, 0.3);
+                let seen =
+                    both.slice(0..32).attend_scaled(g.kv_cache(keys, keys.rms(1e-6)), Mask::Causal, 0.3);
                 both.slice(32..64).gate(Activation::Sigmoid, seen)
             };
             x += project(mixed, r, 64);

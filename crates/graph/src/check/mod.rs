@@ -14,8 +14,8 @@ use std::iter::zip;
 use std::ops::Range;
 
 use crate::{
-    Batch, Device, Error, FoldSlots, Graph, Interpreter, KvType, Op, PAGE_ROWS, Plan, PlanLimits, Seat,
-    StateLayout,
+    Batch, BlockTable, Device, Error, Graph, Interpreter, KvType, Op, PAGE_ROWS, Plan, PlanLimits,
+    RecurrentSlots, StateLayout,
 };
 
 /// The squared error, as a share of the squared reference. NaN if either side holds one.
@@ -64,8 +64,8 @@ impl Trial {
     pub fn layout(graph: &Graph, kv_type: KvType) -> StateLayout {
         let empty = StateLayout::empty(graph, kv_type);
         let window_pages = Self::SEQUENCES * empty.window().map_or(0, Self::window_pages_each);
-        let (pages, fold_slots) = (Self::SEQUENCES * Self::PAGES_EACH, 2 * Self::SEQUENCES);
-        StateLayout { pages, window_pages, fold_slots, ..empty }
+        let (pages, recurrent_slots) = (Self::SEQUENCES * Self::PAGES_EACH, 2 * Self::SEQUENCES);
+        StateLayout { pages, window_pages, recurrent_slots, ..empty }
     }
 
     /// As few as a window and a step can need, so that a long sequence uses them again.
@@ -141,8 +141,9 @@ impl Trial {
         let window_pages: Vec<u32> =
             (0..pages.len()).filter_map(|nth| Some(window_page(nth, self.window?))).collect();
         let [from, to] = [0, 1].map(|next| 2 * sequence as u32 + (self.steps_taken[sequence] + next) % 2);
-        let seat = Seat { pages: &pages, window_pages: &window_pages, folds: FoldSlots { from, to } };
-        batch.begin_seated(indices.start, seat);
+        let block_table =
+            BlockTable { pages: &pages, window_pages: &window_pages, slots: RecurrentSlots { from, to } };
+        batch.begin_with_block_table(indices.start, block_table);
         for index in indices {
             let mut random = Random::new((sequence << 32 | index) as u64);
             let position = (index + index / 5 + 30_000 * sequence) as u32;

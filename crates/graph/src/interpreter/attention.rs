@@ -1,11 +1,11 @@
-//! Logs, and the operations that read them.
+//! KV caches, and the operations that read them.
 
 use std::iter::zip;
 
 use half::f16;
 
 use super::{Kept, Step, dot, highest, softmax, weighted_sum};
-use crate::{Attention, Error, KvType, LatentAttention, LogId, Mask, ValueId};
+use crate::{Attention, Error, KvCacheId, KvType, LatentAttention, Mask, ValueId};
 
 /// The keys, and then the values.
 pub type Entry = [Vec<f32>; 2];
@@ -23,8 +23,8 @@ fn rounded(head: &[f32], kv_type: KvType) -> Vec<f32> {
 }
 
 impl Step<'_> {
-    pub(super) fn append(&self, log: LogId, inputs: [ValueId; 2], kept: &mut Kept) {
-        let shape = self.graph.logs()[log.0];
+    pub(super) fn append(&self, cache: KvCacheId, inputs: [ValueId; 2], kept: &mut Kept) {
+        let shape = self.graph.kv_caches()[cache.0];
         for (row, index) in self.indices() {
             let Some(entry) = shape.entry_of(index) else { continue };
             let sides = inputs.map(|id| self.row(id, row));
@@ -32,22 +32,22 @@ impl Step<'_> {
                 side.chunks(side.len() / shape.heads).flat_map(|head| rounded(head, self.kv_type)).collect()
             });
             let slot = shape.slot(self.batch.pages_in(self.batch.segment_of(row), shape), entry);
-            kept.entries.insert((log, slot), sides);
+            kept.entries.insert((cache, slot), sides);
         }
     }
 
     pub(super) fn attend(
         &self,
         q: ValueId,
-        log: ValueId,
+        cache: ValueId,
         attention: &Attention,
         kept: &Kept,
     ) -> Result<Vec<f32>, Error> {
-        let (_, shape) = self.graph.log_of(log);
+        let (_, shape) = self.graph.kv_cache_of(cache);
         let mut result = Vec::new();
         for (row, _) in self.indices() {
             let seen = self.batch.segment_of(row).seen(row, attention.mask);
-            let seen = self.entries(log, row, seen, kept)?;
+            let seen = self.entries(cache, row, seen, kept)?;
             for (head, query) in self.row(q, row).chunks(shape.key_dim).enumerate() {
                 let head = head / (attention.heads / shape.heads);
                 let scores = seen.iter().map(|entry| dot(query, &entry[0][head * shape.key_dim..]));
@@ -68,15 +68,15 @@ impl Step<'_> {
         attention: &LatentAttention,
         kept: &Kept,
     ) -> Result<Vec<f32>, Error> {
-        let (dim, sinks) = (self.graph.log_of(recent).1.key_dim, attention.sinks.decode());
+        let (dim, sinks) = (self.graph.kv_cache_of(recent).1.key_dim, attention.sinks.decode());
         let mut result = Vec::new();
         for (row, index) in self.indices() {
             let mut seen = self.entries(recent, row, Mask::Window(attention.window).seen(index, 0), kept)?;
-            if let Some(log) = compressed {
+            if let Some(cache) = compressed {
                 let is_chosen =
                     |&entry: &usize| chosen.is_none_or(|ids| self.row(ids, row).contains(&(entry as f32)));
-                let ended = 0..self.graph.log_of(log).1.entries_at(index);
-                seen.extend(self.entries(log, row, ended.filter(is_chosen), kept)?);
+                let ended = 0..self.graph.kv_cache_of(cache).1.entries_at(index);
+                seen.extend(self.entries(cache, row, ended.filter(is_chosen), kept)?);
             }
             for (query, &sink) in zip(self.row(q, row).chunks(dim), &sinks) {
                 let scores = seen.iter().map(|entry| dot(query, &entry[0]) * f64::from(attention.scale));
@@ -91,11 +91,11 @@ impl Step<'_> {
         &self,
         q: ValueId,
         shares: ValueId,
-        log: ValueId,
+        cache: ValueId,
         most: usize,
         kept: &Kept,
     ) -> Result<Vec<f32>, Error> {
-        let (_, shape) = self.graph.log_of(log);
+        let (_, shape) = self.graph.kv_cache_of(cache);
         let mut result = Vec::new();
         for (row, index) in self.indices() {
             let score = |entry: &&Entry| {
@@ -103,7 +103,7 @@ impl Step<'_> {
                 heads.map(|(query, &share)| f64::from(share) * dot(query, &entry[0]).max(0.0)).sum()
             };
             let scores: Vec<f64> =
-                self.entries(log, row, 0..shape.entries_at(index), kept)?.iter().map(score).collect();
+                self.entries(cache, row, 0..shape.entries_at(index), kept)?.iter().map(score).collect();
             let mut best = highest(&scores, most);
             best.sort_unstable();
             result.extend(best.into_iter().map(|entry| entry as f32));
@@ -120,15 +120,15 @@ impl Step<'_> {
     /// Some entries of the sequence that `row` is in.
     fn entries<'k>(
         &self,
-        log: ValueId,
+        cache: ValueId,
         row: usize,
         numbers: impl Iterator<Item = usize>,
         kept: &'k Kept,
     ) -> Result<Vec<&'k Entry>, Error> {
-        let (log, shape) = self.graph.log_of(log);
+        let (cache, shape) = self.graph.kv_cache_of(cache);
         let pages = self.batch.pages_in(self.batch.segment_of(row), shape);
         let entries: Option<_> =
-            numbers.map(|entry| kept.entries.get(&(log, shape.slot(pages, entry)))).collect();
+            numbers.map(|entry| kept.entries.get(&(cache, shape.slot(pages, entry)))).collect();
         entries.ok_or(Error::BadBatch("a row attends to an entry that no step wrote"))
     }
 }

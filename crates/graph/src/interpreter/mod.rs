@@ -133,9 +133,9 @@ impl Step<'_> {
             Op::ExpertScale { x, route, scales } => {
                 each_row(&|row| experts::scale(self.row(*x, row), self.row(*route, row), &scales.decode()))
             }
-            Op::Conv { x, taps, silu, fold } => self.conv(*x, taps, *silu, *fold, kept)?,
-            Op::Delta { qkv, alpha, beta, rule, fold } => {
-                self.delta([*qkv, *alpha, *beta], rule, *fold, kept)?
+            Op::Conv { x, taps, silu, state } => self.conv(*x, taps, *silu, *state, kept)?,
+            Op::Delta { qkv, alpha, beta, rule, state } => {
+                self.delta([*qkv, *alpha, *beta], rule, *state, kept)?
             }
             Op::Compress { values, scores, compression } => {
                 self.compress([*values, *scores], *compression, kept)?
@@ -149,15 +149,15 @@ impl Step<'_> {
             Op::Rope { x, head_dim, rope } => {
                 each_row(&|row| rows::rotate(self.row(*x, row), *head_dim, rope, batch.place(row)))
             }
-            Op::Log { log, append } => {
-                append.iter().for_each(|&(keys, values)| self.append(*log, [keys, values], kept));
+            Op::KvCache { cache, append } => {
+                append.iter().for_each(|&(keys, values)| self.append(*cache, [keys, values], kept));
                 Vec::new()
             }
-            Op::Attend { q, log, attention } => self.attend(*q, *log, attention, kept)?,
+            Op::Attend { q, cache, attention } => self.attend(*q, *cache, attention, kept)?,
             Op::AttendLatent { q, recent, compressed, chosen, attention } => {
                 self.attend_latent(*q, *recent, *compressed, *chosen, attention, kept)?
             }
-            Op::Select { q, shares, log } => self.select(*q, *shares, *log, width, kept)?,
+            Op::Select { q, shares, cache } => self.select(*q, *shares, *cache, width, kept)?,
             Op::OutputRows { x } => each_row(&|row| self.row(*x, batch.outputs()[row] as usize).to_vec()),
         })
     }

@@ -1,32 +1,34 @@
-//! The operations that carry a fold, a row at a time.
+//! The operations that carry a recurrent state, a row at a time.
 
 use std::iter::zip;
 
 use super::{Kept, Step, dot, softmax, weighted_sum};
 use crate::function::{sigmoid, softplus};
-use crate::{Activation, Compression, DeltaRule, Error, FoldId, ValueId, Weight};
+use crate::{Activation, Compression, DeltaRule, Error, RecurrentId, ValueId, Weight};
 
 impl Step<'_> {
-    /// Calls `advance` with the fold, the row and its index, for each row in order.
+    /// Calls `advance` with the recurrent state, the row and its index, for each row in order.
     fn scan(
         &self,
-        fold: FoldId,
+        state: RecurrentId,
         kept: &mut Kept,
         mut advance: impl FnMut(&mut Vec<f32>, usize, usize) -> Vec<f32>,
     ) -> Result<Vec<f32>, Error> {
         let mut result = Vec::new();
         for segment in self.batch.segments() {
             let mut values = match segment.first_index {
-                0 => vec![0.0; self.graph.folds()[fold.0]],
+                0 => vec![0.0; self.graph.recurrent_states()[state.0]],
                 _ => {
-                    let found = kept.folds.get(&(fold, segment.folds.from));
-                    found.ok_or(Error::BadBatch("a row continues a fold that no step wrote"))?.clone()
+                    let found = kept.recurrent_states.get(&(state, segment.slots.from));
+                    found
+                        .ok_or(Error::BadBatch("a row continues a recurrent state that no step wrote"))?
+                        .clone()
                 }
             };
             for row in segment.rows.clone() {
                 result.extend(advance(&mut values, row, segment.index_of(row)));
             }
-            kept.folds.insert((fold, segment.folds.to), values);
+            kept.recurrent_states.insert((state, segment.slots.to), values);
         }
         Ok(result)
     }
@@ -36,11 +38,11 @@ impl Step<'_> {
         x: ValueId,
         taps: &Weight,
         silu: bool,
-        fold: FoldId,
+        state: RecurrentId,
         kept: &mut Kept,
     ) -> Result<Vec<f32>, Error> {
         let (width, weights) = (taps.rows(), taps.decode());
-        self.scan(fold, kept, |recent, row, _| {
+        self.scan(state, kept, |recent, row, _| {
             recent.extend_from_slice(self.row(x, row));
             let channel = |(channel, taps): (usize, &[f32])| {
                 let inputs: Vec<f32> = recent[channel..].iter().step_by(width).copied().collect();
@@ -57,7 +59,7 @@ impl Step<'_> {
         &self,
         [qkv, alpha, beta]: [ValueId; 3],
         rule: &DeltaRule,
-        fold: FoldId,
+        state: RecurrentId,
         kept: &mut Kept,
     ) -> Result<Vec<f32>, Error> {
         let DeltaRule { key_heads, key_dim, value_dim, .. } = *rule;
@@ -66,7 +68,7 @@ impl Step<'_> {
             let length = (dot(x, x) + f64::from(DeltaRule::EPS)).sqrt();
             x.iter().map(|&x| f64::from(x) / length).collect::<Vec<f64>>()
         };
-        self.scan(fold, kept, |matrices, row, _| {
+        self.scan(state, kept, |matrices, row, _| {
             let (queries, rest) = self.row(qkv, row).split_at(key_heads * key_dim);
             let (keys, values) = rest.split_at(key_heads * key_dim);
             let mut result = Vec::new();
@@ -103,7 +105,7 @@ impl Step<'_> {
         let (stride, reach, input_width) =
             (compression.stride, compression.reach(), self.graph.node(values).width);
         let width = input_width * stride / reach;
-        self.scan(compression.fold, kept, |recent, row, index| {
+        self.scan(compression.state, kept, |recent, row, index| {
             recent.extend([self.row(values, row), self.row(scores, row)].concat());
             let pool = |channel: usize| {
                 let slots = reach.saturating_sub(index + 1)..reach;

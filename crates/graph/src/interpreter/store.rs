@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
 use super::attention::Entry;
-use crate::{Error, FoldId, LogId, Part, State, StateLayout};
+use crate::{Error, KvCacheId, RecurrentId, State, StateLayout, UnitKind};
 
 pub struct Store {
     pub layout: StateLayout,
@@ -15,20 +15,24 @@ pub struct Store {
 /// Both by slot.
 #[derive(Default)]
 pub struct Kept {
-    pub entries: HashMap<(LogId, usize), Entry>,
-    pub folds: HashMap<(FoldId, u32), Vec<f32>>,
+    pub entries: HashMap<(KvCacheId, usize), Entry>,
+    pub recurrent_states: HashMap<(RecurrentId, u32), Vec<f32>>,
 }
 
 impl Store {
-    fn entry_slots(&self, part: Part, unit: u32) -> impl Iterator<Item = (LogId, usize)> {
-        let logs = self.layout.logs.iter().enumerate().filter(move |(_, log)| log.part() == part);
-        logs.flat_map(move |(id, log)| {
-            (0..log.page_entries()).map(move |nth| (LogId(id), unit as usize * log.page_entries() + nth))
+    fn entry_slots(&self, kind: UnitKind, unit: u32) -> impl Iterator<Item = (KvCacheId, usize)> {
+        let kv_caches =
+            self.layout.kv_caches.iter().enumerate().filter(move |(_, cache)| cache.unit_kind() == kind);
+        kv_caches.flat_map(move |(id, cache)| {
+            (0..cache.page_entries())
+                .map(move |nth| (KvCacheId(id), unit as usize * cache.page_entries() + nth))
         })
     }
 
-    fn fold_slots(&self, part: Part, unit: u32) -> impl Iterator<Item = (FoldId, u32)> {
-        (0..self.layout.folds.len()).filter(move |_| part == Part::Fold).map(move |id| (FoldId(id), unit))
+    fn recurrent_slots(&self, kind: UnitKind, unit: u32) -> impl Iterator<Item = (RecurrentId, u32)> {
+        (0..self.layout.recurrent_states.len())
+            .filter(move |_| kind == UnitKind::Recurrent)
+            .map(move |id| (RecurrentId(id), unit))
     }
 }
 
@@ -42,20 +46,22 @@ impl State for Store {
         "reference 1"
     }
 
-    fn save(&self, part: Part, unit: u32) -> Result<Vec<u8>, Error> {
+    fn save(&self, kind: UnitKind, unit: u32) -> Result<Vec<u8>, Error> {
         let (kept, unwritten) = (self.kept.lock().unwrap_or_else(PoisonError::into_inner), Entry::default());
         let entries =
-            self.entry_slots(part, unit).flat_map(|slot| kept.entries.get(&slot).unwrap_or(&unwritten));
-        let folds = self.fold_slots(part, unit).map(|slot| kept.folds.get(&slot).unwrap_or(&unwritten[0]));
+            self.entry_slots(kind, unit).flat_map(|slot| kept.entries.get(&slot).unwrap_or(&unwritten));
+        let recurrent_states = self
+            .recurrent_slots(kind, unit)
+            .map(|slot| kept.recurrent_states.get(&slot).unwrap_or(&unwritten[0]));
         let mut bytes = Vec::new();
-        for list in entries.chain(folds) {
+        for list in entries.chain(recurrent_states) {
             bytes.extend((4 * list.len() as u32).to_le_bytes());
             bytes.extend(list.iter().flat_map(|x| x.to_le_bytes()));
         }
         Ok(bytes)
     }
 
-    fn load(&self, part: Part, unit: u32, mut bytes: &[u8]) -> Result<(), Error> {
+    fn load(&self, kind: UnitKind, unit: u32, mut bytes: &[u8]) -> Result<(), Error> {
         let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
         let mut next = || -> Option<Vec<f32>> {
             let length = u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?);
@@ -69,7 +75,7 @@ impl State for Store {
                     .collect(),
             )
         };
-        for slot in self.entry_slots(part, unit) {
+        for slot in self.entry_slots(kind, unit) {
             let (keys, values) = next().zip(next()).ok_or(Error::ForeignState)?;
             if keys.is_empty() {
                 kept.entries.remove(&slot)
@@ -77,8 +83,8 @@ impl State for Store {
                 kept.entries.insert(slot, [keys, values])
             };
         }
-        for slot in self.fold_slots(part, unit) {
-            kept.folds.insert(slot, next().ok_or(Error::ForeignState)?);
+        for slot in self.recurrent_slots(kind, unit) {
+            kept.recurrent_states.insert(slot, next().ok_or(Error::ForeignState)?);
         }
         Ok(())
     }

@@ -25,7 +25,7 @@ pub fn forward<'g>(g: &'g Builder, c: &EncoderTrunk, w: &Weights<Weight>) -> Val
             q = q.rope(rope);
             k = k.rope(rope);
         }
-        x = norm(x + b.out.apply(q.attend(g.log(k, v), Mask::Whole)), &b.attn_norm);
+        x = norm(x + b.out.apply(q.attend(g.kv_cache(k, v), Mask::Whole)), &b.attn_norm);
 
         let h = match &b.gate {
             Some(gate) => x.matmul(gate).gate(c.activation, b.up.apply(x)),

@@ -3,7 +3,7 @@
 use std::iter::zip;
 
 use hf2q_graph::{
-    Builder, Compressed, HyperConnection, Key, Log, Rope, Routing, Score, Shares, Tap, Value, Weight,
+    Builder, Compressed, HyperConnection, Key, KvCache, Rope, Routing, Score, Shares, Tap, Value, Weight,
 };
 
 use super::DeepSeek4;
@@ -15,7 +15,7 @@ pub fn forward<'g>(g: &'g Builder, c: &DeepSeek4, w: &Weights<Weight>) -> Value<
     let mut x = g.embed(&w.head.embed).repeat(c.streams.count).tapped(Tap::Embedding);
     for (i, (layer, b)) in zip(&c.layers, &w.blocks).enumerate() {
         let rope = if layer.ratio == 0 { &c.window_rope } else { &w.compressed_rope };
-        x = block(x, c, (i, layer), b, rope, |entries| g.latent_log(entries, 1));
+        x = block(x, c, (i, layer), b, rope, |entries| g.latent_cache(entries, 1));
     }
     w.head.logits(collapse(x.output_rows(), c, &w.head_connection))
 }
@@ -27,7 +27,7 @@ pub fn block<'g>(
     (i, layer): (usize, &LayerConfig),
     b: &Block<Weight>,
     rope: &Rope,
-    store: impl FnOnce(Value) -> Log,
+    store: impl FnOnce(Value) -> KvCache,
 ) -> Value<'g> {
     let shares = connect(x, c, &b.attn_connection);
     let h = x.read_streams(shares).rms_norm(&b.attn_norm, c.trunk.eps);
@@ -57,7 +57,7 @@ fn attention<'g>(
     w: &Attention<Weight>,
     ratio: usize,
     rope: &Rope,
-    store: impl FnOnce(Value) -> Log,
+    store: impl FnOnce(Value) -> KvCache,
 ) -> Value<'g> {
     let eps = c.trunk.eps;
     let turn = at_end(rope, c.heads.dim);
@@ -82,12 +82,12 @@ fn attention<'g>(
 }
 
 /// Pools each block of `ratio` tokens into one entry, which has the position of the block's first token.
-fn compress(h: Value, w: &Compressor<Weight>, ratio: usize, rope: &Rope, eps: f32) -> Log {
+fn compress(h: Value, w: &Compressor<Weight>, ratio: usize, rope: &Rope, eps: f32) -> KvCache {
     let g = h.builder();
     let values = h.matmul(&w.values);
     let scores = h.matmul(&w.scores) + g.look_up(&w.place_scores, Key::Phase);
     let entries = values.compress(scores, ratio, ratio == INDEXED_RATIO).rms_norm(&w.norm, eps);
-    g.latent_log(entries.rope(&Rope { lag: ratio as u32 - 1, ..at_end(rope, entries.width()) }), ratio)
+    g.latent_cache(entries.rope(&Rope { lag: ratio as u32 - 1, ..at_end(rope, entries.width()) }), ratio)
 }
 
 /// The rope on the last channels of a head.

@@ -1,7 +1,7 @@
 //! The MTP head: one layer with only a window, which reads a token beside the streams at the token before.
 //! As in llama.cpp it has a file of its own, with a copy of the model's embedding and output head.
 
-use hf2q_graph::{Graph, Key, Log, Tap, Value, Weight};
+use hf2q_graph::{Graph, Key, KvCache, Tap, Value, Weight};
 
 use super::config::{self, LayerConfig};
 use super::tensors::{self, Block, HyperWeights};
@@ -93,15 +93,15 @@ impl DrafterFamily for DraftHead {
             g.tap(STREAMS, streams.output_rows());
             // Only the entries survive pruning.
             self.link(w, g.look_up(embed, Key::Token), streams.previous(), |entries| {
-                g.latent_log(entries, 1)
+                g.latent_cache(entries, 1)
             });
         });
         let draft = Graph::build(|g| {
-            let log = g.logs_of(&extended)[target.graph.logs().len()];
+            let cache = g.kv_caches_of(&extended)[target.graph.kv_caches().len()];
             let h = g.input(wide).tapped(Tap::Named("input_hidden"));
             let e = g.look_up(embed, Key::Token).tapped(Tap::Named("input_embed"));
             let next = self
-                .link(w, e, h, |entries| g.append(log, entries, entries))
+                .link(w, e, h, |entries| g.append(cache, entries, entries))
                 .output_rows()
                 .tapped(NEXT_STATE);
             forward::collapse(next, c, &w.connection).rms_norm(&w.norm, c.trunk.eps).matmul(output)
@@ -120,7 +120,7 @@ impl DraftHead {
         w: &Weights<Weight>,
         e: Value<'g>,
         streams: Value<'g>,
-        store: impl FnOnce(Value) -> Log,
+        store: impl FnOnce(Value) -> KvCache,
     ) -> Value<'g> {
         let c = &self.model;
         let d = self.model.trunk.hidden;

@@ -151,16 +151,16 @@ impl DrafterFamily for DFlash {
             let context = mixed.tapped(Tap::Named("drafter_fc_out")).rms_norm(&w.context_norm, self.eps);
             for b in &w.blocks {
                 let [_, k, v] = self.project(context, b, &w.rope);
-                target.builder.log(k, v);
+                target.builder.kv_cache(k, v);
             }
         });
         let scale = self.embedding_scale.or(embedding_scale(target.architecture, self.hidden));
         let draft = Graph::build(|g| {
-            let logs = g.logs_of(&extended).split_off(target.graph.logs().len());
+            let kv_caches = g.kv_caches_of(&extended).split_off(target.graph.kv_caches().len());
             let mut x = g.embed(embed) * scale.unwrap_or(1.0);
             for (i, b) in w.blocks.iter().enumerate() {
                 let [q, k, v] = self.project(x.rms_norm(&b.attn_norm, self.eps), b, &w.rope);
-                x += b.projections.out.apply(q.attend(g.append(logs[i], k, v), self.masks[i]));
+                x += b.projections.out.apply(q.attend(g.append(kv_caches[i], k, v), self.masks[i]));
                 x += b.ffn.apply(x.rms_norm(&b.ffn_norm, self.eps), Gating::SILU);
                 g.tap(Tap::Block(i), x);
             }

@@ -1,6 +1,6 @@
 //! Gemma 4's assistant: a narrow Gemma that has only queries, and attends to its target's keys and values.
 
-use hf2q_graph::{Graph, Key, LogShape, Mask, Tap, Weight};
+use hf2q_graph::{Graph, Key, KvCacheShape, Mask, Tap, Weight};
 
 use super::config::{self, LayerConfig};
 use super::{Gemma4, forward, tensors};
@@ -66,14 +66,14 @@ impl DrafterFamily for Assistant {
     fn attach(&self, w: &Weights<Weight>, target: DraftTarget) -> Result<Option<Drafting>, Error> {
         let [embed, _] = target.tables(self.target_hidden)?;
         target.require(NORMED, self.target_hidden)?;
-        let lender = |layer| lender(layer, target.graph.logs());
+        let lender = |layer| lender(layer, target.graph.kv_caches());
         let lenders = self.gemma.layers.iter().map(lender).collect::<Result<Vec<_>, _>>()?;
         let draft = Graph::build(|g| {
-            let logs = g.logs_of(target.graph);
+            let kv_caches = g.kv_caches_of(target.graph);
             let h = g.input(self.target_hidden).tapped(Tap::Named("input_hidden"));
             let e = (g.look_up(embed, Key::Token) * forward::root(self.target_hidden))
                 .tapped(Tap::Named("input_embed"));
-            let lent = lenders.iter().map(|&lender| logs[lender]).collect();
+            let lent = lenders.iter().map(|&lender| kv_caches[lender]).collect();
             let x = forward::layers(e.concat(h).matmul(&w.narrow), &self.gemma, &w.gemma, lent);
             let normed = w.gemma.head.normed(x.output_rows());
             g.tap(NEXT_STATE, normed.matmul(&w.widen));
@@ -85,15 +85,17 @@ impl DrafterFamily for Assistant {
 }
 
 /// The target's last KV cache of the layer's kind.
-fn lender(layer: &LayerConfig, logs: &[LogShape]) -> Result<usize, Error> {
+fn lender(layer: &LayerConfig, kv_caches: &[KvCacheShape]) -> Result<usize, Error> {
     let window = if let Mask::Window(window) = layer.mask { Some(window) } else { None };
     let q = layer.heads.q;
     let dim = layer.heads.dim;
-    let fits = |log: LogShape| {
-        [log.key_dim, log.value_dim] == [dim; 2] && q.is_multiple_of(log.heads) && log.window >= window
+    let fits = |cache: KvCacheShape| {
+        [cache.key_dim, cache.value_dim] == [dim; 2]
+            && q.is_multiple_of(cache.heads)
+            && cache.window >= window
     };
-    let last = logs.iter().rposition(|log| log.window.is_some() == window.is_some());
+    let last = kv_caches.iter().rposition(|cache| cache.window.is_some() == window.is_some());
     let kind = if window.is_some() { "sliding" } else { "full" };
-    last.filter(|&last| fits(logs[last]))
+    last.filter(|&last| fits(kv_caches[last]))
         .ok_or_else(|| wrong_target(format!("a Gemma 4 whose {kind} layers have heads of {dim} channels")))
 }

@@ -3,7 +3,7 @@
 use std::f32::consts::FRAC_1_SQRT_2;
 use std::iter::zip;
 
-use hf2q_graph::{Builder, Key, Log, Mask, Routing, Tap, Value, Weight};
+use hf2q_graph::{Builder, Key, KvCache, Mask, Routing, Tap, Value, Weight};
 
 use super::Gemma4;
 use super::tensors::{ExpertBranch, KvSource, PerLayerEmbedding, Weights};
@@ -18,8 +18,13 @@ pub fn forward<'g>(g: &'g Builder, c: &Gemma4, w: &Weights<Weight>) -> Value<'g>
     }
 }
 
-/// `logs` is empty, or has another model's KV cache for each layer.
-pub fn layers<'g>(mut x: Value<'g>, c: &Gemma4, w: &Weights<Weight>, mut logs: Vec<Log>) -> Value<'g> {
+/// `kv_caches` is empty, or has another model's KV cache for each layer.
+pub fn layers<'g>(
+    mut x: Value<'g>,
+    c: &Gemma4,
+    w: &Weights<Weight>,
+    mut kv_caches: Vec<KvCache>,
+) -> Value<'g> {
     let g = x.builder();
     let eps = c.trunk.eps;
     let embeddings = w.per_layer.as_ref().map(|w| per_layer_embeddings(x, c, w));
@@ -27,16 +32,16 @@ pub fn layers<'g>(mut x: Value<'g>, c: &Gemma4, w: &Weights<Weight>, mut logs: V
         let rope = if layer.mask == Mask::Causal { &w.full_rope } else { &c.sliding_rope };
         let h = x.rms_norm(&b.attn_norm, eps);
         let q = h.matmul(&b.q);
-        logs.push(match &b.kv_source {
-            KvSource::Borrowed { layer } => logs[*layer],
+        kv_caches.push(match &b.kv_source {
+            KvSource::Borrowed { layer } => kv_caches[*layer],
             KvSource::Own { k, k_norm, v } => {
                 let k = h.matmul(k).heads(layer.heads.kv);
                 let v = v.as_ref().map_or(k, |v| h.matmul(v).heads(layer.heads.kv));
-                g.log(k.rms_norm(k_norm, eps).rope(rope), v.rms(eps))
+                g.kv_cache(k.rms_norm(k_norm, eps).rope(rope), v.rms(eps))
             }
         });
         let q = q.heads(layer.heads.q).rms_norm(&b.q_norm, eps).rope(rope);
-        let attended = q.attend_scaled(logs[i], layer.mask, 1.0).matmul(&b.out);
+        let attended = q.attend_scaled(kv_caches[i], layer.mask, 1.0).matmul(&b.out);
         x += attended.tapped(Tap::Stage(i, ATTENTION)).rms_norm(&b.post_attn_norm, eps);
 
         let mut f = b.ffn.apply(x.rms_norm(&b.ffn_norm, eps), Gating::GELU).tapped(Tap::Stage(i, FFN));

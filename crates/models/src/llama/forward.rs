@@ -12,7 +12,7 @@ pub fn forward<'g>(g: &'g Builder, c: &Llama, w: &Weights<Weight>) -> Value<'g> 
         let (q, k, v) = b.attn.apply(x.rms_norm(&b.attn_norm, c.trunk.eps));
         let q = q.heads(c.heads.q).rope(&w.rope);
         let k = k.heads(c.heads.kv).rope(&w.rope);
-        let attended = q.attend(g.log(k, v.heads(c.heads.kv)), c.mask);
+        let attended = q.attend(g.kv_cache(k, v.heads(c.heads.kv)), c.mask);
         x += b.attn.out.apply(attended).tapped(Tap::Stage(i, ATTENTION));
 
         x += b.ffn.apply(x.rms_norm(&b.ffn_norm, c.trunk.eps), Gating::SILU).tapped(Tap::Stage(i, FFN));

@@ -14,7 +14,7 @@ pub fn forward<'g>(g: &'g Builder, c: &MiniMax, w: &Weights<Weight>) -> Value<'g
         // These norms span all the heads.
         let q = q.rms_norm(&b.q_norm, eps).heads(c.heads.q).rope(&w.rope);
         let k = k.rms_norm(&b.k_norm, eps).heads(c.heads.kv).rope(&w.rope);
-        let attended = q.attend(g.log(k, v.heads(c.heads.kv)), Mask::Causal);
+        let attended = q.attend(g.kv_cache(k, v.heads(c.heads.kv)), Mask::Causal);
         x += b.attn.out.apply(attended).tapped(Tap::Stage(i, ATTENTION));
 
         let h = x.rms_norm(&b.ffn_norm, eps);

@@ -21,7 +21,7 @@ pub fn forward<'g>(g: &'g Builder, c: &Qwen3, w: &Weights<Weight>) -> Value<'g> 
         let (q, k, v) = b.attn.apply(x.rms_norm(&b.attn_norm, eps));
         let q = norm(q.heads(c.heads.q), &b.q_norm).rope(&w.rope);
         let k = norm(k.heads(c.heads.kv), &b.k_norm).rope(&w.rope);
-        let attended = q.attend(g.log(k, v.heads(c.heads.kv)), Mask::Causal);
+        let attended = q.attend(g.kv_cache(k, v.heads(c.heads.kv)), Mask::Causal);
         x += b.attn.out.apply(attended).tapped(Tap::Stage(i, ATTENTION));
 
         x += b.ffn.apply(x.rms_norm(&b.ffn_norm, eps)).tapped(Tap::Stage(i, FFN));

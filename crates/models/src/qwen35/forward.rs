@@ -1,6 +1,6 @@
 //! The forward pass. It runs once, at load.
 
-use hf2q_graph::{Activation, Builder, DeltaRule, Log, Mask, Rope, Tap, Value, Weight};
+use hf2q_graph::{Activation, Builder, DeltaRule, KvCache, Mask, Rope, Tap, Value, Weight};
 
 use super::Qwen35;
 use super::config::DeltaNetConfig;
@@ -12,7 +12,7 @@ pub fn forward<'g>(g: &'g Builder, c: &Qwen35, w: &Weights<Weight>) -> Value<'g>
     for (i, b) in w.blocks.iter().enumerate() {
         let h = x.rms_norm(&b.mixer_norm, c.trunk.eps);
         let mixed = match &b.mixer {
-            Mixer::Attention(mixer) => attention(h, c, mixer, &w.rope, Mask::Causal, |k, v| g.log(k, v)),
+            Mixer::Attention(mixer) => attention(h, c, mixer, &w.rope, Mask::Causal, |k, v| g.kv_cache(k, v)),
             Mixer::DeltaNet(mixer) => delta_net(h, c, mixer),
         };
         x += mixed.tapped(Tap::Stage(i, ATTENTION));
@@ -29,7 +29,7 @@ pub fn attention<'g>(
     w: &Attention<Weight>,
     rope: &Rope,
     mask: Mask,
-    store: impl FnOnce(Value, Value) -> Log,
+    store: impl FnOnce(Value, Value) -> KvCache,
 ) -> Value<'g> {
     let dim = c.heads.dim;
     let eps = c.trunk.eps;

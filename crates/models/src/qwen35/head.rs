@@ -1,7 +1,7 @@
 //! The MTP head: one attention layer that reads a token beside the model's state at the token before.
 //! Its entry for that pair has the token's index, so a page depends on no token after it.
 
-use hf2q_graph::{Graph, Key, Log, Mask, Rope, Tap, Value, Weight};
+use hf2q_graph::{Graph, Key, KvCache, Mask, Rope, Tap, Value, Weight};
 
 use super::tensors::{DraftBlock, Mixer, draft_block};
 use super::{Qwen35, config, forward};
@@ -58,15 +58,15 @@ impl DrafterFamily for DraftHead {
             let [e, h] = [Tap::Embedding, NORMED].map(|tap| target.tapped(tap).expect("required"));
             let e = w.draft.embed.as_ref().map_or(e, |own| g.look_up(own, Key::Token));
             // Only the keys and values survive pruning.
-            self.link(w, e, h.previous(), |k, v| g.log(k, v));
+            self.link(w, e, h.previous(), |k, v| g.kv_cache(k, v));
         });
         let draft = Graph::build(|g| {
-            let log = g.logs_of(&extended)[target.graph.logs().len()];
+            let cache = g.kv_caches_of(&extended)[target.graph.kv_caches().len()];
             let h = g.input(hidden).tapped(Tap::Named("input_hidden"));
             let e = g
                 .look_up(w.draft.embed.as_ref().unwrap_or(embed), Key::Token)
                 .tapped(Tap::Named("input_embed"));
-            let next = self.link(w, e, h, |k, v| g.append(log, k, v)).output_rows().tapped(NEXT_STATE);
+            let next = self.link(w, e, h, |k, v| g.append(cache, k, v)).output_rows().tapped(NEXT_STATE);
             next.matmul(w.draft.output.as_ref().unwrap_or(output))
         });
         Ok(Some(Drafting {
@@ -83,7 +83,7 @@ impl DraftHead {
         w: &Weights<Weight>,
         e: Value<'g>,
         h: Value<'g>,
-        store: impl FnOnce(Value, Value) -> Log,
+        store: impl FnOnce(Value, Value) -> KvCache,
     ) -> Value<'g> {
         let Self(c) = self;
         let d = &w.draft;

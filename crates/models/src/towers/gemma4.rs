@@ -208,9 +208,9 @@ fn layer(c: &TowerConfig, b: &Block<Weight>) -> TowerLayer {
                 b.v.apply(h).heads(heads).rms(eps),
             ]
         },
-        |mut x, log| {
+        |mut x, cache| {
             let q = b.q.apply(x.rms_norm(&b.attn_norm, eps)).heads(heads).rms_norm(&b.q_norm, eps);
-            let attended = turn(q, &c.rope).attend_scaled(log, Mask::Whole, 1.0);
+            let attended = turn(q, &c.rope).attend_scaled(cache, Mask::Whole, 1.0);
             x += b.out.apply(attended).rms_norm(&b.post_attn_norm, eps);
             let h = x.rms_norm(&b.ffn_norm, eps);
             x + b

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use hf2q_formats::checkpoint::Checkpoint;
 use hf2q_formats::gguf;
-use hf2q_graph::{Graph, Log, Value};
+use hf2q_graph::{Graph, KvCache, Value};
 use hf2q_vision::Patching;
 use serde_json::{Value as Json, json};
 
@@ -96,17 +96,17 @@ impl TowerLayer {
     fn new(
         width: usize,
         keys_and_values: impl for<'g> FnOnce(Value<'g>) -> [Value<'g>; 2],
-        rest: impl for<'g> FnOnce(Value<'g>, Log) -> Value<'g>,
+        rest: impl for<'g> FnOnce(Value<'g>, KvCache) -> Value<'g>,
     ) -> Self {
         let remember = Graph::build(|g| {
             let x = g.input(width);
             let [keys, values] = keys_and_values(x);
-            g.log(keys, values);
+            g.kv_cache(keys, values);
             x.output_rows()
         });
         let attend = Graph::build(|g| {
-            let log = g.logs_of(&remember)[0];
-            rest(g.input(width), log)
+            let cache = g.kv_caches_of(&remember)[0];
+            rest(g.input(width), cache)
         });
         Self { remember, attend, feature: None }
     }

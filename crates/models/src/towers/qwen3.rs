@@ -211,9 +211,9 @@ fn layer(c: &TowerConfig, b: &Block<Weight>, rope: &Rope) -> TowerLayer {
             let h = b.attn_norm.apply(x, eps);
             [project(h, &k).heads(heads).rope(rope), project(h, &v).heads(heads)]
         },
-        |mut x, log| {
+        |mut x, cache| {
             let q = project(b.attn_norm.apply(x, eps), &q).heads(heads).rope(rope);
-            x += b.out.apply(q.attend(log, Mask::Whole));
+            x += b.out.apply(q.attend(cache, Mask::Whole));
             x + b.down.apply(b.up.apply(b.ffn_norm.apply(x, eps)).activate(Activation::GeluTanh))
         },
     )

@@ -36,7 +36,7 @@ fn cutting_a_prompt_changes_no_logit() {
         let model = TestModel::of(&tiny(name));
         // The longest block of a compressed KV cache must fill, and be seen.
         let longest_block =
-            model.load().unwrap().graph.logs().iter().map(|log| log.stride).max().unwrap_or(1);
+            model.load().unwrap().graph.kv_caches().iter().map(|cache| cache.stride).max().unwrap_or(1);
         let tokens = (longest_block + 1).max(21).next_multiple_of(7);
         let whole = model.logits(&[tokens]);
         assert!(whole.iter().all(|x| x.is_finite()) && whole.iter().any(|x| x.abs() > 0.5), "{name}");
@@ -93,7 +93,7 @@ fn any_range_of_rows_reads_as_it_does_in_the_whole() {
 fn sliding_layers_keep_only_their_window_and_borrowing_layers_nothing() {
     let windows = |name| {
         let graph = TestModel::of(&tiny(name)).load().unwrap().graph;
-        graph.logs().iter().map(|log| (log.window, log.stride)).collect::<Vec<_>>()
+        graph.kv_caches().iter().map(|cache| (cache.window, cache.stride)).collect::<Vec<_>>()
     };
     assert_eq!(windows("gemma4-e"), [(Some(5), 1), (None, 1)]);
     let recent = (Some(5), 1);

@@ -14,7 +14,7 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use hf2q_graph::{PAGE_ROWS, Part};
+use hf2q_graph::{PAGE_ROWS, UnitKind};
 use twox_hash::XxHash3_128;
 
 use crate::tree::{Edge, Key};
@@ -27,29 +27,29 @@ const UNFINISHED: &str = "unfinished";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Name {
-    pub part: Part,
+    pub kind: UnitKind,
     pub parent: Key,
     pub key: Key,
 }
 
 impl Name {
-    pub fn of(part: Part, edge: &Edge) -> Self {
-        Self { part, parent: edge.parent, key: edge.key }
+    pub fn of(kind: UnitKind, edge: &Edge) -> Self {
+        Self { kind, parent: edge.parent, key: edge.key }
     }
 
     pub fn parse(path: &Path) -> Option<Self> {
         let (keys, ending) = path.file_name()?.to_str()?.split_once('.')?;
         let (parent, key) = keys.split_once('-')?;
-        let part = Part::ALL[ENDINGS.iter().position(|known| *known == ending)?];
+        let kind = UnitKind::ALL[ENDINGS.iter().position(|known| *known == ending)?];
         Some(Self {
-            part,
+            kind,
             parent: Key::from_str_radix(parent, 16).ok()?,
             key: Key::from_str_radix(key, 16).ok()?,
         })
     }
 
     pub fn path(self, folder: &Path) -> PathBuf {
-        folder.join(format!("{:032x}-{:032x}.{}", self.parent, self.key, ENDINGS[self.part as usize]))
+        folder.join(format!("{:032x}-{:032x}.{}", self.parent, self.key, ENDINGS[self.kind as usize]))
     }
 }
 
@@ -62,9 +62,9 @@ pub fn size(unit: &[u8]) -> u64 {
     (LABEL_BYTES + unit.len() + CHECKSUM_BYTES) as u64
 }
 
-fn label(fingerprint: u128, part: Part, edge: &Edge) -> Vec<u8> {
+fn label(fingerprint: u128, kind: UnitKind, edge: &Edge) -> Vec<u8> {
     let mut label = [&MAGIC[..], &fingerprint.to_le_bytes(), &edge.parent.to_le_bytes()].concat();
-    let counts = [part as u32, edge.depth as u32, edge.tokens.len() as u32];
+    let counts = [kind as u32, edge.depth as u32, edge.tokens.len() as u32];
     label.extend(counts.iter().chain(&edge.tokens).flat_map(|word| word.to_le_bytes()));
     label.resize(LABEL_BYTES, 0);
     label
@@ -78,20 +78,20 @@ fn checksum(label: &[u8], unit: &[u8]) -> [u8; CHECKSUM_BYTES] {
 }
 
 /// What a file says that it holds, if that agrees with its name.
-pub fn read_label(path: &Path, fingerprint: u128) -> Option<(Part, Edge)> {
+pub fn read_label(path: &Path, fingerprint: u128) -> Option<(UnitKind, Edge)> {
     let (name, mut found) = (Name::parse(path)?, [0; LABEL_BYTES]);
     File::open(path).ok()?.read_exact(&mut found).ok()?;
     let words: Vec<u32> = found[44..].as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
     let edge = Edge::new(name.parent, words[0] as usize, words[2..].get(..words[1] as usize)?);
-    (edge.key == name.key && label(fingerprint, name.part, &edge) == found).then_some((name.part, edge))
+    (edge.key == name.key && label(fingerprint, name.kind, &edge) == found).then_some((name.kind, edge))
 }
 
-pub fn read(path: &Path, fingerprint: u128, part: Part, edge: &Edge) -> io::Result<Vec<u8>> {
+pub fn read(path: &Path, fingerprint: u128, kind: UnitKind, edge: &Edge) -> io::Result<Vec<u8>> {
     let (mut file, mut found, mut unit) = (File::open(path)?, [0; LABEL_BYTES], Vec::new());
     file.read_exact(&mut found)?;
     file.read_to_end(&mut unit)?;
     let stated = unit.split_off(unit.len().saturating_sub(CHECKSUM_BYTES));
-    if label(fingerprint, part, edge) == found && stated == checksum(&found, &unit) {
+    if label(fingerprint, kind, edge) == found && stated == checksum(&found, &unit) {
         Ok(unit)
     } else {
         Err(io::Error::other("it is damaged"))
@@ -102,7 +102,7 @@ pub fn read(path: &Path, fingerprint: u128, part: Part, edge: &Edge) -> io::Resu
 pub fn write(
     path: &Path,
     fingerprint: u128,
-    part: Part,
+    kind: UnitKind,
     edge: &Edge,
     unit: &[u8],
     used: SystemTime,
@@ -112,7 +112,7 @@ pub fn write(
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
     let mut file = options.write(true).create(true).truncate(true).open(&unfinished)?;
-    let label = label(fingerprint, part, edge);
+    let label = label(fingerprint, kind, edge);
     ([&label, unit, &checksum(&label, unit)].into_iter().try_for_each(|bytes| file.write_all(bytes)))
         .and_then(|()| file.set_modified(used))
         .and_then(|()| fs::rename(&unfinished, path))

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::{fs, io};
 
-use hf2q_graph::{Part, State, StateLayout};
+use hf2q_graph::{State, StateLayout, UnitKind};
 use twox_hash::XxHash3_128;
 
 use self::file::Name;
@@ -52,7 +52,7 @@ impl Fingerprint {
     fn finish(mut self, state: &dyn State) -> u128 {
         let layout = state.layout();
         self.add(format!("{} {}", state.arrangement(), layout.kv_type).as_bytes());
-        Part::ALL.into_iter().for_each(|part| self.add(&layout.unit_bytes(part).to_le_bytes()));
+        UnitKind::ALL.into_iter().for_each(|kind| self.add(&layout.unit_bytes(kind).to_le_bytes()));
         self.0.finish_128()
     }
 }
@@ -77,12 +77,12 @@ impl Shared {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn add(&self, part: Part, edge: Edge) {
-        self.lock().saved[part as usize].insert(Node { edge, used: 0, value: () });
+    fn add(&self, kind: UnitKind, edge: Edge) {
+        self.lock().saved[kind as usize].insert(Node { edge, used: 0, value: () });
     }
 
     fn forget(&self, name: Name) {
-        self.lock().saved[name.part as usize].remove(name.parent, name.key);
+        self.lock().saved[name.kind as usize].remove(name.parent, name.key);
     }
 }
 
@@ -93,7 +93,7 @@ pub struct Disk {
     budget: u64,
     shared: Shared,
     /// A unit that is evicted before its turn is not saved, so a slow disk never holds up a step.
-    unsaved: VecDeque<(Part, Edge, Weak<Unit>)>,
+    unsaved: VecDeque<(UnitKind, Edge, Weak<Unit>)>,
     tasks: Option<mpsc::Sender<Task>>,
     writer: Option<JoinHandle<()>>,
 }
@@ -107,7 +107,7 @@ impl Disk {
         let (folder, shared) = (root.join(format!("{fingerprint:032x}")), Shared::default());
         for path in listing(&folder) {
             match file::read_label(&path, fingerprint) {
-                Some((part, edge)) => shared.add(part, edge),
+                Some((kind, edge)) => shared.add(kind, edge),
                 None if file::is_ours(&path) => drop(fs::remove_file(&path)),
                 None => {}
             }
@@ -127,10 +127,10 @@ impl Disk {
         self.shared.lock()
     }
 
-    pub(crate) fn read(&self, part: Part, edge: &Edge) -> Option<Vec<u8>> {
-        let name = Name::of(part, edge);
+    pub(crate) fn read(&self, kind: UnitKind, edge: &Edge) -> Option<Vec<u8>> {
+        let name = Name::of(kind, edge);
         let path = name.path(&self.folder);
-        file::read(&path, self.fingerprint, part, edge)
+        file::read(&path, self.fingerprint, kind, edge)
             .inspect_err(|error| {
                 // A file may be evicted at any moment, here or by another server.
                 if error.kind() != std::io::ErrorKind::NotFound {
@@ -143,16 +143,16 @@ impl Disk {
     }
 
     /// Queues the units of a path that are not saved, and if it is to `renew` them, counts the others as just used.
-    pub(crate) fn offer(&mut self, units: Vec<(Part, &Edge, Lease)>, layout: &StateLayout, renew: bool) {
+    pub(crate) fn offer(&mut self, units: Vec<(UnitKind, &Edge, Lease)>, layout: &StateLayout, renew: bool) {
         // The end of a path that is larger than the budget would be written and removed on every turn.
-        let deepest = self.budget / 4 * 3 / layout.unit_bytes(Part::Page).max(1);
+        let deepest = self.budget / 4 * 3 / layout.unit_bytes(UnitKind::Page).max(1);
         let (mut catalogue, mut used) = (self.shared.lock(), Vec::new());
-        for (part, edge, lease) in units.into_iter().filter(|(_, edge, _)| (edge.depth as u64) < deepest) {
-            let siblings = catalogue.saved[part as usize].children(edge.parent);
-            if let Some(node) = siblings.iter().find(|node| covers(part, node, edge)) {
-                used.extend(renew.then(|| (Name::of(part, &node.edge), edge.depth)));
-            } else if catalogue.pending.insert(Name::of(part, edge)) {
-                self.unsaved.push_back((part, edge.clone(), Arc::downgrade(&lease)));
+        for (kind, edge, lease) in units.into_iter().filter(|(_, edge, _)| (edge.depth as u64) < deepest) {
+            let siblings = catalogue.saved[kind as usize].children(edge.parent);
+            if let Some(node) = siblings.iter().find(|node| covers(kind, node, edge)) {
+                used.extend(renew.then(|| (Name::of(kind, &node.edge), edge.depth)));
+            } else if catalogue.pending.insert(Name::of(kind, edge)) {
+                self.unsaved.push_back((kind, edge.clone(), Arc::downgrade(&lease)));
             }
         }
         drop(catalogue);
@@ -162,13 +162,13 @@ impl Disk {
     pub(crate) fn save_some(&mut self, state: &dyn State) -> bool {
         let room = (Self::BUFFERS - 1).saturating_sub(self.shared.lock().in_flight);
         for _ in 0..room {
-            let Some((part, edge, unit)) = self.unsaved.pop_front() else { break };
-            match unit.upgrade().and_then(|unit| state.save(part, unit.number).ok()) {
+            let Some((kind, edge, unit)) = self.unsaved.pop_front() else { break };
+            match unit.upgrade().and_then(|unit| state.save(kind, unit.number).ok()) {
                 Some(bytes) => {
                     self.shared.lock().in_flight += 1;
-                    self.send(Task::Write(part, edge, bytes));
+                    self.send(Task::Write(kind, edge, bytes));
                 }
-                None => drop(self.shared.lock().pending.remove(&Name::of(part, &edge))),
+                None => drop(self.shared.lock().pending.remove(&Name::of(kind, &edge))),
             }
         }
         !self.unsaved.is_empty()

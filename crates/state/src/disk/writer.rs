@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, SystemTime};
 
-use hf2q_graph::Part;
+use hf2q_graph::UnitKind;
 
 use super::file::{self, Name};
 use super::{Shared, listing, make_private_folder};
@@ -16,7 +16,7 @@ use crate::tree::Edge;
 const SURVEYS: u64 = 16;
 
 pub enum Task {
-    Write(Part, Edge, Vec<u8>),
+    Write(UnitKind, Edge, Vec<u8>),
     /// Files that were used together, each with its depth.
     Touch(Vec<(Name, usize)>),
 }
@@ -50,10 +50,10 @@ impl Writer {
         self.make_room(0);
         for task in tasks {
             match task {
-                Task::Write(part, edge, unit) => {
-                    self.write(part, &edge, &unit);
+                Task::Write(kind, edge, unit) => {
+                    self.write(kind, &edge, &unit);
                     let mut catalogue = self.shared.lock();
-                    catalogue.pending.remove(&Name::of(part, &edge));
+                    catalogue.pending.remove(&Name::of(kind, &edge));
                     catalogue.in_flight -= 1;
                 }
                 Task::Touch(files) => self.touch(files),
@@ -76,7 +76,7 @@ impl Writer {
         }
     }
 
-    fn write(&mut self, part: Part, edge: &Edge, unit: &[u8]) {
+    fn write(&mut self, kind: UnitKind, edge: &Edge, unit: &[u8]) {
         let size = file::size(unit);
         if size > self.budget {
             return;
@@ -84,14 +84,14 @@ impl Writer {
         if size > self.allowance {
             self.make_room(size);
         }
-        let (path, used) = (Name::of(part, edge).path(&self.folder), self.time_at(edge.depth));
+        let (path, used) = (Name::of(kind, edge).path(&self.folder), self.time_at(edge.depth));
         match make_private_folder(&self.folder)
-            .and_then(|()| file::write(&path, self.fingerprint, part, edge, unit, used))
+            .and_then(|()| file::write(&path, self.fingerprint, kind, edge, unit, used))
         {
             Ok(()) => {
                 self.allowance -= size;
                 self.shared.lock().bytes += size;
-                self.shared.add(part, edge.clone());
+                self.shared.add(kind, edge.clone());
             }
             Err(error) if !std::mem::replace(&mut self.has_warned, true) => {
                 tracing::warn!("cannot save the prefix cache in {}: {error}", self.root.display());

@@ -11,8 +11,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use hf2q_graph::{
-    Buffers, Device, Error, Graph, KvType, LogShape, Part, Plan, PlanLimits, Stage, State, StateLayout,
-    own_state,
+    Buffers, Device, Error, Graph, KvCacheShape, KvType, Plan, PlanLimits, Stage, State, StateLayout,
+    UnitKind, own_state,
 };
 
 use self::plan::Relay;
@@ -95,20 +95,20 @@ impl Device for Offload {
         self.devices[GPU].memory()
     }
 
-    fn max_pages(&self, logs: &[LogShape], kv_type: KvType) -> usize {
+    fn max_pages(&self, kv_caches: &[KvCacheShape], kv_type: KvType) -> usize {
         let layout = StateLayout {
-            logs: logs.to_vec(),
+            kv_caches: kv_caches.to_vec(),
             kv_type,
             pages: 0,
             window_pages: 0,
-            folds: vec![],
-            fold_slots: 0,
+            recurrent_states: vec![],
+            recurrent_slots: 0,
         };
         let [gpu, cpu] = self.share.layouts(&layout);
-        // Half is left for the CPU's buffers, windows and folds.
-        let on_host = (self.host_room / 2).checked_div(cpu.unit_bytes(Part::Page));
+        // Half is left for the CPU's buffers, windows and recurrent states.
+        let on_host = (self.host_room / 2).checked_div(cpu.unit_bytes(UnitKind::Page));
         self.devices[GPU]
-            .max_pages(&gpu.logs, kv_type)
+            .max_pages(&gpu.kv_caches, kv_type)
             .min(on_host.map_or(usize::MAX, |pages| pages as usize))
     }
 
@@ -144,7 +144,9 @@ impl Device for Offload {
     ) -> Result<Box<dyn Plan>, Error> {
         let split: Arc<SplitState> = own_state(state)?;
         let layout = state.layout();
-        if !layout.logs.starts_with(graph.logs()) || !layout.folds.starts_with(graph.folds()) {
+        if !layout.kv_caches.starts_with(graph.kv_caches())
+            || !layout.recurrent_states.starts_with(graph.recurrent_states())
+        {
             return Err(Error::ForeignState);
         }
         let stages = self.share.stages(graph, self.share.divides(layout));

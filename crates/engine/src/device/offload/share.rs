@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 use std::fmt;
 
-use hf2q_graph::{Graph, LogShape, Node, Op, Stage, Stages, StateLayout, Tap, Weight};
+use hf2q_graph::{Graph, KvCacheShape, Node, Op, Stage, Stages, StateLayout, Tap, Weight};
 
 use super::{CPU, GPU};
 
@@ -12,9 +12,9 @@ pub struct Share {
     expert_layers: usize,
     whole_layers: usize,
     weights: HashSet<u64>,
-    /// The model's logs and folds, each with its side.
-    logs: Vec<(LogShape, usize)>,
-    folds: Vec<(usize, usize)>,
+    /// The model's KV caches and recurrent states, each with its side.
+    kv_caches: Vec<(KvCacheShape, usize)>,
+    recurrent_states: Vec<(usize, usize)>,
 }
 
 /// The nodes of each layer.
@@ -50,14 +50,14 @@ impl Share {
             expert_layers: mixtures.len(),
             whole_layers: whole.len(),
             weights: weights.map(Weight::identity).collect(),
-            logs: graph.logs().iter().map(|&log| (log, GPU)).collect(),
-            folds: graph.folds().iter().map(|&fold| (fold, GPU)).collect(),
+            kv_caches: graph.kv_caches().iter().map(|&cache| (cache, GPU)).collect(),
+            recurrent_states: graph.recurrent_states().iter().map(|&recurrent| (recurrent, GPU)).collect(),
         };
         for node in whole.iter().copied().flatten() {
-            if let Op::Log { log, .. } = node.op {
-                share.logs[log.0].1 = CPU;
-            } else if let Some(fold) = node.op.fold() {
-                share.folds[fold.0].1 = CPU;
+            if let Op::KvCache { cache, .. } = node.op {
+                share.kv_caches[cache.0].1 = CPU;
+            } else if let Some(recurrent) = node.op.recurrent_state() {
+                share.recurrent_states[recurrent.0].1 = CPU;
             }
         }
         share
@@ -65,33 +65,40 @@ impl Share {
 
     /// Whether a state is the model's. Any other, such as a draft model's, is wholly on the GPU.
     pub fn divides(&self, layout: &StateLayout) -> bool {
-        layout.logs.iter().take(self.logs.len()).eq(self.logs.iter().map(|(log, _)| log))
+        layout.kv_caches.iter().take(self.kv_caches.len()).eq(self.kv_caches.iter().map(|(cache, _)| cache))
     }
 
-    /// The side of each of so many logs and folds. Those that a drafter added are on the GPU.
-    pub fn sides(&self, logs: usize, folds: usize, is_divided: bool) -> [Vec<usize>; 2] {
+    /// The side of each of so many KV caches and recurrent states. Those that a drafter added are on the GPU.
+    pub fn sides(&self, kv_caches: usize, recurrent_states: usize, is_divided: bool) -> [Vec<usize>; 2] {
         let side = |found: Option<usize>| found.filter(|_| is_divided).unwrap_or(GPU);
         [
-            (0..logs).map(|log| side(self.logs.get(log).map(|(_, side)| *side))).collect(),
-            (0..folds).map(|fold| side(self.folds.get(fold).map(|(_, side)| *side))).collect(),
+            (0..kv_caches).map(|cache| side(self.kv_caches.get(cache).map(|(_, side)| *side))).collect(),
+            (0..recurrent_states)
+                .map(|recurrent| side(self.recurrent_states.get(recurrent).map(|(_, side)| *side)))
+                .collect(),
         ]
     }
 
     /// Each side's part of a state.
     pub fn layouts(&self, layout: &StateLayout) -> [StateLayout; 2] {
-        let [logs, folds] = self.sides(layout.logs.len(), layout.folds.len(), self.divides(layout));
-        [GPU, CPU].map(|side| Stages { nodes: &[], logs: &logs, folds: &folds }.layout(layout, side))
+        let [kv_caches, recurrent_states] =
+            self.sides(layout.kv_caches.len(), layout.recurrent_states.len(), self.divides(layout));
+        [GPU, CPU].map(|side| {
+            Stages { nodes: &[], kv_caches: &kv_caches, recurrent_states: &recurrent_states }
+                .layout(layout, side)
+        })
     }
 
     /// A node is where its state or its weights are. Any other stays beside the node before it.
     pub fn stages(&self, graph: &Graph, is_divided: bool) -> Vec<Stage> {
-        let [logs, folds] = self.sides(graph.logs().len(), graph.folds().len(), is_divided);
+        let [kv_caches, recurrent_states] =
+            self.sides(graph.kv_caches().len(), graph.recurrent_states().len(), is_divided);
         let pinned = |node: &Node| match node.op {
-            Op::Log { log, append } => append.map(|_| logs[log.0]),
-            Op::Attend { log, .. } | Op::AttendLatent { recent: log, .. } | Op::Select { log, .. } => {
-                Some(logs[graph.log_of(log).0.0])
+            Op::KvCache { cache, append } => append.map(|_| kv_caches[cache.0]),
+            Op::Attend { cache, .. } | Op::AttendLatent { recent: cache, .. } | Op::Select { cache, .. } => {
+                Some(kv_caches[graph.kv_cache_of(cache).0.0])
             }
-            _ => node.op.fold().map(|fold| folds[fold.0]).or_else(|| {
+            _ => node.op.recurrent_state().map(|recurrent| recurrent_states[recurrent.0]).or_else(|| {
                 let weight = *held_weights(node).first()?;
                 Some(if self.weights.contains(&weight.identity()) { CPU } else { GPU })
             }),
@@ -102,7 +109,7 @@ impl Share {
             side
         };
         let nodes: Vec<usize> = graph.nodes().iter().map(place).collect();
-        Stages { nodes: &nodes, logs: &logs, folds: &folds }.of(graph)
+        Stages { nodes: &nodes, kv_caches: &kv_caches, recurrent_states: &recurrent_states }.of(graph)
     }
 }
 

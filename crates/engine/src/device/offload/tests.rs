@@ -19,7 +19,9 @@ fn mixture() -> Graph {
     Graph::build(|g| {
         let mut x = g.embed(&r.matrix(BlockType::F32, [50, 32]));
         for layer in 0..2 {
-            x += x.attend(g.log(x, x), hf2q_graph::Mask::Causal).matmul(&r.matrix(BlockType::F32, [32, 32]));
+            x += x
+                .attend(g.kv_cache(x, x), hf2q_graph::Mask::Causal)
+                .matmul(&r.matrix(BlockType::F32, [32, 32]));
             let h = x.rms_norm(&r.vector(32), 1e-5);
             let route = h.matmul(&r.matrix(BlockType::F32, [4, 32])).route(Routing::top(2));
             let dense = h.matmul(&r.matrix(BlockType::F32, [32, 32]));
@@ -44,9 +46,9 @@ fn history(device: &dyn Device, graph: &Graph) -> Vec<f32> {
         seen.extend_from_slice(trial.plan().run(&batch).unwrap());
         seen.extend_from_slice(trial.plan().tap(Tap::Block(0)).unwrap());
     }
-    for part in Part::ALL {
-        for unit in 0..layout.units(part) as u32 {
-            second.load(part, unit, &first.save(part, unit).unwrap()).unwrap();
+    for kind in UnitKind::ALL {
+        for unit in 0..layout.units(kind) as u32 {
+            second.load(kind, unit, &first.save(kind, unit).unwrap()).unwrap();
         }
     }
     let batch = trial.next_batch(&[1, 2], |_| true);

@@ -19,7 +19,7 @@ fn a_fork_is_kept_where_it_parted_for_the_next_one() {
         let mut bench = Bench::new(shape, scrambled);
         let cached =
             [1, 2, 3].map(|own| bench.ask(request(&[text(0, 150), text(own, 300)].concat(), 3)).cached);
-        let second = if shape.has_fold || shape.window.is_some() { 0 } else { 150 };
+        let second = if shape.is_recurrent || shape.window.is_some() { 0 } else { 150 };
         assert_eq!(cached, [0, second, 150], "{shape:?}");
     }
 }

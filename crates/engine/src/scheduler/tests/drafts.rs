@@ -249,6 +249,6 @@ proptest! {
         }
         let pool = bench.scheduler.model.pool.clone();
         drop(bench);
-        prop_assert_eq!(Part::ALL.map(|part| pool.free_units(part)), Part::ALL.map(|part| pool.units(part)));
+        prop_assert_eq!(UnitKind::ALL.map(|kind| pool.free_units(kind)), UnitKind::ALL.map(|kind| pool.units(kind)));
     }
 }

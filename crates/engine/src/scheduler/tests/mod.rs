@@ -20,7 +20,7 @@ use crate::request::intake::{Intake, Limits};
 use crate::{Events, FinishReason, Piece, Prompt, Refusal, Request, Sampling};
 
 fn intake(shape: Shape, queue: usize) -> Intake {
-    let needs_landmarks = shape.has_fold || shape.window.is_some();
+    let needs_landmarks = shape.is_recurrent || shape.window.is_some();
     let limits = Limits { context: CONTEXT, slots: shape.slots, queue, needs_landmarks };
     Intake::new(tokenizer(), Ok(None), Sampling::default(), limits)
 }
@@ -215,7 +215,7 @@ proptest! {
             longest.commit(PAGE_ROWS);
         }
         drop((bench, longest));
-        prop_assert_eq!(Part::ALL.map(|part| pool.free_units(part)), Part::ALL.map(|part| pool.units(part)));
+        prop_assert_eq!(UnitKind::ALL.map(|kind| pool.free_units(kind)), UnitKind::ALL.map(|kind| pool.units(kind)));
     }
 }
 

@@ -1,11 +1,11 @@
-//! A model whose logits depend on all that it reads of a sequence's pages, window and fold, so that a lost,
+//! A model whose logits depend on all that it reads of a sequence's pages, window and recurrent state, so that a lost,
 //! repeated or misplaced row changes the output. Its clock counts rows.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use hf2q_formats::gguf::Metadata;
-use hf2q_graph::{Draw, Drawn, Draws, KvType, LogShape, Mask, PAGE_ROWS, Part, State, StateLayout};
+use hf2q_graph::{Draw, Drawn, Draws, KvCacheShape, KvType, Mask, PAGE_ROWS, State, StateLayout, UnitKind};
 use hf2q_state::{PagePool, Room};
 use hf2q_text::Tokenizer;
 
@@ -58,18 +58,18 @@ fn mix(hash: u64, word: u32) -> u64 {
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub window: Option<usize>,
-    pub has_fold: bool,
+    pub is_recurrent: bool,
     pub pages: usize,
     pub slots: usize,
     pub snapshots: usize,
 }
 
-pub const DENSE: Shape = Shape { window: None, has_fold: false, pages: 40, slots: 4, snapshots: 16 };
+pub const DENSE: Shape = Shape { window: None, is_recurrent: false, pages: 40, slots: 4, snapshots: 16 };
 pub const SHAPES: [Shape; 4] = [
     DENSE,
-    Shape { has_fold: true, ..DENSE },
+    Shape { is_recurrent: true, ..DENSE },
     Shape { window: Some(70), ..DENSE },
-    Shape { window: Some(9), has_fold: true, ..DENSE },
+    Shape { window: Some(9), is_recurrent: true, ..DENSE },
 ];
 
 /// Every unit is a page of words.
@@ -84,12 +84,12 @@ impl State for Store {
         "scripted"
     }
 
-    fn save(&self, part: Part, unit: u32) -> Result<Vec<u8>, hf2q_graph::Error> {
-        Ok(self.1.lock().unwrap()[part as usize][unit as usize].map(u32::to_le_bytes).concat())
+    fn save(&self, kind: UnitKind, unit: u32) -> Result<Vec<u8>, hf2q_graph::Error> {
+        Ok(self.1.lock().unwrap()[kind as usize][unit as usize].map(u32::to_le_bytes).concat())
     }
 
-    fn load(&self, part: Part, unit: u32, bytes: &[u8]) -> Result<(), hf2q_graph::Error> {
-        self.1.lock().unwrap()[part as usize][unit as usize] =
+    fn load(&self, kind: UnitKind, unit: u32, bytes: &[u8]) -> Result<(), hf2q_graph::Error> {
+        self.1.lock().unwrap()[kind as usize][unit as usize] =
             std::array::from_fn(|at| u32::from_le_bytes(bytes.as_chunks().0[at]));
         Ok(())
     }
@@ -100,7 +100,7 @@ pub struct Scripted {
     store: Arc<Store>,
     logits: Vec<f32>,
     choices: Vec<u32>,
-    /// Of each feed in the last step: its new slot, and its fold after each row.
+    /// Of each feed in the last step: its new slot, and its recurrent state after each row.
     journal: Vec<(u32, Vec<u32>)>,
     /// Of each output row.
     indices: Vec<f32>,
@@ -119,19 +119,19 @@ pub struct Scripted {
 impl Scripted {
     pub fn new(shape: Shape, script: Script) -> Self {
         let room = Room { sequences: shape.slots, step_rows: STEP_ROWS, snapshots: shape.snapshots };
-        let log = LogShape::new(1, 1, 0);
+        let cache = KvCacheShape::new(1, 1, 0);
         let layout = StateLayout {
-            logs: [log]
+            kv_caches: [cache]
                 .into_iter()
-                .chain(shape.window.map(|_| LogShape { window: shape.window, ..log }))
+                .chain(shape.window.map(|_| KvCacheShape { window: shape.window, ..cache }))
                 .collect(),
             kv_type: KvType::F32,
             pages: shape.pages,
             window_pages: shape.window.map_or(0, |window| room.window_pages(window)),
-            folds: vec![PAGE_ROWS; usize::from(shape.has_fold)],
-            fold_slots: room.fold_slots(),
+            recurrent_states: vec![PAGE_ROWS; usize::from(shape.is_recurrent)],
+            recurrent_slots: room.recurrent_slots(),
         };
-        let units = Part::ALL.map(|part| vec![[u32::MAX; PAGE_ROWS]; layout.units(part)]);
+        let units = UnitKind::ALL.map(|kind| vec![[u32::MAX; PAGE_ROWS]; layout.units(kind)]);
         let (pool, store) = (PagePool::of(&layout), Arc::new(Store(layout, Mutex::new(units))));
         Self {
             pool,
@@ -167,37 +167,43 @@ impl Scripted {
         self.logits.clear();
         self.journal.clear();
         self.indices.clear();
-        let (layout, [pages, windows, folds]) = (&self.store.0, &mut *self.store.1.lock().unwrap());
+        let (layout, [pages, windows, recurrent_states]) =
+            (&self.store.0, &mut *self.store.1.lock().unwrap());
         for Feed { sequence, tokens, outputs } in feeds {
-            let (first, end, seat) = (sequence.len(), sequence.len() + tokens.len(), sequence.seat());
+            let (first, end, block_table) =
+                (sequence.len(), sequence.len() + tokens.len(), sequence.block_table());
             assert!(end <= CONTEXT);
-            let has_fold = !layout.folds.is_empty();
-            let mut fold = if has_fold && first > 0 { folds[seat.folds.from as usize][0] } else { 0 };
+            let is_recurrent = !layout.recurrent_states.is_empty();
+            let mut recurrent = if is_recurrent && first > 0 {
+                recurrent_states[block_table.slots.from as usize][0]
+            } else {
+                0
+            };
             let mut after_each = Vec::new();
             for (index, &token) in (first..).zip(*tokens) {
-                pages[seat.pages[index / PAGE_ROWS] as usize][index % PAGE_ROWS] = token;
+                pages[block_table.pages[index / PAGE_ROWS] as usize][index % PAGE_ROWS] = token;
                 if layout.window().is_some() {
-                    windows[seat.window_pages[index / PAGE_ROWS] as usize][index % PAGE_ROWS] = token;
+                    windows[block_table.window_pages[index / PAGE_ROWS] as usize][index % PAGE_ROWS] = token;
                 }
-                fold = if has_fold { mix(fold.into(), token + 1) as u32 } else { 0 };
-                after_each.push(fold);
+                recurrent = if is_recurrent { mix(recurrent.into(), token + 1) as u32 } else { 0 };
+                after_each.push(recurrent);
                 if end - index <= *outputs {
                     self.indices.push(index as f32);
                     let history: Vec<_> = (0..=index)
-                        .map(|at| pages[seat.pages[at / PAGE_ROWS] as usize][at % PAGE_ROWS])
+                        .map(|at| pages[block_table.pages[at / PAGE_ROWS] as usize][at % PAGE_ROWS])
                         .collect();
                     let seen = layout
                         .window()
                         .map_or(0..0, |window| Mask::Window(window).first_seen(index)..index + 1);
-                    let recent =
-                        seen.map(|at| windows[seat.window_pages[at / PAGE_ROWS] as usize][at % PAGE_ROWS]);
-                    let hash = history.iter().copied().chain(recent).chain([fold]).fold(1, mix);
+                    let recent = seen
+                        .map(|at| windows[block_table.window_pages[at / PAGE_ROWS] as usize][at % PAGE_ROWS]);
+                    let hash = history.iter().copied().chain(recent).chain([recurrent]).fold(1, mix);
                     self.logits.extend((self.script)(&history, hash));
                 }
             }
-            self.journal.push((seat.folds.to, after_each));
-            if has_fold {
-                folds[seat.folds.to as usize][0] = fold;
+            self.journal.push((block_table.slots.to, after_each));
+            if is_recurrent {
+                recurrent_states[block_table.slots.to as usize][0] = recurrent;
             }
         }
         Ok(())
@@ -269,10 +275,11 @@ impl Stepper for Scripted {
         if std::mem::take(&mut self.fails_to_rewind) {
             return Err(Error::NotFinite);
         }
-        let folds = &mut self.store.1.lock().unwrap()[Part::Fold as usize];
-        for ((slot, values), kept) in self.journal.iter().zip(kept).filter(|_| !self.store.0.folds.is_empty())
+        let recurrent_states = &mut self.store.1.lock().unwrap()[UnitKind::Recurrent as usize];
+        for ((slot, values), kept) in
+            self.journal.iter().zip(kept).filter(|_| !self.store.0.recurrent_states.is_empty())
         {
-            folds[*slot as usize][0] = values[kept - 1];
+            recurrent_states[*slot as usize][0] = values[kept - 1];
         }
         Ok(())
     }

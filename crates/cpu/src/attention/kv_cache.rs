@@ -1,11 +1,11 @@
 //! Keys and values in pages, laid out so that both of attention's products need no sum across lanes.
 //!
 //! For each page and head, keys are `[16 entries][channel]` vectors with an entry in each lane, and
-//! values are `[16 channels][entry]` vectors with a channel in each lane. A latent log, whose
+//! values are `[16 channels][entry]` vectors with a channel in each lane. A latent cache, whose
 //! entries are read in any order, has each entry's vectors together.
 
 use half::f16;
-use hf2q_graph::{Batch, Error, KvType, LogShape, PAGE_ROWS};
+use hf2q_graph::{Batch, Error, KvCacheShape, KvType, PAGE_ROWS};
 
 use crate::Machine;
 use crate::float_tile::Element;
@@ -14,8 +14,8 @@ use crate::simd::{Kernel, LANES, Simd, load_part};
 
 const LARGEST: f32 = f16::MAX.to_f32_const();
 
-pub struct Log {
-    pub shape: LogShape,
+pub struct PagedCache {
+    pub shape: KvCacheShape,
     pub kv_type: KvType,
     /// For each page and head, its keys and then its values.
     pub vectors: Region,
@@ -60,22 +60,22 @@ impl Stored for i8 {
     }
 }
 
-/// An entry of a latent log.
+/// An entry of a latent cache.
 pub struct Entry<'a, E> {
     pub vectors: &'a [[E; LANES]],
     pub step: f32,
 }
 
-fn key_vectors(shape: LogShape) -> usize {
+fn key_vectors(shape: KvCacheShape) -> usize {
     PAGE_ROWS / LANES * shape.key_dim
 }
 
-fn head_vectors(shape: LogShape) -> usize {
+fn head_vectors(shape: KvCacheShape) -> usize {
     key_vectors(shape) + shape.value_dim.div_ceil(LANES) * PAGE_ROWS
 }
 
-impl Log {
-    pub fn new(shape: LogShape, kv_type: KvType, pages: usize) -> Result<Self, Error> {
+impl PagedCache {
+    pub fn new(shape: KvCacheShape, kv_type: KvType, pages: usize) -> Result<Self, Error> {
         let (vectors, steps) = match shape.is_latent() {
             true => (shape.page_entries() * shape.key_dim.div_ceil(LANES), shape.page_entries()),
             false => (shape.heads * head_vectors(shape), shape.heads * 2 * PAGE_ROWS),
@@ -89,7 +89,7 @@ impl Log {
         Ok(Self { shape, kv_type, vectors: region(vectors * LANES * element)?, steps: region(steps * step)? })
     }
 
-    /// An entry of a latent log, in the sequence that has these pages.
+    /// An entry of a latent cache, in the sequence that has these pages.
     #[inline(always)]
     pub fn entry<E: Stored>(&self, pages: &[u32], entry: usize) -> Entry<'_, E> {
         let (slot, vectors) = (self.shape.slot(pages, entry), self.shape.key_dim.div_ceil(LANES));
@@ -129,7 +129,7 @@ impl Log {
 }
 
 struct AppendHead<'a, E> {
-    shape: LogShape,
+    shape: KvCacheShape,
     vectors: &'a Disjoint<'a, [E; LANES]>,
     steps: &'a Disjoint<'a, f32>,
     head: usize,
@@ -161,7 +161,7 @@ impl<E: Stored> AppendHead<'_, E> {
 impl<E: Stored> Kernel for AppendHead<'_, E> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let LogShape { heads, key_dim, value_dim, .. } = self.shape;
+        let KvCacheShape { heads, key_dim, value_dim, .. } = self.shape;
         for segment in self.batch.segments() {
             for row in segment.rows.clone() {
                 let Some(entry) = self.shape.entry_of(segment.index_of(row)) else { continue };
@@ -169,7 +169,7 @@ impl<E: Stored> Kernel for AppendHead<'_, E> {
                 let key = &self.keys[(row * heads + self.head) * key_dim..][..key_dim];
                 if self.shape.is_latent() {
                     let (len, gain) = (key_dim.div_ceil(LANES), self.measure(s, key, slot));
-                    // SAFETY: a latent log has one head, so this is the only item.
+                    // SAFETY: a latent cache has one head, so this is the only item.
                     let target = unsafe { self.vectors.part(slot * len, len) };
                     for (vector, channels) in target.iter_mut().zip(key.chunks(LANES)) {
                         *vector = E::store(s, load_part(s, channels), gain);
