@@ -42,22 +42,22 @@ impl ConfigArgs {
     }
 
     /// `None` if there is none to read.
-    pub fn read(&self, cli: &Command) -> Result<Option<Config>, Failure> {
+    pub fn read(&self, cli: &Command) -> Result<Option<ConfigFile>, Failure> {
         let path = self.path().filter(|path| !self.no_config && (self.config.is_some() || path.exists()));
-        path.map(|path| Config::read(&path, cli)).transpose()
+        path.map(|path| ConfigFile::read(&path, cli)).transpose()
     }
 }
 
-struct Setting {
+struct ConfigSetting {
     /// The table that it is in.
     command: Option<String>,
     flag: String,
     value: Value,
 }
 
-pub struct Config {
+pub struct ConfigFile {
     pub path: PathBuf,
-    settings: Vec<Setting>,
+    settings: Vec<ConfigSetting>,
 }
 
 fn spelled(key: &str) -> String {
@@ -69,11 +69,14 @@ fn flag<'c>(command: &'c Command, name: &str) -> Option<&'c Arg> {
     let is_named = |arg: &&Arg| {
         arg.get_long() == Some(name) || arg.get_all_aliases().is_some_and(|all| all.contains(&name))
     };
-    let own = command.get_arguments().find(is_named).filter(|_| !NOT_SETTINGS.contains(&name));
+    if NOT_SETTINGS.contains(&name) {
+        return None;
+    }
+    let own = command.get_arguments().find(is_named);
     own.or_else(|| command.get_subcommands().find_map(|action| flag(action, name)))
 }
 
-impl Setting {
+impl ConfigSetting {
     fn reaches(&self, command: &str) -> bool {
         match &self.command {
             Some(own) => own == command,
@@ -128,11 +131,13 @@ fn with_home(text: &str, arg: &Arg) -> String {
     let names_a_place = arg
         .get_value_names()
         .is_some_and(|names| ["DIR", "FILE", "PATH", "MODEL"].contains(&names[0].as_str()));
-    let inside = text.strip_prefix("~/").filter(|_| names_a_place).zip(std::env::home_dir());
-    inside.map_or_else(|| text.to_owned(), |(rest, home)| home.join(rest).to_string_lossy().into())
+    match input::in_home(text) {
+        Some(path) if names_a_place => path.to_string_lossy().into(),
+        _ => text.to_owned(),
+    }
 }
 
-impl Config {
+impl ConfigFile {
     fn read(path: &Path, cli: &Command) -> Result<Self, Failure> {
         let fault = |problem: String| {
             Failure::usage(format!(
@@ -157,7 +162,7 @@ impl Config {
                     )));
                 }
                 (command, Value::Table(own)) if cli.find_subcommand(&command).is_some() => {
-                    let setting = |(key, value): (String, Value)| Setting {
+                    let setting = |(key, value): (String, Value)| ConfigSetting {
                         command: Some(command.clone()),
                         flag: spelled(&key),
                         value,
@@ -165,13 +170,13 @@ impl Config {
                     settings.extend(own.into_iter().map(setting));
                 }
                 (_, Value::Table(_)) => return Err(fault(format!("[{key}] is not a command"))),
-                (flag, value) => settings.push(Setting { command: None, flag, value }),
+                (flag, value) => settings.push(ConfigSetting { command: None, flag, value }),
             }
         }
         for (nth, setting) in settings.iter().enumerate() {
             let is_twice = settings[..nth]
                 .iter()
-                .any(|other| (&other.command, &other.flag) == (&setting.command, &setting.flag));
+                .any(|other| other.command == setting.command && other.flag == setting.flag);
             let checked = if is_twice { Err("it is given twice".to_owned()) } else { setting.check(cli) };
             checked.map_err(|problem| fault(format!("`{}`: {problem}", setting.flag)))?;
         }
@@ -186,8 +191,8 @@ impl Config {
                 Some(ValueSource::CommandLine | ValueSource::EnvVariable)
             )
         };
-        let (mut settled, mut words): (Vec<&Arg>, _) =
-            (command.get_arguments().filter(is_given).collect(), Vec::new());
+        let mut settled: Vec<&Arg> = command.get_arguments().filter(is_given).collect();
+        let mut words = Vec::new();
         let (own, general): (Vec<_>, Vec<_>) = self
             .settings
             .iter()
@@ -214,10 +219,11 @@ pub fn complete(mut cli: Command, mut words: Vec<OsString>) -> Result<Vec<OsStri
         return Ok(words);
     };
     let Some(mut command) = cli.find_subcommand(name) else { return Ok(words) };
-    if let Some((action, inner)) =
-        given.subcommand().and_then(|(action, inner)| Some((command.find_subcommand(action)?, inner)))
+    if let Some((action, inner)) = given.subcommand()
+        && let Some(action) = command.find_subcommand(action)
     {
-        (command, given) = (action, inner);
+        command = action;
+        given = inner;
     }
     let args = ConfigArgs {
         config: given.get_one("config").cloned(),
@@ -228,7 +234,9 @@ pub fn complete(mut cli: Command, mut words: Vec<OsString>) -> Result<Vec<OsStri
         Err(_) if name == "doctor" => None,
         read => read?,
     };
-    if let Some(config) = config.filter(|_| !command.has_subcommands()) {
+    if let Some(config) = config
+        && !command.has_subcommands()
+    {
         let end = words.iter().position(|word| word == "--").unwrap_or(words.len());
         words.splice(end..end, config.words(name, command, given).into_iter().map(OsString::from));
     }

@@ -13,6 +13,12 @@ use crate::failure::Failure;
 
 const MAX_BYTES: u64 = 1 << 30;
 
+/// The path that `~/NAME` means, where no shell has expanded it.
+pub fn in_home(text: &str) -> Option<PathBuf> {
+    let rest = text.strip_prefix("~/")?;
+    Some(std::env::home_dir()?.join(rest))
+}
+
 /// See [`read_text`].
 pub fn text_file(path: &Path) -> Result<String, Failure> {
     let name = path.display().to_string();
@@ -51,10 +57,9 @@ pub fn read_text(source: impl Read, name: &str) -> Result<String, Failure> {
 
 pub fn image_files(paths: &[PathBuf]) -> Result<Vec<Image>, Failure> {
     let read = |path: &PathBuf| {
-        let (name, mut bytes) = (path.display().to_string(), Vec::new());
-        let whole =
-            File::open(path).and_then(|file| file.take(images::MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
-        whole.map_err(|error| unreadable(&name, &error))?;
+        let name = path.display().to_string();
+        let bytes = hf2q_formats::text::read_start(path, images::MAX_BYTES as u64 + 1);
+        let bytes = bytes.map_err(|error| unreadable(&name, &error))?;
         Image::new(bytes).map_err(|error| Failure::new(format!("{name} is not usable: {error}")))
     };
     paths.iter().map(read).collect()

@@ -58,11 +58,11 @@ pub struct ModelArgs {
     #[arg(long, value_name = "TOKENS", value_parser = count(1..=MAX_CONTEXT), help_heading = RUNNING)]
     ctx: Option<usize>,
 
-    /// The ceiling for weights, state and buffers, such as 12GB [default: from the device]
+    /// The ceiling for weights, KV cache and buffers, such as 12GB [default: from the device]
     #[arg(long, value_name = "SIZE", help_heading = RUNNING)]
     memory: Option<Size>,
 
-    /// How keys and values are stored: f16, q8 or f32 [default: f16, and f32 for an f32 file]
+    /// How the KV cache is stored: f16, q8 or f32 [default: f16, and f32 for an f32 file]
     #[arg(long, value_name = "TYPE", help_heading = RUNNING)]
     kv_type: Option<KvType>,
 

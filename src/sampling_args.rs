@@ -76,13 +76,14 @@ impl SamplingArgs {
             frequency_penalty: self.frequency_penalty,
             seed: self.seed.and_then(|seed| seed.0),
         };
-        sampling.check().map(|()| sampling).map_err(|error| {
+        sampling.check().map_err(|error| {
             Failure::usage(format!(
                 "--{} is {}, but must be {}",
                 error.name.replace('_', "-"),
                 error.value,
                 error.range
             ))
-        })
+        })?;
+        Ok(sampling)
     }
 }

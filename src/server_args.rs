@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use hf2q_engine::{ChatTemplate, Defaults, EngineOptions, Persistence, STEP_ROWS, Size};
 use hf2q_library::{InputKind, ModelToServe, Named, ServedModels};
-use hf2q_server::{Access, AllowedOrigin, ImageHost, Server};
+use hf2q_server::{AccessPolicy, AllowedOrigin, ImageHost, Server};
 
 use crate::failure::Failure;
 use crate::model_args::{ModelArgs, Opened, count};
@@ -109,7 +109,7 @@ impl ServerArgs {
         if let Some(persistence) = &persistence {
             persistence.prepare()?;
         }
-        let access = Access {
+        let access = AccessPolicy {
             auth_token,
             cors_origins: self.cors_origins.clone(),
             allows_unauthenticated: self.allow_unauthenticated,

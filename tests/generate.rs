@@ -75,7 +75,8 @@ fn a_seed_fixes_the_text_and_a_stop_string_cuts_it() {
     let model = Model::new();
     let flags = "--prompt Hi --temperature 5 --max-tokens 24 --seed";
     let first = model.json(flags, &["1"], "");
-    let (text, tokens) = (first["text"].as_str().unwrap(), first["tokens"].as_array().unwrap());
+    let text = first["text"].as_str().unwrap();
+    let tokens = first["tokens"].as_array().unwrap();
     assert_eq!((tokens.len(), &first["finish_reason"]), (24, &json!("length")));
     assert_eq!((&first["drafted"], &first["accepted"]), (&json!(0), &json!(0)));
     assert!(first["decode_tps"].as_f64().unwrap() > 0.0);

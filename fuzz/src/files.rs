@@ -14,7 +14,8 @@ const NAMES: [&str; 6] =
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&choice, bytes)) = input.split_first() else { return };
-    let (folder, name) = (FOLDER.path(), NAMES[usize::from(choice) % NAMES.len()]);
+    let folder = FOLDER.path();
+    let name = NAMES[usize::from(choice) % NAMES.len()];
     let path = folder.join(name);
     std::fs::write(&path, bytes).unwrap();
     match name {

@@ -24,10 +24,16 @@ const WORDS: [&str; 16] = [
 ];
 
 fn parse<'a>(form: &Form, parts: impl Iterator<Item = &'a str>, is_whole: bool) -> Vec<Piece> {
-    let (mut parser, mut pieces, mut joined) = (Parser::new(form.clone()), Vec::new(), Vec::new());
-    parts.for_each(|part| parser.push(part, &mut pieces));
+    let mut parser = Parser::new(form.clone());
+    let mut pieces = Vec::new();
+    let mut joined = Vec::new();
+    for part in parts {
+        parser.push(part, &mut pieces);
+    }
     parser.finish(is_whole, &mut pieces);
-    pieces.into_iter().for_each(|piece| join(&mut joined, piece));
+    for piece in pieces {
+        join(&mut joined, piece);
+    }
     joined
 }
 
@@ -35,7 +41,8 @@ fn parse<'a>(form: &Form, parts: impl Iterator<Item = &'a str>, is_whole: bool) 
 pub fn check_reply(syntaxes: [Syntax; 3], input: &[u8]) {
     let Some((&choice, input)) = input.split_first() else { return };
     let choice = usize::from(choice);
-    let (syntax, is_whole) = (syntaxes[choice % 3], choice / 9 % 2 == 0);
+    let syntax = syntaxes[choice % 3];
+    let is_whole = choice / 9 % 2 == 0;
     let properties =
         json!({"s": {"type": "string"}, "n": {"type": "integer"}, "u": {"type": ["array", "string"]}});
     let form = Form {

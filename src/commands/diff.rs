@@ -36,7 +36,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let (a, b) = (File::open(&args.a).map_err(Failure::usage)?, File::open(&args.b).map_err(Failure::usage)?);
+    let a = File::open(&args.a).map_err(Failure::usage)?;
+    let b = File::open(&args.b).map_err(Failure::usage)?;
     let tensors = diff::tensors(&a, &b);
     let keys = args.metadata.then(|| diff::keys(a.metadata(), b.metadata()));
     let same = tensors.differences.is_empty() && keys.as_ref().is_none_or(Vec::is_empty);
@@ -48,7 +49,9 @@ pub fn run(args: &Args) -> Outcome {
         )?;
     } else {
         print_tensors(&tensors)?;
-        keys.as_deref().map_or(Ok(()), print_keys)?;
+        if let Some(keys) = &keys {
+            print_keys(keys)?;
+        }
     }
     Ok(if same { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -78,7 +81,8 @@ fn print_tensors(diff: &TensorDiff) -> Result<(), Failure> {
         "type", "tensors", "differing", "bytes", "differing"
     ))?;
     for (ty, row) in &diff.by_type {
-        let (tensors, differing) = (row.tensors, row.differing_tensors);
+        let tensors = row.tensors;
+        let differing = row.differing_tensors;
         output::line(format!(
             "{ty:<8} {tensors:>7} {differing:>9} {:>13} {:>13}",
             row.bytes, row.differing_bytes
@@ -95,10 +99,11 @@ fn print_keys(keys: &[KeyDifference]) -> Result<(), Failure> {
     let shown =
         |value: Option<&Value>| value.map_or("nothing".into(), |v| format!("{} {}", v.type_name(), brief(v)));
     for KeyDifference { key, a, b } in keys {
-        let arrays = a.and_then(Value::as_array).zip(b.and_then(Value::as_array));
-        let first = arrays
-            .and_then(|(a, b)| zip(a.iter(), b.iter()).enumerate().find(|(_, (x, y))| !x.is_identical(y)));
-        match first {
+        let first_difference = || {
+            let items = zip(a.as_ref()?.as_array()?.iter(), b.as_ref()?.as_array()?.iter());
+            items.enumerate().find(|(_, (x, y))| !x.is_identical(y))
+        };
+        match first_difference() {
             Some((index, (x, y))) => {
                 output::line(format!("{key}[{index}]: {} against {}", shown(Some(&x)), shown(Some(&y))))?
             }

@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(long, value_name = "MODEL")]
     base: Option<String>,
 
-    /// How the base stores keys and values [default: as --kv-type]
+    /// How the base stores its KV cache [default: as --kv-type]
     #[arg(long, value_name = "TYPE", requires = "base")]
     base_kv_type: Option<hf2q_engine::KvType>,
 

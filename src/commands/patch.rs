@@ -113,7 +113,7 @@ pub fn run(args: &Args) -> Outcome {
         patch.change(key, value).map_err(Failure::usage)?;
     }
     let target = match &args.output {
-        Some(folder) if folder.is_dir() || folder.to_string_lossy().ends_with(std::path::is_separator) => {
+        Some(folder) if hf2q_formats::folders::names_a_folder(folder) => {
             let path = folder.join(args.file.file_name().unwrap_or_default());
             if path.canonicalize().is_ok_and(|there| args.file.canonicalize().ok() != Some(there)) {
                 return Err(Failure::new(format!(
@@ -127,7 +127,9 @@ pub fn run(args: &Args) -> Outcome {
     };
     progress::tidy_on_interrupt();
     let written = patch.write(&target)?;
-    notes.iter().for_each(|note| tracing::info!("{note}"));
+    for note in notes {
+        tracing::info!("{note}");
+    }
     output::line(written.display())?;
     Ok(ExitCode::SUCCESS)
 }

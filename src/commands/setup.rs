@@ -38,10 +38,11 @@ pub fn run(args: &Args, config: &ConfigArgs, cli: &Command) -> Outcome {
             "{path} is already there: edit it, or pass --force to start again"
         )));
     }
-    let (text, failed) = (text(cli)?, hf2q_formats::Error::writing(&path));
-    path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(&failed)?;
+    let text = text(cli)?;
+    hf2q_formats::folders::create_parent(&path)?;
     if path.exists() {
-        std::fs::copy(&path, path.with_added_extension("old")).map_err(&failed)?;
+        std::fs::copy(&path, path.with_added_extension("old"))
+            .map_err(hf2q_formats::Error::writing(&path))?;
     }
     atomic::write(&path, text.as_bytes())?;
     output::line(path.display())?;
@@ -50,10 +51,11 @@ pub fn run(args: &Args, config: &ConfigArgs, cli: &Command) -> Outcome {
 
 /// Each setting comes with its flag's own help. Only those that suit any model are turned on.
 fn text(cli: &Command) -> Result<String, Failure> {
-    let [best, cpu] = [DeviceKind::Auto, DeviceKind::Cpu]
-        .map(|device| Compute::open(Settings { device, ..Settings::default() }));
-    let (best, cpu) = (best?, cpu?);
-    let (memory, quoted) = (best.memory(), |text: &str| format!("\"{text}\""));
+    let open = |device| Compute::open(Settings { device, ..Settings::default() });
+    let best = open(DeviceKind::Auto)?;
+    let cpu = open(DeviceKind::Cpu)?;
+    let memory = best.memory();
+    let quoted = |text: &str| format!("\"{text}\"");
     let share = |share: u64| quoted(&format!("{}GB", (memory / share / 1_000_000_000).max(1)));
     let general = [
         ("device", quoted("auto"), true),
@@ -83,7 +85,7 @@ fn text(cli: &Command) -> Result<String, Failure> {
         best,
         Size(memory),
         cpu,
-        Size(memory / 5 * 4),
+        Size(hf2q_convert::room_for_weights(memory)),
     );
     for (table, command, settings) in
         [("", "serve", &general[..]), ("\n[serve]\n", "serve", &serve), ("\n[chat]\n", "chat", &chat)]

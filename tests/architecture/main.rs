@@ -40,9 +40,6 @@ const NOT_YET_ORDERED: &[&str] = &[
     "crates/gpu/src/lib.rs",
     "crates/graph/src/lib.rs",
     "crates/state/src/lib.rs",
-    // Conversion and serving
-    "crates/formats/src/lib.rs",
-    "crates/server/src/lib.rs",
 ];
 
 fn packages() -> Vec<Value> {

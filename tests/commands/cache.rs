@@ -97,7 +97,9 @@ fn what_an_earlier_release_converted_is_converted_once_more_if_its_checkpoint_is
 
         if name == "org/tiny" {
             make_old();
-            user.kept(".safetensors").iter().for_each(|shard| std::fs::remove_file(shard).unwrap());
+            for shard in &user.kept(".safetensors") {
+                std::fs::remove_file(shard).unwrap();
+            }
             user.runs(name);
         }
     }

@@ -72,7 +72,8 @@ fn values_arrive_with_the_halves_of_query_heads_paired() {
 
 #[test]
 fn the_bytes_do_not_depend_on_threads_shards_or_instructions() {
-    let (whole, sharded) = (User::with(&Tiny::default()), User::with(&Tiny { shards: 3, ..Tiny::default() }));
+    let whole = User::with(&Tiny::default());
+    let sharded = User::with(&Tiny { shards: 3, ..Tiny::default() });
     whole.exits(0, "convert tiny --quant Q4_K_M --threads 1 --isa portable -o m.gguf");
     sharded.exits(0, "convert --model tiny:q4_k --threads 5 -o m.gguf");
     assert!(whole.read("m.gguf") == sharded.read("m.gguf"));
@@ -261,7 +262,8 @@ fn bad_tensors_are_named_and_the_old_output_stays() {
 fn a_killed_conversion_leaves_nothing() {
     use std::io::{BufRead, BufReader};
 
-    let (user, mut config) = (User::new(), Tiny::default().config);
+    let user = User::new();
+    let mut config = Tiny::default().config;
     config["intermediate_size"] = 8192.into();
     std::fs::write(user.path("shape.json"), config.to_string()).unwrap();
     let mut command = user.command("convert shape.json --random-weights --layers 1000 --quant q4_0");

@@ -54,7 +54,6 @@ fn a_lasting_fault_is_named_and_the_next_run_resumes() {
     assert_eq!(hub.sent(SHARDS[1]), hub.size(SHARDS[1]));
 }
 
-/// DL1.
 #[test]
 fn a_killed_download_resumes_or_starts_afresh() {
     for ignores_ranges in [false, true] {
@@ -83,7 +82,7 @@ fn a_killed_download_resumes_or_starts_afresh() {
     }
 }
 
-/// DL2. Conversion has read the wrong byte by the time that the hash shows it.
+/// Conversion has read the wrong byte by the time that the hash shows it.
 #[test]
 fn a_corrupt_shard_alone_is_fetched_again() {
     // In the header's length, in its text, and in a weight.
@@ -99,7 +98,6 @@ fn a_corrupt_shard_alone_is_fetched_again() {
     }
 }
 
-/// DL2.
 #[test]
 fn a_shard_that_stays_corrupt_is_named_and_the_good_ones_stay() {
     let (user, hub) = user_and_hub();
@@ -135,7 +133,8 @@ fn a_stream_lets_no_wrong_byte_through() {
 /// Runs a command that may write no file larger than this. Going past that kills it, or fails the write.
 #[cfg(unix)]
 fn with_little_room(user: &User, bytes: usize, kills: bool, line: &str) {
-    let (command, trap) = (user.command(line), if kills { "" } else { "trap '' XFSZ; " });
+    let command = user.command(line);
+    let trap = if kills { "" } else { "trap '' XFSZ; " };
     let script = format!("{trap}ulimit -c 0; ulimit -f {}; exec \"$0\" \"$@\"", bytes / 512);
     let mut shell = std::process::Command::new("/bin/sh");
     shell.args(["-c", &script]).arg(command.get_program()).args(command.get_args());
@@ -162,7 +161,9 @@ fn a_full_disk_or_a_kill_leaves_the_old_output() {
         "convert tiny -o m.gguf --split-size 40K",
         "convert tiny --format mlx -o mlx",
     ];
-    lines.iter().for_each(|line| drop(user.exits(0, line)));
+    for line in &lines {
+        user.exits(0, line);
+    }
     let before = contents();
     let others = [
         "gguf-patch m.gguf --set a=1",

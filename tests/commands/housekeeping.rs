@@ -17,7 +17,9 @@ fn presets(listing: &Value) -> Value {
 fn the_cache_is_listed_and_a_download_goes_only_when_asked() {
     let (user, _hub) = user_and_hub();
     assert_eq!(user.json("cache list"), json!([]));
-    ["org/tiny:f16", "org/tiny:q8_0", "tiny:q8_0"].into_iter().for_each(|model| user.runs(model));
+    for model in ["org/tiny:f16", "org/tiny:q8_0", "tiny:q8_0"] {
+        user.runs(model);
+    }
     let listing = user.json("cache list");
     assert_eq!(presets(&listing), json!(["q8_0", "f16", "q8_0", null]));
     assert_eq!(listing[1]["bytes"], user.kept("f16.gguf")[0].metadata().unwrap().len());
@@ -162,7 +164,9 @@ fn a_fault_in_the_config_names_the_file_and_the_setting() {
     ];
     for (text, words) in cases {
         let user = with_config(text);
-        ["config.toml", words].into_iter().for_each(|words| user.is_refused(2, "info tiny", words));
+        for words in ["config.toml", words] {
+            user.is_refused(2, "info tiny", words);
+        }
         user.exits(0, "info tiny --no-config");
     }
     User::new().is_refused(1, "cache list --config absent.toml", "absent.toml");

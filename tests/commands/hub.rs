@@ -73,9 +73,12 @@ fn only_the_needed_files_are_fetched_once_into_the_standard_cache() {
 #[test]
 fn another_clients_blobs_half_files_and_locks_are_respected() {
     let (user, hub) = user_and_hub();
-    let (blobs, locks) = (REPO_FOLDER.to_owned() + "/blobs", REPO_FOLDER.replace("hub/", "hub/.locks/"));
+    let blobs = REPO_FOLDER.to_owned() + "/blobs";
+    let locks = REPO_FOLDER.replace("hub/", "hub/.locks/");
     let [blobs, locks] = [blobs, locks].map(|folder| user.home.path().join(folder));
-    [&blobs, &locks].iter().for_each(|folder| std::fs::create_dir_all(folder).unwrap());
+    for folder in &[&blobs, &locks] {
+        std::fs::create_dir_all(folder).unwrap();
+    }
     let [whole, half, locked] =
         SHARDS.map(|shard| (blob_name(&hub, shard), user.read(&format!("tiny/{shard}"))));
     std::fs::write(blobs.join(whole.0), whole.1).unwrap();
@@ -127,7 +130,6 @@ fn streaming_keeps_no_weights_and_fetches_them_once() {
     assert!(user.kept("").iter().all(|path| path.metadata().unwrap().len() < 100_000));
 }
 
-/// DL3.
 #[test]
 fn a_gated_model_needs_its_token_only_once() {
     let (user, hub) = user_and_hub();

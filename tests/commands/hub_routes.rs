@@ -40,7 +40,8 @@ fn proxy() -> (String, Arc<Mutex<Vec<String>>>) {
 
 #[test]
 fn each_request_takes_the_proxy_of_its_scheme_unless_it_is_exempt() {
-    let ((mut user, hub), (proxy, targets)) = (user_and_hub(), proxy());
+    let (mut user, hub) = user_and_hub();
+    let (proxy, targets) = proxy();
     user.variables.push(("HTTP_PROXY", "not an address".into()));
     user.is_refused(1, "convert org/tiny", "HTTP_PROXY is not an address");
     user.variables.push(("HTTP_PROXY", format!("http://me:wrong@{proxy}")));
@@ -61,10 +62,12 @@ fn each_request_takes_the_proxy_of_its_scheme_unless_it_is_exempt() {
 
 #[test]
 fn a_socks_proxy_will_do() {
-    let ((mut user, _hub), used) = (user_and_hub(), Arc::new(Mutex::new(false)));
+    let (mut user, _hub) = user_and_hub();
+    let used = Arc::new(Mutex::new(false));
     let mark = Arc::clone(&used);
     let proxy = listen(move |mut client| {
-        let (mut greeting, mut request) = ([0; 3], [0; 10]);
+        let mut greeting = [0; 3];
+        let mut request = [0; 10];
         client.read_exact(&mut greeting).and_then(|()| client.write_all(&[5, 0])).unwrap();
         client
             .read_exact(&mut request)
@@ -96,8 +99,10 @@ fn certificate(provider: &CryptoProvider, seed: u8) -> (Vec<u8>, PrivateKeyDer<'
     let validity = sequence(&[&der(0x17, &[b"200101000000Z"]), &der(0x18, &[b"99990101000000Z"])]);
     let address =
         sequence(&[&der(6, &[&[85, 29, 17]]), &der(4, &[&sequence(&[&der(0x87, &[&[127, 0, 0, 1]])])])]);
-    let (version, serial) = (der(0xa0, &[&der(2, &[&[2]])]), der(2, &[&[1]]));
-    let (public, extensions) = (signer.public_key().unwrap(), der(0xa3, &[&sequence(&[&address])]));
+    let version = der(0xa0, &[&der(2, &[&[2]])]);
+    let serial = der(2, &[&[1]]);
+    let public = signer.public_key().unwrap();
+    let extensions = der(0xa3, &[&sequence(&[&address])]);
     let body = sequence(&[&version, &serial, &ed25519, &name, &validity, &name, &public, &extensions]);
     let signature = signer.choose_scheme(&[SignatureScheme::ED25519]).unwrap().sign(&body).unwrap();
     (sequence(&[&body, &ed25519, &der(3, &[&[0], &signature])]), key)
@@ -119,8 +124,10 @@ fn pem(certificate: &[u8]) -> String {
 fn a_mirror_is_trusted_only_with_its_certificate() {
     #[expect(deprecated, reason = "it is the provider that hf2q is built with")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let ((mut user, hub), (proxy, targets)) = (user_and_hub(), proxy());
-    let ((own, key), (other, _)) = (certificate(&provider, 1), certificate(&provider, 2));
+    let (mut user, hub) = user_and_hub();
+    let (proxy, targets) = proxy();
+    let (own, key) = certificate(&provider, 1);
+    let (other, _) = certificate(&provider, 2);
     for (name, text) in [("own.pem", pem(&own)), ("other.pem", pem(&other)), ("empty.pem", String::new())] {
         std::fs::write(user.path(name), text).unwrap();
     }

@@ -80,7 +80,8 @@ fn a_projector_of_another_model_is_refused() {
 
 #[test]
 fn a_checkpoint_without_its_tower_converts_and_one_with_half_of_it_does_not() {
-    let (mut whole, user) = (sighted("qwen35"), User::new());
+    let mut whole = sighted("qwen35");
+    let user = User::new();
     let tower = whole.config["vision_config"].take();
     whole.write_checkpoint(&user.path("tiny")).unwrap();
     whole.config["vision_config"] = tower;
@@ -100,7 +101,9 @@ fn a_cached_model_gets_its_projector_when_an_image_comes() {
     let mut user = with_picture(user);
     user.exits(0, "convert tiny:f16 -o ready/m-F16.gguf");
     let seen = look(&user, "ready/m-F16.gguf");
-    ["tiny:f16", "org/tiny:f16"].iter().for_each(|model| user.runs(model));
+    for model in &["tiny:f16", "org/tiny:f16"] {
+        user.runs(model);
+    }
     assert!(user.kept("mmproj-f16.gguf").is_empty());
     user.variables = vec![("HF_HUB_OFFLINE", "1".into())];
     assert_eq!([look(&user, "tiny:f16"), look(&user, "org/tiny:f16")], [seen.clone(), seen.clone()]);
@@ -109,7 +112,8 @@ fn a_cached_model_gets_its_projector_when_an_image_comes() {
         .unwrap();
     assert_eq!(look(&user, "tiny:f16").0, seen.0 - IMAGE_TOKENS + 20, "new settings");
 
-    let (mut other, hub) = (with_picture(User::new()), MockHub::start(&user.path("ready")));
+    let mut other = with_picture(User::new());
+    let hub = MockHub::start(&user.path("ready"));
     other.variables = vec![("HF_ENDPOINT", hub.url.clone())];
     other.runs("org/tiny");
     assert_eq!(hub.sent("mmproj-m-F16.gguf"), 0);

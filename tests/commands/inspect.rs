@@ -14,13 +14,16 @@ fn write(user: &User, file: &str, title: &str, tensors: &[(&str, u32, &[usize], 
     };
     let specs: Vec<_> = tensors.iter().map(spec).collect();
     let mut writer = Writer::new(std::fs::File::create(user.path(file)).unwrap(), &metadata, &specs).unwrap();
-    tensors.iter().for_each(|(.., bytes)| writer.write(bytes).unwrap());
+    for (.., bytes) in &tensors {
+        writer.write(bytes).unwrap();
+    }
     writer.finish().unwrap();
 }
 
 #[test]
 fn diff_reports_each_kind_of_difference() {
-    let (user, zeros) = (User::new(), &[0; 8][..]);
+    let user = User::new();
+    let zeros = &[0; 8][..];
     write(
         &user,
         "a.gguf",

@@ -110,7 +110,8 @@ fn a_familys_layout_is_applied_and_undone() {
 
     user.exits(0, "convert floats --format mlx --quant 6bit -o mlx");
     assert!(distance(&user, ["tiny", "mlx"]) < 0.03);
-    let (folder, config) = (Checkpoint::open(&user.path("mlx")).unwrap(), config(&user, "mlx"));
+    let folder = Checkpoint::open(&user.path("mlx")).unwrap();
+    let config = config(&user, "mlx");
     let layer = "language_model.model.layers.0";
     let tensor = |name: &str| &folder.tensors()[&format!("{layer}.{name}.weight")];
     assert_eq!(tensor("mlp.switch_mlp.up_proj").shape, [11, 64, 64]);
@@ -167,7 +168,8 @@ fn the_self_check_leaves_no_folder() {
     for (value, quant, words) in
         [(f32::NAN, "q4", "NaN"), (f32::INFINITY, "bf16", "infinity"), (1e6, "f16", "too large for f16")]
     {
-        let (user, tiny) = (User::with(&narrow(1)), narrow(1));
+        let user = User::with(&narrow(1));
+        let tiny = narrow(1);
         let mut tensors = tiny.tensors().unwrap();
         tensors[0].2[5000] = value;
         hf2q_formats::safetensors::write(&user.path("tiny/model.safetensors"), tiny.stored, &tensors)

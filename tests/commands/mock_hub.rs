@@ -131,8 +131,10 @@ impl MockHub {
             let lines = read_request(&mut stream);
             let Some(first) = lines.first() else { return };
             let header = |name: &str| lines.iter().find_map(|line| line.strip_prefix(name));
-            let (method, path) = (first.split(' ').next().unwrap(), first.split(' ').nth(1).unwrap());
-            let (range, token) = (header("range: bytes="), header("authorization: Bearer "));
+            let method = first.split(' ').next().unwrap();
+            let path = first.split(' ').nth(1).unwrap();
+            let range = header("range: bytes=");
+            let token = header("authorization: Bearer ");
             let (bytes, then) = self.state().answer(method, path, range, token);
             if stream.get_mut().write_all(&bytes).is_err() || then == Then::Close {
                 return;
@@ -230,7 +232,8 @@ impl State {
 
     fn download(&mut self, name: &str, asked: Option<&str>) -> Answer {
         let size = self.files[name].len();
-        let asked = asked.filter(|_| !self.ignores_ranges).map(|range| range.split_once('-').unwrap());
+        let asked = if self.ignores_ranges { None } else { asked };
+        let asked = asked.map(|range| range.split_once('-').unwrap());
         let range =
             asked.map_or(0..size, |(first, last)| first.parse().unwrap()..last.parse::<usize>().unwrap() + 1);
         let applies = |fault: &Fault| if let Fault::Flip(byte) = fault { range.contains(byte) } else { true };

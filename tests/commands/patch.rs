@@ -1,21 +1,24 @@
 use hf2q_formats::atomic::Existing;
-use hf2q_formats::gguf::{Layout, Metadata, Output, TensorSpec, TensorType};
+use hf2q_formats::gguf::{GgufLayout, Metadata, Output, TensorSpec, TensorType};
 use serde_json::json;
 
 use crate::{User, files};
 
 /// Two tensors of 512 bytes, in one file or in parts.
 fn user_with_model(split_size: Option<u64>) -> User {
-    let (user, mut metadata) = (User::new(), Metadata::default());
+    let user = User::new();
+    let mut metadata = Metadata::default();
     metadata.set("general.name", "old");
     metadata.set("count", 7_u16);
     metadata.set("unwanted", true);
     metadata.set("token", "cut?");
     let ty = TensorType::from_id(24).unwrap();
     let tensors = ["first", "second"].map(|name| TensorSpec { name: name.into(), shape: vec![512], ty });
-    let layout = Layout::new(&user.path("m.gguf"), &metadata, &tensors, split_size).unwrap();
+    let layout = GgufLayout::new(&user.path("m.gguf"), &metadata, &tensors, split_size).unwrap();
     let output = Output::create(layout, Existing::Keep).unwrap();
-    (0..2).for_each(|index| output.write_at(index, 0, &[index as u8 + 1; 512]).unwrap());
+    for index in 0..2 {
+        output.write_at(index, 0, &[index as u8 + 1; 512]).unwrap();
+    }
     output.commit().unwrap();
     user
 }
@@ -49,8 +52,10 @@ fn keys_change_in_their_types_and_tensors_stay() {
 fn what_hf2q_cannot_read_survives_a_patch_in_place() {
     let user = user_with_model(None);
     let mut bytes = user.read("m.gguf");
-    let (character, tensor_type) = (place(&bytes, b"cut?") + 3, place(&bytes, b"second") + 18);
-    (bytes[character], bytes[tensor_type]) = (0xe2, 200);
+    let character = place(&bytes, b"cut?") + 3;
+    let tensor_type = place(&bytes, b"second") + 18;
+    bytes[character] = 0xe2;
+    bytes[tensor_type] = 200;
     std::fs::write(user.path("m.gguf"), &bytes).unwrap();
     let mut permissions = user.path("m.gguf").metadata().unwrap().permissions();
     permissions.set_readonly(cfg!(unix));

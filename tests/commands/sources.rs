@@ -27,7 +27,9 @@ impl User {
     fn converts_like(&self, source: &str, change: impl Fn(usize, f32) -> f32) {
         let mut tensors = tiny().tensors().unwrap();
         let (.., values) = tensors.iter_mut().find(|(name, ..)| name.starts_with(MODULE)).unwrap();
-        values.iter_mut().enumerate().for_each(|(index, value)| *value = change(index, *value));
+        for (index, value) in values.iter_mut().enumerate() {
+            *value = change(index, *value);
+        }
         tiny().write_checkpoint(&self.path("plain")).unwrap();
         self.save_tensors("plain/model.safetensors", &tensors);
         self.exits(0, "convert plain --quant f32 -o plain.gguf");
@@ -38,7 +40,8 @@ impl User {
 
 #[test]
 fn a_quantized_matrix_is_decoded_from_whichever_file_the_index_names() {
-    let (user, code) = (User::with(&tiny()), |index: usize| (index * 7 % 251) as i8);
+    let user = User::with(&tiny());
+    let code = |index: usize| (index * 7 % 251) as i8;
     let mut tensors = tiny().tensors().unwrap();
     tensors.retain(|(name, ..)| !name.starts_with(MODULE));
     tensors.push((format!("{MODULE}.weight_scale"), vec![1], vec![0.125]));
@@ -62,7 +65,8 @@ fn a_quantized_matrix_is_decoded_from_whichever_file_the_index_names() {
 
 #[test]
 fn an_adapter_is_merged_into_the_base_that_it_names() {
-    let (user, ramp) = (User::with(&tiny()), (0..WIDTH).map(|index| index as f32 / 64.0).collect());
+    let user = User::with(&tiny());
+    let ramp = (0..WIDTH).map(|index| index as f32 / 64.0).collect();
     let config = json!({ "peft_type": "LORA", "base_model_name_or_path": "tiny", "lora_alpha": 2 });
     user.save("lora/adapter_config.json", config.to_string());
     let name = |matrix: &str| format!("base_model.model.{MODULE}.lora_{matrix}.weight");
@@ -82,7 +86,8 @@ fn a_pytorch_file_that_holds_more_than_tensors_is_refused() {
 
 #[test]
 fn an_adapter_of_mlx_lms_is_merged_into_the_model_that_it_names() {
-    let (user, ramp) = (User::with(&tiny()), (0..WIDTH).map(|index| index as f32 / 64.0).collect());
+    let user = User::with(&tiny());
+    let ramp = (0..WIDTH).map(|index| index as f32 / 64.0).collect();
     let config = json!({ "model": "tiny", "fine_tune_type": "lora", "lora_parameters": { "scale": 2.0 } });
     user.save("adapters/adapter_config.json", config.to_string());
     let a = (format!("{MODULE}.lora_a"), vec![WIDTH, 1], vec![0.25; WIDTH]);

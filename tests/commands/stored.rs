@@ -12,7 +12,8 @@ use crate::{User, files};
 
 /// A user who has these files, since opening some of them writes beside them.
 fn user() -> User {
-    let (user, stored) = (User::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored"));
+    let user = User::new();
+    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored");
     for file in files(&stored) {
         let copy = user.work.path().join(file.strip_prefix(&stored).unwrap());
         std::fs::create_dir_all(copy.parent().unwrap()).unwrap();
@@ -80,7 +81,8 @@ fn a_saved_prefix_cache_is_hit_and_gives_what_it_gave() {
             sampling,
             ..Request::default()
         };
-        let (mut tokens, mut from_disk) = (Vec::new(), 0);
+        let mut tokens = Vec::new();
+        let mut from_disk = 0;
         for event in engine.submit(request).unwrap().events {
             match event {
                 Event::Started { cached } => from_disk = cached,

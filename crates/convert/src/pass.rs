@@ -32,12 +32,12 @@ pub struct TensorRun {
 }
 
 /// A piece of a tensor that lies together in the source, and is cut into runs of `run_length`.
-pub struct Stretch {
+pub struct SourceStretch {
     pub whole: TensorRun,
     pub run_length: usize,
 }
 
-impl Stretch {
+impl SourceStretch {
     fn runs(&self) -> impl Iterator<Item = TensorRun> {
         let Range { start, end } = self.whole.range;
         let starts = (start..end).step_by(self.run_length);
@@ -65,7 +65,7 @@ pub trait Encoding: Sync {
     fn tensor_count(&self) -> usize;
 
     /// In the order of the source's files, which a stream then fetches only once.
-    fn stretches(&self) -> Vec<Stretch>;
+    fn stretches(&self) -> Vec<SourceStretch>;
 
     fn encode(&self, run: &TensorRun, measure: Measure, buffers: &mut Self::Buffers) -> Result<Distortion>;
 
@@ -140,7 +140,7 @@ impl<E: Encoding> WeightPass<'_, E> {
     pub fn run(&self) -> Result<Checked> {
         let stretches = self.encoding.stretches();
         let state = Mutex::new(PassState {
-            waiting: stretches.iter().flat_map(Stretch::runs),
+            waiting: stretches.iter().flat_map(SourceStretch::runs),
             retained: VecDeque::new(),
             distortions: vec![Distortion::default(); self.encoding.tensor_count()],
             written: 0,
@@ -220,7 +220,11 @@ impl<E: Encoding> WeightPass<'_, E> {
     }
 
     /// Gives the worst error. A sample can mislead, so a tensor fails only if all its values together do.
-    fn check_errors(&self, stretches: &[Stretch], sampled: &[Distortion]) -> Result<Option<TensorError>> {
+    fn check_errors(
+        &self,
+        stretches: &[SourceStretch],
+        sampled: &[Distortion],
+    ) -> Result<Option<TensorError>> {
         let mut worst: Option<TensorError> = None;
         for (index, sampled) in sampled.iter().enumerate() {
             let limit = self.encoding.error_limit(index);
@@ -239,10 +243,12 @@ impl<E: Encoding> WeightPass<'_, E> {
         Ok(worst)
     }
 
-    fn whole_distortion(&self, stretches: &[Stretch], tensor: usize) -> Result<Distortion> {
+    fn whole_distortion(&self, stretches: &[SourceStretch], tensor: usize) -> Result<Distortion> {
         let mut buffers = self.encoding.buffers();
         let mut whole = Distortion::default();
-        for run in stretches.iter().filter(|stretch| stretch.whole.tensor == tensor).flat_map(Stretch::runs) {
+        for run in
+            stretches.iter().filter(|stretch| stretch.whole.tensor == tensor).flat_map(SourceStretch::runs)
+        {
             whole += self.encoding.encode(&run, Measure::All, &mut buffers)?;
             self.encoding.release(&run);
         }
@@ -280,9 +286,11 @@ mod tests {
             2
         }
 
-        fn stretches(&self) -> Vec<Stretch> {
-            let stretch =
-                |tensor| Stretch { whole: TensorRun { tensor, part: 0, range: 0..LENGTH }, run_length: 7 };
+        fn stretches(&self) -> Vec<SourceStretch> {
+            let stretch = |tensor| SourceStretch {
+                whole: TensorRun { tensor, part: 0, range: 0..LENGTH },
+                run_length: 7,
+            };
             vec![stretch(1), stretch(0)]
         }
 

@@ -3,7 +3,7 @@
 
 use std::iter::zip;
 
-use hf2q_formats::imatrix::{Entry, Imatrix};
+use hf2q_formats::imatrix::{Imatrix, ImatrixEntry};
 use hf2q_graph::{MatmulInput, Tap};
 
 use crate::eval::chunks_of;
@@ -60,17 +60,17 @@ struct Tally {
     input: Tap,
     route: Option<Tap>,
     weights: Vec<String>,
-    entry: Entry,
+    entry: ImatrixEntry,
 }
 
 impl Tally {
     fn new(MatmulInput { weight, input, experts, route }: &MatmulInput) -> Tally {
-        let entry = Entry::empty(*experts, weight.columns());
+        let entry = ImatrixEntry::empty(*experts, weight.columns());
         Tally { input: *input, route: *route, weights: vec![weight.name().to_owned()], entry }
     }
 
     fn add(&mut self, inputs: &[f32], route: Option<&[f32]>, rows: usize) {
-        let Entry { sums, counts } = &mut self.entry;
+        let ImatrixEntry { sums, counts } = &mut self.entry;
         let columns = sums.len() / counts.len();
         let mut add = |expert: usize, input: &[f32]| {
             counts[expert] += 1;
@@ -99,10 +99,10 @@ mod tests {
             ("one input an expert", &[1.0, 2.0, 3.0, 4.0], [1.0, 0.0, 13.0, 16.0]),
         ];
         for (why, inputs, sums) in cases {
-            let entry = Entry::empty(4, 1);
+            let entry = ImatrixEntry::empty(4, 1);
             let mut tally = Tally { input: Tap::Embedding, route: None, weights: Vec::new(), entry };
             tally.add(inputs, Some(&route), 2);
-            assert_eq!(tally.entry, Entry { sums: sums.into(), counts: vec![1, 0, 2, 1] }, "{why}");
+            assert_eq!(tally.entry, ImatrixEntry { sums: sums.into(), counts: vec![1, 0, 2, 1] }, "{why}");
         }
     }
 }

@@ -17,6 +17,7 @@ use tempfile::{Builder, NamedTempFile, TempPath};
 use writeback::Writeback;
 
 use crate::Error;
+use crate::folders::folder_of;
 
 const PREFIX: &str = ".hf2q-";
 const SUFFIX: &str = ".partial";
@@ -221,10 +222,6 @@ impl Write for AtomicFile {
     fn flush(&mut self) -> io::Result<()> {
         self.file().flush()
     }
-}
-
-fn folder_of(target: &Path) -> &Path {
-    target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 /// Calls `make` with a fresh hidden name in the target's folder.

@@ -35,7 +35,8 @@ pub(crate) fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T,
 /// Python writes and reads these words, which JSON lacks. As text, they are refused only where a number is needed.
 fn with_non_numbers_quoted(json: &str) -> String {
     let pattern = Regex::new(r#""(?:[^"\\]|\\.)*"|NaN|-?Infinity"#).expect("the pattern is valid");
-    let (mut quoted, mut done) = (String::new(), 0);
+    let mut quoted = String::new();
+    let mut done = 0;
     for word in pattern.find_iter(json).filter(|found| !json[found.range()].starts_with('"')) {
         quoted.extend([&json[done..word.start()], "\"", &json[word.range()], "\""]);
         done = word.end();

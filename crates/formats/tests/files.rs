@@ -49,7 +49,8 @@ fn open(bytes: &[u8]) -> Result<Vec<usize>, Error> {
 
 #[test]
 fn a_gguf_file_reads_back_as_it_was_written() {
-    let (folder, (metadata, tensors)) = (tempfile::tempdir().unwrap(), sample());
+    let folder = tempfile::tempdir().unwrap();
+    let (metadata, tensors) = sample();
     let file = File::open(save(folder.path(), "model.gguf", &gguf(&metadata, &tensors))).unwrap();
     assert!(file.metadata().iter().eq(metadata.iter()));
     assert_eq!(file.metadata().get("negative").map(|n| (n.as_i64(), n.as_u64())), Some((Some(-1), None)));

@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use hf2q_formats::atomic::Existing;
-use hf2q_formats::gguf::{File, Layout, Metadata, Output, TensorSpec, TensorType, Writer};
+use hf2q_formats::gguf::{File, GgufLayout, Metadata, Output, TensorSpec, TensorType, Writer};
 use proptest::prelude::*;
 
 /// Tensors of so many bytes.
@@ -18,7 +18,8 @@ fn model(sizes: &[usize]) -> (Metadata, Vec<TensorSpec>) {
 /// Fills each tensor with its index, backwards and in two halves.
 fn filled(path: &Path, sizes: &[usize], limit: Option<u64>, existing: Existing) -> Output {
     let (metadata, tensors) = model(sizes);
-    let output = Output::create(Layout::new(path, &metadata, &tensors, limit).unwrap(), existing).unwrap();
+    let output =
+        Output::create(GgufLayout::new(path, &metadata, &tensors, limit).unwrap(), existing).unwrap();
     for (index, size) in sizes.iter().enumerate().rev() {
         output.write_at(index, size / 2, &vec![index as u8; size - size / 2]).unwrap();
         output.write_at(index, 0, &vec![index as u8; size / 2]).unwrap();
@@ -59,15 +60,20 @@ proptest! {
 
 #[test]
 fn one_file_has_the_bytes_of_the_sequential_writer() {
-    let (folder, sizes) = (tempfile::tempdir().unwrap(), [5, 100]);
-    let (path, (metadata, tensors)) = (folder.path().join("new/m.gguf"), model(&sizes));
+    let folder = tempfile::tempdir().unwrap();
+    let sizes = [5, 100];
+    let path = folder.path().join("new/m.gguf");
+    let (metadata, tensors) = model(&sizes);
     let mut writer = Writer::new(Vec::new(), &metadata, &tensors).unwrap();
-    sizes.iter().zip(0..).for_each(|(size, index)| writer.write(&vec![index; *size]).unwrap());
+    for (size, index) in sizes.iter().zip(0..) {
+        writer.write(&vec![index; *size]).unwrap();
+    }
     filled(&path, &sizes, Some(writer.size()), Existing::Replace).commit().unwrap();
     assert_eq!(std::fs::read(&path).unwrap(), writer.finish().unwrap());
 
     let output =
-        Output::create(Layout::new(&path, &metadata, &tensors, None).unwrap(), Existing::Replace).unwrap();
+        Output::create(GgufLayout::new(&path, &metadata, &tensors, None).unwrap(), Existing::Replace)
+            .unwrap();
     assert!(output.write_at(0, 1, &[0; 5]).is_err() && output.write_at(2, 0, &[]).is_err());
     assert!(output.commit().is_err());
 }

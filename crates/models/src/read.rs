@@ -99,24 +99,15 @@ impl WeightSpec {
         Ok(())
     }
 
-    /// Tells the checkpoint's files that these rows will be read soon.
-    pub fn announce(&self, checkpoint: &Checkpoint, rows: Range<usize>) {
-        self.visit(checkpoint, rows, Tensor::announce);
-    }
-
     /// Lets the sources of these rows leave memory. They stay readable.
     pub fn release(&self, checkpoint: &Checkpoint, rows: Range<usize>) {
-        self.visit(checkpoint, rows, Tensor::release);
-    }
-
-    fn visit(&self, checkpoint: &Checkpoint, rows: Range<usize>, visit: fn(&Tensor, Range<usize>)) {
         let width = self.assembly().map_or(0, |assembly| assembly.part_width(self.width()));
         for span in self.assembly().map(|assembly| assembly.spans(rows)).unwrap_or_default() {
             let Some(tensor) = checkpoint.tensors().get(&span.tensor) else { continue };
             let whole = span.part.order.scatters() || span.rows == (0..span.part.rows.len());
             let ranges = if whole { vec![span.extent()] } else { span.runs().collect() };
             for rows in ranges {
-                visit(tensor, rows.start * width..rows.end * width);
+                tensor.release(rows.start * width..rows.end * width);
             }
         }
     }

@@ -64,7 +64,9 @@ impl<S: Sync> FromRequest<S> for JsonBody {
 }
 
 async fn read(body: Body) -> Result<Vec<u8>, ApiError> {
-    let (mut parts, mut bytes, mut size) = (body.into_data_stream(), Vec::new(), 0);
+    let mut parts = body.into_data_stream();
+    let mut bytes = Vec::new();
+    let mut size = 0;
     while size <= MAX_DISCARDED
         && let Some(part) = parts.next().await
     {
@@ -136,7 +138,9 @@ fn image_bytes(value: &Value) -> usize {
 
 /// Every value inside another follows a comma or an opening bracket that is outside a string.
 fn count_values(json: &[u8]) -> usize {
-    let (mut count, mut in_string, mut bytes) = (0, false, json.iter());
+    let mut count = 0;
+    let mut in_string = false;
+    let mut bytes = json.iter();
     while let Some(byte) = bytes.next() {
         match byte {
             b'"' => in_string = !in_string,

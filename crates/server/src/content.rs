@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::error::ApiError;
-use crate::images::{Gallery, Source};
+use crate::images::{ImageSource, RequestImages};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(
@@ -37,15 +37,15 @@ enum ImageUrl {
 }
 
 impl Content {
-    /// Its parts, with a line break between two texts. `path` names it in errors. Without a gallery it may have no image.
-    pub fn text(self, path: &str, mut gallery: Option<&mut Gallery>) -> Result<String, ApiError> {
+    /// Its parts, with a line break between two texts. `path` names it in errors. Without `images` it may have no image.
+    pub fn text(self, path: &str, mut images: Option<&mut RequestImages>) -> Result<String, ApiError> {
         let parts = match self {
             Self::Text(text) => return Ok(text),
             Self::Parts(parts) => parts,
         };
         let mut whole = String::new();
         for (index, part) in parts.into_iter().enumerate() {
-            let text = part.text(format!("{path}[{index}]"), gallery.as_deref_mut())?;
+            let text = part.text(format!("{path}[{index}]"), images.as_deref_mut())?;
             join_text(&mut whole, if index > 0 { "\n" } else { "" }, &text);
         }
         Ok(whole)
@@ -53,13 +53,15 @@ impl Content {
 }
 
 impl ContentPart {
-    fn text(self, path: String, gallery: Option<&mut Gallery>) -> Result<String, ApiError> {
-        match (self.kind.as_str(), gallery) {
+    fn text(self, path: String, images: Option<&mut RequestImages>) -> Result<String, ApiError> {
+        match (self.kind.as_str(), images) {
             ("image_url" | "input_image", Some(_)) if self.file_id.is_some() => {
                 Err(ApiError::unsupported(&format!("{path}.file_id"), "a stored file"))
             }
-            ("image_url" | "input_image", Some(gallery)) => match self.image_url {
-                Some(ImageUrl::Plain(url) | ImageUrl::Nested { url }) => gallery.add(path, Source::Url(url)),
+            ("image_url" | "input_image", Some(images)) => match self.image_url {
+                Some(ImageUrl::Plain(url) | ImageUrl::Nested { url }) => {
+                    images.add(path, ImageSource::Url(url))
+                }
                 None => Err(ApiError::missing(&format!("{path}.image_url"))),
             },
             (kind, _) if kind.ends_with("text") || kind == "refusal" => {

@@ -2,9 +2,7 @@
 //! Invariant: a request that can never succeed gets a 4xx, because clients repeat after a 5xx.
 
 use axum::Json;
-use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
-use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use hf2q_engine::embed::Fault;
 use hf2q_engine::{Failure, Refusal, images};
@@ -60,7 +58,7 @@ impl ApiError {
         )
     }
 
-    pub fn blind(param: &str, fault: images::Fault) -> Self {
+    pub fn takes_no_images(param: &str, fault: images::Fault) -> Self {
         Self::bad_parameter("unsupported_parameter", param, format!("`{param}` has an image, but {fault}"))
     }
 
@@ -140,17 +138,6 @@ impl ApiError {
         };
         json!({"type": "error", "error": {"type": kind, "message": self.message}})
     }
-}
-
-/// Gives any error on Anthropic's routes that protocol's shape, wherever it arose.
-pub(crate) async fn shape(request: Request, next: Next) -> Response {
-    let is_anthropic = request.uri().path().starts_with(crate::anthropic::PATH);
-    let mut response = next.run(request).await;
-    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic) {
-        response.headers_mut().remove(header::CONTENT_LENGTH);
-        *response.body_mut() = error.anthropic_body().to_string().into();
-    }
-    response
 }
 
 impl From<Failure> for ApiError {

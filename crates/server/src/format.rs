@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 /// Chat Completions nests the schema, and the other protocols do not.
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object with a `type`")]
-pub(crate) struct Format {
+pub(crate) struct ResponseFormat {
     #[serde(rename = "type")]
     kind: FormatKind,
     #[serde(flatten)]
@@ -35,7 +35,7 @@ pub(crate) fn any_object() -> Value {
     json!({"type": "object"})
 }
 
-impl Format {
+impl ResponseFormat {
     /// The constraint, and what the model must be told of it. A grammar carries all but the descriptions, so a
     /// schema with none costs no tokens.
     pub fn read(self) -> Option<(Constraint, Option<String>)> {
@@ -44,7 +44,7 @@ impl Format {
         }
         let is_own = self.own.schema.is_some();
         let DescribedSchema { schema, description } =
-            self.json_schema.filter(|_| !is_own).unwrap_or(self.own);
+            if is_own { self.own } else { self.json_schema.unwrap_or(self.own) };
         let schema = schema.unwrap_or_else(any_object);
         let description = description.unwrap_or_default();
         let is_described = !description.is_empty() || has_description(&schema);

@@ -18,7 +18,7 @@ use crate::{ImageHost, page};
 pub(crate) const OPEN_PATHS: [&str; 2] = ["/health", "/readyz"];
 
 #[derive(Default)]
-pub struct Access {
+pub struct AccessPolicy {
     pub auth_token: Option<String>,
     pub cors_origins: Vec<AllowedOrigin>,
     /// Lets a server with no key listen beyond loopback.
@@ -48,15 +48,15 @@ impl FromStr for AllowedOrigin {
     }
 }
 
-pub(crate) struct Guard {
-    access: Access,
+pub(crate) struct RequestGuard {
+    access: AccessPolicy,
     /// A site can point its own name at 127.0.0.1, and then only `Host` gives its pages away. A
     /// key stops them too, and a server on another address is meant to be called by other names.
     local_names_only: bool,
 }
 
-impl Guard {
-    pub fn new(access: Access, loopback: bool) -> Self {
+impl RequestGuard {
+    pub fn new(access: AccessPolicy, loopback: bool) -> Self {
         Self { local_names_only: loopback && access.auth_token.is_none(), access }
     }
 
@@ -118,7 +118,7 @@ fn equal_in_constant_time(a: &[u8], b: &[u8]) -> bool {
         && a.iter().zip(b).fold(0, |differs, (a, b)| std::hint::black_box(differs | a ^ b)) == 0
 }
 
-pub(crate) async fn check(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+pub(crate) async fn check(State(guard): State<Arc<RequestGuard>>, request: Request, next: Next) -> Response {
     let headers = request.headers();
     if let Err(error) = guard.check_site(headers) {
         return error.into_response();
@@ -147,8 +147,9 @@ pub(crate) async fn check(State(guard): State<Arc<Guard>>, request: Request, nex
 fn preflight(request: &HeaderMap) -> Response {
     let mut response =
         (StatusCode::NO_CONTENT, [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST")]).into_response();
-    let asked = request.get(header::ACCESS_CONTROL_REQUEST_HEADERS);
-    response.headers_mut().extend(asked.map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone())));
+    if let Some(names) = request.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+        response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone());
+    }
     response
 }
 

@@ -4,6 +4,7 @@
 //! `Host` and `Origin`, because both wrap the whole router.
 
 mod anthropic;
+mod blocking;
 mod body;
 mod content;
 mod embeddings;
@@ -21,7 +22,8 @@ mod page;
 mod replica;
 mod reply;
 mod responses;
-mod routes;
+mod route;
+mod router;
 mod service;
 mod status;
 mod tokens;
@@ -36,8 +38,8 @@ use std::time::Duration;
 
 use hf2q_library::ServedModels;
 
-use crate::guard::Guard;
-pub use crate::guard::{Access, AllowedOrigin};
+use crate::guard::RequestGuard;
+pub use crate::guard::{AccessPolicy, AllowedOrigin};
 use crate::images::Fetcher;
 pub use crate::images::ImageHost;
 use crate::listen::Signals;
@@ -66,12 +68,12 @@ pub enum Error {
 pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
-    guard: Guard,
+    guard: RequestGuard,
     fetcher: Fetcher,
 }
 
 impl Server {
-    pub fn bind(host: &str, port: u16, access: Access) -> Result<Self, Error> {
+    pub fn bind(host: &str, port: u16, access: AccessPolicy) -> Result<Self, Error> {
         let failed = |source| Error::Bind { host: host.to_owned(), port, source };
         let addresses = std::net::ToSocketAddrs::to_socket_addrs(&(host.trim_matches(['[', ']']), port));
         let addresses: Vec<_> = addresses.map_err(failed)?.collect();
@@ -82,7 +84,7 @@ impl Server {
         let listener = TcpListener::bind(&addresses[..]).map_err(failed)?;
         let address = listener.local_addr()?;
         let fetcher = Fetcher::new(&access.image_hosts);
-        Ok(Self { address, listener, guard: Guard::new(access, loopback), fetcher })
+        Ok(Self { address, listener, guard: RequestGuard::new(access, loopback), fetcher })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -137,7 +139,7 @@ impl Server {
             .enable_all()
             .build()?;
         let service = Arc::new(Service::new(models, self.fetcher));
-        let router = routes::router(service.clone(), self.guard);
+        let router = router::router(service.clone(), self.guard);
         self.listener.set_nonblocking(true)?;
         let result = runtime
             .block_on(async { serve(tokio::net::TcpListener::from_std(self.listener)?, router).await });

@@ -25,7 +25,8 @@ pub(crate) async fn accept_until<T>(
     router: Router,
     end: impl Future<Output = T>,
 ) -> (GracefulShutdown, T) {
-    let (open, places) = (GracefulShutdown::new(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    let open = GracefulShutdown::new();
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(MAX_HEADER_TIME).max_buf_size(MAX_HEADER_BYTES);
     let accept = async || {
@@ -35,7 +36,10 @@ pub(crate) async fn accept_until<T>(
         drop(stream.set_nodelay(true));
         let connection =
             open.watch(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone())));
-        tokio::spawn(async move { drop((connection.await, place)) });
+        tokio::spawn(async move {
+            _ = connection.await;
+            drop(place);
+        });
     };
     let mut end = std::pin::pin!(end);
     let ended = loop {

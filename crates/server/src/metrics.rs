@@ -1,7 +1,7 @@
 //! What the server has done and is doing, in Prometheus's format. Each figure is labelled with its model.
 
+use std::fmt::Write;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use hf2q_engine::{Event, Load, PAGE_ROWS};
 use hf2q_library::{ModelPool, PooledModel};
@@ -13,16 +13,16 @@ use prometheus_client::registry::Registry;
 
 pub(crate) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-type Labels = [(&'static str, String); 1];
-type Reading = fn(&PooledModel, Option<Load>) -> Option<u64>;
+type ModelLabel = [(&'static str, String); 1];
+type GaugeReading = fn(&PooledModel, Option<Load>) -> Option<u64>;
 
 /// Name, help, and how it is read from a model and, if that is loaded, its engine.
-const GAUGES: [(&str, &str, Reading); 8] = [
+const GAUGES: [(&str, &str, GaugeReading); 8] = [
     ("model_loaded", "Whether the model is in memory", |_, load| load.map(|_| 1)),
     ("memory_planned_bytes", "The most that it may take", |model, load| load.map(|_| model.plan.total())),
     ("requests_running", "Requests that have a slot", |_, load| Some(load?.running as u64)),
     ("requests_waiting", "Requests in the queue", |_, load| Some(load?.waiting as u64)),
-    ("state_capacity_tokens", "The size of the pool", |_, load| Some((load?.pages * PAGE_ROWS) as u64)),
+    ("state_capacity_tokens", "The size of the KV cache", |_, load| Some((load?.pages * PAGE_ROWS) as u64)),
     ("state_running_tokens", "What running requests hold", |_, load| {
         Some((load?.pages_running * PAGE_ROWS) as u64)
     }),
@@ -34,11 +34,11 @@ const GAUGES: [(&str, &str, Reading); 8] = [
 
 pub(crate) struct Metrics {
     registry: Registry,
-    gauges: [Family<Labels, Gauge>; GAUGES.len()],
-    counters: [Family<Labels, Counter>; 7],
-    times: [Family<Labels, Histogram>; 2],
+    gauges: [Family<ModelLabel, Gauge>; GAUGES.len()],
+    counters: [Family<ModelLabel, Counter>; 7],
+    times: [Family<ModelLabel, Histogram>; 2],
     /// Each engine keeps this count, so it starts again when a model is loaded again.
-    images: Family<Labels, Counter>,
+    images: Family<ModelLabel, Counter>,
 }
 
 /// Counts one request's events.
@@ -50,7 +50,7 @@ pub(crate) struct Meter {
 }
 
 /// A label's value is not escaped for us.
-fn labels(id: &str) -> Labels {
+fn labels(id: &str) -> ModelLabel {
     [("model", id.replace(['"', '\\', '\n'], "_"))]
 }
 
@@ -110,11 +110,31 @@ impl Metrics {
                 family.get_or_create(&labels(&model.id)).set(read(model, load).unwrap_or(0) as i64);
             }
         }
-        let mut text = crate::replica::gauges(pool);
+        let mut text = vllm_gauges(pool);
         prometheus_client::encoding::text::encode(&mut text, &self.registry)
             .expect("a string takes any text");
         text
     }
+}
+
+/// A figure of all the loaded models together.
+pub(crate) fn total_load(pool: &ModelPool, figure: fn(&Load) -> usize) -> usize {
+    pool.models().iter().filter_map(|model| model.inspect(|engine| figure(&engine.load()))).sum()
+}
+
+/// The three gauges that `vllm-router` reads, under vLLM's names and in Prometheus's text form.
+fn vllm_gauges(pool: &ModelPool) -> String {
+    let pages = total_load(pool, |load| load.pages).max(1);
+    let gauges = [
+        ("num_requests_running", total_load(pool, |load| load.running) as f64),
+        ("num_requests_waiting", total_load(pool, |load| load.waiting) as f64),
+        ("kv_cache_usage_perc", total_load(pool, |load| load.pages_running) as f64 / pages as f64),
+    ];
+    let mut text = String::new();
+    for (name, value) in gauges {
+        _ = writeln!(text, "# TYPE vllm:{name} gauge\nvllm:{name}{{engine=\"0\"}} {value}");
+    }
+    text
 }
 
 impl Meter {
@@ -128,8 +148,10 @@ impl Meter {
             }
             Event::Token { waited, .. } => {
                 generated.inc();
-                let which = usize::from(std::mem::replace(&mut self.has_token, true));
-                self.times[which].observe(Duration::as_secs_f64(waited));
+                let [to_first_token, between_tokens] = &self.times;
+                let histogram = if self.has_token { between_tokens } else { to_first_token };
+                histogram.observe(waited.as_secs_f64());
+                self.has_token = true;
             }
             Event::Finished(summary) => {
                 finished.inc();

@@ -4,7 +4,7 @@ use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
 use crate::guard::OPEN_PATHS;
-use crate::routes::{Answer, Route};
+use crate::route::{ApiRoute, ReplyShape};
 
 fn object(fields: &[(&str, &str)]) -> Value {
     let properties: Map<_, _> =
@@ -12,17 +12,18 @@ fn object(fields: &[(&str, &str)]) -> Value {
     json!({"schema": {"type": "object", "required": properties.keys().collect::<Vec<_>>(), "properties": properties}})
 }
 
-pub(crate) fn document(routes: &[Route]) -> Value {
+pub(crate) fn document(routes: &[ApiRoute]) -> Value {
     let settings = SchemaSettings::draft2020_12()
         .with(|settings| settings.definitions_path = "/components/schemas".into());
-    let (mut generator, mut paths) = (settings.into_generator(), Map::new());
+    let mut generator = settings.into_generator();
+    let mut paths = Map::new();
     for route in routes {
         let content = match route.answer {
-            Answer::Json(fields) => json!({"application/json": object(fields)}),
-            Answer::JsonOrStream(fields) => {
+            ReplyShape::Json(fields) => json!({"application/json": object(fields)}),
+            ReplyShape::JsonOrStream(fields) => {
                 json!({"application/json": object(fields), "text/event-stream": {}})
             }
-            Answer::Text(kind) => json!({kind: {}}),
+            ReplyShape::Text(kind) => json!({kind: {}}),
         };
         let failure = json!({"application/json": object(&[("error", "object")])});
         let mut operation = json!({"summary": route.summary, "responses": {

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::format::{Format, any_object};
+use crate::format::{ResponseFormat, any_object};
 use crate::unsupported::{Unsupported, is_empty, is_false, is_zero, never};
 
 const SAMPLER: &str = "another way of sampling";
@@ -29,7 +29,7 @@ const UNSUPPORTED: &[Unsupported] = &[
 ];
 
 #[derive(Deserialize, JsonSchema)]
-pub(crate) struct Options {
+pub(crate) struct GenerationOptions {
     /// With one chat model, any name reaches it.
     pub model: Option<String>,
     #[serde(default)]
@@ -135,7 +135,7 @@ impl Limit {
     }
 }
 
-impl Options {
+impl GenerationOptions {
     pub fn read(body: &JsonBody) -> Result<Self, ApiError> {
         body.refuse(UNSUPPORTED)?;
         body.parse()
@@ -146,12 +146,12 @@ impl Options {
         &mut self,
         mut prompt: Prompt,
         max_tokens: Option<Limit>,
-        format: Option<Format>,
+        format: Option<ResponseFormat>,
     ) -> Result<Request, ApiError> {
         if self.top_k.is_some_and(|k| k < -1) {
             return Err(ApiError::invalid("top_k", "expected an integer from 1 up, or 0 or -1 for no limit"));
         }
-        let (format, instruction) = format.and_then(Format::read).unzip();
+        let (format, instruction) = format.and_then(ResponseFormat::read).unzip();
         if let Prompt::Chat(conversation) = &mut prompt {
             conversation.variables.append(&mut self.chat_template_kwargs);
             if let Some(instruction) = instruction.flatten() {

@@ -19,7 +19,7 @@ use crate::error::ApiError;
 const PULSE: Duration = Duration::from_secs(5);
 
 /// One protocol's reply in the making.
-pub(crate) trait Writer: Send + 'static {
+pub(crate) trait ReplyWriter: Send + 'static {
     fn open(&mut self, frames: &mut Frames);
 
     /// Takes any event but `Failed`.
@@ -59,11 +59,11 @@ pub(crate) fn new_id(prefix: &str) -> String {
     format!("{prefix}{:016x}{:08x}", RandomState::new().hash_one(0), RandomState::new().hash_one(1) as u32)
 }
 
-type Events = BoxStream<'static, (usize, Event)>;
+type ChoiceEvents = BoxStream<'static, (usize, Event)>;
 
 pub(crate) async fn answer(
-    mut writer: impl Writer,
-    mut events: Events,
+    mut writer: impl ReplyWriter,
+    mut events: ChoiceEvents,
     is_streamed: bool,
 ) -> Result<Response, ApiError> {
     if is_streamed {
@@ -79,18 +79,19 @@ pub(crate) async fn answer(
 }
 
 /// A stream that opens and at once fails.
-pub(crate) fn failed_stream(mut writer: impl Writer, error: ApiError) -> Response {
+pub(crate) fn failed_stream(mut writer: impl ReplyWriter, error: ApiError) -> Response {
     let mut frames = Frames::default();
     writer.open(&mut frames);
     writer.close(Some(error), &mut frames);
     event_stream(frames.0.into())
 }
 
-fn streamed(mut writer: impl Writer, events: Events) -> Response {
+fn streamed(mut writer: impl ReplyWriter, events: ChoiceEvents) -> Response {
     let mut opening = Frames::default();
     writer.open(&mut opening);
     let rest = stream::unfold(Some((writer, events)), async |state| {
-        let ((mut writer, mut events), mut frames) = (state?, Frames::default());
+        let (mut writer, mut events) = state?;
+        let mut frames = Frames::default();
         let deadline = Instant::now() + PULSE;
         while frames.0.is_empty() {
             let failure = match timeout_at(deadline, events.next()).await {

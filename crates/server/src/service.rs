@@ -9,8 +9,9 @@ use hf2q_engine::embed::{self, Answer, Embedder, Fault, Task};
 use hf2q_engine::{Engine, Event, Generation, Refusal, Request};
 use hf2q_library::{Named, ServedModels};
 
+use crate::blocking::blocking;
 use crate::error::ApiError;
-use crate::images::{Fetcher, Gallery};
+use crate::images::{Fetcher, RequestImages};
 use crate::metrics::Metrics;
 use crate::names;
 use crate::trim::Trim;
@@ -34,13 +35,13 @@ pub(crate) struct Generator {
 /// A request as its protocol has read it, before its model is known.
 pub(crate) struct Asked {
     pub request: Request,
-    pub gallery: Gallery,
+    pub images: RequestImages,
     pub trims: Vec<Trim>,
 }
 
 impl From<Request> for Asked {
     fn from(request: Request) -> Self {
-        Self { request, gallery: Gallery::default(), trims: Vec::new() }
+        Self { request, images: RequestImages::default(), trims: Vec::new() }
     }
 }
 
@@ -54,14 +55,6 @@ pub(crate) struct Accepted {
 
 pub(crate) fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
-}
-
-/// Runs work that would hold up the thread which moves every client's bytes.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
-) -> Result<T, ApiError> {
-    let joined = tokio::task::spawn_blocking(work).await;
-    joined.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", error))?
 }
 
 impl Service {
@@ -161,7 +154,8 @@ impl Service {
         name: Option<String>,
         request: embed::Request,
     ) -> Result<(String, Answer), ApiError> {
-        let (reranks, started) = (matches!(request.task, Task::Rerank { .. }), Instant::now());
+        let reranks = matches!(request.task, Task::Rerank { .. });
+        let started = Instant::now();
         let param = if reranks { "documents" } else { "input" };
         let (sender, answer) = tokio::sync::oneshot::channel();
         let (id, _ticket) = blocking(move || {
@@ -174,7 +168,8 @@ impl Service {
             tracing::error!("{fault}");
             ApiError::embedding(fault, param)
         })?;
-        let (inputs, seconds) = (answer.vectors.len(), started.elapsed().as_secs_f64());
+        let inputs = answer.vectors.len();
+        let seconds = started.elapsed().as_secs_f64();
         tracing::info!("read {} tokens of {inputs} inputs in {seconds:.2} s", answer.tokens);
         Ok((id, answer))
     }
@@ -183,11 +178,11 @@ impl Service {
 impl Generator {
     /// Gives a request its images, and trims it as it asks. No image is fetched for a model that cannot see.
     pub async fn prepare(&self, asked: Asked, param: &'static str) -> Result<Request, ApiError> {
-        let Asked { request, gallery, trims } = asked;
-        if let Some(path) = gallery.first_path() {
-            self.engine.sees().map_err(|fault| ApiError::blind(path, fault))?;
+        let Asked { request, images, trims } = asked;
+        if let Some(path) = images.first_path() {
+            self.engine.sees().map_err(|fault| ApiError::takes_no_images(path, fault))?;
         }
-        let request = Request { images: gallery.open(&self.service.fetcher).await?, ..request };
+        let request = Request { images: images.open(&self.service.fetcher).await?, ..request };
         if trims.is_empty() {
             return Ok(request);
         }
@@ -229,8 +224,8 @@ impl Generator {
         let accepted: Vec<Vec<Generation>> = self.ask(param, each).await?;
         let prompts = accepted.iter().map(|choices| choices[0].prompt.clone()).collect();
         let numbered = |(choice, Generation { prompt, mut events, .. })| {
-            let (mut meter, engine) =
-                (self.service.metrics.meter(&self.id, prompt.len()), self.engine.clone());
+            let mut meter = self.service.metrics.meter(&self.id, prompt.len());
+            let engine = self.engine.clone();
             stream::poll_fn(move |context| events.poll_next(context)).map(move |event| {
                 let _stays_loaded = &engine;
                 meter.count(&event);

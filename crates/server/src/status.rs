@@ -13,22 +13,32 @@ use serde_json::{Value, json};
 use crate::error::ApiError;
 use crate::guard::OPEN_PATHS;
 use crate::metrics;
-use crate::routes::{Answer, Route};
+use crate::route::{ApiRoute, ReplyShape};
 use crate::service::Service;
 
-pub(crate) fn routes() -> Vec<Route> {
+pub(crate) fn routes() -> Vec<ApiRoute> {
     let [health, ready] = OPEN_PATHS;
-    let status = Answer::Json(&[("status", "string")]);
+    let status = ReplyShape::Json(&[("status", "string")]);
     vec![
-        Route::get(health, "200 while the process answers", async || Json(json!({"status": "ok"})), status),
-        Route::get(ready, "200 while every model can answer", readiness, status),
-        Route::get("/metrics", "Prometheus metrics", figures, Answer::Text("application/openmetrics-text")),
-        Route::get("/v1/models", "The models", models, Answer::Json(&[("data", "array")])),
-        Route::get(
+        ApiRoute::get(
+            health,
+            "200 while the process answers",
+            async || Json(json!({"status": "ok"})),
+            status,
+        ),
+        ApiRoute::get(ready, "200 while every model can answer", readiness, status),
+        ApiRoute::get(
+            "/metrics",
+            "Prometheus metrics",
+            figures,
+            ReplyShape::Text("application/openmetrics-text"),
+        ),
+        ApiRoute::get("/v1/models", "The models", models, ReplyShape::Json(&[("data", "array")])),
+        ApiRoute::get(
             "/v1/models/{*id}",
             "One model",
             model,
-            Answer::Json(&[("id", "string"), ("max_model_len", "integer")]),
+            ReplyShape::Json(&[("id", "string"), ("max_model_len", "integer")]),
         ),
     ]
 }

@@ -12,17 +12,22 @@ use serde_json::{Value, json};
 use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::openai::chat;
-use crate::options::Options;
-use crate::routes::{Answer, Route};
+use crate::options::GenerationOptions;
+use crate::route::{ApiRoute, ReplyShape};
 use crate::service::Service;
 
-pub(crate) fn routes() -> Vec<Route> {
-    let tokens = Answer::Json(&[("tokens", "array"), ("count", "integer"), ("max_model_len", "integer")]);
+pub(crate) fn routes() -> Vec<ApiRoute> {
+    let tokens = ReplyShape::Json(&[("tokens", "array"), ("count", "integer"), ("max_model_len", "integer")]);
     vec![
-        Route::post("/tokenize", "The ids of a text, or of a chat request's prompt", tokenize, tokens)
+        ApiRoute::post("/tokenize", "The ids of a text, or of a chat request's prompt", tokenize, tokens)
             .reading::<TokenizeFields>(),
-        Route::post("/detokenize", "The text of ids", detokenize, Answer::Json(&[("prompt", "string")]))
-            .reading::<DetokenizeFields>(),
+        ApiRoute::post(
+            "/detokenize",
+            "The text of ids",
+            detokenize,
+            ReplyShape::Json(&[("prompt", "string")]),
+        )
+        .reading::<DetokenizeFields>(),
     ]
 }
 
@@ -63,7 +68,9 @@ async fn tokenize(State(service): State<Arc<Service>>, body: JsonBody) -> Result
             let reads_controls = parse_special != Some(false);
             generator.ask("prompt", move |engine| encode(engine, &text, adds_start, reads_controls)).await?
         }
-        None => generator.tokenize(chat::read(&body, &mut Options::read(&body)?)?.0, "prompt").await?,
+        None => {
+            generator.tokenize(chat::read(&body, &mut GenerationOptions::read(&body)?)?.0, "prompt").await?
+        }
     };
     let context = generator.context();
     let describe = move |engine: &Engine| {

@@ -12,7 +12,7 @@ const BLOCK: &str = "\"\"\"";
 const HISTORY_ENTRIES: usize = 1000;
 
 #[derive(Debug, PartialEq)]
-pub enum Entry {
+pub enum TypedEntry {
     Message(String),
     /// Its name in lower case, and the rest of its line.
     Command(String, String),
@@ -26,16 +26,16 @@ pub struct Editor {
 }
 
 /// A path such as `/usr/bin` and a pasted block are messages.
-fn entry_of(line: String) -> Entry {
+fn entry_of(line: String) -> TypedEntry {
     let (word, rest) = line.trim().split_once(' ').unwrap_or((line.trim(), ""));
     match word
         .strip_prefix('/')
         .filter(|name| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphabetic()))
     {
         Some(name) if !line.contains('\n') || name == "system" => {
-            Entry::Command(name.to_ascii_lowercase(), rest.trim().to_owned())
+            TypedEntry::Command(name.to_ascii_lowercase(), rest.trim().to_owned())
         }
-        _ => Entry::Message(line),
+        _ => TypedEntry::Message(line),
     }
 }
 
@@ -69,12 +69,12 @@ impl Editor {
         self.is_typed
     }
 
-    pub fn read(&mut self) -> Result<Entry, Failure> {
+    pub fn read(&mut self) -> Result<TypedEntry, Failure> {
         loop {
             match self.read_entry() {
-                Ok(Entry::Message(text)) if text.trim().is_empty() => {}
+                Ok(TypedEntry::Message(text)) if text.trim().is_empty() => {}
                 Err(ReadlineError::Interrupted) => eprintln!("To leave, press Ctrl-D or type /bye."),
-                Err(ReadlineError::Eof) => return Ok(Entry::End),
+                Err(ReadlineError::Eof) => return Ok(TypedEntry::End),
                 entry => {
                     return entry.map_err(|error| {
                         Failure::new(format!("could not read a message as UTF-8 text: {error}"))
@@ -84,7 +84,7 @@ impl Editor {
         }
     }
 
-    fn read_entry(&mut self) -> Result<Entry, ReadlineError> {
+    fn read_entry(&mut self) -> Result<TypedEntry, ReadlineError> {
         let line = self.line(">>> ")?;
         let Some(mut block) = line.trim_start().strip_prefix(BLOCK).map(str::to_owned) else {
             self.remember(&line);
@@ -98,7 +98,7 @@ impl Editor {
         }
         let text = block.trim_end().strip_suffix(BLOCK).unwrap_or_default().trim_matches('\n');
         self.remember(text);
-        Ok(Entry::Message(text.to_owned()))
+        Ok(TypedEntry::Message(text.to_owned()))
     }
 
     fn line(&mut self, prompt: &str) -> Result<String, ReadlineError> {
@@ -109,7 +109,9 @@ impl Editor {
     /// A chat goes on without its history.
     fn remember(&mut self, text: &str) {
         drop(self.lines.add_history_entry(text));
-        self.history.iter().for_each(|path| drop(self.lines.append_history(path)));
+        if let Some(path) = &self.history {
+            _ = self.lines.append_history(path);
+        }
     }
 }
 
@@ -121,10 +123,10 @@ mod tests {
     fn only_a_slash_and_a_word_is_a_command() {
         assert_eq!(
             entry_of(" /Image  my photo.png ".into()),
-            Entry::Command("image".into(), "my photo.png".into())
+            TypedEntry::Command("image".into(), "my photo.png".into())
         );
         for message in ["/usr/bin is what?", "// a comment", "/", "/clear this\nand that"] {
-            assert_eq!(entry_of(message.into()), Entry::Message(message.into()));
+            assert_eq!(entry_of(message.into()), TypedEntry::Message(message.into()));
         }
     }
 }

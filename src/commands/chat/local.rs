@@ -9,17 +9,17 @@ use hf2q_engine::{
 };
 use hf2q_library::{InputKind, Named};
 
-use super::partner::{Ending, Figures, Part, Partner, Reply, Turn};
+use super::partner::{ChatTurn, Ending, Figures, Partner, ReplyPart, ReplyStream};
 use crate::answer_args::AnswerArgs;
 use crate::failure::Failure;
 
-pub struct Local {
+pub struct LocalPartner {
     engine: Engine,
     id: String,
     is_raw: bool,
 }
 
-impl Local {
+impl LocalPartner {
     pub fn start(args: &AnswerArgs) -> Result<Self, Failure> {
         let options = EngineOptions { cache: Cache::Modest, ..EngineOptions::default() };
         let Named { id, model: engine } = args.start(InputKind::Images, options)?;
@@ -40,28 +40,29 @@ fn figures(summary: &Summary) -> Figures {
     }
 }
 
-fn next_part(events: &mut Events) -> Option<Part> {
+fn next_part(events: &mut Events) -> Option<ReplyPart> {
     loop {
         let Poll::Ready(event) = events.poll_next(&mut Context::from_waker(Waker::noop())) else {
             return None;
         };
         return Some(match event.unwrap_or(Event::Failed(hf2q_engine::Failure::Stopped)) {
-            Event::Piece(Piece::Reasoning(more)) => Part::Reasoning(more),
-            Event::Piece(Piece::Text(more)) => Part::Text(more),
-            Event::Finished(summary) => Part::End(Ending::Whole(figures(&summary))),
-            Event::Failed(failure) => Part::End(Ending::Failed(failure.to_string())),
+            Event::Piece(Piece::Reasoning(more)) => ReplyPart::Reasoning(more),
+            Event::Piece(Piece::Text(more)) => ReplyPart::Text(more),
+            Event::Finished(summary) => ReplyPart::End(Ending::Whole(figures(&summary))),
+            Event::Failed(failure) => ReplyPart::End(Ending::Failed(failure.to_string())),
             _ => continue,
         });
     }
 }
 
-impl Partner for Local {
+impl Partner for LocalPartner {
     fn name(&self) -> &str {
         &self.id
     }
 
-    fn ask(&self, turns: &[&Turn], settings: &Request) -> Reply {
-        let (mut images, mut messages) = (Vec::new(), Vec::new());
+    fn ask(&self, turns: &[&ChatTurn], settings: &Request) -> ReplyStream {
+        let mut images = Vec::new();
+        let mut messages = Vec::new();
         for turn in turns {
             let marks: String = (images.len()..images.len() + turn.images.len()).map(image_mark).collect();
             images.extend(turn.images.iter().cloned());
@@ -70,16 +71,17 @@ impl Partner for Local {
                 ..Message::new(turn.role, marks + &turn.text)
             });
         }
-        let prompt = match self.is_raw {
-            true => Prompt::Text(messages.into_iter().map(|message| message.content).collect()),
-            false => Prompt::Chat(Conversation::new(messages)),
+        let prompt = if self.is_raw {
+            Prompt::Text(messages.into_iter().map(|message| message.content).collect())
+        } else {
+            Prompt::Chat(Conversation::new(messages))
         };
         match self.engine.submit(Request { prompt, images, ..settings.clone() }) {
             Ok(mut generation) => Box::new(move || next_part(&mut generation.events)),
             Err(refusal) => {
                 let ending =
                     if matches!(refusal, Refusal::TooLong { .. }) { Ending::TooLong } else { Ending::Failed };
-                Box::new(move || Some(Part::End(ending(refusal.to_string()))))
+                Box::new(move || Some(ReplyPart::End(ending(refusal.to_string()))))
             }
         }
     }

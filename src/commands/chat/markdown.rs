@@ -4,7 +4,7 @@
 const FENCE: &str = "```";
 
 #[derive(Clone, Copy, Default, PartialEq)]
-struct Style {
+struct TextStyle {
     bold: bool,
     italic: bool,
     code: bool,
@@ -12,7 +12,7 @@ struct Style {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Line {
+enum LineKind {
     /// Its first characters have not yet said what it is.
     #[default]
     Undecided,
@@ -24,12 +24,12 @@ enum Line {
 
 #[derive(Default)]
 pub struct Markdown {
-    line: Line,
+    line: LineKind,
     is_in_fence: bool,
     /// The marks that are open in this line.
-    open: Style,
+    open: TextStyle,
     /// What the terminal was last told.
-    shown: Style,
+    shown: TextStyle,
     /// The start of an undecided line, or stars whose meaning depends on what follows.
     held: String,
     /// The last character that was written in this line.
@@ -39,7 +39,9 @@ pub struct Markdown {
 
 impl Markdown {
     pub fn push(&mut self, text: &str) -> String {
-        text.chars().for_each(|c| self.take(c));
+        for c in text.chars() {
+            self.take(c);
+        }
         std::mem::take(&mut self.out)
     }
 
@@ -52,17 +54,19 @@ impl Markdown {
 
     fn take(&mut self, c: char) {
         match (self.line, c) {
-            (Line::Undecided, _) => self.begin_line(c),
-            (Line::Prose | Line::Heading, '*') if !self.open.code => self.held.push(c),
+            (LineKind::Undecided, _) => self.begin_line(c),
+            (LineKind::Prose | LineKind::Heading, '*') if !self.open.code => self.held.push(c),
             (_, '\n') => {
                 self.release_stars(c);
-                (self.line, self.open) = (Line::Undecided, Style::default());
+                self.line = LineKind::Undecided;
+                self.open = TextStyle::default();
                 self.write(c);
                 self.before = None;
             }
-            (Line::Prose | Line::Heading, '`') => {
+            (LineKind::Prose | LineKind::Heading, '`') => {
                 self.release_stars(c);
-                (self.open.code, self.before) = (!self.open.code, Some(c));
+                self.open.code = !self.open.code;
+                self.before = Some(c);
             }
             _ => {
                 self.release_stars(c);
@@ -77,38 +81,45 @@ impl Markdown {
         let (indent, start) = held.split_at(held.len() - held.trim_start_matches([' ', '\t']).len());
         let is_hashes = |text: &str| (1..=6).contains(&text.len()) && text.bytes().all(|byte| byte == b'#');
         let (line, rest) = match start {
-            FENCE => (Line::Fence, held.clone()),
+            FENCE => (LineKind::Fence, held.clone()),
             _ if FENCE.starts_with(start) => return self.held = held,
-            _ if self.is_in_fence => (Line::Code, held.clone()),
+            _ if self.is_in_fence => (LineKind::Code, held.clone()),
             "-" | "*" | "+" => return self.held = held,
-            "- " | "* " | "+ " => (Line::Prose, format!("{indent}• ")),
+            "- " | "* " | "+ " => (LineKind::Prose, format!("{indent}• ")),
             _ if is_hashes(start) => return self.held = held,
-            _ if start.strip_suffix(' ').is_some_and(is_hashes) => (Line::Heading, String::new()),
-            _ => (Line::Prose, held.clone()),
+            _ if start.strip_suffix(' ').is_some_and(is_hashes) => (LineKind::Heading, String::new()),
+            _ => (LineKind::Prose, held.clone()),
         };
-        (self.line, self.is_in_fence) = (line, self.is_in_fence != (line == Line::Fence));
-        rest.chars().for_each(|c| self.take(c));
+        self.line = line;
+        self.is_in_fence ^= line == LineKind::Fence;
+        for c in rest.chars() {
+            self.take(c);
+        }
     }
 
     /// Stars open before a word and close after one. Others, as in `2 * 3` and `a*b`, are text.
     fn release_stars(&mut self, after: char) {
         let stars = std::mem::take(&mut self.held).len();
-        let (bold, italic) = (stars >= 2, stars % 2 == 1);
+        let bold = stars >= 2;
+        let italic = stars % 2 == 1;
         let opens = !after.is_whitespace() && !self.before.is_some_and(char::is_alphanumeric);
         let closes = self.before.is_some_and(|before| !before.is_whitespace());
         let is_open = (!bold || self.open.bold) && (!italic || self.open.italic);
         if stars <= 3 && if is_open { closes } else { opens } {
-            (self.open.bold, self.open.italic) = (self.open.bold != bold, self.open.italic != italic);
+            self.open.bold = self.open.bold != bold;
+            self.open.italic = self.open.italic != italic;
         } else {
-            (0..stars).for_each(|_| self.write('*'));
+            for _ in 0..stars {
+                self.write('*');
+            }
         }
     }
 
     fn write(&mut self, c: char) {
-        let style = Style {
-            bold: self.open.bold || self.line == Line::Heading,
-            code: self.open.code || self.line == Line::Code,
-            faint: self.line == Line::Fence,
+        let style = TextStyle {
+            bold: self.open.bold || self.line == LineKind::Heading,
+            code: self.open.code || self.line == LineKind::Code,
+            faint: self.line == LineKind::Fence,
             ..self.open
         };
         if std::mem::replace(&mut self.shown, style) != style {
@@ -157,8 +168,10 @@ mod tests {
 
         #[test]
         fn no_letter_is_lost_and_every_style_ends(pieces in prop::collection::vec("[aé*`# \n-]{0,5}", 0..12)) {
-            let (pieces, whole): (Vec<&str>, _) = (pieces.iter().map(String::as_str).collect(), pieces.concat());
-            let (shown, letters) = (styled(&pieces), |text: &str| text.replace(|c| !"aé\n".contains(c), ""));
+            let whole = pieces.concat();
+            let pieces: Vec<&str> = pieces.iter().map(String::as_str).collect();
+            let shown = styled(&pieces);
+            let letters = |text: &str| text.replace(|c| !"aé\n".contains(c), "");
             prop_assert_eq!(&shown, &styled(&[&whole]));
             prop_assert_eq!(letters(&shown), letters(&whole));
             prop_assert!(shown.rsplit_once('<').is_none_or(|(_, last)| last.starts_with('m')));

@@ -16,8 +16,8 @@ use hf2q_engine::images::Image;
 use hf2q_engine::{Request, Role};
 use serde_json::json;
 
-use self::editor::{Editor, Entry};
-use self::partner::{Ending, Part, Partner, Turn};
+use self::editor::{Editor, TypedEntry};
+use self::partner::{ChatTurn, Ending, Partner, ReplyPart};
 use self::screen::Screen;
 use crate::answer_args::AnswerArgs;
 use crate::failure::{Failure, Outcome};
@@ -58,24 +58,27 @@ pub struct Args {
     answer: AnswerArgs,
 }
 
-struct Chat {
+struct ChatSession {
     partner: Box<dyn Partner>,
     settings: Request,
     screen: Screen,
     system: Option<String>,
-    turns: Vec<Turn>,
+    turns: Vec<ChatTurn>,
     /// For the next message.
     images: Vec<Image>,
 }
 
 pub fn run(args: &Args) -> Outcome {
     let AnswerArgs { prompt, image, system, json, .. } = &args.answer;
-    let (settings, images) = (args.answer.request()?, input::image_files(image)?);
+    let settings = args.answer.request()?;
+    let images = input::image_files(image)?;
     let partner: Box<dyn Partner> = match &args.url {
-        Some(url) => {
-            Box::new(remote::Remote::connect(url, args.auth_token.as_deref(), args.answer.model.name())?)
-        }
-        None => Box::new(local::Local::start(&args.answer)?),
+        Some(url) => Box::new(remote::ServerPartner::connect(
+            url,
+            args.auth_token.as_deref(),
+            args.answer.model.name(),
+        )?),
+        None => Box::new(local::LocalPartner::start(&args.answer)?),
     };
     let mut editor = Editor::new(!args.no_history)?;
     if editor.is_typed() {
@@ -86,14 +89,16 @@ pub fn run(args: &Args) -> Outcome {
     if editor.is_typed() {
         screen.note(&format!("Talking with {}. /help lists the commands.", partner.name()));
     }
-    let mut chat = Chat { partner, settings, screen, system: system.clone(), turns: Vec::new(), images };
-    let (mut first, mut status) = (prompt.clone().map(Entry::Message), ExitCode::SUCCESS);
+    let mut chat =
+        ChatSession { partner, settings, screen, system: system.clone(), turns: Vec::new(), images };
+    let mut first = prompt.clone().map(TypedEntry::Message);
+    let mut status = ExitCode::SUCCESS;
     loop {
         let done = match first.take().map_or_else(|| editor.read(), Ok)? {
-            Entry::End => break,
-            Entry::Message(text) => chat.say(text),
-            Entry::Command(name, _) if ["bye", "exit", "quit"].contains(&name.as_str()) => break,
-            Entry::Command(name, rest) => chat.obey(&name, &rest),
+            TypedEntry::End => break,
+            TypedEntry::Message(text) => chat.say(text),
+            TypedEntry::Command(name, _) if ["bye", "exit", "quit"].contains(&name.as_str()) => break,
+            TypedEntry::Command(name, rest) => chat.obey(&name, &rest),
         };
         match done {
             Err(failure) if failure.is_reader_leaving() => return Err(failure),
@@ -105,7 +110,7 @@ pub fn run(args: &Args) -> Outcome {
     }
     if *json {
         let message =
-            |turn: &Turn| json!({"role": turn.role, "content": turn.text, "reasoning": turn.reasoning});
+            |turn: &ChatTurn| json!({"role": turn.role, "content": turn.text, "reasoning": turn.reasoning});
         output::json(&json!({"messages": chat.turns.iter().map(message).collect::<Vec<_>>()}))?;
     }
     Ok(status)
@@ -114,16 +119,17 @@ pub fn run(args: &Args) -> Outcome {
 /// A path as a terminal writes it when a file is dropped there: in quotes, or with its spaces escaped.
 fn dropped_path(text: &str) -> PathBuf {
     let bare = text.trim_matches(['"', '\'']).replace("\\ ", " ");
-    bare.strip_prefix("~/")
-        .zip(std::env::home_dir())
-        .map_or_else(|| bare.clone().into(), |(rest, home)| home.join(rest))
+    input::in_home(&bare).unwrap_or_else(|| bare.into())
 }
 
-impl Chat {
+impl ChatSession {
     fn obey(&mut self, command: &str, rest: &str) -> Result<(), Failure> {
         match (command, rest) {
             ("help", _) => self.screen.note(HELP),
-            ("clear", _) => (self.turns, self.images) = (Vec::new(), Vec::new()),
+            ("clear", _) => {
+                self.turns.clear();
+                self.images.clear();
+            }
             ("system", text) => self.system = Some(text.to_owned()).filter(|text| !text.is_empty()),
             ("image", "") => return Err(Failure::new("name the file: /image photo.png")),
             ("image", path) => self.images.extend(input::image_files(&[dropped_path(path)])?),
@@ -142,7 +148,8 @@ impl Chat {
 
     /// A message that gets no answer at all is taken back, so that the turns go on alternating.
     fn say(&mut self, text: String) -> Result<(), Failure> {
-        self.turns.push(Turn { images: std::mem::take(&mut self.images), ..Turn::new(Role::User, text) });
+        self.turns
+            .push(ChatTurn { images: std::mem::take(&mut self.images), ..ChatTurn::new(Role::User, text) });
         let answered = self.answer();
         self.turns.pop_if(|turn| turn.role == Role::User);
         answered
@@ -150,7 +157,8 @@ impl Chat {
 
     /// Adds a turn, with as much as was said. If the conversation has outgrown the context, its start is left out.
     fn answer(&mut self) -> Result<(), Failure> {
-        let (mut turn, mut first) = (Turn::new(Role::Assistant, String::new()), 0);
+        let mut turn = ChatTurn::new(Role::Assistant, String::new());
+        let mut first = 0;
         let ending = loop {
             match self.listen(first, &mut turn)? {
                 Ending::TooLong(_) if first + 1 < self.turns.len() => {
@@ -177,19 +185,23 @@ impl Chat {
         Ok(())
     }
 
-    fn listen(&mut self, first: usize, turn: &mut Turn) -> Result<Ending, Failure> {
-        let system = self.system.clone().map(|text| Turn::new(Role::System, text));
+    fn listen(&mut self, first: usize, turn: &mut ChatTurn) -> Result<Ending, Failure> {
+        let system = self.system.clone().map(|text| ChatTurn::new(Role::System, text));
         INTERRUPTED.store(false, Ordering::Relaxed);
         let mut reply =
             self.partner.ask(&system.iter().chain(&self.turns[first..]).collect::<Vec<_>>(), &self.settings);
         while !INTERRUPTED.load(Ordering::Relaxed) {
             match reply() {
                 None => std::thread::sleep(GLANCE),
-                Some(Part::Reasoning(more)) => {
-                    self.screen.reasoning(&more).map(|()| turn.reasoning += &more)?
+                Some(ReplyPart::Reasoning(more)) => {
+                    self.screen.reasoning(&more)?;
+                    turn.reasoning += &more;
                 }
-                Some(Part::Text(more)) => self.screen.text(&more).map(|()| turn.text += &more)?,
-                Some(Part::End(ending)) => return Ok(ending),
+                Some(ReplyPart::Text(more)) => {
+                    self.screen.text(&more)?;
+                    turn.text += &more;
+                }
+                Some(ReplyPart::End(ending)) => return Ok(ending),
             }
         }
         Ok(Ending::Stopped)

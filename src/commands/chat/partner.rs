@@ -5,7 +5,7 @@ use std::fmt;
 use hf2q_engine::images::Image;
 use hf2q_engine::{Request, Role};
 
-pub struct Turn {
+pub struct ChatTurn {
     pub role: Role,
     pub text: String,
     pub reasoning: String,
@@ -13,13 +13,13 @@ pub struct Turn {
     pub images: Vec<Image>,
 }
 
-impl Turn {
+impl ChatTurn {
     pub fn new(role: Role, text: String) -> Self {
         Self { role, text, reasoning: String::new(), images: Vec::new() }
     }
 }
 
-pub enum Part {
+pub enum ReplyPart {
     Reasoning(String),
     Text(String),
     End(Ending),
@@ -60,11 +60,11 @@ impl fmt::Display for Figures {
 }
 
 /// Gives the answer's next part, or `None` if that is not there yet. Dropping it cancels the answer.
-pub type Reply = Box<dyn FnMut() -> Option<Part>>;
+pub type ReplyStream = Box<dyn FnMut() -> Option<ReplyPart>>;
 
 pub trait Partner {
     fn name(&self) -> &str;
 
     /// `settings` has everything but the prompt and its images.
-    fn ask(&self, turns: &[&Turn], settings: &Request) -> Reply;
+    fn ask(&self, turns: &[&ChatTurn], settings: &Request) -> ReplyStream;
 }

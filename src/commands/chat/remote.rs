@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use ureq::http::{self, Response, Uri};
 use ureq::{Agent, Body};
 
-use super::partner::{Ending, Figures, Part, Partner, Reply, Turn};
+use super::partner::{ChatTurn, Ending, Figures, Partner, ReplyPart, ReplyStream};
 use crate::failure::Failure;
 
 /// A long prompt can take an hour on a CPU, but a list of models comes at once.
@@ -21,7 +21,7 @@ const LISTING_PATIENCE: Duration = Duration::from_secs(10);
 const MAX_STREAM_BYTES: u64 = 1 << 30;
 
 #[derive(Clone)]
-pub struct Remote {
+pub struct ServerPartner {
     agent: Agent,
     /// It ends in `/v1`.
     base: String,
@@ -35,7 +35,7 @@ fn base_of(url: &str) -> String {
     format!("{}{url}/v1", if url.contains("://") { "" } else { "http://" })
 }
 
-fn message(turn: &Turn) -> Value {
+fn message(turn: &ChatTurn) -> Value {
     let image = |image: &Image| {
         let kind = match image.bytes() {
             [0x89, ..] => "png",
@@ -54,7 +54,9 @@ fn message(turn: &Turn) -> Value {
 }
 
 fn without_nulls(mut object: Value) -> Value {
-    object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    if let Some(fields) = object.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
+    }
     object
 }
 
@@ -67,7 +69,7 @@ fn ending_of(error: &Value) -> Ending {
     }
 }
 
-impl Remote {
+impl ServerPartner {
     pub fn connect(url: &str, key: Option<&str>, model: Option<&str>) -> Result<Self, Failure> {
         let base = base_of(url);
         let address: Uri =
@@ -91,11 +93,10 @@ impl Remote {
     }
 
     fn send(&self, route: &str, body: Option<&Value>) -> Result<Response<Body>, Ending> {
-        let request = http::Request::builder().uri(format!("{}/{route}", self.base));
-        let request = self
-            .key
-            .iter()
-            .fold(request, |request, key| request.header("authorization", format!("Bearer {key}")));
+        let mut request = http::Request::builder().uri(format!("{}/{route}", self.base));
+        if let Some(key) = &self.key {
+            request = request.header("authorization", format!("Bearer {key}"));
+        }
         let sent = match body {
             Some(body) => request
                 .method("POST")
@@ -128,9 +129,11 @@ impl Remote {
     }
 
     /// Returns, and so closes the connection, once nobody is listening.
-    fn stream(&self, body: &Value, parts: &Sender<Part>) -> Result<Figures, Ending> {
-        let (start, mut first, mut figures, mut has_ended) =
-            (Instant::now(), None, Figures::default(), false);
+    fn stream(&self, body: &Value, parts: &Sender<ReplyPart>) -> Result<Figures, Ending> {
+        let start = Instant::now();
+        let mut first = None;
+        let mut figures = Figures::default();
+        let mut has_ended = false;
         let response = self.send("chat/completions", Some(body))?;
         for line in BufReader::new(response.into_body().into_reader().take(MAX_STREAM_BYTES))
             .lines()
@@ -143,23 +146,24 @@ impl Remote {
             if let Some(error) = chunk.get("error").filter(|error| !error.is_null()) {
                 return Err(ending_of(error));
             }
-            let (choice, usage) = (&chunk["choices"][0], &chunk["usage"]);
-            let text = |name: &str| choice["delta"][name].as_str().unwrap_or_default().to_owned();
-            let (reasoning, text) = (text("reasoning_content"), text("content"));
+            let choice = &chunk["choices"][0];
+            let usage = &chunk["usage"];
+            let delta = |name: &str| choice["delta"][name].as_str().unwrap_or_default().to_owned();
+            let reasoning = delta("reasoning_content");
+            let text = delta("content");
             if !reasoning.is_empty() || !text.is_empty() {
                 first.get_or_insert_with(Instant::now);
             }
             // Empty parts go too, so that a line which only keeps the stream alive finds a listener gone.
-            [Part::Reasoning(reasoning), Part::Text(text)]
-                .into_iter()
-                .try_for_each(|part| parts.send(part))
-                .map_err(|_| Ending::Stopped)?;
+            for part in [ReplyPart::Reasoning(reasoning), ReplyPart::Text(text)] {
+                parts.send(part).map_err(|_| Ending::Stopped)?;
+            }
             has_ended |= choice["finish_reason"].is_string();
             figures.was_cut |= choice["finish_reason"] == "length";
             let count = |pointer| usage.pointer(pointer).and_then(Value::as_u64).unwrap_or(0) as usize;
             if usage.is_object() {
-                (figures.prompt, figures.cached) =
-                    (count("/prompt_tokens"), count("/prompt_tokens_details/cached_tokens"));
+                figures.prompt = count("/prompt_tokens");
+                figures.cached = count("/prompt_tokens_details/cached_tokens");
                 figures.tokens = count("/completion_tokens");
                 figures.drafted = count("/completion_tokens_details/drafted_tokens");
                 figures.accepted = count("/completion_tokens_details/accepted_tokens");
@@ -176,12 +180,12 @@ impl Remote {
     }
 }
 
-impl Partner for Remote {
+impl Partner for ServerPartner {
     fn name(&self) -> &str {
         &self.model
     }
 
-    fn ask(&self, turns: &[&Turn], Request { sampling, max_tokens, stop, .. }: &Request) -> Reply {
+    fn ask(&self, turns: &[&ChatTurn], Request { sampling, max_tokens, stop, .. }: &Request) -> ReplyStream {
         let body = without_nulls(json!({
             "model": self.model, "messages": turns.iter().map(|turn| message(turn)).collect::<Value>(),
             "stream": true, "stream_options": {"include_usage": true},
@@ -190,10 +194,11 @@ impl Partner for Remote {
             "repetition_penalty": sampling.repetition_penalty, "presence_penalty": sampling.presence_penalty,
             "frequency_penalty": sampling.frequency_penalty,
         }));
-        let (remote, (sender, parts)) = (self.clone(), mpsc::channel());
+        let remote = self.clone();
+        let (sender, parts) = mpsc::channel();
         std::thread::spawn(move || {
             let ending = remote.stream(&body, &sender).map_or_else(|ending| ending, Ending::Whole);
-            drop(sender.send(Part::End(ending)));
+            drop(sender.send(ReplyPart::End(ending)));
         });
         Box::new(move || parts.try_recv().ok())
     }

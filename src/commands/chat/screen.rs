@@ -23,7 +23,8 @@ pub fn printable(text: &str) -> String {
 }
 
 fn aside(text: &str) {
-    let (text, mut log) = (printable(text), std::io::stderr());
+    let text = printable(text);
+    let mut log = std::io::stderr();
     drop(if logging::takes_styles(&log) {
         write!(log, "\x1b[2m{text}\x1b[0m")
     } else {

@@ -84,7 +84,8 @@ pub fn run(args: &Args, config: &ConfigArgs, cli: &Command) -> Outcome {
         ("hub", &machine::hub),
         ("gpu", &|| gpu::check(&args.gpu)),
     ];
-    let (mut all, mut is_faulty) = (serde_json::Map::new(), false);
+    let mut all = serde_json::Map::new();
+    let mut is_faulty = false;
     for (subject, check) in checks {
         let finding = check();
         if !args.json {

@@ -36,20 +36,29 @@ fn round_numbers([low, high]: [f64; 2]) -> impl Iterator<Item = f64> {
     all.filter(move |number| (low..=high).contains(number))
 }
 
-/// Where the labels so far lie: each one's left and right ends, and its line.
+/// Where the labels so far lie.
 #[derive(Default)]
-struct Labels(Vec<([f64; 2], f64)>);
+struct PlotLabels(Vec<PlacedLabel>);
 
-impl Labels {
+struct PlacedLabel {
+    left: f64,
+    right: f64,
+    line: f64,
+}
+
+impl PlotLabels {
     /// Takes the first line from `y` down on which a label covers no other.
     fn place(&mut self, [left, right]: [f64; 2], mut y: f64) -> f64 {
-        let covers = |y: f64, ([start, end], line): &([f64; 2], f64)| {
-            *start < right && left < *end && line - LETTER[1] < y && y < line + LETTER[1]
+        let covers = |y: f64, other: &PlacedLabel| {
+            other.left < right
+                && left < other.right
+                && other.line - LETTER[1] < y
+                && y < other.line + LETTER[1]
         };
-        while let Some((_, line)) = self.0.iter().find(|other| covers(y, other)) {
-            y = line + LETTER[1];
+        while let Some(other) = self.0.iter().find(|other| covers(y, other)) {
+            y = other.line + LETTER[1];
         }
-        self.0.push(([left, right], y));
+        self.0.push(PlacedLabel { left, right, line: y });
         y
     }
 }
@@ -61,7 +70,9 @@ pub fn svg(points: &[Point]) -> String {
     let logs = range(points.iter().map(|point| place(point)[1]), 0.25);
     let scale =
         |x: f64, [low, high]: [f64; 2], [from, to]: [f64; 2]| from + (x - low) / (high - low) * (to - from);
-    let ([width, height], [left, right], [bottom, top]) = (SIZE, ACROSS, UP);
+    let [width, height] = SIZE;
+    let [left, right] = ACROSS;
+    let [bottom, top] = UP;
     let text = |x: f64, y: f64, anchor: &str, words: &str| {
         format!("<text x='{x:.1}' y='{y:.1}' text-anchor='{anchor}'>{}</text>\n", escaped(words))
     };
@@ -71,7 +82,8 @@ pub fn svg(points: &[Point]) -> String {
     );
     let step = round_numbers([(sizes[1] - sizes[0]) / 8.0, f64::MAX]).next().unwrap_or(1.0);
     for nth in (sizes[0].max(0.0) / step).ceil() as u64..=(sizes[1] / step) as u64 {
-        let (size, digits) = (nth as f64 * step, (-step.log10()).ceil().max(0.0) as usize);
+        let size = nth as f64 * step;
+        let digits = (-step.log10()).ceil().max(0.0) as usize;
         let x = scale(size, sizes, ACROSS);
         svg += &format!("<path d='M{x:.1} {top}V{bottom}' stroke='#ddd'/>\n");
         svg += &text(x, bottom + 16.0, "middle", &format!("{size:.digits$}"));
@@ -87,10 +99,12 @@ pub fn svg(points: &[Point]) -> String {
         text(-(top + bottom) / 2.0, 16.0, "middle", "mean KL divergence")
     );
     // From the top, so that labels keep the order of their points.
-    let (mut points, mut labels) = (Vec::from_iter(points), Labels::default());
+    let mut points = Vec::from_iter(points);
+    let mut labels = PlotLabels::default();
     points.sort_by(|a, b| b.divergence.total_cmp(&a.divergence));
     for point in points {
-        let (x, y) = (scale(place(point)[0], sizes, ACROSS), scale(place(point)[1], logs, UP));
+        let x = scale(place(point)[0], sizes, ACROSS);
+        let y = scale(place(point)[1], logs, UP);
         let length = LETTER[0] * point.label.chars().count() as f64;
         let (beside, anchor, ends) = if x < width / 2.0 {
             (x + 8.0, "start", [x, x + length])
@@ -110,7 +124,7 @@ mod tests {
 
     #[test]
     fn a_label_moves_down_only_to_clear_others() {
-        let mut labels = Labels::default();
+        let mut labels = PlotLabels::default();
         let wanted =
             [([0.0, 90.0], 50.0), ([0.0, 90.0], 53.0), ([80.0, 150.0], 53.0), ([200.0, 290.0], 53.0)];
         assert_eq!(wanted.map(|(ends, y)| labels.place(ends, y)), [50.0, 64.0, 78.0, 53.0]);

@@ -84,7 +84,8 @@ fn the_tensors_decide_on_a_draft_layer_and_it_never_runs_as_a_last_one() {
 fn every_file_of_the_index_is_read_whatever_its_name() {
     let user = User::with(&narrow(3));
     user.exits(0, "convert tiny -o numbered.gguf");
-    let (last, index) = ("model-00003-of-00003.safetensors", "tiny/model.safetensors.index.json");
+    let last = "model-00003-of-00003.safetensors";
+    let index = "tiny/model.safetensors.index.json";
     write(&user, index, String::from_utf8(user.read(index)).unwrap().replace(last, "mtp.safetensors"));
     std::fs::rename(user.path("tiny").join(last), user.path("aside")).unwrap();
     user.is_refused(1, "convert tiny -o m.gguf", "mtp.safetensors is missing");

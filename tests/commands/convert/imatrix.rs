@@ -37,7 +37,8 @@ fn a_collected_matrix_is_used_and_gives_the_same_file_again() {
     user.exits(1, "diff plain.gguf collected.gguf");
 
     // The first matrices multiply the normed embeddings, so their sums follow from the checkpoint.
-    let (matrix, tensors) = (Imatrix::read(&user.path("matrix.gguf")).unwrap(), narrow(1).tensors().unwrap());
+    let matrix = Imatrix::read(&user.path("matrix.gguf")).unwrap();
+    let tensors = narrow(1).tensors().unwrap();
     let values = |part: &str| &tensors.iter().find(|tensor| tensor.0.contains(part)).unwrap().2;
     let normed = |token: u8| {
         let row = &values("embed_tokens")[usize::from(token) * 64..][..64];
@@ -72,7 +73,8 @@ fn experts_that_the_text_never_reached_are_reported_and_weighed_alike() {
     assert_eq!((&report["tensor"], &report["of"]), (&json!("blk.0.ffn_down_exps.weight"), &json!(32)));
 
     // Each expert is encoded by its own importances: changing one's changes only its bytes.
-    let (name, mut matrix) = ("blk.0.ffn_up_exps.weight", Imatrix::read(&user.path("matrix.gguf")).unwrap());
+    let name = "blk.0.ffn_up_exps.weight";
+    let mut matrix = Imatrix::read(&user.path("matrix.gguf")).unwrap();
     let entry = matrix.entries.get_mut(name).unwrap();
     let reached = entry.counts.iter().rposition(|count| *count == 8).unwrap();
     assert!(!report["experts"].as_array().unwrap().contains(&reached.into()));
@@ -100,7 +102,8 @@ fn random_weights_spread_tokens_over_the_experts() {
 
 #[test]
 fn a_matrix_or_a_text_that_will_not_do_is_refused() {
-    let (user, other) = (user_with(&Tiny::default()), user_with(&narrow(1)));
+    let user = user_with(&Tiny::default());
+    let other = user_with(&narrow(1));
     other.exits(0, &format!("convert tiny {COLLECT} --imatrix-out matrix.gguf"));
     std::fs::copy(other.path("matrix.gguf"), user.path("other.gguf")).unwrap();
     let mut sparse = Imatrix::read(&user.path("other.gguf")).unwrap();

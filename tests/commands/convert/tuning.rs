@@ -40,7 +40,9 @@ fn family(name: &str) -> Tiny {
     for (key, value) in
         wider.into_iter().chain([("num_experts", 4), ("num_local_experts", 4), ("n_routed_experts", 4)])
     {
-        config.get_mut(key).into_iter().for_each(|own| *own = value.into());
+        if let Some(own) = config.get_mut(key) {
+            *own = value.into();
+        }
     }
     Tiny { config, ..Tiny::default() }
 }
@@ -101,8 +103,8 @@ fn an_mlx_folder_is_tuned_whatever_order_gguf_gives_its_rows_and_columns() {
         assert!(found[1] < 0.8 * found[0], "{name}: {found:?}");
         // The report is of the rows in GGUF's order, so a row or a group that went astray would show.
         write(&user, "other.txt", text(4 * 48, 48));
-        let (reported, found) =
-            (&made["tuned"]["kl_mean"], &user.json(&format!("eval tuned:f32 {EVAL}"))["kl_mean"]);
+        let reported = &made["tuned"]["kl_mean"];
+        let found = &user.json(&format!("eval tuned:f32 {EVAL}"))["kl_mean"];
         assert!(
             (reported.as_f64().unwrap() / found.as_f64().unwrap() - 1.0).abs() < 0.05,
             "{name}: {reported}, {found}"
@@ -138,7 +140,8 @@ fn a_fit_stays_within_its_size_and_its_recipe_serves_again() {
 fn a_run_that_was_killed_goes_on_and_gives_the_same_file() {
     let mut deep = narrow(1);
     deep.config["num_hidden_layers"] = 48.into();
-    let (user, line) = (user_with(&deep), |name| format!("convert tiny:q4_0 {TEXT} --tune -o {name}.gguf"));
+    let user = user_with(&deep);
+    let line = |name| format!("convert tiny:q4_0 {TEXT} --tune -o {name}.gguf");
     let mut child = user.command(&line("stopped")).stderr(std::process::Stdio::null()).spawn().unwrap();
     // Two layers' tensors, so that the first layer's rows are there too.
     while user.path("stopped.gguf.work").read_dir().map_or(0, Iterator::count) < 16 {

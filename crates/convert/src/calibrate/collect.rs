@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use hf2q_engine::{Compute, Settings};
 use hf2q_formats::folders::create_parent;
 use hf2q_formats::gguf::Metadata;
-use hf2q_formats::imatrix::{Entry, Imatrix};
+use hf2q_formats::imatrix::{Imatrix, ImatrixEntry};
 
 use super::corpus::Corpus;
 use super::scratch::{ScratchModel, widest_that_fits};
@@ -104,12 +104,12 @@ fn complete(imatrix: &mut Imatrix, plan: &GgufPlan) {
         let width = tensor.spec.width();
         match imatrix.entries.get_mut(name) {
             // The graph multiplies groups of one matrix's rows as it does experts.
-            Some(Entry { sums, counts }) if tensor.experts() == 1 && counts.len() > 1 => {
+            Some(ImatrixEntry { sums, counts }) if tensor.experts() == 1 && counts.len() > 1 => {
                 *sums = (0..width).map(|column| sums[column..].iter().step_by(width).sum()).collect();
                 *counts = vec![counts.iter().sum()];
             }
             None if !tensor.is_copied() && plan.recipe.needs_importance(&tensor.spec, tensor.ty) => {
-                imatrix.entries.insert(name.clone(), Entry::empty(tensor.experts(), width));
+                imatrix.entries.insert(name.clone(), ImatrixEntry::empty(tensor.experts(), width));
                 idle.push(name);
             }
             _ => {}

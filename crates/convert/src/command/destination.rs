@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use hf2q_formats::folders::names_a_folder;
-use hf2q_formats::gguf::{Layout, Metadata};
+use hf2q_formats::gguf::{GgufLayout, Metadata};
 
 use crate::error::kept;
 use crate::gguf::{Companion, GgufPlan, Replaced};
@@ -20,7 +20,7 @@ pub struct Destination<'a> {
 pub struct PlacedCompanion<'m> {
     pub companion: Companion<'m>,
     pub path: PathBuf,
-    pub layout: Layout,
+    pub layout: GgufLayout,
     pub replaced: Replaced,
 }
 
@@ -43,7 +43,7 @@ impl Destination<'_> {
     }
 
     /// Checks the paths of a file's parts, and that of `--imatrix-out`.
-    pub fn check_paths(&self, layout: &Layout) -> Result<()> {
+    pub fn check_paths(&self, layout: &GgufLayout) -> Result<()> {
         let imatrix = self.options.imatrix.as_ref().and_then(ImatrixSource::output);
         if let Some(imatrix) = imatrix
             && layout.parts().iter().any(|part| is_same_place(&part.path, imatrix))
@@ -85,7 +85,7 @@ impl Destination<'_> {
     pub fn replaced(
         &self,
         plan: &GgufPlan,
-        layout: &Layout,
+        layout: &GgufLayout,
         keys: &Metadata,
         is_final: bool,
     ) -> Result<Replaced> {
@@ -110,7 +110,7 @@ impl Destination<'_> {
         &self,
         companion: Companion<'m>,
         path: PathBuf,
-        model: &Layout,
+        model: &GgufLayout,
     ) -> Result<PlacedCompanion<'m>> {
         let layout = companion.lay_out(&path)?;
         self.check_paths(&layout)?;

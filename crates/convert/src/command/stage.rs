@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use hf2q_engine::images::beside;
-use hf2q_formats::gguf::{Layout, Metadata, Output};
+use hf2q_formats::gguf::{GgufLayout, Metadata, Output};
 use hf2q_formats::imatrix::Imatrix;
 use hf2q_models::drafters;
 
@@ -22,7 +22,7 @@ use crate::{Error, Result};
 /// A plan's keys and the places of its tensors.
 struct PlannedHeader {
     metadata: Metadata,
-    layout: Layout,
+    layout: GgufLayout,
 }
 
 /// The model's path has been found free, and so have those of the files beside it.
@@ -179,7 +179,7 @@ impl Conversion<'_> {
     ) -> Result<PlannedHeader> {
         let record = self.importance.as_ref().map(|importance| importance.record(collected));
         let metadata = plan.metadata(keys.clone(), record.as_ref());
-        let layout = Layout::new(path, &metadata, &plan.specs(), self.options.split_size)?;
+        let layout = GgufLayout::new(path, &metadata, &plan.specs(), self.options.split_size)?;
         Ok(PlannedHeader { metadata, layout })
     }
 
@@ -236,7 +236,7 @@ impl Conversion<'_> {
         &self,
         plan: &GgufPlan,
         metadata: Metadata,
-        layout: &Layout,
+        layout: &GgufLayout,
         paths: &CheckedPaths,
         disk_bytes: u64,
     ) -> ConvertedGguf {

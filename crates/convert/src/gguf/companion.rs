@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use hf2q_formats::atomic::Existing;
-use hf2q_formats::gguf::{Layout, Metadata, Output, TensorSpec};
+use hf2q_formats::gguf::{GgufLayout, Metadata, Output, TensorSpec};
 
 use super::plan::GgufPlan;
 use super::replacing::Replaced;
@@ -38,13 +38,13 @@ impl Companion<'_> {
         Ok((plan.metadata(self.model.description.metadata.clone(), None), specs))
     }
 
-    pub fn lay_out(&self, path: &Path) -> Result<Layout> {
+    pub fn lay_out(&self, path: &Path) -> Result<GgufLayout> {
         let (keys, specs) = self.header()?;
-        Ok(Layout::new(path, &keys, &specs, None)?)
+        Ok(GgufLayout::new(path, &keys, &specs, None)?)
     }
 
     /// What it would replace, unless that is known to be another file.
-    pub fn replaced(&self, layout: &Layout) -> Result<Replaced> {
+    pub fn replaced(&self, layout: &GgufLayout) -> Result<Replaced> {
         let (keys, specs) = self.header()?;
         let replaced = Replaced::open(layout, &keys)?;
         replaced.check_header(&keys, &specs)?;
@@ -54,7 +54,7 @@ impl Companion<'_> {
     /// The result is not yet committed.
     pub fn write(
         &self,
-        layout: Layout,
+        layout: GgufLayout,
         existing: Existing,
         replaced: &Replaced,
         workers: Workers,

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use hf2q_formats::imatrix::Entry;
+use hf2q_formats::imatrix::ImatrixEntry;
 use hf2q_quant::{BlockType, Distortion, Isa};
 use hf2q_tune::Rounded;
 
@@ -61,7 +61,7 @@ impl<'a> RowEncoder<'a> {
     pub fn encode(
         &mut self,
         tensor: &PlannedTensor,
-        entry: Option<&Entry>,
+        entry: Option<&ImatrixEntry>,
         run: &TensorRun,
         measure: Measure,
         out: &mut [u8],

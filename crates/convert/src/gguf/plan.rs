@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::iter::zip;
 
 use hf2q_formats::gguf::{Metadata, TensorSpec};
-use hf2q_formats::imatrix::{Entry, Imatrix};
+use hf2q_formats::imatrix::{Imatrix, ImatrixEntry};
 use hf2q_models::{Origin, TensorRole, WeightSpec};
 use hf2q_quant::BlockType;
 use hf2q_tune::{Format, Formats};
@@ -65,7 +65,7 @@ impl PlannedTensor<'_> {
     }
 
     /// Its importances, if its type takes any.
-    pub fn importances<'m>(&self, imatrix: &'m Imatrix) -> Option<&'m Entry> {
+    pub fn importances<'m>(&self, imatrix: &'m Imatrix) -> Option<&'m ImatrixEntry> {
         let entry = imatrix.entries.get(&self.spec.name)?;
         (self.ty.uses_imatrix() && entry.sums.len() == self.importance_count()).then_some(entry)
     }

@@ -5,7 +5,7 @@
 
 use std::path::PathBuf;
 
-use hf2q_formats::gguf::{self, Layout, Metadata, TensorInfo, TensorSpec};
+use hf2q_formats::gguf::{self, GgufLayout, Metadata, TensorInfo, TensorSpec};
 
 use crate::Result;
 use crate::error::kept;
@@ -17,7 +17,7 @@ pub struct Replaced(Vec<gguf::File>);
 
 impl Replaced {
     /// Refuses what the recorded source and recipe already show to be another model.
-    pub fn open(layout: &Layout, keys: &Metadata) -> Result<Replaced> {
+    pub fn open(layout: &GgufLayout, keys: &Metadata) -> Result<Replaced> {
         let mut displaced = layout.displaced();
         displaced.sort();
         let mut files = Vec::new();

@@ -1,7 +1,7 @@
 //! Writes a planned file's tensors. Models, projectors, drafters and scratch copies all go this way.
 
 use hf2q_formats::atomic::Existing;
-use hf2q_formats::gguf::{Layout, Metadata, Output};
+use hf2q_formats::gguf::{GgufLayout, Metadata, Output};
 use hf2q_formats::imatrix::Imatrix;
 use hf2q_quant::Distortion;
 use hf2q_tune::Rounded;
@@ -12,7 +12,7 @@ use super::replacing::Replaced;
 use crate::Result;
 use crate::options::Workers;
 use crate::pass::{
-    Checked, Encoding, Measure, RUN_VALUES, Stretch, TensorError, TensorRun, TextCheck, WeightPass,
+    Checked, Encoding, Measure, RUN_VALUES, SourceStretch, TensorError, TensorRun, TextCheck, WeightPass,
 };
 use crate::progress::Reporter;
 use crate::source::ModelInput;
@@ -40,7 +40,7 @@ impl<'a> GgufWrite<'a> {
     /// The file is not yet committed.
     pub fn to_file(
         &self,
-        layout: Layout,
+        layout: GgufLayout,
         existing: Existing,
         replaced: &Replaced,
     ) -> Result<(Output, Checked)> {
@@ -97,7 +97,7 @@ impl<'a> Encoding for GgufEncoding<'a> {
         self.write.plan.tensors.len()
     }
 
-    fn stretches(&self) -> Vec<Stretch> {
+    fn stretches(&self) -> Vec<SourceStretch> {
         let GgufPlan { model, tensors, .. } = self.write.plan;
         let mut placed = Vec::new();
         for (index, tensor) in tensors.iter().enumerate() {
@@ -107,7 +107,7 @@ impl<'a> Encoding for GgufEncoding<'a> {
             for (expert, position) in positions.into_iter().enumerate() {
                 let whole =
                     TensorRun { tensor: index, part: expert, range: expert * height..(expert + 1) * height };
-                placed.push((position, Stretch { whole, run_length }));
+                placed.push((position, SourceStretch { whole, run_length }));
             }
         }
         placed.sort_by_key(|(position, stretch)| (*position, stretch.whole.part));

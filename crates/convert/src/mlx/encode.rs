@@ -8,7 +8,7 @@ use hf2q_quant::mlx::Groups;
 use hf2q_quant::{BlockType, Distortion, Isa};
 
 use super::plan::MlxPlan;
-use crate::pass::{Encoding, Measure, PIECE_VALUES, RUN_VALUES, Stretch, TensorError, TensorRun};
+use crate::pass::{Encoding, Measure, PIECE_VALUES, RUN_VALUES, SourceStretch, TensorError, TensorRun};
 use crate::{Error, Result};
 
 /// How many values at the start of each piece are decoded again, for the self-check.
@@ -45,17 +45,18 @@ impl Encoding for MlxEncoding<'_> {
         self.plan.tensors.len()
     }
 
-    fn stretches(&self) -> Vec<Stretch> {
+    fn stretches(&self) -> Vec<SourceStretch> {
         let mut stretches = Vec::new();
         for (index, tensor) in self.plan.tensors.iter().enumerate() {
             for (part, (_, values)) in tensor.view.parts.iter().enumerate() {
                 let whole = TensorRun { tensor: index, part, range: values.clone() };
                 let width = self.source(&whole).shape.last().map_or(1, |width| (*width).max(1));
-                stretches.push(Stretch { whole, run_length: RUN_VALUES.next_multiple_of(width) });
+                stretches.push(SourceStretch { whole, run_length: RUN_VALUES.next_multiple_of(width) });
             }
         }
-        stretches
-            .sort_by_cached_key(|Stretch { whole, .. }| (self.source(whole).position(), whole.range.start));
+        stretches.sort_by_cached_key(|SourceStretch { whole, .. }| {
+            (self.source(whole).position(), whole.range.start)
+        });
         stretches
     }
 

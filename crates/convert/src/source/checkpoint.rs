@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use hf2q_formats::Error as FileError;
-use hf2q_formats::checkpoint::{Checkpoint, Scheme, Storage, Tensor};
+use hf2q_formats::checkpoint::{Checkpoint, QuantScheme, Storage, Tensor};
 use hf2q_models::{Origin, TensorRole, WeightSpec};
 use hf2q_quant::BlockType;
 
@@ -66,7 +66,7 @@ impl WeightSource for CheckpointWeights<'_> {
             stored.iter().map(|tensor| tensor.storage).find(|storage| !matches!(storage, Storage::Plain(_)));
         let published = match storage {
             _ if !self.keeps_stored_types || spec.shape.len() < 2 => None,
-            Some(Storage::Quantized { scheme: Scheme::Fp8, .. })
+            Some(Storage::Quantized { scheme: QuantScheme::Fp8, .. })
                 if spec.width().is_multiple_of(BlockType::Q8_0.block_len()) =>
             {
                 Some(BlockType::Q8_0)

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 
 use tempfile::{Builder, TempDir};
 
-use super::{AtomicFile, Existing, PREFIX, folder_of};
+use super::{AtomicFile, Existing, PREFIX};
 use crate::Error;
+use crate::folders::folder_of;
 
 /// Puts the files on disk and in their targets' places, and removes the `obsolete` ones beside them.
 /// The first file must be the one without which the others are of no use.
@@ -111,7 +112,9 @@ mod switch {
                 self.relink(path, &current.join(path.file_name().unwrap_or_default()))?;
                 observe();
             }
-            self.relink(&self.stage.path().join(CURRENT), Path::new(NEW)).inspect(|()| observe())
+            self.relink(&self.stage.path().join(CURRENT), Path::new(NEW))?;
+            observe();
+            Ok(())
         }
 
         fn settle(&self, side: &str, observe: &dyn Fn()) -> io::Result<()> {
@@ -140,10 +143,14 @@ mod switch {
     fn at_every_step_the_names_lead_to_one_whole_set() {
         let folder = tempfile::tempdir().unwrap();
         let paths = ["first", "second", "added", "obsolete"].map(|name| folder.path().join(name));
-        [0, 1, 3].iter().for_each(|index| fs::write(&paths[*index], "old").unwrap());
+        for index in [0, 1, 3] {
+            fs::write(&paths[index], "old").unwrap();
+        }
         let create = |path: &PathBuf| AtomicFile::create(path).unwrap();
         let files: Vec<_> = paths[..3].iter().map(create).collect();
-        files.iter().for_each(|file| file.write_at(0, b"new").unwrap());
+        for file in &files {
+            file.write_at(0, b"new").unwrap();
+        }
 
         let seen = std::cell::RefCell::new(Vec::new());
         let read = |path: &PathBuf| fs::read_to_string(path).unwrap_or_default();

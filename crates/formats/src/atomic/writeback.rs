@@ -39,9 +39,12 @@ impl Write for Writeback {
             self.join()?;
             // Without a spare descriptor or thread, the final sync does the work.
             let start = |file: File| std::thread::Builder::new().spawn(move || file.sync_data());
-            (self.syncing, self.unsynced) = (self.file.try_clone().and_then(start).ok(), 0);
+            self.syncing = self.file.try_clone().and_then(start).ok();
+            self.unsynced = 0;
         }
-        self.file.write(bytes).inspect(|count| self.unsynced += count)
+        let count = self.file.write(bytes)?;
+        self.unsynced += count;
+        Ok(count)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -80,18 +80,18 @@ impl Element {
 }
 
 /// The value of each byte.
-type Table<T> = LazyLock<[T; 256]>;
+type ByteTable<T> = LazyLock<[T; 256]>;
 
-static E4M3: Table<f32> = LazyLock::new(|| from_fn(|byte| e4m3(byte as u8)));
-static E8M0: Table<f32> = LazyLock::new(|| from_fn(|byte| e8m0(byte as u8)));
+static E4M3: ByteTable<f32> = LazyLock::new(|| from_fn(|byte| e4m3(byte as u8)));
+static E8M0: ByteTable<f32> = LazyLock::new(|| from_fn(|byte| e8m0(byte as u8)));
 /// It is the high byte of an f16.
-static E5M2: Table<f32> = LazyLock::new(|| {
+static E5M2: ByteTable<f32> = LazyLock::new(|| {
     let mut values = [0.0; 256];
     BlockType::F16.decode(from_fn::<_, 256, _>(|byte| [0, byte as u8]).as_flattened(), &mut values);
     values
 });
 /// Two four-bit floats, the low half first.
-pub(super) static E2M1_PAIRS: Table<[f32; 2]> =
+pub(super) static E2M1_PAIRS: ByteTable<[f32; 2]> =
     LazyLock::new(|| from_fn(|byte| [byte as u8, byte as u8 >> 4].map(e2m1)));
 
 fn look_up(table: &[f32; 256], bytes: &[u8], out: &mut [f32]) {

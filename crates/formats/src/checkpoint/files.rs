@@ -29,9 +29,6 @@ pub trait Bytes: Send + Sync {
         Ok(())
     }
 
-    /// Says that these bytes will be read soon. Ranges come in the order of their use, and may repeat.
-    fn announce(&self, _range: Range<u64>) {}
-
     /// Says that these bytes need no longer be held. Reading them again must still work.
     fn release(&self, _range: Range<u64>) {}
 }
@@ -65,9 +62,10 @@ impl Files for LocalFolder {
     }
 
     fn names(&self) -> Vec<String> {
-        let entries = self.0.read_dir().into_iter().flatten().flatten();
-        let files = entries.filter(|entry| entry.path().exists());
-        files.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+        let mut names = crate::folders::names(&self.0);
+        // A link may lead nowhere.
+        names.retain(|name| self.0.join(name).exists());
+        names
     }
 
     fn open(&self, name: &str) -> Result<Option<Arc<dyn Bytes>>, Error> {

@@ -18,7 +18,7 @@ pub(super) const ADAPTER_WEIGHTS: [&str; 3] =
 
 /// The files that hold a model's weights, in the order in which they are read.
 #[derive(Default)]
-pub(super) struct Layout {
+pub(super) struct ShardLayout {
     pub index: Option<&'static str>,
     pub shards: Vec<String>,
     /// The shard in which the index puts each tensor.
@@ -27,31 +27,31 @@ pub(super) struct Layout {
     pub homeless: BTreeMap<String, String>,
 }
 
-impl Layout {
+impl ShardLayout {
     /// There are no shards if the folder has no weights. Safetensors win over PyTorch's files.
-    pub fn find(files: &dyn Files) -> Result<Layout, Error> {
+    pub fn find(files: &dyn Files) -> Result<ShardLayout, Error> {
         let names: BTreeSet<_> = files.names().into_iter().collect();
         for (single, index) in [(SINGLE, INDEX), (PICKLE, PICKLE_INDEX)] {
             if names.contains(single) {
-                return Ok(Layout { shards: vec![single.into()], ..Layout::default() });
+                return Ok(ShardLayout { shards: vec![single.into()], ..ShardLayout::default() });
             }
             if names.contains(index)
                 && let Some(listed) = read_json::<Index>(files, index)?
             {
                 let listed = listed.checked(&files.path().join(index))?;
-                return Ok(Layout::of_index(index, listed, &names, single));
+                return Ok(ShardLayout::of_index(index, listed, &names, single));
             }
             let shards = unindexed_shards(&names, single);
             if !shards.is_empty() {
-                return Ok(Layout { shards, ..Layout::default() });
+                return Ok(ShardLayout { shards, ..ShardLayout::default() });
             }
         }
-        Ok(Layout::default())
+        Ok(ShardLayout::default())
     }
 
     /// Some publishers upload an index that is out of date. Where it names shards that are not there, a whole
     /// numbered series that is there takes their place.
-    fn of_index(index: &'static str, listed: Index, names: &BTreeSet<String>, single: &str) -> Layout {
+    fn of_index(index: &'static str, listed: Index, names: &BTreeSet<String>, single: &str) -> ShardLayout {
         let indexed: BTreeSet<String> = listed.shards().into_iter().map(str::to_owned).collect();
         // A listing need not have the files of subfolders.
         let is_there = |name: &String| names.contains(name) || name.contains('/');
@@ -59,14 +59,19 @@ impl Layout {
         series.retain(|name| name.contains("-of-"));
         if indexed.iter().all(is_there) || series.is_empty() || !series.iter().all(is_there) {
             let shards = listed.shards().into_iter().map(str::to_owned).collect();
-            return Layout { index: Some(index), shards, homes: listed.weight_map, ..Layout::default() };
+            return ShardLayout {
+                index: Some(index),
+                shards,
+                homes: listed.weight_map,
+                ..ShardLayout::default()
+            };
         }
         if !indexed.iter().any(is_there) {
-            return Layout { shards: series, ..Layout::default() };
+            return ShardLayout { shards: series, ..ShardLayout::default() };
         }
         let (homes, homeless) = listed.weight_map.into_iter().partition(|(_, shard)| is_there(shard));
         let shards: BTreeSet<String> = indexed.into_iter().filter(is_there).chain(series).collect();
-        Layout { index: Some(index), shards: shards.into_iter().collect(), homes, homeless }
+        ShardLayout { index: Some(index), shards: shards.into_iter().collect(), homes, homeless }
     }
 
     /// Fails unless the shards that are there have the tensors of those that are not.
@@ -119,7 +124,8 @@ pub struct Needed {
 impl Needed {
     /// Opens nothing but the index. A whole model wins over an adapter in the same folder.
     pub fn of(files: &dyn Files) -> Result<Needed, Error> {
-        let (layout, names) = (Layout::find(files)?, files.names());
+        let layout = ShardLayout::find(files)?;
+        let names = files.names();
         let listed = |name: &&str| names.iter().any(|found| found == name);
         if layout.shards.is_empty() && listed(&ADAPTER_CONFIG) {
             let shards = ADAPTER_WEIGHTS.into_iter().find(listed).map(str::to_owned).into_iter().collect();

@@ -4,6 +4,7 @@
 //! is whole, and every tensor's parts fit together.
 
 mod adapter;
+mod decoder;
 mod element;
 mod files;
 mod layout;
@@ -26,11 +27,11 @@ pub use element::Element;
 pub use files::{Bytes, Files, LocalFolder};
 use hf2q_quant::BlockType;
 pub use layout::{ADAPTER_CONFIG, Needed};
-pub use tensor::{Scheme, Storage, Tensor};
+pub use tensor::{QuantScheme, Storage, Tensor};
 pub use view::View;
 
 use crate::Error;
-use layout::Layout;
+use layout::ShardLayout;
 use raw::Raw;
 
 /// It lists matrices that were rotated, and whose inputs must be rotated too.
@@ -49,12 +50,19 @@ fn unreadable(path: &Path, reason: String) -> Error {
     Error::wrong_format(path, "a checkpoint that hf2q can read", reason)
 }
 
-/// One file's tensors in their order, and whether MLX wrote it.
-fn read_shard(file: &Arc<dyn Bytes>, name: &str) -> Result<(Vec<(String, Raw)>, bool), Error> {
-    match [".bin", ".pt", ".pth"].iter().any(|ending| name.to_lowercase().ends_with(ending)) {
-        true => Ok((pytorch::read(file)?, false)),
-        false => safetensors::read(file),
+/// What one file holds.
+struct ShardContents {
+    /// By name, in their order.
+    tensors: Vec<(String, Raw)>,
+    /// Whether MLX wrote it.
+    is_mlx: bool,
+}
+
+fn read_shard(file: &Arc<dyn Bytes>, name: &str) -> Result<ShardContents, Error> {
+    if [".bin", ".pt", ".pth"].iter().any(|ending| name.to_lowercase().ends_with(ending)) {
+        return Ok(ShardContents { tensors: pytorch::read(file)?, is_mlx: false });
     }
+    safetensors::read(file)
 }
 
 impl Checkpoint {
@@ -63,11 +71,13 @@ impl Checkpoint {
     }
 
     pub fn open_from(files: &dyn Files) -> Result<Checkpoint, Error> {
-        let (folder, layout) = (files.path(), Layout::find(files)?);
+        let folder = files.path();
+        let layout = ShardLayout::find(files)?;
         if layout.shards.is_empty() {
-            let remedy = match files.names().iter().any(|name| name == ADAPTER_CONFIG) {
-                true => "It is an adapter, which must be merged into its base",
-                false => "It has no `pytorch_model.bin` either. Download the checkpoint's weights into it",
+            let remedy = if files.names().iter().any(|name| name == ADAPTER_CONFIG) {
+                "It is an adapter, which must be merged into its base"
+            } else {
+                "It has no `pytorch_model.bin` either. Download the checkpoint's weights into it"
             };
             return Err(Error::NoWeights { folder: folder.to_owned(), remedy });
         }
@@ -88,21 +98,29 @@ impl Checkpoint {
         }
         layout.check_homeless(folder, |name| checkpoint.tensors.contains_key(name))?;
         checkpoint.unwrap_names()?;
-        quantized::assemble(folder, &quantized::Settings::read(files)?, &mut checkpoint.tensors)?;
-        let is_affine =
-            |tensor: &Tensor| matches!(tensor.storage, Storage::Quantized { scheme: Scheme::MlxAffine, .. });
+        quantized::assemble(folder, &quantized::QuantSettings::read(files)?, &mut checkpoint.tensors)?;
+        let is_affine = |tensor: &Tensor| {
+            matches!(tensor.storage, Storage::Quantized { scheme: QuantScheme::MlxAffine, .. })
+        };
         checkpoint.is_mlx |= checkpoint.tensors.values().any(is_affine);
         Ok(checkpoint)
     }
 
-    fn add_shard(&mut self, file: &Arc<dyn Bytes>, file_name: &str, layout: &Layout) -> Result<(), Error> {
-        let (stored, is_mlx) = read_shard(file, file_name)?;
+    fn add_shard(
+        &mut self,
+        file: &Arc<dyn Bytes>,
+        file_name: &str,
+        layout: &ShardLayout,
+    ) -> Result<(), Error> {
+        let ShardContents { tensors: stored, is_mlx } = read_shard(file, file_name)?;
         // A stale copy in another shard yields to the one that the index names.
         for (name, raw) in stored {
             if layout.homes.get(&name).is_some_and(|home| home != file_name) {
                 continue;
             }
-            if let Some(first) = self.tensors.get(&name).filter(|_| layout.index.is_none()) {
+            if layout.index.is_none()
+                && let Some(first) = self.tensors.get(&name)
+            {
                 let both = format!(
                     "both {} and {file_name}",
                     self.paths.get(first.shard).map_or(file.path(), PathBuf::as_path).display()
@@ -168,15 +186,5 @@ impl Checkpoint {
             *counts.entry(tensor.storage).or_default() += tensor.values();
         }
         counts.into_iter().max_by_key(|(_, values)| *values).map(|(storage, _)| storage)
-    }
-
-    /// The mean bits of a weight, with its scales. In a quantized checkpoint, only quantized ones count.
-    pub fn bits_per_weight(&self) -> f64 {
-        let is_plain = self.quantization().is_none();
-        let counted = self.tensors.values().filter(|t| is_plain || !matches!(t.storage, Storage::Plain(_)));
-        let (bytes, values) = counted.fold((0.0, 0.0), |(bytes, values), tensor| {
-            (bytes + tensor.stored_bytes() as f64, values + tensor.values() as f64)
-        });
-        8.0 * bytes / f64::max(values, 1.0)
     }
 }

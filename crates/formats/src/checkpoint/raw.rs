@@ -7,7 +7,6 @@ use std::iter::zip;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::tensor::{Decoder, Span};
 use super::{Bytes, Element};
 use crate::Error;
 
@@ -73,10 +72,6 @@ impl Raw {
         }
     }
 
-    pub fn span(&self, elements: Range<usize>) -> Span<'_> {
-        Span { raw: self, elements, is_shared: self.strides.is_some() }
-    }
-
     /// Some elements, in row-major order.
     pub fn bytes(&self, elements: Range<usize>) -> Result<Cow<'_, [u8]>, Error> {
         match &self.strides {
@@ -85,9 +80,14 @@ impl Raw {
         }
     }
 
+    pub fn read(&self, elements: Range<usize>, out: &mut [f32]) -> Result<(), Error> {
+        self.element.decode(&self.bytes(elements)?, out);
+        Ok(())
+    }
+
     pub fn values(&self) -> Result<Vec<f32>, Error> {
         let mut values = vec![0.0; self.len()];
-        self.decode(0..self.len(), &mut values)?;
+        self.read(0..self.len(), &mut values)?;
         Ok(values)
     }
 
@@ -96,7 +96,8 @@ impl Raw {
     }
 
     fn gather(&self, strides: &[usize], elements: Range<usize>) -> Result<Vec<u8>, Error> {
-        let (size, width) = (self.element.bytes(), self.width());
+        let size = self.element.bytes();
+        let width = self.width();
         let step = (strides.last().unwrap_or(&1) * size) as u64;
         let mut out = vec![0; elements.len() * size];
         if matches!(strides, [1, _])
@@ -104,7 +105,8 @@ impl Raw {
             && elements.end.is_multiple_of(width)
         {
             // Each column's part of these rows is one run in the file.
-            let (mut columns, rows) = (vec![0; out.len()], elements.len() / width);
+            let mut columns = vec![0; out.len()];
+            let rows = elements.len() / width;
             self.file.read_strided(self.at(elements.start / width), step, rows * size, &mut columns)?;
             match size {
                 1 => transpose::<1>(&columns, rows, &mut out),
@@ -132,31 +134,13 @@ impl Raw {
 /// Turns `columns`, each of `rows` elements, into rows. A band of columns stays in the cache meanwhile.
 fn transpose<const SIZE: usize>(columns: &[u8], rows: usize, out: &mut [u8]) {
     const BAND: usize = 64;
-    let (columns, out) = (columns.as_chunks::<SIZE>().0, out.as_chunks_mut::<SIZE>().0);
+    let columns = columns.as_chunks::<SIZE>().0;
+    let out = out.as_chunks_mut::<SIZE>().0;
     let width = out.len() / rows;
     for (index, band) in columns.chunks(BAND * rows).enumerate() {
         for (row, out) in out.chunks_exact_mut(width).enumerate() {
             zip(&mut out[index * BAND..], band.chunks_exact(rows))
                 .for_each(|(out, column)| *out = column[row]);
         }
-    }
-}
-
-impl Decoder for Raw {
-    fn unit(&self) -> usize {
-        1
-    }
-
-    fn decode(&self, elements: Range<usize>, out: &mut [f32]) -> Result<(), Error> {
-        self.element.decode(&self.bytes(elements)?, out);
-        Ok(())
-    }
-
-    fn spans(&self, elements: Range<usize>) -> Vec<Span<'_>> {
-        vec![self.span(elements)]
-    }
-
-    fn stored(&self) -> Option<&Raw> {
-        Some(self)
     }
 }

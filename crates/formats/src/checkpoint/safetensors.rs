@@ -6,14 +6,14 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use super::raw::Raw;
-use super::{Bytes, Element, unreadable};
+use super::{Bytes, Element, ShardContents, unreadable};
 use crate::Error;
 
 /// The limit of the format's own library.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// The file's tensors by name, and whether MLX wrote it.
-pub(super) fn read(file: &Arc<dyn Bytes>) -> Result<(Vec<(String, Raw)>, bool), Error> {
+/// The tensors are in the order of their names.
+pub(super) fn read(file: &Arc<dyn Bytes>) -> Result<ShardContents, Error> {
     let damaged = |cause: &str| {
         Error::wrong_format(file.path(), "a whole safetensors file", format!("{cause}. Download it again"))
     };
@@ -51,7 +51,7 @@ pub(super) fn read(file: &Arc<dyn Bytes>) -> Result<(Vec<(String, Raw)>, bool), 
     }
     tensors.sort_by(|a, b| a.0.cmp(&b.0));
     let format = header.metadata().as_ref().and_then(|metadata| metadata.get("format"));
-    Ok((tensors, format.is_some_and(|format| format == "mlx")))
+    Ok(ShardContents { tensors, is_mlx: format.is_some_and(|format| format == "mlx") })
 }
 
 fn element(dtype: Dtype) -> Option<Element> {

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use hf2q_quant::BlockType;
 
 use super::Element;
+use super::decoder::{Decoder, StoredSpan};
 use super::raw::Raw;
 use crate::Error;
 
 /// A family of quantized layouts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Scheme {
+pub enum QuantScheme {
     /// Eight-bit floats, with a scale for the tensor, each row or each tile.
     Fp8,
     Mxfp4,
@@ -31,7 +32,7 @@ pub enum Storage {
     Plain(Element),
     /// `bits` is the width of one code, without the scales.
     Quantized {
-        scheme: Scheme,
+        scheme: QuantScheme,
         bits: u8,
     },
 }
@@ -41,64 +42,15 @@ impl fmt::Display for Storage {
         match *self {
             Storage::Plain(element) => element.fmt(f),
             Storage::Quantized { scheme, bits } => match scheme {
-                Scheme::Fp8 => f.write_str("FP8"),
-                Scheme::Mxfp4 => f.write_str("MXFP4"),
-                Scheme::Nvfp4 => f.write_str("NVFP4"),
-                Scheme::Gptq => write!(f, "{bits}-bit GPTQ"),
-                Scheme::Awq => write!(f, "{bits}-bit AWQ"),
-                Scheme::CompressedInt => write!(f, "{bits}-bit compressed-tensors"),
-                Scheme::MlxAffine => write!(f, "{bits}-bit MLX"),
+                QuantScheme::Fp8 => f.write_str("FP8"),
+                QuantScheme::Mxfp4 => f.write_str("MXFP4"),
+                QuantScheme::Nvfp4 => f.write_str("NVFP4"),
+                QuantScheme::Gptq => write!(f, "{bits}-bit GPTQ"),
+                QuantScheme::Awq => write!(f, "{bits}-bit AWQ"),
+                QuantScheme::CompressedInt => write!(f, "{bits}-bit compressed-tensors"),
+                QuantScheme::MlxAffine => write!(f, "{bits}-bit MLX"),
             },
         }
-    }
-}
-
-/// Some elements of a stored tensor that decoding reads.
-pub(super) struct Span<'a> {
-    pub raw: &'a Raw,
-    pub elements: Range<usize>,
-    /// Whether other rows need them too.
-    pub is_shared: bool,
-}
-
-/// Turns stored tensors into values. Ranges count units, and lie within the tensor.
-pub(super) trait Decoder: Send + Sync {
-    /// The values that can only be decoded together: one, or a row.
-    fn unit(&self) -> usize;
-
-    fn decode(&self, units: Range<usize>, out: &mut [f32]) -> Result<(), Error>;
-
-    fn spans(&self, units: Range<usize>) -> Vec<Span<'_>>;
-
-    /// Drops what was kept from one read to the next.
-    fn forget(&self) {}
-
-    /// The stored tensor whose elements are the values, if there is one.
-    fn stored(&self) -> Option<&Raw> {
-        None
-    }
-
-    fn exact_type(&self) -> Option<BlockType> {
-        self.stored()?.element.block_type()
-    }
-
-    /// Called only if there is an exact type.
-    fn blocks(&self, units: Range<usize>, out: &mut [u8]) -> Result<(), Error> {
-        out.copy_from_slice(&self.stored().expect("the exact type is a stored one").bytes(units)?);
-        Ok(())
-    }
-
-    /// Whether there is an exact type, and its blocks leave out a factor.
-    fn has_global_scale(&self) -> bool {
-        false
-    }
-
-    fn global_scale(&self) -> Result<f32, Error> {
-        Ok(1.0)
-    }
-
-    fn input_scale(&self) -> Result<Option<f32>, Error> {
-        Ok(None)
     }
 }
 
@@ -147,18 +99,13 @@ impl Tensor {
         matches!(self.storage, Storage::Plain(element) if !element.is_float())
     }
 
-    /// The bytes that it takes in the files, with its scales.
-    pub fn stored_bytes(&self) -> u64 {
-        let spans = self.spans(0..self.values());
-        spans.iter().map(|span| (span.elements.len() * span.raw.element.bytes()) as u64).sum()
-    }
-
     /// Fills `out` with the values from `start` on. Many whole rows at a time are the fastest.
     ///
     /// # Panics
     /// If they reach past the tensor's end.
     pub fn read(&self, start: usize, out: &mut [f32]) -> Result<(), Error> {
-        let (units, unit) = (self.units(start..start + out.len()), self.decoder.unit());
+        let units = self.units(start..start + out.len());
+        let unit = self.decoder.unit();
         if out.is_empty() {
             return Ok(());
         }
@@ -169,16 +116,6 @@ impl Tensor {
         self.decoder.decode(units, &mut whole)?;
         out.copy_from_slice(&whole[start % unit..][..out.len()]);
         Ok(())
-    }
-
-    /// Some values of a table of integers, exactly. Floats are cut to integers.
-    pub fn read_integers(&self, values: Range<usize>) -> Result<Vec<i64>, Error> {
-        if let Some(raw) = self.decoder.stored().filter(|raw| !raw.element.is_float()) {
-            return Ok(raw.element.integers(&raw.bytes(self.units(values))?).collect());
-        }
-        let mut floats = vec![0.0; values.len()];
-        self.read(values.start, &mut floats)?;
-        Ok(floats.into_iter().map(|value| value as i64).collect())
     }
 
     /// The GGUF type that holds the values without loss, once multiplied by [`Tensor::global_scale`].
@@ -207,13 +144,6 @@ impl Tensor {
         self.decoder.input_scale()
     }
 
-    /// Tells the files that these values will be read soon.
-    pub fn announce(&self, values: Range<usize>) {
-        for span in self.spans(values) {
-            span.raw.file.announce(span.raw.extent(span.elements));
-        }
-    }
-
     /// Drops these values' bytes from memory. Bytes that later rows share go when the range reaches the end.
     pub fn release(&self, values: Range<usize>) {
         let is_last = values.end == self.values();
@@ -225,7 +155,7 @@ impl Tensor {
         }
     }
 
-    pub(super) fn spans(&self, values: Range<usize>) -> Vec<Span<'_>> {
+    pub(super) fn spans(&self, values: Range<usize>) -> Vec<StoredSpan<'_>> {
         if values.is_empty() { Vec::new() } else { self.decoder.spans(self.units(values)) }
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::tensor::{Decoder, Span};
+use super::decoder::{Decoder, StoredSpan};
 use super::{Checkpoint, Tensor};
 use crate::Error;
 
@@ -47,24 +47,23 @@ impl Decoder for Transposed {
     fn decode(&self, rows: Range<usize>, mut out: &mut [f32]) -> Result<(), Error> {
         for (start, rows) in self.matrices(rows) {
             let (values, mut run);
-            ((values, out), run) = (out.split_at_mut(rows.len() * self.columns), vec![0.0; rows.len()]);
+            (values, out) = out.split_at_mut(rows.len() * self.columns);
+            run = vec![0.0; rows.len()];
             for column in 0..self.columns {
                 self.stored.read(start + column * self.rows + rows.start, &mut run)?;
-                values[column..]
-                    .iter_mut()
-                    .step_by(self.columns)
-                    .zip(&run)
-                    .for_each(|(to, from)| *to = *from);
+                for (to, from) in values[column..].iter_mut().step_by(self.columns).zip(&run) {
+                    *to = *from;
+                }
             }
         }
         Ok(())
     }
 
     /// Any row needs the whole of its matrix, which may go with the last.
-    fn spans(&self, rows: Range<usize>) -> Vec<Span<'_>> {
+    fn spans(&self, rows: Range<usize>) -> Vec<StoredSpan<'_>> {
         let spans = self.matrices(rows).flat_map(|(start, rows)| {
             let whole = self.stored.spans(start..start + self.rows * self.columns).into_iter();
-            whole.map(move |span| Span { is_shared: span.is_shared || rows.end < self.rows, ..span })
+            whole.map(move |span| StoredSpan { is_shared: span.is_shared || rows.end < self.rows, ..span })
         });
         spans.collect()
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hf2q_quant::BlockType;
 
-use super::tensor::{Decoder, Span};
+use super::decoder::{Decoder, StoredSpan};
 use super::{Checkpoint, Element, Storage, Tensor, unreadable};
 use crate::Error;
 
@@ -52,7 +52,8 @@ impl Checkpoint {
         if *add != 0.0 || is_mixed && matches!(tensor.storage, Storage::Plain(_)) {
             tensor.storage = Storage::Plain(Element::F32);
         }
-        let (whole, width) = (&parts[0].0, shape.last().copied().unwrap_or(1));
+        let whole = &parts[0].0;
+        let width = shape.last().copied().unwrap_or(1);
         let keeps_rows = whole.decoder.unit() == 1 || whole.decoder.unit() == width;
         if !(parts.len() == 1 && whole.values() == count && keeps_rows && *add == 0.0) {
             tensor.decoder = Arc::new(Joined { parts, add: *add, width });
@@ -74,7 +75,8 @@ impl Joined {
         self.parts.iter().filter_map(move |(tensor, part)| {
             let first = next;
             next += part.len();
-            let (start, end) = (values.start.max(first), values.end.min(next));
+            let start = values.start.max(first);
+            let end = values.end.min(next);
             (start < end).then(|| {
                 let own = part.start + start - first..part.start + end - first;
                 (tensor, own, start - values.start..end - values.start)
@@ -96,16 +98,22 @@ impl Decoder for Joined {
         Ok(())
     }
 
-    fn spans(&self, values: Range<usize>) -> Vec<Span<'_>> {
+    fn spans(&self, values: Range<usize>) -> Vec<StoredSpan<'_>> {
         self.pieces(values).flat_map(|(tensor, own, _)| tensor.spans(own)).collect()
     }
 
     fn forget(&self) {
-        self.parts.iter().for_each(|(tensor, _)| tensor.decoder.forget());
+        for (tensor, _) in &self.parts {
+            tensor.decoder.forget();
+        }
     }
 
     fn exact_type(&self) -> Option<BlockType> {
-        let ty = self.parts[0].0.exact_type().filter(|_| self.add == 0.0)?;
+        if self.add != 0.0 {
+            return None;
+        }
+        let (first, _) = &self.parts[0];
+        let ty = first.exact_type()?;
         let keeps = |(tensor, part): &(Tensor, Range<usize>)| {
             let unit = tensor.decoder.unit();
             let whole_rows = [part.start, part.end, self.width].iter().all(|at| at.is_multiple_of(unit));

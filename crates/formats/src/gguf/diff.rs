@@ -90,7 +90,8 @@ fn compare<'a>((a, ours): (&File, &'a TensorInfo), (b, theirs): (&File, &'a Tens
     if ours.ty != theirs.ty {
         return Some(How::Type { a: ours.ty.name(), b: theirs.ty.name() });
     }
-    let (mut differing_bytes, mut first_offset) = (0, None);
+    let mut differing_bytes = 0;
+    let mut first_offset = None;
     for (step, (x, y)) in zip(a.data(ours).chunks(STEP_BYTES), b.data(theirs).chunks(STEP_BYTES)).enumerate()
     {
         let start = step * STEP_BYTES;
@@ -101,7 +102,8 @@ fn compare<'a>((a, ours): (&File, &'a TensorInfo), (b, theirs): (&File, &'a Tens
         a.release(ours, start..start + x.len());
         b.release(theirs, start..start + y.len());
     }
-    let (bytes, share) = (ours.bytes(), differing_bytes as f64 / ours.bytes() as f64);
+    let bytes = ours.bytes();
+    let share = differing_bytes as f64 / ours.bytes() as f64;
     Some(How::Bytes { differing_bytes, bytes, share, first_offset: first_offset? })
 }
 
@@ -109,5 +111,5 @@ fn compare<'a>((a, ours): (&File, &'a TensorInfo), (b, theirs): (&File, &'a Tens
 pub fn keys<'a>(a: &'a Metadata, b: &'a Metadata) -> Vec<KeyDifference<'a>> {
     let all = a.iter().chain(b.iter().filter(|(key, _)| a.get(key).is_none()));
     let pairs = all.map(|(key, _)| KeyDifference { key, a: a.get(key), b: b.get(key) });
-    pairs.filter(|pair| !pair.a.zip(pair.b).is_some_and(|(a, b)| a.is_identical(b))).collect()
+    pairs.filter(|pair| !matches!((pair.a, pair.b), (Some(a), Some(b)) if a.is_identical(b))).collect()
 }

@@ -1,12 +1,11 @@
 //! Parses one file's header.
 //!
-//! Invariant: a count is believed only if that many items fit in the bytes that are left, and each
-//! tensor that comes out lies inside the file, aligned and apart from the others.
+//! Invariant: each tensor that comes out lies inside the file, aligned and apart from the others.
 
 use std::ops::Range;
 use std::path::Path;
 
-use super::value::Field;
+use super::cursor::{HeaderCursor, HeaderFault, HeaderField};
 use super::{MAGIC, Metadata, TensorInfo, TensorType, VERSION, Value, alignment};
 use crate::Error;
 
@@ -15,72 +14,6 @@ const MAX_HEADER_BYTES: usize = 256 << 20;
 /// The most keys, and the most tensors, in one file.
 const MAX_ENTRIES: usize = 1 << 20;
 const MAX_AXES: u32 = 4;
-
-/// What is wrong, and where.
-pub(super) struct Fault {
-    offset: usize,
-    reason: String,
-    /// If the bytes ran out: how many the header has at least.
-    wanted: Option<u64>,
-}
-
-impl Fault {
-    fn in_file(self, path: &Path) -> Error {
-        Error::Damaged { path: path.to_owned(), offset: self.offset as u64, reason: self.reason }
-    }
-}
-
-pub(super) struct Cursor<'a> {
-    bytes: &'a [u8],
-    offset: usize,
-}
-
-impl<'a> Cursor<'a> {
-    pub fn fault(&self, reason: String) -> Fault {
-        Fault { offset: self.offset, reason, wanted: None }
-    }
-
-    pub fn bytes<const N: usize>(&mut self) -> Result<[u8; N], Fault> {
-        let bytes = self.bytes[self.offset..].first_chunk();
-        let wanted = Some((self.offset + N) as u64);
-        let bytes = *bytes.ok_or_else(|| Fault { wanted, ..self.fault("the header breaks off".into()) })?;
-        self.offset += N;
-        Ok(bytes)
-    }
-
-    /// Reads a count of items that take at least `least_bytes` each.
-    fn count(&mut self, what: &str, least_bytes: usize) -> Result<usize, Fault> {
-        let offset = self.offset;
-        let count = u64::read(self)?;
-        let left = self.bytes.len() - self.offset;
-        if count > (left / least_bytes) as u64 {
-            return Err(Fault {
-                offset,
-                reason: format!("it declares {count} {what}, with {left} bytes left"),
-                wanted: Some(count.saturating_mul(least_bytes as u64).saturating_add(self.offset as u64)),
-            });
-        }
-        Ok(count as usize)
-    }
-
-    pub fn counted_bytes(&mut self) -> Result<&'a [u8], Fault> {
-        let count = self.count("bytes of text", 1)?;
-        self.offset += count;
-        Ok(&self.bytes[self.offset - count..self.offset])
-    }
-
-    pub fn counted<T: Field>(&mut self) -> Result<Vec<T>, Fault> {
-        let count = self.count("array items", T::LEAST_BYTES)?;
-        (0..count).map(|_| T::read(self)).collect()
-    }
-
-    fn entries(&mut self, what: &str) -> Result<usize, Fault> {
-        match self.count(what, 1)? {
-            count @ 0..=MAX_ENTRIES => Ok(count),
-            count => Err(self.fault(format!("it declares {count} {what}, and the limit is {MAX_ENTRIES}"))),
-        }
-    }
-}
 
 pub(super) struct Header {
     pub metadata: Metadata,
@@ -99,11 +32,28 @@ pub(super) struct Spans {
     pub alignment: usize,
 }
 
+/// An entry of the table of tensors, as the file has it.
+struct TableEntry {
+    name: String,
+    shape: Vec<usize>,
+    type_id: u32,
+    /// From the start of the data.
+    start: usize,
+}
+
+/// Reads the number of keys, or of tensors.
+fn read_entry_count(cursor: &mut HeaderCursor, what: &str) -> Result<usize, HeaderFault> {
+    match cursor.count(what, 1)? {
+        count @ 0..=MAX_ENTRIES => Ok(count),
+        count => Err(cursor.fault(format!("it declares {count} {what}, and the limit is {MAX_ENTRIES}"))),
+    }
+}
+
 /// Checks the format and its version, and reads what follows them with `read`.
 fn read_with<T>(
     path: &Path,
     bytes: &[u8],
-    read: impl FnOnce(&mut Cursor) -> Result<T, Fault>,
+    read: impl FnOnce(&mut HeaderCursor) -> Result<T, HeaderFault>,
 ) -> Result<T, Error> {
     let wrong = |reason: String| Error::wrong_format(path, "a GGUF file that hf2q can read", reason);
     if !bytes.starts_with(MAGIC) {
@@ -111,7 +61,7 @@ fn read_with<T>(
             if bytes.is_empty() { "it is empty" } else { "it does not start with `GGUF`" }.into(),
         ));
     }
-    let mut cursor = Cursor { bytes: &bytes[..bytes.len().min(MAX_HEADER_BYTES)], offset: MAGIC.len() };
+    let mut cursor = HeaderCursor { bytes: &bytes[..bytes.len().min(MAX_HEADER_BYTES)], offset: MAGIC.len() };
     match u32::read(&mut cursor).map_err(|fault| fault.in_file(path))? {
         2 | VERSION => read(&mut cursor).map_err(|fault| fault.in_file(path)),
         other if other.swap_bytes() <= VERSION && other != 0 => Err(wrong("it is big-endian".into())),
@@ -122,9 +72,11 @@ fn read_with<T>(
 /// Unlike [`parse`], this takes tensors of types that have yet to be invented.
 pub(super) fn spans(path: &Path, bytes: &[u8]) -> Result<Spans, Error> {
     read_with(path, bytes, |cursor| {
-        let count = cursor.entries("tensors")?;
+        let count = read_entry_count(cursor, "tensors")?;
         let mut spans = read_keys(cursor)?;
-        (0..count).try_for_each(|_| read_entry(cursor).map(drop))?;
+        for _ in 0..count {
+            read_entry(cursor)?;
+        }
         spans.tensors.end = cursor.offset;
         Ok(spans)
     })
@@ -136,7 +88,7 @@ pub(super) fn wanted_bytes(start: &[u8], size: u64) -> Option<u64> {
     if !start.starts_with(MAGIC) || start.len() < VERSION_END {
         return None;
     }
-    let fault = read_tables(&mut Cursor { bytes: start, offset: VERSION_END }, 0).err()?;
+    let fault = read_tables(&mut HeaderCursor { bytes: start, offset: VERSION_END }, 0).err()?;
     fault.wanted.filter(|wanted| *wanted <= size.min(MAX_HEADER_BYTES as u64))
 }
 
@@ -148,18 +100,24 @@ pub(super) fn parse(path: &Path, bytes: &[u8], size: u64, part: usize) -> Result
     placed.sort_by_key(|tensor| tensor.range.start);
     if let Some([first, second]) = placed.array_windows().find(|[a, b]| a.range.end > b.range.start) {
         let reason = format!("tensors `{}` and `{}` overlap", first.name, second.name);
-        return Err(Fault { offset: second.range.start, reason, wanted: None }.in_file(path));
+        return Err(HeaderFault { offset: second.range.start, reason, wanted: None }.in_file(path));
     }
     if let Some(tensor) = header.tensors.iter().find(|tensor| tensor.range.end as u64 > size) {
-        let (found, needed) = (size, tensor.range.end as u64);
-        return Err(Error::Truncated { path: path.to_owned(), tensor: tensor.name.clone(), found, needed });
+        let needed = tensor.range.end as u64;
+        return Err(Error::Truncated {
+            path: path.to_owned(),
+            tensor: tensor.name.clone(),
+            found: size,
+            needed,
+        });
     }
     Ok(header)
 }
 
-fn read_keys(cursor: &mut Cursor) -> Result<Spans, Fault> {
-    let (mut metadata, mut keys) = (Metadata::default(), Vec::new());
-    for _ in 0..cursor.entries("keys")? {
+fn read_keys(cursor: &mut HeaderCursor) -> Result<Spans, HeaderFault> {
+    let mut metadata = Metadata::default();
+    let mut keys = Vec::new();
+    for _ in 0..read_entry_count(cursor, "keys")? {
         let start = cursor.offset;
         let key = read_name(cursor)?;
         if metadata.get(&key).is_some() {
@@ -173,8 +131,8 @@ fn read_keys(cursor: &mut Cursor) -> Result<Spans, Fault> {
     Ok(Spans { metadata, keys, tensors: cursor.offset..cursor.offset, alignment })
 }
 
-fn read_tables(cursor: &mut Cursor, part: usize) -> Result<Header, Fault> {
-    let tensor_count = cursor.entries("tensors")?;
+fn read_tables(cursor: &mut HeaderCursor, part: usize) -> Result<Header, HeaderFault> {
+    let tensor_count = read_entry_count(cursor, "tensors")?;
     let Spans { metadata, alignment, .. } = read_keys(cursor)?;
     let mut tensors =
         (0..tensor_count).map(|_| read_tensor(cursor, part, alignment)).collect::<Result<Vec<_>, _>>()?;
@@ -191,7 +149,7 @@ pub(super) fn is_name(name: &str) -> bool {
     name.len() <= MAX_NAME_BYTES && !name.contains(char::is_control)
 }
 
-fn read_name(cursor: &mut Cursor) -> Result<String, Fault> {
+fn read_name(cursor: &mut HeaderCursor) -> Result<String, HeaderFault> {
     let name = String::read(cursor)?;
     if !is_name(&name) {
         return Err(cursor.fault("a name is too long or holds control characters".into()));
@@ -199,22 +157,22 @@ fn read_name(cursor: &mut Cursor) -> Result<String, Fault> {
     Ok(name)
 }
 
-/// A tensor's name, shape, type number and offset.
-fn read_entry(cursor: &mut Cursor) -> Result<(String, Vec<usize>, u32, usize), Fault> {
+fn read_entry(cursor: &mut HeaderCursor) -> Result<TableEntry, HeaderFault> {
     let name = read_name(cursor)?;
     let axes = u32::read(cursor)?;
     if axes > MAX_AXES {
         return Err(cursor.fault(format!("tensor `{name}` has {axes} axes")));
     }
-    let size = |cursor: &mut Cursor| Ok(usize::try_from(u64::read(cursor)?).unwrap_or(usize::MAX));
-    let mut shape = (0..axes).map(|_| size(cursor)).collect::<Result<Vec<_>, Fault>>()?;
+    let size = |cursor: &mut HeaderCursor| Ok(usize::try_from(u64::read(cursor)?).unwrap_or(usize::MAX));
+    let mut shape = (0..axes).map(|_| size(cursor)).collect::<Result<Vec<_>, HeaderFault>>()?;
     shape.reverse();
-    Ok((name, shape, u32::read(cursor)?, size(cursor)?))
+    let type_id = u32::read(cursor)?;
+    Ok(TableEntry { name, shape, type_id, start: size(cursor)? })
 }
 
 /// Reads one entry. Its range counts from the start of the data.
-fn read_tensor(cursor: &mut Cursor, part: usize, alignment: usize) -> Result<TensorInfo, Fault> {
-    let (name, shape, id, start) = read_entry(cursor)?;
+fn read_tensor(cursor: &mut HeaderCursor, part: usize, alignment: usize) -> Result<TensorInfo, HeaderFault> {
+    let TableEntry { name, shape, type_id: id, start } = read_entry(cursor)?;
     let fault = |problem: String| cursor.fault(format!("tensor `{name}` {problem}"));
     let ty =
         TensorType::from_id(id).ok_or_else(|| fault(format!("has type {id}, which hf2q does not know")))?;

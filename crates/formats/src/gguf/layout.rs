@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::writer::{Encoded, encode, misuse};
+use super::writer::{EncodedHeader, encode, misuse};
 use super::{ALIGNMENT, Metadata, SPLIT_COUNT, SPLIT_NO, SPLIT_TENSORS, TensorSpec, part_name, split_name};
 use crate::Error;
 
@@ -14,20 +14,20 @@ use crate::Error;
 const MAX_PARTS: usize = 999;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Part {
+pub struct SplitPart {
     pub path: PathBuf,
     pub size: u64,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Layout {
-    parts: Vec<Part>,
+pub struct GgufLayout {
+    parts: Vec<SplitPart>,
     pub(super) headers: Vec<Vec<u8>>,
     /// Each tensor's part, and its bytes there.
     pub(super) places: Vec<(usize, Range<u64>)>,
 }
 
-impl Layout {
+impl GgufLayout {
     /// A model that fits in `split_size` bytes is one file at `path`. Otherwise `NAME.gguf` becomes
     /// `NAME-00001-of-0000N.gguf` and so on, with the keys that llama.cpp reads.
     pub fn new(
@@ -35,12 +35,14 @@ impl Layout {
         metadata: &Metadata,
         tensors: &[TensorSpec],
         split_size: Option<u64>,
-    ) -> Result<Layout, Error> {
-        Layout::plan(path, metadata, tensors, split_size.unwrap_or(u64::MAX)).map_err(Error::writing(path))
+    ) -> Result<GgufLayout, Error> {
+        GgufLayout::plan(path, metadata, tensors, split_size.unwrap_or(u64::MAX))
+            .map_err(Error::writing(path))
     }
 
-    fn plan(path: &Path, metadata: &Metadata, tensors: &[TensorSpec], limit: u64) -> io::Result<Layout> {
-        let (mut layout, mut metadata) = (Layout::default(), metadata.clone());
+    fn plan(path: &Path, metadata: &Metadata, tensors: &[TensorSpec], limit: u64) -> io::Result<GgufLayout> {
+        let mut layout = GgufLayout::default();
+        let mut metadata = metadata.clone();
         // The keys may come from another split set.
         for key in [SPLIT_NO, SPLIT_COUNT, SPLIT_TENSORS] {
             metadata.remove(key);
@@ -74,14 +76,14 @@ impl Layout {
         Ok(layout)
     }
 
-    fn push(&mut self, path: PathBuf, Encoded { header, places, size, .. }: Encoded) {
+    fn push(&mut self, path: PathBuf, EncodedHeader { header, places, size, .. }: EncodedHeader) {
         self.places.extend(places.into_iter().map(|place| (self.parts.len(), place)));
-        self.parts.push(Part { path, size });
+        self.parts.push(SplitPart { path, size });
         self.headers.push(header);
     }
 
     /// The files. The first is the one to name when running the model.
-    pub fn parts(&self) -> &[Part] {
+    pub fn parts(&self) -> &[SplitPart] {
         &self.parts
     }
 
@@ -98,13 +100,12 @@ impl Layout {
 
     /// The parts of an earlier set of the same name and another length, the first ones first.
     pub(super) fn stale(&self) -> Vec<PathBuf> {
-        let [Part { path: first, .. }, _, ..] = &self.parts[..] else { return Vec::new() };
+        let [SplitPart { path: first, .. }, _, ..] = &self.parts[..] else { return Vec::new() };
         let is_stale = |file: &String| {
             split_name(file)
                 .is_some_and(|(name, _, parts)| name == stem(first) && parts != self.parts.len() as u64)
         };
-        let entries = first.with_file_name(".").read_dir().into_iter().flatten().flatten();
-        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+        let names = crate::folders::names(crate::folders::folder_of(first)).into_iter();
         let mut stale: Vec<_> = names.filter(is_stale).map(|name| first.with_file_name(name)).collect();
         stale.sort();
         stale
@@ -112,16 +113,25 @@ impl Layout {
 }
 
 /// The tensors of each part, given the headers of an empty first part and of an empty later one.
-fn runs(tensors: &[TensorSpec], [first, later]: [Encoded; 2], limit: u64) -> io::Result<Vec<Range<usize>>> {
+fn runs(
+    tensors: &[TensorSpec],
+    [first, later]: [EncodedHeader; 2],
+    limit: u64,
+) -> io::Result<Vec<Range<usize>>> {
     let aligned = |bytes: usize| bytes.next_multiple_of(first.alignment) as u64;
-    let (mut runs, mut start) = (Vec::new(), 0);
-    let (mut header, mut data) = (first.header.len(), 0);
+    let mut runs = Vec::new();
+    let mut start = 0;
+    let mut header = first.header.len();
+    let mut data = 0;
     for (index, tensor) in tensors.iter().enumerate() {
-        let (mut entry, bytes) = (Vec::new(), aligned(tensor.bytes()?));
+        let mut entry = Vec::new();
+        let bytes = aligned(tensor.bytes()?);
         tensor.write_entry(0, &mut entry);
         if aligned(header + entry.len()) + data + bytes > limit {
             runs.push(start..index);
-            (start, header, data) = (index, later.header.len(), 0);
+            start = index;
+            header = later.header.len();
+            data = 0;
         }
         header += entry.len();
         data += bytes;

@@ -1,5 +1,6 @@
 //! GGUF: ordered metadata, a table of tensors, and their aligned data.
 
+mod cursor;
 pub mod diff;
 mod header;
 mod layout;
@@ -14,11 +15,11 @@ mod text;
 mod value;
 mod writer;
 
-pub use layout::{Layout, Part};
+pub use layout::{GgufLayout, SplitPart};
 pub use metadata::Metadata;
-pub use names::{model_stem, part_paths};
+pub use names::{model_stem, part_name, part_paths, split_name};
 pub use output::Output;
-pub use reader::{File, part_name, split_name};
+pub use reader::File;
 pub use remote::RemoteHeader;
 pub use tensor::{TensorInfo, TensorType, same_shape};
 pub use value::{Array, Value};

@@ -2,7 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{part_name, split_name};
+/// Splits `NAME-00002-of-00003.gguf` into `NAME`, the part's number and the number of parts.
+pub fn split_name(file_name: &str) -> Option<(&str, u64, u64)> {
+    let (rest, parts) = file_name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (name, part) = rest.rsplit_once('-')?;
+    let number = |digits: &str| if digits.len() == 5 { digits.parse().ok() } else { None };
+    Some((name, number(part)?, number(parts)?))
+}
+
+/// The reverse of [`split_name`]. Parts count from 1.
+pub fn part_name(name: &str, part: u64, parts: u64) -> String {
+    format!("{name}-{part:05}-of-{parts:05}.gguf")
+}
 
 /// A GGUF file's name, less its ending and its part number.
 pub fn model_stem(path: &Path) -> String {

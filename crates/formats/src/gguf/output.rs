@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::Layout;
+use super::GgufLayout;
 use super::writer::misuse;
 use crate::Error;
 use crate::atomic::{AtomicFile, Existing, commit_set};
@@ -11,7 +11,7 @@ use crate::atomic::{AtomicFile, Existing, commit_set};
 /// A model under construction. Dropping it before [`Output::commit`] discards it.
 #[derive(Debug)]
 pub struct Output {
-    layout: Layout,
+    layout: GgufLayout,
     files: Vec<AtomicFile>,
     existing: Existing,
     /// The bytes of tensors that have yet to be written.
@@ -20,7 +20,7 @@ pub struct Output {
 
 impl Output {
     /// Writes the headers, and makes the folder if need be.
-    pub fn create(layout: Layout, existing: Existing) -> Result<Output, Error> {
+    pub fn create(layout: GgufLayout, existing: Existing) -> Result<Output, Error> {
         if let (Existing::Keep, Some(path)) = (existing, layout.displaced().first()) {
             return Err(Error::writing(path)(io::ErrorKind::AlreadyExists.into()));
         }
@@ -36,18 +36,19 @@ impl Output {
         Ok(Output { layout, files, existing, lacking })
     }
 
-    pub fn layout(&self) -> &Layout {
+    pub fn layout(&self) -> &GgufLayout {
         &self.layout
     }
 
-    /// The share of [`Layout::size`] that is done. Headers and padding count from the start.
+    /// The share of [`GgufLayout::size`] that is done. Headers and padding count from the start.
     pub fn written(&self) -> u64 {
         self.layout.size().saturating_sub(self.lacking.load(Ordering::Relaxed))
     }
 
     /// Writes `bytes` at `offset` within the tensor of this index. Each byte must be written once.
     pub fn write_at(&self, tensor: usize, offset: usize, bytes: &[u8]) -> Result<(), Error> {
-        let (offset, count) = (offset as u64, bytes.len() as u64);
+        let offset = offset as u64;
+        let count = bytes.len() as u64;
         let found = self.layout.places.get(tensor);
         let found = found.filter(|(_, place)| offset.saturating_add(count) <= place.end - place.start);
         let (part, place) = found.ok_or_else(|| self.misuse("more bytes than the tensor holds"))?;
@@ -56,7 +57,7 @@ impl Output {
         Ok(())
     }
 
-    /// Checks that every tensor is complete, and puts the files in place of [`Layout::displaced`].
+    /// Checks that every tensor is complete, and puts the files in place of [`GgufLayout::displaced`].
     pub fn commit(self) -> Result<(), Error> {
         if self.lacking.load(Ordering::Relaxed) != 0 {
             return Err(self.misuse("its tensors are incomplete"));

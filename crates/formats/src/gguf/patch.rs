@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
+use super::cursor::HeaderField;
 use super::header::{self, Spans};
 use super::layout::part_path;
-use super::value::Field;
 use super::writer::misuse;
 use super::{ALIGNMENT, Metadata, SPLIT_COUNT, SPLIT_NO, SPLIT_TENSORS, Value};
 use crate::Error;
@@ -82,14 +82,16 @@ impl Patch {
         self.write_changed(&mut file).map_err(Error::writing(&first))?;
         let mut files = vec![file];
         for part in (2..=parts).take_while(|_| is_copied_set) {
-            let (source, target) = (part_path(&self.path, part, parts), part_path(target, part, parts));
+            let source = part_path(&self.path, part, parts);
+            let target = part_path(target, part, parts);
             let mut file = AtomicFile::create(&target)?;
             copy(&Mapped::open(&source)?, 0, &mut file).map_err(Error::writing(&target))?;
             files.push(file);
         }
         // Windows will not replace a file that is mapped.
         drop(self);
-        commit_set(files, &[], Existing::Replace).map(|()| first)
+        commit_set(files, &[], Existing::Replace)?;
+        Ok(first)
     }
 
     fn number(&self, key: &str) -> u64 {
@@ -126,6 +128,8 @@ impl Patch {
 fn copy(file: &Mapped, from: usize, out: &mut impl Write) -> io::Result<()> {
     (from..file.len()).step_by(COPY_BYTES).try_for_each(|start| {
         let range = start..file.len().min(start + COPY_BYTES);
-        out.write_all(&file[range.clone()]).map(|()| file.release(range))
+        out.write_all(&file[range.clone()])?;
+        file.release(range);
+        Ok(())
     })
 }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use super::names::{part_name, split_name};
 use super::remote::{RemoteHeader, StandIn};
 use super::{Metadata, SPLIT_COUNT, SPLIT_NO, SPLIT_TENSORS, TensorInfo, Value, header};
 use crate::Error;
@@ -23,19 +24,6 @@ pub struct File {
 enum Data {
     Mapped(Mapped),
     Absent(StandIn),
-}
-
-/// Splits `NAME-00002-of-00003.gguf` into `NAME`, the part's number and the number of parts.
-pub fn split_name(file_name: &str) -> Option<(&str, u64, u64)> {
-    let (rest, parts) = file_name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
-    let (name, part) = rest.rsplit_once('-')?;
-    let number = |digits: &str| digits.parse().ok().filter(|_| digits.len() == 5);
-    Some((name, number(part)?, number(parts)?))
-}
-
-/// The reverse of [`split_name`]. Parts count from 1.
-pub fn part_name(name: &str, part: u64, parts: u64) -> String {
-    format!("{name}-{part:05}-of-{parts:05}.gguf")
 }
 
 impl File {
@@ -117,8 +105,8 @@ impl File {
         };
         for tensor in header.tensors {
             if self.by_name.insert(tensor.name.clone(), self.tensors.len()).is_some() {
-                let (offset, reason) =
-                    (tensor.range.start as u64, format!("tensor `{}` appears twice", tensor.name));
+                let offset = tensor.range.start as u64;
+                let reason = format!("tensor `{}` appears twice", tensor.name);
                 return Err(Error::Damaged { path: path.to_owned(), offset, reason });
             }
             self.tensors.push(tensor);

@@ -47,8 +47,10 @@ impl TensorType {
     /// The bytes of a tensor of this shape. `None` if a row is not whole blocks, or on overflow.
     pub fn bytes(self, shape: &[usize]) -> Option<usize> {
         let values = shape.iter().try_fold(1_usize, |count, axis| count.checked_mul(*axis))?;
-        let whole_blocks = shape.last().unwrap_or(&1).is_multiple_of(self.block_len);
-        (values / self.block_len).checked_mul(self.block_bytes).filter(|_| whole_blocks)
+        if !shape.last().unwrap_or(&1).is_multiple_of(self.block_len) {
+            return None;
+        }
+        (values / self.block_len).checked_mul(self.block_bytes)
     }
 }
 

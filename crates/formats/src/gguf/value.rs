@@ -2,58 +2,10 @@
 
 use std::fmt;
 
-use super::header::{Cursor, Fault};
+use super::cursor::{HeaderCursor, HeaderFault, HeaderField};
 
 /// The type number that introduces an array.
 const ARRAY: u32 = 9;
-
-/// A type with a fixed encoding in a GGUF header.
-pub(super) trait Field: Sized {
-    /// No value takes fewer bytes, which bounds how many a file can hold.
-    const LEAST_BYTES: usize = size_of::<Self>();
-    fn read(cursor: &mut Cursor) -> Result<Self, Fault>;
-    fn write(&self, out: &mut Vec<u8>);
-}
-
-macro_rules! number_fields {
-    ($($ty:ty),*) => {$(
-        impl Field for $ty {
-            fn read(cursor: &mut Cursor) -> Result<Self, Fault> {
-                cursor.bytes().map(<$ty>::from_le_bytes)
-            }
-
-            fn write(&self, out: &mut Vec<u8>) {
-                out.extend(self.to_le_bytes());
-            }
-        }
-    )*};
-}
-
-number_fields!(u8, i8, u16, i16, u32, i32, u64, i64, f32, f64);
-
-impl Field for bool {
-    fn read(cursor: &mut Cursor) -> Result<Self, Fault> {
-        Ok(u8::read(cursor)? != 0)
-    }
-
-    fn write(&self, out: &mut Vec<u8>) {
-        out.push(u8::from(*self));
-    }
-}
-
-impl Field for String {
-    const LEAST_BYTES: usize = size_of::<u64>();
-
-    /// Some converters cut a token inside a character. Such a file is still worth reading.
-    fn read(cursor: &mut Cursor) -> Result<Self, Fault> {
-        cursor.counted_bytes().map(|bytes| String::from_utf8_lossy(bytes).into_owned())
-    }
-
-    fn write(&self, out: &mut Vec<u8>) {
-        (self.len() as u64).write(out);
-        out.extend(self.as_bytes());
-    }
-}
 
 macro_rules! values {
     ($($variant:ident($ty:ty) = $id:literal),* $(,)?) => {
@@ -92,7 +44,7 @@ macro_rules! values {
                 }
             }
 
-            pub(super) fn read(cursor: &mut Cursor) -> Result<Value, Fault> {
+            pub(super) fn read(cursor: &mut HeaderCursor) -> Result<Value, HeaderFault> {
                 match u32::read(cursor)? {
                     $($id => <$ty>::read(cursor).map(Value::from),)*
                     ARRAY => match u32::read(cursor)? {
@@ -113,7 +65,9 @@ macro_rules! values {
                         ARRAY.write(out);
                         u32::write(&$id, out);
                         (items.len() as u64).write(out);
-                        items.iter().for_each(|item| item.write(out));
+                        for item in items {
+                            item.write(out);
+                        }
                     })*
                 }
             }

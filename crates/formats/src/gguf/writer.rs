@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::ops::Range;
 
-use super::value::Field;
+use super::cursor::HeaderField;
 use super::{MAGIC, Metadata, TensorType, VERSION, alignment};
 
 /// A tensor to be written.
@@ -39,7 +39,9 @@ impl TensorSpec {
     pub(super) fn write_entry(&self, offset: u64, header: &mut Vec<u8>) {
         self.name.write(header);
         (self.shape.len() as u32).write(header);
-        self.shape.iter().rev().for_each(|axis| (*axis as u64).write(header));
+        for axis in self.shape.iter().rev() {
+            (*axis as u64).write(header);
+        }
         self.ty.id().write(header);
         offset.write(header);
     }
@@ -47,7 +49,7 @@ impl TensorSpec {
 
 /// One file's header, and what follows from it.
 #[derive(Debug)]
-pub(super) struct Encoded {
+pub(super) struct EncodedHeader {
     /// Without the padding after it.
     pub header: Vec<u8>,
     pub alignment: usize,
@@ -56,7 +58,7 @@ pub(super) struct Encoded {
     pub size: u64,
 }
 
-pub(super) fn encode(metadata: &Metadata, tensors: &[TensorSpec]) -> io::Result<Encoded> {
+pub(super) fn encode(metadata: &Metadata, tensors: &[TensorSpec]) -> io::Result<EncodedHeader> {
     let alignment = alignment(metadata).ok_or_else(|| misuse("`general.alignment` is not a power of two"))?;
     let mut header = MAGIC.to_vec();
     VERSION.write(&mut header);
@@ -66,7 +68,8 @@ pub(super) fn encode(metadata: &Metadata, tensors: &[TensorSpec]) -> io::Result<
         key.to_owned().write(&mut header);
         value.write(&mut header);
     }
-    let (mut offset, mut places) = (0, Vec::new());
+    let mut offset = 0;
+    let mut places = Vec::new();
     for tensor in tensors {
         let bytes = tensor.bytes()?;
         tensor.write_entry(offset, &mut header);
@@ -75,13 +78,13 @@ pub(super) fn encode(metadata: &Metadata, tensors: &[TensorSpec]) -> io::Result<
     }
     let start = header.len().next_multiple_of(alignment) as u64;
     let places = places.into_iter().map(|place| start + place.start..start + place.end).collect();
-    Ok(Encoded { header, alignment, places, size: start + offset })
+    Ok(EncodedHeader { header, alignment, places, size: start + offset })
 }
 
 impl<W: Write> Writer<W> {
     /// Writes the header.
     pub fn new(mut out: W, metadata: &Metadata, tensors: &[TensorSpec]) -> io::Result<Writer<W>> {
-        let Encoded { header, alignment, places, size } = encode(metadata, tensors)?;
+        let EncodedHeader { header, alignment, places, size } = encode(metadata, tensors)?;
         let lacking = places.iter().map(|place| (place.end - place.start) as usize);
         let lacking = lacking.filter(|bytes| *bytes > 0).collect();
         out.write_all(&header)?;

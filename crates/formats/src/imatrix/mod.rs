@@ -27,7 +27,7 @@ const COUNTS: &str = ".counts";
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Imatrix {
     /// By the name of the weight in a GGUF file.
-    pub entries: BTreeMap<String, Entry>,
+    pub entries: BTreeMap<String, ImatrixEntry>,
     /// The names of the texts.
     pub datasets: Vec<String>,
     pub chunks: u32,
@@ -36,17 +36,17 @@ pub struct Imatrix {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
+pub struct ImatrixEntry {
     /// The sum of the squared inputs of each column, expert after expert.
     pub sums: Vec<f32>,
     /// How many rows each equal share of `sums` has seen: one count, or one for each expert.
     pub counts: Vec<u64>,
 }
 
-impl Entry {
+impl ImatrixEntry {
     /// An entry that has seen no row yet.
-    pub fn empty(experts: usize, columns: usize) -> Entry {
-        Entry { sums: vec![0.0; experts * columns], counts: vec![0; experts] }
+    pub fn empty(experts: usize, columns: usize) -> ImatrixEntry {
+        ImatrixEntry { sums: vec![0.0; experts * columns], counts: vec![0; experts] }
     }
 
     /// The mean squares of one expert's `columns` inputs. They are all 1 if it saw no row.
@@ -94,7 +94,7 @@ impl Imatrix {
         metadata.set(DATASETS, self.datasets.clone());
         metadata.set(CHUNK_COUNT, self.chunks);
         metadata.set(CHUNK_SIZE, self.chunk_size);
-        let specs = self.entries.iter().flat_map(|(name, Entry { sums, counts })| {
+        let specs = self.entries.iter().flat_map(|(name, ImatrixEntry { sums, counts })| {
             [(SUMS, sums.len() / counts.len()), (COUNTS, 1)].map(|(suffix, width)| TensorSpec {
                 name: format!("{name}{suffix}"),
                 shape: vec![counts.len(), width],
@@ -103,9 +103,10 @@ impl Imatrix {
         });
 
         let failed = Error::writing(path);
-        let (file, specs) = (AtomicFile::create(path)?, specs.collect::<Vec<_>>());
+        let file = AtomicFile::create(path)?;
+        let specs = specs.collect::<Vec<_>>();
         let mut writer = gguf::Writer::new(file, &metadata, &specs).map_err(&failed)?;
-        for Entry { sums, counts } in self.entries.values() {
+        for ImatrixEntry { sums, counts } in self.entries.values() {
             for values in [sums, &counts.iter().map(|count| *count as f32).collect()] {
                 let mut bytes = vec![0; size_of_val(&values[..])];
                 BlockType::F32.encode(values, &mut bytes);
@@ -135,7 +136,7 @@ fn of_gguf(file: &gguf::File) -> Result<Imatrix, String> {
     for tensor in file.tensors() {
         let Some(name) = tensor.name.strip_suffix(SUMS) else { continue };
         let counts = values(format!("{name}{COUNTS}"))?.iter().map(|count| count.round() as u64).collect();
-        entries.insert(name.to_owned(), Entry { sums: values(tensor.name.clone())?, counts });
+        entries.insert(name.to_owned(), ImatrixEntry { sums: values(tensor.name.clone())?, counts });
     }
     let metadata = file.metadata();
     let number = |key| metadata.get(key).and_then(Value::as_u64).and_then(|n| n.try_into().ok()).unwrap_or(0);

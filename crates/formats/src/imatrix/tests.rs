@@ -10,7 +10,8 @@ fn read(bytes: &[u8]) -> Result<Imatrix, Error> {
 }
 
 fn written(sums: [f32; 6]) -> (Imatrix, Vec<u8>) {
-    let entries = [("blk.0.ffn_up_exps.weight".into(), Entry { sums: sums.into(), counts: vec![2, 0, 4] })];
+    let entries =
+        [("blk.0.ffn_up_exps.weight".into(), ImatrixEntry { sums: sums.into(), counts: vec![2, 0, 4] })];
     let imatrix =
         Imatrix { entries: entries.into(), datasets: vec!["a.txt".into()], chunks: 3, chunk_size: 8 };
     let file = tempfile::NamedTempFile::new().unwrap();

@@ -15,28 +15,32 @@ use std::{io, mem, ptr};
 const MAX_MAPPINGS: usize = 8192;
 
 #[derive(Debug)]
-struct Entry {
+struct GuardedRange {
     /// Zero while the entry is free.
     start: AtomicUsize,
     length: AtomicUsize,
     has_faulted: AtomicBool,
 }
 
-static ENTRIES: [Entry; MAX_MAPPINGS] = [const {
-    Entry { start: AtomicUsize::new(0), length: AtomicUsize::new(0), has_faulted: AtomicBool::new(false) }
+static ENTRIES: [GuardedRange; MAX_MAPPINGS] = [const {
+    GuardedRange {
+        start: AtomicUsize::new(0),
+        length: AtomicUsize::new(0),
+        has_faulted: AtomicBool::new(false),
+    }
 }; MAX_MAPPINGS];
 static EARLIER_ACTION: OnceLock<libc::sigaction> = OnceLock::new();
 
 /// Covers one mapping. It must be dropped before that is unmapped.
 #[derive(Debug)]
-pub(super) struct Guard(&'static Entry);
+pub(super) struct SigbusGuard(&'static GuardedRange);
 
-impl Guard {
+impl SigbusGuard {
     pub fn new(mapping: &[u8]) -> io::Result<Self> {
         static INSTALL: Once = Once::new();
         INSTALL.call_once(install);
         let start = mapping.as_ptr() as usize;
-        let claim = |entry: &&Entry| entry.start.compare_exchange(0, start, SeqCst, SeqCst).is_ok();
+        let claim = |entry: &&GuardedRange| entry.start.compare_exchange(0, start, SeqCst, SeqCst).is_ok();
         let Some(entry) = ENTRIES.iter().find(claim) else {
             return Err(io::Error::other(format!("{MAX_MAPPINGS} model files are open already")));
         };
@@ -50,7 +54,7 @@ impl Guard {
     }
 }
 
-impl Drop for Guard {
+impl Drop for SigbusGuard {
     fn drop(&mut self) {
         self.0.length.store(0, SeqCst);
         self.0.start.store(0, SeqCst);
@@ -84,7 +88,7 @@ extern "C" fn on_sigbus(_signal: c_int, info: *mut libc::siginfo_t, _context: *m
     }
 }
 
-impl Entry {
+impl GuardedRange {
     fn zero_if_it_holds(&self, address: usize) -> bool {
         let start = self.start.load(SeqCst);
         let length = self.length.load(SeqCst);

@@ -38,7 +38,7 @@ pub(super) struct Watch {
     /// A file that changes back has still been read while it was different.
     has_changed: AtomicBool,
     #[cfg(unix)]
-    guard: super::sigbus::Guard,
+    guard: super::sigbus::SigbusGuard,
 }
 
 impl Watch {
@@ -53,7 +53,7 @@ impl Watch {
             opened,
             has_changed: AtomicBool::new(false),
             #[cfg(unix)]
-            guard: super::sigbus::Guard::new(mapping)?,
+            guard: super::sigbus::SigbusGuard::new(mapping)?,
         })
     }
 

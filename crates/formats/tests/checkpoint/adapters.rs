@@ -26,7 +26,9 @@ fn linear(module: &str) -> Vec<Stored> {
 }
 
 fn open(config: Json, mut tensors: Vec<Stored>) -> Result<Adapter, Error> {
-    tensors.iter_mut().for_each(|tensor| tensor.0.insert_str(0, "base_model.model."));
+    for tensor in &mut tensors {
+        tensor.0.insert_str(0, "base_model.model.");
+    }
     let folder = Folder::default().with("adapter_model.safetensors", safetensors(&tensors));
     Adapter::open_from(&folder.with_json("adapter_config.json", config))
 }
@@ -74,7 +76,8 @@ fn the_sum_has_the_base_s_type_and_name() {
 
 #[test]
 fn a_tied_head_parts_from_an_embedding_that_was_trained_alone() {
-    let (old, new) = ([1.0, 2.0, 3.0, 4.0], [5.0, 6.0, 7.0, 8.0, 9.0, 0.0]);
+    let old = [1.0, 2.0, 3.0, 4.0];
+    let new = [5.0, 6.0, 7.0, 8.0, 9.0, 0.0];
     let copies = [EMBEDDING, "lm_head"].map(|module| floats(&format!("{module}.weight"), &[3, 2], &new));
     assert_eq!(open(json!({}), copies.to_vec()).unwrap().vocab_size(), Some(3));
     let resized = merged(&base(), json!({}), copies.to_vec()).unwrap();
@@ -186,7 +189,9 @@ proptest! {
     #[test]
     fn any_range_of_any_size_is_the_plain_sum(rows in 1..6_usize, columns in 1..150_usize, rank in 1..5_usize, start in any::<prop::sample::Index>()) {
         let numbers = |len: usize, step: usize| (0..len).map(|index| (index * step % 17) as f32 - 8.0).collect::<Vec<_>>();
-        let (w, a, b) = (numbers(rows * columns, 3), numbers(rank * columns, 5), numbers(rows * rank, 7));
+        let w = numbers(rows * columns, 3);
+        let a = numbers(rank * columns, 5);
+        let b = numbers(rows * rank, 7);
         let tensors = vec![floats("m.lora_A.weight", &[rank, columns], &a), floats("m.lora_B.weight", &[rows, rank], &b)];
         let checkpoint = merged(&[floats("m.weight", &[rows, columns], &w)], json!({"lora_alpha": rank}), tensors).unwrap();
         let sum = |at: usize| w[at] + (0..rank).map(|k| b[at / columns * rank + k] * a[k * columns + at % columns]).sum::<f32>();

@@ -21,7 +21,8 @@ fn every_file_of_an_index_is_read_and_an_absent_one_is_named() {
     assert_eq!(needed.shards, ["extra/mtp.safetensors", "model-1.safetensors"]);
 
     let checkpoint = folder.clone().with("extra/mtp.safetensors", shard("b")).checkpoint().unwrap();
-    let (a, b) = (&checkpoint.tensors()["a"], &checkpoint.tensors()["b"]);
+    let a = &checkpoint.tensors()["a"];
+    let b = &checkpoint.tensors()["b"];
     assert_eq!((values(b), b.order, a.order, a.position().0), (vec![1.0], 0, 1, 1));
     let outside = json!({"weight_map": {"a": "../model.safetensors"}});
     folder.with_json("model.safetensors.index.json", outside).is_refused("outside its folder");
@@ -78,10 +79,6 @@ fn every_plain_type_is_read() {
         let checkpoint = Folder::of(&[stored("x", ty, &[wanted.len()], bytes)]).checkpoint().unwrap();
         assert_eq!(values(&checkpoint.tensors()["x"]), wanted, "{ty}");
     }
-    let large = (1_i64 << 40) + 1;
-    let checkpoint =
-        Folder::of(&[stored("x", "I64", &[1], large.to_le_bytes().into())]).checkpoint().unwrap();
-    assert_eq!(checkpoint.tensors()["x"].read_integers(0..1).unwrap(), [large]);
     Folder::of(&[stored("x", "C64", &[1], vec![0; 8])]).is_refused("`x` has type C64");
 }
 
@@ -115,7 +112,8 @@ fn views_cut_join_and_shift() {
         }])
     };
     let joined = view(&[2, 2], &[("b", 0..2), ("a", 2..4)], 0.0).unwrap();
-    let (tensor, mut middle) = (&joined.tensors()["v"], [0.0; 2]);
+    let tensor = &joined.tensors()["v"];
+    let mut middle = [0.0; 2];
     tensor.read(1, &mut middle).unwrap();
     assert_eq!((names(&joined), middle), (vec!["v"], [6.0, 3.0]));
     let mut bytes = vec![0; 8];

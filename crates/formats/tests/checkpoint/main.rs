@@ -48,10 +48,6 @@ impl Bytes for File {
         Ok(self.1[range.start as usize..range.end as usize].into())
     }
 
-    fn announce(&self, range: Range<u64>) {
-        self.note("announce", range);
-    }
-
     fn release(&self, range: Range<u64>) {
         self.note("release", range);
     }
@@ -100,7 +96,7 @@ impl Folder {
     /// Whatever a damaged folder holds, reading all of it gives values or an error.
     fn survives(&self) {
         for tensor in self.checkpoint().iter().flat_map(|checkpoint| checkpoint.tensors().values()) {
-            tensor.announce(0..tensor.values());
+            tensor.release(0..tensor.values());
             let _ =
                 (tensor.read(0, &mut vec![0.0; tensor.values()]), tensor.global_scale(), tensor.position());
             if let Some(ty) = tensor.exact_type() {
@@ -127,7 +123,8 @@ fn floats(name: &str, shape: &[usize], values: &[f32]) -> Stored {
 }
 
 fn safetensors(tensors: &[Stored]) -> Vec<u8> {
-    let (mut header, mut data) = (json!({}), Vec::new());
+    let mut header = json!({});
+    let mut data = Vec::new();
     for (name, ty, shape, bytes) in tensors {
         header[name] =
             json!({"dtype": ty, "shape": shape, "data_offsets": [data.len(), data.len() + bytes.len()]});

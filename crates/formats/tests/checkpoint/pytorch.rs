@@ -39,13 +39,15 @@ fn state(windows: &[Window]) -> Vec<u8> {
 
 /// With `is_wide`, every size and offset is in a 64-bit field, as in a file of over 4 GiB.
 fn archive(pickle: &[u8], is_wide: bool) -> Vec<u8> {
-    let (mut file, mut directory) = (Vec::new(), Vec::new());
+    let mut file = Vec::new();
+    let mut directory = Vec::new();
     let narrow = |number: usize| if is_wide { u32::MAX } else { number as u32 }.to_le_bytes();
     let wide = |numbers: &[usize]| numbers.iter().flat_map(|n| (*n as u64).to_le_bytes()).collect::<Vec<_>>();
     for (name, data) in
         [("m/data.pkl", pickle), ("m/byteorder", b"little"), ("m/data/0", &floats("", &[], &STORAGE).3)]
     {
-        let (size, name_len) = (narrow(data.len()), [name.len() as u8, 0]);
+        let size = narrow(data.len());
+        let name_len = [name.len() as u8, 0];
         let extra = [&[1, 0, 24, 0], &wide(&[data.len(), data.len(), file.len()])[..]].concat();
         let fields =
             [&b"PK\x01\x02"[..], &[0; 16], &size, &size, &name_len, &[28, 0], &[0; 10], &narrow(file.len())];
@@ -54,7 +56,8 @@ fn archive(pickle: &[u8], is_wide: bool) -> Vec<u8> {
             [&b"PK\x03\x04"[..], &[0; 22], &name_len, &[3, 0], name.as_bytes(), b"pad", data].concat(),
         );
     }
-    let (size, start) = (directory.len(), file.len());
+    let size = directory.len();
+    let start = file.len();
     if is_wide {
         directory.extend([&b"PK\x06\x06"[..], &[0; 36], &wide(&[size, start])].concat());
         directory.extend([&b"PK\x06\x07"[..], &[0; 4], &wide(&[start + size]), &[1, 0, 0, 0]].concat());

@@ -97,7 +97,8 @@ impl Case {
 }
 
 fn gptq(bits: usize, format: &str) -> Case {
-    let (group, zero) = (|column| code(0, column, 2) % 3, |row, group| code(row, group + 900, bits));
+    let group = |column| code(0, column, 2) % 3;
+    let zero = |row, group| code(row, group + 900, bits);
     let tensors = vec![
         packed("m.qweight", [ROWS, COLUMNS], bits, false, |row, column| code(row, column, bits)),
         packed("m.qzeros", [3, ROWS], bits, true, |group, row| zero(row, group)),
@@ -157,8 +158,8 @@ fn eight_bit_floats() -> [Case; 4] {
     let case = |settings, parts: &[Stored], scale: &dyn Fn(usize, usize) -> f32| {
         Case::new("FP8", settings, parts.into(), |row, column| fp8(row, column).1 * scale(row, column))
     };
-    let (matrix, tiles) =
-        (codes(&[ROWS, COLUMNS]), json!({"quant_method": "fp8", "weight_block_size": [5, 24]}));
+    let matrix = codes(&[ROWS, COLUMNS]);
+    let tiles = json!({"quant_method": "fp8", "weight_block_size": [5, 24]});
     let run_time = [floats("m.input_scale", &[], &[2.0]), floats("attention.k_scale", &[], &[1.0])];
     let whole = [&[matrix.clone(), floats("m.weight_scale", &[], &[0.75])][..], &run_time].concat();
     let by_row = retyped(float_table("m.weight_scale", ROWS, 1, scale), "F32", &[ROWS]);
@@ -213,7 +214,8 @@ static CASES: std::sync::LazyLock<Vec<Case>> = std::sync::LazyLock::new(|| {
 #[test]
 fn each_layout_is_one_tensor_with_the_right_values() {
     for case in CASES.iter() {
-        let (folder, why) = (case.folder(), format!("{} in `{}`", case.storage, case.tensors[0].0));
+        let folder = case.folder();
+        let why = format!("{} in `{}`", case.storage, case.tensors[0].0);
         let checkpoint = folder.checkpoint().unwrap();
         let data: usize = case.tensors.iter().map(|part| part.3.len()).sum();
         let header_end = (folder.files["model.safetensors"].len() - data) as u64;
@@ -227,15 +229,16 @@ fn each_layout_is_one_tensor_with_the_right_values() {
         assert_eq!(checkpoint.quantization().unwrap().to_string(), case.storage);
         assert_eq!((checkpoint.is_mlx(), tensor.exact_type()), (why.contains("MLX"), case.exact), "{why}");
     }
-    assert_eq!(awq().folder().checkpoint().unwrap().bits_per_weight(), 4.0 + (4.0 + 32.0) / 32.0);
 }
 
 #[test]
 fn exact_blocks_decode_to_the_same_values() {
     for (case, ty) in CASES.iter().filter_map(|case| Some((case, case.exact?))) {
         let checkpoint = case.folder().checkpoint().unwrap();
-        let (tensor, rows) = (&checkpoint.tensors()["m.weight"], 3 * COLUMNS..20 * COLUMNS);
-        let (mut blocks, mut decoded) = (vec![0; ty.row_bytes(rows.len())], vec![0.0; rows.len()]);
+        let tensor = &checkpoint.tensors()["m.weight"];
+        let rows = 3 * COLUMNS..20 * COLUMNS;
+        let mut blocks = vec![0; ty.row_bytes(rows.len())];
+        let mut decoded = vec![0.0; rows.len()];
         tensor.read_blocks(rows.clone(), &mut blocks).unwrap();
         ty.decode(&blocks, &mut decoded);
         let factor = tensor.global_scale().unwrap().unwrap_or(1.0);
@@ -289,19 +292,18 @@ proptest! {
     #![proptest_config(seeded(200))]
 
     #[test]
-    fn any_range_reads_only_what_was_announced(index in 0..CASES.len(), ends in [0..=ROWS * COLUMNS, 0..=ROWS * COLUMNS]) {
-        let (folder, range) = (CASES[index].folder(), ends[0].min(ends[1])..ends[0].max(ends[1]));
+    fn any_range_has_its_values_and_all_that_it_reads_is_released(index in 0..CASES.len(), ends in [0..=ROWS * COLUMNS, 0..=ROWS * COLUMNS]) {
+        let folder = CASES[index].folder();
+        let range = ends[0].min(ends[1])..ends[0].max(ends[1]);
         let tensor = folder.checkpoint().unwrap().tensors()["m.weight"].clone();
         folder.log.lock().unwrap().clear();
         let mut part = vec![0.0; range.len()];
-        tensor.announce(range.clone());
         tensor.read(range.start, &mut part).unwrap();
         tensor.release(0..tensor.values());
         prop_assert_eq!(&part, &CASES[index].wanted[range]);
-        for given in ["announce", "release"].map(|verb| folder.asked(verb)) {
-            let is_given = |read: &Range<u64>| given.iter().any(|given| given.start <= read.start && read.end <= given.end);
-            prop_assert!(folder.asked("read").iter().all(is_given));
-        }
+        let released = folder.asked("release");
+        let is_released = |read: &Range<u64>| released.iter().any(|range| range.start <= read.start && read.end <= range.end);
+        prop_assert!(folder.asked("read").iter().all(is_released));
     }
 }
 

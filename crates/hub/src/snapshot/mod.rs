@@ -234,15 +234,13 @@ impl Snapshot {
     }
 
     fn require(&self, name: &str, remedy: &'static str) -> Result<()> {
-        match self.lists(name) {
-            true => Ok(()),
-            false if self.hub.offline => Err(self.hub.offline_error(&self.repo)),
-            false => Err(Error::NotInRepo {
-                repo: self.repo.to_string(),
-                file: self.prefix.clone() + name,
-                remedy,
-            }),
+        if self.lists(name) {
+            return Ok(());
         }
+        if self.hub.offline {
+            return Err(self.hub.offline_error(&self.repo));
+        }
+        Err(Error::NotInRepo { repo: self.repo.to_string(), file: self.prefix.clone() + name, remedy })
     }
 
     fn shards(&self) -> Result<Vec<String>> {

@@ -134,7 +134,8 @@ impl Blob {
             let mut file = File::open(&self.partial).or_else(others)?;
             let mut bytes = vec![0; (range.end - range.start) as usize];
             file.seek(SeekFrom::Start(range.start))?;
-            file.read_exact(&mut bytes).map(|()| bytes)
+            file.read_exact(&mut bytes)?;
+            Ok(bytes)
         };
         read().map_err(FileError::reading(&self.link))
     }

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::body::parse_at;
 use crate::error::ApiError;
-use crate::images::{Gallery, Source};
+use crate::images::{ImageSource, RequestImages};
 use crate::unsupported::{Unsupported, is_false, never, refuse, refused_type};
 
 /// Claude Code's first line differs between requests, and would leave them no prefix in common.
@@ -29,12 +29,12 @@ const UNSUPPORTED: &[Unsupported] = &[
 )]
 pub(super) enum Blocks {
     Text(String),
-    List(#[schemars(with = "Vec<Block>")] Vec<Value>),
+    List(#[schemars(with = "Vec<MessagesBlock>")] Vec<Value>),
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
-pub(super) enum Block {
+pub(super) enum MessagesBlock {
     Text {
         text: String,
     },
@@ -89,7 +89,7 @@ pub(super) enum Block {
     Compaction {
         content: Option<String>,
         encrypted_content: Option<String>,
-        #[schemars(with = "Option<Vec<Block>>")]
+        #[schemars(with = "Option<Vec<MessagesBlock>>")]
         tool_changes: Option<Vec<Value>>,
     },
     ToolAddition {
@@ -118,32 +118,32 @@ pub(super) struct BlockSource {
 }
 
 /// A block, with what an error must say of it.
-pub(super) struct Placed {
-    pub block: Block,
+pub(super) struct LocatedBlock {
+    pub block: MessagesBlock,
     pub path: String,
     kind: Value,
 }
 
 impl Blocks {
-    pub fn read(&self, path: &str) -> Result<Vec<Placed>, ApiError> {
+    pub fn read(&self, path: &str) -> Result<Vec<LocatedBlock>, ApiError> {
         match self {
             Self::Text(text) => {
-                let block = Block::Text { text: text.clone() };
-                Ok(vec![Placed { block, path: path.to_owned(), kind: "text".into() }])
+                let block = MessagesBlock::Text { text: text.clone() };
+                Ok(vec![LocatedBlock { block, path: path.to_owned(), kind: "text".into() }])
             }
             Self::List(blocks) => blocks
                 .iter()
                 .enumerate()
-                .map(|(index, block)| Placed::read(block, format!("{path}[{index}]")))
+                .map(|(index, block)| LocatedBlock::read(block, format!("{path}[{index}]")))
                 .collect(),
         }
     }
 
-    /// Without a gallery they may have no image.
-    pub fn text(&self, path: &str, mut gallery: Option<&mut Gallery>) -> Result<String, ApiError> {
+    /// Without `images` they may have no image.
+    pub fn text(&self, path: &str, mut images: Option<&mut RequestImages>) -> Result<String, ApiError> {
         let mut whole = Message::default();
-        for placed in self.read(path)? {
-            whole.append(&placed.text(gallery.as_deref_mut())?);
+        for located in self.read(path)? {
+            whole.append(&located.text(images.as_deref_mut())?);
         }
         Ok(whole.content)
     }
@@ -157,35 +157,35 @@ impl Blocks {
     }
 }
 
-impl Placed {
+impl LocatedBlock {
     fn read(value: &Value, path: String) -> Result<Self, ApiError> {
         let block = parse_at(value, &path)?;
-        if matches!(block, Block::Other) {
+        if matches!(block, MessagesBlock::Other) {
             return Err(refused_type(value, &path, "a block"));
         }
         refuse(value, &path, UNSUPPORTED)?;
         Ok(Self { block, path, kind: value["type"].clone() })
     }
 
-    pub fn text(self, gallery: Option<&mut Gallery>) -> Result<String, ApiError> {
+    pub fn text(self, images: Option<&mut RequestImages>) -> Result<String, ApiError> {
         let path = self.path;
-        match (self.block, gallery) {
-            (Block::Text { text } | Block::ToolReference { tool_name: text }, _) => Ok(text),
-            (Block::RedactedThinking {}, _) => Ok(String::new()),
-            (Block::SearchResult { content, title, source }, gallery) => {
-                let text = content.text(&format!("{path}.content"), gallery)?;
+        match (self.block, images) {
+            (MessagesBlock::Text { text } | MessagesBlock::ToolReference { tool_name: text }, _) => Ok(text),
+            (MessagesBlock::RedactedThinking {}, _) => Ok(String::new()),
+            (MessagesBlock::SearchResult { content, title, source }, images) => {
+                let text = content.text(&format!("{path}.content"), images)?;
                 Ok(labelled([("Title", title), ("Source", source)], &text))
             }
-            (Block::Document { source, title, context }, gallery) => {
-                let text = source.document(&format!("{path}.source"), gallery)?;
+            (MessagesBlock::Document { source, title, context }, images) => {
+                let text = source.document(&format!("{path}.source"), images)?;
                 Ok(labelled([("Title", title), ("Context", context)], &text))
             }
-            (Block::Image { source }, Some(gallery)) => {
+            (MessagesBlock::Image { source }, Some(images)) => {
                 let kind = source.kind.unwrap_or_default();
                 let problem =
                     || format!("its `source` of type `{kind}` has neither `data` in base64 nor a `url`");
-                match source.data.map(Source::Base64).or(source.url.map(Source::Url)) {
-                    Some(source) => gallery.add(path, source),
+                match source.data.map(ImageSource::Base64).or(source.url.map(ImageSource::Url)) {
+                    Some(source) => images.add(path, source),
                     None => Err(ApiError::image(&path, problem())),
                 }
             }
@@ -198,10 +198,10 @@ impl Placed {
 }
 
 impl BlockSource {
-    fn document(self, path: &str, gallery: Option<&mut Gallery>) -> Result<String, ApiError> {
+    fn document(self, path: &str, images: Option<&mut RequestImages>) -> Result<String, ApiError> {
         match (self.kind.as_deref().unwrap_or_default(), self.data, self.content) {
             ("text", Some(text), _) => Ok(text),
-            ("content", _, Some(blocks)) => blocks.text(&format!("{path}.content"), gallery),
+            ("content", _, Some(blocks)) => blocks.text(&format!("{path}.content"), images),
             (kind, ..) => {
                 Err(ApiError::unsupported(path, &format!("a document of type `{kind}`, and not text")))
             }

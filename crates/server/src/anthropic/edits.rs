@@ -29,7 +29,7 @@ struct ClearToolUses {
     keep: Option<Amount>,
     clear_at_least: Option<Amount>,
     exclude_tools: Option<Vec<String>>,
-    clear_tool_inputs: Option<Inputs>,
+    clear_tool_inputs: Option<ClearedInputs>,
 }
 
 #[derive(Deserialize)]
@@ -41,7 +41,7 @@ struct Amount {
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected true, false, or an array of tools' names")]
-enum Inputs {
+enum ClearedInputs {
     All(bool),
     Named(Vec<String>),
 }
@@ -84,9 +84,9 @@ impl From<ClearToolUses> for Trim {
             kept_calls: edit.keep.map_or(KEPT_CALLS, |calls| calls.value),
             kept_tools: edit.exclude_tools.unwrap_or_default(),
             cleared_arguments: match edit.clear_tool_inputs {
-                Some(Inputs::All(true)) => ToolSet::All,
-                Some(Inputs::Named(names)) => ToolSet::Named(names),
-                Some(Inputs::All(false)) | None => ToolSet::Named(Vec::new()),
+                Some(ClearedInputs::All(true)) => ToolSet::All,
+                Some(ClearedInputs::Named(names)) => ToolSet::Named(names),
+                Some(ClearedInputs::All(false)) | None => ToolSet::Named(Vec::new()),
             },
             least_tokens: edit.clear_at_least.map_or(0, |tokens| tokens.value),
         })

@@ -10,7 +10,9 @@ mod turns;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::State;
+use axum::extract::{Request, State};
+use axum::http::header;
+use axum::middleware::Next;
 use axum::response::Response;
 use hf2q_engine::{Conversation, Message, Prompt, Role, ToolChoice};
 use schemars::JsonSchema;
@@ -21,16 +23,16 @@ use self::blocks::Blocks;
 use self::edits::ContextManagement;
 use self::reply::MessageWriter;
 use self::tools::MessagesTool;
-use self::turns::{History, Turn};
+use self::turns::{MessagesTurn, TurnHistory};
 use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::format::Format;
-use crate::options::{self, Limit, Options};
-use crate::routes::{Answer, Route};
+use crate::format::ResponseFormat;
+use crate::options::{self, GenerationOptions, Limit};
+use crate::route::{ApiRoute, ReplyShape};
 use crate::service::{Asked, Service};
 use crate::unsupported::{Unsupported, is_empty, never};
 
-pub(crate) const PATH: &str = "/v1/messages";
+const PATH: &str = "/v1/messages";
 
 const UNSUPPORTED: &[Unsupported] = &[
     ("compaction", "compaction by the server", never),
@@ -40,28 +42,40 @@ const UNSUPPORTED: &[Unsupported] = &[
     ("thread", "stored history, in place of the whole of it in `messages`", never),
 ];
 
-pub(crate) fn routes() -> Vec<Route> {
-    let message = Answer::JsonOrStream(&[
+pub(crate) fn routes() -> Vec<ApiRoute> {
+    let message = ReplyShape::JsonOrStream(&[
         ("id", "string"),
         ("content", "array"),
         ("stop_reason", "string"),
         ("usage", "object"),
     ]);
     let routes = [
-        Route::post(PATH, "Anthropic's Messages", answer, message),
-        Route::post(
+        ApiRoute::post(PATH, "Anthropic's Messages", answer, message),
+        ApiRoute::post(
             "/v1/messages/count_tokens",
             "The length of such a prompt",
             count,
-            Answer::Json(&[("input_tokens", "integer")]),
+            ReplyShape::Json(&[("input_tokens", "integer")]),
         ),
     ];
-    routes.into_iter().map(|route| route.reading::<MessagesFields>().reading::<Options>()).collect()
+    routes.into_iter().map(|route| route.reading::<MessagesFields>().reading::<GenerationOptions>()).collect()
+}
+
+/// Gives any error on these routes this protocol's shape, wherever it arose.
+pub(crate) async fn shape_errors(request: Request, next: Next) -> Response {
+    let is_anthropic = request.uri().path().starts_with(PATH);
+    let mut response = next.run(request).await;
+    let error = response.extensions_mut().remove::<ApiError>();
+    if is_anthropic && let Some(error) = error {
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = error.anthropic_body().to_string().into();
+    }
+    response
 }
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct MessagesFields {
-    messages: Vec<Turn>,
+    messages: Vec<MessagesTurn>,
     system: Option<Blocks>,
     /// Cut to the room that the prompt leaves.
     max_tokens: Option<Limit>,
@@ -71,7 +85,7 @@ pub(crate) struct MessagesFields {
     /// Without it, the model does not reason where its template has a switch.
     thinking: Option<Thinking>,
     output_config: Option<OutputConfig>,
-    output_format: Option<Format>,
+    output_format: Option<ResponseFormat>,
     context_management: Option<ContextManagement>,
 }
 
@@ -108,7 +122,7 @@ struct Thinking {
 #[serde(expecting = "an object")]
 struct OutputConfig {
     effort: Option<String>,
-    format: Option<Format>,
+    format: Option<ResponseFormat>,
     task_budget: Option<TaskBudget>,
 }
 
@@ -121,7 +135,7 @@ struct TaskBudget {
 }
 
 async fn answer(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Response, ApiError> {
-    let mut options = Options::read(&body)?;
+    let mut options = GenerationOptions::read(&body)?;
     let (asked, hides_reasoning) = read(&body, &mut options)?;
     drop(body);
     let generator = service.generator(options.model.as_deref()).await?;
@@ -132,14 +146,14 @@ async fn answer(State(service): State<Arc<Service>>, body: JsonBody) -> Result<R
 }
 
 async fn count(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
-    let mut options = Options::read(&body)?;
+    let mut options = GenerationOptions::read(&body)?;
     let (asked, _) = read(&body, &mut options)?;
     let tokens = service.generator(options.model.as_deref()).await?.tokenize(asked, "messages").await?;
     Ok(Json(json!({"input_tokens": tokens.len()})))
 }
 
 /// Also says whether the reply is to hide its reasoning.
-pub(crate) fn read(body: &JsonBody, options: &mut Options) -> Result<(Asked, bool), ApiError> {
+pub(crate) fn read(body: &JsonBody, options: &mut GenerationOptions) -> Result<(Asked, bool), ApiError> {
     body.refuse(UNSUPPORTED)?;
     let fields: MessagesFields = body.parse()?;
     if fields.messages.is_empty() {
@@ -148,7 +162,7 @@ pub(crate) fn read(body: &JsonBody, options: &mut Options) -> Result<(Asked, boo
     let output = fields.output_config.unwrap_or_default();
     let thinking = fields.thinking.filter(|thinking| thinking.kind != "disabled");
 
-    let mut history = History::default();
+    let mut history = TurnHistory::default();
     let system = fields.system.as_ref().map(Blocks::system_text).transpose()?;
     if let Some(system) = system.filter(|text| !text.is_empty()) {
         history.messages.push(Message::new(Role::System, system));
@@ -157,7 +171,7 @@ pub(crate) fn read(body: &JsonBody, options: &mut Options) -> Result<(Asked, boo
         tool.offer(&mut history.toolbox, &format!("tools[{index}]"))?;
     }
     history.read(fields.messages)?;
-    let History { messages, gallery, mut toolbox, effort, .. } = history;
+    let TurnHistory { messages, images, mut toolbox, effort, .. } = history;
 
     let choice = fields.tool_choice;
     let mut conversation = Conversation {
@@ -180,7 +194,7 @@ pub(crate) fn read(body: &JsonBody, options: &mut Options) -> Result<(Asked, boo
         request.reasoning_budget = Some(budget.tokens());
     }
     let hides_reasoning = thinking.is_some_and(|thinking| thinking.display.as_deref() == Some("omitted"));
-    Ok((Asked { request, gallery, trims }, hides_reasoning))
+    Ok((Asked { request, images, trims }, hides_reasoning))
 }
 
 impl MessagesToolChoice {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::signature;
 use crate::error::ApiError;
-use crate::reply::{Frames, Writer, new_id};
+use crate::reply::{Frames, ReplyWriter, new_id};
 
 pub(super) struct MessageWriter {
     message: Value,
@@ -57,7 +57,9 @@ impl MessageWriter {
     }
 
     fn add(&mut self, text: &str, delta: Value, frames: &mut Frames) {
-        self.open.iter_mut().for_each(|(_, whole)| whole.push_str(text));
+        if let Some((_, whole)) = &mut self.open {
+            whole.push_str(text);
+        }
         frames.typed(&json!({"type": "content_block_delta", "index": self.blocks.len(), "delta": delta}));
     }
 
@@ -82,7 +84,7 @@ impl MessageWriter {
     }
 }
 
-impl Writer for MessageWriter {
+impl ReplyWriter for MessageWriter {
     fn open(&mut self, frames: &mut Frames) {
         frames.typed(&json!({"type": "message_start", "message": self.message}));
     }
@@ -108,8 +110,8 @@ impl Writer for MessageWriter {
                     FinishReason::MaxTokens => ("max_tokens", None),
                     FinishReason::ContextFull => ("model_context_window_exceeded", None),
                 };
-                (self.message["stop_reason"], self.message["stop_sequence"]) =
-                    (reason.into(), sequence.into());
+                self.message["stop_reason"] = reason.into();
+                self.message["stop_sequence"] = sequence.into();
                 self.message["usage"] = usage(summary.prompt, summary.cached, summary.generated);
                 self.message["usage"]["drafted_tokens"] = summary.drafted.into();
                 self.message["usage"]["accepted_tokens"] = summary.accepted.into();

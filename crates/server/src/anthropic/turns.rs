@@ -7,12 +7,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::blocks::{Block, Blocks, Placed};
+use super::blocks::{Blocks, LocatedBlock, MessagesBlock};
 use super::signature;
 use super::tools::MessagesTool;
 use crate::body::parse_at;
 use crate::error::ApiError;
-use crate::images::Gallery;
+use crate::images::RequestImages;
 use crate::toolbox::Toolbox;
 
 /// Claude Code's own notes, which it sends as the user's.
@@ -20,7 +20,7 @@ const REMINDER: &str = "<system-reminder>";
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object with `role` and `content`")]
-pub(super) struct Turn {
+pub(super) struct MessagesTurn {
     role: TurnRole,
     /// Only a system turn may have none.
     content: Option<Blocks>,
@@ -44,16 +44,16 @@ struct TurnConfig {
 
 /// What the turns add up to. They can also change the request's tools and effort.
 #[derive(Default)]
-pub(super) struct History {
+pub(super) struct TurnHistory {
     pub messages: Vec<Message>,
-    pub gallery: Gallery,
+    pub images: RequestImages,
     pub toolbox: Toolbox,
     pub effort: Option<String>,
     withdrawn_tools: HashSet<String>,
 }
 
-impl History {
-    pub fn read(&mut self, turns: Vec<Turn>) -> Result<(), ApiError> {
+impl TurnHistory {
+    pub fn read(&mut self, turns: Vec<MessagesTurn>) -> Result<(), ApiError> {
         let last_user = turns.iter().rposition(|turn| turn.role == TurnRole::User);
         let mut read = Vec::new();
         for (index, turn) in turns.into_iter().enumerate() {
@@ -64,11 +64,12 @@ impl History {
                 None => return Err(ApiError::missing(&path)),
             };
             if turn.clear_at.as_deref() == Some("next_user_message") && Some(index) < last_user {
-                blocks.retain(|placed| !matches!(placed.block, Block::Text { .. }));
+                blocks.retain(|located| !matches!(located.block, MessagesBlock::Text { .. }));
             }
             self.effort = turn.output_config.and_then(|config| config.effort).or(self.effort.take());
-            let is_summary =
-                |placed: &Placed| matches!(placed.block, Block::Compaction { content: Some(_), .. });
+            let is_summary = |located: &LocatedBlock| {
+                matches!(located.block, MessagesBlock::Compaction { content: Some(_), .. })
+            };
             if let Some(summary) = blocks.iter().rposition(is_summary) {
                 read.clear();
                 blocks.drain(..summary);
@@ -94,22 +95,22 @@ impl History {
         self.messages.last_mut().expect("one was just added")
     }
 
-    fn add_assistant(&mut self, blocks: Vec<Placed>) -> Result<(), ApiError> {
+    fn add_assistant(&mut self, blocks: Vec<LocatedBlock>) -> Result<(), ApiError> {
         if blocks.is_empty() {
             self.assistant();
         }
-        for placed in blocks {
-            match placed.block {
-                Block::Thinking { thinking, signature } => {
+        for located in blocks {
+            match located.block {
+                MessagesBlock::Thinking { thinking, signature } => {
                     self.assistant().reasoning +=
                         &signature.as_deref().and_then(signature::carried).unwrap_or(thinking);
                 }
-                Block::ToolUse { id, name, input } => {
+                MessagesBlock::ToolUse { id, name, input } => {
                     self.assistant().calls.push(ToolCall { id, name, arguments: input })
                 }
                 _ => {
-                    if let Some(placed) = self.add_any(placed)? {
-                        let text = placed.text(None)?;
+                    if let Some(located) = self.add_any(located)? {
+                        let text = located.text(None)?;
                         self.assistant().append(&text);
                     }
                 }
@@ -119,12 +120,12 @@ impl History {
     }
 
     /// Results become messages of their own, before the text beside them.
-    fn add_other(&mut self, role: Role, blocks: Vec<Placed>) -> Result<(), ApiError> {
+    fn add_other(&mut self, role: Role, blocks: Vec<LocatedBlock>) -> Result<(), ApiError> {
         let earlier = self.messages.len();
         let mut message = Message::new(role, "");
-        for placed in blocks {
-            let Some(placed) = self.add_any(placed)? else { continue };
-            let text = placed.text(Some(&mut self.gallery))?;
+        for located in blocks {
+            let Some(located) = self.add_any(located)? else { continue };
+            let text = located.text(Some(&mut self.images))?;
             // As a user's turn, a reminder would end the tool loop, and the template would drop its reasoning.
             match self.messages[earlier..].last_mut() {
                 Some(result) if text.trim_start().starts_with(REMINDER) => result.append(&text),
@@ -139,23 +140,23 @@ impl History {
     }
 
     /// Takes a block that means the same in every turn, and gives any other back.
-    fn add_any(&mut self, placed: Placed) -> Result<Option<Placed>, ApiError> {
-        let field = |name: &str| format!("{}.{name}", placed.path);
-        match placed.block {
-            Block::ToolResult { tool_use_id, content, is_error, status } => {
+    fn add_any(&mut self, located: LocatedBlock) -> Result<Option<LocatedBlock>, ApiError> {
+        let field = |name: &str| format!("{}.{name}", located.path);
+        match located.block {
+            MessagesBlock::ToolResult { tool_use_id, content, is_error, status } => {
                 let text = content
-                    .map(|blocks| blocks.text(&field("content"), Some(&mut self.gallery)))
+                    .map(|blocks| blocks.text(&field("content"), Some(&mut self.images)))
                     .transpose()?;
                 let has_failed = is_error == Some(true) || status.as_deref() == Some("failed");
                 let label = if has_failed { "Error: " } else { "" };
                 self.messages
                     .push(Message::result(tool_use_id, format!("{label}{}", text.unwrap_or_default())));
             }
-            Block::WebSearchToolResult { tool_use_id, mut content } => {
+            MessagesBlock::WebSearchToolResult { tool_use_id, mut content } => {
                 drop_unreadable(&mut content);
                 self.messages.push(Message::result(tool_use_id, content.to_string()));
             }
-            Block::Compaction { content, encrypted_content, tool_changes } => {
+            MessagesBlock::Compaction { content, encrypted_content, tool_changes } => {
                 if let Some(summary) = content {
                     self.messages.push(Message::new(
                         Role::User,
@@ -171,20 +172,20 @@ impl History {
                     self.add_any(change)?;
                 }
             }
-            Block::ToolAddition { tool } if tool["type"] == "tool_definition" => {
+            MessagesBlock::ToolAddition { tool } if tool["type"] == "tool_definition" => {
                 let path = field("tool.definition");
                 let defined: MessagesTool = parse_at(&tool["definition"], &path)?;
                 self.withdrawn_tools.remove(defined.name());
                 defined.offer(&mut self.toolbox, &path)?;
             }
             // Every tool is shown from the start, deferred or not.
-            Block::ToolAddition { tool } => {
+            MessagesBlock::ToolAddition { tool } => {
                 self.withdrawn_tools.remove(referenced(&tool, &field("tool"))?);
             }
-            Block::ToolRemoval { tool } => {
+            MessagesBlock::ToolRemoval { tool } => {
                 self.withdrawn_tools.insert(referenced(&tool, &field("tool"))?.to_owned());
             }
-            _ => return Ok(Some(placed)),
+            _ => return Ok(Some(located)),
         }
         Ok(None)
     }

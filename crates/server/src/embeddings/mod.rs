@@ -12,13 +12,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::routes::Route;
+use crate::route::ApiRoute;
 use crate::service::Service;
 
-pub(crate) fn routes() -> Vec<Route> {
-    use crate::routes::Answer::Json;
+pub(crate) fn routes() -> Vec<ApiRoute> {
+    use crate::route::ReplyShape::Json;
     vec![
-        Route::post(
+        ApiRoute::post(
             "/v1/embeddings",
             "Embeddings of texts",
             vectors::answer,
@@ -26,7 +26,7 @@ pub(crate) fn routes() -> Vec<Route> {
         )
         .reading::<vectors::EmbeddingFields>()
         .reading::<EncoderFields>(),
-        Route::post(
+        ApiRoute::post(
             "/v1/rerank",
             "Documents in order of relevance",
             rerank::answer,
@@ -55,13 +55,17 @@ struct Usage {
 
 /// What both routes' replies hold beside their results.
 #[derive(Serialize)]
-struct Head {
+struct ReplyHead {
     object: &'static str,
     model: String,
     usage: Usage,
 }
 
-async fn run(service: Arc<Service>, body: JsonBody, task: Task) -> Result<(Head, Vec<Vec<f32>>), ApiError> {
+async fn run(
+    service: Arc<Service>,
+    body: JsonBody,
+    task: Task,
+) -> Result<(ReplyHead, Vec<Vec<f32>>), ApiError> {
     let EncoderFields { model, truncate, truncate_prompt_tokens } = body.parse()?;
     drop(body);
     let invalid = || {
@@ -74,7 +78,7 @@ async fn run(service: Arc<Service>, body: JsonBody, task: Task) -> Result<(Head,
     };
     let (model, Answer { vectors, tokens }) = service.embed(model, Request { task, truncate }).await?;
     Ok((
-        Head { object: "list", model, usage: Usage { prompt_tokens: tokens, total_tokens: tokens } },
+        ReplyHead { object: "list", model, usage: Usage { prompt_tokens: tokens, total_tokens: tokens } },
         vectors,
     ))
 }

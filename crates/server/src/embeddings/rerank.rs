@@ -10,15 +10,15 @@ use hf2q_engine::embed::Task;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Head;
+use super::ReplyHead;
 use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::service::Service;
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct RerankFields {
-    query: Option<Text>,
-    documents: Option<Vec<Text>>,
+    query: Option<RerankText>,
+    documents: Option<Vec<RerankText>>,
     top_n: Option<NonZeroUsize>,
     #[serde(default)]
     return_documents: bool,
@@ -26,7 +26,7 @@ pub(super) struct RerankFields {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a string, or an object with `text`")]
-enum Text {
+enum RerankText {
     Plain(String),
     Object(Document),
 }
@@ -45,13 +45,13 @@ struct Ranked {
 }
 
 #[derive(Serialize)]
-struct Reply {
+struct RerankReply {
     #[serde(flatten)]
-    head: Head,
+    head: ReplyHead,
     results: Vec<Ranked>,
 }
 
-impl Text {
+impl RerankText {
     fn into_string(self) -> String {
         let (Self::Plain(text) | Self::Object(Document { text })) = self;
         text
@@ -68,7 +68,7 @@ pub(super) async fn answer(
     let RerankFields { query, documents, top_n, return_documents } = body.parse()?;
     let query = query.ok_or_else(|| ApiError::missing("query"))?.into_string();
     let documents = documents.ok_or_else(|| ApiError::missing("documents"))?;
-    let documents: Vec<String> = documents.into_iter().map(Text::into_string).collect();
+    let documents: Vec<String> = documents.into_iter().map(RerankText::into_string).collect();
     let mut returned = if return_documents { documents.clone() } else { Vec::new() }.into_iter();
     let (head, scores) = super::run(service, body, Task::Rerank { query, documents }).await?;
 
@@ -80,5 +80,5 @@ pub(super) async fn answer(
     let mut results: Vec<Ranked> = scores.into_iter().flatten().enumerate().map(ranked).collect();
     results.sort_by(|a, b| b.relevance_score.total_cmp(&a.relevance_score));
     results.truncate(top_n.map_or(usize::MAX, usize::from));
-    Ok(Json(Reply { head, results }).into_response())
+    Ok(Json(RerankReply { head, results }).into_response())
 }

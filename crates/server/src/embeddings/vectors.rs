@@ -12,36 +12,37 @@ use hf2q_engine::embed::{Passage, Task};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Head;
+use super::ReplyHead;
+use crate::blocking::blocking;
 use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::service::{Service, blocking};
+use crate::service::Service;
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct EmbeddingFields {
-    input: Option<Inputs>,
+    input: Option<EmbeddingInputs>,
     dimensions: Option<NonZeroUsize>,
     #[serde(default)]
-    encoding_format: Encoding,
+    encoding_format: EncodingFormat,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged)]
-enum Input {
+enum EmbeddingInput {
     Text(String),
     Tokens(Vec<u32>),
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a string, an array of token ids, or an array of those")]
-enum Inputs {
-    Batch(Vec<Input>),
-    One(Input),
+enum EmbeddingInputs {
+    Batch(Vec<EmbeddingInput>),
+    One(EmbeddingInput),
 }
 
 #[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum Encoding {
+enum EncodingFormat {
     #[default]
     Float,
     /// Of little-endian f32.
@@ -50,23 +51,23 @@ enum Encoding {
 
 #[derive(Serialize)]
 #[serde(untagged)]
-enum Vector {
+enum SpelledVector {
     Float(Vec<f32>),
     Base64(String),
 }
 
 #[derive(Serialize)]
-struct Item {
+struct EmbeddingItem {
     object: &'static str,
     index: usize,
-    embedding: Vector,
+    embedding: SpelledVector,
 }
 
 #[derive(Serialize)]
-struct Reply {
+struct EmbeddingReply {
     #[serde(flatten)]
-    head: Head,
-    data: Vec<Item>,
+    head: ReplyHead,
+    data: Vec<EmbeddingItem>,
 }
 
 pub(super) async fn answer(
@@ -75,29 +76,33 @@ pub(super) async fn answer(
 ) -> Result<Response, ApiError> {
     let EmbeddingFields { input, dimensions, encoding_format } = body.parse()?;
     let inputs = match input.ok_or_else(|| ApiError::missing("input"))? {
-        Inputs::Batch(inputs) => inputs,
-        Inputs::One(input) => vec![input],
+        EmbeddingInputs::Batch(inputs) => inputs,
+        EmbeddingInputs::One(input) => vec![input],
     };
     let passage = |input| match input {
-        Input::Text(text) => Passage::Text(text),
-        Input::Tokens(ids) => Passage::Tokens(ids),
+        EmbeddingInput::Text(text) => Passage::Text(text),
+        EmbeddingInput::Tokens(ids) => Passage::Tokens(ids),
     };
     let task = Task::Embed { inputs: inputs.into_iter().map(passage).collect(), dimensions };
     let (head, vectors) = super::run(service, body, task).await?;
     // A large batch is millions of numbers to spell.
     blocking(move || {
-        let item =
-            |(index, vector)| Item { object: "embedding", index, embedding: encoding_format.spell(vector) };
-        Ok(Json(Reply { head, data: vectors.into_iter().enumerate().map(item).collect() }).into_response())
+        let item = |(index, vector)| EmbeddingItem {
+            object: "embedding",
+            index,
+            embedding: encoding_format.spell(vector),
+        };
+        Ok(Json(EmbeddingReply { head, data: vectors.into_iter().enumerate().map(item).collect() })
+            .into_response())
     })
     .await
 }
 
-impl Encoding {
-    fn spell(self, vector: Vec<f32>) -> Vector {
+impl EncodingFormat {
+    fn spell(self, vector: Vec<f32>) -> SpelledVector {
         match self {
-            Self::Float => Vector::Float(vector),
-            Self::Base64 => Vector::Base64(
+            Self::Float => SpelledVector::Float(vector),
+            Self::Base64 => SpelledVector::Base64(
                 STANDARD.encode(vector.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<_>>()),
             ),
         }

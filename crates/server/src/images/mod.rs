@@ -10,8 +10,8 @@ use hf2q_engine::images::{Fault, Image, ImageError, MAX_BYTES, MAX_IMAGES, image
 
 pub(crate) use self::fetch::Fetcher;
 pub use self::fetch::ImageHost;
+use crate::blocking::blocking;
 use crate::error::ApiError;
-use crate::service::blocking;
 
 /// As much as the request itself could have held.
 const MAX_FETCHED: usize = crate::body::MAX_BYTES;
@@ -20,18 +20,18 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
-pub(crate) enum Source {
+pub(crate) enum ImageSource {
     Base64(String),
     Url(String),
 }
 
 /// The images that a request names, each with the path to it.
 #[derive(Default)]
-pub(crate) struct Gallery(Vec<(String, Source)>);
+pub(crate) struct RequestImages(Vec<(String, ImageSource)>);
 
-impl Gallery {
+impl RequestImages {
     /// Gives the mark that stands for the image in a message's text.
-    pub fn add(&mut self, path: String, source: Source) -> Result<String, ApiError> {
+    pub fn add(&mut self, path: String, source: ImageSource) -> Result<String, ApiError> {
         if self.0.len() == MAX_IMAGES {
             return Err(ApiError::image(&path, Fault::TooMany));
         }
@@ -45,11 +45,16 @@ impl Gallery {
 
     /// Fetches what must be fetched, and checks each header.
     pub async fn open(self, fetcher: &Fetcher) -> Result<Vec<Image>, ApiError> {
-        let (mut images, mut fetched) = (Vec::new(), 0);
+        let mut images = Vec::new();
+        let mut fetched = 0;
         for (path, source) in self.0 {
             let bytes = match source.inlined().map_err(|problem| ApiError::image(&path, problem))? {
-                Source::Base64(text) => blocking(move || Ok(decode(text))).await?,
-                Source::Url(url) => fetcher.get(url).await.inspect(|bytes| fetched += bytes.len()),
+                ImageSource::Base64(text) => blocking(move || Ok(decode(text))).await?,
+                ImageSource::Url(url) => {
+                    let bytes = fetcher.get(url).await;
+                    fetched += bytes.as_ref().map_or(0, Vec::len);
+                    bytes
+                }
             };
             if fetched > MAX_FETCHED {
                 let message = format!("the request's images have over {} MiB. Send fewer", MAX_FETCHED >> 20);
@@ -62,7 +67,7 @@ impl Gallery {
     }
 }
 
-impl Source {
+impl ImageSource {
     /// A data URL becomes its data. Any URL that is left can be fetched.
     fn inlined(self) -> Result<Self, &'static str> {
         let Self::Url(mut url) = self else { return Ok(self) };

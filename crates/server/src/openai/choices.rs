@@ -4,11 +4,11 @@ use hf2q_engine::{Event, MAX_LOGPROBS, Summary};
 use serde_json::{Value, json};
 
 use crate::error::ApiError;
-use crate::reply::{Frames, Writer, new_id};
+use crate::reply::{Frames, ReplyWriter, new_id};
 use crate::service::unix_time;
 
 /// One choice of one route.
-pub(super) trait Choice: Send + 'static {
+pub(super) trait ChoiceWriter: Send + 'static {
     const ID_PREFIX: &str;
     /// Of a whole reply, and of a chunk.
     const OBJECTS: [&str; 2];
@@ -29,10 +29,22 @@ pub(super) trait Choice: Send + 'static {
 
 pub(super) struct Choices<C> {
     head: Value,
-    choices: Vec<(C, Option<Summary>)>,
-    /// Of each prompt: the candidates, and how many of them are shown.
-    each: [usize; 2],
+    candidates: Vec<ChoiceCandidate<C>>,
+    per_prompt: PerPrompt,
     streams_usage: bool,
+}
+
+struct ChoiceCandidate<C> {
+    choice: C,
+    /// Once it has finished.
+    summary: Option<Summary>,
+}
+
+/// How many choices are made of each prompt, and how many of them are shown.
+#[derive(Clone, Copy)]
+pub(super) struct PerPrompt {
+    pub made: usize,
+    pub shown: usize,
 }
 
 pub(super) fn check_logprobs(top: Option<usize>, param: &str) -> Result<Option<usize>, ApiError> {
@@ -44,20 +56,17 @@ pub(super) fn check_logprobs(top: Option<usize>, param: &str) -> Result<Option<u
     }
 }
 
-impl<C: Choice> Choices<C> {
-    pub fn new(model: &str, choices: Vec<C>, each: [usize; 2], streams_usage: bool) -> Self {
+impl<C: ChoiceWriter> Choices<C> {
+    pub fn new(model: &str, choices: Vec<C>, per_prompt: PerPrompt, streams_usage: bool) -> Self {
         let head = json!({"id": new_id(C::ID_PREFIX), "object": C::OBJECTS[1], "created": unix_time(), "model": model});
-        Self {
-            head,
-            choices: choices.into_iter().map(|choice| (choice, None)).collect(),
-            each,
-            streams_usage,
-        }
+        let candidates =
+            choices.into_iter().map(|choice| ChoiceCandidate { choice, summary: None }).collect();
+        Self { head, candidates, per_prompt, streams_usage }
     }
 
     fn chunk(&self, index: usize, choice: Value, frames: &mut Frames) {
         let mut chunk = self.head.clone();
-        chunk["choices"] = json!([numbered(index, choice, self.choices[index].1.as_ref())]);
+        chunk["choices"] = json!([numbered(index, choice, self.candidates[index].summary.as_ref())]);
         if self.streams_usage {
             chunk["usage"] = Value::Null;
         }
@@ -67,15 +76,20 @@ impl<C: Choice> Choices<C> {
     /// A prompt counts once, however many choices it has.
     fn usage(&self) -> Value {
         let sum = |step, count: fn(&Summary) -> usize| -> usize {
-            self.choices.iter().step_by(step).filter_map(|(_, summary)| summary.as_ref()).map(count).sum()
+            self.candidates
+                .iter()
+                .step_by(step)
+                .filter_map(|candidate| candidate.summary.as_ref())
+                .map(count)
+                .sum()
         };
-        let (prompt, generated) =
-            (sum(self.each[0], |summary| summary.prompt), sum(1, |summary| summary.generated));
+        let prompt = sum(self.per_prompt.made, |summary| summary.prompt);
+        let generated = sum(1, |summary| summary.generated);
         json!({
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": sum(self.each[0], |summary| summary.cached)},
+            "prompt_tokens_details": {"cached_tokens": sum(self.per_prompt.made, |summary| summary.cached)},
             "completion_tokens_details": {
                 "reasoning_tokens": sum(1, |summary| summary.reasoned),
                 "drafted_tokens": sum(1, |summary| summary.drafted),
@@ -86,24 +100,29 @@ impl<C: Choice> Choices<C> {
 }
 
 fn numbered(index: usize, mut choice: Value, summary: Option<&Summary>) -> Value {
-    (choice["index"], choice["finish_reason"]) =
-        (index.into(), summary.map(|summary| summary.reason.name()).into());
+    choice["index"] = index.into();
+    choice["finish_reason"] = summary.map(|summary| summary.reason.name()).into();
     choice
 }
 
-impl<C: Choice> Writer for Choices<C> {
+impl<C: ChoiceWriter> ReplyWriter for Choices<C> {
     fn open(&mut self, frames: &mut Frames) {
-        for (index, (choice, _)) in self.choices.iter().enumerate() {
-            choice.opening().into_iter().for_each(|opening| self.chunk(index, opening, frames));
+        for (index, candidate) in self.candidates.iter().enumerate() {
+            if let Some(opening) = candidate.choice.opening() {
+                self.chunk(index, opening, frames);
+            }
         }
     }
 
     fn take(&mut self, index: usize, event: Event, frames: &mut Frames) {
-        let said = self.choices[index].0.take(&event);
+        let candidate = &mut self.candidates[index];
+        let said = candidate.choice.take(&event);
         if let Event::Finished(summary) = event {
-            self.choices[index].1 = Some(summary);
+            candidate.summary = Some(summary);
         }
-        said.into_iter().for_each(|choice| self.chunk(index, choice, frames));
+        if let Some(choice) = said {
+            self.chunk(index, choice, frames);
+        }
     }
 
     fn pulse(&mut self, frames: &mut Frames) {
@@ -115,25 +134,30 @@ impl<C: Choice> Writer for Choices<C> {
             frames.data(error.body());
         } else if self.streams_usage {
             let mut last = self.head.clone();
-            (last["choices"], last["usage"]) = (json!([]), self.usage());
+            last["choices"] = json!([]);
+            last["usage"] = self.usage();
             frames.data(last);
         }
         frames.data("[DONE]");
     }
 
     fn whole(mut self) -> Value {
-        let (usage, [candidates, shown]) = (self.usage(), self.each);
-        if candidates > shown {
-            self.choices
-                .chunks_mut(candidates)
-                .for_each(|all| all.sort_by(|a, b| b.0.merit().total_cmp(&a.0.merit())));
+        let usage = self.usage();
+        let PerPrompt { made, shown } = self.per_prompt;
+        if made > shown {
+            for of_prompt in self.candidates.chunks_mut(made) {
+                of_prompt.sort_by(|a, b| b.choice.merit().total_cmp(&a.choice.merit()));
+            }
         }
-        let kept = self.choices.into_iter().enumerate().filter(|(index, _)| index % candidates < shown);
-        let choices = kept
-            .enumerate()
-            .map(|(index, (_, (choice, summary)))| numbered(index, choice.whole(), summary.as_ref()));
-        (self.head["object"], self.head["choices"], self.head["usage"]) =
-            (C::OBJECTS[0].into(), choices.collect(), usage);
+        let mut choices = Vec::new();
+        for (index, ChoiceCandidate { choice, summary }) in self.candidates.into_iter().enumerate() {
+            if index % made < shown {
+                choices.push(numbered(choices.len(), choice.whole(), summary.as_ref()));
+            }
+        }
+        self.head["object"] = C::OBJECTS[0].into();
+        self.head["choices"] = choices.into();
+        self.head["usage"] = usage;
         self.head
     }
 }

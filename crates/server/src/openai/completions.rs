@@ -10,10 +10,10 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::ChoiceFields;
-use super::choices::{Choice, Choices, check_logprobs};
+use super::choices::{ChoiceWriter, Choices, PerPrompt, check_logprobs};
 use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::options::{Limit, Options};
+use crate::options::{GenerationOptions, Limit};
 use crate::reply;
 use crate::service::{Generator, Service};
 
@@ -62,7 +62,7 @@ pub(super) async fn answer(
     body: JsonBody,
 ) -> Result<Response, ApiError> {
     let CompletionFields { prompt, suffix, echo, logprobs, best_of, add_special_tokens } = body.parse()?;
-    let mut options = Options::read(&body)?;
+    let mut options = GenerationOptions::read(&body)?;
     let mut common: ChoiceFields = body.parse()?;
     drop(body);
     let logprobs = match logprobs {
@@ -70,7 +70,8 @@ pub(super) async fn answer(
         Some(Logprobs::Flag(true)) => Some(0),
         _ => None,
     };
-    let (shown, prompts) = (common.n.unwrap_or(1), read_prompts(prompt, suffix)?);
+    let shown = common.n.unwrap_or(1);
+    let prompts = read_prompts(prompt, suffix)?;
     let candidates = best_of.unwrap_or(shown);
     if shown == 0 || candidates.saturating_mul(prompts.len()) > MAX_CHOICES {
         return Err(ApiError::invalid(
@@ -83,8 +84,8 @@ pub(super) async fn answer(
     let format = common.response_format.take();
     let mut shared =
         options.request(Prompt::default(), common.limit().or(Some(COMPLETION_TOKENS)), format)?;
-    (shared.logprobs, shared.scores_prompt) =
-        (logprobs.or((candidates > shown).then_some(0)), echo && logprobs.is_some());
+    shared.logprobs = logprobs.or((candidates > shown).then_some(0));
+    shared.scores_prompt = echo && logprobs.is_some();
 
     let generator = service.generator(options.model.as_deref()).await?;
     let echoed = if echo { prompts.clone() } else { vec![Prompt::default(); prompts.len()] };
@@ -98,7 +99,12 @@ pub(super) async fn answer(
     let completion = |text| Completion { text, is_scored: logprobs.is_some(), ..Completion::default() };
     let choices =
         generator.ask("prompt", spell).await?.into_iter().flat_map(|text| vec![completion(text); candidates]);
-    let writer = Choices::new(&generator.id, choices.collect(), [candidates, shown], common.streams_usage());
+    let writer = Choices::new(
+        &generator.id,
+        choices.collect(),
+        PerPrompt { made: candidates, shown },
+        common.streams_usage(),
+    );
     let prompts = with_or_without_start(&generator, prompts, add_special_tokens).await?;
     let requests = prompts.into_iter().map(|prompt| Request { prompt, ..shared.clone() }).collect();
     reply::answer(writer, generator.submit(requests, candidates, "prompt").await?.events, options.stream)
@@ -187,7 +193,7 @@ impl Completion {
     }
 }
 
-impl Choice for Completion {
+impl ChoiceWriter for Completion {
     const ID_PREFIX: &str = "cmpl-";
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
 

@@ -7,24 +7,24 @@ pub(crate) mod completions;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::format::Format;
-use crate::options::{Limit, Options};
-use crate::routes::{Answer, Route};
+use crate::format::ResponseFormat;
+use crate::options::{GenerationOptions, Limit};
+use crate::route::{ApiRoute, ReplyShape};
 
-pub(crate) fn routes() -> Vec<Route> {
-    let answer = Answer::JsonOrStream(&[
+pub(crate) fn routes() -> Vec<ApiRoute> {
+    let answer = ReplyShape::JsonOrStream(&[
         ("id", "string"),
         ("model", "string"),
         ("choices", "array"),
         ("usage", "object"),
     ]);
     let routes = [
-        Route::post("/v1/chat/completions", "OpenAI's Chat Completions", chat::answer, answer)
+        ApiRoute::post("/v1/chat/completions", "OpenAI's Chat Completions", chat::answer, answer)
             .reading::<chat::ChatFields>(),
-        Route::post("/v1/completions", "OpenAI's Completions", completions::answer, answer)
+        ApiRoute::post("/v1/completions", "OpenAI's Completions", completions::answer, answer)
             .reading::<completions::CompletionFields>(),
     ];
-    routes.into_iter().map(|route| route.reading::<ChoiceFields>().reading::<Options>()).collect()
+    routes.into_iter().map(|route| route.reading::<ChoiceFields>().reading::<GenerationOptions>()).collect()
 }
 
 /// The fields that both routes take.
@@ -37,7 +37,7 @@ struct ChoiceFields {
     n_predict: Option<Limit>,
     n: Option<usize>,
     stream_options: Option<StreamOptions>,
-    response_format: Option<Format>,
+    response_format: Option<ResponseFormat>,
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -57,10 +57,11 @@ pub(crate) fn is_wanted(request: &Request) -> bool {
 /// A browser cannot send the key before it has the page. So the page, which holds nothing of this server's, is the
 /// body of the refusal.
 pub(crate) fn asking_for_key(refusal: ApiError) -> Response {
-    let (refusal, mut page) = (refusal.into_response(), response());
+    let refusal = refusal.into_response();
+    let mut page = response();
     *page.status_mut() = refusal.status();
-    page.headers_mut().extend(
-        refusal.headers().get(header::WWW_AUTHENTICATE).map(|way| (header::WWW_AUTHENTICATE, way.clone())),
-    );
+    if let Some(way) = refusal.headers().get(header::WWW_AUTHENTICATE) {
+        page.headers_mut().insert(header::WWW_AUTHENTICATE, way.clone());
+    }
     page
 }

@@ -11,8 +11,8 @@ use super::tools::{self, ResponsesTool};
 use crate::body::parse_at;
 use crate::content::Content;
 use crate::error::ApiError;
-use crate::format::Format;
-use crate::images::Gallery;
+use crate::format::ResponseFormat;
+use crate::images::RequestImages;
 use crate::openai::chat::ChatRole;
 use crate::toolbox::{ToolName, Toolbox, custom_arguments};
 use crate::unsupported::{Unsupported, is_empty, never, refuse, refused_type};
@@ -25,16 +25,15 @@ const UNSUPPORTED_UPDATES: &[Unsupported] = &[
 /// Items are read one at a time, so that an error can name its own. This describes them together.
 #[derive(JsonSchema)]
 #[serde(untagged)]
-#[schemars(rename = "ResponsesInput")]
 #[expect(dead_code, reason = "it is only described")]
-pub(super) enum Input {
+pub(super) enum ResponsesInput {
     Text(String),
-    Items(Vec<Item>),
+    Items(Vec<ResponsesItem>),
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
-pub(super) enum Item {
+pub(super) enum ResponsesItem {
     /// Its `type` may be left out.
     Message {
         role: ChatRole,
@@ -121,20 +120,20 @@ pub(super) struct EffortUpdate {
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct FormatUpdate {
-    format: Option<Format>,
+    format: Option<ResponseFormat>,
 }
 
 /// What the items add up to. They can also change the request's tools, effort and format.
 #[derive(Default)]
-pub(super) struct History {
+pub(super) struct ItemHistory {
     pub messages: Vec<Message>,
-    pub gallery: Gallery,
+    pub images: RequestImages,
     pub toolbox: Toolbox,
     pub effort: Option<String>,
-    pub format: Option<Format>,
+    pub format: Option<ResponseFormat>,
 }
 
-impl History {
+impl ItemHistory {
     pub fn read(&mut self, input: &Value) -> Result<(), ApiError> {
         let items = match input {
             Value::String(text) => {
@@ -168,67 +167,73 @@ impl History {
     fn add(&mut self, item: &Value, path: &str) -> Result<(), ApiError> {
         let field = |name: &str| format!("{path}.{name}");
         match parse_at(item, path)? {
-            Item::Message { role: ChatRole::Assistant, content } => {
+            ResponsesItem::Message { role: ChatRole::Assistant, content } => {
                 let text = content.text(&field("content"), None)?;
                 self.turn().append(&text);
             }
-            Item::Message { role, content } => {
-                let text = content.text(&field("content"), Some(&mut self.gallery))?;
+            ResponsesItem::Message { role, content } => {
+                let text = content.text(&field("content"), Some(&mut self.images))?;
                 self.messages.push(Message::new(role.into(), text));
             }
-            Item::Reasoning { content, summary } => {
+            ResponsesItem::Reasoning { content, summary } => {
                 let content = content.map(|content| content.text(&field("content"), None)).transpose()?;
                 let summary = summary.map(|summary| summary.text(&field("summary"), None)).transpose()?;
                 if let Some(text) = content.into_iter().chain(summary).find(|text| !text.is_empty()) {
                     self.turn().reasoning += &text;
                 }
             }
-            Item::FunctionCall { call_id, name, arguments } => self.call(call_id, &name.joined(), arguments),
-            Item::CustomToolCall { call_id, name, input } => {
+            ResponsesItem::FunctionCall { call_id, name, arguments } => {
+                self.call(call_id, &name.joined(), arguments)
+            }
+            ResponsesItem::CustomToolCall { call_id, name, input } => {
                 self.call(call_id, &name.joined(), custom_arguments(input))
             }
-            Item::FunctionCallOutput { call_id, name, namespace, output } => {
-                let text = output.text(&field("output"), Some(&mut self.gallery))?;
+            ResponsesItem::FunctionCallOutput { call_id, name, namespace, output } => {
+                let text = output.text(&field("output"), Some(&mut self.images))?;
                 let name = name.map(|name| ToolName { name, namespace }.joined()).unwrap_or_default();
                 self.messages.push(Message { name, ..Message::result(call_id.unwrap_or_default(), text) });
             }
-            Item::ApplyPatchCall { call_id, operation } => {
+            ResponsesItem::ApplyPatchCall { call_id, operation } => {
                 self.call(call_id, APPLY_PATCH, builtin::patch_arguments(operation));
             }
-            Item::ApplyPatchCallOutput { call_id, status, output } => {
+            ResponsesItem::ApplyPatchCallOutput { call_id, status, output } => {
                 let mut result = Message::result(call_id, format!("Status: {status}"));
                 result.append(&output.unwrap_or_default());
                 self.messages.push(result);
             }
-            Item::ShellCall { call_id, action } => {
+            ResponsesItem::ShellCall { call_id, action } => {
                 self.call(call_id, SHELL, builtin::shell_arguments(action))
             }
-            Item::ShellCallOutput { call_id, output } => {
+            ResponsesItem::ShellCallOutput { call_id, output } => {
                 self.result(Some(call_id), builtin::shell_output(&output))
             }
-            Item::LocalShellCall { call_id, action } => {
+            ResponsesItem::LocalShellCall { call_id, action } => {
                 self.call(call_id, LOCAL_SHELL, builtin::shell_arguments(action))
             }
-            Item::LocalShellCallOutput { id, call_id, output } => self.result(call_id.or(id), output),
-            Item::ToolSearchCall { call_id, arguments } => {
+            ResponsesItem::LocalShellCallOutput { id, call_id, output } => {
+                self.result(call_id.or(id), output)
+            }
+            ResponsesItem::ToolSearchCall { call_id, arguments } => {
                 self.call(call_id.unwrap_or_default(), TOOL_SEARCH, arguments)
             }
-            Item::ToolSearchOutput { call_id, tools } => {
+            ResponsesItem::ToolSearchOutput { call_id, tools } => {
                 let names = tools::offer(&mut self.toolbox, tools, &field("tools"))?;
                 let found = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
                 self.result(call_id, format!("Tools that can now be called: {found}"));
             }
-            Item::AdditionalTools { tools } => drop(tools::offer(&mut self.toolbox, tools, &field("tools"))?),
-            Item::ConfigurationUpdate { reasoning, text } => {
+            ResponsesItem::AdditionalTools { tools } => {
+                drop(tools::offer(&mut self.toolbox, tools, &field("tools"))?)
+            }
+            ResponsesItem::ConfigurationUpdate { reasoning, text } => {
                 refuse(item, path, UNSUPPORTED_UPDATES)?;
                 self.effort = reasoning.and_then(|update| update.effort).or(self.effort.take());
                 self.format = text.and_then(|update| update.format).or(self.format.take());
             }
-            Item::CurrentTimeReminder { current_time } => {
+            ResponsesItem::CurrentTimeReminder { current_time } => {
                 self.messages.push(Message::new(Role::System, format!("The time is now {current_time}.")));
             }
-            Item::WebSearchCall {} => self.hosted_call(item),
-            Item::Other => return Err(refused_type(item, path, "an item")),
+            ResponsesItem::WebSearchCall {} => self.hosted_call(item),
+            ResponsesItem::Other => return Err(refused_type(item, path, "an item")),
         }
         Ok(())
     }

@@ -14,14 +14,14 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
-use self::items::History;
+use self::items::ItemHistory;
 use self::reply::ResponseWriter;
 use self::tools::{ResponsesTool, ResponsesToolChoice};
 use crate::body::JsonBody;
 use crate::error::{ApiError, OVERFLOW};
-use crate::format::{Format, Verbosity};
-use crate::options::{self, Limit, Options};
-use crate::routes::{Answer, Route};
+use crate::format::{ResponseFormat, Verbosity};
+use crate::options::{self, GenerationOptions, Limit};
+use crate::route::{ApiRoute, ReplyShape};
 use crate::service::{Asked, Service};
 use crate::toolbox::Toolbox;
 use crate::trim::Trim;
@@ -44,23 +44,23 @@ const UNSUPPORTED: &[Unsupported] = &[
     ("reasoning.experimental", "reasoning that goes on in the background", never),
 ];
 
-pub(crate) fn routes() -> Vec<Route> {
-    let response = Answer::JsonOrStream(&[
+pub(crate) fn routes() -> Vec<ApiRoute> {
+    let response = ReplyShape::JsonOrStream(&[
         ("id", "string"),
         ("status", "string"),
         ("output", "array"),
         ("usage", "object"),
     ]);
     vec![
-        Route::post("/v1/responses", "OpenAI's Responses", answer, response)
+        ApiRoute::post("/v1/responses", "OpenAI's Responses", answer, response)
             .reading::<ResponsesFields>()
-            .reading::<Options>(),
+            .reading::<GenerationOptions>(),
     ]
 }
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct ResponsesFields {
-    #[schemars(with = "items::Input")]
+    #[schemars(with = "items::ResponsesInput")]
     input: Value,
     instructions: Option<String>,
     /// Cut to the room that the prompt leaves.
@@ -94,7 +94,7 @@ enum ReasoningContext {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(expecting = "an object")]
 struct TextConfig {
-    format: Option<Format>,
+    format: Option<ResponseFormat>,
     verbosity: Option<Verbosity>,
 }
 
@@ -113,19 +113,19 @@ struct PromptCacheOptions {
     prewarm: Option<bool>,
 }
 
-pub(crate) fn read(body: &JsonBody, options: &mut Options) -> Result<(Asked, Toolbox), ApiError> {
+pub(crate) fn read(body: &JsonBody, options: &mut GenerationOptions) -> Result<(Asked, Toolbox), ApiError> {
     body.refuse(UNSUPPORTED)?;
     let fields: ResponsesFields = body.parse()?;
     let reasoning = fields.reasoning.unwrap_or_default();
     let text = fields.text.unwrap_or_default();
 
-    let mut history = History { effort: reasoning.effort, format: text.format, ..History::default() };
+    let mut history = ItemHistory { effort: reasoning.effort, format: text.format, ..ItemHistory::default() };
     if let Some(instructions) = fields.instructions.filter(|text| !text.is_empty()) {
         history.messages.push(Message::new(Role::System, instructions));
     }
     tools::offer(&mut history.toolbox, fields.tools, "tools")?;
     history.read(&fields.input)?;
-    let History { messages, gallery, mut toolbox, effort, format } = history;
+    let ItemHistory { messages, images, mut toolbox, effort, format } = history;
 
     let mut conversation = Conversation {
         tool_choice: tools::choose(&mut toolbox, fields.tool_choice),
@@ -146,11 +146,11 @@ pub(crate) fn read(body: &JsonBody, options: &mut Options) -> Result<(Asked, Too
     let limit = if prewarms { Some(Limit::new(0)) } else { fields.max_output_tokens };
     let request = options.request(Prompt::Chat(conversation), limit, format)?;
     let trims = if fields.truncation == Some(Truncation::Auto) { vec![Trim::DropOldest] } else { Vec::new() };
-    Ok((Asked { request, gallery, trims }, toolbox))
+    Ok((Asked { request, images, trims }, toolbox))
 }
 
 async fn answer(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Response, ApiError> {
-    let mut options = Options::read(&body)?;
+    let mut options = GenerationOptions::read(&body)?;
     let (asked, toolbox) = read(&body, &mut options)?;
     let generator = service.generator(options.model.as_deref()).await?;
     let request = generator.prepare(asked, "input").await?;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::builtin;
 use crate::body::JsonBody;
 use crate::error::ApiError;
-use crate::reply::{Frames, Writer, new_id};
+use crate::reply::{Frames, ReplyWriter, new_id};
 use crate::service::unix_time;
 use crate::toolbox::{ToolKind, Toolbox, custom_input};
 
@@ -27,14 +27,14 @@ const ECHOED: [&str; 11] = [
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum OutputKind {
     Reasoning,
     Message,
     Function,
     Custom,
 }
 
-impl Kind {
+impl OutputKind {
     /// The name of its events, and the field for its whole text in the last.
     fn names(self) -> [&'static str; 2] {
         match self {
@@ -57,8 +57,8 @@ impl Kind {
     }
 }
 
-struct Open {
-    kind: Kind,
+struct OpenItem {
+    kind: OutputKind,
     item: Value,
     text: String,
 }
@@ -67,7 +67,7 @@ pub(super) struct ResponseWriter {
     response: Value,
     toolbox: Toolbox,
     items: Vec<Value>,
-    open: Option<Open>,
+    open: Option<OpenItem>,
     /// A call to a tool that OpenAI defines, and its arguments so far. Its item has no form for a part of them.
     builtin: Option<(ToolKind, String)>,
     events: usize,
@@ -87,14 +87,16 @@ impl ResponseWriter {
     }
 
     fn send(&mut self, name: &str, mut event: Value, frames: &mut Frames) {
-        (event["type"], event["sequence_number"]) = (format!("response.{name}").into(), self.events.into());
+        event["type"] = format!("response.{name}").into();
+        event["sequence_number"] = self.events.into();
         self.events += 1;
         frames.typed(&event);
     }
 
     /// An event about the content of `open`.
-    fn send_content(&mut self, open: &Open, name: &str, mut event: Value, frames: &mut Frames) {
-        (event["item_id"], event["output_index"]) = (open.item["id"].clone(), self.items.len().into());
+    fn send_content(&mut self, open: &OpenItem, name: &str, mut event: Value, frames: &mut Frames) {
+        event["item_id"] = open.item["id"].clone();
+        event["output_index"] = self.items.len().into();
         if open.kind.part("").is_some() {
             event["content_index"] = 0.into();
         }
@@ -104,11 +106,11 @@ impl ResponseWriter {
         self.send(name, event, frames);
     }
 
-    fn begin(&mut self, kind: Kind, mut item: Value, frames: &mut Frames) {
+    fn begin(&mut self, kind: OutputKind, mut item: Value, frames: &mut Frames) {
         self.end("completed", frames);
         item["status"] = "in_progress".into();
         self.send("output_item.added", json!({"output_index": self.items.len(), "item": item}), frames);
-        let open = Open { kind, item, text: String::new() };
+        let open = OpenItem { kind, item, text: String::new() };
         if let Some(part) = kind.part("") {
             self.send_content(&open, "content_part.added", json!({"part": part}), frames);
         }
@@ -118,8 +120,8 @@ impl ResponseWriter {
     fn begin_call(&mut self, name: String, frames: &mut Frames) {
         let (origin, tool) = self.toolbox.origin(&name);
         let (kind, name, prefix) = match tool {
-            ToolKind::Function => (Kind::Function, "function_call", "fc_"),
-            ToolKind::Custom => (Kind::Custom, "custom_tool_call", "ctc_"),
+            ToolKind::Function => (OutputKind::Function, "function_call", "fc_"),
+            ToolKind::Custom => (OutputKind::Custom, "custom_tool_call", "ctc_"),
             _ => {
                 self.end("completed", frames);
                 self.builtin = Some((tool, String::new()));
@@ -140,7 +142,7 @@ impl ResponseWriter {
         }
         let Some(mut open) = self.open.take() else { return };
         open.text += text;
-        if open.kind != Kind::Custom {
+        if open.kind != OutputKind::Custom {
             self.send_content(
                 &open,
                 &format!("{}.delta", open.kind.names()[0]),
@@ -170,12 +172,12 @@ impl ResponseWriter {
     fn end(&mut self, status: &str, frames: &mut Frames) {
         let Some(mut open) = self.open.take() else { return };
         let [name, field] = open.kind.names();
-        if open.kind == Kind::Custom {
+        if open.kind == OutputKind::Custom {
             open.text = custom_input(&open.text);
             self.send_content(&open, &format!("{name}.delta"), json!({"delta": open.text}), frames);
         }
         let mut done = json!({field: open.text});
-        if open.kind == Kind::Function {
+        if open.kind == OutputKind::Function {
             done["name"] = open.item["name"].clone();
         }
         self.send_content(&open, &format!("{name}.done"), done, frames);
@@ -194,8 +196,8 @@ impl ResponseWriter {
     fn finish(&mut self, summary: &Summary, frames: &mut Frames) {
         let status = if summary.reason.is_whole() { "completed" } else { "incomplete" };
         self.end(status, frames);
-        (self.response["status"], self.response["output"]) =
-            (status.into(), std::mem::take(&mut self.items).into());
+        self.response["status"] = status.into();
+        self.response["output"] = std::mem::take(&mut self.items).into();
         if !summary.reason.is_whole() {
             self.response["incomplete_details"] = json!({"reason": "max_output_tokens"});
         }
@@ -211,7 +213,7 @@ impl ResponseWriter {
     }
 }
 
-impl Writer for ResponseWriter {
+impl ReplyWriter for ResponseWriter {
     fn open(&mut self, frames: &mut Frames) {
         self.send("created", json!({"response": self.response}), frames);
         self.pulse(frames);
@@ -221,9 +223,9 @@ impl Writer for ResponseWriter {
         let open = self.open.as_ref().map(|open| open.kind);
         match event {
             Event::Piece(Piece::Reasoning(text)) => {
-                if open != Some(Kind::Reasoning) {
+                if open != Some(OutputKind::Reasoning) {
                     self.begin(
-                        Kind::Reasoning,
+                        OutputKind::Reasoning,
                         json!({"type": "reasoning", "id": new_id("rs_"), "summary": [], "content": []}),
                         frames,
                     );
@@ -231,9 +233,9 @@ impl Writer for ResponseWriter {
                 self.add(&text, frames);
             }
             Event::Piece(Piece::Text(text)) => {
-                if open != Some(Kind::Message) {
+                if open != Some(OutputKind::Message) {
                     self.begin(
-                        Kind::Message,
+                        OutputKind::Message,
                         json!({"type": "message", "id": new_id("msg_"), "role": "assistant", "content": []}),
                         frames,
                     );
@@ -256,8 +258,8 @@ impl Writer for ResponseWriter {
 
     fn close(&mut self, failure: Option<ApiError>, frames: &mut Frames) {
         if let Some(ApiError { code, message, .. }) = failure {
-            (self.response["status"], self.response["error"]) =
-                ("failed".into(), json!({"code": code, "message": message}));
+            self.response["status"] = "failed".into();
+            self.response["error"] = json!({"code": code, "message": message});
         }
         let status = self.response["status"].as_str().unwrap_or_default().to_owned();
         self.send(&status, json!({"response": self.response}), frames);

@@ -3,7 +3,7 @@
 use std::iter::zip;
 use std::path::Path;
 
-use hf2q_formats::imatrix::{Entry, Imatrix};
+use hf2q_formats::imatrix::{Imatrix, ImatrixEntry};
 
 use super::{CheckContext, WIDE_ENOUGH, shapes, tiny_checkpoints};
 use crate::Result;
@@ -74,8 +74,9 @@ pub fn compare(context: &CheckContext, model: &Path, corpus: &Path, theirs: &Pat
     Err(format!("only {finding}").into())
 }
 
-fn difference(ours: &Entry, theirs: &Entry) -> f64 {
-    let outline = |entry: &Entry| (entry.sums.len(), entry.counts.len(), entry.counts.iter().sum::<u64>());
+fn difference(ours: &ImatrixEntry, theirs: &ImatrixEntry) -> f64 {
+    let outline =
+        |entry: &ImatrixEntry| (entry.sums.len(), entry.counts.len(), entry.counts.iter().sum::<u64>());
     if outline(ours) != outline(theirs) {
         return f64::INFINITY;
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use hf2q_formats::imatrix::{Entry, Imatrix};
+use hf2q_formats::imatrix::{Imatrix, ImatrixEntry};
 use serde_json::{Map, Value};
 
 use super::{CheckContext, PRESETS, bench_on_peer};
@@ -58,7 +58,7 @@ fn random_file(context: &CheckContext, config: &Path, flags: &[&str]) -> Result<
 pub fn types(context: &CheckContext) -> Result<()> {
     // The rules ask only whether there is an importance matrix.
     let imatrix = context.scratch("imatrix.gguf");
-    Imatrix { entries: [("none".into(), Entry::empty(1, 1))].into(), ..Imatrix::default() }
+    Imatrix { entries: [("none".into(), ImatrixEntry::empty(1, 1))].into(), ..Imatrix::default() }
         .write(&imatrix)?;
     let with_imatrix = ["--imatrix", imatrix.to_str().ok_or("the scratch folder's name is not UTF-8")?];
     let with_overrides = OVERRIDES.map(|rule| ["--tensor-type", rule]).concat();

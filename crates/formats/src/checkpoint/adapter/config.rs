@@ -22,7 +22,7 @@ const MAX_EXPRESSIONS: usize = 1000;
 const MAX_EXPRESSION_BYTES: usize = 1 << 18;
 
 #[derive(Deserialize)]
-pub struct Config {
+pub struct PeftConfig {
     pub base_model_name_or_path: Option<String>,
     pub revision: Option<String>,
     #[serde(default = "default_alpha")]
@@ -40,7 +40,7 @@ fn default_alpha() -> f64 {
 }
 
 /// Which modules an entry of `alpha_pattern` is for.
-enum Pattern {
+enum ModulePattern {
     Ending(String),
     Expression(Regex),
 }
@@ -48,11 +48,11 @@ enum Pattern {
 /// How much of each module's update is added.
 pub struct Scaling {
     alpha: f64,
-    patterns: Vec<(Pattern, f64)>,
+    patterns: Vec<(ModulePattern, f64)>,
     is_rank_stabilized: bool,
 }
 
-impl Config {
+impl PeftConfig {
     /// Whether a setting is there, and is neither false nor empty.
     pub fn is_set(&self, key: &str) -> bool {
         match self.rest.get(key) {
@@ -73,11 +73,12 @@ impl Config {
     }
 
     pub fn scaling(&self) -> Result<Scaling, String> {
-        let (mut patterns, mut expressions) = (Vec::new(), 0);
+        let mut patterns = Vec::new();
+        let mut expressions = 0;
         for (key, alpha) in self.alpha_pattern.iter().flatten() {
             // Some tools list every module by name, which needs no expression.
             let pattern = if key.chars().all(|c| c.is_ascii_alphanumeric() || "._".contains(c)) {
-                Pattern::Ending(key.clone())
+                ModulePattern::Ending(key.clone())
             } else {
                 expressions += 1;
                 if expressions > MAX_EXPRESSIONS {
@@ -85,7 +86,9 @@ impl Config {
                 }
                 let limit = Regex::config().nfa_size_limit(Some(MAX_EXPRESSION_BYTES));
                 let built = Regex::builder().configure(limit).build(&format!(r"^(?:.*\.)?(?:{key})$"));
-                Pattern::Expression(built.map_err(|error| format!("{key:?} in `alpha_pattern`: {error}"))?)
+                ModulePattern::Expression(
+                    built.map_err(|error| format!("{key:?} in `alpha_pattern`: {error}"))?,
+                )
             };
             patterns.push((
                 pattern,
@@ -105,8 +108,8 @@ impl Scaling {
     /// The rank comes from the module's own matrices, so `rank_pattern` is never needed.
     pub fn of(&self, module: &str, rank: usize) -> f32 {
         let own = self.patterns.iter().find(|(pattern, _)| match pattern {
-            Pattern::Ending(ending) => is_named(module, ending),
-            Pattern::Expression(expression) => expression.is_match(module),
+            ModulePattern::Ending(ending) => is_named(module, ending),
+            ModulePattern::Expression(expression) => expression.is_match(module),
         });
         let divisor = if self.is_rank_stabilized { (rank as f64).sqrt() } else { rank as f64 };
         (own.map_or(self.alpha, |(_, alpha)| *alpha) / divisor) as f32

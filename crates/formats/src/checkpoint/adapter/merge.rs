@@ -11,8 +11,8 @@ use hf2q_quant::BlockType;
 
 use crate::Error;
 use crate::checkpoint::Tensor;
+use crate::checkpoint::decoder::{Decoder, StoredSpan};
 use crate::checkpoint::raw::Raw;
-use crate::checkpoint::tensor::{Decoder, Span};
 use crate::checkpoint::wide::wide;
 
 /// The columns whose sums stay in registers.
@@ -33,7 +33,9 @@ pub struct Update {
 
 impl Update {
     pub fn fits(&self, base: &Tensor) -> bool {
-        let (rows, rank, columns) = (self.left.height(), self.left.width(), self.right.width());
+        let rows = self.left.height();
+        let rank = self.left.width();
+        let columns = self.right.width();
         let has_shapes = self.left.shape == [rows, rank] && self.right.shape == [rank, columns];
         let has_lengths = self.lengths.as_ref().is_none_or(|lengths| lengths.len() == rows);
         has_shapes && has_lengths && base.shape == [rows, columns] && rank > 0 && base.values() > 0
@@ -41,7 +43,7 @@ impl Update {
 }
 
 /// An update's matrices, decoded.
-struct Factors {
+struct DecodedUpdate {
     left: Vec<f32>,
     /// For each band of columns, its part of each row. The last band is padded.
     right: Vec<[f32; BAND]>,
@@ -51,7 +53,7 @@ struct Factors {
 pub struct Merged {
     base: Tensor,
     update: Update,
-    factors: Mutex<Option<Arc<Factors>>>,
+    factors: Mutex<Option<Arc<DecodedUpdate>>>,
 }
 
 fn round(ty: Option<BlockType>, values: &mut [f32]) {
@@ -67,7 +69,7 @@ impl Merged {
         Merged { base, update, factors: Mutex::default() }
     }
 
-    fn factors(&self) -> Result<Arc<Factors>, Error> {
+    fn factors(&self) -> Result<Arc<DecodedUpdate>, Error> {
         let mut kept = self.factors.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(factors) = &*kept {
             return Ok(factors.clone());
@@ -81,19 +83,27 @@ impl Merged {
             }
         }
         let lengths = lengths.as_ref().map(Raw::values).transpose()?;
-        Ok(kept.insert(Arc::new(Factors { left: left.values()?, right: bands, lengths })).clone())
+        Ok(kept.insert(Arc::new(DecodedUpdate { left: left.values()?, right: bands, lengths })).clone())
     }
 
     /// Gives `apply` each value of these rows with its update.
-    fn each(&self, factors: &Factors, first_row: usize, out: &mut [f32], apply: impl Fn(&mut f32, f32)) {
-        let (rank, scale) = (self.update.right.height(), self.update.scale);
-        let (left, width) = (&factors.left[first_row * rank..], self.unit());
+    fn each(
+        &self,
+        factors: &DecodedUpdate,
+        first_row: usize,
+        out: &mut [f32],
+        apply: impl Fn(&mut f32, f32),
+    ) {
+        let rank = self.update.right.height();
+        let scale = self.update.scale;
+        let left = &factors.left[first_row * rank..];
+        let width = self.unit();
         wide(
             #[inline(always)]
             || {
                 for (band, right) in factors.right.chunks_exact(rank).enumerate() {
                     for (row, left) in zip(out.chunks_exact_mut(width), left.chunks_exact(rank)) {
-                        zip(&mut row[band * BAND..], product(left, right))
+                        zip(&mut row[band * BAND..], row_times_band(left, right))
                             .for_each(|(out, sum)| apply(out, sum * scale));
                     }
                 }
@@ -103,7 +113,7 @@ impl Merged {
 }
 
 #[inline(always)]
-fn product(left: &[f32], right: &[[f32; BAND]]) -> [f32; BAND] {
+fn row_times_band(left: &[f32], right: &[[f32; BAND]]) -> [f32; BAND] {
     let mut sums = [0.0; BAND];
     for (left, right) in zip(left, right) {
         for (sum, right) in zip(&mut sums, right) {
@@ -127,7 +137,8 @@ impl Decoder for Merged {
     }
 
     fn decode(&self, rows: Range<usize>, out: &mut [f32]) -> Result<(), Error> {
-        let (factors, ty) = (self.factors()?, self.base.float_type());
+        let factors = self.factors()?;
+        let ty = self.base.float_type();
         self.base.read(rows.start * self.unit(), out)?;
         if self.update.is_rounded_first {
             let mut updates = vec![0.0; out.len()];
@@ -147,7 +158,7 @@ impl Decoder for Merged {
         Ok(())
     }
 
-    fn spans(&self, rows: Range<usize>) -> Vec<Span<'_>> {
+    fn spans(&self, rows: Range<usize>) -> Vec<StoredSpan<'_>> {
         self.base.spans(rows.start * self.unit()..rows.end * self.unit())
     }
 
@@ -160,9 +171,9 @@ impl Decoder for Merged {
 }
 
 /// An adapter's copy of a whole tensor, in its base's type.
-pub struct Rounded(pub Raw, pub BlockType);
+pub struct RoundedCopy(pub Raw, pub BlockType);
 
-impl Decoder for Rounded {
+impl Decoder for RoundedCopy {
     fn unit(&self) -> usize {
         1
     }
@@ -173,7 +184,7 @@ impl Decoder for Rounded {
         Ok(())
     }
 
-    fn spans(&self, values: Range<usize>) -> Vec<Span<'_>> {
+    fn spans(&self, values: Range<usize>) -> Vec<StoredSpan<'_>> {
         self.0.spans(values)
     }
 }

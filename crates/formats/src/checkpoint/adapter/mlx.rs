@@ -17,7 +17,7 @@ const REMEDY: &str = "Merge it with `mlx_lm.fuse`, and convert the result";
 
 /// One module's matrices, under mlx-lm's names for them.
 #[derive(Default)]
-struct LowRank {
+struct MlxMatrices {
     a: Option<Raw>,
     b: Option<Raw>,
     magnitude: Option<Raw>,
@@ -29,7 +29,7 @@ pub struct MlxAdapter {
     base: Option<String>,
     scale: f32,
     /// By module.
-    updates: BTreeMap<String, LowRank>,
+    updates: BTreeMap<String, MlxMatrices>,
     trained: Checkpoint,
 }
 
@@ -53,9 +53,9 @@ impl MlxAdapter {
             || refused(folder, format!("it has no {WEIGHTS}, which mlx-lm saves. Put it into that folder"));
         let file = files.open(WEIGHTS)?.ok_or_else(lacks)?;
 
-        let mut updates = BTreeMap::<String, LowRank>::new();
+        let mut updates = BTreeMap::<String, MlxMatrices>::new();
         let mut trained = Checkpoint { folder: folder.to_owned(), ..Checkpoint::default() };
-        for (name, raw) in read_shard(&file, WEIGHTS)?.0 {
+        for (name, raw) in read_shard(&file, WEIGHTS)?.tensors {
             let (module, part) = name.rsplit_once('.').unwrap_or_default();
             if !raw.element.is_float() || part == "scales" || part == "biases" {
                 return Err(refuse(format!("mlx-lm has trained `{name}`, a part of a quantized matrix")));

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::base::{Base, EMBEDDING, bare, misfit, refused};
-use super::config::{Config, Scaling, is_named};
-use super::merge::{Merged, Rounded, Update};
+use super::config::{PeftConfig, Scaling, is_named};
+use super::merge::{Merged, RoundedCopy, Update};
 use crate::Error;
 use crate::checkpoint::files::read_json;
 use crate::checkpoint::layout::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
@@ -19,7 +19,7 @@ const REMEDY: &str = "Merge it with PEFT's `merge_and_unload`, and convert the r
 
 /// One module's matrices, under PEFT's names for them.
 #[derive(Default)]
-struct LowRank {
+struct PeftMatrices {
     a: Option<Raw>,
     b: Option<Raw>,
     magnitude: Option<Raw>,
@@ -29,10 +29,10 @@ struct LowRank {
 pub struct PeftAdapter {
     folder: PathBuf,
     path: PathBuf,
-    config: Config,
+    config: PeftConfig,
     scaling: Scaling,
     /// By module.
-    updates: BTreeMap<String, LowRank>,
+    updates: BTreeMap<String, PeftMatrices>,
     /// Tensors that were saved whole.
     copies: BTreeMap<String, Raw>,
 }
@@ -41,7 +41,7 @@ impl PeftAdapter {
     pub(super) fn open(files: &dyn Files) -> Result<PeftAdapter, Error> {
         let folder = files.path();
         let lacks = |name: &str| refused(folder, format!("it has no {name}. Download it into that folder"));
-        let config: Config = read_json(files, ADAPTER_CONFIG)?.ok_or_else(|| lacks(ADAPTER_CONFIG))?;
+        let config: PeftConfig = read_json(files, ADAPTER_CONFIG)?.ok_or_else(|| lacks(ADAPTER_CONFIG))?;
         if let Some(setting) = config.unsupported() {
             return Err(refused(folder, format!("it uses `{setting}`. {REMEDY}")));
         }
@@ -49,10 +49,11 @@ impl PeftAdapter {
         let found = ADAPTER_WEIGHTS.iter().find_map(|name| Some((name, files.open(name).transpose()?)));
         let (file_name, file) = found.ok_or_else(|| lacks(ADAPTER_WEIGHTS[0]))?;
         let file = file?;
-        let (folder, path) = (folder.to_owned(), file.path().to_owned());
+        let folder = folder.to_owned();
+        let path = file.path().to_owned();
         let mut adapter =
             PeftAdapter { folder, path, config, scaling, updates: BTreeMap::new(), copies: BTreeMap::new() };
-        for (name, raw) in read_shard(&file, file_name)?.0 {
+        for (name, raw) in read_shard(&file, file_name)?.tensors {
             adapter.add(&unwrapped(&name), raw)?;
         }
         if adapter.updates.is_empty() && adapter.copies.is_empty() {
@@ -109,9 +110,10 @@ impl PeftAdapter {
     /// Whether training treated a tied embedding and head as two matrices.
     fn unties(&self) -> bool {
         let touches = |tensor: &str| self.trains_whole(tensor) || self.updates(tensor);
-        match self.config.is_set("ensure_weight_tying") {
-            true => touches(HEAD) && !touches(EMBEDDING),
-            false => touches(HEAD) || touches(EMBEDDING),
+        if self.config.is_set("ensure_weight_tying") {
+            touches(HEAD) && !touches(EMBEDDING)
+        } else {
+            touches(HEAD) || touches(EMBEDDING)
         }
     }
 
@@ -125,13 +127,15 @@ impl PeftAdapter {
             return Err(self.misfit(format!("`{name}` is {:?}, but {:?} in the base", raw.shape, base.shape)));
         }
         let copy = Tensor::of(raw.clone(), base.shard, base.order);
-        Ok(match base.float_type().filter(|_| base.storage != copy.storage) {
-            Some(ty) => Tensor { storage: base.storage, decoder: Arc::new(Rounded(raw.clone(), ty)), ..copy },
-            None => copy,
+        Ok(match base.float_type() {
+            Some(ty) if base.storage != copy.storage => {
+                Tensor { storage: base.storage, decoder: Arc::new(RoundedCopy(raw.clone(), ty)), ..copy }
+            }
+            _ => copy,
         })
     }
 
-    fn merge(&self, module: &str, parts: &LowRank, base: &Tensor) -> Result<Tensor, Error> {
+    fn merge(&self, module: &str, parts: &PeftMatrices, base: &Tensor) -> Result<Tensor, Error> {
         let (Some(a), Some(b)) = (&parts.a, &parts.b) else {
             return Err(refused(
                 &self.folder,
@@ -147,7 +151,8 @@ impl PeftAdapter {
         }
         let (left, right) =
             if is_transposed { (a.transposed(), b.transposed()) } else { (b.clone(), a.clone()) };
-        let (scale, lengths) = (self.scaling.of(module, left.width()), parts.magnitude.clone());
+        let scale = self.scaling.of(module, left.width());
+        let lengths = parts.magnitude.clone();
         let update = Update { left, right, scale, lengths, is_rounded_first: parts.is_embedding };
         if !update.fits(base) {
             let shapes = format!("{:?} and {:?}, but the base's is {:?}", a.shape, b.shape, base.shape);
@@ -165,7 +170,9 @@ impl PeftAdapter {
         {
             // Unless it was trained, a saved embedding is the shared matrix after a resize.
             let saved = self.copies.iter().find(|(name, _)| bare(name) == EMBEDDING);
-            if let Some((name, raw)) = saved.filter(|_| !self.trains_whole(EMBEDDING)) {
+            if let Some((name, raw)) = saved
+                && !self.trains_whole(EMBEDDING)
+            {
                 head = self.copy(name, raw, &head)?;
             }
             base.insert(HEAD, head);

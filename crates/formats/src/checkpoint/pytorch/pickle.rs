@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use super::Fault;
+use super::PytorchFault;
 use crate::checkpoint::Element;
 use crate::little_endian;
 
@@ -13,7 +13,7 @@ use crate::little_endian;
 const MAX_OBJECTS: usize = 4 << 20;
 
 /// An object's place in a [`Pickle`].
-pub type Id = u32;
+pub type ObjectId = u32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Global {
@@ -28,25 +28,26 @@ pub enum Global {
     Element(Element),
 }
 
-pub enum Object<'a> {
+pub enum PickleObject<'a> {
     /// `None`, a float or an integer too large to matter.
     Other,
     Integer(i64),
     Text(&'a [u8]),
     /// A tuple or a list.
-    Sequence(Vec<Id>),
+    Sequence(Vec<ObjectId>),
     /// Keys and values by turns.
-    Dictionary(Vec<Id>),
+    Dictionary(Vec<ObjectId>),
     Global(Global),
     /// A tensor's arguments.
-    Tensor(Id),
+    Tensor(ObjectId),
     /// A reference to bytes outside the pickle.
-    Persistent(Id),
+    Persistent(ObjectId),
 }
 
-fn global(module: &[u8], name: &[u8]) -> Result<Global, Fault> {
+fn global(module: &[u8], name: &[u8]) -> Result<Global, PytorchFault> {
     use Element::*;
-    let (module, name) = (String::from_utf8_lossy(module), String::from_utf8_lossy(name));
+    let module = String::from_utf8_lossy(module);
+    let name = String::from_utf8_lossy(name);
     Ok(match (&*module, &*name) {
         ("collections", "OrderedDict") => Global::OrderedDict,
         ("torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3") => Global::Tensor,
@@ -69,23 +70,23 @@ fn global(module: &[u8], name: &[u8]) -> Result<Global, Fault> {
         ("torch", "uint32") => Global::Element(U32),
         _ => {
             let name: String = format!("{module}.{name}").escape_debug().take(200).collect();
-            return Err(Fault::Unsupported(format!(
+            return Err(PytorchFault::Unsupported(format!(
                 "loading it would run `{name}`, and hf2q runs no code from a file"
             )));
         }
     })
 }
 
-pub fn damaged() -> Fault {
-    Fault::Damaged("its pickle is damaged".into())
+pub fn damaged() -> PytorchFault {
+    PytorchFault::Damaged("its pickle is damaged".into())
 }
 
 #[derive(Default)]
 pub struct Pickle<'a> {
-    objects: Vec<Object<'a>>,
-    stack: Vec<Id>,
+    objects: Vec<PickleObject<'a>>,
+    stack: Vec<ObjectId>,
     marks: Vec<usize>,
-    memo: HashMap<u64, Id>,
+    memo: HashMap<u64, ObjectId>,
     rest: &'a [u8],
 }
 
@@ -99,16 +100,16 @@ impl<'a> Pickle<'a> {
         self.rest.len()
     }
 
-    pub fn get(&self, id: Id) -> &Object<'a> {
+    pub fn get(&self, id: ObjectId) -> &PickleObject<'a> {
         &self.objects[id as usize]
     }
 
-    pub fn sequence(&self, id: Id) -> Result<&[Id], Fault> {
-        if let Object::Sequence(items) = self.get(id) { Ok(items) } else { Err(damaged()) }
+    pub fn sequence(&self, id: ObjectId) -> Result<&[ObjectId], PytorchFault> {
+        if let PickleObject::Sequence(items) = self.get(id) { Ok(items) } else { Err(damaged()) }
     }
 
     /// Reads the next pickle, and gives its object.
-    pub fn load(&mut self) -> Result<Id, Fault> {
+    pub fn load(&mut self) -> Result<ObjectId, PytorchFault> {
         self.memo.clear();
         while self.objects.len() + self.stack.len() + self.marks.len() + self.memo.len() < MAX_OBJECTS {
             match self.take(1)?[0] {
@@ -116,10 +117,10 @@ impl<'a> Pickle<'a> {
                 opcode => self.step(opcode)?,
             }
         }
-        Err(Fault::Unsupported(format!("its pickle has more than {MAX_OBJECTS} objects")))
+        Err(PytorchFault::Unsupported(format!("its pickle has more than {MAX_OBJECTS} objects")))
     }
 
-    fn step(&mut self, opcode: u8) -> Result<(), Fault> {
+    fn step(&mut self, opcode: u8) -> Result<(), PytorchFault> {
         let object = match opcode {
             0x80 => return self.take(1).map(drop), // PROTO
             0x95 => return self.take(8).map(drop), // FRAME
@@ -138,32 +139,36 @@ impl<'a> Pickle<'a> {
             b'b' => return self.pop().map(drop),
             b'R' => return self.call(),
 
-            b'N' => Object::Other,
-            b'G' => self.take(8).map(|_| Object::Other)?,
-            0x88 | 0x89 => Object::Integer((opcode == 0x88).into()),
-            b'K' => Object::Integer(self.number(1)? as i64),
-            b'M' => Object::Integer(self.number(2)? as i64),
-            b'J' => Object::Integer((self.number(4)? as i32).into()),
+            b'N' => PickleObject::Other,
+            b'G' => self.take(8).map(|_| PickleObject::Other)?,
+            0x88 | 0x89 => PickleObject::Integer((opcode == 0x88).into()),
+            b'K' => PickleObject::Integer(self.number(1)? as i64),
+            b'M' => PickleObject::Integer(self.number(2)? as i64),
+            b'J' => PickleObject::Integer((self.number(4)? as i32).into()),
             0x8a => match self.counted(1)? {
-                bytes if bytes.len() > 8 || bytes.last().is_some_and(|last| *last >= 0x80) => Object::Other,
-                bytes => Object::Integer(little_endian(bytes) as i64),
+                bytes if bytes.len() > 8 || bytes.last().is_some_and(|last| *last >= 0x80) => {
+                    PickleObject::Other
+                }
+                bytes => PickleObject::Integer(little_endian(bytes) as i64),
             },
-            b'U' | b'C' | 0x8c => Object::Text(self.counted(1)?),
-            b'T' | b'B' | b'X' => Object::Text(self.counted(4)?),
-            b')' | b']' => Object::Sequence(Vec::new()),
-            b'}' => Object::Dictionary(Vec::new()),
-            0x85..=0x87 => Object::Sequence(self.pop_last(usize::from(opcode - 0x84))?),
-            b't' => Object::Sequence(self.pop_marked()?),
-            b'c' => Object::Global(global(self.line()?, self.line()?)?),
+            b'U' | b'C' | 0x8c => PickleObject::Text(self.counted(1)?),
+            b'T' | b'B' | b'X' => PickleObject::Text(self.counted(4)?),
+            b')' | b']' => PickleObject::Sequence(Vec::new()),
+            b'}' => PickleObject::Dictionary(Vec::new()),
+            0x85..=0x87 => PickleObject::Sequence(self.pop_last(usize::from(opcode - 0x84))?),
+            b't' => PickleObject::Sequence(self.pop_marked()?),
+            b'c' => PickleObject::Global(global(self.line()?, self.line()?)?),
             0x93 => match self.pop_last(2)?.iter().map(|id| self.get(*id)).collect::<Vec<_>>()[..] {
-                [Object::Text(module), Object::Text(name)] => Object::Global(global(module, name)?),
+                [PickleObject::Text(module), PickleObject::Text(name)] => {
+                    PickleObject::Global(global(module, name)?)
+                }
                 _ => return Err(damaged()),
             },
             // INST names a class and calls it in one step.
             b'i' => return global(self.line()?, self.line()?).and(Err(damaged())),
-            b'Q' => Object::Persistent(self.pop()?),
+            b'Q' => PickleObject::Persistent(self.pop()?),
             _ => {
-                return Err(Fault::Damaged(format!(
+                return Err(PytorchFault::Damaged(format!(
                     "its pickle has opcode {opcode:#04x}, which PyTorch does not write"
                 )));
             }
@@ -172,32 +177,37 @@ impl<'a> Pickle<'a> {
         Ok(())
     }
 
-    fn call(&mut self) -> Result<(), Fault> {
-        let (arguments, function) = (self.pop()?, self.pop()?);
+    fn call(&mut self) -> Result<(), PytorchFault> {
+        let arguments = self.pop()?;
+        let function = self.pop()?;
         match (self.get(function), self.sequence(arguments)?) {
-            (Object::Global(Global::OrderedDict), []) => self.push(Object::Dictionary(Vec::new())),
-            (Object::Global(Global::Tensor), _) => self.push(Object::Tensor(arguments)),
-            (Object::Global(Global::Parameter | Global::Size), &[inner, ..]) => self.stack.push(inner),
+            (PickleObject::Global(Global::OrderedDict), []) => {
+                self.push(PickleObject::Dictionary(Vec::new()))
+            }
+            (PickleObject::Global(Global::Tensor), _) => self.push(PickleObject::Tensor(arguments)),
+            (PickleObject::Global(Global::Parameter | Global::Size), &[inner, ..]) => self.stack.push(inner),
             _ => return Err(damaged()),
         }
         Ok(())
     }
 
-    fn extend(&mut self, opcode: u8) -> Result<(), Fault> {
+    fn extend(&mut self, opcode: u8) -> Result<(), PytorchFault> {
         let more = match opcode {
             b'a' => self.pop_last(1)?,
             b's' => self.pop_last(2)?,
             _ => self.pop_marked()?,
         };
         match (&mut self.objects[*self.stack.last().ok_or_else(damaged)? as usize], opcode) {
-            (Object::Sequence(items), b'a' | b'e') => items.extend(more),
-            (Object::Dictionary(items), b's' | b'u') if more.len().is_multiple_of(2) => items.extend(more),
+            (PickleObject::Sequence(items), b'a' | b'e') => items.extend(more),
+            (PickleObject::Dictionary(items), b's' | b'u') if more.len().is_multiple_of(2) => {
+                items.extend(more)
+            }
             _ => return Err(damaged()),
         }
         Ok(())
     }
 
-    fn remember(&mut self, opcode: u8) -> Result<(), Fault> {
+    fn remember(&mut self, opcode: u8) -> Result<(), PytorchFault> {
         let key = match opcode {
             b'q' => self.number(1)?,
             b'r' => self.number(4)?,
@@ -207,41 +217,41 @@ impl<'a> Pickle<'a> {
         Ok(())
     }
 
-    fn push(&mut self, object: Object<'a>) {
-        self.stack.push(self.objects.len() as Id);
+    fn push(&mut self, object: PickleObject<'a>) {
+        self.stack.push(self.objects.len() as ObjectId);
         self.objects.push(object);
     }
 
-    fn pop(&mut self) -> Result<Id, Fault> {
+    fn pop(&mut self) -> Result<ObjectId, PytorchFault> {
         self.stack.pop().ok_or_else(damaged)
     }
 
-    fn pop_last(&mut self, count: usize) -> Result<Vec<Id>, Fault> {
+    fn pop_last(&mut self, count: usize) -> Result<Vec<ObjectId>, PytorchFault> {
         let first = self.stack.len().checked_sub(count).ok_or_else(damaged)?;
         Ok(self.stack.drain(first..).collect())
     }
 
-    fn pop_marked(&mut self) -> Result<Vec<Id>, Fault> {
+    fn pop_marked(&mut self) -> Result<Vec<ObjectId>, PytorchFault> {
         let count = self.marks.pop().and_then(|mark| self.stack.len().checked_sub(mark));
         self.pop_last(count.ok_or_else(damaged)?)
     }
 
-    fn take(&mut self, len: usize) -> Result<&'a [u8], Fault> {
-        self.rest.split_off(..len).ok_or(Fault::Cut)
+    fn take(&mut self, len: usize) -> Result<&'a [u8], PytorchFault> {
+        self.rest.split_off(..len).ok_or(PytorchFault::Cut)
     }
 
-    fn number(&mut self, len: usize) -> Result<u64, Fault> {
+    fn number(&mut self, len: usize) -> Result<u64, PytorchFault> {
         self.take(len).map(little_endian)
     }
 
     /// Bytes that follow their count, which takes `len` bytes.
-    fn counted(&mut self, len: usize) -> Result<&'a [u8], Fault> {
+    fn counted(&mut self, len: usize) -> Result<&'a [u8], PytorchFault> {
         let count = self.number(len)?;
         self.take(count as usize)
     }
 
-    fn line(&mut self) -> Result<&'a [u8], Fault> {
-        let len = self.rest.iter().position(|byte| *byte == b'\n').ok_or(Fault::Cut)?;
+    fn line(&mut self) -> Result<&'a [u8], PytorchFault> {
+        let len = self.rest.iter().position(|byte| *byte == b'\n').ok_or(PytorchFault::Cut)?;
         Ok(&self.take(len + 1)?[..len])
     }
 }

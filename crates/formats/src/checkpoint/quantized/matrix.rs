@@ -11,21 +11,22 @@ use hf2q_quant::{BlockType, pack_mxfp4, pack_nvfp4};
 use super::plane::{Packing, Plane};
 use super::unreadable;
 use crate::Error;
+use crate::checkpoint::decoder::{Decoder, StoredSpan};
 use crate::checkpoint::raw::Raw;
-use crate::checkpoint::tensor::{Decoder, Span};
 use crate::checkpoint::wide::wide;
-use crate::checkpoint::{Element, Scheme, Storage};
+use crate::checkpoint::{Element, QuantScheme, Storage};
 
 /// A stored factor, or its reciprocal.
-pub struct Factor {
+pub struct ScaleFactor {
     /// One value, or one for each matrix of a stack.
     pub raw: Raw,
     pub is_reciprocal: bool,
 }
 
-impl Factor {
+impl ScaleFactor {
     fn stored(&self, matrix: usize) -> Result<f32, Error> {
-        let (index, mut value) = (matrix % self.raw.len(), [0.0]);
+        let index = matrix % self.raw.len();
+        let mut value = [0.0];
         self.raw.decode(index..index + 1, &mut value)?;
         Ok(value[0])
     }
@@ -43,9 +44,9 @@ pub enum Offset {
 }
 
 /// A quantized matrix, or a stack of them.
-pub struct Matrix {
+pub struct QuantizedMatrix {
     pub name: String,
-    pub scheme: Scheme,
+    pub scheme: QuantScheme,
     pub shape: Vec<usize>,
     pub codes: Plane,
     pub scales: Plane,
@@ -54,11 +55,11 @@ pub struct Matrix {
     pub offset: Offset,
     /// Each column's group, where groups need not be runs of columns.
     pub group_of: Option<Raw>,
-    pub global: Option<Factor>,
-    pub input: Option<Factor>,
+    pub global: Option<ScaleFactor>,
+    pub input: Option<ScaleFactor>,
 }
 
-impl Matrix {
+impl QuantizedMatrix {
     pub fn storage(&self) -> Storage {
         let bits = match self.codes.packing {
             Packing::Elements => 8,
@@ -118,11 +119,13 @@ impl Matrix {
             }
             Offset::Bias(table) => table.values(matrix, rows)?,
         };
-        let (groups, scattered) = (self.scales.width, self.scattered_groups()?);
+        let groups = self.scales.width;
+        let scattered = self.scattered_groups()?;
         let first_line = self.scales.lines(rows).start;
         for (row, out) in zip(rows.clone(), out.chunks_exact_mut(self.codes.width)) {
             let line = (row / self.scales.rows_per_line - first_line) * groups;
-            let (scales, offsets) = (&scales[line..][..groups], &offsets[line..][..groups]);
+            let scales = &scales[line..][..groups];
+            let offsets = &offsets[line..][..groups];
             match (&self.offset, &scattered) {
                 (Offset::Bias(_), _) => {
                     by_group(out, self.group, scales, offsets, |q, scale, bias| q * scale + bias)
@@ -158,7 +161,7 @@ fn by_group(
     );
 }
 
-impl Decoder for Matrix {
+impl Decoder for QuantizedMatrix {
     fn unit(&self) -> usize {
         self.codes.width
     }
@@ -172,7 +175,7 @@ impl Decoder for Matrix {
         Ok(())
     }
 
-    fn spans(&self, rows: Range<usize>) -> Vec<Span<'_>> {
+    fn spans(&self, rows: Range<usize>) -> Vec<StoredSpan<'_>> {
         let offsets = match &self.offset {
             Offset::Zero(_, table) => table.as_ref(),
             Offset::Bias(table) => Some(table),
@@ -183,7 +186,7 @@ impl Decoder for Matrix {
             spans.extend(planes.map(|plane| plane.span(matrix, &rows)));
         }
         let whole = self.group_of.iter().chain(self.global.iter().map(|factor| &factor.raw));
-        spans.extend(whole.map(|raw| Span { raw, elements: 0..raw.len(), is_shared: true }));
+        spans.extend(whole.map(|raw| StoredSpan { raw, elements: 0..raw.len(), is_shared: true }));
         spans
     }
 
@@ -191,9 +194,9 @@ impl Decoder for Matrix {
         let is_plain = matches!(self.offset, Offset::Zero(0.0, None)) && self.group_of.is_none();
         let has_one_factor = self.global.as_ref().is_none_or(|global| global.raw.len() == 1);
         let ty = match self.scheme {
-            Scheme::Mxfp4 => BlockType::MXFP4,
-            Scheme::Nvfp4 => BlockType::NVFP4,
-            Scheme::Fp8 if self.codes.raw.element == Element::E4M3 && self.scales.raw.len() == 1 => {
+            QuantScheme::Mxfp4 => BlockType::MXFP4,
+            QuantScheme::Nvfp4 => BlockType::NVFP4,
+            QuantScheme::Fp8 if self.codes.raw.element == Element::E4M3 && self.scales.raw.len() == 1 => {
                 BlockType::F8E4M3
             }
             _ => return None,
@@ -205,15 +208,15 @@ impl Decoder for Matrix {
         let part = |plane: &Plane| rows.start * plane.raw.width()..rows.end * plane.raw.width();
         let codes = self.codes.raw.bytes(part(&self.codes))?;
         match self.scheme {
-            Scheme::Mxfp4 => pack_mxfp4(&codes, &self.scales.raw.bytes(part(&self.scales))?, out),
-            Scheme::Nvfp4 => pack_nvfp4(&codes, &self.scales.raw.bytes(part(&self.scales))?, out),
+            QuantScheme::Mxfp4 => pack_mxfp4(&codes, &self.scales.raw.bytes(part(&self.scales))?, out),
+            QuantScheme::Nvfp4 => pack_nvfp4(&codes, &self.scales.raw.bytes(part(&self.scales))?, out),
             _ => out.copy_from_slice(&codes),
         }
         Ok(())
     }
 
     fn has_global_scale(&self) -> bool {
-        self.exact_type().is_some() && (self.global.is_some() || self.scheme == Scheme::Fp8)
+        self.exact_type().is_some() && (self.global.is_some() || self.scheme == QuantScheme::Fp8)
     }
 
     fn global_scale(&self) -> Result<f32, Error> {
@@ -224,6 +227,6 @@ impl Decoder for Matrix {
     }
 
     fn input_scale(&self) -> Result<Option<f32>, Error> {
-        self.input.as_ref().map(Factor::single).transpose()
+        self.input.as_ref().map(ScaleFactor::single).transpose()
     }
 }

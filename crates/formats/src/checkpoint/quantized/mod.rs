@@ -11,12 +11,12 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-pub(super) use settings::Settings;
+pub(super) use settings::QuantSettings;
 
 use super::raw::Raw;
 use super::{Element, Storage, Tensor, unreadable};
 use crate::Error;
-use layouts::Fault;
+use layouts::LayoutFault;
 
 /// How the names end of the tensors with which an engine quantizes activations and caches.
 const RUN_TIME_SCALES: [&str; 16] = [
@@ -54,15 +54,15 @@ impl Parts<'_> {
         Some(raw)
     }
 
-    fn need(&mut self, name: &str) -> Result<Raw, Fault> {
-        self.take(name).ok_or_else(|| Fault::Missing(name.to_owned()))
+    fn need(&mut self, name: &str) -> Result<Raw, LayoutFault> {
+        self.take(name).ok_or_else(|| LayoutFault::Missing(name.to_owned()))
     }
 }
 
 /// Replaces the parts of each quantized matrix with one tensor.
 pub(super) fn assemble(
     folder: &Path,
-    settings: &Settings,
+    settings: &QuantSettings,
     tensors: &mut BTreeMap<String, Tensor>,
 ) -> Result<(), Error> {
     // A config may keep the settings of a quantization that its weights no longer have.
@@ -70,7 +70,9 @@ pub(super) fn assemble(
         use Element::*;
         matches!(tensor.storage, Storage::Plain(F64 | F32 | F16 | BF16 | I64 | Bool))
     };
-    if let Some(what) = settings.unsupported().filter(|_| !tensors.values().all(is_wide)) {
+    if let Some(what) = settings.unsupported()
+        && !tensors.values().all(is_wide)
+    {
         return Err(unreadable(folder, format!("it is quantized with {what}. {REMEDY}")));
     }
 
@@ -78,19 +80,21 @@ pub(super) fn assemble(
         let Some(&Tensor { shard, order, .. }) = tensors.get(&name) else { continue };
         let matrix = layouts::recognise(&name, &mut Parts(tensors), settings).map_err(|fault| {
             let reason = match fault {
-                Fault::Missing(part) => {
+                LayoutFault::Missing(part) => {
                     format!("`{name}` is quantized, but `{part}` is missing. Download it again")
                 }
-                Fault::Misfit(cause) => {
+                LayoutFault::Misfit(cause) => {
                     format!("the parts of `{name}` do not fit together: {cause}. {REMEDY}")
                 }
-                Fault::Layout(layout) => format!("`{name}` is packed for {layout}. {REMEDY}"),
-                Fault::File(error) => return error,
+                LayoutFault::Layout(layout) => format!("`{name}` is packed for {layout}. {REMEDY}"),
+                LayoutFault::File(error) => return error,
             };
             unreadable(folder, reason)
         });
         if let Some(matrix) = matrix? {
-            let (name, shape, storage) = (matrix.name.clone(), matrix.shape.clone(), matrix.storage());
+            let name = matrix.name.clone();
+            let shape = matrix.shape.clone();
+            let storage = matrix.storage();
             tensors.insert(name, Tensor { shape, storage, shard, order, decoder: Arc::new(matrix) });
         }
     }

@@ -4,9 +4,9 @@ use std::iter::zip;
 use std::ops::Range;
 
 use crate::Error;
+use crate::checkpoint::decoder::{Decoder, StoredSpan};
 use crate::checkpoint::element::E2M1_PAIRS;
 use crate::checkpoint::raw::Raw;
-use crate::checkpoint::tensor::{Decoder, Span};
 use crate::checkpoint::wide::wide;
 
 /// Which of AWQ's nibbles holds each of eight rows.
@@ -57,15 +57,16 @@ impl Plane {
             Packing::DownAwq => lines.start / 8..lines.end.div_ceil(8),
             _ => lines,
         };
-        let (height, width) = (self.raw.height(), self.raw.width());
+        let height = self.raw.height();
+        let width = self.raw.width();
         // A single table serves every matrix of a stack.
         let first = if self.raw.len() == height * width { 0 } else { matrix * height };
         (first + stored.start) * width..(first + stored.end) * width
     }
 
-    pub fn span(&self, matrix: usize, rows: &Range<usize>) -> Span<'_> {
-        let span = self.raw.span(self.stored(matrix, rows));
-        Span { is_shared: span.is_shared || self.rows_per_line > 1, ..span }
+    pub fn span(&self, matrix: usize, rows: &Range<usize>) -> StoredSpan<'_> {
+        let span = StoredSpan::of(&self.raw, self.stored(matrix, rows));
+        StoredSpan { is_shared: span.is_shared || self.rows_per_line > 1, ..span }
     }
 
     pub fn values(&self, matrix: usize, rows: &Range<usize>) -> Result<Vec<f32>, Error> {
@@ -81,7 +82,8 @@ impl Plane {
             return self.raw.decode(stored, out);
         }
         let bytes = self.raw.bytes(stored)?;
-        let (row_bytes, lines) = (self.raw.width() * self.raw.element.bytes(), self.lines(rows));
+        let row_bytes = self.raw.width() * self.raw.element.bytes();
+        let lines = self.lines(rows);
         for (index, out) in out.chunks_exact_mut(self.width).enumerate() {
             let from = |stored_row: usize| &bytes[stored_row * row_bytes..];
             let line = lines.start + index;
@@ -147,7 +149,8 @@ fn eight<const BITS: usize>(bytes: &[u8; BITS]) -> [f32; 8] {
 fn down(words: &[u8], shift: usize, bits: usize, out: &mut [f32]) {
     let (low, next) = words.as_chunks().0.split_at(out.len());
     let (high, spill) = if shift + bits > 32 { (next, u32::MAX) } else { (low, 0) };
-    let (mask, shift) = ((1 << bits) - 1, shift as u32);
+    let mask = (1 << bits) - 1;
+    let shift = shift as u32;
     wide(
         #[inline(always)]
         || {

@@ -19,29 +19,29 @@ const METHODS: [&str; 9] = [
 ];
 
 #[derive(Default)]
-pub struct Settings(Json);
+pub struct QuantSettings(Json);
 
 /// A positive size. `-1` and `null` stand for none.
 fn size(value: &Json) -> Option<usize> {
     crate::json::whole(value).filter(|size| (1..=u32::MAX.into()).contains(size)).map(|size| size as usize)
 }
 
-impl Settings {
-    pub fn read(files: &dyn Files) -> Result<Settings, Error> {
+impl QuantSettings {
+    pub fn read(files: &dyn Files) -> Result<QuantSettings, Error> {
         let config: Json = read_json(files, "config.json")?.unwrap_or_default();
         let places = [&config, &config["text_config"]];
         let keys = ["quantization", "quantization_config", "compression_config"];
         if let Some(found) =
             keys.iter().flat_map(|key| places.map(|place| &place[key])).find(|found| found.is_object())
         {
-            return Ok(Settings(found.clone()));
+            return Ok(QuantSettings(found.clone()));
         }
         for name in [MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG] {
             if let Some(found) = read_json::<Json>(files, name)? {
-                return Ok(Settings(found.get("quantization").unwrap_or(&found).clone()));
+                return Ok(QuantSettings(found.get("quantization").unwrap_or(&found).clone()));
             }
         }
-        Ok(Settings::default())
+        Ok(QuantSettings::default())
     }
 
     /// The first of these keys that holds text, in lower case.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hf2q_engine::{Event, Piece, Scored};
 use serde_json::{Value, json};
 
-use crate::openai::choices::Choice;
+use crate::openai::choices::ChoiceWriter;
 use crate::reply::new_id;
 use crate::toolbox::{ToolKind, Toolbox, custom_input};
 
@@ -95,7 +95,7 @@ impl Written {
     }
 }
 
-impl Choice for Written {
+impl ChoiceWriter for Written {
     const ID_PREFIX: &str = "chatcmpl-";
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
 

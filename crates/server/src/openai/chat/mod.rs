@@ -15,13 +15,13 @@ use serde_json::Value;
 use self::message::Written;
 use self::tools::{ChatCall, ChatTool, ChatToolChoice};
 use super::ChoiceFields;
-use super::choices::{Choices, check_logprobs};
+use super::choices::{Choices, PerPrompt, check_logprobs};
 use crate::body::JsonBody;
 use crate::content::Content;
 use crate::error::ApiError;
 use crate::format::Verbosity;
-use crate::images::Gallery;
-use crate::options::{self, Options};
+use crate::images::RequestImages;
+use crate::options::{self, GenerationOptions};
 use crate::reply;
 use crate::service::{Asked, Service};
 use crate::toolbox::Toolbox;
@@ -91,25 +91,25 @@ impl From<ChatRole> for Role {
     }
 }
 
-pub(crate) fn read(body: &JsonBody, options: &mut Options) -> Result<(Asked, Toolbox), ApiError> {
+pub(crate) fn read(body: &JsonBody, options: &mut GenerationOptions) -> Result<(Asked, Toolbox), ApiError> {
     body.refuse(UNSUPPORTED)?;
     let fields: ChatFields = body.parse()?;
     let mut common: ChoiceFields = body.parse()?;
     let top_logprobs = check_logprobs(fields.top_logprobs, "top_logprobs")?;
     let logprobs = top_logprobs.filter(|&top| top > 0).or(fields.logprobs.then_some(0));
-    let mut gallery = Gallery::default();
+    let mut images = RequestImages::default();
     let mut toolbox = Toolbox::default();
-    let prompt = Prompt::Chat(fields.conversation(&mut gallery, &mut toolbox)?);
+    let prompt = Prompt::Chat(fields.conversation(&mut images, &mut toolbox)?);
     let mut request = options.request(prompt, common.limit(), common.response_format.take())?;
     request.logprobs = logprobs;
-    Ok((Asked { gallery, ..request.into() }, toolbox))
+    Ok((Asked { images, ..request.into() }, toolbox))
 }
 
 pub(super) async fn answer(
     State(service): State<Arc<Service>>,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    let mut options = Options::read(&body)?;
+    let mut options = GenerationOptions::read(&body)?;
     let (asked, toolbox) = read(&body, &mut options)?;
     let common: ChoiceFields = body.parse()?;
     drop(body);
@@ -119,15 +119,24 @@ pub(super) async fn answer(
     let written = Written::new(request.logprobs.is_some(), toolbox);
     let count = common.n.unwrap_or(1);
     let accepted = generator.submit(vec![request], count, "messages").await?;
-    let writer = Choices::new(&generator.id, vec![written; count], [count; 2], common.streams_usage());
+    let writer = Choices::new(
+        &generator.id,
+        vec![written; count],
+        PerPrompt { made: count, shown: count },
+        common.streams_usage(),
+    );
     reply::answer(writer, accepted.events, options.stream).await
 }
 
 impl ChatFields {
-    fn conversation(self, gallery: &mut Gallery, toolbox: &mut Toolbox) -> Result<Conversation, ApiError> {
+    fn conversation(
+        self,
+        images: &mut RequestImages,
+        toolbox: &mut Toolbox,
+    ) -> Result<Conversation, ApiError> {
         let mut messages = Vec::new();
         for (index, message) in self.messages.into_iter().enumerate() {
-            messages.push(message.read(&format!("messages[{index}]"), gallery)?);
+            messages.push(message.read(&format!("messages[{index}]"), images)?);
         }
         let last =
             messages.last().ok_or_else(|| ApiError::invalid("messages", "it needs at least one message"))?;
@@ -153,7 +162,7 @@ impl ChatFields {
 }
 
 impl ChatMessage {
-    fn read(self, path: &str, gallery: &mut Gallery) -> Result<Message, ApiError> {
+    fn read(self, path: &str, images: &mut RequestImages) -> Result<Message, ApiError> {
         let field = |name: &str| format!("{path}.{name}");
         if self.function_call.is_some() {
             return Err(ApiError::unsupported(&field("function_call"), "the older form of `tool_calls`"));
@@ -162,7 +171,7 @@ impl ChatMessage {
         }
         let role = Role::from(self.role);
         let content = match self.content {
-            Some(content) => content.text(&field("content"), (role != Role::Assistant).then_some(gallery))?,
+            Some(content) => content.text(&field("content"), (role != Role::Assistant).then_some(images))?,
             None if matches!(role, Role::Assistant | Role::Tool) => String::new(),
             None => return Err(ApiError::missing(&field("content"))),
         };
