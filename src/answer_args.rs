@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use hf2q_engine::{ChatTemplate, Engine, EngineOptions, Request};
 use hf2q_library::{InputKind, Named};
 
-use crate::failure::Failure;
+use crate::failure::CommandError;
 use crate::model_args::{ModelArgs, Opened};
 use crate::sampling_args::SamplingArgs;
 
@@ -45,7 +45,7 @@ pub struct AnswerArgs {
 
 impl AnswerArgs {
     /// A request with everything but its prompt and its images.
-    pub fn request(&self) -> Result<Request, Failure> {
+    pub fn request(&self) -> Result<Request, CommandError> {
         Ok(Request {
             max_tokens: self.sampling.max_tokens(),
             sampling: self.sampling.checked()?,
@@ -55,7 +55,7 @@ impl AnswerArgs {
     }
 
     /// Starts the model for one request at a time.
-    pub fn start(&self, input: InputKind, options: EngineOptions) -> Result<Named<Engine>, Failure> {
+    pub fn start(&self, input: InputKind, options: EngineOptions) -> Result<Named<Engine>, CommandError> {
         let template = self.chat_template.as_deref().map(ChatTemplate::from_file).transpose()?;
         let Opened { compute, model, id } = self.model.open_for(input)?;
         if !self.image.is_empty() {

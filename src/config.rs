@@ -8,7 +8,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use toml::{Table, Value};
 
-use crate::failure::Failure;
+use crate::failure::CommandError;
 use crate::input;
 
 pub const VERSION: i64 = 1;
@@ -42,7 +42,7 @@ impl ConfigArgs {
     }
 
     /// `None` if there is none to read.
-    pub fn read(&self, cli: &Command) -> Result<Option<ConfigFile>, Failure> {
+    pub fn read(&self, cli: &Command) -> Result<Option<ConfigFile>, CommandError> {
         let path = self.path().filter(|path| !self.no_config && (self.config.is_some() || path.exists()));
         path.map(|path| ConfigFile::read(&path, cli)).transpose()
     }
@@ -138,9 +138,9 @@ fn with_home(text: &str, arg: &Arg) -> String {
 }
 
 impl ConfigFile {
-    fn read(path: &Path, cli: &Command) -> Result<Self, Failure> {
+    fn read(path: &Path, cli: &Command) -> Result<Self, CommandError> {
         let fault = |problem: String| {
-            Failure::usage(format!(
+            CommandError::usage(format!(
                 "{}: {}\nMend the file, or pass --no-config",
                 path.display(),
                 problem.trim_end()
@@ -211,7 +211,7 @@ impl ConfigFile {
 }
 
 /// The command line, with the config file's settings among its words.
-pub fn complete(mut cli: Command, mut words: Vec<OsString>) -> Result<Vec<OsString>, Failure> {
+pub fn complete(mut cli: Command, mut words: Vec<OsString>) -> Result<Vec<OsString>, CommandError> {
     cli.build();
     // Whatever is wrong with the words themselves is left for the parser that follows.
     let Ok(matches) = cli.clone().ignore_errors(true).try_get_matches_from(&words) else { return Ok(words) };

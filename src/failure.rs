@@ -4,16 +4,16 @@ use std::fmt::Display;
 use std::io::Write;
 use std::process::ExitCode;
 
-pub type Outcome = Result<ExitCode, Failure>;
+pub type CommandResult = Result<ExitCode, CommandError>;
 
 /// `?` turns any error into one with status 1.
 #[derive(Debug)]
-pub struct Failure {
+pub struct CommandError {
     message: Option<String>,
     status: u8,
 }
 
-impl Failure {
+impl CommandError {
     pub fn new(message: impl Display) -> Self {
         Self { message: Some(message.to_string()), status: 1 }
     }
@@ -50,7 +50,7 @@ impl Failure {
     }
 }
 
-impl<E: std::error::Error> From<E> for Failure {
+impl<E: std::error::Error> From<E> for CommandError {
     fn from(error: E) -> Self {
         Self::new(error)
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use hf2q_engine::images::{self, Image};
 
-use crate::failure::Failure;
+use crate::failure::CommandError;
 
 const MAX_BYTES: u64 = 1 << 30;
 
@@ -20,13 +20,13 @@ pub fn in_home(text: &str) -> Option<PathBuf> {
 }
 
 /// See [`read_text`].
-pub fn text_file(path: &Path) -> Result<String, Failure> {
+pub fn text_file(path: &Path) -> Result<String, CommandError> {
     let name = path.display().to_string();
     read_text(File::open(path).map_err(|error| unreadable(&name, &error))?, &name)
 }
 
 /// All of standard input, or nothing if that is a terminal.
-pub fn piped_text() -> Result<String, Failure> {
+pub fn piped_text() -> Result<String, CommandError> {
     const PATIENCE: Duration = Duration::from_secs(3);
     if std::io::stdin().is_terminal() {
         return Ok(String::new());
@@ -44,29 +44,29 @@ pub fn piped_text() -> Result<String, Failure> {
 }
 
 /// Reads UTF-8, or UTF-16 with a byte-order mark. The mark is dropped, and CRLF becomes LF.
-pub fn read_text(source: impl Read, name: &str) -> Result<String, Failure> {
+pub fn read_text(source: impl Read, name: &str) -> Result<String, CommandError> {
     let mut bytes = Vec::new();
     source.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(|error| unreadable(name, &error))?;
     if bytes.len() as u64 > MAX_BYTES {
-        return Err(Failure::new(format!("{name} is over the limit of 1 GiB: give a part of it")));
+        return Err(CommandError::new(format!("{name} is over the limit of 1 GiB: give a part of it")));
     }
     let text = hf2q_formats::text::decode(&bytes)
-        .ok_or_else(|| Failure::new(format!("{name} is not UTF-8 text: save it as UTF-8")))?;
+        .ok_or_else(|| CommandError::new(format!("{name} is not UTF-8 text: save it as UTF-8")))?;
     Ok(text.replace("\r\n", "\n"))
 }
 
-pub fn image_files(paths: &[PathBuf]) -> Result<Vec<Image>, Failure> {
+pub fn image_files(paths: &[PathBuf]) -> Result<Vec<Image>, CommandError> {
     let read = |path: &PathBuf| {
         let name = path.display().to_string();
         let bytes = hf2q_formats::text::read_start(path, images::MAX_BYTES as u64 + 1);
         let bytes = bytes.map_err(|error| unreadable(&name, &error))?;
-        Image::new(bytes).map_err(|error| Failure::new(format!("{name} is not usable: {error}")))
+        Image::new(bytes).map_err(|error| CommandError::new(format!("{name} is not usable: {error}")))
     };
     paths.iter().map(read).collect()
 }
 
-fn unreadable(name: &str, error: &std::io::Error) -> Failure {
-    Failure::new(format!("could not read {name}: {error}. Check the path"))
+fn unreadable(name: &str, error: &std::io::Error) -> CommandError {
+    CommandError::new(format!("could not read {name}: {error}. Check the path"))
 }
 
 #[cfg(test)]

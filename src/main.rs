@@ -17,7 +17,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::config::ConfigArgs;
-use crate::failure::Outcome;
+use crate::failure::CommandResult;
 
 /// Converts Hugging Face checkpoints to quantized GGUF, and runs and serves them.
 #[derive(Parser)]
@@ -50,7 +50,7 @@ enum Command {
     Man(commands::manual::Man),
 }
 
-fn run() -> Outcome {
+fn run() -> CommandResult {
     let Cli { command, config } =
         Cli::parse_from(config::complete(Cli::command(), std::env::args_os().collect())?);
     match command {
@@ -75,7 +75,7 @@ fn run() -> Outcome {
 
 fn main() -> ExitCode {
     logging::start();
-    run().unwrap_or_else(failure::Failure::report)
+    run().unwrap_or_else(failure::CommandError::report)
 }
 
 #[cfg(test)]

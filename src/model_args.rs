@@ -10,7 +10,7 @@ use hf2q_engine::{
 };
 use hf2q_library::{InputKind, ModelOpener, Named};
 
-use crate::failure::Failure;
+use crate::failure::CommandError;
 use crate::progress;
 
 /// Parses a count, and refuses one outside the range.
@@ -121,11 +121,11 @@ impl ModelArgs {
 
     /// Opens the device and the model, which is first downloaded and converted if it needs to be.
     /// It is for a command that can do without text.
-    pub fn open(&self) -> Result<Opened, Failure> {
+    pub fn open(&self) -> Result<Opened, CommandError> {
         self.open_for(InputKind::TokenIds)
     }
 
-    pub fn compute(&self) -> Result<Compute, Failure> {
+    pub fn compute(&self) -> Result<Compute, CommandError> {
         Ok(Compute::open(Settings {
             device: self.device,
             threads: self.threads,
@@ -137,7 +137,7 @@ impl ModelArgs {
     }
 
     /// [`ModelArgs::open`], with the projector and the drafter that the flags name.
-    pub fn open_for(&self, input: InputKind) -> Result<Opened, Failure> {
+    pub fn open_for(&self, input: InputKind) -> Result<Opened, CommandError> {
         let compute = self.compute()?;
         let Named { id, mut model } =
             self.with_opener(&compute, input, |opener| opener.open(self.name.get(), self.mmproj.as_deref()))?;
@@ -154,7 +154,7 @@ impl ModelArgs {
         name: &str,
         compute: &Compute,
         input: InputKind,
-    ) -> Result<Named<Model>, Failure> {
+    ) -> Result<Named<Model>, CommandError> {
         self.with_opener(compute, input, |opener| opener.open(name, None))
     }
 
@@ -163,7 +163,7 @@ impl ModelArgs {
         compute: &Compute,
         input: InputKind,
         work: impl FnOnce(&ModelOpener) -> hf2q_library::Result<T>,
-    ) -> Result<T, Failure> {
+    ) -> Result<T, CommandError> {
         let input = if self.text_only && input == InputKind::Images { InputKind::Text } else { input };
         let opened = progress::shown(|report| {
             work(&ModelOpener {
@@ -175,6 +175,6 @@ impl ModelArgs {
                 report,
             })
         });
-        opened.map_err(Failure::classified)
+        opened.map_err(CommandError::classified)
     }
 }

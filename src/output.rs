@@ -5,21 +5,21 @@ use std::io::{ErrorKind, Write};
 
 use serde::Serialize;
 
-use crate::failure::Failure;
+use crate::failure::CommandError;
 
 /// Prints at once, with no newline.
-pub fn text(text: impl Display) -> Result<(), Failure> {
+pub fn text(text: impl Display) -> Result<(), CommandError> {
     let mut out = std::io::stdout().lock();
     write!(out, "{text}").and_then(|()| out.flush()).map_err(|error| match error.kind() {
-        ErrorKind::BrokenPipe => Failure::reader_left(),
-        _ => Failure::new(format!("could not write the result: {error}")),
+        ErrorKind::BrokenPipe => CommandError::reader_left(),
+        _ => CommandError::new(format!("could not write the result: {error}")),
     })
 }
 
-pub fn line(line: impl Display) -> Result<(), Failure> {
+pub fn line(line: impl Display) -> Result<(), CommandError> {
     text(format_args!("{line}\n"))
 }
 
-pub fn json(value: &impl Serialize) -> Result<(), Failure> {
+pub fn json(value: &impl Serialize) -> Result<(), CommandError> {
     line(serde_json::to_string_pretty(value)?)
 }

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use hf2q_engine::Sampling;
 
-use crate::failure::Failure;
+use crate::failure::CommandError;
 
 /// A number, or the -1 with which llama.cpp's users ask for none.
 #[derive(Clone, Copy)]
@@ -65,7 +65,7 @@ impl SamplingArgs {
         self.max_tokens?.0.map(usize::from)
     }
 
-    pub fn checked(&self) -> Result<Sampling, Failure> {
+    pub fn checked(&self) -> Result<Sampling, CommandError> {
         let sampling = Sampling {
             temperature: self.temperature,
             top_k: self.top_k.map(|k| k.0.unwrap_or(0)),
@@ -77,7 +77,7 @@ impl SamplingArgs {
             seed: self.seed.and_then(|seed| seed.0),
         };
         sampling.check().map_err(|error| {
-            Failure::usage(format!(
+            CommandError::usage(format!(
                 "--{} is {}, but must be {}",
                 error.name.replace('_', "-"),
                 error.value,

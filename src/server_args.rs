@@ -6,7 +6,7 @@ use hf2q_engine::{ChatTemplate, Defaults, EngineOptions, Persistence, STEP_ROWS,
 use hf2q_library::{InputKind, ModelToServe, Named, ServedModels};
 use hf2q_server::{AccessPolicy, AllowedOrigin, ImageHost, Server};
 
-use crate::failure::Failure;
+use crate::failure::CommandError;
 use crate::model_args::{ModelArgs, Opened, count};
 use crate::sampling_args::SamplingArgs;
 
@@ -81,10 +81,10 @@ pub struct ServerArgs {
 const SERVING: &str = "Serving";
 
 impl ServerArgs {
-    pub fn auth_token(&self) -> Result<Option<String>, Failure> {
+    pub fn auth_token(&self) -> Result<Option<String>, CommandError> {
         // A key that was read from a file ends in a line break, which no header can carry.
         match self.auth_token.as_deref().map(str::trim) {
-            Some("") => Err(Failure::usage(
+            Some("") => Err(CommandError::usage(
                 "--auth-token or HF2Q_AUTH_TOKEN is empty: give a key, or unset it to need none",
             )),
             token => Ok(token.map(str::to_owned)),
@@ -96,7 +96,7 @@ impl ServerArgs {
         &self,
         usual_port: u16,
         auth_token: Option<String>,
-    ) -> Result<(Server, ServedModels), Failure> {
+    ) -> Result<(Server, ServedModels), CommandError> {
         let defaults = Defaults {
             system: self.system.clone(),
             sampling: self.sampling.checked()?,
@@ -117,8 +117,8 @@ impl ServerArgs {
         };
         let server = Server::bind(&self.host, self.port.unwrap_or(usual_port), access);
         let server = server.map_err(|error| match error {
-            hf2q_server::Error::Unguarded(_) => Failure::usage(error),
-            _ => Failure::new(error),
+            hf2q_server::Error::Unguarded(_) => CommandError::usage(error),
+            _ => CommandError::new(error),
         })?;
         let options = EngineOptions {
             template,
@@ -130,7 +130,7 @@ impl ServerArgs {
         Ok((server, self.start_models(options)?))
     }
 
-    fn start_models(&self, options: EngineOptions) -> Result<ServedModels, Failure> {
+    fn start_models(&self, options: EngineOptions) -> Result<ServedModels, CommandError> {
         let Opened { compute, model, id } = self.model.open_for(InputKind::Images)?;
         let name = self.model.name().unwrap_or_default();
         let mut models = vec![ModelToServe { name, opened: Named { id, model }, is_embedder: false }];
@@ -141,6 +141,6 @@ impl ServerArgs {
             }
         }
         ServedModels::start(models, compute, options, self.kv_cache_budget, self.max_slots)
-            .map_err(Failure::classified)
+            .map_err(CommandError::classified)
     }
 }

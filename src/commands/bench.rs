@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use hf2q_engine::bench::{self, Extras, Operation, Options, Report, StepCost};
 use hf2q_engine::{MAX_CONTEXT, STEP_ROWS};
 
-use crate::failure::{Failure, Outcome};
+use crate::failure::{CommandError, CommandResult};
 use crate::model_args::{ModelArgs, count};
 use crate::output;
 
@@ -54,13 +54,13 @@ pub struct Args {
     model: ModelArgs,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     if args.sweep.is_asked() {
         return args.sweep.run(&args.model, args.decode_tokens, args.json);
     }
     let &Args { prompt_tokens: prompt, decode_tokens: generate, depth, sequences, repeats, .. } = args;
     if prompt == 0 && generate == 0 && args.rows.is_empty() {
-        return Err(Failure::usage("-p 0 and -n 0 leave nothing to measure: raise one of them"));
+        return Err(CommandError::usage("-p 0 and -n 0 leave nothing to measure: raise one of them"));
     }
     let opened = args.model.open()?;
     let options = Options { prompt, generate, depth, sequences, repeats };
@@ -74,7 +74,7 @@ pub fn run(args: &Args) -> Outcome {
     print(&report, options)
 }
 
-fn print(report: &Report, Options { prompt, generate, .. }: Options) -> Outcome {
+fn print(report: &Report, Options { prompt, generate, .. }: Options) -> CommandResult {
     let tests = [
         ("prefill", prompt, report.prefill_tps, &report.prefill_samples, &report.prefill_profile),
         ("decode", generate, report.decode_tps, &report.decode_samples, &report.decode_profile),

@@ -9,7 +9,7 @@ use hf2q_engine::Size;
 use hf2q_library::cache::{Condition, ModelStore, PruneRules, StoredModel, select_named};
 use serde_json::{Value, json};
 
-use crate::failure::Outcome;
+use crate::failure::CommandResult;
 use crate::output;
 
 const DAY: u64 = 24 * 60 * 60;
@@ -82,7 +82,7 @@ struct Common {
     json: bool,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     let (Action::List(common) | Action::Remove { common, .. } | Action::Prune { common, .. }) = &args.action;
     let store = ModelStore::open(common.cache_dir.as_deref())?;
     let all = store.list();
@@ -120,7 +120,7 @@ fn remark(item: &StoredModel) -> &'static str {
     }
 }
 
-fn show(items: &[StoredModel], json: bool, last_line: &str) -> Outcome {
+fn show(items: &[StoredModel], json: bool, last_line: &str) -> CommandResult {
     if json {
         let entry = |item: &StoredModel| {
             json!({

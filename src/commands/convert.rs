@@ -16,7 +16,7 @@ use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::info::{ListedTensor, tensor_table};
-use crate::failure::{Failure, Outcome};
+use crate::failure::{CommandError, CommandResult};
 use crate::model_args::count;
 use crate::{output, progress};
 
@@ -185,10 +185,10 @@ impl Args {
     }
 }
 
-pub fn run(args: &Args) -> Outcome {
-    let mut options = args.options().map_err(Failure::classified)?;
+pub fn run(args: &Args) -> CommandResult {
+    let mut options = args.options().map_err(CommandError::classified)?;
     let target = args.target.as_deref().map(ModelName::parse).transpose()?;
-    let model = args.model().map_err(Failure::classified)?;
+    let model = args.model().map_err(CommandError::classified)?;
     progress::tidy_on_interrupt();
     if args.format == OutputFormat::Mlx {
         let recipe = mlx::recipe(&model, args.quant.as_deref(), args.group_size)?;
@@ -196,10 +196,10 @@ pub fn run(args: &Args) -> Outcome {
         return mlx::run(&model, recipe, &options, args.json);
     }
     if args.group_size.is_some() {
-        return Err(Failure::usage("`--group-size` applies only to `--format mlx`"));
+        return Err(CommandError::usage("`--group-size` applies only to `--format mlx`"));
     }
     let made = progress::shown(|report| hf2q_library::convert(&model, target.as_ref(), &options, report));
-    let made = made.map_err(Failure::classified)?;
+    let made = made.map_err(CommandError::classified)?;
     log_result(args, &made);
     print_result(args, &made)?;
     Ok(ExitCode::SUCCESS)
@@ -230,7 +230,7 @@ fn log_result(args: &Args, made: &ConvertedGguf) {
     }
 }
 
-fn print_result(args: &Args, made: &ConvertedGguf) -> Result<(), Failure> {
+fn print_result(args: &Args, made: &ConvertedGguf) -> Result<(), CommandError> {
     let tensors: Vec<_> = made.tensors.iter().map(ListedTensor::from).collect();
     if args.json {
         let parts: Vec<_> = made.parts.iter().map(|part| part.to_string_lossy()).collect();

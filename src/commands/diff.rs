@@ -9,7 +9,7 @@ use hf2q_formats::gguf::{File, Value};
 use serde_json::json;
 
 use super::info::{brief, value_json};
-use crate::failure::{Failure, Outcome};
+use crate::failure::{CommandError, CommandResult};
 use crate::output;
 
 /// Compare two GGUF files, tensor by tensor
@@ -35,9 +35,9 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: &Args) -> Outcome {
-    let a = File::open(&args.a).map_err(Failure::usage)?;
-    let b = File::open(&args.b).map_err(Failure::usage)?;
+pub fn run(args: &Args) -> CommandResult {
+    let a = File::open(&args.a).map_err(CommandError::usage)?;
+    let b = File::open(&args.b).map_err(CommandError::usage)?;
     let tensors = diff::tensors(&a, &b);
     let keys = args.metadata.then(|| diff::keys(a.metadata(), b.metadata()));
     let same = tensors.differences.is_empty() && keys.as_ref().is_none_or(Vec::is_empty);
@@ -56,7 +56,7 @@ pub fn run(args: &Args) -> Outcome {
     Ok(if same { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn print_tensors(diff: &TensorDiff) -> Result<(), Failure> {
+fn print_tensors(diff: &TensorDiff) -> Result<(), CommandError> {
     for difference in &diff.differences {
         let how = match difference.how {
             How::Missing => "missing from the second file".into(),
@@ -95,7 +95,7 @@ fn print_tensors(diff: &TensorDiff) -> Result<(), Failure> {
     }
 }
 
-fn print_keys(keys: &[KeyDifference]) -> Result<(), Failure> {
+fn print_keys(keys: &[KeyDifference]) -> Result<(), CommandError> {
     let shown =
         |value: Option<&Value>| value.map_or("nothing".into(), |v| format!("{} {}", v.type_name(), brief(v)));
     for KeyDifference { key, a, b } in keys {

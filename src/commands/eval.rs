@@ -10,7 +10,7 @@ use hf2q_library::{InputKind, Named};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
-use crate::failure::{Failure, Outcome};
+use crate::failure::{CommandError, CommandResult};
 use crate::model_args::{ModelArgs, count};
 use crate::{input, output};
 
@@ -88,11 +88,11 @@ fn table(rows: &[ScoredModel]) -> String {
     text + &format!("\n\nscored {scored_tokens} tokens in {chunks} chunks{}", base.unwrap_or_default())
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     if let Some(path) = &args.plot
         && !path.extension().is_some_and(|end| end.eq_ignore_ascii_case("svg"))
     {
-        return Err(Failure::usage("`--plot` needs a file whose name ends in .svg"));
+        return Err(CommandError::usage("`--plot` needs a file whose name ends in .svg"));
     }
     let text = input::text_file(&args.text)?;
     let compute = args.model.compute()?;
@@ -134,7 +134,7 @@ pub fn run(args: &Args) -> Outcome {
     }
     if let Some(path) = &args.plot {
         let point = |ScoredModel { model, bytes, report }: ScoredModel| {
-            Some(plot::Point { label: model, series: 0, bytes, divergence: report.divergence?.kl_mean })
+            Some(plot::PlotPoint { label: model, series: 0, bytes, divergence: report.divergence?.kl_mean })
         };
         let points: Vec<_> = rows.into_iter().filter_map(point).collect();
         hf2q_formats::atomic::write(path, plot::svg(&points).as_bytes())?;
@@ -148,7 +148,7 @@ fn open_all(
     args: &Args,
     compute: &Compute,
     base: Option<&Model>,
-) -> Result<(Vec<Named<Model>>, bool), Failure> {
+) -> Result<(Vec<Named<Model>>, bool), CommandError> {
     let first = args.model.name().unwrap_or_default();
     if args.others.is_empty() {
         return Ok((vec![args.model.open_named(first, compute, InputKind::Text)?], true));
@@ -168,7 +168,7 @@ fn open_all(
         }
     }
     if opened.is_empty() {
-        return Err(Failure::new("none of these is a model that can be scored"));
+        return Err(CommandError::new("none of these is a model that can be scored"));
     }
     let ids: Vec<String> = opened.iter().map(|(_, model)| model.id.clone()).collect();
     let mut models = Vec::new();
@@ -186,10 +186,10 @@ fn open_comparable(
     name: &str,
     compute: &Compute,
     base: Option<&Model>,
-) -> Result<Named<Model>, Failure> {
+) -> Result<Named<Model>, CommandError> {
     let Named { id, model } = args.model.open_named(name, compute, InputKind::Text)?;
     if model.embeds() {
-        return Err(Failure::new("it embeds, and predicts no tokens"));
+        return Err(CommandError::new("it embeds, and predicts no tokens"));
     }
     if base.is_some_and(|base| base.vocab_size() != model.vocab_size()) {
         return Err(hf2q_engine::Error::DifferentVocabularies.into());
@@ -197,7 +197,7 @@ fn open_comparable(
     Ok(Named { id, model })
 }
 
-fn show(report: &eval::Report) -> Result<(), Failure> {
+fn show(report: &eval::Report) -> Result<(), CommandError> {
     output::line(format!("scored           {} tokens in {} chunks", report.scored_tokens, report.chunks))?;
     output::line(format!("perplexity       {:.4}", report.perplexity))?;
     if let Some(divergence) = &report.divergence {

@@ -11,7 +11,7 @@ use hf2q_library::InputKind;
 use serde_json::json;
 
 use crate::answer_args::AnswerArgs;
-use crate::failure::{Failure, Outcome};
+use crate::failure::{CommandError, CommandResult};
 use crate::{input, output};
 
 /// Answer one prompt
@@ -32,10 +32,10 @@ impl AnswerArgs {
         }
     }
 
-    fn prompt(&self) -> Result<Prompt, Failure> {
+    fn prompt(&self) -> Result<Prompt, CommandError> {
         let piped = input::piped_text()?;
         if self.prompt.is_none() && piped.is_empty() && self.image.is_empty() {
-            return Err(Failure::usage(
+            return Err(CommandError::usage(
                 "there is no prompt: give --prompt TEXT, or pipe it to standard input",
             ));
         }
@@ -51,7 +51,7 @@ impl AnswerArgs {
     }
 }
 
-pub fn run(Args { answer: args }: &Args) -> Outcome {
+pub fn run(Args { answer: args }: &Args) -> CommandResult {
     let shared = args.request()?;
     let request = Request { prompt: args.prompt()?, images: input::image_files(&args.image)?, ..shared };
     let input = if args.image.is_empty() { InputKind::Text } else { InputKind::Images };

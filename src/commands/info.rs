@@ -12,7 +12,7 @@ use indicatif::{HumanBytes, HumanCount};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::failure::{Failure, Outcome};
+use crate::failure::{CommandError, CommandResult};
 use crate::model_args::NameArgs;
 use crate::{output, progress};
 
@@ -79,24 +79,24 @@ struct TypeTotal {
     bytes: u64,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     let model = ModelName::parse(args.name.get())?;
-    if let Some(file) = hf2q_library::published_header(&model).map_err(Failure::classified)? {
+    if let Some(file) = hf2q_library::published_header(&model).map_err(CommandError::classified)? {
         return show_file(args, &file);
     }
     if matches!(model.location, Location::File(_)) {
         let found = hf2q_library::resolve(args.name.get(), &ResolveOptions::default(), &|_| {});
-        return show_file(args, &gguf::File::open(found.map_err(Failure::classified)?.path)?);
+        return show_file(args, &gguf::File::open(found.map_err(CommandError::classified)?.path)?);
     }
     // Nothing is written, so the files in this folder are of no concern.
     let output = Some(".hf2q-info.gguf".into());
     let dry_run = ConvertOptions { dry_run: true, text_only: true, output, ..ConvertOptions::default() };
     let made = progress::shown(|report| hf2q_library::convert(&model, None, &dry_run, report))
-        .map_err(Failure::classified)?;
+        .map_err(CommandError::classified)?;
     show(args, None, made.bytes, &made.metadata, made.tensors.iter().map(ListedTensor::from).collect())
 }
 
-fn show_file(args: &Args, file: &gguf::File) -> Outcome {
+fn show_file(args: &Args, file: &gguf::File) -> CommandResult {
     let tensors =
         file.tensors().iter().map(|tensor| ListedTensor::new(&tensor.name, tensor.ty, &tensor.shape));
     show(args, file.is_on_disk().then(|| file.path()), file.size(), file.metadata(), tensors.collect())
@@ -108,7 +108,7 @@ fn show(
     bytes: u64,
     metadata: &Metadata,
     tensors: Vec<ListedTensor>,
-) -> Outcome {
+) -> CommandResult {
     let architecture = metadata.architecture();
     let setting = |name: &str| metadata.setting(name)?.as_u64();
     let preset = Preset::of_file(metadata);
@@ -162,7 +162,7 @@ fn print_summary(
     summary: &serde_json::Value,
     types: &BTreeMap<&str, TypeTotal>,
     metadata: &Metadata,
-) -> Result<(), Failure> {
+) -> Result<(), CommandError> {
     for (name, value) in summary.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
         let value =
             value.as_str().map_or_else(|| value.to_string(), |text| text.replace(char::is_control, " "));

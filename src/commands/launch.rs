@@ -8,7 +8,7 @@ use std::process::{Command, ExitCode};
 
 use serde_json::{Map, Value, json};
 
-use crate::failure::{Failure, Outcome};
+use crate::failure::{CommandError, CommandResult};
 use crate::logging;
 use crate::server_args::ServerArgs;
 
@@ -50,13 +50,13 @@ struct AgentSetup {
     takes_images: bool,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     let mut command = Command::new(args.client.program()?);
     // Only the client is meant to call this server, and any user of the machine could reach its port.
     let key = args.server.auth_token()?.map_or_else(random_key, Ok)?;
     let (server, models) = args.server.start(0, Some(key.clone()))?;
     let Some(model) = models.generators.models().first() else {
-        return Err(Failure::usage("an agent needs a chat model, and this one is an encoder"));
+        return Err(CommandError::usage("an agent needs a chat model, and this one is an encoder"));
     };
     let context = model.plan.context;
     if context < USEFUL_CONTEXT {
@@ -76,14 +76,14 @@ pub fn run(args: &Args) -> Outcome {
     bypass_proxies(command.args(&args.client_args), server.address());
     logging::leave_the_terminal();
     let status = server.run_beside(models, move || command.status())?.transpose();
-    let status = status.map_err(|error| Failure::new(format!("the client did not start: {error}")))?;
+    let status = status.map_err(|error| CommandError::new(format!("the client did not start: {error}")))?;
     Ok(status.and_then(|status| u8::try_from(status.code()?).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
 }
 
-fn random_key() -> Result<String, Failure> {
+fn random_key() -> Result<String, CommandError> {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes)
-        .map_err(|error| Failure::new(format!("cannot make a key: {error}. Pass --auth-token")))?;
+        .map_err(|error| CommandError::new(format!("cannot make a key: {error}. Pass --auth-token")))?;
     Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
 
@@ -103,7 +103,7 @@ fn bypass_proxies(command: &mut Command, address: SocketAddr) {
 
 impl CodingAgent {
     /// Found before the model is loaded, which can take long.
-    fn program(self) -> Result<PathBuf, Failure> {
+    fn program(self) -> Result<PathBuf, CommandError> {
         let (name, package) = match self {
             Self::Claude => ("claude", "@anthropic-ai/claude-code"),
             Self::Codex => ("codex", "@openai/codex"),
@@ -115,7 +115,9 @@ impl CodingAgent {
         let mut places = folders
             .flat_map(|folder| endings.iter().map(move |ending| folder.join(name).with_extension(ending)));
         let missing = || {
-            Failure::new(format!("`{name}` is not on the PATH. Install it with `npm install -g {package}`"))
+            CommandError::new(format!(
+                "`{name}` is not on the PATH. Install it with `npm install -g {package}`"
+            ))
         };
         places.find(|place| place.is_file()).ok_or_else(missing)
     }

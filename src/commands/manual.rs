@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::Command;
 use clap_complete::Shell;
 
-use crate::failure::Outcome;
+use crate::failure::CommandResult;
 use crate::output;
 
 /// Print a shell's completions
@@ -28,14 +28,14 @@ pub struct Man {
     output: Option<PathBuf>,
 }
 
-pub fn completions(args: &Completions, mut cli: Command) -> Outcome {
+pub fn completions(args: &Completions, mut cli: Command) -> CommandResult {
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut cli, "hf2q", &mut script);
     output::text(String::from_utf8_lossy(&script))?;
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn man(args: &Man, cli: Command) -> Outcome {
+pub fn man(args: &Man, cli: Command) -> CommandResult {
     if let Some(folder) = &args.output {
         let written = std::fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(cli, folder));
         written.map_err(hf2q_formats::Error::writing(folder))?;

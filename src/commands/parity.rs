@@ -8,7 +8,7 @@ use hf2q_engine::{Compute, DeviceKind, Probe, STEP_ROWS, Settings, Speculate};
 use hf2q_library::InputKind;
 use serde_json::json;
 
-use crate::failure::{Failure, Outcome};
+use crate::failure::{CommandError, CommandResult};
 use crate::model_args::{ModelArgs, Opened, count};
 use crate::{input, output};
 
@@ -76,21 +76,21 @@ fn token_ids(list: &str) -> Result<TokenIds, String> {
 }
 
 impl Args {
-    fn probe(&self) -> Result<Option<Probe>, Failure> {
+    fn probe(&self) -> Result<Option<Probe>, CommandError> {
         let speculation = self.model.speculation();
         let probe = Probe { speculation, token: self.token_id, state: self.hidden_init.clone() };
         match speculation.mode {
             Speculate::Mtp | Speculate::DFlash => Ok(Some(probe)),
             Speculate::Auto if self.model.has_draft() => Ok(Some(probe)),
             _ if probe.token.is_none() && probe.state.is_none() => Ok(None),
-            _ => Err(Failure::usage(
+            _ => Err(CommandError::usage(
                 "--token-id and --hidden-init are for a drafter: add --speculate mtp or dflash",
             )),
         }
     }
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     let images = input::image_files(&args.image)?;
     let input = match args.tokens {
         _ if !images.is_empty() => InputKind::Images,
@@ -103,11 +103,11 @@ pub fn run(args: &Args) -> Outcome {
         (None, prompt) => model.tokenizer()?.encode_prompt(prompt.as_deref().unwrap_or_default())?,
     };
     if tokens.is_empty() {
-        return Err(Failure::usage("there are no tokens to run: give --tokens or --prompt something"));
+        return Err(CommandError::usage("there are no tokens to run: give --tokens or --prompt something"));
     }
     let probe = args.probe()?;
     if probe.is_some() && !images.is_empty() {
-        return Err(Failure::usage("a drafter's stages are traced without images: leave out --image"));
+        return Err(CommandError::usage("a drafter's stages are traced without images: leave out --image"));
     }
     let mut run = |compute: &Compute, chunk| match &probe {
         None if !images.is_empty() => Trace::run_with_images(&model, compute, &mut tokens, &images, chunk),
@@ -142,7 +142,7 @@ pub fn run(args: &Args) -> Outcome {
     Ok(if same { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn print_table(stages: &[Comparison]) -> Result<(), Failure> {
+fn print_table(stages: &[Comparison]) -> Result<(), CommandError> {
     let width = stages.iter().map(|stage| stage.name.len()).fold(14, usize::max);
     output::line(format!("{:<width$} {:>14} {:>10}", "stage", "max difference", "NMSE"))?;
     for Comparison { name, max_difference, nmse, within_tolerance } in stages {

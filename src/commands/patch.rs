@@ -8,7 +8,7 @@ use hf2q_formats::gguf::patch::Patch;
 use hf2q_formats::gguf::{Metadata, Value};
 
 use super::info::brief;
-use crate::failure::{Failure, Outcome};
+use crate::failure::{CommandError, CommandResult};
 use crate::{input, output, progress};
 
 const TEMPLATE: &str = "tokenizer.chat_template";
@@ -62,7 +62,7 @@ fn assignment(argument: &str) -> Result<Assignment, String> {
 }
 
 impl Assignment {
-    fn value(&self, metadata: &Metadata) -> Result<Value, Failure> {
+    fn value(&self, metadata: &Metadata) -> Result<Value, CommandError> {
         let Assignment { key, type_name, text } = self;
         let Some(type_name) = type_name.as_deref().or(metadata.get(key).map(Value::type_name)) else {
             // Readers refuse a number where they expect a name, and names such as `1.5` are common.
@@ -70,7 +70,7 @@ impl Assignment {
             return Ok(if is_label { text.as_str().into() } else { Value::guess(text) });
         };
         Value::parse(type_name, text).ok_or_else(|| {
-            Failure::usage(format!(
+            CommandError::usage(format!(
                 "`{key}` has type {type_name}, which cannot hold {text:?}. Give another value, or another type \
                  as `{key}:TYPE=VALUE`"
             ))
@@ -78,12 +78,12 @@ impl Assignment {
     }
 }
 
-fn changes<'a>(args: &'a Args, metadata: &Metadata) -> Result<Vec<(&'a str, Option<Value>)>, Failure> {
+fn changes<'a>(args: &'a Args, metadata: &Metadata) -> Result<Vec<(&'a str, Option<Value>)>, CommandError> {
     let mut changes = Vec::new();
     for key in &args.remove {
         if metadata.get(key).is_none() {
             let file = args.file.display();
-            return Err(Failure::new(format!("{file} has no key `{key}`. `hf2q info` lists its keys")));
+            return Err(CommandError::new(format!("{file} has no key `{key}`. `hf2q info` lists its keys")));
         }
         changes.push((key.as_str(), None));
     }
@@ -93,15 +93,16 @@ fn changes<'a>(args: &'a Args, metadata: &Metadata) -> Result<Vec<(&'a str, Opti
     if let Some(path) = &args.chat_template {
         let source = input::text_file(path)?;
         if source.trim().is_empty() {
-            return Err(Failure::new(format!("{} is empty. Name a Jinja template", path.display())));
+            return Err(CommandError::new(format!("{} is empty. Name a Jinja template", path.display())));
         }
-        ChatTemplate::new(&source).map_err(|error| Failure::new(format!("{}: {error}", path.display())))?;
+        ChatTemplate::new(&source)
+            .map_err(|error| CommandError::new(format!("{}: {error}", path.display())))?;
         changes.push((TEMPLATE, Some(source.into())));
     }
     Ok(changes)
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     let mut patch = Patch::open(&args.file)?;
     let mut notes = Vec::new();
     for (key, value) in changes(args, patch.metadata())? {
@@ -110,13 +111,13 @@ pub fn run(args: &Args) -> Outcome {
             (None, Some(new)) => format!("added {key}: {} {}", new.type_name(), brief(new)),
             (Some(old), Some(new)) => format!("changed {key}: {} to {}", brief(old), brief(new)),
         });
-        patch.change(key, value).map_err(Failure::usage)?;
+        patch.change(key, value).map_err(CommandError::usage)?;
     }
     let target = match &args.output {
         Some(folder) if hf2q_formats::folders::names_a_folder(folder) => {
             let path = folder.join(args.file.file_name().unwrap_or_default());
             if path.canonicalize().is_ok_and(|there| args.file.canonicalize().ok() != Some(there)) {
-                return Err(Failure::new(format!(
+                return Err(CommandError::new(format!(
                     "{} exists. To replace it, name it with `-o`",
                     path.display()
                 )));

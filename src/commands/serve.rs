@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use crate::failure::Outcome;
+use crate::failure::CommandResult;
 use crate::output;
 use crate::server_args::ServerArgs;
 
@@ -21,7 +21,7 @@ pub struct Args {
     server: ServerArgs,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     let (server, models) = args.server.start(USUAL_PORT, args.server.auth_token()?)?;
     let line =
         format!("serving {} at http://{}", models.ids().collect::<Vec<_>>().join(", "), server.address());

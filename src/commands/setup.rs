@@ -8,7 +8,7 @@ use hf2q_engine::{Compute, DeviceKind, Settings, Size};
 use hf2q_formats::atomic;
 
 use crate::config::{ConfigArgs, VERSION};
-use crate::failure::{Failure, Outcome};
+use crate::failure::{CommandError, CommandResult};
 use crate::output;
 
 /// Write a commented config file for this machine
@@ -24,17 +24,17 @@ pub struct Args {
     print: bool,
 }
 
-pub fn run(args: &Args, config: &ConfigArgs, cli: &Command) -> Outcome {
+pub fn run(args: &Args, config: &ConfigArgs, cli: &Command) -> CommandResult {
     if args.print {
         output::text(text(cli)?)?;
         return Ok(ExitCode::SUCCESS);
     }
     let path = config
         .path()
-        .ok_or_else(|| Failure::usage("there is no home folder: name the file with --config"))?;
+        .ok_or_else(|| CommandError::usage("there is no home folder: name the file with --config"))?;
     if path.exists() && !args.force {
         let path = path.display();
-        return Err(Failure::new(format!(
+        return Err(CommandError::new(format!(
             "{path} is already there: edit it, or pass --force to start again"
         )));
     }
@@ -50,7 +50,7 @@ pub fn run(args: &Args, config: &ConfigArgs, cli: &Command) -> Outcome {
 }
 
 /// Each setting comes with its flag's own help. Only those that suit any model are turned on.
-fn text(cli: &Command) -> Result<String, Failure> {
+fn text(cli: &Command) -> Result<String, CommandError> {
     let open = |device| Compute::open(Settings { device, ..Settings::default() });
     let best = open(DeviceKind::Auto)?;
     let cpu = open(DeviceKind::Cpu)?;

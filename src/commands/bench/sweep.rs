@@ -8,7 +8,7 @@ use hf2q_engine::sweep::{self, Options, Report, Sample};
 use hf2q_engine::{MAX_BLOCK, Speculate};
 use serde_json::Value as Json;
 
-use crate::failure::{Failure, Outcome};
+use crate::failure::{CommandError, CommandResult};
 use crate::model_args::{ModelArgs, count};
 use crate::{input, output};
 
@@ -72,10 +72,10 @@ fn parse_prompts(text: &str) -> Result<Vec<(String, String)>, String> {
     if prompts.is_empty() { Err("it has no prompt".to_owned()) } else { Ok(prompts) }
 }
 
-fn read_prompts(path: &Path) -> Result<Vec<(String, String)>, Failure> {
+fn read_prompts(path: &Path) -> Result<Vec<(String, String)>, CommandError> {
     parse_prompts(&input::text_file(path)?).map_err(|fault| {
         let name = path.display();
-        Failure::usage(format!(
+        CommandError::usage(format!(
             "{name}: {fault}. Write a prompt on each line, or a JSON list or object of strings"
         ))
     })
@@ -90,16 +90,16 @@ impl Args {
         !self.block_sizes.is_empty()
     }
 
-    fn save(&self, report: &Report) -> Result<(), Failure> {
+    fn save(&self, report: &Report) -> Result<(), CommandError> {
         let Some(path) = &self.out else { return Ok(()) };
         Ok(hf2q_formats::atomic::write(path, serde_json::to_string_pretty(report)?.as_bytes())?)
     }
 
     /// Exits with 1 if drafts changed a token.
-    pub fn run(&self, model: &ModelArgs, tokens: usize, json: bool) -> Outcome {
+    pub fn run(&self, model: &ModelArgs, tokens: usize, json: bool) -> CommandResult {
         let mode = model.speculation().mode;
         if mode == Speculate::Off || tokens < 2 {
-            return Err(Failure::usage(
+            return Err(CommandError::usage(
                 "--block-sizes needs a drafter and some tokens: leave out --speculate off, and give -n 2 or more",
             ));
         }
@@ -126,7 +126,7 @@ impl Args {
         })?;
         if json { output::json(&report) } else { print_table(&report) }?;
         match report.samples.iter().find(|sample| !sample.same_tokens) {
-            Some(sample) => Err(Failure::new(format!(
+            Some(sample) => Err(CommandError::new(format!(
                 "drafts changed the answer to `{}`: run `hf2q doctor`, and report this",
                 sample.prompt
             ))),
@@ -135,7 +135,7 @@ impl Args {
     }
 }
 
-fn print_table(report: &Report) -> Result<(), Failure> {
+fn print_table(report: &Report) -> Result<(), CommandError> {
     let width = report.summary.iter().map(|row| row.prompt.chars().count()).fold(6, usize::max);
     output::line(format!(
         "block  {:<width$}  plain t/s  drafted t/s  speedup  median  tokens a step",

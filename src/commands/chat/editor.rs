@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 
-use crate::failure::Failure;
+use crate::failure::CommandError;
 
 const BLOCK: &str = "\"\"\"";
 const HISTORY_ENTRIES: usize = 1000;
@@ -46,7 +46,7 @@ fn history_file() -> Option<PathBuf> {
 }
 
 impl Editor {
-    pub fn new(keeps_history: bool) -> Result<Self, Failure> {
+    pub fn new(keeps_history: bool) -> Result<Self, CommandError> {
         let is_typed = std::io::stdin().is_terminal();
         // With the answers going to a file, the prompt still belongs on the terminal.
         let behavior =
@@ -69,7 +69,7 @@ impl Editor {
         self.is_typed
     }
 
-    pub fn read(&mut self) -> Result<TypedEntry, Failure> {
+    pub fn read(&mut self) -> Result<TypedEntry, CommandError> {
         loop {
             match self.read_entry() {
                 Ok(TypedEntry::Message(text)) if text.trim().is_empty() => {}
@@ -77,7 +77,7 @@ impl Editor {
                 Err(ReadlineError::Eof) => return Ok(TypedEntry::End),
                 entry => {
                     return entry.map_err(|error| {
-                        Failure::new(format!("could not read a message as UTF-8 text: {error}"))
+                        CommandError::new(format!("could not read a message as UTF-8 text: {error}"))
                     });
                 }
             }

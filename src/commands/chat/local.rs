@@ -11,7 +11,7 @@ use hf2q_library::{InputKind, Named};
 
 use super::partner::{ChatTurn, Ending, Figures, Partner, ReplyPart, ReplyStream};
 use crate::answer_args::AnswerArgs;
-use crate::failure::Failure;
+use crate::failure::CommandError;
 
 pub struct LocalPartner {
     engine: Engine,
@@ -20,7 +20,7 @@ pub struct LocalPartner {
 }
 
 impl LocalPartner {
-    pub fn start(args: &AnswerArgs) -> Result<Self, Failure> {
+    pub fn start(args: &AnswerArgs) -> Result<Self, CommandError> {
         let options = EngineOptions { cache: Cache::Modest, ..EngineOptions::default() };
         let Named { id, model: engine } = args.start(InputKind::Images, options)?;
         Ok(Self { engine, id, is_raw: args.raw })

@@ -20,7 +20,7 @@ use self::editor::{Editor, TypedEntry};
 use self::partner::{ChatTurn, Ending, Partner, ReplyPart};
 use self::screen::Screen;
 use crate::answer_args::AnswerArgs;
-use crate::failure::{Failure, Outcome};
+use crate::failure::{CommandError, CommandResult};
 use crate::{input, output};
 
 const HELP: &str = "\
@@ -68,7 +68,7 @@ struct ChatSession {
     images: Vec<Image>,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     let AnswerArgs { prompt, image, system, json, .. } = &args.answer;
     let settings = args.answer.request()?;
     let images = input::image_files(image)?;
@@ -123,7 +123,7 @@ fn dropped_path(text: &str) -> PathBuf {
 }
 
 impl ChatSession {
-    fn obey(&mut self, command: &str, rest: &str) -> Result<(), Failure> {
+    fn obey(&mut self, command: &str, rest: &str) -> Result<(), CommandError> {
         match (command, rest) {
             ("help", _) => self.screen.note(HELP),
             ("clear", _) => {
@@ -131,23 +131,24 @@ impl ChatSession {
                 self.images.clear();
             }
             ("system", text) => self.system = Some(text.to_owned()).filter(|text| !text.is_empty()),
-            ("image", "") => return Err(Failure::new("name the file: /image photo.png")),
+            ("image", "") => return Err(CommandError::new("name the file: /image photo.png")),
             ("image", path) => self.images.extend(input::image_files(&[dropped_path(path)])?),
             ("retry", _) => {
-                let last = self.turns.pop().ok_or_else(|| Failure::new("nothing has been answered yet"))?;
+                let last =
+                    self.turns.pop().ok_or_else(|| CommandError::new("nothing has been answered yet"))?;
                 let answered = self.answer();
                 if self.turns.last().is_some_and(|turn| turn.role == Role::User) {
                     self.turns.push(last);
                 }
                 return answered;
             }
-            _ => return Err(Failure::new(format!("/{command} is not a command: /help lists them"))),
+            _ => return Err(CommandError::new(format!("/{command} is not a command: /help lists them"))),
         }
         Ok(())
     }
 
     /// A message that gets no answer at all is taken back, so that the turns go on alternating.
-    fn say(&mut self, text: String) -> Result<(), Failure> {
+    fn say(&mut self, text: String) -> Result<(), CommandError> {
         self.turns
             .push(ChatTurn { images: std::mem::take(&mut self.images), ..ChatTurn::new(Role::User, text) });
         let answered = self.answer();
@@ -156,7 +157,7 @@ impl ChatSession {
     }
 
     /// Adds a turn, with as much as was said. If the conversation has outgrown the context, its start is left out.
-    fn answer(&mut self) -> Result<(), Failure> {
+    fn answer(&mut self) -> Result<(), CommandError> {
         let mut turn = ChatTurn::new(Role::Assistant, String::new());
         let mut first = 0;
         let ending = loop {
@@ -179,13 +180,13 @@ impl ChatSession {
             Ending::Whole(figures) => self.screen.note(&figures.to_string()),
             Ending::Stopped => self.screen.note("Stopped."),
             Ending::TooLong(message) | Ending::Failed(message) => {
-                return Err(Failure::new(screen::printable(&message)));
+                return Err(CommandError::new(screen::printable(&message)));
             }
         }
         Ok(())
     }
 
-    fn listen(&mut self, first: usize, turn: &mut ChatTurn) -> Result<Ending, Failure> {
+    fn listen(&mut self, first: usize, turn: &mut ChatTurn) -> Result<Ending, CommandError> {
         let system = self.system.clone().map(|text| ChatTurn::new(Role::System, text));
         INTERRUPTED.store(false, Ordering::Relaxed);
         let mut reply =

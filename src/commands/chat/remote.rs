@@ -13,7 +13,7 @@ use ureq::http::{self, Response, Uri};
 use ureq::{Agent, Body};
 
 use super::partner::{ChatTurn, Ending, Figures, Partner, ReplyPart, ReplyStream};
-use crate::failure::Failure;
+use crate::failure::CommandError;
 
 /// A long prompt can take an hour on a CPU, but a list of models comes at once.
 const PATIENCE: Duration = Duration::from_secs(3600);
@@ -70,16 +70,18 @@ fn ending_of(error: &Value) -> Ending {
 }
 
 impl ServerPartner {
-    pub fn connect(url: &str, key: Option<&str>, model: Option<&str>) -> Result<Self, Failure> {
+    pub fn connect(url: &str, key: Option<&str>, model: Option<&str>) -> Result<Self, CommandError> {
         let base = base_of(url);
-        let address: Uri =
-            base.parse().map_err(|_| Failure::usage(format!("--url {url} is not like http://HOST:PORT")))?;
-        let agent = |patience| Agents::for_any_host(patience).to(&address).cloned().map_err(Failure::new);
+        let address: Uri = base
+            .parse()
+            .map_err(|_| CommandError::usage(format!("--url {url} is not like http://HOST:PORT")))?;
+        let agent =
+            |patience| Agents::for_any_host(patience).to(&address).cloned().map_err(CommandError::new);
         let key = key.map(|key| key.trim().to_owned());
         let remote = Self { agent: agent(LISTING_PATIENCE)?, base, key, model: String::new() };
         let listing = remote.send("models", None).map_err(|ending| match ending {
             Ending::TooLong(message) | Ending::Failed(message) => {
-                Failure::new(super::screen::printable(&message))
+                CommandError::new(super::screen::printable(&message))
             }
             _ => unreachable!("a request fails with a message"),
         });
@@ -87,8 +89,8 @@ impl ServerPartner {
         let mut listed = listing["data"].as_array().into_iter().flatten();
         let first = listed.find(|model| model["task"].as_str().is_none_or(|task| task == "generate"));
         let model = model.or(first.and_then(|first| first["id"].as_str()));
-        let model =
-            model.ok_or_else(|| Failure::new(format!("{} lists no chat model: check --url", remote.base)))?;
+        let model = model
+            .ok_or_else(|| CommandError::new(format!("{} lists no chat model: check --url", remote.base)))?;
         Ok(Self { agent: agent(PATIENCE)?, model: model.to_owned(), ..remote })
     }
 

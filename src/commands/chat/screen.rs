@@ -4,7 +4,7 @@
 use std::io::{IsTerminal, Write};
 
 use super::markdown::Markdown;
-use crate::failure::Failure;
+use crate::failure::CommandError;
 use crate::{logging, output};
 
 pub struct Screen {
@@ -42,7 +42,7 @@ impl Screen {
         aside(&format!("{text}\n\n"));
     }
 
-    pub fn reasoning(&mut self, more: &str) -> Result<(), Failure> {
+    pub fn reasoning(&mut self, more: &str) -> Result<(), CommandError> {
         if !self.is_silent && !more.is_empty() {
             self.is_reasoning = true;
             aside(more);
@@ -50,7 +50,7 @@ impl Screen {
         Ok(())
     }
 
-    pub fn text(&mut self, more: &str) -> Result<(), Failure> {
+    pub fn text(&mut self, more: &str) -> Result<(), CommandError> {
         if self.is_silent || more.is_empty() {
             return Ok(());
         }
@@ -65,7 +65,7 @@ impl Screen {
         }
     }
 
-    pub fn end_answer(&mut self) -> Result<(), Failure> {
+    pub fn end_answer(&mut self) -> Result<(), CommandError> {
         if std::mem::take(&mut self.is_reasoning) {
             aside("\n");
         }

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{forecast, log_self_check};
 use crate::commands::info::{ListedTensor, tensor_table};
-use crate::failure::{Failure, Outcome};
+use crate::failure::{CommandError, CommandResult};
 use crate::{output, progress};
 
 impl<'a> From<&'a ConvertedTensor> for ListedTensor<'a> {
@@ -20,21 +20,25 @@ impl<'a> From<&'a ConvertedTensor> for ListedTensor<'a> {
 }
 
 /// The bits come from `--quant` or from the model's name.
-pub fn recipe(model: &ModelName, quant: Option<&str>, group: Option<usize>) -> Result<MlxRecipe, Failure> {
-    let read = |text| MlxRecipe::parse(text, group).map_err(Failure::classified);
+pub fn recipe(
+    model: &ModelName,
+    quant: Option<&str>,
+    group: Option<usize>,
+) -> Result<MlxRecipe, CommandError> {
+    let read = |text| MlxRecipe::parse(text, group).map_err(CommandError::classified);
     let recipe = read(quant.or(model.tag.as_deref()))?;
     let named = read(model.tag.as_deref().or(quant))?;
     if named != recipe {
-        return Err(Failure::usage(format!(
+        return Err(CommandError::usage(format!(
             "the model's name asks for {named} and `--quant` for {recipe}. Give only one"
         )));
     }
     Ok(recipe)
 }
 
-pub fn run(model: &ModelName, recipe: MlxRecipe, options: &ConvertOptions, json: bool) -> Outcome {
+pub fn run(model: &ModelName, recipe: MlxRecipe, options: &ConvertOptions, json: bool) -> CommandResult {
     let made = progress::shown(|report| mlx::convert(&model.location, recipe, options, report));
-    let made = made.map_err(Failure::classified)?;
+    let made = made.map_err(CommandError::classified)?;
     if let Some(checked) = &made.checked {
         log_self_check(checked);
         tracing::info!("wrote {} tensors in {recipe}, {}", made.tensors.len(), HumanBytes(made.bytes));

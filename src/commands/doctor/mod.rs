@@ -10,7 +10,7 @@ use clap::Command;
 use serde::Serialize;
 
 use crate::config::ConfigArgs;
-use crate::failure::Outcome;
+use crate::failure::CommandResult;
 use crate::output;
 
 /// Check the processor, GPU, memory, disk, Hub and config file, and say what to do about each fault
@@ -75,7 +75,7 @@ fn config_file(config: &ConfigArgs, cli: &Command) -> Finding {
     }
 }
 
-pub fn run(args: &Args, config: &ConfigArgs, cli: &Command) -> Outcome {
+pub fn run(args: &Args, config: &ConfigArgs, cli: &Command) -> CommandResult {
     let checks: [(&str, &dyn Fn() -> Finding); 6] = [
         ("config", &|| config_file(config, cli)),
         ("processor", &machine::processor),

@@ -10,7 +10,7 @@ const LEAST_DIVERGENCE: f64 = 1e-6;
 /// The room for one letter of a label: across and up.
 const LETTER: [f64; 2] = [7.0, 14.0];
 
-pub struct Point {
+pub struct PlotPoint {
     pub label: String,
     /// Points of one series have one colour.
     pub series: usize,
@@ -64,8 +64,9 @@ impl PlotLabels {
 }
 
 /// There must be a point.
-pub fn svg(points: &[Point]) -> String {
-    let place = |point: &Point| [point.bytes as f64 / 1e6, point.divergence.max(LEAST_DIVERGENCE).log10()];
+pub fn svg(points: &[PlotPoint]) -> String {
+    let place =
+        |point: &PlotPoint| [point.bytes as f64 / 1e6, point.divergence.max(LEAST_DIVERGENCE).log10()];
     let sizes = range(points.iter().map(|point| place(point)[0]), place(&points[0])[0] / 20.0);
     let logs = range(points.iter().map(|point| place(point)[1]), 0.25);
     let scale =

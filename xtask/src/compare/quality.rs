@@ -112,8 +112,12 @@ pub fn run(args: &Args) -> Result<()> {
                 let change =
                     [0, 1].map(|nth| format!("{:+.0}%", 100.0 * (found[nth] / peer.1[nth] - 1.0))).join(", ");
                 println!("| {corpus} | {preset} | {maker} | {bytes} | {kl} | {change} |");
-                let point =
-                    plot::Point { label: format!("{preset}, {maker}"), series, bytes, divergence: found[0] };
+                let point = plot::PlotPoint {
+                    label: format!("{preset}, {maker}"),
+                    series,
+                    bytes,
+                    divergence: found[0],
+                };
                 points.extend((texts[0] == "prose").then_some(point));
             };
             show(0, "llama-quantize", peer);
