@@ -14,7 +14,7 @@ fn write(user: &User, file: &str, title: &str, tensors: &[(&str, u32, &[usize], 
     };
     let specs: Vec<_> = tensors.iter().map(spec).collect();
     let mut writer = Writer::new(std::fs::File::create(user.path(file)).unwrap(), &metadata, &specs).unwrap();
-    for (.., bytes) in &tensors {
+    for (.., bytes) in tensors {
         writer.write(bytes).unwrap();
     }
     writer.finish().unwrap();

@@ -84,11 +84,11 @@ impl OutputFolder {
         let obsolete: Vec<_> = old.filter(is_obsolete).collect();
         if self.is_guarded {
             if let Some(path) = obsolete.first() {
-                return Err(kept(path, "is a file that this conversion does not have").into());
+                return Err(kept(path, "is a file that this conversion does not have"));
             }
             for file in files.iter().filter(|file| file.target().exists()) {
                 if !file.repeats_target()? {
-                    return Err(kept(file.target(), "differs from what this conversion gives").into());
+                    return Err(kept(file.target(), "differs from what this conversion gives"));
                 }
             }
         }
@@ -103,10 +103,10 @@ fn check_making(folder: &Path, source: &Folder, options: &ConvertOptions) -> Res
     if record["source"] != source.identity.name
         || record["source.revision"].as_str() != source.identity.revision.as_deref()
     {
-        return Err(kept(folder, "was made from another source").into());
+        return Err(kept(folder, "was made from another source"));
     }
     if record["recipe.tuned_on"].is_string() != options.tuning.tune {
-        return Err(kept(folder, "differs from this conversion in `--tune`").into());
+        return Err(kept(folder, "differs from this conversion in `--tune`"));
     }
     Ok(())
 }

@@ -30,7 +30,6 @@ struct ByScheme {
 }
 
 /// The variable's value, and the spelling of its name that is set.
-
 fn in_either_case(name: &str) -> Option<(String, String)> {
     [name.to_lowercase(), name.to_owned()].into_iter().find_map(|name| Some((variable(&name)?, name)))
 }

@@ -129,8 +129,8 @@ impl RemoteFile {
 
     pub fn matches(&self, whole: Checksum) -> bool {
         match whole {
-            Checksum::Git(hash) => hex::encode(&hash.finalize()).eq_ignore_ascii_case(&self.etag),
-            Checksum::Large(hash) => hex::encode(&hash.finalize()).eq_ignore_ascii_case(&self.etag),
+            Checksum::Git(hash) => hex::encode(hash.finalize()).eq_ignore_ascii_case(&self.etag),
+            Checksum::Large(hash) => hex::encode(hash.finalize()).eq_ignore_ascii_case(&self.etag),
             Checksum::Unknown => true,
         }
     }
