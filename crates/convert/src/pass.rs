@@ -300,7 +300,7 @@ mod tests {
                 (_, Measure::Sample) => self.sampled,
                 (_, Measure::All) => self.whole,
             };
-            Ok(BlockType::Q8_0.distortion(&[1.0; 32], &[decoded; 32], None))
+            Ok(BlockType::F32.distortion(&[1.0; 32], &[decoded; 32], None))
         }
 
         fn write(&self, run: &TensorRun, (): &()) -> Result<u64> {
