@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::hub::REPO_FOLDER;
 use crate::mock_hub::MockHub;
-use crate::sighted::{picture, sighted};
+use crate::multimodal::{multimodal, picture};
 use crate::tiny::{decoders, merged, tiny};
 use crate::{Json, User, files, narrow};
 
@@ -203,7 +203,7 @@ fn a_name_for_the_draft_picks_a_drafter_that_suits_the_model() {
 #[test]
 fn a_projector_is_named_as_a_model_is_and_one_of_no_use_leaves_the_model_its_text() {
     let publisher = Publisher::new();
-    let hub = publisher.add("m-F16", &sighted("qwen3")).publish();
+    let hub = publisher.add("m-F16", &multimodal("qwen3")).publish();
     let user = client_of(&hub);
     std::fs::write(user.path("a.png"), picture(1)).unwrap();
     std::fs::write(user.path("own.gguf"), publisher.0.read("repo/m-F16.gguf")).unwrap();

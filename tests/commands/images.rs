@@ -5,7 +5,7 @@ use hf2q_fixtures::Tiny;
 use crate::User;
 use crate::hub::hub_with;
 use crate::mock_hub::MockHub;
-use crate::sighted::{IMAGE_TOKENS, picture, sighted};
+use crate::multimodal::{IMAGE_TOKENS, multimodal, picture};
 
 const LOOK: &str =
     "--device cpu --threads 1 --prompt Hi --max-tokens 8 --temperature 5 --seed 1 --image a.png";
@@ -23,7 +23,7 @@ fn look(user: &User, model: &str) -> (usize, serde_json::Value) {
 
 #[test]
 fn the_projector_is_written_beside_the_model_and_found_there() {
-    let user = with_picture(User::with(&sighted("qwen3")));
+    let user = with_picture(User::with(&multimodal("qwen3")));
     let planned = user.json("convert tiny:f16 -o m.gguf --dry-run");
     assert!(!user.path("mmproj-m.gguf").exists());
     user.exits(0, "convert tiny:f16 -o m.gguf");
@@ -49,13 +49,13 @@ fn the_projector_is_written_beside_the_model_and_found_there() {
 #[test]
 fn a_projector_of_another_model_is_refused() {
     let user = with_picture(User::new());
-    let mut wider = sighted("qwen35");
+    let mut wider = multimodal("qwen35");
     wider.config["hidden_size"] = 32.into();
-    let rounded = Tiny { stored: hf2q_quant::BlockType::F32, ..sighted("qwen35") };
+    let rounded = Tiny { stored: hf2q_quant::BlockType::F32, ..multimodal("qwen35") };
     let models = [
-        ("own", sighted("qwen35")),
-        ("gemma", sighted("gemma4")),
-        ("deep", sighted("qwen3")),
+        ("own", multimodal("qwen35")),
+        ("gemma", multimodal("gemma4")),
+        ("deep", multimodal("qwen3")),
         ("wider", wider),
         ("tuned", rounded),
         ("llama", Tiny::default()),
@@ -80,7 +80,7 @@ fn a_projector_of_another_model_is_refused() {
 
 #[test]
 fn a_checkpoint_without_its_tower_converts_and_one_with_half_of_it_does_not() {
-    let mut whole = sighted("qwen35");
+    let mut whole = multimodal("qwen35");
     let user = User::new();
     let tower = whole.config["vision_config"].take();
     whole.write_checkpoint(&user.path("tiny")).unwrap();
@@ -97,7 +97,7 @@ fn a_checkpoint_without_its_tower_converts_and_one_with_half_of_it_does_not() {
 
 #[test]
 fn a_cached_model_gets_its_projector_when_an_image_comes() {
-    let (user, _hub) = hub_with(&sighted("qwen3"));
+    let (user, _hub) = hub_with(&multimodal("qwen3"));
     let mut user = with_picture(user);
     user.exits(0, "convert tiny:f16 -o ready/m-F16.gguf");
     let seen = look(&user, "ready/m-F16.gguf");

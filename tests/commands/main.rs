@@ -13,10 +13,10 @@ mod inspect;
 mod measure;
 mod mlx;
 mod mock_hub;
+#[path = "../serve/multimodal.rs"]
+mod multimodal;
 mod patch;
 mod replacing;
-#[path = "../serve/sighted.rs"]
-mod sighted;
 mod sources;
 mod stored;
 #[path = "../../crates/models/tests/families/tiny.rs"]

@@ -3,7 +3,7 @@
 use hf2q_fixtures::Tiny;
 use hf2q_formats::safetensors;
 
-use crate::sighted::sighted;
+use crate::multimodal::multimodal;
 use crate::{User, files, narrow};
 
 /// The same checkpoint in `other/tiny`, after training has moved one weight of a matrix with this in its name.
@@ -70,8 +70,8 @@ fn the_parts_of_another_model_are_neither_replaced_nor_removed() {
 
 #[test]
 fn a_projector_is_replaced_only_with_its_model() {
-    let user = User::with(&sighted("qwen3"));
-    write_retrained(&user, &sighted("qwen3"), "visual");
+    let user = User::with(&multimodal("qwen3"));
+    write_retrained(&user, &multimodal("qwen3"), "visual");
     user.exits(0, "convert tiny:f16");
     is_kept(&user, "convert other/tiny:f16", "mmproj-tiny-f16.gguf");
     user.exits(0, "convert other/tiny:f16 -o tiny-f16.gguf");

@@ -5,12 +5,12 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::families::write_family;
-use crate::harness::{CHAT, Server, merged, serve};
+use crate::harness::{CHAT, TestServer, merged, serve};
 use crate::scripted::TEMPLATE;
 
 pub const KINDS: [&str; 3] = ["llama", "qwen35", "gemma4"];
 
-pub fn start(family: &str, flags: &str, persistent: Option<&Path>) -> Server {
+pub fn start(family: &str, flags: &str, persistent: Option<&Path>) -> TestServer {
     let folder = tempfile::tempdir().unwrap();
     let model = write_family(folder.path(), family);
     let template = folder.path().join("template.jinja");
@@ -18,7 +18,7 @@ pub fn start(family: &str, flags: &str, persistent: Option<&Path>) -> Server {
     let mut command = serve();
     command.arg(model).arg("--chat-template").arg(template).args(flags.split_whitespace());
     command.args(persistent.into_iter().flat_map(|folder| ["--kv-persist".as_ref(), folder]));
-    Server::serving(&mut command, family, folder)
+    TestServer::serving(&mut command, family, folder)
 }
 
 pub fn say(role: &str, seed: usize, length: usize) -> Value {
@@ -26,25 +26,25 @@ pub fn say(role: &str, seed: usize, length: usize) -> Value {
     json!({"role": role, "content": format!("{seed} {}", letters.collect::<String>()), "reasoning_content": "I ponder. ".repeat(9)})
 }
 
-pub struct Client<'a> {
-    server: &'a Server,
+pub struct ChatClient<'a> {
+    server: &'a TestServer,
     /// The prompts that it has sent.
     sent: Vec<Vec<u64>>,
 }
 
-pub struct Turn {
+pub struct ChatTurn {
     message: Value,
     pub cached: usize,
     /// The tokens that were computed though an earlier prompt began with them.
     pub repeated: usize,
 }
 
-impl<'a> Client<'a> {
-    pub fn new(server: &'a Server) -> Self {
+impl<'a> ChatClient<'a> {
+    pub fn new(server: &'a TestServer) -> Self {
         Self { server, sent: Vec::new() }
     }
 
-    pub fn ask(&mut self, messages: &[Value], max_tokens: usize) -> Turn {
+    pub fn ask(&mut self, messages: &[Value], max_tokens: usize) -> ChatTurn {
         let body =
             json!({"messages": messages, "max_tokens": max_tokens, "ignore_eos": true, "temperature": 0});
         let tokens: Vec<u64> =
@@ -59,7 +59,7 @@ impl<'a> Client<'a> {
         self.sent.push(tokens);
         let mut reply = self.server.post(CHAT, &body).json(200);
         let cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap() as usize;
-        Turn {
+        ChatTurn {
             message: reply["choices"][0]["message"].take(),
             cached,
             repeated: common.saturating_sub(cached),
@@ -71,7 +71,7 @@ impl<'a> Client<'a> {
 fn twenty_turns_with_edits_forks_and_another_conversation_repeat_at_most_64_tokens_each() {
     for family in KINDS {
         let server = start(family, "--max-slots 1", None);
-        let mut client = Client::new(&server);
+        let mut client = ChatClient::new(&server);
         let mut chats = [0, 1].map(|_| vec![say("system", 0, 300)]);
         for turn in 0..20 {
             for (nth, chat) in chats.iter_mut().enumerate() {
@@ -92,7 +92,7 @@ fn twenty_turns_with_edits_forks_and_another_conversation_repeat_at_most_64_toke
 #[test]
 fn an_interrupted_tool_loop_goes_on_from_where_its_reasoning_began() {
     let server = start("qwen35", "", None);
-    let mut client = Client::new(&server);
+    let mut client = ChatClient::new(&server);
     let mut chat = vec![say("user", 1, 900), say("assistant", 2, 50), say("user", 3, 100)];
     for round in 0..30 {
         client.ask(&chat, 2);
@@ -108,7 +108,7 @@ fn an_interrupted_tool_loop_goes_on_from_where_its_reasoning_began() {
 fn a_repeat_after_a_long_answer_and_after_side_requests_comes_from_the_cache() {
     for family in KINDS {
         let server = start(family, "--max-slots 1", None);
-        let mut client = Client::new(&server);
+        let mut client = ChatClient::new(&server);
         let chat = [say("user", 1, 700)];
         let first = client.ask(&chat, 150);
         for side in [2, 3] {
@@ -126,7 +126,7 @@ fn what_came_before_does_not_change_an_answer() {
             let server = start(family, "", None);
             let answers = prompts
                 .iter()
-                .map(|&own| Client::new(&server).ask(&[say("system", 0, 500), say("user", own, 30)], 30));
+                .map(|&own| ChatClient::new(&server).ask(&[say("system", 0, 500), say("user", own, 30)], 30));
             answers.collect::<Vec<_>>().pop().unwrap()
         };
         let fresh = last(&[3]);
@@ -142,7 +142,7 @@ fn the_cache_outlives_a_restart_and_a_kill_but_not_a_change_of_settings() {
     let mut chat = vec![say("user", 1, 15_000)];
     let run = |chat: &[Value], flags: &str, signal: &str| {
         let mut server = start("qwen35", flags, Some(folder.path()));
-        let turn = Client::new(&server).ask(chat, 8);
+        let turn = ChatClient::new(&server).ask(chat, 8);
         server.signal(signal);
         server.process.wait().unwrap();
         turn

@@ -6,17 +6,21 @@ use std::path::Path;
 use hf2q_fixtures::Tiny;
 use serde_json::{Value, json};
 
-use crate::harness::{COMPLETIONS, Server, serve};
+use crate::harness::{COMPLETIONS, TestServer, serve};
 
 fn question() -> Value {
     json!({"prompt": "Ferries cross the sound. ".repeat(6), "max_tokens": 8, "temperature": 0})
 }
 
-fn start(model: &Path, saved: &Path) -> Server {
-    Server::serving(serve().arg(model).arg("--kv-persist").arg(saved), "tiny", tempfile::tempdir().unwrap())
+fn start(model: &Path, saved: &Path) -> TestServer {
+    TestServer::serving(
+        serve().arg(model).arg("--kv-persist").arg(saved),
+        "tiny",
+        tempfile::tempdir().unwrap(),
+    )
 }
 
-fn answer(server: &Server) -> Value {
+fn answer(server: &TestServer) -> Value {
     server.post(COMPLETIONS, &question()).json(200)["choices"][0]["text"].take()
 }
 
@@ -80,7 +84,7 @@ fn an_encoder_gives_an_error_and_no_other_vectors() {
     let mut convert = std::process::Command::new(env!("CARGO_BIN_EXE_hf2q"));
     convert.arg("convert").arg(crate::encoders::checkpoint(folder.path(), "bert")).arg("-o").arg(&model);
     assert!(convert.output().unwrap().status.success());
-    let server = Server::serving(serve().arg(&model), "bert", folder);
+    let server = TestServer::serving(serve().arg(&model), "bert", folder);
     let embed = || server.post("POST /v1/embeddings", &json!({"input": "goats"}));
     embed().json(200);
     fs::write(&model, altered(&fs::read(&model).unwrap())).unwrap();

@@ -5,9 +5,9 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, Server, serve};
+use crate::harness::{CHAT, TestServer, serve};
+use crate::multimodal::{IMAGE_TOKENS, multimodal, picture};
 use crate::scripted::{self, TEMPLATE};
-use crate::sighted::{IMAGE_TOKENS, picture, sighted};
 
 const PIECES: [&str; 4] = ["plan", "\n</think>\n\n", "**Hi**", " there"];
 
@@ -29,7 +29,7 @@ fn a_chat_is_the_same_with_a_model_and_with_a_server() {
     let folder = tempfile::tempdir().unwrap();
     let model = folder.path().join("model.gguf");
     scripted::write(&model, TEMPLATE, &PIECES, &["Done."]).unwrap();
-    let server = Server::saying(&PIECES, "--ctx 256 --auth-token key");
+    let server = TestServer::saying(&PIECES, "--ctx 256 --auth-token key");
     for partner in [
         format!("{} --device cpu --ctx 256", model.display()),
         format!("--url {} --auth-token key", server.address),
@@ -73,10 +73,10 @@ fn a_chat_is_the_same_with_a_model_and_with_a_server() {
 #[test]
 fn an_image_goes_with_the_next_message_and_is_read_once() {
     let folder = tempfile::tempdir().unwrap();
-    let model = crate::sight::write(folder.path(), &sighted("qwen35"));
+    let model = crate::image_cache::write(folder.path(), &multimodal("qwen35"));
     let image = folder.path().join("a b.png");
     std::fs::write(&image, picture(1)).unwrap();
-    let server = Server::serving(serve().arg(&model), "sighted", folder);
+    let server = TestServer::serving(serve().arg(&model), "multimodal", folder);
     let typed = format!("/image '{}'\nWhat is it?\nAnd now?\n", image.display());
     let [local, remote] = [format!("{} --device cpu", model.display()), format!("--url {}", server.address)]
         .map(|partner| chat(&format!("{partner} --temperature 0 --max-tokens 4"), &typed));
@@ -93,10 +93,10 @@ fn an_image_goes_with_the_next_message_and_is_read_once() {
 #[test]
 fn the_page_may_call_its_own_server_and_no_other_site_may() {
     let body = crate::request(json!({"max_tokens": 1})).to_string();
-    let post = |server: &Server, host: &str, origin: &str| {
+    let post = |server: &TestServer, host: &str, origin: &str| {
         server.call(CHAT, &[("host", host), ("origin", origin), ("x-api-key", "key")], &body).status
     };
-    let open = Server::start("");
+    let open = TestServer::start("");
     let page = open.call("GET /", &[], "");
     assert!(
         page.status == 200
@@ -107,7 +107,7 @@ fn the_page_may_call_its_own_server_and_no_other_site_may() {
     assert_eq!(post(&open, "site.example", "http://site.example"), 403);
     assert_eq!(post(&open, "localhost:8080", "null"), 403);
 
-    let locked = Server::from(serve().env("HF2Q_AUTH_TOKEN", "key"));
+    let locked = TestServer::from(serve().env("HF2Q_AUTH_TOKEN", "key"));
     let refused = locked.call("GET /", &[("accept", "text/html")], "");
     assert_eq!((refused.status, refused.body), (401, page.body));
     assert_eq!(post(&locked, "box.example", "https://box.example"), 200);
@@ -115,7 +115,7 @@ fn the_page_may_call_its_own_server_and_no_other_site_may() {
 
 #[test]
 fn a_router_gets_the_ids_that_a_request_would_read_and_the_load() {
-    let server = Server::start("");
+    let server = TestServer::start("");
     let asked = crate::request(json!({"max_tokens": 1}));
     let chat = server.post("POST /v1/chat/completions/render", &asked).json(200)["token_ids"].take();
     assert_eq!(server.post(CHAT, &asked).json(200)["usage"]["prompt_tokens"], chat.as_array().unwrap().len());

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, COMPLETIONS, Server};
+use crate::harness::{CHAT, COMPLETIONS, TestServer};
 use crate::request;
 
 fn each(reply: &Value, pointer: &str) -> Vec<Value> {
@@ -16,7 +16,7 @@ fn each(reply: &Value, pointer: &str) -> Vec<Value> {
 
 #[test]
 fn choices_are_the_answers_to_seeds_in_turn_and_prompts_come_in_order() {
-    let server = Server::start("");
+    let server = TestServer::start("");
     let ask = |changes| server.post(COMPLETIONS, &request(changes)).json(200);
     let alone = [("a", 1), ("a", 2), ("bc", 1), ("bc", 2)]
         .map(|(prompt, seed)| ask(json!({"prompt": prompt, "seed": seed, "logprobs": 0})));
@@ -47,7 +47,7 @@ fn choices_are_the_answers_to_seeds_in_turn_and_prompts_come_in_order() {
 
 #[test]
 fn a_prompt_is_scored_as_it_would_have_been_generated() {
-    let server = Server::start("");
+    let server = TestServer::start("");
     let ask = |changes| server.post(COMPLETIONS, &request(changes)).json(200)["choices"][0].take();
     let written = ask(json!({"regex": "[a-d]{40}", "max_tokens": 40, "logprobs": 2}));
     let prompt = format!("Hi{}", written["text"].as_str().unwrap());
@@ -64,7 +64,7 @@ fn a_prompt_is_scored_as_it_would_have_been_generated() {
 
 #[test]
 fn greedy_takes_the_best_scored_token_unless_a_bias_says_otherwise() {
-    let server = Server::start("");
+    let server = TestServer::start("");
     let ask = |changes| server.post(CHAT, &request(changes)).json(200)["choices"][0].take();
     let scored = ask(json!({"temperature": 0, "logprobs": true, "top_logprobs": 3}));
     for entry in scored["logprobs"]["content"].as_array().unwrap() {
@@ -91,7 +91,7 @@ fn greedy_takes_the_best_scored_token_unless_a_bias_says_otherwise() {
 
 #[test]
 fn every_spelling_of_a_constraint_holds() {
-    let server = Server::start("");
+    let server = TestServer::start("");
     let schema = json!({"enum": [42]});
     let cases = [
         json!({"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}}),

@@ -5,9 +5,9 @@ use std::process::Command;
 use hf2q_fixtures::Tiny;
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, Server, merged, serve};
+use crate::harness::{CHAT, TestServer, merged, serve};
 
-fn said(server: &Server, request: &Value) -> Value {
+fn said(server: &TestServer, request: &Value) -> Value {
     server.post(CHAT, request).json(200)["choices"][0]["message"]["content"].take()
 }
 
@@ -20,8 +20,8 @@ fn the_top_of_the_config_file_gives_the_model_and_the_defaults_of_requests() {
     std::fs::write(&config, format!("model = '{}'\n{settings}", model.display())).unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_hf2q"));
     command.env_remove("HF2Q_AUTH_TOKEN").env("RUST_LOG", "error").arg("serve").arg("--config").arg(config);
-    let configured = Server::serving(&mut command, "tiny", folder);
-    let plain = Server::start("");
+    let configured = TestServer::serving(&mut command, "tiny", folder);
+    let plain = TestServer::start("");
 
     let question = json!({"role": "user", "content": "Hi"});
     let spelled_out = |system: &str| json!({"messages": [{"role": "system", "content": system}, question], "temperature": 0, "max_tokens": 12});
@@ -38,7 +38,7 @@ fn two_presets_of_one_model_have_an_id_each() {
     let mut command = serve();
     command.args(["q8_0", "q4_0"].map(|preset| format!("{}:{preset}", checkpoint.display())));
     command.arg("--cache-dir").arg(folder.path().join("cache"));
-    let server = Server::serving(&mut command, "tiny:q8_0, tiny:q4_0", folder);
+    let server = TestServer::serving(&mut command, "tiny:q8_0, tiny:q4_0", folder);
     for (name, id) in [("tiny:Q4_0", "tiny:q4_0"), ("tiny", "tiny:q8_0")] {
         assert_eq!(server.post(CHAT, &crate::request(json!({"model": name}))).json(200)["model"], id);
     }
@@ -52,7 +52,7 @@ fn the_only_embedding_model_does_not_answer_for_another() {
         .arg(crate::encoders::checkpoint(folder.path(), "bert"))
         .arg("--cache-dir")
         .arg(folder.path().join("cache"));
-    let server = Server::serving(&mut command, "bert", folder);
+    let server = TestServer::serving(&mut command, "bert", folder);
     let cases = [
         (json!(null), 200),
         (json!("any"), 200),

@@ -11,7 +11,7 @@ use hf2q_fixtures::{Tiny, VOCAB_SIZE};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{CHAT, Server};
+use crate::harness::{CHAT, TestServer};
 use crate::tiny::{merged, tiny};
 
 /// A target, and what drafts for it. Llama is dense, Qwen3.5 recurrent and Gemma sliding, and DeepSeek is both.
@@ -258,7 +258,7 @@ fn drafts_obey_a_schema_and_a_budget_for_reasoning() {
     let draft = folder.path().join("draft.gguf");
     crate::scripted::write(&draft, crate::scripted::TEMPLATE, &pieces, &["Done."]).unwrap();
     let drafting = format!("--speculate draft --block-size 8 --draft {}", draft.display());
-    let servers = ["--speculate off", &drafting].map(|flags| Server::saying(&pieces, flags));
+    let servers = ["--speculate off", &drafting].map(|flags| TestServer::saying(&pieces, flags));
     // Once the fence is refused all logits are equal, so a bias picks the object, which is token 270.
     let schema = json!({"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": {"a": 1}}}});
     for (case, changes, reasoning) in [

@@ -7,7 +7,7 @@ use std::process::Command;
 use hf2q_fixtures::{Tiny, VOCAB_SIZE};
 use serde_json::{Value, json};
 
-use crate::harness::{Server, serve};
+use crate::harness::{TestServer, serve};
 use crate::tiny::{decoders, merged, tiny};
 
 const EMBEDDINGS: &str = "POST /v1/embeddings";
@@ -67,14 +67,14 @@ fn model(folder: &Path, name: &str) -> PathBuf {
     path
 }
 
-fn start(names: &[&str], ids: &str) -> Server {
+fn start(names: &[&str], ids: &str) -> TestServer {
     let folder = tempfile::tempdir().unwrap();
     let mut command = serve();
     command.arg(model(folder.path(), names[0]));
     for name in &names[1..] {
         command.arg("--embedding-model").arg(model(folder.path(), name));
     }
-    Server::serving(&mut command, ids, folder)
+    TestServer::serving(&mut command, ids, folder)
 }
 
 fn vectors(reply: &Value) -> Vec<Vec<f32>> {
@@ -241,7 +241,7 @@ fn the_wrong_kind_of_model_is_named() {
 }
 
 /// Serves each checkpoint under its folder's name.
-fn start_checkpoints(folder: tempfile::TempDir, names: &[&str]) -> Server {
+fn start_checkpoints(folder: tempfile::TempDir, names: &[&str]) -> TestServer {
     let mut command = serve();
     for (index, name) in names.iter().enumerate() {
         let path = folder.path().join(format!("{name}.gguf"));
@@ -250,7 +250,7 @@ fn start_checkpoints(folder: tempfile::TempDir, names: &[&str]) -> Server {
         assert!(converted.status.success(), "{}", String::from_utf8_lossy(&converted.stderr));
         command.args((index > 0).then_some("--embedding-model")).arg(path);
     }
-    Server::serving(&mut command, &names.join(", "), folder)
+    TestServer::serving(&mut command, &names.join(", "), folder)
 }
 
 /// Makes a checkpoint sentence-transformers', with the mean as its pooling.

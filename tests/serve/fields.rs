@@ -2,11 +2,11 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, merged};
+use crate::harness::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, TestServer, merged};
 use crate::request;
 use crate::scripted::{TEMPLATE, call};
 
-fn prompt(server: &Server, route: &str, body: &Value) -> String {
+fn prompt(server: &TestServer, route: &str, body: &Value) -> String {
     let route = format!("{}/render", route.split('?').next().unwrap());
     let tokens = server.post(&route, body).json(200)["token_ids"].take();
     server.post("POST /detokenize", &json!({"tokens": tokens})).json(200)["prompt"]
@@ -91,7 +91,7 @@ fn what_a_client_sends_reaches_the_prompt() {
             "The pier",
         ),
     ];
-    let server = Server::saying(&["Hi"], "--ctx 4096");
+    let server = TestServer::saying(&["Hi"], "--ctx 4096");
     for (route, body, words) in cases {
         let text = prompt(&server, route, &body);
         assert!(text.contains(words), "{body}: {text}");
@@ -141,7 +141,7 @@ fn what_is_not_obeyed_is_refused_by_name() {
         ),
         (CHAT, asking(json!({"mirostat": 2})), "`mirostat`"),
     ];
-    let server = Server::saying(&["Hi"], "--ctx 4096");
+    let server = TestServer::saying(&["Hi"], "--ctx 4096");
     for (route, body, words) in cases {
         let message = server.post(route, &body).json(400)["error"]["message"].take();
         assert!(message.as_str().unwrap().contains(words), "{body}: {message}");
@@ -170,7 +170,7 @@ fn a_call_to_a_tool_that_openai_defines_comes_back_as_its_own_item_and_goes_in_a
     ];
     for (tool, arguments, field, wanted) in cases {
         let written = call(tool, arguments);
-        let server = Server::saying(&["</think>", &written], "--ctx 4096");
+        let server = TestServer::saying(&["</think>", &written], "--ctx 4096");
         let body = json!({"input": "Go", "tools": [{"type": tool, "execution": "client"}], "temperature": 0, "stream": true});
         let events = server.post(RESPONSES, &body).events();
         let item = &events.last().unwrap()["response"]["output"][0];
@@ -186,7 +186,7 @@ fn a_call_to_a_tool_that_openai_defines_comes_back_as_its_own_item_and_goes_in_a
 #[test]
 fn a_required_call_can_be_the_only_one() {
     let calls = [call("f", &[]), format!("\n{}", call("g", &[]))];
-    let server = Server::saying(&[&calls[0], &calls[1]], "--ctx 4096");
+    let server = TestServer::saying(&[&calls[0], &calls[1]], "--ctx 4096");
     let tools = ["f", "g"].map(|name| json!({"name": name, "input_schema": {}}));
     for (is_single, count) in [(false, 2), (true, 1)] {
         let choice = json!({"type": "any", "disable_parallel_tool_use": is_single});
@@ -199,7 +199,7 @@ fn a_required_call_can_be_the_only_one() {
 #[test]
 fn a_custom_tool_of_chat_completions_takes_and_gives_free_text() {
     let written = call("run", &[("input", "print(\"a\")")]);
-    let server = Server::saying(&["</think>", &written], "--ctx 4096");
+    let server = TestServer::saying(&["</think>", &written], "--ctx 4096");
     let body = json!({"messages": [user("Go".into())], "tools": [{"type": "custom", "custom": {"name": "run"}}], "temperature": 0});
     let custom = json!({"name": "run", "input": "print(\"a\")"});
     let message = server.post(CHAT, &body).json(200)["choices"][0]["message"].take();
@@ -213,7 +213,7 @@ fn a_custom_tool_of_chat_completions_takes_and_gives_free_text() {
 
 #[test]
 fn a_summary_takes_the_place_of_what_came_before_and_tools_come_and_go() {
-    let server = Server::saying(&["Hi"], "--ctx 4096");
+    let server = TestServer::saying(&["Hi"], "--ctx 4096");
     let tool = |name: &str| json!({"name": name, "input_schema": {}});
     let changes = json!([
         {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": tool("added")}},
@@ -240,7 +240,7 @@ fn a_summary_takes_the_place_of_what_came_before_and_tools_come_and_go() {
 
 #[test]
 fn old_results_are_cleared_once_their_trigger_is_passed() {
-    let server = Server::saying(&["Hi"], "--ctx 4096");
+    let server = TestServer::saying(&["Hi"], "--ctx 4096");
     let rounds = [("a", "read", "first"), ("b", "note", "second"), ("c", "read", "third")];
     let rounds = rounds.map(|(id, tool, result)| tool_round(id, tool, &result.repeat(20))).concat();
     let messages = [vec![user("q".into())], rounds].concat();
@@ -266,7 +266,7 @@ fn old_results_are_cleared_once_their_trigger_is_passed() {
 
 #[test]
 fn automatic_truncation_drops_the_oldest_rounds_and_keeps_the_instructions() {
-    let server = Server::saying(&["Hi"], "--ctx 512");
+    let server = TestServer::saying(&["Hi"], "--ctx 512");
     let round = |nth| [user(format!("question {nth};").into()), assistant(format!("answer {nth};").into())];
     let input = [(0..30).flat_map(round).collect(), vec![user("last".into())]].concat();
     let body = json!({"instructions": "Be brief.", "input": input});
@@ -281,7 +281,7 @@ fn automatic_truncation_drops_the_oldest_rounds_and_keeps_the_instructions() {
 #[test]
 fn only_the_reasoning_that_is_asked_for_is_kept() {
     let server =
-        Server::scripted(&TEMPLATE.replace(" and loop.index0 > last.user", ""), &["Hi"], "--ctx 4096");
+        TestServer::scripted(&TEMPLATE.replace(" and loop.index0 > last.user", ""), &["Hi"], "--ctx 4096");
     let thoughts = ["first", "second", "third"];
     let shown = |route, body| {
         let text = prompt(&server, route, &body);
@@ -307,7 +307,7 @@ fn only_the_reasoning_that_is_asked_for_is_kept() {
 
 #[test]
 fn omitted_thinking_is_not_shown_and_still_comes_back_to_the_model() {
-    let server = Server::saying(&["secret plan", "\n</think>\n\n", "Hi"], "--ctx 4096");
+    let server = TestServer::saying(&["secret plan", "\n</think>\n\n", "Hi"], "--ctx 4096");
     let body = json!({"messages": [user("q".into())], "thinking": {"type": "adaptive", "display": "omitted"}, "temperature": 0});
     assert!(!server.post(MESSAGES, &merged(body.clone(), json!({"stream": true}))).body.contains("secret"));
     let thinking = server.post(MESSAGES, &body).json(200)["content"][0].take();
@@ -321,7 +321,7 @@ fn omitted_thinking_is_not_shown_and_still_comes_back_to_the_model() {
 
 #[test]
 fn other_servers_spellings_mean_what_they_mean_there() {
-    let server = Server::start("--ctx 64");
+    let server = TestServer::start("--ctx 64");
     let complete = |changes| server.post(COMPLETIONS, &request(changes)).json(200)["choices"][0].take();
     let unlimited =
         server.post(COMPLETIONS, &request(json!({"max_tokens": -1, "ignore_eos": true}))).json(200);
@@ -353,7 +353,7 @@ fn other_servers_spellings_mean_what_they_mean_there() {
 
 #[test]
 fn a_salt_separates_cached_prefixes_on_every_route() {
-    let server = Server::start("");
+    let server = TestServer::start("");
     let text = "My account number is 4417. ".repeat(3);
     let cases = [
         (

@@ -17,14 +17,14 @@ pub const COMPLETIONS: &str = "POST /v1/completions";
 pub const RESPONSES: &str = "POST /v1/responses";
 pub const MESSAGES: &str = "POST /v1/messages?beta=true";
 
-pub struct Server {
+pub struct TestServer {
     pub process: Child,
     /// Such as `127.0.0.1:4321`.
     pub address: String,
     _folder: TempDir,
 }
 
-pub struct Reply {
+pub struct HttpReply {
     pub status: u16,
     pub headers: HeaderMap,
     pub body: String,
@@ -39,7 +39,7 @@ pub fn serve() -> Command {
     command
 }
 
-impl Server {
+impl TestServer {
     pub fn start(flags: &str) -> Self {
         Self::from(serve().args(flags.split_whitespace()))
     }
@@ -75,7 +75,7 @@ impl Server {
     }
 
     /// `route` is a method and a path, such as `GET /health`.
-    pub fn call(&self, route: &str, headers: &[(&str, &str)], body: &str) -> Reply {
+    pub fn call(&self, route: &str, headers: &[(&str, &str)], body: &str) -> HttpReply {
         let (method, path) = route.split_once(' ').unwrap();
         let request = Request::builder().method(method).uri(format!("http://{}{path}", self.address));
         let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
@@ -87,10 +87,14 @@ impl Server {
             agent.run(request.body(()).unwrap())
         };
         let (head, mut body) = response.unwrap().into_parts();
-        Reply { status: head.status.as_u16(), headers: head.headers, body: body.read_to_string().unwrap() }
+        HttpReply {
+            status: head.status.as_u16(),
+            headers: head.headers,
+            body: body.read_to_string().unwrap(),
+        }
     }
 
-    pub fn post(&self, route: &str, body: &Value) -> Reply {
+    pub fn post(&self, route: &str, body: &Value) -> HttpReply {
         self.call(route, &[("content-type", "application/json")], &body.to_string())
     }
 
@@ -138,13 +142,13 @@ pub fn merged(mut base: Value, changes: Value) -> Value {
     base
 }
 
-impl Drop for Server {
+impl Drop for TestServer {
     fn drop(&mut self) {
         drop(self.process.kill().and_then(|()| self.process.wait()));
     }
 }
 
-impl Reply {
+impl HttpReply {
     pub fn json(&self, status: u16) -> Value {
         assert_eq!(self.status, status, "{}", self.body);
         serde_json::from_str(&self.body).expect(&self.body)

@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use image::ImageFormat;
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, MESSAGES, RESPONSES, Reply, Server, merged, serve};
-use crate::sight::write;
-use crate::sighted::{IMAGE_TOKENS, drawn, picture, sighted};
+use crate::harness::{CHAT, HttpReply, MESSAGES, RESPONSES, TestServer, merged, serve};
+use crate::image_cache::write;
+use crate::multimodal::{IMAGE_TOKENS, drawn, multimodal, picture};
 
 fn base64(file: &[u8]) -> String {
     base64::Engine::encode(&base64::prelude::BASE64_STANDARD, file)
@@ -25,18 +25,22 @@ fn image_part(url: &str) -> Value {
     json!({"type": "image_url", "image_url": {"url": url, "detail": "auto"}})
 }
 
-fn seeing(flags: &str) -> Server {
+fn seeing(flags: &str) -> TestServer {
     let folder = tempfile::tempdir().unwrap();
-    let model = write(folder.path(), &sighted("qwen35"));
-    Server::serving(serve().arg(model).args(flags.split_whitespace()).env("NO_PROXY", "*"), "sighted", folder)
+    let model = write(folder.path(), &multimodal("qwen35"));
+    TestServer::serving(
+        serve().arg(model).args(flags.split_whitespace()).env("NO_PROXY", "*"),
+        "multimodal",
+        folder,
+    )
 }
 
-fn chat(server: &Server, parts: Value) -> Reply {
+fn chat(server: &TestServer, parts: Value) -> HttpReply {
     server.post(CHAT, &json!({"messages": [{"role": "user", "content": parts}], "max_tokens": 1}))
 }
 
 #[track_caller]
-fn assert_refused(reply: Reply, code: &str, words: &str) {
+fn assert_refused(reply: HttpReply, code: &str, words: &str) {
     let error = &reply.json(400)["error"];
     assert!(error["code"] == code && error["message"].as_str().unwrap().contains(words), "{error}");
 }
@@ -80,7 +84,7 @@ fn every_protocol_takes_images_from_the_user_and_from_tools() {
     assert_eq!(server.metric("images_encoded_total", ""), 1.0);
 
     assert_eq!(
-        server.call("GET /v1/models/sighted", &[], "").json(200)["input_modalities"],
+        server.call("GET /v1/models/multimodal", &[], "").json(200)["input_modalities"],
         json!(["text", "image"])
     );
 
@@ -125,7 +129,7 @@ fn what_cannot_be_shown_is_refused_with_its_cause() {
     assert_refused(chat(&server, vec![image_part(&cut); 7].into()), "context_length_exceeded", "512 maximum");
 
     let part = json!([image_part(&data_url(&file))]);
-    assert_refused(chat(&Server::start(""), part.clone()), "unsupported_parameter", "reads only text");
+    assert_refused(chat(&TestServer::start(""), part.clone()), "unsupported_parameter", "reads only text");
     assert_refused(chat(&seeing("--text-only"), part), "unsupported_parameter", "without its projector");
 }
 
@@ -171,7 +175,7 @@ fn host() -> (String, Arc<AtomicUsize>) {
 #[test]
 fn only_listed_hosts_are_fetched_from() {
     let [(listed, listed_requests), (other, other_requests)] = [host(), host()];
-    let fetch = |server: &Server, url: String| chat(server, json!([image_part(&url)]));
+    let fetch = |server: &TestServer, url: String| chat(server, json!([image_part(&url)]));
     assert_refused(fetch(&seeing(""), format!("http://{listed}/image")), "invalid_image", "--image-hosts");
     assert_eq!(listed_requests.load(Ordering::SeqCst), 0);
 

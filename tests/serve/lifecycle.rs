@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use hf2q_fixtures::Tiny;
 use serde_json::{Value, json};
 
-use crate::harness::{COMPLETIONS, MESSAGES, RESPONSES, Server, ceiling, eventually, serve};
+use crate::harness::{COMPLETIONS, MESSAGES, RESPONSES, TestServer, ceiling, eventually, serve};
 use crate::request;
 
 const ENDLESS: &str = "--max-slots 1 --ctx 1000000";
@@ -18,7 +18,7 @@ fn lasting(max_tokens: usize, stream: bool) -> Value {
 }
 
 /// Starts a request that would run for hours.
-fn endless(server: &Server, stream: bool) -> BufReader<TcpStream> {
+fn endless(server: &TestServer, stream: bool) -> BufReader<TcpStream> {
     let before = server.metric("generated_tokens_total", "");
     let client = server.open(COMPLETIONS, &lasting(900_000, stream));
     eventually(|| server.metric("generated_tokens_total", "") > before);
@@ -32,7 +32,7 @@ fn await_line(client: &mut BufReader<TcpStream>, start: &str) {
 #[test]
 fn a_client_that_leaves_frees_its_slot_and_its_prompt_stays_cached() {
     for stream in [false, true] {
-        let server = Server::start(ENDLESS);
+        let server = TestServer::start(ENDLESS);
         drop(endless(&server, stream));
         let usage = &server.post(COMPLETIONS, &lasting(100, false)).json(200)["usage"];
         assert!(
@@ -44,7 +44,7 @@ fn a_client_that_leaves_frees_its_slot_and_its_prompt_stays_cached() {
 
 #[test]
 fn a_waiting_stream_opens_at_once_and_stays_alive_and_a_full_queue_says_when_to_return() {
-    let server = Server::start(ENDLESS);
+    let server = TestServer::start(ENDLESS);
     let _holder = endless(&server, true);
     let mut responses = server.open(RESPONSES, &json!({"input": "Hi", "stream": true}));
     let [mut messages, mut completions] =
@@ -70,14 +70,14 @@ fn a_waiting_stream_opens_at_once_and_stays_alive_and_a_full_queue_says_when_to_
 #[cfg(unix)]
 #[test]
 fn a_signal_lets_requests_finish_and_a_second_ends_them() {
-    let mut server = Server::start(ENDLESS);
+    let mut server = TestServer::start(ENDLESS);
     let mut client = server.open(COMPLETIONS, &lasting(300, true));
     await_line(&mut client, "data:");
     server.signal("TERM");
     await_line(&mut client, "data: [DONE]");
     assert!(server.process.wait().unwrap().success());
 
-    let mut server = Server::start(&format!("{ENDLESS} --drain-timeout 9999"));
+    let mut server = TestServer::start(&format!("{ENDLESS} --drain-timeout 9999"));
     let _client = endless(&server, true);
     server.signal("TERM");
     eventually(|| TcpStream::connect(&server.address).is_err());
@@ -95,7 +95,7 @@ fn models_are_loaded_by_name_and_the_least_recently_used_makes_room() {
     }
     // Each model's plan holds the process's share.
     let room_for_two = 2.0 * ceiling(65);
-    let server = Server::serving(
+    let server = TestServer::serving(
         serve().args(&paths).args(["--memory", &room_for_two.to_string()]),
         "a, b, c",
         folder,
@@ -121,7 +121,7 @@ fn models_are_loaded_by_name_and_the_least_recently_used_makes_room() {
 
 #[test]
 fn metrics_count_tokens_hits_and_times() {
-    let server = Server::start("");
+    let server = TestServer::start("");
     for _ in 0..2 {
         _ = server.post(COMPLETIONS, &lasting(5, false)).json(200);
     }

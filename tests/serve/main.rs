@@ -10,22 +10,22 @@ mod encoders;
 mod families;
 mod fields;
 mod harness;
+mod image_cache;
 mod images;
 mod launch;
 mod lifecycle;
 mod memory;
 mod messages;
+mod multimodal;
 mod responses;
 mod scripted;
 mod security;
-mod sight;
-mod sighted;
 #[path = "../../crates/models/tests/families/tiny.rs"]
 mod tiny;
 mod tools;
 mod vocabulary;
 
-use harness::{CHAT, COMPLETIONS, Server, merged};
+use harness::{CHAT, COMPLETIONS, TestServer, merged};
 use serde_json::{Value, json};
 
 /// A short, seeded request that suits both routes, with `changes` applied.
@@ -39,7 +39,7 @@ fn request(changes: Value) -> Value {
 
 #[test]
 fn a_stream_says_what_the_whole_reply_says() {
-    let server = Server::start("--speculate off");
+    let server = TestServer::start("--speculate off");
     let routes = [
         (CHAT, "chat.completion", "chat.completion.chunk", "/message/content", "/delta/content", 21),
         (COMPLETIONS, "text_completion", "text_completion", "/text", "/text", 2),
@@ -85,7 +85,7 @@ fn a_stream_says_what_the_whole_reply_says() {
 
 #[test]
 fn other_spellings_of_a_request_get_the_same_answer() {
-    let server = Server::start("");
+    let server = TestServer::start("");
     let say = |role: &str, content: Value| json!({"messages": [{"role": role, "content": content}]});
     let neutral = json!({
         "stop": null, "top_k": -1, "n": 1, "tools": [], "tool_choice": "auto", "logprobs": false, "logit_bias": {},
@@ -130,7 +130,7 @@ fn other_spellings_of_a_request_get_the_same_answer() {
 
 #[test]
 fn a_bad_request_gets_an_error_that_names_its_parameter() {
-    let server = Server::start("--ctx 64");
+    let server = TestServer::start("--ctx 64");
     let image = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]);
     let cases = [
         (CHAT, json!({"messages": null}), "messages", "missing_required_parameter"),
@@ -195,7 +195,7 @@ fn a_bad_request_gets_an_error_that_names_its_parameter() {
 
 #[test]
 fn a_prompt_is_never_cut_but_its_answer_is() {
-    let server = Server::start("--ctx 64");
+    let server = TestServer::start("--ctx 64");
     let long = |length| json!({"prompt": "x".repeat(length + 19), "messages": [{"role": "user", "content": "x".repeat(length)}]});
     for route in [CHAT, COMPLETIONS] {
         let mut body = request(long(46));
@@ -219,7 +219,7 @@ fn a_prompt_is_never_cut_but_its_answer_is() {
 
 #[test]
 fn clients_together_get_what_they_get_alone() {
-    let server = Server::start("--max-slots 3");
+    let server = TestServer::start("--max-slots 3");
     let ask = |seed: usize| {
         let body = request(json!({"seed": seed, "prompt": "abc".repeat(1 + 9 * seed)}));
         server.post(COMPLETIONS, &body).json(200)["choices"].clone()

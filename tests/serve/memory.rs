@@ -4,12 +4,12 @@ use hf2q_engine::{Cache, Compute, DeviceKind, Engine, EngineOptions, KvType, Mod
 use hf2q_fixtures::Tiny;
 use serde_json::json;
 
-use crate::cache::{Client, KINDS, say, start};
+use crate::cache::{ChatClient, KINDS, say, start};
 use crate::families::write_family;
-use crate::harness::{COMPLETIONS, Server, ceiling, merged, serve};
+use crate::harness::{COMPLETIONS, TestServer, ceiling, merged, serve};
 
 /// Outside Linux, only the plan is checked.
-fn assert_within(server: &Server, ceiling: f64) {
+fn assert_within(server: &TestServer, ceiling: f64) {
     let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap_or_default();
     let peak = status
         .lines()
@@ -31,7 +31,7 @@ fn conversations_that_need_twice_the_ceiling_are_all_answered_under_it() {
     let model = folder.path().join("heavy.gguf");
     tiny.write_gguf(&model, "q8_0".parse().unwrap()).unwrap();
     let flags = ["--memory", &ceiling(130).to_string(), "--kv-type", "f32"];
-    let server = Server::serving(serve().arg(model).args(flags), "heavy", folder);
+    let server = TestServer::serving(serve().arg(model).args(flags), "heavy", folder);
     let ask = |own: usize, length| {
         server.post(COMPLETIONS, &json!({"prompt": vec![own; length], "max_tokens": 2, "ignore_eos": true}))
     };
@@ -50,7 +50,7 @@ fn snapshots_count_against_the_ceiling_and_the_newest_stay() {
     for family in &KINDS[1..] {
         let flags = format!("--memory {} --ctx 4096 --max-slots 1 --kv-cache-budget 500KB", ceiling(60));
         let server = start(family, &flags, None);
-        let mut client = Client::new(&server);
+        let mut client = ChatClient::new(&server);
         let mut chat = Vec::new();
         for turn in 0..50 {
             chat.push(say("user", turn, 12));
@@ -64,7 +64,7 @@ fn snapshots_count_against_the_ceiling_and_the_newest_stay() {
 #[test]
 fn a_plan_is_within_its_ceiling_or_refused_with_a_size_that_fits() {
     let folder = tempfile::tempdir().unwrap();
-    for family in ["llama", "qwen35", "gemma4", "deepseek4"] {
+    for family in crate::tiny::decoders() {
         let model = Model::open(write_family(folder.path(), family)).unwrap();
         let plan = |memory, context, cache| {
             let settings =

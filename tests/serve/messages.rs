@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{MESSAGES, Server, merged};
+use crate::harness::{MESSAGES, TestServer, merged};
 use crate::scripted::call;
 
 const COUNT: &str = "POST /v1/messages/count_tokens";
@@ -16,8 +16,8 @@ fn request(changes: Value) -> Value {
     merged(usual, changes)
 }
 
-fn server() -> Server {
-    Server::saying(&["plan", "\n</think>\n\n", "Looking.", &call("f", &[("n", "3")])], "--ctx 4096")
+fn server() -> TestServer {
+    TestServer::saying(&["plan", "\n</think>\n\n", "Looking.", &call("f", &[("n", "3")])], "--ctx 4096")
 }
 
 fn prompt_tokens(reply: &Value) -> u64 {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{RESPONSES, Server, merged};
+use crate::harness::{RESPONSES, TestServer, merged};
 use crate::scripted::call;
 
 const PATCH: &str = "*** Begin Patch\n+ \"a\" \\ <b>\n*** End Patch\n";
@@ -20,9 +20,9 @@ fn request(changes: Value) -> Value {
     )
 }
 
-fn server() -> Server {
+fn server() -> TestServer {
     let calls = call("mcp__notes__find", &[("limit", "3")]) + &call("apply_patch", &[("input", PATCH)]);
-    Server::saying(&["plan", "\n</think>\n\n", "Look", "ing.", &calls], "--ctx 4096")
+    TestServer::saying(&["plan", "\n</think>\n\n", "Look", "ing.", &calls], "--ctx 4096")
 }
 
 #[test]

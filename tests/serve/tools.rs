@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{CHAT, Server, merged};
+use crate::harness::{CHAT, TestServer, merged};
 use crate::scripted::{TEMPLATE, call};
 
 fn tool(name: &str) -> Value {
@@ -19,7 +19,7 @@ fn request(changes: Value) -> Value {
 }
 
 /// The reasoning, the content, each call's name and arguments, and the finish reason. A stream must say the same.
-fn ask(server: &Server, changes: Value) -> Value {
+fn ask(server: &TestServer, changes: Value) -> Value {
     let choice = server.post(CHAT, &request(changes.clone())).json(200)["choices"][0].take();
     let message = &choice["message"];
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
@@ -54,8 +54,10 @@ fn calls_follow_tool_choice_and_their_limit() {
     let [first, second] =
         [call("f", &[("text", "  a \"b\"\n"), ("count", "2")]), call("g", &[("count", "3")])];
     let (begun, rest) = first.split_at(first.find("\"b").unwrap());
-    let server =
-        Server::saying(&["plan", "\n</think>\n\n", "Looking.\n\n", begun, rest, &format!("\n{second}")], "");
+    let server = TestServer::saying(
+        &["plan", "\n</think>\n\n", "Looking.\n\n", begun, rest, &format!("\n{second}")],
+        "",
+    );
     let calls = json!([["f", r#"{"text":"  a \"b\"\n","count":2}"#], ["g", r#"{"count":3}"#]]);
     assert_eq!(ask(&server, json!({})), json!(["plan", "Looking.", calls, "tool_calls"]));
     assert_eq!(
@@ -85,7 +87,7 @@ fn calls_follow_tool_choice_and_their_limit() {
 
 #[test]
 fn a_model_that_would_rather_talk_is_held_to_a_call_or_a_schema_after_its_reasoning() {
-    let server = Server::saying(&["plan", "</think>", "No."], "");
+    let server = TestServer::saying(&["plan", "</think>", "No."], "");
     let named = json!({"type": "function", "function": {"name": "g"}});
     let strict = json!({"function": {"name": "g", "strict": true, "parameters": {"properties": {"n": {"const": 1}}, "required": ["n"]}}});
     for choice in [json!("required"), named] {
@@ -102,7 +104,8 @@ fn a_model_that_would_rather_talk_is_held_to_a_call_or_a_schema_after_its_reason
 
 #[test]
 fn reasoning_has_a_switch_and_a_budget_and_a_prefix_goes_past_it() {
-    let server = Server::saying(&["one", " two", " three", "\n</think>\n\n", "{\"queries\":[\"rain\"]}"], "");
+    let server =
+        TestServer::saying(&["one", " two", " three", "\n</think>\n\n", "{\"queries\":[\"rain\"]}"], "");
     assert_eq!(
         ask(&server, json!({})),
         json!(["one two three", "{\"queries\":[\"rain\"]}", [], "stop"]),
@@ -130,7 +133,7 @@ fn reasoning_has_a_switch_and_a_budget_and_a_prefix_goes_past_it() {
 #[test]
 fn a_reply_may_open_with_a_control_token() {
     let template = "{# <channel|> #}{% for m in messages %}{{ m.content }}{% endfor %}";
-    let server = Server::scripted(template, &["<|channel>", "thought\nplan", "<channel|>", "Hi"], "");
+    let server = TestServer::scripted(template, &["<|channel>", "thought\nplan", "<channel|>", "Hi"], "");
     assert_eq!(ask(&server, json!({"tools": []})), json!(["plan", "Hi", [], "stop"]));
     assert_eq!(ask(&server, json!({"tools": [], "regex": "Ho"})), json!(["plan", "Ho", [], "stop"]));
 }
@@ -150,6 +153,6 @@ fn a_template_without_tools_gets_a_prompt_and_a_grammar_for_thirty_large_ones() 
         "\n</tool_call>",
     ];
     let wanted = json!(["", "", [["t7", "{\"file\":{\"body\":\"x\"}}"]], "tool_calls"]);
-    assert_eq!(ask(&Server::scripted(plain, &pieces, ""), tools.clone()), wanted);
-    assert_eq!(ask(&Server::scripted(TEMPLATE, &["</think>", "hi"], ""), tools)[1], "hi");
+    assert_eq!(ask(&TestServer::scripted(plain, &pieces, ""), tools.clone()), wanted);
+    assert_eq!(ask(&TestServer::scripted(TEMPLATE, &["</think>", "hi"], ""), tools)[1], "hi");
 }

@@ -10,7 +10,7 @@ use hf2q_engine::{
 use hf2q_fixtures::Tiny;
 use serde_json::{Value, json};
 
-use crate::harness::{COMPLETIONS, Server, merged, serve};
+use crate::harness::{COMPLETIONS, TestServer, merged, serve};
 
 const EMBEDDINGS: &str = "POST /v1/embeddings";
 
@@ -91,7 +91,7 @@ fn neither_a_grammar_nor_a_bias_brings_a_suppressed_token_back() {
     let folder = tempfile::tempdir().unwrap();
     let letter = u32::from(b'a');
     let model = suppressing(folder.path(), [letter]);
-    let server = Server::serving(serve().arg(model), "tiny", folder);
+    let server = TestServer::serving(serve().arg(model), "tiny", folder);
     assert_eq!(server.post("POST /tokenize", &json!({"content": "a"})).json(200)["tokens"], json!([letter]));
     let body =
         json!({"prompt": "a", "regex": "[ab]{8}", "logit_bias": {letter.to_string(): 100}, "max_tokens": 9});
@@ -99,7 +99,7 @@ fn neither_a_grammar_nor_a_bias_brings_a_suppressed_token_back() {
 }
 
 /// A decoder that pools its last token, which is the one that closes each text if `closes`.
-fn embedder(closes: bool, truncation_side: &str) -> Server {
+fn embedder(closes: bool, truncation_side: &str) -> TestServer {
     let folder = tempfile::tempdir().unwrap();
     let settings =
         json!({"eos_token": "<|im_end|>", "add_eos_token": closes, "truncation_side": truncation_side});
@@ -109,7 +109,7 @@ fn embedder(closes: bool, truncation_side: &str) -> Server {
         ("tokenizer_config.json", settings),
     ];
     let model = converted(folder.path(), &files);
-    Server::serving(serve().arg(model), "tiny", folder)
+    TestServer::serving(serve().arg(model), "tiny", folder)
 }
 
 #[test]

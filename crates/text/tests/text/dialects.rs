@@ -27,7 +27,7 @@ fn spelled(tokenizer: &Tokenizer, ids: &[u32]) -> String {
     String::from_utf8(bytes).unwrap().replace("<|im_start|>", "[").replace("<|im_end|>", "]")
 }
 
-/// The prompt's text, and the text before each landmark.
+/// The prompt's text, and the text before each snapshot point.
 fn prompt(template: &str, conversation: Conversation) -> (String, Vec<String>, Prompted) {
     let tokenizer = TestFolder::with(&smollm()).tokenizer(300);
     let prompted = Dialect::new(ChatTemplate::new(template).unwrap(), &tokenizer)

@@ -19,6 +19,9 @@ const BATCH_BYTES: u64 = 1 << 30;
 const WORKERS: [&[&str]; 3] =
     [&[], &["--threads", "3", "--isa", "avx2"], &["--threads", "1", "--isa", "portable"]];
 
+/// Our words for the two reasons that the peer has to refuse a case.
+const REFUSALS: [&str; 2] = ["needs an importance matrix", "do not divide"];
+
 /// A case is a preset, alone or with `+gguf` or `+dat` for the peer's importance matrix in that format.
 pub struct PresetCases {
     pub checkpoint: PathBuf,
@@ -59,18 +62,16 @@ impl PresetCases {
             let theirs: Value =
                 serde_json::from_slice(&std::fs::read(self.results.join(format!("{case}.json")))?)?;
             let file = context.scratch(&format!("{case}.gguf"));
-            match (self.convert(context, case, index, &file), theirs["refused"].is_string()) {
-                (Err(error), true)
-                    if ["needs an importance matrix", "do not divide"]
-                        .iter()
-                        .any(|why| error.to_string().contains(why)) =>
-                {
-                    refused.push(case.as_str());
-                    continue;
+            let made = self.convert(context, case, index, &file);
+            if theirs["refused"].is_string() {
+                let Err(error) = made else { return Err(format!("{case}: only the peer refuses it").into()) };
+                if !REFUSALS.iter().any(|why| error.to_string().contains(why)) {
+                    return Err(error);
                 }
-                (Ok(()), true) => return Err(format!("{case}: only the peer refuses it").into()),
-                (made, _) => made?,
+                refused.push(case.as_str());
+                continue;
             }
+            made?;
             for other in 1..tries {
                 let again = context.scratch("again.gguf");
                 self.convert(context, case, index + other, &again)?;

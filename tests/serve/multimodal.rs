@@ -11,7 +11,7 @@ use crate::tiny::{merged, tiny};
 /// The tokens of a [`picture`], in every family.
 pub const IMAGE_TOKENS: usize = 80;
 
-pub fn sighted(family: &str) -> Tiny {
+pub fn multimodal(family: &str) -> Tiny {
     let (model_type, tower) = match family {
         "gemma4" => (
             "gemma4",

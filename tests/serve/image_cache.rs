@@ -1,6 +1,7 @@
 //! Images in the engine: the cache knows them by content, and nothing that the scheduler does changes a score.
 
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use hf2q_engine::images::{Image, Projector, beside, image_mark};
 use hf2q_engine::{
@@ -12,24 +13,24 @@ use image::ImageFormat;
 use tempfile::TempDir;
 
 use crate::families::outcome;
-use crate::sighted::{IMAGE_TOKENS, drawn, picture, sighted};
+use crate::multimodal::{IMAGE_TOKENS, drawn, multimodal, picture};
 
 /// Attention alone, a recurrent state, and a window within which an image's rows see each other.
 const FAMILIES: [&str; 3] = ["qwen3", "qwen35", "gemma4"];
 
 pub fn write(folder: &Path, model: &Tiny) -> PathBuf {
-    let path = folder.join("sighted.gguf");
+    let path = folder.join("multimodal.gguf");
     model.write_gguf(&path, "f16".parse().unwrap()).unwrap();
     path
 }
 
-struct Bench {
+struct ImageRig {
     model: Model,
     compute: Compute,
     folder: TempDir,
 }
 
-impl Bench {
+impl ImageRig {
     fn new(tiny: &Tiny) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = write(folder.path(), tiny);
@@ -81,9 +82,9 @@ fn a_conversation_encodes_an_image_once_and_another_never_hits() {
     const FIRST: [&str; 1] = ["Look at this one: #What is it?"];
     const SECOND: [&str; 3] = [FIRST[0], "A goat.", "Are you sure?"];
     for family in FAMILIES {
-        let bench = Bench::new(&sighted(family));
-        let cold = |turns: &[&str], seed| outcome(ask(&bench.start(false), turns, &[picture(seed)])).0;
-        let engine = bench.start(true);
+        let rig = ImageRig::new(&multimodal(family));
+        let cold = |turns: &[&str], seed| outcome(ask(&rig.start(false), turns, &[picture(seed)])).0;
+        let engine = rig.start(true);
         let before =
             engine.tokenize(Prompt::Text("<|im_start|>user\nLook at this one: ".into())).unwrap().len() + 1;
         let first = outcome(ask(&engine, &FIRST, &[picture(1)])).0;
@@ -102,7 +103,7 @@ fn a_conversation_encodes_an_image_once_and_another_never_hits() {
         assert_eq!(encoded(&engine), 2, "{family}");
 
         drop(engine);
-        let engine = bench.start(true);
+        let engine = rig.start(true);
         assert_eq!(outcome(ask(&engine, &SECOND, &[picture(1)])).0, second, "{family}");
         assert_eq!(encoded(&engine), 0, "{family}, from disk");
     }
@@ -118,12 +119,12 @@ fn a_batch_with_images_gives_what_each_request_gives_alone() {
         ("See #", &[1]),
     ];
     for family in FAMILIES {
-        let bench = Bench::new(&sighted(family));
+        let rig = ImageRig::new(&multimodal(family));
         let submit = |engine: &Engine, (text, seeds): (&str, &[u32])| {
             ask(engine, &[text], &seeds.iter().copied().map(picture).collect::<Vec<_>>())
         };
-        let alone = cases.map(|case| outcome(submit(&bench.start(false), case)).0);
-        let engine = bench.start(false);
+        let alone = cases.map(|case| outcome(submit(&rig.start(false), case)).0);
+        let engine = rig.start(false);
         assert_eq!(
             cases.map(|case| submit(&engine, case)).map(|generation| outcome(generation).0),
             alone,
@@ -138,10 +139,10 @@ fn drafts_are_checked_and_kept_after_an_image() {
     for (family, mode) in
         [("qwen35", Speculate::Mtp), ("qwen3", Speculate::Ngram), ("gemma4", Speculate::Ngram)]
     {
-        let bench = Bench::new(&sighted(family));
+        let rig = ImageRig::new(&multimodal(family));
         let answer = |speculation| {
             let options = EngineOptions { slots: 1, speculation, ..EngineOptions::default() };
-            let engine = Engine::start(&bench.model, &bench.compute, options).unwrap();
+            let engine = Engine::start(&rig.model, &rig.compute, options).unwrap();
             // With two tokens to choose from, even random weights guess well.
             let logit_bias = vec![(97, 50.0), (98, 50.0)];
             let request = Request { logit_bias, max_tokens: Some(60), ..request(&["#abba"], &[picture(1)]) };
@@ -166,14 +167,19 @@ fn drafts_are_checked_and_kept_after_an_image() {
 
 #[test]
 fn other_requests_are_answered_while_an_image_is_encoded() {
-    let mut tiny = sighted("qwen35");
+    let mut tiny = multimodal("qwen35");
     // Minutes of work, which is dropped with its request.
     tiny.config["vision_config"]["depth"] = 1000.into();
-    let engine = Bench::new(&tiny).start(false);
+    let engine = ImageRig::new(&tiny).start(false);
     let mut slow = ask(&engine, &["#"], &[drawn([1024, 1024], 1, ImageFormat::Png)]);
     slow.events.next().unwrap();
     assert_eq!(encoded(&engine), 0);
     assert_eq!(outcome(ask(&engine, &["Hello"], &[])).0.len(), 12);
     drop(slow);
-    assert!((0..100).any(|_| encoded(&engine) == 0 && engine.load().running <= 1));
+    let dropped = Instant::now();
+    while engine.load().running > 0 {
+        assert!(dropped.elapsed() < Duration::from_secs(60), "the image's request goes on");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    assert_eq!(encoded(&engine), 0);
 }
