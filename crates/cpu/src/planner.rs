@@ -4,9 +4,9 @@
 
 use std::sync::Arc;
 
-use hf2q_graph::{Access, Activation, Error, Graph, Node, Op, Rope, Rows, ValueId, Weight};
+use hf2q_graph::{Access, Activation, Error, Graph, Op, Rope, ValueId, Weight};
 
-use crate::matmul::{MAX_PARTS, Panels, Roundings, remainders, roundings};
+use crate::matmul::{MAX_PARTS, Panels, Roundings, roundings};
 
 pub enum Task {
     /// One node, as the graph has it.
@@ -70,13 +70,8 @@ impl PartTask {
 
 pub enum FinishTask {
     Store,
-    /// Of a task's only part, whose input is split by [`remainders::split`].
-    StorePairs,
     Add(ValueId),
-    Gate {
-        up: Arc<Panels>,
-        activation: Activation,
-    },
+    Gate { up: Arc<Panels>, activation: Activation },
 }
 
 pub struct Tasks {
@@ -117,13 +112,6 @@ fn views(graph: &Graph) -> Vec<bool> {
     });
     whole_readers.flat_map(|node| node.op.inputs()).chain(graph.kept()).for_each(|id| is_view[id.0] = false);
     is_view
-}
-
-/// The product that gives a graph's logits, before any scale or cap.
-fn head_of(graph: &Graph) -> Option<ValueId> {
-    let before = |&id: &ValueId| if let Op::Map { x, .. } = graph.node(id).op { Some(x) } else { None };
-    let last = std::iter::successors(Some(graph.output()), before).last()?;
-    matches!(graph.node(last), Node { op: Op::Matmul { .. }, rows: Rows::Output, .. }).then_some(last)
 }
 
 struct Planner<'a, Pack> {
@@ -198,11 +186,7 @@ impl<'a, Pack: Fn(&Weight, usize) -> Result<Arc<Panels>, Error>> Planner<'a, Pac
             }
         }
         let mut is_rounded = false;
-        if let [part] = &mut parts[..]
-            && (head_of(self.graph), part.weights.ty) == (Some(part.result), remainders::TYPE)
-        {
-            part.finish = FinishTask::StorePairs;
-        } else if let Some(Task::Node { id, prepared }) = self.planned.tasks.last_mut()
+        if let Some(Task::Node { id, prepared }) = self.planned.tasks.last_mut()
             && (*id, None) == (input.x, input.route)
             && matches!(self.graph.node(*id).op, Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::Gated { .. })
         {

@@ -29,8 +29,6 @@ pub struct Program {
     values: Values,
     turns: Vec<Turns>,
     products: matmul::Workspace,
-    /// The head's input, where that is split.
-    pairs: Region,
     ranks: Ranks,
     partials: Partials,
     scratch: Vec<Region>,
@@ -60,17 +58,9 @@ impl Program {
         });
         let products: Vec<_> =
             planned.tasks.iter().filter_map(|task| product_size(graph, limits, task)).collect();
-        let pairs = planned
-            .tasks
-            .iter()
-            .filter(|task| matches!(task, Task::Matmul { parts, .. } if takes_pairs(parts)));
-        let pairs = pairs
-            .filter_map(|task| product_size(graph, limits, task))
-            .map(|(rows, weights)| rows * weights[0].columns);
         Ok(Self {
             rules: BatchRules::new(graph, store.layout(), limits)?,
             values: Values::new(graph, limits, &planned)?,
-            pairs: Region::new::<f32>(pairs.max().unwrap_or(0), "inputs")?,
             products: matmul::Workspace::new(threads, &products)?,
             ranks: Ranks::new(store.layout(), ranked)?,
             partials: Partials::new()?,
@@ -102,26 +92,22 @@ fn scratch_vectors(graph: &Graph, op: &Op) -> usize {
 /// A matmul task, as [`matmul::Workspace::new`] takes it.
 fn product_size<'a>(graph: &Graph, limits: PlanLimits, task: &'a Task) -> Option<(usize, Vec<&'a Panels>)> {
     let Task::Matmul { input, parts, .. } = task else { return None };
-    let each = input.route.map_or(1 + usize::from(takes_pairs(parts)), |route| graph.node(route).width / 2);
+    let each = input.route.map_or(1, |route| graph.node(route).width / 2);
     let weights = parts.iter().flat_map(PartTask::matrices).collect();
     Some((limits.row_count(graph.node(input.x).rows) * each, weights))
-}
-
-fn takes_pairs(parts: &[PartTask]) -> bool {
-    matches!(parts[0].finish, FinishTask::StorePairs)
 }
 
 impl Program {
     /// Calls `done` after each task.
     fn step(&mut self, batch: &Batch, mut done: impl FnMut(&Graph, &Task)) -> Result<(), Error> {
         self.rules.check(batch)?;
-        let Self { machine, store, values, turns, products, pairs, ranks, partials, scratch, .. } = self;
+        let Self { machine, store, values, turns, products, ranks, partials, scratch, .. } = self;
         values.begin_step(batch);
         turns.iter_mut().for_each(|turns| turns.begin_step(machine, batch));
         for task in &self.tasks {
             match *task {
                 Task::Matmul { input, ref parts, is_rounded } => {
-                    multiply(machine, values, products, pairs, input, is_rounded, parts)
+                    multiply(machine, values, products, input, is_rounded, parts)
                 }
                 Task::Node { id, ref prepared } if !prepared.roundings.is_empty() => {
                     values.write(id, |values, target| {
@@ -180,7 +166,6 @@ fn multiply(
     machine: &Machine,
     values: &mut Values,
     workspace: &mut matmul::Workspace,
-    pairs: &mut Region,
     input: MatmulInput,
     is_rounded: bool,
     tasks: &[PartTask],
@@ -190,7 +175,6 @@ fn multiply(
     let parts = zip(tasks, &mut buffers).map(|(task, buffer)| {
         let finish = match &task.finish {
             FinishTask::Store => Finish::Store,
-            FinishTask::StorePairs => Finish::StorePairs,
             FinishTask::Add(residual) => Finish::Add(values.get(*residual)),
             FinishTask::Gate { up, activation } => Finish::Gate { up, activation: *activation },
         };
@@ -198,12 +182,7 @@ fn multiply(
     });
     let route =
         input.route.map(|id| Route { rows: values.get(id), chosen: values.graph().node(id).width / 2 });
-    let mut x = values.get(input.x);
-    if takes_pairs(tasks) {
-        let pairs = &mut pairs.view_mut()[..2 * x.len()];
-        matmul::remainders::split(x, tasks[0].weights.columns, pairs);
-        x = pairs;
-    }
+    let x = values.get(input.x);
     workspace.multiply(machine, x, is_rounded, route, &parts.collect::<ArrayVec<Part, MAX_PARTS>>());
     zip(tasks, buffers).for_each(|(task, buffer)| values.put_back(task.result, buffer));
 }

@@ -7,7 +7,6 @@ mod inputs;
 mod panels;
 mod placement;
 mod quantized;
-pub mod remainders;
 
 use std::iter::{repeat_n, zip};
 use std::ops::Range;
@@ -51,8 +50,6 @@ pub struct Part<'a> {
 #[derive(Clone, Copy)]
 pub enum Finish<'a> {
     Store,
-    /// The input comes from [`remainders::split`], so each two rows' products are one result.
-    StorePairs,
     Add(&'a [f32]),
     /// The part's weights are the gate's.
     Gate {
@@ -263,16 +260,13 @@ impl Kernel for Finishing<'_> {
         let width = self.part.weights.rows;
         let (sums, ups) = self.sums.split_at(self.sums.len() / 2);
         let stride = sums.len() / self.panels.len();
-        let together = if matches!(self.part.finish, Finish::StorePairs) { 2 } else { 1 };
-        for (nth_row, &slot) in self.slots.iter().enumerate().step_by(together) {
+        for (nth_row, &slot) in self.slots.iter().enumerate() {
             for (nth_panel, panel) in self.panels.clone().enumerate() {
-                let (at, len) =
-                    (slot as usize / together * width + panel * LANES, LANES.min(width - panel * LANES));
+                let (at, len) = (slot as usize * width + panel * LANES, LANES.min(width - panel * LANES));
                 let index = nth_panel * stride + nth_row;
                 let sum = s.load(&sums[index]);
                 let result = match self.part.finish {
                     Finish::Store => sum,
-                    Finish::StorePairs => s.add(sum, s.load(&sums[index + 1])),
                     Finish::Add(residual) => s.add(sum, load_part(s, &residual[at..at + len])),
                     Finish::Gate { activation, .. } => {
                         s.mul(math::activate(s, activation, sum), s.load(&ups[index]))

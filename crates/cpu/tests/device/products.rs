@@ -47,22 +47,6 @@ fn on_the_grid(random: &mut Random, count: usize, block_len: usize) -> Vec<f32> 
     inputs
 }
 
-#[test]
-fn a_head_in_q8_0_loses_nothing_to_its_inputs_rounding() {
-    let r = &mut Random::new(5);
-    let head = r.matrix(BlockType::Q8_0, [70, 96]);
-    let graph = Graph::build(|g| g.input(96).output_rows().rms(1e-6).matmul(&head).soft_cap(30.0));
-    // More rows than a bundle has pairs.
-    let inputs = r.values(150 * 96, 1.0);
-    let want = run(&Interpreter, &graph, 96, &inputs);
-    for cpu in every_isa() {
-        let got = run(&cpu, &graph, 96, &inputs);
-        let error = check::nmse(&got, &want);
-        assert!(error < 1e-8, "{cpu}: NMSE {error:e}");
-        assert!(got[149 * 70..] == run(&cpu, &graph, 96, &inputs[149 * 96..]), "{cpu}: a row alone differs");
-    }
-}
-
 /// With nothing lost in rounding the inputs, an int8 kernel must be as close as one in f32.
 #[test]
 fn inputs_on_the_8_bit_grid_multiply_exactly() {
