@@ -31,10 +31,6 @@ const MAY_USE: &[(&str, &[&str])] = &[
 
 /// The roots of the crates that still have circles. To see a crate's circles, take it off the list.
 const NOT_YET_ORDERED: &[&str] = &[
-    // Kernels
-    "crates/cpu/src/lib.rs",
-    "crates/quant/src/lib.rs",
-    "crates/tune/src/lib.rs",
     // The engine
     "crates/engine/src/lib.rs",
     "crates/gpu/src/lib.rs",

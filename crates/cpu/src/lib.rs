@@ -17,6 +17,7 @@ mod program;
 mod recurrent;
 mod rows;
 mod simd;
+mod step;
 mod store;
 mod values;
 

@@ -10,7 +10,7 @@ use hf2q_graph::{Batch, BatchRules, Error, Graph, Op, Plan, PlanLimits, State, T
 use crate::Machine;
 use crate::attention::latent::{self, Latent};
 use crate::attention::select::{self, Ranks};
-use crate::attention::{Partials, paged};
+use crate::attention::{Partials, flash, paged};
 use crate::matmul::{self, Finish, MAX_PARTS, Panels, Part, Route};
 use crate::memory::{Disjoint, Region};
 use crate::planner::{FinishTask, MatmulInput, PartTask, Prepared, Task, Tasks};
@@ -18,6 +18,7 @@ use crate::recurrent::delta::{self, Delta};
 use crate::recurrent::{compress, convolve};
 use crate::rows::{RowJob, Turns};
 use crate::simd::{LANES, Vector};
+use crate::step::Step;
 use crate::store::Store;
 use crate::values::Values;
 
@@ -32,14 +33,6 @@ pub struct Program {
     ranks: Ranks,
     partials: Partials,
     scratch: Vec<Region>,
-}
-
-/// What each job of a step is given.
-pub struct Step<'a> {
-    pub machine: &'a Machine,
-    pub batch: &'a Batch,
-    /// For each thread, as many vectors as any job needs.
-    pub scratch: &'a mut [Region],
 }
 
 impl Program {
@@ -78,7 +71,7 @@ impl Program {
 fn scratch_vectors(graph: &Graph, op: &Op) -> usize {
     let shape = |cache| graph.kv_cache_of(cache).1;
     match *op {
-        Op::Attend { cache, .. } => paged::scratch_vectors(shape(cache)),
+        Op::Attend { log, .. } => flash::scratch_vectors(shape(log)),
         Op::AttendLatent { recent, .. } => latent::scratch_vectors(shape(recent).key_dim),
         Op::Select { shares, cache, .. } => {
             select::scratch_vectors(graph.node(shares).width, shape(cache).key_dim)

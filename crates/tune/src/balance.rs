@@ -5,22 +5,14 @@
 
 use std::collections::BTreeMap;
 
-use hf2q_formats::gguf;
-use hf2q_graph::{Graph, Op, ValueId, Weight};
-
 use crate::factor::LEAST_ROWS;
-use crate::layers::{Input, Part, block_of};
-use crate::moments::Moments;
+use crate::hessian::Moments;
+use crate::layers::Input;
+use crate::origin::Origin;
 
 /// A channel's scale is this power of its mean square. More coarsens the columns that share its group.
 const POWER: f32 = 0.2;
 const SCALES: [f32; 2] = [0.7, 8.0];
-
-/// The tensor that has a factor of each of an input's channels.
-pub enum Origin {
-    Gain(String),
-    Rows(String),
-}
 
 /// What a tensor's weights are multiplied by. An empty list changes nothing.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
@@ -40,38 +32,6 @@ impl Scales {
             if let Some(scale) = self.rows.get(nth) {
                 row.iter_mut().for_each(|value| *value *= scale);
             }
-        }
-    }
-}
-
-impl Origin {
-    /// `None` if anything else would see the change.
-    pub fn of(input: &Input, graph: &Graph, file: &gguf::File) -> Option<Self> {
-        let ops = || graph.nodes().iter().map(|node| &node.op);
-        let readers = |id: ValueId| ops().filter(move |op| op.inputs().contains(&id));
-        // A drafter may share the tensors outside the blocks.
-        let is_private = |weight: &Weight| {
-            let uses = ops().flat_map(Op::weights).filter(|other| other.name() == weight.name());
-            let is_whole = file.tensor(weight.name()).map(|tensor| file.data(tensor).len())
-                == Some(weight.bytes().len());
-            block_of(weight.name()).is_some()
-                && Part::of(weight, file).is_some()
-                && is_whole
-                && uses.count() == 1
-        };
-        let is_plain = |op: &Op| matches!(op, Op::Matmul { weight, .. } if is_private(weight));
-        if input.route.is_some() || !readers(input.value).all(is_plain) {
-            return None;
-        }
-        match &graph.node(input.value).op {
-            Op::RmsNorm { gain, .. } if gain.columns() == input.width() && is_private(gain) => {
-                Some(Self::Gain(gain.name().to_owned()))
-            }
-            Op::Gated { up, gate, .. } if up != gate && readers(*up).count() == 1 => {
-                let maker = Some(&graph.node(*up).op).filter(|op| is_plain(op))?;
-                Some(Self::Rows(maker.weight()?.name().to_owned()))
-            }
-            _ => None,
         }
     }
 }

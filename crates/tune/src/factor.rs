@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::moments::{Moments, Window};
+use crate::hessian::{Moments, Window};
 use crate::tile::{LANES, Lanes, Vectors, lanes};
 
 /// Fewer rows than this say too little of how columns go together.

@@ -1,7 +1,6 @@
 //! Runs a model one layer at a time, over all of a text, so that only that layer's weights are in memory.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use hf2q_cpu::Cpu;
 use hf2q_formats::gguf;
@@ -12,20 +11,14 @@ use hf2q_graph::{
 use hf2q_state::{PagePool, Room};
 
 use crate::Result;
-use crate::balance::Origin;
+use crate::origin::Origin;
+use crate::weight_rows::{Part, block_of};
 
 /// Every row is an output, so this also bounds the logits of a step.
 const STEP_ROWS: usize = 256;
 
 /// For one chunk of text, the values that later layers need, row after row.
 pub type Carried = BTreeMap<ValueId, Vec<f32>>;
-
-/// Some rows of a tensor of the file, as the graph has them.
-#[derive(Clone)]
-pub struct Part {
-    pub weight: Weight,
-    pub rows: Range<usize>,
-}
 
 /// A value that matrices multiply.
 pub struct Input {
@@ -49,28 +42,6 @@ pub struct Layers {
     whole: Graph,
     /// The last one is the head.
     pub all: Vec<Layer>,
-}
-
-/// The number of the block that a tensor is in, and the rest of its name.
-pub fn block_of(name: &str) -> Option<(usize, &str)> {
-    let (number, rest) = name.strip_prefix("blk.")?.split_once('.')?;
-    Some((number.parse().ok()?, rest))
-}
-
-impl Part {
-    /// `None` for a weight that the family has made itself.
-    pub fn of(weight: &Weight, file: &gguf::File) -> Option<Part> {
-        let tensor =
-            file.tensor(weight.name()).filter(|tensor| tensor.shape.last() == Some(&weight.columns()))?;
-        let data = file.data(tensor);
-        let offset = weight.bytes().as_ptr().addr().checked_sub(data.as_ptr().addr())?;
-        let first = (offset < data.len()).then(|| offset / weight.row_bytes())?;
-        Some(Part { weight: weight.clone(), rows: first..first + weight.rows() })
-    }
-
-    pub fn name(&self) -> &str {
-        self.weight.name()
-    }
 }
 
 /// Each node's layer. Blocks that read an earlier one's keys and values stay with it.
@@ -139,7 +110,9 @@ impl Layers {
             }
         }
         for input in all.iter_mut().flat_map(|layer| &mut layer.inputs) {
-            input.origin = Origin::of(input, &whole, file);
+            if input.route.is_none() {
+                input.origin = Origin::of(input.value, input.width(), &whole, file);
+            }
         }
         for layer in (1..all.len()).rev() {
             let mut needed = [&all[layer].passes_on[..], &all[layer].stage.imports].concat();

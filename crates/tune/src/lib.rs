@@ -10,8 +10,9 @@ mod budget;
 mod factor;
 mod format;
 mod grid;
+mod hessian;
 mod layers;
-mod moments;
+mod origin;
 mod probes;
 mod round;
 mod score;
@@ -20,6 +21,7 @@ mod sensitivity;
 mod store;
 mod sweep;
 mod tile;
+mod weight_rows;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -37,8 +39,8 @@ pub use store::Store;
 pub use sweep::{Rounded, Sparse};
 
 use crate::factor::Guide;
+use crate::hessian::Moments;
 use crate::layers::{Carried, Layers};
-use crate::moments::Moments;
 use crate::round::Rounder;
 use crate::tile::Vectors;
 

@@ -9,8 +9,9 @@ use std::collections::{BTreeMap, HashMap};
 use hf2q_engine::eval::Tally;
 use hf2q_graph::Weight;
 
-use crate::layers::{Carried, Listener, block_of};
+use crate::layers::{Carried, Listener};
 use crate::score::tally;
+use crate::weight_rows::block_of;
 use crate::{Chunk, Result, Tuner, longest};
 
 const BANDS: usize = 8;

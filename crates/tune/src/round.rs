@@ -194,7 +194,7 @@ mod tests {
     use hf2q_quant::mlx::Affine;
 
     use super::*;
-    use crate::moments::Moments;
+    use crate::hessian::Moments;
 
     /// Sums of four uniform numbers, which are nearly a bell.
     fn noise(seed: u64, count: usize) -> Vec<f32> {

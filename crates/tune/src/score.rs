@@ -7,7 +7,8 @@ use hf2q_graph::Weight;
 use hf2q_quant::BlockType;
 use rayon::prelude::*;
 
-use crate::layers::{Carried, Part};
+use crate::layers::Carried;
+use crate::weight_rows::Part;
 use crate::{Chunk, Format, Progress, Result, Rounded, Tuner, longest};
 
 /// A weight like `like`, in f16, whose rows `read` gives.

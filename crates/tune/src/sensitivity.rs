@@ -12,11 +12,12 @@ use rayon::prelude::*;
 
 use crate::balance;
 use crate::factor::Guide;
-use crate::layers::{Carried, Part};
+use crate::layers::Carried;
 use crate::probes::{Coarse, Probes};
 use crate::round::Rounder;
 use crate::score::in_halves;
 use crate::tile::{LANES, Lanes, columns_of, lanes};
+use crate::weight_rows::Part;
 use crate::{Chunk, Format, Progress, Result, Tuner};
 
 /// It is quick to encode, and divides every row that can be quantized.

@@ -7,8 +7,9 @@ use hf2q_graph::ValueId;
 
 use crate::balance::{self, Balance, Scales};
 use crate::factor::Guide;
-use crate::layers::{Carried, Part};
+use crate::layers::Carried;
 use crate::round::Rounder;
+use crate::weight_rows::Part;
 use crate::{Chunk, Error, Format, Formats, Progress, Result, Store, Tuner};
 
 /// No tensor has this name.

@@ -14,8 +14,8 @@ use super::scorer::{BATCH_ENTRIES, Scorer};
 use super::{Reader, divide, run_reader};
 use crate::float_tile::{FloatProduct, IN_TURN, Results};
 use crate::memory::{Disjoint, carve};
-use crate::program::Step;
 use crate::simd::{Dispatch, LANES, Simd, Vector, load_part, math};
+use crate::step::Step;
 
 const SPAN_ENTRIES: usize = 6 * BATCH_ENTRIES;
 const ITEM_VECTORS: usize = 4;

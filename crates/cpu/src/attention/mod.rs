@@ -1,6 +1,6 @@
 //! KV caches, and the operations that read them.
 
-mod kv_cache;
+pub mod flash;
 pub mod latent;
 pub mod paged;
 mod scorer;

@@ -1,65 +1,13 @@
-//! Flash attention over pages. The queries of a key head's group, from several rows, share each page.
-//!
-//! Invariant: each page gives a query its own maximum, total and output, and pages merge in order.
-//! A masked entry adds exactly nothing, so a query's result does not depend on those beside it.
+//! Shares out a step's attention over pages among the threads.
 
-use std::iter::zip;
-use std::ops::Range;
+use hf2q_graph::Attention;
 
-use hf2q_graph::{Attention, KvCacheShape, PAGE_ROWS, Segment};
-
-use super::kv_cache::{PagedCache, Stored};
-use super::softmax::{self, Summary};
+use super::flash::{ITEM_QUERIES, Item, Sequence};
+use super::log::Log;
+use super::run_reader;
 use super::split::Partials;
-use super::{Reader, divide, run_reader};
-use crate::float_tile::{FloatProduct, IN_TURN, Results};
-use crate::memory::{Disjoint, carve};
-use crate::program::Step;
-use crate::simd::{Dispatch, LANES, Simd, Vector};
-
-pub const ITEM_QUERIES: usize = 48;
-const PAGE_VECTORS: usize = PAGE_ROWS / LANES;
-
-pub fn scratch_vectors(shape: KvCacheShape) -> usize {
-    ITEM_QUERIES * (PAGE_VECTORS + shape.value_dim.div_ceil(LANES) + shape.key_dim.div_ceil(LANES))
-}
-
-/// One sequence's attention. Its queries are counted through a head's group in each of its rows.
-#[derive(Clone, Copy)]
-pub struct Sequence<'a> {
-    attention: Attention,
-    pub cache: &'a PagedCache,
-    segment: &'a Segment,
-    pages: &'a [u32],
-    queries: &'a [f32],
-    pub output: &'a Disjoint<'a, f32>,
-}
-
-impl Sequence<'_> {
-    fn group(&self) -> usize {
-        self.attention.heads / self.cache.shape.heads
-    }
-
-    /// The queries of each head.
-    pub fn query_count(&self) -> usize {
-        self.segment.rows.len() * self.group()
-    }
-
-    /// A query's number among all those of the step.
-    pub fn place(&self, head: usize, query: usize) -> usize {
-        let group = self.group();
-        (self.segment.rows.start + query / group) * self.attention.heads + head * group + query % group
-    }
-
-    fn seen(&self, query: usize) -> Range<usize> {
-        self.segment.seen(self.segment.rows.start + query / self.group(), self.attention.mask)
-    }
-
-    /// Which of its pages any of these queries sees.
-    pub fn pages_seen(&self, queries: Range<usize>) -> Range<usize> {
-        self.seen(queries.start).start / PAGE_ROWS..self.seen(queries.end - 1).end.div_ceil(PAGE_ROWS)
-    }
-}
+use crate::memory::Disjoint;
+use crate::step::Step;
 
 pub fn attend(
     step: Step,
@@ -107,111 +55,4 @@ pub fn attend(
             return run_reader(machine.dispatch, cache.kv_type, item);
         }
     });
-}
-
-/// Some queries of one sequence, against some pages of one head.
-pub struct Item<'a> {
-    pub sequence: Sequence<'a>,
-    pub head: usize,
-    pub own: Range<usize>,
-    pub pages: Range<usize>,
-    /// Takes each page's [records](super::split) as they are. Without it, pages are merged into the result.
-    pub records: Option<&'a mut [Vector]>,
-    pub room: &'a mut [Vector],
-}
-
-impl Reader for Item<'_> {
-    #[inline(always)]
-    fn run<S: Simd, E: Stored>(self, s: S, dispatch: Dispatch) {
-        let Item { sequence, head, own, pages, mut records, mut room } = self;
-        let Sequence { attention, cache, queries, output, .. } = sequence;
-        let KvCacheShape { key_dim, value_dim, .. } = cache.shape;
-        let (count, value_runs) = (own.len(), value_dim.div_ceil(LANES));
-        let (scores, outputs) =
-            (carve(&mut room, count * PAGE_VECTORS), carve(&mut room, count * value_runs));
-        let scaled = &mut room.as_flattened_mut()[..count * key_dim];
-        let mut seen = [const { 0..0 }; ITEM_QUERIES];
-        for (query, (scaled, seen)) in zip(own.clone(), zip(scaled.chunks_exact_mut(key_dim), &mut seen)) {
-            let values = &queries[sequence.place(head, query) * key_dim..][..key_dim];
-            zip(scaled, values).for_each(|(scaled, value)| *scaled = value * attention.scale);
-            *seen = sequence.seen(query);
-        }
-        outputs.fill([0.0; LANES]);
-        let [mut running, mut of_page] = [[Summary::EMPTY; ITEM_QUERIES / LANES]; 2];
-        let mut weights = [[0.0; 2]; ITEM_QUERIES];
-
-        for nth_page in pages.clone() {
-            let in_page = |index: usize| index.saturating_sub(nth_page * PAGE_ROWS).min(PAGE_ROWS);
-            let entries = in_page(seen[0].start)..in_page(seen[count - 1].end);
-            let (keys, values) = cache.page::<E>(sequence.pages[nth_page], head);
-            let steps = cache.page_steps::<E>(sequence.pages[nth_page], head);
-            let next_keys = cache.page::<E>(sequence.pages[(pages.end - 1).min(nth_page + 1)], head).0;
-            FloatProduct {
-                scalars: scaled,
-                rows: &IN_TURN[..count],
-                row_stride: key_dim,
-                vectors: keys,
-                next: values.as_ptr(),
-                columns: entries.start / LANES..entries.end.div_ceil(LANES),
-                column_stride: key_dim,
-                terms: 0..key_dim,
-                results: Results { vectors: scores, strides: [PAGE_VECTORS, 1], merge: None },
-            }
-            .compute(dispatch);
-            for (nth, scores) in scores.as_flattened_mut().as_chunks_mut().0.iter_mut().enumerate() {
-                if let Some([of_keys, _]) = steps {
-                    multiply(scores, of_keys);
-                }
-                let Summary { highest, total } = &mut of_page[nth / LANES];
-                [highest[nth % LANES], total[nth % LANES]] =
-                    softmax::shares(s, scores, in_page(seen[nth].start)..in_page(seen[nth].end));
-                if let Some([_, of_values]) = steps {
-                    multiply(scores, of_values);
-                }
-            }
-            let results = if let Some(records) = &mut records {
-                let vectors = carve(records, count * (value_runs + 1));
-                for (nth, record) in vectors.chunks_exact_mut(value_runs + 1).enumerate() {
-                    let Summary { highest, total } = &of_page[nth / LANES];
-                    record[value_runs][..2].copy_from_slice(&[highest[nth % LANES], total[nth % LANES]]);
-                }
-                Results { vectors, strides: [value_runs + 1, 1], merge: None }
-            } else {
-                for nth in 0..count.div_ceil(LANES) {
-                    let [earlier, own] = running[nth].merge(s, &of_page[nth]);
-                    for lane in 0..LANES {
-                        weights[nth * LANES + lane] = [earlier[lane], own[lane]];
-                    }
-                }
-                Results { vectors: &mut *outputs, strides: [value_runs, 1], merge: Some(&weights) }
-            };
-            FloatProduct {
-                scalars: scores.as_flattened(),
-                rows: &IN_TURN[..count],
-                row_stride: PAGE_ROWS,
-                vectors: values,
-                next: next_keys.as_ptr(),
-                columns: 0..value_runs,
-                column_stride: PAGE_ROWS,
-                terms: entries,
-                results,
-            }
-            .compute(dispatch);
-        }
-
-        if records.is_none() {
-            for (nth, (query, sums)) in zip(own, outputs.chunks_exact(value_runs)).enumerate() {
-                // SAFETY: an item without records is the only one with these queries.
-                let target = unsafe { output.part(sequence.place(head, query) * value_dim, value_dim) };
-                divide(s, sums, running[nth / LANES].total[nth % LANES], target);
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn multiply(scores: &mut [f32; PAGE_ROWS], steps: &[f32; PAGE_ROWS]) {
-    for (score, step) in scores.iter_mut().zip(steps) {
-        *score *= step;
-    }
 }

@@ -10,8 +10,8 @@ use super::kv_cache::{PagedCache, Stored};
 use super::scorer::{BATCH_ENTRIES, Scorer};
 use super::{Reader, run_reader};
 use crate::memory::{Disjoint, Region};
-use crate::program::Step;
 use crate::simd::{Dispatch, LANES, Simd, Vector, load_part};
+use crate::step::Step;
 
 const ITEM_ENTRIES: usize = 32 * BATCH_ENTRIES;
 const WAVE_ROWS: usize = 16;

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use hf2q_graph::Error;
 
-use super::paged::{ITEM_QUERIES, Item, Sequence};
+use super::flash::{ITEM_QUERIES, Item, Sequence};
 use super::softmax::Summary;
 use super::{divide, run_reader};
 use crate::Machine;

@@ -2,7 +2,7 @@
 //! Invariant: each fixed run of columns is summed in order, and runs are added in order.
 
 use super::Product;
-use super::placement::BUNDLE_ROWS;
+use super::sorting::BUNDLE_ROWS;
 use crate::float_tile::{Element, FloatProduct, Results};
 use crate::simd::{Dispatch, LANES};
 

@@ -6,12 +6,16 @@
 //! A block of several groups ends with its *reach*: no group's dot product is larger than this times the
 //! largest weight. The first row of each small tile holds the largest of all its rows'.
 
-use super::placement::NO_ROW;
-use super::quantized::SMALL_TILE_ROWS;
 use crate::simd::{Kernel, LANES, SIGNED_CODES, Simd, lanes};
 
 /// The most rows that a kernel takes at once.
 pub const TILE_ROWS: usize = 8;
+
+/// A tile may have more rows than are left, so sums have room for a multiple of the largest.
+pub const SMALL_TILE_ROWS: usize = 4;
+
+/// Marks a place that only pads a tile.
+pub const NO_ROW: u32 = u32::MAX;
 
 /// The offset of codes that take a whole byte.
 pub const BYTE_OFFSET: u8 = if SIGNED_CODES { 0 } else { 128 };

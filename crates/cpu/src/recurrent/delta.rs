@@ -9,8 +9,8 @@ use hf2q_graph::{DeltaRule, Segment};
 
 use super::StateSlots;
 use crate::memory::{Disjoint, carve};
-use crate::program::Step;
 use crate::simd::{Kernel, LANES, Simd, Vector, load_part, math, store_part};
+use crate::step::Step;
 
 /// The rows that are prepared at once, which stay in the second-level cache.
 const CHUNK_ROWS: usize = 128;

@@ -4,9 +4,9 @@ use std::iter::zip;
 
 use hf2q_graph::{Activation, Compression, Segment};
 
-use super::StateSlots;
-use crate::program::Step;
+use super::Fold;
 use crate::simd::{Kernel, LANES, Simd, load_part, math, store_part};
+use crate::step::Step;
 
 /// An input's rows in this step, and those before it.
 #[derive(Clone, Copy)]

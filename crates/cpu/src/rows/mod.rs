@@ -13,8 +13,8 @@ use self::kernels::{Row, RowOp};
 pub use self::rope::Turns;
 use self::route::Route;
 use crate::memory::Disjoint;
-use crate::program::Step;
 use crate::simd::Dispatch;
+use crate::step::Step;
 use crate::values::Values;
 
 /// Less work than this is not worth sharing out. A narrow result may still be slow to compute.

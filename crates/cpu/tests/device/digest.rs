@@ -9,7 +9,7 @@ use hf2q_graph::{Activation, Graph, KvType, Mask};
 use hf2q_quant::BlockType;
 
 use crate::exactness::bits;
-use crate::products::{multiply, random_blocks};
+use crate::matmul::{multiply, random_blocks};
 use crate::supported_isas;
 
 /// The portable path may lack a fused multiply-add, so it is left out.

@@ -1,7 +1,7 @@
 mod allocation;
 mod digest;
 mod exactness;
-mod products;
+mod matmul;
 
 use hf2q_cpu::{Cpu, Isa};
 use hf2q_graph::check;
@@ -15,7 +15,7 @@ fn every_isa() -> impl Iterator<Item = Cpu> {
     supported_isas().map(|isa| Cpu::new(Some(isa), Some(2)))
 }
 
-/// Fusing and routing are the same for all types, whose own arithmetic `products` holds more tightly.
+/// Fusing and routing are the same for all types, whose own arithmetic `matmul` holds more tightly.
 #[test]
 fn every_case_matches_the_interpreter() {
     let types = [BlockType::F32, BlockType::BF16, BlockType::Q5_0, BlockType::Q4K];

@@ -2,6 +2,7 @@
 
 use std::iter::zip;
 
+use super::deal::{deal, starts};
 use super::sums::{Sums, Term};
 use crate::Isa;
 use crate::lanes::{self, LANES, Lanes};
@@ -89,26 +90,6 @@ impl Source<'_> {
     pub fn batches(&self) -> impl Iterator<Item = usize> + use<> {
         (0..self.groups()).step_by(LANES)
     }
-}
-
-/// Where the lanes' groups start, in eights of values. Lanes past the last group repeat it.
-#[inline(always)]
-pub fn starts(first_group: usize, groups: usize, len: usize) -> [usize; LANES] {
-    let mut starts = [0; LANES];
-    for (lane, start) in starts.iter_mut().enumerate() {
-        *start = (first_group + lane).min(groups - 1) * (len / 8);
-    }
-    starts
-}
-
-/// The `nth` eight values of each lane's group.
-#[inline(always)]
-pub fn deal<V: Lanes>(values: &[f32], starts: &[usize; LANES], nth: usize) -> [V; 8] {
-    let (mut rows, eights) = ([&[0.0; 8]; LANES], &values.as_chunks().0[nth..]);
-    for (row, start) in zip(&mut rows, starts) {
-        *row = &eights[*start];
-    }
-    V::deal(&rows)
 }
 
 /// A batch of groups, one in each lane.

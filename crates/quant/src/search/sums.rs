@@ -1,6 +1,6 @@
 //! Long sums in index order, sixteen at a time.
 
-use super::groups::{deal, starts};
+use super::deal::{deal, starts};
 use crate::lanes::{Kernel, LANES, Lanes};
 
 #[derive(Clone, Copy, PartialEq)]

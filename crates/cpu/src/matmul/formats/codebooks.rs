@@ -9,7 +9,7 @@ use hf2q_quant::codebook;
 
 use super::{Block, EACH_BYTE, Format, copy_words, read, runs};
 use crate::matmul::inputs::BYTE_OFFSET;
-use crate::matmul::quantized::shapes::{Bytes16x16, Centred16x16, Shape};
+use crate::matmul::shapes::{Bytes16x16, Centred16x16, Shape};
 use crate::simd::Simd;
 
 pub trait Codebook {

@@ -5,9 +5,7 @@ use hf2q_quant::codebook::IQ4;
 use super::runs::{self, stored_pairs};
 use super::{Block, EACH_BYTE, Format, copy_words, read};
 use crate::matmul::inputs::{BYTE_OFFSET, TILE_ROWS};
-use crate::matmul::quantized::shapes::{
-    Affine8x32, Affine8x32Big, Affine16x16, Bytes8x32, Centred16x16, Shape,
-};
+use crate::matmul::shapes::{Affine8x32, Affine8x32Big, Affine16x16, Bytes8x32, Centred16x16, Shape};
 use crate::simd::Simd;
 
 /// Each group has a byte, with its multiplier in the low nibble and its minimum in the high one.

@@ -16,7 +16,7 @@ pub use self::codebooks::{Indexed, Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs
 pub use self::k::{Iq4Xs, Q2K, Q3K, Q4K, Q5K, Q6K};
 pub use self::small::{Iq4Nl, Mxfp4, Nvfp4, Q1_0, Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 pub use self::ternary::{Tq1_0, Tq2_0};
-use super::quantized::shapes::Shape;
+use super::shapes::Shape;
 use crate::simd::{LANES, Simd, lanes};
 
 const EACH_BYTE: u32 = 0x0101_0101;

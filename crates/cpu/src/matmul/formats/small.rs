@@ -4,7 +4,7 @@ use hf2q_quant::codebook::{FP4, IQ4};
 
 use super::{Block, EACH_BYTE, Format, copy_words, read, runs};
 use crate::matmul::inputs::{BYTE_OFFSET, TILE_ROWS};
-use crate::matmul::quantized::shapes::{Affine32, Bytes32, Centred16, Centred32, Shape};
+use crate::matmul::shapes::{Affine32, Bytes32, Centred16, Centred32, Shape};
 use crate::simd::{Simd, lanes};
 
 pub type Q4_0 = Linear<4, Centred32>;

@@ -2,7 +2,7 @@
 
 use super::runs::{self, stored_pairs};
 use super::{Block, Format, copy_words, read};
-use crate::matmul::quantized::shapes::Centred16x16;
+use crate::matmul::shapes::Centred16x16;
 use crate::simd::Simd;
 
 pub struct Tq2_0;

@@ -2,10 +2,9 @@
 
 use std::hint::black_box;
 
-use super::SMALL_TILE_ROWS;
-use super::shapes::{MIN_SCALE, MULTIPLIERS, SCALE, Shape, Vectors, passes};
 use crate::matmul::Sums;
-use crate::matmul::inputs::{LOW_SUM_BITS, has_reach};
+use crate::matmul::inputs::{LOW_SUM_BITS, SMALL_TILE_ROWS, has_reach};
+use crate::matmul::shapes::{MIN_SCALE, MULTIPLIERS, SCALE, Shape, Vectors, passes};
 use crate::simd::{SIGNED_CODES, Simd, unrolled};
 
 /// A block of a panel.

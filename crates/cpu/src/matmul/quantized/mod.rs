@@ -4,21 +4,18 @@
 //! So a result does not depend on the tile that it was in, or on whether its weights were unpacked first.
 
 mod block;
-#[cfg(target_arch = "x86_64")]
-mod crossed;
 mod packed;
 #[cfg(target_arch = "aarch64")]
 mod pairs;
 #[cfg(target_arch = "x86_64")]
 mod planes;
-pub mod shapes;
 mod tiles;
+#[cfg(target_arch = "x86_64")]
+mod winograd;
 
-use self::shapes::{Shape, Vectors};
-use self::tiles::PREFETCH_COLUMNS;
-pub use self::tiles::SMALL_TILE_ROWS;
 use super::formats::Format;
 use super::inputs::{InputSums, Rounding, TILE_ROWS};
+use super::shapes::{Shape, Vectors};
 use super::{Product, Sums};
 use crate::simd::{Dispatch, LANES};
 
@@ -28,13 +25,16 @@ const SLAB_COLUMNS: usize = 512;
 /// Vectors in an unpacked slab. The most is for bytes as nibbles: 16 of codes and 3 of factors for 32 columns.
 const UNPACKED_VECTORS: usize = SLAB_COLUMNS / 32 * 19;
 
+/// A tile asks for one cache line of the next slab for each this many columns.
+const PREFETCH_COLUMNS: usize = 16;
+
 /// The most panels that are unpacked at once.
 const TILE_PANELS: usize = 2;
 
 /// What a thread needs for its slabs.
 #[cfg(target_arch = "x86_64")]
 pub const SCRATCH_VECTORS: usize =
-    TILE_PANELS * UNPACKED_VECTORS + planes::ROOM_VECTORS + crossed::ROOM_VECTORS;
+    TILE_PANELS * UNPACKED_VECTORS + planes::ROOM_VECTORS + winograd::ROOM_VECTORS;
 #[cfg(not(target_arch = "x86_64"))]
 pub const SCRATCH_VECTORS: usize = UNPACKED_VECTORS;
 
@@ -52,7 +52,7 @@ pub struct Kernels {
     stream: Option<fn(Dispatch, &[u32], Slab)>,
     streamed_rows: usize,
     #[cfg(target_arch = "x86_64")]
-    crossed: Option<crossed::Multiply>,
+    winograd: Option<winograd::Multiply>,
 }
 
 /// Some blocks of the rows that panels are multiplied with, and each panel's equal share of sums.
@@ -108,7 +108,7 @@ impl Kernels {
             stream: if const { F::STREAMED_ROWS > 0 } { Some(packed::stream::<F>) } else { None },
             streamed_rows: F::STREAMED_ROWS,
             #[cfg(target_arch = "x86_64")]
-            crossed: if const { H::HAS_BYTES } { Some(crossed::multiply::<H>) } else { None },
+            winograd: if const { H::HAS_BYTES } { Some(winograd::multiply::<H>) } else { None },
         }
     }
 
@@ -122,10 +122,10 @@ impl Kernels {
     ) {
         let tile_words = self.rounding.tile_words(product.weights.columns);
         #[cfg(target_arch = "x86_64")]
-        if let Some((crossed, shorts)) = self.crossed.zip(crate::simd::shorts::Shorts::of(dispatch))
-            && product.rows >= crossed::LEAST_ROWS
+        if let Some((winograd, shorts)) = self.winograd.zip(crate::simd::shorts::Shorts::of(dispatch))
+            && product.rows >= winograd::LEAST_ROWS
         {
-            return crossed(shorts, self.unpack, product, Tiled { words: inputs, tile_words }, unpacked);
+            return winograd(shorts, self.unpack, product, Tiled { words: inputs, tile_words }, unpacked);
         }
         let Product { weights, panels, rows, sums } = product;
         let (columns, rounding) = (weights.columns, self.rounding);

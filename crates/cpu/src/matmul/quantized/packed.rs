@@ -4,12 +4,13 @@
 use std::marker::PhantomData;
 
 use super::block::{Codes, add_block};
-use super::shapes::{MAX_FACTORS, MIN_SCALE, MULTIPLIERS, SCALE, Shape, Vectors, passes, unpacked_vectors};
-use super::tiles::SMALL_TILE_ROWS;
 use super::{Ahead, Slab};
 use crate::matmul::Sums;
 use crate::matmul::formats::{Block, Format};
-use crate::matmul::inputs::TILE_ROWS;
+use crate::matmul::inputs::{SMALL_TILE_ROWS, TILE_ROWS};
+use crate::matmul::shapes::{
+    MAX_FACTORS, MIN_SCALE, MULTIPLIERS, SCALE, Shape, Vectors, passes, unpacked_vectors,
+};
 use crate::simd::{Dispatch, Kernel, LANES, SIGNED_CODES, Simd, unrolled};
 
 /// How far ahead of the block being read a streamed panel is prefetched.

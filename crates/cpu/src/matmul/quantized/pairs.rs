@@ -3,11 +3,10 @@
 use std::marker::PhantomData;
 
 use super::block::{add_scaled, multiplier, quads_around, start};
-use super::shapes::{Shape, Vectors, unpacked_vectors};
-use super::tiles::PREFETCH_COLUMNS;
-use super::{Ahead, SLAB_COLUMNS, Slab};
+use super::{Ahead, PREFETCH_COLUMNS, SLAB_COLUMNS, Slab};
 use crate::matmul::Sums;
 use crate::matmul::inputs::TILE_ROWS;
+use crate::matmul::shapes::{Shape, Vectors, unpacked_vectors};
 use crate::simd::neon::{Int, Matrices, MatrixKernel, Neon};
 use crate::simd::{LANES, Simd, unrolled};
 

@@ -6,10 +6,9 @@
 use std::marker::PhantomData;
 
 use super::block::{add_scaled, multiplier};
-use super::shapes::{MAX_FACTORS, Shape, Vectors, unpacked_vectors};
-use super::tiles::PREFETCH_COLUMNS;
-use super::{Ahead, Slab, TILE_PANELS, UNPACKED_VECTORS};
+use super::{Ahead, PREFETCH_COLUMNS, Slab, TILE_PANELS, UNPACKED_VECTORS};
 use crate::matmul::inputs::TILE_ROWS;
+use crate::matmul::shapes::{MAX_FACTORS, Shape, Vectors, unpacked_vectors};
 use crate::simd::amx::{Amx, ROWS, Sums};
 use crate::simd::{Dispatch, Kernel, LANES, Simd, unrolled};
 

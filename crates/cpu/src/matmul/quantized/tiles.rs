@@ -4,16 +4,10 @@ use std::array::from_fn;
 use std::marker::PhantomData;
 
 use super::block::{Codes, add_block};
-use super::shapes::{Shape, Vectors, passes, unpacked_vectors};
-use super::{Ahead, Slab, TILE_PANELS, UNPACKED_VECTORS};
-use crate::matmul::inputs::TILE_ROWS;
+use super::{Ahead, PREFETCH_COLUMNS, Slab, TILE_PANELS, UNPACKED_VECTORS};
+use crate::matmul::inputs::{SMALL_TILE_ROWS, TILE_ROWS};
+use crate::matmul::shapes::{Shape, Vectors, passes, unpacked_vectors};
 use crate::simd::{Dispatch, Kernel, LANES, Simd, unrolled};
-
-/// A tile may have more rows than are left, so sums have room for a multiple of the largest.
-pub const SMALL_TILE_ROWS: usize = 4;
-
-/// A tile asks for one cache line of the next slab for each this many columns.
-pub const PREFETCH_COLUMNS: usize = 16;
 
 /// `unpacked` has [`UNPACKED_VECTORS`] for each of the slab's panels, and `ahead` what each will be followed by.
 pub fn multiply<H: Shape>(

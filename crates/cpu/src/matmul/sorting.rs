@@ -5,10 +5,7 @@
 
 use std::ops::Range;
 
-use super::inputs::TILE_ROWS;
-
-/// Marks a place that only pads a tile.
-pub const NO_ROW: u32 = u32::MAX;
+use super::inputs::{NO_ROW, TILE_ROWS};
 
 /// A bundle's rows of one slab stay in the second-level cache while panels pass over them.
 pub const BUNDLE_ROWS: usize = 256;

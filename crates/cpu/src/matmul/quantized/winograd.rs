@@ -10,10 +10,10 @@ use std::marker::PhantomData;
 use bytemuck::{Pod, Zeroable};
 
 use super::block::{add_scaled, multiplier};
-use super::shapes::{MIN_SCALE, Shape, Vectors, unpacked_vectors};
 use super::{Ahead, TILE_PANELS as PANELS, Tiled, UNPACKED_VECTORS, Unpack};
 use crate::matmul::inputs::TILE_ROWS;
-use crate::matmul::placement::BUNDLE_ROWS;
+use crate::matmul::shapes::{MIN_SCALE, Shape, Vectors, unpacked_vectors};
+use crate::matmul::sorting::BUNDLE_ROWS;
 use crate::matmul::{Product, Sums};
 use crate::simd::shorts::Shorts;
 use crate::simd::{Kernel, LANES, Simd, unrolled};
