@@ -32,7 +32,8 @@ mod system {
 
     /// A value's bytes, with zeros after them.
     fn sysctl(name: String) -> Option<[u8; 64]> {
-        let (name, mut value) = (CString::new(name).ok()?, [0u8; 64]);
+        let name = CString::new(name).ok()?;
+        let mut value = [0u8; 64];
         let mut len = value.len();
         // SAFETY: the name ends with a zero, `len` is the buffer's, and nothing is set.
         let status = unsafe {
@@ -44,9 +45,15 @@ mod system {
     /// A chip may have two kinds of fast core, so the levels are told apart by name.
     pub fn fast_cores() -> Option<usize> {
         let of = |level: usize, key: &str| sysctl(format!("hw.perflevel{level}.{key}"));
-        let levels = (0..).map_while(|level| of(level, "name").zip(of(level, "logicalcpu")));
-        let fast = levels.filter(|(name, _)| !name.starts_with(b"Efficiency"));
-        fast.map(|(_, count)| Some(u32::from_ne_bytes(*count.first_chunk()?) as usize)).sum()
+        let mut fast = 0;
+        for level in 0.. {
+            let Some(name) = of(level, "name") else { break };
+            let Some(count) = of(level, "logicalcpu") else { break };
+            if !name.starts_with(b"Efficiency") {
+                fast += u32::from_ne_bytes(*count.first_chunk()?) as usize;
+            }
+        }
+        Some(fast)
     }
 
     /// macOS has no affinity. It gives the fast cores to threads whose work a user waits for.

@@ -1,4 +1,4 @@
-//! The register tile for products in f32, which float weights and attention share.
+//! The register tile for matmuls in f32, which float weights and attention share.
 //! Invariant: each sum takes its terms in order, whatever the tile's shape.
 
 use std::mem::MaybeUninit;
@@ -7,9 +7,9 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-use crate::simd::{Dispatch, Kernel, LANES, Simd, Vector, unrolled};
+use crate::simd::{IsaDispatch, Kernel, LANES, Simd, Vector, unrolled};
 
-/// With this many rows it pays to widen the vectors once, and not in every tile, where that competes with the products.
+/// With this many rows it pays to widen the vectors once, and not in every tile, where that competes with the multiplies.
 const WIDENING_ROWS: usize = 24;
 /// The most vectors that are widened at a time.
 const WIDENED_VECTORS: usize = 512;
@@ -17,7 +17,7 @@ const WIDENED_VECTORS: usize = 512;
 const TILE_COLUMNS: usize = 4;
 
 /// A type that is stored, and widened to f32 when it is read.
-pub trait Element: Pod + Send + Sync {
+pub trait TileElement: Pod + Send + Sync {
     fn load<S: Simd>(s: S, lanes: &[Self; LANES]) -> S::F32;
 }
 
@@ -28,7 +28,7 @@ pub struct F8(u8);
 
 macro_rules! elements {
     ($($ty:ty: $load:ident),+) => {$(
-        impl Element for $ty {
+        impl TileElement for $ty {
             #[inline(always)]
             fn load<S: Simd>(s: S, lanes: &[Self; LANES]) -> S::F32 {
                 s.$load(bytemuck::cast_ref(lanes))
@@ -39,8 +39,8 @@ macro_rules! elements {
 
 elements!(f32: load, f16: load_f16, bf16: load_bf16, F8: load_f8, i8: load_i8);
 
-/// Rows that follow each other, for [`FloatProduct::rows`].
-pub static IN_TURN: [u32; 64] = {
+/// Rows that follow each other, for [`FloatMatmul::rows`].
+pub static CONSECUTIVE_ROWS: [u32; 64] = {
     let mut rows = [0; 64];
     let mut row = 0;
     while row < rows.len() {
@@ -51,7 +51,7 @@ pub static IN_TURN: [u32; 64] = {
 };
 
 /// `result[nth][column] = Σ scalars[rows[nth]][term] · vectors[column][term]`.
-pub struct FloatProduct<'a, E> {
+pub struct FloatMatmul<'a, E> {
     pub scalars: &'a [f32],
     pub rows: &'a [u32],
     pub row_stride: usize,
@@ -61,10 +61,10 @@ pub struct FloatProduct<'a, E> {
     pub columns: Range<usize>,
     pub column_stride: usize,
     pub terms: Range<usize>,
-    pub results: Results<'a>,
+    pub results: FloatOutput<'a>,
 }
 
-pub struct Results<'a> {
+pub struct FloatOutput<'a> {
     pub vectors: &'a mut [[f32; LANES]],
     /// Of a row and of a column.
     pub strides: [usize; 2],
@@ -72,10 +72,10 @@ pub struct Results<'a> {
     pub merge: Option<&'a [[f32; 2]]>,
 }
 
-impl<E: Element> FloatProduct<'_, E> {
+impl<E: TileElement> FloatMatmul<'_, E> {
     /// Runs it, through a copy of the vectors in f32 where that is faster. The bits are the same.
     #[inline(always)]
-    pub fn compute(self, dispatch: Dispatch) {
+    pub fn compute(self, dispatch: IsaDispatch) {
         let is_narrow = size_of::<E>() < size_of::<f32>();
         if is_narrow && self.rows.len() >= WIDENING_ROWS && (1..=WIDENED_VECTORS).contains(&self.terms.len())
         {
@@ -86,19 +86,20 @@ impl<E: Element> FloatProduct<'_, E> {
     }
 
     #[inline(never)]
-    fn compute_widened(self, dispatch: Dispatch) {
+    fn compute_widened(self, dispatch: IsaDispatch) {
         #[repr(align(64))]
-        struct Room([MaybeUninit<Vector>; WIDENED_VECTORS]);
+        struct Widened([MaybeUninit<Vector>; WIDENED_VECTORS]);
 
         let Self { scalars, rows, row_stride, vectors, next, columns, column_stride, terms, results } = self;
-        let (mut room, count) = (Room([const { MaybeUninit::uninit() }; WIDENED_VECTORS]), terms.len());
+        let mut room = Widened([const { MaybeUninit::uninit() }; WIDENED_VECTORS]);
+        let count = terms.len();
         let group = TILE_COLUMNS.min(WIDENED_VECTORS / count);
         for first in columns.clone().step_by(group) {
             let widened = &mut room.0[..group.min(columns.end - first) * count];
             for (column, to) in (first..).zip(widened.chunks_exact_mut(count)) {
                 dispatch.run(Widen { from: &vectors[column * column_stride..][terms.clone()], to });
             }
-            dispatch.run(FloatProduct::<f32> {
+            dispatch.run(FloatMatmul::<f32> {
                 scalars: &scalars[terms.start..],
                 rows,
                 row_stride,
@@ -108,7 +109,10 @@ impl<E: Element> FloatProduct<'_, E> {
                 columns: 0..widened.len() / count,
                 column_stride: count,
                 terms: 0..count,
-                results: Results { vectors: &mut results.vectors[first * results.strides[1]..], ..results },
+                results: FloatOutput {
+                    vectors: &mut results.vectors[first * results.strides[1]..],
+                    ..results
+                },
             });
         }
     }
@@ -119,7 +123,7 @@ struct Widen<'a, E> {
     to: &'a mut [MaybeUninit<Vector>],
 }
 
-impl<E: Element> Kernel for Widen<'_, E> {
+impl<E: TileElement> Kernel for Widen<'_, E> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         for (from, to) in self.from.iter().zip(self.to) {
@@ -128,7 +132,7 @@ impl<E: Element> Kernel for Widen<'_, E> {
     }
 }
 
-impl<E: Element> Kernel for FloatProduct<'_, E> {
+impl<E: TileElement> Kernel for FloatMatmul<'_, E> {
     /// Takes the largest tiles that fit the registers.
     #[inline(always)]
     fn run<S: Simd>(mut self, s: S) {
@@ -149,7 +153,7 @@ impl<E: Element> Kernel for FloatProduct<'_, E> {
     }
 }
 
-impl<E: Element> FloatProduct<'_, E> {
+impl<E: TileElement> FloatMatmul<'_, E> {
     /// Returns `ROWS`.
     #[inline(always)]
     fn strip<S: Simd, const ROWS: usize, const COLUMNS: usize>(&mut self, s: S, row: usize) -> usize {
@@ -187,7 +191,8 @@ impl<E: Element> FloatProduct<'_, E> {
             // SAFETY: each of these slices has `count` values.
             let scalar = |row: usize| unsafe { *scalars[row].get_unchecked(term) };
             // Whichever operands are fewer stay in registers, while the others pass through one.
-            let (mut splats, mut held) = ([s.splat(0.0); ROWS], [s.splat(0.0); COLUMNS]);
+            let mut splats = [s.splat(0.0); ROWS];
+            let mut held = [s.splat(0.0); COLUMNS];
             unrolled!(row in if ROWS < 4 { ROWS } else { 0 } => {
                 splats[row] = s.splat(scalar(row));
             });
@@ -215,7 +220,7 @@ impl<E: Element> FloatProduct<'_, E> {
     }
 }
 
-impl Results<'_> {
+impl FloatOutput<'_> {
     #[inline(always)]
     fn take<S: Simd, const ROWS: usize, const COLUMNS: usize>(
         &mut self,

@@ -31,9 +31,9 @@ use hf2q_graph::{
 pub use hf2q_quant::Isa;
 
 use crate::matmul::Panels;
-use crate::pool::Pool;
+use crate::pool::ThreadPool;
 use crate::program::Program;
-use crate::simd::Dispatch;
+use crate::simd::IsaDispatch;
 use crate::store::Store;
 
 const _: () = assert!(cfg!(target_endian = "little"), "panels are read as little-endian words");
@@ -41,7 +41,7 @@ const _: () = assert!(cfg!(target_endian = "little"), "panels are read as little
 pub const MAX_THREADS: usize = 1024;
 
 pub struct Cpu {
-    dispatch: Dispatch,
+    dispatch: IsaDispatch,
     threads: usize,
     /// Started by the first plan, since a CPU may be opened only as a fallback.
     machine: OnceLock<Arc<Machine>>,
@@ -50,8 +50,8 @@ pub struct Cpu {
 
 /// What every job needs.
 struct Machine {
-    dispatch: Dispatch,
-    pool: Pool,
+    dispatch: IsaDispatch,
+    pool: ThreadPool,
 }
 
 impl Cpu {
@@ -59,7 +59,7 @@ impl Cpu {
     pub fn new(cap: Option<Isa>, threads: Option<usize>) -> Self {
         let threads = threads.unwrap_or_else(cores::default_threads).clamp(1, MAX_THREADS);
         Self {
-            dispatch: Dispatch::best(cap),
+            dispatch: IsaDispatch::best(cap),
             threads,
             machine: OnceLock::new(),
             panels: PackedWeights::default(),
@@ -77,8 +77,9 @@ impl Cpu {
     }
 
     fn machine(&self) -> &Arc<Machine> {
-        self.machine
-            .get_or_init(|| Arc::new(Machine { dispatch: self.dispatch, pool: Pool::new(self.threads) }))
+        self.machine.get_or_init(|| {
+            Arc::new(Machine { dispatch: self.dispatch, pool: ThreadPool::new(self.threads) })
+        })
     }
 }
 
@@ -98,13 +99,16 @@ impl Device for Cpu {
     /// A table that is also the output head is held twice: as it is, and in panels.
     fn weight_bytes(&self, graph: &Graph) -> u64 {
         let mut seen = HashSet::new();
-        let each = graph.nodes().iter().flat_map(|node| {
+        let mut bytes = 0;
+        for node in graph.nodes() {
             let is_packed = matches!(node.op, Op::Matmul { .. } | Op::RoutedMatmul { .. });
-            node.op.weights().into_iter().map(move |weight| (weight, is_packed))
-        });
-        each.filter(|(weight, is_packed)| seen.insert((weight.identity(), *is_packed)))
-            .map(|(weight, is_packed)| if is_packed { Panels::bytes(weight) } else { weight.bytes().len() } as u64)
-            .sum()
+            for weight in node.op.weights() {
+                if seen.insert((weight.identity(), is_packed)) {
+                    bytes += if is_packed { Panels::bytes(weight) } else { weight.bytes().len() };
+                }
+            }
+        }
+        bytes as u64
     }
 
     fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, Error> {
@@ -120,10 +124,10 @@ impl Device for Cpu {
         let machine = self.machine();
         let tasks = planner::plan(graph, |weight, matrices| {
             let panels = self.panels.get_or_pack(weight, || Panels::pack(weight, matrices, &machine.pool))?;
-            match panels.matrices == matrices {
-                true => Ok(panels),
-                false => Err(Error::Unsupported(format!("{weight:?}, cut into experts in two ways"))),
+            if panels.matrices != matrices {
+                return Err(Error::Unsupported(format!("{weight:?}, cut into experts in two ways")));
             }
+            Ok(panels)
         })?;
         Ok(Box::new(Program::new(machine.clone(), graph, tasks, own_state(state)?, limits)?))
     }

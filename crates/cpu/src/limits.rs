@@ -12,7 +12,7 @@ use crate::memory::Region;
 use crate::simd::amx::{self, Amx};
 #[cfg(target_arch = "aarch64")]
 use crate::simd::neon::{Matrices, MatrixKernel, Neon};
-use crate::simd::{Dispatch, Kernel, LANES, Simd};
+use crate::simd::{IsaDispatch, Kernel, LANES, Simd};
 
 /// Larger than the caches of all but the largest servers, so more would measure the same.
 const MAX_BYTES: usize = 512 << 20;
@@ -30,7 +30,9 @@ pub fn bandwidth(machine: &Machine, bytes: usize) -> Result<f64, Error> {
     machine.pool.for_each_chunk(vectors, ITEM_VECTORS, |_, vectors| vectors.fill([1; LANES]));
     let pass = |_| {
         let start = Instant::now();
-        machine.pool.for_each_chunk(vectors, ITEM_VECTORS, |_, vectors| machine.dispatch.run(Read(vectors)));
+        machine
+            .pool
+            .for_each_chunk(vectors, ITEM_VECTORS, |_, vectors| machine.dispatch.run(ReadStreams(vectors)));
         bytes as f64 / start.elapsed().as_secs_f64()
     };
     Ok((0..8).map(pass).fold(0.0, f64::max))
@@ -39,7 +41,8 @@ pub fn bandwidth(machine: &Machine, bytes: usize) -> Result<f64, Error> {
 /// The best of a few passes, in multiply-adds a second.
 pub fn int8_peak(machine: &Machine) -> f64 {
     let pass = |_| {
-        let (mut counts, start) = (vec![0; 32 * machine.pool.threads()], Instant::now());
+        let mut counts = vec![0; 32 * machine.pool.threads()];
+        let start = Instant::now();
         machine.pool.for_each_chunk(&mut counts, 1, |_, count| count[0] = multiply(machine.dispatch));
         counts.iter().sum::<usize>() as f64 / start.elapsed().as_secs_f64()
     };
@@ -47,11 +50,11 @@ pub fn int8_peak(machine: &Machine) -> f64 {
 }
 
 /// Returns the number of multiply-adds.
-fn multiply(dispatch: Dispatch) -> usize {
+fn multiply(dispatch: IsaDispatch) -> usize {
     let mut count = 0;
     #[cfg(target_arch = "aarch64")]
     if let Some(matrices) = Matrices::of(dispatch) {
-        matrices.run(Multiply(&mut count));
+        matrices.run(PeakDots(&mut count));
         return count;
     }
     #[cfg(target_arch = "x86_64")]
@@ -66,17 +69,17 @@ fn multiply(dispatch: Dispatch) -> usize {
         }
         return 8 * SWEEPS * 4 * amx::ROWS * 64 * LANES;
     }
-    dispatch.run(Multiply(&mut count));
+    dispatch.run(PeakDots(&mut count));
     count
 }
 
 /// Dot products with nothing around them, in as many chains as the registers hold.
-struct Multiply<'a>(&'a mut usize);
+struct PeakDots<'a>(&'a mut usize);
 
 const CODES: [[u32; LANES]; 64] = [[0x0102_0304; LANES]; 64];
 const SWEEPS: usize = 512;
 
-impl Kernel for Multiply<'_> {
+impl Kernel for PeakDots<'_> {
     const USES_DOT: bool = true;
 
     #[inline(always)]
@@ -90,7 +93,8 @@ impl Kernel for Multiply<'_> {
                 4
             }
         };
-        let (inputs, mut sums) = (black_box([[0x0506_0708; 4]; 3]), [s.int_splat(0); 12]);
+        let inputs = black_box([[0x0506_0708; 4]; 3]);
+        let mut sums = [s.int_splat(0); 12];
         for _ in 0..SWEEPS {
             for codes in black_box(&CODES) {
                 for chain in 0..chains {
@@ -106,10 +110,11 @@ impl Kernel for Multiply<'_> {
 }
 
 #[cfg(target_arch = "aarch64")]
-impl MatrixKernel for Multiply<'_> {
+impl MatrixKernel for PeakDots<'_> {
     #[inline(always)]
     fn run(self, s: Neon<true>, m: Matrices) {
-        let ([a, b], mut sums) = (black_box([[0x0506_0708; 4]; 2]), [s.int_splat(0); 4]);
+        let [a, b] = black_box([[0x0506_0708; 4]; 2]);
+        let mut sums = [s.int_splat(0); 4];
         for _ in 0..SWEEPS {
             for codes in black_box(&CODES) {
                 for (chain, sum) in sums.iter_mut().enumerate() {
@@ -127,9 +132,9 @@ impl MatrixKernel for Multiply<'_> {
     }
 }
 
-struct Read<'a>(&'a [[u32; LANES]]);
+struct ReadStreams<'a>(&'a [[u32; LANES]]);
 
-impl Kernel for Read<'_> {
+impl Kernel for ReadStreams<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let length = self.0.len() / STREAMS;

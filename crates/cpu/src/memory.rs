@@ -46,8 +46,8 @@ fn map(bytes: usize, what: &str) -> Result<MmapMut, Error> {
 
 /// Takes the first `len` values of a scratch buffer that the plan made large enough.
 #[inline(always)]
-pub fn carve<'a, T>(room: &mut &'a mut [T], len: usize) -> &'a mut [T] {
-    room.split_off_mut(..len).expect("the plan made room")
+pub fn carve<'a, T>(scratch: &mut &'a mut [T], len: usize) -> &'a mut [T] {
+    scratch.split_off_mut(..len).expect("the plan made room")
 }
 
 /// A slice that several threads write at once, each in parts of its own.

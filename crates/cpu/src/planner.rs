@@ -1,4 +1,4 @@
-//! Turns a graph into tasks. Matmuls of one input become one job, which also does the gating or the
+//! Turns a graph into tasks. Matmuls of one input become one job, whose epilogue does the gating or the
 //! residual sum that follows. A norm or activation just before it also rounds its input.
 //! Fusing changes no bit of the result.
 
@@ -6,29 +6,30 @@ use std::sync::Arc;
 
 use hf2q_graph::{Access, Activation, Error, Graph, Op, Rope, ValueId, Weight};
 
-use crate::matmul::{MAX_PARTS, Panels, Roundings, roundings};
+use crate::matmul::{MAX_FUSED, Panels, Roundings, roundings};
 
 pub enum Task {
     /// One node, as the graph has it.
     Node { id: ValueId, prepared: Prepared },
     Matmul {
-        input: MatmulInput,
-        parts: Vec<PartTask>,
+        input: MatmulSource,
+        fused: Vec<PlannedMatmul>,
         /// By the task before it.
         is_rounded: bool,
     },
 }
 
 impl Task {
-    /// What a profile calls it. Products are told apart by their weights' types.
+    /// What a profile calls it. Matmuls are told apart by their weights' types.
     pub fn name(&self, graph: &Graph) -> String {
         match self {
             Task::Node { id, .. } => {
                 format!("{:?}", graph.node(*id).op).chars().take_while(char::is_ascii_alphabetic).collect()
             }
-            Task::Matmul { input, parts, .. } => {
+            Task::Matmul { input, fused, .. } => {
                 let kind = if input.route.is_some() { "RoutedMatmul" } else { "Matmul" };
-                let mut types: Vec<String> = parts.iter().map(|part| part.weights.ty.to_string()).collect();
+                let mut types: Vec<String> =
+                    fused.iter().map(|matmul| matmul.weights.ty.to_string()).collect();
                 types.sort();
                 types.dedup();
                 format!("{kind} {}", types.join(" and "))
@@ -49,26 +50,26 @@ pub struct Prepared {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub struct MatmulInput {
+pub struct MatmulSource {
     pub x: ValueId,
     pub route: Option<ValueId>,
     matrices: usize,
 }
 
-pub struct PartTask {
+pub struct PlannedMatmul {
     pub weights: Arc<Panels>,
-    pub finish: FinishTask,
+    pub epilogue: PlannedEpilogue,
     pub result: ValueId,
 }
 
-impl PartTask {
+impl PlannedMatmul {
     pub fn matrices(&self) -> impl Iterator<Item = &Panels> {
-        let up = if let FinishTask::Gate { up, .. } = &self.finish { Some(&**up) } else { None };
+        let up = if let PlannedEpilogue::Gate { up, .. } = &self.epilogue { Some(&**up) } else { None };
         [&*self.weights].into_iter().chain(up)
     }
 }
 
-pub enum FinishTask {
+pub enum PlannedEpilogue {
     Store,
     Add(ValueId),
     Gate { up: Arc<Panels>, activation: Activation },
@@ -79,7 +80,7 @@ pub struct Tasks {
     pub accesses: Vec<Access>,
     /// For each value, whether it is an `OutputRows` that nothing writes: its readers look through it.
     pub is_view: Vec<bool>,
-    /// Each distinct rope once, so that a step computes its turns once.
+    /// Each distinct rope once, so that a step computes its angles once.
     pub ropes: Vec<Arc<Rope>>,
 }
 
@@ -103,14 +104,16 @@ pub fn plan(
     Ok(planner.planned)
 }
 
-/// Only row jobs can look through a view. A sum is not always one, since a product may take it over.
+/// Only row jobs can look through a view. A sum is not always one, since a matmul may take it over.
 fn views(graph: &Graph) -> Vec<bool> {
     let mut is_view: Vec<bool> =
         graph.nodes().iter().map(|node| matches!(node.op, Op::OutputRows { .. })).collect();
     let whole_readers = graph.nodes().iter().filter(|node| {
         matmul(&node.op).is_some() || matches!(node.op, Op::Add { .. } | Op::OutputRows { .. })
     });
-    whole_readers.flat_map(|node| node.op.inputs()).chain(graph.kept()).for_each(|id| is_view[id.0] = false);
+    for id in whole_readers.flat_map(|node| node.op.inputs()).chain(graph.kept()) {
+        is_view[id.0] = false;
+    }
     is_view
 }
 
@@ -133,7 +136,8 @@ impl<'a, Pack: Fn(&Weight, usize) -> Result<Arc<Panels>, Error>> Planner<'a, Pac
             Op::Embed { .. } | Op::Lookup { .. } => {}
             Op::Rope { rope, .. } => prepared.rope = self.rope_index(rope),
             Op::Conv { taps, .. } => {
-                let (values, count) = (taps.decode(), taps.columns());
+                let values = taps.decode();
+                let count = taps.columns();
                 prepared
                     .constants
                     .extend((0..count).map(|tap| values[tap..].iter().step_by(count).copied().collect()));
@@ -150,10 +154,8 @@ impl<'a, Pack: Fn(&Weight, usize) -> Result<Arc<Panels>, Error>> Planner<'a, Pac
         }
         let writes = if matches!(node.op, Op::KvCache { .. }) { vec![] } else { vec![id] };
         self.planned.tasks.push(Task::Node { id, prepared });
-        let behind = |id: ValueId| match self.planned.is_view[id.0] {
-            true => self.graph.node(id).op.inputs(),
-            false => vec![id],
-        };
+        let behind =
+            |id: ValueId| if self.planned.is_view[id.0] { self.graph.node(id).op.inputs() } else { vec![id] };
         let reads = node.op.inputs().into_iter().flat_map(behind).collect();
         self.planned.accesses.push(Access { reads, writes });
         Ok(())
@@ -161,92 +163,96 @@ impl<'a, Pack: Fn(&Weight, usize) -> Result<Arc<Panels>, Error>> Planner<'a, Pac
 
     fn rope_index(&mut self, rope: &Arc<Rope>) -> usize {
         let ropes = &mut self.planned.ropes;
-        ropes.iter().position(|known| known == rope).unwrap_or_else(|| {
-            ropes.push(rope.clone());
-            ropes.len() - 1
-        })
+        if let Some(index) = ropes.iter().position(|known| known == rope) {
+            return index;
+        }
+        ropes.push(rope.clone());
+        ropes.len() - 1
     }
 
     /// Plans the matmul `first`, together with later ones of the same input.
-    fn add_matmuls(&mut self, first: ValueId, input: MatmulInput) -> Result<(), Error> {
-        let mut parts = Vec::new();
+    fn add_matmuls(&mut self, first: ValueId, input: MatmulSource) -> Result<(), Error> {
+        let mut fused = Vec::new();
         let mut access = Access { reads: self.graph.node(first).op.inputs(), writes: Vec::new() };
         for id in (first.0..self.graph.nodes().len()).map(ValueId) {
             let Some(weight) = self.unplanned_matmul(id, input) else { continue };
-            let part = self.part(id, weight, input, first)?;
-            if let FinishTask::Add(residual) = part.finish {
+            let planned = self.plan_matmul(id, weight, input, first)?;
+            if let PlannedEpilogue::Add(residual) = planned.epilogue {
                 access.reads.push(residual);
             }
-            access.writes.push(part.result);
+            access.writes.push(planned.result);
             self.is_planned[id.0] = true;
-            self.is_planned[part.result.0] = true;
-            parts.push(part);
-            if parts.len() == MAX_PARTS {
+            self.is_planned[planned.result.0] = true;
+            fused.push(planned);
+            if fused.len() == MAX_FUSED {
                 break;
             }
         }
         let mut is_rounded = false;
         if let Some(Task::Node { id, prepared }) = self.planned.tasks.last_mut()
-            && (*id, None) == (input.x, input.route)
+            && *id == input.x
+            && input.route.is_none()
             && matches!(self.graph.node(*id).op, Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::Gated { .. })
         {
-            prepared.roundings = roundings(parts.iter().flat_map(PartTask::matrices));
+            prepared.roundings = roundings(fused.iter().flat_map(PlannedMatmul::matrices));
             is_rounded = true;
         }
-        self.planned.tasks.push(Task::Matmul { input, parts, is_rounded });
+        self.planned.tasks.push(Task::Matmul { input, fused, is_rounded });
         self.planned.accesses.push(access);
         Ok(())
     }
 
-    fn part(
+    fn plan_matmul(
         &mut self,
         id: ValueId,
         weight: &Weight,
-        input: MatmulInput,
+        input: MatmulSource,
         first: ValueId,
-    ) -> Result<PartTask, Error> {
-        let part = |weight, finish, result| {
-            Ok(PartTask { weights: (self.pack)(weight, input.matrices)?, finish, result })
+    ) -> Result<PlannedMatmul, Error> {
+        let planned = |weight, epilogue, result| {
+            Ok(PlannedMatmul { weights: (self.pack)(weight, input.matrices)?, epilogue, result })
         };
-        let Some(reader) = self.only_reader(id) else { return part(weight, FinishTask::Store, id) };
-        let fusable = |id: ValueId| self.unplanned_matmul(id, input).filter(|_| self.read_counts[id.0] == 1);
+        let Some(reader) = self.only_reader(id) else { return planned(weight, PlannedEpilogue::Store, id) };
+        let fusable =
+            |id: ValueId| if self.read_counts[id.0] == 1 { self.unplanned_matmul(id, input) } else { None };
         match self.graph.node(reader).op {
             // The residual must exist before the job starts.
-            Op::Add { a, b } if a.min(b) < first => part(weight, FinishTask::Add(a.min(b)), reader),
+            Op::Add { a, b } if a.min(b) < first => planned(weight, PlannedEpilogue::Add(a.min(b)), reader),
             Op::Gated { gate, up, activation } => {
-                let Some((gate_weight, up_weight)) = fusable(gate).zip(fusable(up)) else {
-                    return part(weight, FinishTask::Store, id);
+                let (Some(gate_weight), Some(up_weight)) = (fusable(gate), fusable(up)) else {
+                    return planned(weight, PlannedEpilogue::Store, id);
                 };
-                let fused = part(
+                let gated = planned(
                     gate_weight,
-                    FinishTask::Gate { up: (self.pack)(up_weight, input.matrices)?, activation },
+                    PlannedEpilogue::Gate { up: (self.pack)(up_weight, input.matrices)?, activation },
                     reader,
                 );
                 self.is_planned[gate.max(up).0] = true;
-                fused
+                gated
             }
-            _ => part(weight, FinishTask::Store, id),
+            _ => planned(weight, PlannedEpilogue::Store, id),
         }
     }
 
-    fn unplanned_matmul(&self, id: ValueId, input: MatmulInput) -> Option<&'a Weight> {
+    fn unplanned_matmul(&self, id: ValueId, input: MatmulSource) -> Option<&'a Weight> {
         let (own_input, weight) = matmul(&self.graph.node(id).op)?;
         (own_input == input && !self.is_planned[id.0]).then_some(weight)
     }
 
     fn only_reader(&self, id: ValueId) -> Option<ValueId> {
+        if self.read_counts[id.0] != 1 {
+            return None;
+        }
         let mut later = (id.0..self.graph.nodes().len()).map(ValueId);
-        later
-            .find(|&reader| self.graph.node(reader).op.inputs().contains(&id))
-            .filter(|_| self.read_counts[id.0] == 1)
+        later.find(|&reader| self.graph.node(reader).op.inputs().contains(&id))
     }
 }
 
-fn matmul(op: &Op) -> Option<(MatmulInput, &Weight)> {
+fn matmul(op: &Op) -> Option<(MatmulSource, &Weight)> {
     match *op {
-        Op::Matmul { x, ref weight } => Some((MatmulInput { x, route: None, matrices: 1 }, weight)),
+        Op::Matmul { x, ref weight } => Some((MatmulSource { x, route: None, matrices: 1 }, weight)),
         Op::RoutedMatmul { x, route, ref weight, experts } => {
-            Some((MatmulInput { x, route: Some(route), matrices: experts }, weight))
+            Some((MatmulSource { x, route: Some(route), matrices: experts }, weight))
         }
         _ => None,
     }

@@ -22,31 +22,31 @@ const INSIDE: u64 = OPEN - 1;
 const OPEN: u64 = 1 << 16;
 const NEXT_JOB: u64 = OPEN << 1;
 
-type Job<'a> = &'a (dyn Fn(usize) + Sync);
+type ThreadWork<'a> = &'a (dyn Fn(usize) + Sync);
 
-pub struct Pool {
-    shared: Arc<Shared>,
+pub struct ThreadPool {
+    shared: Arc<PoolState>,
     workers: Vec<JoinHandle<()>>,
     /// Plans that share the pool take turns.
     turn: Mutex<()>,
 }
 
 #[derive(Default)]
-struct Shared {
+struct PoolState {
     word: AtomicU64,
-    job: UnsafeCell<Option<Job<'static>>>,
+    job: UnsafeCell<Option<ThreadWork<'static>>>,
     sleepers: AtomicUsize,
     panicked: AtomicBool,
     stopping: AtomicBool,
 }
 
 // SAFETY: `job` is written only while no job is open and no worker is inside, and read only from inside.
-unsafe impl Sync for Shared {}
+unsafe impl Sync for PoolState {}
 
-impl Pool {
+impl ThreadPool {
     /// The caller is one of the `threads`. If the system refuses some, the rest do their work.
     pub fn new(threads: usize) -> Self {
-        let shared = Arc::<Shared>::default();
+        let shared = Arc::<PoolState>::default();
         let spawn = |thread: usize| {
             let shared = shared.clone();
             thread::Builder::new().name(format!("compute-{thread}")).spawn(move || shared.work(thread)).ok()
@@ -66,7 +66,10 @@ impl Pool {
         work: impl Fn(&mut T, usize) + Sync,
     ) {
         if items <= 1 || self.workers.is_empty() {
-            return (0..items).for_each(|item| work(&mut scratch[0], item));
+            for item in 0..items {
+                work(&mut scratch[0], item);
+            }
+            return;
         }
         let next = AtomicUsize::new(0);
         let scratch = Disjoint::new(scratch);
@@ -97,12 +100,12 @@ impl Pool {
     }
 
     /// Runs `job` here, and on each worker that arrives before it is finished here.
-    fn broadcast(&self, job: Job) {
+    fn broadcast(&self, job: ThreadWork) {
         let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
         let shared = &*self.shared;
         // SAFETY: no worker is inside a job now, and none is left inside this one when we return,
         // even by a panic, so the reference is never used past its real lifetime.
-        unsafe { *shared.job.get() = Some(std::mem::transmute::<Job, Job<'static>>(job)) };
+        unsafe { *shared.job.get() = Some(std::mem::transmute::<ThreadWork, ThreadWork<'static>>(job)) };
         shared.word.fetch_add(NEXT_JOB + OPEN, SeqCst);
         if shared.sleepers.load(SeqCst) > 0 {
             self.wake();
@@ -119,19 +122,23 @@ impl Pool {
     }
 
     fn wake(&self) {
-        self.workers.iter().for_each(|worker| worker.thread().unpark());
+        for worker in self.workers.iter() {
+            worker.thread().unpark();
+        }
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.stopping.store(true, SeqCst);
         self.wake();
-        self.workers.drain(..).for_each(|worker| drop(worker.join()));
+        for worker in self.workers.drain(..) {
+            drop(worker.join());
+        }
     }
 }
 
-impl Shared {
+impl PoolState {
     fn work(&self, thread: usize) {
         crate::cores::prefer_fast_cores();
         let mut last_job = 0;
@@ -148,7 +155,8 @@ impl Shared {
 
     /// Waits for a later job, joins it and returns its number. `None` when the pool is dropped.
     fn join_after(&self, last_job: u64) -> Option<u64> {
-        let (mut spins, mut idle_since) = (0, Instant::now());
+        let mut spins = 0;
+        let mut idle_since = Instant::now();
         while !self.stopping.load(Relaxed) {
             let word = self.word.load(Relaxed);
             if word & OPEN != 0 && word / NEXT_JOB != last_job {
@@ -185,14 +193,16 @@ mod tests {
 
     #[test]
     fn each_item_runs_once_through_many_jobs_and_after_sleep() {
-        let pool = Pool::new(4);
+        let pool = ThreadPool::new(4);
         let mut counts = vec![0u32; 37];
         for round in 0..3000 {
             if round % 1000 == 0 {
                 thread::sleep(5 * SPIN);
             }
             pool.for_each_chunk(&mut counts, 1 + round % 5, |_, chunk| {
-                chunk.iter_mut().for_each(|count| *count += 1)
+                for count in chunk.iter_mut() {
+                    *count += 1;
+                }
             });
         }
         assert_eq!(counts, [3000; 37]);
@@ -200,7 +210,7 @@ mod tests {
 
     #[test]
     fn a_sleeping_worker_wakes_and_its_panic_reaches_the_caller() {
-        let pool = Pool::new(2);
+        let pool = ThreadPool::new(2);
         thread::sleep(5 * SPIN);
         let both = std::sync::Barrier::new(2);
         let job = |thread: &mut usize, _| {

@@ -8,17 +8,17 @@ use arrayvec::ArrayVec;
 use hf2q_graph::{Batch, BatchRules, Error, Graph, Op, Plan, PlanLimits, State, Tap, ValueId};
 
 use crate::Machine;
-use crate::attention::latent::{self, Latent};
+use crate::attention::latent::{self, LatentJob};
 use crate::attention::select::{self, Ranks};
 use crate::attention::{Partials, flash, paged};
-use crate::matmul::{self, Finish, MAX_PARTS, Panels, Part, Route};
+use crate::matmul::{self, Epilogue, ExpertChoices, FusedMatmul, MAX_FUSED, Panels};
 use crate::memory::{Disjoint, Region};
-use crate::planner::{FinishTask, MatmulInput, PartTask, Prepared, Task, Tasks};
-use crate::recurrent::delta::{self, Delta};
+use crate::planner::{MatmulSource, PlannedEpilogue, PlannedMatmul, Prepared, Task, Tasks};
+use crate::recurrent::delta::{self, DeltaJob};
 use crate::recurrent::{compress, convolve};
-use crate::rows::{RowJob, Turns};
+use crate::rows::{RopeAngles, RowJob};
 use crate::simd::{LANES, Vector};
-use crate::step::Step;
+use crate::step::StepContext;
 use crate::store::Store;
 use crate::values::Values;
 
@@ -28,8 +28,8 @@ pub struct Program {
     rules: BatchRules,
     tasks: Vec<Task>,
     values: Values,
-    turns: Vec<Turns>,
-    products: matmul::Workspace,
+    angles: Vec<RopeAngles>,
+    matmuls: matmul::Workspace,
     ranks: Ranks,
     partials: Partials,
     scratch: Vec<Region>,
@@ -49,18 +49,18 @@ impl Program {
             Op::Select { cache, .. } => Some(graph.kv_cache_of(cache).1),
             _ => None,
         });
-        let products: Vec<_> =
-            planned.tasks.iter().filter_map(|task| product_size(graph, limits, task)).collect();
+        let matmuls: Vec<_> =
+            planned.tasks.iter().filter_map(|task| matmul_size(graph, limits, task)).collect();
         Ok(Self {
             rules: BatchRules::new(graph, store.layout(), limits)?,
             values: Values::new(graph, limits, &planned)?,
-            products: matmul::Workspace::new(threads, &products)?,
+            matmuls: matmul::Workspace::new(threads, &matmuls)?,
             ranks: Ranks::new(store.layout(), ranked)?,
             partials: Partials::new()?,
             scratch: (0..threads)
                 .map(|_| Region::new::<Vector>(vectors, "scratch"))
                 .collect::<Result<_, _>>()?,
-            turns: planned.ropes.into_iter().map(|rope| Turns::new(rope, limits.rows)).collect(),
+            angles: planned.ropes.into_iter().map(|rope| RopeAngles::new(rope, limits.rows)).collect(),
             tasks: planned.tasks,
             machine,
             store,
@@ -83,10 +83,10 @@ fn scratch_vectors(graph: &Graph, op: &Op) -> usize {
 }
 
 /// A matmul task, as [`matmul::Workspace::new`] takes it.
-fn product_size<'a>(graph: &Graph, limits: PlanLimits, task: &'a Task) -> Option<(usize, Vec<&'a Panels>)> {
-    let Task::Matmul { input, parts, .. } = task else { return None };
+fn matmul_size<'a>(graph: &Graph, limits: PlanLimits, task: &'a Task) -> Option<(usize, Vec<&'a Panels>)> {
+    let Task::Matmul { input, fused, .. } = task else { return None };
     let each = input.route.map_or(1, |route| graph.node(route).width / 2);
-    let weights = parts.iter().flat_map(PartTask::matrices).collect();
+    let weights = fused.iter().flat_map(PlannedMatmul::matrices).collect();
     Some((limits.row_count(graph.node(input.x).rows) * each, weights))
 }
 
@@ -94,19 +94,21 @@ impl Program {
     /// Calls `done` after each task.
     fn step(&mut self, batch: &Batch, mut done: impl FnMut(&Graph, &Task)) -> Result<(), Error> {
         self.rules.check(batch)?;
-        let Self { machine, store, values, turns, products, ranks, partials, scratch, .. } = self;
+        let Self { machine, store, values, angles, matmuls, ranks, partials, scratch, .. } = self;
         values.begin_step(batch);
-        turns.iter_mut().for_each(|turns| turns.begin_step(machine, batch));
+        for angles in angles.iter_mut() {
+            angles.begin_step(machine, batch);
+        }
         for task in &self.tasks {
             match *task {
-                Task::Matmul { input, ref parts, is_rounded } => {
-                    multiply(machine, values, products, input, is_rounded, parts)
+                Task::Matmul { input, ref fused, is_rounded } => {
+                    multiply(machine, values, matmuls, input, is_rounded, fused)
                 }
                 Task::Node { id, ref prepared } if !prepared.roundings.is_empty() => {
                     values.write(id, |values, target| {
                         let node = values.graph().node(id);
-                        let job = RowJob { node, constants: &prepared.constants, values, turns: None };
-                        products.fill_and_round(
+                        let job = RowJob { node, constants: &prepared.constants, values, angles: None };
+                        matmuls.fill_and_round(
                             machine,
                             target,
                             node.width,
@@ -123,8 +125,8 @@ impl Program {
                         store.write(cache).append(machine, batch, values.get(keys), values.get(entries));
                     }
                     _ => values.write(id, |values, target| {
-                        let job = NodeJob { id, prepared, values, store, turns };
-                        job.run(Step { machine, batch, scratch }, ranks, partials, target);
+                        let job = NodeJob { id, prepared, values, store, angles };
+                        job.run(StepContext { machine, batch, scratch }, ranks, partials, target);
                     }),
                 },
             }
@@ -141,7 +143,8 @@ impl Plan for Program {
     }
 
     fn profile(&mut self, batch: &Batch) -> Result<Vec<(String, Duration)>, Error> {
-        let (mut times, mut start) = (Vec::new(), Instant::now());
+        let mut times = Vec::new();
+        let mut start = Instant::now();
         self.step(batch, |graph, task| {
             let time = start.elapsed();
             times.push((task.name(graph), time));
@@ -159,25 +162,28 @@ fn multiply(
     machine: &Machine,
     values: &mut Values,
     workspace: &mut matmul::Workspace,
-    input: MatmulInput,
+    input: MatmulSource,
     is_rounded: bool,
-    tasks: &[PartTask],
+    tasks: &[PlannedMatmul],
 ) {
-    let mut buffers: ArrayVec<Region, MAX_PARTS> =
+    let mut buffers: ArrayVec<Region, MAX_FUSED> =
         tasks.iter().map(|task| values.take(task.result)).collect();
-    let parts = zip(tasks, &mut buffers).map(|(task, buffer)| {
-        let finish = match &task.finish {
-            FinishTask::Store => Finish::Store,
-            FinishTask::Add(residual) => Finish::Add(values.get(*residual)),
-            FinishTask::Gate { up, activation } => Finish::Gate { up, activation: *activation },
+    let fused = zip(tasks, &mut buffers).map(|(task, buffer)| {
+        let epilogue = match &task.epilogue {
+            PlannedEpilogue::Store => Epilogue::Store,
+            PlannedEpilogue::Add(residual) => Epilogue::Add(values.get(*residual)),
+            PlannedEpilogue::Gate { up, activation } => Epilogue::Gate { up, activation: *activation },
         };
-        Part { weights: &task.weights, finish, output: Disjoint::new(buffer.view_mut()) }
+        FusedMatmul { weights: &task.weights, epilogue, output: Disjoint::new(buffer.view_mut()) }
     });
-    let route =
-        input.route.map(|id| Route { rows: values.get(id), chosen: values.graph().node(id).width / 2 });
+    let route = input
+        .route
+        .map(|id| ExpertChoices { rows: values.get(id), chosen: values.graph().node(id).width / 2 });
     let x = values.get(input.x);
-    workspace.multiply(machine, x, is_rounded, route, &parts.collect::<ArrayVec<Part, MAX_PARTS>>());
-    zip(tasks, buffers).for_each(|(task, buffer)| values.put_back(task.result, buffer));
+    workspace.multiply(machine, x, is_rounded, route, &fused.collect::<ArrayVec<FusedMatmul, MAX_FUSED>>());
+    for (task, buffer) in zip(tasks, buffers) {
+        values.put_back(task.result, buffer);
+    }
 }
 
 struct NodeJob<'a> {
@@ -185,13 +191,14 @@ struct NodeJob<'a> {
     prepared: &'a Prepared,
     values: &'a Values,
     store: &'a Store,
-    turns: &'a [Turns],
+    angles: &'a [RopeAngles],
 }
 
 impl NodeJob<'_> {
-    fn run(self, step: Step, ranks: &mut Ranks, partials: &mut Partials, target: &mut [f32]) {
-        let Self { id, prepared, values, store, turns } = self;
-        let (node, constants) = (values.graph().node(id), &prepared.constants);
+    fn run(self, step: StepContext, ranks: &mut Ranks, partials: &mut Partials, target: &mut [f32]) {
+        let Self { id, prepared, values, store, angles } = self;
+        let node = values.graph().node(id);
+        let constants = &prepared.constants;
         let get = |id| values.get(id);
         let read = |cache| store.read(values.graph().kv_cache_of(cache).0);
         match node.op {
@@ -199,10 +206,11 @@ impl NodeJob<'_> {
                 paged::attend(step, partials, attention, &read(cache), get(q), target)
             }
             Op::AttendLatent { q, recent: own, compressed, chosen, ref attention } => {
-                // One thread must not lock a KV cache twice.
-                let (recent, other) = (&*read(own), compressed.filter(|&cache| cache != own).map(read));
-                let compressed = compressed.map(|_| other.as_deref().unwrap_or(recent));
-                Latent {
+                // One thread must not lock a log twice.
+                let recent = &*read(own);
+                let other = compressed.filter(|&log| log != own).map(read);
+                let compressed = if compressed == Some(own) { Some(recent) } else { other.as_deref() };
+                LatentJob {
                     attention,
                     sinks: &constants[0],
                     queries: get(q),
@@ -225,10 +233,10 @@ impl NodeJob<'_> {
             Op::Delta { qkv, alpha, beta, ref rule, state } => {
                 let [qkv, alpha, beta] = [qkv, alpha, beta].map(get);
                 let delta =
-                    Delta { rule, decay_rate: &constants[0], decay_bias: &constants[1], qkv, alpha, beta };
-                store.with_recurrent_state(state, |state| delta.run(step, state, target));
+                    DeltaJob { rule, decay_rate: &constants[0], decay_bias: &constants[1], qkv, alpha, beta };
+                store.with_fold(fold, |fold| delta.run(step, fold, target));
             }
-            _ => RowJob { node, constants, values, turns: turns.get(prepared.rope) }.run(step, target),
+            _ => RowJob { node, constants, values, angles: angles.get(prepared.rope) }.run(step, target),
         }
     }
 }

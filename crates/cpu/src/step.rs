@@ -6,7 +6,7 @@ use crate::Machine;
 use crate::memory::Region;
 
 /// What each job of a step is given.
-pub struct Step<'a> {
+pub struct StepContext<'a> {
     pub machine: &'a Machine,
     pub batch: &'a Batch,
     /// For each thread, as many vectors as any job needs.

@@ -57,13 +57,15 @@ impl Store {
             let share = bytes.len() / self.layout.units(kind);
             visit(bytes, share);
         };
-        for id in (0..self.kv_caches.len()).filter(|&id| self.layout.kv_caches[id].unit_kind() == kind) {
-            let cache = &mut *self.write(KvCacheId(id));
-            visit(&mut cache.vectors);
-            visit(&mut cache.steps);
+        for id in (0..self.logs.len()).filter(|&id| self.layout.logs[id].part() == part) {
+            let log = &mut *self.write(LogId(id));
+            visit(&mut log.vectors);
+            visit(&mut log.scales);
         }
-        for state in self.recurrent_states.iter().filter(|_| kind == UnitKind::Recurrent) {
-            visit(&mut state.write().unwrap_or_else(PoisonError::into_inner));
+        if part == Part::Fold {
+            for fold in &self.folds {
+                visit(&mut fold.write().unwrap_or_else(PoisonError::into_inner));
+            }
         }
     }
 }
@@ -98,9 +100,10 @@ impl State for Store {
         Ok(())
     }
 
-    fn copy(&self, kind: UnitKind, from: u32, to: u32) -> Result<(), Error> {
-        let (from, to) = (from as usize, to as usize);
-        self.for_each_plane(kind, |plane, share| {
+    fn copy(&self, part: Part, from: u32, to: u32) -> Result<(), Error> {
+        let from = from as usize;
+        let to = to as usize;
+        self.for_each_plane(part, |plane, share| {
             plane.copy_within(from * share..(from + 1) * share, to * share)
         });
         Ok(())

@@ -35,7 +35,8 @@ impl Values {
     }
 
     pub fn begin_step(&mut self, batch: &Batch) {
-        (self.all_rows, self.output_rows) = (batch.row_count(Rows::All), batch.row_count(Rows::Output));
+        self.all_rows = batch.row_count(Rows::All);
+        self.output_rows = batch.row_count(Rows::Output);
     }
 
     fn len(&self, id: ValueId) -> usize {

@@ -11,11 +11,14 @@ const VALUES: usize = 32 * COLUMNS;
 
 /// The best of many runs, which leaves out the building of tables and other people's work.
 fn nanoseconds(mut work: impl FnMut()) -> f64 {
-    let (begun, mut best, mut runs) = (Instant::now(), Duration::MAX, 0);
+    let begun = Instant::now();
+    let mut best = Duration::MAX;
+    let mut runs = 0;
     while runs < 5 || begun.elapsed() < Duration::from_millis(50) {
         let start = Instant::now();
         work();
-        (best, runs) = (best.min(start.elapsed()), runs + 1);
+        best = best.min(start.elapsed());
+        runs += 1;
     }
     best.as_secs_f64() * 1e9 / VALUES as f64
 }
@@ -33,7 +36,8 @@ fn main() -> Result<(), UnknownBlockType> {
 
     println!("{:8} {:>8} {:>8} {:>8}", "type", "encode", "imatrix", "decode");
     for ty in if named.is_empty() { BlockType::ALL.into() } else { named } {
-        let (mut bytes, mut decoded) = (vec![0; ty.row_bytes(VALUES)], vec![0.0; VALUES]);
+        let mut bytes = vec![0; ty.row_bytes(VALUES)];
+        let mut decoded = vec![0.0; VALUES];
         let [plain, weighted] = [None, Some(importance.as_slice())].map(|importance| {
             nanoseconds(|| ty.encode_weighted(None, &values, importance, black_box(&mut bytes)))
         });

@@ -35,11 +35,11 @@ pub enum BlockType {
     Q2_0,
     MXFP4,
     NVFP4,
-    /// Whole numbers, for tables such as a token's experts. Never the type of a matrix product.
+    /// Whole numbers, for tables such as a token's experts. Never the type of a matmul.
     I32,
 }
 
-struct Layout {
+struct BlockLayout {
     name: &'static str,
     id: u32,
     len: usize,
@@ -56,7 +56,7 @@ impl BlockType {
         ]
     };
 
-    const fn layout(self) -> Layout {
+    const fn layout(self) -> BlockLayout {
         let (name, id, len, bytes) = match self {
             Self::F32 => ("f32", 0, 1, 4),
             Self::F16 => ("f16", 1, 1, 2),
@@ -89,7 +89,7 @@ impl BlockType {
             Self::NVFP4 => ("nvfp4", 40, 64, 36),
             Self::I32 => ("i32", 26, 1, 4),
         };
-        Layout { name, id, len, bytes }
+        BlockLayout { name, id, len, bytes }
     }
 
     /// The name in lower case, such as `q4_k`.

@@ -3,9 +3,9 @@
 use std::iter::zip;
 
 use crate::lanes::{self, Kernel, Lanes};
-use crate::search::Rows;
-use crate::types::affine::Affine;
-use crate::types::iq2_iq3::Kind;
+use crate::search::EncoderInput;
+use crate::types::affine::AffineK;
+use crate::types::iq2_iq3::LatticeType;
 use crate::types::{float, fp4, iq1, iq4, signed_k, simple, ternary};
 use crate::{BlockType, Isa};
 
@@ -30,18 +30,18 @@ impl BlockType {
             Self::Q5_0 => simple::decode_centred::<5>(bytes, values),
             Self::Q5_1 => simple::decode_offset::<5>(bytes, values),
             Self::Q8_0 => simple::decode_q8_0(bytes, values),
-            Self::Q2K => Affine::<2>::decode(bytes, values),
+            Self::Q2K => AffineK::<2>::decode(bytes, values),
             Self::Q3K => signed_k::decode_q3_k(bytes, values),
-            Self::Q4K => Affine::<4>::decode(bytes, values),
-            Self::Q5K => Affine::<5>::decode(bytes, values),
+            Self::Q4K => AffineK::<4>::decode(bytes, values),
+            Self::Q5K => AffineK::<5>::decode(bytes, values),
             Self::Q6K => signed_k::decode_q6_k(bytes, values),
             Self::IQ4NL => iq4::decode_nl(bytes, values),
             Self::IQ4XS => iq4::decode_xs(bytes, values),
-            Self::IQ3S => Kind::Iq3S.decode(self.block_bytes(), bytes, values),
-            Self::IQ3XXS => Kind::Iq3Xxs.decode(self.block_bytes(), bytes, values),
-            Self::IQ2S => Kind::Iq2S.decode(self.block_bytes(), bytes, values),
-            Self::IQ2XS => Kind::Iq2Xs.decode(self.block_bytes(), bytes, values),
-            Self::IQ2XXS => Kind::Iq2Xxs.decode(self.block_bytes(), bytes, values),
+            Self::IQ3S => LatticeType::Iq3S.decode(self.block_bytes(), bytes, values),
+            Self::IQ3XXS => LatticeType::Iq3Xxs.decode(self.block_bytes(), bytes, values),
+            Self::IQ2S => LatticeType::Iq2S.decode(self.block_bytes(), bytes, values),
+            Self::IQ2XS => LatticeType::Iq2Xs.decode(self.block_bytes(), bytes, values),
+            Self::IQ2XXS => LatticeType::Iq2Xxs.decode(self.block_bytes(), bytes, values),
             Self::IQ1M => iq1::decode_m(bytes, values),
             Self::IQ1S => iq1::decode_s(bytes, values),
             Self::TQ1_0 => ternary::decode_tq1_0(bytes, values),
@@ -79,38 +79,39 @@ impl BlockType {
         bytes: &mut [u8],
     ) {
         self.assert_whole_blocks(values.len(), bytes.len());
-        let importance = importance.filter(|_| self.uses_imatrix() && !values.is_empty());
+        let importance = if self.uses_imatrix() && !values.is_empty() { importance } else { None };
         let columns = importance.map_or(self.block_len(), <[f32]>::len);
         assert!(
             columns.is_multiple_of(self.block_len()) && values.len().is_multiple_of(columns),
             "{} values of {self} are not whole rows for {columns} importances",
             values.len()
         );
-        let (isa, piece) = (Isa::best(cap), PIECE.next_multiple_of(columns));
+        let isa = Isa::best(cap);
+        let piece = PIECE.next_multiple_of(columns);
         for (values, bytes) in zip(values.chunks(piece), bytes.chunks_mut(self.row_bytes(piece))) {
-            self.encode_rows(Rows { isa, values, importance }, bytes);
+            self.encode_rows(EncoderInput { isa, values, importance }, bytes);
         }
     }
 
-    fn encode_rows(self, rows: Rows, bytes: &mut [u8]) {
+    fn encode_rows(self, rows: EncoderInput, bytes: &mut [u8]) {
         match (self, rows.importance) {
             (Self::I32, _) => float::encode_i32(rows.values, bytes),
             (Self::Q4_0, Some(importance)) => simple::search_centred::<4>(rows, importance, bytes),
             (Self::Q4_1, Some(importance)) => simple::search_offset::<4>(rows, importance, bytes),
             (Self::Q5_0, Some(importance)) => simple::search_centred::<5>(rows, importance, bytes),
             (Self::Q5_1, Some(importance)) => simple::search_offset::<5>(rows, importance, bytes),
-            (Self::Q2K, _) => Affine::<2>::encode(rows, bytes),
+            (Self::Q2K, _) => AffineK::<2>::encode(rows, bytes),
             (Self::Q3K, _) => signed_k::encode_q3_k(rows, bytes),
-            (Self::Q4K, _) => Affine::<4>::encode(rows, bytes),
-            (Self::Q5K, _) => Affine::<5>::encode(rows, bytes),
+            (Self::Q4K, _) => AffineK::<4>::encode(rows, bytes),
+            (Self::Q5K, _) => AffineK::<5>::encode(rows, bytes),
             (Self::Q6K, _) => signed_k::encode_q6_k(rows, bytes),
             (Self::IQ4NL, _) => iq4::encode_nl(rows, bytes),
             (Self::IQ4XS, _) => iq4::encode_xs(rows, bytes),
-            (Self::IQ3S, _) => Kind::Iq3S.encode(self.block_bytes(), rows, bytes),
-            (Self::IQ3XXS, _) => Kind::Iq3Xxs.encode(self.block_bytes(), rows, bytes),
-            (Self::IQ2S, _) => Kind::Iq2S.encode(self.block_bytes(), rows, bytes),
-            (Self::IQ2XS, _) => Kind::Iq2Xs.encode(self.block_bytes(), rows, bytes),
-            (Self::IQ2XXS, _) => Kind::Iq2Xxs.encode(self.block_bytes(), rows, bytes),
+            (Self::IQ3S, _) => LatticeType::Iq3S.encode(self.block_bytes(), rows, bytes),
+            (Self::IQ3XXS, _) => LatticeType::Iq3Xxs.encode(self.block_bytes(), rows, bytes),
+            (Self::IQ2S, _) => LatticeType::Iq2S.encode(self.block_bytes(), rows, bytes),
+            (Self::IQ2XS, _) => LatticeType::Iq2Xs.encode(self.block_bytes(), rows, bytes),
+            (Self::IQ2XXS, _) => LatticeType::Iq2Xxs.encode(self.block_bytes(), rows, bytes),
             (Self::IQ1M, _) => iq1::encode_m(rows, bytes),
             (Self::IQ1S, _) => iq1::encode_s(rows, bytes),
             (Self::Q1_0, _) => ternary::encode_q1_0(rows, bytes),

@@ -58,8 +58,12 @@ impl BlockType {
     /// Compares whole rows with their decoding, under the importances that the encoder was
     /// given. What is too small for the type's scales to express is forgiven.
     pub fn distortion(self, values: &[f32], decoded: &[f32], importance: Option<&[f32]>) -> Distortion {
-        let importance = importance.filter(|_| self.uses_imatrix()).unwrap_or(&[1.0]);
-        let (mut sums, resolution) = (Distortion::default(), self.resolution());
+        let importance = match importance {
+            Some(importance) if self.uses_imatrix() => importance,
+            _ => &[1.0],
+        };
+        let mut sums = Distortion::default();
+        let resolution = self.resolution();
         for ((x, y), weight) in zip(zip(values, decoded), importance.iter().cycle()) {
             let miss = (x - y).abs();
             let miss = if miss < resolution { 0.0 } else { f64::from(miss - resolution) };

@@ -17,13 +17,13 @@ pub enum Isa {
     Avx512,
     /// [`Isa::Avx512`] and AVX-512 VNNI.
     Avx512Vnni,
-    /// [`Isa::Avx512Vnni`] and AMX's int8 matrix products, on Linux.
+    /// [`Isa::Avx512Vnni`] and AMX's int8 matmuls, on Linux.
     Amx,
     /// AArch64's own vectors. They are guaranteed, so there [`Isa::Portable`] runs the same code.
     Neon,
     /// [`Isa::Neon`] and its int8 dot products.
     NeonDotprod,
-    /// [`Isa::NeonDotprod`] and its int8 matrix products.
+    /// [`Isa::NeonDotprod`] and its int8 matmuls.
     NeonI8mm,
 }
 
@@ -73,8 +73,8 @@ impl Isa {
     /// The best supported level that is no wider than `cap`, and has no int8 instructions that `cap` lacks.
     pub fn best(cap: Option<Isa>) -> Isa {
         // Apple's cores multiply matrices no faster than they take dot products, which need less shuffling.
-        let cap =
-            cap.or(cfg!(all(target_vendor = "apple", target_arch = "aarch64")).then_some(Isa::NeonDotprod));
+        let is_apple_silicon = cfg!(all(target_vendor = "apple", target_arch = "aarch64"));
+        let cap = if is_apple_silicon { cap.or(Some(Isa::NeonDotprod)) } else { cap };
         let allowed = |isa: &Isa| isa.is_supported() && cap.is_none_or(|cap| isa.is_within(cap));
         Isa::ALL.into_iter().rfind(allowed).unwrap_or(Isa::Portable)
     }
@@ -92,7 +92,7 @@ impl Isa {
         }
     }
 
-    /// 1 with dot products, and 2 with matrix products too.
+    /// 1 with dot products, and 2 with matmuls too.
     fn int8_rank(self) -> u32 {
         match self {
             Isa::Portable | Isa::Avx2 | Isa::Avx512 | Isa::Neon => 0,

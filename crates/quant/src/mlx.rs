@@ -65,7 +65,8 @@ impl Affine {
     /// Decodes as many values from the start as `values` has room for.
     pub fn decode(self, groups: &Groups, values: &mut [f32]) {
         for (index, value) in values.iter_mut().enumerate() {
-            let (bit, group) = (index * self.bits, index / self.group);
+            let bit = index * self.bits;
+            let group = index / self.group;
             let pair = [groups.codes[bit / 8], groups.codes[(bit + self.bits - 1) / 8]];
             let code = u16::from_le_bytes(pair) >> (bit % 8) & ((1 << self.bits) - 1);
             *value = groups.scales[group] * f32::from(code) + groups.biases[group];
@@ -104,12 +105,15 @@ impl Kernel for Encode<'_> {
 /// The least and the greatest value.
 #[inline(always)]
 fn range<V: Lanes>(values: &[f32]) -> (f32, f32) {
-    let (mut low, mut high) = (V::splat(values[0]), V::splat(values[0]));
+    let mut low = V::splat(values[0]);
+    let mut high = V::splat(values[0]);
     for vector in values.as_chunks().0 {
         let x = V::load(vector);
-        (low, high) = (V::select(low.above(x), x, low), V::select(x.above(high), x, high));
+        low = V::select(low.above(x), x, low);
+        high = V::select(x.above(high), x, high);
     }
-    let (mut low, mut high) = (*low.as_array(), *high.as_array());
+    let mut low = *low.as_array();
+    let mut high = *high.as_array();
     for half in [8, 4, 2, 1] {
         for lane in 0..half {
             low[lane] = if low[lane] < low[lane + half] { low[lane] } else { low[lane + half] };
@@ -134,7 +138,8 @@ fn fit((low, high): (f32, f32), bits: usize) -> (f32, f32) {
 fn round<V: Lanes, const BITS: usize>(values: &[f32], group: usize, out: &mut Groups) {
     let groups = zip(values.chunks_exact(group), out.codes.chunks_exact_mut(group / 8 * BITS));
     for ((values, codes), (scale, bias)) in zip(groups, zip(&out.scales, &out.biases)) {
-        let (scale, bias) = (V::splat(*scale), V::splat(*bias));
+        let scale = V::splat(*scale);
+        let bias = V::splat(*bias);
         for (vector, codes) in zip(values.as_chunks().0, codes.chunks_exact_mut(LANES / 8 * BITS)) {
             let levels =
                 ((V::load(vector) - bias) / scale).level(-0.0, ((1 << BITS) - 1) as f32).to_codes(0, u8::MAX);
@@ -169,12 +174,14 @@ mod tests {
             [2, 3, 4, 5, 6, 8].into_iter().flat_map(|bits| [32, 64, 128].map(|group| (bits, group)))
         {
             for isa in Isa::ALL {
-                let (ty, mut out, mut decoded) =
-                    (Affine::new(bits, group).unwrap(), Groups::default(), values.clone());
+                let ty = Affine::new(bits, group).unwrap();
+                let mut out = Groups::default();
+                let mut decoded = values.clone();
                 ty.encode(Some(isa), &values, &mut out);
                 ty.decode(&out, &mut decoded);
                 for (index, (value, decoded)) in zip(&values, &decoded).enumerate() {
-                    let (scale, bias) = (out.scales[index / group], out.biases[index / group]);
+                    let scale = out.scales[index / group];
+                    let bias = out.biases[index / group];
                     let code =
                         ((value - bias) / scale).round_ties_even().clamp(0.0, ((1 << bits) - 1) as f32);
                     assert_eq!(*decoded, scale * code + bias, "{ty:?} {isa} {index}");

@@ -29,15 +29,16 @@ fn awkward_values() -> Vec<f32> {
     let mut state = 1_u32;
     let value = |index: usize| {
         state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
-        let (noise, group) = (((state >> 16) as f32 - 32_768.0) / 32_768.0, index / 32);
+        let noise = ((state >> 16) as f32 - 32_768.0) / 32_768.0;
+        let group = index / 32;
         match index / 256 % 12 {
             0 => noise * noise * noise,
             1 => noise,
             2 => noise.abs() + 0.5,
             4 => -0.25,
             5 => (noise * 4.0).floor() / 4.0,
-            6 if group % 3 == 0 => noise,
-            7 => noise * if group % 2 == 0 { 1e-4 } else { 1.0 },
+            6 if group.is_multiple_of(3) => noise,
+            7 => noise * if group.is_multiple_of(2) { 1e-4 } else { 1.0 },
             8 => noise * 1e-7,
             9 => noise * 1e-17,
             10 => noise * 1e-37,
@@ -92,7 +93,8 @@ fn every_instruction_set_gives_ggmls_bytes() {
         (BlockType::NVFP4, 0x5f40_1c8f_e82b_96f9, 0x7a3a_44af_3eed_15e5, 0x5f40_1c8f_e82b_96f9),
     ];
     assert_eq!(cases.map(|(ty, ..)| ty), BlockType::ALL);
-    let (values, importance) = (awkward_values(), importance(2048));
+    let values = awkward_values();
+    let importance = importance(2048);
     for (ty, encoded, decoded, weighted) in cases {
         for isa in Isa::ALL.into_iter().filter(|isa| isa.is_supported()) {
             assert_eq!(
@@ -129,7 +131,8 @@ fn whole_numbers_survive_i32() {
 #[test]
 fn rows_are_encoded_alike_in_one_call_or_in_many() {
     // More values than an encoder takes at a time, in rows that do not divide that number.
-    let (values, importance) = (awkward_values().repeat(2), importance(768));
+    let values = awkward_values().repeat(2);
+    let importance = importance(768);
     for ty in BlockType::ALL.into_iter().filter(|ty| ty.uses_imatrix()) {
         let encode = |values| encode_weighted(ty, Isa::best(None), values, Some(&importance));
         assert!(encode(&values) == values.chunks(768).flat_map(encode).collect::<Vec<_>>(), "{ty}");
@@ -206,7 +209,7 @@ proptest! {
     }
 
     #[test]
-    fn instruction_sets_agree(values in prop::collection::vec(-40_i8..40, 512), importance in prop::collection::vec(0.0_f32..4.0, 256)) {
+    fn every_instruction_set_encodes_the_same_bytes(values in prop::collection::vec(-40_i8..40, 512), importance in prop::collection::vec(0.0_f32..4.0, 256)) {
         let values: Vec<_> = values.into_iter().map(|x| f32::from(x) / 64.0).collect();
         for (ty, importance) in BlockType::ALL.into_iter().flat_map(|ty| [(ty, None), (ty, Some(importance.as_slice()))]) {
             let [narrow, wide] = [Isa::Portable, Isa::best(None)].map(|isa| encode_weighted(ty, isa, &values, importance));

@@ -30,7 +30,8 @@ fn fp4_codes_are_packed_without_loss() {
     let codes: Vec<u8> = (0..=255_u8).map(|nth| nth.wrapping_mul(167)).collect();
     let check = |ty: BlockType, group: usize, pack: fn(&[u8], &[u8], &mut [u8]), scale: fn(u8) -> f32| {
         let scales: Vec<_> = (0..512 / group).map(|nth| 4 * nth as u8).collect();
-        let (mut bytes, mut values) = (vec![0; ty.row_bytes(512)], [f32::NAN; 512]);
+        let mut bytes = vec![0; ty.row_bytes(512)];
+        let mut values = [f32::NAN; 512];
         pack(&codes, &scales, &mut bytes);
         ty.decode(&bytes, &mut values);
         assert!(ty.is_finite(&bytes) && !ty.is_finite(&vec![0xff; ty.block_bytes()]));

@@ -1,4 +1,4 @@
-//! Evens out the channels of a matrix's input, and leaves the model's function as it is.
+//! Evens out the channels of a matrix's input, and leaves the model's function as it is, as in SmoothQuant.
 //!
 //! A large channel is divided where it is made, in a norm's gain or a row of the `up` matrix, and the columns that read
 //! it are multiplied. Those columns then get finer steps, and an engine loses less when it rounds the input to 8 bits.
@@ -6,9 +6,9 @@
 use std::collections::BTreeMap;
 
 use crate::factor::LEAST_ROWS;
-use crate::hessian::Moments;
-use crate::layers::Input;
-use crate::origin::Origin;
+use crate::hessian::Hessian;
+use crate::layers::SharedInput;
+use crate::origin::ChannelOrigin;
 
 /// A channel's scale is this power of its mean square. More coarsens the columns that share its group.
 const POWER: f32 = 0.2;
@@ -28,34 +28,42 @@ impl Scales {
     /// `values` are rows of this width, from the tensor's row `first` on. A vector is one column.
     pub fn apply(&self, first: usize, width: usize, values: &mut [f32]) {
         for (nth, row) in (first..).zip(values.chunks_mut(width)) {
-            row.iter_mut().zip(&self.columns).for_each(|(value, scale)| *value *= scale);
+            for (value, scale) in row.iter_mut().zip(&self.columns) {
+                *value *= scale;
+            }
             if let Some(scale) = self.rows.get(nth) {
-                row.iter_mut().for_each(|value| *value *= scale);
+                for value in row.iter_mut() {
+                    *value *= scale;
+                }
             }
         }
     }
 }
 
 /// What each of the input's channels is divided by, if that can be done with the matrices that `is_free`.
-pub fn scales_of(input: &Input, moments: &Moments, is_free: impl Fn(&str) -> bool) -> Option<Vec<f32>> {
+pub fn scales_of(input: &SharedInput, hessian: &Hessian, is_free: impl Fn(&str) -> bool) -> Option<Vec<f32>> {
     let is_origin_free = match input.origin.as_ref()? {
-        Origin::Gain(_) => true,
-        Origin::Rows(name) => is_free(name),
+        ChannelOrigin::Gain(_) => true,
+        ChannelOrigin::Rows(name) => is_free(name),
     };
-    let mut sorted = moments.shares.clone();
+    let mut sorted = hessian.shares.clone();
     sorted.sort_by(f32::total_cmp);
     let typical = sorted[sorted.len() / 2];
     let scale = |share: &f32| (share / typical).powf(POWER).clamp(SCALES[0], SCALES[1]);
-    let can = is_origin_free && input.parts.iter().all(|part| is_free(part.name()));
-    (can && typical > 0.0 && moments.rows >= LEAST_ROWS).then(|| moments.shares.iter().map(scale).collect())
+    let are_matrices_free = input.matrices.iter().all(|matrix| is_free(matrix.name()));
+    let is_measured = typical > 0.0 && hessian.rows >= LEAST_ROWS;
+    if !(is_origin_free && are_matrices_free && is_measured) {
+        return None;
+    }
+    Some(hessian.shares.iter().map(scale).collect())
 }
 
 /// Notes what dividing the input by `scales` does to each tensor.
-pub fn add(balance: &mut Balance, input: &Input, scales: &[f32]) {
-    for part in &input.parts {
-        balance.entry(part.name().to_owned()).or_default().columns = scales.to_vec();
+pub fn add(balance: &mut Balance, input: &SharedInput, scales: &[f32]) {
+    for matrix in &input.matrices {
+        balance.entry(matrix.name().to_owned()).or_default().columns = scales.to_vec();
     }
-    if let Some(Origin::Gain(name) | Origin::Rows(name)) = &input.origin {
+    if let Some(ChannelOrigin::Gain(name) | ChannelOrigin::Rows(name)) = &input.origin {
         balance.entry(name.clone()).or_default().rows = scales.iter().map(|scale| scale.recip()).collect();
     }
 }

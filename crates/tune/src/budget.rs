@@ -1,5 +1,7 @@
 //! Spends a number of bytes where they save the most.
 
+use std::iter::zip;
+
 /// One way to store a tensor.
 #[derive(Clone, Copy, Debug)]
 pub struct Offer {
@@ -11,26 +13,45 @@ pub struct Offer {
 ///
 /// From the smallest, it buys the step that saves the most for each byte, until no step can be paid for.
 pub fn choose(tensors: &[Vec<Offer>], budget: u64) -> Option<Vec<usize>> {
-    let smallest = |offers: &Vec<Offer>| {
-        let order = |a: &Offer, b: &Offer| a.bytes.cmp(&b.bytes).then(a.loss.total_cmp(&b.loss));
-        (0..offers.len()).min_by(|a, b| order(&offers[*a], &offers[*b]))
-    };
-    let mut chosen: Vec<usize> = tensors.iter().map(smallest).collect::<Option<_>>()?;
-    let mut left =
-        budget.checked_sub(tensors.iter().zip(&chosen).map(|(offers, at)| offers[*at].bytes).sum())?;
-    loop {
-        let steps = tensors.iter().zip(&chosen).enumerate().flat_map(|(tensor, (offers, &now))| {
-            offers.iter().enumerate().filter_map(move |(nth, offer)| {
-                let (price, saved) =
-                    (offer.bytes.checked_sub(offers[now].bytes)?, offers[now].loss - offer.loss);
-                (price <= left && saved > 0.0).then_some((saved / price as f64, price, tensor, nth))
-            })
-        });
-        let Some((_, price, tensor, nth)) = steps.max_by(|a, b| a.0.total_cmp(&b.0)) else {
-            return Some(chosen);
-        };
-        (chosen[tensor], left) = (nth, left - price);
+    let mut chosen: Vec<usize> = tensors.iter().map(|offers| smallest(offers)).collect::<Option<_>>()?;
+    let least_bytes = zip(tensors, &chosen).map(|(offers, &nth)| offers[nth].bytes).sum();
+    let mut left = budget.checked_sub(least_bytes)?;
+    while let Some(upgrade) = best_upgrade(tensors, &chosen, left) {
+        chosen[upgrade.tensor] = upgrade.offer;
+        left -= upgrade.price;
     }
+    Some(chosen)
+}
+
+fn smallest(offers: &[Offer]) -> Option<usize> {
+    let order = |a: Offer, b: Offer| a.bytes.cmp(&b.bytes).then(a.loss.total_cmp(&b.loss));
+    (0..offers.len()).min_by(|&a, &b| order(offers[a], offers[b]))
+}
+
+/// A step from a tensor's chosen offer to one with less loss.
+struct Upgrade {
+    tensor: usize,
+    offer: usize,
+    price: u64,
+    saved_per_byte: f64,
+}
+
+/// The last wins a tie.
+fn best_upgrade(tensors: &[Vec<Offer>], chosen: &[usize], left: u64) -> Option<Upgrade> {
+    let mut best: Option<Upgrade> = None;
+    for (tensor, offers) in tensors.iter().enumerate() {
+        let current = offers[chosen[tensor]];
+        for (offer, candidate) in offers.iter().enumerate() {
+            let Some(price) = candidate.bytes.checked_sub(current.bytes) else { continue };
+            let saved = current.loss - candidate.loss;
+            let saved_per_byte = saved / price as f64;
+            let is_best = best.as_ref().is_none_or(|best| saved_per_byte >= best.saved_per_byte);
+            if price <= left && saved > 0.0 && is_best {
+                best = Some(Upgrade { tensor, offer, price, saved_per_byte });
+            }
+        }
+    }
+    best
 }
 
 #[cfg(test)]

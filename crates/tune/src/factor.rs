@@ -1,4 +1,4 @@
-//! Factors second moments, so that an error in one column can be made up for in later ones.
+//! The Cholesky factor of a damped Hessian, so that an error in one column can be made up for in later ones.
 //!
 //! With `H = U·Uᵀ` and `U` upper triangular, the output error of a row whose weights miss by `Δ` is
 //! `Σ pivot[j] · (Δ[j] + Σ Δ[k]·feedback[k][j])²` over `k < j`, where a column of `U` is the root of its pivot
@@ -8,29 +8,29 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::hessian::{Moments, Window};
-use crate::tile::{LANES, Lanes, Vectors, lanes};
+use crate::hessian::{Hessian, HessianWindow};
+use crate::tile::{LANES, Vector, VectorUnit, lanes};
 
 /// Fewer rows than this say too little of how columns go together.
 pub const LEAST_ROWS: usize = 64;
 /// The share of each correlation that is always given up, since other text has others.
-const DOUBT: f32 = 0.05;
+const DAMPING: f32 = 0.05;
 /// The further share that is given up when there are far fewer rows than columns.
-const DOUBT_OF_FEW: f32 = 0.6;
+const DAMPING_OF_FEW_ROWS: f32 = 0.6;
 /// Every column counts as if it had seen this share of a typical one, and this many typical rows.
 const FLOOR: f32 = 0.01;
 const PRIOR_ROWS: f32 = 8.0;
 
 /// What is known of the rows that a matrix multiplies.
 #[derive(Default)]
-pub struct Guide {
+pub struct RoundingGuide {
     /// `None` if there were no rows.
     pub importance: Option<Vec<f32>>,
     /// One for each window, or none if the columns are to be rounded apart.
-    pub factors: Vec<Factor>,
+    pub factors: Vec<CholeskyFactor>,
 }
 
-pub struct Factor {
+pub struct CholeskyFactor {
     pub columns: Range<usize>,
     /// The window's columns in the order of their rounding. An aligned group of a power of two stays together.
     pub order: Vec<usize>,
@@ -38,25 +38,25 @@ pub struct Factor {
     pub span: usize,
     pub pivots: Vec<f32>,
     /// For each 16 places in the order, the share of each earlier place's error that they take.
-    pub feedback: Vec<Vec<Lanes>>,
+    pub feedback: Vec<Vec<Vector>>,
 }
 
-impl Guide {
-    pub fn new(moments: Moments, vectors: Vectors) -> Self {
+impl RoundingGuide {
+    pub fn new(hessian: Hessian, vectors: VectorUnit) -> Self {
         // A few columns can be millions of times the others, so the mean is not typical.
-        let mut sorted: Vec<f32> = moments.squares.iter().copied().filter(|sum| *sum > 0.0).collect();
+        let mut sorted: Vec<f32> = hessian.diagonal.iter().copied().filter(|sum| *sum > 0.0).collect();
         sorted.sort_by(f32::total_cmp);
         let Some(&typical) = sorted.get(sorted.len() / 2) else { return Self::default() };
-        let rows = moments.rows;
+        let rows = hessian.rows;
         let floor = FLOOR + PRIOR_ROWS / rows as f32;
-        let importance: Vec<f32> = moments.squares.iter().map(|sum| sum / typical + floor).collect();
-        let factor = |window: Window| {
+        let importance: Vec<f32> = hessian.diagonal.iter().map(|sum| sum / typical + floor).collect();
+        let factor = |window: HessianWindow| {
             let width = window.columns.len() as f32;
-            let trust = 1.0 - DOUBT - DOUBT_OF_FEW * width / (width + rows as f32);
-            Factor::new(&window, &importance[window.columns.clone()], trust / typical, vectors)
+            let kept_share = 1.0 - DAMPING - DAMPING_OF_FEW_ROWS * width / (width + rows as f32);
+            CholeskyFactor::new(&window, &importance[window.columns.clone()], kept_share / typical, vectors)
         };
         let factors =
-            if rows < LEAST_ROWS { Vec::new() } else { moments.into_windows(vectors).map(factor).collect() };
+            if rows < LEAST_ROWS { Vec::new() } else { hessian.into_windows(vectors).map(factor).collect() };
         Self { importance: Some(importance), factors }
     }
 }
@@ -64,26 +64,34 @@ impl Guide {
 /// Heavy columns go first, since they then have the most others to make up for them.
 fn order_by_weight(diagonal: &[f32], span: usize) -> Vec<usize> {
     let mut order: Vec<usize> = (0..diagonal.len()).collect();
-    let mut sort = |within: usize, size: usize| {
-        for part in order.chunks_mut(within) {
-            let weigh = |run: &[usize]| (run.iter().map(|&at| diagonal[at]).sum::<f32>(), run.to_vec());
-            let mut runs: Vec<_> = part.chunks(size).map(weigh).collect();
-            runs.sort_by(|a, b| b.0.total_cmp(&a.0));
-            part.iter_mut().zip(runs.into_iter().flat_map(|run| run.1)).for_each(|(place, at)| *place = at);
+    sort_runs(&mut order, diagonal, span);
+    for size in [128, 64, 32, 16].into_iter().filter(|&size| size < span) {
+        for halves in order.chunks_mut(2 * size) {
+            sort_runs(halves, diagonal, size);
         }
-    };
-    sort(diagonal.len(), span);
-    [128, 64, 32, 16].into_iter().filter(|size| *size < span).for_each(|size| sort(2 * size, size));
-    sort(16, 1);
+    }
+    for group in order.chunks_mut(16) {
+        sort_runs(group, diagonal, 1);
+    }
     order
 }
 
+/// Sorts the runs of `size` columns, the heaviest first.
+fn sort_runs(columns: &mut [usize], diagonal: &[f32], size: usize) {
+    let weigh = |run: &[usize]| run.iter().map(|&column| diagonal[column]).sum::<f32>();
+    let mut runs: Vec<(f32, &[usize])> = columns.chunks(size).map(|run| (weigh(run), run)).collect();
+    runs.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let sorted: Vec<usize> = runs.into_iter().flat_map(|(_, run)| run).copied().collect();
+    columns.copy_from_slice(&sorted);
+}
+
 /// Replaces a symmetric matrix by the `L` of `L·Lᵀ`. A strip is 16 rows, up to the diagonal.
-fn cholesky(strips: &mut [Vec<Lanes>], vectors: Vectors) {
+fn cholesky(strips: &mut [Vec<Vector>], vectors: VectorUnit) {
     for nth in 0..strips.len() {
-        let (first, (done, rest)) = (nth * LANES, strips.split_at_mut(nth + 1));
+        let first = nth * LANES;
+        let (done, rest) = strips.split_at_mut(nth + 1);
         let head = &mut done[nth];
-        let earlier = vectors.product(&head[..first], &head[..first]);
+        let earlier = vectors.matmul(&head[..first], &head[..first]);
         for j in 0..LANES {
             let mut column = lanes(|i| head[first + j][i] - earlier[j][i]);
             for solved in &head[first..first + j] {
@@ -93,7 +101,7 @@ fn cholesky(strips: &mut [Vec<Lanes>], vectors: Vectors) {
             head[first + j] = lanes(|i| if i < j { 0.0 } else { column[i] / root });
         }
         rest.par_iter_mut().for_each(|strip| {
-            let earlier = vectors.product(&head[..first], &strip[..first]);
+            let earlier = vectors.matmul(&head[..first], &strip[..first]);
             for j in 0..LANES {
                 let mut column = lanes(|i| strip[first + j][i] - earlier[j][i]);
                 for at in first..first + j {
@@ -105,16 +113,16 @@ fn cholesky(strips: &mut [Vec<Lanes>], vectors: Vectors) {
     }
 }
 
-impl Factor {
+impl CholeskyFactor {
     /// Of the matrix with this diagonal, and elsewhere the window's sums times `gain`.
-    fn new(window: &Window, diagonal: &[f32], gain: f32, vectors: Vectors) -> Self {
+    fn new(window: &HessianWindow, diagonal: &[f32], gain: f32, vectors: VectorUnit) -> Self {
         let count = diagonal.len();
         let span = 1 << count.trailing_zeros().min(8);
         let order = order_by_weight(diagonal, span);
         // Counted from the end, `U` is lower triangular.
         let back = |place: usize| count - 1 - place;
         let entry = |a: usize, b: usize| if a == b { diagonal[a] } else { gain * window.at(a, b) };
-        let strip = |nth: usize| -> Vec<Lanes> {
+        let strip = |nth: usize| -> Vec<Vector> {
             let own: [usize; LANES] = std::array::from_fn(|i| order[back(nth * LANES + i)]);
             (0..(nth + 1) * LANES).map(|place| lanes(|i| entry(own[i], order[back(place)]))).collect()
         };
@@ -122,7 +130,7 @@ impl Factor {
         cholesky(&mut strips, vectors);
 
         let upper = |k: usize, j: usize| strips[back(k) / LANES][back(j)][back(k) % LANES];
-        let shares = |nth: usize| -> Vec<Lanes> {
+        let shares = |nth: usize| -> Vec<Vector> {
             let first = nth * LANES;
             let gains = lanes(|j| upper(first + j, first + j).recip());
             let row = |k: usize| lanes(|j| if k < first + j { upper(k, first + j) * gains[j] } else { 0.0 });

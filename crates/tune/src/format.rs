@@ -31,7 +31,8 @@ impl Format {
             Self::Block(ty) => return ty.encode_weighted(cap, values, importance, out),
             Self::Affine(ty, float) => (ty, float),
         };
-        let (mut groups, code_bytes) = (Groups::default(), ty.group() / 8 * ty.bits());
+        let mut groups = Groups::default();
+        let code_bytes = ty.group() / 8 * ty.bits();
         ty.encode(cap, values, &mut groups);
         for (nth, block) in out.chunks_exact_mut(self.row_bytes(ty.group())).enumerate() {
             block[..code_bytes].copy_from_slice(&groups.codes[nth * code_bytes..][..code_bytes]);
@@ -44,7 +45,8 @@ impl Format {
             Self::Block(ty) => return ty.decode(bytes, values),
             Self::Affine(ty, float) => (ty, float),
         };
-        let (mut groups, mut line) = (Groups::default(), [0.0; 2]);
+        let mut groups = Groups::default();
+        let mut line = [0.0; 2];
         for block in bytes.chunks_exact(self.row_bytes(ty.group())) {
             let (codes, numbers) = block.split_at(ty.group() / 8 * ty.bits());
             float.decode(numbers, &mut line);

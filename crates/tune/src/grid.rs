@@ -7,7 +7,7 @@ use crate::Format;
 
 /// Some bits of a byte, which are the bits of a number from `first` on.
 #[derive(Clone, Copy, Default)]
-struct Piece {
+struct BitRun {
     byte: u16,
     shift: u8,
     mask: u8,
@@ -15,31 +15,33 @@ struct Piece {
 }
 
 #[derive(Clone, Copy)]
-pub struct Field([Piece; 2]);
+pub struct BitField([BitRun; 2]);
 
-fn piece(byte: usize, shift: usize, bits: usize, first: usize) -> Piece {
-    Piece { byte: byte as u16, shift: shift as u8, mask: ((1u32 << bits) - 1) as u8, first: first as u8 }
+fn bit_run(byte: usize, shift: usize, bits: usize, first: usize) -> BitRun {
+    BitRun { byte: byte as u16, shift: shift as u8, mask: ((1u32 << bits) - 1) as u8, first: first as u8 }
 }
 
 /// From byte `at`, each `run` bytes hold `8 / bits` runs of `run` numbers, the first in the lowest bits.
-fn plane(at: usize, [bits, run, first]: [usize; 3], index: usize) -> Piece {
+fn plane(at: usize, [bits, run, first]: [usize; 3], index: usize) -> BitRun {
     let runs = 8 / bits;
-    piece(at + index / (run * runs) * run + index % run, index / run % runs * bits, bits, first)
+    bit_run(at + index / (run * runs) * run + index % run, index / run % runs * bits, bits, first)
 }
 
-fn whole(piece: Piece) -> Field {
-    Field([piece, Piece::default()])
+fn whole(bit_run: BitRun) -> BitField {
+    BitField([bit_run, BitRun::default()])
 }
 
-impl Field {
+impl BitField {
     fn get(self, block: &[u8]) -> u8 {
-        let part = |piece: Piece| (block[usize::from(piece.byte)] >> piece.shift & piece.mask) << piece.first;
+        let part = |bit_run: BitRun| {
+            (block[usize::from(bit_run.byte)] >> bit_run.shift & bit_run.mask) << bit_run.first
+        };
         part(self.0[0]) | part(self.0[1])
     }
 
     #[inline(always)]
     pub fn set(self, block: &mut [u8], number: u8) {
-        for Piece { byte, shift, mask, first } in self.0 {
+        for BitRun { byte, shift, mask, first } in self.0 {
             let byte = &mut block[usize::from(byte)];
             *byte = *byte & !(mask << shift) | (number >> first & mask) << shift;
         }
@@ -48,7 +50,7 @@ impl Field {
 
 /// How a group's scale or floor is stored.
 #[derive(Clone, Copy)]
-pub enum Number {
+pub enum GroupParameter {
     Zero,
     Float {
         at: usize,
@@ -58,7 +60,7 @@ pub enum Number {
     Multiple {
         unit: usize,
         sign: f32,
-        field: Field,
+        field: BitField,
         flip: u8,
         least: i32,
     },
@@ -70,7 +72,7 @@ fn float_at(block: &[u8], at: usize, ty: BlockType) -> f32 {
     value[0]
 }
 
-impl Number {
+impl GroupParameter {
     /// Its unit, and how many of them it is. A float is counted in the unit that `free` gives for its value.
     pub fn read(self, block: &[u8], free: impl FnOnce(f32) -> f32) -> [f32; 2] {
         match self {
@@ -104,7 +106,7 @@ impl Number {
 
     /// The least and the greatest multiple.
     pub fn limits(self) -> [f32; 2] {
-        let Self::Multiple { field: Field([low, high]), least, .. } = self else {
+        let Self::Multiple { field: BitField([low, high]), least, .. } = self else {
             return [f32::MIN, f32::MAX];
         };
         [least as f32, (least + i32::from(low.mask << low.first | high.mask << high.first)) as f32]
@@ -119,14 +121,14 @@ pub enum Levels {
     Table,
 }
 
-pub struct Grid {
+pub struct BlockGrid {
     /// The values that share a scale.
     pub group: usize,
     pub levels: Levels,
     /// For each value of a block.
-    pub codes: Vec<Field>,
+    pub codes: Vec<BitField>,
     /// For each group of a block, its scale and its floor.
-    pub lines: Vec<[Number; 2]>,
+    pub lines: Vec<[GroupParameter; 2]>,
     /// The changes to try in a group's line: a sign for its scale, and steps for its scale and its floor.
     pub moves: Vec<[f32; 3]>,
     /// The step of a scale that is a float, as a share of it.
@@ -144,49 +146,56 @@ fn moves(signs: &[f32], scale: [i8; 2], floor: [i8; 2]) -> Vec<[f32; 3]> {
     moves
 }
 
-fn k_multiple(group: usize, nth: usize) -> Field {
+fn k_multiple(group: usize, nth: usize) -> BitField {
     match group.checked_sub(4) {
-        None => whole(piece(4 + 4 * nth + group, 0, 6, 0)),
-        Some(late) => Field([piece(12 + late, 4 * nth, 4, 0), piece(4 + 4 * nth + late, 6, 2, 4)]),
+        None => whole(bit_run(4 + 4 * nth + group, 0, 6, 0)),
+        Some(late) => BitField([bit_run(12 + late, 4 * nth, 4, 0), bit_run(4 + 4 * nth + late, 6, 2, 4)]),
     }
 }
 
-impl Grid {
+impl BlockGrid {
     /// `None` for a format that codes several values together, or is too fine to gain anything.
-    pub fn of(format: Format) -> Option<Grid> {
+    pub fn of(format: Format) -> Option<BlockGrid> {
         use BlockType::*;
         use Levels::{Even, Table};
         let len = format.block_len();
-        let (centred, offset) = (moves(&[1.0, -1.0], [-6, 6], [0, 0]), moves(&[1.0], [-3, 3], [-3, 3]));
-        let grid =
-            |group, levels, moves, code: &dyn Fn(usize) -> Field, line: &dyn Fn(usize) -> [Number; 2]| {
-                let stride = if let Even(low, high) = levels { 0.3 / (high - low) } else { 0.02 };
-                let (codes, lines) = ((0..len).map(code).collect(), (0..len / group).map(line).collect());
-                Some(Grid { group, levels, codes, lines, moves, stride })
-            };
+        let centred = moves(&[1.0, -1.0], [-6, 6], [0, 0]);
+        let offset = moves(&[1.0], [-3, 3], [-3, 3]);
+        let grid = |group,
+                    levels,
+                    moves,
+                    code: &dyn Fn(usize) -> BitField,
+                    line: &dyn Fn(usize) -> [GroupParameter; 2]| {
+            let stride = if let Even(low, high) = levels { 0.3 / (high - low) } else { 0.02 };
+            let codes = (0..len).map(code).collect();
+            let lines = (0..len / group).map(line).collect();
+            Some(BlockGrid { group, levels, codes, lines, moves, stride })
+        };
         let ty = match format {
             Format::Block(ty) => ty,
             Format::Affine(affine, ty) => {
                 let bits = affine.bits();
                 let code = |index: usize| {
-                    let (byte, shift) = (index * bits / 8, index * bits % 8);
+                    let byte = index * bits / 8;
+                    let shift = index * bits % 8;
                     let low = bits.min(8 - shift);
-                    Field([piece(byte, shift, low, 0), piece(byte + 1, 0, bits - low, low % 8)])
+                    BitField([bit_run(byte, shift, low, 0), bit_run(byte + 1, 0, bits - low, low % 8)])
                 };
-                let line =
-                    [0, 1].map(|nth| Number::Float { at: len / 8 * bits + nth * ty.block_bytes(), ty });
+                let line = [0, 1]
+                    .map(|nth| GroupParameter::Float { at: len / 8 * bits + nth * ty.block_bytes(), ty });
                 // MLX's line spans the whole group, and the best one is shorter.
                 let inward = moves(&[1.0], [-6, 1], [-1, 6]);
                 return grid(len, Even(0.0, ((1 << bits) - 1) as f32), inward, &code, &|_| line);
             }
         };
-        let half = |at| Number::Float { at, ty: F16 };
-        let scale = |unit, field, least| Number::Multiple { unit, sign: 1.0, field, flip: 0, least };
-        let floor = |unit, field| Number::Multiple { unit, sign: -1.0, field, flip: 0, least: 0 };
-        let (alone, paired) = (|_| [half(0), Number::Zero], |_| [half(0), half(2)]);
+        let half = |at| GroupParameter::Float { at, ty: F16 };
+        let scale = |unit, field, least| GroupParameter::Multiple { unit, sign: 1.0, field, flip: 0, least };
+        let floor = |unit, field| GroupParameter::Multiple { unit, sign: -1.0, field, flip: 0, least: 0 };
+        let alone = |_| [half(0), GroupParameter::Zero];
+        let paired = |_| [half(0), half(2)];
         let k_line = |group| [scale(0, k_multiple(group, 0), 0), floor(2, k_multiple(group, 1))];
         let nibbles = |at| move |i| whole(plane(at, [4, 16, 0], i));
-        let fifths = |at: usize| move |i| Field([plane(at + 4, [4, 16, 0], i), plane(at, [1, 1, 4], i)]);
+        let fifths = |at: usize| move |i| BitField([plane(at + 4, [4, 16, 0], i), plane(at, [1, 1, 4], i)]);
         match ty {
             Q4_0 => grid(32, Even(-8.0, 7.0), centred, &nibbles(2), &alone),
             Q5_0 => grid(32, Even(-16.0, 15.0), centred, &fifths(2), &alone),
@@ -194,26 +203,34 @@ impl Grid {
             Q5_1 => grid(32, Even(0.0, 31.0), offset, &fifths(4), &paired),
             IQ4NL => grid(32, Table, centred, &nibbles(2), &alone),
             IQ4XS => grid(32, Table, moves(&[1.0, -1.0], [-4, 4], [0, 0]), &nibbles(8), &|g| {
-                [scale(0, Field([plane(4, [4, 1, 0], g), plane(2, [2, 1, 4], g)]), -32), Number::Zero]
+                [
+                    scale(0, BitField([plane(4, [4, 1, 0], g), plane(2, [2, 1, 4], g)]), -32),
+                    GroupParameter::Zero,
+                ]
             }),
             Q2K => grid(16, Even(0.0, 3.0), offset, &|i| whole(plane(16, [2, 32, 0], i)), &|g| {
-                [scale(80, whole(piece(g, 0, 4, 0)), 0), floor(82, whole(piece(g, 4, 4, 0)))]
+                [scale(80, whole(bit_run(g, 0, 4, 0)), 0), floor(82, whole(bit_run(g, 4, 4, 0)))]
             }),
             Q4K => grid(32, Even(0.0, 15.0), offset, &|i| whole(plane(16, [4, 32, 0], i)), &k_line),
             Q5K => {
-                let code = |i| Field([plane(48, [4, 32, 0], i), plane(16, [1, 32, 4], i)]);
+                let code = |i| BitField([plane(48, [4, 32, 0], i), plane(16, [1, 32, 4], i)]);
                 grid(32, Even(0.0, 31.0), offset, &code, &k_line)
             }
             Q3K => {
-                let code = |i| Field([plane(32, [2, 32, 0], i), plane(0, [1, 32, 2], i)]);
-                let multiple = |g| Field([plane(96, [4, 8, 0], g), plane(104, [2, 4, 4], g)]);
-                grid(16, Even(-4.0, 3.0), centred, &code, &|g| [scale(108, multiple(g), -32), Number::Zero])
+                let code = |i| BitField([plane(32, [2, 32, 0], i), plane(0, [1, 32, 2], i)]);
+                let multiple = |g| BitField([plane(96, [4, 8, 0], g), plane(104, [2, 4, 4], g)]);
+                grid(16, Even(-4.0, 3.0), centred, &code, &|g| {
+                    [scale(108, multiple(g), -32), GroupParameter::Zero]
+                })
             }
             Q6K => {
-                let code = |i| Field([plane(0, [4, 64, 0], i), plane(128, [2, 32, 4], i)]);
+                let code = |i| BitField([plane(0, [4, 64, 0], i), plane(128, [2, 32, 4], i)]);
                 grid(16, Even(-32.0, 31.0), centred, &code, &|g| {
-                    let field = whole(piece(192 + g, 0, 8, 0));
-                    [Number::Multiple { unit: 208, sign: 1.0, field, flip: 0x80, least: -128 }, Number::Zero]
+                    let field = whole(bit_run(192 + g, 0, 8, 0));
+                    [
+                        GroupParameter::Multiple { unit: 208, sign: 1.0, field, flip: 0x80, least: -128 },
+                        GroupParameter::Zero,
+                    ]
                 })
             }
             _ => None,

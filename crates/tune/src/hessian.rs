@@ -1,11 +1,11 @@
-//! The second moments `Σ x·xᵀ` of the rows that a matrix multiplies.
+//! The Hessian of a matrix's output error, as in GPTQ: `Σ x·xᵀ` over the rows that it multiplies.
 //! Invariant: only columns within one window are paired, so memory and time grow with the width, not its square.
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::tile::{LANES, Lanes, Tile, Vectors, ZERO, lanes};
+use crate::tile::{LANES, Square, Vector, VectorUnit, ZERO, lanes};
 
 const WINDOW: usize = 4096;
 /// A window is whole blocks of every type.
@@ -16,48 +16,54 @@ const WAITING_ROWS: usize = 1024;
 const PASS_ROWS: usize = 512;
 const STRIPS: usize = 4;
 
-pub struct Moments {
+pub struct Hessian {
     pub rows: usize,
-    /// The diagonal, which is the importance matrix.
-    pub squares: Vec<f32>,
+    /// It is the importance matrix.
+    pub diagonal: Vec<f32>,
     /// The same for rows of length one, so that the few that are far longer do not decide it.
     pub shares: Vec<f32>,
     /// There are none if only the diagonal is wanted.
-    windows: Vec<Window>,
+    windows: Vec<HessianWindow>,
 }
 
-pub struct Window {
+pub struct HessianWindow {
     pub columns: Range<usize>,
     /// For each 16 columns, the rows that are not yet summed.
-    waiting: Vec<Vec<Lanes>>,
+    waiting: Vec<Vec<Vector>>,
     /// The lower triangle.
-    sums: Vec<Vec<Tile>>,
+    sums: Vec<Vec<Square>>,
 }
 
-impl Moments {
+impl Hessian {
     pub fn new(width: usize, pairs: bool) -> Self {
         let step = width.div_ceil(width.div_ceil(WINDOW)).next_multiple_of(BLOCK);
         let window = |start: usize| {
             let columns = start..width.min(start + step);
-            Window { waiting: vec![Vec::new(); columns.len() / LANES], sums: Vec::new(), columns }
+            HessianWindow { waiting: vec![Vec::new(); columns.len() / LANES], sums: Vec::new(), columns }
         };
-        let starts = (0..width).step_by(step).filter(|_| pairs && width.is_multiple_of(2 * LANES));
+        let has_windows = pairs && width.is_multiple_of(2 * LANES);
         Self {
             rows: 0,
-            squares: vec![0.0; width],
+            diagonal: vec![0.0; width],
             shares: vec![0.0; width],
-            windows: starts.map(window).collect(),
+            windows: if has_windows { (0..width).step_by(step).map(window).collect() } else { Vec::new() },
         }
     }
 
-    pub fn add(&mut self, row: &[f32], vectors: Vectors) {
+    pub fn add(&mut self, row: &[f32], vectors: VectorUnit) {
         self.rows += 1;
-        self.squares.iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x);
+        for (sum, x) in self.diagonal.iter_mut().zip(row) {
+            *sum += x * x;
+        }
         let gain = row.iter().map(|x| x * x).sum::<f32>().max(1e-30).recip();
-        self.shares.iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x * gain);
+        for (sum, x) in self.shares.iter_mut().zip(row) {
+            *sum += x * x * gain;
+        }
         for window in &mut self.windows {
-            let parts = row[window.columns.clone()].as_chunks().0;
-            window.waiting.iter_mut().zip(parts).for_each(|(waiting, part)| waiting.push(*part));
+            let vectors_of_row = row[window.columns.clone()].as_chunks().0;
+            for (waiting, part) in window.waiting.iter_mut().zip(vectors_of_row) {
+                waiting.push(*part);
+            }
             if window.waiting[0].len() >= WAITING_ROWS {
                 window.sum(vectors);
             }
@@ -65,11 +71,13 @@ impl Moments {
     }
 
     /// Makes the sums those of rows whose columns were divided by `scales`.
-    pub fn divide(&mut self, scales: &[f32], vectors: Vectors) {
-        self.squares.iter_mut().zip(scales).for_each(|(sum, scale)| *sum /= scale * scale);
+    pub fn divide(&mut self, scales: &[f32], vectors: VectorUnit) {
+        for (sum, scale) in self.diagonal.iter_mut().zip(scales) {
+            *sum /= scale * scale;
+        }
         for window in &mut self.windows {
             window.sum(vectors);
-            let scales: &[Lanes] = scales[window.columns.clone()].as_chunks().0;
+            let scales: &[Vector] = scales[window.columns.clone()].as_chunks().0;
             for (strip, of_rows) in window.sums.iter_mut().zip(scales) {
                 for (tile, of_columns) in strip.iter_mut().zip(scales) {
                     *tile = std::array::from_fn(|i| lanes(|j| tile[i][j] / (of_rows[i] * of_columns[j])));
@@ -78,7 +86,7 @@ impl Moments {
         }
     }
 
-    pub fn into_windows(self, vectors: Vectors) -> impl Iterator<Item = Window> {
+    pub fn into_windows(self, vectors: VectorUnit) -> impl Iterator<Item = HessianWindow> {
         self.windows.into_iter().map(move |mut window| {
             window.sum(vectors);
             window
@@ -86,8 +94,8 @@ impl Moments {
     }
 }
 
-impl Window {
-    fn sum(&mut self, vectors: Vectors) {
+impl HessianWindow {
+    fn sum(&mut self, vectors: VectorUnit) {
         let Self { waiting, sums, .. } = self;
         if sums.is_empty() {
             *sums = (1..=waiting.len()).map(|count| vec![ZERO; count]).collect();
@@ -97,17 +105,20 @@ impl Window {
             sums.par_chunks_mut(STRIPS).enumerate().with_max_len(1).for_each(|(nth, strips)| {
                 for other in 0..nth * STRIPS + strips.len() {
                     for (own, strip) in (nth * STRIPS..).zip(&mut *strips).filter(|(own, _)| other <= *own) {
-                        vectors.add_product(rows(own), rows(other), &mut strip[other]);
+                        vectors.add_matmul(rows(own), rows(other), &mut strip[other]);
                     }
                 }
             });
         }
-        waiting.iter_mut().for_each(Vec::clear);
+        for rows in waiting {
+            rows.clear();
+        }
     }
 
     /// The sum for two columns, counted from the window's start.
     pub fn at(&self, a: usize, b: usize) -> f32 {
-        let (row, column) = (a.max(b), a.min(b));
+        let row = a.max(b);
+        let column = a.min(b);
         self.sums[row / LANES][column / LANES][row % LANES][column % LANES]
     }
 }

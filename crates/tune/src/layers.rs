@@ -11,8 +11,8 @@ use hf2q_graph::{
 use hf2q_state::{PagePool, Room};
 
 use crate::Result;
-use crate::origin::Origin;
-use crate::weight_rows::{Part, block_of};
+use crate::origin::ChannelOrigin;
+use crate::weight_rows::{WeightRows, block_of};
 
 /// Every row is an output, so this also bounds the logits of a step.
 const STEP_ROWS: usize = 256;
@@ -21,19 +21,19 @@ const STEP_ROWS: usize = 256;
 pub type Carried = BTreeMap<ValueId, Vec<f32>>;
 
 /// A value that matrices multiply.
-pub struct Input {
+pub struct SharedInput {
     pub value: ValueId,
     pub route: Option<ValueId>,
     pub experts: usize,
-    pub parts: Vec<Part>,
-    pub origin: Option<Origin>,
+    pub matrices: Vec<WeightRows>,
+    pub origin: Option<ChannelOrigin>,
 }
 
-pub struct Layer {
+pub struct LayerStage {
     stage: Stage,
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<SharedInput>,
     /// The tables that it looks rows up in.
-    pub tables: Vec<Part>,
+    pub tables: Vec<WeightRows>,
     /// What is carried past it.
     passes_on: Vec<ValueId>,
 }
@@ -41,7 +41,7 @@ pub struct Layer {
 pub struct Layers {
     whole: Graph,
     /// The last one is the head.
-    pub all: Vec<Layer>,
+    pub all: Vec<LayerStage>,
 }
 
 /// Each node's layer. Blocks that read an earlier one's keys and values stay with it.
@@ -52,40 +52,50 @@ fn layer_of_nodes(graph: &Graph) -> Vec<usize> {
     let head = (last_in_block + 1..nodes.len()).find(|at| nodes[*at].op.weight().is_some());
     let mut last_reader = vec![0; nodes.len()];
     for (at, node) in nodes.iter().enumerate() {
-        let kv_caches =
-            node.op.inputs().into_iter().filter(|id| matches!(graph.node(*id).op, Op::KvCache { .. }));
-        kv_caches.for_each(|cache| last_reader[cache.0] = at);
+        let logs = node.op.inputs().into_iter().filter(|id| matches!(graph.node(*id).op, Op::Log { .. }));
+        for log in logs {
+            last_reader[log.0] = at;
+        }
     }
-    let (mut layer, mut current, mut held_until) = (0, 0, 0);
-    let place = |at: usize| {
+    let mut layer = 0;
+    let mut current = 0;
+    let mut held_until = 0;
+    let mut layers = Vec::new();
+    for (at, &reader) in last_reader.iter().enumerate() {
         let begins = block(at).is_some_and(|block| block > current) || Some(at) == head;
+        if begins && at > held_until {
+            layer += 1;
+        }
         current = current.max(block(at).unwrap_or(0));
-        layer += usize::from(begins && at > held_until);
-        held_until = held_until.max(last_reader[at]);
-        layer
-    };
-    (0..nodes.len()).map(place).collect()
+        held_until = held_until.max(reader);
+        layers.push(layer);
+    }
+    layers
 }
 
 impl Layers {
     pub fn new(graph: &Graph, file: &gguf::File) -> Self {
-        let (whole, _) = graph.with_matmul_inputs(|weight| Part::of(weight, file).is_some());
+        let (whole, _) = graph.with_matmul_inputs(|weight| WeightRows::of(weight, file).is_some());
         let nodes = layer_of_nodes(&whole);
-        let (mut kv_caches, mut recurrent_states) =
-            (vec![0; whole.kv_caches().len()], vec![0; whole.recurrent_states().len()]);
+        let mut logs = vec![0; whole.logs().len()];
+        let mut folds = vec![0; whole.folds().len()];
         for (node, &layer) in whole.nodes().iter().zip(&nodes) {
-            node.op.recurrent_state().into_iter().for_each(|recurrent| recurrent_states[recurrent.0] = layer);
-            if let Op::KvCache { cache, .. } = node.op {
-                kv_caches[cache.0] = layer;
+            if let Some(fold) = node.op.fold() {
+                folds[fold.0] = layer;
+            }
+            if let Op::Log { log, .. } = node.op {
+                logs[log.0] = layer;
             }
         }
-        let stages =
-            Stages { nodes: &nodes, kv_caches: &kv_caches, recurrent_states: &recurrent_states }.of(&whole);
-        let empty = |stage| Layer { stage, inputs: Vec::new(), tables: Vec::new(), passes_on: Vec::new() };
-        let mut all: Vec<Layer> = stages.into_iter().map(empty).collect();
+        let stages = Stages { nodes: &nodes, logs: &logs, folds: &folds }.of(&whole);
+        let empty =
+            |stage| LayerStage { stage, inputs: Vec::new(), tables: Vec::new(), passes_on: Vec::new() };
+        let mut all: Vec<LayerStage> = stages.into_iter().map(empty).collect();
         for (node, &layer) in whole.nodes().iter().zip(&nodes) {
-            let Some(part) = node.op.weight().and_then(|weight| Part::of(weight, file)) else { continue };
-            let Layer { inputs, tables, .. } = &mut all[layer];
+            let Some(part) = node.op.weight().and_then(|weight| WeightRows::of(weight, file)) else {
+                continue;
+            };
+            let LayerStage { inputs, tables, .. } = &mut all[layer];
             let (value, route, experts) = match node.op {
                 Op::Matmul { x, .. } => (x, None, 1),
                 Op::RoutedMatmul { x, route, experts, .. } => (x, Some(route), experts),
@@ -100,18 +110,22 @@ impl Layers {
                 Op::OutputRows { x } if whole.taps().iter().all(|(_, tapped)| *tapped != id) => x,
                 _ => id,
             };
-            let (value, route, width) = (kept(value), route.map(kept), part.weight.columns());
-            match inputs
-                .iter_mut()
-                .find(|input| (input.value, input.route, input.width()) == (value, route, width))
-            {
-                Some(input) => input.parts.push(part),
-                None => inputs.push(Input { value, route, experts, parts: vec![part], origin: None }),
+            let value = kept(value);
+            let route = route.map(kept);
+            let width = part.weight.columns();
+            let is_same = |input: &&mut SharedInput| {
+                input.value == value && input.route == route && input.width() == width
+            };
+            match inputs.iter_mut().find(is_same) {
+                Some(input) => input.matrices.push(part),
+                None => {
+                    inputs.push(SharedInput { value, route, experts, matrices: vec![part], origin: None })
+                }
             }
         }
         for input in all.iter_mut().flat_map(|layer| &mut layer.inputs) {
             if input.route.is_none() {
-                input.origin = Origin::of(input.value, input.width(), &whole, file);
+                input.origin = ChannelOrigin::of(input.value, input.width(), &whole, file);
             }
         }
         for layer in (1..all.len()).rev() {
@@ -131,9 +145,10 @@ impl Layers {
         cpu: &Cpu,
         length: usize,
         replacement: impl FnMut(&Weight) -> Option<Weight>,
-    ) -> Result<Pass<'_>> {
+    ) -> Result<LayerRunner<'_>> {
         let graph = self.all[layer].stage.graph.with_weights(replacement);
-        let (empty, rows) = (StateLayout::empty(&graph, KvType::F16), length.min(STEP_ROWS));
+        let empty = StateLayout::empty(&graph, KvType::F16);
+        let rows = length.min(STEP_ROWS);
         let room = Room { sequences: 1, step_rows: rows, snapshots: 0 };
         let layout = StateLayout {
             pages: length.div_ceil(PAGE_ROWS),
@@ -143,34 +158,34 @@ impl Layers {
         };
         let plan =
             cpu.plan(&graph, &cpu.state(&layout)?, PlanLimits { rows, outputs: rows, sequences: 1 })?;
-        Ok(Pass { layers: self, layer, plan, pool: PagePool::of(&layout) })
+        Ok(LayerRunner { layers: self, layer, plan, pool: PagePool::of(&layout) })
     }
 }
 
-impl Layer {
+impl LayerStage {
     /// The matrices and the tables.
-    pub fn parts(&self) -> impl Iterator<Item = &Part> {
-        self.inputs.iter().flat_map(|input| &input.parts).chain(&self.tables)
+    pub fn weights(&self) -> impl Iterator<Item = &WeightRows> {
+        self.inputs.iter().flat_map(|input| &input.matrices).chain(&self.tables)
     }
 }
 
-impl Input {
+impl SharedInput {
     pub fn width(&self) -> usize {
-        self.parts[0].weight.columns()
+        self.matrices[0].weight.columns()
     }
 }
 
-/// Hears each row that a matrix multiplies: the number of its [`Input`], the expert, and the row.
+/// Hears each row that a matrix multiplies: the number of its [`SharedInput`], the expert, and the row.
 pub type Listener<'a> = &'a mut dyn FnMut(usize, usize, &[f32]);
 
-pub struct Pass<'a> {
+pub struct LayerRunner<'a> {
     layers: &'a Layers,
     layer: usize,
     plan: Box<dyn Plan>,
     pool: PagePool,
 }
 
-impl Pass<'_> {
+impl LayerRunner<'_> {
     /// Runs a chunk, and gives what the next layer takes.
     pub fn run(&mut self, tokens: &[u32], carried: &Carried, listener: Option<Listener>) -> Result<Carried> {
         self.steps(tokens, carried, listener, &mut |_| {})
@@ -190,15 +205,19 @@ impl Pass<'_> {
         mut listener: Option<Listener>,
         output: &mut dyn FnMut(&[f32]),
     ) -> Result<Carried> {
-        let (whole, Layer { stage, inputs, passes_on, .. }) =
-            (&self.layers.whole, &self.layers.all[self.layer]);
-        let (mut sequence, mut batch, mut next) = (self.pool.sequence(), Batch::default(), Carried::new());
+        let whole = &self.layers.whole;
+        let LayerStage { stage, inputs, passes_on, .. } = &self.layers.all[self.layer];
+        let mut sequence = self.pool.sequence();
+        let mut batch = Batch::default();
+        let mut next = Carried::new();
         for step in tokens.chunks(STEP_ROWS) {
             let first = sequence.len();
             sequence.reserve(step.len()).map_err(hf2q_engine::Error::from)?;
             batch.clear();
-            batch.begin_with_block_table(first, sequence.block_table());
-            (first as u32..).zip(step).for_each(|(position, token)| batch.push_token(*token, position, true));
+            batch.begin_seated(first, sequence.seat());
+            for (position, token) in (first as u32..).zip(step) {
+                batch.push_token(*token, position, true);
+            }
             let earlier = |id: ValueId| {
                 let width = whole.node(id).width;
                 carried.get(&id).map(|rows| &rows[first * width..][..step.len() * width])
@@ -220,14 +239,18 @@ impl Pass<'_> {
             for (nth, input) in inputs.iter().enumerate() {
                 let rows = value(input.value)?;
                 let Some(route) = input.route.map(&mut value).transpose()? else {
-                    rows.chunks_exact(input.width()).for_each(|row| listener(nth, 0, row));
+                    for row in rows.chunks_exact(input.width()) {
+                        listener(nth, 0, row);
+                    }
                     continue;
                 };
                 let routes = route.chunks_exact(route.len() / step.len());
                 for (row, route) in rows.chunks_exact(rows.len() / step.len()).zip(routes) {
                     // A route is its experts and then their shares. A row is one input for all of them, or one for each.
                     let each = route[..route.len() / 2].iter().zip(row.chunks_exact(input.width()).cycle());
-                    each.for_each(|(expert, row)| listener(nth, *expert as usize, row));
+                    for (expert, row) in each {
+                        listener(nth, *expert as usize, row);
+                    }
                 }
             }
         }

@@ -11,10 +11,13 @@ mod factor;
 mod format;
 mod grid;
 mod hessian;
+mod layer_rounding;
 mod layers;
 mod origin;
 mod probes;
+mod resume;
 mod round;
+mod sample;
 mod score;
 mod search;
 mod sensitivity;
@@ -34,15 +37,16 @@ use hf2q_cpu::Cpu;
 use hf2q_formats::gguf;
 use hf2q_graph::Weight;
 use hf2q_quant::{BlockType, Isa};
+pub use layer_rounding::Sparse;
 pub use sensitivity::Losses;
 pub use store::Store;
-pub use sweep::{Rounded, Sparse};
+pub use sweep::Rounded;
 
-use crate::factor::Guide;
-use crate::hessian::Moments;
+use crate::factor::RoundingGuide;
+use crate::hessian::Hessian;
 use crate::layers::{Carried, Layers};
 use crate::round::Rounder;
-use crate::tile::Vectors;
+use crate::tile::VectorUnit;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -100,7 +104,8 @@ impl Tuner {
     /// Reads every weight once, so that work on another model is never taken for this one's.
     pub fn open(path: &Path, options: Options) -> Result<Self> {
         const PIECE: usize = 8 << 20;
-        let (file, mut store) = (Arc::new(gguf::File::open(path)?), Store::new(options.folder.clone()));
+        let file = Arc::new(gguf::File::open(path)?);
+        let mut store = Store::new(options.folder.clone());
         for (key, value) in file.metadata().iter() {
             store = store.given(key.as_bytes()).given(&value.to_bytes());
         }
@@ -130,44 +135,51 @@ impl Tuner {
         chunks.iter().fold(store, |store, chunk| store.given(bytemuck::cast_slice(chunk)))
     }
 
-    fn vectors(&self) -> Vectors {
-        Vectors::within(self.options.isa)
+    fn vectors(&self) -> VectorUnit {
+        VectorUnit::within(self.options.isa)
     }
 
     /// A large matrix of floats in a type that runs twice as fast, and hardly changes the statistics.
     fn quicker(&self, weight: &Weight) -> Option<Weight> {
-        let (ty, shape @ [rows, width]) = (BlockType::Q6K, [weight.rows(), weight.columns()]);
+        let ty = BlockType::Q6K;
+        let rows = weight.rows();
+        let width = weight.columns();
         let is_large = rows.min(width) >= 1024 && width.is_multiple_of(ty.block_len());
-        (is_large && weight.ty().is_float()).then(|| {
-            let (mut bytes, blind) = (vec![0; ty.row_bytes(rows * width)], Guide::default());
-            let read = |row, values: &mut [f32]| weight.decode_row(row, values);
-            Rounder::new(Format::Block(ty), &blind, self.options.isa).round(width, read, &mut bytes);
-            weight.release_rows(0..rows);
-            Weight::new(weight.name(), ty, shape, bytes)
-        })
+        if !is_large || !weight.ty().is_float() {
+            return None;
+        }
+        let mut bytes = vec![0; ty.row_bytes(rows * width)];
+        let unguided = RoundingGuide::default();
+        let read = |row, values: &mut [f32]| weight.decode_row(row, values);
+        Rounder::new(Format::Block(ty), &unguided, self.options.isa).round(width, &read, &mut bytes);
+        weight.release_rows(0..rows);
+        Some(Weight::new(weight.name(), ty, [rows, width], bytes))
     }
 
-    /// Moves the text through a layer, and gives the moments of each expert of each of its inputs.
-    fn gather(&self, layer: usize, chunks: &[Chunk], carried: &mut [Carried]) -> Result<Vec<Vec<Moments>>> {
+    /// Moves the text through a layer, and gives the Hessian of each expert of each of its inputs.
+    fn gather(&self, layer: usize, chunks: &[Chunk], carried: &mut [Carried]) -> Result<Vec<Vec<Hessian>>> {
         let inputs = &self.layers.all[layer].inputs;
-        let empty = |input: &layers::Input| {
-            (0..input.experts).map(|_| Moments::new(input.width(), self.options.feedback)).collect()
+        let empty = |input: &layers::SharedInput| {
+            (0..input.experts).map(|_| Hessian::new(input.width(), self.options.feedback)).collect()
         };
-        let (mut moments, vectors): (Vec<Vec<Moments>>, _) =
-            (inputs.iter().map(empty).collect(), self.vectors());
+        let mut hessians: Vec<Vec<Hessian>> = inputs.iter().map(empty).collect();
+        let vectors = self.vectors();
         // Each expert sees too few rows to pay for its encoding.
-        let dense = || inputs.iter().filter(|input| input.route.is_none()).flat_map(|input| &input.parts);
-        let is_dense = |weight: &Weight| dense().any(|part| part.weight.identity() == weight.identity());
-        let quicker = |weight: &Weight| is_dense(weight).then(|| self.quicker(weight)).flatten();
-        let mut pass = self.layers.plan(layer, &self.cpu, longest(chunks), quicker)?;
+        let dense = || inputs.iter().filter(|input| input.route.is_none()).flat_map(|input| &input.matrices);
+        let is_dense = |weight: &Weight| dense().any(|matrix| matrix.weight.identity() == weight.identity());
+        let quicker = |weight: &Weight| if is_dense(weight) { self.quicker(weight) } else { None };
+        let mut runner = self.layers.plan(layer, &self.cpu, longest(chunks), quicker)?;
         for (chunk, carried) in chunks.iter().zip(carried) {
-            let mut add = |input: usize, expert: usize, row: &[f32]| moments[input][expert].add(row, vectors);
-            *carried = pass.run(chunk, carried, Some(&mut add))?;
+            let mut add =
+                |input: usize, expert: usize, row: &[f32]| hessians[input][expert].add(row, vectors);
+            *carried = runner.run(chunk, carried, Some(&mut add))?;
         }
-        let is_finite = |each: &Moments| each.squares.iter().all(|sum| sum.is_finite());
-        match inputs.iter().zip(&moments).find(|(_, moments)| !moments.iter().all(is_finite)) {
-            Some((input, _)) => Err(Error::NotFinite(input.parts[0].name().to_owned())),
-            None => Ok(moments),
+        let is_finite = |each: &Hessian| each.diagonal.iter().all(|sum| sum.is_finite());
+        for (input, of_experts) in inputs.iter().zip(&hessians) {
+            if !of_experts.iter().all(is_finite) {
+                return Err(Error::NotFinite(input.matrices[0].name().to_owned()));
+            }
         }
+        Ok(hessians)
     }
 }

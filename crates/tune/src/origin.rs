@@ -3,15 +3,15 @@
 use hf2q_formats::gguf;
 use hf2q_graph::{Graph, Op, ValueId, Weight};
 
-use crate::weight_rows::{Part, block_of};
+use crate::weight_rows::{WeightRows, block_of};
 
 /// The tensor that has a factor of each of an input's channels.
-pub enum Origin {
+pub enum ChannelOrigin {
     Gain(String),
     Rows(String),
 }
 
-impl Origin {
+impl ChannelOrigin {
     /// Of the value `input`, which matrices of this width multiply. `None` if anything else would see the change.
     pub fn of(input: ValueId, width: usize, graph: &Graph, file: &gguf::File) -> Option<Self> {
         let ops = || graph.nodes().iter().map(|node| &node.op);
@@ -22,7 +22,7 @@ impl Origin {
             let is_whole = file.tensor(weight.name()).map(|tensor| file.data(tensor).len())
                 == Some(weight.bytes().len());
             block_of(weight.name()).is_some()
-                && Part::of(weight, file).is_some()
+                && WeightRows::of(weight, file).is_some()
                 && is_whole
                 && uses.count() == 1
         };

@@ -23,7 +23,7 @@ pub type Use = (String, usize);
 
 /// The tensors that a run has coarsened.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Run {
+enum ProbeRun {
     Kind(String),
     Band(usize),
     Alone(Use),
@@ -35,8 +35,8 @@ pub struct Probes<'a> {
     base: Vec<Carried>,
     /// What the base has made of the current layer.
     next: Vec<Carried>,
-    runs: BTreeMap<Run, Vec<Carried>>,
-    divergences: BTreeMap<Run, f64>,
+    runs: BTreeMap<ProbeRun, Vec<Carried>>,
+    divergences: BTreeMap<ProbeRun, f64>,
     movements: BTreeMap<Use, f64>,
 }
 
@@ -55,73 +55,84 @@ fn movement(chunk: &Chunk, own: &Carried, base: &Carried) -> f64 {
 
 impl<'a> Probes<'a> {
     pub fn new(tuner: &'a Tuner, chunks: &'a [Chunk]) -> Self {
-        let (base, runs) = (vec![Carried::new(); chunks.len()], BTreeMap::new());
         Self {
             tuner,
             chunks,
-            base,
+            base: vec![Carried::new(); chunks.len()],
             next: Vec::new(),
-            runs,
+            runs: BTreeMap::new(),
             divergences: BTreeMap::new(),
             movements: BTreeMap::new(),
         }
     }
 
-    fn runs_of(&self, name: &str, layer: usize) -> Vec<Run> {
+    fn runs_of(&self, name: &str, layer: usize) -> Vec<ProbeRun> {
         let head = self.tuner.layers.all.len() - 1;
-        match block_of(name).filter(|_| layer < head) {
-            Some((_, kind)) => vec![Run::Kind(kind.to_owned()), Run::Band(layer * BANDS / head)],
-            None => vec![Run::Alone((name.to_owned(), layer))],
+        match block_of(name) {
+            Some((_, kind)) if layer < head => {
+                vec![ProbeRun::Kind(kind.to_owned()), ProbeRun::Band(layer * BANDS / head)]
+            }
+            _ => vec![ProbeRun::Alone((name.to_owned(), layer))],
         }
     }
 
     /// Runs a layer as it is. [`Probes::disturb`] follows.
     pub fn listen(&mut self, layer: usize, listener: Listener) -> Result<()> {
-        let mut pass = self.tuner.layers.plan(layer, &self.tuner.cpu, longest(self.chunks), |_| None)?;
+        let mut runner = self.tuner.layers.plan(layer, &self.tuner.cpu, longest(self.chunks), |_| None)?;
         let each = self.chunks.iter().zip(&self.base);
         self.next =
-            each.map(|(chunk, rows)| pass.run(chunk, rows, Some(&mut *listener))).collect::<Result<_>>()?;
+            each.map(|(chunk, rows)| runner.run(chunk, rows, Some(&mut *listener))).collect::<Result<_>>()?;
         Ok(())
     }
 
     pub fn disturb(&mut self, layer: usize, coarse: &Coarse) -> Result<()> {
-        let (Tuner { layers, cpu, .. }, chunks) = (self.tuner, self.chunks);
+        let Tuner { layers, cpu, .. } = self.tuner;
+        let chunks = self.chunks;
         let plan = |is_coarse: &dyn Fn(&str) -> bool| {
             let replacement = |weight: &Weight| {
-                coarse.get(&weight.identity()).filter(|_| is_coarse(weight.name())).cloned()
+                if is_coarse(weight.name()) { coarse.get(&weight.identity()).cloned() } else { None }
             };
             layers.plan(layer, cpu, longest(chunks), replacement)
         };
         // While these two live, no other plan has to pack a weight.
-        let (mut plain, _packed) = (plan(&|_| false)?, plan(&|_| true)?);
-        let names: BTreeMap<&str, Vec<Run>> =
+        let mut plain = plan(&|_| false)?;
+        let _packed = plan(&|_| true)?;
+        let names: BTreeMap<&str, Vec<ProbeRun>> =
             coarse.values().map(|weight| (weight.name(), self.runs_of(weight.name(), layer))).collect();
         for (name, runs) in &names {
-            runs.iter().for_each(|run| _ = self.runs.entry(run.clone()).or_insert_with(|| self.base.clone()));
-            if let [Run::Alone(_)] = runs[..] {
+            for run in runs.iter() {
+                self.runs.entry(run.clone()).or_insert_with(|| self.base.clone());
+            }
+            if let [ProbeRun::Alone(_)] = runs[..] {
                 continue;
             }
-            let (mut pass, mut moved) = (plan(&|other| other == *name)?, 0.0);
+            let mut runner = plan(&|other| other == *name)?;
+            let mut moved = 0.0;
             for ((chunk, rows), base) in chunks.iter().zip(&self.base).zip(&self.next) {
-                moved += movement(chunk, &pass.run(chunk, rows, None)?, base);
+                moved += movement(chunk, &runner.run(chunk, rows, None)?, base);
             }
             self.movements.insert((name.to_string(), layer), moved);
         }
-        let heads = chunks.iter().zip(&self.base).filter(|_| layer + 1 == layers.all.len());
-        let base_logits: Vec<_> =
-            heads.map(|(chunk, rows)| plain.logits(chunk, rows)).collect::<Result<_>>()?;
+        let mut base_logits = Vec::new();
+        if layer + 1 == layers.all.len() {
+            for (chunk, rows) in chunks.iter().zip(&self.base) {
+                base_logits.push(plain.logits(chunk, rows)?);
+            }
+        }
         for (run, carried) in &mut self.runs {
-            let (mut pass, mut scores) = (plan(&|name| names[name].contains(run))?, Tally::default());
+            let mut runner = plan(&|name| names[name].contains(run))?;
+            let mut scores = Tally::default();
             for (nth, (chunk, rows)) in chunks.iter().zip(carried).enumerate() {
                 match base_logits.get(nth) {
                     Some(base) => {
-                        tally(chunk, chunk.len() / 8, [&pass.logits(chunk, rows)?, base], &mut scores)?
+                        tally(chunk, chunk.len() / 8, [&runner.logits(chunk, rows)?, base], &mut scores)?
                     }
-                    None => *rows = pass.run(chunk, rows, None)?,
+                    None => *rows = runner.run(chunk, rows, None)?,
                 }
             }
-            self.divergences
-                .extend(scores.report(chunks.len()).divergence.map(|found| (run.clone(), found.kl_mean)));
+            if let Some(found) = scores.report(chunks.len()).divergence {
+                self.divergences.insert(run.clone(), found.kl_mean);
+            }
         }
         self.base = std::mem::take(&mut self.next);
         Ok(())
@@ -136,11 +147,13 @@ impl<'a> Probes<'a> {
                 let members = shares.values_mut().zip(&runs).filter(|(_, runs)| runs.contains(run));
                 let members: Vec<_> = members.map(|(share, _)| share).collect();
                 let sum = members.iter().map(|share| **share).sum::<f64>().max(1e-300);
-                members.into_iter().for_each(|share| *share = *share / sum * measured);
+                for share in members {
+                    *share = *share / sum * measured;
+                }
             }
         }
         for (run, measured) in self.divergences {
-            if let Run::Alone(used) = run {
+            if let ProbeRun::Alone(used) = run {
                 shares.insert(used, measured);
             }
         }

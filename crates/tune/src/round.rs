@@ -1,7 +1,7 @@
 //! Rounds a matrix with error feedback, 16 rows at a time.
 //!
 //! Each span of columns goes to its type's own encoder, as the values that would best make up for the errors
-//! so far. On a [`Grid`] that is only a start: each group then gets a new line, and each column its own turn.
+//! so far. On a [`BlockGrid`] that is only a start: each group then gets a new line, and each column its own turn.
 //! Invariant: the error that is fed back is that of the bytes as they are stored.
 
 use std::ops::Range;
@@ -10,41 +10,46 @@ use hf2q_quant::Isa;
 use rayon::prelude::*;
 
 use crate::Format;
-use crate::factor::{Factor, Guide};
-use crate::grid::Grid;
+use crate::factor::{CholeskyFactor, RoundingGuide};
+use crate::grid::BlockGrid;
 use crate::search::Lines;
-use crate::tile::{Kernel, LANES, Lanes, Tile, Vectors, ZERO, lanes};
+use crate::tile::{Kernel, LANES, Square, Vector, VectorUnit, ZERO, lanes};
+
+/// Writes the values of the row with this number. It is not generic, so that the parallel loops are compiled once.
+pub type ReadRow<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
 
 pub struct Rounder<'a> {
     format: Format,
-    grid: Option<Grid>,
-    guide: &'a Guide,
+    grid: Option<BlockGrid>,
+    guide: &'a RoundingGuide,
     /// For each factor, the importances for the type's encoder, by column.
     importances: Vec<Vec<f32>>,
     cap: Option<Isa>,
 }
 
 impl<'a> Rounder<'a> {
-    pub fn new(format: Format, guide: &'a Guide, cap: Option<Isa>) -> Self {
-        let grid = Grid::of(format);
-        let by_column = |factor: &Factor| {
+    pub fn new(format: Format, guide: &'a RoundingGuide, cap: Option<Isa>) -> Self {
+        let grid = BlockGrid::of(format);
+        let by_column = |factor: &CholeskyFactor| {
             let mut weights = vec![0.0; factor.order.len()];
             let by_place = if grid.is_some() { factor.pivots.clone() } else { factor.weights_in_spans() };
-            factor.order.iter().zip(by_place).for_each(|(column, weight)| weights[*column] = weight);
+            for (column, weight) in factor.order.iter().zip(by_place) {
+                weights[*column] = weight;
+            }
             weights
         };
         Self { format, importances: guide.factors.iter().map(by_column).collect(), grid, guide, cap }
     }
 
-    /// Fills `out` with rows of this width, which `read` gives by number.
-    pub fn round(&self, width: usize, read: impl Fn(usize, &mut [f32]) + Sync, out: &mut [u8]) {
+    /// Fills `out` with rows of this width.
+    pub fn round(&self, width: usize, read: ReadRow, out: &mut [u8]) {
         let row_bytes = self.format.row_bytes(width);
         out.par_chunks_mut(LANES * row_bytes).enumerate().for_each(|(nth, out)| {
-            let (mut rows, count) = (vec![0.0; LANES * width], out.len() / row_bytes);
-            rows.chunks_exact_mut(width)
-                .take(count)
-                .enumerate()
-                .for_each(|(i, row)| read(nth * LANES + i, row));
+            let mut rows = vec![0.0; LANES * width];
+            let count = out.len() / row_bytes;
+            for (i, row) in rows.chunks_exact_mut(width).take(count).enumerate() {
+                read(nth * LANES + i, row);
+            }
             if self.guide.factors.is_empty() {
                 return self.format.encode(
                     self.cap,
@@ -57,7 +62,7 @@ impl<'a> Rounder<'a> {
                 let column = |at: &usize| lanes(|lane| rows[lane * width + factor.columns.start + at]);
                 let feedback = Feedback {
                     factor,
-                    vectors: Vectors::within(self.cap),
+                    vectors: VectorUnit::within(self.cap),
                     weights: factor.order.iter().map(column).collect(),
                     misses: vec![[0.0; LANES]; factor.order.len()],
                     carried: Vec::new(),
@@ -71,12 +76,12 @@ impl<'a> Rounder<'a> {
 
 /// The errors of 16 rows, by place in a factor's order.
 struct Feedback<'a> {
-    factor: &'a Factor,
-    vectors: Vectors,
-    weights: Vec<Lanes>,
-    misses: Vec<Lanes>,
+    factor: &'a CholeskyFactor,
+    vectors: VectorUnit,
+    weights: Vec<Vector>,
+    misses: Vec<Vector>,
     /// What the span that begins at `start` takes from earlier spans.
-    carried: Vec<Tile>,
+    carried: Vec<Square>,
     start: usize,
 }
 
@@ -86,17 +91,17 @@ impl Feedback<'_> {
         self.carried.clear();
         self.carried.resize(self.factor.span / LANES, ZERO);
         for (sums, shares) in self.carried.iter_mut().zip(&self.factor.feedback[start / LANES..]) {
-            self.vectors.add_product(&shares[..start], &self.misses[..start], sums);
+            self.vectors.add_matmul(&shares[..start], &self.misses[..start], sums);
         }
     }
 
     /// Takes these places of the span in turn. `choose` is told the best value, and gives the one that is taken.
     #[inline(always)]
-    fn advance(&mut self, places: Range<usize>, mut choose: impl FnMut(usize, Lanes) -> Lanes) {
+    fn advance(&mut self, places: Range<usize>, mut choose: impl FnMut(usize, Vector) -> Vector) {
         for first in places.step_by(LANES) {
-            let (shares, mut sums) =
-                (&self.factor.feedback[first / LANES], self.carried[(first - self.start) / LANES]);
-            self.vectors.add_product(&shares[self.start..first], &self.misses[self.start..first], &mut sums);
+            let shares = &self.factor.feedback[first / LANES];
+            let mut sums = self.carried[(first - self.start) / LANES];
+            self.vectors.add_matmul(&shares[self.start..first], &self.misses[self.start..first], &mut sums);
             for (j, sum) in sums.into_iter().enumerate() {
                 let weight = self.weights[first + j];
                 let mut best = lanes(|lane| weight[lane] + sum[lane]);
@@ -111,7 +116,7 @@ impl Feedback<'_> {
 
     /// The values with which these places would add no error.
     #[inline(always)]
-    fn ideal(&mut self, places: Range<usize>, values: &mut Vec<Lanes>) {
+    fn ideal(&mut self, places: Range<usize>, values: &mut Vec<Vector>) {
         values.clear();
         self.advance(places, |_, best| {
             values.push(best);
@@ -134,28 +139,35 @@ impl Kernel for Strip<'_> {
     fn run(self) {
         let Strip { rounder: Rounder { format, grid, cap, .. }, mut feedback, importance, row_bytes, out } =
             self;
-        let Factor { order, span, columns, .. } = feedback.factor;
-        let (span, span_bytes) = (*span, format.row_bytes(*span));
-        let (mut ideal, mut values, mut bytes) =
-            (Vec::new(), vec![0.0; LANES * span], vec![0; LANES * span_bytes]);
+        let CholeskyFactor { order, span, columns, .. } = feedback.factor;
+        let span = *span;
+        let span_bytes = format.row_bytes(span);
+        let mut ideal = Vec::new();
+        let mut values = vec![0.0; LANES * span];
+        let mut bytes = vec![0; LANES * span_bytes];
         for start in (0..order.len()).step_by(span) {
-            let (places, first_column) = (start..start + span, order[start] / span * span);
+            let places = start..start + span;
+            let first_column = order[start] / span * span;
             feedback.begin_span(start);
             feedback.ideal(places.clone(), &mut ideal);
             for (column, ideal) in order[places.clone()].iter().zip(&ideal) {
-                (0..LANES).for_each(|lane| values[lane * span + column - first_column] = ideal[lane]);
+                for lane in 0..LANES {
+                    values[lane * span + column - first_column] = ideal[lane];
+                }
             }
             format.encode(*cap, &values, Some(&importance[first_column..][..span]), &mut bytes);
             if let Some(grid) = grid {
                 for first in places.step_by(grid.group) {
-                    let (block, within) = (grid.codes.len(), order[first] - first_column);
-                    let (at, block_start) = (format.row_bytes(within), order[first] / block * block);
+                    let block = grid.codes.len();
+                    let within = order[first] - first_column;
+                    let block_start = order[first] / block * block;
+                    let at = format.row_bytes(within);
                     let at = at - at % format.row_bytes(block);
                     let mut rows = bytes.chunks_exact_mut(span_bytes);
                     let mut blocks =
                         std::array::from_fn(|_| &mut rows.next().expect("a row for each lane")[at..]);
-                    let (group, numbers) =
-                        (first..first + grid.group, grid.lines[within % block / grid.group]);
+                    let group = first..first + grid.group;
+                    let numbers = grid.lines[within % block / grid.group];
                     feedback.ideal(group.clone(), &mut ideal);
                     let lines =
                         Lines::refit(grid, numbers, &mut blocks, &ideal, &feedback.factor.pivots[first..]);
@@ -165,10 +177,9 @@ impl Kernel for Strip<'_> {
                         |place, best| {
                             let (near, codes) = lines.nearest(grid.levels, &best);
                             let field = grid.codes[order[place] - block_start];
-                            blocks
-                                .iter_mut()
-                                .zip(codes)
-                                .for_each(|(block, code)| field.set(block, code as u8));
+                            for (block, code) in blocks.iter_mut().zip(codes) {
+                                field.set(block, code as u8);
+                            }
                             near
                         },
                     );
@@ -194,7 +205,7 @@ mod tests {
     use hf2q_quant::mlx::Affine;
 
     use super::*;
-    use crate::hessian::Moments;
+    use crate::hessian::Hessian;
 
     /// Sums of four uniform numbers, which are nearly a bell.
     fn noise(seed: u64, count: usize) -> Vec<f32> {
@@ -208,8 +219,9 @@ mod tests {
 
     /// Rows that lie mostly along eight directions, in columns of unequal size.
     fn inputs(seed: u64, count: usize, width: usize) -> Vec<f32> {
-        let (directions, amounts, mut rows) =
-            (noise(1, 8 * width), noise(seed, 8 * count), noise(!seed, count * width));
+        let directions = noise(1, 8 * width);
+        let amounts = noise(seed, 8 * count);
+        let mut rows = noise(!seed, count * width);
         for (at, x) in rows.iter_mut().enumerate() {
             let shared: f32 =
                 (0..8).map(|k| amounts[at / width * 8 + k] * directions[k * width + at % width]).sum();
@@ -218,16 +230,25 @@ mod tests {
         rows
     }
 
-    fn guide(rows: &[f32], width: usize, pairs: bool, cap: Option<Isa>) -> Guide {
-        let mut moments = Moments::new(width, pairs);
-        rows.chunks(width).for_each(|row| moments.add(row, Vectors::within(cap)));
-        Guide::new(moments, Vectors::within(cap))
+    fn guide(rows: &[f32], width: usize, pairs: bool, cap: Option<Isa>) -> RoundingGuide {
+        let mut hessian = Hessian::new(width, pairs);
+        for row in rows.chunks(width) {
+            hessian.add(row, VectorUnit::within(cap));
+        }
+        RoundingGuide::new(hessian, VectorUnit::within(cap))
     }
 
-    fn rounded(format: Format, guide: &Guide, weights: &[f32], width: usize, cap: Option<Isa>) -> Vec<f32> {
-        let (mut bytes, mut values) = (vec![0; format.row_bytes(weights.len())], weights.to_vec());
+    fn rounded(
+        format: Format,
+        guide: &RoundingGuide,
+        weights: &[f32],
+        width: usize,
+        cap: Option<Isa>,
+    ) -> Vec<f32> {
+        let mut bytes = vec![0; format.row_bytes(weights.len())];
+        let mut values = weights.to_vec();
         let read = |row: usize, out: &mut [f32]| out.copy_from_slice(&weights[row * width..][..width]);
-        Rounder::new(format, guide, cap).round(width, read, &mut bytes);
+        Rounder::new(format, guide, cap).round(width, &read, &mut bytes);
         assert!(format.is_finite(&bytes), "{format:?}");
         format.decode(&bytes, &mut values);
         values
@@ -258,8 +279,9 @@ mod tests {
             ("a width that 64 does not divide", 96, Some(Isa::Portable), grids[..5].to_vec(), 0.7),
         ];
         for (why, width, cap, formats, most) in cases {
-            let (seen, unseen, mut weights) =
-                (inputs(2, 1500, width), inputs(3, 64, width), noise(4, 21 * width));
+            let seen = inputs(2, 1500, width);
+            let unseen = inputs(3, 64, width);
+            let mut weights = noise(4, 21 * width);
             weights[..width].fill(0.0);
             let [plain, tuned] = [false, true].map(|pairs| guide(&seen, width, pairs, cap));
             for format in formats {
@@ -277,7 +299,9 @@ mod tests {
     fn too_few_rows_give_importances_and_none_give_the_plain_bytes() {
         let few = guide(&inputs(2, 20, 256), 256, true, None);
         assert!(few.factors.is_empty() && few.importance.is_some());
-        let (weights, mut plain, ty) = (noise(4, 3 * 256), vec![0.0; 3 * 256], BlockType::Q4K);
+        let weights = noise(4, 3 * 256);
+        let mut plain = vec![0.0; 3 * 256];
+        let ty = BlockType::Q4K;
         let mut bytes = vec![0; ty.row_bytes(weights.len())];
         ty.encode(&weights, &mut bytes);
         ty.decode(&bytes, &mut plain);

@@ -8,12 +8,14 @@ use hf2q_quant::BlockType;
 use rayon::prelude::*;
 
 use crate::layers::Carried;
-use crate::weight_rows::Part;
+use crate::round::ReadRow;
+use crate::weight_rows::WeightRows;
 use crate::{Chunk, Format, Progress, Result, Rounded, Tuner, longest};
 
 /// A weight like `like`, in f16, whose rows `read` gives.
-pub fn in_halves(like: &Weight, read: impl Fn(usize, &mut [f32]) + Sync) -> Weight {
-    let (ty, width) = (BlockType::F16, like.columns());
+pub fn in_halves(like: &Weight, read: ReadRow) -> Weight {
+    let ty = BlockType::F16;
+    let width = like.columns();
     let mut bytes = vec![0; ty.row_bytes(like.rows() * width)];
     let rows = bytes.par_chunks_mut(ty.row_bytes(width)).enumerate();
     rows.for_each_init(
@@ -28,12 +30,15 @@ pub fn in_halves(like: &Weight, read: impl Fn(usize, &mut [f32]) + Sync) -> Weig
 
 /// Adds a chunk's rows from `first` on. Its last row predicts nothing.
 pub fn tally(chunk: &Chunk, first: usize, [own, base]: [&[f32]; 2], tally: &mut Tally) -> Result<()> {
-    let rows = own.chunks_exact(own.len() / chunk.len()).zip(base.chunks_exact(own.len() / chunk.len()));
-    let mut scored = rows.zip(&chunk[1..]).skip(first);
-    Ok(scored.try_for_each(|((own, base), next)| tally.add(own, Some(base), *next as usize))?)
+    let vocabulary = own.len() / chunk.len();
+    for (row, &next) in chunk[1..].iter().enumerate().skip(first) {
+        let logits = row * vocabulary..(row + 1) * vocabulary;
+        tally.add(&own[logits.clone()], Some(&base[logits]), next as usize)?;
+    }
+    Ok(())
 }
 
-fn rounded_weight(Part { weight, rows }: &Part, rounded: &Rounded) -> Result<Weight> {
+fn rounded_weight(WeightRows { weight, rows }: &WeightRows, rounded: &Rounded) -> Result<Weight> {
     let format = rounded.formats[weight.name()];
     let row_bytes = format.row_bytes(weight.columns());
     let mut bytes = vec![0; rows.len() * row_bytes];
@@ -41,13 +46,14 @@ fn rounded_weight(Part { weight, rows }: &Part, rounded: &Rounded) -> Result<Wei
     Ok(match format {
         Format::Block(ty) => Weight::new(weight.name(), ty, [rows.len(), weight.columns()], bytes),
         Format::Affine(..) => {
-            in_halves(weight, |row, values| format.decode(&bytes[row * row_bytes..][..row_bytes], values))
+            in_halves(weight, &|row, values| format.decode(&bytes[row * row_bytes..][..row_bytes], values))
         }
     })
 }
 
 fn scaled_gain(gain: &Weight, rounded: &Rounded) -> Option<Weight> {
-    let (scales, mut values) = (rounded.scales(gain.name())?, gain.decode());
+    let scales = rounded.scales(gain.name())?;
+    let mut values = gain.decode();
     scales.apply(0, 1, &mut values);
     Some(Weight::encode(gain.name(), gain.ty(), [gain.rows(), gain.columns()], &values))
 }
@@ -55,15 +61,17 @@ fn scaled_gain(gain: &Weight, rounded: &Rounded) -> Option<Weight> {
 impl Tuner {
     /// Scores the second half of each chunk.
     pub fn score(&self, rounded: &Rounded, chunks: &[Chunk], progress: Progress) -> Result<Report> {
-        let (count, length, mut scores) = (self.layers.all.len(), longest(chunks), Tally::default());
+        let count = self.layers.all.len();
+        let length = longest(chunks);
+        let mut scores = Tally::default();
         let mut carried = vec![[Carried::new(), Carried::new()]; chunks.len()];
         for (nth, layer) in self.layers.all.iter().enumerate() {
             progress(nth, count);
-            let parts = layer.parts().filter(|part| rounded.formats.contains_key(part.name()));
-            let replaced = |part: &Part| {
-                Ok((part.weight.identity(), self.pool.install(|| rounded_weight(part, rounded))?))
-            };
-            let weights: HashMap<_, _> = parts.map(replaced).collect::<Result<_>>()?;
+            let mut weights = HashMap::new();
+            for source in layer.weights().filter(|source| rounded.formats.contains_key(source.name())) {
+                weights
+                    .insert(source.weight.identity(), self.pool.install(|| rounded_weight(source, rounded))?);
+            }
             let changed = |weight: &Weight| {
                 weights.get(&weight.identity()).cloned().or_else(|| scaled_gain(weight, rounded))
             };

@@ -77,7 +77,9 @@ impl Store {
         atomic::remove_abandoned(&self.folder);
         let paths = self.folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
         let is_work = |path: &Path| path.extension().is_some_and(|ending| ending == ENDING);
-        paths.filter(|path| is_work(path)).for_each(|path| drop(std::fs::remove_file(path)));
+        for path in paths.filter(|path| is_work(path)) {
+            drop(std::fs::remove_file(path));
+        }
         drop(std::fs::remove_dir(&self.folder));
     }
 }

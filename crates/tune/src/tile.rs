@@ -1,4 +1,4 @@
-//! The one product that second moments, their factors and error feedback are made of.
+//! The one matmul that Hessians, their Cholesky factors and error feedback are made of.
 
 #![cfg_attr(
     target_arch = "x86_64",
@@ -8,9 +8,9 @@
 use hf2q_quant::Isa;
 
 pub const LANES: usize = 16;
-pub type Lanes = [f32; LANES];
-pub type Tile = [Lanes; LANES];
-pub const ZERO: Tile = [[0.0; LANES]; LANES];
+pub type Vector = [f32; LANES];
+pub type Square = [Vector; LANES];
+pub const ZERO: Square = [[0.0; LANES]; LANES];
 
 /// This many terms of both sides stay in the first-level cache.
 const RUN: usize = 128;
@@ -22,12 +22,12 @@ pub trait Kernel {
 
 /// The vectors that may be used.
 #[derive(Clone, Copy)]
-pub struct Vectors {
+pub struct VectorUnit {
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     has_avx2: bool,
 }
 
-impl Vectors {
+impl VectorUnit {
     pub fn within(cap: Option<Isa>) -> Self {
         Self { has_avx2: Isa::best(cap) != Isa::Portable }
     }
@@ -42,26 +42,26 @@ impl Vectors {
     }
 
     /// `sums[i][j] += Σ a[term][i] · b[term][j]`.
-    pub fn add_product(self, a: &[Lanes], b: &[Lanes], sums: &mut Tile) {
+    pub fn add_matmul(self, a: &[Vector], b: &[Vector], sums: &mut Square) {
         for (a, b) in a.chunks(RUN).zip(b.chunks(RUN)) {
             #[cfg(target_arch = "x86_64")]
             if self.has_avx2 {
                 // SAFETY: as above.
-                unsafe { avx2::add_product(a, b, sums) };
+                unsafe { avx2::add_matmul(a, b, sums) };
                 continue;
             }
             portable(a, b, sums);
         }
     }
 
-    pub fn product(self, a: &[Lanes], b: &[Lanes]) -> Tile {
+    pub fn matmul(self, a: &[Vector], b: &[Vector]) -> Square {
         let mut sums = ZERO;
-        self.add_product(a, b, &mut sums);
+        self.add_matmul(a, b, &mut sums);
         sums
     }
 }
 
-fn portable(a: &[Lanes], b: &[Lanes], sums: &mut Tile) {
+fn portable(a: &[Vector], b: &[Vector], sums: &mut Square) {
     const FUSES: bool = cfg!(target_arch = "aarch64");
     const ROWS: usize = if FUSES { 4 } else { 2 };
     for (strip, rows) in sums.as_chunks_mut::<ROWS>().0.iter_mut().enumerate() {
@@ -83,7 +83,7 @@ mod avx2 {
 
     use bytemuck::cast;
 
-    use super::{Kernel, Lanes, Tile};
+    use super::{Kernel, Square, Vector};
 
     #[target_feature(enable = "avx2,fma")]
     pub fn run(kernel: impl Kernel) {
@@ -91,7 +91,7 @@ mod avx2 {
     }
 
     #[target_feature(enable = "avx2,fma")]
-    pub fn add_product(a: &[Lanes], b: &[Lanes], sums: &mut Tile) {
+    pub fn add_matmul(a: &[Vector], b: &[Vector], sums: &mut Square) {
         strip::<0, 6>(a, b, sums);
         strip::<6, 5>(a, b, sums);
         strip::<11, 5>(a, b, sums);
@@ -99,7 +99,7 @@ mod avx2 {
 
     #[inline]
     #[target_feature(enable = "avx2,fma")]
-    fn strip<const FIRST: usize, const ROWS: usize>(a: &[Lanes], b: &[Lanes], sums: &mut Tile) {
+    fn strip<const FIRST: usize, const ROWS: usize>(a: &[Vector], b: &[Vector], sums: &mut Square) {
         let mut held: [[__m256; 2]; ROWS] = std::array::from_fn(|row| cast(sums[FIRST + row]));
         for (a, b) in a.iter().zip(b) {
             let [low, high]: [__m256; 2] = cast(*b);
@@ -115,7 +115,7 @@ mod avx2 {
 }
 
 #[inline(always)]
-pub fn lanes(mut each: impl FnMut(usize) -> f32) -> Lanes {
+pub fn lanes(mut each: impl FnMut(usize) -> f32) -> Vector {
     let mut values = [0.0; LANES];
     for (lane, value) in values.iter_mut().enumerate() {
         *value = each(lane);
@@ -124,10 +124,12 @@ pub fn lanes(mut each: impl FnMut(usize) -> f32) -> Lanes {
 }
 
 /// Up to 16 rows, with a row in each lane. Missing rows are zeros.
-pub fn columns_of(rows: &[f32], width: usize) -> Vec<Lanes> {
+pub fn columns_of(rows: &[f32], width: usize) -> Vec<Vector> {
     let mut columns = vec![[0.0; LANES]; width];
     for (lane, row) in rows.chunks_exact(width).enumerate() {
-        columns.iter_mut().zip(row).for_each(|(column, value)| column[lane] = *value);
+        for (column, value) in columns.iter_mut().zip(row) {
+            column[lane] = *value;
+        }
     }
     columns
 }

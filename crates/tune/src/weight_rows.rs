@@ -7,7 +7,7 @@ use hf2q_graph::Weight;
 
 /// Some rows of a tensor of the file, as the graph has them.
 #[derive(Clone)]
-pub struct Part {
+pub struct WeightRows {
     pub weight: Weight,
     pub rows: Range<usize>,
 }
@@ -18,15 +18,18 @@ pub fn block_of(name: &str) -> Option<(usize, &str)> {
     Some((number.parse().ok()?, rest))
 }
 
-impl Part {
+impl WeightRows {
     /// `None` for a weight that the family has made itself.
-    pub fn of(weight: &Weight, file: &gguf::File) -> Option<Part> {
+    pub fn of(weight: &Weight, file: &gguf::File) -> Option<WeightRows> {
         let tensor =
             file.tensor(weight.name()).filter(|tensor| tensor.shape.last() == Some(&weight.columns()))?;
         let data = file.data(tensor);
         let offset = weight.bytes().as_ptr().addr().checked_sub(data.as_ptr().addr())?;
-        let first = (offset < data.len()).then(|| offset / weight.row_bytes())?;
-        Some(Part { weight: weight.clone(), rows: first..first + weight.rows() })
+        if offset >= data.len() {
+            return None;
+        }
+        let first = offset / weight.row_bytes();
+        Some(WeightRows { weight: weight.clone(), rows: first..first + weight.rows() })
     }
 
     pub fn name(&self) -> &str {

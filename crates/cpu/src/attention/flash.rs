@@ -8,14 +8,14 @@ use std::ops::Range;
 
 use hf2q_graph::{Attention, LogShape, PAGE_ROWS, Segment};
 
-use super::log::{Log, Stored};
-use super::softmax::{self, Summary};
+use super::log::{KvElement, Log};
+use super::softmax::{self, SoftmaxState};
 
-use super::{Reader, divide};
-use crate::float_tile::{FloatProduct, IN_TURN, Results};
+use super::{KvKernel, divide};
+use crate::float_tile::{CONSECUTIVE_ROWS, FloatMatmul, FloatOutput};
 use crate::memory::{Disjoint, carve};
 
-use crate::simd::{Dispatch, LANES, Simd, Vector};
+use crate::simd::{IsaDispatch, LANES, Simd, Vector};
 
 pub const ITEM_QUERIES: usize = 48;
 const PAGE_VECTORS: usize = PAGE_ROWS / LANES;
@@ -26,7 +26,7 @@ pub fn scratch_vectors(shape: LogShape) -> usize {
 
 /// One sequence's attention. Its queries are counted through a head's group in each of its rows.
 #[derive(Clone, Copy)]
-pub struct Sequence<'a> {
+pub struct SequenceAttention<'a> {
     pub attention: Attention,
     pub log: &'a Log,
     pub segment: &'a Segment,
@@ -35,7 +35,7 @@ pub struct Sequence<'a> {
     pub output: &'a Disjoint<'a, f32>,
 }
 
-impl Sequence<'_> {
+impl SequenceAttention<'_> {
     fn group(&self) -> usize {
         self.attention.heads / self.log.shape.heads
     }
@@ -62,72 +62,75 @@ impl Sequence<'_> {
 }
 
 /// Some queries of one sequence, against some pages of one head.
-pub struct Item<'a> {
-    pub sequence: Sequence<'a>,
+pub struct FlashItem<'a> {
+    pub sequence: SequenceAttention<'a>,
     pub head: usize,
     pub own: Range<usize>,
     pub pages: Range<usize>,
     /// Takes each page's [records](super::split) as they are. Without it, pages are merged into the result.
     pub records: Option<&'a mut [Vector]>,
-    pub room: &'a mut [Vector],
+    pub scratch: &'a mut [Vector],
 }
 
-impl Reader for Item<'_> {
+impl KvKernel for FlashItem<'_> {
     #[inline(always)]
-    fn run<S: Simd, E: Stored>(self, s: S, dispatch: Dispatch) {
-        let Item { sequence, head, own, pages, mut records, mut room } = self;
-        let Sequence { attention, log, queries, output, .. } = sequence;
+    fn run<S: Simd, E: KvElement>(self, s: S, dispatch: IsaDispatch) {
+        let FlashItem { sequence, head, own, pages, mut records, mut scratch } = self;
+        let SequenceAttention { attention, log, queries, output, .. } = sequence;
         let LogShape { key_dim, value_dim, .. } = log.shape;
-        let (count, value_runs) = (own.len(), value_dim.div_ceil(LANES));
-        let (scores, outputs) =
-            (carve(&mut room, count * PAGE_VECTORS), carve(&mut room, count * value_runs));
-        let scaled = &mut room.as_flattened_mut()[..count * key_dim];
+        let count = own.len();
+        let value_runs = value_dim.div_ceil(LANES);
+        let scores = carve(&mut scratch, count * PAGE_VECTORS);
+        let outputs = carve(&mut scratch, count * value_runs);
+        let scaled = &mut scratch.as_flattened_mut()[..count * key_dim];
         let mut seen = [const { 0..0 }; ITEM_QUERIES];
         for (query, (scaled, seen)) in zip(own.clone(), zip(scaled.chunks_exact_mut(key_dim), &mut seen)) {
             let values = &queries[sequence.place(head, query) * key_dim..][..key_dim];
-            zip(scaled, values).for_each(|(scaled, value)| *scaled = value * attention.scale);
+            for (scaled, value) in zip(scaled, values) {
+                *scaled = value * attention.scale;
+            }
             *seen = sequence.seen(query);
         }
         outputs.fill([0.0; LANES]);
-        let [mut running, mut of_page] = [[Summary::EMPTY; ITEM_QUERIES / LANES]; 2];
+        let [mut running, mut of_page] = [[SoftmaxState::EMPTY; ITEM_QUERIES / LANES]; 2];
         let mut weights = [[0.0; 2]; ITEM_QUERIES];
 
         for nth_page in pages.clone() {
             let in_page = |index: usize| index.saturating_sub(nth_page * PAGE_ROWS).min(PAGE_ROWS);
             let entries = in_page(seen[0].start)..in_page(seen[count - 1].end);
             let (keys, values) = log.page::<E>(sequence.pages[nth_page], head);
-            let steps = log.page_steps::<E>(sequence.pages[nth_page], head);
+            let scales = log.page_scales::<E>(sequence.pages[nth_page], head);
             let next_keys = log.page::<E>(sequence.pages[(pages.end - 1).min(nth_page + 1)], head).0;
-            FloatProduct {
+            FloatMatmul {
                 scalars: scaled,
-                rows: &IN_TURN[..count],
+                rows: &CONSECUTIVE_ROWS[..count],
                 row_stride: key_dim,
                 vectors: keys,
                 next: values.as_ptr(),
                 columns: entries.start / LANES..entries.end.div_ceil(LANES),
                 column_stride: key_dim,
                 terms: 0..key_dim,
-                results: Results { vectors: scores, strides: [PAGE_VECTORS, 1], merge: None },
+                results: FloatOutput { vectors: scores, strides: [PAGE_VECTORS, 1], merge: None },
             }
             .compute(dispatch);
             for (nth, scores) in scores.as_flattened_mut().as_chunks_mut().0.iter_mut().enumerate() {
-                if let Some([of_keys, _]) = steps {
+                if let Some([of_keys, _]) = scales {
                     multiply(scores, of_keys);
                 }
-                let Summary { highest, total } = &mut of_page[nth / LANES];
+                let SoftmaxState { highest, total } = &mut of_page[nth / LANES];
                 [highest[nth % LANES], total[nth % LANES]] =
-                    softmax::shares(s, scores, in_page(seen[nth].start)..in_page(seen[nth].end));
-                if let Some([_, of_values]) = steps {
+                    softmax::probabilities(s, scores, in_page(seen[nth].start)..in_page(seen[nth].end));
+                if let Some([_, of_values]) = scales {
                     multiply(scores, of_values);
                 }
             }
             let results = if let Some(records) = &mut records {
                 let vectors = carve(records, count * (value_runs + 1));
                 for (nth, record) in vectors.chunks_exact_mut(value_runs + 1).enumerate() {
-                    let Summary { highest, total } = &of_page[nth / LANES];
+                    let SoftmaxState { highest, total } = &of_page[nth / LANES];
                     record[value_runs][..2].copy_from_slice(&[highest[nth % LANES], total[nth % LANES]]);
                 }
-                Results { vectors, strides: [value_runs + 1, 1], merge: None }
+                FloatOutput { vectors, strides: [value_runs + 1, 1], merge: None }
             } else {
                 for nth in 0..count.div_ceil(LANES) {
                     let [earlier, own] = running[nth].merge(s, &of_page[nth]);
@@ -135,11 +138,11 @@ impl Reader for Item<'_> {
                         weights[nth * LANES + lane] = [earlier[lane], own[lane]];
                     }
                 }
-                Results { vectors: &mut *outputs, strides: [value_runs, 1], merge: Some(&weights) }
+                FloatOutput { vectors: &mut *outputs, strides: [value_runs, 1], merge: Some(&weights) }
             };
-            FloatProduct {
+            FloatMatmul {
                 scalars: scores.as_flattened(),
-                rows: &IN_TURN[..count],
+                rows: &CONSECUTIVE_ROWS[..count],
                 row_stride: PAGE_ROWS,
                 vectors: values,
                 next: next_keys.as_ptr(),
@@ -162,8 +165,8 @@ impl Reader for Item<'_> {
 }
 
 #[inline(always)]
-fn multiply(scores: &mut [f32; PAGE_ROWS], steps: &[f32; PAGE_ROWS]) {
-    for (score, step) in scores.iter_mut().zip(steps) {
+fn multiply(scores: &mut [f32; PAGE_ROWS], scales: &[f32; PAGE_ROWS]) {
+    for (score, step) in scores.iter_mut().zip(scales) {
         *score *= step;
     }
 }

@@ -1,4 +1,4 @@
-//! Keys and values in pages, laid out so that both of attention's products need no sum across lanes.
+//! Keys and values in pages, laid out so that both of attention's matmuls need no sum across lanes.
 //!
 //! For each page and head, keys are `[16 entries][channel]` vectors with an entry in each lane, and
 //! values are `[16 channels][entry]` vectors with a channel in each lane. A latent cache, whose
@@ -8,7 +8,7 @@ use half::f16;
 use hf2q_graph::{Batch, Error, KvCacheShape, KvType, PAGE_ROWS};
 
 use crate::Machine;
-use crate::float_tile::Element;
+use crate::float_tile::TileElement;
 use crate::memory::{Disjoint, Region};
 use crate::simd::{Kernel, LANES, Simd, load_part};
 
@@ -20,12 +20,12 @@ pub struct PagedCache {
     /// For each page and head, its keys and then its values.
     pub vectors: Region,
     /// What a code of 1 is worth in each of those, if they are codes.
-    pub steps: Region,
+    pub scales: Region,
 }
 
 /// A type that keys and values are rounded to.
-pub trait Stored: Element {
-    /// Whether its numbers are codes, which count in a step of their entry's own.
+pub trait KvElement: TileElement {
+    /// Whether its numbers are codes, which count in a scale of their entry's own.
     const IS_CODE: bool = false;
 
     /// `gain` turns a value into a code.
@@ -37,21 +37,21 @@ fn finite<S: Simd>(s: S, lanes: S::F32) -> S::F32 {
     s.min(s.splat(LARGEST), s.max(s.splat(-LARGEST), lanes))
 }
 
-impl Stored for f32 {
+impl KvElement for f32 {
     #[inline(always)]
     fn store<S: Simd>(s: S, lanes: S::F32, _gain: f32) -> [Self; LANES] {
         s.store(lanes)
     }
 }
 
-impl Stored for f16 {
+impl KvElement for f16 {
     #[inline(always)]
     fn store<S: Simd>(s: S, lanes: S::F32, _gain: f32) -> [Self; LANES] {
         bytemuck::cast(s.store_f16(finite(s, lanes)))
     }
 }
 
-impl Stored for i8 {
+impl KvElement for i8 {
     const IS_CODE: bool = true;
 
     #[inline(always)]
@@ -60,10 +60,10 @@ impl Stored for i8 {
     }
 }
 
-/// An entry of a latent cache.
-pub struct Entry<'a, E> {
+/// An entry of a latent log.
+pub struct LatentEntry<'a, E> {
     pub vectors: &'a [[E; LANES]],
-    pub step: f32,
+    pub scale: f32,
 }
 
 fn key_vectors(shape: KvCacheShape) -> usize {
@@ -74,41 +74,48 @@ fn head_vectors(shape: KvCacheShape) -> usize {
     key_vectors(shape) + shape.value_dim.div_ceil(LANES) * PAGE_ROWS
 }
 
-impl PagedCache {
-    pub fn new(shape: KvCacheShape, kv_type: KvType, pages: usize) -> Result<Self, Error> {
-        let (vectors, steps) = match shape.is_latent() {
-            true => (shape.page_entries() * shape.key_dim.div_ceil(LANES), shape.page_entries()),
-            false => (shape.heads * head_vectors(shape), shape.heads * 2 * PAGE_ROWS),
+impl Log {
+    pub fn new(shape: LogShape, kv_type: KvType, pages: usize) -> Result<Self, Error> {
+        let (vectors, scales) = if shape.is_latent() {
+            (shape.page_entries() * shape.key_dim.div_ceil(LANES), shape.page_entries())
+        } else {
+            (shape.heads * head_vectors(shape), shape.heads * 2 * PAGE_ROWS)
         };
-        let (element, step) = match kv_type {
+        let (element_bytes, scale_bytes) = match kv_type {
             KvType::F32 => (4, 0),
             KvType::F16 => (2, 0),
             KvType::Q8 => (1, 4),
         };
         let region = |page: usize| Region::new::<u8>(page.saturating_mul(pages), "keys and values");
-        Ok(Self { shape, kv_type, vectors: region(vectors * LANES * element)?, steps: region(steps * step)? })
+        Ok(Self {
+            shape,
+            kv_type,
+            vectors: region(vectors * LANES * element_bytes)?,
+            scales: region(scales * scale_bytes)?,
+        })
     }
 
     /// An entry of a latent cache, in the sequence that has these pages.
     #[inline(always)]
-    pub fn entry<E: Stored>(&self, pages: &[u32], entry: usize) -> Entry<'_, E> {
-        let (slot, vectors) = (self.shape.slot(pages, entry), self.shape.key_dim.div_ceil(LANES));
-        let step = if E::IS_CODE { self.steps.view()[slot] } else { 1.0 };
-        Entry { vectors: &self.vectors.view()[slot * vectors..][..vectors], step }
+    pub fn entry<E: KvElement>(&self, pages: &[u32], entry: usize) -> LatentEntry<'_, E> {
+        let slot = self.shape.slot(pages, entry);
+        let vectors = self.shape.key_dim.div_ceil(LANES);
+        let scale = if E::IS_CODE { self.scales.view()[slot] } else { 1.0 };
+        LatentEntry { vectors: &self.vectors.view()[slot * vectors..][..vectors], scale }
     }
 
     /// One head's keys and values in one page.
     #[inline(always)]
-    pub fn page<E: Stored>(&self, page: u32, head: usize) -> (&[[E; LANES]], &[[E; LANES]]) {
+    pub fn page<E: KvElement>(&self, page: u32, head: usize) -> (&[[E; LANES]], &[[E; LANES]]) {
         let vectors = head_vectors(self.shape);
         self.vectors.view()[(page as usize * self.shape.heads + head) * vectors..][..vectors]
             .split_at(key_vectors(self.shape))
     }
 
-    /// The steps of those keys and of those values, if they are codes.
+    /// The scales of those keys and of those values, if they are codes.
     #[inline(always)]
-    pub fn page_steps<E: Stored>(&self, page: u32, head: usize) -> Option<&[[f32; PAGE_ROWS]; 2]> {
-        if E::IS_CODE { Some(&self.steps.view()[page as usize * self.shape.heads + head]) } else { None }
+    pub fn page_scales<E: KvElement>(&self, page: u32, head: usize) -> Option<&[[f32; PAGE_ROWS]; 2]> {
+        if E::IS_CODE { Some(&self.scales.view()[page as usize * self.shape.heads + head]) } else { None }
     }
 
     pub fn append(&mut self, machine: &Machine, batch: &Batch, keys: &[f32], values: &[f32]) {
@@ -119,11 +126,12 @@ impl PagedCache {
         }
     }
 
-    fn append_as<E: Stored>(&mut self, machine: &Machine, batch: &Batch, keys: &[f32], values: &[f32]) {
-        let (shape, vectors) = (self.shape, &Disjoint::new(self.vectors.view_mut::<[E; LANES]>()));
-        let steps = &Disjoint::new(self.steps.view_mut());
+    fn append_as<E: KvElement>(&mut self, machine: &Machine, batch: &Batch, keys: &[f32], values: &[f32]) {
+        let shape = self.shape;
+        let vectors = &Disjoint::new(self.vectors.view_mut::<[E; LANES]>());
+        let scales = &Disjoint::new(self.scales.view_mut());
         machine.pool.for_each(shape.heads, &mut [(); crate::MAX_THREADS], |(), head| {
-            machine.dispatch.run(AppendHead { shape, vectors, steps, head, batch, keys, values });
+            machine.dispatch.run(AppendHead { shape, vectors, scales, head, batch, keys, values });
         });
     }
 }
@@ -131,15 +139,15 @@ impl PagedCache {
 struct AppendHead<'a, E> {
     shape: KvCacheShape,
     vectors: &'a Disjoint<'a, [E; LANES]>,
-    steps: &'a Disjoint<'a, f32>,
+    scales: &'a Disjoint<'a, f32>,
     head: usize,
     batch: &'a Batch,
     keys: &'a [f32],
     values: &'a [f32],
 }
 
-impl<E: Stored> AppendHead<'_, E> {
-    /// Records the step of this head's `channels` at `place`, and returns its gain.
+impl<E: KvElement> AppendHead<'_, E> {
+    /// Records the scale of this head's `channels` at `place`, and returns its gain.
     #[inline(always)]
     fn measure<S: Simd>(&self, s: S, channels: &[f32], place: usize) -> f32 {
         if !E::IS_CODE {
@@ -152,13 +160,13 @@ impl<E: Stored> AppendHead<'_, E> {
         }
         let peak = s.max_lanes(peaks).min(LARGEST);
         // SAFETY: one item writes each head, and the place is among that head's.
-        let step = unsafe { self.steps.part(place, 1) };
-        step[0] = peak / 127.0;
+        let scale = unsafe { self.scales.part(place, 1) };
+        scale[0] = peak / 127.0;
         127.0 / peak
     }
 }
 
-impl<E: Stored> Kernel for AppendHead<'_, E> {
+impl<E: KvElement> Kernel for AppendHead<'_, E> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let KvCacheShape { heads, key_dim, value_dim, .. } = self.shape;
@@ -168,15 +176,17 @@ impl<E: Stored> Kernel for AppendHead<'_, E> {
                 let slot = self.shape.slot(self.batch.pages_in(segment, self.shape), entry);
                 let key = &self.keys[(row * heads + self.head) * key_dim..][..key_dim];
                 if self.shape.is_latent() {
-                    let (len, gain) = (key_dim.div_ceil(LANES), self.measure(s, key, slot));
-                    // SAFETY: a latent cache has one head, so this is the only item.
+                    let len = key_dim.div_ceil(LANES);
+                    let gain = self.measure(s, key, slot);
+                    // SAFETY: a latent log has one head, so this is the only item.
                     let target = unsafe { self.vectors.part(slot * len, len) };
                     for (vector, channels) in target.iter_mut().zip(key.chunks(LANES)) {
                         *vector = E::store(s, load_part(s, channels), gain);
                     }
                     continue;
                 }
-                let (place, entry) = (slot / PAGE_ROWS * heads + self.head, slot % PAGE_ROWS);
+                let place = slot / PAGE_ROWS * heads + self.head;
+                let entry = slot % PAGE_ROWS;
                 let len = head_vectors(self.shape);
                 // SAFETY: one item writes each head, and heads do not overlap in any page.
                 let target = unsafe { self.vectors.part(place * len, len) };

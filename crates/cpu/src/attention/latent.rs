@@ -9,19 +9,19 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 use hf2q_graph::{Batch, LatentAttention, Mask};
 
-use super::kv_cache::{Entry, PagedCache, Stored};
+use super::log::{KvElement, LatentEntry, Log};
 use super::scorer::{BATCH_ENTRIES, Scorer};
-use super::{Reader, divide, run_reader};
-use crate::float_tile::{FloatProduct, IN_TURN, Results};
+use super::{KvKernel, divide, run_kv_kernel};
+use crate::float_tile::{CONSECUTIVE_ROWS, FloatMatmul, FloatOutput};
 use crate::memory::{Disjoint, carve};
-use crate::simd::{Dispatch, LANES, Simd, Vector, load_part, math};
-use crate::step::Step;
+use crate::simd::{IsaDispatch, LANES, Simd, Vector, load_part, math};
+use crate::step::StepContext;
 
 const SPAN_ENTRIES: usize = 6 * BATCH_ENTRIES;
 const ITEM_VECTORS: usize = 4;
 const ITEM_HEADS: usize = ITEM_VECTORS * LANES;
 
-pub struct Latent<'a> {
+pub struct LatentJob<'a> {
     pub attention: &'a LatentAttention,
     pub sinks: &'a [f32],
     pub queries: &'a [f32],
@@ -35,23 +35,31 @@ pub fn scratch_vectors(dim: usize) -> usize {
     Scorer::scratch_vectors(ITEM_HEADS, dim) + SPAN_ENTRIES * (2 * ITEM_VECTORS + runs) + ITEM_HEADS * runs
 }
 
-impl Latent<'_> {
-    pub fn run(&self, step: Step, output: &mut [f32]) {
-        let Step { machine, batch, scratch } = step;
-        let (rows, heads, output) = (batch.tokens().len(), self.attention.heads, &Disjoint::new(output));
+impl LatentJob<'_> {
+    pub fn run(&self, step: StepContext, output: &mut [f32]) {
+        let StepContext { machine, batch, scratch } = step;
+        let rows = batch.tokens().len();
+        let heads = self.attention.heads;
+        let output = &Disjoint::new(output);
         let item_vectors = (rows * heads.div_ceil(LANES) / machine.pool.threads()).clamp(1, ITEM_VECTORS);
         let row_items = heads.div_ceil(item_vectors * LANES);
         machine.pool.for_each(rows * row_items, scratch, |scratch, item| {
             let first = item % row_items * item_vectors * LANES;
             let heads = first..heads.min(first + item_vectors * LANES);
-            let item =
-                Item { job: self, batch, row: item / row_items, heads, output, room: scratch.view_mut() };
-            run_reader(machine.dispatch, self.recent.kv_type, item);
+            let item = LatentItem {
+                job: self,
+                batch,
+                row: item / row_items,
+                heads,
+                output,
+                scratch: scratch.view_mut(),
+            };
+            run_kv_kernel(machine.dispatch, self.recent.kv_type, item);
         });
     }
 
     /// The window, and then the compressed entries.
-    fn entries<E: Stored>(&self, batch: &Batch, row: usize) -> impl Iterator<Item = Entry<'_, E>> {
+    fn entries<E: KvElement>(&self, batch: &Batch, row: usize) -> impl Iterator<Item = LatentEntry<'_, E>> {
         let segment = batch.segment_of(row);
         let index = segment.index_of(row);
         let ended = self.compressed.map_or(0, |cache| cache.shape.entries_at(index));
@@ -68,32 +76,35 @@ impl Latent<'_> {
     }
 }
 
-struct Item<'a> {
-    job: &'a Latent<'a>,
+struct LatentItem<'a> {
+    job: &'a LatentJob<'a>,
     batch: &'a Batch,
     row: usize,
     heads: Range<usize>,
     output: &'a Disjoint<'a, f32>,
-    room: &'a mut [Vector],
+    scratch: &'a mut [Vector],
 }
 
-impl Reader for Item<'_> {
+impl KvKernel for LatentItem<'_> {
     #[inline(always)]
-    fn run<S: Simd, E: Stored>(self, s: S, dispatch: Dispatch) {
-        let Item { job, batch, row, heads, output, mut room } = self;
-        let (dim, count, first) =
-            (job.recent.shape.key_dim, heads.len(), row * job.attention.heads + heads.start);
+    fn run<S: Simd, E: KvElement>(self, s: S, dispatch: IsaDispatch) {
+        let LatentItem { job, batch, row, heads, output, mut scratch } = self;
+        let dim = job.recent.shape.key_dim;
+        let count = heads.len();
+        let first = row * job.attention.heads + heads.start;
         let mut scorer =
-            Scorer::new(&job.queries[first * dim..][..count * dim], dim, job.attention.scale, &mut room);
-        let (runs, head_vectors) = (dim.div_ceil(LANES), scorer.head_vectors());
-        let scores = carve(&mut room, SPAN_ENTRIES * head_vectors);
-        let shares = carve(&mut room, SPAN_ENTRIES * head_vectors).as_flattened_mut();
-        let outputs = carve(&mut room, count * runs);
-        let values: &mut [[E; LANES]] = bytemuck::cast_slice_mut(room);
+            Scorer::new(&job.queries[first * dim..][..count * dim], dim, job.attention.scale, &mut scratch);
+        let runs = dim.div_ceil(LANES);
+        let head_vectors = scorer.head_vectors();
+        let scores = carve(&mut scratch, SPAN_ENTRIES * head_vectors);
+        let probabilities = carve(&mut scratch, SPAN_ENTRIES * head_vectors).as_flattened_mut();
+        let outputs = carve(&mut scratch, count * runs);
+        let values: &mut [[E; LANES]] = bytemuck::cast_slice_mut(scratch);
         outputs.fill([0.0; LANES]);
 
         // The sink is a first entry that has no value.
-        let (mut highest, mut totals) = ([[0.0; LANES]; ITEM_VECTORS], [[1.0; LANES]; ITEM_VECTORS]);
+        let mut highest = [[0.0; LANES]; ITEM_VECTORS];
+        let mut totals = [[1.0; LANES]; ITEM_VECTORS];
         for (highest, sinks) in zip(&mut highest, job.sinks[heads].chunks(LANES)) {
             *highest = s.store(load_part(s, sinks));
         }
@@ -110,26 +121,30 @@ impl Reader for Item<'_> {
             scorer.score(s, dispatch, &span, scores);
 
             let mut weights = [[1.0; 2]; ITEM_HEADS];
-            for (nth, shares) in shares.chunks_exact_mut(LANES * SPAN_ENTRIES).enumerate() {
+            for (nth, probabilities) in probabilities.chunks_exact_mut(LANES * SPAN_ENTRIES).enumerate() {
                 let scores = scores[nth..].iter().step_by(head_vectors);
-                let kept = add_span(s, scores, &mut highest[nth], &mut totals[nth], shares);
-                zip(&mut weights[nth * LANES..], kept).for_each(|(weights, kept)| weights[0] = kept);
-            }
-            if E::IS_CODE {
-                for shares in shares.chunks_exact_mut(SPAN_ENTRIES).take(count) {
-                    zip(shares, &span).for_each(|(share, entry)| *share *= entry.step);
+                let kept = add_span(s, scores, &mut highest[nth], &mut totals[nth], probabilities);
+                for (weights, kept) in zip(&mut weights[nth * LANES..], kept) {
+                    weights[0] = kept;
                 }
             }
-            dispatch.run(FloatProduct {
-                scalars: shares,
-                rows: &IN_TURN[..count],
+            if E::IS_CODE {
+                for probabilities in probabilities.chunks_exact_mut(SPAN_ENTRIES).take(count) {
+                    for (probability, entry) in zip(probabilities, &span) {
+                        *probability *= entry.scale;
+                    }
+                }
+            }
+            dispatch.run(FloatMatmul {
+                scalars: probabilities,
+                rows: &CONSECUTIVE_ROWS[..count],
                 row_stride: SPAN_ENTRIES,
                 vectors: values,
                 next: values.as_ptr(),
                 columns: 0..runs,
                 column_stride: SPAN_ENTRIES,
                 terms: 0..span.len(),
-                results: Results { vectors: outputs, strides: [runs, 1], merge: Some(&weights) },
+                results: FloatOutput { vectors: outputs, strides: [runs, 1], merge: Some(&weights) },
             });
         }
 
@@ -140,14 +155,14 @@ impl Reader for Item<'_> {
     }
 }
 
-/// Writes 16 heads' unnormalised shares, a head's together. Returns the weight of the earlier spans.
+/// Writes 16 heads' unnormalised probabilities, a head's together. Returns the weight of the earlier spans.
 #[inline(always)]
 fn add_span<'a, S: Simd>(
     s: S,
     scores: impl Iterator<Item = &'a Vector> + Clone,
     highest: &mut Vector,
     total: &mut Vector,
-    shares: &mut [f32],
+    probabilities: &mut [f32],
 ) -> Vector {
     let mut top = s.load(highest);
     for score in scores.clone() {
@@ -156,12 +171,15 @@ fn add_span<'a, S: Simd>(
     let kept = math::exp(s, s.sub(s.load(highest), top));
     let mut sum = s.splat(0.0);
     for (entry, score) in zip(0..SPAN_ENTRIES, scores) {
-        let share = math::exp(s, s.sub(s.load(score), top));
-        sum = s.add(sum, share);
-        for (shares, share) in zip(shares.as_chunks_mut::<SPAN_ENTRIES>().0, s.store(share)) {
-            shares[entry] = share;
+        let probability = math::exp(s, s.sub(s.load(score), top));
+        sum = s.add(sum, probability);
+        for (probabilities, probability) in
+            zip(probabilities.as_chunks_mut::<SPAN_ENTRIES>().0, s.store(probability))
+        {
+            probabilities[entry] = probability;
         }
     }
-    (*highest, *total) = (s.store(top), s.store(s.mul_add(s.load(total), kept, sum)));
+    *highest = s.store(top);
+    *total = s.store(s.mul_add(s.load(total), kept, sum));
     s.store(kept)
 }

@@ -13,28 +13,28 @@ use std::marker::PhantomData;
 use half::f16;
 use hf2q_graph::KvType;
 
-pub use self::kv_cache::PagedCache;
-use self::kv_cache::Stored;
+use self::log::KvElement;
+pub use self::log::Log;
 pub use self::split::Partials;
-use crate::simd::{Dispatch, Kernel, LANES, Simd, Vector, store_part};
+use crate::simd::{IsaDispatch, Kernel, LANES, Simd, Vector, store_part};
 
-/// A kernel that is also compiled for each type of KV cache.
-trait Reader {
+/// A kernel that is also compiled for each type of log.
+trait KvKernel {
     /// Must be `#[inline(always)]`.
-    fn run<S: Simd, E: Stored>(self, s: S, dispatch: Dispatch);
+    fn run<S: Simd, E: KvElement>(self, s: S, dispatch: IsaDispatch);
 }
 
-fn run_reader(dispatch: Dispatch, kv_type: KvType, reader: impl Reader) {
+fn run_kv_kernel(dispatch: IsaDispatch, kv_type: KvType, kernel: impl KvKernel) {
     match kv_type {
-        KvType::F32 => dispatch.run(Typed(reader, dispatch, PhantomData::<f32>)),
-        KvType::F16 => dispatch.run(Typed(reader, dispatch, PhantomData::<f16>)),
-        KvType::Q8 => dispatch.run(Typed(reader, dispatch, PhantomData::<i8>)),
+        KvType::F32 => dispatch.run(Typed(kernel, dispatch, PhantomData::<f32>)),
+        KvType::F16 => dispatch.run(Typed(kernel, dispatch, PhantomData::<f16>)),
+        KvType::Q8 => dispatch.run(Typed(kernel, dispatch, PhantomData::<i8>)),
     }
 }
 
-struct Typed<R, E>(R, Dispatch, PhantomData<E>);
+struct Typed<R, E>(R, IsaDispatch, PhantomData<E>);
 
-impl<R: Reader, E: Stored> Kernel for Typed<R, E> {
+impl<R: KvKernel, E: KvElement> Kernel for Typed<R, E> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         self.0.run::<S, E>(s, self.1);

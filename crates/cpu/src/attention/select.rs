@@ -6,12 +6,12 @@ use std::iter::zip;
 use arrayvec::ArrayVec;
 use hf2q_graph::{Error, KvCacheShape, StateLayout};
 
-use super::kv_cache::{PagedCache, Stored};
+use super::log::{KvElement, Log};
 use super::scorer::{BATCH_ENTRIES, Scorer};
-use super::{Reader, run_reader};
+use super::{KvKernel, run_kv_kernel};
 use crate::memory::{Disjoint, Region};
-use crate::simd::{Dispatch, LANES, Simd, Vector, load_part};
-use crate::step::Step;
+use crate::simd::{IsaDispatch, LANES, Simd, Vector, load_part};
+use crate::step::StepContext;
 
 const ITEM_ENTRIES: usize = 32 * BATCH_ENTRIES;
 const WAVE_ROWS: usize = 16;
@@ -31,24 +31,28 @@ pub fn scratch_vectors(heads: usize, dim: usize) -> usize {
 }
 
 pub fn select(
-    step: Step,
+    step: StepContext,
     ranks: &mut Ranks,
-    cache: &PagedCache,
+    log: &Log,
     queries: &[f32],
     shares: &[f32],
     output: &mut [f32],
 ) {
-    let Step { machine, batch, scratch } = step;
+    let StepContext { machine, batch, scratch } = step;
     let rows = batch.tokens().len();
-    let (most, heads, dim) = (output.len() / rows, shares.len() / rows, cache.shape.key_dim);
-    let ended = |row: usize| cache.shape.entries_at(batch.segment_of(row).index_of(row));
+    let most = output.len() / rows;
+    let heads = shares.len() / rows;
+    let dim = log.shape.key_dim;
+    let ended = |row: usize| log.shape.entries_at(batch.segment_of(row).index_of(row));
+    // A row with no more entries than it may choose takes them all, and needs no scores.
     let scored = |row: usize| if ended(row) > most { ended(row) } else { 0 };
     let ranks = &Disjoint::new(ranks.0.view_mut::<u64>());
     for (first_row, output) in zip((0..).step_by(WAVE_ROWS), output.chunks_mut(WAVE_ROWS * most)) {
         let wave = output.len() / most;
         let longest = (first_row..first_row + wave).map(scored).max().unwrap_or(0);
         machine.pool.for_each(wave * longest.div_ceil(ITEM_ENTRIES), scratch, |scratch, item| {
-            let (nth, first) = (item % wave, item / wave * ITEM_ENTRIES);
+            let nth = item % wave;
+            let first = item / wave * ITEM_ENTRIES;
             let row = first_row + nth;
             let count = scored(row).saturating_sub(first).min(ITEM_ENTRIES);
             if count > 0 {
@@ -60,16 +64,17 @@ pub fn select(
                     first,
                     // SAFETY: an item is the only one with these entries of this row.
                     ranks: unsafe { ranks.part(nth * longest + first, count) },
-                    room: scratch.view_mut(),
+                    scratch: scratch.view_mut(),
                 };
-                run_reader(machine.dispatch, cache.kv_type, stretch);
+                run_kv_kernel(machine.dispatch, log.kv_type, stretch);
             }
         });
         machine.pool.for_each_chunk(output, most, |nth, chosen| match scored(first_row + nth) {
             0 => {
                 let count = ended(first_row + nth);
-                zip(chosen, 0..)
-                    .for_each(|(chosen, entry)| *chosen = if entry < count { entry as f32 } else { -1.0 });
+                for (chosen, entry) in zip(chosen, 0..) {
+                    *chosen = if entry < count { entry as f32 } else { -1.0 };
+                }
             }
             // SAFETY: an item is the only one with this row.
             count => choose(unsafe { ranks.part(nth * longest, count) }, chosen),
@@ -80,7 +85,9 @@ pub fn select(
 fn choose(ranks: &mut [u64], chosen: &mut [f32]) {
     let (best, ..) = ranks.select_nth_unstable(chosen.len());
     best.sort_unstable_by_key(|&rank| rank as u32);
-    zip(chosen, best).for_each(|(chosen, rank)| *chosen = *rank as u32 as f32);
+    for (chosen, rank) in zip(chosen, best) {
+        *chosen = *rank as u32 as f32;
+    }
 }
 
 fn rank(score: f32, entry: usize) -> u64 {
@@ -96,19 +103,20 @@ struct Stretch<'a> {
     shares: &'a [f32],
     first: usize,
     ranks: &'a mut [u64],
-    room: &'a mut [Vector],
+    scratch: &'a mut [Vector],
 }
 
-impl Reader for Stretch<'_> {
+impl KvKernel for Stretch<'_> {
     #[inline(always)]
-    fn run<S: Simd, E: Stored>(self, s: S, dispatch: Dispatch) {
-        let Self { cache, pages, queries, shares, first, ranks, mut room } = self;
-        let mut scorer = Scorer::new(queries, cache.shape.key_dim, 1.0, &mut room);
+    fn run<S: Simd, E: KvElement>(self, s: S, dispatch: IsaDispatch) {
+        let Self { log, pages, queries, shares, first, ranks, mut scratch } = self;
+        let mut scorer = Scorer::new(queries, log.shape.key_dim, 1.0, &mut scratch);
         for (first, ranks) in zip((first..).step_by(BATCH_ENTRIES), ranks.chunks_mut(BATCH_ENTRIES)) {
             let entries: ArrayVec<_, BATCH_ENTRIES> =
-                (first..first + ranks.len()).map(|entry| cache.entry::<E>(pages, entry)).collect();
-            scorer.score(s, dispatch, &entries, room);
-            for (nth, (target, scores)) in zip(ranks, room.chunks_exact(scorer.head_vectors())).enumerate() {
+                (first..first + ranks.len()).map(|entry| log.entry::<E>(pages, entry)).collect();
+            scorer.score(s, dispatch, &entries, scratch);
+            for (nth, (target, scores)) in zip(ranks, scratch.chunks_exact(scorer.head_vectors())).enumerate()
+            {
                 let mut sums = s.splat(0.0);
                 for (scores, shares) in zip(scores, shares.chunks(LANES)) {
                     sums = s.mul_add(s.max(s.load(scores), s.splat(0.0)), load_part(s, shares), sums);

@@ -12,7 +12,7 @@ const LOWEST: f32 = f32::MIN;
 /// Turns a page's scores into unnormalised probabilities, which are 0 outside `seen`. Returns the highest
 /// score, and their total.
 #[inline(always)]
-pub fn shares<S: Simd>(s: S, scores: &mut [f32; PAGE_ROWS], seen: Range<usize>) -> [f32; 2] {
+pub fn probabilities<S: Simd>(s: S, scores: &mut [f32; PAGE_ROWS], seen: Range<usize>) -> [f32; 2] {
     if seen.is_empty() {
         scores.fill(0.0);
         return [LOWEST, 0.0];
@@ -29,21 +29,21 @@ pub fn shares<S: Simd>(s: S, scores: &mut [f32; PAGE_ROWS], seen: Range<usize>) 
     let highest = s.max_lanes(highest);
     let mut total = s.splat(0.0);
     for vector in vectors {
-        let shares = math::exp(s, s.sub(s.load(vector), s.splat(highest)));
-        total = s.add(total, shares);
-        *vector = s.store(shares);
+        let probabilities = math::exp(s, s.sub(s.load(vector), s.splat(highest)));
+        total = s.add(total, probabilities);
+        *vector = s.store(probabilities);
     }
     [highest, s.sum_lanes(total)]
 }
 
 /// What some pages came to, for a query in each lane.
 #[derive(Clone, Copy)]
-pub struct Summary {
+pub struct SoftmaxState {
     pub highest: Vector,
     pub total: Vector,
 }
 
-impl Summary {
+impl SoftmaxState {
     pub const EMPTY: Self = Self { highest: [LOWEST; LANES], total: [0.0; LANES] };
 
     /// Takes in the next page. Returns the weights of the earlier pages' output and of its own.

@@ -24,7 +24,7 @@ pub const BYTE_OFFSET: u8 = if SIGNED_CODES { 0 } else { 128 };
 pub const LOW_SUM_BITS: usize = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rounding {
+pub struct InputRounding {
     /// Those that share a scale: 16, 32 or 256.
     pub columns: usize,
     /// Those that share a sum: 16 or 32.
@@ -52,7 +52,7 @@ pub const fn has_reach<S: Simd>(groups: usize) -> bool {
     S::WIDE_DOT && !SIGNED_CODES && groups > 1
 }
 
-impl Rounding {
+impl InputRounding {
     pub const fn block_words(self) -> usize {
         block_words(self.columns, self.columns / self.group_columns, matches!(self.sums, InputSums::Plain))
     }
@@ -64,7 +64,7 @@ impl Rounding {
 
 /// Rounds some rows of `x` into one tile.
 pub struct RoundTile<'a> {
-    pub rounding: Rounding,
+    pub rounding: InputRounding,
     pub x: &'a [f32],
     pub columns: usize,
     pub rows: &'a [u32],
@@ -115,7 +115,8 @@ impl RoundTile<'_> {
 /// Writes the codes, from -127 to 127, and returns the scale.
 #[inline(always)]
 fn round_codes<S: Simd, const COLUMNS: usize>(s: S, values: &[f32; COLUMNS], codes: &mut [u32]) -> f32 {
-    let (mut largest, mut poison) = (s.splat(0.0), s.splat(0.0));
+    let mut largest = s.splat(0.0);
+    let mut poison = s.splat(0.0);
     for at in (0..COLUMNS).step_by(LANES) {
         let x = s.load(lanes(values, at));
         largest = s.max(largest, s.max(x, s.sub(s.splat(0.0), x)));

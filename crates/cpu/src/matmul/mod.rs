@@ -1,5 +1,5 @@
-//! Matrix products, plain and routed: cuts them into items for the threads, and finishes each as the
-//! plan has fused it.
+//! Matmuls, plain and routed: cuts them into items for the threads, and applies the epilogue that the
+//! plan has fused into each.
 
 mod float;
 mod formats;
@@ -15,76 +15,78 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 use hf2q_graph::{Activation, Error};
 
-use self::inputs::{RoundTile, Rounding, TILE_ROWS};
+use self::inputs::{InputRounding, RoundTile, TILE_ROWS};
 use self::panels::Method;
 pub use self::panels::Panels;
 use self::quantized::SCRATCH_VECTORS;
-use self::sorting::{BUNDLE_ROWS, Bundle, Placement};
+use self::sorting::{BUNDLE_ROWS, Bundle, SortedRows};
 use crate::Machine;
-use crate::float_tile::IN_TURN;
+use crate::float_tile::CONSECUTIVE_ROWS;
 use crate::memory::{Disjoint, Region, carve};
-use crate::simd::{Dispatch, Kernel, LANES, Simd, load_part, math, store_part};
+use crate::simd::{IsaDispatch, Kernel, LANES, Simd, load_part, math, store_part};
 
 /// The most results of one job.
-pub const MAX_PARTS: usize = 4;
+pub const MAX_FUSED: usize = 4;
 
 const ITEM_PANELS: usize = 8;
 
 /// A vector of sums for each panel and row, a panel's rows together.
-type Sums = [[f32; LANES]];
+type PanelSums = [[f32; LANES]];
 
-/// Adds the products of some panels with some rows to `sums`, in which each panel has an equal share.
-struct Product<'a> {
+/// Adds the matmul of some panels with some rows to `sums`, in which each panel has an equal share.
+struct PanelMatmul<'a> {
     weights: &'a Panels,
     panels: Range<usize>,
     rows: usize,
-    sums: &'a mut Sums,
+    sums: &'a mut PanelSums,
 }
 
-/// One result of a job whose products all have the same input.
-pub struct Part<'a> {
+/// One of the matmuls of a job, which all have the same input.
+pub struct FusedMatmul<'a> {
     pub weights: &'a Panels,
-    pub finish: Finish<'a>,
+    pub epilogue: Epilogue<'a>,
     pub output: Disjoint<'a, f32>,
 }
 
 #[derive(Clone, Copy)]
-pub enum Finish<'a> {
+pub enum Epilogue<'a> {
     Store,
     Add(&'a [f32]),
-    /// The part's weights are the gate's.
+    /// The matmul's own weights are the gate's.
     Gate {
         up: &'a Panels,
         activation: Activation,
     },
 }
 
-/// The value of a `Route` node.
+/// The value of a `ExpertChoices` node.
 #[derive(Clone, Copy)]
-pub struct Route<'a> {
+pub struct ExpertChoices<'a> {
     pub rows: &'a [f32],
     pub chosen: usize,
 }
 
-/// The memory that products work in.
+/// The memory that matmuls work in.
 pub struct Workspace {
-    placement: Placement,
+    sorted: SortedRows,
     /// The input, in each rounding that a job needs.
     rounded: Region,
-    threads: Vec<Scratch>,
+    threads: Vec<MatmulScratch>,
 }
 
-struct Scratch {
+struct MatmulScratch {
     unpacked: Region,
     sums: Region,
 }
 
 impl Workspace {
-    /// Each job is given as the most products of a row that it can have, and its weights.
+    /// Each job is given as the most slots that it can have, and its weights.
     pub fn new(threads: usize, jobs: &[(usize, Vec<&Panels>)]) -> Result<Self, Error> {
-        let (mut most_places, mut matrices, mut words) = (0, 0, 0);
+        let mut most_places = 0;
+        let mut matrices = 0;
+        let mut words = 0;
         for (slots, weights) in jobs {
-            let places = Placement::most_places(*slots, weights[0].matrices);
+            let places = SortedRows::most_places(*slots, weights[0].matrices);
             let roundings = roundings(weights.iter().copied());
             let tile_words: usize = roundings.iter().map(|by| by.tile_words(weights[0].columns)).sum();
             most_places = places.max(most_places);
@@ -93,19 +95,19 @@ impl Workspace {
         }
         let scratch = |_| {
             let unpacked = Region::new::<[u32; LANES]>(SCRATCH_VECTORS, "unpacked weights")?;
-            Ok(Scratch {
+            Ok(MatmulScratch {
                 unpacked,
                 sums: Region::new::<[f32; LANES]>(2 * ITEM_PANELS * BUNDLE_ROWS, "sums")?,
             })
         };
         Ok(Self {
-            placement: Placement::new(most_places, matrices),
+            sorted: SortedRows::new(most_places, matrices),
             rounded: Region::new::<u32>(words, "inputs")?,
             threads: (0..threads).map(scratch).collect::<Result<_, Error>>()?,
         })
     }
 
-    /// Has `fill` write each row of `x`, and rounds it for the next product while it is still in cache.
+    /// Has `fill` write each row of `x`, and rounds it for the next matmul while it is still in cache.
     pub fn fill_and_round(
         &mut self,
         machine: &Machine,
@@ -114,10 +116,12 @@ impl Workspace {
         roundings: &Roundings,
         fill: impl Fn(usize, &mut [f32]) + Sync,
     ) {
-        let (tiles, rounded) =
-            (x.len().div_ceil(TILE_ROWS * columns), Disjoint::new(self.rounded.view_mut()));
+        let tiles = x.len().div_ceil(TILE_ROWS * columns);
+        let rounded = Disjoint::new(self.rounded.view_mut());
         machine.pool.for_each_chunk(x, TILE_ROWS * columns, |index, x| {
-            zip(index * TILE_ROWS.., x.chunks_exact_mut(columns)).for_each(|(row, target)| fill(row, target));
+            for (row, target) in zip(index * TILE_ROWS.., x.chunks_exact_mut(columns)) {
+                fill(row, target);
+            }
             let mut start = 0;
             for &rounding in roundings {
                 let words = rounding.tile_words(columns);
@@ -127,7 +131,7 @@ impl Workspace {
                     rounding,
                     x,
                     columns,
-                    rows: &IN_TURN[..x.len() / columns],
+                    rows: &CONSECUTIVE_ROWS[..x.len() / columns],
                     tile,
                 });
                 start += tiles * words;
@@ -135,33 +139,35 @@ impl Workspace {
         });
     }
 
-    /// Multiplies each row of `x` by every part's weights, or by those of the experts on its route.
+    /// Multiplies each row of `x` by each matmul's weights, or by those of the experts on its route.
     /// `is_rounded` says that [`fill_and_round`](Self::fill_and_round) has just written it.
     pub fn multiply(
         &mut self,
         machine: &Machine,
         x: &[f32],
         is_rounded: bool,
-        route: Option<Route>,
-        parts: &[Part],
+        route: Option<ExpertChoices>,
+        fused: &[FusedMatmul],
     ) {
-        let Self { placement, rounded, threads } = self;
-        let Panels { matrices, columns, .. } = *parts[0].weights;
+        let Self { sorted, rounded, threads } = self;
+        let Panels { matrices, columns, .. } = *fused[0].weights;
+        if x.is_empty() {
+            return;
+        }
         match route {
-            _ if x.is_empty() => return,
-            None => placement.sort(1, repeat_n(0, x.len() / columns), 1),
-            Some(Route { rows, chosen }) => {
+            None => sorted.sort(1, repeat_n(0, x.len() / columns), 1),
+            Some(ExpertChoices { rows, chosen }) => {
                 let experts = rows.chunks_exact(2 * chosen).flat_map(|row| &row[..chosen]);
                 let fan_out = rows.len() / 2 / (x.len() / columns);
-                placement.sort(matrices, experts.map(|&expert| expert as usize), fan_out);
+                sorted.sort(matrices, experts.map(|&expert| expert as usize), fan_out);
             }
         }
 
-        let mut inputs = Inputs { placement, floats: x, rounded: ArrayVec::new() };
+        let mut inputs = JobInputs { sorted, floats: x, rounded: ArrayVec::new() };
         let mut room = rounded.view_mut::<u32>();
-        for rounding in roundings(parts.iter().flat_map(Part::matrices)) {
-            let (tile_words, tiles) =
-                (rounding.tile_words(columns), placement.sources.as_chunks::<TILE_ROWS>().0);
+        for rounding in roundings(fused.iter().flat_map(FusedMatmul::matrices)) {
+            let tile_words = rounding.tile_words(columns);
+            let tiles = sorted.sources.as_chunks::<TILE_ROWS>().0;
             let words = carve(&mut room, tiles.len() * tile_words);
             if !is_rounded {
                 machine.pool.for_each_chunk(words, tile_words, |index, tile| {
@@ -172,26 +178,27 @@ impl Workspace {
         }
 
         // Several items for each thread, so that a slow one holds up little.
-        let bundles = &placement.bundles;
-        let panels: usize = parts.iter().map(|part| part.weights.count()).sum();
+        let bundles = &sorted.bundles;
+        let panels: usize = fused.iter().map(|matmul| matmul.weights.count()).sum();
         let item_panels = (panels * bundles.len() / (4 * machine.pool.threads())).clamp(1, ITEM_PANELS);
         let item_panels = item_panels.next_multiple_of(item_panels.min(machine.dispatch.tile_panels()));
-        let items_of = |part: &Part| part.weights.count().div_ceil(item_panels);
-        let bundle_items: usize = parts.iter().map(items_of).sum();
+        let items_of = |matmul: &FusedMatmul| matmul.weights.count().div_ceil(item_panels);
+        let bundle_items: usize = fused.iter().map(items_of).sum();
         machine.pool.for_each(bundles.len() * bundle_items, threads, |scratch, item| {
-            let (bundle, mut item) = (&bundles[item / bundle_items], item % bundle_items);
-            for part in parts {
-                if item < items_of(part) {
-                    let panels = item * item_panels..part.weights.count().min((item + 1) * item_panels);
-                    return part.run(machine.dispatch, &inputs, bundle, panels, scratch);
+            let bundle = &bundles[item / bundle_items];
+            let mut item = item % bundle_items;
+            for matmul in fused {
+                if item < items_of(matmul) {
+                    let panels = item * item_panels..matmul.weights.count().min((item + 1) * item_panels);
+                    return matmul.run(machine.dispatch, &inputs, bundle, panels, scratch);
                 }
-                item -= items_of(part);
+                item -= items_of(matmul);
             }
         });
     }
 }
 
-pub type Roundings = ArrayVec<Rounding, { 2 * MAX_PARTS }>;
+pub type Roundings = ArrayVec<InputRounding, { 2 * MAX_FUSED }>;
 
 /// Each that these weights need, once.
 pub fn roundings<'a>(weights: impl Iterator<Item = &'a Panels>) -> Roundings {
@@ -204,77 +211,79 @@ pub fn roundings<'a>(weights: impl Iterator<Item = &'a Panels>) -> Roundings {
     roundings
 }
 
-struct Inputs<'a> {
-    placement: &'a Placement,
+struct JobInputs<'a> {
+    sorted: &'a SortedRows,
     floats: &'a [f32],
-    rounded: ArrayVec<(Rounding, &'a [u32]), { 2 * MAX_PARTS }>,
+    rounded: ArrayVec<(InputRounding, &'a [u32]), { 2 * MAX_FUSED }>,
 }
 
-impl Part<'_> {
+impl FusedMatmul<'_> {
     fn matrices(&self) -> impl Iterator<Item = &Panels> {
-        let up = if let Finish::Gate { up, .. } = self.finish { Some(up) } else { None };
+        let up = if let Epilogue::Gate { up, .. } = self.epilogue { Some(up) } else { None };
         [self.weights].into_iter().chain(up)
     }
 
     fn run(
         &self,
-        dispatch: Dispatch,
-        inputs: &Inputs,
+        dispatch: IsaDispatch,
+        inputs: &JobInputs,
         bundle: &Bundle,
         panels: Range<usize>,
-        scratch: &mut Scratch,
+        scratch: &mut MatmulScratch,
     ) {
-        let (places, first_panel) = (bundle.places.clone(), bundle.matrix * self.weights.count());
+        let places = bundle.places.clone();
+        let first_panel = bundle.matrix * self.weights.count();
         let count = panels.len() * places.len().next_multiple_of(dispatch.tile_rows());
         let sums = &mut scratch.sums.view_mut()[..2 * count];
         for (weights, sums) in zip(self.matrices(), sums.chunks_exact_mut(count)) {
             sums.fill([0.0; LANES]);
             let panels = first_panel + panels.start..first_panel + panels.end;
-            let product = Product { weights, panels, rows: places.len(), sums };
+            let matmul = PanelMatmul { weights, panels, rows: places.len(), sums };
             match weights.method() {
                 Method::Float(multiply) => {
-                    multiply(dispatch, product, inputs.floats, &inputs.placement.sources[places.clone()]);
+                    multiply(dispatch, matmul, inputs.floats, &inputs.sorted.sources[places.clone()]);
                 }
                 Method::Quantized(kernels) => {
                     let found = inputs.rounded.iter().find(|(rounding, _)| *rounding == kernels.rounding);
-                    let (rounding, words) = found.expect("the job rounded its input for each part");
+                    let (rounding, words) = found.expect("the job rounded its input for each matmul");
                     let words = &words[places.start / TILE_ROWS * rounding.tile_words(weights.columns)..];
-                    kernels.multiply(dispatch, product, words, scratch.unpacked.view_mut());
+                    kernels.multiply(dispatch, matmul, words, scratch.unpacked.view_mut());
                 }
             }
         }
-        dispatch.run(Finishing { part: self, panels, slots: &inputs.placement.slots[places], sums });
+        dispatch.run(ApplyEpilogue { matmul: self, panels, slots: &inputs.sorted.slots[places], sums });
     }
 }
 
 /// Writes an item's sums to its place in the output. A gate's are followed by those of its `up`.
-struct Finishing<'a> {
-    part: &'a Part<'a>,
+struct ApplyEpilogue<'a> {
+    matmul: &'a FusedMatmul<'a>,
     panels: Range<usize>,
     slots: &'a [u32],
-    sums: &'a Sums,
+    sums: &'a PanelSums,
 }
 
-impl Kernel for Finishing<'_> {
+impl Kernel for ApplyEpilogue<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let width = self.part.weights.rows;
+        let width = self.matmul.weights.rows;
         let (sums, ups) = self.sums.split_at(self.sums.len() / 2);
         let stride = sums.len() / self.panels.len();
         for (nth_row, &slot) in self.slots.iter().enumerate() {
             for (nth_panel, panel) in self.panels.clone().enumerate() {
-                let (at, len) = (slot as usize * width + panel * LANES, LANES.min(width - panel * LANES));
+                let at = slot as usize * width + panel * LANES;
+                let len = LANES.min(width - panel * LANES);
                 let index = nth_panel * stride + nth_row;
                 let sum = s.load(&sums[index]);
-                let result = match self.part.finish {
-                    Finish::Store => sum,
-                    Finish::Add(residual) => s.add(sum, load_part(s, &residual[at..at + len])),
-                    Finish::Gate { activation, .. } => {
+                let result = match self.matmul.epilogue {
+                    Epilogue::Store => sum,
+                    Epilogue::Add(residual) => s.add(sum, load_part(s, &residual[at..at + len])),
+                    Epilogue::Gate { activation, .. } => {
                         s.mul(math::activate(s, activation, sum), s.load(&ups[index]))
                     }
                 };
                 // SAFETY: an item is the only one with these slots of these panels.
-                store_part(s, result, unsafe { self.part.output.part(at, len) });
+                store_part(s, result, unsafe { self.matmul.output.part(at, len) });
             }
         }
     }

@@ -7,14 +7,14 @@ use half::{bf16, f16};
 use hf2q_graph::{Error, Weight};
 use hf2q_quant::BlockType;
 
-use super::formats::{self, Format};
-use super::inputs::Rounding;
-use super::quantized::Kernels;
-use super::{Product, float};
-use crate::float_tile::{Element, F8};
+use super::formats::{self, PanelFormat};
+use super::inputs::InputRounding;
+use super::quantized::Int8Kernels;
+use super::{PanelMatmul, float};
+use crate::float_tile::{F8, TileElement};
 use crate::memory::Region;
-use crate::pool::Pool;
-use crate::simd::{Dispatch, LANES};
+use crate::pool::ThreadPool;
+use crate::simd::{IsaDispatch, LANES};
 
 /// One matrix, or several of a size, each starting a new panel.
 pub struct Panels {
@@ -23,12 +23,12 @@ pub struct Panels {
     /// Of each matrix.
     pub rows: usize,
     pub columns: usize,
-    form: &'static Form,
+    layout: &'static PanelLayout,
     words: Region,
 }
 
 /// How a type is stored in a panel, and multiplied.
-struct Form {
+struct PanelLayout {
     block_columns: usize,
     block_words: usize,
     /// Takes a row, the bytes of its blocks, a lane and the panel.
@@ -37,13 +37,13 @@ struct Form {
 }
 
 pub(super) enum Method {
-    Float(fn(Dispatch, Product, &[f32], &[u32])),
-    Quantized(Kernels),
+    Float(fn(IsaDispatch, PanelMatmul, &[f32], &[u32])),
+    Quantized(Int8Kernels),
 }
 
-impl Form {
+impl PanelLayout {
     fn of(ty: BlockType) -> Option<&'static Self> {
-        macro_rules! forms {
+        macro_rules! layouts {
             ($($float:ident $element:ty),+; $($quantized:ident $format:ty),+) => {
                 match ty {
                     $(BlockType::$float => Some(const { &Self::float::<$element>() }),)+
@@ -53,7 +53,7 @@ impl Form {
             };
         }
         use formats::*;
-        forms! {
+        layouts! {
             F32 f32, F16 f16, BF16 bf16, F8E4M3 F8;
             Q1_0 Q1_0, Q2_0 Q2_0, Q4_0 Q4_0, Q4_1 Q4_1, Q5_0 Q5_0, Q5_1 Q5_1, Q8_0 Q8_0,
             Q2K Q2K, Q3K Q3K, Q4K Q4K, Q5K Q5K, Q6K Q6K,
@@ -63,7 +63,7 @@ impl Form {
         }
     }
 
-    const fn float<E: Element>() -> Self {
+    const fn float<E: TileElement>() -> Self {
         Self {
             block_columns: 1,
             block_words: size_of::<[E; LANES]>() / 4,
@@ -72,12 +72,12 @@ impl Form {
         }
     }
 
-    const fn quantized<F: Format>() -> Self {
+    const fn quantized<F: PanelFormat>() -> Self {
         Self {
             block_columns: F::COLUMNS,
             block_words: F::BLOCK_WORDS,
             place_row: formats::place_row::<F>,
-            method: Method::Quantized(Kernels::of::<F, F::Shape>()),
+            method: Method::Quantized(Int8Kernels::of::<F, F::Shape>()),
         }
     }
 
@@ -86,7 +86,7 @@ impl Form {
     }
 }
 
-fn place_floats<E: Element>(row: &[u8], _block_bytes: usize, lane: usize, panel: &mut [u32]) {
+fn place_floats<E: TileElement>(row: &[u8], _block_bytes: usize, lane: usize, panel: &mut [u32]) {
     for (stored, line) in
         zip(row.chunks_exact(size_of::<E>()), bytemuck::cast_slice_mut::<_, [E; LANES]>(panel))
     {
@@ -95,12 +95,16 @@ fn place_floats<E: Element>(row: &[u8], _block_bytes: usize, lane: usize, panel:
 }
 
 impl Panels {
-    pub fn pack(weight: &Weight, matrices: usize, pool: &Pool) -> Result<Self, Error> {
+    pub fn pack(weight: &Weight, matrices: usize, pool: &ThreadPool) -> Result<Self, Error> {
         // The source is released after each piece, so that the two copies are never both in memory.
         const PIECE_WORDS: usize = 1 << 19;
-        let (ty, rows, columns) = (weight.ty(), weight.rows() / matrices, weight.columns());
-        let form = Form::of(ty).ok_or_else(|| Error::Unsupported(format!("a product with {weight:?}")))?;
-        let (count, panel_words) = (rows.div_ceil(LANES), form.words(columns));
+        let ty = weight.ty();
+        let rows = weight.rows() / matrices;
+        let columns = weight.columns();
+        let layout =
+            PanelLayout::of(ty).ok_or_else(|| Error::Unsupported(format!("a matmul with {weight:?}")))?;
+        let count = rows.div_ceil(LANES);
+        let panel_words = layout.words(columns);
         let first_row = |panel: usize| panel / count * rows + panel % count * LANES;
         let piece_panels = PIECE_WORDS.div_ceil(panel_words);
         let mut words = Region::for_streaming::<u32>(matrices * count * panel_words, weight.name())?;
@@ -108,19 +112,19 @@ impl Panels {
             let panels = piece * piece_panels..piece * piece_panels + targets.len() / panel_words;
             for (panel, target) in zip(panels.clone(), targets.chunks_exact_mut(panel_words)) {
                 for (lane, row) in (first_row(panel)..first_row(panel + 1)).enumerate() {
-                    (form.place_row)(weight.row(row), ty.block_bytes(), lane, target);
+                    (layout.place_row)(weight.row(row), ty.block_bytes(), lane, target);
                 }
             }
             weight.release_rows(first_row(panels.start)..first_row(panels.end));
         });
         // Reading one piece may have mapped the edges of its neighbours again.
         weight.release_rows(0..weight.rows());
-        Ok(Self { ty, matrices, rows, columns, form, words })
+        Ok(Self { ty, matrices, rows, columns, layout, words })
     }
 
     pub fn bytes(weight: &Weight) -> usize {
-        Form::of(weight.ty())
-            .map_or(0, |form| 4 * weight.rows().div_ceil(LANES) * form.words(weight.columns()))
+        PanelLayout::of(weight.ty())
+            .map_or(0, |layout| 4 * weight.rows().div_ceil(LANES) * layout.words(weight.columns()))
     }
 
     /// The panels of each matrix.
@@ -129,27 +133,27 @@ impl Panels {
     }
 
     pub(super) fn method(&self) -> &Method {
-        &self.form.method
+        &self.layout.method
     }
 
     /// What its inputs need, unless they stay floats.
-    pub(super) fn rounding(&self) -> Option<Rounding> {
+    pub(super) fn rounding(&self) -> Option<InputRounding> {
         if let Method::Quantized(kernels) = self.method() { Some(kernels.rounding) } else { None }
     }
 
     /// Panels are numbered through all the matrices.
     pub fn panels(&self, panels: Range<usize>) -> &[u32] {
-        let panel_words = self.form.words(self.columns);
+        let panel_words = self.layout.words(self.columns);
         &self.words.view()[panels.start * panel_words..panels.end * panel_words]
     }
 
     /// Where a slab starts, for prefetching. It may lie past the last panel.
     pub fn address(&self, panel: usize, column: usize) -> *const u32 {
-        let words = panel * self.form.words(self.columns) + self.form.words(column);
+        let words = panel * self.layout.words(self.columns) + self.layout.words(column);
         self.words.view::<u32>().as_ptr().wrapping_add(words)
     }
 
     pub fn slab(&self, panel: usize, columns: Range<usize>) -> &[u32] {
-        &self.panels(panel..panel + 1)[self.form.words(columns.start)..self.form.words(columns.end)]
+        &self.panels(panel..panel + 1)[self.layout.words(columns.start)..self.layout.words(columns.end)]
     }
 }

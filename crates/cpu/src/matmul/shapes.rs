@@ -13,9 +13,9 @@ pub const MIN_SCALE: usize = 1;
 pub const MULTIPLIERS: usize = 2;
 pub const MAX_FACTORS: usize = MULTIPLIERS + 16 + 8;
 
-pub type Vectors = [[u32; LANES]];
+pub type IntVectors = [[u32; LANES]];
 
-pub trait Shape {
+pub trait BlockShape {
     const COLUMNS: usize;
     /// The quads of a group.
     const QUADS: usize;
@@ -43,12 +43,12 @@ pub trait Shape {
 }
 
 /// How often each group's inputs are multiplied.
-pub const fn passes<S: Simd, H: Shape>() -> usize {
+pub const fn passes<S: Simd, H: BlockShape>() -> usize {
     if H::HAS_BYTES && !S::WIDE_DOT { 2 } else { 1 }
 }
 
 /// An unpacked block is its factors, then for each group and pass a vector of codes for each quad.
-pub const fn unpacked_vectors<S: Simd, H: Shape>() -> usize {
+pub const fn unpacked_vectors<S: Simd, H: BlockShape>() -> usize {
     H::FACTORS + H::GROUPS * passes::<S, H>() * H::QUADS
 }
 
@@ -56,7 +56,7 @@ macro_rules! shapes {
     ($($name:ident { $($constant:ident: $ty:ty = $value:expr),+ })+) => {$(
         pub struct $name;
 
-        impl Shape for $name {
+        impl BlockShape for $name {
             $(const $constant: $ty = $value;)+
         }
     )+};

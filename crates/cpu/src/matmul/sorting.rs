@@ -1,6 +1,6 @@
-//! Sorts a product's rows by the matrix that each is multiplied with, so that an expert is read once a step.
+//! Sorts a matmul's rows by the matrix that each is multiplied with, so that an expert is read once a step.
 //!
-//! A *slot* is one product of a row with a matrix, numbered as its result is in the output. A *place* is
+//! A *slot* is one pairing of a row with a matrix, numbered as its result is in the output. A *place* is
 //! where the kernels find its input. Each matrix's places start on a new tile.
 
 use std::ops::Range;
@@ -16,7 +16,7 @@ pub struct Bundle {
     pub places: Range<usize>,
 }
 
-pub struct Placement {
+pub struct SortedRows {
     pub bundles: Vec<Bundle>,
     /// For each place, its slot.
     pub slots: Vec<u32>,
@@ -25,7 +25,7 @@ pub struct Placement {
     next_place: Vec<usize>,
 }
 
-impl Placement {
+impl SortedRows {
     pub fn most_places(slots: usize, matrices: usize) -> usize {
         (slots + matrices.min(slots) * (TILE_ROWS - 1)) / TILE_ROWS * TILE_ROWS
     }
@@ -44,7 +44,9 @@ impl Placement {
     pub fn sort(&mut self, matrices: usize, choices: impl Iterator<Item = usize> + Clone, fan_out: usize) {
         self.next_place.clear();
         self.next_place.resize(matrices, 0);
-        choices.clone().for_each(|matrix| self.next_place[matrix] += 1);
+        for matrix in choices.clone() {
+            self.next_place[matrix] += 1;
+        }
 
         self.bundles.clear();
         let mut places = 0;
@@ -61,7 +63,8 @@ impl Placement {
         }
         for (slot, matrix) in choices.enumerate() {
             let place = self.next_place[matrix];
-            (self.slots[place], self.sources[place]) = (slot as u32, (slot / fan_out) as u32);
+            self.slots[place] = slot as u32;
+            self.sources[place] = (slot / fan_out) as u32;
             self.next_place[matrix] += 1;
         }
     }

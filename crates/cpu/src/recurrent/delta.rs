@@ -10,12 +10,12 @@ use hf2q_graph::{DeltaRule, Segment};
 use super::StateSlots;
 use crate::memory::{Disjoint, carve};
 use crate::simd::{Kernel, LANES, Simd, Vector, load_part, math, store_part};
-use crate::step::Step;
+use crate::step::StepContext;
 
 /// The rows that are prepared at once, which stay in the second-level cache.
 const CHUNK_ROWS: usize = 128;
 
-pub struct Delta<'a> {
+pub struct DeltaJob<'a> {
     pub rule: &'a DeltaRule,
     pub decay_rate: &'a [f32],
     pub decay_bias: &'a [f32],
@@ -28,19 +28,21 @@ pub fn scratch_vectors(rule: &DeltaRule) -> usize {
     rule.key_dim * (1 + 2 * CHUNK_ROWS / LANES)
 }
 
-impl Delta<'_> {
-    pub fn run(&self, step: Step, state: &StateSlots, output: &mut [f32]) {
-        let (segments, heads, output) =
-            (step.batch.segments(), self.rule.value_heads, &Disjoint::new(output));
+impl DeltaJob<'_> {
+    pub fn run(&self, step: StepContext, fold: &Fold, output: &mut [f32]) {
+        let segments = step.batch.segments();
+        let heads = self.rule.value_heads;
+        let output = &Disjoint::new(output);
         step.machine.pool.for_each(segments.len() * heads, step.scratch, |scratch, item| {
-            let (segment, head) = (&segments[item / heads], item % heads);
-            step.machine.dispatch.run(Head {
+            let segment = &segments[item / heads];
+            let head = item % heads;
+            step.machine.dispatch.run(DeltaHead {
                 job: self,
                 state,
                 segment,
                 head,
                 output,
-                room: scratch.view_mut(),
+                scratch: scratch.view_mut(),
             });
         });
     }
@@ -50,8 +52,8 @@ impl Delta<'_> {
     fn inputs(&self, row: usize, head: usize) -> [&[f32]; 3] {
         let DeltaRule { key_heads, value_heads, key_dim, value_dim, .. } = *self.rule;
         let keys = key_heads * key_dim;
-        let (row, key) =
-            (&self.qkv[row * (2 * keys + value_heads * value_dim)..], head % key_heads * key_dim);
+        let row = &self.qkv[row * (2 * keys + value_heads * value_dim)..];
+        let key = head % key_heads * key_dim;
         [
             &row[key..][..key_dim],
             &row[keys + key..][..key_dim],
@@ -68,21 +70,22 @@ impl Delta<'_> {
 }
 
 /// One value head of one sequence.
-struct Head<'a> {
-    job: &'a Delta<'a>,
-    state: &'a StateSlots<'a>,
+struct DeltaHead<'a> {
+    job: &'a DeltaJob<'a>,
+    fold: &'a Fold<'a>,
     segment: &'a Segment,
     head: usize,
     output: &'a Disjoint<'a, f32>,
-    room: &'a mut [Vector],
+    scratch: &'a mut [Vector],
 }
 
-impl Kernel for Head<'_> {
+impl Kernel for DeltaHead<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Self { job, state, segment, head, output, mut room } = self;
+        let Self { job, fold, segment, head, output, mut scratch } = self;
         let DeltaRule { value_heads, key_dim, value_dim, .. } = *job.rule;
-        let (strip, units) = (carve(&mut room, key_dim), room.as_flattened_mut());
+        let strip = carve(&mut scratch, key_dim);
+        let units = scratch.as_flattened_mut();
         let own = head * key_dim * value_dim..(head + 1) * key_dim * value_dim;
         // SAFETY: an item is the only one with this head of this segment.
         let matrix = unsafe { state.after(segment, own.start, own.len()) };
@@ -93,8 +96,8 @@ impl Kernel for Head<'_> {
             for ((row, units), gates) in
                 zip(zip(rows.clone(), units.chunks_exact_mut(2 * key_dim)), &mut gates)
             {
-                let ([query, key, _], (unit_query, unit_key)) =
-                    (job.inputs(row, head), units.split_at_mut(key_dim));
+                let [query, key, _] = job.inputs(row, head);
+                let (unit_query, unit_key) = units.split_at_mut(key_dim);
                 normalise(s, query, (key_dim as f32).sqrt(), unit_query);
                 normalise(s, key, 1.0, unit_key);
                 *gates = job.gates(row, head);
@@ -102,7 +105,8 @@ impl Kernel for Head<'_> {
             let unit = |nth: usize, which: usize| &units[(2 * nth + which) * key_dim..][..key_dim];
 
             for (nth_strip, kept) in matrix.chunks_mut(LANES * key_dim).enumerate() {
-                let (column, width) = (nth_strip * LANES, kept.len() / key_dim);
+                let column = nth_strip * LANES;
+                let width = kept.len() / key_dim;
                 if first > segment.rows.start {
                     load_strip(s, kept, strip);
                 } else if segment.first_index > 0 {
@@ -116,7 +120,8 @@ impl Kernel for Head<'_> {
                 }
                 let mut recalled = recall(s, strip, unit(0, 1));
                 for (nth, row) in rows.clone().enumerate() {
-                    let ([decay, strength], next) = (gates[nth], (nth + 1).min(rows.len() - 1));
+                    let [decay, strength] = gates[nth];
+                    let next = (nth + 1).min(rows.len() - 1);
                     s.prefetch(job.inputs(first + next, head)[2][column..].as_ptr());
                     let value = load_part(s, &job.inputs(row, head)[2][column..][..width]);
                     let change = s.mul(s.mul_add(recalled, s.splat(-decay), value), s.splat(strength));
@@ -139,7 +144,9 @@ impl Kernel for Head<'_> {
 #[inline(always)]
 fn normalise<S: Simd>(s: S, x: &[f32], divisor: f32, unit: &mut [f32]) {
     let scale = ((math::sum_of_squares(s, x) + DeltaRule::EPS).sqrt() * divisor).recip();
-    zip(unit, x).for_each(|(unit, x)| *unit = x * scale);
+    for (unit, x) in zip(unit, x) {
+        *unit = x * scale;
+    }
 }
 
 #[inline(always)]
@@ -168,7 +175,8 @@ fn advance<S: Simd>(
     change: S::F32,
     [query, key, next_key]: [&[f32]; 3],
 ) -> [S::F32; 2] {
-    let (mut result, mut recalled) = (s.splat(0.0), s.splat(0.0));
+    let mut result = s.splat(0.0);
+    let mut recalled = s.splat(0.0);
     for ((line, &key), (&query, &next_key)) in zip(zip(strip, key), zip(query, next_key)) {
         let updated = s.mul_add(change, s.splat(key), s.mul(s.load(line), s.splat(decay)));
         *line = s.store(updated);

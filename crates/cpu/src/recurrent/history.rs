@@ -6,11 +6,11 @@ use hf2q_graph::{Activation, Compression, Segment};
 
 use super::Fold;
 use crate::simd::{Kernel, LANES, Simd, load_part, math, store_part};
-use crate::step::Step;
+use crate::step::StepContext;
 
 /// An input's rows in this step, and those before it.
 #[derive(Clone, Copy)]
-struct History<'a> {
+struct InputHistory<'a> {
     x: &'a [f32],
     width: usize,
     state: &'a StateSlots<'a>,
@@ -19,7 +19,7 @@ struct History<'a> {
     kept: usize,
 }
 
-impl History<'_> {
+impl InputHistory<'_> {
     #[inline(always)]
     fn row(&self, segment: &Segment, index: usize) -> &[f32] {
         let rows = match index.checked_sub(segment.first_index) {
@@ -44,14 +44,14 @@ impl History<'_> {
 
 /// `taps` has each tap's weight for every channel.
 pub fn convolve(
-    step: Step,
-    state: &StateSlots,
+    step: StepContext,
+    fold: &Fold,
     x: &[f32],
     taps: &[Vec<f32>],
     silu: bool,
     output: &mut [f32],
 ) {
-    let history = History { x, width: taps[0].len(), state, start: 0, kept: taps.len() - 1 };
+    let history = InputHistory { x, width: taps[0].len(), fold, start: 0, kept: taps.len() - 1 };
     step.machine.pool.for_each_chunk(output, history.width, |row, target| {
         let segment = step.batch.segment_of(row);
         step.machine.dispatch.run(Convolve {
@@ -67,7 +67,7 @@ pub fn convolve(
 }
 
 struct Convolve<'a> {
-    history: History<'a>,
+    history: InputHistory<'a>,
     taps: &'a [Vec<f32>],
     silu: bool,
     segment: &'a Segment,
@@ -93,20 +93,21 @@ impl Kernel for Convolve<'_> {
 }
 
 pub fn compress(
-    step: Step,
-    state: &StateSlots,
+    step: StepContext,
+    fold: &Fold,
     [values, scores]: [&[f32]; 2],
     compression: Compression,
     output: &mut [f32],
 ) {
-    let (rows, kept) = (step.batch.tokens().len(), compression.reach() - 1);
-    let values = History { x: values, width: values.len() / rows, state, start: 0, kept };
-    let scores = History { x: scores, start: kept * values.width, ..values };
+    let rows = step.batch.tokens().len();
+    let kept = compression.reach() - 1;
+    let values = InputHistory { x: values, width: values.len() / rows, fold, start: 0, kept };
+    let scores = InputHistory { x: scores, start: kept * values.width, ..values };
     step.machine.pool.for_each_chunk(output, output.len() / rows, |row, target| {
         let segment = step.batch.segment_of(row);
         match segment.index_of(row) + 1 {
             end if end.is_multiple_of(compression.stride) => {
-                step.machine.dispatch.run(Pool { values, scores, compression, segment, end, target });
+                step.machine.dispatch.run(PoolBlock { values, scores, compression, segment, end, target });
             }
             _ => target.fill(0.0),
         }
@@ -116,21 +117,21 @@ pub fn compress(
 }
 
 /// Pools the block that ends before the index `end`.
-struct Pool<'a> {
-    values: History<'a>,
-    scores: History<'a>,
+struct PoolBlock<'a> {
+    values: InputHistory<'a>,
+    scores: InputHistory<'a>,
     compression: Compression,
     segment: &'a Segment,
     end: usize,
     target: &'a mut [f32],
 }
 
-impl Kernel for Pool<'_> {
+impl Kernel for PoolBlock<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let Self { values, scores, compression, segment, end, target } = self;
-        let (indices, second_half) =
-            (end.saturating_sub(compression.reach())..end, values.width - target.len());
+        let indices = end.saturating_sub(compression.reach())..end;
+        let second_half = values.width - target.len();
         for (run, target) in target.chunks_mut(LANES).enumerate() {
             let channels = |index: usize| {
                 let first = run * LANES + if index + compression.stride >= end { second_half } else { 0 };
@@ -140,7 +141,8 @@ impl Kernel for Pool<'_> {
             for index in indices.clone() {
                 highest = s.max(highest, load_part(s, &scores.row(segment, index)[channels(index)]));
             }
-            let (mut sum, mut total) = (s.splat(0.0), s.splat(0.0));
+            let mut sum = s.splat(0.0);
+            let mut total = s.splat(0.0);
             for index in indices.clone() {
                 let share =
                     math::exp(s, s.sub(load_part(s, &scores.row(segment, index)[channels(index)]), highest));

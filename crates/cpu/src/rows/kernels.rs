@@ -4,7 +4,7 @@ use std::iter::zip;
 
 use hf2q_graph::{Activation, Function};
 
-use super::Turns;
+use super::RopeAngles;
 use crate::simd::{Kernel, LANES, Simd, load_part, math, store_part, unrolled};
 
 pub enum RowOp<'a> {
@@ -17,12 +17,12 @@ pub enum RowOp<'a> {
     Mix { x: &'a [f32], shares: &'a [f32] },
     ExpertScale { x: &'a [f32], route: &'a [f32], scales: &'a [f32] },
     WriteStreams { streams: &'a [f32], update: &'a [f32], shares: &'a [f32] },
-    Rope { x: &'a [f32], head_dim: usize, turns: &'a Turns, row: usize },
+    Rope { x: &'a [f32], head_dim: usize, angles: &'a RopeAngles, row: usize },
 }
 
-pub struct Row<'a>(pub RowOp<'a>, pub &'a mut [f32]);
+pub struct RowKernel<'a>(pub RowOp<'a>, pub &'a mut [f32]);
 
-impl Kernel for Row<'_> {
+impl Kernel for RowKernel<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let Self(op, result) = self;
@@ -87,10 +87,10 @@ impl Kernel for Row<'_> {
                     weighted_sum(zip(shares[count + stream..].iter().step_by(count), sources), result);
                 }
             }
-            RowOp::Rope { x, head_dim, turns, row } => {
+            RowOp::Rope { x, head_dim, angles, row } => {
                 result.copy_from_slice(x);
                 for head in result.chunks_exact_mut(head_dim) {
-                    turns.rotate(row, head);
+                    angles.rotate(row, head);
                 }
             }
         }

@@ -9,12 +9,12 @@ use std::iter::zip;
 
 use hf2q_graph::{Batch, Node, Op};
 
-use self::kernels::{Row, RowOp};
-pub use self::rope::Turns;
-use self::route::Route;
+use self::kernels::{RowKernel, RowOp};
+pub use self::rope::RopeAngles;
+use self::route::ChooseExperts;
 use crate::memory::Disjoint;
-use crate::simd::Dispatch;
-use crate::step::Step;
+use crate::simd::IsaDispatch;
+use crate::step::StepContext;
 use crate::values::Values;
 
 /// Less work than this is not worth sharing out. A narrow result may still be slow to compute.
@@ -25,13 +25,14 @@ pub struct RowJob<'a> {
     pub node: &'a Node,
     pub constants: &'a [Vec<f32>],
     pub values: &'a Values,
-    pub turns: Option<&'a Turns>,
+    pub angles: Option<&'a RopeAngles>,
 }
 
 impl RowJob<'_> {
-    pub fn run(&self, step: Step, target: &mut [f32]) {
+    pub fn run(&self, step: StepContext, target: &mut [f32]) {
         let width = self.node.width;
-        let (rows, item_rows) = (target.len() / width, ITEM_VALUES.div_ceil(width).min(MAX_ITEM_ROWS));
+        let rows = target.len() / width;
+        let item_rows = ITEM_VALUES.div_ceil(width).min(MAX_ITEM_ROWS);
         let target = Disjoint::new(target);
         step.machine.pool.for_each(rows.div_ceil(item_rows), step.scratch, |scratch, item| {
             for row in item * item_rows..rows.min((item + 1) * item_rows) {
@@ -42,16 +43,17 @@ impl RowJob<'_> {
         });
     }
 
-    /// Only routing needs `room`.
+    /// Only routing needs `scratch`.
     pub fn run_row(
         &self,
-        dispatch: Dispatch,
+        dispatch: IsaDispatch,
         batch: &Batch,
         row: usize,
-        room: &mut [f32],
+        scratch: &mut [f32],
         target: &mut [f32],
     ) {
-        let (constants, of) = (self.constants, |id| self.values.row(batch, id, row));
+        let constants = self.constants;
+        let of = |id| self.values.row(batch, id, row);
         let op = match self.node.op {
             Op::Embed { ref table } => return batch.embed(row, table.as_ref(), target),
             Op::Lookup { ref table, key } => return batch.look_up(row, table, key, target),
@@ -59,8 +61,10 @@ impl RowJob<'_> {
                 return target.copy_from_slice(self.values.row(batch, x, batch.outputs()[row] as usize));
             }
             Op::Slice { x, run, ref channels } => {
-                let runs = zip(target.chunks_exact_mut(channels.len()), of(x).chunks_exact(run));
-                return runs.for_each(|(target, run)| target.copy_from_slice(&run[channels.clone()]));
+                for (target, run) in zip(target.chunks_exact_mut(channels.len()), of(x).chunks_exact(run)) {
+                    target.copy_from_slice(&run[channels.clone()]);
+                }
+                return;
             }
             Op::Concat { a, b } => {
                 let (first, second) = target.split_at_mut(of(a).len());
@@ -68,9 +72,19 @@ impl RowJob<'_> {
                 return second.copy_from_slice(of(b));
             }
             Op::Route { logits, fixed, ref routing } => {
-                let (logits, fixed) = (of(logits), fixed.map(of));
-                let (bias, expert_scales) = (&constants[0], &constants[1]);
-                return dispatch.run(Route { routing, bias, expert_scales, logits, fixed, room, target });
+                let logits = of(logits);
+                let fixed = fixed.map(of);
+                let bias = &constants[0];
+                let expert_scales = &constants[1];
+                return dispatch.run(ChooseExperts {
+                    routing,
+                    bias,
+                    expert_scales,
+                    logits,
+                    fixed,
+                    scratch,
+                    target,
+                });
             }
             Op::HyperShares { logits, ref connection } => {
                 return streams::shares(connection, &constants[0], &constants[1], of(logits), target);
@@ -89,9 +103,12 @@ impl RowJob<'_> {
             Op::HyperWrite { streams, update, shares } => {
                 RowOp::WriteStreams { streams: of(streams), update: of(update), shares: of(shares) }
             }
-            Op::Rope { x, head_dim, .. } => {
-                RowOp::Rope { x: of(x), head_dim, turns: self.turns.expect("each rope has its turns"), row }
-            }
+            Op::Rope { x, head_dim, .. } => RowOp::Rope {
+                x: of(x),
+                head_dim,
+                angles: self.angles.expect("each rope has its angles"),
+                row,
+            },
             Op::Matmul { .. }
             | Op::RoutedMatmul { .. }
             | Op::KvCache { .. }
@@ -102,6 +119,6 @@ impl RowJob<'_> {
             | Op::Compress { .. }
             | Op::Delta { .. } => unreachable!("these have jobs of their own"),
         };
-        dispatch.run(Row(op, target));
+        dispatch.run(RowKernel(op, target));
     }
 }

@@ -6,33 +6,37 @@ use hf2q_graph::{Activation, Routing, Score, first_maximum};
 
 use crate::simd::{Kernel, LANES, Simd, load_part, math, store_part};
 
-pub struct Route<'a> {
+pub struct ChooseExperts<'a> {
     pub routing: &'a Routing,
     pub bias: &'a [f32],
     pub expert_scales: &'a [f32],
     pub logits: &'a [f32],
     pub fixed: Option<&'a [f32]>,
     /// For two numbers an expert.
-    pub room: &'a mut [f32],
+    pub scratch: &'a mut [f32],
     pub target: &'a mut [f32],
 }
 
-impl Kernel for Route<'_> {
+impl Kernel for ChooseExperts<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Self { routing, bias, expert_scales, logits, fixed, room, target } = self;
-        let (scores, biased) = room[..2 * logits.len()].split_at_mut(logits.len());
+        let Self { routing, bias, expert_scales, logits, fixed, scratch, target } = self;
+        let (scores, biased) = scratch[..2 * logits.len()].split_at_mut(logits.len());
         score(s, routing.score, logits, scores);
 
         let (chosen, shares) = target.split_at_mut(routing.chosen);
         if let Some(fixed) = fixed {
-            zip(&mut *chosen, fixed)
-                .for_each(|(chosen, &fixed)| *chosen = (fixed as usize).min(logits.len() - 1) as f32);
+            for (chosen, &fixed) in zip(&mut *chosen, fixed) {
+                *chosen = (fixed as usize).min(logits.len() - 1) as f32;
+            }
         } else {
-            zip(&mut *biased, zip(&*scores, bias)).for_each(|(biased, (score, bias))| *biased = score + bias);
+            for (biased, (score, bias)) in zip(&mut *biased, zip(&*scores, bias)) {
+                *biased = score + bias;
+            }
             for chosen in &mut *chosen {
                 let expert = best(biased);
-                (*chosen, biased[expert]) = (expert as f32, f32::NAN);
+                *chosen = expert as f32;
+                biased[expert] = f32::NAN;
             }
         }
 
@@ -59,7 +63,9 @@ fn score<S: Simd>(s: S, kind: Score, logits: &[f32], scores: &mut [f32]) {
                 store_part(s, math::exp(s, s.sub(load_part(s, logits), highest)), scores);
             }
             let total = math::sum(s, scores);
-            scores.iter_mut().for_each(|score| *score /= total);
+            for score in scores.iter_mut() {
+                *score /= total;
+            }
         }
         Score::Sigmoid => {
             for (scores, logits) in vectors {
@@ -67,7 +73,9 @@ fn score<S: Simd>(s: S, kind: Score, logits: &[f32], scores: &mut [f32]) {
             }
         }
         Score::SqrtSoftplus => {
-            zip(scores, logits).for_each(|(score, &logit)| *score = math::softplus(logit).sqrt())
+            for (score, &logit) in zip(scores, logits) {
+                *score = math::softplus(logit).sqrt();
+            }
         }
     }
 }

@@ -23,9 +23,13 @@ pub fn shares(
     let Some(carry) = shares.get_mut(2 * streams..) else { return };
     for line in carry.chunks_exact_mut(streams) {
         let highest = line.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        line.iter_mut().for_each(|share| *share = (*share - highest).exp());
+        for share in line.iter_mut() {
+            *share = (*share - highest).exp();
+        }
         let total: f32 = line.iter().sum();
-        line.iter_mut().for_each(|share| *share = *share / total + eps);
+        for share in line.iter_mut() {
+            *share = *share / total + eps;
+        }
     }
     for iteration in 0..iterations.max(1) {
         let mut totals = [eps; HyperConnection::MAX_STREAMS];
@@ -37,7 +41,9 @@ pub fn shares(
             }
         }
         for line in carry.chunks_exact_mut(streams) {
-            line.iter_mut().zip(totals).for_each(|(share, total)| *share /= total);
+            for (share, total) in line.iter_mut().zip(totals) {
+                *share /= total;
+            }
         }
     }
 }

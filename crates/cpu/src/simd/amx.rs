@@ -7,13 +7,13 @@ use std::arch::asm;
 
 use hf2q_quant::Isa;
 
-use super::{Dispatch, LANES};
+use super::{IsaDispatch, LANES};
 
 /// The rows of a tile of inputs or of sums.
 pub const ROWS: usize = 16;
 
 /// A vector for each row.
-pub type Sums = [[u32; LANES]; ROWS];
+pub type SumTile = [[u32; LANES]; ROWS];
 
 /// The tile registers, while this thread has them set up to take `quads` quads at a time: tiles 0 to 3
 /// hold sums, 4 and 5 inputs, and 6 and 7 weights.
@@ -22,7 +22,7 @@ pub struct Amx {
 }
 
 #[repr(C, align(64))]
-struct Config {
+struct TileConfig {
     palette: [u8; 16],
     row_bytes: [u16; 16],
     rows: [u8; 16],
@@ -31,12 +31,12 @@ struct Config {
 impl Amx {
     /// `None` unless the processor has it. A thread must hold one at most.
     #[inline(always)]
-    pub fn open(dispatch: Dispatch, quads: usize) -> Option<Self> {
+    pub fn open(dispatch: IsaDispatch, quads: usize) -> Option<Self> {
         assert!((1..=16).contains(&quads));
         if dispatch.isa() != Isa::Amx {
             return None;
         }
-        let mut config = Config { palette: [0; 16], row_bytes: [0; 16], rows: [0; 16] };
+        let mut config = TileConfig { palette: [0; 16], row_bytes: [0; 16], rows: [0; 16] };
         config.palette[0] = 1;
         config.row_bytes[..8].fill(4 * LANES as u16);
         config.row_bytes[4..6].fill(4 * quads as u16);
@@ -82,7 +82,7 @@ impl Amx {
     }
 
     #[inline(always)]
-    pub fn store_sums<const TILE: usize>(&self, sums: &mut Sums) {
+    pub fn store_sums<const TILE: usize>(&self, sums: &mut SumTile) {
         const { assert!(TILE < 4) };
         // SAFETY: the target is as large as the tile.
         unsafe {

@@ -92,7 +92,7 @@ mod tests {
     use hf2q_quant::Isa;
 
     use super::*;
-    use crate::simd::{Dispatch, Kernel};
+    use crate::simd::{IsaDispatch, Kernel};
 
     struct Exp<'a>(&'a mut [f32; LANES]);
 
@@ -105,7 +105,7 @@ mod tests {
 
     #[test]
     fn exp_is_within_two_ulp_and_zero_when_masked() {
-        for dispatch in Isa::ALL.map(|isa| Dispatch::best(Some(isa))) {
+        for dispatch in Isa::ALL.map(|isa| IsaDispatch::best(Some(isa))) {
             let exp = |x| {
                 let mut lanes = [x; LANES];
                 dispatch.run(Exp(&mut lanes));

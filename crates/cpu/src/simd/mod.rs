@@ -115,9 +115,10 @@ pub trait Simd: Copy {
     /// Adds a partial sum times a multiplier to an i32.
     #[inline(always)]
     fn add_partial(self, total: Self::Int, partial: Self::Int, multiplier: Self::Int) -> Self::Int {
-        match Self::WIDE_DOT {
-            true => self.int_add(total, self.int_mul(partial, multiplier)),
-            false => self.dot2(total, partial, multiplier),
+        if Self::WIDE_DOT {
+            self.int_add(total, self.int_mul(partial, multiplier))
+        } else {
+            self.dot2(total, partial, multiplier)
         }
     }
 
@@ -145,9 +146,9 @@ pub trait Kernel {
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
-pub struct Dispatch(Isa);
+pub struct IsaDispatch(Isa);
 
-impl Dispatch {
+impl IsaDispatch {
     pub fn best(cap: Option<Isa>) -> Self {
         Self(Isa::best(cap))
     }

@@ -8,7 +8,7 @@ use std::mem::transmute;
 
 use hf2q_quant::Isa;
 
-use super::{Dispatch, F8_FACTOR, Kernel, LANES, Simd, index_mask};
+use super::{F8_FACTOR, IsaDispatch, Kernel, LANES, Simd, index_mask};
 
 /// `Neon<true>` is made only where the processor has dot products.
 #[derive(Clone, Copy)]
@@ -88,7 +88,8 @@ fn narrow_floats(low: float32x4_t, high: float32x4_t) -> int16x8_t {
 #[inline]
 #[target_feature(enable = "neon")]
 fn widening_dot(sum: int32x4_t, codes: int32x4_t, inputs: int32x4_t) -> int32x4_t {
-    let (codes, inputs) = (vreinterpretq_s8_s32(codes), vreinterpretq_s8_s32(inputs));
+    let codes = vreinterpretq_s8_s32(codes);
+    let inputs = vreinterpretq_s8_s32(inputs);
     vpadalq_s16(
         sum,
         vpaddq_s16(vmull_s8(vget_low_s8(codes), vget_low_s8(inputs)), vmull_high_s8(codes, inputs)),
@@ -131,7 +132,8 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         store(lanes: Self::F32) -> [f32; LANES] { transmute::<Self::F32, [f32; LANES]>(lanes) }
         load_f16(bits: &[u16; LANES]) -> Self::F32 { widen_halves(transmute::<[u16; LANES], [int16x8_t; 2]>(*bits)) }
         load_bf16(bits: &[u16; LANES]) -> Self::F32 {
-            let ([low, high], zero) = (transmute::<[u16; LANES], [int16x8_t; 2]>(*bits), vdupq_n_s16(0));
+            let [low, high] = transmute::<[u16; LANES], [int16x8_t; 2]>(*bits);
+            let zero = vdupq_n_s16(0);
             let bits = [vzip1q_s16(zero, low), vzip2q_s16(zero, low), vzip1q_s16(zero, high), vzip2q_s16(zero, high)];
             each!(bits => vreinterpretq_f32_s16(bits))
         }
@@ -171,7 +173,8 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         int_store(lanes: Int) -> [u32; LANES] { transmute::<Int, [u32; LANES]>(lanes) }
         store_i8(lanes: Int) -> [i8; LANES] {
             let [a, b, c, d] = each!(lanes => vreinterpretq_s16_s32(lanes));
-            let (low, high) = (vreinterpretq_s8_s16(vuzp1q_s16(a, b)), vreinterpretq_s8_s16(vuzp1q_s16(c, d)));
+            let low = vreinterpretq_s8_s16(vuzp1q_s16(a, b));
+            let high = vreinterpretq_s8_s16(vuzp1q_s16(c, d));
             transmute::<int8x16_t, [i8; LANES]>(vuzp1q_s8(low, high))
         }
         int_add(a: Int, b: Int) -> Int { each!(a, b => vaddq_s32(a, b)) }
@@ -212,7 +215,8 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         }
         dot2(sum: Int, a: Int, b: Int) -> Int {
             each!(sum, a, b => {
-                let (a, b) = (vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b));
+                let a = vreinterpretq_s16_s32(a);
+                let b = vreinterpretq_s16_s32(b);
                 vaddq_s32(sum, vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)))
             })
         }
@@ -245,7 +249,7 @@ pub trait MatrixKernel {
 }
 
 impl Matrices {
-    pub fn of(dispatch: Dispatch) -> Option<Self> {
+    pub fn of(dispatch: IsaDispatch) -> Option<Self> {
         (dispatch.isa() == Isa::NeonI8mm).then_some(Self(()))
     }
 
@@ -266,7 +270,8 @@ impl Matrices {
         pub splat_two(a: u32, b: u32) -> Int { [vzip1q_s32(vdupq_n_s32(a as i32), vdupq_n_s32(b as i32)); 4] }
         /// Adds to each lane's sums for two rows the products of its two quads with the rows' `nth` two.
         pub dot8(partials: Int, codes: Int, rows: [&[u32; 4]; 2], nth: usize) -> Int {
-            let (a, b) = (transmute::<[u32; 4], int64x2_t>(*rows[0]), transmute::<[u32; 4], int64x2_t>(*rows[1]));
+            let a = transmute::<[u32; 4], int64x2_t>(*rows[0]);
+            let b = transmute::<[u32; 4], int64x2_t>(*rows[1]);
             let inputs = vreinterpretq_s32_s64(if nth == 0 { vzip1q_s64(a, b) } else { vzip2q_s64(a, b) });
             each!(partials, codes => smmla(partials, codes, inputs))
         }

@@ -20,7 +20,9 @@ const HAS_FMA: bool = cfg!(target_feature = "fma");
 
 #[inline(never)]
 fn lookup(table: &[u8; 16], mut bytes: [[u8; 16]; 4]) -> [[u8; 16]; 4] {
-    bytes.as_flattened_mut().iter_mut().for_each(|byte| *byte = table[usize::from(*byte & 0xf)]);
+    for byte in bytes.as_flattened_mut().iter_mut() {
+        *byte = table[usize::from(*byte & 0xf)];
+    }
     bytes
 }
 

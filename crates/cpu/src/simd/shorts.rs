@@ -5,19 +5,19 @@ use std::arch::x86_64::*;
 use hf2q_quant::Isa;
 
 use super::x86::{Avx2, avx2, both, pin_256};
-use super::{Dispatch, Kernel, Simd};
+use super::{IsaDispatch, Kernel, Simd};
 
 pub type Shorts = Avx2<false>;
 
 type Int = <Shorts as Simd>::Int;
 
 impl Shorts {
-    pub fn of(dispatch: Dispatch) -> Option<Self> {
+    pub fn of(dispatch: IsaDispatch) -> Option<Self> {
         (dispatch.0 == Isa::Avx2).then_some(Self(()))
     }
 
-    pub fn dispatch(self) -> Dispatch {
-        Dispatch(Isa::Avx2)
+    pub fn dispatch(self) -> IsaDispatch {
+        IsaDispatch(Isa::Avx2)
     }
 
     /// Compiles the kernel for this level alone.
@@ -41,14 +41,16 @@ impl Shorts {
             for (quads, target) in runs.iter().zip(targets) {
                 let bytes = _mm256_loadu_si256(quads.as_ptr().cast());
                 let [even, odd] = [_mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes)), _mm256_srai_epi16::<8>(bytes)];
-                (*target, sums) = (bytemuck::cast([even, odd]), _mm256_add_epi32(sums, _mm256_madd_epi16(even, odd)));
+                *target = bytemuck::cast([even, odd]);
+                sums = _mm256_add_epi32(sums, _mm256_madd_epi16(even, odd));
             }
             bytemuck::cast::<_, [u32; 8]>(sums).into_iter().fold(0, u32::wrapping_add)
         }
         /// Adds to each lane's i32, for both its i16, `(even weight + odd input) · (odd weight + even input)`.
         pub add_crossed(total: Int, weights: [Int; 2], inputs: [u32; 2]) -> Int {
             let [even, odd] = weights;
-            let (even_input, odd_input) = (_mm256_set1_epi32(inputs[0] as i32), _mm256_set1_epi32(inputs[1] as i32));
+            let even_input = _mm256_set1_epi32(inputs[0] as i32);
+            let odd_input = _mm256_set1_epi32(inputs[1] as i32);
             both!(total, even, odd => {
                 let product = _mm256_madd_epi16(_mm256_add_epi16(even, odd_input), _mm256_add_epi16(odd, even_input));
                 pin_256(_mm256_add_epi32(total, product))

@@ -29,11 +29,11 @@ fn every_tile_of_every_type_agrees_on_every_vector_unit() {
     for ty in BlockType::ALL {
         // Float types have no slabs to cross.
         let columns = if ty.is_float() { 160 } else { 768 };
-        let (weight, inputs) =
-            (random_blocks(&mut random, ty, [16, columns]), random.values(11 * columns, 1.0));
+        let weight = random_blocks(&mut random, ty, [16, columns]);
+        let inputs = random.values(11 * columns, 1.0);
         agree(&ty.to_string(), |cpu| {
-            let products = [1, 2, 7, 10, 11].map(|rows| multiply(cpu, &weight, &inputs[..rows * columns]));
-            products.concat().into_iter().map(f32::to_bits).collect()
+            let outputs = [1, 2, 7, 10, 11].map(|rows| multiply(cpu, &weight, &inputs[..rows * columns]));
+            outputs.concat().into_iter().map(f32::to_bits).collect()
         });
     }
 }

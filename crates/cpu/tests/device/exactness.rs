@@ -25,7 +25,9 @@ fn random_steps(random: &mut Random, mut lengths: [usize; 3]) -> Vec<Vec<usize>>
         let longest = [2, 6, 20, 100][random.below(4)];
         let step = lengths.map(|left| random.below(longest).min(left));
         lengths = [0, 1, 2].map(|sequence| lengths[sequence] - step[sequence]);
-        steps.extend((step != [0; 3]).then(|| step.to_vec()));
+        if step != [0; 3] {
+            steps.push(step.to_vec());
+        }
     }
     steps
 }
@@ -35,9 +37,10 @@ fn wide_selection() -> Graph {
     let r = &mut Random::new(3);
     Graph::build(|g| {
         let x = g.input(70 * 8);
-        let (queries, cache) = (x.heads(70), g.latent_cache(x.slice(0..8), 1));
-        let chosen = queries.select(x.slice(8..78), cache, 75);
-        chosen.concat(queries.attend_latent(cache, 5, Compressed::Chosen(cache, chosen), &r.vector(70)))
+        let queries = x.heads(70);
+        let log = g.latent_log(x.slice(0..8), 1);
+        let chosen = queries.select(x.slice(8..78), log, 75);
+        chosen.concat(queries.attend_latent(log, 5, Compressed::Chosen(log, chosen), &r.vector(70)))
     })
 }
 
@@ -57,7 +60,8 @@ fn a_row_does_not_depend_on_its_step_or_the_threads() {
     let lengths = [200, 70, 30];
     let mut random = Random::new(5);
     for (nth, (name, graph)) in graphs().into_iter().enumerate() {
-        let (graph, kv_type) = (graph.with_taps(&[]), KvType::ALL[nth % KvType::ALL.len()]);
+        let graph = graph.with_taps(&[]);
+        let kv_type = KvType::ALL[nth % KvType::ALL.len()];
         for isa in supported_isas() {
             let whole = bits(&Cpu::new(Some(isa), Some(1)), &graph, kv_type, &[lengths.to_vec()]);
             let steps = random_steps(&mut random, lengths);
@@ -75,7 +79,8 @@ fn sharing_out_the_pages_of_deep_attention_changes_no_bit() {
         let x = g.input(7 * 8);
         x.heads(7).attend(g.kv_cache(x.slice(0..8).heads(1), x.slice(8..28).heads(1)), Mask::Causal)
     });
-    let (graph, rows) = (graph.with_taps(&[]), Random::new(8).values((DEPTH + 3) * 7 * 8, 1.0));
+    let graph = graph.with_taps(&[]);
+    let rows = Random::new(8).values((DEPTH + 3) * 7 * 8, 1.0);
     let pages: Vec<u32> = (0..36).rev().collect();
     for kv_type in KvType::ALL {
         let last_rows = |threads| {
@@ -88,7 +93,9 @@ fn sharing_out_the_pages_of_deep_attention_changes_no_bit() {
             let [_, last] = [0..DEPTH, DEPTH..DEPTH + 3].map(|indices| {
                 let mut batch = Batch::default();
                 batch.begin_sequence(indices.start, &pages);
-                indices.for_each(|index| batch.push_ready(&rows[index * 56..][..56], 0, index >= DEPTH));
+                for index in indices {
+                    batch.push_ready(&rows[index * 56..][..56], 0, index >= DEPTH);
+                }
                 plan.run(&batch).unwrap().to_vec()
             });
             last

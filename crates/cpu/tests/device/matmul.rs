@@ -1,4 +1,4 @@
-//! Each type's products. Weights are random bytes, which reach codes that no encoder would choose.
+//! Each type's matmuls. Weights are random bytes, which reach codes that no encoder would choose.
 
 use hf2q_cpu::{Cpu, Isa};
 use hf2q_graph::check::{self, Random, Trial};
@@ -10,7 +10,9 @@ use crate::{every_isa, supported_isas};
 fn run(device: &dyn Device, graph: &Graph, width: usize, rows: &[f32]) -> Vec<f32> {
     let mut batch = Batch::default();
     batch.begin_sequence(0, &[0, 1, 2, 3, 4]);
-    rows.chunks(width).for_each(|row| batch.push_ready(row, 0, true));
+    for row in rows.chunks(width) {
+        batch.push_ready(row, 0, true);
+    }
     Trial::new(device, graph, KvType::F32).unwrap().plan().run(&batch).unwrap().to_vec()
 }
 
@@ -20,8 +22,9 @@ pub fn multiply(device: &dyn Device, weight: &Weight, rows: &[f32]) -> Vec<f32> 
 
 /// Keeps only blocks of moderate size, so that each counts in a sum.
 pub fn random_blocks(random: &mut Random, ty: BlockType, shape: [usize; 2]) -> Weight {
-    let (mut bytes, mut block, mut values) =
-        (Vec::new(), vec![0; ty.block_bytes()], vec![0.0; ty.block_len()]);
+    let mut bytes = Vec::new();
+    let mut block = vec![0; ty.block_bytes()];
+    let mut values = vec![0.0; ty.block_len()];
     let mut blocks = Vec::new();
     while blocks.len() < (shape[0] * shape[1] / ty.block_len()).min(300) {
         block.fill_with(|| random.below(256) as u8);
@@ -42,7 +45,9 @@ fn on_the_grid(random: &mut Random, count: usize, block_len: usize) -> Vec<f32> 
     for block in inputs.chunks_mut(block_len) {
         let scale = 0.5f32.powi(random.below(4) as i32);
         block.fill_with(|| (random.below(255) as f32 - 127.0) * scale);
-        block.chunks_mut(16).for_each(|run| run[random.below(16)] = 127.0 * scale);
+        for run in block.chunks_mut(16) {
+            run[random.below(16)] = 127.0 * scale;
+        }
     }
     inputs
 }
@@ -73,7 +78,8 @@ fn inputs_on_the_8_bit_grid_multiply_exactly() {
 fn a_row_has_the_same_bits_in_every_tile_and_on_every_vector_unit() {
     let mut random = Random::new(4);
     for ty in BlockType::ALL {
-        let (weight, inputs) = (random_blocks(&mut random, ty, [70, 768]), random.values(19 * 768, 1.0));
+        let weight = random_blocks(&mut random, ty, [70, 768]);
+        let inputs = random.values(19 * 768, 1.0);
         for isa in supported_isas() {
             // The portable path may lack a fused multiply-add.
             let want = multiply(&Cpu::new((isa == Isa::Portable).then_some(isa), Some(1)), &weight, &inputs);
@@ -94,8 +100,8 @@ fn pairs_of_panels_have_the_bits_of_lone_rows() {
     let mut random = Random::new(12);
     for ty in BlockType::ALL.into_iter().filter(|ty| !ty.is_float()) {
         let columns = 512 + 3 * ty.block_len();
-        let (weight, inputs) =
-            (random_blocks(&mut random, ty, [140, columns]), random.values(92 * columns, 1.0));
+        let weight = random_blocks(&mut random, ty, [140, columns]);
+        let inputs = random.values(92 * columns, 1.0);
         for isa in supported_isas().filter(|&isa| isa != Isa::Portable) {
             let cpu = Cpu::new(Some(isa), Some(1));
             let together = multiply(&cpu, &weight, &inputs);
@@ -129,13 +135,15 @@ fn crowded_and_idle_experts_multiply_exactly() {
 #[test]
 fn extreme_codes_and_inputs_do_not_overflow() {
     for ty in BlockType::ALL.into_iter().filter(|ty| !ty.is_float()) {
-        let (len, mut bytes) = (ty.block_bytes(), Vec::new());
+        let len = ty.block_bytes();
+        let mut bytes = Vec::new();
         // Every type has its scales at one end or the other. Q6_K's multipliers come before them.
         for scales in [0..2, 0..4, len - 2..len, len - 4..len] {
             for (byte, multipliers) in
                 [0x00, 0x77, 0x7f, 0x80, 0xff].into_iter().flat_map(|byte| [(byte, byte), (byte, 0x80)])
             {
-                let (mut block, mut values) = (vec![byte; len], vec![0.0; ty.block_len()]);
+                let mut block = vec![byte; len];
+                let mut values = vec![0.0; ty.block_len()];
                 if ty == BlockType::Q6K {
                     block[192..208].fill(multipliers);
                 }
@@ -148,7 +156,8 @@ fn extreme_codes_and_inputs_do_not_overflow() {
         }
         let weight = Weight::new("extreme", ty, [bytes.len() / len, ty.block_len()], bytes);
         let inputs = [127.0, -127.0].map(|input| vec![input; ty.block_len()]).concat();
-        let (want, weights) = (multiply(&Interpreter, &weight, &inputs), weight.decode());
+        let want = multiply(&Interpreter, &weight, &inputs);
+        let weights = weight.decode();
         let sizes =
             weights.chunks(ty.block_len()).map(|row| 127.0 * row.iter().map(|x| x.abs()).sum::<f32>());
         assert!(sizes.clone().any(|size| size > 0.0), "{ty}");
@@ -168,7 +177,9 @@ fn rows_on_either_side_of_the_16_bit_limit_multiply_as_they_do_alone() {
     for (ty, scales) in [(BlockType::Q4K, 0), (BlockType::Q5K, 0), (BlockType::Q6K, 208)] {
         let blocks = [0x00, 0xff, 0x80].map(|byte| {
             let mut block = vec![byte; ty.block_bytes()];
-            block[scales..].iter_mut().take(4).for_each(|byte| *byte = 0x30);
+            for byte in block[scales..].iter_mut().take(4) {
+                *byte = 0x30;
+            }
             block
         });
         let weight = Weight::new("extreme", ty, [3 * 96, 256], blocks.concat().repeat(96));
@@ -179,7 +190,9 @@ fn rows_on_either_side_of_the_16_bit_limit_multiply_as_they_do_alone() {
                 let mut rows = vec![[1.0; 256]; [4, 8, 17][nth % 3]];
                 let loud = 5 * nth % rows.len();
                 rows[loud][128..].fill(level);
-                rows.iter_mut().for_each(|row| row[0] = 127.0);
+                for row in rows.iter_mut() {
+                    row[0] = 127.0;
+                }
                 let together = multiply(&cpu, &weight, rows.as_flattened());
                 let alone = multiply(&cpu, &weight, &rows[loud]);
                 assert!(together[loud * alone.len()..][..alone.len()] == alone, "{ty} at {level} on {cpu}");

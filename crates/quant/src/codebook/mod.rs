@@ -13,14 +13,19 @@ pub const FP4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -
 /// Lists the members of a lattice, with each level replaced by its value.
 macro_rules! points {
     ($members:expr, $values:expr, [[$element:ty; $len:literal]; $count:literal]) => {{
-        let (members, values): (&[u64], &[$element]) = (&$members, &$values);
-        let (mut points, mut count, mut key) = ([[0; $len]; $count], 0, 0);
+        let members: &[u64] = &$members;
+        let values: &[$element] = &$values;
+        let mut points = [[0; $len]; $count];
+        let mut count = 0;
+        let mut key = 0;
         while count < $count {
             if members[key / 64] >> (key % 64) & 1 == 1 {
-                let (mut digits, mut i) = (key, 0);
+                let mut digits = key;
+                let mut i = 0;
                 while i < $len {
                     points[count][i] = values[digits % values.len()];
-                    (digits, i) = (digits / values.len(), i + 1);
+                    digits = digits / values.len();
+                    i = i + 1;
                 }
                 count += 1;
             }

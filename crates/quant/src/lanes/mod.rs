@@ -104,9 +104,9 @@ pub trait Lanes:
 
     /// The whole number in `count` bits of each lane, from bit `first`.
     fn field(self, first: u32, count: u32) -> Self;
-    fn above(self, other: Self) -> Mask<Self>;
-    fn equals(self, other: Self) -> Mask<Self>;
-    fn select(mask: Mask<Self>, yes: Self, no: Self) -> Self;
+    fn above(self, other: Self) -> LaneMask<Self>;
+    fn equals(self, other: Self) -> LaneMask<Self>;
+    fn select(mask: LaneMask<Self>, yes: Self, no: Self) -> Self;
     /// Bit `lane` is set if the lane is negative or -0.
     fn sign_bits(self) -> u32;
     /// The least of all lanes, if none is NaN.
@@ -146,12 +146,12 @@ pub trait Lanes:
     }
 
     #[inline(always)]
-    fn is_positive(self) -> Mask<Self> {
+    fn is_positive(self) -> LaneMask<Self> {
         self.above(Self::zero())
     }
 
     #[inline(always)]
-    fn below(self, limit: f32) -> Mask<Self> {
+    fn below(self, limit: f32) -> LaneMask<Self> {
         Self::splat(limit).above(self)
     }
 
@@ -182,12 +182,12 @@ pub trait Lanes:
 
 /// All ones in the lanes where a comparison held, and zeros in the rest.
 #[derive(Clone, Copy)]
-pub struct Mask<V>(V);
+pub struct LaneMask<V>(V);
 
-impl<V: Lanes> Mask<V> {
+impl<V: Lanes> LaneMask<V> {
     #[inline(always)]
     pub fn none() -> Self {
-        Mask(V::zero())
+        LaneMask(V::zero())
     }
 
     /// `yes` where the comparison held, and `no` elsewhere.
@@ -227,12 +227,12 @@ impl<V: Lanes> Mask<V> {
 
 macro_rules! mask_operators {
     ($($name:ident $method:ident),+) => {$(
-        impl<V: Lanes> $name for Mask<V> {
+        impl<V: Lanes> $name for LaneMask<V> {
             type Output = Self;
 
             #[inline(always)]
             fn $method(self, other: Self) -> Self {
-                Mask(self.0.$method(other.0))
+                LaneMask(self.0.$method(other.0))
             }
         }
     )+};
@@ -240,11 +240,11 @@ macro_rules! mask_operators {
 
 mask_operators!(BitAnd bitand, BitOr bitor, BitXor bitxor);
 
-impl<V: Lanes> Not for Mask<V> {
+impl<V: Lanes> Not for LaneMask<V> {
     type Output = Self;
 
     #[inline(always)]
     fn not(self) -> Self {
-        Mask(self.0 ^ V::splat(f32::from_bits(u32::MAX)))
+        LaneMask(self.0 ^ V::splat(f32::from_bits(u32::MAX)))
     }
 }

@@ -4,7 +4,7 @@
 use std::arch::aarch64::*;
 use std::mem::transmute;
 
-use super::{Kernel, LANES, Lanes, MANTISSA_BIAS, Mask, mantissas};
+use super::{Kernel, LANES, LaneMask, Lanes, MANTISSA_BIAS, mantissas};
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
@@ -61,8 +61,10 @@ operators!(inline(always), Neon, |a, b| {
 fn four_columns(rows: &[&[f32; 8]], first: usize) -> [float32x4_t; 4] {
     let [a, b, c, d] = quarters!(q => transmute::<[f32; 4], float32x4_t>(rows[q].as_chunks().0[first / 4]));
     simd!({
-        let (ac_low, ac_high) = (vzip1q_f32(a, c), vzip2q_f32(a, c));
-        let (bd_low, bd_high) = (vzip1q_f32(b, d), vzip2q_f32(b, d));
+        let ac_low = vzip1q_f32(a, c);
+        let ac_high = vzip2q_f32(a, c);
+        let bd_low = vzip1q_f32(b, d);
+        let bd_high = vzip2q_f32(b, d);
         [
             vzip1q_f32(ac_low, bd_low),
             vzip2q_f32(ac_low, bd_low),
@@ -110,10 +112,12 @@ impl Lanes for Neon {
 
     #[inline(always)]
     fn to_codes(self, middle: i32, top: u8) -> [u8; LANES] {
-        let (biased, bias) = (mantissas(self).bits(), simd!(vdupq_n_s32(MANTISSA_BIAS - middle)));
+        let biased = mantissas(self).bits();
+        let bias = simd!(vdupq_n_s32(MANTISSA_BIAS - middle));
         let [a, b, c, d] = quarters!(q => vsubq_s32(vreinterpretq_s32_u32(biased[q]), bias));
         simd!({
-            let (low, high) = (vqmovn_high_s32(vqmovn_s32(a), b), vqmovn_high_s32(vqmovn_s32(c), d));
+            let low = vqmovn_high_s32(vqmovn_s32(a), b);
+            let high = vqmovn_high_s32(vqmovn_s32(c), d);
             let bytes = vminq_u8(vqmovun_high_s16(vqmovun_s16(low), high), vdupq_n_u8(top));
             transmute::<uint8x16_t, [u8; LANES]>(bytes)
         })
@@ -153,17 +157,17 @@ impl Lanes for Neon {
     }
 
     #[inline(always)]
-    fn above(self, other: Self) -> Mask<Self> {
-        Mask(Self::from_bits(quarters!(q => vcgtq_f32(self.0[q], other.0[q]))))
+    fn above(self, other: Self) -> LaneMask<Self> {
+        LaneMask(Self::from_bits(quarters!(q => vcgtq_f32(self.0[q], other.0[q]))))
     }
 
     #[inline(always)]
-    fn equals(self, other: Self) -> Mask<Self> {
-        Mask(Self::from_bits(quarters!(q => vceqq_f32(self.0[q], other.0[q]))))
+    fn equals(self, other: Self) -> LaneMask<Self> {
+        LaneMask(Self::from_bits(quarters!(q => vceqq_f32(self.0[q], other.0[q]))))
     }
 
     #[inline(always)]
-    fn select(Mask(mask): Mask<Self>, yes: Self, no: Self) -> Self {
+    fn select(LaneMask(mask): LaneMask<Self>, yes: Self, no: Self) -> Self {
         Neon(quarters!(q => vbslq_f32(mask.bits()[q], yes.0[q], no.0[q])))
     }
 

@@ -2,7 +2,7 @@
 //!
 //! Nothing here needs target features, so nothing is forced inline, which would slow the build.
 
-use super::{Kernel, LANES, Lanes, Mask, ROUNDER, nearest};
+use super::{Kernel, LANES, LaneMask, Lanes, ROUNDER, nearest};
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
@@ -107,17 +107,17 @@ impl Lanes for Portable {
     }
 
     #[inline]
-    fn above(self, other: Self) -> Mask<Self> {
-        Mask(each!(i => ones_if(self.0[i] > other.0[i])))
+    fn above(self, other: Self) -> LaneMask<Self> {
+        LaneMask(each!(i => ones_if(self.0[i] > other.0[i])))
     }
 
     #[inline]
-    fn equals(self, other: Self) -> Mask<Self> {
-        Mask(each!(i => ones_if(self.0[i] == other.0[i])))
+    fn equals(self, other: Self) -> LaneMask<Self> {
+        LaneMask(each!(i => ones_if(self.0[i] == other.0[i])))
     }
 
     #[inline]
-    fn select(Mask(mask): Mask<Self>, yes: Self, no: Self) -> Self {
+    fn select(LaneMask(mask): LaneMask<Self>, yes: Self, no: Self) -> Self {
         (yes ^ no) & mask ^ no
     }
 

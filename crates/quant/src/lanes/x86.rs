@@ -8,7 +8,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{cast, cast_mut, cast_ref};
 
-use super::{Kernel, LANES, Lanes, MANTISSA_BIAS, Mask, mantissas, portable};
+use super::{Kernel, LANES, LaneMask, Lanes, MANTISSA_BIAS, mantissas, portable};
 use crate::Isa;
 
 #[derive(Clone, Copy)]
@@ -75,14 +75,17 @@ operators!(inline(always), Avx2, |a, b| {
 fn four_columns(rows: &[&[f32; 8]], first: usize) -> [__m256; 4] {
     let mut pairs = [simd!(_mm256_setzero_ps()); 4];
     for (row, pair) in pairs.iter_mut().enumerate() {
-        let (low, high) = (&rows[row][first..first + 4], &rows[row + 4][first..first + 4]);
+        let low = &rows[row][first..first + 4];
+        let high = &rows[row + 4][first..first + 4];
         // SAFETY: the module's invariant, and each slice holds four values.
         *pair = unsafe { _mm256_loadu2_m128(high.as_ptr(), low.as_ptr()) };
     }
     let [a, b, c, d] = pairs;
     simd!({
-        let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-        let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+        let ab_low = _mm256_unpacklo_ps(a, b);
+        let ab_high = _mm256_unpackhi_ps(a, b);
+        let cd_low = _mm256_unpacklo_ps(c, d);
+        let cd_high = _mm256_unpackhi_ps(c, d);
         [
             _mm256_shuffle_ps::<0x44>(ab_low, cd_low),
             _mm256_shuffle_ps::<0xee>(ab_low, cd_low),
@@ -107,7 +110,8 @@ impl Lanes for Avx2 {
     fn deal(rows: &[&[f32; 8]; LANES]) -> [Self; 8] {
         let mut dealt = [Self::zero(); 8];
         for first in [0, 4] {
-            let (low, high) = (four_columns(&rows[..8], first), four_columns(&rows[8..], first));
+            let low = four_columns(&rows[..8], first);
+            let high = four_columns(&rows[8..], first);
             for column in 0..4 {
                 dealt[first + column] = Avx2([low[column], high[column]]);
             }
@@ -130,7 +134,8 @@ impl Lanes for Avx2 {
         let [low, high] = mantissas(self).0;
         let bytes = simd!({
             let bias = _mm256_set1_epi32(MANTISSA_BIAS - middle);
-            let (low, high) = (_mm256_castps_si256(low), _mm256_castps_si256(high));
+            let low = _mm256_castps_si256(low);
+            let high = _mm256_castps_si256(high);
             let words = _mm256_packs_epi32(_mm256_sub_epi32(low, bias), _mm256_sub_epi32(high, bias));
             let quads = _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words));
             _mm_min_epu8(_mm_shuffle_epi32::<0b11_01_10_00>(quads), _mm_set1_epi8(top.cast_signed()))
@@ -185,17 +190,17 @@ impl Lanes for Avx2 {
     }
 
     #[inline(always)]
-    fn above(self, other: Self) -> Mask<Self> {
-        Mask(halves!(h => _mm256_cmp_ps::<_CMP_GT_OQ>(self.0[h], other.0[h])))
+    fn above(self, other: Self) -> LaneMask<Self> {
+        LaneMask(halves!(h => _mm256_cmp_ps::<_CMP_GT_OQ>(self.0[h], other.0[h])))
     }
 
     #[inline(always)]
-    fn equals(self, other: Self) -> Mask<Self> {
-        Mask(halves!(h => _mm256_cmp_ps::<_CMP_EQ_OQ>(self.0[h], other.0[h])))
+    fn equals(self, other: Self) -> LaneMask<Self> {
+        LaneMask(halves!(h => _mm256_cmp_ps::<_CMP_EQ_OQ>(self.0[h], other.0[h])))
     }
 
     #[inline(always)]
-    fn select(Mask(mask): Mask<Self>, yes: Self, no: Self) -> Self {
+    fn select(LaneMask(mask): LaneMask<Self>, yes: Self, no: Self) -> Self {
         halves!(h => _mm256_blendv_ps(no.0[h], yes.0[h], mask.0[h]))
     }
 
@@ -218,8 +223,8 @@ impl Avx512 {
 
     /// The compiler cancels this against `sign_bits`, so masks stay in their own registers.
     #[inline(always)]
-    fn mask(held: __mmask16) -> Mask<Self> {
-        Mask(Self::from_bits(simd!(_mm512_maskz_set1_epi32(held, -1))))
+    fn mask(held: __mmask16) -> LaneMask<Self> {
+        LaneMask(Self::from_bits(simd!(_mm512_maskz_set1_epi32(held, -1))))
     }
 }
 
@@ -318,17 +323,17 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
-    fn above(self, other: Self) -> Mask<Self> {
+    fn above(self, other: Self) -> LaneMask<Self> {
         Self::mask(simd!(_mm512_cmp_ps_mask::<_CMP_GT_OQ>(self.0, other.0)))
     }
 
     #[inline(always)]
-    fn equals(self, other: Self) -> Mask<Self> {
+    fn equals(self, other: Self) -> LaneMask<Self> {
         Self::mask(simd!(_mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0)))
     }
 
     #[inline(always)]
-    fn select(Mask(mask): Mask<Self>, yes: Self, no: Self) -> Self {
+    fn select(LaneMask(mask): LaneMask<Self>, yes: Self, no: Self) -> Self {
         Avx512(simd!(_mm512_mask_blend_ps(mask.sign_bits() as __mmask16, no.0, yes.0)))
     }
 

@@ -5,7 +5,7 @@
 use std::iter::zip;
 
 use super::rounding::Rounding;
-use super::{Best, Groups, MAX_GROUP, Moments, NEGLIGIBLE, Source};
+use super::{Best, GroupBatch, MAX_GROUP, NEGLIGIBLE, ScaleSums, WeightedGroups};
 use crate::lanes::{Kernel, Lanes};
 
 /// How far past the lowest code each try puts the peak, in tenths.
@@ -21,26 +21,26 @@ pub struct Centred {
 }
 
 pub struct FitCentred<'a> {
-    pub source: &'a Source<'a>,
+    pub source: &'a WeightedGroups<'a>,
     pub middle: i32,
 }
 
 /// Without `RAISES`, the gain must put no value below the lowest code.
 #[inline(always)]
-fn moments<V: Lanes, const RAISES: bool>(
-    groups: &Groups<V>,
+fn scale_sums<V: Lanes, const RAISES: bool>(
+    groups: &GroupBatch<V>,
     weighted: &[V],
     gain: V,
     middle: f32,
-) -> Moments<V> {
-    let mut moments = Moments::zero();
+) -> ScaleSums<V> {
+    let mut sums = ScaleSums::zero();
     for ((x, weights), weighted) in zip(groups.quads(), weighted.as_chunks::<4>().0) {
         for i in 0..4 {
             let exact = if RAISES { (gain * x[i]).raised(-middle) } else { gain * x[i] };
-            moments.add(weights[i], weighted[i], exact.lowered(middle - 1.0).rounded());
+            sums.add(weights[i], weighted[i], exact.lowered(middle - 1.0).rounded());
         }
     }
-    moments
+    sums
 }
 
 impl Kernel for FitCentred<'_> {
@@ -48,10 +48,13 @@ impl Kernel for FitCentred<'_> {
 
     #[inline(always)]
     fn run<V: Lanes>(self) -> Vec<Centred> {
-        let (source, middle) = (self.source, self.middle as f32);
+        let source = self.source;
+        let middle = self.middle as f32;
         let mut fits = Vec::with_capacity(source.groups());
-        let (mut groups, mut weighted) = (Groups::<V>::new(source), [V::zero(); MAX_GROUP]);
-        let (mut gains, mut tried) = ([V::zero(); STEPS.len()], [Moments::zero(); STEPS.len()]);
+        let mut groups = GroupBatch::<V>::new(source);
+        let mut weighted = [V::zero(); MAX_GROUP];
+        let mut gains = [V::zero(); STEPS.len()];
+        let mut tried = [ScaleSums::zero(); STEPS.len()];
         for first in source.batches() {
             groups.load(source, first);
             groups.weigh(&mut weighted);
@@ -62,22 +65,25 @@ impl Kernel for FitCentred<'_> {
             }
             for ((tried, &gain), step) in zip(zip(&mut tried, &gains), STEPS) {
                 *tried = match step {
-                    ..5 => moments::<V, false>(&groups, &weighted, gain, middle),
-                    5.. => moments::<V, true>(&groups, &weighted, gain, middle),
+                    ..5 => scale_sums::<V, false>(&groups, &weighted, gain, middle),
+                    5.. => scale_sums::<V, true>(&groups, &weighted, gain, middle),
                 };
             }
-            let (mut best, mut best_gain) = (Best::new(tried[0]), gains[0]);
-            for (&moments, &gain) in zip(&tried[1..], &gains[1..]) {
-                best_gain = best.offer(moments).pick(gain, best_gain);
+            let mut best = Best::new(tried[0]);
+            let mut best_gain = gains[0];
+            for (&sums, &gain) in zip(&tried[1..], &gains[1..]) {
+                best_gain = best.offer(sums).pick(gain, best_gain);
             }
-            let (peak, scale, gain) = (peak.as_array(), best.scale.as_array(), best_gain.as_array());
+            let peak = peak.as_array();
+            let scale = best.scale.as_array();
+            let gain = best_gain.as_array();
             let weight = *groups.total_weight().as_array();
             fits.extend((0..groups.count).map(|lane| {
-                let (scale, rounding) = match peak[lane].abs() < NEGLIGIBLE {
-                    true => (0.0, Rounding::LOWEST),
-                    false => (scale[lane], Rounding::Times { offset: 0.0, gain: gain[lane] }),
-                };
-                Centred { scale, rounding, weight: weight[lane] }
+                if peak[lane].abs() < NEGLIGIBLE {
+                    return Centred { scale: 0.0, rounding: Rounding::LOWEST, weight: weight[lane] };
+                }
+                let rounding = Rounding::Times { offset: 0.0, gain: gain[lane] };
+                Centred { scale: scale[lane], rounding, weight: weight[lane] }
             }));
         }
         fits

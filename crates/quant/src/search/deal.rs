@@ -17,7 +17,8 @@ pub fn starts(first_group: usize, groups: usize, len: usize) -> [usize; LANES] {
 /// The `nth` eight values of each lane's group.
 #[inline(always)]
 pub fn deal<V: Lanes>(values: &[f32], starts: &[usize; LANES], nth: usize) -> [V; 8] {
-    let (mut rows, eights) = ([&[0.0; 8]; LANES], &values.as_chunks().0[nth..]);
+    let mut rows = [&[0.0; 8]; LANES];
+    let eights = &values.as_chunks().0[nth..];
     for (row, start) in zip(&mut rows, starts) {
         *row = &eights[*start];
     }

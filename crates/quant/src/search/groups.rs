@@ -3,7 +3,7 @@
 use std::iter::zip;
 
 use super::deal::{deal, starts};
-use super::sums::{Sums, Term};
+use super::sums::{SpanSums, Term};
 use crate::Isa;
 use crate::lanes::{self, LANES, Lanes};
 
@@ -11,7 +11,7 @@ pub const MAX_GROUP: usize = 32;
 
 /// Whole blocks to encode. With importances, they are whole rows of that many columns.
 #[derive(Clone, Copy)]
-pub struct Rows<'a> {
+pub struct EncoderInput<'a> {
     pub isa: Isa,
     pub values: &'a [f32],
     pub importance: Option<&'a [f32]>,
@@ -24,7 +24,7 @@ pub struct Variances {
 }
 
 /// The weight of a value `x`.
-pub enum Weights<'a> {
+pub enum ErrorWeights<'a> {
     /// `x²`.
     Square,
     /// `x²` plus the variance.
@@ -35,30 +35,33 @@ pub enum Weights<'a> {
     MagnitudeAndRms,
     /// One for each value, starting over at the slice's end.
     Given(&'a [f32]),
-    /// [`Weights::Given`] times `sqrt(variance + x²)`.
+    /// [`ErrorWeights::Given`] times `sqrt(variance + x²)`.
     Scaled(&'a [f32], Variances),
 }
 
-impl<'a> Rows<'a> {
+impl<'a> EncoderInput<'a> {
     pub fn variances(self, span: usize, multiple: f32) -> Variances {
-        let mut each = lanes::run(self.isa, Sums { values: self.values, span, term: Term::Square });
-        each.iter_mut().for_each(|sum| *sum = multiple * *sum / span as f32);
+        let mut each = lanes::run(self.isa, SpanSums { values: self.values, span, term: Term::Square });
+        for sum in each.iter_mut() {
+            *sum = multiple * *sum / span as f32;
+        }
         Variances { span, each }
     }
 
-    /// [`Weights::Scaled`] by these variances, if there are importances.
-    pub fn scaled_weights(self, span: usize, multiple: f32) -> Option<Weights<'a>> {
-        self.importance.map(|importance| Weights::Scaled(importance, self.variances(span, multiple)))
+    /// [`ErrorWeights::Scaled`] by these variances, if there are importances.
+    pub fn scaled_weights(self, span: usize, multiple: f32) -> Option<ErrorWeights<'a>> {
+        self.importance.map(|importance| ErrorWeights::Scaled(importance, self.variances(span, multiple)))
     }
 
-    /// Spells out [`Rows::scaled_weights`], or else [`Weights::Square`].
+    /// Spells out [`EncoderInput::scaled_weights`], or else [`ErrorWeights::Square`].
     pub fn scaled_weights_or_squares(self, span: usize, multiple: f32) -> Vec<f32> {
         let mut weights: Vec<_> = self.values.iter().map(|x| x * x).collect();
         if let Some(importance) = self.importance {
             let spans = zip(weights.chunks_exact_mut(span), importance.chunks_exact(span).cycle());
             for ((squares, importance), variance) in zip(spans, self.variances(span, multiple).each) {
-                zip(squares, importance)
-                    .for_each(|(square, given)| *square = given * (variance + *square).sqrt());
+                for (square, given) in zip(squares, importance) {
+                    *square = given * (variance + *square).sqrt();
+                }
             }
         }
         weights
@@ -69,19 +72,19 @@ impl<'a> Rows<'a> {
         self.importance.unwrap_or(&[1.0; MAX_GROUP])
     }
 
-    pub fn in_groups(self, group: usize, weights: Weights<'a>) -> Source<'a> {
-        Source { values: self.values, group, weights }
+    pub fn in_groups(self, group: usize, weights: ErrorWeights<'a>) -> WeightedGroups<'a> {
+        WeightedGroups { values: self.values, group, weights }
     }
 }
 
 /// Consecutive groups of `group` values: 8, 16 or 32.
-pub struct Source<'a> {
+pub struct WeightedGroups<'a> {
     pub values: &'a [f32],
     pub group: usize,
-    pub weights: Weights<'a>,
+    pub weights: ErrorWeights<'a>,
 }
 
-impl Source<'_> {
+impl WeightedGroups<'_> {
     pub fn groups(&self) -> usize {
         self.values.len() / self.group
     }
@@ -93,7 +96,7 @@ impl Source<'_> {
 }
 
 /// A batch of groups, one in each lane.
-pub struct Groups<V> {
+pub struct GroupBatch<V> {
     len: usize,
     /// The lanes that hold a group of their own.
     pub count: usize,
@@ -101,10 +104,10 @@ pub struct Groups<V> {
     weights: [V; MAX_GROUP],
 }
 
-impl<V: Lanes> Groups<V> {
+impl<V: Lanes> GroupBatch<V> {
     #[inline(always)]
-    pub fn new(source: &Source) -> Self {
-        Groups { len: source.group, count: 0, x: [V::zero(); MAX_GROUP], weights: [V::zero(); MAX_GROUP] }
+    pub fn new(source: &WeightedGroups) -> Self {
+        GroupBatch { len: source.group, count: 0, x: [V::zero(); MAX_GROUP], weights: [V::zero(); MAX_GROUP] }
     }
 
     #[inline(always)]
@@ -128,7 +131,7 @@ impl<V: Lanes> Groups<V> {
         zip(self.x(), self.weights())
     }
 
-    /// [`Groups::terms`] in fours, which unrolls the hottest loops.
+    /// [`GroupBatch::terms`] in fours, which unrolls the hottest loops.
     #[inline(always)]
     pub fn quads(&self) -> impl Iterator<Item = (&[V; 4], &[V; 4])> {
         zip(self.x().as_chunks().0, self.weights().as_chunks().0)
@@ -136,24 +139,25 @@ impl<V: Lanes> Groups<V> {
 
     /// Fills the lanes with the groups from `first`.
     #[inline(always)]
-    pub fn load(&mut self, source: &Source, first: usize) {
+    pub fn load(&mut self, source: &WeightedGroups, first: usize) {
         self.count = source.groups().saturating_sub(first).min(LANES);
         let starts = starts(first, source.groups(), self.len);
-        let (x, weights) = (&mut self.x[..self.len], &mut self.weights[..self.len]);
+        let x = &mut self.x[..self.len];
+        let weights = &mut self.weights[..self.len];
         for (nth, x) in x.as_chunks_mut().0.iter_mut().enumerate() {
             *x = deal(source.values, &starts, nth);
         }
-        if let Weights::Given(given) | Weights::Scaled(given, _) = source.weights {
+        if let ErrorWeights::Given(given) | ErrorWeights::Scaled(given, _) = source.weights {
             let starts = starts.map(|start| start % (given.len() / 8));
             for (nth, weights) in weights.as_chunks_mut().0.iter_mut().enumerate() {
                 *weights = deal(given, &starts, nth);
             }
         }
         let shared = match &source.weights {
-            Weights::SquareAndVariance(variances) | Weights::Scaled(_, variances) => {
+            ErrorWeights::SquareAndVariance(variances) | ErrorWeights::Scaled(_, variances) => {
                 V::load(&starts.map(|start| variances.each[8 * start / variances.span]))
             }
-            Weights::MagnitudeAndRms => {
+            ErrorWeights::MagnitudeAndRms => {
                 let mut squares = V::zero();
                 for &x in &*x {
                     squares = squares + x * x;
@@ -164,10 +168,10 @@ impl<V: Lanes> Groups<V> {
         };
         for (weight, &x) in zip(weights, &*x) {
             *weight = match source.weights {
-                Weights::Square | Weights::SquareAndVariance(_) => shared + x * x,
-                Weights::Magnitude | Weights::MagnitudeAndRms => shared + x.abs(),
-                Weights::Given(_) => *weight,
-                Weights::Scaled(..) => *weight * (shared + x * x).sqrt(),
+                ErrorWeights::Square | ErrorWeights::SquareAndVariance(_) => shared + x * x,
+                ErrorWeights::Magnitude | ErrorWeights::MagnitudeAndRms => shared + x.abs(),
+                ErrorWeights::Given(_) => *weight,
+                ErrorWeights::Scaled(..) => *weight * (shared + x * x).sqrt(),
             };
         }
     }
@@ -175,7 +179,8 @@ impl<V: Lanes> Groups<V> {
     /// The value of the greatest magnitude in each group, with its sign. The first wins a tie.
     #[inline(always)]
     pub fn peak(&self) -> V {
-        let (mut peak, mut magnitude) = (V::zero(), V::zero());
+        let mut peak = V::zero();
+        let mut magnitude = V::zero();
         for &x in self.x() {
             peak = x.abs().above(magnitude).pick(x, peak);
             magnitude = magnitude.at_least(x.abs());
@@ -186,9 +191,11 @@ impl<V: Lanes> Groups<V> {
     /// The least and the greatest value of each group. The first wins a tie between zeros.
     #[inline(always)]
     pub fn range(&self) -> (V, V) {
-        let (mut low, mut high) = (self.x[0], self.x[0]);
+        let mut low = self.x[0];
+        let mut high = self.x[0];
         for &x in self.x() {
-            (low, high) = (low.at_most(x), high.at_least(x));
+            low = low.at_most(x);
+            high = high.at_least(x);
         }
         (low, high)
     }

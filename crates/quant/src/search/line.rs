@@ -7,8 +7,8 @@ use std::hint::black_box;
 use std::iter::zip;
 
 use super::rounding::Rounding;
-use super::{Groups, MAX_GROUP, Source};
-use crate::lanes::{Kernel, LANES, Lanes, Mask, WRAP};
+use super::{GroupBatch, MAX_GROUP, WeightedGroups};
+use crate::lanes::{Kernel, LANES, LaneMask, Lanes, WRAP};
 
 /// The spans to try, as differences from the top code, and how to judge them.
 #[derive(Clone, Copy)]
@@ -42,7 +42,7 @@ impl Tries {
 }
 
 #[derive(Clone, Copy)]
-pub struct Line {
+pub struct FittedLine {
     pub scale: f32,
     pub floor: f32,
     /// What gave the codes that the line was fitted to.
@@ -52,14 +52,14 @@ pub struct Line {
 }
 
 pub struct FitLines<'a> {
-    pub source: &'a Source<'a>,
+    pub source: &'a WeightedGroups<'a>,
     pub top: i32,
     pub tries: Tries,
 }
 
 /// A line, and the rounding that gave its codes: `code = nearest(gain·(x − origin))`.
 #[derive(Clone, Copy)]
-struct Fit<V> {
+struct LineFit<V> {
     scale: V,
     floor: V,
     gain: V,
@@ -68,7 +68,7 @@ struct Fit<V> {
 
 /// How far from the codes a try puts the values. The nearer, the less rounding has to do.
 #[derive(Clone, Copy)]
-enum Reach {
+enum Overshoot {
     Within,
     Above,
     Beyond,
@@ -78,32 +78,33 @@ enum Reach {
 /// More values in a turn of the rounding loop would spill registers on AVX2.
 const UNROLL: usize = 2;
 
-struct Search<V> {
-    groups: Groups<V>,
+struct LineSearch<V> {
+    groups: GroupBatch<V>,
     low: V,
     high: V,
     /// The groups whose values differ, or are positive. The rest need no search.
-    spread: Mask<V>,
+    spread: LaneMask<V>,
     /// `Σ w` and `Σ w·x`.
     w: V,
     wx: V,
-    best: Fit<V>,
+    best: LineFit<V>,
     least_error: V,
-    tried: Fit<V>,
+    tried: LineFit<V>,
     /// Where `tried` is a line at all.
-    solved: Mask<V>,
+    solved: LaneMask<V>,
     codes: [V; MAX_GROUP],
     /// `−x`. With a second copy, each use of a value is an operand in memory and needs no register.
     negated: [V; MAX_GROUP],
 }
 
-impl<V: Lanes> Search<V> {
+impl<V: Lanes> LineSearch<V> {
     #[inline(always)]
-    fn new(source: &Source) -> Self {
-        let (zero, none) = (V::zero(), Mask::none());
-        let fit = Fit { scale: zero, floor: zero, gain: zero, origin: zero };
-        Search {
-            groups: Groups::new(source),
+    fn new(source: &WeightedGroups) -> Self {
+        let zero = V::zero();
+        let none = LaneMask::none();
+        let fit = LineFit { scale: zero, floor: zero, gain: zero, origin: zero };
+        LineSearch {
+            groups: GroupBatch::new(source),
             low: zero,
             high: zero,
             spread: none,
@@ -123,18 +124,23 @@ impl<V: Lanes> Search<V> {
     fn start(&mut self, top: f32, tries: Tries) {
         let (low, high) = self.groups.range();
         let low = low.at_most(V::zero());
-        (self.low, self.high, self.spread) = (low, high, high.above(low));
+        self.low = low;
+        self.high = high;
+        self.spread = high.above(low);
         let gain = V::splat(top) / (high - low);
         let scale = self.spread.keep(V::splat(1.0) / gain);
         let gain = (self.spread & gain.below(f32::INFINITY)).keep(gain);
-        self.best = Fit { scale, floor: low, gain, origin: low };
+        self.best = LineFit { scale, floor: low, gain, origin: low };
 
-        let (mut w, mut wx) = (V::zero(), V::splat(-0.0));
+        let mut w = V::zero();
+        let mut wx = V::splat(-0.0);
         for ((&x, &weight), code) in zip(self.groups.terms(), &mut self.codes) {
             *code = (gain * (x - low)).level(-0.0, top);
-            (w, wx) = (w + weight, wx + weight * x);
+            w = w + weight;
+            wx = wx + weight * x;
         }
-        (self.w, self.wx) = (w, wx);
+        self.w = w;
+        self.wx = wx;
         for (negated, x) in zip(&mut self.negated, self.groups.x()) {
             *negated = x.negated();
         }
@@ -143,8 +149,9 @@ impl<V: Lanes> Search<V> {
 
     /// The error of a line through the latest codes.
     #[inline(always)]
-    fn error(&self, Fit { scale, floor, .. }: Fit<V>, judge: Judge) -> V {
-        let (mut error, quads) = (V::zero(), self.codes[..self.groups.x().len()].as_chunks::<4>().0);
+    fn error(&self, LineFit { scale, floor, .. }: LineFit<V>, judge: Judge) -> V {
+        let mut error = V::zero();
+        let quads = self.codes[..self.groups.x().len()].as_chunks::<4>().0;
         match judge {
             Judge::Magnitudes => {
                 for ((&x, &weight), &code) in zip(self.groups.terms(), &self.codes) {
@@ -178,8 +185,9 @@ impl<V: Lanes> Search<V> {
     /// In units of 2⁻²⁴, rounding moves a miss by at most `3·|x| + 2·|floor| + 4·|miss|` between estimate
     /// and measure, and so an error `E` by less than `180·E + Σ w·(x² / 5 + floor² / 12)`.
     #[inline(always)]
-    fn is_close(&self, estimate: V) -> Mask<V> {
-        let (tried, best) = (self.tried, self.best);
+    fn is_close(&self, estimate: V) -> LaneMask<V> {
+        let tried = self.tried;
+        let best = self.best;
         let floors = tried.floor.estimate_mul_add(tried.floor, best.floor * best.floor);
         let values = self.low.estimate_mul_add(self.low, self.high * self.high);
         let size = floors.estimate_mul_add(V::splat(0.125), values) * self.w;
@@ -191,24 +199,29 @@ impl<V: Lanes> Search<V> {
 
     /// Rounds the values, and returns `Σ w·code`, `Σ w·code²` and `Σ w·code·x`.
     #[inline(always)]
-    fn round(&mut self, gain: V, origin: V, top: f32, reach: Reach) -> [V; 3] {
-        let (mut wc, mut wcc, mut wcx) = (V::zero(), V::zero(), V::zero());
-        let (x, weights) =
-            (self.groups.x().as_chunks::<UNROLL>().0, self.groups.weights().as_chunks::<UNROLL>().0);
-        let (negated, gain) = (self.negated.as_chunks::<UNROLL>().0, gain.negated());
+    fn round(&mut self, gain: V, origin: V, top: f32, reach: Overshoot) -> [V; 3] {
+        let mut wc = V::zero();
+        let mut wcc = V::zero();
+        let mut wcx = V::zero();
+        let x = self.groups.x().as_chunks::<UNROLL>().0;
+        let weights = self.groups.weights().as_chunks::<UNROLL>().0;
+        let negated = self.negated.as_chunks::<UNROLL>().0;
+        let gain = gain.negated();
         for ((x, weights), (negated, codes)) in
             zip(zip(x, weights), zip(negated, self.codes.as_chunks_mut::<UNROLL>().0))
         {
             for i in 0..UNROLL {
                 let exact = gain * (origin + negated[i]);
                 let code = match reach {
-                    Reach::Within => exact.rounded(),
-                    Reach::Above => exact.lowered(top).rounded(),
-                    Reach::Beyond => exact.level(-0.0, top),
-                    Reach::Wrapping => exact.nearest().level(-0.0, top),
+                    Overshoot::Within => exact.rounded(),
+                    Overshoot::Above => exact.lowered(top).rounded(),
+                    Overshoot::Beyond => exact.level(-0.0, top),
+                    Overshoot::Wrapping => exact.nearest().level(-0.0, top),
                 };
                 let weighted = weights[i] * code;
-                (wc, wcc, wcx) = (wc + weighted, wcc + weighted * code, wcx + weighted * x[i]);
+                wc = wc + weighted;
+                wcc = wcc + weighted * code;
+                wcx = wcx + weighted * x[i];
                 codes[i] = code;
             }
         }
@@ -224,20 +237,20 @@ impl<V: Lanes> Search<V> {
         let start = gain * (self.low - origin);
         let starts_within = !(self.spread & !(start.above(V::splat(-0.5)) & start.below(top))).any();
         let [wc, wcc, wcx] = if starts_within && span < top + 0.49 {
-            self.round(gain, origin, top, Reach::Within)
+            self.round(gain, origin, top, Overshoot::Within)
         } else if starts_within {
-            self.round(gain, origin, top, Reach::Above)
+            self.round(gain, origin, top, Overshoot::Above)
         } else if tries.saturates || !(self.spread & !start.abs().below(WRAP - 1.0)).any() {
-            self.round(gain, origin, top, Reach::Beyond)
+            self.round(gain, origin, top, Overshoot::Beyond)
         } else {
-            self.round(gain, origin, top, Reach::Wrapping)
+            self.round(gain, origin, top, Overshoot::Wrapping)
         };
         let determinant = self.w * wcc - wc * wc;
         let floor = (wcc * self.wx - wc * wcx) / determinant;
         // The formats cannot store a positive floor, so such a line is refitted through zero.
         let positive = floor.is_positive();
         let scale = positive.pick(wcx, self.w * wcx - self.wx * wc) / positive.pick(wcc, determinant);
-        self.tried = Fit { scale, floor: (!positive).keep(floor), gain, origin };
+        self.tried = LineFit { scale, floor: (!positive).keep(floor), gain, origin };
         self.solved = self.spread & determinant.is_positive();
     }
 
@@ -248,14 +261,15 @@ impl<V: Lanes> Search<V> {
         let mut better = self.solved & self.least_error.above(error);
         if judge == Judge::Estimates && self.is_close(error).any() {
             let measured = self.error(tried, Judge::Squares);
-            self.round(self.best.gain, self.best.origin, top, Reach::Wrapping);
+            self.round(self.best.gain, self.best.origin, top, Overshoot::Wrapping);
             better = self.solved & self.error(self.best, Judge::Squares).above(measured);
         }
-        let (best, least_error) = (self.best, self.least_error);
+        let best = self.best;
+        let least_error = self.least_error;
         // This keeps the picks from becoming masked stores, which are slow on AMD's processors.
         black_box(&mut *self);
         self.least_error = better.pick(error, least_error);
-        self.best = Fit {
+        self.best = LineFit {
             scale: better.pick(tried.scale, best.scale),
             floor: better.pick(tried.floor, best.floor),
             gain: better.pick(tried.gain, best.gain),
@@ -265,15 +279,15 @@ impl<V: Lanes> Search<V> {
 }
 
 impl Kernel for FitLines<'_> {
-    type Output = Vec<Line>;
+    type Output = Vec<FittedLine>;
 
     #[inline(always)]
-    fn run<V: Lanes>(self) -> Vec<Line> {
+    fn run<V: Lanes>(self) -> Vec<FittedLine> {
         let FitLines { source, tries, .. } = self;
         let top = self.top as f32;
         let mut lines = Vec::with_capacity(source.groups());
         // Each step waits for the divisions of the one before, so two batches take turns.
-        let mut pair = [Search::<V>::new(source), Search::new(source)];
+        let mut pair = [LineSearch::<V>::new(source), LineSearch::new(source)];
         for first in source.batches().step_by(pair.len()) {
             for (nth, search) in pair.iter_mut().enumerate() {
                 search.groups.load(source, first + nth * LANES);
@@ -287,17 +301,21 @@ impl Kernel for FitLines<'_> {
                     search.keep_if_better(top, tries.judge);
                 }
             }
-            for Search { groups, best, w, .. } in &pair {
-                let (scale, floor, weight) = (best.scale.as_array(), best.floor.as_array(), w.as_array());
-                let (gain, origin) = (best.gain.as_array(), best.origin.as_array());
+            for LineSearch { groups, best, w, .. } in &pair {
+                let scale = best.scale.as_array();
+                let floor = best.floor.as_array();
+                let weight = w.as_array();
+                let gain = best.gain.as_array();
+                let origin = best.origin.as_array();
                 lines.extend((0..groups.count).map(|lane| {
-                    let (offset, gain) = (-origin[lane], gain[lane]);
+                    let offset = -origin[lane];
+                    let gain = gain[lane];
                     let rounding = if tries.saturates {
                         Rounding::Saturating { offset, gain }
                     } else {
                         Rounding::Times { offset, gain }
                     };
-                    Line { scale: scale[lane], floor: floor[lane], rounding, weight: weight[lane] }
+                    FittedLine { scale: scale[lane], floor: floor[lane], rounding, weight: weight[lane] }
                 }));
             }
         }
@@ -308,21 +326,22 @@ impl Kernel for FitLines<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::search::Weights;
+    use crate::search::ErrorWeights;
     use crate::{Isa, lanes};
 
     #[test]
-    fn estimates_give_the_verdicts_of_measures() {
+    fn estimated_errors_choose_the_same_lines_as_measured_ones() {
         let mut state = 1_u32;
         // Few distinct values make for many close calls, and a negative mean for large floors.
         let values: Vec<f32> = (0..1 << 18)
             .map(|index: u32| {
                 state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
-                let (bits, mean) = (3 + index / 32 % 8, [0.0, 0.0, -3.0, -500.0][index as usize / 256 % 4]);
+                let bits = 3 + index / 32 % 8;
+                let mean = [0.0, 0.0, -3.0, -500.0][index as usize / 256 % 4];
                 (state.cast_signed() >> (32 - bits)) as f32 / (1 << bits) as f32 + mean
             })
             .collect();
-        let source = &Source { values: &values, group: 32, weights: Weights::MagnitudeAndRms };
+        let source = &WeightedGroups { values: &values, group: 32, weights: ErrorWeights::MagnitudeAndRms };
         for top in [15, 31] {
             let [estimated, measured] = [Judge::Estimates, Judge::Squares].map(|judge| {
                 let tries = Tries { first: -1.0, step: 0.1, count: 21, judge, saturates: false };

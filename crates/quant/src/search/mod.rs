@@ -11,9 +11,9 @@ pub mod rounding;
 pub mod sums;
 pub mod table;
 
-pub use groups::{Groups, MAX_GROUP, Rows, Source, Weights};
+pub use groups::{EncoderInput, ErrorWeights, GroupBatch, MAX_GROUP, WeightedGroups};
 
-use crate::lanes::{Lanes, Mask};
+use crate::lanes::{LaneMask, Lanes};
 
 /// Below this magnitude, a group counts as all zero.
 pub const NEGLIGIBLE: f32 = 1e-15;
@@ -45,15 +45,15 @@ pub fn reciprocal(scale: f32) -> f32 {
 
 /// The sums `Σ w·x·code` and `Σ w·code²`, whose ratio is the least-squares scale of some codes.
 #[derive(Clone, Copy)]
-pub struct Moments<V> {
+pub struct ScaleSums<V> {
     pub cross: V,
     pub square: V,
 }
 
-impl<V: Lanes> Moments<V> {
+impl<V: Lanes> ScaleSums<V> {
     #[inline(always)]
     pub fn zero() -> Self {
-        Moments { cross: V::zero(), square: V::zero() }
+        ScaleSums { cross: V::zero(), square: V::zero() }
     }
 
     /// Adds the term `(w·x)·code`.
@@ -85,14 +85,14 @@ pub struct Best<V> {
 
 impl<V: Lanes> Best<V> {
     #[inline(always)]
-    pub fn new(first: Moments<V>) -> Self {
+    pub fn new(first: ScaleSums<V>) -> Self {
         let scale = first.scale_or(V::zero());
         Best { scale, explained: scale * first.cross }
     }
 
-    /// Takes the codes with these moments in the lanes where they explain more, and says which.
+    /// Takes the codes with these sums in the lanes where they explain more, and says which.
     #[inline(always)]
-    pub fn offer(&mut self, Moments { cross, square }: Moments<V>) -> Mask<V> {
+    pub fn offer(&mut self, ScaleSums { cross, square }: ScaleSums<V>) -> LaneMask<V> {
         let better = square.is_positive() & (cross * cross).above(self.explained * square);
         let scale = cross / square;
         self.scale = better.pick(scale, self.scale);

@@ -27,7 +27,7 @@ impl Rounding {
 }
 
 /// Gives each value one of `count` codes, of which `middle` stands for zero.
-pub struct Round<'a> {
+pub struct RoundToCodes<'a> {
     pub values: &'a [f32],
     /// One for each group of 16 or 32 values.
     pub rules: &'a [Rounding],
@@ -35,7 +35,7 @@ pub struct Round<'a> {
     pub count: i32,
 }
 
-impl Kernel for Round<'_> {
+impl Kernel for RoundToCodes<'_> {
     type Output = Vec<u8>;
 
     #[inline(always)]

@@ -10,13 +10,13 @@ pub enum Term {
 }
 
 /// Sums each run of `span` values, a multiple of eight.
-pub struct Sums<'a> {
+pub struct SpanSums<'a> {
     pub values: &'a [f32],
     pub span: usize,
     pub term: Term,
 }
 
-impl Kernel for Sums<'_> {
+impl Kernel for SpanSums<'_> {
     type Output = Vec<f32>;
 
     #[inline(always)]
@@ -24,7 +24,8 @@ impl Kernel for Sums<'_> {
         let count = self.values.len() / self.span;
         let mut sums = Vec::with_capacity(count + LANES);
         for first in (0..count).step_by(LANES) {
-            let (starts, mut sum) = (starts(first, count, self.span), V::zero());
+            let starts = starts(first, count, self.span);
+            let mut sum = V::zero();
             for nth in 0..self.span / 8 {
                 for &x in &deal::<V>(self.values, &starts, nth) {
                     sum = sum + if self.term == Term::Square { x * x } else { x.abs() };

@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use super::{Best, Groups, MAX_GROUP, Moments, NEGLIGIBLE, Source};
+use super::{Best, GroupBatch, MAX_GROUP, NEGLIGIBLE, ScaleSums, WeightedGroups};
 use crate::codebook::IQ4;
 use crate::lanes::{Kernel, LANES, Lanes};
 
@@ -20,12 +20,12 @@ fn nearest_entry<V: Lanes, const INDEX: bool>(exact: V) -> V {
 }
 
 #[inline(always)]
-fn moments<V: Lanes>(groups: &Groups<V>, gain: V) -> Moments<V> {
-    let mut moments = Moments::zero();
+fn scale_sums<V: Lanes>(groups: &GroupBatch<V>, gain: V) -> ScaleSums<V> {
+    let mut sums = ScaleSums::zero();
     for (&x, &weight) in groups.terms() {
-        moments.add_code_first(weight, x, nearest_entry::<V, false>(gain * x));
+        sums.add_code_first(weight, x, nearest_entry::<V, false>(gain * x));
     }
-    moments
+    sums
 }
 
 /// The entries that a value gets at either end of a range of gains, and the boundary between them.
@@ -36,36 +36,39 @@ struct Bracket<V> {
     boundary: V,
 }
 
-/// [`moments`] for a gain within the brackets' range.
+/// [`scale_sums`] for a gain within the brackets' range.
 #[inline(always)]
-fn bracketed_moments<V: Lanes>(groups: &Groups<V>, brackets: &[Bracket<V>], gain: V) -> Moments<V> {
-    let mut moments = Moments::zero();
+fn bracketed_sums<V: Lanes>(groups: &GroupBatch<V>, brackets: &[Bracket<V>], gain: V) -> ScaleSums<V> {
+    let mut sums = ScaleSums::zero();
     for ((&x, &weight), bracket) in zip(groups.terms(), brackets) {
-        moments.add_code_first(weight, x, bracket.boundary.above(gain * x).pick(bracket.low, bracket.high));
+        sums.add_code_first(weight, x, bracket.boundary.above(gain * x).pick(bracket.low, bracket.high));
     }
-    moments
+    sums
 }
 
 /// Returns each group's scale. One try puts its peak at 127, and fifteen near the lowest entry.
-pub struct FitEntries<'a>(pub &'a Source<'a>);
+pub struct FitEntries<'a>(pub &'a WeightedGroups<'a>);
 
 impl Kernel for FitEntries<'_> {
     type Output = Vec<f32>;
 
     #[inline(always)]
     fn run<V: Lanes>(self) -> Vec<f32> {
-        let (source, lowest) = (self.0, f32::from(IQ4[0]));
-        let (mut scales, mut groups) = (Vec::with_capacity(source.groups()), Groups::<V>::new(source));
+        let source = self.0;
+        let lowest = f32::from(IQ4[0]);
+        let mut scales = Vec::with_capacity(source.groups());
+        let mut groups = GroupBatch::<V>::new(source);
         let mut brackets = [Bracket { low: V::zero(), high: V::zero(), boundary: V::zero() }; MAX_GROUP];
         for first in source.batches() {
             groups.load(source, first);
             let peak = groups.peak();
-            let mut best = Best::new(moments(&groups, V::splat(1.0) / (peak / V::splat(-lowest))));
+            let mut best = Best::new(scale_sums(&groups, V::splat(1.0) / (peak / V::splat(-lowest))));
             // These gains are so close that no value crosses more than one boundary.
-            let (first_gain, last_gain) = (V::splat(lowest - 7.0) / peak, V::splat(lowest + 7.0) / peak);
+            let first_gain = V::splat(lowest - 7.0) / peak;
+            let last_gain = V::splat(lowest + 7.0) / peak;
             for (bracket, &x) in zip(&mut brackets, groups.x()) {
-                let (one, other) =
-                    (nearest_entry::<V, false>(first_gain * x), nearest_entry::<V, false>(last_gain * x));
+                let one = nearest_entry::<V, false>(first_gain * x);
+                let other = nearest_entry::<V, false>(last_gain * x);
                 *bracket = Bracket {
                     low: one.at_most(other),
                     high: one.at_least(other),
@@ -73,7 +76,7 @@ impl Kernel for FitEntries<'_> {
                 };
             }
             for step in -7..8 {
-                best.offer(bracketed_moments(&groups, &brackets, V::splat(step as f32 + lowest) / peak));
+                best.offer(bracketed_sums(&groups, &brackets, V::splat(step as f32 + lowest) / peak));
             }
             scales.extend(&(!peak.abs().below(NEGLIGIBLE)).keep(best.scale).as_array()[..groups.count]);
         }

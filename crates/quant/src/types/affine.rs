@@ -10,21 +10,22 @@ use std::iter::zip;
 use super::LEN;
 use crate::bits::{pack, read_f16, unpack, write_f16};
 use crate::lanes::{self, nearest};
-use crate::search::descent::{Codes, FitByDescent};
-use crate::search::line::{FitLines, Judge, Line, Tries};
-use crate::search::rounding::Round;
-use crate::search::{Rows, Source, Weights, greatest_of};
+use crate::search::descent::{CodeRange, FitByDescent};
+use crate::search::line::{FitLines, FittedLine, Judge, Tries};
+use crate::search::rounding::RoundToCodes;
+use crate::search::{EncoderInput, ErrorWeights, WeightedGroups, greatest_of};
 
 /// The bytes before the codes.
 const HEADER: usize = 16;
 
 /// The type whose codes have `BITS` bits.
-pub struct Affine<const BITS: usize>;
+pub struct AffineK<const BITS: usize>;
 
 /// The eight scales and the eight offsets in bytes 4 to 15 of a `q4_k` or `q5_k` block.
 #[inline(always)]
 pub fn unpack_k_scales(packed: &[u8; 12]) -> ([u8; 8], [u8; 8]) {
-    let (mut scales, mut offsets) = ([0; 8], [0; 8]);
+    let mut scales = [0; 8];
+    let mut offsets = [0; 8];
     for g in 0..4 {
         scales[g] = packed[g] & 63;
         offsets[g] = packed[4 + g] & 63;
@@ -34,7 +35,7 @@ pub fn unpack_k_scales(packed: &[u8; 12]) -> ([u8; 8], [u8; 8]) {
     (scales, offsets)
 }
 
-impl<const BITS: usize> Affine<BITS> {
+impl<const BITS: usize> AffineK<BITS> {
     const GROUP: usize = if BITS == 2 { 16 } else { 32 };
     const GROUPS: usize = LEN / Self::GROUP;
     const TOP_MULTIPLE: u8 = if BITS == 2 { 15 } else { 63 };
@@ -45,8 +46,8 @@ impl<const BITS: usize> Affine<BITS> {
     /// Each group's scale and offset, as a reader of the block computes them.
     #[inline(always)]
     fn stored_lines(block: &[u8]) -> impl Iterator<Item = (f32, f32)> {
-        let (scale_unit, offset_unit) =
-            (read_f16(&block[Self::UNITS_AT..]), read_f16(&block[Self::UNITS_AT + 2..]));
+        let scale_unit = read_f16(&block[Self::UNITS_AT..]);
+        let offset_unit = read_f16(&block[Self::UNITS_AT + 2..]);
         let (scales, offsets) = unpack_k_scales(&block[4..].as_chunks().0[0]);
         (0..Self::GROUPS).map(move |g| {
             let (scale, offset) =
@@ -57,8 +58,10 @@ impl<const BITS: usize> Affine<BITS> {
 
     fn pack_multiples(scales: &[u8], offsets: &[u8], block: &mut [u8]) {
         if BITS == 2 {
-            return zip(block, zip(scales, offsets))
-                .for_each(|(byte, (scale, offset))| *byte = scale | offset << 4);
+            for (byte, (scale, offset)) in zip(block, zip(scales, offsets)) {
+                *byte = scale | offset << 4;
+            }
+            return;
         }
         for g in 0..4 {
             block[4 + g] = scales[g] | scales[4 + g] >> 4 << 6;
@@ -69,7 +72,8 @@ impl<const BITS: usize> Affine<BITS> {
 
     pub fn decode(bytes: &[u8], values: &mut [f32]) {
         for (block, out) in zip(bytes.chunks_exact(Self::BYTES), values.as_chunks_mut::<LEN>().0) {
-            let (planes, mut codes) = (&block[HEADER..][..Self::CODE_BYTES], [0; LEN]);
+            let planes = &block[HEADER..][..Self::CODE_BYTES];
+            let mut codes = [0; LEN];
             match BITS {
                 2 => unpack::<2, 32>(planes, 0, &mut codes),
                 4 => unpack::<4, 32>(planes, 0, &mut codes),
@@ -80,18 +84,20 @@ impl<const BITS: usize> Affine<BITS> {
             }
             let groups = zip(out.chunks_exact_mut(Self::GROUP), codes.chunks_exact(Self::GROUP));
             for ((out, codes), (scale, offset)) in zip(groups, Self::stored_lines(block)) {
-                zip(out, codes).for_each(|(value, code)| *value = scale * f32::from(*code) - offset);
+                for (value, code) in zip(out, codes) {
+                    *value = scale * f32::from(*code) - offset;
+                }
             }
         }
     }
 
-    fn fit_lines(rows: Rows) -> Vec<Line> {
+    fn fit_lines(rows: EncoderInput) -> Vec<FittedLine> {
         let plain = Tries { first: -0.5, step: 0.1, count: 16, judge: Judge::Estimates, saturates: false };
         let (weights, tries) = match (rows.scaled_weights(LEN, if BITS == 2 { 1.0 } else { 2.0 }), BITS) {
             (Some(weights), _) => (weights, Tries::WEIGHTED),
-            (None, 2) => (Weights::Magnitude, Tries { judge: Judge::Magnitudes, ..plain }),
-            (None, 4) => (Weights::MagnitudeAndRms, Tries { first: -1.0, count: 21, ..plain }),
-            (None, _) => (Weights::MagnitudeAndRms, plain),
+            (None, 2) => (ErrorWeights::Magnitude, Tries { judge: Judge::Magnitudes, ..plain }),
+            (None, 4) => (ErrorWeights::MagnitudeAndRms, Tries { first: -1.0, count: 21, ..plain }),
+            (None, _) => (ErrorWeights::MagnitudeAndRms, plain),
         };
         lanes::run(
             rows.isa,
@@ -100,12 +106,21 @@ impl<const BITS: usize> Affine<BITS> {
     }
 
     /// Expresses a number of each line as a multiple of one unit for each block.
-    fn to_multiples(rows: Rows, lines: &[Line], number: impl Fn(&Line) -> f32) -> (Vec<f32>, Vec<u8>) {
-        let (numbers, top) = (lines.iter().map(number).collect::<Vec<_>>(), f32::from(Self::TOP_MULTIPLE));
+    fn to_multiples(
+        rows: EncoderInput,
+        lines: &[FittedLine],
+        number: impl Fn(&FittedLine) -> f32,
+    ) -> (Vec<f32>, Vec<u8>) {
+        let numbers = lines.iter().map(number).collect::<Vec<_>>();
+        let top = f32::from(Self::TOP_MULTIPLE);
         let (units, mut multiples) = if rows.importance.is_some() {
             let weights: Vec<_> = lines.iter().map(|line| line.weight).collect();
-            let source = Source { values: &numbers, group: Self::GROUPS, weights: Weights::Given(&weights) };
-            lanes::run(rows.isa, FitByDescent { source: &source, codes: Codes::Unsigned { top } })
+            let source = WeightedGroups {
+                values: &numbers,
+                group: Self::GROUPS,
+                weights: ErrorWeights::Given(&weights),
+            };
+            lanes::run(rows.isa, FitByDescent { source: &source, codes: CodeRange::Unsigned { top } })
         } else {
             let mut multiples = Vec::with_capacity(numbers.len());
             let units = numbers.chunks_exact(Self::GROUPS).map(|numbers| {
@@ -118,12 +133,14 @@ impl<const BITS: usize> Affine<BITS> {
         };
         // A negative scale wraps to a large multiple, which the reference cuts only on these paths.
         if BITS == 5 || BITS == 4 && rows.importance.is_none() {
-            multiples.iter_mut().for_each(|multiple| *multiple = Self::TOP_MULTIPLE.min(*multiple));
+            for multiple in multiples.iter_mut() {
+                *multiple = Self::TOP_MULTIPLE.min(*multiple);
+            }
         }
         (units, multiples)
     }
 
-    pub fn encode(rows: Rows, bytes: &mut [u8]) {
+    pub fn encode(rows: EncoderInput, bytes: &mut [u8]) {
         let lines = Self::fit_lines(rows);
         let (scale_units, scales) = Self::to_multiples(rows, &lines, |line| line.scale);
         let (offset_units, offsets) = Self::to_multiples(rows, &lines, |line| -line.floor);
@@ -136,8 +153,10 @@ impl<const BITS: usize> Affine<BITS> {
             let stored = zip(&lines[own], Self::stored_lines(block));
             rules.extend(stored.map(|(line, (scale, offset))| line.rounding.or_stored(offset, scale)));
         }
-        let codes =
-            lanes::run(rows.isa, Round { values: rows.values, rules: &rules, middle: 0, count: 1 << BITS });
+        let codes = lanes::run(
+            rows.isa,
+            RoundToCodes { values: rows.values, rules: &rules, middle: 0, count: 1 << BITS },
+        );
         for (codes, block) in zip(codes.as_chunks::<LEN>().0, bytes.chunks_exact_mut(Self::BYTES)) {
             let planes = &mut block[HEADER..][..Self::CODE_BYTES];
             match BITS {

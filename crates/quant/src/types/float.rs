@@ -77,7 +77,9 @@ pub const fn e4m3(byte: u8) -> f32 {
 }
 
 pub fn decode_e4m3(bytes: &[u8], values: &mut [f32]) {
-    zip(values, bytes).for_each(|(value, byte)| *value = e4m3(*byte));
+    for (value, byte) in zip(values, bytes) {
+        *value = e4m3(*byte);
+    }
 }
 
 /// Magnitudes beyond 448 become 448.
@@ -94,7 +96,9 @@ pub fn encode_e4m3(values: &[f32], bytes: &mut [u8]) {
 
 /// Exact up to 2²⁴.
 pub fn decode_i32(bytes: &[u8], values: &mut [f32]) {
-    zip(values, bytes.as_chunks().0).for_each(|(value, bytes)| *value = i32::from_le_bytes(*bytes) as f32);
+    for (value, bytes) in zip(values, bytes.as_chunks().0) {
+        *value = i32::from_le_bytes(*bytes) as f32;
+    }
 }
 
 pub fn encode_i32(values: &[f32], bytes: &mut [u8]) {

@@ -68,7 +68,8 @@ pub fn decode_nv(bytes: &[u8], values: &mut [f32]) {
 fn round<const N: usize>(values: &[f32; N], scales: &[f32; N]) -> [u8; N] {
     let mut codes = [0; N];
     for (code, (x, scale)) in zip(&mut codes, zip(values, scales)) {
-        let (mut best, mut least) = (0_u32, x.abs());
+        let mut best = 0_u32;
+        let mut least = x.abs();
         for (index, entry) in zip(1..8, &FP4[1..]) {
             let miss = (f32::from(*entry) * scale - x.abs()).abs();
             (best, least) = if miss < least { (index, miss) } else { (best, least) };
@@ -123,7 +124,8 @@ pub fn encode_nv(values: &[f32], bytes: &mut [u8]) {
 
 /// Regroups blocks of `N` codes that have a scale for each `2 * RUN`.
 fn repack<const N: usize, const RUN: usize>(codes: &[u8], scales: &[u8], scale_mask: u8, bytes: &mut [u8]) {
-    let (groups, blocks) = (N / (2 * RUN), codes.len() / (N / 2));
+    let groups = N / (2 * RUN);
+    let blocks = codes.len() / (N / 2);
     assert!(
         codes.len().is_multiple_of(N / 2)
             && scales.len() == blocks * groups
@@ -135,7 +137,9 @@ fn repack<const N: usize, const RUN: usize>(codes: &[u8], scales: &[u8], scale_m
     );
     let sources = zip(codes.chunks_exact(N / 2), scales.chunks_exact(groups));
     for ((codes, scales), block) in zip(sources, bytes.chunks_exact_mut(groups + N / 2)) {
-        zip(&mut *block, scales).for_each(|(byte, scale)| *byte = scale & scale_mask);
+        for (byte, scale) in zip(&mut *block, scales) {
+            *byte = scale & scale_mask;
+        }
         let mut unpacked = [0; N];
         unpack::<4, 1>(codes, 0, &mut unpacked);
         pack::<4, RUN>(&unpacked, 0, &mut block[groups..]);

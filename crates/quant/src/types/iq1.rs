@@ -13,7 +13,7 @@ use crate::bits::{pack, read_f16, unpack, write_f16};
 use crate::codebook::IQ1;
 use crate::lanes;
 use crate::search::lattice::splits::{FitSplits, SHIFT};
-use crate::search::{Rows, Weights};
+use crate::search::{EncoderInput, ErrorWeights};
 
 const S_BYTES: usize = 50;
 const M_BYTES: usize = 56;
@@ -34,7 +34,8 @@ fn odd_multiple(word: u16, nth: usize) -> f32 {
 
 pub fn decode_s(bytes: &[u8], values: &mut [f32]) {
     for (block, out) in zip(bytes.as_chunks::<S_BYTES>().0, values.as_chunks_mut::<LEN>().0) {
-        let (unit, words) = (read_f16(block), block[34..].as_chunks().0);
+        let unit = read_f16(block);
+        let words = block[34..].as_chunks().0;
         for (nth, (low, out)) in zip(&block[2..34], out.as_chunks_mut().0).enumerate() {
             let word = u16::from_le_bytes(words[nth / 4]);
             decode_point(
@@ -55,7 +56,8 @@ pub fn m_unit(block: &[u8]) -> f32 {
 
 pub fn decode_m(bytes: &[u8], values: &mut [f32]) {
     for (block, out) in zip(bytes.as_chunks::<M_BYTES>().0, values.as_chunks_mut::<LEN>().0) {
-        let (mut nibbles, words) = ([0; POINTS], block[48..].as_chunks::<2>().0);
+        let mut nibbles = [0; POINTS];
+        let words = block[48..].as_chunks::<2>().0;
         unpack::<4, 1>(&block[32..48], 0, &mut nibbles);
         let unit = m_unit(block);
         for (nth, ((low, nibble), out)) in zip(zip(block, nibbles), out.as_chunks_mut().0).enumerate() {
@@ -65,16 +67,20 @@ pub fn decode_m(bytes: &[u8], values: &mut [f32]) {
     }
 }
 
-pub fn encode_s(rows: Rows, bytes: &mut [u8]) {
-    let source = &rows.in_groups(32, Weights::Scaled(rows.importance_or_ones(), rows.variances(LEN, 2.0)));
+pub fn encode_s(rows: EncoderInput, bytes: &mut [u8]) {
+    let source =
+        &rows.in_groups(32, ErrorWeights::Scaled(rows.importance_or_ones(), rows.variances(LEN, 2.0)));
     let found = lanes::run(rows.isa, FitSplits { source, negligible: 1e-12 });
     for (nth, block) in bytes.as_chunks_mut::<S_BYTES>().0.iter_mut().enumerate() {
-        let (indices, mut multiples) = (&found.indices[nth * POINTS..][..POINTS], [0; 8]);
+        let indices = &found.indices[nth * POINTS..][..POINTS];
+        let mut multiples = [0; 8];
         let unit = to_odd_multiples(&found.scales[nth * 8..][..8], 7, &mut multiples);
         write_f16(unit.unwrap_or(0.0) * 1.125, block);
-        zip(&mut block[2..], indices).for_each(|(low, index)| *low = *index as u8);
+        for (low, index) in zip(&mut block[2..], indices) {
+            *low = *index as u8;
+        }
         for (group, word) in block[34..].as_chunks_mut().0.iter_mut().enumerate() {
-            let down = unit.map_or(0, |_| found.signs[nth * POINTS + 4 * group]);
+            let down = if unit.is_some() { found.signs[nth * POINTS + 4 * group] } else { 0 };
             let highs = indices[4 * group..][..4].iter().rev();
             *word = highs
                 .fold(u16::from(multiples[group] | down << 3), |word, index| word << 3 | index >> 8)
@@ -85,7 +91,9 @@ pub fn encode_s(rows: Rows, bytes: &mut [u8]) {
 
 /// The least-squares unit of an `iq1_m` block whose stored unit is one.
 fn refitted_unit(block: &[u8], values: &[f32], weights: &[f32]) -> Option<f32> {
-    let (mut codes, mut cross, mut square) = ([0.0; LEN], 0.0, 0.0);
+    let mut codes = [0.0; LEN];
+    let mut cross = 0.0;
+    let mut square = 0.0;
     decode_m(block, &mut codes);
     for (code, (x, weight)) in zip(codes, zip(values, weights)) {
         cross += weight * code * x;
@@ -103,19 +111,21 @@ fn write_m_unit(unit: f32, block: &mut [u8]) {
     }
 }
 
-pub fn encode_m(rows: Rows, bytes: &mut [u8]) {
+pub fn encode_m(rows: EncoderInput, bytes: &mut [u8]) {
     let weights = rows.scaled_weights_or_squares(LEN, 2.0);
     let found = lanes::run(
         rows.isa,
-        FitSplits { source: &rows.in_groups(16, Weights::Given(&weights)), negligible: 1e-7 },
+        FitSplits { source: &rows.in_groups(16, ErrorWeights::Given(&weights)), negligible: 1e-7 },
     );
     for (nth, block) in bytes.as_chunks_mut::<M_BYTES>().0.iter_mut().enumerate() {
-        let (mut nibbles, mut multiples) = ([0; POINTS], [0; 16]);
+        let mut nibbles = [0; POINTS];
+        let mut multiples = [0; 16];
         let unit = to_odd_multiples(&found.scales[nth * 16..][..16], 7, &mut multiples);
         for point in 0..POINTS {
             let [low, high] = found.indices[nth * POINTS + point].to_le_bytes();
-            (block[point], nibbles[point]) =
-                (low, high | unit.map_or(0, |_| found.signs[nth * POINTS + point] << 3));
+            block[point] = low;
+            let down = if unit.is_some() { found.signs[nth * POINTS + point] } else { 0 };
+            nibbles[point] = high | down << 3;
         }
         pack::<4, 1>(&nibbles, 0, &mut block[32..48]);
         for (word, multiples) in zip(block[48..].as_chunks_mut().0, multiples.chunks_exact(4)) {

@@ -15,12 +15,12 @@ use super::{LEN, to_odd_multiples};
 use crate::bits::{pack, read_f16, spread_bits, unpack, write_f16};
 use crate::codebook::{self, signs};
 use crate::lanes;
-use crate::search::lattice::magnitudes::{Again, FitMagnitudes, Plan};
+use crate::search::lattice::magnitudes::{Again, FitMagnitudes, MagnitudeSettings};
 use crate::search::lattice::{Cells, neighbours};
-use crate::search::{NEGLIGIBLE, Rows, Weights};
+use crate::search::{EncoderInput, ErrorWeights, NEGLIGIBLE};
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum LatticeType {
     Iq2Xxs,
     Iq2Xs,
     Iq2S,
@@ -29,20 +29,22 @@ pub enum Kind {
 }
 
 /// A block's fields, a byte each. A type with fewer indices or multiples uses the first.
-struct Fields {
+struct LatticeFields {
     low_indices: [u8; 64],
     high_indices: [u8; 64],
     signs: [u8; 32],
     multiples: [u8; 16],
 }
 
-impl Fields {
-    const ZERO: Fields =
-        Fields { low_indices: [0; 64], high_indices: [0; 64], signs: [0; 32], multiples: [0; 16] };
+impl LatticeFields {
+    const ZERO: LatticeFields =
+        LatticeFields { low_indices: [0; 64], high_indices: [0; 64], signs: [0; 32], multiples: [0; 16] };
 
     fn read_word(&mut self, group: usize, word: &[u8]) {
         let word = u32::from_le_bytes(word.as_chunks().0[0]);
-        (0..4).for_each(|nth| self.signs[4 * group + nth] = signs((word >> (7 * nth)) as u8));
+        for nth in 0..4 {
+            self.signs[4 * group + nth] = signs((word >> (7 * nth)) as u8);
+        }
         self.multiples[group] = (word >> 28) as u8;
     }
 
@@ -64,36 +66,36 @@ impl Fields {
 
     /// Reads what follows the unit.
     #[inline(always)]
-    fn read(kind: Kind, body: &[u8]) -> Fields {
-        let mut fields = Fields::ZERO;
+    fn read(kind: LatticeType, body: &[u8]) -> LatticeFields {
+        let mut fields = LatticeFields::ZERO;
         match kind {
-            Kind::Iq2Xxs => {
+            LatticeType::Iq2Xxs => {
                 for (group, bytes) in body.chunks_exact(8).enumerate() {
                     fields.low_indices[4 * group..][..4].copy_from_slice(&bytes[..4]);
                     fields.read_word(group, &bytes[4..]);
                 }
             }
-            Kind::Iq2Xs => {
+            LatticeType::Iq2Xs => {
                 for (nth, &[low, high]) in body[..64].as_chunks().0.iter().enumerate() {
-                    (fields.low_indices[nth], fields.high_indices[nth]) = (low, high & 1);
+                    fields.low_indices[nth] = low;
+                    fields.high_indices[nth] = high & 1;
                     fields.signs[nth] = signs(high >> 1);
                 }
                 unpack::<4, 1>(&body[64..], 0, &mut fields.multiples);
             }
-            Kind::Iq2S => {
+            LatticeType::Iq2S => {
                 fields.low_indices[..32].copy_from_slice(&body[..32]);
                 fields.signs.copy_from_slice(&body[32..64]);
                 unpack::<2, 1>(&body[64..72], 0, &mut fields.high_indices);
                 unpack::<4, 1>(&body[72..], 0, &mut fields.multiples);
             }
-            Kind::Iq3Xxs => {
+            LatticeType::Iq3Xxs => {
                 fields.low_indices.copy_from_slice(&body[..64]);
-                body[64..]
-                    .chunks_exact(4)
-                    .enumerate()
-                    .for_each(|(group, word)| fields.read_word(group, word));
+                for (group, word) in body[64..].chunks_exact(4).enumerate() {
+                    fields.read_word(group, word);
+                }
             }
-            Kind::Iq3S => {
+            LatticeType::Iq3S => {
                 fields.low_indices.copy_from_slice(&body[..64]);
                 unpack::<1, 1>(&body[64..72], 0, &mut fields.high_indices);
                 fields.signs.copy_from_slice(&body[72..104]);
@@ -103,36 +105,33 @@ impl Fields {
         fields
     }
 
-    fn write(&self, kind: Kind, body: &mut [u8]) {
+    fn write(&self, kind: LatticeType, body: &mut [u8]) {
         match kind {
-            Kind::Iq2Xxs => {
+            LatticeType::Iq2Xxs => {
                 for (group, bytes) in body.chunks_exact_mut(8).enumerate() {
                     bytes[..4].copy_from_slice(&self.low_indices[4 * group..][..4]);
                     bytes[4..].copy_from_slice(&self.word(group));
                 }
             }
-            Kind::Iq2Xs => {
+            LatticeType::Iq2Xs => {
                 for (nth, pair) in body[..64].as_chunks_mut().0.iter_mut().enumerate() {
                     *pair = [self.low_indices[nth], self.high_indices[nth] | self.signs[nth] << 1];
                 }
                 pack::<4, 1>(&self.multiples, 0, &mut body[64..]);
             }
-            Kind::Iq2S => {
+            LatticeType::Iq2S => {
                 body[..32].copy_from_slice(&self.low_indices[..32]);
                 body[32..64].copy_from_slice(&self.signs);
                 pack::<2, 1>(&self.high_indices, 0, &mut body[64..72]);
                 pack::<4, 1>(&self.multiples, 0, &mut body[72..]);
             }
-            Kind::Iq3Xxs => {
+            LatticeType::Iq3Xxs => {
                 body[..64].copy_from_slice(&self.low_indices);
-                body[64..]
-                    .as_chunks_mut()
-                    .0
-                    .iter_mut()
-                    .enumerate()
-                    .for_each(|(group, word)| *word = self.word(group));
+                for (group, word) in body[64..].as_chunks_mut().0.iter_mut().enumerate() {
+                    *word = self.word(group);
+                }
             }
-            Kind::Iq3S => {
+            LatticeType::Iq3S => {
                 body[..64].copy_from_slice(&self.low_indices);
                 pack::<1, 1>(&self.high_indices, 0, &mut body[64..72]);
                 body[72..104].copy_from_slice(&self.signs);
@@ -142,20 +141,20 @@ impl Fields {
     }
 }
 
-impl Kind {
+impl LatticeType {
     /// The weights that share a scale.
     fn group(self) -> usize {
-        if matches!(self, Kind::Iq2Xs | Kind::Iq2S) { 16 } else { 32 }
+        if matches!(self, LatticeType::Iq2Xs | LatticeType::Iq2S) { 16 } else { 32 }
     }
 
     pub fn decode(self, block_bytes: usize, bytes: &[u8], values: &mut [f32]) {
         let blocks = zip(bytes.chunks_exact(block_bytes), values.as_chunks_mut().0);
         match self {
-            Kind::Iq2Xxs => self.decode_blocks(&codebook::IQ2_XXS, 0.125, blocks),
-            Kind::Iq2Xs => self.decode_blocks(&codebook::IQ2_XS, 0.125, blocks),
-            Kind::Iq2S => self.decode_blocks(&codebook::IQ2_S, 0.125, blocks),
-            Kind::Iq3Xxs => self.decode_blocks(&codebook::IQ3_XXS, 0.25, blocks),
-            Kind::Iq3S => self.decode_blocks(&codebook::IQ3_S, 1.0, blocks),
+            LatticeType::Iq2Xxs => self.decode_blocks(&codebook::IQ2_XXS, 0.125, blocks),
+            LatticeType::Iq2Xs => self.decode_blocks(&codebook::IQ2_XS, 0.125, blocks),
+            LatticeType::Iq2S => self.decode_blocks(&codebook::IQ2_S, 0.125, blocks),
+            LatticeType::Iq3Xxs => self.decode_blocks(&codebook::IQ3_XXS, 0.25, blocks),
+            LatticeType::Iq3S => self.decode_blocks(&codebook::IQ3_S, 1.0, blocks),
         }
     }
 
@@ -167,8 +166,9 @@ impl Kind {
         blocks: impl Iterator<Item = (&'a [u8], &'a mut [f32; LEN])>,
     ) {
         for (block, out) in blocks {
-            let (unit, fields, mut codes) =
-                (read_f16(block) * least, Fields::read(self, &block[2..]), [0; LEN]);
+            let unit = read_f16(block) * least;
+            let fields = LatticeFields::read(self, &block[2..]);
+            let mut codes = [0; LEN];
             for (point, (low, high)) in
                 zip(codes.as_chunks_mut().0, zip(fields.low_indices, fields.high_indices))
             {
@@ -183,13 +183,15 @@ impl Kind {
             {
                 let scale = unit
                     * f32::from(2 * fields.multiples[if self.group() == 16 { nth } else { nth / 2 }] + 1);
-                zip(out, codes).for_each(|(value, code)| *value = scale * f32::from(code.cast_signed()));
+                for (value, code) in zip(out, codes) {
+                    *value = scale * f32::from(code.cast_signed());
+                }
             }
         }
     }
 
-    fn search(self, rows: Rows) -> Cells {
-        let plan = |table, reach, step, negligible, again| Plan {
+    fn search(self, rows: EncoderInput) -> Cells {
+        let settings = |table, reach, step, negligible, again| MagnitudeSettings {
             table,
             reach,
             step,
@@ -197,48 +199,53 @@ impl Kind {
             negligible,
             again,
         };
-        let plan = match self {
-            Kind::Iq2Xxs => plan(&neighbours::IQ2_XXS, 6, 0.1, NEGLIGIBLE, Again::Always),
-            Kind::Iq2Xs => plan(&neighbours::IQ2_XS, 9, 0.1, NEGLIGIBLE, Again::Moved),
-            Kind::Iq2S => plan(&neighbours::IQ2_S, 9, 0.1, 1e-8, Again::Moved),
-            Kind::Iq3Xxs => plan(&neighbours::IQ3_XXS, 15, 0.2, 1e-8, Again::Moved),
-            Kind::Iq3S => plan(&neighbours::IQ3_S, 9, 0.2, f32::from_bits(1), Again::All),
+        let settings = match self {
+            LatticeType::Iq2Xxs => settings(&neighbours::IQ2_XXS, 6, 0.1, NEGLIGIBLE, Again::Always),
+            LatticeType::Iq2Xs => settings(&neighbours::IQ2_XS, 9, 0.1, NEGLIGIBLE, Again::Moved),
+            LatticeType::Iq2S => settings(&neighbours::IQ2_S, 9, 0.1, 1e-8, Again::Moved),
+            LatticeType::Iq3Xxs => settings(&neighbours::IQ3_XXS, 15, 0.2, 1e-8, Again::Moved),
+            LatticeType::Iq3S => settings(&neighbours::IQ3_S, 9, 0.2, f32::from_bits(1), Again::All),
         };
         let weights = match self {
-            Kind::Iq2Xxs | Kind::Iq2Xs => {
-                Weights::Scaled(rows.importance_or_ones(), rows.variances(LEN, 1.0))
+            LatticeType::Iq2Xxs | LatticeType::Iq2Xs => {
+                ErrorWeights::Scaled(rows.importance_or_ones(), rows.variances(LEN, 1.0))
             }
-            Kind::Iq2S => rows
+            LatticeType::Iq2S => rows
                 .scaled_weights(LEN, 2.0)
-                .unwrap_or_else(|| Weights::SquareAndVariance(rows.variances(LEN, 0.5))),
-            Kind::Iq3Xxs | Kind::Iq3S => rows.scaled_weights(LEN, 2.0).unwrap_or(Weights::Square),
+                .unwrap_or_else(|| ErrorWeights::SquareAndVariance(rows.variances(LEN, 0.5))),
+            LatticeType::Iq3Xxs | LatticeType::Iq3S => {
+                rows.scaled_weights(LEN, 2.0).unwrap_or(ErrorWeights::Square)
+            }
         };
         let source = &rows.in_groups(self.group(), weights);
         match self {
-            Kind::Iq3Xxs | Kind::Iq3S => lanes::run(rows.isa, FitMagnitudes::<4> { source, plan }),
-            _ => lanes::run(rows.isa, FitMagnitudes::<8> { source, plan }),
+            LatticeType::Iq3Xxs | LatticeType::Iq3S => {
+                lanes::run(rows.isa, FitMagnitudes::<4> { source, settings })
+            }
+            _ => lanes::run(rows.isa, FitMagnitudes::<8> { source, settings }),
         }
     }
 
     fn has_even_signs(self) -> bool {
-        !matches!(self, Kind::Iq2S | Kind::Iq3S)
+        !matches!(self, LatticeType::Iq2S | LatticeType::Iq3S)
     }
 
     /// The reference stretches the unit by this much after the search.
     fn stretch(self) -> f32 {
         match self {
-            Kind::Iq2Xxs | Kind::Iq2Xs => 1.0,
-            Kind::Iq2S => 0.9875,
-            Kind::Iq3Xxs => 1.0125,
-            Kind::Iq3S => 1.033,
+            LatticeType::Iq2Xxs | LatticeType::Iq2Xs => 1.0,
+            LatticeType::Iq2S => 0.9875,
+            LatticeType::Iq3Xxs => 1.0125,
+            LatticeType::Iq3S => 1.033,
         }
     }
 
-    pub fn encode(self, block_bytes: usize, rows: Rows, bytes: &mut [u8]) {
-        let (found, groups) = (self.search(rows), LEN / self.group());
+    pub fn encode(self, block_bytes: usize, rows: EncoderInput, bytes: &mut [u8]) {
+        let found = self.search(rows);
+        let groups = LEN / self.group();
         let cells = found.indices.len() / (rows.values.len() / LEN);
         for (nth, block) in bytes.chunks_exact_mut(block_bytes).enumerate() {
-            let mut fields = Fields::ZERO;
+            let mut fields = LatticeFields::ZERO;
             let unit = to_odd_multiples(&found.scales[nth * groups..][..groups], 15, &mut fields.multiples);
             if unit.is_some() || !self.has_even_signs() {
                 for (cell, index) in found.indices[nth * cells..][..cells].iter().enumerate() {
@@ -246,7 +253,7 @@ impl Kind {
                 }
                 fields.signs = found.signs.as_chunks().0[nth];
             }
-            if self == Kind::Iq3S {
+            if self == LatticeType::Iq3S {
                 fields.close_gaps(&found.searched[nth * groups..][..groups]);
             }
             write_f16(unit.unwrap_or(0.0) * self.stretch(), block);

@@ -11,7 +11,7 @@ use crate::bits::{pack, read_f16, scale_entries, unpack, write_f16};
 use crate::codebook::IQ4;
 use crate::lanes::{self, nearest};
 use crate::search::table::{FitEntries, RoundToEntries};
-use crate::search::{Rows, Weights, peak_of, reciprocal};
+use crate::search::{EncoderInput, ErrorWeights, peak_of, reciprocal};
 
 const GROUP: usize = 32;
 const GROUPS: usize = LEN / GROUP;
@@ -33,7 +33,8 @@ pub fn decode_nl(bytes: &[u8], values: &mut [f32]) {
 
 pub fn decode_xs(bytes: &[u8], values: &mut [f32]) {
     for (block, out) in zip(bytes.as_chunks::<XS_BYTES>().0, values.chunks_exact_mut(LEN)) {
-        let (unit, mut multiples) = (read_f16(block), [0; GROUPS]);
+        let unit = read_f16(block);
+        let mut multiples = [0; GROUPS];
         unpack::<2, 1>(&block[2..4], 4, &mut multiples);
         unpack::<4, 1>(&block[4..8], 0, &mut multiples);
         for ((nibbles, out), multiple) in
@@ -44,13 +45,13 @@ pub fn decode_xs(bytes: &[u8], values: &mut [f32]) {
     }
 }
 
-fn fit_scales(rows: Rows, block_len: usize) -> Vec<f32> {
-    let weights = rows.scaled_weights(block_len, 2.0).unwrap_or(Weights::Square);
+fn fit_scales(rows: EncoderInput, block_len: usize) -> Vec<f32> {
+    let weights = rows.scaled_weights(block_len, 2.0).unwrap_or(ErrorWeights::Square);
     lanes::run(rows.isa, FitEntries(&rows.in_groups(GROUP, weights)))
 }
 
 /// Rounds to `scales`, and stores each block's codes after its `header`.
-fn write_codes(rows: Rows, scales: &[f32], header: usize, block_bytes: usize, bytes: &mut [u8]) {
+fn write_codes(rows: EncoderInput, scales: &[f32], header: usize, block_bytes: usize, bytes: &mut [u8]) {
     let gains: Vec<_> = scales.iter().map(|scale| reciprocal(*scale)).collect();
     let codes = lanes::run(rows.isa, RoundToEntries { values: rows.values, gains: &gains });
     for (codes, block) in
@@ -60,13 +61,15 @@ fn write_codes(rows: Rows, scales: &[f32], header: usize, block_bytes: usize, by
     }
 }
 
-pub fn encode_nl(rows: Rows, bytes: &mut [u8]) {
+pub fn encode_nl(rows: EncoderInput, bytes: &mut [u8]) {
     let scales = fit_scales(rows, GROUP);
-    zip(&scales, bytes.chunks_exact_mut(NL_BYTES)).for_each(|(scale, block)| write_f16(*scale, block));
+    for (scale, block) in zip(&scales, bytes.chunks_exact_mut(NL_BYTES)) {
+        write_f16(*scale, block);
+    }
     write_codes(rows, &scales, 2, NL_BYTES, bytes);
 }
 
-pub fn encode_xs(rows: Rows, bytes: &mut [u8]) {
+pub fn encode_xs(rows: EncoderInput, bytes: &mut [u8]) {
     let mut scales = fit_scales(rows, LEN);
     for (scales, block) in zip(scales.as_chunks_mut::<GROUPS>().0, bytes.chunks_exact_mut(XS_BYTES)) {
         let unit = -peak_of(*scales) / 32.0;

@@ -10,9 +10,9 @@ use super::LEN;
 use crate::bits::{pack, read_f16, scale_centred, unpack, write_f16};
 use crate::lanes::{self, nearest};
 use crate::search::centred::FitCentred;
-use crate::search::descent::{Codes, FitByDescent};
-use crate::search::rounding::{Round, Rounding};
-use crate::search::{NEGLIGIBLE, Rows, Source, Weights, peak_of};
+use crate::search::descent::{CodeRange, FitByDescent};
+use crate::search::rounding::{RoundToCodes, Rounding};
+use crate::search::{EncoderInput, ErrorWeights, NEGLIGIBLE, WeightedGroups, peak_of};
 
 const GROUP: usize = 16;
 const GROUPS: usize = LEN / GROUP;
@@ -20,7 +20,8 @@ const Q3_BYTES: usize = 110;
 const Q6_BYTES: usize = 210;
 
 fn q3_scales(block: &[u8; Q3_BYTES]) -> [f32; GROUPS] {
-    let (unit, mut multiples) = (read_f16(&block[108..]), [0; GROUPS]);
+    let unit = read_f16(&block[108..]);
+    let mut multiples = [0; GROUPS];
     unpack::<4, 8>(&block[96..104], 0, &mut multiples);
     unpack::<2, 4>(&block[104..108], 4, &mut multiples);
     multiples.map(|multiple| unit * (i32::from(multiple) - 32) as f32)
@@ -65,10 +66,10 @@ struct Q3Fit {
     multiples: Vec<u8>,
 }
 
-fn fit_q3_plain(rows: Rows) -> Q3Fit {
-    let source = rows.in_groups(GROUP, Weights::Square);
+fn fit_q3_plain(rows: EncoderInput) -> Q3Fit {
+    let source = rows.in_groups(GROUP, ErrorWeights::Square);
     let (scales, codes) =
-        lanes::run(rows.isa, FitByDescent { source: &source, codes: Codes::Centred { middle: 4.0 } });
+        lanes::run(rows.isa, FitByDescent { source: &source, codes: CodeRange::Centred { middle: 4.0 } });
     let mut multiples = vec![0; scales.len()];
     let units =
         zip(scales.as_chunks::<GROUPS>().0, multiples.chunks_exact_mut(GROUPS)).map(|(scales, multiples)| {
@@ -86,26 +87,29 @@ fn fit_q3_plain(rows: Rows) -> Q3Fit {
 }
 
 /// Fits the scales as if they were values, each weighing as much as its group.
-fn fit_q3_weighted(rows: Rows, weights: Weights) -> Q3Fit {
-    let fit = |source: Source, middle: i32| {
+fn fit_q3_weighted(rows: EncoderInput, weights: ErrorWeights) -> Q3Fit {
+    let fit = |source: WeightedGroups, middle: i32| {
         let fits = lanes::run(rows.isa, FitCentred { source: &source, middle });
         let rules: Vec<_> = fits.iter().map(|fit| fit.rounding).collect();
-        let codes =
-            lanes::run(rows.isa, Round { values: source.values, rules: &rules, middle, count: 2 * middle });
+        let codes = lanes::run(
+            rows.isa,
+            RoundToCodes { values: source.values, rules: &rules, middle, count: 2 * middle },
+        );
         let (scales, weights): (Vec<_>, Vec<_>) = fits.iter().map(|fit| (fit.scale, fit.weight)).unzip();
         (scales, weights, codes)
     };
     let (scales, weights, codes) = fit(rows.in_groups(GROUP, weights), 4);
     let (units, _, multiples) =
-        fit(Source { values: &scales, group: GROUPS, weights: Weights::Given(&weights) }, 32);
+        fit(WeightedGroups { values: &scales, group: GROUPS, weights: ErrorWeights::Given(&weights) }, 32);
     Q3Fit { codes, units, multiples }
 }
 
-pub fn encode_q3_k(rows: Rows, bytes: &mut [u8]) {
+pub fn encode_q3_k(rows: EncoderInput, bytes: &mut [u8]) {
     let fit = rows
         .scaled_weights(LEN, 2.0)
         .map_or_else(|| fit_q3_plain(rows), |weights| fit_q3_weighted(rows, weights));
-    let (blocks, mut scales) = (bytes.as_chunks_mut::<Q3_BYTES>().0, Vec::with_capacity(fit.multiples.len()));
+    let blocks = bytes.as_chunks_mut::<Q3_BYTES>().0;
+    let mut scales = Vec::with_capacity(fit.multiples.len());
     for (block, (unit, multiples)) in zip(&mut *blocks, zip(fit.units, fit.multiples.as_chunks::<GROUPS>().0))
     {
         pack::<4, 8>(multiples, 0, &mut block[96..104]);
@@ -114,7 +118,8 @@ pub fn encode_q3_k(rows: Rows, bytes: &mut [u8]) {
         scales.extend(q3_scales(block));
     }
     let rules: Vec<_> = scales.iter().map(|scale| Rounding::LOWEST.or_stored(0.0, *scale)).collect();
-    let mut codes = lanes::run(rows.isa, Round { values: rows.values, rules: &rules, middle: 4, count: 8 });
+    let mut codes =
+        lanes::run(rows.isa, RoundToCodes { values: rows.values, rules: &rules, middle: 4, count: 8 });
     // No rule gives the codes of a descent, which a group with a scale of zero keeps.
     for ((codes, searched), scale) in
         zip(zip(codes.as_chunks_mut::<GROUP>().0, fit.codes.as_chunks().0), scales)
@@ -129,10 +134,11 @@ pub fn encode_q3_k(rows: Rows, bytes: &mut [u8]) {
     }
 }
 
-pub fn encode_q6_k(rows: Rows, bytes: &mut [u8]) {
-    let source = rows.in_groups(GROUP, rows.importance.map_or(Weights::Square, Weights::Given));
+pub fn encode_q6_k(rows: EncoderInput, bytes: &mut [u8]) {
+    let source = rows.in_groups(GROUP, rows.importance.map_or(ErrorWeights::Square, ErrorWeights::Given));
     let fits = lanes::run(rows.isa, FitCentred { source: &source, middle: 32 });
-    let (blocks, mut rules) = (bytes.as_chunks_mut::<Q6_BYTES>().0, Vec::with_capacity(fits.len()));
+    let blocks = bytes.as_chunks_mut::<Q6_BYTES>().0;
+    let mut rules = Vec::with_capacity(fits.len());
     for (block, fits) in zip(&mut *blocks, fits.as_chunks::<GROUPS>().0) {
         let peak = peak_of(fits.iter().map(|fit| fit.scale));
         if peak.abs() < NEGLIGIBLE {
@@ -147,7 +153,8 @@ pub fn encode_q6_k(rows: Rows, bytes: &mut [u8]) {
         write_f16(1.0 / gain, &mut block[208..]);
         rules.extend(zip(fits, q6_scales(block)).map(|(fit, scale)| fit.rounding.or_stored(0.0, scale)));
     }
-    let codes = lanes::run(rows.isa, Round { values: rows.values, rules: &rules, middle: 32, count: 64 });
+    let codes =
+        lanes::run(rows.isa, RoundToCodes { values: rows.values, rules: &rules, middle: 32, count: 64 });
     for (codes, block) in zip(codes.as_chunks::<LEN>().0, blocks) {
         pack::<4, 64>(codes, 0, &mut block[..128]);
         pack::<2, 32>(codes, 4, &mut block[128..192]);

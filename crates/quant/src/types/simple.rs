@@ -11,8 +11,8 @@ use crate::bits::{self, read_f16, scale_centred, write_f16};
 use crate::lanes::{self, nearest};
 use crate::search::centred::FitCentred;
 use crate::search::line::{FitLines, Tries};
-use crate::search::rounding::Round;
-use crate::search::{Rows, Source, Weights, greatest_magnitude, reciprocal};
+use crate::search::rounding::RoundToCodes;
+use crate::search::{EncoderInput, ErrorWeights, WeightedGroups, greatest_magnitude, reciprocal};
 
 const LEN: usize = 32;
 const Q8_0_BYTES: usize = 2 + LEN;
@@ -47,7 +47,8 @@ fn floor(value: f32) -> i32 {
 /// The codes `floor((x - origin) / scale + shift)`. All are zero if `1 / scale` overflows.
 #[inline(always)]
 fn codes<const BITS: usize>(block: &[f32; LEN], origin: f32, scale: f32, shift: f32) -> [u8; LEN] {
-    let (mut codes, gain) = ([0; LEN], reciprocal(scale));
+    let mut codes = [0; LEN];
+    let gain = reciprocal(scale);
     if gain.is_finite() {
         for (code, x) in zip(&mut codes, block) {
             *code = floor((x - origin) * gain + shift).clamp(0, (1 << BITS) - 1) as u8;
@@ -61,10 +62,12 @@ fn codes<const BITS: usize>(block: &[f32; LEN], origin: f32, scale: f32, shift: 
 fn range(block: &[f32; LEN]) -> (f32, f32) {
     // With this applied floats order as integers, whose extremes may be taken in any order.
     let ordered = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
-    let (mut low, mut high) = (i32::MAX, i32::MIN);
+    let mut low = i32::MAX;
+    let mut high = i32::MIN;
     for x in block {
         let key = ordered(x.to_bits() as i32);
-        (low, high) = (low.min(key), high.max(key));
+        low = low.min(key);
+        high = high.max(key);
     }
     let value = |key: i32| match f32::from_bits(ordered(key) as u32) {
         0.0 => block.iter().copied().find(|x| *x == 0.0).unwrap_or(0.0),
@@ -97,15 +100,16 @@ pub fn decode_centred<const BITS: usize>(bytes: &[u8], values: &mut [f32]) {
 }
 
 /// The blocks of `rows`, weighted by the variance of the whole row.
-fn weighted<'a>(rows: Rows<'a>, importance: &'a [f32]) -> Source<'a> {
-    rows.in_groups(LEN, Weights::Scaled(importance, rows.variances(importance.len(), 1.0)))
+fn weighted<'a>(rows: EncoderInput<'a>, importance: &'a [f32]) -> WeightedGroups<'a> {
+    rows.in_groups(LEN, ErrorWeights::Scaled(importance, rows.variances(importance.len(), 1.0)))
 }
 
-pub fn search_centred<const BITS: usize>(rows: Rows, importance: &[f32], bytes: &mut [u8]) {
+pub fn search_centred<const BITS: usize>(rows: EncoderInput, importance: &[f32], bytes: &mut [u8]) {
     let middle = 1 << (BITS - 1);
     let fits = lanes::run(rows.isa, FitCentred { source: &weighted(rows, importance), middle });
     let rules: Vec<_> = fits.iter().map(|fit| fit.rounding).collect();
-    let codes = lanes::run(rows.isa, Round { values: rows.values, rules: &rules, middle, count: 1 << BITS });
+    let codes =
+        lanes::run(rows.isa, RoundToCodes { values: rows.values, rules: &rules, middle, count: 1 << BITS });
     for ((fit, codes), out) in
         zip(zip(fits, codes.as_chunks().0), bytes.chunks_exact_mut(2 + code_bytes(BITS)))
     {
@@ -114,11 +118,12 @@ pub fn search_centred<const BITS: usize>(rows: Rows, importance: &[f32], bytes: 
     }
 }
 
-pub fn search_offset<const BITS: usize>(rows: Rows, importance: &[f32], bytes: &mut [u8]) {
-    let (source, count) = (weighted(rows, importance), 1 << BITS);
+pub fn search_offset<const BITS: usize>(rows: EncoderInput, importance: &[f32], bytes: &mut [u8]) {
+    let source = weighted(rows, importance);
+    let count = 1 << BITS;
     let lines = lanes::run(rows.isa, FitLines { source: &source, top: count - 1, tries: Tries::WEIGHTED });
     let rules: Vec<_> = lines.iter().map(|line| line.rounding).collect();
-    let codes = lanes::run(rows.isa, Round { values: rows.values, rules: &rules, middle: 0, count });
+    let codes = lanes::run(rows.isa, RoundToCodes { values: rows.values, rules: &rules, middle: 0, count });
     for ((line, codes), out) in
         zip(zip(lines, codes.as_chunks().0), bytes.chunks_exact_mut(4 + code_bytes(BITS)))
     {
@@ -142,7 +147,8 @@ pub fn encode_offset<const BITS: usize>(values: &[f32], bytes: &mut [u8]) {
 
 pub fn decode_offset<const BITS: usize>(bytes: &[u8], values: &mut [f32]) {
     for (block, out) in zip(bytes.chunks_exact(4 + code_bytes(BITS)), values.chunks_exact_mut(LEN)) {
-        let (scale, low) = (read_f16(block), read_f16(&block[2..]));
+        let scale = read_f16(block);
+        let low = read_f16(&block[2..]);
         for (value, code) in zip(out, unpack::<BITS>(&block[4..])) {
             *value = f32::from(code) * scale + low;
         }
@@ -154,7 +160,8 @@ pub fn decode_offset<const BITS: usize>(bytes: &[u8], values: &mut [f32]) {
 pub fn encode_q8_0(values: &[f32], bytes: &mut [u8]) {
     for (block, out) in zip(values.as_chunks::<LEN>().0, bytes.as_chunks_mut::<Q8_0_BYTES>().0) {
         let scale = greatest_magnitude(block) / 127.0;
-        let gain = Some(reciprocal(scale)).filter(|gain| gain.is_finite()).unwrap_or(0.0);
+        let gain = reciprocal(scale);
+        let gain = if gain.is_finite() { gain } else { 0.0 };
         write_f16(scale, out);
         for (code, x) in zip(&mut out[2..], block) {
             let exact = x.abs() * gain;

@@ -9,8 +9,8 @@ use std::iter::zip;
 use super::LEN;
 use crate::bits::{pack, read_f16, scale_centred, unpack, write_f16};
 use crate::lanes;
-use crate::search::sums::{Sums, Term};
-use crate::search::{Rows, greatest_magnitude, reciprocal};
+use crate::search::sums::{SpanSums, Term};
+use crate::search::{EncoderInput, greatest_magnitude, reciprocal};
 
 const SMALL_BYTES: usize = 18;
 const Q1_LEN: usize = 128;
@@ -24,7 +24,8 @@ const TQ2_BYTES: usize = 66;
 fn round<const N: usize>(block: &[f32; N], overflow_code: u8, scale: &mut [u8]) -> [u8; N] {
     let magnitude = greatest_magnitude(block);
     write_f16(magnitude, scale);
-    let (gain, mut codes) = (reciprocal(magnitude), [overflow_code; N]);
+    let gain = reciprocal(magnitude);
+    let mut codes = [overflow_code; N];
     if gain.is_finite() {
         for (code, x) in zip(&mut codes, block) {
             *code = u8::from(x * gain > -0.5) + u8::from(x * gain >= 0.5);
@@ -33,14 +34,16 @@ fn round<const N: usize>(block: &[f32; N], overflow_code: u8, scale: &mut [u8]) 
     codes
 }
 
-pub fn encode_q1_0(rows: Rows, bytes: &mut [u8]) {
-    let sums = lanes::run(rows.isa, Sums { values: rows.values, span: Q1_LEN, term: Term::Magnitude });
+pub fn encode_q1_0(rows: EncoderInput, bytes: &mut [u8]) {
+    let sums = lanes::run(rows.isa, SpanSums { values: rows.values, span: Q1_LEN, term: Term::Magnitude });
     for ((block, sum), out) in
         zip(zip(rows.values.as_chunks::<Q1_LEN>().0, sums), bytes.as_chunks_mut::<SMALL_BYTES>().0)
     {
         write_f16(sum / Q1_LEN as f32, out);
         let mut codes = [0; Q1_LEN];
-        zip(&mut codes, block).for_each(|(code, x)| *code = u8::from(*x >= 0.0));
+        for (code, x) in zip(&mut codes, block) {
+            *code = u8::from(*x >= 0.0);
+        }
         pack::<1, 1>(&codes, 0, &mut out[2..]);
     }
 }
@@ -88,16 +91,21 @@ pub fn decode_tq2_0(bytes: &[u8], values: &mut [f32]) {
 fn pack_digits<const RUN: usize>(codes: &[u8], bytes: &mut [u8]) {
     let mut numbers = [0_u16; RUN];
     for (run, place) in zip(codes.as_chunks::<RUN>().0, [81, 27, 9, 3, 1]) {
-        zip(&mut numbers, run).for_each(|(number, code)| *number += place * u16::from(*code));
+        for (number, code) in zip(&mut numbers, run) {
+            *number += place * u16::from(*code);
+        }
     }
-    zip(bytes, numbers).for_each(|(byte, number)| *byte = (number * 256).div_ceil(243) as u8);
+    for (byte, number) in zip(bytes, numbers) {
+        *byte = (number * 256).div_ceil(243) as u8;
+    }
 }
 
 #[inline(always)]
 fn unpack_digits<const RUN: usize>(bytes: &[u8], codes: &mut [u8]) {
     for (run, shift) in zip(codes.as_chunks_mut::<RUN>().0, [1, 3, 9, 27, 81]) {
-        zip(run, bytes)
-            .for_each(|(code, byte)| *code = ((u16::from(byte.wrapping_mul(shift)) * 3) >> 8) as u8);
+        for (code, byte) in zip(run, bytes) {
+            *code = ((u16::from(byte.wrapping_mul(shift)) * 3) >> 8) as u8;
+        }
     }
 }
 

@@ -7,13 +7,13 @@ use std::array::from_fn;
 
 use hf2q_quant::codebook;
 
-use super::{Block, EACH_BYTE, Format, copy_words, read, runs};
+use super::{EACH_BYTE, PanelBlock, PanelFormat, copy_words, read, runs};
 use crate::matmul::inputs::BYTE_OFFSET;
-use crate::matmul::shapes::{Bytes16x16, Centred16x16, Shape};
+use crate::matmul::shapes::{BlockShape, Bytes16x16, Centred16x16};
 use crate::simd::Simd;
 
 pub trait Codebook {
-    type Shape: Shape;
+    type Shape: BlockShape;
     /// Each entry's places in `VALUES`: a quad's in the low nibbles, and any second quad's in the high ones.
     const ENTRIES: &'static [u32];
     /// Magnitudes, if there are signs. Then place `i + 8` is the negative of place `i`.
@@ -32,11 +32,11 @@ pub trait Codebook {
     const SIGNS_AT: usize = Self::LOW_AT + Self::INDICES / 4;
 
     /// Returns the block's scale.
-    fn split(stored: &[u8], fields: Fields) -> u16;
+    fn split(stored: &[u8], fields: CodebookFields) -> u16;
 }
 
 /// Each is a little-endian stream of bits, in the order of the columns.
-pub struct Fields<'a> {
+pub struct CodebookFields<'a> {
     multipliers: &'a mut [u32],
     high: &'a mut [u32],
     low: &'a mut [u32],
@@ -45,14 +45,15 @@ pub struct Fields<'a> {
 
 pub struct Indexed<C>(C);
 
-impl<C: Codebook> Format for Indexed<C> {
+impl<C: Codebook> PanelFormat for Indexed<C> {
     type Shape = C::Shape;
     const WORDS: usize = C::SIGNS_AT + if C::HAS_SIGNS { 8 } else { 0 };
     const VALUES: Option<[i8; 16]> = {
         let mut values = [0; 16];
         let mut place = 0;
         while place < 8 {
-            (values[place], values[place + 8]) = (C::VALUES[place], -C::VALUES[place]);
+            values[place] = C::VALUES[place];
+            values[place + 8] = -C::VALUES[place];
             place += 1;
         }
         Some(values)
@@ -65,8 +66,10 @@ impl<C: Codebook> Format for Indexed<C> {
         let (rest, signs) = words.split_at_mut(C::SIGNS_AT);
         let (rest, low) = rest.split_at_mut(C::LOW_AT);
         let (multipliers, high) = rest.split_at_mut(C::HIGH_AT);
-        let scale = C::split(stored, Fields { multipliers, high, low, signs });
-        signs.iter_mut().for_each(|signs| *signs = runs::by_quad(*signs));
+        let scale = C::split(stored, CodebookFields { multipliers, high, low, signs });
+        for signs in signs.iter_mut() {
+            *signs = runs::by_quad(*signs);
+        }
         // Each four groups' nibbles go to different bytes, or, when two groups share one, to different halves.
         for word in multipliers {
             let places =
@@ -77,12 +80,12 @@ impl<C: Codebook> Format for Indexed<C> {
     }
 
     #[inline(always)]
-    fn scale<S: Simd>(s: S, block: Block, _part: usize) -> S::F32 {
+    fn scale<S: Simd>(s: S, block: PanelBlock, _part: usize) -> S::F32 {
         s.mul(block.half(s, 0), s.splat(C::UNIT))
     }
 
     #[inline(always)]
-    fn multipliers<S: Simd>(s: S, block: Block, four: usize) -> S::Int {
+    fn multipliers<S: Simd>(s: S, block: PanelBlock, four: usize) -> S::Int {
         let nibbles = if C::MULTIPLIERS == 8 {
             let two = s.and(s.shift_right(block.word(s, 0), 4 * four), s.int_splat(0x000f_000f));
             s.or(two, s.shift_left(two, 8))
@@ -93,7 +96,7 @@ impl<C: Codebook> Format for Indexed<C> {
     }
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: Block, run: usize, quad: usize) -> S::Int {
+    fn codes<S: Simd>(s: S, block: PanelBlock, run: usize, quad: usize) -> S::Int {
         let nth = (8 * run + quad) / C::ENTRY_QUADS;
         let low = s.shift_right(block.word(s, C::LOW_AT + nth / 4), nth % 4 * 8);
         let mut index = s.and(low, s.int_splat(0xff));
@@ -122,7 +125,9 @@ const fn entries<const N: usize, const LEN: usize>(
     let mut entries = [0; N];
     let mut at = 0;
     while at < N * LEN {
-        let (entry, column, mut place) = (at / LEN, at % LEN, 0);
+        let entry = at / LEN;
+        let column = at % LEN;
+        let mut place = 0;
         while values[place] as u8 * factor != book[entry][column] {
             place += 1;
         }
@@ -161,7 +166,7 @@ impl Codebook for Iq2Xxs {
     const UNIT: f32 = 0.125;
 
     #[inline(always)]
-    fn split(stored: &[u8], Fields { multipliers, low, signs, .. }: Fields) -> u16 {
+    fn split(stored: &[u8], CodebookFields { multipliers, low, signs, .. }: CodebookFields) -> u16 {
         let runs: [[u32; 2]; 8] = read(stored, 2);
         low.copy_from_slice(&runs.map(|run| run[0]));
         split_signs(runs.map(|run| run[1]), multipliers, signs);
@@ -179,7 +184,7 @@ impl Codebook for Iq2Xs {
     const UNIT: f32 = 0.125;
 
     #[inline(always)]
-    fn split(stored: &[u8], Fields { multipliers, high, low, signs }: Fields) -> u16 {
+    fn split(stored: &[u8], CodebookFields { multipliers, high, low, signs }: CodebookFields) -> u16 {
         // Nine bits of index, then seven of signs.
         let runs: [[u16; 4]; 8] = read(stored, 2);
         low.copy_from_slice(&runs.map(|run| u32::from_le_bytes(run.map(|entry| entry as u8))));
@@ -200,7 +205,7 @@ impl Codebook for Iq2S {
     const UNIT: f32 = 0.125;
 
     #[inline(always)]
-    fn split(stored: &[u8], Fields { multipliers, high, low, signs }: Fields) -> u16 {
+    fn split(stored: &[u8], CodebookFields { multipliers, high, low, signs }: CodebookFields) -> u16 {
         copy_fields(stored, [low, signs, high, multipliers])
     }
 }
@@ -228,7 +233,7 @@ impl Codebook for Iq3Xxs {
     const UNIT: f32 = 0.5;
 
     #[inline(always)]
-    fn split(stored: &[u8], Fields { multipliers, low, signs, .. }: Fields) -> u16 {
+    fn split(stored: &[u8], CodebookFields { multipliers, low, signs, .. }: CodebookFields) -> u16 {
         copy_words(stored, 2, low);
         split_signs(read(stored, 66), multipliers, signs);
         read(stored, 0)
@@ -246,7 +251,7 @@ impl Codebook for Iq3S {
     const UNIT: f32 = 1.0;
 
     #[inline(always)]
-    fn split(stored: &[u8], Fields { multipliers, high, low, signs }: Fields) -> u16 {
+    fn split(stored: &[u8], CodebookFields { multipliers, high, low, signs }: CodebookFields) -> u16 {
         copy_fields(stored, [low, high, signs, multipliers])
     }
 }
@@ -259,7 +264,8 @@ static IQ1_ENTRIES: [u32; 4096] = {
     let mut entries = [0; 4096];
     let mut at = 0;
     while at < 4096 * 8 {
-        let (entry, column) = (at / 8, at % 8);
+        let entry = at / 8;
+        let column = at % 8;
         let place = (codebook::IQ1[entry % 2048][column] + 1) as usize + entry / 2048 * 4;
         entries[entry] |= (place as u32) << nibble_of(column);
         at += 1;
@@ -281,7 +287,7 @@ impl<const MULTIPLIERS: usize> Codebook for Iq1<MULTIPLIERS> {
     const UNIT: f32 = 0.125;
 
     #[inline(always)]
-    fn split(stored: &[u8], Fields { multipliers, high, low, .. }: Fields) -> u16 {
+    fn split(stored: &[u8], CodebookFields { multipliers, high, low, .. }: CodebookFields) -> u16 {
         // Four fields of three bits, as nibbles.
         let widen = |bits: u16| (0..4).fold(0, |nibbles, nth| nibbles | (bits >> (3 * nth) & 7) << (4 * nth));
         if MULTIPLIERS == 16 {

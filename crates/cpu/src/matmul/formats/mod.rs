@@ -16,7 +16,7 @@ pub use self::codebooks::{Indexed, Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs
 pub use self::k::{Iq4Xs, Q2K, Q3K, Q4K, Q5K, Q6K};
 pub use self::small::{Iq4Nl, Mxfp4, Nvfp4, Q1_0, Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 pub use self::ternary::{Tq1_0, Tq2_0};
-use super::shapes::Shape;
+use super::shapes::BlockShape;
 use crate::simd::{LANES, Simd, lanes};
 
 const EACH_BYTE: u32 = 0x0101_0101;
@@ -24,8 +24,8 @@ const EACH_BYTE: u32 = 0x0101_0101;
 /// The most words that a block has after its head.
 const MAX_WORDS: usize = 52;
 
-pub trait Format {
-    type Shape: Shape;
+pub trait PanelFormat {
+    type Shape: BlockShape;
     /// A block may be several of its shape's, which are then its *parts*.
     const COLUMNS: usize = Self::Shape::COLUMNS;
     const FIELDS: usize = if Self::Shape::HAS_MINS { 2 } else { 1 };
@@ -46,36 +46,36 @@ pub trait Format {
     fn regroup(stored: &[u8], words: &mut [u32]) -> [u16; 2];
 
     #[inline(always)]
-    fn scale<S: Simd>(s: S, block: Block, _part: usize) -> S::F32 {
+    fn scale<S: Simd>(s: S, block: PanelBlock, _part: usize) -> S::F32 {
         block.half(s, 0)
     }
 
     /// Those of the `four`th four groups, as signed bytes.
     #[inline(always)]
-    fn multipliers<S: Simd>(s: S, _block: Block, _four: usize) -> S::Int {
+    fn multipliers<S: Simd>(s: S, _block: PanelBlock, _four: usize) -> S::Int {
         s.int_splat(EACH_BYTE)
     }
 
     /// Those of the `four`th four groups, as unsigned bytes.
     #[inline(always)]
-    fn mins<S: Simd>(s: S, _block: Block, _four: usize) -> S::Int {
+    fn mins<S: Simd>(s: S, _block: PanelBlock, _four: usize) -> S::Int {
         s.int_splat(0)
     }
 
     /// `run` counts through all the block's parts.
-    fn codes<S: Simd>(s: S, block: Block, run: usize, quad: usize) -> S::Int;
+    fn codes<S: Simd>(s: S, block: PanelBlock, run: usize, quad: usize) -> S::Int;
 }
 
 /// One block of a panel.
 #[derive(Clone, Copy)]
-pub struct Block<'a> {
+pub struct PanelBlock<'a> {
     head: &'a [u32],
     words: &'a [[u32; LANES]],
 }
 
-impl<'a> Block<'a> {
+impl<'a> PanelBlock<'a> {
     #[inline(always)]
-    pub fn new<F: Format>(words: &'a [u32]) -> Self {
+    pub fn new<F: PanelFormat>(words: &'a [u32]) -> Self {
         let (head, words) = words[..F::BLOCK_WORDS].split_at(F::HEAD_WORDS);
         Self { head, words: words.as_chunks().0 }
     }
@@ -98,7 +98,7 @@ impl<'a> Block<'a> {
 }
 
 /// Writes one row, whose blocks have `block_bytes`, into its lane of a panel.
-pub fn place_row<F: Format>(row: &[u8], block_bytes: usize, lane: usize, panel: &mut [u32]) {
+pub fn place_row<F: PanelFormat>(row: &[u8], block_bytes: usize, lane: usize, panel: &mut [u32]) {
     assert!(lane < LANES);
     let mut words = [0; MAX_WORDS];
     for (stored, target) in zip(row.chunks_exact(block_bytes), panel.chunks_exact_mut(F::BLOCK_WORDS)) {

@@ -10,7 +10,7 @@
 
 use std::array::from_fn;
 
-use super::{Block, EACH_BYTE};
+use super::{EACH_BYTE, PanelBlock};
 use crate::simd::Simd;
 
 /// Packs each run in turn. `quad` is given the run and the quad, and may leave any bits above the codes'.
@@ -38,7 +38,7 @@ pub fn pack<const BITS: usize>(words: &mut [u32], quad: impl Fn(usize, usize) ->
 
 /// A quad of the run that starts at the word `first`.
 #[inline(always)]
-pub fn quad<S: Simd, const BITS: usize>(s: S, block: Block, first: usize, quad: usize) -> S::Int {
+pub fn quad<S: Simd, const BITS: usize>(s: S, block: PanelBlock, first: usize, quad: usize) -> S::Int {
     match BITS {
         1 => block.bits(s, first, quad, 1),
         2 => block.bits(s, first + quad / 4, quad % 4 * 2, 3),

@@ -2,19 +2,19 @@
 
 use hf2q_quant::codebook::{FP4, IQ4};
 
-use super::{Block, EACH_BYTE, Format, copy_words, read, runs};
+use super::{EACH_BYTE, PanelBlock, PanelFormat, copy_words, read, runs};
 use crate::matmul::inputs::{BYTE_OFFSET, TILE_ROWS};
-use crate::matmul::shapes::{Affine32, Bytes32, Centred16, Centred32, Shape};
+use crate::matmul::shapes::{Affine32, BlockShape, Bytes32, Centred16, Centred32};
 use crate::simd::{Simd, lanes};
 
-pub type Q4_0 = Linear<4, Centred32>;
-pub type Q4_1 = Linear<4, Affine32>;
-pub type Q5_0 = Linear<5, Centred32>;
-pub type Q5_1 = Linear<5, Affine32>;
+pub type Q4_0 = LegacyQuant<4, Centred32>;
+pub type Q4_1 = LegacyQuant<4, Affine32>;
+pub type Q5_0 = LegacyQuant<5, Centred32>;
+pub type Q5_1 = LegacyQuant<5, Affine32>;
 
-pub struct Linear<const BITS: usize, H>(H);
+pub struct LegacyQuant<const BITS: usize, H>(H);
 
-impl<const BITS: usize, H: Shape> Format for Linear<BITS, H> {
+impl<const BITS: usize, H: BlockShape> PanelFormat for LegacyQuant<BITS, H> {
     type Shape = H;
     const WORDS: usize = BITS;
     const OFFSET: u8 = 1 << (BITS - 1);
@@ -30,14 +30,14 @@ impl<const BITS: usize, H: Shape> Format for Linear<BITS, H> {
     }
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: Block, _run: usize, quad: usize) -> S::Int {
+    fn codes<S: Simd>(s: S, block: PanelBlock, _run: usize, quad: usize) -> S::Int {
         runs::quad::<S, BITS>(s, block, 0, quad)
     }
 }
 
 pub struct Q8_0;
 
-impl Format for Q8_0 {
+impl PanelFormat for Q8_0 {
     type Shape = Bytes32;
     const WORDS: usize = 8;
     const STREAMED_ROWS: usize = TILE_ROWS;
@@ -46,19 +46,21 @@ impl Format for Q8_0 {
     #[inline(always)]
     fn regroup(stored: &[u8], words: &mut [u32]) -> [u16; 2] {
         copy_words(stored, 2, words);
-        words.iter_mut().for_each(|word| *word ^= u32::from(BYTE_OFFSET) * EACH_BYTE);
+        for word in words.iter_mut() {
+            *word ^= u32::from(BYTE_OFFSET) * EACH_BYTE;
+        }
         read(stored, 0)
     }
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: Block, _run: usize, quad: usize) -> S::Int {
+    fn codes<S: Simd>(s: S, block: PanelBlock, _run: usize, quad: usize) -> S::Int {
         block.word(s, quad)
     }
 }
 
 pub struct Iq4Nl;
 
-impl Format for Iq4Nl {
+impl PanelFormat for Iq4Nl {
     type Shape = Bytes32;
     const WORDS: usize = 4;
     const VALUES: Option<[i8; 16]> = Some(IQ4);
@@ -70,7 +72,7 @@ impl Format for Iq4Nl {
     }
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: Block, run: usize, quad: usize) -> S::Int {
+    fn codes<S: Simd>(s: S, block: PanelBlock, run: usize, quad: usize) -> S::Int {
         Q4_0::codes(s, block, run, quad)
     }
 }
@@ -80,7 +82,7 @@ const FP4_OFFSET: u8 = 12;
 
 pub struct Mxfp4;
 
-impl Format for Mxfp4 {
+impl PanelFormat for Mxfp4 {
     type Shape = Centred32;
     const FIELD_BYTES: usize = 1;
     const WORDS: usize = 4;
@@ -95,12 +97,12 @@ impl Format for Mxfp4 {
     }
 
     #[inline(always)]
-    fn scale<S: Simd>(s: S, block: Block, _part: usize) -> S::F32 {
+    fn scale<S: Simd>(s: S, block: PanelBlock, _part: usize) -> S::F32 {
         s.as_f32(s.shift_left(s.load_bytes(lanes(bytemuck::cast_slice(block.head), 0)), 23))
     }
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: Block, run: usize, quad: usize) -> S::Int {
+    fn codes<S: Simd>(s: S, block: PanelBlock, run: usize, quad: usize) -> S::Int {
         Q4_0::codes(s, block, run, quad)
     }
 }
@@ -108,7 +110,7 @@ impl Format for Mxfp4 {
 /// A word of four E4M3 scales, then two words for each part.
 pub struct Nvfp4;
 
-impl Format for Nvfp4 {
+impl PanelFormat for Nvfp4 {
     type Shape = Centred16;
     const COLUMNS: usize = 64;
     const FIELDS: usize = 0;
@@ -128,13 +130,13 @@ impl Format for Nvfp4 {
 
     /// In an f32's place the bits are worth 2^-120 of their value, and the values are doubled.
     #[inline(always)]
-    fn scale<S: Simd>(s: S, block: Block, part: usize) -> S::F32 {
+    fn scale<S: Simd>(s: S, block: PanelBlock, part: usize) -> S::F32 {
         let bits = s.and(s.shift_right(block.word(s, 0), 8 * part), s.int_splat(0x7f));
         s.mul(s.as_f32(s.shift_left(bits, 20)), s.splat((1u128 << 119) as f32))
     }
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: Block, run: usize, quad: usize) -> S::Int {
+    fn codes<S: Simd>(s: S, block: PanelBlock, run: usize, quad: usize) -> S::Int {
         block.bits(s, 1 + 2 * run + quad % 2, quad / 2 * 4, 0xf)
     }
 }
@@ -145,7 +147,7 @@ pub type Q2_0 = Narrow<2>;
 /// Sixteen bytes of codes, a column after another.
 pub struct Narrow<const BITS: usize>;
 
-impl<const BITS: usize> Format for Narrow<BITS> {
+impl<const BITS: usize> PanelFormat for Narrow<BITS> {
     type Shape = Centred32;
     const COLUMNS: usize = 128 / BITS;
     const WORDS: usize = 4;
@@ -165,7 +167,7 @@ impl<const BITS: usize> Format for Narrow<BITS> {
     }
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: Block, run: usize, quad: usize) -> S::Int {
+    fn codes<S: Simd>(s: S, block: PanelBlock, run: usize, quad: usize) -> S::Int {
         runs::quad::<S, BITS>(s, block, run * BITS, quad)
     }
 }

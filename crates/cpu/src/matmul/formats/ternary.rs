@@ -1,13 +1,13 @@
 //! The types whose weights are -1, 0 and 1 times one scale.
 
 use super::runs::{self, stored_pairs};
-use super::{Block, Format, copy_words, read};
+use super::{PanelBlock, PanelFormat, copy_words, read};
 use crate::matmul::shapes::Centred16x16;
 use crate::simd::Simd;
 
 pub struct Tq2_0;
 
-impl Format for Tq2_0 {
+impl PanelFormat for Tq2_0 {
     type Shape = Centred16x16;
     const WORDS: usize = 16;
     const OFFSET: u8 = 1;
@@ -20,7 +20,7 @@ impl Format for Tq2_0 {
     }
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: Block, run: usize, quad: usize) -> S::Int {
+    fn codes<S: Simd>(s: S, block: PanelBlock, run: usize, quad: usize) -> S::Int {
         runs::quad::<S, 2>(s, block, 2 * run, quad)
     }
 }
@@ -45,7 +45,7 @@ const DIGITS: [(usize, u32); 64] = {
     digits
 };
 
-impl Format for Tq1_0 {
+impl PanelFormat for Tq1_0 {
     type Shape = Centred16x16;
     const WORDS: usize = 13;
     const OFFSET: u8 = 1;
@@ -58,7 +58,7 @@ impl Format for Tq1_0 {
     }
 
     #[inline(always)]
-    fn codes<S: Simd>(s: S, block: Block, run: usize, quad: usize) -> S::Int {
+    fn codes<S: Simd>(s: S, block: PanelBlock, run: usize, quad: usize) -> S::Int {
         let (word, power) = DIGITS[8 * run + quad];
         let bytes = block.word(s, word);
         s.or(s.shift_right(digits(s, bytes, power), 8), digits(s, s.shift_right(bytes, 8), power))

@@ -1,18 +1,18 @@
-//! The product of one block of a few panels with a few rows, which every int8 kernel is made of.
+//! The matmul of one block of a few panels with a few rows, which every int8 kernel is made of.
 
 use std::hint::black_box;
 
-use crate::matmul::Sums;
+use crate::matmul::PanelSums;
 use crate::matmul::inputs::{LOW_SUM_BITS, SMALL_TILE_ROWS, has_reach};
-use crate::matmul::shapes::{MIN_SCALE, MULTIPLIERS, SCALE, Shape, Vectors, passes};
+use crate::matmul::shapes::{BlockShape, IntVectors, MIN_SCALE, MULTIPLIERS, SCALE, passes};
 use crate::simd::{SIGNED_CODES, Simd, unrolled};
 
 /// A block of a panel.
-pub trait Codes {
+pub trait BlockCodes {
     /// The groups in a turn of the loop. Within a turn, a quad's number is a constant.
     const TURN_GROUPS: usize;
 
-    fn factors(&self) -> &Vectors;
+    fn factors(&self) -> &IntVectors;
 
     fn begin_turn<S: Simd>(&self, s: S, turn: usize);
 
@@ -21,23 +21,23 @@ pub trait Codes {
 }
 
 /// Whether a tile takes its partial sums as i16. VNNI then scales and adds one in a single operation, not three.
-const fn takes_shorts<S: Simd, H: Shape>(rows: usize) -> bool {
+const fn takes_shorts<S: Simd, H: BlockShape>(rows: usize) -> bool {
     has_reach::<S>(H::GROUPS) && !H::HAS_BYTES && rows > 1
 }
 
 /// Whether only a group with nearly all its inputs near their block's largest outgrows an i16. That is not worth a
 /// second whole tile. With 32 codes of 5 bits, ordinary inputs do.
-const fn rarely_outgrows_shorts<H: Shape>() -> bool {
+const fn rarely_outgrows_shorts<H: BlockShape>() -> bool {
     H::LARGEST as usize * H::QUADS <= 128
 }
 
 /// `inputs` has each row's rounded block. Each panel has an equal share of `sums`, of which `stride` is the length.
 #[inline(always)]
-pub fn add_block<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize>(
+pub fn add_block<S: Simd, H: BlockShape, C: BlockCodes, const ROWS: usize, const PANELS: usize>(
     s: S,
     blocks: &[C; PANELS],
     inputs: &[u32],
-    sums: &mut Sums,
+    sums: &mut PanelSums,
     stride: usize,
 ) {
     let inputs = &inputs[..ROWS * H::INPUT_WORDS];
@@ -48,8 +48,10 @@ pub fn add_block<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: u
         }
         if const { rarely_outgrows_shorts::<H>() } {
             for nth in 0..black_box(ROWS * PANELS) {
-                let (panel, row) = (nth / ROWS, nth % ROWS);
-                let (inputs, sums) = (&inputs[row * H::INPUT_WORDS..], &mut sums[panel * stride + row..]);
+                let panel = nth / ROWS;
+                let row = nth % ROWS;
+                let inputs = &inputs[row * H::INPUT_WORDS..];
+                let sums = &mut sums[panel * stride + row..];
                 add_tile::<S, H, C, 1, 1, false>(s, std::array::from_ref(&blocks[panel]), inputs, sums, 0);
             }
             return;
@@ -59,11 +61,18 @@ pub fn add_block<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: u
 }
 
 #[inline(always)]
-fn add_tile<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize, const SHORTS: bool>(
+fn add_tile<
+    S: Simd,
+    H: BlockShape,
+    C: BlockCodes,
+    const ROWS: usize,
+    const PANELS: usize,
+    const SHORTS: bool,
+>(
     s: S,
     blocks: &[C; PANELS],
     inputs: &[u32],
-    sums: &mut Sums,
+    sums: &mut PanelSums,
     stride: usize,
 ) {
     let inputs = &inputs[..ROWS * H::INPUT_WORDS];
@@ -76,7 +85,8 @@ fn add_tile<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize,
             block.begin_turn(s, turn);
         }
         unrolled!(step in C::TURN_GROUPS * passes::<S, H>() => {
-            let (nth, pass) = (step / const { passes::<S, H>() }, step % const { passes::<S, H>() });
+            let nth = step / const { passes::<S, H>() };
+            let pass = step % const { passes::<S, H>() };
             // The second pass must load its inputs again. Kept from the first, they would not fit the registers.
             let inputs = if ROWS > 1 && pass == 1 { &black_box(inputs)[..inputs.len()] } else { inputs };
             add_group::<S, H, C, ROWS, PANELS, SHORTS>(s, blocks, [turn, nth, pass], inputs, &mut totals);
@@ -85,7 +95,8 @@ fn add_tile<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize,
     unrolled!(panel in PANELS, 2 => {
         let sums = &mut *sums[2 - PANELS + panel];
         unrolled!(row in ROWS => {
-            let (factors, input) = (blocks[panel].factors(), &inputs[row * H::INPUT_WORDS..]);
+            let factors = blocks[panel].factors();
+            let input = &inputs[row * H::INPUT_WORDS..];
             sums[row] = s.store(add_scaled::<S, H>(s, totals[panel][row], factors, input, s.load(&sums[row])));
         });
     });
@@ -93,22 +104,30 @@ fn add_tile<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize,
 
 /// The four quads of a row's codes that include this one.
 #[inline(always)]
-pub fn quads_around<H: Shape>(inputs: &[u32], row: usize, group: usize, quad: usize) -> &[u32; 4] {
+pub fn quads_around<H: BlockShape>(inputs: &[u32], row: usize, group: usize, quad: usize) -> &[u32; 4] {
     let first = row * H::INPUT_WORDS + group * H::QUADS + quad / 4 * 4;
     inputs[first..first + 4].try_into().expect("the slice has that length")
 }
 
 /// The partial sum that a row's group starts from.
 #[inline(always)]
-pub fn start<H: Shape>(inputs: &[u32], row: usize, group: usize) -> u32 {
-    match const { H::HAS_MINS || H::HAS_BYTES && SIGNED_CODES } {
-        true => 0,
-        false => inputs[row * H::INPUT_WORDS + H::COLUMNS / 4 + 1 + group],
+pub fn start<H: BlockShape>(inputs: &[u32], row: usize, group: usize) -> u32 {
+    if const { H::HAS_MINS || H::HAS_BYTES && SIGNED_CODES } {
+        0
+    } else {
+        inputs[row * H::INPUT_WORDS + H::COLUMNS / 4 + 1 + group]
     }
 }
 
 #[inline(always)]
-fn add_group<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize, const SHORTS: bool>(
+fn add_group<
+    S: Simd,
+    H: BlockShape,
+    C: BlockCodes,
+    const ROWS: usize,
+    const PANELS: usize,
+    const SHORTS: bool,
+>(
     s: S,
     blocks: &[C; PANELS],
     [turn, nth, pass]: [usize; 3],
@@ -140,7 +159,8 @@ fn add_group<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize
             unrolled!(panel in PANELS, 2 => {
                 let multiplier = multiplier::<S, H>(s, blocks[panel].factors(), group, pass);
                 unrolled!(row in ROWS => {
-                    let (total, partial) = (totals[panel][row], partials[row][panel]);
+                    let total = totals[panel][row];
+                    let partial = partials[row][panel];
                     totals[panel][row] = match SHORTS {
                         // A multiplier with minimums is never negative.
                         true if H::HAS_MINS => s.dot2(total, partial, multiplier),
@@ -154,7 +174,7 @@ fn add_group<S: Simd, H: Shape, C: Codes, const ROWS: usize, const PANELS: usize
 }
 
 #[inline(always)]
-pub fn multiplier<S: Simd, H: Shape>(s: S, factors: &Vectors, group: usize, pass: usize) -> S::Int {
+pub fn multiplier<S: Simd, H: BlockShape>(s: S, factors: &IntVectors, group: usize, pass: usize) -> S::Int {
     let multiplier = if const { H::GROUPS > 1 } {
         s.int_load(&factors[MULTIPLIERS + group])
     } else {
@@ -171,15 +191,15 @@ pub fn multiplier<S: Simd, H: Shape>(s: S, factors: &Vectors, group: usize, pass
 /// Takes a block's integer total to floats, with its minimums, and adds it to `sum`. `input` starts with
 /// the row's block.
 #[inline(always)]
-pub fn add_scaled<S: Simd, H: Shape>(
+pub fn add_scaled<S: Simd, H: BlockShape>(
     s: S,
     total: S::Int,
-    factors: &Vectors,
+    factors: &IntVectors,
     input: &[u32],
     sum: S::F32,
 ) -> S::F32 {
-    let (input_scale, input_sums) =
-        (s.splat(f32::from_bits(input[H::COLUMNS / 4])), &input[H::COLUMNS / 4 + 1..]);
+    let input_scale = s.splat(f32::from_bits(input[H::COLUMNS / 4]));
+    let input_sums = &input[H::COLUMNS / 4 + 1..];
     let product = s.mul(s.to_f32(total), s.as_f32(s.int_load(&factors[SCALE])));
     if const { !H::HAS_MINS } {
         return s.mul_add(product, input_scale, sum);

@@ -1,4 +1,4 @@
-//! The int8 products. A few rows stream a panel as it is stored. More rows unpack it a slab at a time.
+//! The int8 matmuls. A few rows stream a panel as it is stored. More rows unpack it a slab at a time.
 //!
 //! Invariant: a lane is a weight row, sums within a block are integers, and blocks are added in order.
 //! So a result does not depend on the tile that it was in, or on whether its weights were unpacked first.
@@ -13,11 +13,11 @@ mod tiles;
 #[cfg(target_arch = "x86_64")]
 mod winograd;
 
-use super::formats::Format;
-use super::inputs::{InputSums, Rounding, TILE_ROWS};
-use super::shapes::{Shape, Vectors};
-use super::{Product, Sums};
-use crate::simd::{Dispatch, LANES};
+use super::formats::PanelFormat;
+use super::inputs::{InputRounding, InputSums, TILE_ROWS};
+use super::shapes::{BlockShape, IntVectors};
+use super::{PanelMatmul, PanelSums};
+use crate::simd::{IsaDispatch, LANES};
 
 /// A panel is unpacked this many columns at a time, which leaves room for the inputs in a first-level cache.
 const SLAB_COLUMNS: usize = 512;
@@ -34,25 +34,25 @@ const TILE_PANELS: usize = 2;
 /// What a thread needs for its slabs.
 #[cfg(target_arch = "x86_64")]
 pub const SCRATCH_VECTORS: usize =
-    TILE_PANELS * UNPACKED_VECTORS + planes::ROOM_VECTORS + winograd::ROOM_VECTORS;
+    TILE_PANELS * UNPACKED_VECTORS + planes::WORK_VECTORS + winograd::WORK_VECTORS;
 #[cfg(not(target_arch = "x86_64"))]
 pub const SCRATCH_VECTORS: usize = UNPACKED_VECTORS;
 
 /// Rows with no more values than this stay in cache whole, and then each panel is read from start to end.
 const CACHED_VALUES: usize = 1 << 17;
 
-type Unpack = fn(Dispatch, &[u32], &mut Vectors, Ahead);
+type UnpackFn = fn(IsaDispatch, &[u32], &mut IntVectors, Prefetch);
 
 /// One type's kernels.
 #[derive(Clone, Copy)]
-pub struct Kernels {
-    pub rounding: Rounding,
-    unpack: Unpack,
-    tiles: fn(Dispatch, &mut Vectors, Slab, [Ahead; TILE_PANELS]),
-    stream: Option<fn(Dispatch, &[u32], Slab)>,
+pub struct Int8Kernels {
+    pub rounding: InputRounding,
+    unpack: UnpackFn,
+    tiles: fn(IsaDispatch, &mut IntVectors, Slab, [Prefetch; TILE_PANELS]),
+    stream: Option<fn(IsaDispatch, &[u32], Slab)>,
     streamed_rows: usize,
     #[cfg(target_arch = "x86_64")]
-    winograd: Option<winograd::Multiply>,
+    winograd: Option<winograd::WinogradFn>,
 }
 
 /// Some blocks of the rows that panels are multiplied with, and each panel's equal share of sums.
@@ -63,46 +63,47 @@ struct Slab<'a> {
     offset: u8,
     blocks: usize,
     rows: usize,
-    inputs: Tiled<'a>,
-    sums: &'a mut Sums,
+    inputs: TiledInputs<'a>,
+    sums: &'a mut PanelSums,
 }
 
 /// Rounded rows, from a slab's first block on.
 #[derive(Clone, Copy)]
-struct Tiled<'a> {
+struct TiledInputs<'a> {
     words: &'a [u32],
     tile_words: usize,
 }
 
-impl<'a> Tiled<'a> {
+impl<'a> TiledInputs<'a> {
     #[inline(always)]
-    fn of<H: Shape>(self, row: usize) -> &'a [u32] {
+    fn of<H: BlockShape>(self, row: usize) -> &'a [u32] {
         &self.words[row / TILE_ROWS * self.tile_words + row % TILE_ROWS * H::INPUT_WORDS..]
     }
 }
 
 /// Cache lines of the next slab. Kernels ask for them as they work, so that memory is never idle.
 #[derive(Clone, Copy)]
-struct Ahead {
+struct Prefetch {
     start: *const u32,
     lines: usize,
 }
 
-impl Ahead {
+impl Prefetch {
     /// The start of the next `lines`. When none are left it stays put, so asking again costs no traffic.
     #[inline(always)]
     fn take(&mut self, lines: usize) -> *const u32 {
-        let (start, taken) = (self.start, lines.min(self.lines));
+        let start = self.start;
+        let taken = lines.min(self.lines);
         *self = Self { start: start.wrapping_add(taken * LANES), lines: self.lines - taken };
         start
     }
 }
 
-impl Kernels {
-    pub const fn of<F: Format<Shape = H>, H: Shape>() -> Self {
+impl Int8Kernels {
+    pub const fn of<F: PanelFormat<Shape = H>, H: BlockShape>() -> Self {
         let sums = if H::HAS_MINS { InputSums::Plain } else { InputSums::Starts { offset: F::OFFSET } };
         Self {
-            rounding: Rounding { columns: H::COLUMNS, group_columns: 4 * H::QUADS, sums },
+            rounding: InputRounding { columns: H::COLUMNS, group_columns: 4 * H::QUADS, sums },
             unpack: packed::unpack::<F>,
             tiles: tiles::multiply::<H>,
             stream: if const { F::STREAMED_ROWS > 0 } { Some(packed::stream::<F>) } else { None },
@@ -112,27 +113,35 @@ impl Kernels {
         }
     }
 
-    /// `inputs` starts at the tile of the product's first row.
+    /// `inputs` starts at the tile of the matmul's first row.
     pub(super) fn multiply(
         &self,
-        dispatch: Dispatch,
-        product: Product,
+        dispatch: IsaDispatch,
+        matmul: PanelMatmul,
         inputs: &[u32],
-        unpacked: &mut Vectors,
+        unpacked: &mut IntVectors,
     ) {
-        let tile_words = self.rounding.tile_words(product.weights.columns);
+        let tile_words = self.rounding.tile_words(matmul.weights.columns);
         #[cfg(target_arch = "x86_64")]
-        if let Some((winograd, shorts)) = self.winograd.zip(crate::simd::shorts::Shorts::of(dispatch))
-            && product.rows >= winograd::LEAST_ROWS
+        if let Some(winograd) = self.winograd
+            && let Some(shorts) = crate::simd::shorts::Shorts::of(dispatch)
+            && matmul.rows >= winograd::LEAST_ROWS
         {
-            return winograd(shorts, self.unpack, product, Tiled { words: inputs, tile_words }, unpacked);
+            return winograd(
+                shorts,
+                self.unpack,
+                matmul,
+                TiledInputs { words: inputs, tile_words },
+                unpacked,
+            );
         }
-        let Product { weights, panels, rows, sums } = product;
-        let (columns, rounding) = (weights.columns, self.rounding);
+        let PanelMatmul { weights, panels, rows, sums } = matmul;
+        let columns = weights.columns;
+        let rounding = self.rounding;
         // Reading a slab twice as it is stored is still quicker than unpacking it.
         let streamed_rows = self.streamed_rows.min(dispatch.tile_rows());
-        let stream =
-            self.stream.filter(|_| rows <= TILE_ROWS.min(2 * streamed_rows) && !dispatch.is_cramped());
+        let is_streamed = rows <= TILE_ROWS.min(2 * streamed_rows) && !dispatch.is_cramped();
+        let stream = if is_streamed { self.stream } else { None };
         let tile_panels = if stream.is_none() && rows >= TILE_ROWS { dispatch.tile_panels() } else { 1 };
         let slab_columns = if stream.is_some() && rows <= streamed_rows { columns } else { SLAB_COLUMNS };
         let sweep_columns = if rows * columns <= CACHED_VALUES { columns } else { slab_columns };
@@ -145,15 +154,15 @@ impl Kernels {
         });
         let mut slabs = slabs.peekable();
         while let Some((panel, first)) = slabs.next() {
-            let (count, own) =
-                (tile_panels.min(panels.end - panel), first..columns.min(first + slab_columns));
+            let count = tile_panels.min(panels.end - panel);
+            let own = first..columns.min(first + slab_columns);
             let slab = Slab {
                 panels: count,
                 #[cfg(target_arch = "x86_64")]
                 offset: if let InputSums::Starts { offset } = rounding.sums { offset } else { 0 },
                 blocks: own.len() / rounding.columns,
                 rows,
-                inputs: Tiled { words: &inputs[rounding.tile_words(first)..], tile_words },
+                inputs: TiledInputs { words: &inputs[rounding.tile_words(first)..], tile_words },
                 sums: &mut sums[(panel - panels.start) * stride..][..count * stride],
             };
             if let Some(stream) = stream {
@@ -163,18 +172,18 @@ impl Kernels {
             // After the last slab comes the next item's first.
             let (next_panel, next_first) = slabs.peek().copied().unwrap_or((panels.end, 0));
             let by_tiles = rows.div_ceil(dispatch.tile_rows()) * own.len() / PREFETCH_COLUMNS;
-            let mut aheads = [Ahead { start: std::ptr::null(), lines: 0 }; TILE_PANELS];
-            for (nth, ahead) in aheads[..count].iter_mut().enumerate() {
+            let mut prefetches = [Prefetch { start: std::ptr::null(), lines: 0 }; TILE_PANELS];
+            for (nth, prefetch) in prefetches[..count].iter_mut().enumerate() {
                 let packed = weights.slab(panel + nth, own.clone());
-                *ahead = Ahead {
+                *prefetch = Prefetch {
                     start: weights.address(next_panel + nth, next_first),
                     lines: packed.len().div_ceil(LANES),
                 };
-                let lines = ahead.lines.saturating_sub(by_tiles);
+                let lines = prefetch.lines.saturating_sub(by_tiles);
                 let target = &mut unpacked[nth * UNPACKED_VECTORS..];
-                (self.unpack)(dispatch, packed, target, Ahead { start: ahead.take(lines), lines });
+                (self.unpack)(dispatch, packed, target, Prefetch { start: prefetch.take(lines), lines });
             }
-            (self.tiles)(dispatch, unpacked, slab, aheads);
+            (self.tiles)(dispatch, unpacked, slab, prefetches);
         }
     }
 }

@@ -3,51 +3,56 @@
 
 use std::marker::PhantomData;
 
-use super::block::{Codes, add_block};
-use super::{Ahead, Slab};
-use crate::matmul::Sums;
-use crate::matmul::formats::{Block, Format};
+use super::block::{BlockCodes, add_block};
+use super::{Prefetch, Slab};
+use crate::matmul::PanelSums;
+use crate::matmul::formats::{PanelBlock, PanelFormat};
 use crate::matmul::inputs::{SMALL_TILE_ROWS, TILE_ROWS};
 use crate::matmul::shapes::{
-    MAX_FACTORS, MIN_SCALE, MULTIPLIERS, SCALE, Shape, Vectors, passes, unpacked_vectors,
+    BlockShape, IntVectors, MAX_FACTORS, MIN_SCALE, MULTIPLIERS, SCALE, passes, unpacked_vectors,
 };
-use crate::simd::{Dispatch, Kernel, LANES, SIGNED_CODES, Simd, unrolled};
+use crate::simd::{IsaDispatch, Kernel, LANES, SIGNED_CODES, Simd, unrolled};
 
 /// How far ahead of the block being read a streamed panel is prefetched.
 const PREFETCH_WORDS: usize = 512;
 
-/// Asks for all of `ahead` on the way.
-pub fn unpack<F: Format>(dispatch: Dispatch, packed: &[u32], unpacked: &mut Vectors, ahead: Ahead) {
-    dispatch.run(Unpack::<F> { packed, unpacked, ahead, format: PhantomData });
+/// Asks for all of `prefetch` on the way.
+pub fn unpack<F: PanelFormat>(
+    dispatch: IsaDispatch,
+    packed: &[u32],
+    unpacked: &mut IntVectors,
+    prefetch: Prefetch,
+) {
+    dispatch.run(UnpackSlab::<F> { packed, unpacked, prefetch, format: PhantomData });
 }
 
-pub fn stream<F: Format>(dispatch: Dispatch, packed: &[u32], slab: Slab) {
-    dispatch.run(Stream::<F> { packed, slab, format: PhantomData });
+pub fn stream<F: PanelFormat>(dispatch: IsaDispatch, packed: &[u32], slab: Slab) {
+    dispatch.run(StreamPanel::<F> { packed, slab, format: PhantomData });
 }
 
-struct Unpack<'a, F> {
+struct UnpackSlab<'a, F> {
     packed: &'a [u32],
-    unpacked: &'a mut Vectors,
-    ahead: Ahead,
+    unpacked: &'a mut IntVectors,
+    prefetch: Prefetch,
     format: PhantomData<F>,
 }
 
-impl<F: Format<Shape = H>, H: Shape> Kernel for Unpack<'_, F> {
+impl<F: PanelFormat<Shape = H>, H: BlockShape> Kernel for UnpackSlab<'_, F> {
     const USES_DOT: bool = true;
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Self { packed, unpacked, mut ahead, .. } = self;
+        let Self { packed, unpacked, mut prefetch, .. } = self;
         let parts = F::COLUMNS / H::COLUMNS;
-        let run_lines = ahead.lines.div_ceil(packed.len() / F::BLOCK_WORDS * parts * H::RUNS);
+        let run_lines = prefetch.lines.div_ceil(packed.len() / F::BLOCK_WORDS * parts * H::RUNS);
         let targets = unpacked.chunks_exact_mut(parts * const { unpacked_vectors::<S, H>() });
         for (block, targets) in packed.chunks_exact(F::BLOCK_WORDS).zip(targets) {
-            let block = Block::new::<F>(block);
+            let block = PanelBlock::new::<F>(block);
             for (part, target) in targets.chunks_exact_mut(const { unpacked_vectors::<S, H>() }).enumerate() {
                 let (factors, codes) = target.split_at_mut(H::FACTORS);
                 write_factors::<S, F, H>(s, block, part, factors);
                 for (run, target) in codes.chunks_exact_mut(codes.len() / H::RUNS).enumerate() {
-                    let next = ahead.take(run_lines);
+                    let next = prefetch.take(run_lines);
                     for line in 0..run_lines {
                         s.prefetch(next.wrapping_add(line * LANES));
                     }
@@ -59,7 +64,12 @@ impl<F: Format<Shape = H>, H: Shape> Kernel for Unpack<'_, F> {
 }
 
 #[inline(always)]
-fn unpack_run<S: Simd, F: Format, H: Shape>(s: S, block: Block, run: usize, target: &mut Vectors) {
+fn unpack_run<S: Simd, F: PanelFormat, H: BlockShape>(
+    s: S,
+    block: PanelBlock,
+    run: usize,
+    target: &mut IntVectors,
+) {
     unrolled!(pair in H::RUN_GROUPS * H::QUADS / 2 => {
         // Two quads before any store, so that they can share a look-up in a codebook.
         let codes = [F::codes(s, block, run, 2 * pair), F::codes(s, block, run, 2 * pair + 1)];
@@ -71,13 +81,13 @@ fn unpack_run<S: Simd, F: Format, H: Shape>(s: S, block: Block, run: usize, targ
     });
 }
 
-struct Stream<'a, F> {
+struct StreamPanel<'a, F> {
     packed: &'a [u32],
     slab: Slab<'a>,
     format: PhantomData<F>,
 }
 
-impl<F: Format<Shape = H>, H: Shape> Kernel for Stream<'_, F> {
+impl<F: PanelFormat<Shape = H>, H: BlockShape> Kernel for StreamPanel<'_, F> {
     const USES_DOT: bool = true;
 
     #[inline(always)]
@@ -85,7 +95,8 @@ impl<F: Format<Shape = H>, H: Shape> Kernel for Stream<'_, F> {
         let Self { packed, slab, .. } = self;
         let mut row = 0;
         while row < slab.rows {
-            let (inputs, sums) = (slab.inputs.of::<H>(row), &mut slab.sums[row..]);
+            let inputs = slab.inputs.of::<H>(row);
+            let sums = &mut slab.sums[row..];
             row += match slab.rows - row {
                 _ if const { S::IS_CRAMPED } => unreachable!("it always unpacks"),
                 2 if const { F::STREAMED_ROWS > 1 } => stream_tile::<S, F, H, 2>(s, packed, inputs, sums),
@@ -106,15 +117,15 @@ impl<F: Format<Shape = H>, H: Shape> Kernel for Stream<'_, F> {
 
 /// Returns `ROWS`.
 #[inline(always)]
-fn stream_tile<S: Simd, F: Format<Shape = H>, H: Shape, const ROWS: usize>(
+fn stream_tile<S: Simd, F: PanelFormat<Shape = H>, H: BlockShape, const ROWS: usize>(
     s: S,
     packed: &[u32],
     inputs: &[u32],
-    sums: &mut Sums,
+    sums: &mut PanelSums,
 ) -> usize {
     let mut factors = [[0; LANES]; MAX_FACTORS];
     for (index, words) in packed.chunks_exact(F::BLOCK_WORDS).enumerate() {
-        write_factors::<S, F, H>(s, Block::new::<F>(words), 0, &mut factors);
+        write_factors::<S, F, H>(s, PanelBlock::new::<F>(words), 0, &mut factors);
         let inputs = &inputs[index * TILE_ROWS * H::INPUT_WORDS..];
         add_block::<S, H, _, ROWS, 1>(
             s,
@@ -129,15 +140,15 @@ fn stream_tile<S: Simd, F: Format<Shape = H>, H: Shape, const ROWS: usize>(
 
 struct Packed<'a, F> {
     words: &'a [u32],
-    factors: &'a Vectors,
+    factors: &'a IntVectors,
     format: PhantomData<F>,
 }
 
-impl<F: Format<Shape = H>, H: Shape> Codes for Packed<'_, F> {
+impl<F: PanelFormat<Shape = H>, H: BlockShape> BlockCodes for Packed<'_, F> {
     const TURN_GROUPS: usize = H::RUN_GROUPS;
 
     #[inline(always)]
-    fn factors(&self) -> &Vectors {
+    fn factors(&self) -> &IntVectors {
         self.factors
     }
 
@@ -152,12 +163,17 @@ impl<F: Format<Shape = H>, H: Shape> Codes for Packed<'_, F> {
 
     #[inline(always)]
     fn quad<S: Simd>(&self, s: S, run: usize, nth: usize, pass: usize, quad: usize) -> S::Int {
-        operand::<S, F>(s, F::codes(s, Block::new::<F>(self.words), run, nth * H::QUADS + quad), pass)
+        operand::<S, F>(s, F::codes(s, PanelBlock::new::<F>(self.words), run, nth * H::QUADS + quad), pass)
     }
 }
 
 #[inline(always)]
-fn write_factors<S: Simd, F: Format, H: Shape>(s: S, block: Block, part: usize, factors: &mut Vectors) {
+fn write_factors<S: Simd, F: PanelFormat, H: BlockShape>(
+    s: S,
+    block: PanelBlock,
+    part: usize,
+    factors: &mut IntVectors,
+) {
     factors[SCALE] = bytemuck::cast(s.store(F::scale(s, block, part)));
     if const { H::HAS_MINS } {
         // Types with one group add their minimums, and the others subtract them.
@@ -172,7 +188,8 @@ fn write_factors<S: Simd, F: Format, H: Shape>(s: S, block: Block, part: usize, 
         if const { H::HAS_MINS && SIGNED_CODES } {
             factors[H::MINS + four] = s.int_store(F::mins(s, block, four));
         } else if const { H::HAS_MINS } {
-            let (mins, mask) = (F::mins(s, block, four), s.int_splat(0x00ff_00ff));
+            let mins = F::mins(s, block, four);
+            let mask = s.int_splat(0x00ff_00ff);
             factors[H::MINS + 2 * four] = s.int_store(s.and(mins, mask));
             factors[H::MINS + 2 * four + 1] = s.int_store(s.and(s.shift_right(mins, 8), mask));
         }
@@ -181,7 +198,7 @@ fn write_factors<S: Simd, F: Format, H: Shape>(s: S, block: Block, part: usize, 
 
 /// What a dot product takes for these codes in one pass.
 #[inline(always)]
-fn operand<S: Simd, F: Format>(s: S, codes: S::Int, pass: usize) -> S::Int {
+fn operand<S: Simd, F: PanelFormat>(s: S, codes: S::Int, pass: usize) -> S::Int {
     if const { F::VALUES.is_some() } {
         s.lookup(&const { &operand_tables::<S, F>() }[pass], codes)
     } else if const { passes::<S, F::Shape>() == 2 } {
@@ -191,7 +208,7 @@ fn operand<S: Simd, F: Format>(s: S, codes: S::Int, pass: usize) -> S::Int {
     }
 }
 
-const fn operand_tables<S: Simd, F: Format>() -> [[u8; 16]; 2] {
+const fn operand_tables<S: Simd, F: PanelFormat>() -> [[u8; 16]; 2] {
     let mut tables = [[0; 16]; 2];
     let mut code = 0;
     while let (Some(values), 0..16) = (F::VALUES, code) {

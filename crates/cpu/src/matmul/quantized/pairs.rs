@@ -3,31 +3,36 @@
 use std::marker::PhantomData;
 
 use super::block::{add_scaled, multiplier, quads_around, start};
-use super::{Ahead, PREFETCH_COLUMNS, SLAB_COLUMNS, Slab};
-use crate::matmul::Sums;
+use super::{PREFETCH_COLUMNS, Prefetch, SLAB_COLUMNS, Slab};
+use crate::matmul::PanelSums;
 use crate::matmul::inputs::TILE_ROWS;
-use crate::matmul::shapes::{Shape, Vectors, unpacked_vectors};
+use crate::matmul::shapes::{BlockShape, IntVectors, unpacked_vectors};
 use crate::simd::neon::{Int, Matrices, MatrixKernel, Neon};
 use crate::simd::{LANES, Simd, unrolled};
 
 /// The most groups in a slab.
 const SLAB_GROUPS: usize = SLAB_COLUMNS / 16;
 
-pub fn multiply<H: Shape>(matrices: Matrices, unpacked: &mut Vectors, slab: Slab, ahead: Ahead) {
-    matrices.run(Pairs::<H> { unpacked, slab, ahead, shape: PhantomData });
+pub fn multiply<H: BlockShape>(
+    matrices: Matrices,
+    unpacked: &mut IntVectors,
+    slab: Slab,
+    prefetch: Prefetch,
+) {
+    matrices.run(PairTiles::<H> { unpacked, slab, prefetch, shape: PhantomData });
 }
 
-struct Pairs<'a, H> {
-    unpacked: &'a mut Vectors,
+struct PairTiles<'a, H> {
+    unpacked: &'a mut IntVectors,
     slab: Slab<'a>,
-    ahead: Ahead,
+    prefetch: Prefetch,
     shape: PhantomData<H>,
 }
 
-impl<H: Shape> MatrixKernel for Pairs<'_, H> {
+impl<H: BlockShape> MatrixKernel for PairTiles<'_, H> {
     #[inline(always)]
     fn run(self, s: Neon<true>, m: Matrices) {
-        let Self { unpacked, slab, mut ahead, .. } = self;
+        let Self { unpacked, slab, mut prefetch, .. } = self;
         let vectors = const { unpacked_vectors::<Neon<true>, H>() };
         let unpacked = &mut unpacked[..slab.blocks * vectors];
         let mut multipliers = [[s.int_splat(0); 2]; SLAB_GROUPS];
@@ -39,17 +44,21 @@ impl<H: Shape> MatrixKernel for Pairs<'_, H> {
                 let [even, odd] = m.transpose(s.int_load(&quads[0]), s.int_load(&quads[1]));
                 *quads = [s.int_store(even), s.int_store(odd)];
             }
-            for (group, pair) in multipliers.iter_mut().enumerate().filter(|_| H::GROUPS > 1) {
-                let multiplier = multiplier::<_, H>(s, factors, group, 0);
-                *pair = m.transpose(multiplier, multiplier);
+            if const { H::GROUPS > 1 } {
+                for (group, pair) in multipliers.iter_mut().enumerate() {
+                    let multiplier = multiplier::<_, H>(s, factors, group, 0);
+                    *pair = m.transpose(multiplier, multiplier);
+                }
             }
         }
         let lines = H::COLUMNS / PREFETCH_COLUMNS;
         for row in (0..slab.rows).step_by(4) {
-            let (next, sums) = (ahead.take(slab.blocks * lines), &mut slab.sums[row..]);
+            let next = prefetch.take(slab.blocks * lines);
+            let sums = &mut slab.sums[row..];
             let blocks = unpacked.chunks_exact(vectors).zip(multipliers.chunks_exact(H::GROUPS));
             for (index, (vectors, multipliers)) in blocks.enumerate() {
-                let block = Block { vectors, multipliers, next: next.wrapping_add(index * lines * LANES) };
+                let block =
+                    PairedBlock { vectors, multipliers, next: next.wrapping_add(index * lines * LANES) };
                 let inputs = &slab.inputs.of::<H>(row)[index * TILE_ROWS * H::INPUT_WORDS..];
                 match slab.rows - row {
                     3.. => block.add::<H, 2>(s, m, inputs, sums),
@@ -61,17 +70,24 @@ impl<H: Shape> MatrixKernel for Pairs<'_, H> {
 }
 
 /// An unpacked block, whose quads have been made pairs two by two.
-struct Block<'a> {
-    vectors: &'a Vectors,
+struct PairedBlock<'a> {
+    vectors: &'a IntVectors,
     multipliers: &'a [[Int; 2]],
     next: *const u32,
 }
 
-impl Block<'_> {
+impl PairedBlock<'_> {
     /// Adds its products with `PAIRS` pairs of rows.
     #[inline(always)]
-    fn add<H: Shape, const PAIRS: usize>(&self, s: Neon<true>, m: Matrices, inputs: &[u32], sums: &mut Sums) {
-        let (inputs, sums) = (&inputs[..2 * PAIRS * H::INPUT_WORDS], &mut sums[..2 * PAIRS]);
+    fn add<H: BlockShape, const PAIRS: usize>(
+        &self,
+        s: Neon<true>,
+        m: Matrices,
+        inputs: &[u32],
+        sums: &mut PanelSums,
+    ) {
+        let inputs = &inputs[..2 * PAIRS * H::INPUT_WORDS];
+        let sums = &mut sums[..2 * PAIRS];
         let mut totals = [[s.int_splat(0); 2]; PAIRS];
         for group in 0..H::GROUPS {
             let lines = 4 * H::QUADS / PREFETCH_COLUMNS;
@@ -80,7 +96,8 @@ impl Block<'_> {
             }
             let mut partials = [[s.int_splat(0); 2]; PAIRS];
             unrolled!(pair in PAIRS, 2 => {
-                let (first, second) = (start::<H>(inputs, 2 * pair, group), start::<H>(inputs, 2 * pair + 1, group));
+                let first = start::<H>(inputs, 2 * pair, group);
+                let second = start::<H>(inputs, 2 * pair + 1, group);
                 partials[pair] = [m.splat_two(first, second); 2];
             });
             unrolled!(quad in H::QUADS => {

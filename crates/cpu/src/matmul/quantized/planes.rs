@@ -6,11 +6,11 @@
 use std::marker::PhantomData;
 
 use super::block::{add_scaled, multiplier};
-use super::{Ahead, PREFETCH_COLUMNS, Slab, TILE_PANELS, UNPACKED_VECTORS};
+use super::{PREFETCH_COLUMNS, Prefetch, Slab, TILE_PANELS, UNPACKED_VECTORS};
 use crate::matmul::inputs::TILE_ROWS;
-use crate::matmul::shapes::{MAX_FACTORS, Shape, Vectors, unpacked_vectors};
-use crate::simd::amx::{Amx, ROWS, Sums};
-use crate::simd::{Dispatch, Kernel, LANES, Simd, unrolled};
+use crate::matmul::shapes::{BlockShape, IntVectors, MAX_FACTORS, unpacked_vectors};
+use crate::simd::amx::{Amx, ROWS, SumTile};
+use crate::simd::{IsaDispatch, Kernel, LANES, Simd, unrolled};
 
 /// With fewer, making the planes takes as long as they save.
 const LEAST_ROWS: usize = 5 * ROWS;
@@ -19,22 +19,22 @@ const LEAST_ROWS: usize = 5 * ROWS;
 const PANEL_VECTORS: usize = 128;
 
 /// The planes, a block of rows, and the unit's sums.
-pub const ROOM_VECTORS: usize = TILE_PANELS * PANEL_VECTORS + 4 * ROWS + 4 * ROWS;
+pub const WORK_VECTORS: usize = TILE_PANELS * PANEL_VECTORS + 4 * ROWS + 4 * ROWS;
 
 /// Multiplies as many of the first rows as fill the unit, if there is one, and returns their number.
-/// `unpacked` ends with [`ROOM_VECTORS`] to work in.
-pub fn multiply<H: Shape>(
-    dispatch: Dispatch,
-    unpacked: &mut Vectors,
+/// `unpacked` ends with [`WORK_VECTORS`] to work in.
+pub fn multiply<H: BlockShape>(
+    dispatch: IsaDispatch,
+    unpacked: &mut IntVectors,
     slab: &mut Slab,
-    ahead: &mut [Ahead; TILE_PANELS],
+    prefetch: &mut [Prefetch; TILE_PANELS],
 ) -> usize {
     if const { H::COLUMNS >= 32 }
         && slab.rows >= LEAST_ROWS
         && slab.panels == TILE_PANELS
         && let Some(amx) = Amx::open(dispatch, (H::COLUMNS / 4).min(16))
     {
-        dispatch.run(Planes::<H> { amx: &amx, unpacked, slab, ahead, shape: PhantomData });
+        dispatch.run(Planes::<H> { amx: &amx, unpacked, slab, prefetch, shape: PhantomData });
         return slab.rows / ROWS * ROWS;
     }
     0
@@ -42,13 +42,13 @@ pub fn multiply<H: Shape>(
 
 struct Planes<'a, 'b, H> {
     amx: &'a Amx,
-    unpacked: &'a mut Vectors,
+    unpacked: &'a mut IntVectors,
     slab: &'a mut Slab<'b>,
-    ahead: &'a mut [Ahead; TILE_PANELS],
+    prefetch: &'a mut [Prefetch; TILE_PANELS],
     shape: PhantomData<H>,
 }
 
-impl<H: Shape> Kernel for Planes<'_, '_, H> {
+impl<H: BlockShape> Kernel for Planes<'_, '_, H> {
     const USES_DOT: bool = true;
 
     #[inline(always)]
@@ -62,23 +62,25 @@ impl<H: Shape> Kernel for Planes<'_, '_, H> {
 }
 
 /// The vectors of a block's planes.
-const fn block_vectors<H: Shape>() -> usize {
+const fn block_vectors<H: BlockShape>() -> usize {
     H::COLUMNS / 4 * if H::GROUPS > 1 { 2 } else { 1 }
 }
 
-impl<H: Shape> Planes<'_, '_, H> {
+impl<H: BlockShape> Planes<'_, '_, H> {
     /// While the unit multiplies a block of 16 rows, the vector units fetch the next and finish the last.
     #[inline(always)]
     fn multiply<S: Simd>(self, s: S) {
-        let Self { amx, unpacked, slab, ahead, .. } = self;
+        let Self { amx, unpacked, slab, prefetch, .. } = self;
         let (unpacked, room) = unpacked.split_at_mut(TILE_PANELS * UNPACKED_VECTORS);
-        let (planes, room) = room[..ROOM_VECTORS].split_at_mut(TILE_PANELS * PANEL_VECTORS);
+        let (planes, room) = room[..WORK_VECTORS].split_at_mut(TILE_PANELS * PANEL_VECTORS);
         let (staged, totals) = room.split_at_mut(4 * ROWS);
-        let (staged, totals) = (staged.as_flattened_mut(), totals.as_chunks_mut::<ROWS>().0);
+        let staged = staged.as_flattened_mut();
+        let totals = totals.as_chunks_mut::<ROWS>().0;
         let vectors = const { unpacked_vectors::<S, H>() };
         let block =
             |panel: usize, index: usize| &unpacked[panel * UNPACKED_VECTORS + index * vectors..][..vectors];
-        let (span, stride) = (PANEL_VECTORS / block_vectors::<H>(), slab.sums.len() / TILE_PANELS);
+        let span = PANEL_VECTORS / block_vectors::<H>();
+        let stride = slab.sums.len() / TILE_PANELS;
 
         for first in (0..slab.blocks).step_by(span) {
             let blocks = first..slab.blocks.min(first + span);
@@ -87,25 +89,27 @@ impl<H: Shape> Planes<'_, '_, H> {
                     make_planes::<S, H>(s, block(panel, index), slab.offset, planes);
                 }
             }
-            let (mut last, mut current) = (None, Some((0, first)));
+            let mut last = None;
+            let mut current = Some((0, first));
             stage::<H>(inputs::<H>(slab, 0, first), staged);
             while last.is_some() || current.is_some() {
                 let mut next = None;
                 if let Some((row, index)) = current {
-                    products::<H>(amx, staged, &planes[(index - first) * block_vectors::<H>()..]);
-                    next = match index + 1 < blocks.end {
-                        true => Some((row, index + 1)),
-                        false => (row + 2 * ROWS <= slab.rows).then_some((row + ROWS, first)),
-                    };
+                    multiply_block::<H>(amx, staged, &planes[(index - first) * block_vectors::<H>()..]);
+                    if index + 1 < blocks.end {
+                        next = Some((row, index + 1));
+                    } else if row + 2 * ROWS <= slab.rows {
+                        next = Some((row + ROWS, first));
+                    }
                 }
                 if let Some((row, index)) = next {
                     stage::<H>(inputs::<H>(slab, row, index), staged);
                 }
                 if let Some((row, index)) = last {
                     let inputs = inputs::<H>(slab, row, index);
-                    for (panel, ahead) in ahead.iter_mut().enumerate() {
-                        let lines = ahead.lines.min(ROWS / TILE_ROWS * H::COLUMNS / PREFETCH_COLUMNS);
-                        let start = ahead.take(lines);
+                    for (panel, prefetch) in prefetch.iter_mut().enumerate() {
+                        let lines = prefetch.lines.min(ROWS / TILE_ROWS * H::COLUMNS / PREFETCH_COLUMNS);
+                        let start = prefetch.take(lines);
                         for line in 0..lines {
                             s.prefetch(start.wrapping_add(line * LANES));
                         }
@@ -121,7 +125,8 @@ impl<H: Shape> Planes<'_, '_, H> {
                         amx.store_sums::<3>(&mut totals[3]);
                     }
                 }
-                (last, current) = (current, next);
+                last = current;
+                current = next;
             }
         }
     }
@@ -129,7 +134,7 @@ impl<H: Shape> Planes<'_, '_, H> {
 
 /// A block of the two tiles of rows from `row` on.
 #[inline(always)]
-fn inputs<'a, H: Shape>(slab: &Slab<'a>, row: usize, index: usize) -> [&'a [u32]; 2] {
+fn inputs<'a, H: BlockShape>(slab: &Slab<'a>, row: usize, index: usize) -> [&'a [u32]; 2] {
     let words = TILE_ROWS * H::INPUT_WORDS;
     let tile = |row: usize| &slab.inputs.of::<H>(row)[index * words..][..words];
     [tile(row), tile(row + TILE_ROWS)]
@@ -137,7 +142,7 @@ fn inputs<'a, H: Shape>(slab: &Slab<'a>, row: usize, index: usize) -> [&'a [u32]
 
 /// Writes the low bytes of a block's weights, and if it has multipliers then their high bytes.
 #[inline(always)]
-fn make_planes<S: Simd, H: Shape>(s: S, block: &Vectors, offset: u8, planes: &mut Vectors) {
+fn make_planes<S: Simd, H: BlockShape>(s: S, block: &IntVectors, offset: u8, planes: &mut IntVectors) {
     let (low, high) = planes.split_at_mut(H::COLUMNS / 4);
     for (group, quads) in block[H::FACTORS..].chunks_exact(H::QUADS).enumerate() {
         let multiplier = s.and(multiplier::<S, H>(s, block, group, 0), s.int_splat(0xffff));
@@ -146,14 +151,18 @@ fn make_planes<S: Simd, H: Shape>(s: S, block: &Vectors, offset: u8, planes: &mu
         for (quad, codes) in (group * H::QUADS..).zip(quads) {
             if const { H::GROUPS == 1 } {
                 let mut bytes: [u8; 4 * LANES] = bytemuck::cast(*codes);
-                bytes.iter_mut().for_each(|byte| *byte = byte.wrapping_sub(offset));
+                for byte in bytes.iter_mut() {
+                    *byte = byte.wrapping_sub(offset);
+                }
                 low[quad] = bytemuck::cast(bytes);
                 continue;
             }
-            let (codes, mut bytes): ([u16; 2 * LANES], _) = (bytemuck::cast(*codes), [[0u16; 2 * LANES]; 2]);
+            let codes: [u16; 2 * LANES] = bytemuck::cast(*codes);
+            let mut bytes = [[0u16; 2 * LANES]; 2];
             for lane in 0..2 * LANES {
                 let weight = |code: u16| code.wrapping_sub(offset.into()).wrapping_mul(multipliers[lane]);
-                let (even, odd) = (weight(codes[lane] & 0xff), weight(codes[lane] >> 8));
+                let even = weight(codes[lane] & 0xff);
+                let odd = weight(codes[lane] >> 8);
                 bytes[0][lane] = even & 0xff | odd << 8;
                 // The low byte is read as signed, so the high one is rounded.
                 bytes[1][lane] = even.wrapping_add(128) >> 8 | odd.wrapping_add(128) & 0xff00;
@@ -165,8 +174,9 @@ fn make_planes<S: Simd, H: Shape>(s: S, block: &Vectors, offset: u8, planes: &mu
 
 /// Copies the rows' codes to whole tiles, which the unit loads far sooner than rows that straddle cache lines.
 #[inline(always)]
-fn stage<H: Shape>(inputs: [&[u32]; 2], staged: &mut [u32]) {
-    let (quads, staged) = ((H::COLUMNS / 4).min(16), &mut staged[..ROWS * H::COLUMNS / 4]);
+fn stage<H: BlockShape>(inputs: [&[u32]; 2], staged: &mut [u32]) {
+    let quads = (H::COLUMNS / 4).min(16);
+    let staged = &mut staged[..ROWS * H::COLUMNS / 4];
     unrolled!(half in 2, 2 => {
         for row in 0..TILE_ROWS {
             let codes = &inputs[half][row * H::INPUT_WORDS..][..H::COLUMNS / 4];
@@ -179,7 +189,7 @@ fn stage<H: Shape>(inputs: [&[u32]; 2], staged: &mut [u32]) {
 
 /// Leaves the first panel's totals with its planes in tiles 0 and 1, and the second's in 2 and 3.
 #[inline(always)]
-fn products<H: Shape>(amx: &Amx, staged: &[u32], planes: &Vectors) {
+fn multiply_block<H: BlockShape>(amx: &Amx, staged: &[u32], planes: &IntVectors) {
     amx.clear_sums::<0>();
     amx.clear_sums::<2>();
     if const { H::GROUPS == 1 } {
@@ -194,7 +204,7 @@ fn products<H: Shape>(amx: &Amx, staged: &[u32], planes: &Vectors) {
 }
 
 #[inline(always)]
-fn add_tile<H: Shape, const INPUTS: usize>(amx: &Amx, staged: &[u32], planes: &Vectors) {
+fn add_tile<H: BlockShape, const INPUTS: usize>(amx: &Amx, staged: &[u32], planes: &IntVectors) {
     amx.load_inputs::<INPUTS>(staged);
     amx.load_weights::<6>(planes);
     amx.multiply::<0, INPUTS, 6>();
@@ -209,10 +219,10 @@ fn add_tile<H: Shape, const INPUTS: usize>(amx: &Amx, staged: &[u32], planes: &V
 }
 
 #[inline(always)]
-fn finish<S: Simd, H: Shape>(
+fn finish<S: Simd, H: BlockShape>(
     s: S,
-    totals: &[Sums],
-    block: &Vectors,
+    totals: &[SumTile],
+    block: &IntVectors,
     inputs: [&[u32]; 2],
     sums: &mut [[f32; LANES]],
 ) {

@@ -3,43 +3,45 @@
 use std::array::from_fn;
 use std::marker::PhantomData;
 
-use super::block::{Codes, add_block};
-use super::{Ahead, PREFETCH_COLUMNS, Slab, TILE_PANELS, UNPACKED_VECTORS};
+use super::block::{BlockCodes, add_block};
+use super::{PREFETCH_COLUMNS, Prefetch, Slab, TILE_PANELS, UNPACKED_VECTORS};
 use crate::matmul::inputs::{SMALL_TILE_ROWS, TILE_ROWS};
-use crate::matmul::shapes::{Shape, Vectors, passes, unpacked_vectors};
-use crate::simd::{Dispatch, Kernel, LANES, Simd, unrolled};
+use crate::matmul::shapes::{BlockShape, IntVectors, passes, unpacked_vectors};
+use crate::simd::{IsaDispatch, Kernel, LANES, Simd, unrolled};
 
-/// `unpacked` has [`UNPACKED_VECTORS`] for each of the slab's panels, and `ahead` what each will be followed by.
-pub fn multiply<H: Shape>(
-    dispatch: Dispatch,
-    unpacked: &mut Vectors,
+/// `unpacked` has [`UNPACKED_VECTORS`] for each of the slab's panels, and `prefetch` what each will be followed by.
+pub fn multiply<H: BlockShape>(
+    dispatch: IsaDispatch,
+    unpacked: &mut IntVectors,
     slab: Slab,
-    ahead: [Ahead; TILE_PANELS],
+    prefetch: [Prefetch; TILE_PANELS],
 ) {
     #[cfg(target_arch = "aarch64")]
-    if let Some(matrices) = crate::simd::neon::Matrices::of(dispatch).filter(|_| slab.rows > 2) {
-        return super::pairs::multiply::<H>(matrices, unpacked, slab, ahead[0]);
+    if slab.rows > 2
+        && let Some(matrices) = crate::simd::neon::Matrices::of(dispatch)
+    {
+        return super::pairs::multiply::<H>(matrices, unpacked, slab, prefetch[0]);
     }
     #[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
-    let mut tiles = Tiles::<H> { unpacked, slab, ahead, done: 0, shape: PhantomData };
+    let mut tiles = SlabTiles::<H> { unpacked, slab, prefetch, done: 0, shape: PhantomData };
     #[cfg(target_arch = "x86_64")]
     {
         tiles.done =
-            super::planes::multiply::<H>(dispatch, tiles.unpacked, &mut tiles.slab, &mut tiles.ahead);
+            super::planes::multiply::<H>(dispatch, tiles.unpacked, &mut tiles.slab, &mut tiles.prefetch);
     }
     dispatch.run(tiles);
 }
 
-struct Tiles<'a, H> {
-    unpacked: &'a mut Vectors,
+struct SlabTiles<'a, H> {
+    unpacked: &'a mut IntVectors,
     slab: Slab<'a>,
-    ahead: [Ahead; TILE_PANELS],
+    prefetch: [Prefetch; TILE_PANELS],
     /// The rows that a matrix unit has taken.
     done: usize,
     shape: PhantomData<H>,
 }
 
-impl<H: Shape> Kernel for Tiles<'_, H> {
+impl<H: BlockShape> Kernel for SlabTiles<'_, H> {
     const USES_DOT: bool = true;
 
     #[inline(always)]
@@ -67,7 +69,7 @@ impl<H: Shape> Kernel for Tiles<'_, H> {
     }
 }
 
-impl<H: Shape> Tiles<'_, H> {
+impl<H: BlockShape> SlabTiles<'_, H> {
     /// Returns `ROWS`.
     #[inline(always)]
     fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(
@@ -76,11 +78,13 @@ impl<H: Shape> Tiles<'_, H> {
         first_panel: usize,
         row: usize,
     ) -> usize {
-        let Self { unpacked, slab, ahead, .. } = self;
-        let (inputs, stride) = (slab.inputs.of::<H>(row), slab.sums.len() / slab.panels);
+        let Self { unpacked, slab, prefetch, .. } = self;
+        let inputs = slab.inputs.of::<H>(row);
+        let stride = slab.sums.len() / slab.panels;
         let sums = &mut slab.sums[first_panel * stride + row..];
-        let (lines, vectors) = (H::COLUMNS / PREFETCH_COLUMNS, const { unpacked_vectors::<S, H>() });
-        let next: [_; PANELS] = from_fn(|panel| ahead[first_panel + panel].take(slab.blocks * lines));
+        let lines = H::COLUMNS / PREFETCH_COLUMNS;
+        let vectors = const { unpacked_vectors::<S, H>() };
+        let next: [_; PANELS] = from_fn(|panel| prefetch[first_panel + panel].take(slab.blocks * lines));
         for index in 0..slab.blocks {
             let blocks = from_fn(|panel| Unpacked::<H> {
                 block: &unpacked[(first_panel + panel) * UNPACKED_VECTORS + index * vectors..][..vectors],
@@ -100,16 +104,16 @@ impl<H: Shape> Tiles<'_, H> {
 }
 
 struct Unpacked<'a, H> {
-    block: &'a Vectors,
+    block: &'a IntVectors,
     next: *const u32,
     shape: PhantomData<H>,
 }
 
-impl<H: Shape> Codes for Unpacked<'_, H> {
+impl<H: BlockShape> BlockCodes for Unpacked<'_, H> {
     const TURN_GROUPS: usize = 1;
 
     #[inline(always)]
-    fn factors(&self) -> &Vectors {
+    fn factors(&self) -> &IntVectors {
         &self.block[..H::FACTORS]
     }
 

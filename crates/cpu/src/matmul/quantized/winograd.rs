@@ -1,4 +1,4 @@
-//! Products of many rows with whole bytes, on AVX2 without VNNI, by Winograd's inner product.
+//! Matmuls of many rows with whole bytes, on AVX2 without VNNI, by Winograd's inner product.
 //!
 //! `w₀·x₀ + w₁·x₁ = (w₀ + x₁)·(w₁ + x₀) − w₀·w₁ − x₀·x₁`, and each of the last two terms is of one side alone. In
 //! 16 bits, that takes as many operations as two passes over nibbles, but half as many are multiplies, for which the
@@ -10,11 +10,11 @@ use std::marker::PhantomData;
 use bytemuck::{Pod, Zeroable};
 
 use super::block::{add_scaled, multiplier};
-use super::{Ahead, TILE_PANELS as PANELS, Tiled, UNPACKED_VECTORS, Unpack};
+use super::{Prefetch, TILE_PANELS as PANELS, TiledInputs, UNPACKED_VECTORS, UnpackFn};
 use crate::matmul::inputs::TILE_ROWS;
-use crate::matmul::shapes::{MIN_SCALE, Shape, Vectors, unpacked_vectors};
+use crate::matmul::shapes::{BlockShape, IntVectors, MIN_SCALE, unpacked_vectors};
 use crate::matmul::sorting::BUNDLE_ROWS;
-use crate::matmul::{Product, Sums};
+use crate::matmul::{PanelMatmul, PanelSums};
 use crate::simd::shorts::Shorts;
 use crate::simd::{Kernel, LANES, Simd, unrolled};
 
@@ -23,7 +23,7 @@ pub const LEAST_ROWS: usize = 12;
 /// The columns that are widened at once: a whole number of any type's blocks.
 const COLUMNS: usize = 256;
 /// For those columns of every row.
-pub const ROOM_VECTORS: usize = (BUNDLE_ROWS * size_of::<Row>()).div_ceil(4 * LANES);
+pub const WORK_VECTORS: usize = (BUNDLE_ROWS * size_of::<WidenedRow>()).div_ceil(4 * LANES);
 
 const ROWS: usize = 2;
 const RUN_QUADS: usize = 8;
@@ -34,57 +34,61 @@ const OWN_TERM: usize = MIN_SCALE;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Row {
+struct WidenedRow {
     /// For each eight quads, the even and the odd inputs, as pairs of i16.
     runs: [[[u32; RUN_QUADS]; 2]; RUNS],
     /// For each block, negated.
     own_terms: [u32; RUNS],
 }
 
-pub(super) type Multiply = fn(Shorts, Unpack, Product, Tiled, &mut Vectors);
+pub(super) type WinogradFn = fn(Shorts, UnpackFn, PanelMatmul, TiledInputs, &mut IntVectors);
 
-/// `scratch` has [`UNPACKED_VECTORS`] for each of two panels, and then [`ROOM_VECTORS`].
-pub(super) fn multiply<H: Shape>(
+/// `scratch` has [`UNPACKED_VECTORS`] for each of two panels, and then [`WORK_VECTORS`].
+pub(super) fn multiply<H: BlockShape>(
     s: Shorts,
-    unpack: Unpack,
-    product: Product,
-    inputs: Tiled,
-    scratch: &mut Vectors,
+    unpack: UnpackFn,
+    matmul: PanelMatmul,
+    inputs: TiledInputs,
+    scratch: &mut IntVectors,
 ) {
-    s.run(Crossed::<H> { s, unpack, product, inputs, scratch, shape: PhantomData });
+    s.run(Winograd::<H> { s, unpack, matmul, inputs, scratch, shape: PhantomData });
 }
 
-struct Crossed<'a, 'b, H> {
+struct Winograd<'a, 'b, H> {
     s: Shorts,
-    unpack: Unpack,
-    product: Product<'b>,
-    inputs: Tiled<'a>,
-    scratch: &'a mut Vectors,
+    unpack: UnpackFn,
+    matmul: PanelMatmul<'b>,
+    inputs: TiledInputs<'a>,
+    scratch: &'a mut IntVectors,
     shape: PhantomData<H>,
 }
 
-impl<H: Shape> Kernel for Crossed<'_, '_, H> {
+impl<H: BlockShape> Kernel for Winograd<'_, '_, H> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
-        let Self { s, unpack, product: Product { weights, panels, rows, sums }, inputs, scratch, .. } = self;
+        let Self { s, unpack, matmul: PanelMatmul { weights, panels, rows, sums }, inputs, scratch, .. } =
+            self;
         let (unpacked, room) = scratch.split_at_mut(PANELS * UNPACKED_VECTORS);
-        let room = &mut room.as_flattened_mut()[..rows.next_multiple_of(ROWS) * size_of::<Row>() / 4];
-        let widened: &mut [Row] = bytemuck::cast_slice_mut(room);
-        let (vectors, stride) = (const { unpacked_vectors::<Shorts, H>() }, sums.len() / panels.len());
+        let room = &mut room.as_flattened_mut()[..rows.next_multiple_of(ROWS) * size_of::<WidenedRow>() / 4];
+        let widened: &mut [WidenedRow] = bytemuck::cast_slice_mut(room);
+        let vectors = const { unpacked_vectors::<Shorts, H>() };
+        let stride = sums.len() / panels.len();
         for first in (0..weights.columns).step_by(COLUMNS) {
             let columns = first..weights.columns.min(first + COLUMNS);
-            let (before, blocks) = (first / H::COLUMNS, columns.len() / H::COLUMNS);
+            let before = first / H::COLUMNS;
+            let blocks = columns.len() / H::COLUMNS;
             let input = |row: usize, index: usize| {
                 &inputs.of::<H>(row)[(before + index) * TILE_ROWS * H::INPUT_WORDS..]
             };
-            for (row, Row { runs, own_terms }) in widened.iter_mut().enumerate() {
+            for (row, WidenedRow { runs, own_terms }) in widened.iter_mut().enumerate() {
                 for (index, runs) in runs.chunks_exact_mut(H::RUNS).take(blocks).enumerate() {
                     own_terms[index] = s.split_inputs(input(row, index).as_chunks().0, runs).wrapping_neg();
                 }
             }
             for (panel, sums) in panels.clone().step_by(PANELS).zip(sums.chunks_mut(PANELS * stride)) {
                 // A last panel that is alone stands in for its neighbour too.
-                let (last, len) = (sums.len() / stride - 1, blocks * vectors);
+                let last = sums.len() / stride - 1;
+                let len = blocks * vectors;
                 let next = if panel + PANELS < panels.end {
                     [panel + PANELS, first]
                 } else {
@@ -92,11 +96,11 @@ impl<H: Shape> Kernel for Crossed<'_, '_, H> {
                 };
                 for (nth, target) in unpacked.chunks_exact_mut(len).take(last + 1).enumerate() {
                     let packed = weights.slab(panel + nth, columns.clone());
-                    let ahead = Ahead {
+                    let prefetch = Prefetch {
                         start: weights.address(next[0] + nth, next[1]),
                         lines: packed.len().div_ceil(LANES),
                     };
-                    unpack(s.dispatch(), packed, target, ahead);
+                    unpack(s.dispatch(), packed, target, prefetch);
                     for block in target.chunks_exact_mut(vectors) {
                         widen_weights::<H>(s, block);
                     }
@@ -104,8 +108,8 @@ impl<H: Shape> Kernel for Crossed<'_, '_, H> {
                 for (row, tile) in (0..).step_by(ROWS).zip(widened.as_chunks().0) {
                     for index in 0..blocks {
                         let pair = [0, last].map(|nth| &unpacked[nth * len + index * vectors..][..vectors]);
-                        let (totals, inputs) =
-                            (totals::<H>(s, pair, tile, index), [input(row, index), input(row + 1, index)]);
+                        let totals = totals::<H>(s, pair, tile, index);
+                        let inputs = [input(row, index), input(row + 1, index)];
                         finish::<H>(s, totals[0], pair[0], inputs, &mut sums[row..]);
                         if last > 0 {
                             finish::<H>(s, totals[1], pair[1], inputs, &mut sums[stride + row..]);
@@ -119,20 +123,22 @@ impl<H: Shape> Kernel for Crossed<'_, '_, H> {
 
 /// Replaces each quad's two vectors of nibbles by its even and its odd weights, times their multiplier.
 #[inline(always)]
-fn widen_weights<H: Shape>(s: Shorts, block: &mut Vectors) {
+fn widen_weights<H: BlockShape>(s: Shorts, block: &mut IntVectors) {
     let (factors, codes) = block.split_at_mut(H::FACTORS);
     let mut own_term = s.int_splat(0);
     for (group, codes) in codes.chunks_exact_mut(2 * H::QUADS).enumerate() {
-        let (multiplier, (lows, highs)) =
-            (multiplier::<_, H>(s, factors, group, 0), codes.split_at_mut(H::QUADS));
+        let multiplier = multiplier::<_, H>(s, factors, group, 0);
+        let (lows, highs) = codes.split_at_mut(H::QUADS);
         for (low, high) in lows.iter_mut().zip(highs) {
             let bytes = s.or(s.int_load(low), s.shift_left(s.int_load(high), 4));
             let [mut even, mut odd] = s.split_offset_bytes(bytes);
             if const { H::GROUPS > 1 } {
-                (even, odd) = (s.short_mul(even, multiplier), s.short_mul(odd, multiplier));
+                even = s.short_mul(even, multiplier);
+                odd = s.short_mul(odd, multiplier);
             }
             own_term = s.dot2(own_term, even, odd);
-            (*low, *high) = (s.int_store(even), s.int_store(odd));
+            *low = s.int_store(even);
+            *high = s.int_store(odd);
         }
     }
     factors[OWN_TERM] = s.int_store(own_term);
@@ -141,10 +147,10 @@ fn widen_weights<H: Shape>(s: Shorts, block: &mut Vectors) {
 type Int = <Shorts as Simd>::Int;
 
 #[inline(always)]
-fn totals<H: Shape>(
+fn totals<H: BlockShape>(
     s: Shorts,
-    blocks: [&Vectors; PANELS],
-    rows: &[Row; ROWS],
+    blocks: [&IntVectors; PANELS],
+    rows: &[WidenedRow; ROWS],
     index: usize,
 ) -> [[Int; ROWS]; PANELS] {
     let mut totals = [[s.int_splat(0); ROWS]; PANELS];
@@ -174,12 +180,12 @@ fn totals<H: Shape>(
 }
 
 #[inline(always)]
-fn finish<H: Shape>(
+fn finish<H: BlockShape>(
     s: Shorts,
     totals: [Int; ROWS],
-    block: &Vectors,
+    block: &IntVectors,
     inputs: [&[u32]; ROWS],
-    sums: &mut Sums,
+    sums: &mut PanelSums,
 ) {
     unrolled!(row in ROWS, 2 => {
         sums[row] = s.store(add_scaled::<_, H>(s, totals[row], block, inputs[row], s.load(&sums[row])));

@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use super::neighbours::{Chunk, Point, levels};
+use super::neighbours::{LatticePoint, PointChunk, levels};
 use super::odd_of;
 use crate::lanes::{LANES, Lanes};
 
@@ -17,9 +17,16 @@ impl<V: Lanes, const N: usize> Cell<'_, V, N> {
     /// The first point with the least `Σ w·(scale·value − x)²`, computed as the reference does. The
     /// value of a level is `stretch·(2·level + 1) + offset`.
     #[inline(always)]
-    pub fn cheapest(self, lane: usize, list: &[Chunk], scale: f32, [stretch, offset]: [f32; 2]) -> Point {
-        let (mut best, mut least) = (list[0].0[0], f32::INFINITY);
-        for Chunk(points) in list {
+    pub fn cheapest(
+        self,
+        lane: usize,
+        list: &[PointChunk],
+        scale: f32,
+        [stretch, offset]: [f32; 2],
+    ) -> LatticePoint {
+        let mut best = list[0].0[0];
+        let mut least = f32::INFINITY;
+        for PointChunk(points) in list {
             let mut cost = V::zero();
             for (i, (x, weight)) in zip(self.x, self.weights).enumerate() {
                 let value = odd_of(V::load(points), i).estimate_mul_add(V::splat(stretch), V::splat(offset));
@@ -28,8 +35,10 @@ impl<V: Lanes, const N: usize> Cell<'_, V, N> {
             }
             let cost = V::splat(f32::INFINITY).at_most(cost);
             let lowest = cost.least();
-            (best, least) =
-                if lowest < least { (points[cost.first_lane_of(lowest)], lowest) } else { (best, least) };
+            if lowest < least {
+                best = points[cost.first_lane_of(lowest)];
+                least = lowest;
+            }
         }
         best
     }
@@ -42,11 +51,14 @@ impl<V: Lanes, const N: usize> Cell<'_, V, N> {
     /// and something for underflow.
     #[inline(always)]
     pub fn margin(self, low: V, high: V) -> V {
-        let (mut weight, mut square) = (V::zero(), V::zero());
+        let mut weight = V::zero();
+        let mut square = V::zero();
         for (&x, &w) in zip(self.x, self.weights) {
-            (weight, square) = (weight + w, square + w * x * x);
+            weight = weight + w;
+            square = square + w * x * x;
         }
-        let (top, underflow) = (V::splat((2 * levels(N) - 1) as f32), V::splat(1e-30));
+        let top = V::splat((2 * levels(N) - 1) as f32);
+        let underflow = V::splat(1e-30);
         (weight * top * top * high + (square + underflow) / low + underflow) * V::splat(1.0 / 65_536.0)
     }
 
@@ -59,32 +71,40 @@ impl<V: Lanes, const N: usize> Cell<'_, V, N> {
     pub fn clear_winner(
         self,
         lane: usize,
-        list: &[Chunk],
+        list: &[PointChunk],
         scale: f32,
         margin: f32,
-        scratch: &mut Scores<V>,
-    ) -> Option<(Point, f32)> {
+        scratch: &mut PointScores<V>,
+    ) -> Option<(LatticePoint, f32)> {
         let scores = scratch.0.get_mut(..list.len())?;
-        let (mut winner, mut least, mut winner_slope) = (0.0, f32::INFINITY, 0.0);
-        for (Chunk(points), Score { score, slope }) in zip(list, &mut *scores) {
-            let (mut square, mut cross) = (V::zero(), V::zero());
+        let mut winner = 0.0;
+        let mut least = f32::INFINITY;
+        let mut winner_slope = 0.0;
+        for (PointChunk(points), PointScore { score, slope }) in zip(list, &mut *scores) {
+            let mut square = V::zero();
+            let mut cross = V::zero();
             for (i, (x, weight)) in zip(self.x, self.weights).enumerate() {
                 let odd = odd_of(V::load(points), i);
                 let weighted = weight.broadcast(lane) * odd;
                 square = weighted.estimate_mul_add(odd, square);
                 cross = weighted.estimate_mul_add(x.broadcast(lane), cross);
             }
-            (*score, *slope) = (V::splat(scale) * square - (cross + cross), square);
+            *score = V::splat(scale) * square - (cross + cross);
+            *slope = square;
             let lowest = score.least();
             let at = score.first_lane_of(lowest);
             if lowest < least {
-                (winner, least, winner_slope) = (points[at], lowest, slope.as_array()[at]);
+                winner = points[at];
+                least = lowest;
+                winner_slope = slope.as_array()[at];
             }
         }
-        let (mut room, mut is_close) = (V::splat(f32::INFINITY), false);
-        for (Chunk(points), Score { score, slope }) in zip(list, &*scores) {
+        let mut room = V::splat(f32::INFINITY);
+        let mut is_close = false;
+        for (PointChunk(points), PointScore { score, slope }) in zip(list, &*scores) {
             let rival = !V::load(points).equals(V::splat(winner));
-            let (lead, rate) = (*score - V::splat(least + margin), *slope - V::splat(winner_slope));
+            let lead = *score - V::splat(least + margin);
+            let rate = *slope - V::splat(winner_slope);
             is_close |= (rival & !lead.is_positive()).any();
             room = rate.is_positive().pick(room.at_most(lead / rate), room);
         }
@@ -93,17 +113,17 @@ impl<V: Lanes, const N: usize> Cell<'_, V, N> {
 }
 
 #[derive(Clone, Copy)]
-struct Score<V> {
+struct PointScore<V> {
     score: V,
     slope: V,
 }
 
 /// Room for the scores of all but the rarest lists.
-pub struct Scores<V>([Score<V>; 64 / LANES]);
+pub struct PointScores<V>([PointScore<V>; 64 / LANES]);
 
-impl<V: Lanes> Scores<V> {
+impl<V: Lanes> PointScores<V> {
     #[inline(always)]
     pub fn new() -> Self {
-        Scores([Score { score: V::zero(), slope: V::zero() }; _])
+        PointScores([PointScore { score: V::zero(), slope: V::zero() }; _])
     }
 }

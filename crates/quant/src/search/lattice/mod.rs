@@ -11,7 +11,7 @@ use std::iter::zip;
 
 use neighbours::{Neighbours, Site, levels};
 
-use crate::lanes::{LANES, Lanes, Mask};
+use crate::lanes::{LANES, LaneMask, Lanes};
 
 /// Each group's scale, and each cell's index in the codebook.
 #[derive(Default)]
@@ -27,12 +27,13 @@ pub struct Cells {
 impl Cells {
     /// Appends the first `count` lanes.
     #[inline(always)]
-    fn push<V: Lanes, const N: usize>(&mut self, table: &Neighbours, count: usize, found: Found<V>) {
+    fn push<V: Lanes, const N: usize>(&mut self, table: &Neighbours, count: usize, found: BatchCells<V>) {
         let searched = found.searched;
         self.scales.extend(&searched.keep(found.scale).as_array()[..count]);
         let bits = searched.bits();
         self.searched.extend((0..count).map(|lane| bits >> lane & 1 == 1));
-        let (mut keys, mut signs) = ([V::zero(); 8], [[0; LANES]; 4]);
+        let mut keys = [V::zero(); 8];
+        let mut signs = [[0; LANES]; 4];
         for (keys, &point) in zip(&mut keys, found.points) {
             let mut levels = [V::zero(); N];
             for (i, level) in levels.iter_mut().enumerate() {
@@ -53,9 +54,9 @@ impl Cells {
 }
 
 /// What [`Cells`] holds, for one batch of groups.
-struct Found<'a, V> {
+struct BatchCells<'a, V> {
     scale: V,
-    searched: Mask<V>,
+    searched: LaneMask<V>,
     points: &'a [V],
     signs: &'a [V],
 }
@@ -89,6 +90,6 @@ fn site_of<'a, V: Lanes>(table: &'a Neighbours, keys: &V, lane: usize) -> &'a Si
 /// Where a value is so far from its level, in levels, that the next one may cost less. Obstructed
 /// neighbours can then win.
 #[inline(always)]
-fn is_doubtful<V: Lanes>(drift: V, scale: V) -> Mask<V> {
+fn is_doubtful<V: Lanes>(drift: V, scale: V) -> LaneMask<V> {
     !(drift.below(0.499_98) & scale.above(V::splat(1e-30)))
 }

@@ -25,27 +25,28 @@ pub const fn levels(coordinates: usize) -> usize {
 }
 
 /// A point as lanes carry it, in the bits of a float: nibble `i` is `2·level + 1` of coordinate `i`.
-pub type Point = f32;
+pub type LatticePoint = f32;
 
 /// Points for the lanes, in one cache line. A list's last chunk is padded with its first point.
 #[repr(align(64))]
-pub struct Chunk(pub [Point; LANES]);
+pub struct PointChunk(pub [LatticePoint; LANES]);
 
 #[derive(Default)]
-struct Lists(Vec<Chunk>);
+struct Lists(Vec<PointChunk>);
 
 impl Lists {
     /// Returns the list's first chunk and its number of chunks.
-    fn push(&mut self, points: &[Point]) -> (u16, u16) {
+    fn push(&mut self, points: &[LatticePoint]) -> (u16, u16) {
         let start = u16::try_from(self.0.len()).expect("no codebook has so many neighbours");
-        let padded =
-            |chunk: &[Point]| Chunk(std::array::from_fn(|nth| *chunk.get(nth).unwrap_or(&points[0])));
+        let padded = |chunk: &[LatticePoint]| {
+            PointChunk(std::array::from_fn(|nth| *chunk.get(nth).unwrap_or(&points[0])))
+        };
         self.0.extend(points.chunks(LANES).map(padded));
         (start, points.len().div_ceil(LANES) as u16)
     }
 
     #[inline(always)]
-    fn get(&self, (start, len): (u16, u16)) -> &[Chunk] {
+    fn get(&self, (start, len): (u16, u16)) -> &[PointChunk] {
         &self.0[usize::from(start)..][..usize::from(len)]
     }
 }
@@ -63,8 +64,11 @@ pub struct Site {
 impl Site {
     /// The point to use, if no search is needed. Where costs are `doubtful`, obstruction counts for nothing.
     #[inline(always)]
-    pub fn settled(&self, doubtful: bool) -> Option<Point> {
-        self.forced.filter(|_| !doubtful || self.index.is_some()).map(|bits| f32::from_bits(bits.get()))
+    pub fn settled(&self, doubtful: bool) -> Option<LatticePoint> {
+        if doubtful && self.index.is_none() {
+            return None;
+        }
+        self.forced.map(|bits| f32::from_bits(bits.get()))
     }
 }
 
@@ -79,15 +83,16 @@ pub struct Neighbours {
 /// A lattice point in three forms.
 struct Forms {
     levels: [u8; 8],
-    point: Point,
+    point: LatticePoint,
     /// Each level in unary. The bits in which two points differ are the steps between them.
     steps: u32,
 }
 
 impl Forms {
     fn new(key: usize, coordinates: usize) -> Forms {
-        let (base, mut forms, mut nibbles) =
-            (levels(coordinates), Forms { levels: [0; 8], point: 0.0, steps: 0 }, 0);
+        let base = levels(coordinates);
+        let mut forms = Forms { levels: [0; 8], point: 0.0, steps: 0 };
+        let mut nibbles = 0;
         for i in 0..coordinates {
             let level = key / base.pow(i as u32) % base;
             forms.levels[i] = level as u8;
@@ -100,13 +105,13 @@ impl Forms {
 
 impl Neighbours {
     #[inline(always)]
-    pub fn all(&self, site: &Site) -> &[Chunk] {
+    pub fn all(&self, site: &Site) -> &[PointChunk] {
         self.all.get(site.all)
     }
 
     /// Those of [`Neighbours::all`] to which no other lies on the way.
     #[inline(always)]
-    pub fn unobstructed(&self, site: &Site) -> &[Chunk] {
+    pub fn unobstructed(&self, site: &Site) -> &[PointChunk] {
         self.unobstructed.get(site.unobstructed)
     }
 
@@ -132,7 +137,9 @@ impl Neighbours {
             let nearest = nearest_shells(&distances, if is_member(&key) { 1 } else { shells });
             let all = table.all.push(&nearest.iter().map(|index| members[*index].point).collect::<Vec<_>>());
 
-            let (start, mut ways, mut points) = (Forms::new(key, coordinates).steps, Vec::new(), Vec::new());
+            let start = Forms::new(key, coordinates).steps;
+            let mut ways = Vec::new();
+            let mut points = Vec::new();
             for member in nearest.iter().map(|index| &members[*index]) {
                 let way = member.steps ^ start;
                 if ways.iter().all(|shorter: &u32| shorter & !way != 0) {
@@ -140,10 +147,8 @@ impl Neighbours {
                     points.push(member.point);
                 }
             }
-            let (index, forced) = (
-                is_member(&key).then(|| nearest[0] as u16),
-                NonZeroU32::new(points[0].to_bits()).filter(|_| points.len() == 1),
-            );
+            let index = is_member(&key).then(|| nearest[0] as u16);
+            let forced = if let [only] = points[..] { NonZeroU32::new(only.to_bits()) } else { None };
             let site = Site { index, forced, all, unobstructed: table.unobstructed.push(&points) };
             table.sites.push(site);
         }
@@ -159,7 +164,8 @@ fn squared_distances(from: &Forms, members: &[Forms], coordinates: Range<usize>)
 
 /// The indices of the least few distinct distances, by distance and then by index.
 fn nearest_shells(distances: &[u8], shells: usize) -> Vec<usize> {
-    let (mut indices, mut floor) = (Vec::new(), 0_u8);
+    let mut indices = Vec::new();
+    let mut floor = 0_u8;
     for _ in 0..shells {
         // Distances under the floor wrap, and so are never the least.
         let shell =

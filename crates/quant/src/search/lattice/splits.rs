@@ -7,9 +7,9 @@ use std::iter::zip;
 
 use super::cell::Cell;
 use super::neighbours::IQ1;
-use super::{Cells, Found, is_doubtful, keys_of, level_of, site_of};
-use crate::lanes::{Kernel, LANES, Lanes, Mask};
-use crate::search::{Best, Groups, MAX_GROUP, Moments, Source};
+use super::{BatchCells, Cells, is_doubtful, keys_of, level_of, site_of};
+use crate::lanes::{Kernel, LANES, LaneMask, Lanes};
+use crate::search::{Best, GroupBatch, MAX_GROUP, ScaleSums, WeightedGroups};
 
 pub const SHIFT: f32 = 0.125;
 /// The values of the levels, shifted up and shifted down.
@@ -17,7 +17,7 @@ const VALUES: [[f32; 3]; 2] = [[-1.0 + SHIFT, SHIFT, 1.0 + SHIFT], [-1.0 - SHIFT
 
 /// A group of 32 has one shift. A group of 16 has one for each half.
 pub struct FitSplits<'a> {
-    pub source: &'a Source<'a>,
+    pub source: &'a WeightedGroups<'a>,
     /// A group whose magnitudes are all below this is not searched.
     pub negligible: f32,
 }
@@ -30,7 +30,8 @@ fn ranks<V: Lanes>(x: &[V]) -> [V; MAX_GROUP] {
         let mut rank = V::splat(later as f32);
         for (earlier, &value) in zip(&mut ranks, &x[..later]) {
             let swapped = value.above(x[later]).keep(V::splat(1.0));
-            (*earlier, rank) = (*earlier + swapped, rank - swapped);
+            *earlier = *earlier + swapped;
+            rank = rank - swapped;
         }
         ranks[later] = rank;
     }
@@ -46,14 +47,16 @@ struct Prefixes<V> {
 impl<V: Lanes> Prefixes<V> {
     /// Sums the values from `first` to `end` alone.
     #[inline(always)]
-    fn new(groups: &Groups<V>, ranks: &[V], first: usize, end: usize) -> Self {
+    fn new(groups: &GroupBatch<V>, ranks: &[V], first: usize, end: usize) -> Self {
         let mut sorted = [[[0.0; LANES]; 2]; MAX_GROUP];
         for ((&x, &weight), rank) in zip(groups.terms(), ranks).take(end).skip(first) {
-            let (wx, w, places) =
-                (*(weight * x).as_array(), weight.as_array(), rank.to_codes(0, MAX_GROUP as u8 - 1));
+            let wx = *(weight * x).as_array();
+            let w = weight.as_array();
+            let places = rank.to_codes(0, MAX_GROUP as u8 - 1);
             for (lane, place) in places.into_iter().enumerate() {
                 let [sorted_wx, sorted_w] = &mut sorted[usize::from(place)];
-                (sorted_wx[lane], sorted_w[lane]) = (wx[lane], w[lane]);
+                sorted_wx[lane] = wx[lane];
+                sorted_w[lane] = w[lane];
             }
         }
         let mut sums = Prefixes { wx: [V::zero(); MAX_GROUP + 1], w: [V::zero(); MAX_GROUP + 1] };
@@ -64,11 +67,14 @@ impl<V: Lanes> Prefixes<V> {
         sums
     }
 
-    /// The moments of a group of 32, split at two places.
+    /// The sums of a group of 32, split at two places.
     #[inline(always)]
-    fn of_whole(&self, first: usize, second: usize, [low, middle, high]: [f32; 3]) -> Moments<V> {
-        let (Prefixes { wx, w }, low, middle, high) = (self, V::splat(low), V::splat(middle), V::splat(high));
-        Moments {
+    fn of_whole(&self, first: usize, second: usize, [low, middle, high]: [f32; 3]) -> ScaleSums<V> {
+        let Prefixes { wx, w } = self;
+        let low = V::splat(low);
+        let middle = V::splat(middle);
+        let high = V::splat(high);
+        ScaleSums {
             cross: wx[first] * low + (wx[second] - wx[first]) * middle + (wx[32] - wx[second]) * high,
             square: w[first] * low * low
                 + (w[second] - w[first]) * middle * middle
@@ -78,9 +84,9 @@ impl<V: Lanes> Prefixes<V> {
 
     /// The same for half of a group of 16. The reference arranges these sums otherwise.
     #[inline(always)]
-    fn of_half(&self, first: usize, second: usize, [low, middle, high]: [f32; 3]) -> Moments<V> {
+    fn of_half(&self, first: usize, second: usize, [low, middle, high]: [f32; 3]) -> ScaleSums<V> {
         let Prefixes { wx, w } = self;
-        Moments {
+        ScaleSums {
             cross: wx[16] * V::splat(high) - (wx[first] + wx[second]),
             square: w[16] * V::splat(high) * V::splat(high)
                 + w[first] * V::splat(low * low - middle * middle)
@@ -101,14 +107,14 @@ impl<V: Lanes> Split<V> {
     const EXISTS: u32 = 18;
 
     #[inline(always)]
-    fn offer(&mut self, moments: Moments<V>, first: usize, second: usize, down: [usize; 2]) {
+    fn offer(&mut self, sums: ScaleSums<V>, first: usize, second: usize, down: [usize; 2]) {
         let choice =
             first | second << 8 | down[0] << Self::DOWN[0] | down[1] << Self::DOWN[1] | 1 << Self::EXISTS;
-        self.choice = self.best.offer(moments).pick(V::splat(f32::from_bits(choice as u32)), self.choice);
+        self.choice = self.best.offer(sums).pick(V::splat(f32::from_bits(choice as u32)), self.choice);
     }
 
     #[inline(always)]
-    fn search(groups: &Groups<V>, ranks: &[V]) -> Self {
+    fn search(groups: &GroupBatch<V>, ranks: &[V]) -> Self {
         let mut split =
             Split { best: Best { scale: V::zero(), explained: V::splat(f32::MIN) }, choice: V::zero() };
         if groups.x().len() == 32 {
@@ -121,16 +127,18 @@ impl<V: Lanes> Split<V> {
             }
             return split;
         }
-        let (front, back) = (Prefixes::new(groups, ranks, 0, 8), Prefixes::new(groups, ranks, 8, 16));
+        let front = Prefixes::new(groups, ranks, 0, 8);
+        let back = Prefixes::new(groups, ranks, 8, 16);
         for first in 0..17 {
             for second in first..17 {
                 let front =
                     [front.of_half(first, second, VALUES[0]), front.of_half(first, second, VALUES[1])];
                 let back = [back.of_half(first, second, VALUES[0]), back.of_half(first, second, VALUES[1])];
                 for down in [[0, 0], [0, 1], [1, 0], [1, 1]] {
-                    let (front, back) = (front[down[0]], back[down[1]]);
+                    let front = front[down[0]];
+                    let back = back[down[1]];
                     let both =
-                        Moments { cross: front.cross + back.cross, square: front.square + back.square };
+                        ScaleSums { cross: front.cross + back.cross, square: front.square + back.square };
                     split.offer(both, first, second, down);
                 }
             }
@@ -141,14 +149,19 @@ impl<V: Lanes> Split<V> {
 
 /// The codebook's point for these levels, and the lanes where that is another point.
 #[inline(always)]
-fn snap<V: Lanes>(cell: Cell<V, 8>, levels: &[V; 8], scale: V, lowest: V) -> (V, Mask<V>) {
-    let (table, keys, mut drift) = (&*IQ1, keys_of(levels), V::zero());
+fn snap<V: Lanes>(cell: Cell<V, 8>, levels: &[V; 8], scale: V, lowest: V) -> (V, LaneMask<V>) {
+    let table = &*IQ1;
+    let keys = keys_of(levels);
+    let mut drift = V::zero();
     for (&x, &level) in zip(cell.x, levels) {
         drift = drift.at_least(((x / scale - lowest).raised(-0.0).lowered(2.0) - level).abs());
     }
-    let (doubtful, mut points, mut moved) = (is_doubtful(drift, scale).bits(), V::zero(), V::zero());
+    let doubtful = is_doubtful(drift, scale).bits();
+    let mut points = V::zero();
+    let mut moved = V::zero();
     for lane in 0..LANES {
-        let (site, doubtful) = (site_of(table, &keys, lane), doubtful >> lane & 1 == 1);
+        let site = site_of(table, &keys, lane);
+        let doubtful = doubtful >> lane & 1 == 1;
         moved.as_mut_array()[lane] = f32::from(site.index.is_none());
         points.as_mut_array()[lane] = match site.settled(doubtful) {
             Some(point) => point,
@@ -166,19 +179,25 @@ impl Kernel for FitSplits<'_> {
 
     #[inline(always)]
     fn run<V: Lanes>(self) -> Cells {
-        let (source, one) = (self.source, V::splat(1.0));
-        let (mut found, mut groups, cells) = (Cells::default(), Groups::<V>::new(source), source.group / 8);
+        let source = self.source;
+        let one = V::splat(1.0);
+        let mut found = Cells::default();
+        let mut groups = GroupBatch::<V>::new(source);
+        let cells = source.group / 8;
         for first in source.batches() {
             groups.load(source, first);
             let ranks = ranks(groups.x());
             let Split { best, choice } = Split::search(&groups, &ranks);
-            let (mirrored, scale) = (best.scale.below(0.0), best.scale.abs());
+            let mirrored = best.scale.below(0.0);
+            let scale = best.scale.abs();
 
-            let (mut points, mut downs) = ([V::zero(); MAX_GROUP / 8], [V::zero(); MAX_GROUP / 8]);
-            let (mut moments, mut any_moved) = (Moments::zero(), Mask::none());
+            let mut points = [V::zero(); MAX_GROUP / 8];
+            let mut downs = [V::zero(); MAX_GROUP / 8];
+            let mut sums = ScaleSums::zero();
+            let mut any_moved = LaneMask::none();
             for cell in 0..cells {
-                let (x, weights) =
-                    (&groups.x().as_chunks::<8>().0[cell], &groups.weights().as_chunks().0[cell]);
+                let x = &groups.x().as_chunks::<8>().0[cell];
+                let weights = &groups.weights().as_chunks().0[cell];
                 let mut levels = ranks.as_chunks::<8>().0[cell];
                 for rank in &mut levels {
                     let short =
@@ -189,17 +208,19 @@ impl Kernel for FitSplits<'_> {
                 let lowest = down.pick(V::splat(VALUES[1][0]), V::splat(VALUES[0][0]));
                 let (point, moved) = snap(Cell { x, weights }, &levels, scale, lowest);
                 for i in 0..8 {
-                    moments.add_code_first(weights[i], x[i], lowest + level_of(point, i));
+                    sums.add_code_first(weights[i], x[i], lowest + level_of(point, i));
                 }
-                (points[cell], downs[cell], any_moved) = (point, down.keep(one), any_moved | moved);
+                points[cell] = point;
+                downs[cell] = down.keep(one);
+                any_moved = any_moved | moved;
             }
-            let scale = (any_moved & moments.cross.is_positive()).pick(moments.scale_or(scale), scale);
+            let scale = (any_moved & sums.cross.is_positive()).pick(sums.scale_or(scale), scale);
             let searched = choice.field(Split::<V>::EXISTS, 1).is_positive()
                 & !groups.peak().abs().below(self.negligible);
             found.push::<V, 8>(
                 &IQ1,
                 groups.count,
-                Found { scale, searched, points: &points[..cells], signs: &downs[..cells] },
+                BatchCells { scale, searched, points: &points[..cells], signs: &downs[..cells] },
             );
         }
         found

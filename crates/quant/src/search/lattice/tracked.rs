@@ -1,9 +1,9 @@
 //! Follows a cell's point through a run of falling scales, searching only when it may have changed.
 
-use super::cell::{Cell, Scores};
+use super::cell::{Cell, PointScores};
 use super::neighbours::{Neighbours, levels};
 use super::{is_doubtful, keys_of, site_of};
-use crate::lanes::{Lanes, Mask};
+use crate::lanes::{LaneMask, Lanes};
 
 /// The gain that rounds the values, and the scale that prices the points.
 #[derive(Clone, Copy)]
@@ -14,7 +14,7 @@ pub struct Attempt<V> {
 
 /// A cell's point in each lane.
 #[derive(Clone, Copy)]
-pub struct Choice<V> {
+pub struct CellPoint<V> {
     pub point: V,
     /// One where the point is not the one that rounding gave, and zero elsewhere.
     pub moved: V,
@@ -22,7 +22,7 @@ pub struct Choice<V> {
 
 #[derive(Clone, Copy)]
 pub struct Tracked<V> {
-    pub choice: Choice<V>,
+    pub choice: CellPoint<V>,
     keys: V,
     /// While the key stays, the point holds at any scale above this.
     horizon: V,
@@ -33,7 +33,7 @@ impl<V: Lanes> Tracked<V> {
     /// For scales that fall from `high` to `low`.
     #[inline(always)]
     pub fn new<const N: usize>(cell: Cell<V, N>, low: V, high: V) -> Self {
-        let choice = Choice { point: V::zero(), moved: V::zero() };
+        let choice = CellPoint { point: V::zero(), moved: V::zero() };
         Tracked { choice, keys: V::zero(), horizon: V::zero(), margin: cell.margin(low, high) }
     }
 
@@ -44,23 +44,27 @@ impl<V: Lanes> Tracked<V> {
         cell: Cell<V, N>,
         table: &Neighbours,
         attempt: Attempt<V>,
-        wanted: Mask<V>,
-        scores: &mut Scores<V>,
+        wanted: LaneMask<V>,
+        scores: &mut PointScores<V>,
     ) {
-        let (mut rounded, mut drift) = (*cell.x, V::zero());
+        let mut rounded = *cell.x;
+        let mut drift = V::zero();
         for x in &mut rounded {
             let exact = V::splat(0.5) * (attempt.gain * *x - V::splat(1.0));
             drift = (exact - exact.nearest()).abs().at_least(drift);
             *x = exact.nearest().raised(-0.0).lowered((levels(N) - 1) as f32);
         }
-        let (keys, doubtful) = (keys_of(&rounded), is_doubtful(drift, attempt.scale));
+        let keys = keys_of(&rounded);
+        let doubtful = is_doubtful(drift, attempt.scale);
         let holds = keys.equals(self.keys) & attempt.scale.above(self.horizon);
         let stale = !holds | doubtful & self.choice.moved.is_positive();
         self.keys = keys;
         let doubtful = doubtful.bits();
         for lane in (stale & wanted).lanes() {
-            let (site, doubtful) = (site_of(table, &self.keys, lane), doubtful >> lane & 1 == 1);
-            let (scale, margin) = (attempt.scale.as_array()[lane], self.margin.as_array()[lane]);
+            let site = site_of(table, &self.keys, lane);
+            let doubtful = doubtful >> lane & 1 == 1;
+            let scale = attempt.scale.as_array()[lane];
+            let margin = self.margin.as_array()[lane];
             let clear = match site.settled(doubtful) {
                 Some(point) => Some((point, f32::INFINITY)),
                 None if doubtful => None,
