@@ -4,7 +4,7 @@ use std::iter::zip;
 
 /// One way to store a tensor.
 #[derive(Clone, Copy, Debug)]
-pub struct Offer {
+pub struct TypeOffer {
     pub bytes: u64,
     pub loss: f64,
 }
@@ -12,7 +12,7 @@ pub struct Offer {
 /// The index of an offer for each tensor, which must have one. `None` if even the smallest are too large.
 ///
 /// From the smallest, it buys the step that saves the most for each byte, until no step can be paid for.
-pub fn choose(tensors: &[Vec<Offer>], budget: u64) -> Option<Vec<usize>> {
+pub fn choose(tensors: &[Vec<TypeOffer>], budget: u64) -> Option<Vec<usize>> {
     let mut chosen: Vec<usize> = tensors.iter().map(|offers| smallest(offers)).collect::<Option<_>>()?;
     let least_bytes = zip(tensors, &chosen).map(|(offers, &nth)| offers[nth].bytes).sum();
     let mut left = budget.checked_sub(least_bytes)?;
@@ -23,8 +23,8 @@ pub fn choose(tensors: &[Vec<Offer>], budget: u64) -> Option<Vec<usize>> {
     Some(chosen)
 }
 
-fn smallest(offers: &[Offer]) -> Option<usize> {
-    let order = |a: Offer, b: Offer| a.bytes.cmp(&b.bytes).then(a.loss.total_cmp(&b.loss));
+fn smallest(offers: &[TypeOffer]) -> Option<usize> {
+    let order = |a: TypeOffer, b: TypeOffer| a.bytes.cmp(&b.bytes).then(a.loss.total_cmp(&b.loss));
     (0..offers.len()).min_by(|&a, &b| order(offers[a], offers[b]))
 }
 
@@ -37,7 +37,7 @@ struct Upgrade {
 }
 
 /// The last wins a tie.
-fn best_upgrade(tensors: &[Vec<Offer>], chosen: &[usize], left: u64) -> Option<Upgrade> {
+fn best_upgrade(tensors: &[Vec<TypeOffer>], chosen: &[usize], left: u64) -> Option<Upgrade> {
     let mut best: Option<Upgrade> = None;
     for (tensor, offers) in tensors.iter().enumerate() {
         let current = offers[chosen[tensor]];
@@ -60,7 +60,7 @@ mod tests {
 
     #[test]
     fn bytes_go_where_they_save_the_most_and_never_past_the_budget() {
-        let offers = |list: [(u64, f64); 3]| list.map(|(bytes, loss)| Offer { bytes, loss }).to_vec();
+        let offers = |list: [(u64, f64); 3]| list.map(|(bytes, loss)| TypeOffer { bytes, loss }).to_vec();
         let tensors = [offers([(30, 0.5), (10, 8.0), (20, 2.0)]), offers([(10, 4.0), (20, 3.9), (30, 0.1)])];
         let cases = [
             ("too little", 19, None),

@@ -4,13 +4,13 @@ use hf2q_quant::mlx::{Affine, Groups};
 use hf2q_quant::{BlockType, Isa};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
+pub enum TargetFormat {
     Block(BlockType),
     /// MLX's groups, each as its codes and then its scale and its bias in this float type.
     Affine(Affine, BlockType),
 }
 
-impl Format {
+impl TargetFormat {
     pub fn block_len(self) -> usize {
         match self {
             Self::Block(ty) => ty.block_len(),

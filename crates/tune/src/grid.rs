@@ -3,7 +3,7 @@
 
 use hf2q_quant::BlockType;
 
-use crate::Format;
+use crate::TargetFormat;
 
 /// Some bits of a byte, which are the bits of a number from `first` on.
 #[derive(Clone, Copy, Default)]
@@ -155,7 +155,7 @@ fn k_multiple(group: usize, nth: usize) -> BitField {
 
 impl BlockGrid {
     /// `None` for a format that codes several values together, or is too fine to gain anything.
-    pub fn of(format: Format) -> Option<BlockGrid> {
+    pub fn of(format: TargetFormat) -> Option<BlockGrid> {
         use BlockType::*;
         use Levels::{Even, Table};
         let len = format.block_len();
@@ -172,8 +172,8 @@ impl BlockGrid {
             Some(BlockGrid { group, levels, codes, lines, moves, stride })
         };
         let ty = match format {
-            Format::Block(ty) => ty,
-            Format::Affine(affine, ty) => {
+            TargetFormat::Block(ty) => ty,
+            TargetFormat::Affine(affine, ty) => {
                 let bits = affine.bits();
                 let code = |index: usize| {
                     let byte = index * bits / 8;

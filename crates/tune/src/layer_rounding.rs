@@ -10,7 +10,7 @@ use crate::factor::RoundingGuide;
 use crate::hessian::Hessian;
 use crate::layers::{Carried, SharedInput};
 use crate::round::Rounder;
-use crate::{Chunk, Format, Formats, Result, Tuner};
+use crate::{Result, TargetFormat, TargetFormats, TokenChunk, Tuner};
 
 /// The rows of a table that are read before they are let go.
 const TABLE_ROWS: usize = 4096;
@@ -36,7 +36,7 @@ pub struct RoundedLayer {
 /// A tensor whose rows are being rounded.
 struct PendingTensor<'a> {
     source: &'a gguf::TensorInfo,
-    format: Format,
+    format: TargetFormat,
     width: usize,
     bytes: Vec<u8>,
     /// For each row.
@@ -44,7 +44,7 @@ struct PendingTensor<'a> {
 }
 
 impl<'a> PendingTensor<'a> {
-    fn new(source: &'a gguf::TensorInfo, format: Format) -> Self {
+    fn new(source: &'a gguf::TensorInfo, format: TargetFormat) -> Self {
         let values: usize = source.shape.iter().product();
         let width = source.shape[source.shape.len() - 1];
         Self {
@@ -62,8 +62,8 @@ impl Tuner {
     pub(crate) fn round_layer(
         &self,
         layer: usize,
-        formats: &Formats,
-        chunks: &[Chunk],
+        formats: &TargetFormats,
+        chunks: &[TokenChunk],
         carried: &mut [Carried],
     ) -> Result<RoundedLayer> {
         let inputs = &self.layers.all[layer].inputs;
@@ -91,11 +91,11 @@ impl Tuner {
         &self,
         inputs: &[SharedInput],
         hessians: &mut [Vec<Hessian>],
-        formats: &Formats,
+        formats: &TargetFormats,
     ) -> Balance {
         // MLX does not round its inputs, and keeps gains in too few bits.
         let is_free =
-            |name: &str| self.options.feedback && matches!(formats.get(name), Some(Format::Block(_)));
+            |name: &str| self.options.feedback && matches!(formats.get(name), Some(TargetFormat::Block(_)));
         let mut balance = Balance::new();
         for (input, of_experts) in zip(inputs, hessians) {
             if let Some(scales) = balance::scales_of(input, &of_experts[0], is_free) {

@@ -31,16 +31,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use balance::Scales;
-pub use budget::{Offer, choose};
-pub use format::Format;
+pub use budget::{TypeOffer, choose};
+pub use format::TargetFormat;
 use hf2q_cpu::Cpu;
 use hf2q_formats::gguf;
 use hf2q_graph::Weight;
 use hf2q_quant::{BlockType, Isa};
 pub use layer_rounding::Sparse;
 pub use sensitivity::Losses;
-pub use store::Store;
-pub use sweep::Rounded;
+pub use store::WorkStore;
+pub use sweep::RoundedModel;
 
 use crate::factor::RoundingGuide;
 use crate::hessian::Hessian;
@@ -69,16 +69,16 @@ pub enum Error {
 }
 
 /// Tokens that are read from an empty state.
-pub type Chunk = Vec<u32>;
+pub type TokenChunk = Vec<u32>;
 
 /// The format of each tensor that is to be rounded, by its name in the file.
-pub type Formats = BTreeMap<String, Format>;
+pub type TargetFormats = BTreeMap<String, TargetFormat>;
 
 /// Is told the layers done, and their total.
-pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
+pub type LayerProgress<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 #[derive(Clone, Debug)]
-pub struct Options {
+pub struct TunerOptions {
     /// Without error feedback, the text gives only importances.
     pub feedback: bool,
     pub threads: usize,
@@ -92,20 +92,20 @@ pub struct Tuner {
     layers: Layers,
     cpu: Cpu,
     pool: rayon::ThreadPool,
-    store: Store,
-    options: Options,
+    store: WorkStore,
+    options: TunerOptions,
 }
 
-fn longest<'a>(chunks: impl IntoIterator<Item = &'a Chunk>) -> usize {
+fn longest<'a>(chunks: impl IntoIterator<Item = &'a TokenChunk>) -> usize {
     chunks.into_iter().map(Vec::len).max().unwrap_or(1)
 }
 
 impl Tuner {
     /// Reads every weight once, so that work on another model is never taken for this one's.
-    pub fn open(path: &Path, options: Options) -> Result<Self> {
+    pub fn open(path: &Path, options: TunerOptions) -> Result<Self> {
         const PIECE: usize = 8 << 20;
         let file = Arc::new(gguf::File::open(path)?);
-        let mut store = Store::new(options.folder.clone());
+        let mut store = WorkStore::new(options.folder.clone());
         for (key, value) in file.metadata().iter() {
             store = store.given(key.as_bytes()).given(&value.to_bytes());
         }
@@ -126,11 +126,11 @@ impl Tuner {
     }
 
     /// For work that depends on this model.
-    pub fn store(&self) -> &Store {
+    pub fn store(&self) -> &WorkStore {
         &self.store
     }
 
-    fn store_for(&self, chunks: &[Chunk], what: &dyn std::fmt::Debug) -> Store {
+    fn store_for(&self, chunks: &[TokenChunk], what: &dyn std::fmt::Debug) -> WorkStore {
         let store = self.store.given(format!("{} {what:?}", self.options.feedback).as_bytes());
         chunks.iter().fold(store, |store, chunk| store.given(bytemuck::cast_slice(chunk)))
     }
@@ -151,13 +151,18 @@ impl Tuner {
         let mut bytes = vec![0; ty.row_bytes(rows * width)];
         let unguided = RoundingGuide::default();
         let read = |row, values: &mut [f32]| weight.decode_row(row, values);
-        Rounder::new(Format::Block(ty), &unguided, self.options.isa).round(width, &read, &mut bytes);
+        Rounder::new(TargetFormat::Block(ty), &unguided, self.options.isa).round(width, &read, &mut bytes);
         weight.release_rows(0..rows);
         Some(Weight::new(weight.name(), ty, [rows, width], bytes))
     }
 
     /// Moves the text through a layer, and gives the Hessian of each expert of each of its inputs.
-    fn gather(&self, layer: usize, chunks: &[Chunk], carried: &mut [Carried]) -> Result<Vec<Vec<Hessian>>> {
+    fn gather(
+        &self,
+        layer: usize,
+        chunks: &[TokenChunk],
+        carried: &mut [Carried],
+    ) -> Result<Vec<Vec<Hessian>>> {
         let inputs = &self.layers.all[layer].inputs;
         let empty = |input: &layers::SharedInput| {
             (0..input.experts).map(|_| Hessian::new(input.width(), self.options.feedback)).collect()

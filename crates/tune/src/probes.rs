@@ -12,7 +12,7 @@ use hf2q_graph::Weight;
 use crate::layers::{Carried, Listener};
 use crate::score::tally;
 use crate::weight_rows::block_of;
-use crate::{Chunk, Result, Tuner, longest};
+use crate::{Result, TokenChunk, Tuner, longest};
 
 const BANDS: usize = 8;
 
@@ -31,7 +31,7 @@ enum ProbeRun {
 
 pub struct Probes<'a> {
     tuner: &'a Tuner,
-    chunks: &'a [Chunk],
+    chunks: &'a [TokenChunk],
     base: Vec<Carried>,
     /// What the base has made of the current layer.
     next: Vec<Carried>,
@@ -41,7 +41,7 @@ pub struct Probes<'a> {
 }
 
 /// The sum over rows of the squared change, as a share of the row. Norms make that what later layers see.
-fn movement(chunk: &Chunk, own: &Carried, base: &Carried) -> f64 {
+fn movement(chunk: &TokenChunk, own: &Carried, base: &Carried) -> f64 {
     let of_row = |(own, base): (&[f32], &[f32])| {
         let change: f32 = own.iter().zip(base).map(|(a, b)| (a - b) * (a - b)).sum();
         f64::from(change / base.iter().map(|x| x * x).sum::<f32>().max(f32::MIN_POSITIVE))
@@ -54,7 +54,7 @@ fn movement(chunk: &Chunk, own: &Carried, base: &Carried) -> f64 {
 }
 
 impl<'a> Probes<'a> {
-    pub fn new(tuner: &'a Tuner, chunks: &'a [Chunk]) -> Self {
+    pub fn new(tuner: &'a Tuner, chunks: &'a [TokenChunk]) -> Self {
         Self {
             tuner,
             chunks,

@@ -5,7 +5,7 @@ use hf2q_graph::ValueId;
 use crate::balance::Balance;
 use crate::layer_rounding::Sparse;
 use crate::layers::Carried;
-use crate::{Result, Store};
+use crate::{Result, WorkStore};
 
 /// No tensor has this name.
 const STATE_NAME: &str = "the rows between two layers";
@@ -38,7 +38,7 @@ impl SweepState {
     }
 
     /// `None` if any of it is missing or damaged.
-    pub fn load(store: &Store) -> Option<Self> {
+    pub fn load(store: &WorkStore) -> Option<Self> {
         let bytes = store.get(STATE_NAME)?;
         let line_end = bytes.iter().position(|byte| *byte == b'\n')?;
         let header: StateHeader = serde_json::from_slice(&bytes[..line_end]).ok()?;
@@ -61,7 +61,7 @@ impl SweepState {
     }
 
     /// Notes that `carried` has passed another layer, whose tensors are in the store, and saves the state.
-    pub fn finish_layer(&mut self, balance: Balance, sparse: Vec<Sparse>, store: &Store) -> Result<()> {
+    pub fn finish_layer(&mut self, balance: Balance, sparse: Vec<Sparse>, store: &WorkStore) -> Result<()> {
         store.keep(&balance_name(self.layers_done), &serde_json::to_vec(&balance).unwrap_or_default())?;
         self.balance.extend(balance);
         self.sparse.extend(sparse);

@@ -9,7 +9,7 @@ use std::ops::Range;
 use hf2q_quant::Isa;
 use rayon::prelude::*;
 
-use crate::Format;
+use crate::TargetFormat;
 use crate::factor::{CholeskyFactor, RoundingGuide};
 use crate::grid::BlockGrid;
 use crate::search::Lines;
@@ -19,7 +19,7 @@ use crate::tile::{Kernel, LANES, Square, Vector, VectorUnit, ZERO, lanes};
 pub type ReadRow<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
 
 pub struct Rounder<'a> {
-    format: Format,
+    format: TargetFormat,
     grid: Option<BlockGrid>,
     guide: &'a RoundingGuide,
     /// For each factor, the importances for the type's encoder, by column.
@@ -28,7 +28,7 @@ pub struct Rounder<'a> {
 }
 
 impl<'a> Rounder<'a> {
-    pub fn new(format: Format, guide: &'a RoundingGuide, cap: Option<Isa>) -> Self {
+    pub fn new(format: TargetFormat, guide: &'a RoundingGuide, cap: Option<Isa>) -> Self {
         let grid = BlockGrid::of(format);
         let by_column = |factor: &CholeskyFactor| {
             let mut weights = vec![0.0; factor.order.len()];
@@ -239,7 +239,7 @@ mod tests {
     }
 
     fn rounded(
-        format: Format,
+        format: TargetFormat,
         guide: &RoundingGuide,
         weights: &[f32],
         width: usize,
@@ -263,8 +263,8 @@ mod tests {
     #[test]
     fn every_format_errs_less_on_other_rows_than_with_importances_alone() {
         use BlockType::*;
-        let affine = |bits, group, float| Format::Affine(Affine::new(bits, group).unwrap(), float);
-        let grids = [Q4_0, Q4_1, Q5_0, Q5_1, IQ4NL, IQ4XS, Q2K, Q3K, Q4K, Q5K, Q6K].map(Format::Block);
+        let affine = |bits, group, float| TargetFormat::Affine(Affine::new(bits, group).unwrap(), float);
+        let grids = [Q4_0, Q4_1, Q5_0, Q5_1, IQ4NL, IQ4XS, Q2K, Q3K, Q4K, Q5K, Q6K].map(TargetFormat::Block);
         let mlx = [
             affine(2, 32, F16),
             affine(3, 64, BF16),
@@ -272,7 +272,7 @@ mod tests {
             affine(6, 128, F32),
             affine(8, 64, F16),
         ];
-        let lattices = [IQ3S, IQ2XS].map(Format::Block);
+        let lattices = [IQ3S, IQ2XS].map(TargetFormat::Block);
         let cases = [
             ("whole blocks", 512, None, [&grids[..], &mlx].concat(), 0.5),
             ("feedback only between spans", 1024, None, lattices.to_vec(), 0.8),
@@ -305,6 +305,9 @@ mod tests {
         let mut bytes = vec![0; ty.row_bytes(weights.len())];
         ty.encode(&weights, &mut bytes);
         ty.decode(&bytes, &mut plain);
-        assert_eq!(rounded(Format::Block(ty), &guide(&[], 256, true, None), &weights, 256, None), plain);
+        assert_eq!(
+            rounded(TargetFormat::Block(ty), &guide(&[], 256, true, None), &weights, 256, None),
+            plain
+        );
     }
 }

@@ -7,7 +7,7 @@ use hf2q_graph::Weight;
 use hf2q_quant::{BlockType, Isa};
 use rayon::prelude::*;
 
-use crate::Format;
+use crate::TargetFormat;
 use crate::factor::RoundingGuide;
 use crate::round::Rounder;
 use crate::tile::{LANES, Vector, VectorUnit, columns_of, lanes};
@@ -142,7 +142,7 @@ impl RowSample {
             }
         };
         let mut bytes = vec![0; ty.row_bytes(self.values.len())];
-        Rounder::new(Format::Block(ty), guide, isa).round(self.width, &read, &mut bytes);
+        Rounder::new(TargetFormat::Block(ty), guide, isa).round(self.width, &read, &mut bytes);
         let mut misses = vec![0.0; self.values.len()];
         ty.decode(&bytes, &mut misses);
         for (miss, (value, scale)) in zip(&mut misses, zip(&self.values, scales.iter().cycle())) {

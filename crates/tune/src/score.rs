@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use crate::layers::Carried;
 use crate::round::ReadRow;
 use crate::weight_rows::WeightRows;
-use crate::{Chunk, Format, Progress, Result, Rounded, Tuner, longest};
+use crate::{LayerProgress, Result, RoundedModel, TargetFormat, TokenChunk, Tuner, longest};
 
 /// A weight like `like`, in f16, whose rows `read` gives.
 pub fn in_halves(like: &Weight, read: ReadRow) -> Weight {
@@ -29,7 +29,7 @@ pub fn in_halves(like: &Weight, read: ReadRow) -> Weight {
 }
 
 /// Adds a chunk's rows from `first` on. Its last row predicts nothing.
-pub fn tally(chunk: &Chunk, first: usize, [own, base]: [&[f32]; 2], tally: &mut Tally) -> Result<()> {
+pub fn tally(chunk: &TokenChunk, first: usize, [own, base]: [&[f32]; 2], tally: &mut Tally) -> Result<()> {
     let vocabulary = own.len() / chunk.len();
     for (row, &next) in chunk[1..].iter().enumerate().skip(first) {
         let logits = row * vocabulary..(row + 1) * vocabulary;
@@ -38,20 +38,20 @@ pub fn tally(chunk: &Chunk, first: usize, [own, base]: [&[f32]; 2], tally: &mut 
     Ok(())
 }
 
-fn rounded_weight(WeightRows { weight, rows }: &WeightRows, rounded: &Rounded) -> Result<Weight> {
+fn rounded_weight(WeightRows { weight, rows }: &WeightRows, rounded: &RoundedModel) -> Result<Weight> {
     let format = rounded.formats[weight.name()];
     let row_bytes = format.row_bytes(weight.columns());
     let mut bytes = vec![0; rows.len() * row_bytes];
     rounded.read(weight.name(), rows.start * row_bytes, &mut bytes)?;
     Ok(match format {
-        Format::Block(ty) => Weight::new(weight.name(), ty, [rows.len(), weight.columns()], bytes),
-        Format::Affine(..) => {
+        TargetFormat::Block(ty) => Weight::new(weight.name(), ty, [rows.len(), weight.columns()], bytes),
+        TargetFormat::Affine(..) => {
             in_halves(weight, &|row, values| format.decode(&bytes[row * row_bytes..][..row_bytes], values))
         }
     })
 }
 
-fn scaled_gain(gain: &Weight, rounded: &Rounded) -> Option<Weight> {
+fn scaled_gain(gain: &Weight, rounded: &RoundedModel) -> Option<Weight> {
     let scales = rounded.scales(gain.name())?;
     let mut values = gain.decode();
     scales.apply(0, 1, &mut values);
@@ -60,7 +60,12 @@ fn scaled_gain(gain: &Weight, rounded: &Rounded) -> Option<Weight> {
 
 impl Tuner {
     /// Scores the second half of each chunk.
-    pub fn score(&self, rounded: &Rounded, chunks: &[Chunk], progress: Progress) -> Result<Report> {
+    pub fn score(
+        &self,
+        rounded: &RoundedModel,
+        chunks: &[TokenChunk],
+        progress: LayerProgress,
+    ) -> Result<Report> {
         let count = self.layers.all.len();
         let length = longest(chunks);
         let mut scores = Tally::default();

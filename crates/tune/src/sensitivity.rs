@@ -19,7 +19,7 @@ use crate::probes::{Coarse, Probes};
 use crate::sample::{COARSE, InputStatistics, RowSample, SampleErrors, spread, strips_of};
 use crate::score::in_halves;
 use crate::weight_rows::WeightRows;
-use crate::{Chunk, Progress, Result, Tuner};
+use crate::{LayerProgress, Result, TokenChunk, Tuner};
 
 /// The text is costly here, since it runs about twenty times. The rest of these chunks only guides the samples.
 const PROBE_TOKENS: usize = 512;
@@ -62,20 +62,25 @@ impl Tuner {
     pub fn measure(
         &self,
         types: &BTreeMap<String, Vec<BlockType>>,
-        chunks: &[Chunk],
-        progress: Progress,
+        chunks: &[TokenChunk],
+        progress: LayerProgress,
     ) -> Result<Losses> {
         self.store_for(chunks, types)
             .or_make("losses", || self.pool.install(|| self.measure_anew(types, chunks, progress)))
     }
 
-    fn measure_anew(&self, types: &Candidates, chunks: &[Chunk], progress: Progress) -> Result<Losses> {
+    fn measure_anew(
+        &self,
+        types: &Candidates,
+        chunks: &[TokenChunk],
+        progress: LayerProgress,
+    ) -> Result<Losses> {
         // Each chosen chunk gives its end to the probes, and its start to the guides.
         let cut = |nth: usize| chunks[nth].len() - (PROBE_TOKENS / PROBE_CHUNKS).min(chunks[nth].len() / 2);
         let ending = |nth: usize| [&chunks[nth][..1], &chunks[nth][cut(nth)..]].concat();
-        let probed: Vec<Chunk> = spread(chunks.len(), PROBE_CHUNKS).map(ending).collect();
+        let probed: Vec<TokenChunk> = spread(chunks.len(), PROBE_CHUNKS).map(ending).collect();
         let starts = spread(chunks.len(), 2 * PROBE_CHUNKS);
-        let guiding: Vec<Chunk> =
+        let guiding: Vec<TokenChunk> =
             starts.map(|nth| chunks[nth][..cut(nth).min(GUIDE_TOKENS / PROBE_CHUNKS / 2)].to_vec()).collect();
 
         let mut probes = Probes::new(self, &probed);

@@ -15,12 +15,12 @@ const VERSION: u32 = 1;
 const ENDING: &str = "hf2q-work";
 
 #[derive(Clone)]
-pub struct Store {
+pub struct WorkStore {
     folder: PathBuf,
     key: u128,
 }
 
-impl Store {
+impl WorkStore {
     /// The folder is made when something is first kept.
     pub fn new(folder: PathBuf) -> Self {
         Self { folder, key: VERSION.into() }

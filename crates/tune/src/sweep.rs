@@ -6,17 +6,17 @@ use std::collections::BTreeMap;
 use crate::balance::{Balance, Scales};
 use crate::layer_rounding::Sparse;
 use crate::resume::SweepState;
-use crate::{Chunk, Error, Formats, Progress, Result, Store, Tuner};
+use crate::{Error, LayerProgress, Result, TargetFormats, TokenChunk, Tuner, WorkStore};
 
 /// The tensors' bytes, which are in the store.
-pub struct Rounded {
-    store: Store,
-    pub formats: Formats,
+pub struct RoundedModel {
+    store: WorkStore,
+    pub formats: TargetFormats,
     balance: Balance,
     pub sparse: Vec<Sparse>,
 }
 
-impl Rounded {
+impl RoundedModel {
     /// How a tensor differs from the source's on purpose. One that was not rounded here has yet to be scaled.
     pub fn scales(&self, tensor: &str) -> Option<&Scales> {
         self.balance.get(tensor)
@@ -34,7 +34,12 @@ impl Rounded {
 
 impl Tuner {
     /// Rounds those of the tensors that the model computes with. It goes on from where an equal call stopped.
-    pub fn round(&self, formats: &Formats, chunks: &[Chunk], progress: Progress) -> Result<Rounded> {
+    pub fn round(
+        &self,
+        formats: &TargetFormats,
+        chunks: &[TokenChunk],
+        progress: LayerProgress,
+    ) -> Result<RoundedModel> {
         let store = self.store_for(chunks, formats);
         let count = self.layers.all.len();
         let last_uses = self.last_uses(formats);
@@ -53,7 +58,7 @@ impl Tuner {
             progress(layer, count);
             let started = std::time::Instant::now();
             let due = last_uses.iter().filter(|(_, last)| **last == layer);
-            let due: Formats = due.map(|(name, _)| (name.to_string(), formats[*name])).collect();
+            let due: TargetFormats = due.map(|(name, _)| (name.to_string(), formats[*name])).collect();
             let rounded = self.pool.install(|| self.round_layer(layer, &due, chunks, &mut state.carried))?;
             for (name, bytes) in rounded.tensors {
                 if !due[&name].is_finite(&bytes) {
@@ -66,11 +71,11 @@ impl Tuner {
         }
         progress(count, count);
         let formats = last_uses.into_keys().map(|name| (name.to_owned(), formats[name])).collect();
-        Ok(Rounded { store, formats, balance: state.balance, sparse: state.sparse })
+        Ok(RoundedModel { store, formats, balance: state.balance, sparse: state.sparse })
     }
 
     /// The layer in which each tensor is rounded: the last that uses it.
-    fn last_uses(&self, formats: &Formats) -> BTreeMap<&str, usize> {
+    fn last_uses(&self, formats: &TargetFormats) -> BTreeMap<&str, usize> {
         let mut last_uses = BTreeMap::new();
         for (nth, layer) in self.layers.all.iter().enumerate() {
             for weight in layer.weights().filter(|weight| formats.contains_key(weight.name())) {

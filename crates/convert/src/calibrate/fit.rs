@@ -3,7 +3,7 @@
 use hf2q_engine::{Compute, Engine, EngineOptions, Settings, Size, Speculation};
 use hf2q_models::{TensorRole, WeightSpec};
 use hf2q_quant::BlockType;
-use hf2q_tune::Offer;
+use hf2q_tune::TypeOffer;
 
 use super::recipe_file::FittedRecipe;
 use super::tune::TuneSession;
@@ -89,10 +89,10 @@ impl MixSearch<'_> {
             }
         };
 
-        let priced = |spec: &WeightSpec| -> Vec<(BlockType, Offer)> {
+        let priced = |spec: &WeightSpec| -> Vec<(BlockType, TypeOffer)> {
             let offer = |ty: BlockType| {
                 let bytes = ty.row_bytes(spec.height() * spec.width()) as u64;
-                Some((ty, Offer { bytes, loss: *losses.get(&spec.name)?.get(ty.name())? }))
+                Some((ty, TypeOffer { bytes, loss: *losses.get(&spec.name)?.get(ty.name())? }))
             };
             types_for(spec).into_iter().filter_map(offer).collect()
         };

@@ -8,7 +8,7 @@ use hf2q_engine::{
     Sampling, Settings, Speculation, Tool,
 };
 use hf2q_formats::gguf::Metadata;
-use hf2q_tune::Chunk;
+use hf2q_tune::TokenChunk;
 use serde_json::json;
 
 use super::scratch::{ScratchModel, widest_that_fits};
@@ -68,7 +68,7 @@ pub fn write(
     tokens: usize,
     workers: Workers,
     report: Reporter,
-) -> Result<Vec<Chunk>> {
+) -> Result<Vec<TokenChunk>> {
     let settings = Settings {
         threads: workers.threads,
         isa: workers.isa,

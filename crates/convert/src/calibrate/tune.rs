@@ -6,7 +6,7 @@ use std::path::Path;
 
 use hf2q_engine::eval;
 use hf2q_formats::gguf::Metadata;
-use hf2q_tune::{Chunk, Formats, Rounded, Tuner};
+use hf2q_tune::{RoundedModel, TargetFormats, TokenChunk, Tuner};
 
 use super::corpus::Corpus;
 use super::importance::Unreached;
@@ -53,8 +53,8 @@ pub struct TuneSession<'a> {
     pub(super) tuner: Tuner,
     /// The same file as the tuner's.
     pub(super) source: hf2q_engine::Model,
-    pub(super) calibration: Vec<Chunk>,
-    held_out: Vec<Chunk>,
+    pub(super) calibration: Vec<TokenChunk>,
+    held_out: Vec<TokenChunk>,
     name: &'a str,
     bytes: u64,
     report: Reporter<'a>,
@@ -130,7 +130,7 @@ impl<'a> TuneRequest<'a> {
         };
         let mut folder = output.components().as_path().as_os_str().to_owned();
         folder.push(".work");
-        let options = hf2q_tune::Options {
+        let options = hf2q_tune::TunerOptions {
             feedback: tuning.tune,
             threads: workers.count(),
             isa: workers.isa,
@@ -163,10 +163,10 @@ impl<'a> TuneRequest<'a> {
 
 /// [`divide`]s a corpus, with a share of the model's own text in the calibration.
 fn mix(
-    corpus: Vec<Chunk>,
+    corpus: Vec<TokenChunk>,
     most_tokens: usize,
-    own_text: impl FnOnce(usize) -> Result<Vec<Chunk>>,
-) -> (Vec<Chunk>, Vec<Chunk>) {
+    own_text: impl FnOnce(usize) -> Result<Vec<TokenChunk>>,
+) -> (Vec<TokenChunk>, Vec<TokenChunk>) {
     let share = token_count(&corpus).min(most_tokens) / OWN_SHARE;
     let own = if share < LEAST_OWN_SHARE { Ok(Vec::new()) } else { own_text(share) };
     // Writing takes the whole model in memory, which tuning itself does not.
@@ -180,13 +180,13 @@ fn mix(
     ([calibration, own].concat(), held_out)
 }
 
-fn token_count(chunks: &[Chunk]) -> usize {
+fn token_count(chunks: &[TokenChunk]) -> usize {
     chunks.iter().map(Vec::len).sum()
 }
 
 /// Takes both from all over the text. There must be two chunks.
-fn divide(mut chunks: Vec<Chunk>, most_tokens: usize) -> (Vec<Chunk>, Vec<Chunk>) {
-    let take = |chunks: &mut Vec<Chunk>, count: usize| {
+fn divide(mut chunks: Vec<TokenChunk>, most_tokens: usize) -> (Vec<TokenChunk>, Vec<TokenChunk>) {
+    let take = |chunks: &mut Vec<TokenChunk>, count: usize| {
         let total = chunks.len();
         let mut taken = Vec::new();
         for nth in (0..count).rev() {
@@ -212,7 +212,7 @@ impl TuneSession<'_> {
     }
 
     /// The tensors' bytes stay on the disk until [`TuneResult::tidy`].
-    pub fn finish(self, formats: &Formats) -> Result<TuneResult> {
+    pub fn finish(self, formats: &TargetFormats) -> Result<TuneResult> {
         let rounded = self.tuner.round(formats, &self.calibration, &self.progress(Activity::Tune))?;
         let tuned = Tuned {
             calibration_tokens: token_count(&self.calibration),
@@ -224,9 +224,9 @@ impl TuneSession<'_> {
 }
 
 pub struct TuneResult {
-    pub rounded: Rounded,
+    pub rounded: RoundedModel,
     pub tuned: Tuned,
-    store: hf2q_tune::Store,
+    store: hf2q_tune::WorkStore,
 }
 
 impl TuneResult {
@@ -254,7 +254,7 @@ mod tests {
 
     #[test]
     fn a_corpus_gets_a_share_of_own_text_within_the_limit() {
-        let mixed = |chunks, own_text: fn(usize) -> Result<Vec<Chunk>>| {
+        let mixed = |chunks, own_text: fn(usize) -> Result<Vec<TokenChunk>>| {
             let (calibration, held_out) = mix(vec![vec![0; 512]; chunks], DEFAULT_TUNE_TOKENS, own_text);
             assert!(held_out.iter().all(|chunk| chunk[0] == 0), "the report is on the corpus");
             [0, 1].map(|kind| calibration.concat().iter().filter(|&&token| token == kind).count())

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use hf2q_formats::imatrix::ImatrixEntry;
 use hf2q_quant::{BlockType, Distortion, Isa};
-use hf2q_tune::Rounded;
+use hf2q_tune::RoundedModel;
 
 use super::plan::{PlannedTensor, ReadAs};
 use crate::pass::{Measure, PIECE_VALUES, TensorRun};
@@ -26,7 +26,7 @@ pub fn piece_rows(tensor: &PlannedTensor) -> usize {
 /// One thread's buffers.
 pub struct RowEncoder<'a> {
     source: &'a dyn WeightSource,
-    rounded: Option<&'a Rounded>,
+    rounded: Option<&'a RoundedModel>,
     isa: Option<Isa>,
     values: Vec<f32>,
     decoded: Vec<f32>,
@@ -43,7 +43,7 @@ fn first<T: Clone + Default>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
 impl<'a> RowEncoder<'a> {
     pub fn new(
         source: &'a dyn WeightSource,
-        rounded: Option<&'a Rounded>,
+        rounded: Option<&'a RoundedModel>,
         isa: Option<Isa>,
     ) -> RowEncoder<'a> {
         RowEncoder {

@@ -8,7 +8,7 @@ use hf2q_formats::gguf::{Metadata, TensorSpec};
 use hf2q_formats::imatrix::{Imatrix, ImatrixEntry};
 use hf2q_models::{Origin, TensorRole, WeightSpec};
 use hf2q_quant::BlockType;
-use hf2q_tune::{Format, Formats};
+use hf2q_tune::{TargetFormat, TargetFormats};
 
 use crate::metadata::provenance::{self, ImatrixRecord};
 use crate::recipe::{FILE_TYPE, Preset, Recipe, experts_in};
@@ -237,9 +237,9 @@ impl<'a> GgufPlan<'a> {
     }
 
     /// The tensors that are rounded to blocks.
-    pub fn formats(&self) -> Formats {
+    pub fn formats(&self) -> TargetFormats {
         let quantized = self.encoded().filter(|tensor| !tensor.ty.is_float());
-        quantized.map(|tensor| (tensor.spec.name.clone(), Format::Block(tensor.ty))).collect()
+        quantized.map(|tensor| (tensor.spec.name.clone(), TargetFormat::Block(tensor.ty))).collect()
     }
 
     /// Adds the recipe's keys to the model's.

@@ -4,7 +4,7 @@ use hf2q_formats::atomic::Existing;
 use hf2q_formats::gguf::{GgufLayout, Metadata, Output};
 use hf2q_formats::imatrix::Imatrix;
 use hf2q_quant::Distortion;
-use hf2q_tune::Rounded;
+use hf2q_tune::RoundedModel;
 
 use super::encoder::{RowEncoder, piece_rows};
 use super::plan::GgufPlan;
@@ -24,7 +24,7 @@ pub struct GgufWrite<'a> {
     pub plan: &'a GgufPlan<'a>,
     pub imatrix: Option<&'a Imatrix>,
     /// The tensors that tuning has rounded already, which are only checked.
-    pub rounded: Option<&'a Rounded>,
+    pub rounded: Option<&'a RoundedModel>,
     /// The keys whose tokenizer and template are to be checked.
     pub metadata: Option<&'a Metadata>,
     pub workers: Workers,

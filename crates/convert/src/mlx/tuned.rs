@@ -8,7 +8,7 @@ use hf2q_formats::atomic::AtomicFile;
 use hf2q_models::{Transform, WeightSpec};
 use hf2q_quant::BlockType;
 use hf2q_quant::mlx::Affine;
-use hf2q_tune::{Format, Formats, Rounded};
+use hf2q_tune::{RoundedModel, TargetFormat, TargetFormats};
 
 use super::plan::{FolderTensor, MlxPlan};
 use crate::Result;
@@ -84,15 +84,15 @@ impl<'a> TunedPlaces<'a> {
         Self(model.specs().iter().filter_map(|spec| TunedPlace::find(spec, &copied)).collect())
     }
 
-    pub fn formats(&self) -> Formats {
+    pub fn formats(&self) -> TargetFormats {
         self.0
             .iter()
-            .map(|place| (place.spec.name.clone(), Format::Affine(place.affine, place.float)))
+            .map(|place| (place.spec.name.clone(), TargetFormat::Affine(place.affine, place.float)))
             .collect()
     }
 
     /// `files` are the plan's shards.
-    pub fn write(&self, rounded: &Rounded, files: &[AtomicFile]) -> Result<()> {
+    pub fn write(&self, rounded: &RoundedModel, files: &[AtomicFile]) -> Result<()> {
         for TunedPlace { spec, affine: ty, float, runs, columns } in &self.0 {
             // A group's codes, scale and bias each go to an array of their own.
             let sizes = [ty.group() / 8 * ty.bits(), float.block_bytes(), float.block_bytes()];

@@ -56,9 +56,9 @@ pub fn select(
             let row = first_row + nth;
             let count = scored(row).saturating_sub(first).min(ITEM_ENTRIES);
             if count > 0 {
-                let stretch = Stretch {
-                    cache,
-                    pages: batch.pages_in(batch.segment_of(row), cache.shape),
+                let stretch = ScoreEntries {
+                    log,
+                    pages: batch.pages_in(batch.segment_of(row), log.shape),
                     queries: &queries[row * heads * dim..][..heads * dim],
                     shares: &shares[row * heads..][..heads],
                     first,
@@ -96,8 +96,8 @@ fn rank(score: f32, entry: usize) -> u64 {
     u64::from(if bits >> 31 == 0 { bits ^ (u32::MAX >> 1) } else { bits }) << 32 | entry as u64
 }
 
-struct Stretch<'a> {
-    cache: &'a PagedCache,
+struct ScoreEntries<'a> {
+    log: &'a Log,
     pages: &'a [u32],
     queries: &'a [f32],
     shares: &'a [f32],
@@ -106,7 +106,7 @@ struct Stretch<'a> {
     scratch: &'a mut [Vector],
 }
 
-impl KvKernel for Stretch<'_> {
+impl KvKernel for ScoreEntries<'_> {
     #[inline(always)]
     fn run<S: Simd, E: KvElement>(self, s: S, dispatch: IsaDispatch) {
         let Self { log, pages, queries, shares, first, ranks, mut scratch } = self;

@@ -70,13 +70,13 @@ impl PanelFormat for Q3K {
     }
 }
 
-pub type Q4K = AffineK<4, Affine8x32>;
-pub type Q5K = AffineK<5, Affine8x32Big>;
+pub type Q4K = AffineKFormat<4, Affine8x32>;
+pub type Q5K = AffineKFormat<5, Affine8x32Big>;
 
 /// Three words hold multipliers and minimums of 6 bits.
-pub struct AffineK<const BITS: usize, H>(H);
+pub struct AffineKFormat<const BITS: usize, H>(H);
 
-impl<const BITS: usize, H: BlockShape> PanelFormat for AffineK<BITS, H> {
+impl<const BITS: usize, H: BlockShape> PanelFormat for AffineKFormat<BITS, H> {
     type Shape = H;
     const WORDS: usize = 3 + 8 * BITS;
     const STREAMED_ROWS: usize = TILE_ROWS;

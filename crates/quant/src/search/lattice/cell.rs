@@ -8,12 +8,12 @@ use crate::lanes::{LANES, Lanes};
 
 /// Cells side by side, a lane each: their values, and the weights of their errors.
 #[derive(Clone, Copy)]
-pub struct Cell<'a, V, const N: usize> {
+pub struct LatticeCell<'a, V, const N: usize> {
     pub x: &'a [V; N],
     pub weights: &'a [V; N],
 }
 
-impl<V: Lanes, const N: usize> Cell<'_, V, N> {
+impl<V: Lanes, const N: usize> LatticeCell<'_, V, N> {
     /// The first point with the least `Σ w·(scale·value − x)²`, computed as the reference does. The
     /// value of a level is `stretch·(2·level + 1) + offset`.
     #[inline(always)]
@@ -43,7 +43,7 @@ impl<V: Lanes, const N: usize> Cell<'_, V, N> {
         best
     }
 
-    /// How far apart two scores of [`Cell::clear_winner`] must be to order the costs for certain, at
+    /// How far apart two scores of [`LatticeCell::clear_winner`] must be to order the costs for certain, at
     /// any scale from `low` to `high`.
     ///
     /// No cost, nor any of its terms, exceeds `2·Σ w·((scale·top)² + x²)`. Rounding moves two costs and
@@ -62,7 +62,7 @@ impl<V: Lanes, const N: usize> Cell<'_, V, N> {
         (weight * top * top * high + (square + underflow) / low + underflow) * V::splat(1.0 / 65_536.0)
     }
 
-    /// What [`Cell::cheapest`] gives for odd values, and how far the scale may fall before that can
+    /// What [`LatticeCell::cheapest`] gives for odd values, and how far the scale may fall before that can
     /// change. It gives up if two points are within `margin`.
     ///
     /// A point's cost is a constant plus `scale` times its score, `scale·Σ w·odd² − 2·Σ w·x·odd`. Scores

@@ -4,7 +4,7 @@
 use std::hint::black_box;
 use std::iter::zip;
 
-use super::cell::{Cell, PointScores};
+use super::cell::{LatticeCell, PointScores};
 use super::neighbours::{Neighbours, levels};
 use super::tracked::{Attempt, CellPoint, Tracked};
 use super::{BatchCells, Cells, odd_of};
@@ -88,8 +88,8 @@ impl<V: Lanes, const N: usize> MagnitudeSearch<V, N> {
     }
 
     #[inline(always)]
-    fn cell(&self, nth: usize) -> Cell<'_, V, N> {
-        Cell { x: &self.groups.x().as_chunks().0[nth], weights: &self.roots.as_chunks().0[nth] }
+    fn cell(&self, nth: usize) -> LatticeCell<'_, V, N> {
+        LatticeCell { x: &self.groups.x().as_chunks().0[nth], weights: &self.roots.as_chunks().0[nth] }
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@
 
 use std::iter::zip;
 
-use super::cell::Cell;
+use super::cell::LatticeCell;
 use super::neighbours::IQ1;
 use super::{BatchCells, Cells, is_doubtful, keys_of, level_of, site_of};
 use crate::lanes::{Kernel, LANES, LaneMask, Lanes};
@@ -149,7 +149,7 @@ impl<V: Lanes> Split<V> {
 
 /// The codebook's point for these levels, and the lanes where that is another point.
 #[inline(always)]
-fn snap<V: Lanes>(cell: Cell<V, 8>, levels: &[V; 8], scale: V, lowest: V) -> (V, LaneMask<V>) {
+fn snap<V: Lanes>(cell: LatticeCell<V, 8>, levels: &[V; 8], scale: V, lowest: V) -> (V, LaneMask<V>) {
     let table = &*IQ1;
     let keys = keys_of(levels);
     let mut drift = V::zero();
@@ -206,7 +206,7 @@ impl Kernel for FitSplits<'_> {
                 }
                 let down = choice.field(Split::<V>::DOWN[cell % 2], 1).is_positive() ^ mirrored;
                 let lowest = down.pick(V::splat(VALUES[1][0]), V::splat(VALUES[0][0]));
-                let (point, moved) = snap(Cell { x, weights }, &levels, scale, lowest);
+                let (point, moved) = snap(LatticeCell { x, weights }, &levels, scale, lowest);
                 for i in 0..8 {
                     sums.add_code_first(weights[i], x[i], lowest + level_of(point, i));
                 }

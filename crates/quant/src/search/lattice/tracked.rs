@@ -1,6 +1,6 @@
 //! Follows a cell's point through a run of falling scales, searching only when it may have changed.
 
-use super::cell::{Cell, PointScores};
+use super::cell::{LatticeCell, PointScores};
 use super::neighbours::{Neighbours, levels};
 use super::{is_doubtful, keys_of, site_of};
 use crate::lanes::{LaneMask, Lanes};
@@ -32,7 +32,7 @@ pub struct Tracked<V> {
 impl<V: Lanes> Tracked<V> {
     /// For scales that fall from `high` to `low`.
     #[inline(always)]
-    pub fn new<const N: usize>(cell: Cell<V, N>, low: V, high: V) -> Self {
+    pub fn new<const N: usize>(cell: LatticeCell<V, N>, low: V, high: V) -> Self {
         let choice = CellPoint { point: V::zero(), moved: V::zero() };
         Tracked { choice, keys: V::zero(), horizon: V::zero(), margin: cell.margin(low, high) }
     }
@@ -41,7 +41,7 @@ impl<V: Lanes> Tracked<V> {
     #[inline(always)]
     pub fn snap<const N: usize>(
         &mut self,
-        cell: Cell<V, N>,
+        cell: LatticeCell<V, N>,
         table: &Neighbours,
         attempt: Attempt<V>,
         wanted: LaneMask<V>,
