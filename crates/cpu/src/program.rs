@@ -71,7 +71,7 @@ impl Program {
 fn scratch_vectors(graph: &Graph, op: &Op) -> usize {
     let shape = |cache| graph.kv_cache_of(cache).1;
     match *op {
-        Op::Attend { log, .. } => flash::scratch_vectors(shape(log)),
+        Op::Attend { cache, .. } => flash::scratch_vectors(shape(cache)),
         Op::AttendLatent { recent, .. } => latent::scratch_vectors(shape(recent).key_dim),
         Op::Select { shares, cache, .. } => {
             select::scratch_vectors(graph.node(shares).width, shape(cache).key_dim)
@@ -206,9 +206,9 @@ impl NodeJob<'_> {
                 paged::attend(step, partials, attention, &read(cache), get(q), target)
             }
             Op::AttendLatent { q, recent: own, compressed, chosen, ref attention } => {
-                // One thread must not lock a log twice.
+                // One thread must not lock a KV cache twice.
                 let recent = &*read(own);
-                let other = compressed.filter(|&log| log != own).map(read);
+                let other = compressed.filter(|&cache| cache != own).map(read);
                 let compressed = if compressed == Some(own) { Some(recent) } else { other.as_deref() };
                 LatentJob {
                     attention,
@@ -234,7 +234,7 @@ impl NodeJob<'_> {
                 let [qkv, alpha, beta] = [qkv, alpha, beta].map(get);
                 let delta =
                     DeltaJob { rule, decay_rate: &constants[0], decay_bias: &constants[1], qkv, alpha, beta };
-                store.with_fold(fold, |fold| delta.run(step, fold, target));
+                store.with_recurrent_state(state, |state| delta.run(step, state, target));
             }
             _ => RowJob { node, constants, values, angles: angles.get(prepared.rope) }.run(step, target),
         }

@@ -57,14 +57,14 @@ impl Store {
             let share = bytes.len() / self.layout.units(kind);
             visit(bytes, share);
         };
-        for id in (0..self.logs.len()).filter(|&id| self.layout.logs[id].part() == part) {
-            let log = &mut *self.write(LogId(id));
-            visit(&mut log.vectors);
-            visit(&mut log.scales);
+        for id in (0..self.kv_caches.len()).filter(|&id| self.layout.kv_caches[id].unit_kind() == kind) {
+            let cache = &mut *self.write(KvCacheId(id));
+            visit(&mut cache.vectors);
+            visit(&mut cache.scales);
         }
-        if part == Part::Fold {
-            for fold in &self.folds {
-                visit(&mut fold.write().unwrap_or_else(PoisonError::into_inner));
+        if kind == UnitKind::Recurrent {
+            for state in &self.recurrent_states {
+                visit(&mut state.write().unwrap_or_else(PoisonError::into_inner));
             }
         }
     }
@@ -100,10 +100,10 @@ impl State for Store {
         Ok(())
     }
 
-    fn copy(&self, part: Part, from: u32, to: u32) -> Result<(), Error> {
+    fn copy(&self, kind: UnitKind, from: u32, to: u32) -> Result<(), Error> {
         let from = from as usize;
         let to = to as usize;
-        self.for_each_plane(part, |plane, share| {
+        self.for_each_plane(kind, |plane, share| {
             plane.copy_within(from * share..(from + 1) * share, to * share)
         });
         Ok(())

@@ -52,9 +52,10 @@ fn layer_of_nodes(graph: &Graph) -> Vec<usize> {
     let head = (last_in_block + 1..nodes.len()).find(|at| nodes[*at].op.weight().is_some());
     let mut last_reader = vec![0; nodes.len()];
     for (at, node) in nodes.iter().enumerate() {
-        let logs = node.op.inputs().into_iter().filter(|id| matches!(graph.node(*id).op, Op::Log { .. }));
-        for log in logs {
-            last_reader[log.0] = at;
+        let kv_caches =
+            node.op.inputs().into_iter().filter(|id| matches!(graph.node(*id).op, Op::KvCache { .. }));
+        for cache in kv_caches {
+            last_reader[cache.0] = at;
         }
     }
     let mut layer = 0;
@@ -77,17 +78,18 @@ impl Layers {
     pub fn new(graph: &Graph, file: &gguf::File) -> Self {
         let (whole, _) = graph.with_matmul_inputs(|weight| WeightRows::of(weight, file).is_some());
         let nodes = layer_of_nodes(&whole);
-        let mut logs = vec![0; whole.logs().len()];
-        let mut folds = vec![0; whole.folds().len()];
+        let mut kv_caches = vec![0; whole.kv_caches().len()];
+        let mut recurrent_states = vec![0; whole.recurrent_states().len()];
         for (node, &layer) in whole.nodes().iter().zip(&nodes) {
-            if let Some(fold) = node.op.fold() {
-                folds[fold.0] = layer;
+            if let Some(recurrent) = node.op.recurrent_state() {
+                recurrent_states[recurrent.0] = layer;
             }
-            if let Op::Log { log, .. } = node.op {
-                logs[log.0] = layer;
+            if let Op::KvCache { cache, .. } = node.op {
+                kv_caches[cache.0] = layer;
             }
         }
-        let stages = Stages { nodes: &nodes, logs: &logs, folds: &folds }.of(&whole);
+        let stages =
+            Stages { nodes: &nodes, kv_caches: &kv_caches, recurrent_states: &recurrent_states }.of(&whole);
         let empty =
             |stage| LayerStage { stage, inputs: Vec::new(), tables: Vec::new(), passes_on: Vec::new() };
         let mut all: Vec<LayerStage> = stages.into_iter().map(empty).collect();
@@ -214,7 +216,7 @@ impl LayerRunner<'_> {
             let first = sequence.len();
             sequence.reserve(step.len()).map_err(hf2q_engine::Error::from)?;
             batch.clear();
-            batch.begin_seated(first, sequence.seat());
+            batch.begin_with_block_table(first, sequence.block_table());
             for (position, token) in (first as u32..).zip(step) {
                 batch.push_token(*token, position, true);
             }

@@ -6,9 +6,9 @@
 use std::iter::zip;
 use std::ops::Range;
 
-use hf2q_graph::{Attention, LogShape, PAGE_ROWS, Segment};
+use hf2q_graph::{Attention, KvCacheShape, PAGE_ROWS, Segment};
 
-use super::log::{KvElement, Log};
+use super::kv_cache::{KvElement, PagedCache};
 use super::softmax::{self, SoftmaxState};
 
 use super::{KvKernel, divide};
@@ -20,7 +20,7 @@ use crate::simd::{IsaDispatch, LANES, Simd, Vector};
 pub const ITEM_QUERIES: usize = 48;
 const PAGE_VECTORS: usize = PAGE_ROWS / LANES;
 
-pub fn scratch_vectors(shape: LogShape) -> usize {
+pub fn scratch_vectors(shape: KvCacheShape) -> usize {
     ITEM_QUERIES * (PAGE_VECTORS + shape.value_dim.div_ceil(LANES) + shape.key_dim.div_ceil(LANES))
 }
 
@@ -28,7 +28,7 @@ pub fn scratch_vectors(shape: LogShape) -> usize {
 #[derive(Clone, Copy)]
 pub struct SequenceAttention<'a> {
     pub attention: Attention,
-    pub log: &'a Log,
+    pub cache: &'a PagedCache,
     pub segment: &'a Segment,
     pub pages: &'a [u32],
     pub queries: &'a [f32],
@@ -37,7 +37,7 @@ pub struct SequenceAttention<'a> {
 
 impl SequenceAttention<'_> {
     fn group(&self) -> usize {
-        self.attention.heads / self.log.shape.heads
+        self.attention.heads / self.cache.shape.heads
     }
 
     /// The queries of each head.
@@ -76,8 +76,8 @@ impl KvKernel for FlashItem<'_> {
     #[inline(always)]
     fn run<S: Simd, E: KvElement>(self, s: S, dispatch: IsaDispatch) {
         let FlashItem { sequence, head, own, pages, mut records, mut scratch } = self;
-        let SequenceAttention { attention, log, queries, output, .. } = sequence;
-        let LogShape { key_dim, value_dim, .. } = log.shape;
+        let SequenceAttention { attention, cache, queries, output, .. } = sequence;
+        let KvCacheShape { key_dim, value_dim, .. } = cache.shape;
         let count = own.len();
         let value_runs = value_dim.div_ceil(LANES);
         let scores = carve(&mut scratch, count * PAGE_VECTORS);
@@ -98,9 +98,9 @@ impl KvKernel for FlashItem<'_> {
         for nth_page in pages.clone() {
             let in_page = |index: usize| index.saturating_sub(nth_page * PAGE_ROWS).min(PAGE_ROWS);
             let entries = in_page(seen[0].start)..in_page(seen[count - 1].end);
-            let (keys, values) = log.page::<E>(sequence.pages[nth_page], head);
-            let scales = log.page_scales::<E>(sequence.pages[nth_page], head);
-            let next_keys = log.page::<E>(sequence.pages[(pages.end - 1).min(nth_page + 1)], head).0;
+            let (keys, values) = cache.page::<E>(sequence.pages[nth_page], head);
+            let scales = cache.page_scales::<E>(sequence.pages[nth_page], head);
+            let next_keys = cache.page::<E>(sequence.pages[(pages.end - 1).min(nth_page + 1)], head).0;
             FloatMatmul {
                 scalars: scaled,
                 rows: &CONSECUTIVE_ROWS[..count],

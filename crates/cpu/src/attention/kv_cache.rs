@@ -60,7 +60,7 @@ impl KvElement for i8 {
     }
 }
 
-/// An entry of a latent log.
+/// An entry of a latent cache.
 pub struct LatentEntry<'a, E> {
     pub vectors: &'a [[E; LANES]],
     pub scale: f32,
@@ -74,8 +74,8 @@ fn head_vectors(shape: KvCacheShape) -> usize {
     key_vectors(shape) + shape.value_dim.div_ceil(LANES) * PAGE_ROWS
 }
 
-impl Log {
-    pub fn new(shape: LogShape, kv_type: KvType, pages: usize) -> Result<Self, Error> {
+impl PagedCache {
+    pub fn new(shape: KvCacheShape, kv_type: KvType, pages: usize) -> Result<Self, Error> {
         let (vectors, scales) = if shape.is_latent() {
             (shape.page_entries() * shape.key_dim.div_ceil(LANES), shape.page_entries())
         } else {
@@ -178,7 +178,7 @@ impl<E: KvElement> Kernel for AppendHead<'_, E> {
                 if self.shape.is_latent() {
                     let len = key_dim.div_ceil(LANES);
                     let gain = self.measure(s, key, slot);
-                    // SAFETY: a latent log has one head, so this is the only item.
+                    // SAFETY: a latent cache has one head, so this is the only item.
                     let target = unsafe { self.vectors.part(slot * len, len) };
                     for (vector, channels) in target.iter_mut().zip(key.chunks(LANES)) {
                         *vector = E::store(s, load_part(s, channels), gain);

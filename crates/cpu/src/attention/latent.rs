@@ -9,7 +9,7 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 use hf2q_graph::{Batch, LatentAttention, Mask};
 
-use super::log::{KvElement, LatentEntry, Log};
+use super::kv_cache::{KvElement, LatentEntry, PagedCache};
 use super::scorer::{BATCH_ENTRIES, Scorer};
 use super::{KvKernel, divide, run_kv_kernel};
 use crate::float_tile::{CONSECUTIVE_ROWS, FloatMatmul, FloatOutput};

@@ -1,6 +1,7 @@
 //! KV caches, and the operations that read them.
 
 pub mod flash;
+mod kv_cache;
 pub mod latent;
 pub mod paged;
 mod scorer;
@@ -13,12 +14,12 @@ use std::marker::PhantomData;
 use half::f16;
 use hf2q_graph::KvType;
 
-use self::log::KvElement;
-pub use self::log::Log;
+use self::kv_cache::KvElement;
+pub use self::kv_cache::PagedCache;
 pub use self::split::Partials;
 use crate::simd::{IsaDispatch, Kernel, LANES, Simd, Vector, store_part};
 
-/// A kernel that is also compiled for each type of log.
+/// A kernel that is also compiled for each type of KV cache.
 trait KvKernel {
     /// Must be `#[inline(always)]`.
     fn run<S: Simd, E: KvElement>(self, s: S, dispatch: IsaDispatch);

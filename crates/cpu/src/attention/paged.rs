@@ -3,7 +3,7 @@
 use hf2q_graph::Attention;
 
 use super::flash::{FlashItem, ITEM_QUERIES, SequenceAttention};
-use super::log::Log;
+use super::kv_cache::PagedCache;
 use super::run_kv_kernel;
 use super::split::Partials;
 use crate::memory::Disjoint;
@@ -18,7 +18,7 @@ pub fn attend(
     output: &mut [f32],
 ) {
     let StepContext { machine, batch, scratch } = step;
-    let heads = log.shape.heads;
+    let heads = cache.shape.heads;
     let threads = machine.pool.threads();
     let output = &Disjoint::new(output);
     let sequences = batch.segments().iter().map(|segment| SequenceAttention {
@@ -39,7 +39,7 @@ pub fn attend(
 
     let sequences = sequences.filter(|sequence| !is_split(sequence));
     // A group is cut up only where threads would otherwise be idle, since each part reads all the pages.
-    let item_queries = (queries.len() / log.shape.key_dim).div_ceil(threads).clamp(2, ITEM_QUERIES);
+    let item_queries = (queries.len() / cache.shape.key_dim).div_ceil(threads).clamp(2, ITEM_QUERIES);
     let runs_of = |sequence: &SequenceAttention| sequence.query_count().div_ceil(item_queries);
     let items = sequences.clone().map(|sequence| runs_of(&sequence) * heads).sum();
     machine.pool.for_each(items, scratch, |scratch, mut item| {
@@ -55,7 +55,7 @@ pub fn attend(
             let head = item / runs;
             let pages = sequence.pages_seen(own.clone());
             let item = FlashItem { sequence, head, own, pages, records: None, scratch: scratch.view_mut() };
-            return run_kv_kernel(machine.dispatch, log.kv_type, item);
+            return run_kv_kernel(machine.dispatch, cache.kv_type, item);
         }
     });
 }

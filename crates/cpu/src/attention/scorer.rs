@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use super::log::{KvElement, LatentEntry};
+use super::kv_cache::{KvElement, LatentEntry};
 use crate::float_tile::{CONSECUTIVE_ROWS, FloatMatmul, FloatOutput};
 use crate::memory::carve;
 use crate::simd::{IsaDispatch, LANES, Simd, Vector};

@@ -6,7 +6,7 @@ use std::iter::zip;
 use arrayvec::ArrayVec;
 use hf2q_graph::{Error, KvCacheShape, StateLayout};
 
-use super::log::{KvElement, Log};
+use super::kv_cache::{KvElement, PagedCache};
 use super::scorer::{BATCH_ENTRIES, Scorer};
 use super::{KvKernel, run_kv_kernel};
 use crate::memory::{Disjoint, Region};
@@ -33,7 +33,7 @@ pub fn scratch_vectors(heads: usize, dim: usize) -> usize {
 pub fn select(
     step: StepContext,
     ranks: &mut Ranks,
-    log: &Log,
+    cache: &PagedCache,
     queries: &[f32],
     shares: &[f32],
     output: &mut [f32],
@@ -42,8 +42,8 @@ pub fn select(
     let rows = batch.tokens().len();
     let most = output.len() / rows;
     let heads = shares.len() / rows;
-    let dim = log.shape.key_dim;
-    let ended = |row: usize| log.shape.entries_at(batch.segment_of(row).index_of(row));
+    let dim = cache.shape.key_dim;
+    let ended = |row: usize| cache.shape.entries_at(batch.segment_of(row).index_of(row));
     // A row with no more entries than it may choose takes them all, and needs no scores.
     let scored = |row: usize| if ended(row) > most { ended(row) } else { 0 };
     let ranks = &Disjoint::new(ranks.0.view_mut::<u64>());
@@ -57,8 +57,8 @@ pub fn select(
             let count = scored(row).saturating_sub(first).min(ITEM_ENTRIES);
             if count > 0 {
                 let stretch = ScoreEntries {
-                    log,
-                    pages: batch.pages_in(batch.segment_of(row), log.shape),
+                    cache,
+                    pages: batch.pages_in(batch.segment_of(row), cache.shape),
                     queries: &queries[row * heads * dim..][..heads * dim],
                     shares: &shares[row * heads..][..heads],
                     first,
@@ -66,7 +66,7 @@ pub fn select(
                     ranks: unsafe { ranks.part(nth * longest + first, count) },
                     scratch: scratch.view_mut(),
                 };
-                run_kv_kernel(machine.dispatch, log.kv_type, stretch);
+                run_kv_kernel(machine.dispatch, cache.kv_type, stretch);
             }
         });
         machine.pool.for_each_chunk(output, most, |nth, chosen| match scored(first_row + nth) {
@@ -97,7 +97,7 @@ fn rank(score: f32, entry: usize) -> u64 {
 }
 
 struct ScoreEntries<'a> {
-    log: &'a Log,
+    cache: &'a PagedCache,
     pages: &'a [u32],
     queries: &'a [f32],
     shares: &'a [f32],
@@ -109,11 +109,11 @@ struct ScoreEntries<'a> {
 impl KvKernel for ScoreEntries<'_> {
     #[inline(always)]
     fn run<S: Simd, E: KvElement>(self, s: S, dispatch: IsaDispatch) {
-        let Self { log, pages, queries, shares, first, ranks, mut scratch } = self;
-        let mut scorer = Scorer::new(queries, log.shape.key_dim, 1.0, &mut scratch);
+        let Self { cache, pages, queries, shares, first, ranks, mut scratch } = self;
+        let mut scorer = Scorer::new(queries, cache.shape.key_dim, 1.0, &mut scratch);
         for (first, ranks) in zip((first..).step_by(BATCH_ENTRIES), ranks.chunks_mut(BATCH_ENTRIES)) {
             let entries: ArrayVec<_, BATCH_ENTRIES> =
-                (first..first + ranks.len()).map(|entry| log.entry::<E>(pages, entry)).collect();
+                (first..first + ranks.len()).map(|entry| cache.entry::<E>(pages, entry)).collect();
             scorer.score(s, dispatch, &entries, scratch);
             for (nth, (target, scores)) in zip(ranks, scratch.chunks_exact(scorer.head_vectors())).enumerate()
             {

@@ -24,12 +24,12 @@ const VECTORS: usize = 1 << 16;
 pub struct Partials(Region);
 
 fn record_vectors(sequence: &SequenceAttention) -> usize {
-    sequence.log.shape.value_dim.div_ceil(LANES) + 1
+    sequence.cache.shape.value_dim.div_ceil(LANES) + 1
 }
 
 /// Those of one page, through all its heads.
 fn page_vectors(sequence: &SequenceAttention) -> usize {
-    sequence.log.shape.heads * sequence.query_count() * record_vectors(sequence)
+    sequence.cache.shape.heads * sequence.query_count() * record_vectors(sequence)
 }
 
 impl Partials {
@@ -44,7 +44,7 @@ impl Partials {
     }
 
     pub fn attend(&mut self, machine: &Machine, scratch: &mut [Region], sequence: SequenceAttention) {
-        let heads = sequence.log.shape.heads;
+        let heads = sequence.cache.shape.heads;
         let count = sequence.query_count();
         let record = record_vectors(&sequence);
         let (merged, wave) = self.0.view_mut::<Vector>().split_at_mut(page_vectors(&sequence));
@@ -67,7 +67,7 @@ impl Partials {
                 let scratch = scratch.view_mut();
                 run_kv_kernel(
                     machine.dispatch,
-                    sequence.log.kv_type,
+                    sequence.cache.kv_type,
                     FlashItem { sequence, head, own: 0..count, pages, records, scratch },
                 );
             });
@@ -107,7 +107,7 @@ impl Kernel for MergePages<'_> {
     fn run<S: Simd>(self, s: S) {
         let Self { sequence, head, own, pages, merged, is_first, is_last } = self;
         let record = record_vectors(&sequence);
-        let value_dim = sequence.log.shape.value_dim;
+        let value_dim = sequence.cache.shape.value_dim;
         let mut running = if is_first { SoftmaxState::EMPTY } else { softmax_state(merged, record) };
         if is_first {
             merged.fill([0.0; LANES]);

@@ -29,7 +29,7 @@ pub fn scratch_vectors(rule: &DeltaRule) -> usize {
 }
 
 impl DeltaJob<'_> {
-    pub fn run(&self, step: StepContext, fold: &Fold, output: &mut [f32]) {
+    pub fn run(&self, step: StepContext, state: &StateSlots, output: &mut [f32]) {
         let segments = step.batch.segments();
         let heads = self.rule.value_heads;
         let output = &Disjoint::new(output);
@@ -72,7 +72,7 @@ impl DeltaJob<'_> {
 /// One value head of one sequence.
 struct DeltaHead<'a> {
     job: &'a DeltaJob<'a>,
-    fold: &'a Fold<'a>,
+    state: &'a StateSlots<'a>,
     segment: &'a Segment,
     head: usize,
     output: &'a Disjoint<'a, f32>,
@@ -82,7 +82,7 @@ struct DeltaHead<'a> {
 impl Kernel for DeltaHead<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Self { job, fold, segment, head, output, mut scratch } = self;
+        let Self { job, state, segment, head, output, mut scratch } = self;
         let DeltaRule { value_heads, key_dim, value_dim, .. } = *job.rule;
         let strip = carve(&mut scratch, key_dim);
         let units = scratch.as_flattened_mut();

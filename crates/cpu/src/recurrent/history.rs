@@ -4,7 +4,7 @@ use std::iter::zip;
 
 use hf2q_graph::{Activation, Compression, Segment};
 
-use super::Fold;
+use super::StateSlots;
 use crate::simd::{Kernel, LANES, Simd, load_part, math, store_part};
 use crate::step::StepContext;
 
@@ -45,13 +45,13 @@ impl InputHistory<'_> {
 /// `taps` has each tap's weight for every channel.
 pub fn convolve(
     step: StepContext,
-    fold: &Fold,
+    state: &StateSlots,
     x: &[f32],
     taps: &[Vec<f32>],
     silu: bool,
     output: &mut [f32],
 ) {
-    let history = InputHistory { x, width: taps[0].len(), fold, start: 0, kept: taps.len() - 1 };
+    let history = InputHistory { x, width: taps[0].len(), state, start: 0, kept: taps.len() - 1 };
     step.machine.pool.for_each_chunk(output, history.width, |row, target| {
         let segment = step.batch.segment_of(row);
         step.machine.dispatch.run(Convolve {
@@ -94,14 +94,14 @@ impl Kernel for Convolve<'_> {
 
 pub fn compress(
     step: StepContext,
-    fold: &Fold,
+    state: &StateSlots,
     [values, scores]: [&[f32]; 2],
     compression: Compression,
     output: &mut [f32],
 ) {
     let rows = step.batch.tokens().len();
     let kept = compression.reach() - 1;
-    let values = InputHistory { x: values, width: values.len() / rows, fold, start: 0, kept };
+    let values = InputHistory { x: values, width: values.len() / rows, state, start: 0, kept };
     let scores = InputHistory { x: scores, start: kept * values.width, ..values };
     step.machine.pool.for_each_chunk(output, output.len() / rows, |row, target| {
         let segment = step.batch.segment_of(row);

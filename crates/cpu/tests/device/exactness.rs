@@ -38,9 +38,9 @@ fn wide_selection() -> Graph {
     Graph::build(|g| {
         let x = g.input(70 * 8);
         let queries = x.heads(70);
-        let log = g.latent_log(x.slice(0..8), 1);
-        let chosen = queries.select(x.slice(8..78), log, 75);
-        chosen.concat(queries.attend_latent(log, 5, Compressed::Chosen(log, chosen), &r.vector(70)))
+        let cache = g.latent_cache(x.slice(0..8), 1);
+        let chosen = queries.select(x.slice(8..78), cache, 75);
+        chosen.concat(queries.attend_latent(cache, 5, Compressed::Chosen(cache, chosen), &r.vector(70)))
     })
 }
 
