@@ -90,7 +90,8 @@ impl<'a> Probes<'a> {
         let chunks = self.chunks;
         let plan = |is_coarse: &dyn Fn(&str) -> bool| {
             let replacement = |weight: &Weight| {
-                if is_coarse(weight.name()) { coarse.get(&weight.identity()).cloned() } else { None }
+                let rounded = coarse.get(&weight.identity())?;
+                is_coarse(weight.name()).then(|| rounded.clone())
             };
             layers.plan(layer, cpu, longest(chunks), replacement)
         };
