@@ -69,7 +69,8 @@ fn text(cli: &Command) -> Result<String, CommandError> {
     let serve = [
         ("host", quoted("127.0.0.1"), true),
         ("port", "8080".to_owned(), true),
-        ("max-slots", (if memory < 12_000_000_000 { 4 } else { 8 }).to_string(), true),
+        // With more memory, the default follows the device.
+        ("max-slots", "4".to_owned(), memory < 12_000_000_000),
         ("kv-persist", quoted("~/.cache/hf2q/prompts"), false),
         ("cors-origins", format!("[{}]", quoted("http://localhost:3000")), false),
     ];
