@@ -81,7 +81,8 @@ fn seconds(command: &mut Command) -> Result<f64> {
 impl Bench<'_> {
     /// Seconds, and peak resident MB.
     fn convert(&self, checkpoint: &Path, preset: &str, flags: &[&Path]) -> Result<(f64, f64)> {
-        let (output, mut convert) = (self.scratch.join("ours.gguf"), Command::new(&self.binary));
+        let output = self.scratch.join("ours.gguf");
+        let mut convert = Command::new(&self.binary);
         convert
             .arg("convert")
             .arg(checkpoint)
@@ -154,7 +155,8 @@ impl Bench<'_> {
     fn alternate(&self, name: &str, mut round: impl FnMut() -> Result<[f64; 2]>) -> Result<()> {
         let rounds = (0..self.args.contest.rounds).map(|_| round()).collect::<Result<Vec<_>>>()?;
         let of = |figure: fn(&[f64; 2]) -> f64| spread(rounds.iter().map(figure)).ok_or("there was no round");
-        let ([_, ours, _], [_, theirs, _]) = (of(|pair| pair[0])?, of(|pair| pair[1])?);
+        let [_, ours, _] = of(|pair| pair[0])?;
+        let [_, theirs, _] = of(|pair| pair[1])?;
         let [low, ratio, high] = of(|[ours, theirs]| theirs / ours)?;
         println!(
             "{name}: hf2q {ours:.2} s, llama.cpp {theirs:.2} s, {ratio:.2}× as fast ({low:.2} to {high:.2})"
@@ -174,10 +176,12 @@ fn deepen(checkpoint: &Path, deep: &Path) -> Result<()> {
     config["num_hidden_layers"] = (layers * DEEPER).into();
     std::fs::write(deep.join("config.json"), config.to_string())?;
 
-    let (mut weights, mut length) = (std::fs::File::open(checkpoint.join(WEIGHTS))?, [0; 8]);
+    let mut weights = std::fs::File::open(checkpoint.join(WEIGHTS))?;
+    let mut length = [0; 8];
     weights.read_exact(&mut length)?;
     let tensors: Map<String, Value> = serde_json::from_reader(weights.take(u64::from_le_bytes(length)))?;
-    let (mut header, mut end) = (Map::new(), 0);
+    let mut header = Map::new();
+    let mut end = 0;
     for (copy, (name, tensor)) in (0..DEEPER).flat_map(|copy| tensors.iter().map(move |entry| (copy, entry)))
     {
         let name = match name.strip_prefix(LAYER).and_then(|rest| rest.split_once('.')) {

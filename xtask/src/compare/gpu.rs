@@ -107,7 +107,8 @@ struct Setting<'a> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (binary, scratch) = (args.contest.binary()?, tempfile::tempdir()?);
+    let binary = args.contest.binary()?;
+    let scratch = tempfile::tempdir()?;
     let folder = args.models.as_deref().unwrap_or(scratch.path());
     println!("{:<58} {:>9} {:>9} {:>6}  {:<12}  bar", "tokens a second", "hf2q", "against", "ratio", "range");
     let mut cells = Vec::new();
@@ -120,7 +121,9 @@ pub fn run(args: &Args) -> Result<()> {
         for row in &rows {
             let measured = args.measure(&binary, &model, row, &mut settings)?;
             if row.preset == "q4_k_m" {
-                of_shapes.iter_mut().zip(&measured).for_each(|(ratios, cell)| ratios.push(cell.ratio()));
+                for (ratios, cell) in of_shapes.iter_mut().zip(&measured) {
+                    ratios.push(cell.ratio());
+                }
             }
             cells.extend(measured);
         }

@@ -38,8 +38,8 @@ impl Contest {
     /// Converts the large checkpoint into `folder`.
     pub fn large_model(&self, binary: &Path, preset: &str, folder: &Path) -> Result<PathBuf> {
         self.peers.install(&["models"])?;
-        let (model, mut convert) =
-            (folder.join(format!("{LARGE_MODEL}-{preset}.gguf")), Command::new(binary));
+        let model = folder.join(format!("{LARGE_MODEL}-{preset}.gguf"));
+        let mut convert = Command::new(binary);
         convert.arg("convert").arg(self.peers.checkpoint(LARGE_MODEL));
         convert.args(["--quant", preset, "-o"]).arg(&model).captured()?;
         Ok(model)

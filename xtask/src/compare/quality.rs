@@ -95,7 +95,8 @@ pub fn run(args: &Args) -> Result<()> {
     let bench =
         Bench { args, binary: args.contest.binary()?, work: args.work.as_deref().unwrap_or(scratch.path()) };
     std::fs::create_dir_all(bench.work)?;
-    let (mut points, is_wanted) = (Vec::new(), |side| args.only.is_empty() || args.only.contains(&side));
+    let mut points = Vec::new();
+    let is_wanted = |side| args.only.is_empty() || args.only.contains(&side);
     println!("| calibration | size of | made by | bytes | mean KL | against llama-quantize |");
     println!("| --- | --- | --- | --- | --- | --- |");
     let trials = [
@@ -104,7 +105,10 @@ pub fn run(args: &Args) -> Result<()> {
     ];
     for (corpus, texts, sides) in trials {
         let sides: Vec<Side> = sides.iter().copied().filter(|side| is_wanted(*side)).collect();
-        for preset in args.quant.iter().filter(|_| !sides.is_empty()) {
+        if sides.is_empty() {
+            continue;
+        }
+        for preset in &args.quant {
             let peer = bench
                 .scores(&format!("{corpus}-{preset}-peer"), texts, |out| bench.peer(corpus, preset, out))?;
             let mut show = |series: usize, maker: &str, (bytes, found): Scores| {
@@ -118,7 +122,9 @@ pub fn run(args: &Args) -> Result<()> {
                     bytes,
                     divergence: found[0],
                 };
-                points.extend((texts[0] == "prose").then_some(point));
+                if texts[0] == "prose" {
+                    points.push(point);
+                }
             };
             show(0, "llama-quantize", peer);
             for &side in &sides {
@@ -137,14 +143,19 @@ pub fn run(args: &Args) -> Result<()> {
             }
         }
     }
-    let drawn = args.plot.iter().filter(|_| !points.is_empty());
-    Ok(drawn.into_iter().try_for_each(|path| std::fs::write(path, plot::svg(&points)))?)
+    if let Some(path) = &args.plot
+        && !points.is_empty()
+    {
+        std::fs::write(path, plot::svg(&points))?;
+    }
+    Ok(())
 }
 
 impl Bench<'_> {
     /// A file of the work folder, which is made if it is not there.
     fn kept(&self, name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-        let (path, unfinished) = (self.work.join(name), self.work.join(format!("unfinished-{name}")));
+        let path = self.work.join(name);
+        let unfinished = self.work.join(format!("unfinished-{name}"));
         if !path.exists() {
             make(&unfinished)?;
             std::fs::rename(&unfinished, &path)?;
@@ -177,7 +188,8 @@ impl Bench<'_> {
 
     /// The model's answers, each after its question. In q4_k_m it writes the same kind of text, three times as fast.
     fn chat(&self) -> Result<String> {
-        let (mut text, writer) = (String::new(), self.plain("writer.gguf", "q4_k_m")?);
+        let mut text = String::new();
+        let writer = self.plain("writer.gguf", "q4_k_m")?;
         for (seed, question) in QUESTIONS.iter().cycle().enumerate() {
             // No chunk of English has this many bytes.
             if text.len() > 3000 * usize::from(self.args.chunks.max(2)) {
@@ -201,8 +213,8 @@ impl Bench<'_> {
             })?;
             let prose: Vec<char> = prose.chars().collect();
             let (first, second) = prose.split_at(prose.len() / 2);
-            let (seen, scored) =
-                (usize::from(self.args.calibration_chunks), usize::from(self.args.chunks.max(2)));
+            let seen = usize::from(self.args.calibration_chunks);
+            let scored = usize::from(self.args.chunks.max(2));
             let code = |folder, ending, count, length| {
                 self.code(folder, ending).map(|text| excerpts(&text, count, length))
             };
@@ -231,7 +243,8 @@ impl Bench<'_> {
     }
 
     fn peer(&self, corpus: &str, preset: &str, out: &Path) -> Result<()> {
-        let (source, text) = (self.source()?, self.text(corpus)?);
+        let source = self.source()?;
+        let text = self.text(corpus)?;
         let imatrix = self.kept(&format!("{corpus}.imatrix.gguf"), |out| {
             self.llama("llama-imatrix", &source)
                 .arg("--no-ppl")
@@ -247,7 +260,8 @@ impl Bench<'_> {
     }
 
     fn ours(&self, corpus: &str, flags: [&str; 2], out: &Path) -> Result<()> {
-        let (mut convert, recipe) = (self.convert(), self.work.join(format!("{corpus}.recipe.json")));
+        let mut convert = self.convert();
+        let recipe = self.work.join(format!("{corpus}.recipe.json"));
         convert.args(flags).args(["--tune", "--imatrix-corpus"]).arg(self.text(corpus)?).arg("-o").arg(out);
         // The first size's measurements serve the others.
         let fits = flags[0] == "--fit";

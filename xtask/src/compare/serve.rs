@@ -21,7 +21,8 @@ pub struct Args {
 pub fn run(Args { only, contest }: &Args) -> Result<()> {
     let peers = &contest.peers;
     peers.install(&["python", "llama", "models", "load"])?;
-    let (binary, scratch) = (contest.binary()?, tempfile::tempdir()?);
+    let binary = contest.binary()?;
+    let scratch = tempfile::tempdir()?;
     let model = contest.large_model(&binary, "q4_k_m", scratch.path())?;
     let mut measure = peers.python("speed/serving_speed.py");
     measure.env("PYTHONUNBUFFERED", "1").args([binary, model, peers.checkpoint(LARGE_MODEL), peers.folder()]);

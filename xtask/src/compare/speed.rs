@@ -77,7 +77,8 @@ type Round = [Figures; 2];
 const LEAST_BATCHED_DEPTH: usize = 32;
 
 pub fn run(args: &Args) -> Result<()> {
-    let (binary, scratch) = (args.contest.binary()?, tempfile::tempdir()?);
+    let binary = args.contest.binary()?;
+    let scratch = tempfile::tempdir()?;
     if args.llama_bench.is_none() {
         args.contest.peers.install(&["llama"])?;
     }
@@ -149,7 +150,8 @@ impl Args {
             None => self.contest.peers.llama(peer),
         };
         let (device, gpu_layers) = if self.gpu { ("gpu", "999") } else { ("cpu", "0") };
-        let (mut ours, threads) = (Command::new(binary), threads.to_string());
+        let mut ours = Command::new(binary);
+        let threads = threads.to_string();
         ours.arg(command).arg(model).args(flags.split(' '));
         ours.args(["--threads", &threads, "--kv-type", "f16", "--device", device]);
         ours.args(self.isa.iter().flat_map(|isa| ["--isa", isa]));

@@ -17,12 +17,14 @@ pub struct Usage {
 }
 
 pub fn measure(command: &mut Command) -> Result<Usage> {
-    let (mut log, start) = (tempfile::NamedTempFile::new()?, Instant::now());
+    let mut log = tempfile::NamedTempFile::new()?;
+    let start = Instant::now();
     let spawned = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log.reopen()?).spawn();
     let mut child = spawned.map_err(|error| format!("{command:?} did not start: {error}"))?;
     let mut output = BufReader::new(child.stdout.take().ok_or("standard output was not piped")?);
     output.fill_buf()?;
-    let (first_output_seconds, mut printed) = (start.elapsed().as_secs_f64(), Vec::new());
+    let first_output_seconds = start.elapsed().as_secs_f64();
+    let mut printed = Vec::new();
     output.read_to_end(&mut printed)?;
     let ended = child.wait4()?;
     if !ended.status.success() {
@@ -47,7 +49,8 @@ impl DeviceMemory {
         let query = ["--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=50"];
         let mut sampler = Command::new("nvidia-smi").args(query).stdout(Stdio::piped()).spawn().ok()?;
         let samples = BufReader::new(sampler.stdout.take()?);
-        let (mut watch, mut first) = (Self { sampler, samples, at_start: 0.0 }, String::new());
+        let mut watch = Self { sampler, samples, at_start: 0.0 };
+        let mut first = String::new();
         watch.samples.read_line(&mut first).ok()?;
         watch.at_start = first.trim().parse().ok()?;
         Some(watch)

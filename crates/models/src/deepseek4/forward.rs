@@ -8,7 +8,7 @@ use hf2q_graph::{
 
 use super::DeepSeek4;
 use super::config::{INDEXED_RATIO, LayerConfig, Streams};
-use super::tensors::{Attention, Block, Compressor, ExpertChoice, Ffn, HyperWeights, Weights};
+use super::tensors::{AttentionWeights, Block, Compressor, ExpertChoice, Ffn, HyperWeights, Weights};
 use crate::blocks::{ATTENTION, FFN};
 
 pub fn forward<'g>(g: &'g Builder, c: &DeepSeek4, w: &Weights<Weight>) -> Value<'g> {
@@ -54,7 +54,7 @@ fn connect<'g>(x: Value<'g>, c: &DeepSeek4, w: &HyperWeights<Weight>) -> Shares<
 fn attention<'g>(
     h: Value<'g>,
     c: &DeepSeek4,
-    w: &Attention<Weight>,
+    w: &AttentionWeights<Weight>,
     ratio: usize,
     rope: &Rope,
     store: impl FnOnce(Value) -> KvCache,

@@ -35,13 +35,13 @@ pub struct HyperWeights<W> {
 pub struct Block<W> {
     pub attn_connection: HyperWeights<W>,
     pub attn_norm: W,
-    pub attn: Attention<W>,
+    pub attn: AttentionWeights<W>,
     pub ffn_connection: HyperWeights<W>,
     pub ffn_norm: W,
     pub ffn: Ffn<W>,
 }
 
-pub struct Attention<W> {
+pub struct AttentionWeights<W> {
     pub q_a: W,
     pub q_norm: W,
     pub q_b: W,
@@ -123,14 +123,14 @@ pub fn connection<W>(t: &mut Tensors<W>, c: &DeepSeek4, source: &str, name: &str
 }
 
 #[rustfmt::skip]
-fn attention<W>(t: &mut Tensors<W>, c: &DeepSeek4, ratio: usize) -> Result<Attention<W>, Error> {
+fn attention<W>(t: &mut Tensors<W>, c: &DeepSeek4, ratio: usize) -> Result<AttentionWeights<W>, Error> {
     let d = c.trunk.hidden;
     let r = c.q_rank;
     let h = c.heads.dim;
     let all = c.heads.q * c.heads.dim;
     let narrow = c.output_groups * c.output_rank;
     let group = all / c.output_groups;
-    Ok(Attention {
+    Ok(AttentionWeights {
         q_a:        t.weight("attn.wq_a",     "attn_q_a",          [r, d],          Matrix)?,
         q_norm:     t.weight("attn.q_norm",   "attn_q_a_norm",     [r],             Norm)?,
         q_b:        t.weight("attn.wq_b",     "attn_q_b",          [all, r],        Matrix)?,

@@ -4,7 +4,7 @@ use hf2q_graph::{Activation, Builder, DeltaRule, KvCache, Mask, Rope, Tap, Value
 
 use super::Qwen35;
 use super::config::DeltaNetConfig;
-use super::tensors::{Attention, DeltaNet, Mixer, Weights};
+use super::tensors::{AttentionWeights, DeltaNet, Mixer, Weights};
 use crate::blocks::{ATTENTION, FFN};
 
 pub fn forward<'g>(g: &'g Builder, c: &Qwen35, w: &Weights<Weight>) -> Value<'g> {
@@ -26,7 +26,7 @@ pub fn forward<'g>(g: &'g Builder, c: &Qwen35, w: &Weights<Weight>) -> Value<'g>
 pub fn attention<'g>(
     h: Value<'g>,
     c: &Qwen35,
-    w: &Attention<Weight>,
+    w: &AttentionWeights<Weight>,
     rope: &Rope,
     mask: Mask,
     store: impl FnOnce(Value, Value) -> KvCache,

@@ -37,11 +37,11 @@ pub struct DraftBlock<W> {
 }
 
 pub enum Mixer<W> {
-    Attention(Attention<W>),
+    Attention(AttentionWeights<W>),
     DeltaNet(DeltaNet<W>),
 }
 
-pub struct Attention<W> {
+pub struct AttentionWeights<W> {
     pub projections: Projections<W>,
     pub q_norm: W,
     pub k_norm: W,
@@ -88,9 +88,9 @@ fn block<W>(t: &mut Tensors<W>, c: &Qwen35, recurrent: bool) -> Result<Block<W>,
     })
 }
 
-fn attention<W>(t: &mut Tensors<W>, c: &Qwen35) -> Result<Attention<W>, Error> {
+fn attention<W>(t: &mut Tensors<W>, c: &Qwen35) -> Result<AttentionWeights<W>, Error> {
     let gated = Variation { gated: true, ..Variation::PLAIN };
-    Ok(Attention {
+    Ok(AttentionWeights {
         projections: Projections::describe(t, c.trunk.hidden, c.heads, gated)?,
         q_norm: norm(t, "self_attn.q_norm", "attn_q_norm", c.heads.dim)?,
         k_norm: norm(t, "self_attn.k_norm", "attn_k_norm", c.heads.dim)?,
