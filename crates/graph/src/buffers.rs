@@ -22,9 +22,13 @@ impl Buffers {
     pub fn assign(graph: &Graph, limits: PlanLimits, tasks: &[Access]) -> Self {
         let mut last_use = vec![0; graph.nodes().len()];
         for (step, task) in tasks.iter().enumerate() {
-            task.reads.iter().chain(&task.writes).for_each(|id| last_use[id.0] = step);
+            for id in task.reads.iter().chain(&task.writes) {
+                last_use[id.0] = step;
+            }
         }
-        graph.kept().iter().for_each(|id| last_use[id.0] = usize::MAX);
+        for id in graph.kept().iter() {
+            last_use[id.0] = usize::MAX;
+        }
 
         let mut buffers = Self { lengths: Vec::new(), homes: vec![None; last_use.len()] };
         let mut busy_until: Vec<usize> = Vec::new();

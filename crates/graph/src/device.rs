@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::{Batch, Drawn, Draws, Graph, KvCacheShape, KvType, Rows, State, StateLayout, Tap};
+use crate::{Batch, Drawn, Draws, Error, Graph, KvCacheShape, KvType, Rows, State, StateLayout, Tap};
 
 /// Displays as a short description, such as `cpu (avx2, 8 threads)`.
 pub trait Device: Display + Send + Sync {
@@ -12,7 +12,7 @@ pub trait Device: Display + Send + Sync {
     fn memory(&self) -> u64;
 
     /// The most pages that one state can have, for a reason other than memory.
-    fn max_pages(&self, _logs: &[KvCacheShape], _kv_type: KvType) -> usize {
+    fn max_pages(&self, _kv_caches: &[KvCacheShape], _kv_type: KvType) -> usize {
         usize::MAX
     }
 
@@ -107,28 +107,6 @@ impl PlanLimits {
             Rows::Output => self.outputs,
         }
     }
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(
-        "token {token} is outside the model's vocabulary of {vocabulary}: use ids from this model's tokenizer"
-    )]
-    UnknownToken { token: u32, vocabulary: usize },
-    #[error("a step has {found} {what}, but its plan takes at most {most}")]
-    TooMany { what: &'static str, found: usize, most: usize },
-    #[error("a step cannot run: {0}")]
-    BadBatch(&'static str),
-    #[error("the state was made for another device or graph")]
-    ForeignState,
-    #[error("the plan has no tap named {0}")]
-    NoSuchTap(Tap),
-    #[error("this device cannot run {0}: try another --device")]
-    Unsupported(String),
-    #[error("could not allocate {bytes} bytes for {what}: lower --ctx, or use a smaller preset")]
-    OutOfMemory { what: String, bytes: u64 },
-    #[error("the device failed: {0}")]
-    Failed(String),
 }
 
 /// The machine's memory, or the container's limit where that is lower.

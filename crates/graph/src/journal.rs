@@ -1,5 +1,5 @@
-//! Takes a recurrent state back into a step. A recurrent state cannot be cut like a KV cache, so what entered it is kept, and the rows
-//! that are to stay go through its operations again, which read no large weight.
+//! Takes a recurrent state back to a row inside a step. A recurrent state cannot be cut like a KV cache. So what
+//! entered it is kept, and the rows that are to stay go through its operations again, which read no large weight.
 
 use std::collections::HashMap;
 
@@ -16,21 +16,26 @@ pub struct Journal {
 impl Graph {
     /// This graph with a tap on each entry of its journal, if it has a recurrent state.
     pub fn journaled(&self) -> Option<(Self, Journal)> {
-        let folding = |id: ValueId| self.node(id).op.clone().recurrent_state_mut().is_some();
-        let (mut tapped, mut entries, mut width) = (self.clone(), Vec::new(), 0);
+        let is_recurrent = |id: &ValueId| self.node(*id).op.recurrent_state().is_some();
+        let mut tapped = self.clone();
+        let mut entries = Vec::new();
+        let mut width = 0;
         let mut nodes = vec![Node { op: Op::Embed { table: None }, width: 0, rows: Rows::All }];
         let mut moved = HashMap::new();
-        for id in (0..self.nodes.len()).map(ValueId).filter(|&id| folding(id)) {
+        for id in (0..self.nodes.len()).map(ValueId).filter(is_recurrent) {
             let mut node = self.node(id).clone();
             for input in node.op.inputs_mut() {
                 let source = *input;
                 *input = *moved.entry(source).or_insert_with(|| {
-                    let (tap, own) = (Tap::Value(source.0), self.node(source).width);
+                    let tap = Tap::Value(source.0);
+                    let own_width = self.node(source).width;
                     tapped.taps.push((tap, source));
-                    entries.push((tap, own));
-                    width += own;
-                    let op = Op::Slice { x: ValueId(0), run: 0, channels: width - own..width };
-                    nodes.push(Node { op, width: own, rows: Rows::All });
+                    entries.push((tap, own_width));
+                    let channels = width..width + own_width;
+                    width = channels.end;
+                    // The run is the input's width, which is known only at the end.
+                    let op = Op::Slice { x: ValueId(0), run: 0, channels };
+                    nodes.push(Node { op, width: own_width, rows: Rows::All });
                     ValueId(nodes.len() - 1)
                 });
             }

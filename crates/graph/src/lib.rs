@@ -10,6 +10,7 @@ mod builder;
 pub mod check;
 mod device;
 mod draw;
+mod error;
 mod function;
 mod graph;
 mod interpreter;
@@ -22,13 +23,15 @@ mod rotation;
 mod rules;
 mod stages;
 mod state;
+mod state_shape;
 mod weight;
 
 pub use batch::{Batch, BlockTable, RecurrentSlots, Segment};
 pub use buffers::{Access, Buffers};
 pub use builder::{Builder, Compressed, Extension, KvCache, Route, Shares, Value};
-pub use device::{Device, Error, Plan, PlanLimits, host_memory};
+pub use device::{Device, Plan, PlanLimits, host_memory};
 pub use draw::{Draw, Drawn, Draws, Outcome};
+pub use error::Error;
 pub use function::{Activation, Function, first_maximum};
 pub use graph::{Graph, Tap};
 pub use interpreter::Interpreter;
@@ -41,7 +44,6 @@ pub use rewrite::MatmulInput;
 pub use rope::{Pairs, Rope};
 pub use rules::BatchRules;
 pub use stages::{Stage, Stages};
-pub use state::{
-    KvCacheId, KvCacheShape, KvType, PAGE_ROWS, RecurrentId, State, StateLayout, UnitKind, own_state,
-};
+pub use state::{State, StateLayout, own_state};
+pub use state_shape::{KvCacheId, KvCacheShape, KvType, PAGE_ROWS, RecurrentId, UnitKind};
 pub use weight::{PackedWeights, Weight, WeightBytes};

@@ -255,6 +255,11 @@ impl Op {
         }
     }
 
+    /// The recurrent state that it reads and writes.
+    pub fn recurrent_state(&self) -> Option<RecurrentId> {
+        self.clone().recurrent_state_mut().copied()
+    }
+
     pub(crate) fn recurrent_state_mut(&mut self) -> Option<&mut RecurrentId> {
         match self {
             Self::Conv { state, .. } | Self::Delta { state, .. } => Some(state),

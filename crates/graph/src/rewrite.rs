@@ -1,9 +1,8 @@
-//! Graphs made from graphs, so that no device needs to know of layer ranges or unwanted values.
+//! Graphs made from graphs, so that no device needs to know of unwanted values.
 
 use std::collections::HashMap;
-use std::ops::Range;
 
-use crate::{Graph, KvCacheId, Node, Op, RecurrentId, Rows, Tap, ValueId, Weight};
+use crate::{Graph, Node, Op, Rows, Tap, ValueId, Weight};
 
 /// Where to read what a weight multiplies.
 #[derive(Clone, Debug)]
@@ -43,7 +42,8 @@ impl Graph {
                 _ => continue,
             };
             if wanted(weight) {
-                let (input, route) = (tap(*x), route.map(&mut tap));
+                let input = tap(*x);
+                let route = route.map(&mut tap);
                 inputs.push(MatmulInput { weight: weight.clone(), input, experts, route });
             }
         }
@@ -66,45 +66,6 @@ impl Graph {
             }
         }
         changed
-    }
-
-    /// These layers alone, with a state of their own. Unless they are the first, they take every row
-    /// as a ready embedding; unless they are the last, their output is every row of the last of them.
-    /// `None` if the range is empty, goes past the graph's [`Tap::Block`]s, or needs more of the layers
-    /// before it than their last rows.
-    pub fn layers(&self, layers: Range<usize>) -> Option<Self> {
-        let block = |layer| self.tapped(Tap::Block(layer));
-        let end = block(layers.clone().next_back()?)?;
-        let mut part = self.clone();
-        if block(layers.end).is_some() {
-            part.output = end;
-        }
-        let first = match layers.start.checked_sub(1) {
-            Some(before) => {
-                let input = block(before)?.0;
-                part.nodes[input].op = Op::Embed { table: None };
-                input + 1
-            }
-            None => 0,
-        };
-        let inside = first..=part.output.0;
-        part.taps.retain(|(_, id)| inside.contains(&id.0));
-        part.kv_caches.clear();
-        part.recurrent_states.clear();
-        for (index, node) in part.nodes.iter_mut().enumerate() {
-            if !inside.contains(&index) && node.op.writes_state() {
-                // Pruning drops this stand-in, unless the range depends on state outside it.
-                node.op = Op::Embed { table: None };
-            } else if let Some(state) = node.op.recurrent_state_mut() {
-                part.recurrent_states.push(self.recurrent_states[state.0]);
-                *state = RecurrentId(part.recurrent_states.len() - 1);
-            } else if let Op::KvCache { cache, .. } = &mut node.op {
-                part.kv_caches.push(self.kv_caches[cache.0]);
-                *cache = KvCacheId(part.kv_caches.len() - 1);
-            }
-        }
-        let part = part.pruned();
-        (part.nodes.iter().filter(|node| matches!(node.op, Op::Embed { .. })).count() == 1).then_some(part)
     }
 
     /// The rows of each value that something reads, if any.

@@ -35,10 +35,13 @@ impl Rewritten {
 impl Graph {
     /// The same function, with KV caches that hold rotated entries.
     pub fn rotated(&self) -> Self {
-        let (mut graph, mut moved) = (Rewritten::default(), Vec::<ValueId>::new());
+        let mut graph = Rewritten::default();
+        let mut moved = Vec::<ValueId>::new();
         for node in &self.nodes {
             let mut op = node.op.clone();
-            op.inputs_mut().into_iter().for_each(|input| *input = moved[input.0]);
+            for input in op.inputs_mut() {
+                *input = moved[input.0];
+            }
             let shape = match node.op {
                 Op::KvCache { cache, .. } => Some(self.kv_caches[cache.0]),
                 Op::Attend { cache, .. }
@@ -50,7 +53,8 @@ impl Graph {
             let value_dim = shape.filter(|shape| !shape.is_latent()).map_or(key_dim, |shape| shape.value_dim);
             match &mut op {
                 Op::KvCache { append: Some((keys, values)), .. } => {
-                    (*keys, *values) = (graph.turn(*keys, key_dim), graph.turn(*values, value_dim));
+                    *keys = graph.turn(*keys, key_dim);
+                    *values = graph.turn(*values, value_dim);
                 }
                 Op::Attend { q, .. } | Op::AttendLatent { q, .. } | Op::Select { q, .. } => {
                     *q = graph.turn(*q, key_dim)
@@ -88,8 +92,8 @@ mod tests {
     fn rotating_spares_the_channels_beside_a_large_one() {
         let mut offsets = [0.0; 64];
         offsets[5] = 60.0;
-        let (offsets, mixer) =
-            (Weight::encode("offsets", F32, [1, 64], &offsets), Random::new(1).matrix(F32, [64, 64]));
+        let offsets = Weight::encode("offsets", F32, [1, 64], &offsets);
+        let mixer = Random::new(1).matrix(F32, [64, 64]);
         let graph = Graph::build(|g| {
             let x = g.input(64);
             x.matmul(&mixer).attend(g.kv_cache(x.bias(Some(&offsets)), x), Mask::Causal)

@@ -1,6 +1,8 @@
 //! What a plan can take. Kernels index without checks of their own, so every step passes these first.
 
-use crate::{Batch, Error, Graph, Key, Op, PAGE_ROWS, PlanLimits, Segment, StateLayout, Weight};
+use crate::{
+    Batch, Error, Graph, Key, Op, PAGE_ROWS, PlanLimits, RecurrentSlots, Segment, StateLayout, Weight,
+};
 
 #[derive(Clone, Debug)]
 pub struct BatchRules {
@@ -36,8 +38,9 @@ impl BatchRules {
         {
             return Err(Error::ForeignState);
         }
-        let mut inputs = graph.nodes().iter().filter(|node| matches!(node.op, Op::Embed { .. }));
-        let (Some(input), None) = (inputs.next(), inputs.next()) else {
+        let inputs: Vec<_> =
+            graph.nodes().iter().filter(|node| matches!(node.op, Op::Embed { .. })).collect();
+        let &[input] = &inputs[..] else {
             return Err(Error::Unsupported("a graph without exactly one input".to_owned()));
         };
         let shortest = |wanted| {
@@ -48,14 +51,11 @@ impl BatchRules {
             });
             tables.map(Weight::rows).min().unwrap_or(usize::MAX)
         };
+        let has_windows = graph.kv_caches().iter().any(|cache| cache.window.is_some());
         Ok(Self {
             limits,
             pages: layout.pages,
-            window_pages: graph
-                .kv_caches()
-                .iter()
-                .any(|cache| cache.window.is_some())
-                .then_some(layout.window_pages),
+            window_pages: has_windows.then_some(layout.window_pages),
             recurrent_slots: (!graph.recurrent_states().is_empty()).then_some(layout.recurrent_slots),
             input_width: input.width,
             takes_tokens: input.op.weight().is_some(),
@@ -66,12 +66,15 @@ impl BatchRules {
     }
 
     pub fn check(&self, batch: &Batch) -> Result<(), Error> {
-        let (rows, ready) = (batch.tokens().len(), batch.ready_rows.len());
+        let rows = batch.tokens().len();
+        let ready = batch.ready_rows.len();
         within("rows", rows, self.limits.rows)?;
         within("output rows", batch.outputs().len(), self.limits.outputs)?;
         within("sequences", batch.segments().len(), self.limits.sequences)?;
         require(rows > 0, "it has no rows")?;
-        batch.segments().iter().try_for_each(|segment| self.check_segment(batch, segment))?;
+        for segment in batch.segments() {
+            self.check_segment(batch, segment)?;
+        }
         require(batch.ready_values.len() == ready * self.input_width, "a ready row has the wrong width")?;
         require(self.takes_tokens || ready == rows, "this graph takes only ready rows")?;
         let position = first_outside(batch.positions(), self.positions);
@@ -99,7 +102,7 @@ impl BatchRules {
             require(first_outside(&batch.pages()[segment.window_pages.clone()], pages).is_none(), OUTSIDE)?;
         }
         if let Some(slots) = self.recurrent_slots {
-            let (from, to) = (segment.slots.from, segment.slots.to);
+            let RecurrentSlots { from, to } = segment.slots;
             require(
                 first_outside(&[from, to], slots).is_none(),
                 "a recurrent state's slot is outside the state",

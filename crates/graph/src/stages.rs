@@ -16,9 +16,11 @@ pub struct Stage {
     pub exports: Vec<ValueId>,
 }
 
-/// Where a graph's parts are. Each side has a state of its own, with its KV caches and recurrent states in their order.
+/// Where a graph's nodes and state are.
+/// Each side has a state of its own, with its KV caches and recurrent states in their order.
 pub struct Stages<'a> {
-    /// The side of each node, KV cache and recurrent state: 0 or 1. What touches a KV cache or a recurrent state must be on its side.
+    /// The side of each node, KV cache and recurrent state: 0 or 1.
+    /// What touches a KV cache or a recurrent state must be on its side.
     pub nodes: &'a [usize],
     pub kv_caches: &'a [usize],
     pub recurrent_states: &'a [usize],
@@ -27,10 +29,8 @@ pub struct Stages<'a> {
 impl Stages<'_> {
     /// One side's part of a state.
     pub fn layout(&self, whole: &StateLayout, side: usize) -> StateLayout {
-        let (kv_caches, recurrent_states) = (
-            on_side(&whole.kv_caches, self.kv_caches, side),
-            on_side(&whole.recurrent_states, self.recurrent_states, side),
-        );
+        let kv_caches = on_side(&whole.kv_caches, self.kv_caches, side);
+        let recurrent_states = on_side(&whole.recurrent_states, self.recurrent_states, side);
         StateLayout { kv_caches, recurrent_states, ..*whole }
     }
 
@@ -72,7 +72,9 @@ impl Stages<'_> {
         let run = imports.iter().map(|&id| graph.node(id).width).sum::<usize>().max(1);
         let place = |sides: &[usize], index: usize| sides[..index].iter().filter(|&&own| own == side).count();
 
-        let (mut nodes, mut moved, mut end) = (Vec::new(), BTreeMap::new(), 0);
+        let mut nodes = Vec::new();
+        let mut moved = BTreeMap::new();
+        let mut end = 0;
         let mut push = |op, width, rows| {
             nodes.push(Node { op, width, rows });
             ValueId(nodes.len() - 1)
@@ -99,7 +101,9 @@ impl Stages<'_> {
         }
         for index in range.clone().filter(|&index| !only_names_a_cache(graph, ValueId(index))) {
             let Node { width, rows, mut op } = graph.nodes[index].clone();
-            op.inputs_mut().into_iter().for_each(|input| *input = moved[input]);
+            for input in op.inputs_mut() {
+                *input = moved[input];
+            }
             if let Some(state) = op.recurrent_state_mut() {
                 *state = RecurrentId(place(self.recurrent_states, state.0));
             } else if let Op::KvCache { cache, .. } = &mut op {
@@ -110,9 +114,10 @@ impl Stages<'_> {
 
         let inside = ValueId(range.start)..ValueId(range.end);
         let exports: Vec<ValueId> = wanted.range(inside).copied().filter(is_value).collect();
-        let output = match range.end == graph.nodes.len() {
-            true => moved[&graph.output],
-            false => exports.last().map_or(ValueId(0), |last| moved[last]),
+        let output = if range.end == graph.nodes.len() {
+            moved[&graph.output]
+        } else {
+            exports.last().map_or(ValueId(0), |last| moved[last])
         };
         let graph = Graph {
             nodes,
@@ -137,7 +142,8 @@ fn on_side<T: Copy>(items: &[T], sides: &[usize], side: usize) -> Vec<T> {
 impl Stage {
     /// Turns a copy of a step's batch into this stage's. `value` gives an earlier stage's export.
     pub fn feed<'a>(&self, whole: &Graph, batch: &mut Batch, value: impl Fn(ValueId) -> &'a [f32]) {
-        let (rows, run) = (batch.row_count(Rows::All), self.graph.nodes[0].width);
+        let rows = batch.row_count(Rows::All);
+        let run = self.graph.nodes[0].width;
         let mut ready = std::mem::take(&mut batch.ready_values);
         ready.clear();
         ready.resize(rows * run, 0.0);
@@ -153,12 +159,5 @@ impl Stage {
         batch.ready_values = ready;
         batch.ready_rows.clear();
         batch.ready_rows.extend(0..rows as u32);
-    }
-}
-
-impl Op {
-    /// The recurrent state that it reads and writes.
-    pub fn recurrent_state(&self) -> Option<RecurrentId> {
-        self.clone().recurrent_state_mut().copied()
     }
 }

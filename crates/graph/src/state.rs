@@ -3,131 +3,9 @@
 //! window have a second numbering, whose pages come back early. Recurrent states do not grow, and have slots.
 
 use std::any::Any;
-use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::{Error, Graph};
-
-/// Rows in a page. A page is also the span over which the CPU's attention takes one maximum.
-pub const PAGE_ROWS: usize = 64;
-
-/// An index into [`StateLayout::kv_caches`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct KvCacheId(pub usize);
-
-/// An entry of a KV cache: `heads` keys and as many values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct KvCacheShape {
-    pub heads: usize,
-    pub key_dim: usize,
-    /// 0 in a *latent* KV cache, which has one head, whose keys are its values too.
-    pub value_dim: usize,
-    /// The rows that make one entry.
-    pub stride: usize,
-    /// How far back its readers look, if all of them have a window. Such a KV cache uses window pages.
-    pub window: Option<usize>,
-}
-
-impl KvCacheShape {
-    pub fn new(heads: usize, key_dim: usize, value_dim: usize) -> Self {
-        Self { heads, key_dim, value_dim, stride: 1, window: None }
-    }
-
-    pub fn is_latent(self) -> bool {
-        self.value_dim == 0
-    }
-
-    /// The most entries in a page. An entry is in the page of its block's last row.
-    pub fn page_entries(self) -> usize {
-        PAGE_ROWS.div_ceil(self.stride)
-    }
-
-    /// The entries whose blocks have ended by the row at `index`.
-    pub fn entries_at(self, index: usize) -> usize {
-        (index + 1) / self.stride
-    }
-
-    /// The entry that the row at `index` writes, if it ends a block.
-    pub fn entry_of(self, index: usize) -> Option<usize> {
-        (index + 1).is_multiple_of(self.stride).then_some(index / self.stride)
-    }
-
-    /// Where an entry is, given its sequence's pages: the page times `page_entries`, plus its place there.
-    pub fn slot(self, pages: &[u32], entry: usize) -> usize {
-        let last_row = (entry + 1) * self.stride - 1;
-        pages[last_row / PAGE_ROWS] as usize * self.page_entries() + last_row % PAGE_ROWS / self.stride
-    }
-
-    pub fn entry_bytes(self, kv_type: KvType) -> usize {
-        self.heads * (kv_type.head_bytes(self.key_dim) + kv_type.head_bytes(self.value_dim))
-    }
-
-    /// The part of a state that holds its entries.
-    pub fn unit_kind(self) -> UnitKind {
-        if self.window.is_some() { UnitKind::WindowPage } else { UnitKind::Page }
-    }
-}
-
-/// An index into [`StateLayout::recurrent_states`]. How a recurrent state's values are arranged is a device's own business.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RecurrentId(pub usize);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum KvType {
-    F32,
-    /// Rounded to nearest, after clamping to the largest finite value.
-    F16,
-    /// Each head of an entry is 8-bit codes and one f32 step, a 127th of its largest magnitude.
-    /// Plan a [`Graph::rotated`] on it.
-    Q8,
-}
-
-impl KvType {
-    pub const ALL: [Self; 3] = [Self::F32, Self::F16, Self::Q8];
-
-    /// The size of one head of keys, or of values.
-    pub fn head_bytes(self, channels: usize) -> usize {
-        match self {
-            Self::F32 => 4 * channels,
-            Self::F16 => 2 * channels,
-            Self::Q8 if channels == 0 => 0,
-            Self::Q8 => channels + 4,
-        }
-    }
-}
-
-impl fmt::Display for KvType {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::F32 => "f32",
-            Self::F16 => "f16",
-            Self::Q8 => "q8",
-        })
-    }
-}
-
-impl FromStr for KvType {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        let short = name.trim().trim_end_matches("_0");
-        let found = Self::ALL.into_iter().find(|ty| ty.to_string().eq_ignore_ascii_case(short));
-        found.ok_or_else(|| format!("`{name}` is not a type for keys and values; use f16, q8 or f32"))
-    }
-}
-
-/// The kinds of numbered unit that a state is made of. A unit spans all the layers that have its kind.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum UnitKind {
-    Page,
-    WindowPage,
-    Recurrent,
-}
-
-impl UnitKind {
-    pub const ALL: [Self; 3] = [Self::Page, Self::WindowPage, Self::Recurrent];
-}
+use crate::{Error, Graph, KvCacheShape, KvType, UnitKind};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StateLayout {
@@ -143,7 +21,8 @@ pub struct StateLayout {
 impl StateLayout {
     /// What `graph` keeps, with no room yet for any sequence.
     pub fn empty(graph: &Graph, kv_type: KvType) -> Self {
-        let (kv_caches, recurrent_states) = (graph.kv_caches().to_vec(), graph.recurrent_states().to_vec());
+        let kv_caches = graph.kv_caches().to_vec();
+        let recurrent_states = graph.recurrent_states().to_vec();
         Self { kv_caches, kv_type, pages: 0, window_pages: 0, recurrent_states, recurrent_slots: 0 }
     }
 
@@ -162,13 +41,13 @@ impl StateLayout {
     }
 
     pub fn unit_bytes(&self, kind: UnitKind) -> u64 {
-        let kv_caches = self.kv_caches.iter().filter(|cache| cache.unit_kind() == kind);
-        let recurrent_states =
-            self.recurrent_states.iter().filter(|_| kind == UnitKind::Recurrent).map(|values| 4 * values);
-        kv_caches
-            .map(|cache| cache.entry_bytes(self.kv_type) * cache.page_entries())
-            .chain(recurrent_states)
-            .sum::<usize>() as u64
+        let bytes: usize = if kind == UnitKind::Recurrent {
+            self.recurrent_states.iter().map(|values| 4 * values).sum()
+        } else {
+            let kv_caches = self.kv_caches.iter().filter(|cache| cache.unit_kind() == kind);
+            kv_caches.map(|cache| cache.entry_bytes(self.kv_type) * cache.page_entries()).sum()
+        };
+        bytes as u64
     }
 
     pub fn bytes(&self) -> u64 {

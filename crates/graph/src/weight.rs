@@ -28,12 +28,12 @@ impl WeightBytes for Vec<u8> {
     }
 }
 
-struct Part {
+struct RowSlice {
     whole: Weight,
     bytes: Range<usize>,
 }
 
-impl WeightBytes for Part {
+impl WeightBytes for RowSlice {
     fn bytes(&self) -> &[u8] {
         &self.whole.bytes()[self.bytes.clone()]
     }
@@ -50,9 +50,9 @@ impl WeightBytes for Part {
 /// A matrix of `rows` outputs by `columns` inputs, row after row. A vector has one row.
 /// Clones are the same weight, and share their packed form on a device.
 #[derive(Clone)]
-pub struct Weight(Arc<Stored>, Arc<[f32]>);
+pub struct Weight(Arc<WeightData>, Arc<[f32]>);
 
-struct Stored {
+struct WeightData {
     identity: u64,
     name: String,
     ty: BlockType,
@@ -70,7 +70,7 @@ impl Weight {
         assert_eq!(bytes.bytes().len(), rows * ty.row_bytes(columns), "{name}: bytes of {shape:?}");
         let identity = NEXT_IDENTITY.fetch_add(1, Ordering::Relaxed);
         Self(
-            Arc::new(Stored { identity, name: name.to_owned(), ty, shape, bytes: Box::new(bytes) }),
+            Arc::new(WeightData { identity, name: name.to_owned(), ty, shape, bytes: Box::new(bytes) }),
             Arc::default(),
         )
     }
@@ -85,12 +85,12 @@ impl Weight {
     /// Some of the rows, as a weight of the same name over the same bytes.
     pub fn slice(&self, rows: Range<usize>) -> Self {
         let bytes = rows.start * self.row_bytes()..rows.end * self.row_bytes();
-        let part = Part { whole: self.clone(), bytes };
-        Self::new(self.name(), self.ty(), [rows.len(), self.columns()], part).with_factors(self.factors())
+        let slice = RowSlice { whole: self.clone(), bytes };
+        Self::new(self.name(), self.ty(), [rows.len(), self.columns()], slice).with_factors(self.factors())
     }
 
     /// Adds the global scale that NVFP4 and FP8 files keep beside a matrix: one, or one for each expert. The
-    /// builder applies it to each product, so devices and [`Weight::decode`] see only the stored blocks.
+    /// builder applies it to each matmul, so devices and [`Weight::decode`] see only the stored blocks.
     pub fn with_factors(self, factors: &[f32]) -> Self {
         Self(self.0, factors.into())
     }

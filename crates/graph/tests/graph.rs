@@ -80,14 +80,6 @@ fn work_after_the_last_attention_is_done_for_output_rows_unless_it_is_tapped() {
 }
 
 #[test]
-fn a_range_of_layers_holds_only_its_own_weights_and_logs() {
-    let graph = check::decoder(BlockType::F32);
-    let middle = graph.layers(1..2).unwrap();
-    assert_eq!((middle.kv_caches().len(), middle.weights().count()), (1, 10));
-    assert!(graph.layers(1..1).is_none() && graph.layers(2..4).is_none());
-}
-
-#[test]
 fn values_that_are_alive_together_never_share_a_buffer() {
     let graph = check::decoder(BlockType::F32).with_taps(&[Tap::Block(0)]);
     let access = |(index, node): (usize, &hf2q_graph::Node)| Access {
@@ -118,7 +110,9 @@ fn a_bad_batch_is_refused_before_it_runs() {
             first_index,
             BlockTable { pages, window_pages: &[0], slots: RecurrentSlots::default() },
         );
-        tokens.iter().for_each(|&token| batch.push_token(token, 0, output));
+        for &token in tokens.iter() {
+            batch.push_token(token, 0, output);
+        }
         plan.run(&batch).unwrap_err()
     };
     assert!(matches!(refusal(0, &[0], &[100], true), Error::UnknownToken { token: 100, vocabulary: 100 }));
@@ -152,17 +146,6 @@ fn a_kv_cache_has_a_window_only_if_all_its_readers_do() {
     };
     assert_eq!(window([Mask::Window(5), Mask::Window(9)]), Some(9));
     assert_eq!(window([Mask::Window(5), Mask::Causal]), None);
-}
-
-#[test]
-fn a_range_of_layers_cannot_read_a_log_outside_it() {
-    let graph = Graph::build(|g| {
-        let x = g.input(1);
-        let cache = g.kv_cache(x, x);
-        (0..2).fold(x, |x, layer| x.attend(cache, Mask::Causal).tapped(Tap::Block(layer)))
-    });
-    assert!(graph.layers(0..1).is_some() && graph.layers(1..2).is_none());
-    assert_eq!(check::hybrid().layers(1..2).unwrap().recurrent_states(), []);
 }
 
 #[test]

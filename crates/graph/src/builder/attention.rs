@@ -103,7 +103,10 @@ impl<'g> Value<'g> {
             Compressed::All(cache) => (Some(cache), None),
             Compressed::Chosen(cache, chosen) => (Some(cache), Some(chosen.id)),
         };
-        compressed.into_iter().chain([recent]).for_each(|cache| self.assert_queries(cache, true));
+        self.assert_queries(recent, true);
+        if let Some(cache) = compressed {
+            self.assert_queries(cache, true);
+        }
         assert!(window > 0 && recent.shape.stride == 1, "a row sees at least itself");
         assert_vector(sinks, self.heads);
         let attention =

@@ -1,4 +1,4 @@
-//! Routing, and the products of the experts that it chose.
+//! Routing, and the matmuls of the experts that it chose.
 
 use hf2q_quant::BlockType;
 
@@ -32,27 +32,31 @@ impl<'g> Value<'g> {
     }
 
     fn route_with(self, fixed: Option<Self>, routing: Routing) -> Route<'g> {
-        let (experts, chosen) = (self.width, routing.chosen);
+        let experts = self.width;
+        let chosen = routing.chosen;
         assert!((1..=experts).contains(&chosen), "{chosen} of {experts} experts");
-        routing.bias.iter().chain(&routing.expert_scales).for_each(|weight| assert_vector(weight, experts));
+        for weight in [&routing.bias, &routing.expert_scales].into_iter().flatten() {
+            assert_vector(weight, experts);
+        }
         let op = Op::Route { logits: self.id, fixed: fixed.map(|fixed| fixed.id), routing };
         Route { value: self.then(op, 2 * chosen), experts }
     }
 
     /// `weight` holds one expert's rows after another's. The result has a head for each chosen expert.
     pub fn routed_matmul(self, route: Route<'g>, weight: &Weight) -> Self {
-        let (experts, chosen) = (route.experts, route.chosen());
+        let experts = route.experts;
+        let chosen = route.chosen();
         route.value.assert_shape(2 * chosen, self.rows);
         assert!(weight.rows().is_multiple_of(experts), "{experts} experts in {weight:?}");
         assert!([1, chosen].map(|runs| runs * weight.columns()).contains(&self.width), "{weight:?}");
         let op = Op::RoutedMatmul { x: self.id, route: route.value.id, weight: weight.clone(), experts };
-        let product = self.then(op, chosen * weight.rows() / experts).heads(chosen);
+        let matmul = self.then(op, chosen * weight.rows() / experts).heads(chosen);
         match weight.factors() {
-            [] => product,
-            [factor] => product * *factor,
+            [] => matmul,
+            [factor] => matmul * *factor,
             factors => {
                 let scales = Weight::encode("factors", BlockType::F32, [1, experts], factors);
-                product.same_shape(Op::ExpertScale { x: product.id, route: route.value.id, scales })
+                matmul.same_shape(Op::ExpertScale { x: matmul.id, route: route.value.id, scales })
             }
         }
     }

@@ -44,7 +44,8 @@ impl<'g> Extension<'g> {
     /// A tapped value, for every row of the step.
     pub fn tapped(self, tap: Tap) -> Option<Value<'g>> {
         let id = self.base.tapped(tap)?;
-        let (width, id) = (self.base.node(id).width, self.for_all_rows(id));
+        let width = self.base.node(id).width;
+        let id = self.for_all_rows(id);
         Some(Value { builder: self.builder, id, width, rows: Rows::All, heads: 1 })
     }
 
@@ -52,13 +53,17 @@ impl<'g> Extension<'g> {
         let node = self.base.node(id);
         if self.shared[id.0] {
             return id;
-        } else if let Op::OutputRows { x } = node.op {
+        }
+        if let Op::OutputRows { x } = node.op {
             return self.for_all_rows(x);
-        } else if let Some(&copy) = self.copies.borrow().get(&id) {
+        }
+        if let Some(&copy) = self.copies.borrow().get(&id) {
             return copy;
         }
         let mut op = node.op.clone();
-        op.inputs_mut().into_iter().for_each(|input| *input = self.for_all_rows(*input));
+        for input in op.inputs_mut() {
+            *input = self.for_all_rows(*input);
+        }
         let copy = self.builder.push(op, node.width, Rows::All).id;
         self.copies.borrow_mut().insert(id, copy);
         copy

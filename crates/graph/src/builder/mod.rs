@@ -71,7 +71,8 @@ impl Builder {
     }
 
     fn finish(self, output: ValueId) -> Graph {
-        let (nodes, mut kv_caches) = (self.nodes.into_inner(), self.kv_caches.into_inner());
+        let nodes = self.nodes.into_inner();
+        let mut kv_caches = self.kv_caches.into_inner();
         attention::find_windows(&nodes, &mut kv_caches, self.inherited_caches.get());
         Graph {
             nodes,

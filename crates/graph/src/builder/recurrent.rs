@@ -37,8 +37,10 @@ impl Value<'_> {
         let DeltaRule { key_heads, value_heads, key_dim, value_dim, .. } = rule;
         assert!(value_heads.is_multiple_of(key_heads), "value heads divide among key heads");
         self.assert_shape(2 * key_heads * key_dim + value_heads * value_dim, Rows::All);
-        [alpha, beta].iter().for_each(|gate| gate.assert_shape(value_heads, Rows::All));
-        [&rule.decay_rate, &rule.decay_bias].iter().for_each(|weight| assert_vector(weight, value_heads));
+        alpha.assert_shape(value_heads, Rows::All);
+        beta.assert_shape(value_heads, Rows::All);
+        assert_vector(&rule.decay_rate, value_heads);
+        assert_vector(&rule.decay_bias, value_heads);
         let state = self.builder.recurrent_state(value_heads * key_dim * value_dim);
         let op = Op::Delta { qkv: self.id, alpha: alpha.id, beta: beta.id, rule, state };
         self.then(op, value_heads * value_dim).heads(value_heads)
@@ -47,7 +49,8 @@ impl Value<'_> {
     /// See [`Compression`].
     pub fn compress(self, scores: Self, stride: usize, overlap: bool) -> Self {
         assert!(stride > 1, "a block has several rows");
-        [self, scores].iter().for_each(|input| input.assert_shape(self.width, Rows::All));
+        self.assert_shape(self.width, Rows::All);
+        scores.assert_shape(self.width, Rows::All);
         let blocks = 1 + usize::from(overlap);
         let state = self.builder.recurrent_state((blocks * stride - 1) * 2 * self.width);
         let compression = Compression { stride, overlap, state };

@@ -1,11 +1,10 @@
-//! What the engine relies on beyond arithmetic: taps, output rows, ranges of layers and shared state.
+//! What the engine relies on beyond arithmetic: taps, output rows, shared state and sampling.
 
 use hf2q_quant::BlockType;
 
 use super::{Random, Trial, decoder, hybrid, nmse, sparse};
 use crate::{
-    Batch, BlockTable, Device, Draw, Draws, Error, Graph, Interpreter, KvType, Mask, Outcome, RecurrentSlots,
-    Tap, UnitKind, first_maximum,
+    Batch, Device, Draw, Draws, Error, Graph, Interpreter, KvType, Mask, Outcome, UnitKind, first_maximum,
 };
 
 type Clause = fn(&dyn Device) -> Result<[Vec<f32>; 2], Error>;
@@ -15,7 +14,6 @@ pub fn contract(device: &dyn Device) -> Result<(), String> {
     let clauses: [(&str, Clause); _] = [
         ("taps hold the interpreter's values", taps),
         ("some output rows are those of all", some_outputs),
-        ("ranges of layers chain to the whole", layer_ranges),
         ("a graph reads another's state", shared_state),
         ("a step with recurrent states can be run again", repeated_step),
         ("state that is saved, copied and loaded goes on as before", moved_state),
@@ -64,30 +62,6 @@ fn some_outputs(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
         got.extend_from_slice(trial.plan().run(&batch)?);
     }
     Ok([got, want.copied().collect()])
-}
-
-fn layer_ranges(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
-    let graph = decoder(BlockType::F32);
-    let mut whole = trial(device, &graph)?;
-    let first = whole.next_batch(&[6], |_| true);
-    let want = whole.plan().run(&first)?.to_vec();
-
-    let mut batch = first.clone();
-    let mut rows = Vec::new();
-    for layer in 0..3 {
-        let kind = graph.layers(layer..layer + 1).ok_or(Error::NoSuchTap(Tap::Block(layer)))?;
-        rows = trial(device, &kind)?.plan().run(&batch)?.to_vec();
-        batch = Batch::default();
-        let pages = first.pages_of(&first.segments()[0]);
-        batch.begin_with_block_table(
-            0,
-            BlockTable { pages, window_pages: &[0], slots: RecurrentSlots::default() },
-        );
-        for (row, &position) in rows.chunks(rows.len() / 6).zip(first.positions()) {
-            batch.push_ready(row, position, true);
-        }
-    }
-    Ok([rows, want])
 }
 
 fn shared_state(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {

@@ -1,9 +1,9 @@
 //! Cases for what lies beyond the plain decoder: experts, recurrence, compression and several streams.
-//! Whatever is chosen by rank is ranked from f32 products, so that no device's rounding changes the choice.
+//! Whatever is chosen by rank is ranked from f32 matmuls, so that no device's rounding changes the choice.
 
 use hf2q_quant::BlockType::{self, F32};
 
-use super::cases::{F32_SUMS, HALF_OPERANDS, case, case_of, matmul_tolerance, steps_over_pages};
+use super::case::{F32_SUMS, HALF_OPERANDS, case, case_of, matmul_tolerance, over_pages, steps_over_pages};
 use super::{Case, Random};
 use crate::{
     Activation, Compressed, DeltaRule, Graph, HyperConnection, Key, KvType, Mask, Pairs, Rope, Routing,
@@ -55,11 +55,12 @@ fn row_cases() -> Vec<Case> {
             let tables = [(Key::Token, BlockType::Q8_0, 50), (Key::TokenType, F32, 2), (Key::Phase, F32, 4)];
             tables.into_iter().fold(x, |x, (key, ty, rows)| x + g.look_up(&r.matrix(ty, [rows, 64]), key))
         }),
-        case("products of slices of one weight".into(), matmul_tolerance(BlockType::Q8_0), |g, r| {
-            let (x, weight) = (g.input(64), r.matrix(BlockType::Q8_0, [45, 64]));
+        case("matmuls of slices of one weight".into(), matmul_tolerance(BlockType::Q8_0), |g, r| {
+            let x = g.input(64);
+            let weight = r.matrix(BlockType::Q8_0, [45, 64]);
             x.matmul(&weight.slice(7..45)).concat(x.matmul(&weight.slice(0..7)))
         }),
-        case("grouped product".into(), F32_SUMS, |g, r| {
+        case("grouped matmul".into(), F32_SUMS, |g, r| {
             g.input(192).grouped_matmul(3, &r.matrix(F32, [60, 64]))
         }),
         case("factors beside a matrix and beside experts".into(), F32_SUMS, |g, r| {
@@ -128,7 +129,7 @@ fn routing_cases() -> Vec<Case> {
 }
 
 pub fn expert_case(ty: BlockType) -> Case {
-    // Three products, and the slope of the activation. The odd count of outputs misaligns the experts.
+    // Three matmuls, and the slope of the activation. The odd count of outputs misaligns the experts.
     case(format!("experts, {ty}"), 6.0 * matmul_tolerance(ty), |g, r| {
         let x = g.input(256);
         mixture(x, r, ty, [5, 2], [256, 37])
@@ -174,7 +175,8 @@ fn delta<'g>(
 ) -> Value<'g> {
     // From heads that remember hundreds of rows to heads that remember one.
     let rates: Vec<f32> = (0..value_heads).map(|head| -0.003 * 5f32.powi(head as i32)).collect();
-    let (decay_rate, decay_bias) = (vector(&rates), r.vector(value_heads));
+    let decay_rate = vector(&rates);
+    let decay_bias = r.vector(value_heads);
     let width = 2 * key_heads * key_dim + value_heads * value_dim;
     let qkv = project(x, r, width).conv_silu(&r.matrix(F32, [width, 4]));
     let rule = DeltaRule { key_heads, value_heads, key_dim, value_dim, decay_rate, decay_bias };
@@ -193,7 +195,7 @@ fn latent_cases(kv_type: KvType) -> Vec<Case> {
     let latent = |(why, heads, window, stride, most)| {
         let name = format!("latent attention, {why}, {kv_type}");
         let case = case(name, tolerance, |g, r| latent(g.input(96), r, heads, window, stride, most));
-        super::cases::over_pages(case, kv_type)
+        over_pages(case, kv_type)
     };
     shapes.map(latent).into()
 }
@@ -260,7 +262,8 @@ pub fn hybrid() -> Graph {
                 project(h, r, 64)
                     .gate(Activation::Silu, delta(h, r, [1, 2, 32, 32]).rms_norm(&r.vector(32), 1e-6))
             } else {
-                let (both, keys) = (project(h, r, 128).heads(2), project(h, r, 32));
+                let both = project(h, r, 128).heads(2);
+                let keys = project(h, r, 32);
                 let seen =
                     both.slice(0..32).attend_scaled(g.kv_cache(keys, keys.rms(1e-6)), Mask::Causal, 0.3);
                 both.slice(32..64).gate(Activation::Sigmoid, seen)

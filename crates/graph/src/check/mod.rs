@@ -1,11 +1,13 @@
 //! Holds a device to the interpreter and to the rules of exactness. Each device's tests run the same table.
 
+mod case;
 mod cases;
 mod contract;
 mod layers;
 mod random;
 
-pub use cases::{Case, cases, decoder, operation_cases, weight_cases};
+pub use case::Case;
+pub use cases::{cases, decoder, operation_cases, weight_cases};
 pub use contract::contract;
 pub use layers::{hybrid, sparse};
 pub use random::Random;
@@ -35,7 +37,8 @@ pub fn against_interpreter(device: &dyn Device, case: &Case) -> Result<(), Strin
     for (sequence, (got, want)) in zip(run(device)?, run(&Interpreter)?).enumerate() {
         let error = nmse(&got, &want);
         if error.is_nan() || error > case.tolerance {
-            let (name, tolerance) = (&case.name, case.tolerance);
+            let name = &case.name;
+            let tolerance = case.tolerance;
             return Err(format!(
                 "{name} on {device}, sequence {sequence}: NMSE {error:e} is over {tolerance:e}"
             ));
@@ -64,7 +67,8 @@ impl Trial {
     pub fn layout(graph: &Graph, kv_type: KvType) -> StateLayout {
         let empty = StateLayout::empty(graph, kv_type);
         let window_pages = Self::SEQUENCES * empty.window().map_or(0, Self::window_pages_each);
-        let (pages, recurrent_slots) = (Self::SEQUENCES * Self::PAGES_EACH, 2 * Self::SEQUENCES);
+        let pages = Self::SEQUENCES * Self::PAGES_EACH;
+        let recurrent_slots = 2 * Self::SEQUENCES;
         StateLayout { pages, window_pages, recurrent_slots, ..empty }
     }
 
@@ -134,12 +138,17 @@ impl Trial {
         // Pages run backwards and interleave, and positions are not indices, so that neither can be assumed.
         let page = |nth| ((Self::PAGES_EACH - 1 - nth) * Self::SEQUENCES + sequence) as u32;
         let pages: Vec<u32> = (0..indices.end.div_ceil(PAGE_ROWS)).map(page).collect();
-        let window_page = |nth: usize, window| match (nth + 1) * PAGE_ROWS + window <= indices.start + 1 {
-            true => 0,
-            false => (nth % Self::window_pages_each(window) * Self::SEQUENCES + sequence) as u32,
+        let window_page = |nth: usize, window| {
+            if (nth + 1) * PAGE_ROWS + window <= indices.start + 1 {
+                0
+            } else {
+                (nth % Self::window_pages_each(window) * Self::SEQUENCES + sequence) as u32
+            }
         };
-        let window_pages: Vec<u32> =
-            (0..pages.len()).filter_map(|nth| Some(window_page(nth, self.window?))).collect();
+        let window_pages: Vec<u32> = match self.window {
+            Some(window) => (0..pages.len()).map(|nth| window_page(nth, window)).collect(),
+            None => Vec::new(),
+        };
         let [from, to] = [0, 1].map(|next| 2 * sequence as u32 + (self.steps_taken[sequence] + next) % 2);
         let block_table =
             BlockTable { pages: &pages, window_pages: &window_pages, slots: RecurrentSlots { from, to } };

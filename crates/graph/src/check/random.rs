@@ -41,7 +41,9 @@ impl Random {
         for run in values.chunks_mut(16) {
             let spread = 0.2 + self.below(16) as f32 / 10.0;
             let centre = (self.below(9) as f32 - 4.0) * deviation / 8.0;
-            run.iter_mut().for_each(|value| *value = *value * spread + centre);
+            for value in run.iter_mut() {
+                *value = *value * spread + centre;
+            }
         }
         Weight::encode("matrix", ty, shape, &values)
     }

@@ -4,11 +4,9 @@ use std::iter::zip;
 
 use half::f16;
 
-use super::{Kept, Step, dot, highest, softmax, weighted_sum};
+use super::store::Entry;
+use super::{InterpreterStep, Kept, dot, highest, softmax, weighted_sum};
 use crate::{Attention, Error, KvCacheId, KvType, LatentAttention, Mask, ValueId};
-
-/// The keys, and then the values.
-pub type Entry = [Vec<f32>; 2];
 
 fn rounded(head: &[f32], kv_type: KvType) -> Vec<f32> {
     let finite = head.iter().map(|x| x.clamp(f16::MIN.to_f32(), f16::MAX.to_f32()));
@@ -22,7 +20,7 @@ fn rounded(head: &[f32], kv_type: KvType) -> Vec<f32> {
     }
 }
 
-impl Step<'_> {
+impl InterpreterStep<'_> {
     pub(super) fn append(&self, cache: KvCacheId, inputs: [ValueId; 2], kept: &mut Kept) {
         let shape = self.graph.kv_caches()[cache.0];
         for (row, index) in self.indices() {
@@ -68,7 +66,8 @@ impl Step<'_> {
         attention: &LatentAttention,
         kept: &Kept,
     ) -> Result<Vec<f32>, Error> {
-        let (dim, sinks) = (self.graph.kv_cache_of(recent).1.key_dim, attention.sinks.decode());
+        let dim = self.graph.kv_cache_of(recent).1.key_dim;
+        let sinks = attention.sinks.decode();
         let mut result = Vec::new();
         for (row, index) in self.indices() {
             let mut seen = self.entries(recent, row, Mask::Window(attention.window).seen(index, 0), kept)?;

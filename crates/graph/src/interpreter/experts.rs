@@ -1,4 +1,4 @@
-//! Routing, and the products of the experts that it chose.
+//! Routing, and the matmuls of the experts that it chose.
 
 use std::iter::zip;
 
@@ -33,7 +33,8 @@ pub fn route(logits: &[f32], fixed: Option<&[f32]>, routing: &Routing) -> Vec<f3
 }
 
 pub fn routed_matmul(x: &[f32], route: &[f32], chosen: usize, weight: &Weight, experts: usize) -> Vec<f32> {
-    let (columns, outputs) = (weight.columns(), weight.rows() / experts);
+    let columns = weight.columns();
+    let outputs = weight.rows() / experts;
     // A pick is one row's choice of one expert.
     let picks: Vec<usize> =
         route.chunks(2 * chosen).flat_map(|row| &row[..chosen]).map(|&n| n as usize).collect();
@@ -43,9 +44,9 @@ pub fn routed_matmul(x: &[f32], route: &[f32], chosen: usize, weight: &Weight, e
         let own = || (0..picks.len()).filter(|&pick| picks[pick] == expert);
         let inputs: Vec<f32> =
             own().flat_map(|pick| &x[pick / picks_an_input * columns..][..columns]).copied().collect();
-        let products = rows::matmul(&inputs, &weight.slice(expert * outputs..(expert + 1) * outputs));
-        for (pick, product) in zip(own(), products.chunks(outputs)) {
-            result[pick * outputs..][..outputs].copy_from_slice(product);
+        let output_rows = rows::matmul(&inputs, &weight.slice(expert * outputs..(expert + 1) * outputs));
+        for (pick, output_row) in zip(own(), output_rows.chunks(outputs)) {
+            result[pick * outputs..][..outputs].copy_from_slice(output_row);
         }
     }
     result

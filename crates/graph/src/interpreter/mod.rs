@@ -12,7 +12,7 @@ use std::fmt;
 use std::iter::zip;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use self::store::{Kept, Store};
+use self::store::{InterpreterState, Kept};
 use crate::{
     Batch, BatchRules, Device, Error, Graph, KvType, Node, Op, Plan, PlanLimits, State, StateLayout, Tap,
     ValueId, host_memory, own_state,
@@ -32,7 +32,7 @@ impl Device for Interpreter {
     }
 
     fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, Error> {
-        Ok(Arc::new(Store { layout: layout.clone(), kept: Mutex::default() }))
+        Ok(Arc::new(InterpreterState { layout: layout.clone(), kept: Mutex::default() }))
     }
 
     fn plan(
@@ -43,25 +43,29 @@ impl Device for Interpreter {
     ) -> Result<Box<dyn Plan>, Error> {
         let rules = BatchRules::new(graph, state.layout(), limits)?;
         let values = vec![Vec::new(); graph.nodes().len()];
-        Ok(Box::new(Program { graph: graph.clone(), store: own_state(state)?, rules, values }))
+        Ok(Box::new(InterpreterPlan { graph: graph.clone(), store: own_state(state)?, rules, values }))
     }
 }
 
-struct Program {
+struct InterpreterPlan {
     graph: Graph,
-    store: Arc<Store>,
+    store: Arc<InterpreterState>,
     rules: BatchRules,
     values: Vec<Vec<f32>>,
 }
 
-impl Plan for Program {
+impl Plan for InterpreterPlan {
     fn run(&mut self, batch: &Batch) -> Result<&[f32], Error> {
         self.rules.check(batch)?;
         let mut kept = self.store.kept.lock().unwrap_or_else(PoisonError::into_inner);
         let mut reads_left = self.graph.read_counts();
         for (index, node) in self.graph.nodes().iter().enumerate() {
-            let step =
-                Step { graph: &self.graph, values: &self.values, batch, kv_type: self.store.layout.kv_type };
+            let step = InterpreterStep {
+                graph: &self.graph,
+                values: &self.values,
+                batch,
+                kv_type: self.store.layout.kv_type,
+            };
             self.values[index] = step.evaluate(node, &mut kept)?;
             for input in node.op.inputs() {
                 reads_left[input.0] -= 1;
@@ -79,22 +83,25 @@ impl Plan for Program {
 }
 
 /// A step, with the values that it has computed so far.
-struct Step<'a> {
+struct InterpreterStep<'a> {
     graph: &'a Graph,
     values: &'a [Vec<f32>],
     batch: &'a Batch,
     kv_type: KvType,
 }
 
-impl Step<'_> {
+impl InterpreterStep<'_> {
     fn evaluate(&self, node: &Node, kept: &mut Kept) -> Result<Vec<f32>, Error> {
-        let (batch, width) = (self.batch, node.width);
+        let batch = self.batch;
+        let width = node.width;
         let value = |id: &ValueId| self.values[id.0].as_slice();
         let each_row =
             |result: &dyn Fn(usize) -> Vec<f32>| (0..batch.row_count(node.rows)).flat_map(result).collect();
         let filled = |fill: &dyn Fn(usize, &mut [f32])| {
             let mut rows = vec![0.0; batch.row_count(node.rows) * width];
-            rows.chunks_mut(width).enumerate().for_each(|(row, values)| fill(row, values));
+            for (row, values) in rows.chunks_mut(width).enumerate() {
+                fill(row, values);
+            }
             rows
         };
         Ok(match &node.op {
@@ -150,7 +157,9 @@ impl Step<'_> {
                 each_row(&|row| rows::rotate(self.row(*x, row), *head_dim, rope, batch.place(row)))
             }
             Op::KvCache { cache, append } => {
-                append.iter().for_each(|&(keys, values)| self.append(*cache, [keys, values], kept));
+                if let Some((keys, values)) = *append {
+                    self.append(*cache, [keys, values], kept);
+                }
                 Vec::new()
             }
             Op::Attend { q, cache, attention } => self.attend(*q, *cache, attention, kept)?,
@@ -175,7 +184,9 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
 fn weighted_sum<'a>(terms: impl Iterator<Item = (f64, &'a [f32])>, width: usize) -> Vec<f32> {
     let mut sums = vec![0.0; width];
     for (share, run) in terms {
-        zip(&mut sums, run).for_each(|(sum, &x)| *sum += share * f64::from(x));
+        for (sum, &x) in zip(&mut sums, run) {
+            *sum += share * f64::from(x);
+        }
     }
     sums.into_iter().map(|sum| sum as f32).collect()
 }

@@ -2,11 +2,11 @@
 
 use std::iter::zip;
 
-use super::{Kept, Step, dot, softmax, weighted_sum};
+use super::{InterpreterStep, Kept, dot, softmax, weighted_sum};
 use crate::function::{sigmoid, softplus};
 use crate::{Activation, Compression, DeltaRule, Error, RecurrentId, ValueId, Weight};
 
-impl Step<'_> {
+impl InterpreterStep<'_> {
     /// Calls `advance` with the recurrent state, the row and its index, for each row in order.
     fn scan(
         &self,
@@ -41,7 +41,8 @@ impl Step<'_> {
         state: RecurrentId,
         kept: &mut Kept,
     ) -> Result<Vec<f32>, Error> {
-        let (width, weights) = (taps.rows(), taps.decode());
+        let width = taps.rows();
+        let weights = taps.decode();
         self.scan(state, kept, |recent, row, _| {
             recent.extend_from_slice(self.row(x, row));
             let channel = |(channel, taps): (usize, &[f32])| {
@@ -63,7 +64,8 @@ impl Step<'_> {
         kept: &mut Kept,
     ) -> Result<Vec<f32>, Error> {
         let DeltaRule { key_heads, key_dim, value_dim, .. } = *rule;
-        let (rates, biases) = (rule.decay_rate.decode(), rule.decay_bias.decode());
+        let rates = rule.decay_rate.decode();
+        let biases = rule.decay_bias.decode();
         let unit = |x: &[f32]| {
             let length = (dot(x, x) + f64::from(DeltaRule::EPS)).sqrt();
             x.iter().map(|&x| f64::from(x) / length).collect::<Vec<f64>>()
@@ -102,8 +104,9 @@ impl Step<'_> {
         compression: Compression,
         kept: &mut Kept,
     ) -> Result<Vec<f32>, Error> {
-        let (stride, reach, input_width) =
-            (compression.stride, compression.reach(), self.graph.node(values).width);
+        let stride = compression.stride;
+        let reach = compression.reach();
+        let input_width = self.graph.node(values).width;
         let width = input_width * stride / reach;
         self.scan(compression.state, kept, |recent, row, index| {
             recent.extend([self.row(values, row), self.row(scores, row)].concat());

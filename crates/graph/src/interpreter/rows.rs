@@ -1,4 +1,4 @@
-//! Norms, products and rope.
+//! Norms, matmuls and rope.
 
 use std::iter::zip;
 

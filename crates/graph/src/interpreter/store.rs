@@ -4,10 +4,12 @@
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
-use super::attention::Entry;
 use crate::{Error, KvCacheId, RecurrentId, State, StateLayout, UnitKind};
 
-pub struct Store {
+/// The keys, and then the values.
+pub type Entry = [Vec<f32>; 2];
+
+pub struct InterpreterState {
     pub layout: StateLayout,
     pub kept: Mutex<Kept>,
 }
@@ -19,7 +21,7 @@ pub struct Kept {
     pub recurrent_states: HashMap<(RecurrentId, u32), Vec<f32>>,
 }
 
-impl Store {
+impl InterpreterState {
     fn entry_slots(&self, kind: UnitKind, unit: u32) -> impl Iterator<Item = (KvCacheId, usize)> {
         let kv_caches =
             self.layout.kv_caches.iter().enumerate().filter(move |(_, cache)| cache.unit_kind() == kind);
@@ -30,13 +32,12 @@ impl Store {
     }
 
     fn recurrent_slots(&self, kind: UnitKind, unit: u32) -> impl Iterator<Item = (RecurrentId, u32)> {
-        (0..self.layout.recurrent_states.len())
-            .filter(move |_| kind == UnitKind::Recurrent)
-            .map(move |id| (RecurrentId(id), unit))
+        let count = if kind == UnitKind::Recurrent { self.layout.recurrent_states.len() } else { 0 };
+        (0..count).map(move |id| (RecurrentId(id), unit))
     }
 }
 
-impl State for Store {
+impl State for InterpreterState {
     fn layout(&self) -> &StateLayout {
         &self.layout
     }
@@ -47,7 +48,8 @@ impl State for Store {
     }
 
     fn save(&self, kind: UnitKind, unit: u32) -> Result<Vec<u8>, Error> {
-        let (kept, unwritten) = (self.kept.lock().unwrap_or_else(PoisonError::into_inner), Entry::default());
+        let kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
+        let unwritten = Entry::default();
         let entries =
             self.entry_slots(kind, unit).flat_map(|slot| kept.entries.get(&slot).unwrap_or(&unwritten));
         let recurrent_states = self
@@ -63,29 +65,26 @@ impl State for Store {
 
     fn load(&self, kind: UnitKind, unit: u32, mut bytes: &[u8]) -> Result<(), Error> {
         let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut next = || -> Option<Vec<f32>> {
-            let length = u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?);
-            Some(
-                bytes
-                    .split_off(..length as usize)?
-                    .as_chunks()
-                    .0
-                    .iter()
-                    .map(|&x| f32::from_le_bytes(x))
-                    .collect(),
-            )
-        };
+        let mut next = || take_list(&mut bytes).ok_or(Error::ForeignState);
         for slot in self.entry_slots(kind, unit) {
-            let (keys, values) = next().zip(next()).ok_or(Error::ForeignState)?;
+            let keys = next()?;
+            let values = next()?;
             if keys.is_empty() {
-                kept.entries.remove(&slot)
+                kept.entries.remove(&slot);
             } else {
-                kept.entries.insert(slot, [keys, values])
-            };
+                kept.entries.insert(slot, [keys, values]);
+            }
         }
         for slot in self.recurrent_slots(kind, unit) {
-            kept.recurrent_states.insert(slot, next().ok_or(Error::ForeignState)?);
+            kept.recurrent_states.insert(slot, next()?);
         }
         Ok(())
     }
+}
+
+/// Reads one saved list from the start of `bytes`.
+fn take_list(bytes: &mut &[u8]) -> Option<Vec<f32>> {
+    let length = u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?);
+    let (values, _) = bytes.split_off(..length as usize)?.as_chunks();
+    Some(values.iter().map(|&value| f32::from_le_bytes(value)).collect())
 }

@@ -7,8 +7,10 @@ use crate::HyperConnection;
 use crate::function::sigmoid;
 
 pub fn shares(logits: &[f32], connection: &HyperConnection) -> Vec<f32> {
-    let (n, eps) = (connection.streams, f64::from(connection.eps));
-    let (scales, base) = (connection.scales.decode(), connection.base.decode());
+    let n = connection.streams;
+    let eps = f64::from(connection.eps);
+    let scales = connection.scales.decode();
+    let base = connection.base.decode();
     let logit = |at: usize| f64::from(scales[(at / n).min(2)]) * f64::from(logits[at]) + f64::from(base[at]);
     let mut shares: Vec<f64> = (0..n).map(|i| sigmoid(logit(i)) + eps).collect();
     if logits.len() > n {
@@ -21,7 +23,9 @@ pub fn shares(logits: &[f32], connection: &HyperConnection) -> Vec<f32> {
             for line in 0..n {
                 let places = (0..n).map(|at| line * across + at * along);
                 let sum = places.clone().map(|place| carry[place]).sum::<f64>() + eps;
-                places.for_each(|place| carry[place] /= sum);
+                for place in places {
+                    carry[place] /= sum;
+                }
             }
         }
         shares.extend(carry);
@@ -30,7 +34,8 @@ pub fn shares(logits: &[f32], connection: &HyperConnection) -> Vec<f32> {
 }
 
 pub fn write(streams: &[f32], update: &[f32], shares: &[f32]) -> Vec<f32> {
-    let (width, n) = (update.len(), streams.len() / update.len());
+    let width = update.len();
+    let n = streams.len() / update.len();
     // After the shares of reading comes a row for the update, and then one for each stream.
     let stream = |j: usize| {
         let shares = shares[n + j..].iter().step_by(n).map(|&share| f64::from(share));
