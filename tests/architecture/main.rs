@@ -33,8 +33,6 @@ const MAY_USE: &[(&str, &[&str])] = &[
 const NOT_YET_ORDERED: &[&str] = &[
     // The engine
     "crates/engine/src/lib.rs",
-    "crates/gpu/src/lib.rs",
-    "crates/graph/src/lib.rs",
     "crates/state/src/lib.rs",
 ];
 

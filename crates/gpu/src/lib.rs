@@ -1,33 +1,15 @@
 //! Runs a graph through wgpu: Metal, Vulkan or DX12.
 //!
-//! `fuse` groups a graph's nodes into tasks, `kernel` turns each task into WGSL templates with their
-//! arguments, and `program` binds those once. A step then uploads its rows and replays the dispatches.
+//! Each folder stands on those before it. `device` opens and checks an adapter, `weights` puts weights on it, and
+//! `kernels` turns tasks into WGSL. `plan` fuses a graph's nodes into those tasks, and binds their kernels once. A
+//! step then uploads its rows and replays the dispatches.
 //!
 //! Invariant: in a step of up to 16 rows, a row has the same bits as in a step of one.
 
-mod adapter;
-mod checkup;
-mod context;
-mod drawing;
-mod format;
-mod fuse;
-mod in_place;
-mod kernel;
-mod memory;
-mod native;
+mod device;
+mod kernels;
 mod opening;
 mod plan;
-mod program;
-mod readback;
-mod shaders;
-mod state;
-mod step;
-mod stored;
-mod task;
-mod tiles;
-mod timing;
-mod tuning;
-mod upload;
 mod weights;
 
 use std::fmt;
@@ -35,13 +17,16 @@ use std::sync::Arc;
 
 use hf2q_graph::{Device, Graph, KvCacheShape, KvType, Plan, PlanLimits, State, StateLayout};
 
-pub use adapter::Options;
+pub use device::adapter::GpuOptions;
 pub use opening::Examination;
 
-use crate::adapter::Abilities;
-use crate::context::Context;
-use crate::memory::Pool;
-use crate::plan::GpuPlan;
+use crate::device::adapter::Abilities;
+use crate::device::context::Context;
+use crate::device::tiles;
+use crate::kernels::pipelines::Pipelines;
+use crate::kernels::task;
+use crate::plan::memory::{self, BufferPool};
+use crate::plan::{GpuPlan, state};
 
 /// Why no GPU could be opened.
 #[derive(Debug, thiserror::Error)]
@@ -63,6 +48,7 @@ pub enum Error {
 
 pub struct Gpu {
     context: Arc<Context>,
+    pipelines: Arc<Pipelines>,
     abilities: Abilities,
 }
 
@@ -96,7 +82,7 @@ impl Device for Gpu {
     }
 
     fn weight_bytes(&self, graph: &Graph) -> u64 {
-        weights::device_bytes(graph)
+        memory::weight_bytes(graph)
     }
 
     fn is_lost(&self) -> bool {
@@ -124,7 +110,7 @@ impl Device for Gpu {
     }
 
     fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, hf2q_graph::Error> {
-        Ok(Arc::new(state::Store::new(&self.context, layout)?))
+        Ok(Arc::new(state::GpuState::new(&self.context, layout)?))
     }
 
     fn plan(
@@ -133,7 +119,7 @@ impl Device for Gpu {
         state: &Arc<dyn State>,
         limits: PlanLimits,
     ) -> Result<Box<dyn Plan>, hf2q_graph::Error> {
-        Ok(Box::new(GpuPlan::new(self, graph, state, limits, Pool::default())?))
+        Ok(Box::new(GpuPlan::new(self, graph, state, limits, BufferPool::default())?))
     }
 
     fn plan_in_turns(
@@ -142,7 +128,7 @@ impl Device for Gpu {
         state: &Arc<dyn State>,
         limits: PlanLimits,
     ) -> Result<Vec<Box<dyn Plan>>, hf2q_graph::Error> {
-        let pool = Pool::default();
+        let pool = BufferPool::default();
         let plan =
             |graph| Ok(Box::new(GpuPlan::new(self, graph, state, limits, pool.clone())?) as Box<dyn Plan>);
         graphs.iter().copied().map(plan).collect()

@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use hf2q_graph::Device;
 
-use crate::adapter::{self, Abilities};
-use crate::checkup::{self, Fault};
-use crate::context::Context;
-use crate::stored::{self, Files, Findings};
-use crate::{Error, Gpu, Options, native, tuning};
+use crate::device::adapter::{self, Abilities};
+use crate::device::checks::{self, KernelFault};
+use crate::device::context::Context;
+use crate::device::stored::{self, AdapterFiles, Findings};
+use crate::device::{native, tuning};
+use crate::kernels::templates;
+use crate::{Error, Gpu, GpuOptions};
 
 /// What [`Gpu::examine`] found.
 #[derive(Clone, Debug)]
@@ -37,7 +39,7 @@ impl Gpu {
     }
 
     /// Opens the best adapter as it is, using no more of it than `options` allows. Nothing is checked or stored.
-    pub fn open_with(allow_software: bool, options: Options) -> Result<Self, Error> {
+    pub fn open_with(allow_software: bool, options: GpuOptions) -> Result<Self, Error> {
         let adapter = adapter::best(allow_software)?;
         Self::on(&adapter, Abilities::of(&adapter, options), None)
     }
@@ -49,8 +51,8 @@ impl Gpu {
         // The kernels of small cases are not worth keeping.
         let fresh = Self::on(&adapter::best(allow_software)?, gpu.abilities, None)?;
         let (cases, failures) =
-            if gpu.is_software() && !thorough { (0, Vec::new()) } else { checkup::full(&fresh, thorough) };
-        let replaced = faults.iter().map(Fault::to_string).collect();
+            if gpu.is_software() && !thorough { (0, Vec::new()) } else { checks::full(&fresh, thorough) };
+        let replaced = faults.iter().map(KernelFault::to_string).collect();
         Ok(Examination { device: gpu.to_string(), memory: gpu.memory(), replaced, cases, failures })
     }
 
@@ -58,12 +60,12 @@ impl Gpu {
         allow_software: bool,
         folder: Option<&Path>,
         afresh: bool,
-    ) -> Result<(Self, Vec<Fault>), Error> {
+    ) -> Result<(Self, Vec<KernelFault>), Error> {
         let adapter = adapter::best(allow_software)?;
-        let mut abilities = Abilities::of(&adapter, Options::default());
+        let mut abilities = Abilities::of(&adapter, GpuOptions::default());
         abilities.tiles.in_place = native::can_wrap(&adapter);
-        let files = folder.map(|folder| Files::new(folder, &adapter.get_info()));
-        let stored = files.as_ref().filter(|_| !afresh).and_then(Files::findings);
+        let files = folder.map(|folder| files_in(folder, &adapter.get_info()));
+        let stored = files.as_ref().filter(|_| !afresh).and_then(AdapterFiles::findings);
         let findings = match stored.filter(|stored| stored.tiles.are_offered(abilities.matrix)) {
             Some(findings) => findings,
             None => {
@@ -80,13 +82,15 @@ impl Gpu {
         Ok((Self::on(&adapter, abilities, files)?, findings.faults))
     }
 
-    fn on(adapter: &wgpu::Adapter, abilities: Abilities, files: Option<Files>) -> Result<Self, Error> {
-        Ok(Self { context: Arc::new(Context::open(adapter, abilities, files)?), abilities })
+    fn on(adapter: &wgpu::Adapter, abilities: Abilities, files: Option<AdapterFiles>) -> Result<Self, Error> {
+        let context = Arc::new(Context::open(adapter, abilities, files)?);
+        Ok(Self { context, pipelines: Arc::default(), abilities })
     }
 
     /// The same device with other kernels, of which it compiles only those that a step needs.
     pub(crate) fn with(&self, abilities: Abilities) -> Self {
-        Self { context: self.context.clone(), abilities: Abilities { compiles_ahead: false, ..abilities } }
+        let abilities = Abilities { compiles_ahead: false, ..abilities };
+        Self { context: self.context.clone(), pipelines: self.pipelines.clone(), abilities }
     }
 
     fn is_software(&self) -> bool {
@@ -94,7 +98,11 @@ impl Gpu {
     }
 }
 
-fn avoiding(faults: &[Fault], abilities: Abilities) -> Abilities {
+fn files_in(folder: &Path, info: &wgpu::AdapterInfo) -> AdapterFiles {
+    AdapterFiles::new(folder, info, &templates::all_text())
+}
+
+fn avoiding(faults: &[KernelFault], abilities: Abilities) -> Abilities {
     faults.iter().fold(abilities, |abilities, fault| fault.avoided(abilities))
 }
 
@@ -104,16 +112,36 @@ fn first_use(allow_software: bool, abilities: Abilities) -> Result<Findings, Err
     let mut gpu = open()?;
     let name = gpu.context.device.adapter_info().name;
     tracing::info!("checking and tuning the kernels for {name}, which is done once");
-    let faults = checkup::short(abilities, |fault, abilities| {
+    let faults = checks::short(abilities, |fault, abilities| {
         if gpu.is_lost() {
             gpu = open().map_err(|error| error.to_string())?;
         }
         fault.look_for(&gpu.with(abilities))
     });
     let faults = faults.map_err(|cause| Error::Faulty { name, cause })?;
-    let is_tuned = !gpu.is_software() && !faults.contains(&Fault::RowShares);
+    let is_tuned = !gpu.is_software() && !faults.contains(&KernelFault::RowShares);
     let tuned = is_tuned.then(|| tuning::tune(&gpu.with(avoiding(&faults, abilities))));
     let tuned = tuned
         .and_then(|tuned| tuned.inspect_err(|error| tracing::debug!("the GPU was not tuned: {error}")).ok());
     Ok(Findings { faults, tiles: tuned.unwrap_or(abilities.tiles) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU or lavapipe"]
+    fn a_first_use_is_remembered_and_its_faults_are_avoided() {
+        let folder = tempfile::tempdir().unwrap();
+        let open = || Gpu::open_remembering(true, Some(folder.path()), false).unwrap();
+        let (gpu, faults) = open();
+        assert_eq!(faults, []);
+        let files = files_in(folder.path(), &gpu.context.device.adapter_info());
+        let mut findings = files.findings().unwrap();
+        findings.faults.push(KernelFault::Matrices);
+        files.keep(&findings).unwrap();
+        let (gpu, faults) = open();
+        assert!(faults == [KernelFault::Matrices] && !gpu.to_string().contains("matrices"), "{gpu}");
+    }
 }

@@ -10,30 +10,30 @@ mod types;
 
 use std::thread;
 
-use hf2q_gpu::{Gpu, Options};
+use hf2q_gpu::{Gpu, GpuOptions};
 use hf2q_graph::check::{self, Case, Random, Trial};
 use hf2q_graph::{
     Activation, Device, Error, Graph, KvCacheShape, KvType, Mask, Routing, StateLayout, Tap, Weight,
 };
 use hf2q_quant::BlockType;
 
-fn open(options: Options) -> Gpu {
+fn open(options: GpuOptions) -> Gpu {
     Gpu::open_with(true, options).unwrap_or_else(|error| panic!("{error}"))
 }
 
-fn best() -> Options {
-    Options::default()
+fn best() -> GpuOptions {
+    GpuOptions::default()
 }
 
-fn as_on_metal() -> Options {
-    Options { int8_dots: false, packed_tiles: false, ..best() }
+fn as_on_metal() -> GpuOptions {
+    GpuOptions { int8_dots: false, packed_tiles: false, ..best() }
 }
 
-fn plain() -> Options {
-    Options { int8_dots: false, matrices: false, ..best() }
+fn plain() -> GpuOptions {
+    GpuOptions { int8_dots: false, matrices: false, ..best() }
 }
 
-fn assert_passes(options: Options, cases: impl IntoIterator<Item = Case>) {
+fn assert_passes(options: GpuOptions, cases: impl IntoIterator<Item = Case>) {
     let cases: Vec<Case> = cases.into_iter().collect();
     assert!(!cases.is_empty());
     // Most of the time goes into compiling kernels, which devices do side by side.
@@ -82,7 +82,7 @@ fn the_lesser_kernels_match_the_interpreter() {
             options,
             [Case {
                 steps: vec![vec![1], vec![3], vec![20], vec![40, 1, 26]],
-                ..case("a product and attention", 2e-5, graph.clone())
+                ..case("a matmul and attention", 2e-5, graph.clone())
             }],
         );
     }
@@ -94,7 +94,7 @@ fn the_contract_holds() {
     check::contract(&open(best())).unwrap();
 }
 
-fn assert_narrow_steps_are_exact(options: Options, name: &str) {
+fn assert_narrow_steps_are_exact(options: GpuOptions, name: &str) {
     let (gpu, case) = (open(options), cases_named(&[name]).remove(0));
     let run = |steps: &[Vec<usize>]| -> Vec<Vec<u32>> {
         // One prompt ends just before a page's edge, so that later rows differ in their spans.
@@ -120,12 +120,12 @@ fn narrow_steps_have_the_bits_of_one_row_and_wide_steps_repeat() {
 #[ignore = "needs a GPU or lavapipe"]
 fn taps_and_limits_change_no_bit_of_a_narrow_step() {
     let r = &mut Random::new(5);
-    // Each tap keeps a value that would be fused away: a norm before its product, and a product before a sum.
+    // Each tap keeps a value that would be fused away: a norm before its matmul, and a matmul before a sum.
     let graph = Graph::build(|g| {
         let x = g.input(256);
         let h = x.rms_norm(&r.vector(256), 1e-5).tapped(Tap::Named("norm"));
-        let product = h.matmul(&r.matrix(BlockType::Q4K, [256, 256])).tapped(Tap::Named("product"));
-        x + (product * 0.3).tapped(Tap::Named("scaled"))
+        let matmul = h.matmul(&r.matrix(BlockType::Q4K, [256, 256])).tapped(Tap::Named("matmul"));
+        x + (matmul * 0.3).tapped(Tap::Named("scaled"))
     });
     let gpu = open(best());
     let run = |graph: &Graph, rows| {
@@ -165,7 +165,7 @@ fn kernels_in_slices_match_the_interpreter_on_heads_that_are_no_whole_matrices()
     });
     let steps = vec![vec![20], vec![0, 70]];
     assert_passes(
-        Options { submission_work: 100_000, ..best() },
+        GpuOptions { submission_work: 100_000, ..best() },
         [Case { steps, ..case("heads of 72", 2e-6, graph) }],
     );
 }
@@ -177,14 +177,14 @@ fn matrices_larger_than_a_binding_are_split() {
     let graph = Graph::build(|g| {
         let input = g.input(1024);
         let x = input.rms_norm(&r.vector(1024), 1e-5);
-        let mut product = |ty| x.matmul(&r.matrix(ty, [600, 1024]));
-        let gated = product(BlockType::Q8_0).gate(Activation::Silu, product(BlockType::Q8_0));
+        let mut matmul = |ty| x.matmul(&r.matrix(ty, [600, 1024]));
+        let gated = matmul(BlockType::Q8_0).gate(Activation::Silu, matmul(BlockType::Q8_0));
         // A piece ends inside the third expert.
         let route = input.slice(0..5).route(Routing::top(2));
         let experts = x.routed_matmul(route, &r.matrix(BlockType::Q8_0, [5 * 112, 1024]));
         gated.matmul(&r.matrix(BlockType::F16, [300, 600])).concat(experts)
     });
-    let options = Options { binding_bytes: 400_000, ..best() };
+    let options = GpuOptions { binding_bytes: 400_000, ..best() };
     let limits = hf2q_graph::PlanLimits { rows: 80, outputs: 80, ..Trial::LIMITS };
     let run = |device: &dyn Device| {
         let plan = device.plan(&graph, &device.state(&Trial::layout(&graph, KvType::F16)).unwrap(), limits);
@@ -271,7 +271,7 @@ fn scores_that_keep_rising_or_falling_past_f16_match_the_interpreter() {
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
 fn what_does_not_fit_is_an_error() {
-    let gpu = open(Options { binding_bytes: 1 << 20, ..best() });
+    let gpu = open(GpuOptions { binding_bytes: 1 << 20, ..best() });
     assert!(gpu.memory() >= 1 << 28);
     let kv_caches = vec![KvCacheShape::new(2, 64, 128)];
     let most = gpu.max_pages(&kv_caches, KvType::F16);

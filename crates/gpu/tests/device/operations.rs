@@ -1,4 +1,4 @@
-//! What the whole decoders leave out. Inputs are slices, since products are slow to compile.
+//! What the whole decoders leave out. Inputs are slices, since matmuls are slow to compile.
 
 use hf2q_graph::check::{Case, Random};
 use hf2q_graph::{Compressed, DeltaRule, Graph, Mask, Weight};
@@ -19,7 +19,7 @@ fn operations_on_rows_match_the_interpreter() {
         "route through ties",
         "route by a table, with repeats and numbers out of range",
     ];
-    // A wide step differs only in its products.
+    // A wide step differs only in its matmuls.
     assert_passes(
         best(),
         cases_named(&names).into_iter().map(|case| Case { steps: vec![vec![9, 7]], ..case }),

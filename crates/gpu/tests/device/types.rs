@@ -22,15 +22,15 @@ fn random_blocks(r: &mut Random, ty: BlockType, shape: [usize; 2]) -> Weight {
     Weight::new("random", ty, shape, bytes)
 }
 
-/// A case for each `together` types, whose products share a kernel.
+/// A case for each `together` types, whose matmuls share a kernel.
 pub fn cases(together: usize) -> Vec<Case> {
     let r = &mut Random::new(3);
     let (floats, quantized): (Vec<_>, Vec<_>) = BlockType::ALL.into_iter().partition(|ty| ty.is_float());
     let of_types = |types: &[BlockType]| {
         let graph = Graph::build(|g| {
             let x = g.input(512);
-            let products = types.iter().map(|&ty| x.matmul(&random_blocks(r, ty, [40, 512])));
-            products.reduce(|a, b| a.concat(b)).unwrap()
+            let matmuls = types.iter().map(|&ty| x.matmul(&random_blocks(r, ty, [40, 512])));
+            matmuls.reduce(|a, b| a.concat(b)).unwrap()
         });
         let case = case(
             &format!("random blocks of {types:?}"),

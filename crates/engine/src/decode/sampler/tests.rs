@@ -158,7 +158,7 @@ fn a_gpu_draws_the_samplers_token_or_gives_back_the_logits() {
 
     const WIDTH: usize = 3001;
     let (vocabulary, banned) = (2990, [7, 1500]);
-    let gpu = hf2q_gpu::Gpu::open_with(true, hf2q_gpu::Options::default()).unwrap();
+    let gpu = hf2q_gpu::Gpu::open_with(true, hf2q_gpu::GpuOptions::default()).unwrap();
     let mut trial = Trial::new(&gpu, &Graph::build(|g| g.input(WIDTH).output_rows()), KvType::F32).unwrap();
     let (r, mut decided) = (&mut Random::new(5), 0);
     for step in 0..20 {

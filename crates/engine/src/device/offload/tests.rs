@@ -89,7 +89,7 @@ fn experts_leave_first_and_then_layers_with_their_state() {
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
 fn a_gpu_takes_turns_with_the_cpu() {
-    let gpu = Arc::new(hf2q_gpu::Gpu::open_with(true, hf2q_gpu::Options::default()).unwrap());
+    let gpu = Arc::new(hf2q_gpu::Gpu::open_with(true, hf2q_gpu::GpuOptions::default()).unwrap());
     let graph = mixture();
     let error = check::nmse(&history(&offload(gpu, &graph, 3), &graph), &history(&*cpu(), &graph));
     assert!(error < 1e-9, "NMSE {error:e}");

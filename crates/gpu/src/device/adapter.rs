@@ -1,0 +1,172 @@
+//! Finds the best adapter, and what its kernels may rely on.
+
+use wgpu::{Adapter, Backend, Backends, CooperativeScalarType, DeviceType, Features};
+
+use super::native;
+use super::tiles::{Matrix, Tiles};
+use crate::Error;
+
+/// The multiplications in a submission: on any adapter, and at least on a card with matrix units.
+const USUAL_WORK: u64 = 100_000_000_000;
+const LARGE_WORK: u64 = 500_000_000_000;
+const WORK_PER_BYTE: u64 = 50;
+
+/// Turns off what an adapter has, so that it runs the kernels of a lesser one.
+#[derive(Clone, Copy, Debug)]
+pub struct GpuOptions {
+    /// Whether narrow steps may use int8 dot products.
+    pub int8_dots: bool,
+    /// Whether wide steps may use cooperative matrices, and with them subgroups and f16.
+    pub matrices: bool,
+    /// Whether matrices may be loaded from arrays of vectors, which Metal cannot do.
+    pub packed_tiles: bool,
+    /// The largest buffer that a kernel may read.
+    pub binding_bytes: u64,
+    /// The most multiplications in a submission.
+    pub submission_work: u64,
+}
+
+impl Default for GpuOptions {
+    fn default() -> Self {
+        // Kernels index f16 values with 32 bits.
+        Self {
+            int8_dots: true,
+            matrices: true,
+            packed_tiles: true,
+            binding_bytes: 1 << 32,
+            submission_work: u64::MAX,
+        }
+    }
+}
+
+/// Everything that the choice of a kernel depends on, besides the graph.
+#[derive(Clone, Copy, Debug)]
+pub struct Abilities {
+    pub int8_dots: bool,
+    pub matrix: Option<Matrix>,
+    /// Whether attention may use the matrices.
+    pub attention_tiles: bool,
+    pub packed_tiles: bool,
+    pub tiles: Tiles,
+    /// Whether it is a card with matrix units, which a step of a few hundred rows leaves partly idle.
+    pub is_large: bool,
+    /// The multiplications after which a submission ends: a fraction of a second, where a watchdog allows two.
+    pub submission_work: u64,
+    /// Whether to write loops out in full. A software renderer would spend minutes compiling that.
+    pub unroll: bool,
+    /// Whether a plan compiles the kernels for every size of step at once, so that no step waits for them.
+    pub compiles_ahead: bool,
+    pub binding_bytes: u64,
+}
+
+pub const MATRIX_FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+    .union(Features::SHADER_F16)
+    .union(Features::SUBGROUP)
+    .union(Features::SUBGROUP_BARRIER);
+
+impl Abilities {
+    pub fn of(adapter: &Adapter, options: GpuOptions) -> Self {
+        let (info, limits) = (adapter.get_info(), adapter.limits());
+        let matrix = matrix_of(adapter).filter(|_| options.matrices);
+        let is_large = info.device_type == DeviceType::DiscreteGpu && matrix.is_some();
+        // A card's memory is a rough measure of its speed.
+        let submission_work =
+            if is_large { (WORK_PER_BYTE * memory(adapter)).max(LARGE_WORK) } else { USUAL_WORK };
+        Self {
+            int8_dots: options.int8_dots && info.backend != Backend::Metal,
+            matrix,
+            attention_tiles: true,
+            tiles: Tiles::usual(matrix, info.device_type == DeviceType::Cpu),
+            is_large,
+            submission_work: options.submission_work.min(submission_work),
+            packed_tiles: options.packed_tiles && info.backend != Backend::Metal,
+            compiles_ahead: info.device_type != DeviceType::Cpu,
+            unroll: info.device_type != DeviceType::Cpu,
+            binding_bytes: options
+                .binding_bytes
+                .min(limits.max_storage_buffer_binding_size)
+                .min(limits.max_buffer_size),
+        }
+    }
+}
+
+#[cfg(test)]
+impl Abilities {
+    /// Those of an imagined adapter, for tests that open none.
+    pub fn imagined(matrix: Option<Matrix>) -> Self {
+        Self {
+            int8_dots: false,
+            matrix,
+            attention_tiles: true,
+            packed_tiles: false,
+            tiles: Tiles::usual(matrix, false),
+            is_large: false,
+            submission_work: u64::MAX,
+            unroll: matrix.is_some(),
+            compiles_ahead: true,
+            binding_bytes: 128 << 20,
+        }
+    }
+}
+
+fn matrix_of(adapter: &Adapter) -> Option<Matrix> {
+    let info = adapter.get_info();
+    // The kernels need to know the size. wgpu reports a range on Metal, but Apple's GPUs all have 32.
+    let subgroup = match info.backend {
+        Backend::Metal => info.name.starts_with("Apple").then_some(32),
+        _ => (info.subgroup_min_size == info.subgroup_max_size).then_some(info.subgroup_min_size as usize),
+    }?;
+    let shapes = adapter.cooperative_matrix_properties();
+    let has_shape = |size: usize| {
+        shapes.iter().any(|shape| {
+            [shape.m_size, shape.n_size, shape.k_size] == [size as u32; 3]
+                && (shape.ab_type, shape.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+        })
+    };
+    let room = adapter.limits().max_compute_workgroup_storage_size;
+    let suits = |matrix: &Matrix| {
+        has_shape(matrix.size) && (matrix.size..=32).contains(&subgroup) && matrix.workgroup_bytes() <= room
+    };
+    let matrix = [16, 8].map(|size| Matrix { size, subgroup }).into_iter().find(suits)?;
+    adapter.features().contains(MATRIX_FEATURES).then_some(matrix)
+}
+
+pub fn best(allow_software: bool) -> Result<Adapter, Error> {
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+        backends: Backends::PRIMARY,
+        flags: wgpu::InstanceFlags::empty(),
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    });
+    let rank = |adapter: &Adapter| {
+        let info = adapter.get_info();
+        let kind = match info.device_type {
+            DeviceType::DiscreteGpu => 0,
+            DeviceType::IntegratedGpu => 1,
+            DeviceType::VirtualGpu | DeviceType::Other => 2,
+            DeviceType::Cpu => 3,
+        };
+        // Where one card has both, only Vulkan gives its matrix units.
+        (kind, info.backend == Backend::Dx12, std::cmp::Reverse(memory(adapter)))
+    };
+    let adapters = pollster::block_on(instance.enumerate_adapters(Backends::PRIMARY));
+    let adapter = adapters.into_iter().min_by_key(rank).ok_or(Error::NoAdapter)?;
+    let info = adapter.get_info();
+    if info.device_type == DeviceType::Cpu && !allow_software {
+        return Err(Error::OnlySoftware { name: info.name });
+    }
+    Ok(adapter)
+}
+
+/// Most of the card's own memory, or the share of the machine's that a GPU without any may take.
+pub fn memory(adapter: &Adapter) -> u64 {
+    let (info, host) = (adapter.get_info(), hf2q_graph::host_memory());
+    match (native::heap(adapter), info.device_type) {
+        // A context that is cut to fit fills all of this, so the driver and the display need the rest.
+        (Some(heap), DeviceType::IntegratedGpu | DeviceType::Cpu) => heap.min(host) / 8 * 7,
+        (Some(heap), _) => heap / 8 * 7,
+        // macOS lets the GPU hold at least two thirds of unified memory.
+        (None, _) if info.backend == Backend::Metal => host / 3 * 2,
+        // Windows lends any adapter up to half.
+        (None, _) => host / 2,
+    }
+}

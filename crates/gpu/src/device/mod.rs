@@ -1,0 +1,12 @@
+//! The adapter, and the device that is opened on it: what it can do, its checks and tuning, and moving data to and
+//! from it. Nothing here knows a kernel.
+
+pub mod adapter;
+pub mod checks;
+pub mod context;
+pub mod native;
+pub mod readback;
+pub mod stored;
+pub mod tiles;
+pub mod tuning;
+pub mod upload;

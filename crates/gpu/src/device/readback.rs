@@ -1,0 +1,69 @@
+//! Brings parts of the device's buffers to the host, all with one wait.
+
+use std::ops::Range;
+
+use hf2q_graph::Error;
+use wgpu::{Buffer, BufferView, CommandEncoder};
+
+use super::context::Context;
+
+/// Four-byte words of a buffer.
+pub type Words = (Buffer, Range<usize>);
+
+#[derive(Default)]
+pub struct Readback {
+    // A view must be dropped before its buffer.
+    fetched: Option<Fetched>,
+    buffer: Option<Buffer>,
+}
+
+struct Fetched {
+    view: BufferView,
+    /// Where each part is in it.
+    places: Vec<Range<usize>>,
+}
+
+impl Readback {
+    /// Submits `encoder` with the copies of `parts`, does `meanwhile`, and waits.
+    pub fn fetch(
+        &mut self,
+        context: &Context,
+        mut encoder: CommandEncoder,
+        parts: &[Words],
+        meanwhile: impl FnOnce(),
+    ) -> Result<(), Error> {
+        let bytes = |words: usize| 4 * words as u64;
+        let total = bytes(parts.iter().map(|(_, words)| words.len()).sum());
+        // After a failure the buffer may be mapped or not, so it is dropped.
+        let is_mapped = self.fetched.take().is_some();
+        let buffer = match self.buffer.take() {
+            Some(buffer) if is_mapped && buffer.size() >= total => {
+                buffer.unmap();
+                buffer
+            }
+            _ => context.readable("a step's result", total)?,
+        };
+        let (mut places, mut end) = (Vec::new(), 0);
+        for (source, words) in parts {
+            encoder.copy_buffer_to_buffer(
+                source,
+                bytes(words.start),
+                &buffer,
+                bytes(end),
+                bytes(words.len()),
+            );
+            places.push(end..end + words.len());
+            end += words.len();
+        }
+        context.queue.submit([encoder.finish()]);
+        let view = context.map(&buffer, meanwhile)?;
+        (self.fetched, self.buffer) = (Some(Fetched { view, places }), Some(buffer));
+        Ok(())
+    }
+
+    /// Some of the parts that were last fetched, one after another, where the device left them.
+    pub fn parts<T: bytemuck::Pod>(&self, parts: Range<usize>) -> &[T] {
+        let Fetched { view, places } = self.fetched.as_ref().expect("a fetch comes first");
+        bytemuck::cast_slice(&view[4 * places[parts.start].start..4 * places[parts.end - 1].end])
+    }
+}

@@ -1,0 +1,123 @@
+//! Times each choice of layout and of tile sizes on a small network of the usual shape, and keeps the fastest.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use hf2q_graph::check::Random;
+use hf2q_graph::{
+    Activation, Batch, Device, Error, Graph, KvType, PAGE_ROWS, Plan, PlanLimits, StateLayout, Weight,
+};
+use hf2q_quant::BlockType;
+
+use super::adapter::Abilities;
+use super::tiles::{TileChoice, Tiles};
+use crate::Gpu;
+
+const WIDTH: usize = 4096;
+const HIDDEN: usize = 12_288;
+/// A GPU that was idle takes about this long to reach its full clock.
+const WARM_UP: Duration = Duration::from_millis(700);
+const ROUNDS: usize = 7;
+/// A choice must take less than this share of the usual one's time, which noise alone does not give.
+const WORTHWHILE: f64 = 0.96;
+/// Repacking must do better still, since it costs a copy of the weights at each start.
+const WORTH_A_COPY: f64 = 0.9;
+
+/// A feed-forward block, whose weights overflow any cache. A few rows repeat, since encoding takes time.
+fn network() -> Graph {
+    let r = &mut Random::new(5);
+    let gain = r.vector(WIDTH);
+    let mut matrix = |ty, [rows, columns]: [usize; 2]| {
+        Weight::new("tuning", ty, [rows, columns], r.matrix(ty, [16, columns]).bytes().repeat(rows / 16))
+    };
+    let [gate, up] = [0, 1].map(|_| matrix(BlockType::Q4K, [HIDDEN, WIDTH]));
+    let down = matrix(BlockType::Q6K, [WIDTH, HIDDEN]);
+    Graph::build(|g| {
+        let x = g.input(WIDTH);
+        let h = x.rms_norm(&gain, 1e-5);
+        x + h.matmul(&gate).gate(Activation::Silu, h.matmul(&up)).matmul(&down)
+    })
+}
+
+pub fn tune(gpu: &Gpu) -> Result<Tiles, Error> {
+    let (graph, mut tiles) = (network(), gpu.abilities.tiles);
+    let state =
+        gpu.state(&StateLayout { pages: 512 / PAGE_ROWS, ..StateLayout::empty(&graph, KvType::F16) })?;
+    // It keeps the weights on the device.
+    let _holder =
+        gpu.with(gpu.abilities).plan(&graph, &state, PlanLimits { rows: 1, outputs: 1, sequences: 1 })?;
+    for choice in TileChoice::ALL {
+        let others = choice.alternatives(tiles, gpu.abilities.matrix);
+        if !others.is_empty() {
+            tiles = fastest(gpu, &graph, &state, choice.rows(), &[vec![tiles], others].concat())?;
+        }
+    }
+    Ok(tiles)
+}
+
+/// The first of `choices`, unless another gives its bits in clearly less time.
+fn fastest(
+    gpu: &Gpu,
+    graph: &Graph,
+    state: &Arc<dyn hf2q_graph::State>,
+    rows: usize,
+    choices: &[Tiles],
+) -> Result<Tiles, Error> {
+    let (mut batch, mut random) = (Batch::default(), Random::new(5));
+    batch.begin_sequence(0, &(0..rows.div_ceil(PAGE_ROWS) as u32).collect::<Vec<_>>());
+    (0..rows).for_each(|_| batch.push_ready(&random.values(WIDTH, 1.0), 0, true));
+    let start = |tiles: Tiles| -> Result<(Box<dyn Plan>, Vec<f32>), Error> {
+        let limits = PlanLimits { rows, outputs: rows, sequences: 1 };
+        let mut plan = gpu.with(Abilities { tiles, ..gpu.abilities }).plan(graph, state, limits)?;
+        let output = plan.run(&batch)?.to_vec();
+        Ok((plan, output))
+    };
+    let started: Vec<_> = thread::scope(|scope| {
+        let compiling: Vec<_> = choices.iter().map(|&tiles| scope.spawn(move || start(tiles))).collect();
+        compiling.into_iter().map(|thread| thread.join().expect("planning does not panic")).collect()
+    });
+    let mut started = choices.iter().zip(started);
+    let (mut usual, want) = started.next().expect("the usual choice comes first").1?;
+    let eligible = started
+        .filter_map(|(&tiles, run)| run.ok().filter(|(_, got)| *got == want).map(|(plan, _)| (tiles, plan)));
+
+    let time = |plan: &mut Box<dyn Plan>| {
+        Ok::<_, Error>(plan.profile(&batch)?.iter().map(|(_, time)| time.as_secs_f64()).sum::<f64>())
+    };
+    let began = Instant::now();
+    while began.elapsed() < WARM_UP {
+        time(&mut usual)?;
+    }
+    let needs_a_copy = choices.iter().any(|tiles| tiles.in_place != choices[0].in_place);
+    let mut best = (if needs_a_copy { WORTH_A_COPY } else { WORTHWHILE }, choices[0]);
+    for (tiles, mut plan) in eligible {
+        // The two take turns, since a clock may still drift.
+        let mut ratios = (0..ROUNDS)
+            .map(|_| Ok(time(&mut plan)? / time(&mut usual)?))
+            .collect::<Result<Vec<f64>, Error>>()?;
+        ratios.sort_by(f64::total_cmp);
+        tracing::debug!("{tiles:?} take {:.2} of the time for {rows} rows", ratios[ROUNDS / 2]);
+        if ratios[ROUNDS / 2] < best.0 {
+            best = (ratios[ROUNDS / 2], tiles);
+        }
+    }
+    Ok(best.1)
+}
+
+#[cfg(test)]
+mod thorough {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn tuning_from_weights_in_place_changes_no_bit() {
+        let opened = Gpu::open_with(true, crate::GpuOptions::default()).unwrap();
+        let tiles = Tiles { in_place: true, ..opened.abilities.tiles };
+        let gpu = opened.with(Abilities { tiles, ..opened.abilities });
+        let tuned = tune(&gpu).unwrap();
+        println!("{gpu}: {tuned:?}");
+        assert!(tuned.are_offered(gpu.abilities.matrix));
+        crate::device::checks::same_bits(&gpu, tuned, &network(), &[1, 3, 9, 70]).unwrap();
+    }
+}

@@ -1,0 +1,290 @@
+//! The two kernels for attention, and the merging of spans. Each serves plain and latent caches.
+
+mod select;
+
+use std::f32::consts::LOG2_E;
+
+use hf2q_graph::{Error, KvCacheShape, KvType, Mask, Op, PAGE_ROWS, ValueId, Weight};
+use minijinja::{Value, context};
+
+pub(super) use self::select::select;
+use super::builder::KernelBuilder;
+use super::launch::Grid;
+use super::task::{KvSide, Width};
+use super::{FusedGraph, GpuKernel, KernelSetting, Resource, ScratchBuffer, literal};
+
+/// How many ways a narrow and a medium step split a row's entries. A wide step has enough rows to fill a GPU.
+const NARROW_SPANS: usize = 32;
+const MEDIUM_SPANS: usize = 8;
+/// With few KV heads a narrow step on matrix units has more spans, so that it has this many workgroups at depth.
+const SPAN_WORKGROUPS: usize = 256;
+const MOST_SPANS: usize = 128;
+/// The query heads that a workgroup of `attend_span.wgsl` takes.
+const SPAN_HEADS: usize = 4;
+/// Four for each entry of a page.
+const SPAN_THREADS: usize = 4 * PAGE_ROWS;
+/// The channels of keys that a span's workgroup takes at a time. More would lengthen its code, and leave a short
+/// sequence to fewer workgroups.
+const BLOCK_CHANNELS: usize = 4096;
+/// The most threads that share one key.
+const KEY_LANES: usize = 32;
+const LARGE_HEAD: usize = 128;
+const LARGEST_HEAD: usize = 512;
+/// The matrices of sums, and of queries, that a subgroup has registers for.
+const SUBGROUP_MATRICES: usize = 16;
+
+/// An `Attend` or an `AttendLatent` node.
+struct Attend<'g> {
+    q: ValueId,
+    cache: ValueId,
+    /// That of `cache`, with the values that a latent cache's keys stand for.
+    shape: KvCacheShape,
+    heads: usize,
+    scale: f32,
+    mask: Mask,
+    /// Only latent attention has these three.
+    sinks: Option<&'g Weight>,
+    compressed: Option<ValueId>,
+    chosen: Option<ValueId>,
+}
+
+fn require_head(dim: usize) -> Result<(), Error> {
+    if dim.is_multiple_of(4) && dim <= LARGEST_HEAD {
+        return Ok(());
+    }
+    Err(Error::Unsupported(format!(
+        "attention heads of {dim} channels (it takes multiples of 4, up to {LARGEST_HEAD})"
+    )))
+}
+
+impl<'g> Attend<'g> {
+    fn of(fused: FusedGraph<'g>, id: ValueId) -> Result<Self, Error> {
+        let shape_of = |cache| fused.setting.graph.kv_cache_of(cache).1;
+        let attend = match *fused.op(id) {
+            Op::Attend { q, cache, attention } => {
+                let hf2q_graph::Attention { heads, scale, mask } = attention;
+                Self {
+                    q,
+                    cache,
+                    shape: shape_of(cache),
+                    heads,
+                    scale,
+                    mask,
+                    sinks: None,
+                    compressed: None,
+                    chosen: None,
+                }
+            }
+            Op::AttendLatent { q, recent: cache, compressed, chosen, ref attention } => {
+                let shape = KvCacheShape { value_dim: shape_of(cache).key_dim, ..shape_of(cache) };
+                let (heads, scale, mask) = (attention.heads, attention.scale, Mask::Window(attention.window));
+                Self {
+                    q,
+                    cache,
+                    shape,
+                    heads,
+                    scale,
+                    mask,
+                    sinks: Some(&attention.sinks),
+                    compressed,
+                    chosen,
+                }
+            }
+            _ => unreachable!("the node attends"),
+        };
+        KvSide::BOTH.into_iter().try_for_each(|side| require_head(side.dim(attend.shape)))?;
+        // The kernels work out how many entries were chosen from how many there are.
+        if let Some((chosen, compressed)) = attend.chosen.zip(attend.compressed)
+            && !matches!(*fused.op(chosen), Op::Select { cache, .. } if shape_of(cache).stride == shape_of(compressed).stride)
+        {
+            return Err(Error::Unsupported(
+                "attention to entries that were chosen among other blocks".to_owned(),
+            ));
+        }
+        Ok(attend)
+    }
+
+    fn window(&self) -> Option<usize> {
+        match self.mask {
+            Mask::Causal | Mask::PastFirst | Mask::Whole => None,
+            Mask::Window(entries) => Some(entries.min(u32::MAX as usize)),
+        }
+    }
+
+    /// The most entries that a row sees, however long its sequence is.
+    fn most_seen(&self, fused: FusedGraph) -> Option<usize> {
+        let compressed = if self.compressed.is_some() { fused.width_of(self.chosen?) } else { 0 };
+        Some(self.window()? + compressed)
+    }
+
+    fn padded_dim(&self) -> usize {
+        self.shape.key_dim.max(self.shape.value_dim).next_power_of_two()
+    }
+
+    /// The entries that a workgroup takes at a time. They divide a page.
+    fn block(&self, builder: &KernelBuilder, is_span: bool) -> usize {
+        let setting = builder.fused.setting;
+        match setting.abilities.matrix.filter(|_| !is_span || self.spans_use_matrices(setting)) {
+            // Beside the sums of a large head there are registers for no more.
+            Some(_) if !is_span && self.padded_dim() > LARGE_HEAD => 16,
+            Some(matrix) => (512 * matrix.size / self.padded_dim()).clamp(16, 4 * matrix.size),
+            None => PAGE_ROWS.min(BLOCK_CHANNELS / self.padded_dim()),
+        }
+    }
+
+    /// `attend_span.wgsl` starts sooner, but reads a KV cache once for each four query heads, which counts at depth.
+    /// Metal's matrices are no faster than its other arithmetic, and a few lines would leave them half empty.
+    fn spans_use_matrices(&self, setting: KernelSetting) -> bool {
+        let abilities = setting.abilities;
+        let has_units = abilities.matrix.is_some() && abilities.attention_tiles && abilities.packed_tiles;
+        let is_reread = self.heads / self.shape.heads > SPAN_HEADS && self.window().is_none();
+        has_units && is_reread && setting.kv_type != KvType::F32
+    }
+
+    fn span_grid(&self, most: usize, block: usize) -> Grid {
+        // Compressed entries come on top of the window's.
+        Grid::Spans { most, each_page: PAGE_ROWS / block * (1 + usize::from(self.compressed.is_some())) }
+    }
+
+    /// The arguments of `spans.wgsl`.
+    fn sight(&self, builder: &mut KernelBuilder) -> Value {
+        let KvCacheShape { heads: kv_heads, key_dim, value_dim, .. } = self.shape;
+        context! {
+            kv_heads,
+            key_dim,
+            value_dim,
+            heads => self.heads,
+            window => self.window(),
+            sees_whole => self.mask == Mask::Whole,
+            past_first => self.mask == Mask::PastFirst,
+            sinks => self.sinks.map(|sinks| builder.vector(sinks)),
+            stride => self.compressed.map(|cache| builder.fused.setting.graph.kv_cache_of(cache).1.stride),
+            most_chosen => self.chosen.map(|chosen| builder.fused.width_of(chosen)),
+        }
+    }
+
+    /// Those of `entries.wgsl` too.
+    fn inputs(&self, builder: &mut KernelBuilder, element: &str) -> Value {
+        let graph = builder.fused.setting.graph;
+        let mut side =
+            |cache, side| builder.read(Resource::KvCache(graph.kv_cache_of(cache).0, side), element);
+        context! {
+            keys => side(self.cache, KvSide::Keys),
+            values => self.sinks.is_none().then(|| side(self.cache, KvSide::Values)),
+            compressed => self.compressed.map(|cache| side(cache, KvSide::Keys)),
+            list => usize::from(self.shape.window.is_some()),
+            kv => builder.kv_type(),
+            q => builder.input(self.q),
+            chosen => self.chosen.map(|chosen| builder.input(chosen)),
+            scale => literal(self.scale * LOG2_E),
+            ..self.sight(builder)
+        }
+    }
+
+    /// The most spans of a row, and the buffer for their results.
+    fn partials(&self, builder: &KernelBuilder) -> (usize, Resource) {
+        let blocks = self
+            .most_seen(builder.fused)
+            .map_or(usize::MAX, |seen| seen.div_ceil(self.block(builder, true)) + 1);
+        let narrow_spans = match self.spans_use_matrices(builder.fused.setting) {
+            true => (SPAN_WORKGROUPS / self.shape.heads).clamp(NARROW_SPANS, MOST_SPANS),
+            false => NARROW_SPANS,
+        };
+        let (rows, spans) = match builder.width() {
+            Width::Short | Width::Wide | Width::Long => (builder.capacity(), 1),
+            Width::Medium => (builder.most_rows(), MEDIUM_SPANS.min(blocks)),
+            _ => (builder.capacity(), narrow_spans.min(blocks)),
+        };
+        let values = rows * self.heads * spans * (self.shape.value_dim + 2);
+        (spans, Resource::Scratch(ScratchBuffer::Partials, 4 * values))
+    }
+
+    fn work(&self, fused: FusedGraph) -> [usize; 2] {
+        let each_entry = self.heads * (self.shape.key_dim + self.shape.value_dim);
+        self.most_seen(fused).map_or([0, each_entry], |seen| [each_entry * seen, 0])
+    }
+}
+
+pub(super) fn spans(fused: FusedGraph, id: ValueId) -> Result<GpuKernel, Error> {
+    let (attend, mut builder) = (Attend::of(fused, id)?, KernelBuilder::new(fused, id));
+    let (most, partials) = attend.partials(&builder);
+    if attend.spans_use_matrices(fused.setting) {
+        return Ok(on_matrices(&attend, builder, id, Some((most, partials))));
+    }
+    let (block, element) = (attend.block(&builder, true), builder.cache_element());
+    let arguments = context! {
+        block,
+        most_spans => most,
+        lanes => (attend.shape.key_dim / 4).next_power_of_two().clamp(SPAN_THREADS / block, KEY_LANES),
+        slices => block.min(1 << (SPAN_THREADS / (attend.shape.value_dim / 4)).ilog2()),
+        partials => builder.write(partials, "f32"),
+        ..attend.inputs(&mut builder, element)
+    };
+    builder.is_divisible = true;
+    let grid = attend.span_grid(most, block);
+    let across = attend.shape.heads * (attend.heads / attend.shape.heads).div_ceil(SPAN_HEADS);
+    Ok(builder.finish("attend_span.wgsl", SPAN_THREADS, (grid, across), attend.work(fused), arguments))
+}
+
+/// The arguments with which `map.wgsl` merges what [`spans`] wrote.
+pub(super) fn merge(builder: &mut KernelBuilder, id: ValueId) -> Result<Value, Error> {
+    let attend = Attend::of(builder.fused, id)?;
+    let (most_spans, partials) = attend.partials(builder);
+    let block = attend.block(builder, true);
+    Ok(context! { block, most_spans, partials => builder.read(partials, "f32"), ..attend.sight(builder) })
+}
+
+/// Flash attention on matrix units. With `partials` it takes one span of one row, and leaves the merging to a map.
+fn on_matrices(
+    attend: &Attend,
+    mut builder: KernelBuilder,
+    id: ValueId,
+    partials: Option<(usize, Resource)>,
+) -> GpuKernel {
+    let (fused, abilities) = (builder.fused, builder.fused.setting.abilities);
+    let matrix = abilities.matrix.expect("tiles are chosen only where there are matrices");
+    let KvCacheShape { heads: kv_heads, key_dim, value_dim, .. } = attend.shape;
+    let dim = attend.padded_dim();
+    let (subgroups, split) = match partials {
+        Some(_) => (4, 4),
+        None => (if dim > LARGE_HEAD { 8 } else { 4 }, dim.div_ceil(SUBGROUP_MATRICES * matrix.size)),
+    };
+    let block = attend.block(&builder, partials.is_some());
+    let (grid, rows) = match (&partials, attend.sinks) {
+        (Some((most, _)), _) => (attend.span_grid(*most, block), 1),
+        (None, Some(_)) => (Grid::Rows { each: 1 }, 1),
+        (None, None) => (Grid::QueryTiles, fused.setting.step.query_tile),
+    };
+    let parts = (rows * attend.heads / kv_heads).div_ceil(subgroups / split * matrix.size);
+    let (unit, element) = match fused.setting.kv_type {
+        KvType::Q8 => (4, builder.cache_element()),
+        _ if key_dim.is_multiple_of(8) && value_dim.is_multiple_of(8) => (8, "vec4<u32>"),
+        _ => (4, "vec4<f16>"),
+    };
+    builder.takes_fours = true;
+    builder.is_divisible = true;
+    builder.detail = format!("of {key_dim}");
+    let result = match partials {
+        Some((most_spans, partials)) => context! { most_spans, partials => builder.write(partials, "f32") },
+        None => context! { result => builder.write(Resource::Value(id), "vec4<f32>") },
+    };
+    let sizes = context! {
+        split,
+        block,
+        unit,
+        parts,
+        own_keys => key_dim.div_ceil(split).next_multiple_of(16),
+        own_values => value_dim.div_ceil(split).next_multiple_of(16),
+        matrix => matrix.size,
+        subgroup => matrix.subgroup,
+        packed_tiles => abilities.packed_tiles,
+        ..result
+    };
+    let arguments = context! { ..sizes, ..attend.inputs(&mut builder, element) };
+    let (threads, tiling) = (subgroups * matrix.subgroup, (grid, kv_heads * parts));
+    builder.finish("flash_attention.wgsl", threads, tiling, attend.work(fused), arguments)
+}
+
+pub(super) fn flash(fused: FusedGraph, id: ValueId) -> Result<GpuKernel, Error> {
+    Ok(on_matrices(&Attend::of(fused, id)?, KernelBuilder::new(fused, id), id, None))
+}

@@ -1,0 +1,147 @@
+//! A kernel in the making. Binding a resource gives the name by which the template knows it.
+
+use std::collections::HashMap;
+
+use hf2q_graph::{KvType, PAGE_ROWS, Rows, ValueId, Weight};
+use minijinja::{Value, context};
+
+use super::launch::{Grid, Launch};
+use super::task::Width;
+use super::{Binding, FusedGraph, GpuKernel, Resource};
+use crate::device::tiles::ThreadShare;
+
+pub(super) struct KernelBuilder<'a> {
+    pub fused: FusedGraph<'a>,
+    rows: Rows,
+    bindings: Vec<Binding>,
+    declarations: Vec<Value>,
+    /// The WGSL function that gives each value.
+    pub functions: HashMap<ValueId, String>,
+    pub formulas: Vec<Value>,
+    pub epilogues: Vec<Value>,
+    pub is_divisible: bool,
+    pub can_pair: bool,
+    /// Whether a thread takes four neighbouring columns, which it then loads and stores together.
+    pub takes_fours: bool,
+    /// What a profile calls it, after its template's name.
+    pub detail: String,
+}
+
+impl<'a> KernelBuilder<'a> {
+    /// For a kernel over the rows that `value` has.
+    pub fn new(fused: FusedGraph<'a>, value: ValueId) -> Self {
+        let mut builder = Self {
+            fused,
+            rows: fused.setting.graph.node(value).rows,
+            bindings: Vec::new(),
+            declarations: Vec::new(),
+            functions: HashMap::new(),
+            formulas: Vec::new(),
+            epilogues: Vec::new(),
+            is_divisible: false,
+            can_pair: false,
+            takes_fours: false,
+            detail: String::new(),
+        };
+        builder.bind("batch".to_owned(), Resource::Step, "u32", false);
+        builder
+    }
+
+    pub fn width(&self) -> Width {
+        self.fused.setting.mode.width(self.rows)
+    }
+
+    /// What a thread of a dense matmul takes in this kernel's steps.
+    pub fn share(&self) -> ThreadShare {
+        let tiles = self.fused.setting.abilities.tiles;
+        match self.width() {
+            Width::One => tiles.one,
+            Width::Few => tiles.few,
+            _ => tiles.several,
+        }
+    }
+
+    /// Whether its steps have so few rows that their kernels are worth pairing, and small enough for it.
+    pub fn has_few_rows(&self) -> bool {
+        self.width() <= Width::Few
+    }
+
+    /// The most rows that the kernel runs on.
+    pub fn most_rows(&self) -> usize {
+        self.capacity().min(self.width().most_rows())
+    }
+
+    /// The rows that its buffers have room for.
+    pub fn capacity(&self) -> usize {
+        self.fused.setting.capacity(self.rows)
+    }
+
+    pub fn kv_type(&self) -> String {
+        self.fused.setting.kv_type.to_string()
+    }
+
+    /// The type in which a KV cache holds four channels.
+    pub fn cache_element(&self) -> &'static str {
+        match self.fused.setting.kv_type {
+            KvType::F32 => "vec4<f32>",
+            KvType::F16 => "vec2<u32>",
+            KvType::Q8 => "u32",
+        }
+    }
+
+    pub fn read(&mut self, resource: Resource, element: &str) -> String {
+        self.bind(format!("in_{}", self.bindings.len()), resource, element, false)
+    }
+
+    pub fn write(&mut self, resource: Resource, element: &str) -> String {
+        self.bind(format!("out_{}", self.bindings.len()), resource, element, true)
+    }
+
+    pub fn vector(&mut self, weight: &Weight) -> String {
+        self.read(Resource::Vector(weight.clone()), "f32")
+    }
+
+    pub fn store(&mut self, value: ValueId) -> String {
+        self.write(Resource::Value(value), "f32")
+    }
+
+    fn bind(&mut self, name: String, resource: Resource, element: &str, is_written: bool) -> String {
+        let access = if is_written { "read_write" } else { "read" };
+        self.declarations.push(context! { name => &name, element, access });
+        self.bindings.push(Binding { resource, is_written });
+        name
+    }
+
+    pub fn finish(
+        self,
+        template: &'static str,
+        threads: usize,
+        tiling: (Grid, usize),
+        work: [usize; 2],
+        own: Value,
+    ) -> GpuKernel {
+        let arguments = context! {
+            threads,
+            page_rows => PAGE_ROWS,
+            count_at => usize::from(self.rows == Rows::Output),
+            is_narrow => self.width().is_narrow(),
+            is_divisible => self.is_divisible,
+            unroll => self.fused.setting.abilities.unroll,
+            bindings => self.declarations,
+            formulas => self.formulas,
+            epilogues => self.epilogues,
+            ..own
+        };
+        let (grid, across) = tiling;
+        GpuKernel {
+            template,
+            name: format!("{} {}", template.trim_end_matches(".wgsl"), self.detail).trim_end().to_owned(),
+            key: format!("{template} {arguments}"),
+            arguments,
+            bindings: self.bindings,
+            threads,
+            can_pair: self.can_pair,
+            launch: Launch { rows: self.rows, grid, across, is_divisible: self.is_divisible, work },
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! The arguments of `formulas.wgsl` and `epilogue.wgsl`: how a kernel gets each value, and where its own go.
+
+use hf2q_graph::{Activation, Function, KvCacheId, Op, Pairs, ValueId};
+use minijinja::{Value, context};
+
+use super::builder::KernelBuilder;
+use super::operand::narrow_writer;
+use super::task::{Epilogue, KvSide};
+use super::{Resource, literal};
+
+/// The function in `functions.wgsl`.
+fn function_of(activation: Activation) -> &'static str {
+    match activation {
+        Activation::Silu => "silu",
+        Activation::Gelu => "gelu",
+        Activation::GeluTanh => "gelu_tanh",
+        Activation::Sigmoid => "sigmoid",
+        Activation::Tanh => "fine_tanh",
+    }
+}
+
+fn element(in_fours: bool) -> &'static str {
+    if in_fours { "vec4<f32>" } else { "f32" }
+}
+
+impl KernelBuilder<'_> {
+    /// The name of a function that gives a value at a place.
+    pub(super) fn input(&mut self, id: ValueId) -> String {
+        self.function(id, self.fused.inlined[id.0])
+    }
+
+    /// `sources` are the template's functions that give the epilogue's origins.
+    pub(super) fn add_epilogue(&mut self, epilogue: &Epilogue, sources: &[&str]) {
+        for (&id, &function) in epilogue.origins.iter().zip(sources) {
+            self.define(id, context! { kind => "origin", function });
+        }
+        let value =
+            if epilogue.is_copy { self.input(epilogue.value) } else { self.function(epilogue.value, true) };
+        let appends: Value = epilogue.appends.iter().map(|&(cache, side)| self.append(cache, side)).collect();
+        let operands: Value = epilogue.operands.iter().map(|operand| narrow_writer(self, operand)).collect();
+        let in_fours = self.in_fours(epilogue.value);
+        let store =
+            epilogue.is_stored.then(|| self.write(Resource::Value(epilogue.value), element(in_fours)));
+        let width = self.fused.width_of(epilogue.value);
+        self.epilogues.push(context! { value, appends, operands, store, width, in_fours });
+    }
+
+    fn in_fours(&self, id: ValueId) -> bool {
+        self.takes_fours && self.fused.width_of(id).is_multiple_of(4)
+    }
+
+    fn append(&mut self, cache: KvCacheId, side: KvSide) -> Value {
+        let shape = self.fused.setting.graph.kv_caches()[cache.0];
+        context! {
+            name => self.write(Resource::KvCache(cache, side), "u32"),
+            heads => shape.heads,
+            dim => side.dim(shape),
+            stride => shape.stride,
+            page_entries => shape.page_entries(),
+            list => usize::from(shape.window.is_some()),
+            kv => self.kv_type(),
+        }
+    }
+
+    fn function(&mut self, id: ValueId, is_computed: bool) -> String {
+        if let Some(name) = self.functions.get(&id) {
+            return name.clone();
+        }
+        let own = match is_computed {
+            true => self.formula(id),
+            false => {
+                let in_fours = self.in_fours(id);
+                context! { kind => "load", in_fours, buffer => self.read(Resource::Value(id), element(in_fours)) }
+            }
+        };
+        self.define(id, own)
+    }
+
+    fn define(&mut self, id: ValueId, own: Value) -> String {
+        let name = format!("formula_{}", self.formulas.len());
+        self.formulas.push(context! { name => &name, width => self.fused.width_of(id), ..own });
+        self.functions.insert(id, name.clone());
+        name
+    }
+
+    fn formula(&mut self, id: ValueId) -> Value {
+        let (fused, width) = (self.fused, self.fused.width_of(id));
+        let of: Vec<String> = fused.op(id).inputs().into_iter().map(|x| self.input(x)).collect();
+        let own = match fused.op(id) {
+            Op::Lookup { table, .. } => {
+                context! { kind => "phase", buffer => self.vector(table), period => table.rows() }
+            }
+            Op::OutputRows { .. } => context! { kind => "output_rows" },
+            Op::Bias { bias, .. } => context! { kind => "bias", buffer => self.vector(bias) },
+            Op::Add { .. } => context! { kind => "add" },
+            Op::Gated { activation, .. } => context! { kind => "gate", function => function_of(*activation) },
+            Op::Map { function, .. } => self.map(*function),
+            Op::Rotate { run, .. } => {
+                context! { kind => "rotate", run => *run, gain => literal((*run as f32).sqrt().recip()) }
+            }
+            Op::Slice { run, channels, .. } => {
+                context! { kind => "slice", run => *run, first => channels.start, taken => channels.len() }
+            }
+            Op::Concat { a, .. } => context! { kind => "concat", first_width => fused.width_of(*a) },
+            Op::Mix { x, first_share, .. } => {
+                context! { kind => "mix", runs => fused.width_of(*x) / width, first_share => *first_share }
+            }
+            Op::ExpertScale { route, scales, .. } => context! {
+                kind => "expert_scale",
+                buffer => self.vector(scales),
+                experts => scales.columns(),
+                outputs => 2 * width / fused.width_of(*route),
+            },
+            Op::HyperWrite { update, .. } => {
+                context! { kind => "hyper_write", streams => width / fused.width_of(*update) }
+            }
+            Op::Rope { head_dim, rope, .. } => context! {
+                kind => "rope",
+                head_dim => *head_dim,
+                first_channel => rope.first_channel,
+                pairs => rope.frequencies.len(),
+                apart => if rope.pairs == Pairs::Adjacent { 1 } else { rope.frequencies.len().max(1) },
+                first_turn => fused.setting.step.first_turn(rope),
+            },
+            _ => unreachable!("only formulas are inlined"),
+        };
+        context! { of, ..own }
+    }
+
+    fn map(&mut self, function: Function) -> Value {
+        match function {
+            Function::Activate(activation) => {
+                context! { kind => "activate", function => function_of(activation) }
+            }
+            Function::Scale(factor) => {
+                context! { kind => "scale", buffer => self.read(Resource::Constants(vec![factor.to_bits()]), "f32") }
+            }
+            Function::SoftCap(cap) => context! { kind => "soft_cap", cap => literal(cap) },
+            Function::Clamp(low, high) => {
+                context! { kind => "clamp", low => literal(low), high => literal(high) }
+            }
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! Tells `draw.wgsl` how each row is to choose its token.
+
+use hf2q_graph::{Draw, Draws};
+use wgpu::Buffer;
+
+use super::{DRAW_WORDS, ban_words};
+use crate::device::context::Context;
+
+const LEFT_TO_THE_HOST: Draw = Draw { temperature: -1.0, ..Draw::GREEDY };
+
+/// The bits that ban tokens, and then each row's words, as they are on the device.
+#[derive(Default)]
+pub struct DrawTable {
+    /// The vocabulary and the banned ids that the bits were made from.
+    bans: Option<(usize, Vec<u32>)>,
+    rows: Vec<[u32; DRAW_WORDS]>,
+}
+
+impl DrawTable {
+    pub fn bytes(width: usize, rows: usize) -> u64 {
+        4 * (ban_words(width) + rows * DRAW_WORDS) as u64
+    }
+
+    /// Writes what has changed since the last step. A row of logits has `width` values.
+    pub fn upload(&mut self, context: &Context, buffer: &Buffer, width: usize, draws: Draws) {
+        let Draws { rows, vocabulary, banned } = draws;
+        if self.bans.as_ref().is_none_or(|(end, ids)| (*end, &ids[..]) != (vocabulary, banned)) {
+            let mut bits = vec![0u32; ban_words(width)];
+            for id in banned.iter().map(|&id| id as usize).chain(vocabulary..width).filter(|&id| id < width) {
+                bits[id / 32] |= 1 << (id % 32);
+            }
+            context.queue.write_buffer(buffer, 0, bytemuck::cast_slice(&bits));
+            self.bans = Some((vocabulary, banned.to_vec()));
+        }
+        let words = rows.iter().map(|draw| words_of(draw.unwrap_or(LEFT_TO_THE_HOST)));
+        if !words.clone().eq(self.rows.iter().copied()) {
+            self.rows.clear();
+            self.rows.extend(words);
+            context.queue.write_buffer(buffer, Self::bytes(width, 0), bytemuck::cast_slice(&self.rows));
+        }
+    }
+}
+
+fn words_of(draw: Draw) -> [u32; DRAW_WORDS] {
+    let top_k = u32::try_from(draw.top_k).ok().filter(|&top_k| top_k > 0).unwrap_or(u32::MAX);
+    // A fast-math compiler assumes finite numbers.
+    let min_score = draw.min_score.max(-1e30);
+    [draw.temperature.to_bits(), top_k, draw.top_p.to_bits(), min_score.to_bits(), draw.key]
+}

@@ -1,0 +1,324 @@
+//! Runs steps: uploads the batch, submits the program for its size, and reads the result back.
+
+mod fusion;
+pub mod memory;
+mod program;
+pub mod state;
+#[cfg(test)]
+mod tests;
+mod timing;
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use hf2q_graph::{
+    Batch, BatchRules, Drawn, Draws, Error, Graph, Op, Plan, PlanLimits, State, StateLayout, Tap, ValueId,
+    own_state,
+};
+use wgpu::{CommandBuffer, CommandEncoder};
+
+use self::fusion::is_uploaded;
+use self::memory::{BufferPool, Memory};
+use self::program::{GpuProgram, ProgramOutline};
+use self::state::GpuState;
+use crate::Gpu;
+use crate::device::adapter::Abilities;
+use crate::device::context::Context;
+use crate::device::readback::{Readback, Words};
+use crate::device::upload::{Upload, fill_rows};
+use crate::kernels::KernelSetting;
+use crate::kernels::sampling::draws::DrawTable;
+use crate::kernels::step::{StepLayout, StepShape};
+use crate::kernels::task::{MEDIUM_ROWS, Mode};
+
+/// For this many steps after one is read, taps come back with the output, and so cost no wait of their own.
+const TAP_STEPS: usize = 8;
+/// Taps that are larger than this together are fetched one at a time.
+const TAP_WORDS: usize = 16 << 20;
+
+/// What a plan's programs are made from.
+struct Source {
+    graph: Graph,
+    abilities: Abilities,
+    layout: StateLayout,
+    limits: PlanLimits,
+    step: StepLayout,
+    /// The values that the host writes before each step.
+    inputs: Vec<ValueId>,
+}
+
+impl Source {
+    fn setting(&self, mode: Mode) -> KernelSetting<'_> {
+        let &Self { ref graph, abilities, ref layout, limits, ref step, .. } = self;
+        KernelSetting { graph, abilities, kv_type: layout.kv_type, pages: layout.pages, mode, limits, step }
+    }
+
+    fn outline(&self, mode: Mode) -> Result<ProgramOutline, Error> {
+        ProgramOutline::new(self.setting(mode), &self.inputs)
+    }
+}
+
+pub struct GpuPlan {
+    source: Source,
+    rules: BatchRules,
+    memory: Memory,
+    programs: Vec<GpuProgram>,
+    /// Those of the last step.
+    shape: StepShape,
+    program: usize,
+    /// The submissions for another step of that shape, encoded while the last one ran.
+    ahead: Vec<CommandBuffer>,
+    upload: Upload,
+    draw_table: DrawTable,
+    readback: Readback,
+    /// The part at which `readback` has the last step's taps, if it has them.
+    first_tap: Option<usize>,
+    tap_steps: usize,
+    words: Vec<u32>,
+    tokens: Vec<u32>,
+}
+
+impl GpuPlan {
+    pub fn new(
+        gpu: &Gpu,
+        graph: &Graph,
+        state: &Arc<dyn State>,
+        limits: PlanLimits,
+        pool: BufferPool,
+    ) -> Result<Self, Error> {
+        let (context, abilities, layout) = (&gpu.context, gpu.abilities, state.layout().clone());
+        let state: Arc<GpuState> = own_state(state)?;
+        if !state.is_on(context) {
+            return Err(Error::ForeignState);
+        }
+        let rules = BatchRules::new(graph, &layout, limits)?;
+        let inputs: Vec<ValueId> =
+            (0..graph.nodes().len()).map(ValueId).filter(|&id| is_uploaded(&graph.node(id).op)).collect();
+        let widest_input = inputs.iter().map(|&id| graph.node(id).width).max().unwrap_or(0);
+        let step = StepLayout::new(graph, abilities);
+        let step_buffer =
+            context.storage("a step's description", 4 * step.most_words(limits, layout.pages) as u64)?;
+        let output = graph.node(graph.output());
+        let draws = context
+            .storage("a step's draws", DrawTable::bytes(output.width, limits.row_count(output.rows)))?;
+        let mut plan = Self {
+            source: Source { graph: graph.clone(), abilities, layout, limits, step, inputs },
+            rules,
+            memory: Memory::new(gpu, state, pool, step_buffer, draws),
+            programs: Vec::new(),
+            shape: StepShape::default(),
+            program: 0,
+            ahead: Vec::new(),
+            upload: Upload::new(context, 4 * (limits.rows * widest_input) as u64),
+            draw_table: DrawTable::default(),
+            readback: Readback::default(),
+            first_tap: None,
+            tap_steps: 0,
+            words: Vec::new(),
+            tokens: Vec::new(),
+        };
+        plan.add_first_programs()?;
+        Ok(plan)
+    }
+
+    /// A graph whose widest kernels are all known has been planned before. Its other programs then need no
+    /// compiling, and are left to the steps that want them.
+    fn add_first_programs(&mut self) -> Result<(), Error> {
+        let source = &self.source;
+        let pipelines = &self.memory.pipelines;
+        let mut modes = Mode::up_to(source.limits.rows, source.limits.outputs);
+        let widest = source.outline(modes.pop().expect("there is a mode for one row"))?;
+        if !source.abilities.compiles_ahead || widest.kernels.iter().all(|kernel| pipelines.knows(kernel)) {
+            modes.clear();
+        }
+        let outlines: Result<Vec<ProgramOutline>, Error> = thread::scope(|scope| {
+            let others: Vec<_> =
+                modes.into_iter().map(|mode| scope.spawn(move || source.outline(mode))).collect();
+            others
+                .into_iter()
+                .map(|other| other.join().expect("an outline does not panic"))
+                .chain([Ok(widest)])
+                .collect()
+        });
+        self.add_programs(&outlines?)
+    }
+
+    fn add_programs(&mut self, outlines: &[ProgramOutline]) -> Result<(), Error> {
+        let (context, bytes) = (&self.memory.context.clone(), self.source.graph.weight_bytes());
+        let pipelines = self.memory.pipelines.clone();
+        let bind = || outlines.iter().map(|outline| GpuProgram::new(outline, &mut self.memory)).collect();
+        let kernels = outlines.iter().flat_map(|outline| &outline.kernels);
+        let programs: Vec<GpuProgram> =
+            pipelines.compiling(context, kernels, || context.checked("a plan", bytes, bind))?;
+        self.programs.extend(programs);
+        Ok(())
+    }
+
+    /// Picks the step's program, and writes what it reads.
+    fn upload(&mut self, context: &Context, batch: &Batch) -> Result<(), Error> {
+        (self.first_tap, self.tap_steps) = (None, self.tap_steps.saturating_sub(1));
+        let shape = self.source.step.describe(batch, &mut self.words);
+        if shape != self.shape {
+            let mode = Mode::of(shape.rows, shape.outputs);
+            let found = self.programs.iter().position(|program| program.mode == mode);
+            if found.is_none() {
+                self.add_programs(&[self.source.outline(mode)?])?;
+            }
+            (self.shape, self.program) = (shape, found.unwrap_or(self.programs.len() - 1));
+            self.ahead.clear();
+        }
+        let words = bytemuck::cast_slice(&self.words);
+        self.upload
+            .write(context, &self.memory.step, self.words.len(), |mut bytes| bytes.copy_from_slice(words));
+        for &id in &self.source.inputs {
+            let node = self.source.graph.node(id);
+            let fill = |row, values: &mut [f32]| match &node.op {
+                Op::Lookup { table, key } => batch.look_up(row, table, *key, values),
+                embed => batch.embed(row, embed.weight(), values),
+            };
+            let buffer = self.programs[self.program].values.buffer(id);
+            self.upload
+                .write(context, buffer, shape.rows * node.width, |bytes| fill_rows(bytes, node.width, fill));
+        }
+        Ok(())
+    }
+
+    /// Starts a step, and returns an encoder for what follows it.
+    fn submit(&mut self, context: &Context, batch: &Batch) -> Result<CommandEncoder, Error> {
+        self.upload(context, batch)?;
+        let submit = |commands| _ = context.queue.submit([commands]);
+        if self.ahead.is_empty() {
+            self.programs[self.program].encode(&context.device, self.shape).for_each(submit);
+        } else {
+            self.ahead.drain(..).for_each(submit);
+        }
+        Ok(new_encoder(context))
+    }
+
+    fn words_of(&self, id: ValueId) -> Words {
+        let node = self.source.graph.node(id);
+        (
+            self.programs[self.program].values.buffer(id).clone(),
+            0..node.width * self.shape.row_count(node.rows),
+        )
+    }
+
+    /// Waits for `parts`, and if `with_taps` for those too, unless they are too large.
+    fn fetch(
+        &mut self,
+        context: &Context,
+        encoder: CommandEncoder,
+        mut parts: Vec<Words>,
+        with_taps: bool,
+    ) -> Result<(), Error> {
+        let taps = self.source.graph.taps().iter().filter(|_| with_taps);
+        let taps: Vec<Words> = taps.map(|(_, id)| self.words_of(*id)).collect();
+        let has_taps = with_taps && taps.iter().map(|(_, words)| words.len()).sum::<usize>() <= TAP_WORDS;
+        let first_tap = has_taps.then_some(parts.len());
+        parts.extend(taps.into_iter().filter(|_| has_taps));
+        self.first_tap = None;
+        self.readback.fetch(context, encoder, &parts, || {
+            if self.ahead.is_empty() && self.shape.rows <= MEDIUM_ROWS {
+                self.ahead = self.programs[self.program].encode(&context.device, self.shape).collect();
+            }
+        })?;
+        self.first_tap = first_tap;
+        Ok(())
+    }
+
+    /// Runs a step, and leaves the device's choices in `tokens`.
+    fn choose(&mut self, context: &Context, batch: &Batch, draws: Draws) -> Result<(), Error> {
+        let output = self.source.graph.node(self.source.graph.output());
+        if draws.rows.len() != batch.row_count(output.rows) {
+            return Err(Error::BadBatch("its draws are not one for each output row"));
+        }
+        self.draw_table.upload(context, &self.memory.draws, output.width, draws);
+        let mut encoder = self.submit(context, batch)?;
+        let is_greedy = draws.rows.iter().flatten().all(|draw| draw.temperature == 0.0);
+        let program = &mut self.programs[self.program];
+        let setting = self.source.setting(program.mode);
+        let choices = program.choose(setting, &mut self.memory, &mut encoder, self.shape, is_greedy)?;
+        self.fetch(context, encoder, vec![(choices, 0..draws.rows.len())], self.tap_steps > 0)?;
+        self.readback.parts(0..1).clone_into(&mut self.tokens);
+        Ok(())
+    }
+
+    fn output_width(&self) -> usize {
+        self.source.graph.node(self.source.graph.output()).width
+    }
+
+    fn checked<T>(&mut self, work: impl FnOnce(&mut Self, &Context) -> Result<T, Error>) -> Result<T, Error> {
+        let context = self.memory.context.clone();
+        let result = context.checked("a step", self.memory.step.size(), || work(self, &context));
+        if result.is_err() {
+            (self.ahead, self.draw_table) = Default::default();
+        }
+        result
+    }
+}
+
+fn new_encoder(context: &Context) -> CommandEncoder {
+    context.device.create_command_encoder(&Default::default())
+}
+
+impl Plan for GpuPlan {
+    fn run(&mut self, batch: &Batch) -> Result<&[f32], Error> {
+        self.rules.check(batch)?;
+        self.checked(|plan, context| {
+            let encoder = plan.submit(context, batch)?;
+            plan.fetch(context, encoder, vec![plan.words_of(plan.source.graph.output())], plan.tap_steps > 0)
+        })?;
+        Ok(self.readback.parts(0..1))
+    }
+
+    fn run_drawing(&mut self, batch: &Batch, draws: Draws) -> Result<Drawn<'_>, Error> {
+        let width = self.output_width();
+        if draws.rows.iter().all(Option::is_none) {
+            return Ok(Drawn::new(&[], self.run(batch)?, width));
+        }
+        self.rules.check(batch)?;
+        let undecided = self.checked(|plan, context| {
+            plan.choose(context, batch, draws)?;
+            let (logits, _) = plan.words_of(plan.source.graph.output());
+            let undecided = (0..plan.tokens.len()).filter(|&row| plan.tokens[row] == Drawn::UNDECIDED);
+            let parts: Vec<Words> =
+                undecided.map(|row| (logits.clone(), row * width..(row + 1) * width)).collect();
+            let count = parts.len();
+            if count > 0 {
+                plan.fetch(context, new_encoder(context), parts, plan.tap_steps > 0)?;
+            }
+            Ok(count)
+        })?;
+        let logits = if undecided == 0 { &[] } else { self.readback.parts(0..undecided) };
+        Ok(Drawn::new(&self.tokens, logits, width))
+    }
+
+    fn profile(&mut self, batch: &Batch) -> Result<Vec<(String, Duration)>, Error> {
+        self.rules.check(batch)?;
+        self.checked(|plan, context| {
+            plan.upload(context, batch)?;
+            timing::profile(context, &plan.programs[plan.program], plan.shape)
+        })
+    }
+
+    fn tap(&mut self, tap: Tap) -> Result<&[f32], Error> {
+        let taps = self.source.graph.taps();
+        let nth = taps.iter().position(|(name, _)| *name == tap).ok_or(Error::NoSuchTap(tap))?;
+        let id = taps[nth].1;
+        if self.shape.rows == 0 {
+            return Ok(&[]);
+        }
+        self.tap_steps = TAP_STEPS;
+        let part = match self.first_tap {
+            Some(first) => first + nth,
+            None => {
+                self.checked(|plan, context| {
+                    plan.fetch(context, new_encoder(context), vec![plan.words_of(id)], true)
+                })?;
+                0
+            }
+        };
+        Ok(self.readback.parts(part..part + 1))
+    }
+}

@@ -1,0 +1,161 @@
+//! The dispatches of one mode of a plan, with their buffers bound once.
+
+use std::collections::HashSet;
+use std::iter;
+
+use hf2q_graph::{Access, Buffers, Error, PlanLimits, Rows, ValueId};
+use wgpu::{Buffer, CommandBuffer, CommandEncoder, ComputePass};
+
+use super::fusion::fuse;
+use super::memory::{Memory, ValueBuffers};
+use crate::kernels::launch::{Launch, Slice};
+use crate::kernels::step::StepShape;
+use crate::kernels::task::Mode;
+use crate::kernels::{GpuKernel, KernelSetting, Resource};
+
+/// The first submission is short, so that the GPU starts early. Each next one is four times longer.
+const FIRST_DISPATCHES: usize = 12;
+
+pub struct Dispatch {
+    pub name: String,
+    pipeline: wgpu::ComputePipeline,
+    bindings: wgpu::BindGroup,
+    launch: Launch,
+}
+
+/// A program before it touches the device.
+pub struct ProgramOutline {
+    mode: Mode,
+    homes: Buffers,
+    pub kernels: Vec<GpuKernel>,
+    submission_work: u64,
+}
+
+impl ProgramOutline {
+    /// `inputs` are the values that the host writes before each step.
+    pub fn new(setting: KernelSetting, inputs: &[ValueId]) -> Result<Self, Error> {
+        let kernels = setting.kernels_of(&fuse(setting))?;
+        let mut made: HashSet<ValueId> = inputs.iter().copied().collect();
+        let access = |kernel: &GpuKernel| {
+            let mut access = Access::default();
+            for binding in &kernel.bindings {
+                let Resource::Value(id) = binding.resource else { continue };
+                // A split weight's later pieces only keep their result alive.
+                let is_made_here = binding.is_written && made.insert(id);
+                if is_made_here { &mut access.writes } else { &mut access.reads }.push(id);
+            }
+            access
+        };
+        let upload = Access { reads: Vec::new(), writes: inputs.to_vec() };
+        let accesses: Vec<Access> = iter::once(upload).chain(kernels.iter().map(access)).collect();
+        let (rows, outputs) = (setting.capacity(Rows::All), setting.capacity(Rows::Output));
+        let homes = Buffers::assign(setting.graph, PlanLimits { rows, outputs, ..setting.limits }, &accesses);
+        Ok(Self { mode: setting.mode, homes, kernels, submission_work: setting.abilities.submission_work })
+    }
+}
+
+pub struct GpuProgram {
+    pub mode: Mode,
+    pub values: ValueBuffers,
+    dispatches: Vec<Dispatch>,
+    submission_work: u64,
+    /// The rounds of `draw.wgsl`, each bound by the first step that wants it.
+    rounds: [Option<Dispatch>; 4],
+    choices: Option<Buffer>,
+}
+
+impl GpuProgram {
+    pub fn new(outline: &ProgramOutline, memory: &mut Memory) -> Result<Self, Error> {
+        let values = memory.values(&outline.homes)?;
+        let dispatches = outline.kernels.iter().map(|kernel| Dispatch::new(kernel, memory, &values));
+        Ok(Self {
+            mode: outline.mode,
+            dispatches: dispatches.collect::<Result<_, _>>()?,
+            values,
+            submission_work: outline.submission_work,
+            rounds: Default::default(),
+            choices: None,
+        })
+    }
+
+    /// Encodes the choice of each output row's token, and returns the buffer that will hold them.
+    pub fn choose(
+        &mut self,
+        setting: KernelSetting,
+        memory: &mut Memory,
+        encoder: &mut CommandEncoder,
+        shape: StepShape,
+        is_greedy: bool,
+    ) -> Result<Buffer, Error> {
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        for &nth in if is_greedy { &[0, 3][..] } else { &[0, 1, 2, 3] } {
+            let round = match &mut self.rounds[nth] {
+                Some(round) => round,
+                unbound => {
+                    unbound.insert(Dispatch::new(&setting.sampling_kernels()[nth], memory, &self.values)?)
+                }
+            };
+            round
+                .launch
+                .slices(shape, self.submission_work)
+                .for_each(|slice| round.encode(&mut pass, &slice));
+        }
+        match &mut self.choices {
+            Some(choices) => Ok(choices.clone()),
+            unbound => Ok(unbound.insert(memory.buffer(&setting.choices(), &self.values)?).clone()),
+        }
+    }
+
+    /// The step's dispatches, in their order.
+    pub fn slices(&self, shape: StepShape) -> impl Iterator<Item = (&Dispatch, Slice)> {
+        self.dispatches.iter().flat_map(move |dispatch| {
+            dispatch.launch.slices(shape, self.submission_work).map(move |slice| (dispatch, slice))
+        })
+    }
+
+    /// The step's submissions, each encoded when it is asked for.
+    pub fn encode(&self, device: &wgpu::Device, shape: StepShape) -> impl Iterator<Item = CommandBuffer> {
+        let (mut waiting, mut most) = (self.slices(shape).peekable(), FIRST_DISPATCHES);
+        iter::from_fn(move || {
+            waiting.peek()?;
+            let mut encoder = device.create_command_encoder(&Default::default());
+            let mut pass = encoder.begin_compute_pass(&Default::default());
+            let (mut count, mut work) = (0, 0);
+            while let Some((dispatch, slice)) = waiting.next_if(|(_, slice)| {
+                count == 0 || (count < most && work + slice.multiplications <= self.submission_work)
+            }) {
+                dispatch.encode(&mut pass, &slice);
+                (count, work) = (count + 1, work + slice.multiplications);
+            }
+            drop(pass);
+            most = most.saturating_mul(4);
+            Some(encoder.finish())
+        })
+    }
+}
+
+impl Dispatch {
+    pub fn encode(&self, pass: &mut ComputePass, slice: &Slice) {
+        let [x, y, z] = slice.workgroups;
+        pass.set_pipeline(&self.pipeline);
+        pass.set_bind_group(0, &self.bindings, &[]);
+        if self.launch.is_divisible {
+            pass.set_immediates(0, &slice.first_across.to_ne_bytes());
+        }
+        pass.dispatch_workgroups(x, y, z);
+    }
+
+    fn new(kernel: &GpuKernel, memory: &mut Memory, values: &ValueBuffers) -> Result<Self, Error> {
+        let buffers = kernel.bindings.iter().map(|binding| memory.buffer(&binding.resource, values));
+        let buffers = buffers.collect::<Result<Vec<_>, _>>()?;
+        let entry =
+            |(binding, buffer)| wgpu::BindGroupEntry { binding, resource: Buffer::as_entire_binding(buffer) };
+        let entries: Vec<_> = (0..).zip(&buffers).map(entry).collect();
+        let context = &memory.context;
+        let compiled = memory.pipelines.pipeline(context, kernel)?;
+        let descriptor =
+            wgpu::BindGroupDescriptor { label: None, layout: &compiled.layout, entries: &entries };
+        let bindings = context.device.create_bind_group(&descriptor);
+        Ok(Self { name: kernel.name.clone(), pipeline: compiled.pipeline, bindings, launch: kernel.launch })
+    }
+}

@@ -1,0 +1,133 @@
+//! What lasts between steps. A KV cache has a buffer for its keys and one for its values, each laid out as
+//! page, head, entry, channel. In q8 an entry's codes are followed by its peak. A recurrent state has one buffer,
+//! slot after slot.
+
+use std::iter::zip;
+use std::sync::Arc;
+
+use hf2q_graph::{Error, KvCacheId, KvCacheShape, KvType, RecurrentId, State, StateLayout, UnitKind};
+
+use crate::device::context::Context;
+use crate::kernels::task::KvSide;
+
+pub fn max_pages(binding_bytes: u64, kv_caches: &[KvCacheShape], kv_type: KvType) -> usize {
+    let growing = kv_caches.iter().filter(|shape| shape.window.is_none());
+    let page_bytes = growing.flat_map(|&shape| KvSide::BOTH.map(|side| side.page_bytes(shape, kv_type)));
+    page_bytes.max().map_or(usize::MAX, |largest| (binding_bytes / largest) as usize)
+}
+
+pub struct GpuState {
+    context: Arc<Context>,
+    layout: StateLayout,
+    kv_caches: Vec<[wgpu::Buffer; 2]>,
+    recurrent_states: Vec<wgpu::Buffer>,
+}
+
+impl GpuState {
+    pub fn new(context: &Arc<Context>, layout: &StateLayout) -> Result<Self, Error> {
+        let allocate = |&shape: &KvCacheShape| {
+            let [keys, values] = KvSide::BOTH.map(|side| {
+                let bytes =
+                    side.page_bytes(shape, layout.kv_type).saturating_mul(layout.pages_of(shape) as u64);
+                context.storage("a layer's keys or values", bytes)
+            });
+            Ok([keys?, values?])
+        };
+        let kv_caches = layout.kv_caches.iter().map(allocate).collect::<Result<_, Error>>()?;
+        let state = |&values: &usize| {
+            context.storage(
+                "a layer's recurrent state",
+                (4 * values as u64).saturating_mul(layout.recurrent_slots as u64),
+            )
+        };
+        let recurrent_states = layout.recurrent_states.iter().map(state).collect::<Result<_, _>>()?;
+        Ok(Self { context: context.clone(), layout: layout.clone(), kv_caches, recurrent_states })
+    }
+
+    pub fn is_on(&self, context: &Arc<Context>) -> bool {
+        Arc::ptr_eq(&self.context, context)
+    }
+
+    pub fn kv_cache(&self, cache: KvCacheId, side: KvSide) -> &wgpu::Buffer {
+        &self.kv_caches[cache.0][side as usize]
+    }
+
+    pub fn recurrent_state(&self, state: RecurrentId) -> &wgpu::Buffer {
+        &self.recurrent_states[state.0]
+    }
+
+    /// Each buffer that has a share in the units of `part`, with the length of one share.
+    fn planes(&self, kind: UnitKind) -> impl Iterator<Item = (&wgpu::Buffer, u64)> {
+        let kv_caches =
+            zip(&self.kv_caches, &self.layout.kv_caches).filter(move |(_, shape)| shape.unit_kind() == kind);
+        let kv_caches = kv_caches.flat_map(|(buffers, &shape)| {
+            zip(buffers, KvSide::BOTH.map(|side| side.page_bytes(shape, self.layout.kv_type)))
+        });
+        let recurrent_states = zip(&self.recurrent_states, &self.layout.recurrent_states)
+            .filter(move |_| kind == UnitKind::Recurrent);
+        kv_caches
+            .chain(recurrent_states.map(|(buffer, &values)| (buffer, 4 * values as u64)))
+            .filter(|(_, share)| *share > 0)
+    }
+
+    /// Copies a unit's shares to `whole`, one after another, or back from there.
+    fn transfer(&self, kind: UnitKind, unit: u32, whole: &wgpu::Buffer, is_outward: bool) {
+        let (mut encoder, mut at) = (self.context.device.create_command_encoder(&Default::default()), 0);
+        for (plane, share) in self.planes(kind) {
+            match (is_outward, u64::from(unit) * share) {
+                (true, place) => encoder.copy_buffer_to_buffer(plane, place, whole, at, share),
+                (false, place) => encoder.copy_buffer_to_buffer(whole, at, plane, place, share),
+            }
+            at += share;
+        }
+        self.context.queue.submit([encoder.finish()]);
+    }
+}
+
+const UNIT: &str = "a part of the state";
+
+impl State for GpuState {
+    fn layout(&self) -> &StateLayout {
+        &self.layout
+    }
+
+    fn arrangement(&self) -> &'static str {
+        "gpu 1"
+    }
+
+    fn save(&self, kind: UnitKind, unit: u32) -> Result<Vec<u8>, Error> {
+        let (context, bytes) = (&self.context, self.layout.unit_bytes(kind));
+        let whole = context.readable(UNIT, bytes)?;
+        context.checked(UNIT, bytes, || {
+            self.transfer(kind, unit, &whole, true);
+            Ok(context.map(&whole, || ())?[..bytes as usize].to_vec())
+        })
+    }
+
+    fn load(&self, kind: UnitKind, unit: u32, mut bytes: &[u8]) -> Result<(), Error> {
+        if bytes.len() as u64 != self.layout.unit_bytes(kind) {
+            return Err(Error::ForeignState);
+        }
+        self.context.checked(UNIT, bytes.len() as u64, || {
+            for (plane, share) in self.planes(kind) {
+                let own;
+                (own, bytes) = bytes.split_at(share as usize);
+                self.context.queue.write_buffer(plane, u64::from(unit) * share, own);
+            }
+            // The staging memory comes back only after a submission.
+            self.context.queue.submit([]);
+            self.context.wait()
+        })
+    }
+
+    /// A buffer cannot be copied within itself, so the unit goes by way of another.
+    fn copy(&self, kind: UnitKind, from: u32, to: u32) -> Result<(), Error> {
+        let bytes = self.layout.unit_bytes(kind);
+        let whole = self.context.buffer(UNIT, bytes, wgpu::BufferUsages::COPY_SRC)?;
+        self.context.checked(UNIT, bytes, || {
+            self.transfer(kind, from, &whole, true);
+            self.transfer(kind, to, &whole, false);
+            Ok(())
+        })
+    }
+}

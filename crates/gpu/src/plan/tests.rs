@@ -1,0 +1,274 @@
+//! Checks every variant of every kernel without a GPU.
+
+use std::collections::HashSet;
+
+use hf2q_graph::check::{Random, Trial, decoder, hybrid, operation_cases};
+use hf2q_graph::{Activation, Graph, KvType, Routing, Rows, Weight};
+use hf2q_quant::BlockType;
+use naga::back::msl;
+use naga::valid::{Capabilities, ValidationFlags, Validator};
+
+use super::fusion::fuse;
+use crate::device::adapter::Abilities;
+use crate::device::tiles::{MANY_OUTPUTS, Matrix, Tiles, prefill_rows};
+use crate::kernels::launch::{Grid, Launch};
+use crate::kernels::pairs::{MOST_BINDINGS, PAIR};
+use crate::kernels::step::{StepLayout, StepShape};
+use crate::kernels::task::Mode;
+use crate::kernels::templates::source_of;
+use crate::kernels::{GpuKernel, KernelSetting};
+
+fn apple() -> Abilities {
+    Abilities::imagined(Some(Matrix { size: 8, subgroup: 32 }))
+}
+
+fn nvidia() -> Abilities {
+    Abilities {
+        int8_dots: true,
+        packed_tiles: true,
+        is_large: true,
+        ..Abilities::imagined(Some(Matrix { size: 16, subgroup: 32 }))
+    }
+}
+
+fn kernels(graph: &Graph, abilities: Abilities, kv_type: KvType, mode: Mode) -> Vec<GpuKernel> {
+    let step = &StepLayout::new(graph, abilities);
+    let setting = KernelSetting { graph, abilities, kv_type, pages: 40, mode, limits: Trial::LIMITS, step };
+    setting.kernels_of(&fuse(setting)).unwrap()
+}
+
+fn check(kernel: &GpuKernel, abilities: Abilities) -> Result<(), String> {
+    let source = source_of(kernel).map_err(|error| error.to_string())?;
+    let module = naga::front::wgsl::parse_str(&source).map_err(|error| error.emit_to_string(&source))?;
+    let info = Validator::new(ValidationFlags::all(), Capabilities::all())
+        .validate(&module)
+        .map_err(|error| error.emit_to_string(&source))?;
+
+    let variables = module.global_variables.iter().filter(|(handle, variable)| {
+        variable.space == naga::AddressSpace::WorkGroup && !info.get_entry_point(0)[*handle].is_empty()
+    });
+    let bytes: u32 =
+        variables.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx())).sum();
+    let threads = module.entry_points[0].workgroup_size[0];
+    if bytes > abilities.matrix.map_or(32 << 10, Matrix::workgroup_bytes)
+        || threads > if abilities.int8_dots { 512 } else { 256 }
+        || kernel.bindings.len() > MOST_BINDINGS
+    {
+        return Err(format!(
+            "{bytes} shared bytes, {threads} threads and {} bindings",
+            kernel.bindings.len()
+        ));
+    }
+    // Metal has no larger matrices.
+    if abilities.matrix.is_none_or(|matrix| matrix.size == 8) {
+        let options =
+            msl::Options { lang_version: (3, 0), fake_missing_bindings: true, ..Default::default() };
+        let (_, translation) = msl::write_string(&module, &info, &options, &Default::default())
+            .map_err(|error| error.to_string())?;
+        translation.entry_point_names[0].as_ref().map_err(|error| error.to_string())?;
+    }
+    Ok(())
+}
+
+/// Checks each kernel of each graph, leaving out those that differ from another only in sizes.
+fn check_kernels(abilities: Abilities, graphs: impl IntoIterator<Item = (String, Graph, KvType)>) {
+    let mut seen = HashSet::new();
+    for (name, graph, kv_type) in graphs {
+        for mode in Mode::up_to(Trial::LIMITS.rows, Trial::LIMITS.outputs) {
+            for kernel in kernels(&graph, abilities, kv_type, mode) {
+                let novel =
+                    features(&kernel).into_iter().filter(|feature| seen.insert(feature.clone())).count();
+                if novel > 0
+                    && let Err(fault) = check(&kernel, abilities)
+                {
+                    panic!("{} for {name}, {mode:?}: {fault}", kernel.template);
+                }
+            }
+        }
+    }
+}
+
+/// What decides which lines a kernel is made of, and how much of a workgroup's memory it takes.
+fn features(kernel: &GpuKernel) -> Vec<String> {
+    let argument = |name: &str| kernel.arguments.get_attr(name).unwrap();
+    if kernel.template == PAIR {
+        return vec![kernel.key.clone()];
+    }
+    let outline = |value: minijinja::Value| value.to_string().replace(|c: char| c.is_ascii_digit(), "");
+    let flags =
+        ["routed", "eps", "kv", "fours", "history", "sinks", "chosen", "stride", "score", "fixed", "result"];
+    let sizes = ["key_dim", "tile_rows", "tile_outputs", "each", "joined", "split", "threads", "is_staged"]
+        .map(|name| argument(name).to_string());
+    let mut features =
+        vec![format!("{} {:?} {sizes:?}", kernel.template, flags.map(|name| outline(argument(name))))];
+    let each = |name| argument(name).try_iter().into_iter().flatten();
+    features.extend(each("formulas").chain(each("epilogues")).map(outline));
+    features.extend(
+        each("weights").map(|weight| format!("{} {}", kernel.template, weight.get_attr("ty").unwrap())),
+    );
+    features
+}
+
+fn operations() -> impl Iterator<Item = (String, Graph, KvType)> {
+    operation_cases().into_iter().map(|case| (case.name, case.graph, case.kv_type))
+}
+
+fn zeros(ty: BlockType, rows: usize) -> Weight {
+    Weight::new("zeros", ty, [rows, 256], vec![0; rows * ty.row_bytes(256)])
+}
+
+/// Matmuls of every type, as many to a kernel as it takes, and experts with few and with many picks.
+fn matmuls() -> impl Iterator<Item = (String, Graph, KvType)> {
+    let dense = Graph::build(|g| {
+        let x = g.input(256);
+        BlockType::ALL.into_iter().fold(x, |sum, ty| sum + x.matmul(&zeros(ty, 256)))
+    });
+    let routed = [2, 16].map(|experts| {
+        Graph::build(|g| {
+            let x = g.input(256);
+            let route = x.slice(0..experts).route(Routing::top(2));
+            let [gate, up] = [0, 1].map(|_| x.routed_matmul(route, &zeros(BlockType::IQ4XS, experts * 256)));
+            gate.gate(Activation::Silu, up).routed_matmul(route, &zeros(BlockType::MXFP4, experts * 16))
+        })
+    });
+    let thin = Graph::build(|g| {
+        g.input(256).repeat(4).rms(1e-6).matmul(&Weight::encode(
+            "thin",
+            BlockType::F32,
+            [1, 1024],
+            &[0.0; 1024],
+        ))
+    });
+    routed.into_iter().chain([thin, dense]).map(|graph| ("matmuls".to_owned(), graph, KvType::F16))
+}
+
+/// Unrolled kernels are slow to check, and are made of the same lines.
+fn rolled(abilities: Abilities) -> Abilities {
+    Abilities { unroll: false, ..abilities }
+}
+
+#[test]
+fn plain_kernels_are_valid_and_translate_to_metal() {
+    check_kernels(Abilities { int8_dots: true, ..Abilities::imagined(None) }, matmuls());
+}
+
+#[test]
+fn apple_kernels_are_valid_and_translate_to_metal() {
+    check_kernels(rolled(apple()), operations().chain(matmuls()));
+}
+
+#[test]
+fn kernels_that_read_in_place_are_valid_and_translate_to_metal() {
+    let tiles = Tiles { in_place: true, ..apple().tiles };
+    check_kernels(Abilities { tiles, ..rolled(apple()) }, matmuls());
+}
+
+#[test]
+fn unrolled_kernels_are_valid_and_translate_to_metal() {
+    check_kernels(apple(), operations().filter(|(name, ..)| name == "decoder, q4_k"));
+}
+
+#[test]
+fn nvidia_kernels_are_valid() {
+    let uses_matrices = |(_, _, kv_type): &(String, Graph, KvType)| *kv_type != KvType::F32;
+    check_kernels(rolled(nvidia()), operations().filter(uses_matrices).chain(matmuls().take(2)));
+}
+
+#[test]
+fn every_choice_of_tiles_is_valid_for_long_rows() {
+    let graph = Graph::build(|g| {
+        let gated = |outputs: usize| {
+            let x = g.input(256).repeat(32).rms(1e-6);
+            let bytes = || vec![0; outputs * BlockType::Q4K.row_bytes(8192)];
+            let [gate, up] =
+                [0, 1].map(|_| x.matmul(&Weight::new("zeros", BlockType::Q4K, [outputs, 8192], bytes())));
+            gate.gate(Activation::Silu, up)
+        };
+        gated(16).concat(gated(MANY_OUTPUTS + 16))
+    });
+    for usual in [rolled(apple()), rolled(nvidia())] {
+        let mut seen = HashSet::new();
+        for tiles in usual.tiles.variants(usual.matrix) {
+            let abilities = Abilities { tiles, ..usual };
+            let all = Mode::up_to(512, 0)
+                .into_iter()
+                .flat_map(|mode| kernels(&graph, abilities, KvType::F16, mode));
+            all.filter(|kernel| seen.insert(kernel.key.clone()))
+                .for_each(|kernel| check(&kernel, abilities).unwrap());
+        }
+    }
+}
+
+#[test]
+fn a_long_dispatch_is_cut_into_slices_that_cover_it() {
+    let launch =
+        Launch { rows: Rows::All, grid: Grid::QueryTiles, across: 32, is_divisible: true, work: [0, 8192] };
+    let shape = StepShape { rows: 512, outputs: 1, pages: 2048, query_tiles: 8, segments: 1 };
+    let (mut next, most) = (0, 100_000_000_000);
+    for slice in launch.slices(shape, most) {
+        assert!(slice.first_across == next && slice.multiplications <= most);
+        next += slice.workgroups[1];
+    }
+    assert_eq!((next, launch.slices(StepShape { pages: 8, ..shape }, most).count()), (32, 1));
+}
+
+#[test]
+fn a_prompts_step_is_sized_by_width_experts_and_the_largest_buffer() {
+    let model = |width: usize, experts: usize| {
+        Graph::build(|g| {
+            let x = g.input(width).slice(0..256);
+            let route = x.slice(0..experts).route(Routing::top(8));
+            x.routed_matmul(route, &zeros(BlockType::Q8_0, experts)).repeat(64)
+        })
+    };
+    let cases = [
+        ("a wide model", model(4096, 8), 2 << 30, 2048),
+        ("a narrow one", model(1024, 8), 2 << 30, 8192),
+        ("many experts", model(4096, 256), 2 << 30, 4096),
+        ("small buffers", model(4096, 256), 20 << 20, 1024),
+    ];
+    for (why, graph, binding_bytes, rows) in cases {
+        assert_eq!(prefill_rows(&graph, binding_bytes), rows, "{why}");
+    }
+}
+
+#[test]
+fn the_kernels_that_draw_are_valid_and_translate_to_metal() {
+    let (graph, abilities, mode) = (&hybrid(), apple(), Mode::of(1, 1));
+    let step = &StepLayout::new(graph, abilities);
+    let setting =
+        KernelSetting { graph, abilities, kv_type: KvType::F32, pages: 1, mode, limits: Trial::LIMITS, step };
+    setting.sampling_kernels().iter().for_each(|kernel| check(kernel, abilities).unwrap());
+}
+
+#[test]
+fn a_router_and_its_choice_run_beside_the_shared_expert() {
+    let r = &mut Random::new(5);
+    let graph = Graph::build(|g| {
+        let x = g.input(1024).rms(1e-6);
+        let route = x.matmul(&r.matrix(BlockType::F32, [8, 1024])).route(Routing::top(2));
+        let routed = x.routed_matmul(route, &r.matrix(BlockType::Q8_0, [8 * 16, 1024])).combine(route);
+        let shared =
+            x.matmul(&r.matrix(BlockType::Q8_0, [32, 1024])).matmul(&r.matrix(BlockType::Q8_0, [16, 32]));
+        routed.concat(shared)
+    });
+    for (abilities, rows) in [(nvidia(), 1), (apple(), 4)] {
+        let mut pairs = kernels(&graph, abilities, KvType::F16, Mode::of(rows, rows));
+        pairs.retain(|kernel| kernel.template == PAIR);
+        let names: Vec<&str> = pairs.iter().map(|pair| &*pair.name).collect();
+        let want = [
+            "matvec 8 f32, from 1024, beside matvec 32 q8_0, from 1024",
+            "route, beside matvec 16 q8_0, from 32",
+        ];
+        assert_eq!(names, want);
+        pairs.iter().for_each(|pair| check(pair, abilities).unwrap());
+    }
+}
+
+#[test]
+fn a_layer_decodes_in_six_dispatches() {
+    let graph = decoder(BlockType::Q4K);
+    let kernels = kernels(&graph, nvidia(), KvType::F16, Mode::of(1, 1));
+    // One more makes the first operand. The head takes two: one for the output rows, and its matmul.
+    assert_eq!(kernels.len(), 1 + 3 * 6 + 2);
+}
