@@ -65,12 +65,14 @@ impl Gpu {
         let mut abilities = Abilities::of(&adapter, GpuOptions::default());
         abilities.tiles.in_place = native::can_wrap(&adapter);
         let files = folder.map(|folder| files_in(folder, &adapter.get_info()));
-        let stored = files.as_ref().filter(|_| !afresh).and_then(AdapterFiles::findings);
+        let stored = if afresh { None } else { files.as_ref().and_then(AdapterFiles::findings) };
         let findings = match stored.filter(|stored| stored.tiles.are_offered(abilities.matrix)) {
             Some(findings) => findings,
             None => {
                 let findings = first_use(allow_software, abilities)?;
-                if let Some(Err(error)) = files.as_ref().map(|files| files.keep(&findings)) {
+                if let Some(files) = &files
+                    && let Err(error) = files.keep(&findings)
+                {
                     tracing::warn!(
                         "the GPU will be checked at each start, since the cache folder cannot be written: {error}"
                     );
@@ -119,11 +121,14 @@ fn first_use(allow_software: bool, abilities: Abilities) -> Result<Findings, Err
         fault.look_for(&gpu.with(abilities))
     });
     let faults = faults.map_err(|cause| Error::Faulty { name, cause })?;
-    let is_tuned = !gpu.is_software() && !faults.contains(&KernelFault::RowShares);
-    let tuned = is_tuned.then(|| tuning::tune(&gpu.with(avoiding(&faults, abilities))));
-    let tuned = tuned
-        .and_then(|tuned| tuned.inspect_err(|error| tracing::debug!("the GPU was not tuned: {error}")).ok());
-    Ok(Findings { faults, tiles: tuned.unwrap_or(abilities.tiles) })
+    let mut tiles = abilities.tiles;
+    if !gpu.is_software() && !faults.contains(&KernelFault::RowShares) {
+        match tuning::tune(&gpu.with(avoiding(&faults, abilities))) {
+            Ok(tuned) => tiles = tuned,
+            Err(error) => tracing::debug!("the GPU was not tuned: {error}"),
+        }
+    }
+    Ok(Findings { faults, tiles })
 }
 
 #[cfg(test)]

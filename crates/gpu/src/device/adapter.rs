@@ -66,8 +66,9 @@ pub const MATRIX_FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
 
 impl Abilities {
     pub fn of(adapter: &Adapter, options: GpuOptions) -> Self {
-        let (info, limits) = (adapter.get_info(), adapter.limits());
-        let matrix = matrix_of(adapter).filter(|_| options.matrices);
+        let info = adapter.get_info();
+        let limits = adapter.limits();
+        let matrix = if options.matrices { matrix_of(adapter) } else { None };
         let is_large = info.device_type == DeviceType::DiscreteGpu && matrix.is_some();
         // A card's memory is a rough measure of its speed.
         let submission_work =
@@ -159,7 +160,8 @@ pub fn best(allow_software: bool) -> Result<Adapter, Error> {
 
 /// Most of the card's own memory, or the share of the machine's that a GPU without any may take.
 pub fn memory(adapter: &Adapter) -> u64 {
-    let (info, host) = (adapter.get_info(), hf2q_graph::host_memory());
+    let info = adapter.get_info();
+    let host = hf2q_graph::host_memory();
     match (native::heap(adapter), info.device_type) {
         // A context that is cut to fit fills all of this, so the driver and the display need the rest.
         (Some(heap), DeviceType::IntegratedGpu | DeviceType::Cpu) => heap.min(host) / 8 * 7,

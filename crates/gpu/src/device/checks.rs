@@ -33,7 +33,7 @@ pub enum KernelFault {
 }
 
 impl KernelFault {
-    const ALL: [Self; 5] =
+    pub const ALL: [Self; 5] =
         [Self::InPlace, Self::Int8Dots, Self::Matrices, Self::AttentionTiles, Self::RowShares];
 
     pub fn avoided(self, abilities: Abilities) -> Abilities {
@@ -74,9 +74,10 @@ impl KernelFault {
             }
             Self::AttentionTiles => against(attention(), &[70, 1], 2e-6),
             // With many outputs, threads share the sums in another way.
-            Self::RowShares => [48, MANY_OUTPUTS + 16]
-                .iter()
-                .try_for_each(|&outputs| rows_keep_their_bits(gpu, &gated_matmul(outputs))),
+            Self::RowShares => {
+                rows_keep_their_bits(gpu, &gated_matmul(48))?;
+                rows_keep_their_bits(gpu, &gated_matmul(MANY_OUTPUTS + 16))
+            }
         }
     }
 }
@@ -94,9 +95,10 @@ impl fmt::Display for KernelFault {
 }
 
 fn rows_keep_their_bits(gpu: &Gpu, graph: &Graph) -> Result<(), String> {
-    match bits(gpu, graph, &[1; 9])? == bits(gpu, graph, &[3, 6])? {
-        true => Ok(()),
-        false => Err("a row's result depends on the rows beside it".to_owned()),
+    if bits(gpu, graph, &[1; 9])? == bits(gpu, graph, &[3, 6])? {
+        Ok(())
+    } else {
+        Err("a row's result depends on the rows beside it".to_owned())
     }
 }
 
@@ -170,9 +172,11 @@ pub fn full(gpu: &Gpu, every_shape: bool) -> (usize, Vec<String>) {
     let plain = KernelFault::ALL.into_iter().fold(gpu.abilities, |abilities, fault| fault.avoided(abilities));
     let has_variants = |case: &&Case| every_shape || case.name.contains("q4_k") || case.name.ends_with("f16");
     let mut checks: Vec<Box<dyn Fn() -> Result<(), String> + Sync>> = Vec::new();
-    let as_it_is = cases.iter().map(|case| (gpu.abilities, case));
-    for (abilities, case) in as_it_is.chain(cases.iter().filter(has_variants).map(|case| (plain, case))) {
-        checks.push(Box::new(move || check::against_interpreter(&gpu.with(abilities), case)));
+    for case in &cases {
+        checks.push(Box::new(move || check::against_interpreter(&gpu.with(gpu.abilities), case)));
+    }
+    for case in cases.iter().filter(has_variants) {
+        checks.push(Box::new(move || check::against_interpreter(&gpu.with(plain), case)));
     }
     checks.push(Box::new(|| long_step(gpu)));
     for tiles in gpu.abilities.tiles.variants(gpu.abilities.matrix) {
@@ -184,28 +188,30 @@ pub fn full(gpu: &Gpu, every_shape: bool) -> (usize, Vec<String>) {
     }
 
     let next = AtomicUsize::new(0);
-    let failures = || -> Vec<String> {
-        let own = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
-            .take_while(|&nth| nth < checks.len());
-        let announced = own.inspect(|nth| {
-            if (nth + 1) % ANNOUNCED == 0 {
+    let take_checks = || {
+        let mut failures = Vec::new();
+        loop {
+            let nth = next.fetch_add(1, Ordering::Relaxed);
+            let Some(check) = checks.get(nth) else { return failures };
+            if (nth + 1).is_multiple_of(ANNOUNCED) {
                 tracing::info!("checking the GPU's kernels: case {} of {}", nth + 1, checks.len());
             }
-        });
-        announced.filter_map(|nth| checks[nth]().err()).collect()
+            failures.extend(check().err());
+        }
     };
     let failures = thread::scope(|scope| {
         let threads = thread::available_parallelism().map_or(1, usize::from);
-        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(failures)).collect();
+        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(take_checks)).collect();
         workers.into_iter().flat_map(|worker| worker.join().expect("a check does not panic")).collect()
     });
     (checks.len(), failures)
 }
 
 pub fn same_bits(gpu: &Gpu, tiles: Tiles, graph: &Graph, steps: &[usize]) -> Result<(), String> {
-    match bits(gpu, graph, steps)? == bits(&gpu.with(Abilities { tiles, ..gpu.abilities }), graph, steps)? {
-        true => Ok(()),
-        false => Err(format!("{tiles:?} on {gpu} change a matmul's bits")),
+    if bits(gpu, graph, steps)? == bits(&gpu.with(Abilities { tiles, ..gpu.abilities }), graph, steps)? {
+        Ok(())
+    } else {
+        Err(format!("{tiles:?} on {gpu} change a matmul's bits"))
     }
 }
 

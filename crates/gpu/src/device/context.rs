@@ -39,7 +39,7 @@ impl Context {
         files: Option<AdapterFiles>,
     ) -> Result<Self, crate::Error> {
         let welcome = adapter.features() & (Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE);
-        let matrices = abilities.matrix.map(|_| MATRIX_FEATURES).unwrap_or_default();
+        let matrices = if abilities.matrix.is_some() { MATRIX_FEATURES } else { Features::empty() };
         let descriptor = wgpu::DeviceDescriptor {
             required_features: Features::IMMEDIATES | matrices | welcome,
             required_limits: adapter.limits(),
@@ -49,14 +49,18 @@ impl Context {
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             ..Default::default()
         };
-        let as_usual = || pollster::block_on(adapter.request_device(&descriptor));
-        let (device, queue) =
-            native::open(adapter, &descriptor).map_or_else(as_usual, Ok).map_err(|cause| {
-                crate::Error::Refused { name: adapter.get_info().name, cause: cause.to_string() }
-            })?;
+        let opened = match native::open(adapter, &descriptor) {
+            Some(opened) => Ok(opened),
+            None => pollster::block_on(adapter.request_device(&descriptor)),
+        };
+        let (device, queue) = opened.map_err(|cause| crate::Error::Refused {
+            name: adapter.get_info().name,
+            cause: cause.to_string(),
+        })?;
 
         let fault = Arc::new(OnceLock::new());
-        let (lost, uncaught) = (fault.clone(), fault.clone());
+        let lost = fault.clone();
+        let uncaught = fault.clone();
         device.set_device_lost_callback(move |_, why| _ = lost.set(format!("it was lost ({why})")));
         device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| _ = uncaught.set(error.to_string())));
         Ok(Self {
@@ -174,7 +178,7 @@ mod tests {
 
     #[test]
     #[ignore = "needs a GPU or lavapipe"]
-    fn faults_become_errors() {
+    fn what_wgpu_objects_to_is_an_error_and_not_a_panic() {
         let context = crate::Gpu::open_with(true, crate::GpuOptions::default()).unwrap().context;
         let buffer = context.storage("a test", 16).unwrap();
         let write = |offset| {

@@ -43,7 +43,8 @@ impl Readback {
             }
             _ => context.readable("a step's result", total)?,
         };
-        let (mut places, mut end) = (Vec::new(), 0);
+        let mut places = Vec::new();
+        let mut end = 0;
         for (source, words) in parts {
             encoder.copy_buffer_to_buffer(
                 source,
@@ -57,7 +58,8 @@ impl Readback {
         }
         context.queue.submit([encoder.finish()]);
         let view = context.map(&buffer, meanwhile)?;
-        (self.fetched, self.buffer) = (Some(Fetched { view, places }), Some(buffer));
+        self.fetched = Some(Fetched { view, places });
+        self.buffer = Some(buffer);
         Ok(())
     }
 

@@ -74,7 +74,9 @@ impl AdapterFiles {
     /// A driver trusts these bytes, so they are given out only if their checksum holds.
     fn pipelines(&self) -> Option<Vec<u8>> {
         let path = self.stem.with_extension("pipelines");
-        fs::metadata(&path).ok().filter(|file| file.len() <= MOST_PIPELINE_BYTES)?;
+        if fs::metadata(&path).ok()?.len() > MOST_PIPELINE_BYTES {
+            return None;
+        }
         let bytes = fs::read(path).ok()?;
         let (checksum, pipelines) = bytes.split_first_chunk()?;
         (*checksum == self.checksum(pipelines)).then(|| pipelines.to_vec())
@@ -92,7 +94,9 @@ impl AdapterFiles {
         let folder = self.stem.parent().expect("the stem is in the version's folder");
         fs::create_dir_all(folder)?;
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        parts.iter().try_for_each(|part| file.write_all(part))?;
+        for part in parts {
+            file.write_all(part)?;
+        }
         file.persist(self.stem.with_extension(extension))?;
         Ok(())
     }
@@ -136,6 +140,26 @@ impl PipelineFile {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn findings_keep_their_stored_names() {
+        let stored = r#"{
+            "holds_for": "driver 1",
+            "faults": ["in_place", "int8_dots", "matrices", "attention_tiles", "row_shares"],
+            "tiles": {
+                "one": { "rows": 1, "outputs": 1 },
+                "few": { "rows": 4, "outputs": 1 },
+                "several": { "rows": 8, "outputs": 1 },
+                "wide": { "whole": [32, 32], "each": [16, 16] },
+                "in_place": false
+            }
+        }"#;
+        let record: FindingsRecord = serde_json::from_str(stored).unwrap();
+        assert_eq!(
+            record.findings,
+            Findings { faults: KernelFault::ALL.into(), tiles: Tiles::usual(None, false) }
+        );
+    }
 
     #[test]
     fn what_is_stale_or_damaged_is_not_used() {

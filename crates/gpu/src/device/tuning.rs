@@ -41,7 +41,8 @@ fn network() -> Graph {
 }
 
 pub fn tune(gpu: &Gpu) -> Result<Tiles, Error> {
-    let (graph, mut tiles) = (network(), gpu.abilities.tiles);
+    let graph = network();
+    let mut tiles = gpu.abilities.tiles;
     let state =
         gpu.state(&StateLayout { pages: 512 / PAGE_ROWS, ..StateLayout::empty(&graph, KvType::F16) })?;
     // It keeps the weights on the device.
@@ -64,9 +65,12 @@ fn fastest(
     rows: usize,
     choices: &[Tiles],
 ) -> Result<Tiles, Error> {
-    let (mut batch, mut random) = (Batch::default(), Random::new(5));
+    let mut batch = Batch::default();
+    let mut random = Random::new(5);
     batch.begin_sequence(0, &(0..rows.div_ceil(PAGE_ROWS) as u32).collect::<Vec<_>>());
-    (0..rows).for_each(|_| batch.push_ready(&random.values(WIDTH, 1.0), 0, true));
+    for _ in 0..rows {
+        batch.push_ready(&random.values(WIDTH, 1.0), 0, true);
+    }
     let start = |tiles: Tiles| -> Result<(Box<dyn Plan>, Vec<f32>), Error> {
         let limits = PlanLimits { rows, outputs: rows, sequences: 1 };
         let mut plan = gpu.with(Abilities { tiles, ..gpu.abilities }).plan(graph, state, limits)?;
@@ -79,8 +83,14 @@ fn fastest(
     });
     let mut started = choices.iter().zip(started);
     let (mut usual, want) = started.next().expect("the usual choice comes first").1?;
-    let eligible = started
-        .filter_map(|(&tiles, run)| run.ok().filter(|(_, got)| *got == want).map(|(plan, _)| (tiles, plan)));
+    let mut eligible = Vec::new();
+    for (&tiles, run) in started {
+        if let Ok((plan, got)) = run
+            && got == want
+        {
+            eligible.push((tiles, plan));
+        }
+    }
 
     let time = |plan: &mut Box<dyn Plan>| {
         Ok::<_, Error>(plan.profile(&batch)?.iter().map(|(_, time)| time.as_secs_f64()).sum::<f64>())
@@ -90,19 +100,22 @@ fn fastest(
         time(&mut usual)?;
     }
     let needs_a_copy = choices.iter().any(|tiles| tiles.in_place != choices[0].in_place);
-    let mut best = (if needs_a_copy { WORTH_A_COPY } else { WORTHWHILE }, choices[0]);
+    let mut best = choices[0];
+    let mut best_ratio = if needs_a_copy { WORTH_A_COPY } else { WORTHWHILE };
     for (tiles, mut plan) in eligible {
         // The two take turns, since a clock may still drift.
         let mut ratios = (0..ROUNDS)
             .map(|_| Ok(time(&mut plan)? / time(&mut usual)?))
             .collect::<Result<Vec<f64>, Error>>()?;
         ratios.sort_by(f64::total_cmp);
-        tracing::debug!("{tiles:?} take {:.2} of the time for {rows} rows", ratios[ROUNDS / 2]);
-        if ratios[ROUNDS / 2] < best.0 {
-            best = (ratios[ROUNDS / 2], tiles);
+        let ratio = ratios[ROUNDS / 2];
+        tracing::debug!("{tiles:?} take {ratio:.2} of the time for {rows} rows");
+        if ratio < best_ratio {
+            best = tiles;
+            best_ratio = ratio;
         }
     }
-    Ok(best.1)
+    Ok(best)
 }
 
 #[cfg(test)]

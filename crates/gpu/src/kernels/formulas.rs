@@ -66,12 +66,11 @@ impl KernelBuilder<'_> {
         if let Some(name) = self.functions.get(&id) {
             return name.clone();
         }
-        let own = match is_computed {
-            true => self.formula(id),
-            false => {
-                let in_fours = self.in_fours(id);
-                context! { kind => "load", in_fours, buffer => self.read(Resource::Value(id), element(in_fours)) }
-            }
+        let own = if is_computed {
+            self.formula(id)
+        } else {
+            let in_fours = self.in_fours(id);
+            context! { kind => "load", in_fours, buffer => self.read(Resource::Value(id), element(in_fours)) }
         };
         self.define(id, own)
     }
@@ -84,7 +83,8 @@ impl KernelBuilder<'_> {
     }
 
     fn formula(&mut self, id: ValueId) -> Value {
-        let (fused, width) = (self.fused, self.fused.width_of(id));
+        let fused = self.fused;
+        let width = self.fused.width_of(id);
         let of: Vec<String> = fused.op(id).inputs().into_iter().map(|x| self.input(x)).collect();
         let own = match fused.op(id) {
             Op::Lookup { table, .. } => {

@@ -64,10 +64,12 @@ pub struct Slice {
 impl Launch {
     /// The dispatches that cover a step, each within `most_work` multiplications if the kernel can be cut that finely.
     pub fn slices(self, shape: StepShape, most_work: u64) -> impl Iterator<Item = Slice> {
-        let ([first, third], work) = (self.outer_counts(shape), self.multiplications(shape));
-        let each = match self.is_divisible && work > most_work {
-            true => (most_work / work.div_ceil(self.across as u64)) as usize,
-            false => self.across,
+        let [first, third] = self.outer_counts(shape);
+        let work = self.multiplications(shape);
+        let each = if self.is_divisible && work > most_work {
+            (most_work / work.div_ceil(self.across as u64)) as usize
+        } else {
+            self.across
         };
         // Equal slices leave no small one at the end, which would not fill the GPU.
         let count = self.across.div_ceil(each.clamp(1, MOST_ACROSS));

@@ -18,7 +18,8 @@ const MOST_ACROSS: usize = 512;
 pub const MOST_BINDINGS: usize = 29;
 
 pub(super) fn join(kernels: Vec<GpuKernel>) -> Vec<GpuKernel> {
-    let (mut waiting, mut joined) = (VecDeque::from(kernels), Vec::new());
+    let mut waiting = VecDeque::from(kernels);
+    let mut joined = Vec::new();
     while let Some(first) = waiting.pop_front() {
         let can_join = |&nth: &usize| {
             let mut overtaken = waiting.range(..nth).chain([&first]);
@@ -36,7 +37,8 @@ pub(super) fn join(kernels: Vec<GpuKernel>) -> Vec<GpuKernel> {
 
 fn are_alike(a: &GpuKernel, b: &GpuKernel) -> bool {
     [a, b].iter().all(|kernel| kernel.can_pair && kernel.launch.across <= MOST_ACROSS)
-        && (a.launch.rows, a.launch.grid) == (b.launch.rows, b.launch.grid)
+        && a.launch.rows == b.launch.rows
+        && a.launch.grid == b.launch.grid
         && a.bindings.len() + b.bindings.len() <= MOST_BINDINGS
 }
 
@@ -55,7 +57,8 @@ fn must_stay_in_order(a: &GpuKernel, b: &GpuKernel) -> bool {
 }
 
 fn pair(first: GpuKernel, second: GpuKernel) -> GpuKernel {
-    let (threads, [a, b]) = (first.threads.max(second.threads), [first.launch, second.launch]);
+    let threads = first.threads.max(second.threads);
+    let [a, b] = [first.launch, second.launch];
     let half = |kernel: &GpuKernel, first_binding: usize| {
         context! { template => kernel.template, threads, first_binding, is_half => true, ..kernel.arguments.clone() }
     };
@@ -87,7 +90,10 @@ pub fn renamed(source: &str, suffix: &str) -> String {
             .flat_map(|line| line.split_inclusive(|c| !is_in_name(c)))
             .map(|piece| piece.split_at(piece.trim_end_matches(|c| !is_in_name(c)).len()))
     };
-    let (mut names, mut depth, mut is_declaring, mut is_in_space) = (HashSet::new(), 0, false, false);
+    let mut names = HashSet::new();
+    let mut depth = 0;
+    let mut is_declaring = false;
+    let mut is_in_space = false;
     for (word, mark) in pieces() {
         if is_declaring && !is_in_space && !word.is_empty() {
             names.insert(word);

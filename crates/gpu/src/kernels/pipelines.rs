@@ -66,13 +66,18 @@ impl Pipelines {
             }
             work()
         });
-        context.pipeline_file.iter().filter(|_| !distinct.is_empty()).for_each(PipelineFile::save);
+        if !distinct.is_empty()
+            && let Some(file) = &context.pipeline_file
+        {
+            file.save();
+        }
         done
     }
 }
 
 fn compile(context: &Context, kernel: &GpuKernel, source: String) -> Pipeline {
-    let (device, label) = (&context.device, Some(kernel.template));
+    let device = &context.device;
+    let label = Some(kernel.template);
     let descriptor = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
     #[allow(unsafe_code)]
     // SAFETY: the source is our own. Its indices follow from the sizes that its buffers are made with and

@@ -77,7 +77,8 @@ impl StepLayout {
     }
 
     pub fn describe(&self, batch: &Batch, words: &mut Vec<u32>) -> StepShape {
-        let (rows, outputs) = (batch.row_count(Rows::All), batch.row_count(Rows::Output));
+        let rows = batch.row_count(Rows::All);
+        let outputs = batch.row_count(Rows::Output);
         let turns_at = HEADER_WORDS + rows * ROW_WORDS;
         let pages_at = turns_at + rows * self.turn_words();
         let outputs_at = pages_at + batch.pages().len();
@@ -126,7 +127,8 @@ impl StepLayout {
             }
         }
         let longest = batch.segments().iter().map(|segment| segment.end_index()).max().unwrap_or(0);
-        let (pages, segments) = (longest.div_ceil(PAGE_ROWS), batch.segments().len());
+        let pages = longest.div_ceil(PAGE_ROWS);
+        let segments = batch.segments().len();
         StepShape { rows, outputs, pages, query_tiles: (words.len() - tiles_at) / 2, segments }
     }
 }

@@ -34,7 +34,7 @@ pub struct Memory {
     pub draws: Buffer,
     pool: BufferPool,
     constants: HashMap<Vec<u32>, Buffer>,
-    /// HeldOperand so that other plans find them on the device.
+    /// Held so that other plans find them on the device.
     matrices: Vec<Arc<Vec<Buffer>>>,
     vectors: Vec<Arc<Buffer>>,
 }

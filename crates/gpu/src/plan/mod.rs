@@ -87,7 +87,9 @@ impl GpuPlan {
         limits: PlanLimits,
         pool: BufferPool,
     ) -> Result<Self, Error> {
-        let (context, abilities, layout) = (&gpu.context, gpu.abilities, state.layout().clone());
+        let context = &gpu.context;
+        let abilities = gpu.abilities;
+        let layout = state.layout().clone();
         let state: Arc<GpuState> = own_state(state)?;
         if !state.is_on(context) {
             return Err(Error::ForeignState);
@@ -145,7 +147,8 @@ impl GpuPlan {
     }
 
     fn add_programs(&mut self, outlines: &[ProgramOutline]) -> Result<(), Error> {
-        let (context, bytes) = (&self.memory.context.clone(), self.source.graph.weight_bytes());
+        let context = &self.memory.context.clone();
+        let bytes = self.source.graph.weight_bytes();
         let pipelines = self.memory.pipelines.clone();
         let bind = || outlines.iter().map(|outline| GpuProgram::new(outline, &mut self.memory)).collect();
         let kernels = outlines.iter().flat_map(|outline| &outline.kernels);
@@ -157,15 +160,19 @@ impl GpuPlan {
 
     /// Picks the step's program, and writes what it reads.
     fn upload(&mut self, context: &Context, batch: &Batch) -> Result<(), Error> {
-        (self.first_tap, self.tap_steps) = (None, self.tap_steps.saturating_sub(1));
+        self.first_tap = None;
+        self.tap_steps = self.tap_steps.saturating_sub(1);
         let shape = self.source.step.describe(batch, &mut self.words);
         if shape != self.shape {
             let mode = Mode::of(shape.rows, shape.outputs);
-            let found = self.programs.iter().position(|program| program.mode == mode);
-            if found.is_none() {
-                self.add_programs(&[self.source.outline(mode)?])?;
-            }
-            (self.shape, self.program) = (shape, found.unwrap_or(self.programs.len() - 1));
+            self.program = match self.programs.iter().position(|program| program.mode == mode) {
+                Some(found) => found,
+                None => {
+                    self.add_programs(&[self.source.outline(mode)?])?;
+                    self.programs.len() - 1
+                }
+            };
+            self.shape = shape;
             self.ahead.clear();
         }
         let words = bytemuck::cast_slice(&self.words);
@@ -212,11 +219,15 @@ impl GpuPlan {
         mut parts: Vec<Words>,
         with_taps: bool,
     ) -> Result<(), Error> {
-        let taps = self.source.graph.taps().iter().filter(|_| with_taps);
-        let taps: Vec<Words> = taps.map(|(_, id)| self.words_of(*id)).collect();
-        let has_taps = with_taps && taps.iter().map(|(_, words)| words.len()).sum::<usize>() <= TAP_WORDS;
-        let first_tap = has_taps.then_some(parts.len());
-        parts.extend(taps.into_iter().filter(|_| has_taps));
+        let mut first_tap = None;
+        if with_taps {
+            let taps: Vec<Words> =
+                self.source.graph.taps().iter().map(|(_, id)| self.words_of(*id)).collect();
+            if taps.iter().map(|(_, words)| words.len()).sum::<usize>() <= TAP_WORDS {
+                first_tap = Some(parts.len());
+                parts.extend(taps);
+            }
+        }
         self.first_tap = None;
         self.readback.fetch(context, encoder, &parts, || {
             if self.ahead.is_empty() && self.shape.rows <= MEDIUM_ROWS {
@@ -252,7 +263,8 @@ impl GpuPlan {
         let context = self.memory.context.clone();
         let result = context.checked("a step", self.memory.step.size(), || work(self, &context));
         if result.is_err() {
-            (self.ahead, self.draw_table) = Default::default();
+            self.ahead.clear();
+            self.draw_table = DrawTable::default();
         }
         result
     }

@@ -42,13 +42,18 @@ impl ProgramOutline {
                 let Resource::Value(id) = binding.resource else { continue };
                 // A split weight's later pieces only keep their result alive.
                 let is_made_here = binding.is_written && made.insert(id);
-                if is_made_here { &mut access.writes } else { &mut access.reads }.push(id);
+                if is_made_here {
+                    access.writes.push(id);
+                } else {
+                    access.reads.push(id);
+                }
             }
             access
         };
         let upload = Access { reads: Vec::new(), writes: inputs.to_vec() };
         let accesses: Vec<Access> = iter::once(upload).chain(kernels.iter().map(access)).collect();
-        let (rows, outputs) = (setting.capacity(Rows::All), setting.capacity(Rows::Output));
+        let rows = setting.capacity(Rows::All);
+        let outputs = setting.capacity(Rows::Output);
         let homes = Buffers::assign(setting.graph, PlanLimits { rows, outputs, ..setting.limits }, &accesses);
         Ok(Self { mode: setting.mode, homes, kernels, submission_work: setting.abilities.submission_work })
     }
@@ -95,10 +100,9 @@ impl GpuProgram {
                     unbound.insert(Dispatch::new(&setting.sampling_kernels()[nth], memory, &self.values)?)
                 }
             };
-            round
-                .launch
-                .slices(shape, self.submission_work)
-                .for_each(|slice| round.encode(&mut pass, &slice));
+            for slice in round.launch.slices(shape, self.submission_work) {
+                round.encode(&mut pass, &slice);
+            }
         }
         match &mut self.choices {
             Some(choices) => Ok(choices.clone()),
@@ -115,17 +119,20 @@ impl GpuProgram {
 
     /// The step's submissions, each encoded when it is asked for.
     pub fn encode(&self, device: &wgpu::Device, shape: StepShape) -> impl Iterator<Item = CommandBuffer> {
-        let (mut waiting, mut most) = (self.slices(shape).peekable(), FIRST_DISPATCHES);
+        let mut waiting = self.slices(shape).peekable();
+        let mut most = FIRST_DISPATCHES;
         iter::from_fn(move || {
             waiting.peek()?;
             let mut encoder = device.create_command_encoder(&Default::default());
             let mut pass = encoder.begin_compute_pass(&Default::default());
-            let (mut count, mut work) = (0, 0);
+            let mut count = 0;
+            let mut work = 0;
             while let Some((dispatch, slice)) = waiting.next_if(|(_, slice)| {
                 count == 0 || (count < most && work + slice.multiplications <= self.submission_work)
             }) {
                 dispatch.encode(&mut pass, &slice);
-                (count, work) = (count + 1, work + slice.multiplications);
+                count += 1;
+                work += slice.multiplications;
             }
             drop(pass);
             most = most.saturating_mul(4);

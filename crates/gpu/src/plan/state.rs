@@ -56,27 +56,35 @@ impl GpuState {
         &self.recurrent_states[state.0]
     }
 
-    /// Each buffer that has a share in the units of `part`, with the length of one share.
-    fn planes(&self, kind: UnitKind) -> impl Iterator<Item = (&wgpu::Buffer, u64)> {
-        let kv_caches =
-            zip(&self.kv_caches, &self.layout.kv_caches).filter(move |(_, shape)| shape.unit_kind() == kind);
-        let kv_caches = kv_caches.flat_map(|(buffers, &shape)| {
-            zip(buffers, KvSide::BOTH.map(|side| side.page_bytes(shape, self.layout.kv_type)))
-        });
-        let recurrent_states = zip(&self.recurrent_states, &self.layout.recurrent_states)
-            .filter(move |_| kind == UnitKind::Recurrent);
-        kv_caches
-            .chain(recurrent_states.map(|(buffer, &values)| (buffer, 4 * values as u64)))
-            .filter(|(_, share)| *share > 0)
+    /// Each buffer that has a share in the units of this kind, with the length of one share.
+    fn planes(&self, kind: UnitKind) -> Vec<(&wgpu::Buffer, u64)> {
+        let mut planes = Vec::new();
+        for (buffers, &shape) in zip(&self.kv_caches, &self.layout.kv_caches) {
+            if shape.unit_kind() == kind {
+                planes.extend(zip(
+                    buffers,
+                    KvSide::BOTH.map(|side| side.page_bytes(shape, self.layout.kv_type)),
+                ));
+            }
+        }
+        if kind == UnitKind::Recurrent {
+            let shares = self.layout.recurrent_states.iter().map(|&values| 4 * values as u64);
+            planes.extend(zip(&self.recurrent_states, shares));
+        }
+        planes.retain(|(_, share)| *share > 0);
+        planes
     }
 
     /// Copies a unit's shares to `whole`, one after another, or back from there.
     fn transfer(&self, kind: UnitKind, unit: u32, whole: &wgpu::Buffer, is_outward: bool) {
-        let (mut encoder, mut at) = (self.context.device.create_command_encoder(&Default::default()), 0);
+        let mut encoder = self.context.device.create_command_encoder(&Default::default());
+        let mut at = 0;
         for (plane, share) in self.planes(kind) {
-            match (is_outward, u64::from(unit) * share) {
-                (true, place) => encoder.copy_buffer_to_buffer(plane, place, whole, at, share),
-                (false, place) => encoder.copy_buffer_to_buffer(whole, at, plane, place, share),
+            let place = u64::from(unit) * share;
+            if is_outward {
+                encoder.copy_buffer_to_buffer(plane, place, whole, at, share);
+            } else {
+                encoder.copy_buffer_to_buffer(whole, at, plane, place, share);
             }
             at += share;
         }
@@ -96,7 +104,8 @@ impl State for GpuState {
     }
 
     fn save(&self, kind: UnitKind, unit: u32) -> Result<Vec<u8>, Error> {
-        let (context, bytes) = (&self.context, self.layout.unit_bytes(kind));
+        let context = &self.context;
+        let bytes = self.layout.unit_bytes(kind);
         let whole = context.readable(UNIT, bytes)?;
         context.checked(UNIT, bytes, || {
             self.transfer(kind, unit, &whole, true);
@@ -110,8 +119,7 @@ impl State for GpuState {
         }
         self.context.checked(UNIT, bytes.len() as u64, || {
             for (plane, share) in self.planes(kind) {
-                let own;
-                (own, bytes) = bytes.split_at(share as usize);
+                let own = bytes.split_off(..share as usize).expect("the shares make up a unit");
                 self.context.queue.write_buffer(plane, u64::from(unit) * share, own);
             }
             // The staging memory comes back only after a submission.

@@ -193,8 +193,9 @@ fn every_choice_of_tiles_is_valid_for_long_rows() {
             let all = Mode::up_to(512, 0)
                 .into_iter()
                 .flat_map(|mode| kernels(&graph, abilities, KvType::F16, mode));
-            all.filter(|kernel| seen.insert(kernel.key.clone()))
-                .for_each(|kernel| check(&kernel, abilities).unwrap());
+            for kernel in all.filter(|kernel| seen.insert(kernel.key.clone())) {
+                check(&kernel, abilities).unwrap();
+            }
         }
     }
 }
@@ -204,7 +205,8 @@ fn a_long_dispatch_is_cut_into_slices_that_cover_it() {
     let launch =
         Launch { rows: Rows::All, grid: Grid::QueryTiles, across: 32, is_divisible: true, work: [0, 8192] };
     let shape = StepShape { rows: 512, outputs: 1, pages: 2048, query_tiles: 8, segments: 1 };
-    let (mut next, most) = (0, 100_000_000_000);
+    let mut next = 0;
+    let most = 100_000_000_000;
     for slice in launch.slices(shape, most) {
         assert!(slice.first_across == next && slice.multiplications <= most);
         next += slice.workgroups[1];
@@ -234,11 +236,15 @@ fn a_prompts_step_is_sized_by_width_experts_and_the_largest_buffer() {
 
 #[test]
 fn the_kernels_that_draw_are_valid_and_translate_to_metal() {
-    let (graph, abilities, mode) = (&hybrid(), apple(), Mode::of(1, 1));
+    let graph = &hybrid();
+    let abilities = apple();
+    let mode = Mode::of(1, 1);
     let step = &StepLayout::new(graph, abilities);
     let setting =
         KernelSetting { graph, abilities, kv_type: KvType::F32, pages: 1, mode, limits: Trial::LIMITS, step };
-    setting.sampling_kernels().iter().for_each(|kernel| check(kernel, abilities).unwrap());
+    for kernel in setting.sampling_kernels().iter() {
+        check(kernel, abilities).unwrap();
+    }
 }
 
 #[test]
@@ -261,7 +267,9 @@ fn a_router_and_its_choice_run_beside_the_shared_expert() {
             "route, beside matvec 16 q8_0, from 32",
         ];
         assert_eq!(names, want);
-        pairs.iter().for_each(|pair| check(pair, abilities).unwrap());
+        for pair in pairs.iter() {
+            check(pair, abilities).unwrap();
+        }
     }
 }
 

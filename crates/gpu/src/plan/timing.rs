@@ -23,9 +23,10 @@ pub fn profile(
     let slices: Vec<_> = program.slices(shape).collect();
     let mut sums: Vec<(String, Duration)> = Vec::new();
     for slices in slices.chunks(TIMED_TOGETHER) {
-        let times = match context.device.features().contains(Features::TIMESTAMP_QUERY) {
-            true => by_the_device(context, slices)?,
-            false => slices.iter().map(|slice| by_the_host(context, slice)).collect::<Result<_, _>>()?,
+        let times = if context.device.features().contains(Features::TIMESTAMP_QUERY) {
+            by_the_device(context, slices)?
+        } else {
+            slices.iter().map(|slice| by_the_host(context, slice)).collect::<Result<_, _>>()?
         };
         for ((dispatch, _), time) in slices.iter().zip(times) {
             match sums.iter_mut().find(|(name, _)| *name == dispatch.name) {
@@ -44,7 +45,8 @@ fn by_the_device(context: &Context, slices: &[(&Dispatch, Slice)]) -> Result<Vec
     let query_set = &context.device.create_query_set(&descriptor);
     let mut encoder = context.device.create_command_encoder(&Default::default());
     for (nth, (dispatch, slice)) in (0..).zip(slices) {
-        let (beginning_of_pass_write_index, end_of_pass_write_index) = (Some(2 * nth), Some(2 * nth + 1));
+        let beginning_of_pass_write_index = Some(2 * nth);
+        let end_of_pass_write_index = Some(2 * nth + 1);
         let writes =
             ComputePassTimestampWrites { query_set, beginning_of_pass_write_index, end_of_pass_write_index };
         let descriptor = ComputePassDescriptor { label: None, timestamp_writes: Some(writes) };
@@ -63,7 +65,8 @@ fn by_the_device(context: &Context, slices: &[(&Dispatch, Slice)]) -> Result<Vec
 fn by_the_host(context: &Context, (dispatch, slice): &(&Dispatch, Slice)) -> Result<Duration, Error> {
     let mut encoder = context.device.create_command_encoder(&Default::default());
     dispatch.encode(&mut encoder.begin_compute_pass(&Default::default()), slice);
-    let (commands, start) = (encoder.finish(), Instant::now());
+    let commands = encoder.finish();
+    let start = Instant::now();
     context.queue.submit([commands]);
     context.wait().map(|()| start.elapsed())
 }

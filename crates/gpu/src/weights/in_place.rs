@@ -27,8 +27,9 @@ pub fn start_of(weight: &Weight, piece: &Range<usize>) -> usize {
 
 /// The pages that hold a piece, or a copy of them if they are no file's or the driver refuses them.
 pub fn buffer(context: &Context, weight: &Weight, piece: Range<usize>) -> Result<Buffer, Error> {
-    let wrap = || native::wrap(&context.device, Pages::around(weight, piece.clone()));
-    if let Some(wrapped) = weight.is_mapped().then(wrap).flatten() {
+    if weight.is_mapped()
+        && let Some(wrapped) = native::wrap(&context.device, Pages::around(weight, piece.clone()))
+    {
         return Ok(wrapped);
     }
     let start = start_of(weight, &piece);
@@ -55,8 +56,12 @@ impl FileLayout {
     pub fn of(weight: &Weight) -> Result<Self, Error> {
         let ty = weight.ty();
         let block_bytes = if ty.is_float() { WORD } else { ty.block_bytes() };
-        let (whole, blocks) = ([(0, block_bytes)], ty.row_bytes(SPAN) / block_bytes);
-        let fields = Some(format_of(weight)?.fields).filter(|fields| !fields.is_empty()).unwrap_or(&whole);
+        let whole = [(0, block_bytes)];
+        let blocks = ty.row_bytes(SPAN) / block_bytes;
+        let fields = match format_of(weight)?.fields {
+            [] => &whole,
+            fields => fields,
+        };
         let edges = fields.iter().fold(WORD, |edges, (start, end)| edges | start | end);
         let of_field = |&(start, end): &(usize, usize)| {
             (0..blocks).flat_map(move |block| (start..end).map(move |byte| (block, byte)))
@@ -76,7 +81,8 @@ impl FileLayout {
     /// The arguments of `in_place.wgsl`. The weight has the `nth` of its kernel's starts.
     pub fn arguments(&self, weight: &Weight, nth: usize) -> Value {
         let (words, rest) = self.sources.as_chunks::<WORD>();
-        let (mut stretches, mut first) = (Vec::new(), 0);
+        let mut stretches = Vec::new();
+        let mut first = 0;
         while let Some(word) = words.get(first) {
             let (count, each) = stretch(&words[first..]);
             let own = match count {
@@ -140,7 +146,9 @@ mod tests {
     #[ignore = "needs a GPU or lavapipe"]
     fn every_type_has_the_same_bits_in_place() {
         let gpu = Gpu::open_with(true, GpuOptions::default()).unwrap();
-        every_layout().iter().for_each(|graph| same_bits(&gpu, in_place(&gpu), graph, &[1]).unwrap());
+        for graph in every_layout().iter() {
+            same_bits(&gpu, in_place(&gpu), graph, &[1]).unwrap();
+        }
     }
 
     /// A file's bytes from this place on.
@@ -160,7 +168,8 @@ mod tests {
     #[ignore = "needs a GPU or lavapipe"]
     fn a_mapped_weight_is_not_copied_where_memory_is_unified() {
         const HEADER: usize = 4128;
-        let (r, shape) = (&mut Random::new(5), [600, 352]);
+        let r = &mut Random::new(5);
+        let shape = [600, 352];
         let [first, second] = [0, 1].map(|_| r.matrix(BlockType::Q8_0, shape));
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&[&[0xff; HEADER], first.bytes()].concat()).unwrap();
@@ -173,10 +182,8 @@ mod tests {
         let gpu =
             Gpu::open_with(true, GpuOptions { binding_bytes: 200_000, ..GpuOptions::default() }).unwrap();
         let trial = |weight: &Weight, tiles| {
-            let (gpu, graph) = (
-                gpu.with(Abilities { tiles, ..gpu.abilities }),
-                Graph::build(|g| g.input(352).matmul(weight)),
-            );
+            let gpu = gpu.with(Abilities { tiles, ..gpu.abilities });
+            let graph = Graph::build(|g| g.input(352).matmul(weight));
             let state = hf2q_graph::Device::state(&gpu, &Trial::layout(&graph, KvType::F16)).unwrap();
             let limits = hf2q_graph::PlanLimits { rows: 70, outputs: 70, ..Trial::LIMITS };
             Trial::with_plan(&graph, hf2q_graph::Device::plan(&gpu, &graph, &state, limits).unwrap())

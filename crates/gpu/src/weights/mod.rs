@@ -47,7 +47,8 @@ pub fn write_in_chunks(
     piece: Range<usize>,
     fill: impl Fn(Range<usize>, &mut Vec<u8>) -> usize,
 ) -> Result<(), Error> {
-    let (chunk_rows, mut chunk) = (rows_in(weight, UPLOAD_BYTES), Vec::new());
+    let chunk_rows = rows_in(weight, UPLOAD_BYTES);
+    let mut chunk = Vec::new();
     for first in piece.clone().step_by(chunk_rows) {
         let rows = first..piece.end.min(first + chunk_rows);
         let place = fill(rows.clone(), &mut chunk);

@@ -44,10 +44,12 @@ fn pack(weight: &Weight, fields: &[(usize, usize)], rows: Range<usize>, packed: 
 
 fn pack_tiles(weight: &Weight, fields: &[(usize, usize)], rows: Range<usize>, packed: &mut [u8]) {
     let ty = weight.ty();
-    let (span_bytes, spans) = (ty.row_bytes(SPAN), weight.columns().div_ceil(SPAN));
+    let span_bytes = ty.row_bytes(SPAN);
+    let spans = weight.columns().div_ceil(SPAN);
     let mut gathered = vec![0; span_bytes];
     for (nth, row) in rows.enumerate() {
-        let (lane, tile_bytes) = (nth % TILE_ROWS, TILE_ROWS * span_bytes);
+        let lane = nth % TILE_ROWS;
+        let tile_bytes = TILE_ROWS * span_bytes;
         let tiles = packed[nth / TILE_ROWS * spans * tile_bytes..].chunks_exact_mut(tile_bytes);
         for (span, tile) in weight.row(row).chunks(span_bytes).zip(tiles) {
             let (words, rest) = gather(ty.block_bytes(), fields, span, &mut gathered).as_chunks::<WORD>();
@@ -78,7 +80,8 @@ fn gather<'a>(
     if fields.is_empty() {
         gathered[..span.len()].copy_from_slice(span);
     }
-    let (blocks, mut offset) = (gathered.len() / block_bytes, 0);
+    let blocks = gathered.len() / block_bytes;
+    let mut offset = 0;
     for &(start, end) in fields {
         for (block, place) in
             span.chunks_exact(block_bytes).zip(gathered[offset..].chunks_exact_mut(end - start))

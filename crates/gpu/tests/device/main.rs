@@ -90,12 +90,13 @@ fn the_lesser_kernels_match_the_interpreter() {
 
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
-fn the_contract_holds() {
+fn the_gpu_keeps_the_contract_of_a_device() {
     check::contract(&open(best())).unwrap();
 }
 
 fn assert_narrow_steps_are_exact(options: GpuOptions, name: &str) {
-    let (gpu, case) = (open(options), cases_named(&[name]).remove(0));
+    let gpu = open(options);
+    let case = cases_named(&[name]).remove(0);
     let run = |steps: &[Vec<usize>]| -> Vec<Vec<u32>> {
         // One prompt ends just before a page's edge, so that later rows differ in their spans.
         let steps = [&[vec![57, 2]], steps].concat();
@@ -190,7 +191,8 @@ fn matrices_larger_than_a_binding_are_split() {
         let plan = device.plan(&graph, &device.state(&Trial::layout(&graph, KvType::F16)).unwrap(), limits);
         Trial::with_plan(&graph, plan.unwrap()).run(&[vec![1], vec![5], vec![70]]).unwrap().concat()
     };
-    let (split, whole) = (run(&open(options)), run(&open(best())));
+    let split = run(&open(options));
+    let whole = run(&open(best()));
     assert!(split == whole, "splitting changes no sum");
     assert!(check::nmse(&whole, &run(&hf2q_graph::Interpreter)) < 6e-4);
 }
@@ -218,11 +220,15 @@ fn attention_over_more_pages_than_spans_matches_the_interpreter() {
     let layout = StateLayout { pages: pages.len(), ..Trial::layout(&graph, KvType::F16) };
     let run = |device: &dyn Device| {
         let mut plan = device.plan(&graph, &device.state(&layout).unwrap(), Trial::LIMITS).unwrap();
-        let (mut random, mut first, mut outputs) = (Random::new(5), 0, Vec::new());
+        let mut random = Random::new(5);
+        let mut first = 0;
+        let mut outputs = Vec::new();
         for rows in [310; 7].into_iter().chain([1, 9]) {
             let mut batch = hf2q_graph::Batch::default();
             batch.begin_sequence(first, &pages);
-            (0..rows).for_each(|row| batch.push_ready(&random.values(16, 1.0), 0, row + 9 >= rows));
+            for row in 0..rows {
+                batch.push_ready(&random.values(16, 1.0), 0, row + 9 >= rows);
+            }
             outputs.extend_from_slice(plan.run(&batch).unwrap());
             first += rows;
         }
@@ -248,13 +254,17 @@ fn scores_that_keep_rising_or_falling_past_f16_match_the_interpreter() {
     let run = |device: &dyn Device| {
         let graph = graph.with_taps(&[]);
         let mut plan = device.plan(&graph, &device.state(&layout).unwrap(), Trial::LIMITS).unwrap();
-        let (mut random, mut first, mut outputs) = (Random::new(5), 0, Vec::new());
+        let mut random = Random::new(5);
+        let mut first = 0;
+        let mut outputs = Vec::new();
         for rows in [300, 1, 300].into_iter().chain([310; 12]).chain([1]) {
             let mut batch = hf2q_graph::Batch::default();
             batch.begin_sequence(first, &pages);
             for row in 0..rows {
                 let mut values = vec![0.0; 96];
-                (0..5).for_each(|head| values[16 * head] = slopes[head] * std::f32::consts::LN_2);
+                for head in 0..5 {
+                    values[16 * head] = slopes[head] * std::f32::consts::LN_2;
+                }
                 values[80] = (first + row) as f32;
                 values.extend(random.values(16, 1.0));
                 batch.push_ready(&values, 0, rows < 310);

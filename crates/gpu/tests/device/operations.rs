@@ -40,7 +40,8 @@ fn operations_on_state_match_the_interpreter() {
     });
     let latent = Graph::build(|g| {
         let x = g.input(48);
-        let (recent, blocks) = (g.latent_cache(x.slice(0..16), 1), g.latent_cache(x.slice(16..32), 2));
+        let recent = g.latent_cache(x.slice(0..16), 1);
+        let blocks = g.latent_cache(x.slice(16..32), 2);
         let chosen = x.heads(3).select(x.slice(0..3), blocks, 12);
         x.heads(3).attend_latent(recent, 60, Compressed::Chosen(blocks, chosen), &r.vector(3))
     });

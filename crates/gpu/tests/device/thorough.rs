@@ -38,6 +38,8 @@ fn narrow_steps_of_each_kind_of_state_have_the_bits_of_one_row() {
         "latent attention, chosen blocks, f16",
         "latent attention, all of short blocks, f16",
     ];
-    names.into_iter().for_each(|name| assert_narrow_steps_are_exact(best(), name));
+    for name in names {
+        assert_narrow_steps_are_exact(best(), name);
+    }
     assert_narrow_steps_are_exact(as_on_metal(), "decoder, q4_k");
 }

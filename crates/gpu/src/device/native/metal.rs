@@ -22,7 +22,8 @@ pub fn can_wrap(adapter: &Adapter) -> bool {
 }
 
 pub fn wrap(device: &Device, pages: Pages) -> Option<Buffer> {
-    let (descriptor, Pages { start, bytes, owner }) = (pages.descriptor(), pages);
+    let descriptor = pages.descriptor();
+    let Pages { start, bytes, owner } = pages;
     let keep = block2::RcBlock::new(move |_: NonNull<c_void>, _: usize| _ = owner.identity());
     // SAFETY: the pages are whole, and kernels only read them. Metal holds `keep`, and so their owner, for as long as
     // the buffer lives, and a weight may be dropped on any thread.

@@ -57,7 +57,8 @@ pub fn can_wrap(adapter: &Adapter) -> bool {
     // SAFETY: the handles are live while `adapter` is, and it has both the query and the extension that is asked about.
     unsafe {
         let Some(own) = adapter.as_hal::<Vulkan>() else { return false };
-        let (instance, abilities) = (own.shared_instance(), own.physical_device_capabilities());
+        let instance = own.shared_instance();
+        let abilities = own.physical_device_capabilities();
         if abilities.supports_extension(external_memory_host::NAME)
             && instance.instance_api_version().min(abilities.properties().api_version) >= vk::API_VERSION_1_1
         {
@@ -76,7 +77,9 @@ pub fn wrap(device: &Device, pages: Pages) -> Option<Buffer> {
     // closes the device, and the pages' owner lives until then. Kernels only read them.
     unsafe {
         let own = device.as_hal::<Vulkan>()?;
-        own.enabled_device_extensions().contains(&external_memory_host::NAME).then_some(())?;
+        if !own.enabled_device_extensions().contains(&external_memory_host::NAME) {
+            return None;
+        }
         let raw = own.raw_device().clone();
         let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST_MEMORY);
         let info = vk::BufferCreateInfo::default()
@@ -87,7 +90,8 @@ pub fn wrap(device: &Device, pages: Pages) -> Option<Buffer> {
         let is_bound = memory.is_some_and(|memory| raw.bind_buffer_memory(buffer, memory, 0).is_ok());
         drop(own);
 
-        let (descriptor, owner) = (pages.descriptor(), pages.owner);
+        let descriptor = pages.descriptor();
+        let owner = pages.owner;
         let release = Box::new(move || {
             raw.destroy_buffer(buffer, None);
             raw.free_memory(memory.unwrap_or_default(), None);
@@ -105,7 +109,8 @@ unsafe fn import(
     pages: &Pages,
     needs: vk::MemoryRequirements,
 ) -> Option<vk::DeviceMemory> {
-    let (raw, start) = (device.raw_device(), pages.start.as_ptr().cast());
+    let raw = device.raw_device();
+    let start = pages.start.as_ptr().cast();
     let extension = external_memory_host::Device::new(device.shared_instance().raw_instance(), raw);
     let mut found = vk::MemoryHostPointerPropertiesEXT::default();
     // SAFETY: the caller vouches for the extension, and `can_wrap` found that a page is aligned well enough.
@@ -114,7 +119,9 @@ unsafe fn import(
             .result()
             .ok()?;
         let types = found.memory_type_bits & needs.memory_type_bits;
-        (types != 0 && needs.size <= pages.bytes as u64).then_some(())?;
+        if types == 0 || needs.size > pages.bytes as u64 {
+            return None;
+        }
         let mut source =
             vk::ImportMemoryHostPointerInfoEXT::default().handle_type(HOST_MEMORY).host_pointer(start);
         let info = vk::MemoryAllocateInfo::default()

@@ -77,7 +77,9 @@ impl<'g> Attend<'g> {
             }
             Op::AttendLatent { q, recent: cache, compressed, chosen, ref attention } => {
                 let shape = KvCacheShape { value_dim: shape_of(cache).key_dim, ..shape_of(cache) };
-                let (heads, scale, mask) = (attention.heads, attention.scale, Mask::Window(attention.window));
+                let heads = attention.heads;
+                let scale = attention.scale;
+                let mask = Mask::Window(attention.window);
                 Self {
                     q,
                     cache,
@@ -92,10 +94,16 @@ impl<'g> Attend<'g> {
             }
             _ => unreachable!("the node attends"),
         };
-        KvSide::BOTH.into_iter().try_for_each(|side| require_head(side.dim(attend.shape)))?;
+        require_head(attend.shape.key_dim)?;
+        require_head(attend.shape.value_dim)?;
         // The kernels work out how many entries were chosen from how many there are.
-        if let Some((chosen, compressed)) = attend.chosen.zip(attend.compressed)
-            && !matches!(*fused.op(chosen), Op::Select { cache, .. } if shape_of(cache).stride == shape_of(compressed).stride)
+        let stride_among = |chosen| match *fused.op(chosen) {
+            Op::Select { cache, .. } => Some(shape_of(cache).stride),
+            _ => None,
+        };
+        if let Some(chosen) = attend.chosen
+            && let Some(compressed) = attend.compressed
+            && stride_among(chosen) != Some(shape_of(compressed).stride)
         {
             return Err(Error::Unsupported(
                 "attention to entries that were chosen among other blocks".to_owned(),
@@ -124,7 +132,9 @@ impl<'g> Attend<'g> {
     /// The entries that a workgroup takes at a time. They divide a page.
     fn block(&self, builder: &KernelBuilder, is_span: bool) -> usize {
         let setting = builder.fused.setting;
-        match setting.abilities.matrix.filter(|_| !is_span || self.spans_use_matrices(setting)) {
+        let may_use_matrices = !is_span || self.spans_use_matrices(setting);
+        let matrix = if may_use_matrices { setting.abilities.matrix } else { None };
+        match matrix {
             // Beside the sums of a large head there are registers for no more.
             Some(_) if !is_span && self.padded_dim() > LARGE_HEAD => 16,
             Some(matrix) => (512 * matrix.size / self.padded_dim()).clamp(16, 4 * matrix.size),
@@ -147,7 +157,7 @@ impl<'g> Attend<'g> {
     }
 
     /// The arguments of `spans.wgsl`.
-    fn sight(&self, builder: &mut KernelBuilder) -> Value {
+    fn span_arguments(&self, builder: &mut KernelBuilder) -> Value {
         let KvCacheShape { heads: kv_heads, key_dim, value_dim, .. } = self.shape;
         context! {
             kv_heads,
@@ -163,7 +173,7 @@ impl<'g> Attend<'g> {
         }
     }
 
-    /// Those of `entries.wgsl` too.
+    /// The arguments of `entries.wgsl` and `spans.wgsl`.
     fn inputs(&self, builder: &mut KernelBuilder, element: &str) -> Value {
         let graph = builder.fused.setting.graph;
         let mut side =
@@ -177,7 +187,7 @@ impl<'g> Attend<'g> {
             q => builder.input(self.q),
             chosen => self.chosen.map(|chosen| builder.input(chosen)),
             scale => literal(self.scale * LOG2_E),
-            ..self.sight(builder)
+            ..self.span_arguments(builder)
         }
     }
 
@@ -186,9 +196,10 @@ impl<'g> Attend<'g> {
         let blocks = self
             .most_seen(builder.fused)
             .map_or(usize::MAX, |seen| seen.div_ceil(self.block(builder, true)) + 1);
-        let narrow_spans = match self.spans_use_matrices(builder.fused.setting) {
-            true => (SPAN_WORKGROUPS / self.shape.heads).clamp(NARROW_SPANS, MOST_SPANS),
-            false => NARROW_SPANS,
+        let narrow_spans = if self.spans_use_matrices(builder.fused.setting) {
+            (SPAN_WORKGROUPS / self.shape.heads).clamp(NARROW_SPANS, MOST_SPANS)
+        } else {
+            NARROW_SPANS
         };
         let (rows, spans) = match builder.width() {
             Width::Short | Width::Wide | Width::Long => (builder.capacity(), 1),
@@ -206,12 +217,14 @@ impl<'g> Attend<'g> {
 }
 
 pub(super) fn spans(fused: FusedGraph, id: ValueId) -> Result<GpuKernel, Error> {
-    let (attend, mut builder) = (Attend::of(fused, id)?, KernelBuilder::new(fused, id));
+    let attend = Attend::of(fused, id)?;
+    let mut builder = KernelBuilder::new(fused, id);
     let (most, partials) = attend.partials(&builder);
     if attend.spans_use_matrices(fused.setting) {
         return Ok(on_matrices(&attend, builder, id, Some((most, partials))));
     }
-    let (block, element) = (attend.block(&builder, true), builder.cache_element());
+    let block = attend.block(&builder, true);
+    let element = builder.cache_element();
     let arguments = context! {
         block,
         most_spans => most,
@@ -231,7 +244,9 @@ pub(super) fn merge(builder: &mut KernelBuilder, id: ValueId) -> Result<Value, E
     let attend = Attend::of(builder.fused, id)?;
     let (most_spans, partials) = attend.partials(builder);
     let block = attend.block(builder, true);
-    Ok(context! { block, most_spans, partials => builder.read(partials, "f32"), ..attend.sight(builder) })
+    Ok(
+        context! { block, most_spans, partials => builder.read(partials, "f32"), ..attend.span_arguments(builder) },
+    )
 }
 
 /// Flash attention on matrix units. With `partials` it takes one span of one row, and leaves the merging to a map.
@@ -241,15 +256,15 @@ fn on_matrices(
     id: ValueId,
     partials: Option<(usize, Resource)>,
 ) -> GpuKernel {
-    let (fused, abilities) = (builder.fused, builder.fused.setting.abilities);
+    let fused = builder.fused;
+    let abilities = builder.fused.setting.abilities;
     let matrix = abilities.matrix.expect("tiles are chosen only where there are matrices");
     let KvCacheShape { heads: kv_heads, key_dim, value_dim, .. } = attend.shape;
     let dim = attend.padded_dim();
-    let (subgroups, split) = match partials {
-        Some(_) => (4, 4),
-        None => (if dim > LARGE_HEAD { 8 } else { 4 }, dim.div_ceil(SUBGROUP_MATRICES * matrix.size)),
-    };
-    let block = attend.block(&builder, partials.is_some());
+    let is_span = partials.is_some();
+    let subgroups = if !is_span && dim > LARGE_HEAD { 8 } else { 4 };
+    let split = if is_span { 4 } else { dim.div_ceil(SUBGROUP_MATRICES * matrix.size) };
+    let block = attend.block(&builder, is_span);
     let (grid, rows) = match (&partials, attend.sinks) {
         (Some((most, _)), _) => (attend.span_grid(*most, block), 1),
         (None, Some(_)) => (Grid::Rows { each: 1 }, 1),
@@ -281,7 +296,8 @@ fn on_matrices(
         ..result
     };
     let arguments = context! { ..sizes, ..attend.inputs(&mut builder, element) };
-    let (threads, tiling) = (subgroups * matrix.subgroup, (grid, kv_heads * parts));
+    let threads = subgroups * matrix.subgroup;
+    let tiling = (grid, kv_heads * parts);
     builder.finish("flash_attention.wgsl", threads, tiling, attend.work(fused), arguments)
 }
 

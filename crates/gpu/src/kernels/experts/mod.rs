@@ -20,7 +20,8 @@ pub(super) fn route(
     fixed: Option<ValueId>,
     routing: &Routing,
 ) -> Result<GpuKernel, Error> {
-    let (mut builder, experts) = (KernelBuilder::new(fused, id), fused.width_of(logits));
+    let mut builder = KernelBuilder::new(fused, id);
+    let experts = fused.width_of(logits);
     require_at_most(experts, MOST_EXPERTS, "experts")?;
     require_at_most(routing.chosen, MOST_CHOSEN, "chosen experts")?;
     let score = match routing.score {
@@ -67,6 +68,7 @@ pub(super) fn group(fused: FusedGraph, routed: Routed, tile_rows: usize) -> Resu
 
     let (most_tiles, groups) = groups(&builder, routed, tile_rows);
     let route = builder.input(routed.route);
-    let arguments = context! { tile_rows, most_tiles, groups => builder.write(groups, "u32"), ..picks(routed, Some(route)) };
+    let groups = builder.write(groups, "u32");
+    let arguments = context! { tile_rows, most_tiles, groups, ..picks(routed, Some(route)) };
     Ok(builder.finish("group.wgsl", 256, (Grid::Once, 1), [routed.chosen, 0], arguments))
 }

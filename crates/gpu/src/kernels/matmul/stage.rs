@@ -14,9 +14,10 @@ pub(in crate::kernels) fn stage(fused: FusedGraph, operand: &Operand) -> GpuKern
     let half = precision == Precision::F16;
     builder.takes_fours = width.is_multiple_of(4);
     let element = if width.is_multiple_of(4) { "vec4<f32>" } else { "f32" };
-    let input = match width.is_multiple_of(4) && !fused.inlined[operand.x.0] {
-        true => context! { fours => builder.read(Resource::Value(operand.x), element) },
-        false => context! { x => builder.input(operand.x) },
+    let input = if width.is_multiple_of(4) && !fused.inlined[operand.x.0] {
+        context! { fours => builder.read(Resource::Value(operand.x), element) }
+    } else {
+        context! { x => builder.input(operand.x) }
     };
     let arguments = context! {
         width,

@@ -18,7 +18,8 @@ const LARGEST_CHUNKED_KEY: usize = 128;
 
 /// The layers of workgroups, and the arguments, with which `map.wgsl` convolves or pools.
 pub(super) fn history(builder: &mut KernelBuilder, id: ValueId) -> (usize, Value) {
-    let (fused, op) = (builder.fused, builder.fused.op(id));
+    let fused = builder.fused;
+    let op = builder.fused.op(id);
     let (depth, state, own) = match op {
         Op::Conv { taps, silu, state, .. } => {
             (taps.columns() - 1, *state, context! { silu, taps => builder.vector(taps) })
@@ -69,9 +70,10 @@ pub(super) fn delta(
     };
     let tiling = (Grid::Segments, value_heads * value_dim.div_ceil(DELTA_COLUMNS));
     let has_prompts = !fused.setting.mode.is_decoding();
-    let (template, threads) = match has_prompts && key_dim <= LARGEST_CHUNKED_KEY {
-        true => ("delta_chunked.wgsl", 4 * DELTA_COLUMNS),
-        false => ("delta.wgsl", 8 * DELTA_COLUMNS),
+    let (template, threads) = if has_prompts && key_dim <= LARGEST_CHUNKED_KEY {
+        ("delta_chunked.wgsl", 4 * DELTA_COLUMNS)
+    } else {
+        ("delta.wgsl", 8 * DELTA_COLUMNS)
     };
     Ok(builder.finish(template, threads, tiling, [4 * value_heads * key_dim * value_dim, 0], arguments))
 }

@@ -10,16 +10,17 @@ use super::{FusedGraph, GpuKernel, attention, literal, recurrent};
 
 pub(super) fn map(fused: FusedGraph, epilogue: &Epilogue) -> Result<GpuKernel, Error> {
     let mut builder = KernelBuilder::new(fused, epilogue.value);
-    let (layers, source) = match epilogue.origins.first().map(|&origin| (origin, fused.op(origin))) {
+    let origin = epilogue.origins.first().copied();
+    let (layers, source) = match origin {
         None => (1, context! {}),
-        Some((origin, Op::Attend { .. } | Op::AttendLatent { .. })) => {
-            (1, attention::merge(&mut builder, origin)?)
-        }
-        Some((origin, _)) => recurrent::history(&mut builder, origin),
+        Some(origin) => match fused.op(origin) {
+            Op::Attend { .. } | Op::AttendLatent { .. } => (1, attention::merge(&mut builder, origin)?),
+            _ => recurrent::history(&mut builder, origin),
+        },
     };
     builder.add_epilogue(epilogue, &["source"]);
     let width = fused.width_of(epilogue.value);
-    builder.detail = match epilogue.origins.first().map(|&origin| fused.op(origin)) {
+    builder.detail = match origin.map(|origin| fused.op(origin)) {
         None => format!("of {width}"),
         Some(Op::Conv { .. }) => "that convolves".to_owned(),
         Some(Op::Compress { .. }) => "that compresses".to_owned(),
@@ -41,9 +42,12 @@ pub(super) fn norms(fused: FusedGraph, epilogues: &[Epilogue]) -> GpuKernel {
     };
     let threads = norm_threads(norm_of(&epilogues[0]).1.columns());
 
-    let (mut parts, mut tiles, mut work) = (Vec::new(), 0, 0);
+    let mut parts = Vec::new();
+    let mut tiles = 0;
+    let mut work = 0;
     for (nth, epilogue) in epilogues.iter().enumerate() {
-        let ((x, gain, eps, is_centred), width) = (norm_of(epilogue), fused.width_of(epilogue.value));
+        let (x, gain, eps, is_centred) = norm_of(epilogue);
+        let width = fused.width_of(epilogue.value);
         let length = gain.columns();
         // In a narrow step, several workgroups each measure a long head and finish a share of it.
         let turns = if builder.width().is_narrow() { 1 } else { length.div_ceil(threads) };
@@ -73,7 +77,8 @@ pub(super) fn hyper_shares(
     connection: &HyperConnection,
 ) -> GpuKernel {
     const THREADS: usize = 32;
-    let (mut builder, width) = (KernelBuilder::new(fused, id), fused.width_of(id));
+    let mut builder = KernelBuilder::new(fused, id);
+    let width = fused.width_of(id);
     let arguments = context! {
         width,
         streams => connection.streams,

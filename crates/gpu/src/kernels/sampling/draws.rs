@@ -24,7 +24,8 @@ impl DrawTable {
     /// Writes what has changed since the last step. A row of logits has `width` values.
     pub fn upload(&mut self, context: &Context, buffer: &Buffer, width: usize, draws: Draws) {
         let Draws { rows, vocabulary, banned } = draws;
-        if self.bans.as_ref().is_none_or(|(end, ids)| (*end, &ids[..]) != (vocabulary, banned)) {
+        let has_bans = self.bans.as_ref().is_some_and(|(end, ids)| *end == vocabulary && ids == banned);
+        if !has_bans {
             let mut bits = vec![0u32; ban_words(width)];
             for id in banned.iter().map(|&id| id as usize).chain(vocabulary..width).filter(|&id| id < width) {
                 bits[id / 32] |= 1 << (id % 32);
@@ -42,7 +43,7 @@ impl DrawTable {
 }
 
 fn words_of(draw: Draw) -> [u32; DRAW_WORDS] {
-    let top_k = u32::try_from(draw.top_k).ok().filter(|&top_k| top_k > 0).unwrap_or(u32::MAX);
+    let top_k = if draw.top_k == 0 { u32::MAX } else { u32::try_from(draw.top_k).unwrap_or(u32::MAX) };
     // A fast-math compiler assumes finite numbers.
     let min_score = draw.min_score.max(-1e30);
     [draw.temperature.to_bits(), top_k, draw.top_p.to_bits(), min_score.to_bits(), draw.key]

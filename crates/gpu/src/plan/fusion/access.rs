@@ -9,10 +9,9 @@ use crate::kernels::task::{FusedTask, MatmulKind};
 pub fn store_only_what_is_read(graph: &Graph, inlined: &[bool], tasks: &mut [FusedTask]) {
     let reads = tasks.iter().flat_map(|task| reads_of(graph, inlined, task));
     let needed: HashSet<ValueId> = reads.chain(graph.kept()).collect();
-    tasks
-        .iter_mut()
-        .flat_map(FusedTask::epilogues_mut)
-        .for_each(|epilogue| epilogue.is_stored &= needed.contains(&epilogue.value));
+    for epilogue in tasks.iter_mut().flat_map(FusedTask::epilogues_mut) {
+        epilogue.is_stored &= needed.contains(&epilogue.value);
+    }
 }
 
 fn reads_of(graph: &Graph, inlined: &[bool], task: &FusedTask) -> Vec<ValueId> {

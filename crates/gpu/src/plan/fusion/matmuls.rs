@@ -17,7 +17,8 @@ const MOST_OPERANDS: usize = 3;
 const LOOK_BACK: usize = 24;
 /// A matrix of floats with at most these outputs and at least these columns, such as a router's, is thin.
 /// One of f32 takes the narrow kernel in all but a long step, since it has too few tiles to fill a GPU.
-const THIN: (usize, usize) = (256, 1024);
+const THIN_OUTPUTS: usize = 256;
+const THIN_COLUMNS: usize = 1024;
 
 /// An operand that is in its buffer.
 pub(super) struct HeldOperand {
@@ -32,7 +33,7 @@ pub(super) struct HeldOperand {
 #[derive(Clone, Copy, PartialEq)]
 struct MatmulClass {
     form: OperandForm,
-    matmuls: MatmulKind,
+    kind: MatmulKind,
     /// The rows of a routed matmul's weight.
     routed_rows: usize,
 }
@@ -47,14 +48,19 @@ impl<'g> Fuser<'g> {
             Op::RoutedMatmul { weight, route, .. } => weight.columns() == gain.columns() && *route != id,
             _ => false,
         };
-        (!self.readers[id.0].is_empty() && self.readers[id.0].iter().all(is_matmul))
-            .then(|| (*x, Norm { gain: gain.clone(), eps: *eps }))
+        let readers = &self.readers[id.0];
+        if readers.is_empty() || !readers.iter().all(is_matmul) {
+            return None;
+        }
+        Some((*x, Norm { gain: gain.clone(), eps: *eps }))
     }
 
-    /// The weight of a matmul that no task has taken yet, and its kind.
+    /// The weight of a matmul that no task has taken yet, and its class.
     fn waiting_matmul(&self, id: ValueId) -> Option<(&'g Weight, MatmulClass)> {
+        if self.task_of[id.0].is_some() {
+            return None;
+        }
         let (x, weight, routed) = match self.op(id) {
-            _ if self.task_of[id.0].is_some() => return None,
             Op::Matmul { x, weight } => (x, weight, None),
             Op::RoutedMatmul { x, route, weight, experts } => {
                 let chosen = self.graph.node(*route).width / 2;
@@ -62,15 +68,18 @@ impl<'g> Fuser<'g> {
             }
             _ => return None,
         };
-        let (ty, columns) = (weight.ty(), weight.columns());
-        let is_thin = ty.is_float() && routed.is_none() && weight.rows() <= THIN.0 && columns >= THIN.1;
+        let ty = weight.ty();
+        let columns = weight.columns();
+        let is_thin =
+            ty.is_float() && routed.is_none() && weight.rows() <= THIN_OUTPUTS && columns >= THIN_COLUMNS;
         let width = self.mode.width(self.graph.node(id).rows);
         let is_tiled = if is_thin && ty == BlockType::F32 { width == Width::Long } else { self.is_wide(id) };
-        let (matmuls, routed_rows) = match routed {
-            Some(routed) => (MatmulKind::Routed(routed), weight.rows()),
-            None if is_thin && !self.is_wide(id) => (MatmulKind::Thin, 0),
-            None => (MatmulKind::Dense, 0),
+        let kind = match routed {
+            Some(routed) => MatmulKind::Routed(routed),
+            None if is_thin && !self.is_wide(id) => MatmulKind::Thin,
+            None => MatmulKind::Dense,
         };
+        let routed_rows = if routed.is_some() { weight.rows() } else { 0 };
         let precision = match is_tiled {
             true if self.abilities.matrix.is_some() && ty != BlockType::F32 => Precision::F16,
             false if self.abilities.int8_dots && !ty.is_float() => Precision::Int8,
@@ -80,29 +89,33 @@ impl<'g> Fuser<'g> {
         let depth = if precision == Precision::F16 && width > Width::Medium { 32 } else { 16 };
         let form =
             OperandForm { precision, is_tiled, columns, depth, runs: self.graph.node(*x).width / columns };
-        Some((weight, MatmulClass { form, matmuls, routed_rows }))
+        Some((weight, MatmulClass { form, kind, routed_rows }))
     }
 
     /// Takes the matmul `first`, and others of `input` that can share its kernel.
     pub(super) fn matmuls(&mut self, first: ValueId, input: ValueId) {
-        let (_, kind) = self.waiting_matmul(first).expect("the first matmul is waiting");
-        if let Some(routed) = kind.matmuls.routed().filter(|_| kind.form.is_tiled)
-            && self.grouped.replace((routed, kind.form.precision)) != Some((routed, kind.form.precision))
+        let (_, class) = self.waiting_matmul(first).expect("the first matmul is waiting");
+        if class.form.is_tiled
+            && let Some(routed) = class.kind.routed()
         {
-            self.tasks.push(FusedTask::Group(routed, kind.form.precision));
+            let precision = class.form.precision;
+            if self.grouped != Some((routed, precision)) {
+                self.grouped = Some((routed, precision));
+                self.tasks.push(FusedTask::Group(routed, precision));
+            }
         }
-        let operand = self.operand(input, kind.form);
+        let operand = self.operand(input, class.form);
 
         self.loads = 0;
         let mut epilogues: Vec<Epilogue> = Vec::new();
         for id in self.readers[input.0].clone() {
             let weights: usize = epilogues.iter().map(|epilogue| epilogue.origins.len()).sum();
-            let is_alike = self.waiting_matmul(id).is_some_and(|(_, own)| own == kind);
+            let is_alike = self.waiting_matmul(id).is_some_and(|(_, own)| own == class);
             if weights == MOST_WEIGHTS || !is_alike || self.op(id).inputs()[0] != input {
                 continue;
             }
             let width = self.graph.node(id).width;
-            let reach = match kind.matmuls {
+            let reach = match class.kind {
                 MatmulKind::Dense => Reach { neighbours: 2, cut: Some(width) },
                 MatmulKind::Thin => Reach { neighbours: 2, cut: None },
                 MatmulKind::Routed(Routed { chosen, .. }) => Reach {
@@ -111,10 +124,12 @@ impl<'g> Fuser<'g> {
                 },
             };
             let twin = if weights + 2 <= MOST_WEIGHTS { self.take_twin(id) } else { None };
-            let (origins, value) = twin.map_or((vec![id], id), |(up, gated)| (vec![id, up], gated));
-            epilogues.push(self.epilogue(origins, value, reach));
+            epilogues.push(match twin {
+                Some((up, gated)) => self.epilogue(vec![id, up], gated, reach),
+                None => self.epilogue(vec![id], id, reach),
+            });
         }
-        self.tasks.push(FusedTask::Matmuls { operand, kind: kind.matmuls, epilogues });
+        self.tasks.push(FusedTask::Matmuls { operand, kind: class.kind, epilogues });
     }
 
     /// A matmul, and each node after it that only changes it value by value.
@@ -131,17 +146,28 @@ impl<'g> Fuser<'g> {
 
     /// In a narrow kernel, takes `gate` with the like matmul that it gates. Returns that, and their result.
     fn take_twin(&mut self, gate: ValueId) -> Option<(ValueId, ValueId)> {
-        let (weight, kind) = self.waiting_matmul(gate).filter(|(_, kind)| !kind.form.is_tiled)?;
+        let (weight, class) = self.waiting_matmul(gate)?;
+        if class.form.is_tiled {
+            return None;
+        }
         let gates = self.adjusted(gate);
         let gated = self.sole_reader(*gates.last()?).filter(|&id| matches!(self.op(id), Op::Gated { .. }))?;
         let input = self.op(gate).inputs()[0];
-        let ups = self.readers[input.0].iter().filter(|&&up| up != gate).find_map(|&up| {
-            self.waiting_matmul(up).filter(|(own, own_kind)| own.ty() == weight.ty() && *own_kind == kind)?;
-            Some(self.adjusted(up)).filter(|ups| self.sole_reader(ups[ups.len() - 1]) == Some(gated))
-        })?;
+        let is_twin = |up: ValueId| {
+            let Some((own_weight, own_class)) = self.waiting_matmul(up) else { return false };
+            up != gate && own_weight.ty() == weight.ty() && own_class == class
+        };
+        let twins = self.readers[input.0].iter().filter(|&&up| is_twin(up));
+        let ups = twins
+            .map(|&up| self.adjusted(up))
+            .find(|ups| self.sole_reader(ups[ups.len() - 1]) == Some(gated))?;
         for chain in [&gates, &ups] {
-            chain.iter().for_each(|&id| self.take(id));
-            chain[1..].iter().for_each(|id| self.inlined[id.0] = true);
+            for &id in chain.iter() {
+                self.take(id);
+            }
+            for id in chain[1..].iter() {
+                self.inlined[id.0] = true;
+            }
             self.loads += chain.len() - 1;
         }
         Some((ups[0], gated))
@@ -155,13 +181,19 @@ impl<'g> Fuser<'g> {
             held.last_use = self.tasks.len();
             return held.operand.clone();
         }
-        let (x, norm) = self.absorbed_norm(input).map_or((input, None), |(x, norm)| (x, Some(norm)));
-        let (task, epilogue) = self.maker_of(x, form).unwrap_or_else(|| {
-            if !form.is_tiled {
+        let (x, norm) = match self.absorbed_norm(input) {
+            Some((x, norm)) => (x, Some(norm)),
+            None => (input, None),
+        };
+        let (task, epilogue) = match self.maker_of(x, form) {
+            Some(maker) => maker,
+            // A `Stage` task is added below.
+            None if form.is_tiled => (self.tasks.len(), 0),
+            None => {
                 self.tasks.push(FusedTask::Map(Epilogue { cut: Some(form.columns), ..self.copy(x) }));
+                (self.tasks.len() - 1, 0)
             }
-            (self.tasks.len() - usize::from(!form.is_tiled), 0)
-        });
+        };
 
         let is_alike = |held: &HeldOperand| held.operand.form == form;
         let slot = match self.operands.iter().position(|held| is_alike(held) && held.last_use < task) {
@@ -181,8 +213,10 @@ impl<'g> Fuser<'g> {
     fn maker_of(&self, x: ValueId, form: OperandForm) -> Option<(usize, usize)> {
         // A run of an operand is 16 neighbouring threads' values.
         let suits = |cut: usize| cut == form.columns || (cut | form.columns).is_multiple_of(16);
-        let mut recent =
-            self.tasks.iter().enumerate().rev().take(if self.is_wide(x) { 0 } else { LOOK_BACK });
+        if self.is_wide(x) {
+            return None;
+        }
+        let mut recent = self.tasks.iter().enumerate().rev().take(LOOK_BACK);
         recent.find_map(|(nth, task)| {
             let epilogue = task
                 .epilogues()

@@ -27,7 +27,9 @@ pub fn fuse(setting: KernelSetting) -> Fusion {
     let count = graph.nodes().len();
     let mut readers = vec![Vec::new(); count];
     for (index, node) in graph.nodes().iter().enumerate() {
-        node.op.inputs().iter().for_each(|input| readers[input.0].push(ValueId(index)));
+        for input in node.op.inputs().iter() {
+            readers[input.0].push(ValueId(index));
+        }
     }
     let mut fuser = Fuser {
         graph,
@@ -115,8 +117,9 @@ impl<'g> Fuser<'g> {
                 self.alone(id)
             }
             Op::Attend { .. } | Op::AttendLatent { .. } => self.attend(id),
-            Op::KvCache { append, .. } => {
-                for x in append.iter().flat_map(|&(keys, values)| [keys, values]) {
+            Op::KvCache { append: None, .. } => {}
+            &Op::KvCache { append: Some((keys, values)), .. } => {
+                for x in [keys, values] {
                     let appends = self.appends_of(x);
                     if !appends.is_empty() {
                         self.tasks.push(FusedTask::Map(Epilogue { appends, ..self.copy(x) }));
@@ -209,10 +212,11 @@ impl<'g> Fuser<'g> {
             return false;
         }
         let loads = self.loads + self.formula_loads(reader) - 1;
-        if loads <= TASK_LOADS {
-            self.loads = loads;
+        if loads > TASK_LOADS {
+            return false;
         }
-        loads <= TASK_LOADS
+        self.loads = loads;
+        true
     }
 
     /// Takes `value` and as much of what follows as one thread can do.
@@ -285,7 +289,8 @@ impl<'g> Fuser<'g> {
 
     /// A norm joins those of the latest task, if it needs none of them.
     fn norm(&mut self, id: ValueId, x: ValueId, length: usize) {
-        let (rows, loads) = (self.graph.node(id).rows, self.input_loads(x));
+        let rows = self.graph.node(id).rows;
+        let loads = self.input_loads(x);
         let can_join = self.task_of[x.0].is_some_and(|after| after < self.tasks.len())
             && self.loads + loads <= TASK_LOADS;
         let is_alike = |epilogue: &Epilogue| {
@@ -293,12 +298,18 @@ impl<'g> Fuser<'g> {
             other.rows == rows
                 && other.op.weight().is_some_and(|gain| norm_threads(gain.columns()) == norm_threads(length))
         };
-        let has_room = |task: &mut FusedTask| matches!(task, FusedTask::Norms(epilogues) if epilogues.len() < MOST_NORMS && is_alike(&epilogues[0]));
-        let mut epilogues = match self.tasks.pop_if(|task| can_join && has_room(task)) {
-            Some(FusedTask::Norms(epilogues)) => epilogues,
-            _ => Vec::new(),
-        };
-        self.loads = loads + if epilogues.is_empty() { 0 } else { self.loads };
+        let mut epilogues = Vec::new();
+        if can_join
+            && let Some(FusedTask::Norms(latest)) = self.tasks.last_mut()
+            && latest.len() < MOST_NORMS
+            && is_alike(&latest[0])
+        {
+            epilogues = std::mem::take(latest);
+            self.tasks.pop();
+            self.loads += loads;
+        } else {
+            self.loads = loads;
+        }
         epilogues.push(self.epilogue(vec![id], id, Reach::within(length)));
         self.tasks.push(FusedTask::Norms(epilogues));
     }
