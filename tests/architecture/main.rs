@@ -1,4 +1,4 @@
-//! Holds the order of the crates, as docs/architecture.md draws it, and of the modules within each.
+//! Holds the order of the crates, as docs/internals/architecture.md draws it, and of the modules within each.
 
 mod circles;
 mod modules;

@@ -15,7 +15,7 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("zsh", "zsh/site-functions/_hf2q"),
     ("fish", "fish/vendor_completions.d/hf2q.fish"),
 ];
-const PAPERS: [&str; 4] = ["README.md", "CHANGELOG.md", "LICENSE-MIT", "LICENSE-APACHE"];
+const PAPERS: [&str; 5] = ["README.md", "CHANGELOG.md", "LICENSE-MIT", "LICENSE-APACHE", "docs"];
 
 /// Build an archive with the binary, its man pages and its completions, and a file with its SHA-256
 #[derive(clap::Args)]
@@ -35,6 +35,18 @@ fn place(path: PathBuf) -> Result<PathBuf> {
     Ok(path)
 }
 
+fn copy_tree(from: &Path, to: &Path) -> Result<()> {
+    if !from.is_dir() {
+        fs::copy(from, place(to.to_owned())?)?;
+        return Ok(());
+    }
+    for entry in from.read_dir()? {
+        let name = entry?.file_name();
+        copy_tree(&from.join(&name), &to.join(name))?;
+    }
+    Ok(())
+}
+
 /// Inside its one folder, it is laid out as `/usr/local` is.
 pub fn archive(binary: &Path, output: &Path) -> Result<PathBuf> {
     let name = format!("hf2q-{}-{ARCH}-{OS}", env!("CARGO_PKG_VERSION"));
@@ -49,11 +61,8 @@ pub fn archive(binary: &Path, output: &Path) -> Result<PathBuf> {
             Command::new(binary).args(["completions", shell]).text()?,
         )?;
     }
-    let docs = source.join("docs").read_dir()?.map(|page| Ok(Path::new("docs").join(page?.file_name())));
-    for paper in
-        PAPERS.map(|paper| Ok(PathBuf::from(paper))).into_iter().chain(docs).collect::<Result<Vec<_>>>()?
-    {
-        fs::copy(source.join(&paper), place(root.join("share/doc/hf2q").join(&paper))?)?;
+    for paper in PAPERS {
+        copy_tree(&source.join(paper), &root.join("share/doc/hf2q").join(paper))?;
     }
 
     let file = format!("{name}.tar.gz");

@@ -61,10 +61,10 @@ fn every_family_of_decoders_has_a_published_shape() {
 
 #[test]
 fn every_architecture_of_a_model_is_in_the_docs() {
-    let page = read_to_string(workspace_root().join("docs/models.md")).unwrap();
+    let page = read_to_string(workspace_root().join("docs/reference/models.md")).unwrap();
     for class in FAMILIES.iter().filter(|family| !family.is_drafter).flat_map(|family| family.classes) {
         let quoted = format!("`{}`", class.architecture);
-        assert!(page.contains(&quoted), "the table in docs/models.md lacks {quoted}");
+        assert!(page.contains(&quoted), "the table in docs/reference/models.md lacks {quoted}");
     }
 }
 

@@ -11,7 +11,7 @@ use hf2q_models::{FAMILIES, describe_checkpoint, drafters, towers};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-/// A family's `checks.toml`. docs/adding-a-model.md describes it.
+/// A family's `checks.toml`. docs/internals/adding-a-model.md describes it.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FamilyChecks {
@@ -147,7 +147,7 @@ pub static VARIANTS: LazyLock<Vec<Variant>> = LazyLock::new(|| {
 fn read_checks(family: &str) -> FamilyChecks {
     let path = workspace_root().join(format!("crates/models/src/{family}/checks.toml"));
     let text = std::fs::read_to_string(&path).unwrap_or_else(|error| {
-        panic!("{}: {error}. Each family needs one: see docs/adding-a-model.md", path.display())
+        panic!("{}: {error}. Each family needs one: see docs/internals/adding-a-model.md", path.display())
     });
     toml::from_str(&text).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
 }
