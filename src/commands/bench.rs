@@ -4,8 +4,8 @@ mod sweep;
 
 use std::process::ExitCode;
 
-use hf2q_engine::bench::{self, Extras, Operation, Options, Report, StepCost};
 use hf2q_engine::{MAX_CONTEXT, STEP_ROWS};
+use hf2q_measure::bench::{self, BenchOptions, BenchReport, Extras, Operation, StepCost};
 
 use crate::failure::{CommandError, CommandResult};
 use crate::model_args::{ModelArgs, count};
@@ -63,7 +63,7 @@ pub fn run(args: &Args) -> CommandResult {
         return Err(CommandError::usage("-p 0 and -n 0 leave nothing to measure: raise one of them"));
     }
     let opened = args.model.open()?;
-    let options = Options { prompt, generate, depth, sequences, repeats };
+    let options = BenchOptions { prompt, generate, depth, sequences, repeats };
     let extras = Extras { profile: args.profile, step_rows: args.rows.clone() };
     let report = bench::run_with(&opened.model, &opened.compute, options, &extras)?;
     if args.json {
@@ -74,7 +74,7 @@ pub fn run(args: &Args) -> CommandResult {
     print(&report, options)
 }
 
-fn print(report: &Report, Options { prompt, generate, .. }: Options) -> CommandResult {
+fn print(report: &BenchReport, BenchOptions { prompt, generate, .. }: BenchOptions) -> CommandResult {
     let tests = [
         ("prefill", prompt, report.prefill_tps, &report.prefill_samples, &report.prefill_profile),
         ("decode", generate, report.decode_tps, &report.decode_samples, &report.decode_profile),

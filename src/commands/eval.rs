@@ -5,8 +5,9 @@ mod plot;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use hf2q_engine::{Compute, Model, Size, eval};
+use hf2q_engine::{Compute, Model, Size};
 use hf2q_library::{InputKind, Named};
+use hf2q_measure::eval;
 use indicatif::ProgressBar;
 use serde::Serialize;
 
@@ -65,7 +66,7 @@ struct ScoredModel {
     /// Of the weights that it computes with.
     bytes: u64,
     #[serde(flatten)]
-    report: eval::Report,
+    report: eval::EvalReport,
 }
 
 fn table(rows: &[ScoredModel]) -> String {
@@ -81,7 +82,7 @@ fn table(rows: &[ScoredModel]) -> String {
                 &format!(" {:>10.6} {:>10.6} {:>7.2}%", own.kl_mean, own.kl_p99, 100.0 * own.top1_agreement);
         }
     }
-    let eval::Report { scored_tokens, chunks, divergence, .. } = &rows[0].report;
+    let eval::EvalReport { scored_tokens, chunks, divergence, .. } = &rows[0].report;
     let base = divergence
         .as_ref()
         .map(|own| format!(", on which the base's perplexity is {:.4}", own.base_perplexity));
@@ -192,12 +193,12 @@ fn open_comparable(
         return Err(CommandError::new("it embeds, and predicts no tokens"));
     }
     if base.is_some_and(|base| base.vocab_size() != model.vocab_size()) {
-        return Err(hf2q_engine::Error::DifferentVocabularies.into());
+        return Err(hf2q_measure::Error::DifferentVocabularies.into());
     }
     Ok(Named { id, model })
 }
 
-fn show(report: &eval::Report) -> Result<(), CommandError> {
+fn show(report: &eval::EvalReport) -> Result<(), CommandError> {
     output::line(format!("scored           {} tokens in {} chunks", report.scored_tokens, report.chunks))?;
     output::line(format!("perplexity       {:.4}", report.perplexity))?;
     if let Some(divergence) = &report.divergence {

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use hf2q_engine::parity::{Comparison, Tolerance, Trace};
-use hf2q_engine::{Compute, DeviceKind, Probe, STEP_ROWS, Settings, Speculate};
+use hf2q_engine::{Compute, DeviceKind, Probe, STEP_ROWS, Settings, Speculate, Trace};
 use hf2q_library::InputKind;
+use hf2q_measure::parity::{self, Comparison, Tolerance};
 use serde_json::json;
 
 use crate::failure::{CommandError, CommandResult};
@@ -117,7 +117,7 @@ pub fn run(args: &Args) -> CommandResult {
     let trace = run(&compute, args.chunk)?;
     // Read before writing, in case both name the same folder.
     let reference = match (&args.against, &args.dump) {
-        (Some(folder), _) => Some(trace.read_counterpart(folder)?),
+        (Some(folder), _) => Some(parity::read_counterpart(&trace, folder)?),
         (None, Some(_)) => None,
         (None, None) => {
             let interpreter =
@@ -126,12 +126,13 @@ pub fn run(args: &Args) -> CommandResult {
         }
     };
     if let Some(folder) = &args.dump {
-        trace.write(folder)?;
+        parity::write(&trace, folder)?;
         tracing::info!("wrote {} files to {}", trace.stages.len(), folder.display());
     }
     let tolerance =
         args.tolerance.map_or_else(|| Tolerance::usual(&model, &compute), Tolerance::MaxDifference);
-    let stages = reference.map(|reference| trace.compare(&reference, tolerance)).unwrap_or_default();
+    let stages =
+        reference.map(|reference| parity::compare(&trace, &reference, tolerance)).unwrap_or_default();
     let same = stages.iter().all(|stage| stage.within_tolerance);
     if args.json {
         let same = (!stages.is_empty()).then_some(same);

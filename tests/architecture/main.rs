@@ -19,21 +19,15 @@ const MAY_USE: &[(&str, &[&str])] = &[
     ("vision", &[]),
     ("state", &["graph"]),
     ("engine", &["cpu", "formats", "gpu", "graph", "models", "quant", "state", "text", "vision"]),
-    ("tune", &["cpu", "engine", "formats", "graph", "models", "quant", "state"]),
+    ("measure", &["cpu", "engine", "formats", "gpu", "graph", "text"]),
+    ("tune", &["cpu", "engine", "formats", "graph", "measure", "models", "quant", "state"]),
     ("hub", &["formats"]),
-    ("convert", &["engine", "formats", "hub", "models", "quant", "text", "tune"]),
+    ("convert", &["engine", "formats", "hub", "measure", "models", "quant", "text", "tune"]),
     ("library", &["convert", "engine", "formats", "hub", "models", "text"]),
     ("server", &["engine", "hub", "library", "text"]),
-    ("hf2q", &["convert", "engine", "formats", "hub", "library", "server"]),
+    ("hf2q", &["convert", "engine", "formats", "hub", "library", "measure", "server"]),
     ("fixtures", &["convert", "formats", "models", "quant"]),
     ("xtask", &["formats", "models", "quant", "text"]),
-];
-
-/// The roots of the crates that still have circles. To see a crate's circles, take it off the list.
-const NOT_YET_ORDERED: &[&str] = &[
-    // The engine
-    "crates/engine/src/lib.rs",
-    "crates/state/src/lib.rs",
 ];
 
 fn packages() -> Vec<Value> {
@@ -67,9 +61,6 @@ fn no_files_import_each_other_in_a_circle() {
         for target in package["targets"].as_array().unwrap() {
             let root = Path::new(target["src_path"].as_str().unwrap());
             let name = root.strip_prefix(env!("CARGO_MANIFEST_DIR")).unwrap();
-            if NOT_YET_ORDERED.iter().any(|excused| name == Path::new(excused)) {
-                continue;
-            }
             for circle in circles::circles(root) {
                 report += &format!("{}: {}\n{}", name.display(), circle.modules, circle.imports);
             }

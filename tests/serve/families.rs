@@ -88,7 +88,7 @@ fn alone_batched_cached_preempted_and_restored_give_the_same_tokens() {
         // A request that arrives a few steps late waits its turn instead, so some rounds have no pressure.
         let has_preempted = |_| {
             together(&cramped, "preempted");
-            cramped.load().set_aside > 0
+            cramped.load().preemptions > 0
         };
         // Where every layer has a window, a request's state stops growing, and the least memory holds them all.
         let grows = model.graph().kv_caches().iter().any(|cache| cache.window.is_none());

@@ -76,7 +76,7 @@ fn the_log_holds_no_prompt() {
     server.post(CHAT, &merged(secret, json!({"regex": "hush("}))).json(400);
     server.process.kill().unwrap();
     let log = std::io::read_to_string(server.process.stderr.take().unwrap()).unwrap();
-    assert!(log.contains("and wrote") && !log.contains("hush"), "{log}");
+    assert!(log.contains("and decoded") && !log.contains("hush"), "{log}");
 }
 
 #[test]

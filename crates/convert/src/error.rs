@@ -43,10 +43,13 @@ pub enum Error {
     CorpusTooShort { tokens: usize, chunk: usize },
 
     #[error("cannot collect the importance matrix: {0}")]
-    Calibration(#[source] hf2q_engine::Error),
+    Calibration(#[source] hf2q_measure::Error),
 
     #[error("cannot run the model to tune it: {0}")]
     Running(#[source] hf2q_engine::Error),
+
+    #[error("cannot run the model to tune it: {0}")]
+    Chunking(#[source] hf2q_measure::Error),
 
     #[error("cannot tune the model: {0}")]
     Tuning(#[from] hf2q_tune::Error),

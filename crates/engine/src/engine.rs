@@ -7,14 +7,15 @@ use std::thread;
 use hf2q_state::{Disk, Persistence};
 use hf2q_text::{ChatTemplate, Tokenizer};
 
-use crate::decode::sampler::Sampling;
+use crate::intake::{Generation, Intake, IntakeLimits};
 use crate::request::defaults::Defaults;
-use crate::request::intake::{Generation, Intake, Limits};
+use crate::request::sampling::Sampling;
 use crate::request::{Prompt, Refusal, Request};
+use crate::scheduler::Scheduler;
 use crate::scheduler::worker::Worker;
-use crate::scheduler::{Scheduler, Stepper};
-use crate::speculation::{Outfit, Verifier};
-use crate::vision::{Fault, Image, Viewer};
+use crate::speculation::{SpeculationPlan, Verifier};
+use crate::stepper::Stepper;
+use crate::vision::{Image, ImagePreprocessor, PromptImageError};
 use crate::{Cache, Compute, Error, Load, MAX_BLOCK, MemoryPlan, Model, STEP_ROWS, Speculation, Workload};
 
 /// The most requests that may wait for a slot.
@@ -57,8 +58,8 @@ pub struct Engine {
 impl Engine {
     /// The memory that [`Engine::start`] would take. Nothing is allocated.
     pub fn plan(model: &Model, compute: &Compute, options: &EngineOptions) -> Result<MemoryPlan, Error> {
-        Ok(Outfit::choose(
-            &model.with_room_to_see(compute)?,
+        Ok(SpeculationPlan::choose(
+            &compute.fit_projector(model)?,
             compute,
             &options.workload(),
             options.speculation,
@@ -69,19 +70,23 @@ impl Engine {
     /// Plans the model on the device, builds its tokenizer meanwhile, and starts the worker.
     pub fn start(model: &Model, compute: &Compute, options: EngineOptions) -> Result<Self, Error> {
         model.check_files()?;
-        let (asked, model) = (model, &model.with_room_to_see(compute)?);
+        let (asked, model) = (model, &compute.fit_projector(model)?);
         let (workload, metadata) = (options.workload(), model.metadata());
-        let (outfit, _) = Outfit::choose(model, compute, &workload, options.speculation)?;
+        let (speculation, _) = SpeculationPlan::choose(model, compute, &workload, options.speculation)?;
         let (built, beside) = thread::scope(|scope| {
             let beside = scope.spawn(|| {
                 let tokenizer = model.tokenizer()?;
-                outfit.check_tokens(&tokenizer)?;
-                let viewer = viewer(model, &tokenizer, options.persistence.is_some())?;
-                Ok::<_, Error>((tokenizer, viewer, options.persistence.as_ref().map(|_| model.fingerprint())))
+                speculation.check_tokens(&tokenizer)?;
+                let preprocessor = preprocessor(model, &tokenizer, options.persistence.is_some())?;
+                Ok::<_, Error>((
+                    tokenizer,
+                    preprocessor,
+                    options.persistence.as_ref().map(|_| model.fingerprint()),
+                ))
             });
-            (outfit.build(compute), beside.join())
+            (speculation.build(compute), beside.join())
         });
-        let (built, (tokenizer, viewer, fingerprint)) =
+        let (built, (tokenizer, preprocessor, fingerprint)) =
             (built?, beside.unwrap_or_else(|panic| resume_unwind(panic))?);
         // The fingerprint names the saved cache, so it must be of the weights that were planned.
         model.check_files()?;
@@ -95,10 +100,10 @@ impl Engine {
         let template = options.template.map(Ok).or_else(|| ChatTemplate::from_metadata(metadata).transpose());
         let template = template.transpose().map_err(|error| error.to_string());
         let (context, slots) = (runner.context(), workload.sequences);
-        let needs_landmarks = runner.pool().needs_snapshots() && options.cache != Cache::Leftover;
-        let limits = Limits { context, slots, queue: QUEUE, needs_landmarks };
+        let needs_snapshot_points = runner.pool().needs_snapshots() && options.cache != Cache::Leftover;
+        let limits = IntakeLimits { context, slots, queue: QUEUE, needs_snapshot_points };
         let intake =
-            Intake::new(tokenizer, template, Sampling::from_metadata(metadata), limits).seeing(viewer);
+            Intake::new(tokenizer, template, Sampling::from_metadata(metadata), limits).seeing(preprocessor);
 
         let (persistence, projector) =
             (options.persistence.zip(fingerprint), model.projector().ok().cloned());
@@ -108,7 +113,7 @@ impl Engine {
             };
             let disk = persistence.as_ref().map(open).transpose()?;
             let encoder = projector.as_ref().map(|projector| model.runner().encoder(projector));
-            Ok(Scheduler::new(model, disk, slots).drafting_with(speculator).seeing_with(encoder))
+            Ok(Scheduler::new(model, disk, slots).with_speculator(speculator).with_encoder(encoder))
         };
         let (first, mut compute) = (schedule(built)?, compute.clone());
         // Requests have been promised this context.
@@ -116,13 +121,9 @@ impl Engine {
         let model = model.clone();
         let plan_again = move || {
             model.check_files()?;
-            schedule(outfit.build(&compute)?)
+            schedule(speculation.build(&compute)?)
         };
-        Ok(Self { defaults: options.defaults, ..Self::with_worker(intake, Worker::start(first, plan_again)) })
-    }
-
-    pub(crate) fn with_worker(intake: Intake, worker: Worker) -> Self {
-        Self { defaults: Defaults::default(), intake, worker }
+        Ok(Self { defaults: options.defaults, intake, worker: Worker::start(first, plan_again) })
     }
 
     /// Checks and tokenizes a request on this thread, and queues it.
@@ -149,8 +150,8 @@ impl Engine {
     }
 
     /// Fails, with the reason, if it takes no images.
-    pub fn sees(&self) -> Result<(), Fault> {
-        self.intake.viewer().map(drop)
+    pub fn sees(&self) -> Result<(), PromptImageError> {
+        self.intake.preprocessor().map(drop)
     }
 
     /// The text of these ids, with control tokens spelled out.
@@ -180,11 +181,15 @@ impl Engine {
 }
 
 /// The inner error says why the model takes no images.
-fn viewer(model: &Model, tokenizer: &Tokenizer, persists: bool) -> Result<Result<Viewer, Fault>, Error> {
+fn preprocessor(
+    model: &Model,
+    tokenizer: &Tokenizer,
+    persists: bool,
+) -> Result<Result<ImagePreprocessor, PromptImageError>, Error> {
     let projector = match model.projector() {
         Ok(projector) => projector,
         Err(lack) => return Ok(Err(lack)),
     };
     let identity = if persists { crate::model::fingerprint(&projector.file).digest() } else { [0; 16] };
-    Ok(Ok(Viewer::new(projector, tokenizer, identity)?))
+    Ok(Ok(ImagePreprocessor::new(projector, tokenizer, identity)?))
 }

@@ -21,7 +21,7 @@ pub enum Error {
     #[error(transparent)]
     Projector(#[from] crate::vision::ProjectorError),
     #[error(transparent)]
-    Image(#[from] crate::vision::Fault),
+    Image(#[from] crate::vision::PromptImageError),
     #[error(transparent)]
     OutOfPages(#[from] hf2q_state::OutOfPages),
     #[error(transparent)]
@@ -42,16 +42,6 @@ pub enum Error {
     ContextTooLarge { device: String, context: usize, most: usize },
     #[error("{tokens} tokens do not fit in the context of {context}: shorten the input or raise --ctx")]
     ContextFull { tokens: usize, context: usize },
-    #[error(
-        "the text has {tokens} tokens, less than one chunk of {chunk}: give a longer text or lower --ctx"
-    )]
-    TextTooShort { tokens: usize, chunk: usize },
-    #[error("a chunk of {0} tokens leaves nothing to score: raise --ctx to 4 or more")]
-    ChunkTooShort(usize),
-    #[error(
-        "the two models cut the text into different tokens: compare a model with one made from the same checkpoint"
-    )]
-    DifferentVocabularies,
     #[error("{path} has the shape {found:?}, not {wanted:?}: make the dump from the same model and tokens")]
     DumpShape { path: PathBuf, found: Vec<usize>, wanted: Vec<usize> },
     #[error(
@@ -59,8 +49,6 @@ pub enum Error {
          /v1/rerank"
     )]
     Encoder,
-    #[error("the model gave logits that are not finite: its weights are damaged, so convert it again")]
-    NotFinite,
     #[error("--speculate {wanted} {}", missing_drafter(*wanted, *found))]
     NoDrafter { wanted: Speculate, found: Option<Speculate> },
     #[error(

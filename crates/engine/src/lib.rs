@@ -8,28 +8,27 @@
 #![doc = include_str!("../examples/answer.rs")]
 //! ```
 
-pub mod bench;
 mod cores;
 mod decode;
 mod device;
-pub mod doctor;
 pub mod embed;
 mod engine;
 mod error;
-pub mod eval;
-pub mod imatrix;
+mod intake;
+mod limits;
 mod memory;
 mod model;
-pub mod parity;
 mod request;
 mod runner;
 mod scheduler;
+mod settings;
 mod size;
 mod speculation;
+mod stepper;
+mod trace;
 mod vision;
 
-pub use decode::sampler::{OutOfRange, Sampling};
-pub use device::settings::{Compute, DeviceKind, Settings};
+pub use device::compute::Compute;
 pub use engine::{Engine, EngineOptions};
 pub use error::Error;
 pub use hf2q_cpu::{Isa, MAX_THREADS};
@@ -39,22 +38,27 @@ pub use hf2q_text::reply::Piece;
 pub use hf2q_text::{
     ChatTemplate, Constraint, Conversation, Effort, Message, Role, Tool, ToolCall, ToolChoice,
 };
-pub use memory::plan::{Cache, MAX_CONTEXT, MemoryPlan};
+pub use intake::Generation;
+pub use limits::{MAX_BLOCK, MAX_CONTEXT, STEP_ROWS};
+pub use memory::plan::{Cache, MemoryPlan};
+pub use memory::workload::Workload;
 pub use model::Model;
 pub use request::defaults::Defaults;
 pub use request::events::{Event, Events, Failure, FinishReason, Summary};
-pub use request::intake::Generation;
+pub use request::sampling::{OutOfRange, Sampling};
 pub use request::scores::{Scored, Scores};
 pub use request::{MAX_CHOICES, MAX_LOGPROBS, Prompt, Refusal, Request};
-pub use runner::{Feed, Runner, STEP_ROWS, Workload};
+pub use runner::{Feed, Runner};
 pub use scheduler::Load;
+pub use settings::{DeviceKind, Settings, Speculate, Speculation};
 pub use size::Size;
-pub use speculation::{MAX_BLOCK, Probe, Speculate, Speculation, sweep};
+pub use speculation::Probe;
+pub use trace::{Trace, TracedTensor};
 
 /// Images in prompts, and the projectors that encode them.
 pub mod images {
     pub use crate::vision::{
-        Fault, Image, ImageError, MAX_BYTES, MAX_IMAGES, MAX_PIXELS, MAX_PROMPT_PIXELS, Projector,
-        ProjectorError, STAMP_KEY, STAMPED_TENSOR, beside, image_mark, stamp,
+        Image, ImageError, MAX_BYTES, MAX_IMAGES, MAX_PIXELS, MAX_PROMPT_PIXELS, Projector, ProjectorError,
+        PromptImageError, STAMP_KEY, STAMPED_TENSOR, beside, image_mark, stamp,
     };
 }

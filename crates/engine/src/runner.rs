@@ -9,41 +9,8 @@ use hf2q_graph::{Batch, Device, Graph, KvType, Plan, PlanLimits, State, StateLay
 use hf2q_state::{PagePool, Sequence};
 
 use crate::memory::budget::Placement;
-use crate::vision::{Encoder, Projector, Sight};
-use crate::{Cache, Compute, Error, MemoryPlan, Model};
-
-/// The rows that a step may have on any device. On a large GPU [`Runner::limits`] allows more.
-pub const STEP_ROWS: usize = 512;
-
-/// What a [`Runner`] will be asked to do.
-#[derive(Clone, Debug)]
-pub struct Workload {
-    /// The most sequences that are alive at once, up to [`STEP_ROWS`].
-    pub sequences: usize,
-    /// The most rows of logits from a step.
-    pub outputs: usize,
-    /// How long every sequence will grow, where that is known. It takes the place of the settings' context,
-    /// and leaves room for a [`Sequence::mark`] in each.
-    pub length: Option<usize>,
-    pub taps: Vec<Tap>,
-    pub cache: Cache,
-    /// Units of state that the host may hold beside the device.
-    pub spare_units: usize,
-}
-
-impl Workload {
-    /// Generating from this many sequences at once.
-    pub fn generation(sequences: usize) -> Self {
-        Self {
-            sequences,
-            outputs: sequences,
-            length: None,
-            taps: Vec::new(),
-            cache: Cache::Leftover,
-            spare_units: 0,
-        }
-    }
-}
+use crate::vision::{Encoder, Projector, PromptImages};
+use crate::{Compute, Error, MemoryPlan, Model, Workload};
 
 /// A sequence's part in a step.
 pub struct Feed<'a> {
@@ -73,7 +40,7 @@ impl Runner {
         }
         let runner = compute.on_device_for(model, workload, |device| {
             let Placement { graph, limits, layout, plan: memory } =
-                Placement::new(&*device, model, compute, workload)?;
+                Placement::new(&*device, model, &compute.settings, workload)?;
             let state = device.state(&layout)?;
             let (plan, pool) = (device.plan(&graph, &state, limits)?, PagePool::of(&layout));
             let (batch, vocab_size) = (Batch::default(), model.vocab_size());
@@ -93,7 +60,7 @@ impl Runner {
     /// The memory that [`Runner::new`] would take. Nothing is allocated.
     pub(crate) fn plan(model: &Model, compute: &Compute, workload: &Workload) -> Result<MemoryPlan, Error> {
         compute.on_device_for(model, workload, |device| {
-            Ok(Placement::new(&*device, model, compute, workload)?.plan)
+            Ok(Placement::new(&*device, model, &compute.settings, workload)?.plan)
         })
     }
 
@@ -164,16 +131,16 @@ impl Runner {
 
     /// Lays out a step, which the caller runs and commits.
     pub(crate) fn prepare(&mut self, feeds: &mut [Feed]) -> Result<(&mut dyn Plan, &Batch), Error> {
-        self.prepare_seeing(feeds, &[])
+        self.prepare_with_images(feeds, &[])
     }
 
     /// [`Runner::prepare`], where the first feeds have these images.
-    pub(crate) fn prepare_seeing(
+    pub(crate) fn prepare_with_images(
         &mut self,
         feeds: &mut [Feed],
-        sights: &[&Sight],
+        images: &[&PromptImages],
     ) -> Result<(&mut dyn Plan, &Batch), Error> {
-        self.fill_batch(feeds, sights)?;
+        self.fill_batch(feeds, images)?;
         Ok((self.plan.as_mut(), &self.batch))
     }
 
@@ -181,11 +148,11 @@ impl Runner {
         &self.batch
     }
 
-    fn fill_batch(&mut self, feeds: &mut [Feed], sights: &[&Sight]) -> Result<(), Error> {
+    fn fill_batch(&mut self, feeds: &mut [Feed], images: &[&PromptImages]) -> Result<(), Error> {
         self.model.check_files()?;
         self.batch.clear();
-        let blind = Sight::default();
-        for (feed, sight) in feeds.iter_mut().zip(sights.iter().copied().chain(std::iter::repeat(&blind))) {
+        let blind = PromptImages::default();
+        for (feed, images) in feeds.iter_mut().zip(images.iter().copied().chain(std::iter::repeat(&blind))) {
             let first = feed.sequence.len();
             let end = first + feed.tokens.len();
             if end > self.context() {
@@ -194,7 +161,7 @@ impl Runner {
             feed.sequence.reserve(feed.tokens.len())?;
             self.batch.begin_with_block_table(first, feed.sequence.block_table());
             for (index, &token) in (first..).zip(feed.tokens) {
-                sight.push(&mut self.batch, index, token, end - index <= feed.outputs);
+                images.push(&mut self.batch, index, token, end - index <= feed.outputs);
             }
         }
         Ok(())

@@ -4,7 +4,7 @@
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use hf2q_engine::embed::Fault;
+use hf2q_engine::embed::EmbedError;
 use hf2q_engine::{Failure, Refusal, images};
 use hf2q_text::Error as TextError;
 use serde_json::{Value, json};
@@ -58,7 +58,7 @@ impl ApiError {
         )
     }
 
-    pub fn takes_no_images(param: &str, fault: images::Fault) -> Self {
+    pub fn takes_no_images(param: &str, fault: images::PromptImageError) -> Self {
         Self::bad_parameter("unsupported_parameter", param, format!("`{param}` has an image, but {fault}"))
     }
 
@@ -87,22 +87,24 @@ impl ApiError {
     }
 
     /// `param` is the protocol's name for the inputs.
-    pub fn embedding(fault: Fault, param: &str) -> Self {
+    pub fn embedding(fault: EmbedError, param: &str) -> Self {
         match fault {
-            Fault::Reranks | Fault::Embeds => Self::bad_parameter("model_not_supported", "model", fault),
-            Fault::Dimensions { .. } => Self::bad_parameter("invalid_value", "dimensions", fault),
-            Fault::NoRoom(_) => Self::bad_parameter("invalid_value", "truncate_prompt_tokens", fault),
-            Fault::TooLong { .. } => Self::bad_parameter(OVERFLOW, param, fault),
-            Fault::Count(_)
-            | Fault::Empty { .. }
-            | Fault::UnknownToken { .. }
-            | Fault::ForeignTokens { .. }
-            | Fault::Tokenize(_) => Self::bad_parameter("invalid_value", param, fault),
-            Fault::QueueFull { .. } => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", fault),
-            Fault::Step(_) | Fault::NotFinite => {
+            EmbedError::Reranks | EmbedError::Embeds => {
+                Self::bad_parameter("model_not_supported", "model", fault)
+            }
+            EmbedError::Dimensions { .. } => Self::bad_parameter("invalid_value", "dimensions", fault),
+            EmbedError::NoRoom(_) => Self::bad_parameter("invalid_value", "truncate_prompt_tokens", fault),
+            EmbedError::TooLong { .. } => Self::bad_parameter(OVERFLOW, param, fault),
+            EmbedError::Count(_)
+            | EmbedError::Empty { .. }
+            | EmbedError::UnknownToken { .. }
+            | EmbedError::ForeignTokens { .. }
+            | EmbedError::Tokenize(_) => Self::bad_parameter("invalid_value", param, fault),
+            EmbedError::QueueFull { .. } => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", fault),
+            EmbedError::Step(_) | EmbedError::NotFinite => {
                 Self::new(StatusCode::INTERNAL_SERVER_ERROR, "embedding_failed", fault)
             }
-            Fault::Stopped => Self::stopped(),
+            EmbedError::Stopped => Self::stopped(),
         }
     }
 

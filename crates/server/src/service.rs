@@ -5,7 +5,7 @@ use std::time::{Instant, SystemTime};
 
 use axum::http::StatusCode;
 use futures_util::stream::{self, BoxStream, StreamExt};
-use hf2q_engine::embed::{self, Answer, Embedder, Fault, Task};
+use hf2q_engine::embed::{self, Answer, EmbedError, Embedder, Task};
 use hf2q_engine::{Engine, Event, Generation, Refusal, Request};
 use hf2q_library::{Named, ServedModels};
 
@@ -164,7 +164,7 @@ impl Service {
             Ok((id.clone(), ticket.map_err(|fault| ApiError::embedding(fault, param))?))
         })
         .await?;
-        let answer = answer.await.unwrap_or(Err(Fault::Stopped)).map_err(|fault| {
+        let answer = answer.await.unwrap_or(Err(EmbedError::Stopped)).map_err(|fault| {
             tracing::error!("{fault}");
             ApiError::embedding(fault, param)
         })?;

@@ -8,7 +8,7 @@ use hf2q_graph::{Error, PAGE_ROWS, State, UnitKind};
 use crate::hit::{Forest, Search, covers};
 use crate::pool::Lease;
 use crate::sequence::Point;
-use crate::tree::{Edge, Node, Salt};
+use crate::tree::{Edge, RadixNode, Salt};
 use crate::{Disk, Hit, OutOfPages, PagePool, Sequence};
 
 pub struct PrefixCache {
@@ -140,12 +140,13 @@ impl PrefixCache {
             tree.touch(edge.parent, key, self.clock);
             return kept;
         }
-        let is_outgrown =
-            |node: &&Node<Lease>| kind != UnitKind::Recurrent && edge.tokens.starts_with(&node.edge.tokens);
+        let is_outgrown = |node: &&RadixNode<Lease>| {
+            kind != UnitKind::Recurrent && edge.tokens.starts_with(&node.edge.tokens)
+        };
         if let Some(key) = siblings.iter().find(is_outgrown).map(|node| node.edge.key) {
             tree.remove(edge.parent, key);
         }
-        tree.insert(Node { edge: edge.clone(), used: self.clock, value: lease.clone() });
+        tree.insert(RadixNode { edge: edge.clone(), used: self.clock, value: lease.clone() });
         lease.clone()
     }
 
@@ -161,7 +162,7 @@ impl PrefixCache {
         let victim = {
             let mut idle = tree.oldest_first().filter(|node| Arc::strong_count(&node.value) == 1);
             let worth =
-                |node: &Node<Lease>| (node.edge.depth + 1) as f64 / (self.clock + 1 - node.used) as f64;
+                |node: &RadixNode<Lease>| (node.edge.depth + 1) as f64 / (self.clock + 1 - node.used) as f64;
             if kind == UnitKind::Page {
                 idle.next()
             } else {

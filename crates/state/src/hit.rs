@@ -7,7 +7,7 @@ use hf2q_graph::{PAGE_ROWS, UnitKind};
 use crate::PagePool;
 use crate::content::outside_content;
 use crate::pool::Lease;
-use crate::tree::{Edge, Node, Salt, Tree, common_length};
+use crate::tree::{Edge, RadixNode, Salt, Tree, common_length};
 
 /// Holds the units that it names, so that nothing evicts them.
 #[derive(Debug, Default)]
@@ -57,7 +57,7 @@ pub(crate) struct Search<'a> {
 }
 
 /// Whether a node holds all that `edge` would.
-pub(crate) fn covers<T>(kind: UnitKind, node: &Node<T>, edge: &Edge) -> bool {
+pub(crate) fn covers<T>(kind: UnitKind, node: &RadixNode<T>, edge: &Edge) -> bool {
     if kind == UnitKind::Recurrent {
         node.edge.key == edge.key
     } else {

@@ -4,8 +4,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use hf2q_graph::{Mask, PAGE_ROWS, StateLayout, UnitKind};
 
-use crate::Sequence;
-
 /// The numbers of a state's free units. Clones share them.
 #[derive(Clone, Debug)]
 pub struct PagePool {
@@ -48,7 +46,7 @@ pub struct Room {
     /// The most that are alive at once.
     pub sequences: usize,
     pub step_rows: usize,
-    /// How many points in the past may be kept: by [`Sequence::mark`], or by the prefix cache.
+    /// How many points in the past may be kept: by a sequence's mark, or by the prefix cache.
     pub snapshots: usize,
 }
 
@@ -83,10 +81,6 @@ impl PagePool {
     /// Whether a sequence can go on only from points that were kept when it passed them.
     pub fn needs_snapshots(&self) -> bool {
         self.is_recurrent || self.window.is_some()
-    }
-
-    pub fn sequence(&self) -> Sequence {
-        Sequence::new(self.clone())
     }
 
     pub(crate) fn take(&self, kind: UnitKind, needed: usize) -> Result<Vec<Lease>, OutOfPages> {

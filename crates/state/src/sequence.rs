@@ -47,11 +47,14 @@ fn numbers<'a>(leases: impl IntoIterator<Item = &'a Lease>) -> impl Iterator<Ite
     leases.into_iter().map(|lease| lease.number)
 }
 
-impl Sequence {
-    pub(crate) fn new(pool: PagePool) -> Self {
-        Self::at(pool, Vec::new(), Point::default())
+impl PagePool {
+    /// An empty sequence, which takes its pages from this pool.
+    pub fn sequence(&self) -> Sequence {
+        Sequence::at(self.clone(), Vec::new(), Point::default())
     }
+}
 
+impl Sequence {
     /// A sequence whose rows are already in these pages. One that is part full must be its own.
     pub(crate) fn at(pool: PagePool, leases: Vec<Lease>, now: Point) -> Self {
         let window_pages = std::iter::repeat_n(0, now.passed).chain(numbers(&now.window)).collect();

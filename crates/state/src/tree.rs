@@ -9,11 +9,11 @@ use hf2q_graph::PAGE_ROWS;
 use sha2::{Digest, Sha256};
 
 /// The first half of a SHA-256, so that no prompt can be made to collide with another.
-pub(crate) type Key = u128;
+pub(crate) type PrefixKey = u128;
 
 /// The root of a tree of its own. Prompts share a cached prefix only if they have the same salt.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Salt(Key);
+pub struct Salt(PrefixKey);
 
 impl Salt {
     pub fn new(text: &str) -> Self {
@@ -27,8 +27,8 @@ impl Salt {
     }
 }
 
-fn key_of(digest: &[u8]) -> Key {
-    Key::from_le_bytes(*digest.first_chunk().expect("a digest is longer than a key"))
+fn key_of(digest: &[u8]) -> PrefixKey {
+    PrefixKey::from_le_bytes(*digest.first_chunk().expect("a digest is longer than a key"))
 }
 
 pub fn common_length(a: &[u32], b: &[u32]) -> usize {
@@ -38,15 +38,15 @@ pub fn common_length(a: &[u32], b: &[u32]) -> usize {
 /// Up to a page of tokens, and where they stand in a sequence.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Edge {
-    pub parent: Key,
-    pub key: Key,
+    pub parent: PrefixKey,
+    pub key: PrefixKey,
     /// The pages before it.
     pub depth: usize,
     pub tokens: Vec<u32>,
 }
 
 impl Edge {
-    pub fn new(parent: Key, depth: usize, tokens: &[u32]) -> Self {
+    pub fn new(parent: PrefixKey, depth: usize, tokens: &[u32]) -> Self {
         let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
         let digest = Sha256::new().chain_update(parent.to_le_bytes()).chain_update(bytes).finalize();
         Self { parent, key: key_of(&digest), depth, tokens: tokens.to_vec() }
@@ -66,23 +66,23 @@ impl Edge {
     }
 }
 
-pub(crate) struct Node<T> {
+pub(crate) struct RadixNode<T> {
     pub edge: Edge,
     pub used: u64,
     pub value: T,
 }
 
 /// A path is used all at once, so with deeper nodes first among equals, the oldest node is a leaf.
-type Age = (u64, Reverse<usize>, Key, Key);
+type Age = (u64, Reverse<usize>, PrefixKey, PrefixKey);
 
-impl<T> Node<T> {
+impl<T> RadixNode<T> {
     fn age(&self) -> Age {
         (self.used, Reverse(self.edge.depth), self.edge.parent, self.edge.key)
     }
 }
 
 pub(crate) struct Tree<T> {
-    children: HashMap<Key, Vec<Node<T>>>,
+    children: HashMap<PrefixKey, Vec<RadixNode<T>>>,
     by_age: BTreeSet<Age>,
 }
 
@@ -93,23 +93,23 @@ impl<T> Default for Tree<T> {
 }
 
 impl<T> Tree<T> {
-    pub fn children(&self, parent: Key) -> &[Node<T>] {
+    pub fn children(&self, parent: PrefixKey) -> &[RadixNode<T>] {
         self.children.get(&parent).map_or(&[], Vec::as_slice)
     }
 
-    pub fn oldest_first(&self) -> impl Iterator<Item = &Node<T>> {
+    pub fn oldest_first(&self) -> impl Iterator<Item = &RadixNode<T>> {
         let node = |&(.., parent, key): &Age| self.children(parent).iter().find(|node| node.edge.key == key);
         self.by_age.iter().filter_map(node)
     }
 
     /// Takes the place of a node with the same edge.
-    pub fn insert(&mut self, node: Node<T>) {
+    pub fn insert(&mut self, node: RadixNode<T>) {
         self.remove(node.edge.parent, node.edge.key);
         self.by_age.insert(node.age());
         self.children.entry(node.edge.parent).or_default().push(node);
     }
 
-    pub fn remove(&mut self, parent: Key, key: Key) -> Option<Node<T>> {
+    pub fn remove(&mut self, parent: PrefixKey, key: PrefixKey) -> Option<RadixNode<T>> {
         let siblings = self.children.get_mut(&parent)?;
         let node = siblings.swap_remove(siblings.iter().position(|node| node.edge.key == key)?);
         if siblings.is_empty() {
@@ -119,9 +119,9 @@ impl<T> Tree<T> {
         Some(node)
     }
 
-    pub fn touch(&mut self, parent: Key, key: Key, used: u64) {
+    pub fn touch(&mut self, parent: PrefixKey, key: PrefixKey, used: u64) {
         if let Some(node) = self.remove(parent, key) {
-            self.insert(Node { used, ..node });
+            self.insert(RadixNode { used, ..node });
         }
     }
 }

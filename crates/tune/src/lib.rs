@@ -66,6 +66,8 @@ pub enum Error {
     Model(#[from] hf2q_models::Error),
     #[error(transparent)]
     Engine(#[from] hf2q_engine::Error),
+    #[error(transparent)]
+    Measure(#[from] hf2q_measure::Error),
 }
 
 /// Tokens that are read from an empty state.

@@ -6,8 +6,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use hf2q_engine::eval::Tally;
 use hf2q_graph::Weight;
+use hf2q_measure::eval::Tally;
 
 use crate::layers::{Carried, Listener};
 use crate::score::tally;

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use hf2q_engine::eval::{Report, Tally};
 use hf2q_graph::Weight;
+use hf2q_measure::eval::{EvalReport, Tally};
 use hf2q_quant::BlockType;
 use rayon::prelude::*;
 
@@ -65,7 +65,7 @@ impl Tuner {
         rounded: &RoundedModel,
         chunks: &[TokenChunk],
         progress: LayerProgress,
-    ) -> Result<Report> {
+    ) -> Result<EvalReport> {
         let count = self.layers.all.len();
         let length = longest(chunks);
         let mut scores = Tally::default();

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use hf2q_engine::sweep::{self, Options, Report, Sample};
 use hf2q_engine::{MAX_BLOCK, Speculate};
+use hf2q_measure::sweep::{self, SweepOptions, SweepReport, SweepSample};
 use serde_json::Value as Json;
 
 use crate::failure::{CommandError, CommandResult};
@@ -90,7 +90,7 @@ impl Args {
         !self.block_sizes.is_empty()
     }
 
-    fn save(&self, report: &Report) -> Result<(), CommandError> {
+    fn save(&self, report: &SweepReport) -> Result<(), CommandError> {
         let Some(path) = &self.out else { return Ok(()) };
         Ok(hf2q_formats::atomic::write(path, serde_json::to_string_pretty(report)?.as_bytes())?)
     }
@@ -103,7 +103,7 @@ impl Args {
                 "--block-sizes needs a drafter and some tokens: leave out --speculate off, and give -n 2 or more",
             ));
         }
-        let options = Options {
+        let options = SweepOptions {
             mode,
             blocks: self.block_sizes.iter().map(|size| size.0).collect(),
             prompts: self.prompts.as_deref().map_or_else(|| Ok(sweep::prompts()), read_prompts)?,
@@ -113,7 +113,7 @@ impl Args {
         };
         let opened = model.open()?;
         let report = sweep::run(&opened.model, &opened.compute, &options, |report| {
-            if let Some(Sample { cycle, block_size, prompt, baseline_tps, speculative_tps, .. }) =
+            if let Some(SweepSample { cycle, block_size, prompt, baseline_tps, speculative_tps, .. }) =
                 report.samples.last()
             {
                 let size = size_name(*block_size);
@@ -135,7 +135,7 @@ impl Args {
     }
 }
 
-fn print_table(report: &Report) -> Result<(), CommandError> {
+fn print_table(report: &SweepReport) -> Result<(), CommandError> {
     let width = report.summary.iter().map(|row| row.prompt.chars().count()).fold(6, usize::max);
     output::line(format!(
         "block  {:<width$}  plain t/s  drafted t/s  speedup  median  tokens a step",

@@ -1,7 +1,7 @@
 //! The GPU.
 
-use hf2q_engine::doctor::{Examination, examine_gpu};
 use hf2q_engine::{Compute, DeviceKind, Settings, Size};
+use hf2q_measure::doctor::{Examination, examine_gpu};
 
 use super::Finding;
 

@@ -41,7 +41,7 @@ impl<'a> Calibration<'a> {
             return Err(Error::Usage(remedy));
         }
         let settings = Settings { threads: workers.threads, isa: workers.isa, ..Settings::default() };
-        let compute = Compute::open(settings).map_err(Error::Calibration)?;
+        let compute = Compute::open(settings).map_err(|error| Error::Calibration(error.into()))?;
         let runner = widest_that_fits(model, &compute, output, None)?;
         Ok(Calibration { corpus, compute, runner, output: output.to_owned(), workers })
     }
@@ -84,7 +84,8 @@ impl<'a> Calibration<'a> {
             });
         };
         let mut imatrix = hf2q_engine::Model::open(path)
-            .and_then(|model| hf2q_engine::imatrix::collect(&model, &self.compute, text, *chunk, progress))
+            .map_err(hf2q_measure::Error::from)
+            .and_then(|model| hf2q_measure::imatrix::collect(&model, &self.compute, text, *chunk, progress))
             .map_err(Error::Calibration)?;
         imatrix.datasets.push(name.clone());
         complete(&mut imatrix, plan);

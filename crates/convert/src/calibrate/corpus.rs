@@ -49,6 +49,6 @@ impl Corpus {
     }
 
     pub fn chunks(&self, model: &hf2q_engine::Model) -> Result<Vec<Vec<u32>>> {
-        hf2q_engine::eval::chunks_of(model, &self.text, self.chunk, usize::MAX).map_err(Error::Running)
+        hf2q_measure::eval::chunks_of(model, &self.text, self.chunk, usize::MAX).map_err(Error::Chunking)
     }
 }

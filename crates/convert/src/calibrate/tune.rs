@@ -4,8 +4,8 @@
 
 use std::path::Path;
 
-use hf2q_engine::eval;
 use hf2q_formats::gguf::Metadata;
+use hf2q_measure::eval;
 use hf2q_tune::{RoundedModel, TargetFormats, TokenChunk, Tuner};
 
 use super::corpus::Corpus;
@@ -36,7 +36,7 @@ const MOST_HELD_OUT: usize = 4;
 pub struct Tuned {
     pub calibration_tokens: usize,
     #[serde(flatten)]
-    pub scores: eval::Report,
+    pub scores: eval::EvalReport,
     /// The matrices, experts counted apart, that saw some rows but too few for error feedback.
     pub sparse_matrices: usize,
 }

@@ -8,7 +8,7 @@ use hf2q_text::{Detokenizer, Tokenizer};
 use crate::decode::stop::StopStrings;
 use crate::{FinishReason, Piece, Request};
 
-pub(crate) struct Answer {
+pub(crate) struct ReplyBuilder {
     pub parser: Parser,
     detokenizer: Detokenizer,
     /// The control tokens that are spelled out: those that the parser must see, or all.
@@ -18,7 +18,7 @@ pub(crate) struct Answer {
     has_called: bool,
 }
 
-impl Answer {
+impl ReplyBuilder {
     pub fn new(parser: Parser, detokenizer: Detokenizer, spoken: Arc<[u32]>, request: &Request) -> Self {
         let stops = StopStrings::new(request.stop.clone());
         Self { parser, detokenizer, spoken, stops, shows_stop: request.shows_stop, has_called: false }

@@ -9,7 +9,7 @@ use hf2q_text::{Guide, TokenSet, Tokenizer};
 use crate::Failure;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum ReplyPhase {
     /// The first token says whether the model reasons.
     Undecided,
     Reasoning,
@@ -17,8 +17,8 @@ enum Stage {
 }
 
 #[derive(Clone)]
-pub(crate) struct Steering {
-    stage: Stage,
+pub(crate) struct TokenConstraint {
+    phase: ReplyPhase,
     guide: Option<Guide>,
     /// For the next token, once it is prepared.
     mask: Option<Result<TokenSet, Failure>>,
@@ -37,21 +37,21 @@ fn failure(error: hf2q_text::Error) -> Failure {
     Failure::Grammar(error.to_string())
 }
 
-impl Steering {
+impl TokenConstraint {
     pub fn new(
         tokenizer: &Tokenizer,
         form: &Form,
         guide: Option<Guide>,
         budget: Option<usize>,
     ) -> hf2q_text::Result<Self> {
-        let stage = match form.opening {
-            Opening::Either => Stage::Undecided,
-            Opening::Reasoning => Stage::Reasoning,
-            Opening::Answer => Stage::Answer,
+        let phase = match form.opening {
+            Opening::Either => ReplyPhase::Undecided,
+            Opening::Reasoning => ReplyPhase::Reasoning,
+            Opening::Answer => ReplyPhase::Answer,
         };
         let (ending, gap) = form.thought.map(|thought| (thought.ending(), thought.gap)).unwrap_or_default();
-        let mut steering = Self {
-            stage,
+        let mut constraint = Self {
+            phase,
             gap: tokenizer.encode_bare(if guide.as_ref().is_some_and(|guide| guide.needs_answer) {
                 gap
             } else {
@@ -66,10 +66,10 @@ impl Steering {
             ends_reasoning: tokenizer.encode_bare(&ending)?,
             forbidden: tokenizer.marker_id(form.syntax.ends()[0]).filter(|_| form.must_not_call),
         };
-        if stage == Stage::Reasoning {
-            steering.check_budget();
+        if phase == ReplyPhase::Reasoning {
+            constraint.check_budget();
         }
-        Ok(steering)
+        Ok(constraint)
     }
 
     pub fn forced(&self) -> Option<u32> {
@@ -82,7 +82,7 @@ impl Steering {
     }
 
     pub fn is_masking(&self) -> bool {
-        self.guide.is_some() && self.stage != Stage::Reasoning && self.forced.is_empty()
+        self.guide.is_some() && self.phase != ReplyPhase::Reasoning && self.forced.is_empty()
     }
 
     /// Computes the next mask. It needs no logits, so it can run while the device does.
@@ -99,7 +99,7 @@ impl Steering {
     /// Takes away the scores of what may not come next. Without `may_end`, that is the `ends` too, unless
     /// the grammar is to decide.
     pub fn restrict(&self, scores: &mut [f32], ends: &[u32], may_end: bool) {
-        let opener = self.opens_reasoning.filter(|_| self.stage == Stage::Undecided);
+        let opener = self.opens_reasoning.filter(|_| self.phase == ReplyPhase::Undecided);
         let spared = opener.map(|id| (id as usize, scores[id as usize]));
         if let Some(Ok(mask)) = &self.mask {
             for (scores, &allowed) in
@@ -122,7 +122,7 @@ impl Steering {
             drafts.truncate(
                 drafts.iter().zip(&self.forced).take_while(|(draft, forced)| draft == forced).count(),
             );
-        } else if let (Stage::Answer, Some(guide)) = (self.stage, &mut self.guide) {
+        } else if let (ReplyPhase::Answer, Some(guide)) = (self.phase, &mut self.guide) {
             drafts.truncate(guide.legal_run(drafts));
         }
     }
@@ -132,22 +132,24 @@ impl Steering {
         let was_forced = self.forced.pop_front().is_some();
         self.mask = None;
         let begins_reasoning = Some(id) == self.opens_reasoning || parser.is_reasoning();
-        match (self.stage, &mut self.guide) {
-            (Stage::Reasoning, _) if parser.is_answering() => {
+        match (self.phase, &mut self.guide) {
+            (ReplyPhase::Reasoning, _) if parser.is_answering() => {
                 self.reasoned += 1;
-                self.stage = Stage::Answer;
+                self.phase = ReplyPhase::Answer;
                 self.forced.extend(self.gap.iter().filter(|_| !was_forced));
             }
-            (Stage::Reasoning, _) => {
+            (ReplyPhase::Reasoning, _) => {
                 self.reasoned += 1;
                 if parser.is_reasoning() && !was_forced {
                     self.check_budget();
                 }
             }
-            (Stage::Undecided, _) if begins_reasoning => (self.stage, self.reasoned) = (Stage::Reasoning, 1),
-            (Stage::Undecided, None) if !parser.is_answering() => {}
+            (ReplyPhase::Undecided, _) if begins_reasoning => {
+                (self.phase, self.reasoned) = (ReplyPhase::Reasoning, 1)
+            }
+            (ReplyPhase::Undecided, None) if !parser.is_answering() => {}
             (_, guide) => {
-                self.stage = Stage::Answer;
+                self.phase = ReplyPhase::Answer;
                 if let Some(guide) = guide.as_mut().filter(|_| !was_forced) {
                     guide.consume(id).map_err(failure)?;
                 }

@@ -2,6 +2,7 @@
 //! Invariant: `tokens` and its images alone determine the model's state, so that state can be dropped and recomputed.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use hf2q_graph::{Draw, Draws, Outcome};
@@ -9,12 +10,11 @@ use hf2q_state::Salt;
 use hf2q_text::Tokenizer;
 
 use crate::Scores;
-use crate::decode::answer::Answer;
-use crate::decode::constraint::Steering;
-use crate::decode::sampler::{Sampler, Scratch};
+use crate::decode::answer::ReplyBuilder;
+use crate::decode::constraint::TokenConstraint;
+use crate::decode::sampler::{Sampler, SamplerScratch};
 use crate::request::events::{Event, Failure, FinishReason, Sender, Summary};
-use crate::request::intake::Place;
-use crate::vision::Sight;
+use crate::vision::PromptImages;
 
 /// What a request has settled, which its choices share.
 pub(crate) struct Terms {
@@ -32,20 +32,29 @@ pub(crate) struct Terms {
     pub salt: Salt,
 }
 
+/// A place in a slot or in the queue, held until it is dropped.
+pub(crate) struct Place(pub Arc<AtomicUsize>);
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
 pub(crate) struct Job {
     /// The prompt, then what was generated.
     pub tokens: Vec<u32>,
-    pub sight: Sight,
+    pub images: PromptImages,
     /// See [`Job::keys`]. `None` while they are the tokens.
     keys: Option<Vec<u32>>,
     /// Lengths at which its state is worth keeping.
-    pub landmarks: Vec<usize>,
-    pub steering: Steering,
+    pub snapshot_points: Vec<usize>,
+    pub constraint: TokenConstraint,
     pub drafted: usize,
     pub accepted: usize,
     terms: Arc<Terms>,
     sampler: Sampler,
-    answer: Answer,
+    answer: ReplyBuilder,
     /// The first row whose logits it has not seen and needs to.
     awaited_row: usize,
     cached: Option<usize>,
@@ -64,19 +73,19 @@ impl Job {
         tokens: Vec<u32>,
         terms: Arc<Terms>,
         sampler: Sampler,
-        steering: Steering,
-        answer: Answer,
+        constraint: TokenConstraint,
+        answer: ReplyBuilder,
         place: Place,
         sender: Sender,
     ) -> Self {
         let awaited_row = if terms.scores_prompt { 0 } else { tokens.len() - 1 };
-        let (landmarks, place) = (Vec::new(), Some(place));
+        let (snapshot_points, place) = (Vec::new(), Some(place));
         Self {
             tokens,
-            sight: Sight::default(),
+            images: PromptImages::default(),
             keys: None,
-            landmarks,
-            steering,
+            snapshot_points,
+            constraint,
             drafted: 0,
             accepted: 0,
             terms,
@@ -91,8 +100,8 @@ impl Job {
     }
 
     /// Gives its prompt's placeholders their images.
-    pub fn show(&mut self, sight: Sight) {
-        (self.keys, self.sight) = (sight.keys(&self.tokens), sight);
+    pub fn show(&mut self, images: PromptImages) {
+        (self.keys, self.images) = (images.keys(&self.tokens), images);
     }
 
     /// Its tokens as the prefix cache knows them: an image's are a hash of its content.
@@ -129,7 +138,7 @@ impl Job {
         }
     }
 
-    fn advance(&mut self, logits: &[f32], scratch: &mut Scratch) {
+    fn advance(&mut self, logits: &[f32], scratch: &mut SamplerScratch) {
         let Terms { tokenizer, logit_bias, min_tokens, limit, .. } = &*self.terms;
         let logits = &logits[..logits.len().min(tokenizer.vocab_size())];
         if let Some(&next) = self.tokens.get(self.awaited_row + 1) {
@@ -139,22 +148,22 @@ impl Job {
             self.times = Some([Instant::now(); 2]);
             return self.finish(limit.1.clone());
         }
-        self.steering.prepare();
-        if let Some(fault) = self.steering.fault() {
+        self.constraint.prepare();
+        if let Some(fault) = self.constraint.fault() {
             return self.end(Event::Failed(fault));
         }
         let adjust = |scores: &mut [f32]| {
             logit_bias.iter().for_each(|&(id, bias)| scores[id as usize] += bias);
             tokenizer.banned_ids().iter().for_each(|&id| scores[id as usize] = f32::NEG_INFINITY);
-            self.steering.restrict(scores, tokenizer.end_ids(), self.generated() >= *min_tokens);
+            self.constraint.restrict(scores, tokenizer.end_ids(), self.generated() >= *min_tokens);
         };
         match self
-            .steering
+            .constraint
             .forced()
             .or_else(|| self.sampler.sample(logits, adjust, self.tokens.len(), scratch))
         {
             Some(id) => self.take(id, self.terms.logprobs.map(|_| self.scores(logits, id))),
-            None if self.steering.is_masking() && logits.iter().all(|logit| logit.is_finite()) => {
+            None if self.constraint.is_masking() && logits.iter().all(|logit| logit.is_finite()) => {
                 self.end(Event::Failed(Failure::Grammar(
                     "the model has no token that the format allows here".to_owned(),
                 )))
@@ -164,10 +173,10 @@ impl Job {
     }
 
     /// Takes what a step gave for its awaited row.
-    pub fn receive(&mut self, outcome: Outcome, scratch: &mut Scratch) {
+    pub fn receive(&mut self, outcome: Outcome, scratch: &mut SamplerScratch) {
         match outcome {
             // A budget for reasoning can run out among the rows of one step.
-            Outcome::Token(id) => self.take(self.steering.forced().unwrap_or(id), None),
+            Outcome::Token(id) => self.take(self.constraint.forced().unwrap_or(id), None),
             Outcome::Logits(logits) => self.advance(logits, scratch),
         }
     }
@@ -176,7 +185,7 @@ impl Job {
     pub fn draw(&self, ahead: usize) -> Option<Draw> {
         let Terms { logit_bias, logprobs, scores_prompt, min_tokens, limit, .. } = &*self.terms;
         let is_plain = logit_bias.is_empty() && logprobs.is_none() && !scores_prompt && limit.0 > 0;
-        let is_free = self.generated() >= *min_tokens && self.steering.is_free();
+        let is_free = self.generated() >= *min_tokens && self.constraint.is_free();
         self.sampler.draw(self.tokens.len() + ahead).filter(|_| is_plain && is_free)
     }
 
@@ -193,7 +202,7 @@ impl Job {
     }
 
     /// The token that a drafter's logits give for the place `ahead` after its next, under the noise of that place.
-    pub fn guess(&self, logits: &[f32], ahead: usize, scratch: &mut Scratch) -> Option<u32> {
+    pub fn guess(&self, logits: &[f32], ahead: usize, scratch: &mut SamplerScratch) -> Option<u32> {
         let Terms { tokenizer, logit_bias, .. } = &*self.terms;
         let adjust = |scores: &mut [f32]| {
             let banned = tokenizer.banned_ids().iter().map(|&id| (id, f32::NEG_INFINITY));
@@ -216,7 +225,7 @@ impl Job {
 
     /// The rope's position for the row at `index`.
     pub fn position(&self, index: usize) -> u32 {
-        self.sight.position(index)
+        self.images.position(index)
     }
 
     fn take(&mut self, id: u32, scores: Option<Scores>) {
@@ -237,12 +246,12 @@ impl Job {
         let shown = stop.is_none().then_some(id);
         let ending = stop.or((self.generated() >= limit.0).then(|| limit.1.clone()));
         let (pieces, ending) = self.answer.push(tokenizer, shown, ending);
-        let reasoned = self.steering.reasoned;
-        let steered = shown.map_or(Ok(()), |id| self.steering.accept(id, &self.answer.parser));
-        let scores = scores.filter(|_| shown.is_some() && self.steering.reasoned == reasoned);
+        let reasoned = self.constraint.reasoned;
+        let accepted = shown.map_or(Ok(()), |id| self.constraint.accept(id, &self.answer.parser));
+        let scores = scores.filter(|_| shown.is_some() && self.constraint.reasoned == reasoned);
         self.sender.send(Event::Token { id, waited: now - latest, scores });
         pieces.into_iter().for_each(|piece| self.sender.send(Event::Piece(piece)));
-        match (ending, steered) {
+        match (ending, accepted) {
             (Some(reason), _) => self.finish(reason),
             (None, Err(fault)) => self.end(Event::Failed(fault)),
             (None, Ok(())) => {}
@@ -260,7 +269,7 @@ impl Job {
             prompt: self.terms.prompt,
             cached: self.cached.unwrap_or(0),
             generated: self.generated(),
-            reasoned: self.steering.reasoned,
+            reasoned: self.constraint.reasoned,
             drafted: self.drafted,
             accepted: self.accepted,
             time_to_first: first - self.terms.arrived,

@@ -1,4 +1,4 @@
 //! Where models run.
 
-pub(crate) mod offload;
-pub(crate) mod settings;
+pub(crate) mod compute;
+mod offload;

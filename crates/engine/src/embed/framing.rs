@@ -16,10 +16,10 @@ pub(super) struct Framing {
     prompt: String,
     /// How many of a text's first rows are left out of its vector.
     pub unpooled: usize,
-    conversation: Option<Conversation>,
+    conversation: Option<ChatFraming>,
 }
 
-struct Conversation {
+struct ChatFraming {
     template: ChatTemplate,
     opens_reply: bool,
     /// The tokens that follow every text.
@@ -51,7 +51,7 @@ impl Framing {
         }
         if let Some(template) = template {
             let opens_reply = settings.chat == Some(ChatEnding::AfterGenerationPrompt);
-            let mut conversation = Conversation { template, opens_reply, closing: Vec::new() };
+            let mut conversation = ChatFraming { template, opens_reply, closing: Vec::new() };
             let one = conversation.encode(tokenizer, &framing.prompt, "a")?;
             let other = conversation.encode(tokenizer, &framing.prompt, "b")?;
             conversation.closing = one[one.len() - common_ending(&one, &other)..].to_vec();
@@ -70,7 +70,7 @@ impl Framing {
     }
 }
 
-impl Conversation {
+impl ChatFraming {
     fn encode(&self, tokenizer: &Tokenizer, prompt: &str, text: &str) -> Result<Vec<u32>, Error> {
         let mut messages = vec![Message::new(Role::User, text)];
         if !prompt.is_empty() {

@@ -5,9 +5,9 @@ use std::num::NonZeroUsize;
 use hf2q_text::Tokenizer;
 
 use super::framing::{Framed, Framing};
-use super::{Fault, Input, MAX_INPUTS, Passage};
+use super::{EmbedError, Input, MAX_INPUTS, Passage};
 
-pub(super) struct Intake {
+pub(super) struct EmbedIntake {
     pub tokenizer: Tokenizer,
     pub framing: Framing,
     pub context: usize,
@@ -22,12 +22,12 @@ fn share(room: usize, first: usize, second: usize) -> (usize, usize) {
     if first > second { (longer, shorter) } else { (shorter, longer) }
 }
 
-impl Intake {
+impl EmbedIntake {
     pub fn passages(
         &self,
         passages: Vec<Passage>,
         truncate: Option<NonZeroUsize>,
-    ) -> Result<Vec<Input>, Fault> {
+    ) -> Result<Vec<Input>, EmbedError> {
         each(passages, |index, passage| {
             let (Framed { opening, body, closing }, unpooled) = match passage {
                 Passage::Text(text) => (self.frame(&text)?, self.framing.unpooled),
@@ -45,7 +45,7 @@ impl Intake {
         query: &str,
         documents: Vec<String>,
         truncate: Option<NonZeroUsize>,
-    ) -> Result<Vec<Input>, Fault> {
+    ) -> Result<Vec<Input>, EmbedError> {
         let (first, last) = (self.tokenizer.bos_to_add(), self.tokenizer.eos_to_add());
         let between: Vec<u32> = last.into_iter().chain(self.tokenizer.separator_to_add()).collect();
         let own = first.iter().chain(&between).chain(&last).count();
@@ -64,20 +64,20 @@ impl Intake {
 
     /// The ids between the model's own opening and closing tokens. Ids without those were made by another
     /// tokenizer, as LangChain's are unless it is told otherwise, and would give a meaningless vector.
-    fn body_of<'i>(&self, index: usize, ids: &'i [u32]) -> Result<&'i [u32], Fault> {
+    fn body_of<'i>(&self, index: usize, ids: &'i [u32]) -> Result<&'i [u32], EmbedError> {
         if ids.is_empty() {
-            return Err(Fault::Empty { index });
+            return Err(EmbedError::Empty { index });
         }
         let vocabulary = self.tokenizer.vocab_size();
         if let Some(&id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
-            return Err(Fault::UnknownToken { index, id, vocabulary });
+            return Err(EmbedError::UnknownToken { index, id, vocabulary });
         }
         let mut body = ids;
         if let Some(id) = self.tokenizer.bos_to_add() {
-            body = body.strip_prefix(&[id]).ok_or(Fault::ForeignTokens { index, edge: "start", id })?;
+            body = body.strip_prefix(&[id]).ok_or(EmbedError::ForeignTokens { index, edge: "start", id })?;
         }
         if let Some(id) = self.tokenizer.eos_to_add() {
-            body = body.strip_suffix(&[id]).ok_or(Fault::ForeignTokens { index, edge: "end", id })?;
+            body = body.strip_suffix(&[id]).ok_or(EmbedError::ForeignTokens { index, edge: "end", id })?;
         }
         Ok(body)
     }
@@ -88,12 +88,12 @@ impl Intake {
         if self.tokenizer.truncates_left() { &tokens[excess..] } else { &tokens[..tokens.len() - excess] }
     }
 
-    fn frame(&self, text: &str) -> Result<Framed, Fault> {
-        self.framing.frame(&self.tokenizer, text).map_err(|error| Fault::Tokenize(error.to_string()))
+    fn frame(&self, text: &str) -> Result<Framed, EmbedError> {
+        self.framing.frame(&self.tokenizer, text).map_err(|error| EmbedError::Tokenize(error.to_string()))
     }
 
-    fn encode(&self, text: &str) -> Result<Vec<u32>, Fault> {
-        self.tokenizer.encode_bare(text).map_err(|error| Fault::Tokenize(error.to_string()))
+    fn encode(&self, text: &str) -> Result<Vec<u32>, EmbedError> {
+        self.tokenizer.encode_bare(text).map_err(|error| EmbedError::Tokenize(error.to_string()))
     }
 
     /// How many tokens of text may stand beside the model's `own`.
@@ -103,21 +103,24 @@ impl Intake {
         text: usize,
         own: usize,
         truncate: Option<NonZeroUsize>,
-    ) -> Result<usize, Fault> {
+    ) -> Result<usize, EmbedError> {
         let (tokens, context) = (text + own, self.context);
         let most = match truncate {
-            _ if tokens == 0 => return Err(Fault::Empty { index }),
-            None if tokens > context => return Err(Fault::TooLong { index, tokens, context }),
+            _ if tokens == 0 => return Err(EmbedError::Empty { index }),
+            None if tokens > context => return Err(EmbedError::TooLong { index, tokens, context }),
             None => return Ok(context - own),
             Some(most) => most.get().min(context),
         };
-        if most > own { Ok(most - own) } else { Err(Fault::NoRoom(most)) }
+        if most > own { Ok(most - own) } else { Err(EmbedError::NoRoom(most)) }
     }
 }
 
-fn each<T>(items: Vec<T>, input: impl Fn(usize, T) -> Result<Input, Fault>) -> Result<Vec<Input>, Fault> {
+fn each<T>(
+    items: Vec<T>,
+    input: impl Fn(usize, T) -> Result<Input, EmbedError>,
+) -> Result<Vec<Input>, EmbedError> {
     if !(1..=MAX_INPUTS).contains(&items.len()) {
-        return Err(Fault::Count(items.len()));
+        return Err(EmbedError::Count(items.len()));
     }
     items.into_iter().enumerate().map(|(index, item)| input(index, item)).collect()
 }

@@ -18,11 +18,11 @@ use hf2q_models::Pooling;
 use hf2q_text::ChatTemplate;
 
 use self::framing::Framing;
-use self::intake::Intake;
+use self::intake::EmbedIntake;
 pub(crate) use self::pass::Pass;
-use self::pool::Pool;
-use self::queue::{Job, Placed, Queue};
-pub use self::request::{Answer, Fault, MAX_INPUTS, Passage, Request, Task};
+use self::pool::Pooler;
+use self::queue::{EmbedJob, EmbedQueue, PackedInput};
+pub use self::request::{Answer, EmbedError, MAX_INPUTS, Passage, Request, Task};
 use crate::{Compute, Error, Model, cores};
 
 /// The most requests that may be in progress.
@@ -56,13 +56,13 @@ pub enum StartError {
 /// Dropping it stops the worker after its step. Requests that were not done get no answer.
 pub struct Embedder {
     model: Model,
-    intake: Intake,
+    intake: EmbedIntake,
     pooling: Pooling,
     width: usize,
     bytes: u64,
     /// Each request in progress holds a clone.
     places: Arc<()>,
-    jobs: Option<mpsc::Sender<Job>>,
+    jobs: Option<mpsc::Sender<EmbedJob>>,
     worker: Option<JoinHandle<()>>,
 }
 
@@ -93,8 +93,8 @@ impl Embedder {
             None => None,
         };
         let framing = Framing::new(settings, &tokenizer, template).map_err(Error::from)?;
-        let pool = Pool { pooling, width, unpooled: framing.unpooled, keeps_length: settings.keeps_length };
-        let intake = Intake { tokenizer, framing, context: pass.context, marks_second };
+        let pool = Pooler { pooling, width, unpooled: framing.unpooled, keeps_length: settings.keeps_length };
+        let intake = EmbedIntake { tokenizer, framing, context: pass.context, marks_second };
         let bytes = pass.bytes;
         let (jobs, arrivals) = mpsc::channel();
         let (worked, compute) = (model.clone(), compute.clone());
@@ -115,11 +115,11 @@ impl Embedder {
     pub fn submit(
         &self,
         Request { task, truncate }: Request,
-        reply: impl FnOnce(Result<Answer, Fault>) + Send + 'static,
-    ) -> Result<Ticket, Fault> {
+        reply: impl FnOnce(Result<Answer, EmbedError>) + Send + 'static,
+    ) -> Result<Ticket, EmbedError> {
         let place = self.places.clone();
         if Arc::strong_count(&place) > QUEUE + 1 {
-            return Err(Fault::QueueFull { waiting: QUEUE });
+            return Err(EmbedError::QueueFull { waiting: QUEUE });
         }
         let settings = self.model.embedding();
         let truncate = match truncate {
@@ -128,12 +128,14 @@ impl Embedder {
         };
         let usual_dimensions = settings.dimensions.map_or(self.width, |own| own.min(self.width));
         let (inputs, dimensions) = match task {
-            Task::Embed { .. } if self.reranks() => return Err(Fault::Reranks),
+            Task::Embed { .. } if self.reranks() => return Err(EmbedError::Reranks),
             Task::Embed { inputs, dimensions } => match dimensions.map_or(usual_dimensions, usize::from) {
-                asked if asked > self.width => return Err(Fault::Dimensions { asked, width: self.width }),
+                asked if asked > self.width => {
+                    return Err(EmbedError::Dimensions { asked, width: self.width });
+                }
                 asked => (self.intake.passages(inputs, truncate)?, asked),
             },
-            Task::Rerank { .. } if !self.reranks() => return Err(Fault::Embeds),
+            Task::Rerank { .. } if !self.reranks() => return Err(EmbedError::Embeds),
             Task::Rerank { query, documents } => (self.intake.pairs(&query, documents, truncate)?, 1),
         };
         let caller = Arc::new(());
@@ -141,16 +143,16 @@ impl Embedder {
             drop(place);
             reply(answer);
         };
-        let job = Job::new(inputs, dimensions, Arc::downgrade(&caller), Box::new(reply));
-        self.jobs.as_ref().and_then(|jobs| jobs.send(job).ok()).ok_or(Fault::Stopped)?;
+        let job = EmbedJob::new(inputs, dimensions, Arc::downgrade(&caller), Box::new(reply));
+        self.jobs.as_ref().and_then(|jobs| jobs.send(job).ok()).ok_or(EmbedError::Stopped)?;
         Ok(Ticket { _caller: caller })
     }
 
     /// Submits a request, and waits for its answer.
-    pub fn run(&self, request: Request) -> Result<Answer, Fault> {
+    pub fn run(&self, request: Request) -> Result<Answer, EmbedError> {
         let (sender, answers) = mpsc::channel();
         let _ticket = self.submit(request, move |answer| drop(sender.send(answer)))?;
-        answers.recv().unwrap_or(Err(Fault::Stopped))
+        answers.recv().unwrap_or(Err(EmbedError::Stopped))
     }
 
     /// Whether this is a cross-encoder.
@@ -186,8 +188,8 @@ impl Drop for Embedder {
     }
 }
 
-fn work(mut pass: Pass, model: &Model, compute: &Compute, pool: Pool, arrivals: &Receiver<Job>) {
-    let mut queue = Queue::default();
+fn work(mut pass: Pass, model: &Model, compute: &Compute, pool: Pooler, arrivals: &Receiver<EmbedJob>) {
+    let mut queue = EmbedQueue::default();
     loop {
         let arrival =
             if queue.is_empty() { arrivals.recv().map_err(TryRecvError::from) } else { arrivals.try_recv() };
@@ -197,10 +199,11 @@ fn work(mut pass: Pass, model: &Model, compute: &Compute, pool: Pool, arrivals: 
                 Ok(planned) => pass = planned,
                 Err(error) => return tracing::error!("the embedder cannot go on: {error}"),
             },
-            Err(TryRecvError::Empty) => queue.step(pass.limits, |placed| {
-                let check_files = || model.check_files().map_err(|changed| Fault::Step(changed.to_string()));
+            Err(TryRecvError::Empty) => queue.step(pass.limits, |packed| {
+                let check_files =
+                    || model.check_files().map_err(|changed| EmbedError::Step(changed.to_string()));
                 check_files()?;
-                let vectors = vectors(&mut pass, pool, placed)?;
+                let vectors = vectors(&mut pass, pool, packed)?;
                 check_files()?;
                 Ok(vectors)
             }),
@@ -209,16 +212,16 @@ fn work(mut pass: Pass, model: &Model, compute: &Compute, pool: Pool, arrivals: 
     }
 }
 
-fn vectors(pass: &mut Pass, pool: Pool, placed: &[Placed]) -> Result<Vec<Vec<f32>>, Fault> {
+fn vectors(pass: &mut Pass, pool: Pooler, packed: &[PackedInput]) -> Result<Vec<Vec<f32>>, EmbedError> {
     let wanted = |length| pool.wanted(length);
     let has_cores = pass.device.leaves_cores_idle();
-    let rows = pass.run(placed.iter().map(|placed| &placed.input), wanted);
-    let mut rows = rows.map_err(|error| Fault::Step(error.to_string()))?;
-    let share = |Placed { input, dimensions, .. }: &Placed| {
+    let rows = pass.run(packed.iter().map(|packed| &packed.input), wanted);
+    let mut rows = rows.map_err(|error| EmbedError::Step(error.to_string()))?;
+    let share = |PackedInput { input, dimensions, .. }: &PackedInput| {
         let own;
         (own, rows) = rows.split_at(wanted(input.tokens.len()).len() * pool.width);
         (own, input.unpooled, *dimensions)
     };
-    let shares = placed.iter().map(share).collect();
+    let shares = packed.iter().map(share).collect();
     Ok(cores::map(shares, has_cores, |(own, unpooled, dimensions)| pool.vector(own, unpooled, dimensions)))
 }

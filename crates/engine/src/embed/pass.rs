@@ -52,7 +52,7 @@ impl Pass {
             let bytes = Buffers::unfused_bytes(&graph, limits) + layout.bytes();
             (limits, layout, bytes)
         };
-        let available = compute.memory_of(device.as_ref());
+        let available = compute.settings.memory_of(device.as_ref());
         let weights = device.weight_bytes(&graph);
         let spare = available.saturating_sub(weights) / LONG_STEP_SHARE;
         let mut wanted = device.prefill_rows(&graph).unwrap_or(STEP_ROWS);

@@ -6,7 +6,7 @@ use std::ops::Range;
 use hf2q_models::Pooling;
 
 #[derive(Clone, Copy)]
-pub(super) struct Pool {
+pub(super) struct Pooler {
     pub pooling: Pooling,
     /// The length of a row.
     pub width: usize,
@@ -16,7 +16,7 @@ pub(super) struct Pool {
     pub keeps_length: bool,
 }
 
-impl Pool {
+impl Pooler {
     /// The rows that pooling may read, of an input of `length`.
     pub fn wanted(self, length: usize) -> Range<usize> {
         match self.pooling {
@@ -55,8 +55,8 @@ impl Pool {
 mod tests {
     use super::*;
 
-    fn pool(pooling: Pooling, width: usize) -> Pool {
-        Pool { pooling, width, unpooled: 0, keeps_length: false }
+    fn pool(pooling: Pooling, width: usize) -> Pooler {
+        Pooler { pooling, width, unpooled: 0, keeps_length: false }
     }
 
     #[test]
@@ -82,7 +82,7 @@ mod tests {
             (Pooling::Last, 1, 6.0),
         ];
         for (pooling, unpooled, wanted) in cases {
-            let pool = Pool { unpooled: 1, keeps_length: true, ..pool(pooling, 1) };
+            let pool = Pooler { unpooled: 1, keeps_length: true, ..pool(pooling, 1) };
             assert_eq!(
                 pool.vector(&rows[pool.wanted(3)], unpooled, 1),
                 [wanted],

@@ -6,23 +6,23 @@ use std::sync::Weak;
 
 use hf2q_graph::PlanLimits;
 
-use super::{Answer, Fault, Input};
+use super::{Answer, EmbedError, Input};
 
-pub(super) type Reply = Box<dyn FnOnce(Result<Answer, Fault>) + Send>;
+pub(super) type ReplyCallback = Box<dyn FnOnce(Result<Answer, EmbedError>) + Send>;
 
-pub(super) struct Job {
+pub(super) struct EmbedJob {
     /// With their indices, shortest first.
     waiting: Vec<(usize, Input)>,
     dimensions: usize,
     answer: Answer,
-    fault: Option<Fault>,
+    fault: Option<EmbedError>,
     /// Gone when the caller has left.
     caller: Weak<()>,
-    reply: Reply,
+    reply: ReplyCallback,
 }
 
-impl Job {
-    pub fn new(inputs: Vec<Input>, dimensions: usize, caller: Weak<()>, reply: Reply) -> Self {
+impl EmbedJob {
+    pub fn new(inputs: Vec<Input>, dimensions: usize, caller: Weak<()>, reply: ReplyCallback) -> Self {
         let tokens = inputs.iter().map(|input| input.tokens.len()).sum();
         let answer = Answer { vectors: vec![Vec::new(); inputs.len()], tokens };
         let mut waiting: Vec<_> = inputs.into_iter().enumerate().collect();
@@ -38,7 +38,7 @@ impl Job {
 }
 
 /// An input in a step, and the width that its vector is to have.
-pub(super) struct Placed {
+pub(super) struct PackedInput {
     pub input: Input,
     pub dimensions: usize,
     job: usize,
@@ -46,10 +46,10 @@ pub(super) struct Placed {
 }
 
 #[derive(Default)]
-pub(super) struct Queue(VecDeque<Job>);
+pub(super) struct EmbedQueue(VecDeque<EmbedJob>);
 
-impl Queue {
-    pub fn add(&mut self, job: Job) {
+impl EmbedQueue {
+    pub fn add(&mut self, job: EmbedJob) {
         self.0.push_back(job);
     }
 
@@ -58,23 +58,27 @@ impl Queue {
     }
 
     /// Fills a step, whose rows no input exceeds, has `run` make its vectors, and answers who is done.
-    pub fn step(&mut self, limits: PlanLimits, run: impl FnOnce(&[Placed]) -> Result<Vec<Vec<f32>>, Fault>) {
+    pub fn step(
+        &mut self,
+        limits: PlanLimits,
+        run: impl FnOnce(&[PackedInput]) -> Result<Vec<Vec<f32>>, EmbedError>,
+    ) {
         self.0.retain(|job| job.caller.strong_count() > 0);
-        let placed = self.pack(limits);
-        if placed.is_empty() {
+        let packed = self.pack(limits);
+        if packed.is_empty() {
             return;
         }
-        match run(&placed) {
+        match run(&packed) {
             Ok(vectors) => {
-                for (placed, vector) in placed.iter().zip(vectors) {
-                    let job = &mut self.0[placed.job];
+                for (packed, vector) in packed.iter().zip(vectors) {
+                    let job = &mut self.0[packed.job];
                     if !vector.iter().all(|x| x.is_finite()) {
-                        job.fault = Some(Fault::NotFinite);
+                        job.fault = Some(EmbedError::NotFinite);
                     }
-                    job.answer.vectors[placed.index] = vector;
+                    job.answer.vectors[packed.index] = vector;
                 }
             }
-            Err(fault) => placed.iter().for_each(|placed| self.0[placed.job].fault = Some(fault.clone())),
+            Err(fault) => packed.iter().for_each(|packed| self.0[packed.job].fault = Some(fault.clone())),
         }
         self.0.rotate_left(1);
         for job in std::mem::take(&mut self.0) {
@@ -86,21 +90,21 @@ impl Queue {
         }
     }
 
-    fn pack(&mut self, limits: PlanLimits) -> Vec<Placed> {
+    fn pack(&mut self, limits: PlanLimits) -> Vec<PackedInput> {
         let mut room = limits.rows;
-        let mut placed = Vec::new();
+        let mut packed = Vec::new();
         loop {
-            let before = placed.len();
+            let before = packed.len();
             for (number, job) in self.0.iter_mut().enumerate() {
-                if placed.len() < limits.sequences
+                if packed.len() < limits.sequences
                     && let Some((index, input)) = job.take(room)
                 {
                     room -= input.tokens.len();
-                    placed.push(Placed { input, dimensions: job.dimensions, job: number, index });
+                    packed.push(PackedInput { input, dimensions: job.dimensions, job: number, index });
                 }
             }
-            if placed.len() == before {
-                return placed;
+            if packed.len() == before {
+                return packed;
             }
         }
     }
@@ -115,11 +119,14 @@ mod tests {
     const LIMITS: PlanLimits = PlanLimits { rows: 100, outputs: 100, sequences: 32 };
 
     /// Adds a request whose inputs have these lengths.
-    fn ask(queue: &mut Queue, lengths: &[usize]) -> (Arc<()>, mpsc::Receiver<Result<Answer, Fault>>) {
+    fn ask(
+        queue: &mut EmbedQueue,
+        lengths: &[usize],
+    ) -> (Arc<()>, mpsc::Receiver<Result<Answer, EmbedError>>) {
         let (caller, (sender, answers)) = (Arc::new(()), mpsc::channel());
         let inputs =
             lengths.iter().map(|&length| Input { tokens: vec![0; length], ..Input::default() }).collect();
-        queue.add(Job::new(
+        queue.add(EmbedJob::new(
             inputs,
             1,
             Arc::downgrade(&caller),
@@ -129,10 +136,10 @@ mod tests {
     }
 
     /// Runs a step in which an input's vector is its length, and returns those lengths.
-    fn step(queue: &mut Queue) -> Vec<usize> {
+    fn step(queue: &mut EmbedQueue) -> Vec<usize> {
         let mut lengths = Vec::new();
-        queue.step(LIMITS, |placed| {
-            lengths.extend(placed.iter().map(|placed| placed.input.tokens.len()));
+        queue.step(LIMITS, |packed| {
+            lengths.extend(packed.iter().map(|packed| packed.input.tokens.len()));
             Ok(lengths.iter().map(|&length| vec![length as f32]).collect())
         });
         lengths
@@ -140,7 +147,7 @@ mod tests {
 
     #[test]
     fn steps_are_filled_and_answers_keep_their_order() {
-        let mut queue = Queue::default();
+        let mut queue = EmbedQueue::default();
         let (_caller, answers) = ask(&mut queue, &[30, 60, 70, 40]);
         assert_eq!([step(&mut queue), step(&mut queue)], [[70, 30], [60, 40]]);
         let vectors = vec![vec![30.0], vec![60.0], vec![70.0], vec![40.0]];
@@ -152,7 +159,7 @@ mod tests {
 
     #[test]
     fn a_large_request_holds_up_no_other_and_stops_when_its_caller_leaves() {
-        let mut queue = Queue::default();
+        let mut queue = EmbedQueue::default();
         let (bulk, _) = ask(&mut queue, &[100; 50]);
         let (_caller, answers) = ask(&mut queue, &[5]);
         assert_eq!([step(&mut queue), step(&mut queue)], [[100], [5]]);
@@ -163,12 +170,12 @@ mod tests {
 
     #[test]
     fn a_failure_reaches_only_the_requests_that_it_touched() {
-        let mut queue = Queue::default();
+        let mut queue = EmbedQueue::default();
         let asked = [100, 100, 100].map(|length| ask(&mut queue, &[length]));
-        queue.step(LIMITS, |_| Err(Fault::Step("lost".into())));
+        queue.step(LIMITS, |_| Err(EmbedError::Step("lost".into())));
         queue.step(LIMITS, |_| Ok(vec![vec![f32::NAN]]));
         step(&mut queue);
         let faults = asked.map(|(_, answers)| answers.try_recv().unwrap().err());
-        assert_eq!(faults, [Some(Fault::Step("lost".into())), Some(Fault::NotFinite), None]);
+        assert_eq!(faults, [Some(EmbedError::Step("lost".into())), Some(EmbedError::NotFinite), None]);
     }
 }

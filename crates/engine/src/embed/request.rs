@@ -42,7 +42,7 @@ pub struct Answer {
 
 /// Why a request has no answer. `index` counts inputs or documents from 0.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Fault {
+pub enum EmbedError {
     #[error("this model is a cross-encoder, which scores pairs and makes no embeddings: use it to rerank")]
     Reranks,
     #[error("this model makes embeddings, and has no head that scores pairs: rerank with a cross-encoder")]

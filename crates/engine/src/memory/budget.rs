@@ -4,7 +4,7 @@
 use hf2q_graph::{Buffers, Device, Graph, KvType, PAGE_ROWS, PlanLimits, StateLayout, UnitKind};
 use hf2q_state::Room;
 
-use crate::{Cache, Compute, Error, MAX_CONTEXT, MemoryPlan, Model, STEP_ROWS, Size, Workload};
+use crate::{Cache, Error, MAX_CONTEXT, MemoryPlan, Model, STEP_ROWS, Settings, Size, Workload};
 
 /// The program, its threads and the requests on their way in. A debug build has 34 MB more code.
 const PROCESS_BYTES: u64 = (48 << 20) + if cfg!(debug_assertions) { 34_000_000 } else { 0 };
@@ -38,10 +38,10 @@ impl Placement {
     pub fn new(
         device: &dyn Device,
         model: &Model,
-        compute: &Compute,
+        settings: &Settings,
         workload: &Workload,
     ) -> Result<Self, Error> {
-        let with_rows = |rows| Self::with_rows(device, model, compute, workload, rows);
+        let with_rows = |rows| Self::with_rows(device, model, settings, workload, rows);
         let usual = with_rows(STEP_ROWS)?;
         let tokens = usual.plan.context * usual.limits.sequences;
         let wanted = device.prefill_rows(&usual.graph).unwrap_or(STEP_ROWS);
@@ -56,10 +56,10 @@ impl Placement {
     }
 
     /// A device that needs long steps to be busy also decodes many sequences in little more time than a few.
-    pub fn usual_slots(device: &dyn Device, model: &Model, compute: &Compute, cache: Cache) -> usize {
+    pub fn usual_slots(device: &dyn Device, model: &Model, settings: &Settings, cache: Cache) -> usize {
         let with_slots = |slots| {
             let workload = Workload { cache, ..Workload::generation(slots) };
-            Self::with_rows(device, model, compute, &workload, STEP_ROWS).map(|placed| placed.plan)
+            Self::with_rows(device, model, settings, &workload, STEP_ROWS).map(|placed| placed.plan)
         };
         if device.prefill_rows(model.graph()).is_none() {
             return USUAL_SLOTS;
@@ -77,22 +77,21 @@ impl Placement {
     fn with_rows(
         device: &dyn Device,
         model: &Model,
-        compute: &Compute,
+        settings: &Settings,
         workload: &Workload,
         rows: usize,
     ) -> Result<Self, Error> {
         let usual = if model.graph().is_f32() { KvType::F32 } else { KvType::F16 };
-        let (kv_type, graph) =
-            (compute.settings.kv_type.unwrap_or(usual), model.graph().with_taps(&workload.taps));
+        let (kv_type, graph) = (settings.kv_type.unwrap_or(usual), model.graph().with_taps(&workload.taps));
         let graph = if kv_type == KvType::Q8 { graph.rotated() } else { graph };
         let [outputs, sequences] =
             [workload.outputs, workload.sequences].map(|most| most.clamp(1, STEP_ROWS));
         let limits = PlanLimits { rows, outputs, sequences };
-        let asked = workload.length.or(compute.settings.context);
+        let asked = workload.length.or(settings.context);
         let empty = StateLayout::empty(&graph, kv_type);
         let sizing = Sizing { device, reach: asked.unwrap_or(model.trained_context()), limits, empty };
 
-        let (ceiling, weights) = (compute.memory_of(device), device.weight_bytes(&graph));
+        let (ceiling, weights) = (settings.memory_of(device), device.weight_bytes(&graph));
         let largest_unit =
             UnitKind::ALL.map(|kind| sizing.empty.unit_bytes(kind)).into_iter().max().unwrap_or(0);
         let process = PROCESS_BYTES
@@ -195,7 +194,6 @@ mod tests {
     use hf2q_graph::{Interpreter, Plan, State};
 
     use super::*;
-    use crate::{DeviceKind, Settings};
 
     /// The interpreter, as a card that wants long steps.
     struct Card;
@@ -237,34 +235,36 @@ mod tests {
         Model::open(format!("{}/../../tests/stored/{family}.gguf", env!("CARGO_MANIFEST_DIR"))).unwrap()
     }
 
-    fn compute(context: usize) -> Compute {
-        let settings =
-            Settings { device: DeviceKind::Reference, context: Some(context), ..Settings::default() };
-        Compute::open(settings).unwrap()
+    fn settings(context: usize) -> Settings {
+        Settings { context: Some(context), ..Settings::default() }
+    }
+
+    fn within(settings: &Settings, memory: u64) -> Settings {
+        Settings { memory: Some(Size(memory)), ..settings.clone() }
     }
 
     #[test]
     fn steps_are_long_only_where_the_device_gains_and_memory_is_spare() {
         let (model, workload) = (model("gemma4"), Workload::generation(1));
-        let place = |device: &dyn Device, compute: &Compute| {
-            Placement::new(device, &model, compute, &workload).unwrap()
+        let place = |device: &dyn Device, settings: &Settings| {
+            Placement::new(device, &model, settings, &workload).unwrap()
         };
-        let roomy = compute(20_000);
+        let roomy = settings(20_000);
         assert_eq!(place(&Interpreter, &roomy).limits.rows, STEP_ROWS);
-        assert_eq!(place(&Card, &compute(700)).limits.rows, 1024);
+        assert_eq!(place(&Card, &settings(700)).limits.rows, 1024);
 
         let long = place(&Card, &roomy);
         assert_eq!(long.limits.rows, MOST_PREFILL_ROWS);
         assert!(long.layout.window_pages * PAGE_ROWS > MOST_PREFILL_ROWS, "a window has room for the step");
         let usual = Placement::with_rows(&Card, &model, &roomy, &workload, STEP_ROWS).unwrap();
-        assert_eq!(place(&Card, &roomy.within(Size(usual.plan.least()))).limits.rows, STEP_ROWS);
+        assert_eq!(place(&Card, &within(&roomy, usual.plan.least())).limits.rows, STEP_ROWS);
     }
 
     #[test]
     fn slots_are_many_only_on_a_card_with_room_for_their_state() {
-        let (model, roomy) = (model("qwen35"), compute(512));
-        let slots = |device: &dyn Device, compute: &Compute, cache| {
-            Placement::usual_slots(device, &model, compute, cache)
+        let (model, roomy) = (model("qwen35"), settings(512));
+        let slots = |device: &dyn Device, settings: &Settings, cache| {
+            Placement::usual_slots(device, &model, settings, cache)
         };
         assert_eq!(slots(&Interpreter, &roomy, Cache::Modest), USUAL_SLOTS);
         assert_eq!(slots(&Card, &roomy, Cache::Modest), MOST_SLOTS);
@@ -272,7 +272,7 @@ mod tests {
         let workload = Workload { cache: Cache::Modest, ..Workload::generation(USUAL_SLOTS) };
         let usual = Placement::with_rows(&Card, &model, &roomy, &workload, STEP_ROWS).unwrap().plan;
         for memory in [usual.least(), 1] {
-            assert_eq!(slots(&Card, &roomy.within(Size(memory)), Cache::Modest), USUAL_SLOTS);
+            assert_eq!(slots(&Card, &within(&roomy, memory), Cache::Modest), USUAL_SLOTS);
         }
         assert_eq!(slots(&Card, &roomy, Cache::Within(Size(usual.least_state))), USUAL_SLOTS);
     }

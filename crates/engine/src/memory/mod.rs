@@ -2,3 +2,4 @@
 
 pub(crate) mod budget;
 pub(crate) mod plan;
+pub(crate) mod workload;

@@ -4,9 +4,6 @@ use std::fmt;
 
 use crate::Size;
 
-/// The longest context that can be asked for. Positions and slots stay far inside 32 bits.
-pub const MAX_CONTEXT: usize = 1 << 24;
-
 /// The room for state beyond what running requests need, in which the prefix cache lives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Cache {

@@ -2,7 +2,7 @@
 
 use hf2q_text::{Message, Role};
 
-use crate::decode::sampler::Sampling;
+use crate::request::sampling::Sampling;
 use crate::request::{Prompt, Request};
 
 /// A request's own values win over these, and these over the model's.

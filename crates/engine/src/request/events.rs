@@ -90,7 +90,7 @@ impl Summary {
         let drafts =
             if *drafted > 0 { format!(", keeping {accepted} of {drafted} drafts") } else { String::new() };
         format!(
-            "read {prompt} tokens ({cached} cached) in {wait:.2} s, and wrote {generated} at {rate:.1} a second{drafts}"
+            "prefilled {prompt} tokens ({cached} cached) in {wait:.2} s, and decoded {generated} at {rate:.1} a second{drafts}"
         )
     }
 }
@@ -109,7 +109,7 @@ pub enum Failure {
 }
 
 #[derive(Default)]
-struct Queue {
+struct EventQueue {
     events: VecDeque<Event>,
     ended: bool,
     abandoned: bool,
@@ -118,12 +118,12 @@ struct Queue {
 
 #[derive(Default)]
 struct Channel {
-    queue: Mutex<Queue>,
+    queue: Mutex<EventQueue>,
     changed: Condvar,
 }
 
 impl Channel {
-    fn lock(&self) -> MutexGuard<'_, Queue> {
+    fn lock(&self) -> MutexGuard<'_, EventQueue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -2,14 +2,13 @@
 
 pub(crate) mod defaults;
 pub(crate) mod events;
-pub(crate) mod intake;
 pub(crate) mod sampling;
 pub(crate) mod scores;
 
 use hf2q_state::Salt;
 use hf2q_text::{Constraint, Conversation};
 
-use crate::decode::sampler::{OutOfRange, Sampling};
+use crate::request::sampling::{OutOfRange, Sampling};
 use crate::vision::{self, Image};
 
 pub(crate) const MAX_STOPS: usize = 64;
@@ -90,7 +89,7 @@ pub enum Refusal {
     #[error(transparent)]
     Text(#[from] hf2q_text::Error),
     #[error(transparent)]
-    Image(#[from] vision::Fault),
+    Image(#[from] vision::PromptImageError),
     #[error(
         "the model has no chat template. Pass one with `--chat-template FILE`, or send plain text with \
          `generate --raw` or to /v1/completions"

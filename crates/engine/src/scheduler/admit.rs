@@ -64,7 +64,8 @@ impl<M: Stepper> Scheduler<M> {
     /// Reads from disk for as long as the streams can wait.
     pub(super) fn restore(&mut self) {
         let Some(index) = self.running.iter().position(|slot| slot.restoring.is_some()) else { return };
-        let end = self.model.clock() + self.pacer.patience(self.running.iter().any(Slot::is_streaming));
+        let end =
+            self.model.clock() + self.chunked_prefill.patience(self.running.iter().any(Slot::is_decoding));
         while let Slot { job, restoring: Some(hit), .. } = &mut self.running[index] {
             if let Err(error) = self.cache.restore(hit, job.salt(), job.settled()) {
                 tracing::warn!("the prefix cache is not used: {error}");
@@ -92,23 +93,28 @@ impl<M: Stepper> Scheduler<M> {
         slot.job.start(slot.kept);
         // The last token is read again for its logits, so state after it would serve no repeat of the prompt.
         let last = slot.job.tokens.len() - 1;
-        slot.job.landmarks.extend(parting);
-        slot.job.landmarks.iter_mut().for_each(|landmark| *landmark = last.min(*landmark));
-        for &landmark in slot.job.landmarks.iter().filter(|&&landmark| landmark < slot.kept) {
-            self.cache.renew(slot.job.salt(), &slot.job.keys()[..landmark]);
+        slot.job.snapshot_points.extend(parting);
+        slot.job
+            .snapshot_points
+            .iter_mut()
+            .for_each(|snapshot_point| *snapshot_point = last.min(*snapshot_point));
+        for &snapshot_point in
+            slot.job.snapshot_points.iter().filter(|&&snapshot_point| snapshot_point < slot.kept)
+        {
+            self.cache.renew(slot.job.salt(), &slot.job.keys()[..snapshot_point]);
         }
     }
 }
 
 /// Whether a running request has yet to read much that `job` shares with it.
 fn follows(running: &mut [Slot], job: &Job, hit: &Hit, needs_snapshots: bool) -> bool {
-    let readers = running.iter_mut().filter(|slot| !slot.is_streaming() && slot.job.salt() == job.salt());
+    let readers = running.iter_mut().filter(|slot| !slot.is_decoding() && slot.job.salt() == job.salt());
     let shares = readers.map(|slot| (common_length(slot.job.keys(), job.settled()), slot));
     let leaders = shares
         .filter(|(common, slot)| *common > slot.sequence.len() && *common >= hit.tokens() + WORTH_SHARING);
     let Some((common, leader)) = leaders.max_by_key(|(common, _)| *common) else { return false };
-    if needs_snapshots && !leader.job.landmarks.contains(&common) {
-        leader.job.landmarks.push(common);
+    if needs_snapshots && !leader.job.snapshot_points.contains(&common) {
+        leader.job.snapshot_points.push(common);
     }
     true
 }

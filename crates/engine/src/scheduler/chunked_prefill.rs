@@ -23,7 +23,7 @@ struct Precedent {
 }
 
 #[derive(Default)]
-pub struct Pacer {
+pub struct ChunkedPrefill {
     /// A step of the streams alone.
     usual: Option<Duration>,
     precedent: Option<Precedent>,
@@ -31,7 +31,7 @@ pub struct Pacer {
     is_odd_step: bool,
 }
 
-impl Pacer {
+impl ChunkedPrefill {
     /// True on every other call.
     pub fn take_turn(&mut self) -> bool {
         self.is_odd_step ^= true;

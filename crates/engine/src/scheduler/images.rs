@@ -5,20 +5,20 @@ use crate::request::events::{Event, Failure};
 use crate::vision::Encoder;
 
 impl<M: Stepper> Scheduler<M> {
-    pub fn seeing_with(self, encoder: Option<Encoder>) -> Self {
+    pub fn with_encoder(self, encoder: Option<Encoder>) -> Self {
         Self { encoder, ..self }
     }
 
     /// One image at a time: the one that has begun, or else that of the oldest request.
     pub(super) fn look(&mut self) -> Result<(), String> {
         let Some(encoder) = &mut self.encoder else { return Ok(()) };
-        let patience = self.pacer.patience(self.running.iter().any(Slot::is_streaming));
+        let patience = self.chunked_prefill.patience(self.running.iter().any(Slot::is_decoding));
         let mut waiting = Vec::new();
         for Slot { job, sequence, .. } in self.running.iter_mut().filter(|slot| slot.restoring.is_none()) {
-            job.sight.release(sequence.len());
-            let Some(picture) = job.sight.awaited(sequence.len()).cloned() else { continue };
+            job.images.release(sequence.len());
+            let Some(picture) = job.images.awaited(sequence.len()).cloned() else { continue };
             match encoder.remembered(&picture) {
-                Some(rows) => job.sight.hold(sequence.len(), rows),
+                Some(rows) => job.images.hold(sequence.len(), rows),
                 None => waiting.push((picture, sequence.len(), job)),
             }
         }
@@ -31,7 +31,7 @@ impl<M: Stepper> Scheduler<M> {
         for (_, len, job) in waiting.into_iter().filter(|(picture, ..)| picture.is_same(&chosen)) {
             match &outcome {
                 Ok(None) => {}
-                Ok(Some(rows)) => job.sight.hold(len, rows.clone()),
+                Ok(Some(rows)) => job.images.hold(len, rows.clone()),
                 Err(error) => job.end(Event::Failed(Failure::Step(error.to_string()))),
             }
         }

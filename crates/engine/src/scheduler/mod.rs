@@ -16,13 +16,13 @@ use std::collections::BTreeMap;
 use hf2q_graph::{PAGE_ROWS, UnitKind};
 use hf2q_state::{Disk, Hit, PrefixCache, Sequence};
 
-use self::chunked_prefill::Pacer;
-pub(crate) use self::step::Stepper;
+use self::chunked_prefill::ChunkedPrefill;
 use crate::STEP_ROWS;
 use crate::decode::job::Job;
-use crate::decode::sampler::Scratch;
+use crate::decode::sampler::SamplerScratch;
 use crate::request::events::{Event, Failure};
 use crate::speculation::Speculator;
+use crate::stepper::Stepper;
 use crate::vision::Encoder;
 
 /// A snapshot this soon after the last would not repay the step that it cuts short.
@@ -42,7 +42,7 @@ pub struct Load {
     pub pages_running: usize,
     pub disk_bytes: u64,
     /// How often a request has been set aside.
-    pub set_aside: u64,
+    pub preemptions: u64,
     /// How often the image tower has run.
     pub images_encoded: u64,
 }
@@ -72,29 +72,29 @@ impl Slot {
         self.job.tokens.len() - self.sequence.len()
     }
 
-    fn is_streaming(&self) -> bool {
+    fn is_decoding(&self) -> bool {
         self.restoring.is_none() && self.unread() == 1 && self.job.generated() > 0
     }
 
     /// It waits neither for the disk nor for an image.
     fn can_read(&self) -> bool {
-        self.restoring.is_none() && self.job.sight.awaited(self.sequence.len()).is_none()
+        self.restoring.is_none() && self.job.images.awaited(self.sequence.len()).is_none()
     }
 
-    fn next_landmark(&self) -> Option<usize> {
+    fn next_snapshot_point(&self) -> Option<usize> {
         let ahead = (self.sequence.len() + 1).max(self.kept + SNAPSHOT_GAP);
-        self.job.landmarks.iter().copied().filter(|&landmark| landmark >= ahead).min()
+        self.job.snapshot_points.iter().copied().filter(|&snapshot_point| snapshot_point >= ahead).min()
     }
 
     /// The most rows that its next step may have, with room for `outputs` rows of logits.
     fn reach(&self, outputs: usize) -> usize {
         let end = self.job.tokens.len().min(self.job.settled().len() + outputs);
-        let end = end.min(self.job.sight.horizon(self.sequence.len()));
-        self.next_landmark().map_or(end, |landmark| landmark.min(end)) - self.sequence.len()
+        let end = end.min(self.job.images.horizon(self.sequence.len()));
+        self.next_snapshot_point().map_or(end, |snapshot_point| snapshot_point.min(end)) - self.sequence.len()
     }
 
     fn indivisible(&self) -> Option<usize> {
-        self.job.sight.indivisible(self.sequence.len())
+        self.job.images.indivisible(self.sequence.len())
     }
 
     fn outputs(&self) -> usize {
@@ -114,11 +114,11 @@ pub(crate) struct Scheduler<M> {
     running: Vec<Slot>,
     waiting: BTreeMap<u64, Job>,
     arrivals: u64,
-    set_aside: u64,
-    pacer: Pacer,
+    preemptions: u64,
+    chunked_prefill: ChunkedPrefill,
     speculator: Option<Speculator>,
     encoder: Option<Encoder>,
-    scratch: Scratch,
+    scratch: SamplerScratch,
 }
 
 impl<M: Stepper> Scheduler<M> {
@@ -131,11 +131,11 @@ impl<M: Stepper> Scheduler<M> {
             running: Vec::new(),
             waiting: BTreeMap::new(),
             arrivals: 0,
-            set_aside: 0,
-            pacer: Pacer::default(),
+            preemptions: 0,
+            chunked_prefill: ChunkedPrefill::default(),
             speculator: None,
             encoder: None,
-            scratch: Scratch::default(),
+            scratch: SamplerScratch::default(),
         }
     }
 
@@ -162,7 +162,7 @@ impl<M: Stepper> Scheduler<M> {
             pages_held,
             pages_running: pages_held.min(self.running.iter().map(|slot| slot.sequence.pages().len()).sum()),
             disk_bytes: self.cache.disk().map_or(0, Disk::bytes),
-            set_aside: self.set_aside,
+            preemptions: self.preemptions,
             images_encoded: self.encoder.as_ref().map_or(0, Encoder::finished),
         }
     }
@@ -177,27 +177,27 @@ impl<M: Stepper> Scheduler<M> {
         let lead = self.share_rows();
         self.reserve();
         self.draft();
-        let prompt_rows = self.running.iter().filter(|slot| !slot.is_streaming()).map(|slot| slot.rows).sum();
+        let prompt_rows = self.running.iter().filter(|slot| !slot.is_decoding()).map(|slot| slot.rows).sum();
         let has_drafts = self.running.iter().any(|slot| !slot.drafts.is_empty());
-        let (landmarks, were_streaming): (Vec<_>, Vec<_>) =
-            self.running.iter().map(|slot| (slot.next_landmark(), slot.is_streaming())).unzip();
+        let (snapshot_points, were_decoding): (Vec<_>, Vec<_>) =
+            self.running.iter().map(|slot| (slot.next_snapshot_point(), slot.is_decoding())).unzip();
 
         let start = self.model.clock();
         self.run_or_isolate()?;
-        self.brief_drafters(&were_streaming, self.model.clock() - start);
-        if were_streaming.contains(&true) && !has_drafts {
+        self.brief_drafters(&were_decoding, self.model.clock() - start);
+        if were_decoding.contains(&true) && !has_drafts {
             let lead = self.running.get_mut(lead).map(|slot| (&mut slot.pace, slot.sequence.len()));
-            self.pacer.record(self.model.clock() - start, prompt_rows, lead);
+            self.chunked_prefill.record(self.model.clock() - start, prompt_rows, lead);
         }
-        for (slot, (landmark, was_streaming)) in
-            self.running.iter_mut().zip(landmarks.into_iter().zip(were_streaming))
+        for (slot, (snapshot_point, was_decoding)) in
+            self.running.iter_mut().zip(snapshot_points.into_iter().zip(were_decoding))
         {
             let (len, has_run) = (slot.sequence.len(), std::mem::take(&mut slot.rows) > 0);
             slot.drafts.clear();
-            if landmark == Some(len) || len >= slot.kept + SNAPSHOT_INTERVAL {
+            if snapshot_point == Some(len) || len >= slot.kept + SNAPSHOT_INTERVAL {
                 self.cache.keep(slot.job.salt(), slot.job.keys(), &mut slot.sequence);
                 slot.kept = len;
-            } else if has_run && !was_streaming {
+            } else if has_run && !was_decoding {
                 self.cache.keep_pages(slot.job.salt(), slot.job.keys(), &mut slot.sequence);
             }
         }
@@ -230,18 +230,18 @@ impl<M: Stepper> Scheduler<M> {
     /// Every stream gets its row, and prompts share what is left. They are led in turn by the oldest and by the
     /// shortest, so that neither starves. Returns the leader's index.
     fn share_rows(&mut self) -> usize {
-        self.running.iter_mut().for_each(|slot| slot.rows = usize::from(slot.is_streaming()));
+        self.running.iter_mut().for_each(|slot| slot.rows = usize::from(slot.is_decoding()));
         let streams: usize = self.running.iter().map(|slot| slot.rows).sum();
         let is_reading = |&index: &usize| self.running[index].rows == 0 && self.running[index].can_read();
         let mut readers: Vec<usize> = (0..self.running.len()).filter(is_reading).collect();
-        if self.pacer.take_turn() {
+        if self.chunked_prefill.take_turn() {
             readers.sort_by_key(|&index| self.running[index].unread());
         }
         let Some(&lead) = readers.first() else { return usize::MAX };
         let mut rows = match streams {
             0 => self.model.rows(),
             _ => self
-                .pacer
+                .chunked_prefill
                 .allow(self.running[lead].pace, self.running[lead].sequence.len())
                 .min(STEP_ROWS - streams),
         };
@@ -282,7 +282,7 @@ impl<M: Stepper> Scheduler<M> {
                 newest.job.end(Event::Failed(Failure::Step(lack.to_string())));
             }
             self.waiting.insert(newest.number, newest.job);
-            self.set_aside += 1;
+            self.preemptions += 1;
         }
     }
 }

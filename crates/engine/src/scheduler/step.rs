@@ -3,65 +3,25 @@
 use std::borrow::Cow;
 use std::cell::RefCell;
 use std::iter::zip;
-use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
-use hf2q_graph::{Drawn, Draws, Outcome, State};
-use hf2q_state::PagePool;
+use hf2q_graph::{Drawn, Outcome};
 
 use super::{Scheduler, Slot};
 use crate::decode::job;
-use crate::decode::sampler::Scratch;
+use crate::decode::sampler::SamplerScratch;
 use crate::request::events::{Event, Failure};
-use crate::vision::Sight;
+use crate::stepper::Stepper;
 use crate::{Error, Feed, cores};
 
 thread_local! {
-    static SCRATCH: RefCell<Scratch> = RefCell::default();
-}
-
-/// What the scheduler needs of a model.
-pub(crate) trait Stepper {
-    /// It has room for at least one sequence of the whole context.
-    fn pool(&self) -> &PagePool;
-
-    fn state(&self) -> Arc<dyn State>;
-
-    /// The most rows in a step, which is at least [`STEP_ROWS`](crate::STEP_ROWS).
-    fn rows(&self) -> usize;
-
-    /// The most rows of logits from a step.
-    fn outputs(&self) -> usize;
-
-    /// Whether requests may be sampled on several threads.
-    fn leaves_cores_idle(&self) -> bool;
-
-    fn is_lost(&self) -> bool;
-
-    /// The time since some fixed moment.
-    fn clock(&self) -> Duration;
-
-    /// Runs a step, and lets no sequence grow. Each feed has its sight. Only one that `has_drafts` can be rewound.
-    fn attempt(
-        &mut self,
-        feeds: &mut [Feed],
-        sights: &[&Sight],
-        draws: Draws,
-        has_drafts: bool,
-    ) -> Result<Drawn<'_>, Error>;
-
-    /// What a drafter reads of the model, for each output row of the last step. Most need nothing.
-    fn drafter_states(&mut self) -> Result<&[f32], Error>;
-
-    /// Makes the state what it would be had each feed of the last step ended after so many rows.
-    fn rewind(&mut self, kept: &[usize]) -> Result<(), Error>;
+    static SCRATCH: RefCell<SamplerScratch> = RefCell::default();
 }
 
 impl Slot {
     /// Gives its request its rows' outcomes, as far as each row's token was the request's own choice.
     /// Returns how many rows count.
-    fn receive(&mut self, drawn: Drawn, outputs: usize, scratch: &mut Scratch) -> usize {
+    fn receive(&mut self, drawn: Drawn, outputs: usize, scratch: &mut SamplerScratch) -> usize {
         let Self { job, drafts, rows, .. } = self;
         let (mut outcomes, mut accepted) = (drawn.take(outputs), 0);
         job.drafted += drafts.len();
@@ -102,16 +62,17 @@ impl<M: Stepper> Scheduler<M> {
         let mut members: Vec<(usize, &mut Slot)> = members.map(|slot| (slot.outputs(), slot)).collect();
         let (tokenizer, mut draws) = (members[0].1.job.tokenizer(), Vec::new());
         let has_drafts = members.iter().any(|(_, slot)| !slot.drafts.is_empty());
-        let (mut parts, mut sights, mut steerings) =
+        let (mut parts, mut images, mut constraints) =
             (Vec::with_capacity(members.len()), Vec::new(), Vec::new());
         for (outputs, Slot { job, sequence, rows, drafts, .. }) in &mut members {
             draws.extend((0..*outputs).map(|ahead| job.draw(ahead)));
             let known = &job.tokens[sequence.len()..][..*rows - drafts.len()];
             let tokens = if drafts.is_empty() { Cow::from(known) } else { [known, drafts].concat().into() };
             parts.push((sequence, tokens, *outputs));
-            sights.push(&job.sight);
-            steerings
-                .extend(Some(&mut job.steering).filter(|steering| *outputs > 0 && steering.is_masking()));
+            images.push(&job.images);
+            constraints.extend(
+                Some(&mut job.constraint).filter(|constraint| *outputs > 0 && constraint.is_masking()),
+            );
         }
         let mut feeds: Vec<_> = parts
             .iter_mut()
@@ -120,10 +81,10 @@ impl<M: Stepper> Scheduler<M> {
         let has_cores = self.model.leaves_cores_idle();
         let (model, asked) = (&mut self.model, job::draws(&tokenizer, &draws));
         let drawn = thread::scope(move |scope| {
-            if !steerings.is_empty() {
-                scope.spawn(move || cores::map(steerings, has_cores, |steering| steering.prepare()));
+            if !constraints.is_empty() {
+                scope.spawn(move || cores::map(constraints, has_cores, |constraint| constraint.prepare()));
             }
-            model.attempt(&mut feeds, &sights, asked, has_drafts)
+            model.attempt(&mut feeds, &images, asked, has_drafts)
         })?;
         let kept = hand_out(drawn, &mut members, has_cores);
         // The requests have their tokens now, so the step cannot be run again. The next one reads those afresh.

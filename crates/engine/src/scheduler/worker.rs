@@ -7,7 +7,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crate::decode::job::Job;
-use crate::scheduler::{Load, Scheduler, Stepper};
+use crate::scheduler::{Load, Scheduler};
+use crate::stepper::Stepper;
 use crate::{Error, Refusal};
 
 /// Past this many faults with no good step between them, planning again will not help.

@@ -1,8 +1,8 @@
-//! Chooses each stream's drafter and how many drafts it gets, for the most tokens a second from the whole step:
-//! `(streams + expected accepted drafts) / (the step's cost + the drafters')`.
+//! Chooses each request's drafter and how many drafts it gets, for the most tokens a second from the whole step:
+//! `(requests + expected accepted drafts) / (the step's cost + the drafters')`.
 
 use super::costs::Costs;
-use super::drafter::{Effort, Offer};
+use super::drafter::{DraftEffort, Offer};
 use super::odds::Odds;
 
 /// A gain smaller than this is within the error of the figures.
@@ -12,7 +12,7 @@ const REPAYMENT: f64 = 32.0;
 /// The rows of a backlog that cost as much as a pass of one.
 const ROWS_A_PASS: f64 = 4.0;
 
-/// One drafter's offer to one stream.
+/// One drafter's offer to one request.
 pub(super) struct Bid<'a> {
     pub odds: Odds<'a>,
     pub offer: Offer,
@@ -39,11 +39,11 @@ impl Bid<'_> {
     }
 }
 
-pub(super) fn passes(effort: Effort, drafts: usize, costs: &Costs) -> f64 {
+pub(super) fn passes(effort: DraftEffort, drafts: usize, costs: &Costs) -> f64 {
     match effort {
-        Effort::Free => 0.0,
-        Effort::Chain => drafts as f64,
-        Effort::Block => costs.of(drafts + 1),
+        DraftEffort::Free => 0.0,
+        DraftEffort::Chain => drafts as f64,
+        DraftEffort::Block => costs.of(drafts + 1),
     }
 }
 
@@ -61,8 +61,8 @@ pub(super) struct Round {
 }
 
 impl Round {
-    pub fn plain(streams: usize) -> Self {
-        Self { rows: streams, tokens: streams as f64, drafting: 0.0 }
+    pub fn plain(requests: usize) -> Self {
+        Self { rows: requests, tokens: requests as f64, drafting: 0.0 }
     }
 
     pub fn with(self, bid: &Bid, drafts: usize, costs: &Costs) -> Self {
@@ -92,7 +92,7 @@ impl Round {
         let speeds =
             options.map(|(nth, drafts)| (self.with(&bids[nth], drafts, costs).speed(costs), (nth, drafts)));
         let (speed, best) = speeds.max_by(|a, b| a.0.total_cmp(&b.0))?;
-        // One stream's gain is a smaller share of a fuller step.
+        // One request's gain is a smaller share of a fuller step.
         let least = self.speed(costs) * (1.0 + (LEAST_GAIN - 1.0) / self.tokens);
         (!may_decline || speed > least).then_some(best)
     }

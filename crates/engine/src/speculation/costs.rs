@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::MAX_BLOCK;
+use crate::MAX_BLOCK;
 
 /// What a further row is taken to add, until that is measured.
 const FIRST_SLOPE: f64 = 0.12;

@@ -5,13 +5,13 @@ use hf2q_state::Sequence;
 
 use crate::Error;
 use crate::decode::job::Job;
-use crate::decode::sampler::Scratch;
+use crate::decode::sampler::SamplerScratch;
 
 /// A chain that only guesses stops after a draft that it gives less than this.
-const DOUBT: f32 = 0.4;
+const MIN_CONFIDENCE: f32 = 0.4;
 
 /// A request that is generating. The model has read all of its tokens but the last.
-pub(crate) struct Stream<'a> {
+pub(crate) struct DecodingRequest<'a> {
     /// No other request has it.
     pub number: u64,
     pub job: &'a Job,
@@ -26,7 +26,7 @@ pub(crate) struct Stream<'a> {
 
 /// How a drafter's work grows with its drafts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Effort {
+pub(crate) enum DraftEffort {
     Free,
     /// A pass for each draft.
     Chain,
@@ -42,21 +42,21 @@ pub(crate) struct Offer {
 }
 
 pub(crate) trait Drafter: Send {
-    fn effort(&self) -> Effort;
+    fn effort(&self) -> DraftEffort;
 
-    fn offer(&self, stream: &Stream) -> Offer;
+    fn offer(&self, request: &DecodingRequest) -> Offer;
 
     /// For how many tokens its guess has already been right. A long run is likely to go on.
-    fn run(&self, _stream: &Stream) -> usize {
+    fn run(&self, _stream: &DecodingRequest) -> usize {
         0
     }
 
-    /// Gives each stream up to `room` drafts, within its offer. If it `may_doubt`, it can stop sooner.
+    /// Gives each request up to `room` drafts, within its offer. If it `may_stop_early`, it can stop sooner.
     fn draft(
         &mut self,
-        streams: &mut [&mut Stream],
-        may_doubt: bool,
-        scratch: &mut Scratch,
+        requests: &mut [&mut DecodingRequest],
+        may_stop_early: bool,
+        scratch: &mut SamplerScratch,
     ) -> Result<(), Error>;
 
     /// The model has read this much of a prompt. Returns how many tokens that had it read.
@@ -68,16 +68,17 @@ pub(crate) trait Drafter: Send {
     fn retain(&mut self, _numbers: &[u64]) {}
 }
 
-impl Stream<'_> {
+impl DecodingRequest<'_> {
     /// Adds a draft from a drafter's row, with the noise that the model's own choice will have. Returns whether
     /// another is worth making.
-    pub fn guess(&mut self, outcome: Outcome, may_doubt: bool, scratch: &mut Scratch) -> bool {
+    pub fn guess(&mut self, outcome: Outcome, may_stop_early: bool, scratch: &mut SamplerScratch) -> bool {
         let (id, is_sure) = match outcome {
             Outcome::Token(id) => (Some(id), true),
             Outcome::Logits(logits) => {
                 let id = self.job.guess(logits, self.drafts.len(), scratch);
                 // Under shared noise, two flat distributions agree as often as two sharp ones.
-                let doubts = |id| may_doubt && self.job.is_greedy() && probability(logits, id) < DOUBT;
+                let doubts =
+                    |id| may_stop_early && self.job.is_greedy() && probability(logits, id) < MIN_CONFIDENCE;
                 (id, !id.is_some_and(doubts))
             }
         };

@@ -7,9 +7,9 @@ use hf2q_graph::{Batch, Plan, PlanLimits, Tap};
 use hf2q_models::drafters::{DraftStyle, Drafting, NEXT_STATE};
 use hf2q_state::Sequence;
 
-use super::MAX_BLOCK;
-use super::drafter::{Drafter, Effort, Offer, Stream};
-use crate::decode::sampler::Scratch;
+use super::drafter::{DecodingRequest, DraftEffort, Drafter, Offer};
+use crate::MAX_BLOCK;
+use crate::decode::sampler::SamplerScratch;
 use crate::{Error, Runner};
 
 pub(super) struct Head {
@@ -52,23 +52,27 @@ impl Head {
         self.batch.set_token(token);
     }
 
-    fn fill_blocks(&mut self, streams: &mut [&mut Stream], scratch: &mut Scratch) -> Result<(), Error> {
+    fn fill_blocks(
+        &mut self,
+        requests: &mut [&mut DecodingRequest],
+        scratch: &mut SamplerScratch,
+    ) -> Result<(), Error> {
         self.batch.clear();
-        let (mut draws, first) = (Vec::new(), streams[0].job);
-        for stream in streams.iter() {
+        let (mut draws, first) = (Vec::new(), requests[0].job);
+        for request in requests.iter() {
             self.push_block(
-                stream.sequence,
-                stream.last(),
-                stream.job.position(stream.sequence.len()),
-                stream.room,
+                request.sequence,
+                request.last(),
+                request.job.position(request.sequence.len()),
+                request.room,
             );
-            draws.extend((0..stream.room).map(|ahead| stream.job.draw(ahead)));
+            draws.extend((0..request.room).map(|ahead| request.job.draw(ahead)));
         }
         let mut drawn = self.plan.run_drawing(&self.batch, first.draws(&draws))?;
-        for stream in streams {
+        for request in requests {
             let mut goes_on = true;
-            for outcome in drawn.by_ref().take(stream.room) {
-                goes_on = goes_on && stream.guess(outcome, false, scratch);
+            for outcome in drawn.by_ref().take(request.room) {
+                goes_on = goes_on && request.guess(outcome, false, scratch);
             }
         }
         Ok(())
@@ -76,23 +80,24 @@ impl Head {
 
     fn chain(
         &mut self,
-        streams: &mut [&mut Stream],
-        may_doubt: bool,
-        scratch: &mut Scratch,
+        requests: &mut [&mut DecodingRequest],
+        may_stop_early: bool,
+        scratch: &mut SamplerScratch,
     ) -> Result<(), Error> {
-        let first = streams[0].job;
-        let mut going: Vec<_> = streams.iter_mut().map(|stream| (stream.state.to_vec(), stream)).collect();
+        let first = requests[0].job;
+        let mut going: Vec<_> =
+            requests.iter_mut().map(|request| (request.state.to_vec(), request)).collect();
         while !going.is_empty() {
             self.batch.clear();
             let mut draws = Vec::new();
-            for (state, stream) in &going {
-                let (nth, position) = (stream.drafts.len(), stream.job.position(stream.sequence.len()));
-                self.push_link(stream.sequence, nth, stream.last(), position, state);
-                draws.push(stream.job.draw(nth));
+            for (state, request) in &going {
+                let (nth, position) = (request.drafts.len(), request.job.position(request.sequence.len()));
+                self.push_link(request.sequence, nth, request.last(), position, state);
+                draws.push(request.job.draw(nth));
             }
             let drawn = self.plan.run_drawing(&self.batch, first.draws(&draws))?;
             let goes_on: Vec<bool> = zip(&mut going, drawn)
-                .map(|((_, stream), outcome)| stream.guess(outcome, may_doubt, scratch))
+                .map(|((_, request), outcome)| request.guess(outcome, may_stop_early, scratch))
                 .collect();
             if goes_on.contains(&true) {
                 let states = self.plan.tap(NEXT_STATE)?;
@@ -107,29 +112,29 @@ impl Head {
 }
 
 impl Drafter for Head {
-    fn effort(&self) -> Effort {
-        if matches!(self.style, DraftStyle::Block { .. }) { Effort::Block } else { Effort::Chain }
+    fn effort(&self) -> DraftEffort {
+        if matches!(self.style, DraftStyle::Block { .. }) { DraftEffort::Block } else { DraftEffort::Chain }
     }
 
-    fn offer(&self, stream: &Stream) -> Offer {
+    fn offer(&self, request: &DecodingRequest) -> Offer {
         let most = match self.style {
-            DraftStyle::Block { rows, .. } => stream.room.min(rows - 1),
+            DraftStyle::Block { rows, .. } => request.room.min(rows - 1),
             // A request that was set aside has no state until its next step.
-            DraftStyle::Chain { .. } if stream.state.is_empty() => 0,
-            DraftStyle::Chain { .. } => stream.room,
+            DraftStyle::Chain { .. } if request.state.is_empty() => 0,
+            DraftStyle::Chain { .. } => request.room,
         };
         Offer { most, backlog: 0 }
     }
 
     fn draft(
         &mut self,
-        streams: &mut [&mut Stream],
-        may_doubt: bool,
-        scratch: &mut Scratch,
+        requests: &mut [&mut DecodingRequest],
+        may_stop_early: bool,
+        scratch: &mut SamplerScratch,
     ) -> Result<(), Error> {
         match self.style {
-            DraftStyle::Block { .. } => self.fill_blocks(streams, scratch),
-            DraftStyle::Chain { .. } => self.chain(streams, may_doubt, scratch),
+            DraftStyle::Block { .. } => self.fill_blocks(requests, scratch),
+            DraftStyle::Chain { .. } => self.chain(requests, may_stop_early, scratch),
         }
     }
 }

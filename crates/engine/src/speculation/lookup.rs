@@ -1,9 +1,9 @@
 //! Drafts what followed the text's last tokens where they stood before: at the longest match, and of those the latest.
 //! A scan of 100,000 tokens takes a small part of a step, so there is no index to keep.
 
-use super::drafter::{Drafter, Effort, Offer, Stream};
+use super::drafter::{DecodingRequest, DraftEffort, Drafter, Offer};
 use crate::Error;
-use crate::decode::sampler::Scratch;
+use crate::decode::sampler::SamplerScratch;
 
 /// A longer match says no more.
 const LONGEST: usize = 32;
@@ -34,20 +34,25 @@ fn find(tokens: &[u32]) -> Option<(usize, usize)> {
 }
 
 impl Drafter for Lookup {
-    fn effort(&self) -> Effort {
-        Effort::Free
+    fn effort(&self) -> DraftEffort {
+        DraftEffort::Free
     }
 
-    fn offer(&self, stream: &Stream) -> Offer {
-        Offer { most: stream.room, backlog: 0 }
+    fn offer(&self, request: &DecodingRequest) -> Offer {
+        Offer { most: request.room, backlog: 0 }
     }
 
-    fn run(&self, stream: &Stream) -> usize {
-        find(&stream.job.tokens).map_or(0, |(length, _)| length)
+    fn run(&self, request: &DecodingRequest) -> usize {
+        find(&request.job.tokens).map_or(0, |(length, _)| length)
     }
 
-    fn draft(&mut self, streams: &mut [&mut Stream], _: bool, _: &mut Scratch) -> Result<(), Error> {
-        for Stream { job, room, drafts, .. } in streams {
+    fn draft(
+        &mut self,
+        requests: &mut [&mut DecodingRequest],
+        _: bool,
+        _: &mut SamplerScratch,
+    ) -> Result<(), Error> {
+        for DecodingRequest { job, room, drafts, .. } in requests {
             // A match that reaches the end of the text is a loop, and goes round again.
             let followed = find(&job.tokens).map_or(&[][..], |(_, start)| &job.tokens[start..]);
             drafts.extend(followed.iter().cycle().take(*room));

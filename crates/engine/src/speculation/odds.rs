@@ -1,7 +1,7 @@
 //! How often a drafter is right, by how long it has just been right: moving averages for one request, which lean
 //! on slower ones for all requests.
 
-use super::drafter::Effort;
+use super::drafter::DraftEffort;
 
 /// The shortest run in each grade.
 const GRADES: [usize; 7] = [0, 1, 2, 3, 5, 9, 17];
@@ -10,12 +10,12 @@ const LOOKUP: [f64; 7] = [0.0, 0.12, 0.3, 0.45, 0.6, 0.75, 0.9];
 const NETWORK: f64 = 0.7;
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Tally {
+struct HitRate {
     hits: f64,
     tries: f64,
 }
 
-impl Tally {
+impl HitRate {
     fn add(&mut self, hit: bool, memory: f64) {
         let kept = 1.0 - memory.recip();
         (self.hits, self.tries) = (self.hits * kept + f64::from(u8::from(hit)), self.tries * kept + 1.0);
@@ -28,9 +28,9 @@ impl Tally {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Tallies([Tally; GRADES.len()]);
+pub(super) struct HitRates([HitRate; GRADES.len()]);
 
-impl Tallies {
+impl HitRates {
     pub fn is_empty(&self) -> bool {
         self.0.iter().all(|tally| tally.tries == 0.0)
     }
@@ -38,9 +38,9 @@ impl Tallies {
 
 /// One drafter's record with one request.
 pub(super) struct Odds<'a> {
-    pub effort: Effort,
-    pub overall: &'a Tallies,
-    pub own: &'a Tallies,
+    pub effort: DraftEffort,
+    pub overall: &'a HitRates,
+    pub own: &'a HitRates,
 }
 
 fn grade(run: usize) -> usize {
@@ -48,7 +48,7 @@ fn grade(run: usize) -> usize {
 }
 
 /// Counts a draft that followed `run` right ones.
-pub(super) fn count(overall: &mut Tallies, own: &mut Tallies, run: usize, hit: bool) {
+pub(super) fn count(overall: &mut HitRates, own: &mut HitRates, run: usize, hit: bool) {
     overall.0[grade(run)].add(hit, 256.0);
     own.0[grade(run)].add(hit, 24.0);
 }
@@ -60,7 +60,7 @@ impl Odds<'_> {
             self.own.0[grade].rate(self.overall.0[grade].rate(prior, weight), 3.0)
         };
         match self.effort {
-            Effort::Free => rate(grade(run), LOOKUP[grade(run)], 6.0),
+            DraftEffort::Free => rate(grade(run), LOOKUP[grade(run)], 6.0),
             // Where it has not been tried, it is taken to do as well as one draft sooner.
             _ => (0..=grade(run)).fold(NETWORK, |prior, grade| rate(grade, prior, 2.0)),
         }

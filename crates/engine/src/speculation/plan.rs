@@ -6,15 +6,16 @@ use std::sync::Arc;
 use hf2q_graph::{Buffers, Graph, Journal, Tap};
 use hf2q_models::drafters::{DraftStyle, Drafting};
 
+use super::Speculator;
 use super::drafter::Drafter;
 use super::head::Head;
 use super::lookup::Lookup;
 use super::saved::Saved;
 use super::small_model::{SmallModel, check_tokens};
 use super::verifier::{Rewinder, Verifier};
-use super::{MAX_BLOCK, Speculate, Speculation, Speculator};
-use crate::model::Draft;
+use crate::model::NamedDrafter;
 use crate::{Cache, Compute, Error, MemoryPlan, Model, Runner, Size, Workload};
+use crate::{MAX_BLOCK, Speculate, Speculation};
 
 /// A draft model's buffers, and the share of the memory that its state may take.
 const DRAFT_BUFFERS: u64 = 512 << 20;
@@ -23,7 +24,7 @@ const DRAFT_SHARE: u64 = 16;
 const PASS_OVERHEAD: f64 = 0.03;
 
 #[derive(Clone)]
-pub(crate) struct Outfit {
+pub(crate) struct SpeculationPlan {
     plain: Model,
     /// With the work of filling its drafter's KV caches, and room for all of the below.
     model: Model,
@@ -34,7 +35,7 @@ pub(crate) struct Outfit {
     journal: Option<(Graph, Journal)>,
 }
 
-impl Outfit {
+impl SpeculationPlan {
     /// The fullest one that the settings allow and the memory holds, with its plan.
     pub fn choose(
         model: &Model,
@@ -46,8 +47,8 @@ impl Outfit {
             return Err(Error::BlockSize(block));
         }
         let planned = |settings, with_network| {
-            let outfit = Self::new(model, compute, workload, settings, with_network)?;
-            Runner::plan(&outfit.model, compute, &outfit.workload).map(|plan| (outfit, plan))
+            let speculation = Self::new(model, compute, workload, settings, with_network)?;
+            Runner::plan(&speculation.model, compute, &speculation.workload).map(|plan| (speculation, plan))
         };
         match planned(settings, true) {
             Err(error) if is_optional(model, settings) => {
@@ -68,8 +69,8 @@ impl Outfit {
         let (mut head, mut small) = (None, None);
         if with_network && !matches!(settings.mode, Speculate::Off | Speculate::Ngram) && !plain.embeds() {
             match plain.draft() {
-                Some(Draft::Model(draft)) => small = Some(Model::clone(draft)),
-                _ => head = plain.drafting(compute)?,
+                Some(NamedDrafter::Model(draft)) => small = Some(Model::clone(draft)),
+                _ => head = compute.drafting(plain)?,
             }
             let found = head.as_ref().map(kind).or(small.as_ref().map(|_| Speculate::Draft));
             if settings.mode != Speculate::Auto && found != Some(settings.mode) {

@@ -5,19 +5,19 @@ use std::iter::zip;
 use hf2q_state::{Sequence, common_length};
 use hf2q_text::Tokenizer;
 
-use super::MAX_BLOCK;
-use super::drafter::{Drafter, Effort, Offer, Stream};
-use crate::decode::sampler::Scratch;
+use super::drafter::{DecodingRequest, DraftEffort, Drafter, Offer};
+use crate::MAX_BLOCK;
+use crate::decode::sampler::SamplerScratch;
 use crate::{Error, Feed, Runner, STEP_ROWS};
 
 pub(super) struct SmallModel {
     runner: Runner,
     /// At most one for each slot. One whose request has ended waits for that conversation's next turn.
-    readers: Vec<Reader>,
+    sequences: Vec<DraftSequence>,
     slots: usize,
 }
 
-struct Reader {
+struct DraftSequence {
     owner: Option<u64>,
     /// What its sequence has read, and then what it is about to.
     tokens: Vec<u32>,
@@ -39,90 +39,89 @@ pub(super) fn check_tokens(model: &Tokenizer, draft: &Tokenizer) -> Result<(), E
 
 impl SmallModel {
     pub fn new(runner: Runner, slots: usize) -> Self {
-        Self { runner, readers: Vec::new(), slots }
+        Self { runner, sequences: Vec::new(), slots }
     }
 
-    /// The request's own reader, or else the idle one that has most of its tokens, with how many that has.
+    /// The request's own own, or else the idle one that has most of its tokens, with how many that has.
     fn nearest(&self, number: u64, tokens: &[u32]) -> Option<(usize, usize)> {
-        let own = self.readers.iter().position(|reader| reader.owner == Some(number));
-        let idle = (0..self.readers.len())
-            .filter(|&nth| own.map_or(self.readers[nth].owner.is_none(), |own| nth == own));
+        let own = self.sequences.iter().position(|own| own.owner == Some(number));
+        let idle = (0..self.sequences.len())
+            .filter(|&nth| own.map_or(self.sequences[nth].owner.is_none(), |own| nth == own));
         let shared = |nth: usize| {
-            common_length(&self.readers[nth].tokens, tokens).min(self.readers[nth].sequence.len())
+            common_length(&self.sequences[nth].tokens, tokens).min(self.sequences[nth].sequence.len())
         };
         idle.map(|nth| (shared(nth), nth)).max()
     }
 
-    /// Readies the request's reader for `tokens`, of which it leaves from 1 to `unread` for the next step.
+    /// Readies the request's own for `tokens`, of which it leaves from 1 to `unread` for the next step.
     fn catch_up(&mut self, number: u64, tokens: &[u32], unread: usize) -> Result<usize, Error> {
         let is_worth = |&(shared, nth): &(usize, usize)| {
-            let reader = &self.readers[nth];
-            reader.owner.is_some() || self.readers.len() >= self.slots || 2 * shared >= reader.tokens.len()
+            let own = &self.sequences[nth];
+            own.owner.is_some() || self.sequences.len() >= self.slots || 2 * shared >= own.tokens.len()
         };
-        let (shared, nth) = self.nearest(number, tokens).filter(is_worth).unwrap_or((0, self.readers.len()));
-        if nth == self.readers.len() {
-            self.readers.push(Reader {
+        let (shared, nth) =
+            self.nearest(number, tokens).filter(is_worth).unwrap_or((0, self.sequences.len()));
+        if nth == self.sequences.len() {
+            self.sequences.push(DraftSequence {
                 owner: None,
                 tokens: Vec::new(),
                 sequence: self.runner.pool().sequence(),
             });
         }
-        let (reader, vocabulary) = (&mut self.readers[nth], self.runner.vocab_size() as u32);
-        reader.owner = Some(number);
-        reader.sequence.truncate(shared.min(tokens.len() - 1));
-        reader.tokens.truncate(reader.sequence.len());
-        reader.tokens.extend(&tokens[reader.sequence.len()..]);
-        while let first = reader.sequence.len()
+        let (own, vocabulary) = (&mut self.sequences[nth], self.runner.vocab_size() as u32);
+        own.owner = Some(number);
+        own.sequence.truncate(shared.min(tokens.len() - 1));
+        own.tokens.truncate(own.sequence.len());
+        own.tokens.extend(&tokens[own.sequence.len()..]);
+        while let first = own.sequence.len()
             && tokens.len() - first > unread
         {
             let chunk = known(
                 &tokens[first..tokens.len() - 1][..STEP_ROWS.min(tokens.len() - 1 - first)],
                 vocabulary,
             );
-            self.runner.step(&mut [Feed { sequence: &mut reader.sequence, tokens: &chunk, outputs: 0 }])?;
+            self.runner.step(&mut [Feed { sequence: &mut own.sequence, tokens: &chunk, outputs: 0 }])?;
         }
         Ok(nth)
     }
 
     fn chain(
         &mut self,
-        streams: &mut [&mut Stream],
-        may_doubt: bool,
-        scratch: &mut Scratch,
+        requests: &mut [&mut DecodingRequest],
+        may_stop_early: bool,
+        scratch: &mut SamplerScratch,
     ) -> Result<(), Error> {
-        let (first, vocabulary, mut going) = (streams[0].job, self.runner.vocab_size() as u32, Vec::new());
-        for stream in streams {
-            going.push((self.catch_up(stream.number, &stream.job.tokens, MAX_BLOCK + 1)?, stream));
+        let (first, vocabulary, mut going) = (requests[0].job, self.runner.vocab_size() as u32, Vec::new());
+        for request in requests {
+            going.push((self.catch_up(request.number, &request.job.tokens, MAX_BLOCK + 1)?, request));
         }
         going.sort_by_key(|(nth, _)| *nth);
         while !going.is_empty() {
             let is_going = |nth: usize| going.iter().any(|(own, _)| *own == nth);
-            let mut readers: Vec<_> = self
-                .readers
+            let mut sequences: Vec<_> = self
+                .sequences
                 .iter_mut()
                 .enumerate()
                 .filter(|(nth, _)| is_going(*nth))
-                .map(|(_, reader)| reader)
+                .map(|(_, own)| own)
                 .collect();
-            let unread: Vec<_> = readers
-                .iter()
-                .map(|reader| known(&reader.tokens[reader.sequence.len()..], vocabulary))
-                .collect();
-            let mut feeds: Vec<_> = zip(&mut readers, &unread)
-                .map(|(reader, tokens)| Feed { sequence: &mut reader.sequence, tokens, outputs: 1 })
+            let unread: Vec<_> =
+                sequences.iter().map(|own| known(&own.tokens[own.sequence.len()..], vocabulary)).collect();
+            let mut feeds: Vec<_> = zip(&mut sequences, &unread)
+                .map(|(own, tokens)| Feed { sequence: &mut own.sequence, tokens, outputs: 1 })
                 .collect();
             let draws: Vec<_> =
-                going.iter().map(|(_, stream)| stream.job.draw(stream.drafts.len())).collect();
+                going.iter().map(|(_, request)| request.job.draw(request.drafts.len())).collect();
             let (plan, batch) = self.runner.prepare(&mut feeds)?;
-            let mut rows = zip(readers, plan.run_drawing(batch, first.draws(&draws))?);
-            going.retain_mut(|(_, stream)| {
-                let Some((reader, outcome)) = rows.next() else { return false };
-                reader.sequence.commit(reader.tokens.len() - reader.sequence.len());
-                if stream.drafts.is_empty() {
-                    reader.sequence.mark();
+            let mut rows = zip(sequences, plan.run_drawing(batch, first.draws(&draws))?);
+            going.retain_mut(|(_, request)| {
+                let Some((own, outcome)) = rows.next() else { return false };
+                own.sequence.commit(own.tokens.len() - own.sequence.len());
+                if request.drafts.is_empty() {
+                    own.sequence.mark();
                 }
-                let goes_on = stream.guess(outcome, may_doubt, scratch);
-                reader.tokens.push(stream.last());
+                let goes_on = request.guess(outcome, may_stop_early, scratch);
+                own.tokens.push(request.last());
                 goes_on
             });
         }
@@ -131,7 +130,7 @@ impl SmallModel {
 
     /// Its pool is small, so after a fault it starts afresh.
     fn or_clear(&mut self, outcome: Result<(), Error>) -> Result<(), Error> {
-        outcome.inspect_err(|_| self.readers.clear())
+        outcome.inspect_err(|_| self.sequences.clear())
     }
 }
 
@@ -141,31 +140,31 @@ fn known(tokens: &[u32], vocabulary: u32) -> Vec<u32> {
 }
 
 impl Drafter for SmallModel {
-    fn effort(&self) -> Effort {
-        Effort::Chain
+    fn effort(&self) -> DraftEffort {
+        DraftEffort::Chain
     }
 
-    fn offer(&self, stream: &Stream) -> Offer {
-        let tokens = &stream.job.tokens;
-        let shared = self.nearest(stream.number, tokens).map_or(0, |(shared, _)| shared);
+    fn offer(&self, request: &DecodingRequest) -> Offer {
+        let tokens = &request.job.tokens;
+        let shared = self.nearest(request.number, tokens).map_or(0, |(shared, _)| shared);
         Offer {
-            most: stream.room.min(self.runner.context().saturating_sub(tokens.len())),
+            most: request.room.min(self.runner.context().saturating_sub(tokens.len())),
             backlog: tokens.len() - shared,
         }
     }
 
     fn draft(
         &mut self,
-        streams: &mut [&mut Stream],
-        may_doubt: bool,
-        scratch: &mut Scratch,
+        requests: &mut [&mut DecodingRequest],
+        may_stop_early: bool,
+        scratch: &mut SamplerScratch,
     ) -> Result<(), Error> {
-        let outcome = self.chain(streams, may_doubt, scratch);
+        let outcome = self.chain(requests, may_stop_early, scratch);
         self.or_clear(outcome)
     }
 
     fn follow(&mut self, number: u64, tokens: &[u32]) -> Result<usize, Error> {
-        // After a hit in the model's cache it may be far behind, and other streams wait for it.
+        // After a hit in the model's cache it may be far behind, and other requests wait for it.
         let shared = self.nearest(number, tokens).map_or(0, |(shared, _)| shared);
         let tokens = &tokens[..tokens.len().min(self.runner.context()).min(shared + 2 * STEP_ROWS)];
         let outcome = if tokens.len() > shared { self.catch_up(number, tokens, 1).map(drop) } else { Ok(()) };
@@ -173,8 +172,8 @@ impl Drafter for SmallModel {
     }
 
     fn retain(&mut self, numbers: &[u64]) {
-        self.readers
+        self.sequences
             .iter_mut()
-            .for_each(|reader| reader.owner = reader.owner.filter(|owner| numbers.contains(owner)));
+            .for_each(|own| own.owner = own.owner.filter(|owner| numbers.contains(owner)));
     }
 }

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use super::controller::{Bid, Round, backlog_passes, passes};
 use super::costs::Costs;
-use super::drafter::{Drafter, Effort, Offer, Stream};
-use super::odds::{self, Odds, Tallies};
-use super::{MAX_BLOCK, Speculate, Speculation};
-use crate::decode::sampler::Scratch;
+use super::drafter::{DecodingRequest, DraftEffort, Drafter, Offer};
+use super::odds::{self, HitRates, Odds};
+use crate::decode::sampler::SamplerScratch;
+use crate::{MAX_BLOCK, Speculate, Speculation};
 
 /// The share of a step that each step adds to what may be spent on probes, and the most that is saved up.
 const PROBING: f64 = 0.01;
@@ -23,7 +23,7 @@ const PLAIN_EVERY: usize = 48;
 /// A drafter, and its record over all requests.
 struct Standing {
     drafter: Box<dyn Drafter>,
-    tallies: Tallies,
+    hit_rates: HitRates,
     /// What a pass costs, in steps, and how often that was measured.
     pass: f64,
     timings: usize,
@@ -31,8 +31,8 @@ struct Standing {
 
 /// One drafter's record with one request.
 #[derive(Clone, Default)]
-struct Record {
-    tallies: Tallies,
+struct DraftRecord {
+    hit_rates: HitRates,
     /// Its last drafts, where in the text they start, and the run before them.
     drafts: Vec<u32>,
     start: usize,
@@ -45,7 +45,7 @@ struct Record {
 pub(crate) struct Speculator {
     /// Those that cost nothing come last.
     standings: Vec<Standing>,
-    records: HashMap<u64, Vec<Record>>,
+    records: HashMap<u64, Vec<DraftRecord>>,
     settings: Speculation,
     costs: Costs,
     /// The steps' worth of time that probes may take.
@@ -59,7 +59,8 @@ pub(crate) struct Speculator {
 impl Speculator {
     /// Each drafter comes with a guess at what its pass costs, in steps of the model.
     pub fn new(drafters: Vec<(Box<dyn Drafter>, f64)>, settings: Speculation) -> Self {
-        let standing = |(drafter, pass)| Standing { drafter, tallies: Tallies::default(), pass, timings: 0 };
+        let standing =
+            |(drafter, pass)| Standing { drafter, hit_rates: HitRates::default(), pass, timings: 0 };
         Self {
             standings: drafters.into_iter().map(standing).collect(),
             records: HashMap::new(),
@@ -86,8 +87,8 @@ impl Speculator {
     pub fn follow(&mut self, number: u64, tokens: &[u32]) {
         let may_decline = self.may_decline();
         let is_owed = self.on_trial == Some(number) || (self.allowance > 1.0 && self.debt <= 0.0);
-        for Standing { drafter, tallies, pass, .. } in &mut self.standings {
-            let odds = Odds { effort: drafter.effort(), overall: tallies, own: &Tallies::default() };
+        for Standing { drafter, hit_rates, pass, .. } in &mut self.standings {
+            let odds = Odds { effort: drafter.effort(), overall: hit_rates, own: &HitRates::default() };
             let bid = Bid { odds, offer: Offer { most: MAX_BLOCK - 1, backlog: 0 }, run: 0, pass: *pass };
             let gains = Round::plain(1).choose(&[bid], MAX_BLOCK - 1, may_decline, &self.costs).is_some();
             match (gains || is_owed).then(|| drafter.follow(number, tokens)) {
@@ -102,49 +103,49 @@ impl Speculator {
     }
 
     /// A step with no prompt in it took this long.
-    pub fn record_step(&mut self, streams: usize, rows: usize, took: Duration) {
+    pub fn record_step(&mut self, requests: usize, rows: usize, took: Duration) {
         if (1..=MAX_BLOCK).contains(&rows) {
             self.costs.record(rows, took);
         }
-        self.since_plain = if rows > streams { self.since_plain + 1 } else { 0 };
+        self.since_plain = if rows > requests { self.since_plain + 1 } else { 0 };
         let repaid = self.debt.min(PROBING);
         self.debt -= repaid;
         self.allowance = (self.allowance + PROBING - repaid).clamp(-MOST_SAVED, MOST_SAVED);
     }
 
-    /// Gives the streams their drafts, for a step of at most `rows` rows.
+    /// Gives the requests their drafts, for a step of at most `rows` rows.
     pub fn draft(
         &mut self,
-        streams: &mut [Stream],
+        requests: &mut [DecodingRequest],
         rows: usize,
         clock: &dyn Fn() -> Duration,
-        scratch: &mut Scratch,
+        scratch: &mut SamplerScratch,
     ) {
-        streams.iter().for_each(|stream| self.score(stream));
+        requests.iter().for_each(|request| self.score(request));
         // A drafter that costs nothing always guesses, so it is scored even while it is not used.
         for nth in 0..self.standings.len() {
-            if self.standings[nth].drafter.effort() == Effort::Free {
-                self.call(nth, &mut streams.iter_mut().collect::<Vec<_>>(), clock, scratch);
-                streams.iter_mut().for_each(|stream| stream.drafts.clear());
+            if self.standings[nth].drafter.effort() == DraftEffort::Free {
+                self.call(nth, &mut requests.iter_mut().collect::<Vec<_>>(), clock, scratch);
+                requests.iter_mut().for_each(|request| request.drafts.clear());
             }
         }
         let needs_plain = self.may_decline() && (!self.costs.is_settled() || self.since_plain >= PLAIN_EVERY);
         let rows = if needs_plain { 0 } else { rows.min(MAX_BLOCK) };
-        let (mut round, count) = (Round::plain(streams.len()), streams.len());
+        let (mut round, count) = (Round::plain(requests.len()), requests.len());
         let mut chosen = Vec::new();
-        for (nth, stream) in streams.iter_mut().enumerate() {
-            // The streams after this one keep half of their even share.
+        for (nth, request) in requests.iter_mut().enumerate() {
+            // The requests after this one keep half of their even share.
             let spare = rows.saturating_sub(round.rows);
-            let choice = self.choose(stream, &mut round, spare.min((2 * spare).div_ceil(count - nth + 1)));
-            stream.room = choice.map_or(0, |(_, drafts)| drafts);
+            let choice = self.choose(request, &mut round, spare.min((2 * spare).div_ceil(count - nth + 1)));
+            request.room = choice.map_or(0, |(_, drafts)| drafts);
             chosen.push(choice.map(|(drafter, _)| drafter));
         }
         for nth in 0..self.standings.len() {
-            let served = zip(streams.iter_mut(), &chosen).filter(|(_, chosen)| **chosen == Some(nth));
-            let mut served: Vec<_> = served.map(|(stream, _)| stream).collect();
-            if self.standings[nth].drafter.effort() == Effort::Free {
-                served.iter_mut().for_each(|stream| {
-                    stream.drafts.extend(&self.records[&stream.number][nth].drafts[..stream.room])
+            let served = zip(requests.iter_mut(), &chosen).filter(|(_, chosen)| **chosen == Some(nth));
+            let mut served: Vec<_> = served.map(|(request, _)| request).collect();
+            if self.standings[nth].drafter.effort() == DraftEffort::Free {
+                served.iter_mut().for_each(|request| {
+                    request.drafts.extend(&self.records[&request.number][nth].drafts[..request.room])
                 });
             } else if !served.is_empty() {
                 self.call(nth, &mut served, clock, scratch);
@@ -153,40 +154,45 @@ impl Speculator {
     }
 
     /// Compares each drafter's last drafts with what the model then chose. Those after a miss are not seen.
-    fn score(&mut self, stream: &Stream) {
+    fn score(&mut self, request: &DecodingRequest) {
         let records = self
             .records
-            .entry(stream.number)
-            .or_insert_with(|| vec![Record::default(); self.standings.len()]);
+            .entry(request.number)
+            .or_insert_with(|| vec![DraftRecord::default(); self.standings.len()]);
         for (standing, record) in zip(&mut self.standings, records) {
             record.idle += 1;
             for (run, (draft, &token)) in
-                (record.run..).zip(zip(record.drafts.drain(..), &stream.job.tokens[record.start..]))
+                (record.run..).zip(zip(record.drafts.drain(..), &request.job.tokens[record.start..]))
             {
-                odds::count(&mut standing.tallies, &mut record.tallies, run, draft == token);
+                odds::count(&mut standing.hit_rates, &mut record.hit_rates, run, draft == token);
                 if draft != token {
                     break;
-                } else if standing.drafter.effort() != Effort::Free {
+                } else if standing.drafter.effort() != DraftEffort::Free {
                     self.allowance += 1.0;
                 }
             }
         }
     }
 
-    fn choose(&mut self, stream: &Stream, round: &mut Round, most: usize) -> Option<(usize, usize)> {
+    fn choose(
+        &mut self,
+        request: &DecodingRequest,
+        round: &mut Round,
+        most: usize,
+    ) -> Option<(usize, usize)> {
         let (may_decline, costs) = (self.may_decline(), &self.costs);
-        let records = self.records.get_mut(&stream.number)?;
+        let records = self.records.get_mut(&request.number)?;
         let bid = |nth: usize| {
-            let (Standing { drafter, tallies, pass, .. }, record) = (&self.standings[nth], &records[nth]);
-            let odds = Odds { effort: drafter.effort(), overall: tallies, own: &record.tallies };
+            let (Standing { drafter, hit_rates, pass, .. }, record) = (&self.standings[nth], &records[nth]);
+            let odds = Odds { effort: drafter.effort(), overall: hit_rates, own: &record.hit_rates };
             let (offer, run) = match drafter.effort() {
-                Effort::Free => (Offer { most: record.drafts.len(), backlog: 0 }, record.run),
+                DraftEffort::Free => (Offer { most: record.drafts.len(), backlog: 0 }, record.run),
                 // One draft shows what a network and a further row are worth, for the least that can be lost.
-                _ if may_decline && tallies.is_empty() => {
-                    let offer = drafter.offer(stream);
+                _ if may_decline && hit_rates.is_empty() => {
+                    let offer = drafter.offer(request);
                     (Offer { most: offer.most.min(1), ..offer }, 0)
                 }
-                _ => (drafter.offer(stream), 0),
+                _ => (drafter.offer(request), 0),
             };
             Bid { odds, offer, run, pass: *pass }
         };
@@ -197,8 +203,8 @@ impl Speculator {
                 + bid.backlog_cost()
         };
         let is_due = |nth: &usize| {
-            let (bid, Record { idle, probes, .. }) = (&bids[*nth], &records[*nth]);
-            let can = bid.odds.effort != Effort::Free && most.min(bid.offer.most) > 0;
+            let (bid, DraftRecord { idle, probes, .. }) = (&bids[*nth], &records[*nth]);
+            let can = bid.odds.effort != DraftEffort::Free && most.min(bid.offer.most) > 0;
             can && *idle >= LONGEST_WAIT.min(FIRST_WAIT << probes.min(&8)) && price(bid, 1) <= self.allowance
         };
         let probed = if may_decline { (0..bids.len()).find(is_due) } else { None };
@@ -210,7 +216,7 @@ impl Speculator {
             (None, Some(nth)) => (nth, 1),
             (None, None) => round.choose(&bids, most, may_decline, costs)?,
         };
-        if bids[nth].odds.effort != Effort::Free {
+        if bids[nth].odds.effort != DraftEffort::Free {
             self.allowance -= price(&bids[nth], drafts);
         }
         *round = round.with(&bids[nth], drafts, costs);
@@ -223,18 +229,19 @@ impl Speculator {
     fn call(
         &mut self,
         nth: usize,
-        streams: &mut [&mut Stream],
+        requests: &mut [&mut DecodingRequest],
         clock: &dyn Fn() -> Duration,
-        scratch: &mut Scratch,
+        scratch: &mut SamplerScratch,
     ) {
         let (start, Standing { drafter, pass, timings, .. }) = (clock(), &mut self.standings[nth]);
-        let backlog: f64 = streams.iter().map(|stream| backlog_passes(drafter.offer(stream).backlog)).sum();
-        if let Err(error) = drafter.draft(streams, self.settings.block.is_none(), scratch) {
+        let backlog: f64 =
+            requests.iter().map(|request| backlog_passes(drafter.offer(request).backlog)).sum();
+        if let Err(error) = drafter.draft(requests, self.settings.block.is_none(), scratch) {
             tracing::debug!("a step has no drafts: {error}");
         }
-        let work = streams
+        let work = requests
             .iter()
-            .map(|stream| passes(drafter.effort(), stream.drafts.len(), &self.costs))
+            .map(|request| passes(drafter.effort(), request.drafts.len(), &self.costs))
             .sum::<f64>()
             + backlog;
         if let Some(took) = self.costs.in_steps(clock() - start).filter(|_| work > 0.0) {
@@ -242,12 +249,12 @@ impl Speculator {
             // Its first pass is often slow, and one that was held up must not end its use.
             *pass += ((took / work).min(2.0 * *pass) - *pass) / (*timings).min(8) as f64;
         }
-        for stream in streams {
-            let Some(record) = self.records.get_mut(&stream.number).map(|records| &mut records[nth]) else {
+        for request in requests {
+            let Some(record) = self.records.get_mut(&request.number).map(|records| &mut records[nth]) else {
                 continue;
             };
-            record.drafts.clone_from(stream.drafts);
-            (record.start, record.run) = (stream.job.tokens.len(), drafter.run(stream));
+            record.drafts.clone_from(request.drafts);
+            (record.start, record.run) = (request.job.tokens.len(), drafter.run(request));
         }
     }
 }

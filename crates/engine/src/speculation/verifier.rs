@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use hf2q_graph::{Batch, BlockTable, Buffers, Drawn, Draws, Graph, Journal, Plan, PlanLimits, State, Tap};
 use hf2q_state::PagePool;
 
-use super::MAX_BLOCK;
-use crate::scheduler::Stepper;
-use crate::vision::Sight;
+use crate::MAX_BLOCK;
+use crate::stepper::Stepper;
+use crate::vision::PromptImages;
 use crate::{Error, Feed, Runner};
 
 const LIMITS: PlanLimits = PlanLimits { rows: MAX_BLOCK, outputs: MAX_BLOCK, sequences: MAX_BLOCK };
@@ -119,12 +119,12 @@ impl Stepper for Verifier {
     fn attempt(
         &mut self,
         feeds: &mut [Feed],
-        sights: &[&Sight],
+        images: &[&PromptImages],
         draws: Draws,
         has_drafts: bool,
     ) -> Result<Drawn<'_>, Error> {
         let model = self.runner.model().clone();
-        let (mut plan, batch) = self.runner.prepare_seeing(feeds, sights)?;
+        let (mut plan, batch) = self.runner.prepare_with_images(feeds, images)?;
         if let Some(rewinder) = &mut self.rewinder {
             rewinder.has_run = has_drafts;
             if has_drafts {

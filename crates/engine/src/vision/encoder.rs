@@ -16,7 +16,7 @@ use hf2q_vision::Patching;
 
 use super::prompt_images::{Encoded, Picture};
 use super::recent::Recent;
-use super::{Projector, Viewer};
+use super::{ImagePreprocessor, Projector};
 
 /// The rows of a slice. Shorter ones would spend their time reading weights.
 const SLICE_ROWS: Range<usize> = 32..768;
@@ -29,7 +29,7 @@ const LEAST_LIMIT: usize = 1024;
 const ONE_ROW: PlanLimits = PlanLimits { rows: 1, outputs: 1, sequences: 1 };
 
 #[derive(Clone, Copy)]
-enum Task {
+enum TowerTask {
     Embed,
     Remember,
     Attend,
@@ -39,7 +39,7 @@ enum Task {
     },
 }
 
-impl Task {
+impl TowerTask {
     fn kind(self) -> usize {
         match self {
             Self::Embed => 0,
@@ -50,8 +50,8 @@ impl Task {
     }
 }
 
-struct Stage {
-    task: Task,
+struct TowerStage {
+    task: TowerTask,
     graph: Graph,
     /// A plan that never runs, and keeps the weights packed on the device from one picture to the next.
     keeper: Option<Box<dyn Plan>>,
@@ -60,7 +60,7 @@ struct Stage {
 pub(crate) struct Encoder {
     device: Arc<dyn Device>,
     tower: Arc<Tower>,
-    stages: Vec<Stage>,
+    stages: Vec<TowerStage>,
     work: Option<Work>,
     recent: Recent<Encoded>,
     batch: Batch,
@@ -82,17 +82,17 @@ struct Work {
     row_times: [Option<Duration>; 4],
 }
 
-fn stages(tower: &Tower) -> Vec<Stage> {
-    let stage = |task, graph: &Graph| Stage { task, graph: graph.clone(), keeper: None };
-    let (mut stages, mut first_channel) = (vec![stage(Task::Embed, &tower.embed)], 0);
+fn stages(tower: &Tower) -> Vec<TowerStage> {
+    let stage = |task, graph: &Graph| TowerStage { task, graph: graph.clone(), keeper: None };
+    let (mut stages, mut first_channel) = (vec![stage(TowerTask::Embed, &tower.embed)], 0);
     for layer in &tower.layers {
-        stages.extend([stage(Task::Remember, &layer.remember), stage(Task::Attend, &layer.attend)]);
+        stages.extend([stage(TowerTask::Remember, &layer.remember), stage(TowerTask::Attend, &layer.attend)]);
         if let Some(feature) = &layer.feature {
             first_channel += feature.node(feature.output()).width;
-            stages.push(stage(Task::Merge { first_channel }, feature));
+            stages.push(stage(TowerTask::Merge { first_channel }, feature));
         }
     }
-    stages.push(stage(Task::Merge { first_channel: 0 }, &tower.merge));
+    stages.push(stage(TowerTask::Merge { first_channel: 0 }, &tower.merge));
     stages
 }
 
@@ -126,7 +126,7 @@ impl Projector {
         let on_host = size_of::<f32>() * patches * tower.width()
             + result_bytes(tower, patching)
             + recent_bytes(tower, patching)
-            + Viewer::recent_bytes(patching);
+            + ImagePreprocessor::recent_bytes(patching);
         layout(tower, patches).bytes()
             + buffers.unwrap_or(0)
             + if device.uses_host_memory() { on_host as u64 } else { 0 }
@@ -229,8 +229,9 @@ impl Encoder {
 
     fn slice(&mut self, work: &mut Work, time: Duration) -> Result<(), Error> {
         let (Self { device, tower, batch, stages, .. }, stage) = (self, work.stage);
-        let (Stage { task, graph, keeper }, cells) = (&mut stages[stage], work.picture.grid.cells());
-        let total = if let Task::Merge { .. } = task { cells } else { cells * tower.patching.cell_patches() };
+        let (TowerStage { task, graph, keeper }, cells) = (&mut stages[stage], work.picture.grid.cells());
+        let total =
+            if let TowerTask::Merge { .. } = task { cells } else { cells * tower.patching.cell_patches() };
         if keeper.is_none() {
             *keeper = Some(device.plan(graph, &device.state(&layout(tower, 1))?, ONE_ROW)?);
         }
@@ -251,40 +252,40 @@ impl Encoder {
 }
 
 impl Work {
-    fn fill(&self, batch: &mut Batch, tower: &Tower, task: Task, rows: Range<usize>) {
+    fn fill(&self, batch: &mut Batch, tower: &Tower, task: TowerTask, rows: Range<usize>) {
         let (patching, width, Picture { grid, pixels, .. }) =
             (&tower.patching, tower.width(), &*self.picture);
         let cell = width * patching.cell_patches();
         batch.clear();
         let first_index =
-            if let Task::Attend = task { self.patches.len() / width - rows.len() } else { rows.start };
+            if let TowerTask::Attend = task { self.patches.len() / width - rows.len() } else { rows.start };
         batch.begin_sequence(first_index, &self.pages);
-        let mut scratch = vec![0.0; if let Task::Embed = task { patching.width() } else { width }];
+        let mut scratch = vec![0.0; if let TowerTask::Embed = task { patching.width() } else { width }];
         for row in rows {
             let place = patching.place(*grid, row);
             let values = match (task, &tower.pooling) {
-                (Task::Embed, _) => {
+                (TowerTask::Embed, _) => {
                     patching.read(pixels, place, &mut scratch);
                     &scratch
                 }
-                (Task::Merge { .. }, Some(pooling)) => {
+                (TowerTask::Merge { .. }, Some(pooling)) => {
                     pooling.apply(&self.patches[row * cell..][..cell], &mut scratch);
                     &scratch
                 }
-                (Task::Merge { .. }, None) => &self.patches[row * cell..][..cell],
-                (Task::Remember | Task::Attend, _) => &self.patches[row * width..][..width],
+                (TowerTask::Merge { .. }, None) => &self.patches[row * cell..][..cell],
+                (TowerTask::Remember | TowerTask::Attend, _) => &self.patches[row * width..][..width],
             };
             batch.push_ready(values, 0, false);
             batch.set_place([0, place[0] as u32, place[1] as u32]);
         }
     }
 
-    fn take(&mut self, output: &[f32], tower: &Tower, task: Task, rows: Range<usize>) {
+    fn take(&mut self, output: &[f32], tower: &Tower, task: TowerTask, rows: Range<usize>) {
         let (patching, width, grid) = (&tower.patching, tower.width(), self.picture.grid);
         match task {
-            Task::Remember => {}
-            Task::Attend => self.patches[rows.start * width..][..output.len()].copy_from_slice(output),
-            Task::Embed => {
+            TowerTask::Remember => {}
+            TowerTask::Attend => self.patches[rows.start * width..][..output.len()].copy_from_slice(output),
+            TowerTask::Embed => {
                 let extent = [grid.rows, grid.columns].map(|cells| cells * patching.merge);
                 for (row, values) in zip(rows, output.chunks(width)) {
                     let patch = &mut self.patches[row * width..][..width];
@@ -292,7 +293,7 @@ impl Work {
                     tower.positions.add(patching.place(grid, row), extent, patch);
                 }
             }
-            Task::Merge { first_channel } => {
+            TowerTask::Merge { first_channel } => {
                 let (whole, part) = (tower.row_width(), output.len() / rows.len());
                 for (row, values) in zip(rows, output.chunks(part)) {
                     self.result[row * whole + first_channel..][..part].copy_from_slice(values);

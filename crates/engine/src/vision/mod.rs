@@ -1,6 +1,6 @@
 //! Turns images into rows.
 //!
-//! A [`Projector`] is a tower that has been checked against its text model. On a request's thread, a `Viewer`
+//! A [`Projector`] is a tower that has been checked against its text model. On a request's thread, a `ImagePreprocessor`
 //! decodes the images and gives each its place in the prompt. On the worker's, an `Encoder` runs the tower in
 //! slices between the model's steps, for the images that the prefix cache does not have.
 
@@ -16,9 +16,9 @@ pub use hf2q_text::image_mark;
 pub use hf2q_vision::{Error as ImageError, Image, MAX_BYTES, MAX_PIXELS};
 
 pub(crate) use self::encoder::Encoder;
-pub(crate) use self::preprocessor::{Placed, Viewer};
+pub(crate) use self::preprocessor::{ImagePreprocessor, PlacedImage};
 pub use self::projector::{Projector, STAMP_KEY, STAMPED_TENSOR, beside, stamp};
-pub(crate) use self::prompt_images::Sight;
+pub(crate) use self::prompt_images::PromptImages;
 
 /// The most images in one prompt.
 pub const MAX_IMAGES: usize = 256;
@@ -28,7 +28,7 @@ pub const MAX_PROMPT_PIXELS: usize = MAX_IMAGES * 3840 * 2160;
 /// Why a prompt's images were refused.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum Fault {
+pub enum PromptImageError {
     #[error("this model reads only text. Leave the image out, or use a model that sees")]
     TextModel,
     #[error(

@@ -13,13 +13,13 @@ use sha2::{Digest, Sha256};
 
 use super::prompt_images::Picture;
 use super::recent::Recent;
-use super::{Fault, MAX_IMAGES, MAX_PROMPT_PIXELS, Projector, ProjectorError, Sight};
+use super::{MAX_IMAGES, MAX_PROMPT_PIXELS, Projector, ProjectorError, PromptImageError, PromptImages};
 
 /// Each turn of a conversation brings all its images again. This many bytes of them need no decoding.
 const RECENT_BYTES: usize = 256 << 20;
 const RECENT_IMAGES: usize = 64;
 
-pub(crate) struct Viewer {
+pub(crate) struct ImagePreprocessor {
     patching: Patching,
     reading: ImageTokens,
     /// The ids of the reading's markers.
@@ -32,7 +32,7 @@ pub(crate) struct Viewer {
 }
 
 /// An image's place in a prompt.
-pub(crate) struct Placed {
+pub(crate) struct PlacedImage {
     nth: usize,
     first: usize,
     grid: CellGrid,
@@ -42,7 +42,7 @@ fn locked<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Viewer {
+impl ImagePreprocessor {
     pub fn new(
         projector: &Projector,
         tokenizer: &Tokenizer,
@@ -75,52 +75,55 @@ impl Viewer {
         self.reading.markers[1]
     }
 
-    /// Gives each image its run of placeholders, between its markers, and moves `landmarks` along. `order` has the
+    /// Gives each image its run of placeholders, between its markers, and moves `snapshot_points` along. `order` has the
     /// images' numbers as the prompt has them. The prompt holds one placeholder for each, or a whole run for each, or
     /// none: then they go at `front`, if that is given.
     pub fn place(
         &self,
         tokens: &mut Vec<u32>,
-        landmarks: &mut [usize],
+        snapshot_points: &mut [usize],
         front: Option<usize>,
         images: &[Image],
         order: &[usize],
-    ) -> Result<Vec<Placed>, Fault> {
+    ) -> Result<Vec<PlacedImage>, PromptImageError> {
         let pixels: usize = images.iter().map(|image| image.size().area()).sum();
         if order.len().max(images.len()) > MAX_IMAGES || pixels > MAX_PROMPT_PIXELS {
-            return Err(Fault::TooMany);
+            return Err(PromptImageError::TooMany);
         } else if order.iter().any(|&nth| nth >= images.len())
             || (0..images.len()).any(|nth| !order.contains(&nth))
         {
-            return Err(Fault::Places { places: order.len(), images: images.len() });
+            return Err(PromptImageError::Places { places: order.len(), images: images.len() });
         }
         let [open, placeholder, close] = self.markers;
         let runs = self.runs(tokens, front, order.len())?;
         let (mut expanded, mut placed, mut read) = (Vec::with_capacity(tokens.len()), Vec::new(), 0);
         let mut moves = Vec::new();
         for (run, &nth) in zip(runs, order) {
-            let grid = self.grid(&images[nth], run.len()).map_err(|wanted| Fault::Placeholders {
-                nth,
-                found: run.len(),
-                wanted,
-            })?;
+            let grid = self
+                .grid(&images[nth], run.len())
+                .map_err(|wanted| PromptImageError::Placeholders { nth, found: run.len(), wanted })?;
             expanded.extend(&tokens[read..run.start]);
             expanded.extend((expanded.last() != Some(&open)).then_some(open));
-            placed.push(Placed { nth, first: expanded.len(), grid });
+            placed.push(PlacedImage { nth, first: expanded.len(), grid });
             expanded.extend(repeat_n(placeholder, grid.cells()));
             expanded.extend((tokens.get(run.end) != Some(&close)).then_some(close));
             moves.push((run.end, expanded.len() - run.end));
             read = run.end;
         }
-        for landmark in landmarks {
-            *landmark += moves.iter().rfind(|(end, _)| end <= landmark).map_or(0, |(_, by)| *by);
+        for snapshot_point in snapshot_points {
+            *snapshot_point += moves.iter().rfind(|(end, _)| end <= snapshot_point).map_or(0, |(_, by)| *by);
         }
         expanded.extend(&tokens[read..]);
         *tokens = expanded;
         Ok(placed)
     }
 
-    fn runs(&self, tokens: &[u32], front: Option<usize>, images: usize) -> Result<Vec<Range<usize>>, Fault> {
+    fn runs(
+        &self,
+        tokens: &[u32],
+        front: Option<usize>,
+        images: usize,
+    ) -> Result<Vec<Range<usize>>, PromptImageError> {
         let found = || (0..tokens.len()).filter(|&index| tokens[index] == self.markers[1]);
         let mut runs: Vec<Range<usize>> = Vec::new();
         let count = found().count();
@@ -133,7 +136,7 @@ impl Viewer {
         match (runs.len(), front) {
             (0, Some(front)) => Ok(vec![front..front; images]),
             (places, _) if places == images => Ok(runs),
-            (places, _) => Err(Fault::Places { places, images }),
+            (places, _) => Err(PromptImageError::Places { places, images }),
         }
     }
 
@@ -145,27 +148,35 @@ impl Viewer {
         grids.find(|grid| placeholders <= 1 || grid.cells() == placeholders).ok_or(usual.cells())
     }
 
-    /// [`Viewer::place`], for a prompt that has not come through a template.
+    /// [`ImagePreprocessor::place`], for a prompt that has not come through a template.
     pub fn place_in_raw(
         &self,
         tokens: &mut Vec<u32>,
         tokenizer: &Tokenizer,
         images: &[Image],
         marked: Vec<usize>,
-    ) -> Result<Vec<Placed>, Fault> {
+    ) -> Result<Vec<PlacedImage>, PromptImageError> {
         let order = if marked.is_empty() { (0..images.len()).collect() } else { marked };
         let front = usize::from(tokenizer.bos_to_add().is_some_and(|bos| tokens.first() == Some(&bos)));
         self.place(tokens, &mut [], Some(front), images, &order)
     }
 
     /// The salt keeps the time of one client's request from telling that another has sent the same image.
-    pub fn look(&self, images: &[Image], placed: &[Placed], salt: Salt) -> Result<Sight, Fault> {
-        let picture = |&Placed { nth, first, grid }: &Placed| {
+    pub fn look(
+        &self,
+        images: &[Image],
+        placed: &[PlacedImage],
+        salt: Salt,
+    ) -> Result<PromptImages, PromptImageError> {
+        let picture = |&PlacedImage { nth, first, grid }: &PlacedImage| {
             self.picture(&images[nth], grid, salt)
                 .map(|picture| (first, picture))
-                .map_err(|source| Fault::Unreadable { nth, source })
+                .map_err(|source| PromptImageError::Unreadable { nth, source })
         };
-        Ok(Sight::new(self.reading, placed.iter().map(picture).collect::<Result<Vec<_>, _>>()?.into_iter()))
+        Ok(PromptImages::new(
+            self.reading,
+            placed.iter().map(picture).collect::<Result<Vec<_>, _>>()?.into_iter(),
+        ))
     }
 
     fn picture(&self, image: &Image, grid: CellGrid, salt: Salt) -> Result<Arc<Picture>, hf2q_vision::Error> {

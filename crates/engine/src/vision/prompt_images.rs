@@ -45,7 +45,7 @@ struct Span {
 
 /// The default has no image.
 #[derive(Clone, Default)]
-pub(crate) struct Sight {
+pub(crate) struct PromptImages {
     spans: Vec<Span>,
     is_spatial: bool,
     is_mutual: bool,
@@ -53,7 +53,7 @@ pub(crate) struct Sight {
     held: Option<(usize, Encoded)>,
 }
 
-impl Sight {
+impl PromptImages {
     /// Each picture comes with its first index, in rising order.
     pub(super) fn new(reading: ImageTokens, pictures: impl Iterator<Item = (usize, Arc<Picture>)>) -> Self {
         let ImageTokens { is_spatial, is_mutual, .. } = reading;

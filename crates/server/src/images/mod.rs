@@ -6,7 +6,7 @@ mod fetch;
 use axum::http::StatusCode;
 use base64::Engine as _;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
-use hf2q_engine::images::{Fault, Image, ImageError, MAX_BYTES, MAX_IMAGES, image_mark};
+use hf2q_engine::images::{Image, ImageError, MAX_BYTES, MAX_IMAGES, PromptImageError, image_mark};
 
 pub(crate) use self::fetch::Fetcher;
 pub use self::fetch::ImageHost;
@@ -33,7 +33,7 @@ impl RequestImages {
     /// Gives the mark that stands for the image in a message's text.
     pub fn add(&mut self, path: String, source: ImageSource) -> Result<String, ApiError> {
         if self.0.len() == MAX_IMAGES {
-            return Err(ApiError::image(&path, Fault::TooMany));
+            return Err(ApiError::image(&path, PromptImageError::TooMany));
         }
         self.0.push((path, source));
         Ok(image_mark(self.0.len() - 1))

@@ -17,7 +17,7 @@ use std::time::SystemTime;
 use hf2q_graph::{PAGE_ROWS, UnitKind};
 use twox_hash::XxHash3_128;
 
-use crate::tree::{Edge, Key};
+use crate::tree::{Edge, PrefixKey};
 
 const MAGIC: &[u8; 8] = b"hf2qkv\x01\x00";
 const LABEL_BYTES: usize = 52 + 4 * PAGE_ROWS;
@@ -28,8 +28,8 @@ const UNFINISHED: &str = "unfinished";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Name {
     pub kind: UnitKind,
-    pub parent: Key,
-    pub key: Key,
+    pub parent: PrefixKey,
+    pub key: PrefixKey,
 }
 
 impl Name {
@@ -43,8 +43,8 @@ impl Name {
         let kind = UnitKind::ALL[ENDINGS.iter().position(|known| *known == ending)?];
         Some(Self {
             kind,
-            parent: Key::from_str_radix(parent, 16).ok()?,
-            key: Key::from_str_radix(key, 16).ok()?,
+            parent: PrefixKey::from_str_radix(parent, 16).ok()?,
+            key: PrefixKey::from_str_radix(key, 16).ok()?,
         })
     }
 

@@ -15,10 +15,10 @@ use hf2q_graph::{State, StateLayout, UnitKind};
 use twox_hash::XxHash3_128;
 
 use self::file::Name;
-use self::writer::{Task, Writer};
+use self::writer::{DiskTask, DiskWriter};
 use crate::hit::{Forest, covers};
 use crate::pool::{Lease, Unit};
-use crate::tree::{Edge, Node};
+use crate::tree::{Edge, RadixNode};
 
 const VERSION_FOLDER: &str = "v1";
 
@@ -78,7 +78,7 @@ impl Shared {
     }
 
     fn add(&self, kind: UnitKind, edge: Edge) {
-        self.lock().saved[kind as usize].insert(Node { edge, used: 0, value: () });
+        self.lock().saved[kind as usize].insert(RadixNode { edge, used: 0, value: () });
     }
 
     fn forget(&self, name: Name) {
@@ -94,7 +94,7 @@ pub struct Disk {
     shared: Shared,
     /// A unit that is evicted before its turn is not saved, so a slow disk never holds up a step.
     unsaved: VecDeque<(UnitKind, Edge, Weak<Unit>)>,
-    tasks: Option<mpsc::Sender<Task>>,
+    tasks: Option<mpsc::Sender<DiskTask>>,
     writer: Option<JoinHandle<()>>,
 }
 
@@ -113,7 +113,7 @@ impl Disk {
             }
         }
         let (tasks, received) = mpsc::channel();
-        let writer = Writer::new(root, folder.clone(), fingerprint, settings.budget, shared.clone());
+        let writer = DiskWriter::new(root, folder.clone(), fingerprint, settings.budget, shared.clone());
         let writer = Some(thread::spawn(move || writer.run(&received)));
         let (budget, unsaved, tasks) = (settings.budget, VecDeque::new(), Some(tasks));
         Ok(Self { folder, fingerprint, budget, shared, unsaved, tasks, writer })
@@ -156,7 +156,7 @@ impl Disk {
             }
         }
         drop(catalogue);
-        self.send(Task::Touch(used));
+        self.send(DiskTask::Touch(used));
     }
 
     pub(crate) fn save_some(&mut self, state: &dyn State) -> bool {
@@ -166,7 +166,7 @@ impl Disk {
             match unit.upgrade().and_then(|unit| state.save(kind, unit.number).ok()) {
                 Some(bytes) => {
                     self.shared.lock().in_flight += 1;
-                    self.send(Task::Write(kind, edge, bytes));
+                    self.send(DiskTask::Write(kind, edge, bytes));
                 }
                 None => drop(self.shared.lock().pending.remove(&Name::of(kind, &edge))),
             }
@@ -174,7 +174,7 @@ impl Disk {
         !self.unsaved.is_empty()
     }
 
-    fn send(&self, task: Task) {
+    fn send(&self, task: DiskTask) {
         drop(self.tasks.as_ref().map(|tasks| tasks.send(task)));
     }
 }

@@ -15,13 +15,13 @@ use crate::tree::Edge;
 /// Others may write to the folder too, so it is measured again after each such share of the budget.
 const SURVEYS: u64 = 16;
 
-pub enum Task {
+pub enum DiskTask {
     Write(UnitKind, Edge, Vec<u8>),
     /// Files that were used together, each with its depth.
     Touch(Vec<(Name, usize)>),
 }
 
-pub struct Writer {
+pub struct DiskWriter {
     root: PathBuf,
     folder: PathBuf,
     fingerprint: u128,
@@ -34,7 +34,7 @@ pub struct Writer {
     has_warned: bool,
 }
 
-impl Writer {
+impl DiskWriter {
     pub(super) fn new(
         root: PathBuf,
         folder: PathBuf,
@@ -46,17 +46,17 @@ impl Writer {
         Self { root, folder, fingerprint, budget, shared, allowance: 0, offered, has_warned: false }
     }
 
-    pub fn run(mut self, tasks: &Receiver<Task>) {
+    pub fn run(mut self, tasks: &Receiver<DiskTask>) {
         self.make_room(0);
         for task in tasks {
             match task {
-                Task::Write(kind, edge, unit) => {
+                DiskTask::Write(kind, edge, unit) => {
                     self.write(kind, &edge, &unit);
                     let mut catalogue = self.shared.lock();
                     catalogue.pending.remove(&Name::of(kind, &edge));
                     catalogue.in_flight -= 1;
                 }
-                Task::Touch(files) => self.touch(files),
+                DiskTask::Touch(files) => self.touch(files),
             }
         }
     }

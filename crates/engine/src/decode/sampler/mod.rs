@@ -13,11 +13,9 @@ use std::collections::HashMap;
 
 use hf2q_graph::Draw;
 
-pub(crate) use crate::request::sampling::Resolved;
-pub use crate::request::sampling::{OutOfRange, Sampling};
-
 use self::filter::Candidate;
 use self::noise::Noise;
+use crate::request::sampling::Resolved;
 
 /// Logits are scanned this many at a time, so that the common case compiles to vector code.
 const BLOCK: usize = 32;
@@ -33,7 +31,7 @@ pub(crate) struct Sampler {
 
 /// Working memory, which all requests share.
 #[derive(Default)]
-pub(crate) struct Scratch {
+pub(crate) struct SamplerScratch {
     scores: Vec<f32>,
     candidates: Vec<Candidate>,
 }
@@ -86,9 +84,9 @@ impl Sampler {
         logits: &[f32],
         adjust: impl FnOnce(&mut [f32]),
         position: usize,
-        scratch: &mut Scratch,
+        scratch: &mut SamplerScratch,
     ) -> Option<u32> {
-        let Scratch { scores, candidates } = scratch;
+        let SamplerScratch { scores, candidates } = scratch;
         scores.clear();
         scores.extend_from_slice(logits);
         self.penalise(scores);

@@ -3,13 +3,14 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::Sampling;
 
 fn sampler(sampling: Sampling, prompt: &[u32]) -> Sampler {
     Sampler::new(sampling.resolve(&Sampling::default()).unwrap(), prompt)
 }
 
 fn pick(sampler: &Sampler, logits: &[f32], position: usize) -> Option<u32> {
-    sampler.sample(logits, |_| {}, position, &mut Scratch::default())
+    sampler.sample(logits, |_| {}, position, &mut SamplerScratch::default())
 }
 
 /// The definition: sort everything, cut three times, add noise to all that is left.
@@ -127,7 +128,7 @@ fn banned_tokens_and_broken_logits_are_never_picked() {
             &[],
         );
         let ban = |scores: &mut [f32]| scores[1] = f32::NEG_INFINITY;
-        let sample = |logits: &[f32]| sampler.sample(logits, ban, 0, &mut Scratch::default());
+        let sample = |logits: &[f32]| sampler.sample(logits, ban, 0, &mut SamplerScratch::default());
         assert_eq!(sample(&[f32::NAN, 9.0, -3.0, f32::NEG_INFINITY]), Some(2));
         assert_eq!(sample(&[0.0, 0.0, f32::INFINITY]), Some(2));
         assert_eq!(sample(&[f32::NAN, 1.0]), None);
@@ -191,7 +192,8 @@ fn a_gpu_draws_the_samplers_token_or_gives_back_the_logits() {
                 |scores: &mut [f32]| banned.iter().for_each(|&id| scores[id as usize] = f32::NEG_INFINITY);
             match outcome {
                 Outcome::Token(token) => {
-                    let want = sampler.sample(&logits[..vocabulary], ban, step, &mut Scratch::default());
+                    let want =
+                        sampler.sample(&logits[..vocabulary], ban, step, &mut SamplerScratch::default());
                     assert_eq!(Some(token), want, "{:?}", sampler.settings);
                     decided += 1;
                 }

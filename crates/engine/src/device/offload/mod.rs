@@ -16,10 +16,10 @@ use hf2q_graph::{
 };
 
 use self::plan::Relay;
-use self::share::Share;
+use self::share::CpuShare;
 use self::state::SplitState;
 use crate::memory::budget::Placement;
-use crate::{Compute, Model, Workload};
+use crate::{Model, Settings, Workload};
 
 const GPU: usize = 0;
 const CPU: usize = 1;
@@ -28,7 +28,7 @@ const USEFUL_CONTEXT: usize = 32_768;
 
 pub(crate) struct Offload {
     devices: [Arc<dyn Device>; 2],
-    share: Share,
+    share: CpuShare,
     /// What the CPU's weights leave of the host's memory.
     host_room: u64,
 }
@@ -39,17 +39,15 @@ impl Offload {
         devices: &[Arc<dyn Device>; 2],
         host_bytes: u64,
         model: &Model,
-        compute: &Compute,
+        settings: &Settings,
         workload: &Workload,
     ) -> Option<Self> {
         let offload =
-            |moves: usize| Self::new(devices, Share::new(model.graph(), moves), host_bytes, model.graph());
-        let place = |offload: &Self| Placement::new(offload, model, compute, workload).ok();
-        let moves: Vec<usize> = (1..=Share::most_moves(model.graph())).collect();
-        let useful = workload
-            .length
-            .or(compute.settings.context)
-            .unwrap_or(model.trained_context().min(USEFUL_CONTEXT));
+            |moves: usize| Self::new(devices, CpuShare::new(model.graph(), moves), host_bytes, model.graph());
+        let place = |offload: &Self| Placement::new(offload, model, settings, workload).ok();
+        let moves: Vec<usize> = (1..=CpuShare::most_moves(model.graph())).collect();
+        let useful =
+            workload.length.or(settings.context).unwrap_or(model.trained_context().min(USEFUL_CONTEXT));
         [useful, 1].into_iter().find_map(|context| {
             // The host's limit is left out of the search, since it tightens as the GPU's eases.
             let is_too_few = |&moves: &usize| {
@@ -61,7 +59,7 @@ impl Offload {
         })
     }
 
-    fn new(devices: &[Arc<dyn Device>; 2], share: Share, host_bytes: u64, graph: &Graph) -> Self {
+    fn new(devices: &[Arc<dyn Device>; 2], share: CpuShare, host_bytes: u64, graph: &Graph) -> Self {
         let mut offload = Self { devices: devices.clone(), share, host_room: 0 };
         offload.host_room = host_bytes.saturating_sub(offload.weights_on(CPU, graph));
         offload

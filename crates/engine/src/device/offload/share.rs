@@ -8,7 +8,7 @@ use hf2q_graph::{Graph, KvCacheShape, Node, Op, Stage, Stages, StateLayout, Tap,
 
 use super::{CPU, GPU};
 
-pub struct Share {
+pub struct CpuShare {
     expert_layers: usize,
     whole_layers: usize,
     weights: HashSet<u64>,
@@ -33,7 +33,7 @@ fn held_weights(node: &Node) -> Vec<&Weight> {
     if matches!(node.op, Op::Embed { .. } | Op::Lookup { .. }) { Vec::new() } else { node.op.weights() }
 }
 
-impl Share {
+impl CpuShare {
     pub fn most_moves(graph: &Graph) -> usize {
         layers(graph).iter().map(|layer| 1 + usize::from(layer.iter().any(is_of_experts))).sum()
     }
@@ -113,7 +113,7 @@ impl Share {
     }
 }
 
-impl fmt::Display for Share {
+impl fmt::Display for CpuShare {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let layers = |count: usize| format!("{count} layer{}", if count == 1 { "" } else { "s" });
         match (self.expert_layers, self.whole_layers) {

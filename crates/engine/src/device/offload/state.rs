@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hf2q_graph::{Device, Error, State, StateLayout, UnitKind};
 
-use super::share::Share;
+use super::share::CpuShare;
 use super::{CPU, GPU};
 
 pub struct SplitState {
@@ -17,7 +17,11 @@ pub struct SplitState {
 }
 
 impl SplitState {
-    pub fn new(devices: &[Arc<dyn Device>; 2], share: &Share, layout: &StateLayout) -> Result<Self, Error> {
+    pub fn new(
+        devices: &[Arc<dyn Device>; 2],
+        share: &CpuShare,
+        layout: &StateLayout,
+    ) -> Result<Self, Error> {
         let layouts = share.layouts(layout);
         let sides = [devices[GPU].state(&layouts[GPU])?, devices[CPU].state(&layouts[CPU])?];
         let [kv_caches, recurrent_states] =

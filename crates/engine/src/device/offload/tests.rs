@@ -10,7 +10,7 @@ fn cpu() -> Arc<dyn Device> {
 }
 
 fn offload(gpu: Arc<dyn Device>, graph: &Graph, moves: usize) -> Offload {
-    Offload::new(&[gpu, cpu()], Share::new(graph, moves), u64::MAX, graph)
+    Offload::new(&[gpu, cpu()], CpuShare::new(graph, moves), u64::MAX, graph)
 }
 
 /// Two layers, in each of which a dense branch stands between the route and its experts.
@@ -60,8 +60,8 @@ fn history(device: &dyn Device, graph: &Graph) -> Vec<f32> {
 fn every_division_gives_the_bits_of_one_device() {
     for graph in [mixture(), decoder(BlockType::F32), hybrid(), sparse()] {
         let whole = history(&*cpu(), &graph);
-        assert!(Share::most_moves(&graph) > 0);
-        for moves in 1..=Share::most_moves(&graph) {
+        assert!(CpuShare::most_moves(&graph) > 0);
+        for moves in 1..=CpuShare::most_moves(&graph) {
             let device = offload(cpu(), &graph, moves);
             assert!(history(&device, &graph) == whole, "{device}");
         }

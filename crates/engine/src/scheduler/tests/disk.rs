@@ -15,8 +15,14 @@ fn files(folder: &Path) -> Vec<PathBuf> {
 }
 
 /// The tokens that a new server takes from the folder. Its answer must be that of one with no cache.
-fn cached_after_restart(shape: Shape, folder: &Path, budget: u64, weights: &str, seed: usize) -> usize {
-    let got = Bench::persistent(shape, folder, budget, weights).ask(request(&text(seed, 300), 9));
+fn cached_after_restart(
+    shape: ScriptedShape,
+    folder: &Path,
+    budget: u64,
+    weights: &str,
+    seed: usize,
+) -> usize {
+    let got = Harness::persistent(shape, folder, budget, weights).ask(request(&text(seed, 300), 9));
     assert_eq!(got, alone(shape, scrambled, request(&text(seed, 300), 9)));
     got.cached
 }
@@ -37,7 +43,7 @@ fn a_salted_prefix_is_saved_for_its_own_salt_alone() {
         let folder = tempfile::tempdir().unwrap();
         let cached = [Some("a"), Some("b"), None, Some("a")].map(|salt| {
             let salted = Request { cache_salt: salt.map(str::to_owned), ..request(&text(1, 300), 9) };
-            Bench::persistent(shape, folder.path(), ROOMY, "weights").ask(salted).cached
+            Harness::persistent(shape, folder.path(), ROOMY, "weights").ask(salted).cached
         });
         assert_eq!(cached, [0, 0, 0, 299], "{shape:?}");
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use super::*;
-use crate::speculation::{Drafter, Effort, Lookup, Offer, Speculator, Stream};
+use crate::speculation::{DecodingRequest, DraftEffort, Drafter, Lookup, Offer, Speculator};
 use crate::{Error, Speculate, Speculation};
 
 /// A first guess. The oracle does not move the scripted clock.
@@ -19,17 +19,22 @@ struct Oracle {
 }
 
 impl Drafter for Oracle {
-    fn effort(&self) -> Effort {
-        Effort::Chain
+    fn effort(&self) -> DraftEffort {
+        DraftEffort::Chain
     }
 
-    fn offer(&self, stream: &Stream) -> Offer {
+    fn offer(&self, stream: &DecodingRequest) -> Offer {
         Offer { most: stream.room, backlog: 0 }
     }
 
-    fn draft(&mut self, streams: &mut [&mut Stream], _: bool, _: &mut Scratch) -> Result<(), Error> {
+    fn draft(
+        &mut self,
+        streams: &mut [&mut DecodingRequest],
+        _: bool,
+        _: &mut SamplerScratch,
+    ) -> Result<(), Error> {
         self.right.rotate_left(1);
-        for Stream { job, sequence, state, room, drafts, .. } in streams {
+        for DecodingRequest { job, sequence, state, room, drafts, .. } in streams {
             assert!(
                 state.is_empty() || *state == [sequence.len() as f32 - 1.0],
                 "the state is the last kept row's"
@@ -44,30 +49,30 @@ impl Drafter for Oracle {
     }
 }
 
-fn whole_text(shape: Shape, script: Script, request: &Request) -> Vec<u32> {
+fn whole_text(shape: ScriptedShape, script: Script, request: &Request) -> Vec<u32> {
     let Prompt::Tokens(prompt) = &request.prompt else { unreachable!() };
     [&prompt[..], &alone(shape, script, request.clone()).ids].concat()
 }
 
 fn drafting(
-    shape: Shape,
+    shape: ScriptedShape,
     script: Script,
     drafter: impl Drafter + 'static,
     mode: Speculate,
     block: Option<usize>,
-) -> Bench {
-    let Bench { scheduler, intake } = Bench::new(shape, script);
+) -> Harness {
+    let Harness { scheduler, intake } = Harness::new(shape, script);
     let speculator = Speculator::new(vec![(Box::new(drafter), PASS)], Speculation { mode, block });
-    Bench { scheduler: scheduler.drafting_with(Some(speculator)), intake }
+    Harness { scheduler: scheduler.with_speculator(Some(speculator)), intake }
 }
 
 fn with_oracle(
-    shape: Shape,
+    shape: ScriptedShape,
     script: Script,
     request: &Request,
     right: &[usize],
     block: Option<usize>,
-) -> Bench {
+) -> Harness {
     let oracle = Oracle { texts: vec![whole_text(shape, script, request)], right: right.to_vec() };
     drafting(shape, script, oracle, Speculate::Auto, block)
 }
@@ -90,14 +95,14 @@ fn no_length_of_draft_and_no_point_of_rejection_changes_a_token() {
         for (script, request) in
             [(endless as Script, greedy(&text(3, 60), 500)), (scrambled, request(&text(4, 60), 150))]
         {
-            let mut bench =
+            let mut harness =
                 with_oracle(shape, script, &request, &(0..block).collect::<Vec<_>>(), Some(block));
             assert_eq!(
-                bench.ask(request.clone()),
+                harness.ask(request.clone()),
                 alone(shape, script, request),
                 "{shape:?}, blocks of {block}"
             );
-            assert!(bench.steps().contains(&vec![block]));
+            assert!(harness.steps().contains(&vec![block]));
         }
     }
 }
@@ -105,9 +110,9 @@ fn no_length_of_draft_and_no_point_of_rejection_changes_a_token() {
 #[test]
 fn a_summary_counts_the_drafts_and_those_that_were_kept() {
     let request = greedy(&text(3, 9), 31);
-    let mut bench = with_oracle(DENSE, endless, &request, &[2], Some(5));
-    let events = bench.submit(request);
-    bench.drain();
+    let mut harness = with_oracle(DENSE, endless, &request, &[2], Some(5));
+    let events = harness.submit(request);
+    harness.drain();
     let Some(Event::Finished(summary)) = events.last() else { panic!("it ends") };
     // Ten steps of three tokens, of which the last has room for two drafts.
     assert_eq!((summary.drafted, summary.accepted), (9 * 4 + 2, 20));
@@ -121,28 +126,28 @@ fn a_reply_ends_inside_a_run_of_accepted_drafts() {
         let ended = Request { stop: vec![stop.into()], ..greedy(&[0; 20], most) };
         let oracle =
             Oracle { texts: vec![[&[0; 20][..], &[1, 2, 3, 4, 5, 6, 0, 1, 2]].concat()], right: vec![8] };
-        let mut bench = drafting(shape, counting, oracle, Speculate::Auto, Some(8));
-        let got = bench.ask(ended.clone());
+        let mut harness = drafting(shape, counting, oracle, Speculate::Auto, Some(8));
+        let got = harness.ask(ended.clone());
         assert_eq!(got, alone(shape, counting, ended));
         // Only rows that count have reached the cache.
         let next = greedy(&[&[0; 20][..], &got.ids, &[4; 9]].concat(), 9);
-        assert_eq!(bench.ask(next).cached, 20 + got.ids.len() - 1);
+        assert_eq!(harness.ask(next).cached, 20 + got.ids.len() - 1);
     }
 }
 
 #[test]
 fn a_failed_rewind_costs_only_a_step() {
     let request = greedy(&text(3, 9), 40);
-    let mut bench = with_oracle(SHAPES[3], endless, &request, &[2], Some(6));
-    bench.scheduler.model.fails_to_rewind = true;
-    assert_eq!(bench.ask(request.clone()), alone(SHAPES[3], endless, request));
+    let mut harness = with_oracle(SHAPES[3], endless, &request, &[2], Some(6));
+    harness.scheduler.model.fails_to_rewind = true;
+    assert_eq!(harness.ask(request.clone()), alone(SHAPES[3], endless, request));
 }
 
 /// The speed on the scripted clock, against plain decoding.
-fn speedup(mut bench: Bench, script: Script, request: Request) -> f64 {
-    let mut plain = Bench::new(DENSE, script);
-    assert_eq!(bench.ask(request.clone()), plain.ask(request));
-    plain.scheduler.model.clock().div_duration_f64(bench.scheduler.model.clock())
+fn speedup(mut harness: Harness, script: Script, request: Request) -> f64 {
+    let mut plain = Harness::new(DENSE, script);
+    assert_eq!(harness.ask(request.clone()), plain.ask(request));
+    plain.scheduler.model.clock().div_duration_f64(harness.scheduler.model.clock())
 }
 
 #[test]
@@ -158,30 +163,35 @@ fn the_controller_uses_a_good_drafter_and_leaves_a_useless_one() {
 #[test]
 fn a_drafter_that_has_never_been_tried_gets_one_draft() {
     let request = greedy(&text(3, 9), 60);
-    let mut bench = with_oracle(DENSE, endless, &request, &[0], None);
-    bench.ask(request);
-    assert_eq!(bench.steps()[1..].iter().find(|rows| rows[0] > 1), Some(&vec![2]));
+    let mut harness = with_oracle(DENSE, endless, &request, &[0], None);
+    harness.ask(request);
+    assert_eq!(harness.steps()[1..].iter().find(|rows| rows[0] > 1), Some(&vec![2]));
 }
 
 /// Is never right, takes its time, and counts the tokens of prompts that it reads.
 #[derive(Clone, Default)]
-struct Reader {
+struct UselessDrafter {
     read: Arc<AtomicUsize>,
     waited: Arc<Mutex<Duration>>,
     /// The last request, and how much of it was read.
     known: (u64, usize),
 }
 
-impl Drafter for Reader {
-    fn effort(&self) -> Effort {
-        Effort::Chain
+impl Drafter for UselessDrafter {
+    fn effort(&self) -> DraftEffort {
+        DraftEffort::Chain
     }
 
-    fn offer(&self, stream: &Stream) -> Offer {
+    fn offer(&self, stream: &DecodingRequest) -> Offer {
         Offer { most: stream.room, backlog: 0 }
     }
 
-    fn draft(&mut self, streams: &mut [&mut Stream], _: bool, _: &mut Scratch) -> Result<(), Error> {
+    fn draft(
+        &mut self,
+        streams: &mut [&mut DecodingRequest],
+        _: bool,
+        _: &mut SamplerScratch,
+    ) -> Result<(), Error> {
         streams.iter_mut().for_each(|stream| stream.drafts.push(5));
         *self.waited.lock().unwrap() += Duration::from_millis(scripted::STEP_COST).mul_f64(PASS);
         Ok(())
@@ -198,11 +208,11 @@ impl Drafter for Reader {
 #[test]
 fn a_useless_drafter_reads_few_prompts_and_each_of_those_whole() {
     const PROMPT: usize = 400;
-    let reader = Reader::default();
-    let mut bench = drafting(DENSE, endless, reader.clone(), Speculate::Auto, None);
-    bench.scheduler.model.waited = reader.waited;
+    let reader = UselessDrafter::default();
+    let mut harness = drafting(DENSE, endless, reader.clone(), Speculate::Auto, None);
+    harness.scheduler.model.waited = reader.waited;
     let each = (0..60).map(|seed| {
-        bench.ask(greedy(&text(seed, PROMPT), 100));
+        harness.ask(greedy(&text(seed, PROMPT), 100));
         reader.read.swap(0, Ordering::Relaxed)
     });
     let prompts: Vec<usize> = each.filter(|tokens| *tokens > 0).collect();
@@ -235,20 +245,20 @@ proptest! {
         (kind, slots, pages) in (0..SHAPES.len(), 1..5usize, 10..24usize),
         (right, block) in (vec(0..8usize, 1..9), prop::option::of(2..9usize)),
     ) {
-        let shape = Shape { slots, pages, ..SHAPES[kind] };
+        let shape = ScriptedShape { slots, pages, ..SHAPES[kind] };
         let texts = clients.iter().map(|client| whole_text(SHAPES[kind], scrambled, &client.request())).collect();
-        let mut bench = drafting(shape, scrambled, Oracle { texts, right }, Speculate::Draft, block);
+        let mut harness = drafting(shape, scrambled, Oracle { texts, right }, Speculate::Draft, block);
         let mut streams = Vec::new();
         for client in &clients {
-            streams.push(bench.submit(client.request()));
-            bench.step(client.arrives / 10);
+            streams.push(harness.submit(client.request()));
+            harness.step(client.arrives / 10);
         }
-        bench.drain();
+        harness.drain();
         for (client, stream) in clients.iter().zip(streams) {
-            prop_assert_eq!(outcome(stream), alone(SHAPES[kind], scrambled, client.request()));
+            prop_assert_eq!(collect(stream), alone(SHAPES[kind], scrambled, client.request()));
         }
-        let pool = bench.scheduler.model.pool.clone();
-        drop(bench);
+        let pool = harness.scheduler.model.pool.clone();
+        drop(harness);
         prop_assert_eq!(UnitKind::ALL.map(|kind| pool.free_units(kind)), UnitKind::ALL.map(|kind| pool.units(kind)));
     }
 }

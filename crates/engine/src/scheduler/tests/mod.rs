@@ -16,12 +16,12 @@ use proptest::test_runner::RngSeed;
 
 use self::scripted::*;
 use super::*;
-use crate::request::intake::{Intake, Limits};
+use crate::intake::{Intake, IntakeLimits};
 use crate::{Events, FinishReason, Piece, Prompt, Refusal, Request, Sampling};
 
-fn intake(shape: Shape, queue: usize) -> Intake {
-    let needs_landmarks = shape.is_recurrent || shape.window.is_some();
-    let limits = Limits { context: CONTEXT, slots: shape.slots, queue, needs_landmarks };
+fn intake(shape: ScriptedShape, queue: usize) -> Intake {
+    let needs_snapshot_points = shape.is_recurrent || shape.window.is_some();
+    let limits = IntakeLimits { context: CONTEXT, slots: shape.slots, queue, needs_snapshot_points };
     Intake::new(tokenizer(), Ok(None), Sampling::default(), limits)
 }
 
@@ -45,20 +45,20 @@ fn text(seed: usize, length: usize) -> Vec<u32> {
         .collect()
 }
 
-struct Bench {
+struct Harness {
     scheduler: Scheduler<Scripted>,
     intake: Intake,
 }
 
-impl Bench {
-    fn new(shape: Shape, script: Script) -> Self {
+impl Harness {
+    fn new(shape: ScriptedShape, script: Script) -> Self {
         Self {
             scheduler: Scheduler::new(Scripted::new(shape, script), None, shape.slots),
             intake: intake(shape, 64),
         }
     }
 
-    fn persistent(shape: Shape, folder: &Path, budget: u64, weights: &str) -> Self {
+    fn persistent(shape: ScriptedShape, folder: &Path, budget: u64, weights: &str) -> Self {
         let (model, mut fingerprint) = (Scripted::new(shape, scrambled), Fingerprint::default());
         fingerprint.add(weights.as_bytes());
         let disk =
@@ -92,10 +92,10 @@ impl Bench {
         }
     }
 
-    fn ask(&mut self, request: Request) -> Outcome {
+    fn ask(&mut self, request: Request) -> Collected {
         let events = self.submit(request);
         self.drain();
-        outcome(events)
+        collect(events)
     }
 
     fn steps(&self) -> &[Vec<usize>] {
@@ -104,7 +104,7 @@ impl Bench {
 }
 
 #[derive(Debug)]
-struct Outcome {
+struct Collected {
     ids: Vec<u32>,
     text: String,
     logprobs: Vec<u32>,
@@ -113,15 +113,15 @@ struct Outcome {
 }
 
 /// The cache may change how much is cached, and nothing else.
-impl PartialEq for Outcome {
+impl PartialEq for Collected {
     fn eq(&self, other: &Self) -> bool {
         (&self.ids, &self.text, &self.logprobs, &self.end)
             == (&other.ids, &other.text, &other.logprobs, &other.end)
     }
 }
 
-fn outcome(events: Events) -> Outcome {
-    let mut got = Outcome {
+fn collect(events: Events) -> Collected {
+    let mut got = Collected {
         ids: Vec::new(),
         text: String::new(),
         logprobs: Vec::new(),
@@ -145,8 +145,8 @@ fn outcome(events: Events) -> Outcome {
     got
 }
 
-fn alone(shape: Shape, script: Script, request: Request) -> Outcome {
-    Bench::new(shape, script).ask(request)
+fn alone(shape: ScriptedShape, script: Script, request: Request) -> Collected {
+    Harness::new(shape, script).ask(request)
 }
 
 #[derive(Clone, Debug)]
@@ -188,33 +188,33 @@ proptest! {
         (kind, slots, pages, snapshots) in (0..SHAPES.len(), 1..6usize, 10..24usize, 0..6usize),
         disk in prop::option::weighted(0.3, 2_000..60_000u64),
     ) {
-        let (shape, folder) = (Shape { slots, pages, snapshots, ..SHAPES[kind] }, tempfile::tempdir().unwrap());
-        let mut bench = disk.map_or_else(|| Bench::new(shape, scrambled), |budget| Bench::persistent(shape, folder.path(), budget, ""));
+        let (shape, folder) = (ScriptedShape { slots, pages, snapshots, ..SHAPES[kind] }, tempfile::tempdir().unwrap());
+        let mut harness = disk.map_or_else(|| Harness::new(shape, scrambled), |budget| Harness::persistent(shape, folder.path(), budget, ""));
         let mut streams: Vec<_> = clients.iter().map(|_| None).collect();
         for now in 0..180 {
             for (client, stream) in clients.iter().zip(&mut streams) {
                 if now == client.arrives {
-                    *stream = Some(bench.submit(client.request()));
+                    *stream = Some(harness.submit(client.request()));
                 }
                 stream.take_if(|_| client.stays.is_some_and(|stays| now == client.arrives + stays));
             }
-            bench.step(1);
+            harness.step(1);
         }
-        bench.drain();
-        prop_assert!(bench.steps().iter().all(|rows| rows.len() <= slots));
+        harness.drain();
+        prop_assert!(harness.steps().iter().all(|rows| rows.len() <= slots));
         for (client, stream) in clients.iter().zip(streams) {
-            if let Some(got) = stream.map(outcome) {
+            if let Some(got) = stream.map(collect) {
                 prop_assert!(got.end.is_ok() && !got.ids.contains(&POISON));
                 prop_assert_eq!(got, alone(SHAPES[kind], scrambled, client.request()));
             }
         }
         // Only the cache holds anything now, and it gives all of that up.
-        let (pool, mut longest) = (bench.scheduler.model.pool.clone(), bench.scheduler.model.pool.sequence());
+        let (pool, mut longest) = (harness.scheduler.model.pool.clone(), harness.scheduler.model.pool.sequence());
         for _ in 0..pages {
-            bench.scheduler.cache.reserve(&mut longest, PAGE_ROWS).unwrap();
+            harness.scheduler.cache.reserve(&mut longest, PAGE_ROWS).unwrap();
             longest.commit(PAGE_ROWS);
         }
-        drop((bench, longest));
+        drop((harness, longest));
         prop_assert_eq!(UnitKind::ALL.map(|kind| pool.free_units(kind)), UnitKind::ALL.map(|kind| pool.units(kind)));
     }
 }
@@ -222,69 +222,70 @@ proptest! {
 #[test]
 fn a_request_that_is_set_aside_goes_on_from_what_is_left_of_it() {
     for shape in SHAPES {
-        let mut bench = Bench::new(Shape { pages: 12, ..shape }, cycling);
+        let mut harness = Harness::new(ScriptedShape { pages: 12, ..shape }, cycling);
         let requests = [request(&text(1, 200), 300), request(&text(2, 201), 300)];
-        let streams = requests.clone().map(|request| bench.submit(request));
-        bench.drain();
-        assert_eq!(streams.map(outcome), requests.map(|request| alone(shape, cycling, request)));
-        assert_eq!(bench.scheduler.load().set_aside, 1);
+        let streams = requests.clone().map(|request| harness.submit(request));
+        harness.drain();
+        assert_eq!(streams.map(collect), requests.map(|request| alone(shape, cycling, request)));
+        assert_eq!(harness.scheduler.load().preemptions, 1);
     }
 }
 
 #[test]
 fn a_long_prompt_holds_a_stream_up_for_a_few_of_its_steps() {
-    let mut bench = Bench::new(DENSE, cycling);
-    let _stream = bench.submit(request(&text(1, 5), 99));
-    bench.step(1);
-    let _prompt = bench.submit(request(&text(2, 600), 1));
-    bench.step(30);
+    let mut harness = Harness::new(DENSE, cycling);
+    let _stream = harness.submit(request(&text(1, 5), 99));
+    harness.step(1);
+    let _prompt = harness.submit(request(&text(2, 600), 1));
+    harness.step(30);
     let costs: Vec<_> =
-        bench.steps()[1..].iter().map(|rows| STEP_COST + rows.iter().sum::<usize>() as u64).collect();
+        harness.steps()[1..].iter().map(|rows| STEP_COST + rows.iter().sum::<usize>() as u64).collect();
     assert_eq!(costs.iter().max(), Some(&(5 * (STEP_COST + 1))));
-    assert!(bench.steps()[1..].iter().all(|rows| rows[0] == 1) && bench.scheduler.load().running == 1);
+    assert!(harness.steps()[1..].iter().all(|rows| rows[0] == 1) && harness.scheduler.load().running == 1);
 }
 
 #[test]
 fn long_steps_are_taken_only_while_no_stream_waits() {
-    let mut bench = Bench::new(DENSE, cycling);
-    bench.scheduler.model.step_rows = 4 * STEP_ROWS;
-    let _streams = [600, 590].map(|length| bench.submit(request(&text(length, length), 30)));
-    bench.step(1);
-    let _prompt = bench.submit(request(&text(2, 600), 1));
-    bench.step(20);
-    assert_eq!(bench.steps()[0], [600, 590]);
-    let longest = bench.steps()[1..].iter().map(|rows| STEP_COST + rows.iter().sum::<usize>() as u64).max();
+    let mut harness = Harness::new(DENSE, cycling);
+    harness.scheduler.model.step_rows = 4 * STEP_ROWS;
+    let _streams = [600, 590].map(|length| harness.submit(request(&text(length, length), 30)));
+    harness.step(1);
+    let _prompt = harness.submit(request(&text(2, 600), 1));
+    harness.step(20);
+    assert_eq!(harness.steps()[0], [600, 590]);
+    let longest = harness.steps()[1..].iter().map(|rows| STEP_COST + rows.iter().sum::<usize>() as u64).max();
     assert_eq!(longest, Some(5 * (STEP_COST + 2)));
 }
 
 #[test]
 fn a_new_prompt_starts_at_the_pace_that_the_last_one_reached() {
-    let mut bench = Bench::new(DENSE, cycling);
-    let _stream = bench.submit(request(&text(1, 5), 99));
-    bench.step(2);
-    let _first = bench.submit(request(&text(2, 8 + 16 + 32 + 44), 1));
-    bench.step(4);
-    let _second = bench.submit(request(&text(3, 200), 1));
-    bench.step(1);
-    assert_eq!(bench.steps()[2..], [[1, 8], [1, 16], [1, 32], [1, 44], [1, 44]]);
+    let mut harness = Harness::new(DENSE, cycling);
+    let _stream = harness.submit(request(&text(1, 5), 99));
+    harness.step(2);
+    let _first = harness.submit(request(&text(2, 8 + 16 + 32 + 44), 1));
+    harness.step(4);
+    let _second = harness.submit(request(&text(3, 200), 1));
+    harness.step(1);
+    assert_eq!(harness.steps()[2..], [[1, 8], [1, 16], [1, 32], [1, 44], [1, 44]]);
 }
 
 #[test]
 fn a_short_prompt_does_not_wait_for_a_long_one() {
-    let mut bench = Bench::new(DENSE, cycling);
-    let _streams = [600, 590, 20].map(|length| bench.submit(request(&text(length, length), 1)));
-    bench.step(2);
-    assert_eq!(bench.steps(), [&[512][..], &[88, 404, 20]]);
+    let mut harness = Harness::new(DENSE, cycling);
+    let _streams = [600, 590, 20].map(|length| harness.submit(request(&text(length, length), 1)));
+    harness.step(2);
+    assert_eq!(harness.steps(), [&[512][..], &[88, 404, 20]]);
 }
 
 #[test]
 fn a_reader_that_leaves_costs_no_further_step() {
-    let mut bench = Bench::new(Shape { slots: 1, ..DENSE }, cycling);
-    let [running, waiting, _next] = [3, 4, 5].map(|length| bench.submit(request(&text(length, length), 500)));
-    bench.step(1);
+    let mut harness = Harness::new(ScriptedShape { slots: 1, ..DENSE }, cycling);
+    let [running, waiting, _next] =
+        [3, 4, 5].map(|length| harness.submit(request(&text(length, length), 500)));
+    harness.step(1);
     drop((running, waiting));
-    bench.step(1);
-    assert_eq!(bench.steps(), [[3], [5]]);
+    harness.step(1);
+    assert_eq!(harness.steps(), [[3], [5]]);
 }
 
 #[test]
@@ -313,7 +314,7 @@ fn each_way_to_end_has_its_text_and_reason() {
 
 #[test]
 fn requests_that_cannot_run_are_refused() {
-    let intake = intake(Shape { slots: 1, ..DENSE }, 1);
+    let intake = intake(ScriptedShape { slots: 1, ..DENSE }, 1);
     let refusal = |request| intake.accept(request, 1).err();
     assert!(matches!(refusal(request(&[], 1)), Some(Refusal::EmptyPrompt)));
     assert!(matches!(refusal(request(&[8], 1)), Some(Refusal::UnknownToken { id: 8, .. })));

@@ -9,7 +9,7 @@ use hf2q_graph::{Draw, Drawn, Draws, KvCacheShape, KvType, Mask, PAGE_ROWS, Stat
 use hf2q_state::{PagePool, Room};
 use hf2q_text::Tokenizer;
 
-use crate::scheduler::Stepper;
+use crate::stepper::Stepper;
 use crate::{Error, Feed, STEP_ROWS};
 
 const TOKENS: [&str; 8] = ["a", "b", "c", "Ã", "©", "<|next|>", "</s>", "[PAD7]"];
@@ -51,12 +51,16 @@ pub fn cycling(history: &[u32], _: u64) -> [f32; 8] {
     counting(&[history.len() as u32 % 2], 0)
 }
 
+pub fn scripted_fault() -> Error {
+    hf2q_graph::Error::ForeignState.into()
+}
+
 fn mix(hash: u64, word: u32) -> u64 {
     (hash ^ u64::from(word)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23)
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Shape {
+pub struct ScriptedShape {
     pub window: Option<usize>,
     pub is_recurrent: bool,
     pub pages: usize,
@@ -64,18 +68,19 @@ pub struct Shape {
     pub snapshots: usize,
 }
 
-pub const DENSE: Shape = Shape { window: None, is_recurrent: false, pages: 40, slots: 4, snapshots: 16 };
-pub const SHAPES: [Shape; 4] = [
+pub const DENSE: ScriptedShape =
+    ScriptedShape { window: None, is_recurrent: false, pages: 40, slots: 4, snapshots: 16 };
+pub const SHAPES: [ScriptedShape; 4] = [
     DENSE,
-    Shape { is_recurrent: true, ..DENSE },
-    Shape { window: Some(70), ..DENSE },
-    Shape { window: Some(9), is_recurrent: true, ..DENSE },
+    ScriptedShape { is_recurrent: true, ..DENSE },
+    ScriptedShape { window: Some(70), ..DENSE },
+    ScriptedShape { window: Some(9), is_recurrent: true, ..DENSE },
 ];
 
 /// Every unit is a page of words.
-struct Store(StateLayout, Mutex<[Vec<[u32; PAGE_ROWS]>; 3]>);
+struct ScriptedState(StateLayout, Mutex<[Vec<[u32; PAGE_ROWS]>; 3]>);
 
-impl State for Store {
+impl State for ScriptedState {
     fn layout(&self) -> &StateLayout {
         &self.0
     }
@@ -97,7 +102,7 @@ impl State for Store {
 
 pub struct Scripted {
     pub pool: PagePool,
-    store: Arc<Store>,
+    store: Arc<ScriptedState>,
     logits: Vec<f32>,
     choices: Vec<u32>,
     /// Of each feed in the last step: its new slot, and its recurrent state after each row.
@@ -117,7 +122,7 @@ pub struct Scripted {
 }
 
 impl Scripted {
-    pub fn new(shape: Shape, script: Script) -> Self {
+    pub fn new(shape: ScriptedShape, script: Script) -> Self {
         let room = Room { sequences: shape.slots, step_rows: STEP_ROWS, snapshots: shape.snapshots };
         let cache = KvCacheShape::new(1, 1, 0);
         let layout = StateLayout {
@@ -132,7 +137,7 @@ impl Scripted {
             recurrent_slots: room.recurrent_slots(),
         };
         let units = UnitKind::ALL.map(|kind| vec![[u32::MAX; PAGE_ROWS]; layout.units(kind)]);
-        let (pool, store) = (PagePool::of(&layout), Arc::new(Store(layout, Mutex::new(units))));
+        let (pool, store) = (PagePool::of(&layout), Arc::new(ScriptedState(layout, Mutex::new(units))));
         Self {
             pool,
             store,
@@ -162,7 +167,7 @@ impl Scripted {
         self.steps.push(rows);
         if self.is_lost || feeds.iter().any(|feed| feed.tokens.contains(&POISON)) {
             self.is_lost = self.is_fragile;
-            return Err(Error::NotFinite);
+            return Err(scripted_fault());
         }
         self.logits.clear();
         self.journal.clear();
@@ -244,7 +249,7 @@ impl Stepper for Scripted {
     fn attempt(
         &mut self,
         feeds: &mut [Feed],
-        _: &[&crate::vision::Sight],
+        _: &[&crate::vision::PromptImages],
         draws: Draws,
         has_drafts: bool,
     ) -> Result<Drawn<'_>, Error> {
@@ -273,7 +278,7 @@ impl Stepper for Scripted {
     fn rewind(&mut self, kept: &[usize]) -> Result<(), Error> {
         assert_eq!(kept.len(), self.journal.len());
         if std::mem::take(&mut self.fails_to_rewind) {
-            return Err(Error::NotFinite);
+            return Err(scripted_fault());
         }
         let recurrent_states = &mut self.store.1.lock().unwrap()[UnitKind::Recurrent as usize];
         for ((slot, values), kept) in

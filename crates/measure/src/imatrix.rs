@@ -3,11 +3,12 @@
 
 use std::iter::zip;
 
+use hf2q_engine::{Compute, Feed, Model, Runner, STEP_ROWS, Workload};
 use hf2q_formats::imatrix::{Imatrix, ImatrixEntry};
 use hf2q_graph::{MatmulInput, Tap};
 
+use crate::Error;
 use crate::eval::chunks_of;
-use crate::{Compute, Error, Feed, Model, Runner, STEP_ROWS, Workload};
 
 /// How the names of a block's weights begin.
 const BLOCK: &str = "blk.";
@@ -22,11 +23,11 @@ pub fn collect(
 ) -> Result<Imatrix, Error> {
     let chunks = chunks_of(model, text, length, usize::MAX)?;
     let (graph, inputs) = model.graph().with_matmul_inputs(|weight| weight.name().starts_with(BLOCK));
-    let mut tallies: Vec<Tally> = Vec::new();
+    let mut tallies: Vec<InputSums> = Vec::new();
     for input in &inputs {
         match tallies.iter_mut().find(|tally| (tally.input, tally.route) == (input.input, input.route)) {
             Some(tally) => tally.weights.push(input.weight.name().to_owned()),
-            None => tallies.push(Tally::new(input)),
+            None => tallies.push(InputSums::new(input)),
         }
     }
     let taps = graph.taps().iter().map(|(tap, _)| *tap).collect();
@@ -50,23 +51,23 @@ pub fn collect(
     if tallies.iter().any(|tally| !tally.entry.sums.iter().all(|sum| sum.is_finite())) {
         return Err(Error::NotFinite);
     }
-    let named = |tally: Tally| tally.weights.into_iter().map(move |name| (name, tally.entry.clone()));
+    let named = |tally: InputSums| tally.weights.into_iter().map(move |name| (name, tally.entry.clone()));
     let entries = tallies.into_iter().flat_map(named).collect();
     Ok(Imatrix { entries, datasets: Vec::new(), chunks: chunks.len() as u32, chunk_size: length as u32 })
 }
 
 /// The sums of one input, which all the weights that multiply it share.
-struct Tally {
+struct InputSums {
     input: Tap,
     route: Option<Tap>,
     weights: Vec<String>,
     entry: ImatrixEntry,
 }
 
-impl Tally {
-    fn new(MatmulInput { weight, input, experts, route }: &MatmulInput) -> Tally {
+impl InputSums {
+    fn new(MatmulInput { weight, input, experts, route }: &MatmulInput) -> InputSums {
         let entry = ImatrixEntry::empty(*experts, weight.columns());
-        Tally { input: *input, route: *route, weights: vec![weight.name().to_owned()], entry }
+        InputSums { input: *input, route: *route, weights: vec![weight.name().to_owned()], entry }
     }
 
     fn add(&mut self, inputs: &[f32], route: Option<&[f32]>, rows: usize) {
@@ -100,7 +101,7 @@ mod tests {
         ];
         for (why, inputs, sums) in cases {
             let entry = ImatrixEntry::empty(4, 1);
-            let mut tally = Tally { input: Tap::Embedding, route: None, weights: Vec::new(), entry };
+            let mut tally = InputSums { input: Tap::Embedding, route: None, weights: Vec::new(), entry };
             tally.add(inputs, Some(&route), 2);
             assert_eq!(tally.entry, ImatrixEntry { sums: sums.into(), counts: vec![1, 0, 2, 1] }, "{why}");
         }

@@ -3,10 +3,10 @@
 
 use std::iter::zip;
 
-use hf2q_state::Sequence;
+use hf2q_engine::{Compute, Feed, Model, Runner, STEP_ROWS, Sequence, Workload};
 use serde::Serialize;
 
-use crate::{Compute, Error, Feed, Model, Runner, STEP_ROWS, Workload};
+use crate::Error;
 
 /// The length of a chunk, unless the settings give a context.
 pub const DEFAULT_CHUNK: usize = 512;
@@ -14,7 +14,7 @@ pub const DEFAULT_CHUNK: usize = 512;
 const KEPT_LOGITS: usize = 1 << 28;
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Report {
+pub struct EvalReport {
     pub perplexity: f64,
     pub chunks: usize,
     pub scored_tokens: usize,
@@ -40,7 +40,7 @@ pub fn run(
     text: &str,
     max_chunks: usize,
     progress: impl FnMut(usize, usize),
-) -> Result<Report, Error> {
+) -> Result<EvalReport, Error> {
     Ok(compare(&[model], base, compute, text, max_chunks, progress)?.remove(0))
 }
 
@@ -53,8 +53,8 @@ pub fn compare(
     text: &str,
     max_chunks: usize,
     mut progress: impl FnMut(usize, usize),
-) -> Result<Vec<Report>, Error> {
-    let length = compute.settings.context.unwrap_or(DEFAULT_CHUNK);
+) -> Result<Vec<EvalReport>, Error> {
+    let length = compute.settings().context.unwrap_or(DEFAULT_CHUNK);
     let cut = |model: &&Model| chunks_of(model, text, length, max_chunks);
     let cuts: Vec<_> = models.iter().map(cut).collect::<Result<_, _>>()?;
     if let Some((base, _)) = base {
@@ -64,14 +64,14 @@ pub fn compare(
             return Err(Error::DifferentVocabularies);
         }
     }
-    let mut base_reader = base.map(|(base, compute)| Reader::new(base, compute, length)).transpose()?;
+    let mut base_runner = base.map(|(base, compute)| ChunkRunner::new(base, compute, length)).transpose()?;
     let (total, mut done) = (cuts.iter().map(Vec::len).sum(), 0);
     let mut room = if models.len() > 1 { KEPT_LOGITS } else { 0 };
     // The base's steps, for the first chunks.
     let mut kept: Vec<Vec<Vec<f32>>> = Vec::new();
     let mut reports = Vec::new();
     for (model, chunks) in zip(models, &cuts) {
-        let (mut reader, mut tally) = (Reader::new(model, compute, length)?, Tally::default());
+        let (mut runner, mut tally) = (ChunkRunner::new(model, compute, length)?, Tally::default());
         for (nth, chunk) in chunks.iter().enumerate() {
             progress(done, total);
             done += 1;
@@ -81,8 +81,8 @@ pub fn compare(
             for (step, start) in (0..length - 1).step_by(STEP_ROWS).enumerate() {
                 let end = (start + STEP_ROWS).min(length - 1);
                 let targets = &chunk[(length / 2).clamp(start, end) + 1..=end];
-                let logits = reader.read(start, &chunk[start..end], targets.len())?;
-                let base_logits = match (kept.get(nth), &mut base_reader) {
+                let logits = runner.read(start, &chunk[start..end], targets.len())?;
+                let base_logits = match (kept.get(nth), &mut base_runner) {
                     (Some(steps), _) => &steps[step][..],
                     (None, Some(base)) => base.read(start, &chunk[start..end], targets.len())?,
                     (None, None) => &[],
@@ -122,12 +122,12 @@ pub fn chunks_of(
     Ok(tokens.chunks_exact(length).take(max_chunks.max(1)).map(with_bos).collect())
 }
 
-struct Reader {
+struct ChunkRunner {
     runner: Runner,
     sequence: Sequence,
 }
 
-impl Reader {
+impl ChunkRunner {
     fn new(model: &Model, compute: &Compute, length: usize) -> Result<Self, Error> {
         let workload = Workload { outputs: length / 2, length: Some(length), ..Workload::generation(1) };
         let runner = Runner::new(model, compute, &workload)?;
@@ -137,7 +137,7 @@ impl Reader {
     /// Reads `tokens` from index `start`, and returns the logits of the last `outputs` of them.
     fn read(&mut self, start: usize, tokens: &[u32], outputs: usize) -> Result<&[f32], Error> {
         self.sequence.truncate(start);
-        self.runner.step(&mut [Feed { sequence: &mut self.sequence, tokens, outputs }])
+        Ok(self.runner.step(&mut [Feed { sequence: &mut self.sequence, tokens, outputs }])?)
     }
 }
 
@@ -197,7 +197,7 @@ impl Tally {
         Ok(())
     }
 
-    pub fn report(mut self, chunks: usize) -> Report {
+    pub fn report(mut self, chunks: usize) -> EvalReport {
         let tokens = self.tokens as f64;
         self.divergences.sort_by(f64::total_cmp);
         let divergence = (!self.divergences.is_empty()).then(|| Divergence {
@@ -206,7 +206,12 @@ impl Tally {
             kl_p99: self.divergences[(self.tokens * 99).div_ceil(100) - 1],
             top1_agreement: self.agreements as f64 / tokens,
         });
-        Report { perplexity: (self.surprise / tokens).exp(), chunks, scored_tokens: self.tokens, divergence }
+        EvalReport {
+            perplexity: (self.surprise / tokens).exp(),
+            chunks,
+            scored_tokens: self.tokens,
+            divergence,
+        }
     }
 }
 

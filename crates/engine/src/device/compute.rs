@@ -1,58 +1,15 @@
-//! Where and how models run: the user's settings, and the device that they open.
+//! Opens the device that the settings name, and chooses where each model runs.
 
-use std::str::FromStr;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use hf2q_cpu::{Cpu, Isa};
+use hf2q_cpu::Cpu;
 use hf2q_gpu::Gpu;
 use hf2q_graph::{Device, Interpreter, KvType};
+use hf2q_models::drafters::Drafting;
 
 use crate::device::offload::Offload;
 use crate::memory::budget::Placement;
-use crate::{Cache, Error, Model, Size, Workload};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum DeviceKind {
-    /// A hardware GPU if there is one that can run the model, otherwise the CPU.
-    #[default]
-    Auto,
-    Cpu,
-    /// Any adapter, even a software one.
-    Gpu,
-    /// The scalar interpreter.
-    Reference,
-}
-
-impl FromStr for DeviceKind {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        match name.trim().to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "gpu" => Ok(Self::Gpu),
-            "reference" => Ok(Self::Reference),
-            _ => Err(format!("`{name}` is not a device: use auto, cpu, gpu or reference")),
-        }
-    }
-}
-
-/// `None` leaves a choice to the engine.
-#[derive(Clone, Debug, Default)]
-pub struct Settings {
-    pub device: DeviceKind,
-    /// By default, every core that the process may use.
-    pub threads: Option<usize>,
-    /// Caps the CPU's instruction set.
-    pub isa: Option<Isa>,
-    /// The longest sequence. By default the trained length, cut to fit memory.
-    pub context: Option<usize>,
-    /// What weights, state and buffers may take together. By default the device's memory. On a GPU with memory of
-    /// its own this bounds only that, and the CPU takes the rest of a model.
-    pub memory: Option<Size>,
-    /// By default f16, and f32 for a model whose weights are all f32.
-    pub kv_type: Option<KvType>,
-}
+use crate::{Cache, DeviceKind, Error, Model, STEP_ROWS, Settings, Size, Workload};
 
 /// An open device, and the settings under which models are planned on it. Clones share the device.
 #[derive(Clone)]
@@ -112,6 +69,11 @@ impl Compute {
         Self { settings: Settings { kv_type: Some(kv_type), ..self.settings.clone() }, ..self.clone() }
     }
 
+    /// The same device, on which a sequence has at most this many tokens.
+    pub fn with_context(&self, context: usize) -> Self {
+        Self { settings: Settings { context: Some(context), ..self.settings.clone() }, ..self.clone() }
+    }
+
     /// The same settings, on another device.
     pub fn moved_to(&self, device: DeviceKind) -> Result<Self, Error> {
         Self::open(Settings { device, ..self.settings.clone() })
@@ -146,10 +108,10 @@ impl Compute {
             // A ceiling on memory that both use is not raised by moving weights.
             (true, Some(_)) => return None,
         };
-        let Err(Error::DoesNotFit { .. }) = Placement::new(&**gpu, model, self, workload) else {
+        let Err(Error::DoesNotFit { .. }) = Placement::new(&**gpu, model, &self.settings, workload) else {
             return None;
         };
-        Offload::fitting(&[gpu.clone(), cpu.clone()], host_bytes, model, self, workload)
+        Offload::fitting(&[gpu.clone(), cpu.clone()], host_bytes, model, &self.settings, workload)
     }
 
     fn first_or_fallback<T>(
@@ -177,7 +139,7 @@ impl Compute {
     /// How many requests a server of `model` should generate at once.
     pub fn usual_slots(&self, model: &Model, cache: Cache) -> usize {
         let device = self.device.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        Placement::usual_slots(&*device, model, self, cache)
+        Placement::usual_slots(&*device, model, &self.settings, cache)
     }
 
     pub fn settings(&self) -> &Settings {
@@ -186,15 +148,26 @@ impl Compute {
 
     /// The bytes that a model may take.
     pub fn memory(&self) -> u64 {
-        self.memory_of(self.device.lock().unwrap_or_else(PoisonError::into_inner).as_ref())
+        self.settings.memory_of(self.device.lock().unwrap_or_else(PoisonError::into_inner).as_ref())
     }
 
     /// The bytes that a model may take if it does not fit in [`memory`](Self::memory) and the CPU may take it.
     pub fn fallback_memory(&self) -> Option<u64> {
-        self.fallback.as_ref().map(|cpu| self.memory_of(cpu.as_ref()))
+        self.fallback.as_ref().map(|cpu| self.settings.memory_of(cpu.as_ref()))
     }
 
-    pub(crate) fn memory_of(&self, device: &dyn Device) -> u64 {
-        self.settings.memory.map_or_else(|| device.memory(), |size| size.0)
+    /// The same model, whose memory plan has room for its projector, and whose images fit in that room.
+    pub(crate) fn fit_projector(&self, model: &Model) -> Result<Model, Error> {
+        let Ok(projector) = model.projector() else { return Ok(model.clone()) };
+        self.on_device(|device| {
+            let (projector, bytes) = projector.clone().fitted(&*device, self.settings.memory_of(&*device));
+            Ok(model.with_projector(projector).reserving(bytes))
+        })
+    }
+
+    /// The drafter that reads the model's hidden states, if it has one.
+    pub(crate) fn drafting(&self, model: &Model) -> Result<Option<Drafting>, Error> {
+        let apart = self.on_device(|device| Ok(device.exact_rows() < STEP_ROWS))?;
+        model.drafting(apart)
     }
 }

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use hf2q_cpu::Cpu;
+use hf2q_engine::{Compute, Feed, Model, Runner, Sequence, Workload};
 use hf2q_graph::{Op, Rows};
-use hf2q_state::Sequence;
 use serde::Serialize;
 
-use crate::{Compute, Error, Feed, Model, Runner, Workload};
+use crate::Error;
 
 /// A GPU that was idle takes about a second to reach its full clock. Runs are steady once they have gained less
 /// than `STEADY_GAIN` for `STEADY_TIME`.
@@ -20,7 +20,7 @@ const LONGEST_WARM_UP: Duration = Duration::from_secs(2);
 
 /// Lengths are for each sequence. A test of length 0 is left out.
 #[derive(Clone, Copy, Debug)]
-pub struct Options {
+pub struct BenchOptions {
     pub prompt: usize,
     pub generate: usize,
     /// Tokens that are already in the state.
@@ -31,7 +31,7 @@ pub struct Options {
 
 /// Speeds are tokens a second, summed over the sequences.
 #[derive(Clone, Debug, Serialize)]
-pub struct Report {
+pub struct BenchReport {
     pub device: String,
     /// The median of `prefill_samples`.
     pub prefill_tps: Option<f64>,
@@ -64,7 +64,7 @@ pub struct Report {
 pub struct Extras {
     /// Runs each test once more, and times its operations.
     pub profile: bool,
-    /// Times steps of one sequence with this many rows, up to [`STEP_ROWS`](crate::STEP_ROWS), each of which gets logits.
+    /// Times steps of one sequence with this many rows, up to [`STEP_ROWS`](hf2q_engine::STEP_ROWS), each of which gets logits.
     pub step_rows: Vec<usize>,
 }
 
@@ -83,17 +83,17 @@ pub struct StepCost {
     pub cost: f64,
 }
 
-pub fn run(model: &Model, compute: &Compute, options: Options) -> Result<Report, Error> {
+pub fn run(model: &Model, compute: &Compute, options: BenchOptions) -> Result<BenchReport, Error> {
     run_with(model, compute, options, &Extras::default())
 }
 
 pub fn run_with(
     model: &Model,
     compute: &Compute,
-    options: Options,
+    options: BenchOptions,
     extras: &Extras,
-) -> Result<Report, Error> {
-    let Options { prompt, generate, depth, sequences, repeats } = options;
+) -> Result<BenchReport, Error> {
+    let BenchOptions { prompt, generate, depth, sequences, repeats } = options;
     let most_rows = extras.step_rows.iter().copied().max().unwrap_or(0);
     let length = Some(depth.saturating_add(prompt.max(generate).max(most_rows)));
     let workload = Workload { length, outputs: sequences.max(most_rows), ..Workload::generation(sequences) };
@@ -112,13 +112,13 @@ pub fn run_with(
     drop(bench);
 
     let (prefill_tps, decode_tps) = (median(&prefill_samples), median(&decode_samples));
-    let cpu = Some(Cpu::new(compute.settings.isa, compute.settings.threads))
+    let cpu = Some(Cpu::new(compute.settings().isa, compute.settings().threads))
         .filter(|cpu| cpu.to_string() == device);
     let bandwidth =
         decode_tps.and(cpu.as_ref()).map(|cpu| cpu.read_bandwidth(step_bytes as usize)).transpose()?;
     let int8_peak = prefill_tps.and(cpu.as_ref()).map(Cpu::int8_peak);
     let share = |tps: Option<f64>, each: f64, limit: Option<f64>| Some((tps? * each / limit?).min(1.0));
-    Ok(Report {
+    Ok(BenchReport {
         device,
         prefill_tps,
         decode_tps,
@@ -127,7 +127,7 @@ pub fn run_with(
         bandwidth,
         bandwidth_share: share(decode_tps, step_bytes / options.sequences as f64, bandwidth),
         int8_peak,
-        int8_share: share(prefill_tps, token_products(model), int8_peak),
+        int8_share: share(prefill_tps, token_multiply_adds(model), int8_peak),
         prefill_profile,
         decode_profile,
         steps,
@@ -248,9 +248,9 @@ fn warm_up(mut run: impl FnMut() -> Result<Duration, Error>) -> Result<(), Error
 }
 
 /// The multiply-adds with quantized weights that each token of a prompt takes.
-fn token_products(model: &Model) -> f64 {
+fn token_multiply_adds(model: &Model) -> f64 {
     let graph = model.graph().with_taps(&[]);
-    let products =
+    let matmuls =
         graph.nodes().iter().filter(|node| node.rows == Rows::All).filter_map(|node| match &node.op {
             Op::Matmul { weight, .. } => Some((weight, 1.0)),
             Op::RoutedMatmul { route, weight, experts, .. } => {
@@ -258,12 +258,12 @@ fn token_products(model: &Model) -> f64 {
             }
             _ => None,
         });
-    let quantized = products.filter(|(weight, _)| !weight.ty().is_float());
+    let quantized = matmuls.filter(|(weight, _)| !weight.ty().is_float());
     quantized.fold(0.0, |sum, (weight, share)| sum + share * (weight.rows() * weight.columns()) as f64)
 }
 
 /// What the average decoding step must read: each multiplied weight, and the sequences' state.
-fn step_bytes(model: &Model, runner: &Runner, options: Options) -> f64 {
+fn step_bytes(model: &Model, runner: &Runner, options: BenchOptions) -> f64 {
     let (graph, layout) = (model.graph(), runner.layout());
     let multiplied = graph.nodes().iter().map(|node| match &node.op {
         Op::Matmul { weight, .. } => weight.bytes().len() as f64,
@@ -275,10 +275,10 @@ fn step_bytes(model: &Model, runner: &Runner, options: Options) -> f64 {
         _ => 0.0,
     });
     let length = options.depth + options.generate / 2;
-    let logged = layout.kv_caches.iter().map(|cache| {
+    let kv_bytes = layout.kv_caches.iter().map(|cache| {
         cache.window.unwrap_or(length).min(length) / cache.stride * cache.entry_bytes(layout.kv_type)
     });
-    let state = logged.sum::<usize>() + 4 * layout.recurrent_states.iter().sum::<usize>();
+    let state = kv_bytes.sum::<usize>() + 4 * layout.recurrent_states.iter().sum::<usize>();
     multiplied.sum::<f64>() + (options.sequences * state) as f64
 }
 

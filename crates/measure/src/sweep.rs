@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use serde::{Serialize, Serializer};
 
-use super::{Speculate, Speculation};
-use crate::{
-    Compute, Conversation, Engine, EngineOptions, Error, Event, Message, Model, Prompt, Refusal, Request,
-    Role, Sampling, Summary,
+use hf2q_engine::{
+    Compute, Conversation, Engine, EngineOptions, Event, Failure, Message, Model, Prompt, Refusal, Request,
+    Role, Sampling, Speculate, Speculation, Summary,
 };
+
+use crate::Error;
 
 const WARM_UP_TOKENS: usize = 8;
 
@@ -58,7 +59,7 @@ pub fn prompts() -> Vec<(String, String)> {
     set.map(|(name, text)| (name.to_owned(), text.to_owned())).into()
 }
 
-pub struct Options {
+pub struct SweepOptions {
     pub mode: Speculate,
     /// `None` leaves the size to the controller.
     pub blocks: Vec<Option<usize>>,
@@ -73,7 +74,7 @@ pub struct Options {
 
 /// One pair of answers. Speeds are in tokens a second, after the first token.
 #[derive(Clone, Debug, Serialize)]
-pub struct Sample {
+pub struct SweepSample {
     pub cycle: usize,
     #[serde(serialize_with = "size_or_auto")]
     pub block_size: Option<usize>,
@@ -88,7 +89,7 @@ pub struct Sample {
 
 /// All the pairs of one size and prompt.
 #[derive(Clone, Debug, Serialize)]
-pub struct Row {
+pub struct SweepRow {
     #[serde(serialize_with = "size_or_auto")]
     pub block_size: Option<usize>,
     pub prompt: String,
@@ -103,23 +104,9 @@ pub struct Row {
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
-pub struct Report {
-    pub samples: Vec<Sample>,
-    pub summary: Vec<Row>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Fault {
-    #[error(transparent)]
-    Engine(#[from] Error),
-    #[error(transparent)]
-    Refused(#[from] Refusal),
-    #[error(transparent)]
-    Failed(#[from] crate::Failure),
-    #[error(
-        "the answer to `{0}` ends with its first token, so it has no speed: use another prompt, or raise -n"
-    )]
-    TooShort(String),
+pub struct SweepReport {
+    pub samples: Vec<SweepSample>,
+    pub summary: Vec<SweepRow>,
 }
 
 fn size_or_auto<S: Serializer>(block: &Option<usize>, serializer: S) -> Result<S::Ok, S::Error> {
@@ -129,8 +116,8 @@ fn size_or_auto<S: Serializer>(block: &Option<usize>, serializer: S) -> Result<S
     }
 }
 
-impl Report {
-    fn add(&mut self, sample: Sample) {
+impl SweepReport {
+    fn add(&mut self, sample: SweepSample) {
         let (block_size, prompt) = (sample.block_size, sample.prompt.clone());
         self.samples.push(sample);
         let pairs: Vec<_> = self
@@ -139,13 +126,13 @@ impl Report {
             .filter(|pair| pair.block_size == block_size && pair.prompt == prompt)
             .collect();
         let mean =
-            |of: fn(&Sample) -> f64| pairs.iter().map(|pair| of(pair)).sum::<f64>() / pairs.len() as f64;
+            |of: fn(&SweepSample) -> f64| pairs.iter().map(|pair| of(pair)).sum::<f64>() / pairs.len() as f64;
         let mut ratios: Vec<f64> =
             pairs.iter().map(|pair| pair.speculative_tps / pair.baseline_tps).collect();
         ratios.sort_by(f64::total_cmp);
         let (baseline_mean, speculative_mean) =
             (mean(|pair| pair.baseline_tps), mean(|pair| pair.speculative_tps));
-        let row = Row {
+        let row = SweepRow {
             block_size,
             prompt,
             baseline_mean,
@@ -162,7 +149,7 @@ impl Report {
     }
 }
 
-fn answer(engine: &Engine, text: &str, tokens: usize) -> Result<(Vec<u32>, Summary), Fault> {
+fn answer(engine: &Engine, text: &str, tokens: usize) -> Result<(Vec<u32>, Summary), Error> {
     let sampling = Sampling { temperature: Some(0.0), ..Sampling::default() };
     let submit =
         |prompt| engine.submit(Request { prompt, max_tokens: Some(tokens), sampling, ..Request::default() });
@@ -179,30 +166,30 @@ fn answer(engine: &Engine, text: &str, tokens: usize) -> Result<(Vec<u32>, Summa
             _ => {}
         }
     }
-    Err(crate::Failure::Stopped.into())
+    Err(Failure::Stopped.into())
 }
 
 /// Calls `on_sample` with the report so far, after each pair.
-pub fn run<E: From<Fault>>(
+pub fn run<E: From<Error>>(
     model: &Model,
     compute: &Compute,
-    options: &Options,
-    mut on_sample: impl FnMut(&Report) -> Result<(), E>,
-) -> Result<Report, E> {
-    let mut compute = compute.clone();
+    options: &SweepOptions,
+    mut on_sample: impl FnMut(&SweepReport) -> Result<(), E>,
+) -> Result<SweepReport, E> {
     // No token is shorter than a byte. The rest is for the template.
     let longest =
         options.prompts.iter().map(|(_, text)| text.len()).max().unwrap_or(0) + options.tokens + 1024;
-    compute.settings.context.get_or_insert(longest.min(model.trained_context()));
+    let context = compute.settings().context.unwrap_or(longest.min(model.trained_context()));
+    let compute = compute.with_context(context);
     let start = |speculation| {
         Engine::start(model, &compute, EngineOptions { slots: 1, speculation, ..EngineOptions::default() })
-            .map_err(Fault::from)
+            .map_err(Error::from)
     };
     let drafting = |block| Speculation { mode: options.mode, block };
     // It stays, so that the weights stay on the device.
     let warm = start(drafting(options.blocks.first().copied().flatten()))?;
     options.prompts.iter().take(1).try_for_each(|(_, text)| answer(&warm, text, WARM_UP_TOKENS).map(drop))?;
-    let mut report = Report::default();
+    let mut report = SweepReport::default();
     for cycle in 0..options.cycles {
         for (&block_size, (name, text)) in
             options.blocks.iter().flat_map(|block| options.prompts.iter().map(move |prompt| (block, prompt)))
@@ -222,9 +209,9 @@ pub fn run<E: From<Fault>>(
             answers.rotate_left(cycle % 2);
             let [(plain_ids, plain), (ids, fast)] = answers;
             if plain.generated.min(fast.generated) < 2 {
-                return Err(Fault::TooShort(name.clone()).into());
+                return Err(Error::AnswerTooShort(name.clone()).into());
             }
-            report.add(Sample {
+            report.add(SweepSample {
                 cycle,
                 block_size,
                 prompt: name.clone(),

@@ -8,9 +8,9 @@ use hf2q_models::drafters::{DraftStyle, Drafting, NEXT_STATE};
 
 use super::head::Head;
 use super::plan::{kind, state_tap};
-use super::{MAX_BLOCK, Speculate, Speculation};
-use crate::parity::{DRAFTER_LOGITS, LOGITS, Stage, Trace};
+use crate::trace::{DRAFTER_LOGITS, LOGITS, Trace, TracedTensor};
 use crate::{Compute, Error, Feed, Model, Runner, STEP_ROWS, Workload};
+use crate::{MAX_BLOCK, Speculate, Speculation};
 
 const FEATURES: Tap = Tap::Named("drafter_input_concat");
 const MIXED: Tap = Tap::Named("drafter_fc_out");
@@ -27,8 +27,8 @@ pub struct Probe {
     pub state: Option<PathBuf>,
 }
 
-fn stage(name: impl ToString, shape: &[usize], values: &[f32]) -> Stage {
-    Stage { name: name.to_string(), shape: shape.to_vec(), values: values.to_vec() }
+fn stage(name: impl ToString, shape: &[usize], values: &[f32]) -> TracedTensor {
+    TracedTensor { name: name.to_string(), shape: shape.to_vec(), values: values.to_vec() }
 }
 
 impl Probe {
@@ -40,7 +40,7 @@ impl Probe {
         tokens: &[u32],
         chunk: usize,
     ) -> Result<Trace, Error> {
-        let (wanted, drafting) = (self.speculation.mode, model.drafting(compute)?);
+        let (wanted, drafting) = (self.speculation.mode, compute.drafting(model)?);
         let found = drafting.as_ref().map(kind);
         let drafting = drafting.filter(|_| wanted == Speculate::Auto || found == Some(wanted));
         let drafting = drafting.ok_or(Error::NoDrafter { wanted, found })?;
@@ -65,7 +65,8 @@ impl Probe {
         let token = self.token.unwrap_or_else(|| first_maximum(&logits[logits.len() - vocabulary..]));
         let mut stages = vec![stage("target_logits", &[rows, vocabulary], &logits)];
         let taps: Vec<Tap> = drafting.draft.taps().iter().map(|(tap, _)| *tap).collect();
-        let mut step = Step { head: Head::new(&drafting, &runner, &taps)?, drafting, sequence, token, taps };
+        let mut step =
+            ProbedStep { head: Head::new(&drafting, &runner, &taps)?, drafting, sequence, token, taps };
         stages.extend(if step.is_block() {
             step.block(self, &tapped)?
         } else {
@@ -75,7 +76,7 @@ impl Probe {
     }
 }
 
-struct Step {
+struct ProbedStep {
     head: Head,
     drafting: Drafting,
     sequence: hf2q_state::Sequence,
@@ -83,12 +84,16 @@ struct Step {
     taps: Vec<Tap>,
 }
 
-impl Step {
+impl ProbedStep {
     fn is_block(&self) -> bool {
         matches!(self.drafting.style, DraftStyle::Block { .. })
     }
 
-    fn block(&mut self, probe: &Probe, [features, mixed]: &[Vec<f32>; 2]) -> Result<Vec<Stage>, Error> {
+    fn block(
+        &mut self,
+        probe: &Probe,
+        [features, mixed]: &[Vec<f32>; 2],
+    ) -> Result<Vec<TracedTensor>, Error> {
         let (DraftStyle::Block { rows: trained, .. }, None) = (self.drafting.style, &probe.state) else {
             return Err(Error::NoDrafter { wanted: Speculate::Mtp, found: Some(Speculate::DFlash) });
         };
@@ -122,7 +127,7 @@ impl Step {
         Ok(stages)
     }
 
-    fn chain(&mut self, probe: &Probe, states: &[f32]) -> Result<Vec<Stage>, Error> {
+    fn chain(&mut self, probe: &Probe, states: &[f32]) -> Result<Vec<TracedTensor>, Error> {
         let (position, width) = (self.sequence.len() as u32, states.len() / self.sequence.len());
         let mut state = states[states.len() - width..].to_vec();
         if let Some(path) = &probe.state {

@@ -11,33 +11,34 @@ use hf2q_text::{
 };
 
 use crate::FinishReason;
-use crate::decode::answer::Answer;
-use crate::decode::constraint::Steering;
-use crate::decode::job::{Job, Terms};
-use crate::decode::sampler::{Resolved, Sampler, Sampling};
+use crate::decode::answer::ReplyBuilder;
+use crate::decode::constraint::TokenConstraint;
+use crate::decode::job::{Job, Place, Terms};
+use crate::decode::sampler::Sampler;
 use crate::request::events::{self, Events};
+use crate::request::sampling::{Resolved, Sampling};
 use crate::request::{MAX_CHOICES, MAX_LOGPROBS, MAX_STOP_BYTES, MAX_STOPS, Prompt, Refusal, Request};
-use crate::vision::{Fault, Image, Placed, Sight, Viewer};
+use crate::vision::{Image, ImagePreprocessor, PlacedImage, PromptImageError, PromptImages};
 
 pub(crate) struct Intake {
     pub tokenizer: Arc<Tokenizer>,
     /// A broken template fails only the requests that need it.
     dialect: Result<Option<Dialect>, String>,
-    viewer: Result<Viewer, Fault>,
+    preprocessor: Result<ImagePreprocessor, PromptImageError>,
     spoken: Arc<[u32]>,
     grammars: OnceLock<Result<Grammars, String>>,
     pub sampling: Sampling,
-    pub limits: Limits,
+    pub limits: IntakeLimits,
     pub in_progress: Arc<AtomicUsize>,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Limits {
+pub(crate) struct IntakeLimits {
     pub context: usize,
     pub slots: usize,
     pub queue: usize,
-    /// Whether the state can resume only where it was kept, so that prompts need their landmarks.
-    pub needs_landmarks: bool,
+    /// Whether the state can resume only where it was kept, so that prompts need their snapshot_points.
+    pub needs_snapshot_points: bool,
 }
 
 /// A request that was accepted.
@@ -47,21 +48,12 @@ pub struct Generation {
     pub events: Events,
 }
 
-/// A place in a slot or in the queue, held until it is dropped.
-pub(crate) struct Place(Arc<AtomicUsize>);
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
 impl Intake {
     pub fn new(
         tokenizer: Tokenizer,
         template: Result<Option<ChatTemplate>, String>,
         sampling: Sampling,
-        limits: Limits,
+        limits: IntakeLimits,
     ) -> Self {
         let dialect = template.map(|template| Some(Dialect::new(template?, &tokenizer)));
         let spoken =
@@ -70,7 +62,7 @@ impl Intake {
         Self {
             tokenizer,
             dialect,
-            viewer: Err(Fault::TextModel),
+            preprocessor: Err(PromptImageError::TextModel),
             spoken,
             grammars,
             sampling,
@@ -79,18 +71,18 @@ impl Intake {
         }
     }
 
-    pub fn seeing(self, viewer: Result<Viewer, Fault>) -> Self {
-        let dialect = match (self.dialect, &viewer) {
-            (Ok(Some(dialect)), Ok(viewer)) => {
-                Ok(Some(dialect.seeing(&self.tokenizer, viewer.placeholder())))
+    pub fn seeing(self, preprocessor: Result<ImagePreprocessor, PromptImageError>) -> Self {
+        let dialect = match (self.dialect, &preprocessor) {
+            (Ok(Some(dialect)), Ok(preprocessor)) => {
+                Ok(Some(dialect.seeing(&self.tokenizer, preprocessor.placeholder())))
             }
             (dialect, _) => dialect,
         };
-        Self { dialect, viewer, ..self }
+        Self { dialect, preprocessor, ..self }
     }
 
-    pub fn viewer(&self) -> Result<&Viewer, Fault> {
-        self.viewer.as_ref().map_err(Fault::clone)
+    pub fn preprocessor(&self) -> Result<&ImagePreprocessor, PromptImageError> {
+        self.preprocessor.as_ref().map_err(PromptImageError::clone)
     }
 
     /// A job for each choice. They differ in their seeds.
@@ -100,22 +92,23 @@ impl Intake {
         self.check(&request, choices)?;
         let places = (0..choices).map(|_| self.take_place()).collect::<Result<Vec<_>, _>>()?;
         let is_chat = matches!(request.prompt, Prompt::Chat(_));
-        let (Prompted { tokens, snapshot_points: mut landmarks, form }, placed) =
+        let (Prompted { tokens, mut snapshot_points, form }, placed) =
             self.tokenize(std::mem::take(&mut request.prompt), &request.images, true)?;
         if tokens.is_empty() {
             return Err(Refusal::EmptyPrompt);
         } else if tokens.len() > self.limits.context {
             return Err(Refusal::TooLong { tokens: tokens.len(), context: self.limits.context });
         }
-        let sight = if placed.is_empty() {
-            Sight::default()
+        let prompt_images = if placed.is_empty() {
+            PromptImages::default()
         } else {
-            self.viewer()?.look(&request.images, &placed, request.salt())?
+            self.preprocessor()?.look(&request.images, &placed, request.salt())?
         };
         // Another question about the same images goes on from after the last one's closing marker.
-        landmarks.extend(sight.end().filter(|_| self.limits.needs_landmarks).map(|end| end + 1));
-        let steering =
-            Steering::new(tokenizer, &form, self.guide(&request, &form)?, request.reasoning_budget)?;
+        snapshot_points
+            .extend(prompt_images.end().filter(|_| self.limits.needs_snapshot_points).map(|end| end + 1));
+        let constraint =
+            TokenConstraint::new(tokenizer, &form, self.guide(&request, &form)?, request.reasoning_budget)?;
         let (terms, prompt) =
             (Arc::new(self.terms(&request, tokens.len(), arrived)), Arc::<[u32]>::from(tokens));
         let spoken: Arc<[u32]> = if request.shows_controls {
@@ -129,14 +122,14 @@ impl Intake {
             let starts_text = is_chat && form.prefix.is_empty();
             let detokenizer =
                 if starts_text { Detokenizer::for_new_text(tokenizer) } else { Detokenizer::default() };
-            let answer = Answer::new(Parser::new(form.clone()), detokenizer, spoken.clone(), &request);
+            let answer = ReplyBuilder::new(Parser::new(form.clone()), detokenizer, spoken.clone(), &request);
             let sampler =
                 Sampler::new(Resolved { seed: settings.seed.wrapping_add(nth), ..settings }, &prompt);
             let (sender, events) = events::channel();
             let mut job =
-                Job::new(prompt.to_vec(), terms.clone(), sampler, steering.clone(), answer, place, sender);
-            job.landmarks.clone_from(&landmarks);
-            job.show(sight.clone());
+                Job::new(prompt.to_vec(), terms.clone(), sampler, constraint.clone(), answer, place, sender);
+            job.snapshot_points.clone_from(&snapshot_points);
+            job.show(prompt_images.clone());
             (job, Generation { prompt: prompt.clone(), events })
         };
         Ok((0..).zip(places).map(choice).collect())
@@ -147,37 +140,36 @@ impl Intake {
         prompt: Prompt,
         images: &[Image],
         will_run: bool,
-    ) -> Result<(Prompted, Vec<Placed>), Refusal> {
-        let wants_landmarks = will_run && self.limits.needs_landmarks;
-        let viewer = (!images.is_empty()).then(|| self.viewer()).transpose()?;
-        let (mut tokens, marked) = match (prompt, viewer) {
+    ) -> Result<(Prompted, Vec<PlacedImage>), Refusal> {
+        let wants_snapshot_points = will_run && self.limits.needs_snapshot_points;
+        let preprocessor = (!images.is_empty()).then(|| self.preprocessor()).transpose()?;
+        let (mut tokens, marked) = match (prompt, preprocessor) {
             (Prompt::Tokens(tokens), _) => (self.check_ids(&tokens).map(|()| tokens)?, Vec::new()),
             (Prompt::Text(text), None) => (self.tokenizer.encode_prompt(&text)?, Vec::new()),
-            (Prompt::Text(text), Some(viewer)) => (
-                self.tokenizer.encode_prompt(&spell_images(&text, viewer.placeholder()))?,
+            (Prompt::Text(text), Some(preprocessor)) => (
+                self.tokenizer.encode_prompt(&spell_images(&text, preprocessor.placeholder()))?,
                 marked_images(&text).collect(),
             ),
             (Prompt::Infill { prefix, suffix }, _) => {
                 (self.tokenizer.encode_infill(&prefix, &suffix)?, Vec::new())
             }
-            (Prompt::Chat(conversation), _) => return self.render(conversation, images, wants_landmarks),
+            (Prompt::Chat(conversation), _) => {
+                return self.render(conversation, images, wants_snapshot_points);
+            }
         };
-        let placed = viewer
-            .map(|viewer| viewer.place_in_raw(&mut tokens, &self.tokenizer, images, marked))
+        let placed = preprocessor
+            .map(|preprocessor| preprocessor.place_in_raw(&mut tokens, &self.tokenizer, images, marked))
             .transpose()?;
-        let landmarks = wants_landmarks.then_some(tokens.len()).into_iter().collect();
-        Ok((
-            Prompted { tokens, snapshot_points: landmarks, form: Form::default() },
-            placed.unwrap_or_default(),
-        ))
+        let snapshot_points = wants_snapshot_points.then_some(tokens.len()).into_iter().collect();
+        Ok((Prompted { tokens, snapshot_points, form: Form::default() }, placed.unwrap_or_default()))
     }
 
     fn render(
         &self,
         mut conversation: Conversation,
         images: &[Image],
-        wants_landmarks: bool,
-    ) -> Result<(Prompted, Vec<Placed>), Refusal> {
+        wants_snapshot_points: bool,
+    ) -> Result<(Prompted, Vec<PlacedImage>), Refusal> {
         let dialect = self.dialect.as_ref().map_err(|fault| Refusal::Unusable(fault.clone()))?;
         let dialect = dialect.as_ref().ok_or(Refusal::NoTemplate)?;
         let messages = &mut conversation.messages;
@@ -188,11 +180,11 @@ impl Intake {
             question.content.insert_str(0, &(0..images.len()).map(image_mark).collect::<String>());
         }
         let (mut prompted, order) =
-            dialect.prompt_with_images(&self.tokenizer, conversation, wants_landmarks)?;
+            dialect.prompt_with_images(&self.tokenizer, conversation, wants_snapshot_points)?;
         if order.is_empty() && images.is_empty() {
             return Ok((prompted, Vec::new()));
         }
-        let placed = self.viewer()?.place(
+        let placed = self.preprocessor()?.place(
             &mut prompted.tokens,
             &mut prompted.snapshot_points,
             None,
@@ -221,7 +213,7 @@ impl Intake {
         } else if !(1..=MAX_CHOICES).contains(&choices) {
             Err(Refusal::Choices)
         } else if request.scores_prompt && !request.images.is_empty() {
-            Err(Fault::Scored.into())
+            Err(PromptImageError::Scored.into())
         } else {
             Ok(())
         }
@@ -229,7 +221,7 @@ impl Intake {
 
     fn take_place(&self) -> Result<Place, Refusal> {
         let taken = self.in_progress.fetch_add(1, Ordering::Relaxed);
-        let (place, Limits { slots, queue, .. }) = (Place(self.in_progress.clone()), self.limits);
+        let (place, IntakeLimits { slots, queue, .. }) = (Place(self.in_progress.clone()), self.limits);
         if taken < slots + queue { Ok(place) } else { Err(Refusal::QueueFull { waiting: queue }) }
     }
 

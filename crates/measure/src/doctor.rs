@@ -1,9 +1,10 @@
 //! Checks this machine's GPU against the interpreter.
 
+use hf2q_engine::DeviceKind;
 pub use hf2q_gpu::Examination;
 use hf2q_gpu::Gpu;
 
-use crate::{DeviceKind, Error};
+use crate::Error;
 
 /// Examines the GPU that models would run on, if there is one. With `thorough`, every block type runs in every shape.
 pub fn examine_gpu(device: DeviceKind, thorough: bool) -> Result<Option<Examination>, Error> {

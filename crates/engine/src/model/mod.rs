@@ -1,5 +1,7 @@
 //! A GGUF file and the graph that it describes. Opening one maps the file and reads no weight.
 
+mod projector;
+
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,8 +13,8 @@ use hf2q_models::{Embedding, Loaded, Pooling, towers};
 use hf2q_state::Fingerprint;
 use hf2q_text::Tokenizer;
 
-use crate::vision::{Fault, Projector};
-use crate::{Compute, Error, STEP_ROWS};
+use crate::Error;
+use crate::vision::{Projector, PromptImageError};
 
 const RANDOM_WEIGHTS: &str = "hf2q.random_weights";
 
@@ -21,7 +23,7 @@ const RANDOM_WEIGHTS: &str = "hf2q.random_weights";
 pub struct Model {
     file: Arc<gguf::File>,
     loaded: Arc<Loaded>,
-    draft: Option<Draft>,
+    draft: Option<NamedDrafter>,
     projector: Option<Projector>,
     /// The bytes that are planned beside it on its device.
     reserved: u64,
@@ -29,7 +31,7 @@ pub struct Model {
 
 /// A drafter that the user has named.
 #[derive(Clone)]
-pub(crate) enum Draft {
+pub(crate) enum NamedDrafter {
     /// It reads the model's states.
     Head(Arc<gguf::File>),
     Model(Arc<Model>),
@@ -62,9 +64,9 @@ impl Model {
     pub fn with_draft(&self, path: impl AsRef<Path>) -> Result<Self, Error> {
         let file = Arc::new(gguf::File::open_watched(path)?);
         let draft = if drafters::is_drafter(&file) {
-            Draft::Head(file)
+            NamedDrafter::Head(file)
         } else {
-            Draft::Model(Arc::new(Self::of(file)?))
+            NamedDrafter::Model(Arc::new(Self::of(file)?))
         };
         Ok(Self { draft: Some(draft), ..self.clone() })
     }
@@ -75,21 +77,18 @@ impl Model {
     }
 
     /// Its projector, or why it takes no images.
-    pub fn projector(&self) -> Result<&Projector, Fault> {
-        let lack = || if towers::may_see(self.metadata()) { Fault::NoProjector } else { Fault::TextModel };
+    pub fn projector(&self) -> Result<&Projector, PromptImageError> {
+        let lack = || {
+            if towers::may_see(self.metadata()) {
+                PromptImageError::NoProjector
+            } else {
+                PromptImageError::TextModel
+            }
+        };
         self.projector.as_ref().ok_or_else(lack)
     }
 
-    /// The same model, whose memory plan has room for its projector, and whose images fit in that room.
-    pub(crate) fn with_room_to_see(&self, compute: &Compute) -> Result<Self, Error> {
-        let Some(projector) = &self.projector else { return Ok(self.clone()) };
-        compute.on_device(|device| {
-            let (projector, bytes) = projector.clone().fitted(&*device, compute.memory_of(&*device));
-            Ok(self.with_projector(projector).reserving(bytes))
-        })
-    }
-
-    pub(crate) fn draft(&self) -> Option<&Draft> {
+    pub(crate) fn draft(&self) -> Option<&NamedDrafter> {
         self.draft.as_ref()
     }
 
@@ -97,15 +96,14 @@ impl Model {
     fn head_file(&self) -> Result<Arc<gguf::File>, Error> {
         let beside = drafters::head_path(self.file.path());
         Ok(match &self.draft {
-            Some(Draft::Head(file)) => file.clone(),
+            Some(NamedDrafter::Head(file)) => file.clone(),
             None if beside.is_file() => Arc::new(gguf::File::open_watched(beside)?),
             _ => self.file.clone(),
         })
     }
 
     /// The drafter that reads its states, if it has one.
-    pub(crate) fn drafting(&self, compute: &Compute) -> Result<Option<Drafting>, Error> {
-        let apart = compute.on_device(|device| Ok(device.exact_rows() < STEP_ROWS))?;
+    pub(crate) fn drafting(&self, apart: bool) -> Result<Option<Drafting>, Error> {
         let architecture =
             self.metadata().get("general.architecture").and_then(gguf::Value::as_str).unwrap_or("");
         Ok(drafters::attach(&self.head_file()?, DraftTarget { graph: self.graph(), architecture, apart })?)
@@ -129,7 +127,7 @@ impl Model {
     }
 
     /// The same model, computing another graph of its weights.
-    pub(crate) fn with_graph(&self, graph: Graph) -> Self {
+    pub fn with_graph(&self, graph: Graph) -> Self {
         Self { loaded: Arc::new(Loaded { graph, ..Loaded::clone(&self.loaded) }), ..self.clone() }
     }
 
