@@ -9,6 +9,7 @@ use wgpu::{Buffer, BufferUsages, BufferView, ErrorFilter, Features, PollType};
 
 use super::adapter::{self, Abilities, MATRIX_FEATURES};
 use super::native;
+use super::queue::{CheckedQueue, LOST_WORK};
 use super::stored::{AdapterFiles, PipelineFile};
 
 /// Smaller buffers share allocations of this size, and a larger one has its own. In wgpu's blocks of 256 MiB,
@@ -19,7 +20,7 @@ const SPIN: Duration = Duration::from_millis(20);
 
 pub struct Context {
     pub device: wgpu::Device,
-    pub queue: wgpu::Queue,
+    pub queue: CheckedQueue,
     pub binding_bytes: u64,
     pub memory: u64,
     pub pipeline_file: Option<PipelineFile>,
@@ -65,8 +66,8 @@ impl Context {
         device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| _ = uncaught.set(error.to_string())));
         Ok(Self {
             pipeline_file: files.and_then(|files| PipelineFile::open(&device, files)),
+            queue: CheckedQueue::new(&device, queue),
             device,
-            queue,
             binding_bytes: abilities.binding_bytes,
             memory: adapter::memory(adapter),
             matrices: PackedWeights::default(),
@@ -93,10 +94,16 @@ impl Context {
         if exhausted.is_some() {
             return Err(Error::OutOfMemory { what: what.to_owned(), bytes });
         }
-        match self.fault.get().cloned().or_else(|| internal.or(invalid).map(|error| error.to_string())) {
-            Some(fault) => Err(Error::Failed(fault)),
-            None => result,
+        if let Some(fault) = self.fault.get() {
+            return Err(Error::Failed(fault.clone()));
         }
+        if let Some(objection) = internal.or(invalid) {
+            return Err(Error::Failed(objection.to_string()));
+        }
+        if self.queue.is_lost() {
+            return Err(Error::Failed(LOST_WORK.to_owned()));
+        }
+        result
     }
 
     /// A buffer of zeros that kernels can read and write.
@@ -110,7 +117,7 @@ impl Context {
 
     pub fn filled(&self, what: &str, words: &[u32]) -> Result<Buffer, Error> {
         let buffer = self.storage(what, size_of_val(words) as u64)?;
-        self.queue.write_buffer(&buffer, 0, bytemuck::cast_slice(words));
+        self.queue.write(&buffer, 0, bytemuck::cast_slice(words));
         Ok(buffer)
     }
 
@@ -131,7 +138,7 @@ impl Context {
     }
 
     pub fn is_lost(&self) -> bool {
-        self.fault.get().is_some()
+        self.fault.get().is_some() || self.queue.is_lost()
     }
 
     /// Does `meanwhile`, waits for everything that was submitted, and maps a readable buffer.
@@ -183,8 +190,8 @@ mod tests {
         let buffer = context.storage("a test", 16).unwrap();
         let write = |offset| {
             context.checked("a test", 4, || {
-                context.queue.write_buffer(&buffer, offset, &[0; 4]);
-                context.queue.submit([]);
+                context.queue.write(&buffer, offset, &[0; 4]);
+                context.queue.submit_writes();
                 context.wait()
             })
         };

@@ -4,7 +4,10 @@
 pub mod adapter;
 pub mod checks;
 pub mod context;
+#[cfg(test)]
+mod dropper;
 pub mod native;
+pub mod queue;
 pub mod readback;
 pub mod stored;
 pub mod tiles;

@@ -1,11 +1,13 @@
 //! Brings parts of the device's buffers to the host, all with one wait.
+//! Invariant: nothing is given out unless all the work before it has run.
 
 use std::ops::Range;
 
 use hf2q_graph::Error;
-use wgpu::{Buffer, BufferView, CommandEncoder};
+use wgpu::{Buffer, BufferView};
 
 use super::context::Context;
+use super::queue::{EncodedPass, RECEIPT_WORDS};
 
 /// Four-byte words of a buffer.
 pub type Words = (Buffer, Range<usize>);
@@ -23,17 +25,22 @@ struct Fetched {
     places: Vec<Range<usize>>,
 }
 
+/// Waits for all that was written or submitted, and fails unless it has run.
+pub fn confirm(context: &Context) -> Result<(), Error> {
+    Readback::default().fetch(context, None, &[], || ())
+}
+
 impl Readback {
-    /// Submits `encoder` with the copies of `parts`, does `meanwhile`, and waits.
+    /// Submits `pass` and then the copies of `parts`, does `meanwhile`, and waits.
     pub fn fetch(
         &mut self,
         context: &Context,
-        mut encoder: CommandEncoder,
+        pass: Option<EncodedPass>,
         parts: &[Words],
         meanwhile: impl FnOnce(),
     ) -> Result<(), Error> {
         let bytes = |words: usize| 4 * words as u64;
-        let total = bytes(parts.iter().map(|(_, words)| words.len()).sum());
+        let total = bytes(parts.iter().map(|(_, words)| words.len()).sum::<usize>() + RECEIPT_WORDS);
         // After a failure the buffer may be mapped or not, so it is dropped.
         let is_mapped = self.fetched.take().is_some();
         let buffer = match self.buffer.take() {
@@ -43,6 +50,7 @@ impl Readback {
             }
             _ => context.readable("a step's result", total)?,
         };
+        let mut encoder = context.queue.encoder();
         let mut places = Vec::new();
         let mut end = 0;
         for (source, words) in parts {
@@ -56,8 +64,9 @@ impl Readback {
             places.push(end..end + words.len());
             end += words.len();
         }
-        context.queue.submit([encoder.finish()]);
+        let expected = context.queue.submit_readback(pass, encoder, &buffer, bytes(end));
         let view = context.map(&buffer, meanwhile)?;
+        context.queue.confirm(expected, bytemuck::cast_slice(&view[4 * end..][..4 * RECEIPT_WORDS]))?;
         self.fetched = Some(Fetched { view, places });
         self.buffer = Some(buffer);
         Ok(())

@@ -33,16 +33,12 @@ impl Upload {
     ) {
         let Some(bytes) = BufferSize::new(4 * words as u64) else { return };
         if bytes.get() <= SMALL_BYTES {
-            // wgpu reports why it gives no view.
-            if let Some(mut view) = context.queue.write_buffer_with(buffer, 0, bytes) {
-                fill(view.slice(..));
-            }
-            return;
+            return context.queue.write_with(buffer, bytes, fill);
         }
-        let mut encoder = context.device.create_command_encoder(&Default::default());
+        let mut encoder = context.queue.encoder();
         fill(self.belt.write_buffer(&mut encoder, buffer, 0, bytes).slice(..));
         self.belt.finish_and_recall_on_submit(&encoder);
-        context.queue.submit([encoder.finish()]);
+        context.queue.submit_copies(encoder);
     }
 }
 

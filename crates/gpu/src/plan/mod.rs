@@ -1,6 +1,8 @@
 //! Runs steps: uploads the batch, submits the program for its size, and reads the result back.
 
 mod fusion;
+#[cfg(test)]
+mod lost_work;
 pub mod memory;
 mod program;
 pub mod state;
@@ -16,7 +18,6 @@ use hf2q_graph::{
     Batch, BatchRules, Drawn, Draws, Error, Graph, Op, Plan, PlanLimits, State, StateLayout, Tap, ValueId,
     own_state,
 };
-use wgpu::{CommandBuffer, CommandEncoder};
 
 use self::fusion::is_uploaded;
 use self::memory::{BufferPool, Memory};
@@ -25,6 +26,7 @@ use self::state::GpuState;
 use crate::Gpu;
 use crate::device::adapter::Abilities;
 use crate::device::context::Context;
+use crate::device::queue::EncodedPass;
 use crate::device::readback::{Readback, Words};
 use crate::device::upload::{Upload, fill_rows};
 use crate::kernels::KernelSetting;
@@ -68,7 +70,7 @@ pub struct GpuPlan {
     shape: StepShape,
     program: usize,
     /// The submissions for another step of that shape, encoded while the last one ran.
-    ahead: Vec<CommandBuffer>,
+    ahead: Vec<EncodedPass>,
     upload: Upload,
     draw_table: DrawTable,
     readback: Readback,
@@ -191,16 +193,16 @@ impl GpuPlan {
         Ok(())
     }
 
-    /// Starts a step, and returns an encoder for what follows it.
-    fn submit(&mut self, context: &Context, batch: &Batch) -> Result<CommandEncoder, Error> {
+    /// Starts a step.
+    fn submit(&mut self, context: &Context, batch: &Batch) -> Result<(), Error> {
         self.upload(context, batch)?;
-        let submit = |commands| _ = context.queue.submit([commands]);
+        let submit = |pass| context.queue.submit_pass(pass);
         if self.ahead.is_empty() {
-            self.programs[self.program].encode(&context.device, self.shape).for_each(submit);
+            self.programs[self.program].encode(&context.queue, self.shape).for_each(submit);
         } else {
             self.ahead.drain(..).for_each(submit);
         }
-        Ok(new_encoder(context))
+        Ok(())
     }
 
     fn words_of(&self, id: ValueId) -> Words {
@@ -211,11 +213,11 @@ impl GpuPlan {
         )
     }
 
-    /// Waits for `parts`, and if `with_taps` for those too, unless they are too large.
+    /// Submits `pass`. Waits for `parts`, and if `with_taps` for those too, unless they are too large.
     fn fetch(
         &mut self,
         context: &Context,
-        encoder: CommandEncoder,
+        pass: Option<EncodedPass>,
         mut parts: Vec<Words>,
         with_taps: bool,
     ) -> Result<(), Error> {
@@ -229,9 +231,9 @@ impl GpuPlan {
             }
         }
         self.first_tap = None;
-        self.readback.fetch(context, encoder, &parts, || {
+        self.readback.fetch(context, pass, &parts, || {
             if self.ahead.is_empty() && self.shape.rows <= MEDIUM_ROWS {
-                self.ahead = self.programs[self.program].encode(&context.device, self.shape).collect();
+                self.ahead = self.programs[self.program].encode(&context.queue, self.shape).collect();
             }
         })?;
         self.first_tap = first_tap;
@@ -245,12 +247,12 @@ impl GpuPlan {
             return Err(Error::BadBatch("its draws are not one for each output row"));
         }
         self.draw_table.upload(context, &self.memory.draws, output.width, draws);
-        let mut encoder = self.submit(context, batch)?;
+        self.submit(context, batch)?;
         let is_greedy = draws.rows.iter().flatten().all(|draw| draw.temperature == 0.0);
         let program = &mut self.programs[self.program];
         let setting = self.source.setting(program.mode);
-        let choices = program.choose(setting, &mut self.memory, &mut encoder, self.shape, is_greedy)?;
-        self.fetch(context, encoder, vec![(choices, 0..draws.rows.len())], self.tap_steps > 0)?;
+        let (pass, choices) = program.choose(setting, &mut self.memory, self.shape, is_greedy)?;
+        self.fetch(context, Some(pass), vec![(choices, 0..draws.rows.len())], self.tap_steps > 0)?;
         self.readback.parts(0..1).clone_into(&mut self.tokens);
         Ok(())
     }
@@ -270,16 +272,12 @@ impl GpuPlan {
     }
 }
 
-fn new_encoder(context: &Context) -> CommandEncoder {
-    context.device.create_command_encoder(&Default::default())
-}
-
 impl Plan for GpuPlan {
     fn run(&mut self, batch: &Batch) -> Result<&[f32], Error> {
         self.rules.check(batch)?;
         self.checked(|plan, context| {
-            let encoder = plan.submit(context, batch)?;
-            plan.fetch(context, encoder, vec![plan.words_of(plan.source.graph.output())], plan.tap_steps > 0)
+            plan.submit(context, batch)?;
+            plan.fetch(context, None, vec![plan.words_of(plan.source.graph.output())], plan.tap_steps > 0)
         })?;
         Ok(self.readback.parts(0..1))
     }
@@ -298,7 +296,7 @@ impl Plan for GpuPlan {
                 undecided.map(|row| (logits.clone(), row * width..(row + 1) * width)).collect();
             let count = parts.len();
             if count > 0 {
-                plan.fetch(context, new_encoder(context), parts, plan.tap_steps > 0)?;
+                plan.fetch(context, None, parts, plan.tap_steps > 0)?;
             }
             Ok(count)
         })?;
@@ -325,9 +323,7 @@ impl Plan for GpuPlan {
         let part = match self.first_tap {
             Some(first) => first + nth,
             None => {
-                self.checked(|plan, context| {
-                    plan.fetch(context, new_encoder(context), vec![plan.words_of(id)], true)
-                })?;
+                self.checked(|plan, context| plan.fetch(context, None, vec![plan.words_of(id)], true))?;
                 0
             }
         };

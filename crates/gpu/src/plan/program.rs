@@ -4,10 +4,11 @@ use std::collections::HashSet;
 use std::iter;
 
 use hf2q_graph::{Access, Buffers, Error, PlanLimits, Rows, ValueId};
-use wgpu::{Buffer, CommandBuffer, CommandEncoder, ComputePass};
+use wgpu::{Buffer, ComputePass};
 
 use super::fusion::fuse;
 use super::memory::{Memory, ValueBuffers};
+use crate::device::queue::{CheckedQueue, EncodedPass};
 use crate::kernels::launch::{Launch, Slice};
 use crate::kernels::step::StepShape;
 use crate::kernels::task::Mode;
@@ -83,31 +84,33 @@ impl GpuProgram {
         })
     }
 
-    /// Encodes the choice of each output row's token, and returns the buffer that will hold them.
+    /// Encodes the choice of each output row's token. Also returns the buffer that will hold them.
     pub fn choose(
         &mut self,
         setting: KernelSetting,
         memory: &mut Memory,
-        encoder: &mut CommandEncoder,
         shape: StepShape,
         is_greedy: bool,
-    ) -> Result<Buffer, Error> {
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        for &nth in if is_greedy { &[0, 3][..] } else { &[0, 1, 2, 3] } {
-            let round = match &mut self.rounds[nth] {
-                Some(round) => round,
-                unbound => {
-                    unbound.insert(Dispatch::new(&setting.sampling_kernels()[nth], memory, &self.values)?)
-                }
-            };
-            for slice in round.launch.slices(shape, self.submission_work) {
-                round.encode(&mut pass, &slice);
+    ) -> Result<(EncodedPass, Buffer), Error> {
+        let wanted: &[usize] = if is_greedy { &[0, 3] } else { &[0, 1, 2, 3] };
+        for &nth in wanted {
+            if self.rounds[nth].is_none() {
+                self.rounds[nth] =
+                    Some(Dispatch::new(&setting.sampling_kernels()[nth], memory, &self.values)?);
             }
         }
-        match &mut self.choices {
-            Some(choices) => Ok(choices.clone()),
-            unbound => Ok(unbound.insert(memory.buffer(&setting.choices(), &self.values)?).clone()),
-        }
+        let pass = memory.context.queue.encode_pass(|pass| {
+            for round in wanted.iter().flat_map(|&nth| &self.rounds[nth]) {
+                for slice in round.launch.slices(shape, self.submission_work) {
+                    round.encode(pass, &slice);
+                }
+            }
+        });
+        let choices = match &mut self.choices {
+            Some(choices) => choices,
+            unbound => unbound.insert(memory.buffer(&setting.choices(), &self.values)?),
+        };
+        Ok((pass, choices.clone()))
     }
 
     /// The step's dispatches, in their order.
@@ -118,25 +121,24 @@ impl GpuProgram {
     }
 
     /// The step's submissions, each encoded when it is asked for.
-    pub fn encode(&self, device: &wgpu::Device, shape: StepShape) -> impl Iterator<Item = CommandBuffer> {
+    pub fn encode(&self, queue: &CheckedQueue, shape: StepShape) -> impl Iterator<Item = EncodedPass> {
         let mut waiting = self.slices(shape).peekable();
         let mut most = FIRST_DISPATCHES;
         iter::from_fn(move || {
             waiting.peek()?;
-            let mut encoder = device.create_command_encoder(&Default::default());
-            let mut pass = encoder.begin_compute_pass(&Default::default());
-            let mut count = 0;
-            let mut work = 0;
-            while let Some((dispatch, slice)) = waiting.next_if(|(_, slice)| {
-                count == 0 || (count < most && work + slice.multiplications <= self.submission_work)
-            }) {
-                dispatch.encode(&mut pass, &slice);
-                count += 1;
-                work += slice.multiplications;
-            }
-            drop(pass);
+            let encoded = queue.encode_pass(|pass| {
+                let mut count = 0;
+                let mut work = 0;
+                while let Some((dispatch, slice)) = waiting.next_if(|(_, slice)| {
+                    count == 0 || (count < most && work + slice.multiplications <= self.submission_work)
+                }) {
+                    dispatch.encode(pass, &slice);
+                    count += 1;
+                    work += slice.multiplications;
+                }
+            });
             most = most.saturating_mul(4);
-            Some(encoder.finish())
+            Some(encoded)
         })
     }
 }

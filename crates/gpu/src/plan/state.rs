@@ -8,6 +8,7 @@ use std::sync::Arc;
 use hf2q_graph::{Error, KvCacheId, KvCacheShape, KvType, RecurrentId, State, StateLayout, UnitKind};
 
 use crate::device::context::Context;
+use crate::device::readback::{self, Readback, Words};
 use crate::kernels::task::KvSide;
 
 pub fn max_pages(binding_bytes: u64, kv_caches: &[KvCacheShape], kv_type: KvType) -> usize {
@@ -74,22 +75,6 @@ impl GpuState {
         planes.retain(|(_, share)| *share > 0);
         planes
     }
-
-    /// Copies a unit's shares to `whole`, one after another, or back from there.
-    fn transfer(&self, kind: UnitKind, unit: u32, whole: &wgpu::Buffer, is_outward: bool) {
-        let mut encoder = self.context.device.create_command_encoder(&Default::default());
-        let mut at = 0;
-        for (plane, share) in self.planes(kind) {
-            let place = u64::from(unit) * share;
-            if is_outward {
-                encoder.copy_buffer_to_buffer(plane, place, whole, at, share);
-            } else {
-                encoder.copy_buffer_to_buffer(whole, at, plane, place, share);
-            }
-            at += share;
-        }
-        self.context.queue.submit([encoder.finish()]);
-    }
 }
 
 const UNIT: &str = "a part of the state";
@@ -104,12 +89,18 @@ impl State for GpuState {
     }
 
     fn save(&self, kind: UnitKind, unit: u32) -> Result<Vec<u8>, Error> {
-        let context = &self.context;
-        let bytes = self.layout.unit_bytes(kind);
-        let whole = context.readable(UNIT, bytes)?;
-        context.checked(UNIT, bytes, || {
-            self.transfer(kind, unit, &whole, true);
-            Ok(context.map(&whole, || ())?[..bytes as usize].to_vec())
+        let words_of = |(plane, share): (&wgpu::Buffer, u64)| {
+            let words = share as usize / 4;
+            (plane.clone(), unit as usize * words..(unit as usize + 1) * words)
+        };
+        let parts: Vec<Words> = self.planes(kind).into_iter().map(words_of).collect();
+        if parts.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.context.checked(UNIT, self.layout.unit_bytes(kind), || {
+            let mut readback = Readback::default();
+            readback.fetch(&self.context, None, &parts, || ())?;
+            Ok(readback.parts(0..parts.len()).to_vec())
         })
     }
 
@@ -120,11 +111,9 @@ impl State for GpuState {
         self.context.checked(UNIT, bytes.len() as u64, || {
             for (plane, share) in self.planes(kind) {
                 let own = bytes.split_off(..share as usize).expect("the shares make up a unit");
-                self.context.queue.write_buffer(plane, u64::from(unit) * share, own);
+                self.context.queue.write(plane, u64::from(unit) * share, own);
             }
-            // The staging memory comes back only after a submission.
-            self.context.queue.submit([]);
-            self.context.wait()
+            readback::confirm(&self.context)
         })
     }
 
@@ -133,9 +122,20 @@ impl State for GpuState {
         let bytes = self.layout.unit_bytes(kind);
         let whole = self.context.buffer(UNIT, bytes, wgpu::BufferUsages::COPY_SRC)?;
         self.context.checked(UNIT, bytes, || {
-            self.transfer(kind, from, &whole, true);
-            self.transfer(kind, to, &whole, false);
-            Ok(())
+            let mut encoder = self.context.queue.encoder();
+            let mut at = 0;
+            let planes = self.planes(kind);
+            for &(plane, share) in &planes {
+                encoder.copy_buffer_to_buffer(plane, u64::from(from) * share, &whole, at, share);
+                at += share;
+            }
+            at = 0;
+            for &(plane, share) in &planes {
+                encoder.copy_buffer_to_buffer(&whole, at, plane, u64::from(to) * share, share);
+                at += share;
+            }
+            self.context.queue.submit_copies(encoder);
+            readback::confirm(&self.context)
         })
     }
 }

@@ -7,7 +7,7 @@ use wgpu::{BufferUsages, ComputePassDescriptor, ComputePassTimestampWrites, Feat
 
 use super::program::{Dispatch, GpuProgram};
 use crate::device::context::Context;
-use crate::device::readback::Readback;
+use crate::device::readback::{self, Readback};
 use crate::kernels::launch::Slice;
 use crate::kernels::step::StepShape;
 
@@ -35,6 +35,7 @@ pub fn profile(
             }
         }
     }
+    readback::confirm(context)?;
     Ok(sums)
 }
 
@@ -43,7 +44,7 @@ fn by_the_device(context: &Context, slices: &[(&Dispatch, Slice)]) -> Result<Vec
     let count = 2 * slices.len() as u32;
     let descriptor = wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count };
     let query_set = &context.device.create_query_set(&descriptor);
-    let mut encoder = context.device.create_command_encoder(&Default::default());
+    let mut encoder = context.queue.encoder();
     for (nth, (dispatch, slice)) in (0..).zip(slices) {
         let beginning_of_pass_write_index = Some(2 * nth);
         let end_of_pass_write_index = Some(2 * nth + 1);
@@ -52,21 +53,25 @@ fn by_the_device(context: &Context, slices: &[(&Dispatch, Slice)]) -> Result<Vec
         let descriptor = ComputePassDescriptor { label: None, timestamp_writes: Some(writes) };
         dispatch.encode(&mut encoder.begin_compute_pass(&descriptor), slice);
     }
+    context.queue.submit_copies(encoder);
+    // On Metal, times that are resolved before their passes have ended are zeros.
+    context.wait()?;
+
+    let mut encoder = context.queue.encoder();
     let usage = BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC;
     let resolved = context.buffer("a step's times", 8 * u64::from(count), usage)?;
     encoder.resolve_query_set(query_set, 0..count, &resolved, 0);
+    context.queue.submit_copies(encoder);
     let mut readback = Readback::default();
-    readback.fetch(context, encoder, &[(resolved, 0..2 * count as usize)], || ())?;
-    let period = f64::from(context.queue.get_timestamp_period());
+    readback.fetch(context, None, &[(resolved, 0..2 * count as usize)], || ())?;
+    let period = f64::from(context.queue.timestamp_period());
     let time = |pair: &[u64]| Duration::from_nanos((pair[1].saturating_sub(pair[0]) as f64 * period) as u64);
     Ok(readback.parts(0..1).chunks(2).map(time).collect())
 }
 
 fn by_the_host(context: &Context, (dispatch, slice): &(&Dispatch, Slice)) -> Result<Duration, Error> {
-    let mut encoder = context.device.create_command_encoder(&Default::default());
-    dispatch.encode(&mut encoder.begin_compute_pass(&Default::default()), slice);
-    let commands = encoder.finish();
+    let pass = context.queue.encode_pass(|pass| dispatch.encode(pass, slice));
     let start = Instant::now();
-    context.queue.submit([commands]);
+    context.queue.submit_pass(pass);
     context.wait().map(|()| start.elapsed())
 }

@@ -11,7 +11,7 @@ use hf2q_graph::{Error, Weight};
 use wgpu::Buffer;
 
 use crate::device::context::Context;
-use crate::device::native;
+use crate::device::{native, readback};
 
 pub const SPAN: usize = 256;
 pub const TILE_ROWS: usize = 16;
@@ -55,9 +55,9 @@ pub fn write_in_chunks(
         weight.release_rows(rows);
         context.checked(weight.name(), buffer.size(), || {
             // The last chunk was copied while this one was made.
-            context.wait()?;
-            context.queue.write_buffer(buffer, place as u64, &chunk);
-            context.queue.submit([]);
+            readback::confirm(context)?;
+            context.queue.write(buffer, place as u64, &chunk);
+            context.queue.submit_writes();
             Ok(())
         })?;
     }

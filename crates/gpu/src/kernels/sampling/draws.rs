@@ -30,14 +30,14 @@ impl DrawTable {
             for id in banned.iter().map(|&id| id as usize).chain(vocabulary..width).filter(|&id| id < width) {
                 bits[id / 32] |= 1 << (id % 32);
             }
-            context.queue.write_buffer(buffer, 0, bytemuck::cast_slice(&bits));
+            context.queue.write(buffer, 0, bytemuck::cast_slice(&bits));
             self.bans = Some((vocabulary, banned.to_vec()));
         }
         let words = rows.iter().map(|draw| words_of(draw.unwrap_or(LEFT_TO_THE_HOST)));
         if !words.clone().eq(self.rows.iter().copied()) {
             self.rows.clear();
             self.rows.extend(words);
-            context.queue.write_buffer(buffer, Self::bytes(width, 0), bytemuck::cast_slice(&self.rows));
+            context.queue.write(buffer, Self::bytes(width, 0), bytemuck::cast_slice(&self.rows));
         }
     }
 }
