@@ -110,7 +110,7 @@ impl Device for Gpu {
     }
 
     fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, hf2q_graph::Error> {
-        Ok(Arc::new(state::GpuState::new(&self.context, layout)?))
+        Ok(Arc::new(state::GpuState::new(&self.context, layout, self.abilities.first_state_bytes)?))
     }
 
     fn plan(

@@ -24,6 +24,8 @@ pub struct GpuOptions {
     pub binding_bytes: u64,
     /// The most multiplications in a submission.
     pub submission_work: u64,
+    /// What a new state takes for each kind of unit, before it grows.
+    pub first_state_bytes: u64,
 }
 
 impl Default for GpuOptions {
@@ -35,6 +37,7 @@ impl Default for GpuOptions {
             packed_tiles: true,
             binding_bytes: 1 << 32,
             submission_work: u64::MAX,
+            first_state_bytes: 128 << 20,
         }
     }
 }
@@ -57,6 +60,7 @@ pub struct Abilities {
     /// Whether a plan compiles the kernels for every size of step at once, so that no step waits for them.
     pub compiles_ahead: bool,
     pub binding_bytes: u64,
+    pub first_state_bytes: u64,
 }
 
 pub const MATRIX_FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
@@ -83,6 +87,7 @@ impl Abilities {
             packed_tiles: options.packed_tiles && info.backend != Backend::Metal,
             compiles_ahead: info.device_type != DeviceType::Cpu,
             unroll: info.device_type != DeviceType::Cpu,
+            first_state_bytes: options.first_state_bytes,
             binding_bytes: options
                 .binding_bytes
                 .min(limits.max_storage_buffer_binding_size)
@@ -106,6 +111,7 @@ impl Abilities {
             unroll: matrix.is_some(),
             compiles_ahead: true,
             binding_bytes: 128 << 20,
+            first_state_bytes: 128 << 20,
         }
     }
 }

@@ -108,11 +108,17 @@ impl Context {
 
     /// A buffer of zeros that kernels can read and write.
     pub fn storage(&self, what: &str, bytes: u64) -> Result<Buffer, Error> {
+        self.require_binding(what, bytes)?;
+        self.buffer(what, bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC)
+    }
+
+    /// Refuses a size that no kernel can bind.
+    pub fn require_binding(&self, what: &str, bytes: u64) -> Result<(), Error> {
         if bytes > self.binding_bytes {
             let what = format!("{what}, since this GPU's buffers hold at most {}", self.binding_bytes);
             return Err(Error::OutOfMemory { what, bytes });
         }
-        self.buffer(what, bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC)
+        Ok(())
     }
 
     pub fn filled(&self, what: &str, words: &[u32]) -> Result<Buffer, Error> {

@@ -70,8 +70,8 @@ fn session(gpu: &Gpu, graph: &Graph, seed: u64, given_out: &mut Vec<Vec<u8>>) ->
 #[ignore = "needs a GPU or lavapipe"]
 fn dropping_any_one_command_buffer_loses_the_device_before_a_wrong_byte_is_given_out() {
     let opened = Gpu::open_with(true, GpuOptions::default()).unwrap();
-    // A step then has several submissions.
-    let gpu = opened.with(Abilities { submission_work: 3000, ..opened.abilities });
+    // A step then has several submissions, and the state grows.
+    let gpu = opened.with(Abilities { submission_work: 3000, first_state_bytes: 0, ..opened.abilities });
     let queue = &gpu.context.queue;
     let graph = model();
     for seed in [1, 2] {

@@ -8,7 +8,7 @@ use hf2q_graph::{Buffers, Error, Graph, Op, ValueId};
 use wgpu::Buffer;
 
 use super::fusion::is_uploaded;
-use super::state::GpuState;
+
 use crate::Gpu;
 use crate::device::context::Context;
 use crate::kernels::pipelines::Pipelines;
@@ -29,7 +29,7 @@ pub struct BufferPool(Arc<Mutex<HashMap<(Purpose, usize), Buffer>>>);
 pub struct Memory {
     pub context: Arc<Context>,
     pub pipelines: Arc<Pipelines>,
-    pub state: Arc<GpuState>,
+
     pub step: Buffer,
     pub draws: Buffer,
     pool: BufferPool,
@@ -51,11 +51,10 @@ impl ValueBuffers {
 }
 
 impl Memory {
-    pub fn new(gpu: &Gpu, state: Arc<GpuState>, pool: BufferPool, step: Buffer, draws: Buffer) -> Self {
+    pub fn new(gpu: &Gpu, pool: BufferPool, step: Buffer, draws: Buffer) -> Self {
         Self {
             context: gpu.context.clone(),
             pipelines: gpu.pipelines.clone(),
-            state,
             step,
             draws,
             pool,
@@ -89,8 +88,9 @@ impl Memory {
             Resource::Step => self.step.clone(),
             Resource::Draws => self.draws.clone(),
             Resource::Value(id) => values.buffer(*id).clone(),
-            Resource::KvCache(cache, side) => self.state.kv_cache(*cache, *side).clone(),
-            Resource::Recurrent(state) => self.state.recurrent_state(*state).clone(),
+            Resource::KvCache(..) | Resource::Recurrent(_) => {
+                unreachable!("a dispatch binds the state itself")
+            }
             Resource::Constants(words) => match self.constants.entry(words.clone()) {
                 Entry::Occupied(entry) => entry.get().clone(),
                 Entry::Vacant(entry) => entry.insert(context.filled("a kernel's constants", words)?).clone(),

@@ -1,9 +1,11 @@
 //! Runs steps: uploads the batch, submits the program for its size, and reads the result back.
 
+mod dispatch;
 mod fusion;
 #[cfg(test)]
 mod lost_work;
 pub mod memory;
+mod plane;
 mod program;
 pub mod state;
 #[cfg(test)]
@@ -22,7 +24,7 @@ use hf2q_graph::{
 use self::fusion::is_uploaded;
 use self::memory::{BufferPool, Memory};
 use self::program::{GpuProgram, ProgramOutline};
-use self::state::GpuState;
+use self::state::{GpuState, StateBuffers};
 use crate::Gpu;
 use crate::device::adapter::Abilities;
 use crate::device::context::Context;
@@ -65,6 +67,7 @@ pub struct GpuPlan {
     source: Source,
     rules: BatchRules,
     memory: Memory,
+    state: Arc<GpuState>,
     programs: Vec<GpuProgram>,
     /// Those of the last step.
     shape: StepShape,
@@ -109,7 +112,8 @@ impl GpuPlan {
         let mut plan = Self {
             source: Source { graph: graph.clone(), abilities, layout, limits, step, inputs },
             rules,
-            memory: Memory::new(gpu, state, pool, step_buffer, draws),
+            memory: Memory::new(gpu, pool, step_buffer, draws),
+            state: state.clone(),
             programs: Vec::new(),
             shape: StepShape::default(),
             program: 0,
@@ -122,13 +126,13 @@ impl GpuPlan {
             words: Vec::new(),
             tokens: Vec::new(),
         };
-        plan.add_first_programs()?;
+        plan.add_first_programs(&state.lock())?;
         Ok(plan)
     }
 
     /// A graph whose widest kernels are all known has been planned before. Its other programs then need no
     /// compiling, and are left to the steps that want them.
-    fn add_first_programs(&mut self) -> Result<(), Error> {
+    fn add_first_programs(&mut self, state: &StateBuffers) -> Result<(), Error> {
         let source = &self.source;
         let pipelines = &self.memory.pipelines;
         let mut modes = Mode::up_to(source.limits.rows, source.limits.outputs);
@@ -145,14 +149,15 @@ impl GpuPlan {
                 .chain([Ok(widest)])
                 .collect()
         });
-        self.add_programs(&outlines?)
+        self.add_programs(&outlines?, state)
     }
 
-    fn add_programs(&mut self, outlines: &[ProgramOutline]) -> Result<(), Error> {
+    fn add_programs(&mut self, outlines: &[ProgramOutline], state: &StateBuffers) -> Result<(), Error> {
         let context = &self.memory.context.clone();
         let bytes = self.source.graph.weight_bytes();
         let pipelines = self.memory.pipelines.clone();
-        let bind = || outlines.iter().map(|outline| GpuProgram::new(outline, &mut self.memory)).collect();
+        let bind =
+            || outlines.iter().map(|outline| GpuProgram::new(outline, &mut self.memory, state)).collect();
         let kernels = outlines.iter().flat_map(|outline| &outline.kernels);
         let programs: Vec<GpuProgram> =
             pipelines.compiling(context, kernels, || context.checked("a plan", bytes, bind))?;
@@ -160,23 +165,25 @@ impl GpuPlan {
         Ok(())
     }
 
-    /// Picks the step's program, and writes what it reads.
-    fn upload(&mut self, context: &Context, batch: &Batch) -> Result<(), Error> {
+    /// Makes room in the state, picks the step's program, and writes what it reads.
+    fn upload(&mut self, context: &Context, state: &mut StateBuffers, batch: &Batch) -> Result<(), Error> {
         self.first_tap = None;
         self.tap_steps = self.tap_steps.saturating_sub(1);
+        self.state.reserve_for(state, batch)?;
         let shape = self.source.step.describe(batch, &mut self.words);
         if shape != self.shape {
             let mode = Mode::of(shape.rows, shape.outputs);
             self.program = match self.programs.iter().position(|program| program.mode == mode) {
                 Some(found) => found,
                 None => {
-                    self.add_programs(&[self.source.outline(mode)?])?;
+                    self.add_programs(&[self.source.outline(mode)?], state)?;
                     self.programs.len() - 1
                 }
             };
             self.shape = shape;
             self.ahead.clear();
         }
+        self.follow(context, state);
         let words = bytemuck::cast_slice(&self.words);
         self.upload
             .write(context, &self.memory.step, self.words.len(), |mut bytes| bytes.copy_from_slice(words));
@@ -193,9 +200,16 @@ impl GpuPlan {
         Ok(())
     }
 
+    /// Keeps the last step's program bound to the state, which any plan may have made grow.
+    fn follow(&mut self, context: &Context, state: &StateBuffers) {
+        if self.programs[self.program].follow(&context.device, state) {
+            self.ahead.clear();
+        }
+    }
+
     /// Starts a step.
-    fn submit(&mut self, context: &Context, batch: &Batch) -> Result<(), Error> {
-        self.upload(context, batch)?;
+    fn submit(&mut self, context: &Context, state: &mut StateBuffers, batch: &Batch) -> Result<(), Error> {
+        self.upload(context, state, batch)?;
         let submit = |pass| context.queue.submit_pass(pass);
         if self.ahead.is_empty() {
             self.programs[self.program].encode(&context.queue, self.shape).for_each(submit);
@@ -241,17 +255,23 @@ impl GpuPlan {
     }
 
     /// Runs a step, and leaves the device's choices in `tokens`.
-    fn choose(&mut self, context: &Context, batch: &Batch, draws: Draws) -> Result<(), Error> {
+    fn choose(
+        &mut self,
+        context: &Context,
+        state: &mut StateBuffers,
+        batch: &Batch,
+        draws: Draws,
+    ) -> Result<(), Error> {
         let output = self.source.graph.node(self.source.graph.output());
         if draws.rows.len() != batch.row_count(output.rows) {
             return Err(Error::BadBatch("its draws are not one for each output row"));
         }
         self.draw_table.upload(context, &self.memory.draws, output.width, draws);
-        self.submit(context, batch)?;
+        self.submit(context, state, batch)?;
         let is_greedy = draws.rows.iter().flatten().all(|draw| draw.temperature == 0.0);
         let program = &mut self.programs[self.program];
         let setting = self.source.setting(program.mode);
-        let (pass, choices) = program.choose(setting, &mut self.memory, self.shape, is_greedy)?;
+        let (pass, choices) = program.choose(setting, &mut self.memory, state, self.shape, is_greedy)?;
         self.fetch(context, Some(pass), vec![(choices, 0..draws.rows.len())], self.tap_steps > 0)?;
         self.readback.parts(0..1).clone_into(&mut self.tokens);
         Ok(())
@@ -261,9 +281,14 @@ impl GpuPlan {
         self.source.graph.node(self.source.graph.output()).width
     }
 
-    fn checked<T>(&mut self, work: impl FnOnce(&mut Self, &Context) -> Result<T, Error>) -> Result<T, Error> {
+    fn checked<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self, &Context, &mut StateBuffers) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let context = self.memory.context.clone();
-        let result = context.checked("a step", self.memory.step.size(), || work(self, &context));
+        let state = self.state.clone();
+        let result =
+            context.checked("a step", self.memory.step.size(), || work(self, &context, &mut state.lock()));
         if result.is_err() {
             self.ahead.clear();
             self.draw_table = DrawTable::default();
@@ -275,8 +300,8 @@ impl GpuPlan {
 impl Plan for GpuPlan {
     fn run(&mut self, batch: &Batch) -> Result<&[f32], Error> {
         self.rules.check(batch)?;
-        self.checked(|plan, context| {
-            plan.submit(context, batch)?;
+        self.checked(|plan, context, state| {
+            plan.submit(context, state, batch)?;
             plan.fetch(context, None, vec![plan.words_of(plan.source.graph.output())], plan.tap_steps > 0)
         })?;
         Ok(self.readback.parts(0..1))
@@ -288,8 +313,8 @@ impl Plan for GpuPlan {
             return Ok(Drawn::new(&[], self.run(batch)?, width));
         }
         self.rules.check(batch)?;
-        let undecided = self.checked(|plan, context| {
-            plan.choose(context, batch, draws)?;
+        let undecided = self.checked(|plan, context, state| {
+            plan.choose(context, state, batch, draws)?;
             let (logits, _) = plan.words_of(plan.source.graph.output());
             let undecided = (0..plan.tokens.len()).filter(|&row| plan.tokens[row] == Drawn::UNDECIDED);
             let parts: Vec<Words> =
@@ -306,8 +331,8 @@ impl Plan for GpuPlan {
 
     fn profile(&mut self, batch: &Batch) -> Result<Vec<(String, Duration)>, Error> {
         self.rules.check(batch)?;
-        self.checked(|plan, context| {
-            plan.upload(context, batch)?;
+        self.checked(|plan, context, state| {
+            plan.upload(context, state, batch)?;
             timing::profile(context, &plan.programs[plan.program], plan.shape)
         })
     }
@@ -323,7 +348,11 @@ impl Plan for GpuPlan {
         let part = match self.first_tap {
             Some(first) => first + nth,
             None => {
-                self.checked(|plan, context| plan.fetch(context, None, vec![plan.words_of(id)], true))?;
+                self.checked(|plan, context, state| {
+                    // The wait may encode the next step.
+                    plan.follow(context, state);
+                    plan.fetch(context, None, vec![plan.words_of(id)], true)
+                })?;
                 0
             }
         };

@@ -1,28 +1,23 @@
-//! The dispatches of one mode of a plan, with their buffers bound once.
+//! The dispatches of one mode of a plan, with their buffers bound.
 
 use std::collections::HashSet;
 use std::iter;
 
 use hf2q_graph::{Access, Buffers, Error, PlanLimits, Rows, ValueId};
-use wgpu::{Buffer, ComputePass};
+use wgpu::Buffer;
 
+use super::dispatch::Dispatch;
 use super::fusion::fuse;
 use super::memory::{Memory, ValueBuffers};
+use super::state::StateBuffers;
 use crate::device::queue::{CheckedQueue, EncodedPass};
-use crate::kernels::launch::{Launch, Slice};
+use crate::kernels::launch::Slice;
 use crate::kernels::step::StepShape;
 use crate::kernels::task::Mode;
 use crate::kernels::{GpuKernel, KernelSetting, Resource};
 
 /// The first submission is short, so that the GPU starts early. Each next one is four times longer.
 const FIRST_DISPATCHES: usize = 12;
-
-pub struct Dispatch {
-    pub name: String,
-    pipeline: wgpu::ComputePipeline,
-    bindings: wgpu::BindGroup,
-    launch: Launch,
-}
 
 /// A program before it touches the device.
 pub struct ProgramOutline {
@@ -64,6 +59,8 @@ pub struct GpuProgram {
     pub mode: Mode,
     pub values: ValueBuffers,
     dispatches: Vec<Dispatch>,
+    /// That of the state's buffers which they have bound.
+    state_generation: u64,
     submission_work: u64,
     /// The rounds of `draw.wgsl`, each bound by the first step that wants it.
     rounds: [Option<Dispatch>; 4],
@@ -71,17 +68,30 @@ pub struct GpuProgram {
 }
 
 impl GpuProgram {
-    pub fn new(outline: &ProgramOutline, memory: &mut Memory) -> Result<Self, Error> {
+    pub fn new(outline: &ProgramOutline, memory: &mut Memory, state: &StateBuffers) -> Result<Self, Error> {
         let values = memory.values(&outline.homes)?;
-        let dispatches = outline.kernels.iter().map(|kernel| Dispatch::new(kernel, memory, &values));
+        let dispatches = outline.kernels.iter().map(|kernel| Dispatch::new(kernel, memory, &values, state));
         Ok(Self {
             mode: outline.mode,
             dispatches: dispatches.collect::<Result<_, _>>()?,
             values,
+            state_generation: state.generation(),
             submission_work: outline.submission_work,
             rounds: Default::default(),
             choices: None,
         })
+    }
+
+    /// Binds the state again if it has grown, and says whether it had.
+    pub fn follow(&mut self, device: &wgpu::Device, state: &StateBuffers) -> bool {
+        if self.state_generation == state.generation() {
+            return false;
+        }
+        for dispatch in &mut self.dispatches {
+            dispatch.rebind(device, state);
+        }
+        self.state_generation = state.generation();
+        true
     }
 
     /// Encodes the choice of each output row's token. Also returns the buffer that will hold them.
@@ -89,6 +99,7 @@ impl GpuProgram {
         &mut self,
         setting: KernelSetting,
         memory: &mut Memory,
+        state: &StateBuffers,
         shape: StepShape,
         is_greedy: bool,
     ) -> Result<(EncodedPass, Buffer), Error> {
@@ -96,7 +107,7 @@ impl GpuProgram {
         for &nth in wanted {
             if self.rounds[nth].is_none() {
                 self.rounds[nth] =
-                    Some(Dispatch::new(&setting.sampling_kernels()[nth], memory, &self.values)?);
+                    Some(Dispatch::new(&setting.sampling_kernels()[nth], memory, &self.values, state)?);
             }
         }
         let pass = memory.context.queue.encode_pass(|pass| {
@@ -140,31 +151,5 @@ impl GpuProgram {
             most = most.saturating_mul(4);
             Some(encoded)
         })
-    }
-}
-
-impl Dispatch {
-    pub fn encode(&self, pass: &mut ComputePass, slice: &Slice) {
-        let [x, y, z] = slice.workgroups;
-        pass.set_pipeline(&self.pipeline);
-        pass.set_bind_group(0, &self.bindings, &[]);
-        if self.launch.is_divisible {
-            pass.set_immediates(0, &slice.first_across.to_ne_bytes());
-        }
-        pass.dispatch_workgroups(x, y, z);
-    }
-
-    fn new(kernel: &GpuKernel, memory: &mut Memory, values: &ValueBuffers) -> Result<Self, Error> {
-        let buffers = kernel.bindings.iter().map(|binding| memory.buffer(&binding.resource, values));
-        let buffers = buffers.collect::<Result<Vec<_>, _>>()?;
-        let entry =
-            |(binding, buffer)| wgpu::BindGroupEntry { binding, resource: Buffer::as_entire_binding(buffer) };
-        let entries: Vec<_> = (0..).zip(&buffers).map(entry).collect();
-        let context = &memory.context;
-        let compiled = memory.pipelines.pipeline(context, kernel)?;
-        let descriptor =
-            wgpu::BindGroupDescriptor { label: None, layout: &compiled.layout, entries: &entries };
-        let bindings = context.device.create_bind_group(&descriptor);
-        Ok(Self { name: kernel.name.clone(), pipeline: compiled.pipeline, bindings, launch: kernel.launch })
     }
 }

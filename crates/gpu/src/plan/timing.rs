@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use hf2q_graph::Error;
 use wgpu::{BufferUsages, ComputePassDescriptor, ComputePassTimestampWrites, Features};
 
-use super::program::{Dispatch, GpuProgram};
+use super::dispatch::Dispatch;
+use super::program::GpuProgram;
 use crate::device::context::Context;
 use crate::device::readback::{self, Readback};
 use crate::kernels::launch::Slice;

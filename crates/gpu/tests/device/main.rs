@@ -280,6 +280,30 @@ fn scores_that_keep_rising_or_falling_past_f16_match_the_interpreter() {
 
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
+fn a_state_that_grows_between_steps_changes_no_bit() {
+    let r = &mut Random::new(5);
+    let graph = Graph::build(|g| {
+        let x = g.input(16).conv_silu(&r.matrix(BlockType::F32, [16, 2]));
+        let x = x.attend(g.kv_cache(x, x), Mask::Causal);
+        x.attend(g.kv_cache(x, x), Mask::Window(20))
+    });
+    // Each later sequence names higher units of every kind, while the earlier ones have some in use.
+    let steps = [vec![70], vec![1], vec![0, 1], vec![1], vec![1, 1, 3], vec![1, 1, 1, 1], vec![60, 1]];
+    let run = |first_state_bytes| {
+        let gpu = open(GpuOptions { first_state_bytes, ..best() });
+        Trial::new(&gpu, &graph, KvType::F16).unwrap().run(&steps).unwrap()
+    };
+    assert!(run(0) == run(u64::MAX));
+}
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
+fn the_contract_holds_for_a_state_that_starts_empty() {
+    check::contract(&open(GpuOptions { first_state_bytes: 0, ..best() })).unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
 fn what_does_not_fit_is_an_error() {
     let gpu = open(GpuOptions { binding_bytes: 1 << 20, ..best() });
     assert!(gpu.memory() >= 1 << 28);
