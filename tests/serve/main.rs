@@ -17,6 +17,7 @@ mod lifecycle;
 mod memory;
 mod messages;
 mod multimodal;
+mod neighbours;
 mod responses;
 mod scripted;
 mod security;

@@ -1,15 +1,19 @@
-//! A request's JSON object, read within limits of size and time, whatever its `Content-Type`.
+//! A request's JSON object, read within the budget and limits of size and time, whatever its `Content-Type`.
 
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
+use tokio::time::{Instant, timeout_at};
 
+use crate::budget::Hold;
+use crate::cost::{self, JsonCounts};
 use crate::error::ApiError;
+use crate::exchange;
 use crate::unsupported::{self, Unsupported};
 
 pub(crate) const MAX_BYTES: usize = 64 << 20;
@@ -20,6 +24,10 @@ const MAX_DISCARDED: usize = 4 * MAX_BYTES;
 /// A parsed value takes dozens of times the two bytes that can spell it.
 const MAX_VALUES: usize = 2_000_000;
 const MAX_TIME: Duration = Duration::from_secs(60);
+/// A body that has stopped arriving may hold room that others wait for.
+const MAX_SILENCE: Duration = Duration::from_secs(15);
+/// A body of this size is read before it has room, so a client that sends it slowly holds none.
+const SMALL_BYTES: usize = 64 << 10;
 
 /// Some languages write every number with a point.
 const INTEGERS: [&str; 9] = [
@@ -40,50 +48,93 @@ impl<S: Sync> FromRequest<S> for JsonBody {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
-        let mut bytes = tokio::time::timeout(MAX_TIME, read(request.into_body())).await.map_err(|_| {
-            let message = format!("the request's body took over {} seconds to arrive", MAX_TIME.as_secs());
-            ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
-        })??;
-        let malformed = |message: String| ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", message);
-        replace_lone_surrogates(&mut bytes);
-        match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
-            Ok(body) if bytes.len() > MAX_TEXT_BYTES && bytes.len() > MAX_TEXT_BYTES + image_bytes(&body) => {
-                Err(too_large())
-            }
-            Ok(Value::Object(mut fields)) => {
-                fields.retain(|_, value| !value.is_null());
-                for name in INTEGERS {
-                    fields.entry(name).and_modify(make_whole);
-                }
-                Ok(Self(fields.into()))
-            }
-            Ok(_) => Err(malformed("the request's body must be a JSON object".to_owned())),
-            Err(error) => Err(malformed(format!("the request's body is not valid JSON: {error}"))),
+        let exchange = exchange::current();
+        let mut hold = exchange.new_hold();
+        let body = parse(read(request.into_body(), &mut hold).await?, &mut hold).await?;
+        if let Some(model) = body["model"].as_str() {
+            exchange.note_model(model);
         }
+        exchange.keep(hold);
+        Ok(Self(body))
     }
 }
 
-async fn read(body: Body) -> Result<Vec<u8>, ApiError> {
+/// A body that is refused is still read, and dropped.
+async fn read(body: Body, hold: &mut Hold) -> Result<Vec<u8>, ApiError> {
+    let declared = body.size_hint().lower() as usize;
+    let mut kept = make_room(declared, hold).await.map(|()| Vec::with_capacity(declared));
+    let deadline = Instant::now() + MAX_TIME;
     let mut parts = body.into_data_stream();
-    let mut bytes = Vec::new();
     let mut size = 0;
-    while size <= MAX_DISCARDED
-        && let Some(part) = parts.next().await
-    {
-        let broken = |error| {
+    while size <= MAX_DISCARDED {
+        let next = timeout_at(deadline.min(Instant::now() + MAX_SILENCE), parts.next());
+        let Some(part) = next.await.map_err(|_| too_slow())? else { break };
+        let part = part.map_err(|error| {
             ApiError::new(StatusCode::BAD_REQUEST, "invalid_body", format!("cannot read the body: {error}"))
-        };
-        let part = part.map_err(broken)?;
+        })?;
         size += part.len();
-        if size <= MAX_BYTES {
+        // One that comes in chunks declares no size.
+        if size > declared
+            && kept.is_ok()
+            && let Err(refusal) = make_room(size, hold).await
+        {
+            kept = Err(refusal);
+            hold.release(hold.bytes());
+        }
+        if let Ok(bytes) = &mut kept {
             bytes.extend_from_slice(&part);
         }
     }
-    let may_have_images = || bytes.windows(5).any(|word| word == b"image");
-    if size > MAX_BYTES || count_values(&bytes) > MAX_VALUES || size > MAX_TEXT_BYTES && !may_have_images() {
+    kept
+}
+
+/// Takes what a body of text would need, so that it seldom has to wait again while it holds some.
+async fn make_room(size: usize, hold: &mut Hold) -> Result<(), ApiError> {
+    if size > MAX_BYTES {
+        return Err(too_large());
+    } else if size <= SMALL_BYTES {
+        return Ok(());
+    }
+    let as_text = cost::of_body(size, 0, JsonCounts::default());
+    let as_images = cost::of_body(size, size, JsonCounts::default());
+    let bytes = if size > MAX_TEXT_BYTES || as_text > hold.most() { as_images } else { as_text };
+    hold.resize(bytes).await.map_err(ApiError::no_room_for_request)
+}
+
+async fn parse(mut bytes: Vec<u8>, hold: &mut Hold) -> Result<Value, ApiError> {
+    let size = bytes.len();
+    let counts = count_values(&bytes);
+    let may_have_images = size > SMALL_BYTES && bytes.windows(5).any(|word| word == b"image");
+    if counts.values > MAX_VALUES || size > MAX_TEXT_BYTES && !may_have_images {
         return Err(too_large());
     }
-    Ok(bytes)
+    let least = cost::of_body(size, if may_have_images { size } else { 0 }, counts);
+    hold.resize(least.max(hold.bytes())).await.map_err(ApiError::no_room_for_request)?;
+
+    let malformed = |message: String| ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", message);
+    replace_lone_surrogates(&mut bytes);
+    let mut body: Value = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+        .map_err(|error| malformed(format!("the request's body is not valid JSON: {error}")))?;
+    drop(bytes);
+    let images = if may_have_images { image_bytes(&body) } else { 0 };
+    if size > MAX_TEXT_BYTES + images {
+        return Err(too_large());
+    }
+    hold.resize(cost::of_body(size, images, counts)).await.map_err(ApiError::no_room_for_request)?;
+
+    let Some(fields) = body.as_object_mut() else {
+        return Err(malformed("the request's body must be a JSON object".to_owned()));
+    };
+    tidy(fields);
+    Ok(body)
+}
+
+/// A field that is null counts as absent.
+pub(crate) fn tidy(fields: &mut Map<String, Value>) {
+    fields.retain(|_, value| !value.is_null());
+    for name in INTEGERS {
+        fields.entry(name).and_modify(make_whole);
+    }
 }
 
 fn make_whole(value: &mut Value) {
@@ -115,6 +166,12 @@ fn replace_lone_surrogates(json: &mut [u8]) {
     }
 }
 
+fn too_slow() -> ApiError {
+    let [all, silence] = [MAX_TIME, MAX_SILENCE].map(|time| time.as_secs());
+    let message = format!("the request's body took over {all} seconds to arrive, or paused for {silence}");
+    ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
+}
+
 fn too_large() -> ApiError {
     let [text, all] = [MAX_TEXT_BYTES >> 20, MAX_BYTES >> 20];
     let message = format!(
@@ -137,19 +194,22 @@ fn image_bytes(value: &Value) -> usize {
 }
 
 /// Every value inside another follows a comma or an opening bracket that is outside a string.
-fn count_values(json: &[u8]) -> usize {
-    let mut count = 0;
+fn count_values(json: &[u8]) -> JsonCounts {
+    let mut counts = JsonCounts::default();
     let mut in_string = false;
     let mut bytes = json.iter();
     while let Some(byte) = bytes.next() {
         match byte {
             b'"' => in_string = !in_string,
             b'\\' => _ = bytes.next(),
-            b',' | b'[' | b'{' if !in_string => count += 1,
+            b',' | b'[' | b'{' if !in_string => {
+                counts.values += 1;
+                counts.objects += usize::from(*byte == b'{');
+            }
             _ => {}
         }
     }
-    count
+    counts
 }
 
 impl JsonBody {
@@ -198,7 +258,10 @@ pub(crate) fn parse_at<'a, T: Deserialize<'a>>(value: &'a Value, path: &str) -> 
 mod tests {
     #[test]
     fn punctuation_in_a_string_is_not_a_value() {
-        assert_eq!(super::count_values(br#"{"a,": ["[,\",{\\", 2]}"#), 3);
+        assert_eq!(
+            super::count_values(br#"{"a,": ["[,\",{\\", 2]}"#),
+            super::JsonCounts { values: 3, objects: 1 }
+        );
     }
 
     #[test]

@@ -5,9 +5,11 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use hf2q_engine::embed::EmbedError;
-use hf2q_engine::{Failure, Refusal, images};
+use hf2q_engine::{Failure, Refusal, Size, images};
 use hf2q_text::Error as TextError;
 use serde_json::{Value, json};
+
+use crate::budget::Shortage;
 
 /// A message may quote the request, but not megabytes of it.
 const MAX_MESSAGE: usize = 600;
@@ -115,6 +117,44 @@ impl ApiError {
 
     pub fn stopped() -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", Refusal::Stopped)
+    }
+
+    pub fn internal(cause: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", cause)
+    }
+
+    pub fn server_ends() -> Self {
+        let message = "the server stopped before this request was done. Send it again";
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "server_stopping", message)
+    }
+
+    pub fn no_room_for_request(shortage: Shortage) -> Self {
+        Self::no_room(shortage, StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", "Send less")
+    }
+
+    pub fn no_room_for_reply(shortage: Shortage) -> Self {
+        let remedy = "Ask for fewer choices, tokens, log probabilities or inputs";
+        Self::no_room(shortage, StatusCode::BAD_REQUEST, "reply_too_large", remedy)
+    }
+
+    /// The last three describe a request that could never fit.
+    fn no_room(shortage: Shortage, status: StatusCode, code: &'static str, remedy: &str) -> Self {
+        let Shortage::TooLarge { needed, most } = shortage else {
+            let message =
+                "other requests have all the memory that the server keeps for them. Try again shortly";
+            return Self::new(StatusCode::TOO_MANY_REQUESTS, "memory_full", message);
+        };
+        let [needed, most] = [needed, most].map(|bytes| Size(bytes as u64));
+        let message = format!(
+            "this request needs at least {needed} of memory, and one may take {most}. {remedy}, or raise `--memory`"
+        );
+        Self::new(status, code, message)
+    }
+
+    pub fn reader_too_slow() -> Self {
+        let message =
+            "the server has no memory left for the part of this stream that is unread. Read it faster";
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "memory_full", message)
     }
 
     fn kind(&self) -> &'static str {

@@ -6,9 +6,12 @@
 mod anthropic;
 mod blocking;
 mod body;
+mod budget;
 mod content;
+mod cost;
 mod embeddings;
 mod error;
+mod exchange;
 mod format;
 mod guard;
 mod images;
@@ -25,11 +28,13 @@ mod responses;
 mod route;
 mod router;
 mod service;
+mod stall;
 mod status;
 mod tokens;
 mod toolbox;
 mod trim;
 mod unsupported;
+mod workers;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -38,16 +43,18 @@ use std::time::Duration;
 
 use hf2q_library::ServedModels;
 
+use crate::exchange::Commons;
 use crate::guard::RequestGuard;
 pub use crate::guard::{AccessPolicy, AllowedOrigin};
 use crate::images::Fetcher;
 pub use crate::images::ImageHost;
 use crate::listen::Signals;
 use crate::service::Service;
+use crate::workers::RouteThreads;
 
-/// The cores belong to the model: these only move bytes, and tokenize.
+/// It only moves bytes.
 const IO_THREADS: usize = 1;
-const TOKENIZER_THREADS: usize = 4;
+const REQUEST_ROOM: u64 = 512 << 20;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -94,13 +101,13 @@ impl Server {
     /// Serves until Ctrl-C or SIGTERM, and then for up to `drain` while requests finish. `ready` is called
     /// once both requests and signals are heard.
     pub fn run(self, models: ServedModels, drain: Duration, ready: impl FnOnce()) -> Result<(), Error> {
-        self.block_on(models, async |listener, router| {
+        self.block_on(models, async |listener, router, commons| {
             let mut signals = Signals::new()?;
             ready();
             let (open, ()) = listen::accept_until(listener, router, signals.any()).await;
             tracing::info!("stopping: running requests have {} seconds to finish", drain.as_secs());
             tokio::select! {
-                _ = tokio::time::timeout(drain, open.shutdown()) => {}
+                () = open.drain(drain, commons) => {}
                 () = signals.any() => {}
             }
             Ok(())
@@ -113,7 +120,7 @@ impl Server {
         models: ServedModels,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<Option<T>, Error> {
-        self.block_on(models, async |listener, router| {
+        self.block_on(models, async |listener, router, _| {
             let mut signals = Signals::new()?;
             let (sender, done) = tokio::sync::oneshot::channel();
             std::thread::spawn(move || drop(sender.send(work())));
@@ -131,20 +138,20 @@ impl Server {
     fn block_on<T>(
         self,
         models: ServedModels,
-        serve: impl AsyncFnOnce(tokio::net::TcpListener, axum::Router) -> io::Result<T>,
+        serve: impl AsyncFnOnce(tokio::net::TcpListener, axum::Router, &Commons) -> io::Result<T>,
     ) -> Result<T, Error> {
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(IO_THREADS)
-            .max_blocking_threads(TOKENIZER_THREADS)
-            .enable_all()
-            .build()?;
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(IO_THREADS).enable_all().build()?;
+        let workers = RouteThreads::start(REQUEST_ROOM)?;
         let service = Arc::new(Service::new(models, self.fetcher));
-        let router = router::router(service.clone(), self.guard);
+        let router = router::router(service.clone(), self.guard, &workers);
         self.listener.set_nonblocking(true)?;
-        let result = runtime
-            .block_on(async { serve(tokio::net::TcpListener::from_std(self.listener)?, router).await });
+        let result = runtime.block_on(async {
+            serve(tokio::net::TcpListener::from_std(self.listener)?, router, &workers.commons).await
+        });
         // Dropping the connections cancels their requests, so the engines can then stop at once.
         drop(runtime);
+        drop(workers);
         Ok(result?)
     }
 }

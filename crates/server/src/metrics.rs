@@ -157,7 +157,6 @@ impl Meter {
                 finished.inc();
                 drafted.inc_by(summary.drafted as u64);
                 accepted.inc_by(summary.accepted as u64);
-                tracing::info!("{}", summary.describe());
             }
             Event::Failed(failure) => {
                 failed.inc();

@@ -10,6 +10,7 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::format::{ResponseFormat, any_object};
 use crate::unsupported::{Unsupported, is_empty, is_false, is_zero, never};
+use crate::{cost, exchange};
 
 const SAMPLER: &str = "another way of sampling";
 /// llama.cpp's and vLLM's.
@@ -160,7 +161,7 @@ impl GenerationOptions {
         }
         let bias = |(id, bias): (&String, &Value)| Some((id.parse().ok()?, bias.as_f64()? as f32));
         let logit_bias = self.logit_bias.iter().map(bias).collect::<Option<_>>();
-        Ok(Request {
+        let request = Request {
             prompt,
             max_tokens: max_tokens.map(Limit::tokens),
             min_tokens: if self.ignore_eos { usize::MAX } else { self.min_tokens },
@@ -179,7 +180,12 @@ impl GenerationOptions {
             shows_controls: self.skip_special_tokens == Some(false),
             shows_stop: self.include_stop_str_in_output,
             ..Request::default()
-        })
+        };
+        let exchange = exchange::current();
+        let mut hold = exchange.new_hold();
+        hold.try_add(cost::of_constraints(&request)).map_err(ApiError::no_room_for_request)?;
+        exchange.keep(hold);
+        Ok(request)
     }
 
     fn sampling(&self) -> Sampling {

@@ -18,6 +18,7 @@ use crate::options::GenerationOptions;
 use crate::responses::{self, ResponsesFields};
 use crate::route::{ApiRoute, ReplyShape};
 use crate::service::{Asked, Generator, Service};
+use crate::{cost, exchange};
 
 pub(crate) fn routes() -> Vec<ApiRoute> {
     let ids = ReplyShape::Json(&[("token_ids", "array")]);
@@ -50,7 +51,9 @@ async fn generator(service: Arc<Service>, body: &JsonBody) -> Result<Generator, 
 }
 
 async fn render(generator: &Generator, asked: Asked) -> Result<Value, ApiError> {
-    Ok(json!({"model": generator.id, "token_ids": generator.tokenize(asked, "prompt").await?}))
+    let ids = generator.tokenize(asked, "prompt").await?;
+    exchange::current().draw(cost::of_tokens(ids.len(), false)).await?;
+    Ok(json!({"model": generator.id, "token_ids": ids}))
 }
 
 async fn chat(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {

@@ -1,9 +1,11 @@
-//! Carries the engine's events to a client, as one JSON value or as server-sent events.
-//! Invariant: a refusal comes before the headers, and after them a stream is never silent for long.
+//! Carries the engine's events to a client: as one JSON value, as server-sent events, or as lines of JSON.
+//! Invariant: a refusal comes before the headers, and after them a stream is never silent for long. Events are taken
+//! as fast as they come, whatever the reader does, so a reply that is complete holds no model.
 
 use std::convert::Infallible;
 use std::fmt::Write;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use axum::Json;
@@ -11,15 +13,23 @@ use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, BoxStream, StreamExt};
 use hf2q_engine::Event;
+use serde::{Serialize, Serializer};
 use serde_json::Value;
+use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 
+use crate::budget::Hold;
+use crate::cost;
 use crate::error::ApiError;
+use crate::exchange::{self, Exchange};
 
-const PULSE: Duration = Duration::from_secs(5);
+pub(crate) const PULSE: Duration = Duration::from_secs(5);
+pub(crate) const EVENT_STREAM: &str = "text/event-stream";
 
 /// One protocol's reply in the making.
 pub(crate) trait ReplyWriter: Send + 'static {
+    const STREAM_TYPE: &str = EVENT_STREAM;
+
     fn open(&mut self, frames: &mut Frames);
 
     /// Takes any event but `Failed`.
@@ -32,26 +42,63 @@ pub(crate) trait ReplyWriter: Send + 'static {
     fn close(&mut self, failure: Option<ApiError>, frames: &mut Frames);
 
     /// The reply, once all events have come.
-    fn whole(self) -> Value;
+    fn whole(self) -> impl Serialize;
 }
 
-/// Events on their way out.
-#[derive(Default)]
-pub(crate) struct Frames(String);
+/// Events on their way out. Those of a reply that is not streamed go nowhere.
+pub(crate) struct Frames(Option<String>);
 
 impl Frames {
-    pub fn data(&mut self, data: impl std::fmt::Display) {
-        let _ = write!(self.0, "data: {data}\n\n");
+    pub fn streamed() -> Self {
+        Self(Some(String::new()))
+    }
+
+    pub fn is_streamed(&self) -> bool {
+        self.0.is_some()
+    }
+
+    fn write_json(&mut self, before: &str, value: &impl Serialize, after: &str) {
+        if let Some(text) = &mut self.0 {
+            text.extend([before, &serde_json::to_string(value).expect("a reply's keys are strings"), after]);
+        }
+    }
+
+    fn write(&mut self, words: std::fmt::Arguments) {
+        if let Some(text) = &mut self.0 {
+            _ = text.write_fmt(words);
+        }
+    }
+
+    pub fn data(&mut self, data: &impl Serialize) {
+        self.write_json("data: ", data, "\n\n");
+    }
+
+    /// OpenAI's last event, which is not JSON.
+    pub fn done(&mut self) {
+        self.write(format_args!("data: [DONE]\n\n"));
     }
 
     /// Names the event by its `type`.
     pub fn typed(&mut self, event: &Value) {
-        let _ = writeln!(self.0, "event: {}", event["type"].as_str().unwrap_or_default());
+        self.write(format_args!("event: {}\n", event["type"].as_str().unwrap_or_default()));
         self.data(event);
     }
 
     pub fn comment(&mut self, text: &str) {
-        let _ = write!(self.0, ": {text}\n\n");
+        self.write(format_args!(": {text}\n\n"));
+    }
+
+    fn into_text(self) -> String {
+        self.0.unwrap_or_default()
+    }
+}
+
+/// A list whose items become JSON one at a time. Scores take ten times the memory as JSON values.
+pub(crate) struct LazyList<T>(pub Arc<Vec<T>>, pub fn(&T) -> Value);
+
+impl<T> Serialize for LazyList<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.iter().map(self.1))
     }
 }
 
@@ -61,63 +108,141 @@ pub(crate) fn new_id(prefix: &str) -> String {
 
 type ChoiceEvents = BoxStream<'static, (usize, Event)>;
 
-pub(crate) async fn answer(
-    mut writer: impl ReplyWriter,
+/// A writer, and the memory of what it has been given.
+struct Transcript<W> {
+    writer: W,
+    hold: Hold,
+    exchange: Arc<Exchange>,
+}
+
+impl<W: ReplyWriter> Transcript<W> {
+    fn take(&mut self, choice: usize, event: Event, frames: &mut Frames) -> Result<(), ApiError> {
+        match &event {
+            Event::Failed(failure) => return Err(failure.clone().into()),
+            Event::Finished(summary) => self.exchange.note_summary(summary),
+            _ => {}
+        }
+        let bytes = cost::of_event(&event, frames.is_streamed());
+        self.hold.try_add(bytes).map_err(ApiError::no_room_for_reply)?;
+        self.writer.take(choice, event, frames);
+        Ok(())
+    }
+}
+
+pub(crate) async fn answer<W: ReplyWriter>(
+    writer: W,
     mut events: ChoiceEvents,
     is_streamed: bool,
 ) -> Result<Response, ApiError> {
+    let exchange = exchange::current();
+    let mut transcript = Transcript { writer, hold: exchange.new_hold(), exchange };
     if is_streamed {
-        return Ok(streamed(writer, events));
+        let (outbox, response) = Outbox::open(W::STREAM_TYPE);
+        tokio::spawn(write_stream(transcript, events, outbox));
+        return Ok(response);
     }
     while let Some((choice, event)) = events.next().await {
-        match event {
-            Event::Failed(failure) => return Err(failure.into()),
-            event => writer.take(choice, event, &mut Frames::default()),
-        }
+        transcript.take(choice, event, &mut Frames(None))?;
     }
-    Ok(Json(writer.whole()).into_response())
+    drop(events);
+    transcript.exchange.keep(transcript.hold);
+    Ok(Json(transcript.writer.whole()).into_response())
 }
 
 /// A stream that opens and at once fails.
-pub(crate) fn failed_stream(mut writer: impl ReplyWriter, error: ApiError) -> Response {
-    let mut frames = Frames::default();
+pub(crate) fn failed_stream<W: ReplyWriter>(mut writer: W, error: ApiError) -> Response {
+    exchange::current().note_failure(error.code);
+    let mut frames = Frames::streamed();
     writer.open(&mut frames);
     writer.close(Some(error), &mut frames);
-    event_stream(frames.0.into())
+    stream_response(W::STREAM_TYPE, frames.into_text().into())
 }
 
-fn streamed(mut writer: impl ReplyWriter, events: ChoiceEvents) -> Response {
-    let mut opening = Frames::default();
-    writer.open(&mut opening);
-    let rest = stream::unfold(Some((writer, events)), async |state| {
-        let (mut writer, mut events) = state?;
-        let mut frames = Frames::default();
+async fn write_stream(mut transcript: Transcript<impl ReplyWriter>, events: ChoiceEvents, outbox: Outbox) {
+    let exchange = transcript.exchange.clone();
+    let failure = tokio::select! {
+        written = write_events(&mut transcript, events, &outbox) => written.err(),
+        () = exchange.server_ends() => Some(ApiError::server_ends()),
+        () = outbox.reader_leaves() => return exchange.note_failure("client_left"),
+    };
+    if let Some(error) = &failure {
+        exchange.note_failure(error.code);
+    }
+    let mut frames = Frames::streamed();
+    transcript.writer.close(failure, &mut frames);
+    outbox.send(frames);
+}
+
+async fn write_events(
+    transcript: &mut Transcript<impl ReplyWriter>,
+    mut events: ChoiceEvents,
+    outbox: &Outbox,
+) -> Result<(), ApiError> {
+    let mut frames = Frames::streamed();
+    transcript.writer.open(&mut frames);
+    loop {
+        outbox.try_send(frames)?;
+        frames = Frames::streamed();
         let deadline = Instant::now() + PULSE;
-        while frames.0.is_empty() {
-            let failure = match timeout_at(deadline, events.next()).await {
-                Ok(None) => None,
-                Ok(Some((_, Event::Failed(failure)))) => Some(failure.into()),
-                Ok(Some((choice, event))) => {
-                    writer.take(choice, event, &mut frames);
-                    continue;
-                }
+        while frames.0.as_ref().is_some_and(String::is_empty) {
+            match timeout_at(deadline, events.next()).await {
+                Ok(Some((choice, event))) => transcript.take(choice, event, &mut frames)?,
+                Ok(None) => return Ok(()),
                 Err(_) => {
-                    writer.pulse(&mut frames);
-                    continue;
+                    transcript.writer.pulse(&mut frames);
+                    break;
                 }
-            };
-            writer.close(failure, &mut frames);
-            return Some((frames.0, None));
+            }
         }
-        Some((frames.0, Some((writer, events))))
-    });
-    let opening = stream::iter(Some(opening.0).filter(|text| !text.is_empty()));
-    event_stream(Body::from_stream(opening.chain(rest).map(Ok::<_, Infallible>)))
+    }
 }
 
-fn event_stream(body: Body) -> Response {
+/// The frames that a reader has not yet taken, which count against the budget.
+pub(crate) struct Outbox {
+    sender: mpsc::UnboundedSender<String>,
+    backlog: Arc<Mutex<Hold>>,
+}
+
+fn locked(backlog: &Mutex<Hold>) -> MutexGuard<'_, Hold> {
+    backlog.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Outbox {
+    /// Also gives the response that carries its frames.
+    pub fn open(content_type: &'static str) -> (Self, Response) {
+        let (sender, mut receiver) = mpsc::unbounded_channel::<String>();
+        let backlog = Arc::new(Mutex::new(exchange::current().new_hold()));
+        let outbox = Self { sender, backlog: backlog.clone() };
+        let taken = stream::poll_fn(move |context| receiver.poll_recv(context)).map(move |text| {
+            locked(&backlog).release(text.capacity());
+            Ok::<_, Infallible>(text)
+        });
+        (outbox, stream_response(content_type, Body::from_stream(taken)))
+    }
+
+    /// Fails if the reader is too far behind.
+    pub fn try_send(&self, frames: Frames) -> Result<(), ApiError> {
+        let text = frames.into_text();
+        locked(&self.backlog).try_add(text.capacity()).map_err(|_| ApiError::reader_too_slow())?;
+        _ = self.sender.send(text);
+        Ok(())
+    }
+
+    /// For a stream's last frames, which always go.
+    pub fn send(self, frames: Frames) {
+        let text = frames.into_text();
+        locked(&self.backlog).add_anyway(text.capacity());
+        _ = self.sender.send(text);
+    }
+
+    pub async fn reader_leaves(&self) {
+        self.sender.closed().await;
+    }
+}
+
+fn stream_response(content_type: &'static str, body: Body) -> Response {
     // Without the last, nginx holds the stream back until it ends.
     let headers =
-        [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
+        [("content-type", content_type), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
     (headers, body).into_response()
 }

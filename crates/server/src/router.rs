@@ -2,19 +2,24 @@
 
 use std::sync::Arc;
 
-use axum::http::{Method, StatusCode, Uri};
+use axum::body::Bytes;
+use axum::extract::Request;
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::middleware::Next;
+use axum::response::Response;
 use axum::routing::get;
-use axum::{Json, Router, middleware};
+use axum::{Router, middleware};
 
 use crate::error::ApiError;
 use crate::guard::{self, RequestGuard};
 use crate::route::ApiRoute;
 use crate::service::Service;
+use crate::workers::{self, RouteThreads};
 use crate::{anthropic, embeddings, openai, openapi, page, replica, responses, status, tokens};
 
 const DOCUMENT: &str = "/openapi.json";
 
-pub(crate) fn router(service: Arc<Service>, guard: RequestGuard) -> Router {
+pub(crate) fn router(service: Arc<Service>, guard: RequestGuard, workers: &RouteThreads) -> Router {
     let groups = [
         openai::routes,
         responses::routes,
@@ -25,13 +30,17 @@ pub(crate) fn router(service: Arc<Service>, guard: RequestGuard) -> Router {
         replica::routes,
     ];
     let routes: Vec<ApiRoute> = groups.into_iter().flat_map(|group| group()).collect();
-    let document = Json(openapi::document(&routes));
+    let document = Bytes::from(openapi::document(&routes).to_string());
     let mut router = Router::new();
     for route in routes {
-        router = router.route(route.path, route.handler);
+        let mut handler = route.handler;
+        if !guard::OPEN_PATHS.contains(&route.path) {
+            handler = handler.route_layer(middleware::from_fn_with_state(workers.handle(), workers::run));
+        }
+        router = router.route(route.path, handler);
     }
     let router = router
-        .route(DOCUMENT, get(async move || document))
+        .route(DOCUMENT, get(async move || ([(header::CONTENT_TYPE, "application/json")], document)))
         .route(page::PATH, get(async || page::response()))
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
@@ -39,7 +48,22 @@ pub(crate) fn router(service: Arc<Service>, guard: RequestGuard) -> Router {
     Router::new()
         .fallback_service(router)
         .layer(middleware::from_fn_with_state(Arc::new(guard), guard::check))
-        .layer(middleware::from_fn(anthropic::shape_errors))
+        .layer(middleware::from_fn(shape_errors))
+        .layer(middleware::from_fn_with_state(workers.commons.clone(), workers::track))
+}
+
+/// Gives any error the shape of its route's protocol, wherever it arose. OpenAI's is the usual one.
+async fn shape_errors(request: Request, next: Next) -> Response {
+    let shape = match request.uri().path() {
+        path if path.starts_with(anthropic::PATH) => ApiError::anthropic_body,
+        _ => return next.run(request).await,
+    };
+    let mut response = next.run(request).await;
+    if let Some(body) = response.extensions().get().map(shape) {
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = body.to_string().into();
+    }
+    response
 }
 
 async fn unknown_route(method: Method, uri: Uri) -> ApiError {

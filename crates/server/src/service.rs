@@ -1,7 +1,7 @@
 //! What every protocol shares: the models being served, and the bridge from async code to them.
 
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 use axum::http::StatusCode;
 use futures_util::stream::{self, BoxStream, StreamExt};
@@ -11,6 +11,7 @@ use hf2q_library::{Named, ServedModels};
 
 use crate::blocking::blocking;
 use crate::error::ApiError;
+use crate::exchange;
 use crate::images::{Fetcher, RequestImages};
 use crate::metrics::Metrics;
 use crate::names;
@@ -86,6 +87,7 @@ impl Service {
                 .first()
                 .ok_or_else(|| ApiError::unknown_model(ids.iter().copied()))?,
         };
+        exchange::current().note_model(ids[index]);
         Ok(Generator { id: ids[index].to_owned(), engine: self.engine(index).await?, service: self })
     }
 
@@ -106,19 +108,13 @@ impl Service {
         }
         // In two steps, so that a server which stops while it makes room does not wait for the load.
         let pool = self.models.generators.clone();
-        blocking(move || {
-            pool.make_room(index);
-            Ok(())
-        })
-        .await?;
+        let failed = |error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", error);
+        tokio::task::spawn_blocking(move || pool.make_room(index)).await.map_err(failed)?;
         let pool = self.models.generators.clone();
-        blocking(move || {
-            pool.load(index).map_err(|error| {
-                tracing::error!("{error}");
-                ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", error)
-            })
+        tokio::task::spawn_blocking(move || pool.load(index)).await.map_err(failed)?.map_err(|error| {
+            tracing::error!("{error}");
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", error)
         })
-        .await
     }
 
     /// Another model's vectors would spoil an index, so a name must be this model's, or name none. Scores are not kept,
@@ -155,7 +151,6 @@ impl Service {
         request: embed::Request,
     ) -> Result<(String, Answer), ApiError> {
         let reranks = matches!(request.task, Task::Rerank { .. });
-        let started = Instant::now();
         let param = if reranks { "documents" } else { "input" };
         let (sender, answer) = tokio::sync::oneshot::channel();
         let (id, _ticket) = blocking(move || {
@@ -168,9 +163,6 @@ impl Service {
             tracing::error!("{fault}");
             ApiError::embedding(fault, param)
         })?;
-        let inputs = answer.vectors.len();
-        let seconds = started.elapsed().as_secs_f64();
-        tracing::info!("read {} tokens of {inputs} inputs in {seconds:.2} s", answer.tokens);
         Ok((id, answer))
     }
 }

@@ -15,6 +15,7 @@ use crate::openai::chat;
 use crate::options::GenerationOptions;
 use crate::route::{ApiRoute, ReplyShape};
 use crate::service::Service;
+use crate::{cost, exchange};
 
 pub(crate) fn routes() -> Vec<ApiRoute> {
     let tokens = ReplyShape::Json(&[("tokens", "array"), ("count", "integer"), ("max_model_len", "integer")]);
@@ -72,6 +73,7 @@ async fn tokenize(State(service): State<Arc<Service>>, body: JsonBody) -> Result
             generator.tokenize(chat::read(&body, &mut GenerationOptions::read(&body)?)?.0, "prompt").await?
         }
     };
+    exchange::current().draw(cost::of_tokens(ids.len(), with_pieces)).await?;
     let context = generator.context();
     let describe = move |engine: &Engine| {
         let token =

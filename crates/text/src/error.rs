@@ -87,6 +87,8 @@ pub enum Error {
     Grammar { owner: String, reason: String },
     #[error("the model has no tokens for filling in the middle. Leave `suffix` out")]
     NoInfill,
+    #[error("the work was cancelled")]
+    Cancelled,
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

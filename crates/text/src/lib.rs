@@ -4,6 +4,7 @@
 //! from that metadata alone, so that the files of other converters work too.
 
 mod alphabet;
+mod cancel;
 mod check;
 mod conversation;
 mod dialect;
@@ -17,6 +18,7 @@ mod template;
 mod tokenizer;
 pub mod vocab;
 
+pub use cancel::Cancellation;
 pub use check::self_check;
 pub use conversation::{Conversation, Effort, Message, Role, Tool, ToolCall, ToolChoice};
 pub use dialect::{Dialect, Prompted};

@@ -10,9 +10,7 @@ mod turns;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::{Request, State};
-use axum::http::header;
-use axum::middleware::Next;
+use axum::extract::State;
 use axum::response::Response;
 use hf2q_engine::{Conversation, Message, Prompt, Role, ToolChoice};
 use schemars::JsonSchema;
@@ -32,7 +30,7 @@ use crate::route::{ApiRoute, ReplyShape};
 use crate::service::{Asked, Service};
 use crate::unsupported::{Unsupported, is_empty, never};
 
-const PATH: &str = "/v1/messages";
+pub(crate) const PATH: &str = "/v1/messages";
 
 const UNSUPPORTED: &[Unsupported] = &[
     ("compaction", "compaction by the server", never),
@@ -59,18 +57,6 @@ pub(crate) fn routes() -> Vec<ApiRoute> {
         ),
     ];
     routes.into_iter().map(|route| route.reading::<MessagesFields>().reading::<GenerationOptions>()).collect()
-}
-
-/// Gives any error on these routes this protocol's shape, wherever it arose.
-pub(crate) async fn shape_errors(request: Request, next: Next) -> Response {
-    let is_anthropic = request.uri().path().starts_with(PATH);
-    let mut response = next.run(request).await;
-    let error = response.extensions_mut().remove::<ApiError>();
-    if is_anthropic && let Some(error) = error {
-        response.headers_mut().remove(header::CONTENT_LENGTH);
-        *response.body_mut() = error.anthropic_body().to_string().into();
-    }
-    response
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -1,6 +1,7 @@
 //! The assistant's message as blocks, and its events.
 
 use hf2q_engine::{Event, FinishReason, Piece};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::signature;
@@ -133,7 +134,7 @@ impl ReplyWriter for MessageWriter {
         frames.typed(&json!({"type": "message_stop"}));
     }
 
-    fn whole(mut self) -> Value {
+    fn whole(mut self) -> impl Serialize {
         self.message["content"] = self.blocks.into();
         self.message
     }

@@ -14,6 +14,7 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::route::ApiRoute;
 use crate::service::Service;
+use crate::{cost, exchange};
 
 pub(crate) fn routes() -> Vec<ApiRoute> {
     use crate::route::ReplyShape::Json;
@@ -77,6 +78,10 @@ async fn run(
         Some(length) => Some(usize::try_from(length).ok().and_then(NonZeroUsize::new).ok_or_else(invalid)?),
     };
     let (model, Answer { vectors, tokens }) = service.embed(model, Request { task, truncate }).await?;
+    let exchange = exchange::current();
+    exchange.note_model(&model);
+    exchange.note_embedded(tokens);
+    exchange.draw(cost::of_embeddings(&vectors)).await?;
     Ok((
         ReplyHead { object: "list", model, usage: Usage { prompt_tokens: tokens, total_tokens: tokens } },
         vectors,

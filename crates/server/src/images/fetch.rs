@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use axum::http::uri::Authority;
 use axum::http::{Uri, header};
-use hf2q_engine::images::MAX_BYTES;
 use hf2q_hub::http::{Agents, redirect_target};
 use tokio::sync::{Semaphore, oneshot};
 
@@ -65,14 +64,14 @@ impl Fetcher {
         Self { hosts: hosts.into(), agents: Arc::default(), turns: Arc::new(Semaphore::new(AT_ONCE)) }
     }
 
-    /// A slow host holds up a thread of its own, and none of those that tokenize.
-    pub async fn get(&self, url: String) -> Result<Vec<u8>, String> {
+    /// A slow host holds up a thread of its own, and none of those that tokenize. It stops one byte after `most`.
+    pub async fn get(&self, url: String, most: usize) -> Result<Vec<u8>, String> {
         let address = self.check(url.trim())?;
         let turn = self.turns.clone().acquire_owned().await;
         let fetcher = self.clone();
         let (sender, answer) = oneshot::channel();
         let thread = std::thread::Builder::new().spawn(move || {
-            _ = sender.send(fetcher.follow(address));
+            _ = sender.send(fetcher.follow(address, most));
             drop(turn);
         });
         thread.map_err(|error| error.to_string())?;
@@ -99,7 +98,7 @@ impl Fetcher {
         }
     }
 
-    fn follow(&self, mut address: Uri) -> Result<Vec<u8>, String> {
+    fn follow(&self, mut address: Uri, most: usize) -> Result<Vec<u8>, String> {
         let agents = self.agents.get_or_init(|| Agents::for_any_host(MAX_TIME));
         let start = Instant::now();
         let failed = |cause: &dyn std::fmt::Display| {
@@ -116,7 +115,7 @@ impl Fetcher {
                 }
                 _ if response.status().is_success() => {
                     // One byte more is enough to be refused.
-                    let mut body = response.into_body().into_reader().take(MAX_BYTES as u64 + 1);
+                    let mut body = response.into_body().into_reader().take(most as u64 + 1);
                     let mut bytes = Vec::new();
                     body.read_to_end(&mut bytes).map_err(|error| failed(&error))?;
                     return Ok(bytes);

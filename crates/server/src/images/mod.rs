@@ -11,7 +11,9 @@ use hf2q_engine::images::{Image, ImageError, MAX_BYTES, MAX_IMAGES, PromptImageE
 pub(crate) use self::fetch::Fetcher;
 pub use self::fetch::ImageHost;
 use crate::blocking::blocking;
+use crate::budget::Shortage;
 use crate::error::ApiError;
+use crate::exchange;
 
 /// As much as the request itself could have held.
 const MAX_FETCHED: usize = crate::body::MAX_BYTES;
@@ -51,7 +53,7 @@ impl RequestImages {
             let bytes = match source.inlined().map_err(|problem| ApiError::image(&path, problem))? {
                 ImageSource::Base64(text) => blocking(move || Ok(decode(text))).await?,
                 ImageSource::Url(url) => {
-                    let bytes = fetcher.get(url).await;
+                    let bytes = fetch(fetcher, url).await?;
                     fetched += bytes.as_ref().map_or(0, Vec::len);
                     bytes
                 }
@@ -65,6 +67,22 @@ impl RequestImages {
         }
         Ok(images)
     }
+}
+
+/// The inner error says what is wrong with the image.
+async fn fetch(fetcher: &Fetcher, url: String) -> Result<Result<Vec<u8>, String>, ApiError> {
+    let exchange = exchange::current();
+    let mut hold = exchange.new_hold();
+    let most = MAX_BYTES.min(hold.most() / 2);
+    hold.resize(most).await.map_err(ApiError::no_room_for_request)?;
+    let fetched = fetcher.get(url, most).await;
+    let size = fetched.as_ref().map_or(0, Vec::len);
+    if size > most && most < MAX_BYTES {
+        return Err(ApiError::no_room_for_request(Shortage::TooLarge { needed: size, most }));
+    }
+    hold.release(most.saturating_sub(size));
+    exchange.keep(hold);
+    Ok(fetched)
 }
 
 impl ImageSource {

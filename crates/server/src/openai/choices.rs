@@ -1,6 +1,7 @@
 //! What the replies of both routes share: their head, their usage, and the end of their streams.
 
 use hf2q_engine::{Event, MAX_LOGPROBS, Summary};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::error::ApiError;
@@ -13,13 +14,16 @@ pub(super) trait ChoiceWriter: Send + 'static {
     /// Of a whole reply, and of a chunk.
     const OBJECTS: [&str; 2];
 
+    /// Its fields in a chunk or in a whole reply.
+    type Fields: Serialize;
+
     /// What a stream begins with.
-    fn opening(&self) -> Option<Value>;
+    fn opening(&self) -> Option<Self::Fields>;
 
-    /// What a stream says of this event.
-    fn take(&mut self, event: &Event) -> Option<Value>;
+    /// Keeps the event for the whole reply, or gives what a stream says of it.
+    fn take(&mut self, event: Event, is_streamed: bool) -> Option<Self::Fields>;
 
-    fn whole(self) -> Value;
+    fn whole(self) -> Self::Fields;
 
     /// Ranks candidates.
     fn merit(&self) -> f64 {
@@ -38,6 +42,24 @@ struct ChoiceCandidate<C> {
     choice: C,
     /// Once it has finished.
     summary: Option<Summary>,
+}
+
+/// A whole reply, or a chunk.
+#[derive(Serialize)]
+struct ChoicesReply<H, F> {
+    #[serde(flatten)]
+    head: H,
+    choices: Vec<NumberedChoice<F>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Value>,
+}
+
+#[derive(Serialize)]
+struct NumberedChoice<F> {
+    #[serde(flatten)]
+    fields: F,
+    index: usize,
+    finish_reason: Option<&'static str>,
 }
 
 /// How many choices are made of each prompt, and how many of them are shown.
@@ -64,13 +86,13 @@ impl<C: ChoiceWriter> Choices<C> {
         Self { head, candidates, per_prompt, streams_usage }
     }
 
-    fn chunk(&self, index: usize, choice: Value, frames: &mut Frames) {
-        let mut chunk = self.head.clone();
-        chunk["choices"] = json!([numbered(index, choice, self.candidates[index].summary.as_ref())]);
-        if self.streams_usage {
-            chunk["usage"] = Value::Null;
-        }
-        frames.data(chunk);
+    fn chunk(&self, index: usize, fields: C::Fields, frames: &mut Frames) {
+        let choices = vec![numbered(index, fields, self.candidates[index].summary.as_ref())];
+        frames.data(&ChoicesReply {
+            head: &self.head,
+            choices,
+            usage: self.streams_usage.then_some(Value::Null),
+        });
     }
 
     /// A prompt counts once, however many choices it has.
@@ -99,10 +121,8 @@ impl<C: ChoiceWriter> Choices<C> {
     }
 }
 
-fn numbered(index: usize, mut choice: Value, summary: Option<&Summary>) -> Value {
-    choice["index"] = index.into();
-    choice["finish_reason"] = summary.map(|summary| summary.reason.name()).into();
-    choice
+fn numbered<F>(index: usize, fields: F, summary: Option<&Summary>) -> NumberedChoice<F> {
+    NumberedChoice { fields, index, finish_reason: summary.map(|summary| summary.reason.name()) }
 }
 
 impl<C: ChoiceWriter> ReplyWriter for Choices<C> {
@@ -116,11 +136,10 @@ impl<C: ChoiceWriter> ReplyWriter for Choices<C> {
 
     fn take(&mut self, index: usize, event: Event, frames: &mut Frames) {
         let candidate = &mut self.candidates[index];
-        let said = candidate.choice.take(&event);
-        if let Event::Finished(summary) = event {
-            candidate.summary = Some(summary);
+        if let Event::Finished(summary) = &event {
+            candidate.summary = Some(summary.clone());
         }
-        if let Some(choice) = said {
+        if let Some(choice) = candidate.choice.take(event, frames.is_streamed()) {
             self.chunk(index, choice, frames);
         }
     }
@@ -131,17 +150,17 @@ impl<C: ChoiceWriter> ReplyWriter for Choices<C> {
 
     fn close(&mut self, failure: Option<ApiError>, frames: &mut Frames) {
         if let Some(error) = failure {
-            frames.data(error.body());
+            frames.data(&error.body());
         } else if self.streams_usage {
             let mut last = self.head.clone();
             last["choices"] = json!([]);
             last["usage"] = self.usage();
-            frames.data(last);
+            frames.data(&last);
         }
-        frames.data("[DONE]");
+        frames.done();
     }
 
-    fn whole(mut self) -> Value {
+    fn whole(mut self) -> impl Serialize {
         let usage = self.usage();
         let PerPrompt { made, shown } = self.per_prompt;
         if made > shown {
@@ -156,8 +175,6 @@ impl<C: ChoiceWriter> ReplyWriter for Choices<C> {
             }
         }
         self.head["object"] = C::OBJECTS[0].into();
-        self.head["choices"] = choices.into();
-        self.head["usage"] = usage;
-        self.head
+        ChoicesReply { head: self.head, choices, usage: Some(usage) }
     }
 }

@@ -4,18 +4,20 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
+use futures_util::{StreamExt, stream};
 use hf2q_engine::{Engine, Event, MAX_CHOICES, Piece, Prompt, Request, Scored, Scores};
 use schemars::JsonSchema;
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use super::ChoiceFields;
 use super::choices::{ChoiceWriter, Choices, PerPrompt, check_logprobs};
 use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::options::{GenerationOptions, Limit};
-use crate::reply;
+use crate::reply::{self, LazyList};
 use crate::service::{Generator, Service};
+use crate::{cost, exchange};
 
 /// OpenAI's default.
 const COMPLETION_TOKENS: Limit = Limit::new(16);
@@ -71,7 +73,7 @@ pub(super) async fn answer(
         _ => None,
     };
     let shown = common.n.unwrap_or(1);
-    let prompts = read_prompts(prompt, suffix)?;
+    let prompts = read_prompts(prompt, suffix).await?;
     let candidates = best_of.unwrap_or(shown);
     if shown == 0 || candidates.saturating_mul(prompts.len()) > MAX_CHOICES {
         return Err(ApiError::invalid(
@@ -86,6 +88,8 @@ pub(super) async fn answer(
         options.request(Prompt::default(), common.limit().or(Some(COMPLETION_TOKENS)), format)?;
     shared.logprobs = logprobs.or((candidates > shown).then_some(0));
     shared.scores_prompt = echo && logprobs.is_some();
+    let exchange = exchange::current();
+    exchange.draw(cost::of_constraints(&shared) * prompts.len().saturating_sub(1)).await?;
 
     let generator = service.generator(options.model.as_deref()).await?;
     let echoed = if echo { prompts.clone() } else { vec![Prompt::default(); prompts.len()] };
@@ -96,9 +100,14 @@ pub(super) async fn answer(
         };
         echoed.into_iter().map(text).collect::<Result<Vec<_>, _>>()
     };
-    let completion = |text| Completion { text, is_scored: logprobs.is_some(), ..Completion::default() };
-    let choices =
-        generator.ask("prompt", spell).await?.into_iter().flat_map(|text| vec![completion(text); candidates]);
+    let echoed = generator.ask("prompt", spell).await?;
+    exchange.draw(cost::of_reply_text(echoed.iter().map(String::len).sum::<usize>() * candidates)).await?;
+    let completion = |echo: String| Completion {
+        echo: echo.into(),
+        is_scored: logprobs.is_some(),
+        ..Completion::default()
+    };
+    let choices = echoed.into_iter().flat_map(|echo| vec![completion(echo); candidates]);
     let writer = Choices::new(
         &generator.id,
         choices.collect(),
@@ -106,14 +115,19 @@ pub(super) async fn answer(
         common.streams_usage(),
     );
     let prompts = with_or_without_start(&generator, prompts, add_special_tokens).await?;
-    let requests = prompts.into_iter().map(|prompt| Request { prompt, ..shared.clone() }).collect();
-    reply::answer(writer, generator.submit(requests, candidates, "prompt").await?.events, options.stream)
-        .await
+    // One at a time, so that there is only ever one copy of a schema.
+    let mut streams = Vec::new();
+    for (nth, prompt) in prompts.into_iter().enumerate() {
+        let accepted =
+            generator.submit(vec![Request { prompt, ..shared.clone() }], candidates, "prompt").await?;
+        streams.push(accepted.events.map(move |(choice, event)| (nth * candidates + choice, event)));
+    }
+    reply::answer(writer, stream::select_all(streams).boxed(), options.stream).await
 }
 
 pub(crate) async fn prompts_of(generator: &Generator, body: &JsonBody) -> Result<Vec<Prompt>, ApiError> {
     let CompletionFields { prompt, suffix, add_special_tokens, .. } = body.parse()?;
-    with_or_without_start(generator, read_prompts(prompt, suffix)?, add_special_tokens).await
+    with_or_without_start(generator, read_prompts(prompt, suffix).await?, add_special_tokens).await
 }
 
 async fn with_or_without_start(
@@ -133,7 +147,7 @@ async fn with_or_without_start(
         .await
 }
 
-fn read_prompts(prompts: Prompts, suffix: Option<String>) -> Result<Vec<Prompt>, ApiError> {
+async fn read_prompts(prompts: Prompts, suffix: Option<String>) -> Result<Vec<Prompt>, ApiError> {
     let read = |prompt| match (prompt, suffix.clone().filter(|text| !text.is_empty())) {
         (OnePrompt::Text(text), None) => Ok(Prompt::Text(text)),
         (OnePrompt::Text(prefix), Some(suffix)) => Ok(Prompt::Infill { prefix, suffix }),
@@ -145,20 +159,44 @@ fn read_prompts(prompts: Prompts, suffix: Option<String>) -> Result<Vec<Prompt>,
         Prompts::Batch(prompts) if prompts.len() > MAX_CHOICES => {
             Err(ApiError::invalid("prompt", format!("it has more than {MAX_CHOICES} prompts. Send fewer")))
         }
-        Prompts::Batch(prompts) => prompts.into_iter().map(read).collect(),
+        Prompts::Batch(prompts) => {
+            exchange::current().draw(suffix.as_ref().map_or(0, String::len) * prompts.len()).await?;
+            prompts.into_iter().map(read).collect()
+        }
     }
 }
 
 #[derive(Clone, Default)]
 struct Completion {
+    /// What comes before the text, which a prompt's choices share.
+    echo: Arc<str>,
     text: String,
     is_scored: bool,
-    /// Each with the characters before it.
-    scores: Vec<(Scores, usize)>,
+    /// Those that no stream has carried.
+    scores: Vec<PlacedScores>,
     characters: usize,
     scored_in_prompt: usize,
-    /// How many of the scores a stream has carried.
-    sent: usize,
+}
+
+#[derive(Clone)]
+struct PlacedScores {
+    scores: Scores,
+    /// The characters before the token.
+    offset: usize,
+}
+
+#[derive(Serialize)]
+struct CompletionChoice {
+    text: String,
+    logprobs: Option<CompletionLogprobs>,
+}
+
+#[derive(Serialize)]
+struct CompletionLogprobs {
+    tokens: LazyList<PlacedScores>,
+    token_logprobs: LazyList<PlacedScores>,
+    top_logprobs: LazyList<PlacedScores>,
+    text_offset: LazyList<PlacedScores>,
 }
 
 /// Tokens are keys here, so those that hold a part of a character must differ. This is how OpenAI spells them.
@@ -169,27 +207,39 @@ fn spelled(scored: &Scored) -> String {
     }
 }
 
+fn by_token(PlacedScores { scores, .. }: &PlacedScores) -> Value {
+    let mut by_token = Map::new();
+    for scored in scores.top.iter().chain([&scores.token]) {
+        by_token.entry(spelled(scored)).or_insert(scored.logprob.into());
+    }
+    if scores.token.logprob.is_nan() { Value::Null } else { by_token.into() }
+}
+
 impl Completion {
-    fn part(&self, text: &str, first_score: usize) -> Value {
-        let each = |value: &dyn Fn(&Scores, usize) -> Value| -> Value {
-            self.scores[first_score..].iter().map(|(scores, offset)| value(scores, *offset)).collect()
-        };
-        let top = |scores: &Scores, _| {
-            let mut by_token = Map::new();
-            for scored in scores.top.iter().chain([&scores.token]) {
-                by_token.entry(spelled(scored)).or_insert(scored.logprob.into());
-            }
-            if scores.token.logprob.is_nan() { Value::Null } else { by_token.into() }
-        };
-        let logprobs = self.is_scored.then(|| {
-            json!({
-                "tokens": each(&|scores, _| spelled(&scores.token).into()),
-                "token_logprobs": each(&|scores, _| scores.token.logprob.into()),
-                "top_logprobs": each(&top),
-                "text_offset": each(&|_, offset| offset.into()),
-            })
+    fn fields(&self, text: String, scores: Vec<PlacedScores>) -> CompletionChoice {
+        let scores = Arc::new(scores);
+        let logprobs = self.is_scored.then(|| CompletionLogprobs {
+            tokens: LazyList(scores.clone(), |placed| spelled(&placed.scores.token).into()),
+            token_logprobs: LazyList(scores.clone(), |placed| placed.scores.token.logprob.into()),
+            top_logprobs: LazyList(scores.clone(), by_token),
+            text_offset: LazyList(scores, |placed| placed.offset.into()),
         });
-        json!({"text": text, "logprobs": logprobs})
+        CompletionChoice { text, logprobs }
+    }
+
+    fn add_scores(&mut self, scores: Scores) {
+        let offset = self.characters;
+        self.characters += scores.token.bytes.iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
+        self.scores.push(PlacedScores { scores, offset });
+    }
+
+    fn add_text(&mut self, text: String, is_streamed: bool) -> Option<CompletionChoice> {
+        if !is_streamed {
+            self.text += &text;
+            return None;
+        }
+        let scores = std::mem::take(&mut self.scores);
+        Some(self.fields(text, scores))
     }
 }
 
@@ -197,34 +247,34 @@ impl ChoiceWriter for Completion {
     const ID_PREFIX: &str = "cmpl-";
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
 
-    fn opening(&self) -> Option<Value> {
-        (!self.text.is_empty()).then(|| self.part(&self.text, 0))
+    type Fields = CompletionChoice;
+
+    fn opening(&self) -> Option<CompletionChoice> {
+        (!self.echo.is_empty()).then(|| self.fields(self.echo.to_string(), Vec::new()))
     }
 
-    fn take(&mut self, event: &Event) -> Option<Value> {
-        let text = match event {
-            Event::PromptToken(scores) | Event::Token { scores: Some(scores), .. } => {
-                self.scored_in_prompt += usize::from(matches!(event, Event::PromptToken(_)));
-                self.scores.push((scores.clone(), self.characters));
-                self.characters += scores.token.bytes.iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
-                return None;
+    fn take(&mut self, event: Event, is_streamed: bool) -> Option<CompletionChoice> {
+        match event {
+            Event::PromptToken(scores) => {
+                self.scored_in_prompt += 1;
+                self.add_scores(scores);
             }
-            Event::Piece(Piece::Text(text)) => text.as_str(),
-            Event::Finished(_) => "",
-            _ => return None,
-        };
-        self.text += text;
-        let first_score = std::mem::replace(&mut self.sent, self.scores.len());
-        Some(self.part(text, first_score))
+            Event::Token { scores: Some(scores), .. } => self.add_scores(scores),
+            Event::Piece(Piece::Text(text)) => return self.add_text(text, is_streamed),
+            Event::Finished(_) => return self.add_text(String::new(), is_streamed),
+            _ => {}
+        }
+        None
     }
 
-    fn whole(self) -> Value {
-        self.part(&self.text, 0)
+    fn whole(mut self) -> CompletionChoice {
+        let scores = std::mem::take(&mut self.scores);
+        self.fields(format!("{}{}", self.echo, self.text), scores)
     }
 
     fn merit(&self) -> f64 {
         let generated = &self.scores[self.scored_in_prompt..];
-        let sum: f64 = generated.iter().map(|(scores, _)| f64::from(scores.token.logprob)).sum();
+        let sum: f64 = generated.iter().map(|placed| f64::from(placed.scores.token.logprob)).sum();
         if generated.is_empty() { f64::NEG_INFINITY } else { sum / generated.len() as f64 }
     }
 }

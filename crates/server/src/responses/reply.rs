@@ -2,6 +2,7 @@
 //! Invariant: an item is added before its content, and done before the next is added.
 
 use hf2q_engine::{Event, Piece, Summary};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::builtin;
@@ -265,7 +266,7 @@ impl ReplyWriter for ResponseWriter {
         self.send(&status, json!({"response": self.response}), frames);
     }
 
-    fn whole(self) -> Value {
+    fn whole(self) -> impl Serialize {
         self.response
     }
 }

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
 pub(crate) use self::json::spaced as spaced_json;
+use crate::cancel::is_cancelled;
 use crate::vocab::{files, keys};
 use crate::{Error, Message, Result};
 
@@ -114,6 +115,7 @@ fn render_error(error: minijinja::Error) -> Error {
     match (causes.find_map(|cause| cause.downcast_ref::<jinja::Raised>()), error.kind()) {
         (Some(raised), _) => Error::TemplateRefused(raised.0.clone()),
         (_, ErrorKind::OutOfFuel) => Error::TemplateFailed("it ran too long".to_owned()),
+        (_, ErrorKind::WriteFailure) if is_cancelled() => Error::Cancelled,
         (_, ErrorKind::WriteFailure) => {
             Error::TemplateFailed(format!("it wrote over {} MiB", MAX_OUTPUT >> 20))
         }
@@ -125,7 +127,9 @@ struct Bounded(Vec<u8>);
 
 impl io::Write for Bounded {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > MAX_OUTPUT {
+        if is_cancelled() {
+            return Err(io::Error::other(Error::Cancelled));
+        } else if self.0.len() + bytes.len() > MAX_OUTPUT {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         self.0.write(bytes)

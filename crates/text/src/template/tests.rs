@@ -76,3 +76,15 @@ fn runaway_templates_are_stopped() {
     assert!(spin.render(&Chat::new(&[])).unwrap_err().to_string().contains("ran too long"));
     assert!(matches!(ChatTemplate::new("{% if %}"), Err(Error::TemplateSyntax(_))));
 }
+
+#[test]
+fn a_template_that_is_cancelled_stops_at_its_next_output() {
+    let cancellation = crate::Cancellation::default();
+    let rendered = cancellation.run(|| {
+        cancellation.cancel();
+        render("Hi", json!({}))
+    });
+    assert!(matches!(rendered, Some(Err(Error::Cancelled))));
+    assert!(cancellation.run(|| ()).is_none());
+    assert_eq!(render("Hi", json!({})).unwrap(), "Hi");
+}

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use tokenizers::Model;
 use tokenizers::models::bpe::{BPE, Vocab};
 
+use crate::cancel::is_cancelled;
 use crate::{Error, Result};
 
 /// Merging takes about a hundred bytes of memory a character, so a longer word is merged in parts.
@@ -79,6 +80,9 @@ impl BpeMerger {
 
     pub fn merge(&self, mut word: &str, ids: &mut Vec<u32>) -> Result<()> {
         while !word.is_empty() {
+            if is_cancelled() {
+                return Err(Error::Cancelled);
+            }
             let (part, rest) = word.split_at(word.floor_char_boundary(LONGEST_WORD));
             ids.extend(self.0.tokenize(part).map_err(failed)?.iter().map(|token| token.id));
             word = rest;

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use hf2q_engine::{Event, Piece, Scored};
+use hf2q_engine::{Event, Piece, Scored, Scores};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::openai::choices::ChoiceWriter;
-use crate::reply::new_id;
+use crate::reply::{LazyList, new_id};
 use crate::toolbox::{ToolKind, Toolbox, custom_input};
 
 #[derive(Clone, Default)]
@@ -15,9 +16,21 @@ pub(super) struct Written {
     reasoning: String,
     content: String,
     calls: Vec<Call>,
-    scores: Option<Vec<Value>>,
-    /// How many of the scores a stream has carried.
-    sent: usize,
+    /// Those that no stream has carried.
+    scores: Option<Vec<Scores>>,
+}
+
+#[derive(Serialize)]
+pub(super) struct ChatChoice {
+    #[serde(flatten)]
+    said: Value,
+    logprobs: Option<ChatLogprobs>,
+}
+
+#[derive(Serialize)]
+struct ChatLogprobs {
+    content: LazyList<Scores>,
+    refusal: (),
 }
 
 #[derive(Clone)]
@@ -44,13 +57,23 @@ fn scored(scored: &Scored) -> Value {
     json!({"token": String::from_utf8_lossy(&scored.bytes), "logprob": scored.logprob.max(-9999.0), "bytes": scored.bytes})
 }
 
+/// A token with its likeliest alternatives. Ollama spells them the same way.
+pub(crate) fn spell_scores(scores: &Scores) -> Value {
+    let mut entry = scored(&scores.token);
+    entry["top_logprobs"] = scores.top.iter().map(scored).collect();
+    entry
+}
+
 impl Written {
     pub fn new(is_scored: bool, toolbox: Toolbox) -> Self {
         Self { toolbox: Arc::new(toolbox), scores: is_scored.then(Vec::new), ..Self::default() }
     }
 
-    fn logprobs(&self, first: usize) -> Value {
-        self.scores.as_ref().map(|scores| json!({"content": scores[first..], "refusal": null})).into()
+    fn with_scores(&mut self, said: Value) -> ChatChoice {
+        let scores = self.scores.as_mut().map(std::mem::take);
+        let logprobs = scores
+            .map(|scores| ChatLogprobs { content: LazyList(Arc::new(scores), spell_scores), refusal: () });
+        ChatChoice { said, logprobs }
     }
 
     fn delta(&mut self, piece: &Piece) -> Option<Value> {
@@ -99,27 +122,26 @@ impl ChoiceWriter for Written {
     const ID_PREFIX: &str = "chatcmpl-";
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
 
-    fn opening(&self) -> Option<Value> {
-        Some(json!({"delta": {"role": "assistant", "content": ""}, "logprobs": null}))
+    type Fields = ChatChoice;
+
+    fn opening(&self) -> Option<ChatChoice> {
+        Some(ChatChoice { said: json!({"delta": {"role": "assistant", "content": ""}}), logprobs: None })
     }
 
-    fn take(&mut self, event: &Event) -> Option<Value> {
+    fn take(&mut self, event: Event, is_streamed: bool) -> Option<ChatChoice> {
         let delta = match event {
             Event::Token { scores: Some(scores), .. } => {
-                let mut entry = scored(&scores.token);
-                entry["top_logprobs"] = scores.top.iter().map(scored).collect();
-                self.scores.as_mut()?.push(entry);
+                self.scores.as_mut()?.push(scores);
                 return None;
             }
-            Event::Piece(piece) => self.delta(piece)?,
+            Event::Piece(piece) => self.delta(&piece)?,
             Event::Finished(_) => json!({}),
             _ => return None,
         };
-        let first = std::mem::replace(&mut self.sent, self.scores.as_ref().map_or(0, Vec::len));
-        Some(json!({"delta": delta, "logprobs": self.logprobs(first)}))
+        is_streamed.then(|| self.with_scores(json!({"delta": delta})))
     }
 
-    fn whole(self) -> Value {
+    fn whole(mut self) -> ChatChoice {
         let content = (!self.content.is_empty() || self.calls.is_empty()).then_some(&self.content);
         let mut message = json!({"role": "assistant", "content": content, "refusal": null});
         if !self.reasoning.is_empty() {
@@ -128,6 +150,6 @@ impl ChoiceWriter for Written {
         if !self.calls.is_empty() {
             message["tool_calls"] = self.calls.iter().map(Call::to_json).collect();
         }
-        json!({"message": message, "logprobs": self.logprobs(0)})
+        self.with_scores(json!({"message": message}))
     }
 }
