@@ -85,7 +85,7 @@ fn each_request_has_one_line_in_the_log() {
         assert!(line.contains(start) && line.contains(end) && !line.contains("hush"), "{line}");
     };
     server.post(COMPLETIONS, &request(json!({"prompt": "hush", "n": 2, "stream": true, "ignore_eos": true})));
-    next_is("POST /v1/completions model=tiny status=200", "and wrote 40");
+    next_is("POST /v1/completions model=tiny status=200", "decoded 40");
     server.post(CHAT, &request(json!({"model": "a\nb", "temperature": "hush"})));
     next_is(r"POST /v1/chat/completions model=a\nb status=400", "error=invalid_value");
     server.call("POST /v1/messages?key=hush", &[("origin", "http://site.example")], "{}");
