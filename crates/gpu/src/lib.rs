@@ -24,7 +24,7 @@ use crate::device::adapter::Abilities;
 use crate::device::context::Context;
 use crate::device::tiles;
 use crate::kernels::pipelines::Pipelines;
-use crate::kernels::task;
+use crate::kernels::{kv_cache, task};
 use crate::plan::memory::{self, BufferPool};
 use crate::plan::{GpuPlan, state};
 
@@ -106,7 +106,15 @@ impl Device for Gpu {
     }
 
     fn max_pages(&self, kv_caches: &[KvCacheShape], kv_type: KvType) -> usize {
-        state::max_pages(self.abilities.binding_bytes, kv_caches, kv_type)
+        state::max_pages(kv_caches, kv_type, |bytes| {
+            kv_cache::piece_pages(self.abilities.binding_bytes, bytes)
+        })
+    }
+
+    fn max_context_pages(&self, kv_caches: &[KvCacheShape], kv_type: KvType) -> usize {
+        state::max_pages(kv_caches, kv_type, |bytes| {
+            kv_cache::most_pages(self.abilities.binding_bytes, bytes)
+        })
     }
 
     fn state(&self, layout: &StateLayout) -> Result<Arc<dyn State>, hf2q_graph::Error> {

@@ -11,9 +11,14 @@ pub trait Device: Display + Send + Sync {
     /// The bytes that weights, state and plans may take together.
     fn memory(&self) -> u64;
 
-    /// The most pages that one state can have, for a reason other than memory.
+    /// The most pages that one state can have, for a reason other than memory, at full speed.
     fn max_pages(&self, _kv_caches: &[KvCacheShape], _kv_type: KvType) -> usize {
         usize::MAX
+    }
+
+    /// The most pages for a context that needs more than [`Device::max_pages`]. Attention may then be slower.
+    fn max_context_pages(&self, kv_caches: &[KvCacheShape], kv_type: KvType) -> usize {
+        self.max_pages(kv_caches, kv_type)
     }
 
     /// What a graph's weights take once it is planned.

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
-use hf2q_graph::{KvType, PAGE_ROWS, Rows, ValueId, Weight};
+use hf2q_graph::{KvCacheId, KvType, PAGE_ROWS, Rows, ValueId, Weight};
 use minijinja::{Value, context};
 
+use super::kv_cache::{self, KvSide};
 use super::launch::{Grid, Launch};
 use super::task::Width;
 use super::{Binding, FusedGraph, GpuKernel, Resource};
@@ -15,6 +16,8 @@ pub(super) struct KernelBuilder<'a> {
     rows: Rows,
     bindings: Vec<Binding>,
     declarations: Vec<Value>,
+    /// The keys and values that it has bound in several pieces.
+    split_caches: Vec<Value>,
     /// The WGSL function that gives each value.
     pub functions: HashMap<ValueId, String>,
     pub formulas: Vec<Value>,
@@ -35,6 +38,7 @@ impl<'a> KernelBuilder<'a> {
             rows: fused.setting.graph.node(value).rows,
             bindings: Vec::new(),
             declarations: Vec::new(),
+            split_caches: Vec::new(),
             functions: HashMap::new(),
             formulas: Vec::new(),
             epilogues: Vec::new(),
@@ -97,6 +101,36 @@ impl<'a> KernelBuilder<'a> {
         self.bind(format!("out_{}", self.bindings.len()), resource, element, true)
     }
 
+    /// The name to give to `load_cache` in `common.wgsl`.
+    pub fn read_cache(&mut self, cache: KvCacheId, side: KvSide, element: &str) -> String {
+        self.bind_cache(cache, side, element, false)
+    }
+
+    /// The name to give to `store_cache` in `common.wgsl`, which stores a `u32`.
+    pub fn write_cache(&mut self, cache: KvCacheId, side: KvSide) -> String {
+        self.bind_cache(cache, side, "u32", true)
+    }
+
+    fn bind_cache(&mut self, cache: KvCacheId, side: KvSide, element: &str, is_written: bool) -> String {
+        let setting = self.fused.setting;
+        let shape = setting.graph.kv_caches()[cache.0];
+        let pages = if shape.window.is_some() { setting.window_pages } else { setting.pages };
+        let page_bytes = side.page_bytes(shape, setting.kv_type);
+        let piece_pages = kv_cache::piece_pages(setting.abilities.binding_bytes, page_bytes);
+        let mut bind_piece = |piece| {
+            let resource = Resource::KvCache { cache, side, piece };
+            if is_written { self.write(resource, element) } else { self.read(resource, element) }
+        };
+        if pages <= piece_pages {
+            return bind_piece(0);
+        }
+        let pieces: Vec<String> = (0..pages.div_ceil(piece_pages)).map(bind_piece).collect();
+        let name = format!("split_{}", pieces[0]);
+        let length = piece_pages as u64 * page_bytes / element_bytes(element);
+        self.split_caches.push(context! { name => &name, pieces, length, element, is_written });
+        name
+    }
+
     pub fn vector(&mut self, weight: &Weight) -> String {
         self.read(Resource::Vector(weight.clone()), "f32")
     }
@@ -128,6 +162,7 @@ impl<'a> KernelBuilder<'a> {
             is_divisible => self.is_divisible,
             unroll => self.fused.setting.abilities.unroll,
             bindings => self.declarations,
+            split_caches => self.split_caches,
             formulas => self.formulas,
             epilogues => self.epilogues,
             ..own
@@ -143,5 +178,14 @@ impl<'a> KernelBuilder<'a> {
             can_pair: self.can_pair,
             launch: Launch { rows: self.rows, grid, across, is_divisible: self.is_divisible, work },
         }
+    }
+}
+
+fn element_bytes(element: &str) -> u64 {
+    match element {
+        "u32" => 4,
+        "vec2<u32>" | "vec4<f16>" => 8,
+        "vec4<u32>" | "vec4<f32>" => 16,
+        _ => unreachable!("a KV cache is not read as {element}"),
     }
 }

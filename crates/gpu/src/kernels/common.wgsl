@@ -17,6 +17,30 @@ const PACK = {{ 4 if packed_tiles else 1 }}u;
 @group(0) @binding({{ (first_binding or 0) + loop.index0 }}) var<storage, {{ binding.access }}> {{ binding.name }}: array<{{ binding.element }}>;
 #endfor
 
+// Keys or values that are too large for one buffer are in pieces of `length` elements.
+#for split in split_caches
+#if split.is_written
+fn {{ split.name }}(nth: u32, word: u32) {
+#else
+fn {{ split.name }}(nth: u32) -> {{ split.element }} {
+#endif
+    #for piece in split.pieces
+    #set element = piece ~ "[nth - " ~ loop.index0 * split.length ~ "u]"
+    {{ "" if loop.last else "if nth < " ~ loop.index * split.length ~ "u" }} {
+        {{ element ~ " = word; return;" if split.is_written else "return " ~ element ~ ";" }}
+    }
+    #endfor
+}
+#endfor
+
+#macro load_cache(cache, nth)
+{{ cache ~ "(" ~ nth ~ ")" if "split" in cache else cache ~ "[" ~ nth ~ "]" }}
+#endmacro
+
+#macro store_cache(cache, nth, word)
+{{ cache ~ "(" ~ nth ~ ", " ~ word ~ ")" if "split" in cache else cache ~ "[" ~ nth ~ "] = " ~ word }};
+#endmacro
+
 #if is_half
 const first_across = 0u;
 #elif is_divisible
@@ -128,9 +152,10 @@ fn widen(four: Four) -> vec4<f32> { return four; }
 fn {{ name }}_four(nth: u32) -> Four {
     #if kv == "q8"
     let entry = nth / {{ fours }};
-    return Four(unpack4x8snorm({{ cache }}[nth + entry]) * bitcast<f32>({{ cache }}[entry * ({{ fours }} + 1u) + {{ fours }}]));
+    #set peak_at = "entry * (" ~ fours ~ " + 1u) + " ~ fours
+    return Four(unpack4x8snorm({{ load_cache(cache, "nth + entry") }}) * bitcast<f32>({{ load_cache(cache, peak_at) }}));
     #else
-    return {{ cache }}[nth];
+    return {{ load_cache(cache, "nth") }};
     #endif
 }
 #endmacro

@@ -68,16 +68,16 @@ fn append_{{ id }}(at: At, value: f32) {
             #for i in range(1, 4)
             four[{{ i }}] = value_{{ id }}(moved(at, at.column + {{ i }}u));
             #endfor
-            {{ cache.name }}[place / 4u + entry] = pack4xI8(vec4<i32>(round(clamp(four, vec4(-peak), vec4(peak)) * (127.0 / peak))));
-            if at.column == first { {{ cache.name }}[(place + {{ cache.dim }}u) / 4u + entry] = bitcast<u32>(peak); }
+            {{ store_cache(cache.name, "place / 4u + entry", "pack4xI8(vec4<i32>(round(clamp(four, vec4(-peak), vec4(peak)) * (127.0 / peak))))") }}
+            if at.column == first { {{ store_cache(cache.name, "(place + " ~ cache.dim ~ "u) / 4u + entry", "bitcast<u32>(peak)") }} }
         }
         #elif cache.kv == "f16"
         if at.column % 2u == 0u {
             let pair = vec2(value, value_{{ id }}(moved(at, at.column + 1u)));
-            {{ cache.name }}[place / 2u] = pack2x16float(clamp(pair, vec2(-LARGEST_F16), vec2(LARGEST_F16)));
+            {{ store_cache(cache.name, "place / 2u", "pack2x16float(clamp(pair, vec2(-LARGEST_F16), vec2(LARGEST_F16)))") }}
         }
         #else
-        {{ cache.name }}[place] = bitcast<u32>(value);
+        {{ store_cache(cache.name, "place", "bitcast<u32>(value)") }}
         #endif
     }
     #endfor

@@ -4,8 +4,9 @@ use hf2q_graph::{Activation, Function, KvCacheId, Op, Pairs, ValueId};
 use minijinja::{Value, context};
 
 use super::builder::KernelBuilder;
+use super::kv_cache::KvSide;
 use super::operand::narrow_writer;
-use super::task::{Epilogue, KvSide};
+use super::task::Epilogue;
 use super::{Resource, literal};
 
 /// The function in `functions.wgsl`.
@@ -52,7 +53,7 @@ impl KernelBuilder<'_> {
     fn append(&mut self, cache: KvCacheId, side: KvSide) -> Value {
         let shape = self.fused.setting.graph.kv_caches()[cache.0];
         context! {
-            name => self.write(Resource::KvCache(cache, side), "u32"),
+            name => self.write_cache(cache, side),
             heads => shape.heads,
             dim => side.dim(shape),
             stride => shape.stride,

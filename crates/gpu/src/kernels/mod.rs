@@ -5,6 +5,7 @@ mod attention;
 mod builder;
 mod experts;
 mod formulas;
+pub mod kv_cache;
 pub mod launch;
 mod matmul;
 mod operand;
@@ -20,9 +21,10 @@ pub mod templates;
 use hf2q_graph::{Error, Graph, KvCacheId, KvType, Op, PlanLimits, RecurrentId, Rows, ValueId, Weight};
 use minijinja::Value;
 
+use self::kv_cache::KvSide;
 use self::launch::Launch;
 use self::step::StepLayout;
-use self::task::{FusedTask, Fusion, KvSide, Mode, NARROW_ROWS, OperandForm};
+use self::task::{FusedTask, Fusion, Mode, NARROW_ROWS, OperandForm};
 use crate::device::adapter::Abilities;
 
 pub struct GpuKernel {
@@ -56,7 +58,11 @@ pub enum Resource {
     },
     /// A codebook, or a number that would otherwise give each layer a kernel of its own.
     Constants(Vec<u32>),
-    KvCache(KvCacheId, KvSide),
+    KvCache {
+        cache: KvCacheId,
+        side: KvSide,
+        piece: usize,
+    },
     Recurrent(RecurrentId),
     /// With its size in bytes.
     Scratch(ScratchBuffer, usize),
@@ -85,6 +91,7 @@ pub struct KernelSetting<'a> {
     pub kv_type: KvType,
     /// The most that a sequence can have.
     pub pages: usize,
+    pub window_pages: usize,
     pub mode: Mode,
     pub limits: PlanLimits,
     pub step: &'a StepLayout,

@@ -47,7 +47,7 @@ fn must_stay_in_order(a: &GpuKernel, b: &GpuKernel) -> bool {
         (a.is_written || b.is_written)
             && match (&a.resource, &b.resource) {
                 (Resource::Value(a), Resource::Value(b)) => a == b,
-                (Resource::KvCache(a, _), Resource::KvCache(b, _)) => a == b,
+                (Resource::KvCache { cache: a, .. }, Resource::KvCache { cache: b, .. }) => a == b,
                 (Resource::Recurrent(a), Resource::Recurrent(b)) => a == b,
                 (Resource::Scratch(a, _), Resource::Scratch(b, _)) => a == b,
                 _ => false,

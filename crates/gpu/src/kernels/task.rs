@@ -1,6 +1,8 @@
 //! The units of work that a graph is fused into. Most are one dispatch.
 
-use hf2q_graph::{KvCacheId, KvCacheShape, KvType, Rows, ValueId, Weight};
+use hf2q_graph::{KvCacheId, Rows, ValueId, Weight};
+
+use super::kv_cache::KvSide;
 
 /// The most rows for which a row's bits do not depend on the others.
 pub const NARROW_ROWS: usize = 16;
@@ -151,28 +153,6 @@ pub struct Operand {
     pub form: OperandForm,
     /// Tells apart the operands of one form that are alive together.
     pub slot: usize,
-}
-
-/// One of the two buffers of a KV cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum KvSide {
-    Keys,
-    Values,
-}
-
-impl KvSide {
-    pub const BOTH: [Self; 2] = [Self::Keys, Self::Values];
-
-    pub fn dim(self, shape: KvCacheShape) -> usize {
-        match self {
-            Self::Keys => shape.key_dim,
-            Self::Values => shape.value_dim,
-        }
-    }
-
-    pub fn page_bytes(self, shape: KvCacheShape, kv_type: KvType) -> u64 {
-        (shape.heads * shape.page_entries() * kv_type.head_bytes(self.dim(shape))) as u64
-    }
 }
 
 /// A value that a kernel finishes, and where it goes.

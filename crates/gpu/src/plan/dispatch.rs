@@ -5,15 +5,15 @@ use wgpu::{Buffer, ComputePass};
 
 use super::memory::{Memory, ValueBuffers};
 use super::state::StateBuffers;
+use crate::kernels::kv_cache::KvSide;
 use crate::kernels::launch::{Launch, Slice};
 use crate::kernels::pipelines::Pipeline;
-use crate::kernels::task::KvSide;
 use crate::kernels::{GpuKernel, Resource};
 
 /// What a binding holds. The state's buffers are only named, since they are replaced as it grows.
 enum BoundBuffer {
     Fixed(Buffer),
-    KvCache(KvCacheId, KvSide),
+    KvCache { cache: KvCacheId, side: KvSide, piece: usize },
     Recurrent(RecurrentId),
 }
 
@@ -35,7 +35,7 @@ impl Dispatch {
         let mut buffers = Vec::new();
         for binding in &kernel.bindings {
             buffers.push(match binding.resource {
-                Resource::KvCache(cache, side) => BoundBuffer::KvCache(cache, side),
+                Resource::KvCache { cache, side, piece } => BoundBuffer::KvCache { cache, side, piece },
                 Resource::Recurrent(id) => BoundBuffer::Recurrent(id),
                 _ => BoundBuffer::Fixed(memory.buffer(&binding.resource, values)?),
             });
@@ -73,7 +73,7 @@ fn bind(
     for (binding, bound) in (0..).zip(buffers) {
         let buffer = match *bound {
             BoundBuffer::Fixed(ref buffer) => buffer,
-            BoundBuffer::KvCache(cache, side) => state.kv_cache(cache, side),
+            BoundBuffer::KvCache { cache, side, piece } => state.kv_cache(cache, side, piece),
             BoundBuffer::Recurrent(id) => state.recurrent_state(id),
         };
         entries.push(wgpu::BindGroupEntry { binding, resource: buffer.as_entire_binding() });

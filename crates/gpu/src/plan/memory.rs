@@ -88,7 +88,7 @@ impl Memory {
             Resource::Step => self.step.clone(),
             Resource::Draws => self.draws.clone(),
             Resource::Value(id) => values.buffer(*id).clone(),
-            Resource::KvCache(..) | Resource::Recurrent(_) => {
+            Resource::KvCache { .. } | Resource::Recurrent(_) => {
                 unreachable!("a dispatch binds the state itself")
             }
             Resource::Constants(words) => match self.constants.entry(words.clone()) {

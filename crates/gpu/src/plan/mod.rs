@@ -55,7 +55,8 @@ struct Source {
 impl Source {
     fn setting(&self, mode: Mode) -> KernelSetting<'_> {
         let &Self { ref graph, abilities, ref layout, limits, ref step, .. } = self;
-        KernelSetting { graph, abilities, kv_type: layout.kv_type, pages: layout.pages, mode, limits, step }
+        let &StateLayout { kv_type, pages, window_pages, .. } = layout;
+        KernelSetting { graph, abilities, kv_type, pages, window_pages, mode, limits, step }
     }
 
     fn outline(&self, mode: Mode) -> Result<ProgramOutline, Error> {

@@ -5,12 +5,15 @@ use wgpu::Buffer;
 
 use crate::device::context::Context;
 use crate::device::readback;
+use crate::kernels::kv_cache;
 
 pub struct Plane {
     pub kind: UnitKind,
     /// Its share of one unit. The values of a latent cache have none.
     pub unit_bytes: u64,
-    buffer: Buffer,
+    /// The units in each piece but the last. A piece that is not in use yet is a buffer of a few bytes.
+    piece_units: usize,
+    pieces: Vec<Buffer>,
 }
 
 fn describe(kind: UnitKind) -> &'static str {
@@ -26,23 +29,42 @@ impl Plane {
         units: usize,
         most_units: usize,
     ) -> Result<Self, Error> {
-        context.require_binding(describe(kind), unit_bytes.saturating_mul(most_units as u64))?;
-        let buffer = context.storage(describe(kind), unit_bytes * units as u64)?;
-        Ok(Self { kind, unit_bytes, buffer })
+        let what = describe(kind);
+        let piece_units = kv_cache::piece_pages(context.binding_bytes, unit_bytes).max(1);
+        if kind == UnitKind::Recurrent || most_units > kv_cache::most_pages(context.binding_bytes, unit_bytes)
+        {
+            context.require_binding(what, unit_bytes.saturating_mul(most_units as u64))?;
+        }
+        let mut plane = Self { kind, unit_bytes, piece_units, pieces: Vec::new() };
+        for piece in 0..most_units.div_ceil(piece_units).max(1) {
+            plane.pieces.push(context.storage(what, plane.piece_bytes(piece, units))?);
+        }
+        Ok(plane)
     }
 
-    pub fn buffer(&self) -> &Buffer {
-        &self.buffer
+    pub fn piece(&self, piece: usize) -> &Buffer {
+        &self.pieces[piece]
     }
 
     /// The buffer that holds a unit, and its offset there.
     pub fn place(&self, unit: u32) -> (&Buffer, u64) {
-        (&self.buffer, u64::from(unit) * self.unit_bytes)
+        let unit = unit as usize;
+        (&self.pieces[unit / self.piece_units], (unit % self.piece_units) as u64 * self.unit_bytes)
     }
 
     /// Keeps what it holds, also if it fails.
     pub fn grow(&mut self, context: &Context, units: usize) -> Result<(), Error> {
-        grow_buffer(context, describe(self.kind), &mut self.buffer, self.unit_bytes * units as u64)
+        for piece in 0..self.pieces.len() {
+            let bytes = self.piece_bytes(piece, units);
+            grow_buffer(context, describe(self.kind), &mut self.pieces[piece], bytes)?;
+        }
+        Ok(())
+    }
+
+    /// A piece's share of the first `units`.
+    fn piece_bytes(&self, piece: usize, units: usize) -> u64 {
+        let own_units = units.saturating_sub(piece * self.piece_units).min(self.piece_units);
+        own_units as u64 * self.unit_bytes
     }
 }
 

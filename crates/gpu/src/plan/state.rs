@@ -1,4 +1,4 @@
-//! What lasts between steps. A KV cache has a buffer for its keys and one for its values, each laid out as
+//! What lasts between steps. A KV cache's keys, and apart from them its values, are laid out as
 //! page, head, entry, channel. In q8 an entry's codes are followed by its peak. A recurrent state has one buffer,
 //! slot after slot.
 //!
@@ -13,12 +13,13 @@ use wgpu::Buffer;
 use super::plane::Plane;
 use crate::device::context::Context;
 use crate::device::readback::{self, Readback, Words};
-use crate::kernels::task::KvSide;
+use crate::kernels::kv_cache::KvSide;
 
-pub fn max_pages(binding_bytes: u64, kv_caches: &[KvCacheShape], kv_type: KvType) -> usize {
+/// The least that `pages_of` gives for the size of a page of any keys or values that grow with the context.
+pub fn max_pages(kv_caches: &[KvCacheShape], kv_type: KvType, pages_of: impl Fn(u64) -> usize) -> usize {
     let growing = kv_caches.iter().filter(|shape| shape.window.is_none());
     let page_bytes = growing.flat_map(|&shape| KvSide::BOTH.map(|side| side.page_bytes(shape, kv_type)));
-    page_bytes.max().map_or(usize::MAX, |largest| (binding_bytes / largest) as usize)
+    page_bytes.map(pages_of).min().unwrap_or(usize::MAX)
 }
 
 pub struct GpuState {
@@ -39,12 +40,12 @@ pub struct StateBuffers {
 }
 
 impl StateBuffers {
-    pub fn kv_cache(&self, cache: KvCacheId, side: KvSide) -> &Buffer {
-        self.planes[2 * cache.0 + side as usize].buffer()
+    pub fn kv_cache(&self, cache: KvCacheId, side: KvSide, piece: usize) -> &Buffer {
+        self.planes[2 * cache.0 + side as usize].piece(piece)
     }
 
     pub fn recurrent_state(&self, state: RecurrentId) -> &Buffer {
-        self.planes[self.first_recurrent + state.0].buffer()
+        self.planes[self.first_recurrent + state.0].piece(0)
     }
 
     pub fn generation(&self) -> u64 {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use hf2q_graph::check::{Random, Trial, decoder, hybrid, operation_cases};
-use hf2q_graph::{Activation, Graph, KvType, Routing, Rows, Weight};
+use hf2q_graph::{Activation, Graph, KvType, Mask, Routing, Rows, Weight};
 use hf2q_quant::BlockType;
 use naga::back::msl;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
@@ -33,7 +33,16 @@ fn nvidia() -> Abilities {
 
 fn kernels(graph: &Graph, abilities: Abilities, kv_type: KvType, mode: Mode) -> Vec<GpuKernel> {
     let step = &StepLayout::new(graph, abilities);
-    let setting = KernelSetting { graph, abilities, kv_type, pages: 40, mode, limits: Trial::LIMITS, step };
+    let setting = KernelSetting {
+        graph,
+        abilities,
+        kv_type,
+        pages: 40,
+        window_pages: 40,
+        mode,
+        limits: Trial::LIMITS,
+        step,
+    };
     setting.kernels_of(&fuse(setting)).unwrap()
 }
 
@@ -169,6 +178,21 @@ fn unrolled_kernels_are_valid_and_translate_to_metal() {
 }
 
 #[test]
+fn kernels_on_a_split_kv_cache_are_valid_and_translate_to_metal() {
+    // A page of f16 keys has 8 KiB, so that 40 pages take three buffers.
+    let graph = Graph::build(|g| {
+        let x = g.input(64);
+        x.attend(g.kv_cache(x, x), Mask::Causal)
+    });
+    for abilities in [apple(), nvidia()] {
+        let abilities = Abilities { binding_bytes: 128 << 10, ..rolled(abilities) };
+        let decode = kernels(&graph, abilities, KvType::F16, Mode::of(1, 1));
+        assert!(decode.iter().any(|kernel| source_of(kernel).unwrap().contains("fn split_")));
+        check_kernels(abilities, KvType::ALL.map(|kv_type| (kv_type.to_string(), graph.clone(), kv_type)));
+    }
+}
+
+#[test]
 fn nvidia_kernels_are_valid() {
     let uses_matrices = |(_, _, kv_type): &(String, Graph, KvType)| *kv_type != KvType::F32;
     check_kernels(rolled(nvidia()), operations().filter(uses_matrices).chain(matmuls().take(2)));
@@ -240,8 +264,16 @@ fn the_kernels_that_draw_are_valid_and_translate_to_metal() {
     let abilities = apple();
     let mode = Mode::of(1, 1);
     let step = &StepLayout::new(graph, abilities);
-    let setting =
-        KernelSetting { graph, abilities, kv_type: KvType::F32, pages: 1, mode, limits: Trial::LIMITS, step };
+    let setting = KernelSetting {
+        graph,
+        abilities,
+        kv_type: KvType::F32,
+        pages: 1,
+        window_pages: 1,
+        mode,
+        limits: Trial::LIMITS,
+        step,
+    };
     for kernel in setting.sampling_kernels().iter() {
         check(kernel, abilities).unwrap();
     }

@@ -13,7 +13,8 @@ use std::thread;
 use hf2q_gpu::{Gpu, GpuOptions};
 use hf2q_graph::check::{self, Case, Random, Trial};
 use hf2q_graph::{
-    Activation, Device, Error, Graph, KvCacheShape, KvType, Mask, Routing, StateLayout, Tap, Weight,
+    Activation, Compressed, Device, Error, Graph, KvCacheShape, KvType, Mask, Routing, StateLayout, Tap,
+    Weight,
 };
 use hf2q_quant::BlockType;
 
@@ -304,11 +305,79 @@ fn the_contract_holds_for_a_state_that_starts_empty() {
 
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
+fn a_kv_cache_larger_than_a_binding_is_split_and_changes_no_bit() {
+    let r = &mut Random::new(5);
+    let attention = |heads: usize, mask| {
+        Graph::build(|g| {
+            let x = g.input(96);
+            x.slice(0..64)
+                .repeat(heads)
+                .heads(heads)
+                .attend(g.kv_cache(x.slice(32..96), x.slice(16..80)), mask)
+                .slice(0..8)
+        })
+    };
+    let latent = Graph::build(|g| {
+        let x = g.input(96);
+        let recent = g.latent_cache(x.slice(0..64), 1);
+        let blocks = g.latent_cache(x.slice(32..96), 2);
+        let chosen = x.slice(0..64).select(x.slice(0..1), blocks, 12);
+        x.slice(16..80).attend_latent(recent, 60, Compressed::Chosen(blocks, chosen), &r.vector(1))
+    });
+    let cases = [
+        ("f16", attention(1, Mask::Causal), KvType::F16),
+        ("f32 in a window", attention(1, Mask::Window(100)), KvType::F32),
+        ("q8, decoded on matrices", attention(5, Mask::Causal), KvType::Q8),
+        ("a latent cache", latent, KvType::F16),
+    ];
+    for (why, graph, kv_type) in cases {
+        let binding_bytes = 3_000_000;
+        let each = (binding_bytes / (64 * kv_type.head_bytes(64) as u64)) as u32;
+        // The sequence's pages lie on both sides of each edge between three pieces.
+        let pages = [each - 1, each, 0, 2 * each, 2 * each - 1];
+        let count = 2 * each as usize + 1;
+        let layout = StateLayout { pages: count, window_pages: count, ..Trial::layout(&graph, kv_type) };
+        let run = |options| {
+            let gpu = open(GpuOptions { first_state_bytes: 0, ..options });
+            let state = gpu.state(&layout).unwrap();
+            let mut plan = gpu.plan(&graph, &state, Trial::LIMITS).unwrap();
+            let mut random = Random::new(5);
+            let mut outputs = Vec::new();
+            let mut step = |rows: std::ops::Range<usize>| {
+                let pages = &pages[..rows.end.div_ceil(64)];
+                let mut batch = hf2q_graph::Batch::default();
+                let block_table =
+                    hf2q_graph::BlockTable { pages, window_pages: pages, slots: Default::default() };
+                batch.begin_with_block_table(rows.start, block_table);
+                for _ in rows {
+                    batch.push_ready(&random.values(96, 1.0), 0, true);
+                }
+                outputs.extend_from_slice(plan.run(&batch).unwrap());
+            };
+            for rows in [0..100, 100..200, 200..201, 201..300] {
+                step(rows);
+            }
+            // A page of the last piece goes to the first, and comes back.
+            let kind = layout.kv_caches[0].unit_kind();
+            let saved = state.save(kind, pages[3]).unwrap();
+            state.copy(kind, pages[3], 1).unwrap();
+            state.load(kind, pages[3], &vec![0; saved.len()]).unwrap();
+            state.copy(kind, 1, pages[3]).unwrap();
+            step(300..301);
+            (outputs, saved)
+        };
+        assert!(run(GpuOptions { binding_bytes, ..best() }) == run(best()), "{why}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
 fn what_does_not_fit_is_an_error() {
     let gpu = open(GpuOptions { binding_bytes: 1 << 20, ..best() });
     assert!(gpu.memory() >= 1 << 28);
     let kv_caches = vec![KvCacheShape::new(2, 64, 128)];
-    let most = gpu.max_pages(&kv_caches, KvType::F16);
+    let most = gpu.max_context_pages(&kv_caches, KvType::F16);
+    assert_eq!([gpu.max_pages(&kv_caches, KvType::F16), most], [32, 128]);
     let empty = StateLayout::empty(&Graph::build(|g| g.input(1)), KvType::F16);
     let state = |pages| gpu.state(&StateLayout { kv_caches: kv_caches.clone(), pages, ..empty.clone() });
     assert!(state(most).is_ok());

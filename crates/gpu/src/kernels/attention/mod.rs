@@ -9,8 +9,9 @@ use minijinja::{Value, context};
 
 pub(super) use self::select::select;
 use super::builder::KernelBuilder;
+use super::kv_cache::KvSide;
 use super::launch::Grid;
-use super::task::{KvSide, Width};
+use super::task::Width;
 use super::{FusedGraph, GpuKernel, KernelSetting, Resource, ScratchBuffer, literal};
 
 /// How many ways a narrow and a medium step split a row's entries. A wide step has enough rows to fill a GPU.
@@ -176,8 +177,7 @@ impl<'g> Attend<'g> {
     /// The arguments of `entries.wgsl` and `spans.wgsl`.
     fn inputs(&self, builder: &mut KernelBuilder, element: &str) -> Value {
         let graph = builder.fused.setting.graph;
-        let mut side =
-            |cache, side| builder.read(Resource::KvCache(graph.kv_cache_of(cache).0, side), element);
+        let mut side = |cache, side| builder.read_cache(graph.kv_cache_of(cache).0, side, element);
         context! {
             keys => side(self.cache, KvSide::Keys),
             values => self.sinks.is_none().then(|| side(self.cache, KvSide::Values)),

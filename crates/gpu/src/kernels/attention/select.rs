@@ -5,8 +5,9 @@ use minijinja::context;
 
 use super::require_head;
 use crate::kernels::builder::KernelBuilder;
+use crate::kernels::kv_cache::KvSide;
 use crate::kernels::launch::Grid;
-use crate::kernels::task::{KvSide, NARROW_ROWS};
+use crate::kernels::task::NARROW_ROWS;
 use crate::kernels::{FusedGraph, GpuKernel, Resource, ScratchBuffer};
 
 /// The workgroups that score one row's entries in a narrow step.
@@ -24,7 +25,8 @@ pub(in crate::kernels) fn select(
     require_head(shape.key_dim)?;
     let most_entries = (fused.setting.pages * PAGE_ROWS / shape.stride).max(1);
     let is_wide = !KernelBuilder::new(fused, id).width().is_narrow();
-    let lines = if is_wide { (SCORE_BYTES / (4 * most_entries)).clamp(1, SCORED_ROWS) } else { NARROW_ROWS };
+    let score_bytes = SCORE_BYTES.min(fused.setting.abilities.binding_bytes as usize);
+    let lines = if is_wide { (score_bytes / (4 * most_entries)).clamp(1, SCORED_ROWS) } else { NARROW_ROWS };
     let kernel = |scores: bool, chooses: bool| {
         let mut builder = KernelBuilder::new(fused, id);
         let layers = if chooses { 1 } else { SCORING_LAYERS };
@@ -42,7 +44,7 @@ pub(in crate::kernels) fn select(
             kv => builder.kv_type(),
             q => builder.input(q),
             shares => builder.input(shares),
-            cache => builder.read(Resource::KvCache(cache, KvSide::Keys), builder.cache_element()),
+            cache => builder.read_cache(cache, KvSide::Keys, builder.cache_element()),
             merits => builder.write(merits, "u32"),
             result => chooses.then(|| builder.store(id)),
         };

@@ -13,7 +13,8 @@ use hf2q_graph::{Graph, Key, KvCacheId, KvType, Op, Pairs, ValueId};
 
 use crate::device::adapter::Abilities;
 use crate::kernels::KernelSetting;
-use crate::kernels::task::{Epilogue, FusedTask, Fusion, KvSide, Mode, Precision, Routed, norm_threads};
+use crate::kernels::kv_cache::KvSide;
+use crate::kernels::task::{Epilogue, FusedTask, Fusion, Mode, Precision, Routed, norm_threads};
 
 /// The most buffers that an inlined formula may read, and that those of one task's epilogues may read together.
 /// Metal has 31 bindings for a kernel.
