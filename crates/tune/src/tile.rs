@@ -1,4 +1,6 @@
 //! The one matmul that Hessians, their Cholesky factors and error feedback are made of.
+//! Each sum takes its terms in order, so AVX2, AVX-512 and NEON give the same bits, on any number of threads.
+//! faer is no faster on AVX-512 at widths of 2,048 and more, and would add a tenth to the build.
 
 #![cfg_attr(
     target_arch = "x86_64",
@@ -25,11 +27,17 @@ pub trait Kernel {
 pub struct VectorUnit {
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     has_avx2: bool,
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    has_avx512: bool,
 }
 
 impl VectorUnit {
     pub fn within(cap: Option<Isa>) -> Self {
-        Self { has_avx2: Isa::best(cap) != Isa::Portable }
+        let isa = Isa::best(cap);
+        Self {
+            has_avx2: isa != Isa::Portable,
+            has_avx512: matches!(isa, Isa::Avx512 | Isa::Avx512Vnni | Isa::Amx),
+        }
     }
 
     pub fn run(self, kernel: impl Kernel) {
@@ -43,10 +51,15 @@ impl VectorUnit {
 
     /// `sums[i][j] += Σ a[term][i] · b[term][j]`.
     pub fn add_matmul(self, a: &[Vector], b: &[Vector], sums: &mut Square) {
+        #[cfg(target_arch = "x86_64")]
+        if self.has_avx512 {
+            // SAFETY: each of those levels has AVX-512 F.
+            return unsafe { avx512::add_matmul(a, b, sums) };
+        }
         for (a, b) in a.chunks(RUN).zip(b.chunks(RUN)) {
             #[cfg(target_arch = "x86_64")]
             if self.has_avx2 {
-                // SAFETY: as above.
+                // SAFETY: every level but the portable one has AVX2 and FMA.
                 unsafe { avx2::add_matmul(a, b, sums) };
                 continue;
             }
@@ -114,6 +127,29 @@ mod avx2 {
     }
 }
 
+#[cfg(target_arch = "x86_64")]
+mod avx512 {
+    use std::arch::x86_64::{__m512, _mm512_fmadd_ps, _mm512_set1_ps};
+    use std::mem::transmute;
+
+    use super::{LANES, Square, Vector};
+
+    #[target_feature(enable = "avx512f")]
+    pub fn add_matmul(a: &[Vector], b: &[Vector], sums: &mut Square) {
+        // SAFETY: a register is 16 floats, of any bits.
+        let mut held = unsafe { transmute::<Square, [__m512; LANES]>(*sums) };
+        for (a, b) in a.iter().zip(b) {
+            // SAFETY: as above.
+            let b = unsafe { transmute::<Vector, __m512>(*b) };
+            for row in 0..LANES {
+                held[row] = _mm512_fmadd_ps(_mm512_set1_ps(a[row]), b, held[row]);
+            }
+        }
+        // SAFETY: as above.
+        *sums = unsafe { transmute::<[__m512; LANES], Square>(held) };
+    }
+}
+
 #[inline(always)]
 pub fn lanes(mut each: impl FnMut(usize) -> f32) -> Vector {
     let mut values = [0.0; LANES];
@@ -132,4 +168,29 @@ pub fn columns_of(rows: &[f32], width: usize) -> Vec<Vector> {
         }
     }
     columns
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_level_but_the_portable_one_gives_the_bits_of_fused_terms_in_order() {
+        let terms = 2 * RUN + 5;
+        let side = |seed: usize| -> Vec<Vector> {
+            (0..terms).map(|term| lanes(|lane| ((seed + term * LANES + lane) as f32).sin())).collect()
+        };
+        let a = side(1);
+        let b = side(7_000);
+        let sum = |i: usize, j: usize| a.iter().zip(&b).fold(1.0, |sum, (a, b)| a[i].mul_add(b[j], sum));
+        let wanted: Square = std::array::from_fn(|i| lanes(|j| sum(i, j)));
+        for isa in Isa::ALL.into_iter().filter(|isa| isa.is_supported()) {
+            let mut sums = [[1.0; LANES]; LANES];
+            VectorUnit::within(Some(isa)).add_matmul(&a, &b, &mut sums);
+            let tolerance = if isa == Isa::Portable { 1e-3 } else { 0.0 };
+            for (found, wanted) in sums.as_flattened().iter().zip(wanted.as_flattened()) {
+                assert!((found - wanted).abs() <= tolerance, "{isa:?}: {found} for {wanted}");
+            }
+        }
+    }
 }
