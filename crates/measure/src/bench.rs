@@ -101,17 +101,21 @@ pub fn run_with(
     let sequences = (0..sequences).map(|_| runner.pool().sequence()).collect();
     let mut bench = Bench { runner, sequences, depth };
     bench.advance(depth, None)?;
-    bench.sequences.iter_mut().for_each(Sequence::mark);
+    for sequence in &mut bench.sequences {
+        sequence.mark();
+    }
 
     let prefill_samples = bench.speeds(1, prompt, repeats)?;
     let decode_samples = bench.speeds(generate, 1, repeats)?;
     let prefill_profile = bench.profile(usize::from(extras.profile), prompt)?;
     let decode_profile = bench.profile(if extras.profile { generate } else { 0 }, 1)?;
     let steps = bench.step_costs(&extras.step_rows, repeats)?;
-    let (device, step_bytes) = (bench.runner.device().to_string(), step_bytes(model, &bench.runner, options));
+    let device = bench.runner.device().to_string();
+    let step_bytes = step_bytes(model, &bench.runner, options);
     drop(bench);
 
-    let (prefill_tps, decode_tps) = (median(&prefill_samples), median(&decode_samples));
+    let prefill_tps = median(&prefill_samples);
+    let decode_tps = median(&decode_samples);
     let cpu = Some(Cpu::new(compute.settings().isa, compute.settings().threads))
         .filter(|cpu| cpu.to_string() == device);
     let bandwidth =
@@ -154,7 +158,9 @@ impl Bench {
         })?;
         let run = |_| {
             let start = Instant::now();
-            (0..steps).try_for_each(|_| self.advance(tokens, None))?;
+            for _ in 0..steps {
+                self.advance(tokens, None)?;
+            }
             let speed = (steps * tokens * self.sequences.len()) as f64 / start.elapsed().as_secs_f64();
             self.rewind();
             Ok(speed)
@@ -164,7 +170,9 @@ impl Bench {
 
     fn profile(&mut self, steps: usize, tokens: usize) -> Result<Vec<Operation>, Error> {
         let mut times = BTreeMap::new();
-        (0..steps).try_for_each(|_| self.advance(tokens, Some(&mut times)))?;
+        for _ in 0..steps {
+            self.advance(tokens, Some(&mut times))?;
+        }
         self.rewind();
         let mut operations: Vec<_> =
             times.into_iter().map(|(name, seconds)| Operation { name, seconds }).collect();
@@ -175,7 +183,8 @@ impl Bench {
     /// The sizes take turns with a step of one row, so that a change in the machine's speed spares the ratios.
     fn step_costs(&mut self, sizes: &[usize], repeats: usize) -> Result<Vec<StepCost>, Error> {
         let mut time = |rows: usize| {
-            let (tokens, start) = (self.tokens(rows), Instant::now());
+            let tokens = self.tokens(rows);
+            let start = Instant::now();
             self.runner.step(&mut [Feed {
                 sequence: &mut self.sequences[0],
                 tokens: &tokens,
@@ -187,13 +196,16 @@ impl Bench {
         };
         let measure = |&rows: &usize| {
             time(rows)?;
-            let (mut seconds, mut costs) = (Vec::new(), Vec::new());
+            let mut seconds = Vec::new();
+            let mut costs = Vec::new();
             for _ in 0..repeats {
-                let (one, many) = (time(1)?, time(rows)?);
+                let one = time(1)?;
+                let many = time(rows)?;
                 seconds.push(many);
                 costs.push(many / one);
             }
-            Ok(median(&seconds).zip(median(&costs)).map(|(seconds, cost)| StepCost { rows, seconds, cost }))
+            let Some(seconds) = median(&seconds) else { return Ok(None) };
+            Ok(median(&costs).map(|cost| StepCost { rows, seconds, cost }))
         };
         sizes.iter().map(measure).filter_map(Result::transpose).collect()
     }
@@ -203,8 +215,8 @@ impl Bench {
         let each = (self.runner.limits().rows / self.sequences.len()).max(1);
         for done in (0..count).step_by(each) {
             let rows = each.min(count - done);
-            let (tokens, outputs) =
-                (self.tokens(rows * self.sequences.len()), usize::from(done + rows == count));
+            let tokens = self.tokens(rows * self.sequences.len());
+            let outputs = usize::from(done + rows == count);
             let feed = |(sequence, tokens)| Feed { sequence, tokens, outputs };
             let mut feeds: Vec<_> = self.sequences.iter_mut().zip(tokens.chunks(rows)).map(feed).collect();
             let Some(times) = &mut times else {
@@ -226,7 +238,9 @@ impl Bench {
     }
 
     fn rewind(&mut self) {
-        self.sequences.iter_mut().for_each(|sequence| sequence.truncate(self.depth));
+        for sequence in &mut self.sequences {
+            sequence.truncate(self.depth);
+        }
     }
 }
 
@@ -264,7 +278,8 @@ fn token_multiply_adds(model: &Model) -> f64 {
 
 /// What the average decoding step must read: each multiplied weight, and the sequences' state.
 fn step_bytes(model: &Model, runner: &Runner, options: BenchOptions) -> f64 {
-    let (graph, layout) = (model.graph(), runner.layout());
+    let graph = model.graph();
+    let layout = runner.layout();
     let multiplied = graph.nodes().iter().map(|node| match &node.op {
         Op::Matmul { weight, .. } => weight.bytes().len() as f64,
         Op::RoutedMatmul { route, weight, experts, .. } => {

@@ -65,36 +65,43 @@ pub fn compare(
         }
     }
     let mut base_runner = base.map(|(base, compute)| ChunkRunner::new(base, compute, length)).transpose()?;
-    let (total, mut done) = (cuts.iter().map(Vec::len).sum(), 0);
+    let total = cuts.iter().map(Vec::len).sum();
+    let mut done = 0;
     let mut room = if models.len() > 1 { KEPT_LOGITS } else { 0 };
     // The base's steps, for the first chunks.
     let mut kept: Vec<Vec<Vec<f32>>> = Vec::new();
     let mut reports = Vec::new();
     for (model, chunks) in zip(models, &cuts) {
-        let (mut runner, mut tally) = (ChunkRunner::new(model, compute, length)?, Tally::default());
+        let mut runner = ChunkRunner::new(model, compute, length)?;
+        let mut tally = Tally::default();
         for (nth, chunk) in chunks.iter().enumerate() {
             progress(done, total);
             done += 1;
-            let left = room.checked_sub(length / 2 * model.vocab_size()).filter(|_| nth == kept.len());
+            let chunk_logits = length / 2 * model.vocab_size();
+            let keeps = nth == kept.len() && chunk_logits <= room;
             let mut steps = Vec::new();
             // The last token is only ever predicted.
             for (step, start) in (0..length - 1).step_by(STEP_ROWS).enumerate() {
                 let end = (start + STEP_ROWS).min(length - 1);
                 let targets = &chunk[(length / 2).clamp(start, end) + 1..=end];
-                let logits = runner.read(start, &chunk[start..end], targets.len())?;
+                let logits = runner.prefill(start, &chunk[start..end], targets.len())?;
                 let base_logits = match (kept.get(nth), &mut base_runner) {
                     (Some(steps), _) => &steps[step][..],
-                    (None, Some(base)) => base.read(start, &chunk[start..end], targets.len())?,
+                    (None, Some(base)) => base.prefill(start, &chunk[start..end], targets.len())?,
                     (None, None) => &[],
                 };
-                steps.extend(left.map(|_| base_logits.to_vec()));
+                if keeps {
+                    steps.push(base_logits.to_vec());
+                }
                 let mut base_rows = base_logits.chunks(model.vocab_size());
                 for (row, &target) in zip(logits.chunks(model.vocab_size()), targets) {
                     tally.add(row, base_rows.next(), target as usize)?;
                 }
             }
-            kept.extend(left.map(|_| steps));
-            room = left.unwrap_or(room);
+            if keeps {
+                kept.push(steps);
+                room -= chunk_logits;
+            }
         }
         reports.push(tally.report(chunks.len()));
     }
@@ -134,8 +141,8 @@ impl ChunkRunner {
         Ok(Self { sequence: runner.pool().sequence(), runner })
     }
 
-    /// Reads `tokens` from index `start`, and returns the logits of the last `outputs` of them.
-    fn read(&mut self, start: usize, tokens: &[u32], outputs: usize) -> Result<&[f32], Error> {
+    /// Prefills `tokens` from index `start`, and returns the logits of the last `outputs` of them.
+    fn prefill(&mut self, start: usize, tokens: &[u32], outputs: usize) -> Result<&[f32], Error> {
         self.sequence.truncate(start);
         Ok(self.runner.step(&mut [Feed { sequence: &mut self.sequence, tokens, outputs }])?)
     }

@@ -75,9 +75,16 @@ impl InputSums {
         let columns = sums.len() / counts.len();
         let mut add = |expert: usize, input: &[f32]| {
             counts[expert] += 1;
-            zip(&mut sums[expert * columns..][..columns], input).for_each(|(sum, x)| *sum += x * x);
+            for (sum, x) in zip(&mut sums[expert * columns..][..columns], input) {
+                *sum += x * x;
+            }
         };
-        let Some(route) = route else { return inputs.chunks_exact(columns).for_each(|input| add(0, input)) };
+        let Some(route) = route else {
+            for input in inputs.chunks_exact(columns) {
+                add(0, input);
+            }
+            return;
+        };
         let chosen = route.len() / rows / 2;
         for (row, route) in zip(inputs.chunks_exact(inputs.len() / rows), route.chunks_exact(2 * chosen)) {
             // A row is one input for all of its experts, or one for each.

@@ -118,7 +118,8 @@ fn size_or_auto<S: Serializer>(block: &Option<usize>, serializer: S) -> Result<S
 
 impl SweepReport {
     fn add(&mut self, sample: SweepSample) {
-        let (block_size, prompt) = (sample.block_size, sample.prompt.clone());
+        let block_size = sample.block_size;
+        let prompt = sample.prompt.clone();
         self.samples.push(sample);
         let pairs: Vec<_> = self
             .samples
@@ -130,8 +131,8 @@ impl SweepReport {
         let mut ratios: Vec<f64> =
             pairs.iter().map(|pair| pair.speculative_tps / pair.baseline_tps).collect();
         ratios.sort_by(f64::total_cmp);
-        let (baseline_mean, speculative_mean) =
-            (mean(|pair| pair.baseline_tps), mean(|pair| pair.speculative_tps));
+        let baseline_mean = mean(|pair| pair.baseline_tps);
+        let speculative_mean = mean(|pair| pair.speculative_tps);
         let row = SweepRow {
             block_size,
             prompt,
@@ -188,7 +189,9 @@ pub fn run<E: From<Error>>(
     let drafting = |block| Speculation { mode: options.mode, block };
     // It stays, so that the weights stay on the device.
     let warm = start(drafting(options.blocks.first().copied().flatten()))?;
-    options.prompts.iter().take(1).try_for_each(|(_, text)| answer(&warm, text, WARM_UP_TOKENS).map(drop))?;
+    if let Some((_, text)) = options.prompts.first() {
+        answer(&warm, text, WARM_UP_TOKENS)?;
+    }
     let mut report = SweepReport::default();
     for cycle in 0..options.cycles {
         for (&block_size, (name, text)) in

@@ -1,6 +1,7 @@
 //! The prefix cache: holds on to what sequences have computed until its room is needed.
 //! Invariant: it gives up any unit that no one else holds, so it never keeps a sequence from growing.
 
+use std::iter::zip;
 use std::sync::Arc;
 
 use hf2q_graph::{Error, PAGE_ROWS, State, UnitKind};
@@ -58,8 +59,10 @@ impl PrefixCache {
 
     /// The sequence that goes on from a hit that is in memory. It is empty if there is no room for its last page.
     pub fn resume(&mut self, hit: Hit) -> Result<Sequence, Error> {
-        let (len, passed) = (hit.len, self.pool.passed_at(hit.len));
-        let (mut pages, mut point) = (Vec::new(), Point { len, passed, ..Point::default() });
+        let len = hit.len;
+        let passed = self.pool.passed_at(hit.len);
+        let mut pages = Vec::new();
+        let mut point = Point { len, passed, ..Point::default() };
         for unit in hit.units {
             let Some(mut lease) = unit.lease else { return Ok(self.pool.sequence()) };
             if unit.kind != UnitKind::Recurrent && unit.edge.depth == len / PAGE_ROWS {
@@ -86,7 +89,7 @@ impl PrefixCache {
         }
     }
 
-    /// Shares the pages of a sequence that has read the start of `tokens`.
+    /// Shares the pages of a sequence that has computed the start of `tokens`.
     pub fn keep_pages(&mut self, salt: Salt, tokens: &[u32], sequence: &mut Sequence) {
         self.keep_parts(salt, tokens, sequence, false);
     }
@@ -111,16 +114,24 @@ impl PrefixCache {
     fn keep_parts(&mut self, salt: Salt, tokens: &[u32], sequence: &mut Sequence, is_snapshot: bool) {
         self.clock += 1;
         sequence.shared = sequence.len();
-        let (path, now) = (Edge::path(salt, &tokens[..sequence.len()]), &sequence.now);
-        let pages = path.iter().zip(&sequence.leases).map(|(edge, lease)| (UnitKind::Page, edge, lease));
-        let window = path[now.passed..]
-            .iter()
-            .zip(&now.window)
-            .map(|(edge, lease)| (UnitKind::WindowPage, edge, lease));
-        let recurrent =
-            path.last().zip(now.recurrent.as_ref()).map(|(edge, lease)| (UnitKind::Recurrent, edge, lease));
+        let path = Edge::path(salt, &tokens[..sequence.len()]);
+        let now = &sequence.now;
+        let mut units = Vec::new();
+        for (edge, lease) in zip(&path, &sequence.leases) {
+            units.push((UnitKind::Page, edge, lease));
+        }
+        if is_snapshot {
+            for (edge, lease) in zip(&path[now.passed..], &now.window) {
+                units.push((UnitKind::WindowPage, edge, lease));
+            }
+            if let Some(edge) = path.last()
+                && let Some(lease) = &now.recurrent
+            {
+                units.push((UnitKind::Recurrent, edge, lease));
+            }
+        }
         let mut worth_saving = Vec::new();
-        for (kind, edge, lease) in pages.chain(window.chain(recurrent).filter(|_| is_snapshot)) {
+        for (kind, edge, lease) in units {
             let kept = self.insert(kind, edge, lease);
             if is_snapshot || edge.is_whole() {
                 worth_saving.push((kind, edge, kept));
@@ -136,7 +147,8 @@ impl PrefixCache {
         let tree = &mut self.memory[kind as usize];
         let siblings = tree.children(edge.parent);
         if let Some(node) = siblings.iter().find(|node| covers(kind, node, edge)) {
-            let (key, kept) = (node.edge.key, node.value.clone());
+            let key = node.edge.key;
+            let kept = node.value.clone();
             tree.touch(edge.parent, key, self.clock);
             return kept;
         }

@@ -7,7 +7,9 @@ const CONTENT: u32 = 1 << 31;
 /// Gives a run of rows the keys of its content, in place of its tokens. A token must follow the run.
 pub fn key_by_content(keys: &mut [u32], digest: &[u8; 32]) {
     let words = digest.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word) | CONTENT);
-    keys.iter_mut().zip(words.cycle()).for_each(|(key, word)| *key = word);
+    for (key, word) in keys.iter_mut().zip(words.cycle()) {
+        *key = word;
+    }
 }
 
 /// `len`, or the start of the run of content that it would cut.

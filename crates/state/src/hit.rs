@@ -26,7 +26,7 @@ pub(crate) struct Found {
 }
 
 impl Hit {
-    /// The tokens that need not be read again.
+    /// The tokens that need not be prefilled again.
     pub fn tokens(&self) -> usize {
         self.len
     }
@@ -47,7 +47,7 @@ impl Hit {
     }
 }
 
-/// A tree for each part.
+/// A tree for each kind of unit.
 pub(crate) type Forest<T> = [Tree<T>; 3];
 
 pub(crate) struct Search<'a> {
@@ -105,7 +105,8 @@ impl Search<'_> {
 
     /// All that it takes to go on after `len` tokens of the path: its pages, then its window, then its recurrent state.
     fn units(&self, path: &[Edge], len: usize) -> Option<Vec<Found>> {
-        let (pages, end) = (len.div_ceil(PAGE_ROWS), &path[(len - 1) / PAGE_ROWS]);
+        let pages = len.div_ceil(PAGE_ROWS);
+        let end = &path[(len - 1) / PAGE_ROWS];
         let end = Edge::new(end.parent, end.depth, &end.tokens[..len - end.depth * PAGE_ROWS]);
         let each = |kind, first| -> Option<Vec<Found>> {
             (first..pages)

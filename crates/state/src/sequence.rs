@@ -58,7 +58,8 @@ impl Sequence {
     /// A sequence whose rows are already in these pages. One that is part full must be its own.
     pub(crate) fn at(pool: PagePool, leases: Vec<Lease>, now: Point) -> Self {
         let window_pages = std::iter::repeat_n(0, now.passed).chain(numbers(&now.window)).collect();
-        let (pages, shared) = (numbers(&leases).collect(), now.len);
+        let pages = numbers(&leases).collect();
+        let shared = now.len;
         Self { pool, leases, pages, window_pages, spare_slot: None, now, mark: Point::default(), shared }
     }
 
@@ -104,13 +105,19 @@ impl Sequence {
         assert!(self.now.pages() <= self.pages.len(), "rows are reserved before they are committed");
         let passed = self.pool.passed_at(self.now.len);
         self.now.window.drain(..passed - self.now.passed);
-        (self.now.passed, self.now.recurrent) = (passed, self.spare_slot.take());
+        self.now.passed = passed;
+        self.now.recurrent = self.spare_slot.take();
     }
 
     /// Keeps what [`Sequence::truncate`] needs to come back to this length, in place of an earlier mark.
     pub fn mark(&mut self) {
         self.mark = self.now.clone();
         self.mark.drop_reserved();
+    }
+
+    /// Frees the pages that were reserved and not committed.
+    pub fn release_reserved_pages(&mut self) {
+        self.truncate(self.now.len);
     }
 
     /// Rolls back to at most `len` rows, and frees all after them, reserved pages too. A recurrent state cannot be
@@ -154,8 +161,8 @@ mod tests {
         window: Option<usize>,
         is_recurrent: bool,
     ) -> PagePool {
-        let (kv_caches, recurrent_states) =
-            (vec![KvCacheShape { window, ..KvCacheShape::new(1, 1, 1) }], vec![1; usize::from(is_recurrent)]);
+        let kv_caches = vec![KvCacheShape { window, ..KvCacheShape::new(1, 1, 1) }];
+        let recurrent_states = vec![1; usize::from(is_recurrent)];
         PagePool::of(&StateLayout {
             kv_caches,
             kv_type: KvType::F32,
@@ -176,7 +183,9 @@ mod tests {
     impl Written {
         /// Checks that all that a step reads is still its sequence's own, and then writes its rows.
         fn step(&mut self, owner: usize, sequence: &Sequence, rows: usize) {
-            let (block_table, len, pool) = (sequence.block_table(), sequence.len(), &sequence.pool);
+            let block_table = sequence.block_table();
+            let len = sequence.len();
+            let pool = &sequence.pool;
             let masks = [Some(Mask::Causal), pool.window.map(Mask::Window)];
             for ((entries, pages), mask) in
                 self.entries.iter_mut().zip([block_table.pages, block_table.window_pages]).zip(masks)
@@ -210,7 +219,9 @@ mod tests {
             let mut written = Written::default();
             for (which, action, rows) in actions {
                 let sequence = &mut sequences[which];
-                let (len, pages, marked) = (sequence.len(), sequence.pages().to_vec(), sequence.mark.len);
+                let len = sequence.len();
+                let pages = sequence.pages().to_vec();
+                let marked = sequence.mark.len;
                 match action {
                     0 => *sequence = pool.sequence(),
                     1 => sequence.mark(),

@@ -79,7 +79,8 @@ fn checksum(label: &[u8], unit: &[u8]) -> [u8; CHECKSUM_BYTES] {
 
 /// What a file says that it holds, if that agrees with its name.
 pub fn read_label(path: &Path, fingerprint: u128) -> Option<(UnitKind, Edge)> {
-    let (name, mut found) = (Name::parse(path)?, [0; LABEL_BYTES]);
+    let name = Name::parse(path)?;
+    let mut found = [0; LABEL_BYTES];
     File::open(path).ok()?.read_exact(&mut found).ok()?;
     let words: Vec<u32> = found[44..].as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
     let edge = Edge::new(name.parent, words[0] as usize, words[2..].get(..words[1] as usize)?);
@@ -87,7 +88,9 @@ pub fn read_label(path: &Path, fingerprint: u128) -> Option<(UnitKind, Edge)> {
 }
 
 pub fn read(path: &Path, fingerprint: u128, kind: UnitKind, edge: &Edge) -> io::Result<Vec<u8>> {
-    let (mut file, mut found, mut unit) = (File::open(path)?, [0; LABEL_BYTES], Vec::new());
+    let mut file = File::open(path)?;
+    let mut found = [0; LABEL_BYTES];
+    let mut unit = Vec::new();
     file.read_exact(&mut found)?;
     file.read_to_end(&mut unit)?;
     let stated = unit.split_off(unit.len().saturating_sub(CHECKSUM_BYTES));

@@ -52,7 +52,9 @@ impl Fingerprint {
     fn finish(mut self, state: &dyn State) -> u128 {
         let layout = state.layout();
         self.add(format!("{} {}", state.arrangement(), layout.kv_type).as_bytes());
-        UnitKind::ALL.into_iter().for_each(|kind| self.add(&layout.unit_bytes(kind).to_le_bytes()));
+        for kind in UnitKind::ALL {
+            self.add(&layout.unit_bytes(kind).to_le_bytes());
+        }
         self.0.finish_128()
     }
 }
@@ -103,8 +105,10 @@ impl Disk {
     pub const BUFFERS: usize = 3;
 
     pub fn open(settings: &Persistence, weights: Fingerprint, state: &dyn State) -> Result<Self, DiskError> {
-        let (root, fingerprint) = (settings.prepare()?, weights.finish(state));
-        let (folder, shared) = (root.join(format!("{fingerprint:032x}")), Shared::default());
+        let root = settings.prepare()?;
+        let fingerprint = weights.finish(state);
+        let folder = root.join(format!("{fingerprint:032x}"));
+        let shared = Shared::default();
         for path in listing(&folder) {
             match file::read_label(&path, fingerprint) {
                 Some((kind, edge)) => shared.add(kind, edge),
@@ -115,7 +119,9 @@ impl Disk {
         let (tasks, received) = mpsc::channel();
         let writer = DiskWriter::new(root, folder.clone(), fingerprint, settings.budget, shared.clone());
         let writer = Some(thread::spawn(move || writer.run(&received)));
-        let (budget, unsaved, tasks) = (settings.budget, VecDeque::new(), Some(tasks));
+        let budget = settings.budget;
+        let unsaved = VecDeque::new();
+        let tasks = Some(tasks);
         Ok(Self { folder, fingerprint, budget, shared, unsaved, tasks, writer })
     }
 
@@ -146,11 +152,14 @@ impl Disk {
     pub(crate) fn offer(&mut self, units: Vec<(UnitKind, &Edge, Lease)>, layout: &StateLayout, renew: bool) {
         // The end of a path that is larger than the budget would be written and removed on every turn.
         let deepest = self.budget / 4 * 3 / layout.unit_bytes(UnitKind::Page).max(1);
-        let (mut catalogue, mut used) = (self.shared.lock(), Vec::new());
+        let mut catalogue = self.shared.lock();
+        let mut used = Vec::new();
         for (kind, edge, lease) in units.into_iter().filter(|(_, edge, _)| (edge.depth as u64) < deepest) {
             let siblings = catalogue.saved[kind as usize].children(edge.parent);
             if let Some(node) = siblings.iter().find(|node| covers(kind, node, edge)) {
-                used.extend(renew.then(|| (Name::of(kind, &node.edge), edge.depth)));
+                if renew {
+                    used.push((Name::of(kind, &node.edge), edge.depth));
+                }
             } else if catalogue.pending.insert(Name::of(kind, edge)) {
                 self.unsaved.push_back((kind, edge.clone(), Arc::downgrade(&lease)));
             }
@@ -175,14 +184,18 @@ impl Disk {
     }
 
     fn send(&self, task: DiskTask) {
-        drop(self.tasks.as_ref().map(|tasks| tasks.send(task)));
+        if let Some(tasks) = &self.tasks {
+            drop(tasks.send(task));
+        }
     }
 }
 
 impl Drop for Disk {
     fn drop(&mut self) {
         self.tasks = None;
-        drop(self.writer.take().map(JoinHandle::join));
+        if let Some(writer) = self.writer.take() {
+            drop(writer.join());
+        }
     }
 }
 

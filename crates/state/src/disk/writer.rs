@@ -84,7 +84,8 @@ impl DiskWriter {
         if size > self.allowance {
             self.make_room(size);
         }
-        let (path, used) = (Name::of(kind, edge).path(&self.folder), self.time_at(edge.depth));
+        let path = Name::of(kind, edge).path(&self.folder);
+        let used = self.time_at(edge.depth);
         match make_private_folder(&self.folder)
             .and_then(|()| file::write(&path, self.fingerprint, kind, edge, unit, used))
         {
@@ -115,7 +116,9 @@ impl DiskWriter {
         while total > self.budget - self.allowance
             && let Some((_, size, path)) = files.pop()
         {
-            if let Some(name) = Name::parse(&path).filter(|_| path.starts_with(&self.folder)) {
+            if path.starts_with(&self.folder)
+                && let Some(name) = Name::parse(&path)
+            {
                 self.shared.forget(name);
             }
             if fs::remove_file(&path).is_ok() {
