@@ -36,7 +36,7 @@ pub(crate) fn of_constraints(request: &Request) -> usize {
     let mut source = match &request.constraint {
         None => 0,
         Some(Constraint::Schema(schema)) => schema.to_string().len(),
-        Some(Constraint::Regex(text) | Constraint::Lark(text)) => text.len(),
+        Some(Constraint::Regex(text) | Constraint::Lark(text) | Constraint::Gbnf(text)) => text.len(),
     };
     if let Prompt::Chat(conversation) = &request.prompt {
         let must_call = matches!(conversation.tool_choice, ToolChoice::Required | ToolChoice::Named(_));

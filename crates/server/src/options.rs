@@ -220,7 +220,7 @@ impl GenerationOptions {
             json.or(self.json_schema.take()).map(decoded).map(Constraint::Schema),
             (json_object == Some(true)).then(|| Constraint::Schema(any_object())),
             regex.or(self.regex.take()).filter(|text| !text.is_empty()).map(Constraint::Regex),
-            grammar.or(self.grammar.take()).filter(|text| !text.is_empty()).map(Constraint::Lark),
+            grammar.or(self.grammar.take()).filter(|text| !text.is_empty()).map(Constraint::grammar),
             choice.or(self.guided_choice.take()).filter(|texts| !texts.is_empty()).map(one_of),
         ];
         let mut asked = asked.into_iter().flatten();

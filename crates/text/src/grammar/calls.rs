@@ -34,7 +34,7 @@ pub fn call(lark: &mut Lark, syntax: Syntax, name: &str, schema: &Schema) -> Res
     let arguments = match (syntax, syntax.tags()) {
         (_, Some(tags)) => tagged::arguments(lark, syntax, tags, schema)?,
         (Syntax::Gemma, _) => gemma::arguments(lark, schema)?,
-        _ => lark.rule(json::rule(schema, schema.root(), JsonSpacing::Spaced)),
+        _ => json::rule(lark, schema, schema.root(), JsonSpacing::Spaced),
     };
     let close = syntax.ends()[1];
     let [before, after] = match (syntax, syntax.tags()) {

@@ -80,9 +80,7 @@ impl RuleWriter<'_> {
             forms.push(match shape {
                 ValueShape::Any => self.any_of(&every_type())?,
                 ValueShape::Const(value) => constant(value),
-                ValueShape::Number(_) => {
-                    self.lark.rule(json::rule(self.schema, [shape], JsonSpacing::Spaced))
-                }
+                ValueShape::Number(_) => json::rule(self.lark, self.schema, [shape], JsonSpacing::Spaced),
                 ValueShape::Text(text) => {
                     format!("{} {}", literal(GEMMA_QUOTE), self.lark.raw_string(text, &[], "", GEMMA_QUOTE))
                 }

@@ -4,7 +4,11 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value as Json, json};
 
+use super::lark::Lark;
 use crate::schema::{ANY, ArrayShape, NumberShape, ObjectShape, Schema, TextShape, UnionId, ValueShape};
+
+/// With no more properties than these, an object's cost is as good as linear.
+const NARROW_OBJECT: usize = 100;
 
 /// The space between tokens.
 #[derive(Clone, Copy)]
@@ -15,13 +19,14 @@ pub enum JsonSpacing {
     Spaced,
 }
 
-/// The body of a rule for a value with any of these shapes, which are from `schema`.
+/// The name of a rule for a value with any of these shapes, which are from `schema`.
 pub fn rule<'a>(
+    lark: &mut Lark,
     schema: &Schema,
     shapes: impl IntoIterator<Item = &'a ValueShape>,
     style: JsonSpacing,
 ) -> String {
-    let mut writer = RuleWriter { schema, named: HashSet::new(), unwritten: Vec::new() };
+    let mut writer = RuleWriter { schema, named: HashSet::new(), unwritten: Vec::new(), width_cost: 0 };
     let mut root = writer.any_of(shapes);
     let mut definitions = Map::new();
     while let Some(union) = writer.unwritten.pop() {
@@ -34,13 +39,14 @@ pub fn rule<'a>(
             json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "})
         }
     };
-    format!("%json {root}")
+    lark.json(&root, writer.width_cost)
 }
 
 struct RuleWriter<'a> {
     schema: &'a Schema,
     named: HashSet<UnionId>,
     unwritten: Vec<UnionId>,
+    width_cost: usize,
 }
 
 impl RuleWriter<'_> {
@@ -78,6 +84,9 @@ impl RuleWriter<'_> {
     }
 
     fn object(&mut self, object: &ObjectShape) -> Json {
+        if object.properties.len() > NARROW_OBJECT {
+            self.width_cost += object.properties.len().pow(2);
+        }
         let mut written = json!({"type": "object", "properties": {}, "additionalProperties": false});
         for property in &object.properties {
             written["properties"][&property.name] = self.reference(property.value);

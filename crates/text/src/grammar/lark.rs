@@ -8,6 +8,9 @@ use crate::schema::{Count, ObjectShape, TextShape};
 
 pub const MAX_BYTES: usize = 4 << 20;
 pub const MAX_RULES: usize = 20_000;
+/// llguidance takes time in the square of an object's properties. All the objects of a grammar may cost as much as one
+/// with this many.
+pub const MAX_PROPERTIES: usize = 2_000;
 
 /// What a key that the schema does not name may be made of. A syntax with no quotes cannot write every key.
 const BARE_KEY: &str = r"/[\p{L}\p{N}_.$\/@-]+/";
@@ -15,6 +18,8 @@ const BARE_KEY: &str = r"/[\p{L}\p{N}_.$\/@-]+/";
 /// Why a schema's grammar was not written.
 pub enum Unwritable {
     TooLarge,
+    /// See [`MAX_PROPERTIES`].
+    TooWide,
     /// It limits the number of keys of an object with optional properties.
     KeyCount,
 }
@@ -23,6 +28,8 @@ pub enum Unwritable {
 pub struct Lark {
     lines: Vec<String>,
     bytes: usize,
+    /// The sum of the squares of its wide objects' properties.
+    width_cost: usize,
     /// Tools repeat a few kinds of parameter, and each `%json` costs a grammar of its own.
     names: HashMap<String, String>,
 }
@@ -70,6 +77,8 @@ impl Lark {
     pub fn check_size(&self) -> Result<(), Unwritable> {
         if self.bytes > MAX_BYTES || self.lines.len() > MAX_RULES {
             Err(Unwritable::TooLarge)
+        } else if self.width_cost > MAX_PROPERTIES.pow(2) {
+            Err(Unwritable::TooWide)
         } else {
             Ok(())
         }
@@ -78,6 +87,21 @@ impl Lark {
     /// Returns the name of a rule with this body.
     pub fn rule(&mut self, body: String) -> String {
         self.define("r", "", body)
+    }
+
+    /// A rule for what a JSON schema allows. One that is repeated costs nothing more.
+    pub fn json(&mut self, schema: &Json, width_cost: usize) -> String {
+        let rules = self.lines.len();
+        let name = self.rule(format!("%json {schema}"));
+        if self.lines.len() > rules {
+            self.width_cost = self.width_cost.saturating_add(width_cost);
+        }
+        name
+    }
+
+    /// A rule for what a whole other grammar matches.
+    pub fn nested(&mut self, source: &str) -> String {
+        self.rule(format!("%lark {{\n{source}\n}}"))
     }
 
     /// The lexer takes the longest match and never goes back, so what could be a start of another token must be one

@@ -2,6 +2,7 @@
 //! Invariant: a keyword that a client relies on is enforced, or refused by name.
 
 mod calls;
+mod gbnf;
 mod gemma;
 mod json;
 mod lark;
@@ -9,8 +10,11 @@ mod tagged;
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
+use std::time::{Duration, Instant};
 
+pub use llguidance::CancellationHandle as GuideCanceller;
 use llguidance::api::TopLevelGrammar;
 pub use llguidance::toktrie::SimpleVob as TokenSet;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -18,14 +22,20 @@ use llguidance::{Matcher, ParserFactory};
 use serde_json::Value as Json;
 
 use self::json::JsonSpacing;
-use self::lark::{Lark, MAX_BYTES, MAX_RULES, Unwritable};
+use self::lark::{Lark, MAX_BYTES, MAX_PROPERTIES, MAX_RULES, Unwritable};
+use crate::cancel::is_cancelled;
 use crate::reply::Form;
 use crate::schema::Schema;
 use crate::{Error, Result, Tokenizer, Tool};
 
+/// The longest that a grammar may take for one token, or for the start of a message that it continues.
+pub const GRAMMAR_TIME_LIMIT: Duration = Duration::from_secs(5);
+
 const FORMAT: &str = "the answer's format";
 /// llguidance recurses once for each rule of a chain.
 const STACK_BYTES: usize = MAX_RULES * (16 << 10);
+/// The parser's items for one mask. Where each terminal is one character, every token of the vocabulary adds some.
+const MAX_MASK_ITEMS: usize = 10_000_000;
 
 /// What the text of an answer must match.
 #[derive(Clone, Debug)]
@@ -33,6 +43,15 @@ pub enum Constraint {
     Schema(Json),
     Regex(String),
     Lark(String),
+    /// llama.cpp's grammars.
+    Gbnf(String),
+}
+
+impl Constraint {
+    /// A grammar in GBNF or in Lark, whichever its first rule is written in.
+    pub fn grammar(source: String) -> Self {
+        if gbnf::is_gbnf(&source) { Self::Gbnf(source) } else { Self::Lark(source) }
+    }
 }
 
 /// A vocabulary, prepared for matching. That takes about a second for a large one.
@@ -75,6 +94,7 @@ impl Grammars {
             ParserFactory::new_simple(&vocabulary).map_err(|error| failed("a grammar", error))?;
         // Its fuller errors would put users' text in the log.
         factory.quiet().limits_mut().verbose_errors = false;
+        factory.limits_mut().step_max_items = MAX_MASK_ITEMS;
         Ok(Self(factory))
     }
 
@@ -88,11 +108,13 @@ impl Grammars {
             Some(Constraint::Lark(source)) if form.tools.is_empty() => {
                 self.compile(source.clone(), FORMAT)?
             }
+            Some(Constraint::Gbnf(source)) if form.tools.is_empty() => {
+                self.compile(lark_of_gbnf(source)?, FORMAT)?
+            }
             _ => self.compile_with_tools(constraint, form)?,
         };
-        let prefix = self.0.tok_env().tokenize_bytes(form.prefix.as_bytes());
-        if !prefix.is_empty() && matcher.consume_tokens(&prefix).is_err() {
-            return Err(failed(FORMAT, "the start of the assistant's message does not match it"));
+        if !form.prefix.is_empty() {
+            consume_prefix(&mut matcher, &self.0.tok_env().tokenize_bytes(form.prefix.as_bytes()))?;
         }
         Ok(Guide { matcher, needs_answer: constraint.is_some() || form.must_call })
     }
@@ -131,12 +153,16 @@ impl Grammars {
     }
 
     fn compile(&self, lark: String, owner: &str) -> Result<Matcher> {
+        if is_cancelled() {
+            return Err(Error::Cancelled);
+        }
         if lark.len() > MAX_BYTES || lark.lines().count() > MAX_RULES {
             return Err(unwritable(owner, Unwritable::TooLarge));
         }
         let compile = || {
             let parser = self.0.create_parser(TopLevelGrammar::from_lark(lark));
-            let mut matcher = Matcher::new(Ok(parser.map_err(|error| failed(owner, error))?));
+            let mut matcher =
+                Matcher::new(Ok(parser.map_err(|error| failed(owner, error))?)).into_cancellable();
             matcher.compute_mask_or_eos().map_err(|error| failed(owner, error))?;
             Ok(matcher)
         };
@@ -150,6 +176,40 @@ impl Grammars {
     }
 }
 
+/// An ambiguous grammar takes time in the cube of the text, so this thread watches the one that does the work.
+fn consume_prefix(matcher: &mut Matcher, prefix: &[u32]) -> Result<()> {
+    const POLL: Duration = Duration::from_millis(20);
+    let canceller = matcher.cancellation_handle().unwrap_or_default();
+    let start = Instant::now();
+    let (sender, done) = mpsc::channel();
+    thread::scope(|scope| {
+        let consume = move || sender.send(matcher.consume_tokens(prefix).is_ok());
+        thread::Builder::new().spawn_scoped(scope, consume).map_err(|error| failed(FORMAT, error))?;
+        while !is_cancelled() && start.elapsed() < GRAMMAR_TIME_LIMIT {
+            match done.recv_timeout(POLL) {
+                Ok(true) => return Ok(()),
+                Err(RecvTimeoutError::Timeout) => {}
+                _ => return Err(failed(FORMAT, "the start of the assistant's message does not match it")),
+            }
+        }
+        canceller.cancel();
+        if is_cancelled() {
+            return Err(Error::Cancelled);
+        }
+        Err(failed(
+            FORMAT,
+            "it is too slow on the start of the assistant's message. Write it so that a text matches in only one way",
+        ))
+    })
+}
+
+fn lark_of_gbnf(source: &str) -> Result<String> {
+    if source.len() > MAX_BYTES {
+        return Err(unwritable(FORMAT, Unwritable::TooLarge));
+    }
+    gbnf::to_lark(source).map_err(|reason| failed(FORMAT, reason))
+}
+
 fn owner(tool: &Tool) -> String {
     format!("the schema of the tool `{}`", tool.name())
 }
@@ -159,6 +219,12 @@ fn unwritable(owner: &str, reason: Unwritable) -> Error {
         Unwritable::TooLarge => failed(
             owner,
             format!("it has over {MAX_RULES} rules or {} MiB. Make it smaller", MAX_BYTES >> 20),
+        ),
+        Unwritable::TooWide => failed(
+            owner,
+            format!(
+                "an object may have {MAX_PROPERTIES} properties, and fewer where several have hundreds. Use `additionalProperties` for the rest"
+            ),
         ),
         Unwritable::KeyCount => failed(
             owner,
@@ -175,10 +241,13 @@ fn compose(constraint: Option<&Constraint>, form: &Form, schemas: &[Cow<Schema>]
         Some(Constraint::Schema(document)) => {
             let schema = Schema::new(document);
             schema.check("the schema")?;
-            Some(lark.rule(json::rule(&schema, schema.root(), JsonSpacing::Free)))
+            let rule = json::rule(&mut lark, &schema, schema.root(), JsonSpacing::Free);
+            lark.check_size().map_err(|reason| unwritable("the schema", reason))?;
+            Some(rule)
         }
         Some(Constraint::Regex(pattern)) => Some(lark::regex(pattern)),
-        Some(Constraint::Lark(source)) => Some(lark.rule(format!("%lark {{\n{source}\n}}"))),
+        Some(Constraint::Lark(source)) => Some(lark.nested(source)),
+        Some(Constraint::Gbnf(source)) => Some(lark.nested(&lark_of_gbnf(source)?)),
         None => None,
     };
     let mut calls = Vec::new();
@@ -194,6 +263,11 @@ fn compose(constraint: Option<&Constraint>, form: &Form, schemas: &[Cow<Schema>]
 }
 
 impl Guide {
+    /// Lets another thread stop it for good. A clone has its own.
+    pub fn canceller(&self) -> GuideCanceller {
+        self.matcher.cancellation_handle().unwrap_or_default()
+    }
+
     pub fn mask(&mut self) -> Result<TokenSet> {
         self.matcher.compute_mask_or_eos().map_err(|error| failed(FORMAT, error))
     }

@@ -109,7 +109,7 @@ impl RuleWriter<'_> {
             }
         }
         if !in_json.is_empty() {
-            let value = self.lark.rule(json::rule(self.schema, in_json, JsonSpacing::Spaced));
+            let value = json::rule(self.lark, self.schema, in_json, JsonSpacing::Spaced);
             others.push(format!("{value} {}", literal(&end)));
         }
         let mut forms = Vec::new();

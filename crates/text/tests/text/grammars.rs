@@ -1,7 +1,7 @@
 //! The grammars of answers and of calls.
 
 use hf2q_text::reply::{Form, Opening, Syntax};
-use hf2q_text::{Constraint, Grammars, Tokenizer, Tool};
+use hf2q_text::{Cancellation, Constraint, Error, Grammars, Tokenizer, Tool};
 use serde_json::{Value as Json, json};
 
 use crate::common::{TestFolder, smollm};
@@ -86,6 +86,7 @@ fn each_kind_of_constraint_holds_and_goes_on_from_a_prefix() {
         (&object, "{\n  \"a\": [1, 2]\n}", "{\n\n\n\"a\": 1}"),
         (&Constraint::Regex(r"\d+/\d+".into()), "1/22", "1/"),
         (&Constraint::Lark("start: \"(\" start? \")\"".into()), "(())", "(()"),
+        (&Constraint::Gbnf("root ::= \"(\" root? \")\"".into()), "(())", "(()"),
     ];
     for (constraint, right, wrong) in cases {
         assert!(
@@ -148,4 +149,50 @@ fn a_long_chain_of_rules_is_followed_or_refused() {
     for constraint in [Constraint::Lark(format!("start: {nested}")), Constraint::Regex(nested)] {
         assert!(bench.grammars.guide(Some(&constraint), &Form::default()).is_err());
     }
+}
+
+#[test]
+fn objects_too_wide_to_compile_quickly_are_refused_with_the_limit() {
+    let object = |prefix: usize, width: usize| {
+        let properties = (0..width).map(|nth| (format!("p{prefix}_{nth}"), json!({"type": "string"})));
+        json!({"type": "object", "properties": properties.collect::<serde_json::Map<_, _>>()})
+    };
+    let tuple = |objects: usize, width: usize| json!({"type": "array", "prefixItems": (0..objects).map(|nth| object(nth, width)).collect::<Json>()});
+    let rig = GrammarRig::new();
+    let compile = |schema: Json| rig.grammars.guide(Some(&Constraint::Schema(schema)), &Form::default());
+    assert!(compile(object(0, 300)).is_ok());
+    let as_tool = Form { must_call: true, ..with_tool(Syntax::Hermes, object(0, 10_000), true) };
+    for refused in [compile(object(0, 10_000)), compile(tuple(5, 1_000)), rig.grammars.guide(None, &as_tool)]
+    {
+        let message = refused.err().unwrap().to_string();
+        assert!(message.contains("may have 2000 properties"), "{message}");
+    }
+}
+
+#[test]
+fn a_cancelled_guide_stops_and_its_clones_go_on() {
+    let rig = GrammarRig::new();
+    let mut guide = rig.grammars.guide(Some(&Constraint::Regex("a+".into())), &Form::default()).unwrap();
+    let mut clone = guide.clone();
+    clone.canceller().cancel();
+    assert!(clone.mask().is_err());
+    assert!(guide.mask().is_ok());
+}
+
+#[test]
+fn a_slow_grammar_stops_on_a_long_prefix_once_its_client_has_left() {
+    let rig = GrammarRig::new();
+    let ambiguous = Constraint::Lark("start: e\ne: e e | /[a-z]/".into());
+    let form = Form { prefix: "a".repeat(900), ..Form::default() };
+    let cancellation = Cancellation::default();
+    let guide = std::thread::scope(|scope| {
+        cancellation.run(|| {
+            scope.spawn(|| {
+                std::thread::sleep(std::time::Duration::from_millis(200));
+                cancellation.cancel();
+            });
+            rig.grammars.guide(Some(&ambiguous), &form)
+        })
+    });
+    assert!(matches!(guide, Some(Err(Error::Cancelled))));
 }

@@ -4,6 +4,7 @@
 mod common;
 mod dialects;
 mod families;
+mod gbnf;
 mod grammars;
 mod keys;
 mod replies;
