@@ -6,7 +6,7 @@ use std::panic::{UnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
+use image::{ColorType, DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
 use crate::{ImageSize, Pixels};
 
@@ -36,6 +36,7 @@ pub enum Error {
 pub struct Image {
     bytes: Arc<Vec<u8>>,
     format: ImageFormat,
+    color: ColorType,
     orientation: Orientation,
     size: ImageSize,
 }
@@ -66,7 +67,7 @@ impl Image {
             area if area > most || size.width.max(size.height) > MAX_SIDE => {
                 Err(Error::TooManyPixels { size, most })
             }
-            _ => Ok(Self { bytes: Arc::new(bytes), format, orientation, size }),
+            _ => Ok(Self { bytes: Arc::new(bytes), format, color, orientation, size }),
         }
     }
 
@@ -77,6 +78,22 @@ impl Image {
 
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
+    }
+
+    /// The most memory that [`Image::decode`] takes at any moment, its result included.
+    pub fn decoding_bytes(&self) -> usize {
+        /// The marker of a progressive frame, all of whose coefficients are held at once.
+        const PROGRESSIVE: [u8; 2] = [0xff, 0xc2];
+        let decoded = usize::from(self.color.bytes_per_pixel());
+        let in_decoder = match self.format {
+            ImageFormat::Jpeg if self.bytes.array_windows().any(|pair| *pair == PROGRESSIVE) => 8,
+            ImageFormat::Jpeg | ImageFormat::Png => 0,
+            _ => 8,
+        };
+        let turned = if self.orientation == Orientation::NoTransforms { 0 } else { decoded };
+        let converted = if matches!(self.color, ColorType::Rgb8 | ColorType::Rgba8) { 0 } else { 4 };
+        // Each of those copies is freed before the next is made. A decoder may copy the file too.
+        self.size.area() * (decoded + in_decoder.max(turned).max(converted)) + self.bytes.len()
     }
 
     /// An animation gives its first frame.

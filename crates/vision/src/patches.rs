@@ -2,6 +2,7 @@
 //! that the patches of one token are neighbours.
 
 use crate::pixels::CHANNELS;
+use crate::resize::resizing_bytes;
 use crate::{CellGrid, Error, Image, ImageSize, Pixels, ResizeRule};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,9 +46,16 @@ impl Patching {
 
     /// The image, decoded and resized to a grid.
     pub fn pixels(&self, image: &Image, grid: CellGrid) -> Result<Pixels, Error> {
-        Ok(image
-            .decode()?
-            .resized(ImageSize { width: grid.columns * self.side(), height: grid.rows * self.side() }))
+        Ok(image.decode()?.resized(self.size_of(grid)))
+    }
+
+    /// The most memory that [`Patching::pixels`] takes at any moment. It is known from the image's header.
+    pub fn peak_bytes(&self, image: &Image, grid: CellGrid) -> usize {
+        image.decoding_bytes().max(resizing_bytes(image.size(), self.size_of(grid)))
+    }
+
+    fn size_of(&self, grid: CellGrid) -> ImageSize {
+        ImageSize { width: grid.columns * self.side(), height: grid.rows * self.side() }
     }
 
     /// The row and the column of a patch, counted in patches.

@@ -38,6 +38,7 @@ impl Pixels {
             }
         }
         bytes.truncate(CHANNELS * size.area());
+        bytes.shrink_to_fit();
         Self { size, rgb: bytes }
     }
 

@@ -64,11 +64,20 @@ fn add(sums: &mut [i32], values: &[u8], weight: i16) {
     }
 }
 
+/// Widening a long, thin image first would take more memory than the image and the result together.
+fn is_thin(from: ImageSize, to: ImageSize) -> bool {
+    to.width * from.height > 4 * (from.area() + to.area())
+}
+
+/// The most memory that [`Pixels::resized`] takes at any moment, its source and its result included.
+pub(crate) fn resizing_bytes(from: ImageSize, to: ImageSize) -> usize {
+    let between = if is_thin(from, to) { from.width * to.height } else { to.width * from.height };
+    CHANNELS * (between + from.area().max(to.area()))
+}
+
 impl Pixels {
     pub fn resized(self, size: ImageSize) -> Self {
-        // Widening a long, thin image first would take more memory than the image and the result together.
-        let is_thin = size.width * self.size.height > 4 * (self.size.area() + size.area());
-        if is_thin {
+        if is_thin(self.size, size) {
             self.with_height(size.height).with_width(size.width)
         } else {
             self.with_width(size.width).with_height(size.height)
