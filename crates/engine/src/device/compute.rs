@@ -43,7 +43,9 @@ impl Compute {
             DeviceKind::Gpu => Some(Gpu::open(true)?),
             DeviceKind::Auto => Gpu::open(false)
                 .inspect_err(|error| match error {
-                    hf2q_gpu::Error::Faulty { .. } => tracing::warn!("using the CPU, since {error}"),
+                    hf2q_gpu::Error::Faulty { .. } | hf2q_gpu::Error::Refused { .. } => {
+                        tracing::warn!("using the CPU, since {error}")
+                    }
                     _ => tracing::debug!("running on the CPU: {error}"),
                 })
                 .ok(),

@@ -1,22 +1,17 @@
 //! Settles a model's context and the size of its state on a device.
 //! Invariant: the plan's total is within its ceiling, and its state holds one whole context.
 
-use hf2q_graph::{Buffers, Device, Graph, KvType, PAGE_ROWS, PlanLimits, StateLayout, UnitKind};
-use hf2q_state::Room;
+use hf2q_graph::{Buffers, Device, Graph, KvType, PAGE_ROWS, PlanLimits, StateLayout};
 
+use super::sizing::StateSizing;
 use crate::{Cache, Error, MAX_CONTEXT, MemoryPlan, Model, STEP_ROWS, Settings, Size, Workload};
 
 /// The program, its threads and the requests on their way in. A debug build has 34 MB more code.
 const PROCESS_BYTES: u64 = (48 << 20) + if cfg!(debug_assertions) { 34_000_000 } else { 0 };
 /// The metadata, the tokenizer and the grammars' tree.
 const BYTES_A_TOKEN: u64 = 1024;
-/// One turn keeps about four.
-const LEAST_SNAPSHOTS: usize = 4;
-const SNAPSHOTS_A_CONTEXT: usize = 8;
-/// The conversations that a cache holds beside those which are running, each at its longest.
-const IDLE_CONTEXTS: usize = 8;
 
-/// The most rows in a step of a prompt, on any device. A request that arrives during one waits for it.
+/// The most rows in a prefill step, on any device. A request that arrives during one waits for it.
 const MOST_PREFILL_ROWS: usize = 4096;
 /// Steps longer than [`STEP_ROWS`] may take one part in so many of what is spare.
 const PREFILL_SHARE: u64 = 8;
@@ -74,6 +69,7 @@ impl Placement {
         slots
     }
 
+    /// The one whose steps have up to this many rows.
     fn with_rows(
         device: &dyn Device,
         model: &Model,
@@ -81,74 +77,72 @@ impl Placement {
         workload: &Workload,
         rows: usize,
     ) -> Result<Self, Error> {
-        let usual = if model.graph().is_f32() { KvType::F32 } else { KvType::F16 };
-        let (kv_type, graph) = (settings.kv_type.unwrap_or(usual), model.graph().with_taps(&workload.taps));
-        let graph = if kv_type == KvType::Q8 { graph.rotated() } else { graph };
-        let [outputs, sequences] =
-            [workload.outputs, workload.sequences].map(|most| most.clamp(1, STEP_ROWS));
-        let limits = PlanLimits { rows, outputs, sequences };
-        let asked = workload.length.or(settings.context);
-        let empty = StateLayout::empty(&graph, kv_type);
-        let sizing = Sizing { device, reach: asked.unwrap_or(model.trained_context()), limits, empty };
+        let usual_kv_type = if model.graph().is_f32() { KvType::F32 } else { KvType::F16 };
+        let kv_type = settings.kv_type.unwrap_or(usual_kv_type);
+        let mut graph = model.graph().with_taps(&workload.taps);
+        if kv_type == KvType::Q8 {
+            graph = graph.rotated();
+        }
+        let limits = PlanLimits {
+            rows,
+            outputs: workload.outputs.clamp(1, STEP_ROWS),
+            sequences: workload.sequences.clamp(1, STEP_ROWS),
+        };
+        let asked_context = workload.length.or(settings.context);
+        let sizing = StateSizing {
+            device,
+            workload,
+            empty: StateLayout::empty(&graph, kv_type),
+            limits,
+            reach: asked_context.unwrap_or(model.trained_context()),
+            most_pages: device.max_context_pages(graph.kv_caches(), kv_type).min(MAX_CONTEXT / PAGE_ROWS),
+        };
 
-        let (ceiling, weights) = (settings.memory_of(device), device.weight_bytes(&graph));
-        let largest_unit =
-            UnitKind::ALL.map(|kind| sizing.empty.unit_bytes(kind)).into_iter().max().unwrap_or(0);
-        let process = PROCESS_BYTES
-            + BYTES_A_TOKEN * model.vocab_size() as u64
-            + workload.spare_units as u64 * largest_unit;
-        let buffers = Buffers::unfused_bytes(&graph, limits)
-            + model.reserved()
-            + if device.uses_host_memory() { process } else { 0 };
+        let ceiling = settings.memory_of(device);
+        let weights = device.weight_bytes(&graph);
+        let mut buffers = Buffers::unfused_bytes(&graph, limits) + model.reserved();
+        if device.uses_host_memory() {
+            buffers += PROCESS_BYTES + BYTES_A_TOKEN * model.vocab_size() as u64 + sizing.spare_unit_bytes();
+        }
         let mut room = ceiling.saturating_sub(weights + buffers);
         if let Cache::Within(Size(budget)) = workload.cache {
             room = room.min(budget);
         }
 
-        let has_cache = workload.cache != Cache::Leftover;
-        let least_snapshots = workload.length.map_or(usize::from(has_cache) * LEAST_SNAPSHOTS, |_| sequences);
-        let most_pages = device.max_pages(graph.kv_caches(), kv_type).min(MAX_CONTEXT / PAGE_ROWS);
-        // A cached page that is part full is copied, so it takes one more.
-        let copied = usize::from(has_cache);
-        let longest =
-            sizing.pages_within(room, least_snapshots).min(most_pages).saturating_sub(copied) * PAGE_ROWS;
-        let context = asked.unwrap_or(model.trained_context().min(longest.max(STEP_ROWS))).max(1);
-        // A workload of known length needs all of its sequences in memory at once.
-        let least_pages = context.div_ceil(PAGE_ROWS) * workload.length.map_or(1, |_| sequences) + copied;
-        let least_state = sizing.bytes(least_pages, least_snapshots);
-        let (needed, device) = (weights + buffers + least_state, device.to_string());
+        let longest = sizing.longest_context(room);
+        let fitting_context = model.trained_context().min(longest.max(STEP_ROWS));
+        let context = asked_context.unwrap_or(fitting_context).max(1);
+        let least_state = sizing.least_bytes(context);
+        let needed = weights + buffers + least_state;
         if needed > ceiling {
+            let device = device.to_string();
             return Err(Error::DoesNotFit {
                 device,
                 context,
                 needed: Size(needed),
                 available: Size(ceiling),
             });
-        } else if least_state > room {
+        }
+        if least_state > room {
             return Err(Error::StateDoesNotFit { context, needed: Size(least_state), budget: Size(room) });
-        } else if least_pages > most_pages {
-            return Err(Error::ContextTooLarge { device, context, most: longest });
+        }
+        if sizing.least_pages(context) > sizing.most_pages {
+            return Err(Error::ContextTooLarge { device: device.to_string(), context, most: longest });
         }
 
-        let (share, contexts) = match workload.cache {
-            Cache::Leftover => (4, sequences),
-            Cache::Modest => (4, sequences + IDLE_CONTEXTS),
-            Cache::Ample => (1, sequences + IDLE_CONTEXTS),
-            Cache::Within(_) => (1, usize::MAX),
+        let spare = sizing.share_for_cache(room - least_state);
+        let snapshots = sizing.snapshots(spare);
+        let layout = sizing.layout(sizing.pages(context, least_state + spare, snapshots), snapshots);
+        let plan = MemoryPlan {
+            ceiling,
+            weights,
+            buffers,
+            state: device.state_bytes(&layout),
+            least_state,
+            context,
+            tokens: layout.pages * PAGE_ROWS,
+            snapshots: if sizing.snapshot_bytes() > 0 { snapshots } else { 0 },
         };
-        let spare = (room - least_state) / share;
-        let snapshot_bytes = sizing.layout(0, 1).bytes() - sizing.layout(0, 0).bytes();
-        let more_snapshots = (spare / 2).checked_div(snapshot_bytes).filter(|_| has_cache).unwrap_or(0);
-        let snapshots = least_snapshots
-            + (more_snapshots as usize).min(SNAPSHOTS_A_CONTEXT * (sequences + IDLE_CONTEXTS));
-        let wanted = contexts.saturating_mul(context.div_ceil(PAGE_ROWS)).min(most_pages);
-        let layout = sizing.layout(
-            sizing.pages_within(least_state + spare, snapshots).min(wanted).max(least_pages),
-            snapshots,
-        );
-        let (state, tokens) = (sizing.device.state_bytes(&layout), layout.pages * PAGE_ROWS);
-        let snapshots = if snapshot_bytes > 0 { snapshots } else { 0 };
-        let plan = MemoryPlan { ceiling, weights, buffers, state, least_state, context, tokens, snapshots };
         Ok(Self { graph, limits, layout, plan })
     }
 }
@@ -158,32 +152,6 @@ fn is_affordable(plan: MemoryPlan, usual: MemoryPlan, share: u64) -> bool {
     let spare = (usual.ceiling - usual.weights) / share;
     let least_context = usual.context - usual.context / share as usize;
     plan.least() <= usual.least() + spare && plan.context >= least_context
-}
-
-struct Sizing<'a> {
-    device: &'a dyn Device,
-    empty: StateLayout,
-    limits: PlanLimits,
-    /// No window is longer than this.
-    reach: usize,
-}
-
-impl Sizing<'_> {
-    fn layout(&self, pages: usize, snapshots: usize) -> StateLayout {
-        let room = Room { sequences: self.limits.sequences, step_rows: self.limits.rows, snapshots };
-        let window_pages = self.empty.window().map_or(0, |window| room.window_pages(window.min(self.reach)));
-        StateLayout { pages, window_pages, recurrent_slots: room.recurrent_slots(), ..self.empty.clone() }
-    }
-
-    fn bytes(&self, pages: usize, snapshots: usize) -> u64 {
-        self.device.state_bytes(&self.layout(pages, snapshots))
-    }
-
-    fn pages_within(&self, bytes: u64, snapshots: usize) -> usize {
-        let (left, page) =
-            (bytes.saturating_sub(self.bytes(0, snapshots)), self.bytes(1, 0) - self.bytes(0, 0));
-        left.checked_div(page).unwrap_or(u64::MAX).min(MAX_CONTEXT as u64) as usize
-    }
 }
 
 #[cfg(test)]
@@ -245,7 +213,8 @@ mod tests {
 
     #[test]
     fn steps_are_long_only_where_the_device_gains_and_memory_is_spare() {
-        let (model, workload) = (model("gemma4"), Workload::generation(1));
+        let model = model("gemma4");
+        let workload = Workload::generation(1);
         let place = |device: &dyn Device, settings: &Settings| {
             Placement::new(device, &model, settings, &workload).unwrap()
         };
@@ -262,7 +231,8 @@ mod tests {
 
     #[test]
     fn slots_are_many_only_on_a_card_with_room_for_their_state() {
-        let (model, roomy) = (model("qwen35"), settings(512));
+        let model = model("qwen35");
+        let roomy = settings(512);
         let slots = |device: &dyn Device, settings: &Settings, cache| {
             Placement::usual_slots(device, &model, settings, cache)
         };

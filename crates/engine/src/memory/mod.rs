@@ -2,4 +2,5 @@
 
 pub(crate) mod budget;
 pub(crate) mod plan;
+mod sizing;
 pub(crate) mod workload;

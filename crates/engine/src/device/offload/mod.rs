@@ -73,6 +73,24 @@ impl Offload {
         self.stages_on(side, graph).map(|stage| self.devices[side].weight_bytes(&stage.graph)).sum()
     }
 
+    /// Each side's KV caches, with no pages.
+    fn divide(&self, kv_caches: &[KvCacheShape], kv_type: KvType) -> [StateLayout; 2] {
+        self.share.layouts(&StateLayout {
+            kv_caches: kv_caches.to_vec(),
+            kv_type,
+            pages: 0,
+            window_pages: 0,
+            recurrent_states: vec![],
+            recurrent_slots: 0,
+        })
+    }
+
+    fn host_pages(&self, cpu: &StateLayout) -> usize {
+        // Half is left for the CPU's buffers, windows and recurrent states.
+        let pages = (self.host_room / 2).checked_div(cpu.unit_bytes(UnitKind::Page));
+        pages.map_or(usize::MAX, |pages| pages as usize)
+    }
+
     /// The CPU's state and buffers.
     fn host_needs(&self, placed: &Placement) -> u64 {
         let buffers = self
@@ -94,20 +112,13 @@ impl Device for Offload {
     }
 
     fn max_pages(&self, kv_caches: &[KvCacheShape], kv_type: KvType) -> usize {
-        let layout = StateLayout {
-            kv_caches: kv_caches.to_vec(),
-            kv_type,
-            pages: 0,
-            window_pages: 0,
-            recurrent_states: vec![],
-            recurrent_slots: 0,
-        };
-        let [gpu, cpu] = self.share.layouts(&layout);
-        // Half is left for the CPU's buffers, windows and recurrent states.
-        let on_host = (self.host_room / 2).checked_div(cpu.unit_bytes(UnitKind::Page));
-        self.devices[GPU]
-            .max_pages(&gpu.kv_caches, kv_type)
-            .min(on_host.map_or(usize::MAX, |pages| pages as usize))
+        let [gpu, cpu] = self.divide(kv_caches, kv_type);
+        self.devices[GPU].max_pages(&gpu.kv_caches, kv_type).min(self.host_pages(&cpu))
+    }
+
+    fn max_context_pages(&self, kv_caches: &[KvCacheShape], kv_type: KvType) -> usize {
+        let [gpu, cpu] = self.divide(kv_caches, kv_type);
+        self.devices[GPU].max_context_pages(&gpu.kv_caches, kv_type).min(self.host_pages(&cpu))
     }
 
     fn weight_bytes(&self, graph: &Graph) -> u64 {

@@ -90,7 +90,8 @@ impl Plan for Relay {
     }
 
     fn profile(&mut self, batch: &Batch) -> Result<Times, Error> {
-        let (mut sums, last_side) = (Times::new(), self.stages[self.stages.len() - 1].1.side);
+        let mut sums = Times::new();
+        let last_side = self.stages[self.stages.len() - 1].1.side;
         let (plan, batch) = self.lead_up(batch, |plan, stage, batch| {
             plan.profile(batch).map(|times| add_times(&mut sums, times, stage.side))
         })?;

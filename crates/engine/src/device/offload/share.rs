@@ -70,7 +70,7 @@ impl CpuShare {
 
     /// The side of each of so many KV caches and recurrent states. Those that a drafter added are on the GPU.
     pub fn sides(&self, kv_caches: usize, recurrent_states: usize, is_divided: bool) -> [Vec<usize>; 2] {
-        let side = |found: Option<usize>| found.filter(|_| is_divided).unwrap_or(GPU);
+        let side = |found: Option<usize>| if is_divided { found.unwrap_or(GPU) } else { GPU };
         [
             (0..kv_caches).map(|cache| side(self.kv_caches.get(cache).map(|(_, side)| *side))).collect(),
             (0..recurrent_states)

@@ -26,7 +26,8 @@ impl SplitState {
         let sides = [devices[GPU].state(&layouts[GPU])?, devices[CPU].state(&layouts[CPU])?];
         let [kv_caches, recurrent_states] =
             share.sides(layout.kv_caches.len(), layout.recurrent_states.len(), share.divides(layout));
-        // The CPU has the first layers, so two counts say which KV caches and recurrent states.
+        // The CPU has the first layers, so two counts say which KV caches and recurrent states. The words are part
+        // of the fingerprint of saved caches.
         let arrangement = match (layouts[CPU].kv_caches.len(), layouts[CPU].recurrent_states.len()) {
             (0, 0) => sides[GPU].arrangement(),
             (kv_caches, recurrent_states) => format!(
@@ -69,7 +70,8 @@ impl State for SplitState {
     }
 
     fn save(&self, kind: UnitKind, unit: u32) -> Result<Vec<u8>, Error> {
-        let (mut saved, mut whole) = ([Vec::new(), Vec::new()], Vec::new());
+        let mut saved = [Vec::new(), Vec::new()];
+        let mut whole = Vec::new();
         for (side, state) in self.holding(kind) {
             saved[side] = state.save(kind, unit)?;
         }

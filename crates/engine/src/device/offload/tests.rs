@@ -37,7 +37,8 @@ fn mixture() -> Graph {
 
 /// Some rows' outputs and a tap, over three steps, before the last of which the state moves to another.
 fn history(device: &dyn Device, graph: &Graph) -> Vec<f32> {
-    let (graph, mut seen) = (graph.with_taps(&[Tap::Block(0)]), Vec::new());
+    let graph = graph.with_taps(&[Tap::Block(0)]);
+    let mut seen = Vec::new();
     let layout = Trial::layout(&graph, KvType::F32);
     let [first, second] = [0, 1].map(|_| device.state(&layout).unwrap());
     let mut trial = Trial::with_plan(&graph, device.plan(&graph, &first, Trial::LIMITS).unwrap());
@@ -77,7 +78,9 @@ fn experts_leave_first_and_then_layers_with_their_state() {
         let state = layout.bytes() - device.state_bytes(&layout);
         (device.share.to_string(), (graph.weight_bytes() - device.weight_bytes(&graph)) / 4, state)
     };
-    let (experts, rest, table) = (3 * 4 * 16 * 32, 2 * 32 * 32 + 32 + 4 * 32, 50 * 32);
+    let experts = 3 * 4 * 16 * 32;
+    let rest = 2 * 32 * 32 + 32 + 4 * 32;
+    let table = 50 * 32;
     assert_eq!(kept(1), ("the experts of 1 layer".to_owned(), experts, 0));
     assert_eq!(kept(2), ("the experts of 2 layers".to_owned(), 2 * experts, 0));
     assert_eq!(
