@@ -119,3 +119,15 @@ fn a_cached_model_gets_its_projector_when_an_image_comes() {
     assert_eq!(hub.sent("mmproj-m-F16.gguf"), 0);
     assert_eq!(look(&other, "org/tiny"), seen, "a repository of GGUF files");
 }
+
+#[test]
+fn a_model_that_sees_starts_from_a_cache_that_cannot_be_written() {
+    let (user, _hub) = hub_with(&multimodal("qwen3"));
+    user.runs("tiny:f16");
+    // Permissions do not hold root back, so a folder takes the place of the file that a writer must open.
+    let lock = user.kept("f16.gguf")[0].with_file_name("lock");
+    std::fs::remove_file(&lock).unwrap();
+    std::fs::create_dir(&lock).unwrap();
+    let user = with_picture(user);
+    user.is_refused(1, &format!("generate tiny:f16 {LOOK}"), "started without its projector");
+}

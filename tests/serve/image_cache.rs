@@ -183,3 +183,26 @@ fn other_requests_are_answered_while_an_image_is_encoded() {
     }
     assert_eq!(encoded(&engine), 0);
 }
+
+#[test]
+fn an_image_that_would_pass_the_memory_ceiling_is_refused_before_it_is_decoded() {
+    let mut rig = ImageRig::new(&multimodal("qwen3"));
+    let projector = rig.model.projector().unwrap().clone().with_tokens(IMAGE_TOKENS);
+    rig.model = rig.model.with_projector(projector);
+    let mut huge = Vec::new();
+    image::GrayImage::new(5000, 4000)
+        .write_to(&mut std::io::Cursor::new(&mut huge), ImageFormat::Png)
+        .unwrap();
+    // Decoding would find it damaged.
+    huge.truncate(huge.len() / 2);
+    let refusal =
+        |engine: &Engine| engine.submit(request(&["#"], &[huge.clone()])).err().unwrap().to_string();
+    let roomy = refusal(&rig.start(false));
+    assert!(roomy.contains("cannot be read"), "{roomy}");
+
+    rig.compute = rig.compute.within(hf2q_engine::Size(150_000_000));
+    let cramped = rig.start(false);
+    let message = refusal(&cramped);
+    assert!(message.contains("5000 by 4000 pixels") && message.contains("raise --memory"), "{message}");
+    assert!(cramped.submit(request(&["#"], &[picture(1)])).is_ok());
+}

@@ -93,6 +93,7 @@ impl Engine {
         let runner = built.0.runner();
         tracing::info!("{runner}");
         tracing::info!("{}", runner.memory());
+        let preprocessor = preprocessor.map(|own| own.with_decoding_room(runner.image_decoding_room()));
         if let (Ok(asked), Ok(fitted)) = (asked.projector(), model.projector()) {
             let cut = if fitted.most_tokens() < asked.most_tokens() { ", to fit in memory" } else { "" };
             tracing::info!("an image takes at most {} tokens{cut}", fitted.most_tokens());
@@ -131,11 +132,30 @@ impl Engine {
         self.submit_choices(request, 1)?.pop().ok_or(Refusal::Stopped)
     }
 
-    /// Queues several answers to one request, with seeds that count up from its own. They read its prompt once.
-    pub fn submit_choices(&self, mut request: Request, choices: usize) -> Result<Vec<Generation>, Refusal> {
+    /// [`Engine::submit_choices`] for each of `prompts` in turn, which take the place of the request's own. Those that
+    /// are no conversations share one compiled grammar. If one is refused, none is queued.
+    pub fn submit_batch(
+        &self,
+        mut request: Request,
+        mut prompts: Vec<Prompt>,
+        choices: usize,
+    ) -> Result<Vec<Generation>, Refusal> {
         self.defaults.fill(&mut request);
-        let accepted = self.intake.accept(request, choices)?.into_iter();
-        accepted.map(|(job, generation)| self.worker.send(job).map(|()| generation)).collect()
+        for prompt in &mut prompts {
+            self.defaults.fill_prompt(prompt);
+        }
+        let mut generations = Vec::new();
+        for (job, generation) in self.intake.accept(request, prompts, choices)? {
+            self.worker.send(job)?;
+            generations.push(generation);
+        }
+        Ok(generations)
+    }
+
+    /// Queues several answers to one request, with seeds that count up from its own. They prefill its prompt once.
+    pub fn submit_choices(&self, mut request: Request, choices: usize) -> Result<Vec<Generation>, Refusal> {
+        let prompt = std::mem::take(&mut request.prompt);
+        self.submit_batch(request, vec![prompt], choices)
     }
 
     /// The ids that the model would read, however many.

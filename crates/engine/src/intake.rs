@@ -15,6 +15,7 @@ use crate::decode::answer::ReplyBuilder;
 use crate::decode::constraint::TokenConstraint;
 use crate::decode::job::{Job, Place, Terms};
 use crate::decode::sampler::Sampler;
+use crate::decode::stop::StopStrings;
 use crate::request::events::{self, Events};
 use crate::request::sampling::{Resolved, Sampling};
 use crate::request::{MAX_CHOICES, MAX_LOGPROBS, MAX_STOP_BYTES, MAX_STOPS, Prompt, Refusal, Request};
@@ -37,7 +38,7 @@ pub(crate) struct IntakeLimits {
     pub context: usize,
     pub slots: usize,
     pub queue: usize,
-    /// Whether the state can resume only where it was kept, so that prompts need their snapshot_points.
+    /// Whether the state can resume only where it was kept, so that prompts need their snapshot points.
     pub needs_snapshot_points: bool,
 }
 
@@ -46,6 +47,17 @@ pub(crate) struct IntakeLimits {
 pub struct Generation {
     pub prompt: Arc<[u32]>,
     pub events: Events,
+}
+
+/// A request without its prompt: what the prompts of a batch share.
+struct CheckedRequest {
+    request: Request,
+    arrived: Instant,
+    sampling: Resolved,
+    stops: StopStrings,
+    logit_bias: Arc<[(u32, f32)]>,
+    /// For the prompts that are no conversations, once the first of them has needed it.
+    plain_guide: Option<Arc<Guide>>,
 }
 
 impl Intake {
@@ -58,16 +70,15 @@ impl Intake {
         let dialect = template.map(|template| Some(Dialect::new(template?, &tokenizer)));
         let spoken =
             dialect.iter().flatten().flat_map(|dialect| dialect.spoken_controls(&tokenizer)).collect();
-        let (tokenizer, grammars, in_progress) = (Arc::new(tokenizer), OnceLock::new(), Arc::default());
         Self {
-            tokenizer,
+            tokenizer: Arc::new(tokenizer),
             dialect,
             preprocessor: Err(PromptImageError::TextModel),
             spoken,
-            grammars,
+            grammars: OnceLock::new(),
             sampling,
             limits,
-            in_progress,
+            in_progress: Arc::default(),
         }
     }
 
@@ -85,54 +96,79 @@ impl Intake {
         self.preprocessor.as_ref().map_err(PromptImageError::clone)
     }
 
-    /// A job for each choice. They differ in their seeds.
-    pub fn accept(&self, mut request: Request, choices: usize) -> Result<Vec<(Job, Generation)>, Refusal> {
-        let (arrived, tokenizer) = (Instant::now(), &self.tokenizer);
-        let settings = request.sampling.resolve(&self.sampling)?;
+    /// A job for each choice of each of `prompts`, which take the place of the request's own. Choices differ in their seeds.
+    pub fn accept(
+        &self,
+        mut request: Request,
+        prompts: Vec<Prompt>,
+        choices: usize,
+    ) -> Result<Vec<(Job, Generation)>, Refusal> {
+        let sampling = request.sampling.resolve(&self.sampling)?;
         self.check(&request, choices)?;
+        let mut checked = CheckedRequest {
+            arrived: Instant::now(),
+            sampling,
+            stops: StopStrings::new(request.stop.clone()),
+            logit_bias: std::mem::take(&mut request.logit_bias).into(),
+            plain_guide: None,
+            request,
+        };
+        let mut accepted = Vec::new();
+        for prompt in prompts {
+            accepted.extend(self.accept_prompt(&mut checked, prompt, choices)?);
+        }
+        Ok(accepted)
+    }
+
+    fn accept_prompt(
+        &self,
+        checked: &mut CheckedRequest,
+        prompt: Prompt,
+        choices: usize,
+    ) -> Result<Vec<(Job, Generation)>, Refusal> {
         let places = (0..choices).map(|_| self.take_place()).collect::<Result<Vec<_>, _>>()?;
-        let is_chat = matches!(request.prompt, Prompt::Chat(_));
-        let (Prompted { tokens, mut snapshot_points, form }, placed) =
-            self.tokenize(std::mem::take(&mut request.prompt), &request.images, true)?;
+        let is_chat = matches!(prompt, Prompt::Chat(_));
+        let (prompted, placed) = self.tokenize(prompt, &checked.request.images, true)?;
+        let Prompted { tokens, snapshot_points, form } = prompted;
         if tokens.is_empty() {
             return Err(Refusal::EmptyPrompt);
-        } else if tokens.len() > self.limits.context {
+        }
+        if tokens.len() > self.limits.context {
             return Err(Refusal::TooLong { tokens: tokens.len(), context: self.limits.context });
         }
-        let prompt_images = if placed.is_empty() {
-            PromptImages::default()
-        } else {
-            self.preprocessor()?.look(&request.images, &placed, request.salt())?
-        };
-        // Another question about the same images goes on from after the last one's closing marker.
-        snapshot_points
-            .extend(prompt_images.end().filter(|_| self.limits.needs_snapshot_points).map(|end| end + 1));
-        let constraint =
-            TokenConstraint::new(tokenizer, &form, self.guide(&request, &form)?, request.reasoning_budget)?;
-        let (terms, prompt) =
-            (Arc::new(self.terms(&request, tokens.len(), arrived)), Arc::<[u32]>::from(tokens));
-        let spoken: Arc<[u32]> = if request.shows_controls {
-            tokenizer.controls().map(|(_, id)| id).collect()
+        let terms = Arc::new(self.terms(checked, tokens, snapshot_points, &placed)?);
+        let guide = if is_chat { self.guide(&checked.request, &form)? } else { self.plain_guide(checked)? };
+
+        let CheckedRequest { request, sampling, stops, .. } = &*checked;
+        let prompt = Arc::<[u32]>::from(&terms.prompt[..]);
+        let sampler = Sampler::new(*sampling, &prompt);
+        let spoken = self.spoken_controls(request, is_chat);
+        let starts_text = is_chat && form.prefix.is_empty();
+        let mut accepted = Vec::new();
+        for (nth, place) in (0..).zip(places) {
+            let detokenizer =
+                if starts_text { Detokenizer::for_new_text(&self.tokenizer) } else { Detokenizer::default() };
+            let parser = Parser::new(form.clone());
+            let answer =
+                ReplyBuilder::new(parser, detokenizer, spoken.clone(), stops.clone(), request.shows_stop);
+            let constraint =
+                TokenConstraint::new(&self.tokenizer, &form, guide.clone(), request.reasoning_budget)?;
+            let (sender, events) = events::channel();
+            let job = Job::new(terms.clone(), sampler.for_choice(nth), constraint, answer, place, sender);
+            accepted.push((job, Generation { prompt: prompt.clone(), events }));
+        }
+        Ok(accepted)
+    }
+
+    /// The control tokens that a reply spells out.
+    fn spoken_controls(&self, request: &Request, is_chat: bool) -> Arc<[u32]> {
+        if request.shows_controls {
+            self.tokenizer.controls().map(|(_, id)| id).collect()
         } else if is_chat {
             self.spoken.clone()
         } else {
             Arc::default()
-        };
-        let choice = |(nth, place): (u64, Place)| {
-            let starts_text = is_chat && form.prefix.is_empty();
-            let detokenizer =
-                if starts_text { Detokenizer::for_new_text(tokenizer) } else { Detokenizer::default() };
-            let answer = ReplyBuilder::new(Parser::new(form.clone()), detokenizer, spoken.clone(), &request);
-            let sampler =
-                Sampler::new(Resolved { seed: settings.seed.wrapping_add(nth), ..settings }, &prompt);
-            let (sender, events) = events::channel();
-            let mut job =
-                Job::new(prompt.to_vec(), terms.clone(), sampler, constraint.clone(), answer, place, sender);
-            job.snapshot_points.clone_from(&snapshot_points);
-            job.show(prompt_images.clone());
-            (job, Generation { prompt: prompt.clone(), events })
-        };
-        Ok((0..).zip(places).map(choice).collect())
+        }
     }
 
     pub fn tokenize(
@@ -142,26 +178,29 @@ impl Intake {
         will_run: bool,
     ) -> Result<(Prompted, Vec<PlacedImage>), Refusal> {
         let wants_snapshot_points = will_run && self.limits.needs_snapshot_points;
-        let preprocessor = (!images.is_empty()).then(|| self.preprocessor()).transpose()?;
-        let (mut tokens, marked) = match (prompt, preprocessor) {
-            (Prompt::Tokens(tokens), _) => (self.check_ids(&tokens).map(|()| tokens)?, Vec::new()),
-            (Prompt::Text(text), None) => (self.tokenizer.encode_prompt(&text)?, Vec::new()),
-            (Prompt::Text(text), Some(preprocessor)) => (
-                self.tokenizer.encode_prompt(&spell_images(&text, preprocessor.placeholder()))?,
-                marked_images(&text).collect(),
-            ),
-            (Prompt::Infill { prefix, suffix }, _) => {
-                (self.tokenizer.encode_infill(&prefix, &suffix)?, Vec::new())
+        let preprocessor = if images.is_empty() { None } else { Some(self.preprocessor()?) };
+        let mut marked = Vec::new();
+        let mut tokens = match prompt {
+            Prompt::Chat(conversation) => return self.render(conversation, images, wants_snapshot_points),
+            Prompt::Tokens(tokens) => {
+                self.check_ids(&tokens)?;
+                tokens
             }
-            (Prompt::Chat(conversation), _) => {
-                return self.render(conversation, images, wants_snapshot_points);
+            Prompt::Text(mut text) => {
+                if let Some(preprocessor) = preprocessor {
+                    marked.extend(marked_images(&text));
+                    text = spell_images(&text, preprocessor.placeholder());
+                }
+                self.tokenizer.encode_prompt(&text)?
             }
+            Prompt::Infill { prefix, suffix } => self.tokenizer.encode_infill(&prefix, &suffix)?,
         };
-        let placed = preprocessor
-            .map(|preprocessor| preprocessor.place_in_raw(&mut tokens, &self.tokenizer, images, marked))
-            .transpose()?;
-        let snapshot_points = wants_snapshot_points.then_some(tokens.len()).into_iter().collect();
-        Ok((Prompted { tokens, snapshot_points, form: Form::default() }, placed.unwrap_or_default()))
+        let placed = match preprocessor {
+            Some(preprocessor) => preprocessor.place_in_raw(&mut tokens, &self.tokenizer, images, marked)?,
+            None => Vec::new(),
+        };
+        let snapshot_points = if wants_snapshot_points { vec![tokens.len()] } else { Vec::new() };
+        Ok((Prompted { tokens, snapshot_points, form: Form::default() }, placed))
     }
 
     fn render(
@@ -179,8 +218,9 @@ impl Intake {
         {
             question.content.insert_str(0, &(0..images.len()).map(image_mark).collect::<String>());
         }
+        let snapshot_limit = if wants_snapshot_points { self.limits.context } else { 0 };
         let (mut prompted, order) =
-            dialect.prompt_with_images(&self.tokenizer, conversation, wants_snapshot_points)?;
+            dialect.prompt_with_images(&self.tokenizer, conversation, snapshot_limit)?;
         if order.is_empty() && images.is_empty() {
             return Ok((prompted, Vec::new()));
         }
@@ -196,9 +236,10 @@ impl Intake {
 
     pub fn check_ids(&self, ids: &[u32]) -> Result<(), Refusal> {
         let vocabulary = self.tokenizer.vocab_size();
-        ids.iter()
-            .find(|&&id| id as usize >= vocabulary)
-            .map_or(Ok(()), |&id| Err(Refusal::UnknownToken { id, vocabulary }))
+        match ids.iter().find(|&&id| id as usize >= vocabulary) {
+            Some(&id) => Err(Refusal::UnknownToken { id, vocabulary }),
+            None => Ok(()),
+        }
     }
 
     fn check(&self, request: &Request, choices: usize) -> Result<(), Refusal> {
@@ -221,43 +262,82 @@ impl Intake {
 
     fn take_place(&self) -> Result<Place, Refusal> {
         let taken = self.in_progress.fetch_add(1, Ordering::Relaxed);
-        let (place, IntakeLimits { slots, queue, .. }) = (Place(self.in_progress.clone()), self.limits);
+        let place = Place(self.in_progress.clone());
+        let IntakeLimits { slots, queue, .. } = self.limits;
         if taken < slots + queue { Ok(place) } else { Err(Refusal::QueueFull { waiting: queue }) }
     }
 
-    fn guide(&self, request: &Request, form: &Form) -> Result<Option<Guide>, Refusal> {
+    fn plain_guide(&self, checked: &mut CheckedRequest) -> Result<Option<Arc<Guide>>, Refusal> {
+        if checked.plain_guide.is_none() {
+            checked.plain_guide = self.guide(&checked.request, &Form::default())?;
+        }
+        Ok(checked.plain_guide.clone())
+    }
+
+    fn guide(&self, request: &Request, form: &Form) -> Result<Option<Arc<Guide>>, Refusal> {
         if !Grammars::are_needed(request.constraint.as_ref(), form) {
             return Ok(None);
         }
         let prepare = || Grammars::new(&self.tokenizer, &self.spoken).map_err(|error| error.to_string());
         let grammars =
             self.grammars.get_or_init(prepare).as_ref().map_err(|fault| Refusal::Unusable(fault.clone()))?;
-        Ok(Some(grammars.guide(request.constraint.as_ref(), form)?))
+        Ok(Some(Arc::new(grammars.guide(request.constraint.as_ref(), form)?)))
     }
 
-    fn terms(&self, request: &Request, prompt: usize, arrived: Instant) -> Terms {
+    /// Decodes the prompt's images too.
+    fn terms(
+        &self,
+        checked: &CheckedRequest,
+        tokens: Vec<u32>,
+        mut snapshot_points: Vec<usize>,
+        placed: &[PlacedImage],
+    ) -> Result<Terms, Refusal> {
+        let request = &checked.request;
+        let images = if placed.is_empty() {
+            PromptImages::default()
+        } else {
+            self.preprocessor()?.decode(&request.images, placed, request.salt())?
+        };
+        // Another question about the same images goes on from after the last one's closing marker.
+        if self.limits.needs_snapshot_points
+            && let Some(end) = images.end()
+        {
+            snapshot_points.push(end + 1);
+        }
         // The last token is never fed back, so even a prompt that fills the context yields one.
-        let room = (self.limits.context - prompt).max(1);
-        let spelled =
-            request.stop.iter().filter_map(|stop| Some((self.tokenizer.control_id(stop)?, stop.clone())));
-        let numbered = request
-            .stop_ids
-            .iter()
-            .map(|&id| (id, String::from_utf8_lossy(self.tokenizer.spelling(id)).into()));
-        Terms {
+        let room = (self.limits.context - tokens.len()).max(1);
+        let (max_tokens, limit_reason) = match request.max_tokens {
+            Some(most) if most <= room => (most, FinishReason::MaxTokens),
+            _ => (room, FinishReason::ContextFull),
+        };
+        Ok(Terms {
             tokenizer: self.tokenizer.clone(),
-            arrived,
-            prompt,
-            limit: match request.max_tokens {
-                Some(most) if most <= room => (most, FinishReason::MaxTokens),
-                _ => (room, FinishReason::ContextFull),
-            },
+            arrived: checked.arrived,
+            prompt_keys: images.keys(&tokens).map(Arc::new),
+            prompt: Arc::new(tokens),
+            images,
+            snapshot_points,
+            max_tokens,
+            limit_reason,
             min_tokens: request.min_tokens,
-            stop_ids: spelled.chain(numbered).collect(),
-            logit_bias: request.logit_bias.clone(),
+            stop_ids: self.stop_ids(request),
+            logit_bias: checked.logit_bias.clone(),
             logprobs: request.logprobs.map(|top| top.min(MAX_LOGPROBS)),
             scores_prompt: request.scores_prompt,
             salt: request.salt(),
+        })
+    }
+
+    fn stop_ids(&self, request: &Request) -> Vec<(u32, String)> {
+        let mut stop_ids = Vec::new();
+        for stop in &request.stop {
+            if let Some(id) = self.tokenizer.control_id(stop) {
+                stop_ids.push((id, stop.clone()));
+            }
         }
+        for &id in &request.stop_ids {
+            stop_ids.push((id, String::from_utf8_lossy(self.tokenizer.spelling(id)).into()));
+        }
+        stop_ids
     }
 }

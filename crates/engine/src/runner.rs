@@ -9,7 +9,7 @@ use hf2q_graph::{Batch, Device, Graph, KvType, Plan, PlanLimits, State, StateLay
 use hf2q_state::{PagePool, Sequence};
 
 use crate::memory::budget::Placement;
-use crate::vision::{Encoder, Projector, PromptImages};
+use crate::vision::{Encoder, Projector, PromptImages, decoding_reserve};
 use crate::{Compute, Error, MemoryPlan, Model, Workload};
 
 /// A sequence's part in a step.
@@ -42,11 +42,14 @@ impl Runner {
             let Placement { graph, limits, layout, plan: memory } =
                 Placement::new(&*device, model, &compute.settings, workload)?;
             let state = device.state(&layout)?;
-            let (plan, pool) = (device.plan(&graph, &state, limits)?, PagePool::of(&layout));
-            let (batch, vocab_size) = (Batch::default(), model.vocab_size());
+            let plan = device.plan(&graph, &state, limits)?;
+            let pool = PagePool::of(&layout);
+            let batch = Batch::default();
+            let vocab_size = model.vocab_size();
             Ok(Self { model: model.clone(), plan, pool, batch, device, state, memory, limits, vocab_size })
         })?;
-        let (context, trained) = (runner.context(), model.trained_context());
+        let context = runner.context();
+        let trained = model.trained_context();
         if context > trained {
             tracing::warn!(
                 "a context of {context} is past the {trained} tokens that the model was trained on"
@@ -73,6 +76,15 @@ impl Runner {
     /// Runs a projector on its device.
     pub(crate) fn encoder(&self, projector: &Projector) -> Encoder {
         Encoder::new(projector, self.device.clone())
+    }
+
+    /// The host's memory that decoding an image may take: the plan's reserve for that, and all that it leaves unused.
+    pub(crate) fn image_decoding_room(&self) -> u64 {
+        if !self.device.uses_host_memory() {
+            return u64::MAX;
+        }
+        let unused = self.memory.ceiling.saturating_sub(self.memory.total());
+        decoding_reserve(self.memory.ceiling) + unused
     }
 
     /// The most tokens in one sequence. The pool always has room for one that long.
@@ -186,5 +198,7 @@ impl fmt::Display for Runner {
 }
 
 fn commit(feeds: &mut [Feed]) {
-    feeds.iter_mut().for_each(|feed| feed.sequence.commit(feed.tokens.len()));
+    for feed in feeds.iter_mut() {
+        feed.sequence.commit(feed.tokens.len());
+    }
 }

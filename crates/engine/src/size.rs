@@ -21,19 +21,15 @@ impl FromStr for Size {
             Some(prefix) if !prefix.is_empty() => (prefix, 1024f64),
             _ => (unit, 1000f64),
         };
-        let power = PREFIXES.iter().position(|known| *known == prefix);
-        let bytes = number
-            .trim()
-            .parse::<f64>()
-            .ok()
-            .zip(power)
-            .map(|(number, power)| number * base.powi(power as i32));
-        match bytes {
-            Some(bytes) if (1.0..u64::MAX as f64).contains(&bytes) => Ok(Self(bytes.round() as u64)),
-            _ => Err(format!(
+        let misread = || {
+            format!(
                 "`{text}` is not a size: write bytes, or a number and a unit such as 900M, 12GB or 1.5GiB"
-            )),
-        }
+            )
+        };
+        let power = PREFIXES.iter().position(|known| *known == prefix).ok_or_else(misread)?;
+        let number: f64 = number.trim().parse().map_err(|_| misread())?;
+        let bytes = number * base.powi(power as i32);
+        if (1.0..u64::MAX as f64).contains(&bytes) { Ok(Self(bytes.round() as u64)) } else { Err(misread()) }
     }
 }
 

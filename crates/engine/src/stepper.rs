@@ -30,7 +30,7 @@ pub(crate) trait Stepper {
     /// The time since some fixed moment.
     fn clock(&self) -> Duration;
 
-    /// Runs a step, and lets no sequence grow. Each feed has its images. Only one that `has_drafts` can be rewound.
+    /// Runs a step, and lets no sequence grow. `images` has each feed's prompt images. Only one that `has_drafts` can be rewound.
     fn attempt(
         &mut self,
         feeds: &mut [Feed],

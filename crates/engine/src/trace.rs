@@ -50,14 +50,15 @@ impl Trace {
         images: &[Image],
         chunk: usize,
     ) -> Result<Self, Error> {
-        let (model, tokenizer) = (compute.fit_projector(model)?, model.tokenizer()?);
+        let model = compute.fit_projector(model)?;
+        let tokenizer = model.tokenizer()?;
         let preprocessor = ImagePreprocessor::new(model.projector()?, &tokenizer, [0; 16])?;
         let placed = preprocessor.place_in_raw(tokens, &tokenizer, images, Vec::new())?;
         Self::run_prompt(
             &model,
             compute,
             tokens,
-            preprocessor.look(images, &placed, hf2q_state::Salt::default())?,
+            preprocessor.decode(images, &placed, hf2q_state::Salt::default())?,
             chunk,
         )
     }
@@ -97,19 +98,17 @@ impl Trace {
             Workload { outputs: tokens.len(), length: Some(tokens.len()), taps, ..Workload::generation(1) };
         let mut runner = Runner::new(model, compute, &workload)?;
         let mut sequence = runner.pool().sequence();
-        let (mut tower, mut seen) =
-            (model.projector().ok().map(|own| (own, runner.encoder(own))), Vec::new());
+        let mut tower = model.projector().ok().map(|own| (own, runner.encoder(own)));
+        let mut seen = Vec::new();
         while let len = sequence.len()
             && len < tokens.len()
         {
-            if let Some(((projector, encoder), picture)) =
-                tower.as_mut().zip(prompt_images.awaited(len).cloned())
+            if let Some((projector, encoder)) = &mut tower
+                && let Some(picture) = prompt_images.awaited(len).cloned()
             {
                 let rows = encoder.encode(&picture)?;
-                let (name, widths) = (
-                    format!("image_{}", seen.len() / 2),
-                    [projector.patching.width(), projector.tower.row_width()],
-                );
+                let name = format!("image_{}", seen.len() / 2);
+                let widths = [projector.patching.width(), projector.tower.row_width()];
                 seen.push(TracedTensor::of_rows(
                     format!("{name}_patches"),
                     widths[0],

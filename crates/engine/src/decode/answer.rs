@@ -6,7 +6,7 @@ use hf2q_text::reply::{self, Parser};
 use hf2q_text::{Detokenizer, Tokenizer};
 
 use crate::decode::stop::StopStrings;
-use crate::{FinishReason, Piece, Request};
+use crate::{FinishReason, Piece};
 
 pub(crate) struct ReplyBuilder {
     pub parser: Parser,
@@ -19,9 +19,14 @@ pub(crate) struct ReplyBuilder {
 }
 
 impl ReplyBuilder {
-    pub fn new(parser: Parser, detokenizer: Detokenizer, spoken: Arc<[u32]>, request: &Request) -> Self {
-        let stops = StopStrings::new(request.stop.clone());
-        Self { parser, detokenizer, spoken, stops, shows_stop: request.shows_stop, has_called: false }
+    pub fn new(
+        parser: Parser,
+        detokenizer: Detokenizer,
+        spoken: Arc<[u32]>,
+        stops: StopStrings,
+        shows_stop: bool,
+    ) -> Self {
+        Self { parser, detokenizer, spoken, stops, shows_stop, has_called: false }
     }
 
     /// What a token lets through, and why the reply ends there. `ending` is a reason that is already known.
@@ -64,11 +69,9 @@ impl ReplyBuilder {
         if ending.is_some() {
             reply::join(&mut pieces, Piece::Text(self.stops.finish()));
         }
-        (
-            pieces,
-            ending.map(|reason| {
-                if self.has_called && reason == FinishReason::End { FinishReason::Calls } else { reason }
-            }),
-        )
+        if self.has_called && ending == Some(FinishReason::End) {
+            return (pieces, Some(FinishReason::Calls));
+        }
+        (pieces, ending)
     }
 }

@@ -2,10 +2,14 @@
 //! Invariant: a grammar sees the answer and nothing else. Reasoning is free, but must end before the turn does.
 
 use std::collections::VecDeque;
+use std::iter::zip;
+use std::sync::Arc;
+use std::time::Instant;
 
 use hf2q_text::reply::{Form, Opening, Parser};
 use hf2q_text::{Guide, TokenSet, Tokenizer};
 
+use super::grammar::GrammarFollower;
 use crate::Failure;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -16,12 +20,9 @@ enum ReplyPhase {
     Answer,
 }
 
-#[derive(Clone)]
 pub(crate) struct TokenConstraint {
     phase: ReplyPhase,
-    guide: Option<Guide>,
-    /// For the next token, once it is prepared.
-    mask: Option<Result<TokenSet, Failure>>,
+    grammar: Option<GrammarFollower>,
     forced: VecDeque<u32>,
     budget: Option<usize>,
     pub reasoned: usize,
@@ -33,15 +34,11 @@ pub(crate) struct TokenConstraint {
     forbidden: Option<u32>,
 }
 
-fn failure(error: hf2q_text::Error) -> Failure {
-    Failure::Grammar(error.to_string())
-}
-
 impl TokenConstraint {
     pub fn new(
         tokenizer: &Tokenizer,
         form: &Form,
-        guide: Option<Guide>,
+        guide: Option<Arc<Guide>>,
         budget: Option<usize>,
     ) -> hf2q_text::Result<Self> {
         let phase = match form.opening {
@@ -49,23 +46,27 @@ impl TokenConstraint {
             Opening::Reasoning => ReplyPhase::Reasoning,
             Opening::Answer => ReplyPhase::Answer,
         };
-        let (ending, gap) = form.thought.map(|thought| (thought.ending(), thought.gap)).unwrap_or_default();
         let mut constraint = Self {
             phase,
-            gap: tokenizer.encode_bare(if guide.as_ref().is_some_and(|guide| guide.needs_answer) {
-                gap
-            } else {
-                ""
-            })?,
-            guide,
-            mask: None,
+            grammar: guide.map(GrammarFollower::new),
             forced: VecDeque::new(),
             budget,
             reasoned: 0,
-            opens_reasoning: form.thought.and_then(|thought| tokenizer.marker_id(thought.open)),
-            ends_reasoning: tokenizer.encode_bare(&ending)?,
-            forbidden: tokenizer.marker_id(form.syntax.ends()[0]).filter(|_| form.must_not_call),
+            opens_reasoning: None,
+            ends_reasoning: Vec::new(),
+            gap: Vec::new(),
+            forbidden: None,
         };
+        if let Some(thought) = form.thought {
+            constraint.opens_reasoning = tokenizer.marker_id(thought.open);
+            constraint.ends_reasoning = tokenizer.encode_bare(&thought.ending())?;
+            if constraint.needs_answer() {
+                constraint.gap = tokenizer.encode_bare(thought.gap)?;
+            }
+        }
+        if form.must_not_call {
+            constraint.forbidden = tokenizer.marker_id(form.syntax.ends()[0]);
+        }
         if phase == ReplyPhase::Reasoning {
             constraint.check_budget();
         }
@@ -78,89 +79,125 @@ impl TokenConstraint {
 
     /// Whether the next token may be any.
     pub fn is_free(&self) -> bool {
-        self.forced.is_empty() && self.guide.is_none() && self.forbidden.is_none()
+        self.forced.is_empty() && self.grammar.is_none() && self.forbidden.is_none()
     }
 
+    /// Whether the grammar decides the next token.
     pub fn is_masking(&self) -> bool {
-        self.guide.is_some() && self.phase != ReplyPhase::Reasoning && self.forced.is_empty()
+        self.grammar.is_some() && self.phase != ReplyPhase::Reasoning && self.forced.is_empty()
     }
 
-    /// Computes the next mask. It needs no logits, so it can run while the device does.
-    pub fn prepare(&mut self) {
-        if self.is_masking() && self.mask.is_none() {
-            self.mask = self.guide.as_mut().map(|guide| guide.mask().map_err(failure));
+    fn needs_answer(&self) -> bool {
+        self.grammar.as_ref().is_some_and(GrammarFollower::needs_answer)
+    }
+
+    fn masking_grammar(&mut self) -> Option<&mut GrammarFollower> {
+        if self.is_masking() { self.grammar.as_mut() } else { None }
+    }
+
+    /// Starts on the next mask. It needs no logits, so it can run while the device does.
+    pub fn request_mask(&mut self) {
+        if let Some(grammar) = self.masking_grammar() {
+            grammar.request_mask();
         }
     }
 
-    pub fn fault(&self) -> Option<Failure> {
-        self.mask.as_ref()?.as_ref().err().cloned()
+    /// Returns whether [`TokenConstraint::restrict`] has all that it needs.
+    pub fn wait_for_mask(&mut self, deadline: Instant) -> Result<bool, Failure> {
+        match self.masking_grammar() {
+            Some(grammar) => grammar.wait_for_mask(deadline),
+            None => Ok(true),
+        }
     }
 
     /// Takes away the scores of what may not come next. Without `may_end`, that is the `ends` too, unless
     /// the grammar is to decide.
     pub fn restrict(&self, scores: &mut [f32], ends: &[u32], may_end: bool) {
-        let opener = self.opens_reasoning.filter(|_| self.phase == ReplyPhase::Undecided);
-        let spared = opener.map(|id| (id as usize, scores[id as usize]));
-        if let Some(Ok(mask)) = &self.mask {
-            for (scores, &allowed) in
-                scores.chunks_mut(32).zip(mask.as_slice()).filter(|(_, word)| **word != u32::MAX)
-            {
-                for (bit, score) in scores.iter_mut().enumerate() {
-                    *score = if allowed >> bit & 1 == 1 { *score } else { f32::NEG_INFINITY };
-                }
+        if self.is_masking()
+            && let Some(mask) = self.grammar.as_ref().and_then(GrammarFollower::mask)
+        {
+            self.restrict_to_grammar(scores, mask);
+        } else if !may_end || self.needs_answer() {
+            for &id in ends {
+                scores[id as usize] = f32::NEG_INFINITY;
             }
-            spared.into_iter().for_each(|(id, score)| scores[id] = score);
-        } else if !may_end || self.guide.as_ref().is_some_and(|guide| guide.needs_answer) {
-            ends.iter().for_each(|&id| scores[id as usize] = f32::NEG_INFINITY);
         }
-        self.forbidden.into_iter().for_each(|id| scores[id as usize] = f32::NEG_INFINITY);
+        if let Some(id) = self.forbidden {
+            scores[id as usize] = f32::NEG_INFINITY;
+        }
     }
 
-    /// Cuts drafts at the first that is sure to be refused.
-    pub fn screen(&mut self, drafts: &mut Vec<u32>) {
+    /// A model that has not begun its answer may still open its reasoning.
+    fn restrict_to_grammar(&self, scores: &mut [f32], mask: &TokenSet) {
+        match self.opens_reasoning {
+            Some(opener) if self.phase == ReplyPhase::Undecided => {
+                let spared = scores[opener as usize];
+                apply_mask(scores, mask);
+                scores[opener as usize] = spared;
+            }
+            _ => apply_mask(scores, mask),
+        }
+    }
+
+    /// Cuts drafts at the first that is sure to be refused. A grammar that cannot tell by the deadline gets none.
+    pub fn screen(&mut self, drafts: &mut Vec<u32>, deadline: Instant) {
         if !self.forced.is_empty() {
-            drafts.truncate(
-                drafts.iter().zip(&self.forced).take_while(|(draft, forced)| draft == forced).count(),
-            );
-        } else if let (ReplyPhase::Answer, Some(guide)) = (self.phase, &mut self.guide) {
-            drafts.truncate(guide.legal_run(drafts));
+            let agreeing = zip(&*drafts, &self.forced).take_while(|(draft, forced)| draft == forced).count();
+            drafts.truncate(agreeing);
+        } else if self.phase == ReplyPhase::Answer
+            && let Some(grammar) = &mut self.grammar
+        {
+            drafts.truncate(grammar.legal_run(drafts, deadline));
         }
     }
 
     /// Follows a token that did not end the reply, and that `parser` has read.
-    pub fn accept(&mut self, id: u32, parser: &Parser) -> Result<(), Failure> {
+    pub fn accept(&mut self, id: u32, parser: &Parser) {
         let was_forced = self.forced.pop_front().is_some();
-        self.mask = None;
         let begins_reasoning = Some(id) == self.opens_reasoning || parser.is_reasoning();
-        match (self.phase, &mut self.guide) {
-            (ReplyPhase::Reasoning, _) if parser.is_answering() => {
-                self.reasoned += 1;
+        match self.phase {
+            ReplyPhase::Reasoning => self.accept_reasoning(parser, was_forced),
+            ReplyPhase::Undecided if begins_reasoning => {
+                self.phase = ReplyPhase::Reasoning;
+                self.reasoned = 1;
+            }
+            ReplyPhase::Undecided if self.grammar.is_none() && !parser.is_answering() => {}
+            ReplyPhase::Undecided | ReplyPhase::Answer => {
                 self.phase = ReplyPhase::Answer;
-                self.forced.extend(self.gap.iter().filter(|_| !was_forced));
-            }
-            (ReplyPhase::Reasoning, _) => {
-                self.reasoned += 1;
-                if parser.is_reasoning() && !was_forced {
-                    self.check_budget();
-                }
-            }
-            (ReplyPhase::Undecided, _) if begins_reasoning => {
-                (self.phase, self.reasoned) = (ReplyPhase::Reasoning, 1)
-            }
-            (ReplyPhase::Undecided, None) if !parser.is_answering() => {}
-            (_, guide) => {
-                self.phase = ReplyPhase::Answer;
-                if let Some(guide) = guide.as_mut().filter(|_| !was_forced) {
-                    guide.consume(id).map_err(failure)?;
+                if !was_forced && let Some(grammar) = &mut self.grammar {
+                    grammar.consume(id);
                 }
             }
         }
-        Ok(())
+    }
+
+    fn accept_reasoning(&mut self, parser: &Parser, was_forced: bool) {
+        self.reasoned += 1;
+        if parser.is_answering() {
+            self.phase = ReplyPhase::Answer;
+            if !was_forced {
+                self.forced.extend(&self.gap);
+            }
+        } else if parser.is_reasoning() && !was_forced {
+            self.check_budget();
+        }
     }
 
     fn check_budget(&mut self) {
         if self.budget.is_some_and(|budget| self.reasoned >= budget) {
             self.forced.extend(&self.ends_reasoning);
+        }
+    }
+}
+
+/// A mask has a bit for each token, in words of 32.
+fn apply_mask(scores: &mut [f32], mask: &TokenSet) {
+    for (scores, &allowed) in zip(scores.chunks_mut(32), mask.as_slice()) {
+        if allowed == u32::MAX {
+            continue;
+        }
+        for (bit, score) in scores.iter_mut().enumerate() {
+            *score = if allowed >> bit & 1 == 1 { *score } else { f32::NEG_INFINITY };
         }
     }
 }

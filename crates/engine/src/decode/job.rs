@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hf2q_graph::{Draw, Draws, Outcome};
 use hf2q_state::Salt;
@@ -20,13 +20,19 @@ use crate::vision::PromptImages;
 pub(crate) struct Terms {
     pub tokenizer: Arc<Tokenizer>,
     pub arrived: Instant,
-    pub prompt: usize,
-    /// How many tokens may be generated, and what sets that number.
-    pub limit: (usize, FinishReason),
+    pub prompt: Arc<Vec<u32>>,
+    /// The prompt as the prefix cache knows it, if that is not by its tokens.
+    pub prompt_keys: Option<Arc<Vec<u32>>>,
+    pub images: PromptImages,
+    pub snapshot_points: Vec<usize>,
+    /// How many tokens may be generated.
+    pub max_tokens: usize,
+    /// What sets that number.
+    pub limit_reason: FinishReason,
     pub min_tokens: usize,
     /// Tokens that end the reply, with their spellings. A control token has no text to search.
     pub stop_ids: Vec<(u32, String)>,
-    pub logit_bias: Vec<(u32, f32)>,
+    pub logit_bias: Arc<[(u32, f32)]>,
     pub logprobs: Option<usize>,
     pub scores_prompt: bool,
     pub salt: Salt,
@@ -42,11 +48,11 @@ impl Drop for Place {
 }
 
 pub(crate) struct Job {
-    /// The prompt, then what was generated.
-    pub tokens: Vec<u32>,
+    /// The prompt, then what was generated. The choices of a request share it until each has its first token.
+    pub tokens: Arc<Vec<u32>>,
     pub images: PromptImages,
     /// See [`Job::keys`]. `None` while they are the tokens.
-    keys: Option<Vec<u32>>,
+    keys: Option<Arc<Vec<u32>>>,
     /// Lengths at which its state is worth keeping.
     pub snapshot_points: Vec<usize>,
     pub constraint: TokenConstraint,
@@ -57,9 +63,14 @@ pub(crate) struct Job {
     answer: ReplyBuilder,
     /// The first row whose logits it has not seen and needs to.
     awaited_row: usize,
+    /// That row's logits, while its grammar has not yet given the mask for them.
+    held_logits: Option<Vec<f32>>,
     cached: Option<usize>,
-    /// Of the first token and of the latest.
-    times: Option<[Instant; 2]>,
+    /// The last progress that it told of.
+    reported: usize,
+    first_token_at: Option<Instant>,
+    /// Its arrival, until it has a token.
+    last_token_at: Instant,
     place: Option<Place>,
     sender: Sender,
 }
@@ -70,7 +81,6 @@ pub(crate) fn draws<'a>(tokenizer: &'a Tokenizer, rows: &'a [Option<Draw>]) -> D
 
 impl Job {
     pub fn new(
-        tokens: Vec<u32>,
         terms: Arc<Terms>,
         sampler: Sampler,
         constraint: TokenConstraint,
@@ -78,30 +88,26 @@ impl Job {
         place: Place,
         sender: Sender,
     ) -> Self {
-        let awaited_row = if terms.scores_prompt { 0 } else { tokens.len() - 1 };
-        let (snapshot_points, place) = (Vec::new(), Some(place));
         Self {
-            tokens,
-            images: PromptImages::default(),
-            keys: None,
-            snapshot_points,
+            tokens: terms.prompt.clone(),
+            images: terms.images.clone(),
+            keys: terms.prompt_keys.clone(),
+            snapshot_points: terms.snapshot_points.clone(),
             constraint,
             drafted: 0,
             accepted: 0,
-            terms,
             sampler,
             answer,
-            awaited_row,
+            awaited_row: if terms.scores_prompt { 0 } else { terms.prompt.len() - 1 },
+            held_logits: None,
             cached: None,
-            times: None,
-            place,
+            reported: 0,
+            first_token_at: None,
+            last_token_at: terms.arrived,
+            place: Some(place),
             sender,
+            terms,
         }
-    }
-
-    /// Gives its prompt's placeholders their images.
-    pub fn show(&mut self, images: PromptImages) {
-        (self.keys, self.images) = (images.keys(&self.tokens), images);
     }
 
     /// Its tokens as the prefix cache knows them: an image's are a hash of its content.
@@ -119,7 +125,7 @@ impl Job {
     }
 
     pub fn generated(&self) -> usize {
-        self.tokens.len() - self.terms.prompt
+        self.tokens.len() - self.terms.prompt.len()
     }
 
     /// Whether it has ended, or its reader has left.
@@ -138,55 +144,95 @@ impl Job {
         }
     }
 
-    fn advance(&mut self, logits: &[f32], scratch: &mut SamplerScratch) {
-        let Terms { tokenizer, logit_bias, min_tokens, limit, .. } = &*self.terms;
-        let logits = &logits[..logits.len().min(tokenizer.vocab_size())];
+    /// The model has computed this many of its tokens. Progress never goes back, even after preemption.
+    pub fn report_progress(&mut self, computed: usize) {
+        let total = self.terms.prompt.len();
+        if self.generated() == 0 && (self.reported + 1..total).contains(&computed) {
+            self.reported = computed;
+            self.sender.send(Event::Progress { computed, total });
+        }
+    }
+
+    /// Whether it has the logits for its next token, and waits for its grammar. It takes no rows until then.
+    pub fn awaits_mask(&self) -> bool {
+        self.held_logits.is_some()
+    }
+
+    /// Takes what a step gave for its awaited row. It waits for its grammar until the deadline.
+    pub fn receive(&mut self, outcome: Outcome, scratch: &mut SamplerScratch, deadline: Instant) {
+        match outcome {
+            // A budget for reasoning can run out among the rows of one step.
+            Outcome::Token(id) => self.take(self.constraint.forced().unwrap_or(id), None),
+            Outcome::Logits(logits) => self.receive_logits(self.without_padding(logits), scratch, deadline),
+        }
+    }
+
+    fn receive_logits(&mut self, logits: &[f32], scratch: &mut SamplerScratch, deadline: Instant) {
         if let Some(&next) = self.tokens.get(self.awaited_row + 1) {
             self.awaited_row += 1;
-            return self.sender.send(Event::PromptToken(self.scores(logits, next)));
-        } else if limit.0 == 0 {
-            self.times = Some([Instant::now(); 2]);
-            return self.finish(limit.1.clone());
+            self.sender.send(Event::PromptToken(self.scores(logits, next)));
+        } else if self.terms.max_tokens == 0 {
+            self.record_token_time();
+            self.finish(self.terms.limit_reason.clone());
+        } else if !self.try_sampling(logits, scratch, deadline) {
+            self.held_logits = Some(logits.to_vec());
         }
-        self.constraint.prepare();
-        if let Some(fault) = self.constraint.fault() {
-            return self.end(Event::Failed(fault));
+    }
+
+    /// Samples from the logits that it holds, if their mask is ready by the deadline.
+    pub fn retry_sampling(&mut self, scratch: &mut SamplerScratch, deadline: Instant) {
+        let Some(logits) = self.held_logits.take() else { return };
+        if !self.try_sampling(&logits, scratch, deadline) {
+            self.held_logits = Some(logits);
         }
+    }
+
+    /// Returns false if the logits are still needed, since their mask is late.
+    fn try_sampling(&mut self, logits: &[f32], scratch: &mut SamplerScratch, deadline: Instant) -> bool {
+        match self.constraint.wait_for_mask(deadline) {
+            Ok(false) => return false,
+            Ok(true) => self.sample(logits, scratch),
+            Err(failure) => self.end(Event::Failed(failure)),
+        }
+        true
+    }
+
+    fn sample(&mut self, logits: &[f32], scratch: &mut SamplerScratch) {
+        let Terms { tokenizer, logit_bias, min_tokens, .. } = &*self.terms;
         let adjust = |scores: &mut [f32]| {
-            logit_bias.iter().for_each(|&(id, bias)| scores[id as usize] += bias);
-            tokenizer.banned_ids().iter().for_each(|&id| scores[id as usize] = f32::NEG_INFINITY);
+            for &(id, bias) in logit_bias.iter() {
+                scores[id as usize] += bias;
+            }
+            for &id in tokenizer.banned_ids() {
+                scores[id as usize] = f32::NEG_INFINITY;
+            }
             self.constraint.restrict(scores, tokenizer.end_ids(), self.generated() >= *min_tokens);
         };
-        match self
-            .constraint
-            .forced()
-            .or_else(|| self.sampler.sample(logits, adjust, self.tokens.len(), scratch))
-        {
-            Some(id) => self.take(id, self.terms.logprobs.map(|_| self.scores(logits, id))),
+        let forced = self.constraint.forced();
+        match forced.or_else(|| self.sampler.sample(logits, adjust, self.tokens.len(), scratch)) {
+            Some(id) => {
+                let scores = self.terms.logprobs.is_some().then(|| self.scores(logits, id));
+                self.take(id, scores);
+            }
             None if self.constraint.is_masking() && logits.iter().all(|logit| logit.is_finite()) => {
-                self.end(Event::Failed(Failure::Grammar(
-                    "the model has no token that the format allows here".to_owned(),
-                )))
+                let reason = "the model has no token that the format allows here".to_owned();
+                self.end(Event::Failed(Failure::Grammar(reason)));
             }
             None => self.end(Event::Failed(Failure::NoToken)),
         }
     }
 
-    /// Takes what a step gave for its awaited row.
-    pub fn receive(&mut self, outcome: Outcome, scratch: &mut SamplerScratch) {
-        match outcome {
-            // A budget for reasoning can run out among the rows of one step.
-            Outcome::Token(id) => self.take(self.constraint.forced().unwrap_or(id), None),
-            Outcome::Logits(logits) => self.advance(logits, scratch),
-        }
+    /// A model's output may be wider than its vocabulary.
+    fn without_padding<'l>(&self, logits: &'l [f32]) -> &'l [f32] {
+        &logits[..logits.len().min(self.terms.tokenizer.vocab_size())]
     }
 
     /// How a device may choose the token that comes `ahead` places after its next, if it needs no logits.
     pub fn draw(&self, ahead: usize) -> Option<Draw> {
-        let Terms { logit_bias, logprobs, scores_prompt, min_tokens, limit, .. } = &*self.terms;
-        let is_plain = logit_bias.is_empty() && logprobs.is_none() && !scores_prompt && limit.0 > 0;
+        let Terms { logit_bias, logprobs, scores_prompt, min_tokens, max_tokens, .. } = &*self.terms;
+        let is_plain = logit_bias.is_empty() && logprobs.is_none() && !scores_prompt && *max_tokens > 0;
         let is_free = self.generated() >= *min_tokens && self.constraint.is_free();
-        self.sampler.draw(self.tokens.len() + ahead).filter(|_| is_plain && is_free)
+        if is_plain && is_free { self.sampler.draw(self.tokens.len() + ahead) } else { None }
     }
 
     pub fn draws<'a>(&'a self, rows: &'a [Option<Draw>]) -> Draws<'a> {
@@ -207,20 +253,17 @@ impl Job {
         let adjust = |scores: &mut [f32]| {
             let banned = tokenizer.banned_ids().iter().map(|&id| (id, f32::NEG_INFINITY));
             for (id, bias) in logit_bias.iter().copied().chain(banned) {
-                scores.get_mut(id as usize).into_iter().for_each(|score| *score += bias);
+                if let Some(score) = scores.get_mut(id as usize) {
+                    *score += bias;
+                }
             }
         };
-        self.sampler.sample(
-            &logits[..logits.len().min(tokenizer.vocab_size())],
-            adjust,
-            self.tokens.len() + ahead,
-            scratch,
-        )
+        self.sampler.sample(self.without_padding(logits), adjust, self.tokens.len() + ahead, scratch)
     }
 
     /// The drafts that its next step could use: each takes the place of a token before its last.
     pub fn room_for_drafts(&self) -> usize {
-        self.terms.limit.0.saturating_sub(self.generated() + 1)
+        self.terms.max_tokens.saturating_sub(self.generated() + 1)
     }
 
     /// The rope's position for the row at `index`.
@@ -228,34 +271,54 @@ impl Job {
         self.images.position(index)
     }
 
-    fn take(&mut self, id: u32, scores: Option<Scores>) {
+    fn take(&mut self, id: u32, mut scores: Option<Scores>) {
         self.sampler.accept(id);
-        self.tokens.push(id);
-        self.keys.iter_mut().for_each(|keys| keys.push(id));
-        self.awaited_row += 1;
-        let Terms { tokenizer, arrived, stop_ids, limit, .. } = &*self.terms;
-        let now = Instant::now();
-        let [first, latest] = self.times.unwrap_or([now, *arrived]);
-        self.times = Some([first, now]);
-
-        let stop = stop_ids
-            .iter()
-            .find(|(stop, _)| *stop == id)
-            .map(|(_, spelling)| FinishReason::Stop(spelling.clone()));
-        let stop = stop.or(tokenizer.end_ids().contains(&id).then_some(FinishReason::End));
-        let shown = stop.is_none().then_some(id);
-        let ending = stop.or((self.generated() >= limit.0).then(|| limit.1.clone()));
-        let (pieces, ending) = self.answer.push(tokenizer, shown, ending);
-        let reasoned = self.constraint.reasoned;
-        let accepted = shown.map_or(Ok(()), |id| self.constraint.accept(id, &self.answer.parser));
-        let scores = scores.filter(|_| shown.is_some() && self.constraint.reasoned == reasoned);
-        self.sender.send(Event::Token { id, waited: now - latest, scores });
-        pieces.into_iter().for_each(|piece| self.sender.send(Event::Piece(piece)));
-        match (ending, accepted) {
-            (Some(reason), _) => self.finish(reason),
-            (None, Err(fault)) => self.end(Event::Failed(fault)),
-            (None, Ok(())) => {}
+        Arc::make_mut(&mut self.tokens).push(id);
+        if let Some(keys) = &mut self.keys {
+            Arc::make_mut(keys).push(id);
         }
+        self.awaited_row += 1;
+        let waited = self.record_token_time();
+
+        let mut ending = self.stop_reason(id);
+        let is_shown = ending.is_none();
+        if is_shown && self.generated() >= self.terms.max_tokens {
+            ending = Some(self.terms.limit_reason.clone());
+        }
+        let (pieces, ending) = self.answer.push(&self.terms.tokenizer, is_shown.then_some(id), ending);
+        let reasoned_before = self.constraint.reasoned;
+        if is_shown {
+            self.constraint.accept(id, &self.answer.parser);
+        }
+        let is_reasoning = self.constraint.reasoned > reasoned_before;
+        if !is_shown || is_reasoning {
+            scores = None;
+        }
+
+        self.sender.send(Event::Token { id, waited, scores });
+        for piece in pieces {
+            self.sender.send(Event::Piece(piece));
+        }
+        if let Some(reason) = ending {
+            self.finish(reason);
+        }
+    }
+
+    /// Why this token ends the reply, if it does.
+    fn stop_reason(&self, id: u32) -> Option<FinishReason> {
+        if let Some((_, spelling)) = self.terms.stop_ids.iter().find(|(stop, _)| *stop == id) {
+            return Some(FinishReason::Stop(spelling.clone()));
+        }
+        self.terms.tokenizer.end_ids().contains(&id).then_some(FinishReason::End)
+    }
+
+    /// Returns the time since the last token, or since its arrival.
+    fn record_token_time(&mut self) -> Duration {
+        let now = Instant::now();
+        let waited = now - self.last_token_at;
+        self.first_token_at.get_or_insert(now);
+        self.last_token_at = now;
+        waited
     }
 
     fn scores(&self, logits: &[f32], id: u32) -> Scores {
@@ -263,17 +326,17 @@ impl Job {
     }
 
     fn finish(&mut self, reason: FinishReason) {
-        let [first, latest] = self.times.unwrap_or([self.terms.arrived; 2]);
+        let first = self.first_token_at.unwrap_or(self.terms.arrived);
         self.end(Event::Finished(Summary {
             reason,
-            prompt: self.terms.prompt,
+            prompt: self.terms.prompt.len(),
             cached: self.cached.unwrap_or(0),
             generated: self.generated(),
             reasoned: self.constraint.reasoned,
             drafted: self.drafted,
             accepted: self.accepted,
             time_to_first: first - self.terms.arrived,
-            decode_time: latest - first,
+            decode_time: self.last_token_at - first,
         }));
     }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod answer;
 pub(crate) mod constraint;
+mod grammar;
 pub(crate) mod job;
 pub(crate) mod sampler;
 pub(crate) mod stop;

@@ -2,15 +2,19 @@
 //! Invariant: what is let through is the text before the first stop string to end, however the
 //! text was cut, and nothing is held back unless it could still begin one.
 
+use std::sync::Arc;
+
+/// Clones share the strings.
+#[derive(Clone)]
 pub(crate) struct StopStrings {
-    stops: Vec<String>,
+    stops: Arc<[String]>,
     held: String,
 }
 
 impl StopStrings {
     pub fn new(mut stops: Vec<String>) -> Self {
         stops.retain(|stop| !stop.is_empty());
-        Self { stops, held: String::new() }
+        Self { stops: stops.into(), held: String::new() }
     }
 
     /// The text that is now safe to show, and the stop string that ends it, if one does.
@@ -52,7 +56,8 @@ mod tests {
             let mut starts = whole.char_indices().map(|(at, c)| &whole[..at + c.len_utf8()]);
             let before_stop = starts.find_map(|start| stops.iter().filter_map(|stop| start.strip_suffix(stop.as_str())).min());
 
-            let (mut finder, mut shown) = (StopStrings::new(stops.clone()), String::new());
+            let mut finder = StopStrings::new(stops.clone());
+            let mut shown = String::new();
             let stopped = parts.iter().any(|part| {
                 let (text, stop) = finder.push(part);
                 shown += &text;

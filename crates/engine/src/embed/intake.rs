@@ -46,7 +46,8 @@ impl EmbedIntake {
         documents: Vec<String>,
         truncate: Option<NonZeroUsize>,
     ) -> Result<Vec<Input>, EmbedError> {
-        let (first, last) = (self.tokenizer.bos_to_add(), self.tokenizer.eos_to_add());
+        let first = self.tokenizer.bos_to_add();
+        let last = self.tokenizer.eos_to_add();
         let between: Vec<u32> = last.into_iter().chain(self.tokenizer.separator_to_add()).collect();
         let own = first.iter().chain(&between).chain(&last).count();
         let query = self.frame(query)?.body;
@@ -56,7 +57,7 @@ impl EmbedIntake {
             let kept = share(room, query.len(), document.len());
             let mut tokens: Vec<u32> =
                 first.iter().chain(self.cut(&query, kept.0)).chain(&between).copied().collect();
-            let second = Some(tokens.len()).filter(|_| self.marks_second);
+            let second = self.marks_second.then_some(tokens.len());
             tokens.extend(self.cut(&document, kept.1).iter().chain(&last));
             Ok(Input { tokens, second, unpooled: 0 })
         })
@@ -104,7 +105,8 @@ impl EmbedIntake {
         own: usize,
         truncate: Option<NonZeroUsize>,
     ) -> Result<usize, EmbedError> {
-        let (tokens, context) = (text + own, self.context);
+        let tokens = text + own;
+        let context = self.context;
         let most = match truncate {
             _ if tokens == 0 => return Err(EmbedError::Empty { index }),
             None if tokens > context => return Err(EmbedError::TooLong { index, tokens, context }),

@@ -38,11 +38,15 @@ impl Pooler {
         let rows = if self.pooling == Pooling::First { &rows[..1] } else { rows };
         let mut sums = vec![0.0; self.width];
         for row in rows {
-            zip(&mut sums, *row).for_each(|(sum, &x)| *sum += f64::from(x));
+            for (sum, &x) in zip(&mut sums, *row) {
+                *sum += f64::from(x);
+            }
         }
         if self.pooling == Pooling::NestedMean && dimensions < self.width {
             let centre = sums.iter().sum::<f64>() / self.width as f64;
-            sums.iter_mut().for_each(|sum| *sum -= centre);
+            for sum in sums.iter_mut() {
+                *sum -= centre;
+            }
         }
         sums.truncate(dimensions);
         let length = sums.iter().map(|sum| sum * sum).sum::<f64>().sqrt().max(f64::MIN_POSITIVE);

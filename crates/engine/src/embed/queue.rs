@@ -78,7 +78,11 @@ impl EmbedQueue {
                     job.answer.vectors[packed.index] = vector;
                 }
             }
-            Err(fault) => packed.iter().for_each(|packed| self.0[packed.job].fault = Some(fault.clone())),
+            Err(fault) => {
+                for packed in &packed {
+                    self.0[packed.job].fault = Some(fault.clone());
+                }
+            }
         }
         self.0.rotate_left(1);
         for job in std::mem::take(&mut self.0) {
@@ -123,7 +127,8 @@ mod tests {
         queue: &mut EmbedQueue,
         lengths: &[usize],
     ) -> (Arc<()>, mpsc::Receiver<Result<Answer, EmbedError>>) {
-        let (caller, (sender, answers)) = (Arc::new(()), mpsc::channel());
+        let caller = Arc::new(());
+        let (sender, answers) = mpsc::channel();
         let inputs =
             lengths.iter().map(|&length| Input { tokens: vec![0; length], ..Input::default() }).collect();
         queue.add(EmbedJob::new(

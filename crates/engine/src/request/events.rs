@@ -15,6 +15,11 @@ pub enum Event {
     Started {
         cached: usize,
     },
+    /// A step has prefilled part of the prompt, and more is to come. `computed` counts the cached tokens too.
+    Progress {
+        computed: usize,
+        total: usize,
+    },
     /// Each token of the prompt in turn, if they are scored.
     PromptToken(Scores),
     /// Every generated token, with the one that ends the turn. `waited` is since the last, or since the
@@ -86,7 +91,8 @@ impl Summary {
     /// A line for the log, with counts and times only.
     pub fn describe(&self) -> String {
         let Self { prompt, cached, generated, drafted, accepted, .. } = self;
-        let (wait, rate) = (self.time_to_first.as_secs_f64(), self.decode_rate());
+        let wait = self.time_to_first.as_secs_f64();
+        let rate = self.decode_rate();
         let drafts =
             if *drafted > 0 { format!(", keeping {accepted} of {drafted} drafts") } else { String::new() };
         format!(

@@ -1,8 +1,18 @@
-//! Encodes the images that prompts have reached, for as long between two steps as the streams can wait.
+//! Encodes the images that prefill has reached, for as long between two steps as decode can wait.
 
-use super::{Scheduler, Slot, Stepper};
+use std::sync::Arc;
+
+use super::Scheduler;
+use super::slot::Slot;
 use crate::request::events::{Event, Failure};
-use crate::vision::Encoder;
+use crate::stepper::Stepper;
+use crate::vision::{Encoder, Picture};
+
+/// A request whose prefill has stopped at an image.
+struct AwaitedImage<'a> {
+    picture: Arc<Picture>,
+    slot: &'a mut Slot,
+}
 
 impl<M: Stepper> Scheduler<M> {
     pub fn with_encoder(self, encoder: Option<Encoder>) -> Self {
@@ -10,31 +20,40 @@ impl<M: Stepper> Scheduler<M> {
     }
 
     /// One image at a time: the one that has begun, or else that of the oldest request.
-    pub(super) fn look(&mut self) -> Result<(), String> {
+    pub(super) fn encode_images(&mut self) -> Result<(), String> {
+        let patience = self.chunked_prefill.patience(self.is_decoding());
         let Some(encoder) = &mut self.encoder else { return Ok(()) };
-        let patience = self.chunked_prefill.patience(self.running.iter().any(Slot::is_decoding));
-        let mut waiting = Vec::new();
-        for Slot { job, sequence, .. } in self.running.iter_mut().filter(|slot| slot.restoring.is_none()) {
-            job.images.release(sequence.len());
-            let Some(picture) = job.images.awaited(sequence.len()).cloned() else { continue };
+        let mut awaited = Vec::new();
+        for slot in self.running.iter_mut().filter(|slot| slot.restoring.is_none()) {
+            let len = slot.sequence.len();
+            slot.job.images.release(len);
+            let Some(picture) = slot.job.images.awaited(len).cloned() else { continue };
             match encoder.remembered(&picture) {
-                Some(rows) => job.images.hold(sequence.len(), rows),
-                None => waiting.push((picture, sequence.len(), job)),
+                Some(rows) => slot.job.images.hold(len, rows),
+                None => awaited.push(AwaitedImage { picture, slot }),
             }
         }
-        let next = waiting.iter().find(|(picture, ..)| encoder.has_begun(picture)).or(waiting.first());
-        let Some(chosen) = next.map(|(picture, ..)| picture.clone()) else {
+        let begun = awaited.iter().find(|image| encoder.has_begun(&image.picture));
+        let Some(next) = begun.or(awaited.first()) else {
             encoder.rest();
             return Ok(());
         };
-        let outcome = encoder.advance(&chosen, patience);
-        for (_, len, job) in waiting.into_iter().filter(|(picture, ..)| picture.is_same(&chosen)) {
-            match &outcome {
+
+        let chosen = next.picture.clone();
+        let encoded = encoder.advance(&chosen, patience);
+        for AwaitedImage { picture, slot } in awaited {
+            if !picture.is_same(&chosen) {
+                continue;
+            }
+            match &encoded {
                 Ok(None) => {}
-                Ok(Some(rows)) => job.images.hold(len, rows.clone()),
-                Err(error) => job.end(Event::Failed(Failure::Step(error.to_string()))),
+                Ok(Some(rows)) => slot.job.images.hold(slot.sequence.len(), rows.clone()),
+                Err(error) => slot.job.end(Event::Failed(Failure::Step(error.to_string()))),
             }
         }
-        outcome.err().filter(|_| self.model.is_lost()).map_or(Ok(()), |error| Err(error.to_string()))
+        match encoded {
+            Err(error) if self.model.is_lost() => Err(error.to_string()),
+            _ => Ok(()),
+        }
     }
 }

@@ -25,13 +25,13 @@ pub(crate) struct Worker {
 impl Worker {
     pub fn start<M: Stepper + Send + 'static>(
         scheduler: Scheduler<M>,
-        again: impl Fn() -> Result<Scheduler<M>, Error> + Send + 'static,
+        plan_again: impl Fn() -> Result<Scheduler<M>, Error> + Send + 'static,
     ) -> Self {
         let (jobs, arrivals) = mpsc::channel();
         let load = Arc::new(Mutex::new(scheduler.load()));
         let shown = load.clone();
         let thread = thread::spawn(move || {
-            if let Err(error) = work(scheduler, again, &arrivals, &shown) {
+            if let Err(error) = work(scheduler, plan_again, &arrivals, &shown) {
                 tracing::error!("the engine cannot go on: {error}");
             }
         });
@@ -39,7 +39,8 @@ impl Worker {
     }
 
     pub fn send(&self, job: Job) -> Result<(), Refusal> {
-        self.jobs.as_ref().and_then(|jobs| jobs.send(job).ok()).ok_or(Refusal::Stopped)
+        let jobs = self.jobs.as_ref().ok_or(Refusal::Stopped)?;
+        jobs.send(job).map_err(|_| Refusal::Stopped)
     }
 
     pub fn load(&self) -> Load {
@@ -55,42 +56,52 @@ impl Drop for Worker {
     fn drop(&mut self) {
         // The closed channel is what tells the thread to stop. A panic there was already printed.
         self.jobs = None;
-        drop(self.thread.take().map(JoinHandle::join));
+        if let Some(thread) = self.thread.take() {
+            drop(thread.join());
+        }
     }
 }
 
 fn work<M: Stepper>(
     mut scheduler: Scheduler<M>,
-    again: impl Fn() -> Result<Scheduler<M>, Error>,
+    plan_again: impl Fn() -> Result<Scheduler<M>, Error>,
     arrivals: &Receiver<Job>,
     load: &Mutex<Load>,
 ) -> Result<(), String> {
     let mut faults = 0;
     loop {
         *load.lock().unwrap_or_else(PoisonError::into_inner) = scheduler.load();
-        let patience = match (scheduler.is_idle(), scheduler.save_some()) {
-            (false, _) => Duration::ZERO,
-            (true, true) => SAVING,
-            (true, false) => Duration::MAX,
+        let has_more_to_save = scheduler.save_some();
+        let patience = if !scheduler.is_idle() {
+            Duration::ZERO
+        } else if has_more_to_save {
+            SAVING
+        } else {
+            Duration::MAX
         };
         match arrivals.recv_timeout(patience) {
             Ok(job) => {
-                [job].into_iter().chain(arrivals.try_iter()).for_each(|job| scheduler.add(job));
+                scheduler.add(job);
+                for job in arrivals.try_iter() {
+                    scheduler.add(job);
+                }
                 *load.lock().unwrap_or_else(PoisonError::into_inner) = scheduler.load();
             }
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => break,
         }
-        match catch_unwind(AssertUnwindSafe(|| scheduler.step()))
-            .unwrap_or_else(|_| Err("it panicked".to_owned()))
-        {
+        let stepped = catch_unwind(AssertUnwindSafe(|| scheduler.step()));
+        match stepped.unwrap_or_else(|_| Err("it panicked".to_owned())) {
             Ok(()) => faults = 0,
             Err(fault) if faults == MOST_FAULTS => return Err(fault),
             Err(fault) => {
                 tracing::warn!("planning the model again, after a fault: {fault}");
                 let survivors = scheduler.abandon(&fault);
-                (scheduler, faults) = (again().map_err(|error| error.to_string())?, faults + 1);
-                survivors.into_iter().for_each(|job| scheduler.add(job));
+                scheduler = plan_again().map_err(|error| error.to_string())?;
+                faults += 1;
+                for job in survivors {
+                    scheduler.add(job);
+                }
             }
         }
     }

@@ -7,7 +7,7 @@ use super::odds::Odds;
 
 /// A gain smaller than this is within the error of the figures.
 const LEAST_GAIN: f64 = 1.04;
-/// A backlog is read once, and repays over this many steps.
+/// A backlog is prefilled once, and repays over this many steps.
 const REPAYMENT: f64 = 32.0;
 /// The rows of a backlog that cost as much as a pass of one.
 const ROWS_A_PASS: f64 = 4.0;
@@ -47,7 +47,7 @@ pub(super) fn passes(effort: DraftEffort, drafts: usize, costs: &Costs) -> f64 {
     }
 }
 
-/// The first token is read by the first pass.
+/// The first token is computed by the first pass.
 pub(super) fn backlog_passes(backlog: usize) -> f64 {
     backlog.saturating_sub(1) as f64 / ROWS_A_PASS
 }

@@ -46,7 +46,8 @@ impl Costs {
     /// Between measured sizes it is a straight line. More rows never cost less.
     pub fn of(&self, rows: usize) -> f64 {
         let known = |rows: usize| {
-            Some((rows as f64, self.figures[rows].cost)).filter(|_| self.figures[rows].weight > FORGOTTEN)
+            let Figure { cost, weight } = self.figures[rows];
+            (weight > FORGOTTEN).then_some((rows as f64, cost))
         };
         let (low, low_cost) = (2..=rows).rev().find_map(known).unwrap_or((1.0, 1.0));
         let above = || (rows + 1..=MAX_BLOCK).filter_map(known);
@@ -59,7 +60,8 @@ impl Costs {
     }
 
     pub fn record(&mut self, rows: usize, took: Duration) {
-        let (seconds, expected) = (took.as_secs_f64().max(1e-9), self.of(rows));
+        let seconds = took.as_secs_f64().max(1e-9);
+        let expected = self.of(rows);
         let is_repeat = std::mem::replace(&mut self.last_rows, rows) == rows;
         self.steps += 1;
         if self.steps <= SETTLING {
@@ -68,7 +70,9 @@ impl Costs {
         }
         let surprise = (seconds / (self.unit * expected)).ln();
         let bounded = surprise.clamp(-MOST_SURPRISE, MOST_SURPRISE);
-        self.figures.iter_mut().for_each(|figure| figure.weight *= FADING);
+        for figure in &mut self.figures {
+            figure.weight *= FADING;
+        }
         let Figure { cost, weight } = &mut self.figures[rows];
         // Two steps of one size differ only by drift. Two of different sizes tell how those compare.
         let (own, drift) = match *weight {
@@ -76,7 +80,8 @@ impl Costs {
             ..=FORGOTTEN => (surprise, 0.0),
             weight => (bounded / (1.0 + weight), DRIFT_GAIN / 2.0 * bounded),
         };
-        (*cost, *weight) = ((expected * own.exp()).min(rows as f64), MOST_WEIGHT.min(*weight + 1.0));
+        *cost = (expected * own.exp()).min(rows as f64);
+        *weight = MOST_WEIGHT.min(*weight + 1.0);
         self.unit *= drift.exp();
     }
 }

@@ -10,14 +10,14 @@ use crate::decode::sampler::SamplerScratch;
 /// A chain that only guesses stops after a draft that it gives less than this.
 const MIN_CONFIDENCE: f32 = 0.4;
 
-/// A request that is generating. The model has read all of its tokens but the last.
+/// A request that is decoding. The model has computed all of its tokens but the last.
 pub(crate) struct DecodingRequest<'a> {
     /// No other request has it.
     pub number: u64,
     pub job: &'a Job,
     /// It has pages for `room` rows after its next.
     pub sequence: &'a Sequence,
-    /// What a chain starts from: the model's state at the last row that it has read.
+    /// What a chain starts from: the model's hidden state at the last row that it has computed.
     pub state: &'a [f32],
     /// The most drafts that it can take.
     pub room: usize,
@@ -37,7 +37,7 @@ pub(crate) enum DraftEffort {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Offer {
     pub most: usize,
-    /// The tokens that it has to read first.
+    /// The tokens that it has to prefill first.
     pub backlog: usize,
 }
 
@@ -59,7 +59,7 @@ pub(crate) trait Drafter: Send {
         scratch: &mut SamplerScratch,
     ) -> Result<(), Error>;
 
-    /// The model has read this much of a prompt. Returns how many tokens that had it read.
+    /// The model has prefilled this much of a prompt. Returns how many tokens the drafter then prefilled.
     fn follow(&mut self, _number: u64, _tokens: &[u32]) -> Result<usize, Error> {
         Ok(0)
     }

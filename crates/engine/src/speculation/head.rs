@@ -38,7 +38,9 @@ impl Head {
             self.batch.make_mutual();
         }
         self.batch.push_token(token, position, false);
-        (1..=drafts as u32).for_each(|ahead| self.batch.push_token(mask_token, position + ahead, true));
+        for ahead in 1..=drafts as u32 {
+            self.batch.push_token(mask_token, position + ahead, true);
+        }
     }
 
     /// Adds a chain's `nth` link. `position` is that of the token in its first.
@@ -58,7 +60,8 @@ impl Head {
         scratch: &mut SamplerScratch,
     ) -> Result<(), Error> {
         self.batch.clear();
-        let (mut draws, first) = (Vec::new(), requests[0].job);
+        let mut draws = Vec::new();
+        let first = requests[0].job;
         for request in requests.iter() {
             self.push_block(
                 request.sequence,
@@ -91,7 +94,8 @@ impl Head {
             self.batch.clear();
             let mut draws = Vec::new();
             for (state, request) in &going {
-                let (nth, position) = (request.drafts.len(), request.job.position(request.sequence.len()));
+                let nth = request.drafts.len();
+                let position = request.job.position(request.sequence.len());
                 self.push_link(request.sequence, nth, request.last(), position, state);
                 draws.push(request.job.draw(nth));
             }
@@ -101,8 +105,9 @@ impl Head {
                 .collect();
             if goes_on.contains(&true) {
                 let states = self.plan.tap(NEXT_STATE)?;
-                zip(&mut going, states.chunks(states.len() / goes_on.len()))
-                    .for_each(|((state, _), next)| state.copy_from_slice(next));
+                for ((state, _), next) in zip(&mut going, states.chunks(states.len() / goes_on.len())) {
+                    state.copy_from_slice(next);
+                }
             }
             let mut goes_on = goes_on.into_iter();
             going.retain(|_| goes_on.next() == Some(true));
@@ -119,7 +124,7 @@ impl Drafter for Head {
     fn offer(&self, request: &DecodingRequest) -> Offer {
         let most = match self.style {
             DraftStyle::Block { rows, .. } => request.room.min(rows - 1),
-            // A request that was set aside has no state until its next step.
+            // A request that was preempted has no state until its next step.
             DraftStyle::Chain { .. } if request.state.is_empty() => 0,
             DraftStyle::Chain { .. } => request.room,
         };

@@ -18,7 +18,8 @@ struct HitRate {
 impl HitRate {
     fn add(&mut self, hit: bool, memory: f64) {
         let kept = 1.0 - memory.recip();
-        (self.hits, self.tries) = (self.hits * kept + f64::from(u8::from(hit)), self.tries * kept + 1.0);
+        self.hits = self.hits * kept + f64::from(u8::from(hit));
+        self.tries = self.tries * kept + 1.0;
     }
 
     /// `prior` counts as `weight` tries.

@@ -66,7 +66,8 @@ impl SpeculationPlan {
         settings: Speculation,
         with_network: bool,
     ) -> Result<Self, Error> {
-        let (mut head, mut small) = (None, None);
+        let mut head = None;
+        let mut small = None;
         if with_network && !matches!(settings.mode, Speculate::Off | Speculate::Ngram) && !plain.embeds() {
             match plain.draft() {
                 Some(NamedDrafter::Model(draft)) => small = Some(Model::clone(draft)),
@@ -130,7 +131,8 @@ impl SpeculationPlan {
         let pass = |graph: &Graph| {
             PASS_OVERHEAD + graph.weight_bytes() as f64 / self.plain.graph().weight_bytes() as f64
         };
-        let (mut drafters, mut kinds) = (Vec::<(Box<dyn Drafter>, f64)>::new(), Vec::new());
+        let mut drafters = Vec::<(Box<dyn Drafter>, f64)>::new();
+        let mut kinds = Vec::new();
         if let Some(head) = &self.head {
             drafters.push((Box::new(Head::new(head, runner, &[])?), pass(&head.draft)));
             kinds.push(kind(head));
@@ -188,7 +190,8 @@ fn draft_workload(target: &Workload) -> Workload {
 /// The settings under which a draft model is planned, and what it then takes.
 fn place_draft(draft: Model, compute: &Compute, workload: &Workload) -> Result<(Model, Compute, u64), Error> {
     let most = draft.graph().weight_bytes() + DRAFT_BUFFERS + compute.memory() / DRAFT_SHARE;
-    let (mut own, workload) = (compute.within(Size(most)), draft_workload(workload));
+    let mut own = compute.within(Size(most));
+    let workload = draft_workload(workload);
     let asked = own.settings.context.take();
     own.settings.context =
         Some(Runner::plan(&draft, &own, &workload)?.context.min(asked.unwrap_or(usize::MAX)));

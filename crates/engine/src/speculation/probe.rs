@@ -40,17 +40,22 @@ impl Probe {
         tokens: &[u32],
         chunk: usize,
     ) -> Result<Trace, Error> {
-        let (wanted, drafting) = (self.speculation.mode, compute.drafting(model)?);
+        let wanted = self.speculation.mode;
+        let drafting = compute.drafting(model)?;
         let found = drafting.as_ref().map(kind);
-        let drafting = drafting.filter(|_| wanted == Speculate::Auto || found == Some(wanted));
-        let drafting = drafting.ok_or(Error::NoDrafter { wanted, found })?;
+        let drafting = match drafting {
+            Some(drafting) if wanted == Speculate::Auto || found == Some(wanted) => drafting,
+            _ => return Err(Error::NoDrafter { wanted, found }),
+        };
         let taps = state_tap(&drafting).map_or(vec![FEATURES, MIXED], |tap| vec![tap]);
-        let (rows, vocabulary) = (tokens.len(), model.vocab_size());
+        let rows = tokens.len();
+        let vocabulary = model.vocab_size();
         let workload =
             Workload { outputs: rows, length: Some(rows + MAX_BLOCK), taps, ..Workload::generation(1) };
         let mut runner = Runner::new(&model.with_graph(drafting.target.clone()), compute, &workload)?;
-        let (mut sequence, mut logits, mut tapped) =
-            (runner.pool().sequence(), Vec::new(), [Vec::new(), Vec::new()]);
+        let mut sequence = runner.pool().sequence();
+        let mut logits = Vec::new();
+        let mut tapped = [Vec::new(), Vec::new()];
         for tokens in tokens.chunks(chunk.clamp(1, STEP_ROWS)) {
             logits.extend(runner.step(&mut [Feed {
                 sequence: &mut sequence,
@@ -97,11 +102,10 @@ impl ProbedStep {
         let (DraftStyle::Block { rows: trained, .. }, None) = (self.drafting.style, &probe.state) else {
             return Err(Error::NoDrafter { wanted: Speculate::Mtp, found: Some(Speculate::DFlash) });
         };
-        let (length, rows) = (
-            self.sequence.len(),
-            probe.speculation.block.unwrap_or(trained).min(trained).clamp(2, MAX_BLOCK),
-        );
-        let (hidden, layers) = (mixed.len() / length, features.len() / mixed.len());
+        let length = self.sequence.len();
+        let rows = probe.speculation.block.unwrap_or(trained).min(trained).clamp(2, MAX_BLOCK);
+        let hidden = mixed.len() / length;
+        let layers = features.len() / mixed.len();
         let of_layer = |layer| features.chunks(hidden).skip(layer).step_by(layers).flatten().copied();
         let mut stages = vec![
             stage(
@@ -128,20 +132,21 @@ impl ProbedStep {
     }
 
     fn chain(&mut self, probe: &Probe, states: &[f32]) -> Result<Vec<TracedTensor>, Error> {
-        let (position, width) = (self.sequence.len() as u32, states.len() / self.sequence.len());
+        let position = self.sequence.len() as u32;
+        let width = states.len() / self.sequence.len();
         let mut state = states[states.len() - width..].to_vec();
         if let Some(path) = &probe.state {
             let (found, values) = npy::read(path)?;
-            let misfit = || Error::DumpShape { path: path.clone(), found, wanted: vec![width] };
-            state = Some(values).filter(|values| values.len() == width).ok_or_else(misfit)?;
+            if values.len() != width {
+                return Err(Error::DumpShape { path: path.clone(), found, wanted: vec![width] });
+            }
+            state = values;
         }
         let mut stages =
             vec![stage("input_position", &[4], &[position, position, position, 0].map(|at| at as f32))];
-        let (links, mut token, mut chained) = (
-            probe.speculation.block.map_or(LINKS, |block| block.clamp(2, MAX_BLOCK) - 1),
-            self.token,
-            Vec::new(),
-        );
+        let links = probe.speculation.block.map_or(LINKS, |block| block.clamp(2, MAX_BLOCK) - 1);
+        let mut token = self.token;
+        let mut chained = Vec::new();
         for nth in 0..links {
             self.head.batch.clear();
             self.head.push_link(&self.sequence, nth, token, position, &state);

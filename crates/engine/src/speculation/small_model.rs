@@ -19,7 +19,7 @@ pub(super) struct SmallModel {
 
 struct DraftSequence {
     owner: Option<u64>,
-    /// What its sequence has read, and then what it is about to.
+    /// What its sequence has computed, and then what it is about to.
     tokens: Vec<u32>,
     sequence: Sequence,
 }
@@ -53,8 +53,8 @@ impl SmallModel {
         idle.map(|nth| (shared(nth), nth)).max()
     }
 
-    /// Readies the request's own for `tokens`, of which it leaves from 1 to `unread` for the next step.
-    fn catch_up(&mut self, number: u64, tokens: &[u32], unread: usize) -> Result<usize, Error> {
+    /// Readies the request's own for `tokens`, of which it leaves from 1 to `uncomputed` for the next step.
+    fn catch_up(&mut self, number: u64, tokens: &[u32], uncomputed: usize) -> Result<usize, Error> {
         let is_worth = |&(shared, nth): &(usize, usize)| {
             let own = &self.sequences[nth];
             own.owner.is_some() || self.sequences.len() >= self.slots || 2 * shared >= own.tokens.len()
@@ -68,13 +68,14 @@ impl SmallModel {
                 sequence: self.runner.pool().sequence(),
             });
         }
-        let (own, vocabulary) = (&mut self.sequences[nth], self.runner.vocab_size() as u32);
+        let own = &mut self.sequences[nth];
+        let vocabulary = self.runner.vocab_size() as u32;
         own.owner = Some(number);
         own.sequence.truncate(shared.min(tokens.len() - 1));
         own.tokens.truncate(own.sequence.len());
         own.tokens.extend(&tokens[own.sequence.len()..]);
         while let first = own.sequence.len()
-            && tokens.len() - first > unread
+            && tokens.len() - first > uncomputed
         {
             let chunk = known(
                 &tokens[first..tokens.len() - 1][..STEP_ROWS.min(tokens.len() - 1 - first)],
@@ -91,7 +92,9 @@ impl SmallModel {
         may_stop_early: bool,
         scratch: &mut SamplerScratch,
     ) -> Result<(), Error> {
-        let (first, vocabulary, mut going) = (requests[0].job, self.runner.vocab_size() as u32, Vec::new());
+        let first = requests[0].job;
+        let vocabulary = self.runner.vocab_size() as u32;
+        let mut going = Vec::new();
         for request in requests {
             going.push((self.catch_up(request.number, &request.job.tokens, MAX_BLOCK + 1)?, request));
         }
@@ -105,9 +108,9 @@ impl SmallModel {
                 .filter(|(nth, _)| is_going(*nth))
                 .map(|(_, own)| own)
                 .collect();
-            let unread: Vec<_> =
+            let uncomputed: Vec<_> =
                 sequences.iter().map(|own| known(&own.tokens[own.sequence.len()..], vocabulary)).collect();
-            let mut feeds: Vec<_> = zip(&mut sequences, &unread)
+            let mut feeds: Vec<_> = zip(&mut sequences, &uncomputed)
                 .map(|(own, tokens)| Feed { sequence: &mut own.sequence, tokens, outputs: 1 })
                 .collect();
             let draws: Vec<_> =
@@ -172,8 +175,8 @@ impl Drafter for SmallModel {
     }
 
     fn retain(&mut self, numbers: &[u64]) {
-        self.sequences
-            .iter_mut()
-            .for_each(|own| own.owner = own.owner.filter(|owner| numbers.contains(owner)));
+        for own in &mut self.sequences {
+            own.owner = own.owner.filter(|owner| numbers.contains(owner));
+        }
     }
 }

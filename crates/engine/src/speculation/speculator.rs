@@ -50,7 +50,7 @@ pub(crate) struct Speculator {
     costs: Costs,
     /// The steps' worth of time that probes may take.
     allowance: f64,
-    /// The request whose prompt a drafter reads only to be tried, and the steps that such reading has yet to earn.
+    /// The request whose prompt a drafter prefills only to be tried, and the steps that such prefill has yet to earn.
     on_trial: Option<u64>,
     debt: f64,
     since_plain: usize,
@@ -80,10 +80,12 @@ impl Speculator {
     /// Only these requests are still running.
     pub fn retain(&mut self, numbers: &[u64]) {
         self.records.retain(|number, _| numbers.contains(number));
-        self.standings.iter_mut().for_each(|standing| standing.drafter.retain(numbers));
+        for standing in &mut self.standings {
+            standing.drafter.retain(numbers);
+        }
     }
 
-    /// The model has read this much of a prompt. A drafter that has not been gaining reads it only now and then.
+    /// The model has prefilled this much of a prompt. A drafter that has not been gaining follows it only now and then.
     pub fn follow(&mut self, number: u64, tokens: &[u32]) {
         let may_decline = self.may_decline();
         let is_owed = self.on_trial == Some(number) || (self.allowance > 1.0 && self.debt <= 0.0);
@@ -91,12 +93,15 @@ impl Speculator {
             let odds = Odds { effort: drafter.effort(), overall: hit_rates, own: &HitRates::default() };
             let bid = Bid { odds, offer: Offer { most: MAX_BLOCK - 1, backlog: 0 }, run: 0, pass: *pass };
             let gains = Round::plain(1).choose(&[bid], MAX_BLOCK - 1, may_decline, &self.costs).is_some();
-            match (gains || is_owed).then(|| drafter.follow(number, tokens)) {
-                Some(Ok(read @ 1..)) if !gains => {
+            if !gains && !is_owed {
+                continue;
+            }
+            match drafter.follow(number, tokens) {
+                Ok(prefilled @ 1..) if !gains => {
                     self.on_trial = Some(number);
-                    self.debt += *pass * backlog_passes(read);
+                    self.debt += *pass * backlog_passes(prefilled);
                 }
-                Some(Err(error)) => tracing::debug!("the drafter did not read a prompt: {error}"),
+                Err(error) => tracing::debug!("the drafter did not prefill a prompt: {error}"),
                 _ => {}
             }
         }
@@ -121,17 +126,22 @@ impl Speculator {
         clock: &dyn Fn() -> Duration,
         scratch: &mut SamplerScratch,
     ) {
-        requests.iter().for_each(|request| self.score(request));
+        for request in requests.iter() {
+            self.score(request);
+        }
         // A drafter that costs nothing always guesses, so it is scored even while it is not used.
         for nth in 0..self.standings.len() {
             if self.standings[nth].drafter.effort() == DraftEffort::Free {
                 self.call(nth, &mut requests.iter_mut().collect::<Vec<_>>(), clock, scratch);
-                requests.iter_mut().for_each(|request| request.drafts.clear());
+                for request in requests.iter_mut() {
+                    request.drafts.clear();
+                }
             }
         }
         let needs_plain = self.may_decline() && (!self.costs.is_settled() || self.since_plain >= PLAIN_EVERY);
         let rows = if needs_plain { 0 } else { rows.min(MAX_BLOCK) };
-        let (mut round, count) = (Round::plain(requests.len()), requests.len());
+        let mut round = Round::plain(requests.len());
+        let count = requests.len();
         let mut chosen = Vec::new();
         for (nth, request) in requests.iter_mut().enumerate() {
             // The requests after this one keep half of their even share.
@@ -144,9 +154,9 @@ impl Speculator {
             let served = zip(requests.iter_mut(), &chosen).filter(|(_, chosen)| **chosen == Some(nth));
             let mut served: Vec<_> = served.map(|(request, _)| request).collect();
             if self.standings[nth].drafter.effort() == DraftEffort::Free {
-                served.iter_mut().for_each(|request| {
-                    request.drafts.extend(&self.records[&request.number][nth].drafts[..request.room])
-                });
+                for request in served.iter_mut() {
+                    request.drafts.extend(&self.records[&request.number][nth].drafts[..request.room]);
+                }
             } else if !served.is_empty() {
                 self.call(nth, &mut served, clock, scratch);
             }
@@ -180,10 +190,12 @@ impl Speculator {
         round: &mut Round,
         most: usize,
     ) -> Option<(usize, usize)> {
-        let (may_decline, costs) = (self.may_decline(), &self.costs);
+        let may_decline = self.may_decline();
+        let costs = &self.costs;
         let records = self.records.get_mut(&request.number)?;
         let bid = |nth: usize| {
-            let (Standing { drafter, hit_rates, pass, .. }, record) = (&self.standings[nth], &records[nth]);
+            let Standing { drafter, hit_rates, pass, .. } = &self.standings[nth];
+            let record = &records[nth];
             let odds = Odds { effort: drafter.effort(), overall: hit_rates, own: &record.hit_rates };
             let (offer, run) = match drafter.effort() {
                 DraftEffort::Free => (Offer { most: record.drafts.len(), backlog: 0 }, record.run),
@@ -203,7 +215,8 @@ impl Speculator {
                 + bid.backlog_cost()
         };
         let is_due = |nth: &usize| {
-            let (bid, DraftRecord { idle, probes, .. }) = (&bids[*nth], &records[*nth]);
+            let bid = &bids[*nth];
+            let DraftRecord { idle, probes, .. } = &records[*nth];
             let can = bid.odds.effort != DraftEffort::Free && most.min(bid.offer.most) > 0;
             can && *idle >= LONGEST_WAIT.min(FIRST_WAIT << probes.min(&8)) && price(bid, 1) <= self.allowance
         };
@@ -221,7 +234,8 @@ impl Speculator {
         }
         *round = round.with(&bids[nth], drafts, costs);
         let record = &mut records[nth];
-        (record.idle, record.probes) = (0, if probed.is_some() { record.probes + 1 } else { 0 });
+        record.idle = 0;
+        record.probes = if probed.is_some() { record.probes + 1 } else { 0 };
         Some((nth, drafts))
     }
 
@@ -233,7 +247,8 @@ impl Speculator {
         clock: &dyn Fn() -> Duration,
         scratch: &mut SamplerScratch,
     ) {
-        let (start, Standing { drafter, pass, timings, .. }) = (clock(), &mut self.standings[nth]);
+        let start = clock();
+        let Standing { drafter, pass, timings, .. } = &mut self.standings[nth];
         let backlog: f64 =
             requests.iter().map(|request| backlog_passes(drafter.offer(request).backlog)).sum();
         if let Err(error) = drafter.draft(requests, self.settings.block.is_none(), scratch) {
@@ -244,7 +259,9 @@ impl Speculator {
             .map(|request| passes(drafter.effort(), request.drafts.len(), &self.costs))
             .sum::<f64>()
             + backlog;
-        if let Some(took) = self.costs.in_steps(clock() - start).filter(|_| work > 0.0) {
+        if work > 0.0
+            && let Some(took) = self.costs.in_steps(clock() - start)
+        {
             *timings += 1;
             // Its first pass is often slow, and one that was held up must not end its use.
             *pass += ((took / work).min(2.0 * *pass) - *pass) / (*timings).min(8) as f64;
@@ -254,7 +271,8 @@ impl Speculator {
                 continue;
             };
             record.drafts.clone_from(request.drafts);
-            (record.start, record.run) = (request.job.tokens.len(), drafter.run(request));
+            record.start = request.job.tokens.len();
+            record.run = drafter.run(request);
         }
     }
 }

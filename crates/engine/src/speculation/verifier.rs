@@ -55,7 +55,8 @@ impl Rewinder {
     }
 
     fn rewind(&mut self, step: &Batch, kept: &[usize]) -> Result<(), Error> {
-        let (width, mut first) = (self.entries.iter().map(|(_, width)| width).sum::<usize>(), 0);
+        let width = self.entries.iter().map(|(_, width)| width).sum::<usize>();
+        let mut first = 0;
         self.rows.resize(step.tokens().len() * width, 0.0);
         let cut = || zip(step.segments(), kept).filter(|(segment, kept)| **kept < segment.rows.len());
         for &(tap, own) in &self.entries {
@@ -70,11 +71,9 @@ impl Rewinder {
             let block_table =
                 BlockTable { pages: step.pages_of(segment), window_pages: &[], slots: segment.slots };
             self.batch.begin_with_block_table(segment.first_index, block_table);
-            segment
-                .rows
-                .clone()
-                .take(kept)
-                .for_each(|row| self.batch.push_ready(&self.rows[row * width..][..width], 0, false));
+            for row in segment.rows.clone().take(kept) {
+                self.batch.push_ready(&self.rows[row * width..][..width], 0, false);
+            }
         }
         Ok(self.replay.run(&self.batch).map(drop)?)
     }

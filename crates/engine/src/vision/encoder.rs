@@ -20,12 +20,14 @@ use super::{ImagePreprocessor, Projector};
 
 /// The rows of a slice. Shorter ones would spend their time reading weights.
 const SLICE_ROWS: Range<usize> = 32..768;
-/// The rows of recent pictures serve an edited question, a second answer, and a request that was set aside.
+/// The rows of recent pictures serve an edited question, a second answer, and a request that was preempted.
 const RECENT_BYTES: usize = 256 << 20;
 const RECENT_IMAGES: usize = 8;
 /// The work on images may take one part in so many of the memory. That cuts them to no fewer tokens than the limit.
 const MEMORY_SHARE: u64 = 8;
 const LEAST_LIMIT: usize = 1024;
+/// Decoding may take as large a part again, up to this, which holds a photograph of 50 megapixels.
+const MOST_DECODING_BYTES: u64 = 256 << 20;
 const ONE_ROW: PlanLimits = PlanLimits { rows: 1, outputs: 1, sequences: 1 };
 
 #[derive(Clone, Copy)]
@@ -84,7 +86,8 @@ struct Work {
 
 fn stages(tower: &Tower) -> Vec<TowerStage> {
     let stage = |task, graph: &Graph| TowerStage { task, graph: graph.clone(), keeper: None };
-    let (mut stages, mut first_channel) = (vec![stage(TowerTask::Embed, &tower.embed)], 0);
+    let mut stages = vec![stage(TowerTask::Embed, &tower.embed)];
+    let mut first_channel = 0;
     for layer in &tower.layers {
         stages.extend([stage(TowerTask::Remember, &layer.remember), stage(TowerTask::Attend, &layer.attend)]);
         if let Some(feature) = &layer.feature {
@@ -117,10 +120,16 @@ fn recent_bytes(tower: &Tower, patching: &Patching) -> usize {
     RECENT_BYTES.min(RECENT_IMAGES * result_bytes(tower, patching))
 }
 
+/// What a memory plan with this ceiling keeps free for decoding one image.
+pub(crate) fn decoding_reserve(ceiling: u64) -> u64 {
+    MOST_DECODING_BYTES.min(ceiling / MEMORY_SHARE)
+}
+
 impl Projector {
     /// What its largest image and the recent ones take, beside its weights.
     fn working_bytes(&self, device: &dyn Device) -> u64 {
-        let (tower, patching) = (&*self.tower, &self.patching);
+        let tower = &*self.tower;
+        let patching = &self.patching;
         let patches = patching.most_cells() * patching.cell_patches();
         let buffers = tower.graphs().map(|graph| Buffers::unfused_bytes(graph, limits(patches))).max();
         let on_host = size_of::<f32>() * patches * tower.width()
@@ -144,7 +153,8 @@ impl Projector {
             self = self.with_tokens(half);
         }
         let weights: u64 = self.tower.graphs().map(|graph| device.weight_bytes(graph)).sum();
-        let bytes = weights + self.working_bytes(device);
+        let decoding = if device.uses_host_memory() { decoding_reserve(memory) } else { 0 };
+        let bytes = weights + self.working_bytes(device) + decoding;
         (self, bytes)
     }
 }
@@ -211,7 +221,8 @@ impl Encoder {
     }
 
     fn begin(&self, picture: &Arc<Picture>) -> Result<Work, Error> {
-        let (tower, cells) = (&*self.tower, picture.grid.cells());
+        let tower = &*self.tower;
+        let cells = picture.grid.cells();
         let patches = cells * tower.patching.cell_patches();
         let layout = layout(tower, patches);
         Ok(Work {
@@ -228,8 +239,10 @@ impl Encoder {
     }
 
     fn slice(&mut self, work: &mut Work, time: Duration) -> Result<(), Error> {
-        let (Self { device, tower, batch, stages, .. }, stage) = (self, work.stage);
-        let (TowerStage { task, graph, keeper }, cells) = (&mut stages[stage], work.picture.grid.cells());
+        let Self { device, tower, batch, stages, .. } = self;
+        let stage = work.stage;
+        let TowerStage { task, graph, keeper } = &mut stages[stage];
+        let cells = work.picture.grid.cells();
         let total =
             if let TowerTask::Merge { .. } = task { cells } else { cells * tower.patching.cell_patches() };
         if keeper.is_none() {
@@ -241,7 +254,8 @@ impl Encoder {
         let left = total - work.done;
         // Equal slices leave no short one at the end.
         let count = left.div_ceil(left.div_ceil(fitting.clamp(SLICE_ROWS.start, SLICE_ROWS.end)));
-        let (rows, start) = (work.done..work.done + count, Instant::now());
+        let rows = work.done..work.done + count;
+        let start = Instant::now();
         work.fill(batch, tower, *task, rows.clone());
         work.take(plan.run(batch)?, tower, *task, rows.clone());
         work.row_times[task.kind()] = Some(start.elapsed() / count as u32);
@@ -253,8 +267,9 @@ impl Encoder {
 
 impl Work {
     fn fill(&self, batch: &mut Batch, tower: &Tower, task: TowerTask, rows: Range<usize>) {
-        let (patching, width, Picture { grid, pixels, .. }) =
-            (&tower.patching, tower.width(), &*self.picture);
+        let patching = &tower.patching;
+        let width = tower.width();
+        let Picture { grid, pixels, .. } = &*self.picture;
         let cell = width * patching.cell_patches();
         batch.clear();
         let first_index =
@@ -281,7 +296,9 @@ impl Work {
     }
 
     fn take(&mut self, output: &[f32], tower: &Tower, task: TowerTask, rows: Range<usize>) {
-        let (patching, width, grid) = (&tower.patching, tower.width(), self.picture.grid);
+        let patching = &tower.patching;
+        let width = tower.width();
+        let grid = self.picture.grid;
         match task {
             TowerTask::Remember => {}
             TowerTask::Attend => self.patches[rows.start * width..][..output.len()].copy_from_slice(output),
@@ -294,7 +311,8 @@ impl Work {
                 }
             }
             TowerTask::Merge { first_channel } => {
-                let (whole, part) = (tower.row_width(), output.len() / rows.len());
+                let whole = tower.row_width();
+                let part = output.len() / rows.len();
                 for (row, values) in zip(rows, output.chunks(part)) {
                     self.result[row * whole + first_channel..][..part].copy_from_slice(values);
                 }

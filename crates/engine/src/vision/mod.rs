@@ -15,10 +15,12 @@ use std::path::PathBuf;
 pub use hf2q_text::image_mark;
 pub use hf2q_vision::{Error as ImageError, Image, MAX_BYTES, MAX_PIXELS};
 
-pub(crate) use self::encoder::Encoder;
+pub(crate) use self::encoder::{Encoder, decoding_reserve};
 pub(crate) use self::preprocessor::{ImagePreprocessor, PlacedImage};
 pub use self::projector::{Projector, STAMP_KEY, STAMPED_TENSOR, beside, stamp};
-pub(crate) use self::prompt_images::PromptImages;
+pub(crate) use self::prompt_images::{Picture, PromptImages};
+
+use crate::Size;
 
 /// The most images in one prompt.
 pub const MAX_IMAGES: usize = 256;
@@ -40,6 +42,11 @@ pub enum PromptImageError {
     TooMany,
     #[error("image {} is not usable: {source}", nth + 1)]
     Unreadable { nth: usize, source: ImageError },
+    #[error(
+        "image {} has {width} by {height} pixels and takes {needed} to decode, but --memory leaves {available} for \
+         that. Scale it down, or raise --memory", nth + 1
+    )]
+    OutOfMemory { nth: usize, width: usize, height: usize, needed: Size, available: Size },
     #[error("the prompt has places for {places} images, but {images} were given. Give one for each place")]
     Places { places: usize, images: usize },
     #[error("the prompt has {found} placeholders for image {}, which takes {wanted}. Give that many, or one", nth + 1)]

@@ -8,12 +8,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use hf2q_models::towers::ImageTokens;
 use hf2q_state::Salt;
 use hf2q_text::Tokenizer;
-use hf2q_vision::{CellGrid, Image, Patching};
+use hf2q_vision::{CellGrid, Image, ImageSize, Patching};
 use sha2::{Digest, Sha256};
 
 use super::prompt_images::Picture;
 use super::recent::Recent;
 use super::{MAX_IMAGES, MAX_PROMPT_PIXELS, Projector, ProjectorError, PromptImageError, PromptImages};
+use crate::Size;
 
 /// Each turn of a conversation brings all its images again. This many bytes of them need no decoding.
 const RECENT_BYTES: usize = 256 << 20;
@@ -21,14 +22,16 @@ const RECENT_IMAGES: usize = 64;
 
 pub(crate) struct ImagePreprocessor {
     patching: Patching,
-    reading: ImageTokens,
-    /// The ids of the reading's markers.
+    image_tokens: ImageTokens,
+    /// The ids of the markers: the opening one, the placeholder and the closing one.
     markers: [u32; 3],
     /// Tells this projector from others in a cache that outlives the process.
     identity: [u8; 16],
     recent: Mutex<Recent<Arc<Picture>>>,
     /// A large image takes hundreds of megabytes until it is resized, so they take turns.
     decoding: Mutex<()>,
+    /// The memory that one may take meanwhile.
+    decoding_room: u64,
 }
 
 /// An image's place in a prompt.
@@ -48,23 +51,29 @@ impl ImagePreprocessor {
         tokenizer: &Tokenizer,
         identity: [u8; 16],
     ) -> Result<Self, ProjectorError> {
-        let reading = projector.tower.reading;
+        let image_tokens = projector.tower.reading;
         let [Some(open), Some(placeholder), Some(close)] =
-            reading.markers.map(|text| tokenizer.marker_id(text))
+            image_tokens.markers.map(|text| tokenizer.marker_id(text))
         else {
-            let reason = format!("the model's vocabulary lacks one of {}", reading.markers.join(", "));
+            let reason = format!("the model's vocabulary lacks one of {}", image_tokens.markers.join(", "));
             return Err(ProjectorError::Foreign { path: projector.file.path().to_owned(), reason });
         };
         let recent = Mutex::new(Recent::new(Self::recent_bytes(&projector.patching)));
         let markers = [open, placeholder, close];
         Ok(Self {
             patching: projector.patching,
-            reading,
+            image_tokens,
             markers,
             identity,
             recent,
             decoding: Mutex::default(),
+            decoding_room: u64::MAX,
         })
+    }
+
+    /// The same preprocessor, which refuses an image that takes more than this to decode.
+    pub fn with_decoding_room(self, decoding_room: u64) -> Self {
+        Self { decoding_room, ..self }
     }
 
     pub fn recent_bytes(patching: &Patching) -> usize {
@@ -72,7 +81,7 @@ impl ImagePreprocessor {
     }
 
     pub fn placeholder(&self) -> &'static str {
-        self.reading.markers[1]
+        self.image_tokens.markers[1]
     }
 
     /// Gives each image its run of placeholders, between its markers, and moves `snapshot_points` along. `order` has the
@@ -96,7 +105,9 @@ impl ImagePreprocessor {
         }
         let [open, placeholder, close] = self.markers;
         let runs = self.runs(tokens, front, order.len())?;
-        let (mut expanded, mut placed, mut read) = (Vec::with_capacity(tokens.len()), Vec::new(), 0);
+        let mut expanded = Vec::with_capacity(tokens.len());
+        let mut placed = Vec::new();
+        let mut read = 0;
         let mut moves = Vec::new();
         for (run, &nth) in zip(runs, order) {
             let grid = self
@@ -162,21 +173,31 @@ impl ImagePreprocessor {
     }
 
     /// The salt keeps the time of one client's request from telling that another has sent the same image.
-    pub fn look(
+    pub fn decode(
         &self,
         images: &[Image],
         placed: &[PlacedImage],
         salt: Salt,
     ) -> Result<PromptImages, PromptImageError> {
-        let picture = |&PlacedImage { nth, first, grid }: &PlacedImage| {
-            self.picture(&images[nth], grid, salt)
-                .map(|picture| (first, picture))
-                .map_err(|source| PromptImageError::Unreadable { nth, source })
-        };
-        Ok(PromptImages::new(
-            self.reading,
-            placed.iter().map(picture).collect::<Result<Vec<_>, _>>()?.into_iter(),
-        ))
+        for &PlacedImage { nth, grid, .. } in placed {
+            self.check_room(nth, &images[nth], grid)?;
+        }
+        let mut pictures = Vec::new();
+        for &PlacedImage { nth, first, grid } in placed {
+            let picture = self.picture(&images[nth], grid, salt);
+            pictures.push((first, picture.map_err(|source| PromptImageError::Unreadable { nth, source })?));
+        }
+        Ok(PromptImages::new(self.image_tokens, pictures.into_iter()))
+    }
+
+    fn check_room(&self, nth: usize, image: &Image, grid: CellGrid) -> Result<(), PromptImageError> {
+        let needed = Size(self.patching.peak_bytes(image, grid) as u64);
+        let available = Size(self.decoding_room);
+        if needed <= available {
+            return Ok(());
+        }
+        let ImageSize { width, height } = image.size();
+        Err(PromptImageError::OutOfMemory { nth, width, height, needed, available })
     }
 
     fn picture(&self, image: &Image, grid: CellGrid, salt: Salt) -> Result<Arc<Picture>, hf2q_vision::Error> {

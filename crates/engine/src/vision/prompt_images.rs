@@ -49,17 +49,21 @@ pub(crate) struct PromptImages {
     spans: Vec<Span>,
     is_spatial: bool,
     is_mutual: bool,
-    /// The rows of the one image that is being read, and its first index.
+    /// The rows of the one image that is being prefilled, and its first index.
     held: Option<(usize, Encoded)>,
 }
 
 impl PromptImages {
     /// Each picture comes with its first index, in rising order.
-    pub(super) fn new(reading: ImageTokens, pictures: impl Iterator<Item = (usize, Arc<Picture>)>) -> Self {
-        let ImageTokens { is_spatial, is_mutual, .. } = reading;
+    pub(super) fn new(
+        image_tokens: ImageTokens,
+        pictures: impl Iterator<Item = (usize, Arc<Picture>)>,
+    ) -> Self {
+        let ImageTokens { is_spatial, is_mutual, .. } = image_tokens;
         let mut lag = 0;
         let span = |(first, picture): (usize, Arc<Picture>)| {
-            let (CellGrid { rows, columns }, before) = (picture.grid, lag);
+            let CellGrid { rows, columns } = picture.grid;
+            let before = lag;
             lag += if is_spatial { rows * columns - rows.max(columns) } else { 0 };
             Span { rows: first..first + rows * columns, picture, lags: [before, lag] }
         };
@@ -100,7 +104,7 @@ impl PromptImages {
         self.held = self.next(len).map(|span| (span.rows.start, rows));
     }
 
-    /// Lets go of rows that a sequence of this length is not reading.
+    /// Lets go of rows that a sequence of this length is not prefilling.
     pub fn release(&mut self, len: usize) {
         if self.next(len).is_none_or(|span| self.held_rows(span).is_none()) {
             self.held = None;
@@ -139,10 +143,12 @@ impl PromptImages {
             return batch.push_token(token, self.position(index), output);
         };
         let rows = self.held_rows(span).expect("a step stops before an image that is not encoded");
-        let (cell, width) = (index - span.rows.start, rows.len() / span.rows.len());
+        let cell = index - span.rows.start;
+        let width = rows.len() / span.rows.len();
         batch.push_ready(&rows[cell * width..][..width], index as u32, output);
         if self.is_spatial {
-            let (corner, columns) = (span.rows.start - span.lags[0], span.picture.grid.columns);
+            let corner = span.rows.start - span.lags[0];
+            let columns = span.picture.grid.columns;
             batch.set_place([0, cell / columns, cell % columns].map(|offset| (corner + offset) as u32));
         }
         if self.is_mutual {

@@ -24,7 +24,9 @@ impl<T: Clone> Recent<T> {
     pub fn put(&mut self, digest: Digest, bytes: usize, value: T) {
         self.entries.push_back((digest, bytes, value));
         let mut held: usize = self.entries.iter().map(|(_, bytes, _)| bytes).sum();
-        while let Some((_, bytes, _)) = self.entries.pop_front_if(|_| held > self.budget) {
+        while held > self.budget
+            && let Some((_, bytes, _)) = self.entries.pop_front()
+        {
             held -= bytes;
         }
     }
@@ -37,7 +39,9 @@ mod tests {
     #[test]
     fn the_least_recently_used_goes() {
         let mut recent = Recent::new(10);
-        (0..2).for_each(|nth| recent.put([nth; 32], 4, nth));
+        for nth in 0..2 {
+            recent.put([nth; 32], 4, nth);
+        }
         recent.get(&[0; 32]);
         recent.put([2; 32], 4, 2);
         assert_eq!([0, 1, 2].map(|nth| recent.get(&[nth; 32])), [Some(0), None, Some(2)]);

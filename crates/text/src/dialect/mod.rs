@@ -111,20 +111,22 @@ impl Dialect {
         conversation: Conversation,
         wants_snapshot_points: bool,
     ) -> Result<Prompted> {
-        Ok(self.prompt_with_images(tokenizer, conversation, wants_snapshot_points)?.0)
+        let snapshot_limit = if wants_snapshot_points { usize::MAX } else { 0 };
+        Ok(self.prompt_with_images(tokenizer, conversation, snapshot_limit)?.0)
     }
 
-    /// Also gives the numbers of the marked images, in the order that the prompt has them.
+    /// Also gives the numbers of the marked images, in the order that the prompt has them. Snapshot points are
+    /// found only in a prompt of at most `snapshot_limit` tokens, so one that is too long to run is rendered once.
     pub fn prompt_with_images(
         &self,
         tokenizer: &Tokenizer,
         mut conversation: Conversation,
-        wants_snapshot_points: bool,
+        snapshot_limit: usize,
     ) -> Result<(Prompted, Vec<usize>)> {
         if let Some(dialect) = &self.tool_use
             && !conversation.tools.is_empty()
         {
-            return dialect.prompt_with_images(tokenizer, conversation, wants_snapshot_points);
+            return dialect.prompt_with_images(tokenizer, conversation, snapshot_limit);
         }
         if self.habits.needs_descriptions {
             conversation.tools.iter_mut().for_each(Tool::ensure_description);
@@ -167,7 +169,7 @@ impl Dialect {
             edges[..edges.partition_point(|[offset, _]| *offset <= common)].last().map(|[_, tokens]| *tokens)
         };
         let mut snapshot_points = Vec::new();
-        if wants_snapshot_points {
+        if (1..=snapshot_limit).contains(&tokens.len()) {
             let futures = futures(&messages).map(|messages| render(&messages, true));
             snapshot_points.extend(futures.chain([render(&messages, false)]).flatten().filter_map(parting));
         }

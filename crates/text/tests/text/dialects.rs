@@ -255,3 +255,16 @@ fn snapshot_points_stand_where_a_fork_an_edit_and_the_next_turn_would_part() {
         ["[system s][", "[system s][user a][assistant b][", &text[..40], &text[..39]]
     );
 }
+
+#[test]
+fn a_prompt_that_is_too_long_to_run_gets_no_snapshot_points() {
+    let tokenizer = TestFolder::with(&smollm()).tokenizer(300);
+    let dialect = Dialect::new(ChatTemplate::new(&template("")).unwrap(), &tokenizer);
+    let within = |limit| {
+        let conversation = Conversation::new(vec![Message::new(System, "s"), Message::new(User, "a")]);
+        dialect.prompt_with_images(&tokenizer, conversation, limit).unwrap().0
+    };
+    let length = within(0).tokens.len();
+    assert!(!within(length).snapshot_points.is_empty());
+    assert!(within(length - 1).snapshot_points.is_empty());
+}

@@ -56,7 +56,9 @@ pub(super) fn keep(scores: &[f32], top_k: usize, top_p: f32, candidates: &mut Ve
 fn total_weight(scores: &[f32]) -> f32 {
     let mut sums = [0f64; BLOCK];
     for (_, block) in blocks(scores).filter(|(_, block)| any(block, |score| score >= -RANGE)) {
-        sums.iter_mut().zip(block).for_each(|(sum, &score)| *sum += f64::from(weight(score)));
+        for (sum, &score) in sums.iter_mut().zip(block) {
+            *sum += f64::from(weight(score));
+        }
     }
     sums.iter().sum::<f64>() as f32
 }
@@ -87,7 +89,8 @@ fn keep_count(candidates: &mut Vec<Candidate>, count: usize) -> f32 {
 
 /// Keeps the fewest likeliest that weigh `needed`, by halving the range in which the last one lies.
 fn keep_weight(candidates: &mut Vec<Candidate>, mut needed: u64) {
-    let (mut start, mut end) = (0, candidates.len());
+    let mut start = 0;
+    let mut end = candidates.len();
     while end - start > 1 {
         let half = (end - start) / 2;
         let likelier = fixed_weight(candidates[start..end].select_nth_unstable_by(half, likeliest_first).0);

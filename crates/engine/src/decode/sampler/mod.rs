@@ -10,6 +10,7 @@ mod noise;
 mod tests;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use hf2q_graph::Draw;
 
@@ -25,8 +26,9 @@ const COLDEST_DRAW: f32 = 1e-6;
 /// One request's settings and history.
 pub(crate) struct Sampler {
     settings: Resolved,
-    /// How often each token was generated: zero for one that is only in the prompt.
-    counts: HashMap<u32, u32>,
+    /// How often each token was generated: zero for one that is only in the prompt. The choices of a request share
+    /// it until each has its first token.
+    counts: Arc<HashMap<u32, u32>>,
 }
 
 /// Working memory, which all requests share.
@@ -39,7 +41,13 @@ pub(crate) struct SamplerScratch {
 impl Sampler {
     pub fn new(settings: Resolved, prompt: &[u32]) -> Self {
         let penalised = if settings.repetition_penalty == 1.0 { &[] } else { prompt };
-        Self { settings, counts: penalised.iter().map(|&token| (token, 0)).collect() }
+        Self { settings, counts: Arc::new(penalised.iter().map(|&token| (token, 0)).collect()) }
+    }
+
+    /// For the `nth` choice of its request, whose seed is that much higher.
+    pub fn for_choice(&self, nth: u64) -> Self {
+        let settings = Resolved { seed: self.settings.seed.wrapping_add(nth), ..self.settings };
+        Self { settings, counts: self.counts.clone() }
     }
 
     /// Whether the next token is the first maximum of the logits as they are.
@@ -73,7 +81,7 @@ impl Sampler {
     /// Records a token of the output.
     pub fn accept(&mut self, token: u32) {
         if self.has_penalties() {
-            *self.counts.entry(token).or_default() += 1;
+            *Arc::make_mut(&mut self.counts).entry(token).or_default() += 1;
         }
     }
 
@@ -96,20 +104,24 @@ impl Sampler {
         if s.temperature == 0.0 || s.top_k == 1 || best.is_infinite() {
             return Some(likeliest);
         }
-        scores.iter_mut().for_each(|score| *score = (*score - best) / s.temperature);
+        for score in scores.iter_mut() {
+            *score = (*score - best) / s.temperature;
+        }
         let mut draw = Contest::new(Noise::new(s.seed, position as u32), s.min_p.ln(), likeliest);
         if s.top_k == 0 && s.top_p == 1.0 {
             draw.offer_all(scores);
         } else {
             filter::keep(scores, s.top_k, s.top_p, candidates);
-            candidates.iter().for_each(|candidate| draw.offer(candidate.token, candidate.score));
+            for candidate in candidates.iter() {
+                draw.offer(candidate.token, candidate.score);
+            }
         }
         Some(draw.winner)
     }
 
     fn penalise(&self, scores: &mut [f32]) {
         let s = &self.settings;
-        for (&token, &count) in &self.counts {
+        for (&token, &count) in self.counts.iter() {
             let Some(score) = scores.get_mut(token as usize) else { continue };
             *score = if *score > 0.0 { *score / s.repetition_penalty } else { *score * s.repetition_penalty };
             if count > 0 {
@@ -131,12 +143,14 @@ fn blocks(scores: &[f32]) -> impl Iterator<Item = (u32, &[f32])> {
 
 /// NaN compares as false, so it never wins here, and passes no later test either.
 fn first_maximum(scores: &[f32]) -> Option<(u32, f32)> {
-    let (mut token, mut best) = (None, f32::NEG_INFINITY);
+    let mut token = None;
+    let mut best = f32::NEG_INFINITY;
     for (first, block) in blocks(scores) {
         if any(block, |score| score > best) {
             for (id, &score) in (first..).zip(block) {
                 if score > best {
-                    (token, best) = (Some(id), score);
+                    token = Some(id);
+                    best = score;
                 }
             }
         }
@@ -163,7 +177,8 @@ impl Contest {
         if score >= self.min_score && score + noise::ceiling(bits) >= self.best {
             let noisy = score + noise::gumbel(bits);
             if noisy > self.best || (noisy == self.best && token < self.winner) {
-                (self.winner, self.best) = (token, noisy);
+                self.winner = token;
+                self.best = noisy;
             }
         }
     }
@@ -175,7 +190,9 @@ impl Contest {
             let highest = (0..BLOCK as u32).fold(0, |highest, i| self.noise.bits(first + i).max(highest));
             let needed = self.best - noise::ceiling(highest);
             if any(block, |score| score >= needed) {
-                (first..).zip(block).for_each(|(token, &score)| self.offer(token, score));
+                for (token, &score) in (first..).zip(block) {
+                    self.offer(token, score);
+                }
             }
         }
     }

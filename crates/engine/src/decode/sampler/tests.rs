@@ -54,7 +54,8 @@ proptest! {
 #[test]
 fn tokens_come_as_often_as_their_probability_over_positions_and_over_seeds() {
     let shares = [0.5f32, 0.25, 0.15, 0.09, 0.01];
-    let (logits, draws) = (shares.map(f32::ln), 20_000);
+    let logits = shares.map(f32::ln);
+    let draws = 20_000;
     for vary_seed in [false, true] {
         let mut counts = [0f32; 5];
         for i in 0..draws {
@@ -158,19 +159,27 @@ fn a_gpu_draws_the_samplers_token_or_gives_back_the_logits() {
     use hf2q_graph::{Batch, Draws, Graph, KvType, Outcome};
 
     const WIDTH: usize = 3001;
-    let (vocabulary, banned) = (2990, [7, 1500]);
+    let vocabulary = 2990;
+    let banned = [7, 1500];
     let gpu = hf2q_gpu::Gpu::open_with(true, hf2q_gpu::GpuOptions::default()).unwrap();
     let mut trial = Trial::new(&gpu, &Graph::build(|g| g.input(WIDTH).output_rows()), KvType::F32).unwrap();
-    let (r, mut decided) = (&mut Random::new(5), 0);
+    let r = &mut Random::new(5);
+    let mut decided = 0;
     for step in 0..20 {
-        let (mut batch, mut rows) = (Batch::default(), Vec::new());
+        let mut batch = Batch::default();
+        let mut rows = Vec::new();
         batch.begin_sequence(0, &[0]);
         for row in 0..16 {
             // Flat and peaked rows, some full of ties, and each with its highest logits where none may be chosen.
             let spread = [1.0, 4.0, 9.0][r.below(3)];
             let mut logits = r.values(WIDTH, spread);
-            logits.iter_mut().filter(|_| row % 8 == 1).for_each(|logit| *logit = logit.round());
-            (logits[7], logits[2995], logits[20], logits[21]) = (99.0, 99.0, f32::NAN, f32::NEG_INFINITY);
+            for logit in logits.iter_mut().filter(|_| row % 8 == 1) {
+                *logit = logit.round();
+            }
+            logits[7] = 99.0;
+            logits[2995] = 99.0;
+            logits[20] = f32::NAN;
+            logits[21] = f32::NEG_INFINITY;
             let sampling = Sampling {
                 temperature: Some([0.0, 0.3, 0.7, 1.0, 1.5][r.below(5)]),
                 top_k: Some([0, 0, 2, 20, 64][r.below(5)]),

@@ -5,7 +5,8 @@ use super::*;
 #[test]
 fn a_next_turn_and_a_repeat_read_only_what_is_new() {
     for shape in SHAPES {
-        let (mut harness, prompt) = (Harness::new(shape, cycling), text(1, 150));
+        let mut harness = Harness::new(shape, cycling);
+        let prompt = text(1, 150);
         let first = harness.ask(request(&prompt, 100));
         let next = [prompt.clone(), first.ids.clone(), text(2, 30)].concat();
         let cached = [&next, &prompt].map(|prompt| harness.ask(request(prompt, 5)).cached);
@@ -62,7 +63,9 @@ fn side_requests_do_not_flush_a_long_conversation() {
     for shape in SHAPES {
         let mut harness = Harness::new(ScriptedShape { slots: 1, snapshots: 8, ..shape }, scrambled);
         harness.ask(request(&text(0, 600), 2));
-        (1..13).for_each(|side| drop(harness.ask(request(&text(side, 20), 2))));
+        for side in 1..13 {
+            drop(harness.ask(request(&text(side, 20), 2)));
+        }
         assert!(harness.ask(request(&text(0, 600), 2)).cached >= 599, "{shape:?}");
     }
 }

@@ -59,7 +59,8 @@ fn any_damage_to_any_file_costs_only_a_miss_and_is_mended() {
         |bytes| bytes[60] ^= 1,
         |bytes| bytes[310] ^= 1,
     ];
-    let (shape, folder) = (SHAPES[3], tempfile::tempdir().unwrap());
+    let shape = SHAPES[3];
+    let folder = tempfile::tempdir().unwrap();
     let cached = || cached_after_restart(shape, folder.path(), ROOMY, "", 1);
     cached();
     for damage in damages {
@@ -79,15 +80,19 @@ fn a_file_under_another_name_and_one_that_a_kill_left_are_removed() {
     let folder = tempfile::tempdir().unwrap();
     cached_after_restart(DENSE, folder.path(), ROOMY, "", 1);
     let all = files(folder.path());
-    let (left, notes) = (all[0].with_extension("77.unfinished"), all[0].with_file_name("notes.txt"));
-    [&left, &notes].into_iter().chain(&all[1..]).for_each(|path| _ = fs::copy(&all[0], path).unwrap());
+    let left = all[0].with_extension("77.unfinished");
+    let notes = all[0].with_file_name("notes.txt");
+    for path in [&left, &notes].into_iter().chain(&all[1..]) {
+        _ = fs::copy(&all[0], path).unwrap();
+    }
     assert!(cached_after_restart(DENSE, folder.path(), ROOMY, "", 1) <= PAGE_ROWS);
     assert!(!left.exists() && notes.exists());
 }
 
 #[test]
 fn the_folder_stays_within_its_budget_across_models_and_keeps_the_newest() {
-    let (folder, budget) = (tempfile::tempdir().unwrap(), 8000);
+    let folder = tempfile::tempdir().unwrap();
+    let budget = 8000;
     for (seed, weights) in ["a", "b", "a", "c", "b"].into_iter().enumerate() {
         cached_after_restart(DENSE, folder.path(), budget, weights, seed);
         assert!(

@@ -168,7 +168,7 @@ fn a_drafter_that_has_never_been_tried_gets_one_draft() {
     assert_eq!(harness.steps()[1..].iter().find(|rows| rows[0] > 1), Some(&vec![2]));
 }
 
-/// Is never right, takes its time, and counts the tokens of prompts that it reads.
+/// Is never right, takes its time, and counts the tokens of prompts that it prefills.
 #[derive(Clone, Default)]
 struct UselessDrafter {
     read: Arc<AtomicUsize>,
@@ -192,7 +192,9 @@ impl Drafter for UselessDrafter {
         _: bool,
         _: &mut SamplerScratch,
     ) -> Result<(), Error> {
-        streams.iter_mut().for_each(|stream| stream.drafts.push(5));
+        for stream in streams.iter_mut() {
+            stream.drafts.push(5);
+        }
         *self.waited.lock().unwrap() += Duration::from_millis(scripted::STEP_COST).mul_f64(PASS);
         Ok(())
     }
@@ -206,14 +208,14 @@ impl Drafter for UselessDrafter {
 }
 
 #[test]
-fn a_useless_drafter_reads_few_prompts_and_each_of_those_whole() {
+fn a_useless_drafter_prefills_few_prompts_and_each_of_those_whole() {
     const PROMPT: usize = 400;
-    let reader = UselessDrafter::default();
-    let mut harness = drafting(DENSE, endless, reader.clone(), Speculate::Auto, None);
-    harness.scheduler.model.waited = reader.waited;
+    let drafter = UselessDrafter::default();
+    let mut harness = drafting(DENSE, endless, drafter.clone(), Speculate::Auto, None);
+    harness.scheduler.model.waited = drafter.waited;
     let each = (0..60).map(|seed| {
         harness.ask(greedy(&text(seed, PROMPT), 100));
-        reader.read.swap(0, Ordering::Relaxed)
+        drafter.read.swap(0, Ordering::Relaxed)
     });
     let prompts: Vec<usize> = each.filter(|tokens| *tokens > 0).collect();
     assert!(prompts.iter().all(|tokens| *tokens == PROMPT), "{prompts:?}");

@@ -12,7 +12,7 @@ struct Threaded {
 
 impl Threaded {
     fn submit(&self, request: Request) -> Result<Generation, Refusal> {
-        let (job, generation) = self.intake.accept(request, 1)?.swap_remove(0);
+        let (job, generation) = self.intake.accept_own(request, 1)?.swap_remove(0);
         self.worker.send(job)?;
         Ok(generation)
     }
@@ -76,7 +76,8 @@ fn threads_share_an_engine() {
     let engine = engine(Scripted::new(ScriptedShape { pages: 10, ..DENSE }, scrambled), healthy, 3);
     std::thread::scope(|scope| {
         for length in 1..8 {
-            let (engine, request) = (&engine, request(&vec![1; 40 * length], 60));
+            let engine = &engine;
+            let request = request(&vec![1; 40 * length], 60);
             scope.spawn(move || {
                 assert_eq!(
                     collect(engine.submit(request.clone()).unwrap().events),

@@ -4,11 +4,13 @@ mod cache;
 mod disk;
 mod drafts;
 mod faults;
+mod grammars;
 mod scripted;
 
 use std::path::Path;
 use std::sync::Arc;
 
+use hf2q_graph::PAGE_ROWS;
 use hf2q_state::{Fingerprint, Persistence};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -16,13 +18,20 @@ use proptest::test_runner::RngSeed;
 
 use self::scripted::*;
 use super::*;
-use crate::intake::{Intake, IntakeLimits};
-use crate::{Events, FinishReason, Piece, Prompt, Refusal, Request, Sampling};
+use crate::intake::{Generation, Intake, IntakeLimits};
+use crate::{Events, FinishReason, Piece, Prompt, Refusal, Request, STEP_ROWS, Sampling};
 
 fn intake(shape: ScriptedShape, queue: usize) -> Intake {
     let needs_snapshot_points = shape.is_recurrent || shape.window.is_some();
     let limits = IntakeLimits { context: CONTEXT, slots: shape.slots, queue, needs_snapshot_points };
     Intake::new(tokenizer(), Ok(None), Sampling::default(), limits)
+}
+
+impl Intake {
+    fn accept_own(&self, request: Request, choices: usize) -> Result<Vec<(Job, Generation)>, Refusal> {
+        let prompts = vec![request.prompt.clone()];
+        self.accept(request, prompts, choices)
+    }
 }
 
 fn request(prompt: &[u32], max_tokens: usize) -> Request {
@@ -59,7 +68,8 @@ impl Harness {
     }
 
     fn persistent(shape: ScriptedShape, folder: &Path, budget: u64, weights: &str) -> Self {
-        let (model, mut fingerprint) = (Scripted::new(shape, scrambled), Fingerprint::default());
+        let model = Scripted::new(shape, scrambled);
+        let mut fingerprint = Fingerprint::default();
         fingerprint.add(weights.as_bytes());
         let disk =
             Disk::open(&Persistence { folder: folder.to_owned(), budget }, fingerprint, &*model.state())
@@ -68,7 +78,7 @@ impl Harness {
     }
 
     fn submit(&mut self, request: Request) -> Events {
-        let (job, generation) = self.intake.accept(request, 1).unwrap().swap_remove(0);
+        let (job, generation) = self.intake.accept_own(request, 1).unwrap().swap_remove(0);
         self.scheduler.add(job);
         generation.events
     }
@@ -131,6 +141,7 @@ fn collect(events: Events) -> Collected {
     for event in events {
         match event {
             Event::Started { cached } => got.cached = cached,
+            Event::Progress { .. } => assert!(got.ids.is_empty()),
             Event::PromptToken(scores) => got.logprobs.push(scores.token.logprob.to_bits()),
             Event::Token { id, .. } => got.ids.push(id),
             Event::Piece(Piece::Text(text)) => got.text += &text,
@@ -188,7 +199,8 @@ proptest! {
         (kind, slots, pages, snapshots) in (0..SHAPES.len(), 1..6usize, 10..24usize, 0..6usize),
         disk in prop::option::weighted(0.3, 2_000..60_000u64),
     ) {
-        let (shape, folder) = (ScriptedShape { slots, pages, snapshots, ..SHAPES[kind] }, tempfile::tempdir().unwrap());
+        let shape = ScriptedShape { slots, pages, snapshots, ..SHAPES[kind] };
+        let folder = tempfile::tempdir().unwrap();
         let mut harness = disk.map_or_else(|| Harness::new(shape, scrambled), |budget| Harness::persistent(shape, folder.path(), budget, ""));
         let mut streams: Vec<_> = clients.iter().map(|_| None).collect();
         for now in 0..180 {
@@ -196,7 +208,7 @@ proptest! {
                 if now == client.arrives {
                     *stream = Some(harness.submit(client.request()));
                 }
-                stream.take_if(|_| client.stays.is_some_and(|stays| now == client.arrives + stays));
+                if client.stays.is_some_and(|stays| now == client.arrives + stays) { *stream = None; }
             }
             harness.step(1);
         }
@@ -209,7 +221,8 @@ proptest! {
             }
         }
         // Only the cache holds anything now, and it gives all of that up.
-        let (pool, mut longest) = (harness.scheduler.model.pool.clone(), harness.scheduler.model.pool.sequence());
+        let pool = harness.scheduler.model.pool.clone();
+        let mut longest = harness.scheduler.model.pool.sequence();
         for _ in 0..pages {
             harness.scheduler.cache.reserve(&mut longest, PAGE_ROWS).unwrap();
             longest.commit(PAGE_ROWS);
@@ -220,7 +233,7 @@ proptest! {
 }
 
 #[test]
-fn a_request_that_is_set_aside_goes_on_from_what_is_left_of_it() {
+fn a_preempted_request_goes_on_from_what_the_cache_has_of_it() {
     for shape in SHAPES {
         let mut harness = Harness::new(ScriptedShape { pages: 12, ..shape }, cycling);
         let requests = [request(&text(1, 200), 300), request(&text(2, 201), 300)];
@@ -232,7 +245,7 @@ fn a_request_that_is_set_aside_goes_on_from_what_is_left_of_it() {
 }
 
 #[test]
-fn a_long_prompt_holds_a_stream_up_for_a_few_of_its_steps() {
+fn chunked_prefill_delays_decode_by_a_few_of_its_steps() {
     let mut harness = Harness::new(DENSE, cycling);
     let _stream = harness.submit(request(&text(1, 5), 99));
     harness.step(1);
@@ -245,7 +258,7 @@ fn a_long_prompt_holds_a_stream_up_for_a_few_of_its_steps() {
 }
 
 #[test]
-fn long_steps_are_taken_only_while_no_stream_waits() {
+fn long_prefill_steps_are_taken_only_while_nothing_decodes() {
     let mut harness = Harness::new(DENSE, cycling);
     harness.scheduler.model.step_rows = 4 * STEP_ROWS;
     let _streams = [600, 590].map(|length| harness.submit(request(&text(length, length), 30)));
@@ -258,7 +271,7 @@ fn long_steps_are_taken_only_while_no_stream_waits() {
 }
 
 #[test]
-fn a_new_prompt_starts_at_the_pace_that_the_last_one_reached() {
+fn a_new_prompt_starts_at_the_chunk_size_that_the_last_one_reached() {
     let mut harness = Harness::new(DENSE, cycling);
     let _stream = harness.submit(request(&text(1, 5), 99));
     harness.step(2);
@@ -315,7 +328,7 @@ fn each_way_to_end_has_its_text_and_reason() {
 #[test]
 fn requests_that_cannot_run_are_refused() {
     let intake = intake(ScriptedShape { slots: 1, ..DENSE }, 1);
-    let refusal = |request| intake.accept(request, 1).err();
+    let refusal = |request| intake.accept_own(request, 1).err();
     assert!(matches!(refusal(request(&[], 1)), Some(Refusal::EmptyPrompt)));
     assert!(matches!(refusal(request(&[8], 1)), Some(Refusal::UnknownToken { id: 8, .. })));
     assert!(matches!(
@@ -331,8 +344,53 @@ fn requests_that_cannot_run_are_refused() {
         Some(Refusal::Bias { .. })
     ));
 
-    let accepted = intake.accept(request(&[0], 1), 2).unwrap();
+    let accepted = intake.accept_own(request(&[0], 1), 2).unwrap();
     assert!(matches!(refusal(request(&[0], 1)), Some(Refusal::QueueFull { waiting: 1 })));
     drop(accepted);
     assert!(refusal(request(&[0], 1)).is_none());
+}
+
+#[test]
+fn a_long_prompt_tells_of_its_progress_after_each_step_but_its_last() {
+    let mut harness = Harness::new(DENSE, scrambled);
+    harness.scheduler.model.step_rows = 100;
+    let mut progress = |length| {
+        let events = harness.submit(request(&text(1, length), 3));
+        harness.drain();
+        let told = events.filter_map(|event| match event {
+            Event::Progress { computed, total } => Some([computed, total]),
+            _ => None,
+        });
+        told.collect::<Vec<_>>()
+    };
+    assert_eq!(progress(250), [[100, 250], [200, 250]]);
+    assert_eq!(progress(400), [[350, 400]], "cached tokens count");
+    assert!(progress(410).is_empty());
+}
+
+#[test]
+fn a_reader_that_stalls_holds_no_slot() {
+    let mut harness = Harness::new(ScriptedShape { slots: 1, ..DENSE }, cycling);
+    let unread = harness.submit(request(&text(1, 5), 300));
+    assert_eq!(harness.ask(request(&text(2, 5), 3)).ids.len(), 3);
+    assert_eq!(collect(unread).ids.len(), 300);
+}
+
+#[test]
+fn waiting_choices_share_one_prompt_and_then_answer_by_their_own_seeds() {
+    let mut harness = Harness::new(DENSE, scrambled);
+    let seeded = |seed| {
+        let sampling = Sampling { seed: Some(seed), repetition_penalty: Some(1.2), ..Sampling::default() };
+        Request { sampling, ..request(&text(1, 200), 20) }
+    };
+    let (jobs, generations): (Vec<_>, Vec<_>) =
+        harness.intake.accept_own(seeded(7), 9).unwrap().into_iter().unzip();
+    assert!(jobs.iter().all(|job| Arc::ptr_eq(&job.tokens, &jobs[0].tokens)));
+    for job in jobs {
+        harness.scheduler.add(job);
+    }
+    harness.drain();
+    for (seed, generation) in (7..).zip(generations) {
+        assert_eq!(collect(generation.events), alone(DENSE, scrambled, seeded(seed)), "seed {seed}");
+    }
 }

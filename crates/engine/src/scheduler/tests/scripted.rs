@@ -36,7 +36,8 @@ pub type Script = fn(&[u32], u64) -> [f32; 8];
 /// Padding is likeliest, and the end is rare.
 pub fn scrambled(_: &[u32], hash: u64) -> [f32; 8] {
     let mut logits = hash.to_le_bytes().map(|byte| f32::from(byte) / 32.0);
-    (logits[END as usize], logits[POISON as usize]) = (1.0, 50.0);
+    logits[END as usize] = 1.0;
+    logits[POISON as usize] = 50.0;
     logits
 }
 
@@ -137,7 +138,8 @@ impl Scripted {
             recurrent_slots: room.recurrent_slots(),
         };
         let units = UnitKind::ALL.map(|kind| vec![[u32::MAX; PAGE_ROWS]; layout.units(kind)]);
-        let (pool, store) = (PagePool::of(&layout), Arc::new(ScriptedState(layout, Mutex::new(units))));
+        let pool = PagePool::of(&layout);
+        let store = Arc::new(ScriptedState(layout, Mutex::new(units)));
         Self {
             pool,
             store,
@@ -172,11 +174,12 @@ impl Scripted {
         self.logits.clear();
         self.journal.clear();
         self.indices.clear();
-        let (layout, [pages, windows, recurrent_states]) =
-            (&self.store.0, &mut *self.store.1.lock().unwrap());
+        let layout = &self.store.0;
+        let [pages, windows, recurrent_states] = &mut *self.store.1.lock().unwrap();
         for Feed { sequence, tokens, outputs } in feeds {
-            let (first, end, block_table) =
-                (sequence.len(), sequence.len() + tokens.len(), sequence.block_table());
+            let first = sequence.len();
+            let end = sequence.len() + tokens.len();
+            let block_table = sequence.block_table();
             assert!(end <= CONTEXT);
             let is_recurrent = !layout.recurrent_states.is_empty();
             let mut recurrent = if is_recurrent && first > 0 {
@@ -255,7 +258,8 @@ impl Stepper for Scripted {
     ) -> Result<Drawn<'_>, Error> {
         self.compute(feeds)?;
         self.journal.retain(|_| has_drafts);
-        let (all, mut undecided) = (std::mem::take(&mut self.logits), Vec::new());
+        let all = std::mem::take(&mut self.logits);
+        let mut undecided = Vec::new();
         assert_eq!(all.len(), 8 * draws.rows.len());
         let choose = |(logits, draw): (&[f32], &Option<Draw>)| match draw {
             Some(draw) if *draw == Draw::GREEDY => {
@@ -280,10 +284,11 @@ impl Stepper for Scripted {
         if std::mem::take(&mut self.fails_to_rewind) {
             return Err(scripted_fault());
         }
+        if self.store.0.recurrent_states.is_empty() {
+            return Ok(());
+        }
         let recurrent_states = &mut self.store.1.lock().unwrap()[UnitKind::Recurrent as usize];
-        for ((slot, values), kept) in
-            self.journal.iter().zip(kept).filter(|_| !self.store.0.recurrent_states.is_empty())
-        {
+        for ((slot, values), kept) in self.journal.iter().zip(kept) {
             recurrent_states[*slot as usize][0] = values[kept - 1];
         }
         Ok(())
