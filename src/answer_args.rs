@@ -8,6 +8,7 @@ use hf2q_library::{InputKind, Named};
 use crate::failure::CommandError;
 use crate::model_args::{ModelArgs, Opened};
 use crate::sampling_args::SamplingArgs;
+use crate::server_partner::ServerPartner;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -32,6 +33,14 @@ pub struct AnswerArgs {
     #[arg(long, value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
 
+    /// Use a running server, and load no model. MODEL is then optional, and names one of its models
+    #[arg(long, value_name = "URL", conflicts_with_all = ["raw", "chat_template"])]
+    url: Option<String>,
+
+    /// The server's key, with --url
+    #[arg(long, value_name = "KEY", env = "HF2Q_AUTH_TOKEN", hide_env_values = true)]
+    auth_token: Option<String>,
+
     /// Print one JSON value
     #[arg(long)]
     pub json: bool,
@@ -52,6 +61,12 @@ impl AnswerArgs {
             stop: self.sampling.stop.clone(),
             ..Request::default()
         })
+    }
+
+    /// The server that is to answer, if one is named.
+    pub fn server(&self) -> Result<Option<ServerPartner>, CommandError> {
+        let connect = |url| ServerPartner::connect(url, self.auth_token.as_deref(), self.model.name());
+        self.url.as_deref().map(connect).transpose()
     }
 
     /// Starts the model for one request at a time.

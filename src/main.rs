@@ -5,19 +5,24 @@ mod commands;
 mod config;
 mod failure;
 mod input;
+mod library_args;
+mod llama_flags;
 mod logging;
 mod model_args;
 mod output;
+mod partner;
 mod progress;
 mod sampling_args;
 mod server_args;
+mod server_client;
+mod server_partner;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::ConfigArgs;
-use crate::failure::CommandResult;
+use crate::failure::{CommandError, CommandResult};
 
 /// Converts Hugging Face checkpoints to quantized GGUF, and runs and serves them.
 #[derive(Parser)]
@@ -32,11 +37,16 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    #[command(visible_alias = "run")]
     Chat(commands::chat::Args),
     Convert(commands::convert::Args),
     Serve(commands::serve::Args),
     Launch(commands::launch::Args),
     Generate(commands::generate::Args),
+    Pull(commands::pull::Args),
+    List(commands::cache::ListArgs),
+    Rm(commands::cache::RemoveArgs),
+    #[command(visible_alias = "show")]
     Info(commands::info::Args),
     Diff(commands::diff::Args),
     GgufPatch(commands::patch::Args),
@@ -51,14 +61,18 @@ enum Command {
 }
 
 fn run() -> CommandResult {
-    let Cli { command, config } =
-        Cli::parse_from(config::complete(Cli::command(), std::env::args_os().collect())?);
+    let words = llama_flags::translate(&Cli::command(), std::env::args_os().collect())?;
+    let arguments = config::parse(Cli::command(), words)?;
+    let Cli { command, config } = Cli::from_arg_matches(&arguments).map_err(CommandError::usage)?;
     match command {
-        Command::Chat(args) => commands::chat::run(&args),
+        Command::Chat(args) => commands::chat::run(args),
         Command::Convert(args) => commands::convert::run(&args),
         Command::Serve(args) => commands::serve::run(&args),
         Command::Launch(args) => commands::launch::run(&args),
         Command::Generate(args) => commands::generate::run(&args),
+        Command::Pull(args) => commands::pull::run(&args),
+        Command::List(args) => commands::cache::list(&args),
+        Command::Rm(args) => commands::cache::remove(&args),
         Command::Info(args) => commands::info::run(&args),
         Command::Diff(args) => commands::diff::run(&args),
         Command::GgufPatch(args) => commands::patch::run(&args),
@@ -75,7 +89,7 @@ fn run() -> CommandResult {
 
 fn main() -> ExitCode {
     logging::start();
-    run().unwrap_or_else(failure::CommandError::report)
+    run().unwrap_or_else(CommandError::report)
 }
 
 #[cfg(test)]
@@ -103,5 +117,33 @@ mod tests {
             command.get_subcommands().for_each(check);
         }
         check(&Cli::command());
+    }
+
+    #[test]
+    fn llama_cpps_flags_become_ours() {
+        let translated = |line: &str| {
+            let words = format!("hf2q {line}").split(' ').map(Into::into).collect();
+            let words =
+                llama_flags::translate(&Cli::command(), words).map_err(|error| error.message().to_owned())?;
+            assert!(Cli::try_parse_from(&words).is_ok(), "{words:?}");
+            Ok::<_, String>(words[1..].join(" ".as_ref()).into_string().unwrap())
+        };
+        for (theirs, ours) in [
+            ("serve -m a.gguf -c 4096 -ngl 99 --api-key k", "serve --model=a.gguf --ctx=4096 --auth-token=k"),
+            (
+                "serve -hf o/m:Q4_0 --ctx-size=0 -ngl 0 --jinja -fa off",
+                "serve --model=hf.co/o/m:Q4_0 --device=cpu",
+            ),
+            ("--config serve run -m a --temp 0", "--config serve run --model=a --temperature=0"),
+            ("generate a -p -c --system -ngl", "generate a -p -c --system -ngl"),
+            ("launch codex a -- -c x=1 -m y", "launch codex a -- -c x=1 -m y"),
+        ] {
+            assert_eq!(translated(theirs).as_deref(), Ok(ours));
+        }
+        for (theirs, words) in
+            [("serve -ctk q8_0", "--kv-type"), ("serve -m", "needs a value"), ("serve -ngl x", "--device")]
+        {
+            assert!(translated(theirs).is_err_and(|message| message.contains(words)), "{theirs}");
+        }
     }
 }

@@ -1,16 +1,19 @@
 //! The arguments of every command that runs a model.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use clap::builder::RangedU64ValueParser;
+use clap::Arg;
+use clap::builder::{RangedU64ValueParser, Resettable};
 use hf2q_convert::Workers;
 use hf2q_engine::{
     Compute, DeviceKind, Isa, KvType, MAX_BLOCK, MAX_CONTEXT, MAX_THREADS, Model, Settings, Size, Speculate,
     Speculation,
 };
-use hf2q_library::{InputKind, ModelOpener, Named};
+use hf2q_library::{InputKind, ModelOpener, ModelSettings, Named};
 
+use crate::config::models;
 use crate::failure::CommandError;
+use crate::library_args::{LibraryArgs, LocatedModel};
 use crate::progress;
 
 /// Parses a count, and refuses one outside the range.
@@ -18,10 +21,20 @@ pub fn count(range: std::ops::RangeInclusive<usize>) -> RangedU64ValueParser<usi
     RangedU64ValueParser::new().range(*range.start() as u64..=*range.end() as u64)
 }
 
+/// Lets a command do without MODEL: always, or where the flag `unless` is given.
+pub fn optional_model(arg: Arg, unless: Option<&'static str>) -> Arg {
+    // Unlike `mut_arg`, a change to every argument keeps the order of the positional ones.
+    match unless {
+        _ if arg.get_id() != "model" => arg,
+        Some(flag) => arg.required_unless_present(flag),
+        None => arg.required_unless_present(Resettable::Reset),
+    }
+}
+
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct NameArgs {
-    /// A GGUF file, a checkpoint folder, or a Hub name or address (owner/name:q4_k_m, owner/name/file.gguf)
+    /// A GGUF file, a checkpoint folder, a Hub name or address (owner/name:q4_k_m), or a name in the library or the config file
     #[arg(required_unless_present = "model_flag")]
     model: Option<String>,
 
@@ -90,9 +103,8 @@ pub struct ModelArgs {
     #[arg(long, value_name = "TOKENS", value_parser = count(1..=MAX_IMAGE_TOKENS), help_heading = RUNNING)]
     image_max_tokens: Option<usize>,
 
-    /// Where converted checkpoints are kept [default: ~/.cache/hf2q]
-    #[arg(long, value_name = "DIR", help_heading = RUNNING)]
-    cache_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub library: LibraryArgs,
 }
 
 const MAX_IMAGE_TOKENS: usize = 1 << 16;
@@ -125,25 +137,46 @@ impl ModelArgs {
         self.open_for(InputKind::TokenIds)
     }
 
-    pub fn compute(&self) -> Result<Compute, CommandError> {
-        Ok(Compute::open(Settings {
+    pub fn device(&self) -> Settings {
+        Settings {
             device: self.device,
             threads: self.threads,
             isa: self.isa,
-            context: self.ctx,
             memory: self.memory,
+            ..Settings::default()
+        }
+    }
+
+    pub fn compute(&self) -> Result<Compute, CommandError> {
+        Ok(Compute::open(Settings { context: self.ctx, kv_type: self.kv_type, ..self.device() })?)
+    }
+
+    /// Those of a model's settings that these flags give.
+    pub fn settings(&self) -> ModelSettings {
+        ModelSettings {
+            context: self.ctx,
             kv_type: self.kv_type,
-        })?)
+            speculation: self.speculation(),
+            draft: self.draft.as_deref().map(|draft| models::model_of(draft).to_owned()),
+            projector: self.mmproj.clone(),
+            is_text_only: self.text_only,
+            image_max_tokens: self.image_max_tokens,
+            ..ModelSettings::default()
+        }
     }
 
     /// [`ModelArgs::open`], with the projector and the drafter that the flags name.
     pub fn open_for(&self, input: InputKind) -> Result<Opened, CommandError> {
         let compute = self.compute()?;
         let Named { id, mut model } =
-            self.with_opener(&compute, input, |opener| opener.open(self.name.get(), self.mmproj.as_deref()))?;
-        if let Some(draft) = &self.draft {
-            model =
-                self.with_opener(&compute, input, |opener| opener.add_drafter(model, draft, self.speculate))?;
+            self.open_with(self.name.get(), self.mmproj.as_deref(), &compute, input)?;
+        if let Some(draft) = &self.draft
+            && !matches!(self.speculate, Speculate::Off | Speculate::Ngram)
+        {
+            let draft = self.library.locate(draft)?.model;
+            model = self
+                .with_opener(&compute, input, |opener| opener.add_drafter(model, &draft, self.speculate))
+                .map_err(|error| self.library.explained(&draft, error))?;
         }
         Ok(Opened { compute, model, id })
     }
@@ -155,7 +188,20 @@ impl ModelArgs {
         compute: &Compute,
         input: InputKind,
     ) -> Result<Named<Model>, CommandError> {
-        self.with_opener(compute, input, |opener| opener.open(name, None))
+        self.open_with(name, None, compute, input)
+    }
+
+    fn open_with(
+        &self,
+        name: &str,
+        projector: Option<&Path>,
+        compute: &Compute,
+        input: InputKind,
+    ) -> Result<Named<Model>, CommandError> {
+        let LocatedModel { model: name, id } = self.library.locate(name)?;
+        let opened = self.with_opener(compute, input, |opener| opener.open(&name, projector));
+        let opened = opened.map_err(|error| self.library.explained(&name, error))?;
+        Ok(Named { id: id.unwrap_or(opened.id), model: opened.model })
     }
 
     fn with_opener<T>(
@@ -163,18 +209,18 @@ impl ModelArgs {
         compute: &Compute,
         input: InputKind,
         work: impl FnOnce(&ModelOpener) -> hf2q_library::Result<T>,
-    ) -> Result<T, CommandError> {
+    ) -> hf2q_library::Result<T> {
         let input = if self.text_only && input == InputKind::Images { InputKind::Text } else { input };
-        let opened = progress::shown(|report| {
+        let folders = self.library.folders();
+        progress::shown(|report| {
             work(&ModelOpener {
                 compute,
                 input,
-                cache_dir: self.cache_dir.as_deref(),
+                cache_dir: folders.cache_dir.as_deref(),
                 workers: Workers { threads: self.threads, isa: self.isa },
                 image_max_tokens: self.image_max_tokens,
                 report,
             })
-        });
-        opened.map_err(CommandError::classified)
+        })
     }
 }

@@ -23,3 +23,10 @@ pub fn line(line: impl Display) -> Result<(), CommandError> {
 pub fn json(value: &impl Serialize) -> Result<(), CommandError> {
     line(serde_json::to_string_pretty(value)?)
 }
+
+/// A model's or a server's text, with nothing in it that a terminal would obey.
+pub fn printable(text: &str) -> String {
+    let shown =
+        |c: char| if c.is_control() && !matches!(c, '\n' | '\t') { char::REPLACEMENT_CHARACTER } else { c };
+    text.chars().filter(|&c| c != '\r').map(shown).collect()
+}

@@ -1,13 +1,19 @@
 //! The arguments of the commands that run a server.
 
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
-use hf2q_engine::{ChatTemplate, Defaults, EngineOptions, Persistence, STEP_ROWS, Size};
-use hf2q_library::{InputKind, ModelToServe, Named, ServedModels};
+use clap::FromArgMatches;
+use hf2q_engine::{Defaults, Persistence, STEP_ROWS, Size};
+use hf2q_library::{ConfiguredModel, KeepAlive, Library, LibraryOptions, ModelSettings, ModelToServe};
 use hf2q_server::{AccessPolicy, AllowedOrigin, ImageHost, Server};
 
+use crate::config::models;
 use crate::failure::CommandError;
-use crate::model_args::{ModelArgs, Opened, count};
+use crate::library_args::LocatedModel;
+use crate::model_args::{ModelArgs, count};
+use crate::progress;
 use crate::sampling_args::SamplingArgs;
 
 const CACHE: &str = "The prefix cache";
@@ -16,7 +22,7 @@ const CACHE: &str = "The prefix cache";
 #[group(skip)]
 pub struct ServerArgs {
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
 
     /// Further models, each loaded when a request names it
     #[arg(value_name = "MODEL")]
@@ -62,6 +68,14 @@ pub struct ServerArgs {
     #[arg(long, value_name = "MODEL", help_heading = SERVING)]
     embedding_model: Vec<String>,
 
+    /// Unload a model that has had no request for this long; -1 for never [default: 300, and never for a MODEL]
+    #[arg(long, value_name = "SECONDS", allow_negative_numbers = true, value_parser = keep_alive, help_heading = SERVING)]
+    idle_unload: Option<KeepAlive>,
+
+    /// Cut an input that is too long for an embedding model or a cross-encoder, unless its request says otherwise
+    #[arg(long, help_heading = SERVING)]
+    truncate: bool,
+
     /// The memory for each model's running requests and cache together [default: from --memory]
     #[arg(long, value_name = "SIZE", help_heading = CACHE)]
     kv_cache_budget: Option<Size>,
@@ -80,6 +94,15 @@ pub struct ServerArgs {
 
 const SERVING: &str = "Serving";
 
+fn keep_alive(text: &str) -> Result<KeepAlive, String> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    match seconds {
+        Some(time) => Ok(KeepAlive::For(time)),
+        None if text == "-1" => Ok(KeepAlive::Forever),
+        None => Err("give a number of seconds, such as 300, or -1 for never".to_owned()),
+    }
+}
+
 impl ServerArgs {
     pub fn auth_token(&self) -> Result<Option<String>, CommandError> {
         // A key that was read from a file ends in a line break, which no header can carry.
@@ -96,14 +119,24 @@ impl ServerArgs {
         &self,
         usual_port: u16,
         auth_token: Option<String>,
-    ) -> Result<(Server, ServedModels), CommandError> {
-        let defaults = Defaults {
-            system: self.system.clone(),
-            sampling: self.sampling.checked()?,
-            max_tokens: self.sampling.max_tokens(),
-            stop: self.sampling.stop.clone(),
-        };
-        let template = self.chat_template.as_deref().map(ChatTemplate::from_file).transpose()?;
+    ) -> Result<(Server, Arc<Library>), CommandError> {
+        let settings = self.settings()?;
+        settings.read_template()?;
+        let offers_all = self.model.name().is_none();
+        if offers_all && (settings.draft.is_some() || settings.projector.is_some()) {
+            return Err(CommandError::usage(
+                "--draft and --mmproj belong to one model: name a MODEL, or set them under [models.NAME]",
+            ));
+        }
+        let folders = self.model.library.folders();
+        if let Some(folder) = folders.models_dirs.iter().find(|folder| !folder.is_dir()) {
+            return Err(CommandError::usage(format!("--models-dir {} is not a folder", folder.display())));
+        }
+        let configured = models::all().iter().map(|named| {
+            let settings = self.further_settings(&named.name)?;
+            Ok(ConfiguredModel { name: named.name.clone(), model: named.model.clone(), settings })
+        });
+        let configured = configured.collect::<Result<_, CommandError>>()?;
         let persistence =
             self.kv_persist.clone().map(|folder| Persistence { folder, budget: self.kv_persist_budget.0 });
         if let Some(persistence) = &persistence {
@@ -120,27 +153,72 @@ impl ServerArgs {
             hf2q_server::Error::Unguarded(_) => CommandError::usage(error),
             _ => CommandError::new(error),
         })?;
-        let options = EngineOptions {
-            template,
+        let named = self.named_models()?;
+        let options = LibraryOptions {
+            device: self.model.device(),
+            folders,
+            offers_all,
+            settings,
+            configured,
             persistence,
-            defaults,
-            speculation: self.model.speculation(),
-            ..EngineOptions::default()
         };
-        Ok((server, self.start_models(options)?))
+        let library = progress::shown(|report| Library::start(options, named, report));
+        Ok((server, library.map_err(CommandError::classified)?))
     }
 
-    fn start_models(&self, options: EngineOptions) -> Result<ServedModels, CommandError> {
-        let Opened { compute, model, id } = self.model.open_for(InputKind::Images)?;
-        let name = self.model.name().unwrap_or_default();
-        let mut models = vec![ModelToServe { name, opened: Named { id, model }, is_embedder: false }];
+    fn named_models(&self) -> Result<Vec<ModelToServe>, CommandError> {
+        let to_serve = |name: &str, settings, is_embedder| {
+            let LocatedModel { model, id } = self.model.library.locate(name)?;
+            Ok::<_, CommandError>(ModelToServe { name: model, id, settings, is_embedder })
+        };
+        let mut named = Vec::new();
+        if let Some(first) = self.model.name() {
+            named.push(to_serve(first, self.settings_of(first)?, false)?);
+        }
         for (names, is_embedder) in [(&self.more_models, false), (&self.embedding_model, true)] {
             for name in names {
-                let opened = self.model.open_named(name, &compute, InputKind::Images)?;
-                models.push(ModelToServe { name, opened, is_embedder });
+                named.push(to_serve(name, self.further_settings(name)?, is_embedder)?);
             }
         }
-        ServedModels::start(models, compute, options, self.kv_cache_budget, self.max_slots)
-            .map_err(CommandError::classified)
+        Ok(named)
+    }
+
+    fn settings(&self) -> Result<ModelSettings, CommandError> {
+        let defaults = Defaults {
+            system: self.system.clone(),
+            sampling: self.sampling.checked()?,
+            max_tokens: self.sampling.max_tokens(),
+            stop: self.sampling.stop.clone(),
+        };
+        Ok(ModelSettings {
+            template: self.chat_template.clone(),
+            defaults,
+            max_slots: self.max_slots,
+            kv_cache_budget: self.kv_cache_budget,
+            truncate: self.truncate,
+            keep_alive: self.idle_unload,
+            ..self.model.settings()
+        })
+    }
+
+    /// With those of its table in the config file, if it has one.
+    fn settings_of(&self, name: &str) -> Result<ModelSettings, CommandError> {
+        let Some(arguments) = models::find(name).and_then(|named| named.arguments.as_ref()) else {
+            return self.settings();
+        };
+        let settings = Self::from_arg_matches(arguments)?.settings();
+        settings.map_err(|error| CommandError::usage(format!("[models.{name}]: {}", error.message())))
+    }
+
+    /// For any model but the first, to which alone `--draft` and `--mmproj` belong.
+    fn further_settings(&self, name: &str) -> Result<ModelSettings, CommandError> {
+        let named = models::find(name);
+        Ok(ModelSettings {
+            draft: named
+                .and_then(|named| named.draft.as_deref())
+                .map(|draft| models::model_of(draft).to_owned()),
+            projector: named.and_then(|named| named.projector.clone()),
+            ..self.settings_of(name)?
+        })
     }
 }

@@ -6,9 +6,11 @@ use std::time::{Duration, SystemTime};
 
 use hf2q_convert::Preset;
 use hf2q_engine::Size;
-use hf2q_library::cache::{Condition, ModelStore, PruneRules, StoredModel, select_named};
+use hf2q_library::Removal;
+use hf2q_library::cache::{Condition, ModelStore, PruneRules, StoredModel};
 use serde_json::{Value, json};
 
+use crate::config::models;
 use crate::failure::CommandResult;
 use crate::output;
 
@@ -24,28 +26,8 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Show each converted model and each download, with its size
-    #[command(after_help = "Example:\n  hf2q cache list --json")]
-    List(Common),
-
-    /// Remove a model's conversions, or one of them
-    #[command(after_help = "Example:\n  hf2q cache remove HuggingFaceTB/SmolLM2-135M-Instruct:q8_0")]
-    Remove {
-        /// As `cache list` names them, with an optional preset
-        #[arg(value_name = "MODEL", required = true)]
-        models: Vec<String>,
-
-        /// Remove its download too, from the Hub's cache, which other programs share
-        #[arg(long)]
-        downloads: bool,
-
-        /// Say what would be removed
-        #[arg(long)]
-        dry_run: bool,
-
-        #[command(flatten)]
-        common: Common,
-    },
+    List(ListArgs),
+    Remove(RemoveArgs),
 
     /// Remove conversions that are damaged or unfinished; and old ones, if asked
     #[command(after_help = "Example:\n  hf2q cache prune --older-than 30 --max-size 100GB")]
@@ -71,6 +53,36 @@ enum Action {
     },
 }
 
+/// Show each converted model and each download, with its size
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  hf2q list\n  hf2q cache list --json")]
+pub struct ListArgs {
+    #[command(flatten)]
+    common: Common,
+}
+
+/// Remove a model's conversions, or one of them, and what `pull` downloaded for it
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  hf2q rm SmolLM2-135M-Instruct
+  hf2q cache remove HuggingFaceTB/SmolLM2-135M-Instruct:q8_0")]
+pub struct RemoveArgs {
+    /// As `list` names them or by a short name, with an optional preset
+    #[arg(value_name = "MODEL", required = true)]
+    models: Vec<String>,
+
+    /// Remove its download from the Hub's cache, which other programs share, even if no `pull` made it
+    #[arg(long)]
+    downloads: bool,
+
+    /// Say what would be removed
+    #[arg(long)]
+    dry_run: bool,
+
+    #[command(flatten)]
+    common: Common,
+}
+
 #[derive(clap::Args)]
 struct Common {
     /// Where converted checkpoints are kept [default: ~/.cache/hf2q]
@@ -83,28 +95,39 @@ struct Common {
 }
 
 pub fn run(args: &Args) -> CommandResult {
-    let (Action::List(common) | Action::Remove { common, .. } | Action::Prune { common, .. }) = &args.action;
-    let store = ModelStore::open(common.cache_dir.as_deref())?;
-    let all = store.list();
-    let (items, dry_run) = match &args.action {
-        Action::List(_) => return show(&all, common.json, &format!("{} in all", total(&all))),
-        Action::Remove { models, downloads, dry_run, .. } => {
-            (select_named(&all, models, *downloads)?, *dry_run)
-        }
-        Action::Prune { older_than, max_size, orphans, dry_run, .. } => {
+    match &args.action {
+        Action::List(args) => list(args),
+        Action::Remove(args) => remove(args),
+        Action::Prune { older_than, max_size, orphans, dry_run, common } => {
             let rules = PruneRules {
                 older_than: older_than.map(|days| Duration::from_secs(u64::from(days) * DAY)),
                 max_bytes: max_size.map(|size| size.0),
                 orphans: *orphans,
             };
-            (rules.select(all), *dry_run)
+            let store = ModelStore::open(common.cache_dir.as_deref())?;
+            remove_all(&store, &rules.select(store.list()), *dry_run, common.json)
         }
-    };
+    }
+}
+
+pub fn list(ListArgs { common }: &ListArgs) -> CommandResult {
+    let all = ModelStore::open(common.cache_dir.as_deref())?.list();
+    show(&all, common.json, &format!("{} in all", total(&all)))
+}
+
+pub fn remove(RemoveArgs { models: names, downloads, dry_run, common }: &RemoveArgs) -> CommandResult {
+    let store = ModelStore::open(common.cache_dir.as_deref())?;
+    let names: Vec<_> = names.iter().map(|name| models::model_of(name).to_owned()).collect();
+    let removal = Removal::of_names(common.cache_dir.as_deref(), &names, *downloads)?;
+    remove_all(&store, &removal.items, *dry_run, common.json)
+}
+
+fn remove_all(store: &ModelStore, items: &[StoredModel], dry_run: bool, json: bool) -> CommandResult {
     if dry_run {
-        return show(&items, common.json, &format!("would remove {}", total(&items)));
+        return show(items, json, &format!("would remove {}", total(items)));
     }
     let freed: u64 = items.iter().map(|item| store.remove(item)).sum::<Result<_, _>>()?;
-    show(&items, common.json, &format!("removed {}", Size(freed + store.tidy())))
+    show(items, json, &format!("removed {}", Size(freed + store.tidy())))
 }
 
 fn total(items: &[StoredModel]) -> Size {

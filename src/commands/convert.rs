@@ -16,6 +16,7 @@ use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::info::{ListedTensor, tensor_table};
+use crate::config::models;
 use crate::failure::{CommandError, CommandResult};
 use crate::model_args::count;
 use crate::{output, progress};
@@ -148,7 +149,7 @@ enum OutputFormat {
 impl Args {
     fn model(&self) -> hf2q_library::Result<ModelName> {
         match self.model.as_ref().or(self.model_flag.as_ref()) {
-            Some(model) => ModelName::parse(model),
+            Some(model) => ModelName::parse(models::model_of(model)),
             None => ModelName::on_hub(self.repo.as_deref().unwrap_or_default()),
         }
     }

@@ -12,7 +12,9 @@ use indicatif::{HumanBytes, HumanCount};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::config::models;
 use crate::failure::{CommandError, CommandResult};
+use crate::library_args::LibraryArgs;
 use crate::model_args::NameArgs;
 use crate::{output, progress};
 
@@ -25,6 +27,9 @@ use crate::{output, progress};
 pub struct Args {
     #[command(flatten)]
     name: NameArgs,
+
+    #[command(flatten)]
+    library: LibraryArgs,
 
     /// List every tensor too
     #[arg(long)]
@@ -80,12 +85,18 @@ struct TypeTotal {
 }
 
 pub fn run(args: &Args) -> CommandResult {
-    let model = ModelName::parse(args.name.get())?;
-    if let Some(file) = hf2q_library::published_header(&model).map_err(CommandError::classified)? {
+    if let Some(path) = args.library.folders().file_of(models::model_of(args.name.get()))? {
+        return show_file(args, &gguf::File::open(path)?);
+    }
+    let name = args.library.locate(args.name.get())?.model;
+    let model = ModelName::parse(&name)?;
+    if let Some(file) =
+        hf2q_library::published_header(&model).map_err(|error| args.library.explained(&name, error))?
+    {
         return show_file(args, &file);
     }
     if matches!(model.location, Location::File(_)) {
-        let found = hf2q_library::resolve(args.name.get(), &ResolveOptions::default(), &|_| {});
+        let found = hf2q_library::resolve(&name, &ResolveOptions::default(), &|_| {});
         return show_file(args, &gguf::File::open(found.map_err(CommandError::classified)?.path)?);
     }
     // Nothing is written, so the files in this folder are of no concern.

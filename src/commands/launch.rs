@@ -2,33 +2,45 @@
 //! Invariant: a client is set up through its arguments and environment alone, so no file of the user's changes.
 
 use std::ffi::OsString;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
-use std::process::{Command, ExitCode};
+use std::process::{Command, ExitCode, ExitStatus};
 
+use hf2q_library::ModelTask;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Map, Value, json};
 
 use crate::failure::{CommandError, CommandResult};
 use crate::logging;
+use crate::model_args::optional_model;
 use crate::server_args::ServerArgs;
+use crate::server_client::{PATIENCE, ServerClient};
 
 /// The clients' own instructions and tools fill most of a shorter one.
 const USEFUL_CONTEXT: usize = 32_768;
 /// A long prompt can take an hour on a CPU.
 const PATIENCE_MS: u64 = 3_600_000;
+const NOT_A_CHAT_MODEL: &str = "an agent needs a chat model, and this one is an encoder";
 const KEY_VARIABLE: &str = "HF2Q_AUTH_TOKEN";
 
-/// Start a server, and run a coding agent on it
+/// Run a coding agent on a server of its own, or on one that is running
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   hf2q launch claude Qwen/Qwen3.5-35B-A3B
-  hf2q launch codex model.gguf --ctx 65536 -- exec 'List the files here'")]
+  hf2q launch codex model.gguf --ctx 65536 -- exec 'List the files here'
+  hf2q launch opencode --url http://127.0.0.1:8080")]
+#[command(mut_args(|arg| optional_model(arg, Some("url"))))]
 pub struct Args {
     #[arg(value_enum, ignore_case = true)]
     client: CodingAgent,
 
     #[command(flatten)]
     server: ServerArgs,
+
+    /// Use a running server, with --auth-token as its key. MODEL is then optional, and names one of its models
+    #[arg(long, value_name = "URL")]
+    url: Option<String>,
 
     /// Arguments for the client
     #[arg(last = true, value_name = "ARGS")]
@@ -51,33 +63,76 @@ struct AgentSetup {
 }
 
 pub fn run(args: &Args) -> CommandResult {
-    let mut command = Command::new(args.client.program()?);
+    let command = Command::new(args.client.program()?);
+    let status = match &args.url {
+        Some(url) => on_running_server(args, url, command)?,
+        None => on_own_server(args, command)?,
+    };
+    let status = status
+        .transpose()
+        .map_err(|error| CommandError::new(format!("the client did not start: {error}")))?;
+    Ok(status.and_then(|status| u8::try_from(status.code()?).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+}
+
+/// `None` if the server was told to stop before the client ended.
+fn on_own_server(args: &Args, mut command: Command) -> Result<Option<io::Result<ExitStatus>>, CommandError> {
     // Only the client is meant to call this server, and any user of the machine could reach its port.
     let key = args.server.auth_token()?.map_or_else(random_key, Ok)?;
-    let (server, models) = args.server.start(0, Some(key.clone()))?;
-    let Some(model) = models.generators.models().first() else {
-        return Err(CommandError::usage("an agent needs a chat model, and this one is an encoder"));
+    let (server, library) = args.server.start(0, Some(key.clone()))?;
+    let model = library.named().into_iter().find(|model| model.facts.task == ModelTask::Generate);
+    let model = model.ok_or_else(|| CommandError::usage(NOT_A_CHAT_MODEL))?;
+    let setup = AgentSetup {
+        url: local_url(server.address()),
+        key,
+        model: model.id.clone(),
+        context: model.context(),
+        takes_images: model.facts.takes_images,
     };
-    let context = model.plan.context;
+    tracing::info!("serving {} at {}", setup.model, setup.url);
+    prepare(args, &mut command, &setup, server.address().ip());
+    Ok(server.run_beside(library, move || command.status())?)
+}
+
+fn on_running_server(
+    args: &Args,
+    url: &str,
+    mut command: Command,
+) -> Result<Option<io::Result<ExitStatus>>, CommandError> {
+    let key = args.server.auth_token()?;
+    let client = ServerClient::new(url, key.as_deref(), PATIENCE)?;
+    let name = client.chat_model(args.server.model.name())?;
+    // A checkpoint's context is settled only once the server has converted it.
+    client.json("/tokenize", Some(&json!({"model": name, "prompt": ""})))?;
+    let model = client.json(&format!("/v1/models/{}", utf8_percent_encode(&name, NON_ALPHANUMERIC)), None)?;
+    let context = model["max_model_len"]
+        .as_u64()
+        .ok_or_else(|| CommandError::new(format!("{} is not an hf2q server: check --url", client.url)))?;
+    let setup = AgentSetup {
+        url: client.url,
+        // The agents insist on a key.
+        key: key.unwrap_or_else(|| "none".to_owned()),
+        model: model["id"].as_str().map_or(name, str::to_owned),
+        context: context as usize,
+        takes_images: model["input_modalities"]
+            .as_array()
+            .is_some_and(|kinds| kinds.contains(&"image".into())),
+    };
+    prepare(args, &mut command, &setup, Ipv4Addr::LOCALHOST.into());
+    // Ctrl-C is the client's to answer. This fails only where it is ignored already.
+    _ = ctrlc::try_set_handler(|| {});
+    Ok(Some(command.status()))
+}
+
+fn prepare(args: &Args, command: &mut Command, setup: &AgentSetup, local_address: IpAddr) {
+    let context = setup.context;
     if context < USEFUL_CONTEXT {
         tracing::warn!(
             "a context of {context} tokens is short for an agent: {USEFUL_CONTEXT} or more works better"
         );
     }
-    let setup = AgentSetup {
-        url: local_url(server.address()),
-        key,
-        model: model.id.clone(),
-        context,
-        takes_images: model.takes_images(),
-    };
-    tracing::info!("serving {} at {}", model.id, setup.url);
-    args.client.connect(&mut command, &setup);
-    bypass_proxies(command.args(&args.client_args), server.address());
+    args.client.connect(command, setup);
+    bypass_proxies(command.args(&args.client_args), local_address);
     logging::leave_the_terminal();
-    let status = server.run_beside(models, move || command.status())?.transpose();
-    let status = status.map_err(|error| CommandError::new(format!("the client did not start: {error}")))?;
-    Ok(status.and_then(|status| u8::try_from(status.code()?).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
 }
 
 fn random_key() -> Result<String, CommandError> {
@@ -94,10 +149,10 @@ fn local_url(mut address: SocketAddr) -> String {
     format!("http://{address}")
 }
 
-fn bypass_proxies(command: &mut Command, address: SocketAddr) {
+fn bypass_proxies(command: &mut Command, address: IpAddr) {
     for name in ["NO_PROXY", "no_proxy"] {
         let others = std::env::var(name).ok().filter(|hosts| !hosts.is_empty()).map(|hosts| hosts + ",");
-        command.env(name, format!("{}localhost,127.0.0.1,{}", others.unwrap_or_default(), address.ip()));
+        command.env(name, format!("{}localhost,127.0.0.1,{address}", others.unwrap_or_default()));
     }
 }
 

@@ -13,5 +13,6 @@ pub mod launch;
 pub mod manual;
 pub mod parity;
 pub mod patch;
+pub mod pull;
 pub mod serve;
 pub mod setup;

@@ -131,3 +131,17 @@ fn a_model_that_sees_starts_from_a_cache_that_cannot_be_written() {
     let user = with_picture(user);
     user.is_refused(1, &format!("generate tiny:f16 {LOOK}"), "started without its projector");
 }
+
+#[test]
+fn a_cache_that_cannot_be_written_still_serves_a_model_that_sees() {
+    let (user, _hub) = hub_with(&multimodal("qwen3"));
+    user.runs("org/tiny:f16");
+    // Every write begins with this lock. Permissions would not stop a test that runs as root.
+    let lock = std::path::Path::new(&user.kept("/f16.gguf")[0]).with_file_name("lock");
+    std::fs::remove_file(&lock).unwrap();
+    std::fs::create_dir(&lock).unwrap();
+    for flags in [" org/tiny:f16", ""] {
+        assert_eq!(user.serves(flags).completes("tiny").0, "org/tiny");
+    }
+    assert!(user.kept("mmproj-f16.gguf").is_empty());
+}

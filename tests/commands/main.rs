@@ -10,13 +10,16 @@ mod hub_files;
 mod hub_routes;
 mod images;
 mod inspect;
+mod library;
 mod measure;
 mod mlx;
 mod mock_hub;
 #[path = "../serve/multimodal.rs"]
 mod multimodal;
 mod patch;
+mod pull;
 mod replacing;
+mod running;
 mod sources;
 mod stored;
 #[path = "../../crates/models/tests/families/tiny.rs"]

@@ -55,10 +55,38 @@ fn the_names_of_a_commits_files_tell_which_one_a_tag_means() {
 }
 
 #[test]
+fn the_mark_of_a_pull_lets_its_download_be_removed() {
+    let mut user = user();
+    user.variables.push(("HF_HUB_CACHE", "pulled-hub-cache".into()));
+    let repo = user.path("pulled-hub-cache/models--org--pulled");
+    let folder = repo.join("snapshots").join(crate::mock_hub::COMMIT);
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::rename(user.path("qwen35.gguf"), folder.join("m.gguf")).unwrap();
+    user.exits(0, "rm pulled");
+    assert!(!repo.exists());
+}
+
+#[test]
 fn a_config_file_opens() {
     let user = user();
     let answer = user.json("generate org/tiny --cache-dir model-cache -p Hello --config config-1.toml");
     assert_eq!(answer["tokens"], json!(LLAMA_TOKENS[..4]));
+}
+
+#[test]
+fn a_config_file_with_a_models_settings_opens() {
+    let answer = user().json("generate brief --cache-dir model-cache -p Hello --config config-1-models.toml");
+    assert_eq!(answer["tokens"], json!(LLAMA_TOKENS[..4]));
+}
+
+#[test]
+fn a_pin_and_the_mark_of_a_removal_are_obeyed() {
+    let (online, _hub) = crate::hub::user_and_hub();
+    let user = User { variables: online.variables.clone(), ..user() };
+    user.exits(0, "convert org/tiny --revision refs/pr/1 -o elsewhere.gguf");
+    assert_eq!(user.serves(" --cache-dir empty").ids(), ["org/tiny"]);
+    assert!(user.serves(" --cache-dir pinned-cache").ids().is_empty());
+    assert_eq!(user.json("pull org/tiny --cache-dir pinned-cache --device cpu")[0]["pinned"], "refs/pr/1");
 }
 
 #[test]

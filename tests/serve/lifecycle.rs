@@ -93,8 +93,8 @@ fn models_are_loaded_by_name_and_the_least_recently_used_makes_room() {
     for (path, preset) in paths.iter().zip(["q8_0", "q4_0", "f16"]) {
         Tiny::default().write_gguf(path, preset.parse().unwrap()).unwrap();
     }
-    // Each model's plan holds the process's share.
-    let room_for_two = 2.0 * ceiling(65);
+    // Each model's plan holds the process's share, and requests get an eighth of the whole.
+    let room_for_two = (2.0 * ceiling(65) * 8.0 / 7.0).round();
     let server = TestServer::serving(
         serve().args(&paths).args(["--memory", &room_for_two.to_string()]),
         "a, b, c",

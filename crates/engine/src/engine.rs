@@ -1,21 +1,23 @@
 //! The handle through which any number of threads generate from one model.
 //! Invariant: only the worker thread touches the model, and it never waits for a client.
 
+use std::ops::Deref;
 use std::panic::resume_unwind;
+use std::sync::Arc;
 use std::thread;
 
 use hf2q_state::{Disk, Persistence};
 use hf2q_text::{ChatTemplate, Tokenizer};
 
-use crate::intake::{Generation, Intake, IntakeLimits};
+use crate::intake::{Generation, IntakeLimits};
+use crate::prompter::Prompter;
 use crate::request::defaults::Defaults;
-use crate::request::sampling::Sampling;
 use crate::request::{Prompt, Refusal, Request};
 use crate::scheduler::Scheduler;
 use crate::scheduler::worker::Worker;
 use crate::speculation::{SpeculationPlan, Verifier};
 use crate::stepper::Stepper;
-use crate::vision::{Image, ImagePreprocessor, PromptImageError};
+use crate::vision::{ImagePreprocessor, PromptImageError};
 use crate::{Cache, Compute, Error, Load, MAX_BLOCK, MemoryPlan, Model, STEP_ROWS, Speculation, Workload};
 
 /// The most requests that may wait for a slot.
@@ -49,10 +51,18 @@ impl EngineOptions {
 }
 
 /// Dropping it stops the worker after its step, fails the requests that were not done, and saves the cache.
+/// It has the methods of its [`Prompter`] too.
 pub struct Engine {
-    defaults: Defaults,
-    intake: Intake,
+    prompter: Arc<Prompter>,
     worker: Worker,
+}
+
+impl Deref for Engine {
+    type Target = Prompter;
+
+    fn deref(&self) -> &Prompter {
+        &self.prompter
+    }
 }
 
 impl Engine {
@@ -65,6 +75,23 @@ impl Engine {
             options.speculation,
         )?
         .1)
+    }
+
+    /// The prompter that [`Engine::start`] would give. No weight is read.
+    pub fn prompter_of(model: &Model, compute: &Compute, options: EngineOptions) -> Result<Prompter, Error> {
+        let context = Self::plan(model, compute, &options)?.context;
+        let model = compute.fit_projector(model)?;
+        let tokenizer = model.tokenizer()?;
+        let preprocessor = preprocessor(&model, &tokenizer, false)?;
+        let limits = IntakeLimits { context, slots: 0, queue: 0, needs_snapshot_points: false };
+        Ok(Prompter::new(
+            model.metadata(),
+            tokenizer,
+            preprocessor,
+            options.template,
+            options.defaults,
+            limits,
+        ))
     }
 
     /// Plans the model on the device, builds its tokenizer meanwhile, and starts the worker.
@@ -98,13 +125,11 @@ impl Engine {
             let cut = if fitted.most_tokens() < asked.most_tokens() { ", to fit in memory" } else { "" };
             tracing::info!("an image takes at most {} tokens{cut}", fitted.most_tokens());
         }
-        let template = options.template.map(Ok).or_else(|| ChatTemplate::from_metadata(metadata).transpose());
-        let template = template.transpose().map_err(|error| error.to_string());
         let (context, slots) = (runner.context(), workload.sequences);
         let needs_snapshot_points = runner.pool().needs_snapshots() && options.cache != Cache::Leftover;
         let limits = IntakeLimits { context, slots, queue: QUEUE, needs_snapshot_points };
-        let intake =
-            Intake::new(tokenizer, template, Sampling::from_metadata(metadata), limits).seeing(preprocessor);
+        let prompter =
+            Prompter::new(metadata, tokenizer, preprocessor, options.template, options.defaults, limits);
 
         let (persistence, projector) =
             (options.persistence.zip(fingerprint), model.projector().ok().cloned());
@@ -124,7 +149,7 @@ impl Engine {
             model.check_files()?;
             schedule(speculation.build(&compute)?)
         };
-        Ok(Self { defaults: options.defaults, intake, worker: Worker::start(first, plan_again) })
+        Ok(Self { prompter: Arc::new(prompter), worker: Worker::start(first, plan_again) })
     }
 
     /// Checks and tokenizes a request on this thread, and queues it.
@@ -158,36 +183,9 @@ impl Engine {
         self.submit_batch(request, vec![prompt], choices)
     }
 
-    /// The ids that the model would read, however many.
-    pub fn tokenize(&self, prompt: Prompt) -> Result<Vec<u32>, Refusal> {
-        self.tokenize_with_images(prompt, &[])
-    }
-
-    /// As for a request with these images. None is decoded.
-    pub fn tokenize_with_images(&self, mut prompt: Prompt, images: &[Image]) -> Result<Vec<u32>, Refusal> {
-        self.defaults.fill_prompt(&mut prompt);
-        Ok(self.intake.tokenize(prompt, images, false)?.0.tokens)
-    }
-
-    /// Fails, with the reason, if it takes no images.
-    pub fn sees(&self) -> Result<(), PromptImageError> {
-        self.intake.preprocessor().map(drop)
-    }
-
-    /// The text of these ids, with control tokens spelled out.
-    pub fn detokenize(&self, ids: &[u32]) -> Result<String, Refusal> {
-        self.intake.check_ids(ids)?;
-        let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.tokenizer().spelling(id)).copied().collect();
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
-    }
-
-    pub fn tokenizer(&self) -> &Tokenizer {
-        &self.intake.tokenizer
-    }
-
-    /// The most tokens in a prompt and its answer together.
-    pub fn context(&self) -> usize {
-        self.intake.limits.context
+    /// It may outlive the engine.
+    pub fn prompter(&self) -> &Arc<Prompter> {
+        &self.prompter
     }
 
     pub fn load(&self) -> Load {

@@ -55,6 +55,9 @@ pub enum Error {
     )]
     Corrupt { repo: String, file: String },
 
+    #[error("the download was cancelled")]
+    Cancelled,
+
     #[error(transparent)]
     Format(#[from] hf2q_formats::Error),
 }

@@ -8,6 +8,7 @@ use hf2q_formats::xdg;
 
 use crate::environment::{is_on, path_variable, variable};
 use crate::http::{HubClient, HubToken};
+use crate::scope::NetworkScope;
 use crate::{Error, RepoName, Result};
 
 const USUAL_ENDPOINT: &str = "https://huggingface.co";
@@ -32,8 +33,8 @@ impl Hub {
         let timeout = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok());
         let patience = Duration::from_secs(timeout.unwrap_or(USUAL_TIMEOUT_SECONDS).max(1).into());
         let client = HubClient::new(&endpoint, token(home.as_deref()), patience);
-        let offline =
-            variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE")).is_some_and(is_on);
+        let offline = NetworkScope::current().is_offline
+            || variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE")).is_some_and(is_on);
         Ok(Hub { client: Arc::new(client), cache, offline })
     }
 

@@ -2,14 +2,16 @@
 
 use hf2q_convert::{Preset, RecipeError};
 
+use crate::task::ModelTask;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
     Usage(&'static str),
 
     #[error(
-        "there is no file or folder `{model}`, and it is not a Hub name of the form OWNER/NAME. \
-         To look for a path on the Hub, put `hf.co/` before it"
+        "there is no file or folder `{model}`, and it is not a Hub name of the form OWNER/NAME or a model in the \
+         library. To look for a path on the Hub, put `hf.co/` before it"
     )]
     NoSuchModel { model: String },
 
@@ -57,6 +59,46 @@ pub enum Error {
     #[error("a download is removed with all its files: name it as {repo}")]
     PartOfDownload { repo: String },
 
+    /// `advice` is whole sentences.
+    #[error("no model has that id. {advice}")]
+    UnknownId { advice: String },
+
+    #[error("`{name}` could mean several models. Use `{}`", ids.join("` or `"))]
+    AmbiguousName { name: String, ids: Vec<String> },
+
+    #[error("{cause}. Did you mean `{id}`?")]
+    Misspelled { cause: Box<Error>, id: String },
+
+    #[error("this server has no model that {}{others}. {remedy}", task.verb())]
+    NoModelForTask { task: ModelTask, others: String, remedy: &'static str },
+
+    #[error("`{id}` is a model that {}, not one that {}", found.verb(), wanted.verb())]
+    WrongTask { id: String, found: ModelTask, wanted: ModelTask },
+
+    /// A model of the library whose file, settings or size keep it from running.
+    #[error("`{id}` cannot be used: {reason}")]
+    Unusable { id: String, reason: String },
+
+    /// A model that was checked when the server started, and no longer loads.
+    #[error("{id}: {reason}")]
+    LoadFailed { id: String, reason: String },
+
+    #[error("{name} is not whole on disk, and a request starts no download. Run `hf2q pull {name}`")]
+    NotPulled { name: String },
+
+    #[error(
+        "`{name}` is not a Hub name. Models come from the Hugging Face Hub: pull OWNER/NAME, or OWNER/NAME:PRESET"
+    )]
+    NotOnHub { name: String },
+
+    #[error(
+        "this server offers only the models on its command line. Start `hf2q serve` with no MODEL to change its library"
+    )]
+    FixedModels,
+
+    #[error("`{id}` is not removed, since {reason}")]
+    NotRemovable { id: String, reason: &'static str },
+
     #[error("two models have the id `{id}`: serve it once, or rename a file")]
     SharedId { id: String },
 
@@ -64,10 +106,10 @@ pub enum Error {
     TemplateForEncoder { id: String },
 
     #[error("{id}: {source}")]
-    Start { id: String, source: hf2q_engine::Error },
+    Start { id: String, source: Box<Error> },
 
-    #[error("{id}: {source}")]
-    StartEmbedder { id: String, source: hf2q_engine::embed::StartError },
+    #[error(transparent)]
+    Embedder(#[from] hf2q_engine::embed::StartError),
 
     #[error(transparent)]
     Engine(#[from] hf2q_engine::Error),

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use hf2q_convert::source::{FindOptions, Folder, FoundCheckpoint, Identity, Location, SourceModel};
-use hf2q_convert::{Preset, Reporter, Workers, provenance, report_downloads, room_for_weights, weight_bytes};
+use hf2q_convert::{Preset, Reporter, Workers, report_downloads, room_for_weights, weight_bytes};
 use hf2q_engine::Speculate;
 use hf2q_formats::gguf::{self, Metadata};
 use hf2q_hub::HubName;
 use hf2q_models::towers::{self, PROCESSOR_FILES};
 
-use crate::cache::CacheEntry;
+use crate::cache::{CacheEntry, RepoRecords, commit_of};
 use crate::name::ModelName;
 use crate::published::{FileUse, Wanted};
 use crate::{Error, Result};
@@ -73,11 +73,40 @@ pub fn resolve_projector(projector: &Path, model: &Metadata, report: Reporter) -
     Ok(file.fetch(&report_downloads(report))?)
 }
 
+/// Converts this commit of a checkpoint on the Hub, with its projector. `None` if that had been done.
+pub(crate) fn convert_commit(
+    name: &HubName,
+    tag: Option<String>,
+    commit: &str,
+    options: &ResolveOptions,
+    report: Reporter,
+) -> Result<Option<PathBuf>> {
+    let resolver = Resolver {
+        model: &name.to_string(),
+        name: ModelName { location: Location::Hub(name.clone()), tag },
+        purpose: FileUse::Run { needs_tokenizer: true },
+        sees: true,
+        commit: Some(commit),
+        options,
+        report,
+    };
+    let entry = CacheEntry::of_hub(options.cache_dir.as_deref(), name)?;
+    if let Some(preset) = resolver.name.preset()?
+        && entry.find_current(preset, Some(commit)).is_some()
+    {
+        return Ok(None);
+    }
+    let search = FindOptions { prefers_cached: false, ..FindOptions::cache_first(report) };
+    resolver.converted(&FoundCheckpoint::find(&resolver.name.location, search)?, &entry).map(Some)
+}
+
 struct Resolver<'a> {
     model: &'a str,
     name: ModelName,
     purpose: FileUse<'a>,
     sees: bool,
+    /// The commit that a conversion must be from, if any.
+    commit: Option<&'a str>,
     options: &'a ResolveOptions,
     report: Reporter<'a>,
 }
@@ -85,7 +114,11 @@ struct Resolver<'a> {
 impl<'a> Resolver<'a> {
     fn new(model: &'a str, options: &'a ResolveOptions, report: Reporter<'a>) -> Result<Resolver<'a>> {
         let purpose = FileUse::Run { needs_tokenizer: !options.ids_only };
-        Ok(Resolver { model, name: ModelName::parse(model)?, purpose, sees: false, options, report })
+        let mut name = ModelName::parse(model)?;
+        if let Location::Hub(on_hub) = &mut name.location {
+            *on_hub = RepoRecords::of(options.cache_dir.as_deref(), &on_hub.repo)?.with_pin(on_hub);
+        }
+        Ok(Resolver { model, name, purpose, sees: false, commit: None, options, report })
     }
 
     fn resolve(&self) -> Result<ResolvedModel> {
@@ -208,10 +241,7 @@ impl<'a> Resolver<'a> {
 
     /// The checkpoint from which a cached model was converted, if the Hub's cache still has that commit.
     fn source_on_disk(&self, name: &HubName, model: &Path) -> Result<Option<FoundCheckpoint>> {
-        let file = gguf::File::open(model)?;
-        let keys = [provenance::ADAPTER_REVISION, provenance::REVISION];
-        let commit = keys.iter().find_map(|key| file.metadata().get(key)?.as_str()).map(str::to_owned);
-        let name = HubName { revision: commit.or(name.revision.clone()), ..name.clone() };
+        let name = HubName { revision: commit_of(model).or(name.revision.clone()), ..name.clone() };
         Ok(FoundCheckpoint::in_hub_cache(&name, self.report)?)
     }
 
@@ -263,6 +293,7 @@ impl<'a> Resolver<'a> {
         self.name.preset()?;
         entry.fill(
             found,
+            self.commit,
             |widest| self.preset(&found.folder, widest),
             self.sees,
             self.options.workers,

@@ -110,11 +110,6 @@ impl ApiError {
         }
     }
 
-    pub fn unknown_model<'a>(ids: impl Iterator<Item = &'a str>) -> Self {
-        let message = format!("no model has that id. Use `{}`", ids.collect::<Vec<_>>().join("` or `"));
-        Self::new(StatusCode::NOT_FOUND, "model_not_found", message)
-    }
-
     pub fn stopped() -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", Refusal::Stopped)
     }

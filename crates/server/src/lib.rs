@@ -17,7 +17,7 @@ mod guard;
 mod images;
 mod listen;
 mod metrics;
-mod names;
+mod models;
 mod openai;
 mod openapi;
 mod options;
@@ -28,6 +28,7 @@ mod responses;
 mod route;
 mod router;
 mod service;
+mod signals;
 mod stall;
 mod status;
 mod tokens;
@@ -41,20 +42,19 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hf2q_library::ServedModels;
+use hf2q_library::Library;
 
 use crate::exchange::Commons;
 use crate::guard::RequestGuard;
 pub use crate::guard::{AccessPolicy, AllowedOrigin};
 use crate::images::Fetcher;
 pub use crate::images::ImageHost;
-use crate::listen::Signals;
 use crate::service::Service;
+use crate::signals::Signals;
 use crate::workers::RouteThreads;
 
 /// It only moves bytes.
 const IO_THREADS: usize = 1;
-const REQUEST_ROOM: u64 = 512 << 20;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -98,18 +98,16 @@ impl Server {
         self.address
     }
 
-    /// Serves until Ctrl-C or SIGTERM, and then for up to `drain` while requests finish. `ready` is called
-    /// once both requests and signals are heard.
-    pub fn run(self, models: ServedModels, drain: Duration, ready: impl FnOnce()) -> Result<(), Error> {
-        self.block_on(models, async |listener, router, commons| {
+    /// Serves until Ctrl-C or SIGTERM, and then for up to `drain` while requests finish. A second signal
+    /// ends the process. `ready` is called once both requests and signals are heard.
+    pub fn run(self, library: Arc<Library>, drain: Duration, ready: impl FnOnce()) -> Result<(), Error> {
+        signals::exit_on_second_signal()?;
+        self.block_on(library, async |listener, router, commons| {
             let mut signals = Signals::new()?;
             ready();
             let (open, ()) = listen::accept_until(listener, router, signals.any()).await;
             tracing::info!("stopping: running requests have {} seconds to finish", drain.as_secs());
-            tokio::select! {
-                () = open.drain(drain, commons) => {}
-                () = signals.any() => {}
-            }
+            open.drain(drain, commons).await;
             Ok(())
         })
     }
@@ -117,10 +115,10 @@ impl Server {
     /// Serves until `work` returns, or until SIGTERM, which gives `None`. Ctrl-C is left to what `work` runs.
     pub fn run_beside<T: Send + 'static>(
         self,
-        models: ServedModels,
+        library: Arc<Library>,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<Option<T>, Error> {
-        self.block_on(models, async |listener, router, _| {
+        self.block_on(library, async |listener, router, _| {
             let mut signals = Signals::new()?;
             let (sender, done) = tokio::sync::oneshot::channel();
             std::thread::spawn(move || drop(sender.send(work())));
@@ -137,13 +135,13 @@ impl Server {
 
     fn block_on<T>(
         self,
-        models: ServedModels,
+        library: Arc<Library>,
         serve: impl AsyncFnOnce(tokio::net::TcpListener, axum::Router, &Commons) -> io::Result<T>,
     ) -> Result<T, Error> {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(IO_THREADS).enable_all().build()?;
-        let workers = RouteThreads::start(REQUEST_ROOM)?;
-        let service = Arc::new(Service::new(models, self.fetcher));
+        let workers = RouteThreads::start(library.request_room())?;
+        let service = Arc::new(Service::new(library.clone(), self.fetcher));
         let router = router::router(service.clone(), self.guard, &workers);
         self.listener.set_nonblocking(true)?;
         let result = runtime.block_on(async {
@@ -152,6 +150,7 @@ impl Server {
         // Dropping the connections cancels their requests, so the engines can then stop at once.
         drop(runtime);
         drop(workers);
+        library.close();
         Ok(result?)
     }
 }

@@ -1,6 +1,5 @@
-//! Accepts connections, within limits on their number and on how slowly they may send, and hears signals.
+//! Accepts connections, within limits on their number and on how slowly they may send.
 
-use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -112,48 +111,4 @@ pub(crate) async fn accept_until<T>(
         }
     };
     (open, ended)
-}
-
-/// While it lives, no signal that it hears ends the process.
-#[cfg(unix)]
-pub(crate) struct Signals {
-    interrupt: tokio::signal::unix::Signal,
-    terminate: tokio::signal::unix::Signal,
-}
-
-#[cfg(unix)]
-impl Signals {
-    pub fn new() -> io::Result<Self> {
-        use tokio::signal::unix::{SignalKind, signal};
-        Ok(Self { interrupt: signal(SignalKind::interrupt())?, terminate: signal(SignalKind::terminate())? })
-    }
-
-    pub async fn any(&mut self) {
-        tokio::select! {
-            _ = self.interrupt.recv() => {}
-            _ = self.terminate.recv() => {}
-        }
-    }
-
-    pub async fn terminate(&mut self) {
-        self.terminate.recv().await;
-    }
-}
-
-#[cfg(windows)]
-pub(crate) struct Signals(tokio::signal::windows::CtrlC);
-
-#[cfg(windows)]
-impl Signals {
-    pub fn new() -> io::Result<Self> {
-        tokio::signal::windows::ctrl_c().map(Self)
-    }
-
-    pub async fn any(&mut self) {
-        self.0.recv().await;
-    }
-
-    pub async fn terminate(&mut self) {
-        std::future::pending().await
-    }
 }

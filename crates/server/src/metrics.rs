@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::sync::atomic::Ordering;
 
 use hf2q_engine::{Event, Load, PAGE_ROWS};
-use hf2q_library::{ModelPool, PooledModel};
+use hf2q_library::{Library, LoadedModel, ModelTask};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -14,22 +14,24 @@ use prometheus_client::registry::Registry;
 pub(crate) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 type ModelLabel = [(&'static str, String); 1];
-type GaugeReading = fn(&PooledModel, Option<Load>) -> Option<u64>;
+type GaugeReading = fn(&LoadedModel) -> Option<u64>;
 
-/// Name, help, and how it is read from a model and, if that is loaded, its engine.
+/// Name, help, and how it is read from a model that is loaded.
 const GAUGES: [(&str, &str, GaugeReading); 8] = [
-    ("model_loaded", "Whether the model is in memory", |_, load| load.map(|_| 1)),
-    ("memory_planned_bytes", "The most that it may take", |model, load| load.map(|_| model.plan.total())),
-    ("requests_running", "Requests that have a slot", |_, load| Some(load?.running as u64)),
-    ("requests_waiting", "Requests in the queue", |_, load| Some(load?.waiting as u64)),
-    ("state_capacity_tokens", "The size of the KV cache", |_, load| Some((load?.pages * PAGE_ROWS) as u64)),
-    ("state_running_tokens", "What running requests hold", |_, load| {
-        Some((load?.pages_running * PAGE_ROWS) as u64)
+    ("model_loaded", "Whether the model is in memory", |_| Some(1)),
+    ("memory_planned_bytes", "The most that it may take", |model| Some(model.bytes)),
+    ("requests_running", "Requests that have a slot", |model| Some(model.load?.running as u64)),
+    ("requests_waiting", "Requests in the queue", |model| Some(model.load?.waiting as u64)),
+    ("state_capacity_tokens", "The size of the KV cache", |model| {
+        Some((model.load?.pages * PAGE_ROWS) as u64)
     }),
-    ("state_held_tokens", "What they and the cache hold", |_, load| {
-        Some((load?.pages_held * PAGE_ROWS) as u64)
+    ("state_running_tokens", "What running requests hold", |model| {
+        Some((model.load?.pages_running * PAGE_ROWS) as u64)
     }),
-    ("disk_cache_bytes", "What the folder of --kv-persist holds", |_, load| Some(load?.disk_bytes)),
+    ("state_held_tokens", "What they and the cache hold", |model| {
+        Some((model.load?.pages_held * PAGE_ROWS) as u64)
+    }),
+    ("disk_cache_bytes", "What the folder of --kv-persist holds", |model| Some(model.load?.disk_bytes)),
 ];
 
 pub(crate) struct Metrics {
@@ -99,18 +101,25 @@ impl Metrics {
         }
     }
 
-    pub fn text(&self, pool: &ModelPool) -> String {
-        for model in pool.models() {
-            // A figure that has not moved yet is shown as zero.
+    pub fn text(&self, library: &Library) -> String {
+        // A figure that has not moved yet is shown as zero.
+        for model in library.named().iter().filter(|model| model.facts.task == ModelTask::Generate) {
             self.meter(&model.id, 0);
-            let load = model.inspect(|engine| engine.load());
-            let images = load.map_or(0, |load| load.images_encoded);
+        }
+        // A model that has left the library leaves these too.
+        for family in &self.gauges {
+            family.clear();
+        }
+        let all_loaded = library.loaded();
+        for model in library.known() {
+            let loaded = all_loaded.iter().find(|loaded| loaded.model.id == model.id);
+            let images = loaded.and_then(|loaded| loaded.load).map_or(0, |load| load.images_encoded);
             self.images.get_or_create(&labels(&model.id)).inner().store(images, Ordering::Relaxed);
             for (family, (.., read)) in self.gauges.iter().zip(GAUGES) {
-                family.get_or_create(&labels(&model.id)).set(read(model, load).unwrap_or(0) as i64);
+                family.get_or_create(&labels(&model.id)).set(loaded.and_then(read).unwrap_or(0) as i64);
             }
         }
-        let mut text = vllm_gauges(pool);
+        let mut text = vllm_gauges(&all_loaded);
         prometheus_client::encoding::text::encode(&mut text, &self.registry)
             .expect("a string takes any text");
         text
@@ -118,17 +127,17 @@ impl Metrics {
 }
 
 /// A figure of all the loaded models together.
-pub(crate) fn total_load(pool: &ModelPool, figure: fn(&Load) -> usize) -> usize {
-    pool.models().iter().filter_map(|model| model.inspect(|engine| figure(&engine.load()))).sum()
+pub(crate) fn total_load(loaded: &[LoadedModel], figure: fn(&Load) -> usize) -> usize {
+    loaded.iter().filter_map(|model| model.load.as_ref()).map(figure).sum()
 }
 
 /// The three gauges that `vllm-router` reads, under vLLM's names and in Prometheus's text form.
-fn vllm_gauges(pool: &ModelPool) -> String {
-    let pages = total_load(pool, |load| load.pages).max(1);
+fn vllm_gauges(loaded: &[LoadedModel]) -> String {
+    let pages = total_load(loaded, |load| load.pages).max(1);
     let gauges = [
-        ("num_requests_running", total_load(pool, |load| load.running) as f64),
-        ("num_requests_waiting", total_load(pool, |load| load.waiting) as f64),
-        ("kv_cache_usage_perc", total_load(pool, |load| load.pages_running) as f64 / pages as f64),
+        ("num_requests_running", total_load(loaded, |load| load.running) as f64),
+        ("num_requests_waiting", total_load(loaded, |load| load.waiting) as f64),
+        ("kv_cache_usage_perc", total_load(loaded, |load| load.pages_running) as f64 / pages as f64),
     ];
     let mut text = String::new();
     for (name, value) in gauges {

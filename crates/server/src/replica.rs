@@ -17,7 +17,7 @@ use crate::openai::completions::{self, CompletionFields};
 use crate::options::GenerationOptions;
 use crate::responses::{self, ResponsesFields};
 use crate::route::{ApiRoute, ReplyShape};
-use crate::service::{Asked, Generator, Service};
+use crate::service::{Asked, PromptReader, Service};
 use crate::{cost, exchange};
 
 pub(crate) fn routes() -> Vec<ApiRoute> {
@@ -46,43 +46,43 @@ pub(crate) fn routes() -> Vec<ApiRoute> {
     rendering.into_iter().map(ApiRoute::reading::<GenerationOptions>).chain([load]).collect()
 }
 
-async fn generator(service: Arc<Service>, body: &JsonBody) -> Result<Generator, ApiError> {
-    service.generator(body.get("model").and_then(Value::as_str)).await
+async fn reader(service: Arc<Service>, body: &JsonBody) -> Result<PromptReader, ApiError> {
+    service.reader(body.get("model").and_then(Value::as_str)).await
 }
 
-async fn render(generator: &Generator, asked: Asked) -> Result<Value, ApiError> {
-    let ids = generator.tokenize(asked, "prompt").await?;
+async fn render(reader: &PromptReader, asked: Asked) -> Result<Value, ApiError> {
+    let ids = reader.tokenize(asked, "prompt").await?;
     exchange::current().draw(cost::of_tokens(ids.len(), false)).await?;
-    Ok(json!({"model": generator.id, "token_ids": ids}))
+    Ok(json!({"model": reader.id, "token_ids": ids}))
 }
 
 async fn chat(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
     let (asked, _) = chat::read(&body, &mut GenerationOptions::read(&body)?)?;
-    render(&generator(service, &body).await?, asked).await.map(Json)
+    render(&reader(service, &body).await?, asked).await.map(Json)
 }
 
 async fn response(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
     let (asked, _) = responses::read(&body, &mut GenerationOptions::read(&body)?)?;
-    render(&generator(service, &body).await?, asked).await.map(Json)
+    render(&reader(service, &body).await?, asked).await.map(Json)
 }
 
 async fn message(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
     let (asked, _) = anthropic::read(&body, &mut GenerationOptions::read(&body)?)?;
-    render(&generator(service, &body).await?, asked).await.map(Json)
+    render(&reader(service, &body).await?, asked).await.map(Json)
 }
 
 async fn completion(
     State(service): State<Arc<Service>>,
     body: JsonBody,
 ) -> Result<Json<Vec<Value>>, ApiError> {
-    let generator = generator(service, &body).await?;
+    let reader = reader(service, &body).await?;
     let mut rendered = Vec::new();
-    for prompt in completions::prompts_of(&generator, &body).await? {
-        rendered.push(render(&generator, Request { prompt, ..Request::default() }.into()).await?);
+    for prompt in completions::prompts_of(&reader, &body).await? {
+        rendered.push(render(&reader, Request { prompt, ..Request::default() }.into()).await?);
     }
     Ok(Json(rendered))
 }
 
 async fn load(State(service): State<Arc<Service>>) -> Json<Value> {
-    Json(json!({"load": total_load(&service.models.generators, |load| load.running + load.waiting)}))
+    Json(json!({"load": total_load(&service.models.loaded(), |load| load.running + load.waiting)}))
 }

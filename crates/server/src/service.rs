@@ -1,36 +1,48 @@
 //! What every protocol shares: the models being served, and the bridge from async code to them.
 
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use axum::http::StatusCode;
 use futures_util::stream::{self, BoxStream, StreamExt};
-use hf2q_engine::embed::{self, Answer, EmbedError, Embedder, Task};
-use hf2q_engine::{Engine, Event, Generation, Refusal, Request};
-use hf2q_library::{Named, ServedModels};
+use hf2q_engine::embed::{self, Answer, EmbedError, Task};
+use hf2q_engine::{Engine, Event, Generation, Prompter, Refusal, Request};
+use hf2q_library::{KeepAlive, Lease, Library, LibraryModel, ModelTask};
 
 use crate::blocking::blocking;
 use crate::error::ApiError;
 use crate::exchange;
 use crate::images::{Fetcher, RequestImages};
 use crate::metrics::Metrics;
-use crate::names;
+use crate::models::Models;
 use crate::trim::Trim;
 
 pub(crate) struct Service {
-    pub models: ServedModels,
+    pub models: Models,
     pub metrics: Metrics,
     pub started: u64,
     fetcher: Fetcher,
-    /// Requests wait here for their turn to load a model, and take no thread. It is fair, so no model starves.
-    loading: tokio::sync::Mutex<()>,
 }
 
-/// A chat model that stays loaded while this lives.
-pub(crate) struct Generator {
+/// A chat model's tokenizer and template.
+pub(crate) struct PromptReader {
     pub id: String,
-    engine: Arc<Engine>,
+    prompter: Lease<Prompter>,
     service: Arc<Service>,
+}
+
+/// A chat model that stays loaded while this lives. It has the methods of its reader too.
+pub(crate) struct Generator {
+    reader: PromptReader,
+    engine: Lease<Engine>,
+}
+
+impl Deref for Generator {
+    type Target = PromptReader;
+
+    fn deref(&self) -> &PromptReader {
+        &self.reader
+    }
 }
 
 /// A request as its protocol has read it, before its model is known.
@@ -59,127 +71,82 @@ pub(crate) fn unix_time() -> u64 {
 }
 
 impl Service {
-    pub fn new(models: ServedModels, fetcher: Fetcher) -> Self {
-        Self {
-            models,
-            metrics: Metrics::new(),
-            started: unix_time(),
-            fetcher,
-            loading: tokio::sync::Mutex::default(),
-        }
+    pub fn new(library: Arc<Library>, fetcher: Fetcher) -> Self {
+        Self { models: Models::new(library), metrics: Metrics::new(), started: unix_time(), fetcher }
     }
 
-    /// The ids of the models that cannot answer.
-    pub fn broken(&self) -> Vec<&str> {
-        let generators =
-            self.models.generators.models().iter().filter(|entry| !entry.is_sound()).map(|entry| &entry.id);
-        let embedders = self.models.embedders.iter().filter(|served| !served.model.is_running());
-        generators.chain(embedders.map(|served| &served.id)).map(String::as_str).collect()
+    pub async fn model_for(
+        &self,
+        name: Option<&str>,
+        task: ModelTask,
+    ) -> Result<Arc<LibraryModel>, ApiError> {
+        let model = self.models.find(name, Some(task)).await?;
+        exchange::current().note_model(&model.id);
+        Ok(model)
     }
 
-    /// Any name reaches the only chat model, and no name the first.
     pub async fn generator(self: Arc<Self>, name: Option<&str>) -> Result<Generator, ApiError> {
-        let ids: Vec<_> = self.models.generators.models().iter().map(|model| model.id.as_str()).collect();
-        let index = match (ids.len(), name) {
-            (0, _) => return Err(self.wrong_kind("generates text", "Serve a chat model")),
-            (1, _) | (_, None) => 0,
-            (_, Some(name)) => *names::find(&ids, name)
-                .first()
-                .ok_or_else(|| ApiError::unknown_model(ids.iter().copied()))?,
-        };
-        exchange::current().note_model(ids[index]);
-        Ok(Generator { id: ids[index].to_owned(), engine: self.engine(index).await?, service: self })
+        let model = self.model_for(name, ModelTask::Generate).await?;
+        self.generator_of(&model, None).await
     }
 
-    /// The model stays loaded while the result is held.
-    async fn engine(self: &Arc<Self>, index: usize) -> Result<Arc<Engine>, ApiError> {
-        if let Some(engine) = self.models.generators.models()[index].acquire() {
-            return Ok(engine);
-        }
-        // A task of its own finishes the change even if this client leaves.
-        let loaded = tokio::spawn(self.clone().load(index)).await;
-        loaded.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", error))?
+    pub async fn generator_of(
+        self: Arc<Self>,
+        model: &Arc<LibraryModel>,
+        keep_alive: Option<KeepAlive>,
+    ) -> Result<Generator, ApiError> {
+        let engine = self.models.engine(model, keep_alive).await?;
+        let reader = PromptReader { id: model.id.clone(), prompter: engine.on_prompter(), service: self };
+        Ok(Generator { reader, engine })
     }
 
-    async fn load(self: Arc<Self>, index: usize) -> Result<Arc<Engine>, ApiError> {
-        let _turn = self.loading.lock().await;
-        if let Some(engine) = self.models.generators.models()[index].acquire() {
-            return Ok(engine);
-        }
-        // In two steps, so that a server which stops while it makes room does not wait for the load.
-        let pool = self.models.generators.clone();
-        let failed = |error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", error);
-        tokio::task::spawn_blocking(move || pool.make_room(index)).await.map_err(failed)?;
-        let pool = self.models.generators.clone();
-        tokio::task::spawn_blocking(move || pool.load(index)).await.map_err(failed)?.map_err(|error| {
-            tracing::error!("{error}");
-            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", error)
+    /// This loads no weights.
+    pub async fn reader(self: Arc<Self>, name: Option<&str>) -> Result<PromptReader, ApiError> {
+        let model = self.model_for(name, ModelTask::Generate).await?;
+        Ok(PromptReader {
+            id: model.id.clone(),
+            prompter: self.models.prompter(&model).await?,
+            service: self,
         })
     }
 
-    /// Another model's vectors would spoil an index, so a name must be this model's, or name none. Scores are not kept,
-    /// so any name reaches the only cross-encoder.
-    pub fn embedder(&self, name: Option<&str>, reranks: bool) -> Result<&Named<Embedder>, ApiError> {
-        let embedders = self.models.embedders.iter();
-        let fitting: Vec<_> = embedders.filter(|served| served.model.reranks() == reranks).collect();
-        match fitting[..] {
-            [] if reranks => {
-                Err(self.wrong_kind("reranks", "Add a cross-encoder with `--embedding-model MODEL`"))
-            }
-            [] => Err(self.wrong_kind("makes embeddings", "Add one with `--embedding-model MODEL`")),
-            [only] if reranks || name.is_none_or(names::is_placeholder) => Ok(only),
-            _ => {
-                let ids: Vec<_> = fitting.iter().map(|served| served.id.as_str()).collect();
-                match names::find(&ids, name.unwrap_or_default())[..] {
-                    [index] => Ok(fitting[index]),
-                    _ => Err(ApiError::unknown_model(ids.into_iter())),
-                }
-            }
-        }
-    }
-
-    fn wrong_kind(&self, task: &str, remedy: &str) -> ApiError {
-        let ids = self.models.ids().collect::<Vec<_>>().join("`, `");
-        let message = format!("this server has no model that {task}, only `{ids}`. {remedy}");
-        ApiError::new(StatusCode::BAD_REQUEST, "model_not_supported", message)
-    }
-
-    /// The id of the model that answered, and its answer. Dropping the future cancels the request.
+    /// Dropping the future cancels the request.
     pub async fn embed(
-        self: Arc<Self>,
-        name: Option<String>,
+        &self,
+        model: &Arc<LibraryModel>,
+        keep_alive: Option<KeepAlive>,
         request: embed::Request,
-    ) -> Result<(String, Answer), ApiError> {
+    ) -> Result<Answer, ApiError> {
         let reranks = matches!(request.task, Task::Rerank { .. });
         let param = if reranks { "documents" } else { "input" };
         let (sender, answer) = tokio::sync::oneshot::channel();
-        let (id, _ticket) = blocking(move || {
-            let Named { id, model } = self.embedder(name.as_deref(), reranks)?;
-            let ticket = model.submit(request, move |answer| drop(sender.send(answer)));
-            Ok((id.clone(), ticket.map_err(|fault| ApiError::embedding(fault, param))?))
+        let embedder = self.models.embedder(model, keep_alive).await?;
+        let submitter = embedder.clone();
+        let _ticket = blocking(move || {
+            let ticket = submitter.submit(request, move |answer| drop(sender.send(answer)));
+            ticket.map_err(|fault| ApiError::embedding(fault, param))
         })
         .await?;
-        let answer = answer.await.unwrap_or(Err(EmbedError::Stopped)).map_err(|fault| {
+        answer.await.unwrap_or(Err(EmbedError::Stopped)).map_err(|fault| {
             tracing::error!("{fault}");
             ApiError::embedding(fault, param)
-        })?;
-        Ok((id, answer))
+        })
     }
 }
 
-impl Generator {
+impl PromptReader {
     /// Gives a request its images, and trims it as it asks. No image is fetched for a model that cannot see.
     pub async fn prepare(&self, asked: Asked, param: &'static str) -> Result<Request, ApiError> {
         let Asked { request, images, trims } = asked;
         if let Some(path) = images.first_path() {
-            self.engine.sees().map_err(|fault| ApiError::takes_no_images(path, fault))?;
+            self.prompter.sees().map_err(|fault| ApiError::takes_no_images(path, fault))?;
         }
         let request = Request { images: images.open(&self.service.fetcher).await?, ..request };
         if trims.is_empty() {
             return Ok(request);
         }
-        self.ask(param, move |engine| {
-            trims.iter().try_fold(request, |request, trim| trim.apply(engine, request))
+        self.ask(param, move |prompter| {
+            trims.iter().try_fold(request, |request, trim| trim.apply(prompter, request))
         })
         .await
     }
@@ -187,30 +154,33 @@ impl Generator {
     /// The ids that the model would read. Images count as their placeholders.
     pub async fn tokenize(&self, asked: Asked, param: &'static str) -> Result<Vec<u32>, ApiError> {
         let Request { prompt, images, .. } = self.prepare(asked, param).await?;
-        self.ask(param, move |engine| engine.tokenize_with_images(prompt, &images)).await
+        self.ask(param, move |prompter| prompter.tokenize_with_images(prompt, &images)).await
     }
 
     pub fn context(&self) -> usize {
-        self.engine.context()
+        self.prompter.context()
     }
 
     /// `param` is the protocol's name for the prompt.
     pub async fn ask<T: Send + 'static>(
         &self,
         param: &'static str,
-        work: impl FnOnce(&Engine) -> Result<T, Refusal> + Send + 'static,
+        work: impl FnOnce(&Prompter) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let engine = self.engine.clone();
-        blocking(move || work(&engine).map_err(|refusal| ApiError::refused(refusal, param))).await
+        let prompter = self.prompter.clone();
+        blocking(move || work(&prompter).map_err(|refusal| ApiError::refused(refusal, param))).await
     }
+}
 
+impl Generator {
     pub async fn submit(
         &self,
         requests: Vec<Request>,
         choices: usize,
         param: &'static str,
     ) -> Result<Accepted, ApiError> {
-        let each = move |engine: &Engine| {
+        let engine = self.engine.clone();
+        let each = move |_: &Prompter| {
             requests.into_iter().map(|request| engine.submit_choices(request, choices)).collect()
         };
         let accepted: Vec<Vec<Generation>> = self.ask(param, each).await?;

@@ -1,4 +1,4 @@
-//! The routes that describe the server. None of them waits for a model.
+//! The routes that describe the server. None of them loads a model.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use hf2q_library::Named;
+use hf2q_library::LibraryModel;
 use serde_json::{Value, json};
 
 use crate::error::ApiError;
@@ -44,7 +44,7 @@ pub(crate) fn routes() -> Vec<ApiRoute> {
 }
 
 async fn readiness(State(service): State<Arc<Service>>) -> Result<Json<Value>, ApiError> {
-    match service.broken().len() {
+    match service.models.library.broken() {
         0 => Ok(Json(json!({"status": "ok"}))),
         // This route needs no key, so it names no model.
         count => Err(ApiError::new(
@@ -56,39 +56,34 @@ async fn readiness(State(service): State<Arc<Service>>) -> Result<Json<Value>, A
 }
 
 async fn figures(State(service): State<Arc<Service>>) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], service.metrics.text(&service.models.generators))
+    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], service.metrics.text(&service.models.library))
 }
 
-fn describe(service: &Service) -> impl Iterator<Item = Value> {
-    let describe = |id: &str, context: usize, task: &str, takes_images: bool| {
-        json!({
-            "id": id,
-            "object": "model",
-            "created": service.started,
-            "owned_by": "hf2q",
-            "max_model_len": context,
-            "task": task,
-            "input_modalities": if takes_images { &["text", "image"][..] } else { &["text"] },
-            "type": "model",
-            "display_name": id,
-        })
-    };
-    let generators = service.models.generators.models().iter();
-    let generators = generators
-        .map(move |model| describe(&model.id, model.plan.context, "generate", model.takes_images()));
-    generators.chain(service.models.embedders.iter().map(move |Named { id, model }| {
-        describe(id, model.context(), if model.reranks() { "rerank" } else { "embed" }, false)
-    }))
+fn describe(service: &Service, model: &LibraryModel) -> Value {
+    json!({
+        "id": model.id,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "hf2q",
+        "max_model_len": model.context(),
+        "task": model.facts.task.name(),
+        "input_modalities": if model.facts.takes_images { &["text", "image"][..] } else { &["text"] },
+        "type": "model",
+        "display_name": model.id,
+    })
 }
 
-async fn models(State(service): State<Arc<Service>>) -> Json<Value> {
-    Json(json!({"object": "list", "data": describe(&service).collect::<Value>(), "has_more": false}))
+async fn models(State(service): State<Arc<Service>>) -> Result<Json<Value>, ApiError> {
+    let data: Value = service.models.list().await?.iter().map(|model| describe(&service, model)).collect();
+    Ok(Json(json!({"object": "list", "data": data, "has_more": false})))
 }
 
 async fn model(
     State(service): State<Arc<Service>>,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
-    let found = id.ok().and_then(|Path(id)| describe(&service).find(|model| model["id"] == id));
-    found.map(Json).ok_or_else(|| ApiError::unknown_model(service.models.ids()))
+    let id = id.map(|Path(id)| id).unwrap_or_default();
+    let model = service.models.find(Some(&id), None).await?;
+    service.models.library.settle_context(&model).await;
+    Ok(Json(describe(&service, &model)))
 }

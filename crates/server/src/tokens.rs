@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use hf2q_engine::{Engine, Refusal};
+use hf2q_engine::{Prompter, Refusal};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -63,29 +63,32 @@ async fn tokenize(State(service): State<Arc<Service>>, body: JsonBody) -> Result
     if text.is_none() && body.get("messages").is_none() {
         return Err(ApiError::missing("prompt"));
     }
-    let generator = service.generator(model.as_deref()).await?;
+    let reader = service.reader(model.as_deref()).await?;
     let ids = match text {
         Some(text) => {
             let reads_controls = parse_special != Some(false);
-            generator.ask("prompt", move |engine| encode(engine, &text, adds_start, reads_controls)).await?
+            reader.ask("prompt", move |prompter| encode(prompter, &text, adds_start, reads_controls)).await?
         }
-        None => {
-            generator.tokenize(chat::read(&body, &mut GenerationOptions::read(&body)?)?.0, "prompt").await?
-        }
+        None => reader.tokenize(chat::read(&body, &mut GenerationOptions::read(&body)?)?.0, "prompt").await?,
     };
     exchange::current().draw(cost::of_tokens(ids.len(), with_pieces)).await?;
-    let context = generator.context();
-    let describe = move |engine: &Engine| {
+    let context = reader.context();
+    let describe = move |prompter: &Prompter| {
         let token =
-            |&id: &u32| if with_pieces { json!({"id": id, "piece": piece(engine, id)}) } else { id.into() };
+            |&id: &u32| if with_pieces { json!({"id": id, "piece": piece(prompter, id)}) } else { id.into() };
         let tokens: Value = ids.iter().map(token).collect();
         Ok(Json(json!({"count": ids.len(), "max_model_len": context, "tokens": tokens})))
     };
-    generator.ask("prompt", describe).await
+    reader.ask("prompt", describe).await
 }
 
-fn encode(engine: &Engine, text: &str, adds_start: bool, reads_controls: bool) -> Result<Vec<u32>, Refusal> {
-    let tokenizer = engine.tokenizer();
+fn encode(
+    prompter: &Prompter,
+    text: &str,
+    adds_start: bool,
+    reads_controls: bool,
+) -> Result<Vec<u32>, Refusal> {
+    let tokenizer = prompter.tokenizer();
     Ok(match (reads_controls, adds_start) {
         (true, true) => tokenizer.encode_prompt(text)?,
         (true, false) => tokenizer.encode_bare(text)?,
@@ -95,17 +98,17 @@ fn encode(engine: &Engine, text: &str, adds_start: bool, reads_controls: bool) -
 }
 
 /// A token's text, or its bytes if it holds a part of a character.
-fn piece(engine: &Engine, id: u32) -> Value {
-    let bytes = engine.tokenizer().spelling(id);
+fn piece(prompter: &Prompter, id: u32) -> Value {
+    let bytes = prompter.tokenizer().spelling(id);
     str::from_utf8(bytes).map_or_else(|_| bytes.into(), Value::from)
 }
 
 async fn detokenize(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
     let DetokenizeFields { model, tokens } = body.parse()?;
     let text = service
-        .generator(model.as_deref())
+        .reader(model.as_deref())
         .await?
-        .ask("tokens", move |engine| engine.detokenize(&tokens))
+        .ask("tokens", move |prompter| prompter.detokenize(&tokens))
         .await?;
     Ok(Json(json!({"prompt": text, "content": text})))
 }

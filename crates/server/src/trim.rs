@@ -1,7 +1,7 @@
 //! Shortens a conversation that has grown long, where its request asks for that.
 
 use hf2q_engine::images::{Image, image_mark};
-use hf2q_engine::{Conversation, Engine, Message, Prompt, Refusal, Request, Role};
+use hf2q_engine::{Conversation, Message, Prompt, Prompter, Refusal, Request, Role};
 use hf2q_text::marked_images;
 use serde_json::json;
 
@@ -37,16 +37,16 @@ pub(crate) enum ToolSet {
 }
 
 impl Trim {
-    pub fn apply(&self, engine: &Engine, request: Request) -> Result<Request, Refusal> {
+    pub fn apply(&self, prompter: &Prompter, request: Request) -> Result<Request, Refusal> {
         let Prompt::Chat(conversation) = &request.prompt else { return Ok(request) };
         let count = |messages: Vec<Message>| {
             let (prompt, images) = with_messages(conversation, &request.images, messages);
-            engine.tokenize_with_images(prompt, &images).map(|tokens| tokens.len())
+            prompter.tokenize_with_images(prompt, &images).map(|tokens| tokens.len())
         };
         let messages = match self {
             Self::DropOldest => {
-                let for_answer = request.max_tokens.unwrap_or(usize::MAX).min(engine.context() / 4);
-                drop_oldest(&conversation.messages, engine.context() - for_answer, count)?
+                let for_answer = request.max_tokens.unwrap_or(usize::MAX).min(prompter.context() / 4);
+                drop_oldest(&conversation.messages, prompter.context() - for_answer, count)?
             }
             Self::ClearResults(rule) => rule.apply(&conversation.messages, count)?,
         };

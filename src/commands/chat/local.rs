@@ -5,13 +5,12 @@ use std::task::{Context, Poll, Waker};
 use hf2q_engine::images::image_mark;
 use hf2q_engine::{
     Cache, Conversation, Engine, EngineOptions, Event, Events, Message, Piece, Prompt, Refusal, Request,
-    Summary,
 };
 use hf2q_library::{InputKind, Named};
 
-use super::partner::{ChatTurn, Ending, Figures, Partner, ReplyPart, ReplyStream};
 use crate::answer_args::AnswerArgs;
 use crate::failure::CommandError;
+use crate::partner::{ChatTurn, Ending, Figures, Partner, ReplyPart, ReplyStream};
 
 pub struct LocalPartner {
     engine: Engine,
@@ -27,19 +26,6 @@ impl LocalPartner {
     }
 }
 
-fn figures(summary: &Summary) -> Figures {
-    Figures {
-        prompt: summary.prompt,
-        cached: summary.cached,
-        seconds_to_first: summary.time_to_first.as_secs_f64(),
-        tokens: summary.generated,
-        speed: summary.decode_rate(),
-        drafted: summary.drafted,
-        accepted: summary.accepted,
-        was_cut: !summary.reason.is_whole(),
-    }
-}
-
 fn next_part(events: &mut Events) -> Option<ReplyPart> {
     loop {
         let Poll::Ready(event) = events.poll_next(&mut Context::from_waker(Waker::noop())) else {
@@ -48,7 +34,7 @@ fn next_part(events: &mut Events) -> Option<ReplyPart> {
         return Some(match event.unwrap_or(Event::Failed(hf2q_engine::Failure::Stopped)) {
             Event::Piece(Piece::Reasoning(more)) => ReplyPart::Reasoning(more),
             Event::Piece(Piece::Text(more)) => ReplyPart::Text(more),
-            Event::Finished(summary) => ReplyPart::End(Ending::Whole(figures(&summary))),
+            Event::Finished(summary) => ReplyPart::End(Ending::Whole(Figures::of(&summary))),
             Event::Failed(failure) => ReplyPart::End(Ending::Failed(failure.to_string())),
             _ => continue,
         });

@@ -3,24 +3,23 @@
 mod editor;
 mod local;
 mod markdown;
-mod partner;
-mod remote;
 mod screen;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use hf2q_engine::images::Image;
 use hf2q_engine::{Request, Role};
 use serde_json::json;
 
 use self::editor::{Editor, TypedEntry};
-use self::partner::{ChatTurn, Ending, Partner, ReplyPart};
 use self::screen::Screen;
 use crate::answer_args::AnswerArgs;
+use crate::commands::generate;
 use crate::failure::{CommandError, CommandResult};
+use crate::model_args::optional_model;
+use crate::partner::{ChatTurn, Ending, GLANCE, Partner, ReplyPart};
 use crate::{input, output};
 
 const HELP: &str = "\
@@ -30,8 +29,6 @@ const HELP: &str = "\
 /clear         forget the conversation
 /bye           leave, as Ctrl-D does
 Ctrl-C stops an answer. For several lines, paste them, press Alt-Enter, or put them between lines of \"\"\".";
-/// How long it waits between looks at an answer and at Ctrl-C.
-const GLANCE: Duration = Duration::from_millis(4);
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
@@ -40,22 +37,18 @@ static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 #[command(after_help = "Examples:
   hf2q chat HuggingFaceTB/SmolLM2-135M-Instruct
   hf2q chat --url http://127.0.0.1:8080")]
-#[command(mut_arg("model", |model| model.required_unless_present("url")))]
+#[command(mut_args(|arg| optional_model(arg, Some("url"))))]
 pub struct Args {
-    /// Talk to a running server. MODEL is then optional, and names one of its models
-    #[arg(long, value_name = "URL", conflicts_with_all = ["raw", "chat_template"])]
-    url: Option<String>,
-
-    /// The server's key, with --url
-    #[arg(long, value_name = "KEY", env = "HF2Q_AUTH_TOKEN", hide_env_values = true)]
-    auth_token: Option<String>,
-
     /// Do not keep what is typed [default: it is kept in ~/.local/state/hf2q/history]
     #[arg(long)]
     no_history: bool,
 
     #[command(flatten)]
     answer: AnswerArgs,
+
+    /// Answer this and leave, as `generate` does
+    #[arg(value_name = "PROMPT", conflicts_with = "prompt")]
+    question: Vec<String>,
 }
 
 struct ChatSession {
@@ -68,16 +61,16 @@ struct ChatSession {
     images: Vec<Image>,
 }
 
-pub fn run(args: &Args) -> CommandResult {
+pub fn run(mut args: Args) -> CommandResult {
+    if !args.question.is_empty() {
+        args.answer.prompt = Some(args.question.join(" "));
+        return generate::answer(&args.answer);
+    }
     let AnswerArgs { prompt, image, system, json, .. } = &args.answer;
     let settings = args.answer.request()?;
     let images = input::image_files(image)?;
-    let partner: Box<dyn Partner> = match &args.url {
-        Some(url) => Box::new(remote::ServerPartner::connect(
-            url,
-            args.auth_token.as_deref(),
-            args.answer.model.name(),
-        )?),
+    let partner: Box<dyn Partner> = match args.answer.server()? {
+        Some(server) => Box::new(server),
         None => Box::new(local::LocalPartner::start(&args.answer)?),
     };
     let mut editor = Editor::new(!args.no_history)?;
@@ -180,7 +173,7 @@ impl ChatSession {
             Ending::Whole(figures) => self.screen.note(&figures.to_string()),
             Ending::Stopped => self.screen.note("Stopped."),
             Ending::TooLong(message) | Ending::Failed(message) => {
-                return Err(CommandError::new(screen::printable(&message)));
+                return Err(CommandError::new(output::printable(&message)));
             }
         }
         Ok(())

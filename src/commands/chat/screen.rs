@@ -5,7 +5,8 @@ use std::io::{IsTerminal, Write};
 
 use super::markdown::Markdown;
 use crate::failure::CommandError;
-use crate::{logging, output};
+use crate::logging;
+use crate::output::{self, printable};
 
 pub struct Screen {
     is_silent: bool,
@@ -14,12 +15,6 @@ pub struct Screen {
     is_reasoning: bool,
     /// The last character of the answer so far.
     last: Option<char>,
-}
-
-pub fn printable(text: &str) -> String {
-    let shown =
-        |c: char| if c.is_control() && !matches!(c, '\n' | '\t') { char::REPLACEMENT_CHARACTER } else { c };
-    text.chars().filter(|&c| c != '\r').map(shown).collect()
 }
 
 fn aside(text: &str) {

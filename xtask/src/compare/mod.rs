@@ -3,6 +3,7 @@
 pub mod convert;
 pub mod gpu;
 pub mod images;
+pub mod pool;
 pub mod quality;
 pub mod serve;
 pub mod speed;

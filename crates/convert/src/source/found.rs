@@ -178,7 +178,7 @@ fn snapshot_of(name: &HubName, search: FindOptions) -> Result<Snapshot> {
 }
 
 /// Whether the weights and the tokenizer are on disk. Another client may have fetched the one without the other.
-fn has_whole_checkpoint(snapshot: &Snapshot) -> bool {
+pub fn has_whole_checkpoint(snapshot: &Snapshot) -> bool {
     let has_tokenizer = TOKENIZERS.iter().any(|name| snapshot.lists(name))
         || VOCAB_AND_MERGES.iter().all(|name| snapshot.lists(name));
     snapshot.has_weights() && snapshot.lists(TOKENIZER_CONFIG) && has_tokenizer

@@ -14,7 +14,7 @@ use std::ops::Range;
 
 pub(crate) use checkpoint::CheckpointWeights;
 pub use folder::{CARD, CONFIG, Folder};
-pub use found::{FindOptions, FoundCheckpoint};
+pub use found::{FindOptions, FoundCheckpoint, has_whole_checkpoint};
 pub(crate) use gguf::GgufWeights;
 use hf2q_models::WeightSpec;
 use hf2q_quant::BlockType;

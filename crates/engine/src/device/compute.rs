@@ -144,6 +144,15 @@ impl Compute {
         Placement::usual_slots(&*device, model, &self.settings, cache)
     }
 
+    pub fn has_gpu(&self) -> bool {
+        self.overflow.is_some()
+    }
+
+    /// Whether what a model takes on the device is taken from the process's own memory.
+    pub fn uses_host_memory(&self) -> bool {
+        self.device.lock().unwrap_or_else(PoisonError::into_inner).uses_host_memory()
+    }
+
     pub fn settings(&self) -> &Settings {
         &self.settings
     }

@@ -20,6 +20,7 @@ use hf2q_text::ChatTemplate;
 use self::framing::Framing;
 use self::intake::EmbedIntake;
 pub(crate) use self::pass::Pass;
+use self::pass::PassSize;
 use self::pool::Pooler;
 use self::queue::{EmbedJob, EmbedQueue, PackedInput};
 pub use self::request::{Answer, EmbedError, MAX_INPUTS, Passage, Request, Task};
@@ -71,7 +72,23 @@ pub struct Ticket {
     _caller: Arc<()>,
 }
 
+/// What an embedder would take.
+#[derive(Clone, Copy, Debug)]
+pub struct EmbedderPlan {
+    /// Its weights, state and buffers.
+    pub bytes: u64,
+    /// The most tokens in an input.
+    pub context: usize,
+}
+
 impl Embedder {
+    /// What [`Embedder::start`] would take. Nothing is allocated.
+    pub fn plan(model: &Model, compute: &Compute) -> Result<EmbedderPlan, StartError> {
+        model.pooling().ok_or(StartError::Generates)?;
+        let size = compute.on_device(|device| PassSize::new(&*device, model, compute, &[]))?;
+        Ok(EmbedderPlan { bytes: size.bytes, context: size.context })
+    }
+
     /// Plans the model on the device, and starts the worker.
     pub fn start(model: &Model, compute: &Compute) -> Result<Self, StartError> {
         let (graph, pooling) = (model.graph(), model.pooling().ok_or(StartError::Generates)?);

@@ -33,12 +33,17 @@ pub(crate) struct Pass {
     pub bytes: u64,
 }
 
-impl Pass {
-    pub fn new(model: &Model, compute: &Compute, taps: &[Tap]) -> Result<Self, Error> {
-        compute.on_device(|device| Self::on(device, model, compute, taps))
-    }
+/// What a pass would take. Nothing is allocated.
+pub(crate) struct PassSize {
+    graph: Graph,
+    pub context: usize,
+    limits: PlanLimits,
+    layout: StateLayout,
+    pub bytes: u64,
+}
 
-    fn on(device: Arc<dyn Device>, model: &Model, compute: &Compute, taps: &[Tap]) -> Result<Self, Error> {
+impl PassSize {
+    pub fn new(device: &dyn Device, model: &Model, compute: &Compute, taps: &[Tap]) -> Result<Self, Error> {
         let graph = model.graph().with_taps(taps);
         let context = compute.settings.context.unwrap_or(USUAL_CONTEXT).min(model.trained_context());
         // State that lasts one step gains nothing from 8 bits.
@@ -52,7 +57,7 @@ impl Pass {
             let bytes = Buffers::unfused_bytes(&graph, limits) + layout.bytes();
             (limits, layout, bytes)
         };
-        let available = compute.settings.memory_of(device.as_ref());
+        let available = compute.settings.memory_of(device);
         let weights = device.weight_bytes(&graph);
         let spare = available.saturating_sub(weights) / LONG_STEP_SHARE;
         let mut wanted = device.prefill_rows(&graph).unwrap_or(STEP_ROWS);
@@ -65,6 +70,18 @@ impl Pass {
             let (needed, available) = (Size(bytes), Size(available));
             return Err(Error::DoesNotFit { device: device.to_string(), context, needed, available });
         }
+        Ok(Self { graph, context, limits, layout, bytes })
+    }
+}
+
+impl Pass {
+    pub fn new(model: &Model, compute: &Compute, taps: &[Tap]) -> Result<Self, Error> {
+        compute.on_device(|device| Self::on(device, model, compute, taps))
+    }
+
+    fn on(device: Arc<dyn Device>, model: &Model, compute: &Compute, taps: &[Tap]) -> Result<Self, Error> {
+        let PassSize { graph, context, limits, layout, bytes } =
+            PassSize::new(&*device, model, compute, taps)?;
         let plan = device.plan(&graph, &device.state(&layout)?, limits)?;
         let pages = (0..layout.pages as u32).collect();
         Ok(Self { plan, batch: Batch::default(), pages, device, context, limits, bytes })

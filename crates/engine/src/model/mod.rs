@@ -118,6 +118,11 @@ impl Model {
         self.reserved
     }
 
+    /// Its file, or the first of a split set.
+    pub fn path(&self) -> &Path {
+        self.file.path()
+    }
+
     pub fn metadata(&self) -> &Metadata {
         self.file.metadata()
     }

@@ -58,6 +58,23 @@ impl CachedRepo {
         }
         Ok(total_usage(&linked))
     }
+
+    /// Removes some files of a snapshot of the repository at `path`, and their blobs. Gives the bytes that are freed.
+    pub fn remove_files(path: &Path, files: &[PathBuf]) -> Result<u64> {
+        let own_blobs = path.join("blobs").canonicalize().ok();
+        let mut freed = 0;
+        for file in files {
+            let blob = file.canonicalize().map_err(FileError::reading(file))?;
+            freed += disk_usage(file);
+            fs::remove_file(file).map_err(FileError::writing(file))?;
+            // Another repository may link to a blob that lies elsewhere.
+            if blob.parent() == own_blobs.as_deref() {
+                freed += disk_usage(&blob);
+                fs::remove_file(&blob).map_err(FileError::writing(&blob))?;
+            }
+        }
+        Ok(freed)
+    }
 }
 
 /// The bytes of a file, or of all in a folder. Links are not followed, so a blob counts once.

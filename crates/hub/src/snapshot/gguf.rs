@@ -81,7 +81,8 @@ impl Snapshot {
         Ok(gguf::File::open_with(&self.path().join(&parts[0]), &headers)?)
     }
 
-    fn fetch_gguf(&self, parts: &[String], report: DownloadReporter) -> Result<PathBuf> {
+    /// Gives the path of the first of these files. The revision leads to this commit once all are whole.
+    pub fn fetch_gguf(&self, parts: &[String], report: DownloadReporter) -> Result<PathBuf> {
         self.download(parts, report)?;
         if !self.hub.offline {
             if let Err(error) = self.record_listing().and_then(|()| self.link_unchanged_files()) {
@@ -107,7 +108,6 @@ impl Snapshot {
         let Some(earlier) = Snapshot::local(&self.hub, &self.name("")) else { return Ok(()) };
         let mut names = earlier.files;
         names.retain(|name| has_ending(name, ".gguf") && self.lists(name));
-        let blobs = self.blobs(&self.absent(&names)?);
-        blobs.iter().filter(|blob| blob.is_whole()).try_for_each(|blob| blob.publish())
+        self.link_whole_blobs(&names)
     }
 }

@@ -108,6 +108,15 @@ impl Snapshot {
         }
     }
 
+    pub fn commit(&self) -> &str {
+        &self.commit
+    }
+
+    /// The file that says which commit its revision means.
+    pub fn reference(&self) -> PathBuf {
+        self.root().join("refs").join(&self.revision)
+    }
+
     /// Its folder in the cache.
     pub fn path(&self) -> PathBuf {
         let top = self.root().join("snapshots").join(&self.commit);
@@ -170,7 +179,9 @@ impl Snapshot {
         report: DownloadReporter,
         mut work: impl FnMut(&dyn Files) -> Result<T, E>,
     ) -> Result<T, E> {
-        let remotes = self.absent(&self.shards()?)?;
+        let shards = self.shards()?;
+        self.link_whole_blobs(&shards)?;
+        let remotes = self.absent(&shards)?;
         let transfer: Arc<dyn Transfer> = match fetch {
             Fetch::Headers => return weights::peek(self.listed(), &remotes, work),
             _ if remotes.is_empty() => {
@@ -279,6 +290,16 @@ impl Snapshot {
         })
     }
 
+    /// Gives this commit those of the files that an earlier one has downloaded, so that none of their bytes is fetched.
+    fn link_whole_blobs(&self, names: &[String]) -> Result<()> {
+        for blob in self.blobs(&self.absent(names)?).iter().filter(|blob| blob.is_whole()) {
+            if let Err(error) = blob.publish() {
+                tracing::debug!("{} stays unlinked: {error}", blob.remote.name);
+            }
+        }
+        Ok(())
+    }
+
     fn blobs(&self, remotes: &[Arc<RemoteFile>]) -> Vec<Blob> {
         let blob = |remote: &Arc<RemoteFile>| {
             Blob::new(&self.hub.cache, &self.repo, self.path().join(&remote.name), Arc::clone(remote))
@@ -321,7 +342,7 @@ impl Snapshot {
 
     /// A cache that is mounted read-only can still be read from.
     fn record_revision(&self) {
-        let reference = self.root().join("refs").join(&self.revision);
+        let reference = self.reference();
         let is_recorded = || fs::read_to_string(&reference).is_ok_and(|old| old.trim() == self.commit);
         if self.revision == self.commit || is_recorded() {
             return;

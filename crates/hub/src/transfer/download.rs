@@ -305,6 +305,12 @@ impl Transfer for Download {
         self.blobs.iter().zip(&locked(&self.state).files).map(done).sum()
     }
 
+    fn cancel(&self) {
+        locked(&self.state).failure.get_or_insert(Error::Cancelled);
+        self.stop();
+        self.arrived.notify_all();
+    }
+
     fn stop(&self) {
         let mut state = locked(&self.state);
         state.is_stopped = true;

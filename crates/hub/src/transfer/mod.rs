@@ -8,6 +8,7 @@ pub mod weights;
 
 use std::io;
 use std::ops::Range;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -19,6 +20,7 @@ pub use self::download::Download;
 pub use self::remote::RemoteFile;
 pub use self::stream::RangeStream;
 use crate::http::CONNECTIONS;
+use crate::scope::NetworkScope;
 use crate::{Error, Result};
 
 /// How often a whole file is fetched before a wrong hash is given up on.
@@ -57,6 +59,9 @@ pub trait Transfer: Send + Sync {
     fn bytes_done(&self) -> u64;
 
     fn stop(&self);
+
+    /// Stops, and makes those that wait for it fail.
+    fn cancel(&self);
 }
 
 pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -88,6 +93,11 @@ pub fn during<T, E: From<Error>>(
     report: DownloadReporter,
     work: impl FnOnce() -> Result<T, E>,
 ) -> Result<T, E> {
+    let cancelled = NetworkScope::current().cancelled;
+    let is_cancelled = || cancelled.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed));
+    if is_cancelled() {
+        return Err(Error::Cancelled.into());
+    }
     let _stopper = Stopper(&**transfer);
     // These are not joined: after a failure, one may still be waiting for a silent server.
     for _ in 0..CONNECTIONS {
@@ -101,6 +111,9 @@ pub fn during<T, E: From<Error>>(
         scope.spawn(move || {
             progress(transfer.bytes_done());
             while ended.recv_timeout(REPORT_EVERY) == Err(RecvTimeoutError::Timeout) {
+                if is_cancelled() {
+                    transfer.cancel();
+                }
                 progress(transfer.bytes_done());
             }
         });

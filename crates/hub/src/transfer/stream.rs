@@ -264,6 +264,11 @@ impl Transfer for RangeStream {
         locked(&self.state).passes.iter().enumerate().map(done).sum()
     }
 
+    fn cancel(&self) {
+        locked(&self.state).failure.get_or_insert(Error::Cancelled);
+        self.stop();
+    }
+
     fn stop(&self) {
         locked(&self.state).is_stopped = true;
         self.changed.notify_all();

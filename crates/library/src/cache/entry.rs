@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use hf2q_convert::source::{CARD, CONFIG, Folder, FoundCheckpoint, SourceModel};
 use hf2q_convert::{
     Conversion, ConvertOptions, Overwrite, Preset, Reporter, Workers, needs_imatrix, projector_preset,
-    stage_projector,
+    provenance, stage_projector,
 };
 use hf2q_engine::images::beside;
 use hf2q_formats::folders::{children, modified};
@@ -17,6 +17,7 @@ use hf2q_hub::{Fetch, HubName};
 use hf2q_models::towers::PROCESSOR_FILES;
 use sha2::{Digest, Sha256};
 
+use super::store::preset_of;
 use super::{EDITION, LOCK, SOURCE, USED, lock, versioned};
 use crate::{Error, Result};
 
@@ -32,6 +33,13 @@ pub struct CacheEntry {
     lineage: Option<String>,
     /// Where the checkpoint is, unless it is a whole repository at `main`.
     source: Option<String>,
+}
+
+/// The commit on the Hub from which a model was converted. For an adapter, it is the adapter's.
+pub(crate) fn commit_of(model: &Path) -> Option<String> {
+    let file = gguf::File::open(model).ok()?;
+    let keys = [provenance::ADAPTER_REVISION, provenance::REVISION];
+    keys.iter().find_map(|key| file.metadata().get(key)?.as_str()).map(str::to_owned)
 }
 
 impl CacheEntry {
@@ -97,11 +105,24 @@ impl CacheEntry {
         model.with_extension(EDITION).exists()
     }
 
-    /// Converts the checkpoint, unless that has been done. `choose` is given the widest preset that suits the
-    /// source, and picks one. The projector is made too if it is wanted, or if the weights will not be kept.
+    /// The presets that it has been converted to.
+    pub fn presets(&self) -> Vec<Preset> {
+        children(&self.path).iter().filter_map(|path| preset_of(path)).collect()
+    }
+
+    /// The converted file, if this edition made it, and from this commit where one is given.
+    pub fn find_current(&self, preset: Preset, commit: Option<&str>) -> Option<PathBuf> {
+        let path = self.find(preset).filter(|path| self.is_current(path))?;
+        (commit.is_none() || commit_of(&path).as_deref() == commit).then_some(path)
+    }
+
+    /// Converts the checkpoint, unless that has been done, and from `commit` where one is given. `choose` is given the
+    /// widest preset that suits the source, and picks one. The projector is made too if it is wanted, or if the weights
+    /// will not be kept.
     pub fn fill(
         &self,
         found: &FoundCheckpoint,
+        commit: Option<&str>,
         choose: impl Fn(Option<Preset>) -> Result<Preset>,
         wants_projector: bool,
         workers: Workers,
@@ -114,13 +135,17 @@ impl CacheEntry {
         }
         let path = self.file(preset);
         let _held = lock(&self.path.join(LOCK))?;
-        if self.is_current(&path) && self.find(preset).is_some() {
+        if self.find_current(preset, commit).is_some() {
             return Ok(path);
         }
         // The projector of a model that is converted again is as old as the model.
         let wants_projector = wants_projector || path.exists() && self.projector(preset).exists();
         tracing::debug!("converting into the cache: {}", path.display());
         atomic::remove_abandoned(&self.path);
+        if commit.is_some() {
+            // The new commit may have the tower.
+            _ = fs::remove_file(self.path.join(NO_TOWER));
+        }
         self.convert(found, preset, wants_projector, workers, report).map_err(|mut error| {
             if let hf2q_convert::Error::DiskTooSmall { flag, .. } = &mut error {
                 *flag = "--cache-dir";

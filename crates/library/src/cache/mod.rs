@@ -5,16 +5,20 @@
 //! key ends in a stamp of its files, so that a changed one gets a new folder and the old one is removed.
 
 mod entry;
+mod records;
 mod select;
 mod store;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-pub(crate) use entry::CacheEntry;
+pub(crate) use entry::{CacheEntry, commit_of};
 use hf2q_formats::folders::create_parent;
 use hf2q_formats::{Error as FileError, xdg};
-pub use select::{PruneRules, select_named};
+pub(crate) use records::RepoRecords;
+pub use select::PruneRules;
+pub(crate) use select::select_named;
+pub(crate) use store::ConvertedFile;
 pub use store::{Condition, ModelStore, StoredModel};
 
 use crate::{Error, Result};

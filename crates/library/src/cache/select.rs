@@ -1,6 +1,7 @@
 //! Which of the stored models a name or a rule of pruning means.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
@@ -8,13 +9,16 @@ use hf2q_convert::Preset;
 use hf2q_hub::HubName;
 
 use super::store::{Condition, StoredModel};
+use crate::lookup::nearest;
+use crate::name::split_tag;
 use crate::{Error, Result};
 
 /// The conversions that these names mean, and with `downloads`, the downloads too. Every name must mean one.
 pub fn select_named(all: &[StoredModel], names: &[String], downloads: bool) -> Result<Vec<StoredModel>> {
+    let names = names.iter().map(|name| in_full(name, all)).collect::<Result<Vec<_>>>()?;
     let is_wanted =
         |name: &str, stored: &StoredModel| means(name, stored) && (downloads || stored.preset.is_some());
-    for name in names {
+    for name in &names {
         let meant: Vec<&StoredModel> = all.iter().filter(|stored| means(name, stored)).collect();
         // In a repository of GGUF files, a tag means one file, and the others would go with it.
         if downloads
@@ -24,13 +28,40 @@ pub fn select_named(all: &[StoredModel], names: &[String], downloads: bool) -> R
             return Err(Error::PartOfDownload { repo: model.clone() });
         }
         if meant.is_empty() {
-            return Err(Error::NotInCache { name: name.clone() });
+            let cause = Error::NotInCache { name: name.clone() };
+            return Err(match nearest(all.iter().map(|stored| stored.model.as_str()), name) {
+                Some(id) if id != split_tag(name).0 => {
+                    Error::Misspelled { cause: Box::new(cause), id: id.to_owned() }
+                }
+                _ => cause,
+            });
         }
         if !meant.iter().any(|stored| is_wanted(name, stored)) {
             return Err(Error::OnlyDownloaded { name: name.clone() });
         }
     }
     Ok(all.iter().filter(|stored| names.iter().any(|name| is_wanted(name, stored))).cloned().collect())
+}
+
+/// The whole name for a short one: a repository's without its owner, or the last part of a folder's.
+fn in_full(name: &str, all: &[StoredModel]) -> Result<String> {
+    let name = name.strip_suffix(":latest").unwrap_or(name);
+    if all.iter().any(|stored| means(name, stored)) {
+        return Ok(name.to_owned());
+    }
+    let (short, tag) = split_tag(name);
+    let ends_so =
+        |whole: &&String| Path::new(whole).file_name().is_some_and(|last| last.eq_ignore_ascii_case(short));
+    let wholes = all.iter().map(|stored| stored.pinned_as.as_ref().unwrap_or(&stored.model));
+    let wholes: BTreeSet<&String> = wholes.filter(ends_so).collect();
+    match (wholes.first(), tag) {
+        _ if wholes.len() > 1 => {
+            Err(Error::AmbiguousName { name: name.to_owned(), ids: wholes.into_iter().cloned().collect() })
+        }
+        (Some(whole), Some(tag)) => Ok(format!("{whole}:{tag}")),
+        (Some(whole), None) => Ok((*whole).clone()),
+        (None, _) => Ok(name.to_owned()),
+    }
 }
 
 /// Whether a name, with or without a preset, is that of the stored model.
@@ -49,7 +80,8 @@ fn means(name: &str, stored: &StoredModel) -> bool {
         Ok((name, None)) => name.to_string(),
         _ => model.to_owned(),
     };
-    is_its_folder || stored.model.eq_ignore_ascii_case(&spelling)
+    let mut own_names = [&stored.model].into_iter().chain(&stored.pinned_as);
+    is_its_folder || own_names.any(|own| own.eq_ignore_ascii_case(&spelling))
 }
 
 /// What pruning removes beside the conversions that are damaged. It never removes a download.

@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use hf2q_convert::{Preset, provenance};
-use hf2q_formats::folders::{children, modified};
+use hf2q_formats::folders::{children, folder_of, modified};
 use hf2q_formats::{Error as FileError, atomic, gguf};
-use hf2q_hub::{CachedRepo, Hub, cached_repos, disk_usage, repo_of_folder};
+use hf2q_hub::{CachedRepo, Hub, HubName, cached_repos, disk_usage, repo_of_folder};
 use hf2q_models::drafters::head_path;
 
+use super::records::RepoRecords;
 use super::{EDITION, LOCK, SOURCE, USED, lock, versioned};
 use crate::Result;
 
@@ -39,6 +40,10 @@ pub struct StoredModel {
     pub used: SystemTime,
     pub path: PathBuf,
     pub condition: Condition,
+    /// The name that means it while `pull` has pinned its revision.
+    pub pinned_as: Option<String>,
+    /// Where it stands for some of a download's files, those.
+    pub(crate) only_files: Vec<PathBuf>,
 }
 
 impl StoredModel {
@@ -55,38 +60,68 @@ pub struct ModelStore {
 
 fn download(CachedRepo { name, path, bytes, changed, is_partial }: CachedRepo) -> StoredModel {
     let condition = if is_partial { Condition::Partial } else { Condition::Whole };
-    StoredModel { model: name, preset: None, bytes, used: changed, path, condition }
+    StoredModel {
+        model: name,
+        preset: None,
+        bytes,
+        used: changed,
+        path,
+        condition,
+        pinned_as: None,
+        only_files: Vec::new(),
+    }
 }
 
-fn preset_of(file: &Path) -> Option<Preset> {
+pub(super) fn preset_of(file: &Path) -> Option<Preset> {
     file.file_name()?.to_str()?.strip_suffix(".gguf")?.parse().ok()
 }
 
-fn conversions(folder: &Path) -> Vec<StoredModel> {
-    let source = fs::read_to_string(folder.join(SOURCE)).ok();
-    // Where a disk is not mounted, an empty folder may be left.
-    let is_local = repo_of_folder(folder).is_none();
-    let is_gone = is_local && source.as_ref().is_some_and(|source| children(Path::new(source)).is_empty());
-    let item = |path: PathBuf| {
+/// A file in the cache, known by its place alone.
+pub(crate) struct ConvertedFile {
+    /// A Hub name, or a local checkpoint's folder.
+    pub source: String,
+    pub is_local: bool,
+    pub preset: Preset,
+    pub path: PathBuf,
+}
+
+fn converted_files(folder: &Path) -> Vec<ConvertedFile> {
+    let source = fs::read_to_string(folder.join(SOURCE)).ok().or_else(|| repo_of_folder(folder));
+    let converted = |path: PathBuf| {
         let preset = preset_of(&path)?;
-        let file = gguf::File::open(&path).ok();
-        let recorded = || Some(file.as_ref()?.metadata().get(provenance::SOURCE)?.as_str()?.to_owned());
-        let model = source.clone().or_else(|| repo_of_folder(folder)).or_else(recorded);
-        let condition = match file {
-            None => Condition::Damaged,
-            Some(_) if is_gone => Condition::Orphaned,
-            Some(_) => Condition::Whole,
+        let recorded = || {
+            let file = gguf::File::open(&path).ok()?;
+            Some(file.metadata().get(provenance::SOURCE)?.as_str()?.to_owned())
         };
-        Some(StoredModel {
-            model: model.unwrap_or_else(|| folder.file_name().unwrap_or_default().to_string_lossy().into()),
+        let folder_name = || folder.file_name().unwrap_or_default().to_string_lossy().into();
+        let source = source.clone().or_else(recorded).unwrap_or_else(folder_name);
+        Some(ConvertedFile { source, is_local: repo_of_folder(folder).is_none(), preset, path })
+    };
+    children(folder).into_iter().filter_map(converted).collect()
+}
+
+fn conversions(folder: &Path) -> Vec<StoredModel> {
+    let has_source = folder.join(SOURCE).is_file();
+    let item = |ConvertedFile { source, is_local, preset, path }| {
+        // Where a disk is not mounted, an empty folder may be left.
+        let is_gone = is_local && has_source && children(Path::new(&source)).is_empty();
+        let condition = match gguf::File::open(&path) {
+            Err(_) => Condition::Damaged,
+            Ok(_) if is_gone => Condition::Orphaned,
+            Ok(_) => Condition::Whole,
+        };
+        StoredModel {
+            pinned_as: pinned_as(folder_of(folder), &source),
+            model: source,
             preset: Some(preset),
             bytes: disk_usage(&path) + disk_usage(&head_path(&path)),
             used: modified(&path).max(modified(&path.with_extension(USED))),
             path,
             condition,
-        })
+            only_files: Vec::new(),
+        }
     };
-    let mut items: Vec<StoredModel> = children(folder).into_iter().filter_map(item).collect();
+    let mut items: Vec<StoredModel> = converted_files(folder).into_iter().map(item).collect();
     let is_projector = |path: &&PathBuf| {
         path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"mmproj-"))
     };
@@ -94,6 +129,13 @@ fn conversions(folder: &Path) -> Vec<StoredModel> {
         first.bytes += children(folder).iter().filter(is_projector).map(|path| disk_usage(path)).sum::<u64>();
     }
     items
+}
+
+/// The name without its revision, if the repository is pinned to that.
+fn pinned_as(root: &Path, source: &str) -> Option<String> {
+    let (name, _) = HubName::parse(source).ok()?;
+    let pinned = RepoRecords::under(root, &name.repo).pinned_revision()?;
+    (name.revision == Some(pinned)).then(|| HubName { revision: None, ..name }.to_string())
 }
 
 impl ModelStore {
@@ -106,6 +148,11 @@ impl ModelStore {
         &self.root
     }
 
+    /// The conversions. No header is read.
+    pub(crate) fn converted_files(&self) -> Vec<ConvertedFile> {
+        children(&self.root).iter().flat_map(|folder| converted_files(folder)).collect()
+    }
+
     /// The conversions, and then every model in the Hub's cache, which other programs share.
     pub fn list(&self) -> Vec<StoredModel> {
         let downloads = self.downloads.iter().flat_map(|folder| cached_repos(folder)).map(download);
@@ -115,11 +162,22 @@ impl ModelStore {
     /// A checkpoint's last conversion takes its config and its projector with it. Returns the bytes that
     /// are freed, which leave out the files that a download shares with another.
     pub fn remove(&self, item: &StoredModel) -> Result<u64> {
+        if !item.only_files.is_empty() {
+            return Ok(CachedRepo::remove_files(&item.path, &item.only_files)?);
+        }
         let failed = FileError::writing(&item.path);
+        let records =
+            HubName::parse(&item.model).ok().map(|(name, _)| RepoRecords::under(&self.root, &name.repo));
         if item.preset.is_none() {
+            let is_converted = |stored: StoredModel| stored.pinned_as.as_ref() == Some(&item.model);
+            if let Some(records) = records
+                && !self.list().into_iter().any(is_converted)
+            {
+                records.pin(None)?;
+            }
             return Ok(item.bytes.saturating_sub(CachedRepo::remove(&item.path)?));
         }
-        let folder = hf2q_formats::folders::folder_of(&item.path);
+        let folder = folder_of(&item.path);
         let _held = lock(&folder.join(LOCK))?;
         fs::remove_file(&item.path).map_err(&failed)?;
         for path in [head_path(&item.path), item.path.with_extension(USED), item.path.with_extension(EDITION)]
@@ -128,6 +186,12 @@ impl ModelStore {
         }
         if !children(folder).iter().any(|path| preset_of(path).is_some()) {
             empty(folder);
+            if let Some(records) = records {
+                records.mark_removed(true)?;
+                if item.pinned_as.is_some() {
+                    records.pin(None)?;
+                }
+            }
         }
         Ok(item.bytes)
     }

@@ -82,7 +82,7 @@ fn plain_type(text: &str) -> String {
 
 /// The last type in a name. An earlier one tells what the file was made from.
 fn type_in(name: &str) -> Option<String> {
-    TYPE.find_iter(name).flatten().last().map(|found| plain_type(found.as_str()))
+    written_type(name).map(|ty| plain_type(&ty))
 }
 
 /// Whether `tag` is in `name` as a whole: `F16` is not in `BF16`, nor `Q4_K` in `Q4_K_S`.
@@ -94,6 +94,17 @@ fn has_token(name: &str, tag: &str) -> bool {
         !name[..start].ends_with(char::is_alphanumeric)
             && (after.is_empty() || after.starts_with(['-', '.', '/']))
     })
+}
+
+/// The last type in a name, as the name writes it, in lower case.
+pub fn written_type(name: &str) -> Option<String> {
+    TYPE.find_iter(name).flatten().last().map(|found| found.as_str().to_lowercase())
+}
+
+/// Whether a tag picks the file or the preset of this name.
+pub fn fits_tag(name: &str, tag: &str) -> bool {
+    let tag = if has_ending(tag, ".gguf") { &tag[..tag.len() - ".gguf".len()] } else { tag };
+    has_token(name, tag) || type_in(name) == Some(plain_type(tag))
 }
 
 fn role_of(stem: &str) -> NameRole {
@@ -132,6 +143,11 @@ impl ListedGguf {
     /// A name that picks it, after a colon or a slash.
     pub fn name(&self) -> &str {
         &self.parts[0]
+    }
+
+    /// Its path, less the part number and the ending.
+    pub fn stem(&self) -> &str {
+        &self.stem
     }
 
     /// Whether its path has this word, with or without a number after it.
@@ -199,6 +215,16 @@ impl GgufListing {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// A user's own model may have any word in its name, such as `draft`.
+    pub fn all_but_projectors(&self) -> Vec<&ListedGguf> {
+        self.of_roles(&[&[NameRole::Model, NameRole::ModelOrDrafter, NameRole::Drafter]])
+    }
+
+    /// The entries whose names say that they may run, in the order in which types are chosen unasked.
+    pub fn models(&self) -> Vec<&ListedGguf> {
+        by_type(self.of_roles(&[&[NameRole::Model, NameRole::ModelOrDrafter]])).concat()
     }
 
     /// The entries of the first of these sets of roles that has any.

@@ -10,7 +10,8 @@ mod search;
 use hf2q_convert::Preset;
 use hf2q_engine::Speculate;
 use hf2q_hub::{Hub, HubName, RemoteGguf, Snapshot, has_ending};
-use listing::{GgufListing, ListedGguf, Matches, NameRole};
+pub use listing::{GgufListing, fits_tag, written_type};
+use listing::{ListedGguf, Matches, NameRole};
 pub use purpose::FileUse;
 use search::{Miss, SearchOutcome, SearchReach};
 
@@ -108,7 +109,8 @@ impl Wanted<'_> {
         self.tag.is_none_or(|tag| tag.parse::<Preset>().is_ok())
     }
 
-    fn choose_or_checkpoint(&self, snapshot: Snapshot) -> Result<Option<RemoteGguf>> {
+    /// As [`Wanted::find`], in this snapshot of the whole repository.
+    pub fn choose_or_checkpoint(&self, snapshot: Snapshot) -> Result<Option<RemoteGguf>> {
         let folder = snapshot.within(&self.name.path);
         let is_checkpoint = self.takes_checkpoint() && folder.lists_weights();
         let can_convert = is_checkpoint && self.has_preset_or_no_tag();

@@ -134,7 +134,7 @@ async fn answer(State(service): State<Arc<Service>>, body: JsonBody) -> Result<R
 async fn count(State(service): State<Arc<Service>>, body: JsonBody) -> Result<Json<Value>, ApiError> {
     let mut options = GenerationOptions::read(&body)?;
     let (asked, _) = read(&body, &mut options)?;
-    let tokens = service.generator(options.model.as_deref()).await?.tokenize(asked, "messages").await?;
+    let tokens = service.reader(options.model.as_deref()).await?.tokenize(asked, "messages").await?;
     Ok(Json(json!({"input_tokens": tokens.len()})))
 }
 

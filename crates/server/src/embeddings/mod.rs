@@ -7,6 +7,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use hf2q_engine::embed::{Answer, Request, Task};
+use hf2q_library::ModelTask;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -42,8 +43,8 @@ pub(crate) fn routes() -> Vec<ApiRoute> {
 #[derive(Deserialize, JsonSchema)]
 struct EncoderFields {
     model: Option<String>,
-    #[serde(default)]
-    truncate: bool,
+    /// By default, the model's own setting.
+    truncate: Option<bool>,
     /// vLLM's: a length, or -1 for the context.
     truncate_prompt_tokens: Option<i64>,
 }
@@ -72,18 +73,23 @@ async fn run(
     let invalid = || {
         ApiError::invalid("truncate_prompt_tokens", "expected an integer from 1 up, or -1 for the context")
     };
+    let wanted = if matches!(task, Task::Rerank { .. }) { ModelTask::Rerank } else { ModelTask::Embed };
+    let model = service.model_for(model.as_deref(), wanted).await?;
     let truncate = match truncate_prompt_tokens {
-        None => truncate.then_some(NonZeroUsize::MAX),
+        None => truncate.unwrap_or(model.settings.truncate).then_some(NonZeroUsize::MAX),
         Some(-1) => Some(NonZeroUsize::MAX),
         Some(length) => Some(usize::try_from(length).ok().and_then(NonZeroUsize::new).ok_or_else(invalid)?),
     };
-    let (model, Answer { vectors, tokens }) = service.embed(model, Request { task, truncate }).await?;
+    let Answer { vectors, tokens } = service.embed(&model, None, Request { task, truncate }).await?;
     let exchange = exchange::current();
-    exchange.note_model(&model);
     exchange.note_embedded(tokens);
     exchange.draw(cost::of_embeddings(&vectors)).await?;
     Ok((
-        ReplyHead { object: "list", model, usage: Usage { prompt_tokens: tokens, total_tokens: tokens } },
+        ReplyHead {
+            object: "list",
+            model: model.id.clone(),
+            usage: Usage { prompt_tokens: tokens, total_tokens: tokens },
+        },
         vectors,
     ))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
-use hf2q_engine::{Engine, Event, MAX_CHOICES, Piece, Prompt, Request, Scored, Scores};
+use hf2q_engine::{Event, MAX_CHOICES, Piece, Prompt, Prompter, Request, Scored, Scores};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -16,7 +16,7 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::options::{GenerationOptions, Limit};
 use crate::reply::{self, LazyList};
-use crate::service::{Generator, Service};
+use crate::service::{PromptReader, Service};
 use crate::{cost, exchange};
 
 /// OpenAI's default.
@@ -93,10 +93,10 @@ pub(super) async fn answer(
 
     let generator = service.generator(options.model.as_deref()).await?;
     let echoed = if echo { prompts.clone() } else { vec![Prompt::default(); prompts.len()] };
-    let spell = |engine: &Engine| {
+    let spell = |prompter: &Prompter| {
         let text = |prompt| match prompt {
             Prompt::Text(text) | Prompt::Infill { prefix: text, .. } => Ok(text),
-            other => engine.detokenize(&engine.tokenize(other)?),
+            other => prompter.detokenize(&prompter.tokenize(other)?),
         };
         echoed.into_iter().map(text).collect::<Result<Vec<_>, _>>()
     };
@@ -125,25 +125,25 @@ pub(super) async fn answer(
     reply::answer(writer, stream::select_all(streams).boxed(), options.stream).await
 }
 
-pub(crate) async fn prompts_of(generator: &Generator, body: &JsonBody) -> Result<Vec<Prompt>, ApiError> {
+pub(crate) async fn prompts_of(reader: &PromptReader, body: &JsonBody) -> Result<Vec<Prompt>, ApiError> {
     let CompletionFields { prompt, suffix, add_special_tokens, .. } = body.parse()?;
-    with_or_without_start(generator, read_prompts(prompt, suffix).await?, add_special_tokens).await
+    with_or_without_start(reader, read_prompts(prompt, suffix).await?, add_special_tokens).await
 }
 
 async fn with_or_without_start(
-    generator: &Generator,
+    reader: &PromptReader,
     prompts: Vec<Prompt>,
     add_special_tokens: Option<bool>,
 ) -> Result<Vec<Prompt>, ApiError> {
     if add_special_tokens != Some(false) {
         return Ok(prompts);
     }
-    let bare = |engine: &Engine, prompt| match prompt {
-        Prompt::Text(text) => Ok(Prompt::Tokens(engine.tokenizer().encode_bare(&text)?)),
+    let bare = |prompter: &Prompter, prompt| match prompt {
+        Prompt::Text(text) => Ok(Prompt::Tokens(prompter.tokenizer().encode_bare(&text)?)),
         other => Ok(other),
     };
-    generator
-        .ask("prompt", move |engine| prompts.into_iter().map(|prompt| bare(engine, prompt)).collect())
+    reader
+        .ask("prompt", move |prompter| prompts.into_iter().map(|prompt| bare(prompter, prompt)).collect())
         .await
 }
 

@@ -30,6 +30,7 @@ pub(crate) use self::scheme::{Folding, Normalizer, Prefix, TokenizerScheme};
 pub(crate) use self::wordpiece::LONGEST_WORD;
 
 use self::reader::{KeyReader, invalid};
+pub use self::roles::has_infill_tokens;
 use crate::alphabet::fallback_byte;
 use crate::{Error, Result};
 

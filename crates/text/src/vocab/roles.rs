@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use hf2q_formats::gguf::{Metadata, Value};
+
 use super::reader::KeyReader;
 use super::{TokenKind, TokenTable, TokenizerScheme, keys};
 use crate::Result;
@@ -77,6 +79,14 @@ pub(crate) struct Roles {
     pub suppressed: Vec<u32>,
     /// A template's variable, and the spelling that it holds.
     pub variables: Vec<(&'static str, String)>,
+}
+
+/// Whether a model can fill in the middle, as far as its keys tell without a tokenizer being built.
+pub fn has_infill_tokens(metadata: &Metadata) -> bool {
+    let tokens = metadata.get(keys::TOKENS).and_then(Value::as_strings).unwrap_or_default();
+    let is_spelled = |spelling: &&str| tokens.iter().any(|token| token == spelling);
+    keys::INFILL.iter().all(|names| names.iter().any(|key| metadata.get(key).is_some()))
+        || INFILL_SPELLINGS.iter().any(|family| family.iter().all(is_spelled))
 }
 
 /// Older converters did not mark some of these as control tokens, and the model's turn would then never end.

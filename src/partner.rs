@@ -1,9 +1,13 @@
 //! Whoever answers: a model in this process, or a server.
 
 use std::fmt;
+use std::time::Duration;
 
 use hf2q_engine::images::Image;
-use hf2q_engine::{Request, Role};
+use hf2q_engine::{Request, Role, Summary};
+
+/// How long a listener waits between looks at an answer.
+pub const GLANCE: Duration = Duration::from_millis(4);
 
 pub struct ChatTurn {
     pub role: Role,
@@ -43,11 +47,30 @@ pub struct Figures {
     pub drafted: usize,
     pub accepted: usize,
     pub was_cut: bool,
+    /// The prompt's ids and the answer's, where a server was asked for them.
+    pub prompt_ids: Vec<u32>,
+    pub ids: Vec<u32>,
+}
+
+impl Figures {
+    pub fn of(summary: &Summary) -> Self {
+        Self {
+            prompt: summary.prompt,
+            cached: summary.cached,
+            seconds_to_first: summary.time_to_first.as_secs_f64(),
+            tokens: summary.generated,
+            speed: summary.decode_rate(),
+            drafted: summary.drafted,
+            accepted: summary.accepted,
+            was_cut: !summary.reason.is_whole(),
+            ..Self::default()
+        }
+    }
 }
 
 impl fmt::Display for Figures {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { prompt, cached, seconds_to_first, tokens, speed, drafted, accepted, was_cut } = self;
+        let Self { prompt, cached, seconds_to_first, tokens, speed, drafted, accepted, was_cut, .. } = self;
         write!(
             f,
             "{speed:.1} tokens/s · wrote {tokens} · read {prompt} ({cached} cached) in {seconds_to_first:.2} s"

@@ -2,37 +2,24 @@
 
 use std::io::{BufRead, BufReader, Read};
 use std::sync::mpsc::{self, Sender};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hf2q_engine::Request;
 use hf2q_engine::images::Image;
-use hf2q_hub::http::Agents;
 use serde_json::{Value, json};
-use ureq::http::{self, Response, Uri};
-use ureq::{Agent, Body};
 
-use super::partner::{ChatTurn, Ending, Figures, Partner, ReplyPart, ReplyStream};
 use crate::failure::CommandError;
+use crate::partner::{ChatTurn, Ending, Figures, Partner, ReplyPart, ReplyStream};
+use crate::server_client::{PATIENCE, ServerClient, ServerRefusal};
 
-/// A long prompt can take an hour on a CPU, but a list of models comes at once.
-const PATIENCE: Duration = Duration::from_secs(3600);
-const LISTING_PATIENCE: Duration = Duration::from_secs(10);
 const MAX_STREAM_BYTES: u64 = 1 << 30;
 
 #[derive(Clone)]
 pub struct ServerPartner {
-    agent: Agent,
-    /// It ends in `/v1`.
-    base: String,
-    key: Option<String>,
+    client: ServerClient,
     model: String,
-}
-
-/// Takes a bare host, or the URL of the page, of the API or of its chat route.
-fn base_of(url: &str) -> String {
-    let url = url.trim().trim_end_matches('/').trim_end_matches("/chat/completions").trim_end_matches("/v1");
-    format!("{}{url}/v1", if url.contains("://") { "" } else { "http://" })
+    pub wants_ids: bool,
 }
 
 fn message(turn: &ChatTurn) -> Value {
@@ -60,74 +47,18 @@ fn without_nulls(mut object: Value) -> Value {
     object
 }
 
-fn ending_of(error: &Value) -> Ending {
-    let message = error["message"].as_str().map_or_else(|| error.to_string(), str::to_owned);
-    if error["code"] == "context_length_exceeded" {
-        Ending::TooLong(message)
-    } else {
-        Ending::Failed(message)
-    }
+fn ending_of(ServerRefusal { message, is_too_long }: ServerRefusal) -> Ending {
+    if is_too_long { Ending::TooLong(message) } else { Ending::Failed(message) }
+}
+
+fn ids_in(list: &Value) -> impl Iterator<Item = u32> {
+    list.as_array().into_iter().flatten().filter_map(|id| id.as_u64()?.try_into().ok())
 }
 
 impl ServerPartner {
     pub fn connect(url: &str, key: Option<&str>, model: Option<&str>) -> Result<Self, CommandError> {
-        let base = base_of(url);
-        let address: Uri = base
-            .parse()
-            .map_err(|_| CommandError::usage(format!("--url {url} is not like http://HOST:PORT")))?;
-        let agent =
-            |patience| Agents::for_any_host(patience).to(&address).cloned().map_err(CommandError::new);
-        let key = key.map(|key| key.trim().to_owned());
-        let remote = Self { agent: agent(LISTING_PATIENCE)?, base, key, model: String::new() };
-        let listing = remote.send("models", None).map_err(|ending| match ending {
-            Ending::TooLong(message) | Ending::Failed(message) => {
-                CommandError::new(super::screen::printable(&message))
-            }
-            _ => unreachable!("a request fails with a message"),
-        });
-        let listing: Value = serde_json::from_reader(listing?.into_body().into_reader()).unwrap_or_default();
-        let mut listed = listing["data"].as_array().into_iter().flatten();
-        let first = listed.find(|model| model["task"].as_str().is_none_or(|task| task == "generate"));
-        let model = model.or(first.and_then(|first| first["id"].as_str()));
-        let model = model
-            .ok_or_else(|| CommandError::new(format!("{} lists no chat model: check --url", remote.base)))?;
-        Ok(Self { agent: agent(PATIENCE)?, model: model.to_owned(), ..remote })
-    }
-
-    fn send(&self, route: &str, body: Option<&Value>) -> Result<Response<Body>, Ending> {
-        let mut request = http::Request::builder().uri(format!("{}/{route}", self.base));
-        if let Some(key) = &self.key {
-            request = request.header("authorization", format!("Bearer {key}"));
-        }
-        let sent = match body {
-            Some(body) => request
-                .method("POST")
-                .header("content-type", "application/json")
-                .body(body.to_string())
-                .map(|request| self.agent.run(request)),
-            None => request.body(()).map(|request| self.agent.run(request)),
-        };
-        let response = sent.map_err(ureq::Error::from).flatten().map_err(|error| {
-            Ending::Failed(format!("cannot reach {}: {error}. Start `hf2q serve`, or check --url", self.base))
-        })?;
-        match response.status() {
-            status if status.is_success() => Ok(response),
-            status if status == 401 => {
-                Err(Ending::Failed("the server wants its key: pass --auth-token".to_owned()))
-            }
-            status => {
-                let body = response
-                    .into_body()
-                    .read_to_string()
-                    .ok()
-                    .and_then(|text| serde_json::from_str::<Value>(&text).ok());
-                let error = body.and_then(|mut body| body.get_mut("error").map(Value::take));
-                Err(error.map_or_else(
-                    || Ending::Failed(format!("{} answered {status}", self.base)),
-                    |error| ending_of(&error),
-                ))
-            }
-        }
+        let client = ServerClient::new(url, key, PATIENCE)?;
+        Ok(Self { model: client.chat_model(model)?, client, wants_ids: false })
     }
 
     /// Returns, and so closes the connection, once nobody is listening.
@@ -136,7 +67,7 @@ impl ServerPartner {
         let mut first = None;
         let mut figures = Figures::default();
         let mut has_ended = false;
-        let response = self.send("chat/completions", Some(body))?;
+        let response = self.client.send("/v1/chat/completions", Some(body)).map_err(ending_of)?;
         for line in BufReader::new(response.into_body().into_reader().take(MAX_STREAM_BYTES))
             .lines()
             .map_while(Result::ok)
@@ -146,7 +77,7 @@ impl ServerPartner {
                 .and_then(|data| serde_json::from_str(data).ok())
                 .unwrap_or_default();
             if let Some(error) = chunk.get("error").filter(|error| !error.is_null()) {
-                return Err(ending_of(error));
+                return Err(ending_of(ServerRefusal::of(error)));
             }
             let choice = &chunk["choices"][0];
             let usage = &chunk["usage"];
@@ -160,6 +91,8 @@ impl ServerPartner {
             for part in [ReplyPart::Reasoning(reasoning), ReplyPart::Text(text)] {
                 parts.send(part).map_err(|_| Ending::Stopped)?;
             }
+            figures.prompt_ids.extend(ids_in(&chunk["prompt_token_ids"]));
+            figures.ids.extend(ids_in(&choice["token_ids"]));
             has_ended |= choice["finish_reason"].is_string();
             figures.was_cut |= choice["finish_reason"] == "length";
             let count = |pointer| usage.pointer(pointer).and_then(Value::as_u64).unwrap_or(0) as usize;
@@ -194,7 +127,7 @@ impl Partner for ServerPartner {
             "max_tokens": max_tokens, "stop": Some(stop).filter(|stop| !stop.is_empty()), "seed": sampling.seed,
             "temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p, "min_p": sampling.min_p,
             "repetition_penalty": sampling.repetition_penalty, "presence_penalty": sampling.presence_penalty,
-            "frequency_penalty": sampling.frequency_penalty,
+            "frequency_penalty": sampling.frequency_penalty, "return_token_ids": self.wants_ids.then_some(true),
         }));
         let remote = self.clone();
         let (sender, parts) = mpsc::channel();
@@ -203,20 +136,5 @@ impl Partner for ServerPartner {
             drop(sender.send(ReplyPart::End(ending)));
         });
         Box::new(move || parts.try_recv().ok())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_url_is_read_as_people_copy_it() {
-        for url in [
-            "localhost:8080",
-            "http://localhost:8080/",
-            " http://localhost:8080/v1",
-            "localhost:8080/v1/chat/completions",
-        ] {
-            assert_eq!(super::base_of(url), "http://localhost:8080/v1");
-        }
     }
 }
