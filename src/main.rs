@@ -46,6 +46,8 @@ enum Command {
     Pull(commands::pull::Args),
     List(commands::cache::ListArgs),
     Rm(commands::cache::RemoveArgs),
+    Ps(commands::loaded::PsArgs),
+    Stop(commands::loaded::StopArgs),
     #[command(visible_alias = "show")]
     Info(commands::info::Args),
     Diff(commands::diff::Args),
@@ -73,6 +75,8 @@ fn run() -> CommandResult {
         Command::Pull(args) => commands::pull::run(&args),
         Command::List(args) => commands::cache::list(&args),
         Command::Rm(args) => commands::cache::remove(&args),
+        Command::Ps(args) => commands::loaded::ps(&args),
+        Command::Stop(args) => commands::loaded::stop(&args),
         Command::Info(args) => commands::info::run(&args),
         Command::Diff(args) => commands::diff::run(&args),
         Command::GgufPatch(args) => commands::patch::run(&args),

@@ -10,6 +10,7 @@ pub mod eval;
 pub mod generate;
 pub mod info;
 pub mod launch;
+pub mod loaded;
 pub mod manual;
 pub mod parity;
 pub mod patch;

@@ -10,7 +10,7 @@ use crate::server_args::ServerArgs;
 
 const USUAL_PORT: u16 = 8080;
 
-/// Serve chat models, embedding models and rerankers through OpenAI's and Anthropic's APIs
+/// Serve chat models, embedding models and rerankers through OpenAI's, Anthropic's and Ollama's APIs
 ///
 /// With no MODEL, it offers every model in the library, and loads one when a request names it.
 #[derive(clap::Args)]

@@ -112,3 +112,30 @@ fn every_spelling_of_a_constraint_holds() {
         &server.post(CHAT, &request(json!({"json_schema": {"not": {"const": 1}}}))).json(400)["error"];
     assert!(error["code"] == "invalid_grammar" && error["message"].as_str().unwrap().contains("`not`"));
 }
+
+#[test]
+fn token_ids_come_with_the_text_that_they_spell() {
+    let server = TestServer::saying(&["Hel", "lo"], "");
+    let body = request(
+        json!({"temperature": 0, "return_token_ids": true, "chat_template_kwargs": {"enable_thinking": false}}),
+    );
+    let whole = server.post(CHAT, &body).json(200);
+    assert_eq!(
+        whole["prompt_token_ids"],
+        server
+            .post(
+                "POST /tokenize",
+                &json!({"messages": body["messages"], "chat_template_kwargs": body["chat_template_kwargs"]})
+            )
+            .json(200)["tokens"]
+    );
+    let ids = &whole["choices"][0]["token_ids"];
+    assert_eq!(
+        server.post("POST /detokenize", &json!({"tokens": ids})).json(200)["prompt"],
+        "Hello<|im_end|>"
+    );
+    let chunks = server.post(CHAT, &crate::harness::merged(body, json!({"stream": true}))).chunks();
+    let streamed = chunks.iter().filter_map(|chunk| chunk["choices"][0]["token_ids"].as_array()).flatten();
+    assert_eq!(streamed.cloned().collect::<serde_json::Value>(), *ids);
+    assert_eq!(chunks[0]["prompt_token_ids"], whole["prompt_token_ids"]);
+}

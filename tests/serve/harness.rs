@@ -81,7 +81,7 @@ impl TestServer {
         let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
         let agent = config.timeout_global(Some(Duration::from_secs(120))).build().new_agent();
-        let response = if method == "POST" {
+        let response = if ["POST", "DELETE"].contains(&method) {
             agent.run(request.body(body).unwrap())
         } else {
             agent.run(request.body(()).unwrap())

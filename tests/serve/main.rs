@@ -14,10 +14,12 @@ mod image_cache;
 mod images;
 mod launch;
 mod lifecycle;
+mod llama;
 mod memory;
 mod messages;
 mod multimodal;
 mod neighbours;
+mod ollama;
 mod responses;
 mod scripted;
 mod security;
@@ -183,7 +185,7 @@ fn a_bad_request_gets_an_error_that_names_its_parameter() {
         (CHAT, "{\"a\":".repeat(100_000), 400, "invalid_json"),
         (COMPLETIONS, format!("{{\"prompt\": [{}0]}}", "0,".repeat(2_000_000)), 413, "request_too_large"),
         (CHAT, " ".repeat(17 << 20), 413, "request_too_large"),
-        ("POST /chat/completions", "{}".to_owned(), 404, "unknown_url"),
+        ("POST /v2/chat/completions", "{}".to_owned(), 404, "unknown_url"),
         ("GET /v1/completions", String::new(), 405, "method_not_allowed"),
         ("GET /v1/models/%ff", String::new(), 404, "model_not_found"),
     ];

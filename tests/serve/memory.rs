@@ -9,7 +9,7 @@ use crate::families::write_family;
 use crate::harness::{COMPLETIONS, TestServer, ceiling, merged, serve};
 
 /// Outside Linux, only the plan is checked.
-fn assert_within(server: &TestServer, ceiling: f64) {
+pub fn assert_within(server: &TestServer, ceiling: f64) {
     let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap_or_default();
     let peak = status
         .lines()

@@ -8,6 +8,7 @@ use hf2q_fixtures::Tiny;
 use serde_json::json;
 
 use crate::harness::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, TestServer, ceiling, eventually, serve};
+use crate::memory::assert_within;
 use crate::request;
 
 #[test]
@@ -92,6 +93,8 @@ fn each_request_has_one_line_in_the_log() {
     next_is("POST /v1/messages model=- status=403", "error=origin_not_allowed");
     server.call("GET /absent", &[], "");
     next_is("GET /absent model=- status=404", "error=unknown_url");
+    server.open("hush", &json!({})).read_line(&mut String::new()).unwrap();
+    next_is("- - model=- status=400", "error=unreadable_request");
 
     let mut leaving =
         server.open(COMPLETIONS, &request(json!({"ignore_eos": true, "max_tokens": -1, "stream": true})));
@@ -120,4 +123,74 @@ fn a_template_stops_when_its_client_leaves() {
     // A request's line is written when the last of its work has ended.
     let mut log = BufReader::new(server.process.stderr.take().unwrap()).lines();
     assert!(log.any(|line| line.unwrap().contains("status=499")));
+}
+
+/// Its budget for requests is under 30 MB.
+fn with_little_memory() -> TestServer {
+    TestServer::start(&format!("--ctx 512 --memory {}", ceiling(70)))
+}
+
+#[test]
+fn bodies_and_grammars_that_could_never_fit_are_refused_and_others_take_turns() {
+    let server = with_little_memory();
+    let properties: serde_json::Map<_, _> =
+        (0..300).map(|nth| (format!("p{nth}"), json!({"type": "string"}))).collect();
+    let schema = json!({"type": "object", "properties": properties});
+    let cases = [
+        ("a long text", json!({"prompt": "rain ".repeat(1 << 20)}), 413),
+        ("one long word", json!({"prompt": "a".repeat(1 << 19)}), 413),
+        ("many small values", json!({"prompt": vec![7; 1 << 18]}), 413),
+        (
+            "a long grammar",
+            json!({"prompt": "a", "regex": "a|".repeat(1 << 16) + &" a".repeat(1 << 17)}),
+            413,
+        ),
+        ("a suffix for each prompt", json!({"prompt": vec!["a"; 128], "suffix": "b ".repeat(1 << 18)}), 400),
+    ];
+    for (why, body, status) in cases {
+        let message = server.post(COMPLETIONS, &body).json(status)["error"]["message"].take();
+        assert!(message.as_str().unwrap().contains("raise `--memory`"), "{why}: {message}");
+    }
+    server
+        .post(COMPLETIONS, &json!({"prompt": vec!["a"; 128], "json_schema": schema, "max_tokens": 1}))
+        .json(200);
+    // Each takes over a third of the budget.
+    let large = request(json!({"max_tokens": 1, "user": "rain ".repeat(200_000)}));
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| server.post(COMPLETIONS, &large).json(200));
+        }
+    });
+    assert_within(&server, ceiling(70));
+}
+
+#[test]
+fn a_reply_that_outgrows_the_budget_fails_alone() {
+    let server = with_little_memory();
+    let scored = |stream| {
+        request(json!({"n": 64, "max_tokens": 400, "ignore_eos": true, "top_logprobs": 20, "stream": stream}))
+    };
+    assert_eq!(server.post(CHAT, &scored(false)).json(400)["error"]["code"], "reply_too_large");
+
+    let before = server.metric("generated_tokens_total", "");
+    let stalled = server.open(CHAT, &scored(true));
+    eventually(|| server.metric("generated_tokens_total", "") > before + 100.0);
+    eventually(|| server.metric("requests_running", "") + server.metric("requests_waiting", "") == 0.0);
+    server.post(CHAT, &request(json!({}))).json(200);
+    assert!(stalled.lines().any(|line| line.unwrap().contains("memory_full")));
+    assert_within(&server, ceiling(70));
+}
+
+#[test]
+fn uploads_that_stall_leave_room_for_small_requests() {
+    let server = with_little_memory();
+    let stall = |_| {
+        let mut socket = TcpStream::connect(&server.address).unwrap();
+        write!(socket, "{CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000000\r\n\r\n{{").unwrap();
+        socket
+    };
+    let _stalled: Vec<_> = (0..40).map(stall).collect();
+    for _ in 0..5 {
+        server.post(CHAT, &request(json!({}))).json(200);
+    }
 }

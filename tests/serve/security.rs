@@ -34,15 +34,20 @@ fn a_key_guards_every_route_but_the_health_checks() {
     let server = TestServer::from(serve().env("HF2Q_AUTH_TOKEN", "s3cret\n"));
     let document = server.call("GET /openapi.json", &[("x-api-key", "s3cret")], "").json(200);
     let paths = document["paths"].as_object().unwrap().iter().map(|(path, methods)| {
-        format!("{} {}", if methods["get"].is_null() { "POST" } else { "GET" }, path.replace("{id}", "tiny"))
+        format!(
+            "{} {}",
+            methods.as_object().unwrap().keys().next().unwrap().to_uppercase(),
+            path.replace("{id}", "tiny")
+        )
     });
     let routes: Vec<_> = paths.chain(["GET /openapi.json", "GET /unheard-of"].map(String::from)).collect();
     assert!(routes.len() > 12);
     for route in &routes {
-        let is_open = ["GET /health", "GET /readyz"].contains(&route.as_str());
+        let is_open = ["GET /health", "GET /v1/health", "GET /readyz"].contains(&route.as_str());
         for wrong in [&[][..], &[("authorization", "Bearer s3cre")], &[("x-api-key", "s3creT")]] {
             let reply = server.call(route, wrong, "{}").json(if is_open { 200 } else { 401 });
-            assert!(is_open || reply["error"]["type"] == "authentication_error", "{route}");
+            assert!(is_open || route.contains(" /api/") || reply["error"]["type"] == "authentication_error");
+            assert!(is_open || reply["error"].to_string().contains("the key is missing or wrong"), "{route}");
         }
         for right in [("authorization", "bearer s3cret"), ("x-api-key", "s3cret")] {
             assert_ne!(server.call(route, &[right], "{}").status, 401, "{route}");

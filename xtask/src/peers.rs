@@ -47,7 +47,12 @@ impl Peers {
 
     /// Runs a script with the peers' packages. A relative path is inside `conformance/`.
     pub fn python(&self, script: impl AsRef<Path>) -> Command {
-        let mut python = Command::new(self.folder().join("venv/bin/python"));
+        self.python_of("venv", script)
+    }
+
+    /// The same, with the packages of another environment.
+    pub fn python_of(&self, environment: &str, script: impl AsRef<Path>) -> Command {
+        let mut python = Command::new(self.folder().join(environment).join("bin/python"));
         let root = workspace::root();
         python.arg(root.join("conformance").join(script));
         python.env("PYTHONPATH", own_packages()).env("PYTHONDONTWRITEBYTECODE", "1");

@@ -141,7 +141,7 @@ impl Intake {
 
         let CheckedRequest { request, sampling, stops, .. } = &*checked;
         let prompt = Arc::<[u32]>::from(&terms.prompt[..]);
-        let sampler = Sampler::new(*sampling, &prompt);
+        let sampler = Sampler::new(*sampling, &prompt, request.penalty_window);
         let spoken = self.spoken_controls(request, is_chat);
         let starts_text = is_chat && form.prefix.is_empty();
         let mut accepted = Vec::new();

@@ -2,11 +2,9 @@
 
 use hf2q_text::Cancellation;
 
+use crate::budget::LARGE_BYTES;
 use crate::error::ApiError;
 use crate::exchange;
-
-/// A request that holds more than this may take seconds to render and tokenize.
-const LARGE_BYTES: usize = 2 << 20;
 
 struct CancelOnDrop(Cancellation);
 

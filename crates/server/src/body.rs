@@ -30,11 +30,14 @@ const MAX_SILENCE: Duration = Duration::from_secs(15);
 const SMALL_BYTES: usize = 64 << 10;
 
 /// Some languages write every number with a point.
-const INTEGERS: [&str; 9] = [
+const INTEGERS: [&str; 12] = [
     "max_tokens",
     "max_completion_tokens",
     "max_output_tokens",
     "n_predict",
+    "num_predict",
+    "num_ctx",
+    "repeat_last_n",
     "n",
     "seed",
     "top_k",
@@ -116,11 +119,13 @@ async fn parse(mut bytes: Vec<u8>, hold: &mut Hold) -> Result<Value, ApiError> {
     let mut body: Value = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
         .map_err(|error| malformed(format!("the request's body is not valid JSON: {error}")))?;
     drop(bytes);
-    let images = if may_have_images { image_bytes(&body) } else { 0 };
-    if size > MAX_TEXT_BYTES + images {
+    let mut strings = StringSizes::default();
+    strings.measure(&body);
+    if size > MAX_TEXT_BYTES + strings.images {
         return Err(too_large());
     }
-    hold.resize(cost::of_body(size, images, counts)).await.map_err(ApiError::no_room_for_request)?;
+    let bytes = cost::of_body(size, strings.images, counts) + cost::of_word(strings.longest_word);
+    hold.resize(bytes).await.map_err(ApiError::no_room_for_request)?;
 
     let Some(fields) = body.as_object_mut() else {
         return Err(malformed("the request's body must be a JSON object".to_owned()));
@@ -180,16 +185,44 @@ fn too_large() -> ApiError {
     ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
 }
 
-/// The length of the strings that hold images, in any of the protocols.
-fn image_bytes(value: &Value) -> usize {
-    match (value, value["type"].as_str()) {
-        (_, Some("image_url" | "input_image" | "image")) => {
-            let places = [&value["image_url"], &value["image_url"]["url"], &value["source"]["data"]];
-            places.into_iter().filter_map(Value::as_str).map(str::len).sum()
+/// In bytes.
+#[derive(Default)]
+struct StringSizes {
+    /// Of the strings that hold images, in any of the protocols.
+    images: usize,
+    /// A tokenizer may take for one word all that lies between two spaces, or a run of spaces.
+    longest_word: usize,
+}
+
+impl StringSizes {
+    fn measure(&mut self, value: &Value) {
+        match (value, value["type"].as_str()) {
+            (_, Some("image_url" | "input_image" | "image")) => {
+                self.add_images([&value["image_url"], &value["image_url"]["url"], &value["source"]["data"]]);
+            }
+            (Value::String(text), _) => {
+                let words = text.as_bytes().chunk_by(|a, b| (*a == b' ') == (*b == b' '));
+                self.longest_word = words.map(<[u8]>::len).fold(self.longest_word, usize::max);
+            }
+            (Value::Array(items), _) => {
+                for item in items {
+                    self.measure(item);
+                }
+            }
+            (Value::Object(fields), _) => {
+                for (name, field) in fields {
+                    match field.as_array() {
+                        Some(images) if name == "images" => self.add_images(images),
+                        _ => self.measure(field),
+                    }
+                }
+            }
+            _ => {}
         }
-        (Value::Array(items), _) => items.iter().map(image_bytes).sum(),
-        (Value::Object(fields), _) => fields.values().map(image_bytes).sum(),
-        _ => 0,
+    }
+
+    fn add_images<'a>(&mut self, places: impl IntoIterator<Item = &'a Value>) {
+        self.images += places.into_iter().filter_map(Value::as_str).map(str::len).sum::<usize>();
     }
 }
 

@@ -14,11 +14,15 @@ const FIRST_WAIT: Duration = Duration::from_secs(30);
 const LATER_WAIT: Duration = Duration::from_secs(5);
 /// New requests leave one part in so many to the replies that are under way.
 const RESERVED_SHARE: usize = 16;
+/// A request that holds more may take seconds to render and tokenize, and leaves much for the allocator to give back.
+pub(crate) const LARGE_BYTES: usize = 2 << 20;
 
 pub(crate) struct RequestBudget {
     limit: usize,
     used: AtomicUsize,
     freed: Notify,
+    /// Told when a large hold has ended.
+    pub large_freed: Notify,
 }
 
 /// A share of the budget, which returns when it is dropped.
@@ -37,7 +41,7 @@ pub(crate) enum Shortage {
 
 impl RequestBudget {
     pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, used: AtomicUsize::new(0), freed: Notify::new() })
+        Arc::new(Self { limit, used: AtomicUsize::new(0), freed: Notify::new(), large_freed: Notify::new() })
     }
 
     pub fn hold(self: &Arc<Self>) -> Hold {
@@ -109,6 +113,9 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
+        if self.bytes > LARGE_BYTES {
+            self.budget.large_freed.notify_one();
+        }
         self.release(self.bytes);
     }
 }

@@ -1,5 +1,6 @@
 //! What the parts of a request take in memory, estimated before they take it. Sizes are in bytes.
 
+use hf2q_engine::embed::{MAX_INPUTS, Task};
 use hf2q_engine::{Constraint, Event, Piece, Prompt, Request, Scores, ToolChoice};
 
 /// Its tasks, its buffers, and its job in the engine.
@@ -8,6 +9,9 @@ const REQUEST: usize = 32 << 10;
 const TEXT_BYTE: usize = 10;
 /// An image is parsed, and decoded from base64.
 const IMAGE_BYTE: usize = 3;
+/// Merging one word, which a tokenizer does in parts of up to [`MERGED_BYTES`].
+const WORD_BYTE: usize = 110;
+const MERGED_BYTES: usize = 1 << 20;
 const JSON_VALUE: usize = 128;
 /// A hash table, and for a message the copies that a template gets.
 const JSON_OBJECT: usize = 1536;
@@ -31,7 +35,11 @@ pub(crate) fn of_body(bytes: usize, image_bytes: usize, counts: JsonCounts) -> u
     REQUEST + text + image_bytes * IMAGE_BYTE + counts.values * JSON_VALUE + counts.objects * JSON_OBJECT
 }
 
-/// What the engine keeps of a request beside its tokens, for each prompt that it is sent with.
+pub(crate) fn of_word(bytes: usize) -> usize {
+    bytes.min(MERGED_BYTES) * WORD_BYTE
+}
+
+/// What the engine keeps of a request beside its tokens.
 pub(crate) fn of_constraints(request: &Request) -> usize {
     let mut source = match &request.constraint {
         None => 0,
@@ -67,8 +75,15 @@ pub(crate) fn of_event(event: &Event, is_streamed: bool) -> usize {
     }
 }
 
-pub(crate) fn of_embeddings(vectors: &[Vec<f32>]) -> usize {
-    vectors.iter().map(|vector| vector.len() * EMBEDDING_NUMBER).sum()
+/// The vectors that a task will give, from a model of this `width`, and their JSON.
+pub(crate) fn of_embeddings(task: &Task, width: usize) -> usize {
+    let numbers = match task {
+        Task::Embed { inputs, dimensions } => {
+            inputs.len().min(MAX_INPUTS) * dimensions.map_or(width, |asked| asked.get().min(width))
+        }
+        Task::Rerank { documents, .. } => documents.len(),
+    };
+    numbers * EMBEDDING_NUMBER
 }
 
 /// A list of ids, or of objects with an id and a piece.

@@ -96,7 +96,10 @@ impl ApiError {
             }
             EmbedError::Dimensions { .. } => Self::bad_parameter("invalid_value", "dimensions", fault),
             EmbedError::NoRoom(_) => Self::bad_parameter("invalid_value", "truncate_prompt_tokens", fault),
-            EmbedError::TooLong { .. } => Self::bad_parameter(OVERFLOW, param, fault),
+            EmbedError::TooLong { .. } => {
+                let remedy = "in the request or in the model's settings, or serve with `--truncate`";
+                Self::bad_parameter(OVERFLOW, param, format!("{fault} {remedy}"))
+            }
             EmbedError::Count(_)
             | EmbedError::Empty { .. }
             | EmbedError::UnknownToken { .. }
@@ -112,6 +115,10 @@ impl ApiError {
 
     pub fn stopped() -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", Refusal::Stopped)
+    }
+
+    pub fn wrong_model(message: String) -> Self {
+        Self::bad_parameter("model_not_supported", "model", message)
     }
 
     pub fn internal(cause: impl ToString) -> Self {
@@ -164,6 +171,12 @@ impl ApiError {
 
     pub fn body(&self) -> Value {
         json!({"error": {"message": self.message, "type": self.kind(), "param": self.param, "code": self.code}})
+    }
+
+    /// Its command tells a missing model by these words.
+    pub fn ollama_body(&self) -> Value {
+        let start = if self.code == "model_not_found" { "model not found: " } else { "" };
+        json!({"error": format!("{start}{}", self.message)})
     }
 
     pub fn anthropic_body(&self) -> Value {

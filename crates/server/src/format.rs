@@ -36,6 +36,11 @@ pub(crate) fn any_object() -> Value {
 }
 
 impl ResponseFormat {
+    pub fn of_schema(schema: Value) -> Self {
+        let own = DescribedSchema { schema: Some(schema), description: None };
+        Self { kind: FormatKind::JsonSchema, own, json_schema: None }
+    }
+
     /// The constraint, and what the model must be told of it. A grammar carries all but the descriptions, so a
     /// schema with none costs no tokens.
     pub fn read(self) -> Option<(Constraint, Option<String>)> {

@@ -17,6 +17,11 @@ use crate::{ImageHost, page};
 /// The health checks, which need no key.
 pub(crate) const OPEN_PATHS: [&str; 2] = ["/health", "/readyz"];
 
+/// llama.cpp's server has its health check under /v1 too.
+pub(crate) fn is_open(path: &str) -> bool {
+    OPEN_PATHS.contains(&path) || path == "/v1/health"
+}
+
 #[derive(Default)]
 pub struct AccessPolicy {
     pub auth_token: Option<String>,
@@ -130,7 +135,7 @@ pub(crate) async fn check(State(guard): State<Arc<RequestGuard>>, request: Reque
     } else {
         match guard.check_key(headers) {
             Err(error) if page::is_wanted(&request) => page::asking_for_key(error),
-            Err(error) if !OPEN_PATHS.contains(&request.uri().path()) => error.into_response(),
+            Err(error) if !is_open(request.uri().path()) => error.into_response(),
             _ => next.run(request).await,
         }
     };
@@ -146,7 +151,8 @@ pub(crate) async fn check(State(guard): State<Arc<RequestGuard>>, request: Reque
 
 fn preflight(request: &HeaderMap) -> Response {
     let mut response =
-        (StatusCode::NO_CONTENT, [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST")]).into_response();
+        (StatusCode::NO_CONTENT, [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE")])
+            .into_response();
     if let Some(names) = request.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone());
     }

@@ -77,7 +77,7 @@ impl Connections {
             let mut connection = pin!(connection);
             tokio::select! {
                 biased;
-                _ = &mut connection => return,
+                ended = &mut connection => return log_if_unreadable(ended),
                 () = crowded.notified() => {}
                 _ = is_closing.wait_for(|is_closing| *is_closing) => {}
             }
@@ -93,6 +93,16 @@ impl Connections {
             commons.is_ending.send_replace(true);
             _ = timeout(LAST_WORDS, self.places.acquire_many(self.most)).await;
         }
+    }
+}
+
+/// hyper answers a request whose head is not HTTP or is too large, so no route sees it.
+fn log_if_unreadable(ended: hyper::Result<()>) {
+    if let Err(error) = ended
+        && error.is_parse()
+    {
+        let status = if error.is_parse_too_large() { 431 } else { 400 };
+        tracing::info!("- - model=- status={status} error=unreadable_request");
     }
 }
 

@@ -1,7 +1,5 @@
 //! The bridge from async code to the library. No method blocks, and dropping a future gives up its place.
 
-#![expect(dead_code, reason = "Ollama's routes use the rest")]
-
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 

@@ -3,7 +3,8 @@
 use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
-use crate::guard::OPEN_PATHS;
+use crate::guard::is_open;
+use crate::ollama;
 use crate::route::{ApiRoute, ReplyShape};
 
 fn object(fields: &[(&str, &str)]) -> Value {
@@ -20,15 +21,16 @@ pub(crate) fn document(routes: &[ApiRoute]) -> Value {
     for route in routes {
         let content = match route.answer {
             ReplyShape::Json(fields) => json!({"application/json": object(fields)}),
-            ReplyShape::JsonOrStream(fields) => {
-                json!({"application/json": object(fields), "text/event-stream": {}})
+            ReplyShape::JsonOrStream(fields, stream) => {
+                json!({"application/json": object(fields), stream: {}})
             }
             ReplyShape::Text(kind) => json!({kind: {}}),
         };
-        let failure = json!({"application/json": object(&[("error", "object")])});
+        let error_type = if route.path.starts_with(ollama::PREFIX) { "string" } else { "object" };
+        let failure = json!({"application/json": object(&[("error", error_type)])});
         let mut operation = json!({"summary": route.summary, "responses": {
             "200": {"description": "The answer", "content": content},
-            "default": {"description": "An error, whose `message` names the cause", "content": failure},
+            "default": {"description": "An error, which names the cause", "content": failure},
         }});
         if !route.fields.is_empty() {
             let parts: Vec<_> = route.fields.iter().map(|schema| schema(&mut generator)).collect();
@@ -39,11 +41,10 @@ pub(crate) fn document(routes: &[ApiRoute]) -> Value {
             operation["parameters"] =
                 json!([{"name": "id", "in": "path", "required": true, "schema": {"type": "string"}}]);
         }
-        if OPEN_PATHS.contains(&route.path) {
+        if is_open(route.path) {
             operation["security"] = json!([]);
         }
-        let method = if route.fields.is_empty() { "get" } else { "post" };
-        paths.insert(route.path.replace('*', ""), json!({method: operation}));
+        paths.insert(route.path.replace('*', ""), json!({route.method: operation}));
     }
     json!({
         "openapi": "3.1.0",

@@ -6,12 +6,13 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::body::JsonBody;
+use crate::body::{JsonBody, parse_at};
 use crate::error::ApiError;
 use crate::format::{ResponseFormat, any_object};
-use crate::unsupported::{Unsupported, is_empty, is_false, is_zero, never};
+use crate::unsupported::{self, Unsupported, is_empty, is_false, is_zero, never};
 use crate::{cost, exchange};
 
+const LLAMA_PENALTY_WINDOW: Limit = Limit::new(64);
 const SAMPLER: &str = "another way of sampling";
 /// llama.cpp's and vLLM's.
 const UNSUPPORTED: &[Unsupported] = &[
@@ -49,6 +50,8 @@ pub(crate) struct GenerationOptions {
     repeat_penalty: Option<f32>,
     presence_penalty: Option<f32>,
     frequency_penalty: Option<f32>,
+    /// As in llama.cpp, all three penalties count this many of the latest tokens, the prompt's among them.
+    repeat_last_n: Option<Limit>,
     /// From -100 to 100, by token id.
     #[serde(default)]
     logit_bias: Map<String, Value>,
@@ -142,6 +145,20 @@ impl GenerationOptions {
         body.parse()
     }
 
+    /// From an object at `path` in a request.
+    pub fn read_at(object: &Value, path: &str) -> Result<Self, ApiError> {
+        unsupported::refuse(object, path, UNSUPPORTED)?;
+        parse_at(object, path)
+    }
+
+    /// In llama.cpp's protocol and Ollama's, a request's penalties are meant for a short window.
+    pub fn use_llama_penalty_window(&mut self) {
+        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.sampling();
+        if repetition_penalty.or(presence_penalty).or(frequency_penalty).is_some() {
+            self.repeat_last_n.get_or_insert(LLAMA_PENALTY_WINDOW);
+        }
+    }
+
     /// `format` is the protocol's own field.
     pub fn request(
         &mut self,
@@ -166,6 +183,7 @@ impl GenerationOptions {
             max_tokens: max_tokens.map(Limit::tokens),
             min_tokens: if self.ignore_eos { usize::MAX } else { self.min_tokens },
             sampling: self.sampling(),
+            penalty_window: self.repeat_last_n.map(Limit::tokens),
             logit_bias: logit_bias
                 .ok_or_else(|| ApiError::invalid("logit_bias", "expected numbers by token id"))?,
             stop: match self.stop.take() {
@@ -229,6 +247,23 @@ impl GenerationOptions {
             _ => Err(ApiError::invalid("response_format", "the request has two constraints. Give one")),
         }
     }
+}
+
+/// The values that are set, under llama.cpp's names.
+pub(crate) fn spell_sampling(sampling: &Sampling) -> Map<String, Value> {
+    // By way of its digits, so that 0.3 does not become 0.30000001192092896.
+    let number = |value: Option<f32>| value.and_then(|value| value.to_string().parse::<Value>().ok());
+    let values = [
+        ("temperature", number(sampling.temperature)),
+        ("top_k", sampling.top_k.map(Value::from)),
+        ("top_p", number(sampling.top_p)),
+        ("min_p", number(sampling.min_p)),
+        ("repeat_penalty", number(sampling.repetition_penalty)),
+        ("presence_penalty", number(sampling.presence_penalty)),
+        ("frequency_penalty", number(sampling.frequency_penalty)),
+        ("seed", sampling.seed.map(Value::from)),
+    ];
+    values.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
 }
 
 pub(crate) fn effort(name: Option<&str>, param: &str) -> Result<Option<Effort>, ApiError> {

@@ -25,6 +25,7 @@ use crate::exchange::{self, Exchange};
 
 pub(crate) const PULSE: Duration = Duration::from_secs(5);
 pub(crate) const EVENT_STREAM: &str = "text/event-stream";
+pub(crate) const JSON_LINES: &str = "application/x-ndjson";
 
 /// One protocol's reply in the making.
 pub(crate) trait ReplyWriter: Send + 'static {
@@ -34,6 +35,11 @@ pub(crate) trait ReplyWriter: Send + 'static {
 
     /// Takes any event but `Failed`.
     fn take(&mut self, choice: usize, event: Event, frames: &mut Frames);
+
+    /// Whether it wants no more events, by a rule of its protocol that the engine does not know.
+    fn is_ended_early(&self) -> bool {
+        false
+    }
 
     /// Shows that the reply is still coming.
     fn pulse(&mut self, frames: &mut Frames);
@@ -86,6 +92,10 @@ impl Frames {
 
     pub fn comment(&mut self, text: &str) {
         self.write(format_args!(": {text}\n\n"));
+    }
+
+    pub fn line(&mut self, value: &impl Serialize) {
+        self.write_json("", value, "\n");
     }
 
     fn into_text(self) -> String {
@@ -141,7 +151,9 @@ pub(crate) async fn answer<W: ReplyWriter>(
         tokio::spawn(write_stream(transcript, events, outbox));
         return Ok(response);
     }
-    while let Some((choice, event)) = events.next().await {
+    while !transcript.writer.is_ended_early()
+        && let Some((choice, event)) = events.next().await
+    {
         transcript.take(choice, event, &mut Frames(None))?;
     }
     drop(events);
@@ -160,16 +172,10 @@ pub(crate) fn failed_stream<W: ReplyWriter>(mut writer: W, error: ApiError) -> R
 
 async fn write_stream(mut transcript: Transcript<impl ReplyWriter>, events: ChoiceEvents, outbox: Outbox) {
     let exchange = transcript.exchange.clone();
-    let failure = tokio::select! {
-        written = write_events(&mut transcript, events, &outbox) => written.err(),
-        () = exchange.server_ends() => Some(ApiError::server_ends()),
-        () = outbox.reader_leaves() => return exchange.note_failure("client_left"),
-    };
-    if let Some(error) = &failure {
-        exchange.note_failure(error.code);
-    }
+    let writing = write_events(&mut transcript, events, &outbox);
+    let Some(written) = outbox.unless_cut_short(&exchange, writing).await else { return };
     let mut frames = Frames::streamed();
-    transcript.writer.close(failure, &mut frames);
+    transcript.writer.close(written.err(), &mut frames);
     outbox.send(frames);
 }
 
@@ -182,6 +188,9 @@ async fn write_events(
     transcript.writer.open(&mut frames);
     loop {
         outbox.try_send(frames)?;
+        if transcript.writer.is_ended_early() {
+            return Ok(());
+        }
         frames = Frames::streamed();
         let deadline = Instant::now() + PULSE;
         while frames.0.as_ref().is_some_and(String::is_empty) {
@@ -235,8 +244,24 @@ impl Outbox {
         _ = self.sender.send(text);
     }
 
-    pub async fn reader_leaves(&self) {
-        self.sender.closed().await;
+    /// Runs `writing` until it ends, or the server does. Gives `None` if the reader has left.
+    pub async fn unless_cut_short(
+        &self,
+        exchange: &Exchange,
+        writing: impl Future<Output = Result<(), ApiError>>,
+    ) -> Option<Result<(), ApiError>> {
+        let written = tokio::select! {
+            written = writing => written,
+            () = exchange.server_ends() => Err(ApiError::server_ends()),
+            () = self.sender.closed() => {
+                exchange.note_failure("client_left");
+                return None;
+            }
+        };
+        if let Err(error) = &written {
+            exchange.note_failure(error.code);
+        }
+        Some(written)
     }
 }
 

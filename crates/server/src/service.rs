@@ -6,16 +6,16 @@ use std::time::SystemTime;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use hf2q_engine::embed::{self, Answer, EmbedError, Task};
-use hf2q_engine::{Engine, Event, Generation, Prompter, Refusal, Request};
+use hf2q_engine::{Engine, Event, Generation, Prompt, Prompter, Refusal, Request};
 use hf2q_library::{KeepAlive, Lease, Library, LibraryModel, ModelTask};
 
 use crate::blocking::blocking;
 use crate::error::ApiError;
-use crate::exchange;
 use crate::images::{Fetcher, RequestImages};
 use crate::metrics::Metrics;
 use crate::models::Models;
 use crate::trim::Trim;
+use crate::{cost, exchange};
 
 pub(crate) struct Service {
     pub models: Models,
@@ -58,11 +58,11 @@ impl From<Request> for Asked {
     }
 }
 
-/// Requests that were accepted. Dropping their events cancels them.
+/// A request that was accepted. Dropping its events cancels it.
 pub(crate) struct Accepted {
-    /// Each request's prompt.
-    pub prompts: Vec<Arc<[u32]>>,
-    /// Each with the number of its choice, counted through the requests.
+    /// The first prompt's ids.
+    pub prompt: Arc<[u32]>,
+    /// Each with the number of its choice, counted through the prompts.
     pub events: BoxStream<'static, (usize, Event)>,
 }
 
@@ -121,16 +121,20 @@ impl Service {
         let param = if reranks { "documents" } else { "input" };
         let (sender, answer) = tokio::sync::oneshot::channel();
         let embedder = self.models.embedder(model, keep_alive).await?;
+        let exchange = exchange::current();
+        exchange.draw(cost::of_embeddings(&request.task, embedder.width())).await?;
         let submitter = embedder.clone();
         let _ticket = blocking(move || {
             let ticket = submitter.submit(request, move |answer| drop(sender.send(answer)));
             ticket.map_err(|fault| ApiError::embedding(fault, param))
         })
         .await?;
-        answer.await.unwrap_or(Err(EmbedError::Stopped)).map_err(|fault| {
+        let answer = answer.await.unwrap_or(Err(EmbedError::Stopped)).map_err(|fault| {
             tracing::error!("{fault}");
             ApiError::embedding(fault, param)
-        })
+        })?;
+        exchange.note_embedded(answer.tokens);
+        Ok(answer)
     }
 }
 
@@ -175,16 +179,25 @@ impl PromptReader {
 impl Generator {
     pub async fn submit(
         &self,
-        requests: Vec<Request>,
+        mut request: Request,
+        choices: usize,
+        param: &'static str,
+    ) -> Result<Accepted, ApiError> {
+        let prompt = std::mem::take(&mut request.prompt);
+        self.submit_batch(request, vec![prompt], choices, param).await
+    }
+
+    /// The `prompts` take the place of the request's own, and share the rest of it.
+    pub async fn submit_batch(
+        &self,
+        request: Request,
+        prompts: Vec<Prompt>,
         choices: usize,
         param: &'static str,
     ) -> Result<Accepted, ApiError> {
         let engine = self.engine.clone();
-        let each = move |_: &Prompter| {
-            requests.into_iter().map(|request| engine.submit_choices(request, choices)).collect()
-        };
-        let accepted: Vec<Vec<Generation>> = self.ask(param, each).await?;
-        let prompts = accepted.iter().map(|choices| choices[0].prompt.clone()).collect();
+        let generations = self.ask(param, move |_| engine.submit_batch(request, prompts, choices)).await?;
+        let prompt = generations.first().map(|first| first.prompt.clone()).unwrap_or_default();
         let numbered = |(choice, Generation { prompt, mut events, .. })| {
             let mut meter = self.service.metrics.meter(&self.id, prompt.len());
             let engine = self.engine.clone();
@@ -194,9 +207,7 @@ impl Generator {
                 (choice, event)
             })
         };
-        Ok(Accepted {
-            prompts,
-            events: stream::select_all(accepted.into_iter().flatten().enumerate().map(numbered)).boxed(),
-        })
+        let events = stream::select_all(generations.into_iter().enumerate().map(numbered)).boxed();
+        Ok(Accepted { prompt, events })
     }
 }

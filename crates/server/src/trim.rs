@@ -11,7 +11,10 @@ const CLEARED: &str = "(This result was cleared to save space.)";
 
 pub(crate) enum Trim {
     /// Until the prompt leaves room for an answer. The system prompt and the last question stay.
-    DropOldest,
+    DropOldest {
+        /// A context that is shorter than the model's.
+        window: Option<usize>,
+    },
     ClearResults(ClearResults),
 }
 
@@ -44,15 +47,20 @@ impl Trim {
             prompter.tokenize_with_images(prompt, &images).map(|tokens| tokens.len())
         };
         let messages = match self {
-            Self::DropOldest => {
-                let for_answer = request.max_tokens.unwrap_or(usize::MAX).min(prompter.context() / 4);
-                drop_oldest(&conversation.messages, prompter.context() - for_answer, count)?
+            Self::DropOldest { window } => {
+                let context = prompter.context().min(window.unwrap_or(usize::MAX));
+                drop_oldest(&conversation.messages, room_for_prompt(context, request.max_tokens), count)?
             }
             Self::ClearResults(rule) => rule.apply(&conversation.messages, count)?,
         };
         let (prompt, images) = with_messages(conversation, &request.images, messages);
         Ok(Request { prompt, images, ..request })
     }
+}
+
+/// A prompt that is cut leaves up to a quarter of the context to the answer.
+pub(crate) fn room_for_prompt(context: usize, max_tokens: Option<usize>) -> usize {
+    context - max_tokens.unwrap_or(usize::MAX).min(context / 4)
 }
 
 /// The conversation with these messages, and those of its images that they still show.

@@ -12,6 +12,7 @@ mod files;
 mod gpu;
 mod hub;
 mod lanes;
+mod library;
 mod logits;
 mod mlx;
 mod outcome;
@@ -70,6 +71,7 @@ const GROUPS: &[Checks] = &[
     conversations::CHECKS,
     schemas::CHECKS,
     serving::CHECKS,
+    library::CHECKS,
     product::CHECKS,
 ];
 

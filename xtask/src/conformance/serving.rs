@@ -124,6 +124,11 @@ fn openapi(context: &CheckContext) -> Result<()> {
         "all",
         "--no-color",
     ]);
+    // A made-up name must not go to the Hub, and a path without /v1 only repeats another.
+    run.args([
+        "--exclude-path-regex",
+        "^/(api/pull|chat/|completions|responses|embeddings|models)|reranking|^/rerank",
+    ]);
     let report = run.args(["--max-examples", if context.thorough { "1000" } else { "100" }]).text()?;
     println!(
         "  {}",

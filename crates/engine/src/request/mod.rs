@@ -48,6 +48,8 @@ pub struct Request {
     /// The model may not end its turn sooner.
     pub min_tokens: usize,
     pub sampling: Sampling,
+    /// As in llama.cpp, all penalties count only this many of the latest tokens, the prompt's among them.
+    pub penalty_window: Option<usize>,
     /// Added to these tokens' logits.
     pub logit_bias: Vec<(u32, f32)>,
     /// The answer's text ends before the first of these strings. Reasoning and calls are not searched.

@@ -46,6 +46,12 @@ pub(crate) struct Resolved {
     pub seed: u64,
 }
 
+impl Resolved {
+    pub fn has_penalties(&self) -> bool {
+        self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    }
+}
+
 impl Sampling {
     /// The model's recommendation. A value that is out of range counts as absent.
     pub(crate) fn from_metadata(metadata: &Metadata) -> Self {

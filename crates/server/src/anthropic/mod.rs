@@ -26,6 +26,7 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::format::ResponseFormat;
 use crate::options::{self, GenerationOptions, Limit};
+use crate::reply::EVENT_STREAM;
 use crate::route::{ApiRoute, ReplyShape};
 use crate::service::{Asked, Service};
 use crate::unsupported::{Unsupported, is_empty, never};
@@ -41,12 +42,10 @@ const UNSUPPORTED: &[Unsupported] = &[
 ];
 
 pub(crate) fn routes() -> Vec<ApiRoute> {
-    let message = ReplyShape::JsonOrStream(&[
-        ("id", "string"),
-        ("content", "array"),
-        ("stop_reason", "string"),
-        ("usage", "object"),
-    ]);
+    let message = ReplyShape::JsonOrStream(
+        &[("id", "string"), ("content", "array"), ("stop_reason", "string"), ("usage", "object")],
+        EVENT_STREAM,
+    );
     let routes = [
         ApiRoute::post(PATH, "Anthropic's Messages", answer, message),
         ApiRoute::post(
@@ -126,8 +125,8 @@ async fn answer(State(service): State<Arc<Service>>, body: JsonBody) -> Result<R
     drop(body);
     let generator = service.generator(options.model.as_deref()).await?;
     let request = generator.prepare(asked, "messages").await?;
-    let accepted = generator.submit(vec![request], 1, "messages").await?;
-    let writer = MessageWriter::new(&generator.id, accepted.prompts[0].len(), hides_reasoning);
+    let accepted = generator.submit(request, 1, "messages").await?;
+    let writer = MessageWriter::new(&generator.id, accepted.prompt.len(), hides_reasoning);
     crate::reply::answer(writer, accepted.events, options.stream).await
 }
 

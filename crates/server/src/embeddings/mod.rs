@@ -15,7 +15,6 @@ use crate::body::JsonBody;
 use crate::error::ApiError;
 use crate::route::ApiRoute;
 use crate::service::Service;
-use crate::{cost, exchange};
 
 pub(crate) fn routes() -> Vec<ApiRoute> {
     use crate::route::ReplyShape::Json;
@@ -45,7 +44,8 @@ struct EncoderFields {
     model: Option<String>,
     /// By default, the model's own setting.
     truncate: Option<bool>,
-    /// vLLM's: a length, or -1 for the context.
+    /// vLLM's: a length, or -1 for the context. Cohere's `max_tokens_per_doc` means the same.
+    #[serde(alias = "max_tokens_per_doc")]
     truncate_prompt_tokens: Option<i64>,
 }
 
@@ -81,9 +81,6 @@ async fn run(
         Some(length) => Some(usize::try_from(length).ok().and_then(NonZeroUsize::new).ok_or_else(invalid)?),
     };
     let Answer { vectors, tokens } = service.embed(&model, None, Request { task, truncate }).await?;
-    let exchange = exchange::current();
-    exchange.note_embedded(tokens);
-    exchange.draw(cost::of_embeddings(&vectors)).await?;
     Ok((
         ReplyHead {
             object: "list",

@@ -62,9 +62,6 @@ pub(super) async fn answer(
     State(service): State<Arc<Service>>,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    if body.get("max_tokens_per_doc").is_some() {
-        return Err(ApiError::unsupported("max_tokens_per_doc", "a length for documents alone"));
-    }
     let RerankFields { query, documents, top_n, return_documents } = body.parse()?;
     let query = query.ok_or_else(|| ApiError::missing("query"))?.into_string();
     let documents = documents.ok_or_else(|| ApiError::missing("documents"))?;

@@ -5,6 +5,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::error::ApiError;
+use crate::progress::PromptProgress;
 use crate::reply::{Frames, ReplyWriter, new_id};
 use crate::service::unix_time;
 
@@ -36,6 +37,10 @@ pub(super) struct Choices<C> {
     candidates: Vec<ChoiceCandidate<C>>,
     per_prompt: PerPrompt,
     streams_usage: bool,
+    /// They go in the whole reply, or in the first chunk.
+    pub prompt_token_ids: Option<Vec<u32>>,
+    /// Of the first choice, if a stream is to report it.
+    pub progress: Option<PromptProgress>,
 }
 
 struct ChoiceCandidate<C> {
@@ -52,6 +57,10 @@ struct ChoicesReply<H, F> {
     choices: Vec<NumberedChoice<F>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_progress: Option<Value>,
 }
 
 #[derive(Serialize)]
@@ -69,7 +78,7 @@ pub(super) struct PerPrompt {
     pub shown: usize,
 }
 
-pub(super) fn check_logprobs(top: Option<usize>, param: &str) -> Result<Option<usize>, ApiError> {
+pub(crate) fn check_logprobs(top: Option<usize>, param: &str) -> Result<Option<usize>, ApiError> {
     match top {
         Some(top) if top > MAX_LOGPROBS => {
             Err(ApiError::invalid(param, format!("expected at most {MAX_LOGPROBS}")))
@@ -83,15 +92,23 @@ impl<C: ChoiceWriter> Choices<C> {
         let head = json!({"id": new_id(C::ID_PREFIX), "object": C::OBJECTS[1], "created": unix_time(), "model": model});
         let candidates =
             choices.into_iter().map(|choice| ChoiceCandidate { choice, summary: None }).collect();
-        Self { head, candidates, per_prompt, streams_usage }
+        Self { head, candidates, per_prompt, streams_usage, prompt_token_ids: None, progress: None }
     }
 
-    fn chunk(&self, index: usize, fields: C::Fields, frames: &mut Frames) {
+    fn chunk(
+        &mut self,
+        index: usize,
+        fields: C::Fields,
+        prompt_progress: Option<Value>,
+        frames: &mut Frames,
+    ) {
         let choices = vec![numbered(index, fields, self.candidates[index].summary.as_ref())];
         frames.data(&ChoicesReply {
             head: &self.head,
             choices,
             usage: self.streams_usage.then_some(Value::Null),
+            prompt_token_ids: self.prompt_token_ids.take(),
+            prompt_progress,
         });
     }
 
@@ -127,20 +144,26 @@ fn numbered<F>(index: usize, fields: F, summary: Option<&Summary>) -> NumberedCh
 
 impl<C: ChoiceWriter> ReplyWriter for Choices<C> {
     fn open(&mut self, frames: &mut Frames) {
-        for (index, candidate) in self.candidates.iter().enumerate() {
-            if let Some(opening) = candidate.choice.opening() {
-                self.chunk(index, opening, frames);
+        for index in 0..self.candidates.len() {
+            if let Some(opening) = self.candidates[index].choice.opening() {
+                self.chunk(index, opening, None, frames);
             }
         }
     }
 
     fn take(&mut self, index: usize, event: Event, frames: &mut Frames) {
+        if index == 0
+            && let Some(progress) = self.progress.as_mut().and_then(|progress| progress.after(&event))
+            && let Some(opening) = self.candidates[index].choice.opening()
+        {
+            self.chunk(index, opening, Some(progress), frames);
+        }
         let candidate = &mut self.candidates[index];
         if let Event::Finished(summary) = &event {
             candidate.summary = Some(summary.clone());
         }
         if let Some(choice) = candidate.choice.take(event, frames.is_streamed()) {
-            self.chunk(index, choice, frames);
+            self.chunk(index, choice, None, frames);
         }
     }
 
@@ -175,6 +198,12 @@ impl<C: ChoiceWriter> ReplyWriter for Choices<C> {
             }
         }
         self.head["object"] = C::OBJECTS[0].into();
-        ChoicesReply { head: self.head, choices, usage: Some(usage) }
+        ChoicesReply {
+            head: self.head,
+            choices,
+            usage: Some(usage),
+            prompt_token_ids: self.prompt_token_ids,
+            prompt_progress: None,
+        }
     }
 }

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use futures_util::{StreamExt, stream};
-use hf2q_engine::{Event, MAX_CHOICES, Piece, Prompt, Prompter, Request, Scored, Scores};
+use hf2q_engine::{Event, MAX_CHOICES, Piece, Prompt, Prompter, Scored, Scores};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -88,8 +87,6 @@ pub(super) async fn answer(
         options.request(Prompt::default(), common.limit().or(Some(COMPLETION_TOKENS)), format)?;
     shared.logprobs = logprobs.or((candidates > shown).then_some(0));
     shared.scores_prompt = echo && logprobs.is_some();
-    let exchange = exchange::current();
-    exchange.draw(cost::of_constraints(&shared) * prompts.len().saturating_sub(1)).await?;
 
     let generator = service.generator(options.model.as_deref()).await?;
     let echoed = if echo { prompts.clone() } else { vec![Prompt::default(); prompts.len()] };
@@ -101,7 +98,8 @@ pub(super) async fn answer(
         echoed.into_iter().map(text).collect::<Result<Vec<_>, _>>()
     };
     let echoed = generator.ask("prompt", spell).await?;
-    exchange.draw(cost::of_reply_text(echoed.iter().map(String::len).sum::<usize>() * candidates)).await?;
+    let echoed_bytes: usize = echoed.iter().map(String::len).sum();
+    exchange::current().draw(cost::of_reply_text(echoed_bytes * candidates)).await?;
     let completion = |echo: String| Completion {
         echo: echo.into(),
         is_scored: logprobs.is_some(),
@@ -115,14 +113,8 @@ pub(super) async fn answer(
         common.streams_usage(),
     );
     let prompts = with_or_without_start(&generator, prompts, add_special_tokens).await?;
-    // One at a time, so that there is only ever one copy of a schema.
-    let mut streams = Vec::new();
-    for (nth, prompt) in prompts.into_iter().enumerate() {
-        let accepted =
-            generator.submit(vec![Request { prompt, ..shared.clone() }], candidates, "prompt").await?;
-        streams.push(accepted.events.map(move |(choice, event)| (nth * candidates + choice, event)));
-    }
-    reply::answer(writer, stream::select_all(streams).boxed(), options.stream).await
+    let accepted = generator.submit_batch(shared, prompts, candidates, "prompt").await?;
+    reply::answer(writer, accepted.events, options.stream).await
 }
 
 pub(crate) async fn prompts_of(reader: &PromptReader, body: &JsonBody) -> Result<Vec<Prompt>, ApiError> {

@@ -7,20 +7,21 @@ pub(crate) mod completions;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub(crate) use self::choices::check_logprobs;
 use crate::format::ResponseFormat;
 use crate::options::{GenerationOptions, Limit};
+use crate::reply::EVENT_STREAM;
 use crate::route::{ApiRoute, ReplyShape};
 
 pub(crate) fn routes() -> Vec<ApiRoute> {
-    let answer = ReplyShape::JsonOrStream(&[
-        ("id", "string"),
-        ("model", "string"),
-        ("choices", "array"),
-        ("usage", "object"),
-    ]);
+    let answer = ReplyShape::JsonOrStream(
+        &[("id", "string"), ("model", "string"), ("choices", "array"), ("usage", "object")],
+        EVENT_STREAM,
+    );
     let routes = [
         ApiRoute::post("/v1/chat/completions", "OpenAI's Chat Completions", chat::answer, answer)
-            .reading::<chat::ChatFields>(),
+            .reading::<chat::ChatFields>()
+            .reading::<chat::ReportFields>(),
         ApiRoute::post("/v1/completions", "OpenAI's Completions", completions::answer, answer)
             .reading::<completions::CompletionFields>(),
     ];

@@ -21,6 +21,7 @@ use crate::body::JsonBody;
 use crate::error::{ApiError, OVERFLOW};
 use crate::format::{ResponseFormat, Verbosity};
 use crate::options::{self, GenerationOptions, Limit};
+use crate::reply::EVENT_STREAM;
 use crate::route::{ApiRoute, ReplyShape};
 use crate::service::{Asked, Service};
 use crate::toolbox::Toolbox;
@@ -45,12 +46,10 @@ const UNSUPPORTED: &[Unsupported] = &[
 ];
 
 pub(crate) fn routes() -> Vec<ApiRoute> {
-    let response = ReplyShape::JsonOrStream(&[
-        ("id", "string"),
-        ("status", "string"),
-        ("output", "array"),
-        ("usage", "object"),
-    ]);
+    let response = ReplyShape::JsonOrStream(
+        &[("id", "string"), ("status", "string"), ("output", "array"), ("usage", "object")],
+        EVENT_STREAM,
+    );
     vec![
         ApiRoute::post("/v1/responses", "OpenAI's Responses", answer, response)
             .reading::<ResponsesFields>()
@@ -145,7 +144,11 @@ pub(crate) fn read(body: &JsonBody, options: &mut GenerationOptions) -> Result<(
     let prewarms = fields.prompt_cache_options.is_some_and(|options| options.prewarm == Some(true));
     let limit = if prewarms { Some(Limit::new(0)) } else { fields.max_output_tokens };
     let request = options.request(Prompt::Chat(conversation), limit, format)?;
-    let trims = if fields.truncation == Some(Truncation::Auto) { vec![Trim::DropOldest] } else { Vec::new() };
+    let trims = if fields.truncation == Some(Truncation::Auto) {
+        vec![Trim::DropOldest { window: None }]
+    } else {
+        Vec::new()
+    };
     Ok((Asked { request, images, trims }, toolbox))
 }
 
@@ -155,7 +158,7 @@ async fn answer(State(service): State<Arc<Service>>, body: JsonBody) -> Result<R
     let generator = service.generator(options.model.as_deref()).await?;
     let request = generator.prepare(asked, "input").await?;
     let writer = ResponseWriter::new(&generator.id, body, toolbox);
-    match generator.submit(vec![request], 1, "input").await {
+    match generator.submit(request, 1, "input").await {
         Ok(accepted) => crate::reply::answer(writer, accepted.events, options.stream).await,
         // Codex compacts only on this event, and takes a 400 for its own mistake.
         Err(error) if error.code == OVERFLOW && options.stream => {

@@ -3,6 +3,7 @@
 
 mod bpe;
 mod decode;
+mod infill;
 mod markers;
 mod normalize;
 mod wordpiece;

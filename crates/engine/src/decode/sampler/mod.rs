@@ -4,17 +4,18 @@
 //! position. Ties go to the lowest id.
 
 mod filter;
+mod history;
 mod noise;
 
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use hf2q_graph::Draw;
 
 use self::filter::Candidate;
+use self::history::History;
 use self::noise::Noise;
 use crate::request::sampling::Resolved;
 
@@ -26,9 +27,8 @@ const COLDEST_DRAW: f32 = 1e-6;
 /// One request's settings and history.
 pub(crate) struct Sampler {
     settings: Resolved,
-    /// How often each token was generated: zero for one that is only in the prompt. The choices of a request share
-    /// it until each has its first token.
-    counts: Arc<HashMap<u32, u32>>,
+    /// The choices of a request share it until each has its first token.
+    history: Arc<History>,
 }
 
 /// Working memory, which all requests share.
@@ -39,26 +39,30 @@ pub(crate) struct SamplerScratch {
 }
 
 impl Sampler {
-    pub fn new(settings: Resolved, prompt: &[u32]) -> Self {
-        let penalised = if settings.repetition_penalty == 1.0 { &[] } else { prompt };
-        Self { settings, counts: Arc::new(penalised.iter().map(|&token| (token, 0)).collect()) }
+    pub fn new(settings: Resolved, prompt: &[u32], penalty_window: Option<usize>) -> Self {
+        let history = match penalty_window {
+            Some(window) if settings.has_penalties() => History::of_latest(window, prompt),
+            _ if settings.repetition_penalty == 1.0 => History::default(),
+            _ => History::after(prompt),
+        };
+        Self { settings, history: Arc::new(history) }
     }
 
     /// For the `nth` choice of its request, whose seed is that much higher.
     pub fn for_choice(&self, nth: u64) -> Self {
         let settings = Resolved { seed: self.settings.seed.wrapping_add(nth), ..self.settings };
-        Self { settings, counts: self.counts.clone() }
+        Self { settings, history: self.history.clone() }
     }
 
     /// Whether the next token is the first maximum of the logits as they are.
     pub fn is_greedy(&self) -> bool {
-        (self.settings.temperature == 0.0 || self.settings.top_k == 1) && self.counts.is_empty()
+        (self.settings.temperature == 0.0 || self.settings.top_k == 1) && self.history.counts().is_empty()
     }
 
     /// How a device can choose the token at `position`, as [`Sampler::sample`] would with nothing to adjust.
     pub fn draw(&self, position: usize) -> Option<Draw> {
         let Resolved { temperature, top_k, top_p, min_p, seed, .. } = self.settings;
-        if self.has_penalties() {
+        if self.settings.has_penalties() {
             return None;
         } else if self.is_greedy() {
             return Some(Draw::GREEDY);
@@ -73,15 +77,10 @@ impl Sampler {
         })
     }
 
-    fn has_penalties(&self) -> bool {
-        let s = &self.settings;
-        s.repetition_penalty != 1.0 || s.presence_penalty != 0.0 || s.frequency_penalty != 0.0
-    }
-
     /// Records a token of the output.
     pub fn accept(&mut self, token: u32) {
-        if self.has_penalties() {
-            *Arc::make_mut(&mut self.counts).entry(token).or_default() += 1;
+        if self.settings.has_penalties() {
+            Arc::make_mut(&mut self.history).push(token);
         }
     }
 
@@ -121,7 +120,7 @@ impl Sampler {
 
     fn penalise(&self, scores: &mut [f32]) {
         let s = &self.settings;
-        for (&token, &count) in self.counts.iter() {
+        for (&token, &count) in self.history.counts() {
             let Some(score) = scores.get_mut(token as usize) else { continue };
             *score = if *score > 0.0 { *score / s.repetition_penalty } else { *score * s.repetition_penalty };
             if count > 0 {

@@ -6,7 +6,7 @@ use super::*;
 use crate::Sampling;
 
 fn sampler(sampling: Sampling, prompt: &[u32]) -> Sampler {
-    Sampler::new(sampling.resolve(&Sampling::default()).unwrap(), prompt)
+    Sampler::new(sampling.resolve(&Sampling::default()).unwrap(), prompt, None)
 }
 
 fn pick(sampler: &Sampler, logits: &[f32], position: usize) -> Option<u32> {
@@ -118,6 +118,27 @@ fn greedy_takes_the_first_maximum_after_penalties() {
         sampler.accept(1);
         sampler.accept(1);
         assert_eq!(pick(&sampler, &logits, 0), Some(want), "{why}");
+    }
+}
+
+#[test]
+fn a_window_counts_only_the_latest_tokens_of_prompt_and_output() {
+    let settings = Sampling { frequency_penalty: Some(1.0), ..Sampling::default() };
+    let settings = settings.resolve(&Sampling::default()).unwrap();
+    let cases = [
+        (0, [0, 0, 0, 0]),
+        (1, [0, 0, 0, 1]),
+        (3, [0, 1, 1, 1]),
+        (4, [0, 2, 1, 1]),
+        (usize::MAX, [1, 2, 1, 1]),
+    ];
+    for (window, counts) in cases {
+        let mut sampler = Sampler::new(settings, &[0, 1, 1], Some(window));
+        sampler.accept(2);
+        sampler.accept(3);
+        let mut scores = [0.0; 4];
+        sampler.penalise(&mut scores);
+        assert_eq!(scores, counts.map(|count: u8| -f32::from(count)), "a window of {window}");
     }
 }
 

@@ -18,6 +18,7 @@ pub(super) struct Written {
     calls: Vec<Call>,
     /// Those that no stream has carried.
     scores: Option<Vec<Scores>>,
+    token_ids: Option<Vec<u32>>,
 }
 
 #[derive(Serialize)]
@@ -25,6 +26,8 @@ pub(super) struct ChatChoice {
     #[serde(flatten)]
     said: Value,
     logprobs: Option<ChatLogprobs>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
 }
 
 #[derive(Serialize)]
@@ -65,15 +68,20 @@ pub(crate) fn spell_scores(scores: &Scores) -> Value {
 }
 
 impl Written {
-    pub fn new(is_scored: bool, toolbox: Toolbox) -> Self {
-        Self { toolbox: Arc::new(toolbox), scores: is_scored.then(Vec::new), ..Self::default() }
+    pub fn new(is_scored: bool, has_ids: bool, toolbox: Toolbox) -> Self {
+        Self {
+            toolbox: Arc::new(toolbox),
+            scores: is_scored.then(Vec::new),
+            token_ids: has_ids.then(Vec::new),
+            ..Self::default()
+        }
     }
 
     fn with_scores(&mut self, said: Value) -> ChatChoice {
         let scores = self.scores.as_mut().map(std::mem::take);
         let logprobs = scores
             .map(|scores| ChatLogprobs { content: LazyList(Arc::new(scores), spell_scores), refusal: () });
-        ChatChoice { said, logprobs }
+        ChatChoice { said, logprobs, token_ids: self.token_ids.as_mut().map(std::mem::take) }
     }
 
     fn delta(&mut self, piece: &Piece) -> Option<Value> {
@@ -125,13 +133,20 @@ impl ChoiceWriter for Written {
     type Fields = ChatChoice;
 
     fn opening(&self) -> Option<ChatChoice> {
-        Some(ChatChoice { said: json!({"delta": {"role": "assistant", "content": ""}}), logprobs: None })
+        Some(ChatChoice {
+            said: json!({"delta": {"role": "assistant", "content": ""}}),
+            logprobs: None,
+            token_ids: None,
+        })
     }
 
     fn take(&mut self, event: Event, is_streamed: bool) -> Option<ChatChoice> {
         let delta = match event {
-            Event::Token { scores: Some(scores), .. } => {
-                self.scores.as_mut()?.push(scores);
+            Event::Token { id, scores, .. } => {
+                if let Some(ids) = &mut self.token_ids {
+                    ids.push(id);
+                }
+                self.scores.as_mut()?.extend(scores);
                 return None;
             }
             Event::Piece(piece) => self.delta(&piece)?,

@@ -13,7 +13,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use self::message::Written;
-use self::tools::{ChatCall, ChatTool, ChatToolChoice};
+pub(crate) use self::message::spell_scores;
+use self::tools::ChatToolChoice;
+pub(crate) use self::tools::{ChatCall, ChatTool};
 use super::ChoiceFields;
 use super::choices::{Choices, PerPrompt, check_logprobs};
 use crate::body::JsonBody;
@@ -22,6 +24,7 @@ use crate::error::ApiError;
 use crate::format::Verbosity;
 use crate::images::RequestImages;
 use crate::options::{self, GenerationOptions};
+use crate::progress::PromptProgress;
 use crate::reply;
 use crate::service::{Asked, Service};
 use crate::toolbox::Toolbox;
@@ -52,6 +55,17 @@ pub(crate) struct ChatFields {
     add_generation_prompt: Option<bool>,
     /// Whether the reply goes on from a last message that is the assistant's. By default it does.
     continue_final_message: Option<bool>,
+}
+
+/// What other servers add to a reply on request.
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct ReportFields {
+    /// As in vLLM, the reply has `prompt_token_ids`, and each choice its `token_ids`.
+    #[serde(default)]
+    return_token_ids: bool,
+    /// As in llama.cpp, a stream has chunks with `prompt_progress` during prefill.
+    #[serde(default)]
+    return_progress: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -112,19 +126,22 @@ pub(super) async fn answer(
     let mut options = GenerationOptions::read(&body)?;
     let (asked, toolbox) = read(&body, &mut options)?;
     let common: ChoiceFields = body.parse()?;
+    let ReportFields { return_token_ids, return_progress } = body.parse()?;
     drop(body);
 
     let generator = service.generator(options.model.as_deref()).await?;
     let request = generator.prepare(asked, "messages").await?;
-    let written = Written::new(request.logprobs.is_some(), toolbox);
+    let written = Written::new(request.logprobs.is_some(), return_token_ids, toolbox);
     let count = common.n.unwrap_or(1);
-    let accepted = generator.submit(vec![request], count, "messages").await?;
-    let writer = Choices::new(
+    let accepted = generator.submit(request, count, "messages").await?;
+    let mut writer = Choices::new(
         &generator.id,
         vec![written; count],
         PerPrompt { made: count, shown: count },
         common.streams_usage(),
     );
+    writer.prompt_token_ids = return_token_ids.then(|| accepted.prompt.to_vec());
+    writer.progress = (return_progress && options.stream).then(|| PromptProgress::new(accepted.prompt.len()));
     reply::answer(writer, accepted.events, options.stream).await
 }
 

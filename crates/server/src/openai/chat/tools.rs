@@ -10,7 +10,7 @@ use crate::toolbox::{ToolKind, ToolMode, ToolName, Toolbox, custom_arguments, cu
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object with a `function`")]
-pub(super) struct ChatTool {
+pub(crate) struct ChatTool {
     #[serde(rename = "type")]
     kind: Option<String>,
     /// `name`, `description`, `parameters` and `strict`.
@@ -30,7 +30,7 @@ struct CustomTool {
 /// A call, or without its arguments, the name of a tool.
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object with `id` and `function`")]
-pub(super) struct ChatCall {
+pub(crate) struct ChatCall {
     id: Option<String>,
     function: Option<Called>,
     custom: Option<Called>,
