@@ -24,8 +24,9 @@ const MAY_USE: &[(&str, &[&str])] = &[
     ("hub", &["formats"]),
     ("convert", &["engine", "formats", "hub", "measure", "models", "quant", "text", "tune"]),
     ("library", &["convert", "engine", "formats", "hub", "models", "text"]),
-    ("server", &["engine", "hub", "library", "text"]),
-    ("hf2q", &["convert", "engine", "formats", "hub", "library", "measure", "server"]),
+    ("markdown", &[]),
+    ("server", &["engine", "hub", "library", "markdown", "text"]),
+    ("hf2q", &["convert", "engine", "formats", "hub", "library", "markdown", "measure", "server"]),
     ("fixtures", &["convert", "formats", "models", "quant"]),
     ("xtask", &["formats", "models", "quant", "text"]),
 ];

@@ -47,6 +47,7 @@ struct ExchangeRecord {
     failure: Option<&'static str>,
     summary: Option<Summary>,
     embedded_tokens: Option<usize>,
+    is_routine: bool,
 }
 
 fn shortened(name: &str) -> String {
@@ -124,6 +125,11 @@ impl Exchange {
         }
     }
 
+    /// For what the page asks of its own accord. Unless it fails, its line is at the debug level.
+    pub fn note_routine(&self) {
+        self.record().is_routine = true;
+    }
+
     pub fn note_embedded(&self, tokens: usize) {
         self.record().embedded_tokens = Some(tokens);
     }
@@ -145,6 +151,10 @@ impl Drop for Exchange {
         if let Some(tokens) = record.embedded_tokens {
             _ = write!(line, ": read {tokens} tokens");
         }
-        tracing::info!("{line}");
+        if record.is_routine && record.failure.is_none() {
+            tracing::debug!("{line}");
+        } else {
+            tracing::info!("{line}");
+        }
     }
 }

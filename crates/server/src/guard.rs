@@ -134,6 +134,7 @@ pub(crate) async fn check(State(guard): State<Arc<RequestGuard>>, request: Reque
         preflight(headers)
     } else {
         match guard.check_key(headers) {
+            Err(_) if page::is_asset(request.uri().path()) => next.run(request).await,
             Err(error) if page::is_wanted(&request) => page::asking_for_key(error),
             Err(error) if !is_open(request.uri().path()) => error.into_response(),
             _ => next.run(request).await,

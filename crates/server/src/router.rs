@@ -60,9 +60,15 @@ pub(crate) fn router(service: Arc<Service>, guard: RequestGuard, workers: &Route
         }
         router = router.route(route.path, handler);
     }
+    for (path, handler) in page::routes() {
+        router = router
+            .route(path, handler.route_layer(middleware::from_fn_with_state(workers.handle(), workers::run)));
+    }
+    for (path, handler) in page::file_routes() {
+        router = router.route(path, handler);
+    }
     let router = router
         .route(DOCUMENT, get(async move || ([(header::CONTENT_TYPE, "application/json")], document)))
-        .route(page::PATH, get(async || page::response()))
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
         .with_state(service);

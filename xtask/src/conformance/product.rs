@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::process::Command;
 
-use super::CheckContext;
-use super::server::{ServerProcess, scripted};
+use super::server::scripted;
+use super::{CheckContext, vision};
 use crate::peers::SMALL_MODEL;
 use crate::process::Run;
 use crate::{Result, dist, workspace};
@@ -62,33 +62,47 @@ fn from_git(context: &CheckContext) -> Result<()> {
     chat_in_a_terminal(context, &prefix)
 }
 
-fn page(context: &CheckContext) -> Result<()> {
-    let model = context.scratch("hostile.gguf");
-    let reply = [
-        "I will be careful.",
-        "\n</think>\n\n",
-        "## Markup\n<script>document.title = 'ran'</script> and <img src=x onerror=\"document.title = 'ran'\">\n\n",
-        "- **bold**, `code` and [a link](javascript:alert(1))\n  - ![picture](http://localhost/picture.png)\n\n",
-        "| a | b |\n| --- | --- |\n| <b>1</b> | 2 |\n\n```html\n<script>alert('in a fence, on a line too long for a phone')</script>\n```",
+/// Models that say what the page's checks need.
+fn write_scripted_models(context: &CheckContext) -> Result<()> {
+    const END_OF_THOUGHT: &str = "\n</think>\n\n";
+    // A script goes back to where this marker first stood.
+    const AGAIN: &str = "<|heard|>";
+    let markup = [
+        "I will be **careful**.",
+        END_OF_THOUGHT,
+        "## Markup\nHere <script>document.title = 'ran'</script> and <img src=x onerror=\"document.title = 'ran'\">\n\n",
+        "1. Mix\n   - flour\n   - water\n2",
+        ". Work\n   - knead\n   - rest\n\n",
+        "Name | Value\n--- | ---\na \\| b | <b>1</b>\n\n",
+        "- ```sh\n  ls -l\n  ```\n\nAfter the fence\n\n---\n\n    indented()\n\n",
+        "Some _italic_, `code`, https://example.com/a_b, [a link](javascript:alert(1)) and ![this](http://localhost/picture.png).\n\n",
+        "```python\ndef line():  # It is too long for a phone.\n    return \"<script>alert('in a fence')</script>\" * 2\n```",
     ];
-    scripted::write(&model, scripted::TEMPLATE, &reply, &["Done."])?;
-    let hostile = ServerProcess::start(context.hf2q().arg("serve").arg(model).args([
-        "--ctx",
-        "2048",
-        "--auth-token",
-        "sesame",
-    ]))?;
-    // A sampled story could end before the key that stops it. The greedy one runs past 1,500 tokens.
-    let greedy = context.converted(&context.peers.checkpoint(SMALL_MODEL), "q8_0")?;
-    context
-        .hf2q()
-        .arg("gguf-patch")
-        .arg(&greedy)
-        .args(["--set", "general.sampling.temp:f32=0"])
-        .succeeds()?;
-    let real = ServerProcess::start(context.hf2q().arg("serve").arg(greedy).args(["--threads", "1"]))?;
+    let prose = "\n\n## A| heading|\n\nSome| **bold|**| words,| and| `code|`.|\n\n1.| One|\n   -| two|\n\n```py|\nx| = 1|\n```";
+    let table = ["\n\na |", " b\n-|-", "\n1 |", " 2\n\n", AGAIN];
+    let endless: Vec<&str> =
+        ["Well.", END_OF_THOUGHT, AGAIN].into_iter().chain(prose.split('|')).chain(table).collect();
+    let scripts = [
+        ("markup", &markup[..]),
+        ("short", &["Hm.", END_OF_THOUGHT, "**Hello**", " there"]),
+        ("pondering", &[AGAIN, " perhaps", " not.\n\n", AGAIN]),
+        ("endless", &endless),
+    ];
+    for (name, pieces) in scripts {
+        scripted::write(&context.scratch(&format!("{name}.gguf")), scripted::TEMPLATE, pieces, &[])?;
+    }
+    Ok(())
+}
+
+fn page(context: &CheckContext) -> Result<()> {
+    write_scripted_models(context)?;
+    let mut convert = context.hf2q();
+    convert.arg("convert").arg(vision::some_checkpoint(context)?);
+    convert.args(["--quant", "f16", "-o"]).arg(context.scratch("seeing.gguf")).succeeds()?;
     let shots = context.peers.folder().join("screenshots");
-    context.peers.python("clients/page_browser.py").args([&real.url, &hostile.url]).arg(shots).shown()
+    let mut script = context.peers.python("clients/page_browser.py");
+    script.args([&context.binary, &context.scratch(""), &context.peers.checkpoint(SMALL_MODEL), &shots]);
+    script.args(context.thorough.then_some("--thorough")).shown()
 }
 
 fn replicas(context: &CheckContext) -> Result<()> {

@@ -43,6 +43,11 @@ fn checkpoints(context: &CheckContext) -> Result<PathBuf> {
     })
 }
 
+/// For a check that only needs a model that sees.
+pub fn some_checkpoint(context: &CheckContext) -> Result<PathBuf> {
+    Ok(checkpoints(context)?.join(variants()[0].name))
+}
+
 /// The folder with llama.cpp's conversions of them.
 fn peer_files(context: &CheckContext) -> Result<PathBuf> {
     let folder = checkpoints(context)?;

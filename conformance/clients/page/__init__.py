@@ -1,0 +1,1 @@
+"""The checks of the page, by subject. `page_browser.py` runs them."""
