@@ -71,8 +71,26 @@ impl AnswerArgs {
 
     /// Starts the model for one request at a time.
     pub fn start(&self, input: InputKind, options: EngineOptions) -> Result<Named<Engine>, CommandError> {
-        let template = self.chat_template.as_deref().map(ChatTemplate::from_file).transpose()?;
-        let Opened { compute, model, id } = self.model.open_for(input)?;
+        self.start_opened(self.open(input)?, options)
+    }
+
+    /// Downloads and converts the model if need be. A wrong template fails before that.
+    pub fn open(&self, input: InputKind) -> Result<Opened, CommandError> {
+        self.template()?;
+        self.model.open_for(input)
+    }
+
+    fn template(&self) -> Result<Option<ChatTemplate>, CommandError> {
+        Ok(self.chat_template.as_deref().map(ChatTemplate::from_file).transpose()?)
+    }
+
+    pub fn start_opened(
+        &self,
+        opened: Opened,
+        options: EngineOptions,
+    ) -> Result<Named<Engine>, CommandError> {
+        let Opened { compute, model, id } = opened;
+        let template = self.template()?;
         if !self.image.is_empty() {
             model.projector()?;
         }

@@ -64,10 +64,10 @@ enum Command {
 
 fn run() -> CommandResult {
     let words = llama_flags::translate(&Cli::command(), std::env::args_os().collect())?;
-    let arguments = config::parse(Cli::command(), words)?;
+    let arguments = config::parse(Cli::command(), words.clone())?;
     let Cli { command, config } = Cli::from_arg_matches(&arguments).map_err(CommandError::usage)?;
     match command {
-        Command::Chat(args) => commands::chat::run(args),
+        Command::Chat(args) => commands::chat::run(args, &Cli::command(), &words),
         Command::Convert(args) => commands::convert::run(&args),
         Command::Serve(args) => commands::serve::run(&args),
         Command::Launch(args) => commands::launch::run(&args),

@@ -3,24 +3,38 @@
 use std::fmt;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use hf2q_engine::images::Image;
 use hf2q_engine::{Request, Role, Summary};
 
 /// How long a listener waits between looks at an answer.
 pub const GLANCE: Duration = Duration::from_millis(4);
 
+#[derive(Clone)]
 pub struct ChatTurn {
     pub role: Role,
     pub text: String,
     pub reasoning: String,
     /// They come before the text.
     pub images: Vec<Image>,
+    /// Who wrote an answer.
+    pub model: String,
 }
 
 impl ChatTurn {
     pub fn new(role: Role, text: String) -> Self {
-        Self { role, text, reasoning: String::new(), images: Vec::new() }
+        Self { role, text, reasoning: String::new(), images: Vec::new(), model: String::new() }
     }
+}
+
+pub fn data_url(image: &Image) -> String {
+    let kind = match image.bytes() {
+        [0x89, ..] => "png",
+        [b'G', ..] => "gif",
+        [b'R', ..] => "webp",
+        _ => "jpeg",
+    };
+    format!("data:image/{kind};base64,{}", BASE64_STANDARD.encode(image.bytes()))
 }
 
 pub enum ReplyPart {
@@ -87,6 +101,9 @@ pub type ReplyStream = Box<dyn FnMut() -> Option<ReplyPart>>;
 
 pub trait Partner {
     fn name(&self) -> &str;
+
+    /// Whether it takes images.
+    fn sees(&self) -> bool;
 
     /// `settings` has everything but the prompt and its images.
     fn ask(&self, turns: &[&ChatTurn], settings: &Request) -> ReplyStream;

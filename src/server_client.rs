@@ -97,6 +97,16 @@ impl ServerClient {
         self.send(path, body).map(json_of).map_err(ServerRefusal::into_error)
     }
 
+    /// What the server lists under an id, or else says of a shorter name.
+    pub fn model_entry(&self, name: &str) -> Result<Value, CommandError> {
+        let client = Self::new(&self.url, self.key.as_deref(), LISTING_PATIENCE)?;
+        let listing = client.json("/v1/models", None)?;
+        let listed = listing["data"].as_array().into_iter().flatten().find(|model| model["id"] == name);
+        listed
+            .cloned()
+            .map_or_else(|| client.json(&format!("/v1/models/{}", name.replace(' ', "%20")), None), Ok)
+    }
+
     /// The name that is given, or else the id of the server's first chat model. It fails if there is no server.
     pub fn chat_model(&self, name: Option<&str>) -> Result<String, CommandError> {
         let listing =

@@ -4,13 +4,11 @@ use std::io::{BufRead, BufReader, Read};
 use std::sync::mpsc::{self, Sender};
 use std::time::Instant;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use hf2q_engine::Request;
-use hf2q_engine::images::Image;
 use serde_json::{Value, json};
 
 use crate::failure::CommandError;
-use crate::partner::{ChatTurn, Ending, Figures, Partner, ReplyPart, ReplyStream};
+use crate::partner::{ChatTurn, Ending, Figures, Partner, ReplyPart, ReplyStream, data_url};
 use crate::server_client::{PATIENCE, ServerClient, ServerRefusal};
 
 const MAX_STREAM_BYTES: u64 = 1 << 30;
@@ -23,16 +21,7 @@ pub struct ServerPartner {
 }
 
 fn message(turn: &ChatTurn) -> Value {
-    let image = |image: &Image| {
-        let kind = match image.bytes() {
-            [0x89, ..] => "png",
-            [b'G', ..] => "gif",
-            [b'R', ..] => "webp",
-            _ => "jpeg",
-        };
-        let url = format!("data:image/{kind};base64,{}", BASE64_STANDARD.encode(image.bytes()));
-        json!({"type": "image_url", "image_url": {"url": url}})
-    };
+    let image = |image| json!({"type": "image_url", "image_url": {"url": data_url(image)}});
     let parts = turn.images.iter().map(image).chain([json!({"type": "text", "text": turn.text})]);
     let content = if turn.images.is_empty() { json!(turn.text) } else { parts.collect() };
     without_nulls(json!({
@@ -59,6 +48,15 @@ impl ServerPartner {
     pub fn connect(url: &str, key: Option<&str>, model: Option<&str>) -> Result<Self, CommandError> {
         let client = ServerClient::new(url, key, PATIENCE)?;
         Ok(Self { model: client.chat_model(model)?, client, wants_ids: false })
+    }
+
+    /// Fails if the server has no such model. The name may be a short one.
+    pub fn listed(self) -> Result<Self, CommandError> {
+        let entry = self.client.model_entry(&self.model)?;
+        if entry["task"].as_str().is_some_and(|task| task != "generate") {
+            return Err(CommandError::new(format!("{} is not a chat model", self.model)));
+        }
+        Ok(Self { model: entry["id"].as_str().unwrap_or(&self.model).to_owned(), ..self })
     }
 
     /// Returns, and so closes the connection, once nobody is listening.
@@ -118,6 +116,12 @@ impl ServerPartner {
 impl Partner for ServerPartner {
     fn name(&self) -> &str {
         &self.model
+    }
+
+    /// A server that does not say may refuse for itself.
+    fn sees(&self) -> bool {
+        let entry = self.client.model_entry(&self.model).unwrap_or_default();
+        entry["input_modalities"].as_array().is_none_or(|kinds| kinds.iter().any(|kind| kind == "image"))
     }
 
     fn ask(&self, turns: &[&ChatTurn], Request { sampling, max_tokens, stop, .. }: &Request) -> ReplyStream {

@@ -71,6 +71,80 @@ fn a_chat_is_the_same_with_a_model_and_with_a_server() {
 }
 
 #[test]
+fn a_chat_changes_its_settings_and_its_model_and_is_saved() {
+    let folder = tempfile::tempdir().unwrap();
+    let [one, two, saved] = ["one.gguf", "two.gguf", "a chat.json"].map(|name| folder.path().join(name));
+    scripted::write(&one, TEMPLATE, &PIECES, &[]).unwrap();
+    scripted::write(&two, TEMPLATE, &["\n</think>\n\n", "Good", " day"], &[]).unwrap();
+    let server = TestServer::serving(serve().args([&one, &two]).args(["--ctx", "256"]), "one, two", folder);
+    let [one, two, file] = [&one, &two, &saved].map(|path| path.display().to_string());
+    for (partner, other) in
+        [(format!("{one} --device cpu --ctx 256"), &*two), (format!("--url {}", server.address), "two")]
+    {
+        let (status, _, log) = chat(&partner, "/?\n/set top-p 7\n/set heat 1\n/set seed x\n");
+        assert_eq!(status, Some(1));
+        for words in ["/save FILE", "from 0 to 1", "heat is not a setting", "must be a whole number"] {
+            assert!(log.contains(words), "{words}: {log}");
+        }
+        let typed = format!(
+            "/set system Be brief.\n/set temperature 0.3\n/set max-tokens 3\na\n/set max-tokens\n/model ./no.gguf\nb\n\
+             /save {file}\n/model {other}\nc\n/save {file}\n/clear\nd\n/save {file}\n"
+        );
+        let (_, out, log) = chat(&partner, &typed);
+        assert_eq!(out, "**Hi**\n**Hi** there\nGood day\nGood day\n", "{log}");
+        assert!(log.contains("Saved 6 messages") && log.contains("already holds something else"), "{log}");
+        let stored: Value = serde_json::from_slice(&std::fs::read(&saved).unwrap()).unwrap();
+        let stored = &stored["conversations"][0];
+        assert_eq!(
+            (&stored["system"], &stored["sampling"]),
+            (&json!("Be brief."), &json!({"temperature": 0.3}))
+        );
+        assert_eq!([1, 5].map(|index| &stored["messages"][index]["model"]), ["one", "two"]);
+
+        let (status, out, log) = chat(&format!("{partner} --json"), &format!("/load {file}\n/set\n/retry\n"));
+        assert!(status == Some(0) && log.contains("temperature 0.3"), "{log}");
+        assert_eq!(contents(&out), ["a", "**Hi**", "b", "**Hi** there", "c", "**Hi** there"]);
+        std::fs::remove_file(&saved).unwrap();
+    }
+}
+
+fn contents(json: &str) -> Vec<String> {
+    let messages = serde_json::from_str::<Value>(json).unwrap()["messages"].take();
+    messages.as_array().unwrap().iter().map(|turn| turn["content"].as_str().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn version_1_of_the_pages_export_loads_and_a_damaged_file_changes_nothing() {
+    let server = TestServer::saying(&PIECES, "--ctx 512");
+    let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/conversations-1.json");
+    let folder = tempfile::tempdir().unwrap();
+    let text = std::fs::read_to_string(stored).unwrap();
+    let mut typed = format!("/load {stored}\n");
+    let faults = [
+        (text[..200].to_owned(), "not a whole file"),
+        (text.replace("\"version\": 1", "\"version\": 2"), "a newer hf2q"),
+        (text.replace("\"parent\": \"a\"", "\"parent\": \"d\""), "does not follow its parent"),
+    ];
+    for (index, (content, _)) in faults.iter().enumerate() {
+        let path = folder.path().join(index.to_string());
+        std::fs::write(&path, content).unwrap();
+        typed += &format!("/load {}\n", path.display());
+    }
+    let (_, out, log) = chat(&format!("--url {} --json", server.address), &(typed + "More\n"));
+    assert!(faults.iter().all(|(_, words)| log.contains(words)) && log.contains("reads only text"), "{log}");
+    let first = "notes.txt:\n```\nThe lamp is lit at dusk.\n```\n\nWhat is in these?";
+    let wanted = [
+        first,
+        "A note about a **lamp**, and a dot.",
+        "When is it lit? 灯",
+        "At dusk.",
+        "More",
+        "**Hi** there",
+    ];
+    assert_eq!(contents(&out), wanted, "{log}");
+}
+
+#[test]
 fn an_image_goes_with_the_next_message_and_is_read_once() {
     let folder = tempfile::tempdir().unwrap();
     let model = crate::image_cache::write(folder.path(), &multimodal("qwen35"));
@@ -110,6 +184,10 @@ fn the_page_may_call_its_own_server_and_no_other_site_may() {
     let locked = TestServer::from(serve().env("HF2Q_AUTH_TOKEN", "key"));
     let refused = locked.call("GET /", &[("accept", "text/html")], "");
     assert_eq!((refused.status, refused.body), (401, page.body));
+    assert_eq!(locked.call("GET /page/main.js", &[], "").status, 200);
+    for route in ["GET /page/status", "POST /page/answer", "POST /page/markdown", "GET /page/other.js"] {
+        assert_eq!(locked.call(route, &[], "").status, 401, "{route}");
+    }
     assert_eq!(post(&locked, "box.example", "https://box.example"), 200);
 }
 

@@ -28,10 +28,9 @@ pub struct Editor {
 /// A path such as `/usr/bin` and a pasted block are messages.
 fn entry_of(line: String) -> TypedEntry {
     let (word, rest) = line.trim().split_once(' ').unwrap_or((line.trim(), ""));
-    match word
-        .strip_prefix('/')
-        .filter(|name| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphabetic()))
-    {
+    match word.strip_prefix('/').filter(|&name| {
+        name == "?" || !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphabetic())
+    }) {
         Some(name) if !line.contains('\n') || name == "system" => {
             TypedEntry::Command(name.to_ascii_lowercase(), rest.trim().to_owned())
         }

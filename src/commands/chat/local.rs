@@ -10,19 +10,30 @@ use hf2q_library::{InputKind, Named};
 
 use crate::answer_args::AnswerArgs;
 use crate::failure::CommandError;
+use crate::model_args::Opened;
 use crate::partner::{ChatTurn, Ending, Figures, Partner, ReplyPart, ReplyStream};
 
 pub struct LocalPartner {
     engine: Engine,
     id: String,
+    sees: bool,
     is_raw: bool,
 }
 
 impl LocalPartner {
     pub fn start(args: &AnswerArgs) -> Result<Self, CommandError> {
+        Self::start_opened(args, Self::open(args)?)
+    }
+
+    pub fn open(args: &AnswerArgs) -> Result<Opened, CommandError> {
+        args.open(InputKind::Images)
+    }
+
+    pub fn start_opened(args: &AnswerArgs, opened: Opened) -> Result<Self, CommandError> {
         let options = EngineOptions { cache: Cache::Modest, ..EngineOptions::default() };
-        let Named { id, model: engine } = args.start(InputKind::Images, options)?;
-        Ok(Self { engine, id, is_raw: args.raw })
+        let sees = opened.model.projector().is_ok();
+        let Named { id, model: engine } = args.start_opened(opened, options)?;
+        Ok(Self { engine, id, sees, is_raw: args.raw })
     }
 }
 
@@ -44,6 +55,10 @@ fn next_part(events: &mut Events) -> Option<ReplyPart> {
 impl Partner for LocalPartner {
     fn name(&self) -> &str {
         &self.id
+    }
+
+    fn sees(&self) -> bool {
+        self.sees
     }
 
     fn ask(&self, turns: &[&ChatTurn], settings: &Request) -> ReplyStream {
