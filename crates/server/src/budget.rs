@@ -28,6 +28,8 @@ pub(crate) struct RequestBudget {
 /// A share of the budget, which returns when it is dropped.
 pub(crate) struct Hold {
     budget: Arc<RequestBudget>,
+    /// The bytes of all its request's holds, so that a request that is in its own way is not told to try again.
+    request_bytes: Arc<AtomicUsize>,
     bytes: usize,
 }
 
@@ -44,8 +46,9 @@ impl RequestBudget {
         Arc::new(Self { limit, used: AtomicUsize::new(0), freed: Notify::new(), large_freed: Notify::new() })
     }
 
+    /// A request's first hold.
     pub fn hold(self: &Arc<Self>) -> Hold {
-        Hold { budget: self.clone(), bytes: 0 }
+        Hold { budget: self.clone(), request_bytes: Arc::default(), bytes: 0 }
     }
 }
 
@@ -54,9 +57,22 @@ impl Hold {
         self.bytes
     }
 
-    /// The largest that a hold can be.
+    /// Another hold of the same request.
+    pub fn sibling(&self) -> Self {
+        Self { budget: self.budget.clone(), request_bytes: self.request_bytes.clone(), bytes: 0 }
+    }
+
+    /// The largest that this hold can be, beside its siblings.
     pub fn most(&self) -> usize {
+        self.most_for_request().saturating_sub(self.sibling_bytes())
+    }
+
+    fn most_for_request(&self) -> usize {
         self.budget.limit / 4 * 3
+    }
+
+    fn sibling_bytes(&self) -> usize {
+        self.request_bytes.load(Ordering::SeqCst) - self.bytes
     }
 
     /// Waits for room, if it must.
@@ -80,12 +96,14 @@ impl Hold {
     /// For memory that is already taken, so that a refusal would free nothing.
     pub fn add_anyway(&mut self, bytes: usize) {
         self.budget.used.fetch_add(bytes, Ordering::SeqCst);
+        self.request_bytes.fetch_add(bytes, Ordering::SeqCst);
         self.bytes += bytes;
     }
 
     pub fn release(&mut self, bytes: usize) {
         if bytes > 0 {
             self.bytes -= bytes;
+            self.request_bytes.fetch_sub(bytes, Ordering::SeqCst);
             self.budget.used.fetch_sub(bytes, Ordering::SeqCst);
             self.budget.freed.notify_waiters();
         }
@@ -97,7 +115,8 @@ impl Hold {
             return Ok(());
         }
         if bytes > self.most() {
-            return Err(Shortage::TooLarge { needed: bytes, most: self.most() });
+            let needed = bytes.saturating_add(self.sibling_bytes());
+            return Err(Shortage::TooLarge { needed, most: self.most_for_request() });
         }
         let more = bytes - self.bytes;
         let allowed = self.budget.limit - reserved.max(bytes / 3);
@@ -106,6 +125,7 @@ impl Hold {
             .used
             .fetch_update(Ordering::SeqCst, Ordering::SeqCst, take)
             .map_err(|_| Shortage::Busy)?;
+        self.request_bytes.fetch_add(more, Ordering::SeqCst);
         self.bytes = bytes;
         Ok(())
     }
@@ -134,6 +154,17 @@ mod tests {
         assert_eq!(large.try_add(1200), Ok(()));
         assert_eq!(budget.hold().try_add(301), Err(Shortage::Busy));
         assert_eq!(budget.hold().try_add(300), Ok(()));
+    }
+
+    #[test]
+    fn a_request_that_is_alone_is_never_told_to_wait() {
+        let mut body = RequestBudget::new(1600).hold();
+        let mut reply = body.sibling();
+        assert_eq!(body.try_add(100), Ok(()));
+        assert_eq!(reply.try_add(1100), Ok(()));
+        assert_eq!(reply.try_add(50), Err(Shortage::TooLarge { needed: 1250, most: 1200 }));
+        drop(body);
+        assert_eq!(reply.try_add(50), Ok(()));
     }
 
     #[tokio::test]

@@ -35,6 +35,8 @@ pub(crate) struct Exchange {
     pub commons: Arc<Commons>,
     pub arrived: Instant,
     route: String,
+    /// It stays empty. The request's holds are its siblings.
+    first_hold: Hold,
     record: Mutex<ExchangeRecord>,
 }
 
@@ -62,7 +64,8 @@ pub(crate) fn current() -> Arc<Exchange> {
 impl Exchange {
     pub fn new(commons: Arc<Commons>, method: &Method, path: &str) -> Arc<Self> {
         let route = format!("{} {}", shortened(method.as_str()), shortened(path));
-        Arc::new(Self { commons, arrived: Instant::now(), route, record: Mutex::default() })
+        let first_hold = commons.budget.hold();
+        Arc::new(Self { commons, arrived: Instant::now(), route, first_hold, record: Mutex::default() })
     }
 
     /// Makes it the [`current`] request of `work`.
@@ -75,7 +78,7 @@ impl Exchange {
     }
 
     pub fn new_hold(&self) -> Hold {
-        self.commons.budget.hold()
+        self.first_hold.sibling()
     }
 
     /// Keeps it until the request ends.

@@ -220,7 +220,8 @@ impl Outbox {
     /// Also gives the response that carries its frames.
     pub fn open(content_type: &'static str) -> (Self, Response) {
         let (sender, mut receiver) = mpsc::unbounded_channel::<String>();
-        let backlog = Arc::new(Mutex::new(exchange::current().new_hold()));
+        // A backlog is the reader's doing, and does not make the request too large.
+        let backlog = Arc::new(Mutex::new(exchange::current().commons.budget.hold()));
         let outbox = Self { sender, backlog: backlog.clone() };
         let taken = stream::poll_fn(move |context| receiver.poll_recv(context)).map(move |text| {
             locked(&backlog).release(text.capacity());
