@@ -63,8 +63,8 @@ def main() -> None:
             text=True,
         )
     requests = [
-        (int(read), int(cached))
-        for read, cached in re.findall(r"read (\d+) tokens \((\d+) cached\)", run.stderr)
+        (int(prefilled), int(cached))
+        for prefilled, cached in re.findall(r"prefilled (\d+) tokens \((\d+) cached\)", run.stderr)
     ]
     # Side requests, such as for a title, are shorter than the turn's two.
     first, second = ([(0, 0)] * 2 + sorted(requests))[-2:]

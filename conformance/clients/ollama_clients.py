@@ -81,7 +81,13 @@ def check_package(client: ollama.Client) -> None:
     parts = list(client.chat(CALLER, [question, reply.message, result], tools=[weather], stream=True))
     said = "".join(part.message.content or "" for part in parts)
     require(said == "Done." and parts[-1].done_reason == "stop", "it streams the answer to the result", said)
-    schema = {"type": "object", "properties": {"wet": {"const": True}}, "required": ["wet"]}
+    # The script has no answer of this kind, so the schema leaves it only one.
+    schema = {
+        "type": "object",
+        "properties": {"wet": {"const": True}},
+        "required": ["wet"],
+        "additionalProperties": False,
+    }
     options = ollama.Options(temperature=0, num_predict=200, num_ctx=2048)
     formed = client.generate(CALLER, "Hello", format=schema, think=False, options=options, keep_alive="1h")
     require(json.loads(formed.response or "") == {"wet": True}, "it generates to a schema")

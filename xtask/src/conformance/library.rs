@@ -10,8 +10,8 @@ use crate::process::Run;
 
 pub const CHECKS: super::Checks = &[("library-clients", clients), ("library-soak", soak)];
 
-/// Room for two of the small model, and for requests.
-const CEILING: &str = "700000000";
+/// Two of the small model take 657 MB, and requests a sixteenth of the ceiling.
+const CEILING: &str = "710000000";
 const PLAIN_TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
                               {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
