@@ -1,7 +1,6 @@
 //! Runs other programs, and says which one failed and why.
 
 use std::process::{Command, Output, Stdio};
-use std::time::Duration;
 
 use crate::Result;
 
@@ -24,25 +23,9 @@ pub trait Run {
         Ok(serde_json::from_slice(&self.captured()?.stdout)?)
     }
 
-    /// The output of one of llama.cpp's programs, up to `marker` at least. Its log has a thread that nothing waits
-    /// for, so on a busy machine the last lines can be lost, and then it runs again. The marker must be a label
-    /// that it prints whatever its result, so that a wrong result never gets a second try.
-    fn whole_log(&mut self, marker: &str) -> Result<Output> {
-        let mut log = String::new();
-        for seconds in [0, 0, 1, 2, 4, 8] {
-            std::thread::sleep(Duration::from_secs(seconds));
-            let output = self.captured()?;
-            log = both_streams(&output);
-            if log.contains(marker) {
-                return Ok(output);
-            }
-        }
-        Err(format!("llama.cpp never printed {marker:?}:\n{log}").into())
-    }
-
     fn number_logged_after(&mut self, marker: &str) -> Result<f64> {
-        let log = both_streams(&self.whole_log(marker)?);
-        let (_, rest) = log.split_once(marker).unwrap_or_default();
+        let log = both_streams(&self.captured()?);
+        let (_, rest) = log.split_once(marker).ok_or_else(|| format!("the log lacks {marker:?}:\n{log}"))?;
         Ok(rest.split_whitespace().next().unwrap_or_default().parse()?)
     }
 }

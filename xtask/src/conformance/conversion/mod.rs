@@ -79,8 +79,7 @@ fn real_model(context: &CheckContext, name: &str, names: Vec<String>) -> Result<
         let mut peer = context.peers.llama("llama-completion");
         peer.args(["-p", "Monday, Tuesday, Wednesday,", "-no-cnv", "--no-warmup", "-m"]).arg(file);
         peer.args(["-n", "6", "-c", "256", "-t", "1", "--temp", "0"]);
-        // Its timings follow the answer.
-        let answer = String::from_utf8(peer.whole_log("total time")?.stdout)?;
+        let answer = peer.text()?;
         if answer.contains("Thursday") { Ok(()) } else { Err(format!("llama.cpp answers {answer:?}").into()) }
     })?;
     Ok(cases)
