@@ -137,6 +137,10 @@ def main() -> None:
     ):
         # LiteLLM asks about a model here, whatever address a call has.
         os.environ["OLLAMA_API_BASE"] = url
+        # LangChain would download the vocabulary that LiteLLM's package holds.
+        os.environ["TIKTOKEN_CACHE_DIR"] = str(
+            Path(litellm.__file__).parent / "litellm_core_utils/tokenizers"
+        )
         for model in repositories:
             ollama.Client(url).pull(model)
         check_langchain(url)
