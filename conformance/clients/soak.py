@@ -28,6 +28,8 @@ PULLED = "org/fourth"
 CHAT = "/v1/chat/completions"
 # A request that is silent for this long has hung.
 PATIENCE = 600
+# A heap that is not trimmed keeps the tokenizer's 20 MB or more.
+MAX_KEPT_BYTES = 12_000_000
 ALLOWED = {"200", "400", "408", "413", "429", "hung up", "stalled"}
 
 
@@ -48,6 +50,19 @@ def get(url: str, path: str) -> dict[str, Any]:
         connection.request("GET", path)
         reply: dict[str, Any] = json.load(connection.getresponse())
         return reply
+
+
+def memory(process: int, name: str) -> int:
+    return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0])
+
+
+def check_idle(url: str, process: int, models: list[str]) -> None:
+    before = memory(process, "RssAnon")
+    for model in models:
+        post(url, "/api/generate", {"model": model, "stream": False})
+        post(url, "/api/generate", {"model": model, "stream": False, "keep_alive": 0})
+    kept = memory(process, "RssAnon") - before
+    require(kept < MAX_KEPT_BYTES, "unloaded models give their memory back", f"{kept / 1e6:.0f} MB are kept")
 
 
 def largest_bodies(url: str) -> list[dict[str, Any]]:
@@ -173,6 +188,7 @@ def main() -> None:
         flags = ["--models-dir", home / "models", "--memory", args.ceiling, "--ctx", 512, "--threads", 1]
         hub = start_hub({PULLED: args.pulled})
         url, process = stack.enter_context(serving_library(args.hf2q, home, hub, *flags))
+        check_idle(url, process, models)
         largest = largest_bodies(url)
         print(f"  the largest bodies have {[len(json.dumps(body)) for body in largest]} bytes")
 
@@ -183,7 +199,7 @@ def main() -> None:
             outcomes = sum(pool.map(lambda seed: client(soak, seed), range(CLIENTS)), Counter[str]())
         for name in models:
             post(url, "/v1/completions", {"model": name, "prompt": "Still there?", "max_tokens": 1})
-        peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0])
+        peak = memory(process, "VmHWM")
         failures = re.findall(r".* status=5\d\d .*", (home / "server.log").read_text())
 
     slowest, most = watched.result()

@@ -9,6 +9,7 @@ pub mod cache;
 mod catalog;
 mod convert;
 mod error;
+pub mod heap;
 mod kind;
 mod lookup;
 mod name;

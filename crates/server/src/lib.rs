@@ -14,7 +14,6 @@ mod error;
 mod exchange;
 mod format;
 mod guard;
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod heap;
 mod images;
 mod listen;

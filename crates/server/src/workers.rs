@@ -54,7 +54,6 @@ impl RouteThreads {
             large_turns: Arc::new(Semaphore::new(LARGE_TURNS)),
             is_ending: watch::Sender::new(false),
         };
-        #[cfg(all(target_os = "linux", target_env = "gnu"))]
         runtime.spawn(crate::heap::tend(commons.budget.clone(), request_room));
         Ok(Self { runtime, commons: Arc::new(commons) })
     }

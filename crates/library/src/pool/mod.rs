@@ -15,6 +15,7 @@ use tokio::sync::oneshot;
 
 pub(crate) use self::schedule::ModelKey;
 use self::schedule::{Admission, PoolStep, RequestNumber, Schedule};
+use crate::heap;
 use crate::settings::KeepAlive;
 
 /// Why a model did not load. Every request that waited for it gets a copy.
@@ -270,6 +271,8 @@ impl<T: Send + Sync + 'static> SharedPool<T> {
         let model = contents.loaded.remove(&key);
         self.settle(contents, Vec::new());
         drop(model);
+        // A tokenizer is tens of megabytes of small blocks.
+        heap::trim();
 
         let mut contents = self.lock();
         contents.schedule.unloaded(key);
