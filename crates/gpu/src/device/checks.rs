@@ -33,8 +33,9 @@ pub enum KernelFault {
 }
 
 impl KernelFault {
+    /// In the order of their checks. Reading in place is checked last, with the kernels that have passed.
     pub const ALL: [Self; 5] =
-        [Self::InPlace, Self::Int8Dots, Self::Matrices, Self::AttentionTiles, Self::RowShares];
+        [Self::Int8Dots, Self::Matrices, Self::AttentionTiles, Self::RowShares, Self::InPlace];
 
     pub fn avoided(self, abilities: Abilities) -> Abilities {
         let few = abilities.tiles.few;
@@ -150,10 +151,14 @@ pub fn short(
 ) -> Result<Vec<KernelFault>, String> {
     let mut faults = Vec::new();
     for fault in KernelFault::ALL {
-        if let Err(cause) = look_for(fault, abilities) {
+        // A fault in the layout would otherwise be blamed on each kernel that reads it.
+        let isolated = |abilities| {
+            if fault == KernelFault::InPlace { abilities } else { KernelFault::InPlace.avoided(abilities) }
+        };
+        if let Err(cause) = look_for(fault, isolated(abilities)) {
             tracing::debug!("{cause}");
             abilities = fault.avoided(abilities);
-            look_for(fault, abilities)?;
+            look_for(fault, isolated(abilities))?;
             faults.push(fault);
         }
     }
@@ -261,6 +266,18 @@ mod tests {
         );
         let unified = Abilities { tiles: Tiles { in_place: true, ..best.tiles }, ..best };
         assert_eq!(short(unified, |_, with| fails_if(with.tiles.in_place)), Ok(vec![KernelFault::InPlace]));
+    }
+
+    #[test]
+    fn wrong_matrices_are_not_blamed_on_weights_in_place() {
+        let best = Abilities::imagined(Some(Matrix { size: 8, subgroup: 32 }));
+        let unified = Abilities { tiles: Tiles { in_place: true, ..best.tiles }, ..best };
+        let look_for = |fault, with: Abilities| {
+            let multiplies_matrices =
+                matches!(fault, KernelFault::InPlace | KernelFault::Matrices) && with.matrix.is_some();
+            if multiplies_matrices { Err("wrong".to_owned()) } else { Ok(()) }
+        };
+        assert_eq!(short(unified, look_for), Ok(vec![KernelFault::Matrices]));
     }
 
     #[test]

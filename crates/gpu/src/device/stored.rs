@@ -145,7 +145,7 @@ mod tests {
     fn findings_keep_their_stored_names() {
         let stored = r#"{
             "holds_for": "driver 1",
-            "faults": ["in_place", "int8_dots", "matrices", "attention_tiles", "row_shares"],
+            "faults": ["int8_dots", "matrices", "attention_tiles", "row_shares", "in_place"],
             "tiles": {
                 "one": { "rows": 1, "outputs": 1 },
                 "few": { "rows": 4, "outputs": 1 },

@@ -12,6 +12,11 @@ use super::{SPAN, WORD, write_in_chunks};
 use crate::device::adapter::Abilities;
 use crate::device::context::Context;
 use crate::device::native::{self, Pages};
+use crate::device::readback::{Readback, Words};
+
+/// The places at which a wrapped buffer is read back, and the four-byte words at each.
+const PROBES: usize = 8;
+const PROBE_WORDS: usize = 16;
 
 /// Whether kernels read this matrix in the file's layout. Rows of floats must be whole words.
 pub fn is_read(weight: &Weight, abilities: Abilities) -> bool {
@@ -25,14 +30,17 @@ pub fn start_of(weight: &Weight, piece: &Range<usize>) -> usize {
     native::start_in_page(weight.row(piece.start))
 }
 
-/// The pages that hold a piece, or a copy of them if they are no file's or the driver refuses them.
+/// The pages that hold a piece, or a copy of them if they are no file's, or the driver refuses or misreads them.
 pub fn buffer(context: &Context, weight: &Weight, piece: Range<usize>) -> Result<Buffer, Error> {
+    let start = start_of(weight, &piece);
     if weight.is_mapped()
         && let Some(wrapped) = native::wrap(&context.device, Pages::around(weight, piece.clone()))
     {
-        return Ok(wrapped);
+        if reads_as(context, &wrapped, start, weight.bytes_of(piece.clone()))? {
+            return Ok(wrapped);
+        }
+        tracing::debug!("{} is copied, since the GPU misreads its file", weight.name());
     }
-    let start = start_of(weight, &piece);
     let place = |row: usize| start + (row - piece.start) * weight.row_bytes();
     let buffer = context.storage(weight.name(), place(piece.end).next_multiple_of(WORD) as u64)?;
     write_in_chunks(context, weight, &buffer, piece.clone(), |rows, chunk| {
@@ -41,6 +49,25 @@ pub fn buffer(context: &Context, weight: &Weight, piece: Range<usize>) -> Result
         place(rows.start)
     })?;
     Ok(buffer)
+}
+
+/// Whether `buffer` has `bytes` from `start` on, at a few places from the first to the last. In virtual machines,
+/// macOS 14 has given stale data for a wrapped file.
+fn reads_as(context: &Context, buffer: &Buffer, start: usize, bytes: &[u8]) -> Result<bool, Error> {
+    let words = bytes.len() / 4;
+    let length = PROBE_WORDS.min(words);
+    let mut parts: Vec<Words> = Vec::new();
+    let mut want = Vec::new();
+    for nth in 0..PROBES {
+        let first = (words - length) * nth / (PROBES - 1);
+        parts.push((buffer.clone(), start / 4 + first..start / 4 + first + length));
+        want.extend_from_slice(&bytes[4 * first..][..4 * length]);
+    }
+    context.checked("a check of a mapped weight", want.len() as u64, || {
+        let mut readback = Readback::default();
+        readback.fetch(context, None, &parts, || ())?;
+        Ok(readback.parts::<u8>(0..PROBES) == want)
+    })
 }
 
 /// How the packed words of a span lie in a file.
@@ -148,6 +175,23 @@ mod tests {
         let gpu = Gpu::open_with(true, GpuOptions::default()).unwrap();
         for graph in every_layout().iter() {
             same_bits(&gpu, in_place(&gpu), graph, &[1]).unwrap();
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a GPU or lavapipe"]
+    fn a_buffer_with_stale_bytes_at_its_start_middle_or_end_is_found_out() {
+        let context = Gpu::open_with(true, GpuOptions::default()).unwrap().context;
+        let words: Vec<u32> = (1..5000).collect();
+        let buffer = context.filled("a test", &words).unwrap();
+        let right = &words[8..];
+        let reads = |words: &[u32]| reads_as(&context, &buffer, 32, bytemuck::cast_slice(words)).unwrap();
+        assert!(reads(right) && reads(&right[..3]));
+        // The middle is a page's worth.
+        for stale in [0..1, 2000..3024, right.len() - 1..right.len()] {
+            let mut file = right.to_vec();
+            file[stale.clone()].fill(0);
+            assert!(!reads(&file), "{stale:?}");
         }
     }
 

@@ -44,7 +44,7 @@ impl Pages {
     }
 
     fn descriptor(&self) -> wgpu::BufferDescriptor<'static> {
-        let usage = wgpu::BufferUsages::STORAGE;
+        let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC;
         wgpu::BufferDescriptor { label: None, size: self.bytes as u64, usage, mapped_at_creation: false }
     }
 }

@@ -84,7 +84,7 @@ pub fn wrap(device: &Device, pages: Pages) -> Option<Buffer> {
         let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST_MEMORY);
         let info = vk::BufferCreateInfo::default()
             .size(pages.bytes as u64)
-            .usage(vk::BufferUsageFlags::STORAGE_BUFFER);
+            .usage(vk::BufferUsageFlags::STORAGE_BUFFER | vk::BufferUsageFlags::TRANSFER_SRC);
         let buffer = raw.create_buffer(&info.push_next(&mut external), None).ok()?;
         let memory = import(&own, &pages, raw.get_buffer_memory_requirements(buffer));
         let is_bound = memory.is_some_and(|memory| raw.bind_buffer_memory(buffer, memory, 0).is_ok());
