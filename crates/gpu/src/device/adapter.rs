@@ -6,7 +6,7 @@ use super::native;
 use super::tiles::{Matrix, Tiles};
 use crate::Error;
 
-/// The multiplications in a submission: on any adapter, and at least on a card with matrix units.
+/// The bound on the multiplications in a submission: on any adapter, and at least on a card with matrix units.
 const USUAL_WORK: u64 = 100_000_000_000;
 const LARGE_WORK: u64 = 500_000_000_000;
 const WORK_PER_BYTE: u64 = 50;
@@ -53,7 +53,7 @@ pub struct Abilities {
     pub tiles: Tiles,
     /// Whether it is a card with matrix units, which a step of a few hundred rows leaves partly idle.
     pub is_large: bool,
-    /// The multiplications after which a submission ends: a fraction of a second, where a watchdog allows two.
+    /// The most multiplications in a submission, however fast the device proves to be.
     pub submission_work: u64,
     /// Whether to write loops out in full. A software renderer would spend minutes compiling that.
     pub unroll: bool,
@@ -139,6 +139,7 @@ fn matrix_of(adapter: &Adapter) -> Option<Matrix> {
 }
 
 pub fn best(allow_software: bool) -> Result<Adapter, Error> {
+    native::prepare();
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
         backends: Backends::PRIMARY,
         flags: wgpu::InstanceFlags::empty(),

@@ -9,6 +9,7 @@ use wgpu::{Buffer, BufferUsages, BufferView, ErrorFilter, Features, PollType};
 
 use super::adapter::{self, Abilities, MATRIX_FEATURES};
 use super::native;
+use super::pace::Pace;
 use super::queue::{CheckedQueue, LOST_WORK};
 use super::stored::{AdapterFiles, PipelineFile};
 
@@ -21,6 +22,7 @@ const SPIN: Duration = Duration::from_millis(20);
 pub struct Context {
     pub device: wgpu::Device,
     pub queue: CheckedQueue,
+    pub pace: Pace,
     pub binding_bytes: u64,
     pub memory: u64,
     pub pipeline_file: Option<PipelineFile>,
@@ -68,6 +70,7 @@ impl Context {
             pipeline_file: files.and_then(|files| PipelineFile::open(&device, files)),
             queue: CheckedQueue::new(&device, queue),
             device,
+            pace: Pace::new(abilities.submission_work, abilities.is_large),
             binding_bytes: abilities.binding_bytes,
             memory: adapter::memory(adapter),
             matrices: PackedWeights::default(),

@@ -7,6 +7,7 @@ pub mod context;
 #[cfg(test)]
 mod dropper;
 pub mod native;
+pub mod pace;
 pub mod queue;
 pub mod readback;
 pub mod stored;

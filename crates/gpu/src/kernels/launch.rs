@@ -102,7 +102,7 @@ impl Launch {
         [first, third]
     }
 
-    fn multiplications(self, shape: StepShape) -> u64 {
+    pub fn multiplications(self, shape: StepShape) -> u64 {
         let [own, each_earlier] = self.work.map(|work| work as u64);
         (own + each_earlier * (shape.pages * PAGE_ROWS) as u64) * shape.row_count(self.rows) as u64
     }

@@ -14,7 +14,7 @@ mod timing;
 
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hf2q_graph::{
     Batch, BatchRules, Drawn, Draws, Error, Graph, Op, Plan, PlanLimits, State, StateLayout, Tap, ValueId,
@@ -75,6 +75,8 @@ pub struct GpuPlan {
     program: usize,
     /// The submissions for another step of that shape, encoded while the last one ran.
     ahead: Vec<EncodedPass>,
+    /// When the step that is running was submitted.
+    started: Option<Instant>,
     upload: Upload,
     draw_table: DrawTable,
     readback: Readback,
@@ -119,6 +121,7 @@ impl GpuPlan {
             shape: StepShape::default(),
             program: 0,
             ahead: Vec::new(),
+            started: None,
             upload: Upload::new(context, 4 * (limits.rows * widest_input) as u64),
             draw_table: DrawTable::default(),
             readback: Readback::default(),
@@ -211,9 +214,10 @@ impl GpuPlan {
     /// Starts a step.
     fn submit(&mut self, context: &Context, state: &mut StateBuffers, batch: &Batch) -> Result<(), Error> {
         self.upload(context, state, batch)?;
+        self.started = Some(Instant::now());
         let submit = |pass| context.queue.submit_pass(pass);
         if self.ahead.is_empty() {
-            self.programs[self.program].encode(&context.queue, self.shape).for_each(submit);
+            self.programs[self.program].encode(context, self.shape).for_each(submit);
         } else {
             self.ahead.drain(..).for_each(submit);
         }
@@ -248,10 +252,13 @@ impl GpuPlan {
         self.first_tap = None;
         self.readback.fetch(context, pass, &parts, || {
             if self.ahead.is_empty() && self.shape.rows <= MEDIUM_ROWS {
-                self.ahead = self.programs[self.program].encode(&context.queue, self.shape).collect();
+                self.ahead = self.programs[self.program].encode(context, self.shape).collect();
             }
         })?;
         self.first_tap = first_tap;
+        if let Some(started) = self.started.take() {
+            context.pace.record(self.programs[self.program].multiplications(self.shape), started.elapsed());
+        }
         Ok(())
     }
 
@@ -291,6 +298,7 @@ impl GpuPlan {
         let result =
             context.checked("a step", self.memory.step.size(), || work(self, &context, &mut state.lock()));
         if result.is_err() {
+            self.started = None;
             self.ahead.clear();
             self.draw_table = DrawTable::default();
         }

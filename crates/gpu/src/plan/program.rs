@@ -10,7 +10,8 @@ use super::dispatch::Dispatch;
 use super::fusion::fuse;
 use super::memory::{Memory, ValueBuffers};
 use super::state::StateBuffers;
-use crate::device::queue::{CheckedQueue, EncodedPass};
+use crate::device::context::Context;
+use crate::device::queue::EncodedPass;
 use crate::kernels::launch::Slice;
 use crate::kernels::step::StepShape;
 use crate::kernels::task::Mode;
@@ -124,24 +125,34 @@ impl GpuProgram {
         Ok((pass, choices.clone()))
     }
 
+    pub fn multiplications(&self, shape: StepShape) -> u64 {
+        self.dispatches.iter().map(|dispatch| dispatch.launch.multiplications(shape)).sum()
+    }
+
+    /// The multiplications after which a submission ends.
+    pub fn submission_work(&self, context: &Context) -> u64 {
+        self.submission_work.min(context.pace.work())
+    }
+
     /// The step's dispatches, in their order.
-    pub fn slices(&self, shape: StepShape) -> impl Iterator<Item = (&Dispatch, Slice)> {
+    pub fn slices(&self, shape: StepShape, most_work: u64) -> impl Iterator<Item = (&Dispatch, Slice)> {
         self.dispatches.iter().flat_map(move |dispatch| {
-            dispatch.launch.slices(shape, self.submission_work).map(move |slice| (dispatch, slice))
+            dispatch.launch.slices(shape, most_work).map(move |slice| (dispatch, slice))
         })
     }
 
     /// The step's submissions, each encoded when it is asked for.
-    pub fn encode(&self, queue: &CheckedQueue, shape: StepShape) -> impl Iterator<Item = EncodedPass> {
-        let mut waiting = self.slices(shape).peekable();
+    pub fn encode(&self, context: &Context, shape: StepShape) -> impl Iterator<Item = EncodedPass> {
+        let most_work = self.submission_work(context);
+        let mut waiting = self.slices(shape, most_work).peekable();
         let mut most = FIRST_DISPATCHES;
         iter::from_fn(move || {
             waiting.peek()?;
-            let encoded = queue.encode_pass(|pass| {
+            let encoded = context.queue.encode_pass(|pass| {
                 let mut count = 0;
                 let mut work = 0;
                 while let Some((dispatch, slice)) = waiting.next_if(|(_, slice)| {
-                    count == 0 || (count < most && work + slice.multiplications <= self.submission_work)
+                    count == 0 || (count < most && work + slice.multiplications <= most_work)
                 }) {
                     dispatch.encode(pass, &slice);
                     count += 1;

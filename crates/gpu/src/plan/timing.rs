@@ -21,7 +21,7 @@ pub fn profile(
     program: &GpuProgram,
     shape: StepShape,
 ) -> Result<Vec<(String, Duration)>, Error> {
-    let slices: Vec<_> = program.slices(shape).collect();
+    let slices: Vec<_> = program.slices(shape, program.submission_work(context)).collect();
     let mut sums: Vec<(String, Duration)> = Vec::new();
     for slices in slices.chunks(TIMED_TOGETHER) {
         let times = if context.device.features().contains(Features::TIMESTAMP_QUERY) {

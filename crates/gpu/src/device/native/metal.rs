@@ -9,6 +9,16 @@ use wgpu::{Adapter, Buffer, Device, DeviceDescriptor, DeviceType, Queue};
 
 use super::Pages;
 
+/// Asks Apple's driver not to end a kernel merely because the display is waiting. It reads this when it is loaded.
+pub fn prepare() {
+    const RELAXED_WATCHDOG: &str = "AGX_RELAX_CDM_CTXSTORE_TIMEOUT";
+    if std::env::var_os(RELAXED_WATCHDOG).is_none() {
+        // SAFETY: Rust's own readers take the lock that this takes, and Apple's libc locks the environment for C's. No
+        // value is replaced, so none that was given out is freed.
+        unsafe { std::env::set_var(RELAXED_WATCHDOG, "1") };
+    }
+}
+
 pub fn heap(_: &Adapter) -> Option<u64> {
     None
 }

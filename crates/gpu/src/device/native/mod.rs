@@ -1,4 +1,4 @@
-//! What wgpu does not offer, by way of its hardware layer. Each system's file has the same four functions, and
+//! What wgpu does not offer, by way of its hardware layer. Each system's file has the same functions, and
 //! `None` or `false` from one leaves the matter to wgpu.
 
 #![allow(unsafe_code)]
@@ -12,7 +12,7 @@ use std::ptr::NonNull;
 
 use hf2q_graph::Weight;
 
-pub use system::{can_wrap, heap, open, wrap};
+pub use system::{can_wrap, heap, open, prepare, wrap};
 
 pub fn page_bytes() -> usize {
     #[cfg(unix)]

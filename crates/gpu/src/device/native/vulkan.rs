@@ -10,6 +10,8 @@ use super::{Pages, page_bytes};
 
 const HOST_MEMORY: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
 
+pub fn prepare() {}
+
 /// The size of the card's own memory.
 pub fn heap(adapter: &Adapter) -> Option<u64> {
     // SAFETY: the handles are live while `adapter` is, and the query neither changes nor destroys them.
