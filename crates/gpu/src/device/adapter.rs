@@ -59,6 +59,8 @@ pub struct Abilities {
     pub unroll: bool,
     /// Whether a plan compiles the kernels for every size of step at once, so that no step waits for them.
     pub compiles_ahead: bool,
+    /// Whether a profile may read the device's clock.
+    pub timestamps: bool,
     pub binding_bytes: u64,
     pub first_state_bytes: u64,
 }
@@ -85,6 +87,7 @@ impl Abilities {
             is_large,
             submission_work: options.submission_work.min(submission_work),
             packed_tiles: options.packed_tiles && info.backend != Backend::Metal,
+            timestamps: adapter.features().contains(Features::TIMESTAMP_QUERY),
             compiles_ahead: info.device_type != DeviceType::Cpu,
             unroll: info.device_type != DeviceType::Cpu,
             first_state_bytes: options.first_state_bytes,
@@ -110,6 +113,7 @@ impl Abilities {
             submission_work: u64::MAX,
             unroll: matrix.is_some(),
             compiles_ahead: true,
+            timestamps: false,
             binding_bytes: 128 << 20,
             first_state_bytes: 128 << 20,
         }
@@ -165,17 +169,32 @@ pub fn best(allow_software: bool) -> Result<Adapter, Error> {
     Ok(adapter)
 }
 
-/// Most of the card's own memory, or the share of the machine's that a GPU without any may take.
+/// Most of the card's own memory, or of the share of the machine's that a GPU without any may take.
 pub fn memory(adapter: &Adapter) -> u64 {
-    let info = adapter.get_info();
-    let host = hf2q_graph::host_memory();
-    match (native::heap(adapter), info.device_type) {
-        // A context that is cut to fit fills all of this, so the driver and the display need the rest.
-        (Some(heap), DeviceType::IntegratedGpu | DeviceType::Cpu) => heap.min(host) / 8 * 7,
-        (Some(heap), _) => heap / 8 * 7,
-        // macOS lets the GPU hold at least two thirds of unified memory.
-        (None, _) if info.backend == Backend::Metal => host / 3 * 2,
-        // Windows lends any adapter up to half.
-        (None, _) => host / 2,
+    usable_memory(native::heap(adapter), adapter.get_info().device_type, hf2q_graph::host_memory())
+}
+
+fn usable_memory(heap: Option<u64>, device_type: DeviceType, host: u64) -> u64 {
+    let Some(heap) = heap else { return host / 2 };
+    let is_unified = matches!(device_type, DeviceType::IntegratedGpu | DeviceType::Cpu);
+    let limit = if is_unified { heap.min(host) } else { heap };
+    // A context that is cut to fit may fill all of this, so the driver and the display need the rest.
+    limit / 8 * 7
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_model_may_take_seven_eighths_of_what_the_driver_allows() {
+        let cases = [
+            ("a Mac", 96, DeviceType::IntegratedGpu, 128, 84),
+            ("a container with less than the driver sees", 64, DeviceType::IntegratedGpu, 16, 14),
+            ("a card with more than its host", 80, DeviceType::DiscreteGpu, 32, 70),
+        ];
+        for (why, heap, device_type, host, want) in cases {
+            assert_eq!(usable_memory(Some(heap << 30), device_type, host << 30), want << 30, "{why}");
+        }
     }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
+use sysinfo::System;
 use twox_hash::XxHash3_128;
 
 use super::checks::KernelFault;
@@ -44,6 +45,16 @@ pub fn user_folder() -> Option<PathBuf> {
     Some(hf2q_formats::xdg::cache_home()?.join("hf2q/gpu"))
 }
 
+/// Metal names no driver, and its compiler comes with the system.
+fn driver_of(name: &str, version: &str) -> String {
+    if name.is_empty() && version.is_empty() {
+        let system = System::long_os_version().unwrap_or_default();
+        format!("{system}, kernel {}", System::kernel_version().unwrap_or_default())
+    } else {
+        format!("{name} {version}")
+    }
+}
+
 impl AdapterFiles {
     /// `templates` is the text of every kernel's template.
     pub fn new(folder: &Path, info: &wgpu::AdapterInfo, templates: &str) -> Self {
@@ -51,12 +62,8 @@ impl AdapterFiles {
         let words: Vec<&str> =
             name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
         let kernels = XxHash3_128::oneshot(templates.as_bytes());
-        let holds_for = format!(
-            "{} {}, hf2q {}, kernels {kernels:032x}",
-            info.driver,
-            info.driver_info,
-            env!("CARGO_PKG_VERSION")
-        );
+        let driver = driver_of(&info.driver, &info.driver_info);
+        let holds_for = format!("{driver}, hf2q {}, kernels {kernels:032x}", env!("CARGO_PKG_VERSION"));
         Self { stem: folder.join(VERSION).join(words.join("-")), holds_for }
     }
 
@@ -159,6 +166,12 @@ mod tests {
             record.findings,
             Findings { faults: KernelFault::ALL.into(), tiles: Tiles::usual(None, false) }
         );
+    }
+
+    #[test]
+    fn an_adapter_that_names_no_driver_is_known_by_the_systems_version() {
+        assert_eq!(driver_of("NVIDIA", "580.1"), "NVIDIA 580.1");
+        assert!(driver_of("", "").ends_with(&System::kernel_version().unwrap()));
     }
 
     #[test]

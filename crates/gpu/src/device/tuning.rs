@@ -41,6 +41,9 @@ fn network() -> Graph {
 }
 
 pub fn tune(gpu: &Gpu) -> Result<Tiles, Error> {
+    // Metal's timestamps have been zeros, and a wrong time here would be stored.
+    let is_metal = gpu.context.device.adapter_info().backend == wgpu::Backend::Metal;
+    let gpu = &gpu.with(Abilities { timestamps: gpu.abilities.timestamps && !is_metal, ..gpu.abilities });
     let graph = network();
     let mut tiles = gpu.abilities.tiles;
     let state =
@@ -116,6 +119,24 @@ fn fastest(
         }
     }
     Ok(best)
+}
+
+#[cfg(test)]
+mod tests {
+    use hf2q_graph::check::Trial;
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU or lavapipe"]
+    fn the_hosts_clock_times_each_kernel() {
+        let opened = Gpu::open_with(true, crate::GpuOptions::default()).unwrap();
+        let gpu = opened.with(Abilities { timestamps: false, ..opened.abilities });
+        let mut trial = Trial::new(&gpu, &Graph::build(|g| g.input(64) * 2.0), KvType::F16).unwrap();
+        let batch = trial.next_batch(&[1], |_| true);
+        let times = trial.plan().profile(&batch).unwrap();
+        assert!(matches!(&times[..], [(name, time)] if name == "map of 64" && !time.is_zero()), "{times:?}");
+    }
 }
 
 #[cfg(test)]

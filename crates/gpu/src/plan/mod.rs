@@ -342,7 +342,12 @@ impl Plan for GpuPlan {
         self.rules.check(batch)?;
         self.checked(|plan, context, state| {
             plan.upload(context, state, batch)?;
-            timing::profile(context, &plan.programs[plan.program], plan.shape)
+            timing::profile(
+                context,
+                &plan.programs[plan.program],
+                plan.shape,
+                plan.source.abilities.timestamps,
+            )
         })
     }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use hf2q_graph::Error;
-use wgpu::{BufferUsages, ComputePassDescriptor, ComputePassTimestampWrites, Features};
+use wgpu::{BufferUsages, ComputePassDescriptor, ComputePassTimestampWrites};
 
 use super::dispatch::Dispatch;
 use super::program::GpuProgram;
@@ -20,11 +20,12 @@ pub fn profile(
     context: &Context,
     program: &GpuProgram,
     shape: StepShape,
+    timestamps: bool,
 ) -> Result<Vec<(String, Duration)>, Error> {
     let slices: Vec<_> = program.slices(shape, program.submission_work(context)).collect();
     let mut sums: Vec<(String, Duration)> = Vec::new();
     for slices in slices.chunks(TIMED_TOGETHER) {
-        let times = if context.device.features().contains(Features::TIMESTAMP_QUERY) {
+        let times = if timestamps {
             by_the_device(context, slices)?
         } else {
             slices.iter().map(|slice| by_the_host(context, slice)).collect::<Result<_, _>>()?

@@ -19,8 +19,11 @@ pub fn prepare() {
     }
 }
 
-pub fn heap(_: &Adapter) -> Option<u64> {
-    None
+/// What Metal lets the GPU hold, which a user can raise with `iogpu.wired_limit_mb`.
+pub fn heap(adapter: &Adapter) -> Option<u64> {
+    // SAFETY: the device is live while `adapter` is, and the query does not change it.
+    let adapter = unsafe { adapter.as_hal::<Metal>() }?;
+    Some(adapter.raw_device().recommendedMaxWorkingSetSize())
 }
 
 pub fn open(_: &Adapter, _: &DeviceDescriptor) -> Option<(Device, Queue)> {
