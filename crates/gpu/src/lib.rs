@@ -1,4 +1,4 @@
-//! Runs a graph through wgpu: Metal, Vulkan or DX12.
+//! Runs a graph through wgpu: Vulkan or Metal.
 //!
 //! Each folder stands on those before it. `device` opens and checks an adapter, `weights` puts weights on it, and
 //! `kernels` turns tasks into WGSL. `plan` fuses a graph's nodes into those tasks, and binds their kernels once. A

@@ -6,6 +6,9 @@ use super::native;
 use super::tiles::{Matrix, Tiles};
 use crate::Error;
 
+/// Windows has Vulkan too, and no test has run the kernels on DX12.
+const BACKENDS: Backends = Backends::VULKAN.union(Backends::METAL);
+
 /// The bound on the multiplications in a submission: on any adapter, and at least on a card with matrix units.
 const USUAL_WORK: u64 = 100_000_000_000;
 const LARGE_WORK: u64 = 500_000_000_000;
@@ -145,7 +148,7 @@ fn matrix_of(adapter: &Adapter) -> Option<Matrix> {
 pub fn best(allow_software: bool) -> Result<Adapter, Error> {
     native::prepare();
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
-        backends: Backends::PRIMARY,
+        backends: BACKENDS,
         flags: wgpu::InstanceFlags::empty(),
         ..wgpu::InstanceDescriptor::new_without_display_handle()
     });
@@ -157,10 +160,9 @@ pub fn best(allow_software: bool) -> Result<Adapter, Error> {
             DeviceType::VirtualGpu | DeviceType::Other => 2,
             DeviceType::Cpu => 3,
         };
-        // Where one card has both, only Vulkan gives its matrix units.
-        (kind, info.backend == Backend::Dx12, std::cmp::Reverse(memory(adapter)))
+        (kind, std::cmp::Reverse(memory(adapter)))
     };
-    let adapters = pollster::block_on(instance.enumerate_adapters(Backends::PRIMARY));
+    let adapters = pollster::block_on(instance.enumerate_adapters(BACKENDS));
     let adapter = adapters.into_iter().min_by_key(rank).ok_or(Error::NoAdapter)?;
     let info = adapter.get_info();
     if info.device_type == DeviceType::Cpu && !allow_software {

@@ -109,7 +109,7 @@ impl AdapterFiles {
     }
 }
 
-/// Vulkan's compiled pipelines. Metal and DX12 cache theirs unasked.
+/// Vulkan's compiled pipelines. Metal caches its own unasked.
 pub struct PipelineFile {
     files: AdapterFiles,
     cache: wgpu::PipelineCache,

@@ -1,4 +1,4 @@
-//! Vulkan. On any other back end, each function declines.
+//! Vulkan.
 
 use ash::ext::external_memory_host;
 use ash::vk;
