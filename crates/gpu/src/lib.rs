@@ -22,6 +22,7 @@ pub use opening::Examination;
 
 use crate::device::adapter::Abilities;
 use crate::device::context::Context;
+use crate::device::model_checks::ModelChecks;
 use crate::device::tiles;
 use crate::kernels::pipelines::Pipelines;
 use crate::kernels::{kv_cache, task};
@@ -50,6 +51,8 @@ pub struct Gpu {
     context: Arc<Context>,
     pipelines: Arc<Pipelines>,
     abilities: Abilities,
+    /// `None` if plans are made without any check.
+    model_checks: Option<ModelChecks>,
 }
 
 impl Gpu {

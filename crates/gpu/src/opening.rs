@@ -8,6 +8,7 @@ use hf2q_graph::Device;
 use crate::device::adapter::{self, Abilities};
 use crate::device::checks::{self, KernelFault};
 use crate::device::context::Context;
+use crate::device::model_checks::ModelChecks;
 use crate::device::stored::{self, AdapterFiles, Findings};
 use crate::device::{native, tuning};
 use crate::kernels::templates;
@@ -81,18 +82,29 @@ impl Gpu {
             }
         };
         let abilities = avoiding(&findings.faults, Abilities { tiles: findings.tiles, ..abilities });
-        Ok((Self::on(&adapter, abilities, files)?, findings.faults))
+        let mut gpu = Self::on(&adapter, abilities, files.clone())?;
+        let faults = findings.faults.clone();
+        // A software renderer would spend minutes compiling the cases.
+        if !gpu.is_software() {
+            gpu.model_checks = Some(ModelChecks::new(files, findings));
+        }
+        Ok((gpu, faults))
     }
 
     fn on(adapter: &wgpu::Adapter, abilities: Abilities, files: Option<AdapterFiles>) -> Result<Self, Error> {
         let context = Arc::new(Context::open(adapter, abilities, files)?);
-        Ok(Self { context, pipelines: Arc::default(), abilities })
+        Ok(Self { context, pipelines: Arc::default(), abilities, model_checks: None })
     }
 
     /// The same device with other kernels, of which it compiles only those that a step needs.
     pub(crate) fn with(&self, abilities: Abilities) -> Self {
         let abilities = Abilities { compiles_ahead: false, ..abilities };
-        Self { context: self.context.clone(), pipelines: self.pipelines.clone(), abilities }
+        Self {
+            context: self.context.clone(),
+            pipelines: self.pipelines.clone(),
+            abilities,
+            model_checks: None,
+        }
     }
 
     fn is_software(&self) -> bool {
@@ -128,7 +140,7 @@ fn first_use(allow_software: bool, abilities: Abilities) -> Result<Findings, Err
             Err(error) => tracing::debug!("the GPU was not tuned: {error}"),
         }
     }
-    Ok(Findings { faults, tiles })
+    Ok(Findings { faults, tiles, passed: Default::default() })
 }
 
 #[cfg(test)]

@@ -6,7 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use hf2q_graph::check::{self, Case, Random, Trial};
-use hf2q_graph::{Activation, Device, Error, Graph, Interpreter, KvType, Mask, PlanLimits, Routing};
+use hf2q_graph::{
+    Activation, Batch, Device, Draw, Draws, Error, Graph, Interpreter, KvType, Mask, Outcome, PlanLimits,
+    Routing,
+};
 use hf2q_quant::BlockType;
 use serde::{Deserialize, Serialize};
 
@@ -174,7 +177,7 @@ pub fn full(gpu: &Gpu, every_shape: bool) -> (usize, Vec<String>) {
         check::weight_cases(ty).into_iter().filter(is_wanted)
     });
     let cases: Vec<Case> = check::operation_cases().into_iter().chain(types).collect();
-    let plain = KernelFault::ALL.into_iter().fold(gpu.abilities, |abilities, fault| fault.avoided(abilities));
+    let plain = plain(gpu.abilities);
     let has_variants = |case: &&Case| every_shape || case.name.contains("q4_k") || case.name.ends_with("f16");
     let mut checks: Vec<Box<dyn Fn() -> Result<(), String> + Sync>> = Vec::new();
     for case in &cases {
@@ -184,6 +187,7 @@ pub fn full(gpu: &Gpu, every_shape: bool) -> (usize, Vec<String>) {
         checks.push(Box::new(move || check::against_interpreter(&gpu.with(plain), case)));
     }
     checks.push(Box::new(|| long_step(gpu)));
+    checks.push(Box::new(|| sampling(gpu)));
     for tiles in gpu.abilities.tiles.variants(gpu.abilities.matrix) {
         checks.push(Box::new(move || same_bits(gpu, tiles, &gated_matmul(48), &EVERY_WIDTH)));
     }
@@ -192,24 +196,74 @@ pub fn full(gpu: &Gpu, every_shape: bool) -> (usize, Vec<String>) {
         checks.push(Box::new(move || same_bits(gpu, other_layout, &graph, &[1, 20, 70])));
     }
 
+    let results = in_parallel(&checks, |nth, check| {
+        if (nth + 1).is_multiple_of(ANNOUNCED) {
+            tracing::info!("checking the GPU's kernels: case {} of {}", nth + 1, checks.len());
+        }
+        check()
+    });
+    (checks.len(), results.into_iter().filter_map(Result::err).collect())
+}
+
+/// Gives `work` each item and its number, on every core. The results are in the items' order.
+pub fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(usize, &T) -> R + Sync) -> Vec<R> {
     let next = AtomicUsize::new(0);
-    let take_checks = || {
-        let mut failures = Vec::new();
+    let take_items = || {
+        let mut results = Vec::new();
         loop {
             let nth = next.fetch_add(1, Ordering::Relaxed);
-            let Some(check) = checks.get(nth) else { return failures };
-            if (nth + 1).is_multiple_of(ANNOUNCED) {
-                tracing::info!("checking the GPU's kernels: case {} of {}", nth + 1, checks.len());
-            }
-            failures.extend(check().err());
+            let Some(item) = items.get(nth) else { return results };
+            results.push((nth, work(nth, item)));
         }
     };
-    let failures = thread::scope(|scope| {
-        let threads = thread::available_parallelism().map_or(1, usize::from);
-        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(take_checks)).collect();
+    let mut results: Vec<(usize, R)> = thread::scope(|scope| {
+        let threads = thread::available_parallelism().map_or(1, usize::from).min(items.len());
+        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(take_items)).collect();
         workers.into_iter().flat_map(|worker| worker.join().expect("a check does not panic")).collect()
     });
-    (checks.len(), failures)
+    results.sort_by_key(|(nth, _)| *nth);
+    results.into_iter().map(|(_, result)| result).collect()
+}
+
+/// `abilities`, with none of the fast kernels.
+pub fn plain(abilities: Abilities) -> Abilities {
+    KernelFault::ALL.into_iter().fold(abilities, |abilities, fault| fault.avoided(abilities))
+}
+
+/// Draws from rows whose top-k, top-p or `min_score` leaves one token, and from one where a banned token is highest.
+pub fn sampling(gpu: &Gpu) -> Result<(), String> {
+    const WIDTH: usize = 20_000;
+    const BANNED: u32 = 17_000;
+    let warm = Draw { temperature: 1.0, ..Draw::GREEDY };
+    let rows = [
+        (19_999, Draw::GREEDY),
+        (0, Draw { top_k: 1, key: 1, ..warm }),
+        (16_385, Draw { top_p: 1e-4, key: 2, ..warm }),
+        (255, Draw { min_score: -0.5, key: 3, ..warm }),
+        (4097, Draw { temperature: 0.01, key: 4, ..warm }),
+    ];
+    let mut random = Random::new(5);
+    let mut batch = Batch::default();
+    batch.begin_sequence(0, &[0]);
+    for (token, _) in rows {
+        // These are all below 3.5.
+        let mut logits = random.values(WIDTH, 1.0);
+        logits[token as usize] = 5.0;
+        logits[BANNED as usize] = 9.0;
+        batch.push_ready(&logits, 0, true);
+    }
+    let draws = Draws { rows: &rows.map(|(_, draw)| Some(draw)), vocabulary: WIDTH, banned: &[BANNED] };
+    let graph = Graph::build(|g| g.input(WIDTH).output_rows());
+    let is_right = || {
+        let mut trial = Trial::new(gpu, &graph, KvType::F16)?;
+        let drawn = trial.plan().run_drawing(&batch, draws)?;
+        Ok::<_, Error>(drawn.eq(rows.map(|(token, _)| Outcome::Token(token))))
+    };
+    match is_right() {
+        Ok(true) => Ok(()),
+        Ok(false) => Err(format!("sampling on {gpu} gives a wrong token")),
+        Err(error) => Err(format!("sampling on {gpu}: {error}")),
+    }
 }
 
 pub fn same_bits(gpu: &Gpu, tiles: Tiles, graph: &Graph, steps: &[usize]) -> Result<(), String> {

@@ -6,6 +6,7 @@ pub mod checks;
 pub mod context;
 #[cfg(test)]
 mod dropper;
+pub mod model_checks;
 pub mod native;
 pub mod pace;
 pub mod queue;

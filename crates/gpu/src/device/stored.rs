@@ -1,6 +1,7 @@
 //! What is kept about an adapter between runs, in the user's cache folder. Either file may be missing, stale or
 //! damaged, and is then made again.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -18,11 +19,22 @@ const VERSION: &str = "v1";
 /// A larger file of pipelines is started afresh.
 const MOST_PIPELINE_BYTES: u64 = 256 << 20;
 
-/// What an adapter's first use found.
+/// What an adapter's first use found, and each model's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Findings {
     pub faults: Vec<KernelFault>,
     pub tiles: Tiles,
+    /// The checks that models have needed so far, by name.
+    #[serde(default)]
+    pub passed: BTreeMap<String, PassedWith>,
+}
+
+/// The kernels with which a check passed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PassedWith {
+    Fast,
+    Plain,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -164,7 +176,11 @@ mod tests {
         let record: FindingsRecord = serde_json::from_str(stored).unwrap();
         assert_eq!(
             record.findings,
-            Findings { faults: KernelFault::ALL.into(), tiles: Tiles::usual(None, false) }
+            Findings {
+                faults: KernelFault::ALL.into(),
+                tiles: Tiles::usual(None, false),
+                passed: BTreeMap::new()
+            }
         );
     }
 
@@ -178,7 +194,11 @@ mod tests {
     fn what_is_stale_or_damaged_is_not_used() {
         let folder = tempfile::tempdir().unwrap();
         let files = AdapterFiles { stem: folder.path().join("v1/adapter"), holds_for: "driver 1".to_owned() };
-        let findings = Findings { faults: vec![KernelFault::Matrices], tiles: Tiles::usual(None, false) };
+        let findings = Findings {
+            faults: vec![KernelFault::Matrices],
+            tiles: Tiles::usual(None, false),
+            passed: BTreeMap::new(),
+        };
         assert_eq!((files.findings(), files.pipelines()), (None, None));
         files.keep(&findings).unwrap();
         files.keep_pipelines(b"compiled").unwrap();

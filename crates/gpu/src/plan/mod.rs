@@ -96,13 +96,17 @@ impl GpuPlan {
         pool: BufferPool,
     ) -> Result<Self, Error> {
         let context = &gpu.context;
-        let abilities = gpu.abilities;
+
         let layout = state.layout().clone();
         let state: Arc<GpuState> = own_state(state)?;
         if !state.is_on(context) {
             return Err(Error::ForeignState);
         }
         let rules = BatchRules::new(graph, &layout, limits)?;
+        let abilities = match &gpu.model_checks {
+            Some(checks) => checks.abilities_for(gpu, graph, layout.kv_type)?,
+            None => gpu.abilities,
+        };
         let inputs: Vec<ValueId> =
             (0..graph.nodes().len()).map(ValueId).filter(|&id| is_uploaded(&graph.node(id).op)).collect();
         let widest_input = inputs.iter().map(|&id| graph.node(id).width).max().unwrap_or(0);

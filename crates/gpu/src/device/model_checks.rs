@@ -1,0 +1,230 @@
+//! Holds the operations and block types of a model to the interpreter, before its first plan on an adapter.
+//! Invariant: only a check that passed is remembered, so one that failed runs again at the next load.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Mutex, PoisonError};
+
+use hf2q_graph::check::{self, Case};
+use hf2q_graph::{Error, Function, Graph, KvType, Mask, Op, Score};
+use hf2q_quant::BlockType;
+
+use super::adapter::Abilities;
+use super::checks;
+use super::stored::{AdapterFiles, Findings, PassedWith};
+use crate::Gpu;
+
+/// The one check that is no case of `hf2q_graph::check`.
+const SAMPLING: &str = "sampling";
+
+pub struct ModelChecks {
+    files: Option<AdapterFiles>,
+    findings: Mutex<Findings>,
+}
+
+impl ModelChecks {
+    pub fn new(files: Option<AdapterFiles>, findings: Findings) -> Self {
+        Self { files, findings: Mutex::new(findings) }
+    }
+
+    /// Those with which `gpu` computes everything in `graph` rightly.
+    pub fn abilities_for(&self, gpu: &Gpu, graph: &Graph, kv_type: KvType) -> Result<Abilities, Error> {
+        self.settle(gpu.abilities, &names_for(graph, kv_type), |unchecked| {
+            let cases = &cases_for(graph);
+            checks::in_parallel(unchecked, |_, name| {
+                fast_or_plain(gpu.abilities, |abilities| run(&gpu.with(abilities), cases, name))
+            })
+        })
+    }
+
+    /// `run_all` gives the outcome of each check that has not passed yet.
+    fn settle(
+        &self,
+        abilities: Abilities,
+        names: &BTreeSet<String>,
+        run_all: impl FnOnce(&[&String]) -> Vec<Result<PassedWith, String>>,
+    ) -> Result<Abilities, Error> {
+        let mut findings = self.findings.lock().unwrap_or_else(PoisonError::into_inner);
+        let unchecked: Vec<&String> =
+            names.iter().filter(|&name| !findings.passed.contains_key(name)).collect();
+        if !unchecked.is_empty() {
+            tracing::info!("checking the GPU's kernels for this model, which is done once");
+            let mut failure = None;
+            for (&name, outcome) in unchecked.iter().zip(run_all(&unchecked)) {
+                match outcome {
+                    Ok(kernels) => _ = findings.passed.insert(name.clone(), kernels),
+                    Err(cause) => failure = Some(cause),
+                }
+            }
+            if let Some(files) = &self.files
+                && let Err(error) = files.keep(&findings)
+            {
+                tracing::debug!("the GPU's checks were not saved: {error}");
+            }
+            if let Some(cause) = failure {
+                return Err(Error::Failed(format!(
+                    "it fails a check that this model needs ({cause}): update its driver, or use --device cpu"
+                )));
+            }
+        }
+        match names.iter().find(|&name| findings.passed[name] == PassedWith::Plain) {
+            Some(name) => {
+                tracing::warn!(
+                    "this GPU's fast kernels fail the check `{name}`, so slower ones stand in: update its driver"
+                );
+                Ok(checks::plain(abilities))
+            }
+            None => Ok(abilities),
+        }
+    }
+}
+
+fn fast_or_plain(
+    abilities: Abilities,
+    check: impl Fn(Abilities) -> Result<(), String>,
+) -> Result<PassedWith, String> {
+    let Err(cause) = check(abilities) else { return Ok(PassedWith::Fast) };
+    tracing::debug!("{cause}");
+    check(checks::plain(abilities)).map(|()| PassedWith::Plain)
+}
+
+fn run(gpu: &Gpu, cases: &BTreeMap<String, Case>, name: &str) -> Result<(), String> {
+    if name == SAMPLING { checks::sampling(gpu) } else { check::against_interpreter(gpu, &cases[name]) }
+}
+
+/// By name, among them all that [`names_for`] gives.
+fn cases_for(graph: &Graph) -> BTreeMap<String, Case> {
+    let is_used = |ty: &BlockType| graph.weights().any(|weight| weight.ty() == *ty);
+    let weight_cases = BlockType::ALL.into_iter().filter(is_used).flat_map(check::weight_cases);
+    let cases = check::operation_cases().into_iter().chain(weight_cases);
+    cases.map(|case| (case.name.clone(), case)).collect()
+}
+
+fn names_for(graph: &Graph, kv_type: KvType) -> BTreeSet<String> {
+    let operations = graph.nodes().iter().filter_map(|node| name_for(graph, &node.op, kv_type));
+    operations.chain([SAMPLING.to_owned()]).collect()
+}
+
+/// The case that runs an operation's kernels. A sum, a slice and the like are part of the other cases.
+fn name_for(graph: &Graph, op: &Op, kv_type: KvType) -> Option<String> {
+    Some(match op {
+        Op::Matmul { weight, .. } | Op::RoutedMatmul { weight, .. } if weight.ty() == BlockType::I32 => {
+            return None;
+        }
+        Op::Matmul { weight, .. } => format!("matmul, long rows, {}", weight.ty()),
+        Op::RoutedMatmul { weight, .. } => format!("experts, {}", weight.ty()),
+        Op::RmsNorm { .. } => "norm of a row".into(),
+        Op::LayerNorm { .. } => "layer norm, far from zero".into(),
+        Op::Gated { activation, .. } | Op::Map { function: Function::Activate(activation), .. } => {
+            format!("{activation:?}, near zero, in the tails and as a gate")
+        }
+        Op::Map { .. } => "scale, cap and clamp".into(),
+        Op::Route { fixed: Some(_), .. } => "route by a table, with repeats and numbers out of range".into(),
+        Op::Route { routing, .. } => match routing.score {
+            Score::Softmax => "route by a softmax".into(),
+            Score::Sigmoid => "route by a biased sigmoid".into(),
+            Score::SqrtSoftplus => "route by a root, scaled".into(),
+        },
+        Op::Conv { .. } => "convolution".into(),
+        Op::Delta { .. } => "delta rule, large heads".into(),
+        Op::Compress { .. } => "compress 4 rows".into(),
+        Op::HyperShares { .. } | Op::HyperWrite { .. } => "hyper-connections".into(),
+        Op::Rope { rope, .. } => format!("rope, {:?} over 24 of 64", rope.pairs),
+        Op::Attend { cache, attention, .. } => {
+            let is_large = graph.kv_cache_of(*cache).1.key_dim > 128;
+            let shape = match attention.mask {
+                Mask::Whole => "an encoder's",
+                Mask::Window(_) if is_large => "large heads in a window",
+                Mask::Window(_) => "a window over pages",
+                Mask::Causal | Mask::PastFirst if is_large => "the largest heads",
+                Mask::Causal | Mask::PastFirst => "groups of four large heads",
+            };
+            format!("attention, {shape}, {kv_type}")
+        }
+        Op::AttendLatent { .. } | Op::Select { .. } => format!("latent attention, chosen blocks, {kv_type}"),
+        Op::Embed { .. }
+        | Op::Lookup { .. }
+        | Op::Bias { .. }
+        | Op::Add { .. }
+        | Op::Rotate { .. }
+        | Op::Slice { .. }
+        | Op::Concat { .. }
+        | Op::Mix { .. }
+        | Op::ExpertScale { .. }
+        | Op::KvCache { .. }
+        | Op::OutputRows { .. } => return None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use hf2q_graph::check::{Random, Trial};
+    use hf2q_graph::{Pairs, Rope};
+
+    use super::*;
+    use crate::GpuOptions;
+    use crate::device::tiles::{Matrix, Tiles};
+
+    fn unchecked() -> ModelChecks {
+        let findings =
+            Findings { faults: Vec::new(), tiles: Tiles::usual(None, false), passed: BTreeMap::new() };
+        ModelChecks::new(None, findings)
+    }
+
+    #[test]
+    fn every_operation_and_block_type_names_a_case_that_exists() {
+        let cases = check::cases();
+        let known: BTreeSet<&str> = cases.iter().map(|case| &*case.name).chain([SAMPLING]).collect();
+        for case in &cases {
+            for name in KvType::ALL.into_iter().flat_map(|kv_type| names_for(&case.graph, kv_type)) {
+                assert!(known.contains(&*name), "{name}");
+            }
+        }
+        let hybrid = names_for(&check::hybrid(), KvType::F16);
+        for name in ["route by a softmax", "experts, f32", "delta rule, large heads", SAMPLING] {
+            assert!(hybrid.contains(name), "{name}");
+        }
+    }
+
+    #[test]
+    fn a_check_runs_until_it_passes_and_only_its_models_get_plain_kernels() {
+        let fast = Abilities::imagined(Some(Matrix { size: 8, subgroup: 32 }));
+        let checks = unchecked();
+        let has_matrices = |names: &[&str], want_run: &[&str]| {
+            let names = names.iter().map(|&name| name.to_owned()).collect();
+            let mut ran = Vec::new();
+            let settled = checks.settle(fast, &names, |unchecked| {
+                ran.extend(unchecked.iter().map(|&name| name.clone()));
+                let check = |name: &str, with: Abilities| match name {
+                    "wrong" => Err("wrong".to_owned()),
+                    "wrong on matrices" if with.matrix.is_some() => Err("wrong".to_owned()),
+                    _ => Ok(()),
+                };
+                unchecked.iter().map(|name| fast_or_plain(fast, |with| check(name, with))).collect()
+            });
+            assert_eq!(ran, want_run);
+            settled.ok().map(|abilities| abilities.matrix.is_some())
+        };
+        assert_eq!(has_matrices(&["right", "wrong"], &["right", "wrong"]), None);
+        assert_eq!(has_matrices(&["right", "wrong"], &["wrong"]), None);
+        assert_eq!(has_matrices(&["right", "wrong on matrices"], &["wrong on matrices"]), Some(false));
+        assert_eq!(has_matrices(&["wrong on matrices"], &[]), Some(false));
+        assert_eq!(has_matrices(&["right"], &[]), Some(true));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU or lavapipe"]
+    fn planning_checks_what_the_graph_uses_and_stores_that() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut gpu = Gpu::open_with(true, GpuOptions::default()).unwrap();
+        let files = AdapterFiles::new(folder.path(), &gpu.context.device.adapter_info(), "");
+        gpu.model_checks = Some(ModelChecks { files: Some(files.clone()), ..unchecked() });
+        let weight = Random::new(5).matrix(BlockType::Q5_0, [32, 32]);
+        let graph = Graph::build(|g| g.input(32).matmul(&weight).rope(&Rope::new(Pairs::Halves, 32, 1e4)));
+        Trial::new(&gpu, &graph, KvType::F16).unwrap();
+        let want = ["matmul, long rows, q5_0", "rope, Halves over 24 of 64", SAMPLING];
+        assert_eq!(
+            files.findings().unwrap().passed,
+            want.map(|name| (name.to_owned(), PassedWith::Fast)).into()
+        );
+    }
+}
