@@ -36,6 +36,14 @@ fn write_run_{{ id }}_{{ loop.index0 }}(at: At) {
     let line_at = four_at + 16u + run % 4u * 2u;
     {{ operand.name }}[line_at] = bitcast<u32>(scale);
     {{ operand.name }}[line_at + 1u] = bitcast<u32>(scale * f32(sum));
+    #elif operand.has_sums
+    let four_at = span + run / 4u * 68u;
+    var sum = 0.0;
+    #call repeat("i", 16)
+    {{ operand.name }}[four_at + run % 4u * 16u + i] = bitcast<u32>(prepared[first + i].x);
+    sum = exact(sum + prepared[first + i].x);
+    #endcall
+    {{ operand.name }}[four_at + 64u + run % 4u] = bitcast<u32>(sum);
     #else
     #call repeat("i", 16)
     {{ operand.name }}[span + 16u * run + i] = bitcast<u32>(prepared[first + i].x);

@@ -143,6 +143,8 @@ pub struct OperandForm {
     pub depth: usize,
     /// The lines that a row is cut into: one, or one for each chosen expert.
     pub runs: usize,
+    /// Whether a narrow operand in f32 also has each run's sum, which quantized weights need for their offsets.
+    pub has_sums: bool,
 }
 
 /// The input of matmuls. A norm's gain is applied to it, and its scale to them.

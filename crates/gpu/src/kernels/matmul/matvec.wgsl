@@ -19,11 +19,13 @@
 // `ROUNDS` is 2 it takes a second four as well, and does step 4 itself.
 //
 // The operand is the matmul's input. Each of its spans of 256 values holds:
-// - Four groups of four runs. In int8, a group is the codes, then each run's scale and sum. In f32, it is the values.
+// - Four groups of four runs. In int8, a group is the codes, then each run's scale and sum. In f32, it is the values,
+//   and then each run's sum on a GPU without int8 dot products.
 // - Each run's sum of squares, from which a fused RMS norm is applied to the result.
 #include "weights.wgsl"
 #include "lines.wgsl"
 
+#set quantized = weights | rejectattr("is_float") | map(attribute="name") | list
 const ROWS = TILE_ROWS;
 const SPANS = {{ spans }}u;
 const SPAN_WORDS = {{ span_words }}u;
@@ -88,23 +90,32 @@ fn inputs_of(first: u32, nth: u32) -> Inputs {
     return Inputs({{ words }}[first + nth], line.x, line.y);
 }
 
-fn add_run(sum: f32, w: Run, x: Inputs) -> f32 {
+fn add_codes(sum: f32, w: Run, x: Inputs) -> f32 {
     let whole = dot4I8Packed(w.codes.x, x.codes.x) + dot4I8Packed(w.codes.y, x.codes.y)
         + dot4I8Packed(w.codes.z, x.codes.z) + dot4I8Packed(w.codes.w, x.codes.w);
     return fma(w.scale * x.scale, f32(whole), fma(-w.offset, x.sum, sum));
 }
 #else
-fn inputs_of(first: u32, nth: u32) -> mat4x4<f32> {
-    return mat4x4({% for i in range(4) %}bitcast<vec4<f32>>({{ words }}[first + 4u * nth + {{ i }}u]), {% endfor %});
+struct Inputs { values: mat4x4<f32>, sum: f32 }
+
+fn inputs_of(first: u32, nth: u32) -> Inputs {
+    let values = mat4x4({% for i in range(4) %}bitcast<vec4<f32>>({{ words }}[first + 4u * nth + {{ i }}u]), {% endfor %});
+    return Inputs(values, {{ "bitcast<f32>(" ~ words ~ "[first + 16u][nth])" if quantized else "0.0" }});
 }
 
 // One chain of fused operations, which a fast-math compiler has no reason to reorder.
-fn add_run(before: f32, w: mat4x4<f32>, x: mat4x4<f32>) -> f32 {
+fn add_values(before: f32, w: mat4x4<f32>, x: Inputs) -> f32 {
     var sum = before;
     #for i in range(16)
-    sum = fma(w[{{ i // 4 }}][{{ i % 4 }}], x[{{ i // 4 }}][{{ i % 4 }}], sum);
+    sum = fma(w[{{ i // 4 }}][{{ i % 4 }}], x.values[{{ i // 4 }}][{{ i % 4 }}], sum);
     #endfor
     return sum;
+}
+
+// The scale and the offset are applied once to the run, and not to each of its weights.
+fn add_codes(sum: f32, w: Run, x: Inputs) -> f32 {
+    let codes = mat4x4({% for i in range(4) %}vec4<f32>(unpack4xI8(w.codes[{{ i }}])), {% endfor %});
+    return fma(w.scale, add_values(0.0, codes, x), fma(-w.offset, x.sum, sum));
 }
 #endif
 
@@ -160,9 +171,9 @@ workgroupBarrier();
 if has_split && (LINKS % CHAINS == 0u || link < LINKS) {
     #call repeat("nth", taken * link)
     #for w in part.weights
-    var {{ w }}_runs: array<{{ "Run" if int8 else "mat4x4<f32>" }}, EACH>;
+    var {{ w }}_runs: array<{{ "Run" if w in quantized else "mat4x4<f32>" }}, EACH>;
     #call repeat("output", each)
-    {{ w }}_runs[output] = {{ "decode" if int8 else "values" }}_{{ w }}({{ w }}_fetched[nth * EACH + output], run_of(link) + nth);
+    {{ w }}_runs[output] = decode_{{ w }}({{ w }}_fetched[nth * EACH + output], run_of(link) + nth);
     #endcall
     #endfor
     #call repeat("row", tile_rows)
@@ -171,7 +182,7 @@ if has_split && (LINKS % CHAINS == 0u || link < LINKS) {
     #call repeat("output", each)
     let own = (row * EACH + output) * TAKEN + nth / LINK;
     #for w in part.weights
-    {{ w }}_chains[own] = add_run({{ w }}_chains[own], {{ w }}_runs[output], inputs);
+    {{ w }}_chains[own] = add_{{ "codes" if w in quantized else "values" }}({{ w }}_chains[own], {{ w }}_runs[output], inputs);
     #endfor
     #endcall
     #endcall

@@ -92,7 +92,7 @@ impl Tiling {
             each,
             joined,
             int8 => is_int8,
-            span_words => span_words(form.precision),
+            span_words => span_words(form),
         };
         Self { template: "matvec.wgsl", threads, rows: share.rows, outputs, arguments }
     }

@@ -87,8 +87,10 @@ impl<'g> Fuser<'g> {
         };
         // The slim kernel loads its matrices straight from the operand.
         let depth = if precision == Precision::F16 && width > Width::Medium { 32 } else { 16 };
-        let form =
-            OperandForm { precision, is_tiled, columns, depth, runs: self.graph.node(*x).width / columns };
+        let runs = self.graph.node(*x).width / columns;
+        // Float weights get them too, so that they share an operand with quantized ones.
+        let has_sums = !is_tiled && !self.abilities.int8_dots;
+        let form = OperandForm { precision, is_tiled, columns, depth, runs, has_sums };
         Some((weight, MatmulClass { form, kind, routed_rows }))
     }
 
