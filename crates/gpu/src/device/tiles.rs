@@ -71,6 +71,10 @@ pub struct Tiles {
     /// Whether weights stay in their file's layout, and so need no copy on unified memory.
     #[serde(default)]
     pub in_place: bool,
+    /// Whether neighbouring threads take different rows of weights in place, as they do of repacked ones. They then
+    /// share their inputs, but read bytes that lie a row apart.
+    #[serde(default)]
+    pub lanes_across_rows: bool,
 }
 
 const fn share(rows: usize, outputs: usize) -> ThreadShare {
@@ -133,7 +137,14 @@ impl Tiles {
         let few = Self::FEWS[0];
         // A software renderer spends its time compiling, so it shares kernels.
         let several = if is_software { few } else { Self::SEVERALS[0] };
-        Self { one: Self::ONES[0], few, several, wide: Self::wides(matrix)[0], in_place: false }
+        Self {
+            one: Self::ONES[0],
+            few,
+            several,
+            wide: Self::wides(matrix)[0],
+            in_place: false,
+            lanes_across_rows: false,
+        }
     }
 
     /// These tiles with one choice changed, in every way that tuning tries.
@@ -156,6 +167,7 @@ impl Tiles {
 /// A choice that tuning makes.
 #[derive(Clone, Copy)]
 pub enum TileChoice {
+    Lanes,
     LayoutForDecode,
     LayoutForPrefill,
     One,
@@ -165,13 +177,20 @@ pub enum TileChoice {
 }
 
 impl TileChoice {
-    pub const ALL: [Self; 6] =
-        [Self::LayoutForDecode, Self::LayoutForPrefill, Self::One, Self::Few, Self::Several, Self::Wide];
+    pub const ALL: [Self; 7] = [
+        Self::Lanes,
+        Self::LayoutForDecode,
+        Self::LayoutForPrefill,
+        Self::One,
+        Self::Few,
+        Self::Several,
+        Self::Wide,
+    ];
 
     /// The rows of a step whose time depends on it.
     pub fn rows(self) -> usize {
         match self {
-            Self::LayoutForDecode | Self::One => 1,
+            Self::Lanes | Self::LayoutForDecode | Self::One => 1,
             Self::Few => 4,
             Self::Several => 8,
             Self::LayoutForPrefill | Self::Wide => 512,
@@ -181,6 +200,8 @@ impl TileChoice {
     /// `tiles`, with each other way of making this choice.
     pub fn alternatives(self, tiles: Tiles, matrix: Option<Matrix>) -> Vec<Tiles> {
         let mut all: Vec<Tiles> = match self {
+            Self::Lanes if !tiles.in_place => Vec::new(),
+            Self::Lanes => vec![Tiles { lanes_across_rows: !tiles.lanes_across_rows, ..tiles }],
             Self::LayoutForDecode | Self::LayoutForPrefill => vec![Tiles { in_place: false, ..tiles }],
             Self::One => Tiles::ONES.map(|one| Tiles { one, ..tiles }).into(),
             Self::Few => Tiles::FEWS.map(|few| Tiles { few, ..tiles }).into(),

@@ -70,6 +70,10 @@ var<workgroup> staged: array<vec4<u32>, ROWS * STAGED_ROW>;
 
 var<private> nth_round = 0u;
 
+// A thread's split times `LANES`, plus its lane. Neighbouring threads must read neighbouring bytes. Those are other
+// rows' in repacked weights, and the same row's next links in a file.
+fn share_of(thread: u32) -> u32 { return {{ "thread % SPLITS * LANES + thread / SPLITS" if along_rows else "thread" }}; }
+
 // A split's first link in a turn of a pass of this round. It may be past the row's end.
 fn link_of(split: u32, turn: u32, nth_pass: u32) -> u32 { return turn * CHAINS + (nth_round * SPLITS + split) * JOINED + nth_pass; }
 fn span_of(link: u32) -> u32 { return min(link / (16u / LINK), SPANS - 1u); }
@@ -137,7 +141,7 @@ fn squares_of(lines: Lines, thread: u32) -> f32 {
 #endmacro
 
 #macro take_turn(part)
-let link = link_of(thread / LANES, turn, nth_pass);
+let link = link_of(share_of(thread) / LANES, turn, nth_pass);
 #for w in part.weights
 var {{ w }}_fetched: array<Fetched_{{ w }}, TAKEN * LINK * EACH>;
 #call repeat("nth", taken * link * each)
@@ -177,7 +181,7 @@ if has_split && (LINKS % CHAINS == 0u || link < LINKS) {
     #endcall
     #endfor
     #call repeat("row", tile_rows)
-    let first = {{ "thread / LANES * STAGED_WORDS + row * STAGED_ROW" if is_staged else "four_at(lines, row, link)" }};
+    let first = {{ "share_of(thread) / LANES * STAGED_WORDS + row * STAGED_ROW" if is_staged else "four_at(lines, row, link)" }};
     let inputs = inputs_of(first + nth / 4u * FOUR_WORDS, (run_of(link) + nth) % 4u);
     #call repeat("output", each)
     let own = (row * EACH + output) * TAKEN + nth / LINK;
@@ -221,7 +225,7 @@ fn part_{{ id }}(lines: Lines, tile: u32, thread: u32) {
     #endif
     var weight_rows: array<u32, EACH>;
     #call repeat("output", each)
-    weight_rows[output] = weight_row_{{ id }}(lines, OUTPUTS * tile + output * LANES + thread % LANES);
+    weight_rows[output] = weight_row_{{ id }}(lines, OUTPUTS * tile + output * LANES + share_of(thread) % LANES);
     #endcall
     let has_split = THREADS == LANES * SPLITS || thread < LANES * SPLITS;
     #for w in part.weights
@@ -256,7 +260,7 @@ fn part_{{ id }}(lines: Lines, tile: u32, thread: u32) {
     #endif
     if has_split {
         #call repeat("line", tile_rows * each)
-        partial_sums[line * LINE + thread] = {{ w }}_sums[line];
+        partial_sums[line * LINE + share_of(thread)] = {{ w }}_sums[line];
         #endcall
     }
     workgroupBarrier();

@@ -17,6 +17,8 @@ const FEW_OUTPUTS: usize = 2048;
 /// The outputs of a workgroup, and the chains of each, where a matrix is thin.
 const THIN_OUTPUTS: usize = 2;
 const THIN_CHAINS: usize = 128;
+/// Threads that lie along a weight's row have different inputs, so each uses its own for this many outputs.
+const OUTPUTS_ALONG_ROWS: usize = 4;
 
 pub(super) const MATRIX: &str = "matmul_matrix.wgsl";
 pub(super) const SLIM: &str = "matmul_slim.wgsl";
@@ -62,8 +64,15 @@ impl Tiling {
         all_outputs: usize,
         types: &[BlockType],
     ) -> Self {
-        let share =
+        let mut share =
             if kind.routed().is_some() { ThreadShare { rows: 1, outputs: 1 } } else { builder.share() };
+        let tiles = builder.fused.setting.abilities.tiles;
+        let is_quantized = !types.iter().any(|ty| ty.is_float());
+        let is_one_row = share.rows == 1 && kind != MatmulKind::Thin;
+        let along_rows = tiles.in_place && !tiles.lanes_across_rows && is_one_row && is_quantized;
+        if along_rows {
+            share.outputs = OUTPUTS_ALONG_ROWS;
+        }
         let is_int8 = form.precision == Precision::Int8;
         let spans = form.columns.div_ceil(SPAN);
         let Chains { outputs, chains, link, each } = Chains::of(kind, spans, share);
@@ -72,7 +81,7 @@ impl Tiling {
         // The f32 kernels are Apple's, whose workgroups may be smaller.
         let most_threads = if is_int8 { 512 } else { 256 };
         let is_small = share.rows == 1 && all_outputs <= FEW_OUTPUTS && threads_unjoined <= most_threads;
-        let joined = if is_small || kind == MatmulKind::Thin { 1 } else { 4 };
+        let joined = if is_small || along_rows || kind == MatmulKind::Thin { 1 } else { 4 };
         let is_halved =
             share.rows > 1 && all_outputs > MANY_OUTPUTS && joined == 4 && chains.is_multiple_of(8);
         let rounds = if is_halved { 2 } else { 1 };
@@ -86,6 +95,7 @@ impl Tiling {
         let arguments = context! {
             in_passes => share.rows > 1 || has_floats || has_long_code,
             is_staged => (is_int8 && link == 4) || has_floats,
+            along_rows,
             rounds,
             chains,
             link,
