@@ -1,5 +1,5 @@
-//! The sizes into which the kernels for matmuls cut their work, and the layout in which they read weights.
-//! Invariant: no choice among them changes the order of a sum, and so no bit of a result.
+//! The sizes into which kernels cut their work, and the layout in which they read weights.
+//! Invariant: no choice among them changes a bit of a matmul, or of a narrow step.
 
 use hf2q_graph::{Graph, Op, Rows};
 use serde::{Deserialize, Serialize};
@@ -16,13 +16,19 @@ pub const MANY_OUTPUTS: usize = 4096;
 const MOST_PREFILL_ROWS: usize = 8192;
 
 /// Square matrices of f16 that a subgroup multiplies into f32.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Matrix {
     pub size: usize,
     pub subgroup: usize,
 }
 
 impl Matrix {
+    pub const APPLE: Self = Self { size: 8, subgroup: 32 };
+
+    fn is_apples(self) -> bool {
+        self == Self::APPLE
+    }
+
     /// The workgroup memory that the kernels for this size may take.
     pub fn workgroup_bytes(self) -> u32 {
         if self.size == 16 { 48 << 10 } else { 32 << 10 }
@@ -75,6 +81,9 @@ pub struct Tiles {
     /// share their inputs, but read bytes that lie a row apart.
     #[serde(default)]
     pub lanes_across_rows: bool,
+    /// Whether flash attention takes few entries at a time, so that more workgroups fit in one of Apple's cores.
+    #[serde(default)]
+    pub small_attention: bool,
 }
 
 const fn share(rows: usize, outputs: usize) -> ThreadShare {
@@ -144,6 +153,7 @@ impl Tiles {
             wide: Self::wides(matrix)[0],
             in_place: false,
             lanes_across_rows: false,
+            small_attention: false,
         }
     }
 
@@ -161,11 +171,12 @@ impl Tiles {
             && Self::FEWS.contains(&self.few)
             && Self::SEVERALS.contains(&self.several)
             && Self::wides(matrix).contains(&self.wide)
+            && (!self.small_attention || matrix.is_some_and(Matrix::is_apples))
     }
 }
 
 /// A choice that tuning makes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TileChoice {
     Lanes,
     LayoutForDecode,
@@ -174,10 +185,11 @@ pub enum TileChoice {
     Few,
     Several,
     Wide,
+    Attention,
 }
 
 impl TileChoice {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Lanes,
         Self::LayoutForDecode,
         Self::LayoutForPrefill,
@@ -185,6 +197,7 @@ impl TileChoice {
         Self::Few,
         Self::Several,
         Self::Wide,
+        Self::Attention,
     ];
 
     /// The rows of a step whose time depends on it.
@@ -193,7 +206,7 @@ impl TileChoice {
             Self::Lanes | Self::LayoutForDecode | Self::One => 1,
             Self::Few => 4,
             Self::Several => 8,
-            Self::LayoutForPrefill | Self::Wide => 512,
+            Self::LayoutForPrefill | Self::Wide | Self::Attention => 512,
         }
     }
 
@@ -208,6 +221,8 @@ impl TileChoice {
             Self::Several => Tiles::SEVERALS.map(|several| Tiles { several, ..tiles }).into(),
             Self::Wide if matrix.is_none() => Vec::new(),
             Self::Wide => Tiles::wides(matrix).iter().map(|&wide| Tiles { wide, ..tiles }).collect(),
+            Self::Attention if !matrix.is_some_and(Matrix::is_apples) => Vec::new(),
+            Self::Attention => vec![Tiles { small_attention: !tiles.small_attention, ..tiles }],
         };
         all.retain(|other| *other != tiles);
         all

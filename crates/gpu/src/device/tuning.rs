@@ -4,18 +4,16 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hf2q_graph::check::Random;
-use hf2q_graph::{
-    Activation, Batch, Device, Error, Graph, KvType, PAGE_ROWS, Plan, PlanLimits, StateLayout, Weight,
-};
-use hf2q_quant::BlockType;
+use hf2q_graph::check;
+use hf2q_graph::{Device, Error, Graph, KvType, PAGE_ROWS, Plan, PlanLimits, State, StateLayout};
 
 use super::adapter::Abilities;
+use super::synthetic;
 use super::tiles::{TileChoice, Tiles};
 use crate::Gpu;
 
-const WIDTH: usize = 4096;
-const HIDDEN: usize = 12_288;
+/// The NMSE between two sizes of attention's blocks, which round their shares to f16 differently.
+const ATTENTION_TOLERANCE: f64 = 2e-6;
 /// A GPU that was idle takes about this long to reach its full clock.
 const WARM_UP: Duration = Duration::from_millis(700);
 const ROUNDS: usize = 7;
@@ -24,56 +22,39 @@ const WORTHWHILE: f64 = 0.96;
 /// Repacking must do better still, since it costs a copy of the weights at each start.
 const WORTH_A_COPY: f64 = 0.9;
 
-/// A feed-forward block, whose weights overflow any cache. A few rows repeat, since encoding takes time.
-fn network() -> Graph {
-    let r = &mut Random::new(5);
-    let gain = r.vector(WIDTH);
-    let mut matrix = |ty, [rows, columns]: [usize; 2]| {
-        Weight::new("tuning", ty, [rows, columns], r.matrix(ty, [16, columns]).bytes().repeat(rows / 16))
-    };
-    let [gate, up] = [0, 1].map(|_| matrix(BlockType::Q4K, [HIDDEN, WIDTH]));
-    let down = matrix(BlockType::Q6K, [WIDTH, HIDDEN]);
-    Graph::build(|g| {
-        let x = g.input(WIDTH);
-        let h = x.rms_norm(&gain, 1e-5);
-        x + h.matmul(&gate).gate(Activation::Silu, h.matmul(&up)).matmul(&down)
-    })
-}
-
 pub fn tune(gpu: &Gpu) -> Result<Tiles, Error> {
     // Metal's timestamps have been zeros, and a wrong time here would be stored.
     let is_metal = gpu.context.device.adapter_info().backend == wgpu::Backend::Metal;
     let gpu = &gpu.with(Abilities { timestamps: gpu.abilities.timestamps && !is_metal, ..gpu.abilities });
-    let graph = network();
     let mut tiles = gpu.abilities.tiles;
-    let state =
-        gpu.state(&StateLayout { pages: 512 / PAGE_ROWS, ..StateLayout::empty(&graph, KvType::F16) })?;
+    let feed_forward = synthetic::feed_forward();
+    let attention = synthetic::attention();
+    let limits = PlanLimits { rows: 1, outputs: 1, sequences: 1 };
     // It keeps the weights on the device.
-    let _holder =
-        gpu.with(gpu.abilities).plan(&graph, &state, PlanLimits { rows: 1, outputs: 1, sequences: 1 })?;
+    let _holder = gpu.with(gpu.abilities).plan(&feed_forward, &state_for(gpu, &feed_forward)?, limits)?;
     for choice in TileChoice::ALL {
         let others = choice.alternatives(tiles, gpu.abilities.matrix);
         if !others.is_empty() {
-            tiles = fastest(gpu, &graph, &state, choice.rows(), &[vec![tiles], others].concat())?;
+            let graph = if choice == TileChoice::Attention { &attention } else { &feed_forward };
+            tiles = fastest(gpu, graph, choice, &[vec![tiles], others].concat())?;
         }
     }
     Ok(tiles)
 }
 
-/// The first of `choices`, unless another gives its bits in clearly less time.
-fn fastest(
-    gpu: &Gpu,
-    graph: &Graph,
-    state: &Arc<dyn hf2q_graph::State>,
-    rows: usize,
-    choices: &[Tiles],
-) -> Result<Tiles, Error> {
-    let mut batch = Batch::default();
-    let mut random = Random::new(5);
-    batch.begin_sequence(0, &(0..rows.div_ceil(PAGE_ROWS) as u32).collect::<Vec<_>>());
-    for _ in 0..rows {
-        batch.push_ready(&random.values(WIDTH, 1.0), 0, true);
-    }
+fn state_for(gpu: &Gpu, graph: &Graph) -> Result<Arc<dyn State>, Error> {
+    gpu.state(&StateLayout { pages: 512 / PAGE_ROWS, ..StateLayout::empty(graph, KvType::F16) })
+}
+
+/// The first of `choices`, unless another gives its result in clearly less time.
+fn fastest(gpu: &Gpu, graph: &Graph, choice: TileChoice, choices: &[Tiles]) -> Result<Tiles, Error> {
+    let rows = choice.rows();
+    let state = &state_for(gpu, graph)?;
+    let batch = synthetic::step(rows, synthetic::WIDTH);
+    let agree = |got: &[f32], want: &[f32]| match choice {
+        TileChoice::Attention => check::nmse(got, want) < ATTENTION_TOLERANCE,
+        _ => got == want,
+    };
     let start = |tiles: Tiles| -> Result<(Box<dyn Plan>, Vec<f32>), Error> {
         let limits = PlanLimits { rows, outputs: rows, sequences: 1 };
         let mut plan = gpu.with(Abilities { tiles, ..gpu.abilities }).plan(graph, state, limits)?;
@@ -89,7 +70,7 @@ fn fastest(
     let mut eligible = Vec::new();
     for (&tiles, run) in started {
         if let Ok((plan, got)) = run
-            && got == want
+            && agree(&got, &want)
         {
             eligible.push((tiles, plan));
         }
@@ -152,6 +133,6 @@ mod thorough {
         let tuned = tune(&gpu).unwrap();
         println!("{gpu}: {tuned:?}");
         assert!(tuned.are_offered(gpu.abilities.matrix));
-        crate::device::checks::same_bits(&gpu, tuned, &network(), &[1, 3, 9, 70]).unwrap();
+        crate::device::checks::same_bits(&gpu, tuned, &synthetic::feed_forward(), &[1, 3, 9, 70]).unwrap();
     }
 }

@@ -10,7 +10,7 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::fusion::fuse;
 use crate::device::adapter::Abilities;
-use crate::device::tiles::{MANY_OUTPUTS, Matrix, Tiles, prefill_rows};
+use crate::device::tiles::{MANY_OUTPUTS, Matrix, TileChoice, Tiles, prefill_rows};
 use crate::kernels::launch::{Grid, Launch};
 use crate::kernels::pairs::{MOST_BINDINGS, PAIR};
 use crate::kernels::step::{StepLayout, StepShape};
@@ -19,7 +19,7 @@ use crate::kernels::templates::source_of;
 use crate::kernels::{GpuKernel, KernelSetting};
 
 fn apple() -> Abilities {
-    Abilities::imagined(Some(Matrix { size: 8, subgroup: 32 }))
+    Abilities::imagined(Some(Matrix::APPLE))
 }
 
 fn nvidia() -> Abilities {
@@ -46,18 +46,25 @@ fn kernels(graph: &Graph, abilities: Abilities, kv_type: KvType, mode: Mode) -> 
     setting.kernels_of(&fuse(setting)).unwrap()
 }
 
-fn check(kernel: &GpuKernel, abilities: Abilities) -> Result<(), String> {
+pub(super) fn validated(kernel: &GpuKernel) -> Result<(naga::Module, naga::valid::ModuleInfo), String> {
     let source = source_of(kernel).map_err(|error| error.to_string())?;
     let module = naga::front::wgsl::parse_str(&source).map_err(|error| error.emit_to_string(&source))?;
     let info = Validator::new(ValidationFlags::all(), Capabilities::all())
         .validate(&module)
         .map_err(|error| error.emit_to_string(&source))?;
+    Ok((module, info))
+}
 
+fn workgroup_bytes(module: &naga::Module, info: &naga::valid::ModuleInfo) -> u32 {
     let variables = module.global_variables.iter().filter(|(handle, variable)| {
         variable.space == naga::AddressSpace::WorkGroup && !info.get_entry_point(0)[*handle].is_empty()
     });
-    let bytes: u32 =
-        variables.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx())).sum();
+    variables.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx())).sum()
+}
+
+fn check(kernel: &GpuKernel, abilities: Abilities) -> Result<(), String> {
+    let (module, info) = validated(kernel)?;
+    let bytes = workgroup_bytes(&module, &info);
     let threads = module.entry_points[0].workgroup_size[0];
     if bytes > abilities.matrix.map_or(32 << 10, Matrix::workgroup_bytes)
         || threads > if abilities.int8_dots { 512 } else { 256 }
@@ -221,6 +228,36 @@ fn every_choice_of_tiles_is_valid_for_long_rows() {
                 check(&kernel, abilities).unwrap();
             }
         }
+    }
+}
+
+#[test]
+fn matmul_and_attention_each_have_a_variant_within_12_kb_on_apples_gpus() {
+    let matmul = Graph::build(|g| g.input(256).matmul(&zeros(BlockType::Q4K, 256)));
+    let attention = |head: usize| {
+        Graph::build(|g| {
+            let x = g.input(head);
+            x.repeat(4).heads(4).attend(g.kv_cache(x, x), Mask::Causal)
+        })
+    };
+    let cases = [
+        ("matmul", "matmul_matrix.wgsl", matmul),
+        ("Llama's heads", "flash_attention.wgsl", attention(128)),
+        ("Qwen3.5's and Gemma 4's heads", "flash_attention.wgsl", attention(256)),
+    ];
+    let usual = rolled(apple());
+    for (why, template, graph) in cases {
+        let bytes_with = |tiles| {
+            let kernels = kernels(&graph, Abilities { tiles, ..usual }, KvType::F16, Mode::of(320, 320));
+            let kernel = kernels.iter().find(|kernel| kernel.template == template).unwrap();
+            let (module, info) = validated(kernel).unwrap();
+            workgroup_bytes(&module, &info)
+        };
+        let choices = [TileChoice::Wide, TileChoice::Attention];
+        let variants = choices.map(|choice| choice.alternatives(usual.tiles, usual.matrix)).concat();
+        let least = variants.into_iter().map(bytes_with).min().unwrap();
+        println!("{why}: {} bytes at first, and {least} at least", bytes_with(usual.tiles));
+        assert!(least <= 12_000, "{why}: {least} bytes");
     }
 }
 

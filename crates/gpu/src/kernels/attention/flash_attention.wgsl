@@ -29,7 +29,7 @@ const OWN_VALUES = {{ own_values }}u;
 const SHARING = {{ sharing }}u;
 // The paddings spread lines over the banks.
 const ENTRY_LINE = SPLIT * max(OWN_KEYS, OWN_VALUES) + 8u;
-const SCORE_LINE = BLOCK + 8u;
+const SCORE_LINE = BLOCK + {{ score_padding }}u;
 const QUERY_LINE = 24u;
 // As powers of 2: a line's highest share when its base is set, and the most that any share may be.
 const FIRST_SHARE = 6.0;

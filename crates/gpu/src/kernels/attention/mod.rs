@@ -138,6 +138,7 @@ impl<'g> Attend<'g> {
         match matrix {
             // Beside the sums of a large head there are registers for no more.
             Some(_) if !is_span && self.padded_dim() > LARGE_HEAD => 16,
+            Some(_) if !is_span && setting.abilities.tiles.small_attention => 16,
             Some(matrix) => (512 * matrix.size / self.padded_dim()).clamp(16, 4 * matrix.size),
             None => PAGE_ROWS.min(BLOCK_CHANNELS / self.padded_dim()),
         }
@@ -262,7 +263,8 @@ fn on_matrices(
     let KvCacheShape { heads: kv_heads, key_dim, value_dim, .. } = attend.shape;
     let dim = attend.padded_dim();
     let is_span = partials.is_some();
-    let subgroups = if !is_span && dim > LARGE_HEAD { 8 } else { 4 };
+    let is_small = !is_span && abilities.tiles.small_attention;
+    let subgroups = if !is_span && !is_small && dim > LARGE_HEAD { 8 } else { 4 };
     let split = if is_span { 4 } else { dim.div_ceil(SUBGROUP_MATRICES * matrix.size) };
     let block = attend.block(&builder, is_span);
     let (grid, rows) = match (&partials, attend.sinks) {
@@ -288,6 +290,8 @@ fn on_matrices(
         block,
         unit,
         parts,
+        // Metal loads matrices with any stride, but Vulkan's must be a multiple of 16 bytes.
+        score_padding => if is_small { 4 } else { 8 },
         own_keys => key_dim.div_ceil(split).next_multiple_of(16),
         own_values => value_dim.div_ceil(split).next_multiple_of(16),
         matrix => matrix.size,
