@@ -11,6 +11,7 @@ use super::adapter::{self, Abilities, MATRIX_FEATURES};
 use super::native;
 use super::pace::Pace;
 use super::queue::{CheckedQueue, LOST_WORK};
+use super::residency::{KeepAlive, ResidencySet};
 use super::stored::{AdapterFiles, PipelineFile};
 
 /// Smaller buffers share allocations of this size, and a larger one has its own. In wgpu's blocks of 256 MiB,
@@ -23,6 +24,7 @@ pub struct Context {
     pub device: wgpu::Device,
     pub queue: CheckedQueue,
     pub pace: Pace,
+    pub keep_alive: KeepAlive,
     pub binding_bytes: u64,
     pub memory: u64,
     pub pipeline_file: Option<PipelineFile>,
@@ -71,6 +73,7 @@ impl Context {
             queue: CheckedQueue::new(&device, queue),
             device,
             pace: Pace::new(abilities.submission_work, abilities.is_large),
+            keep_alive: KeepAlive::default(),
             binding_bytes: abilities.binding_bytes,
             memory: adapter::memory(adapter),
             matrices: PackedWeights::default(),
@@ -144,6 +147,14 @@ impl Context {
             mapped_at_creation: false,
         };
         self.checked(what, bytes, || Ok(self.device.create_buffer(&descriptor)))
+    }
+
+    /// Where the system would unwire them between steps, it is asked not to while the result lives.
+    pub fn keep_resident<'b>(
+        &self,
+        buffers: impl Iterator<Item = &'b Buffer>,
+    ) -> Option<Arc<dyn ResidencySet>> {
+        native::residency_set(&self.device, buffers).inspect(|set| self.keep_alive.watch(set))
     }
 
     pub fn is_lost(&self) -> bool {

@@ -11,6 +11,7 @@ pub mod native;
 pub mod pace;
 pub mod queue;
 pub mod readback;
+pub mod residency;
 pub mod stored;
 pub mod synthetic;
 pub mod tiles;

@@ -11,6 +11,7 @@ use super::fusion::is_uploaded;
 
 use crate::Gpu;
 use crate::device::context::Context;
+use crate::device::residency::ResidencySet;
 use crate::kernels::pipelines::Pipelines;
 use crate::kernels::{Resource, ScratchBuffer};
 use crate::weights::{self, in_place, repacked};
@@ -37,6 +38,7 @@ pub struct Memory {
     /// Held so that other plans find them on the device.
     matrices: Vec<Arc<Vec<Buffer>>>,
     vectors: Vec<Arc<Buffer>>,
+    resident: Option<Arc<dyn ResidencySet>>,
 }
 
 pub struct ValueBuffers {
@@ -61,7 +63,16 @@ impl Memory {
             constants: HashMap::new(),
             matrices: vec![],
             vectors: vec![],
+            resident: None,
         }
+    }
+
+    /// Covers the weights and the values that have been bound so far.
+    pub fn keep_resident(&mut self) {
+        let pool = self.pool.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let matrices = self.matrices.iter().flat_map(|pieces| pieces.iter());
+        let vectors = self.vectors.iter().map(|vector| &**vector);
+        self.resident = self.context.keep_resident(matrices.chain(vectors).chain(pool.values()));
     }
 
     pub fn values(&self, homes: &Buffers) -> Result<ValueBuffers, Error> {

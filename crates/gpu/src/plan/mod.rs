@@ -170,6 +170,7 @@ impl GpuPlan {
         let programs: Vec<GpuProgram> =
             pipelines.compiling(context, kernels, || context.checked("a plan", bytes, bind))?;
         self.programs.extend(programs);
+        self.memory.keep_resident();
         Ok(())
     }
 
@@ -218,6 +219,7 @@ impl GpuPlan {
     /// Starts a step.
     fn submit(&mut self, context: &Context, state: &mut StateBuffers, batch: &Batch) -> Result<(), Error> {
         self.upload(context, state, batch)?;
+        context.keep_alive.extend();
         self.started = Some(Instant::now());
         let submit = |pass| context.queue.submit_pass(pass);
         if self.ahead.is_empty() {

@@ -46,6 +46,10 @@ impl Plane {
         &self.pieces[piece]
     }
 
+    pub fn pieces(&self) -> &[Buffer] {
+        &self.pieces
+    }
+
     /// The buffer that holds a unit, and its offset there.
     pub fn place(&self, unit: u32) -> (&Buffer, u64) {
         let unit = unit as usize;

@@ -13,6 +13,7 @@ use wgpu::Buffer;
 use super::plane::Plane;
 use crate::device::context::Context;
 use crate::device::readback::{self, Readback, Words};
+use crate::device::residency::ResidencySet;
 use crate::kernels::kv_cache::KvSide;
 
 /// The least that `pages_of` gives for the size of a page of any keys or values that grow with the context.
@@ -37,6 +38,7 @@ pub struct StateBuffers {
     units: [usize; 3],
     /// Changes whenever a buffer may have been replaced.
     generation: u64,
+    resident: Option<Arc<dyn ResidencySet>>,
 }
 
 impl StateBuffers {
@@ -50,6 +52,10 @@ impl StateBuffers {
 
     pub fn generation(&self) -> u64 {
         self.generation
+    }
+
+    fn keep_resident(&mut self, context: &Context) {
+        self.resident = context.keep_resident(self.planes.iter().flat_map(Plane::pieces));
     }
 
     /// Those that have a share in the units of this kind.
@@ -78,8 +84,9 @@ impl GpuState {
         for &values in &layout.recurrent_states {
             planes.push(plane(UnitKind::Recurrent, 4 * values as u64)?);
         }
-        let buffers = Mutex::new(StateBuffers { planes, first_recurrent, units, generation: 0 });
-        Ok(Self { context: context.clone(), layout: layout.clone(), buffers })
+        let mut buffers = StateBuffers { planes, first_recurrent, units, generation: 0, resident: None };
+        buffers.keep_resident(context);
+        Ok(Self { context: context.clone(), layout: layout.clone(), buffers: Mutex::new(buffers) })
     }
 
     pub fn is_on(&self, context: &Arc<Context>) -> bool {
@@ -113,10 +120,13 @@ impl GpuState {
         }
         let units = needed.max(2 * held).min(most);
         buffers.generation += 1;
+        // The set would keep every old buffer until all had grown.
+        buffers.resident = None;
         for plane in buffers.planes.iter_mut().filter(|plane| plane.kind == kind) {
             plane.grow(&self.context, units)?;
         }
         buffers.units[kind as usize] = units;
+        buffers.keep_resident(&self.context);
         Ok(())
     }
 

@@ -2,12 +2,16 @@
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
-use objc2_metal::{MTLDevice, MTLResourceOptions};
+use objc2::rc::Retained;
+use objc2::runtime::ProtocolObject;
+use objc2_metal::{MTLDevice, MTLGPUFamily, MTLResidencySet, MTLResidencySetDescriptor, MTLResourceOptions};
 use wgpu::hal::api::Metal;
 use wgpu::{Adapter, Buffer, Device, DeviceDescriptor, DeviceType, Queue};
 
 use super::Pages;
+use crate::device::residency::ResidencySet;
 
 /// Asks Apple's driver not to end a kernel merely because the display is waiting. It reads this when it is loaded.
 pub fn prepare() {
@@ -24,6 +28,52 @@ pub fn heap(adapter: &Adapter) -> Option<u64> {
     // SAFETY: the device is live while `adapter` is, and the query does not change it.
     let adapter = unsafe { adapter.as_hal::<Metal>() }?;
     Some(adapter.raw_device().recommendedMaxWorkingSetSize())
+}
+
+struct MetalSet(Retained<ProtocolObject<dyn MTLResidencySet>>);
+
+// SAFETY: a set belongs to no thread. Once it is shared, it is only requested, under `KeepAlive`'s lock, and dropped.
+unsafe impl Send for MetalSet {}
+// SAFETY: as above.
+unsafe impl Sync for MetalSet {}
+
+impl ResidencySet for MetalSet {
+    fn request(&self) {
+        objc2::rc::autoreleasepool(|_| self.0.requestResidency());
+    }
+}
+
+impl Drop for MetalSet {
+    fn drop(&mut self) {
+        objc2::rc::autoreleasepool(|_| {
+            self.0.endResidency();
+            self.0.removeAllAllocations();
+            self.0.commit();
+        });
+    }
+}
+
+/// Residency sets came with macOS 15, and only Apple's own GPUs have them.
+pub fn residency_set<'b>(
+    device: &Device,
+    buffers: impl Iterator<Item = &'b Buffer>,
+) -> Option<Arc<dyn ResidencySet>> {
+    // SAFETY: the device is live while `device` is, and is not destroyed here.
+    let own = unsafe { device.as_hal::<Metal>() }?.raw_device().clone();
+    if !objc2::available!(macos = 15.0) || !own.supportsFamily(MTLGPUFamily::Apple6) {
+        return None;
+    }
+    objc2::rc::autoreleasepool(|_| {
+        let set = own.newResidencySetWithDescriptor_error(&MTLResidencySetDescriptor::new()).ok()?;
+        for buffer in buffers {
+            // SAFETY: the buffer is not destroyed here, and the set holds its own reference.
+            if let Some(buffer) = unsafe { buffer.as_hal::<Metal>() } {
+                set.addAllocation(ProtocolObject::from_ref(buffer.raw_handle()));
+            }
+        }
+        set.commit();
+        Some(Arc::new(MetalSet(set)) as Arc<dyn ResidencySet>)
+    })
 }
 
 pub fn open(_: &Adapter, _: &DeviceDescriptor) -> Option<(Device, Queue)> {

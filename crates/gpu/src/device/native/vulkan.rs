@@ -1,5 +1,7 @@
 //! Vulkan.
 
+use std::sync::Arc;
+
 use ash::ext::external_memory_host;
 use ash::vk;
 use wgpu::hal::api::Vulkan;
@@ -7,10 +9,16 @@ use wgpu::hal::vulkan::CreateDeviceCallback;
 use wgpu::{Adapter, Buffer, Device, DeviceDescriptor, DeviceType, Queue};
 
 use super::{Pages, page_bytes};
+use crate::device::residency::ResidencySet;
 
 const HOST_MEMORY: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
 
 pub fn prepare() {}
+
+/// Vulkan's memory stays resident unasked.
+pub fn residency_set<'b>(_: &Device, _: impl Iterator<Item = &'b Buffer>) -> Option<Arc<dyn ResidencySet>> {
+    None
+}
 
 /// The size of the card's own memory.
 pub fn heap(adapter: &Adapter) -> Option<u64> {
