@@ -60,6 +60,29 @@ impl Gpu {
     pub fn has_unified_memory(&self) -> bool {
         self.context.device.adapter_info().device_type == wgpu::DeviceType::IntegratedGpu
     }
+
+    /// With the fastest kernels that compute this graph rightly.
+    fn plan_with_pool(
+        &self,
+        graph: &Graph,
+        state: &Arc<dyn State>,
+        limits: PlanLimits,
+        pool: &BufferPool,
+    ) -> Result<Box<dyn Plan>, hf2q_graph::Error> {
+        let plan = |abilities| GpuPlan::new(self, abilities, graph, state, limits, pool.clone());
+        let Some(checks) = &self.model_checks else { return Ok(Box::new(plan(self.abilities)?)) };
+        let abilities = checks.abilities_for(self, graph, state.layout().kv_type)?;
+        match plan(abilities) {
+            Err(hf2q_graph::Error::Unsupported(what)) if abilities.subgroup_varies => {
+                let plain = plan(Abilities { matrix: None, ..abilities })?;
+                tracing::warn!(
+                    "this model will not use the GPU's matrix units, since the driver compiles {what}"
+                );
+                Ok(Box::new(plain))
+            }
+            planned => Ok(Box::new(planned?)),
+        }
+    }
 }
 
 impl fmt::Display for Gpu {
@@ -130,7 +153,7 @@ impl Device for Gpu {
         state: &Arc<dyn State>,
         limits: PlanLimits,
     ) -> Result<Box<dyn Plan>, hf2q_graph::Error> {
-        Ok(Box::new(GpuPlan::new(self, graph, state, limits, BufferPool::default())?))
+        self.plan_with_pool(graph, state, limits, &BufferPool::default())
     }
 
     fn plan_in_turns(
@@ -140,8 +163,6 @@ impl Device for Gpu {
         limits: PlanLimits,
     ) -> Result<Vec<Box<dyn Plan>>, hf2q_graph::Error> {
         let pool = BufferPool::default();
-        let plan =
-            |graph| Ok(Box::new(GpuPlan::new(self, graph, state, limits, pool.clone())?) as Box<dyn Plan>);
-        graphs.iter().copied().map(plan).collect()
+        graphs.iter().map(|graph| self.plan_with_pool(graph, state, limits, &pool)).collect()
     }
 }

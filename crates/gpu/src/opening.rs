@@ -10,6 +10,7 @@ use crate::device::checks::{self, KernelFault};
 use crate::device::context::Context;
 use crate::device::model_checks::ModelChecks;
 use crate::device::stored::{self, AdapterFiles, Findings};
+use crate::device::tiles::Matrix;
 use crate::device::{native, tuning};
 use crate::kernels::templates;
 use crate::{Error, Gpu, GpuOptions};
@@ -67,10 +68,15 @@ impl Gpu {
         abilities.tiles.in_place = native::can_wrap(&adapter);
         let files = folder.map(|folder| files_in(folder, &adapter.get_info()));
         let stored = if afresh { None } else { files.as_ref().and_then(AdapterFiles::findings) };
-        let findings = match stored.filter(|stored| stored.tiles.are_offered(abilities.matrix)) {
+        let matrices = adapter::matrices_of(&adapter);
+        let with_subgroup = |findings: &Findings| {
+            let chosen = matrices.iter().find(|matrix| Some(matrix.subgroup) == findings.subgroup);
+            chosen.map_or(abilities, |&matrix| abilities.with_matrix(matrix))
+        };
+        let findings = match stored.filter(|stored| stored.tiles.are_offered(with_subgroup(stored).matrix)) {
             Some(findings) => findings,
             None => {
-                let findings = first_use(allow_software, abilities)?;
+                let findings = first_use(allow_software, abilities, &matrices)?;
                 if let Some(files) = &files
                     && let Err(error) = files.keep(&findings)
                 {
@@ -81,7 +87,8 @@ impl Gpu {
                 findings
             }
         };
-        let abilities = avoiding(&findings.faults, Abilities { tiles: findings.tiles, ..abilities });
+        let abilities =
+            avoiding(&findings.faults, Abilities { tiles: findings.tiles, ..with_subgroup(&findings) });
         let mut gpu = Self::on(&adapter, abilities, files.clone())?;
         let faults = findings.faults.clone();
         // A software renderer would spend minutes compiling the cases.
@@ -121,11 +128,13 @@ fn avoiding(faults: &[KernelFault], abilities: Abilities) -> Abilities {
 }
 
 /// This has a device of its own, which a faulty kernel may take down with it.
-fn first_use(allow_software: bool, abilities: Abilities) -> Result<Findings, Error> {
+fn first_use(allow_software: bool, abilities: Abilities, matrices: &[Matrix]) -> Result<Findings, Error> {
     let open = || Gpu::on(&adapter::best(allow_software)?, abilities, None);
     let mut gpu = open()?;
     let name = gpu.context.device.adapter_info().name;
     tracing::info!("checking and tuning the kernels for {name}, which is done once");
+    let chosen = if abilities.subgroup_varies { matrix_that_works(&gpu, matrices) } else { None };
+    let abilities = chosen.map_or(abilities, |matrix| abilities.with_matrix(matrix));
     let faults = checks::short(abilities, |fault, abilities| {
         if gpu.is_lost() {
             gpu = open().map_err(|error| error.to_string())?;
@@ -140,12 +149,31 @@ fn first_use(allow_software: bool, abilities: Abilities) -> Result<Findings, Err
             Err(error) => tracing::debug!("the GPU was not tuned: {error}"),
         }
     }
-    Ok(Findings { faults, tiles, passed: Default::default() })
+    Ok(Findings { subgroup: chosen.map(|matrix| matrix.subgroup), ..Findings::new(faults, tiles) })
+}
+
+/// The first whose kernels the driver compiles for the subgroups that they are written for.
+fn matrix_that_works(gpu: &Gpu, matrices: &[Matrix]) -> Option<Matrix> {
+    let repacked = KernelFault::InPlace.avoided(gpu.abilities);
+    let works =
+        |&matrix: &Matrix| KernelFault::Matrices.look_for(&gpu.with(repacked.with_matrix(matrix))).is_ok();
+    matrices.iter().copied().find(works)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU or lavapipe"]
+    fn of_the_subgroups_in_a_range_the_drivers_own_is_found() {
+        let opened = Gpu::open_with(true, GpuOptions::default()).unwrap();
+        // Without matrix units, no kernel depends on a subgroup.
+        let Some(real) = opened.abilities.matrix else { return };
+        let other = Matrix { subgroup: if real.subgroup == 32 { 16 } else { 32 }, ..real };
+        let gpu = opened.with(Abilities { subgroup_varies: true, ..opened.abilities });
+        assert_eq!(matrix_that_works(&gpu, &[other, real]), Some(real));
+    }
 
     #[test]
     #[ignore = "needs a GPU or lavapipe"]

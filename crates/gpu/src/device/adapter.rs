@@ -50,6 +50,8 @@ impl Default for GpuOptions {
 pub struct Abilities {
     pub int8_dots: bool,
     pub matrix: Option<Matrix>,
+    /// Whether the driver chooses a subgroup's size for each kernel, as AMD's do. wgpu cannot require one.
+    pub subgroup_varies: bool,
     /// Whether attention may use the matrices.
     pub attention_tiles: bool,
     pub packed_tiles: bool,
@@ -77,7 +79,7 @@ impl Abilities {
     pub fn of(adapter: &Adapter, options: GpuOptions) -> Self {
         let info = adapter.get_info();
         let limits = adapter.limits();
-        let matrix = if options.matrices { matrix_of(adapter) } else { None };
+        let matrix = if options.matrices { matrices_of(adapter).first().copied() } else { None };
         let is_large = info.device_type == DeviceType::DiscreteGpu && matrix.is_some();
         // A card's memory is a rough measure of its speed.
         let submission_work =
@@ -85,6 +87,8 @@ impl Abilities {
         Self {
             int8_dots: options.int8_dots && info.backend != Backend::Metal,
             matrix,
+            subgroup_varies: info.backend != Backend::Metal
+                && info.subgroup_min_size != info.subgroup_max_size,
             attention_tiles: true,
             tiles: Tiles::usual(matrix, info.device_type == DeviceType::Cpu),
             is_large,
@@ -100,6 +104,12 @@ impl Abilities {
                 .min(limits.max_buffer_size),
         }
     }
+
+    /// With other matrices, and their usual tiles.
+    pub fn with_matrix(self, matrix: Matrix) -> Self {
+        let tiles = Tiles { wide: Tiles::wides(Some(matrix))[0], ..self.tiles };
+        Self { matrix: Some(matrix), tiles, ..self }
+    }
 }
 
 #[cfg(test)]
@@ -109,6 +119,7 @@ impl Abilities {
         Self {
             int8_dots: false,
             matrix,
+            subgroup_varies: false,
             attention_tiles: true,
             packed_tiles: false,
             tiles: Tiles::usual(matrix, false),
@@ -123,13 +134,22 @@ impl Abilities {
     }
 }
 
-fn matrix_of(adapter: &Adapter) -> Option<Matrix> {
-    let info = adapter.get_info();
-    // The kernels need to know the size. wgpu reports a range on Metal, but Apple's GPUs all have 32.
-    let subgroup = match info.backend {
-        Backend::Metal => info.name.starts_with("Apple").then_some(32),
-        _ => (info.subgroup_min_size == info.subgroup_max_size).then_some(info.subgroup_min_size as usize),
-    }?;
+/// The sizes that a compiler may give a subgroup. wgpu reports a range on Metal, but Apple's GPUs all have 32.
+fn subgroup_sizes(info: &wgpu::AdapterInfo) -> Vec<usize> {
+    let range = info.subgroup_min_size as usize..=info.subgroup_max_size as usize;
+    match info.backend {
+        Backend::Metal if info.name.starts_with("Apple") => vec![32],
+        Backend::Metal => Vec::new(),
+        _ if range.start() == range.end() => range.collect(),
+        _ => [32, 64].into_iter().filter(|size| range.contains(size)).collect(),
+    }
+}
+
+/// The matrices that kernels can be written for, with each size of subgroup that the driver may choose.
+pub fn matrices_of(adapter: &Adapter) -> Vec<Matrix> {
+    if !adapter.features().contains(MATRIX_FEATURES) {
+        return Vec::new();
+    }
     let shapes = adapter.cooperative_matrix_properties();
     let has_shape = |size: usize| {
         shapes.iter().any(|shape| {
@@ -139,10 +159,13 @@ fn matrix_of(adapter: &Adapter) -> Option<Matrix> {
     };
     let room = adapter.limits().max_compute_workgroup_storage_size;
     let suits = |matrix: &Matrix| {
-        has_shape(matrix.size) && (matrix.size..=32).contains(&subgroup) && matrix.workgroup_bytes() <= room
+        // Each lane takes at least four of a matrix's 16 columns of results.
+        has_shape(matrix.size)
+            && (matrix.size..=4 * matrix.size).contains(&matrix.subgroup)
+            && matrix.workgroup_bytes() <= room
     };
-    let matrix = [16, 8].map(|size| Matrix { size, subgroup }).into_iter().find(suits)?;
-    adapter.features().contains(MATRIX_FEATURES).then_some(matrix)
+    let best_with = |subgroup| [16, 8].map(|size| Matrix { size, subgroup }).into_iter().find(suits);
+    subgroup_sizes(&adapter.get_info()).into_iter().filter_map(best_with).collect()
 }
 
 pub fn best(allow_software: bool) -> Result<Adapter, Error> {

@@ -165,9 +165,7 @@ mod tests {
     use crate::device::tiles::{Matrix, Tiles};
 
     fn unchecked() -> ModelChecks {
-        let findings =
-            Findings { faults: Vec::new(), tiles: Tiles::usual(None, false), passed: BTreeMap::new() };
-        ModelChecks::new(None, findings)
+        ModelChecks::new(None, Findings::new(Vec::new(), Tiles::usual(None, false)))
     }
 
     #[test]
@@ -209,6 +207,30 @@ mod tests {
         assert_eq!(has_matrices(&["right", "wrong on matrices"], &["wrong on matrices"]), Some(false));
         assert_eq!(has_matrices(&["wrong on matrices"], &[]), Some(false));
         assert_eq!(has_matrices(&["right"], &[]), Some(true));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU or lavapipe"]
+    fn a_model_gets_plain_kernels_if_the_driver_gives_its_matrix_kernels_other_subgroups() {
+        let opened = Gpu::open_with(true, GpuOptions::default()).unwrap();
+        // Without matrix units, no kernel depends on a subgroup.
+        let Some(real) = opened.abilities.matrix else { return };
+        let other = Matrix { subgroup: if real.subgroup == 32 { 16 } else { 32 }, ..real };
+        let weight = Random::new(5).matrix(BlockType::Q8_0, [32, 32]);
+        let graph = Graph::build(|g| g.input(32).matmul(&weight));
+        let first_kernels = |matrix| {
+            let mut gpu =
+                opened.with(Abilities { subgroup_varies: true, ..opened.abilities.with_matrix(matrix) });
+            let checks = unchecked();
+            let passed = names_for(&graph, KvType::F16).into_iter().map(|name| (name, PassedWith::Fast));
+            checks.findings.lock().unwrap().passed.extend(passed);
+            gpu.model_checks = Some(checks);
+            let mut trial = Trial::new(&gpu, &graph, KvType::F16).unwrap();
+            let batch = trial.next_batch(&[300], |_| true);
+            format!("{:?}", trial.plan().profile(&batch).unwrap())
+        };
+        assert!(first_kernels(real).contains("matmul_matrix"));
+        assert!(first_kernels(other).contains("matmul_plain"));
     }
 
     #[test]

@@ -24,9 +24,18 @@ const MOST_PIPELINE_BYTES: u64 = 256 << 20;
 pub struct Findings {
     pub faults: Vec<KernelFault>,
     pub tiles: Tiles,
+    /// The lanes that the driver gave the matrix kernels, if it reports a range.
+    #[serde(default)]
+    pub subgroup: Option<usize>,
     /// The checks that models have needed so far, by name.
     #[serde(default)]
     pub passed: BTreeMap<String, PassedWith>,
+}
+
+impl Findings {
+    pub fn new(faults: Vec<KernelFault>, tiles: Tiles) -> Self {
+        Self { faults, tiles, subgroup: None, passed: BTreeMap::new() }
+    }
 }
 
 /// The kernels with which a check passed.
@@ -174,14 +183,7 @@ mod tests {
             }
         }"#;
         let record: FindingsRecord = serde_json::from_str(stored).unwrap();
-        assert_eq!(
-            record.findings,
-            Findings {
-                faults: KernelFault::ALL.into(),
-                tiles: Tiles::usual(None, false),
-                passed: BTreeMap::new()
-            }
-        );
+        assert_eq!(record.findings, Findings::new(KernelFault::ALL.into(), Tiles::usual(None, false)));
     }
 
     #[test]
@@ -194,11 +196,7 @@ mod tests {
     fn what_is_stale_or_damaged_is_not_used() {
         let folder = tempfile::tempdir().unwrap();
         let files = AdapterFiles { stem: folder.path().join("v1/adapter"), holds_for: "driver 1".to_owned() };
-        let findings = Findings {
-            faults: vec![KernelFault::Matrices],
-            tiles: Tiles::usual(None, false),
-            passed: BTreeMap::new(),
-        };
+        let findings = Findings::new(vec![KernelFault::Matrices], Tiles::usual(None, false));
         assert_eq!((files.findings(), files.pipelines()), (None, None));
         files.keep(&findings).unwrap();
         files.keep_pipelines(b"compiled").unwrap();

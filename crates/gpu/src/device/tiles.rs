@@ -116,6 +116,9 @@ impl Tiles {
             Some(Matrix { size: 16, subgroup: 32 }) => {
                 const { &[tile([128, 128], [64, 64]), tile([128, 128], [64, 32]), tile([64, 128], [64, 32])] }
             }
+            Some(Matrix { subgroup: 64, .. }) => {
+                const { &[tile([128, 128], [64, 64]), tile([64, 128], [32, 64])] }
+            }
             Some(Matrix { subgroup: 32, .. }) => {
                 const { &[tile([64, 64], [32, 32]), tile([64, 128], [32, 32]), tile([32, 64], [16, 32])] }
             }
@@ -128,6 +131,8 @@ impl Tiles {
         match (matrix.size, matrix.subgroup, rows) {
             (16, 32, ..24) => tile([32, 128], [32, 32]),
             (16, 32, ..64) => tile([64, 128], [64, 32]),
+            (16, 64, ..24) => tile([32, 128], [32, 32]),
+            (16, 64, ..64) => tile([64, 128], [32, 64]),
             (8, 32, ..24) => tile([32, 64], [16, 32]),
             _ => self.wide,
         }

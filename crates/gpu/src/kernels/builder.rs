@@ -8,7 +8,7 @@ use minijinja::{Value, context};
 use super::kv_cache::{self, KvSide};
 use super::launch::{Grid, Launch};
 use super::task::Width;
-use super::{Binding, FusedGraph, GpuKernel, Resource};
+use super::{Binding, FusedGraph, GpuKernel, Resource, ScratchBuffer};
 use crate::device::tiles::ThreadShare;
 
 pub(super) struct KernelBuilder<'a> {
@@ -147,14 +147,19 @@ impl<'a> KernelBuilder<'a> {
     }
 
     pub fn finish(
-        self,
+        mut self,
         template: &'static str,
         threads: usize,
         tiling: (Grid, usize),
         work: [usize; 2],
         own: Value,
     ) -> GpuKernel {
+        let subgroup = own.get_attr("subgroup").ok().and_then(|lanes| lanes.as_usize());
+        let probed_subgroup = if self.fused.setting.abilities.subgroup_varies { subgroup } else { None };
+        let probe =
+            probed_subgroup.map(|_| self.write(Resource::Scratch(ScratchBuffer::SubgroupSize, 4), "u32"));
         let arguments = context! {
+            probe,
             threads,
             page_rows => PAGE_ROWS,
             count_at => usize::from(self.rows == Rows::Output),
@@ -176,6 +181,7 @@ impl<'a> KernelBuilder<'a> {
             bindings: self.bindings,
             threads,
             can_pair: self.can_pair,
+            probed_subgroup,
             launch: Launch { rows: self.rows, grid, across, is_divisible: self.is_divisible, work },
         }
     }

@@ -123,6 +123,20 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 #endif
 #endmacro
 
+// The last parameter of `main` and its first statement, with which `subgroup_probe.rs` learns a subgroup's size.
+#macro probe_parameter()
+{{ "@builtin(subgroup_size) lanes: u32," if probe else "" }}
+#endmacro
+
+#macro answer_probe()
+#if probe
+if first_across == 0xffffffffu {
+    {{ probe }}[0] = lanes;
+    return;
+}
+#endif
+#endmacro
+
 // Defines `put_NAME`, which writes four values from the `nth` on in an array of `Packed`.
 #macro putter(name)
 fn put_{{ name }}(nth: u32, values: vec4<f16>) {

@@ -1,5 +1,5 @@
 //! Turns tasks into kernels: a template, its arguments, what it binds and how many workgroups it takes.
-//! Only `pipelines` and `sampling::draws` touch a device, so every variant can be made and checked without one.
+//! Only `pipelines`, `subgroup_probe` and `sampling::draws` touch a device, so every variant can be made without one.
 
 mod attention;
 mod builder;
@@ -15,6 +15,7 @@ mod recurrent;
 mod rows;
 pub mod sampling;
 pub mod step;
+mod subgroup_probe;
 pub mod task;
 pub mod templates;
 
@@ -37,6 +38,8 @@ pub struct GpuKernel {
     pub threads: usize,
     /// Whether it may have more threads, and leaves half of a workgroup's memory to another kernel.
     pub can_pair: bool,
+    /// The lanes that it is written for, where a driver may compile it for others. See `subgroup_probe`.
+    pub probed_subgroup: Option<usize>,
     pub launch: Launch,
 }
 
@@ -81,6 +84,7 @@ pub enum ScratchBuffer {
     Counts,
     Leaders,
     Choices,
+    SubgroupSize,
 }
 
 /// What the kernels of one mode of one plan have in common.

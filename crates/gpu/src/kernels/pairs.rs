@@ -71,6 +71,7 @@ fn pair(first: GpuKernel, second: GpuKernel) -> GpuKernel {
         bindings: first.bindings.into_iter().chain(second.bindings).collect(),
         threads,
         can_pair: false,
+        probed_subgroup: None,
         launch: Launch {
             across: a.across + b.across,
             is_divisible: false,

@@ -7,8 +7,8 @@ use std::thread;
 
 use hf2q_graph::Error;
 
-use super::GpuKernel;
 use super::templates::source_of;
+use super::{GpuKernel, subgroup_probe};
 use crate::device::context::Context;
 use crate::device::stored::PipelineFile;
 
@@ -37,7 +37,11 @@ impl Pipelines {
         }
         let source = source_of(kernel)?;
         let bytes = source.len() as u64;
-        let pipeline = context.checked("a kernel", bytes, || Ok(compile(context, kernel, source)))?;
+        let pipeline = context.checked("a kernel", bytes, || {
+            let compiled = compile(context, kernel, source);
+            subgroup_probe::require_size(context, kernel, &compiled.pipeline)?;
+            Ok(compiled)
+        })?;
         Ok(compiled.insert(pipeline).clone())
     }
 

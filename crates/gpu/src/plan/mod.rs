@@ -90,6 +90,7 @@ pub struct GpuPlan {
 impl GpuPlan {
     pub fn new(
         gpu: &Gpu,
+        abilities: Abilities,
         graph: &Graph,
         state: &Arc<dyn State>,
         limits: PlanLimits,
@@ -103,10 +104,6 @@ impl GpuPlan {
             return Err(Error::ForeignState);
         }
         let rules = BatchRules::new(graph, &layout, limits)?;
-        let abilities = match &gpu.model_checks {
-            Some(checks) => checks.abilities_for(gpu, graph, layout.kv_type)?,
-            None => gpu.abilities,
-        };
         let inputs: Vec<ValueId> =
             (0..graph.nodes().len()).map(ValueId).filter(|&id| is_uploaded(&graph.node(id).op)).collect();
         let widest_input = inputs.iter().map(|&id| graph.node(id).width).max().unwrap_or(0);
@@ -145,7 +142,10 @@ impl GpuPlan {
         let pipelines = &self.memory.pipelines;
         let mut modes = Mode::up_to(source.limits.rows, source.limits.outputs);
         let widest = source.outline(modes.pop().expect("there is a mode for one row"))?;
-        if !source.abilities.compiles_ahead || widest.kernels.iter().all(|kernel| pipelines.knows(kernel)) {
+        // A kernel that the driver gives other subgroups must be found now, while plain ones can still stand in.
+        let is_known =
+            !source.abilities.subgroup_varies && widest.kernels.iter().all(|kernel| pipelines.knows(kernel));
+        if !source.abilities.compiles_ahead || is_known {
             modes.clear();
         }
         let outlines: Result<Vec<ProgramOutline>, Error> = thread::scope(|scope| {

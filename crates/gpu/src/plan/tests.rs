@@ -18,7 +18,7 @@ use crate::kernels::task::Mode;
 use crate::kernels::templates::source_of;
 use crate::kernels::{GpuKernel, KernelSetting};
 
-fn apple() -> Abilities {
+pub(super) fn apple() -> Abilities {
     Abilities::imagined(Some(Matrix::APPLE))
 }
 
@@ -29,6 +29,11 @@ fn nvidia() -> Abilities {
         is_large: true,
         ..Abilities::imagined(Some(Matrix { size: 16, subgroup: 32 }))
     }
+}
+
+/// RDNA, where the driver chooses 64 lanes.
+pub(super) fn amd() -> Abilities {
+    Abilities { subgroup_varies: true, ..nvidia().with_matrix(Matrix { size: 16, subgroup: 64 }) }
 }
 
 fn kernels(graph: &Graph, abilities: Abilities, kv_type: KvType, mode: Mode) -> Vec<GpuKernel> {
@@ -159,7 +164,7 @@ fn matmuls() -> impl Iterator<Item = (String, Graph, KvType)> {
 }
 
 /// Unrolled kernels are slow to check, and are made of the same lines.
-fn rolled(abilities: Abilities) -> Abilities {
+pub(super) fn rolled(abilities: Abilities) -> Abilities {
     Abilities { unroll: false, ..abilities }
 }
 
@@ -206,6 +211,13 @@ fn nvidia_kernels_are_valid() {
 }
 
 #[test]
+fn kernels_for_64_lanes_are_valid() {
+    let uses_matrices =
+        |(name, ..): &(String, Graph, KvType)| name.starts_with("attention") && name.ends_with("f16");
+    check_kernels(rolled(amd()), operations().filter(uses_matrices).chain(matmuls().take(2)));
+}
+
+#[test]
 fn every_choice_of_tiles_is_valid_for_long_rows() {
     let graph = Graph::build(|g| {
         let gated = |outputs: usize| {
@@ -217,7 +229,7 @@ fn every_choice_of_tiles_is_valid_for_long_rows() {
         };
         gated(16).concat(gated(MANY_OUTPUTS + 16))
     });
-    for usual in [rolled(apple()), rolled(nvidia())] {
+    for usual in [rolled(apple()), rolled(nvidia()), rolled(amd())] {
         let mut seen = HashSet::new();
         for tiles in usual.tiles.variants(usual.matrix) {
             let abilities = Abilities { tiles, ..usual };

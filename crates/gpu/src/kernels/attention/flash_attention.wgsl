@@ -233,7 +233,9 @@ fn main(
     @builtin(workgroup_id) id: vec3<u32>,
     @builtin(subgroup_id) subgroup_id: u32,
     @builtin(subgroup_invocation_id) lane_id: u32,
+    {{ probe_parameter() }}
 ) {
+    {{ answer_probe() }}
     let tile = tile_of(id + vec3(0u, first_across, 0u));
     if tile.first >= tile.end { return; }
     // The remainders tell a compiler the ranges.

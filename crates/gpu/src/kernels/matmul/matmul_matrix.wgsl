@@ -149,7 +149,9 @@ fn main(
     @builtin(num_workgroups) counts: vec3<u32>,
     @builtin(subgroup_id) subgroup: u32,
     @builtin(subgroup_invocation_id) lane: u32,
+    {{ probe_parameter() }}
 ) {
+    {{ answer_probe() }}
     // The remainders tell a compiler the ranges.
     let thread = vec2(subgroup % SUBGROUPS, lane % SUBGROUP);
     #if routed

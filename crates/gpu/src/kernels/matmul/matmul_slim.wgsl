@@ -125,7 +125,9 @@ fn main(
     @builtin(workgroup_id) group: vec3<u32>,
     @builtin(subgroup_id) subgroup: u32,
     @builtin(subgroup_invocation_id) lane: u32,
+    {{ probe_parameter() }}
 ) {
+    {{ answer_probe() }}
     let thread = vec2(subgroup, lane);
     #include "parts.wgsl"
 }

@@ -159,7 +159,7 @@ impl Tiling {
     }
 
     fn slim(matrix: Matrix, all_outputs: usize, arguments: Value) -> Self {
-        let subgroups = if all_outputs > MANY_OUTPUTS { 4 } else { matrix.size / 2 };
+        let subgroups = if all_outputs > MANY_OUTPUTS || matrix.subgroup == 64 { 4 } else { matrix.size / 2 };
         let threads = subgroups * matrix.subgroup;
         Self { template: SLIM, threads, rows: SLIM_ROWS, outputs: matrix.subgroup, arguments }
     }
