@@ -199,6 +199,16 @@ pub fn memory(adapter: &Adapter) -> u64 {
     usable_memory(native::heap(adapter), adapter.get_info().device_type, hf2q_graph::host_memory())
 }
 
+/// [`memory`], or less if other programs hold so much that the driver's budget is lower.
+pub fn available_memory(adapter: &Adapter) -> u64 {
+    within_budget(memory(adapter), native::budget(adapter))
+}
+
+fn within_budget(memory: u64, budget: Option<u64>) -> u64 {
+    // The display's share is already out of a budget, so the margin is only for the driver.
+    budget.map_or(memory, |budget| memory.min(budget / 16 * 15))
+}
+
 fn usable_memory(heap: Option<u64>, device_type: DeviceType, host: u64) -> u64 {
     let Some(heap) = heap else { return host / 2 };
     let is_unified = matches!(device_type, DeviceType::IntegratedGpu | DeviceType::Cpu);
@@ -210,6 +220,14 @@ fn usable_memory(heap: Option<u64>, device_type: DeviceType, host: u64) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_other_programs_hold_is_left_to_them() {
+        let cases = [("an idle card", Some(63), 56), ("a desktop", Some(48), 45), ("no budget", None, 56)];
+        for (why, budget, want) in cases {
+            assert_eq!(within_budget(56 << 30, budget.map(|budget: u64| budget << 30)), want << 30, "{why}");
+        }
+    }
 
     #[test]
     fn a_model_may_take_seven_eighths_of_what_the_driver_allows() {

@@ -75,7 +75,7 @@ impl Context {
             pace: Pace::new(abilities.submission_work, abilities.is_large),
             keep_alive: KeepAlive::default(),
             binding_bytes: abilities.binding_bytes,
-            memory: adapter::memory(adapter),
+            memory: adapter::available_memory(adapter),
             matrices: PackedWeights::default(),
             matrices_in_place: PackedWeights::default(),
             vectors: PackedWeights::default(),

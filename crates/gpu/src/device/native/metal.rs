@@ -30,6 +30,11 @@ pub fn heap(adapter: &Adapter) -> Option<u64> {
     Some(adapter.raw_device().recommendedMaxWorkingSetSize())
 }
 
+/// Metal's limit does not change with what other programs hold.
+pub fn budget(_: &Adapter) -> Option<u64> {
+    None
+}
+
 struct MetalSet(Retained<ProtocolObject<dyn MTLResidencySet>>);
 
 // SAFETY: a set belongs to no thread. Once it is shared, it is only requested, under `KeepAlive`'s lock, and dropped.

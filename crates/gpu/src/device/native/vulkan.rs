@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ash::ext::external_memory_host;
+use ash::ext::{external_memory_host, memory_budget};
 use ash::vk;
 use wgpu::hal::api::Vulkan;
 use wgpu::hal::vulkan::CreateDeviceCallback;
@@ -28,8 +28,37 @@ pub fn heap(adapter: &Adapter) -> Option<u64> {
         let instance = adapter.shared_instance().raw_instance();
         instance.get_physical_device_memory_properties(adapter.raw_physical_device())
     };
-    let heaps = properties.memory_heaps_as_slice().iter();
-    heaps.filter(|heap| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL)).map(|heap| heap.size).max()
+    Some(properties.memory_heaps[own_heap(&properties)?].size)
+}
+
+fn own_heap(properties: &vk::PhysicalDeviceMemoryProperties) -> Option<usize> {
+    let heaps = properties.memory_heaps_as_slice().iter().enumerate();
+    let own = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+    own.max_by_key(|(_, heap)| heap.size).map(|(nth, _)| nth)
+}
+
+/// How much of that the desktop and other programs leave to this one, if the driver says.
+pub fn budget(adapter: &Adapter) -> Option<u64> {
+    let mut budgets = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+    let mut properties = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budgets);
+    // SAFETY: the handles are live while `adapter` is, and it has both the query and the extension that is asked about.
+    unsafe {
+        let own = adapter.as_hal::<Vulkan>()?;
+        if !can_ask_about(&own, memory_budget::NAME) {
+            return None;
+        }
+        let instance = own.shared_instance().raw_instance();
+        instance.get_physical_device_memory_properties2(own.raw_physical_device(), &mut properties);
+    }
+    let nth = own_heap(&properties.memory_properties)?;
+    Some(budgets.heap_budget[nth])
+}
+
+/// The queries that take extensions came with Vulkan 1.1.
+fn can_ask_about(adapter: &wgpu::hal::vulkan::Adapter, extension: &std::ffi::CStr) -> bool {
+    let abilities = adapter.physical_device_capabilities();
+    let version = adapter.shared_instance().instance_api_version().min(abilities.properties().api_version);
+    abilities.supports_extension(extension) && version >= vk::API_VERSION_1_1
 }
 
 /// Opens a device that can wrap pages if the adapter can, on a queue that cannot draw if it has one. Barriers are
@@ -68,10 +97,7 @@ pub fn can_wrap(adapter: &Adapter) -> bool {
     unsafe {
         let Some(own) = adapter.as_hal::<Vulkan>() else { return false };
         let instance = own.shared_instance();
-        let abilities = own.physical_device_capabilities();
-        if abilities.supports_extension(external_memory_host::NAME)
-            && instance.instance_api_version().min(abilities.properties().api_version) >= vk::API_VERSION_1_1
-        {
+        if can_ask_about(&own, external_memory_host::NAME) {
             let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut host);
             instance
                 .raw_instance()
