@@ -18,6 +18,7 @@ use std::sync::Arc;
 use hf2q_graph::{Device, Graph, KvCacheShape, KvType, Plan, PlanLimits, State, StateLayout};
 
 pub use device::adapter::GpuOptions;
+pub use device::speed::{Speed, SyntheticModel};
 pub use opening::Examination;
 
 use crate::device::adapter::Abilities;

@@ -4,21 +4,29 @@ use std::path::Path;
 use std::sync::Arc;
 
 use hf2q_graph::Device;
+use serde::Serialize;
 
 use crate::device::adapter::{self, Abilities};
 use crate::device::checks::{self, KernelFault};
 use crate::device::context::Context;
 use crate::device::model_checks::ModelChecks;
+use crate::device::speed::{self, SyntheticModel};
 use crate::device::stored::{self, AdapterFiles, Findings};
 use crate::device::tiles::Matrix;
 use crate::device::{native, tuning};
 use crate::kernels::templates;
 use crate::{Error, Gpu, GpuOptions};
 
+/// A GPU leaves the cores to other work, so it is kept unless it takes this many times as long as they do.
+const CLEARLY_SLOWER: f64 = 1.1;
+
 /// What [`Gpu::examine`] found.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Examination {
     pub device: String,
+    pub driver: String,
+    /// The sizes and the layout that tuning chose.
+    pub tiles: String,
     pub memory: u64,
     /// The kinds of kernel that failed, and for which plain ones now stand in.
     pub replaced: Vec<String>,
@@ -55,7 +63,46 @@ impl Gpu {
         let (cases, failures) =
             if gpu.is_software() && !thorough { (0, Vec::new()) } else { checks::full(&fresh, thorough) };
         let replaced = faults.iter().map(KernelFault::to_string).collect();
-        Ok(Examination { device: gpu.to_string(), memory: gpu.memory(), replaced, cases, failures })
+        let info = gpu.context.device.adapter_info();
+        let driver = stored::driver_of(&info.driver, &info.driver_info);
+        let tiles = format!("{:?}", gpu.abilities.tiles);
+        Ok(Examination {
+            device: gpu.to_string(),
+            driver,
+            tiles,
+            memory: gpu.memory(),
+            replaced,
+            cases,
+            failures,
+        })
+    }
+
+    /// Whether it is an integrated GPU on which models run slower than on `cpu`. They are timed once. Apple's GPUs
+    /// are not, since they read memory faster than the cores beside them.
+    pub fn is_slower_than(&self, cpu: &dyn Device) -> bool {
+        let is_metal = self.context.device.adapter_info().backend == wgpu::Backend::Metal;
+        self.has_unified_memory() && !is_metal && self.loses_to(cpu, SyntheticModel::usual)
+    }
+
+    fn loses_to(&self, cpu: &dyn Device, model: fn() -> SyntheticModel) -> bool {
+        let Some(checks) = &self.model_checks else { return false };
+        let measure = || {
+            tracing::info!("timing the GPU against the CPU, which is done once");
+            let model = model();
+            Ok(model.time(&self.with(self.abilities))?.turn_seconds() / model.time(cpu)?.turn_seconds())
+        };
+        match checks.against_cpu(&cpu.to_string(), measure) {
+            Ok(ratio) => ratio > CLEARLY_SLOWER,
+            Err(error) => {
+                tracing::debug!("the GPU was not timed: {error}");
+                false
+            }
+        }
+    }
+
+    /// The bytes a second that it can read.
+    pub fn read_bandwidth(&self) -> Result<f64, hf2q_graph::Error> {
+        speed::read_bandwidth(&self.context)
     }
 
     pub(crate) fn open_remembering(
@@ -114,7 +161,7 @@ impl Gpu {
         }
     }
 
-    fn is_software(&self) -> bool {
+    pub fn is_software(&self) -> bool {
         self.context.device.adapter_info().device_type == wgpu::DeviceType::Cpu
     }
 }
@@ -163,6 +210,18 @@ fn matrix_that_works(gpu: &Gpu, matrices: &[Matrix]) -> Option<Matrix> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU or lavapipe"]
+    fn a_gpu_gives_way_only_to_a_cpu_that_was_clearly_faster() {
+        let mut gpu = Gpu::open_with(true, GpuOptions::default()).unwrap();
+        for (ratio, want) in [(0.5, false), (1.05, false), (1.5, true)] {
+            let mut findings = Findings::new(Vec::new(), gpu.abilities.tiles);
+            findings.against_cpu.insert(hf2q_graph::Interpreter.to_string(), ratio);
+            gpu.model_checks = Some(ModelChecks::new(None, findings));
+            assert_eq!(gpu.loses_to(&hf2q_graph::Interpreter, || unreachable!("it is stored")), want);
+        }
+    }
 
     #[test]
     #[ignore = "needs a GPU or lavapipe"]

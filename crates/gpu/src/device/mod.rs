@@ -12,6 +12,7 @@ pub mod pace;
 pub mod queue;
 pub mod readback;
 pub mod residency;
+pub mod speed;
 pub mod stored;
 pub mod synthetic;
 pub mod tiles;

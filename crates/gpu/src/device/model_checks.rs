@@ -2,7 +2,7 @@
 //! Invariant: only a check that passed is remembered, so one that failed runs again at the next load.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use hf2q_graph::check::{self, Case};
 use hf2q_graph::{Error, Function, Graph, KvType, Mask, Op, Score};
@@ -36,6 +36,31 @@ impl ModelChecks {
         })
     }
 
+    /// The GPU's time as a multiple of a CPU's, as it is stored or else as `measure` finds it.
+    pub fn against_cpu(&self, cpu: &str, measure: impl FnOnce() -> Result<f64, Error>) -> Result<f64, Error> {
+        let stored = self.findings().against_cpu.get(cpu).copied();
+        if let Some(ratio) = stored {
+            return Ok(ratio);
+        }
+        let ratio = measure()?;
+        let mut findings = self.findings();
+        findings.against_cpu.insert(cpu.to_owned(), ratio);
+        self.save(&findings);
+        Ok(ratio)
+    }
+
+    fn findings(&self) -> MutexGuard<'_, Findings> {
+        self.findings.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn save(&self, findings: &Findings) {
+        if let Some(files) = &self.files
+            && let Err(error) = files.keep(findings)
+        {
+            tracing::debug!("the GPU's checks were not saved: {error}");
+        }
+    }
+
     /// `run_all` gives the outcome of each check that has not passed yet.
     fn settle(
         &self,
@@ -43,7 +68,7 @@ impl ModelChecks {
         names: &BTreeSet<String>,
         run_all: impl FnOnce(&[&String]) -> Vec<Result<PassedWith, String>>,
     ) -> Result<Abilities, Error> {
-        let mut findings = self.findings.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut findings = self.findings();
         let unchecked: Vec<&String> =
             names.iter().filter(|&name| !findings.passed.contains_key(name)).collect();
         if !unchecked.is_empty() {
@@ -55,11 +80,7 @@ impl ModelChecks {
                     Err(cause) => failure = Some(cause),
                 }
             }
-            if let Some(files) = &self.files
-                && let Err(error) = files.keep(&findings)
-            {
-                tracing::debug!("the GPU's checks were not saved: {error}");
-            }
+            self.save(&findings);
             if let Some(cause) = failure {
                 return Err(Error::Failed(format!(
                     "it fails a check that this model needs ({cause}): update its driver, or use --device cpu"
@@ -207,6 +228,15 @@ mod tests {
         assert_eq!(has_matrices(&["right", "wrong on matrices"], &["wrong on matrices"]), Some(false));
         assert_eq!(has_matrices(&["wrong on matrices"], &[]), Some(false));
         assert_eq!(has_matrices(&["right"], &[]), Some(true));
+    }
+
+    #[test]
+    fn each_setting_of_the_cpu_is_timed_once() {
+        let checks = unchecked();
+        assert!(checks.against_cpu("2 threads", || Err(Error::ForeignState)).is_err());
+        let ratios = [("2 threads", 0.5), ("2 threads", 9.0), ("16 threads", 2.0)]
+            .map(|(cpu, measured)| checks.against_cpu(cpu, || Ok(measured)).unwrap());
+        assert_eq!(ratios, [0.5, 0.5, 2.0]);
     }
 
     #[test]

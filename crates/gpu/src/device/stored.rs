@@ -30,11 +30,14 @@ pub struct Findings {
     /// The checks that models have needed so far, by name.
     #[serde(default)]
     pub passed: BTreeMap<String, PassedWith>,
+    /// For an integrated GPU: its time as a multiple of the CPU's, by the CPU's description.
+    #[serde(default)]
+    pub against_cpu: BTreeMap<String, f64>,
 }
 
 impl Findings {
     pub fn new(faults: Vec<KernelFault>, tiles: Tiles) -> Self {
-        Self { faults, tiles, subgroup: None, passed: BTreeMap::new() }
+        Self { faults, tiles, subgroup: None, passed: BTreeMap::new(), against_cpu: BTreeMap::new() }
     }
 }
 
@@ -67,7 +70,7 @@ pub fn user_folder() -> Option<PathBuf> {
 }
 
 /// Metal names no driver, and its compiler comes with the system.
-fn driver_of(name: &str, version: &str) -> String {
+pub fn driver_of(name: &str, version: &str) -> String {
     if name.is_empty() && version.is_empty() {
         let system = System::long_os_version().unwrap_or_default();
         format!("{system}, kernel {}", System::kernel_version().unwrap_or_default())
