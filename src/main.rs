@@ -93,7 +93,10 @@ fn run() -> CommandResult {
 
 fn main() -> ExitCode {
     logging::start();
-    run().unwrap_or_else(CommandError::report)
+    let status = run().unwrap_or_else(CommandError::report);
+    // A server's pull may still be converting on another thread.
+    hf2q_formats::atomic::remove_unfinished();
+    status
 }
 
 #[cfg(test)]

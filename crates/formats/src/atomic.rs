@@ -2,9 +2,11 @@
 //!
 //! Invariant: the target is always either the old file or the whole new one. On Linux the new file
 //! has no name until then, so not even a killed process leaves it behind. Elsewhere it has a hidden
-//! name, which is removed on drop and by [`remove_unfinished`].
+//! name, which is removed on drop, on a signal that ends the process, and by [`remove_unfinished`].
 
 mod set;
+mod space;
+mod unfinished;
 mod writeback;
 
 use std::fs::{File, Permissions};
@@ -13,7 +15,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use set::{commit_new_folder, commit_set};
+pub use space::{free_space, share_a_disk};
 use tempfile::{Builder, NamedTempFile, TempPath};
+pub use unfinished::remove_unfinished;
 use writeback::Writeback;
 
 use crate::Error;
@@ -21,20 +25,6 @@ use crate::folders::folder_of;
 
 const PREFIX: &str = ".hf2q-";
 const SUFFIX: &str = ".partial";
-
-/// The hidden names of the files being written.
-static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
-
-fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
-    UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Removes every file that is still being written. A program calls this before it exits on Ctrl-C.
-pub fn remove_unfinished() {
-    for path in unfinished().drain(..) {
-        let _ = std::fs::remove_file(path);
-    }
-}
 
 /// Removes what killed processes left in `folder`. The caller must be the only one that writes there.
 pub fn remove_abandoned(folder: &Path) {
@@ -50,31 +40,6 @@ pub fn write(target: &Path, bytes: &[u8]) -> Result<(), Error> {
     let mut file = AtomicFile::create(target)?;
     file.write_all(bytes).map_err(Error::writing(target))?;
     file.commit()
-}
-
-/// The bytes that can still be written at `path`, which need not exist. `None` if the system does not say.
-pub fn free_space(path: &Path) -> Option<u64> {
-    #[cfg(unix)]
-    if let Ok(disk) = rustix::fs::statvfs(nearest_existing(path)) {
-        // Some network and user-space file systems report no blocks at all.
-        return (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize));
-    }
-    None
-}
-
-/// Whether files at both paths would take their room from one disk. In doubt, they would.
-pub fn share_a_disk(first: &Path, second: &Path) -> bool {
-    #[cfg(unix)]
-    if let [Ok(first), Ok(second)] = [first, second].map(|path| nearest_existing(path).metadata()) {
-        use std::os::unix::fs::MetadataExt;
-        return first.dev() == second.dev();
-    }
-    true
-}
-
-#[cfg(unix)]
-fn nearest_existing(path: &Path) -> &Path {
-    path.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."))
 }
 
 /// What becomes of a file that already has the target's name.
@@ -98,7 +63,7 @@ struct HiddenName(TempPath);
 
 impl Drop for HiddenName {
     fn drop(&mut self) {
-        unfinished().retain(|path| *path != *self.0);
+        unfinished::forget(&self.0);
     }
 }
 
@@ -117,7 +82,7 @@ impl AtomicFile {
     fn create_hidden(target: &Path) -> Result<AtomicFile, Error> {
         let made = beside(target, |path| File::create_new(path)).map_err(Error::writing(target))?;
         let (file, path) = made.into_parts();
-        unfinished().push(path.to_path_buf());
+        unfinished::add(&path);
         Ok(AtomicFile::new(file, Some(HiddenName(path)), target))
     }
 
@@ -256,15 +221,6 @@ mod nameless {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    #[cfg(unix)]
-    fn a_path_that_does_not_exist_yet_has_its_folders_disk() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("not/made/yet");
-        assert!(free_space(&path).is_some_and(|bytes| bytes > 0) && share_a_disk(&path, folder.path()));
-        assert!(!share_a_disk(&path, Path::new("/dev")));
-    }
 
     #[test]
     fn the_target_is_the_old_file_or_the_whole_new_one() {

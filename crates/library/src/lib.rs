@@ -27,6 +27,7 @@ pub use catalog::LibraryFolders;
 pub use convert::{convert, published_header};
 pub use error::Error;
 pub use hf2q_convert::Activity;
+pub use hf2q_formats::atomic::remove_unfinished;
 pub use hf2q_formats::gguf::Metadata;
 pub use kind::not_a_model;
 pub use name::{ModelName, Named};

@@ -54,6 +54,7 @@ pub(crate) fn exit_on_second_signal() -> io::Result<()> {
     std::thread::Builder::new().name("signals".into()).spawn(move || {
         runtime.block_on(signals.any());
         runtime.block_on(signals.any());
+        hf2q_library::remove_unfinished();
         std::process::exit(0);
     })?;
     Ok(())

@@ -33,12 +33,20 @@ impl Writeback {
     }
 }
 
+fn flush_to_disk(file: &File) -> io::Result<()> {
+    // There `sync_data` also empties the drive's own cache, which stalls every writer. The final sync does that once.
+    #[cfg(target_vendor = "apple")]
+    return Ok(rustix::fs::fsync(file)?);
+    #[cfg(not(target_vendor = "apple"))]
+    file.sync_data()
+}
+
 impl Write for Writeback {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.unsynced >= SYNC_AFTER_BYTES && self.syncing.as_ref().is_none_or(JoinHandle::is_finished) {
             self.join()?;
             // Without a spare descriptor or thread, the final sync does the work.
-            let start = |file: File| std::thread::Builder::new().spawn(move || file.sync_data());
+            let start = |file: File| std::thread::Builder::new().spawn(move || flush_to_disk(&file));
             self.syncing = self.file.try_clone().and_then(start).ok();
             self.unsynced = 0;
         }

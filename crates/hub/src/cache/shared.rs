@@ -38,7 +38,8 @@ fn is_needed_elsewhere(file: &Path, repo: &Path) -> bool {
 
 /// Removes a file of the store that `repo` linked to, unless another repository does.
 pub fn release(file: &Path, repo: &Path) -> std::io::Result<()> {
-    let lock = fs::File::options().create(true).append(true).open(file.with_added_extension("lock"))?;
+    let lock =
+        fs::File::options().create(true).read(true).append(true).open(file.with_added_extension("lock"))?;
     lock.lock()?;
     if !is_needed_elsewhere(file, repo) {
         fs::remove_file(file)?;

@@ -200,6 +200,7 @@ impl ModelStore {
     pub fn tidy(&self) -> u64 {
         let tidy = |folder: &PathBuf| {
             let held = fs::File::options()
+                .read(true)
                 .append(true)
                 .open(folder.join(LOCK))
                 .ok()
