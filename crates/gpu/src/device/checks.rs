@@ -171,12 +171,7 @@ pub fn short(
 /// Runs each kernel that `gpu` may use, and its plain variant. Returns the number of cases, and those that failed.
 /// Without `every_shape`, each block type has one case.
 pub fn full(gpu: &Gpu, every_shape: bool) -> (usize, Vec<String>) {
-    let types = BlockType::ALL.into_iter().flat_map(|ty| {
-        let is_wanted =
-            move |case: &Case| every_shape || ty == BlockType::Q4K || case.name.contains("ragged tiles");
-        check::weight_cases(ty).into_iter().filter(is_wanted)
-    });
-    let cases: Vec<Case> = check::operation_cases().into_iter().chain(types).collect();
+    let cases = if every_shape { check::cases() } else { check::sample_cases() };
     let plain = plain(gpu.abilities);
     let has_variants = |case: &&Case| every_shape || case.name.contains("q4_k") || case.name.ends_with("f16");
     let mut checks: Vec<Box<dyn Fn() -> Result<(), String> + Sync>> = Vec::new();
@@ -231,7 +226,7 @@ pub fn plain(abilities: Abilities) -> Abilities {
 }
 
 /// Draws from rows whose top-k, top-p or `min_score` leaves one token, and from one where a banned token is highest.
-pub fn sampling(gpu: &Gpu) -> Result<(), String> {
+pub fn sampling(gpu: &dyn Device) -> Result<(), String> {
     const WIDTH: usize = 20_000;
     const BANNED: u32 = 17_000;
     let warm = Draw { temperature: 1.0, ..Draw::GREEDY };

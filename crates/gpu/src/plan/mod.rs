@@ -1,6 +1,8 @@
 //! Runs steps: uploads the batch, submits the program for its size, and reads the result back.
 
 mod dispatch;
+#[cfg(all(test, target_os = "linux"))]
+mod emulator;
 mod fusion;
 #[cfg(test)]
 mod lost_work;
@@ -53,6 +55,19 @@ struct Source {
 }
 
 impl Source {
+    fn new(graph: &Graph, abilities: Abilities, layout: StateLayout, limits: PlanLimits) -> Self {
+        let inputs =
+            (0..graph.nodes().len()).map(ValueId).filter(|&id| is_uploaded(&graph.node(id).op)).collect();
+        Self {
+            graph: graph.clone(),
+            abilities,
+            layout,
+            limits,
+            step: StepLayout::new(graph, abilities),
+            inputs,
+        }
+    }
+
     fn setting(&self, mode: Mode) -> KernelSetting<'_> {
         let &Self { ref graph, abilities, ref layout, limits, ref step, .. } = self;
         let &StateLayout { kv_type, pages, window_pages, .. } = layout;
@@ -61,6 +76,14 @@ impl Source {
 
     fn outline(&self, mode: Mode) -> Result<ProgramOutline, Error> {
         ProgramOutline::new(self.setting(mode), &self.inputs)
+    }
+}
+
+/// Makes one row of a value that the host writes.
+fn fill_input(op: &Op, batch: &Batch, row: usize, values: &mut [f32]) {
+    match op {
+        Op::Lookup { table, key } => batch.look_up(row, table, *key, values),
+        embed => batch.embed(row, embed.weight(), values),
     }
 }
 
@@ -104,17 +127,17 @@ impl GpuPlan {
             return Err(Error::ForeignState);
         }
         let rules = BatchRules::new(graph, &layout, limits)?;
-        let inputs: Vec<ValueId> =
-            (0..graph.nodes().len()).map(ValueId).filter(|&id| is_uploaded(&graph.node(id).op)).collect();
-        let widest_input = inputs.iter().map(|&id| graph.node(id).width).max().unwrap_or(0);
-        let step = StepLayout::new(graph, abilities);
-        let step_buffer =
-            context.storage("a step's description", 4 * step.most_words(limits, layout.pages) as u64)?;
+        let source = Source::new(graph, abilities, layout, limits);
+        let widest_input = source.inputs.iter().map(|&id| graph.node(id).width).max().unwrap_or(0);
+        let step_buffer = context.storage(
+            "a step's description",
+            4 * source.step.most_words(limits, source.layout.pages) as u64,
+        )?;
         let output = graph.node(graph.output());
         let draws = context
             .storage("a step's draws", DrawTable::bytes(output.width, limits.row_count(output.rows)))?;
         let mut plan = Self {
-            source: Source { graph: graph.clone(), abilities, layout, limits, step, inputs },
+            source,
             rules,
             memory: Memory::new(gpu, pool, step_buffer, draws),
             state: state.clone(),
@@ -198,10 +221,7 @@ impl GpuPlan {
             .write(context, &self.memory.step, self.words.len(), |mut bytes| bytes.copy_from_slice(words));
         for &id in &self.source.inputs {
             let node = self.source.graph.node(id);
-            let fill = |row, values: &mut [f32]| match &node.op {
-                Op::Lookup { table, key } => batch.look_up(row, table, *key, values),
-                embed => batch.embed(row, embed.weight(), values),
-            };
+            let fill = |row, values: &mut [f32]| fill_input(&node.op, batch, row, values);
             let buffer = self.programs[self.program].values.buffer(id);
             self.upload
                 .write(context, buffer, shape.rows * node.width, |bytes| fill_rows(bytes, node.width, fill));

@@ -23,7 +23,7 @@ const FIRST_DISPATCHES: usize = 12;
 /// A program before it touches the device.
 pub struct ProgramOutline {
     mode: Mode,
-    homes: Buffers,
+    pub homes: Buffers,
     pub kernels: Vec<GpuKernel>,
     submission_work: u64,
 }

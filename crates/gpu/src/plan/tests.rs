@@ -60,11 +60,48 @@ pub(super) fn validated(kernel: &GpuKernel) -> Result<(naga::Module, naga::valid
     Ok((module, info))
 }
 
+/// With the options that wgpu gives naga for a module without runtime checks.
+pub(super) fn translated(
+    module: &naga::Module,
+    info: &naga::valid::ModuleInfo,
+    bindings: usize,
+) -> Result<String, String> {
+    let bindings = bindings as u8;
+    let target = |nth: u8| {
+        let binding = naga::ResourceBinding { group: 0, binding: nth.into() };
+        (binding, msl::BindTarget { buffer: Some(nth), mutable: true, ..Default::default() })
+    };
+    let resources = msl::EntryPointResources {
+        resources: (0..bindings).map(target).collect(),
+        immediates_buffer: Some(bindings),
+        sizes_buffer: Some(bindings + 1),
+    };
+    let options = msl::Options {
+        lang_version: (3, 2),
+        per_entry_point_map: [("main".to_owned(), resources)].into(),
+        fake_missing_bindings: false,
+        bounds_check_policies: Default::default(),
+        zero_initialize_workgroup_memory: false,
+        force_loop_bounding: false,
+        emit_int_div_checks: false,
+        ..Default::default()
+    };
+    let written = msl::write_string(module, info, &options, &Default::default());
+    let (source, translation) = written.map_err(|error| error.to_string())?;
+    translation.entry_point_names[0].as_ref().map_err(|error| error.to_string())?;
+    Ok(source)
+}
+
 fn workgroup_bytes(module: &naga::Module, info: &naga::valid::ModuleInfo) -> u32 {
+    workgroup_variables(module, info).iter().sum()
+}
+
+/// The bytes of each that the kernel uses.
+pub(super) fn workgroup_variables(module: &naga::Module, info: &naga::valid::ModuleInfo) -> Vec<u32> {
     let variables = module.global_variables.iter().filter(|(handle, variable)| {
         variable.space == naga::AddressSpace::WorkGroup && !info.get_entry_point(0)[*handle].is_empty()
     });
-    variables.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx())).sum()
+    variables.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx())).collect()
 }
 
 fn check(kernel: &GpuKernel, abilities: Abilities) -> Result<(), String> {
@@ -82,17 +119,21 @@ fn check(kernel: &GpuKernel, abilities: Abilities) -> Result<(), String> {
     }
     // Metal has no larger matrices.
     if abilities.matrix.is_none_or(|matrix| matrix.size == 8) {
-        let options =
-            msl::Options { lang_version: (3, 0), fake_missing_bindings: true, ..Default::default() };
-        let (_, translation) = msl::write_string(&module, &info, &options, &Default::default())
-            .map_err(|error| error.to_string())?;
-        translation.entry_point_names[0].as_ref().map_err(|error| error.to_string())?;
+        translated(&module, &info, kernel.bindings.len())?;
     }
     Ok(())
 }
 
 /// Checks each kernel of each graph, leaving out those that differ from another only in sizes.
 fn check_kernels(abilities: Abilities, graphs: impl IntoIterator<Item = (String, Graph, KvType)>) {
+    check_kernels_with(check, abilities, graphs);
+}
+
+fn check_kernels_with(
+    check: impl Fn(&GpuKernel, Abilities) -> Result<(), String>,
+    abilities: Abilities,
+    graphs: impl IntoIterator<Item = (String, Graph, KvType)>,
+) {
     let mut seen = HashSet::new();
     for (name, graph, kv_type) in graphs {
         for mode in Mode::up_to(Trial::LIMITS.rows, Trial::LIMITS.outputs) {
@@ -187,6 +228,29 @@ fn kernels_that_read_in_place_are_valid_and_translate_to_metal() {
 #[test]
 fn unrolled_kernels_are_valid_and_translate_to_metal() {
     check_kernels(apple(), operations().filter(|(name, ..)| name == "decoder, q4_k"));
+}
+
+/// A virtual machine's GPU may lack matrices, but its compiler takes them.
+#[test]
+#[cfg(target_vendor = "apple")]
+#[ignore = "needs Metal"]
+fn apples_compiler_takes_every_kernel() {
+    use objc2_metal::MTLDevice;
+
+    let adapter = crate::device::adapter::best(true).unwrap();
+    #[allow(unsafe_code)]
+    // SAFETY: the device is live while `adapter` is, and is not destroyed here.
+    let device = unsafe { adapter.as_hal::<wgpu::hal::api::Metal>() }.unwrap().raw_device().clone();
+    let compile = |kernel: &GpuKernel, _| {
+        let (module, info) = validated(kernel)?;
+        let source =
+            objc2_foundation::NSString::from_str(&translated(&module, &info, kernel.bindings.len())?);
+        device.newLibraryWithSource_options_error(&source, None).map(drop).map_err(|error| error.to_string())
+    };
+    for in_place in [false, true] {
+        let tiles = Tiles { in_place, small_attention: in_place, ..apple().tiles };
+        check_kernels_with(compile, Abilities { tiles, ..apple() }, operations().chain(matmuls()));
+    }
 }
 
 #[test]

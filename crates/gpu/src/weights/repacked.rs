@@ -27,6 +27,13 @@ pub fn upload_piece(context: &Context, weight: &Weight, piece: Range<usize>) -> 
     Ok(buffer)
 }
 
+#[cfg(all(test, target_os = "linux"))]
+pub fn whole(weight: &Weight) -> Result<Vec<u8>, Error> {
+    let mut packed = Vec::new();
+    pack(weight, format_of(weight)?.fields, 0..weight.rows(), &mut packed);
+    Ok(packed)
+}
+
 fn pack(weight: &Weight, fields: &[(usize, usize)], rows: Range<usize>, packed: &mut Vec<u8>) {
     packed.clear();
     packed.resize(packed_bytes(weight, rows.len()), 0);

@@ -11,6 +11,13 @@ pub fn cases() -> Vec<Case> {
     operation_cases().into_iter().chain(BlockType::ALL.into_iter().flat_map(weight_cases)).collect()
 }
 
+/// Every operation, and every block type in one shape.
+pub fn sample_cases() -> Vec<Case> {
+    let is_wanted = |case: &Case| case.name.contains("ragged tiles") || case.name.ends_with("q4_k");
+    let types = BlockType::ALL.into_iter().flat_map(weight_cases).filter(is_wanted);
+    operation_cases().into_iter().chain(types).collect()
+}
+
 /// The cases that are not repeated for each block type.
 pub fn operation_cases() -> Vec<Case> {
     let mut cases = row_cases();

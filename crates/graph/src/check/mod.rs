@@ -7,7 +7,7 @@ mod layers;
 mod random;
 
 pub use case::Case;
-pub use cases::{cases, decoder, operation_cases, weight_cases};
+pub use cases::{cases, decoder, operation_cases, sample_cases, weight_cases};
 pub use contract::contract;
 pub use layers::{hybrid, sparse};
 pub use random::Random;

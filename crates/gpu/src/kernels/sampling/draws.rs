@@ -26,11 +26,7 @@ impl DrawTable {
         let Draws { rows, vocabulary, banned } = draws;
         let has_bans = self.bans.as_ref().is_some_and(|(end, ids)| *end == vocabulary && ids == banned);
         if !has_bans {
-            let mut bits = vec![0u32; ban_words(width)];
-            for id in banned.iter().map(|&id| id as usize).chain(vocabulary..width).filter(|&id| id < width) {
-                bits[id / 32] |= 1 << (id % 32);
-            }
-            context.queue.write(buffer, 0, bytemuck::cast_slice(&bits));
+            context.queue.write(buffer, 0, bytemuck::cast_slice(&ban_bits(width, draws)));
             self.bans = Some((vocabulary, banned.to_vec()));
         }
         let words = rows.iter().map(|draw| words_of(draw.unwrap_or(LEFT_TO_THE_HOST)));
@@ -40,6 +36,22 @@ impl DrawTable {
             context.queue.write(buffer, Self::bytes(width, 0), bytemuck::cast_slice(&self.rows));
         }
     }
+
+    /// All that the buffer holds after an upload.
+    #[cfg(all(test, target_os = "linux"))]
+    pub fn words(width: usize, draws: Draws) -> Vec<u32> {
+        let rows = draws.rows.iter().flat_map(|draw| words_of(draw.unwrap_or(LEFT_TO_THE_HOST)));
+        ban_bits(width, draws).into_iter().chain(rows).collect()
+    }
+}
+
+fn ban_bits(width: usize, draws: Draws) -> Vec<u32> {
+    let mut bits = vec![0; ban_words(width)];
+    let banned = draws.banned.iter().map(|&id| id as usize);
+    for id in banned.chain(draws.vocabulary..width).filter(|&id| id < width) {
+        bits[id / 32] |= 1 << (id % 32);
+    }
+    bits
 }
 
 fn words_of(draw: Draw) -> [u32; DRAW_WORDS] {
