@@ -3,7 +3,7 @@
 use hf2q_engine::{Compute, DeviceKind, Settings, Size};
 use hf2q_measure::doctor::{Examination, examine_gpu};
 
-use super::Finding;
+use super::finding::Finding;
 
 const REMEDY: &str = "Update the GPU's driver, or pass --device cpu";
 
@@ -12,20 +12,23 @@ const REMEDY: &str = "Update the GPU's driver, or pass --device cpu";
 pub struct Args {
     /// auto checks a hardware GPU, gpu takes a software one too, and cpu leaves the GPU out
     #[arg(long, value_name = "NAME", default_value = "auto")]
-    device: DeviceKind,
+    pub(super) device: DeviceKind,
 
     /// Run the GPU's kernels for every block type in every shape, which takes several times as long
     #[arg(long)]
     thorough: bool,
 }
 
-pub(super) fn check(args: &Args) -> Finding {
+pub(super) fn examine(args: &Args) -> Result<Option<Examination>, hf2q_measure::Error> {
+    examine_gpu(args.device, args.thorough)
+}
+
+pub(super) fn judge(args: &Args, examined: Result<Option<Examination>, hf2q_measure::Error>) -> Finding {
     let without_gpu = || {
         let compute = Compute::open(Settings { device: args.device, ..Settings::default() })?;
         Ok(Finding::ok(models_run(&compute, compute.memory())))
     };
-    let found = examine_gpu(args.device, args.thorough)
-        .and_then(|examined| examined.map(finding).map_or_else(without_gpu, Ok));
+    let found = examined.and_then(|examined| examined.map(finding).map_or_else(without_gpu, Ok));
     found.unwrap_or_else(|error| Finding::fault(error, "Install the GPU's driver, or pass --device cpu"))
 }
 

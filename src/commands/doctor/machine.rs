@@ -7,7 +7,7 @@ use hf2q_formats::atomic;
 use hf2q_library::cache::{Condition, ModelStore};
 use sysinfo::{CpuRefreshKind, System};
 
-use super::Finding;
+use super::finding::Finding;
 
 const GB: u64 = 1_000_000_000;
 /// What a model of 8 billion parameters takes: its download and its q4_k_m file.
@@ -97,7 +97,7 @@ pub(super) fn hub() -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::super::Verdict;
+    use super::super::finding::Verdict;
     use super::*;
 
     #[test]

@@ -1,21 +1,23 @@
 //! `hf2q doctor`.
 
+mod finding;
 mod gpu;
 mod machine;
+mod report;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Command;
-use serde::Serialize;
 
+use self::finding::{Finding, Verdict};
 use crate::config::ConfigArgs;
 use crate::failure::CommandResult;
 use crate::output;
 
 /// Check the processor, GPU, memory, disk, Hub and config file, and say what to do about each fault
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  hf2q doctor")]
+#[command(after_help = "Examples:\n  hf2q doctor\n  hf2q doctor --report report.json")]
 pub struct Args {
     #[command(flatten)]
     gpu: gpu::Args,
@@ -24,45 +26,13 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     cache_dir: Option<PathBuf>,
 
+    /// Check and time the CPU and the GPU, with no download, and write a file that has nothing personal in it
+    #[arg(long, value_name = "FILE", conflicts_with = "json")]
+    report: Option<PathBuf>,
+
     /// Print one JSON value
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Verdict {
-    Ok,
-    /// Models run, but slower, or only some of them.
-    Warning,
-    Fault,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    verdict: Verdict,
-    found: String,
-    remedy: Option<String>,
-}
-
-impl Finding {
-    fn ok(found: impl ToString) -> Self {
-        Self { verdict: Verdict::Ok, found: found.to_string(), remedy: None }
-    }
-
-    fn warning(found: impl ToString, remedy: &str) -> Self {
-        Self { verdict: Verdict::Warning, found: found.to_string(), remedy: Some(remedy.to_owned()) }
-    }
-
-    fn fault(found: impl ToString, remedy: &str) -> Self {
-        Self { verdict: Verdict::Fault, ..Self::warning(found, remedy) }
-    }
-
-    fn show(&self, subject: &str) -> String {
-        let verdict = format!("{:?}", self.verdict).to_lowercase();
-        let lines: Vec<_> = self.found.lines().chain(self.remedy.as_deref()).collect();
-        format!("{subject:<10} {verdict:<8} {}", lines.join(&format!("\n{:20}", "")))
-    }
 }
 
 fn config_file(config: &ConfigArgs, cli: &Command) -> Finding {
@@ -76,13 +46,16 @@ fn config_file(config: &ConfigArgs, cli: &Command) -> Finding {
 }
 
 pub fn run(args: &Args, config: &ConfigArgs, cli: &Command) -> CommandResult {
+    if let Some(path) = &args.report {
+        return report::write(path, &args.gpu);
+    }
     let checks: [(&str, &dyn Fn() -> Finding); 6] = [
         ("config", &|| config_file(config, cli)),
         ("processor", &machine::processor),
         ("memory", &machine::memory),
         ("disk", &|| machine::disk(args.cache_dir.as_deref())),
         ("hub", &machine::hub),
-        ("gpu", &|| gpu::check(&args.gpu)),
+        ("gpu", &|| gpu::judge(&args.gpu, gpu::examine(&args.gpu))),
     ];
     let mut all = serde_json::Map::new();
     let mut is_faulty = false;

@@ -35,20 +35,28 @@ impl std::fmt::Display for Compute {
     }
 }
 
+/// A hardware GPU that works, unless it is an integrated one that the CPU outruns.
+fn gpu_in_place_of(cpu: &Cpu) -> Option<Gpu> {
+    use hf2q_gpu::Error::{NoAdapter, OnlySoftware};
+    match Gpu::open(false) {
+        Ok(gpu) if gpu.is_slower_than(cpu) => tracing::info!("using the CPU, which is faster than {gpu}"),
+        Ok(gpu) => return Some(gpu),
+        // Many machines have no GPU, but every Mac has one.
+        Err(error @ (NoAdapter | OnlySoftware { .. })) if !cfg!(target_vendor = "apple") => {
+            tracing::debug!("using the CPU, since {error}");
+        }
+        Err(error) => tracing::warn!("using the CPU, since {error}"),
+    }
+    None
+}
+
 impl Compute {
     pub fn open(settings: Settings) -> Result<Self, Error> {
         let cpu = Arc::new(Cpu::new(settings.isa, settings.threads));
         let gpu = match settings.device {
             DeviceKind::Cpu | DeviceKind::Reference => None,
             DeviceKind::Gpu => Some(Gpu::open(true)?),
-            DeviceKind::Auto => Gpu::open(false)
-                .inspect_err(|error| match error {
-                    hf2q_gpu::Error::Faulty { .. } | hf2q_gpu::Error::Refused { .. } => {
-                        tracing::warn!("using the CPU, since {error}")
-                    }
-                    _ => tracing::debug!("running on the CPU: {error}"),
-                })
-                .ok(),
+            DeviceKind::Auto => gpu_in_place_of(&cpu),
         };
         let overflow =
             gpu.as_ref().map(|gpu| Overflow { cpu: cpu.clone(), is_unified: gpu.has_unified_memory() });
