@@ -1,4 +1,4 @@
-//! The NEON kernels in an emulator, and a type-check of the Mac build. Both use the oldest supported Rust.
+//! The NEON kernels in an emulator, and type-checks of the macOS and Windows builds, with the oldest supported Rust.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
@@ -7,9 +7,10 @@ use super::CheckContext;
 use crate::process::Run;
 use crate::{Result, workspace};
 
-pub const CHECKS: super::Checks = &[("arm-kernels", kernels), ("arm-mac-build", mac_build)];
+pub const CHECKS: super::Checks = &[("arm-kernels", kernels), ("arm-mac-and-windows-builds", other_builds)];
 
 const LINUX: &str = "aarch64-unknown-linux-gnu";
+const OTHER_SYSTEMS: [&str; 2] = ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"];
 
 /// Each emulated processor, and the levels that it must run. The older ones fault on a later level's instruction.
 const PROCESSORS: [(&str, &[&str]); 3] = [
@@ -101,15 +102,21 @@ fn kernels(context: &CheckContext) -> Result<()> {
     if passed.len() > sample.len() { Ok(()) } else { Err("a test that this check names did not run".into()) }
 }
 
-fn mac_build(context: &CheckContext) -> Result<()> {
+fn other_builds(context: &CheckContext) -> Result<()> {
     let mut check = cargo(context, "mac")?;
-    check.args(["check", "--locked", "--target", "aarch64-apple-darwin"]);
+    check.args(["check", "--locked"]);
     if context.thorough {
-        check.args(["--workspace", "--exclude", "xtask", "--all-targets"]);
+        check.args(["--workspace", "--all-targets"]);
     }
-    // Nothing is linked, so `ring`'s C, which would need Apple's headers, need not be compiled.
-    check.env("CC_aarch64_apple_darwin", "true").env("AR_aarch64_apple_darwin", "true");
-    check.env("CARGO_TARGET_AARCH64_APPLE_DARWIN_RUSTFLAGS", "-Dwarnings").succeeds()?;
-    println!("  the product has no error or warning for aarch64-apple-darwin");
+    for target in OTHER_SYSTEMS {
+        let name = target.replace('-', "_");
+        check.args(["--target", target]);
+        // Nothing is linked, so `ring`'s C, which would need the system's headers, need not be compiled.
+        check.env(format!("CC_{name}"), "true");
+        check.env(format!("AR_{name}"), workspace::root().join("conformance/empty-archive"));
+        check.env(format!("CARGO_TARGET_{}_RUSTFLAGS", name.to_uppercase()), "-Dwarnings");
+    }
+    check.succeeds()?;
+    println!("  the product has no error or warning for {}", OTHER_SYSTEMS.join(" or "));
     Ok(())
 }
