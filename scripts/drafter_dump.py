@@ -199,14 +199,20 @@ def dump_dflash(args: argparse.Namespace) -> None:
     write_case(args.out, stages, tokens, anchor, stages["drafter_logits"][0].argmax(-1).tolist())
 
 
-def read_mtp_tensors(folder: Path) -> dict[str, Tensor]:
-    """The checkpoint's mtp.* tensors, under the names of transformers' MtpLayer."""
+def read_mtp_tensors(folder: Path, layers: int) -> dict[str, Tensor]:
+    """The checkpoint's MTP block, under the names of transformers' MtpLayer. GLM has it as a further layer."""
     prefixes = {
         "mtp.pre_fc_norm_embedding.": "enorm.",
         "mtp.pre_fc_norm_hidden.": "hnorm.",
         "mtp.fc.": "eh_proj.",
         "mtp.layers.0.": "mtp_block.",
         "mtp.norm.": "post_norm.",
+        f"layers.{layers}.shared_head.norm.": "post_norm.",
+        **{
+            f"layers.{layers}.{part}": part
+            for part in ("enorm.", "hnorm.", "eh_proj.", "embed_tokens.", "shared_head.")
+        },
+        f"layers.{layers}.": "mtp_block.",
     }
     tensors = {}
     for path in sorted(folder.glob("*.safetensors")):
@@ -215,8 +221,9 @@ def read_mtp_tensors(folder: Path) -> dict[str, Tensor]:
                 for old, new in prefixes.items():
                     if name.removeprefix("model.").startswith(old):
                         tensors[new + name.split(old)[1]] = file.get_tensor(name).float()
+                        break
     if not tensors:
-        sys.exit(f"{folder} holds no mtp.* tensors")
+        sys.exit(f"{folder} holds no MTP block")
 
     # The layer class stacks its experts; a checkpoint may store them one by one.
     experts = "mtp_block.mlp.experts"
@@ -236,9 +243,14 @@ def load_mtp(folder: Path, target: Module) -> Module:
 
     decoder = target.get_decoder()
     config = copy.deepcopy(decoder.config)
-    config.layer_types = ["full_attention"] * config.num_hidden_layers
-    head = MtpLayer(config, type(decoder.layers[-1]), type(decoder.norm), layer_idx=0).eval()
-    head.load_state_dict(read_mtp_tensors(folder))
+    layers = config.num_hidden_layers
+    config.layer_types = ["full_attention"] * layers
+    head = MtpLayer(config, type(decoder.layers[-1]), type(decoder.norm), layer_idx=layers - 1).eval()
+    tensors = read_mtp_tensors(folder, layers)
+    embedding = tensors.pop("embed_tokens.weight", decoder.embed_tokens.weight)
+    output = tensors.pop("shared_head.head.weight", target.get_output_embeddings().weight)
+    head.load_state_dict(tensors)
+    head.embedding, head.output = embedding, output
     return head
 
 
@@ -248,14 +260,15 @@ def draft_chain(head: Module, target: Module, hidden: Tensor, following: list[in
     Each link recomputes every row under a causal mask, so no cache is trusted.
     """
     decoder = target.get_decoder()
+    has_axes = hasattr(decoder.rotary_emb, "mrope_section")
     while True:
         rows = len(following)
-        embeds = decoder.embed_tokens(torch.tensor([following]))
+        embeds = head.embedding[torch.tensor([following])]
         positions = torch.arange(1, rows + 1)[None]
         mask = torch.full((1, 1, rows, rows), -torch.inf).triu(1)
-        rope = decoder.rotary_emb(embeds, positions[None].expand(3, -1, -1))
+        rope = decoder.rotary_emb(embeds, positions[None].expand(3, -1, -1) if has_axes else positions)
         last = head(embeds, hidden, rope, mask, positions, None)[:, -1]
-        logits = target.get_output_embeddings()(last)
+        logits = last @ head.output.T
         yield logits
         hidden, following = torch.cat([hidden, last[None]], dim=1), [*following, int(logits.argmax())]
 
@@ -284,7 +297,7 @@ def dump_mtp(args: argparse.Namespace) -> None:
     stages = {
         "logits": next(links),
         "input_hidden": hidden[:, -1],
-        "input_embed": target.get_input_embeddings()(torch.tensor([anchor])),
+        "input_embed": head.embedding[[anchor]],
         "input_position": torch.tensor([len(tokens)] * 3 + [0]),
     } | {name: value[:, -1] for name, value in taps.items()}
     stages["chain_logits"] = torch.cat([stages["logits"], *itertools.islice(links, args.steps - 1)])

@@ -28,7 +28,9 @@ PROMPT = (
 STAGES = {
     "self_attn": "attention",
     "linear_attn": "attention",
+    "conv": "attention",
     "mlp": "ffn",
+    "feed_forward": "ffn",
     "block_sparse_moe": "ffn",
     "experts": "experts",
 }
@@ -42,8 +44,13 @@ def is_decoder(config: transformers.PreTrainedConfig) -> bool:
 
 def load(checkpoint: str | Path, dtype: str = "float32") -> tuple[torch.nn.Module, dict[str, Any]]:
     """The model, and transformers' account of the tensors that it missed or did not use."""
-    decoder = is_decoder(transformers.AutoConfig.from_pretrained(checkpoint))
-    loader = transformers.AutoModelForCausalLM if decoder else transformers.AutoModel
+    config = transformers.AutoConfig.from_pretrained(checkpoint)
+    loader: Any = transformers.AutoModel
+    if is_decoder(config):
+        is_causal_lm = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        loader = (
+            transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText
+        )
     model, account = loader.from_pretrained(
         checkpoint, dtype=getattr(torch, dtype), attn_implementation="eager", output_loading_info=True
     )
@@ -68,7 +75,7 @@ def stage_modules(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module
             if name in STAGES and is_decoder(model.config):
                 yield f"block_{index}_{STAGES[name]}", module
     if is_decoder(model.config):
-        yield "norm", trunk.norm
+        yield "norm", trunk.embedding_norm if hasattr(trunk, "embedding_norm") else trunk.norm
 
 
 def dump(model: torch.nn.Module, tokens: list[int], out: Path) -> None:

@@ -152,15 +152,18 @@ def main() -> None:
     llama_converter.preload(args.peers)
     with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
         files = [
-            (args.peers, args.tiny / n, "f32", args.out / f"fused/{n}.gguf", "--fuse-qkv") for n in FUSED
+            (args.peers, args.tiny / n, "f32", args.out / f"fused/{n}.gguf", "--fuse-qkv")
+            for n in FUSED
+            if n in args.resaved
         ]
         pool.starmap(llama_converter.convert, files, chunksize=1)
     for name in args.resaved:
         by_transformers(args.tiny / name, args.out / "transformers" / name)
-    for name in EMBEDDERS:
+    for name in EMBEDDERS.keys() & args.resaved:
         by_sentence_transformers(args.tiny / name, args.out / "embedder" / name)
-    for name in ADAPTERS:
-        by_mlx_lm(args.tiny, args.out / "mlx" / name)
+    for name, (base, *_) in ADAPTERS.items():
+        if base in args.resaved:
+            by_mlx_lm(args.tiny, args.out / "mlx" / name)
 
 
 if __name__ == "__main__":

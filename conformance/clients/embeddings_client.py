@@ -14,7 +14,7 @@ import openai
 from clients.verdict import require
 
 MIN_COSINE = 0.9999
-# The scores run from about -11 to 9.
+# A real model's scores run from about -11 to 9.
 MAX_SCORE_DIFFERENCE = 0.02
 
 
@@ -34,7 +34,8 @@ def check_embeddings(client: openai.OpenAI, model: str, texts: list[str], want: 
         reply.usage.prompt_tokens == tokens,
         f"{model}: the usage is {reply.usage.prompt_tokens} of {tokens} tokens",
     )
-    require(vectors[0] == vectors[1], f"{model}: {texts[0]} and {texts[1]} have one vector")
+    if want["ids"][0] == want["ids"][1]:
+        require(vectors[0] == vectors[1], f"{model}: {texts[0]} and {texts[1]} have one vector")
 
     short = client.embeddings.create(
         model=model, input=want["ids"][:5], encoding_format="float", dimensions=64
@@ -49,13 +50,15 @@ def check_embeddings(client: openai.OpenAI, model: str, texts: list[str], want: 
     )
 
 
-def check_ranking(client: openai.OpenAI, query: str, documents: list[str], want: list[float]) -> None:
+def check_ranking(
+    client: openai.OpenAI, query: str, documents: list[str], want: list[float], bar: float
+) -> None:
     body = {"query": query, "documents": documents, "truncate": True}
     reply: Any = client.post("/rerank", cast_to=object, body=body)
     order = [result["index"] for result in reply["results"]]
     require(order == sorted(range(len(want)), key=lambda index: -want[index]), f"{query!r} ranks {order}")
     worst = max(abs(result["relevance_score"] - want[result["index"]]) for result in reply["results"])
-    require(worst <= MAX_SCORE_DIFFERENCE, f"its scores are within {worst:.1e}")
+    require(worst <= bar, f"its scores are within {worst:.1e}")
 
 
 def main() -> None:
@@ -69,7 +72,7 @@ def main() -> None:
     for name, want in expected["models"].items():
         check_embeddings(client, served[name], expected["texts"], want)
     for query, scores in expected["scores"].items():
-        check_ranking(client, query, expected["documents"], scores)
+        check_ranking(client, query, expected["documents"], scores, expected.get("bar", MAX_SCORE_DIFFERENCE))
 
 
 if __name__ == "__main__":

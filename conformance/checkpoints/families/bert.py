@@ -1,9 +1,9 @@
-"""BERT, with mean pooling."""
+"""BERT and XLM-R, with mean pooling."""
 
 import torch
 
 from .checkpoint import HIDDEN, Checkpoint, Config, Generators
-from .vocabularies import wordpiece
+from .vocabularies import mean_pooling, unigram, wordpiece
 
 LAYERS = 3
 COMMON: Config = {
@@ -40,6 +40,28 @@ def bert(c: Checkpoint) -> None:
     }
     tables(c, word=30522, position=512, token_type=2)
     c.stored["embeddings.position_ids"] = torch.arange(512)[None]
+    encoder(c)
+
+
+def xlm_roberta(c: Checkpoint) -> None:
+    unigram(c)
+    c.config = COMMON | {
+        "architectures": ["XLMRobertaModel"],
+        "model_type": "xlm-roberta",
+        "hidden_act": "gelu",
+        "vocab_size": c.vocab,
+        "max_position_embeddings": 514,
+        "type_vocab_size": 1,
+        "bos_token_id": 0,
+        "pad_token_id": 1,
+        "eos_token_id": 2,
+    }
+    tables(c, word=c.vocab, position=514, token_type=1)
+    encoder(c)
+
+
+def encoder(c: Checkpoint) -> None:
+    mean_pooling(c)
     norms(c, "embeddings.LayerNorm")
     c.linear("pooler.dense", HIDDEN, HIDDEN, bias=True, f32=True)
     for layer in (f"encoder.layer.{i}" for i in range(LAYERS)):
@@ -50,4 +72,4 @@ def bert(c: Checkpoint) -> None:
         norms(c, f"{layer}.attention.output.LayerNorm", f"{layer}.output.LayerNorm")
 
 
-CHECKPOINTS: Generators = {"bert": bert}
+CHECKPOINTS: Generators = {"bert": bert, "xlm-roberta": xlm_roberta}

@@ -1,10 +1,10 @@
-"""Gemma 4: dense, with experts, and the E series."""
+"""Gemma 4: dense, with experts, the E series, and the 12B model."""
 
 from functools import partial
 
 from .checkpoint import EXPERTS, HIDDEN, Checkpoint, Generators
-from .parts import PATCH, TOWER_FFN, decoder_config, experts, mlp, tower, trunk
-from .vocabularies import GEMMA_VOCAB, gemma_tokenizer
+from .parts import PATCH, TOWER_FFN, decoder_config, experts, mlp, sandwich_norms, tower, trunk
+from .vocabularies import SMALL_VOCAB, gemma_tokenizer
 
 PREFIX = "model.language_model"
 KINDS = ["sliding_attention", "sliding_attention", "full_attention"] * 2
@@ -37,7 +37,7 @@ def expert_branch(c: Checkpoint, layer: str) -> None:
 
 
 def per_layer_embeddings(c: Checkpoint, width: int) -> None:
-    c.put(f"{PREFIX}.embed_tokens_per_layer.weight", (GEMMA_VOCAB, len(KINDS) * width), width**-0.5)
+    c.put(f"{PREFIX}.embed_tokens_per_layer.weight", (SMALL_VOCAB, len(KINDS) * width), width**-0.5)
     c.linear(f"{PREFIX}.per_layer_model_projection", len(KINDS) * width, HIDDEN)
     c.norm(f"{PREFIX}.per_layer_projection_norm", width)
     for layer in (f"{PREFIX}.layers.{i}" for i in range(len(KINDS))):
@@ -49,7 +49,7 @@ def per_layer_embeddings(c: Checkpoint, width: int) -> None:
 def gemma4(c: Checkpoint, moe: bool = False, small: bool = False) -> None:
     """`small` is the E series: per-layer embeddings, shared keys and values, and E2B's wider networks."""
     width, shared, per_layer = 320 if moe else 512, 3 if small else 0, 256 if small else 0
-    c.vocab = GEMMA_VOCAB
+    c.vocab = SMALL_VOCAB
     text = decoder_config(c, len(KINDS), 256) | gemma_tokenizer(c)
     text |= {
         "model_type": "gemma4_text",
@@ -64,7 +64,7 @@ def gemma4(c: Checkpoint, moe: bool = False, small: bool = False) -> None:
         "tie_word_embeddings": True,
         "hidden_activation": "gelu_pytorch_tanh",
         "hidden_size_per_layer_input": per_layer,
-        "vocab_size_per_layer_input": GEMMA_VOCAB,
+        "vocab_size_per_layer_input": SMALL_VOCAB,
         "num_kv_shared_layers": shared,
         "use_double_wide_mlp": small,
         "use_bidirectional_attention": None if small else "vision",
@@ -96,8 +96,7 @@ def gemma4(c: Checkpoint, moe: bool = False, small: bool = False) -> None:
         per_layer_embeddings(c, per_layer)
     for i, kind in enumerate(KINDS):
         layer, full, borrows = f"{PREFIX}.layers.{i}", kind == "full_attention", i >= len(KINDS) - shared
-        for name in ("input", "post_attention", "pre_feedforward", "post_feedforward"):
-            c.norm(f"{layer}.{name}_layernorm", HIDDEN)
+        sandwich_norms(c, layer, 1.0)
         c.put(f"{layer}.layer_scalar", (1,), 0.1, 0.8)
         self_attention(c, layer, 512 if full else 256, full and not small)
         mlp(c, f"{layer}.mlp", width * (2 if borrows else 1))
@@ -106,6 +105,17 @@ def gemma4(c: Checkpoint, moe: bool = False, small: bool = False) -> None:
         if borrows:
             # The checkpoint keeps this layer's own keys and values, which must not be used.
             c.ignored += (f"layers.{i}.self_attn.k_", f"layers.{i}.self_attn.v_")
+
+
+def gemma4_12b(c: Checkpoint) -> None:
+    """Its class is another, and in place of a tower it has a few matrices."""
+    gemma4(c)
+    c.config |= {"architectures": ["Gemma4UnifiedForConditionalGeneration"], "model_type": "gemma4_unified"}
+    c.config["text_config"]["model_type"] = "gemma4_unified_text"
+    sizes = {"patch_size": 2, "mm_embed_dim": 128, "output_proj_dims": 128, "mm_posemb_size": 4}
+    c.config["vision_config"] = {"model_type": "gemma4_unified_vision", **sizes}
+    del c.stored["model.vision_tower.std_bias"]
+    tower(c, "model.vision_embedder", "patch_dense.bias", (128,))
 
 
 def gemma4_vision(c: Checkpoint, small: bool = False) -> None:
@@ -180,6 +190,7 @@ CHECKPOINTS: Generators = {
     "gemma4": gemma4,
     "gemma4-moe": partial(gemma4, moe=True),
     "gemma4-e": partial(gemma4, small=True),
+    "gemma4-12b": gemma4_12b,
     "gemma4-vision": gemma4_vision,
     "gemma4-e-vision": partial(gemma4_vision, small=True),
 }

@@ -1,10 +1,10 @@
-"""Llama 3.1, and with its published vocabulary a tied Llama 3.2."""
+"""Llama 3.1, with its published vocabulary a tied Llama 3.2, and Mixtral."""
 
 from functools import partial
 
-from .checkpoint import Checkpoint, Generators
-from .parts import attention, decoder_config, layer_norms, mlp, trunk
-from .vocabularies import byte_bpe
+from .checkpoint import HIDDEN, Checkpoint, Generators
+from .parts import attention, decoder_config, layer_norms, llama_layers, numbered_mlp, trunk
+from .vocabularies import byte_bpe, sentencepiece
 
 
 def llama(c: Checkpoint, published: str | None = None) -> None:
@@ -29,13 +29,36 @@ def llama(c: Checkpoint, published: str | None = None) -> None:
     del c.config["head_dim"]
     c.shards = 2
     trunk(c, tied=bool(published))
-    for layer in (f"model.layers.{i}" for i in range(4)):
+    llama_layers(c, 4, 64)
+
+
+def mixtral(c: Checkpoint) -> None:
+    """`llama-quantize` has rules of its own for exactly eight experts."""
+    template = "mistralai-Mistral-Nemo-Instruct-2407.jinja"
+    ids = sentencepiece(c, template, ["<unk>", "<s>", "</s>"], ["</s>"], bos_token="<s>")
+    c.config = decoder_config(c, 2, 64) | ids
+    c.config |= {
+        "architectures": ["MixtralForCausalLM"],
+        "model_type": "mixtral",
+        "intermediate_size": 256,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "rope_theta": 1e6,
+        "sliding_window": None,
+        "torch_dtype": "bfloat16",
+    }
+    del c.config["head_dim"], c.config["attention_bias"]
+    trunk(c)
+    for layer in (f"model.layers.{i}" for i in range(2)):
         layer_norms(c, layer)
         attention(c.linear, layer, 64)
-        mlp(c, f"{layer}.mlp", 512)
+        c.linear(f"{layer}.block_sparse_moe.gate", 8, HIDDEN, 2.0)
+        for expert in range(8):
+            numbered_mlp(c, f"{layer}.block_sparse_moe.experts.{expert}", 256)
 
 
 CHECKPOINTS: Generators = {
     "llama": llama,
+    "mixtral": mixtral,
     "llama-vocab": partial(llama, published="llama-bpe"),
 }

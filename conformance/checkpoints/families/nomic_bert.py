@@ -2,7 +2,7 @@
 
 from .bert import COMMON, LAYERS, norms, tables
 from .checkpoint import HIDDEN, Checkpoint, Config, Generators
-from .vocabularies import wordpiece
+from .vocabularies import mean_pooling, wordpiece
 
 # llama.cpp's converter reads these spellings, and transformers reads BERT's.
 NOMIC_SPELLINGS: Config = {
@@ -24,6 +24,7 @@ NOMIC_SPELLINGS: Config = {
 
 def nomic_bert(c: Checkpoint) -> None:
     wordpiece(c)
+    mean_pooling(c)
     c.config = COMMON | NOMIC_SPELLINGS
     c.config |= {
         "architectures": ["NomicBertModel"],

@@ -68,3 +68,21 @@ def tower(c: Checkpoint, prefix: str, tensor: str, shape: tuple[int, ...]) -> No
     """One tensor of an image tower, which a text model must pass over."""
     c.put(f"{prefix}.{tensor}", shape, 0.5)
     c.ignored += (prefix,)
+
+
+def llama_layers(c: Checkpoint, count: int, head: int, prefix: str = "model") -> None:
+    for layer in (f"{prefix}.layers.{i}" for i in range(count)):
+        layer_norms(c, layer)
+        attention(c.linear, layer, head)
+        mlp(c, f"{layer}.mlp", 512)
+
+
+def sandwich_norms(c: Checkpoint, layer: str, gain: float) -> None:
+    for name in ("input", "post_attention", "pre_feedforward", "post_feedforward"):
+        c.norm(f"{layer}.{name}_layernorm", HIDDEN, gain)
+
+
+def numbered_mlp(c: Checkpoint, prefix: str, width: int) -> None:
+    c.linear(f"{prefix}.w1", width, HIDDEN)
+    c.linear(f"{prefix}.w3", width, HIDDEN)
+    c.linear(f"{prefix}.w2", HIDDEN, width)

@@ -1,15 +1,18 @@
 """Tokenizers that llama.cpp's converter accepts. It knows them by a hash, so most are SmolLM2's."""
 
+import io
 import json
 import shutil
+import string
 from pathlib import Path
 
 import gguf
 import tokenizers
+from sentencepiece import SentencePieceTrainer, sentencepiece_model_pb2
 
 from .checkpoint import HIDDEN, Checkpoint, Config
 
-GEMMA_VOCAB = 4096
+SMALL_VOCAB = 4096
 GEMMA_MARKERS = [
     *("<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>"),
     *("<|tool_response>", "<tool_response|>", '<|"|>', "<|think|>", "<|channel>", "<channel|>", "<|turn>"),
@@ -99,26 +102,79 @@ def qwen_tokenizer(c: Checkpoint, template: str, published: str | None = None, p
     return byte_bpe(c, template, special, plain, stop, published, pad_token="<|endoftext|>", **pinned)
 
 
-def gemma_tokenizer(c: Checkpoint) -> Config:
-    """A BPE of Gemma's kind, which falls back to bytes, made from SmolLM2's first ASCII merges."""
+def small_vocabulary(c: Checkpoint, markers: list[str]) -> tuple[dict[str, int], list[tuple[str, str]]]:
+    """Pieces and merges in SentencePiece's spelling, made from SmolLM2's first ASCII merges."""
     characters = ["\n", "\u2581", *map(chr, range(33, 127)), "\n\n"]
-    pieces = GEMMA_MARKERS + [f"<0x{byte:02X}>" for byte in range(256)] + characters
+    pieces = markers + [f"<0x{byte:02X}>" for byte in range(256)] + characters
     vocab, merges = {piece: i for i, piece in enumerate(pieces)}, [("\n", "\n")]
     for merge in json.loads(smollm(c).read_text(encoding="utf-8"))["model"]["merges"]:
         a, b = (
             part.replace("\u0120", "\u2581")
             for part in (merge.split(" ") if isinstance(merge, str) else merge)
         )
-        if len(vocab) < GEMMA_VOCAB and a in vocab and b in vocab and a + b not in vocab:
+        if len(vocab) < SMALL_VOCAB and a in vocab and b in vocab and a + b not in vocab:
             vocab[a + b] = len(vocab)
             merges.append((a, b))
+    return vocab, merges
+
+
+def use_byte_fallback(
+    c: Checkpoint, vocab: dict[str, int], merges: list[tuple[str, str]], like_gemma: bool
+) -> None:
+    """Gemma puts no space before a text."""
     model = tokenizers.models.BPE(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
     c.tokenizer, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
-    c.tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "\u2581")
-    c.tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "merged_with_previous")
+    escape = tokenizers.normalizers.Replace(" ", "\u2581")
+    if like_gemma:
+        c.tokenizer.normalizer = escape
+        c.tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "merged_with_previous")
+    else:
+        c.tokenizer.normalizer = tokenizers.normalizers.Sequence(
+            [tokenizers.normalizers.Prepend("\u2581"), escape]
+        )
     c.tokenizer.decoder = decoders.Sequence(
         [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
     )
+
+
+def sentencepiece(
+    c: Checkpoint,
+    template: str,
+    markers: list[str],
+    stop: list[str],
+    like_gemma: bool = False,
+    **named: object,
+) -> Config:
+    """A small `tokenizer.model` that starts with the `markers`, and the `tokenizer.json` that transformers makes of it."""
+    c.vocab = SMALL_VOCAB
+    vocab = small_vocabulary(c, markers)[0]
+    model = sentencepiece_model_pb2.ModelProto()
+    model.trainer_spec.model_type, model.trainer_spec.byte_fallback = model.trainer_spec.BPE, True
+    model.normalizer_spec.add_dummy_prefix = not like_gemma
+    model.normalizer_spec.remove_extra_whitespaces = False
+    kind = model.SentencePiece
+    kinds = [kind.UNKNOWN if marker == "<unk>" else kind.CONTROL for marker in markers] + [kind.BYTE] * 256
+    for piece, i in vocab.items():
+        model.pieces.add(piece=piece, score=-i, type=kinds[i] if i < len(kinds) else kind.NORMAL)
+    (c.out / "tokenizer.model").write_bytes(model.SerializeToString())
+
+    cuts = [
+        (piece[:at], piece[at:]) for piece in list(vocab)[len(kinds) :] for at in range(len(piece) - 1, 0, -1)
+    ]
+    use_byte_fallback(c, vocab, [(a, b) for a, b in cuts if a in vocab and b in vocab], like_gemma)
+    c.tokenizer.add_special_tokens(markers)
+    usual = {
+        "tokenizer_class": "GemmaTokenizer" if like_gemma else "LlamaTokenizer",
+        "added_tokens_decoder": {vocab[marker]: {"content": marker, "special": True} for marker in markers},
+        "unk_token": "<unk>",
+        "eos_token": stop[0],
+    }
+    return finish(c, template, stop, True, usual | named)
+
+
+def gemma_tokenizer(c: Checkpoint) -> Config:
+    """A BPE of Gemma 4's kind."""
+    use_byte_fallback(c, *small_vocabulary(c, GEMMA_MARKERS), like_gemma=True)
     c.tokenizer.add_special_tokens(GEMMA_MARKERS)
     named: Config = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos", "unk", "mask")}
     named |= {"tokenizer_class": "GemmaTokenizer", "extra_special_tokens": GEMMA_MARKERS[5:]}
@@ -126,11 +182,50 @@ def gemma_tokenizer(c: Checkpoint) -> Config:
 
 
 def wordpiece(c: Checkpoint) -> None:
-    """all-MiniLM's tokenizer, and the files of sentence-transformers that choose mean pooling."""
+    """all-MiniLM's tokenizer."""
     for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.txt"):
         shutil.copyfile(c.peers / "models/all-MiniLM-L6-v2" / name, c.out / name)
     c.tokenizer = tokenizers.Tokenizer.from_file(str(c.out / "tokenizer.json"))
     c.tokenizer.no_padding()
+
+
+def unigram(c: Checkpoint) -> None:
+    """A small model of XLM-R's kind, with its pieces in fairseq's order.
+
+    It is saved as transformers saves it, with no `sentencepiece.bpe.model`. From that file llama.cpp loses `<mask>`.
+    """
+    lines = (c.peers / "llama.cpp/docs/build.md").read_text(encoding="utf-8").splitlines()
+    settings = {"vocab_size": 500, "character_coverage": 1.0, "num_threads": 1, "minloglevel": 2}
+    trained = io.BytesIO()
+    SentencePieceTrainer.train(
+        sentence_iterator=iter([*lines, string.printable]), model_writer=trained, **settings
+    )
+    model = sentencepiece_model_pb2.ModelProto.FromString(trained.getvalue())
+    first = ["<s>", "<pad>", "</s>", "<unk>"]
+    learned = [(piece.piece, piece.score) for piece in model.pieces[3:]]
+    pieces = [*((marker, 0.0) for marker in first), *learned, ("<mask>", 0.0)]
+    c.tokenizer, c.vocab = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, unk_id=3)), len(pieces)
+    c.tokenizer.add_special_tokens([*first, "<mask>"])
+    c.tokenizer.normalizer = tokenizers.normalizers.Precompiled(model.normalizer_spec.precompiled_charsmap)
+    pre = tokenizers.pre_tokenizers
+    c.tokenizer.pre_tokenizer = pre.Sequence([pre.WhitespaceSplit(), pre.Metaspace()])
+    c.tokenizer.decoder = tokenizers.decoders.Metaspace()
+    c.tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A </s>", pair="<s> $A </s> </s> $B </s>", special_tokens=[("<s>", 0), ("</s>", 2)]
+    )
+    c.tokenizer.save(str(c.out / "tokenizer.json"))
+    named = {f"{name}_token": f"<{name}>" for name in ("pad", "unk", "mask")}
+    named |= {"bos_token": "<s>", "cls_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
+    usual = {
+        "tokenizer_class": "XLMRobertaTokenizer",
+        "model_max_length": 512,
+        "clean_up_tokenization_spaces": True,
+    }
+    c.write_json("tokenizer_config.json", usual | named)
+
+
+def mean_pooling(c: Checkpoint) -> None:
+    """The files of sentence-transformers that choose it."""
     modules = [
         {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for i, (path, kind) in enumerate([("", "Transformer"), ("1_Pooling", "Pooling")])

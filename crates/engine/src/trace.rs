@@ -72,7 +72,7 @@ impl Trace {
     ) -> Result<Self, Error> {
         let graph = model.graph();
         let taps: Vec<Tap> = graph.taps().iter().map(|(tap, _)| *tap).collect();
-        let last = if matches!(model.pooling(), None | Some(Pooling::Rank)) { LOGITS } else { EMBEDDINGS };
+        let last = if model.pooling().is_none_or(Pooling::reranks) { LOGITS } else { EMBEDDINGS };
         let named = graph
             .taps()
             .iter()

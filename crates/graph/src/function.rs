@@ -10,10 +10,13 @@ pub enum Activation {
     GeluTanh,
     Sigmoid,
     Tanh,
+    /// With this, a gate is a plain product.
+    Identity,
 }
 
 impl Activation {
-    pub const ALL: [Self; 5] = [Self::Silu, Self::Gelu, Self::GeluTanh, Self::Sigmoid, Self::Tanh];
+    pub const ALL: [Self; 6] =
+        [Self::Silu, Self::Gelu, Self::GeluTanh, Self::Sigmoid, Self::Tanh, Self::Identity];
 
     pub fn apply(self, x: f32) -> f32 {
         let x = f64::from(x);
@@ -23,6 +26,7 @@ impl Activation {
             Self::GeluTanh => 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()),
             Self::Sigmoid => sigmoid(x),
             Self::Tanh => x.tanh(),
+            Self::Identity => x,
         }) as f32
     }
 }

@@ -97,8 +97,8 @@ impl Routing {
 }
 
 /// The gated delta rule. A row holds every query head, then every key head, then every value head.
-/// Queries and keys are divided by `√(Σx² + EPS)`, and queries by `√key_dim` too. Value head `i` uses key
-/// head `i % key_heads`, and has a matrix `S` of `key_dim` by `value_dim` in the recurrent state. For each row:
+/// Queries and keys are divided by `√(Σx² + EPS)`, and queries by `√key_dim` too. Value head `i` uses
+/// [`DeltaRule::key_head`], and has a matrix `S` of `key_dim` by `value_dim` in the recurrent state. For each row:
 ///
 /// ```text
 /// S *= exp(decay_rate[i] · softplus(alpha[i] + decay_bias[i]))
@@ -111,12 +111,23 @@ pub struct DeltaRule {
     pub value_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
+    /// Whether the value heads of one key head are neighbours. If not, they cycle through the key heads.
+    pub grouped: bool,
     pub decay_rate: Weight,
     pub decay_bias: Weight,
 }
 
 impl DeltaRule {
     pub const EPS: f32 = 1e-6;
+
+    /// How many neighbouring value heads share a key head.
+    pub fn neighbours(&self) -> usize {
+        if self.grouped { self.value_heads / self.key_heads } else { 1 }
+    }
+
+    pub fn key_head(&self, value_head: usize) -> usize {
+        value_head / self.neighbours() % self.key_heads
+    }
 }
 
 /// Pools each block of `stride` rows into the block's last row, by a softmax of the scores in each

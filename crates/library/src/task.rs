@@ -13,7 +13,7 @@ impl ModelTask {
     pub(crate) fn of(pooling: Option<Pooling>) -> Self {
         match pooling {
             None => Self::Generate,
-            Some(Pooling::Rank) => Self::Rerank,
+            Some(pooling) if pooling.reranks() => Self::Rerank,
             Some(_) => Self::Embed,
         }
     }

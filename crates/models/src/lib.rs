@@ -14,21 +14,29 @@ mod drafting;
 mod embedding;
 mod error;
 mod family;
+mod gemma3;
 mod gemma4;
+mod glm4_moe;
+mod granite;
 mod heads;
 mod keys;
+mod lfm2;
 mod llama;
 mod minimax;
+mod mistral3;
 mod mlx;
+mod muse_glimmer;
 mod nomic_bert;
 mod origin;
 mod outline;
+mod phi3;
 mod qwen3;
 mod qwen35;
 mod read;
 mod registration;
 mod rope;
 mod setting;
+mod smollm3;
 mod spec;
 mod stores;
 mod tensors;
@@ -43,6 +51,7 @@ use hf2q_formats::gguf::{self, Metadata};
 use hf2q_graph::Graph;
 use serde_json::Value as Json;
 
+use blocks::MtpHead;
 pub use class::Class;
 pub use embedding::{ChatEnding, Embedding};
 pub use error::Error;
@@ -58,10 +67,18 @@ use stores::{ConfigAlone, GgufStore, TensorStore};
 pub const FAMILIES: &[Registration] = &[
     Registration::of::<llama::Llama>("llama"),
     Registration::of::<qwen3::Qwen3>("qwen3"),
-    Registration::of::<qwen35::Qwen35>("qwen35").with_head::<qwen35::DraftHead>(),
+    Registration::of::<qwen35::Qwen35>("qwen35").with_head::<MtpHead<qwen35::Qwen35>>(),
     Registration::of::<gemma4::Gemma4>("gemma4"),
     Registration::of::<minimax::MiniMax>("minimax"),
     Registration::of::<deepseek4::DeepSeek4>("deepseek4"),
+    Registration::of::<gemma3::Gemma3>("gemma3"),
+    Registration::of::<mistral3::Mistral3>("mistral3"),
+    Registration::of::<glm4_moe::Glm4Moe>("glm4_moe").with_head::<MtpHead<glm4_moe::Glm4Moe>>(),
+    Registration::of::<phi3::Phi3>("phi3"),
+    Registration::of::<granite::Granite>("granite"),
+    Registration::of::<smollm3::SmolLm3>("smollm3"),
+    Registration::of::<muse_glimmer::MuseGlimmer>("muse_glimmer"),
+    Registration::of::<lfm2::Lfm2>("lfm2"),
     Registration::of::<bert::Bert>("bert"),
     Registration::of::<nomic_bert::NomicBert>("nomic_bert"),
     Registration::of_drafter::<dflash::DFlash>("dflash"),

@@ -3,6 +3,7 @@
 //! Invariant: [`MlxLayout::undo`] gives back what [`MlxLayout::tensors`] was given, but for what mlx-lm drops.
 
 use std::collections::{BTreeMap, HashSet};
+use std::iter::zip;
 use std::ops::Range;
 
 use hf2q_formats::checkpoint::{Checkpoint, MlxAdapter, View};
@@ -23,16 +24,22 @@ pub struct MlxLayout {
     /// Fragments of the names that mlx-lm has no use for.
     pub(crate) dropped: &'static [&'static str],
     pub(crate) experts: Option<MlxExperts>,
+    /// A model type for which mlx-lm renames some tensors, with fragments of their names and what those become.
+    pub(crate) renamed: Option<(&'static str, [&'static [&'static str]; 2])>,
     /// These are `[channels, 1, taps]` in a checkpoint, and `[channels, taps, 1]` in MLX.
     pub(crate) convolutions: &'static [&'static str],
     /// The checkpoint has these gains less 1. The convolutions' shape tells which form a folder has.
     pub(crate) centred_gains: &'static [&'static str],
+    /// These matrices are not in a layer that MLX can quantize.
+    pub(crate) unquantized: &'static [&'static str],
     /// These get 8 bits.
     pub(crate) routers: &'static [&'static str],
     /// The model types whose routers get no more bits than the rest.
     pub(crate) plain_routers: &'static [&'static str],
     /// These keep their stored float type.
     pub(crate) precise: &'static [&'static str],
+    /// The model types whose `rope_scaling` mlx-lm passes over.
+    pub(crate) unscaled_ropes: &'static [&'static str],
     /// GGUF keys for which mlx-lm has no arithmetic, each with what it stands for.
     pub(crate) uncomputed: &'static [(&'static str, &'static str)],
 }
@@ -73,6 +80,11 @@ fn whole(source: &str, name: String, shape: &[usize]) -> View {
 impl MlxExperts {
     pub const USUAL: MlxExperts =
         MlxExperts { source: "mlp.experts", stack: "mlp.switch_mlp", matrices: MLX_EXPERTS };
+    pub const MIXTRAL: MlxExperts = MlxExperts {
+        source: "block_sparse_moe.experts",
+        stack: "block_sparse_moe.switch_mlp",
+        matrices: ["w1", "w3", "w2"],
+    };
 
     /// The experts' matrices in a tensor: each one's stack, its place there, and its values.
     fn stacked(&self, name: &str, shape: &[usize]) -> Option<Vec<(String, usize, View)>> {
@@ -143,6 +155,9 @@ impl MlxLayout {
         experts: None,
         convolutions: &[],
         centred_gains: &[],
+        renamed: None,
+        unquantized: &[],
+        unscaled_ropes: &[],
         routers: &[],
         plain_routers: &[],
         precise: &[],
@@ -187,6 +202,11 @@ impl MlxLayout {
         if key("rope.scaling.yarn_truncate") == Some(&false.into()) {
             return refuse("YaRN without `truncate`");
         }
+        if key("rope.scaling.type").is_some()
+            && self.unscaled_ropes.iter().any(|name| config["model_type"] == *name)
+        {
+            return refuse("this model's `rope_scaling`");
+        }
         // A window as long as the context hides nothing.
         let window = count("attention.sliding_window").filter(|window| *window > 0);
         let slides = window.is_some() && window < count("context_length");
@@ -216,8 +236,11 @@ impl MlxLayout {
         description: &Description,
         checkpoint: &Checkpoint,
     ) -> Vec<MlxTensor> {
-        let claimed: HashSet<_> =
-            description.specs.iter().flat_map(|spec| spec.sources()).map(|source| source.name).collect();
+        // mlx-lm has no use for the draft blocks, which follow the layers.
+        let count = |name| description.metadata.setting(name).and_then(Value::as_u64).unwrap_or(0) as usize;
+        let layers = count("block_count") - count("nextn_predict_layers");
+        let specs = description.specs.iter().filter(|spec| spec.layer.is_none_or(|layer| layer < layers));
+        let claimed: HashSet<_> = specs.flat_map(|spec| spec.sources()).map(|source| source.name).collect();
         let mut views = Vec::new();
         let mut stacks = BTreeMap::<String, BTreeMap<usize, View>>::new();
         for (name, tensor) in
@@ -243,12 +266,16 @@ impl MlxLayout {
         }
         let wrapper = if self.wrapping(model_type).is_some() { WRAPPER } else { "" };
         let finish = |mut view: View| {
-            let name = view.name.replacen(WRAPPER, "", 1);
+            let mut name = view.name.replacen(WRAPPER, "", 1);
+            if let Some((_, [own, other])) = self.renamed.filter(|(renaming, _)| *renaming == model_type) {
+                name = zip(own, other).fold(name, |name, (own, other)| name.replacen(own, other, 1));
+            }
             let is_headless = !name.starts_with("model.") && !name.starts_with("lm_head.");
             view.name = format!("{wrapper}{}{name}", if is_headless { "model." } else { "" });
             self.turn(&mut view, 1.0);
             let is = |endings| ends_with_any(&view.name, endings);
-            let is_matrix = view.shape.len() > 1 && is(&[".weight"]) && !is(self.convolutions);
+            let is_matrix =
+                view.shape.len() > 1 && is(&[".weight"]) && !is(self.convolutions) && !is(self.unquantized);
             let is_router = is(self.routers) && !self.plain_routers.contains(&model_type);
             MlxTensor { is_matrix, is_router, is_precise: is(self.precise), view }
         };

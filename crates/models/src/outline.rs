@@ -10,6 +10,15 @@ pub enum Pooling {
     Last,
     /// The first row holds a cross-encoder's scores.
     Rank,
+    /// The last row holds a decoder's score for a query and a document.
+    Verdict,
+}
+
+impl Pooling {
+    /// Whether the model scores pairs of texts, and makes no embeddings.
+    pub fn reranks(self) -> bool {
+        matches!(self, Pooling::Rank | Pooling::Verdict)
+    }
 }
 
 #[derive(Default)]

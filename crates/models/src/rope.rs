@@ -13,12 +13,14 @@ const TYPE: &str = "rope.scaling.type";
 const SHARE: &str = "rope_parameters.partial_rotary_factor";
 pub const CHANNELS: &str = "rope.dimension_count";
 /// What multiplies the gain that the kind of scaling gives.
-const GAIN: &str = "rope.scaling.attn_factor";
+pub const GAIN: &str = "rope.scaling.attn_factor";
 /// The whole gain, in files of earlier versions of hf2q. llama.cpp's converter also writes a config's `attn_factor`
 /// here, which neither transformers nor llama.cpp applies.
 pub const YARN_GAIN: &str = "rope.scaling.yarn_attn_factor";
-const FACTOR: (&str, &str) = ("rope_parameters.factor", "rope.scaling.factor");
-const ORIGINAL: (&str, &str) =
+/// A family whose files have this setting records it before it reads its rope. It lowers YaRN's usual gain.
+pub const YARN_DAMPING: (&str, &str) = ("rope_parameters.mscale_all_dim", "rope.scaling.yarn_log_multiplier");
+pub const FACTOR: (&str, &str) = ("rope_parameters.factor", "rope.scaling.factor");
+pub const ORIGINAL: (&str, &str) =
     ("rope_parameters.original_max_position_embeddings", "rope.scaling.original_context_length");
 
 #[derive(Debug)]
@@ -47,11 +49,16 @@ impl RopeSettings {
         usual: usize,
         context: usize,
     ) -> Result<RopeSettings, Error> {
-        let given = k.config_only::<f32>(SHARE)?.map(|share| (head_dim as f32 * share) as usize);
-        let given = given.or(k.gguf_only(CHANNELS)?);
-        let channels = Self::channels(k, SHARE, given.unwrap_or(usual), head_dim)?;
+        let channels = Self::turned_channels(k, head_dim, usual)?;
         let base = Self::base(k)?;
         Self::scaled(k, Pairs::Halves, channels, base, context)
+    }
+
+    /// How many channels [`RopeSettings::partial`] turns.
+    pub fn turned_channels(k: &mut Keys, head_dim: usize, usual: usize) -> Result<usize, Error> {
+        let given = k.config_only::<f32>(SHARE)?.map(|share| (head_dim as f32 * share) as usize);
+        let given = given.or(k.gguf_only(CHANNELS)?);
+        Self::channels(k, SHARE, given.unwrap_or(usual), head_dim)
     }
 
     /// Checks and records how many channels turn. `config` is the setting that they follow from.
@@ -213,21 +220,22 @@ fn stretch_by_yarn(k: &mut Keys, rope: &mut Rope, base: f32, context: usize) -> 
 /// YaRN also sharpens attention. A config's own gain is recorded as a multiple of the usual one, which llama.cpp obeys.
 fn yarn_gain(k: &mut Keys, factor: f32) -> Result<f32, Error> {
     let gain = |strength: f32| 1.0 + 0.1 * f64::from(strength) * f64::from(factor.max(1.0)).ln();
-    let usual = gain(1.0) as f32;
+    let usual = (gain(1.0) / gain(k.recorded(YARN_DAMPING.1).unwrap_or(0.0))) as f32;
     if k.is_own_file() {
         return Ok(k.optional("", YARN_GAIN)?.unwrap_or(usual));
     }
     let strength =
         |name| k.config_only::<f32>(name).map(|strength| strength.filter(|strength| *strength != 0.0));
     let own = strength("rope_parameters.mscale")?;
-    let shared = strength("rope_parameters.mscale_all_dim")?;
+    let shared = strength(YARN_DAMPING.0)?;
     let implied = match (own, shared) {
         (Some(own), Some(shared)) => Some((gain(own) / gain(shared)) as f32),
         _ => None,
     };
-    let given = k.config_only("rope_parameters.attention_factor")?.or(implied);
-    if let Some(given) = given.filter(|given| *given != usual) {
+    let unstated = if k.is_gguf() { usual } else { gain(1.0) as f32 };
+    let given = k.config_only("rope_parameters.attention_factor")?.or(implied).unwrap_or(unstated);
+    if given != usual {
         k.record(GAIN, given / usual);
     }
-    Ok(given.unwrap_or(usual))
+    Ok(given)
 }

@@ -1,5 +1,7 @@
 //! A tensor spec: a GGUF tensor, what it is for, and where it comes from.
 
+use std::ops::Range;
+
 use crate::origin::{Assembly, Map, Origin, SourcePart, Transform, width_of};
 
 /// What a tensor is for. A quantization recipe sees nothing else of the model.
@@ -67,7 +69,7 @@ pub struct SourceTensor {
 }
 
 /// The name of a tensor of the checkpoint, and some of its rows.
-type SourceRows = (String, Vec<std::ops::Range<usize>>);
+type SourceRows = (String, Vec<Range<usize>>);
 
 /// Random values that keep activations finite, and spread tokens over the experts.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -199,6 +201,18 @@ impl WeightSpec {
                 part.tensor = rename(&part.tensor);
                 part.shape = shape.clone();
             }
+        })
+    }
+
+    /// Only these runs of rows, one below the other, of a source that has this `shape`.
+    pub(crate) fn cut_from(
+        self,
+        shape: &[usize],
+        runs: impl IntoIterator<Item = Range<usize>>,
+    ) -> WeightSpec {
+        self.edit(|assembly| {
+            let whole = SourcePart::whole(assembly.parts[0].tensor.clone(), shape);
+            assembly.parts = runs.into_iter().map(|rows| SourcePart { rows, ..whole.clone() }).collect();
         })
     }
 

@@ -17,6 +17,12 @@ pub struct Linear<W> {
     bias: Option<W>,
 }
 
+impl<W> Linear<W> {
+    pub fn unbiased(weight: W) -> Self {
+        Linear { weight, bias: None }
+    }
+}
+
 impl Linear<Weight> {
     pub fn apply<'g>(&self, x: Value<'g>) -> Value<'g> {
         x.matmul(&self.weight).bias(self.bias.as_ref())
@@ -72,17 +78,6 @@ impl<'a, W> Tensors<'a, W> {
         self.claim(self.exact_spec(source, name, &shape, role))
     }
 
-    /// A weight that the model uses if it is there.
-    pub fn optional<const N: usize>(
-        &mut self,
-        source: &str,
-        name: &str,
-        shape: [usize; N],
-        role: TensorRole,
-    ) -> Result<Option<W>, Error> {
-        self.claim_if_there(self.spec(source, name, shape, role), false)
-    }
-
     /// The tensors decide whether there is a bias. `biased` decides when there is only a config.
     pub fn linear(
         &mut self,
@@ -133,6 +128,12 @@ impl<'a, W> Tensors<'a, W> {
             self.specs.push(spec);
         }
         Ok(values)
+    }
+
+    /// A vector that conversion fills with `value`. A GGUF file has it as it has any weight.
+    pub fn filled(&mut self, name: &str, len: usize, value: f32) -> Result<W, Error> {
+        let spec = self.spec("", name, [len], TensorRole::Constant);
+        self.claim(WeightSpec { origin: Origin::Computed(vec![value; len]), ..spec })
     }
 
     /// Describes `count` layers, whose names start with `source.N.` and `name.N.`.
@@ -279,13 +280,26 @@ impl<'a, W> Tensors<'a, W> {
         if !self.has_form(&fused, fuse) {
             return Ok(None);
         }
-        let whole = self.claim(fused)?;
+        self.claim_split(fused, specs.each_ref().map(WeightSpec::height)).map(Some)
+    }
+
+    /// Claims one tensor, and gives its parts of these heights.
+    pub fn claim_split<const N: usize>(
+        &mut self,
+        spec: WeightSpec,
+        heights: [usize; N],
+    ) -> Result<[W; N], Error> {
+        let whole = self.claim(spec)?;
         let mut end = 0;
-        Ok(Some(specs.each_ref().map(|spec| {
-            let start = end;
-            end += spec.height();
-            self.store.slice(&whole, start..end)
-        })))
+        Ok(heights.map(|height| {
+            end += height;
+            self.store.slice(&whole, end - height..end)
+        }))
+    }
+
+    /// A tensor that another part of the description claims.
+    pub fn borrow(&self, spec: WeightSpec) -> Result<W, Error> {
+        self.store.bind(&self.respelled(spec))
     }
 
     /// The specs, unless the store has a tensor that none of them claims.

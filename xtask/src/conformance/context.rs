@@ -19,6 +19,8 @@ pub struct CheckContext<'a> {
     pub peers: &'a Peers,
     pub thorough: bool,
     pub binary: PathBuf,
+    /// The only variants to check, or none for all.
+    pub variants: &'a [String],
     scratch: TempDir,
     outcome: RefCell<CheckOutcome>,
 }
@@ -26,7 +28,7 @@ pub struct CheckContext<'a> {
 impl<'a> CheckContext<'a> {
     pub fn new(peers: &'a Peers, binary: PathBuf, thorough: bool) -> Result<Self> {
         let scratch = tempfile::tempdir_in(peers.folder())?;
-        Ok(Self { peers, thorough, binary, scratch, outcome: CheckOutcome::Passed.into() })
+        Ok(Self { peers, thorough, binary, variants: &[], scratch, outcome: CheckOutcome::Passed.into() })
     }
 
     /// The product, with a model cache of its own and lavapipe as its GPU.
@@ -36,6 +38,10 @@ impl<'a> CheckContext<'a> {
             .env("XDG_CONFIG_HOME", self.scratch("config"))
             .envs(self.peers.lavapipe());
         hf2q
+    }
+
+    pub fn takes(&self, variant: &str) -> bool {
+        self.variants.is_empty() || self.variants.iter().any(|name| name == variant)
     }
 
     /// A path that is removed when the check ends.

@@ -2,28 +2,50 @@
 
 use std::path::{Path, PathBuf};
 
-use super::references::{self, QUANTIZED};
+use super::context::{each_case, name_of};
+use super::references::{self, GENERATORS, QUANTIZED};
 use super::server::ServerProcess;
 use super::tiny::{Aspect, VariantKind};
 use super::{CheckContext, files, parity};
 use crate::Result;
 use crate::process::Run;
 
-pub const CHECKS: super::Checks =
-    &[("embeddings-real", real), ("embeddings-devices", devices), ("embeddings-peer", peer)];
+pub const CHECKS: super::Checks = &[
+    ("embeddings-real", real),
+    ("embeddings-devices", devices),
+    ("embeddings-peer", peer),
+    ("embeddings-rerankers", rerankers),
+    ("embeddings-multilingual", multilingual),
+];
 
 /// The cross-encoder comes first.
 const REAL: [&str; 3] =
     ["cross-encoder/ms-marco-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"];
 
-/// No preset is named, so this also holds the one that an encoder gets by default.
+const MULTILINGUAL: [&str; 3] =
+    [REAL[0], "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "FacebookAI/xlm-roberta-base"];
+const CLIENT: &str = "clients/embeddings_client.py";
+
 fn real(context: &CheckContext) -> Result<()> {
+    real_models(context, REAL, context.thorough)
+}
+
+fn multilingual(context: &CheckContext) -> Result<()> {
+    if !context.thorough {
+        return context.skip("its models take 1.6 GB (--thorough)");
+    }
+    context.peers.install(&["multilingual"])?;
+    real_models(context, MULTILINGUAL, false)
+}
+
+/// No preset is named, so this also holds the one that an encoder gets by default.
+fn real_models(context: &CheckContext, names: [&str; 3], also_by_name: bool) -> Result<()> {
     let peers = context.peers;
-    let folders = REAL.map(|name| peers.checkpoint(name.rsplit('/').next().unwrap_or(name)));
-    let expected = context.result("embeddings", &[], REAL, |out| {
+    let folders = names.map(|name| peers.checkpoint(name.rsplit('/').next().unwrap_or(name)));
+    let expected = context.result("embeddings", &[], names, |out| {
         peers.python("oracles/peer_embeddings.py").arg(out).args(&folders).succeeds()
     })?;
-    let by_name = context.thorough.then(|| REAL.map(PathBuf::from));
+    let by_name = also_by_name.then(|| names.map(PathBuf::from));
     for [first, others @ ..] in [folders].into_iter().chain(by_name) {
         let mut serve = context.hf2q();
         serve.env("HF_HUB_CACHE", context.scratch("hub")).arg("serve").arg(first);
@@ -31,9 +53,31 @@ fn real(context: &CheckContext) -> Result<()> {
             serve.arg("--embedding-model").arg(other);
         }
         let server = ServerProcess::start(&mut serve)?;
-        peers.python("clients/embeddings_client.py").arg(&server.url).arg(&expected).shown()?;
+        peers.python(CLIENT).arg(&server.url).arg(&expected).shown()?;
     }
     Ok(())
+}
+
+/// Tiny rerankers' scores, from our conversions and from llama.cpp's.
+fn rerankers(context: &CheckContext) -> Result<()> {
+    const SCRIPT: &str = "checkpoints/tiny_rerankers.py";
+    let peers = context.peers;
+    let folder = context.result("rerankers", &[SCRIPT, GENERATORS], (), |out| {
+        peers.python_with_converter(SCRIPT).arg(peers.folder()).arg(out).succeeds()
+    })?;
+    let theirs = folder.join("qwen3.gguf");
+    let ours = |name: &str| context.converted(&folder.join(name), "f32");
+    println!(
+        "  Qwen3-Reranker's {} tensors and its keys equal llama.cpp's",
+        files::require_same(&ours("qwen3")?, &theirs)?
+    );
+    let cases = [(ours("xlm-roberta")?, "xlm-roberta"), (ours("qwen3")?, "qwen3"), (theirs, "qwen3")];
+    let check = |(file, name): &(PathBuf, &str)| {
+        let server = ServerProcess::start(context.hf2q().arg("serve").arg(file).args(["--ctx", "1536"]))?;
+        peers.python(CLIENT).arg(&server.url).arg(folder.join(name).join("expected.json")).shown()?;
+        Ok("it ranks as the reference does".to_owned())
+    };
+    each_case(&cases, |(file, _)| name_of(file), check)
 }
 
 fn devices(context: &CheckContext) -> Result<()> {

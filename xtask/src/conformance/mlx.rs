@@ -91,7 +91,10 @@ fn cases(context: &CheckContext) -> Vec<(&'static str, MlxForm)> {
     for bits in [2, 3, 4, 5, 6, 8] {
         for group in [32, 64, 128] {
             let form = MlxForm { bits, group };
-            if form != USUAL && (context.thorough || sample.contains(&(bits, group))) {
+            if form != USUAL
+                && context.takes(SMALLEST)
+                && (context.thorough || sample.contains(&(bits, group)))
+            {
                 cases.push((SMALLEST, form));
             }
         }

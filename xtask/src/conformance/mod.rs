@@ -89,6 +89,10 @@ pub struct Args {
     #[arg(long)]
     thorough: bool,
 
+    /// Of the families' tiny checkpoints, make and check only these
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    variants: Vec<String>,
+
     /// Checks to run at once [default: one for each core, up to 4]
     #[arg(long, short)]
     jobs: Option<NonZero<usize>>,
@@ -123,6 +127,11 @@ pub fn run(args: &Args) -> Result<()> {
     if wanted.is_empty() {
         return Err(format!("no check has such a name; they are: {}", names.join(", ")).into());
     }
+    if let Some(name) =
+        args.variants.iter().find(|name| tiny::VARIANTS.iter().all(|known| known.name != *name))
+    {
+        return Err(format!("no family's checks.toml has the variant `{name}`").into());
+    }
     args.peers.install(&[])?;
     let xtask = std::env::current_exe()?;
     let binary = args.binary()?;
@@ -132,6 +141,7 @@ pub fn run(args: &Args) -> Result<()> {
         alone.args(["conformance", "--alone", name, "--outcome"]).arg(outcome);
         alone.arg("--binary").arg(&binary).arg("--peers").arg(args.peers.folder());
         alone.args(args.thorough.then_some("--thorough"));
+        alone.args(args.variants.iter().map(|name| format!("--variants={name}")));
         alone
     });
     print!("{}", outcome::summary(&outcomes));
@@ -142,7 +152,8 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn run_alone(args: &Args, check: Check) -> Result<()> {
-    let context = CheckContext::new(&args.peers, args.binary()?, args.thorough)?;
+    let mut context = CheckContext::new(&args.peers, args.binary()?, args.thorough)?;
+    context.variants = &args.variants;
     check(&context)?;
     if let Some(path) = &args.outcome {
         std::fs::write(path, serde_json::to_vec(&context.outcome())?)?;

@@ -18,14 +18,24 @@ pub fn of_kind(kind: VariantKind) -> Vec<&'static Variant> {
     VARIANTS.iter().filter(|variant| variant.kind == kind && variant.has_reference()).collect()
 }
 
-/// Those that this run checks for an aspect. If others wait for `--thorough`, the check is partly skipped.
+/// Those that `--variants` leaves. If it drops any, the check is partly skipped.
+pub fn chosen(context: &CheckContext, mut variants: Vec<&'static Variant>) -> Vec<&'static Variant> {
+    let count = variants.len();
+    variants.retain(|variant| context.takes(variant.name));
+    if variants.len() < count {
+        context.leave_out(format!("{} variants (--variants)", count - variants.len()));
+    }
+    variants
+}
+
+/// Those that this run checks for an aspect. If others wait for `--thorough` or to be named, the check is partly skipped.
 pub fn due(context: &CheckContext, variants: Vec<&'static Variant>, aspect: Aspect) -> Vec<&'static Variant> {
     let mut due = Vec::new();
     let mut waiting = Vec::new();
-    for variant in variants {
+    for variant in chosen(context, variants) {
         if let Some(reason) = variant.exception(aspect) {
             println!("  {} is exempt. {reason}", variant.name);
-        } else if variant.needs_thorough(aspect) && !context.thorough {
+        } else if variant.needs_thorough(aspect) && !context.thorough && context.variants.is_empty() {
             waiting.push(variant.name);
         } else {
             due.push(variant);
@@ -47,15 +57,19 @@ pub fn argument(variant: &Variant) -> String {
 }
 
 /// Importing torch takes longer than making a checkpoint, so each is made with the others of its size.
-fn group_of(member: &Variant) -> Vec<&'static Variant> {
+fn group_of(context: &CheckContext, member: &Variant) -> Vec<&'static Variant> {
     let mut group = [VariantKind::Decoder, VariantKind::Encoder].map(of_kind).concat();
-    group.retain(|variant| variant.is_large() == member.is_large());
+    if context.variants.is_empty() || !context.takes(member.name) {
+        group.retain(|variant| variant.is_large() == member.is_large());
+    } else {
+        group.retain(|variant| context.takes(variant.name));
+    }
     group
 }
 
 /// A checkpoint's folder. It also holds `prompt.txt`, and transformers' pass over it in `reference`.
 pub fn checkpoint(context: &CheckContext, name: &str, seed: u32) -> Result<PathBuf> {
-    let group: Vec<String> = group_of(variant(name)).into_iter().map(argument).collect();
+    let group: Vec<String> = group_of(context, variant(name)).into_iter().map(argument).collect();
     let folder = context.result("families", &[SCRIPT, GENERATORS], (&group, seed), |out| {
         let mut script = context.peers.python(SCRIPT);
         script.arg(context.peers.folder()).arg(out).arg(seed.to_string()).args(&group).succeeds()
@@ -84,7 +98,8 @@ impl Reference {
 
     /// The folder of llama.cpp's conversions. `presets` is `f32`, or a list of quantized ones.
     fn peer_folder(&self, context: &CheckContext, presets: &[&str]) -> Result<PathBuf> {
-        let group = group_of(self.variant).into_iter().filter(|other| other.kind == self.variant.kind);
+        let group =
+            group_of(context, self.variant).into_iter().filter(|other| other.kind == self.variant.kind);
         let checkpoints: Vec<_> = group.map(|other| self.checkpoint.with_file_name(other.name)).collect();
         context.result("families-peer", &[], (presets, &checkpoints), |out| {
             let mut script = context.peers.python(PEER_SCRIPT);

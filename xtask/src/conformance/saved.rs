@@ -26,8 +26,9 @@ const BF16_STEP: f32 = 1.0 / 128.0;
 fn each(context: &CheckContext, tool: &str, check: fn(&CheckContext, &Path) -> Result<String>) -> Result<()> {
     let mut variants = [VariantKind::Decoder, VariantKind::Encoder].map(references::of_kind).concat();
     variants.retain(|variant| !variant.is_large() && variant.exception(Aspect::Saved).is_none());
-    let names: Vec<_> = variants.iter().map(|variant| variant.name).collect();
-    let checkpoints = references::checkpoint(context, names[0], 0)?.with_file_name("");
+    let names: Vec<_> = references::chosen(context, variants).iter().map(|variant| variant.name).collect();
+    let first = names.first().ok_or("there are no cases")?;
+    let checkpoints = references::checkpoint(context, first, 0)?.with_file_name("");
     let folder = context.result("saved", &[SCRIPT], (&checkpoints, &names), |out| {
         let mut script = context.peers.python(SCRIPT);
         script.env("HF_HUB_OFFLINE", "1");

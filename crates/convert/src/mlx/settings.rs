@@ -150,6 +150,10 @@ pub fn config(source: &Json, model_type: &str, recipe: MlxRecipe, plan: &MlxPlan
 /// transformers 5 saves some settings under names that mlx-lm would pass over, and use its defaults.
 fn add_older_spellings(settings: &mut Map<String, Json>) {
     let rope = settings.get("rope_parameters").cloned().unwrap_or_default();
+    // Gemma 3 has a rope for each kind of layer, and once named only that of the layers without a window.
+    let is_gemma3 = settings.get("model_type").is_some_and(|name| name == "gemma3_text");
+    let local_base = rope["sliding_attention"].get("rope_theta").filter(|_| is_gemma3).cloned();
+    let rope = if is_gemma3 { rope["full_attention"].clone() } else { rope };
     let scaling =
         Some(rope.clone()).filter(|rope| rope["rope_type"].as_str().is_some_and(|kind| kind != "default"));
     let full_layer = settings.get("per_layer_config").and_then(|layers| layers.as_object()?.values().next());
@@ -160,7 +164,13 @@ fn add_older_spellings(settings: &mut Map<String, Json>) {
             full_layer.and_then(|sizes| sizes.get("num_key_value_heads").cloned()),
         ),
         ("rope_theta", rope.get("rope_theta").cloned()),
+        ("rope_local_base_freq", local_base),
         ("rope_scaling", scaling),
+        (
+            "original_max_position_embeddings",
+            rope.get("long_factor").and(rope.get("original_max_position_embeddings")).cloned(),
+        ),
+        ("partial_rotary_factor", rope.get("partial_rotary_factor").cloned()),
         ("num_experts", settings.get("num_local_experts").cloned()),
     ];
     for (key, value) in spellings {

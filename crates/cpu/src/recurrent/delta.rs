@@ -53,7 +53,7 @@ impl DeltaJob<'_> {
         let DeltaRule { key_heads, value_heads, key_dim, value_dim, .. } = *self.rule;
         let keys = key_heads * key_dim;
         let row = &self.qkv[row * (2 * keys + value_heads * value_dim)..];
-        let key = head % key_heads * key_dim;
+        let key = self.rule.key_head(head) * key_dim;
         [
             &row[key..][..key_dim],
             &row[keys + key..][..key_dim],

@@ -28,9 +28,10 @@ pub fn exp<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 #[inline(always)]
 pub fn activate<S: Simd>(s: S, activation: Activation, x: S::F32) -> S::F32 {
-    // All but one are `numerator / (1 + exp(exponent))`.
+    // All but two are `numerator / (1 + exp(exponent))`.
     let minus_x = s.sub(s.splat(0.0), x);
     let (numerator, exponent) = match activation {
+        Activation::Identity => return x,
         Activation::Gelu => return gelu(s, x),
         Activation::Silu => (x, minus_x),
         Activation::Sigmoid => (s.splat(1.0), minus_x),

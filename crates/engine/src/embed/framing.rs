@@ -17,6 +17,7 @@ pub(super) struct Framing {
     /// How many of a text's first rows are left out of its vector.
     pub unpooled: usize,
     conversation: Option<ChatFraming>,
+    pair: Option<[String; 3]>,
 }
 
 struct ChatFraming {
@@ -44,7 +45,12 @@ impl Framing {
         tokenizer: &Tokenizer,
         template: Option<ChatTemplate>,
     ) -> Result<Self, Error> {
-        let mut framing = Self { prompt: settings.prompt.clone(), unpooled: 0, conversation: None };
+        let mut framing = Self {
+            prompt: settings.prompt.clone(),
+            unpooled: 0,
+            conversation: None,
+            pair: settings.pair_frame.clone(),
+        };
         if settings.skips_prompt {
             let Framed { opening, body, .. } = framing.frame(tokenizer, "")?;
             framing.unpooled = opening.len() + body.len();
@@ -58,6 +64,18 @@ impl Framing {
             framing.conversation = Some(conversation);
         }
         Ok(framing)
+    }
+
+    /// A query and a document as one text, for a model that reads them so.
+    pub fn frame_pair(
+        &self,
+        tokenizer: &Tokenizer,
+        query: &str,
+        document: &str,
+    ) -> Result<Option<Framed>, Error> {
+        let Some([before, between, after]) = &self.pair else { return Ok(None) };
+        let body = tokenizer.encode_bare(&[before, query, between, document].concat())?;
+        Ok(Some(Framed { opening: Vec::new(), body, closing: tokenizer.encode_bare(after)? }))
     }
 
     pub fn frame(&self, tokenizer: &Tokenizer, text: &str) -> Result<Framed, Error> {

@@ -174,7 +174,7 @@ impl Embedder {
 
     /// Whether this is a cross-encoder.
     pub fn reranks(&self) -> bool {
-        self.pooling == Pooling::Rank
+        self.pooling.reranks()
     }
 
     /// The length of a whole embedding.

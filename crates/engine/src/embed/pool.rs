@@ -23,14 +23,14 @@ impl Pooler {
             Pooling::Mean | Pooling::NestedMean => 0..length,
             Pooling::First => 0..length.min(self.unpooled + 1),
             Pooling::Rank => 0..1,
-            Pooling::Last => length - 1..length,
+            Pooling::Last | Pooling::Verdict => length - 1..length,
         }
     }
 
     /// `rows` are the wanted ones, of an input whose first `unpooled` do not count. The last always does.
     /// An embedding has its first `dimensions`.
     pub fn vector(self, rows: &[f32], unpooled: usize, dimensions: usize) -> Vec<f32> {
-        if self.pooling == Pooling::Rank {
+        if self.pooling.reranks() {
             return rows.to_vec();
         }
         let rows: Vec<_> = rows.chunks_exact(self.width).collect();

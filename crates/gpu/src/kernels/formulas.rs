@@ -17,6 +17,7 @@ fn function_of(activation: Activation) -> &'static str {
         Activation::GeluTanh => "gelu_tanh",
         Activation::Sigmoid => "sigmoid",
         Activation::Tanh => "fine_tanh",
+        Activation::Identity => "identity",
     }
 }
 

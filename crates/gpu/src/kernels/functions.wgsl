@@ -2,6 +2,8 @@
 
 const LOG2_E = 1.442695;
 
+fn identity(x: f32) -> f32 { return x; }
+
 fn sigmoid(x: f32) -> f32 { return 1.0 / (1.0 + exp(min(-x, 80.0))); }
 
 fn silu(x: f32) -> f32 { return x / (1.0 + exp(min(-x, 80.0))); }

@@ -49,6 +49,7 @@ fn operations_on_state_match_the_interpreter() {
         let x = g.input(120);
         let decay_rate = Weight::encode("rates", BlockType::F32, [1, 2], &[-0.01, -2.0]);
         let rule = DeltaRule {
+            grouped: false,
             key_heads: 1,
             value_heads: 2,
             key_dim: 20,

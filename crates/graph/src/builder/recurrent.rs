@@ -19,6 +19,11 @@ impl Value<'_> {
         self.convolve(taps, true)
     }
 
+    /// A causal convolution of each channel with its row of `taps`.
+    pub fn conv(self, taps: &Weight) -> Self {
+        self.convolve(taps, false)
+    }
+
     /// Each row's predecessor in its sequence, and zeros for the first.
     pub fn previous(self) -> Self {
         let taps = [1.0, 0.0].repeat(self.width);

@@ -156,8 +156,13 @@ fn recurrent_cases() -> Vec<Case> {
         case("convolution of two taps".into(), F32_SUMS, |g, r| {
             g.input(16).conv_silu(&r.matrix(F32, [16, 2]))
         }),
-        case("delta rule, large heads".into(), F32_SUMS, |g, r| delta(g.input(32), r, [1, 2, 128, 128])),
-        case("delta rule, odd heads".into(), F32_SUMS, |g, r| delta(g.input(32), r, [2, 6, 20, 24])),
+        case("delta rule, large heads".into(), F32_SUMS, |g, r| {
+            delta(g.input(32), r, [1, 2, 128, 128], false)
+        }),
+        case("delta rule, odd heads".into(), F32_SUMS, |g, r| delta(g.input(32), r, [2, 6, 20, 24], false)),
+        case("delta rule, grouped heads".into(), F32_SUMS, |g, r| {
+            delta(g.input(32), r, [2, 4, 32, 32], true)
+        }),
     ];
     for (stride, overlap) in [(4, true), (3, false), (128, false)] {
         cases.push(case(format!("compress {stride} rows"), F32_SUMS, |g, _| {
@@ -172,6 +177,7 @@ fn delta<'g>(
     x: Value<'g>,
     r: &mut Random,
     [key_heads, value_heads, key_dim, value_dim]: [usize; 4],
+    grouped: bool,
 ) -> Value<'g> {
     // From heads that remember hundreds of rows to heads that remember one.
     let rates: Vec<f32> = (0..value_heads).map(|head| -0.003 * 5f32.powi(head as i32)).collect();
@@ -179,7 +185,7 @@ fn delta<'g>(
     let decay_bias = r.vector(value_heads);
     let width = 2 * key_heads * key_dim + value_heads * value_dim;
     let qkv = project(x, r, width).conv_silu(&r.matrix(F32, [width, 4]));
-    let rule = DeltaRule { key_heads, value_heads, key_dim, value_dim, decay_rate, decay_bias };
+    let rule = DeltaRule { key_heads, value_heads, key_dim, value_dim, grouped, decay_rate, decay_bias };
     qkv.delta_rule(project(x, r, value_heads) * 4.0, project(x, r, value_heads), rule)
 }
 
@@ -260,7 +266,7 @@ pub fn hybrid() -> Graph {
             let h = x.rms_norm(&r.vector(64), 1e-6);
             let mixed = if layer == 0 {
                 project(h, r, 64)
-                    .gate(Activation::Silu, delta(h, r, [1, 2, 32, 32]).rms_norm(&r.vector(32), 1e-6))
+                    .gate(Activation::Silu, delta(h, r, [1, 2, 32, 32], false).rms_norm(&r.vector(32), 1e-6))
             } else {
                 let both = project(h, r, 128).heads(2);
                 let keys = project(h, r, 32);

@@ -78,7 +78,7 @@ impl InterpreterStep<'_> {
                 zip(matrices.chunks_mut(key_dim * value_dim), values.chunks(value_dim)).enumerate()
             {
                 let [q, k] =
-                    [queries, keys].map(|heads| unit(&heads[head % key_heads * key_dim..][..key_dim]));
+                    [queries, keys].map(|heads| unit(&heads[rule.key_head(head) * key_dim..][..key_dim]));
                 let time = softplus(f64::from(self.row(alpha, row)[head]) + f64::from(biases[head]));
                 let decay = (f64::from(rates[head]) * time).exp();
                 let strength = sigmoid(f64::from(self.row(beta, row)[head]));

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use hf2q_graph::Activation;
 
-use super::CLASSIFIER;
 use crate::Error;
 use crate::embedding::score_activation;
 use crate::keys::{Keys, MAX_LAYERS, MAX_WIDTH};
@@ -13,6 +12,7 @@ use crate::outline::{Outline, Pooling};
 const MAX_HEADS: usize = 1 << 12;
 const MAX_TOKEN_TYPES: usize = 1 << 10;
 const MAX_LABELS: usize = 1 << 16;
+const CLASSIFIER: &str = "ForSequenceClassification";
 const LABELS: &str = "classifier.output_labels";
 const TOKEN_TYPES: &str = "tokenizer.ggml.token_type_count";
 
@@ -34,6 +34,8 @@ pub struct EncoderTrunk {
 pub struct Bert {
     pub trunk: EncoderTrunk,
     pub pooling: Pooling,
+    /// The rows of a checkpoint's table that come before the first position's. Only RoBERTa and XLM-R have any.
+    pub unused_positions: usize,
     /// The outputs of the classifier, if there is one.
     pub labels: Option<usize>,
     /// What a cross-encoder's logits pass through.
@@ -105,15 +107,31 @@ pub fn config(k: &mut Keys) -> Result<Bert, Error> {
     // Some converters write these for every model, and this one has no rope.
     k.pass_over("", "rope.freq_base");
     k.pass_over("", "rope.dimension_count");
+    let unused_positions = unused_positions(k)?;
     let trunk = EncoderTrunk::read(k, 512, Activation::Gelu)?;
     let labels = labels(k, trunk.hidden)?;
     if labels.is_some() {
         let score_activation = score_activation(k)?;
-        return Ok(Bert { trunk, pooling: Pooling::rank(k), labels, score_activation });
+        return Ok(Bert { trunk, pooling: Pooling::rank(k), unused_positions, labels, score_activation });
     }
     // Without a pooling module, sentence-transformers takes the mean.
     let pooling = Pooling::read(k)?.unwrap_or(Pooling::Mean);
-    Ok(Bert { trunk, pooling, labels, score_activation: None })
+    Ok(Bert { trunk, pooling, unused_positions, labels, score_activation: None })
+}
+
+/// RoBERTa counts its positions from after the id of its padding token, and the context is shorter by as many.
+fn unused_positions(k: &mut Keys) -> Result<usize, Error> {
+    const ROWS: &str = "max_position_embeddings";
+    if !k.is_config_of("xlm-roberta") && !k.is_config_of("roberta") {
+        return Ok(0);
+    }
+    let unused = k.config_only::<usize>("pad_token_id")?.unwrap_or(1) + 1;
+    let rows = k.config_only::<usize>(ROWS)?.unwrap_or(512);
+    if rows <= unused {
+        return Err(k.invalid(ROWS, "", rows, format!("above the {unused} rows that no position uses")));
+    }
+    k.replace(ROWS, rows - unused);
+    Ok(unused)
 }
 
 /// Many embedders list a label too, so the class or the tensor decides whether there is a classifier.
@@ -123,7 +141,9 @@ fn labels(k: &mut Keys, hidden: usize) -> Result<Option<usize>, Error> {
     let mut names: Vec<String> = named.collect::<BTreeMap<_, _>>().into_values().collect();
     let count = match k.stored_shape("cls.output.weight") {
         Some(shape) => shape.iter().product::<usize>() / hidden,
-        None if k.raw("architectures")[0] != CLASSIFIER => return Ok(None),
+        None if !k.raw("architectures")[0].as_str().is_some_and(|class| class.ends_with(CLASSIFIER)) => {
+            return Ok(None);
+        }
         None if names.is_empty() => k.config_only("num_labels")?.unwrap_or(2),
         None => names.len(),
     };

@@ -1,4 +1,4 @@
-//! BERT: a post-norm encoder whose rows are pooled into an embedding, or scored by a classifier.
+//! BERT, RoBERTa and XLM-R: a post-norm encoder whose rows are pooled into an embedding, or scored by a classifier.
 
 mod config;
 mod forward;
@@ -16,14 +16,19 @@ use crate::keys::Keys;
 use crate::outline::Outline;
 use crate::tensors::Tensors;
 
-const CLASSIFIER: &str = "BertForSequenceClassification";
-
 impl Family for Bert {
+    #[rustfmt::skip]
     const CLASSES: &'static [Class] = &[
         Class { name: "BertModel", model_type: "bert", architecture: "bert" },
         Class { name: "BertForMaskedLM", model_type: "bert", architecture: "bert" },
         Class { name: "BertForPreTraining", model_type: "bert", architecture: "bert" },
-        Class { name: CLASSIFIER, model_type: "bert", architecture: "bert" },
+        Class { name: "BertForSequenceClassification", model_type: "bert", architecture: "bert" },
+        Class { name: "XLMRobertaModel", model_type: "xlm-roberta", architecture: "bert" },
+        Class { name: "XLMRobertaForMaskedLM", model_type: "xlm-roberta", architecture: "bert" },
+        Class { name: "XLMRobertaForSequenceClassification", model_type: "xlm-roberta", architecture: "bert" },
+        Class { name: "RobertaModel", model_type: "roberta", architecture: "bert" },
+        Class { name: "RobertaForMaskedLM", model_type: "roberta", architecture: "bert" },
+        Class { name: "RobertaForSequenceClassification", model_type: "roberta", architecture: "bert" },
     ];
     type Weights<W> = Weights<W>;
 

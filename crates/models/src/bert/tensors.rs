@@ -1,5 +1,7 @@
 //! The tensors: source name, GGUF name, shape as [outputs, inputs] and role.
 
+use std::iter::once;
+
 use hf2q_graph::Rope;
 
 use super::Bert;
@@ -50,18 +52,21 @@ pub fn weights<W>(t: &mut Tensors<W>, bert: &Bert) -> Result<Weights<W>, Error> 
     let c = &bert.trunk;
     let d = c.hidden;
     let f = c.ffn;
-    t.alias("", "bert.");
+    let unused = bert.unused_positions;
+    let is_roberta = unused > 0;
+    t.alias("", if is_roberta { "roberta." } else { "bert." });
     t.alias(".weight", ".gamma");
     t.alias(".bias", ".beta");
     // A buffer of 0, 1, 2…, and the heads of pre-training.
-    for unused in ["embeddings.position_ids", "cls.predictions.", "cls.seq_relationship.", "pooler.dense."] {
-        t.skip(unused);
+    for skipped in ["embeddings.position_ids", "lm_head.", "cls.predictions.", "cls.seq_relationship.", "pooler.dense."] {
+        t.skip(skipped);
     }
+    let positions = t.spec("embeddings.position_embeddings", "position_embd", [c.context, d], Precise)
+        .cut_from(&[unused + c.context, d], once(unused..unused + c.context));
     Ok(Weights {
         embed:       t.weight("embeddings.word_embeddings",       "token_embd",    [c.vocab, d],       Embedding)?,
         token_types: t.weight("embeddings.token_type_embeddings", "token_types",   [c.token_types, d], Precise)?,
-        positions: Positions::Table(
-                     t.weight("embeddings.position_embeddings",   "position_embd", [c.context, d],     Precise)?),
+        positions:   Positions::Table(t.claim(positions)?),
         embed_norm: LayerNorm::claim(t, "embeddings.LayerNorm", "token_embd_norm", d)?,
         blocks: t.repeat(c.layers, "encoder.layer", "blk", |t| Ok(Block {
             qkv: if t.has_form(&t.spec("", "attn_qkv", [3 * d, d], AttnV), false) {
@@ -80,16 +85,23 @@ pub fn weights<W>(t: &mut Tensors<W>, bert: &Bert) -> Result<Weights<W>, Error> 
             attn_norm: LayerNorm::claim(t, "attention.output.LayerNorm", "attn_output_norm",  d)?,
             ffn_norm:  LayerNorm::claim(t, "output.LayerNorm",           "layer_output_norm", d)?,
         }))?,
-        classifier: bert.labels.map(|labels| classifier(t, d, labels)).transpose()?,
+        classifier: bert.labels.map(|labels| classifier(t, d, labels, is_roberta)).transpose()?,
     })
 }
 
-fn classifier<W>(t: &mut Tensors<W>, d: usize, labels: usize) -> Result<Classifier<W>, Error> {
-    if !t.has_form(&t.spec("pooler.dense", "cls", [d, d], Matrix), true) {
+fn classifier<W>(
+    t: &mut Tensors<W>,
+    d: usize,
+    labels: usize,
+    is_roberta: bool,
+) -> Result<Classifier<W>, Error> {
+    let [pooler, output] =
+        if is_roberta { ["classifier.dense", "classifier.out_proj"] } else { ["pooler.dense", "classifier"] };
+    if !t.has_form(&t.spec(pooler, "cls", [d, d], Matrix), true) {
         return Err(Error::NoPooler);
     }
-    let pooler = t.linear("pooler.dense", "cls", [d, d], Matrix, Keep, true)?;
+    let pooler = t.linear(pooler, "cls", [d, d], Matrix, Keep, true)?;
     // `llama-quantize` takes a matrix of one row for a vector.
     let role = if labels == 1 { Unquantized } else { Matrix };
-    Ok(Classifier { pooler, output: t.linear("classifier", "cls.output", [labels, d], role, Keep, true)? })
+    Ok(Classifier { pooler, output: t.linear(output, "cls.output", [labels, d], role, Keep, true)? })
 }

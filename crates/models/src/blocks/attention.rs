@@ -1,59 +1,94 @@
-//! The four matrices of attention.
+//! Self-attention. It starts plain, and a family sets the fields in which its own differs.
 
-use hf2q_graph::{Value, Weight};
+use hf2q_graph::{Activation, KvCache, Mask, Rope, Value, Weight};
 
+use super::projections::{Projections, Variation};
+use super::rms_norm::RmsNorm;
 use crate::Error;
 use crate::heads::Heads;
-use crate::origin::Transform::{self, Keep};
-use crate::spec::TensorRole::{AttnK, AttnOut, AttnQ, AttnV};
-use crate::tensors::{Linear, Tensors};
+use crate::origin::Map;
+use crate::tensors::Tensors;
 
-/// Queries, keys and values as one matrix, as llama.cpp's `--fuse-qkv` writes them.
-pub const FUSED_QKV: &str = "attn_qkv";
-
-pub struct Projections<W> {
-    q: Linear<W>,
-    k: Linear<W>,
-    v: Linear<W>,
-    pub out: Linear<W>,
+pub struct SelfAttention<W> {
+    projections: Projections<W>,
+    heads: Heads,
+    pub rope: Option<Rope>,
+    pub mask: Mask,
+    /// What multiplies the scores, if that is not `1 / sqrt(head size)`.
+    pub scale: Option<f32>,
+    /// For queries and for keys, before the rope.
+    pub norms: Option<[RmsNorm<W>; 2]>,
+    pub gate: Option<Gate<W>>,
 }
 
-/// How a family's matrices differ from the plainest.
-#[derive(Clone, Copy)]
-pub struct Variation {
-    /// The order of the rows of queries and keys.
-    pub order: Transform,
-    /// Whether each head's query is followed by a gate of the same size.
-    pub gated: bool,
-    /// Whether queries, keys and values have biases, if there is only a config to say so.
-    pub biased: bool,
-    pub biased_output: bool,
+/// Where the values come from whose sigmoid multiplies the heads' results.
+pub enum Gate<W> {
+    /// They follow each head's query.
+    InQueries,
+    Own(W),
 }
 
-impl Variation {
-    pub const PLAIN: Variation = Variation { order: Keep, gated: false, biased: false, biased_output: false };
-}
+impl<W> SelfAttention<W> {
+    pub fn new(projections: Projections<W>, heads: Heads, rope: &Rope) -> Self {
+        let rope = Some(rope.clone());
+        SelfAttention { projections, heads, rope, mask: Mask::Causal, scale: None, norms: None, gate: None }
+    }
 
-impl<W> Projections<W> {
-    #[rustfmt::skip]
-    pub fn describe(t: &mut Tensors<W>, d: usize, heads: Heads, variation: Variation) -> Result<Self, Error> {
-        let Variation { order, gated, biased, biased_output } = variation;
-        let o = heads.q * heads.dim;
-        let kv = heads.kv * heads.dim;
-        let q = if gated { 2 * o } else { o };
-        let [q, k, v] = t.linears(FUSED_QKV, biased, [
-            t.spec("self_attn.q_proj", "attn_q", [q, d],  AttnQ).reordered(0, order),
-            t.spec("self_attn.k_proj", "attn_k", [kv, d], AttnK).reordered(0, order),
-            t.spec("self_attn.v_proj", "attn_v", [kv, d], AttnV),
-        ])?;
-        let out = t.linear("self_attn.o_proj", "attn_output", [d, o], AttnOut, Keep, biased_output)?;
-        Ok(Projections { q, k, v, out })
+    pub fn describe(
+        t: &mut Tensors<W>,
+        d: usize,
+        heads: Heads,
+        variation: Variation,
+        rope: &Rope,
+    ) -> Result<Self, Error> {
+        let plain = Self::new(Projections::describe(t, d, heads, variation)?, heads, rope);
+        Ok(SelfAttention { gate: variation.gated.then_some(Gate::InQueries), ..plain })
+    }
+
+    /// Adds a norm of each query head and each key head, under the usual names.
+    pub fn with_head_norms(self, t: &mut Tensors<W>, map: Map, eps: f32) -> Result<Self, Error> {
+        let q = RmsNorm::claim(t, ["self_attn.q_norm", "attn_q_norm"], self.heads.dim, map, eps)?;
+        let k = RmsNorm::claim(t, ["self_attn.k_norm", "attn_k_norm"], self.heads.dim, map, eps)?;
+        Ok(SelfAttention { norms: Some([q, k]), ..self })
     }
 }
 
-impl Projections<Weight> {
-    /// The queries, keys and values, not yet cut into heads.
-    pub fn apply<'g>(&self, h: Value<'g>) -> (Value<'g>, Value<'g>, Value<'g>) {
-        (self.q.apply(h), self.k.apply(h), self.v.apply(h))
+impl SelfAttention<Weight> {
+    pub fn apply<'g>(&self, h: Value<'g>) -> Value<'g> {
+        self.apply_with(h, None, |k, v| h.builder().kv_cache(k, v))
+    }
+
+    /// `temperature` has a factor for each row's queries. `store` puts the keys and values into a KV cache.
+    pub fn apply_with<'g>(
+        &self,
+        h: Value<'g>,
+        temperature: Option<Value<'g>>,
+        store: impl FnOnce(Value, Value) -> KvCache,
+    ) -> Value<'g> {
+        let Heads { q: q_heads, kv: kv_heads, dim } = self.heads;
+        let (projected, k, v) = self.projections.apply(h);
+        let projected = projected.heads(q_heads);
+        let q = if matches!(self.gate, Some(Gate::InQueries)) { projected.slice(0..dim) } else { projected };
+        let [q_norm, k_norm] = self.norms.as_ref().map_or([None; 2], |norms| norms.each_ref().map(Some));
+        let mut q = self.normed_and_turned(q, q_norm, q_heads);
+        let k = self.normed_and_turned(k, k_norm, kv_heads);
+        if let Some(temperature) = temperature {
+            q = q.mix(temperature).heads(q_heads);
+        }
+        let cache = store(k, v.heads(kv_heads));
+        let attended = match self.scale {
+            Some(scale) => q.attend_scaled(cache, self.mask, scale),
+            None => q.attend(cache, self.mask),
+        };
+        self.projections.out.apply(match &self.gate {
+            None => attended,
+            Some(Gate::InQueries) => projected.slice(dim..2 * dim).gate(Activation::Sigmoid, attended),
+            Some(Gate::Own(gate)) => h.matmul(gate).gate(Activation::Sigmoid, attended),
+        })
+    }
+
+    fn normed_and_turned<'g>(&self, x: Value<'g>, norm: Option<&RmsNorm<Weight>>, heads: usize) -> Value<'g> {
+        let x = norm.map_or(x, |norm| norm.apply(x)).heads(heads);
+        self.rope.as_ref().map_or(x, |rope| x.rope(rope))
     }
 }

@@ -2,7 +2,7 @@
 
 use hf2q_graph::{Route, Score, Value, Weight};
 
-use super::Gating;
+use super::mlp::Gating;
 use crate::Error;
 use crate::keys::Keys;
 use crate::origin::{EXPERT, SourcePart};
@@ -23,14 +23,19 @@ pub struct Mixture {
 impl Mixture {
     /// `names` are the three settings' in `config.json`.
     pub fn read(k: &mut Keys, names: [&str; 3]) -> Result<Mixture, Error> {
-        // transformers saves every family's count under this name.
-        k.respell(names[0], "num_local_experts");
-        let experts = k.count(names[0], "expert_count", None, MAX_EXPERTS)?;
-        let chosen = k.count(names[1], "expert_used_count", None, experts)?;
+        let [experts, chosen] = Self::counts(k, [names[0], names[1]])?;
         // The oldest files have only the width of all the chosen experts together.
         let implied = k.gguf_only::<usize>("feed_forward_length").ok().flatten().map(|all| all / chosen);
         let width = k.count(names[2], "expert_feed_forward_length", implied, MAX_EXPERT_WIDTH)?;
         Ok(Mixture { experts, chosen, width })
+    }
+
+    /// How many experts there are, and how many a token uses.
+    pub fn counts(k: &mut Keys, names: [&str; 2]) -> Result<[usize; 2], Error> {
+        // transformers saves every family's count under this name.
+        k.respell(names[0], "num_local_experts");
+        let experts = k.count(names[0], "expert_count", None, MAX_EXPERTS)?;
+        Ok([experts, k.count(names[1], "expert_used_count", None, experts)?])
     }
 
     /// Records how the router scores, and refuses a model that says otherwise.
@@ -68,6 +73,10 @@ pub struct ExpertLayout {
 impl ExpertLayout {
     pub const MATRICES: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
     pub const NUMBERED_MATRICES: [&str; 3] = ["w1", "w3", "w2"];
+    pub const USUAL: Self =
+        Self { source: "mlp.experts", matrices: Self::MATRICES, packed: false, fused: false };
+    pub const MIXTRAL: Self =
+        Self { source: "block_sparse_moe.experts", matrices: Self::NUMBERED_MATRICES, ..Self::USUAL };
 
     /// Where one expert's gate, up and down matrices are.
     fn parts<W>(&self, t: &Tensors<W>, m: Mixture, d: usize) -> [SourcePart; 3] {

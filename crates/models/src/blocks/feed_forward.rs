@@ -1,15 +1,17 @@
-//! Qwen's feed-forward part: one network, or a softmax mixture that may have a shared expert behind a gate.
+//! A layer's feed-forward part: one network, or a router with its experts.
 
-use hf2q_graph::{Activation, Routing, Value, Weight};
+use hf2q_graph::{Activation, Routing, Score, Value, Weight};
 
-use super::{ExpertLayout, Experts, Gating, Mixture, Mlp};
+use super::experts::{ExpertLayout, Experts, Mixture};
+use super::mlp::{Gating, Mlp};
 use crate::Error;
 use crate::keys::{Keys, MAX_WIDTH};
-use crate::spec::TensorRole::Router;
+use crate::spec::TensorRole::{Bias, Router};
 use crate::tensors::Tensors;
 
 const WIDTH: (&str, &str) = ("intermediate_size", "feed_forward_length");
 
+/// Qwen's: one network, or a softmax mixture that may have a shared expert behind a gate.
 #[derive(Clone, Copy, Debug)]
 pub enum FeedForwardSettings {
     Dense { width: usize },
@@ -37,42 +39,95 @@ impl FeedForwardSettings {
     /// `packed` is whether the publisher keeps all of a layer's experts in two tensors.
     pub fn describe<W>(self, t: &mut Tensors<W>, d: usize, packed: bool) -> Result<FeedForward<W>, Error> {
         let (mixture, normalise, shared_width) = match self {
-            Self::Dense { width } => return Ok(FeedForward::Dense(Mlp::dense(t, d, width, false)?)),
+            Self::Dense { width } => {
+                return Ok(FeedForward::Dense(Mlp::dense(t, d, width, false)?, Gating::SILU));
+            }
             Self::Mixture { mixture, normalise, shared_width } => (mixture, normalise, shared_width),
         };
-        let layout =
-            ExpertLayout { source: "mlp.experts", matrices: ExpertLayout::MATRICES, packed, fused: false };
-        let mut shared = |width| {
-            let sources = ExpertLayout::MATRICES.map(|matrix| format!("mlp.shared_expert.{matrix}"));
-            let expert = Mlp::shared(t, sources.each_ref().map(String::as_str), d, width)?;
-            Ok::<_, Error>((
-                expert,
-                t.weight("mlp.shared_expert_gate", "ffn_gate_inp_shexp", [1, d], Router)?,
-            ))
-        };
-        Ok(FeedForward::Mixture {
-            shared: shared_width.map(&mut shared).transpose()?,
-            router: t.weight("mlp.gate", "ffn_gate_inp", [mixture.experts, d], Router)?,
-            routing: Routing { normalise, ..Routing::top(mixture.chosen) },
-            experts: Experts::describe(t, &layout, mixture, d)?,
-        })
+        let mut sparse =
+            SparseFfn::describe(t, "mlp.gate", &ExpertLayout { packed, ..ExpertLayout::USUAL }, mixture, d)?;
+        sparse.routing.normalise = normalise;
+        if let Some(width) = shared_width {
+            sparse = sparse.with_shared(t, "mlp.shared_expert", d, width)?;
+            sparse.shared_gate =
+                Some(t.weight("mlp.shared_expert_gate", "ffn_gate_inp_shexp", [1, d], Router)?);
+        }
+        Ok(FeedForward::Sparse(sparse))
     }
 }
 
 pub enum FeedForward<W> {
-    Dense(Mlp<W>),
-    Mixture { router: W, routing: Routing, experts: Experts<W>, shared: Option<(Mlp<W>, W)> },
+    Dense(Mlp<W>, Gating),
+    Sparse(SparseFfn<W>),
 }
 
 impl FeedForward<Weight> {
     pub fn apply<'g>(&self, h: Value<'g>) -> Value<'g> {
         match self {
-            Self::Dense(mlp) => mlp.apply(h, Gating::SILU),
-            Self::Mixture { router, routing, experts, shared } => {
-                let routed = experts.apply(h, h.matmul(router).route(routing.clone()), Gating::SILU);
-                let Some((expert, gate)) = shared else { return routed };
-                routed + expert.apply(h, Gating::SILU).mix(h.matmul(gate).activate(Activation::Sigmoid))
-            }
+            Self::Dense(mlp, gating) => mlp.apply(h, *gating),
+            Self::Sparse(sparse) => sparse.apply(h),
+        }
+    }
+}
+
+/// It starts as [`Routing::top`] with no shared expert.
+pub struct SparseFfn<W> {
+    router: W,
+    pub routing: Routing,
+    bias: Option<W>,
+    experts: Experts<W>,
+    shared: Option<Mlp<W>>,
+    shared_gate: Option<W>,
+}
+
+impl<W> SparseFfn<W> {
+    pub fn describe(
+        t: &mut Tensors<W>,
+        router: &str,
+        layout: &ExpertLayout,
+        mixture: Mixture,
+        d: usize,
+    ) -> Result<Self, Error> {
+        Ok(SparseFfn {
+            router: t.weight(router, "ffn_gate_inp", [mixture.experts, d], Router)?,
+            routing: Routing::top(mixture.chosen),
+            bias: None,
+            experts: Experts::describe(t, layout, mixture, d)?,
+            shared: None,
+            shared_gate: None,
+        })
+    }
+
+    /// Scores by a sigmoid, and chooses with the tensor `bias` added.
+    pub fn with_sigmoid(mut self, t: &mut Tensors<W>, bias: &str, mixture: Mixture) -> Result<Self, Error> {
+        self.routing.score = Score::Sigmoid;
+        self.bias = Some(t.exact(bias, "exp_probs_b.bias", [mixture.experts], Bias)?);
+        Ok(self)
+    }
+
+    /// Adds the expert in `module`, which every token uses.
+    pub fn with_shared(
+        mut self,
+        t: &mut Tensors<W>,
+        module: &str,
+        d: usize,
+        width: usize,
+    ) -> Result<Self, Error> {
+        let sources = ExpertLayout::MATRICES.map(|matrix| format!("{module}.{matrix}"));
+        self.shared = Some(Mlp::shared(t, sources.each_ref().map(String::as_str), d, width)?);
+        Ok(self)
+    }
+}
+
+impl SparseFfn<Weight> {
+    fn apply<'g>(&self, h: Value<'g>) -> Value<'g> {
+        let route = h.matmul(&self.router).route(Routing { bias: self.bias.clone(), ..self.routing.clone() });
+        let routed = self.experts.apply(h, route, Gating::SILU);
+        let Some(expert) = &self.shared else { return routed };
+        let shared = expert.apply(h, Gating::SILU);
+        match &self.shared_gate {
+            Some(gate) => routed + shared.mix(h.matmul(gate).activate(Activation::Sigmoid)),
+            None => routed + shared,
         }
     }
 }

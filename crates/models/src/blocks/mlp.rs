@@ -51,13 +51,25 @@ pub struct Mlp<W> {
 
 impl<W> Mlp<W> {
     /// A layer's own network, of width `f`. `biased` decides when there is only a config.
-    #[rustfmt::skip]
     pub fn dense(t: &mut Tensors<W>, d: usize, f: usize, biased: bool) -> Result<Self, Error> {
+        Self::named(t, ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"], d, f, biased)
+    }
+
+    /// [`Mlp::dense`], where `sources` name its gate, up and down matrices.
+    #[rustfmt::skip]
+    pub fn named(t: &mut Tensors<W>, sources: [&str; 3], d: usize, f: usize, biased: bool) -> Result<Self, Error> {
         Ok(Mlp {
-            gate: t.linear("mlp.gate_proj", "ffn_gate", [f, d], FfnGate, Keep, biased)?,
-            up:   t.linear("mlp.up_proj",   "ffn_up",   [f, d], FfnUp,   Keep, biased)?,
-            down: t.linear("mlp.down_proj", "ffn_down", [d, f], FfnDown, Keep, biased)?,
+            gate: t.linear(sources[0], "ffn_gate", [f, d], FfnGate, Keep, biased)?,
+            up:   t.linear(sources[1], "ffn_up",   [f, d], FfnUp,   Keep, biased)?,
+            down: t.linear(sources[2], "ffn_down", [d, f], FfnDown, Keep, biased)?,
         })
+    }
+
+    /// [`Mlp::dense`], where both kinds of file hold the gate's rows above those of the up projection.
+    pub fn fused(t: &mut Tensors<W>, d: usize, f: usize) -> Result<Self, Error> {
+        let both = t.spec("mlp.gate_up_proj", "ffn_up", [2 * f, d], FfnUp);
+        let [gate, up] = t.claim_split(both, [f, f])?.map(Linear::unbiased);
+        Ok(Mlp { gate, up, down: t.linear("mlp.down_proj", "ffn_down", [d, f], FfnDown, Keep, false)? })
     }
 
     /// The expert that every token uses. `sources` name its gate, up and down matrices.

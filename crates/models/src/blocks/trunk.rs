@@ -2,11 +2,12 @@
 
 use hf2q_graph::{Tap, Value, Weight};
 
+use super::rms_norm::RmsNorm;
 use crate::Error;
 use crate::keys::{Keys, MAX_LAYERS, MAX_WIDTH};
 use crate::origin::Map;
 use crate::outline::{Outline, Pooling};
-use crate::spec::TensorRole::{Embedding, Norm, Output};
+use crate::spec::TensorRole::{Embedding, Output};
 use crate::tensors::Tensors;
 
 /// The output rows after the last norm.
@@ -28,14 +29,18 @@ pub struct Trunk {
 /// The embedding, and the head that may be tied to it.
 pub struct LmHead<W> {
     pub embed: W,
-    norm: W,
+    norm: RmsNorm<W>,
     output: Option<W>,
-    eps: f32,
     embeds: bool,
 }
 
 impl Trunk {
     pub fn read(k: &mut Keys, default_context: usize) -> Result<Trunk, Error> {
+        Self::read_as(k, default_context, None)
+    }
+
+    /// `known` is the pooling, if the family has found it itself.
+    pub fn read_as(k: &mut Keys, default_context: usize, known: Option<Pooling>) -> Result<Trunk, Error> {
         require_causal(k)?;
         let untied = !k.config_only("tie_word_embeddings")?.unwrap_or(k.is_gguf());
         Ok(Trunk {
@@ -50,7 +55,10 @@ impl Trunk {
             vocab: k.vocab_size()?,
             eps: k.get_or("rms_norm_eps", "attention.layer_norm_rms_epsilon", 1e-6)?,
             untied,
-            pooling: pooling(k, untied)?,
+            pooling: match known {
+                Some(known) => Some(known.record(k)),
+                None => pooling(k, untied)?,
+            },
         })
     }
 
@@ -83,27 +91,42 @@ impl Trunk {
         self.head_with_gain(t, Map::Keep)
     }
 
-    /// From here on, the layers may also lie beside an image tower, or be saved without the model around them.
     pub fn head_with_gain<W>(&self, t: &mut Tensors<W>, gain: Map) -> Result<LmHead<W>, Error> {
+        self.head_with_norm(t, ["model.norm", "output_norm"], gain)
+    }
+
+    /// From here on, the layers may also lie beside an image tower, or be saved without the model around them.
+    pub fn head_with_norm<W>(
+        &self,
+        t: &mut Tensors<W>,
+        norm: [&str; 2],
+        gain: Map,
+    ) -> Result<LmHead<W>, Error> {
         t.alias("model.", "model.language_model.");
         t.alias("model.", "");
-        self.head_from(t, ["model.embed_tokens", "model.norm", "lm_head"], gain)
+        self.head_from(t, ["model.embed_tokens", "lm_head"], norm, gain)
     }
 
     pub fn head_from<W>(
         &self,
         t: &mut Tensors<W>,
-        sources: [&str; 3],
+        sources: [&str; 2],
+        norm: [&str; 2],
         gain: Map,
     ) -> Result<LmHead<W>, Error> {
-        let [embed, norm, output] = sources;
+        let [embed, output] = sources;
         let table = [self.vocab, self.hidden];
         let embeds = self.pooling.is_some();
         Ok(LmHead {
             embed: t.weight(embed, "token_embd", table, Embedding)?,
-            norm: t.claim(t.spec(norm, "output_norm", [self.hidden], Norm).mapped(gain))?,
-            output: t.claim_or_do_without(t.spec(output, "output", table, Output), self.untied && !embeds)?,
-            eps: self.eps,
+            norm: RmsNorm::claim(t, norm, self.hidden, gain, self.eps)?,
+            output: match self.pooling {
+                // A reranker keeps two rows of it.
+                Some(Pooling::Verdict) => None,
+                _ => {
+                    t.claim_or_do_without(t.spec(output, "output", table, Output), self.untied && !embeds)?
+                }
+            },
             embeds,
         })
     }
@@ -136,7 +159,7 @@ impl LmHead<Weight> {
     }
 
     pub fn normed<'g>(&self, x: Value<'g>) -> Value<'g> {
-        x.rms_norm(&self.norm, self.eps).tapped(NORMED)
+        self.norm.apply(x).tapped(NORMED)
     }
 
     pub fn project<'g>(&self, normed: Value<'g>) -> Value<'g> {

@@ -66,7 +66,7 @@ impl DrafterFamily for DraftHead {
         for part in ["layers.", "hc_head_", "vision.", "aligner.", "image_"] {
             t.skip(part);
         }
-        c.trunk.head_from(t, ["embed", "norm", "head"], Map::Keep)?;
+        c.trunk.head_from(t, ["embed", "head"], ["norm", "output_norm"], Map::Keep)?;
         let connection = tensors::connection(t, c, "mtp.0.hc_head", "output_hc", false)?;
         t.within(self.index, "mtp.0", "blk", |t| {
             let halves = ["e_proj.weight", "h_proj.weight"].map(|half| t.part(half, &[d, d]));

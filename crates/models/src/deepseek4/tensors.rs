@@ -92,7 +92,7 @@ pub fn weights<W>(t: &mut Tensors<W>, c: &DeepSeek4) -> Result<Weights<W>, Error
     t.alias("", "model.");
     Ok(Weights {
         compressed_rope: c.compressed_rope.resolve(t)?,
-        head: c.trunk.head_from(t, ["embed", "norm", "head"], Map::Keep)?,
+        head: c.trunk.head_from(t, ["embed", "head"], ["norm", "output_norm"], Map::Keep)?,
         head_connection: connection(t, c, "hc_head", "output_hc", false)?,
         blocks: t.repeat(c.trunk.layers, "layers", "blk", |t| block(t, c, c.layers[t.layer()]))?,
     })

@@ -4,6 +4,7 @@
 
 mod modules;
 mod pooling;
+pub(crate) mod verdict;
 
 use hf2q_formats::json;
 use hf2q_graph::Activation;
@@ -35,6 +36,8 @@ pub struct Embedding {
     pub max_tokens: Option<usize>,
     /// Whether a vector's length has a meaning, so that it is not normalised.
     pub keeps_length: bool,
+    /// For a decoder that reranks: the text before the query, that between it and the document, and that after.
+    pub pair_frame: Option<[String; 3]>,
 }
 
 /// Where a rendered conversation ends.
@@ -51,6 +54,9 @@ impl Embedding {
     /// A model that does not pool has the default.
     pub(crate) fn read(k: &mut Keys, outline: &Outline) -> Result<Embedding, Error> {
         let Some(pooling) = outline.pooling else { return Ok(Embedding::default()) };
+        if pooling == Pooling::Verdict {
+            return Ok(Embedding { pair_frame: Some(verdict::frame(k)?), ..Embedding::default() });
+        }
         let mut embedding =
             if k.is_gguf() { Self::of_keys(k)? } else { Self::of_modules(&Modules::read(k)?)? };
         embedding.max_tokens.take_if(|tokens| *tokens >= outline.trained_context);
@@ -77,6 +83,7 @@ impl Embedding {
             dimensions: count(DIMENSIONS)?,
             max_tokens: count(MAX_TOKENS)?,
             keeps_length: k.gguf_only(KEEPS_LENGTH)?.unwrap_or(false),
+            pair_frame: None,
         })
     }
 
@@ -101,6 +108,7 @@ impl Embedding {
             dimensions: dimensions(model)?,
             max_tokens: max_tokens.and_then(|tokens| tokens.try_into().ok()),
             keeps_length: needs_length && !normalises,
+            pair_frame: None,
         })
     }
 

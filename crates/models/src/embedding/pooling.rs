@@ -8,14 +8,14 @@ use crate::Error;
 use crate::keys::Keys;
 use crate::outline::Pooling;
 
-const KEY: &str = "pooling_type";
+pub const KEY: &str = "pooling_type";
 /// Each way with its number in GGUF, and its newer and older names in sentence-transformers.
 const MODES: [(Pooling, usize, &str, &str); 3] = [
     (Pooling::Mean, 1, "mean", "pooling_mode_mean_tokens"),
     (Pooling::First, 2, "cls", "pooling_mode_cls_token"),
     (Pooling::Last, 3, "lasttoken", "pooling_mode_lasttoken"),
 ];
-const RANK: usize = 4;
+pub const RANK: usize = 4;
 
 impl Pooling {
     /// `None` if the model's files say nothing of pooling.

@@ -40,6 +40,12 @@ pub struct LayerConfig {
 
 pub fn config(k: &mut Keys) -> Result<Gemma4, Error> {
     k.assume("tie_word_embeddings", true);
+    // The 12B model's class differs only in these defaults.
+    if k.is_config_of("gemma4_unified") || k.is_config_of("gemma4_unified_text") {
+        k.assume("hidden_size_per_layer_input", 0);
+        k.assume("sliding_window", 1024);
+        k.assume("max_position_embeddings", 262_144);
+    }
     k.assume("hidden_size_per_layer_input", 256);
     k.respell("moe_intermediate_size", "expert_intermediate_size");
     Gating::GELU.require(k, "hidden_activation")?;

@@ -24,6 +24,8 @@ impl Family for Gemma4 {
     const CLASSES: &'static [Class] = &[
         Class { name: "Gemma4ForConditionalGeneration", model_type: "gemma4", architecture: "gemma4" },
         Class { name: "Gemma4ForCausalLM", model_type: "gemma4_text", architecture: "gemma4" },
+        Class { name: "Gemma4UnifiedForConditionalGeneration", model_type: "gemma4_unified", architecture: "gemma4" },
+        Class { name: "Gemma4UnifiedForCausalLM", model_type: "gemma4_unified_text", architecture: "gemma4" },
     ];
     const MLX: Option<MlxLayout> = Some(mlx::LAYOUT);
     type Weights<W> = tensors::Weights<W>;

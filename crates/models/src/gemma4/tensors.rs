@@ -65,7 +65,7 @@ pub struct PerLayerInput<W> {
 }
 
 pub fn weights<W>(t: &mut Tensors<W>, c: &Gemma4) -> Result<Weights<W>, Error> {
-    for tower in ["vision_tower.", "embed_vision.", "audio_tower.", "embed_audio."] {
+    for tower in ["vision_tower.", "vision_embedder.", "embed_vision.", "audio_tower.", "embed_audio."] {
         t.skip(tower);
     }
     Ok(Weights {

@@ -252,6 +252,11 @@ impl<'a> Keys<'a> {
         value
     }
 
+    /// What has been recorded under a GGUF name.
+    pub fn recorded<T: SettingType>(&self, gguf: &str) -> Option<T> {
+        self.record.get(&self.gguf_key(gguf)).and_then(T::from_value)
+    }
+
     /// Records a value under a whole key, such as one of the tokenizer's.
     pub fn record_key(&mut self, key: &str, value: impl Into<Value>) {
         self.record.set(key, value);

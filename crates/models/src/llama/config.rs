@@ -3,7 +3,7 @@
 use hf2q_graph::{Mask, Pairs};
 
 use crate::Error;
-use crate::blocks::{Gating, Trunk};
+use crate::blocks::{Gating, Mixture, Trunk, windows};
 use crate::heads::Heads;
 use crate::keys::{Keys, MAX_WIDTH};
 use crate::rope::RopeSettings;
@@ -14,55 +14,73 @@ pub struct Llama {
     pub ffn: usize,
     pub heads: Heads,
     pub rope: RopeSettings,
-    pub mask: Mask,
+    pub masks: Vec<Mask>,
+    pub mixture: Option<Mixture>,
     pub attention_bias: bool,
     pub ffn_bias: bool,
 }
 
-pub fn config(k: &mut Keys) -> Result<Llama, Error> {
-    refuse_variants(k)?;
-    let is_mistral = k.is_config_of("mistral");
-    let default_context = if is_mistral { 131_072 } else { 2048 };
-    let default_kv = (is_mistral && !k.states("num_key_value_heads")).then_some(8);
-
-    let trunk = Trunk::read(k, default_context)?;
-    let heads = Heads::read(k, trunk.hidden, default_kv)?;
-    Ok(Llama {
-        trunk,
-        ffn: k.count("intermediate_size", "feed_forward_length", None, MAX_WIDTH)?,
-        heads,
-        rope: RopeSettings::read(k, Pairs::Adjacent, heads.dim, trunk.context)?,
-        mask: mask(k, trunk.layers)?,
-        attention_bias: k.is_on("attention_bias")?,
-        ffn_bias: k.is_on("mlp_bias")?,
-    })
+impl Llama {
+    /// With no experts and no window.
+    pub fn read(k: &mut Keys, default_context: usize, default_kv: Option<usize>) -> Result<Llama, Error> {
+        Gating::SILU.require(k, "hidden_act")?;
+        let trunk = Trunk::read(k, default_context)?;
+        // A null stands for one key head to each query head.
+        let default_kv = if k.is_gguf() || k.states("num_key_value_heads") { None } else { default_kv };
+        let heads = Heads::read(k, trunk.hidden, default_kv)?;
+        Ok(Llama {
+            trunk,
+            ffn: k.count("intermediate_size", "feed_forward_length", None, MAX_WIDTH)?,
+            heads,
+            rope: RopeSettings::read(k, Pairs::Adjacent, heads.dim, trunk.context)?,
+            masks: vec![Mask::Causal; trunk.layers],
+            mixture: None,
+            attention_bias: k.is_on("attention_bias")?,
+            ffn_bias: k.is_on("mlp_bias")?,
+        })
+    }
 }
 
-/// Other models borrow this architecture's name.
-fn refuse_variants(k: &Keys) -> Result<(), Error> {
-    if let Some(experts @ 1..) = k.peek::<usize>("num_local_experts", "expert_count")? {
+pub fn config(k: &mut Keys) -> Result<Llama, Error> {
+    let experts = k.peek::<usize>("num_local_experts", "expert_count")?.unwrap_or(0);
+    if k.is_config_of("mixtral") || k.is_gguf() && experts > 0 {
+        return mixtral(k);
+    }
+    // Other models borrow these classes' names.
+    if experts > 0 {
         return Err(Error::unsupported(format!("a mixture of {experts} experts")));
     }
-    Gating::SILU.require(k, "hidden_act")
+    let is_mistral = k.is_config_of("mistral");
+    let mut llama = if is_mistral { Llama::read(k, 131_072, Some(8))? } else { Llama::read(k, 2048, None)? };
+    if is_mistral || k.is_gguf() {
+        llama.masks = mistral_masks(k, llama.trunk.layers, Some(4096))?;
+    }
+    Ok(llama)
 }
 
-/// Only Mistral has a window. It is 4096 if the key is absent, and there is none if the key is null.
-fn mask(k: &mut Keys, layers: usize) -> Result<Mask, Error> {
-    const WINDOW: (&str, &str) = ("sliding_window", "attention.sliding_window");
-    if k.is_config_of("mistral") {
-        let slides = Trunk::kinds(k, "sliding_attention", "", layers)?.unwrap_or(vec![true]);
-        if !slides.contains(&true) {
-            return Ok(Mask::Causal);
-        }
-        if slides.contains(&false) {
-            return Err(Error::unsupported("a window on only some of its layers (`layer_types`)"));
-        }
-        if !k.states(WINDOW.0) {
-            k.assume(WINDOW.0, 4096);
-        }
-    } else if !k.is_gguf() {
-        return Ok(Mask::Causal);
+fn mixtral(k: &mut Keys) -> Result<Llama, Error> {
+    k.assume("rope_parameters.rope_theta", 1e6);
+    k.assume("rms_norm_eps", 1e-5);
+    let llama = Llama::read(k, 131_072, Some(8))?;
+    let [experts, chosen] = Mixture::counts(k, ["num_local_experts", "num_experts_per_tok"])?;
+    let masks = mistral_masks(k, llama.trunk.layers, None)?;
+    Ok(Llama { masks, mixture: Some(Mixture { experts, chosen, width: llama.ffn }), ..llama })
+}
+
+/// Each layer has the window, unless the layers' kinds are listed. A config without its size has `default_size`.
+/// One in which the size is null has no window.
+pub fn mistral_masks(k: &mut Keys, layers: usize, default_size: Option<usize>) -> Result<Vec<Mask>, Error> {
+    let slides = windows::pattern(k, layers)?.unwrap_or(vec![true; layers]);
+    if !slides.contains(&true) {
+        k.pass_over(windows::SIZE.0, windows::SIZE.1);
+        return Ok(vec![Mask::Causal; layers]);
     }
-    let window = k.optional(WINDOW.0, WINDOW.1)?;
-    Ok(window.filter(|window| *window > 0).map_or(Mask::Causal, Mask::Window))
+    if !k.states(windows::SIZE.0) {
+        k.assume(windows::SIZE.0, default_size);
+    }
+    let size = windows::size(k)?;
+    if slides.contains(&false) {
+        k.record(windows::PATTERN, slides.clone());
+    }
+    Ok(windows::masks(size, &slides))
 }

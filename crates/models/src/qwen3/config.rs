@@ -4,8 +4,10 @@ use hf2q_graph::Pairs;
 
 use crate::Error;
 use crate::blocks::{FeedForwardSettings, Trunk};
+use crate::embedding::verdict::Verdict;
 use crate::heads::Heads;
 use crate::keys::Keys;
+use crate::outline::Pooling;
 use crate::rope::RopeSettings;
 
 const MAX_FEATURES: usize = 64;
@@ -21,6 +23,7 @@ pub struct Qwen3 {
     pub attention_bias: bool,
     /// How many of the first layers are followed by a feature of the image tower.
     pub features: usize,
+    pub verdict: Option<Verdict>,
 }
 
 pub fn config(k: &mut Keys) -> Result<Qwen3, Error> {
@@ -33,7 +36,8 @@ pub fn config(k: &mut Keys) -> Result<Qwen3, Error> {
     if normed && !has_experts {
         k.assume("head_dim", 128);
     }
-    let trunk = Trunk::read(k, 32_768)?;
+    let verdict = if k.architecture() == "qwen3" { Verdict::read(k)? } else { None };
+    let trunk = Trunk::read_as(k, 32_768, verdict.map(|_| Pooling::Verdict))?;
     refuse_window(k, trunk.layers, has_experts)?;
     let heads = Heads::read(k, trunk.hidden, None)?;
     let rope = RopeSettings::read(k, Pairs::Halves, heads.dim, trunk.context)?;
@@ -43,6 +47,7 @@ pub fn config(k: &mut Keys) -> Result<Qwen3, Error> {
         rope: if sees { rope.on_three_axes(k, [24, 20, 20])? } else { rope },
         ffn: if has_experts { mixture(k, normed)? } else { FeedForwardSettings::dense(k)? },
         normed,
+        verdict,
         attention_bias: k.is_on("attention_bias")?,
         features: if sees { features(k, trunk.layers)? } else { 0 },
     })

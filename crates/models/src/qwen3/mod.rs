@@ -3,21 +3,28 @@
 
 mod config;
 mod experts;
-mod forward;
 mod mlx;
-mod tensors;
 
 pub use config::Qwen3;
 pub use experts::with_usual_experts;
 use hf2q_graph::{Builder, Value, Weight};
 
 use crate::Error;
+use crate::blocks::{Decoder, Layer, LayerNorms, SelfAttention, Variation};
 use crate::class::Class;
+use crate::embedding::verdict::Verdict;
 use crate::family::Family;
 use crate::keys::Keys;
 use crate::mlx::MlxLayout;
+use crate::origin::Map::Keep;
 use crate::outline::Outline;
 use crate::tensors::Tensors;
+
+pub struct Weights<W> {
+    decoder: Decoder<W>,
+    /// A reranker's head.
+    answers: Option<W>,
+}
 
 impl Family for Qwen3 {
     #[rustfmt::skip]
@@ -30,7 +37,7 @@ impl Family for Qwen3 {
         Class { name: "Qwen2MoeForCausalLM", model_type: "qwen2_moe", architecture: "qwen2moe" },
     ];
     const MLX: Option<MlxLayout> = Some(mlx::LAYOUT);
-    type Weights<W> = tensors::Weights<W>;
+    type Weights<W> = Weights<W>;
 
     fn config(keys: &mut Keys) -> Result<Qwen3, Error> {
         config::config(keys)
@@ -41,11 +48,32 @@ impl Family for Qwen3 {
         Outline { favours_values: !self.normed && self.trunk.layers == 80, ..self.trunk.outline() }
     }
 
-    fn weights<W>(&self, tensors: &mut Tensors<W>) -> Result<Self::Weights<W>, Error> {
-        tensors::weights(tensors, self)
+    fn weights<W>(&self, t: &mut Tensors<W>) -> Result<Weights<W>, Error> {
+        let Qwen3 { trunk, heads, normed, attention_bias, .. } = *self;
+        let variation = Variation {
+            biased: attention_bias || !normed,
+            biased_output: attention_bias,
+            ..Variation::PLAIN
+        };
+        t.skip("visual.");
+        let rope = self.rope.resolve(t)?;
+        let head = trunk.head(t)?;
+        let mut decoder = Decoder::describe(t, trunk, head, |t| {
+            let mut attention = SelfAttention::describe(t, trunk.hidden, heads, variation, &rope)?;
+            if normed {
+                attention = attention.with_head_norms(t, Keep, trunk.eps)?;
+            }
+            let ffn = self.ffn.describe(t, trunk.hidden, false)?;
+            Layer::describe(t, trunk, LayerNorms::LLAMA, attention, ffn)
+        })?;
+        decoder.features = self.features;
+        let answers =
+            self.verdict.map(|verdict| verdict.describe(t, [trunk.vocab, trunk.hidden])).transpose()?;
+        Ok(Weights { decoder, answers })
     }
 
     fn forward<'g>(&self, g: &'g Builder, weights: &Self::Weights<Weight>) -> Value<'g> {
-        forward::forward(g, self, weights)
+        let output = weights.decoder.forward(g, SelfAttention::apply);
+        weights.answers.as_ref().map_or(output, |answers| Verdict::score(output, answers))
     }
 }

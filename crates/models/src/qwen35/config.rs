@@ -1,11 +1,12 @@
 //! The settings, from either file. The defaults are those of transformers.
 
 use crate::Error;
-use crate::blocks::{FeedForwardSettings, Gating, Trunk};
+use crate::blocks::{FeedForwardSettings, Gating, Trunk, count_draft_blocks, windows};
 use crate::heads::{Heads, MAX_HEAD_DIM, MAX_HEADS};
 use crate::keys::{Keys, MAX_LAYERS};
 use crate::rope::RopeSettings;
 
+const NEXT: &str = "qwen3next";
 const MAX_TAPS: usize = 64;
 
 #[derive(Debug)]
@@ -22,6 +23,8 @@ pub struct Qwen35 {
     pub ffn: FeedForwardSettings,
     /// Whether conversion joins the DeltaNet's four input matrices into two.
     pub fuse: bool,
+    /// Qwen3-Next packs its DeltaNet's matrices by key head, and publishes its experts one by one.
+    pub is_next: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -38,17 +41,23 @@ pub fn config(k: &mut Keys) -> Result<Qwen35, Error> {
     k.assume("head_dim", 256);
     Gating::SILU.require(k, "output_gate_type")?;
     k.require("attn_output_gate", "", true)?;
-    let has_experts = k.architecture().ends_with("moe");
+    let is_next = k.architecture() == NEXT;
+    let has_experts = is_next || k.architecture().ends_with("moe");
     let mut trunk = Trunk::read(k, 32_768)?;
-    let draft_blocks = draft_blocks(k, &mut trunk)?;
+    let draft_blocks = count_draft_blocks(k, &mut trunk, "mtp_num_hidden_layers", draft_block_of)?;
     let heads = Heads::read(k, trunk.hidden, None)?;
+    let recurrent = recurrent(k, trunk.layers, draft_blocks)?;
+    let rope = RopeSettings::partial(k, heads.dim, heads.dim / 4, trunk.context)?;
+    if is_next {
+        k.require("norm_topk_prob", "", true)?;
+    }
     Ok(Qwen35 {
         trunk,
         draft_blocks,
-        recurrent: recurrent(k, trunk.layers, draft_blocks)?,
+        recurrent,
         heads,
-        rope: RopeSettings::partial(k, heads.dim, heads.dim / 4, trunk.context)?
-            .on_three_axes(k, [11, 11, 10])?,
+        rope: if is_next { rope } else { rope.on_three_axes(k, [11, 11, 10])? },
+        is_next,
         delta: delta(k)?,
         ffn: if has_experts {
             FeedForwardSettings::mixture(k, true, true)?
@@ -60,43 +69,20 @@ pub fn config(k: &mut Keys) -> Result<Qwen35, Error> {
     })
 }
 
-/// A checkpoint's tensors decide, since fine-tunes drop the block and keep the setting, or the reverse.
-/// A GGUF file counts these blocks among its layers.
-fn draft_blocks(k: &mut Keys, trunk: &mut Trunk) -> Result<usize, Error> {
-    const KEYS: (&str, &str) = ("mtp_num_hidden_layers", "nextn_predict_layers");
-    let declared = k.peek(KEYS.0, KEYS.1)?.unwrap_or(0);
-    let number = |name: &&str| name.split_once("mtp.layers.")?.1.split_once('.')?.0.parse::<u16>().ok();
-    let found = k
-        .tensor_names()
-        .map(|names| names.iter().filter_map(number).max().map_or(0, |last| usize::from(last) + 1));
-    if found == Some(0) && declared > 0 {
-        tracing::warn!(
-            "the config declares an MTP block, but there are no `mtp.*` tensors: the file will have no draft layer"
-        );
-    }
-    let blocks = found.unwrap_or(declared);
-    let most = if k.is_gguf() { trunk.layers - 1 } else { MAX_LAYERS - trunk.layers };
-    if blocks > most {
-        return Err(k.invalid(KEYS.0, KEYS.1, blocks, format!("at most {most}")));
-    }
-    if k.is_gguf() {
-        trunk.layers -= blocks;
-    }
-    if blocks > 0 {
-        k.record("block_count", trunk.layers + blocks);
-        k.record(KEYS.1, blocks);
-    }
-    Ok(blocks)
+fn draft_block_of(tensor: &str) -> Option<u16> {
+    tensor.split_once("mtp.layers.")?.1.split_once('.')?.0.parse().ok()
 }
 
 fn recurrent(k: &mut Keys, layers: usize, draft_blocks: usize) -> Result<Vec<bool>, Error> {
     const LIST: &str = "attention.recurrent_layers";
     let interval = k.count("full_attention_interval", "full_attention_interval", Some(4), MAX_LAYERS)?;
-    let Some(listed) = Trunk::kinds(k, "linear_attention", LIST, layers)? else {
-        return Ok((1..=layers).map(|number| !number.is_multiple_of(interval)).collect());
-    };
-    k.record(LIST, [&listed[..], &vec![false; draft_blocks]].concat());
-    Ok(listed)
+    let listed = Trunk::kinds(k, "linear_attention", LIST, layers)?;
+    let is_recorded = listed.is_some() || k.architecture() == NEXT;
+    let recurrent = listed.unwrap_or_else(|| windows::all_but_every(interval, layers));
+    if is_recorded {
+        k.record(LIST, [&recurrent[..], &vec![false; draft_blocks]].concat());
+    }
+    Ok(recurrent)
 }
 
 fn delta(k: &mut Keys) -> Result<DeltaNetConfig, Error> {

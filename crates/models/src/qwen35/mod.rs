@@ -1,16 +1,16 @@
-//! Qwen3.5, 3.6 and 3.8, dense and with experts: Gated DeltaNet layers, with gated attention in every fourth.
+//! Qwen3-Next, and Qwen3.5, 3.6 and 3.8: Gated DeltaNet layers, with gated attention in every fourth.
 
 mod config;
-mod forward;
-mod head;
+mod delta_net;
 mod mlx;
 mod tensors;
 
 pub use config::Qwen35;
-pub use head::DraftHead;
 use hf2q_graph::{Builder, Value, Weight};
 
+use self::tensors::Mixer;
 use crate::Error;
+use crate::blocks::{Decoder, DraftBlock, HasDraftBlock};
 use crate::class::Class;
 use crate::family::Family;
 use crate::keys::Keys;
@@ -25,9 +25,10 @@ impl Family for Qwen35 {
         Class { name: "Qwen3_5ForCausalLM", model_type: "qwen3_5_text", architecture: "qwen35" },
         Class { name: "Qwen3_5MoeForConditionalGeneration", model_type: "qwen3_5_moe", architecture: "qwen35moe" },
         Class { name: "Qwen3_5MoeForCausalLM", model_type: "qwen3_5_moe_text", architecture: "qwen35moe" },
+        Class { name: "Qwen3NextForCausalLM", model_type: "qwen3_next", architecture: "qwen3next" },
     ];
     const MLX: Option<MlxLayout> = Some(mlx::LAYOUT);
-    type Weights<W> = tensors::Weights<W>;
+    type Weights<W> = Decoder<W, Mixer<W>>;
 
     fn config(keys: &mut Keys) -> Result<Qwen35, Error> {
         config::config(keys)
@@ -42,6 +43,16 @@ impl Family for Qwen35 {
     }
 
     fn forward<'g>(&self, g: &'g Builder, weights: &Self::Weights<Weight>) -> Value<'g> {
-        forward::forward(g, self, weights)
+        weights.forward(g, |mixer, h| match mixer {
+            Mixer::Attention(attention) => attention.apply(h),
+            Mixer::DeltaNet(net) => net.apply(h),
+        })
+    }
+}
+
+impl HasDraftBlock for Qwen35 {
+    fn draft_block<W>(&self, t: &mut Tensors<W>) -> Result<Option<DraftBlock<W>>, Error> {
+        let rope = self.rope.resolve(t)?;
+        tensors::draft_block(t, self, &rope, 0)
     }
 }

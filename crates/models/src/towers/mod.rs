@@ -32,6 +32,9 @@ const PROJECTOR: Class = Class { name: "", model_type: "", architecture: "clip" 
 /// Every kind of tower.
 const KINDS: [&TowerKind; 2] = [&qwen3::KIND, &gemma4::KIND];
 
+/// The model types whose towers are of another kind than their architecture's.
+const OTHER_TOWERS: [&str; 2] = ["gemma4_unified", "gemma4_unified_text"];
+
 type DescribeTower = fn(&mut Keys, &mut Tensors<()>) -> Result<(), Error>;
 type LoadTower = fn(&mut Keys, &mut Tensors<hf2q_graph::Weight>) -> Result<Tower, Error>;
 
@@ -163,7 +166,7 @@ fn kind_of_config(config: &Json) -> Option<&'static TowerKind> {
         return None;
     }
     let (_, class) = crate::class_of(config).ok()?;
-    kind_for(class.architecture)
+    if OTHER_TOWERS.contains(&class.model_type) { None } else { kind_for(class.architecture) }
 }
 
 /// Whether a checkpoint's config declares a tower of a known kind.
@@ -188,6 +191,11 @@ pub fn describe(
     weights: Option<&Checkpoint>,
 ) -> Result<Option<ProjectorDescription>, Error> {
     let store: &dyn TensorStore<Weight = ()> = weights.map_or(&ConfigAlone, |weights| weights);
+    if weights.is_some() && config["vision_config"].is_object() && !is_declared(config) {
+        tracing::warn!(
+            "hf2q does not run this model's image tower, and leaves it out: the model will read only text"
+        );
+    }
     let is_there = |kind: &&TowerKind| {
         weights.is_none() || store.names().iter().any(|name| name.ends_with(kind.first_matrix))
     };

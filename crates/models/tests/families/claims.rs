@@ -194,6 +194,8 @@ fn what_mlx_lm_would_compute_wrongly_is_refused() {
     assert_refused(check("qwen3", yarn(json!({ "truncate": false }))), "`truncate`");
     assert_refused(check("qwen2-moe", json!({ "norm_topk_prob": true })), "`norm_topk_prob`");
     assert_refused(check("llama", json!({ "architectures": ["LlamaModel"] })), "pooling");
+    assert_refused(check("mixtral", yarn(json!({}))), "`rope_scaling`");
+    assert_refused(check("phi3", json!({ "sliding_window": 255 })), "`sliding_window`");
     check("mistral", json!({ "sliding_window": 256 })).unwrap();
     check("mistral", json!({ "sliding_window": null })).unwrap();
     check("qwen3", yarn(json!({ "mscale": 2, "mscale_all_dim": 1 }))).unwrap();

@@ -46,9 +46,13 @@ fn every_decoder_saved_with_no_head_gives_its_last_states() {
     cases.extend(further.map(|(name, class, prefix)| (name, class.to_owned(), prefix)));
     for (name, class, prefix) in cases {
         // With the identity as its head, a model's logits are its last states.
-        let sizes =
-            json!({ "vocab_size": 16, "tie_word_embeddings": false, "final_logit_softcapping": null });
-        let config = merged(tiny(name), sizes);
+        let mut config = merged(tiny(name), json!({ "vocab_size": 16, "tie_word_embeddings": false }));
+        let given = config.clone();
+        for (setting, neutral) in
+            [("final_logit_softcapping", 0), ("logits_scaling", 1), ("output_multiplier", 1)]
+        {
+            config[setting] = neutral.into();
+        }
         let mut tensors = seeded(&config);
         let head = tensors.keys().find(|name| name.ends_with("head.weight")).unwrap().clone();
         tensors.get_mut(&head).unwrap().1 = (0..256).map(|index| f32::from(index % 17 == 0)).collect();
@@ -57,8 +61,7 @@ fn every_decoder_saved_with_no_head_gives_its_last_states() {
         tensors.remove(&head);
         let renamed = |(name, tensor): (String, _)| (name.replacen("model.", prefix, 1), tensor);
         let tensors: NamedTensors = tensors.into_iter().map(renamed).collect();
-        let mut config = merged(config, json!({ "architectures": [class] }));
-        config["final_logit_softcapping"] = tiny(name)["final_logit_softcapping"].clone();
+        let config = merged(given, json!({ "architectures": [class] }));
         let files = [modules(&["Transformer", "Pooling"]), (POOLING, json!({ "pooling_mode": "lasttoken" }))];
         let headless = TestModel::with_files(&config, checkpoint(&tensors), &files, None).unwrap();
         assert_eq!(headless.load().unwrap().pooling, Some(Pooling::Last), "{class}");
@@ -173,4 +176,26 @@ fn a_cross_encoder_that_lost_its_pooler_is_refused() {
     let mut model = TestModel::of(&tiny("cross-encoder"));
     model.tensors.retain(|name, _| name != "cls.weight" && name != "cls.bias");
     assert_refused(model.load(), "original checkpoint");
+}
+
+#[test]
+fn qwen3_reranker_scores_by_the_probability_of_yes_against_no() {
+    let files = [
+        ("README.md", json!("# Qwen3-Reranker-0.6B")),
+        ("tokenizer.json", json!({ "model": { "vocab": { "yes": 7, "no": 3 } } })),
+        (MODEL, json!({ "default_prompt_name": "code", "prompts": { "code": "Find the function" } })),
+    ];
+    for tied in [false, true] {
+        let config = merged(tiny("qwen3"), json!({ "tie_word_embeddings": tied }));
+        let reranker = TestModel::with_files(&config, checkpoint(&seeded(&config)), &files, None).unwrap();
+        let logits = TestModel::of(&config).logits(PROMPT);
+        let scores = reranker.logits(PROMPT);
+        assert_eq!(20 * scores.len(), logits.len());
+        for (score, row) in scores.iter().zip(logits.chunks(20)) {
+            assert!((score - row[7].exp() / (row[7].exp() + row[3].exp())).abs() < 1e-6);
+        }
+        let [before, ..] = reranker.load().unwrap().embedding.pair_frame.unwrap();
+        assert!(before.ends_with("<Instruct>: Find the function\n<Query>: "), "{before}");
+        assert_refused(reranker.with_key("tokenizer.chat_template.rerank", "{query}").load(), "`{document}`");
+    }
 }

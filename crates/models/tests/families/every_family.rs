@@ -54,8 +54,8 @@ fn every_tensor_of_the_layers_reaches_the_graph() {
         let used: Vec<_> = graph.weights().map(|weight| weight.name()).collect();
         let draft_block = format!("blk.{}.", tiny(name)["num_hidden_layers"]);
         let is_draft = |tensor: &str| tensor.starts_with(&draft_block);
-        // These two become plain numbers in the graph.
-        let is_folded = |tensor: &str| tensor == "rope_freqs.weight" || tensor.contains("layer_output_scale");
+        // These become plain numbers in the graph.
+        let is_folded = |tensor: &str| tensor.starts_with("rope_f") || tensor.contains("layer_output_scale");
         for tensor in model.tensors.keys().filter(|tensor| !is_folded(tensor)) {
             assert_eq!(used.contains(&tensor.as_str()), !is_draft(tensor), "{name}: {tensor}");
         }

@@ -161,11 +161,11 @@ fn a_config_that_would_be_computed_wrongly_is_refused_by_name() {
 fn a_file_that_would_be_computed_wrongly_is_refused_by_name() {
     let keys: [(&str, Value, &str); 7] = [
         ("general.architecture", "mamba".into(), "`mamba` is not supported"),
-        ("llama.expert_count", 8_u32.into(), "8 experts"),
+        ("llama.expert_count", 8_u32.into(), "no `llama.expert_used_count`"),
         ("llama.rope.scaling.type", "longrope".into(), "longrope"),
         ("llama.attention.value_length", 16_u32.into(), "values of 16"),
         ("llama.block_count", u64::MAX.into(), "`llama.block_count`"),
-        ("llama.block_count", 2_u32.into(), "`blk.1.attn_norm.weight` is missing"),
+        ("llama.block_count", 2_u32.into(), "`blk.1.attn_q.weight` is missing"),
         ("llama.feed_forward_length", 64_u32.into(), "has shape [32, 256]"),
     ];
     for (key, value, words) in keys {

@@ -4,6 +4,7 @@ mod claims;
 mod coverage;
 mod embedders;
 mod every_family;
+mod forms;
 mod harness;
 mod layouts;
 mod llama;

@@ -29,6 +29,16 @@ fn a_bad_config_is_refused_by_name() {
             "proportional",
         ),
         ("gemma4-moe", json!({ "top_k_experts": null }), "no `top_k_experts`"),
+        ("gemma3", json!({ "attn_logit_softcapping": 50 }), "`attn_logit_softcapping`"),
+        ("gemma3", json!({ "use_bidirectional_attention": true }), "not causal"),
+        ("glm4-moe", json!({ "n_group": 4 }), "`n_group`"),
+        ("granite", json!({ "logits_scaling": 0 }), "above 0"),
+        ("lfm2", json!({ "conv_bias": true }), "`conv_bias`"),
+        ("lfm2", json!({ "full_attn_idxs": [] }), "attention in no layer"),
+        ("ministral3", json!({ "text_config": { "model_type": "mistral4" } }), "mistral4"),
+        ("muse-glimmer", json!({ "layer_rope_theta": [1e4, 1e4] }), "`layer_rope_theta`"),
+        ("phi3", json!({ "partial_rotary_factor": 1 }), "a list of 4"),
+        ("smollm3", json!({ "use_sliding_window": true }), "`use_sliding_window`"),
         ("minimax", json!({ "scoring_func": "softmax" }), "softmax"),
         ("deepseek4", json!({ "compress_ratios": [0, 4, 64] }), "ratio of 64"),
         ("deepseek4", json!({ "o_groups": 3 }), "`o_groups`"),
@@ -82,7 +92,7 @@ fn any_odd_setting_in_a_config_is_refused_or_loads() {
                     continue;
                 };
                 let zeros = description.specs.into_iter().map(|spec| {
-                    let value = if spec.name.starts_with("rope_freqs") { 1.0 } else { 0.0 };
+                    let value = if spec.name.starts_with("rope_f") { 1.0 } else { 0.0 };
                     let values = vec![value; spec.height() * spec.width()];
                     (spec.name, (spec.shape, values))
                 });

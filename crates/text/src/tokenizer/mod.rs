@@ -2,10 +2,12 @@
 //! Invariant: a control token comes only from its spelling in a raw prompt or in a template's own text.
 
 mod bpe;
+mod character_map;
 mod decode;
 mod infill;
 mod markers;
 mod normalize;
+mod unigram;
 mod wordpiece;
 mod words;
 
@@ -71,10 +73,10 @@ impl Tokenizer {
     }
 
     /// A raw prompt: control tokens are read, and BOS comes first, once, if the model wants it.
-    /// No model continues a text in WordPiece, so there the closing token comes too.
+    /// No model continues a text in WordPiece or unigram pieces, so there the closing token comes too.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
         let mut ids = self.with_bos(self.encode_bare(text)?);
-        if matches!(self.words, WordEncoder::WordPiece(_)) {
+        if matches!(self.words, WordEncoder::WordPiece(_) | WordEncoder::Unigram(_)) {
             ids.extend(self.eos_to_add());
         }
         Ok(ids)
@@ -211,8 +213,13 @@ impl Tokenizer {
     /// Whether `returned` is all that the tokens of `text` can keep of it.
     pub(crate) fn is_kept(&self, text: &str, returned: &str) -> bool {
         let letters = |text: &str| text.split_whitespace().collect::<String>();
-        if let WordEncoder::WordPiece(pieces) = &self.words {
-            return letters(&pieces.fold(text)) == letters(returned);
+        match &self.words {
+            WordEncoder::WordPiece(pieces) => return letters(&pieces.fold(text)) == letters(returned),
+            WordEncoder::Unigram(pieces) => {
+                return letters(&pieces.normalize(&normalize::apply(text, self.normalizer)))
+                    == letters(returned);
+            }
+            _ => {}
         }
         let [kept, returned] = [text, returned].map(|text| normalize::apply(text, self.normalizer));
         // A marker may absorb the spaces beside it, or get one after it.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::bpe::{BpeMerger, BpeOptions, Pieces};
+use super::unigram::Unigram;
 use super::wordpiece::WordPiece;
 use crate::Result;
 use crate::alphabet::{self, SPACE};
@@ -23,6 +24,7 @@ pub(super) enum WordEncoder {
         ignores_merges: bool,
     },
     WordPiece(WordPiece),
+    Unigram(Unigram),
 }
 
 impl WordEncoder {
@@ -37,6 +39,7 @@ impl WordEncoder {
             TokenizerScheme::WordPiece(folding) => {
                 return WordPiece::new(table, folding, unknown).map(Self::WordPiece);
             }
+            TokenizerScheme::Unigram => return Unigram::new(table, unknown).map(Self::Unigram),
             TokenizerScheme::SentencePiece(prefix) => prefix,
             TokenizerScheme::Characters => Prefix::Never,
         };
@@ -81,6 +84,10 @@ impl WordEncoder {
                 merger.merge(&word, ids)
             }
             Self::WordPiece(pieces) => pieces.encode(text, ids),
+            Self::Unigram(pieces) => {
+                pieces.encode(text, ids);
+                Ok(())
+            }
         }
     }
 

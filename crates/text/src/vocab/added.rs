@@ -154,7 +154,13 @@ fn add_token(table: &mut TokenTable, token: &AddedToken) {
     } else {
         (content.replace(SPACE, " "), TokenKind::UserDefined)
     };
-    table.put(id, spelling, kind, ADDED_SCORE);
+    if matches!(table.scheme, TokenizerScheme::Unigram) && table.tokens[id] == *content {
+        // As in other converters, a piece keeps its score, and the unknown one its kind.
+        let kind = if table.kinds[id] == TokenKind::Unknown { TokenKind::Unknown } else { kind };
+        table.put(id, spelling, kind, table.scores[id]);
+    } else {
+        table.put(id, spelling, kind, ADDED_SCORE);
+    }
     let Edges { lstrip, rstrip, single_word } = &mut table.edges;
     for (ids, holds) in [(lstrip, token.lstrip), (rstrip, token.rstrip), (single_word, token.single_word)] {
         ids.extend(holds.then_some(id as u32));

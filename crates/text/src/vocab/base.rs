@@ -16,6 +16,8 @@ const BERT_CLASSES: [&str; 6] = [
     "SqueezeBertTokenizer",
 ];
 const LLAMA_CLASS: &str = "LlamaTokenizer";
+/// For these model types, transformers passes over the class and goes by the files.
+const GO_BY_FILES: [&str; 5] = ["mistral", "mistral3", "ministral3", "mixtral", "phi3"];
 /// The special tokens that the classes of `vocab.json` have unless they are told otherwise.
 const DEFAULT_SPECIAL: &str = "<|endoftext|>";
 
@@ -31,6 +33,7 @@ pub(super) fn table(checkpoint: &mut TokenizerFolder, rows: usize) -> Result<Tok
         TokenizerScheme::ByteLevel(rules) => *rules = byte_level_rules(checkpoint, rules)?,
         TokenizerScheme::SentencePiece(prefix) => *prefix = sentencepiece_prefix(checkpoint, *prefix),
         TokenizerScheme::Characters => {}
+        TokenizerScheme::Unigram => check_unigram(checkpoint)?,
         TokenizerScheme::WordPiece(folding) => {
             folding.lowercase = checkpoint.flag("do_lower_case").unwrap_or(folding.lowercase);
             folding.strip_accents = checkpoint.flag("strip_accents").or(folding.strip_accents);
@@ -56,7 +59,10 @@ fn from_tokenizer_files(checkpoint: &TokenizerFolder, rows: usize) -> Result<Opt
     let model_path = checkpoint.folder.join("tokenizer.model");
     let tokenizer = checkpoint.tokenizer.as_ref();
     // Beside a byte-level tokenizer, `tokenizer.model` is in tiktoken's format.
-    let stands_alone = tokenizer.is_some_and(|file| file.is_byte_level() || file.is_gemma());
+    // Gemma 3's GGUF files hold its SentencePiece model, and those of later Gemmas only merges.
+    let is_gemma3 = ["gemma3", "gemma3_text"].contains(&checkpoint.model_type());
+    let stands_alone = tokenizer
+        .is_some_and(|file| file.is_byte_level() || file.is_unigram() || file.is_gemma() && !is_gemma3);
     let model = if stands_alone { None } else { files::bytes(&model_path)? };
     let Some(model) = model else {
         let Some(file) = tokenizer else { return Ok(None) };
@@ -81,7 +87,9 @@ fn from_tokenizer_files(checkpoint: &TokenizerFolder, rows: usize) -> Result<Opt
     if let Some(file) = tokenizer
         && let Ok(scheme) = file.byte_fallback(&json_path)
     {
-        table.scheme = scheme;
+        if !file.is_gemma() {
+            table.scheme = scheme;
+        }
         table.merges = file.merges();
         table.normalizer = file.normalizer().0;
     }
@@ -129,6 +137,19 @@ fn from_lists(checkpoint: &mut TokenizerFolder, rows: usize) -> Result<TokenTabl
     Ok(table)
 }
 
+/// XLM-R's class cuts words at white space, whatever the file says. Under any other, the file must.
+fn check_unigram(checkpoint: &TokenizerFolder) -> Result<()> {
+    let is_xlm_roberta = checkpoint.class() == Some("XLMRobertaTokenizer");
+    if is_xlm_roberta && checkpoint.flag("add_prefix_space") == Some(false) {
+        return Err(checkpoint.refusal("add_prefix_space"));
+    }
+    if is_xlm_roberta || checkpoint.tokenizer.as_ref().is_some_and(|file| file.drops_white_space()) {
+        return Ok(());
+    }
+    let rules = "Unigram that keeps white space".to_owned();
+    Err(Error::UnknownRules { path: checkpoint.folder.join(TOKENIZER), part: "pre-tokenizer", rules })
+}
+
 fn is_bert(checkpoint: &TokenizerFolder) -> bool {
     checkpoint.class().is_none_or(|class| BERT_CLASSES.contains(&class))
 }
@@ -145,15 +166,14 @@ fn byte_level_rules(checkpoint: &TokenizerFolder, in_file: &'static Rules) -> Re
         return Err(checkpoint.refusal("add_prefix_space"));
     }
     // Some of Mistral's checkpoints were published with another family's pattern.
-    let is_misprinted =
-        checkpoint.flag("fix_mistral_regex") == Some(true) && checkpoint.model_type() == "mistral";
+    let is_misprinted = checkpoint.flag("fix_mistral_regex") == Some(true)
+        && ["mistral", "mistral3", "ministral3"].contains(&checkpoint.model_type());
     Ok(if is_misprinted { known_rules("tekken") } else { in_file })
 }
 
 fn sentencepiece_prefix(checkpoint: &TokenizerFolder, in_file: Prefix) -> Prefix {
     let adds_space = checkpoint.flag("add_prefix_space");
-    // For Mistral, transformers passes over the class and goes by the files.
-    let is_llama = checkpoint.class() == Some(LLAMA_CLASS) && checkpoint.model_type() != "mistral";
+    let is_llama = checkpoint.class() == Some(LLAMA_CLASS) && !GO_BY_FILES.contains(&checkpoint.model_type());
     let obeys_legacy = is_llama || (checkpoint.tokenizer.is_none() && in_file != Prefix::Never);
     match checkpoint.flag("legacy") {
         _ if adds_space == Some(false) => Prefix::Never,

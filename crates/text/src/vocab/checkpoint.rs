@@ -12,17 +12,19 @@ pub(super) const TOKENIZER: &str = "tokenizer.json";
 pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
 /// The tokenizer's class for a model type, and whether transformers prefers it to one that the files name.
-const REGISTERED_CLASSES: [(&str, &str, bool); 10] = [
+const REGISTERED_CLASSES: [(&str, &str, bool); 12] = [
     ("qwen2", "Qwen2Tokenizer", true),
     ("qwen2_moe", "Qwen2Tokenizer", false),
     ("qwen3", "Qwen2Tokenizer", false),
     ("qwen3_moe", "Qwen2Tokenizer", false),
+    ("qwen3_next", "Qwen2Tokenizer", false),
     ("qwen3_vl", "Qwen2Tokenizer", false),
     ("qwen3_vl_moe", "Qwen2Tokenizer", false),
     ("qwen3_5", "Qwen3_5Tokenizer", true),
     ("qwen3_5_text", "Qwen3_5Tokenizer", false),
     ("qwen3_5_moe", "Qwen3_5Tokenizer", true),
     ("qwen3_5_moe_text", "Qwen3_5Tokenizer", true),
+    ("xlm-roberta", "XLMRobertaTokenizer", false),
 ];
 
 pub(super) struct TokenizerFolder<'a> {

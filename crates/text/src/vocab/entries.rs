@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use serde::de::{Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 #[derive(Default)]
@@ -11,8 +11,8 @@ pub(super) enum Entries {
     #[default]
     Absent,
     Ids(Vec<(String, usize)>),
-    /// A unigram model's list, known only so that the error can name the algorithm.
-    Scored,
+    /// A unigram model's pieces, in the order of their ids.
+    Scored(Vec<(String, f32)>),
 }
 
 /// `left right`.
@@ -31,8 +31,8 @@ impl<'de> Visitor<'de> for EntriesVisitor {
         std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Entries::Ids)
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Entries, A::Error> {
-        IgnoredAny.visit_seq(list).map(|_| Entries::Scored)
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Entries, A::Error> {
+        std::iter::from_fn(|| list.next_element().transpose()).collect::<Result<_, _>>().map(Entries::Scored)
     }
 }
 

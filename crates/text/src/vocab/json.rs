@@ -3,6 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
@@ -56,6 +58,7 @@ struct JsonModel {
     end_of_word_suffix: Option<String>,
     dropout: Option<f64>,
     unk_token: Option<String>,
+    unk_id: Option<usize>,
     max_input_chars_per_word: Option<usize>,
 }
 
@@ -107,7 +110,7 @@ impl TokenizerFile {
     pub fn table(&self, path: &Path, rows: usize) -> Result<TokenTable> {
         let entries = match &self.model.vocab {
             Entries::Ids(entries) => entries,
-            Entries::Scored => return Err(unknown(path, "model", "Unigram")),
+            Entries::Scored(pieces) => return self.unigram(path, pieces, rows),
             Entries::Absent => return Err(files::damaged(path, "it has no `model.vocab`")),
         };
         let mut table = TokenTable::new(self.scheme(path)?, rows);
@@ -133,6 +136,52 @@ impl TokenizerFile {
             table.put(*id, token.clone(), kind, -(*ranks.get(token).unwrap_or(&last) as f32));
         }
         Ok(table)
+    }
+
+    fn unigram(&self, path: &Path, pieces: &[(String, f32)], rows: usize) -> Result<TokenTable> {
+        if self.model.byte_fallback {
+            return Err(unknown(path, "model", "Unigram that falls back to bytes"));
+        }
+        let marks_words = |step: &Json| {
+            let prefixes = step["add_prefix_space"] != false
+                && step["prepend_scheme"].as_str().is_none_or(|scheme| scheme == "always");
+            step["type"] == "Metaspace" && step["replacement"] == SPACE.to_string() && prefixes
+        };
+        if !matches!(steps(&self.pre_tokenizer)[usize::from(self.drops_white_space())..], [step] if marks_words(step))
+        {
+            return Err(unknown(path, "pre-tokenizer", format!("Unigram with {}", self.pre_tokenizer)));
+        }
+        let mut table = TokenTable::new(TokenizerScheme::Unigram, rows);
+        let (normalizer, further) = self.normalizer();
+        table.normalizer = normalizer;
+        for step in further {
+            match step["type"].as_str() {
+                Some("Precompiled") => {
+                    let bytes =
+                        BASE64_STANDARD.decode(step["precompiled_charsmap"].as_str().unwrap_or_default());
+                    table.character_map = bytes
+                        .map_err(|_| files::damaged(path, "its `precompiled_charsmap` is not base64"))?;
+                }
+                // These only remove white space, at which words end anyway.
+                Some("Strip") => {}
+                Some("Replace") if step["pattern"]["Regex"] == " {2,}" => {}
+                _ => return Err(unknown(path, "normalizer", step)),
+            }
+        }
+        for (id, (piece, score)) in pieces.iter().enumerate() {
+            let kind = if Some(id) == self.model.unk_id { TokenKind::Unknown } else { TokenKind::Normal };
+            table.put_base(id, piece.clone(), kind, *score)?;
+        }
+        Ok(table)
+    }
+
+    /// Whether its first step cuts words at white space, and keeps none.
+    pub fn drops_white_space(&self) -> bool {
+        steps(&self.pre_tokenizer).first().is_some_and(|step| step["type"] == "WhitespaceSplit")
+    }
+
+    pub fn is_unigram(&self) -> bool {
+        matches!(self.model.vocab, Entries::Scored(_))
     }
 
     /// Refuses the settings that GGUF has no key for, where they would change any ids.

@@ -71,6 +71,8 @@ pub(crate) struct TokenTable {
     /// `left right`, the first to apply first.
     pub merges: Vec<String>,
     pub edges: Edges,
+    /// A unigram model's table that rewrites characters, if it has one.
+    pub character_map: Vec<u8>,
 }
 
 /// The added tokens that care about the text beside them.
@@ -126,6 +128,7 @@ impl TokenTable {
             scores: vec![UNUSED_SCORE; rows],
             merges: Vec::new(),
             edges: Edges::default(),
+            character_map: Vec::new(),
         }
     }
 
@@ -180,6 +183,7 @@ impl TokenTable {
             scores: column(reader, keys::SCORES, Value::as_floats, 0.0, size)?,
             merges,
             edges: Edges::read(reader, size)?,
+            character_map: character_map(reader, scheme)?,
         })
     }
 
@@ -189,7 +193,10 @@ impl TokenTable {
         if self.ignores_merges != self.scheme.ignores_merges() {
             metadata.set(keys::IGNORE_MERGES, self.ignores_merges);
         }
-        if matches!(self.scheme, TokenizerScheme::SentencePiece(_) | TokenizerScheme::Characters) {
+        if matches!(
+            self.scheme,
+            TokenizerScheme::SentencePiece(_) | TokenizerScheme::Characters | TokenizerScheme::Unigram
+        ) {
             metadata.set(keys::SCORES, self.scores.clone());
         }
         metadata.set(keys::TOKENS, self.tokens.clone());
@@ -197,8 +204,21 @@ impl TokenTable {
         if !self.merges.is_empty() || self.scheme.needs_merges() {
             metadata.set(keys::MERGES, self.merges.clone());
         }
+        if !self.character_map.is_empty() {
+            metadata.set(keys::CHARACTER_MAP, self.character_map.clone());
+        }
         self.edges.write(metadata);
     }
+}
+
+fn character_map(reader: &mut KeyReader, scheme: TokenizerScheme) -> Result<Vec<u8>> {
+    if !matches!(scheme, TokenizerScheme::Unigram) {
+        reader.require_off(keys::CHARACTER_MAP)?;
+        return Ok(Vec::new());
+    }
+    // Some converters write its bytes as signed.
+    let numbers = reader.typed(keys::CHARACTER_MAP, "a list of bytes", Value::as_ints)?;
+    Ok(numbers.into_iter().flatten().map(|number| number as u8).collect())
 }
 
 /// A token's kind, where other converters are known to get it wrong.

@@ -167,6 +167,7 @@ fn wrappers(reader: &mut KeyReader, table: &TokenTable) -> Result<[Option<u32>; 
         }
         // Gemma's answers are poor without BOS, and its first published files say not to add it.
         TokenizerScheme::Characters => [true, add_eos.unwrap_or(false), add_separator.unwrap_or(false)],
+        TokenizerScheme::Unigram => [add_bos, add_eos, add_separator].map(|flag| flag.unwrap_or(true)),
         TokenizerScheme::WordPiece(_) => {
             // Older files of BERT name its two wrappers by other keys.
             bos = bos.or(reader.id(keys::CLASS, size)?);

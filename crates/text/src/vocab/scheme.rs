@@ -22,6 +22,8 @@ pub(crate) enum TokenizerScheme {
     /// Gemma's: SentencePiece's spelling, merged by rank, with no space put in front.
     Characters,
     WordPiece(Folding),
+    /// XLM-R's: words end at white space, and each gets a space in front.
+    Unigram,
 }
 
 /// What any scheme may do to text before it is cut, in this order.
@@ -116,6 +118,8 @@ impl TokenizerScheme {
             "gpt2" => Self::ByteLevel(rules(pre, tokens)?),
             "llama" if adds_space == Some(false) => Self::SentencePiece(Prefix::Never),
             "llama" => Self::SentencePiece(prefix.unwrap_or(Prefix::EveryPart)),
+            "t5" if adds_space == Some(false) => return Err(Error::Key(keys::ADD_SPACE.to_owned())),
+            "t5" => Self::Unigram,
             "bert" => Self::WordPiece(Folding {
                 lowercase: reader.flag(keys::LOWERCASE)?.unwrap_or(true),
                 strip_accents: reader.flag(keys::STRIP_ACCENTS)?,
@@ -124,11 +128,16 @@ impl TokenizerScheme {
             other => {
                 return Err(invalid(
                     keys::MODEL,
-                    format!("is `{other}`, not `gpt2`, `llama`, `gemma4` or `bert`"),
+                    format!("is `{other}`, not `gpt2`, `llama`, `gemma4`, `bert` or `t5`"),
                 ));
             }
         };
-        if matches!(scheme, Self::Characters) && prefix.is_some_and(|prefix| prefix != Prefix::Never) {
+        let fixed = match scheme {
+            Self::Characters => Some(Prefix::Never),
+            Self::Unigram => Some(Prefix::EveryPartWithoutOne),
+            _ => None,
+        };
+        if fixed.zip(prefix).is_some_and(|(fixed, prefix)| fixed != prefix) {
             return Err(Error::Key(keys::PREPEND_SCHEME.to_owned()));
         }
         Ok(scheme)
@@ -152,6 +161,13 @@ impl TokenizerScheme {
                 metadata.set(keys::MODEL, "gemma4");
                 metadata.set(keys::ADD_SPACE, false);
             }
+            Self::Unigram => {
+                metadata.set(keys::MODEL, "t5");
+                metadata.set(keys::PRE, "default");
+                metadata.set(keys::ADD_SPACE, true);
+                metadata.set(keys::PREPEND_SCHEME, "always");
+                metadata.set(keys::COLLAPSE_SPACES, true);
+            }
             Self::WordPiece(Folding { lowercase, strip_accents, splits_ideographs }) => {
                 metadata.set(keys::MODEL, "bert");
                 metadata.set(keys::PRE, WORDPIECE_PRE);
@@ -169,7 +185,6 @@ impl TokenizerScheme {
 
 impl Normalizer {
     pub(super) fn read(reader: &mut KeyReader, scheme: TokenizerScheme) -> Result<Self> {
-        reader.require_off(keys::CHARACTER_MAP)?;
         reader.require_off(keys::DNA_TAGS)?;
         let composes = reader.flag(keys::NFC)?.unwrap_or(scheme.composes());
         if matches!(scheme, TokenizerScheme::WordPiece(_)) {
@@ -177,7 +192,12 @@ impl Normalizer {
             reader.claim(keys::COLLAPSE_SPACES);
             return Ok(Self { lowercase: false, composes });
         }
-        reader.require_off(keys::COLLAPSE_SPACES)?;
+        if matches!(scheme, TokenizerScheme::Unigram) {
+            // llama.cpp's converter may fill it from a setting about decoding. The original always collapses spaces.
+            reader.claim(keys::COLLAPSE_SPACES);
+        } else {
+            reader.require_off(keys::COLLAPSE_SPACES)?;
+        }
         reader.require_off(keys::STRIP_ACCENTS)?;
         Ok(Self { lowercase: reader.flag(keys::LOWERCASE)?.unwrap_or(false), composes })
     }

@@ -20,6 +20,15 @@ const SPECIAL_TOKENS: [(&str, &str, &str); 6] = [
     ("mask", keys::MASK, "[MASK]"),
 ];
 
+/// A model type, and a token that has a job there though its files do not say so.
+const IMPLIED_TOKENS: [(&str, &str, &str); 5] = [
+    ("glm4_moe", keys::BOS, "[gMASK]"),
+    ("glm4_moe", keys::UNKNOWN, "<|endoftext|>"),
+    ("glm4_moe", keys::END_OF_TURN, "<|user|>"),
+    ("glm4_moe", keys::END_OF_MESSAGE, "<|observation|>"),
+    ("muse_glimmer", keys::END_OF_TURN, "<|eot|>"),
+];
+
 pub(super) fn write(checkpoint: &TokenizerFolder, table: &TokenTable, metadata: &mut Metadata) -> Result<()> {
     let wrappers = match &checkpoint.tokenizer {
         Some(file) => file.wrappers(&checkpoint.folder.join(TOKENIZER))?,
@@ -59,6 +68,15 @@ fn write_ids(
             .or_else(|| wordpiece.then(|| by_name(other_name).or_else(|| table.id(in_bert)))?)
             .or_else(|| by_id(name).first().copied());
         if let Some(id) = id {
+            metadata.set(key, id);
+        }
+    }
+
+    for (model_type, key, spelling) in IMPLIED_TOKENS {
+        if checkpoint.model_type() == model_type
+            && metadata.get(key).is_none()
+            && let Some(id) = table.id(spelling)
+        {
             metadata.set(key, id);
         }
     }

@@ -64,7 +64,7 @@ fn templates(checkpoint: &TokenizerFolder) -> Result<Templates> {
 
 pub(super) fn write(checkpoint: &TokenizerFolder, metadata: &mut Metadata) -> Result<()> {
     let mut templates = templates(checkpoint)?;
-    let embeds = keys::text(metadata, keys::MODEL) == Some("bert") || checkpoint.has_modules();
+    let embeds = matches!(keys::text(metadata, keys::MODEL), Some("bert" | "t5")) || checkpoint.has_modules();
     match templates.remove(DEFAULT) {
         Some(template) => metadata.set(keys::TEMPLATE, template),
         // The family brought its own, or the model does not chat.

@@ -11,6 +11,7 @@ mod replies;
 mod schemas;
 mod self_check;
 mod settings;
+mod unigram;
 mod walker;
 
 use crate::common::{CHATML, TestFolder, byte_fallback, byte_level, for_any, smollm, split, with};

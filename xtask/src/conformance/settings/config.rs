@@ -25,7 +25,7 @@ const HARMLESS: Harmless = &[
     ("it says what a call returns", &["use_cache", "output_router_logits"]),
     ("the vocabulary has the token", &[
         "pad_token_id", "bos_token_id", "eos_token_id", "image_token_id", "vision_start_token_id",
-        "vision_end_token_id", "boi_token_id", "eoi_token_id",
+        "vision_end_token_id", "boi_token_id", "eoi_token_id", "image_token_index", "boi_token_index", "eoi_token_index",
     ]),
     ("it is for video or sound", &[
         "video_token_id", "audio_token_id", "boa_token_id", "eoa_token_index", "audio_config", "output_proj_dims",
@@ -43,7 +43,13 @@ pub fn check(context: &CheckContext) -> Result<()> {
     let mut tally = SettingCounts::default();
     for (model, variants) in variants_by_folder() {
         let harmless = harmless(HARMLESS, &CHECKS[variants[0].family].harmless.config);
-        for setting in settings_in(&models.join(model), model)? {
+        let module = model.replace('-', "_");
+        let mut settings = settings_in(&models.join(&module), &module)?;
+        // A tower that hf2q does not run is left out whole.
+        if !towers::is_declared(&merged(variants[0].config.clone(), json!({ "vision_config": {} }))) {
+            settings.retain(|setting| !setting.starts_with("vision_config"));
+        }
+        for setting in settings {
             let fate = variants.iter().map(|variant| fate(&subject(variant), &setting)).min();
             tally.add(model, &setting, fate.unwrap_or(Fate::Ignored), &harmless);
         }

@@ -22,8 +22,8 @@ fn load_chunk(first_row: u32, count: u32, head: u32, first_column: u32, thread: 
         raw_gates = vec2(alpha_of(row, head), beta_of(row, head));
         var sums = vec3(0.0);
         for (var nth = thread % 16u; nth < FOURS; nth += 16u) {
-            let q = four_of(row, head % KEY_HEADS, nth);
-            let k = four_of(row, KEY_HEADS + head % KEY_HEADS, nth);
+            let q = four_of(row, key_head_of(head), nth);
+            let k = four_of(row, KEY_HEADS + key_head_of(head), nth);
             queries[line * FOURS + nth] = q;
             keys[line * FOURS + nth] = k;
             sums += vec3(dot(q, q), dot(k, k), dot(q, k));

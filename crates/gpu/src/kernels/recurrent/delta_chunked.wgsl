@@ -47,8 +47,8 @@ fn inputs_of(segment: Segment, done: u32, head: u32, column: u32, thread: u32) -
     let rows = segment.first_row + min(done + vec2(thread / LANES, thread % CHUNK), vec2(segment.rows - 1u));
     var inputs: Inputs;
     #call repeat("turn", turns)
-    inputs.keys[turn] = four_of(rows.x, KEY_HEADS + head % KEY_HEADS, turn * LANES + thread % LANES);
-    inputs.queries[turn] = four_of(rows.x, head % KEY_HEADS, turn * LANES + thread % LANES);
+    inputs.keys[turn] = four_of(rows.x, KEY_HEADS + key_head_of(head), turn * LANES + thread % LANES);
+    inputs.queries[turn] = four_of(rows.x, key_head_of(head), turn * LANES + thread % LANES);
     #endcall
     inputs.values = vec2(value_of(rows.x, head, column), value_of(rows.x, head, column + LANES));
     inputs.alpha = alpha_of(rows.y, head);

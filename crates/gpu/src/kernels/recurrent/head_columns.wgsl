@@ -17,6 +17,8 @@ const FOURS = SLICES * OWN;
 
 var<private> held: array<vec4<f32>, EACH * OWN>;
 
+fn key_head_of(head: u32) -> u32 { return head / {{ neighbours }}u % KEY_HEADS; }
+
 // Four channels of a query or a key, with zeros past its end.
 fn four_of(row: u32, head: u32, nth: u32) -> vec4<f32> {
     let channels = 4u * nth + vec4(0u, 1u, 2u, 3u);

@@ -55,6 +55,7 @@ pub(super) fn delta(
     let [qkv, alpha, beta] = inputs.map(|x| builder.input(x));
     let arguments = context! {
         key_heads,
+        neighbours => rule.neighbours(),
         value_heads,
         key_dim,
         value_dim,

@@ -1,0 +1,113 @@
+//! GLM-4.5 to 4.7: a few dense layers, then experts behind a sigmoid router beside a shared one, and an MTP block.
+
+mod config;
+
+pub use config::Glm4Moe;
+use hf2q_graph::{Builder, Rope, Value, Weight};
+
+use crate::Error;
+use crate::blocks::{
+    Decoder, DraftBlock, DraftNames, ExpertLayout, FeedForward, Gating, HasDraftBlock, Layer, LayerNorms,
+    Mlp, SelfAttention, SparseFfn, Variation,
+};
+use crate::class::Class;
+use crate::family::Family;
+use crate::keys::Keys;
+use crate::mlx::{MlxExperts, MlxLayout};
+use crate::origin::Map::Keep;
+use crate::outline::Outline;
+use crate::tensors::Tensors;
+
+const LAYOUT: MlxLayout = MlxLayout {
+    experts: Some(MlxExperts::USUAL),
+    unquantized: &["mlp.gate.weight"],
+    precise: &["e_score_correction_bias"],
+    unscaled_ropes: &["glm4_moe"],
+    ..MlxLayout::PLAIN
+};
+
+impl Family for Glm4Moe {
+    #[rustfmt::skip]
+    const CLASSES: &'static [Class] = &[
+        Class { name: "Glm4MoeForCausalLM", model_type: "glm4_moe", architecture: "glm4moe" },
+    ];
+    const MLX: Option<MlxLayout> = Some(LAYOUT);
+    type Weights<W> = Decoder<W>;
+
+    fn config(k: &mut Keys) -> Result<Self, Error> {
+        config::config(k)
+    }
+
+    fn outline(&self) -> Outline {
+        self.trunk.outline()
+    }
+
+    fn weights<W>(&self, t: &mut Tensors<W>) -> Result<Self::Weights<W>, Error> {
+        let rope = self.rope.resolve(t)?;
+        let head = self.trunk.head(t)?;
+        let decoder = Decoder::describe(t, self.trunk, head, |t| self.layer(t, &rope))?;
+        for number in 0..self.draft_blocks {
+            self.nth_draft_block(t, &rope, number)?;
+        }
+        Ok(decoder)
+    }
+
+    fn forward<'g>(&self, g: &'g Builder, weights: &Self::Weights<Weight>) -> Value<'g> {
+        weights.forward(g, SelfAttention::apply)
+    }
+}
+
+impl HasDraftBlock for Glm4Moe {
+    fn draft_block<W>(&self, t: &mut Tensors<W>) -> Result<Option<DraftBlock<W>>, Error> {
+        let rope = self.rope.resolve(t)?;
+        self.nth_draft_block(t, &rope, 0)
+    }
+}
+
+impl Glm4Moe {
+    fn layer<W>(&self, t: &mut Tensors<W>, rope: &Rope) -> Result<Layer<W>, Error> {
+        let d = self.trunk.hidden;
+        let variation = Variation { biased: self.attention_bias, ..Variation::PLAIN };
+        let mut attention = SelfAttention::describe(t, d, self.heads, variation, rope)?;
+        if self.normed {
+            attention = attention.with_head_norms(t, Keep, self.trunk.eps)?;
+        }
+        let ffn = if t.layer() < self.dense_layers {
+            FeedForward::Dense(Mlp::dense(t, d, self.ffn, false)?, Gating::SILU)
+        } else {
+            FeedForward::Sparse(self.experts(t)?)
+        };
+        Layer::describe(t, self.trunk, LayerNorms::GLM, attention, ffn)
+    }
+
+    fn experts<W>(&self, t: &mut Tensors<W>) -> Result<SparseFfn<W>, Error> {
+        let d = self.trunk.hidden;
+        let mut ffn = SparseFfn::describe(t, "mlp.gate", &ExpertLayout::USUAL, self.mixture, d)?
+            .with_sigmoid(t, "mlp.gate.e_score_correction_bias", self.mixture)?
+            .with_shared(t, "mlp.shared_experts", d, self.shared_experts * self.mixture.width)?;
+        ffn.routing.normalise = self.normalise;
+        ffn.routing.scale = self.routed_scale;
+        Ok(ffn)
+    }
+
+    /// The checkpoint has it as a further layer.
+    fn nth_draft_block<W>(
+        &self,
+        t: &mut Tensors<W>,
+        rope: &Rope,
+        number: usize,
+    ) -> Result<Option<DraftBlock<W>>, Error> {
+        let module = format!("model.layers.{}", self.trunk.layers + number);
+        let names = DraftNames {
+            modules: [module.clone(), module],
+            join: "eh_proj",
+            token_norm: "enorm",
+            state_norm: "hnorm",
+            norm: "shared_head.norm",
+            output: "shared_head.head",
+            map: Keep,
+            has_tables: true,
+        };
+        DraftBlock::describe(t, self.trunk, number, &names, |t| self.layer(t, rope))
+    }
+}
