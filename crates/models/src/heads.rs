@@ -5,7 +5,6 @@ use crate::keys::Keys;
 
 pub const MAX_HEADS: usize = 1 << 12;
 pub const MAX_HEAD_DIM: usize = 1 << 12;
-const QUERY_HEADS: (&str, &str) = ("num_attention_heads", "attention.head_count");
 pub const KV_HEADS: (&str, &str) = ("num_key_value_heads", "attention.head_count_kv");
 
 #[derive(Clone, Copy, Debug)]
@@ -18,15 +17,19 @@ pub struct Heads {
 impl Heads {
     /// Without a setting of their own, there are `default_kv` key heads, or one for each query head.
     pub fn read(k: &mut Keys, hidden: usize, default_kv: Option<usize>) -> Result<Heads, Error> {
-        let q = k.count(QUERY_HEADS.0, QUERY_HEADS.1, None, MAX_HEADS)?;
+        let q = Self::queries(k)?;
         let kv = k.count(KV_HEADS.0, KV_HEADS.1, default_kv.or(Some(q)), MAX_HEADS)?;
-        Self::with_key_heads(k, hidden, kv)
+        Self::with_counts(k, hidden, q, kv)
     }
 
-    /// For a family that has read the number of key heads itself.
-    pub fn with_key_heads(k: &mut Keys, hidden: usize, kv: usize) -> Result<Heads, Error> {
+    /// How many query heads there are.
+    pub fn queries(k: &mut Keys) -> Result<usize, Error> {
+        k.count("num_attention_heads", "attention.head_count", None, MAX_HEADS)
+    }
+
+    /// For a family that has read the numbers of heads itself.
+    pub fn with_counts(k: &mut Keys, hidden: usize, q: usize, kv: usize) -> Result<Heads, Error> {
         const DIM: (&str, &str) = ("head_dim", "attention.key_length");
-        let q = k.count(QUERY_HEADS.0, QUERY_HEADS.1, None, MAX_HEADS)?;
         if !q.is_multiple_of(kv) {
             return Err(k.invalid(KV_HEADS.0, KV_HEADS.1, kv, format!("a divisor of the {q} query heads")));
         }

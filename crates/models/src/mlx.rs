@@ -38,10 +38,8 @@ pub struct MlxLayout {
     pub(crate) plain_routers: &'static [&'static str],
     /// These keep their stored float type.
     pub(crate) precise: &'static [&'static str],
-    /// The model types whose `rope_scaling` mlx-lm passes over.
-    pub(crate) unscaled_ropes: &'static [&'static str],
-    /// GGUF keys for which mlx-lm has no arithmetic, each with what it stands for.
-    pub(crate) uncomputed: &'static [(&'static str, &'static str)],
+    /// What mlx-lm has no arithmetic for: the GGUF keys that together show it, and its name.
+    pub(crate) uncomputed: &'static [(&'static [&'static str], &'static str)],
 }
 
 /// MLX has one stack for each of the experts' three matrices.
@@ -157,7 +155,6 @@ impl MlxLayout {
         centred_gains: &[],
         renamed: None,
         unquantized: &[],
-        unscaled_ropes: &[],
         routers: &[],
         plain_routers: &[],
         precise: &[],
@@ -202,16 +199,11 @@ impl MlxLayout {
         if key("rope.scaling.yarn_truncate") == Some(&false.into()) {
             return refuse("YaRN without `truncate`");
         }
-        if key("rope.scaling.type").is_some()
-            && self.unscaled_ropes.iter().any(|name| config["model_type"] == *name)
-        {
-            return refuse("this model's `rope_scaling`");
-        }
         // A window as long as the context hides nothing.
         let window = count("attention.sliding_window").filter(|window| *window > 0);
         let slides = window.is_some() && window < count("context_length");
         let is_used = |name: &str| keys.get(name).is_some() && (slides || !name.ends_with(".sliding_window"));
-        match self.uncomputed.iter().find(|(name, _)| is_used(name)) {
+        match self.uncomputed.iter().find(|(names, _)| names.iter().all(|name| is_used(name))) {
             Some((_, feature)) => refuse(feature),
             None => Ok(()),
         }

@@ -9,6 +9,9 @@ use crate::heads::Heads;
 use crate::origin::Map;
 use crate::tensors::Tensors;
 
+/// The usual names of the queries' norm and the keys' in a checkpoint.
+pub const QK_NORMS: [&str; 2] = ["self_attn.q_norm", "self_attn.k_norm"];
+
 pub struct SelfAttention<W> {
     projections: Projections<W>,
     heads: Heads,
@@ -47,8 +50,21 @@ impl<W> SelfAttention<W> {
 
     /// Adds a norm of each query head and each key head, under the usual names.
     pub fn with_head_norms(self, t: &mut Tensors<W>, map: Map, eps: f32) -> Result<Self, Error> {
-        let q = RmsNorm::claim(t, ["self_attn.q_norm", "attn_q_norm"], self.heads.dim, map, eps)?;
-        let k = RmsNorm::claim(t, ["self_attn.k_norm", "attn_k_norm"], self.heads.dim, map, eps)?;
+        let widths = [self.heads.dim; 2];
+        self.with_norms(t, QK_NORMS, widths, map, eps)
+    }
+
+    /// Adds a norm of the queries and one of the keys. `sources` name them in a checkpoint.
+    pub fn with_norms(
+        self,
+        t: &mut Tensors<W>,
+        sources: [&str; 2],
+        widths: [usize; 2],
+        map: Map,
+        eps: f32,
+    ) -> Result<Self, Error> {
+        let q = RmsNorm::claim(t, [sources[0], "attn_q_norm"], widths[0], map, eps)?;
+        let k = RmsNorm::claim(t, [sources[1], "attn_k_norm"], widths[1], map, eps)?;
         Ok(SelfAttention { norms: Some([q, k]), ..self })
     }
 }

@@ -12,7 +12,7 @@ mod rms_norm;
 mod trunk;
 pub mod windows;
 
-pub use attention::{Gate, SelfAttention};
+pub use attention::{Gate, QK_NORMS, SelfAttention};
 pub use decoder::{ATTENTION, Decoder, FFN, Layer, LayerNorms};
 pub use experts::{ExpertLayout, Experts, Mixture};
 pub use feed_forward::{FeedForward, FeedForwardSettings, SparseFfn};

@@ -4,7 +4,7 @@
 use hf2q_graph::{Graph, Mask, Pairs, Rope, Tap, Value, Weight};
 
 use crate::Error;
-use crate::blocks::{Gating, Mlp, Projections, Trunk, Variation};
+use crate::blocks::{Gating, Mlp, Projections, Trunk, Variation, windows};
 use crate::class::Class;
 use crate::drafting::{DraftStyle, DraftTarget, DrafterFamily, Drafting, wrong_target};
 use crate::heads::Heads;
@@ -201,10 +201,9 @@ pub fn embedding_scale(architecture: &str, hidden: usize) -> Option<f32> {
 }
 
 fn masks(k: &mut Keys, layers: usize, causal: bool) -> Result<Vec<Mask>, Error> {
-    const PATTERN: &str = "attention.sliding_window_pattern";
     let full = if causal { Mask::Causal } else { Mask::Whole };
-    const WINDOW: (&str, &str) = ("dflash_config.swa_window_size", "attention.sliding_window");
-    let mut slides = Trunk::kinds(k, "sliding_attention", PATTERN, layers)?.unwrap_or_default();
+    const WINDOW: (&str, &str) = ("dflash_config.swa_window_size", windows::SIZE.1);
+    let mut slides = Trunk::kinds(k, "sliding_attention", windows::PATTERN, layers)?.unwrap_or_default();
     if k.is_on("dflash_config.use_swa")? {
         slides = vec![true; layers];
     }
@@ -214,7 +213,7 @@ fn masks(k: &mut Keys, layers: usize, causal: bool) -> Result<Vec<Mask>, Error> 
         return Ok(vec![full; layers]);
     }
     let window = k.count(WINDOW.0, WINDOW.1, None, u32::MAX as usize)?;
-    Ok(k.record(PATTERN, slides)
+    Ok(k.record(windows::PATTERN, slides)
         .into_iter()
         .map(|slide| if slide { Mask::Window(window) } else { full })
         .collect())

@@ -20,8 +20,8 @@ const LAYOUT: MlxLayout = MlxLayout {
     wrapped: &[("gemma3", "gemma3")],
     dropped: TOWER,
     uncomputed: &[
-        ("gemma3.final_logit_softcapping", "`final_logit_softcapping` in Gemma 3"),
-        ("gemma3.attention.sliding_window_pattern", "`layer_types` other than Gemma 3's own"),
+        (&["gemma3.final_logit_softcapping"], "`final_logit_softcapping` in Gemma 3"),
+        (&["gemma3.attention.sliding_window_pattern"], "`layer_types` other than Gemma 3's own"),
     ],
     ..MlxLayout::PLAIN
 };

@@ -3,9 +3,9 @@
 use hf2q_graph::{Mask, Pairs, Rope};
 
 use crate::Error;
-use crate::blocks::{Gating, Mixture, Trunk};
+use crate::blocks::{Gating, Mixture, Trunk, windows};
 use crate::class::Class;
-use crate::heads::{Heads, MAX_HEAD_DIM, MAX_HEADS};
+use crate::heads::{Heads, KV_HEADS, MAX_HEAD_DIM};
 use crate::keys::{Keys, MAX_WIDTH};
 use crate::rope::{self, RopeSettings};
 
@@ -76,10 +76,9 @@ pub fn config(k: &mut Keys) -> Result<Gemma4, Error> {
 }
 
 fn slides(k: &mut Keys, layers: usize) -> Result<Vec<bool>, Error> {
-    const PATTERN: &str = "attention.sliding_window_pattern";
     let usual = || (1..=layers).map(|number| !number.is_multiple_of(6) && number != layers).collect();
-    let slides = Trunk::kinds(k, "sliding_attention", PATTERN, layers)?.unwrap_or_else(usual);
-    Ok(k.record(PATTERN, slides))
+    let slides = Trunk::kinds(k, "sliding_attention", windows::PATTERN, layers)?.unwrap_or_else(usual);
+    Ok(k.record(windows::PATTERN, slides))
 }
 
 /// A recent config lists each full layer's sizes, where the published ones have two `global` settings.
@@ -127,8 +126,8 @@ fn head_dim(k: &mut Keys, config: &str, suffix: &str, default: usize) -> Result<
 
 fn layers(k: &mut Keys, slides: &[bool], dims: [usize; 2]) -> Result<Vec<LayerConfig>, Error> {
     const SHARED: (&str, &str) = ("num_kv_shared_layers", "attention.shared_kv_layers");
-    let window = k.count("sliding_window", "attention.sliding_window", Some(512), u32::MAX as usize)?;
-    let q = k.count("num_attention_heads", "attention.head_count", None, MAX_HEADS)?;
+    let window = k.count(windows::SIZE.0, windows::SIZE.1, Some(512), u32::MAX as usize)?;
+    let q = Heads::queries(k)?;
     let shared = k.up_to(SHARED.0, SHARED.1, slides.len())?;
     let unshared = slides.len() - shared;
     let kv = key_heads(k, slides, q)?;
@@ -150,15 +149,17 @@ fn layers(k: &mut Keys, slides: &[bool], dims: [usize; 2]) -> Result<Vec<LayerCo
 }
 
 fn key_heads(k: &mut Keys, slides: &[bool], q: usize) -> Result<Vec<usize>, Error> {
-    const KEYS: (&str, &str) = ("num_key_value_heads", "attention.head_count_kv");
-    let mut heads: Vec<usize> = k.by_layer(KEYS.0, KEYS.1, slides.len())?.unwrap_or(vec![4; slides.len()]);
+    let mut heads: Vec<usize> =
+        k.by_layer(KV_HEADS.0, KV_HEADS.1, slides.len())?.unwrap_or(vec![4; slides.len()]);
     let full = k.config_only("full_key_value_heads")?;
     for (heads, _) in heads.iter_mut().zip(slides).filter(|(_, slide)| !**slide) {
         *heads = full.unwrap_or(*heads);
     }
     match heads.iter().find(|heads| !q.is_multiple_of(**heads)) {
-        Some(heads) => Err(k.invalid(KEYS.0, KEYS.1, heads, format!("a divisor of the {q} query heads"))),
-        None => Ok(k.record_by_layer(KEYS.1, heads, full.is_some())),
+        Some(heads) => {
+            Err(k.invalid(KV_HEADS.0, KV_HEADS.1, heads, format!("a divisor of the {q} query heads")))
+        }
+        None => Ok(k.record_by_layer(KV_HEADS.1, heads, full.is_some())),
     }
 }
 

@@ -22,7 +22,7 @@ const LAYOUT: MlxLayout = MlxLayout {
     experts: Some(MlxExperts::USUAL),
     unquantized: &["mlp.gate.weight"],
     precise: &["e_score_correction_bias"],
-    unscaled_ropes: &["glm4_moe"],
+    uncomputed: &[(&["glm4moe.rope.scaling.type"], "`rope_scaling` in GLM")],
     ..MlxLayout::PLAIN
 };
 

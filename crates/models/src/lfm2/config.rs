@@ -81,7 +81,8 @@ fn attention(k: &mut Keys, trunk: Trunk) -> Result<(Vec<bool>, Heads), Error> {
     if !attends.contains(&true) || counts.iter().any(|count| ![0, kv].contains(count)) {
         return Err(Error::unsupported("attention in no layer, or with different key heads in each"));
     }
-    let heads = Heads::with_key_heads(k, trunk.hidden, kv)?;
+    let q = Heads::queries(k)?;
+    let heads = Heads::with_counts(k, trunk.hidden, q, kv)?;
     k.record(KV_HEADS.1, attends.iter().map(|&attends| if attends { kv } else { 0 }).collect::<Vec<_>>());
     Ok((attends, heads))
 }

@@ -7,8 +7,7 @@ use hf2q_graph::{Activation, Builder, Rope, Value, Weight};
 
 use crate::Error;
 use crate::blocks::{
-    Decoder, ExpertLayout, FeedForward, Gating, Layer, LayerNorms, Mlp, RmsNorm, SelfAttention, SparseFfn,
-    Variation,
+    Decoder, ExpertLayout, FeedForward, Gating, Layer, LayerNorms, Mlp, SelfAttention, SparseFfn, Variation,
 };
 use crate::class::Class;
 use crate::family::Family;
@@ -35,7 +34,10 @@ const LAYOUT: MlxLayout = MlxLayout {
     convolutions: &["conv.conv.weight"],
     routers: &["feed_forward.gate.weight"],
     precise: &["expert_bias"],
-    unscaled_ropes: &["lfm2", "lfm2_moe"],
+    uncomputed: &[
+        (&["lfm2.rope.scaling.type"], "`rope_scaling` in LFM2"),
+        (&["lfm2moe.rope.scaling.type"], "`rope_scaling` in LFM2"),
+    ],
     ..MlxLayout::PLAIN
 };
 
@@ -94,11 +96,14 @@ impl Lfm2 {
     fn attention<W>(&self, t: &mut Tensors<W>, rope: &Rope) -> Result<Mixer<W>, Error> {
         let Lfm2 { trunk, heads, .. } = *self;
         let variation = Variation { output: "self_attn.out_proj", ..Variation::PLAIN };
-        let mut attention = SelfAttention::describe(t, trunk.hidden, heads, variation, rope)?;
-        attention.norms = Some([
-            RmsNorm::claim(t, ["self_attn.q_layernorm", "attn_q_norm"], heads.dim, Keep, trunk.eps)?,
-            RmsNorm::claim(t, ["self_attn.k_layernorm", "attn_k_norm"], heads.dim, Keep, trunk.eps)?,
-        ]);
+        let norms = ["self_attn.q_layernorm", "self_attn.k_layernorm"];
+        let attention = SelfAttention::describe(t, trunk.hidden, heads, variation, rope)?.with_norms(
+            t,
+            norms,
+            [heads.dim; 2],
+            Keep,
+            trunk.eps,
+        )?;
         Ok(Mixer::Attention(attention))
     }
 

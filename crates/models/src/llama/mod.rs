@@ -19,8 +19,10 @@ use crate::tensors::Tensors;
 
 const LAYOUT: MlxLayout = MlxLayout {
     experts: Some(MlxExperts::MIXTRAL),
-    unscaled_ropes: &["mixtral"],
-    uncomputed: &[("llama.attention.sliding_window", "Mistral's `sliding_window`")],
+    uncomputed: &[
+        (&["llama.expert_count", "llama.rope.scaling.type"], "`rope_scaling` in Mixtral"),
+        (&["llama.attention.sliding_window"], "Mistral's `sliding_window`"),
+    ],
     ..MlxLayout::PLAIN
 };
 

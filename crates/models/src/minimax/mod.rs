@@ -4,7 +4,7 @@ use hf2q_graph::{Builder, Score, Value, Weight};
 
 use crate::Error;
 use crate::blocks::{
-    Decoder, ExpertLayout, FeedForward, Gating, Layer, LayerNorms, Mixture, RmsNorm, SelfAttention,
+    Decoder, ExpertLayout, FeedForward, Gating, Layer, LayerNorms, Mixture, QK_NORMS, SelfAttention,
     SparseFfn, Trunk, Variation,
 };
 use crate::class::Class;
@@ -21,7 +21,7 @@ const LAYOUT: MlxLayout = MlxLayout {
     experts: Some(MlxExperts::MIXTRAL),
     routers: &["block_sparse_moe.gate.weight"],
     precise: &["e_score_correction_bias"],
-    uncomputed: &[("minimax-m2.rope.scaling.type", "`rope_scaling` in MiniMax")],
+    uncomputed: &[(&["minimax-m2.rope.scaling.type"], "`rope_scaling` in MiniMax")],
     ..MlxLayout::PLAIN
 };
 
@@ -69,18 +69,10 @@ impl Family for MiniMax {
         let rope = self.rope.resolve(t)?;
         let head = trunk.head(t)?;
         Decoder::describe(t, trunk, head, |t| {
-            let mut attention = SelfAttention::describe(t, d, heads, Variation::PLAIN, &rope)?;
-            // These norms span all the heads.
-            attention.norms = Some([
-                RmsNorm::claim(t, ["self_attn.q_norm", "attn_q_norm"], heads.q * heads.dim, Keep, trunk.eps)?,
-                RmsNorm::claim(
-                    t,
-                    ["self_attn.k_norm", "attn_k_norm"],
-                    heads.kv * heads.dim,
-                    Keep,
-                    trunk.eps,
-                )?,
-            ]);
+            // Its norms span all the heads.
+            let widths = [heads.q * heads.dim, heads.kv * heads.dim];
+            let attention = SelfAttention::describe(t, d, heads, Variation::PLAIN, &rope)?
+                .with_norms(t, QK_NORMS, widths, Keep, trunk.eps)?;
             let ffn = SparseFfn::describe(t, "block_sparse_moe.gate", &ExpertLayout::MIXTRAL, mixture, d)?
                 .with_sigmoid(t, "block_sparse_moe.e_score_correction_bias", mixture)?;
             Layer::describe(t, trunk, LayerNorms::LLAMA, attention, FeedForward::Sparse(ffn))

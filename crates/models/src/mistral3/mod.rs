@@ -18,7 +18,7 @@ const TOWER: &[&str] = &["vision_tower.", "multi_modal_projector."];
 const LAYOUT: MlxLayout = MlxLayout {
     wrapped: &[("mistral3", "mistral3")],
     dropped: TOWER,
-    uncomputed: &[("mistral3.attention.sliding_window", "Mistral's `sliding_window`")],
+    uncomputed: &[(&["mistral3.attention.sliding_window"], "Mistral's `sliding_window`")],
     ..MlxLayout::PLAIN
 };
 const MAX_CONTEXT: usize = 1 << 21;

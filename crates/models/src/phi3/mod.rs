@@ -18,7 +18,7 @@ use crate::outline::Outline;
 use crate::tensors::Tensors;
 
 const LAYOUT: MlxLayout = MlxLayout {
-    uncomputed: &[("phi3.attention.sliding_window", "Phi-3's `sliding_window`")],
+    uncomputed: &[(&["phi3.attention.sliding_window"], "Phi-3's `sliding_window`")],
     ..MlxLayout::PLAIN
 };
 

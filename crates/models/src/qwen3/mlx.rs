@@ -9,10 +9,10 @@ pub const LAYOUT: MlxLayout = MlxLayout {
     routers: &["mlp.gate.weight"],
     plain_routers: &["qwen2_moe"],
     uncomputed: &[
-        ("qwen2moe.rope.scaling.type", "`rope_scaling` in a mixture of experts"),
-        ("qwen3moe.rope.scaling.type", "`rope_scaling` in a mixture of experts"),
-        ("qwen3vlmoe.rope.scaling.type", "`rope_scaling` in a mixture of experts"),
-        ("qwen2moe.expert_weights_norm", "`norm_topk_prob` in Qwen2"),
+        (&["qwen2moe.rope.scaling.type"], "`rope_scaling` in a mixture of experts"),
+        (&["qwen3moe.rope.scaling.type"], "`rope_scaling` in a mixture of experts"),
+        (&["qwen3vlmoe.rope.scaling.type"], "`rope_scaling` in a mixture of experts"),
+        (&["qwen2moe.expert_weights_norm"], "`norm_topk_prob` in Qwen2"),
     ],
     ..MlxLayout::PLAIN
 };

@@ -194,7 +194,10 @@ fn what_mlx_lm_would_compute_wrongly_is_refused() {
     assert_refused(check("qwen3", yarn(json!({ "truncate": false }))), "`truncate`");
     assert_refused(check("qwen2-moe", json!({ "norm_topk_prob": true })), "`norm_topk_prob`");
     assert_refused(check("llama", json!({ "architectures": ["LlamaModel"] })), "pooling");
-    assert_refused(check("mixtral", yarn(json!({}))), "`rope_scaling`");
+    for name in ["mixtral", "glm4-moe", "lfm2", "lfm2-moe"] {
+        assert_refused(check(name, yarn(json!({}))), "`rope_scaling`");
+    }
+    check("llama", yarn(json!({}))).unwrap();
     assert_refused(check("phi3", json!({ "sliding_window": 255 })), "`sliding_window`");
     check("mistral", json!({ "sliding_window": 256 })).unwrap();
     check("mistral", json!({ "sliding_window": null })).unwrap();
