@@ -17,7 +17,8 @@ pub(super) struct Framing {
     /// How many of a text's first rows are left out of its vector.
     pub unpooled: usize,
     conversation: Option<ChatFraming>,
-    pair: Option<[String; 3]>,
+    /// For a model that reads a query and a document as one text: what comes before, between and after them.
+    pub pair: Option<[String; 3]>,
 }
 
 struct ChatFraming {
@@ -64,18 +65,6 @@ impl Framing {
             framing.conversation = Some(conversation);
         }
         Ok(framing)
-    }
-
-    /// A query and a document as one text, for a model that reads them so.
-    pub fn frame_pair(
-        &self,
-        tokenizer: &Tokenizer,
-        query: &str,
-        document: &str,
-    ) -> Result<Option<Framed>, Error> {
-        let Some([before, between, after]) = &self.pair else { return Ok(None) };
-        let body = tokenizer.encode_bare(&[before, query, between, document].concat())?;
-        Ok(Some(Framed { opening: Vec::new(), body, closing: tokenizer.encode_bare(after)? }))
     }
 
     pub fn frame(&self, tokenizer: &Tokenizer, text: &str) -> Result<Framed, Error> {

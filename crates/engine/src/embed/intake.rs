@@ -46,20 +46,21 @@ impl EmbedIntake {
         documents: Vec<String>,
         truncate: Option<NonZeroUsize>,
     ) -> Result<Vec<Input>, EmbedError> {
+        if let Some([before, between, after]) = &self.framing.pair {
+            let closing = self.encode(after)?;
+            return each(documents, |index, document| {
+                let mut tokens = self.encode(&[before, query, between, &document].concat())?;
+                tokens.truncate(self.room(index, tokens.len(), closing.len(), truncate)?);
+                tokens.extend(&closing);
+                Ok(Input { tokens, ..Input::default() })
+            });
+        }
         let first = self.tokenizer.bos_to_add();
         let last = self.tokenizer.eos_to_add();
         let between: Vec<u32> = last.into_iter().chain(self.tokenizer.separator_to_add()).collect();
         let own = first.iter().chain(&between).chain(&last).count();
-        let query_text = query;
         let query = self.frame(query)?.body;
         each(documents, |index, document| {
-            let joined = self.framing.frame_pair(&self.tokenizer, query_text, &document);
-            if let Some(Framed { mut body, closing, .. }) =
-                joined.map_err(|error| EmbedError::Tokenize(error.to_string()))?
-            {
-                body.truncate(self.room(index, body.len(), closing.len(), truncate)?);
-                return Ok(Input { tokens: [body, closing].concat(), ..Input::default() });
-            }
             let document = self.encode(&document)?;
             let room = self.room(index, query.len() + document.len(), own, truncate)?;
             let kept = share(room, query.len(), document.len());
