@@ -1,7 +1,7 @@
 """Gemma 3 as its larger models are published: beside a tower, with a config that leaves out the defaults."""
 
 from .checkpoint import HIDDEN, Checkpoint, Generators
-from .parts import attention, head_norms, mlp, sandwich_norms, tower, trunk
+from .parts import UNUSED_TOWER, attention, head_norms, mlp, sandwich_norms, tower, trunk
 from .vocabularies import sentencepiece
 
 PREFIX = "language_model.model"
@@ -12,7 +12,6 @@ def gemma3(c: Checkpoint) -> None:
     markers = ["<pad>", "<eos>", "<bos>", "<unk>", "<start_of_turn>", "<end_of_turn>"]
     stop = ["<eos>", "<end_of_turn>"]
     sentencepiece(c, "google-gemma-2-2b-it.jinja", markers, stop, True, bos_token="<bos>", pad_token="<pad>")
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     c.config = {
         "architectures": ["Gemma3ForConditionalGeneration"],
         "model_type": "gemma3",
@@ -32,7 +31,7 @@ def gemma3(c: Checkpoint) -> None:
             "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
             "sliding_window": 16,
         },
-        "vision_config": {"model_type": "siglip_vision_model", "vision_use_head": False, **sizes},
+        "vision_config": {"model_type": "siglip_vision_model", "vision_use_head": False, **UNUSED_TOWER},
     }
     trunk(c, PREFIX, gain=0.0, tied=True)
     tower(c, "vision_tower", "vision_model.post_layernorm.weight", (32,))

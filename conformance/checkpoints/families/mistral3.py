@@ -3,7 +3,7 @@
 from functools import partial
 
 from .checkpoint import HIDDEN, Checkpoint, Generators
-from .parts import decoder_config, llama_layers, tower, trunk
+from .parts import UNUSED_TOWER, decoder_config, llama_layers, tower, trunk
 from .vocabularies import byte_bpe
 
 PREFIX = "language_model.model"
@@ -35,7 +35,6 @@ def mistral3(c: Checkpoint, ministral: bool) -> None:
         text |= {"model_type": "mistral", "rope_theta": 1e9}
         c.linear("language_model.lm_head", c.vocab, HIDDEN, 2.0)
     del text["attention_bias"]
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     c.config = {
         "architectures": ["Mistral3ForConditionalGeneration"],
         "model_type": "mistral3",
@@ -44,7 +43,7 @@ def mistral3(c: Checkpoint, ministral: bool) -> None:
         "spatial_merge_size": 2,
         "tie_word_embeddings": ministral,
         "text_config": text,
-        "vision_config": {"model_type": "pixtral", **sizes},
+        "vision_config": {"model_type": "pixtral", **UNUSED_TOWER},
     }
     trunk(c, PREFIX, tied=True)
     tower(c, "vision_tower", "ln_pre.weight", (32,))

@@ -1,7 +1,7 @@
 """Muse Glimmer."""
 
 from .checkpoint import HIDDEN, Checkpoint, Generators
-from .parts import attention, decoder_config, mlp, sandwich_norms, trunk
+from .parts import UNUSED_TOWER, attention, decoder_config, mlp, sandwich_norms, trunk
 from .vocabularies import byte_bpe
 
 PREFIX = "model.language_model"
@@ -25,7 +25,6 @@ def muse_glimmer(c: Checkpoint) -> None:
         "final_logit_softcapping": 10.0,
         "post_norm_eps": 1e-8,
     }
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     c.config = {
         "architectures": ["MuseGlimmerForConditionalGeneration"],
         "model_type": "muse_glimmer",
@@ -33,7 +32,7 @@ def muse_glimmer(c: Checkpoint) -> None:
         "out_hidden_size": 128,
         "projector_hidden_size": 32,
         "text_config": text,
-        "vision_config": {"model_type": "muse_glimmer_vision", **sizes},
+        "vision_config": {"model_type": "muse_glimmer_vision", **UNUSED_TOWER},
     }
     trunk(c, PREFIX)
     # mlx-lm passes over a tower's tensors only where their names do not start with `model.`.

@@ -6,6 +6,8 @@ from .checkpoint import EXPERTS, HIDDEN, Checkpoint, Config
 
 PATCH = 16
 TOWER_FFN = 176
+# The sizes of a tower that hf2q leaves out.
+UNUSED_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
 def decoder_config(c: Checkpoint, layers: int, head: int) -> Config:

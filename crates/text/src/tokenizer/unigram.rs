@@ -1,4 +1,6 @@
 //! SentencePiece's unigram model, as XLM-R has it: each word is cut into the pieces whose scores have the highest sum.
+//!
+//! The `tokenizers` crate has this search too, but its model takes over 200 MB for XLM-R's pieces.
 
 use std::collections::HashMap;
 
