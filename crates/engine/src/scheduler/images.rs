@@ -21,7 +21,8 @@ impl<M: Stepper> Scheduler<M> {
 
     /// One image at a time: the one that has begun, or else that of the oldest request.
     pub(super) fn encode_images(&mut self) -> Result<(), String> {
-        let patience = self.chunked_prefill.patience(self.is_decoding());
+        let is_decoding = self.is_decoding();
+        let patience = self.chunked_prefill.patience(is_decoding);
         let Some(encoder) = &mut self.encoder else { return Ok(()) };
         let mut awaited = Vec::new();
         for slot in self.running.iter_mut().filter(|slot| slot.restoring.is_none()) {
@@ -40,7 +41,11 @@ impl<M: Stepper> Scheduler<M> {
         };
 
         let chosen = next.picture.clone();
-        let encoded = encoder.advance(&chosen, patience);
+        let encoded = if !is_decoding && encoder.takes_at_once(&chosen) {
+            encoder.encode(&chosen).map(Some)
+        } else {
+            encoder.advance(&chosen, patience)
+        };
         for AwaitedImage { picture, slot } in awaited {
             if !picture.is_same(&chosen) {
                 continue;

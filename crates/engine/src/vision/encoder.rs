@@ -3,23 +3,24 @@
 //! The patches' rows stay on the host, and each stage takes them through one graph. A stage is planned when its
 //! turn comes, so the buffers of only one are held, and a tower that is never used takes no memory.
 
-use std::iter::zip;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hf2q_graph::{
-    Batch, Buffers, Device, Error, Graph, KvType, PAGE_ROWS, Plan, PlanLimits, State, StateLayout,
-};
+use hf2q_graph::{Batch, Buffers, Device, Error, Graph, PAGE_ROWS, Plan, PlanLimits, State};
 use hf2q_models::towers::Tower;
 use hf2q_vision::Patching;
 
+use super::at_once::AtOnce;
+use super::picture_rows::{PictureRows, TowerTask, layout, tasks};
 use super::prompt_images::{Encoded, Picture};
 use super::recent::Recent;
 use super::{ImagePreprocessor, Projector};
 
 /// The rows of a slice. Shorter ones would spend their time reading weights.
 const SLICE_ROWS: Range<usize> = 32..768;
+/// A square of 1,024 pixels has these.
+const AT_ONCE_PATCHES: usize = 4096;
 /// The rows of recent pictures serve an edited question, a second answer, and a request that was preempted.
 const RECENT_BYTES: usize = 256 << 20;
 const RECENT_IMAGES: usize = 8;
@@ -29,28 +30,6 @@ const LEAST_LIMIT: usize = 1024;
 /// Decoding may take as large a part again, up to this, which holds a photograph of 50 megapixels.
 const MOST_DECODING_BYTES: u64 = 256 << 20;
 const ONE_ROW: PlanLimits = PlanLimits { rows: 1, outputs: 1, sequences: 1 };
-
-#[derive(Clone, Copy)]
-enum TowerTask {
-    Embed,
-    Remember,
-    Attend,
-    /// Fills the result's rows from this channel on.
-    Merge {
-        first_channel: usize,
-    },
-}
-
-impl TowerTask {
-    fn kind(self) -> usize {
-        match self {
-            Self::Embed => 0,
-            Self::Remember => 1,
-            Self::Attend => 2,
-            Self::Merge { .. } => 3,
-        }
-    }
-}
 
 struct TowerStage {
     task: TowerTask,
@@ -63,6 +42,9 @@ pub(crate) struct Encoder {
     device: Arc<dyn Device>,
     tower: Arc<Tower>,
     stages: Vec<TowerStage>,
+    at_once_patches: Option<usize>,
+    /// Planned for the first picture that takes it.
+    at_once: Option<AtOnce>,
     work: Option<Work>,
     recent: Recent<Encoded>,
     batch: Batch,
@@ -71,11 +53,8 @@ pub(crate) struct Encoder {
 
 /// A picture on its way through the stages.
 struct Work {
-    picture: Arc<Picture>,
+    rows: PictureRows,
     state: Arc<dyn State>,
-    pages: Vec<u32>,
-    patches: Vec<f32>,
-    result: Vec<f32>,
     stage: usize,
     plan: Option<Box<dyn Plan>>,
     /// The stage's rows that are done.
@@ -84,28 +63,10 @@ struct Work {
     row_times: [Option<Duration>; 4],
 }
 
-fn stages(tower: &Tower) -> Vec<TowerStage> {
-    let stage = |task, graph: &Graph| TowerStage { task, graph: graph.clone(), keeper: None };
-    let mut stages = vec![stage(TowerTask::Embed, &tower.embed)];
-    let mut first_channel = 0;
-    for layer in &tower.layers {
-        stages.extend([stage(TowerTask::Remember, &layer.remember), stage(TowerTask::Attend, &layer.attend)]);
-        if let Some(feature) = &layer.feature {
-            first_channel += feature.node(feature.output()).width;
-            stages.push(stage(TowerTask::Merge { first_channel }, feature));
-        }
-    }
-    stages.push(stage(TowerTask::Merge { first_channel: 0 }, &tower.merge));
-    stages
-}
-
-/// The one KV cache, with room for this many patches.
-fn layout(tower: &Tower, patches: usize) -> StateLayout {
-    let kv_type = if tower.graphs().all(Graph::is_f32) { KvType::F32 } else { KvType::F16 };
-    StateLayout {
-        pages: patches.div_ceil(PAGE_ROWS),
-        ..StateLayout::empty(&tower.layers[0].remember, kv_type)
-    }
+/// The most patches that this device takes in one step, if it is worth keeping plans for that.
+fn at_once_patches(device: &dyn Device, tower: &Tower, patching: &Patching) -> Option<usize> {
+    let filling = device.prefill_rows(&tower.runs[0].whole);
+    filling.map(|_| AT_ONCE_PATCHES.min(patching.most_cells() * patching.cell_patches()))
 }
 
 fn limits(rows: usize) -> PlanLimits {
@@ -136,7 +97,9 @@ impl Projector {
             + result_bytes(tower, patching)
             + recent_bytes(tower, patching)
             + ImagePreprocessor::recent_bytes(patching);
+        let at_once = at_once_patches(device, tower, patching).map_or(0, |most| AtOnce::bytes(tower, most));
         layout(tower, patches).bytes()
+            + at_once
             + buffers.unwrap_or(0)
             + if device.uses_host_memory() { on_host as u64 } else { 0 }
     }
@@ -163,9 +126,12 @@ impl Encoder {
     pub fn new(projector: &Projector, device: Arc<dyn Device>) -> Self {
         let tower = projector.tower.clone();
         let recent = Recent::new(recent_bytes(&tower, &projector.patching));
+        let stage = |(task, graph): (_, &Graph)| TowerStage { task, graph: graph.clone(), keeper: None };
         Self {
+            at_once_patches: at_once_patches(&*device, &tower, &projector.patching),
+            at_once: None,
             device,
-            stages: stages(&tower),
+            stages: tasks(&tower, false).into_iter().map(stage).collect(),
             tower,
             work: None,
             recent,
@@ -184,7 +150,7 @@ impl Encoder {
     }
 
     pub fn has_begun(&self, picture: &Picture) -> bool {
-        self.work.as_ref().is_some_and(|work| work.picture.is_same(picture))
+        self.work.as_ref().is_some_and(|work| work.rows.picture.is_same(picture))
     }
 
     /// Drops the picture in progress.
@@ -195,7 +161,7 @@ impl Encoder {
     /// Works on a picture, in place of any other, for about `patience`. Gives its rows once they are done.
     pub fn advance(&mut self, picture: &Arc<Picture>, patience: Duration) -> Result<Option<Encoded>, Error> {
         let start = Instant::now();
-        let begun = self.work.take().filter(|work| work.picture.is_same(picture));
+        let begun = self.work.take().filter(|work| work.rows.picture.is_same(picture));
         let mut work = begun.map_or_else(|| self.begin(picture), Ok)?;
         while work.stage < self.stages.len() {
             self.slice(&mut work, patience.saturating_sub(start.elapsed()))?;
@@ -205,14 +171,28 @@ impl Encoder {
                 return Ok(None);
             }
         }
-        let rows = Arc::new(work.result);
-        self.recent.put(picture.digest, size_of_val(&rows[..]), rows.clone());
-        self.finished += 1;
-        Ok(Some(rows))
+        Ok(Some(self.finish(picture, work.rows.result)))
     }
 
-    /// All the work on a picture, at once.
+    /// Whether [`Encoder::encode`] takes this picture in one step, which is about as long as one of prefill.
+    pub fn takes_at_once(&self, picture: &Picture) -> bool {
+        let patches = TowerTask::Embed.rows(&self.tower, picture.grid.cells());
+        self.at_once_patches.is_some_and(|most| patches <= most)
+    }
+
+    /// All the work on a picture.
     pub fn encode(&mut self, picture: &Arc<Picture>) -> Result<Encoded, Error> {
+        if let Some(most) = self.at_once_patches
+            && self.takes_at_once(picture)
+        {
+            self.rest();
+            let at_once = match &mut self.at_once {
+                Some(planned) => planned,
+                unplanned => unplanned.insert(AtOnce::new(&*self.device, &self.tower, most)?),
+            };
+            let result = at_once.encode(&self.tower, picture, &mut self.batch)?;
+            return Ok(self.finish(picture, result));
+        }
         loop {
             if let Some(rows) = self.advance(picture, Duration::MAX)? {
                 return Ok(rows);
@@ -221,16 +201,10 @@ impl Encoder {
     }
 
     fn begin(&self, picture: &Arc<Picture>) -> Result<Work, Error> {
-        let tower = &*self.tower;
-        let cells = picture.grid.cells();
-        let patches = cells * tower.patching.cell_patches();
-        let layout = layout(tower, patches);
+        let patches = TowerTask::Embed.rows(&self.tower, picture.grid.cells());
         Ok(Work {
-            picture: picture.clone(),
-            state: self.device.state(&layout)?,
-            pages: (0..layout.pages as u32).collect(),
-            patches: vec![0.0; patches * tower.width()],
-            result: vec![0.0; cells * tower.row_width()],
+            rows: PictureRows::new(&self.tower, picture),
+            state: self.device.state(&layout(&self.tower, patches))?,
             stage: 0,
             plan: None,
             done: 0,
@@ -238,13 +212,18 @@ impl Encoder {
         })
     }
 
+    fn finish(&mut self, picture: &Picture, result: Vec<f32>) -> Encoded {
+        let rows = Arc::new(result);
+        self.recent.put(picture.digest, size_of_val(&rows[..]), rows.clone());
+        self.finished += 1;
+        rows
+    }
+
     fn slice(&mut self, work: &mut Work, time: Duration) -> Result<(), Error> {
         let Self { device, tower, batch, stages, .. } = self;
         let stage = work.stage;
         let TowerStage { task, graph, keeper } = &mut stages[stage];
-        let cells = work.picture.grid.cells();
-        let total =
-            if let TowerTask::Merge { .. } = task { cells } else { cells * tower.patching.cell_patches() };
+        let total = task.rows(tower, work.rows.picture.grid.cells());
         if keeper.is_none() {
             *keeper = Some(device.plan(graph, &device.state(&layout(tower, 1))?, ONE_ROW)?);
         }
@@ -256,67 +235,10 @@ impl Encoder {
         let count = left.div_ceil(left.div_ceil(fitting.clamp(SLICE_ROWS.start, SLICE_ROWS.end)));
         let rows = work.done..work.done + count;
         let start = Instant::now();
-        work.fill(batch, tower, *task, rows.clone());
-        work.take(plan.run(batch)?, tower, *task, rows.clone());
+        work.rows.run(plan.as_mut(), batch, tower, *task, rows.clone())?;
         work.row_times[task.kind()] = Some(start.elapsed() / count as u32);
         (work.stage, work.done, work.plan) =
             if rows.end == total { (stage + 1, 0, None) } else { (stage, rows.end, Some(plan)) };
         Ok(())
-    }
-}
-
-impl Work {
-    fn fill(&self, batch: &mut Batch, tower: &Tower, task: TowerTask, rows: Range<usize>) {
-        let patching = &tower.patching;
-        let width = tower.width();
-        let Picture { grid, pixels, .. } = &*self.picture;
-        let cell = width * patching.cell_patches();
-        batch.clear();
-        let first_index =
-            if let TowerTask::Attend = task { self.patches.len() / width - rows.len() } else { rows.start };
-        batch.begin_sequence(first_index, &self.pages);
-        let mut scratch = vec![0.0; if let TowerTask::Embed = task { patching.width() } else { width }];
-        for row in rows {
-            let place = patching.place(*grid, row);
-            let values = match (task, &tower.pooling) {
-                (TowerTask::Embed, _) => {
-                    patching.read(pixels, place, &mut scratch);
-                    &scratch
-                }
-                (TowerTask::Merge { .. }, Some(pooling)) => {
-                    pooling.apply(&self.patches[row * cell..][..cell], &mut scratch);
-                    &scratch
-                }
-                (TowerTask::Merge { .. }, None) => &self.patches[row * cell..][..cell],
-                (TowerTask::Remember | TowerTask::Attend, _) => &self.patches[row * width..][..width],
-            };
-            batch.push_ready(values, 0, false);
-            batch.set_place([0, place[0] as u32, place[1] as u32]);
-        }
-    }
-
-    fn take(&mut self, output: &[f32], tower: &Tower, task: TowerTask, rows: Range<usize>) {
-        let patching = &tower.patching;
-        let width = tower.width();
-        let grid = self.picture.grid;
-        match task {
-            TowerTask::Remember => {}
-            TowerTask::Attend => self.patches[rows.start * width..][..output.len()].copy_from_slice(output),
-            TowerTask::Embed => {
-                let extent = [grid.rows, grid.columns].map(|cells| cells * patching.merge);
-                for (row, values) in zip(rows, output.chunks(width)) {
-                    let patch = &mut self.patches[row * width..][..width];
-                    patch.copy_from_slice(values);
-                    tower.positions.add(patching.place(grid, row), extent, patch);
-                }
-            }
-            TowerTask::Merge { first_channel } => {
-                let whole = tower.row_width();
-                let part = output.len() / rows.len();
-                for (row, values) in zip(rows, output.chunks(part)) {
-                    self.result[row * whole + first_channel..][..part].copy_from_slice(values);
-                }
-            }
-        }
     }
 }

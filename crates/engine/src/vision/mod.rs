@@ -4,7 +4,9 @@
 //! decodes the images and gives each its place in the prompt. On the worker's, an `Encoder` runs the tower in
 //! slices between the model's steps, for the images that the prefix cache does not have.
 
+mod at_once;
 mod encoder;
+mod picture_rows;
 mod preprocessor;
 mod projector;
 mod prompt_images;

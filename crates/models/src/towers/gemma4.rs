@@ -1,12 +1,13 @@
 //! The tower of Gemma 4. The E series clips what goes into and out of each matrix, and the larger models
 //! standardise the pooled cells.
 
-use hf2q_graph::{Graph, Mask, Pairs, Rope, Value, Weight};
+use hf2q_graph::{Graph, KvCache, Mask, Pairs, Rope, Value, Weight};
 use hf2q_quant::BlockType;
 use hf2q_vision::{Patching, ResizeRule};
 
+use super::layers::TowerBlock;
 use super::settings::{self, MAX_AREA, MAX_MERGE, MOST_PIXELS, PATCH_MATRIX, TowerShape};
-use super::{CellPooling, ImageTokens, PatchPositions, Tower, TowerKind, TowerLayer};
+use super::{CellPooling, ImageTokens, LayerRun, PatchPositions, Tower, TowerKind};
 use crate::Error;
 use crate::blocks::Gating;
 use crate::keys::{Keys, MAX_WIDTH};
@@ -197,28 +198,32 @@ fn turn<'g>(heads: Value<'g>, half: &Rope) -> Value<'g> {
     heads.rope(&on(2, 0)).rope(&on(1, 2 * pairs))
 }
 
-fn layer(c: &TowerConfig, b: &Block<Weight>) -> TowerLayer {
-    let TowerShape { width, heads, eps, .. } = c.shape;
-    TowerLayer::new(
-        width,
-        |x| {
-            let h = x.rms_norm(&b.attn_norm, eps);
-            [
-                turn(b.k.apply(h).heads(heads).rms_norm(&b.k_norm, eps), &c.rope),
-                b.v.apply(h).heads(heads).rms(eps),
-            ]
-        },
-        |mut x, cache| {
-            let q = b.q.apply(x.rms_norm(&b.attn_norm, eps)).heads(heads).rms_norm(&b.q_norm, eps);
-            let attended = turn(q, &c.rope).attend_scaled(cache, Mask::Whole, 1.0);
-            x += b.out.apply(attended).rms_norm(&b.post_attn_norm, eps);
-            let h = x.rms_norm(&b.ffn_norm, eps);
-            x + b
-                .down
-                .apply(Gating::GELU.apply(b.gate.apply(h), b.up.apply(h)))
-                .rms_norm(&b.post_ffn_norm, eps)
-        },
-    )
+struct Layer<'a>(&'a TowerConfig, &'a Block<Weight>);
+
+impl TowerBlock for Layer<'_> {
+    fn attention_input<'g>(&self, x: Value<'g>) -> Value<'g> {
+        let Self(c, b) = self;
+        x.rms_norm(&b.attn_norm, c.shape.eps)
+    }
+
+    fn keys_and_values<'g>(&self, h: Value<'g>) -> [Value<'g>; 2] {
+        let Self(c, b) = self;
+        let TowerShape { heads, eps, .. } = c.shape;
+        [
+            turn(b.k.apply(h).heads(heads).rms_norm(&b.k_norm, eps), &c.rope),
+            b.v.apply(h).heads(heads).rms(eps),
+        ]
+    }
+
+    fn rest<'g>(&self, mut x: Value<'g>, h: Value<'g>, cache: KvCache) -> Value<'g> {
+        let Self(c, b) = self;
+        let TowerShape { heads, eps, .. } = c.shape;
+        let q = b.q.apply(h).heads(heads).rms_norm(&b.q_norm, eps);
+        let attended = turn(q, &c.rope).attend_scaled(cache, Mask::Whole, 1.0);
+        x += b.out.apply(attended).rms_norm(&b.post_attn_norm, eps);
+        let h = x.rms_norm(&b.ffn_norm, eps);
+        x + b.down.apply(Gating::GELU.apply(b.gate.apply(h), b.up.apply(h))).rms_norm(&b.post_ffn_norm, eps)
+    }
 }
 
 fn tower(c: &TowerConfig, w: &Weights<Weight>) -> Tower {
@@ -231,12 +236,13 @@ fn tower(c: &TowerConfig, w: &Weights<Weight>) -> Tower {
         w.standard.as_ref().map_or_else(neutral, |both| both.each_ref().map(Weight::decode));
     // The text model multiplies every row by the root of its width, which an image's must be spared.
     let undone = (output as f32).sqrt().recip();
+    let layers: Vec<Layer> = w.blocks.iter().map(|block| Layer(c, block)).collect();
     Tower {
         patching,
         longest_side: c.reach / patching.merge,
         embed: Graph::build(|g| g.input(patching.width()).matmul(&patch_matrix)),
         positions: PatchPositions::by_axis(w.positions.clone()),
-        layers: w.blocks.iter().map(|block| layer(c, block)).collect(),
+        runs: LayerRun::all(width, &layers, |_| None),
         pooling: Some(CellPooling {
             share: (width as f32).sqrt() / patching.cell_patches() as f32,
             centre,

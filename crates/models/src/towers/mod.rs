@@ -1,11 +1,8 @@
 //! The vision towers, which turn an image's patches into rows for a text model. A tower has a GGUF file of
 //! its own, the projector, in llama.cpp's layout.
-//!
-//! Every patch attends to every other, so one graph could not be run in small steps. A layer is therefore
-//! two graphs: one puts the keys and values of some patches in a KV cache, and once all are there, the
-//! other takes any patches through the rest of the layer. All layers use the same KV cache in turn.
 
 mod gemma4;
+mod layers;
 mod positions;
 mod qwen3;
 mod settings;
@@ -15,10 +12,11 @@ use std::sync::Arc;
 
 use hf2q_formats::checkpoint::Checkpoint;
 use hf2q_formats::gguf;
-use hf2q_graph::{Graph, KvCache, Value};
+use hf2q_graph::Graph;
 use hf2q_vision::Patching;
 use serde_json::{Value as Json, json};
 
+pub use self::layers::{LayerRun, TowerLayer};
 pub use self::positions::PatchPositions;
 pub use self::settings::PROCESSOR_FILES;
 use crate::class::Class;
@@ -58,7 +56,7 @@ pub struct Tower {
     /// From a patch's values to its row, less its position.
     pub embed: Graph,
     pub positions: PatchPositions,
-    pub layers: Vec<TowerLayer>,
+    pub runs: Vec<LayerRun>,
     /// Applied on the host to each cell before `merge`, in place of joining its patches.
     pub pooling: Option<CellPooling>,
     /// From a cell to the start of its row in the text model.
@@ -66,15 +64,6 @@ pub struct Tower {
     pub reading: ImageTokens,
     /// What a text model must be for this tower, beside its architecture and its width.
     wants_per_layer_input: bool,
-}
-
-/// Both graphs take patches' rows, with the row and the column as their second and third positions.
-pub struct TowerLayer {
-    pub remember: Graph,
-    /// Its step must end at the image's last index, since that is how much of the KV cache it sees.
-    pub attend: Graph,
-    /// From a cell's patches, joined, to a further part of its row in the text model.
-    pub feature: Option<Graph>,
 }
 
 /// `(Σ patches · share - centre) ⊙ scale`. The sum can be past the range of f16, which a device may multiply in.
@@ -95,26 +84,6 @@ pub struct ImageTokens {
     pub is_mutual: bool,
 }
 
-impl TowerLayer {
-    fn new(
-        width: usize,
-        keys_and_values: impl for<'g> FnOnce(Value<'g>) -> [Value<'g>; 2],
-        rest: impl for<'g> FnOnce(Value<'g>, KvCache) -> Value<'g>,
-    ) -> Self {
-        let remember = Graph::build(|g| {
-            let x = g.input(width);
-            let [keys, values] = keys_and_values(x);
-            g.kv_cache(keys, values);
-            x.output_rows()
-        });
-        let attend = Graph::build(|g| {
-            let cache = g.kv_caches_of(&remember)[0];
-            rest(g.input(width), cache)
-        });
-        Self { remember, attend, feature: None }
-    }
-}
-
 impl CellPooling {
     pub fn apply(&self, patches: &[f32], pooled: &mut [f32]) {
         for (channel, pooled) in pooled.iter_mut().enumerate() {
@@ -132,7 +101,7 @@ impl Tower {
 
     /// The graphs whose results, side by side, are a row for the text model.
     pub fn mergers(&self) -> impl Iterator<Item = &Graph> {
-        [&self.merge].into_iter().chain(self.layers.iter().flat_map(|layer| &layer.feature))
+        [&self.merge].into_iter().chain(self.runs.iter().flat_map(|run| &run.feature))
     }
 
     /// The width of such a row.
@@ -140,8 +109,10 @@ impl Tower {
         self.mergers().map(output_width).sum()
     }
 
+    /// Those that take it through in small steps. They have each weight once.
     pub fn graphs(&self) -> impl Iterator<Item = &Graph> {
-        let layers = self.layers.iter().flat_map(|layer| [&layer.remember, &layer.attend]);
+        let layers =
+            self.runs.iter().flat_map(|run| &run.layers).flat_map(|layer| [&layer.remember, &layer.attend]);
         [&self.embed].into_iter().chain(layers).chain(self.mergers())
     }
 }

@@ -2,12 +2,13 @@
 
 use std::iter::zip;
 
-use hf2q_graph::{Activation, Graph, Mask, Pairs, Rope, Value, Weight};
+use hf2q_graph::{Activation, Graph, KvCache, Mask, Pairs, Rope, Value, Weight};
 use hf2q_quant::BlockType;
 use hf2q_vision::{Patching, ResizeRule};
 
+use super::layers::TowerBlock;
 use super::settings::{self, LEAST_PIXELS, MAX_AREA, MAX_MERGE, MOST_PIXELS, PATCH_MATRIX, TowerShape};
-use super::{ImageTokens, PatchPositions, Tower, TowerKind, TowerLayer};
+use super::{ImageTokens, LayerRun, PatchPositions, Tower, TowerKind};
 use crate::Error;
 use crate::blocks::LayerNorm;
 use crate::keys::{Keys, MAX_WIDTH};
@@ -195,28 +196,45 @@ impl PatchMerger<Weight> {
     }
 }
 
-fn layer(c: &TowerConfig, b: &Block<Weight>, rope: &Rope) -> TowerLayer {
-    let TowerShape { width, heads, eps, .. } = c.shape;
-    let biases = b.qkv_bias.decode();
-    let [q, k, v] = [0, 1, 2].map(|nth| {
-        let rows = nth * width..(nth + 1) * width;
-        (b.qkv.slice(rows.clone()), vector(&b.qkv_bias, &biases[rows]))
-    });
-    fn project<'g>(h: Value<'g>, (matrix, bias): &(Weight, Weight)) -> Value<'g> {
-        h.matmul(matrix).bias(Some(bias))
+/// A block, with its one matrix for queries, keys and values cut in three.
+struct Layer<'a> {
+    shape: TowerShape,
+    block: &'a Block<Weight>,
+    rope: &'a Rope,
+    /// Each with its bias.
+    projections: [(Weight, Weight); 3],
+}
+
+impl<'a> Layer<'a> {
+    fn new(shape: TowerShape, block: &'a Block<Weight>, rope: &'a Rope) -> Self {
+        let biases = block.qkv_bias.decode();
+        let projections = [0, 1, 2].map(|nth| {
+            let rows = nth * shape.width..(nth + 1) * shape.width;
+            (block.qkv.slice(rows.clone()), vector(&block.qkv_bias, &biases[rows]))
+        });
+        Self { shape, block, rope, projections }
     }
-    TowerLayer::new(
-        width,
-        |x| {
-            let h = b.attn_norm.apply(x, eps);
-            [project(h, &k).heads(heads).rope(rope), project(h, &v).heads(heads)]
-        },
-        |mut x, cache| {
-            let q = project(b.attn_norm.apply(x, eps), &q).heads(heads).rope(rope);
-            x += b.out.apply(q.attend(cache, Mask::Whole));
-            x + b.down.apply(b.up.apply(b.ffn_norm.apply(x, eps)).activate(Activation::GeluTanh))
-        },
-    )
+
+    fn project<'g>(&self, h: Value<'g>, nth: usize) -> Value<'g> {
+        let (matrix, bias) = &self.projections[nth];
+        h.matmul(matrix).bias(Some(bias)).heads(self.shape.heads)
+    }
+}
+
+impl TowerBlock for Layer<'_> {
+    fn attention_input<'g>(&self, x: Value<'g>) -> Value<'g> {
+        self.block.attn_norm.apply(x, self.shape.eps)
+    }
+
+    fn keys_and_values<'g>(&self, h: Value<'g>) -> [Value<'g>; 2] {
+        [self.project(h, 1).rope(self.rope), self.project(h, 2)]
+    }
+
+    fn rest<'g>(&self, mut x: Value<'g>, h: Value<'g>, cache: KvCache) -> Value<'g> {
+        let b = self.block;
+        x += b.out.apply(self.project(h, 0).rope(self.rope).attend(cache, Mask::Whole));
+        x + b.down.apply(b.up.apply(b.ffn_norm.apply(x, self.shape.eps)).activate(Activation::GeluTanh))
+    }
 }
 
 fn tower(c: &TowerConfig, w: &Weights<Weight>) -> Tower {
@@ -230,16 +248,17 @@ fn tower(c: &TowerConfig, w: &Weights<Weight>) -> Tower {
     let both: Vec<f32> = zip(w.frames[0].decode(), w.frames[1].decode()).map(|(a, b)| a + b).collect();
     let patch_matrix = Weight::encode(PATCH_MATRIX, BlockType::F32, [width, patching.width()], &both);
     let cell = width * patching.cell_patches();
-    let mut layers: Vec<TowerLayer> = w.blocks.iter().map(|block| layer(c, block, &rope)).collect();
-    for (&at, merger) in zip(&c.featured, &w.features) {
-        layers[at].feature = Some(merger.graph(cell, eps));
-    }
+    let layers: Vec<Layer> = w.blocks.iter().map(|block| Layer::new(c.shape, block, &rope)).collect();
+    let feature_after = |layer| {
+        let (_, merger) = zip(&c.featured, &w.features).find(|(at, _)| **at == layer)?;
+        Some(merger.graph(cell, eps))
+    };
     Tower {
         patching,
         longest_side: usize::MAX,
         embed: Graph::build(|g| g.input(patching.width()).matmul(&patch_matrix).bias(Some(&w.patch_bias))),
         positions: PatchPositions::stretched(w.positions.clone()),
-        layers,
+        runs: LayerRun::all(width, &layers, feature_after),
         pooling: None,
         merge: w.merger.graph(cell, eps),
         reading: ImageTokens {
