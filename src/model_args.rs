@@ -147,8 +147,12 @@ impl ModelArgs {
         }
     }
 
+    pub fn compute_settings(&self) -> Settings {
+        Settings { context: self.ctx, kv_type: self.kv_type, ..self.device() }
+    }
+
     pub fn compute(&self) -> Result<Compute, CommandError> {
-        Ok(Compute::open(Settings { context: self.ctx, kv_type: self.kv_type, ..self.device() })?)
+        Ok(Compute::open(self.compute_settings())?)
     }
 
     /// Those of a model's settings that these flags give.
@@ -167,7 +171,11 @@ impl ModelArgs {
 
     /// [`ModelArgs::open`], with the projector and the drafter that the flags name.
     pub fn open_for(&self, input: InputKind) -> Result<Opened, CommandError> {
-        let compute = self.compute()?;
+        self.open_on(self.compute()?, input)
+    }
+
+    /// [`ModelArgs::open_for`], on a device that is open.
+    pub fn open_on(&self, compute: Compute, input: InputKind) -> Result<Opened, CommandError> {
         let Named { id, mut model } =
             self.open_with(self.name.get(), self.mmproj.as_deref(), &compute, input)?;
         if let Some(draft) = &self.draft

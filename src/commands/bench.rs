@@ -4,7 +4,8 @@ mod sweep;
 
 use std::process::ExitCode;
 
-use hf2q_engine::{MAX_CONTEXT, STEP_ROWS};
+use hf2q_engine::{Compute, MAX_CONTEXT, STEP_ROWS, Settings};
+use hf2q_library::InputKind;
 use hf2q_measure::bench::{self, BenchOptions, BenchReport, Extras, Operation, StepCost};
 
 use crate::failure::{CommandError, CommandResult};
@@ -43,6 +44,10 @@ pub struct Args {
     #[arg(long, value_name = "N,N", value_delimiter = ',', value_parser = count(1..=STEP_ROWS))]
     rows: Vec<usize>,
 
+    /// On any GPU, take the kernels that a Mac decodes with: no int8 dot products, and weights in the file's layout
+    #[arg(long, conflicts_with = "block_sizes")]
+    mac_kernels: bool,
+
     /// Print one JSON value
     #[arg(long)]
     json: bool,
@@ -62,7 +67,8 @@ pub fn run(args: &Args) -> CommandResult {
     if prompt == 0 && generate == 0 && args.rows.is_empty() {
         return Err(CommandError::usage("-p 0 and -n 0 leave nothing to measure: raise one of them"));
     }
-    let opened = args.model.open()?;
+    let compute = Compute::open(Settings { mac_kernels: args.mac_kernels, ..args.model.compute_settings() })?;
+    let opened = args.model.open_on(compute, InputKind::TokenIds)?;
     let options = BenchOptions { prompt, generate, depth, sequences, repeats };
     let extras = Extras { profile: args.profile, step_rows: args.rows.clone() };
     let report = bench::run_with(&opened.model, &opened.compute, options, &extras)?;

@@ -42,6 +42,8 @@ pub struct Settings {
     pub threads: Option<usize>,
     /// Caps the CPU's instruction set.
     pub isa: Option<Isa>,
+    /// Whether a GPU takes the kernels that a Mac decodes with, so that they can be timed.
+    pub mac_kernels: bool,
     /// The longest sequence. By default the trained length, cut to fit memory.
     pub context: Option<usize>,
     /// What weights, state and buffers may take together. By default the device's memory. On a GPU with memory of

@@ -12,7 +12,7 @@ use crate::device::context::Context;
 use crate::device::model_checks::ModelChecks;
 use crate::device::speed::{self, SyntheticModel};
 use crate::device::stored::{self, AdapterFiles, Findings};
-use crate::device::tiles::Matrix;
+use crate::device::tiles::{Matrix, TileChoice, Tiles};
 use crate::device::{native, tuning};
 use crate::kernels::templates;
 use crate::{Error, Gpu, GpuOptions};
@@ -52,6 +52,16 @@ impl Gpu {
     pub fn open_with(allow_software: bool, options: GpuOptions) -> Result<Self, Error> {
         let adapter = adapter::best(allow_software)?;
         Self::on(&adapter, Abilities::of(&adapter, options), None)
+    }
+
+    /// Opens the best adapter with the kernels that a Mac decodes with, so that they can be timed elsewhere: no int8
+    /// dot products, and weights in their file's layout. Nothing is checked or stored.
+    pub fn open_like_a_mac() -> Result<Self, Error> {
+        let options = GpuOptions { int8_dots: false, packed_tiles: false, ..GpuOptions::default() };
+        let mut gpu = Self::open_with(true, options)?;
+        gpu.abilities.tiles.in_place = true;
+        gpu.abilities.tiles = tuned(&gpu, &[TileChoice::Lanes, TileChoice::One]);
+        Ok(gpu)
     }
 
     /// Does the first use again, and then runs every kernel against the interpreter: with `thorough`, in every
@@ -189,14 +199,19 @@ fn first_use(allow_software: bool, abilities: Abilities, matrices: &[Matrix]) ->
         fault.look_for(&gpu.with(abilities))
     });
     let faults = faults.map_err(|cause| Error::Faulty { name, cause })?;
-    let mut tiles = abilities.tiles;
-    if !gpu.is_software() && !faults.contains(&KernelFault::RowShares) {
-        match tuning::tune(&gpu.with(avoiding(&faults, abilities))) {
-            Ok(tuned) => tiles = tuned,
-            Err(error) => tracing::debug!("the GPU was not tuned: {error}"),
-        }
-    }
+    let choices: &[_] = if faults.contains(&KernelFault::RowShares) { &[] } else { &TileChoice::ALL };
+    let tiles = tuned(&gpu.with(avoiding(&faults, abilities)), choices);
     Ok(Findings { subgroup: chosen.map(|matrix| matrix.subgroup), ..Findings::new(faults, tiles) })
+}
+
+fn tuned(gpu: &Gpu, choices: &[TileChoice]) -> Tiles {
+    if gpu.is_software() || choices.is_empty() {
+        return gpu.abilities.tiles;
+    }
+    tuning::tune(gpu, choices).unwrap_or_else(|error| {
+        tracing::debug!("the GPU was not tuned: {error}");
+        gpu.abilities.tiles
+    })
 }
 
 /// The first whose kernels the driver compiles for the subgroups that they are written for.

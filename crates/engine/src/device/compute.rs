@@ -55,6 +55,7 @@ impl Compute {
         let cpu = Arc::new(Cpu::new(settings.isa, settings.threads));
         let gpu = match settings.device {
             DeviceKind::Cpu | DeviceKind::Reference => None,
+            _ if settings.mac_kernels => Some(Gpu::open_like_a_mac()?),
             DeviceKind::Gpu => Some(Gpu::open(true)?),
             DeviceKind::Auto => gpu_in_place_of(&cpu),
         };

@@ -22,7 +22,7 @@ const WORTHWHILE: f64 = 0.96;
 /// Repacking must do better still, since it costs a copy of the weights at each start.
 const WORTH_A_COPY: f64 = 0.9;
 
-pub fn tune(gpu: &Gpu) -> Result<Tiles, Error> {
+pub fn tune(gpu: &Gpu, choices: &[TileChoice]) -> Result<Tiles, Error> {
     // Metal's timestamps have been zeros, and a wrong time here would be stored.
     let is_metal = gpu.context.device.adapter_info().backend == wgpu::Backend::Metal;
     let gpu = &gpu.with(Abilities { timestamps: gpu.abilities.timestamps && !is_metal, ..gpu.abilities });
@@ -32,7 +32,7 @@ pub fn tune(gpu: &Gpu) -> Result<Tiles, Error> {
     let limits = PlanLimits { rows: 1, outputs: 1, sequences: 1 };
     // It keeps the weights on the device.
     let _holder = gpu.with(gpu.abilities).plan(&feed_forward, &state_for(gpu, &feed_forward)?, limits)?;
-    for choice in TileChoice::ALL {
+    for &choice in choices {
         let others = choice.alternatives(tiles, gpu.abilities.matrix);
         if !others.is_empty() {
             let graph = if choice == TileChoice::Attention { &attention } else { &feed_forward };
@@ -130,7 +130,7 @@ mod thorough {
         let opened = Gpu::open_with(true, crate::GpuOptions::default()).unwrap();
         let tiles = Tiles { in_place: true, ..opened.abilities.tiles };
         let gpu = opened.with(Abilities { tiles, ..opened.abilities });
-        let tuned = tune(&gpu).unwrap();
+        let tuned = tune(&gpu, &TileChoice::ALL).unwrap();
         println!("{gpu}: {tuned:?}");
         assert!(tuned.are_offered(gpu.abilities.matrix));
         crate::device::checks::same_bits(&gpu, tuned, &synthetic::feed_forward(), &[1, 3, 9, 70]).unwrap();
