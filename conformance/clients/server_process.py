@@ -1,11 +1,23 @@
 """Runs hf2q's server, or llama.cpp's, on a free port of loopback."""
 
 import contextlib
+import re
 import socket
 import subprocess
+import sys
 import time
 import urllib.request
 from collections.abc import Iterator
+from pathlib import Path
+
+
+def first_gpu(llama_server: Path) -> str:
+    """Unless its device is named, a server that finds no GPU runs on the CPU."""
+    listed = subprocess.check_output([llama_server, "--list-devices"], text=True)
+    found = re.search(r"^  (\w+): ", listed, re.MULTILINE)
+    if not found:
+        sys.exit(f"{llama_server} finds no GPU: give the folder of a GPU build")
+    return found[1]
 
 
 @contextlib.contextmanager

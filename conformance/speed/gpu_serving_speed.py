@@ -7,7 +7,6 @@ import argparse
 import itertools
 import json
 import random
-import re
 import string
 import subprocess
 import sys
@@ -19,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from clients.http_client import arrivals, post
-from clients.server_process import serving
+from clients.server_process import first_gpu, serving
 
 Json = dict[str, Any]
 
@@ -122,15 +121,6 @@ def replay(url: str) -> float:
             raise RuntimeError("a turn ended early")
         prompt += ids(TURN_WRITES)
     return TURNS * TURN_WRITES / (time.monotonic() - start)
-
-
-def first_gpu(llama_server: Path) -> str:
-    """Unless its device is named, a server that finds no GPU runs on the CPU."""
-    listed = subprocess.check_output([llama_server, "--list-devices"], text=True)
-    found = re.search(r"^  (\w+): ", listed, re.MULTILINE)
-    if not found:
-        sys.exit(f"{llama_server} finds no GPU: give the folder of a GPU build")
-    return found[1]
 
 
 class Table:

@@ -1,4 +1,4 @@
-"""Times published towers in hf2q and in llama-server, on the CPU.
+"""Times published towers in hf2q and in llama-server.
 
 Each tower has random weights and stands before a tiny text model, so a request's time is that of its image.
 """
@@ -18,7 +18,7 @@ from checkpoints.families.checkpoint import Checkpoint, Config
 from checkpoints.families.gemma4 import gemma4_vision
 from checkpoints.families.qwen35 import qwen35_vl
 from clients.image_client import ask_about
-from clients.server_process import serving
+from clients.server_process import first_gpu, serving
 
 LARGE = {"hidden_size": 1152, "intermediate_size": 4304}
 GEMMA_POSITIONS = {"position_embedding_size": 10240}
@@ -39,6 +39,8 @@ TOWERS: dict[str, tuple[Callable[[Checkpoint], None], Config, tuple[int, int]]] 
     "gemma4": (gemma4_vision, GEMMA_POSITIONS | LARGE | GEMMA_LARGE, (960, 672)),
 }
 GEMMA_TOKENS = 280
+# The images that a GPU takes untimed, while it loads kernels and raises its clock.
+GPU_WARM_UP = 10
 
 
 def converted(args: argparse.Namespace, name: str, folder: Path) -> Path:
@@ -69,22 +71,16 @@ def timed(url: str, image: bytes) -> tuple[float, int]:
 def measure(args: argparse.Namespace, name: str, model: Path) -> None:
     common = ["--threads", args.threads, "--mmproj", model.with_name(f"mmproj-{model.name}")]
     common += ["--image-max-tokens", GEMMA_TOKENS] if name.startswith("gemma") else []
-    peer = [
-        args.peers / "build/bin/llama-server",
-        "-m",
-        model,
-        "-c",
-        2048,
-        "--no-warmup",
-        "--threads-batch",
-        args.threads,
-    ]
+    peer = [args.gpu_server or args.peers / "build/bin/llama-server", "-m", model, "-c", 2048]
+    peer += ["--threads-batch", args.threads]
+    peer += ["--device", first_gpu(args.gpu_server), "-ngl", 999] if args.gpu_server else ["--no-warmup"]
     with (
-        serving(args.hf2q, "serve", model, "--device", "cpu", *common) as ours,
+        serving(args.hf2q, "serve", model, "--device", "gpu" if args.gpu_server else "cpu", *common) as ours,
         serving(*peer, *common) as theirs,
     ):
-        images = [png(TOWERS[name][2], nth) for nth in range(args.rounds)]
-        rounds = [(timed(ours, image), timed(theirs, image)) for image in images]
+        warming = GPU_WARM_UP if args.gpu_server else 0
+        images = [png(TOWERS[name][2], nth) for nth in range(warming + args.rounds)]
+        rounds = [(timed(ours, image), timed(theirs, image)) for image in images][warming:]
     (_, our_tokens), (_, their_tokens) = rounds[0]
     # The templates may differ by a line break.
     if abs(our_tokens - their_tokens) > 2:
@@ -93,7 +89,7 @@ def measure(args: argparse.Namespace, name: str, model: Path) -> None:
     our_time, their_time = (statistics.median(took for took, _ in side) for side in zip(*rounds, strict=True))
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
     print(
-        f"{name}: {our_time:.2f} and {their_time:.2f} seconds an image, {statistics.median(ratios):.2f}× ({spread})"
+        f"{name}: {our_time:.3f} and {their_time:.3f} seconds an image, {statistics.median(ratios):.2f}× ({spread})"
     )
 
 
@@ -104,6 +100,7 @@ def main() -> None:
     parser.add_argument("rounds", type=int)
     parser.add_argument("threads", type=int)
     parser.add_argument("towers", nargs="+", choices=TOWERS)
+    parser.add_argument("--gpu-server", type=Path)
     args = parser.parse_args()
     for name in args.towers:
         with tempfile.TemporaryDirectory() as folder:
