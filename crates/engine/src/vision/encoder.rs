@@ -242,3 +242,79 @@ impl Encoder {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Cursor;
+
+    use hf2q_fixtures::{IMAGE_MARKERS, Tiny, VOCAB_SIZE};
+    use hf2q_graph::check::nmse;
+    use hf2q_vision::Image;
+    use image::{ImageBuffer, ImageFormat, Rgb};
+    use serde_json::json;
+
+    use super::*;
+    use crate::Model;
+    use crate::vision::beside;
+
+    fn picture(patching: &Patching, [width, height]: [u32; 2]) -> Arc<Picture> {
+        let mut file = Cursor::new(Vec::new());
+        let drawn =
+            ImageBuffer::from_fn(width, height, |x, y| Rgb([x * 3, y, x ^ y].map(|value| value as u8)));
+        drawn.write_to(&mut file, ImageFormat::Png).unwrap();
+        let image = Image::new(file.into_inner()).unwrap();
+        let grid = patching.grid(image.size());
+        Arc::new(Picture { digest: [width as u8; 32], grid, pixels: patching.pixels(&image, grid).unwrap() })
+    }
+
+    /// A smaller picture comes second, and so finds the keys of the first in the KV cache.
+    fn one_step_gives_the_rows_of_slices(device: &Arc<dyn Device>) {
+        let towers = [
+            (
+                "qwen3_vl",
+                json!({"depth": 3, "num_heads": 2, "num_position_embeddings": 9, "deepstack_visual_indexes": [0]}),
+            ),
+            (
+                "gemma4",
+                json!({"num_hidden_layers": 2, "num_attention_heads": 2, "position_embedding_size": 240}),
+            ),
+        ];
+        for (model_type, mut tower) in towers {
+            tower["hidden_size"] = 16.into();
+            tower["intermediate_size"] = 24.into();
+            let config = json!({
+                "model_type": model_type, "vision_config": tower, "vocab_size": VOCAB_SIZE + IMAGE_MARKERS.len(),
+                "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2,
+                "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 512, "eos_token_id": 258,
+                "hidden_size_per_layer_input": 0,
+            });
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("tiny.gguf");
+            Tiny { config, ..Tiny::default() }.write_gguf(&path, "f32".parse().unwrap()).unwrap();
+            let projector =
+                Projector::open(&beside(&path), &Model::open(&path).unwrap()).unwrap().with_tokens(20);
+            let mut sliced = Encoder { at_once_patches: None, ..Encoder::new(&projector, device.clone()) };
+            let most = TowerTask::Embed.rows(&projector.tower, 20);
+            let mut whole =
+                Encoder { at_once_patches: Some(most), ..Encoder::new(&projector, device.clone()) };
+            for size in [[160, 128], [96, 160]] {
+                let picture = picture(&projector.patching, size);
+                let error = nmse(&whole.encode(&picture).unwrap(), &sliced.encode(&picture).unwrap());
+                assert!(error < 1e-10, "{model_type}, {size:?}: NMSE {error:e}");
+            }
+            assert!(whole.at_once.is_some() && whole.stages.iter().all(|stage| stage.keeper.is_none()));
+        }
+    }
+
+    #[test]
+    fn one_step_gives_the_rows_of_slices_on_the_cpu() {
+        one_step_gives_the_rows_of_slices(&(Arc::new(hf2q_cpu::Cpu::new(None, Some(1))) as _));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU or lavapipe"]
+    fn one_step_gives_the_rows_of_slices_on_a_gpu() {
+        let gpu = hf2q_gpu::Gpu::open_with(true, hf2q_gpu::GpuOptions::default()).unwrap();
+        one_step_gives_the_rows_of_slices(&(Arc::new(gpu) as _));
+    }
+}

@@ -80,7 +80,8 @@ struct Fuser<'g> {
     /// For each node that has been taken, the number of tasks after which its value can be had.
     task_of: Vec<Option<usize>>,
     inlined: Vec<bool>,
-    appended: HashSet<(KvCacheId, KvSide)>,
+    /// By the node that appends, since layers may use one KV cache in turn.
+    appended: HashSet<(ValueId, KvSide)>,
     /// The buffers that the formulas of the latest task read.
     loads: usize,
     operands: Vec<matmuls::HeldOperand>,
@@ -254,7 +255,7 @@ impl<'g> Fuser<'g> {
                 for (x, side) in [(keys, KvSide::Keys), (values, KvSide::Values)] {
                     if x == value
                         && side.dim(self.graph.kv_caches()[cache.0]) > 0
-                        && self.appended.insert((cache, side))
+                        && self.appended.insert((reader, side))
                     {
                         appends.push((cache, side));
                     }
