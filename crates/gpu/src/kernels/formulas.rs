@@ -1,6 +1,6 @@
 //! The arguments of `formulas.wgsl` and `epilogue.wgsl`: how a kernel gets each value, and where its own go.
 
-use hf2q_graph::{Activation, Function, KvCacheId, Op, Pairs, ValueId};
+use hf2q_graph::{Activation, Function, Key, KvCacheId, Op, Pairs, ValueId};
 use minijinja::{Value, context};
 
 use super::builder::KernelBuilder;
@@ -89,8 +89,14 @@ impl KernelBuilder<'_> {
         let width = self.fused.width_of(id);
         let of: Vec<String> = fused.op(id).inputs().into_iter().map(|x| self.input(x)).collect();
         let own = match fused.op(id) {
-            Op::Lookup { table, .. } => {
-                context! { kind => "phase", buffer => self.vector(table), period => table.rows() }
+            Op::Lookup { table, key } => {
+                let key = match key {
+                    Key::Position => "position_of",
+                    Key::TokenType => "token_type_of",
+                    Key::Phase => "index_of",
+                    Key::Token => unreachable!("the host looks tokens up"),
+                };
+                context! { kind => "lookup", key, buffer => self.vector(table), rows => table.rows() }
             }
             Op::OutputRows { .. } => context! { kind => "output_rows" },
             Op::Bias { bias, .. } => context! { kind => "bias", buffer => self.vector(bias) },

@@ -21,8 +21,8 @@ fn {{ f.name }}_at(at: At) -> f32 {
     return {{ f.buffer }}[at.row * {{ f.width }}u + at.column];
     #elif f.kind == "origin"
     return {{ f.function }}(at);
-    #elif f.kind == "phase"
-    return {{ f.buffer }}[index_of(at.row) % {{ f.period }}u * {{ f.width }}u + at.column];
+    #elif f.kind == "lookup"
+    return {{ f.buffer }}[{{ f.key }}(at.row) % {{ f.rows }}u * {{ f.width }}u + at.column];
     #elif f.kind == "output_rows"
     return {{ f.of[0] }}(at_of(output_row(at.row), at.column));
     #elif f.kind == "bias"

@@ -57,17 +57,15 @@ pub fn fuse(setting: KernelSetting) -> Fusion {
     Fusion { tasks, inlined }
 }
 
-/// Whether the host writes a node's value before each step. A table that rows take in turn is on the device.
+/// Whether the host writes a node's value before each step. A table by token is too large to be on the device in f32.
 pub fn is_uploaded(op: &Op) -> bool {
-    matches!(op, Op::Embed { .. } | Op::Lookup { key: Key::Token | Key::Position | Key::TokenType, .. })
+    matches!(op, Op::Embed { .. } | Op::Lookup { key: Key::Token, .. })
 }
 
 /// Whether a formula only renames values, so that it is free to compute for each of its readers.
 fn is_view(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::Slice { .. } | Op::Concat { .. } | Op::OutputRows { .. } | Op::Lookup { key: Key::Phase, .. }
-    )
+    matches!(op, Op::Slice { .. } | Op::Concat { .. } | Op::OutputRows { .. } | Op::Lookup { .. })
+        && !is_uploaded(op)
 }
 
 struct Fuser<'g> {
