@@ -13,6 +13,8 @@ const BACKENDS: Backends = Backends::VULKAN.union(Backends::METAL);
 const USUAL_WORK: u64 = 100_000_000_000;
 const LARGE_WORK: u64 = 500_000_000_000;
 const WORK_PER_BYTE: u64 = 50;
+/// More than a step has while a request decodes, so that every step which the engine times is waited for.
+const UNWAITED_ROWS: usize = 1024;
 
 /// Turns off what an adapter has, so that it runs the kernels of a lesser one.
 #[derive(Clone, Copy, Debug)]
@@ -60,6 +62,8 @@ pub struct Abilities {
     pub is_large: bool,
     /// The most multiplications in a submission, however fast the device proves to be.
     pub submission_work: u64,
+    /// From this many rows on, a step with no output is left running while the host prepares the next.
+    pub unwaited_rows: usize,
     /// Whether to write loops out in full. A software renderer would spend minutes compiling that.
     pub unroll: bool,
     /// Whether a plan compiles the kernels for every size of step at once, so that no step waits for them.
@@ -93,6 +97,7 @@ impl Abilities {
             tiles: Tiles::usual(matrix, info.device_type == DeviceType::Cpu),
             is_large,
             submission_work: options.submission_work.min(submission_work),
+            unwaited_rows: if is_large { UNWAITED_ROWS } else { usize::MAX },
             packed_tiles: options.packed_tiles && info.backend != Backend::Metal,
             timestamps: adapter.features().contains(Features::TIMESTAMP_QUERY),
             compiles_ahead: info.device_type != DeviceType::Cpu,
@@ -125,6 +130,7 @@ impl Abilities {
             tiles: Tiles::usual(matrix, false),
             is_large: false,
             submission_work: u64::MAX,
+            unwaited_rows: usize::MAX,
             unroll: matrix.is_some(),
             compiles_ahead: true,
             timestamps: false,

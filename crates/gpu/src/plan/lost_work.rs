@@ -34,6 +34,11 @@ fn session(gpu: &Gpu, graph: &Graph, seed: u64, given_out: &mut Vec<Vec<u8>>) ->
     let limits = PlanLimits { rows: 16, outputs: 16, ..Trial::LIMITS };
     let mut trial = Trial::with_plan(graph, gpu.plan(graph, &state, limits)?);
 
+    // These have no output, and so are left running.
+    for _ in 0..2 {
+        let start = trial.next_batch(&[14], |_| false);
+        trial.plan().run(&start)?;
+    }
     let prompt = trial.next_batch(&[14, 1 + random.below(2)], |_| true);
     given_out.push(bytemuck::cast_slice(trial.plan().run(&prompt)?).to_vec());
     given_out.push(bytemuck::cast_slice(trial.plan().tap(INPUT)?).to_vec());
@@ -71,13 +76,18 @@ fn session(gpu: &Gpu, graph: &Graph, seed: u64, given_out: &mut Vec<Vec<u8>>) ->
 fn dropping_any_one_command_buffer_loses_the_device_before_a_wrong_byte_is_given_out() {
     let opened = Gpu::open_with(true, GpuOptions::default()).unwrap();
     // A step then has several submissions, and the state grows.
-    let gpu = opened.with(Abilities { submission_work: 3000, first_state_bytes: 0, ..opened.abilities });
+    let waiting = Abilities { submission_work: 3000, first_state_bytes: 0, ..opened.abilities };
+    let gpu = opened.with(Abilities { unwaited_rows: 14, ..waiting });
     let queue = &gpu.context.queue;
     let graph = model();
     for seed in [1, 2] {
-        queue.restart_dropping(None);
-        let mut right = Vec::new();
-        session(&gpu, &graph, seed, &mut right).unwrap();
+        let [waited, right] = [&opened.with(waiting), &gpu].map(|gpu| {
+            queue.restart_dropping(None);
+            let mut given_out = Vec::new();
+            session(gpu, &graph, seed, &mut given_out).unwrap();
+            given_out
+        });
+        assert!(right == waited, "leaving a step running changes a result");
         let command_buffers = queue.command_buffers();
         assert!(command_buffers > 50, "{command_buffers} command buffers");
 

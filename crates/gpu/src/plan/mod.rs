@@ -19,8 +19,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use hf2q_graph::{
-    Batch, BatchRules, Drawn, Draws, Error, Graph, Op, Plan, PlanLimits, State, StateLayout, Tap, ValueId,
-    own_state,
+    Batch, BatchRules, Drawn, Draws, Error, Graph, Op, Plan, PlanLimits, Rows, State, StateLayout, Tap,
+    ValueId, own_state,
 };
 
 use self::fusion::is_uploaded;
@@ -31,7 +31,7 @@ use crate::Gpu;
 use crate::device::adapter::Abilities;
 use crate::device::context::Context;
 use crate::device::queue::EncodedPass;
-use crate::device::readback::{Readback, Words};
+use crate::device::readback::{self, Readback, Words};
 use crate::device::upload::{Upload, fill_rows};
 use crate::kernels::KernelSetting;
 use crate::kernels::sampling::draws::DrawTable;
@@ -100,6 +100,8 @@ pub struct GpuPlan {
     ahead: Vec<EncodedPass>,
     /// When the step that is running was submitted.
     started: Option<Instant>,
+    /// Whether the last step was left running.
+    is_unwaited: bool,
     upload: Upload,
     draw_table: DrawTable,
     readback: Readback,
@@ -146,6 +148,7 @@ impl GpuPlan {
             program: 0,
             ahead: Vec::new(),
             started: None,
+            is_unwaited: false,
             upload: Upload::new(context, 4 * (limits.rows * widest_input) as u64),
             draw_table: DrawTable::default(),
             readback: Readback::default(),
@@ -239,6 +242,10 @@ impl GpuPlan {
     /// Starts a step.
     fn submit(&mut self, context: &Context, state: &mut StateBuffers, batch: &Batch) -> Result<(), Error> {
         self.upload(context, state, batch)?;
+        // Waiting here keeps the host one step ahead at most.
+        if std::mem::take(&mut self.is_unwaited) {
+            readback::confirm(context)?;
+        }
         context.keep_alive.extend();
         self.started = Some(Instant::now());
         let submit = |pass| context.queue.submit_pass(pass);
@@ -335,11 +342,20 @@ impl GpuPlan {
 impl Plan for GpuPlan {
     fn run(&mut self, batch: &Batch) -> Result<&[f32], Error> {
         self.rules.check(batch)?;
+        let output = self.source.graph.output();
+        let waits = batch.row_count(self.source.graph.node(output).rows) > 0
+            || batch.row_count(Rows::All) < self.source.abilities.unwaited_rows;
         self.checked(|plan, context, state| {
             plan.submit(context, state, batch)?;
-            plan.fetch(context, None, vec![plan.words_of(plan.source.graph.output())], plan.tap_steps > 0)
+            if waits {
+                return plan.fetch(context, None, vec![plan.words_of(output)], plan.tap_steps > 0);
+            }
+            // If its work is lost, the next readback fails, and nothing leaves the device before one.
+            plan.is_unwaited = true;
+            plan.started = None;
+            Ok(())
         })?;
-        Ok(self.readback.parts(0..1))
+        Ok(if waits { self.readback.parts(0..1) } else { &[] })
     }
 
     fn run_drawing(&mut self, batch: &Batch, draws: Draws) -> Result<Drawn<'_>, Error> {
