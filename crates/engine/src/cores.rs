@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-const MOST_THREADS: usize = 8;
+const MOST_THREADS: usize = 16;
 
 /// In rayon's global pool a step could wait behind a tokenizer's work.
 static POOL: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {

@@ -186,6 +186,7 @@ fn a_gpu_draws_the_samplers_token_or_gives_back_the_logits() {
     let mut trial = Trial::new(&gpu, &Graph::build(|g| g.input(WIDTH).output_rows()), KvType::F32).unwrap();
     let r = &mut Random::new(5);
     let mut decided = 0;
+    let mut short_lists_undecided = 0;
     for step in 0..20 {
         let mut batch = Batch::default();
         let mut rows = Vec::new();
@@ -203,7 +204,7 @@ fn a_gpu_draws_the_samplers_token_or_gives_back_the_logits() {
             logits[21] = f32::NEG_INFINITY;
             let sampling = Sampling {
                 temperature: Some([0.0, 0.3, 0.7, 1.0, 1.5][r.below(5)]),
-                top_k: Some([0, 0, 2, 20, 64][r.below(5)]),
+                top_k: Some([0, 0, 2, 20, 20, 64][r.below(6)]),
                 top_p: Some([1.0, 0.95, 0.5, 0.0][r.below(4)]),
                 min_p: Some([0.0, 0.0, 0.1, 1.0][r.below(4)]),
                 presence_penalty: (row == 5).then_some(1.0),
@@ -217,7 +218,7 @@ fn a_gpu_draws_the_samplers_token_or_gives_back_the_logits() {
         let drawn =
             trial.plan().run_drawing(&batch, Draws { rows: &draws, vocabulary, banned: &banned }).unwrap();
         assert_eq!(drawn.clone().count(), rows.len());
-        for (outcome, (sampler, logits)) in drawn.zip(&rows) {
+        for (row, (outcome, (sampler, logits))) in drawn.zip(&rows).enumerate() {
             let ban =
                 |scores: &mut [f32]| banned.iter().for_each(|&id| scores[id as usize] = f32::NEG_INFINITY);
             match outcome {
@@ -227,9 +228,17 @@ fn a_gpu_draws_the_samplers_token_or_gives_back_the_logits() {
                     assert_eq!(Some(token), want, "{:?}", sampler.settings);
                     decided += 1;
                 }
-                Outcome::Logits(given) => assert_eq!(given[22..], logits[22..]),
+                Outcome::Logits(given) => {
+                    assert_eq!(given[22..], logits[22..]);
+                    let has_short_list = draws[row].is_some_and(|draw| (1..=20).contains(&draw.top_k));
+                    short_lists_undecided += usize::from(has_short_list && row % 8 != 1);
+                }
             }
         }
     }
+    assert!(
+        short_lists_undecided <= 3,
+        "{short_lists_undecided} rows with a small top-k and no ties went to the host"
+    );
     assert!((260..=300).contains(&decided), "the device decided {decided} of the 300 rows that it was given");
 }

@@ -2,11 +2,14 @@
 //
 // 1. "peaks" finds the share's first maximum.
 // 2. "bins" counts and weighs the tokens by score, which brackets where top-k and top-p cut.
-// 3. "noise" finds the leader among the tokens that may be kept, by score plus noise.
-// 4. "verdict" takes the leader of leaders, if it is certainly kept and rounding could not unseat it.
+// 3. "noise" finds the leader among the tokens that may be kept, by score plus noise. If top-k leaves few, it
+//    lists them instead, since a bin may hold tokens on both sides of a cut.
+// 4. "verdict" takes the leader of leaders or of the list, if it is certainly kept and rounding could not unseat it.
 
 const SHARES = {{ shares }}u;
 const BINS = {{ bins }}u;
+// A row of `counts` has each bin's count and weight, the length of the list, and the list.
+const COUNTS = 2u * BINS + 1u + SHARES;
 // A score this far below the best can never win.
 const RANGE = 19.5;
 const BIN_WIDTH = RANGE / f32(BINS);
@@ -14,6 +17,8 @@ const BIN_WIDTH = RANGE / f32(BINS);
 const UNIT = 4096.0;
 // Far more than this arithmetic and the host's can differ by.
 const MARGIN = 1e-3;
+// Scores that are closer than this may round to the same on the host.
+const TIE = 1e-4;
 const NO_TOKEN = 0xffffffffu;
 const MINUS_INFINITY = 0x00800000u;
 const PLUS_INFINITY = 0xff800000u;
@@ -44,7 +49,6 @@ fn leading(a: vec4<f32>, b: vec4<f32>) -> vec4<f32> {
 
 const NO_LEADER = vec4(-1e30, -1e30, 0.0, 0.0);
 
-#if x
 // 0 for a token that may not be chosen.
 fn merit_of(row: u32, column: u32) -> u32 {
     let is_banned = (({{ draws }}[column / 32u] >> (column % 32u)) & 1u) == 1u;
@@ -63,7 +67,29 @@ for (var column = group.y * THREADS + thread; column < {{ width }}u; column += S
     }
 }
 #endmacro
-#endif
+
+fn scramble(bits: u32) -> u32 {
+    let first = (bits ^ (bits >> 16u)) * 0x7feb352du;
+    let second = (first ^ (first >> 15u)) * 0x846ca68bu;
+    return second ^ (second >> 16u);
+}
+
+// `log` is coarse near 1, where the noise is largest, so a series takes over there.
+fn gumbel(key: u32, token: u32) -> f32 {
+    let bits = scramble(key + token * 0x9e3779b9u) >> 9u;
+    let rest = (f32(0x7fffffu - bits) + 0.5) / 8388608.0;
+    let series = rest * (1.0 + rest * (0.5 + rest * (1.0 / 3.0 + rest * 0.25)));
+    return -log(select(-log((f32(bits) + 0.5) / 8388608.0), series, rest < 0.0625));
+}
+
+fn candidate(draw: Draw, column: u32, score: f32, is_kept: bool) -> vec4<f32> {
+    return vec4(score + gumbel(draw.key, column), NO_LEADER.y, f32(column), f32(is_kept));
+}
+
+// The least and the most that top-p may ask for, from the least and the most that the top k weigh.
+fn weight_needed(draw: Draw, total: vec2<f32>) -> vec2<f32> {
+    return select(vec2(1e30), draw.top_p * total * vec2(1.0 - MARGIN, 1.0 + MARGIN), draw.top_p < 1.0);
+}
 
 #if round == "bins"
 var<workgroup> tallies: array<atomic<u32>, 2u * BINS>;
@@ -84,7 +110,7 @@ fn bracket(draw: Draw) -> vec2<u32> {
         total += select((most - count) * vec2(top_of(bin + 1u), top_of(bin)), own.yy, count + own.x <= most);
         count += own.x;
     }
-    let needed = select(vec2(1e30), draw.top_p * total * vec2(1.0 - MARGIN, 1.0 + MARGIN), draw.top_p < 1.0);
+    let needed = weight_needed(draw, total);
     var bins = vec2(0u);
     var before = vec2(0.0);
     for (; bins.y < BINS && before.x < most && before.y <= needed.y; bins.y++) {
@@ -97,18 +123,48 @@ fn bracket(draw: Draw) -> vec2<u32> {
     return bins;
 }
 
-fn scramble(bits: u32) -> u32 {
-    let first = (bits ^ (bits >> 16u)) * 0x7feb352du;
-    let second = (first ^ (first >> 15u)) * 0x846ca68bu;
-    return second ^ (second >> 16u);
+// The bins whose tokens are listed, or 0 if those are too many. They go one past the top k, for near ties.
+fn listed_bins(draw: Draw) -> u32 {
+    var count = 0.0;
+    for (var bin = 0u; bin < rolled(BINS); bin++) {
+        let is_past = count >= f32(draw.top_k);
+        count += tallies[bin].x;
+        if count > f32(SHARES) { return 0u; }
+        if is_past { return bin + 1u; }
+    }
+    return BINS;
 }
+#elif round == "verdict"
+// Each listed token's score and weight.
+var<workgroup> listed: array<vec2<f32>, SHARES>;
+// The same weights, for the top k alone.
+var<workgroup> top_weights: array<f32, SHARES>;
 
-// `log` is coarse near 1, where the noise is largest, so a series takes over there.
-fn gumbel(key: u32, token: u32) -> f32 {
-    let bits = scramble(key + token * 0x9e3779b9u) >> 9u;
-    let rest = (f32(0x7fffffu - bits) + 0.5) / 8388608.0;
-    let series = rest * (1.0 + rest * (0.5 + rest * (1.0 / 3.0 + rest * 0.25)));
-    return -log(select(-log((f32(bits) + 0.5) / 8388608.0), series, rest < 0.0625));
+// Every thread calls this together. Each ranks one token of the list, and gives it as a leader if it may be kept.
+fn ranked(row: u32, draw: Draw, peak: u32, length: u32, thread: u32) -> vec4<f32> {
+    let column = select(peak, {{ counts }}[row * COUNTS + 2u * BINS + 1u + thread], thread < length);
+    var score = 0.0;
+    if thread < length { score = ({{ x }}(at_of(row, column)) - {{ x }}(at_of(row, peak))) / draw.temperature; }
+    listed[thread] = vec2(score, exp(score));
+    workgroupBarrier();
+    // The count and the weight of those that certainly come before it, and of those that may.
+    var least = vec2(0.0);
+    var most = vec2(0.0);
+    var rank = 0u;
+    for (var nth = 0u; nth < length; nth++) {
+        let other = listed[nth];
+        if other.x > score + TIE { least += vec2(1.0, other.y); }
+        if other.x >= score - TIE && nth != thread { most += vec2(1.0, other.y); }
+        if other.x > score || (other.x == score && nth < thread) { rank++; }
+    }
+    top_weights[thread] = select(0.0, listed[thread].y, rank < draw.top_k);
+    workgroupBarrier();
+    var total = 0.0;
+    for (var nth = 0u; nth < length; nth++) { total += top_weights[nth]; }
+    let needed = weight_needed(draw, vec2(total));
+    let may_be_kept = least.x < f32(draw.top_k) && least.y <= needed.y && score >= draw.min_score - MARGIN;
+    let is_kept = column == peak || (most.x < f32(draw.top_k) && most.y < needed.x && score >= draw.min_score + MARGIN);
+    return select(NO_LEADER, candidate(draw, column, score, is_kept), thread < length && may_be_kept);
 }
 #endif
 
@@ -119,8 +175,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     var peak = vec2(0u);
     #if round == "peaks"
     if group.y == 0u {
-        {{ counts }}[2u * (row * BINS + thread)] = 0u;
-        {{ counts }}[2u * (row * BINS + thread) + 1u] = 0u;
+        for (var nth = thread; nth <= 2u * BINS; nth += THREADS) { {{ counts }}[row * COUNTS + nth] = 0u; }
     }
     for (var column = group.y * THREADS + thread; column < {{ width }}u; column += SHARES * THREADS) {
         peak = better(peak, vec2(merit_of(row, column), column));
@@ -146,27 +201,35 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     workgroupBarrier();
     for (var nth = thread; nth < 2u * BINS; nth += THREADS) {
         let tally = atomicLoad(&tallies[nth]);
-        if tally > 0u { atomicAdd(&{{ counts }}[2u * row * BINS + nth], tally); }
+        if tally > 0u { atomicAdd(&{{ counts }}[row * COUNTS + nth], tally); }
     }
     #elif round == "noise"
-    let at = 2u * (row * BINS + thread);
-    tallies[thread] = vec2(f32({{ counts }}[at]), f32({{ counts }}[at + 1u]) / UNIT * top_of(thread));
+    let at = row * COUNTS + 2u * thread;
+    tallies[thread] = vec2(f32(atomicLoad(&{{ counts }}[at])), f32(atomicLoad(&{{ counts }}[at + 1u])) / UNIT * top_of(thread));
     workgroupBarrier();
     var leader = NO_LEADER;
     if is_drawn {
         var bins = vec2(BINS);
-        if is_filtered(draw) { bins = bracket(draw); }
+        var listed = 0u;
+        if is_filtered(draw) { listed = listed_bins(draw); }
+        if is_filtered(draw) && listed == 0u { bins = bracket(draw); }
         #call each_token()
-        if bin < bins.y && score >= draw.min_score - MARGIN {
+        if bin < listed {
+            let list = row * COUNTS + 2u * BINS;
+            let nth = atomicAdd(&{{ counts }}[list], 1u);
+            if nth < SHARES { atomicStore(&{{ counts }}[list + 1u + nth], column); }
+        } else if listed == 0u && bin < bins.y && score >= draw.min_score - MARGIN {
             let is_kept = column == peak.y || (bin < bins.x && score >= draw.min_score + MARGIN);
-            leader = leading(leader, vec4(score + gumbel(draw.key, column), NO_LEADER.y, f32(column), f32(is_kept)));
+            leader = leading(leader, candidate(draw, column, score, is_kept));
         }
         #endcall
     }
     leader = leader_of(thread, leader);
     if thread == 0u { {{ leaders }}[row * SHARES + group.y] = leader; }
     #elif round == "verdict"
-    let leader = leader_of(thread, {{ leaders }}[row * SHARES + thread]);
+    let length = {{ counts }}[row * COUNTS + 2u * BINS];
+    let own = ranked(row, draw, select(0u, peak.y, is_drawn), select(0u, length, length <= SHARES), thread);
+    let leader = leader_of(thread, select({{ leaders }}[row * SHARES + thread], own, length > 0u));
     var token = NO_TOKEN;
     if draw.temperature == 0.0 && peak.x > MINUS_INFINITY { token = peak.y; }
     if is_drawn && leader.w == 1.0 && leader.x - leader.y > MARGIN { token = u32(leader.z); }

@@ -31,18 +31,18 @@ pub(super) fn draw(fused: FusedGraph) -> [GpuKernel; 4] {
             if is_written { builder.write(resource, element) } else { builder.read(resource, element) }
         };
         let is_last = round == "verdict";
-        let counter = if round == "bins" { "atomic<u32>" } else { "u32" };
+        let counter = if round == "bins" || round == "noise" { "atomic<u32>" } else { "u32" };
         let arguments = context! {
             round,
             width,
             shares => DRAW_SHARES,
             bins => DRAW_BINS,
             peaks => bind(ScratchBuffer::Peaks, 8 * DRAW_SHARES, "vec2<u32>", round == "peaks"),
-            counts => bind(ScratchBuffer::Counts, 8 * DRAW_BINS, counter, true),
+            counts => bind(ScratchBuffer::Counts, 4 * (2 * DRAW_BINS + 1 + DRAW_SHARES), counter, true),
             leaders => bind(ScratchBuffer::Leaders, 16 * DRAW_SHARES, "vec4<f32>", !is_last),
             choices => is_last.then(|| builder.write(fused.setting.choices(), "u32")),
             draws => builder.read(Resource::Draws, "u32"),
-            x => (!is_last).then(|| builder.input(output)),
+            x => builder.input(output),
         };
         let (threads, across) = if is_last { (DRAW_SHARES, 1) } else { (DRAW_BINS, DRAW_SHARES) };
         builder.finish("draw.wgsl", threads, (Grid::Rows { each: 1 }, across), [width, 0], arguments)
