@@ -3,6 +3,7 @@
 use hf2q_state::OutOfPages;
 
 use super::Scheduler;
+use super::chunked_prefill::in_whole_tiles;
 use super::slot::Slot;
 use crate::STEP_ROWS;
 use crate::request::events::{Event, Failure};
@@ -61,7 +62,7 @@ impl<M: Stepper> Scheduler<M> {
             return self.model.rows();
         }
         let budget = self.chunked_prefill.budget(leader.chunk_size, leader.sequence.len());
-        budget.min(STEP_ROWS - decode_rows)
+        in_whole_tiles(budget.min(STEP_ROWS - decode_rows), decode_rows)
     }
 
     fn limit_decode_rows(&mut self, most: usize) {

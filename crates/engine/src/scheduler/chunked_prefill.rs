@@ -13,6 +13,14 @@ const SMALLEST_CHUNK: usize = 2;
 const STALE: usize = 64;
 /// With no request decoding, this only bounds how long a newcomer waits.
 const IDLE_PATIENCE: Duration = Duration::from_millis(200);
+/// A GPU takes as long over a tile of these rows whether or not it is full.
+const TILE_ROWS: usize = 128;
+
+/// Cuts a budget of prompt tokens so that the step ends with a full tile, unless that would take over half of them.
+pub fn in_whole_tiles(budget: usize, decode_rows: usize) -> usize {
+    let excess = (budget + decode_rows) % TILE_ROWS;
+    if budget + decode_rows > TILE_ROWS && 2 * excess <= budget { budget - excess } else { budget }
+}
 
 /// What the latest mixed step showed. A token costs no more at a lesser depth, so a prompt that is little further
 /// on need not start with small chunks.
@@ -81,5 +89,19 @@ impl ChunkedPrefill {
         self.precedent = Some(Precedent { chunk_size: next.min(2 * prefill_rows), depth, decode_time });
         self.mixed_steps += 1;
         next
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::in_whole_tiles;
+
+    #[test]
+    fn a_chunk_gives_up_a_tile_that_it_would_leave_part_empty() {
+        for (budget, decode_rows, want) in
+            [(0, 3, 0), (100, 8, 100), (130, 8, 120), (300, 2, 254), (8, 127, 8)]
+        {
+            assert_eq!(in_whole_tiles(budget, decode_rows), want, "{budget} beside {decode_rows}");
+        }
     }
 }
