@@ -1,6 +1,9 @@
-//! The parser of replies whose arguments are in braces.
+//! The parser of replies whose arguments are in brackets.
 #![no_main]
 
-use hf2q_text::reply::Syntax::{Gemma, Hermes, Llama};
+use hf2q_fuzz::Sample::{Array, Gemma, Hermes, Llama, Mistral, Python};
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| hf2q_fuzz::check_reply([Hermes, Llama, Gemma], input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| hf2q_fuzz::check_reply(
+    &[Hermes, Llama, Gemma, Mistral, Array, Python],
+    input
+));

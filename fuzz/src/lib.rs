@@ -1,8 +1,13 @@
 //! What must hold for any output of a model: no panic, the same reply however it is cut, and valid arguments.
 
+#[path = "../../crates/text/tests/text/samples.rs"]
+mod samples;
+
 use hf2q_text::Tool;
-use hf2q_text::reply::{Form, Opening, Parser, Piece, Syntax, Thought, join};
+use hf2q_text::reply::{Form, Opening, Parser, Piece, join};
 use serde_json::{Value, json};
+
+pub use self::samples::Sample;
 
 const WORDS: [&str; 16] = [
     "<think>",
@@ -38,21 +43,19 @@ fn parse<'a>(form: &Form, parts: impl Iterator<Item = &'a str>, is_whole: bool) 
 }
 
 /// The first byte picks the form. Each later one is itself, or from 128 up a marker or a word.
-pub fn check_reply(syntaxes: [Syntax; 3], input: &[u8]) {
+pub fn check_reply(samples: &[Sample], input: &[u8]) {
     let Some((&choice, input)) = input.split_first() else { return };
     let choice = usize::from(choice);
-    let syntax = syntaxes[choice % 3];
-    let is_whole = choice / 9 % 2 == 0;
+    let sample = samples[choice / 6 % samples.len()];
+    let is_whole = choice / 3 % 2 == 0;
     let properties =
         json!({"s": {"type": "string"}, "n": {"type": "integer"}, "u": {"type": ["array", "string"]}});
     let form = Form {
-        syntax,
         tools: [Tool::new("f", None, Some(json!({"properties": properties})), false)].into(),
-        thought: Some(if syntax == Syntax::Gemma { Thought::CHANNEL } else { Thought::TAGS }),
-        opening: [Opening::Answer, Opening::Either, Opening::Reasoning][choice / 3 % 3],
-        ..Form::default()
+        opening: [Opening::Answer, Opening::Either, Opening::Reasoning][choice % 3],
+        ..sample.form()
     };
-    let words: Vec<_> = syntax.markers().chain(WORDS).collect();
+    let words: Vec<_> = form.syntax.texts().chain(form.syntax.markers()).chain(WORDS).collect();
     let spelled = |&byte: &u8| {
         if byte < 128 {
             char::from(byte).to_string()

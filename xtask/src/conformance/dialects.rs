@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use hf2q_formats::gguf::Metadata;
-use hf2q_text::reply::{Form, Parser, Piece, Syntax, join};
+use hf2q_text::reply::{Form, Parser, Piece, join};
 use hf2q_text::{
     ChatTemplate, Conversation, Dialect, Grammars, Message, Role, Tokenizer, Tool, ToolCall, vocab,
 };
 use serde_json::{Value, json};
 
 use super::CheckContext;
+use super::calls::tokenizer_for;
 use super::context::{each_case, name_of, templates_in};
 use super::text::deepseek_template;
 use crate::Result;
@@ -27,56 +28,67 @@ pub fn small_tokenizer(context: &CheckContext) -> Result<Tokenizer> {
 }
 
 /// How a template's model was trained to write.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 struct Writing {
-    /// `None` for the general prompt, which is right only where hf2q has no syntax for the model's own.
-    syntax: Option<Syntax>,
+    /// As it is displayed.
+    syntax: &'static str,
     /// Whether the template shows the reasoning before a call.
     reasons: bool,
 }
 
-const fn plain(syntax: Syntax) -> Writing {
-    Writing { syntax: Some(syntax), reasons: false }
+const fn plain(syntax: &'static str) -> Writing {
+    Writing { syntax, reasons: false }
 }
 
-const fn reasoning(syntax: Syntax) -> Writing {
-    Writing { syntax: Some(syntax), reasons: true }
+const fn reasoning(syntax: &'static str) -> Writing {
+    Writing { syntax, reasons: true }
 }
 
-const GENERAL: Writing = Writing { syntax: None, reasons: false };
+/// It is right only where the template has no syntax of its own.
+const GENERAL: &str = "the general prompt";
+const HERMES: &str = r#"<tool_call>{"name": "NAME", "arguments": {"KEY": VALUE}}</tool_call>"#;
+const LLAMA: &str = r#"{"name": "NAME", "parameters": {"KEY": VALUE}}"#;
+const MISTRAL: &str = r#"[TOOL_CALLS][{"name": "NAME", "arguments": {"KEY": VALUE}, "id": "ID"}]"#;
+const GEMMA: &str = r#"<|tool_call>call:NAME{KEY:<|"|>VALUE<|"|>}<tool_call|>"#;
+const QWEN_XML: &str = "<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>";
+const MINIMAX: &str = r#"<minimax:tool_call><invoke name="NAME"><parameter name="KEY">VALUE</parameter></invoke></minimax:tool_call>"#;
+const DSML: &str = concat!(
+    r#"<｜DSML｜tool_calls><｜DSML｜invoke name="NAME"><｜DSML｜parameter name="KEY" string="true">VALUE"#,
+    "</｜DSML｜parameter></｜DSML｜invoke></｜DSML｜tool_calls>"
+);
 
 /// Templates in llama.cpp's sources.
 const PEER_TEMPLATES: [(&str, Writing); 5] = [
-    ("meta-llama-Llama-3.1-8B-Instruct", plain(Syntax::Llama)),
-    ("mistralai-Mistral-Nemo-Instruct-2407", GENERAL),
-    ("Qwen-Qwen3-0.6B", reasoning(Syntax::Hermes)),
-    ("Qwen3-Coder", plain(Syntax::QwenXml)),
-    ("MiniMax-M2", reasoning(Syntax::MiniMax)),
+    ("meta-llama-Llama-3.1-8B-Instruct", plain(LLAMA)),
+    ("mistralai-Mistral-Nemo-Instruct-2407", plain(MISTRAL)),
+    ("Qwen-Qwen3-0.6B", reasoning(HERMES)),
+    ("Qwen3-Coder", plain(QWEN_XML)),
+    ("MiniMax-M2", reasoning(MINIMAX)),
 ];
 
 /// Every template in `../shared/templates`.
 const SHARED_TEMPLATES: [(&str, Writing); 14] = [
-    ("deepseek-v4", reasoning(Syntax::Dsml)),
-    ("deepseek-v4-flash-0731", reasoning(Syntax::Dsml)),
-    ("gemma-4-31b", reasoning(Syntax::Gemma)),
-    ("gemma-4-31b-early", reasoning(Syntax::Gemma)),
-    ("gemma-4-e2b", reasoning(Syntax::Gemma)),
-    ("llama-3.1", plain(Syntax::Llama)),
-    ("llama-3.2", plain(Syntax::Llama)),
-    ("minimax-m2", reasoning(Syntax::MiniMax)),
-    ("qwen3", reasoning(Syntax::Hermes)),
-    ("qwen3-coder", plain(Syntax::QwenXml)),
-    ("qwen3.5", reasoning(Syntax::QwenXml)),
-    ("qwen3.6", reasoning(Syntax::QwenXml)),
-    ("qwen3.8", reasoning(Syntax::QwenXml)),
-    ("smollm2", GENERAL),
+    ("deepseek-v4", reasoning(DSML)),
+    ("deepseek-v4-flash-0731", reasoning(DSML)),
+    ("gemma-4-31b", reasoning(GEMMA)),
+    ("gemma-4-31b-early", reasoning(GEMMA)),
+    ("gemma-4-e2b", reasoning(GEMMA)),
+    ("llama-3.1", plain(LLAMA)),
+    ("llama-3.2", plain(LLAMA)),
+    ("minimax-m2", reasoning(MINIMAX)),
+    ("qwen3", reasoning(HERMES)),
+    ("qwen3-coder", plain(QWEN_XML)),
+    ("qwen3.5", reasoning(QWEN_XML)),
+    ("qwen3.6", reasoning(QWEN_XML)),
+    ("qwen3.8", reasoning(QWEN_XML)),
+    ("smollm2", plain(GENERAL)),
 ];
 
 fn cases(context: &CheckContext) -> Result<Vec<(PathBuf, Writing)>> {
     let listed_in =
         |folder: &Path, (name, writing): (&str, Writing)| (folder.join(format!("{name}.jinja")), writing);
     let peer_folder = context.peers.llama_source().join("models/templates");
-    let mut cases = vec![(deepseek_template(), reasoning(Syntax::Dsml))];
+    let mut cases = vec![(deepseek_template(), reasoning(DSML))];
     cases.extend(PEER_TEMPLATES.map(|listed| listed_in(&peer_folder, listed)));
     if let Some(folder) = context.outside_data("templates") {
         cases.extend(SHARED_TEMPLATES.map(|listed| listed_in(&folder, listed)));
@@ -90,17 +102,15 @@ fn cases(context: &CheckContext) -> Result<Vec<(PathBuf, Writing)>> {
 }
 
 fn dialects(context: &CheckContext) -> Result<()> {
-    let tokenizer = small_tokenizer(context)?;
-    let grammars = Grammars::new(&tokenizer, &[])?;
     let check = |(path, wanted): &(PathBuf, Writing)| {
+        let tokenizer = tokenizer_for(&std::fs::read_to_string(path)?);
         let subject = ProbedTemplate::new(path, &tokenizer)?;
         subject.tool_loop()?;
-        let found = subject.call(&grammars)?;
-        if found != *wanted {
-            return Err(format!("it gets {found:?}, and needs {wanted:?}").into());
+        let (syntax, reasons) = subject.call()?;
+        if syntax != wanted.syntax || reasons != wanted.reasons {
+            return Err(format!("it gets {syntax}, with reasoning: {reasons}, and needs {wanted:?}").into());
         }
-        let syntax = found.syntax.map_or("the general prompt".to_owned(), |syntax| format!("{syntax:?}"));
-        Ok(if found.reasons { syntax + ", with reasoning" } else { syntax })
+        Ok(if reasons { syntax + ", with reasoning" } else { syntax })
     };
     each_case(&cases(context)?, |(path, _)| name_of(path), check)
 }
@@ -167,8 +177,8 @@ impl<'a> ProbedTemplate<'a> {
         Ok(())
     }
 
-    /// What the template writes for a call is what its model was trained to write.
-    fn call(&self, grammars: &Grammars) -> Result<Writing> {
+    /// What the template writes for a call is what its model was trained to write. Gives the fields of a [`Writing`].
+    fn call(&self) -> Result<(String, bool)> {
         let question = Message::new(Role::User, "Will it rain?");
         let (prompt, form) = self.prompt(std::slice::from_ref(&question), true)?;
         let (whole, _) = self.prompt(&[question, calling("call00000")], false)?;
@@ -192,16 +202,17 @@ impl<'a> ProbedTemplate<'a> {
             return Err(format!("{written:?} is read as {pieces:?}").into());
         }
 
-        let [open, close] = form.syntax.ends();
-        let end = written.rfind(if close.is_empty() { "}" } else { close }).ok_or("the call has no end")?
-            + close.len().max(1);
-        let call = &written[written.find(open).ok_or("the call has no start")?..end];
+        let ends =
+            self.tokenizer.end_ids().iter().map(|&id| String::from_utf8_lossy(self.tokenizer.spelling(id)));
+        let end = ends.filter_map(|end| written.find(&*end)).min().unwrap_or(written.len());
+        let call = &written[written.find(form.syntax.open()).ok_or("the call has no start")?..end];
+        let grammars = Grammars::new(self.tokenizer, &[])?;
         let mut guide = grammars.guide(None, &Form { must_call: true, ..form.clone() })?;
         let is_allowed = self.tokenizer.encode_plain(call)?.into_iter().all(|id| guide.consume(id).is_ok());
         if !(is_allowed && guide.mask()?.is_allowed(self.tokenizer.end_ids()[0])) {
             return Err(format!("the grammar refuses {call:?}").into());
         }
-        let syntax = if form.is_foreign { None } else { Some(form.syntax) };
-        Ok(Writing { syntax, reasons: reasoning.is_some() })
+        let syntax = if form.is_foreign { GENERAL.to_owned() } else { form.syntax.to_string() };
+        Ok((syntax, reasoning.is_some()))
     }
 }

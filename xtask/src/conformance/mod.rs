@@ -1,6 +1,7 @@
 //! Checks the release binary against the real peers, on real models.
 
 mod arm;
+mod calls;
 mod context;
 mod conversations;
 mod conversion;
@@ -20,6 +21,8 @@ mod parity;
 mod perplexity;
 mod product;
 mod references;
+#[path = "../../../crates/text/tests/text/samples.rs"]
+mod samples;
 mod saved;
 mod schemas;
 mod server;
@@ -32,6 +35,8 @@ mod text;
 mod tiny;
 mod vision;
 mod vocabularies;
+#[path = "../../../crates/text/tests/text/walker.rs"]
+mod walker;
 
 use std::num::NonZero;
 use std::path::PathBuf;
@@ -68,6 +73,7 @@ const GROUPS: &[Checks] = &[
     text::CHECKS,
     vocabularies::CHECKS,
     dialects::CHECKS,
+    calls::CHECKS,
     conversations::CHECKS,
     schemas::CHECKS,
     serving::CHECKS,

@@ -1,16 +1,14 @@
 //! Schemas as pydantic and zod write them: each library must take whatever our grammars allow, in every syntax.
 
-#[path = "../../../crates/text/tests/text/walker.rs"]
-mod walker;
-
 use std::process::Command;
 
-use hf2q_text::reply::Syntax;
 use hf2q_text::{Grammars, Tool};
 use serde_json::json;
 
 use super::CheckContext;
 use super::dialects::small_tokenizer;
+use super::samples::Sample;
+use super::walker;
 use crate::process::Run;
 use crate::{Result, workspace};
 
@@ -37,7 +35,7 @@ fn check(context: &CheckContext, library: impl Fn() -> Command) -> Result<()> {
     let seeds = if context.thorough { 20 } else { 1 };
     let mut samples = Vec::new();
     for (name, schema) in schemas.as_object().ok_or("the schemas are not an object")? {
-        for syntax in Syntax::ALL {
+        for syntax in Sample::ALL {
             let form = walker::forced(syntax, vec![Tool::new("f", None, Some(schema.clone()), true)]);
             for _ in 0..seeds {
                 let arguments = walker::arguments(&tokenizer, &grammars, &form, samples.len() as u64);

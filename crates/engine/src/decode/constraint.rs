@@ -57,15 +57,15 @@ impl TokenConstraint {
             gap: Vec::new(),
             forbidden: None,
         };
-        if let Some(thought) = form.thought {
-            constraint.opens_reasoning = tokenizer.marker_id(thought.open);
+        if let Some(thought) = &form.thought {
+            constraint.opens_reasoning = tokenizer.marker_id(&thought.open);
             constraint.ends_reasoning = tokenizer.encode_bare(&thought.ending())?;
             if constraint.needs_answer() {
-                constraint.gap = tokenizer.encode_bare(thought.gap)?;
+                constraint.gap = tokenizer.encode_bare(&thought.gap)?;
             }
         }
         if form.must_not_call {
-            constraint.forbidden = tokenizer.marker_id(form.syntax.ends()[0]);
+            constraint.forbidden = tokenizer.marker_id(form.syntax.open());
         }
         if phase == ReplyPhase::Reasoning {
             constraint.check_budget();

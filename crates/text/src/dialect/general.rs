@@ -1,14 +1,13 @@
-//! Tools for a model whose template knows none: they, their calls and their results become plain messages.
+//! The general prompt: what a template does not know of tools, calls and results becomes plain messages.
 
 use crate::template::spaced_json;
 use crate::{Message, Role, Tool};
 
 const INTRODUCTION: &str = "You can call these tools. Each line describes one, in JSON.";
-const INSTRUCTIONS: &str = "To call a tool, write exactly this, and then wait for its result:\n\
-    <tool_call>\n{\"name\": \"THE NAME\", \"arguments\": {\"A PARAMETER\": \"ITS VALUE\"}}\n</tool_call>\n\
-    If you need no tool, answer as usual.";
+pub const EXAMPLE: &str =
+    "<tool_call>\n{\"name\": \"THE NAME\", \"arguments\": {\"A PARAMETER\": \"ITS VALUE\"}}\n</tool_call>";
 
-pub fn spell_out(messages: Vec<Message>, tools: &[Tool]) -> Vec<Message> {
+pub fn spell_out_calls(messages: Vec<Message>) -> Vec<Message> {
     let mut plain = Vec::<Message>::new();
     let mut follows_result = false;
     for mut message in messages {
@@ -27,12 +26,21 @@ pub fn spell_out(messages: Vec<Message>, tools: &[Tool]) -> Vec<Message> {
         }
         follows_result = is_result;
     }
-    if !tools.is_empty() {
-        if plain.first().is_none_or(|first| first.role != Role::System) {
-            plain.insert(0, Message::new(Role::System, ""));
-        }
-        let lines: Vec<_> = tools.iter().map(|tool| spaced_json(&tool.to_json()["function"])).collect();
-        plain[0].append(&format!("{INTRODUCTION}\n{}\n\n{INSTRUCTIONS}", lines.join("\n")));
-    }
     plain
+}
+
+/// Adds the tools to the system prompt, with an `example` of a call.
+pub fn describe_tools(messages: &mut Vec<Message>, tools: &[Tool], example: &str) {
+    if tools.is_empty() {
+        return;
+    }
+    if messages.first().is_none_or(|first| first.role != Role::System) {
+        messages.insert(0, Message::new(Role::System, ""));
+    }
+    let lines: Vec<_> = tools.iter().map(|tool| spaced_json(&tool.to_json()["function"])).collect();
+    messages[0].append(&format!(
+        "{INTRODUCTION}\n{}\n\nTo call a tool, write exactly this, and then wait for its result:\n{example}\n\
+         If you need no tool, answer as usual.",
+        lines.join("\n")
+    ));
 }

@@ -2,8 +2,8 @@
 
 use serde_json::{Value as Json, json};
 
+use super::spelling::{MessageSpelling, ReasoningPlace};
 use crate::Role::{Assistant, System, User};
-use crate::reply::Thought;
 use crate::{Chat, ChatTemplate, Effort, Message, Role, Tokenizer, Tool, ToolCall};
 
 pub struct Habits {
@@ -19,13 +19,25 @@ pub struct Habits {
     pub allows_empty_user: bool,
     pub allows_empty_assistant: bool,
     pub shows_names: bool,
-    /// Whether an answer must have `reasoning_content`, even an empty one.
-    pub needs_reasoning: bool,
+    pub spelling: MessageSpelling,
+    /// With their results.
+    pub shows_calls: bool,
+    /// DeepSeek's older templates write calls, and leave the tools to the system prompt.
     pub shows_tools: bool,
     pub allows_two_calls: bool,
     /// Llama's templates put the tools in the first message, and take it for the user's.
     pub allows_call_first: bool,
     pub shows_text_beside_calls: bool,
+    /// Harmony's template drops that text once an answer follows.
+    pub keeps_text_beside_calls: bool,
+    /// Mistral's templates want questions and answers to alternate, and count neither calls nor results.
+    pub allows_user_after_result: bool,
+    /// Mistral Nemo's template writes the system prompt only if the user speaks last.
+    pub keeps_system_after_result: bool,
+    /// Harmony's template takes either for the analysis before a call, and refuses both.
+    pub allows_text_and_reasoning_beside_calls: bool,
+    /// Mistral's templates take only ids of nine letters and digits.
+    pub allows_any_id: bool,
     pub needs_descriptions: bool,
     efforts: Vec<usize>,
 }
@@ -33,16 +45,12 @@ pub struct Habits {
 struct TemplateProbe<'a> {
     template: &'a ChatTemplate,
     tokenizer: &'a Tokenizer,
-    adds_reasoning: bool,
+    spelling: MessageSpelling,
 }
 
 impl Habits {
     pub fn of(template: &ChatTemplate, tokenizer: &Tokenizer) -> Self {
-        let renders_answer = |adds_reasoning| {
-            TemplateProbe { template, tokenizer, adds_reasoning }.keeps_order(&[User, Assistant, User])
-        };
-        let needs_reasoning = !renders_answer(false) && renders_answer(true);
-        let probe = TemplateProbe { template, tokenizer, adds_reasoning: needs_reasoning };
+        let probe = TemplateProbe::new(template, tokenizer);
         let has_system = probe.keeps_order(&[System, User]);
         let after_system = |roles: &[Role]| {
             let system: &[Role] = if has_system { &[System] } else { &[] };
@@ -50,9 +58,18 @@ impl Habits {
         };
         let question = || vec![Message::new(User, "word")];
         let calling = |count| [question(), round("", count)].concat();
-        let shows_tools = probe.shows_calls(&calling(1), Some("word"));
+        let shows_calls = probe.shows_calls(&calling(1));
+        let shows_tools = shows_calls && probe.shows_tool(Some("word"));
+        let remarking = [question(), round("remark", 1)].concat();
+        let followed = |messages: &[Message], role| [messages, &[Message::new(role, "word")]].concat();
+        let instructed = [vec![Message::new(System, "instructed")], calling(1)].concat();
         let named = Message { name: "speaker".to_owned(), ..Message::new(User, "word") };
         let silent = [question(), vec![Message::new(Assistant, "")], question()].concat();
+        let mut reasoned = remarking.clone();
+        reasoned[1].reasoning = "reasoned".to_owned();
+        let mut long_id = calling(1);
+        long_id[1].calls[0].id += "_long";
+        long_id[2].call_id += "_long";
         Self {
             has_system,
             has_late_system: probe.keeps_order(&[System, User, Assistant, User, System])
@@ -65,13 +82,19 @@ impl Habits {
             allows_empty_user: probe.render(&probe.chat(&[Message::new(User, "")])).is_some(),
             allows_empty_assistant: probe.render(&probe.chat(&silent)).is_some(),
             shows_names: probe.render(&probe.chat(&[named])).is_some_and(|text| text.contains("speaker")),
-            needs_reasoning,
+            spelling: probe.spelling,
+            shows_calls,
             shows_tools,
-            allows_two_calls: probe.shows_calls(&calling(2), Some("word")),
-            allows_call_first: probe.shows_calls(&[round("", 1), question()].concat(), Some("word")),
-            shows_text_beside_calls: probe
-                .shows_calls(&[question(), round("remark", 1)].concat(), Some("word")),
-            needs_descriptions: shows_tools && !probe.shows_calls(&calling(1), None),
+            allows_two_calls: probe.shows_calls(&calling(2)),
+            allows_call_first: probe.shows_calls(&[round("", 1), question()].concat()),
+            shows_text_beside_calls: probe.shows_calls(&remarking),
+            keeps_text_beside_calls: probe.shows_calls(&followed(&remarking, Assistant)),
+            allows_user_after_result: !shows_calls || probe.shows_calls(&followed(&calling(1), User)),
+            keeps_system_after_result: !shows_calls || probe.shows_calls(&instructed),
+            allows_text_and_reasoning_beside_calls: probe.render(&probe.chat(&reasoned)).is_some()
+                || probe.render(&probe.chat(&remarking)).is_none(),
+            allows_any_id: !shows_calls || probe.shows_calls(&long_id),
+            needs_descriptions: shows_tools && !probe.shows_tool(None),
             efforts: (1..Effort::NAMES.len()).filter(|&effort| probe.takes_effort(effort)).collect(),
         }
     }
@@ -82,50 +105,50 @@ impl Habits {
     }
 }
 
-pub fn message_json(message: &Message, needs_reasoning: bool) -> Json {
-    let mut json = message.to_json();
-    if needs_reasoning && message.role == Assistant {
-        json["reasoning_content"] = message.reasoning.as_str().into();
-    }
-    json
-}
-
-/// The content of a message for a template that reads reasoning as a part of it, as Mistral's do.
-pub fn reasoning_parts(message: &Message) -> Json {
-    json!([{"type": "thinking", "thinking": message.reasoning}, {"type": "text", "text": message.content}])
-}
-
-/// Whether the template reads [`reasoning_parts`], and not `reasoning_content`.
-pub fn takes_reasoning_as_part(template: &ChatTemplate, tokenizer: &Tokenizer, thought: Thought) -> bool {
-    let probe = TemplateProbe { template, tokenizer, adds_reasoning: false };
-    let answer = Message { reasoning: "reasoned".to_owned(), ..Message::new(Assistant, "word") };
-    let render = |answer: Json| {
-        let mut chat = Chat::new(&[]);
-        chat.set("messages", vec![Message::new(User, "word").to_json(), answer]);
-        probe.render(&chat).unwrap_or_default()
-    };
-    let in_parts = json!({"role": Assistant, "content": reasoning_parts(&answer)});
-    !render(answer.to_json()).contains("reasoned")
-        && render(in_parts).contains(&format!("{}reasoned", thought.open))
-}
-
 /// A message with so many calls, and their results.
 fn round(text: &str, count: usize) -> Vec<Message> {
     let call =
-        |nth| ToolCall { id: format!("call0000{nth}"), name: "called".to_owned(), arguments: json!({}) };
+        |nth| ToolCall { id: format!("call0000{nth}"), name: format!("called{nth}"), arguments: json!({}) };
     let calls: Vec<_> = (0..count).map(call).collect();
     let results: Vec<_> =
         calls.iter().map(|call| Message::result(call.id.clone(), "returned".into())).collect();
     [vec![Message { calls, ..Message::new(Assistant, text) }], results].concat()
 }
 
-impl TemplateProbe<'_> {
+impl<'a> TemplateProbe<'a> {
+    /// Finds how the template wants its messages spelled.
+    fn new(template: &'a ChatTemplate, tokenizer: &'a Tokenizer) -> Self {
+        let with = |spelling| Self { template, tokenizer, spelling };
+        let mut spelling = MessageSpelling::default();
+        let renders_answer = |spelling| with(spelling).keeps_order(&[User, Assistant, User]);
+        spelling.needs_reasoning = !renders_answer(spelling)
+            && renders_answer(MessageSpelling { needs_reasoning: true, ..spelling });
+        let calling = [vec![Message::new(User, "word")], round("", 1)].concat();
+        let renders_call = |spelling| with(spelling).shows_calls(&calling);
+        spelling.needs_argument_text = !renders_call(spelling)
+            && renders_call(MessageSpelling { needs_argument_text: true, ..spelling });
+        let is_read =
+            |&reasoning: &ReasoningPlace| with(MessageSpelling { reasoning, ..spelling }).shows_reasoning();
+        spelling.reasoning = ReasoningPlace::ALL.into_iter().find(is_read).unwrap_or_default();
+        with(spelling)
+    }
+
+    /// Before an answer or a call. A template that prints the parts of a content as they are has not read them.
+    fn shows_reasoning(&self) -> bool {
+        [Message::new(Assistant, "word"), round("", 1).swap_remove(0)].into_iter().any(|message| {
+            let messages =
+                [Message::new(User, "word"), Message { reasoning: "reasoned".to_owned(), ..message }];
+            let mut chat = self.chat(&messages);
+            chat.set("enable_thinking", true);
+            chat.set("add_generation_prompt", false);
+            let is_quoted = |text: &str| text.contains("\"reasoned\"") || text.contains("'reasoned'");
+            self.render(&chat).is_some_and(|text| text.contains("reasoned") && !is_quoted(&text))
+        })
+    }
+
     fn chat(&self, messages: &[Message]) -> Chat {
         let mut chat = Chat::new(&[]);
-        chat.set(
-            "messages",
-            messages.iter().map(|message| message_json(message, self.adds_reasoning)).collect::<Json>(),
-        );
+        chat.set("messages", messages.iter().map(|message| self.spelling.json(message)).collect::<Json>());
         chat
     }
 
@@ -141,15 +164,26 @@ impl TemplateProbe<'_> {
         places.is_some_and(|places| places.is_sorted())
     }
 
-    /// Whether a tool, the calls and every message's text are all rendered.
-    fn shows_calls(&self, messages: &[Message], description: Option<&str>) -> bool {
+    fn render_with_tool(&self, messages: &[Message], description: Option<&str>) -> Option<String> {
         let mut chat = self.chat(messages);
         chat.set(
             "tools",
             json!([Tool::new("offered", description.map(str::to_owned), None, false).to_json()]),
         );
-        let mut words = messages.iter().map(|message| message.content.as_str()).chain(["offered", "called"]);
-        self.render(&chat).is_some_and(|text| words.all(|word| text.contains(word)))
+        self.render(&chat)
+    }
+
+    fn shows_tool(&self, description: Option<&str>) -> bool {
+        let messages = [vec![Message::new(User, "word")], round("", 1)].concat();
+        self.render_with_tool(&messages, description).is_some_and(|text| text.contains("offered"))
+    }
+
+    /// Whether the calls and every message's text are all rendered.
+    fn shows_calls(&self, messages: &[Message]) -> bool {
+        let names = messages.iter().flat_map(|message| &message.calls).map(|call| call.name.as_str());
+        let mut words = messages.iter().map(|message| message.content.as_str()).chain(names);
+        let text = self.render_with_tool(messages, Some("word"));
+        text.is_some_and(|text| words.all(|word| text.contains(word)))
     }
 
     fn takes_effort(&self, effort: usize) -> bool {

@@ -1,16 +1,20 @@
 //! How one model converses: its template, what that template can take, and the form of its replies.
 
+mod derive;
 mod general;
 mod habits;
 mod normalise;
 mod results;
+mod spelling;
 
 use std::iter::zip;
+use std::sync::{Arc, Once};
 
 use serde_json::{Value as Json, json};
 
+use self::derive::Writing;
 use self::habits::Habits;
-use crate::reply::{Form, Opening, Syntax, Thought};
+use crate::reply::{Form, Opening, Syntax};
 use crate::{
     Chat, ChatTemplate, Conversation, Effort, Error, Message, Result, Role, Tokenizer, Tool, ToolCall,
     ToolChoice, image_mark, images, marked_images,
@@ -22,14 +26,13 @@ const UNWRITTEN: &str = "\u{e000}";
 pub struct Dialect {
     template: ChatTemplate,
     habits: Habits,
-    /// `None` if the template knows no tools, or knows them in a form that no parser reads.
-    syntax: Option<Syntax>,
-    thought: Option<Thought>,
+    writing: Writing,
+    /// Logs that tools go in the general prompt, when a conversation first has some.
+    fallback_warning: Once,
     /// The spelling of the token that stands for an image, if the model sees.
     placeholder: Option<String>,
     /// The roles in whose messages the template places images itself.
     shows_images: Vec<Role>,
-    takes_reasoning_as_part: bool,
     /// Takes over when a conversation has tools.
     tool_use: Option<Box<Self>>,
 }
@@ -45,21 +48,14 @@ impl Dialect {
     pub fn new(mut template: ChatTemplate, tokenizer: &Tokenizer) -> Self {
         let tool_use = template.tool_use.take().map(|template| Box::new(Self::new(*template, tokenizer)));
         let habits = Habits::of(&template, tokenizer);
-        let syntax = if habits.shows_tools { Syntax::of(&template) } else { None };
-        let thought =
-            (Thought::candidates(syntax).find(|thought| template.mentions(thought.close))).or_else(|| {
-                Thought::candidates(syntax).find(|thought| tokenizer.marker_id(thought.close).is_some())
-            });
-        let takes_reasoning_as_part =
-            thought.is_some_and(|thought| habits::takes_reasoning_as_part(&template, tokenizer, thought));
+        let writing = Writing::of(&template, tokenizer, &habits);
         Self {
             template,
             habits,
-            syntax,
-            thought,
+            writing,
+            fallback_warning: Once::new(),
             placeholder: None,
             shows_images: Vec::new(),
-            takes_reasoning_as_part,
             tool_use,
         }
     }
@@ -92,8 +88,11 @@ impl Dialect {
 
     /// The control tokens that parsers and grammars must see spelled out, such as the one that opens a call.
     pub fn spoken_controls(&self, tokenizer: &Tokenizer) -> Vec<u32> {
-        let thought = self.thought.into_iter().flat_map(|thought| [thought.open, thought.close]);
-        let markers: Vec<_> = self.syntax.unwrap_or(Syntax::Hermes).markers().chain(thought).collect();
+        let Writing { thought, frame, .. } = &self.writing;
+        let syntax = self.syntax();
+        let mut markers: Vec<_> = syntax.texts().collect();
+        markers.extend(thought.iter().flat_map(|thought| [&*thought.open, &*thought.close]));
+        markers.extend(frame.opens.iter().chain(&frame.closes).map(String::as_str));
         let spoken =
             tokenizer.controls().filter(|(text, _)| markers.iter().any(|marker| marker.contains(text)));
         let mut ids: Vec<_> =
@@ -146,17 +145,7 @@ impl Dialect {
             })
         };
         let mut text = render(&messages, !conversation.omits_header)?;
-        if let Some(thought) = self.thought {
-            let end = text.trim_end();
-            let is_open = end.strip_suffix(thought.label).unwrap_or(end).ends_with(thought.open);
-            form.opening = if is_open {
-                Opening::Reasoning
-            } else if end.ends_with(thought.close) {
-                Opening::Answer
-            } else {
-                Opening::Either
-            };
-        }
+        form.opening = self.opening(&text);
         if let Some(prefix) =
             prefix.filter(|prefix| !(prefix.content.is_empty() && prefix.reasoning.is_empty()))
         {
@@ -176,7 +165,50 @@ impl Dialect {
         Ok((Prompted { tokens, snapshot_points, form }, images))
     }
 
+    fn syntax(&self) -> Arc<Syntax> {
+        self.writing.syntax.clone().unwrap_or_else(|_| Syntax::general())
+    }
+
+    fn has_own_tool_prompt(&self) -> bool {
+        self.writing.syntax.is_ok() && self.habits.shows_tools
+    }
+
+    fn warn_of_general_prompt(&self) {
+        let reason = match self.writing.syntax {
+            Err(reason) => reason,
+            Ok(_) if self.habits.shows_tools => return,
+            Ok(_) => "does not list tools",
+        };
+        tracing::warn!(
+            "the chat template {reason}, so tools are described in a general prompt, which the model was not trained on"
+        );
+    }
+
+    fn opening(&self, prompt: &str) -> Opening {
+        let Some(thought) = &self.writing.thought else { return Opening::Answer };
+        let is_open = |text: &str| {
+            let end = text.trim_end();
+            end.strip_suffix(&*thought.label).unwrap_or(end).ends_with(&*thought.open)
+        };
+        let before_close = prompt.trim_end().strip_suffix(&*thought.close);
+        let is_closed = before_close.is_some_and(|text| !self.writing.header_closes_thought || is_open(text));
+        if is_open(prompt) {
+            Opening::Reasoning
+        } else if is_closed || self.opens_text(prompt) {
+            Opening::Answer
+        } else {
+            Opening::Either
+        }
+    }
+
+    fn opens_text(&self, prompt: &str) -> bool {
+        self.writing.frame.opens.iter().any(|open| prompt.trim_end().ends_with(open))
+    }
+
     fn form(&self, conversation: &Conversation) -> Result<Form> {
+        if !conversation.tools.is_empty() {
+            self.fallback_warning.call_once(|| self.warn_of_general_prompt());
+        }
         let mut tools = conversation.tools.clone();
         match &conversation.tool_choice {
             ToolChoice::Named(name) => {
@@ -190,24 +222,24 @@ impl Dialect {
             ToolChoice::Auto | ToolChoice::Required => {}
         }
         Ok(Form {
-            syntax: self.syntax.unwrap_or(Syntax::Hermes),
-            is_foreign: self.syntax.is_none(),
+            syntax: self.syntax(),
+            is_foreign: self.writing.syntax.is_err(),
+            holds_every_call: !self.has_own_tool_prompt(),
             tools: tools.into(),
             must_call: matches!(conversation.tool_choice, ToolChoice::Required | ToolChoice::Named(_)),
             must_not_call: conversation.tool_choice == ToolChoice::None && !conversation.tools.is_empty(),
             single_call: conversation.single_call || matches!(conversation.tool_choice, ToolChoice::Named(_)),
-            thought: self.thought,
+            thought: self.writing.thought.clone(),
+            frame: self.writing.frame.clone(),
             opening: Opening::Answer,
             prefix: String::new(),
         })
     }
 
     fn message_json(&self, message: &Message) -> Json {
-        let mut json = habits::message_json(message, self.habits.needs_reasoning);
+        let mut json = self.habits.spelling.json(message);
         if self.shows_images.contains(&message.role) && marked_images(&message.content).next().is_some() {
             json["content"] = images::parts(&message.content);
-        } else if self.takes_reasoning_as_part && !message.reasoning.is_empty() {
-            json["content"] = habits::reasoning_parts(message);
         }
         json
     }
@@ -227,7 +259,7 @@ impl Dialect {
         for (name, value) in conversation.variables.iter().filter(|(name, _)| *name != "messages") {
             chat.set(name, value.clone());
         }
-        if self.syntax.is_some() && !conversation.tools.is_empty() {
+        if self.has_own_tool_prompt() && !conversation.tools.is_empty() {
             chat.set("tools", conversation.tools.iter().map(|tool| tool.to_json()).collect::<Vec<_>>());
         }
         chat.set("add_generation_prompt", has_header);
@@ -236,7 +268,7 @@ impl Dialect {
 
     /// Puts the start of the reply after its header. Reasoning alone is left open.
     fn write_prefix(&self, tokenizer: &Tokenizer, prefix: Message, text: &mut String, form: &mut Form) {
-        if let Some(thought) = self.thought {
+        if let Some(thought) = &self.writing.thought {
             if form.opening == Opening::Either && !prefix.reasoning.is_empty() {
                 *text += &format!("{}{}\n", thought.open, thought.label);
                 form.opening = Opening::Reasoning;
@@ -248,6 +280,11 @@ impl Dialect {
                 }
                 *text += &thought.ending();
             }
+        }
+        if let Some(open) = self.writing.frame.opens.first()
+            && !self.opens_text(text)
+        {
+            *text += open;
         }
         *text += &tokenizer.shield(&prefix.content);
         form.opening = Opening::Answer;

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use super::{Dialect, general, results};
 use crate::{Message, Role, Tool};
 
-/// Stands in a user's turn that has no text, for a template that wants some.
+/// Stands in a turn that has no text, for a template that wants some.
 const NO_TEXT: &str = "(no message)";
 
 impl Dialect {
@@ -28,8 +28,14 @@ impl Dialect {
             });
         }
         messages = results::pair_with_calls(self.place_system_messages(messages));
-        if self.syntax.is_none() {
-            messages = general::spell_out(messages, tools);
+        if self.writing.syntax.is_err() {
+            messages = general::spell_out_calls(messages);
+            general::describe_tools(&mut messages, tools, general::EXAMPLE);
+        } else if !habits.shows_tools {
+            general::describe_tools(&mut messages, tools, &self.writing.example);
+        }
+        if !habits.allows_any_id {
+            results::number_ids(&mut messages);
         }
         if !habits.allows_two_assistants {
             join_turns(&mut messages, Role::Assistant);
@@ -37,8 +43,18 @@ impl Dialect {
         if !habits.allows_two_calls {
             messages = one_call_a_turn(messages);
         }
-        if !habits.shows_text_beside_calls && habits.allows_two_assistants {
+        if !habits.shows_text_beside_calls
+            && (habits.allows_two_assistants || !habits.allows_user_after_result)
+        {
             messages = text_before_calls(messages);
+        } else if habits.shows_text_beside_calls && !habits.keeps_text_beside_calls {
+            let is_answer = |message: &Message| message.role == Role::Assistant && message.calls.is_empty();
+            let unanswered = messages.split_off(messages.iter().rposition(is_answer).unwrap_or(0));
+            messages = text_before_calls(messages);
+            messages.extend(unanswered);
+        }
+        if !habits.allows_text_and_reasoning_beside_calls {
+            text_into_reasoning(&mut messages);
         }
         if !habits.has_system && messages.first().is_some_and(|first| first.role == Role::System) {
             messages[0].role = Role::User;
@@ -47,6 +63,12 @@ impl Dialect {
             join_turns(&mut messages, Role::User);
         }
         self.add_user_turns(&mut messages, !tools.is_empty(), has_header);
+        if self.writing.syntax.is_ok() && !habits.allows_user_after_result {
+            messages = alternating(messages);
+        }
+        if habits.has_system && !habits.keeps_system_after_result {
+            system_into_last_question(&mut messages);
+        }
         messages
     }
 
@@ -56,7 +78,7 @@ impl Dialect {
         let is_user = |message: &Message| message.role == Role::User;
         let first = usize::from(messages.first().is_some_and(|first| first.role == Role::System));
         let needs_user_first = !habits.allows_assistant_first
-            || (has_tools && self.syntax.is_some() && !habits.allows_call_first)
+            || (has_tools && self.writing.syntax.is_ok() && !habits.allows_call_first)
             || (!habits.allows_no_user && !messages.iter().any(is_user));
         if needs_user_first && !messages.get(first).is_some_and(is_user) {
             messages.insert(first, Message::new(Role::User, ""));
@@ -148,6 +170,45 @@ fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
         }
     }
     turns
+}
+
+/// Adds the turns that make questions and answers alternate, where calls and results do not count.
+fn alternating(messages: Vec<Message>) -> Vec<Message> {
+    let mut turns = Vec::new();
+    let mut is_asked = false;
+    for message in messages {
+        match message.role {
+            Role::User if is_asked => turns.push(Message::new(Role::Assistant, NO_TEXT)),
+            Role::Assistant if !is_asked => turns.push(Message::new(Role::User, NO_TEXT)),
+            _ => {}
+        }
+        if matches!(message.role, Role::User | Role::Assistant) {
+            is_asked = message.role == Role::User || !message.calls.is_empty();
+        }
+        turns.push(message);
+    }
+    turns
+}
+
+/// Where a result is last. The template itself puts it there when a question is.
+fn system_into_last_question(messages: &mut Vec<Message>) {
+    if let [first, .., last] = &messages[..]
+        && first.role == Role::System
+        && last.role == Role::Tool
+        && let Some(question) = messages.iter().rposition(|message| message.role == Role::User)
+    {
+        let mut system = messages.remove(0);
+        system.append(&messages[question - 1].content);
+        messages[question - 1].content = system.content;
+    }
+}
+
+fn text_into_reasoning(messages: &mut [Message]) {
+    for message in messages {
+        if !message.calls.is_empty() && !message.reasoning.is_empty() && !message.content.is_empty() {
+            crate::join_text(&mut message.reasoning, "\n\n", &std::mem::take(&mut message.content));
+        }
+    }
 }
 
 fn text_before_calls(messages: Vec<Message>) -> Vec<Message> {

@@ -108,6 +108,24 @@ fn give_distinct_ids(calls: &mut [ToolCall], turn: usize) {
     }
 }
 
+/// Gives paired calls and results ids of nine characters. They count from the start, so the prefix is kept.
+pub fn number_ids(messages: &mut [Message]) {
+    let mut count = 0;
+    let mut unanswered = VecDeque::new();
+    for message in messages {
+        if message.role == Role::Tool {
+            message.call_id = unanswered.pop_front().unwrap_or_default();
+            continue;
+        }
+        unanswered.clear();
+        for call in &mut message.calls {
+            count += 1;
+            call.id = format!("c{count:08}");
+            unanswered.push_back(call.id.clone());
+        }
+    }
+}
+
 /// Templates drop or refuse a result that does not follow its call, as when a client has trimmed its history.
 fn as_user_message(result: Message, earlier_calls: &HashMap<String, String>) -> Message {
     let named = Some(&result.name).filter(|name| !name.is_empty());

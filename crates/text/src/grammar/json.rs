@@ -15,8 +15,9 @@ const NARROW_OBJECT: usize = 100;
 pub enum JsonSpacing {
     /// As the model likes, up to a deep indent, since a lost model can write space for ever.
     Free,
-    /// As templates write it.
+    /// As most templates write it.
     Spaced,
+    Compact,
 }
 
 /// The name of a rule for a value with any of these shapes, which are from `schema`.
@@ -35,6 +36,7 @@ pub fn rule<'a>(
     root["$defs"] = definitions.into();
     root["x-guidance"] = match style {
         JsonSpacing::Free => json!({"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,40}"}),
+        JsonSpacing::Compact => json!({"whitespace_flexible": false}),
         JsonSpacing::Spaced => {
             json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "})
         }

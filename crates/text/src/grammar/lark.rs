@@ -47,6 +47,15 @@ pub fn repeated(item: &str, count: Count) -> String {
     if count.most == Some(0) { literal("") } else { format!("({item}){}", count.braces()) }
 }
 
+/// `item`, so many times, with `comma` between.
+pub fn separated(item: &str, comma: &str, count: Count) -> String {
+    if count.most == Some(0) {
+        return literal("");
+    }
+    let more = repeated(&format!("{comma} {item}"), count.after(1));
+    format!("({item} {more}){}", if count.least == 0 { "?" } else { "" })
+}
+
 /// How many extra entries an object may have.
 pub fn extra_count(object: &ObjectShape) -> Result<Count, Unwritable> {
     let required = object.required_count();
@@ -123,7 +132,12 @@ impl Lark {
 
     /// Any text, up to and with the first `end`.
     pub fn until(&mut self, end: &str) -> String {
-        self.define("r", "[lazy]", format!("/(?s:.*)/ {}", literal(end)))
+        self.until_match(&literal(end))
+    }
+
+    /// Any text, up to and with the first match of a terminal's body.
+    pub fn until_match(&mut self, end: &str) -> String {
+        self.define("r", "[lazy]", format!("/(?s:.*)/ {end}"))
     }
 
     /// A string that is written as it is and followed by `pad` and `end`. It matches none of the `excluded` patterns.

@@ -1,11 +1,12 @@
 //! Constrained decoding: which tokens may come next in an answer. llguidance does the matching.
 //! Invariant: a keyword that a client relies on is enforced, or refused by name.
 
+mod bare_keys;
 mod calls;
 mod gbnf;
-mod gemma;
 mod json;
 mod lark;
+mod python;
 mod tagged;
 
 use std::borrow::Cow;
@@ -99,18 +100,17 @@ impl Grammars {
     }
 
     pub fn are_needed(constraint: Option<&Constraint>, form: &Form) -> bool {
-        constraint.is_some() || form.must_call || form.tools.iter().any(|tool| tool.strict || form.is_foreign)
+        constraint.is_some()
+            || form.must_call
+            || form.tools.iter().any(|tool| tool.strict || form.holds_every_call)
     }
 
     /// For an answer that matches `constraint`, or that makes the calls which `form` allows.
     pub fn guide(&self, constraint: Option<&Constraint>, form: &Form) -> Result<Guide> {
+        let stands_alone = form.tools.is_empty() && form.frame.opens.is_empty();
         let mut matcher = match constraint {
-            Some(Constraint::Lark(source)) if form.tools.is_empty() => {
-                self.compile(source.clone(), FORMAT)?
-            }
-            Some(Constraint::Gbnf(source)) if form.tools.is_empty() => {
-                self.compile(lark_of_gbnf(source)?, FORMAT)?
-            }
+            Some(Constraint::Lark(source)) if stands_alone => self.compile(source.clone(), FORMAT)?,
+            Some(Constraint::Gbnf(source)) if stands_alone => self.compile(lark_of_gbnf(source)?, FORMAT)?,
             _ => self.compile_with_tools(constraint, form)?,
         };
         if !form.prefix.is_empty() {
@@ -147,9 +147,9 @@ impl Grammars {
 
     fn compile_alone(&self, tool: &Tool, form: &Form) -> Result<()> {
         let mut lark = Lark::default();
-        let call = calls::call(&mut lark, form.syntax, tool.name(), tool.schema());
+        let call = calls::call(&mut lark, &form.syntax, tool.name(), tool.schema());
         let call = call.map_err(|reason| unwritable(&owner(tool), reason))?;
-        self.compile(lark.finish(&call), &owner(tool)).map(drop)
+        self.compile(lark.finish(&call.arguments), &owner(tool)).map(drop)
     }
 
     fn compile(&self, lark: String, owner: &str) -> Result<Matcher> {
@@ -252,13 +252,10 @@ fn compose(constraint: Option<&Constraint>, form: &Form, schemas: &[Cow<Schema>]
     };
     let mut calls = Vec::new();
     for (tool, schema) in form.tools.iter().zip(schemas) {
-        let call = calls::call(&mut lark, form.syntax, tool.name(), schema);
+        let call = calls::call(&mut lark, &form.syntax, tool.name(), schema);
         calls.push(call.map_err(|reason| unwritable("the schemas of the tools", reason))?);
     }
-    let start = match answer {
-        Some(answer) if calls.is_empty() => answer,
-        answer => calls::start(&mut lark, form, &calls, answer),
-    };
+    let start = calls::start(&mut lark, form, &calls, answer);
     Ok(lark.finish(&start))
 }
 

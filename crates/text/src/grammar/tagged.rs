@@ -4,9 +4,8 @@ use serde_json::Value as Json;
 
 use super::json::{self, JsonSpacing};
 use super::lark::{self, Lark, Unwritable, literal, repeated};
-use crate::reply::Syntax;
 use crate::reply::kinds::Kinds;
-use crate::reply::syntax::Tags;
+use crate::reply::syntax::{CDATA, Tags};
 use crate::schema::{ObjectShape, Schema, ValueShape};
 
 const NUMBER: &str = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?";
@@ -17,20 +16,15 @@ struct RuleWriter<'a> {
     tags: &'a Tags,
     /// Whether the tag says if its value is a string.
     marks_strings: bool,
-    pad: &'static str,
+    pad: &'a str,
     /// What follows a value and its pad.
     end: String,
 }
 
-pub fn arguments(
-    lark: &mut Lark,
-    syntax: Syntax,
-    tags: &Tags,
-    schema: &Schema,
-) -> Result<String, Unwritable> {
-    let pad = if tags.is_padded { "\n" } else { "" };
-    let end = format!("{}\n", tags.parameter[1]);
-    let mut writer = RuleWriter { lark, schema, tags, marks_strings: syntax == Syntax::Dsml, pad, end };
+pub fn arguments(lark: &mut Lark, tags: &Tags, schema: &Schema) -> Result<String, Unwritable> {
+    let end = format!("{}{}", tags.close, tags.gap);
+    let mut writer =
+        RuleWriter { lark, schema, tags, marks_strings: tags.marks_strings(), pad: &tags.pad, end };
     let mut forms = Vec::new();
     for shape in schema.root() {
         match shape {
@@ -98,7 +92,11 @@ impl RuleWriter<'_> {
                     }
                 }
                 ValueShape::Text(text) => {
-                    let excluded = self.read_as_another_type(shapes, kinds);
+                    let mut excluded = self.read_as_another_type(shapes, kinds);
+                    // The parser takes off a CDATA section's markers, and what is left might not fit.
+                    if self.tags.has_cdata && !text.all_patterns().is_empty() {
+                        excluded.push(format!("{}(?s:.*)", regex_syntax::escape(CDATA[0])));
+                    }
                     strings.push(self.lark.raw_string(text, &excluded, self.pad, &self.end));
                 }
                 ValueShape::Const(Json::String(text)) => strings.push(literal(&format!("{text}{end}"))),
@@ -115,16 +113,27 @@ impl RuleWriter<'_> {
         let mut forms = Vec::new();
         for (is_string, values) in [(true, strings), (false, others)] {
             if !values.is_empty() {
-                forms.push(format!("{} ({})", self.opening(key, is_string), values.join(" | ")));
+                forms.push(format!("{} ({})", self.opening(key, shapes, is_string), values.join(" | ")));
             }
         }
         self.lark.rule(forms.join(" | "))
     }
 
-    fn opening(&mut self, key: &str, is_string: bool) -> String {
-        let mark = if self.marks_strings { format!(" string=\"{is_string}\"") } else { String::new() };
-        let after = format!("{}{mark}>{}", self.tags.quote, self.pad);
-        self.lark.terminal(format!("{} {key} {}", literal(self.tags.parameter[0]), literal(&after)))
+    fn opening(&mut self, key: &str, shapes: &[ValueShape], is_string: bool) -> String {
+        let has_kind = |kind: &str| {
+            let name = |shape: &ValueShape| {
+                shape.type_name().map(|name| if name == "integer" { "number" } else { name })
+            };
+            shapes.iter().any(|shape| name(shape).is_none_or(|name| name == kind))
+        };
+        let mut middles = Vec::new();
+        for (kind, middle) in &self.tags.middles {
+            let middle = literal(&format!("{middle}{}", self.pad));
+            if (*kind == "string") == is_string && has_kind(kind) && !middles.contains(&middle) {
+                middles.push(middle);
+            }
+        }
+        self.lark.terminal(format!("{} {key} ({})", literal(&self.tags.open), middles.join(" | ")))
     }
 
     /// The strings that the parser would take for values of another type, which might not fit the schema. Ruling
@@ -136,7 +145,7 @@ impl RuleWriter<'_> {
         let lacks = |value: Json| {
             !shapes.iter().any(|shape| matches!(shape, ValueShape::Const(own) if *own == value))
         };
-        let next = if self.pad.is_empty() { &self.end[..1] } else { self.pad };
+        let next = if self.pad.is_empty() { &self.end[..self.end.ceil_char_boundary(1)] } else { self.pad };
         let number = format!(r"{NUMBER}\s*(?:{}(?s:.*))?", regex_syntax::escape(next));
         let spellings = [
             (kinds.allows("null") && lacks(Json::Null), r"(?:null|None)\s*"),

@@ -1,16 +1,14 @@
-//! Arguments in braces, as JSON: the model's own JSON, or Gemma's with bare keys and its own quotes.
+//! Arguments in brackets, as JSON: the model's own JSON, one with bare keys and its own quotes, or Python's keywords.
 //! Invariant: what comes out is valid whatever goes in, since punctuation is written anew.
 
 use serde_json::Value as Json;
 
 use super::kinds::{Kinds, MOST_DEPTH, push_escaped};
 use super::scan::{More, Scan, Scanned};
-use super::syntax::GEMMA_QUOTE;
+use super::syntax::{ArgumentStyle, Syntax};
 use crate::schema::Schema;
 
 pub struct Braced {
-    /// Ends a call whose braces are not all closed.
-    outer_close: &'static str,
     /// Each open container's closing character, and whether it has an item yet.
     open: Vec<(char, bool)>,
     /// What the schema allows for a value whose key has been read.
@@ -19,47 +17,64 @@ pub struct Braced {
 }
 
 struct Quoted {
-    quote: &'static str,
+    quote: String,
+    has_escapes: bool,
     /// Its text so far, if it is a key or should have been another type.
     held: Option<String>,
 }
 
 impl Braced {
-    /// Starts after the opening brace.
-    pub fn new(outer_close: &'static str) -> Self {
-        Self { outer_close, open: vec![('}', false)], awaited: None, string: None }
+    /// Starts after the opening bracket.
+    pub fn new() -> Self {
+        Self { open: vec![('}', false)], awaited: None, string: None }
     }
 
     /// Adds to `json`, and says whether the call has ended.
-    pub fn step(&mut self, scan: &mut Scan, parameters: &Schema, json: &mut String) -> Scanned<bool> {
+    pub fn step(
+        &mut self,
+        syntax: &Syntax,
+        scan: &mut Scan,
+        parameters: &Schema,
+        json: &mut String,
+    ) -> Scanned<bool> {
+        let is_python = syntax.arguments == ArgumentStyle::Python;
         if self.string.is_some() {
-            return self.read_string(scan, parameters, json).map(|()| false);
+            return self.read_string(is_python, scan, parameters, json).map(|()| false);
         }
-        scan.rest = scan.rest.trim_start_matches(|c: char| c.is_whitespace() || matches!(c, ',' | ':'));
+        let is_colon = |c| c == ':' || (is_python && c == '=');
+        let is_closing = |c| matches!(c, '}' | ']') || (is_python && c == ')');
+        scan.rest = scan.rest.trim_start_matches(|c: char| c.is_whitespace() || c == ',' || is_colon(c));
         let next = scan.peek()?;
-        let is_over = next.is_none() || scan.sees(self.outer_close)?;
-        if is_over || matches!(next, Some('}' | ']')) {
+        // The end of the call closes the brackets that are still open.
+        let is_over = next.is_none() || scan.sees_any(syntax.ends())?;
+        if is_over || next.is_some_and(is_closing) {
             scan.take(usize::from(!is_over));
             *json += self.awaited.take().map_or("", |_| "null");
             json.extend(self.open.pop().map(|(close, _)| close));
             return Ok(self.open.is_empty());
         }
-        let quote = if scan.eat(GEMMA_QUOTE)? { Some(GEMMA_QUOTE) } else { scan.eat("\"")?.then_some("\"") };
-        if let Some(quote) = quote {
+        let quote = match &syntax.arguments {
+            ArgumentStyle::BareKeys { quote } if scan.eat(quote)? => Some((quote.as_str(), false)),
+            ArgumentStyle::Python if scan.eat("'")? => Some(("'", true)),
+            _ => scan.eat("\"")?.then_some(("\"", true)),
+        };
+        if let Some((quote, has_escapes)) = quote {
             let streams =
                 !self.awaits_key() && self.awaited.as_ref().is_none_or(|kinds| kinds.allows("string"));
             if streams {
                 self.begin_value(json);
                 json.push('"');
             }
-            self.string = Some(Quoted { quote, held: (!streams).then(String::new) });
+            self.string =
+                Some(Quoted { quote: quote.to_owned(), has_escapes, held: (!streams).then(String::new) });
         } else if matches!(next, Some('{' | '[')) && !self.awaits_key() && self.open.len() < MOST_DEPTH {
             self.begin_value(json);
             *json += scan.take(1);
             self.open.push((if next == Some('{') { '}' } else { ']' }, false));
         } else {
             let first = next.map_or(0, char::len_utf8);
-            let ends = |c| matches!(c, ',' | '}' | ']' | '\n' | '<') || (c == ':' && self.awaits_key());
+            let ends =
+                |c| matches!(c, ',' | '\n' | '<') || is_closing(c) || (is_colon(c) && self.awaits_key());
             let length =
                 scan.rest[first..].find(ends).map_or(scan.at_end(scan.rest.len()), |at| Ok(first + at))?;
             self.put(scan.take(length).trim_end(), Kinds::typed_literal, parameters, json);
@@ -98,16 +113,28 @@ impl Braced {
         }
     }
 
-    fn read_string(&mut self, scan: &mut Scan, parameters: &Schema, json: &mut String) -> Scanned<()> {
-        let Some(Quoted { quote, held }) = &mut self.string else { return Ok(()) };
+    fn read_string(
+        &mut self,
+        is_python: bool,
+        scan: &mut Scan,
+        parameters: &Schema,
+        json: &mut String,
+    ) -> Scanned<()> {
+        let Some(Quoted { quote, has_escapes, held }) = &mut self.string else { return Ok(()) };
         let mut add = |text: &str| match held {
             Some(held) => held.push_str(text),
             None => push_escaped(json, text),
         };
-        let escapes = (*quote != GEMMA_QUOTE).then_some("\\");
-        add(scan.take(scan.clear_of(escapes.into_iter().chain([*quote]))));
+        let escapes = has_escapes.then_some("\\");
+        add(scan.take(scan.clear_of(escapes.into_iter().chain([quote.as_str()]))));
         if escapes.is_some() && scan.rest.starts_with('\\') {
-            add(unescape(scan)?.encode_utf8(&mut [0; 4]));
+            let meant = if is_python && scan.eat("\\'")? { '\'' } else { unescape(scan)? };
+            add(meant.encode_utf8(&mut [0; 4]));
+            return Ok(());
+        }
+        let mut ahead = *scan;
+        if is_python && self.open.len() == 1 && ahead.eat(quote)? && !ends_keyword(ahead)? {
+            add(scan.take(quote.len()));
             return Ok(());
         }
         if !scan.eat(quote)? && !scan.is_last {
@@ -119,6 +146,15 @@ impl Braced {
         }
         Ok(())
     }
+}
+
+/// Whether a keyword's value ends here. Some templates, and so their models, do not escape the quotes inside one.
+fn ends_keyword(mut scan: Scan) -> Scanned<bool> {
+    let is_last_keyword = scan.skip_space().eat(")")?;
+    Ok(match scan.skip_space().peek()? {
+        None | Some(',') => true,
+        Some(next) => is_last_keyword && !matches!(next, '}' | ')' | ';' | '.' | '"' | '\''),
+    })
 }
 
 /// Eats an escape. A backslash that begins none stands for itself, as in a regular expression.

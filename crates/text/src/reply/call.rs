@@ -2,16 +2,18 @@
 
 use serde_json::Value as Json;
 
+use super::Form;
 use super::braced::Braced;
+use super::pattern;
 use super::scan::{Scan, Scanned};
-use super::syntax::{GEMMA_CALL, Syntax};
+use super::syntax::{ArgumentStyle, Syntax};
 use super::tagged::Tagged;
 use crate::schema::Schema;
 
 pub struct CallHead {
     pub name: String,
-    /// Whether the syntax's own opening came before it.
-    pub is_marked: bool,
+    /// Its place among the tools, if it is one of them.
+    pub tool: Option<usize>,
     pub arguments: Arguments,
 }
 
@@ -24,57 +26,93 @@ pub enum Arguments {
 
 impl Arguments {
     /// Adds to `json`, whose opening brace is written, and says whether the call has ended.
-    pub fn step(&mut self, scan: &mut Scan, parameters: &Schema, json: &mut String) -> Scanned<bool> {
+    pub fn step(
+        &mut self,
+        syntax: &Syntax,
+        scan: &mut Scan,
+        parameters: &Schema,
+        json: &mut String,
+    ) -> Scanned<bool> {
         match self {
-            Self::Braced(reader) => reader.step(scan, parameters, json),
-            Self::Tagged(reader) => reader.step(scan, parameters, json),
+            Self::Braced(reader) => reader.step(syntax, scan, parameters, json),
+            Self::Tagged(reader) => reader.step(syntax, scan, parameters, json),
             Self::Whole(text) => {
-                let mut reader = Braced::new("");
+                let mut reader = Braced::new();
                 let mut scan = Scan { rest: text, is_last: true };
-                while !reader.step(&mut scan, parameters, json)? {}
+                while !reader.step(syntax, &mut scan, parameters, json)? {}
                 Ok(true)
             }
         }
     }
 }
 
+/// Without its opening, a call must name a tool. With it, the client can tell the model of a wrong name.
 /// After `None`, the place of `scan` is of no use.
-pub fn head(syntax: Syntax, scan: &mut Scan) -> Scanned<Option<CallHead>> {
-    let [open, close] = syntax.ends();
-    let is_marked = scan.skip_space().eat(open)?;
-    let (begins, end, arguments) = match (syntax, syntax.tags()) {
-        (_, Some(tags)) => (tags.call[0], '>', Arguments::Tagged(Tagged::new(tags, close))),
-        (Syntax::Hermes | Syntax::Gemma, _) if !is_marked => return Ok(None),
-        (Syntax::Gemma, _) => (GEMMA_CALL, '{', Arguments::Braced(Braced::new(close))),
-        _ => {
-            return Ok(in_json(scan, close)?.map(|(name, arguments)| CallHead {
-                name,
-                is_marked,
-                arguments,
-            }));
-        }
-    };
-    let name = if scan.eat_each(&[begins])? { scan.word_until(end)? } else { None };
-    let name = name.map(|name| name.trim().trim_matches('"')).filter(|name| !name.is_empty());
-    Ok(name.map(|name| CallHead { name: name.to_owned(), is_marked, arguments }))
-}
-
-/// The usual order can be passed on as it comes. Any other is read whole.
-fn in_json(scan: &mut Scan, close: &'static str) -> Scanned<Option<(String, Arguments)>> {
-    let mut ahead = *scan;
-    let first_key = if ahead.eat_each(&["{", "\""])? { ahead.word_until('"')? } else { None };
-    if !matches!(first_key, Some("name" | "type" | "arguments" | "parameters")) {
+pub fn head(form: &Form, scan: &mut Scan, follows_call: bool) -> Scanned<Option<CallHead>> {
+    let Form { syntax, tools, .. } = form;
+    if tools.is_empty() {
         return Ok(None);
     }
-    if first_key == Some("name")
-        && ahead.eat_each(&[":", "\""])?
-        && let Some(name) = ahead.word_until('"')?.filter(|name| !name.is_empty() && !name.contains('\\'))
-        && ahead.eat_each(&[",", "\""])?
-        && matches!(ahead.word_until('"')?, Some("arguments" | "parameters"))
-        && ahead.eat_each(&[":", "{"])?
-    {
-        *scan = ahead;
-        return Ok(Some((name.to_owned(), Arguments::Braced(Braced::new(close)))));
+    let mut starts = Vec::new();
+    if follows_call && let Some(between) = &syntax.between {
+        starts.push(between.as_str());
+        // The last call's object may have been read to its end.
+        starts.extend(between.split_once('}').map(|(_, rest)| rest));
+    }
+    starts.push(&syntax.before);
+    starts.extend(syntax.variants.iter().map(String::as_str));
+    let origin = *scan;
+    for start in starts {
+        for read in [as_spelled, as_object] {
+            *scan = origin;
+            if let Some((name, arguments)) = read(syntax, start, scan)? {
+                let is_marked =
+                    pattern::has_marker(&syntax.before) && (follows_call || start == syntax.before.as_str());
+                let tool = tools.iter().position(|tool| tool.name() == name);
+                if is_marked || tool.is_some() {
+                    return Ok(Some(CallHead { name, tool, arguments }));
+                }
+            }
+        }
+    }
+    Ok(None)
+}
+
+/// A call as the template writes it, whose arguments can be passed on as they come.
+fn as_spelled(syntax: &Syntax, start: &str, scan: &mut Scan) -> Scanned<Option<(String, Arguments)>> {
+    if pattern::read(scan, start)?.is_none() {
+        return Ok(None);
+    }
+    let Some(name) = pattern::read(scan, &syntax.head)? else { return Ok(None) };
+    scan.skip_space();
+    let (has_begun, arguments) = match &syntax.arguments {
+        ArgumentStyle::Tagged(tags) => {
+            // Where nothing closes the name, only what follows tells a call from a mention of its marker.
+            let is_closed = !syntax.head.trim_end().ends_with(pattern::NAME);
+            let has_begun = is_closed || scan.sees_any(syntax.ends().chain([tags.open.as_str()]))?;
+            (has_begun, Arguments::Tagged(Tagged::new(tags.clone())))
+        }
+        ArgumentStyle::Python => (scan.eat("(")?, Arguments::Braced(Braced::new())),
+        _ => (scan.eat("{")?, Arguments::Braced(Braced::new())),
+    };
+    Ok(has_begun.then(|| (name.to_owned(), arguments)))
+}
+
+/// A call that is a JSON object, with its keys in another order or its arguments in a string. It is read whole.
+fn as_object(syntax: &Syntax, start: &str, scan: &mut Scan) -> Scanned<Option<(String, Arguments)>> {
+    let Some((outside, inside)) = start.rsplit_once('{') else { return Ok(None) };
+    let last_word = |text| pattern::atoms(text).filter(|atom| pattern::is_word(atom)).last();
+    let (Some(name_key), Some(own_key)) = (last_word(inside), last_word(&syntax.head)) else {
+        return Ok(None);
+    };
+    let argument_keys = [own_key, "arguments", "parameters"];
+    if pattern::read(scan, outside)?.is_none() {
+        return Ok(None);
+    }
+    let mut ahead = *scan;
+    let first_key = if pattern::eat(&mut ahead, "{\"")? { ahead.word_before(&['"'])? } else { None };
+    if !first_key.is_some_and(|key| key == name_key || key == "type" || argument_keys.contains(&key)) {
+        return Ok(None);
     }
     let mut values = serde_json::Deserializer::from_str(scan.rest).into_iter::<Json>();
     let call = match values.next() {
@@ -84,12 +122,12 @@ fn in_json(scan: &mut Scan, close: &'static str) -> Scanned<Option<(String, Argu
         _ => return Ok(None),
     };
     scan.take(values.byte_offset());
-    let arguments = match call.get("arguments").or(call.get("parameters")) {
+    let arguments = match argument_keys.into_iter().find_map(|key| call.get(key)) {
         Some(Json::String(text)) => text.clone(),
         other => other.map(Json::to_string).unwrap_or_default(),
     };
     let arguments = Arguments::Whole(arguments.trim_start().strip_prefix('{').unwrap_or_default().to_owned());
-    Ok(call["name"].as_str().filter(|name| !name.is_empty()).map(|name| (name.to_owned(), arguments)))
+    Ok(call[name_key].as_str().filter(|name| !name.is_empty()).map(|name| (name.to_owned(), arguments)))
 }
 
 fn ends_at(error: &serde_json::Error, text: &str) -> bool {

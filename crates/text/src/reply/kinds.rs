@@ -58,7 +58,14 @@ impl Kinds {
             "None" => "null",
             other => other,
         };
-        match serde_json::from_str::<Json>(spelled) {
+        let value = match serde_json::from_str::<Json>(spelled) {
+            // A template that prints a list or a dict teaches its model Python's spelling.
+            Err(_) if !self.allows("string") && spelled.starts_with(['[', '{']) => {
+                serde_json::from_str(&python_as_json(spelled))
+            }
+            value => value,
+        };
+        match value {
             Ok(value)
                 if !value.is_string() && self.allows(type_name(&value)) && depth(&value) < MOST_DEPTH =>
             {
@@ -78,6 +85,31 @@ impl Kinds {
             Err(_) => Self::default().typed(text),
         }
     }
+}
+
+/// Respells the strings and constants of a Python literal.
+fn python_as_json(text: &str) -> String {
+    let mut json = String::new();
+    let mut quote = None;
+    let mut rest = text;
+    while let Some(c) = rest.chars().next() {
+        let spellings: &[(&str, &str)] = match quote {
+            None => &[("True", "true"), ("False", "false"), ("None", "null"), ("'", "\"")],
+            Some('"') => &[("\\\\", "\\\\"), ("\\'", "'"), ("\\\"", "\\\"")],
+            Some(_) => &[("\\\\", "\\\\"), ("\\'", "'"), ("\\\"", "\\\""), ("\"", "\\\""), ("'", "\"")],
+        };
+        let same = &rest[..c.len_utf8()];
+        let (from, to) =
+            spellings.iter().find(|(from, _)| rest.starts_with(from)).copied().unwrap_or((same, same));
+        json += to;
+        rest = &rest[from.len()..];
+        if quote == Some(c) {
+            quote = None;
+        } else if quote.is_none() && matches!(c, '"' | '\'') {
+            quote = Some(c);
+        }
+    }
+    json
 }
 
 fn depth(value: &Json) -> usize {

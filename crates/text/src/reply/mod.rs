@@ -5,9 +5,11 @@
 mod braced;
 mod call;
 pub(crate) mod kinds;
+pub(crate) mod pattern;
 mod scan;
 pub(crate) mod syntax;
 mod tagged;
+mod thought;
 
 use std::sync::{Arc, LazyLock};
 
@@ -15,7 +17,8 @@ use serde_json::Value as Json;
 
 use self::call::{Arguments, CallHead};
 use self::scan::{More, Scan, Scanned};
-pub use self::syntax::{Syntax, Thought};
+pub use self::syntax::Syntax;
+pub use self::thought::{Frame, Thought};
 use crate::Tool;
 use crate::schema::Schema;
 
@@ -24,9 +27,11 @@ static UNKNOWN_TOOL: LazyLock<Schema> = LazyLock::new(|| Schema::of_parameters(&
 /// What a reply may hold, given its prompt.
 #[derive(Clone, Debug)]
 pub struct Form {
-    pub syntax: Syntax,
+    pub syntax: Arc<Syntax>,
     /// Whether the model knows the syntax only from its prompt.
     pub is_foreign: bool,
+    /// Whether a call is held to its schema even if its tool is not strict.
+    pub holds_every_call: bool,
     /// Those that it may call.
     pub tools: Arc<[Tool]>,
     pub must_call: bool,
@@ -34,6 +39,7 @@ pub struct Form {
     pub must_not_call: bool,
     pub single_call: bool,
     pub thought: Option<Thought>,
+    pub frame: Frame,
     pub opening: Opening,
     /// The start of the answer, which the prompt already has.
     pub prefix: String,
@@ -52,13 +58,15 @@ impl Default for Form {
     /// Text and nothing else.
     fn default() -> Self {
         Self {
-            syntax: Syntax::Hermes,
+            syntax: Syntax::general(),
             is_foreign: false,
+            holds_every_call: false,
             tools: Arc::default(),
             must_call: false,
             must_not_call: false,
             single_call: false,
             thought: None,
+            frame: Frame::default(),
             opening: Opening::Answer,
             prefix: String::new(),
         }
@@ -108,6 +116,8 @@ enum ParserState {
 
 pub struct Parser {
     form: Form,
+    /// What may begin a call.
+    triggers: Vec<String>,
     state: ParserState,
     held: String,
     /// Whether the model ended its turn by itself.
@@ -122,7 +132,10 @@ impl Parser {
             Opening::Answer if form.prefix.is_empty() => ParserState::AnswerStart,
             Opening::Answer => ParserState::Text,
         };
-        Self { form, state, held: String::new(), is_whole: false }
+        let has_tools = !form.tools.is_empty();
+        let triggers =
+            if has_tools { form.syntax.triggers().map(str::to_owned).collect() } else { Vec::new() };
+        Self { form, triggers, state, held: String::new(), is_whole: false }
     }
 
     pub fn form(&self) -> &Form {
@@ -165,7 +178,7 @@ impl Parser {
                 let parameters = tool.map_or(&*UNKNOWN_TOOL, |tool| self.form.tools[tool].schema());
                 let mut json = String::new();
                 let mut ahead = Scan { is_last: scan.is_last && self.is_whole, ..*scan };
-                let has_ended = arguments.step(&mut ahead, parameters, &mut json);
+                let has_ended = arguments.step(&self.form.syntax, &mut ahead, parameters, &mut json);
                 scan.rest = ahead.rest;
                 join(pieces, Piece::Arguments(json));
                 if !has_ended? {
@@ -178,36 +191,69 @@ impl Parser {
             ParserState::Opening => self.open(scan)?,
             &mut ParserState::Reasoning { is_begun } => self.reason(scan, is_begun, pieces)?,
             &mut ParserState::Between { follows_call } => {
-                let leftovers = [self.form.syntax.ends()[1], "}", ";"];
                 scan.skip_space().peek()?;
-                for leftover in leftovers {
-                    if follows_call && scan.eat(leftover)? {
-                        return Ok(());
-                    }
-                }
-                let goes_on = follows_call && self.form.syntax.tags().is_some();
-                self.call_or_text(scan, goes_on, pieces)?
+                self.begin_part(scan, follows_call, pieces)?
             }
-            ParserState::AnswerStart => self.call_or_text(scan, false, pieces)?,
+            ParserState::AnswerStart => self.begin_part(scan, false, pieces)?,
             ParserState::Text => self.answer(scan, pieces)?,
         };
         Ok(())
     }
 
     fn open(&self, scan: &mut Scan) -> Scanned<ParserState> {
+        let is_reasoning = self.eat_thought_open(scan)?;
+        Ok(if is_reasoning { ParserState::Reasoning { is_begun: false } } else { ParserState::AnswerStart })
+    }
+
+    fn eat_thought_open(&self, scan: &mut Scan) -> Scanned<bool> {
         let mut ahead = *scan;
-        let Some(thought) = self.form.thought else { return Ok(ParserState::AnswerStart) };
-        if !ahead.eat_each(&[thought.open])? {
-            return Ok(ParserState::AnswerStart);
+        let Some(thought) = &self.form.thought else { return Ok(false) };
+        if !ahead.skip_space().eat(&thought.open)? {
+            return Ok(false);
         }
-        ahead.eat(thought.label)?;
+        ahead.eat(&thought.label)?;
         *scan = ahead;
-        Ok(ParserState::Reasoning { is_begun: false })
+        Ok(true)
+    }
+
+    /// Finds what comes next where no text has begun.
+    fn begin_part(
+        &self,
+        scan: &mut Scan,
+        follows_call: bool,
+        pieces: &mut Vec<Piece>,
+    ) -> Scanned<ParserState> {
+        let Form { syntax, frame, thought, .. } = &self.form;
+        if let Some(call) = self.begin_call(scan, follows_call, pieces)? {
+            return Ok(call);
+        }
+        if thought.as_ref().is_some_and(Thought::has_header) && self.eat_thought_open(scan)? {
+            return Ok(ParserState::Reasoning { is_begun: false });
+        }
+        for open in &frame.opens {
+            let mut ahead = *scan;
+            if pattern::eat(&mut ahead, open)? {
+                ahead.eat(&open[open.trim_end().len()..])?;
+                *scan = ahead;
+                return Ok(ParserState::Text);
+            }
+        }
+        let mut leftovers: Vec<_> = frame.closes.iter().map(String::as_str).collect();
+        if follows_call {
+            leftovers.insert(0, &syntax.after);
+            leftovers.extend(syntax.ends().chain(["}", "]", ";"]));
+        }
+        for leftover in leftovers {
+            if pattern::eat(scan, leftover)? {
+                return Ok(ParserState::Between { follows_call });
+            }
+        }
+        Ok(ParserState::Text)
     }
 
     /// A call inside reasoning counts only if the turn ends before the reasoning does.
     fn reason(&self, scan: &mut Scan, is_begun: bool, pieces: &mut Vec<Piece>) -> Scanned<ParserState> {
-        let close = self.form.thought.map_or("", |thought| thought.close);
+        let close = self.form.thought.as_ref().map_or("", |thought| &thought.close);
         if !is_begun {
             scan.skip_space().peek()?;
             return Ok(ParserState::Reasoning { is_begun: true });
@@ -224,7 +270,7 @@ impl Parser {
             *scan = ahead;
             return Ok(ParserState::Between { follows_call: false });
         }
-        if self.head(&mut ahead.clone(), false)?.is_some_and(|(tool, _)| tool.is_some())
+        if call::head(&self.form, &mut ahead.clone(), false)?.is_some_and(|head| head.tool.is_some())
             && !ahead.rest.contains(close)
             && ahead.at_end(self.is_whole && self.has_call_end(ahead.rest))?
         {
@@ -235,45 +281,52 @@ impl Parser {
     }
 
     fn has_call_end(&self, text: &str) -> bool {
-        let syntax = self.form.syntax;
-        let text = text.trim_end();
-        text.ends_with(syntax.ends()[1]) || syntax.tags().is_some_and(|tags| text.ends_with(tags.call[1]))
+        let mut ends = self.form.syntax.ends().peekable();
+        ends.peek().is_none() || ends.any(|end| text.trim_end().ends_with(end))
     }
 
     /// Space is held back, since a call may follow it.
     fn answer(&self, scan: &mut Scan, pieces: &mut Vec<Piece>) -> Scanned<ParserState> {
         let mut ahead = *scan;
-        let text = ahead.take(scan.clear_of(self.triggers()));
-        let holds_space = self.triggers().next().is_some() && !(ahead.rest.is_empty() && scan.is_last);
+        let closes = &self.form.frame.closes;
+        let text_ends = self.triggers().chain(closes.iter().filter_map(|close| syntax::trigger(close)));
+        let text = ahead.take(scan.clear_of(text_ends));
+        let has_ended = ahead.rest.is_empty() && scan.is_last;
+        let holds_space = !self.triggers.is_empty() && !has_ended;
         let space = if holds_space { text.len() - text.trim_end().len() } else { 0 };
         join(pieces, Piece::Text(scan.take(text.len() - space).to_owned()));
         let next = ahead.peek()?.ok_or(More)?;
-        let state = self.call_or_text(scan, false, pieces)?;
-        if matches!(state, ParserState::Text) {
-            join(pieces, Piece::Text(scan.take(space + next.len_utf8()).to_owned()));
+        if let Some(call) = self.begin_call(scan, false, pieces)? {
+            return Ok(call);
         }
-        Ok(state)
+        for close in closes {
+            if pattern::eat(&mut ahead, close)? {
+                join(pieces, Piece::Text(scan.take(space).to_owned()));
+                *scan = ahead;
+                return Ok(ParserState::Between { follows_call: false });
+            }
+        }
+        join(pieces, Piece::Text(scan.take(space + next.len_utf8()).to_owned()));
+        Ok(ParserState::Text)
     }
 
-    fn call_or_text(&self, scan: &mut Scan, in_block: bool, pieces: &mut Vec<Piece>) -> Scanned<ParserState> {
+    fn begin_call(
+        &self,
+        scan: &mut Scan,
+        follows_call: bool,
+        pieces: &mut Vec<Piece>,
+    ) -> Scanned<Option<ParserState>> {
         let mut ahead = *scan;
-        let Some((tool, CallHead { name, arguments, .. })) = self.head(&mut ahead, in_block)? else {
-            return Ok(ParserState::Text);
+        let Some(CallHead { name, tool, arguments }) = call::head(&self.form, &mut ahead, follows_call)?
+        else {
+            return Ok(None);
         };
         *scan = ahead;
         pieces.extend([Piece::Call(name), Piece::Arguments("{".to_owned())]);
-        Ok(ParserState::Call { tool, arguments })
+        Ok(Some(ParserState::Call { tool, arguments }))
     }
 
-    /// Without its opening, a call must name a tool. With it, the client can tell the model of a wrong name.
-    fn head(&self, scan: &mut Scan, in_block: bool) -> Scanned<Option<(Option<usize>, CallHead)>> {
-        let head = if self.form.tools.is_empty() { None } else { call::head(self.form.syntax, scan)? };
-        let known = head.map(|head| (self.form.tools.iter().position(|tool| tool.name() == head.name), head));
-        Ok(known.filter(|(tool, head)| tool.is_some() || head.is_marked || in_block))
-    }
-
-    fn triggers(&self) -> impl Iterator<Item = &'static str> {
-        let has_tools = !self.form.tools.is_empty();
-        has_tools.then(|| self.form.syntax.triggers()).into_iter().flatten()
+    fn triggers(&self) -> impl Iterator<Item = &str> {
+        self.triggers.iter().map(String::as_str)
     }
 }

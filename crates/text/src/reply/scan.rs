@@ -51,24 +51,42 @@ impl<'a> Scan<'a> {
         Ok(seen)
     }
 
-    /// Eats these markers, with any space before each. After `false`, the place is of no use.
-    pub fn eat_each(&mut self, markers: &[&str]) -> Scanned<bool> {
+    pub fn sees_any<'m>(self, markers: impl IntoIterator<Item = &'m str>) -> Scanned<bool> {
+        let mut answer = Ok(false);
         for marker in markers {
-            if !self.skip_space().eat(marker)? {
-                return Ok(false);
+            match self.sees(marker) {
+                Ok(true) => return Ok(true),
+                Ok(false) => {}
+                Err(More) => answer = Err(More),
             }
         }
-        Ok(true)
+        answer
     }
 
-    /// Eats a short text on one line and the `end` after it, and gives the text.
-    pub fn word_until(&mut self, end: char) -> Scanned<Option<&'a str>> {
-        let near = &self.rest[..self.rest.floor_char_boundary(LONGEST_WORD)];
-        match near.find([end, '\n']) {
-            Some(at) if near[at..].starts_with(end) => Ok(Some(&self.take(at + end.len_utf8())[..at])),
+    /// Eats a short text on one line, which one of `ends` must follow.
+    pub fn word_before(&mut self, ends: &[char]) -> Scanned<Option<&'a str>> {
+        let near = self.near();
+        match near.find(|c| c == '\n' || ends.contains(&c)) {
+            Some(at) if near[at..].starts_with(ends) => Ok(Some(self.take(at))),
             None if self.rest.len() < LONGEST_WORD => self.at_end(None),
             _ => Ok(None),
         }
+    }
+
+    /// Eats a short text, which `marker` must follow.
+    pub fn skip_to(&mut self, marker: &str) -> Scanned<bool> {
+        match self.near().find(marker) {
+            Some(at) => {
+                self.take(at);
+                Ok(true)
+            }
+            None if self.rest.len() < LONGEST_WORD => self.at_end(false),
+            None => Ok(false),
+        }
+    }
+
+    fn near(self) -> &'a str {
+        &self.rest[..self.rest.floor_char_boundary(LONGEST_WORD)]
     }
 
     /// The length of the text before any of `markers` begins, or may yet begin.

@@ -28,6 +28,9 @@ const END_SPELLINGS: [&str; 15] = [
 ];
 /// Gemma writes this after its tool calls, and waits. It need not be a control token.
 const AWAITS_TOOLS: &str = "<|tool_response>";
+/// What ends a turn of calls and what ends an answer, in gpt-oss and in Solar. There a turn has several messages.
+const HARMONY_ENDS: [[&str; 2]; 2] = [["<|call|>", "<|calls|>"], ["<|return|>", "<|flush|>"]];
+const END_OF_HARMONY_MESSAGE: &str = "<|end|>";
 
 /// What comes before the prefix, the suffix and the middle, in the families that fill in code.
 const INFILL_SPELLINGS: [[&str; 3]; 8] = [
@@ -193,6 +196,11 @@ fn ends(reader: &mut KeyReader, spelled: &Spelled, size: usize, fills_in: bool) 
     let spellings = END_SPELLINGS.iter().chain(of_infill);
     ends.extend(spellings.filter_map(|spelling| spelled.unless_a_word(spelling)));
     ends.extend(spelled.any(AWAITS_TOOLS));
+    let [calls, answers] = HARMONY_ENDS.map(|ends| ends.iter().find_map(|end| spelled.any(end)));
+    if let (Some(calls), Some(answers)) = (calls, answers) {
+        ends.retain(|&id| Some(id) != spelled.any(END_OF_HARMONY_MESSAGE));
+        ends.extend([calls, answers]);
+    }
     ends.sort_unstable();
     ends.dedup();
     Ok(ends)

@@ -1,11 +1,12 @@
 //! The grammars of answers and of calls.
 
-use hf2q_text::reply::{Form, Opening, Syntax};
+use hf2q_text::reply::{Form, Opening};
 use hf2q_text::{Cancellation, Constraint, Error, Grammars, Tokenizer, Tool};
 use serde_json::{Value as Json, json};
 
 use crate::common::{TestFolder, smollm};
 use crate::replies::form;
+use crate::samples::Sample;
 use crate::walker::{self, forced};
 
 pub struct GrammarRig {
@@ -28,7 +29,7 @@ impl GrammarRig {
     }
 }
 
-fn with_tool(syntax: Syntax, parameters: Json, strict: bool) -> Form {
+fn with_tool(syntax: Sample, parameters: Json, strict: bool) -> Form {
     Form { tools: [Tool::new("f", None, Some(parameters), strict)].into(), ..form(syntax, Opening::Answer) }
 }
 
@@ -45,7 +46,7 @@ fn a_forced_call_parses_and_fits_its_schema_in_every_syntax() {
         },
     });
     let bench = GrammarRig::new();
-    for (syntax, seed) in Syntax::ALL.into_iter().flat_map(|syntax| (0..4).map(move |seed| (syntax, seed))) {
+    for (syntax, seed) in Sample::ALL.into_iter().flat_map(|syntax| (0..4).map(move |seed| (syntax, seed))) {
         let form = forced(syntax, vec![Tool::new("f", None, Some(parameters.clone()), true)]);
         let got = walker::arguments(&bench.tokenizer, &bench.grammars, &form, seed).unwrap();
         let fits = got["zip"].as_str().is_some_and(|zip| zip.len() == 5 && zip.parse::<u32>().is_ok())
@@ -61,7 +62,7 @@ fn a_forced_call_parses_and_fits_its_schema_in_every_syntax() {
 fn a_free_choice_is_constrained_only_once_a_call_begins() {
     let bench = GrammarRig::new();
     let schema = Constraint::Schema(json!({"type": "array"}));
-    let form = with_tool(Syntax::Hermes, json!({"properties": {"n": {"type": "integer"}}}), true);
+    let form = with_tool(Sample::Hermes, json!({"properties": {"n": {"type": "integer"}}}), true);
     let call =
         |n: &str| format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {{\"n\": {n}}}}}\n</tool_call>");
     let cases = [
@@ -99,7 +100,7 @@ fn each_kind_of_constraint_holds_and_goes_on_from_a_prefix() {
             &right[1..]
         ));
         assert!(
-            bench.accepts(Some(constraint), &with_tool(Syntax::QwenXml, json!({}), false), right),
+            bench.accepts(Some(constraint), &with_tool(Sample::QwenXml, json!({}), false), right),
             "{right}, beside tools"
         );
     }
@@ -117,7 +118,7 @@ fn what_cannot_be_enforced_is_refused_by_name_unless_it_was_a_hint() {
     ];
     for (inner, words) in cases {
         let forced =
-            |strict| Form { must_call: true, ..with_tool(Syntax::Hermes, schema(inner.clone()), strict) };
+            |strict| Form { must_call: true, ..with_tool(Sample::Hermes, schema(inner.clone()), strict) };
         let of_format =
             bench.grammars.guide(Some(&Constraint::Schema(schema(inner.clone()))), &Form::default());
         let [of_format, of_tool] = [of_format, bench.grammars.guide(None, &forced(true))]
@@ -161,7 +162,7 @@ fn objects_too_wide_to_compile_quickly_are_refused_with_the_limit() {
     let rig = GrammarRig::new();
     let compile = |schema: Json| rig.grammars.guide(Some(&Constraint::Schema(schema)), &Form::default());
     assert!(compile(object(0, 300)).is_ok());
-    let as_tool = Form { must_call: true, ..with_tool(Syntax::Hermes, object(0, 10_000), true) };
+    let as_tool = Form { must_call: true, ..with_tool(Sample::Hermes, object(0, 10_000), true) };
     for refused in [compile(object(0, 10_000)), compile(tuple(5, 1_000)), rig.grammars.guide(None, &as_tool)]
     {
         let message = refused.err().unwrap().to_string();

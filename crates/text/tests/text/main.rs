@@ -2,12 +2,14 @@
 //! reading the same `tokenizer.json` as the oracle.
 
 mod common;
+mod derived;
 mod dialects;
 mod families;
 mod gbnf;
 mod grammars;
 mod keys;
 mod replies;
+mod samples;
 mod schemas;
 mod self_check;
 mod settings;

@@ -1,15 +1,16 @@
 //! The parsers of replies.
 
 use hf2q_text::Tool;
-use hf2q_text::reply::{Form, Opening, Parser, Piece, Syntax, Thought, join};
+use hf2q_text::reply::{Form, Opening, Parser, Piece, Thought, join};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::{Value as Json, json};
 
 use crate::common::for_any;
+use crate::samples::Sample;
 
-pub fn form(syntax: Syntax, opening: Opening) -> Form {
+pub fn form(syntax: Sample, opening: Opening) -> Form {
     let properties = json!({
         "text": {"type": "string"}, "zip": {"type": "string"}, "count": {"type": "integer"},
         "limit": {"$ref": "#/$defs/limit"}, "on": {"type": "boolean"}, "list": {"type": "array"},
@@ -18,8 +19,7 @@ pub fn form(syntax: Syntax, opening: Opening) -> Form {
     let parameters =
         json!({"type": "object", "properties": properties, "$defs": {"limit": {"type": "integer"}}});
     let tools = ["f", "write-file"].map(|name| Tool::new(name, None, Some(parameters.clone()), false));
-    let thought = Some(if syntax == Syntax::Gemma { Thought::CHANNEL } else { Thought::TAGS });
-    Form { syntax, tools: tools.into(), thought, opening, ..Form::default() }
+    Form { tools: tools.into(), opening, ..syntax.form() }
 }
 
 pub fn parse<'a>(form: &Form, parts: impl IntoIterator<Item = &'a str>, is_whole: bool) -> Vec<Piece> {
@@ -37,7 +37,7 @@ pub fn parse<'a>(form: &Form, parts: impl IntoIterator<Item = &'a str>, is_whole
 }
 
 /// The reply, which must be the same cut in two anywhere, and a character at a time.
-fn read(form: &Form, output: &str, is_whole: bool) -> Vec<Piece> {
+pub fn read(form: &Form, output: &str, is_whole: bool) -> Vec<Piece> {
     let whole = parse(form, [output], is_whole);
     for (at, _) in output.char_indices() {
         assert_eq!(parse(form, [&output[..at], &output[at..]], is_whole), whole, "{output:?} cut at {at}");
@@ -46,15 +46,15 @@ fn read(form: &Form, output: &str, is_whole: bool) -> Vec<Piece> {
     whole
 }
 
-fn call(name: &str, arguments: &Json) -> Vec<Piece> {
+pub fn call(name: &str, arguments: &Json) -> Vec<Piece> {
     vec![Piece::Call(name.into()), Piece::Arguments(arguments.to_string()), Piece::CallEnd]
 }
 
-fn text(text: &str) -> Piece {
+pub fn text(text: &str) -> Piece {
     Piece::Text(text.into())
 }
 
-fn reasoning(text: &str) -> Piece {
+pub fn reasoning(text: &str) -> Piece {
     Piece::Reasoning(text.into())
 }
 
@@ -71,8 +71,8 @@ fn gemma(value: &Json) -> String {
 }
 
 /// Calls as a model writes them.
-pub fn spelled(syntax: Syntax, calls: &[(&str, Json)]) -> String {
-    let one = |(name, arguments): &(&str, Json)| {
+pub fn spelled(syntax: Sample, calls: &[(&str, Json)]) -> String {
+    let one = |(nth, (name, arguments)): (usize, &(&str, Json))| {
         let each = |write: &dyn Fn(&str, &str, bool) -> String| -> String {
             let entry = |(key, value): (&String, &Json)| {
                 write(key, value.as_str().unwrap_or(&value.to_string()), value.is_string())
@@ -80,30 +80,41 @@ pub fn spelled(syntax: Syntax, calls: &[(&str, Json)]) -> String {
             arguments.as_object().unwrap().iter().map(entry).collect()
         };
         match syntax {
-            Syntax::Hermes => {
+            Sample::Hermes => {
                 format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n</tool_call>")
             }
-            Syntax::Llama => format!("{{\"name\": \"{name}\", \"parameters\": {arguments}}}"),
-            Syntax::Gemma => format!("<|tool_call>call:{name}{}<tool_call|>", gemma(arguments)),
-            Syntax::QwenXml => {
+            Sample::Llama => format!("{{\"name\": \"{name}\", \"parameters\": {arguments}}}"),
+            Sample::Gemma => format!("<|tool_call>call:{name}{}<tool_call|>", gemma(arguments)),
+            Sample::QwenXml => {
                 let body = each(&|key, value, _| format!("<parameter={key}>\n{value}\n</parameter>\n"));
                 format!("<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>")
             }
-            Syntax::MiniMax => {
+            Sample::MiniMax => {
                 let body = each(&|key, value, _| format!("<parameter name=\"{key}\">{value}</parameter>\n"));
                 format!("<invoke name=\"{name}\">\n{body}</invoke>")
             }
-            Syntax::Dsml => {
+            Sample::Dsml => {
                 let body = each(&|key, value, is| {
                     format!("<｜DSML｜parameter name=\"{key}\" string=\"{is}\">{value}</｜DSML｜parameter>\n")
                 });
                 format!("<｜DSML｜invoke name=\"{name}\">\n{body}</｜DSML｜invoke>")
             }
+            Sample::Glm => {
+                let body =
+                    each(&|key, value, _| format!("<arg_key>{key}</arg_key><arg_value>{value}</arg_value>"));
+                format!("<tool_call>{name}{body}</tool_call>")
+            }
+            Sample::Mistral => format!("[TOOL_CALLS]{name}[CALL_ID]a1b2c3d4{nth}[ARGS]{arguments}"),
+            Sample::Array => format!("{{\"index\": {nth}, \"tool\": \"{name}\", \"input\": {arguments}}}"),
+            Sample::Python => {
+                let keywords =
+                    arguments.as_object().unwrap().iter().map(|(key, value)| format!("{key}={value}"));
+                format!("{name}({})", keywords.collect::<Vec<_>>().join(", "))
+            }
         }
     };
-    let calls = calls.iter().map(one).collect::<Vec<_>>().join("\n");
-    let [open, close] = syntax.ends();
-    if matches!(syntax, Syntax::MiniMax | Syntax::Dsml) { format!("{open}\n{calls}\n{close}") } else { calls }
+    let [first, between, last] = syntax.list();
+    format!("{first}{}{last}", calls.iter().enumerate().map(one).collect::<Vec<_>>().join(between))
 }
 
 #[test]
@@ -122,7 +133,7 @@ fn a_string_arrives_exactly_in_every_syntax() {
         ),
     ];
     for (syntax, (why, string)) in
-        Syntax::ALL.into_iter().flat_map(|syntax| strings.map(|string| (syntax, string)))
+        Sample::ALL.into_iter().flat_map(|syntax| strings.map(|string| (syntax, string)))
     {
         let arguments = json!({"text": string, "count": 1});
         let output = spelled(syntax, &[("write-file", arguments.clone())]);
@@ -138,10 +149,10 @@ fn a_string_arrives_exactly_in_every_syntax() {
 fn reasoning_text_and_two_calls_are_told_apart_in_every_syntax() {
     let calls =
         [("f", json!({"on": true, "list": [1.5, {"a": "b"}, []], "note": null})), ("write-file", json!({}))];
-    for syntax in Syntax::ALL {
+    for syntax in Sample::ALL {
         let form = form(syntax, Opening::Either);
-        let said = if syntax == Syntax::Llama { "" } else { "I will look." };
-        let Thought { open, label, close, .. } = form.thought.unwrap();
+        let said = if syntax == Sample::Llama { "" } else { "I will look." };
+        let Thought { open, label, close, .. } = form.thought.as_ref().unwrap();
         let output = format!("{open}{label}\nplan\n{close}\n\n{said}\n\n{}\n", spelled(syntax, &calls));
         let mut wanted = vec![reasoning("plan")];
         join(&mut wanted, text(said));
@@ -153,7 +164,7 @@ fn reasoning_text_and_two_calls_are_told_apart_in_every_syntax() {
 #[test]
 fn what_models_really_write_is_understood() {
     use Opening::{Answer, Either, Reasoning};
-    use Syntax::{Gemma, Hermes, Llama, QwenXml};
+    use Sample::{Array, Gemma, Glm, Hermes, Llama, Python, QwenXml};
     let xml = |arguments| spelled(QwenXml, &[("f", arguments)]);
     let called = |arguments| call("f", &arguments);
     let empty = xml(json!({}));
@@ -260,6 +271,48 @@ fn what_models_really_write_is_understood() {
             vec![text("{\"name\": \"Ann\", \"parameters\": {}}")],
         ),
         (
+            "the other key for the arguments",
+            Llama,
+            Answer,
+            "{\"name\": \"f\", \"arguments\": {\"count\": 1,}}".into(),
+            called(json!({"count": 1})),
+        ),
+        (
+            "a mention of a marker that a name would follow",
+            Glm,
+            Answer,
+            format!("{mention}\n."),
+            vec![text(&format!("{mention}\n."))],
+        ),
+        (
+            "line breaks that the template lacks",
+            Glm,
+            Answer,
+            "<tool_call>f\n<arg_key>count</arg_key>\n<arg_value>1</arg_value>\n</tool_call>".into(),
+            called(json!({"count": 1})),
+        ),
+        (
+            "keys in another order, twice",
+            Array,
+            Answer,
+            "<calls>[{\"input\": {}, \"tool\": \"f\"}, {\"tool\": \"f\", \"input\": {}}]</calls>".into(),
+            [called(json!({})), called(json!({}))].concat(),
+        ),
+        (
+            "a list as Python prints it",
+            QwenXml,
+            Answer,
+            xml(json!({"list": r#"[{'a': "it's", 'b': '"True"'}, None]"#})),
+            called(json!({"list": [{"a": "it's", "b": "\"True\""}, null]})),
+        ),
+        (
+            "Python's literals, and quotes that are not escaped",
+            Python,
+            Answer,
+            r#"<|calls|>[f(zip='it\'s', list=[{'a': True}], text="a "b" c")]<|done|>"#.into(),
+            called(json!({"zip": "it's", "list": [{"a": true}], "text": "a \"b\" c"})),
+        ),
+        (
             "a control token opens the reply",
             Gemma,
             Either,
@@ -275,7 +328,7 @@ fn what_models_really_write_is_understood() {
 
 #[test]
 fn a_call_that_a_limit_cuts_has_no_end() {
-    for syntax in Syntax::ALL {
+    for syntax in Sample::ALL {
         let output = spelled(syntax, &[("f", json!({"text": "abcdef"}))]);
         let wanted = [Piece::Call("f".into()), Piece::Arguments("{\"text\":\"abc".into())];
         assert_eq!(
@@ -288,7 +341,7 @@ fn a_call_that_a_limit_cuts_has_no_end() {
 
 #[test]
 fn any_split_of_any_output_gives_the_same_reply_and_valid_arguments() {
-    for syntax in Syntax::ALL {
+    for syntax in Sample::ALL {
         let sample =
             spelled(syntax, &[("f", json!({"text": "a\\b", "list": [-1.5, {"k": "v"}], "count": 2}))]);
         let words = [
@@ -306,7 +359,8 @@ fn any_split_of_any_output_gives_the_same_reply_and_valid_arguments() {
             "{",
             "1e",
         ];
-        let mut fragments: Vec<String> = syntax.markers().chain(words).map(String::from).collect();
+        let mut fragments: Vec<String> =
+            syntax.form().syntax.markers().chain(words).map(String::from).collect();
         fragments.extend(sample.split_inclusive(['>', ':', ',', '{', '\n']).map(String::from));
         let cuts: Vec<_> = sample.char_indices().map(|(at, _)| at).collect();
         let beginning = select(cuts).prop_map(move |at| sample[..at].to_owned());

@@ -1,6 +1,5 @@
 //! What a schema allows and forbids, in every syntax.
 
-use hf2q_text::reply::Syntax;
 use hf2q_text::{Constraint, Tool};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -10,6 +9,7 @@ use serde_json::{Value as Json, json};
 use crate::common::for_any;
 use crate::grammars::GrammarRig;
 use crate::replies::spelled;
+use crate::samples::Sample;
 use crate::walker::{self, forced};
 
 fn closed(properties: Json) -> Json {
@@ -18,16 +18,16 @@ fn closed(properties: Json) -> Json {
 }
 
 /// A call as templates write it, with a space after each comma and colon of its JSON. No value here has either.
-fn written(syntax: Syntax, name: &str, arguments: &Json) -> String {
+fn written(syntax: Sample, name: &str, arguments: &Json) -> String {
     let call = spelled(syntax, &[(name, arguments.clone())]);
-    if syntax == Syntax::Gemma {
+    if syntax == Sample::Gemma {
         return call;
     }
     call.replace("\": ", "\":").replace(", ", ",").replace("\":", "\": ").replace(',', ", ")
 }
 
 fn assert_holds(bench: &GrammarRig, why: &str, schema: &Json, valid: &[Json], invalid: &[Json]) {
-    for syntax in Syntax::ALL {
+    for syntax in Sample::ALL {
         let form = forced(syntax, vec![Tool::new("f", None, Some(schema.clone()), true)]);
         for (values, is_valid) in [(valid, true), (invalid, false)] {
             for arguments in values {
@@ -217,7 +217,7 @@ fn an_odd_keyword_in_a_hint_frees_neither_its_neighbours_nor_another_tool() {
         ("count", json!({"z": "dim"}), false),
     ];
     let bench = GrammarRig::new();
-    for syntax in Syntax::ALL {
+    for syntax in Sample::ALL {
         let form = forced(
             syntax,
             tools.iter().map(|(name, schema)| Tool::new(name, None, Some(schema.clone()), false)).collect(),
@@ -309,7 +309,7 @@ fn schemas() -> impl Strategy<Value = Json> {
 fn whatever_a_strict_grammar_allows_is_read_back_as_valid_arguments() {
     let bench = GrammarRig::new();
     let walked = std::cell::Cell::new(0);
-    for_any((vec(schemas(), 1..3), select(Syntax::ALL.to_vec()), any::<u64>()), |(values, syntax, seed)| {
+    for_any((vec(schemas(), 1..3), select(Sample::ALL.to_vec()), any::<u64>()), |(values, syntax, seed)| {
         let forms: Vec<_> = values.into_iter().map(|value| closed(json!({"v": value}))).collect();
         let schema = json!({"anyOf": forms});
         let form = forced(syntax, vec![Tool::new("f", None, Some(schema.clone()), true)]);

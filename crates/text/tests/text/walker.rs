@@ -1,17 +1,20 @@
 //! A seeded model that knows nothing, and writes whatever a grammar allows.
 
-use hf2q_text::reply::{Form, Parser, Piece, Syntax, join};
+use hf2q_text::reply::{Form, Parser, Piece, join};
 use hf2q_text::{Grammars, Tokenizer, Tool};
 use serde_json::Value as Json;
+
+use super::samples::Sample;
 
 const MAX_BYTES: usize = 20_000;
 /// Chance alone would not spell these. Some would make a careless grammar write a value of the wrong type.
 const WORDS: [&str; 10] = ["null", "true", "False", "12", "-0.5", "[1]", "{}", " ", "é", "\n"];
 /// Each ends a value, a container or a call in some syntax.
-const ENDINGS: [&str; 9] = ["\"", "]", "}", "</function>", "</invoke>", "</｜DSML｜invoke>", ":", ">", "@"];
+const ENDINGS: [&str; 11] =
+    ["\"", "]", "}", ")", "</tool_call>", "</function>", "</invoke>", "</｜DSML｜invoke>", ":", ">", "@"];
 
-pub fn forced(syntax: Syntax, tools: Vec<Tool>) -> Form {
-    Form { syntax, tools: tools.into(), must_call: true, single_call: true, ..Form::default() }
+pub fn forced(sample: Sample, tools: Vec<Tool>) -> Form {
+    Form { tools: tools.into(), must_call: true, single_call: true, ..sample.form() }
 }
 
 /// The arguments of one forced call, as the parser reads them back.
@@ -25,13 +28,7 @@ pub fn arguments(
         seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         (seed >> 33) as usize % below
     };
-    let string_end = match form.syntax {
-        Syntax::Hermes | Syntax::Llama => "\"",
-        Syntax::Gemma => "<|\"|>",
-        Syntax::QwenXml => "\n</parameter>\n",
-        Syntax::MiniMax => "</parameter>\n",
-        Syntax::Dsml => "</｜DSML｜parameter>\n",
-    };
+    let string_end = &*form.syntax.string_end();
     let mut guide = grammars.guide(None, form).map_err(|error| error.to_string())?;
     let mut bytes = Vec::new();
     loop {
@@ -70,7 +67,7 @@ pub fn arguments(
         };
         for id in ids {
             guide.consume(id).map_err(|error| error.to_string())?;
-            bytes.extend_from_slice(tokenizer.bytes(id));
+            bytes.extend_from_slice(tokenizer.spelling(id));
         }
     }
     let output = String::from_utf8(bytes).map_err(|error| error.to_string())?;

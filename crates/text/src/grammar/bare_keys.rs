@@ -1,25 +1,27 @@
-//! The grammar of Gemma's arguments, which are JSON but for their bare keys and their quotes.
+//! The grammar of arguments that are JSON but for their bare keys and their quotes, as Gemma's are.
 
 use std::collections::HashMap;
 
 use serde_json::Value as Json;
 
 use super::json::{self, JsonSpacing};
-use super::lark::{self, Lark, Reserved, Unwritable, literal, repeated};
-use crate::reply::syntax::GEMMA_QUOTE;
+use super::lark::{self, Lark, Reserved, Unwritable, literal, repeated, separated};
 use crate::schema::{
     ANY, ArrayShape, Count, NumberShape, ObjectShape, Schema, TextShape, UnionId, ValueShape,
 };
 
+const COMMA: &str = r#"",""#;
+
 struct RuleWriter<'a> {
     lark: &'a mut Lark,
     schema: &'a Schema,
+    quote: &'a str,
     rules: HashMap<UnionId, Reserved>,
     unwritten: Vec<(UnionId, Reserved)>,
 }
 
-pub fn arguments(lark: &mut Lark, schema: &Schema) -> Result<String, Unwritable> {
-    let mut writer = RuleWriter { lark, schema, rules: HashMap::new(), unwritten: Vec::new() };
+pub fn arguments(lark: &mut Lark, quote: &str, schema: &Schema) -> Result<String, Unwritable> {
+    let mut writer = RuleWriter { lark, schema, quote, rules: HashMap::new(), unwritten: Vec::new() };
     let root = writer.any_of(schema.root())?;
     while let Some((union, rule)) = writer.unwritten.pop() {
         let body = writer.any_of(schema.shapes(union))?;
@@ -29,38 +31,32 @@ pub fn arguments(lark: &mut Lark, schema: &Schema) -> Result<String, Unwritable>
 }
 
 /// A key is quoted only if it could not be read back otherwise.
-fn spelled_key(key: &str) -> String {
+fn spelled_key(key: &str, quote: &str) -> String {
     let is_bare =
         !key.is_empty() && key == key.trim() && !key.contains([',', ':', '{', '}', '[', ']', '<', '"', '\n']);
-    if is_bare { format!("{key}:") } else { format!("{GEMMA_QUOTE}{key}{GEMMA_QUOTE}:") }
+    if is_bare { format!("{key}:") } else { format!("{quote}{key}{quote}:") }
 }
 
 /// In the same tokens as any other value of its type, so that the lexer never has to choose between the two.
-fn constant(value: &Json) -> String {
+fn constant(value: &Json, quote: &str) -> String {
     match value {
         Json::String(text) => {
-            format!("{} {}", literal(GEMMA_QUOTE), literal(&format!("{text}{GEMMA_QUOTE}")))
+            format!("{} {}", literal(quote), literal(&format!("{text}{quote}")))
         }
         Json::Array(items) => {
-            format!(r#""[" {} "]""#, items.iter().map(constant).collect::<Vec<_>>().join(r#" "," "#))
+            format!(
+                r#""[" {} "]""#,
+                items.iter().map(|item| constant(item, quote)).collect::<Vec<_>>().join(r#" "," "#)
+            )
         }
         Json::Object(entries) => {
             let entry = |(key, value): (&String, &Json)| {
-                format!("{} {}", literal(&spelled_key(key)), constant(value))
+                format!("{} {}", literal(&spelled_key(key, quote)), constant(value, quote))
             };
             format!(r#""{{" {} "}}""#, entries.iter().map(entry).collect::<Vec<_>>().join(r#" "," "#))
         }
         other => literal(&other.to_string()),
     }
-}
-
-/// `item`, so many times, with commas between.
-fn separated(item: &str, count: Count) -> String {
-    if count.most == Some(0) {
-        return literal("");
-    }
-    let more = repeated(&format!(r#""," {item}"#), count.after(1));
-    format!("({item} {more}){}", if count.least == 0 { "?" } else { "" })
 }
 
 impl RuleWriter<'_> {
@@ -79,10 +75,10 @@ impl RuleWriter<'_> {
             self.lark.check_size()?;
             forms.push(match shape {
                 ValueShape::Any => self.any_of(&every_type())?,
-                ValueShape::Const(value) => constant(value),
+                ValueShape::Const(value) => constant(value, self.quote),
                 ValueShape::Number(_) => json::rule(self.lark, self.schema, [shape], JsonSpacing::Spaced),
                 ValueShape::Text(text) => {
-                    format!("{} {}", literal(GEMMA_QUOTE), self.lark.raw_string(text, &[], "", GEMMA_QUOTE))
+                    format!("{} {}", literal(self.quote), self.lark.raw_string(text, &[], "", self.quote))
                 }
                 ValueShape::Array(array) => self.array(array),
                 ValueShape::Object(object) => self.object(object)?,
@@ -94,7 +90,7 @@ impl RuleWriter<'_> {
     fn array(&mut self, array: &ArrayShape) -> String {
         let item = self.value(array.rest);
         if array.prefix.is_empty() {
-            return format!(r#""[" {} "]""#, separated(&item, array.length));
+            return format!(r#""[" {} "]""#, separated(&item, COMMA, array.length));
         }
         let mut rest = repeated(&format!(r#""," {item}"#), array.length.after(array.prefix.len()));
         for (index, &union) in array.prefix.iter().enumerate().rev() {
@@ -106,7 +102,7 @@ impl RuleWriter<'_> {
         format!(r#""[" {rest} "]""#)
     }
 
-    /// Keys come in order of their names, as the template writes them.
+    /// Keys come in order of their names, as Gemma's template writes them.
     fn object(&mut self, object: &ObjectShape) -> Result<String, Unwritable> {
         // The rest of the object, where no entry has come yet and where one has.
         let [mut first, mut later] = self.extras(object)?;
@@ -117,8 +113,11 @@ impl RuleWriter<'_> {
             .collect();
         properties.sort_by_cached_key(|property| property.name.to_lowercase());
         for property in properties.into_iter().rev() {
-            let entry =
-                format!("{} {} {later}", literal(&spelled_key(&property.name)), self.value(property.value));
+            let entry = format!(
+                "{} {} {later}",
+                literal(&spelled_key(&property.name, self.quote)),
+                self.value(property.value)
+            );
             let or =
                 |skipped: &str| if property.is_required { String::new() } else { format!(" | {skipped}") };
             first = self.lark.rule(format!("{entry}{}", or(&first)));
@@ -139,7 +138,7 @@ impl RuleWriter<'_> {
             entries.push(format!("{key} {}", self.value(extra.value)));
         }
         let entry = self.lark.rule(entries.join(" | "));
-        let ends = [separated(&entry, count), repeated(&format!(r#""," {entry}"#), count)];
+        let ends = [separated(&entry, COMMA, count), repeated(&format!(r#""," {entry}"#), count)];
         Ok(ends.map(|entries| self.lark.rule(format!(r#"{entries} "}}""#))))
     }
 }
