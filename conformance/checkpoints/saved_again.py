@@ -64,7 +64,9 @@ def by_transformers(source: Path, out: Path) -> None:
     config = json.loads((source / "config.json").read_text(encoding="utf-8"))
     settings = {}
     if "quantization_config" in config:
-        settings["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+        is_mxfp4 = config["quantization_config"]["quant_method"] == "mxfp4"
+        quantization = transformers.Mxfp4Config if is_mxfp4 else transformers.FineGrainedFP8Config
+        settings["quantization_config"] = quantization(dequantize=True)
     kind = getattr(transformers, config["architectures"][0])
     # Conversion keeps DeepSeek-V4's stored types, and only f32 ones are computed in f32.
     dtype = torch.float32 if source.name.startswith("deepseek") else torch.bfloat16

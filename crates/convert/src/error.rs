@@ -78,6 +78,9 @@ pub enum Error {
     #[error("{0}")]
     Usage(&'static str),
 
+    #[error("hf2q writes no MLX folder of the architecture `{0}`. Convert it with `--format gguf`")]
+    NoMlxLayout(String),
+
     #[error("{path} is not a checkpoint: {remedy}")]
     NotACheckpoint { path: PathBuf, remedy: &'static str },
 
@@ -143,7 +146,7 @@ impl Error {
     pub fn is_usage(&self) -> bool {
         match self {
             Error::Recipe(error) => error.is_usage(),
-            other => matches!(other, Error::Usage(_)),
+            other => matches!(other, Error::Usage(_) | Error::NoMlxLayout(_)),
         }
     }
 }

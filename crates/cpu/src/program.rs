@@ -202,8 +202,9 @@ impl NodeJob<'_> {
         let get = |id| values.get(id);
         let read = |cache| store.read(values.graph().kv_cache_of(cache).0);
         match node.op {
-            Op::Attend { q, cache, attention } => {
-                paged::attend(step, partials, attention, &read(cache), get(q), target)
+            Op::Attend { q, cache, attention, .. } => {
+                let sinks = constants.first().map(Vec::as_slice);
+                paged::attend(step, partials, attention, sinks, &read(cache), get(q), target)
             }
             Op::AttendLatent { q, recent: own, compressed, chosen, ref attention } => {
                 // One thread must not lock a KV cache twice.

@@ -1,4 +1,4 @@
-//! Functions of one number. Their `apply` methods define them.
+//! Functions of one number or two. Their `apply` methods define them.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
@@ -49,6 +49,22 @@ impl Function {
             Self::SoftCap(cap) => cap * Activation::Tanh.apply(x / cap),
             Self::Clamp(low, high) => x.max(low).min(high),
         }
+    }
+}
+
+/// gpt-oss's gate: `g·sigmoid(alpha·g)·(u + 1)`, where the gate `g` is at most `limit`, and `u` within it of zero.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ClampedSwiglu {
+    pub alpha: f32,
+    /// It is positive and finite.
+    pub limit: f32,
+}
+
+impl ClampedSwiglu {
+    pub fn apply(self, gate: f32, up: f32) -> f32 {
+        let gate = f64::from(gate.min(self.limit));
+        let up = f64::from(up.clamp(-self.limit, self.limit));
+        (gate * sigmoid(f64::from(self.alpha) * gate) * (up + 1.0)) as f32
     }
 }
 

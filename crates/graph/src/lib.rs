@@ -32,7 +32,7 @@ pub use builder::{Builder, Compressed, Extension, KvCache, Route, Shares, Value}
 pub use device::{Device, Plan, PlanLimits, host_memory};
 pub use draw::{Draw, Drawn, Draws, Outcome};
 pub use error::Error;
-pub use function::{Activation, Function, first_maximum};
+pub use function::{Activation, ClampedSwiglu, Function, first_maximum};
 pub use graph::{Graph, Tap};
 pub use interpreter::Interpreter;
 pub use journal::Journal;

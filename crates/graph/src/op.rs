@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{
-    Activation, Attention, Compression, DeltaRule, Function, HyperConnection, Key, KvCacheId,
+    Activation, Attention, ClampedSwiglu, Compression, DeltaRule, Function, HyperConnection, Key, KvCacheId,
     LatentAttention, RecurrentId, Rope, Routing, Weight,
 };
 
@@ -68,6 +68,11 @@ pub enum Op {
         up: ValueId,
         activation: Activation,
     },
+    ClampedSwiglu {
+        gate: ValueId,
+        up: ValueId,
+        swiglu: ClampedSwiglu,
+    },
     Add {
         a: ValueId,
         b: ValueId,
@@ -120,6 +125,12 @@ pub enum Op {
         route: ValueId,
         scales: Weight,
     },
+    /// Adds to each chosen expert's run of `x` that expert's row of `biases`.
+    ExpertBias {
+        x: ValueId,
+        route: ValueId,
+        biases: Weight,
+    },
     /// `Σ taps[channel][i] · x[row - (n - 1) + i]` for `n` taps, with zeros before a sequence's start, and
     /// then SiLU if `silu`. The recurrent state holds the last `n - 1` rows.
     Conv {
@@ -165,10 +176,12 @@ pub enum Op {
         append: Option<(ValueId, ValueId)>,
     },
     /// Softmax attention of each row's query heads over its sequence's entries in a `KvCache` node.
+    /// A head's sink is one more score in its softmax, with no value.
     Attend {
         q: ValueId,
         cache: ValueId,
         attention: Attention,
+        sinks: Option<Weight>,
     },
     /// One softmax over a window of `recent`, and over the entries of `compressed` whose blocks have ended
     /// by this row: all of them, or those that a `Select` has `chosen`.
@@ -213,11 +226,13 @@ impl Op {
             | Self::Rope { x, .. }
             | Self::OutputRows { x } => vec![x],
             Self::Gated { gate: a, up: b, .. }
+            | Self::ClampedSwiglu { gate: a, up: b, .. }
             | Self::Add { a, b }
             | Self::Concat { a, b }
             | Self::Mix { x: a, shares: b, .. }
             | Self::RoutedMatmul { x: a, route: b, .. }
             | Self::ExpertScale { x: a, route: b, .. }
+            | Self::ExpertBias { x: a, route: b, .. }
             | Self::Compress { values: a, scores: b, .. }
             | Self::KvCache { append: Some((a, b)), .. }
             | Self::Attend { q: a, cache: b, .. } => vec![a, b],
@@ -245,11 +260,13 @@ impl Op {
             | Self::Matmul { weight, .. }
             | Self::RoutedMatmul { weight, .. }
             | Self::ExpertScale { scales: weight, .. }
+            | Self::ExpertBias { biases: weight, .. }
             | Self::Conv { taps: weight, .. }
             | Self::Bias { bias: weight, .. } => vec![weight],
             Self::Route { routing, .. } => routing.bias.iter().chain(&routing.expert_scales).collect(),
             Self::Delta { rule, .. } => vec![&rule.decay_rate, &rule.decay_bias],
             Self::HyperShares { connection, .. } => vec![&connection.scales, &connection.base],
+            Self::Attend { sinks, .. } => sinks.iter().collect(),
             Self::AttendLatent { attention, .. } => vec![&attention.sinks],
             _ => vec![],
         }
@@ -287,6 +304,7 @@ impl Op {
                 | Self::Matmul { .. }
                 | Self::Bias { .. }
                 | Self::Gated { .. }
+                | Self::ClampedSwiglu { .. }
                 | Self::Add { .. }
                 | Self::Map { .. }
                 | Self::Rotate { .. }
@@ -296,6 +314,7 @@ impl Op {
                 | Self::Route { .. }
                 | Self::RoutedMatmul { .. }
                 | Self::ExpertScale { .. }
+                | Self::ExpertBias { .. }
                 | Self::HyperShares { .. }
                 | Self::HyperWrite { .. }
         )

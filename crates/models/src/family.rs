@@ -12,7 +12,7 @@ use crate::tensors::Tensors;
 /// A family, implemented by its validated config.
 pub trait Family: Sized {
     const CLASSES: &'static [Class];
-    /// `None` if mlx-lm does not have the family.
+    /// `None` if hf2q writes no MLX folder of the family.
     const MLX: Option<MlxLayout> = None;
     /// `W` is a [`Weight`] when loading, and nothing when describing.
     type Weights<W>;

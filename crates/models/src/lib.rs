@@ -17,6 +17,7 @@ mod family;
 mod gemma3;
 mod gemma4;
 mod glm4_moe;
+mod gpt_oss;
 mod granite;
 mod heads;
 mod keys;
@@ -79,6 +80,7 @@ pub const FAMILIES: &[Registration] = &[
     Registration::of::<smollm3::SmolLm3>("smollm3"),
     Registration::of::<muse_glimmer::MuseGlimmer>("muse_glimmer"),
     Registration::of::<lfm2::Lfm2>("lfm2"),
+    Registration::of::<gpt_oss::GptOss>("gpt_oss"),
     Registration::of::<bert::Bert>("bert"),
     Registration::of::<nomic_bert::NomicBert>("nomic_bert"),
     Registration::of_drafter::<dflash::DFlash>("dflash"),
@@ -155,7 +157,7 @@ pub fn describe_checkpoint(
     (family.describe)(Keys::of_config(class, config, folder, store.names()), store)
 }
 
-/// The checkpoint's `model_type` and its family's layout in MLX, if mlx-lm has the family.
+/// The checkpoint's `model_type` and its family's layout in MLX, if hf2q writes one.
 pub fn mlx_layout(config: &Json) -> Result<Option<(&'static str, MlxLayout)>, Error> {
     class_of(config).map(|(family, class)| Some((class.model_type, family.mlx?)))
 }
@@ -167,7 +169,8 @@ pub fn as_published(
     adapter: Option<&Adapter>,
 ) -> Result<Checkpoint, Error> {
     let layout = class_of(config)?.0.mlx.unwrap_or(MlxLayout::PLAIN);
-    let mut checkpoint = qwen3::with_usual_experts(config, layout.undo(checkpoint)?);
+    let checkpoint = qwen3::with_usual_experts(config, layout.undo(checkpoint)?);
+    let mut checkpoint = gpt_oss::with_usual_experts(config, checkpoint);
     match adapter {
         None => Ok(checkpoint),
         Some(Adapter::Mlx(adapter)) => {

@@ -19,11 +19,16 @@ pub enum Transform {
         members: usize,
         size: usize,
     },
+    /// Takes one row and leaves the next, which is another tensor's.
+    EveryOther,
 }
 
 impl Transform {
     /// The checkpoint's row that becomes this one.
     pub fn source_row(self, row: usize) -> usize {
+        if self == Transform::EveryOther {
+            return 2 * row;
+        }
         let (groups, members, size) = self.as_deal();
         let start = row - row % self.period();
         let head = row % self.period() / size;
@@ -49,7 +54,7 @@ impl Transform {
 
     fn as_deal(self) -> (usize, usize, usize) {
         match self {
-            Transform::Keep => (1, 1, 1),
+            Transform::Keep | Transform::EveryOther => (1, 1, 1),
             Transform::PairHalves(head) => (2, head / 2, 1),
             Transform::Deal { groups, members, size } => (groups, members, size),
         }
@@ -111,6 +116,8 @@ pub struct Assembly {
     /// The parts are equally wide and lie side by side instead.
     pub(crate) abreast: bool,
     pub(crate) experts: usize,
+    /// Each value counts as a row, as in a vector, so that a part's order moves single values.
+    pub(crate) is_flat: bool,
     pub(crate) columns: Transform,
     pub(crate) map: Map,
 }
@@ -127,7 +134,14 @@ pub(crate) struct SourceSpan<'a> {
 
 impl Assembly {
     pub(crate) fn of(parts: Vec<SourcePart>) -> Assembly {
-        Assembly { parts, abreast: false, experts: 1, columns: Transform::Keep, map: Map::Keep }
+        Assembly {
+            parts,
+            abreast: false,
+            experts: 1,
+            is_flat: false,
+            columns: Transform::Keep,
+            map: Map::Keep,
+        }
     }
 
     /// The name and the shape of each source tensor, once.
@@ -142,6 +156,11 @@ impl Assembly {
     /// The values of an assembled row of this width that come from one part.
     pub(crate) fn part_width(&self, width: usize) -> usize {
         if self.abreast { width / self.parts.len() } else { width }
+    }
+
+    /// These rows of a tensor of this width, and that width, as the parts count them.
+    pub(crate) fn counted(&self, rows: Range<usize>, width: usize) -> (Range<usize>, usize) {
+        if self.is_flat { (rows.start * width..rows.end * width, 1) } else { (rows, width) }
     }
 
     /// Cuts a range of the assembled rows at the ends of the parts.
@@ -187,6 +206,9 @@ impl SourceSpan<'_> {
 
     /// A range of the source's rows that holds all the runs.
     pub fn extent(&self) -> Range<usize> {
+        if self.part.order == Transform::EveryOther {
+            return self.start + 2 * self.rows.start..self.start + 2 * self.rows.end - 1;
+        }
         let period = self.part.order.period();
         self.start + self.rows.start / period * period..self.start + self.rows.end.next_multiple_of(period)
     }

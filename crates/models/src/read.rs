@@ -47,6 +47,7 @@ impl WeightSpec {
             }
             return Ok(());
         }
+        let (rows, width) = assembly.counted(rows, width);
         for span in assembly.spans(rows) {
             let values;
             (values, out) = out.split_at_mut(span.rows.len() * width);
@@ -67,7 +68,10 @@ impl WeightSpec {
     /// applies. The type, and any global scale that its blocks leave out, are those of [`WeightSpec::stored`].
     pub fn has_blocks(&self, checkpoint: &Checkpoint) -> bool {
         let only_moves = |assembly: &Assembly| {
-            assembly.columns == Transform::Keep && assembly.map == Map::Keep && !assembly.abreast
+            assembly.columns == Transform::Keep
+                && assembly.map == Map::Keep
+                && !assembly.abreast
+                && !assembly.is_flat
         };
         let stored = self.stored(checkpoint);
         let ty = stored.first().and_then(|tensor| tensor.exact_type());
@@ -101,8 +105,9 @@ impl WeightSpec {
 
     /// Lets the sources of these rows leave memory. They stay readable.
     pub fn release(&self, checkpoint: &Checkpoint, rows: Range<usize>) {
-        let width = self.assembly().map_or(0, |assembly| assembly.part_width(self.width()));
-        for span in self.assembly().map(|assembly| assembly.spans(rows)).unwrap_or_default() {
+        let Some(assembly) = self.assembly() else { return };
+        let (rows, width) = assembly.counted(rows, assembly.part_width(self.width()));
+        for span in assembly.spans(rows) {
             let Some(tensor) = checkpoint.tensors().get(&span.tensor) else { continue };
             let whole = span.part.order.scatters() || span.rows == (0..span.part.rows.len());
             let ranges = if whole { vec![span.extent()] } else { span.runs().collect() };

@@ -127,7 +127,8 @@ impl WeightSpec {
     /// Where its rows come from, in their order: runs of rows of the checkpoint's tensors. Also the order of its
     /// columns. `None` if a row has several sources or none, or its values change on the way.
     pub fn source_rows(&self) -> Option<(Vec<SourceRows>, Transform)> {
-        let assembly = self.assembly().filter(|assembly| !assembly.abreast && assembly.map == Map::Keep)?;
+        let keeps_rows = |assembly: &&Assembly| !assembly.abreast && !assembly.is_flat;
+        let assembly = self.assembly().filter(keeps_rows).filter(|assembly| assembly.map == Map::Keep)?;
         let spans = assembly.spans(0..self.height());
         let runs = spans.iter().map(|span| (span.tensor.clone(), span.runs().collect()));
         Some((runs.collect(), assembly.columns))
@@ -220,6 +221,19 @@ impl WeightSpec {
     pub(crate) fn stacked_from(self, parts: Vec<SourcePart>) -> WeightSpec {
         let experts = self.shape[0];
         self.edit(|assembly| *assembly = Assembly { experts, ..Assembly::of(parts) })
+    }
+
+    /// For the experts' matrices or biases, whose source has twice as many outputs. They take the `nth` of each pair.
+    pub(crate) fn every_other_output(self, nth: usize) -> WeightSpec {
+        let is_flat = self.shape.len() == 2;
+        let outputs = self.shape[0] * self.shape[1];
+        self.edit(|assembly| {
+            assembly.is_flat = is_flat;
+            let part = &mut assembly.parts[0];
+            part.shape[1] *= 2;
+            part.rows = nth..nth + outputs;
+            part.order = Transform::EveryOther;
+        })
     }
 
     /// The matrix is these parts, one beside the other.

@@ -106,9 +106,11 @@ pub fn convert(
     }
     let found = FoundCheckpoint::find(source, options.find_options(report))?;
     let folder = &found.folder;
-    let (model_type, layout) = hf2q_models::mlx_layout(&folder.config)?
-        .ok_or(Error::Usage("mlx-lm does not have this family of models. Convert it with `--format gguf`"))?;
     let described = hf2q_models::describe_checkpoint(&folder.config, folder.settings(), None)?;
+    let Some((model_type, layout)) = hf2q_models::mlx_layout(&folder.config)? else {
+        let architecture = described.metadata.get("general.architecture").and_then(|name| name.as_str());
+        return Err(Error::NoMlxLayout(architecture.unwrap_or_default().to_owned()));
+    };
     layout.check(&folder.config, &described.metadata)?;
     let target = OutputFolder::find(&format!("{}-mlx-{recipe}", folder.name), folder, options)?;
     let conversion =

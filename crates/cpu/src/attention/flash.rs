@@ -28,6 +28,7 @@ pub fn scratch_vectors(shape: KvCacheShape) -> usize {
 #[derive(Clone, Copy)]
 pub struct SequenceAttention<'a> {
     pub attention: Attention,
+    pub sinks: Option<&'a [f32]>,
     pub cache: &'a PagedCache,
     pub segment: &'a Segment,
     pub pages: &'a [u32],
@@ -49,6 +50,18 @@ impl SequenceAttention<'_> {
     pub fn place(&self, head: usize, query: usize) -> usize {
         let group = self.group();
         (self.segment.rows.start + query / group) * self.attention.heads + head * group + query % group
+    }
+
+    /// The softmax of up to a vector's worth of queries, before any page. A sink is a first entry that has no value.
+    pub(super) fn first_state(&self, head: usize, queries: Range<usize>) -> SoftmaxState {
+        let mut state = SoftmaxState::EMPTY;
+        if let Some(sinks) = self.sinks {
+            for (lane, query) in queries.enumerate() {
+                state.highest[lane] = sinks[self.place(head, query) % sinks.len()];
+                state.total[lane] = 1.0;
+            }
+        }
+        state
     }
 
     fn seen(&self, query: usize) -> Range<usize> {
@@ -93,6 +106,9 @@ impl KvKernel for FlashItem<'_> {
         }
         outputs.fill([0.0; LANES]);
         let [mut running, mut of_page] = [[SoftmaxState::EMPTY; ITEM_QUERIES / LANES]; 2];
+        for (state, first) in zip(&mut running, own.clone().step_by(LANES)) {
+            *state = sequence.first_state(head, first..own.end.min(first + LANES));
+        }
         let mut weights = [[0.0; 2]; ITEM_QUERIES];
 
         for nth_page in pages.clone() {

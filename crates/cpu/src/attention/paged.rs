@@ -13,6 +13,7 @@ pub fn attend(
     step: StepContext,
     partials: &mut Partials,
     attention: Attention,
+    sinks: Option<&[f32]>,
     cache: &PagedCache,
     queries: &[f32],
     output: &mut [f32],
@@ -23,6 +24,7 @@ pub fn attend(
     let output = &Disjoint::new(output);
     let sequences = batch.segments().iter().map(|segment| SequenceAttention {
         attention,
+        sinks,
         cache,
         segment,
         pages: batch.pages_in(segment, cache.shape),

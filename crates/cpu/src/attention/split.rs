@@ -108,7 +108,8 @@ impl Kernel for MergePages<'_> {
         let Self { sequence, head, own, pages, merged, is_first, is_last } = self;
         let record = record_vectors(&sequence);
         let value_dim = sequence.cache.shape.value_dim;
-        let mut running = if is_first { SoftmaxState::EMPTY } else { softmax_state(merged, record) };
+        let mut running =
+            if is_first { sequence.first_state(head, own.clone()) } else { softmax_state(merged, record) };
         if is_first {
             merged.fill([0.0; LANES]);
         }

@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use hf2q_graph::{Activation, Function};
+use hf2q_graph::{Activation, ClampedSwiglu, Function};
 
 use super::RopeAngles;
 use crate::simd::{Kernel, LANES, Simd, load_part, math, store_part, unrolled};
@@ -12,10 +12,12 @@ pub enum RowOp<'a> {
     LayerNorm { x: &'a [f32], gain: &'a [f32], eps: f32 },
     Add(&'a [f32], &'a [f32]),
     Gated { gate: &'a [f32], up: &'a [f32], activation: Activation },
+    ClampedSwiglu { gate: &'a [f32], up: &'a [f32], swiglu: ClampedSwiglu },
     Map(&'a [f32], Function),
     Rotate { x: &'a [f32], run: usize },
     Mix { x: &'a [f32], shares: &'a [f32] },
     ExpertScale { x: &'a [f32], route: &'a [f32], scales: &'a [f32] },
+    ExpertBias { x: &'a [f32], route: &'a [f32], biases: &'a [f32] },
     WriteStreams { streams: &'a [f32], update: &'a [f32], shares: &'a [f32] },
     Rope { x: &'a [f32], head_dim: usize, angles: &'a RopeAngles, row: usize },
 }
@@ -45,11 +47,8 @@ impl Kernel for RowKernel<'_> {
                     *result = *result * scale * gain;
                 }
             }
-            RowOp::Add(a, b) => {
-                for (result, (a, b)) in zip(result, zip(a, b)) {
-                    *result = a + b;
-                }
-            }
+            RowOp::Add(a, b) => add(a, b, result),
+            RowOp::ClampedSwiglu { gate, up, swiglu } => clamped_swiglu(s, gate, up, swiglu, result),
             RowOp::Gated { gate, up, activation } => {
                 activate(s, gate, 1.0, activation, result);
                 for (result, up) in zip(result, up) {
@@ -79,6 +78,14 @@ impl Kernel for RowKernel<'_> {
                     scale(x, scales[expert as usize], result);
                 }
             }
+            RowOp::ExpertBias { x, route, biases } => {
+                let run = x.len() / (route.len() / 2);
+                for ((result, x), &expert) in
+                    zip(zip(result.chunks_exact_mut(run), x.chunks_exact(run)), route)
+                {
+                    add(x, &biases[expert as usize * run..][..run], result);
+                }
+            }
             RowOp::WriteStreams { streams, update, shares } => {
                 let count = streams.len() / update.len();
                 for (stream, result) in result.chunks_exact_mut(update.len()).enumerate() {
@@ -100,6 +107,24 @@ impl Kernel for RowKernel<'_> {
 #[inline(always)]
 fn inverse_rms<S: Simd>(s: S, x: &[f32], eps: f32) -> f32 {
     (math::sum_of_squares(s, x) / x.len() as f32 + eps).sqrt().recip()
+}
+
+#[inline(always)]
+fn add(a: &[f32], b: &[f32], result: &mut [f32]) {
+    for (result, (a, b)) in zip(result, zip(a, b)) {
+        *result = a + b;
+    }
+}
+
+#[inline(always)]
+fn clamped_swiglu<S: Simd>(s: S, gate: &[f32], up: &[f32], swiglu: ClampedSwiglu, result: &mut [f32]) {
+    let limit = s.splat(swiglu.limit);
+    for (result, (gate, up)) in zip(result.chunks_mut(LANES), zip(gate.chunks(LANES), up.chunks(LANES))) {
+        let gate = s.min(limit, load_part(s, gate));
+        let up = s.min(limit, s.max(s.splat(-swiglu.limit), load_part(s, up)));
+        let open = math::activate(s, Activation::Sigmoid, s.mul(gate, s.splat(swiglu.alpha)));
+        store_part(s, s.mul(s.mul(gate, open), s.add(up, s.splat(1.0))), result);
+    }
 }
 
 #[inline(always)]

@@ -94,11 +94,17 @@ impl RowJob<'_> {
             Op::Bias { x, .. } => RowOp::Add(of(x), &constants[0]),
             Op::Add { a, b } => RowOp::Add(of(a), of(b)),
             Op::Gated { gate, up, activation } => RowOp::Gated { gate: of(gate), up: of(up), activation },
+            Op::ClampedSwiglu { gate, up, swiglu } => {
+                RowOp::ClampedSwiglu { gate: of(gate), up: of(up), swiglu }
+            }
             Op::Map { x, function } => RowOp::Map(of(x), function),
             Op::Rotate { x, run } => RowOp::Rotate { x: of(x), run },
             Op::Mix { x, shares, first_share } => RowOp::Mix { x: of(x), shares: &of(shares)[first_share..] },
             Op::ExpertScale { x, route, .. } => {
                 RowOp::ExpertScale { x: of(x), route: of(route), scales: &constants[0] }
+            }
+            Op::ExpertBias { x, route, .. } => {
+                RowOp::ExpertBias { x: of(x), route: of(route), biases: &constants[0] }
             }
             Op::HyperWrite { streams, update, shares } => {
                 RowOp::WriteStreams { streams: of(streams), update: of(update), shares: of(shares) }

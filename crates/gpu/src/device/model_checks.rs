@@ -138,6 +138,7 @@ fn name_for(graph: &Graph, op: &Op, kv_type: KvType) -> Option<String> {
         Op::Gated { activation, .. } | Op::Map { function: Function::Activate(activation), .. } => {
             format!("{activation:?}, near zero, in the tails and as a gate")
         }
+        Op::ExpertBias { .. } | Op::ClampedSwiglu { .. } => "experts with biases and a clamped SwiGLU".into(),
         Op::Map { .. } => "scale, cap and clamp".into(),
         Op::Route { fixed: Some(_), .. } => "route by a table, with repeats and numbers out of range".into(),
         Op::Route { routing, .. } => match routing.score {
@@ -150,9 +151,11 @@ fn name_for(graph: &Graph, op: &Op, kv_type: KvType) -> Option<String> {
         Op::Compress { .. } => "compress 4 rows".into(),
         Op::HyperShares { .. } | Op::HyperWrite { .. } => "hyper-connections".into(),
         Op::Rope { rope, .. } => format!("rope, {:?} over 24 of 64", rope.pairs),
-        Op::Attend { cache, attention, .. } => {
+        Op::Attend { cache, attention, sinks, .. } => {
             let is_large = graph.kv_cache_of(*cache).1.key_dim > 128;
             let shape = match attention.mask {
+                Mask::Window(_) if sinks.is_some() => "sinks in a window",
+                _ if sinks.is_some() => "sinks",
                 Mask::Whole => "an encoder's",
                 Mask::Window(_) if is_large => "large heads in a window",
                 Mask::Window(_) => "a window over pages",

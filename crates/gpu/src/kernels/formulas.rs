@@ -102,6 +102,9 @@ impl KernelBuilder<'_> {
             Op::Bias { bias, .. } => context! { kind => "bias", buffer => self.vector(bias) },
             Op::Add { .. } => context! { kind => "add" },
             Op::Gated { activation, .. } => context! { kind => "gate", function => function_of(*activation) },
+            Op::ClampedSwiglu { swiglu, .. } => {
+                context! { kind => "clamped_swiglu", alpha => literal(swiglu.alpha), limit => literal(swiglu.limit) }
+            }
             Op::Map { function, .. } => self.map(*function),
             Op::Rotate { run, .. } => {
                 context! { kind => "rotate", run => *run, gain => literal((*run as f32).sqrt().recip()) }
@@ -118,6 +121,12 @@ impl KernelBuilder<'_> {
                 buffer => self.vector(scales),
                 experts => scales.columns(),
                 outputs => 2 * width / fused.width_of(*route),
+            },
+            Op::ExpertBias { biases, .. } => context! {
+                kind => "expert_bias",
+                buffer => self.vector(biases),
+                experts => biases.rows(),
+                outputs => biases.columns(),
             },
             Op::HyperWrite { update, .. } => {
                 context! { kind => "hyper_write", streams => width / fused.width_of(*update) }

@@ -31,6 +31,9 @@ fn {{ f.name }}_at(at: At) -> f32 {
     return {{ f.of[0] }}(at) + {{ f.of[1] }}(at);
     #elif f.kind == "gate"
     return {{ f.function }}({{ f.of[0] }}(at)) * {{ f.of[1] }}(at);
+    #elif f.kind == "clamped_swiglu"
+    let gate = min({{ f.of[0] }}(at), {{ f.limit }});
+    return gate * sigmoid({{ f.alpha }} * gate) * (clamp({{ f.of[1] }}(at), -{{ f.limit }}, {{ f.limit }}) + 1.0);
     #elif f.kind == "activate"
     return {{ f.function }}({{ f.of[0] }}(at));
     #elif f.kind == "scale"
@@ -63,6 +66,9 @@ fn {{ f.name }}_at(at: At) -> f32 {
     return sum;
     #elif f.kind == "expert_scale"
     return {{ f.of[0] }}(at) * {{ f.buffer }}[number({{ f.of[1] }}(at_of(at.row, at.column / {{ f.outputs }}u)), {{ f.experts }}u)];
+    #elif f.kind == "expert_bias"
+    let expert = number({{ f.of[1] }}(at_of(at.row, at.column / {{ f.outputs }}u)), {{ f.experts }}u);
+    return {{ f.of[0] }}(at) + {{ f.buffer }}[expert * {{ f.outputs }}u + at.column % {{ f.outputs }}u];
     #elif f.kind == "hyper_write"
     let each = {{ f.width // f.streams }}u;
     let first_share = {{ f.streams }}u + at.column / each;

@@ -157,8 +157,10 @@ fn features(kernel: &GpuKernel) -> Vec<String> {
         return vec![kernel.key.clone()];
     }
     let outline = |value: minijinja::Value| value.to_string().replace(|c: char| c.is_ascii_digit(), "");
-    let flags =
-        ["routed", "eps", "kv", "fours", "history", "sinks", "chosen", "stride", "score", "fixed", "result"];
+    let flags = [
+        "routed", "eps", "kv", "fours", "history", "sinks", "latent", "chosen", "stride", "score", "fixed",
+        "result",
+    ];
     let sizes = ["key_dim", "tile_rows", "tile_outputs", "each", "joined", "split", "threads", "is_staged"]
         .map(|name| argument(name).to_string());
     let mut features =

@@ -15,6 +15,8 @@ fn operations_on_rows_match_the_interpreter() {
         "tables by token, type and phase",
         "factors beside a matrix and beside experts",
         "Gelu, near zero, in the tails and as a gate",
+        "experts with biases and a clamped SwiGLU",
+        "clamped SwiGLU, far beyond its limits",
         "route by a biased sigmoid",
         "route through ties",
         "route by a table, with repeats and numbers out of range",
@@ -37,6 +39,12 @@ fn operations_on_state_match_the_interpreter() {
     let encoder = Graph::build(|g| {
         let x = g.input(32);
         x.slice(0..16).attend(g.kv_cache(x.slice(16..32), x.slice(8..24)), Mask::Whole)
+    });
+    let sinks = Graph::build(|g| {
+        let x = g.input(64);
+        let cache = g.kv_cache(x.slice(0..32).heads(2), x.slice(32..64).heads(2));
+        let sinks = Weight::encode("sinks", BlockType::F32, [1, 4], &[4.0, -2.0, 0.5, 2.0]);
+        x.heads(4).attend_with(cache, Mask::Window(30), None, Some(&sinks))
     });
     let latent = Graph::build(|g| {
         let x = g.input(48);
@@ -63,6 +71,7 @@ fn operations_on_state_match_the_interpreter() {
     let cases = [
         ("large heads in a window", 2e-6, large),
         ("an encoder's attention", 2e-6, encoder),
+        ("sinks in a window", 2e-6, sinks),
         ("latent attention to chosen blocks", 2e-6, latent),
         ("ragged heads of the delta rule, and long blocks", 1e-10, recurrent_states),
     ];

@@ -80,14 +80,23 @@ impl<'g> Value<'g> {
 
     /// Attends with scores scaled by `1 / sqrt(head size)`.
     pub fn attend(self, cache: KvCache, mask: Mask) -> Self {
-        self.attend_scaled(cache, mask, self.usual_scale())
+        self.attend_with(cache, mask, None, None)
     }
 
     pub fn attend_scaled(self, cache: KvCache, mask: Mask, scale: f32) -> Self {
+        self.attend_with(cache, mask, Some(scale), None)
+    }
+
+    /// Attends with a scale of its own, if there is one, and with a sink for each head, if there are any.
+    pub fn attend_with(self, cache: KvCache, mask: Mask, scale: Option<f32>, sinks: Option<&Weight>) -> Self {
         self.assert_queries(cache, false);
         assert_ne!(mask, Mask::Window(0), "a row sees at least itself");
-        let attention = Attention { heads: self.heads, scale, mask };
-        self.then(Op::Attend { q: self.id, cache: cache.node, attention }, self.heads * cache.shape.value_dim)
+        if let Some(sinks) = sinks {
+            assert_vector(sinks, self.heads);
+        }
+        let attention = Attention { heads: self.heads, scale: scale.unwrap_or(self.usual_scale()), mask };
+        let op = Op::Attend { q: self.id, cache: cache.node, attention, sinks: sinks.cloned() };
+        self.then(op, self.heads * cache.shape.value_dim)
     }
 
     /// See [`LatentAttention`]. The result keeps the heads.

@@ -61,6 +61,14 @@ impl<'g> Value<'g> {
         }
     }
 
+    /// Adds each chosen expert's row of `biases` to its result, if there are any.
+    pub fn expert_bias(self, route: Route<'g>, biases: Option<&Weight>) -> Self {
+        let Some(biases) = biases else { return self };
+        assert_eq!(biases.rows(), route.experts, "{biases:?}");
+        self.assert_shape(route.chosen() * biases.columns(), route.value.rows);
+        self.same_shape(Op::ExpertBias { x: self.id, route: route.value.id, biases: biases.clone() })
+    }
+
     /// Sums the chosen experts' results by their shares.
     pub fn combine(self, route: Route<'g>) -> Self {
         self.mix_by(route.value, route.chosen()..2 * route.chosen())

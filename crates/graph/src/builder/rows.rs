@@ -5,7 +5,7 @@ use std::ops::{Add, AddAssign, Mul, Range};
 use hf2q_quant::BlockType;
 
 use super::{Value, assert_vector};
-use crate::{Activation, Function, Op, Weight};
+use crate::{Activation, ClampedSwiglu, Function, Op, Weight};
 
 impl Value<'_> {
     /// Normalises each head, or the whole row if it has not been cut into heads.
@@ -41,6 +41,12 @@ impl Value<'_> {
     pub fn gate(self, activation: Activation, up: Self) -> Self {
         up.assert_shape(self.width, self.rows);
         self.same_shape(Op::Gated { gate: self.id, up: up.id, activation })
+    }
+
+    /// With `self` as the gate.
+    pub fn clamped_swiglu(self, swiglu: ClampedSwiglu, up: Self) -> Self {
+        up.assert_shape(self.width, self.rows);
+        self.same_shape(Op::ClampedSwiglu { gate: self.id, up: up.id, swiglu })
     }
 
     pub fn activate(self, activation: Activation) -> Self {

@@ -118,7 +118,19 @@ fn attention_cases(kv_type: KvType) -> Vec<Case> {
         });
         over_pages(case, kv_type)
     };
-    shapes.map(attention).into()
+    let mut cases: Vec<Case> = shapes.map(attention).into();
+    // The sinks run from one that takes nothing to one that takes nearly all.
+    let sinks: Vec<f32> = (0..16).map(|head| (head * 7 % 16) as f32 - 6.0).collect();
+    let sinks = crate::Weight::encode("sinks", BlockType::F32, [1, 16], &sinks);
+    for (why, mask) in [("sinks", Mask::Causal), ("sinks in a window", Mask::Window(70))] {
+        let case = case(format!("attention, {why}, {kv_type}"), tolerance, |g, r| {
+            let x = g.input(32);
+            let mut project = |heads| x.matmul(&r.matrix(BlockType::F32, [heads * 64, 32])).heads(heads);
+            project(16).attend_with(g.kv_cache(project(2), project(2)), mask, None, Some(&sinks))
+        });
+        cases.push(over_pages(case, kv_type));
+    }
+    cases
 }
 
 /// A decoder of three layers with every operation and a tied head, tapped after each layer.

@@ -6,8 +6,8 @@ use hf2q_quant::BlockType::{self, F32};
 use super::case::{F32_SUMS, HALF_OPERANDS, case, case_of, matmul_tolerance, over_pages, steps_over_pages};
 use super::{Case, Random};
 use crate::{
-    Activation, Compressed, DeltaRule, Graph, HyperConnection, Key, KvType, Mask, Pairs, Rope, Routing,
-    Score, Tap, Value, Weight,
+    Activation, ClampedSwiglu, Compressed, DeltaRule, Graph, HyperConnection, Key, KvType, Mask, Pairs, Rope,
+    Routing, Score, Tap, Value, Weight,
 };
 
 pub fn layer_cases() -> Vec<Case> {
@@ -67,6 +67,14 @@ fn row_cases() -> Vec<Case> {
             let x = g.input(64);
             let route = x.matmul(&r.matrix(F32, [3, 64]).with_factors(&[-2.0])).route(Routing::top(2));
             x.routed_matmul(route, &r.matrix(F32, [3 * 21, 64]).with_factors(&[0.5, 3.0, -1.0]))
+        }),
+        case("experts with biases and a clamped SwiGLU".into(), F32_SUMS, |g, r| {
+            biased_mixture(g.input(64), r)
+        }),
+        case("clamped SwiGLU, far beyond its limits".into(), F32_SUMS, |g, _| {
+            let x = g.input(140);
+            let swiglu = ClampedSwiglu { alpha: 1.702, limit: 7.0 };
+            (x.slice(0..70) * 200.0).clamped_swiglu(swiglu, x.slice(70..140) * 20.0)
         }),
         case("hyper-connections".into(), F32_SUMS, |g, r| {
             let streams = with_streams(g.input(4 * 70), r, |x, _| x.activate(Activation::Tanh));
@@ -148,6 +156,18 @@ fn mixture<'g>(
     gate.gate(Activation::Silu, up)
         .routed_matmul(route, &r.matrix(ty, [experts * outputs, inner]))
         .combine(route)
+}
+
+/// The limit is low enough for many values to reach it.
+fn biased_mixture<'g>(x: Value<'g>, r: &mut Random) -> Value<'g> {
+    const EXPERTS: usize = 5;
+    let route = project(x, r, EXPERTS).route(Routing::top(2));
+    let mut linear = |x: Value<'g>, [outputs, inputs]: [usize; 2]| {
+        let biases = Weight::encode("biases", F32, [EXPERTS, outputs], &r.values(EXPERTS * outputs, 0.5));
+        x.routed_matmul(route, &r.matrix(F32, [EXPERTS * outputs, inputs])).expert_bias(route, Some(&biases))
+    };
+    let [gate, up] = [0, 1].map(|_| linear(x, [96, 64]));
+    linear(gate.clamped_swiglu(ClampedSwiglu { alpha: 1.702, limit: 0.8 }, up), [37, 96]).combine(route)
 }
 
 fn recurrent_cases() -> Vec<Case> {

@@ -6,7 +6,7 @@ use half::f16;
 
 use super::store::Entry;
 use super::{InterpreterStep, Kept, dot, highest, softmax, weighted_sum};
-use crate::{Attention, Error, KvCacheId, KvType, LatentAttention, Mask, ValueId};
+use crate::{Attention, Error, KvCacheId, KvType, LatentAttention, Mask, ValueId, Weight};
 
 fn rounded(head: &[f32], kv_type: KvType) -> Vec<f32> {
     let finite = head.iter().map(|x| x.clamp(f16::MIN.to_f32(), f16::MAX.to_f32()));
@@ -39,17 +39,20 @@ impl InterpreterStep<'_> {
         q: ValueId,
         cache: ValueId,
         attention: &Attention,
+        sinks: Option<&Weight>,
         kept: &Kept,
     ) -> Result<Vec<f32>, Error> {
         let (_, shape) = self.graph.kv_cache_of(cache);
+        let sinks = sinks.map(Weight::decode);
         let mut result = Vec::new();
         for (row, _) in self.indices() {
             let seen = self.batch.segment_of(row).seen(row, attention.mask);
             let seen = self.entries(cache, row, seen, kept)?;
             for (head, query) in self.row(q, row).chunks(shape.key_dim).enumerate() {
+                let sink = sinks.as_ref().map(|sinks| f64::from(sinks[head]));
                 let head = head / (attention.heads / shape.heads);
                 let scores = seen.iter().map(|entry| dot(query, &entry[0][head * shape.key_dim..]));
-                let shares = softmax(scores.map(|score| score * f64::from(attention.scale)));
+                let shares = softmax(scores.map(|score| score * f64::from(attention.scale)).chain(sink));
                 let values = seen.iter().map(|entry| &entry[1][head * shape.value_dim..]);
                 result.extend(weighted_sum(zip(shares, values), shape.value_dim));
             }

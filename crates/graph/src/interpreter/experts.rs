@@ -56,3 +56,9 @@ pub fn scale(x: &[f32], route: &[f32], scales: &[f32]) -> Vec<f32> {
     let runs = zip(x.chunks(x.len() / (route.len() / 2)), route);
     runs.flat_map(|(run, &expert)| run.iter().map(move |x| x * scales[expert as usize])).collect()
 }
+
+pub fn bias(x: &[f32], route: &[f32], biases: &Weight) -> Vec<f32> {
+    let of_expert = |expert: f32| biases.slice(expert as usize..expert as usize + 1).decode();
+    let runs = zip(x.chunks(biases.columns()), route);
+    runs.flat_map(|(run, &expert)| zip(run, of_expert(expert)).map(|(x, bias)| x + bias)).collect()
+}

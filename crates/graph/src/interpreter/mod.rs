@@ -116,6 +116,9 @@ impl InterpreterStep<'_> {
             Op::Gated { gate, up, activation } => {
                 zip(value(gate), value(up)).map(|(&gate, up)| activation.apply(gate) * up).collect()
             }
+            Op::ClampedSwiglu { gate, up, swiglu } => {
+                zip(value(gate), value(up)).map(|(&gate, &up)| swiglu.apply(gate, up)).collect()
+            }
             Op::Add { a, b } => zip(value(a), value(b)).map(|(a, b)| a + b).collect(),
             Op::Map { x, function } => value(x).iter().map(|&x| function.apply(x)).collect(),
             Op::Rotate { x, run } => value(x).chunks(*run).flat_map(rows::hadamard).collect(),
@@ -140,6 +143,9 @@ impl InterpreterStep<'_> {
             Op::ExpertScale { x, route, scales } => {
                 each_row(&|row| experts::scale(self.row(*x, row), self.row(*route, row), &scales.decode()))
             }
+            Op::ExpertBias { x, route, biases } => {
+                each_row(&|row| experts::bias(self.row(*x, row), self.row(*route, row), biases))
+            }
             Op::Conv { x, taps, silu, state } => self.conv(*x, taps, *silu, *state, kept)?,
             Op::Delta { qkv, alpha, beta, rule, state } => {
                 self.delta([*qkv, *alpha, *beta], rule, *state, kept)?
@@ -162,7 +168,9 @@ impl InterpreterStep<'_> {
                 }
                 Vec::new()
             }
-            Op::Attend { q, cache, attention } => self.attend(*q, *cache, attention, kept)?,
+            Op::Attend { q, cache, attention, sinks } => {
+                self.attend(*q, *cache, attention, sinks.as_ref(), kept)?
+            }
             Op::AttendLatent { q, recent, compressed, chosen, attention } => {
                 self.attend_latent(*q, *recent, *compressed, *chosen, attention, kept)?
             }

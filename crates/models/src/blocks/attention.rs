@@ -22,6 +22,8 @@ pub struct SelfAttention<W> {
     /// For queries and for keys, before the rope.
     pub norms: Option<[RmsNorm<W>; 2]>,
     pub gate: Option<Gate<W>>,
+    /// For each head, a score that takes a share of the softmax and has no value.
+    pub sinks: Option<W>,
 }
 
 /// Where the values come from whose sigmoid multiplies the heads' results.
@@ -34,7 +36,16 @@ pub enum Gate<W> {
 impl<W> SelfAttention<W> {
     pub fn new(projections: Projections<W>, heads: Heads, rope: &Rope) -> Self {
         let rope = Some(rope.clone());
-        SelfAttention { projections, heads, rope, mask: Mask::Causal, scale: None, norms: None, gate: None }
+        SelfAttention {
+            projections,
+            heads,
+            rope,
+            mask: Mask::Causal,
+            scale: None,
+            norms: None,
+            gate: None,
+            sinks: None,
+        }
     }
 
     pub fn describe(
@@ -92,10 +103,7 @@ impl SelfAttention<Weight> {
             q = q.mix(temperature).heads(q_heads);
         }
         let cache = store(k, v.heads(kv_heads));
-        let attended = match self.scale {
-            Some(scale) => q.attend_scaled(cache, self.mask, scale),
-            None => q.attend(cache, self.mask),
-        };
+        let attended = q.attend_with(cache, self.mask, self.scale, self.sinks.as_ref());
         self.projections.out.apply(match &self.gate {
             None => attended,
             Some(Gate::InQueries) => projected.slice(dim..2 * dim).gate(Activation::Sigmoid, attended),

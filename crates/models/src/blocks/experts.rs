@@ -107,6 +107,8 @@ enum GateUp<W> {
 pub struct Experts<W> {
     gate_up: GateUp<W>,
     down: W,
+    /// For the gate, the up projection and the down projection. Each has a row for each expert.
+    biases: Option<[W; 3]>,
     width: usize,
 }
 
@@ -126,7 +128,12 @@ impl<W> Experts<W> {
         } else {
             GateUp::Apart(t.claim(gate)?, t.claim(up)?)
         };
-        Ok(Experts { gate_up, down: t.claim(down)?, width: f })
+        Ok(Experts { gate_up, down: t.claim(down)?, biases: None, width: f })
+    }
+
+    /// From the gate, up and down matrices and their biases, which a family has claimed itself.
+    pub fn biased([gate, up, down]: [W; 3], biases: [W; 3], width: usize) -> Self {
+        Experts { gate_up: GateUp::Apart(gate, up), down, biases: Some(biases), width }
     }
 }
 
@@ -139,6 +146,9 @@ impl Experts<Weight> {
                 (both.slice(0..self.width), both.slice(self.width..2 * self.width))
             }
         };
-        gating.apply(gate, up).routed_matmul(route, &self.down).combine(route)
+        let biased =
+            |x: Value<'g>, nth: usize| x.expert_bias(route, self.biases.as_ref().map(|all| &all[nth]));
+        let gated = gating.apply(biased(gate, 0), biased(up, 1));
+        biased(gated.routed_matmul(route, &self.down), 2).combine(route)
     }
 }

@@ -70,10 +70,13 @@ impl FeedForward<Weight> {
     }
 }
 
-/// It starts as [`Routing::top`] with no shared expert.
+/// It starts as [`Routing::top`] and SiLU, with no shared expert.
 pub struct SparseFfn<W> {
     router: W,
+    /// It is added to the router's logits, where `bias` is added to their scores.
+    pub router_bias: Option<W>,
     pub routing: Routing,
+    pub gating: Gating,
     bias: Option<W>,
     experts: Experts<W>,
     shared: Option<Mlp<W>>,
@@ -88,11 +91,24 @@ impl<W> SparseFfn<W> {
         mixture: Mixture,
         d: usize,
     ) -> Result<Self, Error> {
+        let experts = Experts::describe(t, layout, mixture, d)?;
+        Self::with_experts(t, router, experts, mixture, d)
+    }
+
+    pub fn with_experts(
+        t: &mut Tensors<W>,
+        router: &str,
+        experts: Experts<W>,
+        mixture: Mixture,
+        d: usize,
+    ) -> Result<Self, Error> {
         Ok(SparseFfn {
             router: t.weight(router, "ffn_gate_inp", [mixture.experts, d], Router)?,
+            router_bias: None,
             routing: Routing::top(mixture.chosen),
+            gating: Gating::SILU,
             bias: None,
-            experts: Experts::describe(t, layout, mixture, d)?,
+            experts,
             shared: None,
             shared_gate: None,
         })
@@ -121,10 +137,11 @@ impl<W> SparseFfn<W> {
 
 impl SparseFfn<Weight> {
     fn apply<'g>(&self, h: Value<'g>) -> Value<'g> {
-        let route = h.matmul(&self.router).route(Routing { bias: self.bias.clone(), ..self.routing.clone() });
-        let routed = self.experts.apply(h, route, Gating::SILU);
+        let logits = h.matmul(&self.router).bias(self.router_bias.as_ref());
+        let route = logits.route(Routing { bias: self.bias.clone(), ..self.routing.clone() });
+        let routed = self.experts.apply(h, route, self.gating);
         let Some(expert) = &self.shared else { return routed };
-        let shared = expert.apply(h, Gating::SILU);
+        let shared = expert.apply(h, self.gating);
         match &self.shared_gate {
             Some(gate) => routed + shared.mix(h.matmul(gate).activate(Activation::Sigmoid)),
             None => routed + shared,

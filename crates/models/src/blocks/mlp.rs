@@ -1,6 +1,6 @@
 //! The gated feed-forward network: `down·(activation(gate·h) ⊙ up·h)`.
 
-use hf2q_graph::{Activation, Value, Weight};
+use hf2q_graph::{Activation, ClampedSwiglu, Value, Weight};
 
 use crate::Error;
 use crate::keys::Keys;
@@ -9,21 +9,24 @@ use crate::spec::TensorRole::{FfnDown, FfnGate, FfnUp, SharedDown, SharedGate, S
 use crate::tensors::{Linear, Tensors};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Gating {
-    pub activation: Activation,
-    /// A ceiling on the gate, and on the size of the up projection.
-    pub limit: Option<f32>,
+pub enum Gating {
+    Plain(Activation),
+    /// SiLU, with a ceiling on the gate and on the size of the up projection.
+    Limited(f32),
+    Clamped(ClampedSwiglu),
 }
 
 impl Gating {
-    pub const SILU: Gating = Gating { activation: Activation::Silu, limit: None };
-    pub const GELU: Gating = Gating { activation: Activation::GeluTanh, limit: None };
+    pub const SILU: Gating = Gating::Plain(Activation::Silu);
+    pub const GELU: Gating = Gating::Plain(Activation::GeluTanh);
 
     /// Refuses a model whose setting `config` names another activation than this one.
     pub fn require(self, k: &Keys, config: &str) -> Result<(), Error> {
-        let names = match self.activation {
-            Activation::Silu => ["silu", "swish", "swiglu"],
-            _ => ["gelu_pytorch_tanh", "gelu_new", "geglu"],
+        let names = match self {
+            Self::Plain(Activation::Silu) | Self::Limited(_) | Self::Clamped(_) => {
+                ["silu", "swish", "swiglu"]
+            }
+            Self::Plain(_) => ["gelu_pytorch_tanh", "gelu_new", "geglu"],
         };
         match k.peek::<String>(config, "hidden_activation")? {
             Some(name) if !names.contains(&name.to_lowercase().as_str()) => {
@@ -34,11 +37,12 @@ impl Gating {
     }
 
     pub fn apply<'g>(self, gate: Value<'g>, up: Value<'g>) -> Value<'g> {
-        match self.limit {
-            None => gate.gate(self.activation, up),
-            Some(limit) => {
-                gate.clamp(f32::NEG_INFINITY, limit).gate(self.activation, up.clamp(-limit, limit))
+        match self {
+            Self::Plain(activation) => gate.gate(activation, up),
+            Self::Limited(limit) => {
+                gate.clamp(f32::NEG_INFINITY, limit).gate(Activation::Silu, up.clamp(-limit, limit))
             }
+            Self::Clamped(swiglu) => gate.clamped_swiglu(swiglu, up),
         }
     }
 }

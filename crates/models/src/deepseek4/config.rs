@@ -125,7 +125,7 @@ fn layers(k: &mut Keys, count: usize) -> Result<Vec<LayerConfig>, Error> {
     };
     let routed = limits("swiglu_clamp_exp", vec![0.0; count])?;
     let shared = limits("swiglu_clamp_shexp", routed.clone())?;
-    let gating = |limit: f32| Gating { limit: Some(limit).filter(|limit| *limit > 0.0), ..Gating::SILU };
+    let gating = |limit: f32| if limit > 0.0 { Gating::Limited(limit) } else { Gating::SILU };
     let layer = |index: usize| LayerConfig {
         ratio: ratios[index],
         hashed: index < hashed,

@@ -25,6 +25,8 @@ fn each_layer_has_the_window_that_its_config_gives_it() {
         ("phi3", json!({ "sliding_window": 7 }), [Some(7), Some(7)]),
         ("phi3", json!({ "sliding_window": 262_144 }), [None, None]),
         ("gemma3", json!({}), [Some(5), None]),
+        ("gpt-oss", json!({}), [Some(5), None]),
+        ("gpt-oss", json!({ "layer_types": ["full_attention", "sliding_attention"] }), [None, Some(5)]),
         ("muse-glimmer", json!({}), [Some(5), None]),
     ];
     for (name, changes, wanted) in cases {
@@ -76,4 +78,35 @@ fn llama_cpps_first_files_of_qwen3_next_are_the_same_model() {
     let packed = seeded(&config).remove("model.layers.0.linear_attn.in_proj_qkvz.weight").unwrap();
     early.tensors.insert("blk.0.ssm_in.weight".into(), packed);
     assert_eq!(early.logits(PROMPT), model.logits(PROMPT));
+}
+
+#[test]
+fn gpt_oss_is_the_same_model_as_transformers_saves_it_and_as_mlx_lm_does() {
+    // Its down matrices are square, as the published ones are.
+    let config = merged(tiny("gpt-oss"), json!({ "intermediate_size": 16 }));
+    let tensors = seeded(&config);
+    let mut saved = tensors.clone();
+    let mut apart = tensors.clone();
+    for (name, (shape, values)) in tensors.iter().filter(|(name, _)| name.contains(".experts.")) {
+        let inputs = shape.get(2).copied().unwrap_or(1);
+        if let [experts, outputs, _] = shape[..] {
+            let column =
+                |matrix: &[f32], first| matrix[first..].iter().step_by(inputs).copied().collect::<Vec<_>>();
+            let matrices = values.chunks(outputs * inputs);
+            let transposed =
+                matrices.flat_map(|matrix| (0..inputs).flat_map(move |first| column(matrix, first)));
+            saved.insert(name.clone(), (vec![experts, inputs, outputs], transposed.collect()));
+        }
+
+        apart.remove(name);
+        let name = name.strip_suffix("_bias").map_or(format!("{name}.weight"), |stem| format!("{stem}.bias"));
+        let matrices = if name.contains("gate_up") { &["gate", "up"][..] } else { &["down"] };
+        for (nth, matrix) in matrices.iter().enumerate() {
+            let mut shape = shape.clone();
+            shape[1] /= matrices.len();
+            let rows = values.chunks(inputs).skip(nth).step_by(matrices.len());
+            apart.insert(name.replace("gate_up", matrix), (shape, rows.flatten().copied().collect()));
+        }
+    }
+    assert!(TestModel::from(&config, &saved).unwrap() == TestModel::from(&config, &apart).unwrap());
 }

@@ -32,6 +32,8 @@ fn a_bad_config_is_refused_by_name() {
         ("gemma3", json!({ "attn_logit_softcapping": 50 }), "`attn_logit_softcapping`"),
         ("gemma3", json!({ "use_bidirectional_attention": true }), "not causal"),
         ("glm4-moe", json!({ "n_group": 4 }), "`n_group`"),
+        ("gpt-oss", json!({ "swiglu_limit": 10 }), "`swiglu_limit`"),
+        ("gpt-oss", json!({ "rope_scaling": null }), "rope_type"),
         ("granite", json!({ "logits_scaling": 0 }), "above 0"),
         ("lfm2", json!({ "conv_bias": true }), "`conv_bias`"),
         ("lfm2", json!({ "full_attn_idxs": [] }), "attention in no layer"),

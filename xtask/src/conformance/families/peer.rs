@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use hf2q_formats::gguf::File;
+
 use super::devices::agrees;
 use crate::Result;
 use crate::conformance::references::{self, QUANTIZED, Reference};
@@ -48,6 +50,7 @@ fn exchange_files(context: &CheckContext, reference: &Reference) -> Result<Strin
     }
 
     let wide = reference.converted(context, "f32")?;
+    drop_what_the_peer_ignores(context, &wide)?;
     let mut eval = context.hf2q();
     eval.arg("eval").arg(&wide).arg("--text").arg(&text);
     eval.args(["--device", "cpu", "--json", "--chunks", "1", "--ctx", LONG_CHUNK]);
@@ -64,6 +67,15 @@ fn exchange_files(context: &CheckContext, reference: &Reference) -> Result<Strin
     // Only the interpreter multiplies in f32 by the quantized tensors that DeepSeek-V4's file keeps.
     let theirs = reference.peer_file(context, "f32")?;
     Ok(format!("{finding}; on its f32 file, {}", agrees(context, reference, &theirs, "reference", &[512])?))
+}
+
+/// llama.cpp's converter writes YaRN's `truncate`, and its engine truncates whatever that says.
+fn drop_what_the_peer_ignores(context: &CheckContext, file: &Path) -> Result<()> {
+    let opened = File::open(file)?;
+    for (key, _) in opened.metadata().iter().filter(|(key, _)| key.ends_with(".rope.scaling.yarn_truncate")) {
+        context.hf2q().arg("gguf-patch").arg(file).args(["--remove", key]).captured()?;
+    }
+    Ok(())
 }
 
 fn peer_perplexity(context: &CheckContext, file: &Path, text: &Path, length: &str) -> Result<f64> {

@@ -25,7 +25,7 @@ fn layers(graph: &Graph) -> Vec<&[Node]> {
 }
 
 fn is_of_experts(node: &Node) -> bool {
-    matches!(node.op, Op::RoutedMatmul { .. } | Op::ExpertScale { .. })
+    matches!(node.op, Op::RoutedMatmul { .. } | Op::ExpertScale { .. } | Op::ExpertBias { .. })
 }
 
 /// Those that a device holds. Tables are read on the host, and the head may share one.

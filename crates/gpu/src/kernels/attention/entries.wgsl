@@ -13,7 +13,7 @@ fn query_at(row: u32, head: u32, channel: u32) -> f32 { return {{ scale }} * {{ 
 {{ four_loader("stored_value", values, "VALUE_FOURS") }}
 #endif
 
-#if sinks
+#if latent
 // The slot of each entry of the page that was last asked for. Those of compressed entries are marked.
 const COMPRESSED = 1u << 31u;
 var<workgroup> slots: array<u32, PAGE_ROWS>;

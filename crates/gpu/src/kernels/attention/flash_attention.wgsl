@@ -49,7 +49,7 @@ var<workgroup> factors: array<f32, TILE>;
 struct Tile { row: u32, kv_head: u32, first: u32, end: u32 }
 
 fn tile_of(group: vec3<u32>) -> Tile {
-    let rows = {{ "vec2(group.x, 1u)" if sinks or partials else "query_tile(group.z)" }};
+    let rows = {{ "vec2(group.x, 1u)" if latent or partials else "query_tile(group.z)" }};
     return Tile(rows.x, group.y / PARTS, group.y % PARTS * TILE, rows.y * GROUP);
 }
 
@@ -272,12 +272,12 @@ fn main(
             let next_page = page_of_block(tile, next, thread);
             {{ put(key_fours) }}
             // A latent cache's keys are its values too.
-            {{ fetch("key", "next", "next_page") if sinks else fetch("value", "block", "page") }}
+            {{ fetch("key", "next", "next_page") if latent else fetch("value", "block", "page") }}
             page = next_page;
             workgroupBarrier();
             {{ score_block() }}
             workgroupBarrier();
-            #if not sinks
+            #if not latent
             {{ put(value_fours) }}
             {{ fetch("key", "next", "page") }}
             #endif

@@ -43,8 +43,9 @@ struct Attend<'g> {
     heads: usize,
     scale: f32,
     mask: Mask,
-    /// Only latent attention has these three.
     sinks: Option<&'g Weight>,
+    is_latent: bool,
+    /// Only latent attention has these two.
     compressed: Option<ValueId>,
     chosen: Option<ValueId>,
 }
@@ -62,7 +63,7 @@ impl<'g> Attend<'g> {
     fn of(fused: FusedGraph<'g>, id: ValueId) -> Result<Self, Error> {
         let shape_of = |cache| fused.setting.graph.kv_cache_of(cache).1;
         let attend = match *fused.op(id) {
-            Op::Attend { q, cache, attention } => {
+            Op::Attend { q, cache, attention, ref sinks } => {
                 let hf2q_graph::Attention { heads, scale, mask } = attention;
                 Self {
                     q,
@@ -71,7 +72,8 @@ impl<'g> Attend<'g> {
                     heads,
                     scale,
                     mask,
-                    sinks: None,
+                    sinks: sinks.as_ref(),
+                    is_latent: false,
                     compressed: None,
                     chosen: None,
                 }
@@ -89,6 +91,7 @@ impl<'g> Attend<'g> {
                     scale,
                     mask,
                     sinks: Some(&attention.sinks),
+                    is_latent: true,
                     compressed,
                     chosen,
                 }
@@ -169,6 +172,7 @@ impl<'g> Attend<'g> {
             window => self.window(),
             sees_whole => self.mask == Mask::Whole,
             past_first => self.mask == Mask::PastFirst,
+            latent => self.is_latent,
             sinks => self.sinks.map(|sinks| builder.vector(sinks)),
             stride => self.compressed.map(|cache| builder.fused.setting.graph.kv_cache_of(cache).1.stride),
             most_chosen => self.chosen.map(|chosen| builder.fused.width_of(chosen)),
@@ -181,7 +185,7 @@ impl<'g> Attend<'g> {
         let mut side = |cache, side| builder.read_cache(graph.kv_cache_of(cache).0, side, element);
         context! {
             keys => side(self.cache, KvSide::Keys),
-            values => self.sinks.is_none().then(|| side(self.cache, KvSide::Values)),
+            values => (!self.is_latent).then(|| side(self.cache, KvSide::Values)),
             compressed => self.compressed.map(|cache| side(cache, KvSide::Keys)),
             list => usize::from(self.shape.window.is_some()),
             kv => builder.kv_type(),
@@ -267,10 +271,10 @@ fn on_matrices(
     let subgroups = if !is_span && !is_small && dim > LARGE_HEAD { 8 } else { 4 };
     let split = if is_span { 4 } else { dim.div_ceil(SUBGROUP_MATRICES * matrix.size) };
     let block = attend.block(&builder, is_span);
-    let (grid, rows) = match (&partials, attend.sinks) {
+    let (grid, rows) = match (&partials, attend.is_latent) {
         (Some((most, _)), _) => (attend.span_grid(*most, block), 1),
-        (None, Some(_)) => (Grid::Rows { each: 1 }, 1),
-        (None, None) => (Grid::QueryTiles, fused.setting.step.query_tile),
+        (None, true) => (Grid::Rows { each: 1 }, 1),
+        (None, false) => (Grid::QueryTiles, fused.setting.step.query_tile),
     };
     let parts = (rows * attend.heads / kv_heads).div_ceil(subgroups / split * matrix.size);
     let (unit, element) = match fused.setting.kv_type {

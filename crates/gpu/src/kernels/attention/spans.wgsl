@@ -6,7 +6,7 @@
 // Below any score, in base 2.
 const UNSEEN = -1e30;
 
-#if sinks
+#if latent
 fn recent_count(index: u32) -> u32 { return min(index + 1u, {{ window }}u); }
 
 // The first position and the last.
@@ -19,9 +19,6 @@ fn seen_by(row: u32) -> vec2<u32> {
     return vec2(0u, recent_count(index) - 1u);
     #endif
 }
-
-// What a head's sink adds to the sum of shares, where a score of `unit` has a share of 1.
-fn sink_share(head: u32, unit: f32) -> f32 { return exp2(min({{ sinks }}[head] * LOG2_E - unit, 120.0)); }
 #else
 fn seen_by(row: u32) -> vec2<u32> {
     #if sees_whole
@@ -34,7 +31,12 @@ fn seen_by(row: u32) -> vec2<u32> {
     return vec2({{ "min(index_of(row), 1u)" if past_first else "0u" }}, index_of(row));
     #endif
 }
+#endif
 
+// What a head's sink adds to the sum of shares, where a score of `unit` has a share of 1.
+#if sinks
+fn sink_share(head: u32, unit: f32) -> f32 { return exp2(min({{ sinks }}[head] * LOG2_E - unit, 120.0)); }
+#else
 fn sink_share(head: u32, unit: f32) -> f32 { return 0.0; }
 #endif
 

@@ -138,7 +138,10 @@ impl<'g> Fuser<'g> {
     fn adjusted(&self, matmul: ValueId) -> Vec<ValueId> {
         let next = |&id: &ValueId| {
             let adjusts = |&reader: &ValueId| match *self.op(reader) {
-                Op::Map { x, .. } | Op::Bias { x, .. } | Op::ExpertScale { x, .. } => x == id,
+                Op::Map { x, .. }
+                | Op::Bias { x, .. }
+                | Op::ExpertScale { x, .. }
+                | Op::ExpertBias { x, .. } => x == id,
                 _ => false,
             };
             self.sole_reader(id).filter(adjusts)
@@ -153,7 +156,8 @@ impl<'g> Fuser<'g> {
             return None;
         }
         let gates = self.adjusted(gate);
-        let gated = self.sole_reader(*gates.last()?).filter(|&id| matches!(self.op(id), Op::Gated { .. }))?;
+        let is_gate = |&id: &ValueId| matches!(self.op(id), Op::Gated { .. } | Op::ClampedSwiglu { .. });
+        let gated = self.sole_reader(*gates.last()?).filter(is_gate)?;
         let input = self.op(gate).inputs()[0];
         let is_twin = |up: ValueId| {
             let Some((own_weight, own_class)) = self.waiting_matmul(up) else { return false };

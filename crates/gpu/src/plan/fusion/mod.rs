@@ -130,12 +130,14 @@ impl<'g> Fuser<'g> {
             | Op::Lookup { .. }
             | Op::Bias { .. }
             | Op::Gated { .. }
+            | Op::ClampedSwiglu { .. }
             | Op::Add { .. }
             | Op::Map { .. }
             | Op::Slice { .. }
             | Op::Concat { .. }
             | Op::Mix { .. }
             | Op::ExpertScale { .. }
+            | Op::ExpertBias { .. }
             | Op::HyperWrite { .. }
             | Op::Rope { .. }
             | Op::OutputRows { .. } => {
@@ -199,8 +201,12 @@ impl<'g> Fuser<'g> {
     /// Whether an epilogue that has `value` can go on to `reader`. If so, the reader's loads are counted.
     fn can_step(&mut self, value: ValueId, reader: ValueId, reach: Reach) -> bool {
         let is_in_reach = match self.op(reader) {
-            Op::Bias { .. } | Op::Add { .. } | Op::Gated { .. } | Op::Map { .. } => true,
-            Op::ExpertScale { x, .. } => *x == value,
+            Op::Bias { .. }
+            | Op::Add { .. }
+            | Op::Gated { .. }
+            | Op::ClampedSwiglu { .. }
+            | Op::Map { .. } => true,
+            Op::ExpertScale { x, .. } | Op::ExpertBias { x, .. } => *x == value,
             Op::Rope { head_dim, rope, .. } => {
                 let is_paired = rope.pairs == Pairs::Adjacent && head_dim.is_multiple_of(2);
                 reach.neighbours.is_multiple_of(if is_paired { 2 } else { *head_dim })
