@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use hf2q_graph::{Access, Activation, Error, Graph, Op, Rope, ValueId, Weight};
 
+use crate::attention::DecodedTerms;
 use crate::matmul::{MAX_FUSED, Panels, Roundings, roundings};
 
 pub enum Task {
@@ -135,6 +136,7 @@ impl<'a, Pack: Fn(&Weight, usize) -> Result<Arc<Panels>, Error>> Planner<'a, Pac
         match &node.op {
             Op::Embed { .. } | Op::Lookup { .. } => {}
             Op::Rope { rope, .. } => prepared.rope = self.rope_index(rope),
+            Op::Attend { terms, .. } => prepared.constants = DecodedTerms::constants(terms),
             Op::Conv { taps, .. } => {
                 let values = taps.decode();
                 let count = taps.columns();

@@ -10,7 +10,7 @@ use hf2q_graph::{Batch, BatchRules, Error, Graph, Op, Plan, PlanLimits, State, T
 use crate::Machine;
 use crate::attention::latent::{self, LatentJob};
 use crate::attention::select::{self, Ranks};
-use crate::attention::{Partials, flash, paged};
+use crate::attention::{DecodedTerms, Partials, flash, paged};
 use crate::matmul::{self, Epilogue, ExpertChoices, FusedMatmul, MAX_FUSED, Panels};
 use crate::memory::{Disjoint, Region};
 use crate::planner::{MatmulSource, PlannedEpilogue, PlannedMatmul, Prepared, Task, Tasks};
@@ -203,8 +203,8 @@ impl NodeJob<'_> {
         let read = |cache| store.read(values.graph().kv_cache_of(cache).0);
         match node.op {
             Op::Attend { q, cache, attention, .. } => {
-                let sinks = constants.first().map(Vec::as_slice);
-                paged::attend(step, partials, attention, sinks, &read(cache), get(q), target)
+                let terms = DecodedTerms::of(constants);
+                paged::attend(step, partials, attention, terms, &read(cache), get(q), target)
             }
             Op::AttendLatent { q, recent: own, compressed, chosen, ref attention } => {
                 // One thread must not lock a KV cache twice.

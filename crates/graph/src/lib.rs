@@ -39,6 +39,7 @@ pub use journal::Journal;
 pub use op::{Node, Op, Rows, ValueId};
 pub use parameters::{
     Attention, Compression, DeltaRule, HyperConnection, Key, LatentAttention, Mask, Routing, Score,
+    ScoreTerms,
 };
 pub use rewrite::MatmulInput;
 pub use rope::{Pairs, Rope};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::{
     Activation, Attention, ClampedSwiglu, Compression, DeltaRule, Function, HyperConnection, Key, KvCacheId,
-    LatentAttention, RecurrentId, Rope, Routing, Weight,
+    LatentAttention, RecurrentId, Rope, Routing, ScoreTerms, Weight,
 };
 
 /// The value that a node computes, which is also the node's index in its graph.
@@ -176,12 +176,11 @@ pub enum Op {
         append: Option<(ValueId, ValueId)>,
     },
     /// Softmax attention of each row's query heads over its sequence's entries in a `KvCache` node.
-    /// A head's sink is one more score in its softmax, with no value.
     Attend {
         q: ValueId,
         cache: ValueId,
         attention: Attention,
-        sinks: Option<Weight>,
+        terms: ScoreTerms,
     },
     /// One softmax over a window of `recent`, and over the entries of `compressed` whose blocks have ended
     /// by this row: all of them, or those that a `Select` has `chosen`.
@@ -266,7 +265,7 @@ impl Op {
             Self::Route { routing, .. } => routing.bias.iter().chain(&routing.expert_scales).collect(),
             Self::Delta { rule, .. } => vec![&rule.decay_rate, &rule.decay_bias],
             Self::HyperShares { connection, .. } => vec![&connection.scales, &connection.base],
-            Self::Attend { sinks, .. } => sinks.iter().collect(),
+            Self::Attend { terms, .. } => terms.sinks.iter().chain(&terms.relative_bias).collect(),
             Self::AttendLatent { attention, .. } => vec![&attention.sinks],
             _ => vec![],
         }

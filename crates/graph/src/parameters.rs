@@ -24,6 +24,16 @@ pub struct Attention {
     pub mask: Mask,
 }
 
+/// What attention's softmax takes beside the products of queries and keys.
+#[derive(Clone, Debug, Default)]
+pub struct ScoreTerms {
+    /// For each head, one more score, which has no value.
+    pub sinks: Option<Weight>,
+    /// What a score gains by where its key lies. Each head has a row of odd length, whose middle is for the query's own
+    /// key. A key beyond either end takes that end's.
+    pub relative_bias: Option<Weight>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Mask {
     /// A row sees itself and everything before it.
@@ -35,6 +45,8 @@ pub enum Mask {
     Window(usize),
     /// A row sees its whole sequence, as far as the step takes it. An encoder's input is one step.
     Whole,
+    /// As `Whole`, but no further than this many entries to either side.
+    Around(usize),
 }
 
 impl Mask {
@@ -44,12 +56,18 @@ impl Mask {
             Self::Causal | Self::Whole => 0,
             Self::PastFirst => index.min(1),
             Self::Window(entries) => (index + 1).saturating_sub(entries),
+            Self::Around(reach) => index.saturating_sub(reach),
         }
     }
 
     /// What the row at `index` sees, of a sequence that has `length` entries after the step.
     pub fn seen(self, index: usize, length: usize) -> Range<usize> {
-        self.first_seen(index)..if self == Self::Whole { length } else { index + 1 }
+        let end = match self {
+            Self::Causal | Self::PastFirst | Self::Window(_) => index + 1,
+            Self::Whole => length,
+            Self::Around(reach) => length.min(reach.saturating_add(index + 1)),
+        };
+        self.first_seen(index)..end
     }
 }
 

@@ -26,6 +26,8 @@ mod llama;
 mod minimax;
 mod mistral3;
 mod mlx;
+mod modern_bert;
+mod mpnet;
 mod muse_glimmer;
 mod nomic_bert;
 mod origin;
@@ -83,6 +85,8 @@ pub const FAMILIES: &[Registration] = &[
     Registration::of::<gpt_oss::GptOss>("gpt_oss"),
     Registration::of::<bert::Bert>("bert"),
     Registration::of::<nomic_bert::NomicBert>("nomic_bert"),
+    Registration::of::<mpnet::MpNet>("mpnet"),
+    Registration::of::<modern_bert::ModernBert>("modern_bert"),
     Registration::of_drafter::<dflash::DFlash>("dflash"),
     Registration::of_drafter::<gemma4::Assistant>("gemma4"),
     Registration::of_drafter::<deepseek4::DraftHead>("deepseek4"),

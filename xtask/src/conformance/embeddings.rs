@@ -16,6 +16,7 @@ pub const CHECKS: super::Checks = &[
     ("embeddings-peer", peer),
     ("embeddings-rerankers", rerankers),
     ("embeddings-multilingual", multilingual),
+    ("embeddings-mpnet", mpnet),
 ];
 
 /// The cross-encoder comes first.
@@ -24,6 +25,7 @@ const REAL: [&str; 3] =
 
 const MULTILINGUAL: [&str; 3] =
     [REAL[0], "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "FacebookAI/xlm-roberta-base"];
+const MPNET: [&str; 2] = [REAL[0], "sentence-transformers/all-mpnet-base-v2"];
 const CLIENT: &str = "clients/embeddings_client.py";
 
 fn real(context: &CheckContext) -> Result<()> {
@@ -38,18 +40,26 @@ fn multilingual(context: &CheckContext) -> Result<()> {
     real_models(context, MULTILINGUAL, false)
 }
 
+fn mpnet(context: &CheckContext) -> Result<()> {
+    if !context.thorough {
+        return context.skip("its model takes 0.4 GB (--thorough)");
+    }
+    context.peers.install(&["mpnet"])?;
+    real_models(context, MPNET, false)
+}
+
 /// No preset is named, so this also holds the one that an encoder gets by default.
-fn real_models(context: &CheckContext, names: [&str; 3], also_by_name: bool) -> Result<()> {
+fn real_models<const N: usize>(context: &CheckContext, names: [&str; N], also_by_name: bool) -> Result<()> {
     let peers = context.peers;
     let folders = names.map(|name| peers.checkpoint(name.rsplit('/').next().unwrap_or(name)));
-    let expected = context.result("embeddings", &[], names, |out| {
+    let expected = context.result("embeddings", &[], &names[..], |out| {
         peers.python("oracles/peer_embeddings.py").arg(out).args(&folders).succeeds()
     })?;
     let by_name = also_by_name.then(|| names.map(PathBuf::from));
-    for [first, others @ ..] in [folders].into_iter().chain(by_name) {
+    for models in [folders].into_iter().chain(by_name) {
         let mut serve = context.hf2q();
-        serve.env("HF_HUB_CACHE", context.scratch("hub")).arg("serve").arg(first);
-        for other in others {
+        serve.env("HF_HUB_CACHE", context.scratch("hub")).arg("serve").arg(&models[0]);
+        for other in &models[1..] {
             serve.arg("--embedding-model").arg(other);
         }
         let server = ServerProcess::start(&mut serve)?;
@@ -95,7 +105,7 @@ fn devices(context: &CheckContext) -> Result<()> {
 }
 
 fn peer(context: &CheckContext) -> Result<()> {
-    let variants = references::due(context, references::of_kind(VariantKind::Encoder), Aspect::Reference);
+    let variants = references::due(context, references::of_kind(VariantKind::Encoder), Aspect::Peer);
     references::each(context, &variants, &QUANTIZED, |reference| {
         for preset in QUANTIZED {
             let ours = reference.converted(context, preset)?;

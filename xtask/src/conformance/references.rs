@@ -100,6 +100,7 @@ impl Reference {
     fn peer_folder(&self, context: &CheckContext, presets: &[&str]) -> Result<PathBuf> {
         let group =
             group_of(context, self.variant).into_iter().filter(|other| other.kind == self.variant.kind);
+        let group = group.filter(|other| other.exception(Aspect::Peer).is_none());
         let checkpoints: Vec<_> = group.map(|other| self.checkpoint.with_file_name(other.name)).collect();
         context.result("families-peer", &[], (presets, &checkpoints), |out| {
             let mut script = context.peers.python(PEER_SCRIPT);

@@ -10,6 +10,7 @@ use hf2q_graph::{Attention, KvCacheShape, PAGE_ROWS, Segment};
 
 use super::kv_cache::{KvElement, PagedCache};
 use super::softmax::{self, SoftmaxState};
+use super::terms::DecodedTerms;
 
 use super::{KvKernel, divide};
 use crate::float_tile::{CONSECUTIVE_ROWS, FloatMatmul, FloatOutput};
@@ -28,7 +29,7 @@ pub fn scratch_vectors(shape: KvCacheShape) -> usize {
 #[derive(Clone, Copy)]
 pub struct SequenceAttention<'a> {
     pub attention: Attention,
-    pub sinks: Option<&'a [f32]>,
+    pub terms: DecodedTerms<'a>,
     pub cache: &'a PagedCache,
     pub segment: &'a Segment,
     pub pages: &'a [u32],
@@ -55,13 +56,24 @@ impl SequenceAttention<'_> {
     /// The softmax of up to a vector's worth of queries, before any page. A sink is a first entry that has no value.
     pub(super) fn first_state(&self, head: usize, queries: Range<usize>) -> SoftmaxState {
         let mut state = SoftmaxState::EMPTY;
-        if let Some(sinks) = self.sinks {
+        if let Some(sinks) = self.terms.sinks {
             for (lane, query) in queries.enumerate() {
                 state.highest[lane] = sinks[self.place(head, query) % sinks.len()];
                 state.total[lane] = 1.0;
             }
         }
         state
+    }
+
+    /// Adds the relative bias, if there is one, to a query's scores for a page.
+    #[inline(always)]
+    fn add_bias(&self, head: usize, query: usize, nth_page: usize, scores: &mut [f32; PAGE_ROWS]) {
+        let Some(biases) = self.terms.relative_bias else { return };
+        let own_head = head * self.group() + query % self.group();
+        let index = self.segment.index_of(self.segment.rows.start + query / self.group());
+        for (score, bias) in zip(scores, biases.of_page(own_head, index, nth_page)) {
+            *score += bias;
+        }
     }
 
     fn seen(&self, query: usize) -> Range<usize> {
@@ -133,6 +145,7 @@ impl KvKernel for FlashItem<'_> {
                 if let Some([of_keys, _]) = scales {
                     multiply(scores, of_keys);
                 }
+                sequence.add_bias(head, own.start + nth, nth_page, scores);
                 let SoftmaxState { highest, total } = &mut of_page[nth / LANES];
                 [highest[nth % LANES], total[nth % LANES]] =
                     softmax::probabilities(s, scores, in_page(seen[nth].start)..in_page(seen[nth].end));

@@ -8,6 +8,7 @@ mod scorer;
 pub mod select;
 mod softmax;
 mod split;
+mod terms;
 
 use std::marker::PhantomData;
 
@@ -17,6 +18,7 @@ use hf2q_graph::KvType;
 use self::kv_cache::KvElement;
 pub use self::kv_cache::PagedCache;
 pub use self::split::Partials;
+pub use self::terms::DecodedTerms;
 use crate::simd::{IsaDispatch, Kernel, LANES, Simd, Vector, store_part};
 
 /// A kernel that is also compiled for each type of KV cache.

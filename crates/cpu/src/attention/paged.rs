@@ -6,6 +6,7 @@ use super::flash::{FlashItem, ITEM_QUERIES, SequenceAttention};
 use super::kv_cache::PagedCache;
 use super::run_kv_kernel;
 use super::split::Partials;
+use super::terms::DecodedTerms;
 use crate::memory::Disjoint;
 use crate::step::StepContext;
 
@@ -13,7 +14,7 @@ pub fn attend(
     step: StepContext,
     partials: &mut Partials,
     attention: Attention,
-    sinks: Option<&[f32]>,
+    terms: DecodedTerms,
     cache: &PagedCache,
     queries: &[f32],
     output: &mut [f32],
@@ -24,7 +25,7 @@ pub fn attend(
     let output = &Disjoint::new(output);
     let sequences = batch.segments().iter().map(|segment| SequenceAttention {
         attention,
-        sinks,
+        terms,
         cache,
         segment,
         pages: batch.pages_in(segment, cache.shape),

@@ -151,12 +151,14 @@ fn name_for(graph: &Graph, op: &Op, kv_type: KvType) -> Option<String> {
         Op::Compress { .. } => "compress 4 rows".into(),
         Op::HyperShares { .. } | Op::HyperWrite { .. } => "hyper-connections".into(),
         Op::Rope { rope, .. } => format!("rope, {:?} over 24 of 64", rope.pairs),
-        Op::Attend { cache, attention, sinks, .. } => {
+        Op::Attend { cache, attention, terms, .. } => {
             let is_large = graph.kv_cache_of(*cache).1.key_dim > 128;
             let shape = match attention.mask {
-                Mask::Window(_) if sinks.is_some() => "sinks in a window",
-                _ if sinks.is_some() => "sinks",
+                _ if terms.relative_bias.is_some() => "a bias by distance",
+                Mask::Window(_) if terms.sinks.is_some() => "sinks in a window",
+                _ if terms.sinks.is_some() => "sinks",
                 Mask::Whole => "an encoder's",
+                Mask::Around(_) => "an encoder's, in a window on both sides",
                 Mask::Window(_) if is_large => "large heads in a window",
                 Mask::Window(_) => "a window over pages",
                 Mask::Causal | Mask::PastFirst if is_large => "the largest heads",

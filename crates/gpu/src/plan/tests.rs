@@ -158,7 +158,19 @@ fn features(kernel: &GpuKernel) -> Vec<String> {
     }
     let outline = |value: minijinja::Value| value.to_string().replace(|c: char| c.is_ascii_digit(), "");
     let flags = [
-        "routed", "eps", "kv", "fours", "history", "sinks", "latent", "chosen", "stride", "score", "fixed",
+        "routed",
+        "eps",
+        "kv",
+        "fours",
+        "history",
+        "sinks",
+        "latent",
+        "reach",
+        "relative_bias",
+        "chosen",
+        "stride",
+        "score",
+        "fixed",
         "result",
     ];
     let sizes = ["key_dim", "tile_rows", "tile_outputs", "each", "joined", "split", "threads", "is_staged"]

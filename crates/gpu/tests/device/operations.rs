@@ -1,7 +1,7 @@
 //! What the whole decoders leave out. Inputs are slices, since matmuls are slow to compile.
 
 use hf2q_graph::check::{Case, Random};
-use hf2q_graph::{Compressed, DeltaRule, Graph, Mask, Weight};
+use hf2q_graph::{Compressed, DeltaRule, Graph, Mask, ScoreTerms, Weight};
 use hf2q_quant::BlockType;
 
 use crate::{assert_passes, best, case, cases_named};
@@ -44,7 +44,23 @@ fn operations_on_state_match_the_interpreter() {
         let x = g.input(64);
         let cache = g.kv_cache(x.slice(0..32).heads(2), x.slice(32..64).heads(2));
         let sinks = Weight::encode("sinks", BlockType::F32, [1, 4], &[4.0, -2.0, 0.5, 2.0]);
-        x.heads(4).attend_with(cache, Mask::Window(30), None, Some(&sinks))
+        x.heads(4).attend_with(
+            cache,
+            Mask::Window(30),
+            None,
+            ScoreTerms { sinks: Some(sinks), relative_bias: None },
+        )
+    });
+    let biased = Graph::build(|g| {
+        let x = g.input(32);
+        let cache = g.kv_cache(x.slice(0..16), x.slice(16..32));
+        let bias = Weight::encode("bias", BlockType::F32, [2, 21], &r.values(2 * 21, 1.0));
+        x.heads(2).attend_with(
+            cache,
+            Mask::Around(13),
+            None,
+            ScoreTerms { sinks: None, relative_bias: Some(bias) },
+        )
     });
     let latent = Graph::build(|g| {
         let x = g.input(48);
@@ -72,6 +88,7 @@ fn operations_on_state_match_the_interpreter() {
         ("large heads in a window", 2e-6, large),
         ("an encoder's attention", 2e-6, encoder),
         ("sinks in a window", 2e-6, sinks),
+        ("a bias by distance, in a window on both sides", 2e-6, biased),
         ("latent attention to chosen blocks", 2e-6, latent),
         ("ragged heads of the delta rule, and long blocks", 1e-10, recurrent_states),
     ];

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::{Builder, Value, assert_vector};
 use crate::{
-    Attention, Graph, KvCacheId, KvCacheShape, LatentAttention, Mask, Node, Op, Rope, Rows, ValueId, Weight,
+    Attention, Graph, KvCacheId, KvCacheShape, LatentAttention, Mask, Node, Op, Rope, Rows, ScoreTerms,
+    ValueId, Weight,
 };
 
 /// Keys and values that queries can attend to.
@@ -80,22 +81,25 @@ impl<'g> Value<'g> {
 
     /// Attends with scores scaled by `1 / sqrt(head size)`.
     pub fn attend(self, cache: KvCache, mask: Mask) -> Self {
-        self.attend_with(cache, mask, None, None)
+        self.attend_with(cache, mask, None, ScoreTerms::default())
     }
 
     pub fn attend_scaled(self, cache: KvCache, mask: Mask, scale: f32) -> Self {
-        self.attend_with(cache, mask, Some(scale), None)
+        self.attend_with(cache, mask, Some(scale), ScoreTerms::default())
     }
 
-    /// Attends with a scale of its own, if there is one, and with a sink for each head, if there are any.
-    pub fn attend_with(self, cache: KvCache, mask: Mask, scale: Option<f32>, sinks: Option<&Weight>) -> Self {
+    /// Without a `scale`, it takes that of [`Value::attend`].
+    pub fn attend_with(self, cache: KvCache, mask: Mask, scale: Option<f32>, terms: ScoreTerms) -> Self {
         self.assert_queries(cache, false);
         assert_ne!(mask, Mask::Window(0), "a row sees at least itself");
-        if let Some(sinks) = sinks {
+        if let Some(sinks) = &terms.sinks {
             assert_vector(sinks, self.heads);
         }
+        if let Some(bias) = &terms.relative_bias {
+            assert!(bias.rows() == self.heads && bias.columns() % 2 == 1, "{bias:?}");
+        }
         let attention = Attention { heads: self.heads, scale: scale.unwrap_or(self.usual_scale()), mask };
-        let op = Op::Attend { q: self.id, cache: cache.node, attention, sinks: sinks.cloned() };
+        let op = Op::Attend { q: self.id, cache: cache.node, attention, terms };
         self.then(op, self.heads * cache.shape.value_dim)
     }
 

@@ -5,7 +5,7 @@ use hf2q_quant::BlockType;
 use super::Random;
 use super::case::{Case, F32_SUMS, HALF_OPERANDS, case, case_of, matmul_tolerance, over_pages};
 use super::layers::{expert_case, layer_cases};
-use crate::{Activation, Graph, KvType, Mask, Pairs, Rope, Tap};
+use crate::{Activation, Graph, KvType, Mask, Pairs, Rope, ScoreTerms, Tap};
 
 pub fn cases() -> Vec<Case> {
     operation_cases().into_iter().chain(BlockType::ALL.into_iter().flat_map(weight_cases)).collect()
@@ -108,6 +108,7 @@ fn attention_cases(kv_type: KvType) -> Vec<Case> {
         ("large heads in a window", [2, 1, 256], Mask::Window(70)),
         ("a drafter's, past the first entry", [4, 2, 32], Mask::PastFirst),
         ("an encoder's", [3, 3, 32], Mask::Whole),
+        ("an encoder's, in a window on both sides", [3, 3, 32], Mask::Around(21)),
     ];
     let tolerance = if kv_type == KvType::F32 { F32_SUMS } else { HALF_OPERANDS };
     let attention = |(why, [heads, kv_heads, dim], mask): (&str, [usize; 3], Mask)| {
@@ -122,11 +123,18 @@ fn attention_cases(kv_type: KvType) -> Vec<Case> {
     // The sinks run from one that takes nothing to one that takes nearly all.
     let sinks: Vec<f32> = (0..16).map(|head| (head * 7 % 16) as f32 - 6.0).collect();
     let sinks = crate::Weight::encode("sinks", BlockType::F32, [1, 16], &sinks);
-    for (why, mask) in [("sinks", Mask::Causal), ("sinks in a window", Mask::Window(70))] {
+    let sinks = ScoreTerms { sinks: Some(sinks), relative_bias: None };
+    let bias = crate::Weight::encode("bias", BlockType::F32, [16, 41], &Random::new(3).values(16 * 41, 1.0));
+    let bias = ScoreTerms { sinks: None, relative_bias: Some(bias) };
+    for (why, mask, terms) in [
+        ("sinks", Mask::Causal, sinks.clone()),
+        ("sinks in a window", Mask::Window(70), sinks),
+        ("a bias by distance", Mask::Whole, bias),
+    ] {
         let case = case(format!("attention, {why}, {kv_type}"), tolerance, |g, r| {
             let x = g.input(32);
             let mut project = |heads| x.matmul(&r.matrix(BlockType::F32, [heads * 64, 32])).heads(heads);
-            project(16).attend_with(g.kv_cache(project(2), project(2)), mask, None, Some(&sinks))
+            project(16).attend_with(g.kv_cache(project(2), project(2)), mask, None, terms)
         });
         cases.push(over_pages(case, kv_type));
     }

@@ -6,7 +6,7 @@ use half::f16;
 
 use super::store::Entry;
 use super::{InterpreterStep, Kept, dot, highest, softmax, weighted_sum};
-use crate::{Attention, Error, KvCacheId, KvType, LatentAttention, Mask, ValueId, Weight};
+use crate::{Attention, Error, KvCacheId, KvType, LatentAttention, Mask, ScoreTerms, ValueId, Weight};
 
 fn rounded(head: &[f32], kv_type: KvType) -> Vec<f32> {
     let finite = head.iter().map(|x| x.clamp(f16::MIN.to_f32(), f16::MAX.to_f32()));
@@ -18,6 +18,11 @@ fn rounded(head: &[f32], kv_type: KvType) -> Vec<f32> {
             finite.map(|x| (x * (127.0 / peak)).round_ties_even() * (peak / 127.0)).collect()
         }
     }
+}
+
+fn relative_bias(of_head: &[f32], query: usize, key: usize) -> f64 {
+    let middle = of_head.len() / 2;
+    f64::from(of_head[(middle + key).saturating_sub(query).min(2 * middle)])
 }
 
 impl InterpreterStep<'_> {
@@ -39,20 +44,26 @@ impl InterpreterStep<'_> {
         q: ValueId,
         cache: ValueId,
         attention: &Attention,
-        sinks: Option<&Weight>,
+        terms: &ScoreTerms,
         kept: &Kept,
     ) -> Result<Vec<f32>, Error> {
         let (_, shape) = self.graph.kv_cache_of(cache);
-        let sinks = sinks.map(Weight::decode);
+        let sinks = terms.sinks.as_ref().map(Weight::decode);
+        let biases = terms.relative_bias.as_ref().map(Weight::decode);
         let mut result = Vec::new();
-        for (row, _) in self.indices() {
-            let seen = self.batch.segment_of(row).seen(row, attention.mask);
-            let seen = self.entries(cache, row, seen, kept)?;
+        for (row, index) in self.indices() {
+            let keys = self.batch.segment_of(row).seen(row, attention.mask);
+            let seen = self.entries(cache, row, keys.clone(), kept)?;
             for (head, query) in self.row(q, row).chunks(shape.key_dim).enumerate() {
                 let sink = sinks.as_ref().map(|sinks| f64::from(sinks[head]));
+                let biases =
+                    biases.as_ref().and_then(|all| all.chunks(all.len() / attention.heads).nth(head));
+                let bias = |key: usize| biases.map_or(0.0, |biases| relative_bias(biases, index, key));
                 let head = head / (attention.heads / shape.heads);
                 let scores = seen.iter().map(|entry| dot(query, &entry[0][head * shape.key_dim..]));
-                let shares = softmax(scores.map(|score| score * f64::from(attention.scale)).chain(sink));
+                let scores = zip(scores, keys.clone())
+                    .map(|(score, key)| score * f64::from(attention.scale) + bias(key));
+                let shares = softmax(scores.chain(sink));
                 let values = seen.iter().map(|entry| &entry[1][head * shape.value_dim..]);
                 result.extend(weighted_sum(zip(shares, values), shape.value_dim));
             }

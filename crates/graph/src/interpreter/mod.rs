@@ -168,9 +168,7 @@ impl InterpreterStep<'_> {
                 }
                 Vec::new()
             }
-            Op::Attend { q, cache, attention, sinks } => {
-                self.attend(*q, *cache, attention, sinks.as_ref(), kept)?
-            }
+            Op::Attend { q, cache, attention, terms } => self.attend(*q, *cache, attention, terms, kept)?,
             Op::AttendLatent { q, recent, compressed, chosen, attention } => {
                 self.attend_latent(*q, *recent, *compressed, *chosen, attention, kept)?
             }

@@ -26,13 +26,13 @@ pub struct EncoderTrunk {
     pub heads: usize,
     pub eps: f32,
     pub vocab: usize,
-    pub token_types: usize,
     pub activation: Activation,
 }
 
 #[derive(Debug)]
 pub struct Bert {
     pub trunk: EncoderTrunk,
+    pub token_types: usize,
     pub pooling: Pooling,
     /// The rows of a checkpoint's table that come before the first position's. Only RoBERTa and XLM-R have any.
     pub unused_positions: usize,
@@ -66,26 +66,7 @@ impl EncoderTrunk {
         k.require("", "attention.value_length", hidden / heads)?;
         let eps = k.get_or("layer_norm_eps", "attention.layer_norm_epsilon", 1e-12)?;
         k.record("attention.causal", false);
-
-        let token_types = match k.stored_shape("token_types.weight") {
-            Some(shape) => shape.iter().product::<usize>() / hidden,
-            None => k.config_only("type_vocab_size")?.unwrap_or(2),
-        };
-        if !(1..=MAX_TOKEN_TYPES).contains(&token_types) {
-            return Err(Error::unsupported(format!("{token_types} types of token")));
-        }
-        k.record_key(TOKEN_TYPES, token_types as u32);
-        Ok(EncoderTrunk {
-            layers,
-            context,
-            hidden,
-            ffn,
-            heads,
-            eps,
-            vocab: k.vocab_size()?,
-            token_types,
-            activation,
-        })
+        Ok(EncoderTrunk { layers, context, hidden, ffn, heads, eps, vocab: k.vocab_size()?, activation })
     }
 
     pub fn outline(&self, pooling: Pooling) -> Outline {
@@ -96,6 +77,19 @@ impl EncoderTrunk {
             ..Outline::default()
         }
     }
+}
+
+/// The rows of the table that tells the two texts of a pair apart.
+pub fn token_types(k: &mut Keys, hidden: usize) -> Result<usize, Error> {
+    let token_types = match k.stored_shape("token_types.weight") {
+        Some(shape) => shape.iter().product::<usize>() / hidden,
+        None => k.config_only("type_vocab_size")?.unwrap_or(2),
+    };
+    if !(1..=MAX_TOKEN_TYPES).contains(&token_types) {
+        return Err(Error::unsupported(format!("{token_types} types of token")));
+    }
+    k.record_key(TOKEN_TYPES, token_types as u32);
+    Ok(token_types)
 }
 
 pub fn config(k: &mut Keys) -> Result<Bert, Error> {
@@ -109,29 +103,43 @@ pub fn config(k: &mut Keys) -> Result<Bert, Error> {
     k.pass_over("", "rope.dimension_count");
     let unused_positions = unused_positions(k)?;
     let trunk = EncoderTrunk::read(k, 512, Activation::Gelu)?;
+    let token_types = token_types(k, trunk.hidden)?;
     let labels = labels(k, trunk.hidden)?;
     if labels.is_some() {
         let score_activation = score_activation(k)?;
-        return Ok(Bert { trunk, pooling: Pooling::rank(k), unused_positions, labels, score_activation });
+        return Ok(Bert {
+            trunk,
+            token_types,
+            pooling: Pooling::rank(k),
+            unused_positions,
+            labels,
+            score_activation,
+        });
     }
     // Without a pooling module, sentence-transformers takes the mean.
     let pooling = Pooling::read(k)?.unwrap_or(Pooling::Mean);
-    Ok(Bert { trunk, pooling, unused_positions, labels, score_activation: None })
+    Ok(Bert { trunk, token_types, pooling, unused_positions, labels, score_activation: None })
 }
 
-/// RoBERTa counts its positions from after the id of its padding token, and the context is shorter by as many.
+/// RoBERTa counts its positions from after the id of its padding token.
 fn unused_positions(k: &mut Keys) -> Result<usize, Error> {
-    const ROWS: &str = "max_position_embeddings";
     if !k.is_config_of("xlm-roberta") && !k.is_config_of("roberta") {
         return Ok(0);
     }
     let unused = k.config_only::<usize>("pad_token_id")?.unwrap_or(1) + 1;
+    leave_out_positions(k, unused)?;
+    Ok(unused)
+}
+
+/// Shortens a config's context by the first rows of its table of positions, which are `unused`.
+pub fn leave_out_positions(k: &mut Keys, unused: usize) -> Result<(), Error> {
+    const ROWS: &str = "max_position_embeddings";
     let rows = k.config_only::<usize>(ROWS)?.unwrap_or(512);
     if rows <= unused {
         return Err(k.invalid(ROWS, "", rows, format!("above the {unused} rows that no position uses")));
     }
     k.replace(ROWS, rows - unused);
-    Ok(unused)
+    Ok(())
 }
 
 /// Many embedders list a label too, so the class or the tensor decides whether there is a classifier.

@@ -1,13 +1,22 @@
 //! The forward pass. It runs once, at load.
 
-use hf2q_graph::{Activation, Builder, Key, Mask, Tap, Value, Weight};
+use hf2q_graph::{Activation, Builder, Key, Mask, ScoreTerms, Tap, Value, Weight};
 
 use super::{EncoderTrunk, Positions, Qkv, Weights};
 use crate::blocks::LayerNorm;
 
-pub fn forward<'g>(g: &'g Builder, c: &EncoderTrunk, w: &Weights<Weight>) -> Value<'g> {
+/// `relative_bias` is that of [`ScoreTerms`], for every layer.
+pub fn forward<'g>(
+    g: &'g Builder,
+    c: &EncoderTrunk,
+    w: &Weights<Weight>,
+    relative_bias: Option<&Weight>,
+) -> Value<'g> {
     let norm = |x: Value<'g>, n: &LayerNorm<Weight>| n.apply(x, c.eps);
-    let mut x = g.embed(&w.embed) + g.look_up(&w.token_types, Key::TokenType);
+    let mut x = g.embed(&w.embed);
+    if let Some(table) = &w.token_types {
+        x += g.look_up(table, Key::TokenType);
+    }
     if let Positions::Table(table) = &w.positions {
         x += g.look_up(table, Key::Position);
     }
@@ -25,7 +34,8 @@ pub fn forward<'g>(g: &'g Builder, c: &EncoderTrunk, w: &Weights<Weight>) -> Val
             q = q.rope(rope);
             k = k.rope(rope);
         }
-        x = norm(x + b.out.apply(q.attend(g.kv_cache(k, v), Mask::Whole)), &b.attn_norm);
+        let terms = ScoreTerms { sinks: None, relative_bias: relative_bias.cloned() };
+        x = norm(x + b.out.apply(q.attend_with(g.kv_cache(k, v), Mask::Whole, None, terms)), &b.attn_norm);
 
         let h = match &b.gate {
             Some(gate) => x.matmul(gate).gate(c.activation, b.up.apply(x)),

@@ -6,7 +6,7 @@ mod tensors;
 
 use hf2q_graph::{Builder, Value, Weight};
 
-pub use self::config::{Bert, EncoderTrunk};
+pub use self::config::{Bert, EncoderTrunk, leave_out_positions, token_types};
 pub use self::forward::forward;
 pub use self::tensors::{Block, Positions, Qkv, Weights};
 use crate::Error;
@@ -45,7 +45,7 @@ impl Family for Bert {
     }
 
     fn forward<'g>(&self, g: &'g Builder, weights: &Weights<Weight>) -> Value<'g> {
-        let output = forward(g, &self.trunk, weights);
+        let output = forward(g, &self.trunk, weights, None);
         self.score_activation.map_or(output, |activation| output.activate(activation))
     }
 }

@@ -15,7 +15,7 @@ use crate::tensors::{Linear, Tensors};
 
 pub struct Weights<W> {
     pub embed: W,
-    pub token_types: W,
+    pub token_types: Option<W>,
     pub positions: Positions<W>,
     pub embed_norm: LayerNorm<W>,
     pub blocks: Vec<Block<W>>,
@@ -64,8 +64,8 @@ pub fn weights<W>(t: &mut Tensors<W>, bert: &Bert) -> Result<Weights<W>, Error> 
     let positions = t.spec("embeddings.position_embeddings", "position_embd", [c.context, d], Precise)
         .cut_from(&[unused + c.context, d], once(unused..unused + c.context));
     Ok(Weights {
-        embed:       t.weight("embeddings.word_embeddings",       "token_embd",    [c.vocab, d],       Embedding)?,
-        token_types: t.weight("embeddings.token_type_embeddings", "token_types",   [c.token_types, d], Precise)?,
+        embed:       t.weight("embeddings.word_embeddings", "token_embd", [c.vocab, d], Embedding)?,
+        token_types: Some(t.weight("embeddings.token_type_embeddings", "token_types", [bert.token_types, d], Precise)?),
         positions:   Positions::Table(t.claim(positions)?),
         embed_norm: LayerNorm::claim(t, "embeddings.LayerNorm", "token_embd_norm", d)?,
         blocks: t.repeat(c.layers, "encoder.layer", "blk", |t| Ok(Block {

@@ -1,6 +1,6 @@
 //! Self-attention. It starts plain, and a family sets the fields in which its own differs.
 
-use hf2q_graph::{Activation, KvCache, Mask, Rope, Value, Weight};
+use hf2q_graph::{Activation, KvCache, Mask, Rope, ScoreTerms, Value, Weight};
 
 use super::projections::{Projections, Variation};
 use super::rms_norm::RmsNorm;
@@ -103,7 +103,8 @@ impl SelfAttention<Weight> {
             q = q.mix(temperature).heads(q_heads);
         }
         let cache = store(k, v.heads(kv_heads));
-        let attended = q.attend_with(cache, self.mask, self.scale, self.sinks.as_ref());
+        let terms = ScoreTerms { sinks: self.sinks.clone(), relative_bias: None };
+        let attended = q.attend_with(cache, self.mask, self.scale, terms);
         self.projections.out.apply(match &self.gate {
             None => attended,
             Some(Gate::InQueries) => projected.slice(dim..2 * dim).gate(Activation::Sigmoid, attended),

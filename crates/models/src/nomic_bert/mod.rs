@@ -28,6 +28,7 @@ const SPELLINGS: [(&str, &str); 7] = [
 #[derive(Debug)]
 pub struct NomicBert {
     trunk: EncoderTrunk,
+    token_types: usize,
     rope: Rope,
     pooling: Pooling,
 }
@@ -66,6 +67,7 @@ impl Family for NomicBert {
             k.respell(usual, other);
         }
         let trunk = EncoderTrunk::read(k, 2048, Activation::Silu)?;
+        let token_types = bert::token_types(k, trunk.hidden)?;
         let head = k.record("attention.key_length", trunk.hidden / trunk.heads);
         k.record("attention.value_length", head);
         k.require("head_dim", "rope.dimension_count", head)?;
@@ -75,7 +77,7 @@ impl Family for NomicBert {
         }
         let pooling =
             Pooling::read(k)?.filter(|pooling| *pooling != Pooling::Mean).unwrap_or(Pooling::NestedMean);
-        Ok(NomicBert { trunk, rope: Rope::new(Pairs::Halves, head, base), pooling })
+        Ok(NomicBert { trunk, token_types, rope: Rope::new(Pairs::Halves, head, base), pooling })
     }
 
     fn outline(&self) -> Outline {
@@ -91,8 +93,8 @@ impl Family for NomicBert {
         t.skip(".rotary_emb.inv_freq");
         t.skip("pooler.dense.");
         Ok(Weights {
-            embed:       t.weight("embeddings.word_embeddings",       "token_embd",  [c.vocab, d],       Embedding)?,
-            token_types: t.weight("embeddings.token_type_embeddings", "token_types", [c.token_types, d], Precise)?,
+            embed:       t.weight("embeddings.word_embeddings", "token_embd", [c.vocab, d], Embedding)?,
+            token_types: Some(t.weight("embeddings.token_type_embeddings", "token_types", [self.token_types, d], Precise)?),
             positions: Positions::Rope(self.rope.clone()),
             embed_norm: LayerNorm::claim(t, "emb_ln", "token_embd_norm", d)?,
             blocks: t.repeat(c.layers, "encoder.layers", "blk", |t| Ok(Block {
@@ -109,6 +111,6 @@ impl Family for NomicBert {
     }
 
     fn forward<'g>(&self, g: &'g Builder, weights: &Weights<Weight>) -> Value<'g> {
-        bert::forward(g, &self.trunk, weights)
+        bert::forward(g, &self.trunk, weights, None)
     }
 }

@@ -74,6 +74,8 @@ pub enum Aspect {
     Saved,
     Processor,
     Settings,
+    /// Whatever needs llama.cpp to have the architecture.
+    Peer,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,7 +6,7 @@ use hf2q_formats::gguf::Metadata;
 
 use super::added::ADDED_SCORE;
 use super::checkpoint::TokenizerFolder;
-use super::{MAX_TOKENS, TokenizerScheme, added, base, generation, special, templates, wordpiece};
+use super::{MAX_TOKENS, TokenizerScheme, added, base, generation, keys, special, templates, wordpiece};
 use crate::{Error, Result};
 
 /// Writes the `tokenizer.*` keys of the checkpoint in `folder`, whose embedding has `vocab_size` rows.
@@ -34,6 +34,10 @@ pub fn export_over(
         _ => {}
     }
     table.write(metadata);
+    // llama.cpp's converter has a name of its own for these rules in this model.
+    if checkpoint.model_type() == "modernbert" && metadata.get(keys::PRE) == Some(&"gpt-2".into()) {
+        metadata.set(keys::PRE, "modern-bert");
+    }
     special::write(&checkpoint, &table, metadata)?;
     generation::write(&checkpoint, vocab_size, metadata)?;
     templates::write(&checkpoint, metadata)

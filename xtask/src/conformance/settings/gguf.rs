@@ -12,7 +12,7 @@ use hf2q_quant::BlockType;
 use super::{Fate, Harmless, SettingCounts, harmless, names_after};
 use crate::Result;
 use crate::conformance::CheckContext;
-use crate::conformance::tiny::{CHECKS, distinct};
+use crate::conformance::tiny::{Aspect, CHECKS, distinct};
 
 #[rustfmt::skip]
 const HARMLESS: Harmless = &[
@@ -43,7 +43,7 @@ pub fn check(context: &CheckContext) -> Result<()> {
     let source = context.peers.llama_source();
     let path = context.scratch("probe.gguf");
     let mut tally = SettingCounts::default();
-    for variant in distinct() {
+    for variant in distinct().filter(|variant| variant.exception(Aspect::Peer).is_none()) {
         let harmless = harmless(HARMLESS, &CHECKS[variant.family].harmless.gguf);
         let description = describe_checkpoint(&variant.config, None, None)?;
         let model = ProbedFile::new(description, |file| Ok(describe_gguf(file)?.metadata), &path);

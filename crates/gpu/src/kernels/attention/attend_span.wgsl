@@ -117,6 +117,9 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             fours += passed_four(thread * (LINE / 4u) + nth);
             #endcall
             let position = block * BLOCK + thread % BLOCK;
+            #if relative_bias
+            fours.x += bias_at(row, first_head + min(own_head, heads - 1u), position);
+            #endif
             own_score = select(UNSEEN, (fours.x + fours.y) + (fours.z + fours.w), position >= seen.x && position <= seen.y);
             scores[thread] = own_score;
         }

@@ -6,6 +6,14 @@ const VALUE_FOURS = {{ value_dim // (unit or 4) }}u;
 
 fn query_at(row: u32, head: u32, channel: u32) -> f32 { return {{ scale }} * {{ q }}(at_of(row, head * {{ key_dim }}u + channel)); }
 
+#if relative_bias
+// What the score of the key at `position` gains, in base 2.
+fn bias_at(row: u32, head: u32, position: u32) -> f32 {
+    let column = clamp(i32(position) - i32(index_of(row)) + {{ bias_columns // 2 }}, 0, {{ bias_columns - 1 }});
+    return LOG2_E * {{ relative_bias }}[head * {{ bias_columns }}u + u32(column)];
+}
+#endif
+
 {{ four_loader("stored_key", keys, "KEY_FOURS") }}
 #if compressed
 {{ four_loader("compressed", compressed, "KEY_FOURS") }}

@@ -182,12 +182,16 @@ var<private> base = UNSEEN / 2.0;
 var<private> total = 0.0;
 
 // Turns the thread's scores into shares, and returns their sum. The line's factor is below 1 if its base had to rise.
-fn share_out(block: u32, seen: vec2<u32>, thread: u32) -> f32 {
+fn share_out(block: u32, seen: vec2<u32>, thread: u32{{ ", at: vec2<u32>" if relative_bias else "" }}) -> f32 {
     let line = thread / (THREADS / TILE);
     var own: array<vec4<f32>, {{ own_fours }}>;
     #call repeat("turn", own_fours)
     let first = (line / MATRIX * SPLIT * MATRIX + line % MATRIX) * (SCORE_LINE / 4u) + turn * SHARING + thread % SHARING;
     own[turn] = {% for nth in range(split) %}{{ " + " if nth else "" }}score_four(first + {{ nth }}u * MATRIX * SCORE_LINE / 4u){% endfor %};
+    #if relative_bias
+    let position = block * BLOCK + 4u * (turn * SHARING + thread % SHARING);
+    own[turn] += vec4({% for i in range(4) %}bias_at(at.x, at.y, position + {{ i }}u), {% endfor %});
+    #endif
     #endcall
     if block * BLOCK < seen.x || (block + 1u) * BLOCK - 1u > seen.y {
         #call repeat("turn", own_fours)
@@ -281,7 +285,7 @@ fn main(
             {{ put(value_fours) }}
             {{ fetch("key", "next", "page") }}
             #endif
-            let block_total = share_out(block, seen, thread);
+            let block_total = share_out(block, seen, thread{{ ", own" if relative_bias else "" }});
             workgroupBarrier();
             if any_base_rose(lane) { break; }
             total += block_total;

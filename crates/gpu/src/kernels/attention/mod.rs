@@ -44,6 +44,7 @@ struct Attend<'g> {
     scale: f32,
     mask: Mask,
     sinks: Option<&'g Weight>,
+    relative_bias: Option<&'g Weight>,
     is_latent: bool,
     /// Only latent attention has these two.
     compressed: Option<ValueId>,
@@ -63,7 +64,7 @@ impl<'g> Attend<'g> {
     fn of(fused: FusedGraph<'g>, id: ValueId) -> Result<Self, Error> {
         let shape_of = |cache| fused.setting.graph.kv_cache_of(cache).1;
         let attend = match *fused.op(id) {
-            Op::Attend { q, cache, attention, ref sinks } => {
+            Op::Attend { q, cache, attention, ref terms } => {
                 let hf2q_graph::Attention { heads, scale, mask } = attention;
                 Self {
                     q,
@@ -72,7 +73,8 @@ impl<'g> Attend<'g> {
                     heads,
                     scale,
                     mask,
-                    sinks: sinks.as_ref(),
+                    sinks: terms.sinks.as_ref(),
+                    relative_bias: terms.relative_bias.as_ref(),
                     is_latent: false,
                     compressed: None,
                     chosen: None,
@@ -91,6 +93,7 @@ impl<'g> Attend<'g> {
                     scale,
                     mask,
                     sinks: Some(&attention.sinks),
+                    relative_bias: None,
                     is_latent: true,
                     compressed,
                     chosen,
@@ -118,13 +121,21 @@ impl<'g> Attend<'g> {
 
     fn window(&self) -> Option<usize> {
         match self.mask {
-            Mask::Causal | Mask::PastFirst | Mask::Whole => None,
+            Mask::Causal | Mask::PastFirst | Mask::Whole | Mask::Around(_) => None,
             Mask::Window(entries) => Some(entries.min(u32::MAX as usize)),
         }
     }
 
+    /// How far a row sees to either side, if its window has two. An index plus this fits in 32 bits.
+    fn reach(&self) -> Option<usize> {
+        if let Mask::Around(reach) = self.mask { Some(reach.min(i32::MAX as usize)) } else { None }
+    }
+
     /// The most entries that a row sees, however long its sequence is.
     fn most_seen(&self, fused: FusedGraph) -> Option<usize> {
+        if let Some(reach) = self.reach() {
+            return Some(2 * reach + 1);
+        }
         let compressed = if self.compressed.is_some() { fused.width_of(self.chosen?) } else { 0 };
         Some(self.window()? + compressed)
     }
@@ -171,6 +182,7 @@ impl<'g> Attend<'g> {
             heads => self.heads,
             window => self.window(),
             sees_whole => self.mask == Mask::Whole,
+            reach => self.reach(),
             past_first => self.mask == Mask::PastFirst,
             latent => self.is_latent,
             sinks => self.sinks.map(|sinks| builder.vector(sinks)),
@@ -191,6 +203,8 @@ impl<'g> Attend<'g> {
             kv => builder.kv_type(),
             q => builder.input(self.q),
             chosen => self.chosen.map(|chosen| builder.input(chosen)),
+            relative_bias => self.relative_bias.map(|bias| builder.vector(bias)),
+            bias_columns => self.relative_bias.map(Weight::columns),
             scale => literal(self.scale * LOG2_E),
             ..self.span_arguments(builder)
         }

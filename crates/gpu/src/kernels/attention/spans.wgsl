@@ -24,6 +24,10 @@ fn seen_by(row: u32) -> vec2<u32> {
     #if sees_whole
     let segment = segment_of(row);
     return vec2(0u, index_of(segment.first_row) + segment.rows - 1u);
+    #elif reach is not none
+    let segment = segment_of(row);
+    let index = index_of(row);
+    return vec2(index - min(index, {{ reach }}u), min(index + {{ reach }}u, index_of(segment.first_row) + segment.rows - 1u));
     #elif window
     let end = index_of(row) + 1u;
     return vec2(end - min(end, {{ window }}u), row_word(row, 7u));
