@@ -92,10 +92,12 @@ fn rerankers(context: &CheckContext) -> Result<()> {
 
 fn devices(context: &CheckContext) -> Result<()> {
     let variants = references::due(context, references::of_kind(VariantKind::Encoder), Aspect::Reference);
+    let on_gpu = references::due(context, variants.clone(), Aspect::Gpu);
     references::each(context, &variants, &[], |reference| {
+        let takes_gpu = on_gpu.iter().any(|variant| variant.name == reference.variant.name);
         let file = reference.converted(context, "f32")?;
         let mut findings = Vec::new();
-        for device in ["reference", "cpu", "gpu"] {
+        for device in ["reference", "cpu"].into_iter().chain(takes_gpu.then_some("gpu")) {
             let mut command = parity::command(context, &file, device);
             let difference = parity::difference(&mut command, &reference.stages(), parity::MAX_DIFFERENCE)?;
             findings.push(format!("{device} within {difference:.1e}"));

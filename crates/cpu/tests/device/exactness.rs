@@ -1,7 +1,8 @@
 use hf2q_cpu::{Cpu, Isa};
 use hf2q_graph::check::{self, Random, Trial};
 use hf2q_graph::{
-    Batch, Compressed, Device, Graph, Interpreter, KvType, Mask, PAGE_ROWS, PlanLimits, StateLayout,
+    Batch, Compressed, Device, Graph, Interpreter, KvType, Mask, PAGE_ROWS, PlanLimits, ScoreTerms,
+    StateLayout,
 };
 use hf2q_quant::BlockType;
 
@@ -75,9 +76,13 @@ fn a_row_does_not_depend_on_its_step_or_the_threads() {
 #[test]
 fn sharing_out_the_pages_of_deep_attention_changes_no_bit() {
     const DEPTH: usize = 35 * PAGE_ROWS - 2;
+    let r = &mut Random::new(4);
+    let terms =
+        ScoreTerms { sinks: Some(r.vector(7)), relative_bias: Some(r.matrix(BlockType::F32, [7, 9])) };
     let graph = Graph::build(|g| {
         let x = g.input(7 * 8);
-        x.heads(7).attend(g.kv_cache(x.slice(0..8).heads(1), x.slice(8..28).heads(1)), Mask::Causal)
+        let cache = g.kv_cache(x.slice(0..8).heads(1), x.slice(8..28).heads(1));
+        x.heads(7).attend(cache, Mask::Causal) + x.heads(7).attend_with(cache, Mask::Causal, None, terms)
     });
     let graph = graph.with_taps(&[]);
     let rows = Random::new(8).values((DEPTH + 3) * 7 * 8, 1.0);
