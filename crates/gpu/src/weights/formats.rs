@@ -42,6 +42,12 @@ pub fn format_of(weight: &Weight) -> Result<BlockFormat, Error> {
     Ok(BlockFormat { snippet, fields })
 }
 
+/// Whether its `decode` can give a code below zero.
+pub fn has_signed_codes(ty: BlockType) -> bool {
+    use BlockType::*;
+    matches!(ty, Q8_0 | IQ4NL | IQ4XS | IQ3S | IQ3XXS | IQ2S | IQ2XS | IQ2XXS | MXFP4 | NVFP4)
+}
+
 /// Whether [`codebook_of`] gives a table.
 pub fn has_codebook(ty: BlockType) -> bool {
     ty.name().starts_with("iq")

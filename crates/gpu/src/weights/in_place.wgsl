@@ -14,18 +14,19 @@ fn address_{{ w }}(at: Place, block: u32, byte: u32) -> u32 {
     #endif
 }
 
-fn whole_word_{{ w }}(address: u32) -> vec4<u32> {
+// The `nth` word from an address on. Apart from the address, it shows a compiler which loads two words share.
+fn whole_word_{{ w }}(address: u32, nth: u32) -> vec4<u32> {
     #if file.unit == 16
-    return {{ w }}[address / 16u];
+    return {{ w }}[address / 16u + nth];
     #else
-    let first = address / 4u;
+    let first = address / 4u + 4u * nth;
     let low = vec4({{ w }}[first], {{ w }}[first + 1u], {{ w }}[first + 2u], {{ w }}[first + 3u]);
     #if file.unit >= 4
     return low;
     #else
     let shift = vec4(address % 4u * 8u);
     // In two shifts, since one of 32 bits would move nothing.
-    return (low >> shift) | ((vec4(low.yzw, {{ w }}[(address + 15u) / 4u]) << vec4(1u)) << (31u - shift));
+    return (low >> shift) | ((vec4(low.yzw, {{ w }}[(address + 15u) / 4u + 4u * nth]) << vec4(1u)) << (31u - shift));
     #endif
     #endif
 }
@@ -56,9 +57,9 @@ fn word_{{ w }}(at: Place, nth: u32) -> vec4<u32> {
         let own = nth - {{ stretch.first }}u;
         let each = {{ stretch.each }}u;
         #if stretch.each == stretch.end - stretch.first
-        return whole_word_{{ w }}(address_{{ w }}(at, {{ stretch.block }}u, {{ stretch.byte }}u + 16u * own));
+        return whole_word_{{ w }}(address_{{ w }}(at, {{ stretch.block }}u, {{ stretch.byte }}u), own);
         #else
-        return whole_word_{{ w }}(address_{{ w }}(at, {{ stretch.block }}u + own / each, {{ stretch.byte }}u + own % each * 16u));
+        return whole_word_{{ w }}(address_{{ w }}(at, {{ stretch.block }}u + own / each, {{ stretch.byte }}u), own % each);
         #endif
         #endif
     }

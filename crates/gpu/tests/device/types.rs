@@ -4,7 +4,7 @@ use hf2q_graph::check::{Case, Random};
 use hf2q_graph::{Graph, Weight};
 use hf2q_quant::BlockType;
 
-use crate::{assert_passes, best, case};
+use crate::{as_on_metal, assert_passes, best, case};
 
 /// Each block is drawn until its values are of a like size, so that none hides another's faults.
 fn random_blocks(r: &mut Random, ty: BlockType, shape: [usize; 2]) -> Weight {
@@ -46,4 +46,11 @@ pub fn cases(together: usize) -> Vec<Case> {
 #[ignore = "needs a GPU or lavapipe"]
 fn every_type_matches_the_interpreter_in_decoding_and_in_prompts() {
     assert_passes(best(), cases(4));
+}
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
+fn every_type_matches_the_interpreter_without_int8_dots() {
+    let in_decoding = |case| Case { steps: vec![vec![1]], tolerance: 2e-6, ..case };
+    assert_passes(as_on_metal(), cases(4).into_iter().map(in_decoding));
 }

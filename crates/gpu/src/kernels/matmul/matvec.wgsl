@@ -25,6 +25,7 @@
 #include "weights.wgsl"
 #include "lines.wgsl"
 
+#set signed = weights | selectattr("has_signed_codes") | map(attribute="name") | list
 #set quantized = weights | rejectattr("is_float") | map(attribute="name") | list
 const ROWS = TILE_ROWS;
 const SPANS = {{ spans }}u;
@@ -71,8 +72,10 @@ var<workgroup> staged: array<vec4<u32>, ROWS * STAGED_ROW>;
 var<private> nth_round = 0u;
 
 // A thread's split times `LANES`, plus its lane. Neighbouring threads must read neighbouring bytes. Those are other
-// rows' in repacked weights, and the same row's next links in a file.
-fn share_of(thread: u32) -> u32 { return {{ "thread % SPLITS * LANES + thread / SPLITS" if along_rows else "thread" }}; }
+// rows' in repacked weights. In a file they are the four links of a span, whose inputs the next threads then share.
+fn share_of(thread: u32) -> u32 {
+    return {{ "(thread / (4u * LANES) * 4u + thread % 4u) * LANES + thread / 4u % LANES" if along_rows else "thread" }};
+}
 
 // A split's first link in a turn of a pass of this round. It may be past the row's end.
 fn link_of(split: u32, turn: u32, nth_pass: u32) -> u32 { return turn * CHAINS + (nth_round * SPLITS + split) * JOINED + nth_pass; }
@@ -116,10 +119,19 @@ fn add_values(before: f32, w: mat4x4<f32>, x: Inputs) -> f32 {
     return sum;
 }
 
+// A byte, taken as an f16, is itself times this. Widening that is cheaper than converting an integer, and as exact.
+const LEAST_F16 = 0x1p-24f;
+
+fn tiny_four(codes: u32, is_signed: bool) -> vec4<f32> {
+    let bytes = select(codes, codes ^ 0x80808080u, is_signed);
+    let four = vec4(unpack2x16float(bytes & 0x00ff00ffu), unpack2x16float((bytes >> 8u) & 0x00ff00ffu)).xzyw;
+    return select(four, four - 128.0 * LEAST_F16, is_signed);
+}
+
 // The scale and the offset are applied once to the run, and not to each of its weights.
-fn add_codes(sum: f32, w: Run, x: Inputs) -> f32 {
-    let codes = mat4x4({% for i in range(4) %}vec4<f32>(unpack4xI8(w.codes[{{ i }}])), {% endfor %});
-    return fma(w.scale, add_values(0.0, codes, x), fma(-w.offset, x.sum, sum));
+fn add_codes(sum: f32, w: Run, x: Inputs, is_signed: bool) -> f32 {
+    let codes = mat4x4({% for i in range(4) %}tiny_four(w.codes[{{ i }}], is_signed), {% endfor %});
+    return fma(w.scale * (1.0 / LEAST_F16), add_values(0.0, codes, x), fma(-w.offset, x.sum, sum));
 }
 #endif
 
@@ -140,12 +152,35 @@ fn squares_of(lines: Lines, thread: u32) -> f32 {
 {{ "exact(" * (count - 1) }}{% for nth in range(count) %}{{ " + " if nth else "" }}{{ term | replace("?", nth ~ "u") }}{{ ")" if nth else "" }}{% endfor %}
 #endmacro
 
+#macro fetch_run(w, output, nth)
+fetch_{{ w }}(place_{{ w }}(weight_rows[{{ output }}], span_of(link)), run_of(link) + {{ nth }})
+#endmacro
+
+// Calls the body with the number of each run of a thread's links. Unless those are `looped_runs` at a time, they
+// have all been fetched.
+#macro each_run()
+#set body = caller()
+#if looped_runs
+for (var nth_loop = 0u; nth_loop < rolled({{ link // looped_runs }}u); nth_loop++) {
+    #call repeat("own_run", looped_runs)
+    // The remainder tells a compiler the range.
+    let nth = nth_loop % {{ link // looped_runs }}u * {{ looped_runs }}u + own_run;
+    {{ body }}
+    #endcall
+}
+#else
+#call repeat("nth", taken * link)
+{{ body }}
+#endcall
+#endif
+#endmacro
+
 #macro take_turn(part)
 let link = link_of(share_of(thread) / LANES, turn, nth_pass);
-#for w in part.weights
+#for w in part.weights if not looped_runs
 var {{ w }}_fetched: array<Fetched_{{ w }}, TAKEN * LINK * EACH>;
 #call repeat("nth", taken * link * each)
-{{ w }}_fetched[nth] = fetch_{{ w }}(place_{{ w }}(weight_rows[nth % EACH], span_of(link)), run_of(link) + nth / EACH);
+{{ w }}_fetched[nth] = {{ fetch_run(w, "nth % EACH", "nth / EACH") }};
 #endcall
 #endfor
 #if is_staged
@@ -173,20 +208,20 @@ workgroupBarrier();
 #endif
 
 if has_split && (LINKS % CHAINS == 0u || link < LINKS) {
-    #call repeat("nth", taken * link)
+    #call each_run()
     #for w in part.weights
     var {{ w }}_runs: array<{{ "Run" if w in quantized else "mat4x4<f32>" }}, EACH>;
     #call repeat("output", each)
-    {{ w }}_runs[output] = decode_{{ w }}({{ w }}_fetched[nth * EACH + output], run_of(link) + nth);
+    {{ w }}_runs[output] = decode_{{ w }}({{ fetch_run(w, "output", "nth") if looped_runs else w ~ "_fetched[nth * EACH + output]" }}, run_of(link) + nth);
     #endcall
     #endfor
     #call repeat("row", tile_rows)
     let first = {{ "share_of(thread) / LANES * STAGED_WORDS + row * STAGED_ROW" if is_staged else "four_at(lines, row, link)" }};
-    let inputs = inputs_of(first + nth / 4u * FOUR_WORDS, (run_of(link) + nth) % 4u);
+    let inputs = inputs_of(first + {{ "nth / 4u * FOUR_WORDS" if taken > 1 else "0u" }}, (run_of(link) + nth) % 4u);
     #call repeat("output", each)
-    let own = (row * EACH + output) * TAKEN + nth / LINK;
+    let own = (row * EACH + output) * TAKEN + {{ "nth / LINK" if taken > 1 else "0u" }};
     #for w in part.weights
-    {{ w }}_chains[own] = add_{{ "codes" if w in quantized else "values" }}({{ w }}_chains[own], {{ w }}_runs[output], inputs);
+    {{ w }}_chains[own] = add_{{ "codes" if w in quantized else "values" }}({{ w }}_chains[own], {{ w }}_runs[output], inputs{{ ", " ~ (w in signed) | lower if w in quantized and not int8 else "" }});
     #endfor
     #endcall
     #endcall

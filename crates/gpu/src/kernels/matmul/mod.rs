@@ -17,7 +17,7 @@ use super::launch::Grid;
 use super::operand::{PLAIN_DEPTH, buffer_of, factors, operand_rows};
 use super::task::{Epilogue, MatmulKind, Operand, Precision, Routed};
 use super::{FusedGraph, GpuKernel, Resource, literal};
-use crate::weights::formats::{codebook_of, format_of};
+use crate::weights::formats::{codebook_of, format_of, has_signed_codes};
 use crate::weights::in_place::{self, FileLayout};
 use crate::weights::{self, SPAN};
 
@@ -195,6 +195,7 @@ impl MatmulParts {
             name => &name,
             ty => ty.name(),
             is_float => ty.is_float(),
+            has_signed_codes => has_signed_codes(ty),
             snippet => format_of(weight)?.snippet,
             span_bytes => ty.row_bytes(SPAN),
             codebook => codebook_of(ty).map(|(entries, entry)| builder.read(Resource::Constants(entries), entry)),

@@ -19,6 +19,10 @@ const THIN_OUTPUTS: usize = 2;
 const THIN_CHAINS: usize = 128;
 /// Threads that lie along a weight's row have different inputs, so each uses its own for this many outputs.
 const OUTPUTS_ALONG_ROWS: usize = 4;
+/// What a thread takes where it loops over its runs: its outputs, and the runs of each in one pass of the loop.
+/// Without int8 dot products an input is four times the bytes, so it serves more outputs.
+const LOOPED_IN_F32: [usize; 2] = [4, 1];
+const LOOPED_IN_INT8: [usize; 2] = [2, 2];
 
 pub(super) const MATRIX: &str = "matmul_matrix.wgsl";
 pub(super) const SLIM: &str = "matmul_slim.wgsl";
@@ -69,11 +73,23 @@ impl Tiling {
         let tiles = builder.fused.setting.abilities.tiles;
         let is_quantized = !types.iter().any(|ty| ty.is_float());
         let is_one_row = share.rows == 1 && kind != MatmulKind::Thin;
-        let along_rows = tiles.in_place && !tiles.lanes_across_rows && is_one_row && is_quantized;
-        if along_rows {
-            share.outputs = OUTPUTS_ALONG_ROWS;
-        }
         let is_int8 = form.precision == Precision::Int8;
+        let has_codebooks = types.iter().any(|&ty| has_codebook(ty));
+        // Where a weight takes several instructions, many threads with a short loop beat a few with long code.
+        let looped = match is_int8 {
+            _ if !is_one_row || !is_quantized => None,
+            false => Some(LOOPED_IN_F32),
+            true => {
+                let has_few_tiles = (FEW_OUTPUTS + 1..=MANY_OUTPUTS).contains(&all_outputs);
+                (has_codebooks && has_few_tiles).then_some(LOOPED_IN_INT8)
+            }
+        };
+        let along_rows = tiles.in_place && !tiles.lanes_across_rows && is_one_row && is_quantized;
+        share.outputs = match looped {
+            Some([outputs, _]) => outputs,
+            None if along_rows => OUTPUTS_ALONG_ROWS,
+            None => share.outputs,
+        };
         let spans = form.columns.div_ceil(SPAN);
         let Chains { outputs, chains, link, each } = Chains::of(kind, spans, share);
 
@@ -81,7 +97,8 @@ impl Tiling {
         // The f32 kernels are Apple's, whose workgroups may be smaller.
         let most_threads = if is_int8 { 512 } else { 256 };
         let is_small = share.rows == 1 && all_outputs <= FEW_OUTPUTS && threads_unjoined <= most_threads;
-        let joined = if is_small || along_rows || kind == MatmulKind::Thin { 1 } else { 4 };
+        let joined =
+            if is_small || along_rows || looped.is_some() || kind == MatmulKind::Thin { 1 } else { 4 };
         let is_halved =
             share.rows > 1 && all_outputs > MANY_OUTPUTS && joined == 4 && chains.is_multiple_of(8);
         let rounds = if is_halved { 2 } else { 1 };
@@ -91,10 +108,11 @@ impl Tiling {
         // A whole span of floats does not fit in registers.
         let has_floats = share.rows == 1 && joined == 4 && types.iter().all(|ty| ty.is_float());
         // A span of a codebook type takes long to fetch as code, if that code runs only once.
-        let has_long_code = is_int8 && spans <= TURN_SPANS && types.iter().any(|&ty| has_codebook(ty));
+        let has_long_code = is_int8 && spans <= TURN_SPANS && has_codebooks;
         let arguments = context! {
             in_passes => share.rows > 1 || has_floats || has_long_code,
-            is_staged => (is_int8 && link == 4) || has_floats,
+            is_staged => (is_int8 && link == 4 && looped.is_none()) || has_floats,
+            looped_runs => looped.map(|[_, runs]| runs),
             along_rows,
             rounds,
             chains,
