@@ -14,11 +14,13 @@ pub struct Draw {
     pub min_score: f32,
     /// The `key` of the sampler's noise, which stands for the seed and the position.
     pub key: u32,
+    /// Whether it may be one of [`Draws::ends`].
+    pub may_end: bool,
 }
 
 impl Draw {
     pub const GREEDY: Self =
-        Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_score: f32::NEG_INFINITY, key: 0 };
+        Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_score: f32::NEG_INFINITY, key: 0, may_end: true };
 }
 
 /// What a step is to choose.
@@ -29,6 +31,8 @@ pub struct Draws<'a> {
     /// No id from this on is chosen, and none that is `banned`.
     pub vocabulary: usize,
     pub banned: &'a [u32],
+    /// The ids that end a reply.
+    pub ends: &'a [u32],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

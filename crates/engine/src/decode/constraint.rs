@@ -77,9 +77,11 @@ impl TokenConstraint {
         self.forced.front().copied()
     }
 
-    /// Whether the next token may be any.
-    pub fn is_free(&self) -> bool {
-        self.forced.is_empty() && self.grammar.is_none() && self.forbidden.is_none()
+    /// Whether the token `ahead` places after the next may be any, except perhaps an end. Beside a grammar that is
+    /// known only of the next, which could be the last of the reasoning.
+    pub fn is_free(&self, ahead: usize) -> bool {
+        let is_unmasked = self.grammar.is_none() || (ahead == 0 && self.phase == ReplyPhase::Reasoning);
+        self.forced.is_empty() && is_unmasked && self.forbidden.is_none()
     }
 
     /// Whether the grammar decides the next token.
@@ -87,7 +89,7 @@ impl TokenConstraint {
         self.grammar.is_some() && self.phase != ReplyPhase::Reasoning && self.forced.is_empty()
     }
 
-    fn needs_answer(&self) -> bool {
+    pub fn needs_answer(&self) -> bool {
         self.grammar.as_ref().is_some_and(GrammarFollower::needs_answer)
     }
 

@@ -76,7 +76,12 @@ pub(crate) struct Job {
 }
 
 pub(crate) fn draws<'a>(tokenizer: &'a Tokenizer, rows: &'a [Option<Draw>]) -> Draws<'a> {
-    Draws { rows, vocabulary: tokenizer.vocab_size(), banned: tokenizer.banned_ids() }
+    Draws {
+        rows,
+        vocabulary: tokenizer.vocab_size(),
+        banned: tokenizer.banned_ids(),
+        ends: tokenizer.end_ids(),
+    }
 }
 
 impl Job {
@@ -231,8 +236,11 @@ impl Job {
     pub fn draw(&self, ahead: usize) -> Option<Draw> {
         let Terms { logit_bias, logprobs, scores_prompt, min_tokens, max_tokens, .. } = &*self.terms;
         let is_plain = logit_bias.is_empty() && logprobs.is_none() && !scores_prompt && *max_tokens > 0;
-        let is_free = self.generated() >= *min_tokens && self.constraint.is_free();
-        if is_plain && is_free { self.sampler.draw(self.tokens.len() + ahead) } else { None }
+        if !is_plain || !self.constraint.is_free(ahead) {
+            return None;
+        }
+        let may_end = self.generated() + ahead >= *min_tokens && !self.constraint.needs_answer();
+        self.sampler.draw(self.tokens.len() + ahead, may_end)
     }
 
     pub fn draws<'a>(&'a self, rows: &'a [Option<Draw>]) -> Draws<'a> {

@@ -248,13 +248,14 @@ mod tests {
     use std::io::Cursor;
 
     use hf2q_fixtures::{IMAGE_MARKERS, Tiny, VOCAB_SIZE};
+    use hf2q_formats::gguf;
     use hf2q_graph::check::nmse;
+    use hf2q_models::towers;
     use hf2q_vision::Image;
     use image::{ImageBuffer, ImageFormat, Rgb};
     use serde_json::json;
 
     use super::*;
-    use crate::Model;
     use crate::vision::beside;
 
     fn picture(patching: &Patching, [width, height]: [u32; 2]) -> Arc<Picture> {
@@ -291,8 +292,9 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             let path = folder.path().join("tiny.gguf");
             Tiny { config, ..Tiny::default() }.write_gguf(&path, "f32".parse().unwrap()).unwrap();
-            let projector =
-                Projector::open(&beside(&path), &Model::open(&path).unwrap()).unwrap().with_tokens(20);
+            let file = Arc::new(gguf::File::open(&beside(&path)).unwrap());
+            let tower = Arc::new(towers::load(&file).unwrap());
+            let projector = Projector { file, patching: tower.patching, tower }.with_tokens(20);
             let mut sliced = Encoder { at_once_patches: None, ..Encoder::new(&projector, device.clone()) };
             let most = TowerTask::Embed.rows(&projector.tower, 20);
             let mut whole =

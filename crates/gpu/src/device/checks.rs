@@ -77,9 +77,11 @@ impl KernelFault {
                 }
             }
             Self::AttentionTiles => against(attention(), &[70, 1], 2e-6),
-            // With many outputs, threads share the sums in another way.
+            // With many outputs, or with a codebook, threads share the sums in other ways.
             Self::RowShares => {
                 rows_keep_their_bits(gpu, &gated_matmul(48))?;
+                let weight = Random::new(5).matrix(BlockType::IQ4XS, [MANY_OUTPUTS, 256]);
+                rows_keep_their_bits(gpu, &Graph::build(|g| g.input(256).matmul(&weight)))?;
                 rows_keep_their_bits(gpu, &gated_matmul(MANY_OUTPUTS + 16))
             }
         }
@@ -229,6 +231,7 @@ pub fn plain(abilities: Abilities) -> Abilities {
 pub fn sampling(gpu: &dyn Device) -> Result<(), String> {
     const WIDTH: usize = 20_000;
     const BANNED: u32 = 17_000;
+    const END: u32 = 9000;
     let warm = Draw { temperature: 1.0, ..Draw::GREEDY };
     let rows = [
         (19_999, Draw::GREEDY),
@@ -236,18 +239,24 @@ pub fn sampling(gpu: &dyn Device) -> Result<(), String> {
         (16_385, Draw { top_p: 1e-4, key: 2, ..warm }),
         (255, Draw { min_score: -0.5, key: 3, ..warm }),
         (4097, Draw { temperature: 0.01, key: 4, ..warm }),
+        (END, Draw::GREEDY),
+        (300, Draw { may_end: false, ..Draw::GREEDY }),
     ];
     let mut random = Random::new(5);
     let mut batch = Batch::default();
     batch.begin_sequence(0, &[0]);
-    for (token, _) in rows {
+    for (token, draw) in rows {
         // These are all below 3.5.
         let mut logits = random.values(WIDTH, 1.0);
         logits[token as usize] = 5.0;
         logits[BANNED as usize] = 9.0;
+        if !draw.may_end {
+            logits[END as usize] = 9.0;
+        }
         batch.push_ready(&logits, 0, true);
     }
-    let draws = Draws { rows: &rows.map(|(_, draw)| Some(draw)), vocabulary: WIDTH, banned: &[BANNED] };
+    let draws =
+        Draws { rows: &rows.map(|(_, draw)| Some(draw)), vocabulary: WIDTH, banned: &[BANNED], ends: &[END] };
     let graph = Graph::build(|g| g.input(WIDTH).output_rows());
     let is_right = || {
         let mut trial = Trial::new(gpu, &graph, KvType::F16)?;

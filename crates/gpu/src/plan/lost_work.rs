@@ -59,7 +59,7 @@ fn session(gpu: &Gpu, graph: &Graph, seed: u64, given_out: &mut Vec<Vec<u8>>) ->
     for _ in 0..3 {
         let batch = trial.next_batch(&[1, 1], |_| true);
         let draw = Draw { temperature: 1.0, key: random.below(1 << 30) as u32, ..Draw::GREEDY };
-        let draws = Draws { rows: &[Some(draw), None], vocabulary: WIDTH, banned: &[] };
+        let draws = Draws { rows: &[Some(draw), None], vocabulary: WIDTH, banned: &[], ends: &[] };
         for outcome in trial.plan().run_drawing(&batch, draws)? {
             given_out.push(match outcome {
                 Outcome::Token(token) => token.to_le_bytes().to_vec(),

@@ -130,7 +130,7 @@ fn greedy_choice(device: &dyn Device) -> Result<[Vec<f32>; 2], Error> {
         batch.push_ready(&row, 0, true);
     }
     batch.push_ready(&[f32::NEG_INFINITY; WIDTH], 0, true);
-    let draws = Draws { rows: &[Some(Draw::GREEDY); 5], vocabulary: WIDTH, banned: &[] };
+    let draws = Draws { rows: &[Some(Draw::GREEDY); 5], vocabulary: WIDTH, banned: &[], ends: &[] };
     let mut trial = trial(device, &Graph::build(|g| g.input(WIDTH).output_rows()))?;
     let choices = trial.plan().run_drawing(&batch, draws)?.map(|outcome| match outcome {
         Outcome::Token(token) => token,

@@ -59,13 +59,13 @@ impl Sampler {
         (self.settings.temperature == 0.0 || self.settings.top_k == 1) && self.history.counts().is_empty()
     }
 
-    /// How a device can choose the token at `position`, as [`Sampler::sample`] would with nothing to adjust.
-    pub fn draw(&self, position: usize) -> Option<Draw> {
+    /// How a device can choose the token at `position`, as [`Sampler::sample`] would with only bans to adjust.
+    pub fn draw(&self, position: usize, may_end: bool) -> Option<Draw> {
         let Resolved { temperature, top_k, top_p, min_p, seed, .. } = self.settings;
         if self.settings.has_penalties() {
             return None;
         } else if self.is_greedy() {
-            return Some(Draw::GREEDY);
+            return Some(Draw { may_end, ..Draw::GREEDY });
         }
         let key = Noise::new(seed, position as u32).key();
         (temperature >= COLDEST_DRAW).then_some(Draw {
@@ -74,6 +74,7 @@ impl Sampler {
             top_p,
             min_score: min_p.ln(),
             key,
+            may_end,
         })
     }
 

@@ -182,6 +182,8 @@ fn a_gpu_draws_the_samplers_token_or_gives_back_the_logits() {
     const WIDTH: usize = 3001;
     let vocabulary = 2990;
     let banned = [7, 1500];
+    let end = 40;
+    let may_end = |row: usize| row % 3 != 0;
     let gpu = hf2q_gpu::Gpu::open_with(true, hf2q_gpu::GpuOptions::default()).unwrap();
     let mut trial = Trial::new(&gpu, &Graph::build(|g| g.input(WIDTH).output_rows()), KvType::F32).unwrap();
     let r = &mut Random::new(5);
@@ -200,6 +202,7 @@ fn a_gpu_draws_the_samplers_token_or_gives_back_the_logits() {
             }
             logits[7] = 99.0;
             logits[2995] = 99.0;
+            logits[end as usize] = if may_end(row) { 0.0 } else { 99.0 };
             logits[20] = f32::NAN;
             logits[21] = f32::NEG_INFINITY;
             let sampling = Sampling {
@@ -214,13 +217,19 @@ fn a_gpu_draws_the_samplers_token_or_gives_back_the_logits() {
             batch.push_ready(&logits, 0, true);
             rows.push((sampler(sampling, &[]), logits));
         }
-        let draws: Vec<_> = rows.iter().map(|(sampler, _)| sampler.draw(step)).collect();
-        let drawn =
-            trial.plan().run_drawing(&batch, Draws { rows: &draws, vocabulary, banned: &banned }).unwrap();
+        let draws: Vec<_> =
+            rows.iter().enumerate().map(|(row, (sampler, _))| sampler.draw(step, may_end(row))).collect();
+        let drawn = trial
+            .plan()
+            .run_drawing(&batch, Draws { rows: &draws, vocabulary, banned: &banned, ends: &[end] })
+            .unwrap();
         assert_eq!(drawn.clone().count(), rows.len());
         for (row, (outcome, (sampler, logits))) in drawn.zip(&rows).enumerate() {
-            let ban =
-                |scores: &mut [f32]| banned.iter().for_each(|&id| scores[id as usize] = f32::NEG_INFINITY);
+            let ban = |scores: &mut [f32]| {
+                for id in banned.into_iter().chain((!may_end(row)).then_some(end)) {
+                    scores[id as usize] = f32::NEG_INFINITY;
+                }
+            };
             match outcome {
                 Outcome::Token(token) => {
                     let want =

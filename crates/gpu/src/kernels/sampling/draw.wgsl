@@ -8,6 +8,7 @@
 
 const SHARES = {{ shares }}u;
 const BINS = {{ bins }}u;
+const BAN_WORDS = {{ (width + 31) // 32 }}u;
 // A row of `counts` has each bin's count and weight, the length of the list, and the list.
 const COUNTS = 2u * BINS + 1u + SHARES;
 // A score this far below the best can never win.
@@ -23,13 +24,13 @@ const NO_TOKEN = 0xffffffffu;
 const MINUS_INFINITY = 0x00800000u;
 const PLUS_INFINITY = 0xff800000u;
 
-// A temperature of 0 is greedy, and a negative one leaves the row to the host.
-struct Draw { temperature: f32, top_k: u32, top_p: f32, min_score: f32, key: u32 }
+// A temperature of 0 is greedy, and a negative one leaves the row to the host. Its bans start at `first_ban`.
+struct Draw { temperature: f32, top_k: u32, top_p: f32, min_score: f32, key: u32, first_ban: u32 }
 
 fn draw_of(row: u32) -> Draw {
-    let at = {{ (width + 31) // 32 }}u + 5u * row;
+    let at = 2u * BAN_WORDS + 6u * row;
     let numbers = bitcast<vec3<f32>>(vec3({{ draws }}[at], {{ draws }}[at + 2u], {{ draws }}[at + 3u]));
-    return Draw(numbers.x, {{ draws }}[at + 1u], numbers.y, numbers.z, {{ draws }}[at + 4u]);
+    return Draw(numbers.x, {{ draws }}[at + 1u], numbers.y, numbers.z, {{ draws }}[at + 4u], {{ draws }}[at + 5u] * BAN_WORDS);
 }
 
 fn is_filtered(draw: Draw) -> bool { return draw.top_k != NO_TOKEN || draw.top_p < 1.0; }
@@ -50,8 +51,8 @@ fn leading(a: vec4<f32>, b: vec4<f32>) -> vec4<f32> {
 const NO_LEADER = vec4(-1e30, -1e30, 0.0, 0.0);
 
 // 0 for a token that may not be chosen.
-fn merit_of(row: u32, column: u32) -> u32 {
-    let is_banned = (({{ draws }}[column / 32u] >> (column % 32u)) & 1u) == 1u;
+fn merit_of(draw: Draw, row: u32, column: u32) -> u32 {
+    let is_banned = (({{ draws }}[draw.first_ban + column / 32u] >> (column % 32u)) & 1u) == 1u;
     return select(ordered({{ x }}(at_of(row, column))), 0u, is_banned);
 }
 
@@ -60,7 +61,7 @@ fn merit_of(row: u32, column: u32) -> u32 {
 let highest = {{ x }}(at_of(row, peak.y));
 for (var column = group.y * THREADS + thread; column < {{ width }}u; column += SHARES * THREADS) {
     let gap = highest - {{ x }}(at_of(row, column));
-    if merit_of(row, column) > MINUS_INFINITY && gap < RANGE * draw.temperature {
+    if merit_of(draw, row, column) > MINUS_INFINITY && gap < RANGE * draw.temperature {
         let score = -gap / draw.temperature;
         let bin = min(u32(-score / BIN_WIDTH), BINS - 1u);
         {{ caller() }}
@@ -178,7 +179,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         for (var nth = thread; nth <= 2u * BINS; nth += THREADS) { {{ counts }}[row * COUNTS + nth] = 0u; }
     }
     for (var column = group.y * THREADS + thread; column < {{ width }}u; column += SHARES * THREADS) {
-        peak = better(peak, vec2(merit_of(row, column), column));
+        peak = better(peak, vec2(merit_of(draw, row, column), column));
     }
     peak = best_of(thread, peak);
     if thread == 0u { {{ peaks }}[row * SHARES + group.y] = peak; }

@@ -12,7 +12,7 @@ use super::{FusedGraph, GpuKernel, Resource, ScratchBuffer};
 const DRAW_SHARES: usize = 64;
 const DRAW_BINS: usize = 256;
 /// The size of a row's `Draw` in `draw.wgsl`.
-const DRAW_WORDS: usize = 5;
+const DRAW_WORDS: usize = 6;
 
 /// The words that have a bit for each of a row's logits.
 fn ban_words(width: usize) -> usize {
