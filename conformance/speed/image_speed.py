@@ -64,7 +64,8 @@ def png(size: tuple[int, int], nth: int) -> bytes:
 
 def timed(url: str, image: bytes) -> tuple[float, int]:
     start = time.monotonic()
-    tokens = ask_about(url, image)["usage"]["prompt_tokens"]
+    # The servers differ in whether they ask Gemma to reason.
+    tokens = ask_about(url, image, chat_template_kwargs={"enable_thinking": False})["usage"]["prompt_tokens"]
     return time.monotonic() - start, tokens
 
 
