@@ -292,7 +292,7 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             let path = folder.path().join("tiny.gguf");
             Tiny { config, ..Tiny::default() }.write_gguf(&path, "f32".parse().unwrap()).unwrap();
-            let file = Arc::new(gguf::File::open(&beside(&path)).unwrap());
+            let file = Arc::new(gguf::File::open(beside(&path)).unwrap());
             let tower = Arc::new(towers::load(&file).unwrap());
             let projector = Projector { file, patching: tower.patching, tower }.with_tokens(20);
             let mut sliced = Encoder { at_once_patches: None, ..Encoder::new(&projector, device.clone()) };

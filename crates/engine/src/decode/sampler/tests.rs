@@ -183,7 +183,7 @@ fn a_gpu_draws_the_samplers_token_or_gives_back_the_logits() {
     let vocabulary = 2990;
     let banned = [7, 1500];
     let end = 40;
-    let may_end = |row: usize| row % 3 != 0;
+    let may_end = |row: usize| !row.is_multiple_of(3);
     let gpu = hf2q_gpu::Gpu::open_with(true, hf2q_gpu::GpuOptions::default()).unwrap();
     let mut trial = Trial::new(&gpu, &Graph::build(|g| g.input(WIDTH).output_rows()), KvType::F32).unwrap();
     let r = &mut Random::new(5);
