@@ -326,6 +326,17 @@ fn each_way_to_end_has_its_text_and_reason() {
 }
 
 #[test]
+fn a_device_that_chooses_tokens_ends_no_reply_before_min_tokens() {
+    let eager_to_end: Script =
+        |_, _| std::array::from_fn(|id| if id == END as usize { 9.0 } else { -(id as f32) });
+    for min_tokens in [0, 1, 3] {
+        let sampling = Sampling { temperature: Some(0.0), ..Sampling::default() };
+        let got = alone(DENSE, eager_to_end, Request { min_tokens, sampling, ..request(&[0], 9) });
+        assert_eq!((got.text, got.end), ("a".repeat(min_tokens), Ok(FinishReason::End)));
+    }
+}
+
+#[test]
 fn requests_that_cannot_run_are_refused() {
     let intake = intake(ScriptedShape { slots: 1, ..DENSE }, 1);
     let refusal = |request| intake.accept_own(request, 1).err();

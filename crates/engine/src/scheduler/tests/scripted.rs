@@ -262,8 +262,12 @@ impl Stepper for Scripted {
         let mut undecided = Vec::new();
         assert_eq!(all.len(), 8 * draws.rows.len());
         let choose = |(logits, draw): (&[f32], &Option<Draw>)| match draw {
-            Some(draw) if *draw == Draw::GREEDY => {
-                hf2q_graph::first_maximum(&logits[..draws.banned[0] as usize])
+            Some(draw) if draw.temperature == 0.0 => {
+                let mut allowed = logits[..draws.banned[0] as usize].to_vec();
+                for &end in draws.ends.iter().filter(|_| !draw.may_end) {
+                    allowed[end as usize] = f32::NEG_INFINITY;
+                }
+                hf2q_graph::first_maximum(&allowed)
             }
             _ => {
                 undecided.extend_from_slice(logits);
