@@ -60,7 +60,7 @@ impl Gpu {
         let options = GpuOptions { int8_dots: false, packed_tiles: false, ..GpuOptions::default() };
         let mut gpu = Self::open_with(true, options)?;
         gpu.abilities.tiles.in_place = true;
-        gpu.abilities.tiles = tuned(&gpu, &[TileChoice::Lanes, TileChoice::One]);
+        gpu.abilities.tiles = tuned(&gpu, &[TileChoice::Lanes]);
         Ok(gpu)
     }
 
@@ -199,13 +199,20 @@ fn first_use(allow_software: bool, abilities: Abilities, matrices: &[Matrix]) ->
         fault.look_for(&gpu.with(abilities))
     });
     let faults = faults.map_err(|cause| Error::Faulty { name, cause })?;
-    let choices: &[_] = if faults.contains(&KernelFault::RowShares) { &[] } else { &TileChoice::ALL };
-    let tiles = tuned(&gpu.with(avoiding(&faults, abilities)), choices);
+    let tiles = tiles_to_store(&gpu.with(abilities), &faults);
     Ok(Findings { subgroup: chosen.map(|matrix| matrix.subgroup), ..Findings::new(faults, tiles) })
 }
 
+/// Those that avoid a fault of row shares are not among the offered ones, so storing them would repeat the first use.
+fn tiles_to_store(gpu: &Gpu, faults: &[KernelFault]) -> Tiles {
+    if faults.contains(&KernelFault::RowShares) {
+        return gpu.abilities.tiles;
+    }
+    tuned(&gpu.with(avoiding(faults, gpu.abilities)), &TileChoice::ALL)
+}
+
 fn tuned(gpu: &Gpu, choices: &[TileChoice]) -> Tiles {
-    if gpu.is_software() || choices.is_empty() {
+    if gpu.is_software() {
         return gpu.abilities.tiles;
     }
     tuning::tune(gpu, choices).unwrap_or_else(|error| {
@@ -247,6 +254,13 @@ mod tests {
         let other = Matrix { subgroup: if real.subgroup == 32 { 16 } else { 32 }, ..real };
         let gpu = opened.with(Abilities { subgroup_varies: true, ..opened.abilities });
         assert_eq!(matrix_that_works(&gpu, &[other, real]), Some(real));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU or lavapipe"]
+    fn the_tiles_of_a_gpu_with_faulty_row_shares_are_taken_at_its_next_start() {
+        let gpu = Gpu::open_with(true, GpuOptions::default()).unwrap();
+        assert!(tiles_to_store(&gpu, &[KernelFault::RowShares]).are_offered(gpu.abilities.matrix));
     }
 
     #[test]
