@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Dumps each stage of one DFlash or MTP step, for `hf2q parity --speculate KIND --against OUT/stages`.
+"""Dumps each stage of one step of a drafter, for `hf2q parity --speculate dflash|mtp --against OUT/stages`.
 
     pip install torch transformers numpy && pip install --no-deps dflash==0.1.0
     drafter_dump.py dflash TARGET OUT [--drafter DIR] [--block-size 8] [--layers 2] [--window W] [--seed 0]
+    drafter_dump.py dflash2|dspark TARGET OUT, with the same flags, and for dspark [--unshifted]
     drafter_dump.py mtp    TARGET OUT [--steps 3] [--hidden-init FILE]
     both take [--tokens 1,2,3] [--token-id N]
 
@@ -11,7 +12,9 @@ default the target's greedy choice) is the token after it. Everything is compute
 
     OUT/stages/*.npy      one f32 file for each stage; mtp adds chain_logits, of [steps, vocabulary]
     OUT/case.json         tokens, token_id and the greedy drafts
-    OUT/drafter/          dflash: a seeded random checkpoint, unless --drafter names one
+    OUT/drafter/          a seeded random checkpoint, unless --drafter names one; not for mtp
+
+The `dflash` package lacks DSpark, so its layers are the package's, and its Markov head is computed here.
 """
 
 import argparse
@@ -22,17 +25,19 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import Module
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoModelForCausalLM, PreTrainedConfig, Qwen3Config
 from transformers.utils import ModelOutput, logging
 
 PROMPT_LENGTH = 21
+RANK = 32
 
 
 class Taps(dict[str, Tensor]):
@@ -87,7 +92,7 @@ def dflash_config(target: PreTrainedConfig, args: argparse.Namespace) -> dict[st
     # Never the last layer: transformers reports its output after the final norm.
     layer_ids = sorted({0, (depth - 1) // 2, depth - 2})
     sliding = max(args.layers - 1, 1) if args.window else 0
-    return {
+    config: dict[str, Any] = {
         "architectures": ["DFlashDraftModel"],
         "attention_bias": False,
         "attention_dropout": 0.0,
@@ -112,6 +117,33 @@ def dflash_config(target: PreTrainedConfig, args: argparse.Namespace) -> dict[st
         "use_sliding_window": bool(args.window),
         "vocab_size": target.vocab_size,
     }
+    if args.command == "dflash2":
+        config["architectures"] = ["DFlash2DraftModel"]
+        config["dflash_config"] |= {"conv_kernel_size": 3, "conv_group_size": 16}
+        config["dflash_config"] |= {"selector_rank": RANK, "selector_top_k": 8, "output_multiplier": 0.5}
+    if args.command == "dspark":
+        config |= {"architectures": ["Qwen3DSparkModel"], "markov_rank": RANK}
+        config |= {"sample_from_anchor": not args.unshifted, "enable_confidence_head": not args.unshifted}
+    return config
+
+
+def relatives_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """What DFlash 2 and DSpark add, by whole names."""
+    width, table, own = config["hidden_size"], (config["vocab_size"], RANK), config["dflash_config"]
+    shapes: dict[str, tuple[int, ...]] = {}
+    if "selector_rank" in own:
+        shapes |= {f"candidate_selector.{side}_codebook": table for side in ("predecessor", "successor")}
+        shapes["candidate_selector.hidden_projection.weight"] = (RANK, width)
+        taps, groups = own["conv_kernel_size"], width // own["conv_group_size"]
+        for i, part in itertools.product(range(config["num_hidden_layers"]), ("attention", "mlp")):
+            shapes[f"layers.{i}.{part}_conv.base_kernel"] = (2, taps, width)
+            shapes[f"layers.{i}.{part}_conv.kernel_projection.weight"] = (2 * taps * groups, width)
+    if "markov_rank" in config:
+        shapes |= {f"markov_head.markov_w{nth}.weight": table for nth in (1, 2)}
+    if config.get("enable_confidence_head"):
+        shapes |= {"confidence_head.proj.weight": (1, width + RANK), "confidence_head.proj.bias": (1,)}
+        shapes |= {f"{name}.weight": (config["vocab_size"], width) for name in ("embed_tokens", "lm_head")}
+    return shapes
 
 
 def write_drafter(folder: Path, config: dict[str, Any], seed: int) -> None:
@@ -143,21 +175,36 @@ def write_drafter(folder: Path, config: dict[str, Any], seed: int) -> None:
     # or swapped norm shows.
     random = np.random.RandomState(seed)
     tensors = {}
-    for name, shape in shapes.items():
+    named = {f"{name}.weight": shape for name, shape in shapes.items()} | relatives_shapes(config)
+    for name, shape in named.items():
         noise = random.standard_normal(shape)
         value = 1 + 0.2 * noise if len(shape) == 1 else noise / np.sqrt(shape[1])
-        tensors[f"{name}.weight"] = torch.from_numpy(value).float().bfloat16()
+        # Large enough that the draft before decides a draft.
+        if name.endswith(("predecessor_codebook", "markov_w1.weight")):
+            value = noise
+        tensors[name] = torch.from_numpy(value).float().bfloat16()
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def load_dflash(folder: Path) -> Module:
-    from dflash.model import DFlashDraftModel
+    from dflash.model import DFlash2DraftModel, DFlashDraftModel
 
-    drafter, report = DFlashDraftModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    if odd := [*report["missing_keys"], *report["unexpected_keys"]]:
-        sys.exit(f"{folder} is not a plain DFlash drafter: {min(odd)}")
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    kind = DFlash2DraftModel if config["architectures"] == ["DFlash2DraftModel"] else DFlashDraftModel
+    is_dspark = "DSpark" in config["architectures"][0]
+    # As in llama.cpp, no layer of DSpark is causal unless its config says so.
+    settings = Qwen3Config.from_dict({"is_causal": False} | config if is_dspark else config)
+    drafter, report = kind.from_pretrained(
+        folder, config=settings, dtype=torch.float32, output_loading_info=True
+    )
+    own = ("markov_head.", "confidence_head.", "embed_tokens.", "lm_head.") if is_dspark else ()
+    if odd := [
+        *report["missing_keys"],
+        *(name for name in report["unexpected_keys"] if not name.startswith(own)),
+    ]:
+        sys.exit(f"{folder} is not a drafter of its class: {min(odd)}")
     return drafter
 
 
@@ -180,6 +227,55 @@ def draft_block(drafter: Module, target: Module, features: Tensor, anchor: int, 
     return drafter.compute_logits(hidden[:, 1:], target.get_output_embeddings())
 
 
+def select(drafter: Module, target: Module, hidden: Tensor, anchor: int) -> dict[str, Tensor]:
+    """The stages of DFlash 2's selector. Each row's scores are in the order of its candidates' ids."""
+    stages = Taps()
+    stages.watch("drafter_link_state", drafter.candidate_selector.hidden_projection)
+    with mock.patch("torch.argmax", wraps=torch.argmax) as argmax:
+        tokens, candidates, _ = drafter.propose(
+            hidden, torch.tensor([anchor]), target.get_output_embeddings(), 0
+        )
+    scores = torch.stack([call.args[0] for call in argmax.call_args_list], 1)
+    return stages | {
+        "drafter_scores": scores.gather(-1, candidates.argsort(-1)),
+        "drafter_tokens": tokens[..., None],
+    }
+
+
+def markov_block(
+    folder: Path, drafter: Module, target: Module, features: Tensor, anchor: int
+) -> dict[str, Tensor]:
+    """DSpark's stages from the head on."""
+    own = {
+        name: tensor.float()
+        for file in folder.glob("*.safetensors")
+        for name, tensor in load_file(file).items()
+    }
+    rows = drafter.block_size
+    block = torch.tensor([[anchor] + [drafter.mask_token_id] * (rows - 1)])
+    embed = own.get("embed_tokens.weight", target.get_input_embeddings().weight)
+    positions = torch.arange(features.shape[1] + rows)[None]
+    hidden = drafter(position_ids=positions, noise_embedding=embed[block], target_hidden=features)
+    hidden = hidden[:, 0 if getattr(drafter.config, "sample_from_anchor", True) else 1 :]
+    logits = target.get_output_embeddings()(hidden)
+    first, second = (own[f"markov_head.markov_w{nth}.weight"] for nth in (1, 2))
+    path, scores = [anchor], []
+    for row in logits[0]:
+        scores.append(row + second @ first[path[-1]])
+        path.append(int(scores[-1].argmax()))
+    stages = {
+        "drafter_logits": logits,
+        "drafter_link_state": hidden,
+        "drafter_scores": torch.stack(scores)[None],
+        "drafter_tokens": torch.tensor(path[1:]).reshape(1, -1, 1),
+    }
+    if "confidence_head.proj.weight" in own:
+        joined = torch.cat([hidden, first[path[:-1]][None]], -1)
+        factors, bias = own["confidence_head.proj.weight"], own.get("confidence_head.proj.bias")
+        stages["drafter_confidence"] = torch.nn.functional.linear(joined, factors, bias).sigmoid()
+    return stages
+
+
 def dump_dflash(args: argparse.Namespace) -> None:
     target, output, tokens, anchor = read_prompt(args)
     folder = args.drafter or args.out / "drafter"
@@ -195,8 +291,14 @@ def dump_dflash(args: argparse.Namespace) -> None:
     for i, layer in enumerate(drafter.layers):
         stages.watch(f"drafter_layer_{i}_out", layer)
     stages.watch("drafter_final_norm_out", drafter.norm)
-    stages["drafter_logits"] = draft_block(drafter, target, features, anchor, drafter.block_size)
-    write_case(args.out, stages, tokens, anchor, stages["drafter_logits"][0].argmax(-1).tolist())
+    if args.command == "dspark":
+        stages.update(markov_block(folder, drafter, target, features, anchor))
+    else:
+        stages["drafter_logits"] = draft_block(drafter, target, features, anchor, drafter.block_size)
+    if args.command == "dflash2":
+        stages.update(select(drafter, target, stages["drafter_final_norm_out"][:, 1:], anchor))
+    drafts = stages.get("drafter_tokens", stages["drafter_logits"].argmax(-1))
+    write_case(args.out, stages, tokens, anchor, drafts.flatten().tolist())
 
 
 def read_mtp_tensors(folder: Path, layers: int) -> dict[str, Tensor]:
@@ -328,7 +430,7 @@ def main(words: list[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    dflash = commands.add_parser("dflash", parents=[common])
+    dflash = commands.add_parser("dflash", aliases=["dflash2", "dspark"], parents=[common])
     dflash.add_argument(
         "--block-size", type=at_least(2), default=8, help="rows in a block, the anchor included"
     )
@@ -336,6 +438,7 @@ def main(words: list[str] | None = None) -> None:
     dflash.add_argument("--window", type=at_least(2), help="make every layer but the last a sliding one")
     dflash.add_argument("--seed", type=at_least(0), default=0)
     dflash.add_argument("--drafter", type=Path, help="use this checkpoint, with its own settings")
+    dflash.add_argument("--unshifted", action="store_true", help="dspark: the anchor's row drafts nothing")
     dflash.set_defaults(run=dump_dflash)
     mtp = commands.add_parser("mtp", parents=[common])
     mtp.add_argument("--steps", type=at_least(1), default=3, help="chained draft steps")

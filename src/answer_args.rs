@@ -77,7 +77,7 @@ impl AnswerArgs {
     /// Downloads and converts the model if need be. A wrong template fails before that.
     pub fn open(&self, input: InputKind) -> Result<Opened, CommandError> {
         self.template()?;
-        self.model.open_for(input)
+        self.model.open_to_decode(input)
     }
 
     fn template(&self) -> Result<Option<ChatTemplate>, CommandError> {

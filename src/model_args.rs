@@ -83,7 +83,7 @@ pub struct ModelArgs {
     #[arg(long, value_name = "DRAFTER", default_value = "auto", help_heading = RUNNING)]
     speculate: Speculate,
 
-    /// A DFlash drafter, an MTP head, a Gemma assistant or a smaller model, to draft for MODEL
+    /// A DFlash or DSpark drafter, an MTP head, a Gemma assistant or a smaller model, to draft for MODEL
     #[arg(long, value_name = "MODEL", help_heading = RUNNING)]
     draft: Option<String>,
 
@@ -132,9 +132,9 @@ impl ModelArgs {
     }
 
     /// Opens the device and the model, which is first downloaded and converted if it needs to be.
-    /// It is for a command that can do without text.
+    /// It is for a command that decodes, and can do without text.
     pub fn open(&self) -> Result<Opened, CommandError> {
-        self.open_for(InputKind::TokenIds)
+        self.open_to_decode(InputKind::TokenIds)
     }
 
     pub fn device(&self) -> Settings {
@@ -172,6 +172,18 @@ impl ModelArgs {
     /// [`ModelArgs::open`], with the projector and the drafter that the flags name.
     pub fn open_for(&self, input: InputKind) -> Result<Opened, CommandError> {
         self.open_on(self.compute()?, input)
+    }
+
+    /// [`ModelArgs::open_for`], for a command that decodes. Unless a drafter is named, it takes the model's own.
+    pub fn open_to_decode(&self, input: InputKind) -> Result<Opened, CommandError> {
+        let Opened { compute, mut model, id } = self.open_for(input)?;
+        if self.draft.is_none() {
+            let name = self.library.locate(self.name.get())?.model;
+            model = self.with_opener(&compute, input, |opener| {
+                Ok(opener.add_own_drafter(model, &name, self.speculate))
+            })?;
+        }
+        Ok(Opened { compute, model, id })
     }
 
     /// [`ModelArgs::open_for`], on a device that is open.

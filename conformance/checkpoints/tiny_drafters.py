@@ -125,6 +125,13 @@ def main() -> None:
     ):
         seed = 3 * args.seed + nth
         dump("dflash", target, f"dflash-{target}", seed, "--seed", str(seed), *more)
+    relatives = {
+        "dflash2": ["dflash2", "qwen3", "--window", "6"],
+        "dspark": ["dspark", "qwen3", "--window", "12"],
+        "dspark-unshifted": ["dspark", "qwen35", "--unshifted"],
+    }
+    for name, (kind, target, *more) in relatives.items():
+        dump(kind, target, name, args.seed, "--seed", str(args.seed), *more)
     np.save(
         args.out / "state.npy", np.random.default_rng(args.seed).standard_normal(HIDDEN, dtype=np.float32)
     )
@@ -134,12 +141,11 @@ def main() -> None:
     assistant(args.tiny, args.out / "assistant", args.seed)
     deepseek(args.peers, args.out / "deepseek", args.seed)
 
+    targets = {"dflash-qwen35": "qwen35"} | {name: words[1] for name, words in relatives.items()}
     files = [
-        (
-            args.out / "dflash-qwen35/drafter",
-            "f32",
-            "dflash-qwen35",
-            ["--target-model-dir", str(args.tiny / "qwen35")],
+        *(
+            (args.out / name / "drafter", "f32", name, ["--target-model-dir", str(args.tiny / target)])
+            for name, target in targets.items()
         ),
         (args.out / "assistant/drafter", "f32", "assistant", []),
         (args.tiny / "deepseek4", "auto", "deepseek", ["--mtp"]),

@@ -123,7 +123,7 @@ pub struct Args {
     #[arg(long, value_name = "MODEL", help_heading = SOURCE)]
     base: Option<String>,
 
-    /// For a drafter (DFlash, a Gemma assistant, DeepSeek's MTP head): the model that it drafts for
+    /// For a drafter (DFlash, DSpark, a Gemma assistant, DeepSeek's MTP head): the model that it drafts for
     #[arg(long, value_name = "MODEL", help_heading = SOURCE)]
     target: Option<String>,
 

@@ -201,6 +201,44 @@ fn a_name_for_the_draft_picks_a_drafter_that_suits_the_model() {
 }
 
 #[test]
+fn a_repositorys_own_drafter_is_fetched_and_used_without_a_flag() {
+    let dspark = || with(dflash(), json!({"architectures": ["Qwen3DSparkModel"], "markov_rank": 6}));
+    let publisher = Publisher::new();
+    publisher.add("m-Q8_0", &family("qwen3")).add("dflash-m-BF16", &dflash());
+    publisher.add("dspark-m-BF16", &dspark()).add("dspark-other-Q8_0", &dspark());
+    let hub = publisher.publish();
+    let generate = "generate org/tiny -p Hi -n 12 --temperature 0 --device cpu";
+    let run = |user: &User, flags: &str| {
+        let output = user.command(format!("{generate} {flags}").trim()).output().unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{log}");
+        (output.stdout, log)
+    };
+    let mut user = client_of(&hub);
+    let (plain, _) = run(&user, "--speculate off");
+    user.runs("org/tiny");
+    assert_eq!(downloaded(&user), ["m-Q8_0"]);
+    for is_offline in ["0", "1"] {
+        user.variables.push(("HF_HUB_OFFLINE", is_offline.into()));
+        let (answer, log) = run(&user, "");
+        assert!(answer == plain && log.contains("drafting with dflash and ngram"), "{log}");
+        assert_eq!(downloaded(&user), ["dspark-m-BF16", "m-Q8_0"]);
+    }
+
+    // One for another model is passed over, and the next kind is taken.
+    let hub = publisher.add("dspark-m-BF16", &with(dspark(), json!({"hidden_size": 32}))).publish();
+    let user = client_of(&hub);
+    user.exits(0, "pull org/tiny");
+    assert_eq!(downloaded(&user), ["dflash-m-BF16", "m-Q8_0"]);
+
+    hub.state().files.retain(|name, _| !name.starts_with("dflash"));
+    let user = client_of(&hub);
+    let (answer, log) = run(&user, "");
+    assert!(answer == plain && log.contains("is left out") && log.contains("drafting with ngram"), "{log}");
+    assert_eq!(downloaded(&user), ["m-Q8_0"]);
+}
+
+#[test]
 fn a_projector_is_named_as_a_model_is_and_one_of_no_use_leaves_the_model_its_text() {
     let publisher = Publisher::new();
     let hub = publisher.add("m-F16", &multimodal("qwen3")).publish();

@@ -15,7 +15,7 @@ use crate::harness::{CHAT, TestServer};
 use crate::tiny::{merged, tiny};
 
 /// A target, and what drafts for it. Llama is dense, Qwen3.5 recurrent and Gemma sliding, and DeepSeek is both.
-const PAIRS: [(&str, &str); 14] = [
+const PAIRS: [(&str, &str); 17] = [
     ("llama", "ngram"),
     ("qwen35", "mtp"),
     ("gemma4", "dflash"),
@@ -30,6 +30,9 @@ const PAIRS: [(&str, &str); 14] = [
     ("gemma4-e", "assistant"),
     ("deepseek4", "mtp"),
     ("deepseek4", "ngram"),
+    ("qwen35", "dflash2"),
+    ("llama", "dspark"),
+    ("gemma4", "dspark-unshifted"),
 ];
 
 fn config(name: &str) -> Value {
@@ -43,6 +46,22 @@ fn dflash() -> Value {
         "dflash_config": {"mask_token_id": 256, "target_layer_ids": [0, 1]},
     });
     merged(config("qwen3"), own)
+}
+
+fn dflash2() -> Value {
+    let own = json!({
+        "architectures": ["DFlash2DraftModel"], "conv_kernel_size": 2, "conv_group_size": 4, "selector_rank": 6,
+        "selector_top_k": 4,
+    });
+    merged(dflash(), own)
+}
+
+fn dspark(is_shifted: bool) -> Value {
+    let own = json!({
+        "architectures": ["Qwen3DSparkModel"], "markov_rank": 6, "enable_confidence_head": true,
+        "sample_from_anchor": is_shifted,
+    });
+    merged(dflash(), own)
 }
 
 fn assistant() -> Value {
@@ -69,6 +88,10 @@ fn pair(folder: &Path, target: &str, drafter: &str) -> (Model, Speculate) {
             (model, Speculate::Mtp)
         }
         (_, "dflash") => (with("dflash", dflash()), Speculate::DFlash),
+        (_, "dflash2") => (with("dflash2", dflash2()), Speculate::DFlash),
+        (_, "dspark" | "dspark-unshifted") => {
+            (with("dspark", dspark(drafter == "dspark")), Speculate::DFlash)
+        }
         (_, "assistant") => (with("assistant", assistant()), Speculate::Mtp),
         // Its own state has to roll back in the same way.
         (_, "draft") => {
@@ -191,6 +214,12 @@ fn a_head_changes_no_lone_answer_of_a_recurrent_model_on_the_gpu() {
 
 mod thorough {
     use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU adapter"]
+    fn linked_blocks_change_no_lone_answer_on_the_gpu() {
+        drafts_change_nothing(DeviceKind::Gpu, &[("llama", "dflash2"), ("llama", "dspark")]);
+    }
 
     #[test]
     #[ignore = "needs a GPU adapter"]
@@ -363,11 +392,23 @@ fn a_drafter_that_cannot_serve_is_refused_with_its_remedy() {
         merged(dflash(), json!({"dflash_config": {"mask_token_id": 1, "target_layer_ids": [7]}})),
     );
     crate::scripted::write(&folder.path().join("other.gguf"), "", &["aa"], &["bb"]).unwrap();
-    std::fs::write(folder.path().join("second.json"), r#"{"architectures": ["DFlash2DraftModel"]}"#).unwrap();
+    let configs = [
+        ("groups", merged(dflash2(), json!({"conv_group_size": 5}))),
+        ("reduced", merged(dspark(true), json!({"draft_vocab_size": 100}))),
+        ("recurrent", merged(dspark(true), json!({"markov_head_type": "rnn"}))),
+    ];
+    for (name, config) in configs {
+        std::fs::write(folder.path().join(format!("{name}.json")), config.to_string()).unwrap();
+    }
+    write(folder.path(), "larger", merged(config("llama"), json!({"vocab_size": 300})));
+    write(folder.path(), "dspark", dspark(true));
     let cases = [
         ("convert dflash", "`--target`"),
         ("convert wide.gguf --target target.gguf", "a hidden size of 32, and the model's is 16"),
-        ("convert second.json --random-weights", "DFlash2"),
+        ("convert groups.json --random-weights", "a divisor of the hidden size"),
+        ("convert reduced.json --random-weights", "draft_vocab_size"),
+        ("convert recurrent.json --random-weights", "markov_head_type"),
+        ("generate larger.gguf --draft dspark.gguf", "a vocabulary of 260 tokens"),
         ("generate wide.gguf", "with `--draft`"),
         ("generate llama.gguf --speculate mtp", "needs a model with an MTP head"),
         ("generate llama.gguf --speculate draft", "needs a smaller model in --draft"),

@@ -62,7 +62,7 @@ pub enum Error {
 
 fn missing_drafter(wanted: Speculate, found: Option<Speculate>) -> String {
     let needs = match wanted {
-        Speculate::DFlash => "needs a DFlash drafter in --draft",
+        Speculate::DFlash => "needs a DFlash, DFlash 2 or DSpark drafter in --draft",
         Speculate::Draft => "needs a smaller model in --draft",
         _ => "needs a model with an MTP head, or such a head or a Gemma assistant in --draft",
     };

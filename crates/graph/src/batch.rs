@@ -33,8 +33,18 @@ pub struct Segment {
     pub pages: Range<usize>,
     pub window_pages: Range<usize>,
     pub slots: RecurrentSlots,
-    /// Under a [`Mask::Window`], its rows also see its later rows, as those of an image do.
-    pub mutual: bool,
+    pub mutual: Mutual,
+}
+
+/// Where a segment's rows also see its later rows, as those of an image do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mutual {
+    #[default]
+    Nowhere,
+    /// Under a [`Mask::Window`].
+    InWindows,
+    /// Under [`Mask::Causal`] too.
+    Everywhere,
 }
 
 impl Segment {
@@ -51,7 +61,12 @@ impl Segment {
     /// The entries that a row of the batch sees.
     pub fn seen(&self, row: usize, mask: Mask) -> Range<usize> {
         let seen = mask.seen(self.index_of(row), self.end_index());
-        if self.mutual && matches!(mask, Mask::Window(_)) { seen.start..self.end_index() } else { seen }
+        match (self.mutual, mask) {
+            (Mutual::InWindows, Mask::Window(_)) | (Mutual::Everywhere, Mask::Window(_) | Mask::Causal) => {
+                seen.start..self.end_index()
+            }
+            _ => seen,
+        }
     }
 
     /// The sequence's pages in a KV cache, as a range of [`Batch::pages`].
@@ -101,7 +116,7 @@ impl Batch {
             pages,
             window_pages,
             slots: block_table.slots,
-            mutual: false,
+            mutual: Mutual::Nowhere,
         });
     }
 
@@ -141,9 +156,9 @@ impl Batch {
         *self.tokens.last_mut().expect("there is a row") = token;
     }
 
-    /// Makes the sequence last begun [`Segment::mutual`].
-    pub fn make_mutual(&mut self) {
-        self.segments.last_mut().expect("a sequence has begun").mutual = true;
+    /// Says where the rows of the sequence last begun see each other.
+    pub fn set_mutual(&mut self, mutual: Mutual) {
+        self.segments.last_mut().expect("a sequence has begun").mutual = mutual;
     }
 
     /// Adds a row that is already embedded. Its token is 0.

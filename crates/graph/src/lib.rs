@@ -26,7 +26,7 @@ mod state;
 mod state_shape;
 mod weight;
 
-pub use batch::{Batch, BlockTable, RecurrentSlots, Segment};
+pub use batch::{Batch, BlockTable, Mutual, RecurrentSlots, Segment};
 pub use buffers::{Access, Buffers};
 pub use builder::{Builder, Compressed, Extension, KvCache, Route, Shares, Value};
 pub use device::{Device, Plan, PlanLimits, host_memory};

@@ -104,6 +104,13 @@ pub enum Op {
         shares: ValueId,
         first_share: usize,
     },
+    /// `Σ (taps[i][channel] + changes[row][i][group]) · x[row - i]`, with zeros before the sequence's first row in
+    /// this step. It keeps no state. `changes` has a value for each tap and each equal group of channels.
+    StepConv {
+        x: ValueId,
+        changes: ValueId,
+        taps: Weight,
+    },
     /// The numbers of the chosen experts, then their shares. If `fixed` is given it holds the numbers, each
     /// of which is clamped to those that exist.
     Route {
@@ -229,6 +236,7 @@ impl Op {
             | Self::Add { a, b }
             | Self::Concat { a, b }
             | Self::Mix { x: a, shares: b, .. }
+            | Self::StepConv { x: a, changes: b, .. }
             | Self::RoutedMatmul { x: a, route: b, .. }
             | Self::ExpertScale { x: a, route: b, .. }
             | Self::ExpertBias { x: a, route: b, .. }
@@ -257,6 +265,7 @@ impl Op {
             | Self::RmsNorm { gain: weight, .. }
             | Self::LayerNorm { gain: weight, .. }
             | Self::Matmul { weight, .. }
+            | Self::StepConv { taps: weight, .. }
             | Self::RoutedMatmul { weight, .. }
             | Self::ExpertScale { scales: weight, .. }
             | Self::ExpertBias { biases: weight, .. }

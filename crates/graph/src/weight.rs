@@ -95,6 +95,10 @@ impl Weight {
         Self(self.0, factors.into())
     }
 
+    pub fn has_factors(&self) -> bool {
+        !self.1.is_empty()
+    }
+
     pub(crate) fn factors(&self) -> &[f32] {
         &self.1
     }

@@ -14,6 +14,7 @@ mod kind;
 mod lookup;
 mod name;
 mod open;
+mod own_drafter;
 mod pool;
 mod published;
 mod pull;

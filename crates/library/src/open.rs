@@ -11,7 +11,7 @@ use crate::name::Named;
 use crate::resolve::{
     ResolveOptions, ResolvedModel, resolve, resolve_draft, resolve_projector, resolve_with_projector,
 };
-use crate::{Error, Result};
+use crate::{Error, Result, own_drafter};
 
 /// The most that a model will be given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,6 +71,16 @@ impl ModelOpener<'_> {
         let path =
             self.within_memory(|options| resolve_draft(drafter, &model, mode, options, self.report))?;
         model.with_draft(&path).map_err(|error| explained(&path, error))
+    }
+
+    /// Gives the model, which was opened by this name, the drafter in its own repository, if that has one for `mode`.
+    pub fn add_own_drafter(&self, model: Model, name: &str, mode: Speculate) -> Model {
+        let found = own_drafter::fetch(name, &model, mode, Some(self.compute.memory()), self.report);
+        let Some(path) = found else { return model };
+        model.with_own_drafter(path).unwrap_or_else(|error| {
+            tracing::warn!("the drafter of {name} is left out, since {error}");
+            model
+        })
     }
 
     fn scaled(&self, projector: Projector, id: &str) -> Projector {

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use hf2q_convert::source::{Location, at_revision};
 use hf2q_convert::{Reporter, report_downloads};
+use hf2q_engine::{Model, Speculate};
 use hf2q_formats::atomic;
 use hf2q_formats::folders::{children, create_parent};
 use hf2q_hub::{Hub, HubName, Snapshot};
@@ -14,7 +15,7 @@ use crate::cache::{CacheEntry, RepoRecords};
 use crate::name::ModelName;
 use crate::published::{FileUse, GgufListing, Wanted};
 use crate::resolve::{ResolveOptions, convert_commit, resolve_with_projector};
-use crate::{Error, Result};
+use crate::{Error, Result, own_drafter};
 
 const MAIN: &str = "main";
 /// An empty file in a repository's folder in the Hub's cache. It says that a pull made the folder.
@@ -147,7 +148,11 @@ impl RepoUpdate<'_> {
                 revision: Some(self.snapshot.commit().to_owned()),
                 ..self.name.clone()
             };
-            resolve_with_projector(&format!("hf.co/{file}"), self.options, self.report)?;
+            let name = format!("hf.co/{file}");
+            let (resolved, _) = resolve_with_projector(&name, self.options, self.report)?;
+            if let Ok(model) = Model::open(&resolved.path) {
+                own_drafter::fetch(&name, &model, Speculate::Auto, self.options.memory, self.report);
+            }
         }
         Ok(())
     }

@@ -7,7 +7,8 @@ use hf2q_formats::gguf::{self, Metadata, Value};
 use serde_json::Value as Json;
 
 use crate::drafting::wrong_target;
-pub use crate::drafting::{DraftStyle, DraftTarget, Drafting, NEXT_STATE};
+pub use crate::drafting::{BlockStyle, DraftStyle, DraftTarget, Drafting, NEXT_STATE};
+pub use crate::linking::{LINK_STATE, Linking, Markov, Selector};
 use crate::stores::GgufStore;
 use crate::{ARCHITECTURE, Error, class_of, deepseek4, dflash, family_of};
 

@@ -3,11 +3,14 @@
 //! Invariant: what a drafter remembers of a sequence is written by its target's graph, into further KV caches of
 //! the target's state. So it is paged, rolled back and cached with the rest.
 
+use std::sync::Arc;
+
 use hf2q_graph::{Graph, Op, Tap, Weight};
 
 use crate::Error;
 use crate::class::Class;
 use crate::keys::Keys;
+use crate::linking::Linking;
 use crate::outline::Outline;
 use crate::tensors::Tensors;
 
@@ -24,16 +27,20 @@ pub struct Drafting {
     pub style: DraftStyle,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+impl Drafting {
+    pub fn linking(&self) -> Option<&Arc<Linking>> {
+        if let DraftStyle::Block(block) = &self.style { block.linking.as_ref() } else { None }
+    }
+
+    /// The graphs of its own steps.
+    pub fn graphs(&self) -> impl Iterator<Item = &Graph> {
+        [&self.draft].into_iter().chain(self.linking().and_then(|linking| linking.graph()))
+    }
+}
+
+#[derive(Clone, Debug)]
 pub enum DraftStyle {
-    /// One step turns the last token and some masks into a draft for each mask.
-    Block {
-        mask_token: u32,
-        /// The most rows, with the token's.
-        rows: usize,
-        /// Whether the rows see each other in a window too.
-        mutual: bool,
-    },
+    Block(BlockStyle),
     /// Each step turns a token and a state, which comes as a ready row, into a draft and [`NEXT_STATE`].
     Chain {
         /// In the target's graph: the first state, for each output row.
@@ -41,6 +48,25 @@ pub enum DraftStyle {
         /// Whether a link adds an entry. If not, every link has the first one's place, and sees what the target wrote.
         advances: bool,
     },
+}
+
+/// One step turns the last token and some masks into a draft for each mask.
+#[derive(Clone, Debug)]
+pub struct BlockStyle {
+    pub mask_token: u32,
+    /// The most rows, with the token's.
+    pub rows: usize,
+    /// Whether the rows see each other in a window too.
+    pub mutual: bool,
+    /// Whether each row drafts the token after its place, so that the first row has a draft too.
+    pub is_shifted: bool,
+    pub linking: Option<Arc<Linking>>,
+}
+
+impl BlockStyle {
+    pub fn most_drafts(&self) -> usize {
+        self.rows - usize::from(!self.is_shifted)
+    }
 }
 
 /// The model that a drafter serves.

@@ -22,6 +22,7 @@ mod granite;
 mod heads;
 mod keys;
 mod lfm2;
+mod linking;
 mod llama;
 mod minimax;
 mod mistral3;
@@ -193,7 +194,6 @@ fn class_of(config: &Json) -> Result<(&'static Registration, &'static Class), Er
     let model_type = config["model_type"].as_str();
     let name = class.or(model_type);
     let name = name.ok_or_else(|| Error::MissingKey { file: keys::CONFIG, key: "architectures".into() })?;
-    dflash::refuse_relatives([name])?;
     let answers = |class: &Class| name == class.name || name == class.model_type;
     let named = classes().find(|(_, class)| answers(class));
     let named = named.or_else(|| classes().find(|(_, class)| class.is_headless_as(name)));

@@ -11,7 +11,7 @@ use super::{CheckContext, files, parity, references};
 use crate::Result;
 use crate::process::Run;
 
-pub const CHECKS: super::Checks = &[("speculation-stages", stages)];
+pub const CHECKS: super::Checks = &[("speculation-stages", stages), ("speculation-drafts", drafts)];
 
 const SCRIPT: &str = "checkpoints/tiny_drafters.py";
 /// As a share of the stage's largest value.
@@ -29,12 +29,46 @@ fn reference_folders(context: &CheckContext, seed: u32) -> Result<PathBuf> {
     })
 }
 
+fn cases() -> Vec<(&'static String, &'static SpeculationCase)> {
+    tiny::CHECKS.values().flat_map(|checks| &checks.speculation).collect()
+}
+
+/// Those that this run takes. A variant in `--variants` stands for the cases that are named after it.
+fn chosen(context: &CheckContext) -> Vec<(&'static String, &'static SpeculationCase)> {
+    let (chosen, others): (Vec<_>, Vec<_>) =
+        cases().into_iter().partition(|(name, _)| context.takes(name.split('-').next().unwrap_or(name)));
+    if !others.is_empty() {
+        context.leave_out(format!("{} cases (--variants)", others.len()));
+    }
+    chosen
+}
+
+/// DSpark has no other published implementation here than llama.cpp's.
+fn drafts(context: &CheckContext) -> Result<()> {
+    if !context.thorough && context.variants.is_empty() {
+        return context.skip("it builds llama-server, which is left to --thorough");
+    }
+    context.peers.install(&["python", "llama", "load"])?;
+    let folders = reference_folders(context, 0)?;
+    let mut due = chosen(context);
+    due.retain(|(name, _)| name.starts_with("dspark"));
+    let check = |(name, case): &(&String, &SpeculationCase)| {
+        let checkpoint = references::checkpoint(context, &case.target, 0)?;
+        let mut script = context.peers.python("oracles/peer_drafts.py");
+        script.arg(context.peers.folder()).arg(&context.binary).arg(context.converted(&checkpoint, "f32")?);
+        Ok(script.arg(folders.join(name).join("peer.gguf")).text()?.trim().to_owned())
+    };
+    each_case(&due, |(name, _)| name.to_string(), check)
+}
+
 fn stages(context: &CheckContext) -> Result<()> {
-    let cases: Vec<_> = tiny::CHECKS.values().flat_map(|checks| &checks.speculation).collect();
-    if !context.thorough {
+    let cases = cases();
+    let due = chosen(context);
+    let takes_gpu = context.thorough || !context.variants.is_empty();
+    if !takes_gpu {
         context.leave_out("the GPU (--thorough)".to_owned());
     }
-    let devices = if context.thorough { &["cpu", "gpu"][..] } else { &["cpu"] };
+    let devices = if takes_gpu { &["cpu", "gpu"][..] } else { &["cpu"] };
     for seed in references::seeds(context) {
         let folders = reference_folders(context, seed)?;
         let is_unlisted =
@@ -59,7 +93,7 @@ fn stages(context: &CheckContext) -> Result<()> {
             }
             Ok(findings.join("; "))
         };
-        each_case(&cases, |(name, _)| format!("{name}, seed {seed}"), check)?;
+        each_case(&due, |(name, _)| format!("{name}, seed {seed}"), check)?;
     }
     Ok(())
 }
@@ -131,7 +165,11 @@ impl<'a> DraftPair<'a> {
             let (shape, want) = npy::read(file)?;
             let (own_shape, got) = npy::read(&dump.join(&name))?;
             let scale = if has_only_logits { 1.0 } else { largest(want.iter().copied()) };
-            let bar = if has_only_logits { LOGIT_BAR } else { STAGE_BAR };
+            let bar = match name.as_str() {
+                "drafter_tokens.npy" => 0.0,
+                _ if has_only_logits => LOGIT_BAR,
+                _ => STAGE_BAR,
+            };
             let error = largest(zip(&got, &want).map(|(got, want)| got - want)) / scale;
             if shape != own_shape || error.is_nan() || error > bar {
                 return Err(

@@ -16,6 +16,7 @@ pub enum RowOp<'a> {
     Map(&'a [f32], Function),
     Rotate { x: &'a [f32], run: usize },
     Mix { x: &'a [f32], shares: &'a [f32] },
+    StepConv { rows: &'a [f32], changes: &'a [f32], taps: &'a [f32] },
     ExpertScale { x: &'a [f32], route: &'a [f32], scales: &'a [f32] },
     ExpertBias { x: &'a [f32], route: &'a [f32], biases: &'a [f32] },
     WriteStreams { streams: &'a [f32], update: &'a [f32], shares: &'a [f32] },
@@ -70,6 +71,7 @@ impl Kernel for RowKernel<'_> {
                 }
             }
             RowOp::Mix { x, shares } => weighted_sum(zip(shares, x.chunks_exact(result.len())), result),
+            RowOp::StepConv { rows, changes, taps } => step_conv(rows, changes, taps, result),
             RowOp::ExpertScale { x, route, scales } => {
                 let run = x.len() / (route.len() / 2);
                 for ((result, x), &expert) in
@@ -147,6 +149,23 @@ fn weighted_sum<'a>(terms: impl Iterator<Item = (&'a f32, &'a [f32])>, result: &
     for (&share, run) in terms {
         for (sum, x) in zip(&mut *result, run) {
             *sum += share * x;
+        }
+    }
+}
+
+/// `rows` end with the present one.
+#[inline(always)]
+fn step_conv(rows: &[f32], changes: &[f32], taps: &[f32], result: &mut [f32]) {
+    let width = result.len();
+    let group = taps.len() / changes.len();
+    let mut tap_groups = zip(taps.chunks_exact(group), changes);
+    result.fill(0.0);
+    for x in rows.rchunks_exact(width).take(taps.len() / width) {
+        let groups = zip(result.chunks_exact_mut(group), x.chunks_exact(group));
+        for ((sums, x), (taps, change)) in zip(groups, &mut tap_groups) {
+            for (sum, (x, tap)) in zip(sums, zip(x, taps)) {
+                *sum += (tap + change) * x;
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The operations that make one row of their result from one row of their inputs.
+//! The operations that make one row of their result at a time.
 
 mod kernels;
 mod rope;
@@ -100,6 +100,15 @@ impl RowJob<'_> {
             Op::Map { x, function } => RowOp::Map(of(x), function),
             Op::Rotate { x, run } => RowOp::Rotate { x: of(x), run },
             Op::Mix { x, shares, first_share } => RowOp::Mix { x: of(x), shares: &of(shares)[first_share..] },
+            Op::StepConv { x, changes, .. } => {
+                let width = target.len();
+                let so_far = batch.segment_of(row).rows.start * width..(row + 1) * width;
+                RowOp::StepConv {
+                    rows: &self.values.get(x)[so_far],
+                    changes: of(changes),
+                    taps: &constants[0],
+                }
+            }
             Op::ExpertScale { x, route, .. } => {
                 RowOp::ExpertScale { x: of(x), route: of(route), scales: &constants[0] }
             }

@@ -4,7 +4,7 @@ mod exactness;
 mod matmul;
 
 use hf2q_cpu::{Cpu, Isa};
-use hf2q_graph::check;
+use hf2q_graph::{KvType, check};
 use hf2q_quant::BlockType;
 
 fn supported_isas() -> impl Iterator<Item = Isa> {
@@ -26,6 +26,9 @@ fn every_case_matches_the_interpreter() {
         println!("checking {cpu}");
         faults.extend(cases.iter().filter_map(|case| check::against_interpreter(&cpu, case).err()));
         faults.extend(check::contract(&cpu).err());
+        for kv_type in [KvType::F32, KvType::F16] {
+            faults.extend(check::mutual_rows_against_interpreter(&cpu, kv_type).err());
+        }
     }
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }

@@ -269,6 +269,11 @@ impl Job {
         self.sampler.sample(self.without_padding(logits), adjust, self.tokens.len() + ahead, scratch)
     }
 
+    /// The tokens whose logits the request raises.
+    pub fn favoured(&self) -> Vec<u32> {
+        self.terms.logit_bias.iter().filter(|(_, bias)| *bias > 0.0).map(|&(id, _)| id).collect()
+    }
+
     /// The drafts that its next step could use: each takes the place of a token before its last.
     pub fn room_for_drafts(&self) -> usize {
         self.terms.max_tokens.saturating_sub(self.generated() + 1)

@@ -24,6 +24,8 @@ pub struct Model {
     file: Arc<gguf::File>,
     loaded: Arc<Loaded>,
     draft: Option<NamedDrafter>,
+    /// A head that was published with it. Nobody asked for it, so the model may do without.
+    own_drafter: Option<Arc<gguf::File>>,
     projector: Option<Projector>,
     /// The bytes that are planned beside it on its device.
     reserved: u64,
@@ -51,7 +53,7 @@ impl Model {
                 file.path().display()
             );
         }
-        Ok(Self { loaded, file, draft: None, projector: None, reserved: 0 })
+        Ok(Self { loaded, file, draft: None, own_drafter: None, projector: None, reserved: 0 })
     }
 
     /// Fails if a file that decides its results has been rewritten since it was opened. A drafter decides none.
@@ -69,6 +71,16 @@ impl Model {
             NamedDrafter::Model(Arc::new(Self::of(file)?))
         };
         Ok(Self { draft: Some(draft), ..self.clone() })
+    }
+
+    /// The same model, with a drafter that it uses as it would its own MTP head: unless it does not fit, or fails.
+    pub fn with_own_drafter(&self, path: impl AsRef<Path>) -> Result<Self, Error> {
+        Ok(Self { own_drafter: Some(Arc::new(gguf::File::open_watched(path)?)), ..self.clone() })
+    }
+
+    /// Whether it has a drafter that reads its states.
+    pub fn has_head(&self) -> bool {
+        matches!(self.drafting(false), Ok(Some(_)))
     }
 
     /// The same model, which takes images through this projector.
@@ -92,12 +104,12 @@ impl Model {
         self.draft.as_ref()
     }
 
-    /// The file with its head: the named one, the one beside it, or its own.
+    /// The file with its head: the named one, the published one, the one beside it, or its own.
     fn head_file(&self) -> Result<Arc<gguf::File>, Error> {
         let beside = drafters::head_path(self.file.path());
-        Ok(match &self.draft {
-            Some(NamedDrafter::Head(file)) => file.clone(),
-            None if beside.is_file() => Arc::new(gguf::File::open_watched(beside)?),
+        Ok(match (&self.draft, &self.own_drafter) {
+            (Some(NamedDrafter::Head(file)), _) | (None, Some(file)) => file.clone(),
+            (None, None) if beside.is_file() => Arc::new(gguf::File::open_watched(beside)?),
             _ => self.file.clone(),
         })
     }

@@ -8,7 +8,7 @@ use crate::decode::job::Job;
 use crate::decode::sampler::SamplerScratch;
 
 /// A chain that only guesses stops after a draft that it gives less than this.
-const MIN_CONFIDENCE: f32 = 0.4;
+pub(super) const MIN_CONFIDENCE: f32 = 0.4;
 
 /// A request that is decoding. The model has computed all of its tokens but the last.
 pub(crate) struct DecodingRequest<'a> {

@@ -7,6 +7,7 @@ mod costs;
 mod drafter;
 
 mod head;
+mod links;
 mod lookup;
 mod odds;
 mod plan;

@@ -89,11 +89,11 @@ impl SpeculationPlan {
         let may_rewind = settings.mode != Speculate::Off;
         let journal = may_rewind.then(|| model.graph().with_taps(&workload.taps).journaled()).flatten();
         let small = small.map(|draft| place_draft(draft, compute, &workload)).transpose()?;
-        let reserved = head
-            .as_ref()
-            .map_or(0, |head| own_bytes(head) + Buffers::unfused_bytes(&head.draft, Head::LIMITS))
-            + journal.as_ref().map_or(0, Rewinder::bytes)
-            + small.as_ref().map_or(0, |(.., bytes)| *bytes);
+        let buffers = |graph| Buffers::unfused_bytes(graph, Head::LIMITS);
+        let reserved =
+            head.as_ref().map_or(0, |head| own_bytes(head) + head.graphs().map(buffers).sum::<u64>())
+                + journal.as_ref().map_or(0, Rewinder::bytes)
+                + small.as_ref().map_or(0, |(.., bytes)| *bytes);
         let small = small.map(|(draft, compute, _)| (draft, compute));
         Ok(Self {
             plain: plain.clone(),
@@ -164,7 +164,7 @@ fn is_optional(model: &Model, settings: Speculation) -> bool {
 }
 
 pub(super) fn kind(head: &Drafting) -> Speculate {
-    if matches!(head.style, DraftStyle::Block { .. }) { Speculate::DFlash } else { Speculate::Mtp }
+    if matches!(head.style, DraftStyle::Block(_)) { Speculate::DFlash } else { Speculate::Mtp }
 }
 
 pub(super) fn state_tap(head: &Drafting) -> Option<Tap> {
@@ -175,8 +175,8 @@ pub(super) fn state_tap(head: &Drafting) -> Option<Tap> {
 fn own_bytes(head: &Drafting) -> u64 {
     let target = head.target.with_taps(&[]);
     let shared: std::collections::HashSet<u64> = target.weights().map(|weight| weight.identity()).collect();
-    head.draft
-        .weights()
+    head.graphs()
+        .flat_map(Graph::weights)
         .filter(|weight| !shared.contains(&weight.identity()))
         .map(|weight| weight.bytes().len() as u64)
         .sum()

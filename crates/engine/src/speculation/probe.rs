@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use hf2q_formats::npy;
 use hf2q_graph::{Tap, first_maximum};
-use hf2q_models::drafters::{DraftStyle, Drafting, NEXT_STATE};
+use hf2q_models::drafters::{DraftStyle, Drafting, LINK_STATE, NEXT_STATE};
 
 use super::head::Head;
+use super::links::Link;
 use super::plan::{kind, state_tap};
 use crate::trace::{DRAFTER_LOGITS, LOGITS, Trace, TracedTensor};
 use crate::{Compute, Error, Feed, Model, Runner, STEP_ROWS, Workload};
@@ -91,7 +92,7 @@ struct ProbedStep {
 
 impl ProbedStep {
     fn is_block(&self) -> bool {
-        matches!(self.drafting.style, DraftStyle::Block { .. })
+        matches!(self.drafting.style, DraftStyle::Block(_))
     }
 
     fn block(
@@ -99,11 +100,12 @@ impl ProbedStep {
         probe: &Probe,
         [features, mixed]: &[Vec<f32>; 2],
     ) -> Result<Vec<TracedTensor>, Error> {
-        let (DraftStyle::Block { rows: trained, .. }, None) = (self.drafting.style, &probe.state) else {
+        let (DraftStyle::Block(style), None) = (&self.drafting.style, &probe.state) else {
             return Err(Error::NoDrafter { wanted: Speculate::Mtp, found: Some(Speculate::DFlash) });
         };
         let length = self.sequence.len();
-        let rows = probe.speculation.block.unwrap_or(trained).min(trained).clamp(2, MAX_BLOCK);
+        let asked = probe.speculation.block.unwrap_or(MAX_BLOCK).clamp(2, MAX_BLOCK);
+        let drafts = (asked - 1).min(style.most_drafts()).max(1);
         let hidden = mixed.len() / length;
         let layers = features.len() / mixed.len();
         let of_layer = |layer| features.chunks(hidden).skip(layer).step_by(layers).flatten().copied();
@@ -116,19 +118,45 @@ impl ProbedStep {
             stage(FEATURES, &[1, length, layers * hidden], features),
             stage(MIXED, &[1, length, hidden], mixed),
         ];
-        self.head.push_block(&self.sequence, self.token, length as u32, rows - 1);
+        self.head.push_block(&self.sequence, self.token, length as u32, drafts);
         let logits = self.head.plan.run(&self.head.batch)?;
-        let logits = stage(DRAFTER_LOGITS, &[1, rows - 1, logits.len() / (rows - 1)], logits);
+        let logits = stage(DRAFTER_LOGITS, &[1, drafts, logits.len() / drafts], logits);
         for &tap in &self.taps {
             let name = if let Tap::Block(layer) = tap {
                 format!("drafter_layer_{layer}_out")
             } else {
                 tap.to_string()
             };
-            stages.push(stage(name, &[1, rows, hidden], self.head.plan.tap(tap)?));
+            let rows = if tap == LINK_STATE { drafts } else { self.head.batch.tokens().len() };
+            let values = self.head.plan.tap(tap)?;
+            stages.push(stage(name, &[1, rows, values.len() / rows], values));
         }
         stages.push(logits);
+        stages.extend(self.links(drafts)?);
         Ok(stages)
+    }
+
+    /// The greedy drafts of a block whose rows are linked, and the scores of the tokens that each was chosen from.
+    fn links(&mut self, drafts: usize) -> Result<Vec<TracedTensor>, Error> {
+        let Head { plan, batch, links: Some(links), .. } = &mut self.head else { return Ok(Vec::new()) };
+        links.run_blocks(plan.as_mut(), batch)?;
+        let mut before = self.token;
+        let mut scores = Vec::new();
+        let mut chances = Vec::new();
+        let mut tokens = Vec::new();
+        for row in 0..drafts {
+            let link = Link { row, before, favoured: &[] };
+            chances.extend(links.confidence(&link));
+            links.rescore(&[link])?;
+            scores.extend(links.logits(row).iter().filter(|&&score| score != f32::NEG_INFINITY));
+            // A row without a finite score has no maximum.
+            before = first_maximum(links.logits(row)).min(links.logits(row).len() as u32 - 1);
+            tokens.push(before as f32);
+        }
+        scores.resize(scores.len().next_multiple_of(drafts), f32::NAN);
+        let named = [("drafter_scores", scores), ("drafter_confidence", chances), ("drafter_tokens", tokens)];
+        let filled = named.into_iter().filter(|(_, values)| !values.is_empty());
+        Ok(filled.map(|(name, values)| stage(name, &[1, drafts, values.len() / drafts], &values)).collect())
     }
 
     fn chain(&mut self, probe: &Probe, states: &[f32]) -> Result<Vec<TracedTensor>, Error> {

@@ -152,7 +152,7 @@ impl PromptImages {
             batch.set_place([0, cell / columns, cell % columns].map(|offset| (corner + offset) as u32));
         }
         if self.is_mutual {
-            batch.make_mutual();
+            batch.set_mutual(hf2q_graph::Mutual::InWindows);
         }
     }
 }

@@ -147,6 +147,7 @@ fn name_for(graph: &Graph, op: &Op, kv_type: KvType) -> Option<String> {
             Score::SqrtSoftplus => "route by a root, scaled".into(),
         },
         Op::Conv { .. } => "convolution".into(),
+        Op::StepConv { .. } => "convolution within a step".into(),
         Op::Delta { .. } => "delta rule, large heads".into(),
         Op::Compress { .. } => "compress 4 rows".into(),
         Op::HyperShares { .. } | Op::HyperWrite { .. } => "hyper-connections".into(),

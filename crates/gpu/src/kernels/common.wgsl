@@ -56,7 +56,7 @@ const LARGEST_F16 = 65504.0;
 fn row_count() -> u32 { return batch[{{ count_at }}]; }
 fn output_row(nth: u32) -> u32 { return batch[batch[2] + nth]; }
 fn query_tile(nth: u32) -> vec2<u32> { return vec2(batch[batch[3] + 2u * nth], batch[batch[3] + 2u * nth + 1u]); }
-fn row_word(row: u32, nth: u32) -> u32 { return batch[8u + 10u * row + nth]; }
+fn row_word(row: u32, nth: u32) -> u32 { return batch[8u + 11u * row + nth]; }
 fn index_of(row: u32) -> u32 { return row_word(row, 0u); }
 fn position_of(row: u32) -> u32 { return row_word(row, 8u); }
 fn token_type_of(row: u32) -> u32 { return row_word(row, 9u); }

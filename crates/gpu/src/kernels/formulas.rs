@@ -116,6 +116,12 @@ impl KernelBuilder<'_> {
             Op::Mix { x, first_share, .. } => {
                 context! { kind => "mix", runs => fused.width_of(*x) / width, first_share => *first_share }
             }
+            Op::StepConv { changes, taps, .. } => context! {
+                kind => "step_conv",
+                buffer => self.vector(taps),
+                taps => taps.rows(),
+                groups => fused.width_of(*changes) / taps.rows(),
+            },
             Op::ExpertScale { route, scales, .. } => context! {
                 kind => "expert_scale",
                 buffer => self.vector(scales),

@@ -64,6 +64,14 @@ fn {{ f.name }}_at(at: At) -> f32 {
         sum = fma({{ f.of[1] }}(at_of(at.row, {{ f.first_share }}u + i)), {{ f.of[0] }}(at_of(at.row, i * {{ f.width }}u + at.column)), sum);
     }
     return sum;
+    #elif f.kind == "step_conv"
+    let taps = min({{ f.taps }}u, at.row - min(at.row, segment_of(at.row).first_row) + 1u);
+    var sum = 0.0;
+    for (var i = 0u; i < taps; i++) {
+        let change = {{ f.of[1] }}(at_of(at.row, i * {{ f.groups }}u + at.column / {{ f.width // f.groups }}u));
+        sum = fma({{ f.buffer }}[i * {{ f.width }}u + at.column] + change, {{ f.of[0] }}(at_of(at.row - i, at.column)), sum);
+    }
+    return sum;
     #elif f.kind == "expert_scale"
     return {{ f.of[0] }}(at) * {{ f.buffer }}[number({{ f.of[1] }}(at_of(at.row, at.column / {{ f.outputs }}u)), {{ f.experts }}u)];
     #elif f.kind == "expert_bias"

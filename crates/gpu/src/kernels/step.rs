@@ -1,9 +1,9 @@
 //! Describes a batch to the kernels, in the words that `common.wgsl` reads.
 //!
 //! Eight words come first: the counts of rows and of output rows, and where the lists of output rows,
-//! of query tiles and of segments start. Then each row has ten: its index; where its rope's turns start;
+//! of query tiles and of segments start. Then each row has eleven: its index; where its rope's turns start;
 //! where its sequence's pages start, and its slot; the same two for window pages; its segment; the last
-//! index that it sees through a window; its position; and its token type.
+//! index that it sees through a window; its position; its token type; and the last that it sees without one.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::device::adapter::Abilities;
 use crate::device::upload::fill_rows;
 
 const HEADER_WORDS: usize = 8;
-const ROW_WORDS: usize = 10;
+const ROW_WORDS: usize = 11;
 const SEGMENT_WORDS: usize = 4;
 
 /// All that the sizes of a step's dispatches depend on.
@@ -100,6 +100,7 @@ impl StepLayout {
                 }
                 words.extend([nth, segment.seen(row, Mask::Window(1)).end - 1].map(|word| word as u32));
                 words.extend([batch.positions()[row], batch.token_types()[row]]);
+                words.push(segment.seen(row, Mask::Causal).end as u32 - 1);
             }
         }
         words.resize(pages_at, 0);

@@ -1,10 +1,16 @@
 //! What the whole decoders leave out. Inputs are slices, since matmuls are slow to compile.
 
-use hf2q_graph::check::{Case, Random};
-use hf2q_graph::{Compressed, DeltaRule, Graph, Mask, ScoreTerms, Weight};
+use hf2q_graph::check::{Case, Random, mutual_rows_against_interpreter};
+use hf2q_graph::{Compressed, DeltaRule, Graph, KvType, Mask, ScoreTerms, Weight};
 use hf2q_quant::BlockType;
 
-use crate::{assert_passes, best, case, cases_named};
+use crate::{assert_passes, best, case, cases_named, open};
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
+fn rows_that_see_each_other_match_the_interpreter() {
+    assert_eq!(mutual_rows_against_interpreter(&open(best()), KvType::F16), Ok(()));
+}
 
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
@@ -12,6 +18,7 @@ fn operations_on_rows_match_the_interpreter() {
     let names = [
         "layer norm, far from zero",
         "scale, cap and clamp",
+        "convolution within a step",
         "tables by token, type and phase",
         "factors beside a matrix and beside experts",
         "Gelu, near zero, in the tails and as a gate",

@@ -1,11 +1,11 @@
-//! Operations on each row by itself.
+//! Operations on each row by itself, or with its neighbours in the step.
 
 use std::ops::{Add, AddAssign, Mul, Range};
 
 use hf2q_quant::BlockType;
 
 use super::{Value, assert_vector};
-use crate::{Activation, ClampedSwiglu, Function, Op, Weight};
+use crate::{Activation, ClampedSwiglu, Function, Op, Rows, Weight};
 
 impl Value<'_> {
     /// Normalises each head, or the whole row if it has not been cut into heads.
@@ -88,6 +88,15 @@ impl Value<'_> {
         shares.assert_shape(shares.width, self.rows);
         let width = self.heads(channels.len()).head_dim();
         self.then(Op::Mix { x: self.id, shares: shares.id, first_share: channels.start }, width)
+    }
+
+    /// See [`Op::StepConv`]. `taps` has a row for each, the present row's first.
+    pub fn step_conv(self, taps: &Weight, changes: Self) -> Self {
+        self.assert_shape(taps.columns(), Rows::All);
+        changes.assert_shape(changes.width, Rows::All);
+        let groups = changes.heads(taps.rows()).head_dim();
+        assert!(self.width.is_multiple_of(groups), "{groups} groups in {}", self.width);
+        self.same_shape(Op::StepConv { x: self.id, changes: changes.id, taps: taps.clone() })
     }
 
     fn map(self, function: Function) -> Self {

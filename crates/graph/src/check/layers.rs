@@ -50,6 +50,12 @@ fn row_cases() -> Vec<Case> {
             let x = g.input(210);
             x.mix(x.slice(4..7)).mix(x.slice(0..1))
         }),
+        case("convolution within a step".into(), F32_SUMS, |g, r| {
+            let x = g.input(96);
+            let first = (x * 0.5).step_conv(&r.matrix(F32, [2, 96]), project(x, r, 2 * 6));
+            let taps = r.matrix(F32, [10, 96]).slice(5..10);
+            x + project(first, r, 96).step_conv(&taps, x.slice(3..3 + 5 * 16))
+        }),
         case("tables by token, type and phase".into(), F32_SUMS, |g, r| {
             let x = g.embed(&r.matrix(F32, [50, 64]));
             let tables = [(Key::Token, BlockType::Q8_0, 50), (Key::TokenType, F32, 2), (Key::Phase, F32, 4)];

@@ -16,8 +16,8 @@ use std::iter::zip;
 use std::ops::Range;
 
 use crate::{
-    Batch, BlockTable, Device, Error, Graph, Interpreter, KvType, Op, PAGE_ROWS, Plan, PlanLimits,
-    RecurrentSlots, StateLayout,
+    Batch, BlockTable, Device, Error, Graph, Interpreter, KvType, Mask, Mutual, Op, PAGE_ROWS, Plan,
+    PlanLimits, RecurrentSlots, StateLayout,
 };
 
 /// The squared error, as a share of the squared reference. NaN if either side holds one.
@@ -29,9 +29,26 @@ pub fn nmse(got: &[f32], want: &[f32]) -> f64 {
 
 /// Runs a case on `device` and on the interpreter, and says where they part.
 pub fn against_interpreter(device: &dyn Device, case: &Case) -> Result<(), String> {
+    compare(device, case, Mutual::Nowhere)
+}
+
+/// The same for rows that see each other, in a layer with a window and in one without.
+pub fn mutual_rows_against_interpreter(device: &dyn Device, kv_type: KvType) -> Result<(), String> {
+    let tolerance = if kv_type == KvType::F32 { case::F32_SUMS } else { case::HALF_OPERANDS };
+    let both = case::case(format!("mutual rows, {kv_type}"), tolerance, |g, _| {
+        let x = g.input(64).heads(2);
+        let [full, sliding] = [Mask::Causal, Mask::Window(9)].map(|mask| x.attend(g.kv_cache(x, x), mask));
+        full.concat(sliding)
+    });
+    let both = case::over_pages(both, kv_type);
+    compare(device, &both, Mutual::InWindows)?;
+    compare(device, &both, Mutual::Everywhere)
+}
+
+fn compare(device: &dyn Device, case: &Case, mutual: Mutual) -> Result<(), String> {
     let run = |device: &dyn Device| {
         Trial::new(device, &case.graph, case.kv_type)
-            .and_then(|mut trial| trial.run(&case.steps))
+            .and_then(|trial| Trial { mutual, ..trial }.run(&case.steps))
             .map_err(|error| format!("{} on {device}: {error}", case.name))
     };
     for (sequence, (got, want)) in zip(run(device)?, run(&Interpreter)?).enumerate() {
@@ -55,6 +72,7 @@ pub struct Trial {
     vocabulary: Option<usize>,
     output_width: usize,
     window: Option<usize>,
+    mutual: Mutual,
     lengths: [usize; Self::SEQUENCES],
     steps_taken: [u32; Self::SEQUENCES],
 }
@@ -92,6 +110,7 @@ impl Trial {
             vocabulary: input.op.weight().map(crate::Weight::rows),
             output_width: graph.node(graph.output()).width,
             window: StateLayout::empty(graph, KvType::F32).window(),
+            mutual: Mutual::Nowhere,
             lengths: [0; Self::SEQUENCES],
             steps_taken: [0; Self::SEQUENCES],
         }
@@ -153,6 +172,7 @@ impl Trial {
         let block_table =
             BlockTable { pages: &pages, window_pages: &window_pages, slots: RecurrentSlots { from, to } };
         batch.begin_with_block_table(indices.start, block_table);
+        batch.set_mutual(self.mutual);
         for index in indices {
             let mut random = Random::new((sequence << 32 | index) as u64);
             let position = (index + index / 5 + 30_000 * sequence) as u32;

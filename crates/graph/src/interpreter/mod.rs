@@ -130,6 +130,10 @@ impl InterpreterStep<'_> {
                 let shares = self.row(*shares, row)[*first_share..].iter().map(|&share| f64::from(share));
                 weighted_sum(zip(shares, self.row(*x, row).chunks(width)), width)
             }),
+            Op::StepConv { x, changes, taps } => each_row(&|row| {
+                let earlier = (batch.segment_of(row).rows.start..=row).rev().map(|row| self.row(*x, row));
+                rows::step_conv(earlier, self.row(*changes, row), taps)
+            }),
             Op::Route { logits, fixed, routing } => each_row(&|row| {
                 experts::route(self.row(*logits, row), fixed.map(|fixed| self.row(fixed, row)), routing)
             }),

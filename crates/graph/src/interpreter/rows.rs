@@ -52,6 +52,19 @@ pub fn rotate(row: &[f32], head_dim: usize, rope: &Rope, place: [u32; 3]) -> Vec
     result
 }
 
+/// `rows` go back from the present one.
+pub fn step_conv<'a>(rows: impl Iterator<Item = &'a [f32]>, changes: &[f32], taps: &Weight) -> Vec<f32> {
+    let width = taps.columns();
+    let groups = changes.len() / taps.rows();
+    let mut sums = vec![0.0; width];
+    for (x, (taps, changes)) in zip(rows, zip(taps.decode().chunks(width), changes.chunks(groups))) {
+        for (channel, sum) in sums.iter_mut().enumerate() {
+            *sum += f64::from(taps[channel] + changes[channel / (width / groups)]) * f64::from(x[channel]);
+        }
+    }
+    sums.into_iter().map(|sum| sum as f32).collect()
+}
+
 pub fn hadamard(run: &[f32]) -> impl Iterator<Item = f32> {
     (0..run.len()).map(move |line| {
         let sign = |channel: usize| if (line & channel).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };

@@ -258,17 +258,29 @@ impl GgufListing {
 
     /// The projectors whose names are nearest to that of the model in the file `model`.
     pub fn projectors_of(&self, model: &str) -> Vec<&ListedGguf> {
-        let own: BTreeSet<String> = words(model).into_iter().collect();
-        let distance = |entry: &&ListedGguf| {
-            let telling = entry.words.iter().filter(|word| !["mmproj", "model"].contains(&word.as_str()));
-            let (shared, foreign): (Vec<_>, Vec<_>) = telling.partition(|word| own.contains(*word));
-            (foreign.len(), Reverse(shared.len()))
-        };
-        let mut projectors = self.of_roles(&[&[NameRole::Projector]]);
-        let nearest = projectors.iter().map(distance).min();
-        projectors.retain(|entry| Some(distance(entry)) == nearest);
-        projectors
+        nearest(self.of_roles(&[&[NameRole::Projector]]), model, "mmproj")
     }
+
+    /// The same for the drafters whose names have the word `kind`.
+    pub fn drafters_of(&self, model: &str, kind: &str) -> Vec<&ListedGguf> {
+        let mut drafters = self.of_roles(&[&[NameRole::Drafter]]);
+        drafters.retain(|entry| entry.has_word(kind));
+        nearest(drafters, model, kind)
+    }
+}
+
+/// The word `kind` tells nothing about whose a file is.
+fn nearest<'a>(mut entries: Vec<&'a ListedGguf>, model: &str, kind: &str) -> Vec<&'a ListedGguf> {
+    let own: BTreeSet<String> = words(model).into_iter().collect();
+    let is_telling = |word: &&String| ![kind, "model"].contains(&word.trim_end_matches(char::is_numeric));
+    let distance = |entry: &&ListedGguf| {
+        let (shared, foreign): (Vec<_>, Vec<_>) =
+            entry.words.iter().filter(is_telling).partition(|word| own.contains(*word));
+        (foreign.len(), Reverse(shared.len()))
+    };
+    let nearest = entries.iter().map(distance).min();
+    entries.retain(|entry| Some(distance(entry)) == nearest);
+    entries
 }
 
 fn first_that_any_passes<'a>(

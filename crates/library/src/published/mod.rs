@@ -71,10 +71,22 @@ impl Wanted<'_> {
 
     /// The projector that goes with the model in the file `model` of this repository, if it has any.
     pub fn find_projector_of(&self, model: &str) -> Result<Option<RemoteGguf>> {
+        self.find_companion(|listing| listing.projectors_of(model))
+    }
+
+    /// The same for a drafter whose name has the word `kind`.
+    pub fn find_drafter_of(&self, model: &str, kind: &str) -> Result<Option<RemoteGguf>> {
+        self.find_companion(|listing| listing.drafters_of(model, kind))
+    }
+
+    fn find_companion(
+        &self,
+        candidates: impl Fn(&GgufListing) -> Vec<&ListedGguf>,
+    ) -> Result<Option<RemoteGguf>> {
         let hub = Hub::from_env()?;
         let choose = |snapshot: Snapshot, reach| {
             let listing = GgufListing::new(&snapshot.gguf_names());
-            let matches = Matches { entries: listing.projectors_of(model), is_exact: false };
+            let matches = Matches { entries: candidates(&listing), is_exact: false };
             if matches.entries.is_empty() {
                 return Ok(None);
             }
@@ -233,11 +245,12 @@ fn takes_a_model(mode: Speculate) -> bool {
 
 /// Leaves out the drafters whose names say that they are of another kind than `--speculate` asks for.
 fn of_mode(mut matches: Matches, mode: Speculate) -> Matches {
+    let fills_blocks = |entry: &ListedGguf| entry.has_word("dflash") || entry.has_word("dspark");
     if !matches.is_exact {
         matches.entries.retain(|entry| match mode {
-            Speculate::Mtp => !entry.has_word("dflash"),
+            Speculate::Mtp => !fills_blocks(entry),
             Speculate::DFlash => !entry.has_word("mtp"),
-            Speculate::Draft => !entry.has_word("dflash") && !entry.has_word("mtp"),
+            Speculate::Draft => !fills_blocks(entry) && !entry.has_word("mtp"),
             _ => true,
         });
     }

@@ -62,6 +62,8 @@ impl LibraryOptions {
             let expanded = self.folders.expand(draft)?;
             let draft = expanded.first().map_or(draft, |named| &named.model);
             model = opener.add_drafter(model, draft, settings.speculation.mode)?;
+        } else {
+            model = opener.add_own_drafter(model, name, settings.speculation.mode);
         }
         Ok(Named { id, model })
     }

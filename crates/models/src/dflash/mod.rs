@@ -1,17 +1,26 @@
 //! DFlash: a few Qwen3 layers fill a block of masks in one step. Their keys and values for the past come from the
-//! target's residual streams, and not from layers of their own.
+//! target's residual streams, and not from layers of their own. DFlash 2 adds convolutions and a selector, and DSpark
+//! a Markov head.
+
+mod conv;
+mod links;
+
+use std::sync::Arc;
 
 use hf2q_graph::{Graph, Mask, Pairs, Rope, Tap, Value, Weight};
 
+use self::conv::{ConvPair, ConvShape};
+use self::links::{LinkKind, LinkSettings, LinkWeights};
 use crate::Error;
 use crate::blocks::{Gating, Mlp, Projections, Trunk, Variation, windows};
 use crate::class::Class;
-use crate::drafting::{DraftStyle, DraftTarget, DrafterFamily, Drafting, wrong_target};
+use crate::drafting::{BlockStyle, DraftStyle, DraftTarget, DrafterFamily, Drafting, wrong_target};
 use crate::heads::Heads;
 use crate::keys::{Keys, MAX_LAYERS, MAX_WIDTH};
+use crate::linking::LINK_STATE;
 use crate::outline::Outline;
 use crate::rope::RopeSettings;
-use crate::spec::TensorRole::{Matrix, Norm};
+use crate::spec::TensorRole::{Embedding, Matrix, Norm, Output};
 use crate::tensors::Tensors;
 
 pub const MASK_TOKEN: &str = "tokenizer.ggml.mask_token_id";
@@ -35,6 +44,11 @@ pub struct DFlash {
     embedding_scale: Option<f32>,
     logit_scale: f32,
     soft_cap: Option<f32>,
+    conv: Option<ConvShape>,
+    links: Option<LinkSettings>,
+    /// Whether a checkpoint's own embedding was trained with it.
+    keeps_embedding: bool,
+    is_gguf: bool,
 }
 
 pub struct Weights<W> {
@@ -43,6 +57,10 @@ pub struct Weights<W> {
     context_norm: W,
     blocks: Vec<Block<W>>,
     norm: W,
+    links: Option<LinkWeights<W>>,
+    /// In place of the target's.
+    embed: Option<W>,
+    head: Option<W>,
 }
 
 struct Block<W> {
@@ -52,28 +70,21 @@ struct Block<W> {
     k_norm: W,
     ffn_norm: W,
     ffn: Mlp<W>,
-}
-
-/// Some relatives share its architecture's name, and would be computed wrongly.
-pub fn refuse_relatives<'a>(names: impl IntoIterator<Item = &'a str>) -> Result<(), Error> {
-    let marks = [("DFlash2", ["DFlash2", "selector_"]), ("DSpark", ["DSpark", "markov_"])];
-    for name in names {
-        if let Some((relative, _)) =
-            marks.iter().find(|(_, marks)| marks.iter().any(|mark| name.contains(mark)))
-        {
-            return Err(Error::unsupported(format!("the {relative} way of drafting")));
-        }
-    }
-    Ok(())
+    attn_conv: Option<ConvPair<W>>,
+    ffn_conv: Option<ConvPair<W>>,
 }
 
 impl DrafterFamily for DFlash {
-    const CLASSES: &'static [Class] =
-        &[Class { name: "DFlashDraftModel", model_type: "dflash", architecture: "dflash" }];
+    #[rustfmt::skip]
+    const CLASSES: &'static [Class] = &[
+        Class { name: "DFlashDraftModel",  model_type: "dflash",  architecture: "dflash" },
+        Class { name: "DFlash2DraftModel", model_type: "dflash2", architecture: "dflash" },
+        Class { name: "Qwen3DSparkModel",  model_type: "dspark",  architecture: "dflash" },
+        Class { name: "DSparkDraftModel",  model_type: "dspark",  architecture: "dflash" },
+    ];
     type Weights<W> = Weights<W>;
 
     fn config(k: &mut Keys) -> Result<Self, Error> {
-        refuse_relatives(k.stored_names())?;
         Gating::SILU.require(k, "hidden_act")?;
         k.follow_publishers_code();
         k.assume("head_dim", 128);
@@ -89,13 +100,26 @@ impl DrafterFamily for DFlash {
         let hidden = k.count("hidden_size", "embedding_length", None, MAX_WIDTH)?;
         let context = k.get_or("max_position_embeddings", "context_length", 32_768)?;
         let heads = Heads::read(k, hidden, None)?;
-        let causal = k.optional("is_causal", "attention.causal")?;
+        k.require("rope_is_neox_style", "", true)?;
+        let links = LinkSettings::read(k)?;
+        let kind = links.map(|links| links.kind);
+        let is_dspark = matches!(kind, Some(LinkKind::Markov { .. }));
+        let has_conv = matches!(kind, Some(LinkKind::Selector { .. }));
+        // The `dflash` package makes sliding layers causal. DSpark is not in it, and llama.cpp does not.
+        let causal = k.optional("is_causal", "attention.causal")?.or(is_dspark.then_some(false));
+        let stored_vocab = ["token_embd.weight", "output.weight"]
+            .iter()
+            .find_map(|name| k.stored_shape(name)?.first().copied());
         Ok(Self {
+            conv: has_conv.then(|| ConvShape::read(k, hidden)).transpose()?,
+            links,
+            keeps_embedding: k.config_only("has_embed_tokens")?.unwrap_or(true),
+            is_gguf: k.is_gguf(),
             hidden,
             heads,
             ffn: k.count("intermediate_size", "feed_forward_length", None, MAX_WIDTH)?,
             eps: k.get_or("rms_norm_eps", "attention.layer_norm_rms_epsilon", 1e-6)?,
-            vocab: k.config_only("vocab_size")?.unwrap_or(0),
+            vocab: k.config_only("vocab_size")?.or(stored_vocab).unwrap_or(0),
             biased: k.is_on("attention_bias")?,
             rope: RopeSettings::read(k, Pairs::Halves, heads.dim, context)?,
             masks: masks(k, layers, causal == Some(true))?,
@@ -120,7 +144,20 @@ impl DrafterFamily for DFlash {
         let d = self.hidden;
         let h = self.heads.dim;
         let variation = Variation { biased: self.biased, biased_output: self.biased, ..Variation::PLAIN };
+        let conv = |t: &mut Tensors<W>, source, name| self.conv.map(|conv| conv.describe(t, source, name, d)).transpose();
+        // A DSpark checkpoint's head is a copy of its target's.
+        let keeps_head = self.is_gguf || self.markov().is_none();
+        let table = |t: &mut Tensors<W>, source: &str, name, role, is_kept: bool| {
+            if !is_kept {
+                t.skip(source);
+                return Ok(None);
+            }
+            t.claim_if_there(t.spec(source, name, [self.vocab.max(1), d], role), false)
+        };
         Ok(Weights {
+            embed:        table(t, "embed_tokens", "token_embd", Embedding, self.keeps_embedding)?,
+            head:         table(t, "lm_head",      "output",     Output,    keeps_head)?,
+            links:        self.links.map(|links| links.describe(t, d)).transpose()?,
             rope:         self.rope.resolve(t)?,
             fc:           t.weight("fc",          "fc",              [d, self.target_layers.len() * d], Matrix)?,
             context_norm: t.weight("hidden_norm", "enc.output_norm", [d], Norm)?,
@@ -132,12 +169,25 @@ impl DrafterFamily for DFlash {
                 ffn_norm:    t.weight("post_attention_layernorm", "ffn_norm",    [d], Norm)?,
                 projections: Projections::describe(t, d, self.heads, variation)?,
                 ffn:         Mlp::dense(t, d, self.ffn, false)?,
+                attn_conv:   conv(t, "attention_conv", "attn_conv")?,
+                ffn_conv:    conv(t, "mlp_conv",       "ffn_conv")?,
             }))?,
         })
     }
 
     fn attach(&self, w: &Weights<Weight>, target: DraftTarget) -> Result<Option<Drafting>, Error> {
         let [embed, head] = target.tables(self.hidden)?;
+        let vocab = embed.rows().max(head.rows());
+        if w.embed.iter().chain(&w.head).any(|own| own.rows() != vocab) {
+            return Err(wrong_target(format!(
+                "a vocabulary of {} tokens, and the model's has {vocab}",
+                self.vocab
+            )));
+        }
+        let embed = w.embed.as_ref().unwrap_or(embed);
+        let head = w.head.as_ref().unwrap_or(head);
+        let linking = self.links.zip(w.links.as_ref()).map(|(links, w)| links.linking(w, vocab));
+        let linking = linking.transpose()?.map(Arc::new);
         for &layer in &self.target_layers {
             target.require(Tap::Block(layer), self.hidden)?;
         }
@@ -159,13 +209,24 @@ impl DrafterFamily for DFlash {
             let kv_caches = g.kv_caches_of(&extended).split_off(target.graph.kv_caches().len());
             let mut x = g.embed(embed) * scale.unwrap_or(1.0);
             for (i, b) in w.blocks.iter().enumerate() {
-                let [q, k, v] = self.project(x.rms_norm(&b.attn_norm, self.eps), b, &w.rope);
-                x += b.projections.out.apply(q.attend(g.append(kv_caches[i], k, v), self.masks[i]));
-                x += b.ffn.apply(x.rms_norm(&b.ffn_norm, self.eps), Gating::SILU);
+                x += conv::around(b.attn_conv.as_ref(), x.rms_norm(&b.attn_norm, self.eps), |h| {
+                    let [q, k, v] = self.project(h, b, &w.rope);
+                    b.projections.out.apply(q.attend(g.append(kv_caches[i], k, v), self.masks[i]))
+                });
+                let h = x.rms_norm(&b.ffn_norm, self.eps);
+                x += conv::around(b.ffn_conv.as_ref(), h, |h| b.ffn.apply(h, Gating::SILU));
                 g.tap(Tap::Block(i), x);
             }
             let normed = x.rms_norm(&w.norm, self.eps).tapped(Tap::Named("drafter_final_norm_out"));
-            let logits = normed.output_rows().matmul(head) * self.logit_scale;
+            let rows = normed.output_rows();
+            if let Some(links) = &w.links {
+                g.tap(LINK_STATE, links.state(rows));
+            }
+            // The Markov bias is added to the head's own logits.
+            if self.markov().is_some() {
+                return rows.matmul(head);
+            }
+            let logits = rows.matmul(head) * self.logit_scale;
             self.soft_cap.map_or(logits, |cap| logits.soft_cap(cap))
         });
         // A mutual row sees its whole block, which must then lie within the window.
@@ -179,12 +240,22 @@ impl DrafterFamily for DFlash {
             }
         };
         let rows = self.masks.iter().map(reach).fold(self.block, usize::min);
-        let style = DraftStyle::Block { mask_token: self.mask_token as u32, rows, mutual: self.mutual };
+        let style = DraftStyle::Block(BlockStyle {
+            mask_token: self.mask_token as u32,
+            rows,
+            mutual: self.mutual,
+            is_shifted: matches!(self.markov(), Some(LinkKind::Markov { is_shifted: true, .. })),
+            linking,
+        });
         Ok(Some(Drafting { target: extended, draft, style }))
     }
 }
 
 impl DFlash {
+    fn markov(&self) -> Option<LinkKind> {
+        self.links.map(|links| links.kind).filter(|kind| matches!(kind, LinkKind::Markov { .. }))
+    }
+
     fn project<'g>(&self, h: Value<'g>, b: &Block<Weight>, rope: &Rope) -> [Value<'g>; 3] {
         let (q, k, v) = b.projections.apply(h);
         [

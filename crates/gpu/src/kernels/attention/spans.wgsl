@@ -32,7 +32,7 @@ fn seen_by(row: u32) -> vec2<u32> {
     let end = index_of(row) + 1u;
     return vec2(end - min(end, {{ window }}u), row_word(row, 7u));
     #else
-    return vec2({{ "min(index_of(row), 1u)" if past_first else "0u" }}, index_of(row));
+    return {{ "vec2(min(index_of(row), 1u), index_of(row))" if past_first else "vec2(0u, row_word(row, 10u))" }};
     #endif
 }
 #endif

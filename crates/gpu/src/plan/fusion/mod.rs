@@ -113,6 +113,8 @@ impl<'g> Fuser<'g> {
             Op::Conv { .. } | Op::Compress { .. } => self.map(id, vec![id]),
             // Each value reads a whole run, so it is stored for its readers.
             Op::Rotate { .. } => self.map(id, Vec::new()),
+            // Each value reads several rows.
+            Op::StepConv { .. } => self.map(id, Vec::new()),
             Op::Route { .. } | Op::Delta { .. } | Op::HyperShares { .. } | Op::Select { .. } => {
                 self.alone(id)
             }
