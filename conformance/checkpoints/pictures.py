@@ -61,11 +61,17 @@ def opened(path: Path) -> Image.Image:
     return upright
 
 
-def patches(inputs: dict[str, Any]) -> torch.Tensor:
+def patches(inputs: dict[str, Any], config: dict[str, Any]) -> torch.Tensor:
     """One image's values as its tower reads them, in the layout of `hf2q parity --dump`."""
     values: torch.Tensor = inputs["pixel_values"]
     if "image_grid_thw" in inputs:
         return values.reshape(-1, 3, 2, 256)[:, :, 0].flatten(1)
+    if values.dim() == 4:
+        patch, merge = config["vision_config"]["patch_size"], config.get("spatial_merge_size", 4)
+        cut = values.reshape(3, -1, merge, patch, values.shape[-1] // (merge * patch), merge, patch)
+        return cut.permute(1, 4, 2, 5, 0, 3, 6).reshape(-1, 3 * patch * patch)
     columns, rows = (inputs["image_position_ids"][0].amax(0) + 1).tolist()
+    if config["model_type"] == "gemma4_unified":
+        return values[0, : rows * columns].unflatten(1, (-1, 3)).transpose(1, 2).flatten(1)
     cells = values[0, : rows * columns].reshape(rows // 3, 3, columns // 3, 3, 256, 3)
     return 2 * cells.permute(0, 2, 1, 3, 5, 4).reshape(-1, 768) - 1

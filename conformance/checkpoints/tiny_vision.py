@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from PIL.Image import Image
 
 import reference_dump
 from checkpoints import pictures
@@ -38,7 +39,9 @@ CHAT: dict[str, Any] = {
         {"role": "tool", "tool_call_id": "call", "content": [{"type": "text", "text": "Taken."}, SECOND]},
     ],
 }
-# The peer's copy of Gemma's template drops a tool's images, so there the user shows the second one.
+# What each family's template writes for an image.
+IN_TEMPLATES = ["<|vision_start|><|image_pad|><|vision_end|>", "<|image|>", "<start_of_image>", "[IMG]"]
+# Only Qwen's templates show a tool's images, so elsewhere the user shows the second one.
 WITHOUT_TOOL = {
     "messages": [
         CHAT["messages"][0],
@@ -57,25 +60,36 @@ def load(c: Checkpoint) -> torch.nn.Module:
     return loaded
 
 
-def spelled(inputs: dict[str, Any]) -> list[str]:
-    """Each image's tokens, as its family's processor writes them."""
+def processed(c: Checkpoint, images: list[Image]) -> tuple[dict[str, Any], list[str]]:
+    """The model's inputs, and each image's tokens as its family's processor writes them."""
+    if c.config["model_type"] in ("gemma3", "mistral3"):
+        whole = transformers.AutoProcessor.from_pretrained(c.out)
+        is_gemma = c.config["model_type"] == "gemma3"
+        cell = {} if is_gemma else {"patch_size": whole.patch_size * whole.spatial_merge_size}
+        inputs = dict(whole.image_processor(images=images, return_tensors="pt", **cell))
+        runs = [whole.replace_image_token(inputs, nth) for nth in range(len(images))]
+        inputs.pop("num_crops", None)
+        return inputs, runs
+    inputs = dict(transformers.AutoImageProcessor.from_pretrained(c.out)(images=images, return_tensors="pt"))
     if "image_grid_thw" in inputs:
         counts = (inputs["image_grid_thw"].prod(1) // 4).tolist()
-        return [f"<|vision_start|>{'<|image_pad|>' * count}<|vision_end|>" for count in counts]
-    return [
-        f"<|image>{'<|image|>' * int(count)}<image|>" for count in inputs.pop("num_soft_tokens_per_image")
-    ]
+        return inputs, [f"<|vision_start|>{'<|image_pad|>' * count}<|vision_end|>" for count in counts]
+    counts = inputs.pop("num_soft_tokens_per_image")
+    return inputs, [f"<|image>{'<|image|>' * int(count)}<image|>" for count in counts]
 
 
 def write_chat(c: Checkpoint, runs: list[str]) -> None:
     """A conversation whose images are those of the prompt `two`, and its tokens."""
-    chat = CHAT | WITHOUT_TOOL if c.config["model_type"] == "gemma4" else CHAT
+    model_type = c.config["model_type"]
+    chat = CHAT if model_type.startswith("qwen") else CHAT | WITHOUT_TOOL
+    if model_type == "gemma3":
+        chat = WITHOUT_TOOL
     # As transformers' processors do, before they render it.
     messages = json.loads(json.dumps(chat["messages"]).replace('"type": "image_url"', '"type": "image"'))
     text = transformers.AutoTokenizer.from_pretrained(c.out).apply_chat_template(
-        messages, tools=chat["tools"], add_generation_prompt=True, tokenize=False
+        messages, tools=chat.get("tools"), add_generation_prompt=True, tokenize=False
     )
-    stretches = re.split(r"<\|vision_start\|><\|image_pad\|><\|vision_end\|>|<\|image\|>", text)
+    stretches = re.split("|".join(map(re.escape, IN_TEMPLATES)), text)
     whole = "".join(stretch + run for stretch, run in zip(stretches, [*runs, ""], strict=True))
     c.write_json(
         "chat.json", {"request": chat, "tokens": c.tokenizer.encode(whole, add_special_tokens=False).ids}
@@ -83,9 +97,12 @@ def write_chat(c: Checkpoint, runs: list[str]) -> None:
 
 
 def dump(c: Checkpoint, model: torch.nn.Module, text: str, inputs: dict[str, Any], out: Path) -> None:
-    runs = spelled(inputs)
-    tokens = c.tokenizer.encode(text.format(*runs)).ids
-    inputs["mm_token_type_ids"] = (torch.tensor([tokens]) == c.config["image_token_id"]).long()
+    tokens = c.tokenizer.encode(text).ids
+    is_image = torch.tensor([tokens]) == model.config.image_token_id
+    if c.config["model_type"] != "mistral3":
+        inputs["token_type_ids" if c.config["model_type"] == "gemma3" else "mm_token_type_ids"] = (
+            is_image.long()
+        )
     with model.register_forward_pre_hook(lambda _, args, named: (args, named | inputs), with_kwargs=True):
         reference_dump.dump(model, tokens, out)
 
@@ -94,19 +111,23 @@ def write(c: Checkpoint, family: str, folder: Path, with_patches: bool) -> None:
     c.out.mkdir()
     fill(c, family)
     c.write()
-    model, processor = load(c), transformers.AutoImageProcessor.from_pretrained(c.out)
+    model = load(c)
 
-    def process(names: list[str]) -> dict[str, Any]:
-        return dict(processor(images=[pictures.opened(folder / name) for name in names], return_tensors="pt"))
+    def process(names: list[str]) -> tuple[dict[str, Any], list[str]]:
+        return processed(c, [pictures.opened(folder / name) for name in names])
 
     for prompt, (text, names) in PROMPTS.items():
-        dump(c, model, text, process(names), c.out / prompt)
+        inputs, runs = process(names)
+        dump(c, model, text.format(*runs), inputs, c.out / prompt)
         (c.out / prompt / "images.txt").write_text("\n".join(names), encoding="utf-8")
     if with_patches:
-        write_chat(c, spelled(process(PROMPTS["two"][1])))
+        write_chat(c, process(PROMPTS["two"][1])[1])
         (c.out / "patches").mkdir()
         for path in folder.iterdir():
-            np.save(c.out / "patches" / f"{path.name}.npy", pictures.patches(process([path.name])).numpy())
+            np.save(
+                c.out / "patches" / f"{path.name}.npy",
+                pictures.patches(process([path.name])[0], c.config).numpy(),
+            )
 
 
 def main() -> None:

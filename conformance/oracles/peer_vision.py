@@ -2,9 +2,28 @@
 
 import argparse
 import multiprocessing
+import shutil
+import tempfile
 from pathlib import Path
 
+from safetensors.torch import load_file, save_file
+
 from oracles import llama_converter
+
+
+def convert(peers: Path, checkpoint: Path, outtype: str, file: Path, *flags: str) -> None:
+    """Pixtral's projector needs a row of the embedding, which the converter drops under its published name."""
+    if not flags or '"pixtral"' not in (checkpoint / "config.json").read_text(encoding="utf-8"):
+        llama_converter.convert(peers, checkpoint, outtype, file, *flags)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch)
+        for path in checkpoint.glob("*.json"):
+            shutil.copyfile(path, copy / path.name)
+        tensors = load_file(checkpoint / "model.safetensors")
+        tensors["model.embed_tokens.weight"] = tensors.pop("language_model.model.embed_tokens.weight")
+        save_file(tensors, copy / "model.safetensors")
+        llama_converter.convert(peers, copy, outtype, file, *flags)
 
 
 def main() -> None:
@@ -22,7 +41,7 @@ def main() -> None:
         for prefix, outtype, flags in files
     ]
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        pool.starmap(llama_converter.convert, conversions, chunksize=1)
+        pool.starmap(convert, conversions, chunksize=1)
 
 
 if __name__ == "__main__":

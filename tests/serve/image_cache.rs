@@ -15,8 +15,9 @@ use tempfile::TempDir;
 use crate::families::outcome;
 use crate::multimodal::{IMAGE_TOKENS, drawn, multimodal, picture};
 
-/// Attention alone, a recurrent state, and a window within which an image's rows see each other.
-const FAMILIES: [&str; 3] = ["qwen3", "qwen35", "gemma4"];
+/// Attention alone, a recurrent state, a window within which an image's rows see each other, rows that do so in every
+/// layer, a tower with no layers, and tokens among an image's rows.
+const FAMILIES: [&str; 6] = ["qwen3", "qwen35", "gemma4", "gemma3", "gemma4-12b", "mistral3-vision"];
 
 pub fn write(folder: &Path, model: &Tiny) -> PathBuf {
     let path = folder.join("multimodal.gguf");

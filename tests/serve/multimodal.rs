@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::tiny::{merged, tiny};
 
-/// The tokens of a [`picture`], in every family.
+/// The tokens of a [`picture`], or a few less.
 pub const IMAGE_TOKENS: usize = 80;
 
 pub fn multimodal(family: &str) -> Tiny {
@@ -17,6 +17,12 @@ pub fn multimodal(family: &str) -> Tiny {
             "gemma4",
             json!({"num_hidden_layers": 2, "num_attention_heads": 2, "position_embedding_size": 240}),
         ),
+        "gemma3" => (
+            "gemma3",
+            json!({"num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4, "image_size": 72}),
+        ),
+        "gemma4-12b" => ("gemma4_unified", json!({"mm_embed_dim": 16, "mm_posemb_size": 80})),
+        "mistral3-vision" => ("mistral3", json!({"num_hidden_layers": 2, "num_attention_heads": 2})),
         "qwen35" => ("qwen3_5", json!({"depth": 2, "num_heads": 2, "num_position_embeddings": 9})),
         _ => (
             "qwen3_vl",
@@ -25,10 +31,14 @@ pub fn multimodal(family: &str) -> Tiny {
     };
     let changes = json!({
         "model_type": model_type, "vocab_size": VOCAB_SIZE + IMAGE_MARKERS.len(), "eos_token_id": 258,
-        "max_position_embeddings": 8192, "use_bidirectional_attention": "vision",
+        "max_position_embeddings": 8192, "mm_tokens_per_image": 81,
         "vision_config": merged(tower, json!({"hidden_size": 16, "intermediate_size": 24})),
     });
-    Tiny { config: merged(tiny(family), changes), ..Tiny::default() }
+    let mut config = merged(tiny(family), changes);
+    if family.starts_with("gemma4") {
+        config["use_bidirectional_attention"] = "vision".into();
+    }
+    Tiny { config, ..Tiny::default() }
 }
 
 pub fn drawn([width, height]: [u32; 2], seed: u32, format: ImageFormat) -> Vec<u8> {

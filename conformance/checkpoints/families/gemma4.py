@@ -10,6 +10,7 @@ PREFIX = "model.language_model"
 KINDS = ["sliding_attention", "sliding_attention", "full_attention"] * 2
 # As in 26B-A4B, 256 does not divide it, so K-quants fall back on the down projections.
 EXPERT_WIDTH = 192
+CELL = {"patch_size": PATCH, "pooling_kernel_size": 3}
 
 
 def self_attention(c: Checkpoint, layer: str, head: int, keys_as_values: bool) -> None:
@@ -118,6 +119,51 @@ def gemma4_12b(c: Checkpoint) -> None:
     tower(c, "model.vision_embedder", "patch_dense.bias", (128,))
 
 
+def write_processor(c: Checkpoint, family: str) -> None:
+    names = {
+        "boi": "<|image>",
+        "eoi": "<image|>",
+        "image": "<|image|>",
+        "audio": "<|audio|>",
+        "video": "<|video|>",
+    }
+    c.config |= {f"{key}_token_id": c.tokenizer.token_to_id(name) for key, name in names.items()}
+    processor = CELL | {
+        "image_processor_type": f"{family}ImageProcessor",
+        "do_normalize": False,
+        "image_mean": [0.0] * 3,
+        "image_std": [1.0] * 3,
+        "max_soft_tokens": 70,
+        "resample": 3,
+    }
+    c.write_json(
+        "processor_config.json", {"processor_class": f"{family}Processor", "image_processor": processor}
+    )
+
+
+def gemma4_12b_vision(c: Checkpoint) -> None:
+    """With all of those matrices, and the one for sound that llama.cpp's converter requires."""
+    gemma4_12b(c)
+    c.ignored = ()
+    width, places, values, prefix = 192, 80, 3 * (3 * PATCH) ** 2, "model.vision_embedder"
+    c.norm(f"{prefix}.patch_ln1", values, bias=True)
+    c.linear(f"{prefix}.patch_dense", width, values, bias=True)
+    for name in ("patch_ln2", "pos_norm"):
+        c.norm(f"{prefix}.{name}", width, bias=True)
+    c.put(f"{prefix}.pos_embedding", (places, 2, width), 0.5)
+    c.linear("model.embed_vision.embedding_projection", HIDDEN, width)
+    c.linear("model.embed_audio.embedding_projection", HIDDEN, 32)
+    c.config["vision_config"] |= CELL | {
+        "mm_embed_dim": width,
+        "output_proj_dims": width,
+        "mm_posemb_size": places,
+    }
+    c.config["audio_config"] = {"model_type": "gemma4_unified_audio", "audio_embed_dim": 32}
+    # It holds an image, as the published one does. transformers lets this model see past it within an image.
+    c.config["text_config"]["sliding_window"] = 72
+    write_processor(c, "Gemma4Unified")
+
+
 def gemma4_vision(c: Checkpoint, small: bool = False) -> None:
     """With a whole image tower. The large models' heads of 72 channels fit no vector or tile."""
     gemma4(c, small=small)
@@ -149,18 +195,10 @@ def gemma4_vision(c: Checkpoint, small: bool = False) -> None:
         c.put(f"{prefix}.std_scale", (width,), 0.02, 0.1)
     c.linear("model.embed_vision.embedding_projection", HIDDEN, width)
 
-    names = {
-        "boi": "<|image>",
-        "eoi": "<image|>",
-        "image": "<|image|>",
-        "audio": "<|audio|>",
-        "video": "<|video|>",
-    }
-    c.config |= {f"{key}_token_id": c.tokenizer.token_to_id(name) for key, name in names.items()}
+    write_processor(c, "Gemma4")
     # Shorter than an image, so that the window cuts into it.
     c.config["text_config"]["sliding_window"] = 48
-    sizes = {"patch_size": PATCH, "pooling_kernel_size": 3}
-    c.config["vision_config"] = sizes | {
+    c.config["vision_config"] = CELL | {
         "model_type": "gemma4_vision",
         "hidden_size": width,
         "intermediate_size": TOWER_FFN,
@@ -173,17 +211,6 @@ def gemma4_vision(c: Checkpoint, small: bool = False) -> None:
         "standardize": not small,
         "use_clipped_linears": small,
     }
-    processor = sizes | {
-        "image_processor_type": "Gemma4ImageProcessor",
-        "do_normalize": False,
-        "image_mean": [0.0] * 3,
-        "image_std": [1.0] * 3,
-        "max_soft_tokens": 70,
-        "resample": 3,
-    }
-    c.write_json(
-        "processor_config.json", {"processor_class": "Gemma4Processor", "image_processor": processor}
-    )
 
 
 CHECKPOINTS: Generators = {
@@ -191,6 +218,7 @@ CHECKPOINTS: Generators = {
     "gemma4-moe": partial(gemma4, moe=True),
     "gemma4-e": partial(gemma4, small=True),
     "gemma4-12b": gemma4_12b,
+    "gemma4-12b-vision": gemma4_12b_vision,
     "gemma4-vision": gemma4_vision,
     "gemma4-e-vision": partial(gemma4_vision, small=True),
 }

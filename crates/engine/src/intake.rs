@@ -85,7 +85,7 @@ impl Intake {
     pub fn seeing(self, preprocessor: Result<ImagePreprocessor, PromptImageError>) -> Self {
         let dialect = match (self.dialect, &preprocessor) {
             (Ok(Some(dialect)), Ok(preprocessor)) => {
-                Ok(Some(dialect.seeing(&self.tokenizer, preprocessor.placeholder())))
+                Ok(Some(dialect.seeing(&self.tokenizer, preprocessor.spelling())))
             }
             (dialect, _) => dialect,
         };
@@ -189,7 +189,7 @@ impl Intake {
             Prompt::Text(mut text) => {
                 if let Some(preprocessor) = preprocessor {
                     marked.extend(marked_images(&text));
-                    text = spell_images(&text, preprocessor.placeholder());
+                    text = spell_images(&text, &preprocessor.spelling().in_prompt);
                 }
                 self.tokenizer.encode_prompt(&text)?
             }

@@ -88,6 +88,8 @@ impl ModelOpener<'_> {
         let projector = projector.with_tokens(tokens);
         if projector.most_tokens() < tokens {
             tracing::warn!("{id} takes at most {} tokens of an image, not {tokens}", projector.most_tokens());
+        } else if projector.most_tokens() > tokens {
+            tracing::warn!("{id} takes {} tokens of every image, not {tokens}", projector.most_tokens());
         }
         projector
     }

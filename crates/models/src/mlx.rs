@@ -292,8 +292,13 @@ impl MlxLayout {
     }
 
     fn unwrapped(&self, checkpoint: Checkpoint, is_turned: bool) -> Result<Checkpoint, Error> {
+        // Gemma 3 and Mistral 3 are published wrapped, with a tower. MLX's tools move its convolution's channels last.
+        let mut dropped = checkpoint.tensors().iter().filter(|(name, _)| self.is_dropped(name));
+        let keeps_tower = dropped.any(|(_, tensor)| matches!(tensor.shape[..], [_, 3, _, _]));
         let mut views = Vec::new();
-        for (source, tensor) in checkpoint.tensors().iter().filter(|(name, _)| !self.is_dropped(name)) {
+        for (source, tensor) in
+            checkpoint.tensors().iter().filter(|(name, _)| keeps_tower || !self.is_dropped(name))
+        {
             let name = source.strip_prefix(WRAPPER).unwrap_or(source);
             let unstacked = self.experts.and_then(|experts| experts.unstacked(source, name, &tensor.shape));
             views.extend(unstacked.unwrap_or_else(|| vec![whole(source, name.to_owned(), &tensor.shape)]));

@@ -26,6 +26,8 @@ pub enum TensorRole {
     Matrix,
     /// A matrix that keeps 16 bits in a quantized file.
     Unquantized,
+    /// A matrix that is f16 even in an f32 file, as llama.cpp writes it.
+    Half,
     /// It weighs experts, and stays f32.
     Router,
     /// Any other matrix that stays f32.

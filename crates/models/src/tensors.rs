@@ -21,6 +21,10 @@ impl<W> Linear<W> {
     pub fn unbiased(weight: W) -> Self {
         Linear { weight, bias: None }
     }
+
+    pub fn biased(weight: W, bias: W) -> Self {
+        Linear { weight, bias: Some(bias) }
+    }
 }
 
 impl Linear<Weight> {

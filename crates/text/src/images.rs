@@ -55,6 +55,22 @@ pub fn spell_images(text: &str, placeholder: &str) -> String {
     split(text).flat_map(|(text, image)| [text, image.map_or("", |_| placeholder)]).collect()
 }
 
+/// What stands for an image in a model's texts.
+#[derive(Clone, Debug)]
+pub struct ImageSpelling {
+    /// The token that its chat template writes.
+    pub in_template: String,
+    /// What its processor puts in that token's place. It has one placeholder.
+    pub in_prompt: String,
+}
+
+impl ImageSpelling {
+    /// A template's text, which has its own token for some images and marks for the others.
+    pub(crate) fn spell(&self, text: &str) -> String {
+        spell_images(text, &self.in_template).replace(&self.in_template, &self.in_prompt)
+    }
+}
+
 /// The text as a list of parts, which is how transformers gives images to a template.
 pub(crate) fn parts(text: &str) -> Json {
     let parts = split(text).flat_map(|(text, image)| {

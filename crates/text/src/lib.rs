@@ -24,6 +24,6 @@ pub use conversation::{Conversation, Effort, Message, Role, Tool, ToolCall, Tool
 pub use dialect::{Dialect, Prompted};
 pub use error::{Error, Result};
 pub use grammar::{Constraint, GRAMMAR_TIME_LIMIT, Grammars, Guide, GuideCanceller, TokenSet};
-pub use images::{image_mark, join_text, marked_images, spell_images};
+pub use images::{ImageSpelling, image_mark, join_text, marked_images, spell_images};
 pub use template::{Chat, ChatTemplate};
 pub use tokenizer::{Detokenizer, Tokenizer};

@@ -11,4 +11,5 @@ mod sizing;
 pub use file::{Error, Image, MAX_BYTES, MAX_PIXELS};
 pub use patches::Patching;
 pub use pixels::{ImageSize, Pixels};
+pub use resize::Interpolation;
 pub use sizing::{CellGrid, ResizeRule};

@@ -3,7 +3,7 @@
 
 use crate::pixels::CHANNELS;
 use crate::resize::resizing_bytes;
-use crate::{CellGrid, Error, Image, ImageSize, Pixels, ResizeRule};
+use crate::{CellGrid, Error, Image, ImageSize, Interpolation, Pixels, ResizeRule};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Patching {
@@ -12,6 +12,7 @@ pub struct Patching {
     /// The patches along a cell's side.
     pub merge: usize,
     pub sizing: ResizeRule,
+    pub interpolation: Interpolation,
     /// A tower reads `(byte / 255 - mean) / deviation` of each channel.
     pub mean: [f32; CHANNELS],
     pub deviation: [f32; CHANNELS],
@@ -46,7 +47,7 @@ impl Patching {
 
     /// The image, decoded and resized to a grid.
     pub fn pixels(&self, image: &Image, grid: CellGrid) -> Result<Pixels, Error> {
-        Ok(image.decode()?.resized(self.size_of(grid)))
+        Ok(image.decode()?.resized(self.size_of(grid), self.interpolation))
     }
 
     /// The most memory that [`Patching::pixels`] takes at any moment. It is known from the image's header.

@@ -1,4 +1,4 @@
-//! Bicubic resampling with antialiasing, as PyTorch does it for the processors: across and then down, with each pass rounded
+//! Resampling with antialiasing, as PyTorch does it for the processors: across and then down, with each pass rounded
 //! to bytes. Sums are in integers, so every machine gives the same pixels.
 
 use std::iter::zip;
@@ -17,24 +17,38 @@ struct Filter {
     point: u32,
 }
 
-/// Keys' cubic, with a slope of -0.5 at 1.
-fn cubic(distance: f64) -> f64 {
-    match distance.abs() {
-        x @ ..1.0 => (1.5 * x - 2.5) * x * x + 1.0,
-        x @ ..2.0 => ((2.5 - 0.5 * x) * x - 4.0) * x + 2.0,
-        _ => 0.0,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interpolation {
+    Bilinear,
+    /// Keys' cubic, with a slope of -0.5 at 1.
+    Bicubic,
+}
+
+impl Interpolation {
+    /// The distance from which the weight is 0.
+    fn reach(self) -> f64 {
+        if self == Self::Bicubic { 2.0 } else { 1.0 }
+    }
+
+    fn weight(self, distance: f64) -> f64 {
+        match (self, distance.abs()) {
+            (Self::Bilinear, x @ ..1.0) => 1.0 - x,
+            (Self::Bicubic, x @ ..1.0) => (1.5 * x - 2.5) * x * x + 1.0,
+            (Self::Bicubic, x @ ..2.0) => ((2.5 - 0.5 * x) * x - 4.0) * x + 2.0,
+            _ => 0.0,
+        }
     }
 }
 
 impl Filter {
-    fn new(from: usize, to: usize) -> Self {
+    fn new(from: usize, to: usize, kind: Interpolation) -> Self {
         let step = from as f64 / to as f64;
         let stretch = step.max(1.0);
         let exact = |sample: usize| {
             let centre = (sample as f64 + 0.5) * step;
-            let [first, end] =
-                [-2.0, 2.0].map(|reach| ((centre + reach * stretch).round() as usize).min(from));
-            let weight = move |source: usize| cubic((source as f64 + 0.5 - centre) / stretch);
+            let [first, end] = [-kind.reach(), kind.reach()]
+                .map(|reach| ((centre + reach * stretch).round() as usize).min(from));
+            let weight = move |source: usize| kind.weight((source as f64 + 0.5 - centre) / stretch);
             let total: f64 = (first..end).map(weight).sum();
             (first, (first..end).map(move |source| weight(source) / total))
         };
@@ -76,20 +90,20 @@ pub(crate) fn resizing_bytes(from: ImageSize, to: ImageSize) -> usize {
 }
 
 impl Pixels {
-    pub fn resized(self, size: ImageSize) -> Self {
+    pub fn resized(self, size: ImageSize, kind: Interpolation) -> Self {
         if is_thin(self.size, size) {
-            self.with_height(size.height).with_width(size.width)
+            self.with_height(size.height, kind).with_width(size.width, kind)
         } else {
-            self.with_width(size.width).with_height(size.height)
+            self.with_width(size.width, kind).with_height(size.height, kind)
         }
     }
 
-    fn with_width(self, width: usize) -> Self {
+    fn with_width(self, width: usize, kind: Interpolation) -> Self {
         if width == self.size.width {
             return self;
         }
         let size = ImageSize { width, ..self.size };
-        let filter = Filter::new(self.size.width, width);
+        let filter = Filter::new(self.size.width, width, kind);
         let mut rgb = Vec::with_capacity(CHANNELS * size.area());
         for row in self.rgb.as_chunks::<CHANNELS>().0.chunks_exact(self.size.width) {
             for (first, weights) in &filter.taps {
@@ -103,7 +117,7 @@ impl Pixels {
         Self { size, rgb }
     }
 
-    fn with_height(self, height: usize) -> Self {
+    fn with_height(self, height: usize, kind: Interpolation) -> Self {
         if height == self.size.height {
             return self;
         }
@@ -111,7 +125,7 @@ impl Pixels {
         let line = CHANNELS * self.size.width;
         let mut rgb = Vec::with_capacity(CHANNELS * size.area());
         let mut sums = vec![0; line];
-        let filter = Filter::new(self.size.height, height);
+        let filter = Filter::new(self.size.height, height, kind);
         for (first, weights) in &filter.taps {
             sums.fill(filter.half());
             for (row, &weight) in zip(self.rgb[first * line..].chunks_exact(line), weights) {

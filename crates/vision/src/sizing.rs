@@ -22,21 +22,30 @@ pub enum ResizeRule {
     Within { least: usize, most: usize },
     /// An image is scaled, up or down, to as much of this area as whole cells can fill.
     Filling(usize),
+    /// An image is scaled down until no side is longer than this, and then up to whole cells.
+    LongestSide(usize),
+    /// Every image becomes a square of this many cells a side.
+    Square(usize),
 }
 
 impl ResizeRule {
     /// The most cells of an image, where a cell is `side` pixels wide.
     pub fn most_cells(self, side: usize) -> usize {
-        let (Self::Within { most: area, .. } | Self::Filling(area)) = self;
-        (area / (side * side)).max(1)
+        match self {
+            Self::Within { most: area, .. } | Self::Filling(area) => (area / (side * side)).max(1),
+            Self::LongestSide(length) => length.div_ceil(side).pow(2),
+            Self::Square(cells) => cells.pow(2),
+        }
     }
 
-    /// The same rule, with room for this many cells.
+    /// The same rule, with room for this many cells. A square has only one size.
     pub fn with_cells(self, cells: usize, side: usize) -> Self {
         let area = cells.saturating_mul(side * side);
         match self {
             Self::Within { least, .. } => Self::Within { least: least.min(area), most: area },
             Self::Filling(_) => Self::Filling(area),
+            Self::LongestSide(_) => Self::LongestSide(cells.isqrt() * side),
+            Self::Square(_) => self,
         }
     }
 
@@ -46,6 +55,11 @@ impl ResizeRule {
         let area = size.area() as f64;
         let cell = side as f64;
         let [rows, columns] = match self {
+            Self::Square(cells) => [cells as f64; 2],
+            Self::LongestSide(length) => {
+                let ratio = (sides[0].max(sides[1]) / length as f64).max(1.0);
+                sides.map(|length| ((length / ratio).floor() / cell).ceil())
+            }
             Self::Filling(budget) => {
                 sides.map(|length| ((budget as f64 / area).sqrt() * length / cell).floor())
             }

@@ -2,7 +2,7 @@
 
 use std::io::Cursor;
 
-use hf2q_vision::{CellGrid, Error, Image, ImageSize, MAX_BYTES, Patching, ResizeRule};
+use hf2q_vision::{CellGrid, Error, Image, ImageSize, Interpolation, MAX_BYTES, Patching, ResizeRule};
 use image::codecs::jpeg::JpegEncoder;
 use image::{DynamicImage, ImageBuffer, ImageEncoder, ImageFormat, Luma, LumaA, Rgb, Rgba};
 use proptest::prelude::*;
@@ -11,6 +11,7 @@ use proptest::test_runner::RngSeed;
 const FORMATS: [ImageFormat; 4] = [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif];
 const QWEN: ResizeRule = ResizeRule::Within { least: 65_536, most: 16_777_216 };
 const GEMMA: ResizeRule = ResizeRule::Filling(280 * 48 * 48);
+const MISTRAL: ResizeRule = ResizeRule::LongestSide(1540);
 
 fn saved(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
     let mut file = Cursor::new(Vec::new());
@@ -78,6 +79,10 @@ fn grids_are_those_of_the_processors() {
         ("a screen", GEMMA, 48, [1080, 1920], [12, 22]),
         ("small", GEMMA, 48, [3, 3], [16, 16]),
         ("a line", GEMMA, 48, [2, 4000], [1, 280]),
+        ("a screen", MISTRAL, 28, [1080, 1920], [31, 55]),
+        ("up to whole cells", MISTRAL, 28, [29, 3], [2, 1]),
+        ("a line", MISTRAL, 28, [2, 4000], [1, 55]),
+        ("any shape", ResizeRule::Square(16), 56, [2, 4000], [16, 16]),
     ];
     for (why, sizing, side, [height, width], [rows, columns]) in cases {
         assert_eq!(sizing.grid(ImageSize { width, height }, side), CellGrid { rows, columns }, "{why}");
@@ -86,7 +91,14 @@ fn grids_are_those_of_the_processors() {
 
 #[test]
 fn a_cells_patches_are_neighbours() {
-    let patching = Patching { patch: 1, merge: 2, sizing: QWEN, mean: [0.0; 3], deviation: [1.0 / 255.0; 3] };
+    let patching = Patching {
+        patch: 1,
+        merge: 2,
+        sizing: QWEN,
+        interpolation: Interpolation::Bicubic,
+        mean: [0.0; 3],
+        deviation: [1.0 / 255.0; 3],
+    };
     let places = ImageBuffer::from_fn(4, 2, |x, y| Rgb([y as u8, x as u8, 7]));
     let grid = CellGrid { rows: 1, columns: 2 };
     let pixels = patching.pixels(&Image::new(saved(places, ImageFormat::Png)).unwrap(), grid).unwrap();
@@ -105,16 +117,17 @@ proptest! {
     #[test]
     fn a_grid_is_within_its_budget(shifts in [0..26_u32, 0..26_u32], odd in 0..999_usize, cells in 1..5000_usize) {
         let size = ImageSize { width: (1 << shifts[0]) + odd, height: 1 << shifts[1] };
-        for sizing in [QWEN, GEMMA] {
+        for sizing in [QWEN, GEMMA, MISTRAL] {
             let grid = sizing.with_cells(cells, 32).grid(size, 32);
             prop_assert!((1..=cells).contains(&grid.cells()), "{sizing:?} gave {grid:?}");
         }
     }
 
     #[test]
-    fn resizing_keeps_a_plain_colour(from in [1..90_u32, 1..90_u32], to in [1..90_usize, 1..90_usize], colour: [u8; 3]) {
+    fn resizing_keeps_a_plain_colour(from in [1..90_u32, 1..90_u32], to in [1..90_usize, 1..90_usize], colour: [u8; 3], is_cubic: bool) {
         let pixels = Image::new(saved(plain(from[0], from[1], colour), ImageFormat::Png)).unwrap().decode().unwrap();
-        let resized = pixels.resized(ImageSize { width: to[0], height: to[1] });
+        let kind = if is_cubic { Interpolation::Bicubic } else { Interpolation::Bilinear };
+        let resized = pixels.resized(ImageSize { width: to[0], height: to[1] }, kind);
         prop_assert_eq!(resized.rgb(), colour.repeat(to[0] * to[1]));
     }
 

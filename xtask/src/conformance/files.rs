@@ -20,7 +20,7 @@ pub fn require_same(ours: &Path, theirs: &Path) -> Result<usize> {
             format!("{} differences in {}:\n    {first}", differing.len(), ours.path().display()).into()
         );
     }
-    Ok(theirs.tensors().len())
+    Ok(ours.tensors().len())
 }
 
 /// The peer's keys that decide what a model computes, where ours are not the same.
@@ -33,7 +33,9 @@ fn differing_keys(ours: &File, theirs: &File) -> Vec<String> {
     let compared =
         theirs.metadata().iter().filter(|(key, _)| starts.iter().any(|start| key.starts_with(start)));
     compared
-        .filter(|(key, value)| !is_supplied(key) && ours.metadata().get(key) != Some(value))
+        .filter(|(key, value)| {
+            !is_supplied(key) && !is_for_sound(key) && ours.metadata().get(key) != Some(value)
+        })
         .map(|(key, value)| {
             let own =
                 ours.metadata().get(key).map_or("nothing".into(), |own| format!("{} {own}", own.type_name()));
@@ -51,12 +53,21 @@ fn differing_tensors(ours: &File, theirs: &File) -> Vec<String> {
         a.ty == b.ty && same_shape(&a.shape, &b.shape) && (a_bytes == b_bytes || is_close)
     };
     let extra = ours.tensors().iter().filter(|tensor| theirs.tensor(&tensor.name).is_none());
-    let differing = theirs.tensors().iter().filter_map(|b| match ours.tensor(&b.name) {
-        Some(a) if is_same(a, b) => None,
-        Some(a) => Some(format!("{}: ours {} {:?}, theirs {} {:?}", a.name, a.ty, a.shape, b.ty, b.shape)),
-        None => Some(format!("{}: only theirs", b.name)),
+    let differing = theirs.tensors().iter().filter(|b| !is_for_sound(&b.name)).filter_map(|b| {
+        match ours.tensor(&b.name) {
+            Some(a) if is_same(a, b) => None,
+            Some(a) => {
+                Some(format!("{}: ours {} {:?}, theirs {} {:?}", a.name, a.ty, a.shape, b.ty, b.shape))
+            }
+            None => Some(format!("{}: only theirs", b.name)),
+        }
     });
     differing.chain(extra.map(|tensor| format!("{}: only ours", tensor.name))).collect()
+}
+
+/// Whether a key or a tensor is one of those by which llama.cpp's projector for Gemma 4 12B also hears.
+fn is_for_sound(name: &str) -> bool {
+    ["clip.has_audio_encoder", "clip.audio.", "mm.a."].iter().any(|start| name.starts_with(start))
 }
 
 fn within_a_bit(a: &[u8], b: &[u8]) -> bool {

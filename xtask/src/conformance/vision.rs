@@ -3,8 +3,10 @@
 use std::iter::zip;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 
-use hf2q_formats::npy;
+use hf2q_formats::{gguf, npy};
+use hf2q_models::towers;
 
 use super::context::{each_case, entries, name_of};
 use super::references::{self, GENERATORS};
@@ -23,6 +25,7 @@ pub const CHECKS: super::Checks = &[
 ];
 
 const SCRIPT: &str = "checkpoints/tiny_vision.py";
+const PEER_SCRIPT: &str = "oracles/peer_vision.py";
 const PROMPTS: [&str; 2] = ["one", "two"];
 /// Of 255.
 const MAX_LEVELS: f32 = 2.0;
@@ -31,12 +34,22 @@ fn variants() -> Vec<&'static Variant> {
     references::of_kind(VariantKind::Multimodal)
 }
 
+/// Those that `--variants` names, or all if it names none of them.
+fn made(context: &CheckContext) -> Vec<&'static Variant> {
+    let named: Vec<_> = variants().into_iter().filter(|variant| context.takes(variant.name)).collect();
+    if named.is_empty() { variants() } else { named }
+}
+
 /// The folder with the checkpoints and the pictures.
 fn checkpoints(context: &CheckContext) -> Result<PathBuf> {
-    let variants = variants();
+    let variants = made(context);
     let mut arguments: Vec<String> = variants.iter().map(|variant| references::argument(variant)).collect();
     arguments.push("--patches".to_owned());
-    let with_own_processor = variants.iter().filter(|variant| variant.exception(Aspect::Processor).is_none());
+    let takes_all = context.thorough || !context.variants.is_empty();
+    let with_own_processor = variants.iter().filter(|variant| {
+        variant.exception(Aspect::Processor).is_none()
+            && (takes_all || !variant.needs_thorough(Aspect::Processor))
+    });
     arguments.extend(with_own_processor.map(|variant| variant.name.to_owned()));
     context.result("vision", &[SCRIPT, GENERATORS, "checkpoints/pictures.py"], &arguments, |out| {
         context.peers.python(SCRIPT).arg(context.peers.folder()).arg(out).args(&arguments).succeeds()
@@ -45,16 +58,16 @@ fn checkpoints(context: &CheckContext) -> Result<PathBuf> {
 
 /// For a check that only needs a model that sees.
 pub fn some_checkpoint(context: &CheckContext) -> Result<PathBuf> {
-    Ok(checkpoints(context)?.join(variants()[0].name))
+    Ok(checkpoints(context)?.join(made(context)[0].name))
 }
 
 /// The folder with llama.cpp's conversions of them.
 fn peer_files(context: &CheckContext) -> Result<PathBuf> {
     let folder = checkpoints(context)?;
-    context.result("vision-peer", &[], &folder, |out| {
-        let mut script = context.peers.python("oracles/peer_vision.py");
+    context.result("vision-peer", &[PEER_SCRIPT], &folder, |out| {
+        let mut script = context.peers.python(PEER_SCRIPT);
         script.arg(context.peers.folder()).arg(out);
-        script.args(variants().iter().map(|variant| folder.join(variant.name))).succeeds()
+        script.args(made(context).iter().map(|variant| folder.join(variant.name))).succeeds()
     })
 }
 
@@ -76,6 +89,8 @@ fn projector_of(model: &Path) -> PathBuf {
 fn pixels(context: &CheckContext) -> Result<()> {
     each(context, Aspect::Processor, |checkpoint| {
         let model = context.converted(checkpoint, "f16")?;
+        let tower = towers::load(&Arc::new(gguf::File::open(projector_of(&model))?))?;
+        let levels_in_one = 255.0 * tower.patching.deviation.into_iter().fold(0.0, f32::max);
         let pictures = entries(&pictures_beside(checkpoint))?;
         let dump = context.scratch("dump");
         let mut worst = 0.0_f32;
@@ -88,8 +103,7 @@ fn pixels(context: &CheckContext) -> Result<()> {
             if shape != wanted {
                 return Err(format!("{name}: patches of {shape:?}, and the processor's {wanted:?}").into());
             }
-            // The towers read values from -1 to 1.
-            let levels = zip(&ours, theirs).map(|(ours, theirs)| (ours - theirs).abs() * 127.5);
+            let levels = zip(&ours, theirs).map(|(ours, theirs)| (ours - theirs).abs() * levels_in_one);
             let found = levels.max_by(f32::total_cmp).unwrap_or(f32::NAN);
             if found.is_nan() || found > MAX_LEVELS {
                 return Err(format!("{name}: {found:.2} levels from the processor").into());
@@ -164,7 +178,7 @@ fn same_files(context: &CheckContext) -> Result<()> {
 }
 
 fn exchange(context: &CheckContext) -> Result<()> {
-    if !context.thorough {
+    if !context.thorough && context.variants.is_empty() {
         return context.skip("it builds llama-server, which is left to --thorough");
     }
     let theirs = peer_files(context)?;

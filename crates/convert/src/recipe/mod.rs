@@ -235,6 +235,9 @@ impl Recipe<'_> {
     }
 
     fn unquantized_type(&self, spec: &WeightSpec) -> Option<BlockType> {
+        if spec.role == TensorRole::Half && self.preset != Preset::Copy {
+            return Some(BlockType::F16);
+        }
         let widens = self.preset == Preset::F32 && !matches!(spec.role, TensorRole::ExpertTable { .. });
         if widens || takes_float_type(spec) { self.preset.float_type() } else { None }
     }

@@ -65,7 +65,7 @@ struct Work {
 
 /// The most patches that this device takes in one step, if it is worth keeping plans for that.
 fn at_once_patches(device: &dyn Device, tower: &Tower, patching: &Patching) -> Option<usize> {
-    let filling = device.prefill_rows(&tower.runs[0].whole);
+    let filling = device.prefill_rows(tower.widest_step());
     filling.map(|_| AT_ONCE_PATCHES.min(patching.most_cells() * patching.cell_patches()))
 }
 

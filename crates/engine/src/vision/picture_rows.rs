@@ -60,7 +60,7 @@ pub(super) fn tasks(tower: &Tower, at_once: bool) -> Vec<(TowerTask, &Graph)> {
 /// The one KV cache, with room for this many patches.
 pub(super) fn layout(tower: &Tower, patches: usize) -> StateLayout {
     let kv_type = if tower.graphs().all(Graph::is_f32) { KvType::F32 } else { KvType::F16 };
-    StateLayout { pages: patches.div_ceil(PAGE_ROWS), ..StateLayout::empty(&tower.runs[0].whole, kv_type) }
+    StateLayout { pages: patches.div_ceil(PAGE_ROWS), ..StateLayout::empty(tower.widest_step(), kv_type) }
 }
 
 pub(super) struct PictureRows {
@@ -137,7 +137,9 @@ impl PictureRows {
                 for (row, values) in zip(rows, output.chunks(width)) {
                     let patch = &mut self.patches[row * width..][..width];
                     patch.copy_from_slice(values);
-                    tower.positions.add(patching.place(grid, row), extent, patch);
+                    if let Some(positions) = &tower.positions {
+                        positions.add(patching.place(grid, row), extent, patch);
+                    }
                 }
             }
             TowerTask::Merge { first_channel } => {

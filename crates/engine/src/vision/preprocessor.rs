@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use hf2q_models::towers::ImageTokens;
 use hf2q_state::Salt;
-use hf2q_text::Tokenizer;
+use hf2q_text::{ImageSpelling, Tokenizer};
 use hf2q_vision::{CellGrid, Image, ImageSize, Patching};
 use sha2::{Digest, Sha256};
 
@@ -23,8 +23,8 @@ const RECENT_IMAGES: usize = 64;
 pub(crate) struct ImagePreprocessor {
     patching: Patching,
     image_tokens: ImageTokens,
-    /// The ids of the markers: the opening one, the placeholder and the closing one.
-    markers: [u32; 3],
+    markers: MarkerIds,
+    spelling: ImageSpelling,
     /// Tells this projector from others in a cache that outlives the process.
     identity: [u8; 16],
     recent: Mutex<Recent<Arc<Picture>>>,
@@ -32,6 +32,15 @@ pub(crate) struct ImagePreprocessor {
     decoding: Mutex<()>,
     /// The memory that one may take meanwhile.
     decoding_room: u64,
+}
+
+/// The ids of the tokens in [`ImageTokens`].
+#[derive(Clone, Copy)]
+struct MarkerIds {
+    open: Option<u32>,
+    placeholder: u32,
+    close: u32,
+    row_break: Option<u32>,
 }
 
 /// An image's place in a prompt.
@@ -52,18 +61,33 @@ impl ImagePreprocessor {
         identity: [u8; 16],
     ) -> Result<Self, ProjectorError> {
         let image_tokens = projector.tower.reading;
-        let [Some(open), Some(placeholder), Some(close)] =
-            image_tokens.markers.map(|text| tokenizer.marker_id(text))
-        else {
-            let reason = format!("the model's vocabulary lacks one of {}", image_tokens.markers.join(", "));
-            return Err(ProjectorError::Foreign { path: projector.file.path().to_owned(), reason });
+        let id = |text: &str| {
+            let reason = format!("the model's vocabulary lacks {text}");
+            tokenizer
+                .marker_id(text)
+                .ok_or_else(|| ProjectorError::Foreign { path: projector.file.path().to_owned(), reason })
+        };
+        let ImageTokens { open, placeholders, close, row_break, padding, .. } = image_tokens;
+        let placeholder = *placeholders.iter().find(|text| id(text).is_ok()).unwrap_or(&placeholders[0]);
+        let markers = MarkerIds {
+            open: open.map(id).transpose()?,
+            placeholder: id(placeholder)?,
+            close: id(close)?,
+            row_break: row_break.map(id).transpose()?,
+        };
+        let spelling = match open.zip(padding) {
+            Some((open, padding)) => ImageSpelling {
+                in_template: open.to_owned(),
+                in_prompt: [padding, open, placeholder, close, padding].concat(),
+            },
+            None => ImageSpelling { in_template: placeholder.to_owned(), in_prompt: placeholder.to_owned() },
         };
         let recent = Mutex::new(Recent::new(Self::recent_bytes(&projector.patching)));
-        let markers = [open, placeholder, close];
         Ok(Self {
             patching: projector.patching,
             image_tokens,
             markers,
+            spelling,
             identity,
             recent,
             decoding: Mutex::default(),
@@ -80,8 +104,8 @@ impl ImagePreprocessor {
         RECENT_BYTES.min(RECENT_IMAGES * patching.most_cells() * patching.cell_patches() * patching.width())
     }
 
-    pub fn placeholder(&self) -> &'static str {
-        self.image_tokens.markers[1]
+    pub fn spelling(&self) -> &ImageSpelling {
+        &self.spelling
     }
 
     /// Gives each image its run of placeholders, between its markers, and moves `snapshot_points` along. `order` has the
@@ -103,20 +127,28 @@ impl ImagePreprocessor {
         {
             return Err(PromptImageError::Places { places: order.len(), images: images.len() });
         }
-        let [open, placeholder, close] = self.markers;
+        let MarkerIds { open, placeholder, close, row_break } = self.markers;
         let runs = self.runs(tokens, front, order.len())?;
         let mut expanded = Vec::with_capacity(tokens.len());
         let mut placed = Vec::new();
         let mut read = 0;
         let mut moves = Vec::new();
         for (run, &nth) in zip(runs, order) {
-            let grid = self
-                .grid(&images[nth], run.len())
-                .map_err(|wanted| PromptImageError::Placeholders { nth, found: run.len(), wanted })?;
+            let found = tokens[run.clone()].iter().filter(|&&token| token == placeholder).count();
+            let grid = self.grid(&images[nth], found).map_err(|wanted| PromptImageError::Placeholders {
+                nth,
+                found,
+                wanted,
+            })?;
             expanded.extend(&tokens[read..run.start]);
-            expanded.extend((expanded.last() != Some(&open)).then_some(open));
+            expanded.extend(open.filter(|open| expanded.last() != Some(open)));
             placed.push(PlacedImage { nth, first: expanded.len(), grid });
-            expanded.extend(repeat_n(placeholder, grid.cells()));
+            for row in 1..=grid.rows {
+                expanded.extend(repeat_n(placeholder, grid.columns));
+                if row < grid.rows {
+                    expanded.extend(row_break);
+                }
+            }
             expanded.extend((tokens.get(run.end) != Some(&close)).then_some(close));
             moves.push((run.end, expanded.len() - run.end));
             read = run.end;
@@ -135,13 +167,18 @@ impl ImagePreprocessor {
         front: Option<usize>,
         images: usize,
     ) -> Result<Vec<Range<usize>>, PromptImageError> {
-        let found = || (0..tokens.len()).filter(|&index| tokens[index] == self.markers[1]);
+        let found = || (0..tokens.len()).filter(|&index| tokens[index] == self.markers.placeholder);
         let mut runs: Vec<Range<usize>> = Vec::new();
         let count = found().count();
         for index in found() {
-            match runs.last_mut().filter(|run| run.end == index && count != images) {
-                Some(run) => run.end += 1,
-                None => runs.push(index..index + 1),
+            let goes_on = |run: &&mut Range<usize>| match tokens[run.end..index] {
+                [] => true,
+                [between] => Some(between) == self.markers.row_break,
+                _ => false,
+            };
+            match runs.last_mut().filter(goes_on) {
+                Some(run) if count != images => run.end = index + 1,
+                _ => runs.push(index..index + 1),
             }
         }
         match (runs.len(), front) {

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hf2q_formats::gguf;
+use hf2q_graph::Mutual;
 use hf2q_models::towers::Tower;
 use hf2q_vision::Patching;
 use sha2::{Digest, Sha256};
@@ -50,7 +51,8 @@ impl Projector {
     /// Scales images to at most this many tokens, or as near as the tower can go.
     pub fn with_tokens(self, tokens: usize) -> Self {
         // Rows that see each other must be in one step.
-        let in_a_step = if self.tower.reading.is_mutual { STEP_ROWS } else { crate::MAX_CONTEXT };
+        let in_a_step =
+            if self.tower.reading.mutual == Mutual::Nowhere { crate::MAX_CONTEXT } else { STEP_ROWS };
         let cells = tokens.clamp(1, self.tower.longest_side.min(in_a_step));
         if cells == self.most_tokens() {
             self

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use hf2q_graph::Batch;
+use hf2q_graph::{Batch, Mutual};
 use hf2q_models::towers::ImageTokens;
 use hf2q_vision::{CellGrid, Patching, Pixels};
 
@@ -39,6 +39,7 @@ pub(crate) type Encoded = Arc<Vec<f32>>;
 struct Span {
     rows: Range<usize>,
     picture: Arc<Picture>,
+    reading: ImageTokens,
     /// How far the positions are behind the indices, before it and after it.
     lags: [usize; 2],
 }
@@ -47,7 +48,6 @@ struct Span {
 #[derive(Clone, Default)]
 pub(crate) struct PromptImages {
     spans: Vec<Span>,
-    is_spatial: bool,
     is_mutual: bool,
     /// The rows of the one image that is being prefilled, and its first index.
     held: Option<(usize, Encoded)>,
@@ -55,19 +55,15 @@ pub(crate) struct PromptImages {
 
 impl PromptImages {
     /// Each picture comes with its first index, in rising order.
-    pub(super) fn new(
-        image_tokens: ImageTokens,
-        pictures: impl Iterator<Item = (usize, Arc<Picture>)>,
-    ) -> Self {
-        let ImageTokens { is_spatial, is_mutual, .. } = image_tokens;
+    pub(super) fn new(reading: ImageTokens, pictures: impl Iterator<Item = (usize, Arc<Picture>)>) -> Self {
         let mut lag = 0;
         let span = |(first, picture): (usize, Arc<Picture>)| {
             let CellGrid { rows, columns } = picture.grid;
             let before = lag;
-            lag += if is_spatial { rows * columns - rows.max(columns) } else { 0 };
-            Span { rows: first..first + rows * columns, picture, lags: [before, lag] }
+            lag += if reading.is_spatial { rows * columns - rows.max(columns) } else { 0 };
+            Span { rows: first..first + reading.count(picture.grid), picture, reading, lags: [before, lag] }
         };
-        Self { spans: pictures.map(span).collect(), is_spatial, is_mutual, held: None }
+        Self { spans: pictures.map(span).collect(), is_mutual: reading.mutual != Mutual::Nowhere, held: None }
     }
 
     /// The prompt as the prefix cache knows it, if that is not by its tokens.
@@ -139,20 +135,22 @@ impl PromptImages {
 
     /// Adds the row at `index`, which is before the [horizon](Self::horizon), to the sequence last begun.
     pub fn push(&self, batch: &mut Batch, index: usize, token: u32, output: bool) {
-        let Some(span) = self.last_begun(index).filter(|span| index < span.rows.end) else {
+        let span = self.last_begun(index).filter(|span| index < span.rows.end);
+        let place = span
+            .and_then(|span| Some((span, span.reading.cell(span.picture.grid, index - span.rows.start)?)));
+        let Some((span, cell)) = place else {
             return batch.push_token(token, self.position(index), output);
         };
         let rows = self.held_rows(span).expect("a step stops before an image that is not encoded");
-        let cell = index - span.rows.start;
-        let width = rows.len() / span.rows.len();
+        let grid = span.picture.grid;
+        let width = rows.len() / grid.cells();
         batch.push_ready(&rows[cell * width..][..width], index as u32, output);
-        if self.is_spatial {
+        if span.reading.is_spatial {
             let corner = span.rows.start - span.lags[0];
-            let columns = span.picture.grid.columns;
-            batch.set_place([0, cell / columns, cell % columns].map(|offset| (corner + offset) as u32));
+            batch.set_place(
+                [0, cell / grid.columns, cell % grid.columns].map(|offset| (corner + offset) as u32),
+            );
         }
-        if self.is_mutual {
-            batch.set_mutual(hf2q_graph::Mutual::InWindows);
-        }
+        batch.set_mutual(span.reading.mutual);
     }
 }

@@ -8,7 +8,7 @@ use crate::tensors::Tensors;
 
 pub struct LayerNorm<W> {
     pub gain: W,
-    bias: W,
+    pub bias: W,
 }
 
 impl<W> LayerNorm<W> {

@@ -1,12 +1,12 @@
 //! The tower of Gemma 4. The E series clips what goes into and out of each matrix, and the larger models
 //! standardise the pooled cells.
 
-use hf2q_graph::{Graph, KvCache, Mask, Pairs, Rope, Value, Weight};
-use hf2q_quant::BlockType;
-use hf2q_vision::{Patching, ResizeRule};
+use hf2q_graph::{Graph, KvCache, Mask, Mutual, Pairs, Rope, Value, Weight};
+use hf2q_vision::{Interpolation, Patching, ResizeRule};
 
 use super::layers::TowerBlock;
-use super::settings::{self, MAX_AREA, MAX_MERGE, MOST_PIXELS, PATCH_MATRIX, TowerShape};
+use super::matrices::flattened;
+use super::settings::{self, MAX_AREA, MAX_MERGE, MOST_PIXELS, PATCH_MATRIX, POSITIONS, TowerShape};
 use super::{CellPooling, ImageTokens, LayerRun, PatchPositions, Tower, TowerKind};
 use crate::Error;
 use crate::blocks::Gating;
@@ -19,6 +19,7 @@ use crate::tensors::Tensors;
 pub const KIND: TowerKind = TowerKind {
     name: "gemma4v",
     architectures: &["gemma4"],
+    types: None,
     first_matrix: "patch_embedder.input_proj.weight",
     modules: &["vision_tower.", "embed_vision."],
     describe: |k, t| weights(t, &config(k)?).map(drop),
@@ -28,7 +29,6 @@ pub const KIND: TowerKind = TowerKind {
     },
 };
 
-const POSITIONS: &str = "v.position_embd.weight";
 const USUAL_CELLS: usize = 280;
 const USUAL_ROPE_BASE: f32 = 100.0;
 
@@ -45,29 +45,45 @@ struct TowerConfig {
     is_mutual: bool,
 }
 
-fn config(k: &mut Keys) -> Result<TowerConfig, Error> {
+/// The processor's settings, which the 12B model has too.
+pub fn patching(k: &mut Keys, patch: usize) -> Result<Patching, Error> {
     const MERGE: (&str, &str) = ("vision_config.pooling_kernel_size", "vision.projector.scale_factor");
-    const REACH: &str = "vision_config.position_embedding_size";
-    k.record("vision.projector_type", KIND.name.to_owned());
     // llama.cpp requires a size, and does not use it.
     k.record("vision.image_size", 224_usize);
-    settings::require_gelu(k, "hidden_activation")?;
-    let shape = TowerShape::read(k, ["num_hidden_layers", "num_attention_heads"], [16, 768, 3072, 12])?;
     let merge = k.count(MERGE.0, MERGE.1, Some(3), MAX_MERGE)?;
     k.require("image_processor.pooling_kernel_size", "", merge)?;
-    let cell_area = (shape.patch * merge).pow(2);
-    let cells = k.config_only("image_processor.max_soft_tokens")?.unwrap_or(USUAL_CELLS);
-    let area = k.count("image_processor.pixels", MOST_PIXELS, Some(cells * cell_area), MAX_AREA)?;
-    // The model itself doubles each value, and takes away 1.
-    let [mean, deviation] = settings::normalisation(k, [0.0, 1.0], false)?;
-    let mean = [0, 1, 2].map(|c| mean[c] + deviation[c] / 2.0);
-    let deviation = deviation.map(|d| d / 2.0);
+    let cell_area = (patch * merge).pow(2);
+    let cells: usize = k.config_only("image_processor.max_soft_tokens")?.unwrap_or(USUAL_CELLS);
+    let area =
+        k.count("image_processor.pixels", MOST_PIXELS, Some(cells.saturating_mul(cell_area)), MAX_AREA)?;
+    let [mean, deviation] = settings::normalisation(k, [[0.0; 3], [1.0; 3]], false)?;
+    let interpolation = settings::interpolation(k, Interpolation::Bicubic)?;
+    Ok(Patching { patch, merge, sizing: ResizeRule::Filling(area), interpolation, mean, deviation })
+}
 
-    let stored_reach = k.stored_shape(POSITIONS).and_then(|shape| shape.get(1).copied());
-    let reach = stored_reach.or(k.config_only(REACH)?).unwrap_or(10 << 10);
-    if !(merge..=MAX_WIDTH).contains(&reach) {
-        return Err(k.invalid(REACH, POSITIONS, reach, format!("from {merge} to {MAX_WIDTH}")));
+/// The places along a side that the table of positions has. A projector has no key for it.
+pub fn reach(k: &Keys, setting: &str, usual: usize, least: usize) -> Result<usize, Error> {
+    let stored = k.stored_shape(POSITIONS).and_then(|shape| shape.get(1).copied());
+    let reach = stored.or(k.config_only(setting)?).unwrap_or(usual);
+    if !(least..=MAX_WIDTH).contains(&reach) {
+        return Err(k.invalid(setting, POSITIONS, reach, format!("from {least} to {MAX_WIDTH}")));
     }
+    Ok(reach)
+}
+
+pub fn reading(mutual: Mutual) -> ImageTokens {
+    ImageTokens { mutual, ..ImageTokens::between("<|image>", &["<|image|>"], "<image|>") }
+}
+
+fn config(k: &mut Keys) -> Result<TowerConfig, Error> {
+    k.record("vision.projector_type", KIND.name.to_owned());
+    settings::require_gelu(k, "hidden_activation")?;
+    let shape = TowerShape::read(k, ["num_hidden_layers", "num_attention_heads"], [16, 768, 3072, 12])?;
+    let mut patching = patching(k, shape.patch)?;
+    // The model itself doubles each value, and takes away 1.
+    patching.deviation = patching.deviation.map(|deviation| deviation / 2.0);
+    patching.mean = [0, 1, 2].map(|c| patching.mean[c] + patching.deviation[c]);
+    let reach = reach(k, "vision_config.position_embedding_size", 10 << 10, patching.merge)?;
     let has = |k: &Keys, setting: &str, tensor| -> Result<bool, Error> {
         Ok(k.is_on(&format!("vision_config.{setting}"))? || k.stored_shape(tensor).is_some())
     };
@@ -78,7 +94,7 @@ fn config(k: &mut Keys) -> Result<TowerConfig, Error> {
         k.get_or("vision_config.rope_parameters.rope_theta", "vision.rope.freq_base", USUAL_ROPE_BASE)?;
     Ok(TowerConfig {
         shape,
-        patching: Patching { patch: shape.patch, merge, sizing: ResizeRule::Filling(area), mean, deviation },
+        patching,
         rope: rope::finite(Rope::new(Pairs::Halves, shape.head_dim() / 2, base))?,
         reach,
         is_gguf: k.is_gguf(),
@@ -226,34 +242,32 @@ impl TowerBlock for Layer<'_> {
     }
 }
 
+/// Gemma's text models multiply every row by the root of their width, which an image's must be spared.
+pub fn unscaling(width: usize) -> f32 {
+    (width as f32).sqrt().recip()
+}
+
 fn tower(c: &TowerConfig, w: &Weights<Weight>) -> Tower {
     let TowerShape { width, output, eps, .. } = c.shape;
     let patching = c.patching;
-    let patch_matrix =
-        Weight::encode(PATCH_MATRIX, BlockType::F32, [width, patching.width()], &w.patch_matrix.decode());
+    let patch_matrix = flattened(&w.patch_matrix, width);
     let neutral = || [vec![0.0; width], vec![1.0; width]];
     let [centre, scale] =
         w.standard.as_ref().map_or_else(neutral, |both| both.each_ref().map(Weight::decode));
-    // The text model multiplies every row by the root of its width, which an image's must be spared.
-    let undone = (output as f32).sqrt().recip();
     let layers: Vec<Layer> = w.blocks.iter().map(|block| Layer(c, block)).collect();
     Tower {
         patching,
         longest_side: c.reach / patching.merge,
         embed: Graph::build(|g| g.input(patching.width()).matmul(&patch_matrix)),
-        positions: PatchPositions::by_axis(w.positions.clone()),
+        positions: Some(PatchPositions::by_axis(w.positions.clone())),
         runs: LayerRun::all(width, &layers, |_| None),
         pooling: Some(CellPooling {
             share: (width as f32).sqrt() / patching.cell_patches() as f32,
             centre,
             scale,
         }),
-        merge: Graph::build(|g| g.input(width).rms(eps).matmul(&w.projection) * undone),
-        reading: ImageTokens {
-            markers: ["<|image>", "<|image|>", "<image|>"],
-            is_spatial: false,
-            is_mutual: c.is_mutual,
-        },
+        merge: Graph::build(|g| g.input(width).rms(eps).matmul(&w.projection) * unscaling(output)),
+        reading: reading(if c.is_mutual { Mutual::InWindows } else { Mutual::Nowhere }),
         wants_per_layer_input: c.clips,
     }
 }

@@ -1,10 +1,16 @@
 //! The vision towers, which turn an image's patches into rows for a text model. A tower has a GGUF file of
 //! its own, the projector, in llama.cpp's layout.
 
+mod block;
+mod gemma3;
 mod gemma4;
+mod gemma4_unified;
 mod layers;
+mod matrices;
+mod pixtral;
 mod positions;
 mod qwen3;
+mod reading;
 mod settings;
 
 use std::path::Path;
@@ -18,6 +24,7 @@ use serde_json::{Value as Json, json};
 
 pub use self::layers::{LayerRun, TowerLayer};
 pub use self::positions::PatchPositions;
+pub use self::reading::ImageTokens;
 pub use self::settings::PROCESSOR_FILES;
 use crate::class::Class;
 use crate::keys::{self, Keys};
@@ -28,10 +35,8 @@ use crate::{ARCHITECTURE, Description, Error};
 const PROJECTOR: Class = Class { name: "", model_type: "", architecture: "clip" };
 
 /// Every kind of tower.
-const KINDS: [&TowerKind; 2] = [&qwen3::KIND, &gemma4::KIND];
-
-/// The model types whose towers are of another kind than their architecture's.
-const OTHER_TOWERS: [&str; 2] = ["gemma4_unified", "gemma4_unified_text"];
+const KINDS: [&TowerKind; 5] =
+    [&qwen3::KIND, &gemma4::KIND, &gemma4_unified::KIND, &gemma3::KIND, &pixtral::KIND];
 
 type DescribeTower = fn(&mut Keys, &mut Tensors<()>) -> Result<(), Error>;
 type LoadTower = fn(&mut Keys, &mut Tensors<hf2q_graph::Weight>) -> Result<Tower, Error>;
@@ -41,6 +46,9 @@ struct TowerKind {
     name: &'static str,
     /// The architectures of the text models that it serves.
     architectures: &'static [&'static str],
+    /// The `model_type` of a checkpoint that has it, and of its `vision_config`. Without them it is the tower of any
+    /// other checkpoint of those architectures.
+    types: Option<[&'static str; 2]>,
     /// How the name of its first matrix ends in a checkpoint.
     first_matrix: &'static str,
     /// What is in the names of all its tensors there.
@@ -55,7 +63,7 @@ pub struct Tower {
     pub longest_side: usize,
     /// From a patch's values to its row, less its position.
     pub embed: Graph,
-    pub positions: PatchPositions,
+    pub positions: Option<PatchPositions>,
     pub runs: Vec<LayerRun>,
     /// Applied on the host to each cell before `merge`, in place of joining its patches.
     pub pooling: Option<CellPooling>,
@@ -71,17 +79,6 @@ pub struct CellPooling {
     share: f32,
     centre: Vec<f32>,
     scale: Vec<f32>,
-}
-
-/// How the text model takes an image's rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ImageTokens {
-    /// The token before them, the one that stands for each, and the one after them.
-    pub markers: [&'static str; 3],
-    /// A row's positions are those of its cell, and the text goes on after the longer side.
-    pub is_spatial: bool,
-    /// In layers with a window, the rows see each other.
-    pub is_mutual: bool,
 }
 
 impl CellPooling {
@@ -109,6 +106,11 @@ impl Tower {
         self.mergers().map(output_width).sum()
     }
 
+    /// A graph that has the KV cache, if the tower has one, and takes every patch in one step.
+    pub fn widest_step(&self) -> &Graph {
+        self.runs.first().map_or(&self.embed, |run| &run.whole)
+    }
+
     /// Those that take it through in small steps. They have each weight once.
     pub fn graphs(&self) -> impl Iterator<Item = &Graph> {
         let layers =
@@ -128,16 +130,17 @@ pub struct ProjectorDescription {
     pub patch_shape: (&'static str, Vec<usize>),
 }
 
-fn kind_for(architecture: &str) -> Option<&'static TowerKind> {
-    KINDS.into_iter().find(|kind| kind.architectures.contains(&architecture))
-}
-
 fn kind_of_config(config: &Json) -> Option<&'static TowerKind> {
-    if !config["vision_config"].is_object() {
-        return None;
-    }
+    let tower = config["vision_config"].as_object()?;
     let (_, class) = crate::class_of(config).ok()?;
-    if OTHER_TOWERS.contains(&class.model_type) { None } else { kind_for(class.architecture) }
+    for kind in KINDS {
+        if let Some([model_type, tower_type]) = kind.types
+            && model_type == class.model_type
+        {
+            return tower.get("model_type").is_none_or(|given| given == tower_type).then_some(kind);
+        }
+    }
+    KINDS.into_iter().find(|kind| kind.types.is_none() && kind.architectures.contains(&class.architecture))
 }
 
 /// Whether a checkpoint's config declares a tower of a known kind.
@@ -147,7 +150,10 @@ pub fn is_declared(config: &Json) -> bool {
 
 /// Whether a text model is of an architecture that has a tower.
 pub fn may_see(model: &gguf::Metadata) -> bool {
-    kind_for(architecture_of(model)).is_some()
+    match architecture_of(model) {
+        "llama" => pixtral::is_in_vocabulary(model),
+        architecture => KINDS.iter().any(|kind| kind.architectures.contains(&architecture)),
+    }
 }
 
 fn architecture_of(metadata: &gguf::Metadata) -> &str {
@@ -184,12 +190,14 @@ pub fn describe(
     let size = |key: &str| metadata.get(key).and_then(gguf::Value::as_u64).unwrap_or(1) as usize;
     let width = size("clip.vision.embedding_length");
     let patch = size("clip.vision.patch_size");
+    // Without layers it is an ordinary matrix, and otherwise a convolution.
+    let shape = match specs.iter().find(|spec| spec.name == settings::PATCH_MATRIX) {
+        Some(spec) if size("clip.vision.block_count") == 0 => spec.shape.clone(),
+        _ => vec![width, 3, patch, patch],
+    };
     let description =
         Description { metadata, specs, vocab_size: 0, favours_values: false, keeps_stored_types: false };
-    Ok(Some(ProjectorDescription {
-        description,
-        patch_shape: (settings::PATCH_MATRIX, vec![width, 3, patch, patch]),
-    }))
+    Ok(Some(ProjectorDescription { description, patch_shape: (settings::PATCH_MATRIX, shape) }))
 }
 
 /// Builds the graphs of a projector's file. The weights stay in the file's mapping.

@@ -2,24 +2,24 @@
 
 use std::iter::zip;
 
-use hf2q_graph::{Activation, Graph, KvCache, Mask, Pairs, Rope, Value, Weight};
+use hf2q_graph::{Activation, Graph, Pairs, Rope, Value, Weight};
 use hf2q_quant::BlockType;
-use hf2q_vision::{Patching, ResizeRule};
+use hf2q_vision::{Interpolation, Patching, ResizeRule};
 
-use super::layers::TowerBlock;
+use super::block::{Block, Stack, TowerNorm, linear};
 use super::settings::{self, LEAST_PIXELS, MAX_AREA, MAX_MERGE, MOST_PIXELS, PATCH_MATRIX, TowerShape};
 use super::{ImageTokens, LayerRun, PatchPositions, Tower, TowerKind};
 use crate::Error;
 use crate::blocks::LayerNorm;
 use crate::keys::{Keys, MAX_WIDTH};
 use crate::origin::SourcePart;
-use crate::origin::Transform::Keep;
 use crate::spec::TensorRole::{Matrix, Precise};
 use crate::tensors::{Linear, Tensors};
 
 pub const KIND: TowerKind = TowerKind {
     name: "qwen3vl_merger",
     architectures: &["qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"],
+    types: None,
     first_matrix: "visual.patch_embed.proj.weight",
     modules: &["visual."],
     describe: |k, t| weights(t, &config(k)?).map(drop),
@@ -32,7 +32,6 @@ pub const KIND: TowerKind = TowerKind {
 /// The limits of the published processors, and those of llama.cpp, whose files do not state them.
 const PUBLISHED_AREAS: [usize; 2] = [1 << 16, 1 << 24];
 const PEER_AREAS: [usize; 2] = [8 << 10, 1 << 22];
-const USUAL_ROPE_BASE: f32 = 1e4;
 
 struct TowerConfig {
     shape: TowerShape,
@@ -51,30 +50,28 @@ fn config(k: &mut Keys) -> Result<TowerConfig, Error> {
     let shape = TowerShape::read(k, ["depth", "num_heads"], [27, 1152, 4304, 16])?;
     let merge = k.count(MERGE.0, MERGE.1, Some(2), MAX_MERGE)?;
     k.require("image_processor.merge_size", "", merge)?;
-    let [mean, deviation] = settings::normalisation(k, [0.5, 0.5], true)?;
+    let [mean, deviation] = settings::normalisation(k, [[0.5; 3]; 2], true)?;
     let usual = if k.is_gguf() { PEER_AREAS } else { PUBLISHED_AREAS };
     k.respell("image_processor.min_pixels", "image_processor.size.shortest_edge");
     k.respell("image_processor.max_pixels", "image_processor.size.longest_edge");
     let most = k.count("image_processor.max_pixels", MOST_PIXELS, Some(usual[1]), MAX_AREA)?;
     let least = k.count("image_processor.min_pixels", LEAST_PIXELS, Some(usual[0].min(most)), most)?;
-    let patching =
-        Patching { patch: shape.patch, merge, sizing: ResizeRule::Within { least, most }, mean, deviation };
+    let interpolation = settings::interpolation(k, Interpolation::Bicubic)?;
+    let patching = Patching {
+        patch: shape.patch,
+        merge,
+        sizing: ResizeRule::Within { least, most },
+        interpolation,
+        mean,
+        deviation,
+    };
     Ok(TowerConfig {
         shape,
         patching,
         table_side: table_side(k, shape.patch)?,
         featured: featured(k, shape.layers)?,
-        rope_base: rope_base(k)?,
+        rope_base: settings::rope_base(k)?,
     })
-}
-
-fn rope_base(k: &mut Keys) -> Result<f32, Error> {
-    const KEYS: (&str, &str) = ("vision_config.rope_parameters.rope_theta", "vision.rope.freq_base");
-    let base = k.get_or(KEYS.0, KEYS.1, USUAL_ROPE_BASE)?;
-    if base < 1.0 {
-        return Err(k.invalid(KEYS.0, KEYS.1, base, "at least 1"));
-    }
-    Ok(base)
 }
 
 fn table_side(k: &mut Keys, patch: usize) -> Result<usize, Error> {
@@ -113,24 +110,17 @@ struct Weights<W> {
     features: Vec<PatchMerger<W>>,
 }
 
-struct Block<W> {
-    attn_norm: LayerNorm<W>,
-    qkv: W,
-    qkv_bias: W,
-    out: Linear<W>,
-    ffn_norm: LayerNorm<W>,
-    up: Linear<W>,
-    down: Linear<W>,
-}
-
 struct PatchMerger<W> {
     norm: LayerNorm<W>,
     up: Linear<W>,
     down: Linear<W>,
 }
 
-fn linear<W>(t: &mut Tensors<W>, source: &str, name: &str, shape: [usize; 2]) -> Result<Linear<W>, Error> {
-    t.linear(source, name, shape, Matrix, Keep, true)
+/// One matrix holds queries, keys and values.
+fn qkv<W>(t: &mut Tensors<W>, w: usize) -> Result<[Linear<W>; 3], Error> {
+    let [q, k, v] = t.claim_split(t.spec("attn.qkv", "attn_qkv", [3 * w, w], Matrix), [w; 3])?;
+    let [q_bias, k_bias, v_bias] = t.claim_split(t.bias_spec("attn.qkv", "attn_qkv", 3 * w), [w; 3])?;
+    Ok([Linear::biased(q, q_bias), Linear::biased(k, k_bias), Linear::biased(v, v_bias)])
 }
 
 #[rustfmt::skip]
@@ -152,13 +142,13 @@ fn weights<W>(t: &mut Tensors<W>, c: &TowerConfig) -> Result<Weights<W>, Error> 
         patch_bias: t.claim(t.bias_spec("model.visual.patch_embed.proj", "v.patch_embd", w))?,
         positions:  t.weight("model.visual.pos_embed", "v.position_embd", [c.table_side.pow(2), w], Precise)?,
         blocks: t.repeat(layers, "model.visual.blocks", "v.blk", |t| Ok(Block {
-            attn_norm: LayerNorm::claim(t, "norm1",  "ln1",      w)?,
-            qkv:       t.weight("attn.qkv",          "attn_qkv", [3 * w, w], Matrix)?,
-            qkv_bias:  t.claim(t.bias_spec("attn.qkv", "attn_qkv", 3 * w))?,
-            out:       linear(t, "attn.proj",        "attn_out", [w, w])?,
-            ffn_norm:  LayerNorm::claim(t, "norm2",  "ln2",      w)?,
-            up:        linear(t, "mlp.linear_fc1",   "ffn_up",   [ffn, w])?,
-            down:      linear(t, "mlp.linear_fc2",   "ffn_down", [w, ffn])?,
+            attn_norm: TowerNorm::Layer(LayerNorm::claim(t, "norm1", "ln1", w)?),
+            qkv:       qkv(t, w)?,
+            out:       linear(t, "attn.proj",      "attn_out", [w, w])?,
+            ffn_norm:  TowerNorm::Layer(LayerNorm::claim(t, "norm2", "ln2", w)?),
+            gate:      None,
+            up:        linear(t, "mlp.linear_fc1", "ffn_up",   [ffn, w])?,
+            down:      linear(t, "mlp.linear_fc2", "ffn_down", [w, ffn])?,
         }))?,
         merger: PatchMerger {
             norm: LayerNorm::claim(t, "model.visual.merger.norm", "v.post_ln", w)?,
@@ -178,10 +168,6 @@ fn frame<W>(t: &mut Tensors<W>, frame: usize, name: &str, width: usize, patch: u
     }))
 }
 
-fn vector(of: &Weight, values: &[f32]) -> Weight {
-    Weight::encode(of.name(), BlockType::F32, [1, values.len()], values)
-}
-
 impl PatchMerger<Weight> {
     /// The norm covers each patch or the whole cell, as its length says.
     fn graph(&self, cell: usize, eps: f32) -> Graph {
@@ -196,47 +182,6 @@ impl PatchMerger<Weight> {
     }
 }
 
-/// A block, with its one matrix for queries, keys and values cut in three.
-struct Layer<'a> {
-    shape: TowerShape,
-    block: &'a Block<Weight>,
-    rope: &'a Rope,
-    /// Each with its bias.
-    projections: [(Weight, Weight); 3],
-}
-
-impl<'a> Layer<'a> {
-    fn new(shape: TowerShape, block: &'a Block<Weight>, rope: &'a Rope) -> Self {
-        let biases = block.qkv_bias.decode();
-        let projections = [0, 1, 2].map(|nth| {
-            let rows = nth * shape.width..(nth + 1) * shape.width;
-            (block.qkv.slice(rows.clone()), vector(&block.qkv_bias, &biases[rows]))
-        });
-        Self { shape, block, rope, projections }
-    }
-
-    fn project<'g>(&self, h: Value<'g>, nth: usize) -> Value<'g> {
-        let (matrix, bias) = &self.projections[nth];
-        h.matmul(matrix).bias(Some(bias)).heads(self.shape.heads)
-    }
-}
-
-impl TowerBlock for Layer<'_> {
-    fn attention_input<'g>(&self, x: Value<'g>) -> Value<'g> {
-        self.block.attn_norm.apply(x, self.shape.eps)
-    }
-
-    fn keys_and_values<'g>(&self, h: Value<'g>) -> [Value<'g>; 2] {
-        [self.project(h, 1).rope(self.rope), self.project(h, 2)]
-    }
-
-    fn rest<'g>(&self, mut x: Value<'g>, h: Value<'g>, cache: KvCache) -> Value<'g> {
-        let b = self.block;
-        x += b.out.apply(self.project(h, 0).rope(self.rope).attend(cache, Mask::Whole));
-        x + b.down.apply(b.up.apply(b.ffn_norm.apply(x, self.shape.eps)).activate(Activation::GeluTanh))
-    }
-}
-
 fn tower(c: &TowerConfig, w: &Weights<Weight>) -> Tower {
     let TowerShape { width, eps, .. } = c.shape;
     let patching = c.patching;
@@ -248,7 +193,9 @@ fn tower(c: &TowerConfig, w: &Weights<Weight>) -> Tower {
     let both: Vec<f32> = zip(w.frames[0].decode(), w.frames[1].decode()).map(|(a, b)| a + b).collect();
     let patch_matrix = Weight::encode(PATCH_MATRIX, BlockType::F32, [width, patching.width()], &both);
     let cell = width * patching.cell_patches();
-    let layers: Vec<Layer> = w.blocks.iter().map(|block| Layer::new(c.shape, block, &rope)).collect();
+    let stack =
+        Stack { shape: c.shape, rope: Some(&rope), activation: Activation::GeluTanh, final_norm: None };
+    let layers = stack.layers(&w.blocks);
     let feature_after = |layer| {
         let (_, merger) = zip(&c.featured, &w.features).find(|(at, _)| **at == layer)?;
         Some(merger.graph(cell, eps))
@@ -257,14 +204,13 @@ fn tower(c: &TowerConfig, w: &Weights<Weight>) -> Tower {
         patching,
         longest_side: usize::MAX,
         embed: Graph::build(|g| g.input(patching.width()).matmul(&patch_matrix).bias(Some(&w.patch_bias))),
-        positions: PatchPositions::stretched(w.positions.clone()),
+        positions: Some(PatchPositions::stretched(w.positions.clone())),
         runs: LayerRun::all(width, &layers, feature_after),
         pooling: None,
         merge: w.merger.graph(cell, eps),
         reading: ImageTokens {
-            markers: ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"],
             is_spatial: true,
-            is_mutual: false,
+            ..ImageTokens::between("<|vision_start|>", &["<|image_pad|>"], "<|vision_end|>")
         },
         wants_per_layer_input: false,
     }

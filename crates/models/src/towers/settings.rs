@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use hf2q_formats::json;
+use hf2q_vision::Interpolation;
 use serde_json::Value as Json;
 
 use crate::Error;
@@ -14,13 +15,13 @@ pub const PROCESSOR_FILES: [&str; 2] = ["processor_config.json", "preprocessor_c
 /// The name under which those settings are put beside the config's.
 pub const PROCESSOR: &str = "image_processor";
 pub const PATCH_MATRIX: &str = "v.patch_embd.weight";
+pub const POSITIONS: &str = "v.position_embd.weight";
 pub const LEAST_PIXELS: &str = "vision.image_min_pixels";
 pub const MOST_PIXELS: &str = "vision.image_max_pixels";
 pub const MAX_AREA: usize = 1 << 28;
 pub const MAX_MERGE: usize = 8;
-const MAX_PATCH: usize = 64;
-/// Pillow's number for it.
-const BICUBIC: usize = 3;
+pub const MAX_PATCH: usize = 64;
+const USUAL_ROPE_BASE: f32 = 1e4;
 
 pub fn processor(folder: Option<&Path>) -> Result<Option<Json>, Error> {
     let read = |name| {
@@ -66,8 +67,6 @@ impl TowerShape {
         if !shape.width.is_multiple_of(4 * shape.heads) || shape.head_dim() > MAX_HEAD_DIM {
             let heads = format!("an image tower with {} heads in {} channels", shape.heads, shape.width);
             return Err(Error::unsupported(heads));
-        } else if k.config_only("image_processor.resample")?.unwrap_or(BICUBIC) != BICUBIC {
-            return Err(Error::unsupported("an image processor whose resampling is not bicubic"));
         }
         k.require("vision_config.head_dim", "vision.attention.head_dim", shape.head_dim())?;
         k.require("vision_config.num_key_value_heads", "", shape.heads)?;
@@ -81,7 +80,7 @@ impl TowerShape {
     }
 }
 
-fn refuse_variants(k: &Keys) -> Result<(), Error> {
+pub fn refuse_variants(k: &Keys) -> Result<(), Error> {
     const ROPE: &str = "vision_config.rope_parameters.rope_type";
     const RESCALE: &str = "image_processor.rescale_factor";
     // transformers takes the first name for the second.
@@ -95,8 +94,28 @@ fn refuse_variants(k: &Keys) -> Result<(), Error> {
     }
     k.require("image_processor.do_rescale", "", true)?;
     k.require("vision_config.in_channels", "", 3_usize)?;
+    k.require("vision_config.num_channels", "", 3_usize)?;
     k.require("vision_config.temporal_patch_size", "", 2_usize)?;
     k.require("image_processor.temporal_patch_size", "", 2_usize)
+}
+
+/// Refuses a processor that resamples in another way than its kind's. A projector has no key for that.
+pub fn interpolation(k: &Keys, usual: Interpolation) -> Result<Interpolation, Error> {
+    // Pillow's numbers.
+    let (number, name) = if usual == Interpolation::Bicubic { (3, "bicubic") } else { (2, "bilinear") };
+    if k.config_only::<usize>("image_processor.resample")?.is_some_and(|given| given != number) {
+        return Err(Error::unsupported(format!("an image processor whose resampling is not {name}")));
+    }
+    Ok(usual)
+}
+
+pub fn rope_base(k: &mut Keys) -> Result<f32, Error> {
+    const KEYS: (&str, &str) = ("vision_config.rope_parameters.rope_theta", "vision.rope.freq_base");
+    let base = k.get_or(KEYS.0, KEYS.1, USUAL_ROPE_BASE)?;
+    if base < 1.0 {
+        return Err(k.invalid(KEYS.0, KEYS.1, base, "at least 1"));
+    }
+    Ok(base)
 }
 
 /// Refuses a tower whose `setting` names another activation than the tanh form of GELU.
@@ -111,13 +130,13 @@ pub fn require_gelu(k: &mut Keys, setting: &str) -> Result<(), Error> {
 }
 
 /// The mean and the deviation of each channel, as the processor applies them.
-pub fn normalisation(k: &mut Keys, usual: [f32; 2], by_default: bool) -> Result<[[f32; 3]; 2], Error> {
+pub fn normalisation(k: &mut Keys, usual: [[f32; 3]; 2], by_default: bool) -> Result<[[f32; 3]; 2], Error> {
     let applies = k.config_only("image_processor.do_normalize")?.unwrap_or(by_default || k.is_gguf());
-    let mut read = |name: &str, usual: f32, neutral: f32| {
+    let mut read = |name: &str, usual: [f32; 3], neutral: f32| {
         let config = format!("{PROCESSOR}.{name}");
         let gguf = format!("vision.{name}");
         let given =
-            if applies { k.peek(&config, &gguf)?.unwrap_or(vec![usual; 3]) } else { vec![neutral; 3] };
+            if applies { k.peek(&config, &gguf)?.unwrap_or(usual.to_vec()) } else { vec![neutral; 3] };
         let channels = <[f32; 3]>::try_from(k.record(&gguf, given)).ok();
         let channels = channels.filter(|channels| neutral == 0.0 || !channels.contains(&0.0));
         channels.ok_or_else(|| {

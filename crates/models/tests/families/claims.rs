@@ -6,6 +6,7 @@ use serde_json::{Value as Json, json};
 
 use crate::harness::{TestModel, assert_refused, folder_of};
 use crate::tiny::{VariantKind, distinct, merged, names, tiny};
+use crate::towers::projector;
 
 const PROMPT: &[usize] = &[9];
 
@@ -86,16 +87,6 @@ fn a_copy_does_not_inherit_a_key_that_would_begin_to_count() {
     assert!(inherited_keys(&foreign.with_key("hf2q.source", "tiny").file()).get(KEY).is_some());
 }
 
-fn projector(name: &str) -> TestModel {
-    let description = towers::describe(&tiny(name), None, None).unwrap().unwrap().description;
-    let ones = |spec: hf2q_models::WeightSpec| {
-        (spec.name.clone(), (spec.shape.clone(), vec![1.0; spec.height() * spec.width()]))
-    };
-    let mut tensors: crate::harness::NamedTensors = description.specs.into_iter().map(ones).collect();
-    tensors.get_mut("v.patch_embd.weight").unwrap().0 = vec![16, 3, 2, 2];
-    TestModel { metadata: description.metadata, tensors }
-}
-
 #[test]
 fn a_projector_claims_its_keys() {
     for name in names(&[VariantKind::Multimodal]) {
@@ -120,6 +111,10 @@ fn an_image_processor_that_would_be_followed_wrongly_is_refused() {
         ("qwen3-vl", json!({ "do_rescale": false }), "do_rescale"),
         ("gemma4-vision", json!({ "rescale_factor": 0.5 }), "rescale_factor"),
         ("gemma4-vision", json!({ "pooling_kernel_size": 2 }), "pooling_kernel_size"),
+        ("gemma3-vision", json!({ "do_pan_and_scan": true }), "do_pan_and_scan"),
+        ("gemma3-vision", json!({ "size": { "height": 64, "width": 64 } }), "size.height"),
+        ("gemma3-vision", json!({ "resample": 3 }), "bilinear"),
+        ("mistral3-vision", json!({ "patch_size": { "height": 14, "width": 14 } }), "patch_size"),
     ];
     for (name, settings, words) in cases {
         let folder = folder_of(&[("preprocessor_config.json", settings)]);

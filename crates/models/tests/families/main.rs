@@ -12,3 +12,4 @@ mod real_shapes;
 mod refusals;
 mod saved;
 mod tiny;
+mod towers;

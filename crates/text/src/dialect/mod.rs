@@ -29,8 +29,8 @@ pub struct Dialect {
     writing: Writing,
     /// Logs that tools go in the general prompt, when a conversation first has some.
     fallback_warning: Once,
-    /// The spelling of the token that stands for an image, if the model sees.
-    placeholder: Option<String>,
+    /// `None` unless the model sees.
+    image_spelling: Option<images::ImageSpelling>,
     /// The roles in whose messages the template places images itself.
     shows_images: Vec<Role>,
     /// Takes over when a conversation has tools.
@@ -54,21 +54,21 @@ impl Dialect {
             habits,
             writing,
             fallback_warning: Once::new(),
-            placeholder: None,
+            image_spelling: None,
             shows_images: Vec::new(),
             tool_use,
         }
     }
 
-    /// The same dialect, for a model that sees. Its prompts have this token once for each [`image_mark`].
-    pub fn seeing(mut self, tokenizer: &Tokenizer, placeholder: &str) -> Self {
-        self.tool_use = self.tool_use.map(|dialect| Box::new(dialect.seeing(tokenizer, placeholder)));
-        self.placeholder = Some(placeholder.to_owned());
+    /// The same dialect, for a model that sees. Its prompts have this spelling once for each [`image_mark`].
+    pub fn seeing(mut self, tokenizer: &Tokenizer, spelling: &images::ImageSpelling) -> Self {
+        self.tool_use = self.tool_use.map(|dialect| Box::new(dialect.seeing(tokenizer, spelling)));
+        self.image_spelling = Some(spelling.clone());
         let shows = |dialect: &Self, messages: &[Message]| {
             let chat = dialect.variables(messages, &Conversation::default(), true);
             tokenizer
                 .render_chat(&dialect.template, &chat)
-                .is_ok_and(|text| text.matches(placeholder).count() == 1)
+                .is_ok_and(|text| text.matches(&spelling.in_template).count() == 1)
         };
         let call = ToolCall { id: "call00000".to_owned(), name: "called".to_owned(), arguments: json!({}) };
         let result = Message::result(call.id.clone(), image_mark(0));
@@ -139,8 +139,8 @@ impl Dialect {
         let render = |messages: &[Message], has_header| -> Result<String> {
             let text = tokenizer
                 .render_shielded(&self.template, &self.variables(messages, &conversation, has_header))?;
-            Ok(match &self.placeholder {
-                Some(placeholder) if !images.is_empty() => images::spell_images(&text, placeholder),
+            Ok(match &self.image_spelling {
+                Some(spelling) if !images.is_empty() => spelling.spell(&text),
                 _ => text,
             })
         };

@@ -46,7 +46,10 @@ pub fn check(context: &CheckContext) -> Result<()> {
         let module = model.replace('-', "_");
         let mut settings = settings_in(&models.join(&module), &module)?;
         // A tower that hf2q does not run is left out whole.
-        if !towers::is_declared(&merged(variants[0].config.clone(), json!({ "vision_config": {} }))) {
+        let may_see = |variant: &&Variant| {
+            towers::is_declared(&merged(variant.config.clone(), json!({ "vision_config": {} })))
+        };
+        if !variants.iter().any(may_see) {
             settings.retain(|setting| !setting.starts_with("vision_config"));
         }
         for setting in settings {
