@@ -4,6 +4,7 @@ Each folder gets `samples.json`. The files are SmolLM2's, all-MiniLM's, or a sma
 """
 
 import argparse
+import base64
 import json
 import shutil
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any
 import tokenizers
 import transformers
 from tokenizers import normalizers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
 from oracles import peer_tokens
 
@@ -21,6 +24,11 @@ LISTS = ["vocab.json", "merges.txt"]
 SMOLLM, MINILM, LLAMA2 = "SmolLM2-135M-Instruct", "all-MiniLM-L6-v2", "llama2"
 RSTRIP = {"2": {"content": "<|im_end|>", "special": True, "rstrip": True, "normalized": False}}
 NAMED = {"pad_token": "[A]", "sep_token": "the", "extra_special_tokens": ["[B]"]}
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 # transformers loads an empty vocabulary for Qwen3.5 from the two lists, so it is no oracle for that.
 # The source and which of its files, the type of model, and the class with its settings.
@@ -53,6 +61,34 @@ def write_llama2(folder: Path, texts: list[str]) -> None:
     (folder / "tokenizer.json").write_text(json.dumps(saved), encoding="utf-8")
 
 
+def write_tekken(folder: Path, models: Path, texts: dict[str, str]) -> None:
+    """SmolLM2's tokens as `tekken.json` alone. Mistral's library puts BOS before a text, and transformers does not."""
+    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    merges = json.loads((models / SMOLLM / "tokenizer.json").read_text(encoding="utf-8"))["model"]["merges"]
+    joined = (bytes(byte_of[character] for character in "".join(merge).replace(" ", "")) for merge in merges)
+    tokens = dict.fromkeys([*(bytes([byte]) for byte in range(256)), *joined])
+    special = ["<unk>", "<s>", "</s>", "<pad>", "[SEP]"]
+    file = {
+        "config": {"pattern": TEKKEN, "default_vocab_size": 40_000, "default_num_special_tokens": 100},
+        "vocab": [
+            {"rank": i, "token_bytes": base64.b64encode(token).decode()} for i, token in enumerate(tokens)
+        ],
+        "special_tokens": [
+            {"rank": i, "token_str": token, "is_control": True} for i, token in enumerate(special)
+        ],
+    }
+    folder.mkdir()
+    (folder / "tekken.json").write_text(json.dumps(file), encoding="utf-8")
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "mistral", "vocab_size": ROWS}), encoding="utf-8"
+    )
+    tokenizer = convert_tekken_tokenizer(str(folder / "tekken.json"))
+    samples = [
+        {"name": name, "text": text, "ids": [1, *tokenizer.encode(text)]} for name, text in texts.items()
+    ]
+    (folder / "samples.json").write_text(json.dumps(samples), encoding="utf-8")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for argument in ("models", "out"):
@@ -76,6 +112,7 @@ def main() -> None:
         ]
         (folder / "samples.json").write_text(json.dumps(samples), encoding="utf-8")
     shutil.rmtree(args.out / LLAMA2)
+    write_tekken(args.out / "tekken", args.models, texts)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ pub enum Error {
     #[error("{path} is damaged: {reason}. Download it again")]
     Damaged { path: PathBuf, reason: String },
     #[error(
-        "{folder} has no tokenizer.json, tokenizer.model or vocab.txt, nor vocab.json with merges.txt. Copy \
+        "{folder} has no tokenizer.json, tokenizer.model, tekken.json or vocab.txt, nor vocab.json with merges.txt. Copy \
          the tokenizer's files there from the model that this one was made from"
     )]
     NoTokenizerFile { folder: PathBuf },

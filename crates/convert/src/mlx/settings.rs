@@ -14,7 +14,7 @@ use super::plan::MlxPlan;
 use super::recipe::MlxRecipe;
 use crate::Result;
 use crate::source::folder::{
-    Folder, GENERATION_CONFIG, MORE_TEMPLATES, TOKENIZER_CONFIG, TOKENIZERS, VOCAB_AND_MERGES, list,
+    Folder, GENERATION_CONFIG, MORE_TEMPLATES, TEKKEN, TOKENIZER_CONFIG, TOKENIZERS, VOCAB_AND_MERGES, list,
     text_settings,
 };
 
@@ -41,7 +41,7 @@ pub fn declared_float(config: &Json) -> Option<BlockType> {
 
 /// Whether a file of this name is one that [`text_files`] can give.
 pub fn is_text_file(name: &str) -> bool {
-    let known = [&[GENERATION_CONFIG][..], &TOKENIZERS, &VOCAB_AND_MERGES, &OTHER_TEXT_FILES];
+    let known = [&[GENERATION_CONFIG, TEKKEN][..], &TOKENIZERS, &VOCAB_AND_MERGES, &OTHER_TEXT_FILES];
     known.iter().any(|names| names.contains(&name))
 }
 
@@ -55,8 +55,8 @@ pub fn text_files(folder: &Folder) -> Result<Vec<(String, Vec<u8>)>> {
     if let Some(tokenizer) = folder.tokenizer() {
         let templates = named_templates(tokenizer)?;
         let is_whole = tokenizer.join(TOKENIZERS[0]).exists();
-        let parts = if is_whole { &[][..] } else { &VOCAB_AND_MERGES };
-        for name in [&TOKENIZERS, parts, &OTHER_TEXT_FILES].concat() {
+        let parts = if is_whole { Vec::new() } else { [&VOCAB_AND_MERGES[..], &[TEKKEN]].concat() };
+        for name in [&TOKENIZERS[..], &parts, &OTHER_TEXT_FILES].concat() {
             let path = tokenizer.join(name);
             // transformers would take that file's template, and pass over the list.
             if !path.is_file() || name == TEMPLATE && !templates.is_empty() {

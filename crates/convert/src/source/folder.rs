@@ -19,6 +19,8 @@ pub const CARD: &str = "README.md";
 pub const TOKENIZERS: [&str; 3] = ["tokenizer.json", "tokenizer.model", "vocab.txt"];
 /// The older form of a BPE tokenizer. It counts only where there is no `tokenizer.json`.
 pub const VOCAB_AND_MERGES: [&str; 2] = ["vocab.json", "merges.txt"];
+/// Mistral's form, which also counts only there. It needs no other file.
+pub const TEKKEN: &str = "tekken.json";
 pub const MORE_TEMPLATES: &str = "additional_chat_templates";
 const MODULES: &str = "modules.json";
 const SENTENCE_MODEL: &str = "config_sentence_transformers.json";
@@ -43,6 +45,11 @@ pub fn is_small_input(name: &str) -> bool {
                 || PROCESSOR_FILES.contains(&name)
         }
     }
+}
+
+/// Whether a tokenizer's file counts only where there is no `tokenizer.json`.
+pub fn is_fallback(name: &str) -> bool {
+    name == TEKKEN || VOCAB_AND_MERGES.contains(&name)
 }
 
 /// The files in `folder` and in the folders just inside it, as a repository would list them.
@@ -123,7 +130,7 @@ impl Folder {
     /// The folder with the tokenizer, if there is one.
     pub fn tokenizer(&self) -> Option<&Path> {
         let has_one = |folder: &&PathBuf| {
-            TOKENIZERS.iter().chain(&VOCAB_AND_MERGES[..1]).any(|name| folder.join(name).exists())
+            TOKENIZERS.iter().chain(&[VOCAB_AND_MERGES[0], TEKKEN]).any(|name| folder.join(name).exists())
         };
         self.adapter.iter().chain(&self.path).find(has_one).map(PathBuf::as_path)
     }
@@ -169,7 +176,7 @@ fn is_stamped(folder: &Path, name: &str) -> bool {
         }
         // It never changes without the weights.
         PROMPT_ENCODER => false,
-        _ if VOCAB_AND_MERGES.contains(&name) => !folder.join(TOKENIZERS[0]).exists(),
+        _ if is_fallback(name) => !folder.join(TOKENIZERS[0]).exists(),
         _ => is_small_input(name) || [safetensors::SINGLE, safetensors::INDEX].contains(&name),
     }
 }

@@ -8,7 +8,8 @@ use hf2q_formats::checkpoint::{Adapter, Checkpoint, Files, LocalFolder, Needed};
 use hf2q_hub::{Fetch, Hub, HubName, RepoName, Snapshot};
 
 use super::folder::{
-    CONFIG, Folder, TOKENIZER_CONFIG, TOKENIZERS, VOCAB_AND_MERGES, is_small_input, text_settings,
+    CONFIG, Folder, TEKKEN, TOKENIZER_CONFIG, TOKENIZERS, VOCAB_AND_MERGES, is_fallback, is_small_input,
+    text_settings,
 };
 use super::identity::Identity;
 use super::location::{Location, at_revision};
@@ -181,14 +182,13 @@ fn snapshot_of(name: &HubName, search: FindOptions) -> Result<Snapshot> {
 pub fn has_whole_checkpoint(snapshot: &Snapshot) -> bool {
     let has_tokenizer = TOKENIZERS.iter().any(|name| snapshot.lists(name))
         || VOCAB_AND_MERGES.iter().all(|name| snapshot.lists(name));
-    snapshot.has_weights() && snapshot.lists(TOKENIZER_CONFIG) && has_tokenizer
+    snapshot.has_weights() && (snapshot.lists(TOKENIZER_CONFIG) && has_tokenizer || snapshot.lists(TEKKEN))
 }
 
 /// Fetches all that conversion reads but the weights.
 fn fetch_small(snapshot: &Snapshot, report: Reporter) -> Result<()> {
     let needs_bpe_files = !snapshot.lists("tokenizer.json");
-    let is_wanted =
-        |name: &str| if VOCAB_AND_MERGES.contains(&name) { needs_bpe_files } else { is_small_input(name) };
+    let is_wanted = |name: &str| if is_fallback(name) { needs_bpe_files } else { is_small_input(name) };
     Ok(snapshot.fetch_small(is_wanted, &report_downloads(report))?)
 }
 

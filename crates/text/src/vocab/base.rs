@@ -27,7 +27,7 @@ pub(super) fn table(checkpoint: &mut TokenizerFolder, rows: usize) -> Result<Tok
     }
     let mut table = match from_tokenizer_files(checkpoint, rows)? {
         Some(table) => table,
-        None => from_lists(checkpoint, rows)?,
+        None => super::tekken::table(checkpoint, rows)?.map_or_else(|| from_lists(checkpoint, rows), Ok)?,
     };
     match &mut table.scheme {
         TokenizerScheme::ByteLevel(rules) => *rules = byte_level_rules(checkpoint, rules)?,

@@ -16,6 +16,7 @@ mod roles;
 mod scheme;
 mod sentencepiece;
 mod special;
+mod tekken;
 mod templates;
 mod wordpiece;
 mod wrappers;

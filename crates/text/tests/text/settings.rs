@@ -308,3 +308,37 @@ fn named_templates_are_kept_from_wherever_they_were_saved() {
         );
     }
 }
+
+/// Two tokens that the model has after the bytes, and one that it has not.
+fn tekken() -> Json {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    let tokens = (0..=u8::MAX).map(|byte| vec![byte]).chain(["he", "the", "then"].map(Vec::from));
+    let ranked =
+        |(rank, bytes): (usize, Vec<u8>)| json!({"rank": rank, "token_bytes": BASE64_STANDARD.encode(bytes)});
+    let vocab: Vec<Json> = tokens.enumerate().map(ranked).collect();
+    json!({"config": {"pattern": LLAMA3, "default_vocab_size": 288, "default_num_special_tokens": 30}, "vocab": vocab})
+}
+
+#[test]
+fn tekken_alone_is_a_whole_tokenizer() {
+    let export = |file: &Json| TestFolder::empty().file("tekken.json", file.to_string()).export(ROWS);
+    let ids = |file: &Json, text| {
+        Tokenizer::from_metadata(&export(file).unwrap()).unwrap().encode_prompt(text).unwrap()
+    };
+    let n = 30 + u32::from(b'n');
+    assert_eq!(ids(&tekken(), "[INST]then<SPECIAL_29>"), [1, 3, 287, n, 29]);
+    let mut listed = tekken();
+    listed["special_tokens"] = json!([{"rank": 0, "token_str": "[THINK]"}, {"rank": 5, "token_str": "<s>"}]);
+    assert_eq!(ids(&listed, "[THINK]hen"), [5, 0, 286, n]);
+
+    for (pointer, value, said) in [
+        ("/config/pattern", json!("odd"), "odd"),
+        ("/config/default_num_special_tokens", json!(4), "past its 4 special tokens"),
+        ("/config/default_num_special_tokens", json!(u64::MAX), "400"),
+        ("/vocab/7/token_bytes", json!("?"), "rank 7"),
+        ("/vocab", json!({}), "tekken.json"),
+    ] {
+        let error = export(&with(tekken(), pointer, value)).unwrap_err().to_string();
+        assert!(error.contains(said), "{pointer}: {error}");
+    }
+}
