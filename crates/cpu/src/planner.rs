@@ -194,7 +194,14 @@ impl<'a, Pack: Fn(&Weight, usize) -> Result<Arc<Panels>, Error>> Planner<'a, Pac
         if let Some(Task::Node { id, prepared }) = self.planned.tasks.last_mut()
             && *id == input.x
             && input.route.is_none()
-            && matches!(self.graph.node(*id).op, Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::Gated { .. })
+            && matches!(
+                self.graph.node(*id).op,
+                Op::RmsNorm { .. }
+                    | Op::LayerNorm { .. }
+                    | Op::Gated { .. }
+                    | Op::GatedMean { .. }
+                    | Op::Rotate { .. }
+            )
         {
             prepared.roundings = roundings(fused.iter().flat_map(PlannedMatmul::matrices));
             is_rounded = true;

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
-use hf2q_graph::{Batch, BatchRules, Error, Graph, Op, Plan, PlanLimits, State, Tap, ValueId};
+use hf2q_graph::{Batch, BatchRules, ChosenBlocks, Error, Graph, Op, Plan, PlanLimits, State, Tap, ValueId};
 
 use crate::Machine;
 use crate::attention::latent::{self, LatentJob};
+use crate::attention::paged::{self, PagedJob};
 use crate::attention::select::{self, Ranks};
-use crate::attention::{DecodedTerms, Partials, flash, paged};
+use crate::attention::{DecodedTerms, Partials, StepBlocks, flash};
 use crate::matmul::{self, Epilogue, ExpertChoices, FusedMatmul, MAX_FUSED, Panels};
 use crate::memory::{Disjoint, Region};
 use crate::planner::{MatmulSource, PlannedEpilogue, PlannedMatmul, Prepared, Task, Tasks};
@@ -202,9 +203,15 @@ impl NodeJob<'_> {
         let get = |id| values.get(id);
         let read = |cache| store.read(values.graph().kv_cache_of(cache).0);
         match node.op {
-            Op::Attend { q, cache, attention, .. } => {
+            Op::Attend { q, cache, attention, chosen, .. } => {
                 let terms = DecodedTerms::of(constants);
-                paged::attend(step, partials, attention, terms, &read(cache), get(q), target)
+                let blocks = chosen.map(|ChosenBlocks { numbers, stride }| StepBlocks {
+                    numbers: get(numbers),
+                    most: values.graph().node(numbers).width,
+                    stride,
+                });
+                let job = PagedJob { attention, terms, cache: &read(cache), queries: get(q), blocks };
+                paged::attend(step, partials, job, target)
             }
             Op::AttendLatent { q, recent: own, compressed, chosen, ref attention } => {
                 // One thread must not lock a KV cache twice.

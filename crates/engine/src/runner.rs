@@ -172,6 +172,7 @@ impl Runner {
             }
             feed.sequence.reserve(feed.tokens.len())?;
             self.batch.begin_with_block_table(first, feed.sequence.block_table());
+            self.batch.set_earlier_tokens(feed.sequence.continue_with(feed.tokens));
             for (index, &token) in (first..).zip(feed.tokens) {
                 images.push(&mut self.batch, index, token, end - index <= feed.outputs);
             }

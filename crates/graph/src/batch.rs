@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Key, KvCacheShape, Mask, Rows, Weight};
+use crate::{Key, KvCacheShape, Mask, NgramHash, Rows, Weight};
 
 /// Where a sequence's state is.
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +34,8 @@ pub struct Segment {
     pub window_pages: Range<usize>,
     pub slots: RecurrentSlots,
     pub mutual: Mutual,
+    /// The last tokens before its rows, as far as they were given, as a range of the batch's own list.
+    pub(crate) earlier_tokens: Range<usize>,
 }
 
 /// Where a segment's rows also see its later rows, as those of an image do.
@@ -79,6 +81,7 @@ impl Segment {
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
     tokens: Vec<u32>,
+    earlier_tokens: Vec<u32>,
     positions: Vec<u32>,
     /// Each row's positions on the second and third axes.
     other_axes: Vec<[u32; 2]>,
@@ -93,6 +96,7 @@ pub struct Batch {
 impl Batch {
     pub fn clear(&mut self) {
         self.tokens.clear();
+        self.earlier_tokens.clear();
         self.positions.clear();
         self.other_axes.clear();
         self.token_types.clear();
@@ -117,6 +121,7 @@ impl Batch {
             window_pages,
             slots: block_table.slots,
             mutual: Mutual::Nowhere,
+            earlier_tokens: 0..0,
         });
     }
 
@@ -154,6 +159,14 @@ impl Batch {
     /// Gives the last row, which came ready, a token for the graph's lookups.
     pub fn set_token(&mut self, token: u32) {
         *self.tokens.last_mut().expect("there is a row") = token;
+    }
+
+    /// Gives the sequence last begun the tokens that it already holds, which a graph with n-grams needs.
+    pub fn set_earlier_tokens(&mut self, tokens: &[u32]) {
+        let first = self.earlier_tokens.len();
+        self.earlier_tokens.extend_from_slice(&tokens[tokens.len().saturating_sub(NgramHash::MAX_TOKENS)..]);
+        self.segments.last_mut().expect("a sequence has begun").earlier_tokens =
+            first..self.earlier_tokens.len();
     }
 
     /// Says where the rows of the sequence last begun see each other.
@@ -235,7 +248,15 @@ impl Batch {
             Key::TokenType => self.token_types[row] as usize,
             Key::Phase => self.segment_of(row).index_of(row) % table.rows(),
         };
-        table.decode_row(found, values);
+        table.look_up_row(found, values);
+    }
+
+    /// Writes the value of an `Ngrams` node for one row.
+    pub fn look_up_ngrams(&self, row: usize, table: &Weight, hash: &NgramHash, values: &mut [f32]) {
+        let segment = self.segment_of(row);
+        let before_step = &self.earlier_tokens[segment.earlier_tokens.clone()];
+        let earlier = before_step.iter().chain(&self.tokens[segment.rows.start..row]);
+        hash.look_up(table, self.tokens[row], earlier.rev().copied(), values);
     }
 
     /// Writes the value of an `Embed` node for one row.
@@ -244,7 +265,7 @@ impl Batch {
             (Some(ready), _) => values.copy_from_slice(ready),
             (None, Some(table)) => {
                 let (own, further) = values.split_at_mut(table.columns());
-                table.decode_row(self.tokens[row] as usize, own);
+                table.look_up_row(self.tokens[row] as usize, own);
                 further.fill(0.0);
             }
             (None, None) => unreachable!("BatchRules refuses a token where there is no table"),

@@ -39,6 +39,10 @@ pub enum Function {
     SoftCap(f32),
     /// Both ends are finite.
     Clamp(f32, f32),
+    /// `sign(x) * sqrt(max(|x|, floor))`, which is 0 at 0.
+    SignedRoot {
+        floor: f32,
+    },
 }
 
 impl Function {
@@ -48,6 +52,8 @@ impl Function {
             Self::Scale(factor) => x * factor,
             Self::SoftCap(cap) => cap * Activation::Tanh.apply(x / cap),
             Self::Clamp(low, high) => x.max(low).min(high),
+            Self::SignedRoot { .. } if x == 0.0 => 0.0,
+            Self::SignedRoot { floor } => x.abs().max(floor).sqrt().copysign(x),
         }
     }
 }

@@ -11,10 +11,12 @@ pub mod check;
 mod device;
 mod draw;
 mod error;
+mod folding;
 mod function;
 mod graph;
 mod interpreter;
 mod journal;
+mod ngrams;
 mod op;
 mod parameters;
 mod rewrite;
@@ -32,11 +34,13 @@ pub use builder::{Builder, Compressed, Extension, KvCache, Route, Shares, Value}
 pub use device::{Device, Plan, PlanLimits, host_memory};
 pub use draw::{Draw, Drawn, Draws, Outcome};
 pub use error::Error;
+pub use folding::Folding;
 pub use function::{Activation, ClampedSwiglu, Function, first_maximum};
 pub use graph::{Graph, Tap};
 pub use interpreter::Interpreter;
 pub use journal::Journal;
-pub use op::{Node, Op, Rows, ValueId};
+pub use ngrams::NgramHash;
+pub use op::{ChosenBlocks, Node, Op, Rows, ValueId};
 pub use parameters::{
     Attention, Compression, DeltaRule, HyperConnection, Key, LatentAttention, Mask, Routing, Score,
     ScoreTerms,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::{
     Activation, Attention, ClampedSwiglu, Compression, DeltaRule, Function, HyperConnection, Key, KvCacheId,
-    LatentAttention, RecurrentId, Rope, Routing, ScoreTerms, Weight,
+    LatentAttention, NgramHash, RecurrentId, Rope, Routing, ScoreTerms, Weight,
 };
 
 /// The value that a node computes, which is also the node's index in its graph.
@@ -20,6 +20,15 @@ pub enum Rows {
     All,
     /// Those in [`Batch::outputs`](crate::Batch::outputs), in that order. There may be none.
     Output,
+}
+
+/// Narrows causal attention to some of the blocks that have ended by a row, and the entries after the last that has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ChosenBlocks {
+    /// A `Select` among the blocks.
+    pub numbers: ValueId,
+    /// The entries in a block.
+    pub stride: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -40,7 +49,12 @@ pub enum Op {
         table: Weight,
         key: Key,
     },
-    /// `x / sqrt(mean(x²) + eps) * gain`, over each run of as many channels as `gain` has.
+    /// The rows of `table` that a row's n-grams hash to, side by side. The table is none of [`Op::weights`].
+    Ngrams {
+        table: Weight,
+        hash: Arc<NgramHash>,
+    },
+    /// `x / sqrt(mean(x²) + eps) * gain`, over each run of as many channels as `gain` has. The runs take its rows in turn.
     RmsNorm {
         x: ValueId,
         gain: Weight,
@@ -81,11 +95,18 @@ pub enum Op {
         x: ValueId,
         function: Function,
     },
-    /// The Walsh-Hadamard transform of each run of `run` channels, a power of two up to 64, divided by `sqrt(run)`.
-    /// It keeps dot products, and is its own inverse.
+    /// The Walsh-Hadamard transform of each run of `run` channels, a power of two, divided by `sqrt(run)`.
+    /// It keeps dot products, and is its own inverse. `signs`, repeated along the row, multiply `x` first.
     Rotate {
         x: ValueId,
         run: usize,
+        signs: Option<Weight>,
+    },
+    /// Sees the row as `lines` equal lines of cells of `size` channels, and lists the cells column by column.
+    Transpose {
+        x: ValueId,
+        lines: usize,
+        size: usize,
     },
     /// These channels of each run of `run` channels.
     Slice {
@@ -169,6 +190,17 @@ pub enum Op {
         update: ValueId,
         shares: ValueId,
     },
+    /// The mean of the runs of `sigmoid(gate) * x` that are as wide as the result.
+    GatedMean {
+        gate: ValueId,
+        x: ValueId,
+    },
+    /// A run for each share, which is `x` times that share, plus the same run of `onto`.
+    Spread {
+        x: ValueId,
+        shares: ValueId,
+        onto: Option<ValueId>,
+    },
     /// Turns each head by the row's position.
     Rope {
         x: ValueId,
@@ -188,6 +220,7 @@ pub enum Op {
         cache: ValueId,
         attention: Attention,
         terms: ScoreTerms,
+        chosen: Option<ChosenBlocks>,
     },
     /// One softmax over a window of `recent`, and over the entries of `compressed` whose blocks have ended
     /// by this row: all of them, or those that a `Select` has `chosen`.
@@ -219,13 +252,17 @@ impl Op {
 
     pub(crate) fn inputs_mut(&mut self) -> Vec<&mut ValueId> {
         match self {
-            Self::Embed { .. } | Self::Lookup { .. } | Self::KvCache { append: None, .. } => vec![],
+            Self::Embed { .. }
+            | Self::Lookup { .. }
+            | Self::Ngrams { .. }
+            | Self::KvCache { append: None, .. } => vec![],
             Self::RmsNorm { x, .. }
             | Self::LayerNorm { x, .. }
             | Self::Matmul { x, .. }
             | Self::Bias { x, .. }
             | Self::Map { x, .. }
             | Self::Rotate { x, .. }
+            | Self::Transpose { x, .. }
             | Self::Slice { x, .. }
             | Self::Conv { x, .. }
             | Self::HyperShares { logits: x, .. }
@@ -241,8 +278,12 @@ impl Op {
             | Self::ExpertScale { x: a, route: b, .. }
             | Self::ExpertBias { x: a, route: b, .. }
             | Self::Compress { values: a, scores: b, .. }
-            | Self::KvCache { append: Some((a, b)), .. }
-            | Self::Attend { q: a, cache: b, .. } => vec![a, b],
+            | Self::GatedMean { gate: a, x: b }
+            | Self::KvCache { append: Some((a, b)), .. } => vec![a, b],
+            Self::Attend { q, cache, chosen, .. } => {
+                [q, cache].into_iter().chain(chosen.as_mut().map(|chosen| &mut chosen.numbers)).collect()
+            }
+            Self::Spread { x, shares, onto } => [x, shares].into_iter().chain(onto).collect(),
             Self::Delta { qkv: a, alpha: b, beta: c, .. }
             | Self::HyperWrite { streams: a, update: b, shares: c }
             | Self::Select { q: a, shares: b, cache: c } => vec![a, b, c],
@@ -271,6 +312,7 @@ impl Op {
             | Self::ExpertBias { biases: weight, .. }
             | Self::Conv { taps: weight, .. }
             | Self::Bias { bias: weight, .. } => vec![weight],
+            Self::Rotate { signs, .. } => signs.iter().collect(),
             Self::Route { routing, .. } => routing.bias.iter().chain(&routing.expert_scales).collect(),
             Self::Delta { rule, .. } => vec![&rule.decay_rate, &rule.decay_bias],
             Self::HyperShares { connection, .. } => vec![&connection.scales, &connection.base],
@@ -316,6 +358,9 @@ impl Op {
                 | Self::Add { .. }
                 | Self::Map { .. }
                 | Self::Rotate { .. }
+                | Self::Transpose { .. }
+                | Self::GatedMean { .. }
+                | Self::Spread { .. }
                 | Self::Slice { .. }
                 | Self::Concat { .. }
                 | Self::Mix { .. }

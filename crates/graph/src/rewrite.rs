@@ -62,7 +62,7 @@ impl Graph {
                 && let Some(other) = replacement(weight)
             {
                 assert_eq!([other.rows(), other.columns()], [weight.rows(), weight.columns()], "{weight:?}");
-                *weight = other;
+                *weight = other.with_folding(weight.folding().cloned());
             }
         }
         changed

@@ -26,7 +26,11 @@ impl Rewritten {
         if let Some(&known) = self.turned.get(&(x, run)) {
             return known;
         }
-        let id = self.push(Node { op: Op::Rotate { x, run }, width: self.nodes[x.0].width, rows: Rows::All });
+        let id = self.push(Node {
+            op: Op::Rotate { x, run, signs: None },
+            width: self.nodes[x.0].width,
+            rows: Rows::All,
+        });
         self.turned.insert((x, run), id);
         id
     }
@@ -74,7 +78,7 @@ impl Graph {
 mod tests {
     use hf2q_quant::BlockType::F32;
 
-    use crate::check::{Random, Trial, decoder, nmse, sparse};
+    use crate::check::{Random, Trial, decoder, indexed, nmse, sparse};
     use crate::{Graph, Interpreter, KvType, Mask, Weight};
 
     fn run(graph: &Graph, kv_type: KvType) -> Vec<f32> {
@@ -83,7 +87,7 @@ mod tests {
 
     #[test]
     fn rotating_changes_no_result() {
-        for graph in [decoder(F32), sparse()] {
+        for graph in [decoder(F32), sparse(), indexed()] {
             assert!(nmse(&run(&graph.rotated(), KvType::F32), &run(&graph, KvType::F32)) < 1e-9);
         }
     }

@@ -13,6 +13,8 @@ pub struct BatchRules {
     recurrent_slots: Option<usize>,
     input_width: usize,
     takes_tokens: bool,
+    /// How many tokens before a row its n-grams reach.
+    ngram_reach: usize,
     /// The rows of the shortest table for each of these.
     vocabulary: usize,
     positions: usize,
@@ -51,6 +53,10 @@ impl BatchRules {
             });
             tables.map(Weight::rows).min().unwrap_or(usize::MAX)
         };
+        let reaches = graph.nodes().iter().filter_map(|node| match &node.op {
+            Op::Ngrams { hash, .. } => Some(hash.multipliers.len() - 1),
+            _ => None,
+        });
         let has_windows = graph.kv_caches().iter().any(|cache| cache.window.is_some());
         Ok(Self {
             limits,
@@ -59,6 +65,7 @@ impl BatchRules {
             recurrent_slots: (!graph.recurrent_states().is_empty()).then_some(layout.recurrent_slots),
             input_width: input.width,
             takes_tokens: input.op.weight().is_some(),
+            ngram_reach: reaches.max().unwrap_or(0),
             vocabulary: shortest(Key::Token),
             positions: shortest(Key::Position),
             token_types: shortest(Key::TokenType),
@@ -93,6 +100,8 @@ impl BatchRules {
         within("pages in a sequence", segment.pages.len(), self.pages)?;
         within("window pages in a sequence", segment.window_pages.len(), segment.pages.len())?;
         require(!segment.rows.is_empty(), "a sequence has no rows")?;
+        let needed = self.ngram_reach.min(segment.first_index);
+        require(segment.earlier_tokens.len() >= needed, "a sequence lacks the tokens before its rows")?;
         let covered = |pages: usize| {
             require(segment.end_index() <= pages * PAGE_ROWS, "a sequence's pages do not cover its rows")
         };

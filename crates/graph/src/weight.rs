@@ -8,6 +8,8 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use hf2q_quant::BlockType;
 
+use crate::folding::Folding;
+
 /// Where a weight's bytes live: usually a range of a mapped file.
 pub trait WeightBytes: Send + Sync {
     fn bytes(&self) -> &[u8];
@@ -15,6 +17,9 @@ pub trait WeightBytes: Send + Sync {
     /// Says that a device has its own copy of this part of [`bytes`](Self::bytes), so it need not
     /// stay in memory. It must still read the same afterwards.
     fn release(&self, _range: Range<usize>) {}
+
+    /// Says that this part of [`bytes`](Self::bytes) is about to be read, and that nothing around it is.
+    fn prefetch(&self, _range: Range<usize>) {}
 
     /// Whether the bytes are those of a mapped file, which a device may read where they are.
     fn is_mapped(&self) -> bool {
@@ -50,7 +55,7 @@ impl WeightBytes for RowSlice {
 /// A matrix of `rows` outputs by `columns` inputs, row after row. A vector has one row.
 /// Clones are the same weight, and share their packed form on a device.
 #[derive(Clone)]
-pub struct Weight(Arc<WeightData>, Arc<[f32]>);
+pub struct Weight(Arc<WeightData>, Arc<[f32]>, Option<Arc<Folding>>);
 
 struct WeightData {
     identity: u64,
@@ -72,6 +77,7 @@ impl Weight {
         Self(
             Arc::new(WeightData { identity, name: name.to_owned(), ty, shape, bytes: Box::new(bytes) }),
             Arc::default(),
+            None,
         )
     }
 
@@ -86,13 +92,24 @@ impl Weight {
     pub fn slice(&self, rows: Range<usize>) -> Self {
         let bytes = rows.start * self.row_bytes()..rows.end * self.row_bytes();
         let slice = RowSlice { whole: self.clone(), bytes };
-        Self::new(self.name(), self.ty(), [rows.len(), self.columns()], slice).with_factors(self.factors())
+        let part = Self::new(self.name(), self.ty(), [rows.len(), self.columns()], slice);
+        Self(part.0, self.1.clone(), self.2.clone())
     }
 
     /// Adds the global scale that NVFP4 and FP8 files keep beside a matrix: one, or one for each expert. The
     /// builder applies it to each matmul, so devices and [`Weight::decode`] see only the stored blocks.
     pub fn with_factors(self, factors: &[f32]) -> Self {
-        Self(self.0, factors.into())
+        Self(self.0, factors.into(), self.2)
+    }
+
+    /// Says that the weight is stored in a rotated basis. The builder rotates each matmul's input to match, once for
+    /// the weights that share a `folding`, and the host turns back the rows that it looks up.
+    pub fn with_folding(self, folding: Option<Arc<Folding>>) -> Self {
+        Self(self.0, self.1, folding)
+    }
+
+    pub(crate) fn folding(&self) -> Option<&Arc<Folding>> {
+        self.2.as_ref()
     }
 
     pub fn has_factors(&self) -> bool {
@@ -142,6 +159,18 @@ impl Weight {
 
     pub fn decode_row(&self, row: usize, values: &mut [f32]) {
         self.ty().decode(self.row(row), values);
+    }
+
+    /// A row of a table, in the model's own basis.
+    pub(crate) fn look_up_row(&self, row: usize, values: &mut [f32]) {
+        self.decode_row(row, values);
+        if let Some(folding) = self.folding() {
+            folding.unfold(values);
+        }
+    }
+
+    pub(crate) fn prefetch_row(&self, row: usize) {
+        self.0.bytes.prefetch(row * self.row_bytes()..(row + 1) * self.row_bytes());
     }
 
     pub fn decode(&self) -> Vec<f32> {

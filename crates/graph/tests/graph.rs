@@ -125,7 +125,7 @@ fn a_bad_batch_is_refused_before_it_runs() {
 
 #[test]
 fn the_interpreter_gives_a_row_the_same_bits_however_its_sequence_is_cut() {
-    for graph in [check::hybrid(), check::sparse()] {
+    for graph in [check::hybrid(), check::sparse(), check::indexed()] {
         let run =
             |steps: &[Vec<usize>]| Trial::new(&Interpreter, &graph, KvType::F32).unwrap().run(steps).unwrap();
         let whole = run(&[vec![150, 9]]);

@@ -62,6 +62,7 @@ impl PrefixCache {
         let len = hit.len;
         let passed = self.pool.passed_at(hit.len);
         let mut pages = Vec::new();
+        let mut tokens = Vec::new();
         let mut point = Point { len, passed, ..Point::default() };
         for unit in hit.units {
             let Some(mut lease) = unit.lease else { return Ok(self.pool.sequence()) };
@@ -71,12 +72,17 @@ impl PrefixCache {
                 lease = own;
             }
             match unit.kind {
-                UnitKind::Page => pages.push(lease),
+                UnitKind::Page => {
+                    pages.push(lease);
+                    tokens.extend_from_slice(&unit.edge.tokens);
+                }
                 UnitKind::WindowPage => point.window.push_back(lease),
                 UnitKind::Recurrent => point.recurrent = Some(lease),
             }
         }
-        Ok(Sequence::at(self.pool.clone(), pages, point))
+        let mut sequence = Sequence::at(self.pool.clone(), pages, point);
+        sequence.tokens = tokens;
+        Ok(sequence)
     }
 
     /// As [`Sequence::reserve`], evicting what it must.

@@ -20,6 +20,8 @@ pub struct Sequence {
     mark: Point,
     /// The rows that the prefix cache may hold too.
     pub(crate) shared: usize,
+    /// The token of each row, and perhaps of some that were not kept.
+    pub(crate) tokens: Vec<u32>,
 }
 
 /// A length from which a sequence can go on. The default is the start.
@@ -60,7 +62,8 @@ impl Sequence {
         let window_pages = std::iter::repeat_n(0, now.passed).chain(numbers(&now.window)).collect();
         let pages = numbers(&leases).collect();
         let shared = now.len;
-        Self { pool, leases, pages, window_pages, spare_slot: None, now, mark: Point::default(), shared }
+        let mark = Point::default();
+        Self { pool, leases, pages, window_pages, spare_slot: None, now, mark, shared, tokens: Vec::new() }
     }
 
     /// The rows that have been committed.
@@ -74,6 +77,13 @@ impl Sequence {
 
     pub fn pages(&self) -> &[u32] {
         &self.pages
+    }
+
+    /// Records the tokens of the rows to come, and returns those of the rows before them.
+    pub fn continue_with(&mut self, tokens: &[u32]) -> &[u32] {
+        self.tokens.resize(self.now.len, 0);
+        self.tokens.extend_from_slice(tokens);
+        &self.tokens[..self.now.len]
     }
 
     /// Where the rows that were just reserved will go.

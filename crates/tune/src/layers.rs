@@ -217,6 +217,7 @@ impl LayerRunner<'_> {
             sequence.reserve(step.len()).map_err(hf2q_engine::Error::from)?;
             batch.clear();
             batch.begin_with_block_table(first, sequence.block_table());
+            batch.set_earlier_tokens(&tokens[..first]);
             for (position, token) in (first as u32..).zip(step) {
                 batch.push_token(*token, position, true);
             }

@@ -8,7 +8,8 @@ use std::ops::Range;
 
 use hf2q_graph::{Attention, KvCacheShape, PAGE_ROWS, Segment};
 
-use super::kv_cache::{KvElement, PagedCache};
+use super::blocks::{GatheredPage, RowBlocks};
+use super::kv_cache::{KvElement, PagedCache, head_vectors};
 use super::softmax::{self, SoftmaxState};
 use super::terms::DecodedTerms;
 
@@ -23,15 +24,20 @@ const PAGE_VECTORS: usize = PAGE_ROWS / LANES;
 
 pub fn scratch_vectors(shape: KvCacheShape) -> usize {
     ITEM_QUERIES * (PAGE_VECTORS + shape.value_dim.div_ceil(LANES) + shape.key_dim.div_ceil(LANES))
+        + head_vectors(shape)
 }
 
-/// One sequence's attention. Its queries are counted through a head's group in each of its rows.
+/// The attention of some rows of one sequence. Its queries are counted through a head's group in each of its rows.
 #[derive(Clone, Copy)]
 pub struct SequenceAttention<'a> {
     pub attention: Attention,
     pub terms: DecodedTerms<'a>,
     pub cache: &'a PagedCache,
     pub segment: &'a Segment,
+    pub first_row: usize,
+    pub rows: usize,
+    /// With these it has one row, which counts its entries from 0 through them.
+    pub blocks: Option<RowBlocks<'a>>,
     pub pages: &'a [u32],
     pub queries: &'a [f32],
     pub output: &'a Disjoint<'a, f32>,
@@ -44,13 +50,13 @@ impl SequenceAttention<'_> {
 
     /// The queries of each head.
     pub fn query_count(&self) -> usize {
-        self.segment.rows.len() * self.group()
+        self.rows * self.group()
     }
 
     /// A query's number among all those of the step.
     pub fn place(&self, head: usize, query: usize) -> usize {
         let group = self.group();
-        (self.segment.rows.start + query / group) * self.attention.heads + head * group + query % group
+        (self.first_row + query / group) * self.attention.heads + head * group + query % group
     }
 
     /// The softmax of up to a vector's worth of queries, before any page. A sink is a first entry that has no value.
@@ -70,14 +76,17 @@ impl SequenceAttention<'_> {
     fn add_bias(&self, head: usize, query: usize, nth_page: usize, scores: &mut [f32; PAGE_ROWS]) {
         let Some(biases) = self.terms.relative_bias else { return };
         let own_head = head * self.group() + query % self.group();
-        let index = self.segment.index_of(self.segment.rows.start + query / self.group());
+        let index = self.segment.index_of(self.first_row + query / self.group());
         for (score, bias) in zip(scores, biases.of_page(own_head, index, nth_page)) {
             *score += bias;
         }
     }
 
     fn seen(&self, query: usize) -> Range<usize> {
-        self.segment.seen(self.segment.rows.start + query / self.group(), self.attention.mask)
+        match self.blocks {
+            Some(blocks) => 0..blocks.count(),
+            None => self.segment.seen(self.first_row + query / self.group(), self.attention.mask),
+        }
     }
 
     /// Which of its pages any of these queries sees.
@@ -107,6 +116,7 @@ impl KvKernel for FlashItem<'_> {
         let value_runs = value_dim.div_ceil(LANES);
         let scores = carve(&mut scratch, count * PAGE_VECTORS);
         let outputs = carve(&mut scratch, count * value_runs);
+        let mut gathered = GatheredPage::new(cache.shape, carve(&mut scratch, head_vectors(cache.shape)));
         let scaled = &mut scratch.as_flattened_mut()[..count * key_dim];
         let mut seen = [const { 0..0 }; ITEM_QUERIES];
         for (query, (scaled, seen)) in zip(own.clone(), zip(scaled.chunks_exact_mut(key_dim), &mut seen)) {
@@ -126,9 +136,14 @@ impl KvKernel for FlashItem<'_> {
         for nth_page in pages.clone() {
             let in_page = |index: usize| index.saturating_sub(nth_page * PAGE_ROWS).min(PAGE_ROWS);
             let entries = in_page(seen[0].start)..in_page(seen[count - 1].end);
-            let (keys, values) = cache.page::<E>(sequence.pages[nth_page], head);
-            let scales = cache.page_scales::<E>(sequence.pages[nth_page], head);
-            let next_keys = cache.page::<E>(sequence.pages[(pages.end - 1).min(nth_page + 1)], head).0;
+            let (keys, values, scales, next_keys) = if let Some(blocks) = sequence.blocks {
+                blocks.gather::<E>(cache, sequence.pages, head, nth_page, &mut gathered);
+                (&*gathered.keys, &*gathered.values, E::IS_CODE.then_some(&gathered.scales), &*gathered.keys)
+            } else {
+                let (keys, values) = cache.page::<E>(sequence.pages[nth_page], head);
+                let next_keys = cache.page::<E>(sequence.pages[(pages.end - 1).min(nth_page + 1)], head).0;
+                (keys, values, cache.page_scales::<E>(sequence.pages[nth_page], head), next_keys)
+            };
             FloatMatmul {
                 scalars: scaled,
                 rows: &CONSECUTIVE_ROWS[..count],

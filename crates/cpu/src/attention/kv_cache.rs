@@ -66,11 +66,11 @@ pub struct LatentEntry<'a, E> {
     pub scale: f32,
 }
 
-fn key_vectors(shape: KvCacheShape) -> usize {
+pub fn key_vectors(shape: KvCacheShape) -> usize {
     PAGE_ROWS / LANES * shape.key_dim
 }
 
-fn head_vectors(shape: KvCacheShape) -> usize {
+pub fn head_vectors(shape: KvCacheShape) -> usize {
     key_vectors(shape) + shape.value_dim.div_ceil(LANES) * PAGE_ROWS
 }
 

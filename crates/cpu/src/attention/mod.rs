@@ -1,5 +1,6 @@
 //! KV caches, and the operations that read them.
 
+mod blocks;
 pub mod flash;
 mod kv_cache;
 pub mod latent;
@@ -15,6 +16,7 @@ use std::marker::PhantomData;
 use half::f16;
 use hf2q_graph::KvType;
 
+pub use self::blocks::StepBlocks;
 use self::kv_cache::KvElement;
 pub use self::kv_cache::PagedCache;
 pub use self::split::Partials;

@@ -2,6 +2,7 @@
 
 use hf2q_graph::Attention;
 
+use super::blocks::StepBlocks;
 use super::flash::{FlashItem, ITEM_QUERIES, SequenceAttention};
 use super::kv_cache::PagedCache;
 use super::run_kv_kernel;
@@ -10,30 +11,46 @@ use super::terms::DecodedTerms;
 use crate::memory::Disjoint;
 use crate::step::StepContext;
 
-pub fn attend(
-    step: StepContext,
-    partials: &mut Partials,
-    attention: Attention,
-    terms: DecodedTerms,
-    cache: &PagedCache,
-    queries: &[f32],
-    output: &mut [f32],
-) {
+pub struct PagedJob<'a> {
+    pub attention: Attention,
+    pub terms: DecodedTerms<'a>,
+    pub cache: &'a PagedCache,
+    pub queries: &'a [f32],
+    pub blocks: Option<StepBlocks<'a>>,
+}
+
+pub fn attend(step: StepContext, partials: &mut Partials, job: PagedJob, output: &mut [f32]) {
+    let PagedJob { attention, terms, cache, queries, blocks } = job;
     let StepContext { machine, batch, scratch } = step;
     let heads = cache.shape.heads;
     let threads = machine.pool.threads();
     let output = &Disjoint::new(output);
-    let sequences = batch.segments().iter().map(|segment| SequenceAttention {
-        attention,
-        terms,
-        cache,
-        segment,
-        pages: batch.pages_in(segment, cache.shape),
-        queries,
-        output,
+    let sequences = batch.segments().iter().flat_map(|segment| {
+        // Rows that see all their blocks share pages. Each later one is taken by itself.
+        let first_sparse = blocks.map_or(usize::MAX, StepBlocks::first_sparse_index);
+        let rows = segment.rows.len().min(first_sparse.saturating_sub(segment.first_index));
+        let dense = SequenceAttention {
+            attention,
+            terms,
+            cache,
+            segment,
+            first_row: segment.rows.start,
+            rows,
+            blocks: None,
+            pages: batch.pages_in(segment, cache.shape),
+            queries,
+            output,
+        };
+        let sparse = segment.rows.clone().skip(rows).map(move |row| SequenceAttention {
+            first_row: row,
+            rows: 1,
+            blocks: blocks.map(|blocks| blocks.of_row(row, segment.index_of(row))),
+            ..dense
+        });
+        (rows > 0).then_some(dense).into_iter().chain(sparse)
     });
     // A few long items would leave threads idle, so then the threads share out each head's pages.
-    let whole_heads = heads * batch.segments().len();
+    let whole_heads = heads * sequences.clone().count();
     let is_uneven = whole_heads < 4 * threads && !whole_heads.is_multiple_of(threads);
     let is_split = |sequence: &SequenceAttention| is_uneven && Partials::suit(sequence);
     for sequence in sequences.clone().filter(is_split) {

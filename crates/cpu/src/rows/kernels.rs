@@ -8,13 +8,15 @@ use super::RopeAngles;
 use crate::simd::{Kernel, LANES, Simd, load_part, math, store_part, unrolled};
 
 pub enum RowOp<'a> {
-    RmsNorm { x: &'a [f32], gain: &'a [f32], eps: f32 },
+    RmsNorm { x: &'a [f32], gain: &'a [f32], run: usize, eps: f32 },
     LayerNorm { x: &'a [f32], gain: &'a [f32], eps: f32 },
     Add(&'a [f32], &'a [f32]),
     Gated { gate: &'a [f32], up: &'a [f32], activation: Activation },
     ClampedSwiglu { gate: &'a [f32], up: &'a [f32], swiglu: ClampedSwiglu },
     Map(&'a [f32], Function),
-    Rotate { x: &'a [f32], run: usize },
+    Rotate { x: &'a [f32], run: usize, signs: Option<&'a [f32]> },
+    GatedMean { gate: &'a [f32], x: &'a [f32] },
+    Spread { x: &'a [f32], shares: &'a [f32], onto: Option<&'a [f32]> },
     Mix { x: &'a [f32], shares: &'a [f32] },
     StepConv { rows: &'a [f32], changes: &'a [f32], taps: &'a [f32] },
     ExpertScale { x: &'a [f32], route: &'a [f32], scales: &'a [f32] },
@@ -30,8 +32,9 @@ impl Kernel for RowKernel<'_> {
     fn run<S: Simd>(self, s: S) {
         let Self(op, result) = self;
         match op {
-            RowOp::RmsNorm { x, gain, eps } => {
-                for (x, result) in zip(x.chunks_exact(gain.len()), result.chunks_exact_mut(gain.len())) {
+            RowOp::RmsNorm { x, gain, run, eps } => {
+                let runs = zip(x.chunks_exact(run), result.chunks_exact_mut(run));
+                for ((x, result), gain) in zip(runs, gain.chunks_exact(run).cycle()) {
                     let scale = inverse_rms(s, x, eps);
                     for (result, (x, gain)) in zip(result, zip(x, gain)) {
                         *result = x * scale * gain;
@@ -63,7 +66,14 @@ impl Kernel for RowKernel<'_> {
                     *result *= cap;
                 }
             }
-            RowOp::Rotate { x, run } => rotate(x, run, result),
+            RowOp::Rotate { x, run, signs } => rotate(x, run, signs, result),
+            RowOp::GatedMean { gate, x } => gated_mean(s, gate, x, result),
+            RowOp::Spread { x, shares, onto } => spread(x, shares, onto, result),
+            RowOp::Map(x, function @ Function::SignedRoot { .. }) => {
+                for (result, &x) in zip(result, x) {
+                    *result = function.apply(x);
+                }
+            }
             RowOp::Map(x, Function::Scale(factor)) => scale(x, factor, result),
             RowOp::Map(x, Function::Clamp(low, high)) => {
                 for (result, x) in zip(result, x) {
@@ -171,17 +181,61 @@ fn step_conv(rows: &[f32], changes: &[f32], taps: &[f32], result: &mut [f32]) {
 }
 
 #[inline(always)]
-fn rotate(x: &[f32], run: usize, result: &mut [f32]) {
+fn gated_mean<S: Simd>(s: S, gate: &[f32], x: &[f32], result: &mut [f32]) {
+    let width = result.len();
+    let share = s.splat(width as f32 / x.len() as f32);
+    for (first, result) in zip((0..).step_by(LANES), result.chunks_mut(LANES)) {
+        let mut sum = s.splat(0.0);
+        for at in (first..x.len()).step_by(width) {
+            let open = math::activate(s, Activation::Sigmoid, load_part(s, &gate[at..at + result.len()]));
+            sum = s.mul_add(open, load_part(s, &x[at..at + result.len()]), sum);
+        }
+        store_part(s, s.mul(sum, share), result);
+    }
+}
+
+#[inline(always)]
+fn spread(x: &[f32], shares: &[f32], onto: Option<&[f32]>, result: &mut [f32]) {
+    for (stream, (result, &share)) in zip(result.chunks_exact_mut(x.len()), shares).enumerate() {
+        let Some(onto) = onto else {
+            scale(x, share, result);
+            continue;
+        };
+        for (result, (x, onto)) in zip(result, zip(x, &onto[stream * x.len()..])) {
+            *result = share * x + onto;
+        }
+    }
+}
+
+#[inline(always)]
+fn butterflies(pair: &mut [f32]) {
+    let (low, high) = pair.split_at_mut(pair.len() / 2);
+    for (a, b) in zip(low, high) {
+        (*a, *b) = (*a + *b, *a - *b);
+    }
+}
+
+#[inline(always)]
+fn rotate(x: &[f32], run: usize, signs: Option<&[f32]>, result: &mut [f32]) {
     scale(x, (run as f32).sqrt().recip(), result);
+    if let Some(signs) = signs {
+        for result in result.chunks_exact_mut(signs.len()) {
+            for (result, sign) in zip(result, signs) {
+                *result *= sign;
+            }
+        }
+    }
     // With each distance a constant, the compiler turns the short ones into shuffles.
     unrolled!(level in 6 => {
         if run > 1 << level {
             for pair in result.as_chunks_mut::<{ 2 << level }>().0 {
-                let (low, high) = pair.split_at_mut(1 << level);
-                for (a, b) in zip(low, high) {
-                    (*a, *b) = (*a + *b, *a - *b);
-                }
+                butterflies(pair);
             }
         }
     });
+    for level in 6..run.ilog2() {
+        for pair in result.chunks_exact_mut(2 << level) {
+            butterflies(pair);
+        }
+    }
 }

@@ -57,6 +57,16 @@ impl RowJob<'_> {
         let op = match self.node.op {
             Op::Embed { ref table } => return batch.embed(row, table.as_ref(), target),
             Op::Lookup { ref table, key } => return batch.look_up(row, table, key, target),
+            Op::Ngrams { ref table, ref hash } => return batch.look_up_ngrams(row, table, hash, target),
+            Op::Transpose { x, lines, size } => {
+                let x = of(x);
+                for (cell, target) in target.chunks_exact_mut(size).enumerate() {
+                    target.copy_from_slice(
+                        &x[cell % lines * (x.len() / lines) + cell / lines * size..][..size],
+                    );
+                }
+                return;
+            }
             Op::OutputRows { x } => {
                 return target.copy_from_slice(self.values.row(batch, x, batch.outputs()[row] as usize));
             }
@@ -89,7 +99,9 @@ impl RowJob<'_> {
             Op::HyperShares { logits, ref connection } => {
                 return streams::shares(connection, &constants[0], &constants[1], of(logits), target);
             }
-            Op::RmsNorm { x, eps, .. } => RowOp::RmsNorm { x: of(x), gain: &constants[0], eps },
+            Op::RmsNorm { x, ref gain, eps } => {
+                RowOp::RmsNorm { x: of(x), gain: &constants[0], run: gain.columns(), eps }
+            }
             Op::LayerNorm { x, eps, .. } => RowOp::LayerNorm { x: of(x), gain: &constants[0], eps },
             Op::Bias { x, .. } => RowOp::Add(of(x), &constants[0]),
             Op::Add { a, b } => RowOp::Add(of(a), of(b)),
@@ -98,7 +110,13 @@ impl RowJob<'_> {
                 RowOp::ClampedSwiglu { gate: of(gate), up: of(up), swiglu }
             }
             Op::Map { x, function } => RowOp::Map(of(x), function),
-            Op::Rotate { x, run } => RowOp::Rotate { x: of(x), run },
+            Op::Rotate { x, run, .. } => {
+                RowOp::Rotate { x: of(x), run, signs: constants.first().map(Vec::as_slice) }
+            }
+            Op::GatedMean { gate, x } => RowOp::GatedMean { gate: of(gate), x: of(x) },
+            Op::Spread { x, shares, onto } => {
+                RowOp::Spread { x: of(x), shares: of(shares), onto: onto.map(of) }
+            }
             Op::Mix { x, shares, first_share } => RowOp::Mix { x: of(x), shares: &of(shares)[first_share..] },
             Op::StepConv { x, changes, .. } => {
                 let width = target.len();

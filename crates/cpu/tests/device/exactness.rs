@@ -45,13 +45,14 @@ fn wide_selection() -> Graph {
     })
 }
 
-pub fn graphs() -> [(&'static str, Graph); 6] {
+pub fn graphs() -> [(&'static str, Graph); 7] {
     [
         ("f16 decoder", check::decoder(BlockType::F16)),
         ("q8_0 decoder", check::decoder(BlockType::Q8_0)),
         ("q4_k decoder", check::decoder(BlockType::Q4K)),
         ("hybrid", check::hybrid()),
         ("sparse", check::sparse()),
+        ("indexed", check::indexed()),
         ("wide selection", wide_selection()),
     ]
 }

@@ -163,6 +163,13 @@ impl File {
         }
     }
 
+    /// Starts to read these bytes of a tensor from disk.
+    pub fn prefetch(&self, tensor: &TensorInfo, range: Range<usize>) {
+        if let Data::Mapped(map) = &self.parts[tensor.part] {
+            map.prefetch(tensor.range.start + range.start..tensor.range.start + range.end);
+        }
+    }
+
     /// For a file that stays open for long. If another program rewrites it, reading it goes on without a crash, and
     /// [`File::check_unchanged`] fails.
     pub fn open_watched(path: impl AsRef<Path>) -> Result<File, Error> {

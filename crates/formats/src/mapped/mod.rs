@@ -65,6 +65,17 @@ impl Mapped {
         }
     }
 
+    /// Starts to read the pages that hold `range`, and none around them.
+    pub fn prefetch(&self, range: Range<usize>) {
+        #[cfg(unix)]
+        if range.start < range.end && range.end <= self.map.len() {
+            // After a refusal they are read when they are touched.
+            let _ = self.map.advise_range(memmap2::Advice::WillNeed, range.start, range.len());
+        }
+        #[cfg(not(unix))]
+        let _ = range;
+    }
+
     /// Windows trims unused mapped pages by itself.
     #[cfg(not(unix))]
     pub fn release(&self, _range: Range<usize>) {}

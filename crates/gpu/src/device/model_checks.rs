@@ -134,6 +134,9 @@ fn name_for(graph: &Graph, op: &Op, kv_type: KvType) -> Option<String> {
         Op::Matmul { weight, .. } => format!("matmul, long rows, {}", weight.ty()),
         Op::RoutedMatmul { weight, .. } => format!("experts, {}", weight.ty()),
         Op::RmsNorm { .. } => "norm of a row".into(),
+        Op::GatedMean { .. } | Op::Spread { .. } => "low-rank hyper-connections".into(),
+        Op::Rotate { run, .. } if *run > 64 => "folded weights, long runs".into(),
+        Op::Attend { chosen: Some(_), .. } => format!("attention to chosen blocks, large heads, {kv_type}"),
         Op::LayerNorm { .. } => "layer norm, far from zero".into(),
         Op::Gated { activation, .. } | Op::Map { function: Function::Activate(activation), .. } => {
             format!("{activation:?}, near zero, in the tails and as a gate")
@@ -173,6 +176,8 @@ fn name_for(graph: &Graph, op: &Op, kv_type: KvType) -> Option<String> {
         | Op::Bias { .. }
         | Op::Add { .. }
         | Op::Rotate { .. }
+        | Op::Transpose { .. }
+        | Op::Ngrams { .. }
         | Op::Slice { .. }
         | Op::Concat { .. }
         | Op::Mix { .. }

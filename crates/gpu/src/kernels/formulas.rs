@@ -1,6 +1,6 @@
 //! The arguments of `formulas.wgsl` and `epilogue.wgsl`: how a kernel gets each value, and where its own go.
 
-use hf2q_graph::{Activation, Function, Key, KvCacheId, Op, Pairs, ValueId};
+use hf2q_graph::{Activation, Function, Key, KvCacheId, Op, Pairs, ValueId, Weight};
 use minijinja::{Value, context};
 
 use super::builder::KernelBuilder;
@@ -106,9 +106,14 @@ impl KernelBuilder<'_> {
                 context! { kind => "clamped_swiglu", alpha => literal(swiglu.alpha), limit => literal(swiglu.limit) }
             }
             Op::Map { function, .. } => self.map(*function),
-            Op::Rotate { run, .. } => {
-                context! { kind => "rotate", run => *run, gain => literal((*run as f32).sqrt().recip()) }
+            Op::Rotate { run, signs, .. } => {
+                context! { kind => "rotate", ..self.rotation(*run, signs.as_ref()) }
             }
+            Op::Transpose { lines, size, .. } => {
+                context! { kind => "transpose", lines => *lines, size => *size }
+            }
+            Op::GatedMean { x, .. } => context! { kind => "gated_mean", runs => fused.width_of(*x) / width },
+            Op::Spread { x, .. } => context! { kind => "spread", each => fused.width_of(*x) },
             Op::Slice { run, channels, .. } => {
                 context! { kind => "slice", run => *run, first => channels.start, taken => channels.len() }
             }
@@ -150,6 +155,15 @@ impl KernelBuilder<'_> {
         context! { of, ..own }
     }
 
+    pub(super) fn rotation(&mut self, run: usize, signs: Option<&Weight>) -> Value {
+        context! {
+            run,
+            gain => literal((run as f32).sqrt().recip()),
+            signs => signs.map(|signs| self.vector(signs)),
+            sign_count => signs.map(Weight::columns),
+        }
+    }
+
     fn map(&mut self, function: Function) -> Value {
         match function {
             Function::Activate(activation) => {
@@ -158,6 +172,7 @@ impl KernelBuilder<'_> {
             Function::Scale(factor) => {
                 context! { kind => "scale", buffer => self.read(Resource::Constants(vec![factor.to_bits()]), "f32") }
             }
+            Function::SignedRoot { floor } => context! { kind => "signed_root", floor => literal(floor) },
             Function::SoftCap(cap) => context! { kind => "soft_cap", cap => literal(cap) },
             Function::Clamp(low, high) => {
                 context! { kind => "clamp", low => literal(low), high => literal(high) }

@@ -46,10 +46,28 @@ fn {{ f.name }}_at(at: At) -> f32 {
     let line = at.column % {{ f.run }}u;
     var sum = 0.0;
     for (var i = 0u; i < bound({{ f.run }}u); i++) {
-        let x = {{ f.of[0] }}(at_of(at.row, at.column - line + i));
+        let column = at.column - line + i;
+        let x = {{ f.of[0] }}(at_of(at.row, column)){{ " * " ~ f.signs ~ "[column % " ~ f.sign_count ~ "u]" if f.signs else "" }};
         sum += select(x, -x, countOneBits(line & i) % 2u == 1u);
     }
     return sum * {{ f.gain }};
+    #elif f.kind == "signed_root"
+    let x = {{ f.of[0] }}(at);
+    return sign(x) * sqrt(max(abs(x), {{ f.floor }}));
+    #elif f.kind == "transpose"
+    let cell = at.column / {{ f.size }}u;
+    let first = cell % {{ f.lines }}u * {{ f.width // f.lines }}u + cell / {{ f.lines }}u * {{ f.size }}u;
+    return {{ f.of[0] }}(at_of(at.row, first + at.column % {{ f.size }}u));
+    #elif f.kind == "gated_mean"
+    var sum = 0.0;
+    for (var i = 0u; i < bound({{ f.runs }}u); i++) {
+        let own = at_of(at.row, i * {{ f.width }}u + at.column);
+        sum = fma(sigmoid({{ f.of[0] }}(own)), {{ f.of[1] }}(own), sum);
+    }
+    return sum / {{ f.runs }}.0;
+    #elif f.kind == "spread"
+    let share = {{ f.of[1] }}(at_of(at.row, at.column / {{ f.each }}u));
+    return fma(share, {{ f.of[0] }}(at_of(at.row, at.column % {{ f.each }}u)), {{ f.of[2] ~ "(at)" if f.of | length > 2 else "0.0" }});
     #elif f.kind == "slice" and f.taken % 4 + f.run % 4 + f.first % 4 == 0
     let four = at.column / 4u;
     return {{ f.of[0] }}(at_of(at.row, 4u * (four / {{ f.taken // 4 }}u * {{ f.run // 4 }}u + {{ f.first // 4 }}u + four % {{ f.taken // 4 }}u) + at.column % 4u));

@@ -66,6 +66,7 @@ const INCLUDES: &[(&str, &str)] = &files![
     "recurrent/head_columns.wgsl",
     "recurrent/history.wgsl",
     "reduce.wgsl",
+    "rows/hadamard.wgsl",
     "scan.wgsl",
 ];
 

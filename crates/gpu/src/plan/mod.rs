@@ -83,6 +83,7 @@ impl Source {
 fn fill_input(op: &Op, batch: &Batch, row: usize, values: &mut [f32]) {
     match op {
         Op::Lookup { table, key } => batch.look_up(row, table, *key, values),
+        Op::Ngrams { table, hash } => batch.look_up_ngrams(row, table, hash, values),
         embed => batch.embed(row, embed.weight(), values),
     }
 }

@@ -105,3 +105,25 @@ fn operations_on_state_match_the_interpreter() {
         cases.map(|(name, tolerance, graph)| Case { steps: steps.clone(), ..case(name, tolerance, graph) }),
     );
 }
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
+fn streams_chosen_blocks_and_folded_weights_match_the_interpreter() {
+    let names = [
+        "hashed n-grams",
+        "low-rank hyper-connections",
+        "a signed root, at zero and under its floor",
+        "selection by many heads",
+        "folded weights, short runs",
+        "folded weights, heads in another order",
+    ];
+    let steps = vec![vec![9, 7], vec![70, 3], vec![1]];
+    let blocks = Graph::build(|g| {
+        let x = g.input(96);
+        let selected = x.slice(0..80).heads(5).select(x.slice(0..5), g.latent_cache(x.slice(80..96), 4), 18);
+        let cache = g.kv_cache(x.slice(0..16), x.slice(16..32)).among_blocks(selected, 4);
+        x.heads(6).attend(cache, Mask::Causal)
+    });
+    let cases = cases_named(&names).into_iter().chain([case("attention to chosen blocks", 2e-6, blocks)]);
+    assert_passes(best(), cases.map(|case| Case { steps: steps.clone(), ..case }));
+}

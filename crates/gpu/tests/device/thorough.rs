@@ -37,6 +37,8 @@ fn narrow_steps_of_each_kind_of_state_have_the_bits_of_one_row() {
         "attention, large heads in a window, f16",
         "latent attention, chosen blocks, f16",
         "latent attention, all of short blocks, f16",
+        "attention to chosen blocks, a few blocks, f16",
+        "folded weights, heads in another order",
     ];
     for name in names {
         assert_narrow_steps_are_exact(best(), name);

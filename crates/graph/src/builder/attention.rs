@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{Builder, Value, assert_vector};
 use crate::{
-    Attention, Graph, KvCacheId, KvCacheShape, LatentAttention, Mask, Node, Op, Rope, Rows, ScoreTerms,
-    ValueId, Weight,
+    Attention, ChosenBlocks, Graph, KvCacheId, KvCacheShape, LatentAttention, Mask, Node, Op, Rope, Rows,
+    ScoreTerms, ValueId, Weight,
 };
 
 /// Keys and values that queries can attend to.
@@ -14,11 +14,18 @@ pub struct KvCache {
     node: ValueId,
     id: KvCacheId,
     shape: KvCacheShape,
+    chosen: Option<ChosenBlocks>,
 }
 
 impl KvCache {
     pub fn shape(self) -> KvCacheShape {
         self.shape
+    }
+
+    /// The cache as causal attention sees it through a [`Value::select`] among its blocks of `stride` entries.
+    pub fn among_blocks(self, selected: Value, stride: usize) -> Self {
+        assert!(!self.shape.is_latent() && stride > 0, "blocks of a plain KV cache");
+        Self { chosen: Some(ChosenBlocks { numbers: selected.id, stride }), ..self }
     }
 }
 
@@ -67,7 +74,12 @@ impl Builder {
     fn push_kv_cache(&self, shape: KvCacheShape, append: Option<(ValueId, ValueId)>) -> KvCache {
         let cache = KvCacheId(self.kv_caches.borrow().len());
         self.kv_caches.borrow_mut().push(shape);
-        KvCache { node: self.push(Op::KvCache { cache, append }, 0, Rows::All).id, id: cache, shape }
+        KvCache {
+            node: self.push(Op::KvCache { cache, append }, 0, Rows::All).id,
+            id: cache,
+            shape,
+            chosen: None,
+        }
     }
 }
 
@@ -98,8 +110,10 @@ impl<'g> Value<'g> {
         if let Some(bias) = &terms.relative_bias {
             assert!(bias.rows() == self.heads && bias.columns() % 2 == 1, "{bias:?}");
         }
+        let is_plain = mask == Mask::Causal && terms.relative_bias.is_none();
+        assert!(cache.chosen.is_none() || is_plain, "chosen blocks are seen in no other way");
         let attention = Attention { heads: self.heads, scale: scale.unwrap_or(self.usual_scale()), mask };
-        let op = Op::Attend { q: self.id, cache: cache.node, attention, terms };
+        let op = Op::Attend { q: self.id, cache: cache.node, attention, terms, chosen: cache.chosen };
         self.then(op, self.heads * cache.shape.value_dim)
     }
 

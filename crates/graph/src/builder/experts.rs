@@ -49,7 +49,12 @@ impl<'g> Value<'g> {
         route.value.assert_shape(2 * chosen, self.rows);
         assert!(weight.rows().is_multiple_of(experts), "{experts} experts in {weight:?}");
         assert!([1, chosen].map(|runs| runs * weight.columns()).contains(&self.width), "{weight:?}");
-        let op = Op::RoutedMatmul { x: self.id, route: route.value.id, weight: weight.clone(), experts };
+        let op = Op::RoutedMatmul {
+            x: self.input_of(weight).id,
+            route: route.value.id,
+            weight: weight.clone(),
+            experts,
+        };
         let matmul = self.then(op, chosen * weight.rows() / experts).heads(chosen);
         match weight.factors() {
             [] => matmul,

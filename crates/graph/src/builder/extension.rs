@@ -34,6 +34,7 @@ impl Graph {
             inherited_caches: self.kv_caches.len().into(),
             recurrent_states: self.recurrent_states.clone().into(),
             taps: self.taps.clone().into(),
+            ..Builder::default()
         };
         extend(Extension { builder: &builder, base: self, shared: &shared, copies: &RefCell::default() });
         builder.finish(self.output)

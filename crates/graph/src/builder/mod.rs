@@ -4,18 +4,20 @@
 mod attention;
 mod experts;
 mod extension;
+mod folded;
 mod recurrent;
 mod rows;
 mod streams;
 
 use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 
 pub use attention::{Compressed, KvCache};
 pub use experts::Route;
 pub use extension::Extension;
 pub use streams::Shares;
 
-use crate::{Graph, Key, KvCacheShape, Node, Op, Rows, Tap, ValueId, Weight};
+use crate::{Graph, Key, KvCacheShape, NgramHash, Node, Op, Rows, Tap, ValueId, Weight};
 
 #[derive(Default)]
 pub struct Builder {
@@ -25,6 +27,7 @@ pub struct Builder {
     inherited_caches: Cell<usize>,
     recurrent_states: RefCell<Vec<usize>>,
     taps: RefCell<Vec<(Tap, ValueId)>>,
+    folded_inputs: RefCell<folded::FoldedInputs>,
 }
 
 #[derive(Clone, Copy)]
@@ -64,6 +67,16 @@ impl Builder {
 
     pub fn look_up(&self, table: &Weight, key: Key) -> Value<'_> {
         self.push(Op::Lookup { table: table.clone(), key }, table.columns(), Rows::All) * table.factor()
+    }
+
+    /// See [`NgramHash`].
+    pub fn look_up_ngrams(&self, table: &Weight, hash: &NgramHash) -> Value<'_> {
+        let NgramHash { multipliers, heads, .. } = hash;
+        assert!((2..=NgramHash::MAX_TOKENS).contains(&multipliers.len()), "{multipliers:?}");
+        assert!(!heads.is_empty() && heads.len().is_multiple_of(multipliers.len() - 1), "{heads:?}");
+        assert!(heads.iter().all(|rows| !rows.is_empty() && rows.end <= table.rows()), "{heads:?}");
+        let op = Op::Ngrams { table: table.clone(), hash: Arc::new(hash.clone()) };
+        self.push(op, heads.len() * table.columns(), Rows::All)
     }
 
     pub fn tap(&self, tap: Tap, value: Value) {

@@ -8,9 +8,9 @@ use super::{Value, assert_vector};
 use crate::{Activation, ClampedSwiglu, Function, Op, Rows, Weight};
 
 impl Value<'_> {
-    /// Normalises each head, or the whole row if it has not been cut into heads.
+    /// Normalises each head, or the whole row if it has not been cut into heads. `gain` has one row, or one for each.
     pub fn rms_norm(self, gain: &Weight, eps: f32) -> Self {
-        assert_vector(gain, self.head_dim());
+        assert!(gain.columns() == self.head_dim() && [1, self.heads].contains(&gain.rows()), "{gain:?}");
         self.same_shape(Op::RmsNorm { x: self.id, gain: gain.clone(), eps })
     }
 
@@ -27,7 +27,8 @@ impl Value<'_> {
 
     pub fn matmul(self, weight: &Weight) -> Self {
         assert_eq!(weight.columns(), self.width, "{weight:?}");
-        self.then(Op::Matmul { x: self.id, weight: weight.clone() }, weight.rows()) * weight.factor()
+        self.then(Op::Matmul { x: self.input_of(weight).id, weight: weight.clone() }, weight.rows())
+            * weight.factor()
     }
 
     /// Adds the bias, if there is one.
@@ -59,6 +60,11 @@ impl Value<'_> {
 
     pub fn clamp(self, low: f32, high: f32) -> Self {
         self.map(Function::Clamp(low.max(f32::MIN), high.min(f32::MAX)))
+    }
+
+    /// See [`Function::SignedRoot`].
+    pub fn signed_root(self, floor: f32) -> Self {
+        self.map(Function::SignedRoot { floor })
     }
 
     /// These channels of each head.

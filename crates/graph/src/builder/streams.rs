@@ -26,6 +26,22 @@ impl<'g> Value<'g> {
         self.mix_by(shares.value, 0..shares.streams)
     }
 
+    /// Collapses this many streams into their mean, with each channel behind the sigmoid of its `gate`.
+    pub fn gated_mean(self, gate: Self, streams: usize) -> Self {
+        gate.assert_shape(self.width, self.rows);
+        self.then(Op::GatedMean { gate: gate.id, x: self.id }, self.heads(streams).head_dim())
+    }
+
+    /// A stream for each of the `shares`: this value times that share, added to the same stream of `onto`.
+    pub fn spread(self, shares: Self, onto: Option<Self>) -> Self {
+        let width = shares.width * self.width;
+        shares.assert_shape(shares.width, self.rows);
+        if let Some(onto) = onto {
+            onto.assert_shape(width, self.rows);
+        }
+        self.then(Op::Spread { x: self.id, shares: shares.id, onto: onto.map(|onto| onto.id) }, width)
+    }
+
     /// Carries the streams over, and adds a block's result to each.
     pub fn write_streams(self, update: Self, shares: Shares<'g>) -> Self {
         shares.value.assert_shape(shares.streams * (shares.streams + 2), self.rows);

@@ -25,7 +25,7 @@ fn vector(values: &[f32]) -> Weight {
     Weight::encode("vector", F32, [1, values.len()], values)
 }
 
-fn project<'g>(x: Value<'g>, r: &mut Random, width: usize) -> Value<'g> {
+pub(super) fn project<'g>(x: Value<'g>, r: &mut Random, width: usize) -> Value<'g> {
     x.matmul(&r.matrix(F32, [width, x.width()]))
 }
 

@@ -3,13 +3,16 @@
 mod case;
 mod cases;
 mod contract;
+mod folded;
 mod layers;
+mod low_rank;
 mod random;
 
 pub use case::Case;
 pub use cases::{cases, decoder, operation_cases, sample_cases, weight_cases};
 pub use contract::contract;
 pub use layers::{hybrid, sparse};
+pub use low_rank::indexed;
 pub use random::Random;
 
 use std::iter::zip;
@@ -173,14 +176,20 @@ impl Trial {
             BlockTable { pages: &pages, window_pages: &window_pages, slots: RecurrentSlots { from, to } };
         batch.begin_with_block_table(indices.start, block_table);
         batch.set_mutual(self.mutual);
+        let random_at = |index: usize| Random::new((sequence << 32 | index) as u64);
+        let token_at = |index: usize| match self.vocabulary {
+            Some(tokens) if index % 7 != 3 => Some(random_at(index).below(tokens) as u32),
+            _ => None,
+        };
+        let earlier: Vec<u32> = (0..indices.start).map(|index| token_at(index).unwrap_or(0)).collect();
+        batch.set_earlier_tokens(&earlier);
         for index in indices {
-            let mut random = Random::new((sequence << 32 | index) as u64);
             let position = (index + index / 5 + 30_000 * sequence) as u32;
-            match self.vocabulary {
-                Some(tokens) if index % 7 != 3 => {
-                    batch.push_token(random.below(tokens) as u32, position, output(index))
+            match token_at(index) {
+                Some(token) => batch.push_token(token, position, output(index)),
+                None => {
+                    batch.push_ready(&random_at(index).values(self.input_width, 1.0), position, output(index))
                 }
-                _ => batch.push_ready(&random.values(self.input_width, 1.0), position, output(index)),
             }
             batch.set_place([position, position + index as u32 % 4, position + index as u32 % 9]);
             batch.set_token_type(index as u32 % 3 / 2);

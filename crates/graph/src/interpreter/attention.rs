@@ -6,7 +6,9 @@ use half::f16;
 
 use super::store::Entry;
 use super::{InterpreterStep, Kept, dot, highest, softmax, weighted_sum};
-use crate::{Attention, Error, KvCacheId, KvType, LatentAttention, Mask, ScoreTerms, ValueId, Weight};
+use crate::{
+    Attention, ChosenBlocks, Error, KvCacheId, KvType, LatentAttention, Mask, ScoreTerms, ValueId, Weight,
+};
 
 fn rounded(head: &[f32], kv_type: KvType) -> Vec<f32> {
     let finite = head.iter().map(|x| x.clamp(f16::MIN.to_f32(), f16::MAX.to_f32()));
@@ -45,6 +47,7 @@ impl InterpreterStep<'_> {
         cache: ValueId,
         attention: &Attention,
         terms: &ScoreTerms,
+        chosen: Option<ChosenBlocks>,
         kept: &Kept,
     ) -> Result<Vec<f32>, Error> {
         let (_, shape) = self.graph.kv_cache_of(cache);
@@ -52,7 +55,12 @@ impl InterpreterStep<'_> {
         let biases = terms.relative_bias.as_ref().map(Weight::decode);
         let mut result = Vec::new();
         for (row, index) in self.indices() {
-            let keys = self.batch.segment_of(row).seen(row, attention.mask);
+            let is_chosen = |key: &usize| {
+                let Some(ChosenBlocks { numbers, stride }) = chosen else { return true };
+                let block = key / stride;
+                block == (index + 1) / stride || self.row(numbers, row).contains(&(block as f32))
+            };
+            let keys = self.batch.segment_of(row).seen(row, attention.mask).filter(is_chosen);
             let seen = self.entries(cache, row, keys.clone(), kept)?;
             for (head, query) in self.row(q, row).chunks(shape.key_dim).enumerate() {
                 let sink = sinks.as_ref().map(|sinks| f64::from(sinks[head]));

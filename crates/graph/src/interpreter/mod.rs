@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use self::store::{InterpreterState, Kept};
 use crate::{
     Batch, BatchRules, Device, Error, Graph, KvType, Node, Op, Plan, PlanLimits, State, StateLayout, Tap,
-    ValueId, host_memory, own_state,
+    ValueId, Weight, host_memory, own_state,
 };
 
 pub struct Interpreter;
@@ -107,10 +107,11 @@ impl InterpreterStep<'_> {
         Ok(match &node.op {
             Op::Embed { table } => filled(&|row, values| batch.embed(row, table.as_ref(), values)),
             Op::Lookup { table, key } => filled(&|row, values| batch.look_up(row, table, *key, values)),
-            Op::RmsNorm { x, gain, eps } => rows::rms_norm(value(x), &gain.decode(), *eps),
-            Op::LayerNorm { x, gain, eps } => {
-                rows::rms_norm(&rows::centred(value(x), width), &gain.decode(), *eps)
+            Op::Ngrams { table, hash } => {
+                filled(&|row, values| batch.look_up_ngrams(row, table, hash, values))
             }
+            Op::RmsNorm { x, gain, eps } => rows::rms_norm(value(x), gain, *eps),
+            Op::LayerNorm { x, gain, eps } => rows::rms_norm(&rows::centred(value(x), width), gain, *eps),
             Op::Matmul { x, weight } => rows::matmul(value(x), weight),
             Op::Bias { x, bias } => zip(value(x), bias.decode().iter().cycle()).map(|(x, b)| x + b).collect(),
             Op::Gated { gate, up, activation } => {
@@ -121,7 +122,15 @@ impl InterpreterStep<'_> {
             }
             Op::Add { a, b } => zip(value(a), value(b)).map(|(a, b)| a + b).collect(),
             Op::Map { x, function } => value(x).iter().map(|&x| function.apply(x)).collect(),
-            Op::Rotate { x, run } => value(x).chunks(*run).flat_map(rows::hadamard).collect(),
+            Op::Rotate { x, run, signs } => {
+                let signs = signs.as_ref().map_or(vec![1.0], Weight::decode);
+                let signed: Vec<f32> =
+                    zip(value(x), signs.iter().cycle()).map(|(x, sign)| x * sign).collect();
+                signed.chunks(*run).flat_map(rows::hadamard).collect()
+            }
+            Op::Transpose { x, lines, size } => {
+                each_row(&|row| rows::transpose(self.row(*x, row), *lines, *size))
+            }
             Op::Slice { x, run, channels } => {
                 value(x).chunks(*run).flat_map(|run| &run[channels.clone()]).copied().collect()
             }
@@ -163,6 +172,16 @@ impl InterpreterStep<'_> {
             Op::HyperWrite { streams, update, shares } => each_row(&|row| {
                 streams::write(self.row(*streams, row), self.row(*update, row), self.row(*shares, row))
             }),
+            Op::GatedMean { gate, x } => {
+                each_row(&|row| streams::gated_mean(self.row(*gate, row), self.row(*x, row), width))
+            }
+            Op::Spread { x, shares, onto } => each_row(&|row| {
+                streams::spread(
+                    self.row(*x, row),
+                    self.row(*shares, row),
+                    onto.map(|onto| self.row(onto, row)),
+                )
+            }),
             Op::Rope { x, head_dim, rope } => {
                 each_row(&|row| rows::rotate(self.row(*x, row), *head_dim, rope, batch.place(row)))
             }
@@ -172,7 +191,9 @@ impl InterpreterStep<'_> {
                 }
                 Vec::new()
             }
-            Op::Attend { q, cache, attention, terms } => self.attend(*q, *cache, attention, terms, kept)?,
+            Op::Attend { q, cache, attention, terms, chosen } => {
+                self.attend(*q, *cache, attention, terms, *chosen, kept)?
+            }
             Op::AttendLatent { q, recent, compressed, chosen, attention } => {
                 self.attend_latent(*q, *recent, *compressed, *chosen, attention, kept)?
             }

@@ -5,9 +5,9 @@ use std::iter::zip;
 use super::dot;
 use crate::{Rope, Weight};
 
-pub fn rms_norm(x: &[f32], gain: &[f32], eps: f32) -> Vec<f32> {
+pub fn rms_norm(x: &[f32], gain: &Weight, eps: f32) -> Vec<f32> {
     let mut result = Vec::with_capacity(x.len());
-    for run in x.chunks(gain.len()) {
+    for (run, gain) in zip(x.chunks(gain.columns()), gain.decode().chunks(gain.columns()).cycle()) {
         let scale = (dot(run, run) / run.len() as f64 + f64::from(eps)).sqrt().recip() as f32;
         result.extend(zip(run, gain).map(|(x, gain)| x * scale * gain));
     }
@@ -71,4 +71,10 @@ pub fn hadamard(run: &[f32]) -> impl Iterator<Item = f32> {
         let sum: f64 = run.iter().enumerate().map(|(channel, &x)| sign(channel) * f64::from(x)).sum();
         (sum / (run.len() as f64).sqrt()) as f32
     })
+}
+
+pub fn transpose(row: &[f32], lines: usize, size: usize) -> Vec<f32> {
+    let line = row.len() / lines;
+    let column = |first: usize| row.chunks(line).flat_map(move |line| &line[first..first + size]);
+    (0..line).step_by(size).flat_map(column).copied().collect()
 }

@@ -43,3 +43,15 @@ pub fn write(streams: &[f32], update: &[f32], shares: &[f32]) -> Vec<f32> {
     };
     (0..n).flat_map(stream).collect()
 }
+
+pub fn gated_mean(gate: &[f32], x: &[f32], width: usize) -> Vec<f32> {
+    let gated: Vec<f32> =
+        zip(gate, x).map(|(&gate, &x)| (sigmoid(gate.into()) * f64::from(x)) as f32).collect();
+    let share = width as f64 / x.len() as f64;
+    weighted_sum(gated.chunks(width).map(|stream| (share, stream)), width)
+}
+
+pub fn spread(x: &[f32], shares: &[f32], onto: Option<&[f32]>) -> Vec<f32> {
+    let products = shares.iter().flat_map(|share| x.iter().map(move |x| share * x));
+    products.enumerate().map(|(at, product)| product + onto.map_or(0.0, |onto| onto[at])).collect()
+}

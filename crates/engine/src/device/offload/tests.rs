@@ -59,7 +59,7 @@ fn history(device: &dyn Device, graph: &Graph) -> Vec<f32> {
 
 #[test]
 fn every_division_gives_the_bits_of_one_device() {
-    for graph in [mixture(), decoder(BlockType::F32), hybrid(), sparse()] {
+    for graph in [mixture(), decoder(BlockType::F32), hybrid(), sparse(), hf2q_graph::check::indexed()] {
         let whole = history(&*cpu(), &graph);
         assert!(CpuShare::most_moves(&graph) > 0);
         for moves in 1..=CpuShare::most_moves(&graph) {

@@ -68,6 +68,35 @@ fn key_four(page: u32, nth: u32) -> Four {
 }
 
 fn value_four(page: u32, nth: u32) -> Four { return key_four(page, nth); }
+#elif block_stride
+// Where each entry is, for two pages of positions: one page's values are fetched after the next one has been asked for.
+var<workgroup> slots: array<u32, 2u * PAGE_ROWS>;
+var<private> mapped_page = 0xffffffffu;
+
+fn slot_at(row: u32, kv_head: u32, position: u32) -> u32 {
+    let ended = (index_of(row) + 1u) / {{ block_stride }}u;
+    let nth = position / {{ block_stride }}u;
+    var block = ended;
+    if nth < min(ended, {{ most_blocks }}u) { block = number({{ block_numbers }}(at_of(row, nth)), ended); }
+    let entry = block * {{ block_stride }}u + position % {{ block_stride }}u;
+    return (page_of(row, {{ list }}u, entry / PAGE_ROWS) * {{ kv_heads }}u + kv_head) * PAGE_ROWS + entry % PAGE_ROWS;
+}
+
+// Every thread calls this together. A page stands for the first of its slots.
+fn page_at(row: u32, kv_head: u32, page: u32, thread: u32) -> u32 {
+    let first = page % 2u * PAGE_ROWS;
+    if page != mapped_page {
+        mapped_page = page;
+        for (var entry = thread; entry < PAGE_ROWS; entry += THREADS) {
+            slots[first + entry] = slot_at(row, kv_head, min(page * PAGE_ROWS + entry, seen_by(row).y));
+        }
+        workgroupBarrier();
+    }
+    return first;
+}
+
+fn key_four(page: u32, nth: u32) -> Four { return stored_key_four(slots[page + nth / KEY_FOURS] * KEY_FOURS + nth % KEY_FOURS); }
+fn value_four(page: u32, nth: u32) -> Four { return stored_value_four(slots[page + nth / VALUE_FOURS] * VALUE_FOURS + nth % VALUE_FOURS); }
 #else
 // A page stands for its first entry.
 fn page_at(row: u32, kv_head: u32, page: u32, thread: u32) -> u32 { return (page_of(row, {{ list }}u, page) * {{ kv_heads }}u + kv_head) * PAGE_ROWS; }

@@ -49,7 +49,7 @@ var<workgroup> factors: array<f32, TILE>;
 struct Tile { row: u32, kv_head: u32, first: u32, end: u32 }
 
 fn tile_of(group: vec3<u32>) -> Tile {
-    let rows = {{ "vec2(group.x, 1u)" if latent or partials else "query_tile(group.z)" }};
+    let rows = {{ "vec2(group.x, 1u)" if latent or partials or block_stride else "query_tile(group.z)" }};
     return Tile(rows.x, group.y / PARTS, group.y % PARTS * TILE, rows.y * GROUP);
 }
 

@@ -4,7 +4,7 @@ mod select;
 
 use std::f32::consts::LOG2_E;
 
-use hf2q_graph::{Error, KvCacheShape, KvType, Mask, Op, PAGE_ROWS, ValueId, Weight};
+use hf2q_graph::{ChosenBlocks, Error, KvCacheShape, KvType, Mask, Op, PAGE_ROWS, ValueId, Weight};
 use minijinja::{Value, context};
 
 pub(super) use self::select::select;
@@ -49,6 +49,8 @@ struct Attend<'g> {
     /// Only latent attention has these two.
     compressed: Option<ValueId>,
     chosen: Option<ValueId>,
+    /// Only plain attention has these.
+    blocks: Option<ChosenBlocks>,
 }
 
 fn require_head(dim: usize) -> Result<(), Error> {
@@ -64,7 +66,7 @@ impl<'g> Attend<'g> {
     fn of(fused: FusedGraph<'g>, id: ValueId) -> Result<Self, Error> {
         let shape_of = |cache| fused.setting.graph.kv_cache_of(cache).1;
         let attend = match *fused.op(id) {
-            Op::Attend { q, cache, attention, ref terms } => {
+            Op::Attend { q, cache, attention, ref terms, chosen: blocks } => {
                 let hf2q_graph::Attention { heads, scale, mask } = attention;
                 Self {
                     q,
@@ -78,6 +80,7 @@ impl<'g> Attend<'g> {
                     is_latent: false,
                     compressed: None,
                     chosen: None,
+                    blocks,
                 }
             }
             Op::AttendLatent { q, recent: cache, compressed, chosen, ref attention } => {
@@ -97,6 +100,7 @@ impl<'g> Attend<'g> {
                     is_latent: true,
                     compressed,
                     chosen,
+                    blocks: None,
                 }
             }
             _ => unreachable!("the node attends"),
@@ -136,6 +140,9 @@ impl<'g> Attend<'g> {
         if let Some(reach) = self.reach() {
             return Some(2 * reach + 1);
         }
+        if let Some(blocks) = self.blocks {
+            return Some((fused.width_of(blocks.numbers) + 1) * blocks.stride - 1);
+        }
         let compressed = if self.compressed.is_some() { fused.width_of(self.chosen?) } else { 0 };
         Some(self.window()? + compressed)
     }
@@ -147,6 +154,8 @@ impl<'g> Attend<'g> {
     /// The entries that a workgroup takes at a time. They divide a page.
     fn block(&self, builder: &KernelBuilder, is_span: bool) -> usize {
         let setting = builder.fused.setting;
+        // A workgroup that takes one row's chosen blocks has a span's shape.
+        let is_span = is_span || (self.blocks.is_some() && self.spans_use_matrices(setting));
         let may_use_matrices = !is_span || self.spans_use_matrices(setting);
         let matrix = if may_use_matrices { setting.abilities.matrix } else { None };
         match matrix {
@@ -187,6 +196,8 @@ impl<'g> Attend<'g> {
             latent => self.is_latent,
             sinks => self.sinks.map(|sinks| builder.vector(sinks)),
             stride => self.compressed.map(|cache| builder.fused.setting.graph.kv_cache_of(cache).1.stride),
+            block_stride => self.blocks.map(|blocks| blocks.stride),
+            most_blocks => self.blocks.map(|blocks| builder.fused.width_of(blocks.numbers)),
             most_chosen => self.chosen.map(|chosen| builder.fused.width_of(chosen)),
         }
     }
@@ -203,6 +214,7 @@ impl<'g> Attend<'g> {
             kv => builder.kv_type(),
             q => builder.input(self.q),
             chosen => self.chosen.map(|chosen| builder.input(chosen)),
+            block_numbers => self.blocks.map(|blocks| builder.input(blocks.numbers)),
             relative_bias => self.relative_bias.map(|bias| builder.vector(bias)),
             bias_columns => self.relative_bias.map(Weight::columns),
             scale => literal(self.scale * LOG2_E),
@@ -282,10 +294,12 @@ fn on_matrices(
     let dim = attend.padded_dim();
     let is_span = partials.is_some();
     let is_small = !is_span && abilities.tiles.small_attention;
-    let subgroups = if !is_span && !is_small && dim > LARGE_HEAD { 8 } else { 4 };
-    let split = if is_span { 4 } else { dim.div_ceil(SUBGROUP_MATRICES * matrix.size) };
+    // Rows that choose their own blocks share no entries, so a tile has few lines.
+    let has_few_lines = is_span || attend.blocks.is_some();
+    let subgroups = if !has_few_lines && !is_small && dim > LARGE_HEAD { 8 } else { 4 };
+    let split = if has_few_lines { 4 } else { dim.div_ceil(SUBGROUP_MATRICES * matrix.size) };
     let block = attend.block(&builder, is_span);
-    let (grid, rows) = match (&partials, attend.is_latent) {
+    let (grid, rows) = match (&partials, attend.is_latent || attend.blocks.is_some()) {
         (Some((most, _)), _) => (attend.span_grid(*most, block), 1),
         (None, true) => (Grid::Rows { each: 1 }, 1),
         (None, false) => (Grid::QueryTiles, fused.setting.step.query_tile),

@@ -10,7 +10,43 @@ const TILE = 64u;
 {{ cache_fours() }}
 {{ four_loader("cache", cache, "FOURS") }}
 
-#if scores
+#if scores and heads <= 8 and heads * dim <= 2048
+// Tiles of heads would be mostly empty. So four threads share an entry, and each takes every head.
+var<workgroup> queries: array<vec4<f32>, HEADS * FOURS>;
+var<workgroup> partial_scores: array<f32, HEADS * THREADS>;
+var<private> held_row = 0xffffffffu;
+
+fn score_tile(row: u32, first_merit: u32, first_entry: u32, entries: u32, thread: u32) {
+    if row != held_row {
+        held_row = row;
+        for (var four = thread; four < HEADS * FOURS; four += THREADS) {
+            queries[four] = vec4({% for i in range(4) %}{{ q }}(at_of(row, 4u * four + {{ i }}u)), {% endfor %});
+        }
+    }
+    workgroupBarrier();
+    let slot = latent_slot(row, 0u, {{ stride }}u, min(first_entry + thread / 4u, entries - 1u));
+    var sums = array<f32, HEADS>();
+    for (var four = thread % 4u; four < FOURS; four += 4u) {
+        let key = widen(cache_four(slot * FOURS + four));
+        #for head in range(heads)
+        sums[{{ head }}] += dot(queries[{{ head }}u * FOURS + four], key);
+        #endfor
+    }
+    #for head in range(heads)
+    partial_scores[{{ head }}u * THREADS + thread] = sums[{{ head }}];
+    #endfor
+    workgroupBarrier();
+    if thread < TILE && first_entry + thread < entries {
+        var score = 0.0;
+        for (var head = 0u; head < bound(HEADS); head++) {
+            let first = head * THREADS + 4u * thread;
+            let sum = (partial_scores[first] + partial_scores[first + 1u]) + (partial_scores[first + 2u] + partial_scores[first + 3u]);
+            score = fma({{ shares }}(at_of(row, head)), max(sum, 0.0), score);
+        }
+        {{ merits }}[first_merit + first_entry + thread] = ordered(score);
+    }
+}
+#elif scores
 // For each of eight fours, each head or entry of the tile.
 var<workgroup> query_tiles: array<vec4<f32>, 8u * TILE>;
 var<workgroup> entry_tiles: array<vec4<f32>, 8u * TILE>;

@@ -1,7 +1,8 @@
 // Which entries a row sees, and how attention splits them. It depends on the row's own index alone.
 //
 // A row sees a range of positions. In a plain KV cache they are the entries' indices. In latent attention
-// they count from 0: through the window, and then through the compressed entries that the row takes.
+// they count from 0: through the window, and then through the compressed entries that the row takes. With chosen
+// blocks they count through those, and then through the block that has not ended.
 
 // Below any score, in base 2.
 const UNSEEN = -1e30;
@@ -28,6 +29,9 @@ fn seen_by(row: u32) -> vec2<u32> {
     let segment = segment_of(row);
     let index = index_of(row);
     return vec2(index - min(index, {{ reach }}u), min(index + {{ reach }}u, index_of(segment.first_row) + segment.rows - 1u));
+    #elif block_stride
+    let end = index_of(row) + 1u;
+    return vec2(0u, min(end / {{ block_stride }}u, {{ most_blocks }}u) * {{ block_stride }}u + end % {{ block_stride }}u - 1u);
     #elif window
     let end = index_of(row) + 1u;
     return vec2(end - min(end, {{ window }}u), row_word(row, 7u));

@@ -28,6 +28,8 @@ fn source(at: At) -> f32 {
 }
 #elif history
 #include "history.wgsl"
+#elif hadamard
+#include "hadamard.wgsl"
 #endif
 
 const CUT = {{ cut }}u;
@@ -40,6 +42,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     #if history
     if in_run < CUT { remember(at, group.z); }
     if group.z > 0u { return; }
+    #elif hadamard
+    turn(at);
     #endif
     finish_0(at, in_run < CUT);
 }

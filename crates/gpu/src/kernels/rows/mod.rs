@@ -11,10 +11,17 @@ use super::{FusedGraph, GpuKernel, attention, literal, recurrent};
 pub(super) fn map(fused: FusedGraph, epilogue: &Epilogue) -> Result<GpuKernel, Error> {
     let mut builder = KernelBuilder::new(fused, epilogue.value);
     let origin = epilogue.origins.first().copied();
+    // A narrow step needs small workgroups to spread over the GPU.
+    let mut threads = if builder.width().is_narrow() { 64 } else { 256 };
     let (layers, source) = match origin {
         None => (1, context! {}),
         Some(origin) => match fused.op(origin) {
             Op::Attend { .. } | Op::AttendLatent { .. } => (1, attention::merge(&mut builder, origin)?),
+            Op::Rotate { x, run, signs } => {
+                threads = threads.min(*run);
+                let x = builder.input(*x);
+                (1, context! { hadamard => context! { x, ..builder.rotation(*run, signs.as_ref()) } })
+            }
             _ => recurrent::history(&mut builder, origin),
         },
     };
@@ -24,11 +31,10 @@ pub(super) fn map(fused: FusedGraph, epilogue: &Epilogue) -> Result<GpuKernel, E
         None => format!("of {width}"),
         Some(Op::Conv { .. }) => "that convolves".to_owned(),
         Some(Op::Compress { .. }) => "that compresses".to_owned(),
+        Some(Op::Rotate { .. }) => "that rotates".to_owned(),
         Some(_) => "that merges spans".to_owned(),
     };
     let cut = epilogue.cut.unwrap_or(width);
-    // A narrow step needs small workgroups to spread over the GPU.
-    let threads = if builder.width().is_narrow() { 64 } else { 256 };
     let tiling = (Grid::Layers(layers), width / cut * cut.div_ceil(threads));
     Ok(builder.finish("map.wgsl", threads, tiling, [width, 0], context! { cut, ..source }))
 }
@@ -57,6 +63,7 @@ pub(super) fn norms(fused: FusedGraph, epilogues: &[Epilogue]) -> GpuKernel {
         parts.push(context! {
             x => builder.input(x),
             gain => builder.vector(gain),
+            gains => gain.rows() * length,
             eps => literal(eps),
             is_centred,
             length,

@@ -9,7 +9,7 @@ var<private> measure: vec2<f32>;
 #set id = loop.index0
 #set shares = (part.length + part.turns * threads - 1) // (part.turns * threads)
 fn source_{{ id }}(at: At) -> f32 {
-    return ({{ part.x }}(at) - measure.x) * measure.y * {{ part.gain }}[at.column % {{ part.length }}u];
+    return ({{ part.x }}(at) - measure.x) * measure.y * {{ part.gain }}[at.column % {{ part.gains }}u];
 }
 
 fn part_{{ id }}(row: u32, tile: u32, thread: u32) {

@@ -30,7 +30,11 @@ fn reads_of(graph: &Graph, inlined: &[bool], task: &FusedTask) -> Vec<ValueId> {
         // A matmul reads its operand instead, and attention's merge the spans' results.
         if matches!(
             op(origin),
-            Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::Conv { .. } | Op::Compress { .. }
+            Op::RmsNorm { .. }
+                | Op::LayerNorm { .. }
+                | Op::Rotate { .. }
+                | Op::Conv { .. }
+                | Op::Compress { .. }
         ) {
             wanted.extend(op(origin).inputs());
         }

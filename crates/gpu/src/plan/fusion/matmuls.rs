@@ -49,7 +49,7 @@ impl<'g> Fuser<'g> {
             _ => false,
         };
         let readers = &self.readers[id.0];
-        if readers.is_empty() || !readers.iter().all(is_matmul) {
+        if gain.rows() > 1 || readers.is_empty() || !readers.iter().all(is_matmul) {
             return None;
         }
         Some((*x, Norm { gain: gain.clone(), eps: *eps }))

@@ -22,6 +22,8 @@ const FORMULA_LOADS: usize = 6;
 const TASK_LOADS: usize = 8;
 const MOST_STEPS: usize = 6;
 const MOST_NORMS: usize = 3;
+/// The longest run of a rotation that each thread sums by itself.
+const FORMULA_RUN: usize = 64;
 
 pub fn fuse(setting: KernelSetting) -> Fusion {
     let KernelSetting { graph, abilities, kv_type, mode, .. } = setting;
@@ -59,13 +61,19 @@ pub fn fuse(setting: KernelSetting) -> Fusion {
 
 /// Whether the host writes a node's value before each step. A table by token is too large to be on the device in f32.
 pub fn is_uploaded(op: &Op) -> bool {
-    matches!(op, Op::Embed { .. } | Op::Lookup { key: Key::Token, .. })
+    matches!(op, Op::Embed { .. } | Op::Lookup { key: Key::Token, .. } | Op::Ngrams { .. })
 }
 
 /// Whether a formula only renames values, so that it is free to compute for each of its readers.
 fn is_view(op: &Op) -> bool {
-    matches!(op, Op::Slice { .. } | Op::Concat { .. } | Op::OutputRows { .. } | Op::Lookup { .. })
-        && !is_uploaded(op)
+    matches!(
+        op,
+        Op::Slice { .. }
+            | Op::Transpose { .. }
+            | Op::Concat { .. }
+            | Op::OutputRows { .. }
+            | Op::Lookup { .. }
+    ) && !is_uploaded(op)
 }
 
 struct Fuser<'g> {
@@ -111,6 +119,13 @@ impl<'g> Fuser<'g> {
             Op::RmsNorm { x, gain, .. } | Op::LayerNorm { x, gain, .. } => self.norm(id, *x, gain.columns()),
             Op::Matmul { x, .. } | Op::RoutedMatmul { x, .. } => self.matmuls(id, *x),
             Op::Conv { .. } | Op::Compress { .. } => self.map(id, vec![id]),
+            Op::Rotate { run, .. } if *run > FORMULA_RUN => {
+                self.loads = 0;
+                // A workgroup holds only its own part of the result.
+                let reach = Reach { neighbours: 2, cut: Some(self.graph.node(id).width) };
+                let epilogue = self.epilogue(vec![id], id, reach);
+                self.tasks.push(FusedTask::Map(epilogue));
+            }
             // Each value reads a whole run, so it is stored for its readers.
             Op::Rotate { .. } => self.map(id, Vec::new()),
             // Each value reads several rows.
@@ -141,6 +156,10 @@ impl<'g> Fuser<'g> {
             | Op::ExpertScale { .. }
             | Op::ExpertBias { .. }
             | Op::HyperWrite { .. }
+            | Op::Ngrams { .. }
+            | Op::Transpose { .. }
+            | Op::GatedMean { .. }
+            | Op::Spread { .. }
             | Op::Rope { .. }
             | Op::OutputRows { .. } => {
                 if !self.inline(id) {
