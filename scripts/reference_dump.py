@@ -34,6 +34,8 @@ STAGES = {
     "block_sparse_moe": "ffn",
     "experts": "experts",
 }
+# What a decoder may call the module between its layers and its head.
+LAST_NORMS = ("embedding_norm", "hyper_connection_mixer", "norm")
 
 
 def is_decoder(config: transformers.PreTrainedConfig) -> bool:
@@ -75,7 +77,7 @@ def stage_modules(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module
             if name in STAGES and is_decoder(model.config):
                 yield f"block_{index}_{STAGES[name]}", module
     if is_decoder(model.config):
-        yield "norm", trunk.embedding_norm if hasattr(trunk, "embedding_norm") else trunk.norm
+        yield "norm", next(getattr(trunk, name) for name in LAST_NORMS if hasattr(trunk, name))
 
 
 def dump(model: torch.nn.Module, tokens: list[int], out: Path) -> None:

@@ -40,8 +40,11 @@ EMBEDDERS: dict[str, tuple[dict[str, Any], dict[str, Any], bool]] = {
     "qwen35": ({"pooling_mode": "lasttoken"}, {}, True),
     "gemma4-e": ({"pooling_mode": "mean"}, {"similarity_fn_name": "dot"}, False),
     "bert": ({"pooling_mode": "cls", "include_prompt": False}, PROMPT, False),
+    "embedding-gemma": ({"pooling_mode": "mean"}, PROMPT, False),
     "nomic-bert": ({"pooling_mode": "mean"}, {"truncate_dim": 32}, False),
 }
+# The outputs of each `Dense` module, and whether it has a bias and a tanh, as it does by default.
+DENSE = {"embedding-gemma": [(512, False), (96, True)]}
 FUSED = ["llama", "qwen2", "qwen35", "gemma4"]
 # Each one's checkpoint, its kind of training, and the bits of its base.
 ADAPTERS: dict[str, tuple[str, str, int | None]] = {
@@ -88,6 +91,10 @@ def by_sentence_transformers(source: Path, out: Path) -> None:
     with mock.patch("transformers.AutoProcessor.from_pretrained", transformers.AutoTokenizer.from_pretrained):
         encoder = modules.Transformer(str(plain), max_seq_length=MAX_TOKENS)
     parts = [encoder, modules.Pooling(encoder.get_embedding_dimension(), **pooling)]
+    torch.manual_seed(0)
+    for outputs, is_usual in DENSE.get(source.name, []):
+        activation = torch.nn.Tanh() if is_usual else torch.nn.Identity()
+        parts.append(modules.Dense(parts[-1].get_embedding_dimension(), outputs, is_usual, activation))
     model = sentence_transformers.SentenceTransformer(modules=parts, device="cpu", **settings)
     model.save(str(out), create_model_card=False)
     shutil.rmtree(plain)

@@ -7,6 +7,7 @@ import argparse
 import copy
 import json
 import multiprocessing
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import drafter_dump
+from checkpoints.families import qwen4_exp
 from checkpoints.families.checkpoint import HIDDEN, Checkpoint
 from checkpoints.families.deepseek4 import deepseek4
 from checkpoints.tiny_families import load_exact
@@ -93,10 +95,25 @@ def deepseek(peers: Path, out: Path, seed: int) -> None:
         normed = F.rms_norm(x, (HIDDEN,), c.exact[f"mtp.0.{part}norm.weight"], c.config["rms_norm_eps"])
         return F.linear(normed, c.exact[f"mtp.0.{part}_proj.weight"])
 
+    def join(rows: list[int], before: Tensor) -> Tensor:
+        return project("e", c.exact["embed.weight"][rows])[:, None] + project("h", before)
+
     # As in llama.cpp, the first token has a row too, with zeros for the streams before it.
-    before, rows, chain = F.pad(streams, (0, 0, 0, 0, 1, 0)), [*tokens, ANCHOR], []
+    write_chain(out, head, join, F.pad(streams, (0, 0, 0, 0, 1, 0)), tokens, [*tokens, ANCHOR])
+
+
+def write_chain(
+    out: Path,
+    head: torch.nn.Module,
+    join: Callable[[list[int], Tensor], Tensor],
+    before: Tensor,
+    tokens: list[int],
+    rows: list[int],
+) -> None:
+    """`join` makes the input of the head's one layer, of its `rows` and of the streams `before` each."""
+    chain = []
     for _ in range(LINKS):
-        joined = project("e", c.exact["embed.weight"][rows])[:, None] + project("h", before)
+        joined = join(rows, before)
         hook = (
             head.get_decoder().layers[0].register_forward_pre_hook(lambda _, args, x=joined: (x, *args[1:]))
         )
@@ -105,6 +122,37 @@ def deepseek(peers: Path, out: Path, seed: int) -> None:
         chain.append(logits[:, -1])
         before, rows = torch.cat([before, after[:, -1:]], 1), [*rows, int(chain[-1].argmax())]
     drafter_dump.write_case(out, {"logits": chain[0], "chain_logits": torch.cat(chain)}, tokens, ANCHOR, [])
+
+
+def flash_next(peers: Path, out: Path, seed: int) -> None:
+    """transformers' layer, with every entry in its budget, is given the pairs from the second token on."""
+    out.mkdir()
+    c, tokens = Checkpoint(out, seed, peers), prompt(seed)
+    qwen4_exp.flash_next(c)
+    before, head, text = last_streams(load_exact(c), tokens)[0], copy.copy(c), c.config["text_config"]
+    alone = {
+        "num_hidden_layers": 1,
+        "layer_types": ["full_attention"],
+        "ple_layer_ids": [],
+        "indexer_budget": 512,
+    }
+    head.config = c.config | {"text_config": text | alone}
+    embed = f"{qwen4_exp.PREFIX}.embed_tokens.weight"
+    head.exact = {name: c.exact[name] for name in (embed, "lm_head.weight")}
+    for name in c.exact:
+        if name.startswith(("mtp.layers.", "mtp.hyper")):
+            head.exact[qwen4_exp.PREFIX + name.removeprefix("mtp")] = c.exact[name]
+    model = load_exact(head)
+
+    def project(part: str, x: Tensor) -> Tensor:
+        gains = 1 + c.exact[f"mtp.pre_fc_norm_{part}.weight"].view(-1, HIDDEN)
+        normed = F.rms_norm(x.unflatten(-1, (-1, HIDDEN)), (HIDDEN,), eps=text["rms_norm_eps"]) * gains
+        return F.linear(normed, c.exact[f"mtp.fc_{part}.weight"])
+
+    def join(rows: list[int], streams: Tensor) -> Tensor:
+        return (project("embedding", c.exact[embed][rows]) + project("hidden", streams)).flatten(-2)
+
+    write_chain(out, model, join, before, tokens, [*tokens[1:], ANCHOR])
 
 
 def main() -> None:
@@ -140,6 +188,7 @@ def main() -> None:
     dump("mtp", "glm4-moe", "mtp-glm4", args.seed + 2)
     assistant(args.tiny, args.out / "assistant", args.seed)
     deepseek(args.peers, args.out / "deepseek", args.seed)
+    flash_next(args.peers, args.out / "mtp-flash-next", args.seed)
 
     targets = {"dflash-qwen35": "qwen35"} | {name: words[1] for name, words in relatives.items()}
     files = [

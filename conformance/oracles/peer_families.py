@@ -1,11 +1,29 @@
 """Converts checkpoints with llama.cpp's tools, into OUT/NAME-PRESET.gguf. torch is imported only once."""
 
 import argparse
+import importlib
+import json
 import multiprocessing
 import subprocess
 from pathlib import Path
 
-from oracles.llama_converter import convert, preload
+from oracles import llama_converter
+
+
+def convert(peers: Path, checkpoint: Path, outtype: str, file: Path) -> None:
+    """For Flash-Next the converter misses transformers' name for the layers that attend, and turns the indexer off."""
+    flags = ["--sentence-transformers-dense-modules"] if (checkpoint / "2_Dense").exists() else []
+    llama_converter.convert(peers, checkpoint, outtype, file, *flags)
+    config = json.loads((checkpoint / "config.json").read_text(encoding="utf-8"))
+    if config["model_type"] != "qwen4_exp":
+        return
+    text = config["text_config"]
+    ratios = (
+        importlib.import_module("gguf").GGUFReader(file, "r+").fields["qwen4exp.attention.compress_ratios"]
+    )
+    for kind, part in zip(text["layer_types"], ratios.data, strict=False):
+        if kind == "full_attention":
+            ratios.parts[part][0] = text["indexer_compress_ratio"]
 
 
 def quantize(peers: Path, checkpoint: Path, presets: list[str], out: Path) -> None:
@@ -28,7 +46,7 @@ def main() -> None:
     parser.add_argument("checkpoints", nargs="+", type=Path)
     args = parser.parse_args()
     args.out.mkdir(parents=True)
-    preload(args.peers)
+    llama_converter.preload(args.peers)
     with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
         if args.presets == ["f32"]:
             direct = [

@@ -206,6 +206,22 @@ fn no_drafter_changes_an_answer_alone_or_in_a_batch() {
     drafts_change_nothing(DeviceKind::Cpu, &PAIRS);
 }
 
+/// Its random logits are so flat that seeded noise decides many tokens, so the table's rates of acceptance do not apply.
+#[test]
+fn rejected_drafts_leave_no_trace_in_n_grams_or_in_the_indexer() {
+    let folder = tempfile::tempdir().unwrap();
+    let compute = compute(DeviceKind::Cpu, KvType::F16);
+    let (model, mode) = pair(folder.path(), "flash-next", "mtp");
+    let [plain, drafting] = [Speculate::Off, mode].map(|mode| start(&model, &compute, mode, Some(5)));
+    let requests = [request(3, 0.0), request(3, 0.8), request(0, 0.8)];
+    let together = requests.clone().map(|request| drafting.submit(request).unwrap());
+    for (request, generation) in requests.into_iter().zip(together) {
+        let (tokens, summary) = outcome(generation);
+        assert_eq!(tokens, outcome(plain.submit(request).unwrap()).0);
+        assert!(summary.accepted > 0 && summary.accepted < summary.drafted, "{summary:?}");
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU adapter"]
 fn a_head_changes_no_lone_answer_of_a_recurrent_model_on_the_gpu() {

@@ -19,7 +19,7 @@ pub mod source;
 pub use calibrate::{Tuned, Unreached};
 pub use command::{Conversion, ConvertedGguf, ProjectorFile, StagedGguf, convert};
 pub use error::Error;
-pub use gguf::{needs_imatrix, projector_preset, stage_projector, weight_bytes};
+pub use gguf::{needs_imatrix, projector_preset, resident_bytes, stage_projector, weight_bytes};
 pub use metadata::provenance;
 pub use options::{ConvertOptions, DEFAULT_CHUNK, FitTarget, ImatrixSource, Overwrite, Tuning, Workers};
 pub use pass::{Checked, TensorError};

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use hf2q_convert::source::{FindOptions, Folder, FoundCheckpoint, Identity, Location, SourceModel};
-use hf2q_convert::{Preset, Reporter, Workers, report_downloads, room_for_weights, weight_bytes};
+use hf2q_convert::{Preset, Reporter, Workers, report_downloads, resident_bytes, room_for_weights};
 use hf2q_engine::Speculate;
 use hf2q_formats::gguf::{self, Metadata};
 use hf2q_hub::HubName;
@@ -314,7 +314,7 @@ impl<'a> Resolver<'a> {
         let memory = self.options.memory.unwrap_or(u64::MAX);
         let mut needed = u64::MAX;
         for preset in choices {
-            needed = needed.min(weight_bytes(&model, preset)?);
+            needed = needed.min(resident_bytes(&model, preset)?);
             if needed <= room_for_weights(memory) {
                 return Ok(preset);
             }

@@ -36,7 +36,7 @@ pub fn is_drafter_config(config: &Json) -> bool {
 /// The drafter in a file, which may be the target's own. `None` if it has none.
 pub fn attach(file: &Arc<gguf::File>, target: DraftTarget) -> Result<Option<Drafting>, Error> {
     let (family, keys) = family_of(file)?;
-    family.attach.map_or(Ok(None), |attach| attach(keys, &GgufStore(file), target))
+    family.attach.map_or(Ok(None), |attach| attach(keys, &GgufStore::new(file)?, target))
 }
 
 /// For a checkpoint whose draft block goes into a file of its own: the config that describes that file.

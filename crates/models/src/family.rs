@@ -1,6 +1,6 @@
 //! What a family provides.
 
-use hf2q_graph::{Builder, Value, Weight};
+use hf2q_graph::{Builder, Graph, Value, Weight};
 
 use crate::Error;
 use crate::class::Class;
@@ -21,4 +21,9 @@ pub trait Family: Sized {
     fn outline(&self) -> Outline;
     fn weights<W>(&self, tensors: &mut Tensors<W>) -> Result<Self::Weights<W>, Error>;
     fn forward<'g>(&self, g: &'g Builder, weights: &Self::Weights<Weight>) -> Value<'g>;
+
+    /// What an encoder does with the vector that its rows are pooled into.
+    fn after_pooling(&self, _weights: &Self::Weights<Weight>) -> Option<Graph> {
+        None
+    }
 }

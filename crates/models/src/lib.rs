@@ -12,8 +12,10 @@ mod dflash;
 pub mod drafters;
 mod drafting;
 mod embedding;
+mod embedding_gemma;
 mod error;
 mod family;
+mod folded;
 mod gemma3;
 mod gemma4;
 mod glm4_moe;
@@ -36,6 +38,7 @@ mod outline;
 mod phi3;
 mod qwen3;
 mod qwen35;
+mod qwen4_exp;
 mod read;
 mod registration;
 mod rope;
@@ -72,6 +75,7 @@ pub const FAMILIES: &[Registration] = &[
     Registration::of::<llama::Llama>("llama"),
     Registration::of::<qwen3::Qwen3>("qwen3"),
     Registration::of::<qwen35::Qwen35>("qwen35").with_head::<MtpHead<qwen35::Qwen35>>(),
+    Registration::of::<qwen4_exp::FlashNext>("qwen4_exp").with_head::<qwen4_exp::DraftHead>(),
     Registration::of::<gemma4::Gemma4>("gemma4"),
     Registration::of::<minimax::MiniMax>("minimax"),
     Registration::of::<deepseek4::DeepSeek4>("deepseek4"),
@@ -88,6 +92,7 @@ pub const FAMILIES: &[Registration] = &[
     Registration::of::<nomic_bert::NomicBert>("nomic_bert"),
     Registration::of::<mpnet::MpNet>("mpnet"),
     Registration::of::<modern_bert::ModernBert>("modern_bert"),
+    Registration::of::<embedding_gemma::EmbeddingGemma>("embedding_gemma"),
     Registration::of_drafter::<dflash::DFlash>("dflash"),
     Registration::of_drafter::<gemma4::Assistant>("gemma4"),
     Registration::of_drafter::<deepseek4::DraftHead>("deepseek4"),
@@ -105,6 +110,8 @@ pub struct Loaded {
     pub pooling: Option<Pooling>,
     /// How an encoder's inputs and results are treated.
     pub embedding: Embedding,
+    /// It takes each input's pooled vector as a ready row.
+    pub after_pooling: Option<Graph>,
 }
 
 /// What a checkpoint becomes as a GGUF file, apart from its tokenizer and its tensors' types.
@@ -126,13 +133,13 @@ pub fn load(file: &Arc<gguf::File>) -> Result<Loaded, Error> {
     if drafters::is_head_alone(file) {
         return Err(Error::Drafter);
     }
-    (family.load)(keys, &GgufStore(file))
+    (family.load)(keys, &GgufStore::new(file)?)
 }
 
 /// Describes a GGUF file. Its tensors are read by their own names, whatever their origins say.
 pub fn describe_gguf(file: &Arc<gguf::File>) -> Result<Description, Error> {
     let (family, keys) = family_of(file)?;
-    (family.describe_gguf)(keys, &GgufStore(file))
+    (family.describe_gguf)(keys, &GgufStore::new(file)?)
 }
 
 /// The keys that a GGUF file hands on to one that hf2q makes of it, so that both compute the same.
@@ -192,7 +199,7 @@ pub fn as_published(
 fn class_of(config: &Json) -> Result<(&'static Registration, &'static Class), Error> {
     let class = config["architectures"][0].as_str();
     let model_type = config["model_type"].as_str();
-    let name = class.or(model_type);
+    let name = embedding_gemma::class_name(config).or(class).or(model_type);
     let name = name.ok_or_else(|| Error::MissingKey { file: keys::CONFIG, key: "architectures".into() })?;
     let answers = |class: &Class| name == class.name || name == class.model_type;
     let named = classes().find(|(_, class)| answers(class));

@@ -8,8 +8,10 @@ pub enum Pooling {
     NestedMean,
     First,
     Last,
-    /// The first row holds a cross-encoder's scores.
+    /// A cross-encoder's scores come from the first row.
     Rank,
+    /// They come from the mean of the rows.
+    MeanRank,
     /// The last row holds a decoder's score for a query and a document.
     Verdict,
 }
@@ -17,7 +19,7 @@ pub enum Pooling {
 impl Pooling {
     /// Whether the model scores pairs of texts, and makes no embeddings.
     pub fn reranks(self) -> bool {
-        matches!(self, Pooling::Rank | Pooling::Verdict)
+        matches!(self, Pooling::Rank | Pooling::MeanRank | Pooling::Verdict)
     }
 }
 

@@ -6,6 +6,7 @@ use hf2q_graph::{Graph, Weight};
 use crate::class::Class;
 use crate::drafting::{DraftTarget, DrafterFamily, Drafting};
 use crate::embedding::Embedding;
+use crate::embedding::dense::Dense;
 use crate::family::Family;
 use crate::keys::Keys;
 use crate::mlx::MlxLayout;
@@ -71,10 +72,16 @@ impl Registration {
 fn describe<F: Family, W>(mut keys: Keys, store: &dyn TensorStore<Weight = W>) -> Result<Description, Error> {
     let config = F::config(&mut keys)?;
     Embedding::read(&mut keys, &config.outline())?;
+    let dense = dense_modules(&mut keys, &config.outline())?;
     let metadata = keys.finish()?;
     let mut tensors = Tensors::new(store);
     config.weights(&mut tensors)?;
+    Dense::describe(&dense, &mut tensors)?;
     description(metadata, tensors, config.outline())
+}
+
+fn dense_modules(keys: &mut Keys, outline: &Outline) -> Result<Vec<Dense>, Error> {
+    if outline.pooling.is_none_or(Pooling::reranks) { Ok(Vec::new()) } else { Dense::read(keys) }
 }
 
 fn describe_drafter<D: DrafterFamily, W>(
@@ -110,9 +117,11 @@ fn attach<D: DrafterFamily>(
 fn load<F: Family>(mut keys: Keys, store: &dyn TensorStore<Weight = Weight>) -> Result<Loaded, Error> {
     let config = F::config(&mut keys)?;
     let embedding = Embedding::read(&mut keys, &config.outline())?;
+    let dense = dense_modules(&mut keys, &config.outline())?;
     keys.finish()?;
     let mut tensors = Tensors::new(store);
     let weights = config.weights(&mut tensors)?;
+    let dense_weights = Dense::describe(&dense, &mut tensors)?;
     tensors.finish()?;
     let Outline { trained_context, vocab_size, mut pooling, .. } = config.outline();
     // sentence-transformers cuts to its own `truncate_dim` without centring.
@@ -120,5 +129,6 @@ fn load<F: Family>(mut keys: Keys, store: &dyn TensorStore<Weight = Weight>) -> 
         pooling = Some(Pooling::Mean);
     }
     let graph = Graph::build(|g| config.forward(g, &weights));
-    Ok(Loaded { graph, trained_context, vocab_size, pooling, embedding })
+    let after_pooling = config.after_pooling(&weights).or_else(|| Dense::graph(&dense, &dense_weights));
+    Ok(Loaded { graph, trained_context, vocab_size, pooling, embedding, after_pooling })
 }

@@ -29,6 +29,18 @@ impl SettingType for usize {
     }
 }
 
+impl SettingType for u64 {
+    const EXPECTED: &'static str = "a whole number";
+
+    fn from_value(value: &Value) -> Option<u64> {
+        value.as_u64().or_else(|| usize::from_value(value).map(|small| small as u64))
+    }
+
+    fn to_value(&self) -> Value {
+        Value::U64(*self)
+    }
+}
+
 impl SettingType for f32 {
     const EXPECTED: &'static str = "a number that is finite and not negative";
 
@@ -90,7 +102,7 @@ macro_rules! plain_items {
     )*};
 }
 
-plain_items!(f32, bool, String);
+plain_items!(u64, f32, bool, String);
 
 impl<T: ListItem> SettingType for Vec<T> {
     const EXPECTED: &'static str = "a list of the usual kind";

@@ -9,6 +9,8 @@ use crate::origin::{Assembly, Map, Origin, SourcePart, Transform, width_of};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum TensorRole {
     Embedding,
+    /// An embedding whose rows are read from disk as they are needed.
+    NgramTable,
     Output,
     AttnQ,
     AttnK,
@@ -142,6 +144,7 @@ impl WeightSpec {
             && !matches!(
                 self.role,
                 TensorRole::Embedding
+                    | TensorRole::NgramTable
                     | TensorRole::Router
                     | TensorRole::Precise
                     | TensorRole::ExpertTable { .. }

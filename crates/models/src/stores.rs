@@ -9,6 +9,7 @@ use hf2q_graph::{Weight, WeightBytes};
 use hf2q_quant::BlockType;
 
 use crate::Error;
+use crate::folded::{self, Foldings};
 use crate::spec::{TensorRole, WeightSpec};
 
 /// Where a description's tensors are looked up.
@@ -35,6 +36,11 @@ pub trait TensorStore {
     /// Whether this is a checkpoint with a tensor of that name.
     fn has_source(&self, _name: &str) -> bool {
         false
+    }
+
+    /// The values of a small tensor, if this is a checkpoint that has it.
+    fn source_values(&self, _name: &str) -> Result<Option<Vec<f32>>, Error> {
+        Ok(None)
     }
 
     /// Whether a checkpoint has the spec's sources as blocks that each need a scale of their own beside them.
@@ -124,13 +130,26 @@ impl TensorStore for Checkpoint {
         self.tensors().contains_key(name)
     }
 
+    fn source_values(&self, name: &str) -> Result<Option<Vec<f32>>, Error> {
+        let Some(tensor) = self.tensors().get(name) else { return Ok(None) };
+        let mut values = vec![0.0; tensor.values()];
+        tensor.read(0, &mut values)?;
+        Ok(Some(values))
+    }
+
     fn has_scaled_blocks(&self, spec: &WeightSpec) -> bool {
         let is_scaled = |ty| matches!(ty, BlockType::NVFP4 | BlockType::F8E4M3);
         spec.stored(self).iter().any(|tensor| tensor.exact_type().is_some_and(is_scaled))
     }
 }
 
-pub struct GgufStore<'a>(pub &'a Arc<gguf::File>);
+pub struct GgufStore<'a>(&'a Arc<gguf::File>, Foldings);
+
+impl<'a> GgufStore<'a> {
+    pub fn new(file: &'a Arc<gguf::File>) -> Result<Self, Error> {
+        Ok(Self(file, folded::read(file)?))
+    }
+}
 
 impl TensorStore for GgufStore<'_> {
     type Weight = Weight;
@@ -151,7 +170,8 @@ impl TensorStore for GgufStore<'_> {
             return Err(Error::unsupported(format!("rows of {columns} in {ty}, in `{}`", spec.name)));
         }
         let bytes = MappedTensor { file: Arc::clone(self.0), tensor: tensor.clone() };
-        Ok(Weight::new(&spec.name, ty, [tensor.elements() / columns, columns], bytes))
+        let weight = Weight::new(&spec.name, ty, [tensor.elements() / columns, columns], bytes);
+        Ok(weight.with_folding(self.1.get(&spec.name).cloned()))
     }
 
     fn names(&self) -> Vec<&str> {
@@ -227,6 +247,10 @@ impl WeightBytes for MappedTensor {
 
     fn release(&self, range: Range<usize>) {
         self.file.release(&self.tensor, range);
+    }
+
+    fn prefetch(&self, range: Range<usize>) {
+        self.file.prefetch(&self.tensor, range);
     }
 
     fn is_mapped(&self) -> bool {

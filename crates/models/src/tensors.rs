@@ -235,6 +235,19 @@ impl<'a, W> Tensors<'a, W> {
         self.spelling_of(part).is_some()
     }
 
+    /// Leaves out a buffer whose values follow from the config, and refuses a checkpoint that has others.
+    pub fn require_buffer(&mut self, source: &str, values: &[u64]) -> Result<(), Error> {
+        let Some(name) = self.spelling_of(&self.part(source, &[values.len()])) else { return Ok(()) };
+        let found = self.store.source_values(&name)?.unwrap_or_default();
+        if !found.into_iter().eq(values.iter().map(|&value| value as f32)) {
+            return Err(Error::unsupported(format!(
+                "a `{name}` other than the one that its config leads to"
+            )));
+        }
+        self.skip(name);
+        Ok(())
+    }
+
     pub fn claim(&mut self, spec: WeightSpec) -> Result<W, Error> {
         let spec = self.respelled(spec);
         let mut weight = self.store.bind(&spec)?;

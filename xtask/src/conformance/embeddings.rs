@@ -75,13 +75,20 @@ fn rerankers(context: &CheckContext) -> Result<()> {
     let folder = context.result("rerankers", &[SCRIPT, GENERATORS], (), |out| {
         peers.python_with_converter(SCRIPT).arg(peers.folder()).arg(out).succeeds()
     })?;
-    let theirs = folder.join("qwen3.gguf");
     let ours = |name: &str| context.converted(&folder.join(name), "f32");
-    println!(
-        "  Qwen3-Reranker's {} tensors and its keys equal llama.cpp's",
-        files::require_same(&ours("qwen3")?, &theirs)?
-    );
-    let cases = [(ours("xlm-roberta")?, "xlm-roberta"), (ours("qwen3")?, "qwen3"), (theirs, "qwen3")];
+    let mut cases = Vec::new();
+    for name in ["xlm-roberta", "modern-bert-cls", "modern-bert", "qwen3"] {
+        let own = ours(name)?;
+        let theirs = folder.join(format!("{name}.gguf"));
+        if theirs.exists() {
+            println!(
+                "  {name}: {} tensors and the keys equal llama.cpp's",
+                files::require_same(&own, &theirs)?
+            );
+            cases.push((theirs, name));
+        }
+        cases.push((own, name));
+    }
     let check = |(file, name): &(PathBuf, &str)| {
         let server = ServerProcess::start(context.hf2q().arg("serve").arg(file).args(["--ctx", "1536"]))?;
         peers.python(CLIENT).arg(&server.url).arg(folder.join(name).join("expected.json")).shown()?;

@@ -24,6 +24,14 @@ pub fn weight_bytes(model: &SourceModel, preset: Preset) -> Result<u64> {
     Ok(GgufPlan::new(model, Recipe::plain(preset))?.bytes())
 }
 
+/// Those of them that must be in memory for it to run.
+pub fn resident_bytes(model: &SourceModel, preset: Preset) -> Result<u64> {
+    let plan = GgufPlan::new(model, Recipe::plain(preset))?;
+    let resident =
+        plan.tensors.iter().filter(|tensor| tensor.spec.role != hf2q_models::TensorRole::NgramTable);
+    Ok(resident.map(PlannedTensor::bytes).sum())
+}
+
 pub fn needs_imatrix(model: &SourceModel, preset: Preset) -> Result<bool> {
     Ok(GgufPlan::new(model, Recipe::plain(preset))?.require_imatrix().is_err())
 }

@@ -105,8 +105,8 @@ impl Facts {
     fn kind_of(&self, spec: &WeightSpec) -> Option<MatrixKind> {
         let kind = match spec.role {
             TensorRole::Output => MatrixKind::Head,
-            TensorRole::Embedding if self.is_tied => MatrixKind::Head,
-            TensorRole::Embedding => MatrixKind::Embedding,
+            TensorRole::Embedding | TensorRole::NgramTable if self.is_tied => MatrixKind::Head,
+            TensorRole::Embedding | TensorRole::NgramTable => MatrixKind::Embedding,
             TensorRole::AttnQ => MatrixKind::Query,
             TensorRole::AttnK => MatrixKind::Key,
             TensorRole::AttnV => MatrixKind::Value,
@@ -199,7 +199,7 @@ impl Recipe<'_> {
     /// Whether encoding this tensor as `ty` is refused without its importances.
     pub fn needs_importance(&self, spec: &WeightSpec, ty: BlockType) -> bool {
         let is_coarse = ty.needs_imatrix() || self.preset == Preset::Q2KS && ty == BlockType::Q2K;
-        is_coarse && !matches!(spec.role, TensorRole::Embedding | TensorRole::Output)
+        is_coarse && !matches!(spec.role, TensorRole::Embedding | TensorRole::NgramTable | TensorRole::Output)
     }
 
     /// Warns of each override that changes nothing, since that is seldom what was meant.

@@ -53,7 +53,8 @@ fn side_tensors(spec: &WeightSpec, stored: &[&Tensor]) -> Result<Option<SideTens
     let mut side_tensors = vec![("scale", scales), ("input_scale", input_scales)];
     side_tensors.retain(|(_, values)| values.iter().any(|value| (value - 1.0).abs() >= 1e-6));
     // A factor scales a matmul's result, and a table is not multiplied.
-    let is_multiplied = takes_float_type(spec) && spec.role != TensorRole::Embedding;
+    let is_multiplied =
+        takes_float_type(spec) && !matches!(spec.role, TensorRole::Embedding | TensorRole::NgramTable);
     Ok((is_multiplied || side_tensors.is_empty()).then_some(side_tensors))
 }
 

@@ -92,8 +92,9 @@ impl Embedder {
     /// Plans the model on the device, and starts the worker.
     pub fn start(model: &Model, compute: &Compute) -> Result<Self, StartError> {
         let (graph, pooling) = (model.graph(), model.pooling().ok_or(StartError::Generates)?);
-        let width = graph.node(graph.output()).width;
-        if pooling == Pooling::Rank && width != 1 {
+        let width_of = |graph: &hf2q_graph::Graph| graph.node(graph.output()).width;
+        let width = width_of(model.after_pooling().unwrap_or(graph));
+        if pooling.reranks() && width != 1 {
             return Err(StartError::Labels(width));
         }
         let (tokenizer, pass) = (model.tokenizer()?, Pass::new(model, compute, &[])?);
@@ -110,7 +111,12 @@ impl Embedder {
             None => None,
         };
         let framing = Framing::new(settings, &tokenizer, template).map_err(Error::from)?;
-        let pool = Pooler { pooling, width, unpooled: framing.unpooled, keeps_length: settings.keeps_length };
+        let pool = Pooler {
+            pooling,
+            width: width_of(graph),
+            unpooled: framing.unpooled,
+            keeps_length: settings.keeps_length,
+        };
         let intake = EmbedIntake { tokenizer, framing, context: pass.context, marks_second };
         let bytes = pass.bytes;
         let (jobs, arrivals) = mpsc::channel();
@@ -232,13 +238,26 @@ fn work(mut pass: Pass, model: &Model, compute: &Compute, pool: Pooler, arrivals
 fn vectors(pass: &mut Pass, pool: Pooler, packed: &[PackedInput]) -> Result<Vec<Vec<f32>>, EmbedError> {
     let wanted = |length| pool.wanted(length);
     let has_cores = pass.device.leaves_cores_idle();
-    let rows = pass.run(packed.iter().map(|packed| &packed.input), wanted);
-    let mut rows = rows.map_err(|error| EmbedError::Step(error.to_string()))?;
+    let goes_on = pass.goes_on_after_pooling();
+    let failed = |error: Error| EmbedError::Step(error.to_string());
+    let mut rows = pass.run(packed.iter().map(|packed| &packed.input), wanted).map_err(failed)?;
     let share = |PackedInput { input, dimensions, .. }: &PackedInput| {
         let own;
         (own, rows) = rows.split_at(wanted(input.tokens.len()).len() * pool.width);
         (own, input.unpooled, *dimensions)
     };
     let shares = packed.iter().map(share).collect();
-    Ok(cores::map(shares, has_cores, |(own, unpooled, dimensions)| pool.vector(own, unpooled, dimensions)))
+    if !goes_on {
+        return Ok(cores::map(shares, has_cores, |(own, unpooled, dimensions)| {
+            pool.vector(own, unpooled, dimensions)
+        }));
+    }
+    let pooled = cores::map(shares, has_cores, |(own, unpooled, _)| pool.pooled(own, unpooled));
+    let rows = pass.finish(&pooled).map_err(failed)?;
+    let last = Pooler { width: rows.len() / packed.len(), ..pool };
+    Ok(rows
+        .chunks_exact(last.width)
+        .zip(packed)
+        .map(|(row, own)| last.vector(row, 0, own.dimensions))
+        .collect())
 }

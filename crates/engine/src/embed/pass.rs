@@ -23,6 +23,7 @@ const USUAL_CONTEXT: usize = 8192;
 /// Displays as a line on where the model runs.
 pub(crate) struct Pass {
     plan: Box<dyn Plan>,
+    after_pooling: Option<Box<dyn Plan>>,
     batch: Batch,
     pages: Vec<u32>,
     pub device: Arc<dyn Device>,
@@ -58,7 +59,8 @@ impl PassSize {
             (limits, layout, bytes)
         };
         let available = compute.settings.memory_of(device);
-        let weights = device.weight_bytes(&graph);
+        let weights =
+            device.weight_bytes(&graph) + model.after_pooling().map_or(0, |graph| device.weight_bytes(graph));
         let spare = available.saturating_sub(weights) / LONG_STEP_SHARE;
         let mut wanted = device.prefill_rows(&graph).unwrap_or(STEP_ROWS);
         while wanted > STEP_ROWS && sized(wanted).2 > spare {
@@ -82,9 +84,13 @@ impl Pass {
     fn on(device: Arc<dyn Device>, model: &Model, compute: &Compute, taps: &[Tap]) -> Result<Self, Error> {
         let PassSize { graph, context, limits, layout, bytes } =
             PassSize::new(&*device, model, compute, taps)?;
-        let plan = device.plan(&graph, &device.state(&layout)?, limits)?;
+        let state = device.state(&layout)?;
+        let plan = device.plan(&graph, &state, limits)?;
+        let pooled = PlanLimits { rows: limits.sequences, outputs: limits.sequences, sequences: 1 };
+        let after_pooling =
+            model.after_pooling().map(|graph| device.plan(graph, &state, pooled)).transpose()?;
         let pages = (0..layout.pages as u32).collect();
-        Ok(Self { plan, batch: Batch::default(), pages, device, context, limits, bytes })
+        Ok(Self { plan, after_pooling, batch: Batch::default(), pages, device, context, limits, bytes })
     }
 
     /// Returns the rows that are `wanted` of an input of each length, one input after another.
@@ -110,6 +116,20 @@ impl Pass {
             }
         }
         Ok(self.plan.run(&self.batch)?)
+    }
+
+    pub fn goes_on_after_pooling(&self) -> bool {
+        self.after_pooling.is_some()
+    }
+
+    /// Returns a row for each input of the last step, given its pooled vector.
+    pub fn finish(&mut self, pooled: &[Vec<f32>]) -> Result<&[f32], Error> {
+        self.batch.clear();
+        self.batch.begin_sequence(0, &self.pages[..pooled.len().div_ceil(PAGE_ROWS)]);
+        for vector in pooled {
+            self.batch.push_ready(vector, 0, true);
+        }
+        Ok(self.after_pooling.as_mut().expect("the model goes on after pooling").run(&self.batch)?)
     }
 
     /// The value of one of the taps in the last step.

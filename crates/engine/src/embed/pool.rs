@@ -20,11 +20,18 @@ impl Pooler {
     /// The rows that pooling may read, of an input of `length`.
     pub fn wanted(self, length: usize) -> Range<usize> {
         match self.pooling {
-            Pooling::Mean | Pooling::NestedMean => 0..length,
+            Pooling::Mean | Pooling::NestedMean | Pooling::MeanRank => 0..length,
             Pooling::First => 0..length.min(self.unpooled + 1),
             Pooling::Rank => 0..1,
             Pooling::Last | Pooling::Verdict => length - 1..length,
         }
+    }
+
+    /// The whole vector, as long as it is, for a model that goes on from there.
+    pub fn pooled(self, rows: &[f32], unpooled: usize) -> Vec<f32> {
+        let (pooling, unpooled) =
+            if self.pooling.reranks() { (Pooling::Mean, 0) } else { (self.pooling, unpooled) };
+        Self { pooling, keeps_length: true, ..self }.vector(rows, unpooled, self.width)
     }
 
     /// `rows` are the wanted ones, of an input whose first `unpooled` do not count. The last always does.

@@ -166,6 +166,11 @@ impl Model {
         &self.loaded.embedding
     }
 
+    /// What an encoder does with each pooled vector.
+    pub(crate) fn after_pooling(&self) -> Option<&Graph> {
+        self.loaded.after_pooling.as_ref()
+    }
+
     pub(crate) fn pooling(&self) -> Option<Pooling> {
         self.loaded.pooling
     }

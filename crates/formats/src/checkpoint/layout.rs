@@ -110,6 +110,25 @@ fn unindexed_shards(names: &BTreeSet<String>, single: &str) -> Vec<String> {
     shards.into_iter().collect()
 }
 
+/// The weights of sentence-transformers' `Dense` modules, each after its folder and a slash. Safetensors win.
+pub(super) fn dense_modules(files: &dyn Files) -> Vec<(String, String)> {
+    let mut names = files.names();
+    // A listing need not have the files of subfolders.
+    for folder in names.clone().iter().filter(|name| name.ends_with("_Dense")) {
+        let inside = [SINGLE, PICKLE].map(|file| format!("{folder}/{file}"));
+        names.extend(inside.into_iter().filter(|name| files.path().join(name).is_file()));
+    }
+    let mut modules = BTreeMap::new();
+    for file in [PICKLE, SINGLE] {
+        for name in &names {
+            if let Some(start) = name.strip_suffix(file).filter(|start| start.ends_with("_Dense/")) {
+                modules.insert(start.to_owned(), name.clone());
+            }
+        }
+    }
+    modules.into_iter().collect()
+}
+
 /// The files of a folder that opening its weights reads, besides `config.json`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Needed {
@@ -133,7 +152,11 @@ impl Needed {
         }
         let settings = [MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG].into_iter().filter(listed);
         let small = layout.index.into_iter().chain(settings).map(str::to_owned).collect();
-        Ok(Needed { small, shards: layout.shards, is_adapter: false })
+        let mut shards = layout.shards;
+        if !shards.is_empty() {
+            shards.extend(dense_modules(files).into_iter().map(|(_, file)| file));
+        }
+        Ok(Needed { small, shards, is_adapter: false })
     }
 }
 

@@ -83,8 +83,11 @@ impl Checkpoint {
         }
         if files.names().iter().any(|name| name == HADAMARD_MANIFEST) {
             let cause =
-                format!("its {HADAMARD_MANIFEST} calls for Hadamard rotations, which hf2q does not compute");
-            return Err(unreadable(folder, format!("{cause}. Convert the model's original checkpoint")));
+                format!("its {HADAMARD_MANIFEST} calls for Hadamard rotations, which hf2q does not convert");
+            return Err(unreadable(
+                folder,
+                format!("{cause}. Use its GGUF file, or convert the original checkpoint"),
+            ));
         }
         let mut checkpoint = Checkpoint { folder: folder.to_owned(), ..Checkpoint::default() };
         for name in &layout.shards {
@@ -98,6 +101,15 @@ impl Checkpoint {
         }
         layout.check_homeless(folder, |name| checkpoint.tensors.contains_key(name))?;
         checkpoint.unwrap_names()?;
+        for (module, name) in layout::dense_modules(files) {
+            let Some(file) = files.open(&name)? else { continue };
+            // Every module's tensors have the same names, so its folder goes before them.
+            for (own, raw) in read_shard(&file, &name)?.tensors {
+                let tensor = Tensor::of(raw, checkpoint.paths.len(), checkpoint.tensors.len());
+                checkpoint.tensors.insert(format!("{module}{own}"), tensor);
+            }
+            checkpoint.paths.push(file.path().to_owned());
+        }
         quantized::assemble(folder, &quantized::QuantSettings::read(files)?, &mut checkpoint.tensors)?;
         let is_affine = |tensor: &Tensor| {
             matches!(tensor.storage, Storage::Quantized { scheme: QuantScheme::MlxAffine, .. })

@@ -143,7 +143,7 @@ pub fn leave_out_positions(k: &mut Keys, unused: usize) -> Result<(), Error> {
 }
 
 /// Many embedders list a label too, so the class or the tensor decides whether there is a classifier.
-fn labels(k: &mut Keys, hidden: usize) -> Result<Option<usize>, Error> {
+pub fn labels(k: &mut Keys, hidden: usize) -> Result<Option<usize>, Error> {
     let named = k.raw("id2label").as_object().into_iter().flatten();
     let named = named.filter_map(|(id, name)| Some((id.parse::<usize>().ok()?, name.as_str()?.to_owned())));
     let mut names: Vec<String> = named.collect::<BTreeMap<_, _>>().into_values().collect();

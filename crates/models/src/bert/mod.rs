@@ -6,7 +6,7 @@ mod tensors;
 
 use hf2q_graph::{Builder, Value, Weight};
 
-pub use self::config::{Bert, EncoderTrunk, leave_out_positions, token_types};
+pub use self::config::{Bert, EncoderTrunk, labels, leave_out_positions, token_types};
 pub use self::forward::forward;
 pub use self::tensors::{Block, Positions, Qkv, Weights};
 use crate::Error;

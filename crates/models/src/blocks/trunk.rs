@@ -107,6 +107,18 @@ impl Trunk {
         self.head_from(t, ["model.embed_tokens", "lm_head"], norm, gain)
     }
 
+    /// The embedding, and the output head unless it is tied or unused. `sources` name them in a checkpoint.
+    pub fn tables<W>(&self, t: &mut Tensors<W>, sources: [&str; 2]) -> Result<(W, Option<W>), Error> {
+        let table = [self.vocab, self.hidden];
+        let embed = t.weight(sources[0], "token_embd", table, Embedding)?;
+        // A reranker keeps two rows of it.
+        if self.pooling == Some(Pooling::Verdict) {
+            return Ok((embed, None));
+        }
+        let required = self.untied && self.pooling.is_none();
+        Ok((embed, t.claim_or_do_without(t.spec(sources[1], "output", table, Output), required)?))
+    }
+
     pub fn head_from<W>(
         &self,
         t: &mut Tensors<W>,
@@ -114,26 +126,18 @@ impl Trunk {
         norm: [&str; 2],
         gain: Map,
     ) -> Result<LmHead<W>, Error> {
-        let [embed, output] = sources;
-        let table = [self.vocab, self.hidden];
-        let embeds = self.pooling.is_some();
-        Ok(LmHead {
-            embed: t.weight(embed, "token_embd", table, Embedding)?,
-            norm: RmsNorm::claim(t, norm, self.hidden, gain, self.eps)?,
-            output: match self.pooling {
-                // A reranker keeps two rows of it.
-                Some(Pooling::Verdict) => None,
-                _ => {
-                    t.claim_or_do_without(t.spec(output, "output", table, Output), self.untied && !embeds)?
-                }
-            },
-            embeds,
-        })
+        let (embed, output) = self.tables(t, sources)?;
+        let norm = RmsNorm::claim(t, norm, self.hidden, gain, self.eps)?;
+        Ok(LmHead { embed, norm, output, embeds: self.pooling.is_some() })
     }
 }
 
 fn require_causal(k: &Keys) -> Result<(), Error> {
     const BIDIRECTIONAL: &str = "use_bidirectional_attention";
+    // A family that attends both ways has said so.
+    if k.recorded("attention.causal") == Some(false) {
+        return Ok(());
+    }
     // `vision` applies to an image's rows alone, and the tower reads it.
     let given = k.raw(BIDIRECTIONAL);
     if !(given.is_null() || *given == false || *given == "vision") {

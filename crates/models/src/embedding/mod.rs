@@ -2,6 +2,7 @@
 //!
 //! llama.cpp has keys only for the pooling. The others are hf2q's, and are written only where they change something.
 
+pub(crate) mod dense;
 mod modules;
 mod pooling;
 pub(crate) mod verdict;
@@ -60,7 +61,7 @@ impl Embedding {
         let mut embedding =
             if k.is_gguf() { Self::of_keys(k)? } else { Self::of_modules(&Modules::read(k)?)? };
         embedding.max_tokens.take_if(|tokens| *tokens >= outline.trained_context);
-        if pooling == Pooling::Rank && embedding.chat.is_some() {
+        if pooling.reranks() && embedding.chat.is_some() {
             return Err(Error::unsupported("a chat template in a cross-encoder"));
         }
         embedding.record(k);
@@ -88,7 +89,7 @@ impl Embedding {
     }
 
     fn of_modules(modules: &Modules) -> Result<Embedding, Error> {
-        let Modules { model, transformer, pooling, tokenizer, normalises } = modules;
+        let Modules { model, transformer, pooling, tokenizer, normalises, .. } = modules;
         let prompt = default_prompt(model)?;
         let chat = chat(transformer);
         let lengths = [

@@ -18,6 +18,8 @@ pub struct Modules {
     pub pooling: Json,
     /// The tokenizer's settings, which hold the longest input in recent versions.
     pub tokenizer: Json,
+    /// Each one's folder and settings.
+    pub dense: Vec<(String, Json)>,
     pub normalises: bool,
 }
 
@@ -35,6 +37,10 @@ impl Modules {
                 "" | "." => name.to_owned(),
                 folder => format!("{folder}/{name}"),
             };
+            let settings = || {
+                let name = path("config.json");
+                k.side_file(&name)?.ok_or(Error::MissingKey { file: "the checkpoint", key: name })
+            };
             // Any other package's module is the checkpoint's own code.
             let kind = class.strip_prefix("sentence_transformers.").and_then(|rest| rest.rsplit('.').next());
             match kind {
@@ -42,10 +48,11 @@ impl Modules {
                     modules.transformer = k.side_file(&path(TRANSFORMER_FILE))?.unwrap_or_default();
                     modules.tokenizer = k.side_file(&path("tokenizer_config.json"))?.unwrap_or_default();
                 }
-                Some("Pooling") => {
-                    let name = path("config.json");
-                    let missing = || Error::MissingKey { file: "the checkpoint", key: name.clone() };
-                    modules.pooling = k.side_file(&name)?.ok_or_else(missing)?;
+                Some("Pooling") => modules.pooling = settings()?,
+                Some("Dense") if !modules.pooling.is_null() && !modules.normalises => {
+                    let settings = settings()?;
+                    refuse_dense_variants(&settings)?;
+                    modules.dense.push((path("").trim_end_matches('/').to_owned(), settings));
                 }
                 Some("Normalize") if !modules.pooling.is_null() => modules.normalises = true,
                 // It acts only in training.
@@ -56,6 +63,20 @@ impl Modules {
         refuse_variants(&modules.transformer)?;
         Ok(modules)
     }
+}
+
+fn refuse_dense_variants(dense: &Json) -> Result<(), Error> {
+    for (name, value) in dense.as_object().into_iter().flatten() {
+        let is_computed = match name.as_str() {
+            "in_features" | "out_features" | "bias" | "activation_function" => true,
+            "module_input_name" | "module_output_name" if value == "sentence_embedding" => true,
+            _ => value.is_null() || value == false,
+        };
+        if !is_computed {
+            return Err(Error::uncomputed("a `Dense` module's config.json", name, value));
+        }
+    }
+    Ok(())
 }
 
 fn refuse_variants(transformer: &Json) -> Result<(), Error> {

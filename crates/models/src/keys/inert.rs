@@ -31,7 +31,7 @@ pub fn rule(table: InertRules, name: &str) -> Option<&'static Inert> {
 }
 
 /// Keys outside any architecture that change what the tensors mean. None of them is inert.
-pub const FOREIGN_PREFIXES: [&str; 3] = ["prism.", "lilicorr.", "adapter."];
+pub const FOREIGN_PREFIXES: [&str; 2] = ["lilicorr.", "adapter."];
 
 /// A model's keys, without the architecture's prefix.
 #[rustfmt::skip]

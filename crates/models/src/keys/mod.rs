@@ -25,7 +25,7 @@ use crate::setting::{ListItem, SettingType, value_of};
 use crate::{ARCHITECTURE, Error};
 
 pub const CONFIG: &str = "config.json";
-const GGUF_FILE: &str = "the GGUF file";
+pub const GGUF_FILE: &str = "the GGUF file";
 
 /// Limits on sizes, each far above any published model's. They keep sizes, multiplied together, from overflowing.
 pub const MAX_LAYERS: usize = 1 << 10;

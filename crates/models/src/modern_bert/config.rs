@@ -1,7 +1,8 @@
 //! The settings, from either file. The defaults are those of transformers.
 
-use hf2q_graph::{Activation, Mask, Pairs, Rope};
+use hf2q_graph::{Mask, Pairs, Rope};
 
+use super::classifier::{Classifier, activation_named};
 use crate::bert::EncoderTrunk;
 use crate::blocks::{Trunk, windows};
 use crate::keys::Keys;
@@ -14,6 +15,7 @@ const PERIOD: usize = 3;
 pub struct ModernBert {
     pub trunk: EncoderTrunk,
     pub pooling: Pooling,
+    pub classifier: Option<Classifier>,
     pub masks: Vec<Mask>,
     pub full_rope: Rope,
     pub sliding_rope: Rope,
@@ -28,17 +30,20 @@ pub fn config(k: &mut Keys) -> Result<ModernBert, Error> {
     }
     k.require("rope_parameters.rope_type", "", "default".to_owned())?;
     k.record("rope.scaling.type", "none".to_owned());
-    let activation = match k.get_or("hidden_activation", "hidden_activation", "gelu".to_owned())?.as_str() {
-        "gelu" => Activation::Gelu,
-        "silu" | "swish" => Activation::Silu,
-        other => return Err(Error::unsupported(format!("the activation {other:?}"))),
-    };
+    let activation =
+        activation_named(&k.get_or("hidden_activation", "hidden_activation", "gelu".to_owned())?)?;
     let trunk = EncoderTrunk::read(k, 8192, activation)?;
-    record_unused_keys(k, trunk.eps)?;
+    // llama.cpp's files have this too.
+    k.record("attention.layer_norm_rms_epsilon", trunk.eps);
+    let classifier = Classifier::read(k, trunk.hidden)?;
     let dim = trunk.hidden / trunk.heads;
     k.require("", "rope.dimension_count", dim)?;
     Ok(ModernBert {
-        pooling: Pooling::read(k)?.unwrap_or(Pooling::Mean),
+        pooling: match &classifier {
+            Some(classifier) => classifier.pooling,
+            None => Pooling::read(k)?.unwrap_or(Pooling::Mean),
+        },
+        classifier,
         masks: masks(k, trunk.layers)?,
         full_rope: layer_rope(k, "full_attention", ["global_rope_theta", "rope.freq_base"], 160_000.0, dim)?,
         sliding_rope: layer_rope(
@@ -50,16 +55,6 @@ pub fn config(k: &mut Keys) -> Result<ModernBert, Error> {
         )?,
         trunk,
     })
-}
-
-/// llama.cpp's files have these. The classifier's are for a head that an embedder lacks.
-fn record_unused_keys(k: &mut Keys, eps: f32) -> Result<(), Error> {
-    k.record("attention.layer_norm_rms_epsilon", eps);
-    k.get_or("classifier_activation", "classifier.activation", "gelu".to_owned())?;
-    let takes_mean = k.config_only::<String>("classifier_pooling")?.is_some_and(|name| name == "mean");
-    let pooling = k.gguf_only::<usize>("classifier.pooling_type")?.unwrap_or(if takes_mean { 1 } else { 2 });
-    k.record("classifier.pooling_type", pooling);
-    Ok(())
 }
 
 fn masks(k: &mut Keys, layers: usize) -> Result<Vec<Mask>, Error> {

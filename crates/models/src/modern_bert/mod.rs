@@ -1,10 +1,11 @@
 //! ModernBERT: a pre-norm encoder with a rope, a gated FFN and no biases. Two layers of three see only a window on both
 //! sides.
 
+mod classifier;
 mod config;
 
 pub use config::ModernBert;
-use hf2q_graph::{Builder, Mask, Tap, Value, Weight};
+use hf2q_graph::{Builder, Graph, Mask, Tap, Value, Weight};
 
 use crate::Error;
 use crate::class::Class;
@@ -19,6 +20,7 @@ pub struct Weights<W> {
     embed_norm: W,
     blocks: Vec<Block<W>>,
     norm: W,
+    classifier: Option<classifier::Weights<W>>,
 }
 
 struct Block<W> {
@@ -32,9 +34,11 @@ struct Block<W> {
 }
 
 impl Family for ModernBert {
+    #[rustfmt::skip]
     const CLASSES: &'static [Class] = &[
         Class { name: "ModernBertModel", model_type: "modernbert", architecture: "modern-bert" },
         Class { name: "ModernBertForMaskedLM", model_type: "modernbert", architecture: "modern-bert" },
+        Class { name: "ModernBertForSequenceClassification", model_type: "modernbert", architecture: "modern-bert" },
     ];
     type Weights<W> = Weights<W>;
 
@@ -68,7 +72,12 @@ impl Family for ModernBert {
                 down:     t.weight("mlp.Wo", "ffn_down", [d, f], FfnDown)?,
             }))?,
             norm: t.weight("final_norm", "output_norm", [d], Norm)?,
+            classifier: self.classifier.as_ref().map(|classifier| classifier.describe(t, d)).transpose()?,
         })
+    }
+
+    fn after_pooling(&self, w: &Weights<Weight>) -> Option<Graph> {
+        Some(self.classifier.as_ref()?.graph(&self.trunk, w.classifier.as_ref()?))
     }
 
     fn forward<'g>(&self, g: &'g Builder, w: &Weights<Weight>) -> Value<'g> {

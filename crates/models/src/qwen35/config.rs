@@ -1,7 +1,9 @@
 //! The settings, from either file. The defaults are those of transformers.
 
+use hf2q_graph::Activation;
+
 use crate::Error;
-use crate::blocks::{FeedForwardSettings, Gating, Trunk, count_draft_blocks, windows};
+use crate::blocks::{FeedForwardSettings, Trunk, count_draft_blocks, windows};
 use crate::heads::{Heads, MAX_HEAD_DIM, MAX_HEADS};
 use crate::keys::{Keys, MAX_LAYERS};
 use crate::rope::RopeSettings;
@@ -20,6 +22,7 @@ pub struct Qwen35 {
     pub heads: Heads,
     pub rope: RopeSettings,
     pub delta: DeltaNetConfig,
+    pub gate: Activation,
     pub ffn: FeedForwardSettings,
     /// Whether conversion joins the DeltaNet's four input matrices into two.
     pub fuse: bool,
@@ -37,36 +40,38 @@ pub struct DeltaNetConfig {
     pub taps: usize,
 }
 
-pub fn config(k: &mut Keys) -> Result<Qwen35, Error> {
-    k.assume("head_dim", 256);
-    Gating::SILU.require(k, "output_gate_type")?;
-    k.require("attn_output_gate", "", true)?;
-    let is_next = k.architecture() == NEXT;
-    let has_experts = is_next || k.architecture().ends_with("moe");
-    let mut trunk = Trunk::read(k, 32_768)?;
-    let draft_blocks = count_draft_blocks(k, &mut trunk, "mtp_num_hidden_layers", draft_block_of)?;
-    let heads = Heads::read(k, trunk.hidden, None)?;
-    let recurrent = recurrent(k, trunk.layers, draft_blocks)?;
-    let rope = RopeSettings::partial(k, heads.dim, heads.dim / 4, trunk.context)?;
-    if is_next {
-        k.require("norm_topk_prob", "", true)?;
+impl Qwen35 {
+    /// `gate` is the activation of the DeltaNet's output gate.
+    pub fn read(k: &mut Keys, has_experts: bool, gate: Activation) -> Result<Qwen35, Error> {
+        k.assume("head_dim", 256);
+        k.require("attn_output_gate", "", true)?;
+        let is_next = k.architecture() == NEXT;
+        let mut trunk = Trunk::read(k, 32_768)?;
+        let draft_blocks = count_draft_blocks(k, &mut trunk, "mtp_num_hidden_layers", draft_block_of)?;
+        let heads = Heads::read(k, trunk.hidden, None)?;
+        let recurrent = recurrent(k, trunk.layers, draft_blocks)?;
+        let rope = RopeSettings::partial(k, heads.dim, heads.dim / 4, trunk.context)?;
+        if is_next {
+            k.require("norm_topk_prob", "", true)?;
+        }
+        Ok(Qwen35 {
+            trunk,
+            draft_blocks,
+            recurrent,
+            heads,
+            rope: if is_next { rope } else { rope.on_three_axes(k, [11, 11, 10])? },
+            is_next,
+            delta: delta(k)?,
+            gate,
+            ffn: if has_experts {
+                FeedForwardSettings::mixture(k, true, true)?
+            } else {
+                FeedForwardSettings::dense(k)?
+            },
+            // As in llama.cpp's converter: a quantized source may have a scale for each matrix.
+            fuse: k.raw("quantization_config").as_object().is_none_or(|given| given.is_empty()),
+        })
     }
-    Ok(Qwen35 {
-        trunk,
-        draft_blocks,
-        recurrent,
-        heads,
-        rope: if is_next { rope } else { rope.on_three_axes(k, [11, 11, 10])? },
-        is_next,
-        delta: delta(k)?,
-        ffn: if has_experts {
-            FeedForwardSettings::mixture(k, true, true)?
-        } else {
-            FeedForwardSettings::dense(k)?
-        },
-        // As in llama.cpp's converter: a quantized source may have a scale for each matrix.
-        fuse: !has_experts && k.raw("quantization_config").as_object().is_none_or(|given| given.is_empty()),
-    })
 }
 
 fn draft_block_of(tensor: &str) -> Option<u16> {

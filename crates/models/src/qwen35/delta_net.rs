@@ -17,6 +17,7 @@ pub struct DeltaNet<W> {
     decay_rate: W,
     decay_bias: W,
     norm: RmsNorm<W>,
+    gate: Activation,
     out: W,
 }
 
@@ -67,6 +68,7 @@ impl<W> DeltaNet<W> {
             decay_rate: t.claim(rate.mapped(NegatedExp))?,
             decay_bias: t.claim(bias)?,
             norm:       RmsNorm::claim(t, ["linear_attn.norm", "ssm_norm"], value_dim, Map::Keep, c.trunk.eps)?,
+            gate:       c.gate,
             out:        t.claim(out)?,
         })
     }
@@ -116,7 +118,7 @@ impl DeltaNet<Weight> {
         let rule = DeltaRule { key_heads, value_heads, key_dim, value_dim, grouped, decay_rate, decay_bias };
         let [qkv, gate, alpha, beta] = self.project(h);
         let recalled = qkv.conv_silu(&self.conv).delta_rule(alpha, beta, rule);
-        gate.gate(Activation::Silu, self.norm.apply(recalled)).matmul(&self.out)
+        gate.gate(self.gate, self.norm.apply(recalled)).matmul(&self.out)
     }
 
     fn project<'g>(&self, h: Value<'g>) -> [Value<'g>; 4] {

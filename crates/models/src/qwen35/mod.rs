@@ -5,12 +5,12 @@ mod delta_net;
 mod mlx;
 mod tensors;
 
-pub use config::Qwen35;
-use hf2q_graph::{Builder, Value, Weight};
+use hf2q_graph::{Activation, Builder, Value, Weight};
 
-use self::tensors::Mixer;
+pub use self::config::Qwen35;
+pub use self::tensors::Mixer;
 use crate::Error;
-use crate::blocks::{Decoder, DraftBlock, HasDraftBlock};
+use crate::blocks::{Decoder, DraftBlock, Gating, HasDraftBlock};
 use crate::class::Class;
 use crate::family::Family;
 use crate::keys::Keys;
@@ -31,7 +31,10 @@ impl Family for Qwen35 {
     type Weights<W> = Decoder<W, Mixer<W>>;
 
     fn config(keys: &mut Keys) -> Result<Qwen35, Error> {
-        config::config(keys)
+        Gating::SILU.require(keys, "output_gate_type")?;
+        let has_experts = keys.architecture() != "qwen35";
+        let config = Qwen35::read(keys, has_experts, Activation::Silu)?;
+        Ok(Qwen35 { fuse: config.fuse && !has_experts, ..config })
     }
 
     fn outline(&self) -> Outline {

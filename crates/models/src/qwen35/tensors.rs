@@ -14,16 +14,23 @@ pub enum Mixer<W> {
     DeltaNet(DeltaNet<W>),
 }
 
+impl<W> Mixer<W> {
+    /// That of the layer being described. A draft block attends.
+    pub fn describe(t: &mut Tensors<W>, c: &Qwen35, rope: &Rope) -> Result<Self, Error> {
+        Ok(if c.recurrent.get(t.layer()) == Some(&true) {
+            Mixer::DeltaNet(DeltaNet::describe(t, c)?)
+        } else {
+            Mixer::Attention(attention(t, c, rope)?)
+        })
+    }
+}
+
 pub fn weights<W>(t: &mut Tensors<W>, c: &Qwen35) -> Result<Decoder<W, Mixer<W>>, Error> {
     t.skip("visual.");
     let rope = c.rope.resolve(t)?;
     let head = c.trunk.head_with_gain(t, PlusOne)?;
     let decoder = Decoder::describe(t, c.trunk, head, |t| {
-        let mixer = if c.recurrent[t.layer()] {
-            Mixer::DeltaNet(DeltaNet::describe(t, c)?)
-        } else {
-            Mixer::Attention(attention(t, c, &rope)?)
-        };
+        let mixer = Mixer::describe(t, c, &rope)?;
         layer(t, c, mixer)
     })?;
     t.alias("mtp.", "model.mtp.");

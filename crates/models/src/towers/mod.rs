@@ -209,7 +209,7 @@ pub fn load(file: &Arc<gguf::File>) -> Result<Tower, Error> {
 pub fn load_with_settings(file: &Arc<gguf::File>) -> Result<(Tower, gguf::Metadata), Error> {
     keys::refuse_foreign_keys(file.metadata())?;
     let mut keys = Keys::of_gguf(PROJECTOR.architecture, file);
-    let store = GgufStore(file);
+    let store = GgufStore::new(file)?;
     let mut tensors = Tensors::new(&store);
     let tower = (kind_of_file(file.metadata())?.load)(&mut keys, &mut tensors)?;
     let settings = keys.finish()?;

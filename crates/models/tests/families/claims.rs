@@ -15,7 +15,7 @@ fn every_family_names_a_key_that_it_has_not_claimed() {
     for variant in distinct() {
         let model = TestModel::of(&variant.config);
         describe_gguf(&model.file()).unwrap();
-        for key in [&model.key("attention.tilt"), "prism.hadamard.version"] {
+        for key in [&model.key("attention.tilt"), "prism.hadamard.tilt"] {
             let file = model.with_key(key, 1_u32).file();
             assert_refused(describe_gguf(&file), key);
         }

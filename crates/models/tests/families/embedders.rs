@@ -130,7 +130,8 @@ fn sentence_transformers_settings_survive_conversion() {
 fn what_sentence_transformers_would_do_otherwise_is_refused_by_name() {
     let own_module = json!([{ "path": "", "type": "custom_st.Transformer" }]);
     let cases = [
-        (modules(&["Transformer", "Pooling", "Dense"]), "Dense"),
+        (modules(&["Transformer", "Pooling", "Normalize", "Dense"]), "Dense"),
+        (modules(&["Transformer", "Pooling", "LayerNorm"]), "LayerNorm"),
         (("modules.json", own_module), "custom_st.Transformer"),
         ((POOLING, json!({ "pooling_mode": ["mean", "max"] })), "max"),
         ((POOLING, json!({ "pooling_mode_weightedmean_tokens": true })), "weightedmean"),

@@ -50,8 +50,15 @@ fn cutting_a_prompt_changes_no_logit() {
 fn every_tensor_of_the_layers_reaches_the_graph() {
     for name in names(&[Decoder, Multimodal, Encoder]) {
         let model = TestModel::of(&tiny(name));
-        let graph = model.load().unwrap().graph.with_taps(&[]);
-        let used: Vec<_> = graph.weights().map(|weight| weight.name()).collect();
+        let loaded = model.load().unwrap();
+        let graph = loaded.graph.with_taps(&[]);
+        let after_pooling = loaded.after_pooling.iter().flat_map(|graph| graph.weights());
+        let on_disk = graph.nodes().iter().filter_map(|node| match &node.op {
+            hf2q_graph::Op::Ngrams { table, .. } => Some(table),
+            _ => None,
+        });
+        let used: Vec<_> =
+            graph.weights().chain(on_disk).chain(after_pooling).map(|weight| weight.name()).collect();
         let draft_block = format!("blk.{}.", tiny(name)["num_hidden_layers"]);
         let is_draft = |tensor: &str| tensor.starts_with(&draft_block);
         // These become plain numbers in the graph.

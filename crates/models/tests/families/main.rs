@@ -4,6 +4,8 @@ mod claims;
 mod coverage;
 mod embedders;
 mod every_family;
+mod flash_next;
+mod folded;
 mod forms;
 mod harness;
 mod layouts;

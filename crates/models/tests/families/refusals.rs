@@ -30,7 +30,11 @@ fn a_bad_config_is_refused_by_name() {
         ),
         ("gemma4-moe", json!({ "top_k_experts": null }), "no `top_k_experts`"),
         ("gemma3", json!({ "attn_logit_softcapping": 50 }), "`attn_logit_softcapping`"),
-        ("gemma3", json!({ "use_bidirectional_attention": true }), "not causal"),
+        (
+            "gemma3",
+            json!({ "architectures": ["Gemma3ForCausalLM"], "use_bidirectional_attention": true }),
+            "not causal",
+        ),
         ("glm4-moe", json!({ "n_group": 4 }), "`n_group`"),
         ("gpt-oss", json!({ "swiglu_limit": 10 }), "`swiglu_limit`"),
         ("gpt-oss", json!({ "rope_scaling": null }), "rope_type"),

@@ -1,6 +1,6 @@
 //! Our files against llama.cpp's, and each engine on the other's files.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use hf2q_formats::gguf::File;
 
@@ -36,8 +36,7 @@ pub fn exchange(context: &CheckContext) -> Result<()> {
 }
 
 fn exchange_files(context: &CheckContext, reference: &Reference) -> Result<String> {
-    let text = context.scratch("text.txt");
-    std::fs::write(&text, std::fs::read_to_string(reference.checkpoint.join("prompt.txt"))?.repeat(8))?;
+    let text = long_text(context, reference)?;
 
     // Rounding moves these logits too far for any reference, so each engine is held to itself.
     let ours = reference.converted(context, "q4_k_m")?;
@@ -51,14 +50,7 @@ fn exchange_files(context: &CheckContext, reference: &Reference) -> Result<Strin
 
     let wide = reference.converted(context, "f32")?;
     drop_what_the_peer_ignores(context, &wide)?;
-    let mut eval = context.hf2q();
-    eval.arg("eval").arg(&wide).arg("--text").arg(&text);
-    eval.args(["--device", "cpu", "--json", "--chunks", "1", "--ctx", LONG_CHUNK]);
-    let perplexity = number(&eval.json()?, "/perplexity")?;
-    let gap = (peer_perplexity(context, &wide, &text, LONG_CHUNK)? / perplexity - 1.0).abs();
-    if gap.is_nan() || gap > MAX_PERPLEXITY_GAP {
-        return Err(format!("on our f32 file, llama.cpp's perplexity is {gap:.1e} from ours").into());
-    }
+    let gap = perplexity_gap(context, reference, &wide)?;
     let finding =
         format!("q4_k_m runs alike from both files; llama.cpp's f32 perplexity is within {gap:.0e} of ours");
     if !context.thorough {
@@ -67,6 +59,26 @@ fn exchange_files(context: &CheckContext, reference: &Reference) -> Result<Strin
     // Only the interpreter multiplies in f32 by the quantized tensors that DeepSeek-V4's file keeps.
     let theirs = reference.peer_file(context, "f32")?;
     Ok(format!("{finding}; on its f32 file, {}", agrees(context, reference, &theirs, "reference", &[512])?))
+}
+
+fn long_text(context: &CheckContext, reference: &Reference) -> Result<PathBuf> {
+    let text = context.scratch("text.txt");
+    std::fs::write(&text, std::fs::read_to_string(reference.checkpoint.join("prompt.txt"))?.repeat(8))?;
+    Ok(text)
+}
+
+/// How far apart the two engines are on an f32 file. Fails unless that is close.
+pub fn perplexity_gap(context: &CheckContext, reference: &Reference, wide: &Path) -> Result<f64> {
+    let text = long_text(context, reference)?;
+    let mut eval = context.hf2q();
+    eval.arg("eval").arg(wide).arg("--text").arg(&text);
+    eval.args(["--device", "cpu", "--json", "--chunks", "1", "--ctx", LONG_CHUNK]);
+    let perplexity = number(&eval.json()?, "/perplexity")?;
+    let gap = (peer_perplexity(context, wide, &text, LONG_CHUNK)? / perplexity - 1.0).abs();
+    if gap.is_nan() || gap > MAX_PERPLEXITY_GAP {
+        return Err(format!("on an f32 file, llama.cpp's perplexity is {gap:.1e} from ours").into());
+    }
+    Ok(gap)
 }
 
 /// llama.cpp's converter writes YaRN's `truncate`, and its engine truncates whatever that says.
