@@ -1,10 +1,10 @@
-//! Turns a graph into tasks. Matmuls of one input become one job, whose epilogue does the gating or the
+//! Turns a graph into tasks. Matmuls of one input become one job, whose epilogue does the activation, gating or
 //! residual sum that follows. A norm or activation just before it also rounds its input.
 //! Fusing changes no bit of the result.
 
 use std::sync::Arc;
 
-use hf2q_graph::{Access, Activation, Error, Graph, Op, Rope, ValueId, Weight};
+use hf2q_graph::{Access, Activation, Error, Function, Graph, Op, Rope, ValueId, Weight};
 
 use crate::attention::DecodedTerms;
 use crate::matmul::{MAX_FUSED, Panels, Roundings, roundings};
@@ -73,6 +73,7 @@ impl PlannedMatmul {
 pub enum PlannedEpilogue {
     Store,
     Add(ValueId),
+    Activate(Activation),
     Gate { up: Arc<Panels>, activation: Activation },
 }
 
@@ -137,12 +138,13 @@ impl<'a, Pack: Fn(&Weight, usize) -> Result<Arc<Panels>, Error>> Planner<'a, Pac
             Op::Embed { .. } | Op::Lookup { .. } => {}
             Op::Rope { rope, .. } => prepared.rope = self.rope_index(rope),
             Op::Attend { terms, .. } => prepared.constants = DecodedTerms::constants(terms),
-            Op::Conv { taps, .. } => {
+            Op::Conv { taps, bias, .. } => {
                 let values = taps.decode();
                 let count = taps.columns();
                 prepared
                     .constants
                     .extend((0..count).map(|tap| values[tap..].iter().step_by(count).copied().collect()));
+                prepared.constants.push(bias.as_ref().map_or_else(|| vec![0.0; node.width], Weight::decode));
             }
             Op::Route { logits, routing, .. } => {
                 let or_all = |weight: &Option<Weight>, value| {
@@ -227,6 +229,9 @@ impl<'a, Pack: Fn(&Weight, usize) -> Result<Arc<Panels>, Error>> Planner<'a, Pac
         match self.graph.node(reader).op {
             // The residual must exist before the job starts.
             Op::Add { a, b } if a.min(b) < first => planned(weight, PlannedEpilogue::Add(a.min(b)), reader),
+            Op::Map { function: Function::Activate(activation), .. } => {
+                planned(weight, PlannedEpilogue::Activate(activation), reader)
+            }
             Op::Gated { gate, up, activation } => {
                 let (Some(gate_weight), Some(up_weight)) = (fusable(gate), fusable(up)) else {
                     return planned(weight, PlannedEpilogue::Store, id);

@@ -16,6 +16,7 @@ use crate::matmul::{self, Epilogue, ExpertChoices, FusedMatmul, MAX_FUSED, Panel
 use crate::memory::{Disjoint, Region};
 use crate::planner::{MatmulSource, PlannedEpilogue, PlannedMatmul, Prepared, Task, Tasks};
 use crate::recurrent::delta::{self, DeltaJob};
+use crate::recurrent::scan::{self, ScanJob};
 use crate::recurrent::{compress, convolve};
 use crate::rows::{RopeAngles, RowJob};
 use crate::simd::{LANES, Vector};
@@ -78,6 +79,7 @@ fn scratch_vectors(graph: &Graph, op: &Op) -> usize {
             select::scratch_vectors(graph.node(shares).width, shape(cache).key_dim)
         }
         Op::Delta { ref rule, .. } => delta::scratch_vectors(rule),
+        Op::Scan { ref scan, .. } => scan::scratch_vectors(scan),
         Op::Route { logits, .. } => 2 * graph.node(logits).width.div_ceil(LANES),
         _ => 0,
     }
@@ -173,6 +175,7 @@ fn multiply(
         let epilogue = match &task.epilogue {
             PlannedEpilogue::Store => Epilogue::Store,
             PlannedEpilogue::Add(residual) => Epilogue::Add(values.get(*residual)),
+            PlannedEpilogue::Activate(activation) => Epilogue::Activate(*activation),
             PlannedEpilogue::Gate { up, activation } => Epilogue::Gate { up, activation: *activation },
         };
         FusedMatmul { weights: &task.weights, epilogue, output: Disjoint::new(buffer.view_mut()) }
@@ -243,6 +246,10 @@ impl NodeJob<'_> {
                 let delta =
                     DeltaJob { rule, decay_rate: &constants[0], decay_bias: &constants[1], qkv, alpha, beta };
                 store.with_recurrent_state(state, |state| delta.run(step, state, target));
+            }
+            Op::Scan { inputs, time, ref scan, state } => {
+                let job = ScanJob { scan, constants, inputs: get(inputs), time: get(time) };
+                store.with_recurrent_state(state, |state| job.run(step, state, target));
             }
             _ => RowJob { node, constants, values, angles: angles.get(prepared.rope) }.run(step, target),
         }

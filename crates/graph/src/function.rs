@@ -10,13 +10,22 @@ pub enum Activation {
     GeluTanh,
     Sigmoid,
     Tanh,
+    /// `max(x, 0)²`.
+    SquaredRelu,
     /// With this, a gate is a plain product.
     Identity,
 }
 
 impl Activation {
-    pub const ALL: [Self; 6] =
-        [Self::Silu, Self::Gelu, Self::GeluTanh, Self::Sigmoid, Self::Tanh, Self::Identity];
+    pub const ALL: [Self; 7] = [
+        Self::Silu,
+        Self::Gelu,
+        Self::GeluTanh,
+        Self::Sigmoid,
+        Self::Tanh,
+        Self::SquaredRelu,
+        Self::Identity,
+    ];
 
     pub fn apply(self, x: f32) -> f32 {
         let x = f64::from(x);
@@ -26,6 +35,7 @@ impl Activation {
             Self::GeluTanh => 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()),
             Self::Sigmoid => sigmoid(x),
             Self::Tanh => x.tanh(),
+            Self::SquaredRelu => x.clamp(0.0, f64::INFINITY).powi(2),
             Self::Identity => x,
         }) as f32
     }

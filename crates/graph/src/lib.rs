@@ -42,8 +42,8 @@ pub use journal::Journal;
 pub use ngrams::NgramHash;
 pub use op::{ChosenBlocks, Node, Op, Rows, ValueId};
 pub use parameters::{
-    Attention, Compression, DeltaRule, HyperConnection, Key, LatentAttention, Mask, Routing, Score,
-    ScoreTerms,
+    Attention, Compression, DeltaRule, ExpertGroups, HyperConnection, Key, LatentAttention, Mask, Routing,
+    Score, ScoreTerms, SelectiveScan,
 };
 pub use rewrite::MatmulInput;
 pub use rope::{Pairs, Rope};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::{
     Activation, Attention, ClampedSwiglu, Compression, DeltaRule, Function, HyperConnection, Key, KvCacheId,
-    LatentAttention, NgramHash, RecurrentId, Rope, Routing, ScoreTerms, Weight,
+    LatentAttention, NgramHash, RecurrentId, Rope, Routing, ScoreTerms, SelectiveScan, Weight,
 };
 
 /// The value that a node computes, which is also the node's index in its graph.
@@ -114,10 +114,11 @@ pub enum Op {
         run: usize,
         channels: Range<usize>,
     },
-    /// The channels of `a`, then those of `b`.
+    /// Cuts both into `runs`, and gives each run of `a` followed by that of `b`.
     Concat {
         a: ValueId,
         b: ValueId,
+        runs: usize,
     },
     /// Cuts `x` into runs as wide as the result, and sums them. Run `i` counts `shares[first_share + i]` times.
     Mix {
@@ -159,11 +160,12 @@ pub enum Op {
         route: ValueId,
         biases: Weight,
     },
-    /// `Σ taps[channel][i] · x[row - (n - 1) + i]` for `n` taps, with zeros before a sequence's start, and
-    /// then SiLU if `silu`. The recurrent state holds the last `n - 1` rows.
+    /// `Σ taps[channel][i] · x[row - (n - 1) + i]` for `n` taps, with zeros before a sequence's start, plus any
+    /// `bias`, and then SiLU if `silu`. The recurrent state holds the last `n - 1` rows.
     Conv {
         x: ValueId,
         taps: Weight,
+        bias: Option<Weight>,
         silu: bool,
         state: RecurrentId,
     },
@@ -172,6 +174,12 @@ pub enum Op {
         alpha: ValueId,
         beta: ValueId,
         rule: DeltaRule,
+        state: RecurrentId,
+    },
+    Scan {
+        inputs: ValueId,
+        time: ValueId,
+        scan: SelectiveScan,
         state: RecurrentId,
     },
     Compress {
@@ -271,7 +279,8 @@ impl Op {
             Self::Gated { gate: a, up: b, .. }
             | Self::ClampedSwiglu { gate: a, up: b, .. }
             | Self::Add { a, b }
-            | Self::Concat { a, b }
+            | Self::Concat { a, b, .. }
+            | Self::Scan { inputs: a, time: b, .. }
             | Self::Mix { x: a, shares: b, .. }
             | Self::StepConv { x: a, changes: b, .. }
             | Self::RoutedMatmul { x: a, route: b, .. }
@@ -310,11 +319,12 @@ impl Op {
             | Self::RoutedMatmul { weight, .. }
             | Self::ExpertScale { scales: weight, .. }
             | Self::ExpertBias { biases: weight, .. }
-            | Self::Conv { taps: weight, .. }
             | Self::Bias { bias: weight, .. } => vec![weight],
             Self::Rotate { signs, .. } => signs.iter().collect(),
             Self::Route { routing, .. } => routing.bias.iter().chain(&routing.expert_scales).collect(),
             Self::Delta { rule, .. } => vec![&rule.decay_rate, &rule.decay_bias],
+            Self::Scan { scan, .. } => vec![&scan.decay_rate, &scan.time_bias, &scan.skip],
+            Self::Conv { taps, bias, .. } => [taps].into_iter().chain(bias).collect(),
             Self::HyperShares { connection, .. } => vec![&connection.scales, &connection.base],
             Self::Attend { terms, .. } => terms.sinks.iter().chain(&terms.relative_bias).collect(),
             Self::AttendLatent { attention, .. } => vec![&attention.sinks],
@@ -329,7 +339,7 @@ impl Op {
 
     pub(crate) fn recurrent_state_mut(&mut self) -> Option<&mut RecurrentId> {
         match self {
-            Self::Conv { state, .. } | Self::Delta { state, .. } => Some(state),
+            Self::Conv { state, .. } | Self::Delta { state, .. } | Self::Scan { state, .. } => Some(state),
             Self::Compress { compression, .. } => Some(&mut compression.state),
             _ => None,
         }
@@ -341,6 +351,7 @@ impl Op {
             Self::KvCache { append: Some(_), .. }
                 | Self::Conv { .. }
                 | Self::Delta { .. }
+                | Self::Scan { .. }
                 | Self::Compress { .. }
         )
     }

@@ -102,6 +102,26 @@ pub struct Routing {
     pub normalise: bool,
     pub scale: f32,
     pub expert_scales: Option<Weight>,
+    pub groups: Option<ExpertGroups>,
+}
+
+/// Cuts the experts into `count` runs, and lets only those of the best `kept` be chosen. A run counts by the sum of its
+/// two highest `score + bias`, and the lower number wins a tie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertGroups {
+    pub count: usize,
+    pub kept: usize,
+}
+
+impl ExpertGroups {
+    pub const MAX_COUNT: usize = 256;
+
+    /// Whether the runs are equal and have two experts each, and the kept ones hold enough to choose from.
+    pub fn suit(self, experts: usize, chosen: usize) -> bool {
+        let size = experts / self.count.max(1);
+        let is_even = size >= 2 && size * self.count == experts && self.count <= Self::MAX_COUNT;
+        is_even && self.kept <= self.count && self.kept * size >= chosen
+    }
 }
 
 impl Routing {
@@ -110,7 +130,15 @@ impl Routing {
 
     /// A softmax, normalised again over the chosen.
     pub fn top(chosen: usize) -> Self {
-        Self { chosen, score: Score::Softmax, bias: None, normalise: true, scale: 1.0, expert_scales: None }
+        Self {
+            chosen,
+            score: Score::Softmax,
+            bias: None,
+            normalise: true,
+            scale: 1.0,
+            expert_scales: None,
+            groups: None,
+        }
     }
 }
 
@@ -145,6 +173,39 @@ impl DeltaRule {
 
     pub fn key_head(&self, value_head: usize) -> usize {
         value_head / self.neighbours() % self.key_heads
+    }
+}
+
+/// Mamba-2's selective scan. A row holds every head's `x`, then every group's `B`, then every group's `C`. Neighbouring
+/// heads share a group. Head `i` has a matrix `S` of `state_dim` by `head_dim` in the recurrent state. For each row:
+///
+/// ```text
+/// Δ = softplus(time[i] + time_bias[i])
+/// S = exp(decay_rate[i] · Δ) · S + B ⊗ Δ·x
+/// result = SᵀC + skip[i] · x
+/// ```
+#[derive(Clone, Debug)]
+pub struct SelectiveScan {
+    pub heads: usize,
+    pub head_dim: usize,
+    pub groups: usize,
+    pub state_dim: usize,
+    pub decay_rate: Weight,
+    pub time_bias: Weight,
+    pub skip: Weight,
+}
+
+impl SelectiveScan {
+    pub fn input_width(&self) -> usize {
+        self.heads * self.head_dim + 2 * self.groups * self.state_dim
+    }
+
+    /// The channels of a row that hold a head's `x`, `B` and `C`.
+    pub fn channels_of(&self, head: usize) -> [Range<usize>; 3] {
+        let x = head * self.head_dim;
+        let b = self.heads * self.head_dim + head / (self.heads / self.groups) * self.state_dim;
+        let c = b + self.groups * self.state_dim;
+        [x..x + self.head_dim, b..b + self.state_dim, c..c + self.state_dim]
     }
 }
 

@@ -53,7 +53,8 @@ impl Graph {
                 | Op::Select { cache, .. } => Some(self.kv_cache_of(cache).1),
                 _ => None,
             };
-            let key_dim = shape.map_or(0, |shape| shape.key_dim);
+            // No run may straddle the end of a latent cache's values.
+            let key_dim = shape.map_or(0, |shape| shape.key_dim | shape.latent_values);
             let value_dim = shape.filter(|shape| !shape.is_latent()).map_or(key_dim, |shape| shape.value_dim);
             match &mut op {
                 Op::KvCache { append: Some((keys, values)), .. } => {

@@ -17,6 +17,8 @@ pub struct KvCacheShape {
     pub key_dim: usize,
     /// 0 in a *latent* KV cache, which has one head, whose keys are its values too.
     pub value_dim: usize,
+    /// How many of a latent cache's first channels are its values. It is 0 in any other.
+    pub latent_values: usize,
     /// The rows that make one entry.
     pub stride: usize,
     /// How far back its readers look, if all of them have a window. Such a KV cache uses window pages.
@@ -25,11 +27,16 @@ pub struct KvCacheShape {
 
 impl KvCacheShape {
     pub fn new(heads: usize, key_dim: usize, value_dim: usize) -> Self {
-        Self { heads, key_dim, value_dim, stride: 1, window: None }
+        Self { heads, key_dim, value_dim, latent_values: 0, stride: 1, window: None }
     }
 
     pub fn is_latent(self) -> bool {
         self.value_dim == 0
+    }
+
+    /// The channels that attention gives for each query head.
+    pub fn result_dim(self) -> usize {
+        if self.is_latent() { self.latent_values } else { self.value_dim }
     }
 
     /// The most entries in a page. An entry is in the page of its block's last row.

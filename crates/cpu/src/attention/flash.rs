@@ -10,6 +10,7 @@ use hf2q_graph::{Attention, KvCacheShape, PAGE_ROWS, Segment};
 
 use super::blocks::{GatheredPage, RowBlocks};
 use super::kv_cache::{KvElement, PagedCache, head_vectors};
+use super::latent_page::{self, LatentPage};
 use super::softmax::{self, SoftmaxState};
 use super::terms::DecodedTerms;
 
@@ -23,7 +24,9 @@ pub const ITEM_QUERIES: usize = 48;
 const PAGE_VECTORS: usize = PAGE_ROWS / LANES;
 
 pub fn scratch_vectors(shape: KvCacheShape) -> usize {
-    ITEM_QUERIES * (PAGE_VECTORS + shape.value_dim.div_ceil(LANES) + shape.key_dim.div_ceil(LANES))
+    let latent = if shape.is_latent() { latent_page::scratch_vectors(ITEM_QUERIES, shape) } else { 0 };
+    latent
+        + ITEM_QUERIES * (PAGE_VECTORS + shape.result_dim().div_ceil(LANES) + shape.key_dim.div_ceil(LANES))
         + head_vectors(shape)
 }
 
@@ -106,18 +109,29 @@ pub struct FlashItem<'a> {
     pub scratch: &'a mut [Vector],
 }
 
+/// What remains to be read of a page whose keys have been scored.
+struct ScoredPage<'a, E> {
+    values: &'a [[E; LANES]],
+    /// Those that the scores still lack, and those of the values.
+    scales: [Option<&'a [f32; PAGE_ROWS]>; 2],
+    /// What to prefetch meanwhile.
+    next: *const [E; LANES],
+}
+
 impl KvKernel for FlashItem<'_> {
     #[inline(always)]
     fn run<S: Simd, E: KvElement>(self, s: S, dispatch: IsaDispatch) {
         let FlashItem { sequence, head, own, pages, mut records, mut scratch } = self;
         let SequenceAttention { attention, cache, queries, output, .. } = sequence;
-        let KvCacheShape { key_dim, value_dim, .. } = cache.shape;
+        let key_dim = cache.shape.key_dim;
+        let value_dim = cache.shape.result_dim();
         let count = own.len();
         let value_runs = value_dim.div_ceil(LANES);
         let scores = carve(&mut scratch, count * PAGE_VECTORS);
         let outputs = carve(&mut scratch, count * value_runs);
         let mut gathered = GatheredPage::new(cache.shape, carve(&mut scratch, head_vectors(cache.shape)));
-        let scaled = &mut scratch.as_flattened_mut()[..count * key_dim];
+        let scaled =
+            &mut carve(&mut scratch, count * key_dim.div_ceil(LANES)).as_flattened_mut()[..count * key_dim];
         let mut seen = [const { 0..0 }; ITEM_QUERIES];
         for (query, (scaled, seen)) in zip(own.clone(), zip(scaled.chunks_exact_mut(key_dim), &mut seen)) {
             let values = &queries[sequence.place(head, query) * key_dim..][..key_dim];
@@ -126,6 +140,7 @@ impl KvKernel for FlashItem<'_> {
             }
             *seen = sequence.seen(query);
         }
+        let mut latent = cache.shape.is_latent().then(|| LatentPage::<E>::new(scaled, cache.shape, scratch));
         outputs.fill([0.0; LANES]);
         let [mut running, mut of_page] = [[SoftmaxState::EMPTY; ITEM_QUERIES / LANES]; 2];
         for (state, first) in zip(&mut running, own.clone().step_by(LANES)) {
@@ -136,35 +151,59 @@ impl KvKernel for FlashItem<'_> {
         for nth_page in pages.clone() {
             let in_page = |index: usize| index.saturating_sub(nth_page * PAGE_ROWS).min(PAGE_ROWS);
             let entries = in_page(seen[0].start)..in_page(seen[count - 1].end);
-            let (keys, values, scales, next_keys) = if let Some(blocks) = sequence.blocks {
-                blocks.gather::<E>(cache, sequence.pages, head, nth_page, &mut gathered);
-                (&*gathered.keys, &*gathered.values, E::IS_CODE.then_some(&gathered.scales), &*gathered.keys)
+            let ScoredPage { values, scales: [key_scales, value_scales], next } = if let Some(latent) =
+                &mut latent
+            {
+                let page = sequence.pages[nth_page];
+                latent.read(
+                    s,
+                    dispatch,
+                    cache,
+                    page,
+                    entries.clone(),
+                    scores.as_flattened_mut().as_chunks_mut().0,
+                );
+                let values = &*latent.values;
+                ScoredPage { values, scales: [None, cache.latent_scales::<E>(page)], next: values.as_ptr() }
             } else {
-                let (keys, values) = cache.page::<E>(sequence.pages[nth_page], head);
-                let next_keys = cache.page::<E>(sequence.pages[(pages.end - 1).min(nth_page + 1)], head).0;
-                (keys, values, cache.page_scales::<E>(sequence.pages[nth_page], head), next_keys)
+                let (keys, values, scales, next_keys) = if let Some(blocks) = sequence.blocks {
+                    blocks.gather::<E>(cache, sequence.pages, head, nth_page, &mut gathered);
+                    (
+                        &*gathered.keys,
+                        &*gathered.values,
+                        E::IS_CODE.then_some(&gathered.scales),
+                        &*gathered.keys,
+                    )
+                } else {
+                    let (keys, values) = cache.page::<E>(sequence.pages[nth_page], head);
+                    let next_keys =
+                        cache.page::<E>(sequence.pages[(pages.end - 1).min(nth_page + 1)], head).0;
+                    (keys, values, cache.page_scales::<E>(sequence.pages[nth_page], head), next_keys)
+                };
+                FloatMatmul {
+                    scalars: scaled,
+                    rows: &CONSECUTIVE_ROWS[..count],
+                    row_stride: key_dim,
+                    vectors: keys,
+                    next: values.as_ptr(),
+                    columns: entries.start / LANES..entries.end.div_ceil(LANES),
+                    column_stride: key_dim,
+                    terms: 0..key_dim,
+                    results: FloatOutput { vectors: scores, strides: [PAGE_VECTORS, 1], merge: None },
+                }
+                .compute(dispatch);
+                let scales = scales.map_or([None; 2], |both| both.each_ref().map(Some));
+                ScoredPage { values, scales, next: next_keys.as_ptr() }
             };
-            FloatMatmul {
-                scalars: scaled,
-                rows: &CONSECUTIVE_ROWS[..count],
-                row_stride: key_dim,
-                vectors: keys,
-                next: values.as_ptr(),
-                columns: entries.start / LANES..entries.end.div_ceil(LANES),
-                column_stride: key_dim,
-                terms: 0..key_dim,
-                results: FloatOutput { vectors: scores, strides: [PAGE_VECTORS, 1], merge: None },
-            }
-            .compute(dispatch);
             for (nth, scores) in scores.as_flattened_mut().as_chunks_mut().0.iter_mut().enumerate() {
-                if let Some([of_keys, _]) = scales {
+                if let Some(of_keys) = key_scales {
                     multiply(scores, of_keys);
                 }
                 sequence.add_bias(head, own.start + nth, nth_page, scores);
                 let SoftmaxState { highest, total } = &mut of_page[nth / LANES];
                 [highest[nth % LANES], total[nth % LANES]] =
                     softmax::probabilities(s, scores, in_page(seen[nth].start)..in_page(seen[nth].end));
-                if let Some([_, of_values]) = scales {
+                if let Some(of_values) = value_scales {
                     multiply(scores, of_values);
                 }
             }
@@ -189,7 +228,7 @@ impl KvKernel for FlashItem<'_> {
                 rows: &CONSECUTIVE_ROWS[..count],
                 row_stride: PAGE_ROWS,
                 vectors: values,
-                next: next_keys.as_ptr(),
+                next,
                 columns: 0..value_runs,
                 column_stride: PAGE_ROWS,
                 terms: entries,

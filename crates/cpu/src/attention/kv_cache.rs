@@ -104,6 +104,12 @@ impl PagedCache {
         LatentEntry { vectors: &self.vectors.view()[slot * vectors..][..vectors], scale }
     }
 
+    /// The scales of a page of a latent cache, if its entries are codes and it has one for each row.
+    #[inline(always)]
+    pub fn latent_scales<E: KvElement>(&self, page: u32) -> Option<&[f32; PAGE_ROWS]> {
+        if E::IS_CODE { Some(&self.scales.view()[page as usize]) } else { None }
+    }
+
     /// One head's keys and values in one page.
     #[inline(always)]
     pub fn page<E: KvElement>(&self, page: u32, head: usize) -> (&[[E; LANES]], &[[E; LANES]]) {

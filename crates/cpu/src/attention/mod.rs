@@ -4,6 +4,7 @@ mod blocks;
 pub mod flash;
 mod kv_cache;
 pub mod latent;
+mod latent_page;
 pub mod paged;
 mod scorer;
 pub mod select;

@@ -9,6 +9,7 @@ use super::run_kv_kernel;
 use super::split::Partials;
 use super::terms::DecodedTerms;
 use crate::memory::Disjoint;
+use crate::simd::LANES;
 use crate::step::StepContext;
 
 pub struct PagedJob<'a> {
@@ -59,7 +60,11 @@ pub fn attend(step: StepContext, partials: &mut Partials, job: PagedJob, output:
 
     let sequences = sequences.filter(|sequence| !is_split(sequence));
     // A group is cut up only where threads would otherwise be idle, since each part reads all the pages.
-    let item_queries = (queries.len() / cache.shape.key_dim).div_ceil(threads).clamp(2, ITEM_QUERIES);
+    let mut item_queries = (queries.len() / cache.shape.key_dim).div_ceil(threads).clamp(2, ITEM_QUERIES);
+    if cache.shape.is_latent() {
+        // Each of its queries takes a lane.
+        item_queries = item_queries.next_multiple_of(LANES);
+    }
     let runs_of = |sequence: &SequenceAttention| sequence.query_count().div_ceil(item_queries);
     let items = sequences.clone().map(|sequence| runs_of(&sequence) * heads).sum();
     machine.pool.for_each(items, scratch, |scratch, mut item| {

@@ -24,7 +24,7 @@ const VECTORS: usize = 1 << 16;
 pub struct Partials(Region);
 
 fn record_vectors(sequence: &SequenceAttention) -> usize {
-    sequence.cache.shape.value_dim.div_ceil(LANES) + 1
+    sequence.cache.shape.result_dim().div_ceil(LANES) + 1
 }
 
 /// Those of one page, through all its heads.
@@ -107,7 +107,7 @@ impl Kernel for MergePages<'_> {
     fn run<S: Simd>(self, s: S) {
         let Self { sequence, head, own, pages, merged, is_first, is_last } = self;
         let record = record_vectors(&sequence);
-        let value_dim = sequence.cache.shape.value_dim;
+        let value_dim = sequence.cache.shape.result_dim();
         let mut running =
             if is_first { sequence.first_state(head, own.clone()) } else { softmax_state(merged, record) };
         if is_first {

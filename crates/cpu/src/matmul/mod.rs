@@ -52,6 +52,7 @@ pub struct FusedMatmul<'a> {
 pub enum Epilogue<'a> {
     Store,
     Add(&'a [f32]),
+    Activate(Activation),
     /// The matmul's own weights are the gate's.
     Gate {
         up: &'a Panels,
@@ -278,6 +279,7 @@ impl Kernel for ApplyEpilogue<'_> {
                 let result = match self.matmul.epilogue {
                     Epilogue::Store => sum,
                     Epilogue::Add(residual) => s.add(sum, load_part(s, &residual[at..at + len])),
+                    Epilogue::Activate(activation) => math::activate(s, activation, sum),
                     Epilogue::Gate { activation, .. } => {
                         s.mul(math::activate(s, activation, sum), s.load(&ups[index]))
                     }

@@ -42,21 +42,23 @@ impl InputHistory<'_> {
     }
 }
 
-/// `taps` has each tap's weight for every channel.
+/// `constants` has each tap's weight for every channel, and then the bias.
 pub fn convolve(
     step: StepContext,
     state: &StateSlots,
     x: &[f32],
-    taps: &[Vec<f32>],
+    constants: &[Vec<f32>],
     silu: bool,
     output: &mut [f32],
 ) {
+    let (bias, taps) = constants.split_last().expect("the planner gives a bias");
     let history = InputHistory { x, width: taps[0].len(), state, start: 0, kept: taps.len() - 1 };
     step.machine.pool.for_each_chunk(output, history.width, |row, target| {
         let segment = step.batch.segment_of(row);
         step.machine.dispatch.run(Convolve {
             history,
             taps,
+            bias,
             silu,
             segment,
             index: segment.index_of(row),
@@ -69,6 +71,7 @@ pub fn convolve(
 struct Convolve<'a> {
     history: InputHistory<'a>,
     taps: &'a [Vec<f32>],
+    bias: &'a [f32],
     silu: bool,
     segment: &'a Segment,
     index: usize,
@@ -78,7 +81,7 @@ struct Convolve<'a> {
 impl Kernel for Convolve<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        self.target.fill(0.0);
+        self.target.copy_from_slice(self.bias);
         for (taps, index) in zip(self.taps.iter().rev(), (0..self.index + 1).rev()) {
             for (sum, (tap, x)) in zip(&mut *self.target, zip(taps, self.history.row(self.segment, index))) {
                 *sum += tap * x;

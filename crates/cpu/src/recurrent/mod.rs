@@ -2,6 +2,7 @@
 
 pub mod delta;
 mod history;
+pub mod scan;
 
 use hf2q_graph::Segment;
 

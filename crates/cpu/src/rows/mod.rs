@@ -76,10 +76,15 @@ impl RowJob<'_> {
                 }
                 return;
             }
-            Op::Concat { a, b } => {
-                let (first, second) = target.split_at_mut(of(a).len());
-                first.copy_from_slice(of(a));
-                return second.copy_from_slice(of(b));
+            Op::Concat { a, b, runs } => {
+                let parts =
+                    zip(of(a).chunks_exact(of(a).len() / runs), of(b).chunks_exact(of(b).len() / runs));
+                for (target, (a, b)) in zip(target.chunks_exact_mut(self.node.width / runs), parts) {
+                    let (first, second) = target.split_at_mut(a.len());
+                    first.copy_from_slice(a);
+                    second.copy_from_slice(b);
+                }
+                return;
             }
             Op::Route { logits, fixed, ref routing } => {
                 let logits = of(logits);
@@ -150,6 +155,7 @@ impl RowJob<'_> {
             | Op::Select { .. }
             | Op::Conv { .. }
             | Op::Compress { .. }
+            | Op::Scan { .. }
             | Op::Delta { .. } => unreachable!("these have jobs of their own"),
         };
         dispatch.run(RowKernel(op, target));

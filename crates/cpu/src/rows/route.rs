@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use hf2q_graph::{Activation, Routing, Score, first_maximum};
+use hf2q_graph::{Activation, ExpertGroups, Routing, Score, first_maximum};
 
 use crate::simd::{Kernel, LANES, Simd, load_part, math, store_part};
 
@@ -33,6 +33,9 @@ impl Kernel for ChooseExperts<'_> {
             for (biased, (score, bias)) in zip(&mut *biased, zip(&*scores, bias)) {
                 *biased = score + bias;
             }
+            if let Some(groups) = routing.groups {
+                keep_best_groups(biased, groups);
+            }
             for chosen in &mut *chosen {
                 let expert = best(biased);
                 *chosen = expert as f32;
@@ -44,6 +47,30 @@ impl Kernel for ChooseExperts<'_> {
         let total = if routing.normalise { sum } else { 1.0 };
         for (share, &mut expert) in zip(shares, chosen) {
             *share = scores[expert as usize] / total * routing.scale * expert_scales[expert as usize];
+        }
+    }
+}
+
+/// Takes the experts of the other groups out of the running.
+fn keep_best_groups(merits: &mut [f32], groups: ExpertGroups) {
+    let size = merits.len() / groups.count;
+    let mut sums = [0.0; ExpertGroups::MAX_COUNT];
+    let sums = &mut sums[..groups.count];
+    for (sum, group) in zip(&mut *sums, merits.chunks_exact(size)) {
+        let mut first = f32::NEG_INFINITY;
+        let mut second = f32::NEG_INFINITY;
+        for &merit in group {
+            second = second.max(first.min(merit));
+            first = first.max(merit);
+        }
+        *sum = first + second;
+    }
+    for _ in 0..groups.kept {
+        sums[best(sums)] = f32::NAN;
+    }
+    for (sum, group) in zip(sums, merits.chunks_exact_mut(size)) {
+        if !sum.is_nan() {
+            group.fill(f32::NAN);
         }
     }
 }

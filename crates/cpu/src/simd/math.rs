@@ -28,11 +28,15 @@ pub fn exp<S: Simd>(s: S, x: S::F32) -> S::F32 {
 
 #[inline(always)]
 pub fn activate<S: Simd>(s: S, activation: Activation, x: S::F32) -> S::F32 {
-    // All but two are `numerator / (1 + exp(exponent))`.
+    // All but three are `numerator / (1 + exp(exponent))`.
     let minus_x = s.sub(s.splat(0.0), x);
     let (numerator, exponent) = match activation {
         Activation::Identity => return x,
         Activation::Gelu => return gelu(s, x),
+        Activation::SquaredRelu => {
+            let positive = s.max(s.splat(0.0), x);
+            return s.mul(positive, positive);
+        }
         Activation::Silu => (x, minus_x),
         Activation::Sigmoid => (s.splat(1.0), minus_x),
         Activation::Tanh => (s.splat(2.0), s.add(minus_x, minus_x)),

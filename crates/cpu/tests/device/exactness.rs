@@ -45,7 +45,10 @@ fn wide_selection() -> Graph {
     })
 }
 
-pub fn graphs() -> [(&'static str, Graph); 7] {
+pub fn graphs() -> [(&'static str, Graph); 9] {
+    let cases = check::operation_cases();
+    let named =
+        |start| (start, cases.iter().find(|case| case.name.starts_with(start)).unwrap().graph.clone());
     [
         ("f16 decoder", check::decoder(BlockType::F16)),
         ("q8_0 decoder", check::decoder(BlockType::Q8_0)),
@@ -54,6 +57,8 @@ pub fn graphs() -> [(&'static str, Graph); 7] {
         ("sparse", check::sparse()),
         ("indexed", check::indexed()),
         ("wide selection", wide_selection()),
+        named("scan, odd heads in groups"),
+        named("attention, values inside keys, many heads"),
     ]
 }
 
@@ -83,7 +88,11 @@ fn sharing_out_the_pages_of_deep_attention_changes_no_bit() {
     let graph = Graph::build(|g| {
         let x = g.input(7 * 8);
         let cache = g.kv_cache(x.slice(0..8).heads(1), x.slice(8..28).heads(1));
-        x.heads(7).attend(cache, Mask::Causal) + x.heads(7).attend_with(cache, Mask::Causal, None, terms)
+        let latent =
+            x.slice(0..28).repeat(7).heads(7).attend(g.latent_kv_cache(x.slice(3..31), 20), Mask::Causal);
+        latent
+            + x.heads(7).attend(cache, Mask::Causal)
+            + x.heads(7).attend_with(cache, Mask::Causal, None, terms)
     });
     let graph = graph.with_taps(&[]);
     let rows = Random::new(8).values((DEPTH + 3) * 7 * 8, 1.0);

@@ -144,6 +144,7 @@ fn name_for(graph: &Graph, op: &Op, kv_type: KvType) -> Option<String> {
         Op::ExpertBias { .. } | Op::ClampedSwiglu { .. } => "experts with biases and a clamped SwiGLU".into(),
         Op::Map { .. } => "scale, cap and clamp".into(),
         Op::Route { fixed: Some(_), .. } => "route by a table, with repeats and numbers out of range".into(),
+        Op::Route { routing, .. } if routing.groups.is_some() => "route by groups".into(),
         Op::Route { routing, .. } => match routing.score {
             Score::Softmax => "route by a softmax".into(),
             Score::Sigmoid => "route by a biased sigmoid".into(),
@@ -152,12 +153,14 @@ fn name_for(graph: &Graph, op: &Op, kv_type: KvType) -> Option<String> {
         Op::Conv { .. } => "convolution".into(),
         Op::StepConv { .. } => "convolution within a step".into(),
         Op::Delta { .. } => "delta rule, large heads".into(),
+        Op::Scan { .. } => "scan, large heads".into(),
         Op::Compress { .. } => "compress 4 rows".into(),
         Op::HyperShares { .. } | Op::HyperWrite { .. } => "hyper-connections".into(),
         Op::Rope { rope, .. } => format!("rope, {:?} over 24 of 64", rope.pairs),
         Op::Attend { cache, attention, terms, .. } => {
             let is_large = graph.kv_cache_of(*cache).1.key_dim > 128;
             let shape = match attention.mask {
+                _ if graph.kv_cache_of(*cache).1.is_latent() => "values inside keys, the largest entries",
                 _ if terms.relative_bias.is_some() => "a bias by distance",
                 Mask::Window(_) if terms.sinks.is_some() => "sinks in a window",
                 _ if terms.sinks.is_some() => "sinks",

@@ -17,6 +17,7 @@ fn function_of(activation: Activation) -> &'static str {
         Activation::GeluTanh => "gelu_tanh",
         Activation::Sigmoid => "sigmoid",
         Activation::Tanh => "fine_tanh",
+        Activation::SquaredRelu => "squared_relu",
         Activation::Identity => "identity",
     }
 }
@@ -117,7 +118,9 @@ impl KernelBuilder<'_> {
             Op::Slice { run, channels, .. } => {
                 context! { kind => "slice", run => *run, first => channels.start, taken => channels.len() }
             }
-            Op::Concat { a, .. } => context! { kind => "concat", first_width => fused.width_of(*a) },
+            Op::Concat { a, runs, .. } => {
+                context! { kind => "concat", runs => *runs, first_width => fused.width_of(*a) / runs }
+            }
             Op::Mix { x, first_share, .. } => {
                 context! { kind => "mix", runs => fused.width_of(*x) / width, first_share => *first_share }
             }

@@ -73,6 +73,17 @@ fn {{ f.name }}_at(at: At) -> f32 {
     return {{ f.of[0] }}(at_of(at.row, 4u * (four / {{ f.taken // 4 }}u * {{ f.run // 4 }}u + {{ f.first // 4 }}u + four % {{ f.taken // 4 }}u) + at.column % 4u));
     #elif f.kind == "slice"
     return {{ f.of[0] }}(at_of(at.row, at.column / {{ f.taken }}u * {{ f.run }}u + {{ f.first }}u + at.column % {{ f.taken }}u));
+    #elif f.kind == "concat" and f.runs > 1
+    // Both sides are loaded, since a branch would make each load wait for the last. Fours stay together if they can.
+    #set second_width = f.width // f.runs - f.first_width
+    #set together = 1 if f.first_width % 4 + second_width % 4 else 4
+    let first = {{ f.first_width // together }}u;
+    let second = {{ second_width // together }}u;
+    let run = at.column / {{ together }}u / (first + second);
+    let nth = at.column / {{ together }}u % (first + second);
+    let places = vec2(run * first + min(nth, first - 1u), run * second + max(nth, first) - first);
+    let columns = {{ together }}u * places + at.column % {{ together }}u;
+    return select({{ f.of[1] }}(at_of(at.row, columns.y)), {{ f.of[0] }}(at_of(at.row, columns.x)), nth < first);
     #elif f.kind == "concat"
     if at.column < {{ f.first_width }}u { return {{ f.of[0] }}(at); }
     return {{ f.of[1] }}(at_of(at.row, at.column - {{ f.first_width }}u));

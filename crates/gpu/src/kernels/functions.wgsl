@@ -8,6 +8,8 @@ fn sigmoid(x: f32) -> f32 { return 1.0 / (1.0 + exp(min(-x, 80.0))); }
 
 fn silu(x: f32) -> f32 { return x / (1.0 + exp(min(-x, 80.0))); }
 
+fn squared_relu(x: f32) -> f32 { return max(x, 0.0) * max(x, 0.0); }
+
 // A GPU's own `tanh` may overflow, and is coarse near zero.
 fn fine_tanh(x: f32) -> f32 {
     let near = clamp(x, -0.25, 0.25);

@@ -158,6 +158,9 @@ impl<'a> FusedGraph<'a> {
                 Op::Delta { qkv, alpha, beta, rule, state } => {
                     vec![recurrent::delta(self, *id, [*qkv, *alpha, *beta], rule, *state)?]
                 }
+                Op::Scan { inputs, time, scan, state } => {
+                    vec![recurrent::scan(self, *id, [*inputs, *time], scan, *state)?]
+                }
                 Op::HyperShares { logits, connection } => {
                     vec![rows::hyper_shares(self, *id, *logits, connection)]
                 }

@@ -27,6 +27,7 @@ const KERNELS: &[(&str, &str)] = &files![
     "matmul/stage.wgsl",
     "recurrent/delta.wgsl",
     "recurrent/delta_chunked.wgsl",
+    "recurrent/scan_heads.wgsl",
     "rows/hyper_shares.wgsl",
     "rows/map.wgsl",
     "rows/norm.wgsl",

@@ -289,6 +289,17 @@ fn nvidia_kernels_are_valid() {
 }
 
 #[test]
+fn the_published_shape_of_latent_attention_fits_a_workgroup() {
+    let graph = Graph::build(|g| {
+        let x = g.input(20 * 576);
+        x.heads(20).attend(g.latent_kv_cache(x.slice(0..576), 512), hf2q_graph::Mask::Causal)
+    });
+    for abilities in [nvidia(), amd()] {
+        check_kernels(abilities, [("GLM-4.7-Flash".to_owned(), graph.clone(), KvType::F16)]);
+    }
+}
+
+#[test]
 fn kernels_for_64_lanes_are_valid() {
     let uses_matrices =
         |(name, ..): &(String, Graph, KvType)| name.starts_with("attention") && name.ends_with("f16");

@@ -26,6 +26,11 @@ fn operations_on_rows_match_the_interpreter() {
         "clamped SwiGLU, far beyond its limits",
         "route by a biased sigmoid",
         "route through ties",
+        "route by groups",
+        "route through ties of groups",
+        "heads joined, in fours and not",
+        "norm with a gain for each head",
+        "convolution with a bias",
         "route by a table, with repeats and numbers out of range",
     ];
     // A wide step differs only in its matmuls.
@@ -76,6 +81,10 @@ fn operations_on_state_match_the_interpreter() {
         let chosen = x.heads(3).select(x.slice(0..3), blocks, 12);
         x.heads(3).attend_latent(recent, 60, Compressed::Chosen(blocks, chosen), &r.vector(3))
     });
+    let inside = Graph::build(|g| {
+        let x = g.input(240);
+        x.heads(10).attend(g.latent_kv_cache(x.slice(0..24), 16), Mask::Causal)
+    });
     let recurrent_states = Graph::build(|g| {
         let x = g.input(120);
         let decay_rate = Weight::encode("rates", BlockType::F32, [1, 2], &[-0.01, -2.0]);
@@ -97,6 +106,8 @@ fn operations_on_state_match_the_interpreter() {
         ("sinks in a window", 2e-6, sinks),
         ("a bias by distance, in a window on both sides", 2e-6, biased),
         ("latent attention to chosen blocks", 2e-6, latent),
+        ("values inside keys", 2e-6, inside),
+        ("ragged heads of the scan", 1e-10, cases_named(&["scan, odd heads in groups"]).remove(0).graph),
         ("ragged heads of the delta rule, and long blocks", 1e-10, recurrent_states),
     ];
     let steps = vec![vec![70, 3], vec![1], vec![9, 7]];

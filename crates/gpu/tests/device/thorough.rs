@@ -34,6 +34,8 @@ fn narrow_steps_of_each_kind_of_state_have_the_bits_of_one_row() {
     let names = [
         "decoder, f32",
         "delta rule, large heads",
+        "scan, large heads",
+        "attention, values inside keys, the largest entries, f16",
         "attention, large heads in a window, f16",
         "latent attention, chosen blocks, f16",
         "latent attention, all of short blocks, f16",

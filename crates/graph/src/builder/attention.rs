@@ -50,8 +50,18 @@ impl Builder {
 
     /// A new latent cache, with the last of each `stride` rows.
     pub fn latent_cache(&self, entries: Value, stride: usize) -> KvCache {
+        self.push_latent_cache(entries, entries.width, stride)
+    }
+
+    /// A new latent cache for [`Value::attend`]. Its entries are the keys, and their first `values` channels the values.
+    pub fn latent_kv_cache(&self, entries: Value, values: usize) -> KvCache {
+        self.push_latent_cache(entries, values, 1)
+    }
+
+    fn push_latent_cache(&self, entries: Value, latent_values: usize, stride: usize) -> KvCache {
         assert!(entries.rows == Rows::All && stride > 0, "a KV cache is offered every row");
-        let shape = KvCacheShape { stride, ..KvCacheShape::new(1, entries.width, 0) };
+        assert!((1..=entries.width).contains(&latent_values), "the values are part of an entry");
+        let shape = KvCacheShape { latent_values, stride, ..KvCacheShape::new(1, entries.width, 0) };
         self.push_kv_cache(shape, Some((entries.id, entries.id)))
     }
 
@@ -102,7 +112,8 @@ impl<'g> Value<'g> {
 
     /// Without a `scale`, it takes that of [`Value::attend`].
     pub fn attend_with(self, cache: KvCache, mask: Mask, scale: Option<f32>, terms: ScoreTerms) -> Self {
-        self.assert_queries(cache, false);
+        self.assert_queries(cache);
+        assert_eq!(cache.shape.stride, 1, "each row has an entry");
         assert_ne!(mask, Mask::Window(0), "a row sees at least itself");
         if let Some(sinks) = &terms.sinks {
             assert_vector(sinks, self.heads);
@@ -114,7 +125,7 @@ impl<'g> Value<'g> {
         assert!(cache.chosen.is_none() || is_plain, "chosen blocks are seen in no other way");
         let attention = Attention { heads: self.heads, scale: scale.unwrap_or(self.usual_scale()), mask };
         let op = Op::Attend { q: self.id, cache: cache.node, attention, terms, chosen: cache.chosen };
-        self.then(op, self.heads * cache.shape.value_dim)
+        self.then(op, self.heads * cache.shape.result_dim())
     }
 
     /// See [`LatentAttention`]. The result keeps the heads.
@@ -130,9 +141,9 @@ impl<'g> Value<'g> {
             Compressed::All(cache) => (Some(cache), None),
             Compressed::Chosen(cache, chosen) => (Some(cache), Some(chosen.id)),
         };
-        self.assert_queries(recent, true);
+        self.assert_latent_queries(recent);
         if let Some(cache) = compressed {
-            self.assert_queries(cache, true);
+            self.assert_latent_queries(cache);
         }
         assert!(window > 0 && recent.shape.stride == 1, "a row sees at least itself");
         assert_vector(sinks, self.heads);
@@ -144,7 +155,7 @@ impl<'g> Value<'g> {
 
     /// The `most` entries of a latent cache that these query heads score highest: see [`Op::Select`].
     pub fn select(self, shares: Self, cache: KvCache, most: usize) -> Self {
-        self.assert_queries(cache, true);
+        self.assert_latent_queries(cache);
         shares.assert_shape(self.heads, Rows::All);
         assert!(most > 0, "something is selected");
         self.then(Op::Select { q: self.id, shares: shares.id, cache: cache.node }, most)
@@ -154,8 +165,12 @@ impl<'g> Value<'g> {
         (self.head_dim() as f64).powf(-0.5) as f32
     }
 
-    fn assert_queries(self, cache: KvCache, latent: bool) {
-        assert_eq!(cache.shape.is_latent(), latent, "the kind of KV cache");
+    fn assert_latent_queries(self, cache: KvCache) {
+        assert_eq!(cache.shape.latent_values, cache.shape.key_dim, "a latent cache of whole values");
+        self.assert_queries(cache);
+    }
+
+    fn assert_queries(self, cache: KvCache) {
         assert_eq!(self.head_dim(), cache.shape.key_dim, "query and key size");
         assert!(self.heads.is_multiple_of(cache.shape.heads), "query heads divide among key heads");
         assert_eq!(self.rows, Rows::All, "attention needs each row's index");

@@ -2,7 +2,7 @@
 
 use hf2q_quant::BlockType;
 
-use super::{Value, assert_vector};
+use super::{Builder, Value, assert_vector};
 use crate::{Key, Op, Routing, Rows, Weight};
 
 /// Each row's experts and their shares.
@@ -35,6 +35,7 @@ impl<'g> Value<'g> {
         let experts = self.width;
         let chosen = routing.chosen;
         assert!((1..=experts).contains(&chosen), "{chosen} of {experts} experts");
+        assert!(routing.groups.is_none_or(|groups| groups.suit(experts, chosen)), "{:?}", routing.groups);
         for weight in [&routing.bias, &routing.expert_scales].into_iter().flatten() {
             assert_vector(weight, experts);
         }
@@ -82,9 +83,15 @@ impl<'g> Value<'g> {
     /// Cuts the row and the weight's rows into `groups`, and multiplies each group by its own.
     pub fn grouped_matmul(self, groups: usize, weight: &Weight) -> Self {
         self.assert_shape(groups * weight.columns(), Rows::All);
+        self.routed_matmul(self.builder.each_group(groups), weight).heads(1)
+    }
+}
+
+impl Builder {
+    /// The route on which each of a row's `groups` has the matrix of its own number.
+    pub fn each_group(&self, groups: usize) -> Route<'_> {
         let each_in_turn: Vec<f32> = (0..groups).map(|group| group as f32).chain(vec![1.0; groups]).collect();
         let table = Weight::encode("groups", BlockType::F32, [1, 2 * groups], &each_in_turn);
-        let route = Route { value: self.builder.look_up(&table, Key::Phase), experts: groups };
-        self.routed_matmul(route, weight).heads(1)
+        Route { value: self.look_up(&table, Key::Phase), experts: groups }
     }
 }

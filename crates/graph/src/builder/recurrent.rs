@@ -3,7 +3,7 @@
 use hf2q_quant::BlockType;
 
 use super::{Builder, Value, assert_vector};
-use crate::{Compression, DeltaRule, Op, RecurrentId, Rows, Weight};
+use crate::{Compression, DeltaRule, Op, RecurrentId, Rows, SelectiveScan, Weight};
 
 impl Builder {
     fn recurrent_state(&self, values: usize) -> RecurrentId {
@@ -16,25 +16,33 @@ impl Builder {
 impl Value<'_> {
     /// A causal convolution of each channel with its row of `taps`, and then SiLU.
     pub fn conv_silu(self, taps: &Weight) -> Self {
-        self.convolve(taps, true)
+        self.convolve(taps, None, true)
+    }
+
+    /// [`Value::conv_silu`], with any bias added before the SiLU.
+    pub fn biased_conv_silu(self, taps: &Weight, bias: Option<&Weight>) -> Self {
+        self.convolve(taps, bias, true)
     }
 
     /// A causal convolution of each channel with its row of `taps`.
     pub fn conv(self, taps: &Weight) -> Self {
-        self.convolve(taps, false)
+        self.convolve(taps, None, false)
     }
 
     /// Each row's predecessor in its sequence, and zeros for the first.
     pub fn previous(self) -> Self {
         let taps = [1.0, 0.0].repeat(self.width);
-        self.convolve(&Weight::encode("previous", BlockType::F32, [self.width, 2], &taps), false)
+        self.convolve(&Weight::encode("previous", BlockType::F32, [self.width, 2], &taps), None, false)
     }
 
-    fn convolve(self, taps: &Weight, silu: bool) -> Self {
+    fn convolve(self, taps: &Weight, bias: Option<&Weight>, silu: bool) -> Self {
+        if let Some(bias) = bias {
+            assert_vector(bias, self.width);
+        }
         self.assert_shape(taps.rows(), Rows::All);
         assert!(taps.columns() > 1, "{taps:?}");
         let state = self.builder.recurrent_state((taps.columns() - 1) * self.width);
-        self.same_shape(Op::Conv { x: self.id, taps: taps.clone(), silu, state })
+        self.same_shape(Op::Conv { x: self.id, taps: taps.clone(), bias: bias.cloned(), silu, state })
     }
 
     /// `alpha` and `beta` come straight from their projections. The result has the value heads.
@@ -49,6 +57,19 @@ impl Value<'_> {
         let state = self.builder.recurrent_state(value_heads * key_dim * value_dim);
         let op = Op::Delta { qkv: self.id, alpha: alpha.id, beta: beta.id, rule, state };
         self.then(op, value_heads * value_dim).heads(value_heads)
+    }
+
+    /// `time` comes straight from its projection. The result has the heads.
+    pub fn scan(self, time: Self, scan: SelectiveScan) -> Self {
+        let SelectiveScan { heads, head_dim, groups, state_dim, .. } = scan;
+        assert!(heads.is_multiple_of(groups), "heads divide among groups");
+        self.assert_shape(scan.input_width(), Rows::All);
+        time.assert_shape(heads, Rows::All);
+        for weight in [&scan.decay_rate, &scan.time_bias, &scan.skip] {
+            assert_eq!(weight.rows() * weight.columns(), heads, "{weight:?}");
+        }
+        let state = self.builder.recurrent_state(heads * state_dim * head_dim);
+        self.then(Op::Scan { inputs: self.id, time: time.id, scan, state }, heads * head_dim).heads(heads)
     }
 
     /// See [`Compression`].

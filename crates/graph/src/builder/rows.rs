@@ -76,8 +76,14 @@ impl Value<'_> {
     }
 
     pub fn concat(self, other: Self) -> Self {
-        other.assert_shape(other.width, self.rows);
-        self.then(Op::Concat { a: self.id, b: other.id }, self.width + other.width)
+        self.heads(1).concat_heads(other.heads(1))
+    }
+
+    /// Each head, followed by the other's head of the same number.
+    pub fn concat_heads(self, other: Self) -> Self {
+        other.assert_shape(self.heads * other.head_dim(), self.rows);
+        let op = Op::Concat { a: self.id, b: other.id, runs: self.heads };
+        self.then(op, self.width + other.width).heads(self.heads)
     }
 
     /// The row, `times` over.

@@ -4,6 +4,7 @@ use hf2q_quant::BlockType;
 
 use super::case::{Case, F32_SUMS, HALF_OPERANDS, case, case_of, matmul_tolerance, over_pages};
 use super::layers::{expert_case, layer_cases};
+use super::mixers::mixer_cases;
 use super::{Random, folded, low_rank};
 use crate::{Activation, Graph, KvType, Mask, Pairs, Rope, ScoreTerms, Tap};
 
@@ -25,6 +26,7 @@ pub fn operation_cases() -> Vec<Case> {
     cases.extend(layer_cases());
     cases.extend(low_rank::cases());
     cases.extend(folded::cases());
+    cases.extend(mixer_cases());
     // Rounding the interpreter's own inputs to 8 bits moves this decoder by 1.0e-3 in runs of 32, and
     // by 2.7e-3 in runs of 256.
     for (ty, kv_type, tolerance) in [

@@ -6,8 +6,8 @@ use hf2q_quant::BlockType::{self, F32};
 use super::case::{F32_SUMS, HALF_OPERANDS, case, case_of, matmul_tolerance, over_pages, steps_over_pages};
 use super::{Case, Random};
 use crate::{
-    Activation, ClampedSwiglu, Compressed, DeltaRule, Graph, HyperConnection, Key, KvType, Mask, Pairs, Rope,
-    Routing, Score, Tap, Value, Weight,
+    Activation, ClampedSwiglu, Compressed, DeltaRule, ExpertGroups, Graph, HyperConnection, Key, KvType,
+    Mask, Pairs, Rope, Routing, Score, Tap, Value, Weight,
 };
 
 pub fn layer_cases() -> Vec<Case> {
@@ -21,7 +21,7 @@ pub fn layer_cases() -> Vec<Case> {
     cases
 }
 
-fn vector(values: &[f32]) -> Weight {
+pub(super) fn vector(values: &[f32]) -> Weight {
     Weight::encode("vector", F32, [1, values.len()], values)
 }
 
@@ -104,11 +104,15 @@ fn row_cases() -> Vec<Case> {
 fn routing_cases() -> Vec<Case> {
     let r = &mut Random::new(5);
     let mut extra = |experts| Some(r.vector(experts));
+    let grouped =
+        |chosen, count, kept| Routing { groups: Some(ExpertGroups { count, kept }), ..Routing::top(chosen) };
     let routings = [
         ("a softmax", 256, Routing::top(8)),
         ("every expert, as scored", 3, Routing { normalise: false, ..Routing::top(3) }),
         ("each expert's own scale", 128, Routing { expert_scales: extra(128), ..Routing::top(1) }),
         ("a biased sigmoid", 300, Routing { score: Score::Sigmoid, bias: extra(300), ..Routing::top(6) }),
+        ("groups", 256, Routing { score: Score::Sigmoid, bias: extra(256), ..grouped(8, 8, 4) }),
+        ("groups with no bias, all of which is needed", 21, grouped(6, 7, 2)),
         (
             "a root, scaled",
             20,
@@ -132,6 +136,10 @@ fn routing_cases() -> Vec<Case> {
     cases.push(case("route through ties".into(), F32_SUMS, |g, _| {
         let x = g.input(70).clamp(-1.0, 0.0);
         shown(x, x.route(Routing::top(5)), 70)
+    }));
+    cases.push(case("route through ties of groups".into(), F32_SUMS, |g, _| {
+        let x = g.input(24).clamp(-1.0, 0.0);
+        shown(x, x.route(Routing { score: Score::Sigmoid, ..grouped(5, 6, 2) }), 24)
     }));
     cases.push(case("route by a table, with repeats and numbers out of range".into(), F32_SUMS, |g, r| {
         let x = g.embed(&r.matrix(F32, [50, 12]));

@@ -6,6 +6,7 @@ mod contract;
 mod folded;
 mod layers;
 mod low_rank;
+mod mixers;
 mod random;
 
 pub use case::Case;

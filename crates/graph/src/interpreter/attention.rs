@@ -73,7 +73,7 @@ impl InterpreterStep<'_> {
                     .map(|(score, key)| score * f64::from(attention.scale) + bias(key));
                 let shares = softmax(scores.chain(sink));
                 let values = seen.iter().map(|entry| &entry[1][head * shape.value_dim..]);
-                result.extend(weighted_sum(zip(shares, values), shape.value_dim));
+                result.extend(weighted_sum(zip(shares, values), shape.result_dim()));
             }
         }
         Ok(result)

@@ -4,7 +4,7 @@ use std::iter::zip;
 
 use super::{highest, rows, softmax};
 use crate::function::{sigmoid, softplus};
-use crate::{Routing, Score, Weight};
+use crate::{ExpertGroups, Routing, Score, Weight};
 
 pub fn route(logits: &[f32], fixed: Option<&[f32]>, routing: &Routing) -> Vec<f32> {
     let experts = logits.len();
@@ -21,7 +21,11 @@ pub fn route(logits: &[f32], fixed: Option<&[f32]>, routing: &Routing) -> Vec<f3
         None => {
             let biased =
                 zip(&scores, or_all(&routing.bias, 0.0)).map(|(score, bias)| score + f64::from(bias));
-            highest(&biased.collect::<Vec<_>>(), routing.chosen)
+            let mut merits: Vec<f64> = biased.collect();
+            if let Some(groups) = routing.groups {
+                keep_best_groups(&mut merits, groups);
+            }
+            highest(&merits, routing.chosen)
         }
     };
     let sum = chosen.iter().map(|&expert| scores[expert]).sum::<f64>() + f64::from(Routing::SUM_FLOOR);
@@ -30,6 +34,17 @@ pub fn route(logits: &[f32], fixed: Option<&[f32]>, routing: &Routing) -> Vec<f3
     let shares =
         chosen.iter().map(|&expert| (scores[expert] / total) as f32 * routing.scale * own_scales[expert]);
     chosen.iter().map(|&expert| expert as f32).chain(shares).collect()
+}
+
+fn keep_best_groups(merits: &mut [f64], groups: ExpertGroups) {
+    let size = merits.len() / groups.count;
+    let best_two = |group: &[f64]| highest(group, 2).into_iter().map(|nth| group[nth]).sum();
+    let kept = highest(&merits.chunks(size).map(best_two).collect::<Vec<f64>>(), groups.kept);
+    for (number, group) in merits.chunks_mut(size).enumerate() {
+        if !kept.contains(&number) {
+            group.fill(f64::NEG_INFINITY);
+        }
+    }
 }
 
 pub fn routed_matmul(x: &[f32], route: &[f32], chosen: usize, weight: &Weight, experts: usize) -> Vec<f32> {

@@ -134,7 +134,10 @@ impl InterpreterStep<'_> {
             Op::Slice { x, run, channels } => {
                 value(x).chunks(*run).flat_map(|run| &run[channels.clone()]).copied().collect()
             }
-            Op::Concat { a, b } => each_row(&|row| [self.row(*a, row), self.row(*b, row)].concat()),
+            Op::Concat { a, b, runs } => {
+                let [a, b] = [a, b].map(|id| value(id).chunks(self.graph.node(*id).width / runs));
+                zip(a, b).flat_map(|(a, b)| [a, b].concat()).collect()
+            }
             Op::Mix { x, shares, first_share } => each_row(&|row| {
                 let shares = self.row(*shares, row)[*first_share..].iter().map(|&share| f64::from(share));
                 weighted_sum(zip(shares, self.row(*x, row).chunks(width)), width)
@@ -159,7 +162,12 @@ impl InterpreterStep<'_> {
             Op::ExpertBias { x, route, biases } => {
                 each_row(&|row| experts::bias(self.row(*x, row), self.row(*route, row), biases))
             }
-            Op::Conv { x, taps, silu, state } => self.conv(*x, taps, *silu, *state, kept)?,
+            Op::Conv { x, taps, bias, silu, state } => {
+                self.conv(*x, taps, bias.as_ref(), *silu, *state, kept)?
+            }
+            Op::Scan { inputs, time, scan, state } => {
+                self.selective_scan([*inputs, *time], scan, *state, kept)?
+            }
             Op::Delta { qkv, alpha, beta, rule, state } => {
                 self.delta([*qkv, *alpha, *beta], rule, *state, kept)?
             }

@@ -4,7 +4,7 @@ use std::iter::zip;
 
 use super::{InterpreterStep, Kept, dot, softmax, weighted_sum};
 use crate::function::{sigmoid, softplus};
-use crate::{Activation, Compression, DeltaRule, Error, RecurrentId, ValueId, Weight};
+use crate::{Activation, Compression, DeltaRule, Error, RecurrentId, SelectiveScan, ValueId, Weight};
 
 impl InterpreterStep<'_> {
     /// Calls `advance` with the recurrent state, the row and its index, for each row in order.
@@ -37,17 +37,19 @@ impl InterpreterStep<'_> {
         &self,
         x: ValueId,
         taps: &Weight,
+        bias: Option<&Weight>,
         silu: bool,
         state: RecurrentId,
         kept: &mut Kept,
     ) -> Result<Vec<f32>, Error> {
         let width = taps.rows();
         let weights = taps.decode();
+        let biases = bias.map_or(vec![0.0; width], Weight::decode);
         self.scan(state, kept, |recent, row, _| {
             recent.extend_from_slice(self.row(x, row));
             let channel = |(channel, taps): (usize, &[f32])| {
                 let inputs: Vec<f32> = recent[channel..].iter().step_by(width).copied().collect();
-                let sum = dot(taps, &inputs) as f32;
+                let sum = (dot(taps, &inputs) + f64::from(biases[channel])) as f32;
                 if silu { Activation::Silu.apply(sum) } else { sum }
             };
             let result = weights.chunks(taps.columns()).enumerate().map(channel).collect();
@@ -93,6 +95,32 @@ impl InterpreterStep<'_> {
                 }
                 let q = q.iter().map(|q| q / (key_dim as f64).sqrt());
                 result.extend(weighted_sum(zip(q, matrix.chunks(value_dim)), value_dim));
+            }
+            result
+        })
+    }
+
+    pub(super) fn selective_scan(
+        &self,
+        [inputs, time]: [ValueId; 2],
+        scan: &SelectiveScan,
+        state: RecurrentId,
+        kept: &mut Kept,
+    ) -> Result<Vec<f32>, Error> {
+        let [rates, biases, skips] = [&scan.decay_rate, &scan.time_bias, &scan.skip].map(Weight::decode);
+        self.scan(state, kept, |matrices, row, _| {
+            let mut result = Vec::new();
+            for (head, matrix) in matrices.chunks_mut(scan.state_dim * scan.head_dim).enumerate() {
+                let [x, b, c] = scan.channels_of(head).map(|channels| &self.row(inputs, row)[channels]);
+                let step = softplus(f64::from(self.row(time, row)[head]) + f64::from(biases[head]));
+                let decay = (f64::from(rates[head]) * step).exp();
+                for (line, &b) in zip(matrix.chunks_mut(scan.head_dim), b) {
+                    for (s, &x) in zip(line, x) {
+                        *s = (f64::from(*s) * decay + f64::from(b) * step * f64::from(x)) as f32;
+                    }
+                }
+                let recalled = zip(c.iter().map(|&c| f64::from(c)), matrix.chunks(scan.head_dim));
+                result.extend(weighted_sum(recalled.chain([(f64::from(skips[head]), x)]), scan.head_dim));
             }
             result
         })

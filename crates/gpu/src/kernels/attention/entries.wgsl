@@ -101,5 +101,9 @@ fn value_four(page: u32, nth: u32) -> Four { return stored_value_four(slots[page
 // A page stands for its first entry.
 fn page_at(row: u32, kv_head: u32, page: u32, thread: u32) -> u32 { return (page_of(row, {{ list }}u, page) * {{ kv_heads }}u + kv_head) * PAGE_ROWS; }
 fn key_four(page: u32, nth: u32) -> Four { return stored_key_four(page * KEY_FOURS + nth); }
+#if keys_are_values
+fn value_four(page: u32, nth: u32) -> Four { return key_four(page, nth / VALUE_FOURS * KEY_FOURS + nth % VALUE_FOURS); }
+#else
 fn value_four(page: u32, nth: u32) -> Four { return stored_value_four(page * VALUE_FOURS + nth); }
+#endif
 #endif

@@ -276,12 +276,12 @@ fn main(
             let next_page = page_of_block(tile, next, thread);
             {{ put(key_fours) }}
             // A latent cache's keys are its values too.
-            {{ fetch("key", "next", "next_page") if latent else fetch("value", "block", "page") }}
+            {{ fetch("key", "next", "next_page") if keys_are_values else fetch("value", "block", "page") }}
             page = next_page;
             workgroupBarrier();
             {{ score_block() }}
             workgroupBarrier();
-            #if not latent
+            #if not keys_are_values
             {{ put(value_fours) }}
             {{ fetch("key", "next", "page") }}
             #endif

@@ -31,6 +31,8 @@ const BLOCK_CHANNELS: usize = 4096;
 const KEY_LANES: usize = 32;
 const LARGE_HEAD: usize = 128;
 const LARGEST_HEAD: usize = 512;
+/// Keys that hold their values have a few channels more.
+const LARGEST_LATENT_KEY: usize = 576;
 /// The matrices of sums, and of queries, that a subgroup has registers for.
 const SUBGROUP_MATRICES: usize = 16;
 
@@ -45,26 +47,31 @@ struct Attend<'g> {
     mask: Mask,
     sinks: Option<&'g Weight>,
     relative_bias: Option<&'g Weight>,
+    /// Whether each key's first channels are its value.
+    keys_are_values: bool,
+    /// Whether it is an `AttendLatent` node, which alone has the next two.
     is_latent: bool,
-    /// Only latent attention has these two.
     compressed: Option<ValueId>,
     chosen: Option<ValueId>,
     /// Only plain attention has these.
     blocks: Option<ChosenBlocks>,
 }
 
-fn require_head(dim: usize) -> Result<(), Error> {
-    if dim.is_multiple_of(4) && dim <= LARGEST_HEAD {
+fn require_head(dim: usize, largest: usize) -> Result<(), Error> {
+    if dim.is_multiple_of(4) && dim <= largest {
         return Ok(());
     }
     Err(Error::Unsupported(format!(
-        "attention heads of {dim} channels (it takes multiples of 4, up to {LARGEST_HEAD})"
+        "attention heads of {dim} channels (it takes multiples of 4, up to {largest})"
     )))
 }
 
 impl<'g> Attend<'g> {
     fn of(fused: FusedGraph<'g>, id: ValueId) -> Result<Self, Error> {
-        let shape_of = |cache| fused.setting.graph.kv_cache_of(cache).1;
+        let shape_of = |cache| {
+            let shape = fused.setting.graph.kv_cache_of(cache).1;
+            KvCacheShape { value_dim: shape.result_dim(), ..shape }
+        };
         let attend = match *fused.op(id) {
             Op::Attend { q, cache, attention, ref terms, chosen: blocks } => {
                 let hf2q_graph::Attention { heads, scale, mask } = attention;
@@ -77,6 +84,7 @@ impl<'g> Attend<'g> {
                     mask,
                     sinks: terms.sinks.as_ref(),
                     relative_bias: terms.relative_bias.as_ref(),
+                    keys_are_values: shape_of(cache).latent_values > 0,
                     is_latent: false,
                     compressed: None,
                     chosen: None,
@@ -84,7 +92,7 @@ impl<'g> Attend<'g> {
                 }
             }
             Op::AttendLatent { q, recent: cache, compressed, chosen, ref attention } => {
-                let shape = KvCacheShape { value_dim: shape_of(cache).key_dim, ..shape_of(cache) };
+                let shape = shape_of(cache);
                 let heads = attention.heads;
                 let scale = attention.scale;
                 let mask = Mask::Window(attention.window);
@@ -97,6 +105,7 @@ impl<'g> Attend<'g> {
                     mask,
                     sinks: Some(&attention.sinks),
                     relative_bias: None,
+                    keys_are_values: true,
                     is_latent: true,
                     compressed,
                     chosen,
@@ -105,8 +114,11 @@ impl<'g> Attend<'g> {
             }
             _ => unreachable!("the node attends"),
         };
-        require_head(attend.shape.key_dim)?;
-        require_head(attend.shape.value_dim)?;
+        require_head(
+            attend.shape.key_dim,
+            if attend.keys_are_values { LARGEST_LATENT_KEY } else { LARGEST_HEAD },
+        )?;
+        require_head(attend.shape.value_dim, LARGEST_HEAD)?;
         // The kernels work out how many entries were chosen from how many there are.
         let stride_among = |chosen| match *fused.op(chosen) {
             Op::Select { cache, .. } => Some(shape_of(cache).stride),
@@ -148,7 +160,7 @@ impl<'g> Attend<'g> {
     }
 
     fn padded_dim(&self) -> usize {
-        self.shape.key_dim.max(self.shape.value_dim).next_power_of_two()
+        self.shape.key_dim.max(self.shape.value_dim).next_power_of_two().min(LARGEST_HEAD)
     }
 
     /// The entries that a workgroup takes at a time. They divide a page.
@@ -162,6 +174,10 @@ impl<'g> Attend<'g> {
             // Beside the sums of a large head there are registers for no more.
             Some(_) if !is_span && self.padded_dim() > LARGE_HEAD => 16,
             Some(_) if !is_span && setting.abilities.tiles.small_attention => 16,
+            // Its spans may have twice the lines, and there is room for no more of their scores.
+            Some(_) if is_span && self.keys_are_values && !self.is_latent => {
+                if self.padded_dim() == LARGEST_HEAD { 16 } else { 32 }
+            }
             Some(matrix) => (512 * matrix.size / self.padded_dim()).clamp(16, 4 * matrix.size),
             None => PAGE_ROWS.min(BLOCK_CHANNELS / self.padded_dim()),
         }
@@ -208,7 +224,8 @@ impl<'g> Attend<'g> {
         let mut side = |cache, side| builder.read_cache(graph.kv_cache_of(cache).0, side, element);
         context! {
             keys => side(self.cache, KvSide::Keys),
-            values => (!self.is_latent).then(|| side(self.cache, KvSide::Values)),
+            keys_are_values => self.keys_are_values,
+            values => (!self.keys_are_values).then(|| side(self.cache, KvSide::Values)),
             compressed => self.compressed.map(|cache| side(cache, KvSide::Keys)),
             list => usize::from(self.shape.window.is_some()),
             kv => builder.kv_type(),
@@ -296,7 +313,13 @@ fn on_matrices(
     let is_small = !is_span && abilities.tiles.small_attention;
     // Rows that choose their own blocks share no entries, so a tile has few lines.
     let has_few_lines = is_span || attend.blocks.is_some();
-    let subgroups = if !has_few_lines && !is_small && dim > LARGE_HEAD { 8 } else { 4 };
+    // Twice the lines let all the heads of a latent cache share each block that a span loads.
+    let is_tall = if is_span {
+        attend.keys_are_values && !attend.is_latent && attend.heads > matrix.size
+    } else {
+        !has_few_lines && !is_small && dim > LARGE_HEAD
+    };
+    let subgroups = if is_tall { 8 } else { 4 };
     let split = if has_few_lines { 4 } else { dim.div_ceil(SUBGROUP_MATRICES * matrix.size) };
     let block = attend.block(&builder, is_span);
     let (grid, rows) = match (&partials, attend.is_latent || attend.blocks.is_some()) {

@@ -3,7 +3,7 @@
 use hf2q_graph::{Error, PAGE_ROWS, ValueId};
 use minijinja::context;
 
-use super::require_head;
+use super::{LARGEST_HEAD, require_head};
 use crate::kernels::builder::KernelBuilder;
 use crate::kernels::kv_cache::KvSide;
 use crate::kernels::launch::Grid;
@@ -22,7 +22,7 @@ pub(in crate::kernels) fn select(
     [q, shares, cache]: [ValueId; 3],
 ) -> Result<Vec<GpuKernel>, Error> {
     let (cache, shape) = fused.setting.graph.kv_cache_of(cache);
-    require_head(shape.key_dim)?;
+    require_head(shape.key_dim, LARGEST_HEAD)?;
     let most_entries = (fused.setting.pages * PAGE_ROWS / shape.stride).max(1);
     let is_wide = !KernelBuilder::new(fused, id).width().is_narrow();
     let score_bytes = SCORE_BYTES.min(fused.setting.abilities.binding_bytes as usize);

@@ -37,6 +37,7 @@ pub(super) fn route(
         experts,
         score,
         chosen => routing.chosen,
+        runs => routing.groups.map(|groups| context! { count => groups.count, kept => groups.kept }),
         normalise => routing.normalise,
         scale => literal(routing.scale),
         sum_floor => literal(Routing::SUM_FLOOR),

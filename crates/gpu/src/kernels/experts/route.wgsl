@@ -22,7 +22,7 @@ var<private> total = 1.0;
 #endif
 
 // Where the best experts' shares are normalised, the others' logits cancel out.
-#set needs_total = score == "softmax" and (bias or fixed or not normalise)
+#set needs_total = score == "softmax" and (bias or fixed or runs or not normalise)
 #if needs_total
 var<workgroup> group_sums: array<vec2<f32>, GROUPS>;
 
@@ -46,16 +46,50 @@ fn score_of(row: u32, expert: u32) -> f32 {
     return exact({{ {"softmax": "exp(logit - highest) / total", "sigmoid": "sigmoid(logit)", "sqrt_softplus": "sqrt(softplus(logit))"}[score] }});
 }
 
+#if runs
+// The model's own groups are called runs here.
+const RUNS = {{ runs.count }}u;
+const RUN = EXPERTS / RUNS;
+var<workgroup> run_merits: array<u32, RUNS>;
+
+fn unordered(merit: u32) -> f32 {
+    return select(-bitcast<f32>(0x80000000u - merit), bitcast<f32>(merit - 0x80000000u), merit >= 0x80000000u);
+}
+
+// The experts of the other runs lose their merits.
+fn keep_best_runs(thread: u32) {
+    for (var run = thread; run < rolled(RUNS); run += THREADS) {
+        var best = vec2(0u);
+        for (var nth = 0u; nth < rolled(RUN); nth++) {
+            let merit = merits[run * RUN + nth];
+            best = vec2(max(best.x, merit), max(best.y, min(best.x, merit)));
+        }
+        run_merits[run] = ordered(unordered(best.x) + unordered(best.y));
+    }
+    workgroupBarrier();
+    for (var expert = thread; expert < rolled(EXPERTS); expert += THREADS) {
+        let own = expert / RUN;
+        var place = 0u;
+        for (var run = 0u; run < rolled(RUNS); run++) { place += u32(run_merits[run] + u32(run < own) > run_merits[own]); }
+        if place >= {{ runs.kept }}u { merits[expert] = 0u; }
+    }
+    workgroupBarrier();
+}
+#endif
+
 #if not fixed
 fn choose(row: u32, thread: u32) {
     for (var expert = thread; expert < rolled(GROUPS * WORDS); expert += THREADS) {
         let own = min(expert, EXPERTS - 1u);
         // Scores rise with logits, which rounding has not made equal.
-        let merit = {{ "score_of(row, own) + " ~ bias ~ "[own]" if bias else "logit_of(row, own)" }};
+        let merit = {{ "score_of(row, own) + " ~ bias ~ "[own]" if bias else "score_of(row, own)" if runs else "logit_of(row, own)" }};
         merits[expert] = select(0u, ordered(merit), expert < EXPERTS);
         if expert < WORDS { atomicStore(&contenders[expert], 0u); }
     }
     workgroupBarrier();
+    #if runs
+    keep_best_runs(thread);
+    #endif
     if thread < GROUPS {
         var best = 0u;
         for (var word = 0u; word < bound(WORDS); word++) { best = max(best, merits[word * GROUPS + thread]); }

@@ -31,7 +31,7 @@ fn remember(at: At, layer: u32) {
 
 #if history.taps
 fn source(at: At) -> f32 {
-    var sum = 0.0;
+    var sum = {{ history.bias ~ "[at.column]" if history.bias else "0.0" }};
     #call repeat("tap", history.depth + 1)
     sum = fma({{ history.taps }}[at.column * (DEPTH + 1u) + tap], earlier(at.row, DEPTH - tap, at.column), sum);
     #endcall

@@ -130,9 +130,11 @@ impl<'g> Fuser<'g> {
             Op::Rotate { .. } => self.map(id, Vec::new()),
             // Each value reads several rows.
             Op::StepConv { .. } => self.map(id, Vec::new()),
-            Op::Route { .. } | Op::Delta { .. } | Op::HyperShares { .. } | Op::Select { .. } => {
-                self.alone(id)
-            }
+            Op::Route { .. }
+            | Op::Delta { .. }
+            | Op::Scan { .. }
+            | Op::HyperShares { .. }
+            | Op::Select { .. } => self.alone(id),
             Op::Attend { .. } | Op::AttendLatent { .. } => self.attend(id),
             Op::KvCache { append: None, .. } => {}
             &Op::KvCache { append: Some((keys, values)), .. } => {
