@@ -16,7 +16,7 @@ pub const GENERATION_CONFIG: &str = "generation_config.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const CARD: &str = "README.md";
 /// A checkpoint has a tokenizer if it has any of these.
-pub const TOKENIZERS: [&str; 3] = ["tokenizer.json", "tokenizer.model", "vocab.txt"];
+pub const TOKENIZERS: [&str; 4] = ["tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.txt"];
 /// The older form of a BPE tokenizer. It counts only where there is no `tokenizer.json`.
 pub const VOCAB_AND_MERGES: [&str; 2] = ["vocab.json", "merges.txt"];
 /// Mistral's form, which also counts only there. It needs no other file.

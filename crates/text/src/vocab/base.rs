@@ -2,7 +2,7 @@
 //! that transformers lets outrank those files.
 
 use super::checkpoint::{TOKENIZER, TokenizerFolder};
-use super::{Prefix, TokenTable, TokenizerScheme, files, merges_file, sentencepiece, wordpiece};
+use super::{Prefix, TokenTable, TokenizerScheme, files, merges_file, sentencepiece, tiktoken, wordpiece};
 use crate::split::Rules;
 use crate::{Error, Result};
 
@@ -96,7 +96,7 @@ fn from_tokenizer_files(checkpoint: &TokenizerFolder, rows: usize) -> Result<Opt
     Ok(Some(table))
 }
 
-/// From `vocab.json` with `merges.txt`, or from `vocab.txt`. These hold no rules, which are the class's.
+/// From `vocab.json` with `merges.txt`, `tiktoken.model` or `vocab.txt`. These hold no rules, which are the class's.
 fn from_lists(checkpoint: &mut TokenizerFolder, rows: usize) -> Result<TokenTable> {
     let folder = checkpoint.folder;
     let unknown_class = |file: &'static str, class: Option<&str>| Error::Class {
@@ -122,6 +122,13 @@ fn from_lists(checkpoint: &mut TokenizerFolder, rows: usize) -> Result<TokenTabl
             }
         }
         return Ok(table);
+    }
+    if folder.join(tiktoken::FILE).exists() {
+        // Moonshot's class, whose pattern is in its code.
+        if checkpoint.class() != Some("TikTokenTokenizer") {
+            return Err(unknown_class(tiktoken::FILE, checkpoint.class()));
+        }
+        return tiktoken::table(&folder.join(tiktoken::FILE), known_rules("kimi-k2"), rows);
     }
     let Some(table) = wordpiece::listed(&folder.join(wordpiece::VOCABULARY), rows)? else {
         return Err(Error::NoTokenizerFile { folder: folder.to_owned() });

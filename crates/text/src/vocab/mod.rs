@@ -18,6 +18,7 @@ mod sentencepiece;
 mod special;
 mod tekken;
 mod templates;
+mod tiktoken;
 mod wordpiece;
 mod wrappers;
 

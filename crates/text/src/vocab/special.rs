@@ -20,13 +20,14 @@ const SPECIAL_TOKENS: [(&str, &str, &str); 6] = [
     ("mask", keys::MASK, "[MASK]"),
 ];
 
-/// A model type, and a token that has a job there though its files do not say so.
-const IMPLIED_TOKENS: [(&str, &str, &str); 5] = [
-    ("glm4_moe", keys::BOS, "[gMASK]"),
-    ("glm4_moe", keys::UNKNOWN, "<|endoftext|>"),
-    ("glm4_moe", keys::END_OF_TURN, "<|user|>"),
-    ("glm4_moe", keys::END_OF_MESSAGE, "<|observation|>"),
-    ("muse_glimmer", keys::END_OF_TURN, "<|eot|>"),
+const GLM: &[&str] = &["glm4_moe", "glm4_moe_lite"];
+/// Some model types, and a token that has a job there though its files do not say so.
+const IMPLIED_TOKENS: [(&[&str], &str, &str); 5] = [
+    (GLM, keys::BOS, "[gMASK]"),
+    (GLM, keys::UNKNOWN, "<|endoftext|>"),
+    (GLM, keys::END_OF_TURN, "<|user|>"),
+    (GLM, keys::END_OF_MESSAGE, "<|observation|>"),
+    (&["muse_glimmer"], keys::END_OF_TURN, "<|eot|>"),
 ];
 
 pub(super) fn write(checkpoint: &TokenizerFolder, table: &TokenTable, metadata: &mut Metadata) -> Result<()> {
@@ -72,8 +73,8 @@ fn write_ids(
         }
     }
 
-    for (model_type, key, spelling) in IMPLIED_TOKENS {
-        if checkpoint.model_type() == model_type
+    for (model_types, key, spelling) in IMPLIED_TOKENS {
+        if model_types.contains(&checkpoint.model_type())
             && metadata.get(key).is_none()
             && let Some(id) = table.id(spelling)
         {

@@ -1,5 +1,6 @@
 //! A checkpoint's tokenizer files as training tools save them. Each setting is obeyed, or refused by name.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use hf2q_formats::gguf::{Metadata, Value};
 use hf2q_text::{Error, Tokenizer, self_check, vocab};
 use serde_json::{Value as Json, json};
@@ -61,6 +62,32 @@ fn a_vocabulary_with_merges_takes_the_rules_of_its_class() {
     }
 }
 
+/// The vocabulary of `file` as tiktoken saves it, with the tokens in the order of their merges.
+fn ranks_of(file: &Json, class: &str) -> TestFolder {
+    let hidden = || (0..=255u8).filter(|byte| !matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff));
+    let byte = |c: char| u8::try_from(c).unwrap_or_else(|_| hidden().nth(c as usize - 256).unwrap());
+    let line = |(token, id): (&String, &Json)| {
+        format!("{} {id}\n", BASE64_STANDARD.encode(token.chars().map(byte).collect::<Vec<_>>()))
+    };
+    let lines: String = file["model"]["vocab"].as_object().unwrap().iter().map(line).collect();
+    TestFolder::empty()
+        .file("tiktoken.model", lines)
+        .file(SETTINGS, json!({"tokenizer_class": class}).to_string())
+}
+
+#[test]
+fn a_tiktoken_file_gives_the_tokens_and_the_merges_that_it_was_made_from() {
+    let file = with(smollm(), "/added_tokens", json!([]));
+    let original = TestFolder::with(&file).export(ROWS).unwrap();
+    let ranked = ranks_of(&file, "TikTokenTokenizer").export(ROWS).unwrap();
+    assert_eq!(text(&ranked, "tokenizer.ggml.pre"), Some("kimi-k2"));
+    assert_eq!(ranked.get("tokenizer.ggml.tokens"), original.get("tokenizer.ggml.tokens"));
+    // The last token has no merge of its own, but tiktoken joins any pair that spells a token.
+    let merges = file["model"]["merges"].as_array().unwrap().iter().map(|merge| merge.as_str().unwrap());
+    let merges: Vec<String> = merges.chain(["t he"]).map(String::from).collect();
+    assert_eq!(ranked.get("tokenizer.ggml.merges"), Some(&merges.into()));
+}
+
 #[test]
 fn lists_that_do_not_show_their_rules_are_refused_with_the_cause() {
     let gpt2 = || lists_of(&smollm(), json!({"tokenizer_class": "GPT2Tokenizer"}));
@@ -72,6 +99,8 @@ fn lists_that_do_not_show_their_rules_are_refused_with_the_cause() {
         (lists_of(&smollm(), json!({})), "`tokenizer_class` is missing"),
         (japanese, "`BertJapaneseTokenizer`"),
         (gpt2().file("merges.txt", "#version: 0.2\n# #\nh e l\n"), "line 3"),
+        (ranks_of(&smollm(), "QWenTokenizer"), "`QWenTokenizer`"),
+        (ranks_of(&smollm(), "TikTokenTokenizer").file("tiktoken.model", "YQ== 0\n* 1\n"), "line 2"),
         (gpt2().file("vocab.json", "[]"), "vocab.json is damaged"),
         (gpt2().file("vocab.json", r#"{"a": 400}"#), "the id 400"),
     ];
