@@ -29,13 +29,14 @@ STAGES = {
     "self_attn": "attention",
     "linear_attn": "attention",
     "conv": "attention",
+    "mamba": "attention",
     "mlp": "ffn",
     "feed_forward": "ffn",
     "block_sparse_moe": "ffn",
     "experts": "experts",
 }
 # What a decoder may call the module between its layers and its head.
-LAST_NORMS = ("embedding_norm", "hyper_connection_mixer", "norm")
+LAST_NORMS = ("norm_f", "embedding_norm", "hyper_connection_mixer", "norm")
 
 
 def is_decoder(config: transformers.PreTrainedConfig) -> bool:
@@ -74,7 +75,9 @@ def stage_modules(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module
     for index, layer in enumerate(layers):
         yield f"block_{index}", layer
         for name, module in layer.named_children():
-            if name in STAGES and is_decoder(model.config):
+            # Granite's layer adds its shared expert itself, so no module gives the sum.
+            is_partial = name == "block_sparse_moe" and hasattr(layer, "shared_mlp")
+            if name in STAGES and is_decoder(model.config) and not is_partial:
                 yield f"block_{index}_{STAGES[name]}", module
     if is_decoder(model.config):
         yield "norm", next(getattr(trunk, name) for name in LAST_NORMS if hasattr(trunk, name))

@@ -186,6 +186,7 @@ def main() -> None:
     dump("mtp", "qwen35", "mtp-qwen35", args.seed)
     dump("mtp", "qwen35-moe", "mtp-qwen35-moe", args.seed + 1, "--hidden-init", str(args.out / "state.npy"))
     dump("mtp", "glm4-moe", "mtp-glm4", args.seed + 2)
+    dump("mtp", "glm4-moe-lite", "mtp-glm4-lite", args.seed + 3)
     assistant(args.tiny, args.out / "assistant", args.seed)
     deepseek(args.peers, args.out / "deepseek", args.seed)
     flash_next(args.peers, args.out / "mtp-flash-next", args.seed)

@@ -1,6 +1,8 @@
 """Runs llama.cpp's converter in this process, since importing torch takes longer than converting a small model."""
 
+import contextlib
 import importlib
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -20,10 +22,28 @@ def preload(peers: Path) -> None:
         importlib.import_module(module)
 
 
+def is_dense_nemotron(checkpoint: Path) -> bool:
+    path = checkpoint / "config.json"
+    config = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    return config.get("model_type") == "nemotron_h" and "num_experts_per_tok" not in config
+
+
+def with_plain_config() -> contextlib.AbstractContextManager[object]:
+    """Makes the converter fall back to `config.json` as it is written.
+
+    transformers fills in settings for experts, by which the converter would take a dense Nemotron for a mixture,
+    and write a file that no engine loads.
+    """
+    return mock.patch(
+        "conversion.base.AutoConfig", mock.Mock(from_pretrained=mock.Mock(side_effect=ValueError))
+    )
+
+
 def run(peers: Path, checkpoint: Path, file: Path, *flags: str) -> None:
     script = str(peers / "llama.cpp/convert_hf_to_gguf.py")
     try:
-        with mock.patch("sys.argv", [script, str(checkpoint), "--outfile", str(file), *flags]):
+        reading = with_plain_config() if is_dense_nemotron(checkpoint) else contextlib.nullcontext()
+        with reading, mock.patch("sys.argv", [script, str(checkpoint), "--outfile", str(file), *flags]):
             runpy.run_path(script, run_name="__main__")
     except SystemExit as stop:
         if stop.code:

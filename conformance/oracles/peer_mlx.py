@@ -27,6 +27,11 @@ def loadable(source: Path, scratch: Path) -> Path:
     for file in source.iterdir():
         if file.name in changed:
             (scratch / file.name).write_text(json.dumps(changed[file.name]))
+        elif config["model_type"] == "deepseek_v3" and file.suffix == ".safetensors":
+            # It knows the MTP block only by the number that it has in the published model.
+            block = f"model.layers.{config['num_hidden_layers']}."
+            kept = {name: array for name, array in mx.load(str(file)).items() if not name.startswith(block)}
+            mx.save_safetensors(str(scratch / file.name), kept)
         else:
             (scratch / file.name).symlink_to(file.resolve())
     return scratch

@@ -15,7 +15,8 @@ use crate::harness::{CHAT, TestServer};
 use crate::tiny::{merged, tiny};
 
 /// A target, and what drafts for it. Llama is dense, Qwen3.5 recurrent and Gemma sliding, and DeepSeek is both.
-const PAIRS: [(&str, &str); 17] = [
+/// GLM has a latent cache, and Nemotron the selective scan.
+const PAIRS: [(&str, &str); 19] = [
     ("llama", "ngram"),
     ("qwen35", "mtp"),
     ("gemma4", "dflash"),
@@ -33,6 +34,8 @@ const PAIRS: [(&str, &str); 17] = [
     ("qwen35", "dflash2"),
     ("llama", "dspark"),
     ("gemma4", "dspark-unshifted"),
+    ("glm4-moe-lite", "mtp"),
+    ("nemotron-h-moe", "ngram"),
 ];
 
 fn config(name: &str) -> Value {

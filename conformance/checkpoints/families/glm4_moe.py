@@ -1,13 +1,23 @@
 """GLM-4.6: a dense layer, two with experts, and the MTP block."""
 
-from .checkpoint import EXPERTS, HIDDEN, Checkpoint, Generators
-from .parts import attention, decoder_config, experts, head_norms, layer_norms, mlp, trunk
+from .checkpoint import EXPERTS, Checkpoint, Config, Generators
+from .parts import (
+    attention,
+    decoder_config,
+    experts,
+    further_layer,
+    head_norms,
+    layer_norms,
+    mlp,
+    sigmoid_router,
+    trunk,
+)
 from .vocabularies import byte_bpe
 
 LAYERS = 3
 
 
-def glm4_moe(c: Checkpoint) -> None:
+def glm_tokenizer(c: Checkpoint, template: str) -> Config:
     special = ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
     plain = [
         "<think>",
@@ -19,8 +29,11 @@ def glm4_moe(c: Checkpoint) -> None:
         "<arg_value>",
         "</arg_value>",
     ]
-    ids = byte_bpe(c, "GLM-4.6.jinja", special, plain, ["<|endoftext|>", "<|user|>", "<|observation|>"])
-    c.config = decoder_config(c, LAYERS, 128) | ids
+    return byte_bpe(c, template, special, plain, ["<|endoftext|>", "<|user|>", "<|observation|>"])
+
+
+def glm4_moe(c: Checkpoint) -> None:
+    c.config = decoder_config(c, LAYERS, 128) | glm_tokenizer(c, "GLM-4.6.jinja")
     c.config |= {
         "architectures": ["Glm4MoeForCausalLM"],
         "model_type": "glm4_moe",
@@ -53,17 +66,10 @@ def glm4_moe(c: Checkpoint) -> None:
         if i == 0:
             mlp(c, f"{layer}.mlp", 512)
             continue
-        c.linear(f"{layer}.mlp.gate", EXPERTS, HIDDEN)
-        c.put(f"{layer}.mlp.gate.e_score_correction_bias", (EXPERTS,), 0.15, f32=True)
+        sigmoid_router(c, f"{layer}.mlp.gate")
         experts(c, f"{layer}.mlp.experts", 256, packed=False)
         mlp(c, f"{layer}.mlp.shared_experts", 256)
-    block = f"model.layers.{LAYERS}"
-    for name in ("enorm", "hnorm", "shared_head.norm"):
-        c.norm(f"{block}.{name}", HIDDEN)
-    c.linear(f"{block}.eh_proj", HIDDEN, 2 * HIDDEN)
-    c.put(f"{block}.embed_tokens.weight", (c.vocab, HIDDEN), 1.0)
-    c.linear(f"{block}.shared_head.head", c.vocab, HIDDEN, 2.0)
-    c.ignored += (block,)
+    further_layer(c, f"model.layers.{LAYERS}")
 
 
 CHECKPOINTS: Generators = {"glm4-moe": glm4_moe}

@@ -88,3 +88,32 @@ def numbered_mlp(c: Checkpoint, prefix: str, width: int) -> None:
     c.linear(f"{prefix}.w1", width, HIDDEN)
     c.linear(f"{prefix}.w3", width, HIDDEN)
     c.linear(f"{prefix}.w2", HIDDEN, width)
+
+
+def mamba(c: Checkpoint, prefix: str, heads: int, head: int, groups: int, state: int) -> None:
+    """Its heads remember from a few tokens to the whole prompt."""
+    inner = heads * head
+    mixed = inner + 2 * groups * state
+    c.linear(f"{prefix}.in_proj", inner + mixed + heads, HIDDEN)
+    c.put(f"{prefix}.conv1d.weight", (mixed, 1, 4), 0.5)
+    c.put(f"{prefix}.conv1d.bias", (mixed,), 0.2)
+    c.put(f"{prefix}.A_log", (heads,), 1.5, -1.0)
+    c.put(f"{prefix}.dt_bias", (heads,), 0.5, -1.0)
+    c.put(f"{prefix}.D", (heads,), 0.3, 1.0)
+    c.norm(f"{prefix}.norm", inner)
+    c.linear(f"{prefix}.out_proj", HIDDEN, inner)
+
+
+def sigmoid_router(c: Checkpoint, prefix: str) -> None:
+    c.linear(prefix, EXPERTS, HIDDEN)
+    c.put(f"{prefix}.e_score_correction_bias", (EXPERTS,), 0.15, f32=True)
+
+
+def further_layer(c: Checkpoint, block: str) -> None:
+    """What makes a layer an MTP block, in GLM and DeepSeek-V3."""
+    for name in ("enorm", "hnorm", "shared_head.norm"):
+        c.norm(f"{block}.{name}", HIDDEN)
+    c.linear(f"{block}.eh_proj", HIDDEN, 2 * HIDDEN)
+    c.put(f"{block}.embed_tokens.weight", (c.vocab, HIDDEN), 1.0)
+    c.linear(f"{block}.shared_head.head", c.vocab, HIDDEN, 2.0)
+    c.ignored += (block,)

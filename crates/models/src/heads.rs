@@ -22,6 +22,28 @@ impl Heads {
         Self::with_counts(k, hidden, q, kv)
     }
 
+    /// Which layers attend, and their heads. `listed` is what a config says of each layer. A GGUF file gives each
+    /// layer's key heads, with 0 for the others.
+    pub fn in_some_layers(
+        k: &mut Keys,
+        hidden: usize,
+        listed: Vec<bool>,
+        default_kv: Option<usize>,
+    ) -> Result<(Vec<bool>, Heads), Error> {
+        let layers = listed.len();
+        let q = Self::queries(k)?;
+        let counts =
+            k.by_layer(KV_HEADS.0, KV_HEADS.1, layers)?.unwrap_or(vec![default_kv.unwrap_or(q); layers]);
+        let attends = if k.is_gguf() { counts.iter().map(|count| *count > 0).collect() } else { listed };
+        let kv = counts.iter().copied().max().unwrap_or(0);
+        if !attends.contains(&true) || counts.iter().any(|count| ![0, kv].contains(count)) {
+            return Err(Error::unsupported("attention in no layer, or with different key heads in each"));
+        }
+        let heads = Self::with_counts(k, hidden, q, kv)?;
+        k.record(KV_HEADS.1, attends.iter().map(|&attends| if attends { kv } else { 0 }).collect::<Vec<_>>());
+        Ok((attends, heads))
+    }
+
     /// How many query heads there are.
     pub fn queries(k: &mut Keys) -> Result<usize, Error> {
         k.count("num_attention_heads", "attention.head_count", None, MAX_HEADS)

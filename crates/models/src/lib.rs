@@ -7,6 +7,7 @@
 mod bert;
 mod blocks;
 mod class;
+mod deepseek2;
 mod deepseek4;
 mod dflash;
 pub mod drafters;
@@ -32,6 +33,7 @@ mod mlx;
 mod modern_bert;
 mod mpnet;
 mod muse_glimmer;
+mod nemotron_h;
 mod nomic_bert;
 mod origin;
 mod outline;
@@ -84,6 +86,9 @@ pub const FAMILIES: &[Registration] = &[
     Registration::of::<glm4_moe::Glm4Moe>("glm4_moe").with_head::<MtpHead<glm4_moe::Glm4Moe>>(),
     Registration::of::<phi3::Phi3>("phi3"),
     Registration::of::<granite::Granite>("granite"),
+    Registration::of::<granite::Granite4>("granite"),
+    Registration::of::<nemotron_h::NemotronH>("nemotron_h"),
+    Registration::of::<deepseek2::DeepSeek2>("deepseek2").with_head::<MtpHead<deepseek2::DeepSeek2>>(),
     Registration::of::<smollm3::SmolLm3>("smollm3"),
     Registration::of::<muse_glimmer::MuseGlimmer>("muse_glimmer"),
     Registration::of::<lfm2::Lfm2>("lfm2"),
@@ -183,16 +188,19 @@ pub fn as_published(
     let layout = class_of(config)?.0.mlx.unwrap_or(MlxLayout::PLAIN);
     let checkpoint = qwen3::with_usual_experts(config, layout.undo(checkpoint)?);
     let mut checkpoint = gpt_oss::with_usual_experts(config, checkpoint);
+    // A PEFT adapter names the matrices before they are split, and one of mlx-lm's after.
+    let split =
+        |checkpoint| granite::with_split_mlp(config, deepseek2::with_split_heads(config, checkpoint)?);
     match adapter {
-        None => Ok(checkpoint),
+        None => split(checkpoint),
         Some(Adapter::Mlx(adapter)) => {
             // mlx-lm drops a tied head, which then follows the embedding.
             if keys::gathered(config)["tie_word_embeddings"] == true {
                 checkpoint = checkpoint.with_tensors(|tensors| drop(tensors.remove("lm_head.weight")));
             }
-            layout.merge(adapter, checkpoint)
+            layout.merge(adapter, split(checkpoint)?)
         }
-        Some(adapter) => Ok(checkpoint.with_adapter(adapter)?),
+        Some(adapter) => split(checkpoint.with_adapter(adapter)?),
     }
 }
 

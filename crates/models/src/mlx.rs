@@ -50,6 +50,8 @@ pub(crate) struct MlxExperts {
     pub stack: &'static str,
     /// A checkpoint's names for one expert's gate, up and down matrices.
     pub matrices: [&'static str; 3],
+    /// MLX's names for their stacks.
+    pub stacks: [&'static str; 3],
 }
 
 /// A tensor of an MLX folder, before it is quantized.
@@ -66,7 +68,7 @@ fn ends_with_any(name: &str, endings: &[&str]) -> bool {
     endings.iter().any(|ending| name.ends_with(ending))
 }
 
-fn whole(source: &str, name: String, shape: &[usize]) -> View {
+pub(crate) fn whole(source: &str, name: String, shape: &[usize]) -> View {
     View {
         name,
         shape: shape.to_vec(),
@@ -76,12 +78,17 @@ fn whole(source: &str, name: String, shape: &[usize]) -> View {
 }
 
 impl MlxExperts {
-    pub const USUAL: MlxExperts =
-        MlxExperts { source: "mlp.experts", stack: "mlp.switch_mlp", matrices: MLX_EXPERTS };
+    pub const USUAL: MlxExperts = MlxExperts {
+        source: "mlp.experts",
+        stack: "mlp.switch_mlp",
+        matrices: MLX_EXPERTS,
+        stacks: MLX_EXPERTS,
+    };
     pub const MIXTRAL: MlxExperts = MlxExperts {
         source: "block_sparse_moe.experts",
         stack: "block_sparse_moe.switch_mlp",
         matrices: ["w1", "w3", "w2"],
+        ..Self::USUAL
     };
 
     /// The experts' matrices in a tensor: each one's stack, its place there, and its values.
@@ -90,7 +97,7 @@ impl MlxExperts {
         let rest = rest.strip_suffix(".weight").unwrap_or(rest);
         let matrix = |kind: usize, expert: usize, shape: [usize; 2], values: Range<usize>| {
             let view = View { parts: vec![(name.to_owned(), values)], ..whole(name, String::new(), &shape) };
-            (format!("{layer}.{}.{}.weight", self.stack, MLX_EXPERTS[kind]), expert, view)
+            (format!("{layer}.{}.{}.weight", self.stack, self.stacks[kind]), expert, view)
         };
         if let Some((expert, own)) = rest.split_once('.')
             && let &[rows, columns] = shape
@@ -99,7 +106,7 @@ impl MlxExperts {
             return Some(vec![matrix(kind, expert.parse().ok()?, [rows, columns], 0..rows * columns)]);
         }
         let &[experts, rows, columns] = shape else { return None };
-        let kinds = if rest == "gate_up_proj" { 0..2 } else { 2..3 };
+        let kinds = if ["gate_up_proj", "input_linear"].contains(&rest) { 0..2 } else { 2..3 };
         let count = kinds.len();
         let rows = rows / kinds.len();
         let packed = |index: usize| {
@@ -112,7 +119,7 @@ impl MlxExperts {
     /// A checkpoint's name for one expert's matrix, if `module` is a stack of them.
     fn expert(&self, module: &str, index: usize) -> Option<String> {
         let (layer, rest) = module.split_once(&format!(".{}.", self.stack))?;
-        let matrix = self.matrices[MLX_EXPERTS.iter().position(|known| *known == rest)?];
+        let matrix = self.matrices[self.stacks.iter().position(|known| *known == rest)?];
         Some(format!("{layer}.{}.{index}.{matrix}.weight", self.source))
     }
 
@@ -262,7 +269,8 @@ impl MlxLayout {
             if let Some((_, [own, other])) = self.renamed.filter(|(renaming, _)| *renaming == model_type) {
                 name = zip(own, other).fold(name, |name, (own, other)| name.replacen(own, other, 1));
             }
-            let is_headless = !name.starts_with("model.") && !name.starts_with("lm_head.");
+            let is_headless =
+                !["model.", "backbone.", "lm_head."].iter().any(|start| name.starts_with(start));
             view.name = format!("{wrapper}{}{name}", if is_headless { "model." } else { "" });
             self.turn(&mut view, 1.0);
             let is = |endings| ends_with_any(&view.name, endings);

@@ -89,12 +89,40 @@ impl RopeSettings {
     ) -> Result<RopeSettings, Error> {
         let mut settings = Self::stretched(k, pairs, channels, base, context)?;
         if let Some(factor) = settings.yarn_factor {
-            settings.scaled.gain = yarn_gain(k, factor)?;
+            let damping = yarn_mscale(factor, k.recorded(YARN_DAMPING.1).unwrap_or(0.0));
+            settings.scaled.gain = yarn_gain(k, factor, (yarn_mscale(factor, 1.0) / damping) as f32)?;
         }
+        settings.with_stored_gain(k)
+    }
+
+    /// DeepSeek's rope, and a factor for the scores. With `mscale_all_dim`, YaRN sharpens all of a score and not
+    /// only its turned channels.
+    pub fn with_score_factor(
+        k: &mut Keys,
+        channels: usize,
+        context: usize,
+    ) -> Result<(RopeSettings, f32), Error> {
+        let base = Self::base(k)?;
+        let mut settings = Self::stretched(k, Pairs::Adjacent, channels, base, context)?;
+        // For this architecture a GGUF file has a tenth of the setting.
+        let mut tenth = k.peek::<f32>(YARN_DAMPING.0, YARN_DAMPING.1)?;
+        if let Some(given) = k.raw(YARN_DAMPING.0).as_f64() {
+            tenth = Some((0.1 * given) as f32);
+        }
+        let strength = tenth.map_or(0.0, |tenth| 10.0 * k.record(YARN_DAMPING.1, tenth));
+        if let Some(factor) = settings.yarn_factor {
+            let usual = if strength == 0.0 { yarn_mscale(factor, 1.0) as f32 } else { 1.0 };
+            settings.scaled.gain = yarn_gain(k, factor, usual)?;
+        }
+        let sharpening = yarn_mscale(k.recorded(FACTOR.1).unwrap_or(1.0), strength);
+        Ok((settings.with_stored_gain(k)?, sharpening.powi(2) as f32))
+    }
+
+    fn with_stored_gain(mut self, k: &mut Keys) -> Result<RopeSettings, Error> {
         if let Some(gain) = k.gguf_only::<f32>(GAIN)? {
-            settings.scaled.gain *= k.record(GAIN, gain);
+            self.scaled.gain *= k.record(GAIN, gain);
         }
-        Ok(settings)
+        Ok(self)
     }
 
     /// As [`RopeSettings::scaled`], where only the frequencies change, and attention is not sharpened.
@@ -217,10 +245,13 @@ fn stretch_by_yarn(k: &mut Keys, rope: &mut Rope, base: f32, context: usize) -> 
     Ok(factor)
 }
 
-/// YaRN also sharpens attention. A config's own gain is recorded as a multiple of the usual one, which llama.cpp obeys.
-fn yarn_gain(k: &mut Keys, factor: f32) -> Result<f32, Error> {
-    let gain = |strength: f32| 1.0 + 0.1 * f64::from(strength) * f64::from(factor.max(1.0)).ln();
-    let usual = (gain(1.0) / gain(k.recorded(YARN_DAMPING.1).unwrap_or(0.0))) as f32;
+fn yarn_mscale(factor: f32, strength: f32) -> f64 {
+    1.0 + 0.1 * f64::from(strength) * f64::from(factor.max(1.0)).ln()
+}
+
+/// YaRN also sharpens attention. A config's own gain is recorded as a multiple of the `usual` one, which llama.cpp obeys.
+fn yarn_gain(k: &mut Keys, factor: f32, usual: f32) -> Result<f32, Error> {
+    let gain = |strength: f32| yarn_mscale(factor, strength);
     if k.is_own_file() {
         return Ok(k.optional("", YARN_GAIN)?.unwrap_or(usual));
     }

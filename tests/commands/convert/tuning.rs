@@ -36,7 +36,14 @@ fn types(listing: &Json) -> Vec<&Json> {
 fn family(name: &str) -> Tiny {
     let mut config =
         merged(tiny(name), json!({ "vocab_size": VOCAB_SIZE, "eos_token_id": 258, "hidden_size": 64 }));
-    let wider = [("intermediate_size", 32), ("moe_intermediate_size", 32), ("linear_value_head_dim", 32)];
+    let wider = [
+        ("intermediate_size", 32),
+        ("moe_intermediate_size", 32),
+        ("linear_value_head_dim", 32),
+        ("kv_lora_rank", 32),
+        ("qk_nope_head_dim", 32),
+        ("mamba_head_dim", 8),
+    ];
     for (key, value) in
         wider.into_iter().chain([("num_experts", 4), ("num_local_experts", 4), ("n_routed_experts", 4)])
     {

@@ -8,7 +8,10 @@ use super::folder::text_settings;
 /// The names of the depth.
 const COUNTS: [&str; 2] = ["num_hidden_layers", "n_layer"];
 /// The lists that have an item for each layer, and perhaps more for the drafting blocks after them.
-const LISTS: [&str; 4] = ["layer_types", "mlp_layer_types", "attn_type_list", "compress_ratios"];
+const LISTS: [&str; 5] =
+    ["layer_types", "layers_block_type", "mlp_layer_types", "attn_type_list", "compress_ratios"];
+/// A text with a letter for each layer.
+const PATTERN: &str = "hybrid_override_pattern";
 /// How many of the last layers read an earlier one's keys and values.
 const SHARING: &str = "num_kv_shared_layers";
 
@@ -24,6 +27,9 @@ pub fn set_depth(config: &mut Json, layers: usize) {
             let (trunk, drafting) = items.split_at(old.unwrap_or(usize::MAX).min(items.len()));
             *items = trunk.iter().cycle().take(layers).chain(drafting).cloned().collect();
         }
+    }
+    if let Some(Json::String(letters)) = settings.get_mut(PATTERN) {
+        *letters = letters.chars().cycle().take(layers).collect();
     }
     if let Some(Json::Object(by_layer)) = settings.get_mut("per_layer_config") {
         by_layer.retain(|layer, _| layer.parse().is_ok_and(|layer: usize| layer < layers));
@@ -70,6 +76,7 @@ mod tests {
                 2,
                 compressed(2, &[4, 128, 0]),
             ),
+            ("letters", json!({ "n_layer": 3, PATTERN: "M*E" }), 4, json!({ "n_layer": 4, PATTERN: "M*EM" })),
             ("another spelling", json!({ "n_layer": 12 }), 2, json!({ "n_layer": 2 })),
         ];
         for (why, mut config, layers, expected) in cases {

@@ -35,11 +35,14 @@ pub enum Gate<W> {
 
 impl<W> SelfAttention<W> {
     pub fn new(projections: Projections<W>, heads: Heads, rope: &Rope) -> Self {
-        let rope = Some(rope.clone());
+        SelfAttention { rope: Some(rope.clone()), ..Self::without_rope(projections, heads) }
+    }
+
+    pub fn without_rope(projections: Projections<W>, heads: Heads) -> Self {
         SelfAttention {
             projections,
             heads,
-            rope,
+            rope: None,
             mask: Mask::Causal,
             scale: None,
             norms: None,

@@ -1,6 +1,6 @@
 //! Routed experts: their settings, their layouts in checkpoints, and their weighted sum.
 
-use hf2q_graph::{Route, Score, Value, Weight};
+use hf2q_graph::{Activation, Route, Score, Value, Weight};
 
 use super::mlp::Gating;
 use crate::Error;
@@ -64,7 +64,9 @@ pub struct ExpertLayout {
     pub source: &'static str,
     /// The names of one expert's gate, up and down matrices.
     pub matrices: [&'static str; 3],
-    /// Whether the publisher packs them all into `gate_up_proj` and `down_proj`.
+    /// The names of all the gate and up matrices in one tensor, and of all the down matrices.
+    pub stacks: [&'static str; 2],
+    /// Whether the publisher packs them into those.
     pub packed: bool,
     /// Whether conversion writes gate and up as one tensor.
     pub fused: bool,
@@ -73,8 +75,13 @@ pub struct ExpertLayout {
 impl ExpertLayout {
     pub const MATRICES: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
     pub const NUMBERED_MATRICES: [&str; 3] = ["w1", "w3", "w2"];
-    pub const USUAL: Self =
-        Self { source: "mlp.experts", matrices: Self::MATRICES, packed: false, fused: false };
+    pub const USUAL: Self = Self {
+        source: "mlp.experts",
+        matrices: Self::MATRICES,
+        stacks: ["gate_up_proj", "down_proj"],
+        packed: false,
+        fused: false,
+    };
     pub const MIXTRAL: Self =
         Self { source: "block_sparse_moe.experts", matrices: Self::NUMBERED_MATRICES, ..Self::USUAL };
 
@@ -86,8 +93,8 @@ impl ExpertLayout {
             t.part(&format!("{source}.{EXPERT}.{}.weight", self.matrices[matrix]), &shape)
         };
         let packed = |suffix: &str| {
-            let gate_up = t.part(&format!("{source}.gate_up_proj{suffix}"), &[m.experts, 2 * f, d]);
-            let down = t.part(&format!("{source}.down_proj{suffix}"), &[m.experts, d, f]);
+            let gate_up = t.part(&format!("{source}.{}{suffix}", self.stacks[0]), &[m.experts, 2 * f, d]);
+            let down = t.part(&format!("{source}.{}{suffix}", self.stacks[1]), &[m.experts, d, f]);
             let half = |rows| SourcePart { rows, stride: 2 * f, ..gate_up.clone() };
             [half(0..f), half(f..2 * f), SourcePart { rows: 0..d, stride: d, ..down }]
         };
@@ -102,6 +109,8 @@ enum GateUp<W> {
     Apart(W, W),
     /// Each expert's gate rows, then its up rows.
     Fused(W),
+    /// With no gate, the activation is a squared ReLU.
+    UpAlone(W),
 }
 
 pub struct Experts<W> {
@@ -131,6 +140,17 @@ impl<W> Experts<W> {
         Ok(Experts { gate_up, down: t.claim(down)?, biases: None, width: f })
     }
 
+    /// Experts with no gate, which lie one by one in `module`.
+    pub fn ungated(t: &mut Tensors<W>, module: &str, m: Mixture, d: usize) -> Result<Self, Error> {
+        let mut claim = |matrix: &str, name, [rows, columns]: [usize; 2], role| {
+            let part = t.part(&format!("{module}.{EXPERT}.{matrix}.weight"), &[rows, columns]);
+            t.claim(t.spec("", name, [m.experts, rows, columns], role).stacked_from(vec![part]))
+        };
+        let up = claim("up_proj", "ffn_up_exps", [m.width, d], FfnUp)?;
+        let down = claim("down_proj", "ffn_down_exps", [d, m.width], FfnDown)?;
+        Ok(Experts { gate_up: GateUp::UpAlone(up), down, biases: None, width: m.width })
+    }
+
     /// From the gate, up and down matrices and their biases, which a family has claimed itself.
     pub fn biased([gate, up, down]: [W; 3], biases: [W; 3], width: usize) -> Self {
         Experts { gate_up: GateUp::Apart(gate, up), down, biases: Some(biases), width }
@@ -139,16 +159,17 @@ impl<W> Experts<W> {
 
 impl Experts<Weight> {
     pub fn apply<'g>(&self, h: Value<'g>, route: Route<'g>, gating: Gating) -> Value<'g> {
-        let (gate, up) = match &self.gate_up {
-            GateUp::Apart(gate, up) => (h.routed_matmul(route, gate), h.routed_matmul(route, up)),
-            GateUp::Fused(both) => {
-                let both = h.routed_matmul(route, both);
-                (both.slice(0..self.width), both.slice(self.width..2 * self.width))
-            }
-        };
         let biased =
             |x: Value<'g>, nth: usize| x.expert_bias(route, self.biases.as_ref().map(|all| &all[nth]));
-        let gated = gating.apply(biased(gate, 0), biased(up, 1));
+        let gate = |gate, up| gating.apply(biased(gate, 0), biased(up, 1));
+        let gated = match &self.gate_up {
+            GateUp::Apart(gates, ups) => gate(h.routed_matmul(route, gates), h.routed_matmul(route, ups)),
+            GateUp::Fused(both) => {
+                let both = h.routed_matmul(route, both);
+                gate(both.slice(0..self.width), both.slice(self.width..2 * self.width))
+            }
+            GateUp::UpAlone(ups) => h.routed_matmul(route, ups).activate(Activation::SquaredRelu),
+        };
         biased(gated.routed_matmul(route, &self.down), 2).combine(route)
     }
 }

@@ -79,7 +79,9 @@ pub struct SparseFfn<W> {
     pub gating: Gating,
     bias: Option<W>,
     experts: Experts<W>,
-    shared: Option<Mlp<W>>,
+    /// What leads into the experts' own width, if they have one, and what leads back.
+    pub latent: Option<[W; 2]>,
+    pub shared: Option<Mlp<W>>,
     shared_gate: Option<W>,
 }
 
@@ -109,6 +111,7 @@ impl<W> SparseFfn<W> {
             gating: Gating::SILU,
             bias: None,
             experts,
+            latent: None,
             shared: None,
             shared_gate: None,
         })
@@ -139,7 +142,10 @@ impl SparseFfn<Weight> {
     fn apply<'g>(&self, h: Value<'g>) -> Value<'g> {
         let logits = h.matmul(&self.router).bias(self.router_bias.as_ref());
         let route = logits.route(Routing { bias: self.bias.clone(), ..self.routing.clone() });
-        let routed = self.experts.apply(h, route, self.gating);
+        let routed = match &self.latent {
+            Some([into, back]) => self.experts.apply(h.matmul(into), route, self.gating).matmul(back),
+            None => self.experts.apply(h, route, self.gating),
+        };
         let Some(expert) = &self.shared else { return routed };
         let shared = expert.apply(h, self.gating);
         match &self.shared_gate {

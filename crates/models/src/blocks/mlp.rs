@@ -1,4 +1,4 @@
-//! The gated feed-forward network: `down·(activation(gate·h) ⊙ up·h)`.
+//! The gated feed-forward network: `down·(activation(gate·h) ⊙ up·h)`. One with no gate is `down·relu(up·h)²`.
 
 use hf2q_graph::{Activation, ClampedSwiglu, Value, Weight};
 
@@ -48,7 +48,7 @@ impl Gating {
 }
 
 pub struct Mlp<W> {
-    gate: Linear<W>,
+    gate: Option<Linear<W>>,
     up: Linear<W>,
     down: Linear<W>,
 }
@@ -63,7 +63,7 @@ impl<W> Mlp<W> {
     #[rustfmt::skip]
     pub fn named(t: &mut Tensors<W>, sources: [&str; 3], d: usize, f: usize, biased: bool) -> Result<Self, Error> {
         Ok(Mlp {
-            gate: t.linear(sources[0], "ffn_gate", [f, d], FfnGate, Keep, biased)?,
+            gate: t.linear(sources[0], "ffn_gate", [f, d], FfnGate, Keep, biased)?.into(),
             up:   t.linear(sources[1], "ffn_up",   [f, d], FfnUp,   Keep, biased)?,
             down: t.linear(sources[2], "ffn_down", [d, f], FfnDown, Keep, biased)?,
         })
@@ -73,22 +73,34 @@ impl<W> Mlp<W> {
     pub fn fused(t: &mut Tensors<W>, d: usize, f: usize) -> Result<Self, Error> {
         let both = t.spec("mlp.gate_up_proj", "ffn_up", [2 * f, d], FfnUp);
         let [gate, up] = t.claim_split(both, [f, f])?.map(Linear::unbiased);
-        Ok(Mlp { gate, up, down: t.linear("mlp.down_proj", "ffn_down", [d, f], FfnDown, Keep, false)? })
+        Ok(Mlp {
+            gate: Some(gate),
+            up,
+            down: t.linear("mlp.down_proj", "ffn_down", [d, f], FfnDown, Keep, false)?,
+        })
     }
 
     /// The expert that every token uses. `sources` name its gate, up and down matrices.
     #[rustfmt::skip]
     pub fn shared(t: &mut Tensors<W>, sources: [&str; 3], d: usize, f: usize) -> Result<Self, Error> {
         Ok(Mlp {
-            gate: t.linear(sources[0], "ffn_gate_shexp", [f, d], SharedGate, Keep, false)?,
+            gate: t.linear(sources[0], "ffn_gate_shexp", [f, d], SharedGate, Keep, false)?.into(),
             up:   t.linear(sources[1], "ffn_up_shexp",   [f, d], SharedUp,   Keep, false)?,
             down: t.linear(sources[2], "ffn_down_shexp", [d, f], SharedDown, Keep, false)?,
         })
+    }
+
+    /// From matrices that a family has claimed itself.
+    pub fn of(gate: Option<Linear<W>>, up: Linear<W>, down: Linear<W>) -> Self {
+        Mlp { gate, up, down }
     }
 }
 
 impl Mlp<Weight> {
     pub fn apply<'g>(&self, h: Value<'g>, gating: Gating) -> Value<'g> {
-        self.down.apply(gating.apply(self.gate.apply(h), self.up.apply(h)))
+        self.down.apply(match &self.gate {
+            Some(gate) => gating.apply(gate.apply(h), self.up.apply(h)),
+            None => self.up.apply(h).activate(Activation::SquaredRelu),
+        })
     }
 }

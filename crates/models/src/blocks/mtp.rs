@@ -3,7 +3,9 @@
 
 use hf2q_graph::{Graph, Key, KvCache, Mask, Tap, Value, Weight};
 
+use super::attention::SelfAttention;
 use super::decoder::Layer;
+use super::latent_attention::LatentAttention;
 use super::rms_norm::RmsNorm;
 use super::trunk::{NORMED, Trunk};
 use crate::Error;
@@ -52,6 +54,16 @@ pub fn count_draft_blocks(
     Ok(blocks)
 }
 
+/// [`count_draft_blocks`], where a checkpoint has them as further layers.
+pub fn count_further_layers(k: &mut Keys, trunk: &mut Trunk) -> Result<usize, Error> {
+    k.respell("num_nextn_predict_layers", "num_mtp_layers");
+    let layers = trunk.layers as u16;
+    let block_of = |tensor: &str| {
+        tensor.split_once("layers.")?.1.split_once('.')?.0.parse::<u16>().ok()?.checked_sub(layers)
+    };
+    count_draft_blocks(k, trunk, "num_nextn_predict_layers", block_of)
+}
+
 /// Where a checkpoint keeps a block.
 pub struct DraftNames {
     /// The module of its layer, and that of the other tensors.
@@ -67,11 +79,64 @@ pub struct DraftNames {
     pub has_tables: bool,
 }
 
+impl DraftNames {
+    /// For a block that is a further layer, of this number.
+    pub fn of_layer(layer: usize) -> Self {
+        let module = format!("model.layers.{layer}");
+        DraftNames {
+            modules: [module.clone(), module],
+            join: "eh_proj",
+            token_norm: "enorm",
+            state_norm: "hnorm",
+            norm: "shared_head.norm",
+            output: "shared_head.head",
+            map: Map::Keep,
+            has_tables: true,
+        }
+    }
+}
+
+pub enum DraftAttention<W> {
+    Plain(SelfAttention<W>),
+    Latent(LatentAttention<W>),
+}
+
+impl<W> From<SelfAttention<W>> for DraftAttention<W> {
+    fn from(mut attention: SelfAttention<W>) -> Self {
+        attention.mask = Mask::PastFirst;
+        Self::Plain(attention)
+    }
+}
+
+impl<W> From<LatentAttention<W>> for DraftAttention<W> {
+    fn from(mut attention: LatentAttention<W>) -> Self {
+        attention.mask = Mask::PastFirst;
+        Self::Latent(attention)
+    }
+}
+
+impl DraftAttention<Weight> {
+    /// Appends to `cache`, or else to a new one.
+    fn apply<'g>(&self, h: Value<'g>, cache: Option<KvCache>) -> Value<'g> {
+        let g = h.builder();
+        match (self, cache) {
+            (Self::Plain(attention), None) => attention.apply(h),
+            (Self::Plain(attention), Some(cache)) => {
+                attention.apply_with(h, None, |k, v| g.append(cache, k, v))
+            }
+            (Self::Latent(attention), None) => attention.apply(h),
+            (Self::Latent(attention), Some(cache)) => {
+                attention.apply_with(h, |both| g.append(cache, both, both))
+            }
+        }
+    }
+}
+
 pub struct DraftBlock<W> {
     token_norm: RmsNorm<W>,
     state_norm: RmsNorm<W>,
     join: W,
-    layer: Layer<W>,
+    layer: Layer<W, DraftAttention<W>>,
     norm: RmsNorm<W>,
     /// Without these two, it uses the model's.
     embed: Option<W>,
@@ -80,12 +145,12 @@ pub struct DraftBlock<W> {
 
 impl<W> DraftBlock<W> {
     /// The block of this `number`. `None` if the file has left it out, or it is only a layer.
-    pub fn describe(
+    pub fn describe<M: Into<DraftAttention<W>>>(
         t: &mut Tensors<W>,
         trunk: Trunk,
         number: usize,
         names: &DraftNames,
-        layer: impl FnOnce(&mut Tensors<W>) -> Result<Layer<W>, Error>,
+        layer: impl FnOnce(&mut Tensors<W>) -> Result<Layer<W, M>, Error>,
     ) -> Result<Option<Self>, Error> {
         let Trunk { hidden: d, vocab, eps, .. } = trunk;
         let index = trunk.layers + number;
@@ -94,8 +159,8 @@ impl<W> DraftBlock<W> {
         if !t.within(index, own, "blk", |t| t.has_form(&t.spec("", "attn_norm", [d], Norm), true)) {
             return Ok(None);
         }
-        let mut layer = t.within(index, own, "blk", layer)?;
-        layer.mixer.mask = Mask::PastFirst;
+        let Layer { mixer, ffn, before, after } = t.within(index, own, "blk", layer)?;
+        let layer = Layer { mixer: mixer.into(), ffn, before, after };
         // Tensors that all the blocks share go with the first.
         if number > 0 && own != shared {
             return Ok(None);
@@ -134,27 +199,25 @@ impl DraftBlock<Weight> {
             let [e, h] = [Tap::Embedding, NORMED].map(|tap| target.tapped(tap).expect("required"));
             let e = self.embed.as_ref().map_or(e, |own| g.look_up(own, Key::Token));
             // Only the keys and values survive pruning.
-            self.link(e, h.previous(), |k, v| g.kv_cache(k, v));
+            self.link(e, h.previous(), None);
         });
         let draft = Graph::build(|g| {
             let cache = g.kv_caches_of(&extended)[target.graph.kv_caches().len()];
             let h = g.input(hidden).tapped(Tap::Named("input_hidden"));
             let e =
                 g.look_up(self.embed.as_ref().unwrap_or(embed), Key::Token).tapped(Tap::Named("input_embed"));
-            let next = self.link(e, h, |k, v| g.append(cache, k, v)).output_rows().tapped(NEXT_STATE);
+            let next = self.link(e, h, Some(cache)).output_rows().tapped(NEXT_STATE);
             next.matmul(self.output.as_ref().unwrap_or(output))
         });
         Ok(Drafting { target: extended, draft, style: DraftStyle::Chain { state: NORMED, advances: true } })
     }
 
-    fn link<'g>(&self, e: Value<'g>, h: Value<'g>, store: impl FnOnce(Value, Value) -> KvCache) -> Value<'g> {
+    fn link<'g>(&self, e: Value<'g>, h: Value<'g>, cache: Option<KvCache>) -> Value<'g> {
         let Layer { mixer, ffn, before: [mixer_norm, ffn_norm], .. } = &self.layer;
         let normed = |x: Value<'g>, norm: &RmsNorm<Weight>, name| norm.apply(x).tapped(Tap::Named(name));
         let pair = normed(e, &self.token_norm, "enorm_out").concat(normed(h, &self.state_norm, "hnorm_out"));
         let mut x = pair.matmul(&self.join).tapped(Tap::Named("eh_proj_out"));
-        x += mixer
-            .apply_with(normed(x, mixer_norm, "attn_norm_out"), None, store)
-            .tapped(Tap::Named("attn_out"));
+        x += mixer.apply(normed(x, mixer_norm, "attn_norm_out"), cache).tapped(Tap::Named("attn_out"));
         x += ffn.apply(normed(x, ffn_norm, "post_attn_norm_out"));
         normed(x.tapped(Tap::Named("ffn_out")), &self.norm, "shared_head_norm_out")
     }

@@ -28,7 +28,8 @@ pub struct Variation {
     /// Whether queries, keys and values have biases, if there is only a config to say so.
     pub biased: bool,
     pub biased_output: bool,
-    /// The output matrix in a checkpoint.
+    /// The matrices of queries, keys and values in a checkpoint, and then the output matrix.
+    pub inputs: [&'static str; 3],
     pub output: &'static str,
 }
 
@@ -38,6 +39,7 @@ impl Variation {
         gated: false,
         biased: false,
         biased_output: false,
+        inputs: ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
         output: "self_attn.o_proj",
     };
 }
@@ -45,14 +47,14 @@ impl Variation {
 impl<W> Projections<W> {
     #[rustfmt::skip]
     pub fn describe(t: &mut Tensors<W>, d: usize, heads: Heads, variation: Variation) -> Result<Self, Error> {
-        let Variation { order, gated, biased, biased_output, output } = variation;
+        let Variation { order, gated, biased, biased_output, inputs, output } = variation;
         let o = heads.q * heads.dim;
         let kv = heads.kv * heads.dim;
         let q = if gated { 2 * o } else { o };
         let [q, k, v] = t.linears(FUSED_QKV, biased, [
-            t.spec("self_attn.q_proj", "attn_q", [q, d],  AttnQ).reordered(0, order),
-            t.spec("self_attn.k_proj", "attn_k", [kv, d], AttnK).reordered(0, order),
-            t.spec("self_attn.v_proj", "attn_v", [kv, d], AttnV),
+            t.spec(inputs[0], "attn_q", [q, d],  AttnQ).reordered(0, order),
+            t.spec(inputs[1], "attn_k", [kv, d], AttnK).reordered(0, order),
+            t.spec(inputs[2], "attn_v", [kv, d], AttnV),
         ])?;
         let out = t.linear(output, "attn_output", [d, o], AttnOut, Keep, biased_output)?;
         Ok(Projections { q, k, v, out })

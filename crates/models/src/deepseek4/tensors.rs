@@ -15,6 +15,7 @@ const EXPERTS: ExpertLayout = ExpertLayout {
     matrices: ExpertLayout::NUMBERED_MATRICES,
     packed: false,
     fused: false,
+    ..ExpertLayout::USUAL
 };
 const SHARED_EXPERT: [&str; 3] = ["ffn.shared_experts.w1", "ffn.shared_experts.w3", "ffn.shared_experts.w2"];
 

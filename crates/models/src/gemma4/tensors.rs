@@ -9,8 +9,13 @@ use crate::blocks::{ExpertLayout, Experts, FUSED_QKV, LmHead, Mixture, Mlp};
 use crate::spec::TensorRole::{AttnK, AttnOut, AttnQ, AttnV, Embedding, Matrix, Norm, Router, Unquantized};
 use crate::tensors::Tensors;
 
-const EXPERTS: ExpertLayout =
-    ExpertLayout { source: "experts", matrices: ExpertLayout::MATRICES, packed: true, fused: true };
+const EXPERTS: ExpertLayout = ExpertLayout {
+    source: "experts",
+    matrices: ExpertLayout::MATRICES,
+    packed: true,
+    fused: true,
+    ..ExpertLayout::USUAL
+};
 
 pub struct Weights<W> {
     pub full_rope: Rope,

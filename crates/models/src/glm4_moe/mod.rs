@@ -7,8 +7,7 @@ use hf2q_graph::{Builder, Rope, Value, Weight};
 
 use crate::Error;
 use crate::blocks::{
-    Decoder, DraftBlock, DraftNames, ExpertLayout, FeedForward, Gating, HasDraftBlock, Layer, LayerNorms,
-    Mlp, SelfAttention, SparseFfn, Variation,
+    Decoder, DraftBlock, DraftNames, HasDraftBlock, Layer, LayerNorms, SelfAttention, Variation,
 };
 use crate::class::Class;
 use crate::family::Family;
@@ -72,22 +71,8 @@ impl Glm4Moe {
         if self.normed {
             attention = attention.with_head_norms(t, Keep, self.trunk.eps)?;
         }
-        let ffn = if t.layer() < self.dense_layers {
-            FeedForward::Dense(Mlp::dense(t, d, self.ffn, false)?, Gating::SILU)
-        } else {
-            FeedForward::Sparse(self.experts(t)?)
-        };
+        let ffn = self.ffn.describe(t, d)?;
         Layer::describe(t, self.trunk, LayerNorms::GLM, attention, ffn)
-    }
-
-    fn experts<W>(&self, t: &mut Tensors<W>) -> Result<SparseFfn<W>, Error> {
-        let d = self.trunk.hidden;
-        let mut ffn = SparseFfn::describe(t, "mlp.gate", &ExpertLayout::USUAL, self.mixture, d)?
-            .with_sigmoid(t, "mlp.gate.e_score_correction_bias", self.mixture)?
-            .with_shared(t, "mlp.shared_experts", d, self.shared_experts * self.mixture.width)?;
-        ffn.routing.normalise = self.normalise;
-        ffn.routing.scale = self.routed_scale;
-        Ok(ffn)
     }
 
     /// The checkpoint has it as a further layer.
@@ -97,17 +82,7 @@ impl Glm4Moe {
         rope: &Rope,
         number: usize,
     ) -> Result<Option<DraftBlock<W>>, Error> {
-        let module = format!("model.layers.{}", self.trunk.layers + number);
-        let names = DraftNames {
-            modules: [module.clone(), module],
-            join: "eh_proj",
-            token_norm: "enorm",
-            state_norm: "hnorm",
-            norm: "shared_head.norm",
-            output: "shared_head.head",
-            map: Keep,
-            has_tables: true,
-        };
+        let names = DraftNames::of_layer(self.trunk.layers + number);
         DraftBlock::describe(t, self.trunk, number, &names, |t| self.layer(t, rope))
     }
 }

@@ -108,6 +108,12 @@ impl<'a> Keys<'a> {
         self.architecture
     }
 
+    /// For a class that llama.cpp gives another architecture under some settings. Nothing may be recorded yet.
+    pub fn set_architecture(&mut self, architecture: &'static str) {
+        self.architecture = architecture;
+        self.record.set(ARCHITECTURE, architecture);
+    }
+
     pub fn is_gguf(&self) -> bool {
         matches!(self.source, KeySource::Gguf(_))
     }

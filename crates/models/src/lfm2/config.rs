@@ -4,7 +4,7 @@ use hf2q_graph::{Pairs, Score};
 
 use crate::Error;
 use crate::blocks::{Mixture, Trunk};
-use crate::heads::{Heads, KV_HEADS};
+use crate::heads::Heads;
 use crate::keys::{Keys, MAX_LAYERS, MAX_WIDTH};
 use crate::rope::RopeSettings;
 
@@ -65,26 +65,15 @@ pub fn config(k: &mut Keys) -> Result<Lfm2, Error> {
     Ok(Lfm2 { trunk, attends, heads, rope, taps, ffn, mixture, dense_layers })
 }
 
-/// Which layers attend, and their heads. A GGUF file gives each layer's key heads, with 0 for a convolution.
+/// Which layers attend, and their heads.
 fn attention(k: &mut Keys, trunk: Trunk) -> Result<(Vec<bool>, Heads), Error> {
-    let layers = trunk.layers;
-    let counts: Vec<usize> = k.by_layer(KV_HEADS.0, KV_HEADS.1, layers)?.unwrap_or(vec![8; layers]);
     let numbers: Option<Vec<usize>> = k.config_only("full_attn_idxs")?;
-    let attends: Vec<bool> = if k.is_gguf() {
-        counts.iter().map(|count| *count > 0).collect()
-    } else if let Some(convolves) = Trunk::kinds(k, "conv", "", layers)? {
-        convolves.iter().map(|convolves| !convolves).collect()
-    } else {
-        (0..layers).map(|layer| numbers.as_ref().is_none_or(|numbers| numbers.contains(&layer))).collect()
+    let is_numbered = |layer| numbers.as_ref().is_none_or(|numbers| numbers.contains(&layer));
+    let listed = match Trunk::kinds(k, "conv", "", trunk.layers)? {
+        Some(convolves) => convolves.iter().map(|convolves| !convolves).collect(),
+        None => (0..trunk.layers).map(is_numbered).collect(),
     };
-    let kv = counts.iter().copied().max().unwrap_or(0);
-    if !attends.contains(&true) || counts.iter().any(|count| ![0, kv].contains(count)) {
-        return Err(Error::unsupported("attention in no layer, or with different key heads in each"));
-    }
-    let q = Heads::queries(k)?;
-    let heads = Heads::with_counts(k, trunk.hidden, q, kv)?;
-    k.record(KV_HEADS.1, attends.iter().map(|&attends| if attends { kv } else { 0 }).collect::<Vec<_>>());
-    Ok((attends, heads))
+    Heads::in_some_layers(k, trunk.hidden, listed, Some(8))
 }
 
 /// A dense model's config gives the width before it is cut to two thirds, scaled and rounded up.

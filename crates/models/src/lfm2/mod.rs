@@ -28,7 +28,7 @@ const LAYOUT: MlxLayout = MlxLayout {
     experts: Some(MlxExperts {
         source: EXPERTS.source,
         stack: "feed_forward.switch_mlp",
-        matrices: EXPERTS.matrices,
+        ..MlxExperts::MIXTRAL
     }),
     renamed: Some(("lfm2_moe", [&MLP, &MLX_MLP])),
     convolutions: &["conv.conv.weight"],

@@ -71,8 +71,14 @@ fn model_keys(source: &Path, architecture: &str) -> Result<BTreeSet<String>> {
     let table = read_to_string(source.join("src/llama-arch.cpp"))?;
     let spellings = definitions(&table, "{ LLM_KV_");
     let mut keys = BTreeSet::new();
-    let own =
-        format!("models/{}", architecture.replace("glm4moe", "glm4-moe").replace("gpt-oss", "openai-moe"));
+    let own = match architecture {
+        "glm4moe" => "glm4-moe",
+        "gpt-oss" => "openai-moe",
+        "granitehybrid" => "granite-hybrid",
+        "nemotron_h" | "nemotron_h_moe" => "nemotron-h",
+        other => other,
+    };
+    let own = format!("models/{own}");
     for file in ["llama-model", "llama-model-loader", &own] {
         for name in names_after(&read_to_string(source.join(format!("src/{file}.cpp")))?, "(LLM_KV_") {
             let key = spellings.get(name).ok_or_else(|| format!("llama.cpp does not spell LLM_KV_{name}"))?;
