@@ -156,7 +156,7 @@ impl ProbedFile {
                 Err(_) => Fate::Refused,
             })
         };
-        let odd: [Value; 4] = [14_u32.into(), 2.5_f32.into(), "odd".into(), vec![14_i32, 1, 1, 0].into()];
+        let odd: [Value; 4] = [14_u32.into(), 2.7_f32.into(), "odd".into(), vec![14_i32, 1, 1, 0].into()];
         let fates = odd.into_iter().map(fate_at).collect::<Result<Vec<_>>>()?;
         if fates.contains(&Fate::Ignored) {
             return Ok(Fate::Ignored);
