@@ -1,7 +1,7 @@
-//! Runs a planned graph. A step allocates nothing and looks nothing up by name.
+//! Runs a planned graph. A step looks nothing up by name, and allocates nothing unless experts are cached.
 
 use std::iter::zip;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
@@ -12,7 +12,7 @@ use crate::attention::latent::{self, LatentJob};
 use crate::attention::paged::{self, PagedJob};
 use crate::attention::select::{self, Ranks};
 use crate::attention::{DecodedTerms, Partials, StepBlocks, flash};
-use crate::matmul::{self, Epilogue, ExpertChoices, FusedMatmul, MAX_FUSED, Panels};
+use crate::matmul::{self, Epilogue, ExpertCache, ExpertChoices, Fetched, FusedMatmul, MAX_FUSED, Panels};
 use crate::memory::{Disjoint, Region};
 use crate::planner::{MatmulSource, PlannedEpilogue, PlannedMatmul, Prepared, Task, Tasks};
 use crate::recurrent::delta::{self, DeltaJob};
@@ -22,28 +22,55 @@ use crate::rows::{RopeAngles, RowJob};
 use crate::simd::{LANES, Vector};
 use crate::step::StepContext;
 use crate::store::Store;
-use crate::values::Values;
+use crate::values::{IdleBuffers, Values};
 
 pub struct Program {
     machine: Arc<Machine>,
+    experts: Option<Arc<ExpertCache>>,
     store: Arc<Store>,
     rules: BatchRules,
     tasks: Vec<Task>,
     values: Values,
     angles: Vec<RopeAngles>,
-    matmuls: matmul::Workspace,
+    matmuls: Arc<Mutex<matmul::Workspace>>,
     ranks: Ranks,
     partials: Partials,
     scratch: Vec<Region>,
 }
 
+/// What the plans that take turns have in common.
+pub struct SharedMemory {
+    matmuls: Arc<Mutex<matmul::Workspace>>,
+    idle: IdleBuffers,
+}
+
+impl SharedMemory {
+    pub fn new(
+        threads: usize,
+        graphs: &[&Graph],
+        planned: &[Tasks],
+        limits: PlanLimits,
+    ) -> Result<Self, Error> {
+        let mut jobs = Vec::new();
+        for (graph, planned) in zip(graphs, planned) {
+            jobs.extend(planned.tasks.iter().filter_map(|task| matmul_size(graph, limits, task)));
+        }
+        Ok(Self {
+            matmuls: Arc::new(Mutex::new(matmul::Workspace::new(threads, &jobs)?)),
+            idle: Arc::default(),
+        })
+    }
+}
+
 impl Program {
     pub fn new(
         machine: Arc<Machine>,
+        experts: Option<Arc<ExpertCache>>,
         graph: &Graph,
         planned: Tasks,
         store: Arc<Store>,
         limits: PlanLimits,
+        shared: &SharedMemory,
     ) -> Result<Self, Error> {
         let threads = machine.pool.threads();
         let vectors = graph.nodes().iter().map(|node| scratch_vectors(graph, &node.op)).max().unwrap_or(0);
@@ -51,12 +78,10 @@ impl Program {
             Op::Select { cache, .. } => Some(graph.kv_cache_of(cache).1),
             _ => None,
         });
-        let matmuls: Vec<_> =
-            planned.tasks.iter().filter_map(|task| matmul_size(graph, limits, task)).collect();
         Ok(Self {
             rules: BatchRules::new(graph, store.layout(), limits)?,
-            values: Values::new(graph, limits, &planned)?,
-            matmuls: matmul::Workspace::new(threads, &matmuls)?,
+            values: Values::new(graph, limits, &planned, shared.idle.clone())?,
+            matmuls: shared.matmuls.clone(),
             ranks: Ranks::new(store.layout(), ranked)?,
             partials: Partials::new()?,
             scratch: (0..threads)
@@ -65,6 +90,7 @@ impl Program {
             angles: planned.ropes.into_iter().map(|rope| RopeAngles::new(rope, limits.rows)).collect(),
             tasks: planned.tasks,
             machine,
+            experts,
             store,
         })
     }
@@ -97,15 +123,16 @@ impl Program {
     /// Calls `done` after each task.
     fn step(&mut self, batch: &Batch, mut done: impl FnMut(&Graph, &Task)) -> Result<(), Error> {
         self.rules.check(batch)?;
-        let Self { machine, store, values, angles, matmuls, ranks, partials, scratch, .. } = self;
-        values.begin_step(batch);
+        let Self { machine, experts, store, values, angles, matmuls, ranks, partials, scratch, .. } = self;
+        let matmuls = &mut *matmuls.lock().unwrap_or_else(PoisonError::into_inner);
+        values.begin_step(batch)?;
         for angles in angles.iter_mut() {
             angles.begin_step(machine, batch);
         }
         for task in &self.tasks {
             match *task {
                 Task::Matmul { input, ref fused, is_rounded } => {
-                    multiply(machine, values, matmuls, input, is_rounded, fused)
+                    multiply(machine, experts.as_deref(), values, matmuls, input, is_rounded, fused)?
                 }
                 Task::Node { id, ref prepared } if !prepared.roundings.is_empty() => {
                     values.write(id, |values, target| {
@@ -156,19 +183,37 @@ impl Plan for Program {
         Ok(times)
     }
 
+    fn end_turn(&mut self) {
+        self.values.end_turn();
+    }
+
     fn tap(&mut self, tap: Tap) -> Result<&[f32], Error> {
         Ok(self.values.get(self.values.graph().tapped(tap).ok_or(Error::NoSuchTap(tap))?))
     }
 }
 
+fn choices(values: &Values, route: ValueId) -> ExpertChoices<'_> {
+    ExpertChoices { rows: values.get(route), chosen: values.graph().node(route).width / 2 }
+}
+
 fn multiply(
     machine: &Machine,
+    experts: Option<&ExpertCache>,
     values: &mut Values,
     workspace: &mut matmul::Workspace,
     input: MatmulSource,
     is_rounded: bool,
     tasks: &[PlannedMatmul],
-) {
+) -> Result<(), Error> {
+    let fetched = match (experts, input.route, tasks[0].weights.cached) {
+        (Some(cache), Some(route), Some((bank, _))) => {
+            let is_new =
+                tasks.iter().flat_map(PlannedMatmul::matrices).any(|own| own.cached == Some((bank, 0)));
+            Some(cache.fetch(&machine.pool, bank, choices(values, route), is_new)?)
+        }
+        _ => None,
+    };
+    let held = |own| fetched.as_ref().map_or(own, |fetched| fetched.panels(own));
     let mut buffers: ArrayVec<Region, MAX_FUSED> =
         tasks.iter().map(|task| values.take(task.result)).collect();
     let fused = zip(tasks, &mut buffers).map(|(task, buffer)| {
@@ -177,17 +222,19 @@ fn multiply(
             PlannedEpilogue::Add(residual) => Epilogue::Add(values.get(*residual)),
             PlannedEpilogue::Activate(activation) => Epilogue::Activate(*activation),
             PlannedEpilogue::Gate { up, activation } => Epilogue::Gate { up, activation: *activation },
+            PlannedEpilogue::Gate { up, activation } => {
+                Epilogue::Gate { up: held(up), activation: *activation }
+            }
         };
-        FusedMatmul { weights: &task.weights, epilogue, output: Disjoint::new(buffer.view_mut()) }
+        FusedMatmul { weights: held(&task.weights), epilogue, output: Disjoint::new(buffer.view_mut()) }
     });
-    let route = input
-        .route
-        .map(|id| ExpertChoices { rows: values.get(id), chosen: values.graph().node(id).width / 2 });
+    let route = fetched.as_ref().map(Fetched::route).or(input.route.map(|route| choices(values, route)));
     let x = values.get(input.x);
     workspace.multiply(machine, x, is_rounded, route, &fused.collect::<ArrayVec<FusedMatmul, MAX_FUSED>>());
     for (task, buffer) in zip(tasks, buffers) {
         values.put_back(task.result, buffer);
     }
+    Ok(())
 }
 
 struct NodeJob<'a> {

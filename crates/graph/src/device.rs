@@ -4,12 +4,19 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::{Batch, Drawn, Draws, Error, Graph, KvCacheShape, KvType, Rows, State, StateLayout, Tap};
+use crate::{
+    Batch, Drawn, Draws, Error, ExpertCacheSize, Graph, KvCacheShape, KvType, Rows, State, StateLayout, Tap,
+};
 
 /// Displays as a short description, such as `cpu (avx2, 8 threads)`.
 pub trait Device: Display + Send + Sync {
     /// The bytes that weights, state and plans may take together.
     fn memory(&self) -> u64;
+
+    /// What a plan may take where the user allows `ceiling` of each device.
+    fn memory_within(&self, ceiling: u64) -> u64 {
+        ceiling
+    }
 
     /// The most pages that one state can have, for a reason other than memory, at full speed.
     fn max_pages(&self, _kv_caches: &[KvCacheShape], _kv_type: KvType) -> usize {
@@ -26,9 +33,26 @@ pub trait Device: Display + Send + Sync {
         graph.weight_bytes()
     }
 
+    /// The same device, holding only the experts of `graph` that recent tokens chose. It brings in the others when they
+    /// are chosen, from a slower home, which may take `host_bytes` of the host's memory. The cache has `spare` bytes
+    /// more than the least that works. `None` if it can leave none of them out.
+    fn caching_experts(&self, _graph: &Graph, _spare: u64, _host_bytes: u64) -> Option<Arc<dyn Device>> {
+        None
+    }
+
+    /// That of [`Device::caching_experts`]. [`Device::weight_bytes`] leaves out the weights that it serves.
+    fn expert_cache(&self) -> Option<ExpertCacheSize> {
+        None
+    }
+
     /// What a state takes of [`Device::memory`].
     fn state_bytes(&self, layout: &StateLayout) -> u64 {
         layout.bytes()
+    }
+
+    /// What the values of a step, which are this large, take of [`Device::memory`].
+    fn buffer_bytes(&self, bytes: u64) -> u64 {
+        bytes
     }
 
     /// Whether it has stopped for good, so that it must be opened again.
@@ -62,8 +86,8 @@ pub trait Device: Display + Send + Sync {
     fn plan(&self, graph: &Graph, state: &Arc<dyn State>, limits: PlanLimits)
     -> Result<Box<dyn Plan>, Error>;
 
-    /// Plans graphs that take turns, so that they can share buffers. A plan's output and taps must be read
-    /// before another of them runs.
+    /// Plans graphs that take turns, so that they can share buffers. A plan's output and taps must be read,
+    /// and its turn [ended](Plan::end_turn), before another of them runs.
     fn plan_in_turns(
         &self,
         graphs: &[&Graph],
@@ -92,6 +116,9 @@ pub trait Plan: Send {
         self.run(batch)?;
         Ok(vec![("the whole step".to_owned(), start.elapsed())])
     }
+
+    /// Says that the last step's output and taps have been read, so that another plan may have their buffers.
+    fn end_turn(&mut self) {}
 
     /// The tapped value in the last step, row after row.
     fn tap(&mut self, tap: Tap) -> Result<&[f32], Error>;

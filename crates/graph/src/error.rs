@@ -20,6 +20,8 @@ pub enum Error {
     Unsupported(String),
     #[error("could not allocate {bytes} bytes for {what}: lower --ctx, or use a smaller preset")]
     OutOfMemory { what: String, bytes: u64 },
+    #[error("{weight} could not be read from the model's file ({cause}): check the disk that holds it")]
+    Unreadable { weight: String, cause: String },
     #[error("the device failed: {0}")]
     Failed(String),
 }

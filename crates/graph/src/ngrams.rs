@@ -47,7 +47,7 @@ impl NgramHash {
         let rows = self.rows(token, earlier);
         // The disk then fetches them together, and nothing around them.
         for row in rows.clone() {
-            table.prefetch_row(row);
+            table.read_ahead(row..row + 1);
         }
         for (row, values) in zip(rows, values.chunks_exact_mut(table.columns())) {
             table.decode_row(row, values);

@@ -1,4 +1,4 @@
-//! Cuts a graph into stages that two devices run in turn. What a stage needs from earlier ones comes side by side
+//! Cuts a graph into stages that several devices run in turn. What a stage needs from earlier ones comes side by side
 //! in its ready rows, and what later ones need leaves through taps.
 //! Invariant: the stages compute each node of the graph once, in its order.
 
@@ -19,7 +19,7 @@ pub struct Stage {
 /// Where a graph's nodes and state are.
 /// Each side has a state of its own, with its KV caches and recurrent states in their order.
 pub struct Stages<'a> {
-    /// The side of each node, KV cache and recurrent state: 0 or 1.
+    /// The side of each node, KV cache and recurrent state, which is the number of a device.
     /// What touches a KV cache or a recurrent state must be on its side.
     pub nodes: &'a [usize],
     pub kv_caches: &'a [usize],

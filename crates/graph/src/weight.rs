@@ -1,14 +1,15 @@
 //! Weights as a graph sees them: a matrix of blocks, in bytes that something else owns.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::{fmt, io};
 
 use hf2q_quant::BlockType;
 
 use crate::folding::Folding;
+use crate::Error;
 
 /// Where a weight's bytes live: usually a range of a mapped file.
 pub trait WeightBytes: Send + Sync {
@@ -18,13 +19,19 @@ pub trait WeightBytes: Send + Sync {
     /// stay in memory. It must still read the same afterwards.
     fn release(&self, _range: Range<usize>) {}
 
-    /// Says that this part of [`bytes`](Self::bytes) is about to be read, and that nothing around it is.
-    fn prefetch(&self, _range: Range<usize>) {}
-
     /// Whether the bytes are those of a mapped file, which a device may read where they are.
     fn is_mapped(&self) -> bool {
         false
     }
+
+    /// Copies a part that is wanted once, so that it need not pass through the mapping or stay in the page cache.
+    fn read(&self, range: Range<usize>, target: &mut [u8]) -> io::Result<()> {
+        target.copy_from_slice(&self.bytes()[range]);
+        Ok(())
+    }
+
+    /// Has the disk start on a part that will soon be read.
+    fn read_ahead(&self, _range: Range<usize>) {}
 }
 
 impl WeightBytes for Vec<u8> {
@@ -38,13 +45,27 @@ struct RowSlice {
     bytes: Range<usize>,
 }
 
+impl RowSlice {
+    fn in_whole(&self, range: Range<usize>) -> Range<usize> {
+        self.bytes.start + range.start..self.bytes.start + range.end
+    }
+}
+
 impl WeightBytes for RowSlice {
     fn bytes(&self) -> &[u8] {
         &self.whole.bytes()[self.bytes.clone()]
     }
 
     fn release(&self, range: Range<usize>) {
-        self.whole.0.bytes.release(self.bytes.start + range.start..self.bytes.start + range.end);
+        self.whole.0.bytes.release(self.in_whole(range));
+    }
+
+    fn read(&self, range: Range<usize>, target: &mut [u8]) -> io::Result<()> {
+        self.whole.0.bytes.read(self.in_whole(range), target)
+    }
+
+    fn read_ahead(&self, range: Range<usize>) {
+        self.whole.0.bytes.read_ahead(self.in_whole(range));
     }
 
     fn is_mapped(&self) -> bool {
@@ -90,8 +111,7 @@ impl Weight {
 
     /// Some of the rows, as a weight of the same name over the same bytes.
     pub fn slice(&self, rows: Range<usize>) -> Self {
-        let bytes = rows.start * self.row_bytes()..rows.end * self.row_bytes();
-        let slice = RowSlice { whole: self.clone(), bytes };
+        let slice = RowSlice { whole: self.clone(), bytes: self.place_of(rows.clone()) };
         let part = Self::new(self.name(), self.ty(), [rows.len(), self.columns()], slice);
         Self(part.0, self.1.clone(), self.2.clone())
     }
@@ -150,7 +170,7 @@ impl Weight {
     }
 
     pub fn bytes_of(&self, rows: Range<usize>) -> &[u8] {
-        &self.bytes()[rows.start * self.row_bytes()..rows.end * self.row_bytes()]
+        &self.bytes()[self.place_of(rows)]
     }
 
     pub fn row(&self, row: usize) -> &[u8] {
@@ -169,10 +189,6 @@ impl Weight {
         }
     }
 
-    pub(crate) fn prefetch_row(&self, row: usize) {
-        self.0.bytes.prefetch(row * self.row_bytes()..(row + 1) * self.row_bytes());
-    }
-
     pub fn decode(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.rows() * self.columns()];
         self.ty().decode(self.bytes(), &mut values);
@@ -181,7 +197,24 @@ impl Weight {
 
     /// Lets these rows leave memory, once a device has its own copy.
     pub fn release_rows(&self, rows: Range<usize>) {
-        self.0.bytes.release(rows.start * self.row_bytes()..rows.end * self.row_bytes());
+        self.0.bytes.release(self.place_of(rows));
+    }
+
+    /// Makes `target` a copy of rows that are wanted once.
+    pub fn read_rows(&self, rows: Range<usize>, target: &mut Vec<u8>) -> Result<(), Error> {
+        target.resize(rows.len() * self.row_bytes(), 0);
+        let failed =
+            |cause: io::Error| Error::Unreadable { weight: self.name().to_owned(), cause: cause.to_string() };
+        self.0.bytes.read(self.place_of(rows), target).map_err(failed)
+    }
+
+    /// Has the disk start on rows that will soon be read.
+    pub fn read_ahead(&self, rows: Range<usize>) {
+        self.0.bytes.read_ahead(self.place_of(rows));
+    }
+
+    fn place_of(&self, rows: Range<usize>) -> Range<usize> {
+        rows.start * self.row_bytes()..rows.end * self.row_bytes()
     }
 
     pub fn is_mapped(&self) -> bool {

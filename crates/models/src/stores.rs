@@ -249,8 +249,12 @@ impl WeightBytes for MappedTensor {
         self.file.release(&self.tensor, range);
     }
 
-    fn prefetch(&self, range: Range<usize>) {
-        self.file.prefetch(&self.tensor, range);
+    fn read(&self, range: Range<usize>, target: &mut [u8]) -> std::io::Result<()> {
+        self.file.read_once(&self.tensor, range, target)
+    }
+
+    fn read_ahead(&self, range: Range<usize>) {
+        self.file.read_ahead(&self.tensor, range);
     }
 
     fn is_mapped(&self) -> bool {

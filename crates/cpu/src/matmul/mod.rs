@@ -1,6 +1,7 @@
 //! Matmuls, plain and routed: cuts them into items for the threads, and applies the epilogue that the
 //! plan has fused into each.
 
+mod expert_cache;
 mod float;
 mod formats;
 mod inputs;
@@ -15,6 +16,7 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 use hf2q_graph::{Activation, Error};
 
+pub use self::expert_cache::{ExpertCache, Fetched};
 use self::inputs::{InputRounding, RoundTile, TILE_ROWS};
 use self::panels::Method;
 pub use self::panels::Panels;

@@ -23,8 +23,40 @@ pub struct Panels {
     /// Of each matrix.
     pub rows: usize,
     pub columns: usize,
+    /// The bank and the place in it of a weight that the expert cache holds. There are then no panels here.
+    pub cached: Option<(usize, usize)>,
     layout: &'static PanelLayout,
     words: Region,
+}
+
+/// Makes panels of a weight's rows.
+#[derive(Clone, Copy)]
+pub struct Packer {
+    layout: &'static PanelLayout,
+    ty: BlockType,
+    columns: usize,
+    /// The panels of each matrix.
+    count: usize,
+}
+
+impl Packer {
+    /// Where some panels of a matrix are.
+    pub fn words_of(self, matrix: usize, panels: Range<usize>) -> Range<usize> {
+        let start_of = |panel| (matrix * self.count + panel) * self.layout.words(self.columns);
+        start_of(panels.start)..start_of(panels.end)
+    }
+
+    /// `rows` start a panel, and are all of one matrix.
+    pub fn pack(self, rows: &[u8], panels: &mut [u32]) {
+        let row_bytes = self.ty.row_bytes(self.columns);
+        for (rows, panel) in
+            zip(rows.chunks(LANES * row_bytes), panels.chunks_exact_mut(self.layout.words(self.columns)))
+        {
+            for (lane, row) in rows.chunks_exact(row_bytes).enumerate() {
+                (self.layout.place_row)(row, self.ty.block_bytes(), lane, panel);
+            }
+        }
+    }
 }
 
 /// How a type is stored in a panel, and multiplied.
@@ -95,36 +127,51 @@ fn place_floats<E: TileElement>(row: &[u8], _block_bytes: usize, lane: usize, pa
 }
 
 impl Panels {
+    /// Room for so many `matrices` like those of a weight that has this many `experts`.
+    pub fn empty(weight: &Weight, experts: usize, matrices: usize) -> Result<Self, Error> {
+        let ty = weight.ty();
+        let rows = weight.rows() / experts;
+        let layout =
+            PanelLayout::of(ty).ok_or_else(|| Error::Unsupported(format!("a matmul with {weight:?}")))?;
+        let words = Region::for_streaming::<u32>(matrices * Self::bytes(weight, rows) / 4, weight.name())?;
+        Ok(Self { ty, matrices, rows, columns: weight.columns(), cached: None, layout, words })
+    }
+
+    /// What a plan knows of a weight at this place in the expert cache.
+    pub fn of_cached(weight: &Weight, matrices: usize, place: (usize, usize)) -> Result<Self, Error> {
+        Ok(Self { matrices, cached: Some(place), ..Self::empty(weight, matrices, 0)? })
+    }
+
     pub fn pack(weight: &Weight, matrices: usize, pool: &ThreadPool) -> Result<Self, Error> {
         // The source is released after each piece, so that the two copies are never both in memory.
         const PIECE_WORDS: usize = 1 << 19;
-        let ty = weight.ty();
-        let rows = weight.rows() / matrices;
-        let columns = weight.columns();
-        let layout =
-            PanelLayout::of(ty).ok_or_else(|| Error::Unsupported(format!("a matmul with {weight:?}")))?;
-        let count = rows.div_ceil(LANES);
-        let panel_words = layout.words(columns);
-        let first_row = |panel: usize| panel / count * rows + panel % count * LANES;
+        let mut packed = Self::empty(weight, matrices, matrices)?;
+        let rows = packed.rows;
+        let (packer, words) = packed.packing();
+        let panel_words = packer.words_of(0, 0..1).len();
+        let first_row = |panel: usize| panel / packer.count * rows + panel % packer.count * LANES;
         let piece_panels = PIECE_WORDS.div_ceil(panel_words);
-        let mut words = Region::for_streaming::<u32>(matrices * count * panel_words, weight.name())?;
-        pool.for_each_chunk(words.view_mut(), piece_panels * panel_words, |piece, targets| {
+        pool.for_each_chunk(words, piece_panels * panel_words, |piece, targets| {
             let panels = piece * piece_panels..piece * piece_panels + targets.len() / panel_words;
             for (panel, target) in zip(panels.clone(), targets.chunks_exact_mut(panel_words)) {
-                for (lane, row) in (first_row(panel)..first_row(panel + 1)).enumerate() {
-                    (layout.place_row)(weight.row(row), ty.block_bytes(), lane, target);
-                }
+                packer.pack(weight.bytes_of(first_row(panel)..first_row(panel + 1)), target);
             }
             weight.release_rows(first_row(panels.start)..first_row(panels.end));
         });
         // Reading one piece may have mapped the edges of its neighbours again.
         weight.release_rows(0..weight.rows());
-        Ok(Self { ty, matrices, rows, columns, layout, words })
+        Ok(packed)
     }
 
-    pub fn bytes(weight: &Weight) -> usize {
+    pub fn packing(&mut self) -> (Packer, &mut [u32]) {
+        let packer = Packer { layout: self.layout, ty: self.ty, columns: self.columns, count: self.count() };
+        (packer, self.words.view_mut())
+    }
+
+    /// What so many rows of a weight take.
+    pub fn bytes(weight: &Weight, rows: usize) -> usize {
         PanelLayout::of(weight.ty())
-            .map_or(0, |layout| 4 * weight.rows().div_ceil(LANES) * layout.words(weight.columns()))
+            .map_or(0, |layout| 4 * rows.div_ceil(LANES) * layout.words(weight.columns()))
     }
 
     /// The panels of each matrix.

@@ -26,6 +26,11 @@ enum Data {
     Absent(StandIn),
 }
 
+fn in_file(tensor: &TensorInfo, range: Range<usize>) -> Range<usize> {
+    let place = |offset: usize| tensor.range.start + offset.min(tensor.bytes());
+    place(range.start)..place(range.end)
+}
+
 impl File {
     /// Maps and checks a file. Given the first part of a split set, it opens the others too.
     pub fn open(path: impl AsRef<Path>) -> Result<File, Error> {
@@ -157,16 +162,28 @@ impl File {
 
     /// Drops a range of [`File::data`] from resident memory. It stays readable.
     pub fn release(&self, tensor: &TensorInfo, range: Range<usize>) {
-        let place = |offset: usize| tensor.range.start + offset.min(tensor.bytes());
         if let Data::Mapped(map) = &self.parts[tensor.part] {
-            map.release(place(range.start)..place(range.end));
+            map.release(in_file(tensor, range));
         }
     }
 
-    /// Starts to read these bytes of a tensor from disk.
-    pub fn prefetch(&self, tensor: &TensorInfo, range: Range<usize>) {
+    /// Copies a range of [`File::data`] that is wanted once, and so need not stay in the page cache.
+    pub fn read_once(
+        &self,
+        tensor: &TensorInfo,
+        range: Range<usize>,
+        target: &mut [u8],
+    ) -> std::io::Result<()> {
+        match &self.parts[tensor.part] {
+            Data::Mapped(map) => map.read_once(in_file(tensor, range).start, target),
+            Data::Absent(_) => Err(std::io::ErrorKind::NotFound.into()),
+        }
+    }
+
+    /// Has the disk start on a range of [`File::data`].
+    pub fn read_ahead(&self, tensor: &TensorInfo, range: Range<usize>) {
         if let Data::Mapped(map) = &self.parts[tensor.part] {
-            map.prefetch(tensor.range.start + range.start..tensor.range.start + range.end);
+            map.read_ahead(in_file(tensor, range));
         }
     }
 

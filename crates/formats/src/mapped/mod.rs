@@ -1,5 +1,6 @@
 //! A file mapped for reading, whose pages can be given back once they have been used.
 
+mod once;
 #[cfg(unix)]
 mod sigbus;
 mod watch;
@@ -65,20 +66,32 @@ impl Mapped {
         }
     }
 
-    /// Starts to read the pages that hold `range`, and none around them.
-    pub fn prefetch(&self, range: Range<usize>) {
+    /// Windows trims unused mapped pages by itself.
+    #[cfg(not(unix))]
+    pub fn release(&self, _range: Range<usize>) {}
+
+    /// Copies from `start` on. In a watched file, a fault of the disk is an error that does not outlast this call.
+    pub(crate) fn read_once(&self, start: usize, target: &mut [u8]) -> io::Result<()> {
+        match &self.watch {
+            Some(watch) => once::read(watch.file(), start as u64, target),
+            None => {
+                target.copy_from_slice(&self.map[start..][..target.len()]);
+                Ok(())
+            }
+        }
+    }
+
+    /// Has the disk start on `range`, and on nothing around it. A refusal costs only speed.
+    pub(crate) fn read_ahead(&self, range: Range<usize>) {
+        // Linux cuts a request down to the disk's read-ahead, which is at least this by default.
         #[cfg(unix)]
-        if range.start < range.end && range.end <= self.map.len() {
-            // After a refusal they are read when they are touched.
-            let _ = self.map.advise_range(memmap2::Advice::WillNeed, range.start, range.len());
+        for start in range.clone().step_by(128 << 10) {
+            let _ =
+                self.map.advise_range(memmap2::Advice::WillNeed, start, (range.end - start).min(128 << 10));
         }
         #[cfg(not(unix))]
         let _ = range;
     }
-
-    /// Windows trims unused mapped pages by itself.
-    #[cfg(not(unix))]
-    pub fn release(&self, _range: Range<usize>) {}
 }
 
 impl Deref for Mapped {

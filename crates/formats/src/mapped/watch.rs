@@ -57,6 +57,10 @@ impl Watch {
         })
     }
 
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
     pub fn check(&self) -> Result<(), FileChanged> {
         let is_same = self.file.metadata().is_ok_and(|now| Version::from(&now) == self.opened);
         #[cfg(unix)]
