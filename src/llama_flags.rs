@@ -76,7 +76,7 @@ const FLAGS: &[(&[&str], Translation)] = &[
     (
         &["-ot", "--override-tensor", "-cmoe", "--cpu-moe", "-ncmoe", "--n-cpu-moe", "--models-max"],
         Translation::Refused(
-            "leave it out: hf2q keeps within --memory, and gives the CPU what a GPU cannot hold",
+            "leave it out: hf2q keeps within --memory, and places what a GPU cannot hold by itself",
         ),
     ),
 ];

@@ -55,7 +55,7 @@ pub struct ModelArgs {
     #[command(flatten)]
     name: NameArgs,
 
-    /// auto, cpu, gpu, or reference (the scalar interpreter)
+    /// auto, cpu, gpu, several adapters as in gpu:0,1, or reference (the scalar interpreter)
     #[arg(long, default_value = "auto", help_heading = RUNNING)]
     device: DeviceKind,
 

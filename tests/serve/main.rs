@@ -17,6 +17,7 @@ mod lifecycle;
 mod llama;
 mod memory;
 mod messages;
+mod mixture;
 mod multimodal;
 mod neighbours;
 mod ollama;

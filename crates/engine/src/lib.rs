@@ -52,7 +52,7 @@ pub use request::scores::{Scored, Scores};
 pub use request::{MAX_CHOICES, MAX_LOGPROBS, Prompt, Refusal, Request};
 pub use runner::{Feed, Runner};
 pub use scheduler::Load;
-pub use settings::{DeviceKind, Settings, Speculate, Speculation};
+pub use settings::{Adapters, DeviceKind, Settings, Speculate, Speculation};
 pub use size::Size;
 pub use speculation::Probe;
 pub use trace::{Trace, TracedTensor};

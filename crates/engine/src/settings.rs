@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use hf2q_cpu::Isa;
+use hf2q_gpu::AdapterChoice;
 use hf2q_graph::{Device, KvType};
 
 use crate::Size;
@@ -16,8 +17,41 @@ pub enum DeviceKind {
     Cpu,
     /// Any adapter, even a software one.
     Gpu,
+    /// These adapters, each with a range of the layers.
+    Gpus(Adapters),
     /// The scalar interpreter.
     Reference,
+}
+
+const MOST_ADAPTERS: usize = 16;
+
+/// Adapters by their numbers. One that is named twice is opened twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Adapters([Option<u8>; MOST_ADAPTERS]);
+
+impl Adapters {
+    /// From `gpu:0,1` or `gpu:0,gpu:1`.
+    fn parse(list: &str) -> Option<Self> {
+        let mut numbers = [None; MOST_ADAPTERS];
+        for (nth, name) in list.strip_prefix("gpu:")?.split(',').enumerate() {
+            *numbers.get_mut(nth)? = Some(name.trim().trim_start_matches("gpu:").parse().ok()?);
+        }
+        Some(Self(numbers))
+    }
+}
+
+impl DeviceKind {
+    /// Those that it opens, if they are there.
+    pub fn adapters(self) -> Vec<AdapterChoice> {
+        match self {
+            Self::Cpu | Self::Reference => Vec::new(),
+            Self::Auto => vec![AdapterChoice::Hardware],
+            Self::Gpu => vec![AdapterChoice::Any],
+            Self::Gpus(Adapters(numbers)) => {
+                numbers.into_iter().flatten().map(|number| AdapterChoice::Numbered(number.into())).collect()
+            }
+        }
+    }
 }
 
 impl FromStr for DeviceKind {
@@ -29,7 +63,12 @@ impl FromStr for DeviceKind {
             "cpu" => Ok(Self::Cpu),
             "gpu" => Ok(Self::Gpu),
             "reference" => Ok(Self::Reference),
-            _ => Err(format!("`{name}` is not a device: use auto, cpu, gpu or reference")),
+            list => Adapters::parse(list).map(Self::Gpus).ok_or_else(|| {
+                format!(
+                    "`{name}` is not a device: use auto, cpu, gpu or reference, or up to {MOST_ADAPTERS} adapters by \
+                     the numbers that `hf2q doctor` lists, as in gpu:0,1"
+                )
+            }),
         }
     }
 }
@@ -47,7 +86,7 @@ pub struct Settings {
     /// The longest sequence. By default the trained length, cut to fit memory.
     pub context: Option<usize>,
     /// What weights, state and buffers may take together. By default the device's memory. On a GPU with memory of
-    /// its own this bounds only that, and the CPU takes the rest of a model.
+    /// its own this bounds only that, on each GPU, and the host takes the rest of a model.
     pub memory: Option<Size>,
     /// By default f16, and f32 for a model whose weights are all f32.
     pub kv_type: Option<KvType>,
@@ -56,7 +95,7 @@ pub struct Settings {
 impl Settings {
     /// The bytes that a model may take on this device.
     pub(crate) fn memory_of(&self, device: &dyn Device) -> u64 {
-        self.memory.map_or_else(|| device.memory(), |size| size.0)
+        self.memory.map_or_else(|| device.memory(), |size| device.memory_within(size.0))
     }
 }
 

@@ -15,9 +15,11 @@ mod weights;
 use std::fmt;
 use std::sync::Arc;
 
-use hf2q_graph::{Device, Graph, KvCacheShape, KvType, Plan, PlanLimits, State, StateLayout};
+use hf2q_graph::{
+    Device, ExpertCacheSize, Graph, KvCacheShape, KvType, Plan, PlanLimits, State, StateLayout,
+};
 
-pub use device::adapter::GpuOptions;
+pub use device::adapter::{AdapterChoice, GpuOptions};
 pub use device::speed::{Speed, SyntheticModel};
 pub use opening::Examination;
 
@@ -29,6 +31,7 @@ use crate::kernels::pipelines::Pipelines;
 use crate::kernels::{kv_cache, task};
 use crate::plan::memory::{self, BufferPool};
 use crate::plan::{GpuPlan, state};
+use crate::weights::expert_cache::{CacheLayout, ExpertCache};
 
 /// Why no GPU could be opened.
 #[derive(Debug, thiserror::Error)]
@@ -42,18 +45,22 @@ pub enum Error {
         "the only GPU, {name}, is a software renderer: use --device cpu, which is faster, or --device gpu"
     )]
     OnlySoftware { name: String },
+    #[error("there is no gpu:{number}: use {known}")]
+    NoSuchAdapter { number: usize, known: String },
     #[error("{name} could not be opened ({cause}): update its driver, or use --device cpu")]
     Refused { name: String, cause: String },
     #[error("{name} computes wrong results ({cause}): update its driver, or use --device cpu")]
     Faulty { name: String, cause: String },
 }
 
+#[derive(Clone)]
 pub struct Gpu {
     context: Arc<Context>,
     pipelines: Arc<Pipelines>,
     abilities: Abilities,
     /// `None` if plans are made without any check.
-    model_checks: Option<ModelChecks>,
+    model_checks: Option<Arc<ModelChecks>>,
+    experts: Arc<ExpertCache>,
 }
 
 impl Gpu {
@@ -99,7 +106,16 @@ impl fmt::Display for Gpu {
         if self.abilities.tiles.in_place {
             f.write_str(", weights in place")?;
         }
-        f.write_str(")")
+        f.write_str(")")?;
+        match self.expert_cache() {
+            Some(size) => write!(
+                f,
+                ", caching {}% of {:.1} GB of experts that are in the host's memory",
+                size.percent(),
+                size.whole_bytes as f64 / 1e9
+            ),
+            None => Ok(()),
+        }
     }
 }
 
@@ -108,8 +124,26 @@ impl Device for Gpu {
         self.context.memory
     }
 
+    /// An expert cache fills whatever it is given, so the driver's own memory must come out of a ceiling.
+    fn memory_within(&self, ceiling: u64) -> u64 {
+        const DRIVER_BYTES: u64 = 512 << 20;
+        let fills_a_card = self.expert_cache().is_some() && !self.uses_host_memory();
+        ceiling.saturating_sub(if fills_a_card { DRIVER_BYTES } else { 0 })
+    }
+
     fn weight_bytes(&self, graph: &Graph) -> u64 {
-        memory::weight_bytes(graph)
+        memory::weight_bytes(graph, &self.experts.layout)
+    }
+
+    fn caching_experts(&self, graph: &Graph, spare: u64, host_bytes: u64) -> Option<Arc<dyn Device>> {
+        let host_bytes = host_bytes.min(self.context.pinned_memory);
+        let layout = CacheLayout::new(graph, spare, host_bytes, self.abilities.binding_bytes);
+        let cached = Self { experts: Arc::new(ExpertCache::new(layout)), ..self.clone() };
+        cached.expert_cache().map(|_| Arc::new(cached) as _)
+    }
+
+    fn expert_cache(&self) -> Option<ExpertCacheSize> {
+        Some(self.experts.layout.size()).filter(|size| size.bytes > 0)
     }
 
     fn is_lost(&self) -> bool {

@@ -1,4 +1,4 @@
-//! Opens the best adapter with what its first use found: the kernels to avoid, and the fastest tiles.
+//! Opens an adapter with what its first use found: the kernels to avoid, and the fastest tiles.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use hf2q_graph::Device;
 use serde::Serialize;
 
-use crate::device::adapter::{self, Abilities};
+use crate::device::adapter::{self, Abilities, AdapterChoice};
 use crate::device::checks::{self, KernelFault};
 use crate::device::context::Context;
 use crate::device::model_checks::ModelChecks;
@@ -25,6 +25,8 @@ const CLEARLY_SLOWER: f64 = 1.1;
 pub struct Examination {
     pub device: String,
     pub driver: String,
+    /// The number and the name of each that the machine has.
+    pub adapters: Vec<String>,
     /// The sizes and the layout that tuning chose.
     pub tiles: String,
     pub memory: u64,
@@ -36,10 +38,9 @@ pub struct Examination {
 }
 
 impl Gpu {
-    /// Opens the best adapter. A software renderer counts only if `allow_software`. The first time, this checks the
-    /// adapter's fast kernels and tunes them, which takes up to half a minute.
-    pub fn open(allow_software: bool) -> Result<Self, Error> {
-        let (gpu, faults) = Self::open_remembering(allow_software, stored::user_folder().as_deref(), false)?;
+    /// The first time, this checks the adapter's fast kernels and tunes them, which takes up to half a minute.
+    pub fn open(choice: AdapterChoice) -> Result<Self, Error> {
+        let (gpu, faults) = Self::open_remembering(choice, stored::user_folder().as_deref(), false)?;
         for fault in faults {
             tracing::warn!(
                 "{fault} give wrong results on this GPU, so slower kernels stand in: update its driver"
@@ -50,7 +51,7 @@ impl Gpu {
 
     /// Opens the best adapter as it is, using no more of it than `options` allows. Nothing is checked or stored.
     pub fn open_with(allow_software: bool, options: GpuOptions) -> Result<Self, Error> {
-        let adapter = adapter::best(allow_software)?;
+        let adapter = if allow_software { AdapterChoice::Any } else { AdapterChoice::Hardware }.adapter()?;
         Self::on(&adapter, Abilities::of(&adapter, options), None)
     }
 
@@ -66,10 +67,10 @@ impl Gpu {
 
     /// Does the first use again, and then runs every kernel against the interpreter: with `thorough`, in every
     /// shape. A software renderer would take an hour over that, so it gets the first use alone unless `thorough`.
-    pub fn examine(allow_software: bool, thorough: bool) -> Result<Examination, Error> {
-        let (gpu, faults) = Self::open_remembering(allow_software, stored::user_folder().as_deref(), true)?;
+    pub fn examine(choice: AdapterChoice, thorough: bool) -> Result<Examination, Error> {
+        let (gpu, faults) = Self::open_remembering(choice, stored::user_folder().as_deref(), true)?;
         // The kernels of small cases are not worth keeping.
-        let fresh = Self::on(&adapter::best(allow_software)?, gpu.abilities, None)?;
+        let fresh = Self::on(&choice.adapter()?, gpu.abilities, None)?;
         let (cases, failures) =
             if gpu.is_software() && !thorough { (0, Vec::new()) } else { checks::full(&fresh, thorough) };
         let replaced = faults.iter().map(KernelFault::to_string).collect();
@@ -79,6 +80,7 @@ impl Gpu {
         Ok(Examination {
             device: gpu.to_string(),
             driver,
+            adapters: AdapterChoice::names(),
             tiles,
             memory: gpu.memory(),
             replaced,
@@ -116,11 +118,11 @@ impl Gpu {
     }
 
     pub(crate) fn open_remembering(
-        allow_software: bool,
+        choice: AdapterChoice,
         folder: Option<&Path>,
         afresh: bool,
     ) -> Result<(Self, Vec<KernelFault>), Error> {
-        let adapter = adapter::best(allow_software)?;
+        let adapter = choice.adapter()?;
         let mut abilities = Abilities::of(&adapter, GpuOptions::default());
         abilities.tiles.in_place = native::can_wrap(&adapter);
         let files = folder.map(|folder| files_in(folder, &adapter.get_info()));
@@ -133,7 +135,7 @@ impl Gpu {
         let findings = match stored.filter(|stored| stored.tiles.are_offered(with_subgroup(stored).matrix)) {
             Some(findings) => findings,
             None => {
-                let findings = first_use(allow_software, abilities, &matrices)?;
+                let findings = first_use(choice, abilities, &matrices)?;
                 if let Some(files) = &files
                     && let Err(error) = files.keep(&findings)
                 {
@@ -150,14 +152,20 @@ impl Gpu {
         let faults = findings.faults.clone();
         // A software renderer would spend minutes compiling the cases.
         if !gpu.is_software() {
-            gpu.model_checks = Some(ModelChecks::new(files, findings));
+            gpu.model_checks = Some(Arc::new(ModelChecks::new(files, findings)));
         }
         Ok((gpu, faults))
     }
 
     fn on(adapter: &wgpu::Adapter, abilities: Abilities, files: Option<AdapterFiles>) -> Result<Self, Error> {
         let context = Arc::new(Context::open(adapter, abilities, files)?);
-        Ok(Self { context, pipelines: Arc::default(), abilities, model_checks: None })
+        Ok(Self {
+            context,
+            pipelines: Arc::default(),
+            abilities,
+            model_checks: None,
+            experts: Arc::default(),
+        })
     }
 
     /// The same device with other kernels, of which it compiles only those that a step needs.
@@ -168,6 +176,7 @@ impl Gpu {
             pipelines: self.pipelines.clone(),
             abilities,
             model_checks: None,
+            experts: Arc::default(),
         }
     }
 
@@ -185,8 +194,8 @@ fn avoiding(faults: &[KernelFault], abilities: Abilities) -> Abilities {
 }
 
 /// This has a device of its own, which a faulty kernel may take down with it.
-fn first_use(allow_software: bool, abilities: Abilities, matrices: &[Matrix]) -> Result<Findings, Error> {
-    let open = || Gpu::on(&adapter::best(allow_software)?, abilities, None);
+fn first_use(choice: AdapterChoice, abilities: Abilities, matrices: &[Matrix]) -> Result<Findings, Error> {
+    let open = || Gpu::on(&choice.adapter()?, abilities, None);
     let mut gpu = open()?;
     let name = gpu.context.device.adapter_info().name;
     tracing::info!("checking and tuning the kernels for {name}, which is done once");
@@ -240,7 +249,7 @@ mod tests {
         for (ratio, want) in [(0.5, false), (1.05, false), (1.5, true)] {
             let mut findings = Findings::new(Vec::new(), gpu.abilities.tiles);
             findings.against_cpu.insert(hf2q_graph::Interpreter.to_string(), ratio);
-            gpu.model_checks = Some(ModelChecks::new(None, findings));
+            gpu.model_checks = Some(ModelChecks::new(None, findings).into());
             assert_eq!(gpu.loses_to(&hf2q_graph::Interpreter, || unreachable!("it is stored")), want);
         }
     }
@@ -267,7 +276,7 @@ mod tests {
     #[ignore = "needs a GPU or lavapipe"]
     fn a_first_use_is_remembered_and_its_faults_are_avoided() {
         let folder = tempfile::tempdir().unwrap();
-        let open = || Gpu::open_remembering(true, Some(folder.path()), false).unwrap();
+        let open = || Gpu::open_remembering(AdapterChoice::Any, Some(folder.path()), false).unwrap();
         let (gpu, faults) = open();
         assert_eq!(faults, []);
         let files = files_in(folder.path(), &gpu.context.device.adapter_info());

@@ -3,7 +3,7 @@
 use hf2q_cpu::Cpu;
 use hf2q_engine::DeviceKind;
 pub use hf2q_gpu::Examination;
-use hf2q_gpu::{Gpu, Speed, SyntheticModel};
+use hf2q_gpu::{AdapterChoice, Gpu, Speed, SyntheticModel};
 use hf2q_graph::check;
 use serde::Serialize;
 
@@ -11,10 +11,8 @@ use crate::Error;
 
 /// Examines the GPU that models would run on, if there is one. With `thorough`, every block type runs in every shape.
 pub fn examine_gpu(device: DeviceKind, thorough: bool) -> Result<Option<Examination>, Error> {
-    let examined = match device {
-        DeviceKind::Cpu | DeviceKind::Reference => return Ok(None),
-        DeviceKind::Auto | DeviceKind::Gpu => Gpu::examine(device == DeviceKind::Gpu, thorough),
-    };
+    let Some(&choice) = device.adapters().first() else { return Ok(None) };
+    let examined = Gpu::examine(choice, thorough);
     match examined {
         Err(hf2q_gpu::Error::NoAdapter | hf2q_gpu::Error::OnlySoftware { .. })
             if device == DeviceKind::Auto =>
@@ -57,7 +55,7 @@ pub fn time_cpu() -> Result<DeviceSpeed, Error> {
 }
 
 pub fn time_gpu(device: DeviceKind) -> Result<DeviceSpeed, Error> {
-    let gpu = Gpu::open(device == DeviceKind::Gpu)?;
+    let gpu = Gpu::open(device.adapters().first().copied().unwrap_or(AdapterChoice::Hardware))?;
     let model = if gpu.is_software() { SyntheticModel::small() } else { SyntheticModel::usual() };
     Ok(DeviceSpeed::new(model.time(&gpu)?, gpu.read_bandwidth()?))
 }

@@ -36,8 +36,11 @@ fn models_run(device: &impl std::fmt::Display, memory: u64) -> String {
     format!("models run on {device}, in up to {}", Size(memory))
 }
 
-fn finding(Examination { device, memory, replaced, cases, failures, .. }: Examination) -> Finding {
+fn finding(Examination { device, adapters, memory, replaced, cases, failures, .. }: Examination) -> Finding {
     let mut lines = vec![models_run(&device, memory)];
+    if adapters.len() > 1 {
+        lines.push(format!("--device can name any of {}", adapters.join(", ")));
+    }
     lines.extend(
         replaced.iter().map(|kernels| format!("{kernels} give wrong results, so slower kernels stand in")),
     );

@@ -1,13 +1,13 @@
 //! Opens the device that the settings name, and chooses where each model runs.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use hf2q_cpu::Cpu;
-use hf2q_gpu::Gpu;
+use hf2q_gpu::{AdapterChoice, Gpu};
 use hf2q_graph::{Device, Interpreter, KvType};
 use hf2q_models::drafters::Drafting;
 
-use crate::device::offload::Offload;
+use super::arrange::Arranger;
 use crate::memory::budget::Placement;
 use crate::{Cache, DeviceKind, Error, Model, STEP_ROWS, Settings, Size, Workload};
 
@@ -15,30 +15,41 @@ use crate::{Cache, DeviceKind, Error, Model, STEP_ROWS, Settings, Size, Workload
 #[derive(Clone)]
 pub struct Compute {
     pub(crate) settings: Settings,
-    device: Arc<Mutex<Arc<dyn Device>>>,
-    /// Takes a model that does not fit a GPU which the user did not ask for.
-    fallback: Option<Arc<Cpu>>,
-    /// Takes the part of a model that does not fit a GPU.
-    overflow: Option<Overflow>,
+    /// The CPU, or the interpreter in its place.
+    cpu: Arc<dyn Device>,
+    /// Those that the settings name. Encoders and projectors use only the first.
+    gpus: Arc<Mutex<Vec<OpenGpu>>>,
+    /// The machine's other cards, once a model has proved too large for the best.
+    other_cards: Arc<Mutex<Option<Vec<OpenGpu>>>>,
+    /// Whether the first GPU's memory is the CPU's too.
+    is_unified: bool,
 }
 
-#[derive(Clone)]
-struct Overflow {
-    cpu: Arc<Cpu>,
-    /// Whether the GPU's memory is the CPU's too.
-    is_unified: bool,
+struct OpenGpu {
+    choice: AdapterChoice,
+    device: Arc<dyn Device>,
+}
+
+impl OpenGpu {
+    /// Opens it again if it was lost.
+    fn live(&mut self) -> Result<Arc<dyn Device>, Error> {
+        if self.device.is_lost() {
+            self.device = Arc::new(Gpu::open(self.choice)?);
+        }
+        Ok(self.device.clone())
+    }
 }
 
 impl std::fmt::Display for Compute {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.device.lock().unwrap_or_else(PoisonError::into_inner).fmt(f)
+        self.first_device().fmt(f)
     }
 }
 
 /// A hardware GPU that works, unless it is an integrated one that the CPU outruns.
-fn gpu_in_place_of(cpu: &Cpu) -> Option<Gpu> {
+fn gpu_in_place_of(cpu: &dyn Device) -> Option<Gpu> {
     use hf2q_gpu::Error::{NoAdapter, OnlySoftware};
-    match Gpu::open(false) {
+    match Gpu::open(AdapterChoice::Hardware) {
         Ok(gpu) if gpu.is_slower_than(cpu) => tracing::info!("using the CPU, which is faster than {gpu}"),
         Ok(gpu) => return Some(gpu),
         // Many machines have no GPU, but every Mac has one.
@@ -50,24 +61,38 @@ fn gpu_in_place_of(cpu: &Cpu) -> Option<Gpu> {
     None
 }
 
+/// Nobody asked for them, so one that does not work is passed over.
+fn open_other_cards() -> Vec<OpenGpu> {
+    let open = |choice| {
+        let opened =
+            Gpu::open(choice).inspect_err(|error| tracing::warn!("a card is left out, since {error}"));
+        Some(OpenGpu { choice, device: Arc::new(opened.ok()?) })
+    };
+    AdapterChoice::other_cards().into_iter().filter_map(open).collect()
+}
+
 impl Compute {
     pub fn open(settings: Settings) -> Result<Self, Error> {
-        let cpu = Arc::new(Cpu::new(settings.isa, settings.threads));
-        let gpu = match settings.device {
-            DeviceKind::Cpu | DeviceKind::Reference => None,
-            _ if settings.mac_kernels => Some(Gpu::open_like_a_mac()?),
-            DeviceKind::Gpu => Some(Gpu::open(true)?),
-            DeviceKind::Auto => gpu_in_place_of(&cpu),
+        let cpu: Arc<dyn Device> = match settings.device {
+            DeviceKind::Reference => Arc::new(Interpreter),
+            _ => Arc::new(Cpu::new(settings.isa, settings.threads)),
         };
-        let overflow =
-            gpu.as_ref().map(|gpu| Overflow { cpu: cpu.clone(), is_unified: gpu.has_unified_memory() });
-        let fallback = (gpu.is_some() && settings.device == DeviceKind::Auto).then(|| cpu.clone());
-        let device: Arc<dyn Device> = match gpu {
-            Some(gpu) => Arc::new(gpu),
-            None if settings.device == DeviceKind::Reference => Arc::new(Interpreter),
-            None => cpu,
+        let choices = settings.device.adapters();
+        let gpus: Vec<Gpu> = match settings.device {
+            _ if settings.mac_kernels && !choices.is_empty() => vec![Gpu::open_like_a_mac()?],
+            DeviceKind::Auto => gpu_in_place_of(&*cpu).into_iter().collect(),
+            _ => choices.iter().map(|&choice| Gpu::open(choice)).collect::<Result<_, _>>()?,
         };
-        Ok(Self { settings, device: Arc::new(Mutex::new(device)), fallback, overflow })
+        let is_unified = gpus.first().is_some_and(Gpu::has_unified_memory);
+        let gpus =
+            gpus.into_iter().zip(choices).map(|(gpu, choice)| OpenGpu { choice, device: Arc::new(gpu) });
+        Ok(Self {
+            settings,
+            cpu,
+            gpus: Arc::new(Mutex::new(gpus.collect())),
+            other_cards: Arc::default(),
+            is_unified,
+        })
     }
 
     /// The same device, of which a model may take this much.
@@ -95,85 +120,99 @@ impl Compute {
         &self,
         work: impl Fn(Arc<dyn Device>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        self.first_or_fallback(self.live_device(), work)
+        let first = self.live_gpus().map(|gpus| gpus.first().unwrap_or(&self.cpu).clone());
+        self.first_or_fallback(first, || self.cpu.clone(), work)
     }
 
-    /// [`Compute::on_device`], on a device that keeps part of `model` on the CPU if the GPU cannot hold it all.
+    /// [`Compute::on_device`], on a device that has been arranged to hold `model`.
     pub(crate) fn on_device_for<T>(
         &self,
         model: &Model,
         workload: &Workload,
         work: impl Fn(Arc<dyn Device>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let device = self
-            .live_device()
-            .map(|gpu| self.offload(&gpu, model, workload).map_or(gpu, |both| Arc::new(both)));
-        self.first_or_fallback(device, work)
-    }
-
-    fn offload(&self, gpu: &Arc<dyn Device>, model: &Model, workload: &Workload) -> Option<Offload> {
-        let Overflow { cpu, is_unified } = self.overflow.as_ref()?;
-        let host_bytes = match (is_unified, self.settings.memory) {
-            (false, _) => cpu.memory(),
-            (true, None) => cpu.memory().saturating_sub(gpu.memory()),
-            // A ceiling on memory that both use is not raised by moving weights.
-            (true, Some(_)) => return None,
-        };
-        let Err(Error::DoesNotFit { .. }) = Placement::new(&**gpu, model, &self.settings, workload) else {
-            return None;
-        };
-        Offload::fitting(&[gpu.clone(), cpu.clone()], host_bytes, model, &self.settings, workload)
+        let arranger = Arranger { model, settings: &self.settings, workload, cpu: &self.cpu };
+        let arranged = self.live_gpus().and_then(|mut gpus| {
+            let Some(best) = gpus.first() else { return Ok(arranger.on_cpu()) };
+            // Whoever sets a ceiling means to leave memory to other programs, and not to take more cards.
+            let may_add =
+                !matches!(self.settings.device, DeviceKind::Gpus(_)) && self.settings.memory.is_none();
+            if may_add && !best.uses_host_memory() && arranger.is_too_small(&**best) {
+                let mut others = self.other_cards.lock().unwrap_or_else(PoisonError::into_inner);
+                for other in others.get_or_insert_with(open_other_cards) {
+                    gpus.push(other.live()?);
+                }
+            }
+            Ok(arranger.on_gpus(&gpus, self.is_unified))
+        });
+        self.first_or_fallback(arranged, || arranger.on_cpu(), work)
     }
 
     fn first_or_fallback<T>(
         &self,
         first: Result<Arc<dyn Device>, Error>,
+        fallback: impl FnOnce() -> Arc<dyn Device>,
         work: impl Fn(Arc<dyn Device>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        match (first.and_then(&work), &self.fallback) {
-            (Err(error), Some(cpu)) => {
+        match first.and_then(&work) {
+            Err(error) if self.falls_back() => {
                 tracing::warn!("using the CPU, since {error}");
-                work(cpu.clone())
+                work(fallback())
             }
-            (done, _) => done,
+            done => done,
         }
     }
 
-    fn live_device(&self) -> Result<Arc<dyn Device>, Error> {
-        let mut device = self.device.lock().unwrap_or_else(PoisonError::into_inner);
-        if device.is_lost() {
-            *device = Arc::new(Gpu::open(self.settings.device == DeviceKind::Gpu)?);
-        }
-        Ok(device.clone())
+    /// Whether the CPU takes a model that fails on a GPU, which the user did not ask for.
+    fn falls_back(&self) -> bool {
+        self.settings.device == DeviceKind::Auto && self.has_gpu()
+    }
+
+    fn gpus(&self) -> MutexGuard<'_, Vec<OpenGpu>> {
+        self.gpus.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn live_gpus(&self) -> Result<Vec<Arc<dyn Device>>, Error> {
+        self.gpus().iter_mut().map(OpenGpu::live).collect()
+    }
+
+    fn first_device(&self) -> Arc<dyn Device> {
+        self.gpus().first().map_or(&self.cpu, |gpu| &gpu.device).clone()
     }
 
     /// How many requests a server of `model` should generate at once.
     pub fn usual_slots(&self, model: &Model, cache: Cache) -> usize {
-        let device = self.device.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        Placement::usual_slots(&*device, model, &self.settings, cache)
+        Placement::usual_slots(&*self.first_device(), model, &self.settings, cache)
     }
 
     pub fn has_gpu(&self) -> bool {
-        self.overflow.is_some()
+        !self.gpus().is_empty()
     }
 
     /// Whether what a model takes on the device is taken from the process's own memory.
     pub fn uses_host_memory(&self) -> bool {
-        self.device.lock().unwrap_or_else(PoisonError::into_inner).uses_host_memory()
+        self.first_device().uses_host_memory()
     }
 
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
 
-    /// The bytes that a model may take.
+    /// The bytes that a model may take on the first device.
     pub fn memory(&self) -> u64 {
-        self.settings.memory_of(self.device.lock().unwrap_or_else(PoisonError::into_inner).as_ref())
+        self.settings.memory_of(&*self.first_device())
+    }
+
+    /// Those on all the devices that the settings name.
+    pub fn total_memory(&self) -> u64 {
+        let of_gpus =
+            self.gpus().iter().map(|gpu| self.settings.memory_of(&*gpu.device)).reduce(u64::saturating_add);
+        of_gpus.unwrap_or_else(|| self.settings.memory_of(&*self.cpu))
     }
 
     /// The bytes that a model may take if it does not fit in [`memory`](Self::memory) and the CPU may take it.
     pub fn fallback_memory(&self) -> Option<u64> {
-        self.fallback.as_ref().map(|cpu| self.settings.memory_of(cpu.as_ref()))
+        self.falls_back().then(|| self.settings.memory_of(&*self.cpu))
     }
 
     /// The same model, whose memory plan has room for its projector, and whose images fit in that room.

@@ -1,4 +1,5 @@
 //! Where models run.
 
+mod arrange;
 pub(crate) mod compute;
-mod offload;
+mod split;

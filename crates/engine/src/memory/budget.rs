@@ -11,10 +11,14 @@ const PROCESS_BYTES: u64 = (48 << 20) + if cfg!(debug_assertions) { 34_000_000 }
 /// The metadata, the tokenizer and the grammars' tree.
 const BYTES_A_TOKEN: u64 = 1024;
 
+/// Unless a context is asked for, a model that does not fit leaves room for this one, which an agent's prompt needs.
+pub(crate) const USEFUL_CONTEXT: usize = 32_768;
 /// The most rows in a prefill step, on any device. A request that arrives during one waits for it.
 const MOST_PREFILL_ROWS: usize = 4096;
 /// Steps longer than [`STEP_ROWS`] may take one part in so many of what is spare.
 const PREFILL_SHARE: u64 = 8;
+/// That share beside an expert cache, where each step of a prompt brings in all the other experts.
+const CACHING_PREFILL_SHARE: u64 = 4;
 /// The requests that generate at once: on any device, and at most on one that long steps suit.
 const USUAL_SLOTS: usize = 8;
 const MOST_SLOTS: usize = 32;
@@ -41,9 +45,17 @@ impl Placement {
         let tokens = usual.plan.context * usual.limits.sequences;
         let wanted = device.prefill_rows(&usual.graph).unwrap_or(STEP_ROWS);
         let mut rows = wanted.min(MOST_PREFILL_ROWS).min(tokens.next_power_of_two());
+        let is_worth = |longer: MemoryPlan| match usual.plan.expert_cache {
+            0 => is_affordable(longer, usual.plan, PREFILL_SHARE),
+            cache => {
+                let spare = usual.plan.ceiling - usual.plan.weights + cache;
+                longer.buffers <= usual.plan.buffers + spare / CACHING_PREFILL_SHARE
+                    && longer.context >= USEFUL_CONTEXT.min(usual.plan.context / 2)
+            }
+        };
         while rows > STEP_ROWS {
             match with_rows(rows) {
-                Ok(longer) if is_affordable(longer.plan, usual.plan, PREFILL_SHARE) => return Ok(longer),
+                Ok(longer) if is_worth(longer.plan) => return Ok(longer),
                 _ => rows /= 2,
             }
         }
@@ -99,8 +111,9 @@ impl Placement {
         };
 
         let ceiling = settings.memory_of(device);
-        let weights = device.weight_bytes(&graph);
-        let mut buffers = Buffers::unfused_bytes(&graph, limits) + model.reserved();
+        let expert_cache = device.expert_cache().map_or(0, |size| size.bytes);
+        let weights = device.weight_bytes(&graph) + expert_cache;
+        let mut buffers = device.buffer_bytes(Buffers::unfused_bytes(&graph, limits) + model.reserved());
         if device.uses_host_memory() {
             buffers += PROCESS_BYTES + BYTES_A_TOKEN * model.vocab_size() as u64 + sizing.spare_unit_bytes();
         }
@@ -136,6 +149,7 @@ impl Placement {
         let plan = MemoryPlan {
             ceiling,
             weights,
+            expert_cache,
             buffers,
             state: device.state_bytes(&layout),
             least_state,

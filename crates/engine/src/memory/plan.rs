@@ -23,6 +23,8 @@ pub enum Cache {
 pub struct MemoryPlan {
     pub ceiling: u64,
     pub weights: u64,
+    /// The share of `weights` that caches experts whose home is elsewhere.
+    pub expert_cache: u64,
     /// A step's values, and where the device's memory is the host's, the rest of the process.
     pub buffers: u64,
     pub state: u64,

@@ -55,6 +55,13 @@ impl SpeculationPlan {
                 tracing::debug!("trying without a drafter: {error}");
                 planned(settings, false).or_else(|_| planned(Speculation::OFF, false))
             }
+            // Nor may a drafter that nobody asked for be why experts leave the device.
+            Ok((speculation, plan)) if plan.expert_cache > 0 && is_optional(model, settings) => {
+                let holds_all = |(_, plan): &(Self, MemoryPlan)| plan.expert_cache == 0;
+                let mut plainer =
+                    [settings, Speculation::OFF].into_iter().flat_map(|own| planned(own, false));
+                Ok(plainer.find(holds_all).unwrap_or((speculation, plan)))
+            }
             fullest => fullest,
         }
     }

@@ -1,4 +1,6 @@
-//! Finds the best adapter, and what its kernels may rely on.
+//! Finds the adapters, and what their kernels may rely on.
+
+use std::collections::HashSet;
 
 use wgpu::{Adapter, Backend, Backends, CooperativeScalarType, DeviceType, Features};
 
@@ -174,7 +176,64 @@ pub fn matrices_of(adapter: &Adapter) -> Vec<Matrix> {
     subgroup_sizes(&adapter.get_info()).into_iter().filter_map(best_with).collect()
 }
 
-pub fn best(allow_software: bool) -> Result<Adapter, Error> {
+/// Which adapter to open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AdapterChoice {
+    /// The best, unless that is a software renderer.
+    Hardware,
+    /// The best of any kind.
+    Any,
+    /// By its place among them all, from the best on.
+    Numbered(usize),
+}
+
+impl AdapterChoice {
+    pub(crate) fn adapter(self) -> Result<Adapter, Error> {
+        let adapters = ranked();
+        let first = adapters.first().ok_or(Error::NoAdapter)?;
+        match self {
+            Self::Hardware if first.get_info().device_type == DeviceType::Cpu => {
+                Err(Error::OnlySoftware { name: first.get_info().name })
+            }
+            Self::Hardware | Self::Any => Ok(first.clone()),
+            Self::Numbered(number) => adapters
+                .get(number)
+                .cloned()
+                .ok_or_else(|| Error::NoSuchAdapter { number, known: names(&adapters).join(", ") }),
+        }
+    }
+
+    /// The graphics cards beside the best. A card that two drivers offer counts once.
+    pub fn other_cards() -> Vec<Self> {
+        let mut buses = HashSet::new();
+        let is_new_card = |(_, adapter): &(usize, Adapter)| {
+            let info = adapter.get_info();
+            info.device_type == DeviceType::DiscreteGpu && buses.insert(info.device_pci_bus_id)
+        };
+        ranked()
+            .into_iter()
+            .enumerate()
+            .filter(is_new_card)
+            .skip(1)
+            .map(|(nth, _)| Self::Numbered(nth))
+            .collect()
+    }
+
+    /// Each adapter's number and name.
+    pub(crate) fn names() -> Vec<String> {
+        names(&ranked())
+    }
+}
+
+fn names(adapters: &[Adapter]) -> Vec<String> {
+    adapters
+        .iter()
+        .enumerate()
+        .map(|(nth, adapter)| format!("gpu:{nth} ({})", adapter.get_info().name))
+        .collect()
+}
+
+fn ranked() -> Vec<Adapter> {
     native::prepare();
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
         backends: BACKENDS,
@@ -191,13 +250,9 @@ pub fn best(allow_software: bool) -> Result<Adapter, Error> {
         };
         (kind, std::cmp::Reverse(memory(adapter)))
     };
-    let adapters = pollster::block_on(instance.enumerate_adapters(BACKENDS));
-    let adapter = adapters.into_iter().min_by_key(rank).ok_or(Error::NoAdapter)?;
-    let info = adapter.get_info();
-    if info.device_type == DeviceType::Cpu && !allow_software {
-        return Err(Error::OnlySoftware { name: info.name });
-    }
-    Ok(adapter)
+    let mut adapters = pollster::block_on(instance.enumerate_adapters(BACKENDS));
+    adapters.sort_by_key(rank);
+    adapters
 }
 
 /// Most of the card's own memory, or of the share of the machine's that a GPU without any may take.
@@ -208,6 +263,11 @@ pub fn memory(adapter: &Adapter) -> u64 {
 /// [`memory`], or less if other programs hold so much that the driver's budget is lower.
 pub fn available_memory(adapter: &Adapter) -> u64 {
     within_budget(memory(adapter), native::budget(adapter))
+}
+
+/// Most of what the system lets a card map of the host's memory.
+pub fn pinned_memory(adapter: &Adapter) -> u64 {
+    native::host_heap(adapter).map_or(0, |heap| heap / 16 * 15)
 }
 
 fn within_budget(memory: u64, budget: Option<u64>) -> u64 {

@@ -185,6 +185,9 @@ pub fn full(gpu: &Gpu, every_shape: bool) -> (usize, Vec<String>) {
     }
     checks.push(Box::new(|| long_step(gpu)));
     checks.push(Box::new(|| sampling(gpu)));
+    if gpu.context.pinned_memory > 0 {
+        checks.push(Box::new(|| check::expert_cache(&gpu.with(gpu.abilities))));
+    }
     for tiles in gpu.abilities.tiles.variants(gpu.abilities.matrix) {
         checks.push(Box::new(move || same_bits(gpu, tiles, &gated_matmul(48), &EVERY_WIDTH)));
     }

@@ -27,6 +27,8 @@ pub struct Context {
     pub keep_alive: KeepAlive,
     pub binding_bytes: u64,
     pub memory: u64,
+    /// The most that [`Context::pinned`] buffers may take together.
+    pub pinned_memory: u64,
     pub pipeline_file: Option<PipelineFile>,
     /// Each matrix's pieces, packed or in its file's layout.
     pub matrices: PackedWeights<Vec<Buffer>>,
@@ -43,7 +45,9 @@ impl Context {
         abilities: Abilities,
         files: Option<AdapterFiles>,
     ) -> Result<Self, crate::Error> {
-        let welcome = adapter.features() & (Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE);
+        let welcome =
+            Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE | Features::MAPPABLE_PRIMARY_BUFFERS;
+        let welcome = adapter.features() & welcome;
         let matrices = if abilities.matrix.is_some() { MATRIX_FEATURES } else { Features::empty() };
         let descriptor = wgpu::DeviceDescriptor {
             required_features: Features::IMMEDIATES | matrices | welcome,
@@ -76,6 +80,7 @@ impl Context {
             keep_alive: KeepAlive::default(),
             binding_bytes: abilities.binding_bytes,
             memory: adapter::available_memory(adapter),
+            pinned_memory: adapter::pinned_memory(adapter),
             matrices: PackedWeights::default(),
             matrices_in_place: PackedWeights::default(),
             vectors: PackedWeights::default(),
@@ -116,6 +121,11 @@ impl Context {
     pub fn storage(&self, what: &str, bytes: u64) -> Result<Buffer, Error> {
         self.require_binding(what, bytes)?;
         self.buffer(what, bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC)
+    }
+
+    /// A buffer in the host's memory that kernels can read. wgpu puts one there if the host could read it too.
+    pub fn pinned(&self, what: &str, bytes: u64) -> Result<Buffer, Error> {
+        self.buffer(what, bytes, BufferUsages::STORAGE | BufferUsages::MAP_READ)
     }
 
     /// Refuses a size that no kernel can bind.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use hf2q_graph::check::{self, Case};
-use hf2q_graph::{Error, Function, Graph, KvType, Mask, Op, Score};
+use hf2q_graph::{Device, Error, Function, Graph, KvType, Mask, Op, Score};
 use hf2q_quant::BlockType;
 
 use super::adapter::Abilities;
@@ -13,8 +13,9 @@ use super::checks;
 use super::stored::{AdapterFiles, Findings, PassedWith};
 use crate::Gpu;
 
-/// The one check that is no case of `hf2q_graph::check`.
+/// The checks that are no cases of `hf2q_graph::check`.
 const SAMPLING: &str = "sampling";
+const EXPERT_CACHE: &str = "expert cache";
 
 pub struct ModelChecks {
     files: Option<AdapterFiles>,
@@ -28,7 +29,9 @@ impl ModelChecks {
 
     /// Those with which `gpu` computes everything in `graph` rightly.
     pub fn abilities_for(&self, gpu: &Gpu, graph: &Graph, kv_type: KvType) -> Result<Abilities, Error> {
-        self.settle(gpu.abilities, &names_for(graph, kv_type), |unchecked| {
+        let mut names = names_for(graph, kv_type);
+        names.extend(gpu.expert_cache().map(|_| EXPERT_CACHE.to_owned()));
+        self.settle(gpu.abilities, &names, |unchecked| {
             let cases = &cases_for(graph);
             checks::in_parallel(unchecked, |_, name| {
                 fast_or_plain(gpu.abilities, |abilities| run(&gpu.with(abilities), cases, name))
@@ -109,7 +112,11 @@ fn fast_or_plain(
 }
 
 fn run(gpu: &Gpu, cases: &BTreeMap<String, Case>, name: &str) -> Result<(), String> {
-    if name == SAMPLING { checks::sampling(gpu) } else { check::against_interpreter(gpu, &cases[name]) }
+    match name {
+        SAMPLING => checks::sampling(gpu),
+        EXPERT_CACHE => check::expert_cache(gpu),
+        _ => check::against_interpreter(gpu, &cases[name]),
+    }
 }
 
 /// By name, among them all that [`names_for`] gives.
@@ -268,7 +275,7 @@ mod tests {
             let checks = unchecked();
             let passed = names_for(&graph, KvType::F16).into_iter().map(|name| (name, PassedWith::Fast));
             checks.findings.lock().unwrap().passed.extend(passed);
-            gpu.model_checks = Some(checks);
+            gpu.model_checks = Some(checks.into());
             let mut trial = Trial::new(&gpu, &graph, KvType::F16).unwrap();
             let batch = trial.next_batch(&[300], |_| true);
             format!("{:?}", trial.plan().profile(&batch).unwrap())
@@ -283,7 +290,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let mut gpu = Gpu::open_with(true, GpuOptions::default()).unwrap();
         let files = AdapterFiles::new(folder.path(), &gpu.context.device.adapter_info(), "");
-        gpu.model_checks = Some(ModelChecks { files: Some(files.clone()), ..unchecked() });
+        gpu.model_checks = Some(ModelChecks { files: Some(files.clone()), ..unchecked() }.into());
         let weight = Random::new(5).matrix(BlockType::Q5_0, [32, 32]);
         let graph = Graph::build(|g| g.input(32).matmul(&weight).rope(&Rope::new(Pairs::Halves, 32, 1e4)));
         Trial::new(&gpu, &graph, KvType::F16).unwrap();

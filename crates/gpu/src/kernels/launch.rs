@@ -24,6 +24,12 @@ pub struct Launch {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Grid {
     Once,
+    /// Once. Past this many rows every expert is fetched, so further ones add no work.
+    Fetch {
+        most_rows: usize,
+        /// Whether it is to run beside the next kernel, which needs nothing of it.
+        is_ahead: bool,
+    },
     Rows {
         each: usize,
     },
@@ -89,7 +95,7 @@ impl Launch {
     fn outer_counts(self, shape: StepShape) -> [usize; 2] {
         let rows = shape.row_count(self.rows);
         let (first, third) = match self.grid {
-            Grid::Once => (1, 1),
+            Grid::Once | Grid::Fetch { .. } => (1, 1),
             Grid::Rows { each } => (rows.div_ceil(each), 1),
             Grid::Layers(layers) => (rows, layers),
             Grid::RowsUpTo(most) => (rows.min(most), 1),
@@ -103,7 +109,19 @@ impl Launch {
     }
 
     pub fn multiplications(self, shape: StepShape) -> u64 {
-        let [own, each_earlier] = self.work.map(|work| work as u64);
-        (own + each_earlier * (shape.pages * PAGE_ROWS) as u64) * shape.row_count(self.rows) as u64
+        let most_rows = if let Grid::Fetch { most_rows, .. } = self.grid { most_rows } else { usize::MAX };
+        let rows = shape.row_count(self.rows).min(most_rows);
+        self.row_work(shape.pages * PAGE_ROWS) * rows as u64
+    }
+
+    /// The multiplications for a row whose sequence is this long.
+    pub fn row_work(self, length: usize) -> u64 {
+        self.work[0] as u64 + self.work[1] as u64 * length as u64
+    }
+
+    /// wgpu puts a barrier before a dispatch unless its pass has not used its written buffers yet. So two run side by
+    /// side only at the start of a pass.
+    pub fn starts_a_pass(self) -> bool {
+        matches!(self.grid, Grid::Fetch { is_ahead: true, .. })
     }
 }

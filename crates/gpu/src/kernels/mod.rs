@@ -27,6 +27,7 @@ use self::launch::Launch;
 use self::step::StepLayout;
 use self::task::{FusedTask, Fusion, Mode, NARROW_ROWS, OperandForm};
 use crate::device::adapter::Abilities;
+use crate::weights::expert_cache::{CacheBuffer, CacheLayout};
 
 pub struct GpuKernel {
     pub template: &'static str,
@@ -59,6 +60,7 @@ pub enum Resource {
         piece: usize,
         in_place: bool,
     },
+    Experts(CacheBuffer),
     /// A codebook, or a number that would otherwise give each layer a kernel of its own.
     Constants(Vec<u32>),
     KvCache {
@@ -78,6 +80,7 @@ pub enum ScratchBuffer {
     Operand(OperandForm, usize),
     Factors(OperandForm, usize),
     Groups,
+    Fetches,
     Partials,
     Merits,
     Peaks,
@@ -99,13 +102,14 @@ pub struct KernelSetting<'a> {
     pub mode: Mode,
     pub limits: PlanLimits,
     pub step: &'a StepLayout,
+    pub experts: &'a CacheLayout,
 }
 
 impl KernelSetting<'_> {
     pub fn kernels_of(self, fusion: &Fusion) -> Result<Vec<GpuKernel>, Error> {
         let mut kernels = Vec::new();
         for task in &fusion.tasks {
-            kernels.extend(FusedGraph { setting: self, inlined: &fusion.inlined }.kernels(task)?);
+            FusedGraph { setting: self, inlined: &fusion.inlined }.add_kernels(task, &mut kernels)?;
         }
         Ok(pairs::join(kernels))
     }
@@ -137,14 +141,18 @@ struct FusedGraph<'a> {
 }
 
 impl<'a> FusedGraph<'a> {
-    fn kernels(self, task: &FusedTask) -> Result<Vec<GpuKernel>, Error> {
-        Ok(match task {
+    fn add_kernels(self, task: &FusedTask, kernels: &mut Vec<GpuKernel>) -> Result<(), Error> {
+        let own = match task {
             FusedTask::Map(epilogue) => vec![rows::map(self, epilogue)?],
             FusedTask::Norms(epilogues) => vec![rows::norms(self, epilogues)],
             FusedTask::Stage(operand) => vec![matmul::stage(self, operand)],
             FusedTask::Group(routed, precision) => {
                 let tile_rows = matmul::expert_tile_rows(self, *routed, *precision);
                 vec![experts::group(self, *routed, tile_rows)?]
+            }
+            &FusedTask::Fetch(routed, bank) => {
+                experts::cache::bring(kernels, self, routed, bank);
+                return Ok(());
             }
             FusedTask::Matmuls { operand, kind, epilogues } => {
                 matmul::kernels(self, operand, *kind, epilogues)?
@@ -166,7 +174,9 @@ impl<'a> FusedGraph<'a> {
                 }
                 _ => vec![attention::flash(self, *id)?],
             },
-        })
+        };
+        kernels.extend(own);
+        Ok(())
     }
 
     fn op(self, id: ValueId) -> &'a Op {

@@ -42,7 +42,7 @@ fn are_alike(a: &GpuKernel, b: &GpuKernel) -> bool {
         && a.bindings.len() + b.bindings.len() <= MOST_BINDINGS
 }
 
-fn must_stay_in_order(a: &GpuKernel, b: &GpuKernel) -> bool {
+pub fn must_stay_in_order(a: &GpuKernel, b: &GpuKernel) -> bool {
     let clash = |a: &Binding, b: &Binding| {
         (a.is_written || b.is_written)
             && match (&a.resource, &b.resource) {
@@ -50,6 +50,7 @@ fn must_stay_in_order(a: &GpuKernel, b: &GpuKernel) -> bool {
                 (Resource::KvCache { cache: a, .. }, Resource::KvCache { cache: b, .. }) => a == b,
                 (Resource::Recurrent(a), Resource::Recurrent(b)) => a == b,
                 (Resource::Scratch(a, _), Resource::Scratch(b, _)) => a == b,
+                (Resource::Experts(a), Resource::Experts(b)) => a == b,
                 _ => false,
             }
     };

@@ -89,6 +89,8 @@ pub enum FusedTask {
     Stage(Operand),
     /// Sorts the picks of a route by expert, for tiled matmuls of this precision.
     Group(Routed, Precision),
+    /// Brings the experts of a route into the expert cache, from the bank of this number.
+    Fetch(Routed, usize),
     /// The origins of an epilogue are one matmul, or a gate's and its up's.
     Matmuls { operand: Operand, kind: MatmulKind, epilogues: Vec<Epilogue> },
     /// Leaves each span's result for a `Map` to merge.

@@ -18,6 +18,8 @@ const KERNELS: &[(&str, &str)] = &files![
     "attention/attend_span.wgsl",
     "attention/flash_attention.wgsl",
     "attention/select.wgsl",
+    "experts/admit.wgsl",
+    "experts/fetch.wgsl",
     "experts/group.wgsl",
     "experts/route.wgsl",
     "matmul/matmul_matrix.wgsl",

@@ -14,6 +14,7 @@ use crate::device::context::Context;
 use crate::device::residency::ResidencySet;
 use crate::kernels::pipelines::Pipelines;
 use crate::kernels::{Resource, ScratchBuffer};
+use crate::weights::expert_cache::{CacheLayout, ExpertCache};
 use crate::weights::{self, in_place, repacked};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -30,6 +31,7 @@ pub struct BufferPool(Arc<Mutex<HashMap<(Purpose, usize), Buffer>>>);
 pub struct Memory {
     pub context: Arc<Context>,
     pub pipelines: Arc<Pipelines>,
+    experts: Arc<ExpertCache>,
 
     pub step: Buffer,
     pub draws: Buffer,
@@ -57,6 +59,7 @@ impl Memory {
         Self {
             context: gpu.context.clone(),
             pipelines: gpu.pipelines.clone(),
+            experts: gpu.experts.clone(),
             step,
             draws,
             pool,
@@ -106,6 +109,7 @@ impl Memory {
                 Entry::Occupied(entry) => entry.get().clone(),
                 Entry::Vacant(entry) => entry.insert(context.filled("a kernel's constants", words)?).clone(),
             },
+            Resource::Experts(which) => self.experts.buffer(context, *which)?,
             Resource::Scratch(scratch, bytes) => self.pooled(Purpose::Scratch(*scratch), *bytes)?,
             Resource::Vector(weight) => {
                 let vector =
@@ -126,14 +130,17 @@ impl Memory {
     }
 }
 
-/// What a graph's weights take on the device. The tables that the host reads are not there.
-pub fn weight_bytes(graph: &Graph) -> u64 {
+/// What a graph's weights take on the device. The tables that the host reads are not there, nor are cached experts.
+pub fn weight_bytes(graph: &Graph, experts: &CacheLayout) -> u64 {
     let mut seen = HashSet::new();
     let mut bytes = 0;
     for node in graph.nodes().iter().filter(|node| !is_uploaded(&node.op)) {
         let is_matrix = matches!(node.op, Op::Matmul { .. } | Op::RoutedMatmul { .. });
         for weight in node.op.weights() {
             if !seen.insert((weight.identity(), is_matrix)) {
+                continue;
+            }
+            if is_matrix && experts.place_of(weight).is_some() {
                 continue;
             }
             bytes += if is_matrix {

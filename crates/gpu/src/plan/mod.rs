@@ -37,6 +37,7 @@ use crate::kernels::KernelSetting;
 use crate::kernels::sampling::draws::DrawTable;
 use crate::kernels::step::{StepLayout, StepShape};
 use crate::kernels::task::{MEDIUM_ROWS, Mode};
+use crate::weights::expert_cache::ExpertCache;
 
 /// For this many steps after one is read, taps come back with the output, and so cost no wait of their own.
 const TAP_STEPS: usize = 8;
@@ -50,6 +51,7 @@ struct Source {
     layout: StateLayout,
     limits: PlanLimits,
     step: StepLayout,
+    experts: Arc<ExpertCache>,
     /// The values that the host writes before each step.
     inputs: Vec<ValueId>,
 }
@@ -64,6 +66,7 @@ impl Source {
             layout,
             limits,
             step: StepLayout::new(graph, abilities),
+            experts: Arc::default(),
             inputs,
         }
     }
@@ -71,7 +74,17 @@ impl Source {
     fn setting(&self, mode: Mode) -> KernelSetting<'_> {
         let &Self { ref graph, abilities, ref layout, limits, ref step, .. } = self;
         let &StateLayout { kv_type, pages, window_pages, .. } = layout;
-        KernelSetting { graph, abilities, kv_type, pages, window_pages, mode, limits, step }
+        KernelSetting {
+            graph,
+            abilities,
+            kv_type,
+            pages,
+            window_pages,
+            mode,
+            limits,
+            step,
+            experts: &self.experts.layout,
+        }
     }
 
     fn outline(&self, mode: Mode) -> Result<ProgramOutline, Error> {
@@ -130,7 +143,7 @@ impl GpuPlan {
             return Err(Error::ForeignState);
         }
         let rules = BatchRules::new(graph, &layout, limits)?;
-        let source = Source::new(graph, abilities, layout, limits);
+        let source = Source { experts: gpu.experts.clone(), ..Source::new(graph, abilities, layout, limits) };
         let widest_input = source.inputs.iter().map(|&id| graph.node(id).width).max().unwrap_or(0);
         let step_buffer = context.storage(
             "a step's description",
@@ -249,6 +262,7 @@ impl GpuPlan {
         }
         context.keep_alive.extend();
         self.started = Some(Instant::now());
+        let _turn = self.source.experts.turn();
         let submit = |pass| context.queue.submit_pass(pass);
         if self.ahead.is_empty() {
             self.programs[self.program].encode(context, self.shape).for_each(submit);
@@ -385,6 +399,7 @@ impl Plan for GpuPlan {
         self.rules.check(batch)?;
         self.checked(|plan, context, state| {
             plan.upload(context, state, batch)?;
+            let _turn = plan.source.experts.turn();
             timing::profile(
                 context,
                 &plan.programs[plan.program],

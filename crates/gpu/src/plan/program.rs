@@ -151,8 +151,9 @@ impl GpuProgram {
             let encoded = context.queue.encode_pass(|pass| {
                 let mut count = 0;
                 let mut work = 0;
-                while let Some((dispatch, slice)) = waiting.next_if(|(_, slice)| {
-                    count == 0 || (count < most && work + slice.multiplications <= most_work)
+                while let Some((dispatch, slice)) = waiting.next_if(|(dispatch, slice)| {
+                    let has_room = count < most && work + slice.multiplications <= most_work;
+                    count == 0 || (has_room && !dispatch.launch.starts_a_pass())
                 }) {
                     dispatch.encode(pass, &slice);
                     count += 1;

@@ -12,11 +12,12 @@ use super::fusion::fuse;
 use crate::device::adapter::Abilities;
 use crate::device::tiles::{MANY_OUTPUTS, Matrix, TileChoice, Tiles, prefill_rows};
 use crate::kernels::launch::{Grid, Launch};
-use crate::kernels::pairs::{MOST_BINDINGS, PAIR};
+use crate::kernels::pairs::{MOST_BINDINGS, PAIR, must_stay_in_order};
 use crate::kernels::step::{StepLayout, StepShape};
 use crate::kernels::task::Mode;
 use crate::kernels::templates::source_of;
 use crate::kernels::{GpuKernel, KernelSetting};
+use crate::weights::expert_cache::CacheLayout;
 
 pub(super) fn apple() -> Abilities {
     Abilities::imagined(Some(Matrix::APPLE))
@@ -37,6 +38,16 @@ pub(super) fn amd() -> Abilities {
 }
 
 fn kernels(graph: &Graph, abilities: Abilities, kv_type: KvType, mode: Mode) -> Vec<GpuKernel> {
+    kernels_caching(graph, abilities, kv_type, mode, &CacheLayout::default())
+}
+
+fn kernels_caching(
+    graph: &Graph,
+    abilities: Abilities,
+    kv_type: KvType,
+    mode: Mode,
+    experts: &CacheLayout,
+) -> Vec<GpuKernel> {
     let step = &StepLayout::new(graph, abilities);
     let setting = KernelSetting {
         graph,
@@ -47,6 +58,7 @@ fn kernels(graph: &Graph, abilities: Abilities, kv_type: KvType, mode: Mode) -> 
         mode,
         limits: Trial::LIMITS,
         step,
+        experts,
     };
     setting.kernels_of(&fuse(setting)).unwrap()
 }
@@ -251,7 +263,7 @@ fn unrolled_kernels_are_valid_and_translate_to_metal() {
 fn apples_compiler_takes_every_kernel() {
     use objc2_metal::MTLDevice;
 
-    let adapter = crate::device::adapter::best(true).unwrap();
+    let adapter = crate::AdapterChoice::Any.adapter().unwrap();
     #[allow(unsafe_code)]
     // SAFETY: the device is live while `adapter` is, and is not destroyed here.
     let device = unsafe { adapter.as_hal::<wgpu::hal::api::Metal>() }.unwrap().raw_device().clone();
@@ -411,6 +423,7 @@ fn the_kernels_that_draw_are_valid_and_translate_to_metal() {
         mode,
         limits: Trial::LIMITS,
         step,
+        experts: &CacheLayout::default(),
     };
     for kernel in setting.sampling_kernels().iter() {
         check(kernel, abilities).unwrap();
@@ -449,4 +462,20 @@ fn a_layer_decodes_in_six_dispatches() {
     let kernels = kernels(&graph, nvidia(), KvType::F16, Mode::of(1, 1));
     // One more makes the first operand. The head takes two: one for the output rows, and its matmul.
     assert_eq!(kernels.len(), 1 + 3 * 6 + 2);
+}
+
+#[test]
+fn only_a_long_step_fetches_experts_ahead_and_each_part_beside_other_work() {
+    let graph = hf2q_graph::check::mixture(&[BlockType::Q8_0; 3], 16);
+    let experts = CacheLayout::new(&graph, 0, u64::MAX, u64::MAX);
+    for rows in [1, 9, 70, 600] {
+        let kernels = kernels_caching(&graph, nvidia(), KvType::F16, Mode::of(rows, 1), &experts);
+        for kernel in kernels.iter().filter(|kernel| ["admit.wgsl", "fetch.wgsl"].contains(&kernel.template))
+        {
+            check(kernel, nvidia()).unwrap();
+        }
+        let ahead: Vec<_> = kernels.windows(2).filter(|pair| pair[0].launch.starts_a_pass()).collect();
+        assert_eq!(ahead.len(), if rows == 600 { 3 * 6 } else { 0 });
+        assert!(ahead.iter().all(|pair| !must_stay_in_order(&pair[0], &pair[1])));
+    }
 }

@@ -160,7 +160,6 @@ mod tests {
     use hf2q_quant::BlockType;
 
     use super::*;
-    use crate::device::adapter;
     use crate::device::checks::{every_layout, same_bits};
     use crate::device::tiles::Tiles;
     use crate::{Gpu, GpuOptions};
@@ -242,7 +241,7 @@ mod tests {
 
         file.seek(std::io::SeekFrom::Start(HEADER as u64)).unwrap();
         file.write_all(second.bytes()).unwrap();
-        let sees_the_file = native::can_wrap(&adapter::best(true).unwrap());
+        let sees_the_file = native::can_wrap(&crate::AdapterChoice::Any.adapter().unwrap());
         assert!(
             from_the_file.run(&steps).unwrap() == trials[usize::from(sees_the_file)].run(&steps).unwrap()
         );

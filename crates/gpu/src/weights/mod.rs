@@ -1,6 +1,7 @@
 //! Puts weights on the device, repacked or in their file's layout. `weights.wgsl` reads either.
 //! A matrix that is larger than a buffer is cut into *pieces* of whole rows.
 
+pub mod expert_cache;
 pub mod formats;
 pub mod in_place;
 pub mod repacked;

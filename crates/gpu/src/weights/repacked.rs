@@ -18,13 +18,22 @@ use crate::device::context::Context;
 const THREAD_BYTES: usize = 2 << 20;
 
 pub fn upload_piece(context: &Context, weight: &Weight, piece: Range<usize>) -> Result<Buffer, Error> {
-    let fields = format_of(weight)?.fields;
     let buffer = context.storage(weight.name(), packed_bytes(weight, piece.len()) as u64)?;
-    write_in_chunks(context, weight, &buffer, piece.clone(), |rows, chunk| {
+    write_piece(context, weight, piece, &buffer)?;
+    Ok(buffer)
+}
+
+pub fn write_piece(
+    context: &Context,
+    weight: &Weight,
+    piece: Range<usize>,
+    buffer: &Buffer,
+) -> Result<(), Error> {
+    let fields = format_of(weight)?.fields;
+    write_in_chunks(context, weight, buffer, piece.clone(), |rows, chunk| {
         pack(weight, fields, rows.clone(), chunk);
         packed_bytes(weight, rows.start - piece.start)
-    })?;
-    Ok(buffer)
+    })
 }
 
 #[cfg(all(test, target_os = "linux"))]

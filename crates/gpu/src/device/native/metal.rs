@@ -30,6 +30,11 @@ pub fn heap(adapter: &Adapter) -> Option<u64> {
     Some(adapter.raw_device().recommendedMaxWorkingSetSize())
 }
 
+/// Apple's GPUs have no memory but the host's.
+pub fn host_heap(_: &Adapter) -> Option<u64> {
+    None
+}
+
 /// Metal's limit does not change with what other programs hold.
 pub fn budget(_: &Adapter) -> Option<u64> {
     None

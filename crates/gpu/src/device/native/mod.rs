@@ -12,7 +12,7 @@ use std::ptr::NonNull;
 
 use hf2q_graph::Weight;
 
-pub use system::{budget, can_wrap, heap, open, prepare, residency_set, wrap};
+pub use system::{budget, can_wrap, heap, host_heap, open, prepare, residency_set, wrap};
 
 pub fn page_bytes() -> usize {
     #[cfg(unix)]

@@ -20,15 +20,27 @@ pub fn residency_set<'b>(_: &Device, _: impl Iterator<Item = &'b Buffer>) -> Opt
     None
 }
 
-/// The size of the card's own memory.
-pub fn heap(adapter: &Adapter) -> Option<u64> {
+fn memory_properties(adapter: &Adapter) -> Option<vk::PhysicalDeviceMemoryProperties> {
     // SAFETY: the handles are live while `adapter` is, and the query neither changes nor destroys them.
-    let properties = unsafe {
+    unsafe {
         let adapter = adapter.as_hal::<Vulkan>()?;
         let instance = adapter.shared_instance().raw_instance();
-        instance.get_physical_device_memory_properties(adapter.raw_physical_device())
-    };
+        Some(instance.get_physical_device_memory_properties(adapter.raw_physical_device()))
+    }
+}
+
+/// The size of the card's own memory.
+pub fn heap(adapter: &Adapter) -> Option<u64> {
+    let properties = memory_properties(adapter)?;
     Some(properties.memory_heaps[own_heap(&properties)?].size)
+}
+
+/// The size of the memory that the host caches and the GPU can read.
+pub fn host_heap(adapter: &Adapter) -> Option<u64> {
+    let properties = memory_properties(adapter)?;
+    let is_cached = |ty: &&vk::MemoryType| ty.property_flags.contains(vk::MemoryPropertyFlags::HOST_CACHED);
+    let ty = properties.memory_types_as_slice().iter().find(is_cached)?;
+    Some(properties.memory_heaps[ty.heap_index as usize].size)
 }
 
 fn own_heap(properties: &vk::PhysicalDeviceMemoryProperties) -> Option<usize> {

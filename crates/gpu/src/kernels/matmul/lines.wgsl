@@ -37,7 +37,13 @@ fn has_work_{{ id }}(lines: Lines) -> bool {
 }
 
 fn weight_row_{{ id }}(lines: Lines, output: u32) -> u32 {
+    #if part.index
+    // The buffer is the expert cache's.
+    let slot = {{ part.index }}[{{ index_head }}u + min(lines.expert, EXPERTS - 1u)];
+    return slot * {{ part.outputs }}u + min(output, {{ part.outputs - 1 }}u);
+    #else
     return clamp(lines.expert * {{ part.outputs }}u + output, {{ part.first_row }}u, {{ part.end_row - 1 }}u) - {{ part.first_row }}u;
+    #endif
 }
 
 // A cell that holds nothing is given a row past the last.

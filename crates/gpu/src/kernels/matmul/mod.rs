@@ -16,7 +16,8 @@ use super::experts::{groups, picks};
 use super::launch::Grid;
 use super::operand::{PLAIN_DEPTH, buffer_of, factors, operand_rows};
 use super::task::{Epilogue, MatmulKind, Operand, Precision, Routed};
-use super::{FusedGraph, GpuKernel, Resource, literal};
+use super::{FusedGraph, GpuKernel, KernelSetting, Resource, literal};
+use crate::weights::expert_cache::{CacheBuffer, INDEX_HEAD};
 use crate::weights::formats::{codebook_of, format_of, has_signed_codes};
 use crate::weights::in_place::{self, FileLayout};
 use crate::weights::{self, SPAN};
@@ -86,6 +87,7 @@ fn kernel_of_piece(
     };
     let has_starts = !parts.starts.is_empty();
     let own = context! {
+        index_head => INDEX_HEAD,
         weights => parts.weights,
         parts => parts.arguments,
         starts => has_starts.then(|| builder.read(Resource::Constants(parts.starts), "u32")),
@@ -166,7 +168,9 @@ impl MatmulParts {
         }
         let first_tile = self.tiles;
         self.tiles += outputs.div_ceil(self.tile_outputs);
+        let cached = fused.setting.experts.place_of(weight_of(fused, epilogue.origins[0]));
         self.arguments.push(context! {
+            index => cached.map(|(bank, _)| builder.read(Resource::Experts(CacheBuffer::Index { bank }), "u32")),
             weights => names,
             first_row => rows.start,
             end_row => rows.end,
@@ -186,11 +190,18 @@ impl MatmulParts {
         rows: &Range<usize>,
     ) -> Result<String, Error> {
         let ty = weight.ty();
-        let in_place = in_place::is_read(weight, builder.fused.setting.abilities);
+        let KernelSetting { abilities, experts, .. } = builder.fused.setting;
+        let cached = experts.place_of(weight);
+        let in_place = cached.is_none() && in_place::is_read(weight, abilities);
         let layout = if in_place { Some(FileLayout::of(weight)?) } else { None };
         let element = layout.as_ref().map_or("vec4<u32>", FileLayout::element);
-        let name =
-            builder.read(Resource::Piece { weight: weight.clone(), piece: self.piece, in_place }, element);
+        let resource = match cached {
+            Some((bank, weight)) => {
+                Resource::Experts(CacheBuffer::Slots { pool: experts.pool_of(bank), weight })
+            }
+            None => Resource::Piece { weight: weight.clone(), piece: self.piece, in_place },
+        };
+        let name = builder.read(resource, element);
         self.weights.push(context! {
             name => &name,
             ty => ty.name(),

@@ -136,6 +136,7 @@ impl EmulatedPlan {
                 pages.resize(pages.len().next_multiple_of(16), 0xff);
                 memory.constants(&pages)
             }
+            Resource::Experts(_) => unreachable!("Metal has no expert cache"),
             Resource::KvCache { .. } | Resource::Piece { .. } => unreachable!("a test's buffers are small"),
         })
     }

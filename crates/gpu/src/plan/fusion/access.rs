@@ -18,7 +18,9 @@ fn reads_of(graph: &Graph, inlined: &[bool], task: &FusedTask) -> Vec<ValueId> {
     let op = |id: ValueId| &graph.node(id).op;
     let mut wanted = match task {
         FusedTask::Stage(operand) => vec![operand.x],
-        FusedTask::Group(routed, _) | FusedTask::Matmuls { kind: MatmulKind::Routed(routed), .. } => {
+        FusedTask::Group(routed, _)
+        | FusedTask::Fetch(routed, _)
+        | FusedTask::Matmuls { kind: MatmulKind::Routed(routed), .. } => {
             vec![routed.route]
         }
         FusedTask::AttendSpans(id) | FusedTask::Alone(id) => op(*id).inputs(),

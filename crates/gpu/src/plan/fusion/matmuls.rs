@@ -36,6 +36,8 @@ struct MatmulClass {
     kind: MatmulKind,
     /// The rows of a routed matmul's weight.
     routed_rows: usize,
+    /// That of the expert cache, if the weight is in one.
+    bank: Option<usize>,
 }
 
 impl<'g> Fuser<'g> {
@@ -91,12 +93,18 @@ impl<'g> Fuser<'g> {
         // Float weights get them too, so that they share an operand with quantized ones.
         let has_sums = !is_tiled && !self.abilities.int8_dots;
         let form = OperandForm { precision, is_tiled, columns, depth, runs, has_sums };
-        Some((weight, MatmulClass { form, kind, routed_rows }))
+        let bank = self.experts.place_of(weight).map(|(bank, _)| bank);
+        Some((weight, MatmulClass { form, kind, routed_rows, bank }))
     }
 
     /// Takes the matmul `first`, and others of `input` that can share its kernel.
     pub(super) fn matmuls(&mut self, first: ValueId, input: ValueId) {
         let (_, class) = self.waiting_matmul(first).expect("the first matmul is waiting");
+        if let Some((routed, bank)) = class.kind.routed().zip(class.bank)
+            && self.fetched.replace((routed, bank)) != Some((routed, bank))
+        {
+            self.tasks.push(FusedTask::Fetch(routed, bank));
+        }
         if class.form.is_tiled
             && let Some(routed) = class.kind.routed()
         {

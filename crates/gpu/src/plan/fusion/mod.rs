@@ -15,6 +15,7 @@ use crate::device::adapter::Abilities;
 use crate::kernels::KernelSetting;
 use crate::kernels::kv_cache::KvSide;
 use crate::kernels::task::{Epilogue, FusedTask, Fusion, Mode, Precision, Routed, norm_threads};
+use crate::weights::expert_cache::CacheLayout;
 
 /// The most buffers that an inlined formula may read, and that those of one task's epilogues may read together.
 /// Metal has 31 bindings for a kernel.
@@ -26,7 +27,7 @@ const MOST_NORMS: usize = 3;
 const FORMULA_RUN: usize = 64;
 
 pub fn fuse(setting: KernelSetting) -> Fusion {
-    let KernelSetting { graph, abilities, kv_type, mode, .. } = setting;
+    let KernelSetting { graph, abilities, kv_type, mode, experts, .. } = setting;
     let count = graph.nodes().len();
     let mut readers = vec![Vec::new(); count];
     for (index, node) in graph.nodes().iter().enumerate() {
@@ -39,6 +40,7 @@ pub fn fuse(setting: KernelSetting) -> Fusion {
         abilities,
         kv_type,
         mode,
+        experts,
         readers,
         kept: graph.kept(),
         task_of: vec![None; count],
@@ -47,6 +49,7 @@ pub fn fuse(setting: KernelSetting) -> Fusion {
         loads: 0,
         operands: Vec::new(),
         grouped: None,
+        fetched: None,
         tasks: Vec::new(),
     };
     for index in 0..count {
@@ -81,6 +84,7 @@ struct Fuser<'g> {
     abilities: Abilities,
     kv_type: KvType,
     mode: Mode,
+    experts: &'g CacheLayout,
     readers: Vec<Vec<ValueId>>,
     kept: Vec<ValueId>,
     /// For each node that has been taken, the number of tasks after which its value can be had.
@@ -93,6 +97,8 @@ struct Fuser<'g> {
     operands: Vec<matmuls::HeldOperand>,
     /// What the latest `Group` task sorted.
     grouped: Option<(Routed, Precision)>,
+    /// What the latest `Fetch` task brought.
+    fetched: Option<(Routed, usize)>,
     tasks: Vec<FusedTask>,
 }
 

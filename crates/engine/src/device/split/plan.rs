@@ -44,6 +44,7 @@ impl Relay {
     ) -> Result<(&mut dyn Plan, &Batch), Error> {
         self.batch.clone_from(batch);
         let last = self.stages.len() - 1;
+        self.stages[last].0.end_turn();
         for (nth, (plan, stage)) in self.stages.iter_mut().enumerate() {
             if nth > 0 {
                 stage.feed(&self.graph, &mut self.batch, |id| &self.values[&id]);
@@ -59,6 +60,7 @@ impl Relay {
                 value.clear();
                 value.extend_from_slice(plan.tap(Tap::Value(id.0))?);
             }
+            plan.end_turn();
         }
         unreachable!("a graph has a stage")
     }

@@ -1,29 +1,26 @@
-//! A state of which the GPU has some KV caches and recurrent states, and the CPU the others. A unit has the same number on both.
+//! A state of which each device has some KV caches and recurrent states. A unit has the same number on all of them.
 
 use std::iter::zip;
 use std::sync::Arc;
 
 use hf2q_graph::{Device, Error, State, StateLayout, UnitKind};
 
-use super::share::CpuShare;
+use super::share::Shares;
 use super::{CPU, GPU};
 
 pub struct SplitState {
     layout: StateLayout,
-    sides: [Arc<dyn State>; 2],
+    sides: Vec<Arc<dyn State>>,
     kv_caches: Vec<usize>,
     recurrent_states: Vec<usize>,
     arrangement: &'static str,
 }
 
 impl SplitState {
-    pub fn new(
-        devices: &[Arc<dyn Device>; 2],
-        share: &CpuShare,
-        layout: &StateLayout,
-    ) -> Result<Self, Error> {
+    pub fn new(devices: &[Arc<dyn Device>], share: &Shares, layout: &StateLayout) -> Result<Self, Error> {
         let layouts = share.layouts(layout);
-        let sides = [devices[GPU].state(&layouts[GPU])?, devices[CPU].state(&layouts[CPU])?];
+        let sides = zip(devices, &layouts).map(|(device, own)| device.state(own));
+        let sides: Vec<_> = sides.collect::<Result<_, _>>()?;
         let [kv_caches, recurrent_states] =
             share.sides(layout.kv_caches.len(), layout.recurrent_states.len(), share.divides(layout));
         // The CPU has the first layers, so two counts say which KV caches and recurrent states. The words are part
@@ -70,12 +67,12 @@ impl State for SplitState {
     }
 
     fn save(&self, kind: UnitKind, unit: u32) -> Result<Vec<u8>, Error> {
-        let mut saved = [Vec::new(), Vec::new()];
+        let mut saved = vec![Vec::new(); self.sides.len()];
         let mut whole = Vec::new();
         for (side, state) in self.holding(kind) {
             saved[side] = state.save(kind, unit)?;
         }
-        let mut rests = saved.each_ref().map(Vec::as_slice);
+        let mut rests: Vec<&[u8]> = saved.iter().map(Vec::as_slice).collect();
         for (side, bytes) in self.pieces(kind) {
             whole.extend_from_slice(rests[side].split_off(..bytes).ok_or(Error::ForeignState)?);
         }
@@ -83,7 +80,7 @@ impl State for SplitState {
     }
 
     fn load(&self, kind: UnitKind, unit: u32, mut bytes: &[u8]) -> Result<(), Error> {
-        let mut own = [Vec::new(), Vec::new()];
+        let mut own = vec![Vec::new(); self.sides.len()];
         for (side, length) in self.pieces(kind) {
             own[side].extend_from_slice(bytes.split_off(..length).ok_or(Error::ForeignState)?);
         }
