@@ -55,7 +55,7 @@ pub fn run(args: &Args) -> CommandResult {
     let device =
         Settings { device: args.device, memory: args.memory, threads: args.threads, ..Settings::default() };
     let options = ResolveOptions {
-        memory: Some(Compute::open(device)?.memory()),
+        memory: Some(Compute::open(device)?.total_memory()),
         cache_dir: args.library.folders().cache_dir,
         workers: Workers { threads: args.threads, isa: None },
         ids_only: false,

@@ -79,6 +79,30 @@ fn the_best_preset_that_fits_is_chosen() {
 }
 
 #[test]
+fn a_mixture_that_fits_in_no_preset_takes_four_bits_or_what_is_already_converted() {
+    for (earlier, want) in [(None, "q4_k_m.gguf"), (Some(u64::MAX), "q8_0.gguf")] {
+        let user = User::with(&crate::hub_files::mixture());
+        let chosen = |memory: u64| -> Result<PathBuf, Error> {
+            let options = ResolveOptions {
+                memory: Some(memory),
+                cache_dir: Some(user.path("cache")),
+                ..Default::default()
+            };
+            Ok(resolve(user.path("tiny").to_str().unwrap(), &options, &|_| {})?
+                .path
+                .file_name()
+                .unwrap()
+                .into())
+        };
+        if let Some(memory) = earlier {
+            chosen(memory).unwrap();
+        }
+        assert_eq!(chosen(900_000).unwrap().as_os_str(), want);
+        assert!(matches!(chosen(100_000), Err(Error::TooLarge { .. })));
+    }
+}
+
+#[test]
 fn what_an_earlier_release_converted_is_converted_once_more_if_its_checkpoint_is_on_disk() {
     for name in ["tiny", "org/tiny"] {
         let (user, hub) = crate::hub::user_and_hub();

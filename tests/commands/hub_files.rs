@@ -59,6 +59,28 @@ fn with(mut model: Tiny, changes: Json) -> Tiny {
     model
 }
 
+/// Its experts are 1.6 million of its 1.8 million weights.
+pub fn mixture() -> Tiny {
+    let own = json!({
+        "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_attention_heads": 1,
+        "num_key_value_heads": 1, "head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256,
+    });
+    with(Tiny::default(), own)
+}
+
+#[test]
+fn of_a_mixture_that_fits_in_no_type_the_best_file_of_four_bits_is_taken() {
+    let publisher = Publisher::new();
+    for ty in ["Q8_0", "Q4_K_M", "Q4_0", "Q2_K"] {
+        publisher.add(&format!("m-{ty}"), &mixture());
+    }
+    let hub = publisher.publish();
+    let user = client_of(&hub);
+    user.is_refused(1, "pull org/tiny --device cpu --memory 100K", "try anyway: ");
+    user.exits(0, "pull org/tiny --device cpu --memory 2M");
+    assert_eq!(downloaded(&user), ["m-Q4_K_M"]);
+}
+
 fn dflash() -> Tiny {
     let own = json!({
         "architectures": ["DFlashDraftModel"], "block_size": 8,

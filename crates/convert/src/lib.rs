@@ -19,11 +19,13 @@ pub mod source;
 pub use calibrate::{Tuned, Unreached};
 pub use command::{Conversion, ConvertedGguf, ProjectorFile, StagedGguf, convert};
 pub use error::Error;
-pub use gguf::{needs_imatrix, projector_preset, resident_bytes, stage_projector, weight_bytes};
+pub use gguf::{
+    needs_imatrix, projector_preset, resident_bytes, stage_projector, tensor_bytes, weight_bytes,
+};
 pub use metadata::provenance;
 pub use options::{ConvertOptions, DEFAULT_CHUNK, FitTarget, ImatrixSource, Overwrite, Tuning, Workers};
 pub use pass::{Checked, TensorError};
 pub use progress::{Activity, ProgressUpdate, Reporter, report_downloads};
-pub use recipe::{Override, Preset, RecipeError, room_for_weights};
+pub use recipe::{Override, Preset, RecipeError, room_for_weights, runs_with_expert_cache};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

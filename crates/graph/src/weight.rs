@@ -8,8 +8,8 @@ use std::{fmt, io};
 
 use hf2q_quant::BlockType;
 
-use crate::folding::Folding;
 use crate::Error;
+use crate::folding::Folding;
 
 /// Where a weight's bytes live: usually a range of a mapped file.
 pub trait WeightBytes: Send + Sync {

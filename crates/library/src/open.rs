@@ -97,7 +97,7 @@ impl ModelOpener<'_> {
     /// Runs `find` for the device's memory, and if nothing fits there, for the memory that it falls back on.
     fn within_memory<T>(&self, find: impl Fn(&ResolveOptions) -> Result<T>) -> Result<T> {
         let mut options = ResolveOptions {
-            memory: Some(self.compute.memory()),
+            memory: Some(self.compute.total_memory()),
             cache_dir: self.cache_dir.map(Path::to_owned),
             workers: self.workers,
             ids_only: self.input == InputKind::TokenIds,

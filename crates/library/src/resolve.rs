@@ -3,7 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use hf2q_convert::source::{FindOptions, Folder, FoundCheckpoint, Identity, Location, SourceModel};
-use hf2q_convert::{Preset, Reporter, Workers, report_downloads, resident_bytes, room_for_weights};
+use hf2q_convert::{
+    Preset, Reporter, Workers, report_downloads, resident_bytes, room_for_weights, runs_with_expert_cache,
+    tensor_bytes,
+};
 use hf2q_engine::Speculate;
 use hf2q_formats::gguf::{self, Metadata};
 use hf2q_hub::HubName;
@@ -270,7 +273,15 @@ impl<'a> Resolver<'a> {
 
     /// The file of an earlier conversion, found without the checkpoint.
     fn cached(&self, entry: &CacheEntry) -> Option<PathBuf> {
-        match self.preset(&entry.config()?, entry.widest()) {
+        let config = entry.config()?;
+        match self.preset(&config, entry.widest()) {
+            // A mixture that fits in no preset runs in any, so one that is here saves a download.
+            Ok(_) if self.fitting_preset(&config, entry.widest()).is_err() => {
+                let mut presets: Vec<Preset> =
+                    entry.widest().into_iter().chain(Preset::automatic()).collect();
+                presets.sort_by_key(|&preset| rank(preset));
+                presets.into_iter().rev().find_map(|preset| entry.find(preset))
+            }
             Ok(preset) => entry.find(preset),
             // An earlier release took this config, and its file may be all that is left of the model.
             Err(Error::Model(refusal)) => {
@@ -301,14 +312,23 @@ impl<'a> Resolver<'a> {
         )
     }
 
-    /// The named preset, or else the best that fits and is no wider than `widest`.
+    /// A mixture that fits in no preset takes four bits, since a token waits for each byte of the experts that it misses.
     fn preset(&self, folder: &Folder, widest: Option<Preset>) -> Result<Preset> {
+        let fitting = self.fitting_preset(folder, widest);
+        let Err(Error::TooLarge { memory, .. }) = fitting else { return fitting };
+        let narrow = widest.filter(|&widest| rank(widest) > rank(Preset::Q4KM)).unwrap_or(Preset::Q4KM);
+        let tensors = tensor_bytes(&SourceModel::of_config(folder)?, narrow)?;
+        let tensors = tensors.iter().map(|(name, bytes)| (name.as_str(), *bytes));
+        if runs_with_expert_cache(tensors, memory) { Ok(narrow) } else { fitting }
+    }
+
+    /// The named preset, or else the best that fits and is no wider than `widest`.
+    fn fitting_preset(&self, folder: &Folder, widest: Option<Preset>) -> Result<Preset> {
         if let Some(settled) = self.name.preset()?.or(widest.filter(|widest| *widest == Preset::Copy)) {
             return Ok(settled);
         }
         let model = SourceModel::of_config(folder)?;
         let best = widest.unwrap_or(Preset::Q8_0);
-        let rank = |preset: Preset| Preset::ALL.iter().position(|each| *each == preset);
         let choices =
             [best].into_iter().chain(Preset::automatic().filter(|preset| rank(*preset) > rank(best)));
         let memory = self.options.memory.unwrap_or(u64::MAX);
@@ -322,4 +342,9 @@ impl<'a> Resolver<'a> {
         let remedy = format!("name a preset to try anyway, as in `{}:q4_0`", self.model);
         Err(Error::TooLarge { model: self.model.to_owned(), needed, memory, remedy })
     }
+}
+
+/// Wider presets come first.
+fn rank(preset: Preset) -> Option<usize> {
+    Preset::ALL.iter().position(|each| *each == preset)
 }

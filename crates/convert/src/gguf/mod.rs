@@ -9,7 +9,7 @@ mod replacing;
 mod write;
 
 pub use companion::Companion;
-pub use plan::{GgufPlan, PlannedTensor, needs_imatrix, resident_bytes, weight_bytes};
+pub use plan::{GgufPlan, PlannedTensor, needs_imatrix, resident_bytes, tensor_bytes, weight_bytes};
 pub use projector::{projector_of, projector_preset, stage_projector};
 pub use replacing::Replaced;
 pub use write::GgufWrite;

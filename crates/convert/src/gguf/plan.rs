@@ -32,6 +32,12 @@ pub fn resident_bytes(model: &SourceModel, preset: Preset) -> Result<u64> {
     Ok(resident.map(PlannedTensor::bytes).sum())
 }
 
+/// The name and the bytes of each of the model's tensors in a preset.
+pub fn tensor_bytes(model: &SourceModel, preset: Preset) -> Result<Vec<(String, u64)>> {
+    let plan = GgufPlan::new(model, Recipe::plain(preset))?;
+    Ok(plan.tensors.iter().map(|tensor| (tensor.spec.name.clone(), tensor.bytes())).collect())
+}
+
 pub fn needs_imatrix(model: &SourceModel, preset: Preset) -> Result<bool> {
     Ok(GgufPlan::new(model, Recipe::plain(preset))?.require_imatrix().is_err())
 }

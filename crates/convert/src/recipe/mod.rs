@@ -19,7 +19,7 @@ use hf2q_formats::gguf::Value;
 use hf2q_models::{Description, TensorRole, WeightSpec};
 use hf2q_quant::BlockType;
 pub use overrides::Override;
-pub use preset::{FILE_TYPE, Preset, RECIPE, room_for_weights};
+pub use preset::{FILE_TYPE, Preset, RECIPE, room_for_weights, runs_with_expert_cache};
 
 type Result<T> = std::result::Result<T, RecipeError>;
 

@@ -18,6 +18,15 @@ pub fn room_for_weights(memory: u64) -> u64 {
     memory / 5 * 4
 }
 
+/// Whether a model with these tensors, each a name and its bytes, is a mixture that runs in `memory` once its experts
+/// and tables are left in the host's memory or on disk. Half of the room is for its cache of experts.
+pub fn runs_with_expert_cache<'a>(tensors: impl Iterator<Item = (&'a str, u64)>, memory: u64) -> bool {
+    let (experts, others): (Vec<_>, Vec<_>) = tensors.partition(|(name, _)| name.contains("_exps"));
+    let held: u64 =
+        others.iter().filter(|(name, _)| !name.contains("token_embd")).map(|(_, bytes)| bytes).sum();
+    !experts.is_empty() && held <= room_for_weights(memory) / 2
+}
+
 macro_rules! presets {
     ($($variant:ident: $name:literal, $base:ident, $file_type:literal;)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -3,8 +3,8 @@
 mod case;
 mod cases;
 mod contract;
-mod folded;
 mod experts;
+mod folded;
 mod layers;
 mod low_rank;
 mod mixers;

@@ -166,7 +166,7 @@ impl ListedGguf {
     }
 
     /// The bits of a weight, if its type is quantized.
-    fn bits(&self) -> Option<u32> {
+    pub fn bits(&self) -> Option<u32> {
         let is_float = self.ty.starts_with(['b', 'f']);
         if is_float { None } else { self.ty.chars().find_map(|c| c.to_digit(10)) }
     }

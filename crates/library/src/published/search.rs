@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hf2q_convert::room_for_weights;
+use hf2q_convert::{room_for_weights, runs_with_expert_cache};
 use hf2q_formats::Error as FileError;
 use hf2q_formats::gguf::{self, Metadata};
 use hf2q_hub::Snapshot;
@@ -73,10 +73,34 @@ impl Wanted<'_> {
                 break;
             }
         }
+        if let Some(memory) = memory.filter(|_| miss.needed.is_some() && miss.refusal.is_none())
+            && let Some(found) = self.mixture_to_stream(snapshot, &groups, memory)?
+        {
+            return Ok(Ok(found));
+        }
         if matches.is_exact {
             miss.refusal = miss.refusal.or(miss.other_kind.take());
         }
         Ok(Err(miss))
+    }
+
+    /// The best file of the fewest bits, if it is a mixture that runs with an expert cache. A token waits for each byte
+    /// of the experts that it misses.
+    fn mixture_to_stream<'e>(
+        &self,
+        snapshot: &Snapshot,
+        groups: &[Vec<&'e ListedGguf>],
+        memory: u64,
+    ) -> Result<Option<(&'e ListedGguf, Arc<gguf::File>)>> {
+        let narrowest = groups.iter().min_by_key(|group| group[0].bits().unwrap_or(u32::MAX));
+        let Some(group) = narrowest.filter(|_| self.wants_a_model()) else { return Ok(None) };
+        let Ok(file) = self.judge(snapshot, group[0], false)? else { return Ok(None) };
+        let tensors = file.tensors().iter().map(|tensor| (tensor.name.as_str(), tensor.bytes() as u64));
+        if !runs_with_expert_cache(tensors, memory) {
+            return Ok(None);
+        }
+        self.refuse_ambiguity(snapshot, group[0], &file, group)?;
+        Ok(Some((group[0], file)))
     }
 
     pub(super) fn wants_a_model(&self) -> bool {

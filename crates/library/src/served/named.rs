@@ -143,7 +143,9 @@ fn room_to_spare(generators: &[OpenedModel], compute: &Compute, options: &Librar
         together += alone.least();
         let unused = ceiling.saturating_sub(alone.least());
         let with_cut = room.min(unused.max(alone.least_state / CONTEXT_GIVEN_UP));
-        let fits = generator.plan_alone(&compute.within(Size(ceiling - with_cut)), options).is_ok();
+        let cut = generator.plan_alone(&compute.within(Size(ceiling - with_cut)), options);
+        let fits = cut
+            .is_ok_and(|cut| alone.expert_cache > 0 || cut.memory.is_some_and(|cut| cut.expert_cache == 0));
         room = if fits { with_cut } else { room.min(unused) };
     }
     if generators.len() > 1 && together <= ceiling {

@@ -114,7 +114,7 @@ impl ModelPlan {
 
     /// Its plan for a chat model that is wholly on the device, which is the only kind that can be given less.
     pub fn divisible(&self) -> Option<MemoryPlan> {
-        self.memory.filter(|memory| memory.ceiling == self.compute.memory())
+        self.memory.filter(|memory| memory.ceiling == self.compute.memory() && memory.expert_cache == 0)
     }
 
     pub fn within(&self, model: &Model, share: u64) -> Result<Self> {

@@ -41,7 +41,7 @@ fn history(device: &dyn Device, graph: &Graph) -> Vec<f32> {
 
 #[test]
 fn every_division_gives_the_bits_of_one_device() {
-    for graph in [mixture(), decoder(BlockType::F32), hybrid(), sparse()] {
+    for graph in [mixture(), decoder(BlockType::F32), hybrid(), sparse(), check::indexed()] {
         let whole = history(&*cpu(), &graph);
         assert!(Shares::most_moves(&graph) > 0);
         for moves in 1..=Shares::most_moves(&graph) {
@@ -54,7 +54,7 @@ fn every_division_gives_the_bits_of_one_device() {
 #[test]
 fn several_gpus_give_the_bits_of_one_with_or_without_expert_caches() {
     let large = check::mixture(&[BlockType::Q8_0; 7], 8);
-    for graph in [decoder(BlockType::F32), hybrid(), sparse(), large.clone()] {
+    for graph in [decoder(BlockType::F32), hybrid(), sparse(), check::indexed(), large.clone()] {
         let whole = history(&*cpu(), &graph);
         for (count, moves) in [(2, 0), (3, 0), (2, 1), (3, Shares::most_moves(&graph) - 1)] {
             let device = Split::new(&vec![cpu(); count], &cpu(), &graph, moves, Some(u64::MAX), None);
