@@ -1,13 +1,11 @@
 """The served rows of `cargo xtask compare-gpu`: many clients, embeddings and an agent's conversation.
 
-Prints a line of JSON for each cell. The models have random weights and made-up vocabularies of the real sizes.
+Prints a line of JSON for each cell.
 """
 
 import argparse
-import itertools
 import json
 import random
-import string
 import subprocess
 import sys
 import time
@@ -15,12 +13,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from clients.http_client import arrivals, post
 from clients.server_process import first_gpu, serving
-
-Json = dict[str, Any]
+from speed.shapes import Json, ids, servable, words
 
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.9}
 CLIENTS = (1, 8, 32)
@@ -41,54 +37,6 @@ BERT_LARGE = {
     "hidden_act": "gelu",
     "layer_norm_eps": 1e-12,
 }
-
-
-def words(count: int) -> list[str]:
-    spellings = (itertools.product(string.ascii_lowercase, repeat=length) for length in (2, 3, 4))
-    return ["".join(letters) for letters in itertools.islice(itertools.chain(*spellings), count)]
-
-
-def special(index: int, content: str) -> Json:
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {"id": index, "content": content, "special": True} | flags
-
-
-def byte_pairs(config: Json) -> tuple[Json, Json]:
-    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    tokens = [*map(chr, shown), *map(chr, range(256, 512 - len(shown))), *words(config["vocab_size"] - 256)]
-    tokens[config["eos_token_id"]] = "<|end|>"
-    vocab = {token: index for index, token in enumerate(tokens)}
-    merges = [f"{token[:-1]} {token[-1]}" for token in tokens[256:] if token[:-1] in vocab]
-    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    tokenizer = {
-        "added_tokens": [special(config["eos_token_id"], "<|end|>")],
-        "pre_tokenizer": level,
-        "decoder": level,
-        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
-    }
-    return tokenizer, {"eos_token": "<|end|>"}
-
-
-def word_pieces(config: Json) -> tuple[Json, Json]:
-    names = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep")}
-    letters = string.ascii_lowercase + string.digits
-    tokens = [*names.values(), *string.punctuation, *letters, *(f"##{letter}" for letter in letters)]
-    tokens += words(config["vocab_size"] - len(tokens))
-    normalizer = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": True}
-    pieces = {"unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
-    tokenizer = {
-        "added_tokens": [special(index, name) for index, name in enumerate(names.values())],
-        "normalizer": {"type": "BertNormalizer"} | normalizer,
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]},
-        "model": {"type": "WordPiece", "vocab": {token: index for index, token in enumerate(tokens)}}
-        | pieces,
-    }
-    return tokenizer, names
-
-
-def ids(count: int) -> list[int]:
-    return [random.randrange(300, 2000) for _ in range(count)]
 
 
 def speed_of(clients: int, client: Callable[[], int]) -> float:
@@ -134,21 +82,7 @@ class Table:
         self.cells[f"serving {name}", bar].append([ours, against])
 
     def convert(self, name: str, config: Json, preset: str) -> Path:
-        folder: Path = self.args.models / f"{name}-served"
-        model = folder / f"{preset}.gguf"
-        if not model.exists():
-            vocabulary = word_pieces if config["model_type"] == "bert" else byte_pairs
-            tokenizer, names = vocabulary(config.get("text_config", config))
-            folder.mkdir(exist_ok=True)
-            for stem, content in {
-                "config": config,
-                "tokenizer": tokenizer,
-                "tokenizer_config": names,
-            }.items():
-                (folder / f"{stem}.json").write_text(json.dumps(content))
-            flags = ["--random-weights", "--text-only", "--quant", preset, "-o"]
-            subprocess.run([self.args.hf2q, "convert", folder, *flags, model], check=True, stdout=sys.stderr)
-        return model
+        return servable(self.args.hf2q, self.args.models / f"{name}-served", config, preset)
 
     def shape(self, name: str) -> Path:
         return self.convert(name, json.loads((self.args.configs / f"{name}.json").read_text()), "q4_k_m")

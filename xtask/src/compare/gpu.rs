@@ -1,14 +1,15 @@
 //! The table of the work that users bring to a GPU, beside llama.cpp at its best settings for each row.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use serde_json::Value;
 
+use super::cells::{self, Cell};
 use super::speed::our_speeds;
 use super::{Contest, spread};
+use crate::Result;
 use crate::process::{Run, number};
-use crate::{Result, workspace};
 
 /// Measure long prompts, deep contexts, block types and serving on a GPU, and name the worst cell
 #[derive(clap::Args)]
@@ -73,32 +74,6 @@ fn table() -> Vec<Vec<Row>> {
     files
 }
 
-struct Cell {
-    name: String,
-    /// Our speed and the other, in each round.
-    rounds: Vec<[f64; 2]>,
-    bar: f64,
-}
-
-impl Cell {
-    fn spread(&self, figure: impl Fn(&[f64; 2]) -> f64) -> [f64; 3] {
-        spread(self.rounds.iter().map(figure)).expect("there is a round")
-    }
-
-    fn ratio(&self) -> f64 {
-        self.spread(|[ours, theirs]| ours / theirs)[1]
-    }
-
-    fn print(&self, note: &str) {
-        let [ours, theirs] = [0, 1].map(|side| self.spread(|round| round[side])[1]);
-        let [low, ratio, high] = self.spread(|[ours, theirs]| ours / theirs);
-        let Self { name, bar, .. } = self;
-        println!(
-            "{name:<58} {ours:>9.1} {theirs:>9.1} {ratio:>5.2}×  {low:.2} to {high:.2}  {bar:.2}  {note}"
-        );
-    }
-}
-
 /// A way to run the peer.
 #[derive(Clone, Copy)]
 struct Setting<'a> {
@@ -110,7 +85,7 @@ pub fn run(args: &Args) -> Result<()> {
     let binary = args.contest.binary()?;
     let scratch = tempfile::tempdir()?;
     let folder = args.models.as_deref().unwrap_or(scratch.path());
-    println!("{:<58} {:>9} {:>9} {:>6}  {:<12}  bar", "tokens a second", "hf2q", "against", "ratio", "range");
+    cells::print_head();
     let mut cells = Vec::new();
     let mut of_shapes = [Vec::new(), Vec::new()];
     for mut rows in table() {
@@ -151,9 +126,7 @@ impl Args {
     }
 
     fn configs(&self) -> PathBuf {
-        self.configs
-            .clone()
-            .unwrap_or_else(|| workspace::root().with_file_name("shared").join("families/configs"))
+        self.configs.clone().unwrap_or_else(super::shared_configs)
     }
 
     fn convert(&self, binary: &Path, Row { shape, preset, .. }: &Row, folder: &Path) -> Result<PathBuf> {
@@ -215,26 +188,10 @@ impl Args {
         Ok(cells)
     }
 
-    /// The script prints a line of JSON for each cell.
     fn serving(&self, binary: &Path, folder: &Path) -> Result<Vec<Cell>> {
-        let mut script = Command::new("python3");
-        // It needs none of the peers' packages, which a machine with a GPU may lack.
-        script.env("PYTHONPATH", workspace::root().join("conformance"));
-        script.args(["-B", "-m", "speed.gpu_serving_speed"]);
+        let mut script = cells::script("speed.gpu_serving_speed");
         script.arg(binary).arg(self.llama_bench[0].with_file_name("llama-server")).arg(self.configs());
-        script.arg(folder).arg(self.contest.rounds.to_string()).stderr(Stdio::inherit());
-        let mut cells = Vec::new();
-        for line in script.text()?.lines() {
-            let found: Value = serde_json::from_str(line)?;
-            let cell = Cell {
-                name: found["name"].as_str().ok_or("a cell has no name")?.to_owned(),
-                rounds: serde_json::from_value(found["rounds"].clone())?,
-                bar: number(&found, "/bar")?,
-            };
-            cell.print("");
-            cells.push(cell);
-        }
-        Ok(cells)
+        cells::of_script(script.arg(folder).arg(self.contest.rounds.to_string()))
     }
 }
 

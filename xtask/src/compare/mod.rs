@@ -1,8 +1,10 @@
 //! Comparisons with llama.cpp, in which the two sides take turns on one file.
 
+mod cells;
 pub mod convert;
 pub mod gpu;
 pub mod images;
+pub mod mixture;
 pub mod pool;
 pub mod quality;
 pub mod serve;
@@ -45,6 +47,11 @@ impl Contest {
         convert.args(["--quant", preset, "-o"]).arg(&model).captured()?;
         Ok(model)
     }
+}
+
+/// The folder with each published shape's config.
+fn shared_configs() -> PathBuf {
+    workspace::root().with_file_name("shared").join("families/configs")
 }
 
 /// The lowest, the median and the highest.
