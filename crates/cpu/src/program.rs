@@ -221,7 +221,6 @@ fn multiply(
             PlannedEpilogue::Store => Epilogue::Store,
             PlannedEpilogue::Add(residual) => Epilogue::Add(values.get(*residual)),
             PlannedEpilogue::Activate(activation) => Epilogue::Activate(*activation),
-            PlannedEpilogue::Gate { up, activation } => Epilogue::Gate { up, activation: *activation },
             PlannedEpilogue::Gate { up, activation } => {
                 Epilogue::Gate { up: held(up), activation: *activation }
             }

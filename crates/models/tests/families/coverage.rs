@@ -5,7 +5,7 @@ use std::fs::read_to_string;
 
 use hf2q_models::FAMILIES;
 
-use crate::tiny::{CHECKS, VARIANTS, Variant, VariantKind, generator, workspace_root};
+use crate::tiny::{CHECKS, VARIANTS, Variant, VariantKind, generator};
 
 /// Each architecture in the list, with its variants. A draft block's own file has its model's architecture.
 fn architectures() -> Vec<(&'static str, Vec<&'static Variant>)> {
@@ -56,15 +56,6 @@ fn every_drafter_has_a_case_of_speculation() {
 fn every_family_of_decoders_has_a_published_shape() {
     for variant in VARIANTS.iter().filter(|variant| variant.kind == VariantKind::Decoder) {
         assert!(!CHECKS[variant.family].published.is_empty(), "{} has no [published]", variant.family);
-    }
-}
-
-#[test]
-fn every_architecture_of_a_model_is_in_the_docs() {
-    let page = read_to_string(workspace_root().join("docs/reference/models.md")).unwrap();
-    for class in FAMILIES.iter().filter(|family| !family.is_drafter).flat_map(|family| family.classes) {
-        let quoted = format!("`{}`", class.architecture);
-        assert!(page.contains(&quoted), "the table in docs/reference/models.md lacks {quoted}");
     }
 }
 

@@ -13,5 +13,6 @@ mod llama;
 mod real_shapes;
 mod refusals;
 mod saved;
+mod table;
 mod tiny;
 mod towers;

@@ -15,6 +15,10 @@ use serde_json::{Value as Json, json};
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FamilyChecks {
+    /// For the docs' table: the models that people know it by, and those whose real weights conformance runs.
+    pub title: Option<String>,
+    #[serde(default)]
+    pub real_weights: Vec<String>,
     variants: BTreeMap<String, VariantEntry>,
     #[serde(default)]
     pub published: BTreeMap<String, PublishedShape>,
