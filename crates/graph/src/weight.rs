@@ -8,7 +8,6 @@ use std::{fmt, io};
 
 use hf2q_quant::BlockType;
 
-use crate::Error;
 use crate::folding::Folding;
 
 /// Where a weight's bytes live: usually a range of a mapped file.
@@ -201,11 +200,9 @@ impl Weight {
     }
 
     /// Makes `target` a copy of rows that are wanted once.
-    pub fn read_rows(&self, rows: Range<usize>, target: &mut Vec<u8>) -> Result<(), Error> {
+    pub fn read_rows(&self, rows: Range<usize>, target: &mut Vec<u8>) -> io::Result<()> {
         target.resize(rows.len() * self.row_bytes(), 0);
-        let failed =
-            |cause: io::Error| Error::Unreadable { weight: self.name().to_owned(), cause: cause.to_string() };
-        self.0.bytes.read(self.place_of(rows), target).map_err(failed)
+        self.0.bytes.read(self.place_of(rows), target)
     }
 
     /// Has the disk start on rows that will soon be read.

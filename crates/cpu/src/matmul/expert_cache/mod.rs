@@ -212,7 +212,10 @@ impl ExpertCache {
             match weights[piece.weight].read_rows(rows_of(piece), buffer) {
                 // SAFETY: each piece is taken once, and no two have the same panels of a slot.
                 Ok(()) => packer.pack(buffer, unsafe { words.part(place.start, place.len()) }),
-                Err(error) => _ = failure.set(error),
+                Err(cause) => {
+                    let weight = weights[piece.weight].name().to_owned();
+                    _ = failure.set(Error::Unreadable { weight, cause: cause.to_string() });
+                }
             }
         });
         failure.into_inner().map_or(Ok(()), Err)
