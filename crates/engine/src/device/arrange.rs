@@ -15,12 +15,17 @@ use crate::{Error, Model, STEP_ROWS, Settings, Workload};
 
 /// Beside an expert cache, state gets one part in so many of what is spare, or more for a useful context.
 const STATE_SHARE: u64 = 8;
+/// Its share of the host's memory where no ceiling is set. It is not touched until it is used, so other programs keep it.
+const HOST_STATE_SHARE: u64 = 4;
 
+#[derive(Clone, Copy)]
 pub(super) struct Arranger<'a> {
     pub model: &'a Model,
     pub settings: &'a Settings,
     pub workload: &'a Workload,
     pub cpu: &'a Arc<dyn Device>,
+    /// Whether a card's experts may be in the host's memory.
+    pub may_pin: bool,
 }
 
 impl Arranger<'_> {
@@ -65,7 +70,8 @@ impl Arranger<'_> {
             let moved = self.settings.memory.is_none().then(|| self.moving(gpus, left, false)).flatten();
             moved.or_else(|| self.streaming_beside(gpus))
         } else {
-            self.caching(&*whole, host, self.useful_context()).or_else(|| self.moving(gpus, host, true))
+            let cached = self.may_pin.then(|| self.caching(&*whole, host, self.useful_context())).flatten();
+            cached.or_else(|| self.moving(gpus, host, true))
         };
         arranged.unwrap_or(whole)
     }
@@ -80,6 +86,8 @@ impl Arranger<'_> {
     fn caching(&self, device: &dyn Device, host_bytes: u64, least_context: usize) -> Option<Arc<dyn Device>> {
         let with_spare = |spare| device.caching_experts(self.model.graph(), spare, host_bytes);
         let least = with_spare(0)?;
+        let is_shared = self.settings.memory.is_none() && device.uses_host_memory();
+        let share = if is_shared { HOST_STATE_SHARE } else { STATE_SHARE };
         let mut context = self.useful_context();
         loop {
             let settings = Settings { context: Some(context), ..self.settings.clone() };
@@ -89,8 +97,7 @@ impl Arranger<'_> {
             if let Ok(plan) = plan {
                 let spare = plan.ceiling - plan.weights - plan.buffers;
                 let is_known = self.workload.length.is_some();
-                let state =
-                    if is_known { plan.least_state } else { plan.least_state.max(spare / STATE_SHARE) };
+                let state = if is_known { plan.least_state } else { plan.least_state.max(spare / share) };
                 if is_last || state <= spare / 2 {
                     return with_spare(spare - state).filter(|cached| self.place(&**cached).is_ok());
                 }
@@ -229,11 +236,13 @@ mod tests {
         for (cards, can_cache, host, is_unified, ending) in cases {
             let gpus: Vec<_> = cards.iter().map(|&percent| limited(percent, can_cache)).collect();
             let (settings, workload) = (&Settings::default(), &Workload::generation(1));
-            let arranger = Arranger { model, settings, workload, cpu: &limited(host, true) };
+            let arranger = Arranger { model, settings, workload, cpu: &limited(host, true), may_pin: true };
             let device = arranger.on_gpus(&gpus, is_unified);
             assert!(device.to_string().ends_with(ending), "{cards:?} and {host}: {device}");
             assert_eq!(arranger.place(&*device).unwrap().plan.context, 512);
             assert!(logits(&*device) == whole, "{device}");
+            let unpinned = Arranger { may_pin: false, ..arranger }.on_gpus(&gpus, is_unified);
+            assert!(arranger.place(&*unpinned).is_ok() && (is_unified || unpinned.expert_cache().is_none()));
         }
     }
 }

@@ -120,8 +120,8 @@ impl Compute {
         &self,
         work: impl Fn(Arc<dyn Device>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let first = self.live_gpus().map(|gpus| gpus.first().unwrap_or(&self.cpu).clone());
-        self.first_or_fallback(first, || self.cpu.clone(), work)
+        let first = self.live_gpus().and_then(|gpus| work(gpus.first().unwrap_or(&self.cpu).clone()));
+        self.or_fallback(first, || work(self.cpu.clone()))
     }
 
     /// [`Compute::on_device`], on a device that has been arranged to hold `model`.
@@ -131,9 +131,9 @@ impl Compute {
         workload: &Workload,
         work: impl Fn(Arc<dyn Device>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let arranger = Arranger { model, settings: &self.settings, workload, cpu: &self.cpu };
-        let arranged = self.live_gpus().and_then(|mut gpus| {
-            let Some(best) = gpus.first() else { return Ok(arranger.on_cpu()) };
+        let arranger = Arranger { model, settings: &self.settings, workload, cpu: &self.cpu, may_pin: true };
+        let first = self.live_gpus().and_then(|mut gpus| {
+            let Some(best) = gpus.first() else { return work(arranger.on_cpu()) };
             // Whoever sets a ceiling means to leave memory to other programs, and not to take more cards.
             let may_add =
                 !matches!(self.settings.device, DeviceKind::Gpus(_)) && self.settings.memory.is_none();
@@ -143,21 +143,29 @@ impl Compute {
                     gpus.push(other.live()?);
                 }
             }
-            Ok(arranger.on_gpus(&gpus, self.is_unified))
+            let device = arranger.on_gpus(&gpus, self.is_unified);
+            let pins = !self.is_unified && device.expert_cache().is_some();
+            match work(device) {
+                // A system may pin less than its driver says.
+                Err(error) if pins => {
+                    tracing::warn!("the CPU takes the experts that do not fit, since {error}");
+                    work(Arranger { may_pin: false, ..arranger }.on_gpus(&gpus, self.is_unified))
+                }
+                done => done,
+            }
         });
-        self.first_or_fallback(arranged, || arranger.on_cpu(), work)
+        self.or_fallback(first, || work(arranger.on_cpu()))
     }
 
-    fn first_or_fallback<T>(
+    fn or_fallback<T>(
         &self,
-        first: Result<Arc<dyn Device>, Error>,
-        fallback: impl FnOnce() -> Arc<dyn Device>,
-        work: impl Fn(Arc<dyn Device>) -> Result<T, Error>,
+        first: Result<T, Error>,
+        on_cpu: impl FnOnce() -> Result<T, Error>,
     ) -> Result<T, Error> {
-        match first.and_then(&work) {
+        match first {
             Err(error) if self.falls_back() => {
                 tracing::warn!("using the CPU, since {error}");
-                work(fallback())
+                on_cpu()
             }
             done => done,
         }
