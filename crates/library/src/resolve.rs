@@ -274,9 +274,10 @@ impl<'a> Resolver<'a> {
     /// The file of an earlier conversion, found without the checkpoint.
     fn cached(&self, entry: &CacheEntry) -> Option<PathBuf> {
         let config = entry.config()?;
-        match self.preset(&config, entry.widest()) {
+        match self.fitting_preset(&config, entry.widest()) {
             // A mixture that fits in no preset runs in any, so one that is here saves a download.
-            Ok(_) if self.fitting_preset(&config, entry.widest()).is_err() => {
+            Err(Error::TooLarge { memory, .. }) => {
+                streaming_preset(&config, entry.widest(), memory).ok()??;
                 let mut presets: Vec<Preset> =
                     entry.widest().into_iter().chain(Preset::automatic()).collect();
                 presets.sort_by_key(|&preset| rank(preset));
@@ -312,14 +313,10 @@ impl<'a> Resolver<'a> {
         )
     }
 
-    /// A mixture that fits in no preset takes four bits, since a token waits for each byte of the experts that it misses.
     fn preset(&self, folder: &Folder, widest: Option<Preset>) -> Result<Preset> {
         let fitting = self.fitting_preset(folder, widest);
         let Err(Error::TooLarge { memory, .. }) = fitting else { return fitting };
-        let narrow = widest.filter(|&widest| rank(widest) > rank(Preset::Q4KM)).unwrap_or(Preset::Q4KM);
-        let tensors = tensor_bytes(&SourceModel::of_config(folder)?, narrow)?;
-        let tensors = tensors.iter().map(|(name, bytes)| (name.as_str(), *bytes));
-        if runs_with_expert_cache(tensors, memory) { Ok(narrow) } else { fitting }
+        streaming_preset(folder, widest, memory)?.map_or(fitting, Ok)
     }
 
     /// The named preset, or else the best that fits and is no wider than `widest`.
@@ -342,6 +339,15 @@ impl<'a> Resolver<'a> {
         let remedy = format!("name a preset to try anyway, as in `{}:q4_0`", self.model);
         Err(Error::TooLarge { model: self.model.to_owned(), needed, memory, remedy })
     }
+}
+
+/// A mixture that fits in no preset takes four bits, since a token waits for each byte of the experts that it misses.
+/// `None` for a model that cannot run in `memory` even so.
+fn streaming_preset(folder: &Folder, widest: Option<Preset>, memory: u64) -> Result<Option<Preset>> {
+    let narrow = widest.filter(|&widest| rank(widest) > rank(Preset::Q4KM)).unwrap_or(Preset::Q4KM);
+    let tensors = tensor_bytes(&SourceModel::of_config(folder)?, narrow)?;
+    let tensors = tensors.iter().map(|(name, bytes)| (name.as_str(), *bytes));
+    Ok(runs_with_expert_cache(tensors, memory).then_some(narrow))
 }
 
 /// Wider presets come first.
