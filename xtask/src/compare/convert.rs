@@ -1,15 +1,15 @@
-//! Alternates `hf2q convert` and llama.cpp's tools on one checkpoint, and prints times and peak memory.
+//! Alternates `hf2q convert` and the peers' tools on one checkpoint, and prints times and peak memory.
 
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use serde_json::{Map, Value, json};
 
 use super::{Contest, spread, usage};
 use crate::Result;
-use crate::peers::LARGE_MODEL;
+use crate::peers::{LARGE_MODEL, Peers};
 use crate::process::Run;
 
 const WEIGHTS: &str = "model.safetensors";
@@ -27,6 +27,75 @@ enum Measure {
     Memory,
     /// Against llama-imatrix
     Imatrix,
+    /// Each family of presets, MLX and each kind of source, on the first layers
+    Jobs,
+}
+
+/// Which of the table's jobs to time, and on how much of the checkpoint.
+#[derive(clap::Args)]
+pub struct JobChoice {
+    /// How many of the checkpoint's layers the jobs convert
+    #[arg(long, default_value_t = 1)]
+    pub layers: u32,
+
+    /// Only the jobs with this in their names; repeat it for more
+    #[arg(long = "job", value_name = "TEXT")]
+    pub names: Vec<String>,
+
+    /// Count the processor's time and not the clock's, for a busy machine
+    #[arg(long)]
+    pub cpu_time: bool,
+}
+
+/// One job of the table.
+#[derive(serde::Deserialize)]
+pub struct JobRow {
+    pub name: String,
+    pub peer: String,
+    /// Our speed and the peer's in each round, in millions of weights a second.
+    pub rounds: Vec<[f64; 2]>,
+}
+
+impl JobRow {
+    pub fn speed(&self) -> f64 {
+        self.median(|[ours, _]| *ours)
+    }
+
+    pub fn ratio(&self) -> f64 {
+        self.median(|[ours, theirs]| ours / theirs)
+    }
+
+    fn median(&self, figure: fn(&[f64; 2]) -> f64) -> f64 {
+        spread(self.rounds.iter().map(figure)).map_or(f64::NAN, |[_, median, _]| median)
+    }
+}
+
+/// Times the chosen jobs, and shows each as it ends. All take a few minutes for each layer and round.
+pub fn jobs(
+    peers: &Peers,
+    binary: &Path,
+    checkpoint: &Path,
+    choice: &JobChoice,
+    rounds: u32,
+    mut show: impl FnMut(&JobRow),
+) -> Result<Vec<JobRow>> {
+    let mut script = peers.python_with_converter("speed/convert_speed.py");
+    script.arg(peers.folder()).args([binary, checkpoint]).env("HF_HUB_OFFLINE", "1");
+    script.args([format!("--layers={}", choice.layers), format!("--rounds={rounds}")]);
+    script.args(choice.names.iter().map(|name| format!("--job={name}")));
+    script.args(choice.cpu_time.then_some("--cpu-time"));
+    let mut log = tempfile::NamedTempFile::new()?;
+    let mut child = script.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log.reopen()?).spawn()?;
+    let mut rows = Vec::new();
+    for line in BufReader::new(child.stdout.take().ok_or("standard output was not piped")?).lines() {
+        let row = serde_json::from_str(&line?)?;
+        show(&row);
+        rows.push(row);
+    }
+    if !child.wait()?.success() {
+        return Err(format!("{script:?} failed\n{}", std::io::read_to_string(&mut log)?).into());
+    }
+    Ok(rows)
 }
 
 /// Measure conversion's speed and peak memory, and calibration's speed. Run it on a quiet machine
@@ -41,6 +110,9 @@ pub struct Args {
 
     #[arg(long, default_value = "q4_k_m")]
     quant: String,
+
+    #[command(flatten)]
+    jobs: JobChoice,
 
     #[command(flatten)]
     contest: Contest,
@@ -64,11 +136,14 @@ pub fn run(args: &Args) -> Result<()> {
         scratch: scratch.path(),
         threads: std::thread::available_parallelism()?.to_string(),
     };
-    let (_, peak) = bench.convert(&bench.checkpoint, &args.quant, &[])?;
-    println!("{} to {} on {} threads: peak memory {peak:.0} MB", args.model, args.quant, bench.threads);
+    if args.only != [Measure::Jobs] {
+        let (_, peak) = bench.convert(&bench.checkpoint, &args.quant, &[])?;
+        println!("{} to {} on {} threads: peak memory {peak:.0} MB", args.model, args.quant, bench.threads);
+    }
     let is_wanted = |measure| args.only.is_empty() || args.only.contains(&measure);
     is_wanted(Measure::Speed).then(|| bench.speed()).transpose()?;
     is_wanted(Measure::Imatrix).then(|| bench.imatrix()).transpose()?;
+    is_wanted(Measure::Jobs).then(|| bench.jobs()).transpose()?;
     is_wanted(Measure::Memory).then(|| bench.memory()).transpose().map(drop)
 }
 
@@ -141,6 +216,16 @@ impl Bench<'_> {
             Ok([self.convert(&self.checkpoint, "q8_0", &flags)?.0, seconds(&mut peer)?])
         })?;
         Ok(std::fs::remove_file(wide)?)
+    }
+
+    fn jobs(&self) -> Result<()> {
+        let Args { jobs: choice, contest, .. } = self.args;
+        println!("{:<36} {:>8} {:>7}  against", "millions of weights a second", "hf2q", "ratio");
+        let show = |row: &JobRow| {
+            println!("{:<36} {:>8.1} {:>6.2}×  {}", row.name, row.speed(), row.ratio(), row.peer)
+        };
+        let rows = jobs(&contest.peers, &self.binary, &self.checkpoint, choice, contest.rounds, show)?;
+        if rows.is_empty() { Err("no job has such a name".into()) } else { Ok(()) }
     }
 
     fn memory(&self) -> Result<()> {
