@@ -18,6 +18,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 enum Task {
     Conformance(conformance::Args),
     Compare(compare::speed::Args),
+    CompareAll(compare::all::Args),
     CompareConvert(compare::convert::Args),
     CompareGpu(compare::gpu::Args),
     CompareImages(compare::images::Args),
@@ -32,6 +33,7 @@ fn main() -> ExitCode {
     let done = match Task::parse() {
         Task::Conformance(args) => conformance::run(&args),
         Task::Compare(args) => compare::speed::run(&args),
+        Task::CompareAll(args) => compare::all::run(&args),
         Task::CompareConvert(args) => compare::convert::run(&args),
         Task::CompareGpu(args) => compare::gpu::run(&args),
         Task::CompareImages(args) => compare::images::run(&args),

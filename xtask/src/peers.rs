@@ -38,7 +38,11 @@ impl Peers {
 
     /// One of llama.cpp's programs, such as `llama-bench`.
     pub fn llama(&self, program: &str) -> Command {
-        Command::new(self.folder().join("build/bin").join(program))
+        Command::new(self.llama_path(program))
+    }
+
+    pub fn llama_path(&self, program: &str) -> PathBuf {
+        self.folder().join("build/bin").join(program)
     }
 
     pub fn llama_source(&self) -> PathBuf {

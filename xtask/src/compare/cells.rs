@@ -28,10 +28,22 @@ impl Cell {
         let [ours, theirs] = [0, 1].map(|side| self.spread(|round| round[side])[1]);
         let [low, ratio, high] = self.spread(|[ours, theirs]| ours / theirs);
         let Self { name, bar, .. } = self;
+        let decimals = if ours.min(theirs) < 10.0 { 3 } else { 1 };
         println!(
-            "{name:<58} {ours:>9.1} {theirs:>9.1} {ratio:>5.2}×  {low:.2} to {high:.2}  {bar:.2}  {note}"
+            "{name:<58} {ours:>9.decimals$} {theirs:>9.decimals$} {ratio:>5.2}×  {low:.2} to {high:.2}  {bar:.2}  {note}"
         );
     }
+}
+
+/// The one that is furthest below its bar.
+pub fn worst(cells: &[Cell]) -> Option<&Cell> {
+    cells.iter().min_by(|a, b| (a.ratio() / a.bar).total_cmp(&(b.ratio() / b.bar)))
+}
+
+pub fn print_worst(cells: &[Cell]) -> Result<()> {
+    let worst = worst(cells).ok_or("no row has such a name")?;
+    println!("worst cell: {}, at {:.2}× for a bar of {}", worst.name, worst.ratio(), worst.bar);
+    Ok(())
 }
 
 pub fn print_head() {

@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use super::cells::{self, Cell};
-use super::speed::our_speeds;
+use super::trial::our_figures;
 use super::{Contest, spread};
 use crate::Result;
 use crate::process::{Run, number};
@@ -115,9 +115,7 @@ pub fn run(args: &Args) -> Result<()> {
             println!("geometric mean of {} {test}s in q4_k_m: {mean:.2}×, for a bar of {bar}", ratios.len());
         }
     }
-    let worst = worst(&cells).ok_or("no row has such a name")?;
-    println!("worst cell: {}, at {:.2}× for a bar of {}", worst.name, worst.ratio(), worst.bar);
-    Ok(())
+    cells::print_worst(&cells)
 }
 
 impl Args {
@@ -132,12 +130,7 @@ impl Args {
     fn convert(&self, binary: &Path, Row { shape, preset, .. }: &Row, folder: &Path) -> Result<PathBuf> {
         let model = folder.join(format!("{shape}-{preset}.gguf"));
         if !model.exists() {
-            let mut convert = Command::new(binary);
-            convert.arg("convert").arg(self.configs().join(format!("{shape}.json")));
-            convert
-                .args(["--random-weights", "--text-only", "--quant", preset, "-o"])
-                .arg(&model)
-                .captured()?;
+            super::random_model(binary, &self.configs().join(format!("{shape}.json")), preset, None, &model)?;
         }
         Ok(model)
     }
@@ -168,7 +161,8 @@ impl Args {
         for _ in 0..self.contest.rounds {
             let mut ours = Command::new(binary);
             ours.arg("bench").arg(model).args(flags.split(' '));
-            let ours = our_speeds(&ours.args(["--kv-type", "f16", "--device", "gpu", "--json"]).text()?)?;
+            let ours = our_figures(&ours.args(["--kv-type", "f16", "--device", "gpu", "--json"]).text()?)?;
+            let ours = [ours.prefill, ours.decode];
 
             let mut samples = Vec::new();
             for (program, micro_batches) in settings.iter() {
@@ -234,11 +228,6 @@ fn fastest<'s, 'a>(samples: &'s [Sample<'a>], test: usize) -> Option<&'s Sample<
     samples.iter().filter(|sample| sample.test == test).max_by(|a, b| a.speed.total_cmp(&b.speed))
 }
 
-/// The one that is furthest below its bar.
-fn worst(cells: &[Cell]) -> Option<&Cell> {
-    cells.iter().min_by(|a, b| (a.ratio() / a.bar).total_cmp(&(b.ratio() / b.bar)))
-}
-
 fn geometric_mean(ratios: &[f64]) -> Option<f64> {
     let logs: f64 = ratios.iter().map(|ratio| ratio.ln()).sum();
     (!ratios.is_empty()).then(|| (logs / ratios.len() as f64).exp())
@@ -270,7 +259,7 @@ mod tests {
     fn the_worst_cell_is_the_furthest_below_its_own_bar() {
         let cell = |name: &str, ratio, bar| Cell { name: name.to_owned(), rounds: vec![[ratio, 1.0]], bar };
         let cells = [cell("lowest", 0.95, 1.0), cell("worst", 1.05, 1.2), cell("best", 2.0, 1.0)];
-        assert_eq!(worst(&cells).unwrap().name, "worst");
+        assert_eq!(cells::worst(&cells).unwrap().name, "worst");
         assert_eq!([geometric_mean(&[]), geometric_mean(&[0.5, 2.0])], [None, Some(1.0)]);
     }
 }

@@ -1,5 +1,6 @@
 //! Comparisons with llama.cpp, in which the two sides take turns on one file.
 
+pub mod all;
 mod cells;
 pub mod convert;
 pub mod gpu;
@@ -9,6 +10,7 @@ pub mod pool;
 pub mod quality;
 pub mod serve;
 pub mod speed;
+mod trial;
 mod usage;
 
 use std::path::{Path, PathBuf};
@@ -47,6 +49,19 @@ impl Contest {
         convert.args(["--quant", preset, "-o"]).arg(&model).captured()?;
         Ok(model)
     }
+}
+
+/// Writes a model with the shape of a config or checkpoint, and random weights.
+fn random_model(
+    binary: &Path,
+    shape: &Path,
+    preset: &str,
+    layers: Option<usize>,
+    model: &Path,
+) -> Result<()> {
+    let mut convert = Command::new(binary);
+    convert.arg("convert").arg(shape).args(["--random-weights", "--text-only", "--quant", preset]);
+    convert.args(layers.map(|layers| format!("--layers={layers}"))).arg("-o").arg(model).succeeds()
 }
 
 /// The folder with each published shape's config.
