@@ -48,6 +48,8 @@ pub struct Cpu {
     /// Started by the first plan, since a CPU may be opened only as a fallback.
     machine: Arc<OnceLock<Arc<Machine>>>,
     panels: Arc<PackedWeights<Panels>>,
+    /// Those of the graphs that allow int16.
+    int16_panels: Arc<PackedWeights<Panels>>,
     experts: Option<Arc<ExpertCache>>,
 }
 
@@ -66,6 +68,7 @@ impl Cpu {
             threads,
             machine: Arc::default(),
             panels: Arc::default(),
+            int16_panels: Arc::default(),
             experts: None,
         }
     }
@@ -123,8 +126,11 @@ impl Device for Cpu {
             let is_packed = matches!(node.op, Op::Matmul { .. } | Op::RoutedMatmul { .. });
             for weight in node.op.weights() {
                 if seen.insert((weight.identity(), is_packed)) && self.place_in_cache(weight).is_none() {
-                    bytes +=
-                        if is_packed { Panels::bytes(weight, weight.rows()) } else { weight.bytes().len() };
+                    bytes += if is_packed {
+                        Panels::bytes(weight, weight.rows(), graph.allows_int16())
+                    } else {
+                        weight.bytes().len()
+                    };
                 }
             }
         }
@@ -169,18 +175,22 @@ impl Device for Cpu {
             return Ok(Vec::new());
         }
         let machine = self.machine();
-        let pack = |weight: &Weight, matrices| {
+        let pack = |weight: &Weight, matrices, allows_int16| {
             if let Some(place) = self.place_in_cache(weight) {
                 return Ok(Arc::new(Panels::of_cached(weight, matrices, place)?));
             }
-            let panels = self.panels.get_or_pack(weight, || Panels::pack(weight, matrices, &machine.pool))?;
+            let packed = if allows_int16 { &self.int16_panels } else { &self.panels };
+            let panels =
+                packed.get_or_pack(weight, || Panels::pack(weight, matrices, allows_int16, &machine.pool))?;
             if panels.matrices != matrices {
                 return Err(Error::Unsupported(format!("{weight:?}, cut into experts in two ways")));
             }
             Ok(panels)
         };
-        let planned: Vec<_> =
-            graphs.iter().map(|graph| planner::plan(graph, pack)).collect::<Result<_, _>>()?;
+        let plan = |graph: &&Graph| {
+            planner::plan(graph, |weight, matrices| pack(weight, matrices, graph.allows_int16()))
+        };
+        let planned: Vec<_> = graphs.iter().map(plan).collect::<Result<_, _>>()?;
         let shared = SharedMemory::new(machine.pool.threads(), graphs, &planned, limits)?;
         let program = |(graph, tasks): (&&Graph, _)| {
             let experts = self.experts.clone();

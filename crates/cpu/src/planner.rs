@@ -1,5 +1,5 @@
-//! Turns a graph into tasks. Matmuls of one input become one job, whose epilogue does the activation, gating or
-//! residual sum that follows. A norm or activation just before it also rounds its input.
+//! Turns a graph into tasks. Matmuls of one input become one job, whose epilogue does the bias and the
+//! activation, gating or residual sum that follow. A norm or activation just before it also rounds its input.
 //! Fusing changes no bit of the result.
 
 use std::sync::Arc;
@@ -8,10 +8,11 @@ use hf2q_graph::{Access, Activation, Error, Function, Graph, Op, Rope, ValueId, 
 
 use crate::attention::DecodedTerms;
 use crate::matmul::{MAX_FUSED, Panels, Roundings, roundings};
+use crate::simd::LANES;
 
 pub enum Task {
-    /// One node, as the graph has it.
-    Node { id: ValueId, prepared: Prepared },
+    /// One node, as the graph has it. The `result` is its own, or that of a layer norm's bias.
+    Node { id: ValueId, result: ValueId, prepared: Prepared },
     Matmul {
         input: MatmulSource,
         fused: Vec<PlannedMatmul>,
@@ -59,6 +60,8 @@ pub struct MatmulSource {
 
 pub struct PlannedMatmul {
     pub weights: Arc<Panels>,
+    /// With zeros to the end of the last panel.
+    pub bias: Option<Vec<f32>>,
     pub epilogue: PlannedEpilogue,
     pub result: ValueId,
 }
@@ -156,13 +159,28 @@ impl<'a, Pack: Fn(&Weight, usize) -> Result<Arc<Panels>, Error>> Planner<'a, Pac
             }
             op => prepared.constants.extend(op.weights().into_iter().map(Weight::decode)),
         }
-        let writes = if matches!(node.op, Op::KvCache { .. }) { vec![] } else { vec![id] };
-        self.planned.tasks.push(Task::Node { id, prepared });
+        let mut result = id;
+        if matches!(node.op, Op::LayerNorm { .. })
+            && let Some((biased, bias)) = self.take_bias(id)
+        {
+            prepared.constants.push(bias);
+            result = biased;
+        }
+        let writes = if matches!(node.op, Op::KvCache { .. }) { vec![] } else { vec![result] };
+        self.planned.tasks.push(Task::Node { id, result, prepared });
         let behind =
             |id: ValueId| if self.planned.is_view[id.0] { self.graph.node(id).op.inputs() } else { vec![id] };
         let reads = node.op.inputs().into_iter().flat_map(behind).collect();
         self.planned.accesses.push(Access { reads, writes });
         Ok(())
+    }
+
+    /// If only a bias reads `id`, gives its value and its weight, which the caller must add.
+    fn take_bias(&mut self, id: ValueId) -> Option<(ValueId, Vec<f32>)> {
+        let reader = self.only_reader(id)?;
+        let Op::Bias { bias, .. } = &self.graph.node(reader).op else { return None };
+        self.is_planned[reader.0] = true;
+        Some((reader, bias.decode()))
     }
 
     fn rope_index(&mut self, rope: &Arc<Rope>) -> usize {
@@ -193,8 +211,8 @@ impl<'a, Pack: Fn(&Weight, usize) -> Result<Arc<Panels>, Error>> Planner<'a, Pac
             }
         }
         let mut is_rounded = false;
-        if let Some(Task::Node { id, prepared }) = self.planned.tasks.last_mut()
-            && *id == input.x
+        if let Some(Task::Node { id, result, prepared }) = self.planned.tasks.last_mut()
+            && *result == input.x
             && input.route.is_none()
             && matches!(
                 self.graph.node(*id).op,
@@ -220,8 +238,16 @@ impl<'a, Pack: Fn(&Weight, usize) -> Result<Arc<Panels>, Error>> Planner<'a, Pac
         input: MatmulSource,
         first: ValueId,
     ) -> Result<PlannedMatmul, Error> {
+        let biased = if input.route.is_none() { self.take_bias(id) } else { None };
+        let (id, bias) = match biased {
+            Some((biased, mut bias)) => {
+                bias.resize(bias.len().next_multiple_of(LANES), 0.0);
+                (biased, Some(bias))
+            }
+            None => (id, None),
+        };
         let planned = |weight, epilogue, result| {
-            Ok(PlannedMatmul { weights: (self.pack)(weight, input.matrices)?, epilogue, result })
+            Ok(PlannedMatmul { weights: (self.pack)(weight, input.matrices)?, bias, epilogue, result })
         };
         let Some(reader) = self.only_reader(id) else { return planned(weight, PlannedEpilogue::Store, id) };
         let fusable =

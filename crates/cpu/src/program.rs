@@ -134,8 +134,8 @@ impl Program {
                 Task::Matmul { input, ref fused, is_rounded } => {
                     multiply(machine, experts.as_deref(), values, matmuls, input, is_rounded, fused)?
                 }
-                Task::Node { id, ref prepared } if !prepared.roundings.is_empty() => {
-                    values.write(id, |values, target| {
+                Task::Node { id, result, ref prepared } if !prepared.roundings.is_empty() => {
+                    values.write(result, |values, target| {
                         let node = values.graph().node(id);
                         let job = RowJob { node, constants: &prepared.constants, values, angles: None };
                         matmuls.fill_and_round(
@@ -149,12 +149,12 @@ impl Program {
                         );
                     })
                 }
-                Task::Node { id, ref prepared } => match values.graph().node(id).op {
+                Task::Node { id, result, ref prepared } => match values.graph().node(id).op {
                     Op::KvCache { append: None, .. } => {}
                     Op::KvCache { cache, append: Some((keys, entries)) } => {
                         store.write(cache).append(machine, batch, values.get(keys), values.get(entries));
                     }
-                    _ => values.write(id, |values, target| {
+                    _ => values.write(result, |values, target| {
                         let job = NodeJob { id, prepared, values, store, angles };
                         job.run(StepContext { machine, batch, scratch }, ranks, partials, target);
                     }),
@@ -225,7 +225,8 @@ fn multiply(
                 Epilogue::Gate { up: held(up), activation: *activation }
             }
         };
-        FusedMatmul { weights: held(&task.weights), epilogue, output: Disjoint::new(buffer.view_mut()) }
+        let bias = task.bias.as_ref().map(|bias| bias.as_chunks().0);
+        FusedMatmul { weights: held(&task.weights), bias, epilogue, output: Disjoint::new(buffer.view_mut()) }
     });
     let route = fetched.as_ref().map(Fetched::route).or(input.route.map(|route| choices(values, route)));
     let x = values.get(input.x);

@@ -121,6 +121,7 @@ impl Graph {
             recurrent_states: self.recurrent_states.clone(),
             taps,
             output: new_id(self.output),
+            allows_int16: self.allows_int16,
         }
     }
 }

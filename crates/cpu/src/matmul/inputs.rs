@@ -1,4 +1,4 @@
-//! A matmul's input rows, rounded to 8 bits in blocks.
+//! A matmul's input rows, rounded to 8 bits in blocks, or to 16.
 //!
 //! Rows are stored a tile at a time, and within a tile block by block, so that a kernel reads one
 //! stream. After a block's codes come its scale and the sums that the weights' format needs.
@@ -40,6 +40,37 @@ pub enum InputSums {
     /// groups' sums as pairs of i16: 0 and 2, 1 and 3, 4 and 6, and so on. Where codes are signed, the
     /// sums' high parts as bytes, and then their low parts.
     Plain,
+    /// No sums: the codes have 16 bits, from [`round_to_int16`].
+    Int16,
+}
+
+pub const INT16_COLUMNS: usize = 128;
+/// A block's codes, and then its scale.
+pub const INT16_WORDS: usize = INT16_COLUMNS / 2 + 1;
+pub const INT16_ROUNDING: InputRounding =
+    InputRounding { columns: INT16_COLUMNS, group_columns: INT16_COLUMNS, sums: InputSums::Int16 };
+
+/// Scales a block to a Euclidean length just under 2^15. Each code then fits an i16, and by the Cauchy-Schwarz
+/// inequality two blocks' dot product fits an i32. The error is about half that of rounding to f16.
+#[inline(always)]
+pub fn round_to_int16(values: &[f32; INT16_COLUMNS], words: &mut [u32; INT16_WORDS]) {
+    const LENGTH: f32 = 32_760.0;
+    // A sum with this has the nearest integer in its low bits.
+    const ROUNDER: f32 = (3 << 22) as f32;
+    let mut squares = [0.0; LANES];
+    for values in values.as_chunks::<LANES>().0 {
+        for lane in 0..LANES {
+            squares[lane] += values[lane] * values[lane];
+        }
+    }
+    let length = squares.iter().sum::<f32>().sqrt();
+    // Below this the squares lose their precision, and the block is as good as zero.
+    let inverse = if length > 1e-15 { LENGTH / length } else { 0.0 };
+    let (scale, codes) = words.split_last_mut().expect("a block has words");
+    for (code, value) in bytemuck::cast_slice_mut::<_, u16>(codes).iter_mut().zip(values) {
+        *code = (value * inverse + ROUNDER).to_bits() as u16;
+    }
+    *scale = (length / LENGTH).to_bits();
 }
 
 /// The words of a rounded block.
@@ -54,6 +85,9 @@ pub const fn has_reach<S: Simd>(groups: usize) -> bool {
 
 impl InputRounding {
     pub const fn block_words(self) -> usize {
+        if matches!(self.sums, InputSums::Int16) {
+            return INT16_WORDS;
+        }
         block_words(self.columns, self.columns / self.group_columns, matches!(self.sums, InputSums::Plain))
     }
 
@@ -77,6 +111,7 @@ impl Kernel for RoundTile<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         match (self.rounding.columns, self.rounding.group_columns) {
+            (INT16_COLUMNS, _) => self.round_to_int16(),
             (16, _) => self.round::<S, 16, 1>(s),
             (32, _) => self.round::<S, 32, 1>(s),
             (_, 32) => self.round::<S, 256, 8>(s),
@@ -86,6 +121,17 @@ impl Kernel for RoundTile<'_> {
 }
 
 impl RoundTile<'_> {
+    #[inline(always)]
+    fn round_to_int16(self) {
+        let targets = self.tile.as_chunks_mut().0;
+        for (nth, &row) in self.rows.iter().take_while(|&&row| row != NO_ROW).enumerate() {
+            let blocks = self.x[row as usize * self.columns..][..self.columns].as_chunks().0;
+            for (block, values) in blocks.iter().enumerate() {
+                round_to_int16(values, &mut targets[block * TILE_ROWS + nth]);
+            }
+        }
+    }
+
     #[inline(always)]
     fn round<S: Simd, const COLUMNS: usize, const GROUPS: usize>(self, s: S) {
         let words = self.rounding.block_words();
@@ -181,6 +227,7 @@ fn write_sums<S: Simd, const GROUPS: usize>(
                 };
             }
         }
+        InputSums::Int16 => {}
         InputSums::Plain if GROUPS == 1 => target[0] = (scale * total(0) as f32).to_bits(),
         InputSums::Plain if SIGNED_CODES => {
             let (high, low) =

@@ -5,6 +5,7 @@ mod expert_cache;
 mod float;
 mod formats;
 mod inputs;
+mod int16;
 mod panels;
 mod quantized;
 mod shapes;
@@ -25,7 +26,7 @@ use self::sorting::{BUNDLE_ROWS, Bundle, SortedRows};
 use crate::Machine;
 use crate::float_tile::CONSECUTIVE_ROWS;
 use crate::memory::{Disjoint, Region, carve};
-use crate::simd::{IsaDispatch, Kernel, LANES, Simd, load_part, math, store_part};
+use crate::simd::{IsaDispatch, Kernel, LANES, Simd, Vector, load_part, math, store_part};
 
 /// The most results of one job.
 pub const MAX_FUSED: usize = 4;
@@ -46,6 +47,8 @@ struct PanelMatmul<'a> {
 /// One of the matmuls of a job, which all have the same input.
 pub struct FusedMatmul<'a> {
     pub weights: &'a Panels,
+    /// Added before the epilogue. It fills whole panels.
+    pub bias: Option<&'a [Vector]>,
     pub epilogue: Epilogue<'a>,
     pub output: Disjoint<'a, f32>,
 }
@@ -220,6 +223,15 @@ struct JobInputs<'a> {
     rounded: ArrayVec<(InputRounding, &'a [u32]), { 2 * MAX_FUSED }>,
 }
 
+impl JobInputs<'_> {
+    /// The tiles from the one that starts at `place`.
+    fn rounded_for(&self, weights: &Panels, place: usize) -> &[u32] {
+        let found = self.rounded.iter().find(|(rounding, _)| Some(*rounding) == weights.rounding());
+        let (rounding, words) = found.expect("the job rounded its input for each matmul");
+        &words[place / TILE_ROWS * rounding.tile_words(weights.columns)..]
+    }
+}
+
 impl FusedMatmul<'_> {
     fn matrices(&self) -> impl Iterator<Item = &Panels> {
         let up = if let Epilogue::Gate { up, .. } = self.epilogue { Some(up) } else { None };
@@ -246,10 +258,9 @@ impl FusedMatmul<'_> {
                 Method::Float(multiply) => {
                     multiply(dispatch, matmul, inputs.floats, &inputs.sorted.sources[places.clone()]);
                 }
+                Method::Int16 => int16::multiply(dispatch, matmul, inputs.rounded_for(weights, places.start)),
                 Method::Quantized(kernels) => {
-                    let found = inputs.rounded.iter().find(|(rounding, _)| *rounding == kernels.rounding);
-                    let (rounding, words) = found.expect("the job rounded its input for each matmul");
-                    let words = &words[places.start / TILE_ROWS * rounding.tile_words(weights.columns)..];
+                    let words = inputs.rounded_for(weights, places.start);
                     kernels.multiply(dispatch, matmul, words, scratch.unpacked.view_mut());
                 }
             }
@@ -277,7 +288,10 @@ impl Kernel for ApplyEpilogue<'_> {
                 let at = slot as usize * width + panel * LANES;
                 let len = LANES.min(width - panel * LANES);
                 let index = nth_panel * stride + nth_row;
-                let sum = s.load(&sums[index]);
+                let mut sum = s.load(&sums[index]);
+                if let Some(bias) = self.matmul.bias {
+                    sum = s.add(sum, s.load(&bias[panel]));
+                }
                 let result = match self.matmul.epilogue {
                     Epilogue::Store => sum,
                     Epilogue::Add(residual) => s.add(sum, load_part(s, &residual[at..at + len])),

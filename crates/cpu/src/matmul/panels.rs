@@ -8,9 +8,9 @@ use hf2q_graph::{Error, Weight};
 use hf2q_quant::BlockType;
 
 use super::formats::{self, PanelFormat};
-use super::inputs::InputRounding;
+use super::inputs::{INT16_COLUMNS, INT16_ROUNDING, INT16_WORDS, InputRounding};
 use super::quantized::Int8Kernels;
-use super::{PanelMatmul, float};
+use super::{PanelMatmul, float, int16};
 use crate::float_tile::{F8, TileElement};
 use crate::memory::Region;
 use crate::pool::ThreadPool;
@@ -70,6 +70,7 @@ struct PanelLayout {
 
 pub(super) enum Method {
     Float(fn(IsaDispatch, PanelMatmul, &[f32], &[u32])),
+    Int16,
     Quantized(Int8Kernels),
 }
 
@@ -92,6 +93,27 @@ impl PanelLayout {
             IQ1S Indexed<Iq1S>, IQ1M Indexed<Iq1M>, IQ2XXS Indexed<Iq2Xxs>, IQ2XS Indexed<Iq2Xs>,
             IQ2S Indexed<Iq2S>, IQ3XXS Indexed<Iq3Xxs>, IQ3S Indexed<Iq3S>, IQ4NL Iq4Nl, IQ4XS Iq4Xs,
             TQ1_0 Tq1_0, TQ2_0 Tq2_0, MXFP4 Mxfp4, NVFP4 Nvfp4
+        }
+    }
+
+    /// `None` unless the weight is in 16-bit floats, and its rows are whole blocks.
+    fn in_int16(weight: &Weight) -> Option<&'static Self> {
+        const fn layout(place_row: fn(&[u8], usize, usize, &mut [u32])) -> PanelLayout {
+            let block_words = INT16_WORDS * LANES;
+            PanelLayout { block_columns: INT16_COLUMNS, block_words, place_row, method: Method::Int16 }
+        }
+        match weight.ty() {
+            _ if !weight.columns().is_multiple_of(INT16_COLUMNS) => None,
+            BlockType::F16 => Some(const { &layout(int16::place_row::<f16>) }),
+            BlockType::BF16 => Some(const { &layout(int16::place_row::<bf16>) }),
+            _ => None,
+        }
+    }
+
+    fn choose(weight: &Weight, allows_int16: bool) -> Option<&'static Self> {
+        match Self::in_int16(weight) {
+            Some(layout) if allows_int16 => Some(layout),
+            _ => Self::of(weight.ty()),
         }
     }
 
@@ -129,11 +151,16 @@ fn place_floats<E: TileElement>(row: &[u8], _block_bytes: usize, lane: usize, pa
 impl Panels {
     /// Room for so many `matrices` like those of a weight that has this many `experts`.
     pub fn empty(weight: &Weight, experts: usize, matrices: usize) -> Result<Self, Error> {
+        Self::empty_in(weight, experts, matrices, false)
+    }
+
+    fn empty_in(weight: &Weight, experts: usize, matrices: usize, allows_int16: bool) -> Result<Self, Error> {
         let ty = weight.ty();
         let rows = weight.rows() / experts;
-        let layout =
-            PanelLayout::of(ty).ok_or_else(|| Error::Unsupported(format!("a matmul with {weight:?}")))?;
-        let words = Region::for_streaming::<u32>(matrices * Self::bytes(weight, rows) / 4, weight.name())?;
+        let layout = PanelLayout::choose(weight, allows_int16)
+            .ok_or_else(|| Error::Unsupported(format!("a matmul with {weight:?}")))?;
+        let words = matrices * rows.div_ceil(LANES) * layout.words(weight.columns());
+        let words = Region::for_streaming::<u32>(words, weight.name())?;
         Ok(Self { ty, matrices, rows, columns: weight.columns(), cached: None, layout, words })
     }
 
@@ -142,10 +169,15 @@ impl Panels {
         Ok(Self { matrices, cached: Some(place), ..Self::empty(weight, matrices, 0)? })
     }
 
-    pub fn pack(weight: &Weight, matrices: usize, pool: &ThreadPool) -> Result<Self, Error> {
+    pub fn pack(
+        weight: &Weight,
+        matrices: usize,
+        allows_int16: bool,
+        pool: &ThreadPool,
+    ) -> Result<Self, Error> {
         // The source is released after each piece, so that the two copies are never both in memory.
         const PIECE_WORDS: usize = 1 << 19;
-        let mut packed = Self::empty(weight, matrices, matrices)?;
+        let mut packed = Self::empty_in(weight, matrices, matrices, allows_int16)?;
         let rows = packed.rows;
         let (packer, words) = packed.packing();
         let panel_words = packer.words_of(0, 0..1).len();
@@ -169,8 +201,8 @@ impl Panels {
     }
 
     /// What so many rows of a weight take.
-    pub fn bytes(weight: &Weight, rows: usize) -> usize {
-        PanelLayout::of(weight.ty())
+    pub fn bytes(weight: &Weight, rows: usize, allows_int16: bool) -> usize {
+        PanelLayout::choose(weight, allows_int16)
             .map_or(0, |layout| 4 * rows.div_ceil(LANES) * layout.words(weight.columns()))
     }
 
@@ -185,7 +217,11 @@ impl Panels {
 
     /// What its inputs need, unless they stay floats.
     pub(super) fn rounding(&self) -> Option<InputRounding> {
-        if let Method::Quantized(kernels) = self.method() { Some(kernels.rounding) } else { None }
+        match self.method() {
+            Method::Float(_) => None,
+            Method::Int16 => Some(INT16_ROUNDING),
+            Method::Quantized(kernels) => Some(kernels.rounding),
+        }
     }
 
     /// Panels are numbered through all the matrices.

@@ -9,7 +9,7 @@ use crate::simd::{Kernel, LANES, Simd, load_part, math, store_part, unrolled};
 
 pub enum RowOp<'a> {
     RmsNorm { x: &'a [f32], gain: &'a [f32], run: usize, eps: f32 },
-    LayerNorm { x: &'a [f32], gain: &'a [f32], eps: f32 },
+    LayerNorm { x: &'a [f32], gain: &'a [f32], bias: Option<&'a [f32]>, eps: f32 },
     Add(&'a [f32], &'a [f32]),
     Gated { gate: &'a [f32], up: &'a [f32], activation: Activation },
     ClampedSwiglu { gate: &'a [f32], up: &'a [f32], swiglu: ClampedSwiglu },
@@ -41,14 +41,17 @@ impl Kernel for RowKernel<'_> {
                     }
                 }
             }
-            RowOp::LayerNorm { x, gain, eps } => {
+            RowOp::LayerNorm { x, gain, bias, eps } => {
                 let mean = math::sum(s, x) / x.len() as f32;
                 for (result, x) in zip(&mut *result, x) {
                     *result = x - mean;
                 }
                 let scale = inverse_rms(s, result, eps);
-                for (result, gain) in zip(result, gain) {
+                for (result, gain) in zip(&mut *result, gain) {
                     *result = *result * scale * gain;
+                }
+                for (result, bias) in zip(result, bias.unwrap_or_default()) {
+                    *result += bias;
                 }
             }
             RowOp::Add(a, b) => add(a, b, result),

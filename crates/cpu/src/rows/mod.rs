@@ -107,7 +107,12 @@ impl RowJob<'_> {
             Op::RmsNorm { x, ref gain, eps } => {
                 RowOp::RmsNorm { x: of(x), gain: &constants[0], run: gain.columns(), eps }
             }
-            Op::LayerNorm { x, eps, .. } => RowOp::LayerNorm { x: of(x), gain: &constants[0], eps },
+            Op::LayerNorm { x, eps, .. } => RowOp::LayerNorm {
+                x: of(x),
+                gain: &constants[0],
+                bias: constants.get(1).map(Vec::as_slice),
+                eps,
+            },
             Op::Bias { x, .. } => RowOp::Add(of(x), &constants[0]),
             Op::Add { a, b } => RowOp::Add(of(a), of(b)),
             Op::Gated { gate, up, activation } => RowOp::Gated { gate: of(gate), up: of(up), activation },

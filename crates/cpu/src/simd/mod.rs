@@ -122,6 +122,18 @@ pub trait Simd: Copy {
         }
     }
 
+    /// Two i16 for each lane, in the form that [`dot_pair`](Self::dot_pair) takes.
+    #[inline(always)]
+    fn load_pairs(self, words: &[u32; LANES]) -> Self::Int {
+        self.int_load(words)
+    }
+
+    /// Adds to each lane's i32 the products of its `pairs` with the two i16 in `word`.
+    #[inline(always)]
+    fn dot_pair(self, sum: Self::Int, pairs: Self::Int, word: u32) -> Self::Int {
+        self.dot2(sum, pairs, self.int_splat(word))
+    }
+
     /// Asks for the cache line at `address`, which need not be valid.
     fn prefetch<T>(self, address: *const T);
 }

@@ -220,6 +220,21 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
                 vaddq_s32(sum, vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)))
             })
         }
+        /// The first and the second i16 of eight lanes, and then those of the other eight.
+        load_pairs(words: &[u32; LANES]) -> Int {
+            let halves = [vld2q_s16(words.as_ptr().cast()), vld2q_s16(words[8..].as_ptr().cast())];
+            transmute::<[int16x8x2_t; 2], Int>(halves)
+        }
+        dot_pair(sum: Int, pairs: Int, word: u32) -> Int {
+            let inputs = vreinterpret_s16_u32(vdup_n_u32(word));
+            let [a, b, c, d] = transmute::<Int, [int16x8_t; 4]>(pairs);
+            [
+                vmlal_lane_s16::<1>(vmlal_lane_s16::<0>(sum[0], vget_low_s16(a), inputs), vget_low_s16(b), inputs),
+                vmlal_high_lane_s16::<1>(vmlal_high_lane_s16::<0>(sum[1], a, inputs), b, inputs),
+                vmlal_lane_s16::<1>(vmlal_lane_s16::<0>(sum[2], vget_low_s16(c), inputs), vget_low_s16(d), inputs),
+                vmlal_high_lane_s16::<1>(vmlal_high_lane_s16::<0>(sum[3], c, inputs), d, inputs),
+            ]
+        }
         multiplier(lanes: Int, byte: usize) -> Int {
             let on_top = Self(()).shift_left(lanes, 24 - 8 * byte);
             each!(on_top => vshrq_n_s32::<24>(on_top))

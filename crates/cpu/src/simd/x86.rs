@@ -201,6 +201,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 both!(sum, a, b => _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)))
             }
         }
+        dot_pair(sum: Self::Int, pairs: Self::Int, word: u32) -> Self::Int {
+            let sum = Self(()).dot2(sum, pairs, Self(()).int_splat(word));
+            both!(sum => pin_256(sum))
+        }
         multiplier(lanes: Self::Int, byte: usize) -> Self::Int {
             if VNNI {
                 let on_top = Self(()).shift_left(lanes, 24 - 8 * byte);

@@ -10,7 +10,7 @@ use hf2q_quant::BlockType;
 
 use crate::exactness::bits;
 use crate::matmul::{multiply, random_blocks};
-use crate::supported_isas;
+use crate::{int16, supported_isas};
 
 /// The portable path may lack a fused multiply-add, so it is left out.
 fn agree(name: &str, compute: impl Fn(&Cpu) -> Vec<u32>) {
@@ -34,6 +34,18 @@ fn every_tile_of_every_type_agrees_on_every_vector_unit() {
         agree(&ty.to_string(), |cpu| {
             let outputs = [1, 2, 7, 10, 11].map(|rows| multiply(cpu, &weight, &inputs[..rows * columns]));
             outputs.concat().into_iter().map(f32::to_bits).collect()
+        });
+    }
+}
+
+#[test]
+fn matmuls_in_int16_agree_on_every_vector_unit() {
+    let mut random = Random::new(3);
+    for ty in int16::HALVES {
+        let weight = random.matrix(ty, [16, 512]);
+        let inputs = random.values(11 * 512, 1.0);
+        agree(&format!("{ty} in int16"), |cpu| {
+            int16::multiply(cpu, &weight, &inputs).into_iter().map(f32::to_bits).collect()
         });
     }
 }

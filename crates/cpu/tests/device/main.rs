@@ -1,6 +1,7 @@
 mod allocation;
 mod digest;
 mod exactness;
+mod int16;
 mod matmul;
 
 use hf2q_cpu::{Cpu, Isa};

@@ -93,6 +93,7 @@ impl Builder {
             recurrent_states: self.recurrent_states.into_inner(),
             taps: self.taps.into_inner(),
             output,
+            allows_int16: false,
         }
     }
 

@@ -61,7 +61,7 @@ pub struct Fetched<'a> {
 }
 
 fn slot_bytes(bank: &ExpertBank) -> u64 {
-    bank.weights.iter().map(|weight| Panels::bytes(weight, weight.rows() / bank.experts) as u64).sum()
+    bank.weights.iter().map(|weight| Panels::bytes(weight, weight.rows() / bank.experts, false) as u64).sum()
 }
 
 impl ExpertCache {
