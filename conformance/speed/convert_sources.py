@@ -81,7 +81,8 @@ def write(checkpoint: Path, layers: int, kind: str, folder: Path) -> dict[str, t
     (folder / "config.json").write_text(json.dumps(config | described), encoding="utf-8")
 
     torch.manual_seed(0)
-    stored, shapes = {}, {}
+    stored: Tensors = {}
+    shapes = {}
     with safe_open(checkpoint / "model.safetensors", "pt") as weights:
         for name in weights.keys():  # noqa: SIM118
             if name.startswith("model.layers.") and int(name.split(".")[2]) >= layers:

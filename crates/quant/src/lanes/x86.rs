@@ -167,6 +167,16 @@ impl Lanes for Avx2 {
     }
 
     #[inline(always)]
+    fn at_most(self, limit: Self) -> Self {
+        halves!(h => _mm256_min_ps(limit.0[h], self.0[h]))
+    }
+
+    #[inline(always)]
+    fn at_least(self, limit: Self) -> Self {
+        halves!(h => _mm256_max_ps(limit.0[h], self.0[h]))
+    }
+
+    #[inline(always)]
     fn estimate_mul_add(self, factor: Self, term: Self) -> Self {
         halves!(h => _mm256_fmadd_ps(self.0[h], factor.0[h], term.0[h]))
     }

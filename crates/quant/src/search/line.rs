@@ -92,6 +92,8 @@ struct LineSearch<V> {
     tried: LineFit<V>,
     /// Where `tried` is a line at all.
     solved: LaneMask<V>,
+    /// What [`LineSearch::round`] gave for `tried`.
+    sums: [V; 3],
     codes: [V; MAX_GROUP],
     /// `−x`. With a second copy, each use of a value is an operand in memory and needs no register.
     negated: [V; MAX_GROUP],
@@ -114,6 +116,7 @@ impl<V: Lanes> LineSearch<V> {
             least_error: zero,
             tried: fit,
             solved: none,
+            sums: [zero; 3],
             codes: [zero; MAX_GROUP],
             negated: [zero; MAX_GROUP],
         }
@@ -228,15 +231,21 @@ impl<V: Lanes> LineSearch<V> {
         [wc, wcc, wcx]
     }
 
-    /// Fits a line to the codes that put the greatest value at `span`.
+    /// Prepares the try that puts the greatest value at `span`.
+    #[inline(always)]
+    fn aim(&mut self, span: f32) {
+        self.tried.origin = self.best.floor;
+        self.tried.gain = V::splat(span) / (self.high - self.best.floor);
+    }
+
+    /// Rounds for the try that has been prepared.
     #[inline(always)]
     fn try_span(&mut self, span: f32, top: f32, tries: Tries) {
-        let origin = self.best.floor;
-        let gain = V::splat(span) / (self.high - origin);
+        let LineFit { gain, origin, .. } = self.tried;
         // The least value lands here, and the greatest at `span`.
         let start = gain * (self.low - origin);
         let starts_within = !(self.spread & !(start.above(V::splat(-0.5)) & start.below(top))).any();
-        let [wc, wcc, wcx] = if starts_within && span < top + 0.49 {
+        self.sums = if starts_within && span < top + 0.49 {
             self.round(gain, origin, top, Overshoot::Within)
         } else if starts_within {
             self.round(gain, origin, top, Overshoot::Above)
@@ -245,12 +254,23 @@ impl<V: Lanes> LineSearch<V> {
         } else {
             self.round(gain, origin, top, Overshoot::Wrapping)
         };
+    }
+
+    /// Fits a line to the latest codes.
+    #[inline(always)]
+    fn solve(&mut self) {
+        let [wc, wcc, wcx] = self.sums;
         let determinant = self.w * wcc - wc * wc;
-        let floor = (wcc * self.wx - wc * wcx) / determinant;
+        let mut floor = (wcc * self.wx - wc * wcx) / determinant;
+        let mut scale = (self.w * wcx - self.wx * wc) / determinant;
         // The formats cannot store a positive floor, so such a line is refitted through zero.
         let positive = floor.is_positive();
-        let scale = positive.pick(wcx, self.w * wcx - self.wx * wc) / positive.pick(wcc, determinant);
-        self.tried = LineFit { scale, floor: (!positive).keep(floor), gain, origin };
+        if positive.any() {
+            scale = positive.pick(wcx / wcc, scale);
+            floor = (!positive).keep(floor);
+        }
+        self.tried.scale = scale;
+        self.tried.floor = floor;
         self.solved = self.spread & determinant.is_positive();
     }
 
@@ -287,21 +307,28 @@ impl Kernel for FitLines<'_> {
         let top = self.top as f32;
         let mut lines = Vec::with_capacity(source.groups());
         // Each step waits for the divisions of the one before, so two batches take turns.
-        let mut pair = [LineSearch::<V>::new(source), LineSearch::new(source)];
-        for first in source.batches().step_by(pair.len()) {
-            for (nth, search) in pair.iter_mut().enumerate() {
+        let mut searches = [LineSearch::<V>::new(source), LineSearch::new(source)];
+        for first in source.batches().step_by(searches.len()) {
+            for (nth, search) in searches.iter_mut().enumerate() {
                 search.groups.load(source, first + nth * LANES);
                 search.start(top, tries);
             }
             for nth in 0..tries.count {
-                for search in &mut pair {
-                    search.try_span(tries.first + tries.step * nth as f32 + top, top, tries);
+                let span = tries.first + tries.step * nth as f32 + top;
+                for search in &mut searches {
+                    search.aim(span);
                 }
-                for search in &mut pair {
+                for search in &mut searches {
+                    search.try_span(span, top, tries);
+                }
+                for search in &mut searches {
+                    search.solve();
+                }
+                for search in &mut searches {
                     search.keep_if_better(top, tries.judge);
                 }
             }
-            for LineSearch { groups, best, w, .. } in &pair {
+            for LineSearch { groups, best, w, .. } in &searches {
                 let scale = best.scale.as_array();
                 let floor = best.floor.as_array();
                 let weight = w.as_array();

@@ -2,7 +2,7 @@
 //! at a time in lanes, and returns a result for each group.
 
 pub mod centred;
-mod deal;
+pub mod deal;
 pub mod descent;
 mod groups;
 pub mod lattice;

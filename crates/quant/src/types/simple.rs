@@ -7,12 +7,16 @@
 
 use std::iter::zip;
 
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
 use crate::bits::{self, read_f16, scale_centred, write_f16};
-use crate::lanes::{self, nearest};
+use crate::lanes::{self, LANES, Lanes, nearest};
 use crate::search::centred::FitCentred;
+use crate::search::deal::{deal, starts};
 use crate::search::line::{FitLines, Tries};
 use crate::search::rounding::RoundToCodes;
-use crate::search::{EncoderInput, ErrorWeights, WeightedGroups, greatest_magnitude, reciprocal};
+use crate::search::{EncoderInput, ErrorWeights, WeightedGroups, greatest_magnitude, peak_of, reciprocal};
 
 const LEN: usize = 32;
 const Q8_0_BYTES: usize = 2 + LEN;
@@ -37,59 +41,72 @@ fn pack<const BITS: usize>(codes: &[u8; LEN], packed: &mut [u8]) {
     bits::pack::<4, 16>(codes, 0, nibbles);
 }
 
-/// Rounds down. A cast would saturate, which keeps the loop from being vectorised.
+/// Writes the codes `floor((x - origin) * gain + shift)`. All are zero if the gain has overflowed.
 #[inline(always)]
-fn floor(value: f32) -> i32 {
-    let near = nearest(value);
-    near - i32::from(near as f32 > value)
-}
-
-/// The codes `floor((x - origin) / scale + shift)`. All are zero if `1 / scale` overflows.
-#[inline(always)]
-fn codes<const BITS: usize>(block: &[f32; LEN], origin: f32, scale: f32, shift: f32) -> [u8; LEN] {
+fn write_codes<V: Lanes, const BITS: usize>(
+    block: &[f32; LEN],
+    [origin, gain, shift]: [f32; 3],
+    out: &mut [u8],
+) {
     let mut codes = [0; LEN];
-    let gain = reciprocal(scale);
     if gain.is_finite() {
-        for (code, x) in zip(&mut codes, block) {
-            *code = floor((x - origin) * gain + shift).clamp(0, (1 << BITS) - 1) as u8;
+        for (codes, x) in zip(codes.as_chunks_mut().0, block.as_chunks().0) {
+            let exact = (V::load(x) - V::splat(origin)) * V::splat(gain) + V::splat(shift);
+            let near = exact.rounded();
+            *codes = (near - near.above(exact).keep(V::splat(1.0))).to_codes(0, (1 << BITS) - 1);
         }
     }
-    codes
+    pack::<BITS>(&codes, out);
 }
 
-/// The least and the greatest value. The first wins a tie between zeros.
+/// The least and the greatest value of up to sixteen blocks. The first wins a tie between zeros.
 #[inline(always)]
-fn range(block: &[f32; LEN]) -> (f32, f32) {
-    // With this applied floats order as integers, whose extremes may be taken in any order.
-    let ordered = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
-    let mut low = i32::MAX;
-    let mut high = i32::MIN;
-    for x in block {
-        let key = ordered(x.to_bits() as i32);
-        low = low.min(key);
-        high = high.max(key);
+fn ranges<V: Lanes>(values: &[f32]) -> (V, V) {
+    let starts = starts(0, values.len() / LEN, LEN);
+    let mut low = V::splat(f32::INFINITY);
+    let mut high = V::splat(f32::NEG_INFINITY);
+    for nth in 0..LEN / 8 {
+        for x in deal::<V>(values, &starts, nth) {
+            low = low.at_most(x);
+            high = high.at_least(x);
+        }
     }
-    let value = |key: i32| match f32::from_bits(ordered(key) as u32) {
-        0.0 => block.iter().copied().find(|x| *x == 0.0).unwrap_or(0.0),
-        other => other,
-    };
-    (value(low), value(high))
+    (low, high)
+}
+
+/// The scales as f16, and their reciprocals, with zero for zero.
+#[inline(always)]
+fn halves_and_gains<V: Lanes>(scales: V) -> ([[u8; 2]; LANES], V) {
+    (halves(scales), (!scales.equals(V::zero())).keep(V::splat(1.0) / scales))
+}
+
+#[inline(always)]
+fn halves<V: Lanes>(lanes: V) -> [[u8; 2]; LANES] {
+    let mut halves = [f16::ZERO; LANES];
+    halves.convert_from_f32_slice(lanes.as_array());
+    halves.map(f16::to_le_bytes)
 }
 
 /// `q4_0` and `q5_0`: the value of the greatest magnitude gets code 0, and zero the middle code.
 #[inline(always)]
-pub fn encode_centred<const BITS: usize>(values: &[f32], bytes: &mut [u8]) {
+pub fn encode_centred<V: Lanes, const BITS: usize>(values: &[f32], bytes: &mut [u8]) {
     let middle = (1 << (BITS - 1)) as f32;
-    for (block, out) in zip(values.as_chunks().0, bytes.chunks_exact_mut(2 + code_bytes(BITS))) {
-        let magnitude = greatest_magnitude(block);
-        let mut places = 0_u32;
-        for (j, x) in block.iter().enumerate() {
-            places |= u32::from(x.abs() == magnitude) << j;
+    let size = 2 + code_bytes(BITS);
+    for (values, bytes) in zip(values.chunks(LANES * LEN), bytes.chunks_mut(LANES * size)) {
+        let blocks = values.as_chunks::<LEN>().0;
+        let (low, high) = ranges::<V>(values);
+        let mut peaks = low.negated().above(high).pick(low, high);
+        // The first wins where both signs have the greatest magnitude.
+        for lane in low.negated().equals(high).lanes().take_while(|lane| *lane < blocks.len()) {
+            peaks.as_mut_array()[lane] = peak_of(blocks[lane]);
         }
-        let peak = if magnitude > 0.0 { block[places.trailing_zeros() as usize] } else { 0.0 };
-        let scale = peak / -middle;
-        write_f16(scale, out);
-        pack::<BITS>(&codes::<BITS>(block, 0.0, scale, middle + 0.5), &mut out[2..]);
+        let (scales, gains) = halves_and_gains(peaks / V::splat(-middle));
+        for ((block, out), (scale, &gain)) in
+            zip(zip(blocks, bytes.chunks_exact_mut(size)), zip(scales, gains.as_array()))
+        {
+            out[..2].copy_from_slice(&scale);
+            write_codes::<V, BITS>(block, [0.0, gain, middle + 0.5], &mut out[2..]);
+        }
     }
 }
 
@@ -135,13 +152,17 @@ pub fn search_offset<const BITS: usize>(rows: EncoderInput, importance: &[f32], 
 
 /// `q4_1` and `q5_1`: the codes span the block's range.
 #[inline(always)]
-pub fn encode_offset<const BITS: usize>(values: &[f32], bytes: &mut [u8]) {
-    for (block, out) in zip(values.as_chunks::<LEN>().0, bytes.chunks_exact_mut(4 + code_bytes(BITS))) {
-        let (low, high) = range(block);
-        let scale = (high - low) / ((1 << BITS) - 1) as f32;
-        write_f16(scale, out);
-        write_f16(low, &mut out[2..]);
-        pack::<BITS>(&codes::<BITS>(block, low, scale, 0.5), &mut out[4..]);
+pub fn encode_offset<V: Lanes, const BITS: usize>(values: &[f32], bytes: &mut [u8]) {
+    let size = 4 + code_bytes(BITS);
+    for (values, bytes) in zip(values.chunks(LANES * LEN), bytes.chunks_mut(LANES * size)) {
+        let (low, high) = ranges::<V>(values);
+        let (scales, gains) = halves_and_gains((high - low) / V::splat(((1 << BITS) - 1) as f32));
+        let floors = halves(low);
+        for (lane, (block, out)) in zip(0..LANES, zip(values.as_chunks().0, bytes.chunks_exact_mut(size))) {
+            out[..2].copy_from_slice(&scales[lane]);
+            out[2..4].copy_from_slice(&floors[lane]);
+            write_codes::<V, BITS>(block, [low.as_array()[lane], gains.as_array()[lane], 0.5], &mut out[4..]);
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::iter::zip;
 
 use super::neighbours::{LatticePoint, PointChunk, levels};
 use super::odd_of;
-use crate::lanes::{LANES, Lanes};
+use crate::lanes::Lanes;
 
 /// Cells side by side, a lane each: their values, and the weights of their errors.
 #[derive(Clone, Copy)]
@@ -43,7 +43,7 @@ impl<V: Lanes, const N: usize> LatticeCell<'_, V, N> {
         best
     }
 
-    /// How far apart two scores of [`LatticeCell::clear_winner`] must be to order the costs for certain, at
+    /// How far apart two scores of a contest must be to order the costs for certain, at
     /// any scale from `low` to `high`.
     ///
     /// No cost, nor any of its terms, exceeds `2·Σ w·((scale·top)² + x²)`. Rounding moves two costs and
@@ -60,70 +60,5 @@ impl<V: Lanes, const N: usize> LatticeCell<'_, V, N> {
         let top = V::splat((2 * levels(N) - 1) as f32);
         let underflow = V::splat(1e-30);
         (weight * top * top * high + (square + underflow) / low + underflow) * V::splat(1.0 / 65_536.0)
-    }
-
-    /// What [`LatticeCell::cheapest`] gives for odd values, and how far the scale may fall before that can
-    /// change. It gives up if two points are within `margin`.
-    ///
-    /// A point's cost is a constant plus `scale` times its score, `scale·Σ w·odd² − 2·Σ w·x·odd`. Scores
-    /// are linear in the scale, so the lead over each rival shrinks at a steady rate.
-    #[inline(always)]
-    pub fn clear_winner(
-        self,
-        lane: usize,
-        list: &[PointChunk],
-        scale: f32,
-        margin: f32,
-        scratch: &mut PointScores<V>,
-    ) -> Option<(LatticePoint, f32)> {
-        let scores = scratch.0.get_mut(..list.len())?;
-        let mut winner = 0.0;
-        let mut least = f32::INFINITY;
-        let mut winner_slope = 0.0;
-        for (PointChunk(points), PointScore { score, slope }) in zip(list, &mut *scores) {
-            let mut square = V::zero();
-            let mut cross = V::zero();
-            for (i, (x, weight)) in zip(self.x, self.weights).enumerate() {
-                let odd = odd_of(V::load(points), i);
-                let weighted = weight.broadcast(lane) * odd;
-                square = weighted.estimate_mul_add(odd, square);
-                cross = weighted.estimate_mul_add(x.broadcast(lane), cross);
-            }
-            *score = V::splat(scale) * square - (cross + cross);
-            *slope = square;
-            let lowest = score.least();
-            let at = score.first_lane_of(lowest);
-            if lowest < least {
-                winner = points[at];
-                least = lowest;
-                winner_slope = slope.as_array()[at];
-            }
-        }
-        let mut room = V::splat(f32::INFINITY);
-        let mut is_close = false;
-        for (PointChunk(points), PointScore { score, slope }) in zip(list, &*scores) {
-            let rival = !V::load(points).equals(V::splat(winner));
-            let lead = *score - V::splat(least + margin);
-            let rate = *slope - V::splat(winner_slope);
-            is_close |= (rival & !lead.is_positive()).any();
-            room = rate.is_positive().pick(room.at_most(lead / rate), room);
-        }
-        (!is_close).then_some((winner, room.least()))
-    }
-}
-
-#[derive(Clone, Copy)]
-struct PointScore<V> {
-    score: V,
-    slope: V,
-}
-
-/// Room for the scores of all but the rarest lists.
-pub struct PointScores<V>([PointScore<V>; 64 / LANES]);
-
-impl<V: Lanes> PointScores<V> {
-    #[inline(always)]
-    pub fn new() -> Self {
-        PointScores([PointScore { score: V::zero(), slope: V::zero() }; _])
     }
 }

@@ -4,11 +4,10 @@
 use std::hint::black_box;
 use std::iter::zip;
 
-use super::cell::{LatticeCell, PointScores};
 use super::neighbours::{Neighbours, levels};
-use super::tracked::{Attempt, CellPoint, Tracked};
+use super::snapping::{Attempt, CELLS, Snapper};
 use super::{BatchCells, Cells, odd_of};
-use crate::lanes::{Kernel, LaneMask, Lanes};
+use crate::lanes::{Kernel, LANES, LaneMask, Lanes};
 use crate::search::descent::{CodeRange, Descent};
 use crate::search::{Best, GroupBatch, MAX_GROUP, ScaleSums, WeightedGroups};
 
@@ -68,19 +67,42 @@ fn take_signs<V: Lanes>(groups: &mut GroupBatch<V>, even: bool) -> [V; MAX_GROUP
 
 const MAX_CELLS: usize = MAX_GROUP / 4;
 
-/// A batch of groups whose signs are taken out.
+/// A batch of groups whose signs are taken out. Several share a [`Snapper`], so each step has two halves.
 struct MagnitudeSearch<V, const N: usize> {
     settings: MagnitudeSettings,
     groups: GroupBatch<V>,
-    /// `w·x`, and `sqrt(w)`, by which points are priced.
+    signs: [V; MAX_GROUP / 8],
+    /// `w·x`.
     weighted: [V; MAX_GROUP],
-    roots: [V; MAX_GROUP],
-    /// The best try's choice for each cell.
-    kept: [CellPoint<V>; MAX_CELLS],
+    /// The number of its first cell in the snapper.
+    first_cell: usize,
+    searched: LaneMask<V>,
+    /// The groups that are snapped again.
+    again: LaneMask<V>,
+    /// It may be negative.
+    scale: V,
+    /// The best try's point for each cell, negated if it is not the one that rounding gave.
+    kept: [V; MAX_CELLS],
 }
 
 impl<V: Lanes, const N: usize> MagnitudeSearch<V, N> {
     const TOP: f32 = (2 * levels(N) - 1) as f32;
+
+    #[inline(always)]
+    fn new(source: &WeightedGroups, settings: MagnitudeSettings, first_cell: usize) -> Self {
+        let zero = V::zero();
+        MagnitudeSearch {
+            settings,
+            groups: GroupBatch::new(source),
+            signs: [zero; _],
+            weighted: [zero; _],
+            first_cell,
+            searched: LaneMask::none(),
+            again: LaneMask::none(),
+            scale: zero,
+            kept: [zero; _],
+        }
+    }
 
     #[inline(always)]
     fn cells(&self) -> usize {
@@ -88,108 +110,97 @@ impl<V: Lanes, const N: usize> MagnitudeSearch<V, N> {
     }
 
     #[inline(always)]
-    fn cell(&self, nth: usize) -> LatticeCell<'_, V, N> {
-        LatticeCell { x: &self.groups.x().as_chunks().0[nth], weights: &self.roots.as_chunks().0[nth] }
-    }
-
-    #[inline(always)]
     fn add_sums(&self, sums: &mut ScaleSums<V>, nth: usize, point: V) {
         let weights = &self.groups.weights()[nth * N..][..N];
         let weighted = &self.weighted[nth * N..][..N];
         for i in 0..N {
-            sums.add(weights[i], weighted[i], odd_of(point, i));
+            sums.add(weights[i], weighted[i], odd_of(point.abs(), i));
         }
     }
 
-    /// The try that puts `extent` at `step` steps from the top level.
+    /// Asks for the tries that put each group's extent near the top level.
     #[inline(always)]
-    fn attempt(&self, step: i32, extent: V) -> Attempt<V> {
-        let gain = V::splat(Self::TOP + step as f32 * self.settings.step) / extent;
-        Attempt { gain, scale: V::splat(1.0) / gain }
+    fn begin_tries(&mut self, snapper: &mut Snapper<V, N>, attempts: &mut Vec<Attempt<V>>) {
+        let MagnitudeSettings { reach, step, even_signs, negligible, again, .. } = self.settings;
+        self.signs = take_signs(&mut self.groups, even_signs);
+        self.groups.weigh(&mut self.weighted);
+        let mut extent = self.groups.range().1;
+        self.scale = extent / V::splat(Self::TOP);
+        self.searched = !extent.below(negligible);
+        if N == 8 && again == Again::Always {
+            self.scale = Descent::fit(&self.groups, CodeRange::Unsigned { top: 4.0 }).scale();
+            extent = self.scale * V::splat(3.0);
+            self.searched = self.searched & extent.is_positive();
+        }
+        attempts.clear();
+        for steps in -reach..reach + 1 {
+            let gain = V::splat(Self::TOP + steps as f32 * step) / extent;
+            attempts.push(Attempt { gain, scale: V::splat(1.0) / gain });
+        }
+        let cells = zip(self.groups.x().as_chunks().0, self.groups.weights().as_chunks().0);
+        for (cell, (x, weights)) in zip(self.first_cell.., cells) {
+            snapper.load(cell, x, weights);
+            snapper.begin(cell, attempts, self.searched);
+        }
     }
 
-    /// Keeps the choices of the best try, and returns their scale. If no try explains anything, every
-    /// level is the lowest and the scale is `otherwise`.
+    /// Keeps the points and the scale of the best try. If no try explains anything, every level is the lowest.
     #[inline(always)]
-    fn try_gains(
-        &mut self,
-        extent: V,
-        otherwise: V,
-        searched: LaneMask<V>,
-        scores: &mut PointScores<V>,
-    ) -> V {
-        let MagnitudeSettings { table, reach, again, .. } = self.settings;
+    fn keep_best_try(&mut self, snapper: &Snapper<V, N>) {
         let cells = self.cells();
-        let lowest = V::splat(f32::from_bits(0x1111_1111));
-        self.kept.fill(CellPoint { point: lowest, moved: V::splat(f32::from(again == Again::All)) });
-        let low = self.attempt(reach, extent).scale;
-        let high = self.attempt(-reach, extent).scale;
-        let mut tracked = [Tracked::new(self.cell(0), low, high); MAX_CELLS];
-        for (nth, tracked) in tracked.iter_mut().enumerate().take(cells).skip(1) {
-            *tracked = Tracked::new(self.cell(nth), low, high);
-        }
-        let mut best = Best { scale: otherwise, explained: V::zero() };
-        for step in -reach..reach + 1 {
-            let attempt = self.attempt(step, extent);
+        let lowest = f32::from_bits(0x1111_1111);
+        self.kept.fill(V::splat(if self.settings.again == Again::All { -lowest } else { lowest }));
+        let mut best = Best { scale: self.scale, explained: V::zero() };
+        let mut points = [V::zero(); MAX_CELLS];
+        for nth in 0..2 * self.settings.reach as usize + 1 {
             let mut sums = ScaleSums::zero();
-            for (nth, tracked) in tracked[..cells].iter_mut().enumerate() {
-                tracked.snap(self.cell(nth), table, attempt, searched, scores);
-            }
-            for (nth, tracked) in tracked[..cells].iter().enumerate() {
-                self.add_sums(&mut sums, nth, tracked.choice.point);
+            for (cell, point) in points[..cells].iter_mut().enumerate() {
+                *point = snapper.point(self.first_cell + cell, nth, *point);
+                self.add_sums(&mut sums, cell, *point);
             }
             let better = best.offer(sums);
-            for (kept, Tracked { choice, .. }) in zip(&mut self.kept, &tracked[..cells]) {
+            for (kept, &point) in zip(&mut self.kept, &points[..cells]) {
                 let before = *kept;
                 // This keeps the picks from becoming masked stores, which are slow on AMD's processors.
-                *black_box(kept) = CellPoint {
-                    point: better.pick(choice.point, before.point),
-                    moved: better.pick(choice.moved, before.moved),
-                };
+                *black_box(kept) = better.pick(point, before);
             }
         }
-        best.scale
+        self.scale = best.scale;
     }
 
-    /// Snaps the cells that the plan names at the best try's scale, and returns the scale that fits then.
+    /// Asks for the cells that the settings name to be snapped at the best try's scale.
     #[inline(always)]
-    fn snap_again(&mut self, scale: V, searched: LaneMask<V>, scores: &mut PointScores<V>) -> V {
-        let mut again = if self.settings.again == Again::Always { searched } else { LaneMask::none() };
-        for choice in &self.kept[..self.cells()] {
-            again = again | choice.moved.is_positive();
+    fn begin_again(&mut self, snapper: &mut Snapper<V, N>) {
+        let kept = &self.kept[..self.cells()];
+        let mut again = if self.settings.again == Again::Always { self.searched } else { LaneMask::none() };
+        for point in kept {
+            again = again | point.below(0.0);
         }
-        let again = again & searched & scale.is_positive();
-        let attempt = Attempt { gain: V::splat(1.0) / scale, scale };
-        let mut sums = ScaleSums::zero();
-        for nth in 0..self.cells() {
-            let CellPoint { point, moved } = self.kept[nth];
-            let mut tracked = Tracked::new(self.cell(nth), scale, scale);
+        self.again = again & self.searched & self.scale.is_positive();
+        let attempt = Attempt { gain: V::splat(1.0) / self.scale, scale: self.scale };
+        for (cell, point) in zip(self.first_cell.., kept) {
             let wanted =
-                if self.settings.again == Again::Moved { again & moved.is_positive() } else { again };
-            tracked.snap(self.cell(nth), self.settings.table, attempt, wanted, scores);
-            self.kept[nth].point = wanted.pick(tracked.choice.point, point);
-            self.add_sums(&mut sums, nth, self.kept[nth].point);
+                if self.settings.again == Again::Moved { self.again & point.below(0.0) } else { self.again };
+            snapper.begin(cell, &[attempt], wanted);
         }
-        again.pick(sums.scale_or(scale), scale)
     }
 
-    /// Fills `kept`. Returns the scales, which may be negative, and the groups that were searched.
+    /// Fits the scale to the last points.
     #[inline(always)]
-    fn fit(&mut self, scores: &mut PointScores<V>) -> (V, LaneMask<V>) {
-        self.groups.weigh(&mut self.weighted);
-        for (root, weight) in zip(&mut self.roots, self.groups.weights()) {
-            *root = weight.sqrt();
+    fn finish(&mut self, snapper: &Snapper<V, N>, found: &mut Cells) {
+        let mut sums = ScaleSums::zero();
+        for cell in 0..self.cells() {
+            self.kept[cell] = snapper.point(self.first_cell + cell, 0, self.kept[cell]).abs();
+            self.add_sums(&mut sums, cell, self.kept[cell]);
         }
-        let mut extent = self.groups.range().1;
-        let mut scale = extent / V::splat(Self::TOP);
-        let mut searched = !extent.below(self.settings.negligible);
-        if N == 8 && self.settings.again == Again::Always {
-            scale = Descent::fit(&self.groups, CodeRange::Unsigned { top: 4.0 }).scale();
-            extent = scale * V::splat(3.0);
-            searched = searched & extent.is_positive();
+        let scale = self.again.pick(sums.scale_or(self.scale), self.scale);
+        for byte in &mut self.signs {
+            *byte = scale.below(0.0).pick(V::splat(255.0) - *byte, *byte);
         }
-        let scale = self.try_gains(extent, scale, searched, scores);
-        (self.snap_again(scale, searched, scores), searched)
+        let points = &self.kept[..self.cells()];
+        let signs = &self.signs[..self.groups.x().len() / 8];
+        let cells = BatchCells { scale: scale.abs(), searched: self.searched, points, signs };
+        found.push::<V, N>(self.settings.table, self.groups.count, cells);
     }
 }
 
@@ -199,32 +210,28 @@ impl<const N: usize> Kernel for FitMagnitudes<'_, N> {
     #[inline(always)]
     fn run<V: Lanes>(self) -> Cells {
         let FitMagnitudes { source, settings } = self;
-        let zeros = [V::zero(); MAX_GROUP];
-        let kept = [CellPoint { point: V::zero(), moved: V::zero() }; MAX_CELLS];
-        let mut search = MagnitudeSearch::<V, N> {
-            settings,
-            groups: GroupBatch::new(source),
-            weighted: zeros,
-            roots: zeros,
-            kept,
-        };
+        let mut snapper = Snapper::new(settings.table);
+        let mut searches = Vec::new();
+        for first_cell in (0..CELLS).step_by(source.group / N) {
+            searches.push(MagnitudeSearch::<V, N>::new(source, settings, first_cell));
+        }
+        let mut attempts = Vec::new();
         let mut found = Cells::default();
-        let mut scores = PointScores::new();
-        for first in source.batches() {
-            search.groups.load(source, first);
-            let mut signs = take_signs(&mut search.groups, settings.even_signs);
-            let (scale, searched) = search.fit(&mut scores);
-            for byte in &mut signs {
-                *byte = scale.below(0.0).pick(V::splat(255.0) - *byte, *byte);
+        for first in source.batches().step_by(searches.len()) {
+            searches.truncate((source.groups() - first).div_ceil(LANES));
+            for (nth, search) in searches.iter_mut().enumerate() {
+                search.groups.load(source, first + nth * LANES);
+                search.begin_tries(&mut snapper, &mut attempts);
             }
-            let points = search.kept.map(|choice| choice.point);
-            let points = &points[..search.cells()];
-            let signs = &signs[..source.group / 8];
-            found.push::<V, N>(
-                settings.table,
-                search.groups.count,
-                BatchCells { scale: scale.abs(), searched, points, signs },
-            );
+            snapper.finish();
+            for search in &mut searches {
+                search.keep_best_try(&snapper);
+                search.begin_again(&mut snapper);
+            }
+            snapper.finish();
+            for search in &mut searches {
+                search.finish(&snapper, &mut found);
+            }
         }
         found
     }

@@ -2,10 +2,11 @@
 //! lattice, and then move to the best nearby point that the codebook has.
 
 mod cell;
+mod contest;
 pub mod magnitudes;
 pub mod neighbours;
+mod snapping;
 pub mod splits;
-mod tracked;
 
 use std::iter::zip;
 

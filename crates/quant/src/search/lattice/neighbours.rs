@@ -28,26 +28,27 @@ pub const fn levels(coordinates: usize) -> usize {
 pub type LatticePoint = f32;
 
 /// Points for the lanes, in one cache line. A list's last chunk is padded with its first point.
-#[repr(align(64))]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
 pub struct PointChunk(pub [LatticePoint; LANES]);
 
 #[derive(Default)]
 struct Lists(Vec<PointChunk>);
 
 impl Lists {
-    /// Returns the list's first chunk and its number of chunks.
+    /// Returns the list's first chunk and its number of points.
     fn push(&mut self, points: &[LatticePoint]) -> (u16, u16) {
         let start = u16::try_from(self.0.len()).expect("no codebook has so many neighbours");
         let padded = |chunk: &[LatticePoint]| {
             PointChunk(std::array::from_fn(|nth| *chunk.get(nth).unwrap_or(&points[0])))
         };
         self.0.extend(points.chunks(LANES).map(padded));
-        (start, points.len().div_ceil(LANES) as u16)
+        (start, points.len() as u16)
     }
 
     #[inline(always)]
     fn get(&self, (start, len): (u16, u16)) -> &[PointChunk] {
-        &self.0[usize::from(start)..][..usize::from(len)]
+        &self.0[usize::from(start)..][..usize::from(len).div_ceil(LANES)]
     }
 }
 
@@ -61,7 +62,30 @@ pub struct Site {
     unobstructed: (u16, u16),
 }
 
+/// Where a site's unobstructed neighbours are listed.
+#[derive(Clone, Copy, Default)]
+pub struct Rivals((u16, u16));
+
+impl Rivals {
+    #[inline(always)]
+    pub fn count(self) -> usize {
+        usize::from(self.0.1)
+    }
+}
+
 impl Site {
+    /// A member has only itself.
+    #[inline(always)]
+    pub fn rivals(&self) -> Rivals {
+        Rivals(self.unobstructed)
+    }
+
+    /// The point to use if there is only one rival, negated unless it is the site's own.
+    #[inline(always)]
+    pub fn signed_point(&self) -> LatticePoint {
+        f32::from_bits(self.forced.map_or(0, NonZeroU32::get) | u32::from(self.index.is_none()) << 31)
+    }
+
     /// The point to use, if no search is needed. Where costs are `doubtful`, obstruction counts for nothing.
     #[inline(always)]
     pub fn settled(&self, doubtful: bool) -> Option<LatticePoint> {
@@ -113,6 +137,13 @@ impl Neighbours {
     #[inline(always)]
     pub fn unobstructed(&self, site: &Site) -> &[PointChunk] {
         self.unobstructed.get(site.unobstructed)
+    }
+
+    /// The `nth` eight of [`Neighbours::unobstructed`]. Past their end, it is some other points.
+    #[inline(always)]
+    pub fn eight_unobstructed(&self, Rivals((start, _)): Rivals, nth: usize) -> &[LatticePoint; 8] {
+        let eights: &[[LatticePoint; 8]] = bytemuck::cast_slice(&self.unobstructed.0);
+        &eights[(2 * usize::from(start) + nth).min(eights.len() - 1)]
     }
 
     fn new(membership: &[u64], coordinates: usize, shells: usize) -> Neighbours {
