@@ -49,7 +49,7 @@ impl Isa {
         use std::arch::is_x86_feature_detected as has;
         match self {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
+            Isa::Avx2 => has!("avx2") && has!("fma") && has!("f16c") && has!("bmi1"),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2Vnni => Isa::Avx2.is_supported() && has!("avxvnni"),
             #[cfg(target_arch = "x86_64")]

@@ -3,7 +3,7 @@
 //! Rows are stored a tile at a time, and within a tile block by block, so that a kernel reads one
 //! stream. After a block's codes come its scale and the sums that the weights' format needs.
 //!
-//! A block of several groups ends with its *reach*: no group's dot product is larger than this times the
+//! A block of several groups ends with its *reach*: no partial sum of a group is larger than this times the
 //! largest weight. The first row of each small tile holds the largest of all its rows'.
 
 use crate::simd::{Kernel, LANES, SIGNED_CODES, Simd, lanes};
@@ -78,9 +78,9 @@ pub const fn block_words(columns: usize, groups: usize, has_mins: bool) -> usize
     columns / 4 + 1 + if has_mins { groups.div_ceil(2) } else { groups } + (groups > 1) as usize
 }
 
-/// Whether the reach is filled in. Only VNNI has a use for it.
-pub const fn has_reach<S: Simd>(groups: usize) -> bool {
-    S::WIDE_DOT && !SIGNED_CODES && groups > 1
+/// Whether the reach is filled in. Only x86 has a use for it.
+pub const fn has_reach(groups: usize) -> bool {
+    !SIGNED_CODES && groups > 1
 }
 
 impl InputRounding {
@@ -147,8 +147,8 @@ impl RoundTile<'_> {
                     *sums = half_sums(quads);
                 }
                 write_sums::<S, GROUPS>(self.rounding.sums, scale, sums, &mut rest[1..]);
-                if const { has_reach::<S>(GROUPS) } {
-                    let reach = reach(self.rounding.sums, sums, codes);
+                if const { has_reach(GROUPS) } {
+                    let reach = reach::<S, GROUPS>(self.rounding.sums, sums, codes);
                     let first_row = nth / SMALL_TILE_ROWS * SMALL_TILE_ROWS;
                     let shared = &mut self.tile[(block * TILE_ROWS + first_row + 1) * words - 1];
                     *shared = if nth == first_row { reach } else { reach.max(*shared) };
@@ -180,7 +180,7 @@ fn round_codes<S: Simd, const COLUMNS: usize>(s: S, values: &[f32; COLUMNS], cod
 
 /// The sums of the first two and of the last two codes of each quad.
 #[inline(always)]
-fn half_sums(quads: &[u32]) -> [i32; 2] {
+pub fn half_sums(quads: &[u32]) -> [i32; 2] {
     // Codes are made unsigned, so that both halves can be summed in one word without a carry.
     let both: u32 = quads
         .iter()
@@ -190,19 +190,25 @@ fn half_sums(quads: &[u32]) -> [i32; 2] {
     [both & 0xffff, both >> 16].map(|sum| sum as i32 - 256 * quads.len() as i32)
 }
 
-/// The largest sum of a group's magnitudes. Weights with minimums are never negative, so for them it takes
-/// the codes of one sign.
+/// The largest sum of the magnitudes that go into one partial sum. Weights with minimums are never negative, so for
+/// them it takes the codes of one sign.
 #[inline(always)]
-fn reach<const GROUPS: usize>(kind: InputSums, sums: [[i32; 2]; GROUPS], codes: &[u32]) -> u32 {
-    let mut reach = 0;
-    for (group, [low, high]) in
-        bytemuck::cast_slice::<_, i8>(codes).chunks_exact(4 * codes.len() / GROUPS).zip(sums)
-    {
-        let size: u32 = group.iter().map(|code| u32::from(code.unsigned_abs())).sum();
-        reach =
-            reach.max(if kind == InputSums::Plain { (size + (low + high).unsigned_abs()) / 2 } else { size });
+fn reach<S: Simd, const GROUPS: usize>(kind: InputSums, sums: [[i32; 2]; GROUPS], codes: &[u32]) -> u32 {
+    let mut sizes = [0u32; 64];
+    for (size, code) in bytemuck::cast_slice_mut(&mut sizes).iter_mut().zip(bytemuck::cast_slice(codes)) {
+        *size = i8::unsigned_abs(*code);
     }
-    reach
+    let mut reach = 0;
+    for (sizes, sums) in sizes.chunks_exact(64 / GROUPS).zip(sums) {
+        let sizes = half_sums(sizes);
+        let of = |size: i32, sum: i32| if kind == InputSums::Plain { (size + sum.abs()) / 2 } else { size };
+        reach = reach.max(if S::WIDE_DOT {
+            of(sizes[0] + sizes[1], sums[0] + sums[1])
+        } else {
+            of(sizes[0], sums[0]).max(of(sizes[1], sums[1]))
+        });
+    }
+    reach as u32
 }
 
 #[inline(always)]
@@ -217,8 +223,7 @@ fn write_sums<S: Simd, const GROUPS: usize>(
         // From its start, a dot product with unsigned codes ends as one with `code - offset`. That
         // always fits an i16, so a narrow partial sum may wrap on the way there.
         InputSums::Starts { offset } => {
-            // A narrow dot product takes a byte as two nibbles, and the high one has the offset.
-            let offset = if offset == BYTE_OFFSET && !S::WIDE_DOT { -8 } else { -i32::from(offset) };
+            let offset = -i32::from(offset);
             for (target, [low, high]) in target.iter_mut().zip(sums) {
                 *target = if S::WIDE_DOT {
                     (offset * (low + high)) as u32
@@ -247,6 +252,6 @@ fn write_sums<S: Simd, const GROUPS: usize>(
 }
 
 #[inline(always)]
-fn pair(low: i32, high: i32) -> u32 {
+pub fn pair(low: i32, high: i32) -> u32 {
     u32::from(low as u16) | u32::from(high as u16) << 16
 }

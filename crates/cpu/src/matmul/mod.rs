@@ -21,7 +21,7 @@ pub use self::expert_cache::{ExpertCache, Fetched};
 use self::inputs::{InputRounding, RoundTile, TILE_ROWS};
 use self::panels::Method;
 pub use self::panels::Panels;
-use self::quantized::SCRATCH_VECTORS;
+use self::quantized::{SCRATCH_VECTORS, STREAMS, TILE_PANELS};
 use self::sorting::{BUNDLE_ROWS, Bundle, SortedRows};
 use crate::Machine;
 use crate::float_tile::CONSECUTIVE_ROWS;
@@ -31,7 +31,10 @@ use crate::simd::{IsaDispatch, Kernel, LANES, Simd, Vector, load_part, math, sto
 /// The most results of one job.
 pub const MAX_FUSED: usize = 4;
 
-const ITEM_PANELS: usize = 8;
+const ITEM_PANELS: usize = 16;
+
+/// An item of one tile of rows is larger, since memory gives its full speed only to long streams.
+const STREAMED_ITEM_PANELS: usize = 32;
 
 /// A vector of sums for each panel and row, a panel's rows together.
 type PanelSums = [[f32; LANES]];
@@ -186,8 +189,11 @@ impl Workspace {
         // Several items for each thread, so that a slow one holds up little.
         let bundles = &sorted.bundles;
         let panels: usize = fused.iter().map(|matmul| matmul.weights.count()).sum();
-        let item_panels = (panels * bundles.len() / (4 * machine.pool.threads())).clamp(1, ITEM_PANELS);
-        let item_panels = item_panels.next_multiple_of(item_panels.min(machine.dispatch.tile_panels()));
+        let is_streamed = bundles.iter().all(|bundle| bundle.places.len() <= TILE_ROWS);
+        let [each, most, multiple] =
+            if is_streamed { [2, STREAMED_ITEM_PANELS, STREAMS] } else { [4, ITEM_PANELS, TILE_PANELS] };
+        let item_panels = (panels * bundles.len() / (each * machine.pool.threads())).clamp(1, most);
+        let item_panels = item_panels.next_multiple_of(item_panels.min(multiple));
         let items_of = |matmul: &FusedMatmul| matmul.weights.count().div_ceil(item_panels);
         let bundle_items: usize = fused.iter().map(items_of).sum();
         machine.pool.for_each(bundles.len() * bundle_items, threads, |scratch, item| {

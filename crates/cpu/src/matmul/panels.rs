@@ -2,6 +2,7 @@
 
 use std::iter::zip;
 use std::ops::Range;
+use std::slice::ChunksExact;
 
 use half::{bf16, f16};
 use hf2q_graph::{Error, Weight};
@@ -52,9 +53,7 @@ impl Packer {
         for (rows, panel) in
             zip(rows.chunks(LANES * row_bytes), panels.chunks_exact_mut(self.layout.words(self.columns)))
         {
-            for (lane, row) in rows.chunks_exact(row_bytes).enumerate() {
-                (self.layout.place_row)(row, self.ty.block_bytes(), lane, panel);
-            }
+            (self.layout.place_rows)(rows.chunks_exact(row_bytes), self.ty.block_bytes(), panel);
         }
     }
 }
@@ -63,8 +62,8 @@ impl Packer {
 struct PanelLayout {
     block_columns: usize,
     block_words: usize,
-    /// Takes a row, the bytes of its blocks, a lane and the panel.
-    place_row: fn(&[u8], usize, usize, &mut [u32]),
+    /// Takes a panel's rows, the bytes of their blocks, and the panel.
+    place_rows: fn(ChunksExact<u8>, usize, &mut [u32]),
     method: Method,
 }
 
@@ -121,7 +120,7 @@ impl PanelLayout {
         Self {
             block_columns: 1,
             block_words: size_of::<[E; LANES]>() / 4,
-            place_row: place_floats::<E>,
+            place_rows: place_floats::<E>,
             method: Method::Float(float::multiply::<E>),
         }
     }
@@ -130,7 +129,7 @@ impl PanelLayout {
         Self {
             block_columns: F::COLUMNS,
             block_words: F::BLOCK_WORDS,
-            place_row: formats::place_row::<F>,
+            place_rows: formats::place_rows::<F>,
             method: Method::Quantized(Int8Kernels::of::<F, F::Shape>()),
         }
     }
@@ -140,11 +139,12 @@ impl PanelLayout {
     }
 }
 
-fn place_floats<E: TileElement>(row: &[u8], _block_bytes: usize, lane: usize, panel: &mut [u32]) {
-    for (stored, line) in
-        zip(row.chunks_exact(size_of::<E>()), bytemuck::cast_slice_mut::<_, [E; LANES]>(panel))
-    {
-        line[lane] = bytemuck::pod_read_unaligned(stored);
+fn place_floats<E: TileElement>(rows: ChunksExact<u8>, _block_bytes: usize, panel: &mut [u32]) {
+    let lines: &mut [[E; LANES]] = bytemuck::cast_slice_mut(panel);
+    for (lane, row) in rows.enumerate() {
+        for (stored, line) in zip(row.chunks_exact(size_of::<E>()), &mut *lines) {
+            line[lane] = bytemuck::pod_read_unaligned(stored);
+        }
     }
 }
 

@@ -19,13 +19,12 @@ pub trait BlockShape {
     const COLUMNS: usize;
     /// The quads of a group.
     const QUADS: usize;
-    /// The quads that a narrow partial sum can take before it must be widened. Their product with the
-    /// largest weight may be 129.
+    /// The quads that a narrow partial sum can take whatever the inputs. Their product with the largest weight may be
+    /// 129. A block of several groups takes whole groups all the same, unless its inputs are too loud.
     const NARROW_QUADS: usize = Self::QUADS;
     /// Otherwise codes have an offset, and each group's sum has a start.
     const HAS_MINS: bool = false;
-    /// Codes take whole bytes. They would overflow a narrow dot product, which takes the low nibbles and
-    /// then the high ones.
+    /// Codes take whole bytes. They would overflow a narrow dot product, which takes them without their offset.
     const HAS_BYTES: bool = false;
     /// The largest magnitude of a code less any offset.
     const LARGEST: u32 = if Self::HAS_BYTES { 128 } else { 32 };
@@ -39,17 +38,14 @@ pub trait BlockShape {
     const SUM_WORDS: usize = if Self::HAS_MINS { Self::GROUPS / 2 } else { 0 };
     const MIN_VECTORS: usize = if SIGNED_CODES { Self::SUM_WORDS / 2 } else { Self::SUM_WORDS };
     const FACTORS: usize = Self::MINS + Self::MIN_VECTORS;
+    /// An unpacked block is its factors, and then a vector of codes for each quad.
+    const UNPACKED_VECTORS: usize = Self::FACTORS + Self::COLUMNS / 4;
     const INPUT_WORDS: usize = inputs::block_words(Self::COLUMNS, Self::GROUPS, Self::HAS_MINS);
 }
 
-/// How often each group's inputs are multiplied.
-pub const fn passes<S: Simd, H: BlockShape>() -> usize {
-    if H::HAS_BYTES && !S::WIDE_DOT { 2 } else { 1 }
-}
-
-/// An unpacked block is its factors, then for each group and pass a vector of codes for each quad.
-pub const fn unpacked_vectors<S: Simd, H: BlockShape>() -> usize {
-    H::FACTORS + H::GROUPS * passes::<S, H>() * H::QUADS
+/// Whether codes are signed bytes, each quad of which fills a narrow partial sum.
+pub const fn widens_each_quad<S: Simd, H: BlockShape>() -> bool {
+    H::HAS_BYTES && !S::WIDE_DOT
 }
 
 macro_rules! shapes {
@@ -68,9 +64,10 @@ shapes! {
     Bytes32       { COLUMNS: usize = 32,  QUADS: usize = 8, HAS_BYTES: bool = true }
     Affine32      { COLUMNS: usize = 32,  QUADS: usize = 8, HAS_MINS: bool = true, NARROW_QUADS: usize = 4 }
     Centred16x16  { COLUMNS: usize = 256, QUADS: usize = 4 }
-    Bytes16x16    { COLUMNS: usize = 256, QUADS: usize = 4, HAS_BYTES: bool = true }
+    Centred16x16Big { COLUMNS: usize = 256, QUADS: usize = 4, LARGEST: u32 = 43, NARROW_QUADS: usize = 2 }
+    Centred8x32   { COLUMNS: usize = 256, QUADS: usize = 8, LARGEST: u32 = 15 }
     Bytes8x32     { COLUMNS: usize = 256, QUADS: usize = 8, HAS_BYTES: bool = true }
     Affine16x16   { COLUMNS: usize = 256, QUADS: usize = 4, HAS_MINS: bool = true, LARGEST: u32 = 3 }
     Affine8x32    { COLUMNS: usize = 256, QUADS: usize = 8, HAS_MINS: bool = true, LARGEST: u32 = 15 }
-    Affine8x32Big { COLUMNS: usize = 256, QUADS: usize = 8, HAS_MINS: bool = true, NARROW_QUADS: usize = 4 }
+    Affine8x32Big { COLUMNS: usize = 256, QUADS: usize = 8, HAS_MINS: bool = true, LARGEST: u32 = 31, NARROW_QUADS: usize = 4 }
 }

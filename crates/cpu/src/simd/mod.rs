@@ -14,8 +14,7 @@ macro_rules! primitives {
         #[inline(always)]
         $vis fn $name(self, $($arg: $ty),*) -> $out {
             // SAFETY: `self` proves the target features. No body touches memory except through a
-            // reference, a gather's indices are masked to its table, and each `transmute` is
-            // between plain numbers of one size.
+            // reference, and each `transmute` is between plain numbers of one size.
             unsafe { $body }
         }
     )+};
@@ -93,6 +92,7 @@ pub trait Simd: Copy {
     fn int_mul(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn or(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn xor(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn shift_left(self, lanes: Self::Int, bits: usize) -> Self::Int;
     fn shift_right(self, lanes: Self::Int, bits: usize) -> Self::Int;
     /// From each byte, the `mask` of the bits from `shift` up. They must all lie in that byte.
@@ -102,8 +102,17 @@ pub trait Simd: Copy {
     }
     /// The table's entry for each byte, which must be below 16.
     fn lookup(self, table: &[u8; 16], bytes: Self::Int) -> Self::Int;
-    /// The table's entry for each lane. Its length must be a power of two, and higher bits are ignored.
-    fn gather(self, table: &[u32], indices: Self::Int) -> Self::Int;
+    /// The table's entries for the four indices in the low bits of each of `fields`. Its length is a power of two,
+    /// which gives their width.
+    #[inline(always)]
+    fn gather(self, table: &[u32], fields: [u64; 4]) -> Self::Int {
+        let mut entries = [0; LANES];
+        for (lane, entry) in entries.iter_mut().enumerate() {
+            *entry =
+                table[(fields[lane / 4] >> (lane as u32 % 4 * table.len().ilog2())) as usize % table.len()];
+        }
+        self.int_load(&entries)
+    }
 
     /// Adds to each lane's partial sum the products of its four `codes` with the signed bytes of `inputs[nth]`.
     fn dot4(self, partial: Self::Int, codes: Self::Int, inputs: &[u32; 4], nth: usize) -> Self::Int;
@@ -111,6 +120,19 @@ pub trait Simd: Copy {
     fn dot2(self, sum: Self::Int, a: Self::Int, b: Self::Int) -> Self::Int;
     /// One signed byte of each lane, in the form that [`add_partial`](Self::add_partial) takes.
     fn multiplier(self, lanes: Self::Int, byte: usize) -> Self::Int;
+
+    /// Adds to each lane's i32 the products of its four signed bytes with those of `input`, none of them -128, times a
+    /// multiplier. This is for a `dot4` that can read signed codes. x86's must move their signs to the input.
+    #[inline(always)]
+    fn add_signed_quad(
+        self,
+        total: Self::Int,
+        bytes: Self::Int,
+        input: u32,
+        multiplier: Self::Int,
+    ) -> Self::Int {
+        self.add_partial(total, self.dot4(self.int_splat(0), bytes, &[input; 4], 0), multiplier)
+    }
 
     /// Adds a partial sum times a multiplier to an i32.
     #[inline(always)]
@@ -140,12 +162,6 @@ pub trait Simd: Copy {
 
 /// An E4M3 number is worth this many times the f16 with the same sign, exponent and mantissa.
 const F8_FACTOR: f32 = 256.0;
-
-#[inline(always)]
-fn index_mask(table: &[u32]) -> u32 {
-    assert!(table.len().is_power_of_two() && table.len() <= 1 << 16);
-    table.len() as u32 - 1
-}
 
 /// Work that is compiled once for each instruction set.
 pub trait Kernel {
@@ -212,9 +228,10 @@ impl IsaDispatch {
 }
 
 /// A loop of up to 8 turns, written out, with its counter a constant. The compiler would leave it
-/// rolled, and then each shift in it would be computed. With `, 2` it has up to 2 turns, and compiles sooner.
+/// rolled, and then each shift in it would be computed. With `, 2` or `, 4` it has up to so many, and compiles sooner.
 macro_rules! unrolled {
     ($counter:ident in $count:expr => $body:block) => { unrolled!($counter, $count, $body, 0 1 2 3 4 5 6 7) };
+    ($counter:ident in $count:expr, 4 => $body:block) => { unrolled!($counter, $count, $body, 0 1 2 3) };
     ($counter:ident in $count:expr, 2 => $body:block) => { unrolled!($counter, $count, $body, 0 1) };
     ($counter:ident, $count:expr, $body:block, $($nth:literal)+) => {$(
         if const { $nth < $count } {

@@ -8,7 +8,7 @@ use std::mem::transmute;
 
 use hf2q_quant::Isa;
 
-use super::{F8_FACTOR, IsaDispatch, Kernel, LANES, Simd, index_mask};
+use super::{F8_FACTOR, IsaDispatch, Kernel, LANES, Simd};
 
 /// `Neon<true>` is made only where the processor has dot products.
 #[derive(Clone, Copy)]
@@ -181,6 +181,7 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         int_mul(a: Int, b: Int) -> Int { each!(a, b => vmulq_s32(a, b)) }
         and(a: Int, b: Int) -> Int { each!(a, b => vandq_s32(a, b)) }
         or(a: Int, b: Int) -> Int { each!(a, b => vorrq_s32(a, b)) }
+        xor(a: Int, b: Int) -> Int { each!(a, b => veorq_s32(a, b)) }
         shift_left(lanes: Int, bits: usize) -> Int { each!(lanes => vshlq_s32(lanes, vdupq_n_s32(bits as i32))) }
         shift_right(lanes: Int, bits: usize) -> Int {
             each!(lanes => vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(lanes), vdupq_n_s32(-(bits as i32)))))
@@ -194,14 +195,6 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         }
         lookup(table: &[u8; 16], bytes: Int) -> Int {
             each!(bytes => vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_s32(bytes))))
-        }
-        gather(table: &[u32], indices: Int) -> Int {
-            let mask = vdupq_n_s32(index_mask(table) as i32);
-            each!(indices => {
-                let [a, b, c, d] = transmute::<int32x4_t, [u32; 4]>(vandq_s32(indices, mask));
-                let entry = |index: u32| *table.get_unchecked(index as usize);
-                transmute::<[u32; 4], int32x4_t>([entry(a), entry(b), entry(c), entry(d)])
-            })
         }
         dot4(partial: Int, codes: Int, inputs: &[u32; 4], nth: usize) -> Int {
             let all = vld1q_s32(inputs.as_ptr().cast());

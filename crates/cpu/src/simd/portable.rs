@@ -5,7 +5,7 @@ use std::array::from_fn;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::{F8_FACTOR, Kernel, LANES, Simd, index_mask};
+use super::{F8_FACTOR, Kernel, LANES, Simd};
 
 #[derive(Clone, Copy)]
 struct Portable;
@@ -74,6 +74,7 @@ impl Simd for Portable {
         int_mul(a: Int, b: Int) -> Int { a.wrapping_mul(b) }
         and(a: Int, b: Int) -> Int { a & b }
         or(a: Int, b: Int) -> Int { a | b }
+        xor(a: Int, b: Int) -> Int { a ^ b }
         dot2(sum: Int, a: Int, b: Int) -> Int {
             let low = i32::from(a as i16) * i32::from(b as i16);
             sum.wrapping_add_signed(low.wrapping_add((a as i32 >> 16) * (b as i32 >> 16)))
@@ -141,11 +142,6 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn gather(self, table: &[u32], indices: Self::Int) -> Self::Int {
-        indices.map(|index| table[(index & index_mask(table)) as usize])
-    }
-
-    #[inline(always)]
     fn store_f16(self, lanes: Self::F32) -> [u16; LANES] {
         lanes.map(|value| f16::from_f32(value).to_bits())
     }
@@ -186,7 +182,7 @@ impl Simd for Portable {
         let inputs = self.int_splat(inputs[nth]);
         let [mut sums, codes, inputs]: [[i16; 2 * LANES]; 3] = bytemuck::cast([partial, codes, inputs]);
         for (lane, sum) in sums.iter_mut().enumerate() {
-            let low = (codes[lane] & 0xff).wrapping_mul(inputs[lane] << 8 >> 8);
+            let low = (codes[lane] << 8 >> 8).wrapping_mul(inputs[lane] << 8 >> 8);
             *sum = sum.wrapping_add(low).wrapping_add((codes[lane] >> 8).wrapping_mul(inputs[lane] >> 8));
         }
         bytemuck::cast(sums)

@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{F8_FACTOR, Kernel, LANES, Simd, index_mask};
+use super::{F8_FACTOR, Kernel, LANES, Simd};
 
 /// Only code that is sure of the features makes these. Those of `Avx512` include those of `Avx2<false>`.
 #[derive(Clone, Copy)]
@@ -27,10 +27,10 @@ macro_rules! levels {
 }
 
 levels! {
-    avx2: super::Avx2::<false>(()), "avx2,fma,f16c";
-    avx2_vnni: super::Avx2::<true>(()), "avx2,fma,f16c,avxvnni";
-    avx512: super::Avx512::<false>, "avx2,fma,f16c,avx512f,avx512bw,avx512vl";
-    avx512_vnni: super::Avx512::<true>, "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni";
+    avx2: super::Avx2::<false>(()), "avx2,fma,f16c,bmi1";
+    avx2_vnni: super::Avx2::<true>(()), "avx2,fma,f16c,bmi1,avxvnni";
+    avx512: super::Avx512::<false>, "avx2,fma,f16c,bmi1,avx512f,avx512bw,avx512vl";
+    avx512_vnni: super::Avx512::<true>, "avx2,fma,f16c,bmi1,avx512f,avx512bw,avx512vl,avx512vnni";
 }
 
 /// Evaluates an expression for each of AVX2's two registers.
@@ -97,6 +97,35 @@ fn f8_as_f16(e4m3: &[u8; LANES]) -> __m256i {
         bits,
         _mm256_and_si256(_mm256_add_epi16(bits, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000)),
     )
+}
+
+/// Two instructions for each entry. The compiler's take four, and on Zen a gather takes as long as those.
+#[inline]
+#[target_feature(enable = "avx2,bmi1")]
+fn gather(table: &[u32], fields: [u64; 4]) -> [__m256i; 2] {
+    let width = u64::from(table.len().ilog2());
+    let (a, b, c, d);
+    // SAFETY: it only reads the table, and no index has more bits than the table's length allows.
+    unsafe {
+        asm!(
+            "bextr {index}, {w}, {place}", "vmovd {a}, dword ptr [{table} + 4*{index}]",
+            "bextr {index}, {x}, {place}", "vmovd {b}, dword ptr [{table} + 4*{index}]",
+            "bextr {index}, {y}, {place}", "vmovd {c}, dword ptr [{table} + 4*{index}]",
+            "bextr {index}, {z}, {place}", "vmovd {d}, dword ptr [{table} + 4*{index}]",
+            ".irp lane, 1, 2, 3",
+            "add {place}, {width}",
+            "bextr {index}, {w}, {place}", r"vpinsrd {a}, {a}, dword ptr [{table} + 4*{index}], \lane",
+            "bextr {index}, {x}, {place}", r"vpinsrd {b}, {b}, dword ptr [{table} + 4*{index}], \lane",
+            "bextr {index}, {y}, {place}", r"vpinsrd {c}, {c}, dword ptr [{table} + 4*{index}], \lane",
+            "bextr {index}, {z}, {place}", r"vpinsrd {d}, {d}, dword ptr [{table} + 4*{index}], \lane",
+            ".endr",
+            w = in(reg) fields[0], x = in(reg) fields[1], y = in(reg) fields[2], z = in(reg) fields[3],
+            a = out(xmm_reg) a, b = out(xmm_reg) b, c = out(xmm_reg) c, d = out(xmm_reg) d,
+            table = in(reg) table.as_ptr(), width = in(reg) width, place = inout(reg) width << 8 => _, index = out(reg) _,
+            options(pure, readonly, nostack),
+        );
+    }
+    [_mm256_set_m128i(b, a), _mm256_set_m128i(d, c)]
 }
 
 /// For `pshufb`: copies a lane's `byte` to the high half of both its i16, and clears the low halves.
@@ -174,12 +203,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
             both!(bytes => _mm256_shuffle_epi8(table, bytes))
         }
-        gather(table: &[u32], indices: Self::Int) -> Self::Int {
-            let indices = Self(()).and(indices, Self(()).int_splat(index_mask(table)));
-            both!(indices => _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices))
-        }
+        gather(table: &[u32], fields: [u64; 4]) -> Self::Int { gather(table, fields) }
         and(a: Self::Int, b: Self::Int) -> Self::Int { both!(a, b => _mm256_and_si256(a, b)) }
         or(a: Self::Int, b: Self::Int) -> Self::Int { both!(a, b => _mm256_or_si256(a, b)) }
+        xor(a: Self::Int, b: Self::Int) -> Self::Int { both!(a, b => _mm256_xor_si256(a, b)) }
         shift_left(lanes: Self::Int, bits: usize) -> Self::Int {
             both!(lanes => _mm256_sll_epi32(lanes, _mm_cvtsi32_si128(bits as i32)))
         }
@@ -193,6 +220,13 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             } else {
                 both!(partial, codes, inputs => pin_256(_mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, inputs))))
             }
+        }
+        add_signed_quad(total: Self::Int, bytes: Self::Int, input: u32, multiplier: Self::Int) -> Self::Int {
+            let input = _mm256_set1_epi32(input as i32);
+            both!(total, bytes, multiplier => {
+                let partial = _mm256_maddubs_epi16(_mm256_abs_epi8(bytes), _mm256_sign_epi8(input, bytes));
+                pin_256(_mm256_add_epi32(total, _mm256_madd_epi16(partial, multiplier)))
+            })
         }
         dot2(sum: Self::Int, a: Self::Int, b: Self::Int) -> Self::Int {
             if VNNI {
@@ -264,11 +298,10 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         lookup(table: &[u8; 16], bytes: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), bytes)
         }
-        gather(table: &[u32], indices: __m512i) -> __m512i {
-            _mm512_i32gather_epi32::<4>(Self.and(indices, Self.int_splat(index_mask(table))), table.as_ptr().cast())
-        }
+        gather(table: &[u32], fields: [u64; 4]) -> __m512i { transmute::<[__m256i; 2], __m512i>(gather(table, fields)) }
         and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         shift_left(lanes: __m512i, bits: usize) -> __m512i { _mm512_sll_epi32(lanes, _mm_cvtsi32_si128(bits as i32)) }
         shift_right(lanes: __m512i, bits: usize) -> __m512i { _mm512_srl_epi32(lanes, _mm_cvtsi32_si128(bits as i32)) }
         dot4(partial: __m512i, codes: __m512i, inputs: &[u32; 4], nth: usize) -> __m512i {
@@ -278,6 +311,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             } else {
                 pin_512(_mm512_add_epi16(partial, _mm512_maddubs_epi16(codes, inputs)))
             }
+        }
+        add_signed_quad(total: __m512i, bytes: __m512i, input: u32, multiplier: __m512i) -> __m512i {
+            let input = Self.int_splat(input);
+            let signed = _mm512_mask_sub_epi8(input, _mm512_movepi8_mask(bytes), _mm512_setzero_si512(), input);
+            let partial = _mm512_maddubs_epi16(_mm512_abs_epi8(bytes), signed);
+            pin_512(_mm512_add_epi32(total, _mm512_madd_epi16(partial, multiplier)))
         }
         dot2(sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
             if VNNI { dpwssd_512(sum, a, b) } else { _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)) }

@@ -1,16 +1,16 @@
-//! The types whose codes are entries of a codebook. A panel keeps the indices, and a kernel gathers the entries.
+//! The types whose codes are entries of a codebook. A panel keeps the indices, and a kernel loads each entry.
 //!
-//! All are stored alike: a nibble `n` for each multiplier `2n + 1`, the indices' high bits, their low
-//! bytes, and a word of signs for each run. That is at most 4 bytes more than a GGUF block.
+//! All are stored alike: the indices, a nibble `n` for each multiplier `2n + 1`, and a word of signs for each run.
+//! That is at most 4 bytes more than a GGUF block. The indices are one stream of bits, each entry's 16 lanes
+//! together, which the integer units take apart ahead of the vector units.
 
 use std::array::from_fn;
 
 use hf2q_quant::codebook;
 
 use super::{EACH_BYTE, PanelBlock, PanelFormat, copy_words, read, runs};
-use crate::matmul::inputs::BYTE_OFFSET;
-use crate::matmul::shapes::{BlockShape, Bytes16x16, Centred16x16};
-use crate::simd::Simd;
+use crate::matmul::shapes::{BlockShape, Centred8x32, Centred16x16, Centred16x16Big};
+use crate::simd::{LANES, Simd, unrolled};
 
 pub trait Codebook {
     type Shape: BlockShape;
@@ -25,11 +25,11 @@ pub trait Codebook {
     /// Multiplies the block's scale.
     const UNIT: f32;
 
-    const HIGH_BITS: usize = Self::ENTRIES.len().ilog2() as usize - 8;
+    const INDEX_BITS: usize = Self::ENTRIES.len().ilog2() as usize;
     const INDICES: usize = 64 / Self::ENTRY_QUADS;
-    const HIGH_AT: usize = Self::MULTIPLIERS / 8;
-    const LOW_AT: usize = Self::HIGH_AT + Self::INDICES * Self::HIGH_BITS / 32;
-    const SIGNS_AT: usize = Self::LOW_AT + Self::INDICES / 4;
+    const HIGH_AT: usize = Self::INDICES / 4;
+    const MULTIPLIERS_AT: usize = Self::INDICES * Self::INDEX_BITS / 32;
+    const SIGNS_AT: usize = Self::MULTIPLIERS_AT + Self::MULTIPLIERS / 8;
 
     /// Returns the block's scale.
     fn split(stored: &[u8], fields: CodebookFields) -> u16;
@@ -58,25 +58,57 @@ impl<C: Codebook> PanelFormat for Indexed<C> {
         }
         Some(values)
     };
-    const OFFSET: u8 = if C::Shape::HAS_BYTES { BYTE_OFFSET } else { 32 };
-    const STREAMED_ROWS: usize = 0;
+    const OFFSET: u8 = C::Shape::LARGEST as u8;
+    /// Decoding is most of the work.
+    const STREAMED_ROWS: usize = 1;
 
     #[inline(always)]
     fn regroup(stored: &[u8], words: &mut [u32]) -> [u16; 2] {
         let (rest, signs) = words.split_at_mut(C::SIGNS_AT);
-        let (rest, low) = rest.split_at_mut(C::LOW_AT);
-        let (multipliers, high) = rest.split_at_mut(C::HIGH_AT);
+        let (rest, multipliers) = rest.split_at_mut(C::MULTIPLIERS_AT);
+        let (low, high) = rest.split_at_mut(C::HIGH_AT);
         let scale = C::split(stored, CodebookFields { multipliers, high, low, signs });
         for signs in signs.iter_mut() {
             *signs = runs::by_quad(*signs);
         }
         // Each four groups' nibbles go to different bytes, or, when two groups share one, to different halves.
         for word in multipliers {
-            let places =
-                if C::MULTIPLIERS == 8 { [0, 4, 1, 5, 2, 6, 3, 7] } else { [0, 2, 4, 6, 1, 3, 5, 7] };
+            let places = if C::MULTIPLIERS < C::Shape::GROUPS {
+                [0, 4, 1, 5, 2, 6, 3, 7]
+            } else {
+                [0, 2, 4, 6, 1, 3, 5, 7]
+            };
             *word = (0..8).fold(0, |moved, nth| moved | (*word >> (4 * nth) & 0xf) << (4 * places[nth]));
         }
         [scale, 0]
+    }
+
+    /// Joins each index's low byte and high bits.
+    fn finish(lines: &mut [[u32; LANES]]) {
+        let bits = C::INDEX_BITS;
+        // The most indices at their most bits, and room for a last whole store.
+        let mut stream = [0; 64 * LANES * 9 / 8 + 8];
+        for word in 0..C::HIGH_AT {
+            unrolled!(byte in 4, 4 => {
+                let nth = 4 * word + byte;
+                let high_bit = nth * (bits - 8);
+                let [low, high] = [&lines[word], &lines[C::HIGH_AT + high_bit / 32]];
+                let mut indices = [0u16; LANES];
+                for (lane, index) in indices.iter_mut().enumerate() {
+                    *index = ((low[lane] >> (8 * byte) & 0xff | high[lane] >> (high_bit % 32) << 8) % (1 << bits)) as u16;
+                }
+                // Closes the gaps within each pair, and then between two pairs.
+                let pairs = bytemuck::cast::<_, [u32; 8]>(indices).map(|pair| pair & 0xffff | pair >> 16 << bits);
+                let fours = bytemuck::cast::<_, [u64; 4]>(pairs).map(|four| four & 0xffff_ffff | four >> 32 << (2 * bits));
+                let target = &mut stream[nth * 2 * bits..][..2 * bits + 8];
+                for (half, &[first, second]) in fours.as_chunks().0.iter().enumerate() {
+                    let rest = first >> (bits / 2 * 8) | second << (bits % 2 * 4);
+                    target[half * bits..][..8].copy_from_slice(&first.to_le_bytes());
+                    target[half * bits + bits / 2..][..8].copy_from_slice(&rest.to_le_bytes());
+                }
+            });
+        }
+        copy_words(&stream, 0, lines[..C::MULTIPLIERS_AT].as_flattened_mut());
     }
 
     #[inline(always)]
@@ -86,11 +118,12 @@ impl<C: Codebook> PanelFormat for Indexed<C> {
 
     #[inline(always)]
     fn multipliers<S: Simd>(s: S, block: PanelBlock, four: usize) -> S::Int {
-        let nibbles = if C::MULTIPLIERS == 8 {
-            let two = s.and(s.shift_right(block.word(s, 0), 4 * four), s.int_splat(0x000f_000f));
+        let nibbles = if C::MULTIPLIERS < C::Shape::GROUPS {
+            let two =
+                s.and(s.shift_right(block.word(s, C::MULTIPLIERS_AT), 4 * four), s.int_splat(0x000f_000f));
             s.or(two, s.shift_left(two, 8))
         } else {
-            block.bits(s, four / 2, four % 2 * 4, 0xf)
+            block.bits(s, C::MULTIPLIERS_AT + four / 2, four % 2 * 4, 0xf)
         };
         s.or(s.shift_left(nibbles, 1), s.int_splat(EACH_BYTE))
     }
@@ -98,16 +131,17 @@ impl<C: Codebook> PanelFormat for Indexed<C> {
     #[inline(always)]
     fn codes<S: Simd>(s: S, block: PanelBlock, run: usize, quad: usize) -> S::Int {
         let nth = (8 * run + quad) / C::ENTRY_QUADS;
-        let low = s.shift_right(block.word(s, C::LOW_AT + nth / 4), nth % 4 * 8);
-        let mut index = s.and(low, s.int_splat(0xff));
-        if const { C::HIGH_BITS > 0 } {
-            let bit = nth * C::HIGH_BITS;
-            // The gather ignores the bits above an index.
-            index =
-                s.or(index, s.shift_left(s.shift_right(block.word(s, C::HIGH_AT + bit / 32), bit % 32), 8));
+        let stream: &[u8] = bytemuck::cast_slice(block.words);
+        let fields = &stream[nth * 2 * C::INDEX_BITS..][..2 * C::INDEX_BITS + 4];
+        let mut fours = [0; 4];
+        unrolled!(four in 4, 4 => {
+            let first = 4 * four * C::INDEX_BITS;
+            fours[four] = u64::from_le(read(fields, first / 8)) >> (first % 8);
+        });
+        let mut places = s.gather(C::ENTRIES, fours);
+        if const { C::ENTRY_QUADS > 1 } {
+            places = s.byte_bits(places, quad % 2 * 4, 0xf);
         }
-        let entry = s.shift_right(s.gather(C::ENTRIES, index), quad % C::ENTRY_QUADS * 4);
-        let places = s.and(entry, s.int_splat(0xf * EACH_BYTE));
         if C::HAS_SIGNS {
             s.or(places, s.shift_left(block.bits(s, C::SIGNS_AT + run, quad, 1), 3))
         } else {
@@ -159,7 +193,7 @@ const IQ2_VALUES: [i8; 8] = [8, 25, 43, 0, 0, 0, 0, 0];
 pub struct Iq2Xxs;
 
 impl Codebook for Iq2Xxs {
-    type Shape = Bytes16x16;
+    type Shape = Centred16x16Big;
     const ENTRIES: &'static [u32] = &entries(&codebook::IQ2_XXS, IQ2_VALUES, 1);
     const VALUES: [i8; 8] = IQ2_VALUES;
     const MULTIPLIERS: usize = 8;
@@ -177,7 +211,7 @@ impl Codebook for Iq2Xxs {
 pub struct Iq2Xs;
 
 impl Codebook for Iq2Xs {
-    type Shape = Bytes16x16;
+    type Shape = Centred16x16Big;
     const ENTRIES: &'static [u32] = &entries(&codebook::IQ2_XS, IQ2_VALUES, 1);
     const VALUES: [i8; 8] = IQ2_VALUES;
     const MULTIPLIERS: usize = 16;
@@ -198,7 +232,7 @@ impl Codebook for Iq2Xs {
 pub struct Iq2S;
 
 impl Codebook for Iq2S {
-    type Shape = Bytes16x16;
+    type Shape = Centred16x16Big;
     const ENTRIES: &'static [u32] = &entries(&codebook::IQ2_S, IQ2_VALUES, 1);
     const VALUES: [i8; 8] = IQ2_VALUES;
     const MULTIPLIERS: usize = 16;
@@ -243,7 +277,7 @@ impl Codebook for Iq3Xxs {
 pub struct Iq3S;
 
 impl Codebook for Iq3S {
-    type Shape = Centred16x16;
+    type Shape = Centred8x32;
     const ENTRIES: &'static [u32] = &entries(&codebook::IQ3_S, Self::VALUES, 1);
     const VALUES: [i8; 8] = [1, 3, 5, 7, 9, 11, 13, 15];
     const ENTRY_QUADS: usize = 1;

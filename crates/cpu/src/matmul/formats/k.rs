@@ -158,6 +158,7 @@ impl PanelFormat for Iq4Xs {
     const WORDS: usize = 2 + 32;
     const VALUES: Option<[i8; 16]> = Some(IQ4);
     const OFFSET: u8 = BYTE_OFFSET;
+    const STREAMED_ROWS: usize = TILE_ROWS;
 
     #[inline(always)]
     fn regroup(stored: &[u8], words: &mut [u32]) -> [u16; 2] {

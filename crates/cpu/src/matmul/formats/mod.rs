@@ -11,6 +11,7 @@ mod small;
 mod ternary;
 
 use std::iter::zip;
+use std::slice::ChunksExact;
 
 pub use self::codebooks::{Indexed, Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
 pub use self::k::{Iq4Xs, Q2K, Q3K, Q4K, Q5K, Q6K};
@@ -35,15 +36,18 @@ pub trait PanelFormat {
     const VALUES: Option<[i8; 16]> = None;
     /// Added to a weight, it gives the number that a dot product takes.
     const OFFSET: u8 = 0;
-    /// The most rows that are multiplied at once without unpacking: a tile for the commonest types, since each
-    /// kernel adds to the compile time. It is 0 for a block of several parts, and where decoding is most of the work.
-    const STREAMED_ROWS: usize = 1;
+    /// The most rows that are multiplied without unpacking. Above 2 they need tiles of their own, which add to the
+    /// compile time, so only the commonest types have those. It is 0 for a block of several parts.
+    const STREAMED_ROWS: usize = 2;
 
     const HEAD_WORDS: usize = Self::FIELDS * Self::FIELD_BYTES * LANES / 4;
     const BLOCK_WORDS: usize = Self::HEAD_WORDS + Self::WORDS * LANES;
 
     /// Writes the words of a GGUF block, and returns its head's fields.
     fn regroup(stored: &[u8], words: &mut [u32]) -> [u16; 2];
+
+    /// Rearranges a panel's block across its lanes, once they all have their words.
+    fn finish(_lines: &mut [[u32; LANES]]) {}
 
     #[inline(always)]
     fn scale<S: Simd>(s: S, block: PanelBlock, _part: usize) -> S::F32 {
@@ -97,8 +101,17 @@ impl<'a> PanelBlock<'a> {
     }
 }
 
-/// Writes one row, whose blocks have `block_bytes`, into its lane of a panel.
-pub fn place_row<F: PanelFormat>(row: &[u8], block_bytes: usize, lane: usize, panel: &mut [u32]) {
+/// Makes a panel of up to 16 rows, whose blocks have `block_bytes`.
+pub fn place_rows<F: PanelFormat>(rows: ChunksExact<u8>, block_bytes: usize, panel: &mut [u32]) {
+    for (lane, row) in rows.enumerate() {
+        place_row::<F>(row, block_bytes, lane, panel);
+    }
+    for block in panel.chunks_exact_mut(F::BLOCK_WORDS) {
+        F::finish(block[F::HEAD_WORDS..].as_chunks_mut().0);
+    }
+}
+
+fn place_row<F: PanelFormat>(row: &[u8], block_bytes: usize, lane: usize, panel: &mut [u32]) {
     assert!(lane < LANES);
     let mut words = [0; MAX_WORDS];
     for (stored, target) in zip(row.chunks_exact(block_bytes), panel.chunks_exact_mut(F::BLOCK_WORDS)) {

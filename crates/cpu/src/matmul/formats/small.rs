@@ -18,7 +18,7 @@ impl<const BITS: usize, H: BlockShape> PanelFormat for LegacyQuant<BITS, H> {
     type Shape = H;
     const WORDS: usize = BITS;
     const OFFSET: u8 = 1 << (BITS - 1);
-    const STREAMED_ROWS: usize = if BITS == 4 && !H::HAS_MINS { TILE_ROWS } else { 1 };
+    const STREAMED_ROWS: usize = if BITS == 4 && !H::HAS_MINS { TILE_ROWS } else { 2 };
 
     #[inline(always)]
     fn regroup(stored: &[u8], words: &mut [u32]) -> [u16; 2] {

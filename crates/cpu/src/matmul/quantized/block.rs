@@ -3,8 +3,8 @@
 use std::hint::black_box;
 
 use crate::matmul::PanelSums;
-use crate::matmul::inputs::{LOW_SUM_BITS, SMALL_TILE_ROWS, has_reach};
-use crate::matmul::shapes::{BlockShape, IntVectors, MIN_SCALE, MULTIPLIERS, SCALE, passes};
+use crate::matmul::inputs::{LOW_SUM_BITS, SMALL_TILE_ROWS, half_sums, has_reach, pair};
+use crate::matmul::shapes::{BlockShape, IntVectors, MIN_SCALE, MULTIPLIERS, SCALE, widens_each_quad};
 use crate::simd::{SIGNED_CODES, Simd, unrolled};
 
 /// A block of a panel.
@@ -17,18 +17,19 @@ pub trait BlockCodes {
     fn begin_turn<S: Simd>(&self, s: S, turn: usize);
 
     /// A quad of the turn's `nth` group.
-    fn quad<S: Simd>(&self, s: S, turn: usize, nth: usize, pass: usize, quad: usize) -> S::Int;
+    fn quad<S: Simd>(&self, s: S, turn: usize, nth: usize, quad: usize) -> S::Int;
 }
 
-/// Whether a tile takes its partial sums as i16. VNNI then scales and adds one in a single operation, not three.
+/// Whether a tile is quicker if each group's partial sum fits an i16. VNNI then scales and adds one in a single
+/// operation, not three, and a narrow sum is widened once, not twice.
 const fn takes_shorts<S: Simd, H: BlockShape>(rows: usize) -> bool {
-    has_reach::<S>(H::GROUPS) && !H::HAS_BYTES && rows > 1
+    has_reach(H::GROUPS) && !H::HAS_BYTES && if S::WIDE_DOT { rows > 1 } else { H::NARROW_QUADS < H::QUADS }
 }
 
 /// Whether only a group with nearly all its inputs near their block's largest outgrows an i16. That is not worth a
-/// second whole tile. With 32 codes of 5 bits, ordinary inputs do.
-const fn rarely_outgrows_shorts<H: BlockShape>() -> bool {
-    H::LARGEST as usize * H::QUADS <= 128
+/// second whole tile. With 32 codes of 5 bits in one sum, ordinary inputs do.
+const fn rarely_outgrows_shorts<S: Simd, H: BlockShape>() -> bool {
+    H::LARGEST as usize * H::QUADS <= if S::WIDE_DOT { 128 } else { 256 }
 }
 
 /// `inputs` has each row's rounded block. Each panel has an equal share of `sums`, of which `stride` is the length.
@@ -46,7 +47,7 @@ pub fn add_block<S: Simd, H: BlockShape, C: BlockCodes, const ROWS: usize, const
         if reaches.max() <= Some(i16::MAX as u32 / H::LARGEST) {
             return add_tile::<S, H, C, ROWS, PANELS, true>(s, blocks, inputs, sums, stride);
         }
-        if const { rarely_outgrows_shorts::<H>() } {
+        if const { rarely_outgrows_shorts::<S, H>() } {
             for nth in 0..black_box(ROWS * PANELS) {
                 let panel = nth / ROWS;
                 let row = nth % ROWS;
@@ -84,12 +85,12 @@ fn add_tile<
         for block in blocks {
             block.begin_turn(s, turn);
         }
-        unrolled!(step in C::TURN_GROUPS * passes::<S, H>() => {
-            let nth = step / const { passes::<S, H>() };
-            let pass = step % const { passes::<S, H>() };
-            // The second pass must load its inputs again. Kept from the first, they would not fit the registers.
-            let inputs = if ROWS > 1 && pass == 1 { &black_box(inputs)[..inputs.len()] } else { inputs };
-            add_group::<S, H, C, ROWS, PANELS, SHORTS>(s, blocks, [turn, nth, pass], inputs, &mut totals);
+        unrolled!(nth in C::TURN_GROUPS, 2 => {
+            if const { widens_each_quad::<S, H>() } {
+                add_bytes::<S, H, C, ROWS, PANELS>(s, blocks, [turn, nth], inputs, &mut totals);
+            } else {
+                add_group::<S, H, C, ROWS, PANELS, SHORTS>(s, blocks, [turn, nth], inputs, &mut totals);
+            }
         });
     }
     unrolled!(panel in PANELS, 2 => {
@@ -119,6 +120,21 @@ pub fn start<H: BlockShape>(inputs: &[u32], row: usize, group: usize) -> u32 {
     }
 }
 
+/// The same for a part of a group, from this quad on. Such a shape's offset is its largest weight.
+#[inline(always)]
+fn narrow_start<H: BlockShape>(inputs: &[u32], row: usize, group: usize, quad: usize) -> u32 {
+    if const { H::HAS_MINS } {
+        return 0;
+    }
+    let [low, high] = half_sums(&inputs[row * H::INPUT_WORDS + group * H::QUADS + quad..][..H::NARROW_QUADS]);
+    pair(-(H::LARGEST as i32) * low, -(H::LARGEST as i32) * high)
+}
+
+/// The quads of a partial sum.
+const fn summed_quads<S: Simd, H: BlockShape, const SHORTS: bool>() -> usize {
+    if S::WIDE_DOT || SHORTS { H::QUADS } else { H::NARROW_QUADS }
+}
+
 #[inline(always)]
 fn add_group<
     S: Simd,
@@ -130,38 +146,46 @@ fn add_group<
 >(
     s: S,
     blocks: &[C; PANELS],
-    [turn, nth, pass]: [usize; 3],
+    [turn, nth]: [usize; 2],
     inputs: &[u32],
     totals: &mut [[S::Int; ROWS]; PANELS],
 ) {
     let group = turn * C::TURN_GROUPS + nth;
     let mut partials = [[s.int_splat(0); PANELS]; ROWS];
-    if pass + 1 == const { passes::<S, H>() } {
-        unrolled!(row in ROWS => {
-            partials[row] = [s.int_splat(start::<H>(inputs, row, group)); PANELS];
-        });
-    }
+    let mut codes = [[s.int_splat(0); PANELS]; 2];
     unrolled!(quad in H::QUADS => {
-        if const { !S::WIDE_DOT && quad == H::NARROW_QUADS } {
-            partials = [[s.int_splat(0); PANELS]; ROWS];
+        if const { quad % summed_quads::<S, H, SHORTS>() == 0 } {
+            unrolled!(row in ROWS => {
+                let start = if const { summed_quads::<S, H, SHORTS>() < H::QUADS } {
+                    narrow_start::<H>(inputs, row, group, quad)
+                } else {
+                    start::<H>(inputs, row, group)
+                };
+                partials[row] = [s.int_splat(start); PANELS];
+            });
         }
-        let mut codes = [s.int_splat(0); PANELS];
         unrolled!(panel in PANELS, 2 => {
-            codes[panel] = blocks[panel].quad(s, turn, nth, pass, quad);
+            // A lone row has the registers for two quads at once, which can then share a codebook's entries.
+            if const { ROWS > 1 || quad % 2 == 0 } {
+                codes[quad % 2][panel] = blocks[panel].quad(s, turn, nth, quad);
+            }
+            if const { ROWS == 1 && quad % 2 == 0 } {
+                codes[1][panel] = blocks[panel].quad(s, turn, nth, quad + 1);
+            }
         });
         unrolled!(row in ROWS => {
             let input = quads_around::<H>(inputs, row, group, quad);
             unrolled!(panel in PANELS, 2 => {
-                partials[row][panel] = s.dot4(partials[row][panel], codes[panel], input, quad % 4);
+                partials[row][panel] = s.dot4(partials[row][panel], codes[quad % 2][panel], input, quad % 4);
             });
         });
-        if const { !S::WIDE_DOT && quad + 1 == H::NARROW_QUADS || quad + 1 == H::QUADS } {
+        if const { (quad + 1) % summed_quads::<S, H, SHORTS>() == 0 } {
             unrolled!(panel in PANELS, 2 => {
-                let multiplier = multiplier::<S, H>(s, blocks[panel].factors(), group, pass);
+                let multiplier = multiplier::<S, H>(s, blocks[panel].factors(), group);
                 unrolled!(row in ROWS => {
                     let total = totals[panel][row];
                     let partial = partials[row][panel];
-                    totals[panel][row] = match SHORTS {
+                    totals[panel][row] = match SHORTS && S::WIDE_DOT {
                         // A multiplier with minimums is never negative.
                         true if H::HAS_MINS => s.dot2(total, partial, multiplier),
                         true => s.dot2(total, partial, s.and(multiplier, s.int_splat(0xffff))),
@@ -173,18 +197,34 @@ fn add_group<
     });
 }
 
+/// A group whose quads each fill a narrow partial sum.
 #[inline(always)]
-pub fn multiplier<S: Simd, H: BlockShape>(s: S, factors: &IntVectors, group: usize, pass: usize) -> S::Int {
-    let multiplier = if const { H::GROUPS > 1 } {
+fn add_bytes<S: Simd, H: BlockShape, C: BlockCodes, const ROWS: usize, const PANELS: usize>(
+    s: S,
+    blocks: &[C; PANELS],
+    [turn, nth]: [usize; 2],
+    inputs: &[u32],
+    totals: &mut [[S::Int; ROWS]; PANELS],
+) {
+    let group = turn * C::TURN_GROUPS + nth;
+    for (block, totals) in blocks.iter().zip(totals) {
+        let multiplier = multiplier::<S, H>(s, block.factors(), group);
+        unrolled!(quad in H::QUADS => {
+            let codes = block.quad(s, turn, nth, quad);
+            unrolled!(row in ROWS => {
+                let input = quads_around::<H>(inputs, row, group, quad)[quad % 4];
+                totals[row] = s.add_signed_quad(totals[row], codes, input, multiplier);
+            });
+        });
+    }
+}
+
+#[inline(always)]
+pub fn multiplier<S: Simd, H: BlockShape>(s: S, factors: &IntVectors, group: usize) -> S::Int {
+    if const { H::GROUPS > 1 } {
         s.int_load(&factors[MULTIPLIERS + group])
     } else {
         s.multiplier(s.int_splat(1), 0)
-    };
-    // High nibbles are worth 16 times as much, in each of a narrow multiplier's two i16.
-    if const { passes::<S, H>() == 2 } && pass == 1 {
-        s.and(s.shift_left(multiplier, 4), s.int_splat(0xfff0_fff0))
-    } else {
-        multiplier
     }
 }
 
@@ -198,12 +238,13 @@ pub fn add_scaled<S: Simd, H: BlockShape>(
     input: &[u32],
     sum: S::F32,
 ) -> S::F32 {
-    let input_scale = s.splat(f32::from_bits(input[H::COLUMNS / 4]));
-    let input_sums = &input[H::COLUMNS / 4 + 1..];
-    let product = s.mul(s.to_f32(total), s.as_f32(s.int_load(&factors[SCALE])));
+    let input_scale = f32::from_bits(input[H::COLUMNS / 4]);
     if const { !H::HAS_MINS } {
-        return s.mul_add(product, input_scale, sum);
+        return add_total(s, total, factors, input_scale, sum);
     }
+    let input_scale = s.splat(input_scale);
+    let input_sums = &input[H::COLUMNS / 4 + 1..];
+    let product = scaled(s, total, factors);
     let min_scale = s.as_f32(s.int_load(&factors[MIN_SCALE]));
     if const { H::GROUPS == 1 } {
         return s.mul_add(
@@ -223,4 +264,21 @@ pub fn add_scaled<S: Simd, H: BlockShape>(
         };
     });
     s.mul_add(s.mul_add(s.to_f32(mins), min_scale, product), input_scale, sum)
+}
+
+/// The same for a block without minimums.
+#[inline(always)]
+pub fn add_total<S: Simd>(
+    s: S,
+    total: S::Int,
+    factors: &IntVectors,
+    input_scale: f32,
+    sum: S::F32,
+) -> S::F32 {
+    s.mul_add(scaled(s, total, factors), s.splat(input_scale), sum)
+}
+
+#[inline(always)]
+fn scaled<S: Simd>(s: S, total: S::Int, factors: &IntVectors) -> S::F32 {
+    s.mul(s.to_f32(total), s.as_f32(s.int_load(&factors[SCALE])))
 }

@@ -9,10 +9,12 @@ mod packed;
 mod pairs;
 #[cfg(target_arch = "x86_64")]
 mod planes;
-mod tiles;
 #[cfg(target_arch = "x86_64")]
-mod winograd;
+mod signs;
+mod stream;
+mod tiles;
 
+pub use self::stream::STREAMS;
 use super::formats::PanelFormat;
 use super::inputs::{InputRounding, InputSums, TILE_ROWS};
 use super::shapes::{BlockShape, IntVectors};
@@ -22,19 +24,19 @@ use crate::simd::{IsaDispatch, LANES};
 /// A panel is unpacked this many columns at a time, which leaves room for the inputs in a first-level cache.
 const SLAB_COLUMNS: usize = 512;
 
-/// Vectors in an unpacked slab. The most is for bytes as nibbles: 16 of codes and 3 of factors for 32 columns.
-const UNPACKED_VECTORS: usize = SLAB_COLUMNS / 32 * 19;
+/// Vectors in an unpacked slab. The most is for the shortest blocks: 4 of codes and 2 of factors for 16 columns.
+const UNPACKED_VECTORS: usize = SLAB_COLUMNS / 16 * 6;
 
 /// A tile asks for one cache line of the next slab for each this many columns.
 const PREFETCH_COLUMNS: usize = 16;
 
 /// The most panels that are unpacked at once.
-const TILE_PANELS: usize = 2;
+pub const TILE_PANELS: usize = 2;
 
 /// What a thread needs for its slabs.
 #[cfg(target_arch = "x86_64")]
 pub const SCRATCH_VECTORS: usize =
-    TILE_PANELS * UNPACKED_VECTORS + planes::WORK_VECTORS + winograd::WORK_VECTORS;
+    TILE_PANELS * UNPACKED_VECTORS + planes::WORK_VECTORS + signs::WORK_VECTORS;
 #[cfg(not(target_arch = "x86_64"))]
 pub const SCRATCH_VECTORS: usize = UNPACKED_VECTORS;
 
@@ -49,10 +51,10 @@ pub struct Int8Kernels {
     pub rounding: InputRounding,
     unpack: UnpackFn,
     tiles: fn(IsaDispatch, &mut IntVectors, Slab, [Prefetch; TILE_PANELS]),
-    stream: Option<fn(IsaDispatch, &[u32], Slab)>,
+    stream: Option<fn(IsaDispatch, PanelMatmul, TiledInputs)>,
     streamed_rows: usize,
     #[cfg(target_arch = "x86_64")]
-    winograd: Option<winograd::WinogradFn>,
+    signs: Option<signs::SignsFn>,
 }
 
 /// Some blocks of the rows that panels are multiplied with, and each panel's equal share of sums.
@@ -106,10 +108,10 @@ impl Int8Kernels {
             rounding: InputRounding { columns: H::COLUMNS, group_columns: 4 * H::QUADS, sums },
             unpack: packed::unpack::<F>,
             tiles: tiles::multiply::<H>,
-            stream: if const { F::STREAMED_ROWS > 0 } { Some(packed::stream::<F>) } else { None },
+            stream: if const { F::STREAMED_ROWS > 0 } { Some(stream::multiply::<F>) } else { None },
             streamed_rows: F::STREAMED_ROWS,
             #[cfg(target_arch = "x86_64")]
-            winograd: if const { H::HAS_BYTES } { Some(winograd::multiply::<H>) } else { None },
+            signs: if const { H::HAS_BYTES } { Some(signs::multiply::<F>) } else { None },
         }
     }
 
@@ -123,39 +125,34 @@ impl Int8Kernels {
     ) {
         let tile_words = self.rounding.tile_words(matmul.weights.columns);
         #[cfg(target_arch = "x86_64")]
-        if let Some(winograd) = self.winograd
+        if let Some(signs) = self.signs
             && let Some(shorts) = crate::simd::shorts::Shorts::of(dispatch)
-            && matmul.rows >= winograd::LEAST_ROWS
+            && matmul.rows >= signs::LEAST_ROWS
         {
-            return winograd(
-                shorts,
-                self.unpack,
-                matmul,
-                TiledInputs { words: inputs, tile_words },
-                unpacked,
-            );
+            return signs(shorts, matmul, TiledInputs { words: inputs, tile_words }, unpacked);
+        }
+        if let Some(stream) = self.stream
+            && matmul.rows <= self.streamed_rows
+            && !dispatch.is_cramped()
+        {
+            return stream(dispatch, matmul, TiledInputs { words: inputs, tile_words });
         }
         let PanelMatmul { weights, panels, rows, sums } = matmul;
         let columns = weights.columns;
         let rounding = self.rounding;
-        // Reading a slab twice as it is stored is still quicker than unpacking it.
-        let streamed_rows = self.streamed_rows.min(dispatch.tile_rows());
-        let is_streamed = rows <= TILE_ROWS.min(2 * streamed_rows) && !dispatch.is_cramped();
-        let stream = if is_streamed { self.stream } else { None };
-        let tile_panels = if stream.is_none() && rows >= TILE_ROWS { dispatch.tile_panels() } else { 1 };
-        let slab_columns = if stream.is_some() && rows <= streamed_rows { columns } else { SLAB_COLUMNS };
-        let sweep_columns = if rows * columns <= CACHED_VALUES { columns } else { slab_columns };
+        let tile_panels = if rows >= TILE_ROWS { dispatch.tile_panels() } else { 1 };
+        let sweep_columns = if rows * columns <= CACHED_VALUES { columns } else { SLAB_COLUMNS };
         let stride = sums.len() / panels.len();
 
         let slabs = (0..columns).step_by(sweep_columns).flat_map(|sweep| {
-            let firsts = (sweep..columns.min(sweep + sweep_columns)).step_by(slab_columns);
+            let firsts = (sweep..columns.min(sweep + sweep_columns)).step_by(SLAB_COLUMNS);
             let each_slab = move |panel| firsts.clone().map(move |first| (panel, first));
             panels.clone().step_by(tile_panels).flat_map(each_slab)
         });
         let mut slabs = slabs.peekable();
         while let Some((panel, first)) = slabs.next() {
             let count = tile_panels.min(panels.end - panel);
-            let own = first..columns.min(first + slab_columns);
+            let own = first..columns.min(first + SLAB_COLUMNS);
             let slab = Slab {
                 panels: count,
                 #[cfg(target_arch = "x86_64")]
@@ -165,10 +162,6 @@ impl Int8Kernels {
                 inputs: TiledInputs { words: &inputs[rounding.tile_words(first)..], tile_words },
                 sums: &mut sums[(panel - panels.start) * stride..][..count * stride],
             };
-            if let Some(stream) = stream {
-                stream(dispatch, weights.slab(panel, own), slab);
-                continue;
-            }
             // After the last slab comes the next item's first.
             let (next_panel, next_first) = slabs.peek().copied().unwrap_or((panels.end, 0));
             let by_tiles = rows.div_ceil(dispatch.tile_rows()) * own.len() / PREFETCH_COLUMNS;

@@ -6,7 +6,7 @@ use super::block::{add_scaled, multiplier, quads_around, start};
 use super::{PREFETCH_COLUMNS, Prefetch, SLAB_COLUMNS, Slab};
 use crate::matmul::PanelSums;
 use crate::matmul::inputs::TILE_ROWS;
-use crate::matmul::shapes::{BlockShape, IntVectors, unpacked_vectors};
+use crate::matmul::shapes::{BlockShape, IntVectors};
 use crate::simd::neon::{Int, Matrices, MatrixKernel, Neon};
 use crate::simd::{LANES, Simd, unrolled};
 
@@ -33,7 +33,7 @@ impl<H: BlockShape> MatrixKernel for PairTiles<'_, H> {
     #[inline(always)]
     fn run(self, s: Neon<true>, m: Matrices) {
         let Self { unpacked, slab, mut prefetch, .. } = self;
-        let vectors = const { unpacked_vectors::<Neon<true>, H>() };
+        let vectors = H::UNPACKED_VECTORS;
         let unpacked = &mut unpacked[..slab.blocks * vectors];
         let mut multipliers = [[s.int_splat(0); 2]; SLAB_GROUPS];
         for (block, multipliers) in
@@ -46,7 +46,7 @@ impl<H: BlockShape> MatrixKernel for PairTiles<'_, H> {
             }
             if const { H::GROUPS > 1 } {
                 for (group, pair) in multipliers.iter_mut().enumerate() {
-                    let multiplier = multiplier::<_, H>(s, factors, group, 0);
+                    let multiplier = multiplier::<_, H>(s, factors, group);
                     *pair = m.transpose(multiplier, multiplier);
                 }
             }

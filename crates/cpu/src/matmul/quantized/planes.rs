@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use super::block::{add_scaled, multiplier};
 use super::{PREFETCH_COLUMNS, Prefetch, Slab, TILE_PANELS, UNPACKED_VECTORS};
 use crate::matmul::inputs::TILE_ROWS;
-use crate::matmul::shapes::{BlockShape, IntVectors, MAX_FACTORS, unpacked_vectors};
+use crate::matmul::shapes::{BlockShape, IntVectors, MAX_FACTORS};
 use crate::simd::amx::{Amx, ROWS, SumTile};
 use crate::simd::{IsaDispatch, Kernel, LANES, Simd, unrolled};
 
@@ -76,7 +76,7 @@ impl<H: BlockShape> Planes<'_, '_, H> {
         let (staged, totals) = room.split_at_mut(4 * ROWS);
         let staged = staged.as_flattened_mut();
         let totals = totals.as_chunks_mut::<ROWS>().0;
-        let vectors = const { unpacked_vectors::<S, H>() };
+        let vectors = H::UNPACKED_VECTORS;
         let block =
             |panel: usize, index: usize| &unpacked[panel * UNPACKED_VECTORS + index * vectors..][..vectors];
         let span = PANEL_VECTORS / block_vectors::<H>();
@@ -145,7 +145,7 @@ fn inputs<'a, H: BlockShape>(slab: &Slab<'a>, row: usize, index: usize) -> [&'a 
 fn make_planes<S: Simd, H: BlockShape>(s: S, block: &IntVectors, offset: u8, planes: &mut IntVectors) {
     let (low, high) = planes.split_at_mut(H::COLUMNS / 4);
     for (group, quads) in block[H::FACTORS..].chunks_exact(H::QUADS).enumerate() {
-        let multiplier = s.and(multiplier::<S, H>(s, block, group, 0), s.int_splat(0xffff));
+        let multiplier = s.and(multiplier::<S, H>(s, block, group), s.int_splat(0xffff));
         let multipliers: [u16; 2 * LANES] =
             bytemuck::cast(s.int_store(s.or(multiplier, s.shift_left(multiplier, 16))));
         for (quad, codes) in (group * H::QUADS..).zip(quads) {

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::block::{BlockCodes, add_block};
 use super::{PREFETCH_COLUMNS, Prefetch, Slab, TILE_PANELS, UNPACKED_VECTORS};
 use crate::matmul::inputs::{SMALL_TILE_ROWS, TILE_ROWS};
-use crate::matmul::shapes::{BlockShape, IntVectors, passes, unpacked_vectors};
+use crate::matmul::shapes::{BlockShape, IntVectors};
 use crate::simd::{IsaDispatch, Kernel, LANES, Simd, unrolled};
 
 /// `unpacked` has [`UNPACKED_VECTORS`] for each of the slab's panels, and `prefetch` what each will be followed by.
@@ -83,7 +83,7 @@ impl<H: BlockShape> SlabTiles<'_, H> {
         let stride = slab.sums.len() / slab.panels;
         let sums = &mut slab.sums[first_panel * stride + row..];
         let lines = H::COLUMNS / PREFETCH_COLUMNS;
-        let vectors = const { unpacked_vectors::<S, H>() };
+        let vectors = H::UNPACKED_VECTORS;
         let next: [_; PANELS] = from_fn(|panel| prefetch[first_panel + panel].take(slab.blocks * lines));
         for index in 0..slab.blocks {
             let blocks = from_fn(|panel| Unpacked::<H> {
@@ -126,9 +126,9 @@ impl<H: BlockShape> BlockCodes for Unpacked<'_, H> {
     }
 
     #[inline(always)]
-    fn quad<S: Simd>(&self, s: S, group: usize, _nth: usize, pass: usize, quad: usize) -> S::Int {
+    fn quad<S: Simd>(&self, s: S, group: usize, _nth: usize, quad: usize) -> S::Int {
         // With its length a constant, one check of bounds serves the whole block.
-        let codes = &self.block[H::FACTORS..const { unpacked_vectors::<S, H>() }];
-        s.int_load(&codes[(group * const { passes::<S, H>() } + pass) * H::QUADS + quad])
+        let codes = &self.block[H::FACTORS..H::UNPACKED_VECTORS];
+        s.int_load(&codes[group * H::QUADS + quad])
     }
 }
