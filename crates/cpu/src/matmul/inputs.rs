@@ -150,8 +150,9 @@ impl RoundTile<'_> {
                 if const { has_reach(GROUPS) } {
                     let reach = reach::<S, GROUPS>(self.rounding.sums, sums, codes);
                     let first_row = nth / SMALL_TILE_ROWS * SMALL_TILE_ROWS;
+                    self.tile[(block * TILE_ROWS + nth + 1) * words - 1] = reach;
                     let shared = &mut self.tile[(block * TILE_ROWS + first_row + 1) * words - 1];
-                    *shared = if nth == first_row { reach } else { reach.max(*shared) };
+                    *shared = reach.max(*shared);
                 }
             }
         }

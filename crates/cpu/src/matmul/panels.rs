@@ -2,7 +2,6 @@
 
 use std::iter::zip;
 use std::ops::Range;
-use std::slice::ChunksExact;
 
 use half::{bf16, f16};
 use hf2q_graph::{Error, Weight};
@@ -53,7 +52,10 @@ impl Packer {
         for (rows, panel) in
             zip(rows.chunks(LANES * row_bytes), panels.chunks_exact_mut(self.layout.words(self.columns)))
         {
-            (self.layout.place_rows)(rows.chunks_exact(row_bytes), self.ty.block_bytes(), panel);
+            for (lane, row) in rows.chunks_exact(row_bytes).enumerate() {
+                (self.layout.place_row)(row, self.ty.block_bytes(), lane, panel);
+            }
+            (self.layout.finish)(panel);
         }
     }
 }
@@ -62,8 +64,10 @@ impl Packer {
 struct PanelLayout {
     block_columns: usize,
     block_words: usize,
-    /// Takes a panel's rows, the bytes of their blocks, and the panel.
-    place_rows: fn(ChunksExact<u8>, usize, &mut [u32]),
+    /// Takes a row, the bytes of its blocks, a lane and the panel.
+    place_row: fn(&[u8], usize, usize, &mut [u32]),
+    /// Takes a panel that has all its rows.
+    finish: fn(&mut [u32]),
     method: Method,
 }
 
@@ -99,7 +103,13 @@ impl PanelLayout {
     fn in_int16(weight: &Weight) -> Option<&'static Self> {
         const fn layout(place_row: fn(&[u8], usize, usize, &mut [u32])) -> PanelLayout {
             let block_words = INT16_WORDS * LANES;
-            PanelLayout { block_columns: INT16_COLUMNS, block_words, place_row, method: Method::Int16 }
+            PanelLayout {
+                block_columns: INT16_COLUMNS,
+                block_words,
+                place_row,
+                finish: |_| {},
+                method: Method::Int16,
+            }
         }
         match weight.ty() {
             _ if !weight.columns().is_multiple_of(INT16_COLUMNS) => None,
@@ -120,7 +130,8 @@ impl PanelLayout {
         Self {
             block_columns: 1,
             block_words: size_of::<[E; LANES]>() / 4,
-            place_rows: place_floats::<E>,
+            place_row: place_floats::<E>,
+            finish: |_| {},
             method: Method::Float(float::multiply::<E>),
         }
     }
@@ -129,7 +140,8 @@ impl PanelLayout {
         Self {
             block_columns: F::COLUMNS,
             block_words: F::BLOCK_WORDS,
-            place_rows: formats::place_rows::<F>,
+            place_row: formats::place_row::<F>,
+            finish: formats::finish::<F>,
             method: Method::Quantized(Int8Kernels::of::<F, F::Shape>()),
         }
     }
@@ -139,12 +151,11 @@ impl PanelLayout {
     }
 }
 
-fn place_floats<E: TileElement>(rows: ChunksExact<u8>, _block_bytes: usize, panel: &mut [u32]) {
-    let lines: &mut [[E; LANES]] = bytemuck::cast_slice_mut(panel);
-    for (lane, row) in rows.enumerate() {
-        for (stored, line) in zip(row.chunks_exact(size_of::<E>()), &mut *lines) {
-            line[lane] = bytemuck::pod_read_unaligned(stored);
-        }
+fn place_floats<E: TileElement>(row: &[u8], _block_bytes: usize, lane: usize, panel: &mut [u32]) {
+    for (stored, line) in
+        zip(row.chunks_exact(size_of::<E>()), bytemuck::cast_slice_mut::<_, [E; LANES]>(panel))
+    {
+        line[lane] = bytemuck::pod_read_unaligned(stored);
     }
 }
 

@@ -201,6 +201,57 @@ fn rows_on_either_side_of_the_16_bit_limit_multiply_as_they_do_alone() {
     }
 }
 
+/// A narrow sum takes a whole group unless the inputs are loud. The limit is 95 for IQ2's largest entry, and 66 for Q5_K.
+#[test]
+fn the_largest_weights_multiply_exactly_on_either_side_of_a_narrow_sums_limit() {
+    for ty in [BlockType::IQ2XXS, BlockType::IQ2XS, BlockType::IQ2S, BlockType::IQ3S, BlockType::Q5K] {
+        let of_byte = |byte| {
+            let mut block = vec![byte; ty.block_bytes()];
+            block[..if ty == BlockType::Q5K { 4 } else { 2 }].fill(0x30);
+            block
+        };
+        let mut bytes: Vec<u8> = (0..=255).flat_map(of_byte).collect();
+        if ty == BlockType::IQ2XS {
+            // Its last entry is all of the largest weight, here with no sign set.
+            bytes.extend([[0x30; 2]].into_iter().chain([[0xff, 0x01]; 36]).flatten());
+        }
+        let weight = Weight::new("extreme", ty, [bytes.len() / ty.block_bytes(), 256], bytes);
+        let weights = weight.decode();
+        for level in [66.0, 67.0, -67.0, 95.0, -95.0, 96.0, -96.0, 127.0] {
+            let mut row = [1.0; 256];
+            row[0] = 127.0;
+            row[128..].fill(level);
+            let want = multiply(&Interpreter, &weight, &row);
+            for (cpu, rows) in every_isa().flat_map(|cpu| [(cpu.clone(), 1), (cpu, 9)]) {
+                let inputs = [[1.0; 256].repeat(rows - 1), row.to_vec()].concat();
+                let got = &multiply(&cpu, &weight, &inputs)[(rows - 1) * want.len()..];
+                for ((got, want), weights) in got.iter().zip(&want).zip(weights.chunks(256)) {
+                    let size = 127.0 * weights.iter().map(|x| x.abs()).sum::<f32>();
+                    assert!((got - want).abs() <= 1e-5 * size, "{ty} at {level} on {cpu}: {got}, not {want}");
+                }
+            }
+        }
+    }
+}
+
+/// An item's panels are read as four streams, and those left over as fewer.
+#[test]
+fn any_number_of_streamed_panels_has_the_bits_of_many_rows() {
+    let mut random = Random::new(14);
+    let cpu = Cpu::new(None, Some(1));
+    for ty in [BlockType::Q4K, BlockType::Q8_0, BlockType::IQ4XS, BlockType::IQ2S] {
+        for panels in [2, 7, 8, 13, 22, 75] {
+            let weight = random_blocks(&mut random, ty, [16 * panels - 3, 512]);
+            let inputs = random.values(17 * 512, 1.0);
+            let want = multiply(&cpu, &weight, &inputs);
+            for rows in [1, 2, 5, 8] {
+                let got = multiply(&cpu, &weight, &inputs[..rows * 512]);
+                assert!(got == want[..got.len()], "{rows} rows, {panels} panels, {ty}");
+            }
+        }
+    }
+}
+
 #[test]
 fn every_type_stays_about_as_small_as_in_its_file() {
     for ty in BlockType::ALL {

@@ -11,7 +11,6 @@ mod small;
 mod ternary;
 
 use std::iter::zip;
-use std::slice::ChunksExact;
 
 pub use self::codebooks::{Indexed, Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
 pub use self::k::{Iq4Xs, Q2K, Q3K, Q4K, Q5K, Q6K};
@@ -101,17 +100,14 @@ impl<'a> PanelBlock<'a> {
     }
 }
 
-/// Makes a panel of up to 16 rows, whose blocks have `block_bytes`.
-pub fn place_rows<F: PanelFormat>(rows: ChunksExact<u8>, block_bytes: usize, panel: &mut [u32]) {
-    for (lane, row) in rows.enumerate() {
-        place_row::<F>(row, block_bytes, lane, panel);
-    }
+pub fn finish<F: PanelFormat>(panel: &mut [u32]) {
     for block in panel.chunks_exact_mut(F::BLOCK_WORDS) {
         F::finish(block[F::HEAD_WORDS..].as_chunks_mut().0);
     }
 }
 
-fn place_row<F: PanelFormat>(row: &[u8], block_bytes: usize, lane: usize, panel: &mut [u32]) {
+/// Writes one row, whose blocks have `block_bytes`, into its lane of a panel.
+pub fn place_row<F: PanelFormat>(row: &[u8], block_bytes: usize, lane: usize, panel: &mut [u32]) {
     assert!(lane < LANES);
     let mut words = [0; MAX_WORDS];
     for (stored, target) in zip(row.chunks_exact(block_bytes), panel.chunks_exact_mut(F::BLOCK_WORDS)) {
