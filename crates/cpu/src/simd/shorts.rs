@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use hf2q_quant::Isa;
 
-use super::x86::{Avx2, avx2, both, pin_256};
+use super::x86::{Avx2, avx2, both, together};
 use super::{IsaDispatch, Kernel, Simd};
 
 pub type Shorts = Avx2<false>;
@@ -80,9 +80,9 @@ impl Shorts {
         pub add_signed(total: Int, weights: Int, inputs: &SignedInputs, run: usize, quad: usize) -> Int {
             let magnitudes = _mm256_set1_epi32(inputs.magnitudes[run][quad] as i32);
             let signs = _mm256_set1_epi32(inputs.signs[run][quad] as i32);
-            both!(total, weights => {
-                pin_256(_mm256_add_epi32(total, _mm256_madd_epi16(_mm256_maddubs_epi16(magnitudes, weights), signs)))
-            })
+            let partials = together(both!(weights => _mm256_maddubs_epi16(magnitudes, weights)));
+            let products = together(both!(partials => _mm256_madd_epi16(partials, signs)));
+            together(both!(total, products => _mm256_add_epi32(total, products)))
         }
     }
 }
