@@ -154,7 +154,7 @@ fn add_group<
     let mut partials = [[s.int_splat(0); PANELS]; ROWS];
     let mut codes = [[s.int_splat(0); PANELS]; 2];
     unrolled!(quad in H::QUADS => {
-        if const { quad % summed_quads::<S, H, SHORTS>() == 0 } {
+        if const { quad.is_multiple_of(summed_quads::<S, H, SHORTS>()) } {
             unrolled!(row in ROWS => {
                 let start = if const { summed_quads::<S, H, SHORTS>() < H::QUADS } {
                     narrow_start::<H>(inputs, row, group, quad)
@@ -166,10 +166,10 @@ fn add_group<
         }
         unrolled!(panel in PANELS, 2 => {
             // A lone row has the registers for two quads at once, which can then share a codebook's entries.
-            if const { ROWS > 1 || quad % 2 == 0 } {
+            if const { ROWS > 1 || quad.is_multiple_of(2) } {
                 codes[quad % 2][panel] = blocks[panel].quad(s, turn, nth, quad);
             }
-            if const { ROWS == 1 && quad % 2 == 0 } {
+            if const { ROWS == 1 && quad.is_multiple_of(2) } {
                 codes[1][panel] = blocks[panel].quad(s, turn, nth, quad + 1);
             }
         });
@@ -179,7 +179,7 @@ fn add_group<
                 partials[row][panel] = s.dot4(partials[row][panel], codes[quad % 2][panel], input, quad % 4);
             });
         });
-        if const { (quad + 1) % summed_quads::<S, H, SHORTS>() == 0 } {
+        if const { (quad + 1).is_multiple_of(summed_quads::<S, H, SHORTS>()) } {
             unrolled!(panel in PANELS, 2 => {
                 let multiplier = multiplier::<S, H>(s, blocks[panel].factors(), group);
                 unrolled!(row in ROWS => {
