@@ -15,7 +15,7 @@ use crate::simd::{IsaDispatch, Kernel, LANES, Simd};
 pub const STREAMS: usize = 4;
 
 /// How far beyond its next block a stream is prefetched.
-const PREFETCH_WORDS: usize = 192;
+const PREFETCH_WORDS: usize = 64;
 
 pub(super) fn multiply<F: PanelFormat>(dispatch: IsaDispatch, matmul: PanelMatmul, inputs: TiledInputs) {
     dispatch.run(StreamPanels::<F> { matmul, inputs, format: PhantomData });
@@ -60,6 +60,14 @@ impl<F: PanelFormat<Shape = H>, H: BlockShape> Kernel for StreamPanels<'_, F> {
                 word_stride: apart * panel_words,
                 sum_stride: apart * panel_sums,
             };
+            if nth == 0 {
+                // No earlier block has asked for the streams' starts.
+                for at in (0..F::BLOCK_WORDS + PREFETCH_WORDS).step_by(LANES) {
+                    for stream in 0..streams {
+                        s.prefetch(words.as_ptr().wrapping_add(stream * sweep.word_stride + at));
+                    }
+                }
+            }
             let mut row = 0;
             while row < rows {
                 let inputs = inputs.of::<H>(row);
