@@ -85,28 +85,27 @@ impl<C: Codebook> PanelFormat for Indexed<C> {
 
     /// Joins each index's low byte and high bits.
     fn finish(lines: &mut [[u32; LANES]]) {
+        const BOTH_LANES: u64 = 1 << 32 | 1;
         let bits = C::INDEX_BITS;
         // The most indices at their most bits, and room for a last whole store.
         let mut stream = [0; 64 * LANES * 9 / 8 + 8];
-        for word in 0..C::HIGH_AT {
-            unrolled!(byte in 4, 4 => {
-                let nth = 4 * word + byte;
-                let high_bit = nth * (bits - 8);
-                let [low, high] = [&lines[word], &lines[C::HIGH_AT + high_bit / 32]];
-                let mut indices = [0u16; LANES];
-                for (lane, index) in indices.iter_mut().enumerate() {
-                    *index = ((low[lane] >> (8 * byte) & 0xff | high[lane] >> (high_bit % 32) << 8) % (1 << bits)) as u16;
-                }
-                // Closes the gaps within each pair, and then between two pairs.
-                let pairs = bytemuck::cast::<_, [u32; 8]>(indices).map(|pair| pair & 0xffff | pair >> 16 << bits);
-                let fours = bytemuck::cast::<_, [u64; 4]>(pairs).map(|four| four & 0xffff_ffff | four >> 32 << (2 * bits));
-                let target = &mut stream[nth * 2 * bits..][..2 * bits + 8];
-                for (half, &[first, second]) in fours.as_chunks().0.iter().enumerate() {
-                    let rest = first >> (bits / 2 * 8) | second << (bits % 2 * 4);
-                    target[half * bits..][..8].copy_from_slice(&first.to_le_bytes());
-                    target[half * bits + bits / 2..][..8].copy_from_slice(&rest.to_le_bytes());
-                }
-            });
+        for nth in 0..C::INDICES {
+            let high_bit = nth * (bits - 8);
+            // Two lanes at a time.
+            let [low, high]: [[u64; LANES / 2]; 2] = bytemuck::cast([lines[nth / 4], lines[C::HIGH_AT + high_bit / 32]]);
+            let mut pairs = [0; LANES / 2];
+            for (pair, (low, high)) in pairs.iter_mut().zip(low.into_iter().zip(high)) {
+                let highs = high >> (high_bit % 32) & (((1 << (bits - 8)) - 1) * BOTH_LANES);
+                let indices = low >> (nth % 4 * 8) & (0xff * BOTH_LANES) | highs << 8;
+                *pair = (indices | indices >> (32 - bits)) & 0xffff_ffff;
+            }
+            let target = &mut stream[nth * 2 * bits..][..2 * bits + 8];
+            for (half, &[a, b, c, d]) in pairs.as_chunks().0.iter().enumerate() {
+                let first = a | b << (2 * bits);
+                let rest = first >> (bits / 2 * 8) | (c | d << (2 * bits)) << (bits % 2 * 4);
+                target[half * bits..][..8].copy_from_slice(&first.to_le_bytes());
+                target[half * bits + bits / 2..][..8].copy_from_slice(&rest.to_le_bytes());
+            }
         }
         copy_words(&stream, 0, lines[..C::MULTIPLIERS_AT].as_flattened_mut());
     }
