@@ -16,11 +16,12 @@ use crate::simd::{IsaDispatch, Kernel, LANES, Simd};
 
 /// Larger than the caches of all but the largest servers, so more would measure the same.
 const MAX_BYTES: usize = 512 << 20;
-const ITEM_VECTORS: usize = 1 << 15;
+/// No power of two, which would put all the streams in the same sets of the caches.
+const ITEM_VECTORS: usize = 36_000;
 /// One stream does not keep enough requests in flight.
 const STREAMS: usize = 4;
-/// The processor's own prefetching falls short of what a kernel reaches with this.
-const PREFETCH_VECTORS: usize = 16;
+/// The processor's own prefetching falls short of what a kernel reaches with this, and so does asking further ahead.
+const PREFETCH_VECTORS: usize = 6;
 
 /// The best of a few passes, in bytes a second.
 pub fn bandwidth(machine: &Machine, bytes: usize) -> Result<f64, Error> {

@@ -33,7 +33,11 @@ pub fn multiply<E: TileElement>(dispatch: IsaDispatch, matmul: PanelMatmul, x: &
                 columns: 0..count,
                 column_stride: columns,
                 terms: first..columns.min(first + RUN_COLUMNS),
-                results: FloatOutput { vectors: sums, strides: [1, stride], merge: Some(&[[1.0; 2]; BUNDLE_ROWS]) },
+                results: FloatOutput {
+                    vectors: sums,
+                    strides: [1, stride],
+                    merge: Some(&[[1.0; 2]; BUNDLE_ROWS]),
+                },
             }
             .compute(dispatch);
         }

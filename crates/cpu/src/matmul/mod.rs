@@ -34,7 +34,7 @@ pub const MAX_FUSED: usize = 4;
 const ITEM_PANELS: usize = 16;
 
 /// An item of one tile of rows is larger, since memory gives its full speed only to long streams.
-const STREAMED_ITEM_PANELS: usize = 32;
+const STREAMED_ITEM_PANELS: usize = 64;
 
 /// A vector of sums for each panel and row, a panel's rows together.
 type PanelSums = [[f32; LANES]];

@@ -92,7 +92,8 @@ impl<C: Codebook> PanelFormat for Indexed<C> {
         for nth in 0..C::INDICES {
             let high_bit = nth * (bits - 8);
             // Two lanes at a time.
-            let [low, high]: [[u64; LANES / 2]; 2] = bytemuck::cast([lines[nth / 4], lines[C::HIGH_AT + high_bit / 32]]);
+            let [low, high]: [[u64; LANES / 2]; 2] =
+                bytemuck::cast([lines[nth / 4], lines[C::HIGH_AT + high_bit / 32]]);
             let mut pairs = [0; LANES / 2];
             for (pair, (low, high)) in pairs.iter_mut().zip(low.into_iter().zip(high)) {
                 let highs = high >> (high_bit % 32) & (((1 << (bits - 8)) - 1) * BOTH_LANES);
