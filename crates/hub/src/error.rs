@@ -1,4 +1,4 @@
-//! Why something could not be had from the Hub or its cache.
+//! Why something could not be had from the Hub or its cache, or sent there.
 
 use std::path::PathBuf;
 
@@ -55,6 +55,34 @@ pub enum Error {
     )]
     Corrupt { repo: String, file: String },
 
+    #[error(
+        "{folder} is no folder with a GGUF or safetensors file. Name the one that `hf2q convert` has written"
+    )]
+    NothingToPublish { folder: PathBuf },
+
+    #[error("{0}")]
+    CannotPublish(&'static str),
+
+    #[error("`{repo}` is public, so nothing was sent. Add `--public` to let anyone have these files")]
+    PublicRepo { repo: String },
+
+    #[error(
+        "{path} is gone or has changed since SHA256SUMS was written, so the card may be wrong too. Convert again, or \
+         correct both"
+    )]
+    StaleChecksum { path: PathBuf },
+
+    #[error("{path} is not a list that `sha256sum` has written. Correct it or remove it")]
+    BadChecksums { path: PathBuf },
+
+    #[error(
+        "cannot upload to {url}: {cause}. Check the connection, and repeat the command to go on from here"
+    )]
+    Upload { url: String, cause: String },
+
+    #[error("the upload was refused, with {status} for {url}: {message}. {}", refusal_remedy(*status))]
+    UploadRefused { url: String, status: u16, message: String },
+
     #[error("the download was cancelled")]
     Cancelled,
 
@@ -62,17 +90,37 @@ pub enum Error {
     Format(#[from] hf2q_formats::Error),
 }
 
+fn refusal_remedy(status: u16) -> &'static str {
+    match status {
+        300..=399 => {
+            "The repository may have been renamed: give `--to` its present name, and check HF_ENDPOINT"
+        }
+        401 | 403 | 404 => {
+            "Check the owner's name, and that HF_TOKEN may write there, then repeat the command"
+        }
+        _ => "Mend that, and repeat the command to go on from here",
+    }
+}
+
 impl Error {
-    /// A failure to fetch `url`. A mirror's address may hold a password, and a store's a signature: both are left out.
+    /// A failure to fetch `url`.
     pub(crate) fn network(url: &str, cause: impl ToString) -> Error {
+        Error::Network { url: Error::shown_address(url), cause: cause.to_string() }
+    }
+
+    pub(crate) fn upload(url: &str, cause: impl ToString) -> Error {
+        Error::Upload { url: Error::shown_address(url), cause: cause.to_string() }
+    }
+
+    /// A mirror's address may hold a password, and a store's a signature: both are left out.
+    pub(crate) fn shown_address(url: &str) -> String {
         let url = url.split('?').next().unwrap_or_default();
-        let url = match url.split_once("://") {
+        match url.split_once("://") {
             Some((scheme, rest)) => {
                 format!("{scheme}://{}", rest.rsplit_once('@').map_or(rest, |(_, host)| host))
             }
             None => url.to_owned(),
-        };
-        Error::Network { url, cause: cause.to_string() }
+        }
     }
 }
 

@@ -73,7 +73,8 @@ fn agent(proxy: Option<Proxy>, roots: RootCerts, patience: Duration) -> Agent {
         .max_idle_connections(2 * CONNECTIONS)
         .max_idle_connections_per_host(CONNECTIONS)
         .timeout_connect(Some(CONNECT_TIMEOUT))
-        .timeout_per_read(Some(patience));
+        .timeout_per_read(Some(patience))
+        .timeout_per_write(Some(patience));
     config.build().into()
 }
 

@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use hf2q_formats::safetensors::stays_inside;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use ureq::Body;
+use ureq::http::request::Builder;
 use ureq::http::{HeaderMap, Method, Request, Response, Uri};
+use ureq::{AsSendBody, Body};
 
 use super::agents::Agents;
 use super::header;
@@ -100,6 +101,23 @@ impl HubClient {
         self.usable_token().is_some()
     }
 
+    pub fn endpoint(&self) -> &str {
+        &self.endpoint
+    }
+
+    /// For a server's words, which may quote the request.
+    pub fn without_token(&self, text: &str) -> String {
+        if let HubToken::Given(token) = &self.token {
+            text.replace(token, "[token]")
+        } else {
+            text.to_owned()
+        }
+    }
+
+    fn token_for(&self, url: &str) -> Option<&str> {
+        if origin(url).eq_ignore_ascii_case(origin(&self.endpoint)) { self.usable_token() } else { None }
+    }
+
     fn usable_token(&self) -> Option<&str> {
         match &self.token {
             HubToken::Given(token) if !self.token_is_refused.load(Ordering::Relaxed) => Some(token),
@@ -188,35 +206,37 @@ impl HubClient {
     /// A token that has expired is refused even where none is needed, so the request is then made without it.
     fn send(&self, method: Method, url: &str, range: Option<&str>) -> Result<Response<Body>, Setback> {
         static WARNING: Once = Once::new();
-        let is_own_origin = origin(url).eq_ignore_ascii_case(origin(&self.endpoint));
-        let token = if is_own_origin { self.usable_token() } else { None };
-        let response = self.send_as(token, method.clone(), url, range)?;
+        let request = || {
+            let request = Request::builder().method(method.clone());
+            if let Some(range) = range { request.header("range", range) } else { request }
+        };
+        let token = self.token_for(url);
+        let response = self.send_once(request(), url, true, ())?;
         if token.is_none() || response.status() != 401 {
             return Ok(response);
         }
         self.token_is_refused.store(true, Ordering::Relaxed);
         WARNING.call_once(|| tracing::warn!("the Hub refuses your token, so hf2q goes on without it"));
-        self.send_as(None, method, url, range)
+        self.send_once(request(), url, false, ())
     }
 
-    fn send_as(
+    /// Follows no redirect. Even `with_token`, only the endpoint gets it.
+    pub fn send_once(
         &self,
-        token: Option<&str>,
-        method: Method,
+        request: Builder,
         url: &str,
-        range: Option<&str>,
+        with_token: bool,
+        body: impl AsSendBody,
     ) -> Result<Response<Body>, Setback> {
         let address = parse_address(url)?;
         let agent = self.agents.to(&address).map_err(|fault| Error::network(url, fault))?;
-        let mut request = Request::builder().method(method).uri(address);
-        if let Some(range) = range {
-            request = request.header("range", range);
-        }
-        if let Some(token) = token {
+        let mut request = request.uri(address);
+        if with_token && let Some(token) = self.token_for(url) {
             request = request.header("authorization", format!("Bearer {token}"));
         }
-        let request =
-            request.body(()).map_err(|_| Error::network(url, "the token holds a line break or the like"))?;
+        let request = request
+            .body(body)
+            .map_err(|_| Error::network(url, "the token holds a line break or the like"))?;
         agent.run(request).map_err(|error| setback(url, error))
     }
 }

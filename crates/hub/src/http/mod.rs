@@ -8,7 +8,7 @@ mod retry;
 pub use agents::Agents;
 pub(crate) use client::{HubClient, HubToken};
 pub use redirect::redirect_target;
-pub(crate) use retry::Setback;
+pub(crate) use retry::{Setback, asked_wait};
 use ureq::http::HeaderMap;
 
 /// How many requests are under way at once.
