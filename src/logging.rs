@@ -10,6 +10,8 @@ static IS_QUIET: AtomicBool = AtomicBool::new(false);
 
 pub fn start() {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("hf2q=info"));
+    // That module dumps each request's bytes, and so its token.
+    let filter = filter.add_directive("ureq_proto::util=off".parse().expect("the directive is valid"));
     let writer = std::io::stderr.with_filter(|_| !IS_QUIET.load(Ordering::Relaxed));
     let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(writer);
     logger.with_ansi(takes_styles(&std::io::stderr())).with_target(false).without_time().init();

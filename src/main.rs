@@ -40,6 +40,7 @@ enum Command {
     #[command(visible_alias = "run")]
     Chat(commands::chat::Args),
     Convert(commands::convert::Args),
+    Publish(commands::publish::Args),
     Serve(commands::serve::Args),
     Launch(commands::launch::Args),
     Generate(commands::generate::Args),
@@ -69,6 +70,7 @@ fn run() -> CommandResult {
     match command {
         Command::Chat(args) => commands::chat::run(args, &Cli::command(), &words),
         Command::Convert(args) => commands::convert::run(&args),
+        Command::Publish(args) => commands::publish::run(&args),
         Command::Serve(args) => commands::serve::run(&args),
         Command::Launch(args) => commands::launch::run(&args),
         Command::Generate(args) => commands::generate::run(&args),

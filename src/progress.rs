@@ -42,6 +42,7 @@ fn start(
 ) -> ProgressBar {
     let verb = match activity {
         Activity::Download => "downloading",
+        Activity::Upload => "uploading",
         Activity::Convert => "converting to",
         Activity::Calibrate => "running",
         Activity::Write => "writing calibration text with",

@@ -1,16 +1,18 @@
 //! `hf2q convert`.
 
 mod mlx;
+mod set;
 mod tuning;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use hf2q_convert::{
-    Checked, ConvertOptions, ConvertedGguf, DEFAULT_CHUNK, ImatrixSource, Override, Overwrite, TensorError,
-    Unreached, Workers,
+    Checked, ConvertOptions, ConvertedGguf, DEFAULT_CHUNK, ImatrixSource, KeyEdits, Override, Overwrite,
+    TensorError, Unreached, Workers,
 };
 use hf2q_engine::{Isa, MAX_CONTEXT, MAX_THREADS, Size};
+use hf2q_formats::gguf::Assignment;
 use hf2q_library::ModelName;
 use indicatif::HumanBytes;
 use serde_json::json;
@@ -22,11 +24,13 @@ use crate::model_args::count;
 use crate::{output, progress};
 
 const RECIPE: &str = "Choosing the types";
+const KEYS: &str = "Metadata";
 const SOURCE: &str = "Reading the source";
 const EXAMPLES: &str = "Examples:
   hf2q convert HuggingFaceTB/SmolLM2-135M-Instruct --quant q4_k_m -o models/
   hf2q convert ./my-fine-tune --quant iq3_xs --imatrix-corpus calibration.txt
-  hf2q convert ./my-fine-tune --fit 12GB --tune";
+  hf2q convert ./my-fine-tune --fit 12GB --tune
+  hf2q convert ./my-fine-tune --quant q8_0,q5_k_m,q4_k_m --name My-Model -o release/";
 
 /// Convert a checkpoint to a GGUF file or an MLX folder
 ///
@@ -79,7 +83,8 @@ pub struct Args {
     json: bool,
 
     /// A preset of llama-quantize, such as q8_0, q4_k_m or iq3_xs, or an APEX tier, such as apex-quality
-    /// [default: q8_0, or as few bits as a quantized source has]. For MLX: q2 to q6, q8, f16, bf16 or f32 [default: q4]
+    /// [default: q8_0, or as few bits as a quantized source has]. Several, as A,B,C, make a folder with a model card.
+    /// For MLX: q2 to q6, q8, f16, bf16 or f32 [default: q4]
     #[arg(long, short, value_name = "PRESET", help_heading = RECIPE)]
     quant: Option<String>,
 
@@ -110,6 +115,21 @@ pub struct Args {
 
     #[command(flatten)]
     tuning: tuning::Args,
+
+    /// The model's name, in its metadata and in the default names of its files [default: the source's]
+    #[arg(long, help_heading = KEYS)]
+    name: Option<String>,
+
+    /// The licence, as the Hub spells it [default: that on the source's card, or on its base's]
+    #[arg(long, value_name = "ID", help_heading = KEYS)]
+    license: Option<String>,
+
+    /// Set a key, as gguf-patch does; repeat it for more
+    #[arg(long, value_name = "KEY=VALUE", help_heading = KEYS)]
+    set: Vec<Assignment>,
+
+    #[command(flatten)]
+    card: set::Args,
 
     /// A branch, tag or commit on the Hub [default: main]
     #[arg(long, help_heading = SOURCE)]
@@ -154,6 +174,11 @@ impl Args {
         }
     }
 
+    /// `--quant`, if it has several.
+    fn preset_list(&self) -> Option<&str> {
+        self.quant.as_deref().filter(|names| names.contains(','))
+    }
+
     fn options(&self) -> hf2q_library::Result<ConvertOptions> {
         let corpus = self.imatrix_corpus.clone().map(|text| ImatrixSource::Corpus {
             text,
@@ -161,7 +186,9 @@ impl Args {
             output: self.imatrix_out.clone(),
         });
         let preset = match &self.quant {
-            Some(name) if self.format == OutputFormat::Gguf => Some(name.parse()?),
+            Some(name) if self.format == OutputFormat::Gguf && self.preset_list().is_none() => {
+                Some(name.parse()?)
+            }
             _ => None,
         };
         Ok(ConvertOptions {
@@ -169,6 +196,7 @@ impl Args {
             tensor_types: self.tensor_type.clone(),
             imatrix: self.imatrix.clone().map(ImatrixSource::File).or(corpus),
             tuning: self.tuning.options()?,
+            edits: KeyEdits { name: self.name.clone(), license: self.license.clone(), set: self.set.clone() },
             output: self.output.clone(),
             split_size: self.split_size.map(|size| size.0),
             revision: self.revision.clone(),
@@ -190,14 +218,29 @@ pub fn run(args: &Args) -> CommandResult {
     let mut options = args.options().map_err(CommandError::classified)?;
     let target = args.target.as_deref().map(ModelName::parse).transpose()?;
     let model = args.model().map_err(CommandError::classified)?;
+    let set = args.card.options(args.preset_list().filter(|_| args.format == OutputFormat::Gguf))?;
     progress::tidy_on_interrupt();
     if args.format == OutputFormat::Mlx {
+        if args.preset_list().is_some() {
+            return Err(CommandError::usage("`--format mlx` takes one preset. Run a command for each"));
+        }
         let recipe = mlx::recipe(&model, args.quant.as_deref(), args.group_size)?;
         options.target = target.map(|target| hf2q_convert::source::ModelSource::At(target.location));
         return mlx::run(&model, recipe, &options, args.json);
     }
     if args.group_size.is_some() {
         return Err(CommandError::usage("`--group-size` applies only to `--format mlx`"));
+    }
+    if let Some(set) = set {
+        let made = progress::shown(|report| {
+            hf2q_library::convert_set(&model, target.as_ref(), &options, &set, report)
+        });
+        let made = made.map_err(CommandError::classified)?;
+        for file in &made.files {
+            log_result(args, file);
+        }
+        set::print(&made, args.json, args.dry_run)?;
+        return Ok(ExitCode::SUCCESS);
     }
     let made = progress::shown(|report| hf2q_library::convert(&model, target.as_ref(), &options, report));
     let made = made.map_err(CommandError::classified)?;
@@ -231,23 +274,25 @@ fn log_result(args: &Args, made: &ConvertedGguf) {
     }
 }
 
-fn print_result(args: &Args, made: &ConvertedGguf) -> Result<(), CommandError> {
+fn json_of(made: &ConvertedGguf, is_written: bool) -> serde_json::Value {
     let tensors: Vec<_> = made.tensors.iter().map(ListedTensor::from).collect();
+    let parts: Vec<_> = made.parts.iter().map(|part| part.to_string_lossy()).collect();
+    let projector =
+        made.projector.as_ref().map(|file| json!({"path": file.path.to_string_lossy(), "bytes": file.bytes}));
+    json!({
+        "path": parts[0], "written": is_written, "preset": made.preset.name(), "bytes": made.bytes,
+        "parts": parts, "download_bytes": made.download_bytes, "disk_bytes": made.disk_bytes,
+        "unreached_experts": made.unreached, "projector": projector,
+        "draft_head": made.draft_head.as_ref().map(|head| head.to_string_lossy()), "tensors": tensors,
+        "tuned": made.tuned, "recipe": made.recipe.as_ref().map(|path| path.to_string_lossy()),
+    })
+}
+
+fn print_result(args: &Args, made: &ConvertedGguf) -> Result<(), CommandError> {
     if args.json {
-        let parts: Vec<_> = made.parts.iter().map(|part| part.to_string_lossy()).collect();
-        let projector = made
-            .projector
-            .as_ref()
-            .map(|file| json!({"path": file.path.to_string_lossy(), "bytes": file.bytes}));
-        output::json(&json!({
-            "path": parts[0], "written": !args.dry_run, "preset": made.preset.name(), "bytes": made.bytes,
-            "parts": parts, "download_bytes": made.download_bytes, "disk_bytes": made.disk_bytes,
-            "unreached_experts": made.unreached, "projector": projector,
-            "draft_head": made.draft_head.as_ref().map(|head| head.to_string_lossy()), "tensors": tensors,
-            "tuned": made.tuned, "recipe": made.recipe.as_ref().map(|path| path.to_string_lossy()),
-        }))?;
+        output::json(&json_of(made, !args.dry_run))?;
     } else if args.dry_run {
-        output::text(tensor_table(&tensors))?;
+        output::text(tensor_table(&Vec::from_iter(made.tensors.iter().map(ListedTensor::from))))?;
         output::text(forecast(
             &made.path,
             made.parts.len(),

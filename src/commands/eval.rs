@@ -1,13 +1,11 @@
 //! `hf2q eval`.
 
-mod plot;
-
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use hf2q_engine::{Compute, Model, Size};
 use hf2q_library::{InputKind, Named};
-use hf2q_measure::eval;
+use hf2q_measure::{eval, plot};
 use indicatif::ProgressBar;
 use serde::Serialize;
 

@@ -14,6 +14,7 @@ pub mod loaded;
 pub mod manual;
 pub mod parity;
 pub mod patch;
+pub mod publish;
 pub mod pull;
 pub mod serve;
 pub mod setup;

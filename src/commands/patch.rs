@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use hf2q_engine::ChatTemplate;
 use hf2q_formats::gguf::patch::Patch;
-use hf2q_formats::gguf::{Metadata, Value};
+use hf2q_formats::gguf::{Assignment, Metadata, Value};
 
 use super::info::brief;
 use crate::failure::{CommandError, CommandResult};
@@ -25,7 +25,7 @@ pub struct Args {
 
     /// Set a key, in the type that it has. KEY:TYPE=VALUE names a type, such as u32, f32, bool, string
     /// or [i32]; an array is JSON
-    #[arg(long, value_name = "KEY=VALUE", group = "changes", value_parser = assignment)]
+    #[arg(long, value_name = "KEY=VALUE", group = "changes")]
     set: Vec<Assignment>,
 
     /// Remove a key
@@ -41,43 +41,6 @@ pub struct Args {
     output: Option<PathBuf>,
 }
 
-#[derive(Clone)]
-struct Assignment {
-    key: String,
-    type_name: Option<String>,
-    text: String,
-}
-
-fn assignment(argument: &str) -> Result<Assignment, String> {
-    let (left, text) = argument.split_once('=').ok_or("write it as KEY=VALUE or KEY:TYPE=VALUE")?;
-    let (key, type_name) = left.rsplit_once(':').map_or((left, None), |(key, name)| (key, Some(name.trim())));
-    if let Some(name) = type_name {
-        let item = name.strip_prefix('[').and_then(|name| name.strip_suffix(']')).unwrap_or(name);
-        if !Value::TYPE_NAMES.iter().any(|known| known.eq_ignore_ascii_case(item)) {
-            let known = Value::TYPE_NAMES.join(", ");
-            return Err(format!("`{name}` is not a type. Use one of {known}, or one of them in brackets"));
-        }
-    }
-    Ok(Assignment { key: key.trim().into(), type_name: type_name.map(str::to_owned), text: text.into() })
-}
-
-impl Assignment {
-    fn value(&self, metadata: &Metadata) -> Result<Value, CommandError> {
-        let Assignment { key, type_name, text } = self;
-        let Some(type_name) = type_name.as_deref().or(metadata.get(key).map(Value::type_name)) else {
-            // Readers refuse a number where they expect a name, and names such as `1.5` are common.
-            let is_label = ["general.name", "general.version"].contains(&key.as_str());
-            return Ok(if is_label { text.as_str().into() } else { Value::guess(text) });
-        };
-        Value::parse(type_name, text).ok_or_else(|| {
-            CommandError::usage(format!(
-                "`{key}` has type {type_name}, which cannot hold {text:?}. Give another value, or another type \
-                 as `{key}:TYPE=VALUE`"
-            ))
-        })
-    }
-}
-
 fn changes<'a>(args: &'a Args, metadata: &Metadata) -> Result<Vec<(&'a str, Option<Value>)>, CommandError> {
     let mut changes = Vec::new();
     for key in &args.remove {
@@ -88,7 +51,8 @@ fn changes<'a>(args: &'a Args, metadata: &Metadata) -> Result<Vec<(&'a str, Opti
         changes.push((key.as_str(), None));
     }
     for assignment in &args.set {
-        changes.push((assignment.key.as_str(), Some(assignment.value(metadata)?)));
+        changes
+            .push((assignment.key.as_str(), Some(assignment.value(metadata).map_err(CommandError::usage)?)));
     }
     if let Some(path) = &args.chat_template {
         let source = input::text_file(path)?;

@@ -2,6 +2,7 @@ mod cases;
 mod imatrix;
 mod recipes;
 mod requantize;
+mod sets;
 mod tuning;
 
 use hf2q_fixtures::{Tiny, VOCAB_SIZE};

@@ -14,9 +14,11 @@ mod library;
 mod measure;
 mod mlx;
 mod mock_hub;
+mod mock_uploads;
 #[path = "../serve/multimodal.rs"]
 mod multimodal;
 mod patch;
+mod publish;
 mod pull;
 mod replacing;
 mod running;

@@ -45,6 +45,15 @@ pub enum Error {
     #[error("cannot collect the importance matrix: {0}")]
     Calibration(#[source] hf2q_measure::Error),
 
+    #[error("cannot measure the divergence: {0}")]
+    Scoring(#[source] hf2q_measure::Error),
+
+    #[error("the text has {tokens} tokens, less than one chunk of {chunk}. Give `--eval-text` a longer text")]
+    EvalTextTooShort { tokens: usize, chunk: usize },
+
+    #[error("{path} {reason}. Move it away, choose another folder with `-o`, or add `--no-card`")]
+    InTheCardsWay { path: PathBuf, reason: &'static str },
+
     #[error("cannot run the model to tune it: {0}")]
     Running(#[source] hf2q_engine::Error),
 
@@ -125,6 +134,9 @@ pub enum Error {
     Tower(hf2q_models::Error),
 
     #[error(transparent)]
+    Assignment(#[from] hf2q_formats::gguf::BadAssignment),
+
+    #[error(transparent)]
     Recipe(#[from] RecipeError),
 
     /// Never the Hub's error about a file, which is [`Error::Format`].
@@ -146,7 +158,7 @@ impl Error {
     pub fn is_usage(&self) -> bool {
         match self {
             Error::Recipe(error) => error.is_usage(),
-            other => matches!(other, Error::Usage(_) | Error::NoMlxLayout(_)),
+            other => matches!(other, Error::Usage(_) | Error::Assignment(_) | Error::NoMlxLayout(_)),
         }
     }
 }

@@ -5,6 +5,7 @@
 //! matrix, never on the processor or the thread count. Those that a text has guided repeat only on one machine.
 
 mod calibrate;
+mod card;
 mod command;
 mod error;
 mod gguf;
@@ -17,13 +18,16 @@ mod recipe;
 pub mod source;
 
 pub use calibrate::{Tuned, Unreached};
-pub use command::{Conversion, ConvertedGguf, ProjectorFile, StagedGguf, convert};
+pub use command::{Conversion, ConvertedGguf, ConvertedSet, ProjectorFile, StagedGguf, convert, convert_set};
 pub use error::Error;
 pub use gguf::{
     needs_imatrix, projector_preset, resident_bytes, stage_projector, tensor_bytes, weight_bytes,
 };
 pub use metadata::provenance;
-pub use options::{ConvertOptions, DEFAULT_CHUNK, FitTarget, ImatrixSource, Overwrite, Tuning, Workers};
+pub use options::{
+    ConvertOptions, DEFAULT_CHUNK, EvalText, FitTarget, ImatrixSource, KeyEdits, Overwrite, SetOptions,
+    Tuning, Workers,
+};
 pub use pass::{Checked, TensorError};
 pub use progress::{Activity, ProgressUpdate, Reporter, report_downloads};
 pub use recipe::{Override, Preset, RecipeError, room_for_weights, runs_with_expert_cache};

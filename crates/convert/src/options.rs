@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use hf2q_formats::atomic::{self, Existing};
+use hf2q_formats::gguf::Assignment;
 use hf2q_quant::Isa;
 
 use crate::progress::Reporter;
@@ -25,6 +26,7 @@ pub struct ConvertOptions {
     pub imatrix: Option<ImatrixSource>,
     /// Its text is `imatrix`, which must then be a corpus, or else the model's own.
     pub tuning: Tuning,
+    pub edits: KeyEdits,
     /// A file, or a folder for `NAME-PRESET.gguf`. The current folder, if not given.
     /// A name that hf2q chooses replaces only a file of which nothing would be lost.
     pub output: Option<PathBuf>,
@@ -47,6 +49,33 @@ pub struct ConvertOptions {
     pub dry_run: bool,
     pub overwrite: Overwrite,
     pub workers: Workers,
+}
+
+/// Keys that replace those which the source gives.
+#[derive(Clone, Debug, Default)]
+pub struct KeyEdits {
+    /// `general.name`, and the start of the names that hf2q gives the files.
+    pub name: Option<String>,
+    /// As the Hub spells it, such as `apache-2.0`.
+    pub license: Option<String>,
+    pub set: Vec<Assignment>,
+}
+
+/// Several presets in one run. They take the place of [`ConvertOptions::preset`], and the output is a folder.
+#[derive(Clone, Debug, Default)]
+pub struct SetOptions {
+    pub presets: Vec<Preset>,
+    /// Writes only the GGUF files, and measures nothing.
+    pub no_card: bool,
+    /// The text for the card's divergences, in place of a short built-in one or that which tuning holds out.
+    pub eval_text: Option<EvalText>,
+}
+
+#[derive(Clone, Debug)]
+pub struct EvalText {
+    /// What the card calls it.
+    pub name: String,
+    pub text: String,
 }
 
 /// When an output replaces a file that is there.
@@ -128,6 +157,51 @@ impl ConvertOptions {
             })),
             _ => Ok(()),
         }
+    }
+}
+
+impl KeyEdits {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.name.is_none() && self.license.is_none() && self.set.is_empty()
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.license.as_ref().is_some_and(|license| license.trim().is_empty()) {
+            return Err(Error::Usage("`--license` is empty. Name one, such as apache-2.0"));
+        }
+        match self.file_stem() {
+            Some(stem) if stem.is_empty() => Err(Error::Usage("`--name` needs a letter or a digit")),
+            _ => Ok(()),
+        }
+    }
+
+    /// The name, in characters that every system takes in a file's name.
+    pub(crate) fn file_stem(&self) -> Option<String> {
+        let words = self.name.as_ref()?.split(|c: char| !c.is_alphanumeric() && !"._+".contains(c));
+        let stem = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+        Some(stem.trim_start_matches(['.', '-']).to_owned())
+    }
+}
+
+impl SetOptions {
+    pub(crate) fn check(&self, options: &ConvertOptions) -> Result<()> {
+        let SetOptions { presets, .. } = self;
+        let is_file = |path: &PathBuf| {
+            path.is_file()
+                || !path.is_dir() && path.extension().is_some_and(|end| end.eq_ignore_ascii_case("gguf"))
+        };
+        let refusal = if presets.is_empty() {
+            "`--quant` names no preset"
+        } else if (1..presets.len()).any(|nth| presets[..nth].contains(&presets[nth])) {
+            "`--quant` names one preset twice, perhaps by an alias such as q4_k for q4_k_m"
+        } else if options.tuning.fit.is_some() || options.tuning.recipe.is_some() {
+            "`--fit` and `--recipe` choose the types of one file. Leave them out, or leave out `--quant`"
+        } else if options.output.as_ref().is_some_and(is_file) {
+            "several presets make several files. Name a folder with `-o`"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Usage(refusal))
     }
 }
 

@@ -22,6 +22,8 @@ pub const RUN_VALUES: usize = 1 << 19;
 pub const PIECE_VALUES: usize = 1 << 15;
 /// Reading a mapped page maps its neighbours too, so a run is released only after this many more.
 const RETAINED_RUNS: usize = 16;
+/// The disk reads this many runs ahead of the threads, into the page cache.
+const RUNS_AHEAD: usize = 32;
 
 /// What one thread encodes at once. `part` and the unit of `range` are the encoding's own.
 #[derive(Clone)]
@@ -66,6 +68,14 @@ pub trait Encoding: Sync {
 
     /// In the order of the source's files, which a stream then fetches only once.
     fn stretches(&self) -> Vec<SourceStretch>;
+
+    /// The tensors that are made of the same values as a stretch's, its own first. They have no other stretches.
+    fn versions(&self, tensor: usize) -> Range<usize> {
+        tensor..tensor + 1
+    }
+
+    /// Has the disk start on the run's values.
+    fn read_ahead(&self, run: &TensorRun);
 
     fn encode(&self, run: &TensorRun, measure: Measure, buffers: &mut Self::Buffers) -> Result<Distortion>;
 
@@ -124,11 +134,22 @@ pub struct WeightPass<'a, E> {
 /// What the threads share.
 struct PassState<Runs> {
     waiting: Runs,
+    /// Those that the disk has not been asked for.
+    unread: Runs,
     /// Written, and not yet released.
     retained: VecDeque<TensorRun>,
     distortions: Vec<Distortion>,
     written: u64,
     failure: Option<Error>,
+}
+
+/// The greatest of some tensors' errors, unless all are exact.
+pub fn worst_error(
+    encoding: &impl Encoding,
+    errors: impl Iterator<Item = (usize, f64)>,
+) -> Option<TensorError> {
+    let (tensor, error) = errors.filter(|(_, error)| *error > 0.0).max_by(|a, b| a.1.total_cmp(&b.1))?;
+    Some(encoding.describe_error(tensor, error))
 }
 
 fn locked<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -138,9 +159,21 @@ fn locked<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
 impl<E: Encoding> WeightPass<'_, E> {
     /// Writes every byte of every tensor.
     pub fn run(&self) -> Result<Checked> {
+        let (checked, errors) = self.run_with_errors()?;
+        Ok(Checked { worst: worst_error(self.encoding, errors.into_iter().enumerate()), ..checked })
+    }
+
+    /// Gives each tensor's error in place of the worst.
+    pub fn run_with_errors(&self) -> Result<(Checked, Vec<f64>)> {
         let stretches = self.encoding.stretches();
+        let runs = || stretches.iter().flat_map(SourceStretch::runs);
+        let mut unread = runs();
+        for run in unread.by_ref().take(RUNS_AHEAD) {
+            self.encoding.read_ahead(&run);
+        }
         let state = Mutex::new(PassState {
-            waiting: stretches.iter().flat_map(SourceStretch::runs),
+            waiting: runs(),
+            unread,
             retained: VecDeque::new(),
             distortions: vec![Distortion::default(); self.encoding.tensor_count()],
             written: 0,
@@ -166,25 +199,32 @@ impl<E: Encoding> WeightPass<'_, E> {
         if let Some(error) = state.failure {
             return Err(error);
         }
-        checked.worst = self.check_errors(&stretches, &state.distortions)?;
-        Ok(checked)
+        Ok((checked, self.check_errors(&stretches, &state.distortions)?))
     }
 
     fn work(&self, state: &Mutex<PassState<impl Iterator<Item = TensorRun>>>) -> Result<()> {
         let next_run = || {
             let mut state = locked(state);
-            if state.failure.is_some() { None } else { state.waiting.next() }
+            if state.failure.is_some() { None } else { Some((state.waiting.next()?, state.unread.next())) }
         };
         let most_retained = RETAINED_RUNS + self.workers.count();
         let mut buffers = self.encoding.buffers();
-        while let Some(run) = next_run() {
-            let distortion = self.encoding.encode(&run, Measure::Sample, &mut buffers)?;
-            let bytes = self.encoding.write(&run, &buffers)?;
+        while let Some((run, later)) = next_run() {
+            if let Some(later) = later {
+                self.encoding.read_ahead(&later);
+            }
+            for tensor in self.encoding.versions(run.tensor) {
+                let run = TensorRun { tensor, ..run.clone() };
+                let distortion = self.encoding.encode(&run, Measure::Sample, &mut buffers)?;
+                let bytes = self.encoding.write(&run, &buffers)?;
+
+                let mut state = locked(state);
+                state.distortions[tensor] += distortion;
+                state.written += bytes;
+                self.show(state.written);
+            }
 
             let mut state = locked(state);
-            state.distortions[run.tensor] += distortion;
-            state.written += bytes;
-            self.show(state.written);
             state.retained.push_back(run);
             if state.retained.len() > most_retained
                 && let Some(oldest) = state.retained.pop_front()
@@ -219,13 +259,9 @@ impl<E: Encoding> WeightPass<'_, E> {
         Ok(())
     }
 
-    /// Gives the worst error. A sample can mislead, so a tensor fails only if all its values together do.
-    fn check_errors(
-        &self,
-        stretches: &[SourceStretch],
-        sampled: &[Distortion],
-    ) -> Result<Option<TensorError>> {
-        let mut worst: Option<TensorError> = None;
+    /// Gives each tensor's error. A sample can mislead, so a tensor fails only if all its values together do.
+    fn check_errors(&self, stretches: &[SourceStretch], sampled: &[Distortion]) -> Result<Vec<f64>> {
+        let mut errors = Vec::new();
         for (index, sampled) in sampled.iter().enumerate() {
             let limit = self.encoding.error_limit(index);
             let error = match sampled.relative() {
@@ -236,19 +272,18 @@ impl<E: Encoding> WeightPass<'_, E> {
                 let TensorError { tensor, form, error } = self.encoding.describe_error(index, error);
                 return Err(Error::Distorted { tensor, form, error, limit, remedy: E::REMEDY });
             }
-            if error > 0.0 && worst.as_ref().is_none_or(|worst| error >= worst.error) {
-                worst = Some(self.encoding.describe_error(index, error));
-            }
+            errors.push(error);
         }
-        Ok(worst)
+        Ok(errors)
     }
 
     fn whole_distortion(&self, stretches: &[SourceStretch], tensor: usize) -> Result<Distortion> {
         let mut buffers = self.encoding.buffers();
         let mut whole = Distortion::default();
-        for run in
-            stretches.iter().filter(|stretch| stretch.whole.tensor == tensor).flat_map(SourceStretch::runs)
-        {
+        let is_its_own =
+            |stretch: &&SourceStretch| self.encoding.versions(stretch.whole.tensor).contains(&tensor);
+        for run in stretches.iter().filter(is_its_own).flat_map(SourceStretch::runs) {
+            let run = TensorRun { tensor, ..run };
             whole += self.encoding.encode(&run, Measure::All, &mut buffers)?;
             self.encoding.release(&run);
         }
@@ -268,6 +303,7 @@ mod tests {
     struct Lossy {
         sampled: f32,
         whole: f32,
+        read_ahead: Mutex<Vec<usize>>,
         written: Mutex<Vec<usize>>,
         released: Mutex<Vec<usize>>,
     }
@@ -308,6 +344,10 @@ mod tests {
             Ok(run.range.len() as u64)
         }
 
+        fn read_ahead(&self, run: &TensorRun) {
+            locked(&self.read_ahead).extend(places(run));
+        }
+
         fn release(&self, run: &TensorRun) {
             locked(&self.released).extend(places(run));
         }
@@ -322,7 +362,13 @@ mod tests {
     }
 
     fn lossy(sampled: f32, whole: f32) -> Lossy {
-        Lossy { sampled, whole, written: Mutex::default(), released: Mutex::default() }
+        Lossy {
+            sampled,
+            whole,
+            read_ahead: Mutex::default(),
+            written: Mutex::default(),
+            released: Mutex::default(),
+        }
     }
 
     fn run(encoding: &Lossy) -> Result<Checked> {
@@ -332,10 +378,10 @@ mod tests {
     }
 
     #[test]
-    fn every_value_is_written_once_and_released_once() {
+    fn every_value_is_read_ahead_written_and_released_once() {
         let encoding = lossy(1.0, 1.0);
         assert!(run(&encoding).unwrap().worst.is_none());
-        for places in [encoding.written, encoding.released] {
+        for places in [encoding.read_ahead, encoding.written, encoding.released] {
             let mut places = places.into_inner().unwrap();
             places.sort_unstable();
             assert_eq!(places, Vec::from_iter(0..2 * LENGTH));

@@ -14,6 +14,7 @@ pub struct ProgressUpdate<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activity {
     Download,
+    Upload,
     Convert,
     /// Collecting an importance matrix, counted in bytes of its text.
     Calibrate,

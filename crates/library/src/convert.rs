@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hf2q_convert::source::{Location, ModelSource, at_revision};
-use hf2q_convert::{ConvertOptions, ConvertedGguf, Preset, Reporter};
+use hf2q_convert::{ConvertOptions, ConvertedGguf, ConvertedSet, Preset, Reporter, SetOptions};
 use hf2q_formats::gguf;
 use hf2q_hub::RemoteGguf;
 
@@ -18,6 +18,30 @@ pub fn convert(
     options: &ConvertOptions,
     report: Reporter,
 ) -> Result<ConvertedGguf> {
+    let (source, options) = resolved(model, target, options)?;
+    Ok(hf2q_convert::convert(&source, &options, report)?)
+}
+
+/// [`convert`] to several presets. One that the model's name has must be among them.
+pub fn convert_set(
+    model: &ModelName,
+    target: Option<&ModelName>,
+    options: &ConvertOptions,
+    set: &SetOptions,
+    report: Reporter,
+) -> Result<ConvertedSet> {
+    let (source, options) = resolved(model, target, options)?;
+    if options.preset.is_some_and(|named| !set.presets.contains(&named)) {
+        one_preset(options.preset, set.presets.first().copied())?;
+    }
+    Ok(hf2q_convert::convert_set(&source, &options, set, report)?)
+}
+
+fn resolved(
+    model: &ModelName,
+    target: Option<&ModelName>,
+    options: &ConvertOptions,
+) -> Result<(ModelSource, ConvertOptions)> {
     let mut options = options.clone();
     let published = published_source(model, options.revision.as_deref())?;
     // In a repository of GGUF files, the tag has picked the source.
@@ -27,7 +51,7 @@ pub fn convert(
     if let Some(target) = target {
         options.target = Some(source_of(target, published_file(target)?));
     }
-    Ok(hf2q_convert::convert(&source_of(model, published), &options, report)?)
+    Ok((source_of(model, published), options))
 }
 
 /// The header of the GGUF file that a Hub name means. `None` for a checkpoint, and for any local path.

@@ -25,7 +25,7 @@ mod settings;
 mod task;
 
 pub use catalog::LibraryFolders;
-pub use convert::{convert, published_header};
+pub use convert::{convert, convert_set, published_header};
 pub use error::Error;
 pub use hf2q_convert::Activity;
 pub use hf2q_formats::atomic::remove_unfinished;

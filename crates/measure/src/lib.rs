@@ -7,6 +7,7 @@ mod error;
 pub mod eval;
 pub mod imatrix;
 pub mod parity;
+pub mod plot;
 pub mod sweep;
 
 pub use error::Error;

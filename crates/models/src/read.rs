@@ -105,6 +105,15 @@ impl WeightSpec {
 
     /// Lets the sources of these rows leave memory. They stay readable.
     pub fn release(&self, checkpoint: &Checkpoint, rows: Range<usize>) {
+        self.for_each_source(checkpoint, rows, Tensor::release);
+    }
+
+    /// Has the disk start on the sources of these rows.
+    pub fn read_ahead(&self, checkpoint: &Checkpoint, rows: Range<usize>) {
+        self.for_each_source(checkpoint, rows, Tensor::read_ahead);
+    }
+
+    fn for_each_source(&self, checkpoint: &Checkpoint, rows: Range<usize>, visit: fn(&Tensor, Range<usize>)) {
         let Some(assembly) = self.assembly() else { return };
         let (rows, width) = assembly.counted(rows, assembly.part_width(self.width()));
         for span in assembly.spans(rows) {
@@ -112,7 +121,7 @@ impl WeightSpec {
             let whole = span.part.order.scatters() || span.rows == (0..span.part.rows.len());
             let ranges = if whole { vec![span.extent()] } else { span.runs().collect() };
             for rows in ranges {
-                tensor.release(rows.start * width..rows.end * width);
+                visit(tensor, rows.start * width..rows.end * width);
             }
         }
     }

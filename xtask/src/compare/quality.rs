@@ -1,7 +1,7 @@
 //! Sets `convert --tune` and `--fit` against `llama-quantize` with an importance matrix from the same text, by
 //! the KL divergence that `llama-perplexity` finds on other text.
 
-#[path = "../../../src/commands/eval/plot.rs"]
+#[path = "../../../crates/measure/src/plot.rs"]
 mod plot;
 
 use std::path::{Path, PathBuf};

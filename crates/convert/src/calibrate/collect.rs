@@ -57,8 +57,8 @@ impl<'a> Calibration<'a> {
         if self.ready_made().is_some() { 0 } else { self.runner.bytes() }
     }
 
-    /// Runs the text, and saves the result if the corpus names an output. `plan` is the conversion that follows.
-    pub fn run(self, metadata: &Metadata, plan: &GgufPlan, report: Reporter) -> Result<Imatrix> {
+    /// Runs the text, and saves the result if the corpus names an output. Gives the matrix for each plan.
+    pub fn run(self, metadata: &Metadata, plans: &[&GgufPlan], report: Reporter) -> Result<Vec<Imatrix>> {
         let Corpus { name, text, chunk, output } = self.corpus;
         match self.runner.recipe.preset {
             Preset::Copy => tracing::info!("collecting the importance matrix from {name}"),
@@ -88,12 +88,16 @@ impl<'a> Calibration<'a> {
             .and_then(|model| hf2q_measure::imatrix::collect(&model, &self.compute, text, *chunk, progress))
             .map_err(Error::Calibration)?;
         imatrix.datasets.push(name.clone());
-        complete(&mut imatrix, plan);
-        if let Some(path) = output {
-            create_parent(path)?;
-            imatrix.write(path)?;
+        let mut each = vec![imatrix; plans.len()];
+        for (imatrix, plan) in std::iter::zip(&mut each, plans) {
+            complete(imatrix, plan);
         }
-        Ok(imatrix)
+        if let Some(path) = output {
+            let entries = each.iter().flat_map(|imatrix| imatrix.entries.clone()).collect();
+            create_parent(path)?;
+            Imatrix { entries, datasets: vec![name.clone()], ..each[0] }.write(path)?;
+        }
+        Ok(each)
     }
 }
 

@@ -13,4 +13,5 @@ pub use collect::Calibration;
 pub use fit::MixSearch;
 pub use importance::{Importance, Unreached};
 pub use recipe_file::{FittedRecipe, recipe_path};
+pub use scratch::{ScratchModel, widest_that_fits};
 pub use tune::{TuneRequest, TuneResult, Tuned};

@@ -11,7 +11,7 @@ use hf2q_formats::gguf::{Metadata, Writer};
 use hf2q_formats::{Error as FileError, atomic};
 
 use crate::Result;
-use crate::gguf::{GgufPlan, GgufWrite};
+use crate::gguf::{GgufPlan, GgufWrite, TensorSink};
 use crate::options::Workers;
 use crate::progress::Reporter;
 use crate::recipe::{Preset, Recipe, room_for_weights};
@@ -40,8 +40,11 @@ pub fn widest_that_fits<'a>(
 
 /// A file that is never synced. Where it can be opened without a name it has none, so a kill leaves nothing.
 pub struct ScratchModel {
-    file: File,
+    file: Mutex<File>,
     path: PathBuf,
+    folder: PathBuf,
+    /// Where each tensor starts.
+    starts: Vec<u64>,
     _name: Option<tempfile::TempPath>,
 }
 
@@ -54,11 +57,18 @@ impl ScratchModel {
         workers: Workers,
         report: Reporter,
     ) -> Result<ScratchModel> {
-        let folder = folder_of(output);
-        let failed = FileError::writing(folder);
-        let scratch = ScratchModel::create(folder).map_err(&failed)?;
-        let header = Writer::new(&scratch.file, metadata, &plan.specs()).map_err(&failed)?;
-        scratch.file.set_len(header.size()).map_err(&failed)?;
+        let scratch = ScratchModel::begin(plan, metadata, output)?;
+        GgufWrite::plain(plan, workers, report).to_sink(scratch.sink())?;
+        Ok(scratch)
+    }
+
+    /// Writes the header, and leaves the tensors to [`ScratchModel::sink`].
+    pub fn begin(plan: &GgufPlan, metadata: &Metadata, output: &Path) -> Result<ScratchModel> {
+        let folder = folder_of(output).to_owned();
+        let failed = FileError::writing(folder_of(output));
+        let (file, path, _name) = create_in(&folder).map_err(&failed)?;
+        let header = Writer::new(&file, metadata, &plan.specs()).map_err(&failed)?;
+        file.set_len(header.size()).map_err(&failed)?;
 
         let mut starts = Vec::new();
         let mut end = header.written();
@@ -66,31 +76,35 @@ impl ScratchModel {
             starts.push(end);
             end += tensor.bytes().next_multiple_of(ALIGNMENT);
         }
-        let file = Mutex::new(&scratch.file);
-        GgufWrite::plain(plan, workers, report).to_sink(&|tensor, offset, bytes| {
-            let mut file = file.lock().unwrap_or_else(PoisonError::into_inner);
-            file.seek(SeekFrom::Start(starts[tensor] + offset as u64)).map_err(&failed)?;
-            Ok(file.write_all(bytes).map_err(&failed)?)
-        })?;
-        Ok(scratch)
+        Ok(ScratchModel { file: Mutex::new(file), path, folder, starts, _name })
     }
 
-    fn create(folder: &Path) -> io::Result<ScratchModel> {
-        std::fs::create_dir_all(folder)?;
-        let (file, name) =
-            tempfile::Builder::new().prefix(".hf2q-").suffix(".partial").tempfile_in(folder)?.into_parts();
-        #[cfg(unix)]
-        {
-            let path = PathBuf::from(format!("/dev/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&file)));
-            if path.is_file() {
-                name.close()?;
-                return Ok(ScratchModel { file, path, _name: None });
-            }
-        }
-        Ok(ScratchModel { file, path: name.to_path_buf(), _name: Some(name) })
+    pub fn sink(&self) -> TensorSink<'_> {
+        Box::new(|tensor, offset, bytes| {
+            let failed = FileError::writing(&self.folder);
+            let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+            file.seek(SeekFrom::Start(self.starts[tensor] + offset as u64)).map_err(&failed)?;
+            Ok(file.write_all(bytes).map_err(&failed)?)
+        })
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
+}
+
+/// A new file, a path that opens it, and its name if it must have one.
+fn create_in(folder: &Path) -> io::Result<(File, PathBuf, Option<tempfile::TempPath>)> {
+    std::fs::create_dir_all(folder)?;
+    let (file, name) =
+        tempfile::Builder::new().prefix(".hf2q-").suffix(".partial").tempfile_in(folder)?.into_parts();
+    #[cfg(unix)]
+    {
+        let path = PathBuf::from(format!("/dev/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&file)));
+        if path.is_file() {
+            name.close()?;
+            return Ok((file, path, None));
+        }
+    }
+    Ok((file, name.to_path_buf(), Some(name)))
 }

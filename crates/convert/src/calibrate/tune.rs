@@ -212,7 +212,7 @@ impl TuneSession<'_> {
     }
 
     /// The tensors' bytes stay on the disk until [`TuneResult::tidy`].
-    pub fn finish(self, formats: &TargetFormats) -> Result<TuneResult> {
+    pub fn round(&self, formats: &TargetFormats) -> Result<TuneResult> {
         let rounded = self.tuner.round(formats, &self.calibration, &self.progress(Activity::Tune))?;
         let tuned = Tuned {
             calibration_tokens: token_count(&self.calibration),

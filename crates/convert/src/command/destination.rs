@@ -14,6 +14,8 @@ pub struct Destination<'a> {
     pub options: &'a ConvertOptions,
     /// The files that no output may replace.
     pub inputs: Vec<PathBuf>,
+    /// Whether there are several presets, and so a folder.
+    pub is_set: bool,
 }
 
 /// A file that goes beside the model, with its place and what is there now.
@@ -27,7 +29,7 @@ pub struct PlacedCompanion<'m> {
 impl Destination<'_> {
     /// The file that `-o` names, unless it names a folder.
     fn named_file(&self) -> Option<&Path> {
-        self.options.output.as_deref().filter(|path| !names_a_folder(path))
+        self.options.output.as_deref().filter(|path| !self.is_set && !names_a_folder(path))
     }
 
     /// Whether hf2q has chosen the model's name, and so may not replace another model.
@@ -36,10 +38,16 @@ impl Destination<'_> {
     }
 
     pub fn path(&self, plan: &GgufPlan) -> PathBuf {
-        match self.named_file() {
-            Some(path) => path.to_owned(),
-            None => self.options.output.clone().unwrap_or_default().join(format!("{}.gguf", plan.name())),
+        if let Some(path) = self.named_file() {
+            return path.to_owned();
         }
+        let name = self.options.edits.file_stem().unwrap_or_else(|| plan.model.name.clone());
+        let folder = match &self.options.output {
+            Some(folder) => folder.clone(),
+            None if self.is_set => format!("{name}-GGUF").into(),
+            None => PathBuf::new(),
+        };
+        folder.join(format!("{name}-{}.gguf", plan.recipe.name()))
     }
 
     /// Checks the paths of a file's parts, and that of `--imatrix-out`.

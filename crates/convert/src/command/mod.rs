@@ -4,6 +4,7 @@
 //! the output gets its name only after the self-check and the download's hashes have passed.
 
 mod destination;
+mod set;
 mod stage;
 mod staged;
 
@@ -16,11 +17,14 @@ use hf2q_hub::{Fetch, RemoteGguf};
 use hf2q_models::{drafters, towers};
 
 use self::destination::Destination;
+pub use self::set::ConvertedSet;
+use self::set::StagedSet;
 pub use self::staged::{ConvertedGguf, ProjectorFile, StagedGguf};
 use crate::calibrate::{FittedRecipe, Importance, TuneRequest};
+use crate::card::is_license_file;
 use crate::gguf::drafter::{head_of, keys_of_target};
 use crate::gguf::{GgufPlan, weight_bytes};
-use crate::options::ConvertOptions;
+use crate::options::{ConvertOptions, SetOptions};
 use crate::progress::{Reporter, report_downloads};
 use crate::recipe::{Mix, Preset, Recipe};
 use crate::source::{FoundCheckpoint, Location, ModelInput, ModelSource, SourceModel, set_depth};
@@ -30,23 +34,32 @@ use crate::{Error, Result};
 static NO_MIX: Mix = Mix::new();
 
 pub fn convert(source: &ModelSource, options: &ConvertOptions, report: Reporter) -> Result<ConvertedGguf> {
+    Ok(Conversion::new(options, report)?.run(source)?.files.remove(0))
+}
+
+/// Makes each preset's file, with the bytes that [`convert`] gives it, from one calibration and one pass.
+pub fn convert_set(
+    source: &ModelSource,
+    options: &ConvertOptions,
+    set: &SetOptions,
+    report: Reporter,
+) -> Result<ConvertedSet> {
+    set.check(options)?;
     let mut conversion = Conversion::new(options, report)?;
-    let staged = match source {
-        ModelSource::Published(file) => conversion.stage_published(file)?,
-        ModelSource::At(location) => match location.as_gguf() {
-            Some(path) => conversion.stage_local_gguf(path)?,
-            None => conversion.stage_checkpoint(location)?,
-        },
-    };
-    staged.commit()
+    conversion.presets = set.presets.iter().copied().map(Some).collect();
+    conversion.destination.is_set = true;
+    conversion.carded_set = (!set.no_card).then_some(set);
+    conversion.run(source)
 }
 
 /// A conversion whose options have been checked, and whose other inputs have been read.
 pub struct Conversion<'a> {
     options: &'a ConvertOptions,
     destination: Destination<'a>,
-    /// `None` leaves it to the source.
-    preset: Option<Preset>,
+    /// One for each file. `None` leaves it to the source.
+    presets: Vec<Option<Preset>>,
+    /// A set whose folder gets a model card.
+    carded_set: Option<&'a SetOptions>,
     importance: Option<Importance>,
     tune_request: Option<TuneRequest<'a>>,
     /// What `--recipe` names.
@@ -65,6 +78,7 @@ impl<'a> Conversion<'a> {
                 "`--layers` needs `--random-weights`: a trained model cannot lose layers",
             ));
         }
+        options.edits.check()?;
         let tune_request = TuneRequest::of(options, report)?;
         if options.tuning.fit.is_some() && options.dry_run {
             return Err(Error::Usage(
@@ -88,8 +102,9 @@ impl<'a> Conversion<'a> {
         }
         Ok(Conversion {
             options,
-            destination: Destination { options, inputs },
-            preset,
+            destination: Destination { options, inputs, is_set: false },
+            presets: vec![preset],
+            carded_set: None,
             importance,
             tune_request,
             saved_recipe,
@@ -100,7 +115,18 @@ impl<'a> Conversion<'a> {
         })
     }
 
-    fn stage_local_gguf(&mut self, path: &Path) -> Result<StagedGguf> {
+    fn run(mut self, source: &ModelSource) -> Result<ConvertedSet> {
+        let staged = match source {
+            ModelSource::Published(file) => self.stage_published(file)?,
+            ModelSource::At(location) => match location.as_gguf() {
+                Some(path) => self.stage_local_gguf(path)?,
+                None => self.stage_checkpoint(location)?,
+            },
+        };
+        staged.commit(self.report)
+    }
+
+    fn stage_local_gguf(&mut self, path: &Path) -> Result<StagedSet> {
         if self.options.revision.is_some() {
             return Err(Error::Usage("`--revision` applies to a Hub name, not to a local path"));
         }
@@ -108,7 +134,7 @@ impl<'a> Conversion<'a> {
         self.stage_gguf(&Arc::new(gguf::File::open(path)?))
     }
 
-    fn stage_published(&mut self, file: &RemoteGguf) -> Result<StagedGguf> {
+    fn stage_published(&mut self, file: &RemoteGguf) -> Result<StagedSet> {
         self.check_flags_for_gguf()?;
         self.download_bytes = file.download_bytes()?;
         if self.options.dry_run {
@@ -118,7 +144,9 @@ impl<'a> Conversion<'a> {
             return Err(Error::Usage("a GGUF file is downloaded whole, so `--stream` does not apply"));
         }
         let sketch = SourceModel::open(ModelInput::Gguf(&file.header))?;
-        GgufPlan::new(&sketch, self.recipe(self.preset.unwrap_or(Preset::Copy)))?.require_imatrix()?;
+        for preset in &self.presets {
+            GgufPlan::new(&sketch, self.recipe(preset.unwrap_or(Preset::Copy)))?.require_imatrix()?;
+        }
         let path = file.fetch(&report_downloads(self.report))?;
         self.stage_gguf(&Arc::new(gguf::File::open(path)?))
     }
@@ -130,20 +158,20 @@ impl<'a> Conversion<'a> {
         Ok(())
     }
 
-    fn stage_gguf(&mut self, file: &Arc<gguf::File>) -> Result<StagedGguf> {
+    fn stage_gguf(&mut self, file: &Arc<gguf::File>) -> Result<StagedSet> {
         self.destination.inputs.extend(gguf::part_paths(file.path()));
         self.destination.inputs.push(beside(file.path()));
-        self.stage(&SourceModel::open(ModelInput::Gguf(file))?)
+        self.stage_all(&SourceModel::open(ModelInput::Gguf(file))?)
     }
 
-    fn stage_checkpoint(&mut self, location: &Location) -> Result<StagedGguf> {
+    fn stage_checkpoint(&mut self, location: &Location) -> Result<StagedSet> {
         let mut found = FoundCheckpoint::find(location, self.options.find_options(self.report))?;
         self.destination.inputs.extend(found.folder.inputs());
         if self.options.random_weights {
             if let Some(depth) = self.options.layers {
                 set_depth(&mut found.folder.config, depth);
             }
-            return self.stage(&SourceModel::of_config(&found.folder)?);
+            return self.stage_all(&SourceModel::of_config(&found.folder)?);
         }
         let has_target = self.target_keys.is_some();
         if drafters::is_drafter_config(&found.folder.config)
@@ -155,9 +183,14 @@ impl<'a> Conversion<'a> {
             ));
         }
         let fetch = self.how_to_fetch(&found)?;
+        if let Some(snapshot) = &found.snapshot
+            && self.carded_set.is_some()
+        {
+            snapshot.fetch_small(is_license_file, &report_downloads(self.report))?;
+        }
         found.with_model(fetch, self.report, |model| {
             let head = if has_target { head_of(model)? } else { None };
-            self.stage(head.as_ref().unwrap_or(model))
+            self.stage_all(head.as_ref().unwrap_or(model))
         })
     }
 
@@ -165,9 +198,13 @@ impl<'a> Conversion<'a> {
     pub fn how_to_fetch(&mut self, found: &FoundCheckpoint) -> Result<Fetch> {
         let Some(snapshot) = &found.snapshot else { return Ok(Fetch::Download) };
         let sketch = SourceModel::of_config(&found.folder)?;
-        let plan = GgufPlan::new(&sketch, self.recipe(self.preset.unwrap_or(Preset::Q8_0)))?;
-        if !self.options.dry_run {
-            plan.require_imatrix()?;
+        let mut plans = Vec::new();
+        for preset in &self.presets {
+            let plan = GgufPlan::new(&sketch, self.recipe(preset.unwrap_or(Preset::Q8_0)))?;
+            if !self.options.dry_run {
+                plan.require_imatrix()?;
+            }
+            plans.push(plan);
         }
         if !self.options.text_only {
             towers::describe(&found.folder.config, found.folder.path.as_deref(), None)
@@ -176,24 +213,37 @@ impl<'a> Conversion<'a> {
         let fetch = if self.options.stream {
             Fetch::Stream
         } else {
-            snapshot.how_to_fetch(&self.destination.path(&plan), self.estimated_disk_bytes(&plan)?)?
+            snapshot.how_to_fetch(
+                &self.destination.path(&plans[0]),
+                self.estimated_disk_bytes(&sketch, &plans)?,
+            )?
         };
         self.download_bytes = snapshot.missing_bytes()?;
         self.is_streamed = fetch == Fetch::Stream;
         Ok(if self.options.dry_run { Fetch::Headers } else { fetch })
     }
 
-    fn estimated_disk_bytes(&self, plan: &GgufPlan) -> Result<u64> {
+    fn estimated_disk_bytes(&self, model: &SourceModel, plans: &[GgufPlan]) -> Result<u64> {
+        let output = plans.iter().map(GgufPlan::bytes).sum::<u64>();
+        if self.needs_comparison(model) {
+            return Ok(output + self.work_bytes(model, output)? + weight_bytes(model, Preset::Copy)?);
+        }
         if matches!(self.importance, Some(Importance::ToCollect(_))) {
             // The scratch copy is gone before the output is written.
-            return Ok(plan.bytes().max(weight_bytes(plan.model, Preset::Copy)?));
+            return Ok(output.max(weight_bytes(model, Preset::Copy)?));
         }
-        Ok(plan.bytes() + self.work_bytes(plan)?)
+        Ok(output + self.work_bytes(model, output)?)
     }
 
-    /// The disk that tuning takes beside the output.
-    fn work_bytes(&self, plan: &GgufPlan) -> Result<u64> {
-        self.tune_request.as_ref().map_or(Ok(0), |request| request.work_bytes(plan.model, plan.bytes()))
+    /// The disk that tuning takes beside outputs of this size.
+    fn work_bytes(&self, model: &SourceModel, output: u64) -> Result<u64> {
+        self.tune_request.as_ref().map_or(Ok(0), |request| request.work_bytes(model, output))
+    }
+
+    /// Whether the files are run for the card. Tuning measures them by itself.
+    fn needs_comparison(&self, model: &SourceModel) -> bool {
+        let predicts = !model.embeds() && !model.is_drafter() && !self.options.random_weights;
+        predicts && self.carded_set.is_some_and(|set| set.eval_text.is_some() || self.tune_request.is_none())
     }
 
     fn recipe(&self, preset: Preset) -> Recipe<'_> {

@@ -1,19 +1,25 @@
 //! The steps from an open model to its files: plan, check, calibrate, write.
 
+use std::iter::zip;
 use std::path::{Path, PathBuf};
 
 use hf2q_engine::images::beside;
+use hf2q_formats::folders::folder_of;
 use hf2q_formats::gguf::{GgufLayout, Metadata, Output};
 use hf2q_formats::imatrix::Imatrix;
 use hf2q_models::drafters;
 
 use super::Conversion;
 use super::destination::PlacedCompanion;
+use super::set::{StagedSet, listed};
 use super::staged::{ConvertedGguf, ProjectorFile, StagedGguf};
-use crate::calibrate::{Calibration, Importance, MixSearch, importance, recipe_path};
+use crate::calibrate::{
+    Calibration, Importance, MixSearch, ScratchModel, TuneResult, importance, recipe_path,
+};
+use crate::card::{CARD_FILES, Card, Comparison};
 use crate::gguf::drafter::head_beside;
-use crate::gguf::{GgufPlan, GgufWrite, Replaced, projector_of};
-use crate::metadata::{self, provenance};
+use crate::gguf::{GgufPlan, GgufWrite, Replaced, projector_of, write_together};
+use crate::metadata::{self, edits, provenance};
 use crate::options::FitTarget;
 use crate::recipe::{Preset, Recipe};
 use crate::source::SourceModel;
@@ -39,91 +45,219 @@ impl CheckedPaths<'_> {
     }
 }
 
+/// One preset's file, on its way from a plan to its bytes.
+struct PlannedFile<'m> {
+    plan: GgufPlan<'m>,
+    /// The preset that was asked for, if one was.
+    asked: Option<Preset>,
+    path: PathBuf,
+    header: PlannedHeader,
+    paths: CheckedPaths<'m>,
+    collected: Option<Imatrix>,
+    tune_result: Option<TuneResult>,
+}
+
 impl Conversion<'_> {
     /// Writes the model and the files that go beside it, and commits none. A dry run only plans them.
     pub fn stage(&self, model: &SourceModel) -> Result<StagedGguf> {
+        Ok(self.stage_all(model)?.files.remove(0))
+    }
+
+    /// [`Conversion::stage`] for every preset.
+    pub(super) fn stage_all(&self, model: &SourceModel) -> Result<StagedSet> {
         let options = self.options;
         let mut fitted = None;
-        let mut plan = self.first_plan(model)?;
-        let path = self.destination.path(&plan);
+        let plans =
+            self.presets.iter().map(|asked| self.first_plan(model, *asked)).collect::<Result<Vec<_>>>()?;
         let keys = self.keys(model)?;
         if let Some(request) = &self.tune_request {
             request.check(model, &keys)?;
         }
-        let size_of = |plan: &GgufPlan| Ok(self.header(plan, &path, &keys, None)?.layout.size());
-        let search = MixSearch { model, recipe: plan.recipe, size_of: &size_of };
-        if let Some(FitTarget::Within(size)) = options.tuning.fit {
-            plan = GgufPlan::new(model, self.recipe(search.preset(size)?))?;
-        }
+        let files = zip(plans, &self.presets).map(|(plan, asked)| self.plan_file(model, plan, *asked, &keys));
+        let mut files = files.collect::<Result<Vec<_>>>()?;
+        // Scratch files go beside it.
+        let first = files[0].path.clone();
+        let card = self.card(model, &files)?;
+        let (mut comparison, base_plan) = self.comparison(model, &keys, &first)?;
+        let calibration = self.calibration(model, &keys, &first)?;
+        let disk_bytes = self.disk_bytes(model, &files, base_plan.as_ref(), calibration.as_ref())?;
+        options.check_free_space(&first, disk_bytes)?;
 
-        let mut header = self.header(&plan, &path, &keys, None)?;
-        let paths = self.check_paths(model, &plan, &path, &header)?;
-        let calibration = self.calibration(model, &keys, &path)?;
-        let output_bytes = header.layout.size() + paths.companion_bytes() + self.work_bytes(&plan)?;
-        let scratch_bytes = calibration.as_ref().map_or(0, Calibration::scratch_bytes);
-        let disk_bytes = output_bytes.max(scratch_bytes);
-        options.check_free_space(&path, disk_bytes)?;
-
-        let mut collected = None;
         if !options.dry_run
             && let Some(calibration) = calibration
         {
-            collected = Some(calibration.run(&keys, &plan, self.report)?);
-            header = self.header(&plan, &path, &keys, collected.as_ref())?;
+            let plans: Vec<_> = files.iter().map(|file| &file.plan).collect();
+            let matrices = calibration.run(&keys, &plans, self.report)?;
+            for (file, imatrix) in zip(&mut files, matrices) {
+                file.header = self.header(&file.plan, file.asked, &file.path, &keys, Some(&imatrix))?;
+                file.collected = Some(imatrix);
+            }
         }
-        let mut tune_result = None;
         if !options.dry_run
             && let Some(request) = &self.tune_request
         {
-            let session = request.begin(model, &keys, &path)?;
+            let session = request.begin(model, &keys, &first)?;
             if let Some(target) = options.tuning.fit {
-                let found =
-                    search.run(target, paths.companion_bytes(), &session, self.saved_recipe.as_ref())?;
-                let found = fitted.insert(found);
-                plan = GgufPlan::new(
+                let file = &mut files[0];
+                let size_of =
+                    |plan: &GgufPlan| Ok(self.header(plan, file.asked, &first, &keys, None)?.layout.size());
+                let search = MixSearch {
                     model,
-                    Recipe { preset: found.preset, mix: Some(&found.mix), ..plan.recipe },
-                )?;
-                header = self.header(&plan, &path, &keys, None)?;
-                self.destination.check_paths(&header.layout)?;
+                    recipe: self.recipe(file.asked.unwrap_or(Preset::Q2K)),
+                    size_of: &size_of,
+                };
+                let found =
+                    search.run(target, file.paths.companion_bytes(), &session, self.saved_recipe.as_ref())?;
+                let found = &*fitted.insert(found);
+                let recipe = Recipe { preset: found.preset, mix: Some(&found.mix), ..file.plan.recipe };
+                file.plan = GgufPlan::new(model, recipe)?;
+                file.header = self.header(&file.plan, file.asked, &first, &keys, None)?;
+                self.destination.check_paths(&file.header.layout)?;
             }
-            tune_result = Some(session.finish(&plan.formats())?);
+            for file in &mut files {
+                file.tune_result = Some(session.round(&file.plan.formats())?);
+            }
         }
-        // The header has its own copy of the vocabulary.
-        drop(keys);
-        options.excuse_in_dry_run(paths.replaced.check_header(&header.metadata, &plan.specs()))?;
-
-        let imatrix = collected.as_ref().or(self.imatrix());
-        let mut converted = self.summary(&plan, header.metadata, &header.layout, &paths, disk_bytes);
-        if let Some(result) = &tune_result {
-            converted.unreached = result.unreached();
-            converted.tuned = Some(result.tuned.clone());
-        } else if let Some(imatrix) = imatrix {
-            converted.unreached = importance::unreached(imatrix, &plan);
+        for PlannedFile { plan, header, paths, .. } in &files {
+            options.excuse_in_dry_run(paths.replaced.check_header(&header.metadata, &plan.specs()))?;
         }
         if options.dry_run {
-            return Ok(StagedGguf { converted, outputs: Vec::new(), fitted: None, tune_result: None });
+            let planned = |file: &PlannedFile| StagedGguf {
+                converted: self.summary(file, file.header.metadata.clone(), disk_bytes),
+                outputs: Vec::new(),
+                fitted: None,
+                tune_result: None,
+            };
+            return Ok(StagedSet {
+                files: files.iter().map(planned).collect(),
+                card: None,
+                comparison: None,
+            });
         }
 
-        let write = GgufWrite {
-            plan: &plan,
-            imatrix,
-            rounded: tune_result.as_ref().map(|result| &result.rounded),
-            metadata: Some(&converted.metadata),
-            workers: options.workers,
-            report: self.report,
-        };
-        let (output, checked) =
-            write.to_file(header.layout, options.overwrite.existing(), &paths.replaced)?;
-        converted.checked = Some(checked);
-        let mut outputs = self.write_companions(paths)?;
-        outputs.push(output);
-        Ok(StagedGguf { converted, outputs, fitted, tune_result })
+        let scratch = base_plan.as_ref().map(|plan| ScratchModel::begin(plan, &keys, &first)).transpose()?;
+        // Each header has its own copy of the vocabulary.
+        drop(keys);
+        let mut files = self.write(files, base_plan.as_ref().zip(scratch.as_ref()), disk_bytes)?;
+        files[0].fitted = fitted;
+        if let Some(comparison) = &mut comparison {
+            comparison.scratch = scratch;
+        }
+        Ok(StagedSet { files, card, comparison })
+    }
+
+    fn plan_file<'m>(
+        &'m self,
+        model: &'m SourceModel,
+        mut plan: GgufPlan<'m>,
+        asked: Option<Preset>,
+        keys: &Metadata,
+    ) -> Result<PlannedFile<'m>> {
+        let path = self.destination.path(&plan);
+        if let Some(FitTarget::Within(size)) = self.options.tuning.fit {
+            let size_of = |plan: &GgufPlan| Ok(self.header(plan, asked, &path, keys, None)?.layout.size());
+            let search = MixSearch { model, recipe: plan.recipe, size_of: &size_of };
+            plan = GgufPlan::new(model, self.recipe(search.preset(size)?))?;
+        }
+        let header = self.header(&plan, asked, &path, keys, None)?;
+        let paths = self.check_paths(model, &plan, &path, &header)?;
+        Ok(PlannedFile { plan, asked, path, header, paths, collected: None, tune_result: None })
+    }
+
+    /// Makes one pass for all the files, and for the copy of the source that the card's comparison runs.
+    fn write(
+        &self,
+        mut files: Vec<PlannedFile>,
+        base: Option<(&GgufPlan, &ScratchModel)>,
+        disk_bytes: u64,
+    ) -> Result<Vec<StagedGguf>> {
+        let (workers, report) = (self.options.workers, self.report);
+        let mut summaries = Vec::new();
+        let mut outputs = Vec::new();
+        for file in &mut files {
+            let metadata = std::mem::take(&mut file.header.metadata);
+            summaries.push(self.summary(file, metadata, disk_bytes));
+            outputs.push(Output::create(file.header.layout.clone(), self.options.overwrite.existing())?);
+        }
+        let writes: Vec<_> = zip(&files, &summaries)
+            .map(|(file, summary)| GgufWrite {
+                plan: &file.plan,
+                imatrix: file.collected.as_ref().or(self.imatrix()),
+                rounded: file.tune_result.as_ref().map(|result| &result.rounded),
+                metadata: Some(&summary.metadata),
+                workers,
+                report,
+            })
+            .collect();
+        let base = base.map(|(plan, scratch)| (GgufWrite::plain(plan, workers, report), scratch));
+        let mut sinks: Vec<_> = zip(&writes, zip(&files, &outputs))
+            .map(|(write, (file, output))| (write, write.file_sink(output, &file.paths.replaced)))
+            .collect();
+        sinks.extend(base.as_ref().map(|(write, scratch)| (write, scratch.sink())));
+        let recipes: Vec<_> = files.iter().map(|file| file.plan.recipe.name()).collect();
+        let checks = write_together(&sinks, &format!("{}-{}", files[0].plan.model.name, recipes.join(",")))?;
+        drop(sinks);
+
+        let mut staged = Vec::new();
+        for ((file, output), (summary, checked)) in zip(zip(files, outputs), zip(summaries, checks)) {
+            let mut outputs = self.write_companions(file.paths)?;
+            outputs.push(output);
+            let converted = ConvertedGguf { checked: Some(checked), ..summary };
+            staged.push(StagedGguf { converted, outputs, fitted: None, tune_result: file.tune_result });
+        }
+        Ok(staged)
+    }
+
+    /// The most disk that is taken at once.
+    fn disk_bytes(
+        &self,
+        model: &SourceModel,
+        files: &[PlannedFile],
+        base: Option<&GgufPlan>,
+        calibration: Option<&Calibration>,
+    ) -> Result<u64> {
+        let outputs: u64 =
+            files.iter().map(|file| file.header.layout.size() + file.paths.companion_bytes()).sum();
+        let work = self.work_bytes(model, files.iter().map(|file| file.plan.bytes()).sum())?;
+        let kept_together = outputs + work + base.map_or(0, GgufPlan::bytes);
+        Ok(kept_together.max(calibration.map_or(0, Calibration::scratch_bytes)))
+    }
+
+    /// The set's card, if it gets one, once its folder has been found fit.
+    fn card(&self, model: &SourceModel, files: &[PlannedFile]) -> Result<Option<Card>> {
+        let Some(set) = self.carded_set else { return Ok(None) };
+        if set.eval_text.is_some() && !self.needs_comparison(model) {
+            return Err(Error::Usage("`--eval-text` needs a trained model that writes text"));
+        }
+        let folder = folder_of(&files[0].path);
+        for name in CARD_FILES {
+            self.destination.check_displaced(&folder.join(name))?;
+        }
+        let models: Vec<_> =
+            files.iter().map(|file| listed(&self.summary(file, Metadata::default(), 0))).collect();
+        let names = models.iter().flat_map(|model| model.parts.iter().chain(&model.companions));
+        let card = Card::new(model, folder)?;
+        self.options.excuse_in_dry_run(card.check_folder(&names.map(String::as_str).collect::<Vec<_>>()))?;
+        Ok(Some(card))
+    }
+
+    fn comparison<'m>(
+        &self,
+        model: &'m SourceModel,
+        keys: &Metadata,
+        path: &Path,
+    ) -> Result<(Option<Comparison>, Option<GgufPlan<'m>>)> {
+        if !self.needs_comparison(model) {
+            return Ok((None, None));
+        }
+        let text = self.carded_set.and_then(|set| set.eval_text.as_ref());
+        let (comparison, copy) = Comparison::new(model, keys, text, path, self.options.workers)?;
+        Ok((Some(comparison), copy))
     }
 
     /// The plan, as far as it is known before the model has run. `--fit` makes another.
-    fn first_plan<'m>(&'m self, model: &'m SourceModel) -> Result<GgufPlan<'m>> {
-        let preset = match self.preset {
+    fn first_plan<'m>(&'m self, model: &'m SourceModel, asked: Option<Preset>) -> Result<GgufPlan<'m>> {
+        let preset = match asked {
             Some(preset) => preset,
             None => model.preset_of_source()?.unwrap_or(Preset::Q8_0),
         };
@@ -164,21 +298,26 @@ impl Conversion<'_> {
             && self.options.tuning.tune
         {
             keys.set(provenance::TUNED_ON, request.text_name());
-        } else if self.preset.is_some_and(|preset| preset != Preset::Copy) {
-            keys.remove(provenance::TUNED_ON);
         }
+        edits::apply(&self.options.edits, &mut keys)?;
         Ok(keys)
     }
 
     fn header(
         &self,
         plan: &GgufPlan,
+        asked: Option<Preset>,
         path: &Path,
         keys: &Metadata,
         collected: Option<&Imatrix>,
     ) -> Result<PlannedHeader> {
         let record = self.importance.as_ref().map(|importance| importance.record(collected));
-        let metadata = plan.metadata(keys.clone(), record.as_ref());
+        let mut metadata = plan.metadata(keys.clone(), record.as_ref());
+        if !self.options.tuning.tune && asked.is_some_and(|preset| preset != Preset::Copy) {
+            metadata.remove(provenance::TUNED_ON);
+        }
+        // Again, so that they win over the recipe's keys too.
+        edits::apply(&self.options.edits, &mut metadata)?;
         let layout = GgufLayout::new(path, &metadata, &plan.specs(), self.options.split_size)?;
         Ok(PlannedHeader { metadata, layout })
     }
@@ -231,15 +370,14 @@ impl Conversion<'_> {
         Calibration::new(corpus, model, path, self.options.workers).map(Some)
     }
 
-    /// All that is known of the result without running or writing the model.
-    fn summary(
-        &self,
-        plan: &GgufPlan,
-        metadata: Metadata,
-        layout: &GgufLayout,
-        paths: &CheckedPaths,
-        disk_bytes: u64,
-    ) -> ConvertedGguf {
+    /// All that is known of the result without writing the model.
+    fn summary(&self, file: &PlannedFile, metadata: Metadata, disk_bytes: u64) -> ConvertedGguf {
+        let PlannedFile { plan, header: PlannedHeader { layout, .. }, paths, tune_result, .. } = file;
+        let unreached = match (tune_result, file.collected.as_ref().or(self.imatrix())) {
+            (Some(result), _) => result.unreached(),
+            (None, Some(imatrix)) => importance::unreached(imatrix, plan),
+            (None, None) => Vec::new(),
+        };
         let parts: Vec<_> = layout.parts().iter().map(|part| part.path.clone()).collect();
         let projector_file = |placed: &PlacedCompanion| ProjectorFile {
             path: placed.path.clone(),
@@ -257,8 +395,8 @@ impl Conversion<'_> {
             bytes: layout.size(),
             download_bytes: self.download_bytes,
             disk_bytes: disk_bytes + kept_download_bytes,
-            unreached: Vec::new(),
-            tuned: None,
+            unreached,
+            tuned: tune_result.as_ref().map(|result| result.tuned.clone()),
             recipe: paths.recipe.clone(),
             checked: None,
         }

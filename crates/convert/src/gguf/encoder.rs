@@ -26,7 +26,6 @@ pub fn piece_rows(tensor: &PlannedTensor) -> usize {
 /// One thread's buffers.
 pub struct RowEncoder<'a> {
     source: &'a dyn WeightSource,
-    rounded: Option<&'a RoundedModel>,
     isa: Option<Isa>,
     values: Vec<f32>,
     decoded: Vec<f32>,
@@ -41,20 +40,8 @@ fn first<T: Clone + Default>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
 }
 
 impl<'a> RowEncoder<'a> {
-    pub fn new(
-        source: &'a dyn WeightSource,
-        rounded: Option<&'a RoundedModel>,
-        isa: Option<Isa>,
-    ) -> RowEncoder<'a> {
-        RowEncoder {
-            source,
-            rounded,
-            isa,
-            values: vec![],
-            decoded: vec![],
-            blocks: vec![],
-            importance: vec![],
-        }
+    pub fn new(source: &'a dyn WeightSource, isa: Option<Isa>) -> RowEncoder<'a> {
+        RowEncoder { source, isa, values: vec![], decoded: vec![], blocks: vec![], importance: vec![] }
     }
 
     /// Fills `out` with the run's rows.
@@ -62,6 +49,7 @@ impl<'a> RowEncoder<'a> {
         &mut self,
         tensor: &PlannedTensor,
         entry: Option<&ImatrixEntry>,
+        rounded: Option<&RoundedModel>,
         run: &TensorRun,
         measure: Measure,
         out: &mut [u8],
@@ -70,7 +58,7 @@ impl<'a> RowEncoder<'a> {
         let width = spec.width();
         let rows = run.range.clone();
         let mut distortion = Distortion::default();
-        let scales = self.rounded.and_then(|rounded| rounded.scales(&spec.name));
+        let scales = rounded.and_then(|rounded| rounded.scales(&spec.name));
         if tensor.is_copied() && scales.is_none() {
             self.source.read_blocks(spec, rows, *ty, out)?;
             let damaged = || Error::NotFinite { tensor: self.source.name_of(spec).to_owned() };
@@ -82,7 +70,7 @@ impl<'a> RowEncoder<'a> {
         }
 
         let offset = ty.row_bytes(rows.start * width);
-        let is_tuned = self.rounded.map_or(Ok(false), |rounded| rounded.read(&spec.name, offset, out))?;
+        let is_tuned = rounded.map_or(Ok(false), |rounded| rounded.read(&spec.name, offset, out))?;
         let step = piece_rows(tensor);
         for (index, out) in out.chunks_mut(ty.row_bytes(step * width)).enumerate() {
             let start = rows.start + index * step;

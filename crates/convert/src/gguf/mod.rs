@@ -12,4 +12,4 @@ pub use companion::Companion;
 pub use plan::{GgufPlan, PlannedTensor, needs_imatrix, resident_bytes, tensor_bytes, weight_bytes};
 pub use projector::{projector_of, projector_preset, stage_projector};
 pub use replacing::Replaced;
-pub use write::GgufWrite;
+pub use write::{GgufWrite, TensorSink, write_together};

@@ -2,6 +2,8 @@
 //!
 //! Invariant: a card or a config may name a model by its author's local path, and that never gets into a key.
 
+use std::path::PathBuf;
+
 use hf2q_formats::gguf::Metadata;
 use hf2q_formats::json;
 use hf2q_formats::text::read_start;
@@ -43,8 +45,12 @@ pub fn describe(folder: &Folder, specs: &[WeightSpec], metadata: &mut Metadata) 
         sampling(&json::read(&path)?, metadata);
     }
     let parameters = specs.iter().map(|spec| (spec.height() * spec.width()) as u64).sum();
-    let card = card_of(folder);
+    let card = card_at(folder.file(CARD));
+    // An adapter's card seldom names a licence, and the merged weights are bound by the base's.
+    let is_inherited = folder.adapter.is_some() && license_of(&card).is_none();
+    let base_card = is_inherited.then(|| card_at(folder.base_file(CARD)));
     for (key, names) in CARD_TEXTS {
+        let card = if key.starts_with("license") { base_card.as_ref().unwrap_or(&card) } else { &card };
         fill(metadata, key, card.first_of(names).unwrap_or_default().join(","));
     }
     let trained_as = folder.config["_name_or_path"].as_str().filter(|name| is_public(name));
@@ -91,9 +97,21 @@ fn is_public(name: &str) -> bool {
     name.parse::<RepoName>().is_ok() || !name.contains(['/', '\\']) && !name.starts_with(['.', '~'])
 }
 
+/// The licence that the checkpoint's own card names, whatever an adapter's says.
+pub fn base_license(folder: &Folder) -> Option<String> {
+    license_of(&card_at(folder.base_file(CARD)))
+}
+
+fn license_of(card: &FrontMatter) -> Option<String> {
+    ["license_name", "license"]
+        .into_iter()
+        .map(|key| card.all_of(&[key]).join(","))
+        .find(|name| !name.is_empty())
+}
+
 /// A card says nothing that the model needs, so a broken one does not stop a conversion.
-fn card_of(folder: &Folder) -> FrontMatter {
-    let Some(path) = folder.file(CARD).filter(|path| path.is_file()) else { return FrontMatter::default() };
+fn card_at(path: Option<PathBuf>) -> FrontMatter {
+    let Some(path) = path.filter(|path| path.is_file()) else { return FrontMatter::default() };
     let read = || -> Result<_, Box<dyn std::error::Error>> {
         let bytes = read_start(&path, CARD_BYTES)?;
         Ok(FrontMatter::parse(&String::from_utf8_lossy(&bytes))?)

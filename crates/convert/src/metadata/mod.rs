@@ -1,5 +1,6 @@
 //! The keys of a converted file, beyond those of its family.
 
+pub mod edits;
 mod front_matter;
 pub mod general;
 mod model_id;

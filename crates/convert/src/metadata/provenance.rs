@@ -12,7 +12,7 @@ use crate::source::{Folder, Identity};
 /// The Hub name, or the name of the folder or the file.
 pub const SOURCE: &str = "hf2q.source";
 pub const REVISION: &str = "hf2q.source.revision";
-const ADAPTER: &str = "hf2q.adapter";
+pub(crate) const ADAPTER: &str = "hf2q.adapter";
 pub const ADAPTER_REVISION: &str = "hf2q.adapter.revision";
 const RANDOM_WEIGHTS: &str = "hf2q.random_weights";
 const TENSOR_TYPES: &str = "hf2q.recipe.tensor_types";
@@ -21,7 +21,7 @@ pub(crate) const TUNED_ON: &str = "hf2q.recipe.tuned_on";
 /// How the source was already quantized.
 const REQUANTIZED_FROM: &str = "hf2q.recipe.requantized_from";
 const IMATRIX_FILE: &str = "quantize.imatrix.file";
-const IMATRIX_DATASET: &str = "quantize.imatrix.dataset";
+pub(crate) const IMATRIX_DATASET: &str = "quantize.imatrix.dataset";
 const IMATRIX_ENTRIES: &str = "quantize.imatrix.entries_count";
 const IMATRIX_CHUNKS: &str = "quantize.imatrix.chunks_count";
 

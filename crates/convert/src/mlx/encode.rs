@@ -120,6 +120,10 @@ impl Encoding for MlxEncoding<'_> {
         Ok(written)
     }
 
+    fn read_ahead(&self, run: &TensorRun) {
+        self.source(run).read_ahead(run.range.clone());
+    }
+
     fn release(&self, run: &TensorRun) {
         self.source(run).release(run.range.clone());
     }

@@ -86,6 +86,9 @@ pub fn convert(
     if options.tuning.fit.is_some() || options.tuning.recipe.is_some() {
         return Err(Error::Usage("`--fit` and `--recipe` apply only to `--format gguf`"));
     }
+    if !options.edits.is_empty() {
+        return Err(Error::Usage("`--name`, `--license` and `--set` apply only to `--format gguf`"));
+    }
     let tune_request = TuneRequest::of(options, report)?;
     if tune_request.is_some() && matches!(recipe, MlxRecipe::Float(_)) {
         return Err(Error::Usage("`--tune` needs a folder that is quantized, such as with `--quant q4`"));
@@ -204,7 +207,7 @@ impl MlxConversion<'_> {
         let mut tuned = None;
         if let Some(tune_request) = &self.tune_request {
             let places = TunedPlaces::new(&model, &plan);
-            let result = tune_request.begin(&model, &keys, path)?.finish(&places.formats())?;
+            let result = tune_request.begin(&model, &keys, path)?.round(&places.formats())?;
             tuned = Some((places, result));
         }
 

@@ -122,6 +122,10 @@ impl WeightSource for CheckpointWeights<'_> {
         (0..experts).map(|expert| position(expert).unwrap_or_default()).collect()
     }
 
+    fn read_ahead(&self, spec: &WeightSpec, rows: Range<usize>) {
+        spec.read_ahead(self.checkpoint, rows);
+    }
+
     fn release(&self, spec: &WeightSpec, rows: Range<usize>) {
         spec.release(self.checkpoint, rows);
     }

@@ -117,8 +117,13 @@ impl Folder {
 
     /// One of the checkpoint's small files, if it is there.
     pub fn file(&self, name: &str) -> Option<PathBuf> {
-        let folders = self.adapter.iter().chain(&self.path).chain(&self.outer);
-        folders.map(|path| path.join(name)).find(|file| file.exists())
+        let adapters = self.adapter.as_ref().map(|path| path.join(name)).filter(|file| file.exists());
+        adapters.or_else(|| self.base_file(name))
+    }
+
+    /// The same, passing over an adapter's.
+    pub fn base_file(&self, name: &str) -> Option<PathBuf> {
+        self.path.iter().chain(&self.outer).map(|path| path.join(name)).find(|file| file.exists())
     }
 
     /// The folder in which a family finds the settings that `config.json` lacks, such as its pooling.

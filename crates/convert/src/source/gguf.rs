@@ -53,6 +53,12 @@ impl WeightSource for GgufWeights {
         vec![(index.unwrap_or(0), 0); experts]
     }
 
+    fn read_ahead(&self, spec: &WeightSpec, rows: Range<usize>) {
+        if let Ok((tensor, ty)) = self.tensor(spec) {
+            self.0.read_ahead(tensor, bytes_of(spec, rows, ty));
+        }
+    }
+
     fn release(&self, spec: &WeightSpec, rows: Range<usize>) {
         if let Ok((tensor, ty)) = self.tensor(spec) {
             self.0.release(tensor, bytes_of(spec, rows, ty));

@@ -74,6 +74,9 @@ pub(crate) trait WeightSource: Sync {
         vec![(0, 0); experts]
     }
 
+    /// Has the disk start on rows that will soon be read.
+    fn read_ahead(&self, _spec: &WeightSpec, _rows: Range<usize>) {}
+
     /// Says that these rows will not be read again.
     fn release(&self, _spec: &WeightSpec, _rows: Range<usize>) {}
 }

@@ -29,6 +29,9 @@ pub trait Bytes: Send + Sync {
         Ok(())
     }
 
+    /// Has the disk start on bytes that will soon be read.
+    fn read_ahead(&self, _range: Range<u64>) {}
+
     /// Says that these bytes need no longer be held. Reading them again must still work.
     fn release(&self, _range: Range<u64>) {}
 }
@@ -93,6 +96,10 @@ impl Bytes for LocalFile {
 
     fn read(&self, range: Range<u64>) -> Result<Cow<'_, [u8]>, Error> {
         Ok(Cow::Borrowed(&self.map[range.start as usize..range.end as usize]))
+    }
+
+    fn read_ahead(&self, range: Range<u64>) {
+        self.map.read_ahead(range.start as usize..range.end as usize);
     }
 
     fn release(&self, range: Range<u64>) {

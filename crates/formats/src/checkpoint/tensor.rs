@@ -144,6 +144,14 @@ impl Tensor {
         self.decoder.input_scale()
     }
 
+    /// Has the disk start on these values' bytes. Those that all rows share are asked for with the first.
+    pub fn read_ahead(&self, values: Range<usize>) {
+        let is_first = values.start == 0;
+        for span in self.spans(values).into_iter().filter(|span| is_first || !span.is_shared) {
+            span.raw.file.read_ahead(span.raw.extent(span.elements));
+        }
+    }
+
     /// Drops these values' bytes from memory. Bytes that later rows share go when the range reaches the end.
     pub fn release(&self, values: Range<usize>) {
         let is_last = values.end == self.values();

@@ -1,5 +1,6 @@
 //! GGUF: ordered metadata, a table of tensors, and their aligned data.
 
+mod assignment;
 mod cursor;
 pub mod diff;
 mod header;
@@ -15,6 +16,7 @@ mod text;
 mod value;
 mod writer;
 
+pub use assignment::{Assignment, BadAssignment};
 pub use layout::{GgufLayout, SplitPart};
 pub use metadata::Metadata;
 pub use names::{model_stem, part_name, part_paths, split_name};

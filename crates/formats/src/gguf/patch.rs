@@ -8,11 +8,12 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
+use super::assignment::check_key;
 use super::cursor::HeaderField;
 use super::header::{self, Spans};
 use super::layout::part_path;
 use super::writer::misuse;
-use super::{ALIGNMENT, Metadata, SPLIT_COUNT, SPLIT_NO, SPLIT_TENSORS, Value};
+use super::{Metadata, SPLIT_COUNT, SPLIT_NO, Value};
 use crate::Error;
 use crate::atomic::{AtomicFile, Existing, commit_set};
 use crate::mapped::Mapped;
@@ -54,15 +55,9 @@ impl Patch {
 
     /// Sets a key, or with `None` removes it.
     pub fn change(&mut self, key: &str, value: Option<Value>) -> Result<(), Error> {
-        let refusal = if [ALIGNMENT, SPLIT_NO, SPLIT_COUNT, SPLIT_TENSORS].contains(&key) {
-            format!("`{key}` says where the tensors lie. To change that, convert the model again")
-        } else if key.is_empty() || !header::is_name(key) {
-            format!("{key:?} cannot be a key. One has 1 to 65,535 bytes and no control characters")
-        } else {
-            self.changes.insert(key.to_owned(), value);
-            return Ok(());
-        };
-        Err(Error::writing(&self.path)(misuse(refusal)))
+        check_key(key).map_err(|refusal| Error::writing(&self.path)(misuse(refusal.to_string())))?;
+        self.changes.insert(key.to_owned(), value);
+        Ok(())
     }
 
     /// Writes the changed model to `target`, which may be the file itself, and gives the path to run.
