@@ -4,7 +4,7 @@
 mod patterns;
 mod rules;
 
-use regex_automata::{Input, meta::Regex};
+use regex_automata::{Anchored, Input, Match, meta::Regex};
 
 pub(crate) use self::patterns::{DIGIT, DIGITS, GPT2};
 pub(crate) use self::rules::Rules;
@@ -57,9 +57,15 @@ impl SplitPattern {
         rules.patterns.iter().map(|pattern| Self::new(pattern)).collect()
     }
 
+    /// Most patterns match at once, and an anchored search needs no second pass to find where a match starts.
+    fn next_match(&self, text: &str, at: usize) -> Option<Match> {
+        let rest = Input::new(text).range(at..);
+        self.regex.search(&rest.clone().anchored(Anchored::Yes)).or_else(|| self.regex.search(&rest))
+    }
+
     fn words<'t>(&self, text: &'t str, word: &mut dyn FnMut(&'t str)) {
         let mut at = 0;
-        while let Some(found) = self.regex.search(&Input::new(text).range(at..)) {
+        while let Some(found) = self.next_match(text, at) {
             if found.start() > at {
                 word(&text[at..found.start()]);
             }

@@ -99,7 +99,10 @@ impl ChatTemplate {
     }
 
     pub fn render(&self, chat: &Chat) -> Result<String> {
-        let mut variables = chat.clone();
+        self.render_owned(chat.clone())
+    }
+
+    pub(crate) fn render_owned(&self, mut variables: Chat) -> Result<String> {
         for name in ["tools", "documents"] {
             variables.0.entry(name).or_insert(Json::Null);
         }

@@ -23,6 +23,8 @@ pub(super) struct Markers {
     finder: AhoCorasick,
     /// In order of spelling.
     tokens: Vec<(String, u32)>,
+    /// Whether some marker starts with each byte.
+    first_bytes: Box<[bool; 256]>,
     edges: Edges,
 }
 
@@ -35,7 +37,11 @@ impl Markers {
             .match_kind(MatchKind::LeftmostLongest)
             .build(tokens.iter().map(|(text, _)| text))
             .map_err(|error| Error::Tokenize(error.to_string()))?;
-        Ok(Self { finder, tokens, edges: edges.clone() })
+        let mut first_bytes = Box::new([false; 256]);
+        for (text, _) in &tokens {
+            first_bytes[usize::from(text.as_bytes()[0])] = true;
+        }
+        Ok(Self { finder, tokens, first_bytes, edges: edges.clone() })
     }
 
     /// The first marker that is spelled `text` or sorts after it.
@@ -91,26 +97,34 @@ impl Markers {
     /// Hides the first character of every marker in `text`, and of a marker that the end of `text`
     /// begins, since a template may trim this text and put another right after it.
     pub fn shield(&self, text: &str) -> String {
-        let find = |from: usize| self.finder.find(Input::new(text).range(from..)).map(|found| found.start());
-        let mut next = find(0);
-        let end = text.trim_end().len();
-        let mut shielded = String::with_capacity(text.len());
-        for (at, c) in text.char_indices() {
-            let whole = next == Some(at);
-            if whole {
-                next = find(at + c.len_utf8());
-            }
-            let begun = at < end && end - at < self.finder.max_pattern_len() && {
-                let tail = &text[at..end];
-                self.at_or_after(tail).is_some_and(|(marker, _)| marker.starts_with(tail))
-            };
-            if whole || begun || c == SHIELD {
-                let _ = write!(shielded, "{SHIELD}{:x}{SHIELD}", u32::from(c));
-            } else {
-                shielded.push(c);
+        let mut hidden: Vec<usize> = text.match_indices(SHIELD).map(|(at, _)| at).collect();
+        let mut from = 0;
+        while let Some(found) = self.finder.find(Input::new(text).range(from..)) {
+            hidden.push(found.start());
+            from = text.ceil_char_boundary(found.start() + 1);
+        }
+        let trimmed = text.trim_end();
+        for at in (trimmed.len() + 1).saturating_sub(self.finder.max_pattern_len())..trimmed.len() {
+            if trimmed.get(at..).is_some_and(|tail| self.is_begun_by(tail)) {
+                hidden.push(at);
             }
         }
-        shielded
+        hidden.sort_unstable();
+        hidden.dedup();
+
+        let mut shielded = String::with_capacity(text.len());
+        let mut copied = 0;
+        for at in hidden {
+            let c = text[at..].chars().next().expect("a hidden place starts a character");
+            let _ = write!(shielded, "{}{SHIELD}{:x}{SHIELD}", &text[copied..at], u32::from(c));
+            copied = at + c.len_utf8();
+        }
+        shielded + &text[copied..]
+    }
+
+    fn is_begun_by(&self, tail: &str) -> bool {
+        self.first_bytes[usize::from(tail.as_bytes()[0])]
+            && self.at_or_after(tail).is_some_and(|(marker, _)| marker.starts_with(tail))
     }
 }
 

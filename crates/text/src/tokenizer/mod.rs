@@ -7,6 +7,7 @@ mod decode;
 mod infill;
 mod markers;
 mod normalize;
+mod repeats;
 mod unigram;
 mod wordpiece;
 mod words;
@@ -18,6 +19,7 @@ use hf2q_formats::gguf::Metadata;
 pub use self::decode::Detokenizer;
 
 use self::markers::{MarkedPart, Markers};
+use self::repeats::RepeatedWords;
 use self::words::WordEncoder;
 use crate::vocab::{self, Normalizer, Roles, TokenKind, TokenizerScheme};
 use crate::{Chat, ChatTemplate, Error, Result};
@@ -136,7 +138,7 @@ impl Tokenizer {
         for (name, spelling) in &self.roles.variables {
             chat.set(name, spelling.as_str());
         }
-        template.render(&chat)
+        template.render_owned(chat)
     }
 
     pub fn bos_to_add(&self) -> Option<u32> {
@@ -247,6 +249,7 @@ impl Tokenizer {
         mut edge: impl FnMut([usize; 2]),
     ) -> Result<Vec<u32>> {
         let mut ids = Vec::with_capacity(text.len() / 3);
+        let mut repeats = RepeatedWords::for_text(text);
         markers.split(text, |part| match part {
             MarkedPart::Marker(id, place) => {
                 edge([place.start, ids.len()]);
@@ -256,7 +259,8 @@ impl Tokenizer {
             }
             MarkedPart::Text(text, first) => {
                 let text = restore(text);
-                self.words.encode(&normalize::apply(&text, self.normalizer), first && starts_input, &mut ids)
+                let text = normalize::apply(&text, self.normalizer);
+                self.words.encode(&text, first && starts_input, &mut repeats, &mut ids)
             }
         })?;
         Ok(ids)

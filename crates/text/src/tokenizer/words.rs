@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::bpe::{BpeMerger, BpeOptions, Pieces};
+use super::repeats::RepeatedWords;
 use super::unigram::Unigram;
 use super::wordpiece::WordPiece;
 use crate::Result;
@@ -53,15 +54,24 @@ impl WordEncoder {
     }
 
     /// `first` says that `text` is the very start of the input.
-    pub fn encode(&self, text: &str, first: bool, ids: &mut Vec<u32>) -> Result<()> {
+    pub fn encode(
+        &self,
+        text: &str,
+        first: bool,
+        repeats: &mut RepeatedWords,
+        ids: &mut Vec<u32>,
+    ) -> Result<()> {
         match self {
             Self::ByteLevel { merger, patterns } => {
                 let mut spelled = String::new();
                 let mut result = Ok(());
                 split::words(patterns, text, &mut |word| {
-                    spelled.clear();
-                    spelled.extend(word.bytes().map(alphabet::char_of));
-                    if let Err(error) = merger.merge(&spelled, ids) {
+                    let merged = repeats.encode(word, ids, |ids| {
+                        spelled.clear();
+                        spelled.extend(word.bytes().map(alphabet::char_of));
+                        merger.merge(&spelled, ids)
+                    });
+                    if let Err(error) = merged {
                         result = Err(error);
                     }
                 });
@@ -76,7 +86,7 @@ impl WordEncoder {
                 }
                 for c in text.chars().map(|c| if c == ' ' { SPACE } else { c }) {
                     if c == SPACE && !word.ends_with(|last| joiners.contains(&last)) {
-                        merger.merge(&word, ids)?;
+                        repeats.encode(&word, ids, |ids| merger.merge(&word, ids))?;
                         word.clear();
                     }
                     word.push(c);
