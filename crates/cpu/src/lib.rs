@@ -45,11 +45,10 @@ pub const MAX_THREADS: usize = 1024;
 pub struct Cpu {
     dispatch: IsaDispatch,
     threads: usize,
+    allows_int16: bool,
     /// Started by the first plan, since a CPU may be opened only as a fallback.
     machine: Arc<OnceLock<Arc<Machine>>>,
     panels: Arc<PackedWeights<Panels>>,
-    /// Those of the graphs that allow int16.
-    int16_panels: Arc<PackedWeights<Panels>>,
     experts: Option<Arc<ExpertCache>>,
 }
 
@@ -66,11 +65,17 @@ impl Cpu {
         Self {
             dispatch: IsaDispatch::best(cap),
             threads,
+            allows_int16: false,
             machine: Arc::default(),
             panels: Arc::default(),
-            int16_panels: Arc::default(),
             experts: None,
         }
+    }
+
+    /// Multiplies f16 and bf16 weights as 16-bit integers, and not in f32. That is faster, and errs less than
+    /// rounding their inputs to f16 would.
+    pub fn allowing_int16(self) -> Self {
+        Self { allows_int16: true, panels: Arc::default(), experts: None, ..self }
     }
 
     /// Measures the bytes a second that these threads can read from memory of this size.
@@ -127,7 +132,7 @@ impl Device for Cpu {
             for weight in node.op.weights() {
                 if seen.insert((weight.identity(), is_packed)) && self.place_in_cache(weight).is_none() {
                     bytes += if is_packed {
-                        Panels::bytes(weight, weight.rows(), graph.allows_int16())
+                        Panels::bytes(weight, weight.rows(), self.allows_int16)
                     } else {
                         weight.bytes().len()
                     };
@@ -138,7 +143,7 @@ impl Device for Cpu {
     }
 
     fn caching_experts(&self, graph: &Graph, spare: u64, _host_bytes: u64) -> Option<Arc<dyn Device>> {
-        let cache = ExpertCache::new(graph, spare);
+        let cache = ExpertCache::new(graph, spare, self.allows_int16);
         (cache.size().bytes > 0)
             .then(|| Arc::new(Self { experts: Some(Arc::new(cache)), ..self.clone() }) as _)
     }
@@ -175,22 +180,20 @@ impl Device for Cpu {
             return Ok(Vec::new());
         }
         let machine = self.machine();
-        let pack = |weight: &Weight, matrices, allows_int16| {
+        let pack = |weight: &Weight, matrices| {
             if let Some(place) = self.place_in_cache(weight) {
-                return Ok(Arc::new(Panels::of_cached(weight, matrices, place)?));
+                return Ok(Arc::new(Panels::of_cached(weight, matrices, self.allows_int16, place)?));
             }
-            let packed = if allows_int16 { &self.int16_panels } else { &self.panels };
-            let panels =
-                packed.get_or_pack(weight, || Panels::pack(weight, matrices, allows_int16, &machine.pool))?;
+            let panels = self
+                .panels
+                .get_or_pack(weight, || Panels::pack(weight, matrices, self.allows_int16, &machine.pool))?;
             if panels.matrices != matrices {
                 return Err(Error::Unsupported(format!("{weight:?}, cut into experts in two ways")));
             }
             Ok(panels)
         };
-        let plan = |graph: &&Graph| {
-            planner::plan(graph, |weight, matrices| pack(weight, matrices, graph.allows_int16()))
-        };
-        let planned: Vec<_> = graphs.iter().map(plan).collect::<Result<_, _>>()?;
+        let planned: Vec<_> =
+            graphs.iter().map(|graph| planner::plan(graph, pack)).collect::<Result<_, _>>()?;
         let shared = SharedMemory::new(machine.pool.threads(), graphs, &planned, limits)?;
         let program = |(graph, tasks): (&&Graph, _)| {
             let experts = self.experts.clone();

@@ -38,7 +38,6 @@ pub struct Graph {
     pub(crate) recurrent_states: Vec<usize>,
     pub(crate) taps: Vec<(Tap, ValueId)>,
     pub(crate) output: ValueId,
-    pub(crate) allows_int16: bool,
 }
 
 impl Graph {
@@ -106,16 +105,6 @@ impl Graph {
 
     pub fn weight_bytes(&self) -> u64 {
         self.weights().map(|weight| weight.bytes().len() as u64).sum()
-    }
-
-    /// The same graph, whose f16 and bf16 matmuls a device may compute in 16-bit integers. That errs about as
-    /// much as rounding their inputs to f16, as a GPU's matrix units do.
-    pub fn allowing_int16(self) -> Self {
-        Self { allows_int16: true, ..self }
-    }
-
-    pub fn allows_int16(&self) -> bool {
-        self.allows_int16
     }
 
     /// Whether every weight is f32, so that the whole pass should be.

@@ -55,7 +55,6 @@ impl Graph {
         nodes.push(Node { op: Op::OutputRows { x: last }, width: nodes[last.0].width, rows: Rows::Output });
         let output = ValueId(nodes.len() - 1);
         let replay = Self {
-            allows_int16: self.allows_int16,
             nodes,
             kv_caches: Vec::new(),
             recurrent_states: self.recurrent_states.clone(),

@@ -121,7 +121,6 @@ impl Graph {
             recurrent_states: self.recurrent_states.clone(),
             taps,
             output: new_id(self.output),
-            allows_int16: self.allows_int16,
         }
     }
 }

@@ -125,7 +125,6 @@ impl Stages<'_> {
             recurrent_states: on_side(&graph.recurrent_states, self.recurrent_states, side),
             taps: exports.iter().map(|id| (Tap::Value(id.0), moved[id])).collect(),
             output,
-            allows_int16: graph.allows_int16,
         };
         Stage { side, graph, imports, exports }
     }

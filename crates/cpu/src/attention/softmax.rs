@@ -17,11 +17,24 @@ pub fn probabilities<S: Simd>(s: S, scores: &mut [f32; PAGE_ROWS], seen: Range<u
         scores.fill(0.0);
         return [LOWEST, 0.0];
     }
-    if seen.len() < PAGE_ROWS {
-        scores[..seen.start].fill(f32::NEG_INFINITY);
-        scores[seen.end..].fill(f32::NEG_INFINITY);
+    if seen.len() == PAGE_ROWS {
+        return exponentiate(s, scores.as_chunks_mut().0);
     }
+    // A short sequence leaves most of its page unseen, and only vectors with a seen entry need computing.
     let vectors = scores.as_chunks_mut::<LANES>().0;
+    let computed = seen.start / LANES..seen.end.div_ceil(LANES);
+    for (nth, vector) in vectors.iter_mut().enumerate() {
+        let unseen = if computed.contains(&nth) { f32::NEG_INFINITY } else { 0.0 };
+        let [start, end] = [seen.start, seen.end].map(|edge| edge as i32 - (nth * LANES) as i32);
+        for (lane, score) in (0..).zip(vector) {
+            *score = if (start..end).contains(&lane) { *score } else { unseen };
+        }
+    }
+    exponentiate(s, &mut vectors[computed])
+}
+
+#[inline(always)]
+fn exponentiate<S: Simd>(s: S, vectors: &mut [Vector]) -> [f32; 2] {
     let mut highest = s.splat(f32::NEG_INFINITY);
     for vector in vectors.iter() {
         highest = s.max(highest, s.load(vector));

@@ -63,7 +63,10 @@ pub fn round_to_int16(values: &[f32; INT16_COLUMNS], words: &mut [u32; INT16_WOR
             squares[lane] += values[lane] * values[lane];
         }
     }
-    let length = squares.iter().sum::<f32>().sqrt();
+    let fours: [f32; 4] = std::array::from_fn(|lane| {
+        (squares[lane] + squares[lane + 8]) + (squares[lane + 4] + squares[lane + 12])
+    });
+    let length = ((fours[0] + fours[2]) + (fours[1] + fours[3])).sqrt();
     // Below this the squares lose their precision, and the block is as good as zero.
     let inverse = if length > 1e-15 { LENGTH / length } else { 0.0 };
     let (scale, codes) = words.split_last_mut().expect("a block has words");

@@ -1,4 +1,4 @@
-//! Matmuls with f16 or bf16 weights in 16-bit integers, of which x86 multiplies twice as many at once as of f32.
+//! Matmuls with f16 or bf16 weights in 16-bit integers, which x86 multiplies faster than f32.
 //! Weights and inputs are [rounded in the same way](round_to_int16), a block at a time.
 //! Invariant: a block's sum is exact, and blocks are added in order.
 
@@ -50,57 +50,85 @@ impl Kernel for Int16Matmul<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        if const { S::ACCUMULATORS >= 16 } { self.sweep::<S, 8>(s) } else { self.sweep::<S, 4>(s) }
-    }
-}
-
-impl Int16Matmul<'_> {
-    /// The last tile may run past the rows, into padding whose sums nobody reads.
-    #[inline(always)]
-    fn sweep<S: Simd, const ROWS: usize>(self, s: S) {
         let PanelMatmul { weights, panels, rows, sums, .. } = self.matmul;
         let blocks = weights.columns / INT16_COLUMNS;
         let stride = sums.len() / panels.len();
-        for first_block in (0..blocks).step_by(SLAB_BLOCKS) {
-            let columns = first_block * INT16_COLUMNS..blocks.min(first_block + SLAB_BLOCKS) * INT16_COLUMNS;
+        let is_streamed = rows <= 2;
+        let slab_blocks = if is_streamed { blocks } else { SLAB_BLOCKS };
+        let prefetch_step = size_of::<Vector>().div_ceil(rows.div_ceil(6));
+        for first_block in (0..blocks).step_by(slab_blocks) {
+            let columns = first_block * INT16_COLUMNS..blocks.min(first_block + slab_blocks) * INT16_COLUMNS;
             for (panel, sums) in zip(panels.clone(), sums.chunks_exact_mut(stride)) {
-                let slab: &[WeightBlock] = weights.slab(panel, columns.clone()).as_chunks().0.as_chunks().0;
-                let mut next = weights.address(panel + 1, columns.start).cast::<[u32; LANES]>();
-                for first_row in (0..rows).step_by(ROWS) {
-                    let sums = sums[first_row..].first_chunk_mut().expect("sums have room for whole tiles");
-                    let inputs = &self.inputs[first_row / TILE_ROWS * blocks + first_block..];
-                    for (block, inputs) in zip(slab, inputs) {
-                        let inputs =
-                            inputs[first_row % TILE_ROWS..].first_chunk().expect("tiles divide evenly");
-                        s.prefetch(next);
-                        next = next.wrapping_add(1);
-                        add_block::<S, ROWS>(s, block, inputs, sums);
-                    }
+                // A lone tile looks a block ahead. Several share out the fetching of the next panel's slab.
+                let next = if is_streamed {
+                    weights.address(panel, INT16_COLUMNS)
+                } else {
+                    weights.address(panel + 1, columns.start)
+                };
+                let mut slab = Slab {
+                    weights: weights.slab(panel, columns.clone()).as_chunks().0.as_chunks().0,
+                    inputs: &self.inputs[first_block..],
+                    row_blocks: blocks,
+                    sums,
+                    next,
+                    prefetch_step,
+                };
+                let mut row = 0;
+                while row < rows {
+                    row += match rows - row {
+                        8.. if const { S::ACCUMULATORS >= 16 } => slab.tile::<S, 8>(s, row),
+                        6.. if const { S::ACCUMULATORS < 16 && !S::IS_CRAMPED } => slab.tile::<S, 6>(s, row),
+                        4.. => slab.tile::<S, 4>(s, row),
+                        2.. => slab.tile::<S, 2>(s, row),
+                        _ => slab.tile::<S, 1>(s, row),
+                    };
                 }
             }
         }
     }
 }
 
-#[inline(always)]
-fn add_block<S: Simd, const ROWS: usize>(
-    s: S,
-    block: &WeightBlock,
-    inputs: &[InputBlock; ROWS],
-    sums: &mut [Vector; ROWS],
-) {
-    let mut dots = [s.int_splat(0); ROWS];
-    for first in (0..PAIRS).step_by(4) {
-        for pair in first..first + 4 {
-            let weights = s.load_pairs(&block[pair]);
+/// Some blocks of one panel, and the inputs from the same column on.
+struct Slab<'a> {
+    weights: &'a [WeightBlock],
+    inputs: &'a [[InputBlock; TILE_ROWS]],
+    row_blocks: usize,
+    sums: &'a mut [Vector],
+    /// What to prefetch. It moves on by `prefetch_step` bytes for each vector of weights.
+    next: *const u32,
+    prefetch_step: usize,
+}
+
+impl Slab<'_> {
+    /// Returns `ROWS`.
+    #[inline(always)]
+    fn tile<S: Simd, const ROWS: usize>(&mut self, s: S, first_row: usize) -> usize {
+        let sums = &mut self.sums[first_row..][..ROWS];
+        let mut next = self.next;
+        for (nth, block) in self.weights.iter().enumerate() {
+            let inputs: [&InputBlock; ROWS] = std::array::from_fn(|row| {
+                let row = first_row + row;
+                &self.inputs[row / TILE_ROWS * self.row_blocks + nth][row % TILE_ROWS]
+            });
+            let mut dots = [s.int_splat(0); ROWS];
+            for first in (0..PAIRS / 2).map(|two| 2 * two) {
+                for pair in first..first + 2 {
+                    s.prefetch(next);
+                    next = next.wrapping_byte_add(self.prefetch_step);
+                    let weights = s.load_pairs(&block[pair]);
+                    unrolled!(row in ROWS => {
+                        dots[row] = s.dot_pair(dots[row], weights, inputs[row][pair]);
+                    });
+                }
+            }
+            next = next.wrapping_byte_add(self.prefetch_step);
+            let scales = s.as_f32(s.int_load(&block[PAIRS]));
             unrolled!(row in ROWS => {
-                dots[row] = s.dot_pair(dots[row], weights, inputs[row][pair]);
+                let scale = s.mul(scales, s.splat(f32::from_bits(inputs[row][PAIRS])));
+                sums[row] = s.store(s.mul_add(s.to_f32(dots[row]), scale, s.load(&sums[row])));
             });
         }
+        self.next = next;
+        ROWS
     }
-    let scales = s.as_f32(s.int_load(&block[PAIRS]));
-    unrolled!(row in ROWS => {
-        let scale = s.mul(scales, s.splat(f32::from_bits(inputs[row][PAIRS])));
-        sums[row] = s.store(s.mul_add(s.to_f32(dots[row]), scale, s.load(&sums[row])));
-    });
 }

@@ -286,6 +286,20 @@ struct ApplyEpilogue<'a> {
 impl Kernel for ApplyEpilogue<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
+        // In a narrow model the choice costs as much as the work, so an encoder's epilogues get loops of their own.
+        match self.matmul.epilogue {
+            Epilogue::Store => self.apply(s, Epilogue::Store),
+            Epilogue::Add(residual) => self.apply(s, Epilogue::Add(residual)),
+            Epilogue::Activate(Activation::Gelu) => self.apply(s, Epilogue::Activate(Activation::Gelu)),
+            other => self.apply(s, other),
+        }
+    }
+}
+
+impl ApplyEpilogue<'_> {
+    #[inline(always)]
+    fn apply<S: Simd>(self, s: S, epilogue: Epilogue) {
+        let bias = self.matmul.bias;
         let width = self.matmul.weights.rows;
         let (sums, ups) = self.sums.split_at(self.sums.len() / 2);
         let stride = sums.len() / self.panels.len();
@@ -295,10 +309,10 @@ impl Kernel for ApplyEpilogue<'_> {
                 let len = LANES.min(width - panel * LANES);
                 let index = nth_panel * stride + nth_row;
                 let mut sum = s.load(&sums[index]);
-                if let Some(bias) = self.matmul.bias {
+                if let Some(bias) = bias {
                     sum = s.add(sum, s.load(&bias[panel]));
                 }
-                let result = match self.matmul.epilogue {
+                let result = match epilogue {
                     Epilogue::Store => sum,
                     Epilogue::Add(residual) => s.add(sum, load_part(s, &residual[at..at + len])),
                     Epilogue::Activate(activation) => math::activate(s, activation, sum),

@@ -161,11 +161,12 @@ fn place_floats<E: TileElement>(row: &[u8], _block_bytes: usize, lane: usize, pa
 
 impl Panels {
     /// Room for so many `matrices` like those of a weight that has this many `experts`.
-    pub fn empty(weight: &Weight, experts: usize, matrices: usize) -> Result<Self, Error> {
-        Self::empty_in(weight, experts, matrices, false)
-    }
-
-    fn empty_in(weight: &Weight, experts: usize, matrices: usize, allows_int16: bool) -> Result<Self, Error> {
+    pub fn empty(
+        weight: &Weight,
+        experts: usize,
+        matrices: usize,
+        allows_int16: bool,
+    ) -> Result<Self, Error> {
         let ty = weight.ty();
         let rows = weight.rows() / experts;
         let layout = PanelLayout::choose(weight, allows_int16)
@@ -176,8 +177,13 @@ impl Panels {
     }
 
     /// What a plan knows of a weight at this place in the expert cache.
-    pub fn of_cached(weight: &Weight, matrices: usize, place: (usize, usize)) -> Result<Self, Error> {
-        Ok(Self { matrices, cached: Some(place), ..Self::empty(weight, matrices, 0)? })
+    pub fn of_cached(
+        weight: &Weight,
+        matrices: usize,
+        allows_int16: bool,
+        place: (usize, usize),
+    ) -> Result<Self, Error> {
+        Ok(Self { matrices, cached: Some(place), ..Self::empty(weight, matrices, 0, allows_int16)? })
     }
 
     pub fn pack(
@@ -188,7 +194,7 @@ impl Panels {
     ) -> Result<Self, Error> {
         // The source is released after each piece, so that the two copies are never both in memory.
         const PIECE_WORDS: usize = 1 << 19;
-        let mut packed = Self::empty_in(weight, matrices, matrices, allows_int16)?;
+        let mut packed = Self::empty(weight, matrices, matrices, allows_int16)?;
         let rows = packed.rows;
         let (packer, words) = packed.packing();
         let panel_words = packer.words_of(0, 0..1).len();

@@ -45,7 +45,9 @@ fn matmuls_in_int16_agree_on_every_vector_unit() {
         let weight = random.matrix(ty, [16, 512]);
         let inputs = random.values(11 * 512, 1.0);
         agree(&format!("{ty} in int16"), |cpu| {
-            int16::multiply(cpu, &weight, &inputs).into_iter().map(f32::to_bits).collect()
+            let cpu = cpu.clone().allowing_int16();
+            let outputs = [1, 2, 11].map(|rows| multiply(&cpu, &weight, &inputs[..rows * 512]));
+            outputs.concat().into_iter().map(f32::to_bits).collect()
         });
     }
 }

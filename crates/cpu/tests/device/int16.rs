@@ -1,22 +1,17 @@
-//! Matmuls with 16-bit floats in a graph that allows 16-bit integers, and the biases that an encoder fuses.
+//! Matmuls with 16-bit floats on a CPU that allows 16-bit integers, and the biases that an encoder fuses.
 
 use hf2q_cpu::{Cpu, Isa};
 use hf2q_graph::check::{self, Random};
-use hf2q_graph::{Activation, Device, Graph, Interpreter, KvType, Routing, Tap, Weight};
+use hf2q_graph::{Activation, Graph, Interpreter, KvType, Routing, Tap, Weight};
 use hf2q_quant::BlockType;
 
 use crate::exactness::bits;
-use crate::matmul::run;
+use crate::matmul::multiply;
 use crate::{every_isa, supported_isas};
 
 pub const HALVES: [BlockType; 2] = [BlockType::F16, BlockType::BF16];
 /// What rounding one operand to f16 would cost.
 const F16_ROUNDING: f64 = 4.3e-8;
-
-pub fn multiply(device: &dyn Device, weight: &Weight, rows: &[f32]) -> Vec<f32> {
-    let graph = Graph::build(|g| g.input(weight.columns()).matmul(weight)).allowing_int16();
-    run(device, &graph, weight.columns(), rows)
-}
 
 #[test]
 fn it_errs_less_than_rounding_the_inputs_to_f16() {
@@ -33,7 +28,7 @@ fn it_errs_less_than_rounding_the_inputs_to_f16() {
             let inputs = random.values(rows * shape[1], 1.0);
             let want = multiply(&Interpreter, &weight, &inputs);
             let expected = if is_rounded { 1e-9..F16_ROUNDING } else { 0.0..1e-11 };
-            for cpu in every_isa() {
+            for cpu in every_isa().map(Cpu::allowing_int16) {
                 let error = check::nmse(&multiply(&cpu, &weight, &inputs), &want);
                 assert!(expected.contains(&error), "{why}, {ty}, {cpu}: NMSE {error:e}");
             }
@@ -49,7 +44,7 @@ fn no_block_overflows_and_a_nan_is_not_rounded_away() {
         [[3.0; 128], [-3.0; 128], lone(7.0), lone(-60_000.0), lone(1e-30), [0.0; 128]];
     let weight = Weight::encode("extreme", BlockType::F16, [6, 128], blocks.as_flattened());
     let want = multiply(&Interpreter, &weight, blocks.as_flattened());
-    for cpu in every_isa() {
+    for cpu in every_isa().map(Cpu::allowing_int16) {
         for (got, want) in multiply(&cpu, &weight, blocks.as_flattened()).into_iter().zip(&want) {
             assert!((got - want).abs() <= 4e-4 * want.abs() + 1e-20, "{cpu}: {got}, not {want}");
         }
@@ -60,7 +55,7 @@ fn no_block_overflows_and_a_nan_is_not_rounded_away() {
 /// With a tap on each value, nothing is fused.
 fn encoder_layer() -> Graph {
     let r = &mut Random::new(2);
-    let graph = Graph::build(|g| {
+    Graph::build(|g| {
         let mut taps = (0..).map(Tap::Block);
         let mut tap = || taps.next().unwrap();
         let x = g.input(128).layer_norm(&r.vector(128), None, 1e-5).tapped(tap());
@@ -73,18 +68,17 @@ fn encoder_layer() -> Graph {
         let routed =
             x.routed_matmul(x.slice(0..3).route(Routing::top(3)), &r.matrix(BlockType::BF16, [15, 128]));
         x.matmul(&head).tapped(tap()).bias(Some(&r.vector(21))).concat(routed)
-    });
-    graph.allowing_int16()
+    })
 }
 
 #[test]
 fn neither_fusing_nor_steps_threads_or_vector_units_change_a_bit() {
     let unfused = encoder_layer();
     let fused = unfused.with_taps(&[]);
-    let want = bits(&Cpu::new(None, Some(1)), &unfused, KvType::F16, &[vec![30]]);
+    let want = bits(&Cpu::new(None, Some(1)).allowing_int16(), &unfused, KvType::F16, &[vec![30]]);
     // The portable path may lack a fused multiply-add, so it stands in only where it is the best.
     for isa in supported_isas().filter(|&isa| isa != Isa::Portable).chain([Isa::best(None)]) {
-        let cpu = Cpu::new(Some(isa), Some(3));
-        assert!(bits(&cpu, &fused, KvType::F16, &[vec![1], vec![6], vec![23]]) == want, "{cpu}");
+        let cpu = Cpu::new(Some(isa), Some(3)).allowing_int16();
+        assert!(bits(&cpu, &fused, KvType::F16, &[vec![1], vec![2], vec![4], vec![23]]) == want, "{cpu}");
     }
 }

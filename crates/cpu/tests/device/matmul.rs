@@ -7,7 +7,7 @@ use hf2q_quant::BlockType;
 
 use crate::{every_isa, supported_isas};
 
-pub fn run(device: &dyn Device, graph: &Graph, width: usize, rows: &[f32]) -> Vec<f32> {
+fn run(device: &dyn Device, graph: &Graph, width: usize, rows: &[f32]) -> Vec<f32> {
     let mut batch = Batch::default();
     batch.begin_sequence(0, &[0, 1, 2, 3, 4]);
     for row in rows.chunks(width) {

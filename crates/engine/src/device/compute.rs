@@ -71,12 +71,22 @@ fn open_other_cards() -> Vec<OpenGpu> {
     AdapterChoice::other_cards().into_iter().filter_map(open).collect()
 }
 
+/// Whoever asks for state in f32 wants precision, so then float weights are multiplied in f32 too.
+fn wants_f32(settings: &Settings) -> bool {
+    settings.kv_type == Some(KvType::F32)
+}
+
+fn open_cpu(settings: &Settings) -> Arc<dyn Device> {
+    match settings.device {
+        DeviceKind::Reference => Arc::new(Interpreter),
+        _ if wants_f32(settings) => Arc::new(Cpu::new(settings.isa, settings.threads)),
+        _ => Arc::new(Cpu::new(settings.isa, settings.threads).allowing_int16()),
+    }
+}
+
 impl Compute {
     pub fn open(settings: Settings) -> Result<Self, Error> {
-        let cpu: Arc<dyn Device> = match settings.device {
-            DeviceKind::Reference => Arc::new(Interpreter),
-            _ => Arc::new(Cpu::new(settings.isa, settings.threads)),
-        };
+        let cpu = open_cpu(&settings);
         let choices = settings.device.adapters();
         let gpus: Vec<Gpu> = match settings.device {
             _ if settings.mac_kernels && !choices.is_empty() => vec![Gpu::open_like_a_mac()?],
@@ -102,7 +112,10 @@ impl Compute {
 
     /// The same device, on which state has this type.
     pub fn storing(&self, kv_type: KvType) -> Self {
-        Self { settings: Settings { kv_type: Some(kv_type), ..self.settings.clone() }, ..self.clone() }
+        let settings = Settings { kv_type: Some(kv_type), ..self.settings.clone() };
+        let is_same_cpu = wants_f32(&settings) == wants_f32(&self.settings);
+        let cpu = if is_same_cpu { self.cpu.clone() } else { open_cpu(&settings) };
+        Self { settings, cpu, ..self.clone() }
     }
 
     /// The same device, on which a sequence has at most this many tokens.

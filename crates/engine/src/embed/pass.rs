@@ -45,7 +45,7 @@ pub(crate) struct PassSize {
 
 impl PassSize {
     pub fn new(device: &dyn Device, model: &Model, compute: &Compute, taps: &[Tap]) -> Result<Self, Error> {
-        let graph = model.graph().with_taps(taps).allowing_int16();
+        let graph = model.graph().with_taps(taps);
         let context = compute.settings.context.unwrap_or(USUAL_CONTEXT).min(model.trained_context());
         // State that lasts one step gains nothing from 8 bits.
         let asked = compute.settings.kv_type.filter(|&kv_type| kv_type != KvType::Q8);

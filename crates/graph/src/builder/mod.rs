@@ -93,7 +93,6 @@ impl Builder {
             recurrent_states: self.recurrent_states.into_inner(),
             taps: self.taps.into_inner(),
             output,
-            allows_int16: false,
         }
     }
 

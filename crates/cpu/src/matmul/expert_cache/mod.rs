@@ -31,6 +31,7 @@ pub struct ExpertCache {
     pools: Vec<ExpertPool>,
     /// For each weight's identity, its bank and its place among that bank's weights.
     places: HashMap<u64, (usize, usize)>,
+    allows_int16: bool,
     /// Made by the first step.
     held: Mutex<Option<Held>>,
 }
@@ -60,17 +61,21 @@ pub struct Fetched<'a> {
     chosen: usize,
 }
 
-fn slot_bytes(bank: &ExpertBank) -> u64 {
-    bank.weights.iter().map(|weight| Panels::bytes(weight, weight.rows() / bank.experts, false) as u64).sum()
+fn slot_bytes(bank: &ExpertBank, allows_int16: bool) -> u64 {
+    bank.weights
+        .iter()
+        .map(|weight| Panels::bytes(weight, weight.rows() / bank.experts, allows_int16) as u64)
+        .sum()
 }
 
 impl ExpertCache {
     /// With `spare` bytes more than the least that a graph's banks need.
-    pub fn new(graph: &Graph, spare: u64) -> Self {
+    pub fn new(graph: &Graph, spare: u64, allows_int16: bool) -> Self {
         let banks = graph.expert_banks();
-        let pools = ExpertPool::dividing(&banks, spare, slot_bytes, |_| usize::MAX);
+        let pools =
+            ExpertPool::dividing(&banks, spare, |bank| slot_bytes(bank, allows_int16), |_| usize::MAX);
         let places = ExpertPool::places(&pools, &banks);
-        Self { banks, pools, places, held: Mutex::default() }
+        Self { banks, pools, places, allows_int16, held: Mutex::default() }
     }
 
     /// The bank of a cached weight, and its place among that bank's weights.
@@ -79,7 +84,7 @@ impl ExpertCache {
     }
 
     pub fn size(&self) -> ExpertCacheSize {
-        let size = ExpertPool::size(&self.pools, &self.banks, slot_bytes);
+        let size = ExpertPool::size(&self.pools, &self.banks, |bank| slot_bytes(bank, self.allows_int16));
         let on_its_way = (READ_AHEAD_BYTES as u64).min(size.whole_bytes / 32);
         ExpertCacheSize { bytes: size.bytes + on_its_way, ..size }
     }
@@ -91,7 +96,7 @@ impl ExpertCache {
     fn empty(&self, threads: usize) -> Result<Held, Error> {
         let pool = |pool: &ExpertPool| {
             let bank = &self.banks[pool.banks[0]];
-            let panels = |weight| Panels::empty(weight, bank.experts, pool.slots);
+            let panels = |weight| Panels::empty(weight, bank.experts, pool.slots, self.allows_int16);
             Ok((Slots::new(pool.slots), bank.weights.iter().map(panels).collect::<Result<_, Error>>()?))
         };
         Ok(Held {
@@ -159,7 +164,8 @@ impl ExpertCache {
             return;
         };
         let misses = self.missing(held, bank + 1, 0..next.experts);
-        for expert in misses.into_iter().take(READ_AHEAD_BYTES / slot_bytes(next) as usize) {
+        for expert in misses.into_iter().take(READ_AHEAD_BYTES / slot_bytes(next, self.allows_int16) as usize)
+        {
             for weight in &next.weights {
                 let rows = weight.rows() / next.experts;
                 weight.read_ahead(expert * rows..(expert + 1) * rows);
