@@ -16,6 +16,7 @@ from pathlib import Path
 
 from clients.http_client import arrivals, post
 from clients.server_process import first_gpu, serving
+from speed.cells import print_cell
 from speed.shapes import Json, ids, servable, words
 
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.9}
@@ -150,7 +151,7 @@ def main() -> None:
         table.embeddings()
         table.agent()
     for (name, bar), rounds in table.cells.items():
-        print(json.dumps({"name": name, "bar": bar, "rounds": rounds}))
+        print_cell(name, bar, rounds)
 
 
 if __name__ == "__main__":

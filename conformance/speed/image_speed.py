@@ -5,7 +5,6 @@ Each tower has random weights and stands before a tiny text model, so a request'
 
 import argparse
 import io
-import statistics
 import subprocess
 import tempfile
 import time
@@ -19,6 +18,7 @@ from checkpoints.families.gemma4 import gemma4_vision
 from checkpoints.families.qwen35 import qwen35_vl
 from clients.image_client import ask_about
 from clients.server_process import first_gpu, serving
+from speed.cells import print_cell
 
 LARGE = {"hidden_size": 1152, "intermediate_size": 4304}
 GEMMA_POSITIONS = {"position_embedding_size": 10240}
@@ -86,12 +86,8 @@ def measure(args: argparse.Namespace, name: str, model: Path) -> None:
     # The templates may differ by a line break.
     if abs(our_tokens - their_tokens) > 2:
         raise SystemExit(f"{name}: the prompts have {our_tokens} and {their_tokens} tokens")
-    ratios = [their[0] / our[0] for our, their in rounds]
-    our_time, their_time = (statistics.median(took for took, _ in side) for side in zip(*rounds, strict=True))
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    print(
-        f"{name}: {our_time:.3f} and {their_time:.3f} seconds an image, {statistics.median(ratios):.2f}× ({spread})"
-    )
+    rates = [[1 / took for took, _ in sides] for sides in rounds]
+    print_cell(f"images a second, {name}, against llama-server", 1.0, rates)
 
 
 def main() -> None:

@@ -14,24 +14,17 @@ from typing import Any
 
 from clients.http_client import arrivals, post
 from clients.server_process import serving
+from speed.cells import print_cell
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 CLIENTS, PROMPT_TOKENS, OUTPUT_TOKENS = 8, 64, 96
 LONG_PROMPT = 4000
 
 
-def report(name: str, pairs: list[tuple[float, float]]) -> None:
-    ratios = [ours / theirs for ours, theirs in pairs]
-    ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))
-    print(
-        f"{name}: {ours:.1f} and {theirs:.1f} tokens a second, {statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
-    )
-
-
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        self.ours = [args.hf2q, "serve", args.model, "--device", "cpu"]
+        self.ours = [args.hf2q, "serve", args.model, "--device", "cpu", "--threads", args.threads]
 
     def load_test(self, url: str) -> float:
         with tempfile.TemporaryDirectory() as folder:
@@ -71,9 +64,9 @@ class Bench:
         for _ in range(self.args.rounds):
             with serving(*self.ours) as url:
                 ours = self.load_test(url)
-            with serving(*peer, "-t", len(os.sched_getaffinity(0))) as url:
+            with serving(*peer, "-t", self.args.threads) as url:
                 pairs.append((ours, self.load_test(url)))
-        report(f"{CLIENTS} clients, hf2q and llama-server", pairs)
+        print_cell(f"{CLIENTS} clients at once, against llama-server", 1.0, pairs)
 
     def long_text(self, url: str) -> str:
         text = (self.args.peers / "llama.cpp/docs/build.md").read_text()
@@ -145,8 +138,9 @@ class Bench:
                 times = [at for at, _ in arrivals(url, CHAT, body | own)][1:]
                 return 63 / (times[-1] - times[0])
 
-            report(
-                "with a schema and without",
+            print_cell(
+                "with a schema, against none",
+                0.9,
                 [
                     (speed({"json_schema": schema}), speed({"ignore_eos": True}))
                     for _ in range(3 * self.args.rounds)
@@ -159,6 +153,7 @@ def main() -> None:
     for name in ("hf2q", "model", "checkpoint", "peers"):
         parser.add_argument(name, type=Path)
     parser.add_argument("rounds", type=int)
+    parser.add_argument("threads", type=int)
     parser.add_argument("measures", nargs="+", choices=["throughput", "pause", "restart", "grammar"])
     args = parser.parse_args()
     for measure in args.measures:

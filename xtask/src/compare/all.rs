@@ -1,12 +1,14 @@
 //! The table of the work that users bring to a CPU, each job beside the fastest peer.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use clap::ValueEnum;
 
 use super::cells::{self, Cell};
+use super::convert::{self, JobChoice, JobRow};
 use super::trial::{Figures, IkBench, Lengths, Round, Trial, Work};
-use super::{Contest, spread};
+use super::{Contest, images, serve, spread};
 use crate::Result;
 use crate::peers::LARGE_MODEL;
 
@@ -37,8 +39,20 @@ enum Job {
     Depth,
     /// Prefill and decode of Qwen3-30B-A3B's shape
     Mixture,
+    /// Eight clients of the server at once
+    Clients,
+    /// all-MiniLM-L6-v2 through /v1/embeddings
+    Embeddings,
+    /// ms-marco-MiniLM-L6-v2 through /v1/rerank
+    Reranking,
+    /// A request with an image, for the tower of Gemma 4's E series
+    Image,
+    /// Rendering and tokenizing a long agent request, and its wait on each chat API once it is cached
+    Agent,
     /// From the command's start to its first token
     StartUp,
+    /// One layer to each family of presets, to MLX and from each kind of source, on every core
+    Conversion,
 }
 
 /// Time every job on the CPU beside the fastest peer, and name the worst. Run it on a quiet machine
@@ -51,7 +65,7 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', default_values = TYPES)]
     quant: Vec<String>,
 
-    /// The layers of each shape. SmolLM2-1.7B has 24
+    /// The layers of the dense shape and of the mixture. SmolLM2-1.7B has 24
     #[arg(long, value_name = "N", default_value_t = 4)]
     layers: usize,
 
@@ -70,6 +84,18 @@ pub struct Args {
     /// Timed runs of each prefill and decode in a round
     #[arg(short, default_value_t = 1)]
     repeats: usize,
+
+    /// Sentences to embed. A quarter as many passages are embedded, and reranked
+    #[arg(long, value_name = "N", default_value_t = 512)]
+    inputs: usize,
+
+    /// Tokens in the agent's request
+    #[arg(long, value_name = "N", default_value_t = 100_000)]
+    agent_tokens: usize,
+
+    /// Only the conversions with this in their names; repeat it for more
+    #[arg(long, value_name = "TEXT")]
+    conversion: Vec<String>,
 
     /// Threads for every engine [default: every core]
     #[arg(long, short)]
@@ -121,6 +147,8 @@ impl Table<'_> {
     fn measure(&self, job: Job) -> Result<Vec<Cell>> {
         let Args { prompt, decode, depth, repeats, .. } = *self.args;
         let lengths = Lengths { prompt, decode, depth: 0, repeats };
+        let Contest { peers, rounds, .. } = &self.args.contest;
+        let Trial { binary, threads, .. } = self.trial;
         match job {
             Job::Types => self.types(lengths),
             Job::Depth => self.types(Lengths { prompt: prompt.min(DEEP_PROMPT), depth, ..lengths }),
@@ -129,8 +157,38 @@ impl Table<'_> {
                 self.write(&configs.join(format!("{MIXTURE}.json")), USUAL_PRESET)?;
                 self.bench(&format!("{MIXTURE} {USUAL_PRESET}"), lengths, LEVEL)
             }
+            Job::Clients => {
+                self.write_dense(USUAL_PRESET)?;
+                cells::of_script(
+                    serve::script(peers, binary, &self.model, *rounds, threads)?.arg("throughput"),
+                )
+            }
+            Job::Embeddings => cells::of_script(self.script("encoder", self.args.inputs)?.arg("embeddings")),
+            Job::Reranking => cells::of_script(self.script("encoder", self.args.inputs)?.arg("reranking")),
+            Job::Image => cells::of_script(images::script(peers, binary, *rounds, threads)?.arg("gemma4-e")),
+            Job::Agent => cells::of_script(&mut self.script("prompt", self.args.agent_tokens)?),
             Job::StartUp => self.start_up(),
+            Job::Conversion => self.conversion(),
         }
+    }
+
+    fn script(&self, name: &str, size: usize) -> Result<Command> {
+        let Contest { peers, rounds, .. } = &self.args.contest;
+        peers.install(&["python"])?;
+        let mut script = peers.python(format!("speed/{name}_speed.py"));
+        script.arg(self.trial.binary).arg(peers.folder());
+        script.args([rounds.to_string(), self.trial.threads.to_string(), size.to_string()]);
+        Ok(script)
+    }
+
+    fn conversion(&self) -> Result<Vec<Cell>> {
+        let Contest { peers, rounds, .. } = &self.args.contest;
+        peers.install(&["python"])?;
+        let choice = JobChoice { layers: 1, names: self.args.conversion.clone(), cpu_time: false };
+        let show = |row: &JobRow| conversion_cell(row).print("millions of weights a second");
+        let rows =
+            convert::jobs(peers, self.trial.binary, &peers.checkpoint(LARGE_MODEL), &choice, *rounds, show)?;
+        Ok(rows.iter().map(conversion_cell).collect())
     }
 
     fn write(&self, shape: &Path, preset: &str) -> Result<()> {
@@ -175,6 +233,15 @@ impl Table<'_> {
         cell.print("");
         Ok(vec![cell])
     }
+}
+
+fn conversion_cell(JobRow { name, peer, rounds }: &JobRow) -> Cell {
+    let bar = match name.strip_prefix("convert bf16 to ") {
+        Some(USUAL_PRESET) => 15.0,
+        Some(_) if peer == "llama.cpp" => 5.0,
+        _ => 1.0,
+    };
+    Cell { name: format!("{name}, against {peer}"), rounds: rounds.clone(), bar }
 }
 
 /// `None` if the test was left out.

@@ -57,17 +57,21 @@ pub fn script(module: &str) -> Command {
     script
 }
 
-/// Runs a script that prints a line of JSON for each cell, and prints the cells.
+/// Runs a script that prints a line of JSON for each cell, and prints the cells. Other lines pass through.
 pub fn of_script(script: &mut Command) -> Result<Vec<Cell>> {
     let mut cells = Vec::new();
     for line in script.stderr(Stdio::inherit()).text()?.lines() {
+        if !line.starts_with('{') {
+            println!("{line}");
+            continue;
+        }
         let found: Value = serde_json::from_str(line)?;
         let cell = Cell {
             name: found["name"].as_str().ok_or("a cell has no name")?.to_owned(),
             rounds: serde_json::from_value(found["rounds"].clone())?,
             bar: number(&found, "/bar")?,
         };
-        cell.print("");
+        cell.print(found["note"].as_str().unwrap_or_default());
         cells.push(cell);
     }
     Ok(cells)

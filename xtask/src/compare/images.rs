@@ -1,10 +1,11 @@
 //! Measures the image towers beside those of `llama-server`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use super::Contest;
+use super::{Contest, cells};
 use crate::Result;
-use crate::process::Run;
+use crate::peers::Peers;
 
 const TOWERS: [&str; 3] = ["qwen35", "gemma4-e", "gemma4"];
 
@@ -24,13 +25,19 @@ pub struct Args {
 }
 
 pub fn run(Args { only, gpu_server, contest }: &Args) -> Result<()> {
-    let peers = &contest.peers;
-    peers.install(&["python", "llama", "models", "load"])?;
-    let mut measure = peers.python("speed/image_speed.py");
-    measure.env("PYTHONUNBUFFERED", "1").args([contest.binary()?, peers.folder()]);
+    let threads = std::thread::available_parallelism()?.get();
+    let mut measure = script(&contest.peers, &contest.binary()?, contest.rounds, threads)?;
     if let Some(server) = gpu_server {
         measure.arg("--gpu-server").arg(server);
     }
-    let threads = std::thread::available_parallelism()?;
-    measure.args([contest.rounds.to_string(), threads.to_string()]).args(only).shown()
+    cells::print_head();
+    cells::of_script(measure.args(only)).map(drop)
+}
+
+/// It takes the towers' names next.
+pub(super) fn script(peers: &Peers, binary: &Path, rounds: u32, threads: usize) -> Result<Command> {
+    peers.install(&["python", "llama", "models", "load"])?;
+    let mut script = peers.python("speed/image_speed.py");
+    script.arg(binary).arg(peers.folder()).args([rounds.to_string(), threads.to_string()]);
+    Ok(script)
 }
