@@ -75,7 +75,6 @@ macro_rules! pin {
     };
 }
 
-pin!(pin_256, "avx2", __m256i, ymm_reg);
 pin!(pin_512, "avx512f", __m512i, zmm_reg);
 
 /// Pins both halves at once. Zen 3 spreads two multiplies and then two additions over its units a tenth better
@@ -107,29 +106,6 @@ macro_rules! dpwssd {
 
 dpwssd!(dpwssd_256, "avxvnni", __m256i, ymm_reg, "{{vex}} vpdpwssd {0}, {1}, {2}");
 dpwssd!(dpwssd_512, "avx512vnni", __m512i, zmm_reg, "vpdpwssd {0}, {1}, {2}");
-
-/// Both multiplies come before both sums, which Zen spreads better over its pipes than the compiler's order.
-#[inline]
-#[target_feature(enable = "avx2")]
-fn add_products([mut low, mut high]: [__m256i; 2], pairs: [__m256i; 2], inputs: __m256i) -> [__m256i; 2] {
-    // SAFETY: it touches only these registers, and the feature includes it.
-    unsafe {
-        asm!(
-            "vpmaddwd {product}, {low_pairs}, {inputs}",
-            "vpmaddwd {inputs}, {high_pairs}, {inputs}",
-            "vpaddd {low}, {low}, {product}",
-            "vpaddd {high}, {high}, {inputs}",
-            product = out(ymm_reg) _,
-            inputs = inout(ymm_reg) inputs => _,
-            low_pairs = in(ymm_reg) pairs[0],
-            high_pairs = in(ymm_reg) pairs[1],
-            low = inout(ymm_reg) low,
-            high = inout(ymm_reg) high,
-            options(nomem, nostack, preserves_flags),
-        )
-    };
-    [low, high]
-}
 
 /// Moves each number's bits to an f16's places. A NaN, whose bits are all set, carries into the exponent.
 #[inline]
@@ -279,10 +255,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 let products = together(both!(a, b => _mm256_madd_epi16(a, b)));
                 together(both!(sum, products => _mm256_add_epi32(sum, products)))
             }
-        }
-        dot_pair(sum: Self::Int, pairs: Self::Int, word: u32) -> Self::Int {
-            let inputs = Self(()).int_splat(word);
-            if VNNI { Self(()).dot2(sum, pairs, inputs) } else { add_products(sum, pairs, inputs[0]) }
         }
         multiplier(lanes: Self::Int, byte: usize) -> Self::Int {
             if VNNI {
