@@ -78,6 +78,10 @@ impl Cpu {
         Self { allows_int16: true, panels: Arc::default(), experts: None, ..self }
     }
 
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
     /// Measures the bytes a second that these threads can read from memory of this size.
     pub fn read_bandwidth(&self, bytes: usize) -> Result<f64, Error> {
         limits::bandwidth(self.machine(), bytes)

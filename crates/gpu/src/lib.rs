@@ -7,6 +7,7 @@
 //! Invariant: in a step of up to 16 rows, a row has the same bits as in a step of one.
 
 mod device;
+mod host_check;
 mod kernels;
 mod opening;
 mod plan;
@@ -61,16 +62,34 @@ pub struct Gpu {
     /// `None` if plans are made without any check.
     model_checks: Option<Arc<ModelChecks>>,
     experts: Arc<ExpertCache>,
+    host_threads: usize,
 }
 
 impl Gpu {
+    /// The same device, on which so many threads compute a share of an expert cache's misses.
+    pub fn with_host_threads(self, host_threads: usize) -> Self {
+        Self { host_threads, ..self }
+    }
+
     /// Whether it is a real GPU that has no memory but the CPU's.
     pub fn has_unified_memory(&self) -> bool {
         self.context.device.adapter_info().device_type == wgpu::DeviceType::IntegratedGpu
     }
 
-    /// With the fastest kernels that compute this graph rightly.
     fn plan_with_pool(
+        &self,
+        graph: &Graph,
+        state: &Arc<dyn State>,
+        limits: PlanLimits,
+        pool: &BufferPool,
+    ) -> Result<Box<dyn Plan>, hf2q_graph::Error> {
+        let plan = self.checked_plan(graph, state, limits, pool)?;
+        self.experts.helpers.get_or_init(|| host_check::start_helpers(self));
+        Ok(plan)
+    }
+
+    /// With the fastest kernels that compute this graph rightly.
+    fn checked_plan(
         &self,
         graph: &Graph,
         state: &Arc<dyn State>,
@@ -126,7 +145,7 @@ impl Device for Gpu {
 
     /// An expert cache fills whatever it is given, so the driver's own memory must come out of a ceiling.
     fn memory_within(&self, ceiling: u64) -> u64 {
-        const DRIVER_BYTES: u64 = 512 << 20;
+        const DRIVER_BYTES: u64 = 576 << 20;
         let fills_a_card = self.expert_cache().is_some() && !self.uses_host_memory();
         ceiling.saturating_sub(if fills_a_card { DRIVER_BYTES } else { 0 })
     }

@@ -165,6 +165,7 @@ impl Gpu {
             abilities,
             model_checks: None,
             experts: Arc::default(),
+            host_threads: 0,
         })
     }
 
@@ -177,6 +178,7 @@ impl Gpu {
             abilities,
             model_checks: None,
             experts: Arc::default(),
+            host_threads: 0,
         }
     }
 

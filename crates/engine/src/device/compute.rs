@@ -27,14 +27,22 @@ pub struct Compute {
 
 struct OpenGpu {
     choice: AdapterChoice,
+    /// Those that the settings give the CPU.
+    threads: usize,
     device: Arc<dyn Device>,
 }
 
 impl OpenGpu {
+    fn new(choice: AdapterChoice, gpu: Gpu, threads: usize) -> Self {
+        // One thread drives the card. A software renderer needs the others itself.
+        let helpers = if gpu.is_software() { 0 } else { threads - 1 };
+        Self { choice, threads, device: Arc::new(gpu.with_host_threads(helpers)) }
+    }
+
     /// Opens it again if it was lost.
     fn live(&mut self) -> Result<Arc<dyn Device>, Error> {
         if self.device.is_lost() {
-            self.device = Arc::new(Gpu::open(self.choice)?);
+            *self = Self::new(self.choice, Gpu::open(self.choice)?, self.threads);
         }
         Ok(self.device.clone())
     }
@@ -62,11 +70,11 @@ fn gpu_in_place_of(cpu: &dyn Device) -> Option<Gpu> {
 }
 
 /// Nobody asked for them, so one that does not work is passed over.
-fn open_other_cards() -> Vec<OpenGpu> {
+fn open_other_cards(threads: usize) -> Vec<OpenGpu> {
     let open = |choice| {
         let opened =
             Gpu::open(choice).inspect_err(|error| tracing::warn!("a card is left out, since {error}"));
-        Some(OpenGpu { choice, device: Arc::new(opened.ok()?) })
+        Some(OpenGpu::new(choice, opened.ok()?, threads))
     };
     AdapterChoice::other_cards().into_iter().filter_map(open).collect()
 }
@@ -87,6 +95,7 @@ fn open_cpu(settings: &Settings) -> Arc<dyn Device> {
 impl Compute {
     pub fn open(settings: Settings) -> Result<Self, Error> {
         let cpu = open_cpu(&settings);
+        let threads = Cpu::new(settings.isa, settings.threads).threads();
         let choices = settings.device.adapters();
         let gpus: Vec<Gpu> = match settings.device {
             _ if settings.mac_kernels && !choices.is_empty() => vec![Gpu::open_like_a_mac()?],
@@ -94,8 +103,7 @@ impl Compute {
             _ => choices.iter().map(|&choice| Gpu::open(choice)).collect::<Result<_, _>>()?,
         };
         let is_unified = gpus.first().is_some_and(Gpu::has_unified_memory);
-        let gpus =
-            gpus.into_iter().zip(choices).map(|(gpu, choice)| OpenGpu { choice, device: Arc::new(gpu) });
+        let gpus = gpus.into_iter().zip(choices).map(|(gpu, choice)| OpenGpu::new(choice, gpu, threads));
         Ok(Self {
             settings,
             cpu,
@@ -152,7 +160,8 @@ impl Compute {
                 !matches!(self.settings.device, DeviceKind::Gpus(_)) && self.settings.memory.is_none();
             if may_add && !best.uses_host_memory() && arranger.is_too_small(&**best) {
                 let mut others = self.other_cards.lock().unwrap_or_else(PoisonError::into_inner);
-                for other in others.get_or_insert_with(open_other_cards) {
+                let threads = self.gpus()[0].threads;
+                for other in others.get_or_insert_with(|| open_other_cards(threads)) {
                     gpus.push(other.live()?);
                 }
             }

@@ -72,6 +72,8 @@ pub struct Abilities {
     pub compiles_ahead: bool,
     /// Whether a profile may read the device's clock.
     pub timestamps: bool,
+    /// Whether a kernel can see what the host writes while it runs.
+    pub volatile: bool,
     pub binding_bytes: u64,
     pub first_state_bytes: u64,
 }
@@ -102,6 +104,7 @@ impl Abilities {
             unwaited_rows: if is_large { UNWAITED_ROWS } else { usize::MAX },
             packed_tiles: options.packed_tiles && info.backend != Backend::Metal,
             timestamps: adapter.features().contains(Features::TIMESTAMP_QUERY),
+            volatile: adapter.features().contains(Features::MEMORY_DECORATION_VOLATILE),
             compiles_ahead: info.device_type != DeviceType::Cpu,
             unroll: info.device_type != DeviceType::Cpu,
             first_state_bytes: options.first_state_bytes,
@@ -136,6 +139,7 @@ impl Abilities {
             unroll: matrix.is_some(),
             compiles_ahead: true,
             timestamps: false,
+            volatile: false,
             binding_bytes: 128 << 20,
             first_state_bytes: 128 << 20,
         }

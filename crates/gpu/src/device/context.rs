@@ -8,7 +8,7 @@ use hf2q_graph::{Error, PackedWeights};
 use wgpu::{Buffer, BufferUsages, BufferView, ErrorFilter, Features, PollType};
 
 use super::adapter::{self, Abilities, MATRIX_FEATURES};
-use super::native;
+use super::native::{self, Pinned, Side};
 use super::pace::Pace;
 use super::queue::{CheckedQueue, LOST_WORK};
 use super::residency::{KeepAlive, ResidencySet};
@@ -46,7 +46,7 @@ impl Context {
         files: Option<AdapterFiles>,
     ) -> Result<Self, crate::Error> {
         let welcome =
-            Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE | Features::MAPPABLE_PRIMARY_BUFFERS;
+            Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE | Features::MEMORY_DECORATION_VOLATILE;
         let welcome = adapter.features() & welcome;
         let matrices = if abilities.matrix.is_some() { MATRIX_FEATURES } else { Features::empty() };
         let descriptor = wgpu::DeviceDescriptor {
@@ -123,9 +123,10 @@ impl Context {
         self.buffer(what, bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC)
     }
 
-    /// A buffer in the host's memory that kernels can read. wgpu puts one there if the host could read it too.
-    pub fn pinned(&self, what: &str, bytes: u64) -> Result<Buffer, Error> {
-        self.buffer(what, bytes, BufferUsages::STORAGE | BufferUsages::MAP_READ)
+    /// Memory that both the host and kernels can use. It starts with any contents.
+    pub fn pinned(&self, what: &str, bytes: u64, side: Side) -> Result<Pinned, Error> {
+        let lack = || Error::OutOfMemory { what: what.to_owned(), bytes };
+        self.checked(what, bytes, || native::pin(&self.device, bytes.max(16), side).ok_or_else(lack))
     }
 
     /// Refuses a size that no kernel can bind.

@@ -101,6 +101,15 @@ impl<'a> KernelBuilder<'a> {
         self.bind(format!("out_{}", self.bindings.len()), resource, element, true)
     }
 
+    /// For memory that the host reads or writes while the kernel runs.
+    pub fn share_with_host(&mut self, resource: Resource, element: &str) -> String {
+        let name = self.write(resource, element);
+        if let Some(declaration) = self.declarations.last_mut() {
+            *declaration = context! { is_volatile => true, ..declaration.clone() };
+        }
+        name
+    }
+
     /// The name to give to `load_cache` in `common.wgsl`.
     pub fn read_cache(&mut self, cache: KvCacheId, side: KvSide, element: &str) -> String {
         self.bind_cache(cache, side, element, false)

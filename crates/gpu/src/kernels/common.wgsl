@@ -14,7 +14,7 @@ const PACK = {{ 4 if packed_tiles else 1 }}u;
 #endif
 
 #for binding in bindings
-@group(0) @binding({{ (first_binding or 0) + loop.index0 }}) var<storage, {{ binding.access }}> {{ binding.name }}: array<{{ binding.element }}>;
+@group(0) @binding({{ (first_binding or 0) + loop.index0 }}) {{ "@volatile " if binding.is_volatile else "" }}var<storage, {{ binding.access }}> {{ binding.name }}: array<{{ binding.element }}>;
 #endfor
 
 // Keys or values that are too large for one buffer are in pieces of `length` elements.

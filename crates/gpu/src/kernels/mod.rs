@@ -108,15 +108,18 @@ pub struct KernelSetting<'a> {
 impl KernelSetting<'_> {
     pub fn kernels_of(self, fusion: &Fusion) -> Result<Vec<GpuKernel>, Error> {
         let mut kernels = Vec::new();
+        let shared_banks = &experts::misses::shared_banks(self, &fusion.tasks);
         for task in &fusion.tasks {
-            FusedGraph { setting: self, inlined: &fusion.inlined }.add_kernels(task, &mut kernels)?;
+            FusedGraph { setting: self, inlined: &fusion.inlined, shared_banks }
+                .add_kernels(task, &mut kernels)?;
         }
         Ok(pairs::join(kernels))
     }
 
     /// The rounds of `draw.wgsl`, over the graph's output.
     pub fn sampling_kernels(self) -> [GpuKernel; 4] {
-        sampling::draw(FusedGraph { setting: self, inlined: &vec![false; self.graph.nodes().len()] })
+        let inlined = &vec![false; self.graph.nodes().len()];
+        sampling::draw(FusedGraph { setting: self, inlined, shared_banks: &[] })
     }
 
     /// Where the last of them leaves each row's token.
@@ -138,6 +141,8 @@ impl KernelSetting<'_> {
 struct FusedGraph<'a> {
     setting: KernelSetting<'a>,
     inlined: &'a [bool],
+    /// For each bank of the expert cache, whether its matmuls share their misses with the host.
+    shared_banks: &'a [bool],
 }
 
 impl<'a> FusedGraph<'a> {

@@ -61,6 +61,7 @@ const INCLUDES: &[(&str, &str)] = &files![
     "../weights/weights.wgsl",
     "attention/entries.wgsl",
     "attention/spans.wgsl",
+    "experts/misses.wgsl",
     "experts/picks.wgsl",
     "matmul/halves.wgsl",
     "matmul/lines.wgsl",

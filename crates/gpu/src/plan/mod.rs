@@ -38,6 +38,7 @@ use crate::kernels::sampling::draws::DrawTable;
 use crate::kernels::step::{StepLayout, StepShape};
 use crate::kernels::task::{MEDIUM_ROWS, Mode};
 use crate::weights::expert_cache::ExpertCache;
+use crate::weights::expert_cache::host::Helping;
 
 /// For this many steps after one is read, taps come back with the output, and so cost no wait of their own.
 const TAP_STEPS: usize = 8;
@@ -116,6 +117,8 @@ pub struct GpuPlan {
     started: Option<Instant>,
     /// Whether the last step was left running.
     is_unwaited: bool,
+    /// Held while a step that the host helps with runs.
+    helping: Option<Helping>,
     upload: Upload,
     draw_table: DrawTable,
     readback: Readback,
@@ -163,6 +166,7 @@ impl GpuPlan {
             ahead: Vec::new(),
             started: None,
             is_unwaited: false,
+            helping: None,
             upload: Upload::new(context, 4 * (limits.rows * widest_input) as u64),
             draw_table: DrawTable::default(),
             readback: Readback::default(),
@@ -233,6 +237,9 @@ impl GpuPlan {
             self.ahead.clear();
         }
         self.follow(context, state);
+        if self.programs[self.program].shares_misses {
+            self.helping = self.source.experts.ask_for_help(context)?;
+        }
         let words = bytemuck::cast_slice(&self.words);
         self.upload
             .write(context, &self.memory.step, self.words.len(), |mut bytes| bytes.copy_from_slice(words));
@@ -345,6 +352,7 @@ impl GpuPlan {
         let state = self.state.clone();
         let result =
             context.checked("a step", self.memory.step.size(), || work(self, &context, &mut state.lock()));
+        self.helping = None;
         if result.is_err() {
             self.started = None;
             self.ahead.clear();

@@ -16,6 +16,7 @@ use crate::kernels::launch::Slice;
 use crate::kernels::step::StepShape;
 use crate::kernels::task::Mode;
 use crate::kernels::{GpuKernel, KernelSetting, Resource};
+use crate::weights::expert_cache::CacheBuffer;
 
 /// The first submission is short, so that the GPU starts early. Each next one is four times longer.
 const FIRST_DISPATCHES: usize = 12;
@@ -59,6 +60,8 @@ impl ProgramOutline {
 pub struct GpuProgram {
     pub mode: Mode,
     pub values: ValueBuffers,
+    /// Whether its kernels may ask the host for sums.
+    pub shares_misses: bool,
     dispatches: Vec<Dispatch>,
     /// That of the state's buffers which they have bound.
     state_generation: u64,
@@ -72,8 +75,11 @@ impl GpuProgram {
     pub fn new(outline: &ProgramOutline, memory: &mut Memory, state: &StateBuffers) -> Result<Self, Error> {
         let values = memory.values(&outline.homes)?;
         let dispatches = outline.kernels.iter().map(|kernel| Dispatch::new(kernel, memory, &values, state));
+        let mut bindings = outline.kernels.iter().flat_map(|kernel| &kernel.bindings);
         Ok(Self {
             mode: outline.mode,
+            shares_misses: bindings
+                .any(|binding| matches!(binding.resource, Resource::Experts(CacheBuffer::Requests))),
             dispatches: dispatches.collect::<Result<_, _>>()?,
             values,
             state_generation: state.generation(),

@@ -17,6 +17,8 @@ use crate::device::{native, readback};
 pub const SPAN: usize = 256;
 pub const TILE_ROWS: usize = 16;
 pub const WORD: usize = 16;
+/// The most spans that a narrow matmul takes side by side.
+pub const TURN_SPANS: usize = 16;
 /// Every kernel's tile divides this, so that no workgroup straddles two pieces.
 const PIECE_STEP: usize = 256;
 /// How much is in the host's memory at a time.
@@ -24,6 +26,11 @@ const UPLOAD_BYTES: usize = 16 << 20;
 
 pub fn packed_bytes(weight: &Weight, rows: usize) -> usize {
     rows.div_ceil(TILE_ROWS) * weight.columns().div_ceil(SPAN) * TILE_ROWS * weight.ty().row_bytes(SPAN)
+}
+
+/// The spans that it does take side by side, which decides the order of its sums. Turns have equal shares of a row.
+pub fn fours_of(spans: usize) -> usize {
+    spans.div_ceil(spans.div_ceil(TURN_SPANS))
 }
 
 /// The rows of as many whole tiles as fit in `bytes`, and of at least one.

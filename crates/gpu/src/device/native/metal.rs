@@ -10,7 +10,7 @@ use objc2_metal::{MTLDevice, MTLGPUFamily, MTLResidencySet, MTLResidencySetDescr
 use wgpu::hal::api::Metal;
 use wgpu::{Adapter, Buffer, Device, DeviceDescriptor, DeviceType, Queue};
 
-use super::Pages;
+use super::{Pages, Pinned, Side};
 use crate::device::residency::ResidencySet;
 
 /// Asks Apple's driver not to end a kernel merely because the display is waiting. It reads this when it is loaded.
@@ -32,6 +32,10 @@ pub fn heap(adapter: &Adapter) -> Option<u64> {
 
 /// Apple's GPUs have no memory but the host's.
 pub fn host_heap(_: &Adapter) -> Option<u64> {
+    None
+}
+
+pub fn pin(_: &Device, _bytes: u64, _: Side) -> Option<Pinned> {
     None
 }
 

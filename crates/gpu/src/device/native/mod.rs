@@ -9,10 +9,12 @@ mod system;
 
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use hf2q_graph::Weight;
 
-pub use system::{budget, can_wrap, heap, host_heap, open, prepare, residency_set, wrap};
+pub use system::{budget, can_wrap, heap, host_heap, open, pin, prepare, residency_set, wrap};
 
 pub fn page_bytes() -> usize {
     #[cfg(unix)]
@@ -46,5 +48,46 @@ impl Pages {
     fn descriptor(&self) -> wgpu::BufferDescriptor<'static> {
         let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC;
         wgpu::BufferDescriptor { label: None, size: self.bytes as u64, usage, mapped_at_creation: false }
+    }
+}
+
+/// Whose memory a [`Pinned`] buffer is.
+#[derive(Clone, Copy)]
+pub enum Side {
+    Host,
+    /// The host writes this quickly, and reads it very slowly.
+    Card,
+}
+
+/// Coherent memory that the host's threads can use while kernels do. It outlasts the loss of the device,
+/// which frees wgpu's own buffers at once.
+pub struct Pinned {
+    start: NonNull<u8>,
+    /// Dropped before the buffer, which keeps the device open.
+    _memory: Arc<dyn Send + Sync>,
+    buffer: wgpu::Buffer,
+}
+
+// SAFETY: the pointer is to plain memory that `self` keeps, and the host writes it only through atomics.
+unsafe impl Send for Pinned {}
+// SAFETY: as above.
+unsafe impl Sync for Pinned {}
+
+impl Pinned {
+    pub fn buffer(&self) -> &wgpu::Buffer {
+        &self.buffer
+    }
+
+    /// For memory that is no longer written.
+    pub fn bytes(&self, range: Range<usize>) -> &[u8] {
+        // SAFETY: so many bytes are mapped while `self` lives, and any bits are valid.
+        let all = unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.buffer.size() as usize) };
+        &all[range]
+    }
+
+    /// For memory that both sides write.
+    pub fn cells(&self) -> &[AtomicU64] {
+        // SAFETY: as above, and Vulkan aligns a mapping to at least 64 bytes.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr().cast(), self.buffer.size() as usize / 8) }
     }
 }

@@ -1,5 +1,6 @@
 //! Vulkan.
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ash::ext::{external_memory_host, memory_budget};
@@ -8,7 +9,7 @@ use wgpu::hal::api::Vulkan;
 use wgpu::hal::vulkan::CreateDeviceCallback;
 use wgpu::{Adapter, Buffer, Device, DeviceDescriptor, DeviceType, Queue};
 
-use super::{Pages, page_bytes};
+use super::{Pages, Pinned, Side, page_bytes};
 use crate::device::residency::ResidencySet;
 
 const HOST_MEMORY: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
@@ -38,9 +39,73 @@ pub fn heap(adapter: &Adapter) -> Option<u64> {
 /// The size of the memory that the host caches and the GPU can read.
 pub fn host_heap(adapter: &Adapter) -> Option<u64> {
     let properties = memory_properties(adapter)?;
-    let is_cached = |ty: &&vk::MemoryType| ty.property_flags.contains(vk::MemoryPropertyFlags::HOST_CACHED);
-    let ty = properties.memory_types_as_slice().iter().find(is_cached)?;
+    let ty = properties.memory_types[pinned_type(&properties, Side::Host, u32::MAX)?];
     Some(properties.memory_heaps[ty.heap_index as usize].size)
+}
+
+/// Among the types whose bits are set in `allowed`.
+fn pinned_type(properties: &vk::PhysicalDeviceMemoryProperties, side: Side, allowed: u32) -> Option<usize> {
+    let flags = vk::MemoryPropertyFlags::HOST_COHERENT
+        | match side {
+            Side::Host => vk::MemoryPropertyFlags::HOST_CACHED,
+            Side::Card => vk::MemoryPropertyFlags::DEVICE_LOCAL,
+        };
+    let types = properties.memory_types_as_slice();
+    (0..types.len()).find(|&nth| allowed >> nth & 1 == 1 && types[nth].property_flags.contains(flags))
+}
+
+/// A buffer that wgpu does not own, and its memory.
+struct Allocation {
+    device: ash::Device,
+    buffer: vk::Buffer,
+    memory: vk::DeviceMemory,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: wgpu holds it until no work uses it. Every holder lets go of it before the device is closed.
+        unsafe {
+            self.device.destroy_buffer(self.buffer, None);
+            self.device.free_memory(self.memory, None);
+        }
+    }
+}
+
+pub fn pin(device: &Device, bytes: u64, side: Side) -> Option<Pinned> {
+    use vk::BufferUsageFlags as Uses;
+    let info = vk::BufferCreateInfo::default()
+        .size(bytes)
+        .usage(Uses::STORAGE_BUFFER | Uses::TRANSFER_SRC | Uses::TRANSFER_DST);
+    let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
+    let descriptor = wgpu::BufferDescriptor { label: None, size: bytes, usage, mapped_at_creation: false };
+    // SAFETY: the handles are live while `device` is. The memory has the size and a type that the buffer needs, and
+    // the descriptor says what the buffer was made with.
+    unsafe {
+        let own = device.as_hal::<Vulkan>()?;
+        let raw = own.raw_device().clone();
+        let instance = own.shared_instance().raw_instance();
+        let properties = instance.get_physical_device_memory_properties(own.raw_physical_device());
+        drop(own);
+        let buffer = raw.create_buffer(&info, None).ok()?;
+        let mut held = Allocation { device: raw.clone(), buffer, memory: vk::DeviceMemory::null() };
+        let needs = raw.get_buffer_memory_requirements(buffer);
+        let ty = pinned_type(&properties, side, needs.memory_type_bits)?;
+        let info = vk::MemoryAllocateInfo::default().allocation_size(needs.size).memory_type_index(ty as u32);
+        held.memory = raw.allocate_memory(&info, None).ok()?;
+        raw.bind_buffer_memory(buffer, held.memory, 0).ok()?;
+        let start = raw.map_memory(held.memory, 0, vk::WHOLE_SIZE, vk::MemoryMapFlags::empty()).ok()?;
+        let start = NonNull::new(start.cast())?;
+
+        let held = Arc::new(held);
+        let kept = held.clone();
+        let wrapped =
+            wgpu::hal::vulkan::Buffer::from_raw_externally_owned(buffer, Box::new(move || drop(kept)));
+        Some(Pinned {
+            start,
+            _memory: held,
+            buffer: device.create_buffer_from_hal::<Vulkan>(wrapped, &descriptor),
+        })
+    }
 }
 
 fn own_heap(properties: &vk::PhysicalDeviceMemoryProperties) -> Option<usize> {

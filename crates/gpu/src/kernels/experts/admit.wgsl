@@ -4,6 +4,9 @@
 // An expert's uses are counted with a half-life. Its *merit* is the time until which that count stays above one, so
 // merits compare without being decayed. Slots of low merit are taken. A step of decoding looks for them in a moving
 // sample, since it waits for this kernel in every layer.
+//
+// With `sharing` it writes orders for `misses.wgsl` in place of that list. The card takes the misses of most merit.
+// One that it does not read in full only borrows its slot, and leaves it empty.
 #include "picks.wgsl"
 
 const SLOTS = {{ slots }}u;
@@ -26,6 +29,26 @@ var<workgroup> misses: array<u32, EXPERTS>;
 var<workgroup> miss_count: atomic<u32>;
 var<workgroup> agreed: u32;
 var<workgroup> best_bids: array<atomic<u32>, EXPERTS>;
+
+#if sharing
+const PARTS = {{ sharing.parts }}u;
+// The lead of an expert whose count of uses is about 3.4.
+const WORTHY_LEAD = 450;
+// How far each miss's merit is ahead of the clock.
+var<workgroup> leads: array<i32, {{ sharing.most_picks }}>;
+
+// The parts of a miss that are the host's, if it is to have `share` parts of each on average.
+fn host_parts(miss: u32, count: u32, share: u32) -> u32 {
+    var rank = 0u;
+    for (var other = 0u; other < count; other++) {
+        rank += u32(leads[other] + i32(misses[other] < misses[miss]) > leads[miss]);
+    }
+    // Where misses come singly, the cache would otherwise never learn.
+    if rank == 0u && leads[miss] > WORTHY_LEAD { return 0u; }
+    let card_parts = count * (PARTS - share);
+    return PARTS - min(card_parts - min(card_parts, rank * PARTS), PARTS);
+}
+#endif
 
 fn merit_after_use(merit: u32, now: u32) -> u32 {
     let count = exp2(clamp(f32(bitcast<i32>(merit - now)) / HALF_LIFE, -16.0, 16.0));
@@ -64,6 +87,15 @@ fn main(@builtin(local_invocation_index) thread: u32) {
         atomicStore(&best_bids[expert], 0u);
     }
     if thread == 0u { atomicStore(&miss_count, 0u); }
+    #if sharing
+    let share = {{ sharing.orders }}[{{ sharing.share_at }}];
+    if thread < {{ sharing.most_picks }}u { {{ sharing.orders }}[{{ sharing.orders_at }}u + thread] = 0u; }
+    if thread == 0u {
+        {{ sharing.orders }}[{{ sharing.asks_at }}] = 0u;
+        // The low bits leave room for a weight's number, and keep a stamp from zero.
+        {{ sharing.orders }}[{{ sharing.stamp_at }}] = ({{ sharing.orders }}[{{ sharing.stamp_at }}] + 8u) | 4u;
+    }
+    #endif
     #if routed.route
     workgroupBarrier();
     for (var pick = thread; pick < row_count() * CHOSEN; pick += THREADS) { atomicStore(&places[expert_of(pick)], HOMELESS); }
@@ -84,14 +116,20 @@ fn main(@builtin(local_invocation_index) thread: u32) {
             atomicStore(&places[expert], known[nth].x);
             {{ tenants }}[2u * known[nth].x + 1u] = merit;
         } else {
-            misses[atomicAdd(&miss_count, 1u)] = expert;
+            let miss = atomicAdd(&miss_count, 1u);
+            misses[miss] = expert;
+            #if sharing
+            leads[miss] = bitcast<i32>(merit - now);
+            #endif
         }
     }
     storageBarrier();
     workgroupBarrier();
     if thread == 0u {
         agreed = atomicLoad(&miss_count);
+        #if fetches
         {{ fetches }}[0] = agreed;
+        #endif
         #if is_decoding
         {{ index }}[1] = now + STEP_TICKS;
         #endif
@@ -119,9 +157,26 @@ fn main(@builtin(local_invocation_index) thread: u32) {
         let expert = misses[miss];
         let slot = atomicLoad(&places[expert]);
         {{ index }}[HEAD + expert] = slot;
+        #if sharing
+        {{ tenants }}[2u * slot] = select(0u, (first_id + expert) | PROMISED, host_parts(miss, count, share) == 0u);
+        {{ tenants }}[2u * slot + 1u] = now + bitcast<u32>(leads[miss]);
+        #else
         {{ tenants }}[2u * slot] = (first_id + expert) | PROMISED;
         {{ tenants }}[2u * slot + 1u] = {{ index }}[HEAD + EXPERTS + expert];
         {{ fetches }}[1u + 2u * miss] = expert;
         {{ fetches }}[2u + 2u * miss] = slot;
+        #endif
     }
+    #if sharing
+    if thread < row_count() * CHOSEN {
+        let expert = expert_of(thread);
+        var miss = 0u;
+        while miss < count && misses[miss] != expert { miss++; }
+        if miss < count {
+            let parts = host_parts(miss, count, share);
+            {{ sharing.orders }}[{{ sharing.orders_at }}u + thread] = 0x80u | parts;
+            if parts > 0u { {{ sharing.orders }}[{{ sharing.asks_at }}] = 1u; }
+        }
+    }
+    #endif
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use minijinja::context;
 
-use super::picks;
+use super::{misses, picks};
 use crate::kernels::builder::KernelBuilder;
 use crate::kernels::launch::Grid;
 use crate::kernels::pairs::must_stay_in_order;
@@ -37,7 +37,10 @@ pub(in crate::kernels) fn bring(
     if fetcher.builder().width() == Width::Long {
         fetcher.prefetch(kernels);
     }
-    kernels.extend([fetcher.admit(true), fetcher.fetch(None)]);
+    kernels.push(fetcher.admit(true));
+    if !fused.shared_banks[bank] {
+        kernels.push(fetcher.fetch(None));
+    }
 }
 
 struct Fetcher<'a> {
@@ -88,6 +91,7 @@ impl<'a> Fetcher<'a> {
         let route = by_route.then(|| builder.input(self.routed.route));
         let slots = self.fused.setting.experts.pools[self.pool()].slots;
         let is_decoding = self.fused.setting.mode.is_decoding();
+        let is_shared = self.fused.shared_banks[self.bank];
         let arguments = context! {
             slots,
             is_decoding,
@@ -95,7 +99,8 @@ impl<'a> Fetcher<'a> {
             head => INDEX_HEAD,
             index => builder.write(Resource::Experts(CacheBuffer::Index { bank: self.bank }), "u32"),
             tenants => builder.write(self.tenants(), "u32"),
-            fetches => builder.write(self.fetches(), "u32"),
+            fetches => (!is_shared).then(|| builder.write(self.fetches(), "u32")),
+            sharing => is_shared.then(|| misses::bind_orders(&mut builder)),
             ..picks(self.routed, route)
         };
         builder.finish("admit.wgsl", THREADS, (Grid::Once, 1), [self.routed.chosen, 0], arguments)

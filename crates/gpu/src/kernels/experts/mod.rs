@@ -1,6 +1,7 @@
 //! The kernels that choose each row's experts, and that sort those picks by expert for tiled matmuls.
 
 pub(super) mod cache;
+pub(super) mod misses;
 
 use hf2q_graph::{Error, Routing, Score, ValueId};
 use minijinja::{Value, context};

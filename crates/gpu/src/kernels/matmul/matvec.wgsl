@@ -252,11 +252,26 @@ fn four_of(thread: u32, nth: u32) -> f32 {
     return {{ in_turn("partial_sums[first + ? * LANES]", 4 // joined) }};
 }
 
+#if misses
+#include "misses.wgsl"
+#endif
+
 #for part in parts
 #set id = loop.index0
 fn part_{{ id }}(lines: Lines, tile: u32, thread: u32) {
     #if eps
     let squares = squares_of(lines, thread);
+    #endif
+    let row = thread / OUTPUTS;
+    var totals = vec2(0.0);
+    #if misses
+    if bring_{{ id }}(lines, tile, thread) {
+        #if eps
+        if thread < 16u * ROWS { partial_squares[thread] = squares; }
+        workgroupBarrier();
+        #endif
+        if row < ROWS { totals = results[thread]; }
+    } else {
     #endif
     var weight_rows: array<u32, EACH>;
     #call repeat("output", each)
@@ -287,8 +302,6 @@ fn part_{{ id }}(lines: Lines, tile: u32, thread: u32) {
     #if eps
     if thread < 16u * ROWS { partial_squares[thread] = squares; }
     #endif
-    let row = thread / OUTPUTS;
-    var totals = vec2(0.0);
     #for w in part.weights
     #if not loop.first
     workgroupBarrier();
@@ -316,6 +329,9 @@ fn part_{{ id }}(lines: Lines, tile: u32, thread: u32) {
         }
     }
     #endfor
+    #if misses
+    }
+    #endif
     if row < ROWS {
         #if eps
         totals *= inverseSqrt(fma({{ in_turn("partial_squares[16u * row + ?]", 16) }}, 1.0 / {{ columns }}.0, {{ eps }}));

@@ -12,7 +12,7 @@ use minijinja::{Value, context};
 pub(super) use self::stage::stage;
 use self::tiling::{MATRIX, SLIM, Tiling};
 use super::builder::KernelBuilder;
-use super::experts::{groups, picks};
+use super::experts::{groups, misses, picks};
 use super::launch::Grid;
 use super::operand::{PLAIN_DEPTH, buffer_of, factors, operand_rows};
 use super::task::{Epilogue, MatmulKind, Operand, Precision, Routed};
@@ -72,7 +72,14 @@ fn kernel_of_piece(
     builder.is_divisible = true;
     builder.can_pair = !form.is_tiled && builder.has_few_rows();
 
-    let mut parts = MatmulParts { piece, routed, tile_outputs: tiling.outputs, ..MatmulParts::default() };
+    let place_of = |&origin: &ValueId| fused.setting.experts.place_of(weight_of(fused, origin));
+    let shared_bank =
+        place_of(&epilogues[0].origins[0]).map(|(bank, _)| bank).filter(|&bank| fused.shared_banks[bank]);
+    let is_shared = shared_bank.is_some();
+    builder.can_pair &= !is_shared;
+
+    let mut parts =
+        MatmulParts { piece, routed, is_shared, tile_outputs: tiling.outputs, ..MatmulParts::default() };
     for epilogue in epilogues {
         parts.add(&mut builder, epilogue)?;
     }
@@ -85,8 +92,14 @@ fn kernel_of_piece(
         SLIM => "f16",
         _ => "vec4<u32>",
     };
+    let misses = routed.zip(shared_bank).map(|(routed, bank)| {
+        let origins = epilogues.iter().flat_map(|epilogue| &epilogue.origins);
+        let weights: Vec<usize> = origins.filter_map(place_of).map(|(_, weight)| weight).collect();
+        misses::bind(&mut builder, routed, bank, &weights)
+    });
     let has_starts = !parts.starts.is_empty();
     let own = context! {
+        misses,
         index_head => INDEX_HEAD,
         weights => parts.weights,
         parts => parts.arguments,
@@ -131,6 +144,8 @@ fn bind_picks(
 struct MatmulParts {
     piece: usize,
     routed: Option<Routed>,
+    /// Whether it takes the expert cache's misses itself, with the host.
+    is_shared: bool,
     tile_outputs: usize,
     /// The template's arguments for each part.
     arguments: Vec<Value>,
@@ -160,9 +175,15 @@ impl MatmulParts {
         }
 
         let mut names = Vec::new();
+        let mut homes = Vec::new();
         for &origin in &epilogue.origins {
             let weight = weight_of(fused, origin);
             names.push(self.bind_weight(builder, weight, rows)?);
+            if self.is_shared
+                && let Some(place) = fused.setting.experts.place_of(weight)
+            {
+                homes.push(misses::bind_home(builder, weight, place));
+            }
             self.descriptions.push(format!("{outputs} {}", weight.ty()));
             self.work += rows_multiplied * weight.columns();
         }
@@ -172,6 +193,7 @@ impl MatmulParts {
         self.arguments.push(context! {
             index => cached.map(|(bank, _)| builder.read(Resource::Experts(CacheBuffer::Index { bank }), "u32")),
             weights => names,
+            homes,
             first_row => rows.start,
             end_row => rows.end,
             outputs,
@@ -201,7 +223,8 @@ impl MatmulParts {
             }
             None => Resource::Piece { weight: weight.clone(), piece: self.piece, in_place },
         };
-        let name = builder.read(resource, element);
+        let name =
+            if self.is_shared { builder.write(resource, element) } else { builder.read(resource, element) };
         self.weights.push(context! {
             name => &name,
             ty => ty.name(),

@@ -8,10 +8,8 @@ use crate::kernels::builder::KernelBuilder;
 use crate::kernels::operand::span_words;
 use crate::kernels::task::{MatmulKind, OperandForm, Precision, Routed, Width};
 use crate::weights::formats::has_codebook;
-use crate::weights::{SPAN, TILE_ROWS};
+use crate::weights::{SPAN, TILE_ROWS, TURN_SPANS, fours_of};
 
-/// The most spans that a narrow kernel takes side by side. It decides the order of sums.
-const TURN_SPANS: usize = 16;
 /// One row of a matmul with at most these outputs needs a thread for each chain to fill a GPU.
 const FEW_OUTPUTS: usize = 2048;
 /// The outputs of a workgroup, and the chains of each, where a matrix is thin.
@@ -54,9 +52,7 @@ impl Chains {
             let link = if 16 * spans > THIN_CHAINS { 2 } else { 1 };
             return Self { outputs: THIN_OUTPUTS, chains: THIN_CHAINS, link, each: 1 };
         }
-        // Chains take equal shares of the spans.
-        let turns = spans.div_ceil(TURN_SPANS);
-        Self { outputs: TILE_ROWS, chains: 4 * spans.div_ceil(turns), link: 4, each: share.outputs }
+        Self { outputs: TILE_ROWS, chains: 4 * fours_of(spans), link: 4, each: share.outputs }
     }
 }
 

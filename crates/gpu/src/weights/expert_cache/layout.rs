@@ -56,7 +56,21 @@ impl CacheLayout {
             let rest = left.checked_sub(whole_bytes(bank)).filter(|_| can_cache(bank, binding_bytes));
             rest.inspect(|&rest| left = rest).is_some()
         });
-        let pools = ExpertPool::dividing(&banks, spare, slot_bytes, |bank| most_slots(bank, binding_bytes));
+        let divide = |banks: &[ExpertBank]| {
+            ExpertPool::dividing(banks, spare, slot_bytes, |bank| most_slots(bank, binding_bytes))
+        };
+        // A bank that gets no pool stays on the card, and must not be pinned too.
+        let places = ExpertPool::places(&divide(&banks), &banks);
+        banks.retain(|bank| places.contains_key(&bank.weights[0].identity()));
+        let pools = divide(&banks);
+        Self { places: ExpertPool::places(&pools, &banks), banks, pools }
+    }
+
+    /// With a slot for every expert, which saves nothing but lets a check run the cache's kernels on a single bank.
+    pub fn whole(graph: &Graph) -> Self {
+        let banks = graph.expert_banks();
+        let pool = |(nth, bank): (usize, &ExpertBank)| ExpertPool { banks: vec![nth], slots: bank.experts };
+        let pools: Vec<ExpertPool> = banks.iter().enumerate().map(pool).collect();
         Self { places: ExpertPool::places(&pools, &banks), banks, pools }
     }
 
