@@ -25,6 +25,9 @@ pub(crate) trait Stepper {
     /// Whether requests may be sampled on several threads.
     fn leaves_cores_idle(&self) -> bool;
 
+    /// Whether a few prompt tokens cost nearly as much as hundreds, since they bring most experts over the bus.
+    fn streams_experts(&self) -> bool;
+
     fn is_lost(&self) -> bool;
 
     /// The time since some fixed moment.

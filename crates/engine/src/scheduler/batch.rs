@@ -61,7 +61,11 @@ impl<M: Stepper> Scheduler<M> {
         if decode_rows == 0 {
             return self.model.rows();
         }
-        let budget = self.chunked_prefill.budget(leader.chunk_size, leader.sequence.len());
+        let budget = if self.model.streams_experts() {
+            self.chunked_prefill.budget_in_turns()
+        } else {
+            self.chunked_prefill.budget(leader.chunk_size, leader.sequence.len())
+        };
         in_whole_tiles(budget.min(STEP_ROWS - decode_rows), decode_rows)
     }
 

@@ -38,6 +38,8 @@ pub struct ChunkedPrefill {
     precedent: Option<Precedent>,
     /// The steps with both prefill and decode, since the last that only decoded.
     mixed_steps: usize,
+    /// What decoding has yet to get of its share of the time, after the last mixed step.
+    owed: Duration,
 }
 
 impl ChunkedPrefill {
@@ -61,6 +63,11 @@ impl ChunkedPrefill {
         }
     }
 
+    /// The same where small chunks would be little quicker than full ones. Decoding then gets its share between them.
+    pub fn budget_in_turns(&self) -> usize {
+        if self.decode_time.is_some() && self.owed.is_zero() { STEP_ROWS } else { 0 }
+    }
+
     /// How long other work may take before the next step.
     pub fn patience(&self, is_decoding: bool) -> Duration {
         if is_decoding { self.decode_time() * 2 } else { IDLE_PATIENCE }
@@ -71,6 +78,7 @@ impl ChunkedPrefill {
         let most = self.decode_time.map_or(took, |earlier| earlier * 3 / 2);
         self.decode_time = Some(took.min(most));
         self.mixed_steps = 0;
+        self.owed = self.owed.saturating_sub(took);
     }
 
     /// Returns the next chunk size of the step's leader, which had `chunk_size` and is now at `depth`.
@@ -88,6 +96,7 @@ impl ChunkedPrefill {
         let next = (fitting as usize).clamp(SMALLEST_CHUNK, most);
         self.precedent = Some(Precedent { chunk_size: next.min(2 * prefill_rows), depth, decode_time });
         self.mixed_steps += 1;
+        self.owed = added / ALLOWED_DELAY;
         next
     }
 }

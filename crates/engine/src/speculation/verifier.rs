@@ -106,6 +106,11 @@ impl Stepper for Verifier {
         self.runner.device().leaves_cores_idle()
     }
 
+    fn streams_experts(&self) -> bool {
+        let device = self.runner.device();
+        device.expert_cache().is_some() && !device.uses_host_memory()
+    }
+
     fn is_lost(&self) -> bool {
         self.runner.device().is_lost() || self.runner.model().check_files().is_err()
     }

@@ -258,6 +258,19 @@ fn chunked_prefill_delays_decode_by_a_few_of_its_steps() {
 }
 
 #[test]
+fn where_experts_are_streamed_full_chunks_take_turns_with_decoding() {
+    let mut harness = Harness::new(DENSE, cycling);
+    harness.scheduler.model.streams_experts = true;
+    let _stream = harness.submit(request(&text(1, 5), 99));
+    harness.step(2);
+    let _prompt = harness.submit(request(&text(2, 600), 1));
+    harness.step(14);
+    // Twelve steps of 11 ms are a quarter of the first chunk's 511.
+    let want = [vec![vec![1, 511]], vec![vec![1]; 12], vec![vec![1, 89]]].concat();
+    assert_eq!(harness.steps()[2..], want);
+}
+
+#[test]
 fn long_prefill_steps_are_taken_only_while_nothing_decodes() {
     let mut harness = Harness::new(DENSE, cycling);
     harness.scheduler.model.step_rows = 4 * STEP_ROWS;

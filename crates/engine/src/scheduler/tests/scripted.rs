@@ -120,6 +120,7 @@ pub struct Scripted {
     pub is_fragile: bool,
     is_lost: bool,
     pub step_rows: usize,
+    pub streams_experts: bool,
 }
 
 impl Scripted {
@@ -154,6 +155,7 @@ impl Scripted {
             is_fragile: false,
             is_lost: false,
             step_rows: STEP_ROWS,
+            streams_experts: false,
         }
     }
 
@@ -237,6 +239,10 @@ impl Stepper for Scripted {
 
     fn leaves_cores_idle(&self) -> bool {
         true
+    }
+
+    fn streams_experts(&self) -> bool {
+        self.streams_experts
     }
 
     fn is_lost(&self) -> bool {
