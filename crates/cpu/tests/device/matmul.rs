@@ -238,13 +238,15 @@ fn the_largest_weights_multiply_exactly_on_either_side_of_a_narrow_sums_limit() 
 #[test]
 fn any_number_of_streamed_panels_has_the_bits_of_many_rows() {
     let mut random = Random::new(14);
-    let cpu = Cpu::new(None, Some(1));
-    for ty in [BlockType::Q4K, BlockType::Q8_0, BlockType::IQ4XS, BlockType::IQ2S] {
+    let cpu = Cpu::new(None, Some(1)).allowing_int16();
+    for ty in
+        [BlockType::Q4K, BlockType::Q8_0, BlockType::IQ4XS, BlockType::IQ2S, BlockType::BF16, BlockType::F32]
+    {
         for panels in [2, 7, 8, 13, 22, 75] {
             let weight = random_blocks(&mut random, ty, [16 * panels - 3, 512]);
             let inputs = random.values(17 * 512, 1.0);
             let want = multiply(&cpu, &weight, &inputs);
-            for rows in [1, 2, 5, 8] {
+            for rows in [1, 2, 3, 5, 8] {
                 let got = multiply(&cpu, &weight, &inputs[..rows * 512]);
                 assert!(got == want[..got.len()], "{rows} rows, {panels} panels, {ty}");
             }
