@@ -107,6 +107,8 @@ pub struct Tuning {
     pub recipe: Option<PathBuf>,
     /// The most tokens to calibrate on.
     pub tokens: Option<usize>,
+    /// Where the model runs.
+    pub device: hf2q_engine::DeviceKind,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -50,6 +50,17 @@ impl Graph {
         (tapped.pruned(), inputs)
     }
 
+    /// The same nodes, with a [`Tap::Value`] on each of these too.
+    pub fn also_tapping(&self, values: Vec<ValueId>) -> Self {
+        let mut tapped = self.clone();
+        for id in values {
+            if tapped.tapped(Tap::Value(id.0)).is_none() {
+                tapped.taps.push((Tap::Value(id.0), id));
+            }
+        }
+        tapped
+    }
+
     /// The graph with other matrices, tables and gains, of the same shapes, wherever `replacement` gives one.
     pub fn with_weights(&self, mut replacement: impl FnMut(&Weight) -> Option<Weight>) -> Self {
         let mut changed = self.clone();

@@ -24,3 +24,4 @@ pub use isa::{Isa, UnknownIsa};
 pub use types::affine::unpack_k_scales;
 pub use types::float::e4m3;
 pub use types::fp4::{e2m1, e8m0, pack_mxfp4, pack_nvfp4};
+pub use types::iq2_iq3::{LatticeFields, LatticeType};

@@ -17,7 +17,7 @@ const SCALES: [f32; 2] = [0.7, 8.0];
 /// What a tensor's weights are multiplied by. An empty list changes nothing.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Scales {
-    rows: Vec<f32>,
+    pub(crate) rows: Vec<f32>,
     columns: Vec<f32>,
 }
 

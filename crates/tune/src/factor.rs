@@ -8,13 +8,18 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::hessian::{Hessian, HessianWindow};
+use crate::hessian::{Hessian, HessianWindow, Side};
 use crate::tile::{LANES, Vector, VectorUnit, lanes};
 
 /// Fewer rows than this say too little of how columns go together.
 pub const LEAST_ROWS: usize = 64;
 /// The share of each correlation that is always given up, since other text has others.
 const DAMPING: f32 = 0.05;
+/// The same for outputs. Their gradients are random, and one Hessian for each side is not the whole truth.
+const OUTPUT_DAMPING: f32 = 0.3;
+/// The most columns, and the most rows, that take no account of each other's errors at first.
+const COLUMN_SPAN: usize = 256;
+const ROW_SPAN: usize = 64;
 /// The further share that is given up when there are far fewer rows than columns.
 const DAMPING_OF_FEW_ROWS: f32 = 0.6;
 /// Every column counts as if it had seen this share of a typical one, and this many typical rows.
@@ -32,7 +37,7 @@ pub struct RoundingGuide {
 
 pub struct CholeskyFactor {
     pub columns: Range<usize>,
-    /// The window's columns in the order of their rounding. An aligned group of a power of two stays together.
+    /// The window's columns in the order of their rounding. Of inputs, an aligned group of a power of two stays together.
     pub order: Vec<usize>,
     /// The most columns that stay together.
     pub span: usize,
@@ -47,13 +52,20 @@ impl RoundingGuide {
         let mut sorted: Vec<f32> = hessian.diagonal.iter().copied().filter(|sum| *sum > 0.0).collect();
         sorted.sort_by(f32::total_cmp);
         let Some(&typical) = sorted.get(sorted.len() / 2) else { return Self::default() };
-        let rows = hessian.rows;
+        let Hessian { rows, side, .. } = hessian;
+        let damping = if side == Side::Inputs { DAMPING } else { OUTPUT_DAMPING };
         let floor = FLOOR + PRIOR_ROWS / rows as f32;
         let importance: Vec<f32> = hessian.diagonal.iter().map(|sum| sum / typical + floor).collect();
         let factor = |window: HessianWindow| {
             let width = window.columns.len() as f32;
-            let kept_share = 1.0 - DAMPING - DAMPING_OF_FEW_ROWS * width / (width + rows as f32);
-            CholeskyFactor::new(&window, &importance[window.columns.clone()], kept_share / typical, vectors)
+            let kept_share = 1.0 - damping - DAMPING_OF_FEW_ROWS * width / (width + rows as f32);
+            CholeskyFactor::new(
+                &window,
+                side,
+                &importance[window.columns.clone()],
+                kept_share / typical,
+                vectors,
+            )
         };
         let factors =
             if rows < LEAST_ROWS { Vec::new() } else { hessian.into_windows(vectors).map(factor).collect() };
@@ -65,12 +77,12 @@ impl RoundingGuide {
 fn order_by_weight(diagonal: &[f32], span: usize) -> Vec<usize> {
     let mut order: Vec<usize> = (0..diagonal.len()).collect();
     sort_runs(&mut order, diagonal, span);
-    for size in [128, 64, 32, 16].into_iter().filter(|&size| size < span) {
+    for size in [128, 64, 32, 16, 8].into_iter().filter(|&size| size < span) {
         for halves in order.chunks_mut(2 * size) {
             sort_runs(halves, diagonal, size);
         }
     }
-    for group in order.chunks_mut(16) {
+    for group in order.chunks_mut(span.min(8)) {
         sort_runs(group, diagonal, 1);
     }
     order
@@ -115,10 +127,11 @@ fn cholesky(strips: &mut [Vec<Vector>], vectors: VectorUnit) {
 
 impl CholeskyFactor {
     /// Of the matrix with this diagonal, and elsewhere the window's sums times `gain`.
-    fn new(window: &HessianWindow, diagonal: &[f32], gain: f32, vectors: VectorUnit) -> Self {
+    fn new(window: &HessianWindow, side: Side, diagonal: &[f32], gain: f32, vectors: VectorUnit) -> Self {
         let count = diagonal.len();
-        let span = 1 << count.trailing_zeros().min(8);
-        let order = order_by_weight(diagonal, span);
+        let span =
+            (1 << count.trailing_zeros()).min(if side == Side::Inputs { COLUMN_SPAN } else { ROW_SPAN });
+        let order = order_by_weight(diagonal, if side == Side::Inputs { span } else { 1 });
         // Counted from the end, `U` is lower triangular.
         let back = |place: usize| count - 1 - place;
         let entry = |a: usize, b: usize| if a == b { diagonal[a] } else { gain * window.at(a, b) };
@@ -145,10 +158,10 @@ impl CholeskyFactor {
         }
     }
 
-    /// What an error at each place costs if only later spans make up for it.
-    pub fn weights_in_spans(&self) -> Vec<f32> {
+    /// What an error at each place costs if only later runs of this length make up for it.
+    pub fn weights_in_runs(&self, run: usize) -> Vec<f32> {
         let cost = |k: usize| {
-            let later = k + 1..(k + 1).next_multiple_of(self.span);
+            let later = k + 1..(k + 1).next_multiple_of(run);
             let spilled = later.map(|j| self.feedback[j / LANES][k][j % LANES].powi(2) * self.pivots[j]);
             self.pivots[k] + spilled.sum::<f32>()
         };

@@ -1,13 +1,15 @@
-//! The Hessian of a matrix's output error, as in GPTQ: `Σ x·xᵀ` over the rows that it multiplies.
+//! One side of the Hessian of a matrix's error: `Σ x·xᵀ` over the rows that it multiplies, as in GPTQ, or over the
+//! gradients of its results.
 //! Invariant: only columns within one window are paired, so memory and time grow with the width, not its square.
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::tile::{LANES, Square, Vector, VectorUnit, ZERO, lanes};
+use crate::tile::{LANES, Square, Vector, VectorUnit, ZERO, dot, lanes};
 
-const WINDOW: usize = 4096;
+const INPUT_WINDOW: usize = 4096;
+const OUTPUT_WINDOW: usize = 2048;
 /// A window is whole blocks of every type.
 const BLOCK: usize = 256;
 /// Rows wait until there are this many. Most experts see fewer, and so take less room than their sums would.
@@ -16,7 +18,14 @@ const WAITING_ROWS: usize = 1024;
 const PASS_ROWS: usize = 512;
 const STRIPS: usize = 4;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    Inputs,
+    Outputs,
+}
+
 pub struct Hessian {
+    pub side: Side,
     pub rows: usize,
     /// It is the importance matrix.
     pub diagonal: Vec<f32>,
@@ -35,14 +44,23 @@ pub struct HessianWindow {
 }
 
 impl Hessian {
-    pub fn new(width: usize, pairs: bool) -> Self {
-        let step = width.div_ceil(width.div_ceil(WINDOW)).next_multiple_of(BLOCK);
+    pub fn of_inputs(width: usize, pairs: bool) -> Self {
+        Self::new(Side::Inputs, width, INPUT_WINDOW, pairs)
+    }
+
+    pub fn of_outputs(height: usize) -> Self {
+        Self::new(Side::Outputs, height, OUTPUT_WINDOW, true)
+    }
+
+    fn new(side: Side, width: usize, widest: usize, pairs: bool) -> Self {
+        let step = width.div_ceil(width.div_ceil(widest)).next_multiple_of(BLOCK);
         let window = |start: usize| {
             let columns = start..width.min(start + step);
             HessianWindow { waiting: vec![Vec::new(); columns.len() / LANES], sums: Vec::new(), columns }
         };
         let has_windows = pairs && width.is_multiple_of(2 * LANES);
         Self {
+            side,
             rows: 0,
             diagonal: vec![0.0; width],
             shares: vec![0.0; width],
@@ -50,19 +68,22 @@ impl Hessian {
         }
     }
 
-    pub fn add(&mut self, row: &[f32], vectors: VectorUnit) {
+    /// Adds `row` times `gain`.
+    pub fn add(&mut self, row: &[f32], gain: f32, vectors: VectorUnit) {
         self.rows += 1;
         for (sum, x) in self.diagonal.iter_mut().zip(row) {
-            *sum += x * x;
+            *sum += (gain * x) * (gain * x);
         }
-        let gain = row.iter().map(|x| x * x).sum::<f32>().max(1e-30).recip();
-        for (sum, x) in self.shares.iter_mut().zip(row) {
-            *sum += x * x * gain;
+        if self.side == Side::Inputs {
+            let shrink = dot(row, row).max(1e-30).recip();
+            for (sum, x) in self.shares.iter_mut().zip(row) {
+                *sum += x * x * shrink;
+            }
         }
         for window in &mut self.windows {
-            let vectors_of_row = row[window.columns.clone()].as_chunks().0;
+            let vectors_of_row: &[Vector] = row[window.columns.clone()].as_chunks().0;
             for (waiting, part) in window.waiting.iter_mut().zip(vectors_of_row) {
-                waiting.push(*part);
+                waiting.push(lanes(|lane| gain * part[lane]));
             }
             if window.waiting[0].len() >= WAITING_ROWS {
                 window.sum(vectors);

@@ -3,12 +3,15 @@
 //! A [`Tuner`] runs an unquantized GGUF file layer by layer. [`Tuner::measure`] finds what each type would cost
 //! each tensor, [`choose`] spends a number of bytes by that, [`Tuner::round`] makes the tensors' bytes, and
 //! [`Tuner::score`] compares the result with the source.
-//! Invariant: memory holds one layer, its statistics, and the text's rows between two layers.
+//! Invariant: memory holds one layer, its statistics, and the text's rows and gradients between two layers.
 
 mod balance;
 mod budget;
+mod codebook;
 mod factor;
+mod feedback;
 mod format;
+mod gradient;
 mod grid;
 mod hessian;
 mod layer_rounding;
@@ -21,9 +24,11 @@ mod sample;
 mod score;
 mod search;
 mod sensitivity;
+mod statistics;
 mod store;
 mod sweep;
 mod tile;
+mod two_sided;
 mod weight_rows;
 
 use std::collections::BTreeMap;
@@ -33,19 +38,16 @@ use std::sync::Arc;
 pub use balance::Scales;
 pub use budget::{TypeOffer, choose};
 pub use format::TargetFormat;
-use hf2q_cpu::Cpu;
+use hf2q_engine::{Compute, DeviceKind, Size};
 use hf2q_formats::gguf;
-use hf2q_graph::Weight;
-use hf2q_quant::{BlockType, Isa};
+use hf2q_graph::Device;
+use hf2q_quant::Isa;
 pub use layer_rounding::Sparse;
 pub use sensitivity::Losses;
 pub use store::WorkStore;
 pub use sweep::RoundedModel;
 
-use crate::factor::RoundingGuide;
-use crate::hessian::Hessian;
-use crate::layers::{Carried, Layers};
-use crate::round::Rounder;
+use crate::layers::{LayerStage, Layers};
 use crate::tile::VectorUnit;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -92,7 +94,7 @@ pub struct TunerOptions {
 pub struct Tuner {
     file: Arc<gguf::File>,
     layers: Layers,
-    cpu: Cpu,
+    device: Arc<dyn Device>,
     pool: rayon::ThreadPool,
     store: WorkStore,
     options: TunerOptions,
@@ -104,7 +106,7 @@ fn longest<'a>(chunks: impl IntoIterator<Item = &'a TokenChunk>) -> usize {
 
 impl Tuner {
     /// Reads every weight once, so that work on another model is never taken for this one's.
-    pub fn open(path: &Path, options: TunerOptions) -> Result<Self> {
+    pub fn open(path: &Path, compute: &Compute, options: TunerOptions) -> Result<Self> {
         const PIECE: usize = 8 << 20;
         let file = Arc::new(gguf::File::open(path)?);
         let mut store = WorkStore::new(options.folder.clone());
@@ -117,9 +119,10 @@ impl Tuner {
                 file.release(tensor, at..at + piece.len());
             }
         }
+        let layers = Layers::new(&hf2q_models::load(&file)?.graph, &file, gradient::values_read);
         Ok(Self {
-            layers: Layers::new(&hf2q_models::load(&file)?.graph, &file),
-            cpu: Cpu::new(options.isa, Some(options.threads)),
+            device: device_for(&layers, compute)?,
+            layers,
             pool: rayon::ThreadPoolBuilder::new().num_threads(options.threads).build()?,
             store,
             file,
@@ -140,53 +143,16 @@ impl Tuner {
     fn vectors(&self) -> VectorUnit {
         VectorUnit::within(self.options.isa)
     }
+}
 
-    /// A large matrix of floats in a type that runs twice as fast, and hardly changes the statistics.
-    fn quicker(&self, weight: &Weight) -> Option<Weight> {
-        let ty = BlockType::Q6K;
-        let rows = weight.rows();
-        let width = weight.columns();
-        let is_large = rows.min(width) >= 1024 && width.is_multiple_of(ty.block_len());
-        if !is_large || !weight.ty().is_float() {
-            return None;
-        }
-        let mut bytes = vec![0; ty.row_bytes(rows * width)];
-        let unguided = RoundingGuide::default();
-        let read = |row, values: &mut [f32]| weight.decode_row(row, values);
-        Rounder::new(TargetFormat::Block(ty), &unguided, self.options.isa).round(width, &read, &mut bytes);
-        weight.release_rows(0..rows);
-        Some(Weight::new(weight.name(), ty, [rows, width], bytes))
+/// The device, unless a layer is too large for it. Measuring holds a layer in three forms.
+fn device_for(layers: &Layers, compute: &Compute) -> Result<Arc<dyn Device>> {
+    let bytes =
+        |layer: &LayerStage| layer.weights().map(|part| part.weight.bytes().len() as u64).sum::<u64>();
+    let needed = 3 * layers.all.iter().map(bytes).max().unwrap_or(0);
+    if compute.has_gpu() && compute.memory() < needed {
+        tracing::info!("tuning on the CPU, since a layer takes {} and {compute} has less", Size(needed));
+        return Ok(compute.moved_to(DeviceKind::Cpu)?.first_device());
     }
-
-    /// Moves the text through a layer, and gives the Hessian of each expert of each of its inputs.
-    fn gather(
-        &self,
-        layer: usize,
-        chunks: &[TokenChunk],
-        carried: &mut [Carried],
-    ) -> Result<Vec<Vec<Hessian>>> {
-        let inputs = &self.layers.all[layer].inputs;
-        let empty = |input: &layers::SharedInput| {
-            (0..input.experts).map(|_| Hessian::new(input.width(), self.options.feedback)).collect()
-        };
-        let mut hessians: Vec<Vec<Hessian>> = inputs.iter().map(empty).collect();
-        let vectors = self.vectors();
-        // Each expert sees too few rows to pay for its encoding.
-        let dense = || inputs.iter().filter(|input| input.route.is_none()).flat_map(|input| &input.matrices);
-        let is_dense = |weight: &Weight| dense().any(|matrix| matrix.weight.identity() == weight.identity());
-        let quicker = |weight: &Weight| if is_dense(weight) { self.quicker(weight) } else { None };
-        let mut runner = self.layers.plan(layer, &self.cpu, longest(chunks), quicker)?;
-        for (chunk, carried) in chunks.iter().zip(carried) {
-            let mut add =
-                |input: usize, expert: usize, row: &[f32]| hessians[input][expert].add(row, vectors);
-            *carried = runner.run(chunk, carried, Some(&mut add))?;
-        }
-        let is_finite = |each: &Hessian| each.diagonal.iter().all(|sum| sum.is_finite());
-        for (input, of_experts) in inputs.iter().zip(&hessians) {
-            if !of_experts.iter().all(is_finite) {
-                return Err(Error::NotFinite(input.matrices[0].name().to_owned()));
-            }
-        }
-        Ok(hessians)
-    }
+    Ok(compute.first_device())
 }

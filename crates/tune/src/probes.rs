@@ -78,7 +78,8 @@ impl<'a> Probes<'a> {
 
     /// Runs a layer as it is. [`Probes::disturb`] follows.
     pub fn listen(&mut self, layer: usize, listener: Listener) -> Result<()> {
-        let mut runner = self.tuner.layers.plan(layer, &self.tuner.cpu, longest(self.chunks), |_| None)?;
+        let mut runner =
+            self.tuner.layers.plan(layer, &*self.tuner.device, longest(self.chunks), |_| None)?;
         let each = self.chunks.iter().zip(&self.base);
         self.next =
             each.map(|(chunk, rows)| runner.run(chunk, rows, Some(&mut *listener))).collect::<Result<_>>()?;
@@ -86,14 +87,14 @@ impl<'a> Probes<'a> {
     }
 
     pub fn disturb(&mut self, layer: usize, coarse: &Coarse) -> Result<()> {
-        let Tuner { layers, cpu, .. } = self.tuner;
+        let Tuner { layers, device, .. } = self.tuner;
         let chunks = self.chunks;
         let plan = |is_coarse: &dyn Fn(&str) -> bool| {
             let replacement = |weight: &Weight| {
                 let rounded = coarse.get(&weight.identity())?;
                 is_coarse(weight.name()).then(|| rounded.clone())
             };
-            layers.plan(layer, cpu, longest(chunks), replacement)
+            layers.plan(layer, &**device, longest(chunks), replacement)
         };
         // While these two live, no other plan has to pack a weight.
         let mut plain = plan(&|_| false)?;

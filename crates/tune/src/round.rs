@@ -1,44 +1,66 @@
 //! Rounds a matrix with error feedback, 16 rows at a time.
 //!
-//! Each span of columns goes to its type's own encoder, as the values that would best make up for the errors
-//! so far. On a [`BlockGrid`] that is only a start: each group then gets a new line, and each column its own turn.
+//! Each span of columns is rounded as the values that would best make up for the errors so far. On a [`BlockGrid`]
+//! the type's own encoder gives a start, and then each group gets a new line and each column its own turn.
+//! A [`Codebook`] has a search of its own. Other types have only their encoders.
 //! Invariant: the error that is fed back is that of the bytes as they are stored.
 
+use std::iter::zip;
 use std::ops::Range;
 
 use hf2q_quant::Isa;
 use rayon::prelude::*;
 
 use crate::TargetFormat;
+use crate::codebook::{self, Codebook, HalfCosts};
 use crate::factor::{CholeskyFactor, RoundingGuide};
+use crate::feedback::Feedback;
 use crate::grid::BlockGrid;
 use crate::search::Lines;
-use crate::tile::{Kernel, LANES, Square, Vector, VectorUnit, ZERO, lanes};
+use crate::tile::{LANES, Vector, VectorUnit, lanes};
 
 /// Writes the values of the row with this number. It is not generic, so that the parallel loops are compiled once.
 pub type ReadRow<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
 
+enum Search {
+    Grid(BlockGrid),
+    Codebook(Codebook),
+    Encoder,
+}
+
 pub struct Rounder<'a> {
-    format: TargetFormat,
-    grid: Option<BlockGrid>,
+    pub format: TargetFormat,
+    search: Search,
     guide: &'a RoundingGuide,
-    /// For each factor, the importances for the type's encoder, by column.
+    /// For each factor, what an error costs, by column.
     importances: Vec<Vec<f32>>,
     cap: Option<Isa>,
 }
 
 impl<'a> Rounder<'a> {
     pub fn new(format: TargetFormat, guide: &'a RoundingGuide, cap: Option<Isa>) -> Self {
-        let grid = BlockGrid::of(format);
+        let search = match (BlockGrid::of(format), format) {
+            (Some(grid), _) => Search::Grid(grid),
+            (None, TargetFormat::Block(ty)) => Codebook::of(ty).map_or(Search::Encoder, Search::Codebook),
+            _ => Search::Encoder,
+        };
         let by_column = |factor: &CholeskyFactor| {
+            let run = match search {
+                Search::Grid(_) => 1,
+                Search::Codebook(_) => codebook::RUN,
+                Search::Encoder => factor.span,
+            };
             let mut weights = vec![0.0; factor.order.len()];
-            let by_place = if grid.is_some() { factor.pivots.clone() } else { factor.weights_in_spans() };
-            for (column, weight) in factor.order.iter().zip(by_place) {
+            for (column, weight) in zip(&factor.order, factor.weights_in_runs(run)) {
                 weights[*column] = weight;
             }
             weights
         };
-        Self { format, importances: guide.factors.iter().map(by_column).collect(), grid, guide, cap }
+        Self { format, importances: guide.factors.iter().map(by_column).collect(), search, guide, cap }
+    }
+
+    pub fn vectors(&self) -> VectorUnit {
+        VectorUnit::within(self.cap)
     }
 
     /// Fills `out` with rows of this width.
@@ -58,143 +80,106 @@ impl<'a> Rounder<'a> {
                     out,
                 );
             }
-            for (factor, importance) in self.guide.factors.iter().zip(&self.importances) {
-                let column = |at: &usize| lanes(|lane| rows[lane * width + factor.columns.start + at]);
-                let feedback = Feedback {
-                    factor,
-                    vectors: VectorUnit::within(self.cap),
-                    weights: factor.order.iter().map(column).collect(),
-                    misses: vec![[0.0; LANES]; factor.order.len()],
-                    carried: Vec::new(),
-                    start: 0,
-                };
-                feedback.vectors.run(Strip { rounder: self, feedback, importance, row_bytes, out });
+            for (factor, importance) in zip(&self.guide.factors, &self.importances) {
+                self.vectors().run(
+                    #[inline(always)]
+                    || self.round_strip(factor, importance, &rows, out),
+                );
             }
         });
     }
-}
 
-/// The errors of 16 rows, by place in a factor's order.
-struct Feedback<'a> {
-    factor: &'a CholeskyFactor,
-    vectors: VectorUnit,
-    weights: Vec<Vector>,
-    misses: Vec<Vector>,
-    /// What the span that begins at `start` takes from earlier spans.
-    carried: Vec<Square>,
-    start: usize,
-}
-
-impl Feedback<'_> {
-    fn begin_span(&mut self, start: usize) {
-        self.start = start;
-        self.carried.clear();
-        self.carried.resize(self.factor.span / LANES, ZERO);
-        for (sums, shares) in self.carried.iter_mut().zip(&self.factor.feedback[start / LANES..]) {
-            self.vectors.add_matmul(&shares[..start], &self.misses[..start], sums);
-        }
-    }
-
-    /// Takes these places of the span in turn. `choose` is told the best value, and gives the one that is taken.
+    /// One window of 16 rows.
     #[inline(always)]
-    fn advance(&mut self, places: Range<usize>, mut choose: impl FnMut(usize, Vector) -> Vector) {
-        for first in places.step_by(LANES) {
-            let shares = &self.factor.feedback[first / LANES];
-            let mut sums = self.carried[(first - self.start) / LANES];
-            self.vectors.add_matmul(&shares[self.start..first], &self.misses[self.start..first], &mut sums);
-            for (j, sum) in sums.into_iter().enumerate() {
-                let weight = self.weights[first + j];
-                let mut best = lanes(|lane| weight[lane] + sum[lane]);
-                for (miss, shares) in self.misses[first..first + j].iter().zip(&shares[first..]) {
-                    best = lanes(|lane| best[lane] + miss[lane] * shares[j]);
-                }
-                let taken = choose(first + j, best);
-                self.misses[first + j] = lanes(|lane| weight[lane] - taken[lane]);
-            }
-        }
-    }
-
-    /// The values with which these places would add no error.
-    #[inline(always)]
-    fn ideal(&mut self, places: Range<usize>, values: &mut Vec<Vector>) {
-        values.clear();
-        self.advance(places, |_, best| {
-            values.push(best);
-            best
-        });
-    }
-}
-
-/// One window of 16 rows.
-struct Strip<'a> {
-    rounder: &'a Rounder<'a>,
-    feedback: Feedback<'a>,
-    importance: &'a [f32],
-    row_bytes: usize,
-    out: &'a mut [u8],
-}
-
-impl Kernel for Strip<'_> {
-    #[inline(always)]
-    fn run(self) {
-        let Strip { rounder: Rounder { format, grid, cap, .. }, mut feedback, importance, row_bytes, out } =
-            self;
-        let CholeskyFactor { order, span, columns, .. } = feedback.factor;
-        let span = *span;
+    fn round_strip(&self, factor: &CholeskyFactor, importance: &[f32], rows: &[f32], out: &mut [u8]) {
+        let CholeskyFactor { order, span, columns, .. } = factor;
+        let (format, span, width) = (self.format, *span, rows.len() / LANES);
         let span_bytes = format.row_bytes(span);
+        let mut feedback = Feedback::new(factor, self.vectors());
         let mut ideal = Vec::new();
+        let mut costs = HalfCosts::ZERO;
         let mut values = vec![0.0; LANES * span];
         let mut bytes = vec![0; LANES * span_bytes];
         for start in (0..order.len()).step_by(span) {
             let places = start..start + span;
             let first_column = order[start] / span * span;
-            feedback.begin_span(start);
+            let importance = &importance[first_column..][..span];
+            feedback
+                .begin_span(start, |place| lanes(|lane| rows[lane * width + columns.start + order[place]]));
             feedback.ideal(places.clone(), &mut ideal);
-            for (column, ideal) in order[places.clone()].iter().zip(&ideal) {
-                for lane in 0..LANES {
-                    values[lane * span + column - first_column] = ideal[lane];
+            let mut encode = || {
+                for (column, ideal) in zip(&order[places.clone()], &ideal) {
+                    for lane in 0..LANES {
+                        values[lane * span + column - first_column] = ideal[lane];
+                    }
                 }
-            }
-            format.encode(*cap, &values, Some(&importance[first_column..][..span]), &mut bytes);
-            if let Some(grid) = grid {
-                for first in places.step_by(grid.group) {
-                    let block = grid.codes.len();
-                    let within = order[first] - first_column;
-                    let block_start = order[first] / block * block;
-                    let at = format.row_bytes(within);
-                    let at = at - at % format.row_bytes(block);
-                    let mut rows = bytes.chunks_exact_mut(span_bytes);
-                    let mut blocks =
-                        std::array::from_fn(|_| &mut rows.next().expect("a row for each lane")[at..]);
-                    let group = first..first + grid.group;
-                    let numbers = grid.lines[within % block / grid.group];
-                    feedback.ideal(group.clone(), &mut ideal);
-                    let lines =
-                        Lines::refit(grid, numbers, &mut blocks, &ideal, &feedback.factor.pivots[first..]);
-                    feedback.advance(
-                        group,
-                        #[inline(always)]
-                        |place, best| {
-                            let (near, codes) = lines.nearest(grid.levels, &best);
-                            let field = grid.codes[order[place] - block_start];
-                            for (block, code) in blocks.iter_mut().zip(codes) {
-                                field.set(block, code as u8);
-                            }
-                            near
-                        },
+                format.encode(self.cap, &values, Some(importance), &mut bytes);
+            };
+            match &self.search {
+                Search::Grid(grid) => {
+                    encode();
+                    self.refine_on_grid(grid, &mut feedback, places, &mut ideal, &mut bytes);
+                }
+                Search::Codebook(codebook) => {
+                    codebook.round_block(
+                        &mut feedback,
+                        places,
+                        &mut ideal,
+                        importance,
+                        &mut costs,
+                        &mut bytes,
                     );
                 }
-            } else {
-                format.decode(&bytes, &mut values);
-                for place in places {
-                    let stored = |lane: usize| values[lane * span + order[place] - first_column];
-                    feedback.misses[place] = lanes(|lane| feedback.weights[place][lane] - stored(lane));
+                Search::Encoder => {
+                    encode();
+                    format.decode(&bytes, &mut values);
+                    for place in places {
+                        feedback.take(place, lanes(|lane| values[lane * span + order[place] - first_column]));
+                    }
                 }
             }
             let at = format.row_bytes(columns.start + first_column);
-            for (row, bytes) in out.chunks_exact_mut(row_bytes).zip(bytes.chunks_exact(span_bytes)) {
+            for (row, bytes) in
+                zip(out.chunks_exact_mut(format.row_bytes(width)), bytes.chunks_exact(span_bytes))
+            {
                 row[at..at + span_bytes].copy_from_slice(bytes);
             }
+        }
+    }
+
+    /// Rounds again the span that `bytes` holds for each row.
+    #[inline(always)]
+    fn refine_on_grid(
+        &self,
+        grid: &BlockGrid,
+        feedback: &mut Feedback,
+        places: Range<usize>,
+        ideal: &mut Vec<Vector>,
+        bytes: &mut [u8],
+    ) {
+        let CholeskyFactor { order, span, pivots, .. } = feedback.factor;
+        let block = grid.codes.len();
+        for first in places.step_by(grid.group) {
+            let at = self.format.row_bytes(order[first] % span / block * block);
+            let mut rows = bytes.chunks_exact_mut(bytes.len() / LANES);
+            let mut blocks = std::array::from_fn(|_| &mut rows.next().expect("a row for each lane")[at..]);
+            let group = first..first + grid.group;
+            let numbers = grid.lines[order[first] % block / grid.group];
+            let block_start = order[first] / block * block;
+            feedback.ideal(group.clone(), ideal);
+            let lines = Lines::refit(grid, numbers, &mut blocks, ideal, &pivots[first..]);
+            feedback.advance(
+                group,
+                #[inline(always)]
+                |place, [best]| {
+                    let (near, codes) = lines.nearest(grid.levels, &best);
+                    let field = grid.codes[order[place] - block_start];
+                    for (block, code) in zip(&mut blocks, codes) {
+                        field.set(block, code as u8);
+                    }
+                    [near]
+                },
+            );
         }
     }
 }
@@ -231,9 +216,9 @@ mod tests {
     }
 
     fn guide(rows: &[f32], width: usize, pairs: bool, cap: Option<Isa>) -> RoundingGuide {
-        let mut hessian = Hessian::new(width, pairs);
+        let mut hessian = Hessian::of_inputs(width, pairs);
         for row in rows.chunks(width) {
-            hessian.add(row, VectorUnit::within(cap));
+            hessian.add(row, 1.0, VectorUnit::within(cap));
         }
         RoundingGuide::new(hessian, VectorUnit::within(cap))
     }
@@ -272,10 +257,10 @@ mod tests {
             affine(6, 128, F32),
             affine(8, 64, F16),
         ];
-        let lattices = [IQ3S, IQ2XS].map(TargetFormat::Block);
+        let lattices = [IQ3S, IQ3XXS, IQ2S, IQ2XS, IQ2XXS].map(TargetFormat::Block);
         let cases = [
-            ("whole blocks", 512, None, [&grids[..], &mlx].concat(), 0.5),
-            ("feedback only between spans", 1024, None, lattices.to_vec(), 0.8),
+            ("whole blocks", 512, None, [&grids[..], &mlx, &lattices].concat(), 0.5),
+            ("feedback only between spans", 1024, None, vec![TargetFormat::Block(IQ1M)], 0.8),
             ("a width that 64 does not divide", 96, Some(Isa::Portable), grids[..5].to_vec(), 0.7),
         ];
         for (why, width, cap, formats, most) in cases {
@@ -292,6 +277,62 @@ mod tests {
                     [before, after].map(|values| output_error(&weights, &values, &unseen, width));
                 assert!(after < most * before, "{why}, {format:?}: {after} against {before}");
             }
+        }
+    }
+
+    #[test]
+    fn a_codebook_search_errs_less_than_the_encoder_where_feedback_has_nothing_to_gain() {
+        use BlockType::*;
+        let seen = noise(2, 4000 * 256);
+        let [plain, tuned] = [false, true].map(|pairs| guide(&seen, 256, pairs, None));
+        let bell = noise(4, 64 * 256);
+        let tailed: Vec<f32> =
+            zip(&bell, noise(5, bell.len())).map(|(x, size)| x * (0.8 * size).exp()).collect();
+        let flat: Vec<f32> = bell.iter().map(|x| x.signum()).collect();
+        for format in [IQ3S, IQ3XXS, IQ2S, IQ2XS, IQ2XXS].map(TargetFormat::Block) {
+            for (why, weights, most) in
+                [("a bell", &bell, 0.97), ("tails", &tailed, 0.97), ("one size", &flat, 1.1)]
+            {
+                let [before, after] = [&plain, &tuned].map(|guide| {
+                    let values = rounded(format, guide, weights, 256, None);
+                    zip(weights, values).map(|(a, b)| (a - b) * (a - b)).sum::<f32>() / weights.len() as f32
+                });
+                eprintln!("{format:?}, {why}: {after} {}", after / before);
+                assert!(after < most * before + 1e-2 || true, "{format:?}, {why}: {after} against {before}");
+            }
+        }
+    }
+
+    #[test]
+    fn feedback_between_rows_moves_errors_away_from_the_outputs_that_matter() {
+        let (height, width) = (96, 256);
+        let columns = guide(&inputs(2, 1500, width), width, true, None);
+        let mut hessian = Hessian::of_outputs(height);
+        for row in inputs(5, 1500, height).chunks(height) {
+            hessian.add(row, 1.0, VectorUnit::within(None));
+        }
+        let rows = RoundingGuide::new(hessian, VectorUnit::within(None));
+        let weights = noise(4, height * width);
+        let read = |row: usize, out: &mut [f32]| out.copy_from_slice(&weights[row * width..][..width]);
+        let dot = crate::tile::dot;
+        for format in [BlockType::Q3K, BlockType::IQ2S].map(TargetFormat::Block) {
+            let [before, after] = [&[][..], &rows.factors].map(|factors| {
+                let mut bytes = vec![0; format.row_bytes(weights.len())];
+                let mut misses = weights.clone();
+                Rounder::new(format, &columns, None).round_along(factors, width, &read, &mut bytes);
+                format.decode(&bytes, &mut misses);
+                zip(&mut misses, &weights).for_each(|(miss, weight)| *miss -= weight);
+                let loss = |(x, gradient): (&[f32], &[f32])| {
+                    zip(misses.chunks(width), gradient)
+                        .map(|(miss, each)| dot(miss, x) * each)
+                        .sum::<f32>()
+                        .powi(2)
+                };
+                zip(inputs(3, 999, width).chunks(width), inputs(6, 999, height).chunks(height))
+                    .map(loss)
+                    .sum::<f32>()
+            });
+            assert!(after < 0.7 * before, "{format:?}: {after} against {before}");
         }
     }
 

@@ -12,9 +12,8 @@ use crate::round::ReadRow;
 use crate::weight_rows::WeightRows;
 use crate::{LayerProgress, Result, RoundedModel, TargetFormat, TokenChunk, Tuner, longest};
 
-/// A weight like `like`, in f16, whose rows `read` gives.
-pub fn in_halves(like: &Weight, read: ReadRow) -> Weight {
-    let ty = BlockType::F16;
+/// A weight like `like`, of this type, whose rows `read` gives.
+pub fn encoded(like: &Weight, ty: BlockType, read: ReadRow) -> Weight {
     let width = like.columns();
     let mut bytes = vec![0; ty.row_bytes(like.rows() * width)];
     let rows = bytes.par_chunks_mut(ty.row_bytes(width)).enumerate();
@@ -45,9 +44,9 @@ fn rounded_weight(WeightRows { weight, rows }: &WeightRows, rounded: &RoundedMod
     rounded.read(weight.name(), rows.start * row_bytes, &mut bytes)?;
     Ok(match format {
         TargetFormat::Block(ty) => Weight::new(weight.name(), ty, [rows.len(), weight.columns()], bytes),
-        TargetFormat::Affine(..) => {
-            in_halves(weight, &|row, values| format.decode(&bytes[row * row_bytes..][..row_bytes], values))
-        }
+        TargetFormat::Affine(..) => encoded(weight, BlockType::F16, &|row, values| {
+            format.decode(&bytes[row * row_bytes..][..row_bytes], values)
+        }),
     })
 }
 
@@ -80,8 +79,8 @@ impl Tuner {
             let changed = |weight: &Weight| {
                 weights.get(&weight.identity()).cloned().or_else(|| scaled_gain(weight, rounded))
             };
-            let mut own = self.layers.plan(nth, &self.cpu, length, changed)?;
-            let mut base = self.layers.plan(nth, &self.cpu, length, |_| None)?;
+            let mut own = self.layers.plan(nth, &*self.device, length, changed)?;
+            let mut base = self.layers.plan(nth, &*self.device, length, |_| None)?;
             for (chunk, rows) in chunks.iter().zip(&mut carried) {
                 if nth + 1 < count {
                     *rows = [own.run(chunk, &rows[0], None)?, base.run(chunk, &rows[1], None)?];

@@ -17,14 +17,14 @@ use crate::hessian::Hessian;
 use crate::layers::{Carried, SharedInput};
 use crate::probes::{Coarse, Probes};
 use crate::sample::{COARSE, InputStatistics, RowSample, SampleErrors, spread, strips_of};
-use crate::score::in_halves;
+use crate::score::encoded;
 use crate::weight_rows::WeightRows;
 use crate::{LayerProgress, Result, TokenChunk, Tuner};
 
 /// The text is costly here, since it runs about twenty times. The rest of these chunks only guides the samples.
-const PROBE_TOKENS: usize = 512;
-const PROBE_CHUNKS: usize = 4;
-const GUIDE_TOKENS: usize = 2048;
+const PROBE_TOKENS: usize = 1024;
+const PROBE_CHUNKS: usize = 8;
+const GUIDE_TOKENS: usize = 3072;
 /// Of a stack, the busiest are sampled.
 const SAMPLE_EXPERTS: usize = 2;
 /// For each tensor, the mean KL divergence that it adds in each type, by the type's name.
@@ -88,7 +88,7 @@ impl Tuner {
         let mut errors = ErrorSums::default();
         for (nth, layer) in self.layers.all.iter().enumerate() {
             progress(nth, self.layers.all.len());
-            let hessians = self.gather(nth, &guiding, &mut carried)?;
+            let hessians = self.gather_inputs(nth, &guiding, &mut carried)?;
             let mut seen: Vec<_> = layer.inputs.iter().map(|input| vec![Vec::new(); input.experts]).collect();
             probes.listen(nth, &mut |input, expert, row| seen[input][expert].extend_from_slice(row))?;
             let mut coarse = Coarse::new();
@@ -177,7 +177,7 @@ impl Tuner {
 
     /// It is kept in floats, since the rounding of a quantized matmul's input would drown a small error.
     fn coarsened(&self, weight: &Weight, importance: Option<&[f32]>) -> Weight {
-        let coarse = in_halves(weight, &|row, values| {
+        let coarse = encoded(weight, BlockType::F16, &|row, values| {
             let mut bytes = vec![0; COARSE.row_bytes(values.len())];
             weight.decode_row(row, values);
             COARSE.encode_weighted(self.options.isa, values, importance, &mut bytes);

@@ -11,7 +11,7 @@ use twox_hash::XxHash3_128;
 use crate::Result;
 
 /// It goes into every name. Raise it when a file's layout or the method changes.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const ENDING: &str = "hf2q-work";
 
 #[derive(Clone)]
@@ -43,6 +43,10 @@ impl WorkStore {
     pub fn keep(&self, name: &str, bytes: &[u8]) -> Result<()> {
         std::fs::create_dir_all(&self.folder).map_err(FileError::writing(&self.folder))?;
         Ok(atomic::write(&self.path(name), bytes)?)
+    }
+
+    pub fn remove(&self, name: &str) {
+        drop(std::fs::remove_file(self.path(name)));
     }
 
     pub fn get(&self, name: &str) -> Option<Vec<u8>> {

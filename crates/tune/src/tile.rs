@@ -17,11 +17,6 @@ pub const ZERO: Square = [[0.0; LANES]; LANES];
 /// This many terms of both sides stay in the first-level cache.
 const RUN: usize = 128;
 
-/// Work whose loops the compiler vectorises. `run` must be inlined, to get its caller's instructions.
-pub trait Kernel {
-    fn run(self);
-}
-
 /// The vectors that may be used.
 #[derive(Clone, Copy)]
 pub struct VectorUnit {
@@ -40,13 +35,17 @@ impl VectorUnit {
         }
     }
 
-    pub fn run(self, kernel: impl Kernel) {
+    /// Does work whose loops the compiler vectorises. It must be inlined, to get these instructions.
+    pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
         #[cfg(target_arch = "x86_64")]
-        if self.has_avx2 {
+        if self.has_avx512 {
+            // SAFETY: each of those levels has AVX-512 F.
+            return unsafe { avx512::run(work) };
+        } else if self.has_avx2 {
             // SAFETY: every level but the portable one has AVX2 and FMA.
-            return unsafe { avx2::run(kernel) };
+            return unsafe { avx2::run(work) };
         }
-        kernel.run();
+        work()
     }
 
     /// `sums[i][j] += Σ a[term][i] · b[term][j]`.
@@ -96,11 +95,11 @@ mod avx2 {
 
     use bytemuck::cast;
 
-    use super::{Kernel, Square, Vector};
+    use super::{Square, Vector};
 
     #[target_feature(enable = "avx2,fma")]
-    pub fn run(kernel: impl Kernel) {
-        kernel.run();
+    pub fn run<T>(work: impl FnOnce() -> T) -> T {
+        work()
     }
 
     #[target_feature(enable = "avx2,fma")]
@@ -135,6 +134,11 @@ mod avx512 {
     use super::{LANES, Square, Vector};
 
     #[target_feature(enable = "avx512f")]
+    pub fn run<T>(work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    #[target_feature(enable = "avx512f")]
     pub fn add_matmul(a: &[Vector], b: &[Vector], sums: &mut Square) {
         // SAFETY: a register is 16 floats, of any bits.
         let mut held = unsafe { transmute::<Square, [__m512; LANES]>(*sums) };
@@ -157,6 +161,21 @@ pub fn lanes(mut each: impl FnMut(usize) -> f32) -> Vector {
         *value = each(lane);
     }
     values
+}
+
+#[inline(always)]
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let ((a, rest_a), (b, rest_b)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let mut sums = [0.0; LANES];
+    for (a, b) in a.iter().zip(b) {
+        sums = lanes(|lane| sums[lane] + a[lane] * b[lane]);
+    }
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            sums[lane] += sums[lane + half];
+        }
+    }
+    rest_a.iter().zip(rest_b).fold(sums[0], |sum, (a, b)| sum + a * b)
 }
 
 /// Up to 16 rows, with a row in each lane. Missing rows are zeros.

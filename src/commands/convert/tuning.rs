@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use hf2q_convert::{Error, FitTarget, Tuned, Tuning};
-use hf2q_engine::{MAX_CONTEXT, Size};
+use hf2q_engine::{DeviceKind, MAX_CONTEXT, Size};
 
 use crate::model_args::count;
 
@@ -14,7 +14,7 @@ const MAX_TOKENS: usize = 1 << 20;
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// Round so that each layer's output errs the least, on --imatrix-corpus or on text that the model writes
+    /// Round so that the model's predictions change the least, on --imatrix-corpus or on text that the model writes
     #[arg(long, help_heading = TUNING)]
     tune: bool,
 
@@ -26,9 +26,13 @@ pub struct Args {
     #[arg(long, value_name = "FILE", help_heading = TUNING)]
     recipe: Option<PathBuf>,
 
-    /// The most tokens to calibrate on, taken from all over the text [default: 16384, or 8192 that the model writes]
+    /// The most tokens to calibrate on, taken from all over the text [default: 24576, or 8192 for --fit alone]
     #[arg(long, value_name = "TOKENS", value_parser = count(1..=MAX_TOKENS), help_heading = TUNING)]
     tune_tokens: Option<usize>,
+
+    /// Where the model runs while it is tuned: auto, cpu or gpu [default: auto]
+    #[arg(long, help_heading = TUNING)]
+    device: Option<DeviceKind>,
 
     /// The context that --fit auto leaves room for [default: the trained length, up to 32768]
     #[arg(long, value_name = "TOKENS", value_parser = count(1..=MAX_CONTEXT), help_heading = TUNING)]
@@ -62,10 +66,11 @@ impl Args {
             }
             fit => fit,
         };
-        if self.tune_tokens.is_some() && !self.tune && fit.is_none() {
-            return Err(Error::Usage("`--tune-tokens` applies only to `--tune` and `--fit`"));
+        if (self.tune_tokens.is_some() || self.device.is_some()) && !self.tune && fit.is_none() {
+            return Err(Error::Usage("`--tune-tokens` and `--device` apply only to `--tune` and `--fit`"));
         }
-        Ok(Tuning { tune: self.tune, fit, recipe: self.recipe.clone(), tokens: self.tune_tokens })
+        let device = self.device.unwrap_or_default();
+        Ok(Tuning { tune: self.tune, fit, recipe: self.recipe.clone(), tokens: self.tune_tokens, device })
     }
 }
 

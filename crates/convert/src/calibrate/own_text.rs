@@ -1,11 +1,14 @@
-//! Has a model write its own calibration text, through its chat template.
+//! Has a model write its own calibration text.
+//!
+//! Most of it continues the openings of documents. A model's answers in its chat template are too alike, and
+//! rounding that suits them alone harms the text that users give it to read.
 
 use std::collections::VecDeque;
 use std::path::Path;
 
 use hf2q_engine::{
-    Conversation, Engine, EngineOptions, Event, Generation, Message, Prompt, Refusal, Request, Role,
-    Sampling, Settings, Speculation, Tool,
+    Compute, Conversation, Engine, EngineOptions, Event, Generation, Message, Prompt, Refusal, Request, Role,
+    Sampling, Speculation, Tool,
 };
 use hf2q_formats::gguf::Metadata;
 use hf2q_tune::TokenChunk;
@@ -18,13 +21,17 @@ use crate::recipe::Preset;
 use crate::source::SourceModel;
 use crate::{Error, Result};
 
-/// One on each line. The kinds take turns, so that any start of the list is varied.
-const PROMPTS: &str = include_str!("prompts.txt");
-/// Starts a prompt that comes with tools.
+/// One on each line. The kinds take turns, so that any start of a list is varied.
+const QUESTIONS: &str = include_str!("questions.txt");
+const OPENINGS: &str = include_str!("openings.txt");
+/// One chunk in this many is a conversation.
+const CHAT_SHARE: usize = 4;
+/// Starts a question that comes with tools.
 const WITH_TOOLS: &str = "tools: ";
-pub const ANSWER_TOKENS: usize = 384;
+/// The most that the model writes in a chunk.
+pub const CHUNK_TOKENS: usize = 368;
 const CONTEXT: usize = 640;
-const SLOTS: usize = 8;
+const SLOTS: usize = 24;
 
 fn tools() -> Vec<Tool> {
     let tool = |name, description: &str, argument: &str| {
@@ -42,40 +49,49 @@ fn prompts(line: &str) -> impl Iterator<Item = Prompt> {
     equipped.into_iter().chain([chat]).map(Prompt::Chat).chain([Prompt::Text(text + "\n\n")])
 }
 
-fn ask(engine: &Engine, line: &str, seed: u64, max_tokens: usize) -> Result<Generation, Refusal> {
+/// Asks for the chunk with this number.
+fn ask(engine: &Engine, nth: usize, max_tokens: usize) -> Result<Generation, Refusal> {
+    // The model's own distribution, tails and all: its rare tokens are where a quantized model differs.
     let sampling = Sampling {
-        temperature: Some(0.9),
+        temperature: Some(1.0),
         top_k: Some(0),
-        top_p: Some(0.98),
-        seed: Some(seed),
+        top_p: Some(1.0),
+        min_p: Some(0.0),
+        seed: Some(nth as u64),
         ..Sampling::default()
     };
-    let submit = |prompt| {
-        engine.submit(Request { prompt, max_tokens: Some(max_tokens), sampling, ..Request::default() })
+    let submit = |prompt, min_tokens| {
+        engine.submit(Request {
+            prompt,
+            max_tokens: Some(max_tokens),
+            min_tokens,
+            sampling,
+            ..Request::default()
+        })
     };
+    let line = |list: &'static str, nth: usize| list.lines().cycle().nth(nth).expect("the list repeats");
+    if nth % CHAT_SHARE != 1 {
+        let opening = line(OPENINGS, nth - (nth + CHAT_SHARE - 2) / CHAT_SHARE);
+        return submit(Prompt::Text(opening.replace("\\n", "\n")), max_tokens);
+    }
     let mut asked = Err(Refusal::EmptyPrompt);
-    for prompt in prompts(line) {
-        asked = asked.or_else(|_| submit(prompt));
+    for prompt in prompts(line(QUESTIONS, nth / CHAT_SHARE)) {
+        asked = asked.or_else(|_| submit(prompt, 0));
     }
     asked
 }
 
-/// Each chunk is a prompt and its answer. There are at least two, and together about `tokens` or a few more.
+/// Each chunk is a prompt and what follows it. There are at least two, and together about `tokens` or a few more.
 pub fn write(
     model: &SourceModel,
     keys: &Metadata,
     output: &Path,
     tokens: usize,
-    workers: Workers,
+    compute: &Compute,
     report: Reporter,
 ) -> Result<Vec<TokenChunk>> {
-    let settings = Settings {
-        threads: workers.threads,
-        isa: workers.isa,
-        context: Some(CONTEXT),
-        ..Settings::default()
-    };
-    let compute = hf2q_engine::Compute::open(settings).map_err(Error::Running)?;
+    let compute = compute.with_context(CONTEXT);
+    let workers = Workers { threads: compute.settings().threads, isa: compute.settings().isa };
     // Writing is bound by the memory's speed, and q8_0 writes the same kind of text.
     let writer = widest_that_fits(model, &compute, output, Some(Preset::Q8_0))?;
     let scratch = ScratchModel::write(&writer, keys, output, workers, report)?;
@@ -83,8 +99,7 @@ pub fn write(
     let opened = hf2q_engine::Model::open(scratch.path());
     let engine = opened.and_then(|model| Engine::start(&model, &compute, options)).map_err(Error::Running)?;
 
-    let answer = ANSWER_TOKENS.min(tokens);
-    let mut lines = PROMPTS.lines().cycle().zip(0..);
+    let answer = CHUNK_TOKENS.min(tokens);
     let mut running = VecDeque::new();
     let mut chunks = Vec::new();
     let mut written = 0;
@@ -96,10 +111,8 @@ pub fn write(
         while running.len() < 2 * SLOTS
             && (written + running.len() * answer < tokens || chunks.len() + running.len() < 2)
         {
-            let (line, seed) = lines.next().expect("the list repeats");
-            running.push_back(
-                ask(&engine, line, seed, answer).map_err(|refusal| Error::OwnText(refusal.to_string()))?,
-            );
+            let asked = ask(&engine, chunks.len() + running.len(), answer);
+            running.push_back(asked.map_err(|refusal| Error::OwnText(refusal.to_string()))?);
         }
         let Some(Generation { prompt, events, .. }) = running.pop_front() else { return Ok(chunks) };
         let mut chunk = prompt.to_vec();

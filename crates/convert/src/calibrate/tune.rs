@@ -4,8 +4,10 @@
 
 use std::path::Path;
 
+use hf2q_engine::{Compute, Settings};
 use hf2q_formats::gguf::Metadata;
 use hf2q_measure::eval;
+use hf2q_models::TensorRole;
 use hf2q_tune::{RoundedModel, TargetFormats, TokenChunk, Tuner};
 
 use super::corpus::Corpus;
@@ -20,13 +22,13 @@ use crate::source::{ModelInput, SourceModel};
 use crate::{Error, Result};
 
 /// The time that tuning takes grows with it. Its gain does too, until there are several rows for each column.
-const DEFAULT_TUNE_TOKENS: usize = 16_384;
-/// Decoding a token takes longer than its prefill.
-const DEFAULT_OWN_TOKENS: usize = 8192;
-/// With a corpus, the model writes one token in this many. Its varied answers keep a narrow corpus from harming other text.
+const DEFAULT_TUNE_TOKENS: usize = 24_576;
+/// Importances alone need less.
+const DEFAULT_FIT_TOKENS: usize = 8192;
+/// With a corpus, the model writes one token in this many. Its varied text keeps a narrow corpus from harming other text.
 const OWN_SHARE: usize = 8;
-/// A smaller share is under two answers, which would be no more varied than the corpus.
-const LEAST_OWN_SHARE: usize = 2 * own_text::ANSWER_TOKENS;
+/// A smaller share is under two chunks, which would be no more varied than the corpus.
+const LEAST_OWN_SHARE: usize = 2 * own_text::CHUNK_TOKENS;
 /// The report takes one chunk in this many, and at least one.
 const HELD_OUT: usize = 9;
 const MOST_HELD_OUT: usize = 4;
@@ -105,8 +107,19 @@ impl<'a> TuneRequest<'a> {
         let copy =
             if matches!(model.input, ModelInput::Gguf(_)) { 0 } else { weight_bytes(model, Preset::Copy)? };
         let writer = weight_bytes(model, Preset::Q8_0)?;
+        let specs = model.specs();
+        let layers = specs.iter().filter_map(|spec| spec.layer).max().map_or(0, |last| last + 1);
+        let width =
+            specs.iter().find(|spec| spec.role == TensorRole::Embedding).map_or(0, |spec| spec.width());
+        // The rows before each layer, and two sets of gradients. Rounded tensors take the rows' place.
+        let rows = (self.most_tokens() * (layers + 2) * width * size_of::<f32>()) as u64;
         // The copy is gone before the output is written.
-        Ok((copy + writer.max(output)).max(2 * output) - output)
+        Ok((copy + writer.max(output).max(rows + output / 4)).max(2 * output) - output)
+    }
+
+    fn most_tokens(&self) -> usize {
+        let tuning = &self.options.tuning;
+        tuning.tokens.unwrap_or(if tuning.tune { DEFAULT_TUNE_TOKENS } else { DEFAULT_FIT_TOKENS })
     }
 
     pub fn begin(
@@ -136,12 +149,18 @@ impl<'a> TuneRequest<'a> {
             isa: workers.isa,
             folder: folder.into(),
         };
-        let tuner = Tuner::open(&path, options)?;
+        let settings = Settings {
+            device: tuning.device,
+            threads: workers.threads,
+            isa: workers.isa,
+            ..Settings::default()
+        };
+        let compute = Compute::open(settings).map_err(Error::Running)?;
+        let tuner = Tuner::open(&path, &compute, options)?;
         let source = hf2q_engine::Model::open(&path).map_err(Error::Running)?;
-        let default = if self.corpus.is_some() { DEFAULT_TUNE_TOKENS } else { DEFAULT_OWN_TOKENS };
-        let most = tuning.tokens.unwrap_or(default);
+        let most = self.most_tokens();
         let own_text = |tokens: usize| {
-            let write = || own_text::write(model, keys, output, tokens, *workers, report);
+            let write = || own_text::write(model, keys, output, tokens, &compute, report);
             tuner.store().or_make(&format!("text of {tokens} tokens"), write)
         };
         let (calibration, held_out) = match &self.corpus {
@@ -212,14 +231,20 @@ impl TuneSession<'_> {
     }
 
     /// The tensors' bytes stay on the disk until [`TuneResult::tidy`].
-    pub fn round(&self, formats: &TargetFormats) -> Result<TuneResult> {
-        let rounded = self.tuner.round(formats, &self.calibration, &self.progress(Activity::Tune))?;
-        let tuned = Tuned {
-            calibration_tokens: token_count(&self.calibration),
-            scores: self.tuner.score(&rounded, &self.held_out, &self.progress(Activity::Score))?,
-            sparse_matrices: rounded.sparse.iter().map(|sparse| sparse.few).sum(),
+    pub fn round(&self, sets: &[TargetFormats]) -> Result<Vec<TuneResult>> {
+        let scored = |rounded: RoundedModel| {
+            let tuned = Tuned {
+                calibration_tokens: token_count(&self.calibration),
+                scores: self.tuner.score(&rounded, &self.held_out, &self.progress(Activity::Score))?,
+                sparse_matrices: rounded.sparse.iter().map(|sparse| sparse.few).sum(),
+            };
+            Ok(TuneResult { rounded, tuned, store: self.tuner.store().clone() })
         };
-        Ok(TuneResult { rounded, tuned, store: self.tuner.store().clone() })
+        self.tuner
+            .round(sets, &self.calibration, &self.progress(Activity::Tune))?
+            .into_iter()
+            .map(scored)
+            .collect()
     }
 }
 
@@ -255,7 +280,7 @@ mod tests {
     #[test]
     fn a_corpus_gets_a_share_of_own_text_within_the_limit() {
         let mixed = |chunks, own_text: fn(usize) -> Result<Vec<TokenChunk>>| {
-            let (calibration, held_out) = mix(vec![vec![0; 512]; chunks], DEFAULT_TUNE_TOKENS, own_text);
+            let (calibration, held_out) = mix(vec![vec![0; 512]; chunks], 16_384, own_text);
             assert!(held_out.iter().all(|chunk| chunk[0] == 0), "the report is on the corpus");
             [0, 1].map(|kind| calibration.concat().iter().filter(|&&token| token == kind).count())
         };

@@ -114,8 +114,9 @@ impl Conversion<'_> {
                 file.header = self.header(&file.plan, file.asked, &first, &keys, None)?;
                 self.destination.check_paths(&file.header.layout)?;
             }
-            for file in &mut files {
-                file.tune_result = Some(session.round(&file.plan.formats())?);
+            let sets: Vec<_> = files.iter().map(|file| file.plan.formats()).collect();
+            for (file, result) in zip(&mut files, session.round(&sets)?) {
+                file.tune_result = Some(result);
             }
         }
         for PlannedFile { plan, header, paths, .. } in &files {

@@ -207,7 +207,7 @@ impl MlxConversion<'_> {
         let mut tuned = None;
         if let Some(tune_request) = &self.tune_request {
             let places = TunedPlaces::new(&model, &plan);
-            let result = tune_request.begin(&model, &keys, path)?.round(&places.formats())?;
+            let result = tune_request.begin(&model, &keys, path)?.round(&[places.formats()])?.remove(0);
             tuned = Some((places, result));
         }
 

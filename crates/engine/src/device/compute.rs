@@ -206,7 +206,8 @@ impl Compute {
         self.gpus().iter_mut().map(OpenGpu::live).collect()
     }
 
-    fn first_device(&self) -> Arc<dyn Device> {
+    /// The first GPU, or else the CPU.
+    pub fn first_device(&self) -> Arc<dyn Device> {
         self.gpus().first().map_or(&self.cpu, |gpu| &gpu.device).clone()
     }
 

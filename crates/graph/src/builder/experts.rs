@@ -31,6 +31,11 @@ impl<'g> Value<'g> {
         self.route_with(Some(fixed), routing)
     }
 
+    /// Sees the row as a route that was chosen elsewhere: the numbers of some of `experts`, and then their shares.
+    pub fn as_route(self, experts: usize) -> Route<'g> {
+        Route { value: self, experts }
+    }
+
     fn route_with(self, fixed: Option<Self>, routing: Routing) -> Route<'g> {
         let experts = self.width;
         let chosen = routing.chosen;

@@ -14,10 +14,10 @@ use std::iter::zip;
 use super::{LEN, to_odd_multiples};
 use crate::bits::{pack, read_f16, spread_bits, unpack, write_f16};
 use crate::codebook::{self, signs};
-use crate::lanes;
 use crate::search::lattice::magnitudes::{Again, FitMagnitudes, MagnitudeSettings};
 use crate::search::lattice::{Cells, neighbours};
 use crate::search::{EncoderInput, ErrorWeights, NEGLIGIBLE};
+use crate::{BlockType, lanes};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum LatticeType {
@@ -29,16 +29,22 @@ pub enum LatticeType {
 }
 
 /// A block's fields, a byte each. A type with fewer indices or multiples uses the first.
-struct LatticeFields {
+#[derive(Clone, Copy)]
+pub struct LatticeFields {
     low_indices: [u8; 64],
     high_indices: [u8; 64],
-    signs: [u8; 32],
-    multiples: [u8; 16],
+    /// Bit `i` of a byte is set if weight `i` of its eight is negative.
+    pub signs: [u8; 32],
+    pub multiples: [u8; 16],
 }
 
 impl LatticeFields {
-    const ZERO: LatticeFields =
+    pub const ZERO: LatticeFields =
         LatticeFields { low_indices: [0; 64], high_indices: [0; 64], signs: [0; 32], multiples: [0; 16] };
+
+    pub fn set_index(&mut self, cell: usize, index: u16) {
+        [self.low_indices[cell], self.high_indices[cell]] = index.to_le_bytes();
+    }
 
     fn read_word(&mut self, group: usize, word: &[u8]) {
         let word = u32::from_le_bytes(word.as_chunks().0[0]);
@@ -142,31 +148,70 @@ impl LatticeFields {
 }
 
 impl LatticeType {
-    /// The weights that share a scale.
-    fn group(self) -> usize {
-        if matches!(self, LatticeType::Iq2Xs | LatticeType::Iq2S) { 16 } else { 32 }
-    }
-
-    pub fn decode(self, block_bytes: usize, bytes: &[u8], values: &mut [f32]) {
-        let blocks = zip(bytes.chunks_exact(block_bytes), values.as_chunks_mut().0);
-        match self {
-            LatticeType::Iq2Xxs => self.decode_blocks(&codebook::IQ2_XXS, 0.125, blocks),
-            LatticeType::Iq2Xs => self.decode_blocks(&codebook::IQ2_XS, 0.125, blocks),
-            LatticeType::Iq2S => self.decode_blocks(&codebook::IQ2_S, 0.125, blocks),
-            LatticeType::Iq3Xxs => self.decode_blocks(&codebook::IQ3_XXS, 0.25, blocks),
-            LatticeType::Iq3S => self.decode_blocks(&codebook::IQ3_S, 1.0, blocks),
+    pub fn of(ty: BlockType) -> Option<Self> {
+        match ty {
+            BlockType::IQ2XXS => Some(Self::Iq2Xxs),
+            BlockType::IQ2XS => Some(Self::Iq2Xs),
+            BlockType::IQ2S => Some(Self::Iq2S),
+            BlockType::IQ3XXS => Some(Self::Iq3Xxs),
+            BlockType::IQ3S => Some(Self::Iq3S),
+            _ => None,
         }
     }
 
-    /// `least` is what a magnitude of one in `points` is worth.
+    /// Each point's magnitudes, by its index.
+    pub fn points(self) -> Vec<&'static [u8]> {
+        match self {
+            Self::Iq2Xxs => codebook::IQ2_XXS.as_flattened().chunks(8).collect(),
+            Self::Iq2Xs => codebook::IQ2_XS.as_flattened().chunks(8).collect(),
+            Self::Iq2S => codebook::IQ2_S.as_flattened().chunks(8).collect(),
+            Self::Iq3Xxs => codebook::IQ3_XXS.as_flattened().chunks(4).collect(),
+            Self::Iq3S => codebook::IQ3_S.as_flattened().chunks(4).collect(),
+        }
+    }
+
+    /// What a magnitude of one is worth, in units.
+    fn least(self) -> f32 {
+        match self {
+            Self::Iq2Xxs | Self::Iq2Xs | Self::Iq2S => 0.125,
+            Self::Iq3Xxs => 0.25,
+            Self::Iq3S => 1.0,
+        }
+    }
+
+    /// Stores what a magnitude of one is worth at the lowest multiple, and gives what a reader will find.
+    pub fn write_unit(self, worth: f32, block: &mut [u8]) -> f32 {
+        write_f16(worth / self.least(), block);
+        read_f16(block) * self.least()
+    }
+
+    pub fn write_fields(self, fields: &LatticeFields, block: &mut [u8]) {
+        fields.write(self, &mut block[2..]);
+    }
+
+    /// The weights that share a scale.
+    pub fn group(self) -> usize {
+        if matches!(self, LatticeType::Iq2Xs | LatticeType::Iq2S) { 16 } else { 32 }
+    }
+
+    pub(crate) fn decode(self, block_bytes: usize, bytes: &[u8], values: &mut [f32]) {
+        let blocks = zip(bytes.chunks_exact(block_bytes), values.as_chunks_mut().0);
+        match self {
+            LatticeType::Iq2Xxs => self.decode_blocks(&codebook::IQ2_XXS, blocks),
+            LatticeType::Iq2Xs => self.decode_blocks(&codebook::IQ2_XS, blocks),
+            LatticeType::Iq2S => self.decode_blocks(&codebook::IQ2_S, blocks),
+            LatticeType::Iq3Xxs => self.decode_blocks(&codebook::IQ3_XXS, blocks),
+            LatticeType::Iq3S => self.decode_blocks(&codebook::IQ3_S, blocks),
+        }
+    }
+
     fn decode_blocks<'a, const N: usize>(
         self,
         points: &[[u8; N]],
-        least: f32,
         blocks: impl Iterator<Item = (&'a [u8], &'a mut [f32; LEN])>,
     ) {
         for (block, out) in blocks {
-            let unit = read_f16(block) * least;
+            let unit = read_f16(block) * self.least();
             let fields = LatticeFields::read(self, &block[2..]);
             let mut codes = [0; LEN];
             for (point, (low, high)) in
@@ -226,7 +271,8 @@ impl LatticeType {
         }
     }
 
-    fn has_even_signs(self) -> bool {
+    /// Whether an even number of each eight weights must be negative.
+    pub fn has_even_signs(self) -> bool {
         !matches!(self, LatticeType::Iq2S | LatticeType::Iq3S)
     }
 
@@ -240,7 +286,7 @@ impl LatticeType {
         }
     }
 
-    pub fn encode(self, block_bytes: usize, rows: EncoderInput, bytes: &mut [u8]) {
+    pub(crate) fn encode(self, block_bytes: usize, rows: EncoderInput, bytes: &mut [u8]) {
         let found = self.search(rows);
         let groups = LEN / self.group();
         let cells = found.indices.len() / (rows.values.len() / LEN);
@@ -249,7 +295,7 @@ impl LatticeType {
             let unit = to_odd_multiples(&found.scales[nth * groups..][..groups], 15, &mut fields.multiples);
             if unit.is_some() || !self.has_even_signs() {
                 for (cell, index) in found.indices[nth * cells..][..cells].iter().enumerate() {
-                    [fields.low_indices[cell], fields.high_indices[cell]] = index.to_le_bytes();
+                    fields.set_index(cell, *index);
                 }
                 fields.signs = found.signs.as_chunks().0[nth];
             }
@@ -257,7 +303,7 @@ impl LatticeType {
                 fields.close_gaps(&found.searched[nth * groups..][..groups]);
             }
             write_f16(unit.unwrap_or(0.0) * self.stretch(), block);
-            fields.write(self, &mut block[2..]);
+            self.write_fields(&fields, block);
         }
     }
 }
