@@ -2,17 +2,45 @@
 
 use std::iter::zip;
 
+/// A mix counts as nearly equal to the best if it loses at most this share more.
+const NEARLY_EQUAL: f64 = 0.01;
+
 /// One way to store a tensor.
 #[derive(Clone, Copy, Debug)]
 pub struct TypeOffer {
     pub bytes: u64,
     pub loss: f64,
+    /// What it adds to a step of decoding, in any unit.
+    pub time: f64,
 }
 
 /// The index of an offer for each tensor, which must have one. `None` if even the smallest are too large.
 ///
-/// From the smallest, it buys the step that saves the most for each byte, until no step can be paid for.
+/// Time is given several prices in loss. Of the mixes that these lead to, it takes the fastest whose loss is nearly
+/// the least.
 pub fn choose(tensors: &[Vec<TypeOffer>], budget: u64) -> Option<Vec<usize>> {
+    let total = |chosen: &[usize], of: fn(&TypeOffer) -> f64| -> f64 {
+        zip(tensors, chosen).map(|(offers, &nth)| of(&offers[nth])).sum()
+    };
+    let loss = |chosen: &[usize]| total(chosen, |offer| offer.loss);
+    let time = |chosen: &[usize]| total(chosen, |offer| offer.time);
+    let mut best = least_loss(tensors, budget)?;
+    let most_loss = (1.0 + NEARLY_EQUAL) * loss(&best);
+    let highest_price = loss(&best) / time(&best).max(f64::MIN_POSITIVE);
+    for halvings in 0..8 {
+        let price = highest_price / f64::from(1 << halvings);
+        let charged = |offer: &TypeOffer| TypeOffer { loss: offer.loss + price * offer.time, ..*offer };
+        let charged: Vec<_> = tensors.iter().map(|offers| offers.iter().map(charged).collect()).collect();
+        let mix = least_loss(&charged, budget)?;
+        if loss(&mix) <= most_loss && time(&mix) < time(&best) {
+            best = mix;
+        }
+    }
+    Some(best)
+}
+
+/// From the smallest, it buys the step that saves the most for each byte, until no step can be paid for.
+fn least_loss(tensors: &[Vec<TypeOffer>], budget: u64) -> Option<Vec<usize>> {
     let mut chosen: Vec<usize> = tensors.iter().map(|offers| smallest(offers)).collect::<Option<_>>()?;
     let least_bytes = zip(tensors, &chosen).map(|(offers, &nth)| offers[nth].bytes).sum();
     let mut left = budget.checked_sub(least_bytes)?;
@@ -60,7 +88,8 @@ mod tests {
 
     #[test]
     fn bytes_go_where_they_save_the_most_and_never_past_the_budget() {
-        let offers = |list: [(u64, f64); 3]| list.map(|(bytes, loss)| TypeOffer { bytes, loss }).to_vec();
+        let offers =
+            |list: [(u64, f64); 3]| list.map(|(bytes, loss)| TypeOffer { bytes, loss, time: 0.0 }).to_vec();
         let tensors = [offers([(30, 0.5), (10, 8.0), (20, 2.0)]), offers([(10, 4.0), (20, 3.9), (30, 0.1)])];
         let cases = [
             ("too little", 19, None),
@@ -72,5 +101,14 @@ mod tests {
         for (why, budget, wanted) in cases {
             assert_eq!(choose(&tensors, budget), wanted.map(Vec::from), "{why}");
         }
+    }
+
+    #[test]
+    fn a_faster_type_is_taken_only_where_it_loses_nearly_nothing() {
+        let offers = |faster_loss| {
+            [(1.0, 2.0), (faster_loss, 1.0)].map(|(loss, time)| TypeOffer { bytes: 10, loss, time }).to_vec()
+        };
+        assert_eq!(choose(&[offers(1.01), offers(1.2), offers(1.005)], 30), Some(vec![1, 0, 1]));
+        assert_eq!(choose(&[offers(1.02)], 10), Some(vec![0]));
     }
 }

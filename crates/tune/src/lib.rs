@@ -135,6 +135,18 @@ impl Tuner {
         &self.store
     }
 
+    /// How many of each tensor's weights multiply a token: none of a table's, and few of a stack of experts'.
+    pub fn active_weights(&self) -> BTreeMap<&str, usize> {
+        let mut counts = BTreeMap::new();
+        for input in self.layers.all.iter().flat_map(|layer| &layer.inputs) {
+            for matrix in &input.matrices {
+                *counts.entry(matrix.name()).or_default() +=
+                    matrix.rows.len() / input.experts * input.chosen * input.width();
+            }
+        }
+        counts
+    }
+
     fn store_for(&self, chunks: &[TokenChunk], what: &dyn std::fmt::Debug) -> WorkStore {
         let store = self.store.given(format!("{} {what:?}", self.options.feedback).as_bytes());
         chunks.iter().fold(store, |store, chunk| store.given(bytemuck::cast_slice(chunk)))

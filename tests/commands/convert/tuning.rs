@@ -149,16 +149,21 @@ fn a_run_that_was_killed_goes_on_and_gives_the_same_file() {
     deep.config["num_hidden_layers"] = 48.into();
     let user = user_with(&deep);
     let line = |name| format!("convert tiny:q4_0 {TEXT} --tune -o {name}.gguf");
-    let mut child = user.command(&line("stopped")).stderr(std::process::Stdio::null()).spawn().unwrap();
-    // Two layers' tensors, so that the first layer's rows are there too.
-    while user.path("stopped.gguf.work").read_dir().map_or(0, Iterator::count) < 16 {
-        assert!(child.try_wait().unwrap().is_none(), "it ended too soon");
-        std::thread::sleep(std::time::Duration::from_millis(1));
-    }
-    child.kill().and_then(|()| child.wait()).unwrap();
-    assert!(log(&user, &line("stopped")).contains("going on after"));
     user.exits(0, &line("whole"));
-    assert!(user.read("stopped.gguf") == user.read("whole.gguf") && !user.path("stopped.gguf.work").exists());
+    // The way forward keeps a file for each layer, and the way back several.
+    for (name, kept, words) in
+        [("forward", 4, "going on after"), ("back", 80, "which an earlier run rounded")]
+    {
+        let work = user.path(&format!("{name}.gguf.work"));
+        let mut child = user.command(&line(name)).stderr(std::process::Stdio::null()).spawn().unwrap();
+        while work.read_dir().map_or(0, Iterator::count) < kept {
+            assert!(child.try_wait().unwrap().is_none(), "it ended too soon");
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        child.kill().and_then(|()| child.wait()).unwrap();
+        assert!(log(&user, &line(name)).contains(words), "{name}");
+        assert!(user.read(&format!("{name}.gguf")) == user.read("whole.gguf") && !work.exists(), "{name}");
+    }
 }
 
 #[test]
@@ -223,5 +228,19 @@ fn a_recipe_of_version_1_gives_its_types_and_its_measurements() {
             type_in(&user.json(&format!("convert tiny --recipe recipe.json {flags}")), "blk.0.attn_q"),
             ty
         );
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_gpu_tunes_as_well_as_the_cpu() {
+    for name in ["llama", "qwen35-moe"] {
+        let user = user_with(&family(name));
+        user.exits(0, &format!("convert tiny:q4_0 {TEXT} -o plain.gguf"));
+        user.exits(0, &format!("convert tiny:q4_0 {TEXT} --tune --device cpu -o cpu.gguf"));
+        let said = log(&user, &format!("convert tiny:q4_0 {TEXT} --tune --device gpu -o gpu.gguf"));
+        assert!(!said.contains("on the CPU"), "{name}: {said}");
+        let found = divergences(&user, "plain.gguf cpu.gguf gpu.gguf");
+        assert!(found[2] < 0.8 * found[0] && found[2] < 1.25 * found[1], "{name}: {found:?}");
     }
 }

@@ -30,6 +30,17 @@ fn types_for(spec: &WeightSpec) -> Vec<BlockType> {
     }
 }
 
+/// The time that decoding spends on a weight, in that of reading a bit. On a CPU, a codebook's look-ups take longer
+/// than its bytes.
+fn decoding_cost(ty: BlockType) -> f64 {
+    use BlockType::*;
+    match ty {
+        IQ3XXS | IQ3S => 9.0,
+        IQ2XXS | IQ2XS | IQ2S => 6.5,
+        _ => 8.0 * ty.block_bytes() as f64 / ty.block_len() as f64,
+    }
+}
+
 /// A search for a mix.
 pub struct MixSearch<'a> {
     pub model: &'a SourceModel<'a>,
@@ -89,10 +100,12 @@ impl MixSearch<'_> {
             }
         };
 
+        let active = session.tuner.active_weights();
         let priced = |spec: &WeightSpec| -> Vec<(BlockType, TypeOffer)> {
             let offer = |ty: BlockType| {
                 let bytes = ty.row_bytes(spec.height() * spec.width()) as u64;
-                Some((ty, TypeOffer { bytes, loss: *losses.get(&spec.name)?.get(ty.name())? }))
+                let time = active.get(&*spec.name).map_or(0.0, |&count| count as f64 * decoding_cost(ty));
+                Some((ty, TypeOffer { bytes, time, loss: *losses.get(&spec.name)?.get(ty.name())? }))
             };
             types_for(spec).into_iter().filter_map(offer).collect()
         };

@@ -4,7 +4,7 @@ use std::iter::zip;
 
 use hf2q_graph::{Function, Rope, Weight};
 use rayon::prelude::*;
-use twox_hash::XxHash3_64;
+use twox_hash::XxHash3_128;
 
 use crate::tile::dot;
 
@@ -14,8 +14,9 @@ pub fn seed(logits: &mut [f32], vocabulary: usize, key: u64) {
     logits.par_chunks_mut(vocabulary).enumerate().for_each(|(nth, row)| {
         let highest = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         let mut along = 0.0;
-        for (word, run) in row.chunks_mut(64).enumerate() {
-            let signs = XxHash3_64::oneshot_with_seed(key, &((nth as u64) << 32 | word as u64).to_le_bytes());
+        for (word, run) in row.chunks_mut(128).enumerate() {
+            let signs =
+                XxHash3_128::oneshot_with_seed(key, &((nth as u64) << 32 | word as u64).to_le_bytes());
             for (bit, root) in run.iter_mut().enumerate() {
                 let sign = 1.0 - 2.0 * (signs >> bit & 1) as f32;
                 // The floor keeps squares from being subnormal, which is slow.
