@@ -50,10 +50,11 @@ impl Graph {
         (tapped.pruned(), inputs)
     }
 
-    /// The same nodes, with a [`Tap::Value`] on each of these too.
+    /// The same nodes, with a [`Tap::Value`] on each of these and on each that has a tap.
     pub fn also_tapping(&self, values: Vec<ValueId>) -> Self {
-        let mut tapped = self.clone();
-        for id in values {
+        let mut tapped = Self { taps: Vec::new(), ..self.clone() };
+        // Pruning renumbers values, so an old tap's name may be another value's number.
+        for id in self.taps.iter().map(|(_, id)| *id).chain(values) {
             if tapped.tapped(Tap::Value(id.0)).is_none() {
                 tapped.taps.push((Tap::Value(id.0), id));
             }

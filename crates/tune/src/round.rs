@@ -291,14 +291,13 @@ mod tests {
         let flat: Vec<f32> = bell.iter().map(|x| x.signum()).collect();
         for format in [IQ3S, IQ3XXS, IQ2S, IQ2XS, IQ2XXS].map(TargetFormat::Block) {
             for (why, weights, most) in
-                [("a bell", &bell, 0.97), ("tails", &tailed, 0.97), ("one size", &flat, 1.1)]
+                [("a bell", &bell, 1.0), ("tails", &tailed, 0.97), ("one size", &flat, 1.1)]
             {
                 let [before, after] = [&plain, &tuned].map(|guide| {
                     let values = rounded(format, guide, weights, 256, None);
                     zip(weights, values).map(|(a, b)| (a - b) * (a - b)).sum::<f32>() / weights.len() as f32
                 });
-                eprintln!("{format:?}, {why}: {after} {}", after / before);
-                assert!(after < most * before + 1e-2 || true, "{format:?}, {why}: {after} against {before}");
+                assert!(after < most * before, "{format:?}, {why}: {after} against {before}");
             }
         }
     }

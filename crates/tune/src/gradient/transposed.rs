@@ -2,7 +2,9 @@
 
 use std::iter::zip;
 
-use hf2q_graph::{Batch, Device, Graph, KvType, Op, Plan, PlanLimits, StateLayout, ValueId, Weight};
+use hf2q_graph::{
+    Batch, Device, Graph, KvType, Op, PAGE_ROWS, Plan, PlanLimits, StateLayout, ValueId, Weight,
+};
 use hf2q_quant::BlockType;
 use rayon::prelude::*;
 
@@ -13,6 +15,8 @@ use crate::tile::dot;
 
 const TYPE: BlockType = BlockType::Q8_0;
 const BLOCK: usize = 32;
+/// They hold nothing, but a step's rows must have some.
+const PAGES: usize = STEP_ROWS.div_ceil(PAGE_ROWS);
 
 pub struct Transposed {
     plan: Box<dyn Plan>,
@@ -74,7 +78,8 @@ impl Transposed {
                 row.slice(0..runs).routed_matmul(row.slice(runs..row.width()).as_route(experts), &turned)
             }
         });
-        let state = device.state(&StateLayout::empty(&product, KvType::F16))?;
+        let state =
+            device.state(&StateLayout { pages: PAGES, ..StateLayout::empty(&product, KvType::F16) })?;
         let limits = PlanLimits { rows: STEP_ROWS, outputs: STEP_ROWS, sequences: 1 };
         Ok(Self {
             plan: device.plan(&product, &state, limits)?,
@@ -97,7 +102,7 @@ impl Transposed {
         for first in (0..count).step_by(STEP_ROWS) {
             let mut sizes = Vec::new();
             self.batch.clear();
-            self.batch.begin_sequence(0, &[]);
+            self.batch.begin_sequence(0, &std::array::from_fn::<_, PAGES, _>(|page| page as u32));
             for row in first..count.min(first + STEP_ROWS) {
                 let runs = gradient[row * chosen * height..].chunks(height).take(chosen);
                 // Gradients span more than the range of the 16-bit floats that a device may use.
