@@ -8,8 +8,8 @@ use rayon::prelude::*;
 
 use crate::tile::{LANES, Square, Vector, VectorUnit, ZERO, dot, lanes};
 
-const INPUT_WINDOW: usize = 4096;
-const OUTPUT_WINDOW: usize = 2048;
+pub const INPUT_WINDOW: usize = 4096;
+pub const OUTPUT_WINDOW: usize = 2048;
 /// A window is whole blocks of every type.
 const BLOCK: usize = 256;
 /// Rows wait until there are this many. Most experts see fewer, and so take less room than their sums would.

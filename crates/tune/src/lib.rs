@@ -8,6 +8,7 @@
 mod balance;
 mod budget;
 mod codebook;
+mod estimate;
 mod factor;
 mod feedback;
 mod format;
@@ -37,6 +38,7 @@ use std::sync::Arc;
 
 pub use balance::Scales;
 pub use budget::{TypeOffer, choose};
+pub use estimate::Workload;
 pub use format::TargetFormat;
 use hf2q_engine::{Compute, DeviceKind, Size};
 use hf2q_formats::gguf;
@@ -128,6 +130,10 @@ impl Tuner {
             file,
             options,
         })
+    }
+
+    pub fn device(&self) -> &dyn Device {
+        &*self.device
     }
 
     /// For work that depends on this model.

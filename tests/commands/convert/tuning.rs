@@ -148,8 +148,8 @@ fn a_run_that_was_killed_goes_on_and_gives_the_same_file() {
     let mut deep = narrow(1);
     deep.config["num_hidden_layers"] = 48.into();
     let user = user_with(&deep);
-    let line = |name| format!("convert tiny:q4_0 {TEXT} --tune -o {name}.gguf");
-    user.exits(0, &line("whole"));
+    let line = |name| format!("convert tiny:q4_0 {TEXT} --tune --device cpu -o {name}.gguf");
+    assert!(log(&user, &line("whole")).contains("on cpu ("), "it says how long it takes, and where");
     // The way forward keeps a file for each layer, and the way back several.
     for (name, kept, words) in
         [("forward", 4, "going on after"), ("back", 80, "which an earlier run rounded")]
@@ -239,7 +239,7 @@ fn a_gpu_tunes_as_well_as_the_cpu() {
         user.exits(0, &format!("convert tiny:q4_0 {TEXT} -o plain.gguf"));
         user.exits(0, &format!("convert tiny:q4_0 {TEXT} --tune --device cpu -o cpu.gguf"));
         let said = log(&user, &format!("convert tiny:q4_0 {TEXT} --tune --device gpu -o gpu.gguf"));
-        assert!(!said.contains("on the CPU"), "{name}: {said}");
+        assert!(said.contains("this takes") && !said.contains("on cpu ("), "{name}: {said}");
         let found = divergences(&user, "plain.gguf cpu.gguf gpu.gguf");
         assert!(found[2] < 0.8 * found[0] && found[2] < 1.25 * found[1], "{name}: {found:?}");
     }

@@ -3,12 +3,13 @@
 //! Invariant: the chunks that the report scores have guided nothing.
 
 use std::path::Path;
+use std::time::Duration;
 
 use hf2q_engine::{Compute, Settings};
 use hf2q_formats::gguf::Metadata;
 use hf2q_measure::eval;
 use hf2q_models::TensorRole;
-use hf2q_tune::{RoundedModel, TargetFormats, TokenChunk, Tuner};
+use hf2q_tune::{RoundedModel, TargetFormats, TokenChunk, Tuner, Workload};
 
 use super::corpus::Corpus;
 use super::importance::Unreached;
@@ -159,12 +160,24 @@ impl<'a> TuneRequest<'a> {
         let tuner = Tuner::open(&path, &compute, options)?;
         let source = hf2q_engine::Model::open(&path).map_err(Error::Running)?;
         let most = self.most_tokens();
+        let corpus = self.corpus.as_ref().map(|corpus| corpus.chunks(&source)).transpose()?;
+        let calibration_tokens = corpus.as_deref().map_or(most, token_count).min(most);
+        let workload = Workload {
+            written_tokens: calibration_tokens / if corpus.is_some() { OWN_SHARE } else { 1 },
+            calibration_tokens,
+            measures: tuning.fit.is_some() && tuning.recipe.is_none(),
+        };
+        tracing::info!(
+            "this takes {} on {}. If it is stopped, the same command goes on from its last finished layer",
+            roughly(tuner.estimate(workload)?),
+            tuner.device()
+        );
         let own_text = |tokens: usize| {
             let write = || own_text::write(model, keys, output, tokens, &compute, report);
             tuner.store().or_make(&format!("text of {tokens} tokens"), write)
         };
-        let (calibration, held_out) = match &self.corpus {
-            Some(corpus) => mix(corpus.chunks(&source)?, most, own_text),
+        let (calibration, held_out) = match corpus {
+            Some(corpus) => mix(corpus, most, own_text),
             None => divide(own_text(most)?, most),
         };
         Ok(TuneSession {
@@ -177,6 +190,14 @@ impl<'a> TuneRequest<'a> {
             report,
             _scratch: scratch,
         })
+    }
+}
+
+fn roughly(time: Duration) -> String {
+    match time.as_secs() / 60 {
+        0..2 => "under two minutes".into(),
+        minutes @ 2..120 => format!("roughly {minutes} minutes"),
+        minutes => format!("roughly {} hours", (minutes + 30) / 60),
     }
 }
 
