@@ -18,9 +18,7 @@ use crate::feedback::Feedback;
 use crate::grid::BlockGrid;
 use crate::search::Lines;
 use crate::tile::{LANES, Vector, VectorUnit, lanes};
-
-/// Writes the values of the row with this number. It is not generic, so that the parallel loops are compiled once.
-pub type ReadRow<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
+use crate::weight_rows::ReadRow;
 
 enum Search {
     Grid(BlockGrid),

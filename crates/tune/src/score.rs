@@ -5,27 +5,10 @@ use std::collections::HashMap;
 use hf2q_graph::Weight;
 use hf2q_measure::eval::{EvalReport, Tally};
 use hf2q_quant::BlockType;
-use rayon::prelude::*;
 
 use crate::layers::Carried;
-use crate::round::ReadRow;
-use crate::weight_rows::WeightRows;
+use crate::weight_rows::{WeightRows, encoded};
 use crate::{LayerProgress, Result, RoundedModel, TargetFormat, TokenChunk, Tuner, longest};
-
-/// A weight like `like`, of this type, whose rows `read` gives.
-pub fn encoded(like: &Weight, ty: BlockType, read: ReadRow) -> Weight {
-    let width = like.columns();
-    let mut bytes = vec![0; ty.row_bytes(like.rows() * width)];
-    let rows = bytes.par_chunks_mut(ty.row_bytes(width)).enumerate();
-    rows.for_each_init(
-        || vec![0.0; width],
-        |values, (row, bytes)| {
-            read(row, values);
-            ty.encode(values, bytes);
-        },
-    );
-    Weight::new(like.name(), ty, [like.rows(), width], bytes)
-}
 
 /// Adds a chunk's rows from `first` on. Its last row predicts nothing.
 pub fn tally(chunk: &TokenChunk, first: usize, [own, base]: [&[f32]; 2], tally: &mut Tally) -> Result<()> {

@@ -17,8 +17,7 @@ use crate::hessian::Hessian;
 use crate::layers::{Carried, SharedInput};
 use crate::probes::{Coarse, Probes};
 use crate::sample::{COARSE, InputStatistics, RowSample, SampleErrors, spread, strips_of};
-use crate::score::encoded;
-use crate::weight_rows::WeightRows;
+use crate::weight_rows::{WeightRows, encoded};
 use crate::{LayerProgress, Result, TokenChunk, Tuner};
 
 /// The text is costly here, since it runs about twenty times. The rest of these chunks only guides the samples.

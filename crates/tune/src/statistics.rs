@@ -10,6 +10,7 @@ use crate::gradient::{self, Backward};
 use crate::hessian::Hessian;
 use crate::layers::{Carried, LayerRunner, Pass, SharedInput};
 use crate::tile::{VectorUnit, dot};
+use crate::weight_rows::{WeightRows, encoded};
 use crate::{Error, Result, TokenChunk, Tuner, longest};
 
 /// What the text has shown of the matrices that share an input.
@@ -67,7 +68,7 @@ fn quicker(weight: &Weight) -> Option<Weight> {
     let (rows, width) = (weight.rows(), weight.columns());
     let is_large = rows.min(width) >= 512 && width.is_multiple_of(ty.block_len());
     (is_large && weight.ty().is_float()).then(|| {
-        let quicker = crate::score::encoded(weight, ty, &|row, values| weight.decode_row(row, values));
+        let quicker = encoded(weight, ty, &|row, values| weight.decode_row(row, values));
         weight.release_rows(0..rows);
         quicker
     })
@@ -123,7 +124,7 @@ impl Tuner {
         let stage = &self.layers.all[layer];
         let is_head = layer + 1 == self.layers.all.len();
         let empty = |input: &SharedInput| {
-            let output = |(matrix, result): (&crate::weight_rows::WeightRows, _)| {
+            let output = |(matrix, result): (&WeightRows, _)| {
                 // The head has far more rows than the text could tell apart.
                 let is_wanted = self.options.feedback && !is_head && self.layers.has_one_output_space(result);
                 is_wanted.then(|| Hessian::of_outputs(matrix.rows.len() / input.experts))

@@ -9,8 +9,9 @@ use rayon::prelude::*;
 
 use crate::factor::CholeskyFactor;
 use crate::feedback::Feedback;
-use crate::round::{ReadRow, Rounder};
+use crate::round::Rounder;
 use crate::tile::{LANES, Vector};
+use crate::weight_rows::ReadRow;
 
 impl Rounder<'_> {
     /// [`Rounder::round`], along a factor for each window of the rows. There may be none.
