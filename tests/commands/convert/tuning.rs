@@ -235,7 +235,10 @@ fn a_recipe_of_version_1_gives_its_types_and_its_measurements() {
 #[ignore = "needs a GPU"]
 fn a_gpu_tunes_as_well_as_the_cpu() {
     for name in ["llama", "qwen35-moe"] {
-        let user = user_with(&family(name));
+        let mut user = user_with(&family(name));
+        let of_driver = ["LD_LIBRARY_PATH", "VK_DRIVER_FILES", "MESA_SHADER_CACHE_DIR", "GALLIVM_PERF"];
+        user.variables
+            .extend(of_driver.into_iter().filter_map(|name| Some((name, std::env::var(name).ok()?))));
         user.exits(0, &format!("convert tiny:q4_0 {TEXT} -o plain.gguf"));
         user.exits(0, &format!("convert tiny:q4_0 {TEXT} --tune --device cpu -o cpu.gguf"));
         let said = log(&user, &format!("convert tiny:q4_0 {TEXT} --tune --device gpu -o gpu.gguf"));
