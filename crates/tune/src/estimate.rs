@@ -35,18 +35,10 @@ fn seconds_of(mut work: impl FnMut() -> Result<()>) -> Result<f64> {
     })
 }
 
-fn heights(input: &SharedInput) -> impl Iterator<Item = usize> {
-    input.matrices.iter().map(|matrix| matrix.rows.len() / input.experts)
-}
-
-fn active_weights(input: &SharedInput) -> usize {
-    heights(input).sum::<usize>() * input.chosen * input.width()
-}
-
 /// The multiply-adds that a token brings to the Hessians.
 fn hessian_work(input: &SharedInput) -> usize {
     let triangles = |side: usize, window: usize| side * side.div_ceil(side.div_ceil(window)) / 2;
-    let outputs: usize = heights(input).map(|height| triangles(height, OUTPUT_WINDOW)).sum();
+    let outputs: usize = input.heights().map(|height| triangles(height, OUTPUT_WINDOW)).sum();
     input.chosen * triangles(input.width(), INPUT_WINDOW) + outputs
 }
 
@@ -59,11 +51,13 @@ impl Tuner {
         let forward_tokens = COST_OF_A_WRITTEN_TOKEN * workload.written_tokens as f64
             + COST_OF_A_CALIBRATING_TOKEN * tokens
             + if workload.measures { COST_OF_MEASURING } else { 0.0 };
-        let weights = total(|input| active_weights(input) / input.chosen * input.experts);
+        let weights = total(|input| input.heights().sum::<usize>() * input.experts * input.width());
         let multiply_adds = COST_OF_ROUNDING_A_WEIGHT * weights
             + if self.options.feedback { tokens * total(hessian_work) } else { 0.0 };
         self.pool.install(|| {
-            let on_device = forward_tokens * total(active_weights) * self.seconds_per_weight_and_token()?;
+            let on_device = forward_tokens
+                * total(|input| input.active_weights().sum())
+                * self.seconds_per_weight_and_token()?;
             Ok(Duration::from_secs_f64(on_device + multiply_adds * self.seconds_per_multiply_add()?))
         })
     }
@@ -72,7 +66,7 @@ impl Tuner {
         // Every vocabulary has tokens this low.
         let chunk = [(0..STEP_ROWS as u32).map(|nth| nth % 64).collect::<Vec<_>>()];
         let mut runner = self.plan_quickly(0, Pass::Forward, &chunk)?;
-        let weights: usize = self.layers.all[0].inputs.iter().map(active_weights).sum();
+        let weights: usize = self.layers.all[0].inputs.iter().flat_map(SharedInput::active_weights).sum();
         let seconds = seconds_of(|| runner.run(&chunk[0], &Carried::new(), None).map(drop))?;
         Ok(seconds / (STEP_ROWS * weights.max(1)) as f64)
     }

@@ -238,6 +238,16 @@ impl SharedInput {
         self.matrices[0].weight.columns()
     }
 
+    /// The rows of each matrix, or of one of its experts.
+    pub fn heights(&self) -> impl Iterator<Item = usize> {
+        self.matrices.iter().map(|matrix| matrix.rows.len() / self.experts)
+    }
+
+    /// How many of each matrix's weights multiply a token.
+    pub fn active_weights(&self) -> impl Iterator<Item = usize> {
+        self.heights().map(|height| height * self.chosen * self.width())
+    }
+
     /// Each row's expert and input, for each of its experts in turn.
     pub fn rows<'a>(
         &self,

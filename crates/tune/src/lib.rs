@@ -145,9 +145,8 @@ impl Tuner {
     pub fn active_weights(&self) -> BTreeMap<&str, usize> {
         let mut counts = BTreeMap::new();
         for input in self.layers.all.iter().flat_map(|layer| &layer.inputs) {
-            for matrix in &input.matrices {
-                *counts.entry(matrix.name()).or_default() +=
-                    matrix.rows.len() / input.experts * input.chosen * input.width();
+            for (matrix, count) in input.matrices.iter().zip(input.active_weights()) {
+                *counts.entry(matrix.name()).or_default() += count;
             }
         }
         counts

@@ -33,9 +33,9 @@ impl InputHessians {
         gradients: &Carried,
         vectors: VectorUnit,
     ) {
-        let heights = input.matrices.iter().map(|matrix| matrix.rows.len() / input.experts);
-        let known: Vec<_> =
-            zip(&input.results, heights).map(|(id, height)| Some((gradients.get(id)?, height))).collect();
+        let known: Vec<_> = zip(&input.results, input.heights())
+            .map(|(id, height)| Some((gradients.get(id)?, height)))
+            .collect();
         let add_inputs = || {
             for (nth, (expert, row)) in rows.enumerate() {
                 let runs =
